@@ -1,0 +1,77 @@
+# Builds gradpipe into build/bin. The targets that test and measure it are in tests/tests.mk.
+BUILD  ?= build
+PREFIX ?= /usr/local
+CFLAGS ?= -O2 -g
+
+MSGPACK  := $(shell pkg-config --exists msgpack-c && echo msgpack-c || echo msgpack)
+PACKAGES := libzmq $(MSGPACK) jansson liblz4 libxxhash libarchive oniguruma libutf8proc
+# The optimizer is specified bit for bit, so the compiler may not fuse a multiply with an add on its own.
+COMPILE  := -std=c11 -D_GNU_SOURCE -Ilib -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes \
+            -fopenmp -ffp-contract=off -fno-math-errno $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES)))
+LINK     := -fopenmp -Wl,--as-needed $(shell pkg-config --libs $(PACKAGES)) -ldnnl -lm
+
+# The files in lib/compute/cpu are compiled once for each instruction set; device_open picks one at run time.
+ISAS       := sse2 avx2
+FLAGS_sse2 :=
+FLAGS_avx2 := -mavx2 -mfma
+
+STAGES   := $(notdir $(wildcard stages/*))
+PROGRAMS := $(BUILD)/bin/gradpipe $(STAGES:%=$(BUILD)/bin/gradpipe-%)
+objects   = $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard $(1)))
+VECTORED := $(foreach isa,$(ISAS),$(patsubst %.c,$(BUILD)/obj/%.$(isa).o,$(wildcard lib/compute/cpu/*.c)))
+LIBRARY  := $(BUILD)/libgradpipe.a
+SHIPPED  := $(patsubst share/%,%,$(shell find share pipelines -type f))
+
+.PHONY: all install demo clean
+.SECONDARY:
+.DELETE_ON_ERROR:
+all: $(PROGRAMS) $(SHIPPED:%=$(BUILD)/share/gradpipe/%)
+
+$(BUILD)/obj/%.o: %.c Makefile
+	@mkdir -p $(@D)
+	$(CC) $(COMPILE) $(CFLAGS) -MMD -MP -c $< -o $@
+
+define isa_rule
+$(BUILD)/obj/%.$(1).o: %.c Makefile
+	@mkdir -p $$(@D)
+	$$(CC) $$(COMPILE) $$(CFLAGS) $$(FLAGS_$(1)) -DISA=$(1) -MMD -MP -c $$< -o $$@
+endef
+$(foreach isa,$(ISAS),$(eval $(call isa_rule,$(isa))))
+
+# `ar q`, because files in different folders share names.
+$(LIBRARY): $(call objects,lib/*/*.c lib/compute/ref/*.c) $(VECTORED)
+	@rm -f $@
+	@$(AR) qcs $@ $^
+
+define link
+@mkdir -p $(@D)
+$(CC) $(CFLAGS) $(LDFLAGS) $^ $(LINK) $(1) -o $@
+endef
+
+$(BUILD)/bin/gradpipe: $(call objects,supervisor/*.c) $(LIBRARY)
+	$(call link)
+
+.SECONDEXPANSION:
+$(BUILD)/bin/gradpipe-%: $$(call objects,stages/$$*/*.c) $(LIBRARY)
+	$(call link)
+
+$(BUILD)/share/gradpipe/pipelines/%: pipelines/%
+	@install -D -m 644 $< $@
+
+$(BUILD)/share/gradpipe/%: share/%
+	@install -D -m 644 $< $@
+
+install: all
+	install -D -t "$(DESTDIR)$(PREFIX)/bin" $(PROGRAMS)
+	for file in $(SHIPPED); do \
+	    install -D -m 644 $(BUILD)/share/gradpipe/$$file "$(DESTDIR)$(PREFIX)/share/gradpipe/$$file" || exit; done
+
+demo: all
+	$(BUILD)/bin/gradpipe run pipelines/pretrain.pipe run.dir=runs/demo
+	$(BUILD)/bin/gradpipe generate runs/demo --prompt "One morning, the" --tokens 400 --temperature 0.6
+
+clean:
+	rm -rf $(BUILD)
+
+include tests/tests.mk
+-include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -1,0 +1,91 @@
+#include "base/decoder.h"
+
+#include <errno.h>
+#include <string.h>
+
+static const struct {
+    const char *bytes, *encoding;
+    size_t size;
+} marks[] = {
+    {"\xef\xbb\xbf", NULL, 3},   {"\xff\xfe\0\0", "UTF-32LE", 4}, {"\0\0\xfe\xff", "UTF-32BE", 4},
+    {"\xff\xfe", "UTF-16LE", 2}, {"\xfe\xff", "UTF-16BE", 2},
+};
+
+static bool read_mark(text_decoder *decoder, error *err) {
+    for (size_t i = 0; i < COUNT(marks); i++) {
+        if (decoder->undecoded.count < marks[i].size ||
+            memcmp(decoder->undecoded.items, marks[i].bytes, marks[i].size) != 0)
+            continue;
+        buffer_drop_front(&decoder->undecoded, marks[i].size);
+        if (!marks[i].encoding)
+            break;
+        decoder->converter = iconv_open("UTF-8", marks[i].encoding);
+        decoder->converts = (intptr_t)decoder->converter != -1;
+        return decoder->converts || fail_errno(err, ERR_SYSTEM, "cannot convert from %s", marks[i].encoding);
+    }
+    return true;
+}
+
+static bool convert(text_decoder *decoder, bool last, buffer *out, error *err) {
+    char *from = decoder->undecoded.items;
+    size_t left = decoder->undecoded.count, room = left * 2;
+    if (decoder->converts) {
+        RESERVE(out, room + 1);
+        char *to = out->items + out->count;
+        bool stopped = iconv(decoder->converter, &from, &left, &to, &room) == (size_t)-1;
+        out->count = (size_t)(to - out->items);
+        if (stopped && (errno != EINVAL || last))
+            return fail(err, ERR_INPUT, "the text starts as UTF-16 or UTF-32 but is damaged or cut short");
+    } else {
+        buffer_append(out, from, left);
+        left = 0;
+    }
+    buffer_drop_front(&decoder->undecoded, decoder->undecoded.count - left);
+    return true;
+}
+
+static void unify_line_ends(text_decoder *decoder, bool last, buffer *out, size_t from) {
+    char *end = out->items + out->count, *to = memchr(out->items + from, '\r', out->count - from);
+    for (const char *at = to; at && at < end; at++) {
+        if (*at != '\r')
+            *to++ = *at;
+        else if (at + 1 == end && !last)
+            decoder->held_return = true;
+        else if (at + 1 == end || at[1] != '\n')
+            *to++ = decoder->lone_returns ? '\n' : '\r';
+    }
+    if (to)
+        out->count = (size_t)(to - out->items);
+    out->items[out->count] = '\0';
+}
+
+bool text_decode(text_decoder *decoder, const char *bytes, size_t size, bool last, buffer *out, error *err) {
+    enum { HEAD_BYTES = 1 << 16 }; /* a fixed amount decides, so that the size of the pieces does not */
+    buffer_append(&decoder->undecoded, bytes, size);
+    buffer_append(out, "", 0);
+    if (!decoder->started) {
+        if (decoder->undecoded.count < HEAD_BYTES && !last)
+            return true;
+        decoder->started = true;
+        size_t head = MIN(decoder->undecoded.count, HEAD_BYTES);
+        decoder->lone_returns =
+            !memchr(decoder->undecoded.items, '\n', head) && memchr(decoder->undecoded.items, '\r', head);
+        if (!read_mark(decoder, err))
+            return false;
+    }
+    size_t from = out->count;
+    if (decoder->held_return)
+        buffer_append(out, "\r", 1);
+    decoder->held_return = false;
+    if (!convert(decoder, last, out, err))
+        return false;
+    unify_line_ends(decoder, last, out, from);
+    return true;
+}
+
+void text_decoder_free(text_decoder *decoder) {
+    if (decoder->converts)
+        iconv_close(decoder->converter);
+    free(decoder->undecoded.items);
+    *decoder = (text_decoder){0};
+}

@@ -1,0 +1,20 @@
+/* Turns text as editors save it into clean UTF-8, piece by piece: a byte-order mark is dropped, UTF-16 and UTF-32
+ * with such a mark are converted, and CRLF becomes LF, as does a lone CR in a file that shows no LF. Everything else
+ * passes through unchanged, invalid UTF-8 included: the reader judges that, since it knows the line. */
+#pragma once
+
+#include <iconv.h>
+
+#include "base/memory.h"
+
+/* Ready when zeroed. */
+typedef struct {
+    bool started, converts, lone_returns;
+    iconv_t converter;
+    buffer undecoded; /* a partial character */
+    bool held_return; /* a CR at the end of the last piece */
+} text_decoder;
+
+/* Appends to `out`. `last` marks the end of the input. */
+bool text_decode(text_decoder *decoder, const char *bytes, size_t size, bool last, buffer *out, error *err);
+void text_decoder_free(text_decoder *decoder);

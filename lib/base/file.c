@@ -1,0 +1,196 @@
+#include "base/file.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/decoder.h"
+
+file_path path_format(const char *format, ...) {
+    file_path path;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(path.text, sizeof path.text, format, arguments);
+    va_end(arguments);
+    return path;
+}
+
+file_path path_join(const char *folder, const char *name) {
+    return path_format("%s%s%s", folder, text_ends(folder, "/") ? "" : "/", name);
+}
+
+file_path path_folder(const char *path) {
+    int size = (int)(path_name(path) - path);
+    return size ? path_format("%.*s", MAX(size - 1, 1), path) : path_format(".");
+}
+
+const char *path_name(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+file_path path_programs(void) {
+    file_path self = {{0}};
+    if (readlink("/proc/self/exe", self.text, PATH_MAX) < 0)
+        die("cannot find this program through /proc/self/exe: %s", strerror(errno));
+    return path_folder(self.text);
+}
+
+file_path path_expand(const char *typed) {
+    if (text_starts(typed, "share:"))
+        return path_format("%s/share/gradpipe/%s", path_folder(path_programs().text).text, typed + strlen("share:"));
+    const char *home = getenv("HOME");
+    file_path path = home && text_starts(typed, "~/") ? path_join(home, typed + 2) : path_format("%s", typed);
+    for (size_t size = strlen(path.text); size > 1 && path.text[size - 1] == '/';)
+        path.text[--size] = '\0';
+    return path;
+}
+
+bool path_exists(const char *path) {
+    return access(path, F_OK) == 0;
+}
+
+bool path_is_folder(const char *path) {
+    struct stat info;
+    return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+}
+
+bool file_read(const char *path, buffer *out, error *err) {
+    enum { PIECE_BYTES = 1 << 16, LIMIT_BYTES = 1 << 30 };
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        return fail_errno(err, ERR_INPUT, "%s", path);
+    ssize_t got;
+    do {
+        RESERVE(out, PIECE_BYTES + 1);
+        got = TEMP_FAILURE_RETRY(read(descriptor, out->items + out->count, PIECE_BYTES));
+        out->count += (size_t)MAX(got, 0);
+    } while (got > 0 && out->count <= LIMIT_BYTES);
+    out->items[out->count] = '\0';
+    if (got > 0)
+        errno = EFBIG;
+    bool ok = got == 0 || fail_errno(err, ERR_INPUT, "%s", path);
+    close(descriptor);
+    return ok;
+}
+
+bool file_read_text(const char *path, buffer *out, error *err) {
+    buffer raw = {0};
+    text_decoder decoder = {0};
+    bool ok = file_read(path, &raw, err) &&
+              (text_decode(&decoder, raw.items, raw.count, true, out, err) || wrap(err, "%s", path));
+    text_decoder_free(&decoder);
+    free(raw.items);
+    return ok;
+}
+
+bool descriptor_write(int descriptor, const void *bytes, size_t size) {
+    for (size_t done = 0; done < size;) {
+        ssize_t wrote = TEMP_FAILURE_RETRY(write(descriptor, (const char *)bytes + done, size - done));
+        if (wrote < 0)
+            return false;
+        done += (size_t)wrote;
+    }
+    return true;
+}
+
+bool descriptor_read_at(int descriptor, void *bytes, size_t size, int64_t offset) {
+    for (size_t done = 0; done < size;) {
+        ssize_t got = TEMP_FAILURE_RETRY(pread(descriptor, (char *)bytes + done, size - done, offset + (off_t)done));
+        if (got == 0)
+            errno = ENODATA;
+        if (got <= 0)
+            return false;
+        done += (size_t)got;
+    }
+    return true;
+}
+
+bool file_replace(const char *path, const void *bytes, size_t size, bool durable, error *err) {
+    file_path draft = path_format("%s.%d.tmp", path, (int)getpid());
+    int descriptor = open(draft.text, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    if (descriptor < 0)
+        return fail_errno(err, ERR_SYSTEM, "writing %s", path);
+    bool ok = descriptor_write(descriptor, bytes, size) && (!durable || fsync(descriptor) == 0);
+    if (close(descriptor) != 0 || !ok || rename(draft.text, path) != 0) {
+        error_set_errno(err, ERR_SYSTEM, "writing %s", path);
+        unlink(draft.text);
+        return false;
+    }
+    return !durable || folder_sync(path_folder(path).text, err);
+}
+
+bool folder_make(const char *path, error *err) {
+    file_path part = path_format("%s", path);
+    for (char *end = part.text; *end;) {
+        end = strchrnul(end + 1, '/');
+        char kept = *end;
+        *end = '\0';
+        if (mkdir(part.text, 0777) != 0) {
+            error_set_errno(err, ERR_SYSTEM, "creating the folder %s", part.text);
+            if (!path_is_folder(part.text))
+                return false;
+        }
+        *end = kept;
+    }
+    return true;
+}
+
+bool folder_sync(const char *path, error *err) {
+    int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    /* Some network file systems have no such operation. */
+    bool ok = (descriptor >= 0 && (fsync(descriptor) == 0 || errno == EINVAL)) ||
+              fail_errno(err, ERR_SYSTEM, "syncing %s", path);
+    if (descriptor >= 0)
+        close(descriptor);
+    return ok;
+}
+
+static int compare_names(const void *a, const void *b) {
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
+bool folder_list(const char *path, text_list *names, error *err) {
+    DIR *folder = opendir(path);
+    if (!folder)
+        return fail_errno(err, ERR_INPUT, "%s", path);
+    for (const struct dirent *entry; (entry = readdir(folder));)
+        if (!text_equal(entry->d_name, ".") && !text_equal(entry->d_name, ".."))
+            PUSH(names, text_copy(entry->d_name));
+    closedir(folder);
+    if (names->count)
+        qsort(names->items, names->count, sizeof *names->items, compare_names);
+    return true;
+}
+
+static int remove_entry(const char *path, const struct stat *info, int type, struct FTW *walk) {
+    (void)info, (void)type, (void)walk;
+    remove(path);
+    return 0;
+}
+
+void folder_remove(const char *path) {
+    nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+}
+
+bool folder_publish(const char *draft, const char *path, error *err) {
+    if (!folder_sync(draft, err))
+        return false;
+    file_path old = path_format("%s", draft);
+    if (path_exists(path) && renameat2(AT_FDCWD, draft, AT_FDCWD, path, RENAME_EXCHANGE) != 0) {
+        /* This file system cannot swap two names, so `path` is absent for a moment. */
+        old = path_format("%s.old", draft);
+        if (rename(path, old.text) != 0)
+            return fail_errno(err, ERR_SYSTEM, "replacing %s", path);
+    }
+    if (!path_exists(path) && rename(draft, path) != 0)
+        return fail_errno(err, ERR_SYSTEM, "creating %s", path);
+    bool ok = folder_sync(path_folder(path).text, err);
+    folder_remove(old.text);
+    return ok;
+}

@@ -1,0 +1,42 @@
+/* Files and folders. Errors name the path; failing to read is ERR_INPUT and failing to write ERR_SYSTEM. */
+#pragma once
+
+#include <limits.h>
+
+#include "base/text.h"
+
+/* A path held by value. One that is too long is cut to a length that the kernel refuses. */
+typedef struct {
+    char text[PATH_MAX + 1];
+} file_path;
+
+file_path path_format(const char *format, ...) PRINTF_LIKE(1);
+file_path path_join(const char *folder, const char *name);
+file_path path_folder(const char *path);
+const char *path_name(const char *path);
+
+/* Where a path that a user typed leads: `share:PATH` is a shipped file and `~/` the home folder. */
+file_path path_expand(const char *typed);
+/* The folder of the running program. */
+file_path path_programs(void);
+
+bool path_exists(const char *path);
+bool path_is_folder(const char *path);
+
+bool file_read(const char *path, buffer *out, error *err);
+/* As file_read, through a text_decoder. */
+bool file_read_text(const char *path, buffer *out, error *err);
+
+/* Both set errno and return false on failure; reading past the end is ENODATA. */
+bool descriptor_write(int descriptor, const void *bytes, size_t size);
+bool descriptor_read_at(int descriptor, void *bytes, size_t size, int64_t offset);
+
+/* Replaces `path` in one step. A durable write also survives a power cut. */
+bool file_replace(const char *path, const void *bytes, size_t size, bool durable, error *err);
+
+bool folder_make(const char *path, error *err); /* with its parents */
+bool folder_sync(const char *path, error *err);
+bool folder_list(const char *path, text_list *names, error *err); /* in byte order, without . and .. */
+void folder_remove(const char *path);                             /* as rm -rf */
+/* Syncs the finished folder `draft` and moves it to `path`, replacing what is there. */
+bool folder_publish(const char *draft, const char *path, error *err);
