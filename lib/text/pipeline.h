@@ -1,0 +1,29 @@
+/* The inside of a tokenizer, for the files of this folder.
+ *
+ * Text passes through the added tokens that are sought raw, the normalizer, the other added tokens, the pre-tokenizer
+ * and the model, in that order. */
+#pragma once
+
+#include "text/added.h"
+#include "text/bpe.h"
+#include "text/detokenizer.h"
+#include "text/pretokenizer.h"
+
+struct tokenizer {
+    added_tokens added;
+    normalizer normalizer;
+    pretokenizer pretokenizer;
+    bpe_model model;
+    detokenizer detokenizer;
+    int32_t size, begin_id, end_id;
+    uint64_t fingerprint;
+    char *path;   /* of the tokenizer.json, absolute; NULL for `bytes` */
+    char *config; /* the text of a tokenizer_config.json, or NULL when the one beside `path` serves */
+};
+
+/* Appends the tokenizer.json of `bytes`. */
+void builtin_tokenizer_text(buffer *out);
+enum { BUILTIN_END_ID = 256 };
+
+/* Sets end_id and config from the files beside `path`, once all else is read. */
+bool companions_read(tokenizer *self, error *err);
