@@ -10,7 +10,7 @@ typedef struct token_encoder token_encoder;
 typedef VECTOR(int32_t) token_list;
 
 /* `source` is "bytes", a tokenizer.json, or a folder that holds one. A part that is not supported is refused by
- * name, with the file. */
+ * name, with the file. docs/tokenizer.md lists the parts. */
 bool tokenizer_open(const char *source, tokenizer **out, error *err);
 void tokenizer_free(tokenizer *self);
 
@@ -20,13 +20,15 @@ int32_t tokenizer_size(const tokenizer *self);
 int32_t tokenizer_begin_id(const tokenizer *self);
 /* The end-of-text id, or -1 when the files do not tell. */
 int32_t tokenizer_end_id(const tokenizer *self);
-/* Changes whenever the ids of any text, or the two ids above, could. */
+/* Changes whenever the ids of any text, or the two ids above, could: it hashes the file's bytes and the end id. */
 uint64_t tokenizer_fingerprint(const tokenizer *self);
 
 /* What a model folder needs so that transformers loads this tokenizer: a new object from file name to
- * {"path": FILE} or {"text": CONTENT}. */
+ * {"path": FILE} or {"text": CONTENT}. A folder made of these opens with the same fingerprint, unless a config.json
+ * there gives an end id to a tokenizer that has none. */
 json_t *tokenizer_files(const tokenizer *self);
 
+/* An encoder borrows its tokenizer. It holds a 4 MiB cache of words, so keep it from one text to the next. */
 token_encoder *token_encoder_new(const tokenizer *self);
 void token_encoder_free(token_encoder *encoder);
 
@@ -36,7 +38,7 @@ void token_encode(token_encoder *encoder, const char *text, size_t size, bool co
 
 /* Lets a long document be encoded in pieces, on many threads. `text` is part of one, from its start or an earlier cut
  * up to any byte, and is not yet validated. Returns a late offset at which cutting changes no id, whatever follows;
- * 0 if there is none. */
+ * 0 if there is none, which takes a pass over the whole text to learn. */
 size_t tokenizer_cut(const tokenizer *self, const char *text, size_t size);
 
 /* Appends the bytes that `ids` stand for, special tokens included; they may end inside a character. The bytes of a
