@@ -49,10 +49,8 @@ void error_set_key(error *err, const char *key) {
 }
 
 int error_print(const char *program, const error *err) {
-    char *line = text_printable(err->text, strlen(err->text), false);
     fflush(stdout);
-    fprintf(stderr, "%s: %s\n", program, line);
-    free(line);
+    text_print_line(stderr, "%s: %s", program, err->text);
     return (int)err->kind;
 }
 

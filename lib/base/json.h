@@ -24,6 +24,9 @@ bool json_take(const json_t *value, error *err, const char *what, const char *fo
 /* Reads a file that holds one JSON object, however an editor saved it. Errors name the file and line. */
 bool json_read_file(const char *path, json_t **out, error *err);
 
+/* Equal for equal values, whatever the order of their keys and the spelling of their numbers. */
+uint64_t json_hash(uint64_t seed, const json_t *value);
+
 /* Appends JSON text in which each real is as short as it can be. `indent` 0 gives one line. */
 void json_append(buffer *out, const json_t *value, int indent);
 void json_print(const json_t *value); /* one line on standard output */

@@ -43,8 +43,9 @@ void *vector_grow(void *items, size_t *capacity, size_t wanted, size_t item_byte
                                                 sizeof *(vector)->items)))
 #define PUSH(vector, ...) \
     (RESERVE(vector, 1), (void)((vector)->items[(vector)->count] = (__VA_ARGS__)), (void)(vector)->count++)
-#define EACH(item, vector) \
-    for (__typeof__((vector)->items) item = (vector)->items; item && item < (vector)->items + (vector)->count; item++)
+#define EACH(item, vector)                                                                                         \
+    for (__typeof__((vector)->items + 0) item = (vector)->items; item && item < (vector)->items + (vector)->count; \
+         item++)
 
 /* Bytes. The functions below keep a NUL after the last one, so `items` is also a C string. */
 typedef VECTOR(char) buffer;

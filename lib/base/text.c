@@ -84,6 +84,17 @@ char *text_printable(const char *text, size_t size, bool keep_lines) {
     return out.items;
 }
 
+void text_print_line(FILE *to, const char *format, ...) {
+    char line[8192];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof line, format, arguments);
+    va_end(arguments);
+    char *safe = text_printable(line, strlen(line), false);
+    fprintf(to, "%s\n", safe);
+    free(safe);
+}
+
 static size_t edit_distance(const char *a, const char *b) {
     size_t columns = strlen(b), *row = NEW_ARRAY(size_t, columns + 1);
     for (size_t j = 0; j <= columns; j++)

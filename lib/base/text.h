@@ -1,6 +1,7 @@
 /* C strings. A returned `char *` belongs to the caller. */
 #pragma once
 
+#include <stdio.h>
 #include <string.h>
 
 #include "base/memory.h"
@@ -30,6 +31,9 @@ size_t text_valid_utf8(const char *text, size_t size);
 
 /* Valid UTF-8 that cannot steer a terminal: control characters and stray bytes become \xNN. */
 char *text_printable(const char *text, size_t size, bool keep_lines);
+
+/* Prints one line, made printable. */
+void text_print_line(FILE *to, const char *format, ...) PRINTF_LIKE(2);
 
 /* Finds the known name closest to a misspelt one: offer each candidate, then read `best`, which stays NULL when none
  * is close. Candidates are borrowed. */

@@ -1,0 +1,59 @@
+#include "wire/batch.h"
+
+#include "base/text.h"
+
+const char *const split_names[SPLIT_COUNT] = {"train", "valid", "test"};
+
+static json_t *describe_array(const int32_t *array, int64_t count, const segment *own) {
+    return json_build("{ss s[I] sI}", "dtype", "int32", "shape", count, "offset",
+                      (int64_t)((const char *)array - own->base));
+}
+
+json_t *token_batch_describe(const token_batch *batch, const segment *own) {
+    return json_build("{so so so so}", "input_ids", describe_array(batch->input_ids, batch->token_count, own), "labels",
+                      describe_array(batch->labels, batch->token_count, own), "records",
+                      describe_array(batch->records, batch->record_count + 1, own), "rows",
+                      describe_array(batch->rows, batch->row_count + 1, own));
+}
+
+static const int32_t *view_array(const json_t *message, segment *loader, const char *name, int64_t *count) {
+    const char *dtype;
+    int64_t offset;
+    message_take(message, "{s{s{ss s[I!] sI}}}", "arrays", name, "dtype", &dtype, "shape", count, "offset", &offset);
+    const int32_t *array = NULL;
+    if (text_equal(dtype, "int32") && offset % 4 == 0 && *count >= 0 && *count <= INT32_MAX)
+        array = segment_view(loader, offset, *count * 4);
+    if (!array)
+        message_reject(message, "%s must be aligned int32 inside the segment", name);
+    return array;
+}
+
+static void check_offsets(const json_t *message, const char *name, const int32_t *offsets, int64_t count, int64_t end) {
+    bool ok = count >= 0 && offsets[0] == 0 && offsets[count] == end;
+    for (int64_t i = 0; ok && i < count; i++)
+        ok = offsets[i] < offsets[i + 1];
+    if (!ok)
+        message_reject(message, "%s must rise from 0 to %" PRId64, name, end);
+}
+
+token_batch token_batch_view(const json_t *message, segment *loader, int64_t vocabulary, int64_t longest_row) {
+    token_batch batch;
+    int64_t label_count;
+    batch.input_ids = view_array(message, loader, "input_ids", &batch.token_count);
+    batch.labels = view_array(message, loader, "labels", &label_count);
+    batch.records = view_array(message, loader, "records", &batch.record_count);
+    batch.rows = view_array(message, loader, "rows", &batch.row_count);
+    check_offsets(message, "records", batch.records, --batch.record_count, batch.token_count);
+    check_offsets(message, "rows", batch.rows, --batch.row_count, batch.record_count);
+    if (label_count != batch.token_count)
+        message_reject(message, "labels and input_ids differ in length");
+    for (int64_t row = 0; row < batch.row_count; row++)
+        if (batch.records[batch.rows[row + 1]] - batch.records[batch.rows[row]] > longest_row)
+            message_reject(message, "a row is longer than the announced %" PRId64 " tokens", longest_row);
+    for (int64_t i = 0; i < batch.token_count; i++) {
+        int32_t id = batch.input_ids[i], label = batch.labels[i];
+        if (id < 0 || id >= vocabulary || (label != LABEL_IGNORED && (label < 0 || label >= vocabulary)))
+            message_reject(message, "input_ids or labels hold an id outside the vocabulary of %" PRId64, vocabulary);
+    }
+    return batch;
+}

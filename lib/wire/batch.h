@@ -1,0 +1,27 @@
+/* A batch on the wire: named int32 arrays in the loader's segment, announced by a message. For language models:
+ *
+ *   input_ids [tokens]       the rows' tokens, end to end
+ *   labels    [tokens]       unshifted; LABEL_IGNORED where a token is no target
+ *   records   [records + 1]  where each record starts among the tokens
+ *   rows      [rows + 1]     where each row starts among the records */
+#pragma once
+
+#include "wire/port.h"
+
+enum { LABEL_IGNORED = -100 };
+
+/* How many batches a trainer may hold or have asked for. It names the slot that each answer goes to. */
+enum { BATCH_SLOTS = 6 };
+
+typedef enum { SPLIT_TRAIN, SPLIT_VALID, SPLIT_TEST, SPLIT_COUNT } data_split;
+extern const char *const split_names[SPLIT_COUNT];
+
+typedef struct {
+    int64_t token_count, record_count, row_count;
+    const int32_t *input_ids, *labels, *records, *rows;
+} token_batch;
+
+/* The `arrays` field for a batch that lies in `own`. */
+json_t *token_batch_describe(const token_batch *batch, const segment *own);
+/* Finds the arrays of a `batch` message and checks all that indexes memory; rejects the message if anything is off. */
+token_batch token_batch_view(const json_t *message, segment *loader, int64_t vocabulary, int64_t longest_row);

@@ -1,0 +1,52 @@
+/* A port: a stage's end of one kind of edge, with a ZeroMQ link to each peer and the segments that go with them.
+ *
+ * The side that serves binds one ROUTER and only ever answers; the other side dials it with a DEALER named after its
+ * process. ZeroMQ's queues are unbounded here, because every protocol bounds what it has in flight by credits of its
+ * own. One thread at a time may use a port. */
+#pragma once
+
+#include <zmq.h>
+
+#include "wire/message.h"
+#include "wire/segment.h"
+
+typedef enum { PORT_IN, PORT_OUT, PORT_BOTH } port_direction;
+
+typedef struct {
+    const char *type; /* batches, gradients, snapshots or events */
+    port_direction direction;
+    bool serves;
+    bool segment;    /* this side writes one */
+    bool many;       /* may be wired to several stages */
+    bool lone_skips; /* may stay unwired when the stage runs as one process */
+} port_spec;
+
+typedef struct {
+    char *name;
+    void *socket; /* when dialling */
+    segment memory;
+} port_peer;
+
+typedef struct {
+    void *socket; /* when serving */
+    segment memory;
+    int64_t generation;
+    int peer_count; /* 0 if unwired; the processes of one stage are in rank order */
+    port_peer *peers;
+} port;
+
+json_t *port_describe(const port_spec *spec);
+const char *port_direction_name(port_direction direction);
+
+/* `wiring` is the port's entry in the supervisor's hello, or NULL. */
+void port_open(port *self, void *context, const json_t *wiring, const char *own_name, int64_t generation);
+
+/* Takes over the message. Never blocks. */
+void port_send(port *self, int peer, json_t *message);
+/* The next message of this generation, with its sender's name in `from`, or NULL. Never blocks. */
+json_t *port_receive(port *self, int *peer);
+
+typedef VECTOR(zmq_pollitem_t) poll_list;
+void port_add_to_poll(const port *self, poll_list *list);
+/* Sleeps until something in the list is ready, or for `seconds` if that is not negative. Empties the list. */
+void poll_list_wait(poll_list *list, double seconds);

@@ -1,0 +1,145 @@
+#include "wire/stage.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/hash.h"
+#include "wire/events.h"
+
+void stage_tell(stage *self, json_t *message) {
+    lifeline_send(&self->line, message);
+    json_decref(message);
+    while (self->line.unsent.count) {
+        poll(&(struct pollfd){.fd = self->line.descriptor, .events = POLLOUT}, 1, -1);
+        lifeline_flush(&self->line);
+    }
+}
+
+void stage_fail(stage *self, const error *err) {
+    if (self->identity)
+        events_flush(self, 1);
+    error_print(self->name, err);
+    stage_tell(self, message_new("fail", 0,
+                                 json_build("{si so ss}", "code", (int)err->kind, "cause", json_text(err->text), "key",
+                                            err->key)));
+    _exit((int)err->kind);
+}
+
+port *stage_port(stage *self, const char *type) {
+    for (int i = 0; self->spec->ports[i].type; i++)
+        if (text_equal(self->spec->ports[i].type, type))
+            return &self->ports[i];
+    check_failed(__FILE__, __LINE__, "a declared port");
+}
+
+bool stage_command_is(const stage *self, const char *command) {
+    return text_equal(self->command, command);
+}
+
+static void obey(stage *self, json_t *message) {
+    if (message_is(message, "hello"))
+        self->hello = json_incref(message);
+    else if (message_is(message, "fact"))
+        json_object_set(self->facts, json_get_text(message, "name"), json_object_get(message, "value"));
+    else if (message_is(message, "go"))
+        self->identity = json_incref(json_object_get(message, "identity"));
+    self->stop_requested |= message_is(message, "stop");
+    self->save_requested |= message_is(message, "save");
+    self->finishing |= message_is(message, "finish");
+}
+
+void stage_attend(stage *self) {
+    for (struct signalfd_siginfo caught; read(self->signals, &caught, sizeof caught) > 0;)
+        stage_tell(self, message_new("signal", 0, json_build("{si}", "number", (int)caught.ssi_signo)));
+    for (;;) {
+        json_t *message;
+        error err;
+        if (!lifeline_receive(&self->line, &message, &err))
+            die("the supervisor broke the protocol: %s", err.text);
+        if (!message)
+            break;
+        obey(self, message);
+        json_decref(message);
+    }
+    if (self->line.closed)
+        die("the supervisor is gone");
+    if (self->finishing && !self->identity) {
+        fflush(stdout);
+        _exit(0);
+    }
+}
+
+void stage_wait(stage *self, const port *watched, int descriptor, double seconds) {
+    poll_list list = {0};
+    const int descriptors[] = {self->line.descriptor, self->signals, descriptor};
+    for (size_t i = 0; i < COUNT(descriptors); i++)
+        if (descriptors[i] >= 0)
+            PUSH(&list, (zmq_pollitem_t){.fd = descriptors[i], .events = ZMQ_POLLIN});
+    if (watched)
+        port_add_to_poll(watched, &list);
+    poll_list_wait(&list, seconds);
+    stage_attend(self);
+}
+
+json_t *stage_receive(stage *self, port *from, int *peer) {
+    json_t *message;
+    while (!(message = port_receive(from, peer)) && !self->finishing)
+        stage_wait(self, from, -1, -1);
+    return message;
+}
+
+void stage_publish(stage *self, const char *name, json_t *value) {
+    stage_tell(self, message_new("fact", 0, json_build("{ss so}", "name", name, "value", value)));
+}
+
+const json_t *stage_fact(stage *self, const char *name) {
+    size_t index;
+    const json_t *coming;
+    json_array_foreach (json_object_get(self->hello, "facts"), index, coming)
+        while (text_equal(json_string_value(coming), name) && !json_object_get(self->facts, name))
+            stage_wait(self, NULL, -1, -1);
+    return json_object_get(self->facts, name);
+}
+
+static json_t *format_text(const char *format, va_list arguments) {
+    char text[4096];
+    vsnprintf(text, sizeof text, format, arguments);
+    return json_text(text);
+}
+
+void stage_resolve(stage *self, const char *key, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    stage_tell(self,
+               message_new("resolve", 0, json_build("{ss so}", "key", key, "value", format_text(format, arguments))));
+    va_end(arguments);
+}
+
+void stage_fingerprint(stage *self, const char *key, uint64_t fingerprint) {
+    stage_tell(self,
+               message_new("resolve", 0, json_build("{ss ss}", "key", key, "fingerprint", hash_hex(fingerprint).text)));
+}
+
+void stage_ready(stage *self, json_t *report) {
+    stage_tell(self, message_new("ready", 0, json_build("{so*}", "report", report)));
+    while (!self->identity)
+        stage_wait(self, NULL, -1, -1);
+}
+
+void stage_progress(stage *self, int64_t step, const char *format, ...) {
+    double now = clock_seconds();
+    if (now - self->progress_time < 0.2)
+        return;
+    self->progress_time = now;
+    va_list arguments;
+    va_start(arguments, format);
+    stage_tell(self, message_new("progress", step, json_build("{so}", "doing", format_text(format, arguments))));
+    va_end(arguments);
+    stage_attend(self);
+}

@@ -1,0 +1,94 @@
+/* The skeleton that every stage shares: --help, --describe and --check, the lifeline, facts, signals and events.
+ * A stage's main.c is its options, its ports and its loop. docs/protocol.md gives the same contract for stages in other
+ * languages. */
+#pragma once
+
+#include "base/options.h"
+#include "wire/lifeline.h"
+#include "wire/port.h"
+
+typedef struct stage stage;
+
+/* A command that `gradpipe NAME` hands to this stage's program, outside any pipeline. */
+typedef struct {
+    const char *name;
+    int (*main)(int argc, char **argv);
+} stage_tool;
+
+/* The lists end with a zeroed entry; those of words are separated by '|'. */
+typedef struct {
+    const char *name, *summary;
+    const option_group *options;
+    const port_spec *ports;
+    const char *commands; /* those of run, check, data and eval in which it takes part */
+    const char *facts;    /* that it publishes */
+    bool ranked;          /* its processes are named STAGE.RANK even when there is only one */
+    const stage_tool *tools;
+    /* Judges the options together, touching no file, and may ask for more than one process. Optional. */
+    bool (*check)(int64_t *processes, error *err);
+    bool (*run)(stage *self, error *err);
+} stage_spec;
+
+typedef struct event_sender event_sender;
+
+struct stage {
+    const char *name; /* "trainer.0" */
+    int rank, processes;
+    const char *command;     /* what the user asked for: run, check, data or eval */
+    const json_t *arguments; /* that command's own flags */
+    const char *folder;      /* the run's; NULL under data and eval */
+    const json_t *values;    /* the options, as canonical text */
+    bool was_finished;       /* the run had finished, and its length is unchanged */
+    bool stop_requested;
+    bool save_requested; /* cleared by whoever acts on it */
+    bool finishing;      /* the run is over: return from the loop */
+    json_t *identity;    /* from go on: what a resumed run must repeat */
+
+    /* The skeleton's own. */
+    const stage_spec *spec;
+    port *ports;
+    lifeline line;
+    int signals;
+    json_t *hello, *facts;
+    event_sender *events;
+    double progress_time;
+};
+
+int stage_main(int argc, char **argv, const stage_spec *spec);
+
+/* Takes over a message for the supervisor. */
+void stage_tell(stage *self, json_t *message);
+/* Reports the cause and exits. */
+_Noreturn void stage_fail(stage *self, const error *err);
+
+port *stage_port(stage *self, const char *type);
+bool stage_command_is(const stage *self, const char *command);
+
+/* ---- Before go ---- */
+
+/* Takes over the value. Only rank 0's word counts. */
+void stage_publish(stage *self, const char *name, json_t *value);
+/* Waits for a fact; NULL if no stage of this command publishes it. */
+const json_t *stage_fact(stage *self, const char *name);
+
+/* Settles an option that was `auto` or unset, for run.pipe. */
+void stage_resolve(stage *self, const char *key, const char *format, ...) PRINTF_LIKE(3);
+/* Settles a RESUME_CONTENT option. */
+void stage_fingerprint(stage *self, const char *key, uint64_t fingerprint);
+
+/* Waits for go. If the command needs no more of this stage, the process ends here. Takes over `report`, figures for
+ * `gradpipe check`, which may be NULL. */
+void stage_ready(stage *self, json_t *report);
+
+/* ---- At any time ---- */
+
+/* Says what the loop is doing. Cheap: it speaks a few times a second at most. */
+void stage_progress(stage *self, int64_t step, const char *format, ...) PRINTF_LIKE(3);
+
+/* Takes in what the supervisor has said, and passes signals on to it. Never blocks. */
+void stage_attend(stage *self);
+/* Sleeps until `watched` has a message, `descriptor` is readable, the supervisor speaks or `seconds` pass, and attends.
+ * Each may be absent: NULL, -1, negative. */
+void stage_wait(stage *self, const port *watched, int descriptor, double seconds);
+/* The next message on a port, waiting for it; NULL once the stage is finishing. */
+json_t *stage_receive(stage *self, port *from, int *peer);
