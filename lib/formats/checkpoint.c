@@ -1,0 +1,103 @@
+#include "formats/checkpoint.h"
+
+#include <sys/stat.h>
+
+#include "base/hash.h"
+
+static const char format_name[] = "gradpipe-checkpoint";
+
+/* The index ends with its own hash, taken over all the bytes before this label. */
+static const char seal_label[] = ",\n \"index_xxh3\": \"";
+
+static file_path index_path(const char *folder) {
+    return path_join(folder, "index.json");
+}
+
+bool checkpoint_is(const char *folder) {
+    return path_exists(index_path(folder).text);
+}
+
+json_t *checkpoint_file_entry(int64_t bytes, uint64_t hash) {
+    return json_build("{sI ss}", "bytes", bytes, "xxh3", hash_hex(hash).text);
+}
+
+bool checkpoint_write_index(const char *folder, json_t *index, error *err) {
+    json_t *whole = json_build("{ss si}", "format", format_name, "version", CHECKPOINT_VERSION);
+    json_object_update_missing(whole, index);
+    json_object_del(whole, "index_xxh3");
+    buffer text = {0};
+    json_append(&text, whole, 1);
+    json_decref(whole);
+    text.count -= strlen("\n}");
+    buffer_print(&text, "%s%s\"\n}\n", seal_label, hash_hex(hash_bytes(0, text.items, text.count)).text);
+    bool ok = file_replace(index_path(folder).text, text.items, text.count, true, err);
+    free(text.items);
+    return ok;
+}
+
+/* The index, if it is whole; NULL otherwise. */
+static json_t *read_sealed(const char *path, error *err) {
+    buffer text = {0};
+    json_t *index = NULL;
+    if (file_read(path, &text, err)) {
+        index = json_loadb(text.items, text.count, 0, NULL);
+        const char *seal = strstr(text.items, seal_label);
+        if (!seal || !text_equal(json_get_text(index, "format"), format_name) ||
+            !text_equal(json_get_text(index, "index_xxh3"),
+                        hash_hex(hash_bytes(0, text.items, (size_t)(seal - text.items))).text)) {
+            error_set(err, ERR_INPUT, "%s is damaged: it does not match its own hash", path);
+            json_decref(index);
+            index = NULL;
+        }
+    }
+    free(text.items);
+    return index;
+}
+
+bool checkpoint_is_newer(const char *folder) {
+    error ignored;
+    json_t *index = read_sealed(index_path(folder).text, &ignored);
+    bool newer = json_get_integer(index, "version", 0) > CHECKPOINT_VERSION;
+    json_decref(index);
+    return newer;
+}
+
+bool checkpoint_read_index(const char *folder, json_t **index, error *err) {
+    file_path path = index_path(folder);
+    *index = read_sealed(path.text, err);
+    if (!*index)
+        return false;
+    int64_t version = json_get_integer(*index, "version", 0), step;
+    if (version != CHECKPOINT_VERSION)
+        error_set(err, ERR_INPUT, "%s has format version %" PRId64 ", and this gradpipe reads up to %d", path.text,
+                  version, CHECKPOINT_VERSION);
+    else if (json_take(*index, err, path.text, "{sI s{} s{} s{}}", "step", &step, "state", "files", "tensors"))
+        return true;
+    json_decref(*index);
+    *index = NULL;
+    return false;
+}
+
+bool checkpoint_verify(const char *folder, const json_t *index, error *err) {
+    const char *name;
+    json_t *entry;
+    json_object_foreach (json_object_get(index, "files"), name, entry) {
+        file_path path = path_join(folder, name);
+        int64_t bytes = json_get_integer(entry, "bytes", -1);
+        struct stat info;
+        uint64_t hash;
+        if (strchr(name, '/'))
+            return fail(err, ERR_INPUT, "%s: its index names a file outside the folder", folder);
+        if (stat(path.text, &info) != 0)
+            return fail_errno(err, ERR_INPUT, "%s", path.text);
+        if (info.st_size != bytes)
+            return fail(err, ERR_INPUT, "%s is %s: it has %s bytes, not %s", path.text,
+                        info.st_size < bytes ? "truncated" : "damaged", figure_count(info.st_size).text,
+                        figure_count(bytes).text);
+        if (!hash_file(path.text, &hash, err))
+            return false;
+        if (!text_equal(hash_hex(hash).text, json_get_text(entry, "xxh3")))
+            return fail(err, ERR_INPUT, "%s is damaged: it does not match its hash", path.text);
+    }
+    return true;
+}

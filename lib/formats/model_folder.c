@@ -1,0 +1,118 @@
+#include "formats/model_folder.h"
+
+#include "formats/checkpoint.h"
+#include "formats/run_folder.h"
+
+static bool latest_weights(const char *run, file_path *out, error *err) {
+    step_list steps = run_checkpoint_steps(run);
+    json_t *stamp = run_final_stamp(run);
+    int64_t newest = steps.count ? steps.items[steps.count - 1] : -1, final = json_get_integer(stamp, "step", -1);
+    free(steps.items);
+    json_decref(stamp);
+    /* At the same step the checkpoint wins, since final/ may have been rounded. */
+    *out = final > newest ? path_join(run, RUN_FINAL) : run_checkpoint_path(run, newest);
+    return newest >= 0 || final >= 0 || fail(err, ERR_INPUT, "the run %s has saved nothing yet", run);
+}
+
+bool model_locate(const char *typed, model_location *out, error *err) {
+    file_path path = path_expand(typed);
+    if (!path_exists(path.text))
+        return fail(err, ERR_INPUT, "%s: no such file or folder; a model from the hub must be downloaded first",
+                    path.text);
+    if (!path_is_folder(path.text)) {
+        *out = (model_location){path_folder(path.text), path, .has_weights = false};
+        return text_ends(path.text, ".json") ||
+               fail(err, ERR_INPUT, "%s is neither a model's folder nor a config.json", path.text);
+    }
+    *out = (model_location){path, .has_weights = true};
+    if (run_folder_is(path.text) && !latest_weights(path.text, &out->folder, err))
+        return false;
+    out->config_path = path_join(out->folder.text, "config.json");
+    return true;
+}
+
+bool model_folder_verify(const char *folder, error *err) {
+    json_t *index = NULL;
+    bool ok =
+        !checkpoint_is(folder) || (checkpoint_read_index(folder, &index, err) && checkpoint_verify(folder, index, err));
+    json_decref(index);
+    return ok;
+}
+
+static bool stream_tensor(const tensor_store *store, const stored_tensor *tensor, dtype type,
+                          safetensors_writer *writer, error *err) {
+    const int64_t most = 1 << 20;
+    float *piece = NEW_ARRAY(float, MIN(most, tensor->elements));
+    bool ok = true;
+    for (int64_t first = 0; ok && first < tensor->elements; first += most) {
+        int64_t count = MIN(most, tensor->elements - first);
+        ok = tensor_store_read(store, tensor, first, count, piece, err);
+        if (ok)
+            dtype_narrow(type, piece, piece, count);
+        ok = ok && safetensors_append(writer, piece, count * dtype_bytes(type), err);
+    }
+    free(piece);
+    return ok;
+}
+
+static bool export_weights(const char *source, const char *out, dtype type, error *err) {
+    tensor_store *store;
+    if (!tensor_store_open(source, &store, err))
+        return false;
+    json_t *list = json_array(), *entry;
+    for (size_t i = 0; i < tensor_store_count(store); i++) {
+        const stored_tensor *tensor = tensor_store_at(store, i);
+        if (tensor->is_weight)
+            json_array_append_new(list, json_build("{ss sO}", "name", tensor->name, "shape", tensor->shape));
+    }
+    safetensors_writer writer;
+    bool ok = safetensors_create(&writer, path_join(out, "model.safetensors").text, list, type, err);
+    size_t index;
+    json_array_foreach (list, index, entry)
+        ok = ok && stream_tensor(store, tensor_store_find(store, json_get_text(entry, "name")), type, &writer, err);
+    uint64_t hash;
+    ok = ok && safetensors_finish(&writer, &hash, err);
+    json_decref(list);
+    tensor_store_free(store);
+    return ok;
+}
+
+static bool export_config(const char *source, const char *out, dtype type, error *err) {
+    json_t *config;
+    if (!json_read_file(path_join(source, "config.json").text, &config, err))
+        return false;
+    json_object_set_new(config, "dtype", json_string(dtype_torch_name(type)));
+    json_object_set_new(config, "torch_dtype", json_string(dtype_torch_name(type)));
+    bool ok = json_write_file(path_join(out, "config.json").text, config, true, err);
+    json_decref(config);
+    return ok;
+}
+
+/* The tokenizer, the chat template and the generation settings. */
+static bool export_companions(const char *source, const char *out, error *err) {
+    text_list names = {0};
+    bool ok = folder_list(source, &names, err);
+    EACH (name, &names) {
+        file_path path = path_join(source, *name);
+        if (strstr(*name, ".safetensors") || text_equal(*name, "index.json") || text_equal(*name, "config.json") ||
+            text_equal(*name, FINAL_STAMP) || path_is_folder(path.text))
+            continue;
+        buffer content = {0};
+        ok = ok && file_read(path.text, &content, err) &&
+             file_replace(path_join(out, *name).text, content.items, content.count, true, err);
+        free(content.items);
+    }
+    text_list_free(&names);
+    return ok;
+}
+
+bool model_folder_export(const char *source, const char *out, dtype type, const json_t *stamp, error *err) {
+    file_path draft = path_format("%s/.%s.draft", path_folder(out).text, path_name(out));
+    folder_remove(draft.text);
+    bool ok = folder_make(draft.text, err) && export_weights(source, draft.text, type, err) &&
+              export_config(source, draft.text, type, err) && export_companions(source, draft.text, err) &&
+              (!stamp || json_write_file(path_join(draft.text, FINAL_STAMP).text, stamp, true, err)) &&
+              folder_publish(draft.text, out, err);
+    folder_remove(draft.text);
+    return ok;
+}

@@ -1,0 +1,21 @@
+/* Hugging Face model folders: finding one from what a user typed, and writing one. */
+#pragma once
+
+#include "formats/tensor_store.h"
+
+typedef struct {
+    file_path folder; /* where the tokenizer and generation settings are looked for */
+    file_path config_path;
+    bool has_weights;
+} model_location;
+
+/* `typed` is a model folder, a checkpoint, a run folder (its latest weights), or a config file for random weights. */
+bool model_locate(const char *typed, model_location *out, error *err);
+
+/* Checks the hashes of a folder that is a checkpoint; any other passes. */
+bool model_folder_verify(const char *folder, error *err);
+
+/* Writes the weights of `source`, a checkpoint or model folder, to the new folder `out` as one model of type `type`,
+ * with its config and tokenizer. It streams, and `out` appears whole or not at all. `stamp`, unless NULL, is added as
+ * gradpipe.json. */
+bool model_folder_export(const char *source, const char *out, dtype type, const json_t *stamp, error *err);

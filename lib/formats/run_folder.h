@@ -1,0 +1,35 @@
+/* The run folder: where things lie in it, and who holds it. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "base/file.h"
+#include "base/json.h"
+
+#define RUN_MANIFEST "run.pipe"
+#define RUN_STATUS "status.json"
+#define RUN_METRICS "metrics.jsonl"
+#define RUN_CHECKPOINTS "checkpoints"
+#define RUN_FINAL "final"
+/* In final/: the step that it holds, and the identity of its run. */
+#define FINAL_STAMP "gradpipe.json"
+
+bool run_folder_is(const char *folder);
+/* As run_folder_is, for commands that need one. */
+bool run_folder_require(const char *folder, error *err);
+
+/* Holds the folder until this process ends, however it ends. A latecomer is told who has it. */
+bool run_folder_lock(const char *folder, error *err);
+/* Whether another process holds it. */
+bool run_folder_is_held(const char *folder);
+
+typedef VECTOR(int64_t) step_list;
+
+/* The steps that have a checkpoint, rising. */
+step_list run_checkpoint_steps(const char *folder);
+file_path run_checkpoint_path(const char *folder, int64_t step);
+/* The step of the checkpoint with the least validation loss, the earliest of equals; -1 if none was evaluated. */
+int64_t run_best_step(const char *folder);
+
+/* final/'s stamp, or NULL. */
+json_t *run_final_stamp(const char *folder);

@@ -1,0 +1,36 @@
+/* The safetensors container: a JSON header, then the tensors' bytes end to end. */
+#pragma once
+
+#include "base/file.h"
+#include "base/hash.h"
+#include "base/json.h"
+#include "formats/dtype.h"
+
+/* The product of a JSON list of sizes; -1 if it is no such list or is absurdly large. */
+int64_t shape_elements(const json_t *shape);
+
+typedef struct {
+    char *path;
+    int descriptor;
+    int64_t data_start;
+    json_t *tensors; /* name to {dtype, shape, data_offsets}, checked against the file's size */
+} safetensors_file;
+
+/* On failure there is nothing to close. */
+bool safetensors_open(const char *path, safetensors_file *out, error *err);
+void safetensors_close(safetensors_file *file);
+
+/* Writes a file as a stream, hashing it on the way. */
+typedef struct {
+    file_path path;
+    int descriptor;
+    int64_t written_bytes, total_bytes;
+    XXH3_state_t *hash;
+} safetensors_writer;
+
+/* `tensors` lists objects with a name and a shape, in the order in which their data will come. After any failure
+ * the writer is closed. */
+bool safetensors_create(safetensors_writer *writer, const char *path, const json_t *tensors, dtype type, error *err);
+bool safetensors_append(safetensors_writer *writer, const void *bytes, int64_t size, error *err);
+/* Syncs and closes. `hash` is that of the whole file. */
+bool safetensors_finish(safetensors_writer *writer, uint64_t *hash, error *err);

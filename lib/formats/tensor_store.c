@@ -1,0 +1,198 @@
+#include "formats/tensor_store.h"
+
+#include "formats/checkpoint.h"
+
+struct tensor_store {
+    const char *folder; /* while opening */
+    VECTOR(safetensors_file) files;
+    VECTOR(stored_tensor) tensors;
+    json_t *places; /* a tensor's name to its index */
+    json_t *index;  /* owns names and shapes */
+};
+
+static bool open_file(tensor_store *store, const char *name, size_t *at, error *err) {
+    if (!name || strchr(name, '/'))
+        return fail(err, ERR_INPUT, "%s: its index names a file outside the folder", store->folder);
+    for (*at = 0; *at < store->files.count; ++*at)
+        if (text_equal(path_name(store->files.items[*at].path), name))
+            return true;
+    safetensors_file file;
+    if (!safetensors_open(path_join(store->folder, name).text, &file, err))
+        return false;
+    PUSH(&store->files, file);
+    return true;
+}
+
+static stored_tensor *add_tensor(tensor_store *store, const char *name, const json_t *shape, bool is_weight) {
+    json_object_set_new(store->places, name, json_integer((json_int_t)store->tensors.count));
+    PUSH(&store->tensors, (stored_tensor){name, shape, shape_elements(shape), is_weight, .pieces = {0}});
+    return &store->tensors.items[store->tensors.count - 1];
+}
+
+/* Adds the next piece: the entry of the tensor's name in that file. A tensor without a shape takes the piece's. */
+static bool add_piece(tensor_store *store, stored_tensor *tensor, const char *file_name, error *err) {
+    tensor_piece piece = {0};
+    if (!open_file(store, file_name, &piece.file, err))
+        return false;
+    const safetensors_file *file = &store->files.items[piece.file];
+    const json_t *entry = json_object_get(file->tensors, tensor->name), *shape = json_object_get(entry, "shape");
+    if (!entry)
+        return fail(err, ERR_INPUT, "%s lacks %s, which the index puts there", file->path, tensor->name);
+    if (!tensor->shape) {
+        tensor->shape = shape;
+        tensor->elements = shape_elements(shape);
+    }
+    EACH (earlier, &tensor->pieces)
+        piece.first += earlier->count;
+    piece.count = shape_elements(shape);
+    piece.offset = file->data_start + json_integer_value(json_array_get(json_object_get(entry, "data_offsets"), 0));
+    piece.type_name = json_get_text(entry, "dtype");
+    PUSH(&tensor->pieces, piece);
+    return true;
+}
+
+static bool open_checkpoint(tensor_store *store, error *err) {
+    if (!checkpoint_read_index(store->folder, &store->index, err))
+        return false;
+    const char *name;
+    json_t *entry, *shape, *files, *file;
+    json_object_foreach (json_object_get(store->index, "tensors"), name, entry) {
+        const char *role;
+        if (!json_take(entry, err, name, "{ss so so}", "role", &role, "shape", &shape, "files", &files))
+            return wrap(err, "%s", store->folder);
+        stored_tensor *tensor = add_tensor(store, name, shape, text_equal(role, "weight"));
+        size_t at;
+        json_array_foreach (files, at, file)
+            if (!add_piece(store, tensor, json_string_value(file), err))
+                return false;
+        const tensor_piece *last = tensor->pieces.count ? &tensor->pieces.items[tensor->pieces.count - 1] : NULL;
+        if (!last || last->first + last->count != tensor->elements)
+            return fail(err, ERR_INPUT, "%s: the pieces of %s do not make up its shape", store->folder, name);
+    }
+    return true;
+}
+
+static bool open_shards(tensor_store *store, const char *index_path, error *err) {
+    json_t *map, *file;
+    if (!json_read_file(index_path, &store->index, err) ||
+        !json_take(store->index, err, index_path, "{so}", "weight_map", &map))
+        return false;
+    const char *name;
+    json_object_foreach (map, name, file)
+        if (!add_piece(store, add_tensor(store, name, NULL, true), json_string_value(file), err))
+            return false;
+    return true;
+}
+
+static bool open_single(tensor_store *store, error *err) {
+    size_t at;
+    if (!open_file(store, "model.safetensors", &at, err))
+        return false;
+    const char *name;
+    json_t *entry, *entries = store->files.items[at].tensors;
+    json_object_foreach (entries, name, entry)
+        if (!add_piece(store, add_tensor(store, name, NULL, true), "model.safetensors", err))
+            return false;
+    return true;
+}
+
+static bool open_folder(tensor_store *store, error *err) {
+    const char *folder = store->folder;
+    file_path shards = path_join(folder, "model.safetensors.index.json");
+    if (checkpoint_is(folder))
+        return open_checkpoint(store, err);
+    if (path_exists(path_join(folder, "model.safetensors").text))
+        return open_single(store, err);
+    if (path_exists(shards.text))
+        return open_shards(store, shards.text, err);
+    if (path_exists(path_join(folder, "pytorch_model.bin").text) ||
+        path_exists(path_join(folder, "pytorch_model.bin.index.json").text))
+        return fail(err, ERR_INPUT, "%s holds pickled weights, which are not supported; save the model as safetensors",
+                    folder);
+    return fail(err, ERR_INPUT, "%s has no model.safetensors; for random weights, name its config.json", folder);
+}
+
+bool tensor_store_open(const char *folder, tensor_store **out, error *err) {
+    *out = NEW(tensor_store);
+    **out = (tensor_store){.folder = folder, .places = json_object()};
+    if (open_folder(*out, err))
+        return true;
+    tensor_store_free(*out);
+    *out = NULL;
+    return false;
+}
+
+void tensor_store_free(tensor_store *store) {
+    if (!store)
+        return;
+    EACH (tensor, &store->tensors)
+        free(tensor->pieces.items);
+    EACH (file, &store->files)
+        safetensors_close(file);
+    free(store->tensors.items);
+    free(store->files.items);
+    json_decref(store->places);
+    json_decref(store->index);
+    free(store);
+}
+
+size_t tensor_store_count(const tensor_store *store) {
+    return store->tensors.count;
+}
+
+const stored_tensor *tensor_store_at(const tensor_store *store, size_t index) {
+    return &store->tensors.items[index];
+}
+
+const stored_tensor *tensor_store_find(const tensor_store *store, const char *name) {
+    int64_t index = json_get_integer(store->places, name, -1);
+    return index < 0 ? NULL : &store->tensors.items[index];
+}
+
+const char *tensor_store_file(const tensor_store *store, const stored_tensor *tensor) {
+    return store->files.items[tensor->pieces.items[0].file].path;
+}
+
+static bool read_piece(const safetensors_file *file, const tensor_piece *piece, dtype type, int64_t first,
+                       int64_t count, float *out) {
+    char raw[1 << 16];
+    const int64_t size = dtype_bytes(type), most = (int64_t)sizeof raw / size;
+    for (int64_t done = 0; done < count; done += most) {
+        int64_t now = MIN(most, count - done);
+        if (!descriptor_read_at(file->descriptor, raw, (size_t)(now * size),
+                                piece->offset + (first - piece->first + done) * size))
+            return false;
+        dtype_widen(type, raw, out + done, now);
+    }
+    return true;
+}
+
+bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, int64_t first, int64_t count, float *out,
+                       error *err) {
+    CHECK(first >= 0 && first + count <= tensor->elements);
+    EACH (piece, &tensor->pieces) {
+        const safetensors_file *file = &store->files.items[piece->file];
+        int64_t from = MAX(first, piece->first), to = MIN(first + count, piece->first + piece->count);
+        dtype type;
+        if (!dtype_from_file_name(piece->type_name, &type))
+            return fail(err, ERR_INPUT, "%s: %s is stored as %s; only F32, F16 and BF16 are supported", file->path,
+                        tensor->name, piece->type_name);
+        if (from < to && !read_piece(file, piece, type, from, to - from, out + (from - first)))
+            return fail_errno(err, ERR_INPUT, "%s: reading %s", file->path, tensor->name);
+    }
+    return true;
+}
+
+bool tensor_store_fingerprint(const tensor_store *store, uint64_t *out, error *err) {
+    float sample[1024];
+    *out = 0;
+    EACH (tensor, &store->tensors) {
+        int64_t count = MIN(tensor->elements, (int64_t)COUNT(sample));
+        if (!tensor->is_weight)
+            continue;
+        if (!tensor_store_read(store, tensor, (tensor->elements - count) / 2, count, sample, err))
+            return false;
+        *out += hash_bytes(hash_text(0, tensor->name), sample, (size_t)count * sizeof(float)); /* in any order */
+    }
+    return true;
+}

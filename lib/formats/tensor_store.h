@@ -1,0 +1,36 @@
+/* Named tensors on disk, read as floats by any range: those of a Hugging Face folder (one file or shards) or those of a
+ * checkpoint, where a tensor may lie in pieces in several files. Reading is safe from several threads. */
+#pragma once
+
+#include "formats/safetensors.h"
+
+typedef struct tensor_store tensor_store;
+
+typedef struct {
+    size_t file;
+    int64_t first, count; /* the tensor's elements that it holds */
+    int64_t offset;       /* in the file */
+    const char *type_name;
+} tensor_piece;
+
+typedef struct {
+    const char *name;
+    const json_t *shape;
+    int64_t elements;
+    bool is_weight; /* else optimizer state */
+    VECTOR(tensor_piece) pieces;
+} stored_tensor;
+
+bool tensor_store_open(const char *folder, tensor_store **out, error *err);
+void tensor_store_free(tensor_store *store);
+
+size_t tensor_store_count(const tensor_store *store);
+const stored_tensor *tensor_store_at(const tensor_store *store, size_t index);
+const stored_tensor *tensor_store_find(const tensor_store *store, const char *name); /* or NULL */
+const char *tensor_store_file(const tensor_store *store, const stored_tensor *tensor);
+
+bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, int64_t first, int64_t count, float *out,
+                       error *err);
+
+/* Tells one model's weights from another's by a sample of each tensor, without reading them all. */
+bool tensor_store_fingerprint(const tensor_store *store, uint64_t *out, error *err);
