@@ -1,0 +1,294 @@
+/* A task is one head of one record. Its keys and values are packed once; then strips of queries pass over the keys
+ * that they can see, so the scores of one strip are all that ever exists, and masked tiles are never computed. */
+#include "compute/cpu/cpu.h"
+#include "compute/cpu/tile.h"
+
+/* A whole number of tiles in both directions. */
+enum { STRIP = 48 };
+
+/* A thread's scratch space. Keys and values are packed "across" (a panel holds some tokens' whole vectors, for dot
+ * products) or "along" (a panel holds some columns of every token, for weighted sums). */
+typedef struct {
+    int64_t width, padded_width; /* of a head */
+    int64_t tokens;              /* room, padded */
+    int64_t score_stride;
+    float *keys_across, *values_along, *queries, *scores, *mixed;
+    /* for the gradient */
+    float *keys_along, *values_across, *out_grads, *score_grads, *queries_along, *out_grads_along;
+    float *key_grads, *value_grads;
+    int64_t floats;
+} scratch;
+
+static float *carve(scratch *s, float *base, int64_t floats) {
+    float *part = base ? base + s->floats : NULL;
+    s->floats += round_up(floats, TILE_COLUMNS);
+    return part;
+}
+
+static scratch scratch_at(float *base, const attention_shape *shape, int64_t length, bool gradient) {
+    scratch s = {shape->head_width, round_up(shape->head_width, TILE_COLUMNS), .tokens = round_up(length, STRIP)};
+    s.score_stride = s.tokens + TILE_COLUMNS;
+    int64_t whole = s.tokens * s.padded_width, strip = STRIP * s.padded_width;
+    s.keys_across = carve(&s, base, whole);
+    s.queries = carve(&s, base, strip);
+    s.mixed = carve(&s, base, strip);
+    s.scores = carve(&s, base, STRIP * s.score_stride);
+    if (!gradient) {
+        s.values_along = carve(&s, base, whole);
+        return s;
+    }
+    s.keys_along = carve(&s, base, whole);
+    s.values_across = carve(&s, base, whole);
+    s.key_grads = carve(&s, base, whole);
+    s.value_grads = carve(&s, base, whole);
+    s.out_grads = carve(&s, base, strip);
+    s.queries_along = carve(&s, base, strip);
+    s.out_grads_along = carve(&s, base, strip);
+    s.score_grads = carve(&s, base, STRIP * s.score_stride);
+    return s;
+}
+
+static int64_t thread_floats(const attention_shape *shape, bool gradient) {
+    return scratch_at(NULL, shape, shape->longest_record, gradient).floats;
+}
+
+/* Heads that share keys leave their key and value gradients apart, [tokens, heads, 2, head_width], to be added in
+ * order. */
+static int64_t shared_floats(const attention_shape *shape) {
+    return shape->heads == shape->kv_heads ? 0 : shape->tokens * shape->heads * 2 * shape->head_width;
+}
+
+int64_t NAMED(attention_workspace_floats)(const device *on, const attention_shape *shape, bool gradient) {
+    return on->threads * thread_floats(shape, gradient) + (gradient ? shared_floats(shape) : 0);
+}
+
+typedef struct {
+    const attention_shape *shape;
+    int64_t head, start, length;
+    int64_t stride, query_at, key_at, value_at; /* in qkv */
+    int64_t out_stride, out_at, log_sum_at;
+    float scale;
+    scratch s;
+} task;
+
+static task task_at(const attention_shape *shape, const int32_t *offsets, int64_t index, float *workspace,
+                    bool gradient) {
+    int64_t record = index / shape->heads, head = index % shape->heads, width = shape->head_width;
+    task t = {shape, head, offsets[record], offsets[record + 1] - offsets[record],
+              .stride = attention_qkv_width(shape)};
+    t.query_at = t.start * t.stride + head * width;
+    t.key_at = t.start * t.stride + (shape->heads + head / (shape->heads / shape->kv_heads)) * width;
+    t.value_at = t.key_at + shape->kv_heads * width;
+    t.out_stride = shape->heads * width;
+    t.out_at = t.start * t.out_stride + head * width;
+    t.log_sum_at = head * shape->tokens + t.start;
+    t.scale = 1 / sqrtf((float)width);
+    t.s = scratch_at(workspace + omp_get_thread_num() * thread_floats(shape, gradient), shape, t.length, gradient);
+    return t;
+}
+
+/* The keys [from, to) that any of `rows` queries from `query` on can see. */
+typedef struct {
+    int64_t from, to;
+} key_range;
+
+static key_range keys_seen(const task *t, int64_t query, int64_t rows) {
+    return (key_range){attention_first_key(t->shape, query), MIN(query + rows, t->length)};
+}
+
+/* Copies a strip's rows, scaled, and pads them with zeros to whole tiles. */
+static void load_strip(const scratch *s, float *to, const float *from, int64_t stride, int64_t rows, float scale) {
+    for (int64_t row = 0; row < rows; row++)
+        row_scale(to + row * s->padded_width, from + row * stride, scale, s->width);
+    memset(to + rows * s->padded_width, 0,
+           (size_t)((round_up(rows, TILE_ROWS) - rows) * s->padded_width) * sizeof(float));
+}
+
+/* out[query - first, key] = strip[query - first] . packed[key], for the tiles that hold a visible pair. */
+static void dot_products(const task *t, float *out, const float *strip, const float *across, int64_t first,
+                         int64_t rows) {
+    const scratch *s = &t->s;
+    key_range all = keys_seen(t, first, rows);
+    for (int64_t key = all.from / TILE_COLUMNS * TILE_COLUMNS; key < all.to; key += TILE_COLUMNS) {
+        for (int64_t row = 0; row < rows; row += TILE_ROWS) {
+            key_range seen = keys_seen(t, first + row, TILE_ROWS);
+            if (key >= seen.to || key + TILE_COLUMNS <= seen.from)
+                continue;
+            tile sums =
+                tile_product(strip + row * s->padded_width, s->padded_width, 1, across + key * s->width, s->width);
+            tile_store(&sums, out + row * s->score_stride + key, s->score_stride);
+        }
+    }
+}
+
+/* mixed[query - first] = the sum over visible keys of weights[query - first, key] * packed[key]. */
+static void mix_keys(const task *t, const float *weights, const float *along, int64_t first, int64_t rows) {
+    const scratch *s = &t->s;
+    for (int64_t column = 0; column < s->padded_width; column += TILE_COLUMNS) {
+        for (int64_t row = 0; row < rows; row += TILE_ROWS) {
+            key_range seen = keys_seen(t, first + row, TILE_ROWS);
+            tile sums = tile_product(weights + row * s->score_stride + seen.from, s->score_stride, 1,
+                                     along + column * s->tokens + seen.from * TILE_COLUMNS, seen.to - seen.from);
+            tile_store(&sums, s->mixed + row * s->padded_width + column, s->padded_width);
+        }
+    }
+}
+
+/* grads[key] += the sum over the strip's queries of weights[query - first, key] * packed[query - first]. */
+static void mix_queries(const task *t, float *grads, const float *weights, const float *along, int64_t first,
+                        int64_t rows) {
+    const scratch *s = &t->s;
+    key_range seen = keys_seen(t, first, rows);
+    for (int64_t key = seen.from / TILE_ROWS * TILE_ROWS; key < seen.to; key += TILE_ROWS) {
+        int64_t row = MAX(key - first, 0); /* earlier queries do not see these keys */
+        for (int64_t column = 0; column < s->padded_width; column += TILE_COLUMNS) {
+            tile sums = tile_product(weights + row * s->score_stride + key, 1, s->score_stride,
+                                     along + column * STRIP + row * TILE_COLUMNS, rows - row);
+            tile_add(&sums, grads + key * s->padded_width + column, s->padded_width);
+            tile_store(&sums, grads + key * s->padded_width + column, s->padded_width);
+        }
+    }
+}
+
+/* Zeroes the masked weights that mix_keys and mix_queries read: those within a tile of the diagonal, and those before
+ * a query's window. Rows that only fill a tile keep what they hold, since their results are dropped. */
+static void mask_strip(const task *t, float *weights, int64_t first, int64_t rows) {
+    int64_t earliest = attention_first_key(t->shape, first) / TILE_ROWS * TILE_ROWS;
+    for (int64_t row = 0; row < rows; row++, weights += t->s.score_stride) {
+        key_range seen = keys_seen(t, first + row, 1);
+        for (int64_t key = earliest; key < seen.from; key++)
+            weights[key] = 0;
+        memset(weights + seen.to, 0, TILE_ROWS * sizeof(float));
+    }
+}
+
+static void attend(const attention_args *args, const task *t) {
+    const scratch *s = &t->s;
+    panels_from_columns(s->keys_across, args->qkv + t->key_at, t->stride, s->width, t->length);
+    panels_from_rows(s->values_along, s->tokens * TILE_COLUMNS, args->qkv + t->value_at, t->stride, t->length,
+                     s->width);
+    for (int64_t first = 0; first < t->length; first += STRIP) {
+        int64_t rows = MIN(STRIP, t->length - first);
+        float inverse_sums[STRIP];
+        load_strip(s, s->queries, args->qkv + t->query_at + first * t->stride, t->stride, rows, t->scale);
+        dot_products(t, s->scores, s->queries, s->keys_across, first, rows);
+        for (int64_t row = 0; row < rows; row++) {
+            float *scores = s->scores + row * s->score_stride;
+            key_range seen = keys_seen(t, first + row, 1);
+            int64_t count = round_up(seen.to - seen.from, LANES);
+            vec_store(scores + seen.to, vec_of(-INFINITY), LANES);
+            float highest = row_highest(scores + seen.from, count), sum = row_exp(scores + seen.from, highest, count);
+            inverse_sums[row] = 1 / sum;
+            args->log_sum[t->log_sum_at + first + row] = highest + logf(sum);
+        }
+        mask_strip(t, s->scores, first, rows);
+        mix_keys(t, s->scores, s->values_along, first, rows);
+        for (int64_t row = 0; row < rows; row++)
+            row_scale(args->out + t->out_at + (first + row) * t->out_stride, s->mixed + row * s->padded_width,
+                      inverse_sums[row], s->width);
+    }
+}
+
+static int attention_threads(const device *on, const attention_shape *shape) {
+    return threads_for(on, shape->tokens * shape->heads * shape->head_width * 4);
+}
+
+KERNEL(attention) {
+#pragma omp parallel for schedule(dynamic) num_threads(attention_threads(on, &args->shape))
+    for (int64_t index = 0; index < args->shape.records * args->shape.heads; index++) {
+        task t = task_at(&args->shape, args->offsets, index, args->workspace, false);
+        attend(args, &t);
+    }
+}
+
+/* Turns a strip's scores into weights, and the gradients of its weights into those of its scores. */
+static void softmax_grad(const attention_grad_args *args, const task *t, int64_t first, int64_t rows) {
+    const scratch *s = &t->s;
+    for (int64_t row = 0; row < rows; row++) {
+        key_range seen = keys_seen(t, first + row, 1);
+        float *scores = s->scores + row * s->score_stride, *grads = s->score_grads + row * s->score_stride;
+        float log_sum = args->log_sum[t->log_sum_at + first + row];
+        float expected = row_dot(s->out_grads + row * s->padded_width,
+                                 args->out + t->out_at + (first + row) * t->out_stride, s->width);
+        for (int64_t key = seen.from; key < seen.to; key += LANES) {
+            vec weights = vec_exp(vec_load(scores + key, LANES) - log_sum);
+            vec_store(scores + key, weights, LANES);
+            vec_store(grads + key, weights * (vec_load(grads + key, LANES) - expected), LANES);
+        }
+    }
+    mask_strip(t, s->scores, first, rows);
+    mask_strip(t, s->score_grads, first, rows);
+}
+
+static void attend_grad(const attention_grad_args *args, const task *t) {
+    const scratch *s = &t->s;
+    panels_from_columns(s->keys_across, args->qkv + t->key_at, t->stride, s->width, t->length);
+    panels_from_columns(s->values_across, args->qkv + t->value_at, t->stride, s->width, t->length);
+    panels_from_rows(s->keys_along, s->tokens * TILE_COLUMNS, args->qkv + t->key_at, t->stride, t->length, s->width);
+    memset(s->key_grads, 0, (size_t)(s->tokens * s->padded_width) * sizeof(float));
+    memset(s->value_grads, 0, (size_t)(s->tokens * s->padded_width) * sizeof(float));
+    for (int64_t first = 0; first < t->length; first += STRIP) {
+        int64_t rows = MIN(STRIP, t->length - first), query_at = t->query_at + first * t->stride;
+        load_strip(s, s->queries, args->qkv + query_at, t->stride, rows, t->scale);
+        load_strip(s, s->out_grads, args->out_grad + t->out_at + first * t->out_stride, t->out_stride, rows, 1);
+        dot_products(t, s->scores, s->queries, s->keys_across, first, rows);
+        dot_products(t, s->score_grads, s->out_grads, s->values_across, first, rows);
+        softmax_grad(args, t, first, rows);
+        mix_keys(t, s->score_grads, s->keys_along, first, rows);
+        for (int64_t row = 0; row < rows; row++)
+            row_scale(args->qkv_grad + query_at + row * t->stride, s->mixed + row * s->padded_width, t->scale,
+                      s->width);
+        panels_from_rows(s->queries_along, (int64_t)STRIP * TILE_COLUMNS, s->queries, s->padded_width, rows, s->width);
+        panels_from_rows(s->out_grads_along, (int64_t)STRIP * TILE_COLUMNS, s->out_grads, s->padded_width, rows,
+                         s->width);
+        mix_queries(t, s->key_grads, s->score_grads, s->queries_along, first, rows);
+        mix_queries(t, s->value_grads, s->scores, s->out_grads_along, first, rows);
+    }
+}
+
+static void store_key_grads(const task *t, float *keys, float *values, int64_t stride) {
+    const scratch *s = &t->s;
+    for (int64_t key = 0; key < t->length; key++) {
+        memcpy(keys + key * stride, s->key_grads + key * s->padded_width, (size_t)s->width * sizeof(float));
+        memcpy(values + key * stride, s->value_grads + key * s->padded_width, (size_t)s->width * sizeof(float));
+    }
+}
+
+static void add_shared_heads(const attention_shape *shape, const float *apart, float *qkv_row) {
+    const int64_t width = shape->head_width, sharing = shape->heads / shape->kv_heads;
+    for (int64_t head = 0; head < shape->heads; head++) {
+        for (int64_t is_value = 0; is_value < 2; is_value++, apart += width) {
+            float *sum = qkv_row + (shape->heads + is_value * shape->kv_heads + head / sharing) * width;
+            if (head % sharing)
+                row_add(sum, sum, apart, width);
+            else
+                memcpy(sum, apart, (size_t)width * sizeof(float));
+        }
+    }
+}
+
+KERNEL(attention_grad) {
+    const attention_shape *shape = &args->shape;
+    const int64_t width = shape->head_width, apart_stride = shape->heads * 2 * width;
+    float *apart = shared_floats(shape) ? args->workspace + on->threads * thread_floats(shape, true) : NULL;
+#pragma omp parallel num_threads(attention_threads(on, shape))
+    {
+#pragma omp for schedule(dynamic)
+        for (int64_t index = 0; index < shape->records * shape->heads; index++) {
+            task t = task_at(shape, args->offsets, index, args->workspace, true);
+            attend_grad(args, &t);
+            if (apart) {
+                float *keys = apart + t.start * apart_stride + t.head * 2 * width;
+                store_key_grads(&t, keys, keys + width, apart_stride);
+            } else {
+                store_key_grads(&t, args->qkv_grad + t.key_at, args->qkv_grad + t.value_at, t.stride);
+            }
+        }
+        if (apart) {
+#pragma omp for nowait
+            for (int64_t token = 0; token < shape->tokens; token++)
+                add_shared_heads(shape, apart + token * apart_stride,
+                                 args->qkv_grad + token * attention_qkv_width(shape));
+        }
+    }
+}

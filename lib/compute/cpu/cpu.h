@@ -1,0 +1,33 @@
+/* The vectorised, threaded kernels. Each file here is compiled once for each instruction set, whose name ISA prefixes
+ * its symbols. Results do not depend on the number of threads. */
+#pragma once
+
+#include <omp.h>
+
+#include "compute/cpu/vec.h"
+#include "compute/device.h"
+
+#define JOIN(a, b) a##_##b
+#define JOIN_EXPANDED(a, b) JOIN(a, b)
+#define NAMED(name) JOIN_EXPANDED(ISA, name)
+#define KERNEL(name) void NAMED(name)(device * on, const name##_args *args)
+
+#define DECLARE(name) KERNEL(name);
+KERNELS(DECLARE)
+#undef DECLARE
+
+int64_t NAMED(attention_workspace_floats)(const device *on, const attention_shape *shape, bool gradient);
+
+/* What matmul packs into: a block of B that stays in L2, and a band of a transposed A. */
+enum { B_BLOCK_FLOATS = 72 << 10, MOST_DEPTH = 288, A_BAND_ROWS = 48 };
+enum { THREAD_WORKSPACE_FLOATS = B_BLOCK_FLOATS + MOST_DEPTH * A_BAND_ROWS };
+
+/* Waking the team costs about as much as passing over this many elements. */
+static inline int threads_for(const device *on, int64_t elements) {
+    return elements < 16384 ? 1 : on->threads;
+}
+
+/* Where part `part` of `parts` near-equal parts of `count` starts. */
+static inline int64_t part_start(int64_t count, int64_t part, int64_t parts) {
+    return count * part / parts;
+}

@@ -1,0 +1,183 @@
+/* A vector of floats as wide as the instruction set allows. +, -, * and / are the IEEE operations, lane by lane;
+ * only vec_fma may round differently from one set to another. */
+#pragma once
+
+#include <immintrin.h>
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+
+#ifdef __AVX2__
+enum { LANES = 8 };
+#define INTRINSIC(name) _mm256_##name##_ps
+#else
+enum { LANES = 4 };
+#define INTRINSIC(name) _mm_##name##_ps
+#endif
+
+typedef float vec __attribute__((vector_size(LANES * sizeof(float))));
+typedef int32_t vec_mask __attribute__((vector_size(LANES * sizeof(float))));
+typedef uint32_t vec_bits __attribute__((vector_size(LANES * sizeof(float))));
+
+/* Runs the statements over [0, count), with `i` the index and `n` the number of live lanes: a constant but for the
+ * last round. */
+#define LANEWISE(count, ...)                    \
+    do {                                        \
+        const int64_t end_ = (count);           \
+        int64_t i = 0;                          \
+        for (; i + LANES <= end_; i += LANES) { \
+            const int64_t n = LANES;            \
+            __VA_ARGS__                         \
+        }                                       \
+        if (i < end_) {                         \
+            const int64_t n = end_ - i;         \
+            __VA_ARGS__                         \
+        }                                       \
+    } while (0)
+
+INLINE vec vec_of(float value) {
+    return INTRINSIC(set1)(value);
+}
+
+INLINE vec_mask vec_first_lanes(int64_t n) {
+    vec_mask lanes;
+    for (int lane = 0; lane < LANES; lane++)
+        lanes[lane] = lane;
+    return lanes < (int32_t)n;
+}
+
+INLINE vec vec_select(vec_mask mask, vec yes, vec no) {
+    return (vec)((mask & (vec_mask)yes) | (~mask & (vec_mask)no));
+}
+
+/* Lanes from n on are zero. */
+INLINE vec vec_load(const float *from, int64_t n) {
+    if (n == LANES)
+        return INTRINSIC(loadu)(from);
+    float lanes[LANES] = {0};
+    memcpy(lanes, from, (size_t)n * sizeof(float));
+    return INTRINSIC(loadu)(lanes);
+}
+
+INLINE void vec_store(float *to, vec value, int64_t n) {
+    if (n == LANES) {
+        INTRINSIC(storeu)(to, value);
+        return;
+    }
+    float lanes[LANES];
+    INTRINSIC(storeu)(lanes, value);
+    memcpy(to, lanes, (size_t)n * sizeof(float));
+}
+
+INLINE vec vec_fma(vec a, vec b, vec c) {
+#ifdef __FMA__
+    return INTRINSIC(fmadd)(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+/* Both give b when either is NaN. */
+INLINE vec vec_max(vec a, vec b) {
+    return INTRINSIC(max)(a, b);
+}
+
+INLINE vec vec_min(vec a, vec b) {
+    return INTRINSIC(min)(a, b);
+}
+
+INLINE vec vec_sqrt(vec x) {
+    return INTRINSIC(sqrt)(x);
+}
+
+INLINE float vec_sum(vec x) {
+    for (int half = LANES / 2; half; half /= 2)
+        for (int lane = 0; lane < half; lane++)
+            x[lane] += x[lane + half];
+    return x[0];
+}
+
+/* Within 2 units in the last place. Below -80 it is 0, so that no later product is a slow subnormal; above 87 it stays
+ * at e^87. NaN gives NaN. */
+INLINE vec vec_exp(vec x) {
+    const vec rounder = vec_of(0x1.8p23F); /* adding it leaves the nearest integer in the low bits */
+    vec_mask vanishes = x < -80.0F;
+    x = vec_min(vec_of(87), x);
+    vec shifted = vec_fma(x, vec_of((float)M_LOG2E), rounder), power = shifted - rounder;
+    vec rest = vec_fma(power, vec_of(-0.693359375F), x); /* ln 2 in two parts, the first exact in a product */
+    rest = vec_fma(power, vec_of(2.12194440e-4F), rest);
+    /* A minimax fit of e^rest for |rest| <= ln 2 / 2. */
+    vec series = vec_fma(vec_of(0.00138144672F), rest, vec_of(0.00836878084F));
+    series = vec_fma(series, rest, vec_of(0.0416683927F));
+    series = vec_fma(series, rest, vec_of(0.166665196F));
+    series = vec_fma(series, rest, vec_of(0.49999994F));
+    series = vec_fma(series, rest, vec_of(1));
+    series = vec_fma(series, rest, vec_of(1));
+    vec scale = (vec)(((vec_bits)shifted << 23) + (vec_bits)vec_of(1));
+    return (vec)(~vanishes & (vec_mask)(series * scale));
+}
+
+INLINE void vec_transpose(vec rows[LANES]) {
+#ifdef __AVX2__
+    vec pairs[LANES], quads[LANES];
+#pragma GCC unroll 4
+    for (int i = 0; i < LANES; i += 2) {
+        pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+        pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < LANES; i += 2) {
+        int from = i / 4 * 4 + i / 2 % 2;
+        quads[i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
+        quads[i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) {
+        rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+        rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+    }
+#else
+    _MM_TRANSPOSE4_PS(rows[0], rows[1], rows[2], rows[3]);
+#endif
+}
+
+/* Operations on whole rows that several kernels share. */
+
+INLINE float row_dot(const float *a, const float *b, int64_t count) {
+    vec sum = {0};
+    LANEWISE(count, sum = vec_fma(vec_load(a + i, n), vec_load(b + i, n), sum););
+    return vec_sum(sum);
+}
+
+INLINE void row_add(float *out, const float *a, const float *b, int64_t count) {
+    LANEWISE(count, vec_store(out + i, vec_load(a + i, n) + vec_load(b + i, n), n););
+}
+
+INLINE void row_scale(float *out, const float *x, float factor, int64_t count) {
+    LANEWISE(count, vec_store(out + i, vec_load(x + i, n) * factor, n););
+}
+
+INLINE float row_highest(const float *x, int64_t count) {
+    const vec lowest = vec_of(-INFINITY);
+    vec highest = lowest;
+    LANEWISE(count,
+             highest = vec_max(highest, n == LANES ? vec_load(x + i, n)
+                                                   : vec_select(vec_first_lanes(n), vec_load(x + i, n), lowest)););
+    float result = highest[0];
+    for (int lane = 1; lane < LANES; lane++)
+        result = highest[lane] > result ? highest[lane] : result;
+    return result;
+}
+
+/* x = exp(x - shift), in place; returns the sum. */
+INLINE float row_exp(float *x, float shift, int64_t count) {
+    vec sum = {0};
+    LANEWISE(count, {
+        vec exponential = vec_exp(vec_load(x + i, n) - shift);
+        vec_store(x + i, exponential, n);
+        sum += n == LANES ? exponential : vec_select(vec_first_lanes(n), exponential, vec_of(0));
+    });
+    return vec_sum(sum);
+}
