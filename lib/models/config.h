@@ -1,0 +1,24 @@
+/* Reading a config.json. The first fault is kept, with its file and line, and later reads return harmless values; so a
+ * family reads all its keys in a row and asks once whether that went well. */
+#pragma once
+
+#include "base/json.h"
+
+typedef struct {
+    const char *path;
+    bool failed;
+    error *err;
+} config_reader;
+
+void config_refuse(config_reader *reader, const char *key, const char *format, ...) PRINTF_LIKE(3);
+
+/* Each gives the fallback when the key is missing or null. */
+int64_t config_size(config_reader *reader, const json_t *object, const char *key, int64_t fallback); /* at least 1 */
+double config_real(config_reader *reader, const json_t *object, const char *key, double fallback);   /* not negative */
+bool config_flag(config_reader *reader, const json_t *object, const char *key, bool fallback);
+const char *config_text(config_reader *reader, const json_t *object, const char *key, const char *fallback);
+
+/* The value, or NULL when the key is missing or null. */
+json_t *config_get(const json_t *object, const char *key);
+/* Null differs from missing for some keys. */
+bool config_is_null(const json_t *object, const char *key);

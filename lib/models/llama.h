@@ -1,0 +1,19 @@
+/* The Llama family: llama, mistral, qwen2 and qwen3. llama_config.c reads what tells them apart; llama.c is the model.
+ */
+#pragma once
+
+#include "models/model.h"
+#include "models/rope.h"
+
+extern const model_family llama_family, mistral_family, qwen2_family, qwen3_family;
+
+typedef struct {
+    int64_t width, mlp_width, layers, heads, kv_heads, head_width;
+    int32_t padding_id; /* or -1 */
+    float norm_epsilon;
+    bool tied, qkv_bias, output_bias, mlp_bias, head_norms;
+    rope_settings rope;
+    int64_t windows[]; /* by layer; 0 for none */
+} llama_shape;
+
+void llama_build(model *self, int64_t positions);

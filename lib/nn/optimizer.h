@@ -1,0 +1,33 @@
+/* AdamW and SGD, with PyTorch's formulas. Weight decay spares vectors. */
+#pragma once
+
+#include "base/options.h"
+#include "nn/parameters.h"
+
+enum { OPTIMIZER_ADAMW, OPTIMIZER_SGD };
+
+typedef struct {
+    int kind;
+    number_list betas;
+    double epsilon, momentum, weight_decay, clip;
+    bool nesterov;
+} optimizer_settings;
+
+extern const option optimizer_options[];
+bool optimizer_check(const optimizer_settings *settings, error *err);
+/* Whether betas or eps were changed although SGD has no use for them. */
+bool optimizer_has_idle_settings(const optimizer_settings *settings);
+
+/* What PyTorch calls the state that this optimizer keeps in a plane; NULL if it keeps none there. */
+const char *optimizer_plane_name(const optimizer_settings *settings, plane which);
+void optimizer_allocate(const optimizer_settings *settings, parameter_store *store);
+
+typedef struct {
+    double lr;
+    double gradient_scale;
+    int64_t number;        /* of this update, from 1 */
+    const float *gradient; /* flat, summed over replicas; NULL for the store's own */
+} optimizer_step;
+
+/* Updates the weights and clears the store's gradient, in one pass. */
+void optimizer_update(const optimizer_settings *settings, parameter_store *store, const optimizer_step *step);

@@ -1,0 +1,20 @@
+/* The learning rate, as a pure function of the step. */
+#pragma once
+
+#include "base/options.h"
+
+enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE, SCHEDULE_WSD };
+
+typedef struct {
+    int kind;
+    double lr, min_ratio;
+    step_amount warmup;
+    int64_t decay_steps; /* OPTION_UNSET for the run's last step */
+} schedule_settings;
+
+extern const option schedule_options[];
+
+/* The warm-up of a schedule that was given none. */
+step_amount schedule_usual_warmup(const schedule_settings *settings);
+/* `step` counts from 1; `steps` is the run's length. */
+double schedule_rate(const schedule_settings *settings, int64_t step, int64_t steps);

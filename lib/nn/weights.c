@@ -1,0 +1,67 @@
+#include "nn/weights.h"
+
+#include "base/random.h"
+
+enum { PIECE_FLOATS = 16384 };
+
+static void randomize_piece(const tensor_view *view, uint64_t key, float deviation, int64_t first, int64_t count,
+                            float *out) {
+    if (view->init == INIT_NORMAL)
+        random_normals(key, first, count, deviation, out);
+    else
+        for (int64_t i = 0; i < count; i++)
+            out[i] = view->init == INIT_ONES;
+    int64_t zeroed = view->zeroed_row * view->owner->columns;
+    for (int64_t i = MAX(zeroed, first); i < MIN(zeroed + view->owner->columns, first + count); i++)
+        out[i - first] = 0;
+}
+
+void weights_randomize(parameter_store *store, int64_t seed, float deviation) {
+    EACH (view, &store->views) {
+        uint64_t key = random_key(seed, view->name);
+        int64_t elements = view_elements(view);
+#pragma omp parallel for num_threads(store->device->threads) if (elements > PIECE_FLOATS)
+        for (int64_t first = 0; first < elements; first += PIECE_FLOATS) {
+            float piece[PIECE_FLOATS];
+            int64_t count = MIN(PIECE_FLOATS, elements - first);
+            randomize_piece(view, key, deviation, first, count, piece);
+            view_write(store, view, PLANE_WEIGHTS, first, count, piece);
+        }
+    }
+}
+
+static bool check_shape(const tensor_view *view, const tensor_store *files, const stored_tensor *tensor, error *err) {
+    json_t *shape = view_shape(view);
+    bool same = json_equal(shape, tensor->shape);
+    if (!same) {
+        char *have = json_dumps(tensor->shape, 0), *want = json_dumps(shape, 0);
+        error_set(err, ERR_INPUT, "%s: %s has the shape %s, but the model's config needs %s",
+                  tensor_store_file(files, tensor), tensor->name, have, want);
+        free(have);
+        free(want);
+    }
+    json_decref(shape);
+    return same;
+}
+
+bool weights_read_view(parameter_store *store, const tensor_view *view, plane which, const tensor_store *files,
+                       const stored_tensor *tensor, error *err) {
+    if (!check_shape(view, files, tensor, err))
+        return false;
+    if (store->device->counting)
+        return tensor_store_read(files, tensor, 0, 0, NULL, err); /* checks the type */
+    bool ok = true;
+#pragma omp parallel for num_threads(store->device->threads) if (tensor->elements > PIECE_FLOATS)
+    for (int64_t first = 0; first < tensor->elements; first += PIECE_FLOATS) {
+        float piece[PIECE_FLOATS];
+        int64_t count = MIN(PIECE_FLOATS, tensor->elements - first);
+        error own;
+        if (tensor_store_read(files, tensor, first, count, piece, &own)) {
+            view_write(store, view, which, first, count, piece);
+            continue;
+        }
+#pragma omp critical
+        *err = own, ok = false;
+    }
+    return ok;
+}

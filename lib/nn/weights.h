@@ -1,0 +1,11 @@
+/* Filling parameters, from files or at random. The result does not depend on threads or layout. */
+#pragma once
+
+#include "formats/tensor_store.h"
+#include "nn/parameters.h"
+
+void weights_randomize(parameter_store *store, int64_t seed, float deviation);
+
+/* Fills one plane of one view from `tensor`, whose shape must be the view's. */
+bool weights_read_view(parameter_store *store, const tensor_view *view, plane which, const tensor_store *files,
+                       const stored_tensor *tensor, error *err);
