@@ -1,0 +1,177 @@
+#include "ingest.h"
+
+#include <omp.h>
+#include <sys/stat.h>
+
+#include "base/hash.h"
+#include "sources.h"
+#include "token_cache.h"
+
+enum { NOTED_BAD_RECORDS = 100, WAVE_BYTES_A_WORKER = 2 << 20, WAVE_PIECES = 4096 };
+
+typedef struct {
+    int64_t file;
+    file_piece piece;
+    parsed_piece parsed;
+    error *failure; /* NULL if it went well */
+} job;
+
+/* Pieces are read in waves: one thread reads, all parse, one appends in order. Memory is that of one wave. */
+typedef struct {
+    const ingest_settings *settings;
+    const text_list *paths;
+    token_cache_writer *writer;
+    token_encoder **encoders; /* by thread */
+    VECTOR(job) wave;
+    size_t wave_bytes;
+    int64_t read_bytes, total_bytes;
+    json_t *bad_records;
+    int64_t bad_record_count;
+    bool has_id_records;
+} builder;
+
+static void parse_wave(builder *self) {
+    const ingest_settings *settings = self->settings;
+#pragma omp parallel for schedule(dynamic) num_threads(settings->workers) if (self->wave.count > 1)
+    for (size_t i = 0; i < self->wave.count; i++) {
+        job *each = &self->wave.items[i];
+        token_encoder **encoder = &self->encoders[omp_get_thread_num()];
+        if (!*encoder && settings->rules.tokenizer)
+            *encoder = token_encoder_new(settings->rules.tokenizer);
+        error err;
+        if (!parse_piece(&settings->rules, *encoder, self->paths->items[each->file], &each->piece, &each->parsed, &err))
+            each->failure = memcpy(NEW(error), &err, sizeof err);
+    }
+}
+
+static bool append_job(builder *self, const job *done, error *err) {
+    if (done->failure) {
+        *err = *done->failure;
+        return false;
+    }
+    const parsed_piece *parsed = &done->parsed;
+    EACH (record, &parsed->records) {
+        record->start += token_cache_written(self->writer);
+        record->file = done->file;
+        token_cache_add_record(self->writer, *record);
+    }
+    size_t index;
+    json_t *bad;
+    json_array_foreach (parsed->bad_records, index, bad) {
+        json_object_set_new(bad, "file", json_integer(done->file));
+        if (self->bad_record_count++ < NOTED_BAD_RECORDS)
+            json_array_append(self->bad_records, bad);
+    }
+    self->has_id_records |= parsed->has_id_records;
+    return token_cache_add_tokens(self->writer, parsed->ids.items, parsed->labels.items, parsed->ids.count, err);
+}
+
+static bool finish_wave(builder *self, error *err) {
+    parse_wave(self);
+    bool ok = true;
+    EACH (each, &self->wave) {
+        ok = ok && append_job(self, each, err);
+        parsed_piece_free(&each->parsed);
+        free(each->piece.bytes.items);
+        free(each->failure);
+    }
+    self->wave.count = self->wave_bytes = 0;
+    return ok;
+}
+
+static bool read_file(builder *self, int64_t file, error *err) {
+    file_reader reader;
+    bool ok = reader_open(&reader, self->paths->items[file], self->settings->rules.tokenizer, err);
+    for (file_piece piece = {0}; ok && !piece.last;) {
+        ok = reader_next(&reader, &piece, err);
+        if (!ok)
+            break;
+        PUSH(&self->wave, (job){file, .piece = piece});
+        self->wave_bytes += piece.bytes.count;
+        if (self->wave_bytes < (size_t)self->settings->workers * WAVE_BYTES_A_WORKER && self->wave.count < WAVE_PIECES)
+            continue;
+        ok = finish_wave(self, err);
+        stage_progress(self->settings->stage, 0, "tokenizing, %" PRId64 "%% of %s",
+                       100 * (self->read_bytes + reader_position(&reader)) / MAX(self->total_bytes, 1),
+                       figure_bytes(self->total_bytes).text);
+    }
+    self->read_bytes += ok ? reader_position(&reader) : 0;
+    reader_close(&reader);
+    return ok;
+}
+
+static bool build(builder *self, error *err) {
+    self->encoders = NEW_ARRAY(token_encoder *, self->settings->workers);
+    self->bad_records = json_array();
+    bool read = true;
+    for (size_t file = 0; read && file < self->paths->count; file++)
+        read = read_file(self, (int64_t)file, err);
+    /* Also after a failed read, so that the fault that comes first in the data is the one reported. */
+    bool ok = finish_wave(self, err) && read;
+    json_t *notes = json_build("{so sI}", "bad_records", self->bad_records, "bad_record_count", self->bad_record_count);
+    ok = ok && token_cache_commit(self->writer, self->has_id_records, notes, err);
+    json_decref(notes);
+    for (int i = 0; i < self->settings->workers; i++)
+        if (self->encoders[i])
+            token_encoder_free(self->encoders[i]);
+    free(self->encoders);
+    free(self->wave.items);
+    return ok;
+}
+
+/* The cache file is named after everything that decides its content. */
+static bool find_cache_path(builder *self, file_path *out, error *err) {
+    const ingest_settings *settings = self->settings;
+    const parse_rules *rules = &settings->rules;
+    const uint64_t choices[] = {TOKEN_CACHE_VERSION, rules->tokenizer ? tokenizer_fingerprint(rules->tokenizer) : 0,
+                                (uint64_t)rules->vocabulary, rules->skips_bad_records};
+    uint64_t key = hash_text(hash_bytes(0, choices, sizeof choices), rules->text_field ? rules->text_field : "");
+    EACH (path, self->paths) {
+        uint64_t content;
+        struct stat info;
+        stage_progress(settings->stage, 0, "reading %s", *path);
+        if (!source_hash(*path, settings->cache_folder.text, &content, err))
+            return false;
+        key = hash_number(hash_number(key, content), file_kind_of_name(*path));
+        self->total_bytes += stat(*path, &info) == 0 ? info.st_size : 0;
+    }
+    *out = path_format("%s/%s.tokens", settings->cache_folder.text, hash_hex(key).text);
+    return true;
+}
+
+static void take_notes(ingested *out, json_t *notes) {
+    out->bad_records = json_incref(json_object_get(notes, "bad_records"));
+    out->bad_record_count = json_get_integer(notes, "bad_record_count", 0);
+    json_decref(notes);
+    size_t index;
+    json_t *bad;
+    json_array_foreach (out->bad_records, index, bad)
+        json_object_set_new(bad, "file", json_text(out->paths.items[json_get_integer(bad, "file", 0)]));
+}
+
+bool ingest(const ingest_settings *settings, const text_list *patterns, ingested *out, error *err) {
+    builder self = {settings, .paths = &out->paths};
+    file_path path;
+    if (!sources_expand(patterns, &out->paths, err))
+        return false;
+    if (!folder_make(settings->cache_folder.text, err))
+        return wrap(err, "the token cache (loader.cache moves it)");
+    if (!find_cache_path(&self, &path, err))
+        return false;
+    json_t *notes;
+    for (bool built = false; !token_cache_open(path.text, &out->corpus, &notes);) {
+        if (built)
+            return fail(err, ERR_SYSTEM, "the token cache %s cannot be read back", path.text);
+        bool ok = token_cache_create(path.text, &self.writer, err) && (!self.writer || build(&self, err));
+        built = self.writer != NULL;
+        token_cache_writer_free(self.writer);
+        if (!ok)
+            return false;
+        if (!built) {
+            stage_progress(settings->stage, 0, "waiting for another run that is tokenizing the same data");
+            stage_wait(settings->stage, NULL, -1, 0.1);
+        }
+    }
+    take_notes(out, notes);
+    return true;
+}

@@ -1,0 +1,22 @@
+/* From data files to a corpus, through the token cache. A set of files is tokenized once, streaming and on several
+ * threads, and is then found again by its content. */
+#pragma once
+
+#include "parse.h"
+#include "wire/stage.h"
+
+typedef struct {
+    parse_rules rules;
+    file_path cache_folder;
+    int workers;
+    stage *stage; /* is told of progress */
+} ingest_settings;
+
+typedef struct {
+    corpus corpus;
+    text_list paths;     /* by a record's `file` */
+    json_t *bad_records; /* the first few that were skipped: [{file, line, cause}] */
+    int64_t bad_record_count;
+} ingested;
+
+bool ingest(const ingest_settings *settings, const text_list *patterns, ingested *out, error *err);

@@ -1,0 +1,168 @@
+/* gradpipe-loader: files to rows. It never touches the model's weights. */
+#include <math.h>
+
+#include "loader.h"
+#include "tokenize.h"
+#include "wire/events.h"
+
+static loader self;
+
+#define AT(field) OPTION_AT(loader_settings, field)
+static const option options[] = {
+    {"run.tokenizer", AT(tokenizer), .resume = RESUME_CONTENT,
+     .help = "A folder, a tokenizer.json, or bytes (ids 0-255 and end-of-text 256). Unset, it is the model's. Token "
+             "ids need none."},
+    {"run.steps", AT(steps), .min = 1, .max = 1e12, .clears = "run.epochs", .resume = RESUME_LENGTH,
+     .help = "The run's length, over as many epochs as that takes."},
+    {"run.epochs", AT(epochs), .min = 1, .max = 1e6, .clears = "run.steps", .resume = RESUME_LENGTH,
+     .help = "The run's length in passes over the data; 1 if neither this nor steps is set."},
+    {"run.seed", AT(seed), .fallback = "0", .help = "Decides the random weights, the split and the order of the rows."},
+    {"data", AT(sources[SPLIT_TRAIN]), .resume = RESUME_CONTENT,
+     .help = "Files, folders or globs to train on; or synthetic, for random rows of full length."},
+    {"valid", AT(sources[SPLIT_VALID]), .clears = "split", .resume = RESUME_CONTENT,
+     .help = "The same, for validation."},
+    {"test", AT(sources[SPLIT_TEST]), .resume = RESUME_CONTENT, .help = "The same, evaluated once, at the end."},
+    {"split", AT(split), .max = 100, .form = "TRAIN/VALID[/TEST]", .clears = "valid",
+     .help = "Percentages cut from data: whole records by seed, or the tail if there are too few records for that."},
+    {"rows", AT(synthetic_rows), .min = 1, .max = 1e11,
+     .help = "How many synthetic rows there are. Unset, they are endless."},
+    {"batch", AT(batch), .fallback = "16", .min = 1, .max = 1 << 24, .help = "Rows in a step, over all replicas."},
+    {"micro_batch", AT(micro_batch), .fallback = "auto", .min = 1, .word = "auto", .resume = RESUME_FREE,
+     .help = "Rows in a forward pass; auto makes about 2,048 tokens, fewer for a large model."},
+    {"seq_len", AT(seq_len), .fallback = "auto", .min = 2, .max = 1 << 24, .word = "auto",
+     .help = "The most tokens in a row; auto is 2,048, or the model's limit if that is less."},
+    {"pack", AT(pack), .fallback = "auto", .choices = "auto|true|false",
+     .help =
+         "Fill rows with several records, which do not see each other; auto packs unless there are input_ids records."},
+    {"too_long", AT(too_long), .fallback = "truncate", .choices = "truncate|skip|stop",
+     .help = "What happens to an unpacked record of more than seq_len tokens."},
+    {"shuffle", AT(shuffle), .fallback = "true", .help = "A new order of the rows each epoch; false is file order."},
+    {"drop_last", AT(drop_last), .fallback = "false", .help = "Leave out an epoch's last step if it would be short."},
+    {"text_field", AT(text_field), .help = "The field of a JSON record that holds its text, if that is not `text`."},
+    {"on_bad_record", AT(on_bad_record), .fallback = "stop", .choices = "stop|skip",
+     .help = "Either way the record is named by file and line."},
+    {"cache", AT(cache), .resume = RESUME_FREE,
+     .help =
+         "The token cache's folder, shared between runs. Unset, it is gradpipe/tokens in $XDG_CACHE_HOME or ~/.cache."},
+    {"workers", AT(workers), .fallback = "auto", .min = 1, .max = 1024, .word = "auto", .resume = RESUME_FREE,
+     .help = "Threads that tokenize; auto is one a core."},
+    {0},
+};
+
+static bool check_split(const loader_settings *settings, error *err) {
+    const number_list *split = &settings->split;
+    if (!split->count)
+        return true;
+    if (fabs(split->items[0] + split->items[1] + split->items[2] - 100) > 1e-6 || split->items[0] == 0)
+        return fail_key(err, "split", "the percentages must add up to 100, and leave some for training");
+    for (int each = SPLIT_VALID; each < split->count; each++)
+        if (settings->sources[each].count && split->items[each] > 0)
+            return fail_key(err, source_keys[each], "is also cut from the data by loader.split; keep one of them");
+    return true;
+}
+
+static bool check_synthetic(const loader_settings *settings, error *err) {
+    bool any = false, endless = settings->synthetic_rows == OPTION_UNSET;
+    for (data_split each = 0; each < SPLIT_COUNT; each++) {
+        if (!sources_are_synthetic(&settings->sources[each]))
+            continue;
+        any = true;
+        if (endless && (each != SPLIT_TRAIN || settings->split.count))
+            return fail_key(err, each == SPLIT_TRAIN ? "split" : source_keys[each],
+                            "endless synthetic rows cannot be held out; set loader.rows");
+        if (endless && settings->steps == OPTION_UNSET)
+            return fail_key(err, "data", "synthetic rows are endless; set run.steps or loader.rows");
+    }
+    return any || endless || fail_key(err, "rows", "counts synthetic rows, and the data is not synthetic");
+}
+
+static bool check(int64_t *processes, error *err) {
+    *processes = 1;
+    if (self.settings.steps != OPTION_UNSET && self.settings.epochs != OPTION_UNSET)
+        return fail_key(err, "run.epochs", "run.steps is set too; keep one of them");
+    return check_split(&self.settings, err) && check_synthetic(&self.settings, err);
+}
+
+/* The number of the run's last step. */
+static bool count_steps(const json_t *start, int64_t *steps, error *err) {
+    loader_settings *settings = &self.settings;
+    int64_t done = json_get_integer(start, "step", 0);
+    bool branch = json_get_flag(start, "branch"), by_steps = settings->steps != OPTION_UNSET;
+    order_place place;
+    if (!order_read_cursor(&self.order, json_object_get(start, "cursor"), &place))
+        event_warn(self.stage, "the rows differ from those of the checkpoint, so they start from their beginning");
+    if (!by_steps && settings->epochs == OPTION_UNSET)
+        stage_resolve(self.stage, "run.epochs", "%" PRId64, settings->epochs = 1);
+    *steps = by_steps ? settings->steps : done + order_steps_through(&self.order, place, settings->epochs);
+    if (json_get_flag(start, "finished"))
+        *steps = done;
+    if (*steps >= done + branch)
+        return true;
+    return fail_key(err, by_steps ? "run.steps" : "run.epochs",
+                    "the checkpoint is already at step %" PRId64 "; the length counts from step 1, and must be greater",
+                    done);
+}
+
+static int64_t settle_micro_batch(void) {
+    int64_t share = loader_share(&self);
+    if (self.settings.micro_batch != OPTION_UNSET)
+        return MIN(self.settings.micro_batch, share);
+    int64_t passes = divide_up(share, MAX(self.pass_tokens / self.longest_row, 1)), rows = divide_up(share, passes);
+    stage_resolve(self.stage, "micro_batch", "%" PRId64, rows);
+    return rows;
+}
+
+static json_t *publish_data(int64_t steps) {
+    const row_set *splits = self.splits;
+    int64_t batch = self.settings.batch, micro_batch = settle_micro_batch();
+    stage_publish(self.stage, "data",
+                  json_build("{sI sI sI sI sI}", "steps", steps, "micro_batch", micro_batch, "longest_row",
+                             self.longest_row, "valid_batches", divide_up(splits[SPLIT_VALID].count, batch),
+                             "test_batches", divide_up(splits[SPLIT_TEST].count, batch)));
+    json_t *report =
+        json_build("{sI sI sI sI sI}", "steps", steps, "micro_batch", micro_batch, "longest_row", self.longest_row,
+                   "valid_rows", splits[SPLIT_VALID].count, "test_rows", splits[SPLIT_TEST].count);
+    bool endless = loader_is_endless(&self);
+    json_t *size = endless
+                       ? json_build("{sn sn}", "rows", "tokens")
+                       : json_build("{sI sI}", "rows", splits[SPLIT_TRAIN].count, "tokens", splits[SPLIT_TRAIN].tokens);
+    json_object_update_new(size, report);
+    return size;
+}
+
+static bool run(stage *owner, error *err) {
+    self.stage = owner;
+    if (!json_take(stage_fact(owner, "model"), err, "the trainer's fact `model`", "{sI sI sI sI}", "vocabulary",
+                   &self.vocabulary, "max_positions", &self.max_positions, "pass_tokens", &self.pass_tokens, "replicas",
+                   &self.replicas) ||
+        !loader_read_data(&self, err))
+        return false;
+    const json_t *start = stage_fact(owner, "start");
+    int64_t steps = 0;
+    if (!stage_command_is(owner, "eval") && !count_steps(start, &steps, err))
+        return false;
+    if (!json_get_integer(start, "step", 0) || json_get_flag(start, "branch")) /* a resumed run has said it */
+        loader_report_losses(&self);
+    json_t *report = publish_data(steps);
+    if (!(stage_command_is(owner, "data") ? loader_show(&self, err)
+                                          : stage_command_is(owner, "check") || loader_prepare_ring(&self, err)))
+        return false;
+    stage_ready(owner, report);
+    events_flush(owner, -1); /* so that these come before the first step's record */
+    return loader_serve(&self, err);
+}
+
+int main(int argc, char **argv) {
+    const stage_spec spec = {
+        .name = "loader",
+        .summary = "Reads, tokenizes, splits, packs and orders the data, and deals each step's rows to the trainers.",
+        .options = (const option_group[]){{options, &self.settings}, {0}},
+        .ports = (const port_spec[]){{"batches", PORT_OUT, .serves = true, .segment = true}, EVENTS_PORT, {0}},
+        .commands = "run|check|data|eval",
+        .facts = "tokenizer|data",
+        .tools = (const stage_tool[]){{"tokenize", tokenize_main}, {0}},
+        .check = check,
+        .run = run,
+    };
+    return stage_main(argc, argv, &spec);
+}

@@ -1,0 +1,45 @@
+#include "order.h"
+
+#include "base/hash.h"
+#include "base/random.h"
+
+static int64_t steps_left(const row_order *order, int64_t row) {
+    return order->drop_last ? (order->rows - row) / order->batch : divide_up(order->rows - row, order->batch);
+}
+
+json_t *order_cursor(const row_order *order, order_place place) {
+    return json_build("{sI sI ss}", "epoch", place.epoch, "row", place.row, "order", hash_hex(order->name).text);
+}
+
+bool order_read_cursor(const row_order *order, const json_t *cursor, order_place *place) {
+    order_place read = {json_get_integer(cursor, "epoch", 0), json_get_integer(cursor, "row", -1)};
+    bool ours = text_equal(json_get_text(cursor, "order"), hash_hex(order->name).text) && read.epoch >= 1 &&
+                read.row >= 0 && read.row < order->rows;
+    /* Advancing by nothing moves on from a remainder that a branch's larger batch would drop. */
+    *place = ours ? order_advance(order, read, 0) : (order_place){1, 0};
+    return ours || !cursor || json_is_null(cursor);
+}
+
+order_place order_advance(const row_order *order, order_place from, int64_t steps) {
+    if (steps < steps_left(order, from.row))
+        return (order_place){from.epoch, from.row + steps * order->batch};
+    int64_t beyond = steps - steps_left(order, from.row), each = steps_left(order, 0);
+    return (order_place){from.epoch + 1 + beyond / each, beyond % each * order->batch};
+}
+
+int64_t order_steps_through(const row_order *order, order_place from, int64_t epoch) {
+    if (epoch >= from.epoch)
+        return steps_left(order, from.row) + (epoch - from.epoch) * steps_left(order, 0);
+    return epoch + 1 == from.epoch && from.row == 0 ? 0 : -1;
+}
+
+int64_t order_step_rows(const row_order *order, order_place place) {
+    return MIN(order->batch, order->rows - place.row);
+}
+
+int64_t order_row(const row_order *order, order_place place, int64_t index) {
+    if (!order->shuffle)
+        return place.row + index;
+    return random_permute(random_bits(random_key(order->seed, "order"), (uint64_t)place.epoch), place.row + index,
+                          order->rows);
+}

@@ -1,0 +1,175 @@
+#include "rows.h"
+
+#include <math.h>
+
+#include "base/random.h"
+
+row_selection selection_of_all(const corpus *data) {
+    return (row_selection){.end_place = data->records, .end_token = data->tokens};
+}
+
+row_selection selection_of_split(const corpus *data, const number_list *percentages, data_split split, int64_t seed,
+                                 bool pack) {
+    bool by_records = data->cache != NULL;
+    int64_t records[SPLIT_COUNT] = {data->records};
+    double before = 0; /* percent */
+    for (int each = 0; each < percentages->count; each++) {
+        double share = (double)data->records * percentages->items[each] / 100;
+        by_records &= !pack || share == 0 || share >= 1;
+        before += each < (int)split ? percentages->items[each] : 0;
+        if (each != SPLIT_TRAIN && share > 0)
+            records[SPLIT_TRAIN] -= records[each] = MAX(llround(share), 1);
+    }
+    row_selection selection = selection_of_all(data);
+    if (by_records && records[SPLIT_TRAIN] > 0) {
+        selection.key = random_key(seed, "split");
+        for (data_split each = 0; each < split; each++)
+            selection.first_place += records[each];
+        selection.end_place = selection.first_place + records[split];
+        return selection;
+    }
+    int64_t unit = data->cache ? 1 : data->synthetic.row_tokens, units = data->tokens / unit;
+    double through = before + percentages->items[split];
+    selection.first_token = (int64_t)((double)units * before / 100) * unit;
+    if (through < 100 - 1e-9)
+        selection.end_token = (int64_t)((double)units * through / 100) * unit;
+    return selection;
+}
+
+static void add_stretch(row_set *set, int64_t start, int64_t length) {
+    const stretch *last = set->stretches.count ? &set->stretches.items[set->stretches.count - 1] : NULL;
+    if (!last || last->corpus_start + set->tokens - last->stream_start != start)
+        PUSH(&set->stretches, (stretch){set->tokens, start});
+    set->tokens += length;
+}
+
+static void count_record(record_tally *tally, int64_t record) {
+    if (tally->count++ == 0)
+        tally->first_record = record;
+}
+
+/* `target` is where the record's first target is, counted from `start`. */
+static void add_unpacked(row_set *set, const row_rules *rules, int64_t record, int64_t start, int64_t length,
+                         int64_t target) {
+    if (length > rules->seq_len) {
+        bool left_bare = rules->too_long == TOO_LONG_TRUNCATE && target >= rules->seq_len && target < length;
+        count_record(left_bare ? &set->left_bare : &set->over_long, record);
+        if (left_bare || rules->too_long != TOO_LONG_TRUNCATE)
+            return;
+        length = rules->seq_len;
+    }
+    set->has_targets |= target < length;
+    PUSH(&set->starts, set->tokens);
+    add_stretch(set, start, length);
+}
+
+/* Starts new rows so that the next `length` tokens are cut as little as possible. */
+static void make_room(row_set *set, int64_t length) {
+    if (set->starts.count && set->tokens + length - set->starts.items[set->starts.count - 1] <= set->seq_len)
+        return;
+    for (int64_t at = 0; at < length; at += set->seq_len)
+        PUSH(&set->starts, set->tokens + at);
+}
+
+static void add_record(row_set *set, const row_selection *selection, const row_rules *rules, int64_t index) {
+    const corpus *data = set->data;
+    if (selection->end_place - selection->first_place < data->records) {
+        int64_t place = random_permute(selection->key, index, data->records);
+        if (place < selection->first_place || place >= selection->end_place)
+            return;
+    }
+    corpus_record record = corpus_record_at(data, index);
+    int64_t start = MAX(record.start, selection->first_token);
+    int64_t length = MIN(corpus_record_at(data, index + 1).start, selection->end_token) - start;
+    int64_t target = MAX(record.start + record.first_target - start, 1);
+    if (length <= 0)
+        return;
+    if (!rules->pack) {
+        add_unpacked(set, rules, index, start, length, target);
+        return;
+    }
+    set->has_targets |= target < length;
+    if (data->has_id_records)
+        make_room(set, length);
+    add_stretch(set, start, length);
+}
+
+static int64_t row_start(const row_set *set, int64_t row) {
+    if (!set->starts.count)
+        return MIN(row * set->seq_len, set->tokens);
+    return (size_t)row < set->starts.count ? set->starts.items[row] : set->tokens;
+}
+
+row_set row_set_new(const corpus *data, const row_selection *selection, const row_rules *rules) {
+    row_set set = {data, .seq_len = rules->seq_len};
+    if (data->cache) {
+        for (int64_t index = 0; index < data->records; index++)
+            add_record(&set, selection, rules, index);
+    } else {
+        add_stretch(&set, selection->first_token, selection->end_token - selection->first_token);
+        set.has_targets = set.tokens > 0;
+    }
+    if (set.starts.count) {
+        set.count = (int64_t)set.starts.count;
+        for (int64_t row = 0; row < set.count; row++)
+            set.longest = MAX(set.longest, row_start(&set, row + 1) - row_start(&set, row));
+    } else {
+        set.tokens -= set.tokens % set.seq_len == 1; /* a last row of one token has nothing to predict */
+        set.count = divide_up(set.tokens, set.seq_len);
+        set.longest = MIN(set.tokens, set.seq_len);
+    }
+    return set;
+}
+
+void row_set_free(row_set *set) {
+    free(set->stretches.items);
+    free(set->starts.items);
+}
+
+int64_t batch_builder_bytes(int64_t rows, int64_t longest) {
+    return (3 * rows * longest + rows + 2) * (int64_t)sizeof(int32_t);
+}
+
+batch_builder batch_builder_in(void *memory, int64_t rows, int64_t longest) {
+    int32_t *at = memory;
+    int64_t tokens = rows * longest;
+    batch_builder batch = {at, at + tokens, at + 2 * tokens, .rows = at + 3 * tokens + 1};
+    batch.records[0] = batch.rows[0] = 0;
+    return batch;
+}
+
+token_batch batch_builder_view(const batch_builder *batch) {
+    return (token_batch){batch->token_count, batch->record_count, batch->row_count, batch->input_ids,
+                         batch->labels,      batch->records,      batch->rows};
+}
+
+static const stretch *stretch_holding(const row_set *set, int64_t position) {
+    size_t low = 0, high = set->stretches.count;
+    while (high - low > 1) {
+        size_t middle = (low + high) / 2;
+        if (set->stretches.items[middle].stream_start <= position)
+            low = middle;
+        else
+            high = middle;
+    }
+    return &set->stretches.items[low];
+}
+
+bool row_set_append(const row_set *set, int64_t row, batch_builder *batch, error *err) {
+    CHECK(row >= 0 && row < set->count);
+    int64_t end = row_start(set, row + 1);
+    /* A stretch ends only with a record or a row, so each round here is one record, or the row's part of one. */
+    for (int64_t position = row_start(set, row), length; position < end; position += length) {
+        const stretch *holder = stretch_holding(set, position);
+        int64_t start = holder->corpus_start + position - holder->stream_start;
+        length = MIN(end - position, corpus_record_end(set->data, start) - start);
+        if (!corpus_read(set->data, start, length, batch->input_ids + batch->token_count,
+                         batch->labels + batch->token_count, err))
+            return false;
+        batch->labels[batch->token_count] = LABEL_IGNORED;
+        batch->token_count += length;
+        batch->records[++batch->record_count] = (int32_t)batch->token_count;
+    }
+    batch->rows[++batch->row_count] = (int32_t)batch->record_count;
+    return true;
+}

@@ -1,0 +1,65 @@
+/* The rows of one split, numbered, each of which can be read at once.
+ *
+ * The split's tokens are stretches of the corpus, laid end to end, and a row is a range of that stream. Packed text is
+ * cut every seq_len tokens, wherever that falls. Records of token ids are packed whole, and cut only if they are longer
+ * than a row. Unpacked, a record is a row. */
+#pragma once
+
+#include "base/options.h"
+#include "corpus.h"
+#include "wire/batch.h"
+
+enum { TOO_LONG_TRUNCATE, TOO_LONG_SKIP, TOO_LONG_STOP };
+
+typedef struct {
+    int64_t seq_len;
+    bool pack;
+    int too_long;
+} row_rules;
+
+/* Which records, and which of their tokens, belong to a split. */
+typedef struct {
+    uint64_t key;
+    int64_t first_place, end_place; /* under the key's permutation of the records */
+    int64_t first_token, end_token;
+} row_selection;
+
+row_selection selection_of_all(const corpus *data);
+/* Whole records, drawn by seed; or the corpus's tail, when it has too few records for that. */
+row_selection selection_of_split(const corpus *data, const number_list *percentages, data_split split, int64_t seed,
+                                 bool pack);
+
+typedef struct {
+    int64_t stream_start, corpus_start;
+} stretch;
+
+typedef struct {
+    int64_t count, first_record;
+} record_tally;
+
+typedef struct {
+    const corpus *data;
+    int64_t seq_len;
+    int64_t count, tokens, longest;
+    bool has_targets;
+    record_tally over_long; /* truncated, or skipped, as the rules say */
+    record_tally left_bare; /* dropped, because truncation left them no target */
+    VECTOR(stretch) stretches;
+    VECTOR(int64_t) starts; /* of the rows in the stream; empty if they are regular */
+} row_set;
+
+/* Under TOO_LONG_STOP it skips, and the caller finds `over_long`. */
+row_set row_set_new(const corpus *data, const row_selection *selection, const row_rules *rules);
+void row_set_free(row_set *set);
+
+/* Arrays with room for a batch, and how much of them is filled. */
+typedef struct {
+    int32_t *input_ids, *labels, *records, *rows;
+    int64_t token_count, record_count, row_count;
+} batch_builder;
+
+int64_t batch_builder_bytes(int64_t rows, int64_t longest);
+batch_builder batch_builder_in(void *memory, int64_t rows, int64_t longest);
+token_batch batch_builder_view(const batch_builder *batch);
+
+bool row_set_append(const row_set *set, int64_t row, batch_builder *batch, error *err);

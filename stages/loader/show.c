@@ -1,0 +1,90 @@
+/* `gradpipe data`: the first epoch's rows, as the trainer gets them. */
+#include <stdio.h>
+#include <unistd.h>
+
+#include "loader.h"
+
+static void print_list(const char *name, const int32_t *values, int64_t count) {
+    printf("\"%s\":[", name);
+    for (int64_t i = 0; i < count; i++)
+        printf(i ? ",%d" : "%d", values[i]);
+    putchar(']');
+}
+
+static void print_json(const loader *self, batch_builder *row) {
+    putchar('{');
+    print_list("input_ids", row->input_ids, row->token_count);
+    putchar(',');
+    print_list("labels", row->labels, row->token_count);
+    if (self->packs) {
+        for (int64_t i = 0; i < row->record_count; i++)
+            row->records[i] = row->records[i + 1] - row->records[i];
+        putchar(',');
+        print_list("lengths", row->records, row->record_count);
+    }
+    puts("}");
+}
+
+/* The text of tokens [from, to) of a record, or their ids. */
+static char *piece_text(const loader *self, const int32_t *ids, int64_t from, int64_t to) {
+    buffer before = {0}, text = {0};
+    buffer_append(&text, "", 0);
+    if (self->tokenizer) { /* from the record's start, since a token's text may depend on that */
+        tokenizer_decode(self->tokenizer, ids, (size_t)from, &before);
+        tokenizer_decode(self->tokenizer, ids, (size_t)to, &text);
+    }
+    for (int64_t i = from; !self->tokenizer && i < to; i++)
+        buffer_print(&text, i > from ? " %d" : "%d", ids[i]);
+    char *shown = text_printable(text.items + before.count, text.count - before.count, true);
+    free(before.items);
+    free(text.items);
+    return shown;
+}
+
+static void print_record(const loader *self, const int32_t *ids, const int32_t *labels, int64_t length) {
+    bool colour = isatty(STDOUT_FILENO) && !getenv("NO_COLOR");
+    for (int64_t from = 0, to = 0; from < length; from = to) {
+        bool target = labels[from] != LABEL_IGNORED;
+        while (to < length && (labels[to] != LABEL_IGNORED) == target)
+            to++;
+        char *text = piece_text(self, ids, from, to);
+        printf(!target ? "%s" : colour ? "\033[32m%s\033[0m" : "[[%s]]", text);
+        free(text);
+    }
+    putchar('\n');
+}
+
+static void print_readable(const loader *self, const batch_builder *row, int64_t number) {
+    int64_t targets = 0;
+    for (int64_t i = 0; i < row->token_count; i++)
+        targets += row->labels[i] != LABEL_IGNORED;
+    printf("=== row %" PRId64 ": %" PRId64 " tokens, %" PRId64 " targets\n", number, row->token_count, targets);
+    for (int64_t i = 0; i < row->record_count; i++) {
+        if (i)
+            puts("--- next record");
+        print_record(self, row->input_ids + row->records[i], row->labels + row->records[i],
+                     row->records[i + 1] - row->records[i]);
+    }
+}
+
+bool loader_show(const loader *self, error *err) {
+    const row_order *order = &self->order;
+    bool as_json = json_get_flag(self->stage->arguments, "json"), ok = true;
+    int64_t in_epoch = order->drop_last ? order->rows / order->batch * order->batch : order->rows;
+    int64_t wanted = json_get_integer(self->stage->arguments, "rows",
+                                      !as_json                  ? 5
+                                      : loader_is_endless(self) ? order->batch
+                                                                : in_epoch);
+    void *memory = allocate(1, (size_t)batch_builder_bytes(1, self->longest_row));
+    for (int64_t index = 0; ok && index < MIN(wanted, in_epoch) && !ferror(stdout); index++) {
+        batch_builder row = batch_builder_in(memory, 1, self->longest_row);
+        ok = row_set_append(&self->splits[SPLIT_TRAIN], order_row(order, (order_place){1, 0}, index), &row, err);
+        if (ok && as_json)
+            print_json(self, &row);
+        else if (ok)
+            print_readable(self, &row, index + 1);
+    }
+    free(memory);
+    fflush(stdout);
+    return ok;
+}
