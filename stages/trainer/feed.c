@@ -1,0 +1,77 @@
+#include "feed.h"
+
+#include "base/clock.h"
+
+enum { TRAINING_SLOTS = BATCH_SLOTS - 2 };
+
+static void ask_ahead(feed *self, data_split split) {
+    int first = split == SPLIT_TRAIN ? 0 : TRAINING_SLOTS, end = split == SPLIT_TRAIN ? TRAINING_SLOTS : BATCH_SLOTS;
+    for (int slot = first; slot < end && self->wanted[split].next < self->wanted[split].end; slot++) {
+        if (self->slots[slot].busy)
+            continue;
+        self->slots[slot].busy = true;
+        self->slots[slot].split = split;
+        self->slots[slot].number = self->wanted[split].next++;
+        port_send(self->loader, 0,
+                  message_new("want", self->slots[slot].number,
+                              json_build("{ss si}", "split", split_names[split], "slot", slot)));
+    }
+}
+
+void feed_start_training(feed *self, int64_t done, const json_t *cursor, int64_t steps) {
+    port_send(self->loader, 0, message_new("open", done, json_build("{sO}", "cursor", cursor)));
+    self->wanted[SPLIT_TRAIN].next = done + 1;
+    self->wanted[SPLIT_TRAIN].end = steps + 1;
+    ask_ahead(self, SPLIT_TRAIN);
+}
+
+void feed_start_held_out(feed *self, data_split split, int64_t batches) {
+    self->wanted[split].next = 0;
+    self->wanted[split].end = batches;
+    ask_ahead(self, split);
+}
+
+static bool slot_awaits(const feed *self, int slot, data_split split, int64_t number) {
+    return self->slots[slot].busy && self->slots[slot].split == split && self->slots[slot].number == number;
+}
+
+/* An answer that was not asked for, or came before, is dropped. */
+static void file_answer(feed *self, json_t *message) {
+    int slot;
+    const char *split;
+    if (!message_is(message, "batch"))
+        return;
+    message_take(message, "{si ss}", "slot", &slot, "split", &split);
+    if (slot < 0 || slot >= BATCH_SLOTS)
+        message_reject(message, "there is no slot %d", slot);
+    if (!self->slots[slot].message && text_equal(split, split_names[self->slots[slot].split]) &&
+        slot_awaits(self, slot, self->slots[slot].split, message_step(message)))
+        self->slots[slot].message = json_incref(message);
+}
+
+fed_batch feed_take(feed *self, data_split split, int64_t number) {
+    fed_batch batch = {0};
+    while (!slot_awaits(self, batch.slot, split, number))
+        CHECK(++batch.slot < BATCH_SLOTS);
+    double start = clock_seconds();
+    while (!self->slots[batch.slot].message) {
+        json_t *answer = stage_receive(self->stage, self->loader, NULL);
+        CHECK(answer);
+        file_answer(self, answer);
+        json_decref(answer);
+    }
+    self->waited_seconds += clock_seconds() - start;
+    const json_t *message = self->slots[batch.slot].message;
+    if (split == SPLIT_TRAIN)
+        message_take(message, "{sI so}", "epoch", &batch.epoch, "cursor", &batch.cursor);
+    batch.ends_epoch = json_get_flag(message, "ends_epoch");
+    batch.tokens = token_batch_view(message, &self->loader->peers[0].memory, self->vocabulary, self->longest_row);
+    return batch;
+}
+
+void feed_release(feed *self, const fed_batch *batch) {
+    json_decref(self->slots[batch->slot].message);
+    self->slots[batch->slot].message = NULL;
+    self->slots[batch->slot].busy = false;
+    ask_ahead(self, self->slots[batch->slot].split);
+}

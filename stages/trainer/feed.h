@@ -1,0 +1,39 @@
+/* The trainer's end of the batch ring. It asks ahead, naming a free slot with each request, so the loader can never be
+ * more than the ring ahead and the next batch is there before it is needed. */
+#pragma once
+
+#include "wire/batch.h"
+#include "wire/stage.h"
+
+typedef struct {
+    token_batch tokens;
+    int64_t epoch;
+    bool ends_epoch;
+    json_t *cursor; /* borrowed, like the arrays */
+    int slot;
+} fed_batch;
+
+typedef struct {
+    stage *stage;
+    port *loader;
+    int64_t vocabulary, longest_row;
+    struct {
+        int64_t next, end; /* the numbers still to ask for */
+    } wanted[SPLIT_COUNT];
+    struct {
+        bool busy;
+        data_split split;
+        int64_t number;
+        json_t *message;
+    } slots[BATCH_SLOTS];
+    double waited_seconds;
+} feed;
+
+/* Training batches are numbered by their step; `cursor` is that after step `done`. */
+void feed_start_training(feed *self, int64_t done, const json_t *cursor, int64_t steps);
+/* The batches of a held-out split are numbered from 0. One such split at a time. */
+void feed_start_held_out(feed *self, data_split split, int64_t batches);
+
+/* Waits for the batch. It stays valid until released. */
+fed_batch feed_take(feed *self, data_split split, int64_t number);
+void feed_release(feed *self, const fed_batch *batch);

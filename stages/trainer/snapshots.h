@@ -1,0 +1,25 @@
+/* Handing the state table to the checkpointer. A thread copies it into a ring in shared memory while the next forward
+ * and backward pass run; only the next update waits for the copy. The ring holds a whole snapshot where memory allows,
+ * and otherwise the copy goes at the disk's pace. Its pages are given back as soon as they are written out. */
+#pragma once
+
+#include "state.h"
+#include "wire/stage.h"
+
+typedef struct snapshots snapshots;
+
+bool snapshots_new(stage *owner, const state_table *state, snapshots **out, error *err);
+
+typedef struct {
+    const char *reason; /* scheduled, best, stop or final */
+    bool weights_only;
+    bool last; /* nothing is left to overlap with, so a short ring will do */
+} snapshot_request;
+
+/* Starts a copy of the state as it is. The tensors must not change until snapshots_await_copy has returned. */
+void snapshots_begin(snapshots *self, snapshot_request request, const char *weights_hash);
+/* Both return the seconds waited. */
+double snapshots_await_copy(snapshots *self);
+double snapshots_await_saved(snapshots *self);
+/* Whether the checkpointer is still writing one. */
+bool snapshots_in_flight(const snapshots *self);

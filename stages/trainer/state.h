@@ -1,0 +1,36 @@
+/* The state table: everything that outlives a step, by name. A checkpoint is one snapshot of it, and a resume one
+ * restore. To make something survive, add it to run_state and to the list in state.c. */
+#pragma once
+
+#include "models/model.h"
+#include "nn/optimizer.h"
+
+typedef struct {
+    int64_t step;                  /* the last one done */
+    int64_t steps;                 /* the length that the schedule was laid over */
+    int64_t updates;               /* applied, which is Adam's count */
+    int64_t failed_in_a_row;       /* steps with a gradient that was not finite */
+    int64_t valid_step, test_step; /* last evaluated, or -1 */
+    double valid_loss, best_loss;  /* NaN before the first */
+    json_t *cursor;                /* the loader's, after the last step trained on */
+} run_state;
+
+typedef struct {
+    char *name;
+    const tensor_view *view;
+    plane which;
+} state_tensor;
+
+typedef struct {
+    run_state run;
+    model *model;
+    VECTOR(state_tensor) tensors; /* the weights first */
+} state_table;
+
+/* The state before step 1. */
+void state_init(state_table *state, model *of, const optimizer_settings *optimizer);
+
+json_t *state_scalars(const state_table *state);
+
+/* A checkpoint of another optimizer gives only its weights and scalars, and clears *same_optimizer. */
+bool state_restore(state_table *state, const char *checkpoint, bool *same_optimizer, error *err);
