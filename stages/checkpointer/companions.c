@@ -1,0 +1,95 @@
+#include "companions.h"
+
+#include "base/hash.h"
+#include "formats/checkpoint.h"
+
+static void add_json(companion_list *out, const char *name, json_t *value) {
+    companion file = {.name = text_copy(name)};
+    json_append(&file.content, value, 2);
+    buffer_append(&file.content, "\n", 1);
+    json_decref(value);
+    PUSH(out, file);
+}
+
+/* `source` is {"path": FILE} or {"text": CONTENT}. */
+static bool add_file(companion_list *out, const char *name, const json_t *source, error *err) {
+    if (strchr(name, '/'))
+        return fail(err, ERR_INPUT,
+                    "the loader's fact `tokenizer` names the file %s, which would lie outside the model's folder",
+                    name);
+    PUSH(out, (companion){.name = text_copy(name)});
+    buffer *content = &out->items[out->count - 1].content;
+    const json_t *text = json_object_get(source, "text");
+    buffer_append(content, json_string_value(text), json_string_length(text));
+    return !json_get_text(source, "path") || file_read(json_get_text(source, "path"), content, err);
+}
+
+static json_t *token_id(const json_t *tokenizer, const char *key) {
+    int64_t id = json_get_integer(tokenizer, key, -1);
+    return id < 0 ? json_null() : json_integer(id);
+}
+
+static bool lists_id(const json_t *ids, const json_t *id) {
+    size_t index;
+    const json_t *each;
+    json_array_foreach (ids, index, each)
+        if (json_equal(each, id))
+            return true;
+    return json_equal(ids, id);
+}
+
+/* The model learns to stop with the end-of-text id of the tokenizer that it was trained with, so its settings must
+ * list that. */
+static void adopt_token_ids(json_t *settings, const json_t *tokenizer) {
+    json_t *end = token_id(tokenizer, "end_id");
+    if (!json_is_null(end) && !lists_id(json_object_get(settings, "eos_token_id"), end)) {
+        json_object_set(settings, "eos_token_id", end);
+        json_object_set_new(settings, "bos_token_id", token_id(tokenizer, "begin_id"));
+    }
+    json_decref(end);
+}
+
+static bool add_generation_settings(companion_list *out, const json_t *model, const json_t *config,
+                                    const json_t *tokenizer, error *err) {
+    static const char *const inherited[] = {"bos_token_id", "eos_token_id", "pad_token_id"};
+    file_path path = path_join(json_get_text(model, "folder"), "generation_config.json");
+    json_t *settings;
+    if (!path_exists(path.text)) {
+        settings = json_object();
+        for (size_t i = 0; i < COUNT(inherited); i++)
+            json_object_set(settings, inherited[i], json_object_get(config, inherited[i]));
+    } else if (!json_read_file(path.text, &settings, err)) {
+        return false;
+    }
+    adopt_token_ids(settings, tokenizer);
+    add_json(out, "generation_config.json", settings);
+    return true;
+}
+
+bool companions_gather(const json_t *model, const json_t *tokenizer, companion_list *out, error *err) {
+    json_t *config, *source;
+    const char *name;
+    if (!json_take(model, err, "the trainer's fact `model`", "{so ss}", "config", &config, "folder", &name) ||
+        !add_generation_settings(out, model, config, tokenizer, err))
+        return false;
+    config = json_deep_copy(config);
+    adopt_token_ids(config, tokenizer);
+    json_object_update_new(config, json_build("{ss ss}", "dtype", "float32", "torch_dtype", "float32"));
+    add_json(out, "config.json", config);
+    json_object_foreach (json_object_get(tokenizer, "files"), name, source)
+        if (!add_file(out, name, source, err))
+            return false;
+    return true;
+}
+
+bool companions_write(const companion_list *companions, const char *folder, json_t *files, error *err) {
+    EACH (file, companions) {
+        const buffer *content = &file->content;
+        if (!file_replace(path_join(folder, file->name).text, content->items, content->count, true, err))
+            return false;
+        json_object_set_new(
+            files, file->name,
+            checkpoint_file_entry((int64_t)content->count, hash_bytes(0, content->items, content->count)));
+    }
+    return true;
+}

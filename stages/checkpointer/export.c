@@ -1,0 +1,77 @@
+#include "export.h"
+
+#include <stdio.h>
+
+#include "base/options.h"
+#include "formats/checkpoint.h"
+#include "formats/model_folder.h"
+#include "formats/run_folder.h"
+
+typedef struct {
+    const char *step;
+    int dtype;
+} export_settings;
+
+#define AT(field) OPTION_AT(export_settings, field)
+static const option options[] = {
+    {"step", AT(step), .fallback = "last", .help = "A step that has a checkpoint, best (by validation loss) or last."},
+    {"dtype", AT(dtype), .fallback = "fp32", .choices = DTYPE_CHOICES, .help = "The type of the weights."},
+    {0},
+};
+
+static bool refuse_step(const char *run, const char *wanted, error *err) {
+    buffer known = {0};
+    step_list steps = run_checkpoint_steps(run);
+    EACH (step, &steps)
+        buffer_print(&known, "%s%" PRId64, known.count ? ", " : "", *step);
+    error_set(err, ERR_INPUT, "%s has no checkpoint for --step %s%s; it has %s", run, wanted,
+              text_equal(wanted, "best") ? ", which needs a validation loss" : "", known.count ? known.items : "none");
+    free(steps.items);
+    free(known.items);
+    return false;
+}
+
+static bool find_source(const char *run, const char *wanted, file_path *out, error *err) {
+    model_location latest;
+    if (text_equal(wanted, "last")) {
+        if (!(checkpoint_is(run) || run_folder_require(run, err)) || !model_locate(run, &latest, err))
+            return false;
+        *out = latest.folder;
+        return true;
+    }
+    if (!run_folder_require(run, err))
+        return false;
+    char *end = "";
+    int64_t step = text_equal(wanted, "best") ? run_best_step(run) : strtoll(wanted, &end, 10);
+    json_t *stamp = run_final_stamp(run);
+    bool is_final = stamp && json_get_integer(stamp, "step", 0) == step;
+    json_decref(stamp);
+    *out = run_checkpoint_path(run, step);
+    if (is_final && !path_exists(out->text))
+        *out = path_join(run, RUN_FINAL);
+    return (!*end && path_exists(out->text)) || refuse_step(run, wanted, err);
+}
+
+static bool check_vacant(const char *out, error *err) {
+    text_list names = {0};
+    bool ok = !path_exists(out) || folder_list(out, &names, err);
+    size_t count = names.count;
+    text_list_free(&names);
+    return ok && (count == 0 || fail(err, ERR_INPUT, "%s already holds files; remove it, or name a new folder", out));
+}
+
+int export_main(int argc, char **argv) {
+    export_settings settings = {0};
+    text_list words = options_command(
+        argc, argv, "RUN OUT",
+        "Writes a checkpoint's weights to the new folder OUT, as a model that transformers loads.", options, &settings);
+    file_path run = path_expand(words.items[0]), out = path_expand(words.items[1]), source;
+    text_list_free(&words);
+    error err;
+    if (!find_source(run.text, settings.step, &source, &err) || !check_vacant(out.text, &err) ||
+        !model_folder_verify(source.text, &err) ||
+        !model_folder_export(source.text, out.text, settings.dtype, NULL, &err))
+        return error_print("gradpipe export", &err);
+    text_print_line(stdout, "exported %s to %s", source.text, out.text);
+    return 0;
+}

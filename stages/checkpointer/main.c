@@ -1,0 +1,102 @@
+/* gradpipe-checkpointer: snapshots to durable folders, retention, and final/. */
+#include "base/clock.h"
+#include "export.h"
+#include "formats/model_folder.h"
+#include "retention.h"
+#include "start.h"
+#include "wire/events.h"
+#include "writer.h"
+
+typedef struct {
+    const char *from;
+    interval every;
+    int64_t keep;
+    int dtype;
+} checkpointer_settings;
+
+static checkpointer_settings settings;
+
+#define AT(field) OPTION_AT(checkpointer_settings, field)
+static const option options[] = {
+    {"run.from", AT(from),
+     .help = "A checkpoint to branch from, or a run folder for its newest. Weights, optimizer state and step carry on, "
+             "and the place in the data if that is the same."},
+    {"every", AT(every), .fallback = "10m", .resume = RESUME_FREE,
+     .help = "How often to save, besides at the end and at each best validation loss. With never, a finished run "
+             "leaves final/ alone; a stopped one still saves."},
+    {"keep", AT(keep), .fallback = "3", .min = 1, .word = "all", .resume = RESUME_FREE,
+     .help = "How many of the newest checkpoints stay, beside the best."},
+    {"dtype", AT(dtype), .fallback = "fp32", .choices = DTYPE_CHOICES, .resume = RESUME_FREE,
+     .help = "The type of the weights in final/."},
+    {0},
+};
+
+static bool write_final(stage *self, const json_t *header, const char *source, error *err) {
+    json_t *stamp = json_build("{sI sO? sO}", "step", message_step(header), "weights_hash",
+                               json_object_get(header, "weights_hash"), "identity", self->identity);
+    stage_progress(self, message_step(header), "writing " RUN_FINAL);
+    bool ok = model_folder_export(source, path_join(self->folder, RUN_FINAL).text, settings.dtype, stamp, err);
+    json_decref(stamp);
+    return ok;
+}
+
+static bool save(stage *self, const json_t *header, int sender, const companion_list *companions, error *err) {
+    double start = clock_seconds();
+    int64_t step = message_step(header), bytes;
+    file_path folder = run_checkpoint_path(self->folder, step);
+    file_path draft = path_format("%s/.%s.draft", self->folder, path_name(folder.text));
+    bool kept = !json_get_flag(header, "weights_only");
+    bool ok = writer_take_snapshot(self, header, sender, companions, draft.text, &bytes, err);
+    if (ok && kept)
+        ok = folder_make(path_folder(folder.text).text, err) && folder_publish(draft.text, folder.text, err);
+    if (ok && kept) {
+        event_send(self, "checkpoint",
+                   json_build("{sI so sO sI sf}", "step", step, "path", json_text(folder.text), "reason",
+                              json_object_get(header, "reason"), "bytes", bytes, "seconds", clock_seconds() - start));
+        retention_prune(self->folder, settings.keep);
+    }
+    if (ok && text_equal(json_get_text(header, "reason"), "final"))
+        ok = write_final(self, header, kept ? folder.text : draft.text, err);
+    folder_remove(draft.text);
+    return ok || wrap(err, "saving step %" PRId64, step);
+}
+
+static bool serve(stage *self, const companion_list *companions, error *err) {
+    port *trainers = stage_port(self, "snapshots");
+    bool ok = true;
+    int sender;
+    for (json_t *message; ok && (message = stage_receive(self, trainers, &sender)); json_decref(message)) {
+        if (!message_is(message, "snapshot"))
+            continue;
+        ok = save(self, message, sender, companions, err);
+        events_flush(self, -1); /* the trainer's last record must follow ours */
+        if (ok)
+            port_send(trainers, sender, message_new("saved", message_step(message), NULL));
+    }
+    return ok;
+}
+
+static bool run(stage *self, error *err) {
+    static damaged_checkpoints damaged;
+    static companion_list companions;
+    stage_publish(self, "saving", json_build("{ss}", "every", json_get_text(self->values, "every")));
+    if (!start_find(self, settings.from, &damaged, err) ||
+        !companions_gather(stage_fact(self, "model"), stage_fact(self, "tokenizer"), &companions, err))
+        return false;
+    stage_ready(self, NULL);
+    return start_tidy(self, &damaged, err) && serve(self, &companions, err);
+}
+
+int main(int argc, char **argv) {
+    const stage_spec spec = {
+        .name = "checkpointer",
+        .summary = "Writes checkpoints in the background, prunes them, finds where a run resumes, and writes final/.",
+        .options = (const option_group[]){{options, &settings}, {0}},
+        .ports = (const port_spec[]){{"snapshots", PORT_IN, .serves = true}, EVENTS_PORT, {0}},
+        .commands = "run|check",
+        .facts = "start|saving",
+        .tools = (const stage_tool[]){{"export", export_main}, {0}},
+        .run = run,
+    };
+    return stage_main(argc, argv, &spec);
+}

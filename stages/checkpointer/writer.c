@@ -1,0 +1,82 @@
+#include "writer.h"
+
+#include "formats/checkpoint.h"
+#include "formats/safetensors.h"
+#include "wire/events.h"
+
+static bool receive_chunks(stage *self, int64_t step, int sender, safetensors_writer *file, error *err) {
+    port *trainers = stage_port(self, "snapshots");
+    while (file->written_bytes < file->total_bytes) {
+        int from;
+        json_t *chunk = stage_receive(self, trainers, &from);
+        if (!chunk)
+            return fail(err, ERR_SYSTEM, "the run ended in the middle of a save");
+        bool ok = true;
+        if (message_is(chunk, "chunk") && from == sender && message_step(chunk) == step) {
+            int64_t offset, bytes;
+            message_take(chunk, "{sI sI}", "offset", &offset, "bytes", &bytes);
+            const void *data = segment_view(&trainers->peers[sender].memory, offset, bytes);
+            if (!data || bytes > file->total_bytes - file->written_bytes)
+                message_reject(chunk, "it lies outside the segment or past the end of its file");
+            ok = safetensors_append(file, data, bytes, err);
+            port_send(trainers, sender, message_new("taken", step, json_build("{sI}", "offset", offset)));
+            stage_progress(self, step, "writing %s", file->path.text);
+        }
+        json_decref(chunk);
+        if (!ok)
+            return false;
+    }
+    return true;
+}
+
+static void index_tensors(const json_t *header, const json_t *tensors, const char *file, const char *role,
+                          json_t *index) {
+    size_t at;
+    const json_t *tensor;
+    json_array_foreach (tensors, at, tensor) {
+        json_t *shape = json_object_get(tensor, "shape");
+        if (!json_get_text(tensor, "name") || shape_elements(shape) < 0)
+            message_reject(header, "each tensor needs a name and a shape");
+        json_object_set_new(json_object_get(index, "tensors"), json_get_text(tensor, "name"),
+                            json_build("{ss sO s[s]}", "role", role, "shape", shape, "files", file));
+    }
+}
+
+static bool take_file(stage *self, const json_t *header, int sender, const json_t *listed, const char *draft,
+                      json_t *index, error *err) {
+    const char *name = json_get_text(listed, "name"), *role = json_get_text(listed, "role");
+    const json_t *tensors = json_object_get(listed, "tensors");
+    if (!name || !role || strchr(name, '/'))
+        message_reject(header, "each file needs a plain name and a role");
+    index_tensors(header, tensors, name, role, index);
+    safetensors_writer file;
+    uint64_t hash;
+    if (!safetensors_create(&file, path_join(draft, name).text, tensors, DTYPE_F32, err) ||
+        !receive_chunks(self, message_step(header), sender, &file, err) || !safetensors_finish(&file, &hash, err))
+        return false;
+    json_object_set_new(json_object_get(index, "files"), name, checkpoint_file_entry(file.total_bytes, hash));
+    return true;
+}
+
+bool writer_take_snapshot(stage *self, const json_t *header, int sender, const companion_list *companions,
+                          const char *draft, int64_t *bytes, error *err) {
+    const char *reason, *name;
+    json_t *state, *records, *files, *file;
+    message_take(header, "{ss so so so}", "reason", &reason, "state", &state, "records", &records, "files", &files);
+    json_t *index = json_build("{sI ss sO? sO sO s{} s{}}", "step", message_step(header), "reason", reason,
+                               "valid_loss", json_object_get(header, "valid_loss"), "state", state, "identity",
+                               self->identity, "files", "tensors");
+    bool ok = folder_make(draft, err);
+    size_t at;
+    json_array_foreach (files, at, file)
+        ok = ok && take_file(self, header, sender, file, draft, index, err);
+    ok = ok && companions_write(companions, draft, json_object_get(index, "files"), err) &&
+         checkpoint_write_index(draft, index, err);
+    *bytes = 0;
+    json_object_foreach (json_object_get(index, "files"), name, file)
+        *bytes += json_get_integer(file, "bytes", 0);
+    json_decref(index);
+    if (ok)
+        events_secure(self, records);
+    return ok;
+}
