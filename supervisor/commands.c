@@ -1,0 +1,145 @@
+#include "commands.h"
+
+#include <stdio.h>
+
+#include "base/options.h"
+#include "formats/run_folder.h"
+#include "supervise.h"
+
+enum { EXIT_STOPPED = 75 };
+
+typedef struct {
+    bool json;
+    int64_t rows;
+} command_settings;
+
+#define AT(field) OPTION_AT(command_settings, field)
+static const option json_options[] = {{"json", AT(json), .fallback = "false", .help = "Print one JSON object."}, {0}};
+static const option data_options[] = {
+    {"rows", AT(rows), .min = 1,
+     .help = "How many rows to print: 5 unless this is set, or with --json the whole epoch."},
+    {"json", AT(json), .fallback = "false",
+     .help = "Print JSON lines of input_ids and labels (unshifted), with lengths if packed."},
+    {0},
+};
+
+static pipeline line;
+
+/* The manifest is in `line`; words after the first are overrides. Takes over the words and the arguments. */
+static bool conduct(const char *command, text_list words, json_t *arguments, outcome *result, error *err) {
+    bool ok = true;
+    for (size_t i = 1; ok && i < words.count; i++)
+        ok = manifest_override(&line.manifest, words.items[i], err);
+    ok = ok && pipeline_assemble(&line, err) && supervise(&line, command, arguments, result, err);
+    text_list_free(&words);
+    json_decref(arguments);
+    return ok;
+}
+
+int run_main(int argc, char **argv) {
+    text_list words = options_command(argc, argv, "PIPE [section.key=value]...",
+                                      "Runs a manifest. The same command again resumes it.", NULL, NULL);
+    outcome result;
+    error err;
+    if (!manifest_read(&line.manifest, words.items[0], &err) || !conduct("run", words, json_object(), &result, &err))
+        return error_print("gradpipe", &err);
+    const char *folder = line.folder.text;
+    if (result.kind == OUTCOME_STOPPED) {
+        text_print_line(stderr, "gradpipe: stopped by a signal at step %" PRId64 "; the same command resumes %s",
+                        result.step, folder);
+        return EXIT_STOPPED;
+    }
+    text_print_line(stdout, "%s at step %" PRId64 "; the model is in %s",
+                    result.kind == OUTCOME_WAS_FINISHED ? "already finished" : "finished", result.step,
+                    path_join(folder, RUN_FINAL).text);
+    return 0;
+}
+
+static void print_report(const json_t *report, bool as_json) {
+    if (as_json) {
+        json_print(report);
+        return;
+    }
+    const char *name;
+    json_t *value;
+    json_object_foreach ((json_t *)report, name, value) {
+        int64_t whole = json_integer_value(value);
+        if (json_is_integer(value))
+            text_print_line(stdout, "%-18s %s", name,
+                            (text_ends(name, "_bytes") ? figure_bytes(whole) : figure_count(whole)).text);
+        else if (json_is_real(value))
+            text_print_line(stdout, "%-18s %.6g", name, json_real_value(value));
+        else
+            text_print_line(stdout, "%-18s -", name);
+    }
+}
+
+int check_main(int argc, char **argv) {
+    command_settings settings;
+    text_list words = options_command(argc, argv, "PIPE [section.key=value]...",
+                                      "Validates a manifest, reads its data and plans its memory, without training.",
+                                      json_options, &settings);
+    outcome result;
+    error err;
+    if (!manifest_read(&line.manifest, words.items[0], &err) || !conduct("check", words, json_object(), &result, &err))
+        return error_print("gradpipe", &err);
+    print_report(result.report, settings.json);
+    return 0;
+}
+
+int data_main(int argc, char **argv) {
+    command_settings settings;
+    text_list words = options_command(argc, argv, "PIPE [section.key=value]...",
+                                      "Prints the first epoch's rows as the trainer gets them. Targets are green on a "
+                                      "terminal, and in [[ ]] elsewhere.",
+                                      data_options, &settings);
+    json_t *arguments = json_build("{sb so*}", "json", settings.json, "rows",
+                                   settings.rows == OPTION_UNSET ? NULL : json_integer(settings.rows));
+    outcome result;
+    error err;
+    if (!manifest_read(&line.manifest, words.items[0], &err) || !conduct("data", words, arguments, &result, &err))
+        return error_print("gradpipe", &err);
+    return 0;
+}
+
+/* A run brings its own settings, so that its rows are cut as they were in training. */
+static bool read_eval_manifest(const char *target, error *err) {
+    file_path own = path_join(path_expand(target).text, RUN_MANIFEST);
+    return (path_exists(own.text) ? manifest_read(&line.manifest, own.text, err)
+                                  : manifest_parse(&line.manifest, "eval", "", 0, err)) &&
+           manifest_override(&line.manifest, path_format("run.model=%s", target).text, err);
+}
+
+int eval_main(int argc, char **argv) {
+    command_settings settings;
+    text_list words = options_command(
+        argc, argv, "MODEL_OR_RUN [loader.valid=FILE] [section.key=value]...",
+        "Measures the loss on loader.valid, without training. A run defaults to its own validation split.",
+        json_options, &settings);
+    outcome result;
+    error err;
+    if (!read_eval_manifest(words.items[0], &err) || !conduct("eval", words, json_object(), &result, &err))
+        return error_print("gradpipe", &err);
+    print_report(result.report, settings.json);
+    return 0;
+}
+
+int new_main(int argc, char **argv) {
+    char *names = manifest_shipped_names();
+    file_path summary = path_format("Prints a shipped manifest, to start your own from: %s.", names);
+    text_list words = options_command(argc, argv, "NAME", summary.text, NULL, NULL);
+    const char *name = words.items[0];
+    file_path path =
+        path_expand(path_format("share:pipelines/%s%s", name, text_ends(name, ".pipe") ? "" : ".pipe").text);
+    buffer text = {0};
+    error err;
+    bool ok = path_exists(path.text)
+                  ? file_read(path.text, &text, &err)
+                  : fail(&err, ERR_INPUT, "there is no shipped manifest %s; there are: %s", name, names);
+    if (ok)
+        fputs(text.items, stdout);
+    free(text.items);
+    free(names);
+    text_list_free(&words);
+    return ok ? 0 : error_print("gradpipe", &err);
+}

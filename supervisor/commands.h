@@ -1,0 +1,8 @@
+/* The commands that take a manifest. argv[0] is the command's name, and the result is the exit code. */
+#pragma once
+
+int run_main(int argc, char **argv);
+int check_main(int argc, char **argv);
+int data_main(int argc, char **argv);
+int eval_main(int argc, char **argv);
+int new_main(int argc, char **argv);

@@ -1,0 +1,97 @@
+#include "identity.h"
+
+#include "formats/run_folder.h"
+
+static bool resumes_as(const json_t *option, const char *kind) {
+    const char *declared = json_get_text(option, "resume");
+    return text_equal(declared ? declared : "fixed", kind);
+}
+
+/* NULL while it is unset. */
+static const char *identifying_text(const member *owner, const json_t *option) {
+    return json_get_text(resumes_as(option, "content") ? owner->fingerprints : owner->values,
+                         json_get_text(option, "name"));
+}
+
+static json_t *gather(const pipeline *line, const char *kind, json_t *found) {
+    const json_t *option;
+    EACH (owner, &line->members) {
+        EACH_DECLARED (option, owner) {
+            const char *text = identifying_text(owner, option);
+            if (resumes_as(option, kind))
+                json_object_set_new(found, option_full_name(owner, json_get_text(option, "name")).text,
+                                    json_text(text));
+        }
+    }
+    return found;
+}
+
+json_t *identity_of(const pipeline *line) {
+    return gather(line, "content", gather(line, "fixed", json_object()));
+}
+
+json_t *identity_length(const pipeline *line) {
+    return gather(line, "length", json_object());
+}
+
+static bool refuse_change(const pipeline *line, const member *owner, const json_t *option, const char *before,
+                          error *err) {
+    const char *name = json_get_text(option, "name"), *now = json_get_text(owner->values, name);
+    char *change = resumes_as(option, "content")
+                       ? text_format("%s is not what it was trained with", now ? now : "what it finds now")
+                       : text_format("it was trained with %s, not %s", before ? before : "none", now ? now : "none");
+    error_set(err, ERR_INPUT, "cannot resume %s: %s; to branch from it, set run.from=%s and another run.dir",
+              line->folder.text, change, line->folder.text);
+    free(change);
+    pipeline_locate_error(line, owner, name, err);
+    return false;
+}
+
+bool identity_check(const pipeline *line, const json_t *saved, bool complete, error *err) {
+    const json_t *option;
+    EACH (owner, &line->members) {
+        EACH_DECLARED (option, owner) {
+            const json_t *before = json_object_get(saved, option_full_name(owner, json_get_text(option, "name")).text);
+            const char *now = identifying_text(owner, option);
+            bool binding = resumes_as(option, "fixed") || resumes_as(option, "content");
+            bool settled = complete || (now && !text_equal(now, "auto"));
+            bool same = now ? text_equal(now, json_string_value(before)) : json_is_null(before);
+            if (before && binding && settled && !same)
+                return refuse_change(line, owner, option, json_string_value(before), err);
+        }
+    }
+    return true;
+}
+
+static void write_values(buffer *out, const json_t *values, bool of_run) {
+    const char *name;
+    json_t *value;
+    json_object_foreach ((json_t *)values, name, value)
+        if (json_is_string(value) && text_starts(name, "run.") == of_run)
+            manifest_write_entry(out, of_run ? name + strlen("run.") : name, json_string_value(value));
+}
+
+bool identity_write_manifest(const pipeline *line, error *err) {
+    buffer text = {0};
+    json_t *shared = json_build("{so}", "run.dir", json_text(line->folder.text)), *value;
+    const char *name;
+    EACH (owner, &line->members)
+        json_object_foreach (owner->values, name, value)
+            if (json_is_string(value))
+                json_object_set(shared, name, value);
+    buffer_print(&text, "# This run's manifest, with every value resolved. Keys that are absent are unset.\n[run]\n");
+    write_values(&text, shared, true);
+    json_decref(shared);
+    EACH (owner, &line->members) {
+        buffer_print(&text, "\n[%s]\n", owner->name);
+        if (owner->command)
+            manifest_write_entry(&text, "command", owner->command);
+        write_values(&text, owner->values, false);
+    }
+    buffer_print(&text, "\n[wiring]\n");
+    EACH (edge, &line->manifest.edges)
+        buffer_print(&text, "%s %s %s\n", edge->from, edge->both_ways ? "<->" : "->", edge->to);
+    bool ok = file_replace(path_join(line->folder.text, RUN_MANIFEST).text, text.items, text.count, true, err);
+    free(text.items);
+    return ok;
+}

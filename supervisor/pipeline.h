@@ -1,0 +1,41 @@
+/* A manifest made concrete: each stage has described itself and accepted its options. The supervisor knows no option of
+ * any stage; a key is valid because a stage declares it. */
+#pragma once
+
+#include "base/file.h"
+#include "base/json.h"
+#include "manifest.h"
+
+typedef struct {
+    const char *name;
+    const char *command; /* NULL for the shipped program */
+    const char *origin;
+    json_t *description;
+    text_list flags;
+    int processes;
+    json_t *values;       /* by option, canonical; resolved ones replace `auto` */
+    json_t *fingerprints; /* by option */
+} member;
+
+typedef struct {
+    manifest manifest;
+    file_path folder; /* of the run */
+    VECTOR(member) members;
+} pipeline;
+
+/* From self->manifest, overrides applied. It starts nothing that outlives the call and touches no file. */
+bool pipeline_assemble(pipeline *self, error *err);
+
+member *pipeline_member(const pipeline *self, const char *name);
+/* Whether a list in the member's description, such as "commands" or "facts", has the word. */
+bool member_lists(const member *self, const char *list, const char *word);
+
+/* Sets `option`, a const json_t *, to each option that a member declares. */
+#define EACH_DECLARED(option, owner)                                                                               \
+    for (size_t index_ = 0; ((option) = json_array_get(json_object_get((owner)->description, "options"), index_)); \
+         index_++)
+
+/* An option's name as a user writes it: "trainer.lr" for "lr", and "run.seed" as it is. */
+file_path option_full_name(const member *owner, const char *option);
+/* Puts the option's name, and the file and line that set it, before the message. */
+void pipeline_locate_error(const pipeline *self, const member *owner, const char *option, error *err);

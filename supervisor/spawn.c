@@ -1,0 +1,138 @@
+#include "spawn.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "wire/lifeline.h"
+
+enum { ANSWER_SECONDS = 120, ANSWER_LIMIT_BYTES = 1 << 20 };
+
+static text_list command_line(const spawn_request *request) {
+    text_list words = {0};
+    if (request->command) {
+        PUSH(&words, text_copy("/bin/sh"));
+        PUSH(&words, text_copy("-c"));
+        PUSH(&words, text_format("%s \"$@\"", request->command));
+        PUSH(&words, text_copy(request->stage));
+    } else {
+        PUSH(&words, text_format("%s/gradpipe-%s", path_programs().text, request->stage));
+    }
+    if (request->mode)
+        PUSH(&words, text_copy(request->mode));
+    for (size_t i = 0; request->flags && i < request->flags->count; i++)
+        PUSH(&words, text_copy(request->flags->items[i]));
+    PUSH(&words, NULL);
+    return words;
+}
+
+/* The supervisor has one thread, so the child may call anything. The signals that the supervisor has blocked stay
+ * blocked, so one sent to the whole job cannot kill a stage that is just starting. */
+static _Noreturn void become(const spawn_request *request, pid_t parent) {
+    setpgid(0, 0);
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() != parent)
+        _exit(1);
+    sigset_t children;
+    sigemptyset(&children);
+    sigaddset(&children, SIGCHLD);
+    sigprocmask(SIG_UNBLOCK, &children, NULL);
+    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    if (request->output >= 0)
+        dup2(request->output, STDOUT_FILENO);
+    dup2(request->errors, STDERR_FILENO);
+    EACH (descriptor, &request->inherited)
+        fcntl(*descriptor, F_SETFD, 0);
+    if (request->lifeline >= 0) {
+        dup2(request->lifeline, LIFELINE_DESCRIPTOR);
+        fcntl(LIFELINE_DESCRIPTOR, F_SETFD, 0);
+        setenv("GRADPIPE_LIFELINE", text_format("%d", LIFELINE_DESCRIPTOR), 1);
+    }
+    const char *path = getenv("PATH"); /* so that a command can wrap one of our stages by its name */
+    setenv("PATH", text_format("%s:%s", path_programs().text, path ? path : "/usr/bin:/bin"), 1);
+    text_list words = command_line(request);
+    execv(words.items[0], words.items);
+    die("cannot run %s: %s", words.items[0], strerror(errno));
+}
+
+bool spawn(const spawn_request *request, pid_t *pid, error *err) {
+    pid_t parent = getpid();
+    *pid = fork();
+    if (*pid == 0)
+        become(request, parent);
+    if (*pid < 0)
+        return fail_errno(err, ERR_SYSTEM, "starting %s", request->stage);
+    setpgid(*pid, *pid); /* here too, so that the group exists before anything is sent to it */
+    return true;
+}
+
+int spawn_scratch_file(void) {
+    int descriptor = memfd_create("gradpipe-errors", MFD_CLOEXEC);
+    if (descriptor < 0)
+        die("cannot create a scratch file: %s", strerror(errno));
+    return descriptor;
+}
+
+char *spawn_describe_end(int status, int errors, int64_t offset) {
+    char tail[1024];
+    int64_t end = lseek(errors, 0, SEEK_END), start = MAX(offset, end - (int64_t)sizeof tail);
+    size_t size =
+        end > start && descriptor_read_at(errors, tail, (size_t)(end - start), start) ? (size_t)(end - start) : 0;
+    while (size && tail[size - 1] == '\n')
+        size--;
+    const char *newline = memrchr(tail, '\n', size), *last = newline ? newline + 1 : tail;
+    int length = (int)(tail + size - last);
+    if (WIFSIGNALED(status))
+        return text_format("was killed by signal %d (%s)%s%.*s", WTERMSIG(status), strsignal(WTERMSIG(status)),
+                           length ? ": " : "", length, last);
+    return text_format("exited with code %d%s%.*s", WEXITSTATUS(status), length ? ": " : "", length, last);
+}
+
+/* False if the writer neither finishes in time nor stops talking. */
+static bool read_answer(int descriptor, buffer *out) {
+    char piece[4096];
+    while (out->count < ANSWER_LIMIT_BYTES &&
+           poll(&(struct pollfd){.fd = descriptor, .events = POLLIN}, 1, ANSWER_SECONDS * 1000) == 1) {
+        ssize_t got = read(descriptor, piece, sizeof piece);
+        if (got <= 0)
+            return true;
+        buffer_append(out, piece, (size_t)got);
+    }
+    return false;
+}
+
+bool spawn_ask(spawn_request request, json_t **answer, int *code, error *err) {
+    int ends[2], status = 0;
+    if (pipe2(ends, O_CLOEXEC) != 0)
+        return fail_errno(err, ERR_SYSTEM, "creating a pipe");
+    request.output = ends[1];
+    request.errors = spawn_scratch_file();
+    request.lifeline = -1;
+    pid_t pid;
+    buffer text = {0};
+    bool ok = spawn(&request, &pid, err);
+    close(ends[1]);
+    if (ok && !read_answer(ends[0], &text))
+        kill(-pid, SIGKILL);
+    if (ok)
+        waitpid(pid, &status, 0);
+    *code = WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+    *answer = text.count ? json_loadb(text.items, text.count, 0, NULL) : NULL;
+    if (ok && !json_is_object(*answer)) {
+        char *end = spawn_describe_end(status, request.errors, 0);
+        ok = fail(err, request.command ? ERR_INPUT : ERR_SYSTEM, "%s did not answer %s with a JSON object, and %s",
+                  request.stage, request.mode, end);
+        free(end);
+    }
+    free(text.items);
+    close(ends[0]);
+    close(request.errors);
+    return ok;
+}

@@ -1,0 +1,29 @@
+/* Starting a stage's program. Each process leads a process group of its own, and dies with the supervisor. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "base/json.h"
+#include "base/text.h"
+
+typedef VECTOR(int) descriptor_list;
+
+typedef struct {
+    const char *stage;   /* gradpipe-STAGE beside this program is run, */
+    const char *command; /* unless this is set, which goes through sh -c */
+    const char *mode;    /* --describe, --check, or NULL */
+    const text_list *flags;
+    int output, errors; /* descriptors; -1 keeps standard output */
+    int lifeline;       /* or -1 */
+    descriptor_list inherited;
+} spawn_request;
+
+bool spawn(const spawn_request *request, pid_t *pid, error *err);
+
+/* Runs the program to its end and returns the JSON object that it prints, with its exit code. */
+bool spawn_ask(spawn_request request, json_t **answer, int *code, error *err);
+
+/* An unnamed file that holds a stage's standard error. */
+int spawn_scratch_file(void);
+/* "exited with code 3: LAST LINE", from a wait status and what was written to `errors` since `offset`. */
+char *spawn_describe_end(int status, int errors, int64_t offset);

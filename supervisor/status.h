@@ -1,0 +1,15 @@
+/* status.json in the run folder, which the supervisor keeps current, and `gradpipe status`, which reads it. */
+#pragma once
+
+#include "crew.h"
+
+/* What the last supervisor of this folder wrote, or NULL. */
+json_t *status_read(const char *folder);
+
+/* `finished_length`, the length at which the run finished, is NULL unless it stands finished. `cause` may be NULL. */
+json_t *status_build(const char *state, int64_t step, const crew *processes, const json_t *finished_length,
+                     const char *cause);
+/* Failing to write it is no reason to stop a run. */
+void status_write(const char *folder, const json_t *status);
+
+int status_main(int argc, char **argv);

@@ -1,0 +1,191 @@
+#include "wiring.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/hash.h"
+#include "wire/lifeline.h"
+#include "wire/segment.h"
+
+static const char *type_of(const plug *end) {
+    return json_get_text(end->port, "type");
+}
+
+static bool faces(const plug *end, const char *direction) {
+    return text_equal(json_get_text(end->port, "direction"), direction);
+}
+
+static bool fits(const plug *from, const plug *to, bool both_ways) {
+    return from->owner != to->owner && text_equal(type_of(from), type_of(to)) &&
+           (both_ways ? faces(from, "both") && faces(to, "both") : faces(from, "out") && faces(to, "in"));
+}
+
+static size_t connections_of(const wiring *self, size_t end) {
+    size_t count = 0;
+    EACH (each, &self->connections)
+        count += each->server == end || each->dialler == end;
+    return count;
+}
+
+static bool connect_plugs(wiring *self, size_t from, size_t to, error *err) {
+    const plug *plugs = self->plugs.items;
+    bool from_serves = json_get_flag(plugs[from].port, "serves");
+    connection added = {from_serves ? from : to, from_serves ? to : from};
+    if (from_serves == json_get_flag(plugs[to].port, "serves") || plugs[added.server].owner->processes > 1)
+        return fail(err, ERR_INPUT, "of %s and %s, exactly one must serve the %s, and as one process",
+                    plugs[from].owner->name, plugs[to].owner->name, type_of(&plugs[to]));
+    EACH (each, &self->connections)
+        if (each->server == added.server && each->dialler == added.dialler)
+            return true;
+    const size_t ends[] = {from, to};
+    for (size_t i = 0; i < COUNT(ends); i++)
+        if (!json_get_flag(plugs[ends[i]].port, "many") && connections_of(self, ends[i]))
+            return fail(err, ERR_INPUT, "the %s of %s are already wired to another stage", type_of(&plugs[ends[i]]),
+                        plugs[ends[i]].owner->name);
+    PUSH(&self->connections, added);
+    return true;
+}
+
+static bool match_edge(wiring *self, const manifest_edge *edge, error *err) {
+    bool matched = false, other_arrow = false, reversed = false;
+    EACH (from, &self->plugs) {
+        EACH (to, &self->plugs) {
+            if (!text_equal(to->owner->name, edge->to) ||
+                !(text_equal(edge->from, "*") || text_equal(from->owner->name, edge->from)))
+                continue;
+            other_arrow |= fits(from, to, !edge->both_ways);
+            reversed |= fits(to, from, false);
+            if (!fits(from, to, edge->both_ways))
+                continue;
+            matched = true;
+            if (!connect_plugs(self, (size_t)(from - self->plugs.items), (size_t)(to - self->plugs.items), err))
+                return false;
+        }
+    }
+    const char *hint = other_arrow ? (edge->both_ways ? "; write ->" : "; write <->")
+                       : reversed  ? "; it goes the other way"
+                                   : "";
+    return matched || fail(err, ERR_INPUT, "impossible wiring: no port of %s fits %s %s%s", edge->from,
+                           edge->both_ways ? "<->" : "->", edge->to, hint);
+}
+
+static bool check_plug(const wiring *self, const pipeline *line, const plug *end, error *err) {
+    if (connections_of(self, (size_t)(end - self->plugs.items)) ||
+        (json_get_flag(end->port, "lone_skips") && end->owner->processes == 1))
+        return true;
+    const char *name = end->owner->name;
+    return fail(err, ERR_INPUT, "%s: impossible wiring: the %s of %s are not wired; [wiring] needs `%s %s %s`",
+                line->manifest.path, type_of(end), name, faces(end, "in") ? "STAGE" : name,
+                faces(end, "both") ? "<->" : "->", faces(end, "in") ? name : "STAGE");
+}
+
+bool wiring_match(wiring *self, const pipeline *line, error *err) {
+    size_t index;
+    const json_t *port;
+    EACH (owner, &line->members)
+        json_array_foreach (json_object_get(owner->description, "ports"), index, port)
+            PUSH(&self->plugs, (plug){owner, .port = port});
+    EACH (edge, &line->manifest.edges)
+        if (!match_edge(self, edge, err))
+            return wrap(err, "%s", edge->origin);
+    EACH (end, &self->plugs)
+        if (!check_plug(self, line, end, err))
+            return false;
+    return true;
+}
+
+/* A socket's path may have 107 bytes, so the folder cannot lie in the run's. */
+static bool make_socket_folder(wiring *self, const char *run_folder, error *err) {
+    const char *temporary = getenv("TMPDIR");
+    if (!temporary || *temporary != '/' || strlen(temporary) > 60 || !path_is_folder(temporary))
+        temporary = "/tmp";
+    struct stat info;
+    const uint64_t identity[] = {getuid(), run_folder && stat(run_folder, &info) == 0
+                                               ? hash_number(info.st_dev, info.st_ino)
+                                               : (uint64_t)getpid()};
+    file_path folder =
+        path_format("%s/gradpipe-%s", temporary, hash_hex(hash_bytes(0, identity, sizeof identity)).text);
+    folder_remove(folder.text);
+    if (mkdir(folder.text, 0700) != 0) /* also when somebody else's is in the way */
+        return fail_errno(err, ERR_SYSTEM, "creating %s for the run's sockets", folder.text);
+    self->socket_folder = folder;
+    return true;
+}
+
+static bool open_segments(plug *end, error *err) {
+    for (int rank = 0; json_get_flag(end->port, "segment") && rank < end->owner->processes; rank++) {
+        int made;
+        if (!segment_create(&made, err))
+            return false;
+        PUSH(&end->segments, fcntl(made, F_DUPFD_CLOEXEC, LIFELINE_DESCRIPTOR + 1));
+        close(made);
+    }
+    return true;
+}
+
+bool wiring_open(wiring *self, const char *command, const char *run_folder, error *err) {
+    size_t kept = 0;
+    EACH (each, &self->connections)
+        if (member_lists(self->plugs.items[each->server].owner, "commands", command) &&
+            member_lists(self->plugs.items[each->dialler].owner, "commands", command))
+            self->connections.items[kept++] = *each;
+    self->connections.count = kept;
+    EACH (end, &self->plugs)
+        if (!open_segments(end, err))
+            return false;
+    return make_socket_folder(self, run_folder, err);
+}
+
+void wiring_close(wiring *self) {
+    if (*self->socket_folder.text)
+        folder_remove(self->socket_folder.text);
+}
+
+file_path process_name(const member *owner, int rank) {
+    bool ranked = owner->processes > 1 || json_get_flag(owner->description, "ranked");
+    return ranked ? path_format("%s.%d", owner->name, rank) : path_format("%s", owner->name);
+}
+
+static json_t *endpoint(const wiring *self, size_t server) {
+    return json_text(path_format("ipc://%s/%zu", self->socket_folder.text, server).text);
+}
+
+static void hand_down_segment(json_t *to, const plug *end, int rank, descriptor_list *inherited) {
+    if (!end->segments.count)
+        return;
+    json_object_set_new(to, "segment", json_integer(end->segments.items[rank]));
+    PUSH(inherited, end->segments.items[rank]);
+}
+
+static json_t *describe_peers(const wiring *self, size_t own, descriptor_list *inherited) {
+    json_t *peers = json_array();
+    EACH (each, &self->connections) {
+        if (each->server != own && each->dialler != own)
+            continue;
+        const plug *other = &self->plugs.items[each->server == own ? each->dialler : each->server];
+        for (int rank = 0; rank < other->owner->processes; rank++) {
+            json_t *peer = json_build("{ss so*}", "name", process_name(other->owner, rank).text, "connect",
+                                      each->dialler == own ? endpoint(self, each->server) : NULL);
+            hand_down_segment(peer, other, rank, inherited);
+            json_array_append_new(peers, peer);
+        }
+    }
+    return peers;
+}
+
+json_t *wiring_describe(const wiring *self, const member *owner, int rank, descriptor_list *inherited) {
+    json_t *ports = json_array();
+    EACH (end, &self->plugs) {
+        if (end->owner != owner)
+            continue;
+        size_t own = (size_t)(end - self->plugs.items);
+        json_t *port =
+            json_build("{ss ss so* so}", "type", type_of(end), "direction", json_get_text(end->port, "direction"),
+                       "bind", json_get_flag(end->port, "serves") ? endpoint(self, own) : NULL, "peers",
+                       describe_peers(self, own, inherited));
+        hand_down_segment(port, end, rank, inherited);
+        json_array_append_new(ports, port);
+    }
+    return ports;
+}
