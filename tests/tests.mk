@@ -1,4 +1,77 @@
+# Tests, linters and benchmarks.
+TOOLS     := build/tools
+REFERENCE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gradpipe/reference
+SANITIZE  := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+SANITIZED := $(MAKE) --no-print-directory BUILD=build/sanitized CFLAGS='$(SANITIZE)'
+PYTEST    := GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest
+
+.PHONY: tools test unit test-sanitized parity reference-env reference-values bench docs lint format
+
+tools: $(TOOLS)/installed
+$(TOOLS)/installed: tests/requirements.txt
+	python3 -m venv $(TOOLS)
+	$(TOOLS)/bin/pip install -q -r $<
+	@touch $@
+
 UNIT_TESTS := $(patsubst tests/unit/%.c,$(BUILD)/tests/%,$(wildcard tests/unit/test_*.c))
 
+# A test of a stage's own code names the objects that it needs.
+$(BUILD)/tests/test_manifest: $(call objects,supervisor/manifest.c)
+$(BUILD)/tests/test_rows: $(call objects,$(addprefix stages/loader/,rows.c order.c corpus.c token_cache.c))
+$(BUILD)/obj/tests/%.o: COMPILE += -I.
 $(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(LIBRARY)
-	$(call link,-lcmocka)
+	$(call link,$(LIBRARY) $(LINK) -lcmocka)
+
+unit: $(UNIT_TESTS)
+	@for test in $^; do $$test || exit; done
+
+test: all tools unit
+	$(SANITIZED) unit
+	$(PYTEST) tests/pipeline
+
+# Whole pipelines under the sanitizers. A stage ends without freeing, so leaks are left to the unit tests.
+test-sanitized: tools
+	$(SANITIZED) all
+	ASAN_OPTIONS=detect_leaks=0 GRADPIPE_BIN=build/sanitized/bin $(TOOLS)/bin/python -m pytest tests/pipeline -k 'not learns'
+
+reference-env:
+	@scripts/reference-env $(REFERENCE)
+
+parity: all reference-env
+	GRADPIPE_BIN=$(BUILD)/bin $(REFERENCE)/bin/python -m pytest tests/parity
+
+reference-values: reference-env
+	PYTHONPATH=tests $(REFERENCE)/bin/python tests/torch_reference.py
+
+$(BUILD)/bench/%: $(BUILD)/obj/bench/%.o $(LIBRARY)
+	$(call link)
+
+bench: all reference-env $(BUILD)/bench/peak
+	$(REFERENCE)/bin/python bench/run.py --build $(BUILD) $(BENCH)
+
+docs: all
+	python3 scripts/option_reference.py $(BUILD)/bin >docs/options.md
+
+C_FILES := $(shell find lib stages supervisor tests bench -name '*.[ch]')
+TIDIED  := $(patsubst %.c,$(BUILD)/tidy/%.ok,$(filter %.c,$(C_FILES)))
+
+# Each file through the compiler with -Werror, optimised so that it sees what inlining shows, and through clang-tidy.
+$(BUILD)/tidy/lib/compute/cpu/%.ok: COMPILE += $(FLAGS_avx2) -DISA=avx2
+$(BUILD)/tidy/%.ok: %.c $(filter %.h,$(C_FILES)) .clang-tidy
+	@mkdir -p $(@D)
+	@$(CC) $(COMPILE) -I. -O2 -Werror -c $< -o /dev/null
+	@clang-tidy --quiet $< -- $(COMPILE) -I. >$@.log 2>&1 || { cat $@.log; exit 1; }
+	@touch $@
+
+lint: tools $(TIDIED)
+	clang-format --dry-run -Werror $(C_FILES)
+	scripts/check-includes
+	shellcheck scripts/setup scripts/reference-env scripts/check-includes .ci/run
+	$(TOOLS)/bin/ruff check -q .
+	$(TOOLS)/bin/ruff format -q --check .
+	$(TOOLS)/bin/mypy bench scripts
+
+format: tools
+	clang-format -i $(C_FILES)
+	$(TOOLS)/bin/ruff check -q --select I --fix .
+	$(TOOLS)/bin/ruff format -q .
