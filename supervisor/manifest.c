@@ -47,18 +47,36 @@ static size_t before_comment(const char *text) {
     return size;
 }
 
-/* `text` follows the equals sign. Quotes around a whole value are dropped, and keep a # in it from starting a comment.
- */
-static char *read_value(const char *text) {
-    const char *start = text + strspn(text, " \t"), *close = *start == '"' ? strchr(start + 1, '"') : NULL;
-    if (close && before_comment(close + 1) == strspn(close + 1, " \t"))
-        return text_format("%.*s", (int)(close - start - 1), start + 1);
-    return text_trimmed(text, before_comment(text - 1) - 1);
+/* The quote that closes the one at `open`, or NULL. Two in a row stand for one. */
+static const char *closing_quote(const char *open) {
+    const char *close = strchr(open + 1, '"');
+    while (close && close[1] == '"')
+        close = strchr(close + 2, '"');
+    return close;
+}
+
+/* Quotes around a whole value are dropped, and keep a # in it from starting a comment. */
+static char *read_value(const char *equals) {
+    const char *start = equals + 1 + strspn(equals + 1, " \t"), *close = *start == '"' ? closing_quote(start) : NULL;
+    if (!close || before_comment(close + 1) != strspn(close + 1, " \t"))
+        return text_trimmed(equals + 1, before_comment(equals) - 1);
+    char *value = NEW_ARRAY(char, close - start), *to = value;
+    for (const char *at = start + 1; at < close; at += *at == '"' ? 2 : 1)
+        *to++ = *at;
+    return value;
 }
 
 void manifest_write_entry(buffer *out, const char *key, const char *value) {
-    const char *quote = before_comment(value) < strlen(value) ? "\"" : "";
-    buffer_print(out, "%s = %s%s%s\n", key, quote, value, quote);
+    size_t size = strlen(value);
+    bool padded = size && (isspace((unsigned char)value[0]) || isspace((unsigned char)value[size - 1]));
+    if (!padded && *value != '"' && before_comment(value) == size) {
+        buffer_print(out, "%s = %s\n", key, value);
+        return;
+    }
+    buffer_print(out, "%s = \"", key);
+    for (const char *at = value; *at; at++)
+        buffer_print(out, "%s%c", *at == '"' ? "\"" : "", *at);
+    buffer_print(out, "\"\n");
 }
 
 static bool parse_entry(parser *p, const char *section, const char *line, error *err) {
@@ -69,7 +87,7 @@ static bool parse_entry(parser *p, const char *section, const char *line, error 
     const manifest_entry *earlier = manifest_find(p->manifest, section, key);
     if (is_name(key) && !earlier) {
         PUSH(&p->manifest->entries,
-             (manifest_entry){text_copy(section), key, read_value(equals + 1), text_copy(p->origin), false});
+             (manifest_entry){text_copy(section), key, read_value(equals), text_copy(p->origin), false});
         return true;
     }
     if (earlier)

@@ -37,14 +37,22 @@ void pipeline_locate_error(const pipeline *self, const member *owner, const char
         error_prefix(err, "%s", entry ? entry->origin : self->manifest.path);
 }
 
+static bool is_shipped(const char *stage) {
+    return path_exists(path_format("%s/gradpipe-%s", path_programs().text, stage).text);
+}
+
 static bool refuse_stage(const pipeline *self, const char *name, const char *origin, error *err) {
+    if (text_equal(name, "run") || text_equal(name, "wiring"))
+        return fail(err, ERR_INPUT, "%s: [%s] is not a stage", origin, name);
+    if (is_shipped(name))
+        return fail(err, ERR_INPUT, "%s: the [wiring] of %s leaves out the %s", origin, self->manifest.path, name);
     nearest_name nearest = {.wanted = name};
     text_list programs = {0};
     nearest_offer(&nearest, "run");
     nearest_offer(&nearest, "wiring");
     folder_list(path_programs().text, &programs, err);
     EACH (program, &programs)
-        if (text_starts(*program, "gradpipe-") && !text_equal(*program + strlen("gradpipe-"), name))
+        if (text_starts(*program, "gradpipe-"))
             nearest_offer(&nearest, *program + strlen("gradpipe-"));
     EACH (stage, &self->manifest.stages)
         if (manifest_value(&self->manifest, stage->name, "command"))
@@ -82,7 +90,7 @@ static bool add_member(pipeline *self, const manifest_stage *stage, error *err) 
                     .fingerprints = json_object()};
     if (added.command)
         added.origin = manifest_find(&self->manifest, stage->name, "command")->origin;
-    else if (!path_exists(path_format("%s/gradpipe-%s", path_programs().text, stage->name).text))
+    else if (!is_shipped(stage->name))
         return refuse_stage(self, stage->name, stage->origin, err);
     int code;
     if (!spawn_ask((spawn_request){added.name, added.command, .mode = "--describe"}, &added.description, &code, err))
