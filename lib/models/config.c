@@ -5,18 +5,36 @@
 
 #include "base/file.h"
 
-/* Jansson keeps no positions, so the key is looked for in the text. 1 if it is not there. */
-static int key_line(const char *path, const char *key) {
+/* Just past the JSON string that opens at `quote`. */
+static const char *string_end(const char *quote) {
+    const char *at = quote + 1;
+    while (*at && *at != '"')
+        at += at[0] == '\\' && at[1] ? 2 : 1;
+    return at + (*at != '\0');
+}
+
+/* Jansson keeps no positions, so the key is looked for in the text. The outermost one counts, since a nested config
+ * may have the same keys. 0 if it is not there. */
+static int key_line(const char *text, const char *key) {
+    size_t size = strlen(key);
+    int line = 1, depth = 0, found = 0, found_depth = INT_MAX;
+    for (const char *at = text, *end; *at; at = end) {
+        end = *at == '"' ? string_end(at) : at + 1;
+        line += *at == '\n';
+        depth += (*at == '{') - (*at == '}');
+        if (depth < found_depth && (size_t)(end - at) == size + 2 && strncmp(at + 1, key, size) == 0 &&
+            end[strspn(end, " \t\r\n")] == ':')
+            found = line, found_depth = depth;
+    }
+    return found;
+}
+
+static file_path key_place(const char *path, const char *key) {
     buffer text = {0};
     error ignored;
-    char *quoted = text_format("\"%s\"", key);
-    const char *found = file_read_text(path, &text, &ignored) ? strstr(text.items, quoted) : NULL;
-    int line = 1;
-    for (const char *at = text.items; found && at < found; at++)
-        line += *at == '\n';
-    free(quoted);
+    int line = file_read_text(path, &text, &ignored) ? key_line(text.items, key) : 0;
     free(text.items);
-    return line;
+    return line ? path_format("%s:%d", path, line) : path_format("%s", path);
 }
 
 void config_refuse(config_reader *reader, const char *key, const char *format, ...) {
@@ -28,7 +46,7 @@ void config_refuse(config_reader *reader, const char *key, const char *format, .
     vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
     reader->failed = true;
-    error_set(reader->err, ERR_INPUT, "%s:%d: %s %s", reader->path, key_line(reader->path, key), key, cause);
+    error_set(reader->err, ERR_INPUT, "%s: %s %s", key_place(reader->path, key).text, key, cause);
 }
 
 bool config_is_null(const json_t *object, const char *key) {
