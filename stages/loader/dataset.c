@@ -100,8 +100,15 @@ static bool refuse_rows(const loader *self, data_split split, error *err) {
             record_place(self, split, set->left_bare.count ? set->left_bare.first_record : set->over_long.first_record)
                 .text,
             set->seq_len);
+    const json_t *bad = json_array_get(self->inputs[input_of(self, split)].bad_records, 0);
+    if (!set->data->tokens && bad)
+        return fail_key(err, key, "every record is bad; the first is %s:%" PRId64 ": %s", json_get_text(bad, "file"),
+                        json_get_integer(bad, "line", 0), json_get_text(bad, "cause"));
     if (!set->data->tokens)
         return fail_key(err, key, "%s holds no usable record", source);
+    if (input_of(self, split) != split)
+        return fail_key(err, "split", "%s is too small for it: no row of the %s split has a target", source,
+                        split_names[split]);
     return fail_key(err, key, "%s: no row of the %s split has a target", source, split_names[split]);
 }
 

@@ -154,8 +154,10 @@ bool ingest(const ingest_settings *settings, const text_list *patterns, ingested
     file_path path;
     if (!sources_expand(patterns, &out->paths, err))
         return false;
-    if (!folder_make(settings->cache_folder.text, err))
+    if (!folder_make(settings->cache_folder.text, err)) {
+        err->kind = ERR_INPUT; /* as for run.dir: trying again cannot help */
         return wrap(err, "the token cache (loader.cache moves it)");
+    }
     if (!find_cache_path(&self, &path, err))
         return false;
     json_t *notes;

@@ -77,7 +77,7 @@ static void find_foreign_line(parser *p, const char *text, size_t size) {
 static bool parse_text(parser *p, const file_piece *piece, error *err) {
     const char *text = piece->bytes.items;
     size_t size = piece->bytes.count, valid = text_valid_utf8(text, size);
-    if (valid < size) {
+    if (valid < size && p->rules->tokenizer) { /* without one, a piece may end inside a character */
         for (size_t i = 0; i < valid; i++)
             p->line += text[i] == '\n';
         p->hopeless = !(piece->first && piece->last); /* a file that came in pieces cannot be taken back */
@@ -110,17 +110,22 @@ static bool add_ids(const parser *p, const json_t *record, const char *field, bo
 
 /* A record that was saved with its padding: the masked positions go. */
 static bool drop_padding(parsed_piece *out, const json_t *mask, size_t start, error *err) {
-    if (!json_is_array(mask))
+    if (!mask || json_is_null(mask))
         return true;
+    if (!json_is_array(mask))
+        return fail(err, ERR_INPUT, "attention_mask must be a list of 0 and 1");
     if (json_array_size(mask) != out->ids.count - start)
         return fail(err, ERR_INPUT, "attention_mask has %zu entries and input_ids %zu", json_array_size(mask),
                     out->ids.count - start);
     size_t kept = start, index;
     const json_t *flag;
     json_array_foreach (mask, index, flag) {
+        double value = json_is_boolean(flag) ? json_is_true(flag) : json_is_number(flag) ? json_number_value(flag) : -1;
+        if (value != 0 && value != 1)
+            return fail(err, ERR_INPUT, "attention_mask[%zu] is neither 0 nor 1", index);
         out->ids.items[kept] = out->ids.items[start + index];
         out->labels.items[kept] = out->labels.items[start + index];
-        kept += json_is_true(flag) || json_number_value(flag) != 0;
+        kept += value == 1;
     }
     out->ids.count = out->labels.count = kept;
     return kept > start || fail(err, ERR_INPUT, "attention_mask leaves no token");

@@ -9,13 +9,17 @@ static const struct {
     shard_format format;
 } shard_formats[] = {{20240520, 1, {2, 50256, false}} /* GPT-2 */, {20240801, 7, {4, 128000, true}} /* Llama 3 */};
 
+static bool is_named_compressed(const char *path) {
+    static const char *const endings[] = {".gz", ".zst", ".zstd", ".lz4", ".xz", ".bz2"};
+    for (size_t i = 0; i < COUNT(endings); i++)
+        if (text_ends(path, endings[i]))
+            return true;
+    return false;
+}
+
 /* Whether the name, without any ending for compression, has one of the endings in "a|b". */
 static bool has_ending(const char *path, const char *endings) {
-    static const char *const compressed[] = {".gz", ".zst", ".zstd", ".lz4", ".xz", ".bz2"};
-    file_path name = path_format("%s", path);
-    for (size_t i = 0; i < COUNT(compressed); i++)
-        if (text_ends(path, compressed[i]))
-            *strrchr(name.text, '.') = '\0';
+    file_path name = path_format("%.*s", is_named_compressed(path) ? (int)(strrchr(path, '.') - path) : PATH_MAX, path);
     text_list wanted = text_split(endings, '|');
     bool found = false;
     EACH (ending, &wanted)
@@ -72,6 +76,22 @@ static bool read_shard_header(file_reader *reader, const char *raw, size_t size)
     return false;
 }
 
+/* Other JSON would be refused line by line, or skipped, for a cause that misleads. */
+static bool check_json_layout(const char *path, const char *text, error *err) {
+    int line = 1;
+    for (; *text == ' ' || *text == '\t' || *text == '\n'; text++)
+        line += *text == '\n';
+    if (*text == '[')
+        return fail(
+            err, ERR_INPUT,
+            "%s:%d: the file is a JSON array, which is not supported; write one record a line, as `jq -c '.[]'` does",
+            path, line);
+    if (text_starts(text, "{\n"))
+        return fail(err, ERR_INPUT, "%s:%d: the record spans several lines; write one record a line, as `jq -c .` does",
+                    path, line);
+    return true;
+}
+
 static bool read_head(file_reader *reader, error *err) {
     char raw[READ_BYTES];
     size_t size;
@@ -88,12 +108,7 @@ static bool read_head(file_reader *reader, error *err) {
     const buffer *head = &reader->next.bytes;
     if (memchr(head->items, '\0', head->count))
         return fail(err, ERR_INPUT, "%s is a binary file, not text, JSON lines or an llm.c token shard", reader->path);
-    if (reader->next.kind == FILE_JSON_LINES && head->items[strspn(head->items, " \t\n")] == '[')
-        return fail(
-            err, ERR_INPUT,
-            "%s:1: the file is a JSON array, which is not supported; write one record a line, as `jq -c '.[]'` does",
-            reader->path);
-    return true;
+    return reader->next.kind != FILE_JSON_LINES || check_json_layout(reader->path, head->items, err);
 }
 
 bool reader_open(file_reader *reader, const char *path, const tokenizer *cutter, error *err) {
@@ -113,7 +128,12 @@ bool reader_open(file_reader *reader, const char *path, const tokenizer *cutter,
     if (status == ARCHIVE_OK)
         status = archive_read_next_header(reader->archive, &entry);
     reader->exhausted = status == ARCHIVE_EOF;
-    return (status == ARCHIVE_OK || reader->exhausted || archive_failed(reader, err)) && read_head(reader, err);
+    if (status != ARCHIVE_OK && !reader->exhausted)
+        return archive_failed(reader, err);
+    /* What is left of a download that broke off early would pass for a short text. */
+    if (is_named_compressed(path) && archive_filter_code(reader->archive, 0) == ARCHIVE_FILTER_NONE)
+        return fail(err, ERR_INPUT, "%s is truncated, or is not compressed as its name says", path);
+    return read_head(reader, err);
 }
 
 /* How much of what has been read can stand alone; 0 if nothing. */

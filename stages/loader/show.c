@@ -1,4 +1,5 @@
 /* `gradpipe data`: the first epoch's rows, as the trainer gets them. */
+#include <errno.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -85,6 +86,6 @@ bool loader_show(const loader *self, error *err) {
             print_readable(self, &row, index + 1);
     }
     free(memory);
-    fflush(stdout);
-    return ok;
+    bool written = (fflush(stdout) == 0 && !ferror(stdout)) || errno == EPIPE; /* as under `| head` */
+    return ok && (written || fail_errno(err, ERR_SYSTEM, "writing standard output"));
 }

@@ -28,16 +28,65 @@ static bool add_path(const char *path, int depth, text_list *paths, error *err) 
     return ok;
 }
 
+/* Sorted by bytes, since no locale is ever set. With GLOB_MARK, a folder's name ends in a slash. */
+static text_list glob_list(const char *pattern, int flags) {
+    text_list matches = {0};
+    glob_t found;
+    if (glob(pattern, flags, NULL, &found) != 0)
+        return matches;
+    for (size_t i = 0; i < found.gl_pathc; i++)
+        PUSH(&matches, text_copy(found.gl_pathv[i]));
+    globfree(&found);
+    return matches;
+}
+
+/* Where the pattern has two stars as a folder's whole name, or NULL. */
+static const char *find_any_depth(const char *pattern) {
+    const char *inner = strstr(pattern, "/**/");
+    return text_starts(pattern, "**/") ? pattern : inner ? inner + 1 : NULL;
+}
+
+/* glob() takes two stars for one, and would silently miss every file at another depth. */
+static void match_any_depth(const char *pattern, text_list *files) {
+    const char *stars = find_any_depth(pattern);
+    if (!stars) {
+        text_list matches = glob_list(pattern, GLOB_MARK);
+        EACH (match, &matches)
+            if (!text_ends(*match, "/"))
+                PUSH(files, text_copy(*match));
+        text_list_free(&matches);
+        return;
+    }
+    file_path folders = path_format("%.*s", (int)(stars - pattern), pattern);
+    for (size_t depth = 0, more = 1; more && depth < DEEPEST_FOLDER; depth++) {
+        match_any_depth(path_format("%s%s", folders.text, stars + strlen("**/")).text, files);
+        folders = path_format("%s*/", folders.text);
+        text_list deeper = glob_list(folders.text, 0);
+        more = deeper.count;
+        text_list_free(&deeper);
+    }
+}
+
+static int compare_paths(const void *a, const void *b) {
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
 static bool add_pattern(const char *pattern, text_list *paths, error *err) {
     if (path_exists(pattern) || !strpbrk(pattern, "*?["))
         return add_path(pattern, 0, paths, err);
-    glob_t found;
-    if (glob(pattern, 0, NULL, &found) != 0) /* sorted by bytes, since no locale is ever set */
+    text_list matches = {0};
+    if (find_any_depth(pattern))
+        match_any_depth(pattern, &matches);
+    else
+        matches = glob_list(pattern, 0);
+    if (!matches.count)
         return fail(err, ERR_INPUT, "no file matches %s", pattern);
+    qsort(matches.items, matches.count, sizeof *matches.items, compare_paths);
     bool ok = true;
-    for (size_t i = 0; ok && i < found.gl_pathc; i++)
-        ok = add_path(found.gl_pathv[i], 0, paths, err);
-    globfree(&found);
+    for (size_t i = 0; ok && i < matches.count; i++)
+        if (i == 0 || !text_equal(matches.items[i], matches.items[i - 1]))
+            ok = add_path(matches.items[i], 0, paths, err);
+    text_list_free(&matches);
     return ok;
 }
 

@@ -4,7 +4,7 @@
 #include "base/file.h"
 
 /* Appends paths in a fixed order. Folders are read recursively, in byte order, passing over names that start with a
- * dot. A pattern that finds nothing is an error. */
+ * dot. In a glob, a folder written as two stars is any number of folders. Finding nothing is an error. */
 bool sources_expand(const text_list *patterns, text_list *paths, error *err);
 
 /* The hash of a file's bytes. That of a large file is remembered in `memo_folder` under the file's identity, size and
