@@ -4,7 +4,7 @@ PREFIX ?= /usr/local
 CFLAGS ?= -O2 -g
 
 MSGPACK  := $(shell pkg-config --exists msgpack-c && echo msgpack-c || echo msgpack)
-PACKAGES := libzmq $(MSGPACK) jansson liblz4 libxxhash libarchive oniguruma libutf8proc
+PACKAGES := libzmq $(MSGPACK) jansson liblz4 libxxhash libarchive zlib oniguruma libutf8proc
 # The optimizer is specified bit for bit, so the compiler may not fuse a multiply with an add on its own.
 COMPILE  := -std=c11 -D_GNU_SOURCE -Ilib -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes \
             -fopenmp -ffp-contract=off -fno-math-errno $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES)))

@@ -102,12 +102,25 @@ int data_main(int argc, char **argv) {
     return 0;
 }
 
-/* A run brings its own settings, so that its rows are cut as they were in training. */
+static bool shapes_rows(const manifest *run, const manifest_entry *entry) {
+    if (text_equal(entry->section, "run"))
+        return text_equal(entry->key, "seed") || text_equal(entry->key, "steps");
+    return text_equal(entry->section, "loader") && !manifest_value(run, "loader", "command") &&
+           !text_equal(entry->key, "cache");
+}
+
+/* A run brings the settings that cut its rows, and no others: looking at somebody else's folder must not run a command
+ * of theirs, or write where they say. */
 static bool read_eval_manifest(const char *target, error *err) {
-    file_path own = path_join(path_expand(target).text, RUN_MANIFEST);
-    return (path_exists(own.text) ? manifest_read(&line.manifest, own.text, err)
-                                  : manifest_parse(&line.manifest, "eval", "", 0, err)) &&
-           manifest_override(&line.manifest, path_format("run.model=%s", target).text, err);
+    static manifest run;
+    file_path folder = path_expand(target);
+    if (!manifest_parse(&line.manifest, "eval", "", 0, err) ||
+        (run_folder_is(folder.text) && !manifest_read(&run, path_join(folder.text, RUN_MANIFEST).text, err)))
+        return false;
+    EACH (entry, &run.entries)
+        if (shapes_rows(&run, entry))
+            PUSH(&line.manifest.entries, *entry);
+    return manifest_override(&line.manifest, path_format("run.model=%s", target).text, err);
 }
 
 int eval_main(int argc, char **argv) {

@@ -15,6 +15,7 @@ typedef struct {
     int errors; /* its standard error */
     int64_t errors_offset;
     char *doing;
+    json_t *report; /* that came with `ready` */
     bool ready;
     bool may_exit; /* it has said `end`, or was told to finish */
 } process;

@@ -82,6 +82,8 @@ static void on_all_ready(supervisor *self) {
         return;
     error err;
     if (self->is_run ? self->outcome->kind == OUTCOME_WAS_FINISHED : !text_equal(self->command, "eval")) {
+        EACH (each, &self->processes)
+            json_object_update(self->outcome->report, each->report);
         begin_end(self, FINISH_SECONDS);
     } else if (self->is_run && !identity_write_manifest(self->line, &err)) {
         give_up(self, &err);
@@ -125,7 +127,9 @@ static bool on_resume(supervisor *self, process *from, json_t *message) {
 static bool on_ready(supervisor *self, process *from, json_t *message) {
     bool all = !from->ready;
     from->ready = true;
-    json_object_update(self->outcome->report, json_object_get(message, "report"));
+    free(from->doing);
+    from->doing = NULL;
+    from->report = json_incref(json_object_get(message, "report"));
     EACH (each, &self->processes)
         all &= each->ready;
     if (all)
@@ -169,7 +173,6 @@ static bool on_end(supervisor *self, process *from, json_t *message) {
         self->outcome->kind =
             text_equal(json_get_text(message, "outcome"), "finished") ? OUTCOME_FINISHED : OUTCOME_STOPPED;
         self->outcome->step = message_step(message);
-        json_object_clear(self->outcome->report);
         json_object_update(self->outcome->report, json_object_get(message, "report"));
     }
     return true;
@@ -251,15 +254,16 @@ static bool wind_down(supervisor *self) {
 }
 
 static void publish_status(supervisor *self, const char *state) {
-    const json_t *length = NULL;
+    json_t *length = NULL;
     if (!self->going)
-        length = json_object_get(self->previous_status, "finished_length");
+        length = json_incref(json_object_get(self->previous_status, "finished_length"));
     else if (text_equal(state, "finished"))
-        length = self->length;
+        length = json_build("{sO so}", "written", self->length, "resolved", identity_length(self->line));
     json_t *status =
         status_build(state, self->outcome->step, &self->processes, length, self->failed ? self->err->text : NULL);
     status_write(self->line->folder.text, status);
     json_decref(status);
+    json_decref(length);
     self->status_time = clock_seconds();
     self->status_stale = false;
 }
@@ -298,13 +302,15 @@ static int catch_signals(void) {
 }
 
 static json_t *shared_hello(const supervisor *self, const json_t *arguments, bool has_folder) {
+    const json_t *finished = json_object_get(self->previous_status, "finished_length");
+    bool was_finished = json_equal(json_object_get(finished, "written"), self->length) ||
+                        json_equal(json_object_get(finished, "resolved"), self->length);
     json_t *facts = json_array();
     EACH (owner, &self->line->members)
         if (member_lists(owner, "commands", self->command))
             json_array_extend(facts, json_object_get(owner->description, "facts"));
     return json_build("{ss sO so so sb}", "command", self->command, "arguments", arguments, "facts", facts, "folder",
-                      json_text(has_folder ? self->line->folder.text : NULL), "was_finished",
-                      json_equal(json_object_get(self->previous_status, "finished_length"), self->length));
+                      json_text(has_folder ? self->line->folder.text : NULL), "was_finished", was_finished);
 }
 
 static bool claim_folder(const char *folder, const char *logs, error *err) {

@@ -14,7 +14,9 @@ static file_path index_path(const char *folder) {
 }
 
 bool checkpoint_is(const char *folder) {
-    return path_exists(index_path(folder).text);
+    /* One that has lost its index must not pass for a plain model. */
+    return path_exists(index_path(folder).text) ||
+           (text_starts(path_name(folder), "step-") && path_exists(path_join(folder, "optimizer.safetensors").text));
 }
 
 json_t *checkpoint_file_entry(int64_t bytes, uint64_t hash) {

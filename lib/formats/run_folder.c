@@ -8,13 +8,14 @@
 #include "formats/checkpoint.h"
 
 bool run_folder_is(const char *folder) {
-    return path_exists(path_join(folder, RUN_MANIFEST).text) || path_exists(path_join(folder, RUN_STATUS).text);
+    return path_exists(path_join(folder, RUN_STATUS).text) ||
+           (path_exists(path_join(folder, RUN_MANIFEST).text) && path_exists(path_join(folder, RUN_METRICS).text));
 }
 
 bool run_folder_require(const char *folder, error *err) {
     if (!path_exists(folder))
         return fail_errno(err, ERR_INPUT, "%s", folder);
-    return run_folder_is(folder) || fail(err, ERR_INPUT, "%s is not a run folder: it has no " RUN_MANIFEST, folder);
+    return run_folder_is(folder) || fail(err, ERR_INPUT, "%s is not a run folder: it has no " RUN_STATUS, folder);
 }
 
 /* A POSIX record lock names its holder, is not inherited, and works over NFS. */

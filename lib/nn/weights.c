@@ -10,7 +10,7 @@ static void randomize_piece(const tensor_view *view, uint64_t key, float deviati
         random_normals(key, first, count, deviation, out);
     else
         for (int64_t i = 0; i < count; i++)
-            out[i] = view->init == INIT_ONES;
+            out[i] = view->init == INIT_ONES ? 1.0F : 0.0F;
     int64_t zeroed = view->zeroed_row * view->owner->columns;
     for (int64_t i = MAX(zeroed, first); i < MIN(zeroed + view->owner->columns, first + count); i++)
         out[i - first] = 0;

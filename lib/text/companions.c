@@ -111,7 +111,7 @@ static json_t *missing_settings(const tokenizer *self, const json_t *config, boo
 static char *amended_config(const companion *config, const json_t *settings) {
     buffer text = {0}, addition = {0};
     json_append(&addition, settings, 2);
-    if (json_object_size(config->root)) {
+    if (config->text.items && json_object_size(config->root)) {
         const char *brace = strrchr(config->text.items, '}');
         buffer_append(&text, config->text.items, (size_t)(brace - config->text.items));
         addition.items[0] = ',';

@@ -134,8 +134,9 @@ void stage_ready(stage *self, json_t *report) {
 
 void stage_progress(stage *self, int64_t step, const char *format, ...) {
     double now = clock_seconds();
-    if (now - self->progress_time < 0.2)
+    if (format == self->progress_format && now - self->progress_time < 0.2)
         return;
+    self->progress_format = format;
     self->progress_time = now;
     va_list arguments;
     va_start(arguments, format);

@@ -51,6 +51,7 @@ struct stage {
     int signals;
     json_t *hello, *facts;
     event_sender *events;
+    const char *progress_format;
     double progress_time;
 };
 
@@ -82,7 +83,7 @@ void stage_ready(stage *self, json_t *report);
 
 /* ---- At any time ---- */
 
-/* Says what the loop is doing. Cheap: it speaks a few times a second at most. */
+/* Says what the loop is doing. Cheap: while the format stays the same, it speaks a few times a second at most. */
 void stage_progress(stage *self, int64_t step, const char *format, ...) PRINTF_LIKE(3);
 
 /* Takes in what the supervisor has said, and passes signals on to it. Never blocks. */

@@ -90,7 +90,7 @@ static void join_pipeline(stage *self) {
 static _Noreturn void run(const stage_spec *spec, const json_t *values) {
     stage self = {.spec = spec,
                   .values = values,
-                  .line = {LIFELINE_DESCRIPTOR},
+                  .line = {.descriptor = LIFELINE_DESCRIPTOR},
                   .signals = catch_signals(),
                   .facts = json_object()};
     fcntl(LIFELINE_DESCRIPTOR, F_SETFD, FD_CLOEXEC);

@@ -72,6 +72,7 @@ static bool serve(stage *self, const companion_list *companions, error *err) {
         events_flush(self, -1); /* the trainer's last record must follow ours */
         if (ok)
             port_send(trainers, sender, message_new("saved", message_step(message), NULL));
+        stage_progress(self, message_step(message), "waiting for a snapshot");
     }
     return ok;
 }

@@ -1,6 +1,7 @@
 #include "reader.h"
 
 #include <archive.h>
+#include <zlib.h>
 
 enum { READ_BYTES = 1 << 16, PIECE_BYTES = 256 << 10, PIECE_LIMIT_BYTES = 512 << 20, SHARD_HEADER_BYTES = 1024 };
 
@@ -42,8 +43,22 @@ static bool archive_failed(const file_reader *reader, error *err) {
                 cause ? cause : "it cannot be decompressed");
 }
 
+/* libarchive does not check gzip's CRC, and would pass a damaged file's text on. */
+static bool read_gzip(file_reader *reader, char raw[READ_BYTES], size_t *size, error *err) {
+    int got = gzread(reader->gzip, raw, READ_BYTES), status;
+    const char *cause = gzerror(reader->gzip, &status);
+    if (got < 0 || status != Z_OK) /* zlib puts "PATH: " before the cause */
+        return fail(err, ERR_INPUT, "%s is truncated or damaged%s", reader->path,
+                    text_starts(cause, reader->path) ? cause + strlen(reader->path) : "");
+    *size = (size_t)got;
+    reader->exhausted = got < READ_BYTES;
+    return true;
+}
+
 /* Fills `raw` unless the file ends first. */
 static bool read_raw(file_reader *reader, char raw[READ_BYTES], size_t *size, error *err) {
+    if (reader->gzip)
+        return read_gzip(reader, raw, size, err);
     for (*size = 0; *size < READ_BYTES && !reader->exhausted;) {
         la_ssize_t got = archive_read_data(reader->archive, raw + *size, READ_BYTES - *size);
         if (got < 0)
@@ -133,6 +148,12 @@ bool reader_open(file_reader *reader, const char *path, const tokenizer *cutter,
     /* What is left of a download that broke off early would pass for a short text. */
     if (is_named_compressed(path) && archive_filter_code(reader->archive, 0) == ARCHIVE_FILTER_NONE)
         return fail(err, ERR_INPUT, "%s is truncated, or is not compressed as its name says", path);
+    if (archive_filter_code(reader->archive, 0) == ARCHIVE_FILTER_GZIP && archive_filter_count(reader->archive) == 2) {
+        reader->gzip = gzopen(path, "rbe");
+        if (!reader->gzip)
+            return fail_errno(err, ERR_INPUT, "%s", path);
+        gzbuffer(reader->gzip, READ_BYTES);
+    }
     return read_head(reader, err);
 }
 
@@ -204,10 +225,12 @@ bool reader_next(file_reader *reader, file_piece *out, error *err) {
 }
 
 int64_t reader_position(const file_reader *reader) {
-    return archive_filter_bytes(reader->archive, -1);
+    return reader->gzip ? gzoffset(reader->gzip) : archive_filter_bytes(reader->archive, -1);
 }
 
 void reader_close(file_reader *reader) {
+    if (reader->gzip)
+        gzclose(reader->gzip);
     archive_read_free(reader->archive);
     text_decoder_free(&reader->decoder);
     free(reader->next.bytes.items);

@@ -27,7 +27,8 @@ typedef struct {
     const char *path;
     const tokenizer *tokenizer; /* chooses where text is cut */
     struct archive *archive;
-    file_piece next; /* what is read but not yet handed out */
+    struct gzFile_s *gzip; /* reads in its place, if set */
+    file_piece next;       /* what is read but not yet handed out */
     text_decoder decoder;
     int64_t shard_tokens;
     bool exhausted;

@@ -31,10 +31,10 @@ static bool read_model(trainer *self, model_location *location, error *err) {
         (self->settings.model && !settle_fingerprint(self, location, err)))
         return blame(err, self->settings.model ? "run.model" : "run.from");
     stage_publish(self->stage, "model",
-                  json_build("{sI sI sI si so so sO}", "vocabulary", self->config.vocabulary, "max_positions",
+                  json_build("{sI sI sI si so sO}", "vocabulary", self->config.vocabulary, "max_positions",
                              self->config.max_positions, "pass_tokens", plan_pass_tokens(&self->config), "replicas",
-                             self->stage->processes, "folder", json_text(location->folder.text), "config_path",
-                             json_text(location->config_path.text), "config", self->config.json));
+                             self->stage->processes, "folder", json_text(location->folder.text), "config",
+                             self->config.json));
     return true;
 }
 

@@ -7,8 +7,9 @@ import random
 import subprocess
 
 import pytest
-from harness import GRADPIPE, hub_model, shared_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from harness import GRADPIPE, hub_model, shared_file
 
 LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"

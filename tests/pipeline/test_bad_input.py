@@ -132,11 +132,13 @@ def test_bad_records(line, cause):
 
 
 @pytest.mark.parametrize(("ending", "program"), [("gz", "gzip"), ("zst", "zstd"), ("lz4", "lz4")])
-def test_truncated_archives(ending, program):
+def test_truncated_and_damaged_archives(ending, program):
     whole = subprocess.check_output([program, "-c", STORIES])
     for size in (0, 1, 7, len(whole) // 2, len(whole) - 1):
         name = write(f"a.txt.{ending}", whole[:size])
         refuse(name, "truncated", loader__data=f"{STORIES}, {name}", loader__on_bad_record="skip")
+    for at in (len(whole) // 3, len(whole) - 6):
+        refuse(name, "damaged", loader__data=write(name, whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]))
 
 
 def test_skipping_every_record():

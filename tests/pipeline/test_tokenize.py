@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import pytest
+
 from harness import GRADPIPE, shared_file
 
 SMALL = {"model": {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"]}}

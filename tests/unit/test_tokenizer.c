@@ -314,10 +314,10 @@ static json_t *random_model(uint64_t key, bool byte_level) {
     else
         unicode_replace(span_of(&text), ' ', U'▁', &spelt);
     char left[8] = "a", right[8], both[16];
-    for (size_t at = 0, end = 0; at < spelt.count; at = end, strcpy(left, right)) {
+    for (size_t at = 0, end = 0; at < spelt.count; at = end, memcpy(left, right, sizeof left)) {
         unicode_next(spelt.items, &end);
         *stpncpy(right, spelt.items + at, end - at) = '\0';
-        strcpy(stpcpy(both, left), right);
+        stpcpy(stpcpy(both, left), right);
         if (text_equal(left, "\n") || text_equal(right, "\n"))
             continue;
         add_entry(vocab, left);

@@ -83,7 +83,9 @@ static task task_at(const attention_shape *shape, const int32_t *offsets, int64_
     t.out_at = t.start * t.out_stride + head * width;
     t.log_sum_at = head * shape->tokens + t.start;
     t.scale = 1 / sqrtf((float)width);
-    t.s = scratch_at(workspace + omp_get_thread_num() * thread_floats(shape, gradient), shape, t.length, gradient);
+    float *own = workspace + omp_get_thread_num() * thread_floats(shape, gradient);
+    CHECK(own);
+    t.s = scratch_at(own, shape, t.length, gradient);
     return t;
 }
 

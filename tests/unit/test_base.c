@@ -1,0 +1,157 @@
+#include "unit.h"
+
+#include <math.h>
+
+#include "base/decoder.h"
+#include "base/options.h"
+#include "base/random.h"
+
+typedef struct {
+    int64_t count;
+    double rate;
+    bool flag;
+    int kind;
+    number_list pair;
+    step_amount amount;
+    interval every;
+} sample;
+
+#define AT(field) OPTION_AT(sample, field)
+static const option options[] = {
+    {"count", AT(count), .fallback = "auto", .min = 1, .max = 1e6, .word = "auto"},
+    {"rate", AT(rate), .fallback = "3e-4"},
+    {"flag", AT(flag), .fallback = "false"},
+    {"kind", AT(kind), .fallback = "b", .choices = "a|b"},
+    {"pair", AT(pair), .max = 1, .form = "A,B"},
+    {"amount", AT(amount)},
+    {"every", AT(every), .fallback = "never"},
+    {0},
+};
+
+static bool parse(const char *line, sample *out, json_t **values, error *err) {
+    text_list words = text_split(line, ';');
+    bool ok =
+        options_parse((const option_group[]){{options, out}, {0}}, (int)words.count, words.items, NULL, values, err);
+    text_list_free(&words);
+    return ok;
+}
+
+TEST(options_have_one_canonical_spelling) {
+    sample read = {0};
+    json_t *values;
+    error err;
+    assert_ok(
+        parse("--count=1e3;--flag;--kind;A;--pair=.50 , 1;--amount=2.0%;--every=1.5m;--rate=", &read, &values, &err),
+        &err);
+    assert_true(read.count == 1000 && read.rate == 3e-4 && read.flag && read.kind == 0 && read.pair.items[0] == 0.5);
+    assert_true(read.amount.percent && read.every.unit == EVERY_SECONDS && read.every.length == 90);
+    buffer text = {0};
+    json_append(&text, values, 0);
+    assert_string_equal(text.items, "{\"count\":\"1000\",\"rate\":\"0.0003\",\"flag\":\"true\",\"kind\":\"a\",\"pair\":"
+                                    "\"0.5,1\",\"amount\":\"2%\",\"every\":\"1.5m\"}");
+    free(text.items);
+    json_decref(values);
+}
+
+TEST(bad_values_are_refused_by_key) {
+    static const char *const bad[] = {"count=0",     "count=1.5", "count=2e6",  "count=0x10",   "count=1,000",
+                                      "rate=-1",     "rate=nan",  "rate=1e999", "rate=0,1",     "flag=maybe",
+                                      "kind=c",      "pair=0.5",  "pair=0,0,0", "pair=0,2",     "amount=1.5",
+                                      "amount=101%", "every=0",   "every=1.5",  "every=5weeks", "every=-1s"};
+    for (size_t i = 0; i < COUNT(bad); i++) {
+        sample read = {0};
+        error err;
+        assert_refused(parse(path_format("--%s", bad[i]).text, &read, NULL, &err), &err, strchr(bad[i], '=') + 1);
+        assert_true(*err.key && text_starts(bad[i], err.key));
+    }
+    error err;
+    assert_refused(parse("--rat=1", &(sample){0}, NULL, &err), &err, "did you mean --rate?");
+}
+
+TEST(reals_are_written_short_and_exact) {
+    json_t *value = json_build("[f f f f o s I]", 0.1, 1.0, 1e-8, 0.1 + 0.2, json_figure(NAN),
+                               "0.10000000000000001 \\\"", INT64_MAX);
+    buffer text = {0};
+    json_append(&text, value, 0);
+    assert_string_equal(
+        text.items, "[0.1,1.0,1e-08,0.30000000000000004,null,\"0.10000000000000001 \\\\\\\"\",9223372036854775807]");
+    free(text.items);
+    json_decref(value);
+}
+
+TEST(printable_text_has_no_controls) {
+    static const char raw[] = "caf\xc3\xa9\x1b[2J\xc2\x9b\xff\n";
+    char *shown = text_printable(raw, sizeof raw - 1, false);
+    assert_string_equal(shown, "caf\xc3\xa9\\x1b[2J\\xc2\\x9b\\xff\\x0a");
+    free(shown);
+}
+
+TEST(decoding_does_not_depend_on_the_pieces) {
+    buffer wide = {0}, expected = {0};
+    buffer_append(&wide, "\xff\xfe", 2);
+    for (int i = 0; i < 9000; i++) {
+        buffer_append(&wide, "a\0\x3d\xd8\x00\xde\r\0\n\0", 10);
+        buffer_print(&expected, "a\xf0\x9f\x98\x80\n");
+    }
+    for (size_t piece = 1; piece <= 7; piece += 2) {
+        text_decoder decoder = {0};
+        buffer out = {0};
+        error err;
+        for (size_t at = 0; at < wide.count; at += piece)
+            assert_ok(text_decode(&decoder, wide.items + at, MIN(piece, wide.count - at), at + piece >= wide.count,
+                                  &out, &err),
+                      &err);
+        assert_string_equal(out.items, expected.items);
+        text_decoder_free(&decoder);
+        free(out.items);
+    }
+    free(wide.items);
+    free(expected.items);
+}
+
+TEST(normals_are_normal_and_can_be_drawn_in_any_pieces) {
+    enum { TOTAL = 200001 };
+    float *whole = NEW_ARRAY(float, TOTAL), part[5];
+    random_normals(9, 0, TOTAL, 2, whole);
+    random_normals(9, 101, 5, 2, part);
+    assert_memory_equal(part, whole + 101, sizeof part);
+    double moments[5] = {0};
+    for (int i = 0; i < TOTAL; i++)
+        for (int power = 1; power <= 4; power++)
+            moments[power] += pow(whole[i] / 2, power) / TOTAL;
+    assert_true(fabs(moments[1]) < 0.01 && fabs(moments[2] - 1) < 0.01 && fabs(moments[3]) < 0.03 &&
+                fabs(moments[4] - 3) < 0.08);
+    free(whole);
+}
+
+/* A run that is resumed by a later release must see the same rows. */
+TEST(random_numbers_never_change) {
+    assert_int_equal(random_bits(0, 0), 0xe220a8397b1dcdafU); /* SplitMix64's first */
+    assert_int_equal(random_permute(random_key(1, "order"), 5, 1000003), 79945);
+}
+
+TEST(publishing_replaces_a_folder_whole) {
+    file_path base = scratch_folder(), draft = path_join(base.text, "a/draft"), final = path_join(base.text, "a/final");
+    error err;
+    for (const char *name = "xy"; *name; name++)
+        assert_ok(folder_make(draft.text, &err) && file_replace(path_join(draft.text, name).text, "1", 1, true, &err) &&
+                      folder_publish(draft.text, final.text, &err),
+                  &err);
+    assert_true(path_exists(path_join(final.text, "y").text) && !path_exists(path_join(final.text, "xy").text) &&
+                !path_exists(draft.text));
+    folder_remove(base.text);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(options_have_one_canonical_spelling),
+        cmocka_unit_test(bad_values_are_refused_by_key),
+        cmocka_unit_test(reals_are_written_short_and_exact),
+        cmocka_unit_test(printable_text_has_no_controls),
+        cmocka_unit_test(decoding_does_not_depend_on_the_pieces),
+        cmocka_unit_test(normals_are_normal_and_can_be_drawn_in_any_pieces),
+        cmocka_unit_test(random_numbers_never_change),
+        cmocka_unit_test(publishing_replaces_a_folder_whole),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

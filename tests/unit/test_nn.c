@@ -1,0 +1,176 @@
+/* Whole models on the tape: gradients against finite differences, records kept apart, and memory. */
+#include "unit.h"
+
+#include <math.h>
+
+#include "base/random.h"
+#include "collective/verdict.h"
+#include "models/model.h"
+#include "nn/weights.h"
+
+typedef struct {
+    model_config config;
+    device *on;
+    model *model;
+    tape tape;
+    ragged_batch rows;
+} fixture;
+
+enum { CAPACITY = 12 };
+
+static fixture *fixture_new(const char *table, const char *keys) {
+    file_path folder = scratch_folder(), path = path_join(folder.text, "config.json");
+    char *text =
+        text_format("{\"vocab_size\": 11, \"hidden_size\": 8, \"intermediate_size\": 12, \"num_hidden_layers\": 2,"
+                    "\"num_attention_heads\": 2, \"num_key_value_heads\": 1, \"head_dim\": 6, %s}",
+                    keys);
+    fixture *f = NEW(fixture);
+    error err;
+    assert_ok(file_replace(path.text, text, strlen(text), false, &err) &&
+                  model_config_read(path.text, &f->config, &err) && device_open(table, 2, &f->on, &err),
+              &err);
+    folder_remove(folder.text);
+    free(text);
+    f->model = model_new(&f->config, f->on, CAPACITY);
+    weights_randomize(&f->model->parameters, 1, 0.4F);
+    parameters_allocate(&f->model->parameters, PLANE_GRADIENT, NULL);
+    f->tape = (tape){.device = f->on, .capacity = CAPACITY};
+    ragged_init(&f->rows, f->on, CAPACITY, CAPACITY);
+    return f;
+}
+
+static void fixture_free(fixture *f) {
+    ragged_free(&f->rows);
+    tape_free(&f->tape);
+    model_free(f->model);
+    model_config_free(&f->config);
+    device_free(f->on);
+    free(f);
+}
+
+static double summed_loss(fixture *f, const int32_t *ids, const int32_t *offsets, int64_t records, bool backward) {
+    f->tape.recording = backward;
+    *f->rows.loss = 0;
+    ragged_load(&f->rows, f->on, ids, ids, offsets, records);
+    span_forward(&f->model->blocks, &f->tape, &f->rows);
+    if (backward)
+        span_backward(&f->model->blocks, &f->tape, NULL);
+    return *f->rows.loss;
+}
+
+static const int32_t ids[] = {1, 2, 3, 4, 5, 6, 7, 8}, offsets[] = {0, 3, 8};
+
+/* Moves one tensor along a random direction, and returns the gradient's part along it. */
+static double nudge(fixture *f, const tensor_view *view, float distance) {
+    float direction[256], weights[256], gradient[256];
+    int64_t count = view_elements(view);
+    random_normals(random_key(0, view->name), 0, count, 1, direction);
+    view_read(&f->model->parameters, view, PLANE_WEIGHTS, 0, count, weights);
+    view_read(&f->model->parameters, view, PLANE_GRADIENT, 0, count, gradient);
+    double along = 0;
+    for (int64_t i = 0; i < count; i++) {
+        weights[i] += distance * direction[i];
+        along += (double)gradient[i] * direction[i];
+    }
+    view_write(&f->model->parameters, view, PLANE_WEIGHTS, 0, count, weights);
+    return along;
+}
+
+TEST(gradients_match_finite_differences) {
+    static const char *const variants[] = {
+        "\"model_type\": \"llama\", \"attention_bias\": true, \"mlp_bias\": true",
+        "\"model_type\": \"mistral\", \"sliding_window\": 2",
+        "\"model_type\": \"qwen3\", \"tie_word_embeddings\": true",
+    };
+    const float distance = 1e-3F;
+    for (size_t i = 0; i < COUNT(variants); i++) {
+        fixture *f = fixture_new("ref", variants[i]);
+        summed_loss(f, ids, offsets, 2, true);
+        EACH (view, &f->model->parameters.views) {
+            double slope = nudge(f, view, distance), above = summed_loss(f, ids, offsets, 2, false);
+            nudge(f, view, -2 * distance);
+            double measured = (above - summed_loss(f, ids, offsets, 2, false)) / (2 * distance);
+            nudge(f, view, distance);
+            assert_true(slope != 0 && fabs(measured - slope) <= 3e-3 * (1 + fabs(slope)));
+        }
+        fixture_free(f);
+    }
+}
+
+TEST(packed_records_do_not_see_each_other) {
+    fixture *f = fixture_new("auto", "\"model_type\": \"llama\"");
+    double apart = summed_loss(f, ids, offsets, 1, false) + summed_loss(f, ids, offsets + 1, 1, false);
+    assert_true(fabs(summed_loss(f, ids, offsets, 2, false) - apart) <= 1e-6 * apart);
+    assert_int_equal(f->rows.targets, 6);
+    fixture_free(f);
+}
+
+TEST(a_step_gives_back_all_it_takes) {
+    fixture *f = fixture_new("auto", "\"model_type\": \"qwen3\"");
+    int64_t resting = f->on->used_bytes;
+    summed_loss(f, ids, offsets, 2, true);
+    int64_t peak = f->on->peak_bytes;
+    summed_loss(f, ids, offsets, 1, true);
+    summed_loss(f, ids, offsets, 2, false);
+    assert_int_equal(f->on->used_bytes, resting);
+    assert_int_equal(f->on->peak_bytes, peak);
+    fixture_free(f);
+}
+
+typedef VECTOR(const parameter_group *) group_list;
+
+static void note_group(void *context, const parameter_group *group) {
+    group_list *announced = context;
+    PUSH(announced, group);
+}
+
+TEST(a_tied_embedding_is_announced_once_and_last) {
+    fixture *f = fixture_new("auto", "\"model_type\": \"llama\", \"tie_word_embeddings\": true");
+    group_list announced = {0};
+    span_backward(&f->model->blocks, &f->tape, &(gradient_listener){note_group, &announced});
+    assert_int_equal(announced.count, 4);
+    for (size_t i = 0; i < announced.count; i++)
+        assert_ptr_equal(announced.items[i], f->model->parameters.groups.items[3 - i]);
+    free(announced.items);
+    fixture_free(f);
+}
+
+static json_t *verdict_of(double first_loss, double first_targets, double second_loss, double second_targets,
+                          double square_sum) {
+    json_t *total = json_object();
+    json_t *first = json_build("{s{so sf si} s{si}}", "sums", "loss", json_figure(first_loss), "targets", first_targets,
+                               "stop", 0, "peaks", "bytes", 7);
+    json_t *second = json_build("{s{so sf si} s{si}}", "sums", "loss", json_figure(second_loss), "targets",
+                                second_targets, "stop", 1, "peaks", "bytes", 5);
+    summary_merge(total, first);
+    summary_merge(total, second);
+    json_t *verdict = verdict_decide(total, square_sum, 1);
+    json_decref(first), json_decref(second), json_decref(total);
+    return verdict;
+}
+
+TEST(the_verdict_weighs_by_targets) {
+    json_t *verdict = verdict_of(4, 1, 9, 9, 400);
+    assert_true(json_get_flag(verdict, "apply") && json_get_flag(verdict, "stop") && !json_get_flag(verdict, "save"));
+    assert_true(json_get_figure(json_object_get(verdict, "sums"), "loss") == 13);
+    assert_true(json_get_figure(json_object_get(verdict, "peaks"), "bytes") == 7);
+    assert_true(json_get_figure(verdict, "grad_norm") == 2);
+    assert_true(fabs(json_get_figure(verdict, "scale") - 0.05) <= 1e-7);
+    json_decref(verdict);
+    json_t *refused[] = {verdict_of(0, 0, 0, 0, 0), verdict_of(NAN, 1, 9, 9, 1), verdict_of(4, 1, 9, 9, INFINITY)};
+    for (size_t i = 0; i < COUNT(refused); i++) {
+        assert_false(json_get_flag(refused[i], "apply"));
+        json_decref(refused[i]);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(gradients_match_finite_differences),
+        cmocka_unit_test(packed_records_do_not_see_each_other),
+        cmocka_unit_test(a_step_gives_back_all_it_takes),
+        cmocka_unit_test(a_tied_embedding_is_announced_once_and_last),
+        cmocka_unit_test(the_verdict_weighs_by_targets),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
