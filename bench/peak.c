@@ -1,0 +1,45 @@
+/* Prints this machine's peak of fused multiply-adds in GFLOP/s, over all the cores that the process may use. */
+#include <immintrin.h>
+#include <omp.h>
+#include <stdio.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+
+/* More independent chains than any processor has in flight. */
+enum { CHAINS = 12, ROUNDS = 20000000, TRIALS = 12 };
+
+#define DEFINE_BURN(name, features, type, splat, fma)                                                         \
+    __attribute__((target(features))) static float name(float seed) {                                         \
+        type sums[CHAINS], factor = splat(seed);                                                              \
+        for (int i = 0; i < CHAINS; i++)                                                                      \
+            sums[i] = splat((float)i);                                                                        \
+        for (int round = 0; round < ROUNDS; round++) {                                                        \
+            _Pragma("GCC unroll 12") for (int i = 0; i < CHAINS; i++) sums[i] = fma(factor, factor, sums[i]); \
+        }                                                                                                     \
+        _Pragma("GCC unroll 12") for (int i = 1; i < CHAINS; i++) sums[0] += sums[i];                         \
+        return sums[0][0];                                                                                    \
+    }
+
+DEFINE_BURN(burn_avx2, "avx2,fma", __m256, _mm256_set1_ps, _mm256_fmadd_ps)
+DEFINE_BURN(burn_avx512, "avx512f", __m512, _mm512_set1_ps, _mm512_fmadd_ps)
+
+int main(void) {
+    if (!__builtin_cpu_supports("fma") || !__builtin_cpu_supports("avx2"))
+        die("this processor has no AVX2 with FMA");
+    bool wide = __builtin_cpu_supports("avx512f");
+    int cores = omp_get_num_procs();
+    double best = 0;
+    for (int trial = 0; trial < TRIALS; trial++) {
+        double start = clock_seconds();
+#pragma omp parallel num_threads(cores)
+        {
+            volatile float kept = 1e-3F;
+            kept = wide ? burn_avx512(kept) : burn_avx2(kept);
+        }
+        double flops = 2.0 * (wide ? 16 : 8) * CHAINS * ROUNDS * cores / (clock_seconds() - start);
+        best = MAX(best, flops);
+    }
+    printf("%.1f\n", best / 1e9);
+    return 0;
+}
