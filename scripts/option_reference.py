@@ -1,0 +1,47 @@
+"""Prints docs/options.md from what the stages in the given folder say of themselves."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+STAGES = ["loader", "trainer", "averager", "checkpointer", "logger"]
+RESUME = {"fixed": "must stay", "free": "may change", "length": "may change", "content": "same content"}
+OWN_KEY = {
+    "name": "run.dir",
+    "expects": "text",
+    "default": None,
+    "resume": "fixed",
+    "help": "The run folder. Unset, it is runs/ and the manifest's name.",
+}
+PREFACE = """\
+# Options
+
+`make docs` generates this page from the stages' option tables. [manifests.md](manifests.md) has the syntax.
+The last column says what a resumed run may do with the key."""
+
+
+def table(options: list[dict[str, Any]]) -> str:
+    lines = ["| key | value | default | meaning | on resume |", "|---|---|---|---|---|"]
+    for option in options:
+        default = f"`{option['default']}`" if option["default"] else ""
+        key = option["name"].removeprefix("run.")
+        lines.append(f"| `{key}` | {option['expects']} | {default} | {option['help']} | {RESUME[option['resume']]} |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    folder = Path(sys.argv[1])
+    stages = {name: json.loads(subprocess.check_output([folder / f"gradpipe-{name}", "--describe"])) for name in STAGES}
+    declared = [OWN_KEY] + [option for stage in stages.values() for option in stage["options"]]
+    shared = {option["name"]: option for option in declared if option["name"].startswith("run.")}
+    parts = [PREFACE, "## [run]", "Each key goes to every stage that declares it.", table(list(shared.values()))]
+    for name, stage in stages.items():
+        own = [option for option in stage["options"] if option["name"] not in shared]
+        parts += [f"## [{name}]", stage["summary"], table(own) if own else "It has no keys."]
+    print("\n\n".join(parts))
+
+
+if __name__ == "__main__":
+    main()
