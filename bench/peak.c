@@ -12,8 +12,7 @@ enum { CHAINS = 12, ROUNDS = 20000000, TRIALS = 12 };
 #define DEFINE_BURN(name, features, type, splat, fma)                                                         \
     __attribute__((target(features))) static float name(float seed) {                                         \
         type sums[CHAINS], factor = splat(seed);                                                              \
-        for (int i = 0; i < CHAINS; i++)                                                                      \
-            sums[i] = splat((float)i);                                                                        \
+        _Pragma("GCC unroll 12") for (int i = 0; i < CHAINS; i++) sums[i] = splat((float)i);                  \
         for (int round = 0; round < ROUNDS; round++) {                                                        \
             _Pragma("GCC unroll 12") for (int i = 0; i < CHAINS; i++) sums[i] = fma(factor, factor, sums[i]); \
         }                                                                                                     \
@@ -32,11 +31,10 @@ int main(void) {
     double best = 0;
     for (int trial = 0; trial < TRIALS; trial++) {
         double start = clock_seconds();
-#pragma omp parallel num_threads(cores)
-        {
-            volatile float kept = 1e-3F;
-            kept = wide ? burn_avx512(kept) : burn_avx2(kept);
-        }
+        float seed = 1e-3F * (float)(trial + 1), total = 0;
+#pragma omp parallel num_threads(cores) reduction(+ : total)
+        total += wide ? burn_avx512(seed) : burn_avx2(seed);
+        CHECK(total > 0); /* a result that is never used would not be computed */
         double flops = 2.0 * (wide ? 16 : 8) * CHAINS * ROUNDS * cores / (clock_seconds() - start);
         best = MAX(best, flops);
     }

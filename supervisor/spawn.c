@@ -55,6 +55,10 @@ static _Noreturn void become(const spawn_request *request, pid_t parent) {
         fcntl(LIFELINE_DESCRIPTOR, F_SETFD, 0);
         setenv("GRADPIPE_LIFELINE", text_format("%d", LIFELINE_DESCRIPTOR), 1);
     }
+    /* An idle OpenMP thread otherwise spins for milliseconds, on a core that another stage or run could use. The
+     * library reads this as it loads, so a stage cannot set it for itself. */
+    if (!getenv("OMP_WAIT_POLICY"))
+        setenv("GOMP_SPINCOUNT", "3000", 0);
     const char *path = getenv("PATH"); /* so that a command can wrap one of our stages by its name */
     setenv("PATH", text_format("%s:%s", path_programs().text, path ? path : "/usr/bin:/bin"), 1);
     text_list words = command_line(request);

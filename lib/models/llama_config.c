@@ -1,7 +1,8 @@
 #include "base/text.h"
 #include "models/llama.h"
 
-enum { MOST_LAYERS = 4096 };
+/* Far beyond any real model, and small enough that no count of bytes overflows. */
+enum { MOST_LAYERS = 4096, MOST_WIDTH = 1 << 20 };
 
 /* What transformers' class for a model type builds, and assumes where a key is missing. */
 typedef struct {
@@ -45,6 +46,8 @@ static void read_heads(config_reader *reader, const json_t *json, const llama_tr
     if (s->heads % s->kv_heads)
         config_refuse(reader, "num_key_value_heads", "%" PRId64 " does not divide the %" PRId64 " attention heads",
                       s->kv_heads, s->heads);
+    if (s->heads * s->head_width > MOST_WIDTH)
+        config_refuse(reader, "num_attention_heads", "times the head's width is over the limit of %d", MOST_WIDTH);
     if (s->head_width % 2)
         config_refuse(reader, "head_dim", "is %" PRId64 ", but RoPE needs an even width", s->head_width);
     s->output_bias = traits->reads_attention_bias && config_flag(reader, json, "attention_bias", false);
@@ -78,6 +81,9 @@ static void *llama_read(config_reader *reader, model_config *config) {
     config->max_positions = config_size(reader, json, "max_position_embeddings", traits->max_positions);
     s->width = config_size(reader, json, "hidden_size", 4096);
     s->mlp_width = config_size(reader, json, "intermediate_size", traits->mlp_width);
+    if (MAX(s->width, s->mlp_width) > MOST_WIDTH)
+        config_refuse(reader, s->width > MOST_WIDTH ? "hidden_size" : "intermediate_size", "is over the limit of %d",
+                      MOST_WIDTH);
     s->mlp_bias = traits->reads_mlp_bias && config_flag(reader, json, "mlp_bias", false);
     s->norm_epsilon = (float)config_real(reader, json, "rms_norm_eps", 1e-6);
     s->tied = config_flag(reader, json, "tie_word_embeddings", false);

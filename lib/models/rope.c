@@ -136,7 +136,10 @@ static double slowed_share(const rope_settings *rope, double frequency, int64_t 
 
 const float *rope_table(const rope_settings *rope, device *on, int64_t head_width, int64_t positions) {
     const int64_t half = head_width / 2, bytes = positions * head_width * (int64_t)sizeof(float);
-    float *host = NEW_ARRAY(float, positions *head_width), *table = device_take(on, bytes);
+    float *table = device_take(on, bytes);
+    if (on->counting)
+        return table;
+    float *host = allocate(1, (size_t)bytes);
     for (int64_t pair = 0; pair < half; pair++) {
         /* Frequencies and angles are rounded to floats where transformers rounds them: far out, that shows. */
         float frequency = 1 / powf((float)rope->theta, (float)(2 * pair) / (float)head_width);

@@ -245,6 +245,11 @@ def test_a_finished_run_is_left_as_it_is(tmp_path, every):
     assert {name: content for name, content in contents(run.folder).items() if name in before} == before
 
 
+def test_run_pipe_finds_its_run_finished(tmp_path):
+    run = Run(tmp_path, run__steps=None, loader__data="synthetic", loader__rows=8).run()
+    assert "already finished at step 2" in gradpipe("run", run.folder / "run.pipe").stdout
+
+
 def test_a_lost_final_folder_is_written_again(tmp_path):
     run = Run(tmp_path, loader__split="98/1/1").run()
     before = contents(run.folder / "final")

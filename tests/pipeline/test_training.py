@@ -127,6 +127,8 @@ def test_a_model_too_large_for_this_machine_is_planned_but_not_started(tmp_path)
     run = Run(tmp_path, run__model=write_json(tmp_path / "config.json", config))
     assert run.check()["parameters"] == 2000 * (4 * 4096**2 + 3 * 4096 * 11008 + 2 * 4096) + 2 * 32000 * 4096 + 4096
     assert "of memory and this machine has" in run.run(code=2).output.stderr
+    write_json(tmp_path / "config.json", {**config, "hidden_size": 1 << 26})
+    assert "hidden_size is over the limit" in run.run(code=2).output.stderr
 
 
 def test_it_learns_shakespeare(tmp_path):
