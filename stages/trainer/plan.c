@@ -42,7 +42,7 @@ memory_plan plan_memory(const model_config *config, const device *real, engine_c
 
 int64_t plan_pass_tokens(const model_config *config) {
     /* Beyond these a larger pass is no faster on a CPU, and only costs memory. */
-    const int64_t most_tokens = 2048, least_tokens = 256, most_activation_bytes = INT64_C(2) << 30;
+    const int64_t most_tokens = 2048, least_tokens = 512, most_activation_bytes = INT64_C(1) << 30;
     device *standard;
     error err;
     CHECK(device_open("sse2", 1, &standard, &err));
