@@ -1,11 +1,10 @@
-"""The peer: trains a transformers model on random rows and prints a JSON line a step, as metrics.jsonl has them.
+"""The peer: trains a transformers model on random rows and writes a JSON line a step, as metrics.jsonl has them.
 
-It runs one turn for each line on standard input, so that it compiles once and can still take turns with gradpipe.
+It runs until it is killed.
 """
 
 import argparse
 import json
-import sys
 import time
 
 import torch
@@ -15,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config")
+    parser.add_argument("records")
     parser.add_argument("--batch", type=int, required=True)
     parser.add_argument("--seq-len", type=int, required=True)
     parser.add_argument("--threads", type=int, required=True)
@@ -33,16 +33,15 @@ def main() -> None:
     optimizer = torch.optim.AdamW(groups, lr=3e-4, betas=(0.9, 0.95), fused=True)
     forward = torch.compile(model) if arguments.compile else model
 
-    for line in sys.stdin:
-        for _ in range(int(line)):
+    with open(arguments.records, "w") as records:
+        while True:
             rows = torch.randint(config.vocab_size, (arguments.batch, arguments.seq_len))
-            start = time.perf_counter()
             loss = forward(input_ids=rows, labels=rows).loss
             loss.backward()
             torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
             optimizer.step()
             optimizer.zero_grad()
-            print(json.dumps({"loss": loss.item(), "step_seconds": time.perf_counter() - start}), flush=True)
+            print(json.dumps({"event": "step", "loss": loss.item(), "time": time.time()}), file=records, flush=True)
 
 
 if __name__ == "__main__":
