@@ -8,7 +8,7 @@ from typing import Any
 
 STAGES = ["loader", "trainer", "averager", "checkpointer", "logger"]
 RESUME = {"fixed": "must stay", "free": "may change", "length": "may change", "content": "same content"}
-OWN_KEY = {
+OWN_KEY: dict[str, Any] = {
     "name": "run.dir",
     "expects": "text",
     "default": None,

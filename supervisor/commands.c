@@ -30,7 +30,9 @@ static bool conduct(const char *command, text_list words, json_t *arguments, out
     bool ok = true;
     for (size_t i = 1; ok && i < words.count; i++)
         ok = manifest_override(&line.manifest, words.items[i], err);
-    ok = ok && pipeline_assemble(&line, err) && supervise(&line, command, arguments, result, err);
+    ok = ok && pipeline_assemble(&line, err) &&
+         (!text_equal(command, "eval") || pipeline_check_evaluation(&line, err)) &&
+         supervise(&line, command, arguments, result, err);
     text_list_free(&words);
     json_decref(arguments);
     return ok;

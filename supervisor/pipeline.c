@@ -203,3 +203,17 @@ bool pipeline_assemble(pipeline *self, error *err) {
             return false;
     return true;
 }
+
+bool pipeline_check_evaluation(const pipeline *self, error *err) {
+    const json_t *option;
+    EACH (owner, &self->members) {
+        EACH_DECLARED (option, owner) {
+            const char *name = json_get_text(option, "name");
+            const manifest_entry *entry = entry_of(self, owner, name);
+            bool absent = !member_lists(owner, "commands", "eval") && !text_starts(name, "run.");
+            if (entry && entry->overridden && *entry->value && (absent || json_get_flag(option, "training_only")))
+                return fail(err, ERR_INPUT, "%s has no effect on eval", option_full_name(owner, name).text);
+        }
+    }
+    return true;
+}

@@ -26,6 +26,9 @@ typedef struct {
 /* From self->manifest, overrides applied. It starts nothing that outlives the call and touches no file. */
 bool pipeline_assemble(pipeline *self, error *err);
 
+/* For `gradpipe eval`: refuses an override that it would ignore. */
+bool pipeline_check_evaluation(const pipeline *self, error *err);
+
 member *pipeline_member(const pipeline *self, const char *name);
 /* Whether a list in the member's description, such as "commands" or "facts", has the word. */
 bool member_lists(const member *self, const char *list, const char *word);

@@ -116,6 +116,7 @@ static bool on_resolve(supervisor *self, process *from, json_t *message) {
 
 static bool on_resume(supervisor *self, process *from, json_t *message) {
     (void)from;
+    json_decref(self->saved_identity);
     self->saved_identity = json_incref(json_object_get(message, "identity"));
     self->outcome->step = message_step(message);
     if (json_get_flag(message, "finished") && !self->stopping)
@@ -224,6 +225,7 @@ static void listen_to(supervisor *self, process *from) {
 
 static void on_exit_of(supervisor *self, process *ended) {
     listen_to(self, ended); /* its last words may name the cause */
+    lifeline_close(&ended->line);
     self->status_stale = true;
     if ((ended->may_exit && ended->exit_status == 0) || (self->stopping && !self->going))
         return;

@@ -1,4 +1,4 @@
-"""What the Python tests share: running gradpipe, reading what it writes, and making small models. Standard library only."""
+"""Shared by the Python tests, on the standard library alone: running gradpipe, reading its files, small models."""
 
 import array
 import json

@@ -1,4 +1,4 @@
-"""Trains the cases with PyTorch and transformers. As a script, it writes reference_values.json (`make reference-values`)."""
+"""Trains the cases with PyTorch and transformers. `make reference-values` runs it to write reference_values.json."""
 
 import json
 import math

@@ -65,6 +65,7 @@ typedef struct {
     const char *form;     /* how to write a number_list, "A,B" or "A/B/C": its separator and greatest length */
     const char *clears;   /* the key that overriding this one on the command line resets */
     option_resume resume;
+    bool training_only; /* `gradpipe eval` refuses it */
     const char *help;
 } option;
 

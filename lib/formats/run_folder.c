@@ -2,7 +2,9 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <math.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "formats/checkpoint.h"
@@ -26,8 +28,23 @@ static bool find_holder(int descriptor, pid_t *holder) {
     return held;
 }
 
+/* A folder that no run has used must hold nothing that one would overwrite or hide. */
+static bool check_unclaimed(const char *folder, error *err) {
+    static const char *const names[] = {RUN_MANIFEST, RUN_STATUS, RUN_METRICS, "model.safetensors",
+                                        "model.safetensors.index.json"};
+    json_t *status;
+    bool used = json_read_file(path_join(folder, RUN_STATUS).text, &status, err) && json_object_get(status, "stages");
+    json_decref(status);
+    for (size_t i = 0; !used && i < COUNT(names); i++)
+        if (path_exists(path_join(folder, names[i]).text))
+            return fail(err, ERR_INPUT, "%s holds a %s that no run wrote; choose another run.dir", folder, names[i]);
+    return true;
+}
+
 bool run_folder_lock(const char *folder, error *err) {
     file_path path = path_join(folder, "lock");
+    if (!path_exists(path.text) && !check_unclaimed(folder, err))
+        return false;
     int descriptor = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     if (descriptor < 0)
         return fail_errno(err, ERR_INPUT, "%s", path.text);
@@ -54,6 +71,29 @@ bool run_folder_is_held(const char *folder) {
 
 file_path run_checkpoint_path(const char *folder, int64_t step) {
     return path_format("%s/" RUN_CHECKPOINTS "/step-%06" PRId64, folder, step);
+}
+
+/* A draft moves by renaming, so it lies outside checkpoints/ only while that is on the same file system. */
+file_path run_draft_path(const char *folder, int64_t step) {
+    file_path checkpoints = path_join(folder, RUN_CHECKPOINTS);
+    struct stat outer, inner;
+    bool apart = stat(folder, &outer) == 0 && stat(checkpoints.text, &inner) == 0 && outer.st_dev != inner.st_dev;
+    return path_format("%s/.step-%06" PRId64 ".draft", apart ? checkpoints.text : folder, step);
+}
+
+static void sweep(const char *folder) {
+    text_list names = {0};
+    error ignored;
+    folder_list(folder, &names, &ignored);
+    EACH (name, &names)
+        if (fnmatch(".@(step-+([0-9])|" RUN_FINAL ").draft?(.old)", *name, FNM_EXTMATCH) == 0)
+            folder_remove(path_join(folder, *name).text);
+    text_list_free(&names);
+}
+
+void run_sweep_drafts(const char *folder) {
+    sweep(folder);
+    sweep(path_join(folder, RUN_CHECKPOINTS).text);
 }
 
 static int compare_steps(const void *a, const void *b) {

@@ -18,7 +18,8 @@ bool run_folder_is(const char *folder);
 /* As run_folder_is, for commands that need one. */
 bool run_folder_require(const char *folder, error *err);
 
-/* Holds the folder until this process ends, however it ends. A latecomer is told who has it. */
+/* Holds the folder until this process ends, however it ends. A latecomer is told who has it. A folder with somebody
+ * else's files under a run's names is refused. */
 bool run_folder_lock(const char *folder, error *err);
 /* Whether another process holds it. */
 bool run_folder_is_held(const char *folder);
@@ -28,6 +29,10 @@ typedef VECTOR(int64_t) step_list;
 /* The steps that have a checkpoint, rising. */
 step_list run_checkpoint_steps(const char *folder);
 file_path run_checkpoint_path(const char *folder, int64_t step);
+/* Where that checkpoint lies while it is being written or removed. */
+file_path run_draft_path(const char *folder, int64_t step);
+/* Removes what an interrupted save left. */
+void run_sweep_drafts(const char *folder);
 /* The step of the checkpoint with the least validation loss, the earliest of equals; -1 if none was evaluated. */
 int64_t run_best_step(const char *folder);
 

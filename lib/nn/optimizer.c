@@ -4,16 +4,19 @@
 
 #define AT(field) OPTION_AT(optimizer_settings, field)
 const option optimizer_options[] = {
-    {"optimizer", AT(kind), .fallback = "adamw", .choices = "adamw|sgd",
+    {"optimizer", AT(kind), .fallback = "adamw", .choices = "adamw|sgd", .training_only = true,
      .help = "The update rule, with PyTorch's formulas."},
-    {"betas", AT(betas), .fallback = "0.9,0.95", .max = 1, .form = "B1,B2",
+    {"betas", AT(betas), .fallback = "0.9,0.95", .max = 1, .form = "B1,B2", .training_only = true,
      .help = "AdamW's decay rates for the mean and the variance."},
-    {"eps", AT(epsilon), .fallback = "1e-8", .min = 1e-30, .help = "Added to AdamW's denominator."},
-    {"momentum", AT(momentum), .fallback = "0", .max = 1, .help = "SGD's momentum."},
-    {"nesterov", AT(nesterov), .fallback = "false", .help = "Use Nesterov's form of SGD's momentum."},
-    {"weight_decay", AT(weight_decay), .fallback = "0.1",
+    {"eps", AT(epsilon), .fallback = "1e-8", .min = 1e-30, .training_only = true,
+     .help = "Added to AdamW's denominator."},
+    {"momentum", AT(momentum), .fallback = "0", .max = 1, .training_only = true, .help = "SGD's momentum."},
+    {"nesterov", AT(nesterov), .fallback = "false", .training_only = true,
+     .help = "Use Nesterov's form of SGD's momentum."},
+    {"weight_decay", AT(weight_decay), .fallback = "0.1", .training_only = true,
      .help = "Decoupled under AdamW, added to the gradient under SGD. Tensors of one dimension are spared."},
-    {"clip", AT(clip), .fallback = "1", .help = "The greatest global norm of the gradient; 0 is no limit."},
+    {"clip", AT(clip), .fallback = "1", .training_only = true,
+     .help = "The greatest global norm of the gradient; 0 is no limit."},
     {0},
 };
 

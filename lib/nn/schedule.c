@@ -4,15 +4,16 @@
 
 #define AT(field) OPTION_AT(schedule_settings, field)
 const option schedule_options[] = {
-    {"lr", AT(lr), .fallback = "3e-4", .help = "The peak learning rate."},
-    {"schedule", AT(kind), .fallback = "cosine", .choices = "constant|linear|cosine|wsd",
+    {"lr", AT(lr), .fallback = "3e-4", .training_only = true, .help = "The peak learning rate."},
+    {"schedule", AT(kind), .fallback = "cosine", .choices = "constant|linear|cosine|wsd", .training_only = true,
      .help = "How the rate falls after the warm-up; wsd holds it, then falls linearly over the last fifth."},
-    {"warmup", AT(warmup),
+    {"warmup", AT(warmup), .training_only = true,
      .help = "The rate rises linearly for this long; a percentage of the run is rounded up to whole steps. Unset, it "
              "is 2%, or 0 for a constant schedule."},
-    {"decay_steps", AT(decay_steps), .fallback = "last", .min = 1, .word = "last",
+    {"decay_steps", AT(decay_steps), .fallback = "last", .min = 1, .word = "last", .training_only = true,
      .help = "The step at which the rate reaches its floor."},
-    {"min_lr_ratio", AT(min_ratio), .fallback = "0.1", .max = 1, .help = "The floor, as a share of the peak."},
+    {"min_lr_ratio", AT(min_ratio), .fallback = "0.1", .max = 1, .training_only = true,
+     .help = "The floor, as a share of the peak."},
     {0},
 };
 

@@ -67,6 +67,9 @@ int export_main(int argc, char **argv) {
         "Writes a checkpoint's weights to the new folder OUT, as a model that transformers loads.", options, &settings);
     file_path run = path_expand(words.items[0]), out = path_expand(words.items[1]), source;
     text_list_free(&words);
+    char resolved[PATH_MAX];
+    if (realpath(out.text, resolved)) /* a link to an empty folder is followed, not replaced */
+        out = path_format("%s", resolved);
     error err;
     if (!find_source(run.text, settings.step, &source, &err) || !check_vacant(out.text, &err) ||
         !model_folder_verify(source.text, &err) ||

@@ -32,8 +32,9 @@ static const option options[] = {
 };
 
 static bool write_final(stage *self, const json_t *header, const char *source, error *err) {
-    json_t *stamp = json_build("{sI sO? sO}", "step", message_step(header), "weights_hash",
-                               json_object_get(header, "weights_hash"), "identity", self->identity);
+    json_t *stamp =
+        json_build("{sI ss sO? sO}", "step", message_step(header), "dtype", json_get_text(self->values, "dtype"),
+                   "weights_hash", json_object_get(header, "weights_hash"), "identity", self->identity);
     stage_progress(self, message_step(header), "writing " RUN_FINAL);
     bool ok = model_folder_export(source, path_join(self->folder, RUN_FINAL).text, settings.dtype, stamp, err);
     json_decref(stamp);
@@ -44,7 +45,7 @@ static bool save(stage *self, const json_t *header, int sender, const companion_
     double start = clock_seconds();
     int64_t step = message_step(header), bytes;
     file_path folder = run_checkpoint_path(self->folder, step);
-    file_path draft = path_format("%s/.%s.draft", self->folder, path_name(folder.text));
+    file_path draft = run_draft_path(self->folder, step);
     bool kept = !json_get_flag(header, "weights_only");
     bool ok = writer_take_snapshot(self, header, sender, companions, draft.text, &bytes, err);
     if (ok && kept)

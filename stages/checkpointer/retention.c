@@ -22,7 +22,7 @@ void retention_prune(const char *run_folder, int64_t keep) {
         if (within || steps.items[i] == best || i + 1 == steps.count)
             continue;
         /* Moved out first, so that checkpoints/ never holds half of one. */
-        file_path doomed = path_format("%s/.%s.draft", run_folder, path_name(folder.text));
+        file_path doomed = run_draft_path(run_folder, steps.items[i]);
         if (rename(folder.text, doomed.text) == 0)
             folder_remove(doomed.text);
     }

@@ -19,32 +19,30 @@ static void publish_checkpoint(stage *self, const char *folder, const json_t *in
                              "branch", branch));
 }
 
-static bool open_verified(stage *self, const char *folder, json_t **index, error *err) {
+static bool verify(stage *self, const char *folder, const json_t *index, error *err) {
     stage_progress(self, 0, "verifying %s", folder);
-    if (checkpoint_read_index(folder, index, err) && checkpoint_verify(folder, *index, err))
-        return true;
-    json_decref(*index);
-    *index = NULL;
-    return false;
+    return checkpoint_verify(folder, index, err);
 }
 
-/* *found stays false if the run has no whole checkpoint. */
-static bool resume(stage *self, damaged_checkpoints *damaged, bool *found, error *err) {
+/* *found is the step of the newest whole checkpoint, or stays -1. */
+static bool resume(stage *self, damaged_checkpoints *damaged, int64_t *found, error *err) {
     step_list steps = run_checkpoint_steps(self->folder);
     bool ok = true;
-    for (size_t i = steps.count; ok && !*found && i-- > 0;) {
+    for (size_t i = steps.count; ok && *found < 0 && i-- > 0;) {
         file_path folder = run_checkpoint_path(self->folder, steps.items[i]);
         json_t *index;
-        *found = open_verified(self, folder.text, &index, err);
-        if (*found) {
+        bool readable = checkpoint_read_index(folder.text, &index, err);
+        if (readable) /* a damaged checkpoint still says whose run this is */
             announce_resume(self, index, false);
+        if (readable && verify(self, folder.text, index, err)) {
+            *found = steps.items[i];
             publish_checkpoint(self, folder.text, index, false);
-            json_decref(index);
         } else {
             ok = !checkpoint_is_newer(folder.text);
             PUSH(&damaged->rejected, steps.items[i]);
             PUSH(&damaged->causes, text_copy(err->text));
         }
+        json_decref(index);
     }
     free(steps.items);
     return ok;
@@ -58,55 +56,56 @@ static bool branch(stage *self, const char *from, error *err) {
     if (!checkpoint_is(location.folder.text))
         return fail(err, ERR_INPUT, "%s is not a checkpoint; to start from weights alone, use run.model",
                     location.folder.text);
-    if (!open_verified(self, location.folder.text, &index, err))
-        return false;
-    publish_checkpoint(self, location.folder.text, index, true);
+    bool ok =
+        checkpoint_read_index(location.folder.text, &index, err) && verify(self, location.folder.text, index, err);
+    if (ok)
+        publish_checkpoint(self, location.folder.text, index, true);
     json_decref(index);
+    return ok;
+}
+
+/* final/ may be the only copy of its step, so it gives way only to that step again, or to a later one. */
+static bool protect_final(stage *self, int64_t final_step, int64_t found, error *err) {
+    if (final_step <= found)
+        return true;
+    if (found < 0 || json_get_integer(stage_fact(self, "data"), "steps", 0) < final_step)
+        return fail(err, ERR_INPUT,
+                    "%s finished at step %" PRId64
+                    " and has no whole checkpoint of that step; start a new run with run.model=%s",
+                    self->folder, final_step, path_join(self->folder, RUN_FINAL).text);
+    event_warn(self, "step %" PRId64 " has no whole checkpoint, so the steps after %" PRId64 " are trained again",
+               final_step, found);
     return true;
 }
 
 bool start_find(stage *self, const char *from, damaged_checkpoints *damaged, error *err) {
     json_t *stamp = run_final_stamp(self->folder);
-    int64_t final_step = json_get_integer(stamp, "step", -1);
+    int64_t final_step = json_get_integer(stamp, "step", -1), found = -1;
     file_path final = path_join(self->folder, RUN_FINAL);
     if (!stamp && path_exists(final.text))
         return fail_key(err, "run.dir",
                         "%s has no " FINAL_STAMP ", so it may be yours, and the run would replace it; move it away",
                         final.text);
-    bool finished = stamp && self->was_finished, found = false;
-    if (finished) {
-        announce_resume(self, stamp, true);
-        stage_publish(self, "start", json_build("{sI sb}", "step", final_step, "finished", true));
-    }
-    bool ok = finished || resume(self, damaged, &found, err);
-    if (ok && stamp && !finished && !found)
-        announce_resume(self, stamp, false); /* so that another run's settings are named as such */
+    bool finished = self->was_finished && path_exists(path_join(final.text, "model.safetensors").text) &&
+                    text_equal(json_get_text(stamp, "dtype"), json_get_text(self->values, "dtype"));
+    if (stamp)
+        announce_resume(self, stamp, finished);
     json_decref(stamp);
-    if (!ok || finished || found)
-        return ok;
-    if (final_step >= 0)
-        return fail(err, ERR_INPUT,
-                    "%s finished at step %" PRId64
-                    " and has no whole checkpoint to go on from; start a new run with run.model=%s",
-                    self->folder, final_step, final.text);
-    if (from)
+    if (finished) {
+        stage_publish(self, "start", json_build("{sI sb}", "step", final_step, "finished", true));
+        return true;
+    }
+    if (!resume(self, damaged, &found, err) || !protect_final(self, final_step, found, err))
+        return false;
+    if (found < 0 && from)
         return branch(self, from, err) || blame(err, "run.from");
-    stage_publish(self, "start", json_build("{si}", "step", 0));
+    if (found < 0)
+        stage_publish(self, "start", json_build("{si}", "step", 0));
     return true;
 }
 
-static void sweep_drafts(const char *folder) {
-    text_list names = {0};
-    error ignored;
-    folder_list(folder, &names, &ignored);
-    EACH (name, &names)
-        if (**name == '.' && strstr(*name, ".draft"))
-            folder_remove(path_join(folder, *name).text);
-    text_list_free(&names);
-}
-
 bool start_tidy(stage *self, const damaged_checkpoints *damaged, error *err) {
-    sweep_drafts(self->folder);
+    run_sweep_drafts(self->folder);
     file_path aside = path_join(self->folder, "rejected");
     for (size_t i = 0; i < damaged->rejected.count; i++) {
         file_path folder = run_checkpoint_path(self->folder, damaged->rejected.items[i]);

@@ -175,6 +175,9 @@ static void save_and_end(loop *self, bool finished) {
 static void finish(loop *self) {
     trainer *t = self->trainer;
     run_state *run = &t->state.run;
+    if (run->failed_in_a_row && t->stage->rank == 0)
+        event_warn(t->stage, "the last %" PRId64 " steps were not finite and were skipped; the run may have diverged",
+                   run->failed_in_a_row);
     validate(self, true);
     if (t->held_out_batches[SPLIT_TEST] && run->test_step != run->step) {
         record(self, "eval", evaluate(t, SPLIT_TEST));
@@ -204,7 +207,8 @@ bool trainer_train(trainer *t, error *err) {
         if (run->failed_in_a_row >= MOST_FAILED_IN_A_ROW)
             return fail(err, ERR_SYSTEM,
                         "the loss or the gradient was not finite for %d steps in a row, up to step %" PRId64
-                        "; the run has diverged, so try a lower trainer.lr",
+                        "; the run has diverged, so try a lower trainer.lr in another run.dir, with run.from for an "
+                        "early checkpoint",
                         MOST_FAILED_IN_A_ROW, run->step);
         if (run->step == t->steps)
             break;
@@ -213,6 +217,8 @@ bool trainer_train(trainer *t, error *err) {
             save_and_end(&self, false);
             return true;
         }
+        /* While updates fail the weights stand still, and saving them would only push older checkpoints out. */
+        given.save &= run->failed_in_a_row == 0;
         if (t->snapshots && (given.save || (best && t->save_every.unit != EVERY_NEVER)))
             snapshots_begin(t->snapshots, (snapshot_request){.reason = given.save ? "scheduled" : "best"}, NULL);
         if (given.save)

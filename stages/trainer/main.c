@@ -9,7 +9,7 @@ static trainer self;
 static const option options[] = {
     {"run.model", AT(model), .clears = "run.tokenizer", .resume = RESUME_CONTENT,
      .help = "A Hugging Face model folder, a checkpoint or a run folder; a config.json file means random weights."},
-    {"run.from", AT(from),
+    {"run.from", AT(from), .training_only = true,
      .help = "A checkpoint to branch from, or a run folder for its newest. Weights, optimizer state and step carry on, "
              "and the place in the data if that is the same."},
     {"run.seed", AT(seed), .fallback = "0", .help = "Decides the random weights, the split and the order of the rows."},
@@ -22,7 +22,7 @@ static const option options[] = {
     {"kernels", AT(kernels), .fallback = "auto", .choices = "auto|avx2|sse2|onednn|ref", .resume = RESUME_FREE,
      .help = "The kernel table. auto takes onednn on processors with AVX-512, else the widest that runs; ref is the "
              "slow specification."},
-    {"eval_every", AT(eval_every), .fallback = "never", .resume = RESUME_FREE,
+    {"eval_every", AT(eval_every), .fallback = "never", .resume = RESUME_FREE, .training_only = true,
      .help = "How often to validate, besides before the first step and after the last."},
     {0},
 };

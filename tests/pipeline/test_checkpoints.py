@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+import tempfile
 
 import pytest
 
@@ -353,3 +354,53 @@ def test_a_final_folder_that_is_not_ours_is_not_replaced(tmp_path):
     thesis = write_json(run.folder / "final/thesis.json", {})
     refused("run", run.manifest, naming=["final", "move it away"])
     assert thesis.exists()
+
+
+@pytest.mark.parametrize("name", ["run.pipe", "status.json", "metrics.jsonl", "model.safetensors"])
+def test_a_folder_with_somebody_elses_files_is_refused(tmp_path, name):
+    run = Run(tmp_path)
+    write_json(run.folder / name, {"mine": 1})
+    before = contents(run.folder)
+    refused("run", run.manifest, naming=[name, "run.dir"])
+    assert contents(run.folder) == before
+
+
+def test_only_our_own_drafts_are_swept(tmp_path):
+    run = Run(tmp_path)
+    for name in (".paper.draft.md", ".blog.drafts/post", ".step-000003.draft/index.json", ".final.draft.old/x"):
+        write_json(run.folder / name, {})
+    assert sorted(path.name for path in run.run().folder.glob(".*")) == [".blog.drafts", ".paper.draft.md"]
+
+
+def test_final_never_gives_way_to_an_earlier_step(tmp_path):
+    run = Run(tmp_path, checkpointer__every=2, trainer__schedule="constant").run()
+    shutil.rmtree(run.checkpoint(6))
+    before = contents(run.folder / "final")
+    refused("run", run.manifest, "run.steps=5", naming=["finished at step 6", "run.model="])
+    assert contents(run.folder / "final") == before
+    assert run.run("run.steps=7").series("step") == list(range(1, 8))
+    assert any("after 4 are trained again" in record["message"] for record in run.records("warning"))
+
+
+def test_a_damaged_checkpoint_still_guards_its_settings(tmp_path):
+    run = Run(tmp_path).run()
+    go_back_to(run, 6)
+    flip_a_byte(run.checkpoint(6) / "model.safetensors")
+    refused("run", run.manifest, "trainer.lr=0.5", naming=["trainer.lr"])
+    assert run.checkpoints() == [6]
+
+
+def test_another_dtype_rewrites_final(tmp_path):
+    run = Run(tmp_path).run().run("checkpointer.dtype=fp16")
+    assert json.loads((run.folder / "final/config.json").read_text())["dtype"] == "float16"
+
+
+def test_checkpoints_and_exports_may_lie_on_another_disk(tmp_path):
+    run = Run(tmp_path, checkpointer__every=1)
+    run.folder.mkdir()
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as disk, tempfile.TemporaryDirectory(dir="/dev/shm") as out:
+        (run.folder / "checkpoints").symlink_to(disk)
+        assert run.run().checkpoints() == [4, 5, 6]
+        (tmp_path / "out").symlink_to(out)
+        gradpipe("export", run.folder, tmp_path / "out")
+        assert "model.safetensors" in os.listdir(out)

@@ -106,7 +106,8 @@ def test_a_gradient_that_is_not_finite_is_skipped_but_not_for_ever(tmp_path, rep
     good, poisoned = {"input_ids": [1, 2, 3]}, {"input_ids": [1, 50, 3]}
     data = write_records(tmp_path / "rows.jsonl", [good, poisoned] + [good] * 2 + [poisoned] * 60)
     run = Run(tmp_path, run__model=model, loader__data=data, loader__batch=2, loader__shuffle="false", run__steps=30)
-    run.run(f"trainer.replicas={replicas}", code=1)
+    run.run(f"trainer.replicas={replicas}", "checkpointer.every=1", code=1)
+    assert run.checkpoints() == [2]
     assert [record["step"] for record in run.records("skip")] == [1, *range(3, 23)]
     assert math.isfinite(run.series("grad_norm")[1])
     assert "not finite for 20 steps in a row" in run.output.stderr.splitlines()[-1]

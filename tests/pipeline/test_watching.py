@@ -141,6 +141,8 @@ def test_eval(tmp_path):
     assert re.search(
         r"rows +7\ntargets +93\n", gradpipe("eval", run.folder, f"loader.valid={tmp_path / 'other.txt'}").stdout
     )
+    for idle in ("trainer.lr=5", "checkpointer.keep=1", f"run.from={run.folder}"):
+        refused("eval", run.folder, idle, naming=[idle.partition("=")[0], "no effect"])
     refused("eval", run.folder / "final", naming=["loader.valid"])
     refused("eval", tmp_path / "nowhere", f"loader.valid={STORIES}", naming=["nowhere"])
 
