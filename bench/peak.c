@@ -1,13 +1,14 @@
 /* Prints this machine's peak of fused multiply-adds in GFLOP/s, over all the cores that the process may use. */
 #include <immintrin.h>
 #include <omp.h>
+#include <sched.h>
 #include <stdio.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
 
 /* More independent chains than any processor has in flight. */
-enum { CHAINS = 12, ROUNDS = 20000000, TRIALS = 12 };
+enum { CHAINS = 12, ROUNDS = 20000000, TRIALS = 40 };
 
 #define DEFINE_BURN(name, features, type, splat, fma)                                                         \
     __attribute__((target(features))) static float name(float seed) {                                         \
@@ -23,11 +24,27 @@ enum { CHAINS = 12, ROUNDS = 20000000, TRIALS = 12 };
 DEFINE_BURN(burn_avx2, "avx2,fma", __m256, _mm256_set1_ps, _mm256_fmadd_ps)
 DEFINE_BURN(burn_avx512, "avx512f", __m512, _mm512_set1_ps, _mm512_fmadd_ps)
 
+/* Left to itself, the scheduler may keep two threads on one core for the whole of so short a run. */
+static void pin_threads(int cores) {
+    cpu_set_t allowed;
+    CHECK(sched_getaffinity(0, sizeof allowed, &allowed) == 0);
+#pragma omp parallel num_threads(cores)
+    for (int core = 0, skipped = 0; core < CPU_SETSIZE; core++) {
+        if (!CPU_ISSET(core, &allowed) || skipped++ != omp_get_thread_num())
+            continue;
+        cpu_set_t own;
+        CPU_ZERO(&own);
+        CPU_SET(core, &own);
+        sched_setaffinity(0, sizeof own, &own);
+    }
+}
+
 int main(void) {
     if (!__builtin_cpu_supports("fma") || !__builtin_cpu_supports("avx2"))
         die("this processor has no AVX2 with FMA");
     bool wide = __builtin_cpu_supports("avx512f");
     int cores = omp_get_num_procs();
+    pin_threads(cores);
     double best = 0;
     for (int trial = 0; trial < TRIALS; trial++) {
         double start = clock_seconds();
