@@ -23,7 +23,7 @@ void stage_tell(stage *self, json_t *message) {
 
 void stage_fail(stage *self, const error *err) {
     if (self->identity)
-        events_flush(self, 1);
+        events_flush(self, 30); /* the last records often explain the failure, and a busy disk can hold the logger up */
     error_print(self->name, err);
     stage_tell(self, message_new("fail", 0,
                                  json_build("{si so ss}", "code", (int)err->kind, "cause", json_text(err->text), "key",

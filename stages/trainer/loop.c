@@ -195,6 +195,19 @@ static void announce(loop *self) {
                       on->threads, "kernels", on->table_name));
 }
 
+static bool diverged(trainer *t, error *err) {
+    /* Any replica's failure ends the run at once, so all wait until the last good checkpoint is on disk. */
+    if (t->snapshots)
+        snapshots_await_saved(t->snapshots);
+    events_flush(t->stage, -1);
+    json_decref(reducer_total(&t->reducer, t->state.run.step, "end", json_build("{s{}}", "sums")));
+    return fail(err, ERR_SYSTEM,
+                "the loss or the gradient was not finite for %d steps in a row, up to step %" PRId64
+                "; the run has diverged, so try a lower trainer.lr in another run.dir, with run.from for an "
+                "early checkpoint",
+                MOST_FAILED_IN_A_ROW, t->state.run.step);
+}
+
 bool trainer_train(trainer *t, error *err) {
     loop self = {t, clock_seconds(), .evaluated_time = clock_seconds()};
     const run_state *run = &t->state.run;
@@ -205,11 +218,7 @@ bool trainer_train(trainer *t, error *err) {
     while (run->step < t->steps) {
         orders given = train_step(&self);
         if (run->failed_in_a_row >= MOST_FAILED_IN_A_ROW)
-            return fail(err, ERR_SYSTEM,
-                        "the loss or the gradient was not finite for %d steps in a row, up to step %" PRId64
-                        "; the run has diverged, so try a lower trainer.lr in another run.dir, with run.from for an "
-                        "early checkpoint",
-                        MOST_FAILED_IN_A_ROW, run->step);
+            return diverged(t, err);
         if (run->step == t->steps)
             break;
         bool best = given.evaluate && validate(&self, true);
