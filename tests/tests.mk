@@ -26,12 +26,12 @@ unit: $(UNIT_TESTS)
 	@for test in $^; do $$test || exit; done
 
 test: all tools unit
-	$(SANITIZED) unit
+	+$(SANITIZED) unit
 	$(PYTEST) tests/pipeline
 
 # Whole pipelines under the sanitizers. A stage ends without freeing, so leaks are left to the unit tests.
 test-sanitized: tools
-	$(SANITIZED) all
+	+$(SANITIZED) all
 	ASAN_OPTIONS=detect_leaks=0 GRADPIPE_BIN=build/sanitized/bin $(TOOLS)/bin/python -m pytest tests/pipeline -k 'not learns'
 
 reference-env:
