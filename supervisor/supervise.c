@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/meter.h"
 #include "formats/run_folder.h"
 #include "identity.h"
 #include "status.h"
@@ -23,12 +24,14 @@ typedef struct {
     json_t *saved_identity;  /* of the checkpoint that the run resumes */
     json_t *length;          /* as it was written, before any stage resolved it */
     json_t *previous_status; /* stands again if this start is refused */
+    json_t *pins;            /* that the stages have reported */
     bool going, stopping, failed;
     int interrupts;
     const member *ender; /* the stage that has said `end` */
     double deadline;     /* for those still alive, once the end has begun; else 0 */
     double status_time, notice_time;
     bool status_stale;
+    meter bar;
     outcome *outcome;
     error *err;
 } supervisor;
@@ -76,7 +79,13 @@ static void on_signal(supervisor *self, int number) {
     }
 }
 
+static bool write_pins(const supervisor *self, error *err) {
+    return !json_object_size(self->pins) ||
+           json_write_file(path_join(self->line->folder.text, RUN_PINS).text, self->pins, true, err);
+}
+
 static void on_all_ready(supervisor *self) {
+    meter_clear(&self->bar);
     check_identity(self, true);
     if (self->failed || self->stopping)
         return;
@@ -85,7 +94,7 @@ static void on_all_ready(supervisor *self) {
         EACH (each, &self->processes)
             json_object_update(self->outcome->report, each->report);
         begin_end(self, FINISH_SECONDS);
-    } else if (self->is_run && !identity_write_manifest(self->line, &err)) {
+    } else if (self->is_run && !(identity_write_manifest(self->line, &err) && write_pins(self, &err))) {
         give_up(self, &err);
     } else {
         self->going = true;
@@ -112,6 +121,22 @@ static bool on_resolve(supervisor *self, process *from, json_t *message) {
         json_object_set(from->owner->fingerprints, key, json_object_get(message, "fingerprint"));
     check_identity(self, false);
     return key != NULL;
+}
+
+static bool on_pin(supervisor *self, process *from, json_t *message) {
+    (void)from;
+    const char *name = json_get_text(message, "name"), *value = json_get_text(message, "value");
+    if (!name || !value)
+        return false;
+    const char *known = json_get_text(self->pins, name);
+    if (known && !text_equal(known, value)) {
+        error err;
+        error_set(&err, ERR_SYSTEM, "%s moved from %s to %s while the stages were starting; try again", name, known,
+                  value);
+        give_up(self, &err);
+    }
+    json_object_set_new(self->pins, name, json_string(value));
+    return true;
 }
 
 static bool on_resume(supervisor *self, process *from, json_t *message) {
@@ -145,8 +170,14 @@ static bool on_progress(supervisor *self, process *from, json_t *message) {
     free(from->doing);
     from->doing = text_copy(doing);
     self->outcome->step = MAX(self->outcome->step, message_step(message));
-    bool logger_speaks = self->is_run && self->going;
-    if (!logger_speaks && from->rank == 0 && clock_seconds() >= self->notice_time && isatty(STDERR_FILENO)) {
+    if ((self->is_run && self->going) || from->rank > 0) /* from go on, the terminal is the logger's */
+        return true;
+    int64_t total_bytes = json_get_integer(message, "total_bytes", 0);
+    if (total_bytes > 0)
+        meter_draw(&self->bar, doing, json_get_integer(message, "done_bytes", 0), total_bytes);
+    if (self->bar.shown) {
+        self->notice_time = clock_seconds() + 1;
+    } else if (clock_seconds() >= self->notice_time && isatty(STDERR_FILENO)) {
         text_print_line(stderr, "gradpipe: %s: %s", from->name, doing);
         self->notice_time = clock_seconds() + NOTICE_SECONDS;
     }
@@ -154,7 +185,7 @@ static bool on_progress(supervisor *self, process *from, json_t *message) {
 }
 
 static bool on_warning(supervisor *self, process *from, json_t *message) {
-    (void)self;
+    meter_clear(&self->bar);
     const char *text = json_get_text(message, "message");
     if (text)
         text_print_line(stderr, "gradpipe: warning from %s: %s", from->name, text);
@@ -198,7 +229,7 @@ static const struct {
     bool (*handle)(supervisor *, process *, json_t *);
 } handlers[] = {{"fact", on_fact},         {"resolve", on_resolve}, {"resume", on_resume},          {"ready", on_ready},
                 {"progress", on_progress}, {"warning", on_warning}, {"signal", on_reported_signal}, {"end", on_end},
-                {"fail", on_fail}};
+                {"fail", on_fail},         {"pin", on_pin}};
 
 static void listen_to(supervisor *self, process *from) {
     for (bool ok = true; ok;) {
@@ -303,6 +334,12 @@ static int catch_signals(void) {
     return signalfd(-1, &caught, SFD_NONBLOCK | SFD_CLOEXEC);
 }
 
+/* `eval` has no folder of its own, and follows the run that it measures. */
+static json_t *earlier_pins(const supervisor *self) {
+    const char *model = manifest_value(&self->line->manifest, "run", "model");
+    return run_pins(model && text_equal(self->command, "eval") ? path_expand(model).text : self->line->folder.text);
+}
+
 static json_t *shared_hello(const supervisor *self, const json_t *arguments, bool has_folder) {
     const json_t *finished = json_object_get(self->previous_status, "finished_length");
     bool was_finished = json_equal(json_object_get(finished, "written"), self->length) ||
@@ -311,8 +348,9 @@ static json_t *shared_hello(const supervisor *self, const json_t *arguments, boo
     EACH (owner, &self->line->members)
         if (member_lists(owner, "commands", self->command))
             json_array_extend(facts, json_object_get(owner->description, "facts"));
-    return json_build("{ss sO so so sb}", "command", self->command, "arguments", arguments, "facts", facts, "folder",
-                      json_text(has_folder ? self->line->folder.text : NULL), "was_finished", was_finished);
+    return json_build("{ss sO so so sb so}", "command", self->command, "arguments", arguments, "facts", facts, "folder",
+                      json_text(has_folder ? self->line->folder.text : NULL), "was_finished", was_finished, "pins",
+                      earlier_pins(self));
 }
 
 static bool claim_folder(const char *folder, const char *logs, error *err) {
@@ -329,6 +367,7 @@ bool supervise(pipeline *line, const char *command, const json_t *arguments, out
                         command,
                         text_equal(command, "run"),
                         .length = identity_length(line),
+                        .pins = json_object(),
                         .notice_time = clock_seconds() + 1,
                         .outcome = out,
                         .err = err};
@@ -347,6 +386,7 @@ bool supervise(pipeline *line, const char *command, const json_t *arguments, out
     json_decref(hello);
     self.status_stale = true;
     watch(&self);
+    meter_clear(&self.bar);
     wiring_close(&self.wires);
     if (self.is_run && !self.going && self.previous_status)
         status_write(folder, self.previous_status);

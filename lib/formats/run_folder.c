@@ -30,8 +30,8 @@ static bool find_holder(int descriptor, pid_t *holder) {
 
 /* A folder that no run has used must hold nothing that one would overwrite or hide. */
 static bool check_unclaimed(const char *folder, error *err) {
-    static const char *const names[] = {RUN_MANIFEST, RUN_STATUS, RUN_METRICS, "model.safetensors",
-                                        "model.safetensors.index.json"};
+    static const char *const names[] = {RUN_MANIFEST, RUN_STATUS,          RUN_METRICS,
+                                        RUN_PINS,     "model.safetensors", "model.safetensors.index.json"};
     json_t *status;
     bool used = json_read_file(path_join(folder, RUN_STATUS).text, &status, err) && json_object_get(status, "stages");
     json_decref(status);
@@ -138,4 +138,10 @@ json_t *run_final_stamp(const char *folder) {
     json_t *stamp;
     error ignored;
     return json_read_file(path_join(folder, RUN_FINAL "/" FINAL_STAMP).text, &stamp, &ignored) ? stamp : NULL;
+}
+
+json_t *run_pins(const char *folder) {
+    json_t *pins;
+    error ignored;
+    return json_read_file(path_join(folder, RUN_PINS).text, &pins, &ignored) ? pins : json_object();
 }

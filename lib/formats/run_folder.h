@@ -9,6 +9,7 @@
 #define RUN_MANIFEST "run.pipe"
 #define RUN_STATUS "status.json"
 #define RUN_METRICS "metrics.jsonl"
+#define RUN_PINS "pins.json"
 #define RUN_CHECKPOINTS "checkpoints"
 #define RUN_FINAL "final"
 /* In final/: the step that it holds, and the identity of its run. */
@@ -38,3 +39,5 @@ int64_t run_best_step(const char *folder);
 
 /* final/'s stamp, or NULL. */
 json_t *run_final_stamp(const char *folder);
+/* What the names that can move, such as a branch on the hub, stood for when the run began. It may be empty. */
+json_t *run_pins(const char *folder);
