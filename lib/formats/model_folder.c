@@ -1,6 +1,8 @@
 #include "formats/model_folder.h"
 
 #include "formats/checkpoint.h"
+#include "formats/hub.h"
+#include "formats/hub_name.h"
 #include "formats/run_folder.h"
 
 static bool latest_weights(const char *run, file_path *out, error *err) {
@@ -14,11 +16,36 @@ static bool latest_weights(const char *run, file_path *out, error *err) {
     return newest >= 0 || final >= 0 || fail(err, ERR_INPUT, "the run %s has saved nothing yet", run);
 }
 
-bool model_locate(const char *typed, model_location *out, error *err) {
+static bool fail_absent(const char *path, error *err) {
+    text_list names = {0};
+    nearest_name search = {.wanted = path_name(path)};
+    folder_list(path_folder(path).text, &names, err);
+    EACH (name, &names)
+        nearest_offer(&search, *name);
+    error_set(err, ERR_INPUT, "%s: no such file or folder", path);
+    if (search.best)
+        error_set(err, ERR_INPUT, "%s: no such file or folder; did you mean %.*s%s?", path,
+                  (int)(path_name(path) - path), path, search.best);
+    text_list_free(&names);
+    return false;
+}
+
+/* For a path that is absent, adds how to name the hub's repository, if that may have been meant. */
+static bool mention_hub(const char *typed, error *err) {
+    hub_name name;
+    error plain = *err, ignored;
+    if (path_exists(path_expand(typed).text) || text_ends(typed, ".json"))
+        return false;
+    if (hub_name_of_model(typed, &name, &ignored))
+        return fail(err, ERR_INPUT, "%s (%s is a folder here; for the hub's repository, write " HUB_SCHEME "%s)",
+                    plain.text, path_folder(name.id).text, typed);
+    return strchr(typed, '/') ? false : fail(err, ERR_INPUT, "%s (a hub id is OWNER/NAME)", plain.text);
+}
+
+bool model_locate_on_disk(const char *typed, model_location *out, error *err) {
     file_path path = path_expand(typed);
     if (!path_exists(path.text))
-        return fail(err, ERR_INPUT, "%s: no such file or folder; a model from the hub must be downloaded first",
-                    path.text);
+        return fail_absent(path.text, err);
     if (!path_is_folder(path.text)) {
         *out = (model_location){path_folder(path.text), path, .has_weights = false};
         return text_ends(path.text, ".json") ||
@@ -29,6 +56,36 @@ bool model_locate(const char *typed, model_location *out, error *err) {
         return false;
     out->config_path = path_join(out->folder.text, "config.json");
     return true;
+}
+
+static bool locate(const char *typed, hub_extent extent, model_location *out, error *err) {
+    if (!hub_is_meant(typed)) {
+        hub_follow_run(path_expand(typed).text); /* a run's adapter fits the commit of the base that it was tuned on */
+        return model_locate_on_disk(typed, out, err) || mention_hub(typed, err);
+    }
+    *out = (model_location){.has_weights = extent == HUB_WEIGHTS};
+    if (!hub_fetch_folder(typed, extent, &out->folder, err))
+        return false;
+    out->config_path = path_join(out->folder.text, "config.json");
+    return true;
+}
+
+bool model_locate(const char *typed, model_location *out, error *err) {
+    return locate(typed, HUB_WEIGHTS, out, err);
+}
+
+bool model_locate_config(const char *typed, model_location *out, error *err) {
+    return locate(typed, HUB_CONFIG, out, err);
+}
+
+bool model_locate_tokenizer(const char *typed, file_path *out, error *err) {
+    if (hub_is_meant(typed))
+        return hub_fetch_folder(typed, HUB_TOKENIZER, out, err);
+    *out = path_expand(typed);
+    if (text_equal(typed, "bytes") || path_exists(out->text))
+        return true;
+    error_set_errno(err, ERR_INPUT, "%s", out->text);
+    return mention_hub(typed, err);
 }
 
 bool model_folder_verify(const char *folder, error *err) {

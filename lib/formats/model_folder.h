@@ -9,8 +9,17 @@ typedef struct {
     bool has_weights;
 } model_location;
 
-/* `typed` is a model folder, a checkpoint, a run folder (its latest weights), or a config file for random weights. */
+/* `typed` is a model or adapter folder, a checkpoint, a run folder (its latest weights), a config file for random
+ * weights, or a hub id, which is fetched (hub.h). */
 bool model_locate(const char *typed, model_location *out, error *err);
+/* The same, but the hub's weights are not fetched and do not count: a model can be refused before they are. */
+bool model_locate_config(const char *typed, model_location *out, error *err);
+/* The same, where a hub id makes no sense. */
+bool model_locate_on_disk(const char *typed, model_location *out, error *err);
+
+/* `typed` is `bytes`, a file, a folder or a hub id, of which only the tokenizer is fetched. Gives what tokenizer_open
+ * takes. */
+bool model_locate_tokenizer(const char *typed, file_path *out, error *err);
 
 /* Checks the hashes of a folder that is a checkpoint; any other passes. */
 bool model_folder_verify(const char *folder, error *err);
