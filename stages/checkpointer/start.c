@@ -51,7 +51,7 @@ static bool resume(stage *self, damaged_checkpoints *damaged, int64_t *found, er
 static bool branch(stage *self, const char *from, error *err) {
     model_location location;
     json_t *index;
-    if (!model_locate(from, &location, err))
+    if (!model_locate_on_disk(from, &location, err))
         return false;
     if (!checkpoint_is(location.folder.text))
         return fail(err, ERR_INPUT, "%s is not a checkpoint; to start from weights alone, use run.model",

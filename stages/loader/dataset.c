@@ -4,6 +4,7 @@
 
 #include "base/hash.h"
 #include "base/random.h"
+#include "formats/model_folder.h"
 #include "loader.h"
 #include "wire/events.h"
 
@@ -19,7 +20,8 @@ bool loader_is_endless(const loader *self) {
 
 static bool open_tokenizer(loader *self, error *err) {
     const char *typed = self->settings.tokenizer, *folder = json_get_text(stage_fact(self->stage, "model"), "folder");
-    if (typed && !tokenizer_open(path_expand(typed).text, &self->tokenizer, err))
+    file_path source;
+    if (typed && !(model_locate_tokenizer(typed, &source, err) && tokenizer_open(source.text, &self->tokenizer, err)))
         return blame(err, "run.tokenizer");
     if (!typed && folder && path_exists(path_join(folder, "tokenizer.json").text) &&
         !tokenizer_open(folder, &self->tokenizer, err))

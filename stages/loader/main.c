@@ -1,6 +1,7 @@
 /* gradpipe-loader: files to rows. It never touches the model's weights. */
 #include <math.h>
 
+#include "formats/hub.h"
 #include "loader.h"
 #include "tokenize.h"
 #include "wire/events.h"
@@ -10,15 +11,16 @@ static loader self;
 #define AT(field) OPTION_AT(loader_settings, field)
 static const option options[] = {
     {"run.tokenizer", AT(tokenizer), .resume = RESUME_CONTENT,
-     .help = "A folder, a tokenizer.json, or bytes (ids 0-255 and end-of-text 256). Unset, it is the model's. Token "
-             "ids need none."},
+     .help = "A folder, a hub id, a tokenizer.json, or bytes (ids 0-255 and end-of-text 256). Unset, it is the "
+             "model's. Token ids need none."},
     {"run.steps", AT(steps), .min = 1, .max = 1e12, .clears = "run.epochs", .resume = RESUME_LENGTH,
      .help = "The run's length, over as many epochs as that takes."},
     {"run.epochs", AT(epochs), .min = 1, .max = 1e6, .clears = "run.steps", .resume = RESUME_LENGTH,
      .help = "The run's length in passes over the data; 1 if neither this nor steps is set."},
     {"run.seed", AT(seed), .fallback = "0", .help = "Decides the random weights, the split and the order of the rows."},
     {"data", AT(sources[SPLIT_TRAIN]), .resume = RESUME_CONTENT,
-     .help = "Files, folders or globs to train on; or synthetic, for random rows of full length."},
+     .help = "Files, folders, globs or hf://datasets/OWNER/NAME/GLOB to train on; or synthetic, for random rows of "
+             "full length."},
     {"valid", AT(sources[SPLIT_VALID]), .clears = "split", .resume = RESUME_CONTENT,
      .help = "The same, for validation."},
     {"test", AT(sources[SPLIT_TEST]), .resume = RESUME_CONTENT, .training_only = true,
@@ -134,6 +136,7 @@ static json_t *publish_data(int64_t steps) {
 
 static bool run(stage *owner, error *err) {
     self.stage = owner;
+    hub_join(owner);
     if (!json_take(stage_fact(owner, "model"), err, "the trainer's fact `model`", "{sI sI sI sI}", "vocabulary",
                    &self.vocabulary, "max_positions", &self.max_positions, "pass_tokens", &self.pass_tokens, "replicas",
                    &self.replicas) ||

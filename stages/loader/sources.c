@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include "base/hash.h"
+#include "formats/hub.h"
 
 enum { DEEPEST_FOLDER = 32, REMEMBERED_FROM_BYTES = 32 << 20 };
 
@@ -94,7 +95,7 @@ bool sources_expand(const text_list *patterns, text_list *paths, error *err) {
     EACH (typed, patterns) {
         file_path pattern = path_expand(*typed);
         size_t before = paths->count;
-        if (!add_pattern(pattern.text, paths, err))
+        if (!(hub_is_address(*typed) ? hub_fetch_data(*typed, paths, err) : add_pattern(pattern.text, paths, err)))
             return false;
         if (paths->count == before)
             return fail(err, ERR_INPUT, "%s holds no file", pattern.text);

@@ -2,14 +2,14 @@
 
 #include <stdio.h>
 
-#include "base/file.h"
+#include "formats/model_folder.h"
 #include "text/tokenizer.h"
 
 static const char usage[] = "Usage: gradpipe tokenize TOKENIZER\n"
                             "\n"
                             "Reads one JSON string from each line of standard input and prints its token ids as a\n"
                             "JSON array. No special tokens are added. TOKENIZER is a tokenizer.json, a folder that\n"
-                            "holds one, or `bytes`.\n"
+                            "holds one, a hub id, or `bytes`.\n"
                             "\n"
                             "  echo '\"Hello, world\"' | gradpipe tokenize bytes\n";
 
@@ -58,7 +58,8 @@ static bool tokenize(int argc, char **argv, error *err) {
     if (argc != 2 || argv[1][0] == '-')
         return fail(err, ERR_INPUT, "expected one argument, the tokenizer; see gradpipe tokenize --help");
     tokenizer *opened;
-    if (!tokenizer_open(path_expand(argv[1]).text, &opened, err))
+    file_path source;
+    if (!model_locate_tokenizer(argv[1], &source, err) || !tokenizer_open(source.text, &opened, err))
         return false;
     token_encoder *encoder = token_encoder_new(opened);
     bool ok = answer_lines(encoder, err);

@@ -119,11 +119,15 @@ static bool encode_prompt(generator *self, size_t *first_shown, error *err) {
 static bool load(generator *self, const char *typed, size_t *first_shown, error *err) {
     model_location location;
     device *on;
-    if (!model_locate(typed, &location, err) || !model_config_read(location.config_path.text, &self->config, err))
+    if (!model_locate_config(typed, &location, err) ||
+        !model_config_read(location.config_path.text, &self->config, err) ||
+        (!location.has_weights && !model_locate(typed, &location, err)))
         return false;
     if (!location.has_weights)
         return fail(err, ERR_INPUT, "%s has no weights; name a model's folder or a run", typed);
-    file_path source = self->settings.tokenizer ? path_expand(self->settings.tokenizer) : location.folder;
+    file_path source = location.folder;
+    if (self->settings.tokenizer && !model_locate_tokenizer(self->settings.tokenizer, &source, err))
+        return false;
     if (!tokenizer_open(source.text, &self->tokenizer, err) || !encode_prompt(self, first_shown, err) ||
         !device_open("auto", device_host_cores(), &on, err))
         return false;

@@ -8,7 +8,8 @@ static trainer self;
 #define AT(field) OPTION_AT(trainer_settings, field)
 static const option options[] = {
     {"run.model", AT(model), .clears = "run.tokenizer", .resume = RESUME_CONTENT,
-     .help = "A Hugging Face model folder, a checkpoint or a run folder; a config.json file means random weights."},
+     .help =
+         "A Hugging Face model folder or hub id, a checkpoint or a run folder; a config.json means random weights."},
     {"run.from", AT(from), .training_only = true,
      .help = "A checkpoint to branch from, or a run folder for its newest. Weights, optimizer state and step carry on, "
              "and the place in the data if that is the same."},

@@ -1,5 +1,6 @@
 #include <math.h>
 
+#include "formats/hub.h"
 #include "formats/model_folder.h"
 #include "nn/weights.h"
 #include "plan.h"
@@ -27,7 +28,10 @@ static bool read_model(trainer *self, model_location *location, error *err) {
         typed = json_get_text(stage_fact(self->stage, "start"), "checkpoint");
     if (!typed)
         typed = json_get_flag(stage_fact(self->stage, "start"), "finished") ? self->stage->folder : self->settings.from;
-    if (!model_locate(typed, location, err) || !model_config_read(location->config_path.text, &self->config, err) ||
+    hub_join(self->stage);
+    if (!model_locate_config(typed, location, err) ||
+        !model_config_read(location->config_path.text, &self->config, err) ||
+        (!location->has_weights && !stage_command_is(self->stage, "data") && !model_locate(typed, location, err)) ||
         (self->settings.model && !settle_fingerprint(self, location, err)))
         return blame(err, self->settings.model ? "run.model" : "run.from");
     stage_publish(self->stage, "model",
