@@ -1,4 +1,5 @@
 import os
+import socket
 import tempfile
 from pathlib import Path
 
@@ -9,11 +10,32 @@ pytest.register_assert_rewrite("harness", "cases")
 from harness import Run  # noqa: E402
 
 
-@pytest.fixture(scope="session", autouse=True)
-def private_token_cache(tmp_path_factory):
+def pytest_configure():
+    """Parity tests keep their downloads in the user's cache, though XDG_CACHE_HOME moves."""
     os.environ.setdefault(
         "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "huggingface")
     )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Only parity tests see the user's hub, token and cache. The others are offline, and behind that their endpoint is
+    a port of our own that takes no calls. This is a hook so that it also covers fixtures of a wider scope."""
+    if item.path.parent.name == "parity":
+        return (yield)
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as home, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        for name in list(os.environ):
+            if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_")) or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        patch.setenv("HF_HOME", home)
+        patch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        return (yield)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_token_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
