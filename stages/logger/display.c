@@ -39,7 +39,7 @@ void display_show(display *self, const json_t *record) {
         return;
     if (is_step)
         self->shown_time = clock_seconds();
-    char *line = view_line(&self->view, record, live);
+    char *line = view_text(&self->view, record, live);
     put(self->live_line ? "\r\033[K" : "", line, live ? fitting_width(line) : INT_MAX, live ? "" : "\n");
     self->live_line = live;
     free(line);

@@ -1,5 +1,5 @@
 /* The run as it goes, on standard output: one live progress line on a terminal, and elsewhere a plain line about once a
- * second. Other records always get a line. A viewer that does not keep up misses lines; it is never waited for. */
+ * second. Other records are always shown. A viewer that does not keep up misses lines; it is never waited for. */
 #pragma once
 
 #include "view.h"

@@ -7,7 +7,7 @@
 #include "formats/run_folder.h"
 
 static bool is_kept(const char *line, size_t size, int64_t kept_step) {
-    static const char *const repeated[] = {"step", "eval", "skip", "bad_record"};
+    static const char *const repeated[] = {"step", "eval", "skip", "inspect", "spike", "bad_record"};
     json_t *record = line[size - 1] == '\n' ? json_loadb(line, size, JSON_ALLOW_NUL, NULL) : NULL;
     bool kept = record != NULL;
     for (size_t i = 0; kept && i < COUNT(repeated); i++)

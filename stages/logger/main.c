@@ -2,7 +2,21 @@
 #include "display.h"
 #include "journal.h"
 #include "tail.h"
+#include "tensorboard.h"
 #include "wire/stage.h"
+
+typedef struct {
+    bool tensorboard;
+} logger_settings;
+
+static logger_settings settings;
+
+#define AT(field) OPTION_AT(logger_settings, field)
+static const option options[] = {
+    {"tensorboard", AT(tensorboard), .fallback = "true", .resume = RESUME_FREE,
+     .help = "Write event files for TensorBoard to tensorboard/ in the run folder."},
+    {0},
+};
 
 /* How far one sender's records are written. */
 typedef struct {
@@ -20,6 +34,7 @@ typedef struct {
     progress *written; /* by sender */
     VECTOR(waiter) waiters;
     journal journal;
+    tensorboard charts;
     display display;
 } logger;
 
@@ -36,7 +51,8 @@ static bool take_event(logger *self, int sender, const json_t *message, error *e
                  &record);
     message_take(message, "{s{ss sF}}", "record", "event", &event, "time", &(double){0});
     if (!has_reached(self->written[sender], this)) {
-        if (!journal_append(&self->journal, record, err))
+        if (!journal_append(&self->journal, record, err) ||
+            (settings.tensorboard && !tensorboard_append(&self->charts, record, err)))
             return false;
         self->written[sender] = this;
         display_show(&self->display, record);
@@ -81,7 +97,8 @@ static bool run(stage *owner, error *err) {
     const json_t *start = stage_fact(owner, "start");
     bool resumes = json_get_text(start, "checkpoint") && !json_get_flag(start, "branch");
     stage_ready(owner, NULL);
-    bool ok = journal_open(&self.journal, owner->folder, resumes ? json_get_integer(start, "step", 0) : -1, err);
+    bool ok = journal_open(&self.journal, owner->folder, resumes ? json_get_integer(start, "step", 0) : -1, err) &&
+              (!settings.tensorboard || tensorboard_open(&self.charts, owner->folder, err));
     int sender;
     for (json_t *message; ok && (message = stage_receive(owner, self.senders, &sender)); json_decref(message)) {
         if (message_is(message, "secure"))
@@ -95,8 +112,8 @@ static bool run(stage *owner, error *err) {
 int main(int argc, char **argv) {
     const stage_spec spec = {
         .name = "logger",
-        .summary = "Writes every stage's records to metrics.jsonl, and shows the run's progress.",
-        .options = (const option_group[]){{0}},
+        .summary = "Writes every stage's records to metrics.jsonl and for TensorBoard, and shows the run's progress.",
+        .options = (const option_group[]){{options, &settings}, {0}},
         .ports = (const port_spec[]){{"events", PORT_IN, .serves = true, .many = true}, {0}},
         .commands = "run",
         .tools = (const stage_tool[]){{"tail", tail_main}, {0}},

@@ -61,7 +61,7 @@ static void print_lines(follower *self, int64_t hidden, double after) {
         double time = json_get_figure(record, "time");
         view_follow(&self->view, record);
         if (record && !hide && !(time <= after)) {
-            char *text = self->settings.json ? NULL : view_line(&self->view, record, false);
+            char *text = self->settings.json ? NULL : view_text(&self->view, record, false);
             printf("%s%s", text ? text : self->line, text ? "\n" : "");
             free(text);
         }

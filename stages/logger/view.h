@@ -12,5 +12,6 @@ typedef struct {
 
 /* Call it for every record, shown or not. */
 void view_follow(view *self, const json_t *record);
-/* One line, without its newline, that is safe on a terminal. `bar` adds a progress bar to a step's. */
-char *view_line(const view *self, const json_t *record, bool bar);
+/* A line, and under it a few more for `inspect` and `spike`, without the last newline. It is safe on a terminal, and no
+ * text of the record can start a line. `bar` adds a progress bar to a step's. */
+char *view_text(const view *self, const json_t *record, bool bar);

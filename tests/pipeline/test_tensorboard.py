@@ -1,0 +1,132 @@
+"""Event files, read by TensorBoard's own readers, and the terminal's view of the same records."""
+
+import json
+import math
+import os
+import shutil
+
+import pytest
+from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from harness import Run, gradpipe
+
+STATISTICS = {"max": 2, "min": -1.5, "std": 0.25, "mean": 1e-5, "grad_std": 0.125, "grad_mean": None}
+HOSTILE = "a\033[31m\nstep 9 <b>"
+MADE = [
+    {"event": "start", "step": 0, "steps": 9, "parameters": 2000000, "trainable": 5000, "replicas": 2}
+    | {"precision": "bf16", "device": "NVIDIA H100 (78 GiB)", "threads": 4, "kernels": "cuda"},
+    {"event": "step", "step": 1, "loss": None, "loss_scale": 65536, "mfu": 0.375, "real_share": 1, "target_share": 0.25}
+    | {"task_loss": {"maths": 1.5, "idle": None, HOSTILE: 2.5}, "device_bytes": 3 << 30, "step_seconds": 2}
+    | {"forward_seconds": 0.5, "backward_seconds": 1, "optimizer_seconds": 0.3, "wait_seconds": {"loader": 0.2}},
+    {"event": "eval", "step": 1, "split": "test", "loss": 0.5, "accuracy": 0.875},
+    {"event": "inspect", "step": 1}
+    | {"tensors": [{"name": f"layers.{i}.weight" if i else HOSTILE, "shape": [8, 4], **STATISTICS} for i in range(30)]},
+    {"event": "spike", "step": 1, "task": "maths", "loss": 9, "previous": 1.5, "skipped": True}
+    | {"records": [{"file": HOSTILE if i else "sums.jsonl", "line": 7 + i, "loss": 12.5} for i in range(7)]},
+    {"event": "spike", "step": 1, "loss": 8, "previous": 2, "skipped": False, "records": []},
+]
+
+
+def read(run):
+    return event_accumulator.EventAccumulator(str(run.folder / "tensorboard"), {"scalars": 0}).Reload()
+
+
+def points(charts, tag):
+    return [(each.step, each.value) for each in charts.Scalars(tag)]
+
+
+def recorded(run, event, field):
+    return [(each["step"], pytest.approx(each[field], rel=1e-6)) for each in run.records(event)]
+
+
+def event_files(run):
+    return sorted((run.folder / "tensorboard").iterdir())
+
+
+def add_records(run, records):
+    with (run.folder / "metrics.jsonl").open("a") as metrics:
+        metrics.writelines(json.dumps({"time": 1e9, **each}, separators=(",", ":")) + "\n" for each in records)
+
+
+def test_tensorboard_reads_the_run(tmp_path):
+    run = Run(tmp_path, run__steps=130, loader__valid="synthetic", loader__rows=2, trainer__eval_every=50).run()
+    charts = read(run)
+    for tag in ("train/loss", "train/lr", "train/grad_norm", "data/tokens", "time/step_seconds", "memory/host_bytes"):
+        assert points(charts, tag) == recorded(run, "step", tag.partition("/")[2])
+    assert points(charts, "valid/loss") == recorded(run, "eval", "loss")
+    assert [each.wall_time for each in charts.Scalars("train/loss")] == run.series("time")
+    assert {"wait_seconds/loader", "phase_bytes/backward", "speed/tflops"} <= set(charts.Tags()["scalars"])
+
+
+def test_each_step_stands_once_after_a_rollback(tmp_path):
+    run = Run(tmp_path, checkpointer__every=2, checkpointer__keep="all", run__steps=8).run()
+    watching = plugin_event_accumulator.EventAccumulator(str(run.folder / "tensorboard")).Reload()
+    add_records(run, [{**each, "step": 7} for each in MADE[3:]])
+    for lost in (run.folder / "final", run.checkpoint(8), run.checkpoint(6)):
+        shutil.rmtree(lost)
+    os.truncate(event_files(run)[0], 1001)  # as a power cut may leave it
+    run.run("run.steps=6")
+    assert run.series("step") == [1, 2, 3, 4, 5, 6] and not run.records("inspect") and not run.records("spike")
+    assert points(read(run), "train/loss") == recorded(run, "step", "loss")
+    assert [each.wall_time for each in watching.Reload().Tensors("train/loss")] == run.series("time")
+    events = [event for path in event_files(run) for event in LegacyEventFileLoader(str(path)).Load()]
+    steps = [event.step for event in events for value in event.summary.value if value.tag == "train/loss"]
+    assert steps == run.series("step")
+
+
+def test_it_can_be_turned_on_later_and_spares_other_files(tmp_path):
+    run = Run(tmp_path).run("logger.tensorboard=false")
+    assert not (run.folder / "tensorboard").exists()
+    assert points(read(run.run("run.steps=7")), "train/loss") == recorded(run, "step", "loss")
+    (first,) = event_files(run)
+    foreign = first.with_name("events.out.tfevents.1000000000.laptop")
+    foreign.write_bytes(b"x" * 100)
+    run.run("run.steps=8")
+    for path in (first, foreign):
+        os.utime(path, (0, 0))
+    run.run("run.steps=9")
+    assert foreign.read_bytes() == b"x" * 100 and not first.exists() and len(event_files(run)) == 3
+
+
+def test_the_records_of_fine_tuning_are_charted(tmp_path):
+    run = Run(tmp_path).run()
+    add_records(run, MADE)
+    charts = read(run.run("run.steps=7"))
+    expected = {"train/loss_scale": 65536, "speed/mfu": 0.375, "data/real_share": 1, "data/target_share": 0.25}
+    expected |= {"task_loss/maths": 1.5, "test/accuracy": 0.875, "inspect_grad_std/layers.29.weight": 0.125}
+    for tag, value in expected.items():
+        assert (1, value) in points(charts, tag)
+    assert any(math.isnan(value) for _, value in points(charts, "train/loss"))
+    assert "task_loss/idle" not in charts.Tags()["scalars"]
+    assert charts.SummaryMetadata("notes/spike/maths").plugin_data.plugin_name == "text"
+    lines = charts.Tensors("notes/spike/maths")[0].tensor_proto.string_val[0].decode().splitlines()
+    assert "sums.jsonl:7" in lines[1] and all(line.startswith("    ") for line in lines)
+
+
+def test_the_records_of_fine_tuning_on_the_terminal(tmp_path):
+    run = Run(tmp_path).run()
+    (run.folder / "metrics.jsonl").write_text("")
+    add_records(run, [*MADE, {**MADE[0], "trainable": 2000000, "device": None, "precision": None}])
+    shown = gradpipe("tail", run.folder).stdout
+    start, step, evaluation, _, *table = shown.splitlines()[:18]
+    *spikes, plain_start = shown.splitlines()[18:]
+    safe = "a\\x1b[31m\\x0astep 9 <b>"
+    assert start.endswith(": 5,000 trainable of 2,000,000 parameters (0.25%), 2 replicas, NVIDIA H100 (78 GiB), bf16")
+    assert plain_start.endswith(": 2,000,000 parameters, 2 replicas of 4 threads, cuda kernels")
+    assert step.endswith(
+        f"  maths loss 1.5000  {safe} loss 2.5000  loss scale 65536  mfu 37.5%  real 100.0%  targets 25.0%"
+        "  device 3.0 GiB  2.00 s (forward 25%, backward 50%, optimizer 15%, waiting 10%)"
+    )
+    assert evaluation == "step 1  test loss 0.5000  accuracy 87.5%"
+    assert table[0].split() == ["tensor", "shape", *STATISTICS] and safe in table[1] and "18 more" in table[7]
+    assert table[-1].split() == ["layers.29.weight", "8x4", "2", "-1.5", "0.25", "1e-05", "0.125", "nan"]
+    assert spikes[:3] == [
+        "step 1  loss spike in maths: 9.0000 after 1.5000; the update was skipped",
+        "  sums.jsonl:7  loss 12.5000",
+        f"  {safe}:8  loss 12.5000",
+    ]
+    assert spikes[6:] == [
+        "  and 2 more in metrics.jsonl",
+        "step 1  loss spike: 8.0000 after 2.0000; the update was applied",
+    ]
