@@ -17,7 +17,7 @@ typedef struct {
     json_t *root; /* NULL when there is no such file */
 } companion;
 
-static file_path companion_path(const tokenizer *self, const char *name) {
+file_path companion_path(const tokenizer *self, const char *name) {
     return path_join(path_folder(self->path).text, name);
 }
 
@@ -42,7 +42,7 @@ static void companion_free(companion *file) {
     json_decref(file->root);
 }
 
-static text_span token_name(const tokenizer *self, int32_t id) {
+text_span token_name(const tokenizer *self, int32_t id) {
     text_span content = added_content(&self->added, id);
     return content.text ? content : vocabulary_text(&self->model.vocabulary, id);
 }
@@ -56,12 +56,15 @@ static int32_t named_end_id(const tokenizer *self, const json_t *settings) {
     return id >= 0 ? id : vocabulary_id(&self->model.vocabulary, name);
 }
 
-static int32_t numbered_end_id(const tokenizer *self, const json_t *settings) {
-    const json_t *value = json_object_get(settings, "eos_token_id");
+static int32_t numbered_id(const tokenizer *self, const json_t *value) {
     if (json_is_array(value))
         value = json_array_get(value, 0);
     double id = json_is_number(value) ? json_number_value(value) : -1;
     return id >= 0 && id < self->size && token_name(self, (int32_t)id).text ? (int32_t)id : -1;
+}
+
+static int32_t numbered_end_id(const tokenizer *self, const json_t *settings) {
+    return numbered_id(self, json_object_get(settings, "eos_token_id"));
 }
 
 static int32_t customary_end_id(const tokenizer *self) {
@@ -90,6 +93,18 @@ static void name_token(const tokenizer *self, json_t *settings, const char *key,
         json_object_set_new(settings, key, json_stringn(name.text, name.size));
 }
 
+/* What a template gets as bos_token when no file names one. GPT-2 puts nothing before a text, and only its config.json
+ * tells that the end-of-text token serves. */
+static int32_t unnamed_begin_id(const tokenizer *self) {
+    if (self->begin_id >= 0 || !added_content(&self->added, self->end_id).text)
+        return self->begin_id;
+    companion model = {0};
+    bool is_shared = companion_read(self, "config.json", &model, &(error){0}) &&
+                     numbered_id(self, json_object_get(model.root, "bos_token_id")) == self->end_id;
+    companion_free(&model);
+    return is_shared ? self->end_id : -1;
+}
+
 /* The settings that `config`, possibly NULL, lacks. Without a tokenizer_class, transformers picks one by the model's
  * type, and that one puts its own pipeline in the place of the file's. */
 static json_t *missing_settings(const tokenizer *self, const json_t *config, bool end_is_named) {
@@ -97,7 +112,7 @@ static json_t *missing_settings(const tokenizer *self, const json_t *config, boo
     if (!json_get_text(config, "tokenizer_class")) {
         json_object_set_new(settings, "tokenizer_class", json_string("PreTrainedTokenizerFast"));
         if (part_is_null(json_object_get(config, "bos_token")))
-            name_token(self, settings, "bos_token", self->begin_id);
+            name_token(self, settings, "bos_token", unnamed_begin_id(self));
         /* transformers makes an added token of each one named here, and this keeps it from being matched. */
         if (!self->added.tokens.count)
             json_object_set_new(settings, "split_special_tokens", json_true());
@@ -141,6 +156,16 @@ bool companions_read(tokenizer *self, error *err) {
     companion config = {0};
     bool ok = companion_read(self, "tokenizer_config.json", &config, err) && settle_end_and_config(self, &config, err);
     companion_free(&config);
+    return ok;
+}
+
+bool companions_settings(const tokenizer *self, const char *name, json_t **out, error *err) {
+    companion file = {0};
+    bool is_amended = self->config && text_equal(name, "tokenizer_config.json");
+    bool ok = is_amended || companion_read(self, name, &file, err);
+    *out =
+        is_amended ? json_loads(self->config, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, NULL) : json_incref(file.root);
+    companion_free(&file);
     return ok;
 }
 

@@ -4,6 +4,7 @@
  * and the model, in that order. */
 #pragma once
 
+#include "base/file.h"
 #include "text/added.h"
 #include "text/bpe.h"
 #include "text/detokenizer.h"
@@ -27,3 +28,11 @@ enum { BUILTIN_END_ID = 256 };
 
 /* Sets end_id and config from the files beside `path`, once all else is read. */
 bool companions_read(tokenizer *self, error *err);
+/* Of a file beside `path`, which is not NULL. */
+file_path companion_path(const tokenizer *self, const char *name);
+/* The object in such a file as tokenizer_files would give it, with every number a real; NULL when there is no file.
+ * It is to be released after a failure too. */
+bool companions_settings(const tokenizer *self, const char *name, json_t **out, error *err);
+
+/* As tokenizer.json spells it; `text` is NULL for an unknown id. */
+text_span token_name(const tokenizer *self, int32_t id);
