@@ -3,66 +3,114 @@
 #include <stdio.h>
 
 #include "base/file.h"
-#include "text/tokenizer.h"
+#include "text/chat.h"
 
-static const char usage[] = "Usage: gradpipe tokenize TOKENIZER\n"
+static const char usage[] = "Usage: gradpipe tokenize TOKENIZER [--chat]\n"
                             "\n"
                             "Reads one JSON string from each line of standard input and prints its token ids as a\n"
                             "JSON array. No special tokens are added. TOKENIZER is a tokenizer.json, a folder that\n"
                             "holds one, or `bytes`.\n"
                             "\n"
-                            "  echo '\"Hello, world\"' | gradpipe tokenize bytes\n";
+                            "  echo '\"Hello, world\"' | gradpipe tokenize bytes\n"
+                            "\n"
+                            "With --chat each line is an object with `messages` and perhaps `tools`. It goes through\n"
+                            "the chat template and is printed as `input_ids` and `labels`, which are -100 where an\n"
+                            "id is no target. With \"add_generation_prompt\": true there are no labels.\n";
 
-static bool print_ids(const token_list *ids, error *err) {
+enum { IGNORED_LABEL = -100 };
+
+typedef struct {
+    token_encoder *encoder;
+    const chat_template *chat; /* NULL for plain text */
+} line_encoder;
+
+/* With `targets`, as labels. */
+static void print_ids(const token_list *ids, const target_list *targets) {
     putchar('[');
     for (size_t i = 0; i < ids->count; i++)
-        printf("%s%" PRId32, i ? "," : "", ids->items[i]);
-    puts("]");
-    return (fflush(stdout) == 0 && !ferror(stdout)) || fail_errno(err, ERR_SYSTEM, "writing standard output");
+        printf("%s%" PRId32, i ? "," : "", !targets || targets->items[i] ? ids->items[i] : IGNORED_LABEL);
+    putchar(']');
 }
 
-static bool answer_line(token_encoder *encoder, const char *line, size_t size, int64_t number, error *err) {
+static void answer_text(token_encoder *encoder, const json_t *text) {
+    token_list ids = {0};
+    token_encode(encoder, json_string_value(text), json_string_length(text), false, &ids);
+    print_ids(&ids, NULL);
+    free(ids.items);
+}
+
+static bool answer_chat(const line_encoder *self, const json_t *record, error *err) {
+    const json_t *messages = json_object_get(record, "messages"), *tools = json_object_get(record, "tools");
+    bool prompts = json_get_flag(record, "add_generation_prompt");
+    token_list ids = {0};
+    target_list targets = {0};
+    bool ok =
+        prompts ? chat_encode_prompt(self->chat, self->encoder, messages, tools, CHAT_TRAINING_UNIX_SECONDS, &ids, err)
+                : chat_encode(self->chat, self->encoder, messages, tools, &ids, &targets, err);
+    if (ok) {
+        fputs("{\"input_ids\":", stdout);
+        print_ids(&ids, NULL);
+        if (!prompts) {
+            fputs(",\"labels\":", stdout);
+            print_ids(&ids, &targets);
+        }
+        putchar('}');
+    }
+    free(ids.items);
+    free(targets.items);
+    return ok;
+}
+
+static bool answer_value(const line_encoder *self, const char *text, size_t size, error *err) {
+    json_error_t problem;
+    json_t *value = json_loadb(text, size, JSON_DECODE_ANY | JSON_ALLOW_NUL, &problem);
+    bool ok = (self->chat ? json_is_object(value) : json_is_string(value)) ||
+              fail(err, ERR_INPUT, "expected a JSON %s%s%s", self->chat ? "object" : "string", value ? "" : ": ",
+                   value ? "" : problem.text);
+    if (ok && self->chat)
+        ok = answer_chat(self, value, err);
+    else if (ok)
+        answer_text(self->encoder, value);
+    json_decref(value);
+    return ok;
+}
+
+static bool answer_line(const line_encoder *self, const char *line, size_t size, int64_t number, error *err) {
     static const char byte_order_mark[] = "\xef\xbb\xbf";
     size_t start = number == 1 && text_starts(line, byte_order_mark) ? strlen(byte_order_mark) : 0;
     if (start + strspn(line + start, " \t\r\n") == size)
         return true;
-    json_error_t problem;
-    json_t *text = json_loadb(line + start, size - start, JSON_DECODE_ANY | JSON_ALLOW_NUL, &problem);
-    if (!json_is_string(text)) {
-        error_set(err, ERR_INPUT, "line %" PRId64 ": expected a JSON string%s%s", number, text ? "" : ": ",
-                  text ? "" : problem.text);
-        json_decref(text);
-        return false;
-    }
-    token_list ids = {0};
-    token_encode(encoder, json_string_value(text), json_string_length(text), false, &ids);
-    bool ok = print_ids(&ids, err);
-    free(ids.items);
-    json_decref(text);
-    return ok;
+    if (!answer_value(self, line + start, size - start, err))
+        return wrap(err, "line %" PRId64, number);
+    putchar('\n');
+    return (fflush(stdout) == 0 && !ferror(stdout)) || fail_errno(err, ERR_SYSTEM, "writing standard output");
 }
 
-static bool answer_lines(token_encoder *encoder, error *err) {
+static bool answer_lines(const line_encoder *self, error *err) {
     char *line = NULL;
     size_t capacity = 0;
     ssize_t size;
     bool ok = true;
     for (int64_t number = 1; ok && (size = getline(&line, &capacity, stdin)) >= 0; number++)
-        ok = answer_line(encoder, line, (size_t)size, number, err);
+        ok = answer_line(self, line, (size_t)size, number, err);
     ok = ok && (feof(stdin) || fail_errno(err, ERR_INPUT, "reading standard input"));
     free(line);
     return ok;
 }
 
 static bool tokenize(int argc, char **argv, error *err) {
-    if (argc != 2 || argv[1][0] == '-')
+    bool chat_is_first = argc == 3 && text_equal(argv[1], "--chat");
+    bool chats = chat_is_first || (argc == 3 && text_equal(argv[2], "--chat"));
+    if (argc != 2 + chats || argv[1 + chat_is_first][0] == '-')
         return fail(err, ERR_INPUT, "expected one argument, the tokenizer; see gradpipe tokenize --help");
     tokenizer *opened;
-    if (!tokenizer_open(path_expand(argv[1]).text, &opened, err))
+    if (!tokenizer_open(path_expand(argv[1 + chat_is_first]).text, &opened, err))
         return false;
+    chat_template *chat = NULL;
     token_encoder *encoder = token_encoder_new(opened);
-    bool ok = answer_lines(encoder, err);
+    bool ok = (!chats || chat_open(opened, &chat, err)) && answer_lines(&(line_encoder){encoder, chat}, err);
     token_encoder_free(encoder);
+    chat_free(chat);
     tokenizer_free(opened);
     return ok;
 }
