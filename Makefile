@@ -8,7 +8,7 @@ PACKAGES := libzmq $(MSGPACK) jansson liblz4 libxxhash libarchive zlib oniguruma
 # The optimizer is specified bit for bit, so the compiler may not fuse a multiply with an add on its own.
 COMPILE  := -std=c11 -D_GNU_SOURCE -Ilib -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes \
             -fopenmp -ffp-contract=off -fno-math-errno $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES)))
-LINK     := -fopenmp -Wl,--as-needed $(shell pkg-config --libs $(PACKAGES)) -ldnnl -lm
+LINK     := -fopenmp -Wl,--as-needed $(shell pkg-config --libs $(PACKAGES)) -ldnnl -lcsv -lm
 
 # The files in lib/compute/cpu are compiled once for each instruction set; device_open picks one at run time.
 ISAS       := sse2 avx2
