@@ -10,10 +10,16 @@ static json_t *describe_array(const int32_t *array, int64_t count, const segment
 }
 
 json_t *token_batch_describe(const token_batch *batch, const segment *own) {
-    return json_build("{so so so so}", "input_ids", describe_array(batch->input_ids, batch->token_count, own), "labels",
-                      describe_array(batch->labels, batch->token_count, own), "records",
-                      describe_array(batch->records, batch->record_count + 1, own), "rows",
-                      describe_array(batch->rows, batch->row_count + 1, own));
+    json_t *arrays = json_build("{so so so so}", "input_ids", describe_array(batch->input_ids, batch->token_count, own),
+                                "labels", describe_array(batch->labels, batch->token_count, own), "records",
+                                describe_array(batch->records, batch->record_count + 1, own), "rows",
+                                describe_array(batch->rows, batch->row_count + 1, own));
+    const char *const names[] = {"label", "tasks", "files", "lines"};
+    const int32_t *const optional[] = {batch->classes, batch->tasks, batch->files, batch->lines};
+    for (size_t i = 0; i < COUNT(names); i++)
+        if (optional[i])
+            json_object_set_new(arrays, names[i], describe_array(optional[i], batch->record_count, own));
+    return arrays;
 }
 
 static const int32_t *view_array(const json_t *message, segment *loader, const char *name, int64_t *count) {
@@ -36,6 +42,30 @@ static void check_offsets(const json_t *message, const char *name, const int32_t
         message_reject(message, "%s must rise from 0 to %" PRId64, name, end);
 }
 
+static const int32_t *view_optional(const json_t *message, segment *loader, const char *name, int64_t records) {
+    if (!json_object_get(json_object_get(message, "arrays"), name))
+        return NULL;
+    int64_t count;
+    const int32_t *array = view_array(message, loader, name, &count);
+    bool ok = count == records;
+    for (int64_t i = 0; ok && i < count; i++)
+        ok = array[i] >= 0;
+    if (!ok)
+        message_reject(message, "%s must have one entry for each record, and none below 0", name);
+    return array;
+}
+
+static void view_record_arrays(const json_t *message, segment *loader, token_batch *batch) {
+    batch->classes = view_optional(message, loader, "label", batch->record_count);
+    batch->tasks = view_optional(message, loader, "tasks", batch->record_count);
+    batch->files = view_optional(message, loader, "files", batch->record_count);
+    batch->lines = view_optional(message, loader, "lines", batch->record_count);
+    if (batch->classes && batch->record_count != batch->row_count)
+        message_reject(message, "with a label, each row must be one record");
+    if (!batch->files != !batch->lines)
+        message_reject(message, "files and lines must come together");
+}
+
 token_batch token_batch_view(const json_t *message, segment *loader, int64_t vocabulary, int64_t longest_row) {
     token_batch batch;
     int64_t label_count;
@@ -55,5 +85,22 @@ token_batch token_batch_view(const json_t *message, segment *loader, int64_t voc
         if (id < 0 || id >= vocabulary || (label != LABEL_IGNORED && (label < 0 || label >= vocabulary)))
             message_reject(message, "input_ids or labels hold an id outside the vocabulary of %" PRId64, vocabulary);
     }
+    view_record_arrays(message, loader, &batch);
     return batch;
+}
+
+static void check_indices(const json_t *message, const char *name, const int32_t *indices, int64_t count,
+                          const json_t *list) {
+    bool ok = indices || !json_array_size(list);
+    for (int64_t i = 0; ok && indices && i < count; i++)
+        ok = (size_t)indices[i] < json_array_size(list);
+    if (!ok)
+        message_reject(message, "%s must give each record one of the %zu that the fact `data` lists", name,
+                       json_array_size(list));
+}
+
+void token_batch_check_indices(const token_batch *batch, const json_t *message, const json_t *data) {
+    check_indices(message, "label", batch->classes, batch->record_count, json_object_get(data, "classes"));
+    check_indices(message, "tasks", batch->tasks, batch->record_count, json_object_get(data, "tasks"));
+    check_indices(message, "files", batch->files, batch->record_count, json_object_get(data, "files"));
 }

@@ -3,7 +3,14 @@
  *   input_ids [tokens]       the rows' tokens, end to end
  *   labels    [tokens]       unshifted; LABEL_IGNORED where a token is no target
  *   records   [records + 1]  where each record starts among the tokens
- *   rows      [rows + 1]     where each row starts among the records */
+ *   rows      [rows + 1]     where each row starts among the records
+ *
+ * and, optionally, with an index into one of the lists of the fact `data` for each record:
+ *
+ *   label     [records]      its class, in `classes`; then a record is a row, and no token is a target
+ *   tasks     [records]      in `tasks`
+ *   files     [records]      in `files`
+ *   lines     [records]      no index, but its line in that file; 0 where it has none */
 #pragma once
 
 #include "wire/port.h"
@@ -19,9 +26,13 @@ extern const char *const split_names[SPLIT_COUNT];
 typedef struct {
     int64_t token_count, record_count, row_count;
     const int32_t *input_ids, *labels, *records, *rows;
+    const int32_t *classes, *tasks, *files, *lines; /* NULL when absent; `classes` is the array `label` */
 } token_batch;
 
 /* The `arrays` field for a batch that lies in `own`. */
 json_t *token_batch_describe(const token_batch *batch, const segment *own);
 /* Finds the arrays of a `batch` message and checks all that indexes memory; rejects the message if anything is off. */
 token_batch token_batch_view(const json_t *message, segment *loader, int64_t vocabulary, int64_t longest_row);
+/* Completes that check for whoever looks up a batch's classes, tasks or files: each list that the fact `data` has must
+ * have its array, and each index must lie in its list. */
+void token_batch_check_indices(const token_batch *batch, const json_t *message, const json_t *data);
