@@ -49,6 +49,21 @@ static void adopt_token_ids(json_t *settings, const json_t *tokenizer) {
     json_decref(end);
 }
 
+/* A chat's turn may end with another token than a text does. */
+static void add_stop_ids(json_t *settings, const json_t *tokenizer) {
+    size_t index;
+    json_t *id;
+    json_array_foreach (json_object_get(tokenizer, "stop_ids"), index, id) {
+        json_t *listed = json_object_get(settings, "eos_token_id");
+        if (lists_id(listed, id))
+            continue;
+        json_t *ids =
+            json_is_array(listed) ? json_copy(listed) : json_build("[O*]", json_is_integer(listed) ? listed : NULL);
+        json_array_append(ids, id);
+        json_object_set_new(settings, "eos_token_id", ids);
+    }
+}
+
 static bool add_generation_settings(companion_list *out, const json_t *model, const json_t *config,
                                     const json_t *tokenizer, error *err) {
     static const char *const inherited[] = {"bos_token_id", "eos_token_id", "pad_token_id"};
@@ -62,6 +77,7 @@ static bool add_generation_settings(companion_list *out, const json_t *model, co
         return false;
     }
     adopt_token_ids(settings, tokenizer);
+    add_stop_ids(settings, tokenizer);
     add_json(out, "generation_config.json", settings);
     return true;
 }
