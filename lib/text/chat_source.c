@@ -125,7 +125,7 @@ bool chat_source_read(chat_source *self, const tokenizer *tokens, error *err) {
     json_t *config;
     bool ok = companions_settings(tokens, "tokenizer_config.json", &config, err) &&
               read_special_tokens(self, tokens, config, err) &&
-              (!tokens->path || read_templates(self, tokens, config, err)) && settle_default(self, tokens, err);
+              (!tokens->folder || read_templates(self, tokens, config, err)) && settle_default(self, tokens, err);
     json_decref(config);
     return ok;
 }

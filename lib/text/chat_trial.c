@@ -26,13 +26,14 @@ static json_t *trial_tools(void) {
                       "Counts", "parameters", "type", "object", "properties", "required");
 }
 
-/* The added token that ends the text: the end-of-text token if it is there, or else the last. */
+/* The added token that ends the text: the end-of-text token if it is there, or else the last. Where no loop marks the
+ * turn it is the first, since the text may then go on with what ends the whole chat. */
 static int32_t closing_token(const tokenizer *tokens, token_encoder *encoder, const trial *run, byte_range range) {
     token_list ids = {0};
     target_list covered = {0};
     coverage_encode(tokens, encoder, span_of(&run->whole.text), false, &range, 1, &ids, &covered);
     int32_t found = -1;
-    for (size_t i = 0; i < covered.count && (found < 0 || found != tokens->end_id); i++)
+    for (size_t i = 0; i < covered.count && (found < 0 || (found != tokens->end_id && run->whole.regions.count)); i++)
         if (covered.items[i] && added_content(&tokens->added, ids.items[i]).text)
             found = ids.items[i];
     free(ids.items);

@@ -3,6 +3,8 @@
 #include "base/text.h"
 #include "text/jinja_run.h"
 
+enum { SOUGHT_HEADER_BYTES = 64 };
+
 static json_t *first_messages(const json_t *messages, size_t count) {
     json_t *first = json_array();
     for (size_t i = 0; i < count; i++)
@@ -136,6 +138,16 @@ static size_t header_size(text_span header, text_span turn) {
     return in_header == header.size ? in_turn : settled;
 }
 
+/* The pass over the first message may also write the BOS or a system prompt. The header is where most of it is. */
+static size_t preamble_size(text_span header, text_span turn) {
+    for (size_t size = MIN(header.size, SOUGHT_HEADER_BYTES); size >= 2; size--) {
+        const char *found = memmem(turn.text, turn.size, header.text, size);
+        if (found && header_size(header, span_slice(turn, (size_t)(found - turn.text), turn.size)))
+            return (size_t)(found - turn.text);
+    }
+    return 0;
+}
+
 /* The closing may come just after the range, from the next pass or from the end of the template. A turn without one
  * has an ending of its own, as a tool call may. */
 static size_t target_end(const chat_format *self, const jinja_output *whole, byte_range range, bool is_block) {
@@ -162,9 +174,12 @@ static void skip_headers(const chat_format *self, const chat_input *chat, const 
     buffer own = {0};
     bool has_own =
         first < count && !self->header_is_fixed && chat_find_header(self, chat, whole, first, turns[first], &own);
+    text_span header = span_of(has_own ? &own : &self->header);
+    if (is_assistant(chat, 0))
+        turns[0].start += preamble_size(header, text_in(whole, turns[0]));
     for (size_t i = 0; i < count; i++)
         if (is_assistant(chat, i))
-            turns[i].start += header_size(span_of(has_own ? &own : &self->header), text_in(whole, turns[i]));
+            turns[i].start += header_size(header, text_in(whole, turns[i]));
     free(own.items);
 }
 

@@ -18,7 +18,7 @@ typedef struct {
 } companion;
 
 file_path companion_path(const tokenizer *self, const char *name) {
-    return path_join(path_folder(self->path).text, name);
+    return path_join(self->folder, name);
 }
 
 /* Every number is read as a real, because transformers writes a model_max_length of 31 digits. */
@@ -187,6 +187,8 @@ json_t *tokenizer_files(const tokenizer *self) {
         builtin_tokenizer_text(&text);
         list_file(files, "tokenizer.json", "text", text.items);
         free(text.items);
+        if (self->folder && path_exists(companion_path(self, "chat_template.jinja").text))
+            list_file(files, "chat_template.jinja", "path", companion_path(self, "chat_template.jinja").text);
     }
     if (self->config)
         list_file(files, "tokenizer_config.json", "text", self->config);

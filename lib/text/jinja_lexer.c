@@ -128,15 +128,16 @@ static void read_word(lexer *self) {
 static void read_sign(lexer *self, int *brackets) {
     static const char *const pairs[] = {"//", "**", "==", "!=", "<=", ">="};
     int first = peek(self, 0);
-    if (!first || !strchr("+-*/%~[](){}<>=.:|,", first)) {
+    size_t size = first && strchr("+-*/%~[](){}<>=.:|,", first);
+    for (size_t i = 0; i < COUNT(pairs); i++)
+        if (span_has_at(self->source, self->at, span_from(pairs[i])))
+            size = 2;
+    if (!size) {
         size_t end = self->at;
         unicode_next(self->source.text, &end);
         jinja_fail(self->run, "unexpected character `%.*s`", SHOWN(span_slice(self->source, self->at, end)));
         return;
     }
-    size_t size = 1;
-    for (size_t i = 0; i < COUNT(pairs); i++)
-        size += span_has_at(self->source, self->at, span_from(pairs[i]));
     *brackets += (strchr("([{", first) != NULL) - (strchr(")]}", first) != NULL);
     add_next(self, LEXEME_SIGN, size);
 }

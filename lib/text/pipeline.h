@@ -19,6 +19,7 @@ struct tokenizer {
     int32_t size, begin_id, end_id;
     uint64_t fingerprint;
     char *path;   /* of the tokenizer.json, absolute; NULL for `bytes` */
+    char *folder; /* that it was opened from, even if that holds `bytes`; NULL for the word `bytes` */
     char *config; /* the text of a tokenizer_config.json, or NULL when the one beside `path` serves */
 };
 
@@ -28,7 +29,7 @@ enum { BUILTIN_END_ID = 256 };
 
 /* Sets end_id and config from the files beside `path`, once all else is read. */
 bool companions_read(tokenizer *self, error *err);
-/* Of a file beside `path`, which is not NULL. */
+/* Of a file in `folder`, which is not NULL. */
 file_path companion_path(const tokenizer *self, const char *name);
 /* The object in such a file as tokenizer_files would give it, with every number a real; NULL when there is no file.
  * It is to be released after a failure too. */

@@ -45,18 +45,16 @@ static bool read_pipeline(tokenizer *self, const json_t *root, error *err) {
 }
 
 /* Only the folder is resolved: in a hub cache the file is a link to a place without its companions. */
-static char *absolute_path(const char *path) {
+static char *absolute_folder(const char *path) {
     char *folder = realpath(path_folder(path).text, NULL);
-    char *absolute = text_copy(folder ? path_join(folder, path_name(path)).text : path);
-    free(folder);
-    return absolute;
+    return folder ? folder : text_copy(path_folder(path).text);
 }
 
 static bool read_file(tokenizer *self, const char *path, error *err) {
     json_t *root;
     if (!json_read_file(path, &root, err))
         return false;
-    self->path = absolute_path(path);
+    self->path = text_copy(path_join(self->folder, path_name(path)).text);
     bool ok = read_pipeline(self, root, err) || wrap(err, "%s", path);
     json_decref(root);
     return ok;
@@ -75,7 +73,8 @@ static bool read_source(tokenizer *self, const char *source, error *err) {
     builtin_tokenizer_text(&builtin);
     uint64_t builtin_hash = hash_bytes(0, builtin.items, builtin.count), hash = builtin_hash;
     file_path path = path_is_folder(source) ? path_join(source, "tokenizer.json") : path_format("%s", source);
-    bool ok = (text_equal(source, "bytes") || hash_file(path.text, &hash, err)) &&
+    self->folder = text_equal(source, "bytes") ? NULL : absolute_folder(path.text);
+    bool ok = (!self->folder || hash_file(path.text, &hash, err)) &&
               (hash == builtin_hash ? read_builtin(self, &builtin, err) : read_file(self, path.text, err)) &&
               companions_read(self, err);
     self->fingerprint = hash_number(hash, (uint64_t)self->end_id);
@@ -102,6 +101,7 @@ void tokenizer_free(tokenizer *self) {
     pretokenizer_free(&self->pretokenizer);
     bpe_free(&self->model);
     free(self->path);
+    free(self->folder);
     free(self->config);
     free(self);
 }
