@@ -13,6 +13,9 @@ $(TOOLS)/installed: tests/requirements.txt
 	$(TOOLS)/bin/pip install -q -r $<
 	@touch $@
 
+build/duckdb: # for the tests of Parquet, which skip without it
+	if command -v micromamba >/dev/null; then micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge libduckdb || rm -rf $@; fi
+
 UNIT_TESTS := $(patsubst tests/unit/%.c,$(BUILD)/tests/%,$(wildcard tests/unit/test_*.c))
 
 # A test of a stage's own code names the objects that it needs.
@@ -25,7 +28,7 @@ $(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(LIBRARY)
 unit: $(UNIT_TESTS)
 	@for test in $^; do $$test || exit; done
 
-test: all tools unit
+test: all tools unit build/duckdb
 	+$(SANITIZED) unit
 	$(PYTEST) tests/pipeline
 

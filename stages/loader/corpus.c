@@ -5,7 +5,8 @@
 #include "token_cache.h"
 
 corpus corpus_synthetic(uint64_t key, int64_t rows, int64_t row_tokens, int64_t vocabulary) {
-    return (corpus){rows * row_tokens, rows, hash_text(0, "synthetic"), .synthetic = {key, row_tokens, vocabulary}};
+    return (corpus){rows * row_tokens, rows, hash_text(0, "synthetic"),
+                    .synthetic = {key, row_tokens, .vocabulary = vocabulary}};
 }
 
 corpus_record corpus_record_at(const corpus *self, int64_t index) {
@@ -13,10 +14,12 @@ corpus_record corpus_record_at(const corpus *self, int64_t index) {
         return (corpus_record){.start = self->tokens};
     if (self->cache)
         return token_cache_records(self->cache)[index];
-    return (corpus_record){index * self->synthetic.row_tokens, .first_target = 1, .line = index + 1};
+    uint64_t classes = (uint64_t)self->synthetic.classes, key = random_mix(self->synthetic.key);
+    return (corpus_record){index * self->synthetic.row_tokens, .first_target = 1,
+                           .label = classes ? (int32_t)(random_bits(key, (uint64_t)index) % classes) + 1 : 0};
 }
 
-int64_t corpus_record_end(const corpus *self, int64_t token) {
+int64_t corpus_record_holding(const corpus *self, int64_t token) {
     int64_t low = 0, high = self->records; /* the first record that starts after the token */
     while (low < high) {
         int64_t middle = low + (high - low) / 2;
@@ -25,7 +28,7 @@ int64_t corpus_record_end(const corpus *self, int64_t token) {
         else
             low = middle + 1;
     }
-    return corpus_record_at(self, low).start;
+    return low - 1;
 }
 
 bool corpus_read(const corpus *self, int64_t first, int64_t count, int32_t *ids, int32_t *labels, error *err) {

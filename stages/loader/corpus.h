@@ -7,19 +7,22 @@
 typedef struct {
     int64_t start;        /* among the corpus's tokens */
     int64_t first_target; /* within the record; its length or more if it has none */
-    int64_t file, line;
+    int64_t line;         /* 0 for a text file or a shard */
+    int32_t file;
+    int32_t label; /* from 1, in the order in which the labels first appear; 0 if it has none */
 } corpus_record;
 
 typedef struct token_cache token_cache;
 
 typedef struct {
     int64_t tokens, records;
-    uint64_t fingerprint; /* of the tokens, labels and record borders */
-    bool has_id_records;  /* as opposed to text and shards alone */
-    token_cache *cache;   /* NULL if synthetic */
+    uint64_t fingerprint;   /* of the tokens, both kinds of label and the record borders */
+    bool has_whole_records; /* token ids or chats, as opposed to text and shards, which may be cut anywhere */
+    token_cache *cache;     /* NULL if synthetic */
     struct {
         uint64_t key;
         int64_t row_tokens, vocabulary;
+        int64_t classes; /* 0 unless the records have labels */
     } synthetic;
 } corpus;
 
@@ -28,7 +31,7 @@ corpus corpus_synthetic(uint64_t key, int64_t rows, int64_t row_tokens, int64_t 
 
 /* `index` may be the number of records, for where the last one ends. */
 corpus_record corpus_record_at(const corpus *self, int64_t index);
-/* Where the record that holds this token ends. */
-int64_t corpus_record_end(const corpus *self, int64_t token);
+/* The index of the record that holds this token. */
+int64_t corpus_record_holding(const corpus *self, int64_t token);
 
 bool corpus_read(const corpus *self, int64_t first, int64_t count, int32_t *ids, int32_t *labels, error *err);

@@ -5,7 +5,6 @@
 #include "base/hash.h"
 #include "base/random.h"
 #include "loader.h"
-#include "wire/events.h"
 
 const char *const source_keys[SPLIT_COUNT] = {"data", "valid", "test"};
 
@@ -26,11 +25,23 @@ static bool open_tokenizer(loader *self, error *err) {
         return false;
     const tokenizer *words = self->tokenizer;
     stage_fingerprint(self->stage, "run.tokenizer", words ? tokenizer_fingerprint(words) : 0);
-    stage_publish(self->stage, "tokenizer",
-                  words ? json_build("{so si si}", "files", tokenizer_files(words), "begin_id",
-                                     tokenizer_begin_id(words), "end_id", tokenizer_end_id(words))
-                        : json_object());
+    if (words && !chat_open(words, &self->chat, &self->no_chat))
+        self->chat = NULL;
     return true;
+}
+
+/* After the data is read, since an export needs a chat's template and end only if it was trained on chats. */
+static void publish_tokenizer(const loader *self) {
+    const tokenizer *words = self->tokenizer;
+    json_t *fact = words ? json_build("{so si si}", "files", tokenizer_files(words), "begin_id",
+                                      tokenizer_begin_id(words), "end_id", tokenizer_end_id(words))
+                         : json_object();
+    if (self->has_chats && chat_is_default(self->chat))
+        json_object_set_new(json_object_get(fact, "files"), "chat_template.jinja",
+                            json_build("{so}", "text", json_text(chat_text(self->chat))));
+    if (self->has_chats && chat_end_id(self->chat) >= 0)
+        json_object_set_new(fact, "stop_ids", json_build("[i]", chat_end_id(self->chat)));
+    stage_publish(self->stage, "tokenizer", fact);
 }
 
 static file_path cache_folder(const loader_settings *settings) {
@@ -53,24 +64,95 @@ static void settle_sizes(loader *self) {
     stage_resolve(self->stage, "workers", "%" PRId64, settings->workers);
 }
 
-static bool read_input(loader *self, data_split split, error *err) {
+static int32_t task_index(text_list *tasks, const char *name) {
+    EACH (task, tasks)
+        if (text_equal(*task, name))
+            return (int32_t)(task - tasks->items);
+    PUSH(tasks, text_copy(name));
+    return (int32_t)tasks->count - 1;
+}
+
+/* Where any task is named, sources without a name are the task that their option is called. */
+static bool find_parts(loader *self, error *err) {
+    bool are_named = false;
+    for (data_split key = 0; key < SPLIT_COUNT; key++) {
+        if (!parts_find(&self->settings.sources[key], key == SPLIT_TRAIN && self->settings.mix.count, &self->parts[key],
+                        err))
+            return blame(err, source_keys[key]);
+        EACH (part, &self->parts[key])
+            are_named |= part->name != NULL;
+    }
+    for (data_split key = 0; are_named && key < SPLIT_COUNT; key++)
+        EACH (part, &self->parts[key])
+            part->task = task_index(&self->tasks, part->name ? part->name : source_keys[key]);
+    return true;
+}
+
+static bool has_several_parts(const loader *self) {
+    return self->tasks.count > 1 || self->parts[SPLIT_TRAIN].count > 1;
+}
+
+static parse_rules rules_of(const loader *self) {
     const loader_settings *settings = &self->settings;
-    ingested *input = &self->inputs[split];
-    if (sources_are_synthetic(&settings->sources[split])) {
+    return (parse_rules){
+        .tokenizer = self->tokenizer,
+        .chat = self->chat,
+        .no_chat_cause = self->no_chat.text,
+        .renders = self->chat ? conversation_try_tools(self->chat, self->tokenizer) : (tool_support){0},
+        .fields = {settings->text_field, settings->label_field, settings->prompt_field, settings->response_field,
+                   settings->task == TASK_CLASSIFY, has_several_parts(self)},
+        .classes = &self->classes,
+        .vocabulary = self->vocabulary,
+        .skips_bad_records = settings->on_bad_record == BAD_RECORD_SKIP,
+    };
+}
+
+static bool read_part(loader *self, data_split key, data_part *part, error *err) {
+    const loader_settings *settings = &self->settings;
+    if (sources_are_synthetic(&settings->sources[key])) {
         int64_t rows = settings->synthetic_rows == OPTION_UNSET ? (INT64_C(1) << 52) / settings->seq_len
                                                                 : settings->synthetic_rows;
-        input->corpus = corpus_synthetic(random_bits(random_key(settings->seed, "synthetic"), split), rows,
-                                         settings->seq_len, self->vocabulary);
+        part->input.corpus = corpus_synthetic(random_bits(random_key(settings->seed, "synthetic"), key), rows,
+                                              settings->seq_len, self->vocabulary);
+        PUSH(&part->input.paths, text_copy("synthetic"));
     } else {
-        const ingest_settings how = {
-            {self->tokenizer, settings->text_field, self->vocabulary, settings->on_bad_record == BAD_RECORD_SKIP},
-            cache_folder(settings),
-            (int)settings->workers,
-            self->stage};
-        if (!ingest(&how, &settings->sources[split], input, err))
-            return blame(err, source_keys[split]);
+        const ingest_settings how = {rules_of(self), cache_folder(settings), (int)settings->workers, self->stage};
+        if (!ingest(&how, &part->patterns, &part->input, err))
+            return blame(err, source_keys[key]);
     }
-    stage_fingerprint(self->stage, source_keys[split], input->corpus.fingerprint);
+    part->first_file = (int32_t)self->files.count;
+    EACH (path, &part->input.paths)
+        PUSH(&self->files, *path);
+    self->has_chats |= part->input.has_chats;
+    return true;
+}
+
+/* That of one part without labels is its corpus's, as released checkpoints have it. */
+static uint64_t fingerprint_of(const part_list *parts) {
+    uint64_t all = 0;
+    EACH (part, parts) {
+        uint64_t one = part->input.corpus.fingerprint;
+        for (size_t i = 0; i < json_array_size(part->input.labels); i++)
+            one = hash_text(one, json_get_text(json_array_get(part->input.labels, i), "label"));
+        all = part == parts->items ? one : hash_number(all, one);
+    }
+    return all;
+}
+
+static bool read_parts(loader *self, data_split key, error *err) {
+    part_list *parts = &self->parts[key];
+    if (parts->items[0].input.corpus.fingerprint) /* for another split */
+        return true;
+    EACH (part, parts)
+        if (!read_part(self, key, part, err))
+            return false;
+    stage_fingerprint(self->stage, source_keys[key], fingerprint_of(parts));
+    if (self->settings.task != TASK_CLASSIFY)
+        return true;
+    if (!loader_find_classes(self, key, err))
+        return false;
+    EACH (part, parts)
+        loader_number_labels(self, part);
     return true;
 }
 
@@ -79,31 +161,23 @@ static data_split input_of(const loader *self, data_split split) {
     return self->settings.sources[split].count ? split : SPLIT_TRAIN;
 }
 
-static file_path record_place(const loader *self, data_split split, int64_t index) {
-    const ingested *input = &self->inputs[input_of(self, split)];
-    corpus_record record = corpus_record_at(&input->corpus, index);
-    return path_format("%s:%" PRId64, input->paths.items[record.file], record.line);
-}
-
-static bool refuse_rows(const loader *self, data_split split, error *err) {
-    const row_set *set = &self->splits[split];
-    const char *key = source_keys[input_of(self, split)],
-               *source = self->settings.sources[input_of(self, split)].items[0];
+static bool refuse_rows(const loader *self, data_split split, const data_part *part, const row_set *set, error *err) {
+    const char *key = source_keys[input_of(self, split)], *source = part->patterns.items[0];
     if (set->over_long.count && self->settings.too_long == TOO_LONG_STOP)
         return fail_key(err, "too_long", "%s: the record is longer than loader.seq_len, %" PRId64 " tokens",
-                        record_place(self, split, set->over_long.first_record).text, set->seq_len);
+                        loader_record_place(part, set->over_long.first_record).text, set->seq_len);
     if (set->has_targets)
         return true;
     if (set->left_bare.count || set->over_long.count)
         return fail_key(
             err, key, "%s: no record keeps a target within loader.seq_len, %" PRId64 " tokens",
-            record_place(self, split, set->left_bare.count ? set->left_bare.first_record : set->over_long.first_record)
+            loader_record_place(part, set->left_bare.count ? set->left_bare.first_record : set->over_long.first_record)
                 .text,
             set->seq_len);
-    const json_t *bad = json_array_get(self->inputs[input_of(self, split)].bad_records, 0);
+    const json_t *bad = json_array_get(part->input.bad_records, 0);
     if (!set->data->tokens && bad)
-        return fail_key(err, key, "every record is bad; the first is %s:%" PRId64 ": %s", json_get_text(bad, "file"),
-                        json_get_integer(bad, "line", 0), json_get_text(bad, "cause"));
+        return fail_key(err, key, "every record is bad; the first is %s: %s", loader_note_place(bad).text,
+                        json_get_text(bad, "cause"));
     if (!set->data->tokens)
         return fail_key(err, key, "%s holds no usable record", source);
     if (input_of(self, split) != split)
@@ -112,85 +186,127 @@ static bool refuse_rows(const loader *self, data_split split, error *err) {
     return fail_key(err, key, "%s: no row of the %s split has a target", source, split_names[split]);
 }
 
+static bool add_rows(loader *self, data_split split, bool is_cut, const data_part *part, error *err) {
+    const loader_settings *settings = &self->settings;
+    const corpus *data = &part->input.corpus;
+    bool classifies = settings->task == TASK_CLASSIFY;
+    bool packs = settings->pack == PACK_AUTO ? !data->has_whole_records && !classifies : settings->pack == PACK_TRUE;
+    const row_rules rules = {settings->seq_len, packs, settings->too_long, classifies, part->input.has_chats};
+    row_selection selection =
+        is_cut ? selection_of_split(data, &settings->split, split, settings->seed, packs && !rules.keeps_prompts)
+               : selection_of_all(data);
+    bool cuts_tokens = selection.end_token - selection.first_token < data->tokens;
+    if (cuts_tokens && data->cache && (classifies || rules.keeps_prompts)) /* half an example is none */
+        return fail_key(err, "split", "%s is too small for it: it has %" PRId64 " records", part->patterns.items[0],
+                        data->records);
+    row_set set = row_set_new(data, &selection, &rules);
+    split_rows_add(&self->splits[split], part, set);
+    self->shape.longest_row = MAX(self->shape.longest_row, set.shape.longest_row);
+    self->shape.most_records = MAX(self->shape.most_records, set.shape.most_records);
+    self->packs |= split == SPLIT_TRAIN && packs;
+    return refuse_rows(self, split, part, &set, err);
+}
+
 static bool make_split(loader *self, data_split split, error *err) {
     const loader_settings *settings = &self->settings;
     bool is_cut = input_of(self, split) == SPLIT_TRAIN && settings->split.count;
     if (is_cut ? (int)split >= settings->split.count || settings->split.items[split] == 0
                : !settings->sources[split].count)
         return true;
-    ingested *input = &self->inputs[input_of(self, split)];
-    if (!input->corpus.fingerprint && !read_input(self, input_of(self, split), err))
+    if (!self->parts[input_of(self, split)].count)
+        return fail_key(err, "split", "has no loader.data to cut from");
+    if (!read_parts(self, input_of(self, split), err))
         return false;
-    const corpus *data = &input->corpus;
-    const row_rules rules = {settings->seq_len,
-                             settings->pack == PACK_AUTO ? !data->has_id_records : settings->pack == PACK_TRUE,
-                             settings->too_long};
-    row_selection selection =
-        is_cut ? selection_of_split(data, &settings->split, split, settings->seed, rules.pack) : selection_of_all(data);
-    self->splits[split] = row_set_new(data, &selection, &rules);
-    self->longest_row = MAX(self->longest_row, self->splits[split].longest);
-    self->packs |= split == SPLIT_TRAIN && rules.pack;
-    return refuse_rows(self, split, err);
+    EACH (part, &self->parts[input_of(self, split)])
+        if (!add_rows(self, split, is_cut, part, err))
+            return false;
+    return true;
 }
 
-static bool make_order(loader *self, error *err) {
+static void mix_order(row_order *order, const split_rows *train, const int64_t *weights) {
+    order_share *shares = NEW_ARRAY(order_share, train->parts.count);
+    order->shares = shares;
+    order->rows = 0;
+    order->name = hash_bytes(order->name, weights, train->parts.count * sizeof *weights);
+    for (size_t i = 0; i < train->parts.count; i++) {
+        const part_rows *rows = &train->parts.items[i];
+        if (weights[i])
+            shares[order->share_count++] = (order_share){rows->first_row, rows->set.count, weights[i]};
+        order->rows += weights[i] ? rows->set.count : 0;
+    }
+}
+
+static bool make_order(loader *self, const int64_t *weights, error *err) {
     const loader_settings *settings = &self->settings;
-    const row_set *train = &self->splits[SPLIT_TRAIN];
-    if (settings->drop_last && train->count < settings->batch)
-        return fail_key(err, "drop_last", "leaves nothing: the data has %" PRId64 " rows and a batch %" PRId64,
-                        train->count, settings->batch);
+    const split_rows *train = &self->splits[SPLIT_TRAIN];
     const int64_t deciding[] = {train->count, train->tokens,  settings->seq_len,
                                 self->packs,  settings->seed, settings->shuffle};
-    self->order = (row_order){train->count,        settings->batch,
-                              settings->seed,      settings->shuffle,
-                              settings->drop_last, hash_bytes(train->data->fingerprint, deciding, sizeof deciding)};
+    self->order = (row_order){
+        train->count,        settings->batch,
+        settings->seed,      settings->shuffle,
+        settings->drop_last, .name = hash_bytes(fingerprint_of(&self->parts[SPLIT_TRAIN]), deciding, sizeof deciding)};
+    if (settings->mix.count)
+        mix_order(&self->order, train, weights);
+    if (settings->drop_last && self->order.rows < settings->batch)
+        return fail_key(err, "drop_last", "leaves nothing: the data has %" PRId64 " rows and a batch %" PRId64,
+                        self->order.rows, settings->batch);
     return true;
+}
+
+/* Among several tasks a record need not have the fields that the settings name, but some record must. */
+static bool check_named_fields(const loader *self, error *err) {
+    const loader_settings *settings = &self->settings;
+    const struct {
+        const char *key, *name;
+        named_field which;
+    } named[] = {{"text_field", settings->text_field, NAMED_TEXT},
+                 {"label_field", settings->label_field, NAMED_LABEL},
+                 {"prompt_field", settings->prompt_field, NAMED_PROMPT},
+                 {"response_field", settings->response_field, NAMED_RESPONSE}};
+    int found = has_several_parts(self) ? 0 : NAMED_TEXT; /* there, only text files and token ids get by without it */
+    for (data_split key = 0; key < SPLIT_COUNT; key++)
+        EACH (part, &self->parts[key])
+            found |= part->input.named_fields;
+    for (size_t i = 0; i < COUNT(named); i++)
+        if (named[i].name && !(found & (int)named[i].which))
+            return fail_key(err, named[i].key, "no record is read by a field `%s`", named[i].name);
+    return true;
+}
+
+static bool make_training_rows(loader *self, error *err) {
+    const part_list *parts = &self->parts[SPLIT_TRAIN];
+    if (!parts->count)
+        return fail_key(err, "data", "is needed: files, folders or globs to train on, or synthetic");
+    int64_t *weights = NEW_ARRAY(int64_t, parts->count);
+    bool ok = !self->settings.mix.count || parts_weigh(parts, &self->settings.mix, weights, err) || blame(err, "mix");
+    for (data_split split = 0; split < SPLIT_COUNT; split++)
+        ok = ok && make_split(self, split, err);
+    ok = ok && check_named_fields(self, err) && make_order(self, weights, err);
+    free(weights);
+    return ok;
+}
+
+static bool make_evaluation_rows(loader *self, error *err) {
+    return make_split(self, SPLIT_VALID, err) &&
+           (self->splits[SPLIT_VALID].count || fail_key(err, "valid", "is needed: add loader.valid=FILE"));
+}
+
+/* The paths travel in one message, and a run can do without them. */
+static void bound_files(text_list *files) {
+    size_t bytes = 0;
+    EACH (path, files)
+        bytes += strlen(*path);
+    if (bytes > MESSAGE_LIMIT_BYTES / 8)
+        files->count = 0;
 }
 
 bool loader_read_data(loader *self, error *err) {
     settle_sizes(self);
-    if (!open_tokenizer(self, err))
+    if (!open_tokenizer(self, err) || !find_parts(self, err) ||
+        (self->settings.task == TASK_CLASSIFY && !loader_take_known_classes(self, err)) ||
+        !(stage_command_is(self->stage, "eval") ? make_evaluation_rows(self, err) : make_training_rows(self, err)))
         return false;
-    if (stage_command_is(self->stage, "eval"))
-        return make_split(self, SPLIT_VALID, err) &&
-               (self->splits[SPLIT_VALID].count || fail_key(err, "valid", "is needed: add loader.valid=FILE"));
-    if (!self->settings.sources[SPLIT_TRAIN].count)
-        return fail_key(err, "data", "is needed: files, folders or globs to train on, or synthetic");
-    for (data_split split = 0; split < SPLIT_COUNT; split++)
-        if (!make_split(self, split, err))
-            return false;
-    return make_order(self, err);
-}
-
-static void report_bad_records(loader *self, const ingested *input) {
-    size_t index;
-    json_t *bad;
-    json_array_foreach (input->bad_records, index, bad)
-        event_send(self->stage, "bad_record", json_incref(bad));
-    const json_t *first = json_array_get(input->bad_records, 0);
-    if (first)
-        event_warn(self->stage, "skipped %s bad records; the first is %s:%" PRId64 ": %s",
-                   figure_count(input->bad_record_count).text, json_get_text(first, "file"),
-                   json_get_integer(first, "line", 0), json_get_text(first, "cause"));
-}
-
-static void report_long_records(loader *self, data_split split, record_tally tally, const char *fate) {
-    if (tally.count)
-        event_warn(self->stage, "%s records of the %s split are longer than %" PRId64 " tokens and %s; the first is %s",
-                   figure_count(tally.count).text, split_names[split], self->settings.seq_len, fate,
-                   record_place(self, split, tally.first_record).text);
-}
-
-void loader_report_losses(loader *self) {
-    for (data_split split = 0; split < SPLIT_COUNT; split++) {
-        report_bad_records(self, &self->inputs[split]);
-        report_long_records(self, split, self->splits[split].over_long,
-                            self->settings.too_long == TOO_LONG_SKIP ? "were skipped" : "were truncated");
-        report_long_records(self, split, self->splits[split].left_bare,
-                            "were dropped, since truncation left them no target");
-    }
-    if (self->longest_row > self->max_positions)
-        event_warn(self->stage,
-                   "rows of %" PRId64 " tokens are longer than the %" PRId64 " positions that the model's config gives",
-                   self->longest_row, self->max_positions);
+    bound_files(&self->files);
+    publish_tokenizer(self);
+    return true;
 }

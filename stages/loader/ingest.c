@@ -10,7 +10,7 @@
 enum { NOTED_BAD_RECORDS = 100, WAVE_BYTES_A_WORKER = 2 << 20, WAVE_PIECES = 4096 };
 
 typedef struct {
-    int64_t file;
+    int32_t file;
     file_piece piece;
     parsed_piece parsed;
     error *failure; /* NULL if it went well */
@@ -27,7 +27,10 @@ typedef struct {
     int64_t read_bytes, total_bytes;
     json_t *bad_records;
     int64_t bad_record_count;
-    bool has_id_records;
+    json_t *remark, *labels;
+    json_t *label_numbers; /* from a label's text to a record's `label` */
+    int named_fields;
+    bool has_whole_records, has_chats;
 } builder;
 
 static void parse_wave(builder *self) {
@@ -44,6 +47,38 @@ static void parse_wave(builder *self) {
     }
 }
 
+static bool number_label(builder *self, const char *text, corpus_record *record, error *err) {
+    record->label = (int32_t)json_get_integer(self->label_numbers, text, 0);
+    if (!record->label) {
+        if (json_array_size(self->labels) == MOST_CLASSES)
+            return fail(err, ERR_INPUT,
+                        "%s:%" PRId64 ": there are over %s different labels; loader.label_field names another field",
+                        self->paths->items[record->file], record->line, figure_count(MOST_CLASSES).text);
+        json_array_append_new(self->labels,
+                              json_build("{ss si sI}", "label", text, "file", record->file, "line", record->line));
+        record->label = (int32_t)json_array_size(self->labels);
+        json_object_set_new(self->label_numbers, text, json_integer(record->label));
+    }
+    return true;
+}
+
+static void note_findings(builder *self, const parsed_piece *parsed, int32_t file) {
+    size_t index;
+    json_t *bad;
+    json_array_foreach (parsed->bad_records, index, bad) {
+        json_object_set_new(bad, "file", json_integer(file));
+        if (self->bad_record_count++ < NOTED_BAD_RECORDS)
+            json_array_append(self->bad_records, bad);
+    }
+    if (parsed->remark && !self->remark) {
+        self->remark = json_incref(parsed->remark);
+        json_object_set_new(self->remark, "file", json_integer(file));
+    }
+    self->named_fields |= parsed->named_fields;
+    self->has_whole_records |= parsed->has_whole_records;
+    self->has_chats |= parsed->has_chats;
+}
+
 static bool append_job(builder *self, const job *done, error *err) {
     if (done->failure) {
         *err = *done->failure;
@@ -53,16 +88,12 @@ static bool append_job(builder *self, const job *done, error *err) {
     EACH (record, &parsed->records) {
         record->start += token_cache_written(self->writer);
         record->file = done->file;
+        if (parsed->label_texts.count &&
+            !number_label(self, parsed->label_texts.items[record - parsed->records.items], record, err))
+            return false;
         token_cache_add_record(self->writer, *record);
     }
-    size_t index;
-    json_t *bad;
-    json_array_foreach (parsed->bad_records, index, bad) {
-        json_object_set_new(bad, "file", json_integer(done->file));
-        if (self->bad_record_count++ < NOTED_BAD_RECORDS)
-            json_array_append(self->bad_records, bad);
-    }
-    self->has_id_records |= parsed->has_id_records;
+    note_findings(self, parsed, done->file);
     return token_cache_add_tokens(self->writer, parsed->ids.items, parsed->labels.items, parsed->ids.count, err);
 }
 
@@ -72,22 +103,28 @@ static bool finish_wave(builder *self, error *err) {
     EACH (each, &self->wave) {
         ok = ok && append_job(self, each, err);
         parsed_piece_free(&each->parsed);
-        free(each->piece.bytes.items);
+        file_piece_free(&each->piece);
         free(each->failure);
     }
     self->wave.count = self->wave_bytes = 0;
     return ok;
 }
 
-static bool read_file(builder *self, int64_t file, error *err) {
+static int64_t file_bytes(const char *path) {
+    struct stat info;
+    return stat(path, &info) == 0 ? info.st_size : 0;
+}
+
+static bool read_file(builder *self, int32_t file, error *err) {
     file_reader reader;
-    bool ok = reader_open(&reader, self->paths->items[file], self->settings->rules.tokenizer, err);
+    const parse_rules *rules = &self->settings->rules;
+    bool ok = reader_open(&reader, self->paths->items[file], rules->tokenizer, &rules->fields, err);
     for (file_piece piece = {0}; ok && !piece.last;) {
         ok = reader_next(&reader, &piece, err);
         if (!ok)
             break;
         PUSH(&self->wave, (job){file, .piece = piece});
-        self->wave_bytes += piece.bytes.count;
+        self->wave_bytes += piece.weight_bytes;
         if (self->wave_bytes < (size_t)self->settings->workers * WAVE_BYTES_A_WORKER && self->wave.count < WAVE_PIECES)
             continue;
         ok = finish_wave(self, err);
@@ -95,7 +132,7 @@ static bool read_file(builder *self, int64_t file, error *err) {
                        100 * (self->read_bytes + reader_position(&reader)) / MAX(self->total_bytes, 1),
                        figure_bytes(self->total_bytes).text);
     }
-    self->read_bytes += ok ? reader_position(&reader) : 0;
+    self->read_bytes += file_bytes(self->paths->items[file]);
     reader_close(&reader);
     return ok;
 }
@@ -103,14 +140,19 @@ static bool read_file(builder *self, int64_t file, error *err) {
 static bool build(builder *self, error *err) {
     self->encoders = NEW_ARRAY(token_encoder *, self->settings->workers);
     self->bad_records = json_array();
+    self->labels = json_array();
+    self->label_numbers = json_object();
     bool read = true;
     for (size_t file = 0; read && file < self->paths->count; file++)
-        read = read_file(self, (int64_t)file, err);
+        read = read_file(self, (int32_t)file, err);
     /* Also after a failed read, so that the fault that comes first in the data is the one reported. */
     bool ok = finish_wave(self, err) && read;
-    json_t *notes = json_build("{so sI}", "bad_records", self->bad_records, "bad_record_count", self->bad_record_count);
-    ok = ok && token_cache_commit(self->writer, self->has_id_records, notes, err);
+    json_t *notes = json_build("{so sI so* so si sb}", "bad_records", self->bad_records, "bad_record_count",
+                               self->bad_record_count, "remark", self->remark, "labels", self->labels, "named_fields",
+                               self->named_fields, "has_chats", self->has_chats);
+    ok = ok && token_cache_commit(self->writer, self->has_whole_records, notes, err);
     json_decref(notes);
+    json_decref(self->label_numbers);
     for (int i = 0; i < self->settings->workers; i++)
         if (self->encoders[i])
             token_encoder_free(self->encoders[i]);
@@ -124,29 +166,44 @@ static bool find_cache_path(builder *self, file_path *out, error *err) {
     const ingest_settings *settings = self->settings;
     const parse_rules *rules = &settings->rules;
     const uint64_t choices[] = {TOKEN_CACHE_VERSION, rules->tokenizer ? tokenizer_fingerprint(rules->tokenizer) : 0,
-                                (uint64_t)rules->vocabulary, rules->skips_bad_records};
-    uint64_t key = hash_text(hash_bytes(0, choices, sizeof choices), rules->text_field ? rules->text_field : "");
+                                rules->chat ? chat_fingerprint(rules->chat) : 0, (uint64_t)rules->vocabulary,
+                                rules->skips_bad_records};
+    uint64_t key = field_rules_hash(hash_bytes(0, choices, sizeof choices), &rules->fields);
+    EACH (name, &rules->classes->names)
+        key = hash_text(key, *name);
     EACH (path, self->paths) {
         uint64_t content;
-        struct stat info;
         stage_progress(settings->stage, 0, "reading %s", *path);
         if (!source_hash(*path, settings->cache_folder.text, &content, err))
             return false;
         key = hash_number(hash_number(key, content), file_kind_of_name(*path));
-        self->total_bytes += stat(*path, &info) == 0 ? info.st_size : 0;
+        self->total_bytes += file_bytes(*path);
     }
     *out = path_format("%s/%s.tokens", settings->cache_folder.text, hash_hex(key).text);
     return true;
 }
 
+/* The cache has a file's index, since its path may differ from run to run. */
+static void name_file(const ingested *input, json_t *note) {
+    if (note)
+        json_object_set_new(note, "file", json_text(input->paths.items[json_get_integer(note, "file", 0)]));
+}
+
 static void take_notes(ingested *out, json_t *notes) {
     out->bad_records = json_incref(json_object_get(notes, "bad_records"));
     out->bad_record_count = json_get_integer(notes, "bad_record_count", 0);
+    out->remark = json_incref(json_object_get(notes, "remark"));
+    out->labels = json_incref(json_object_get(notes, "labels"));
+    out->named_fields = (int)json_get_integer(notes, "named_fields", 0);
+    out->has_chats = json_get_flag(notes, "has_chats");
     json_decref(notes);
     size_t index;
-    json_t *bad;
-    json_array_foreach (out->bad_records, index, bad)
-        json_object_set_new(bad, "file", json_text(out->paths.items[json_get_integer(bad, "file", 0)]));
+    json_t *note;
+    json_array_foreach (out->bad_records, index, note)
+        name_file(out, note);
+    json_array_foreach (out->labels, index, note)
+        name_file(out, note);
+    name_file(out, out->remark);
 }
 
 bool ingest(const ingest_settings *settings, const text_list *patterns, ingested *out, error *err) {

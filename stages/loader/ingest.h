@@ -17,6 +17,10 @@ typedef struct {
     text_list paths;     /* by a record's `file` */
     json_t *bad_records; /* the first few that were skipped: [{file, line, cause}] */
     int64_t bad_record_count;
+    json_t *remark;   /* {file, line, cause} of the first record that may not be read as was meant, or NULL */
+    json_t *labels;   /* by a record's `label` less 1: [{label, file, line}], with where it first appears */
+    int named_fields; /* those that a record had */
+    bool has_chats;
 } ingested;
 
 bool ingest(const ingest_settings *settings, const text_list *patterns, ingested *out, error *err);

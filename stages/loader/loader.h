@@ -1,20 +1,21 @@
-/* What the loader's files share: dataset.c makes the rows, serve.c deals them to trainers and show.c prints them. */
+/* What the loader's files share: dataset.c makes the rows, labels.c settles the classes, report.c tells of the data,
+ * serve.c deals the rows to trainers and show.c prints them. */
 #pragma once
 
-#include "ingest.h"
 #include "order.h"
-#include "rows.h"
+#include "parts.h"
 
+enum { TASK_CAUSAL_LM, TASK_CLASSIFY };
 enum { PACK_AUTO, PACK_TRUE, PACK_FALSE };
 enum { BAD_RECORD_STOP, BAD_RECORD_SKIP };
 
 typedef struct {
-    text_list sources[SPLIT_COUNT];
-    const char *tokenizer, *text_field, *cache;
+    text_list sources[SPLIT_COUNT], mix, classes;
+    const char *tokenizer, *text_field, *label_field, *prompt_field, *response_field, *cache;
     int64_t seed, steps, epochs, synthetic_rows, batch, micro_batch, seq_len, workers;
     number_list split;
     bool shuffle, drop_last;
-    int pack, too_long, on_bad_record;
+    int task, pack, too_long, on_bad_record;
 } loader_settings;
 
 /* The option that names each split's files. */
@@ -24,21 +25,41 @@ bool sources_are_synthetic(const text_list *sources);
 typedef struct {
     stage *stage;
     loader_settings settings;
-    int64_t vocabulary, max_positions, pass_tokens, replicas; /* the model's */
-    tokenizer *tokenizer;                                     /* NULL if there is none */
-    ingested inputs[SPLIT_COUNT];
-    row_set splits[SPLIT_COUNT];
-    bool packs; /* the training rows */
+    int64_t vocabulary, pass_tokens, replicas; /* the model's */
+    int64_t max_positions, reserved_positions; /* the first is what the second leaves for a row */
+    tokenizer *tokenizer;                      /* NULL if there is none */
+    chat_template *chat;                       /* NULL if there is none, which `no_chat` explains */
+    error no_chat;
+    part_list parts[SPLIT_COUNT]; /* by the option that names them */
+    class_list classes;           /* empty unless it classifies */
+    text_list tasks, files;       /* by a batch's indices; either may be empty, and then batches have no such array */
+    split_rows splits[SPLIT_COUNT];
+    row_shape shape; /* over all splits */
+    bool packs;      /* some training rows */
+    bool has_chats;
     row_order order;
-    int64_t longest_row;
 } loader;
 
 bool loader_is_endless(const loader *self);
 
-/* Fills in everything from the tokenizer on. */
+/* Fills in everything from the tokenizer on, and publishes the fact `tokenizer`. */
 bool loader_read_data(loader *self, error *err);
-/* Records of what was skipped or cut. */
-void loader_report_losses(loader *self);
+
+bool loader_check_classes(const loader_settings *settings, error *err);
+/* Before any data is read: the classes that the model or the settings name, if they do. */
+bool loader_take_known_classes(loader *self, error *err);
+/* Otherwise, once the parts of `key` are read: the labels that they hold. */
+bool loader_find_classes(loader *self, data_split key, error *err);
+/* Lets the part's rows give class ids. */
+void loader_number_labels(const loader *self, data_part *part);
+
+/* FILE:LINE of a note that has `file` and `line`, or of a part's record. */
+file_path loader_note_place(const json_t *note);
+file_path loader_record_place(const data_part *part, int64_t index);
+/* Figures for `gradpipe check`, over all splits. */
+json_t *loader_count_records(const loader *self);
+/* Records of what was skipped or cut, or may not be as was meant. */
+void loader_warn(loader *self);
 
 /* The most rows that one trainer gets in a step. */
 int64_t loader_share(const loader *self);

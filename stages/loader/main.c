@@ -12,35 +12,47 @@ static const option options[] = {
     {"run.tokenizer", AT(tokenizer), .resume = RESUME_CONTENT,
      .help = "A folder, a tokenizer.json, or bytes (ids 0-255 and end-of-text 256). Unset, it is the model's. Token "
              "ids need none."},
+    {"run.task", AT(task), .fallback = "causal_lm", .choices = "causal_lm|classify",
+     .help = "What is learned: each next token, or a record's label."},
     {"run.steps", AT(steps), .min = 1, .max = 1e12, .clears = "run.epochs", .resume = RESUME_LENGTH,
      .help = "The run's length, over as many epochs as that takes."},
     {"run.epochs", AT(epochs), .min = 1, .max = 1e6, .clears = "run.steps", .resume = RESUME_LENGTH,
      .help = "The run's length in passes over the data; 1 if neither this nor steps is set."},
     {"run.seed", AT(seed), .fallback = "0", .help = "Decides the random weights, the split and the order of the rows."},
     {"data", AT(sources[SPLIT_TRAIN]), .resume = RESUME_CONTENT,
-     .help = "Files, folders or globs to train on; or synthetic, for random rows of full length."},
+     .help = "Files, folders or globs to train on, each optionally NAME=path to name its task; or synthetic, for "
+             "random rows of full length."},
     {"valid", AT(sources[SPLIT_VALID]), .clears = "split", .resume = RESUME_CONTENT,
      .help = "The same, for validation."},
     {"test", AT(sources[SPLIT_TEST]), .resume = RESUME_CONTENT, .training_only = true,
      .help = "The same, evaluated once, at the end."},
     {"split", AT(split), .max = 100, .form = "TRAIN/VALID[/TEST]", .clears = "valid",
      .help = "Percentages cut from data: whole records by seed, or the tail if there are too few records for that."},
+    {"mix", AT(mix), .training_only = true,
+     .help = "How often rows are drawn from each task or source of data: weights in their order, or NAME=WEIGHT. "
+             "Unset, an epoch is each row once."},
+    {"classes", AT(classes),
+     .help = "A classifier's classes: how many, or their names in order. Unset, they are the model's, or else the "
+             "labels in data."},
     {"rows", AT(synthetic_rows), .min = 1, .max = 1e11,
      .help = "How many synthetic rows there are. Unset, they are endless."},
     {"batch", AT(batch), .fallback = "16", .min = 1, .max = 1 << 24, .help = "Rows in a step, over all replicas."},
     {"micro_batch", AT(micro_batch), .fallback = "auto", .min = 1, .word = "auto", .resume = RESUME_FREE,
      .help = "Rows in a forward pass; auto makes about 2,048 tokens, fewer for a large model."},
     {"seq_len", AT(seq_len), .fallback = "auto", .min = 2, .max = 1 << 24, .word = "auto",
-     .help = "The most tokens in a row; auto is 2,048, or the model's limit if that is less."},
+     .help = "The most tokens in a row; auto is 2,048, or the model's limit, less a learned prompt, if that is less."},
     {"pack", AT(pack), .fallback = "auto", .choices = "auto|true|false",
-     .help =
-         "Fill rows with several records, which do not see each other; auto packs unless there are input_ids records."},
+     .help = "Fill rows with several records, which do not see each other; auto packs plain text and text records."},
     {"too_long", AT(too_long), .fallback = "truncate", .choices = "truncate|skip|stop",
-     .help = "What happens to an unpacked record of more than seq_len tokens."},
+     .help = "What happens to a chat, or any unpacked record, of more than seq_len tokens."},
     {"shuffle", AT(shuffle), .fallback = "true", .help = "A new order of the rows each epoch; false is file order."},
     {"drop_last", AT(drop_last), .fallback = "false", .training_only = true,
      .help = "Leave out an epoch's last step if it would be short."},
-    {"text_field", AT(text_field), .help = "The field of a JSON record that holds its text, if that is not `text`."},
+    {"text_field", AT(text_field),
+     .help = "The field or column that holds a record's text, or a chat's turns, where detection is not enough."},
+    {"label_field", AT(label_field), .help = "The same, for a classifier's label."},
+    {"prompt_field", AT(prompt_field), .help = "The same, for what the user says."},
+    {"response_field", AT(response_field), .help = "The same, for the assistant's answer."},
     {"on_bad_record", AT(on_bad_record), .fallback = "stop", .choices = "stop|skip",
      .help = "Either way the record is named by file and line."},
     {"cache", AT(cache), .resume = RESUME_FREE,
@@ -78,11 +90,23 @@ static bool check_synthetic(const loader_settings *settings, error *err) {
     return any || endless || fail_key(err, "rows", "counts synthetic rows, and the data is not synthetic");
 }
 
+static bool check_task(const loader_settings *settings, error *err) {
+    if (settings->task != TASK_CLASSIFY)
+        return !(settings->label_field || settings->classes.count) ||
+               fail_key(err, settings->label_field ? "label_field" : "classes", "needs run.task=classify");
+    if (settings->prompt_field || settings->response_field)
+        return fail_key(err, settings->prompt_field ? "prompt_field" : "response_field",
+                        "is for chats; a classifier has loader.text_field and loader.label_field");
+    if (settings->pack == PACK_TRUE)
+        return fail_key(err, "pack", "a classifier's record is a row, and cannot be packed");
+    return loader_check_classes(settings, err);
+}
+
 static bool check(int64_t *processes, error *err) {
     *processes = 1;
     if (self.settings.steps != OPTION_UNSET && self.settings.epochs != OPTION_UNSET)
         return fail_key(err, "run.epochs", "run.steps is set too; keep one of them");
-    return check_split(&self.settings, err) && check_synthetic(&self.settings, err);
+    return check_split(&self.settings, err) && check_synthetic(&self.settings, err) && check_task(&self.settings, err);
 }
 
 /* The number of the run's last step. */
@@ -109,47 +133,72 @@ static int64_t settle_micro_batch(void) {
     int64_t share = loader_share(&self);
     if (self.settings.micro_batch != OPTION_UNSET)
         return MIN(self.settings.micro_batch, share);
-    int64_t passes = divide_up(share, MAX(self.pass_tokens / self.longest_row, 1)), rows = divide_up(share, passes);
+    int64_t passes = divide_up(share, MAX(self.pass_tokens / self.shape.longest_row, 1)),
+            rows = divide_up(share, passes);
     stage_resolve(self.stage, "micro_batch", "%" PRId64, rows);
     return rows;
 }
 
-static json_t *publish_data(int64_t steps) {
-    const row_set *splits = self.splits;
-    int64_t batch = self.settings.batch, micro_batch = settle_micro_batch();
-    stage_publish(self.stage, "data",
-                  json_build("{sI sI sI sI sI}", "steps", steps, "micro_batch", micro_batch, "longest_row",
-                             self.longest_row, "valid_batches", divide_up(splits[SPLIT_VALID].count, batch),
-                             "test_batches", divide_up(splits[SPLIT_TEST].count, batch)));
-    json_t *report =
-        json_build("{sI sI sI sI sI}", "steps", steps, "micro_batch", micro_batch, "longest_row", self.longest_row,
-                   "valid_rows", splits[SPLIT_VALID].count, "test_rows", splits[SPLIT_TEST].count);
-    bool endless = loader_is_endless(&self);
-    json_t *size = endless
-                       ? json_build("{sn sn}", "rows", "tokens")
-                       : json_build("{sI sI}", "rows", splits[SPLIT_TRAIN].count, "tokens", splits[SPLIT_TRAIN].tokens);
-    json_object_update_new(size, report);
-    return size;
+static void add_names(json_t *fact, const char *key, const text_list *names) {
+    json_t *list = json_array();
+    EACH (name, names)
+        json_array_append_new(list, json_text(*name));
+    if (names->count)
+        json_object_set(fact, key, list);
+    json_decref(list);
+}
+
+static void publish_data(int64_t steps, int64_t micro_batch) {
+    const split_rows *splits = self.splits;
+    int64_t batch = self.settings.batch;
+    json_t *fact = json_build("{sI sI sI sI sI}", "steps", steps, "micro_batch", micro_batch, "longest_row",
+                              self.shape.longest_row, "valid_batches", divide_up(splits[SPLIT_VALID].count, batch),
+                              "test_batches", divide_up(splits[SPLIT_TEST].count, batch));
+    add_names(fact, "classes", &self.classes.names);
+    add_names(fact, "tasks", &self.tasks);
+    add_names(fact, "files", &self.files);
+    stage_publish(self.stage, "data", fact);
+}
+
+static json_t *make_report(int64_t steps, int64_t micro_batch) {
+    const split_rows *splits = self.splits;
+    json_t *report = loader_is_endless(&self)
+                         ? json_build("{sn sn}", "rows", "tokens")
+                         : json_build("{sI sI}", "rows", self.order.rows, "tokens", splits[SPLIT_TRAIN].tokens);
+    json_object_update_new(report, json_build("{sI sI sI sI sI}", "steps", steps, "micro_batch", micro_batch,
+                                              "longest_row", self.shape.longest_row, "valid_rows",
+                                              splits[SPLIT_VALID].count, "test_rows", splits[SPLIT_TEST].count));
+    json_object_update_new(report, loader_count_records(&self));
+    if (self.classes.names.count)
+        json_object_set_new(report, "classes", json_integer((json_int_t)self.classes.names.count));
+    return report;
+}
+
+static bool read_model(const json_t *model, error *err) {
+    if (!json_take(model, err, "the trainer's fact `model`", "{sI sI sI sI}", "vocabulary", &self.vocabulary,
+                   "max_positions", &self.max_positions, "pass_tokens", &self.pass_tokens, "replicas", &self.replicas))
+        return false;
+    self.reserved_positions = json_get_integer(model, "reserved_positions", 0);
+    self.max_positions -= self.reserved_positions;
+    return true;
 }
 
 static bool run(stage *owner, error *err) {
     self.stage = owner;
-    if (!json_take(stage_fact(owner, "model"), err, "the trainer's fact `model`", "{sI sI sI sI}", "vocabulary",
-                   &self.vocabulary, "max_positions", &self.max_positions, "pass_tokens", &self.pass_tokens, "replicas",
-                   &self.replicas) ||
-        !loader_read_data(&self, err))
+    if (!read_model(stage_fact(owner, "model"), err) || !loader_read_data(&self, err))
         return false;
     const json_t *start = stage_fact(owner, "start");
     int64_t steps = 0;
     if (!stage_command_is(owner, "eval") && !count_steps(start, &steps, err))
         return false;
     if (!json_get_integer(start, "step", 0) || json_get_flag(start, "branch")) /* a resumed run has said it */
-        loader_report_losses(&self);
-    json_t *report = publish_data(steps);
+        loader_warn(&self);
+    int64_t micro_batch = settle_micro_batch();
+    publish_data(steps, micro_batch);
     if (!(stage_command_is(owner, "data") ? loader_show(&self, err)
                                           : stage_command_is(owner, "check") || loader_prepare_ring(&self, err)))
         return false;
-    stage_ready(owner, report);
+    stage_ready(owner, make_report(steps, micro_batch));
     events_flush(owner, -1); /* so that these come before the first step's record */
     return loader_serve(&self, err);
 }

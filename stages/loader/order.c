@@ -37,7 +37,30 @@ int64_t order_step_rows(const row_order *order, order_place place) {
     return MIN(order->batch, order->rows - place.row);
 }
 
+/* Of `position` draws, a task has had its part of them, rounded up. The draws that are not the first task's are
+ * shared among the others in the same way. */
+static int64_t mixed_row(const row_order *order, __int128 position) {
+    __int128 total = 0;
+    for (int i = 0; i < order->share_count; i++)
+        total += order->shares[i].weight;
+    for (const order_share *share = order->shares;; total -= share->weight, share++) {
+        CHECK(total > 0);
+        __int128 had = (position * share->weight + total - 1) / total;
+        if (had * total >= (position + 1) * share->weight) {
+            position -= had;
+            continue;
+        }
+        uint64_t key = random_bits(random_key(order->seed, "mix"), (uint64_t)share->first_row);
+        int64_t row = (int64_t)(had % share->rows);
+        return share->first_row +
+               (order->shuffle ? random_permute(random_bits(key, (uint64_t)(had / share->rows)), row, share->rows)
+                               : row);
+    }
+}
+
 int64_t order_row(const row_order *order, order_place place, int64_t index) {
+    if (order->share_count)
+        return mixed_row(order, (__int128)(place.epoch - 1) * order->rows + place.row + index);
     if (!order->shuffle)
         return place.row + index;
     return random_permute(random_bits(random_key(order->seed, "order"), (uint64_t)place.epoch), place.row + index,

@@ -4,10 +4,19 @@
 
 #include "base/json.h"
 
+/* The rows of one task in a mix. */
+typedef struct {
+    int64_t first_row, rows, weight;
+} order_share;
+
+/* Without shares, an epoch is each row once. With them it is as many rows, for which the tasks take turns as evenly as
+ * their weights allow; each task goes through its own rows again and again, regardless of the epochs. */
 typedef struct {
     int64_t rows, batch, seed;
     bool shuffle, drop_last;
     uint64_t name; /* differs between orders in which a place means another row */
+    const order_share *shares;
+    int share_count;
 } row_order;
 
 /* The next row to be trained on is the `row`th of `epoch`, which counts from 1. */

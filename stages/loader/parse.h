@@ -1,12 +1,18 @@
 /* From a piece of a file to tokens and records. Pieces are independent, so this runs on many threads. */
 #pragma once
 
+#include "classes.h"
+#include "conversation.h"
 #include "corpus.h"
 #include "reader.h"
 
 typedef struct {
     const tokenizer *tokenizer; /* NULL if there is none */
-    const char *text_field;
+    const chat_template *chat;  /* NULL if there is none, which `no_chat_cause` explains */
+    const char *no_chat_cause;
+    tool_support renders;
+    field_rules fields;
+    const class_list *classes; /* empty while they are still to be found in the data */
     int64_t vocabulary;
     bool skips_bad_records;
 } parse_rules;
@@ -15,7 +21,10 @@ typedef struct {
     token_list ids, labels;
     VECTOR(corpus_record) records; /* those that start here; `start` counts from this piece's first token */
     json_t *bad_records;           /* [{line, cause}] that were skipped, or NULL */
-    bool has_id_records;
+    json_t *remark;                /* {line, cause} of a record that may not be read as was meant, or NULL */
+    text_list label_texts;         /* by record, for a classifier */
+    int named_fields;              /* those that a record had */
+    bool has_whole_records, has_chats;
 } parsed_piece;
 
 /* Errors name `path` and the line. Free the result even on failure. */

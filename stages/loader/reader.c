@@ -1,26 +1,16 @@
 #include "reader.h"
 
-#include <archive.h>
-#include <zlib.h>
-
-enum { READ_BYTES = 1 << 16, PIECE_BYTES = 256 << 10, PIECE_LIMIT_BYTES = 512 << 20, SHARD_HEADER_BYTES = 1024 };
+enum { PIECE_BYTES = 256 << 10, PIECE_LIMIT_BYTES = 512 << 20, SHARD_HEADER_BYTES = 1024 };
 
 static const struct {
     int32_t magic, version;
     shard_format format;
 } shard_formats[] = {{20240520, 1, {2, 50256, false}} /* GPT-2 */, {20240801, 7, {4, 128000, true}} /* Llama 3 */};
 
-static bool is_named_compressed(const char *path) {
-    static const char *const endings[] = {".gz", ".zst", ".zstd", ".lz4", ".xz", ".bz2"};
-    for (size_t i = 0; i < COUNT(endings); i++)
-        if (text_ends(path, endings[i]))
-            return true;
-    return false;
-}
-
 /* Whether the name, without any ending for compression, has one of the endings in "a|b". */
 static bool has_ending(const char *path, const char *endings) {
-    file_path name = path_format("%.*s", is_named_compressed(path) ? (int)(strrchr(path, '.') - path) : PATH_MAX, path);
+    file_path name =
+        path_format("%.*s", stream_is_named_compressed(path) ? (int)(strrchr(path, '.') - path) : PATH_MAX, path);
     text_list wanted = text_split(endings, '|');
     bool found = false;
     EACH (ending, &wanted)
@@ -30,48 +20,24 @@ static bool has_ending(const char *path, const char *endings) {
 }
 
 file_kind file_kind_of_name(const char *path) {
-    if (has_ending(path, ".jsonl|.ndjson|.json"))
-        return FILE_JSON_LINES;
-    if (has_ending(path, ".csv|.tsv|.parquet"))
-        return FILE_TABLE;
-    return has_ending(path, ".bin") ? FILE_SHARD : FILE_TEXT;
+    static const char *const endings[] = {[FILE_JSON_LINES] = ".jsonl|.ndjson|.json",
+                                          [FILE_SHARD] = ".bin",
+                                          [FILE_CSV] = ".csv",
+                                          [FILE_TSV] = ".tsv",
+                                          [FILE_PARQUET] = ".parquet|.pq"};
+    for (file_kind kind = 0; kind < COUNT(endings); kind++)
+        if (endings[kind] && has_ending(path, endings[kind]))
+            return kind;
+    return FILE_TEXT;
 }
 
-static bool archive_failed(const file_reader *reader, error *err) {
-    const char *cause = archive_error_string(reader->archive);
-    return fail(err, ERR_INPUT, "%s is truncated or damaged: %s", reader->path,
-                cause ? cause : "it cannot be decompressed");
-}
-
-/* libarchive does not check gzip's CRC, and would pass a damaged file's text on. */
-static bool read_gzip(file_reader *reader, char raw[READ_BYTES], size_t *size, error *err) {
-    int got = gzread(reader->gzip, raw, READ_BYTES), status;
-    const char *cause = gzerror(reader->gzip, &status);
-    if (got < 0 || status != Z_OK) /* zlib puts "PATH: " before the cause */
-        return fail(err, ERR_INPUT, "%s is truncated or damaged%s", reader->path,
-                    text_starts(cause, reader->path) ? cause + strlen(reader->path) : "");
-    *size = (size_t)got;
-    reader->exhausted = got < READ_BYTES;
-    return true;
-}
-
-/* Fills `raw` unless the file ends first. */
-static bool read_raw(file_reader *reader, char raw[READ_BYTES], size_t *size, error *err) {
-    if (reader->gzip)
-        return read_gzip(reader, raw, size, err);
-    for (*size = 0; *size < READ_BYTES && !reader->exhausted;) {
-        la_ssize_t got = archive_read_data(reader->archive, raw + *size, READ_BYTES - *size);
-        if (got < 0)
-            return archive_failed(reader, err);
-        *size += (size_t)got;
-        reader->exhausted = got == 0;
-    }
-    return true;
+static bool is_table(file_kind kind) {
+    return kind == FILE_CSV || kind == FILE_TSV;
 }
 
 static bool take_in(file_reader *reader, const char *raw, size_t size, error *err) {
     if (reader->next.kind != FILE_SHARD)
-        return text_decode(&reader->decoder, raw, size, reader->exhausted, &reader->next.bytes, err) ||
+        return text_decode(&reader->decoder, raw, size, reader->stream.exhausted, &reader->next.bytes, err) ||
                wrap(err, "%s", reader->path);
     buffer_append(&reader->next.bytes, raw, size);
     return true;
@@ -91,26 +57,38 @@ static bool read_shard_header(file_reader *reader, const char *raw, size_t size)
     return false;
 }
 
-/* Other JSON would be refused line by line, or skipped, for a cause that misleads. */
-static bool check_json_layout(const char *path, const char *text, error *err) {
-    int line = 1;
-    for (; *text == ' ' || *text == '\t' || *text == '\n'; text++)
-        line += *text == '\n';
-    if (*text == '[')
-        return fail(
-            err, ERR_INPUT,
-            "%s:%d: the file is a JSON array, which is not supported; write one record a line, as `jq -c '.[]'` does",
-            path, line);
-    if (text_starts(text, "{\n"))
-        return fail(err, ERR_INPUT, "%s:%d: the record spans several lines; write one record a line, as `jq -c .` does",
-                    path, line);
+static int64_t count_lines(const char *text, size_t size) {
+    int64_t lines = 0;
+    for (const char *at = text, *end = text + size; (at = memchr(at, '\n', (size_t)(end - at))); at++)
+        lines++;
+    return lines;
+}
+
+static bool refuse_binary(const char *path, const char *raw, size_t size, int64_t line, error *err) {
+    if (size >= 4 && memcmp(raw, "PAR1", 4) == 0)
+        return fail(err, ERR_INPUT, "%s is a Parquet file; it must be named .parquet, and not be compressed again",
+                    path);
+    if (size >= 4 && ((raw[0] && !raw[1] && raw[2] && !raw[3]) || (!raw[0] && raw[1] && !raw[2] && raw[3])))
+        return fail(err, ERR_INPUT, "%s is a binary file, or UTF-16 without a byte-order mark; save it as UTF-8", path);
+    return fail(err, ERR_INPUT,
+                "%s is a binary file, not text, JSON, CSV, Parquet or an llm.c token shard: line %" PRId64
+                " has a NUL byte",
+                path, line);
+}
+
+static bool read_until(file_reader *reader, size_t wanted, error *err) {
+    char raw[STREAM_READ_BYTES];
+    size_t size;
+    while (!reader->stream.exhausted && reader->next.bytes.count < wanted)
+        if (!stream_read(&reader->stream, raw, &size, err) || !take_in(reader, raw, size, err))
+            return false;
     return true;
 }
 
 static bool read_head(file_reader *reader, error *err) {
-    char raw[READ_BYTES];
+    char raw[STREAM_READ_BYTES];
     size_t size;
-    if (!read_raw(reader, raw, &size, err))
+    if (!stream_read(&reader->stream, raw, &size, err))
         return false;
     if (read_shard_header(reader, raw, size))
         return size >= SHARD_HEADER_BYTES ? take_in(reader, raw + SHARD_HEADER_BYTES, size - SHARD_HEADER_BYTES, err)
@@ -122,60 +100,78 @@ static bool read_head(file_reader *reader, error *err) {
         return false;
     const buffer *head = &reader->next.bytes;
     if (memchr(head->items, '\0', head->count))
-        return fail(err, ERR_INPUT, "%s is a binary file, not text, JSON lines or an llm.c token shard", reader->path);
-    return reader->next.kind != FILE_JSON_LINES || check_json_layout(reader->path, head->items, err);
+        return refuse_binary(reader->path, raw, size, 1 + count_lines(head->items, strlen(head->items)), err);
+    if (reader->next.kind == FILE_JSON_LINES && json_stream_is_needed(head->items))
+        reader->next.kind = FILE_JSON_STREAM;
+    return true;
 }
 
-bool reader_open(file_reader *reader, const char *path, const tokenizer *cutter, error *err) {
-    *reader = (file_reader){path, cutter, archive_read_new(),
-                            .next = {file_kind_of_name(path), .first_line = 1, .first = true}};
-    if (reader->next.kind == FILE_TABLE)
-        return fail(err, ERR_INPUT, "%s: tables are not supported; save the records as JSON lines", path);
-    archive_read_support_filter_gzip(reader->archive);
-    archive_read_support_filter_zstd(reader->archive);
-    archive_read_support_filter_lz4(reader->archive);
-    archive_read_support_filter_xz(reader->archive);
-    archive_read_support_filter_bzip2(reader->archive);
-    archive_read_support_format_raw(reader->archive);
-    archive_read_support_format_empty(reader->archive);
-    struct archive_entry *entry;
-    int status = archive_read_open_filename(reader->archive, path, READ_BYTES);
-    if (status == ARCHIVE_OK)
-        status = archive_read_next_header(reader->archive, &entry);
-    reader->exhausted = status == ARCHIVE_EOF;
-    if (status != ARCHIVE_OK && !reader->exhausted)
-        return archive_failed(reader, err);
-    /* What is left of a download that broke off early would pass for a short text. */
-    if (is_named_compressed(path) && archive_filter_code(reader->archive, 0) == ARCHIVE_FILTER_NONE)
-        return fail(err, ERR_INPUT, "%s is truncated, or is not compressed as its name says", path);
-    if (archive_filter_code(reader->archive, 0) == ARCHIVE_FILTER_GZIP && archive_filter_count(reader->archive) == 2) {
-        reader->gzip = gzopen(path, "rbe");
-        if (!reader->gzip)
-            return fail_errno(err, ERR_INPUT, "%s", path);
-        gzbuffer(reader->gzip, READ_BYTES);
+bool reader_open(file_reader *reader, const char *path, const tokenizer *cutter, const field_rules *fields,
+                 error *err) {
+    *reader = (file_reader){path, cutter, .next = {file_kind_of_name(path), .first_line = 1, .first = true}};
+    file_kind kind = reader->next.kind;
+    if (kind == FILE_PARQUET && !stream_is_named_compressed(path))
+        return parquet_open(path, &reader->parquet, err);
+    if (!stream_open(&reader->stream, path, err) || !read_head(reader, err))
+        return false;
+    if (kind == FILE_PARQUET)
+        return fail(err, ERR_INPUT, "%s is not a Parquet file", path);
+    return !is_table(reader->next.kind) ||
+           table_open(&reader->table, path, kind == FILE_TSV ? '\t' : ',', fields, &reader->next.bytes, err);
+}
+
+static int64_t lines_in(const file_piece *piece) {
+    return piece->kind == FILE_SHARD ? (int64_t)piece->bytes.count / piece->shard.token_bytes
+                                     : count_lines(piece->bytes.items, piece->bytes.count);
+}
+
+/* This and take_rows add the whole records among what has been read to the next piece, and return where they end. */
+static size_t take_values(file_reader *reader) {
+    file_piece *next = &reader->next;
+    const char *text = next->bytes.items;
+    int64_t line = next->first_line;
+    json_span span;
+    size_t at = 0;
+    for (; json_stream_next(&reader->values, text + at, next->bytes.count - at, reader->stream.exhausted, &span);
+         at += span.end) {
+        PUSH(&next->records, (file_record){line + count_lines(text + at, span.start), .number = reader->values.count,
+                                           .span = {at + span.start, at + span.end}});
+        line += count_lines(text + at, span.end);
     }
-    return read_head(reader, err);
+    return at + span.start;
+}
+
+static size_t take_rows(file_reader *reader) {
+    file_piece *next = &reader->next;
+    const char *text = next->bytes.items;
+    size_t at = 0, used;
+    for (int64_t line = next->first_line; at < next->bytes.count; line += count_lines(text + at, used), at += used) {
+        file_record record = {.line = line};
+        used = table_next(&reader->table, text + at, next->bytes.count - at, reader->stream.exhausted, &record.value,
+                          &record.fault);
+        if (!used)
+            break;
+        if (record.value || record.fault)
+            PUSH(&next->records, record);
+    }
+    return at;
 }
 
 /* How much of what has been read can stand alone; 0 if nothing. */
-static size_t find_cut(const file_reader *reader) {
+static size_t find_cut(file_reader *reader) {
     const buffer *bytes = &reader->next.bytes;
+    if (reader->next.kind == FILE_JSON_STREAM)
+        return take_values(reader);
+    if (is_table(reader->next.kind))
+        return take_rows(reader);
+    if (reader->stream.exhausted)
+        return bytes->count;
     if (reader->next.kind == FILE_SHARD)
         return bytes->count - bytes->count % (size_t)reader->next.shard.token_bytes;
     if (reader->next.kind == FILE_TEXT)
         return reader->tokenizer ? tokenizer_cut(reader->tokenizer, bytes->items, bytes->count) : bytes->count;
     const char *newline = memrchr(bytes->items, '\n', bytes->count);
     return newline ? (size_t)(newline + 1 - bytes->items) : 0;
-}
-
-static int64_t lines_in(const file_piece *piece) {
-    if (piece->kind == FILE_SHARD)
-        return (int64_t)piece->bytes.count / piece->shard.token_bytes;
-    int64_t lines = 0;
-    const char *end = piece->bytes.items + piece->bytes.count;
-    for (const char *at = piece->bytes.items; (at = memchr(at, '\n', (size_t)(end - at))); at++)
-        lines++;
-    return lines;
 }
 
 static bool check_shard_length(const file_reader *reader, const file_piece *last, error *err) {
@@ -187,51 +183,73 @@ static bool check_shard_length(const file_reader *reader, const file_piece *last
                 figure_count(tokens).text);
 }
 
-static bool read_until(file_reader *reader, size_t wanted, error *err) {
-    char raw[READ_BYTES];
-    size_t size;
-    while (!reader->exhausted && reader->next.bytes.count < wanted)
-        if (!read_raw(reader, raw, &size, err) || !take_in(reader, raw, size, err))
+static bool next_of_parquet(file_reader *reader, file_piece *out, error *err) {
+    *out = (file_piece){.kind = FILE_PARQUET};
+    while (!out->last && out->weight_bytes < PIECE_BYTES) {
+        json_t *row;
+        if (!parquet_next(reader->parquet, &row, &out->weight_bytes, err)) {
+            file_piece_free(out);
             return false;
+        }
+        if (row)
+            PUSH(&out->records, (file_record){reader->next.first_line++, .value = row});
+        out->last = !row;
+    }
     return true;
 }
 
+/* The error comes after the records before it, which may hold its cause. */
+static void check_array_end(file_reader *reader) {
+    file_piece *last = &reader->next;
+    if (reader->values.in_array)
+        PUSH(&last->records, (file_record){last->first_line + lines_in(last),
+                                           .fault = text_copy("the file is cut short: its array has no closing ]")});
+}
+
 bool reader_next(file_reader *reader, file_piece *out, error *err) {
+    if (reader->parquet)
+        return next_of_parquet(reader, out, err);
     file_piece *next = &reader->next;
     size_t cut = 0;
-    for (size_t wanted = PIECE_BYTES; !cut; wanted *= 2) { /* doubling keeps the search linear */
+    for (size_t wanted = PIECE_BYTES; !cut && !next->last; wanted *= 2) { /* doubling keeps the search linear */
         if (wanted > PIECE_LIMIT_BYTES)
             return fail(err, ERR_INPUT,
                         "%s:%" PRId64 ": a record, or text with no place to cut it, runs on for over %s", reader->path,
                         next->first_line, figure_bytes(PIECE_LIMIT_BYTES).text);
         if (!read_until(reader, wanted, err))
             return false;
-        if (reader->exhausted)
-            break;
         cut = find_cut(reader);
+        next->last = reader->stream.exhausted;
     }
-    next->last = reader->exhausted;
     if (next->last && next->kind == FILE_SHARD && !check_shard_length(reader, next, err))
         return false;
+    if (next->last)
+        check_array_end(reader);
     *out = *next;
-    next->bytes = (buffer){0};
-    if (!out->last) {
-        buffer_append(&next->bytes, out->bytes.items + cut, out->bytes.count - cut);
-        out->bytes.count = cut;
-        next->first_line += lines_in(out);
-        next->first = false;
-    }
+    *next = (file_piece){out->kind, .shard = out->shard};
+    buffer_append(&next->bytes, out->bytes.items + cut, out->bytes.count - cut);
+    out->weight_bytes = out->bytes.count = cut;
+    next->first_line = out->first_line + lines_in(out);
     return true;
 }
 
 int64_t reader_position(const file_reader *reader) {
-    return reader->gzip ? gzoffset(reader->gzip) : archive_filter_bytes(reader->archive, -1);
+    return reader->parquet ? 0 : stream_position(&reader->stream);
 }
 
 void reader_close(file_reader *reader) {
-    if (reader->gzip)
-        gzclose(reader->gzip);
-    archive_read_free(reader->archive);
+    stream_close(&reader->stream);
+    parquet_close(reader->parquet);
+    table_close(&reader->table);
     text_decoder_free(&reader->decoder);
-    free(reader->next.bytes.items);
+    file_piece_free(&reader->next);
+}
+
+void file_piece_free(file_piece *piece) {
+    EACH (record, &piece->records) {
+        json_decref(record->value);
+        free(record->fault);
+    }
+    free(piece->records.items);
+    free(piece->bytes.items);
 }

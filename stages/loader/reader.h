@@ -1,12 +1,14 @@
-/* Reads one data file as a stream, decompressing it if need be, and cuts it into pieces that can be turned into tokens
- * apart from each other. */
+/* Reads one data file as a stream, and cuts it into pieces that can be turned into tokens apart from each other. */
 #pragma once
 
 #include "base/decoder.h"
-#include "base/file.h"
+#include "formats/json_stream.h"
+#include "formats/parquet.h"
+#include "stream.h"
+#include "table.h"
 #include "text/tokenizer.h"
 
-typedef enum { FILE_TEXT, FILE_JSON_LINES, FILE_SHARD, FILE_TABLE } file_kind;
+typedef enum { FILE_TEXT, FILE_JSON_LINES, FILE_SHARD, FILE_CSV, FILE_TSV, FILE_PARQUET, FILE_JSON_STREAM } file_kind;
 
 /* An llm.c token shard: after a header, ids of two or four bytes. */
 typedef struct {
@@ -15,32 +17,46 @@ typedef struct {
     bool delimiter_opens; /* it is a document's first token rather than its last */
 } shard_format;
 
+/* A record that the reader had to find, since a line is not one. It has a `span`, a `value` or a `fault`. */
+typedef struct {
+    int64_t line;   /* where it starts; for Parquet, the number of the row */
+    int64_t number; /* in a JSON stream, where many may share a line; else 0 */
+    json_span span; /* of JSON text among the piece's bytes */
+    json_t *value;
+    char *fault;
+} file_record;
+
 typedef struct {
     file_kind kind;
     shard_format shard;
-    buffer bytes;       /* clean text, whole lines of JSON, or whole ids */
-    int64_t first_line; /* for a shard, the number of the first token */
-    bool first, last;   /* of its file */
+    buffer bytes;                /* clean text, whole records, or whole ids */
+    VECTOR(file_record) records; /* of a JSON stream, a table or Parquet */
+    size_t weight_bytes;         /* a measure of the work and the memory that it takes */
+    int64_t first_line;          /* for a shard, the number of the first token */
+    bool first, last;            /* of its file */
 } file_piece;
+
+void file_piece_free(file_piece *piece);
 
 typedef struct {
     const char *path;
     const tokenizer *tokenizer; /* chooses where text is cut */
-    struct archive *archive;
-    struct gzFile_s *gzip; /* reads in its place, if set */
-    file_piece next;       /* what is read but not yet handed out */
+    byte_stream stream;
     text_decoder decoder;
+    file_piece next; /* what is read but not yet handed out */
     int64_t shard_tokens;
-    bool exhausted;
+    json_stream values;
+    table table;
+    parquet_reader *parquet;
 } file_reader;
 
-/* The kind that a name implies; its first bytes may still show a file to be a shard. */
+/* The kind that a name implies; its first bytes may still show a file to be a shard or a JSON stream. */
 file_kind file_kind_of_name(const char *path);
 
-/* Close the reader even if this fails. */
-bool reader_open(file_reader *reader, const char *path, const tokenizer *cutter, error *err);
-/* The caller owns the piece's bytes. Call it until a piece is the last. */
+/* `fields` tell a table's header from the rows above it. Close the reader even if this fails. */
+bool reader_open(file_reader *reader, const char *path, const tokenizer *cutter, const field_rules *fields, error *err);
+/* The caller owns the piece. Call it until a piece is the last. */
 bool reader_next(file_reader *reader, file_piece *out, error *err);
-/* How far into the file on disk it has read. */
+/* How far into the file on disk it has read; 0 if that is not known. */
 int64_t reader_position(const file_reader *reader);
 void reader_close(file_reader *reader);

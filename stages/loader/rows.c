@@ -48,19 +48,20 @@ static void count_record(record_tally *tally, int64_t record) {
         tally->first_record = record;
 }
 
-/* `target` is where the record's first target is, counted from `start`. */
-static void add_unpacked(row_set *set, const row_rules *rules, int64_t record, int64_t start, int64_t length,
-                         int64_t target) {
-    if (length > rules->seq_len) {
-        bool left_bare = rules->too_long == TOO_LONG_TRUNCATE && target >= rules->seq_len && target < length;
-        count_record(left_bare ? &set->left_bare : &set->over_long, record);
-        if (left_bare || rules->too_long != TOO_LONG_TRUNCATE)
-            return;
-        length = rules->seq_len;
-    }
-    set->has_targets |= target < length;
-    PUSH(&set->starts, set->tokens);
-    add_stretch(set, start, length);
+/* Applies too_long, and returns the length that is left. `target` is where the record's first target is. */
+static int64_t fit_record(row_set *set, const row_rules *rules, int64_t record, int64_t length, int64_t target) {
+    if (length <= rules->seq_len)
+        return length;
+    bool left_bare = rules->too_long == TOO_LONG_TRUNCATE && target >= rules->seq_len && target < length;
+    count_record(left_bare ? &set->left_bare : &set->over_long, record);
+    return left_bare || rules->too_long != TOO_LONG_TRUNCATE ? 0 : rules->seq_len;
+}
+
+/* Notes a packed record that starts in `row`, or ends there. A row may also start with the rest of an earlier one. */
+static void count_in_row(row_set *set, int64_t row) {
+    set->open_records = row == set->open_row ? set->open_records + 1 : 2;
+    set->open_row = row;
+    set->shape.most_records = MAX(set->shape.most_records, set->open_records);
 }
 
 /* Starts new rows so that the next `length` tokens are cut as little as possible. */
@@ -81,16 +82,18 @@ static void add_record(row_set *set, const row_selection *selection, const row_r
     corpus_record record = corpus_record_at(data, index);
     int64_t start = MAX(record.start, selection->first_token);
     int64_t length = MIN(corpus_record_at(data, index + 1).start, selection->end_token) - start;
-    int64_t target = MAX(record.start + record.first_target - start, 1);
+    int64_t target = rules->classifies ? 0 : MAX(record.start + record.first_target - start, 1);
+    if (!rules->pack || (rules->keeps_prompts && target > 1))
+        length = fit_record(set, rules, index, length, target);
     if (length <= 0)
         return;
-    if (!rules->pack) {
-        add_unpacked(set, rules, index, start, length, target);
-        return;
-    }
     set->has_targets |= target < length;
-    if (data->has_id_records)
+    if (!rules->pack)
+        PUSH(&set->starts, set->tokens);
+    else if (data->has_whole_records)
         make_room(set, length);
+    if (rules->pack)
+        count_in_row(set, set->starts.count ? (int64_t)set->starts.count - 1 : set->tokens / set->seq_len);
     add_stretch(set, start, length);
 }
 
@@ -101,7 +104,7 @@ static int64_t row_start(const row_set *set, int64_t row) {
 }
 
 row_set row_set_new(const corpus *data, const row_selection *selection, const row_rules *rules) {
-    row_set set = {data, .seq_len = rules->seq_len};
+    row_set set = {data, .seq_len = rules->seq_len, .shape.most_records = 1};
     if (data->cache) {
         for (int64_t index = 0; index < data->records; index++)
             add_record(&set, selection, rules, index);
@@ -112,11 +115,11 @@ row_set row_set_new(const corpus *data, const row_selection *selection, const ro
     if (set.starts.count) {
         set.count = (int64_t)set.starts.count;
         for (int64_t row = 0; row < set.count; row++)
-            set.longest = MAX(set.longest, row_start(&set, row + 1) - row_start(&set, row));
+            set.shape.longest_row = MAX(set.shape.longest_row, row_start(&set, row + 1) - row_start(&set, row));
     } else {
         set.tokens -= set.tokens % set.seq_len == 1; /* a last row of one token has nothing to predict */
         set.count = divide_up(set.tokens, set.seq_len);
-        set.longest = MIN(set.tokens, set.seq_len);
+        set.shape.longest_row = MIN(set.tokens, set.seq_len);
     }
     return set;
 }
@@ -126,21 +129,35 @@ void row_set_free(row_set *set) {
     free(set->starts.items);
 }
 
-int64_t batch_builder_bytes(int64_t rows, int64_t longest) {
-    return (3 * rows * longest + rows + 2) * (int64_t)sizeof(int32_t);
+int64_t batch_builder_bytes(int64_t rows, row_shape shape) {
+    return (rows * (2 * shape.longest_row + 5 * shape.most_records + 1) + 2) * (int64_t)sizeof(int32_t);
 }
 
-batch_builder batch_builder_in(void *memory, int64_t rows, int64_t longest) {
+static int32_t *take_array(int32_t **free_space, int64_t count) {
+    *free_space += count;
+    return *free_space - count;
+}
+
+batch_builder batch_builder_in(void *memory, int64_t rows, row_shape shape) {
     int32_t *at = memory;
-    int64_t tokens = rows * longest;
-    batch_builder batch = {at, at + tokens, at + 2 * tokens, .rows = at + 3 * tokens + 1};
+    int64_t records = rows * shape.most_records;
+    batch_builder batch = {0};
+    batch.input_ids = take_array(&at, rows * shape.longest_row);
+    batch.labels = take_array(&at, rows * shape.longest_row);
+    batch.records = take_array(&at, records + 1);
+    batch.rows = take_array(&at, rows + 1);
+    batch.classes = take_array(&at, records);
+    batch.tasks = take_array(&at, records);
+    batch.files = take_array(&at, records);
+    batch.lines = take_array(&at, records);
     batch.records[0] = batch.rows[0] = 0;
     return batch;
 }
 
 token_batch batch_builder_view(const batch_builder *batch) {
     return (token_batch){batch->token_count, batch->record_count, batch->row_count, batch->input_ids,
-                         batch->labels,      batch->records,      batch->rows};
+                         batch->labels,      batch->records,      batch->rows,      batch->classes,
+                         batch->tasks,       batch->files,        batch->lines};
 }
 
 static const stretch *stretch_holding(const row_set *set, int64_t position) {
@@ -155,6 +172,17 @@ static const stretch *stretch_holding(const row_set *set, int64_t position) {
     return &set->stretches.items[low];
 }
 
+/* Takes in the `length` tokens that have just been read. */
+static void end_record(batch_builder *batch, corpus_record record, int64_t length) {
+    for (int64_t i = 0; i < (record.label ? length : 1); i++)
+        batch->labels[batch->token_count + i] = LABEL_IGNORED;
+    batch->classes[batch->record_count] = record.label - 1;
+    batch->files[batch->record_count] = record.file;
+    batch->lines[batch->record_count] = record.line <= INT32_MAX ? (int32_t)record.line : 0;
+    batch->token_count += length;
+    batch->records[++batch->record_count] = (int32_t)batch->token_count;
+}
+
 bool row_set_append(const row_set *set, int64_t row, batch_builder *batch, error *err) {
     CHECK(row >= 0 && row < set->count);
     int64_t end = row_start(set, row + 1);
@@ -162,13 +190,12 @@ bool row_set_append(const row_set *set, int64_t row, batch_builder *batch, error
     for (int64_t position = row_start(set, row), length; position < end; position += length) {
         const stretch *holder = stretch_holding(set, position);
         int64_t start = holder->corpus_start + position - holder->stream_start;
-        length = MIN(end - position, corpus_record_end(set->data, start) - start);
+        int64_t index = corpus_record_holding(set->data, start);
+        length = MIN(end - position, corpus_record_at(set->data, index + 1).start - start);
         if (!corpus_read(set->data, start, length, batch->input_ids + batch->token_count,
                          batch->labels + batch->token_count, err))
             return false;
-        batch->labels[batch->token_count] = LABEL_IGNORED;
-        batch->token_count += length;
-        batch->records[++batch->record_count] = (int32_t)batch->token_count;
+        end_record(batch, corpus_record_at(set->data, index), length);
     }
     batch->rows[++batch->row_count] = (int32_t)batch->record_count;
     return true;

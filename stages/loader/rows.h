@@ -1,8 +1,8 @@
 /* The rows of one split, numbered, each of which can be read at once.
  *
  * The split's tokens are stretches of the corpus, laid end to end, and a row is a range of that stream. Packed text is
- * cut every seq_len tokens, wherever that falls. Records of token ids are packed whole, and cut only if they are longer
- * than a row. Unpacked, a record is a row. */
+ * cut every seq_len tokens, wherever that falls. Token ids and chats are packed whole; ids that are longer than a
+ * row are cut, and a chat is too long. Unpacked, a record is a row. */
 #pragma once
 
 #include "base/options.h"
@@ -15,7 +15,14 @@ typedef struct {
     int64_t seq_len;
     bool pack;
     int too_long;
+    bool classifies;    /* a record's target is its label, which no truncation takes */
+    bool keeps_prompts; /* a record that starts with a prompt is never cut into rows, which would lose that */
 } row_rules;
+
+/* Bounds on any one row. */
+typedef struct {
+    int64_t longest_row, most_records;
+} row_shape;
 
 /* Which records, and which of their tokens, belong to a split. */
 typedef struct {
@@ -40,26 +47,29 @@ typedef struct {
 typedef struct {
     const corpus *data;
     int64_t seq_len;
-    int64_t count, tokens, longest;
+    int64_t count, tokens;
+    row_shape shape;
     bool has_targets;
     record_tally over_long; /* truncated, or skipped, as the rules say */
     record_tally left_bare; /* dropped, because truncation left them no target */
     VECTOR(stretch) stretches;
-    VECTOR(int64_t) starts; /* of the rows in the stream; empty if they are regular */
+    VECTOR(int64_t) starts;         /* of the rows in the stream; empty if they are regular */
+    int64_t open_row, open_records; /* while it is made: the last row, and a bound on its records */
 } row_set;
 
 /* Under TOO_LONG_STOP it skips, and the caller finds `over_long`. */
 row_set row_set_new(const corpus *data, const row_selection *selection, const row_rules *rules);
 void row_set_free(row_set *set);
 
-/* Arrays with room for a batch, and how much of them is filled. */
+/* Arrays with room for a batch, and how much of them is filled. batch.h describes them. */
 typedef struct {
-    int32_t *input_ids, *labels, *records, *rows;
+    int32_t *input_ids, *labels, *records, *rows, *classes, *tasks, *files, *lines;
     int64_t token_count, record_count, row_count;
 } batch_builder;
 
-int64_t batch_builder_bytes(int64_t rows, int64_t longest);
-batch_builder batch_builder_in(void *memory, int64_t rows, int64_t longest);
+int64_t batch_builder_bytes(int64_t rows, row_shape shape);
+batch_builder batch_builder_in(void *memory, int64_t rows, row_shape shape);
 token_batch batch_builder_view(const batch_builder *batch);
 
+/* Gives each record the corpus's own file and label, and no task. */
 bool row_set_append(const row_set *set, int64_t row, batch_builder *batch, error *err);

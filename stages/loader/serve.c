@@ -15,11 +15,11 @@ int64_t loader_share(const loader *self) {
 }
 
 static int64_t slot_bytes(const loader *self) {
-    return round_up(batch_builder_bytes(loader_share(self), self->longest_row), 64);
+    return round_up(batch_builder_bytes(loader_share(self), self->shape), 64);
 }
 
 bool loader_prepare_ring(loader *self, error *err) {
-    if (loader_share(self) > INT32_MAX / self->longest_row)
+    if (loader_share(self) > INT32_MAX / self->shape.longest_row)
         return fail_key(err, "batch", "gives one replica more than 2^31 tokens a step");
     segment *own = &stage_port(self->stage, "batches")->memory;
     int64_t bytes = self->replicas * BATCH_SLOTS * slot_bytes(self);
@@ -33,12 +33,24 @@ static data_split split_named(const json_t *request, const char *name) {
     message_reject(request, "there is no split \"%s\"", name);
 }
 
+/* Without the arrays whose indices the fact `data` has no list for. */
+static token_batch announced(const loader *self, const batch_builder *builder) {
+    token_batch batch = batch_builder_view(builder);
+    if (!self->classes.names.count)
+        batch.classes = NULL;
+    if (!self->tasks.count)
+        batch.tasks = NULL;
+    if (!self->files.count)
+        batch.files = batch.lines = NULL;
+    return batch;
+}
+
 static bool answer(loader *self, port *trainers, int rank, const anchor *opened, const json_t *request, error *err) {
     const char *split_name;
     int slot;
     message_take(request, "{ss si}", "split", &split_name, "slot", &slot);
     data_split split = split_named(request, split_name);
-    const row_set *set = &self->splits[split];
+    const split_rows *set = &self->splits[split];
     int64_t number = message_step(request), batch = self->settings.batch;
     bool exists = split == SPLIT_TRAIN ? opened->step >= 0 && number > opened->step
                                        : number >= 0 && number < divide_up(set->count, batch);
@@ -52,12 +64,12 @@ static bool answer(loader *self, port *trainers, int rank, const anchor *opened,
     int64_t rows = order_step_rows(order, place);
     int64_t first = divide_up(rows * rank, self->replicas), end = divide_up(rows * (rank + 1), self->replicas);
     batch_builder builder = batch_builder_in(trainers->memory.base + (rank * BATCH_SLOTS + slot) * slot_bytes(self),
-                                             loader_share(self), self->longest_row);
+                                             loader_share(self), self->shape);
     for (int64_t index = first; index < end; index++)
-        if (!row_set_append(set, order_row(order, place, index), &builder, err))
+        if (!split_rows_append(set, order_row(order, place, index), &builder, err))
             return false;
 
-    token_batch filled = batch_builder_view(&builder);
+    token_batch filled = announced(self, &builder);
     json_t *fields = json_build("{ss si sI so}", "split", split_name, "slot", slot, "first_row", first, "arrays",
                                 token_batch_describe(&filled, &trainers->memory));
     if (split == SPLIT_TRAIN) {

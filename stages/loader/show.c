@@ -12,11 +12,23 @@ static void print_list(const char *name, const int32_t *values, int64_t count) {
     putchar(']');
 }
 
+static void print_task(const char *name) {
+    json_t *text = json_text(name);
+    printf(",\"task\":");
+    json_dumpf(text, stdout, JSON_ENCODE_ANY);
+    json_decref(text);
+}
+
 static void print_json(const loader *self, batch_builder *row) {
     putchar('{');
     print_list("input_ids", row->input_ids, row->token_count);
     putchar(',');
-    print_list("labels", row->labels, row->token_count);
+    if (self->classes.names.count)
+        printf("\"label\":%d", row->classes[0]);
+    else
+        print_list("labels", row->labels, row->token_count);
+    if (self->tasks.count)
+        print_task(self->tasks.items[row->tasks[0]]);
     if (self->packs) {
         for (int64_t i = 0; i < row->record_count; i++)
             row->records[i] = row->records[i + 1] - row->records[i];
@@ -55,17 +67,38 @@ static void print_record(const loader *self, const int32_t *ids, const int32_t *
     putchar('\n');
 }
 
-static void print_readable(const loader *self, const batch_builder *row, int64_t number) {
+static void describe_origin(const loader *self, const batch_builder *row, int64_t record, buffer *out) {
+    if (self->files.count && row->lines[record])
+        buffer_print(out, ", from %s:%d", self->files.items[row->files[record]], row->lines[record]);
+}
+
+static void describe_row(const loader *self, const batch_builder *row, buffer *out) {
     int64_t targets = 0;
     for (int64_t i = 0; i < row->token_count; i++)
         targets += row->labels[i] != LABEL_IGNORED;
-    printf("=== row %" PRId64 ": %" PRId64 " tokens, %" PRId64 " targets\n", number, row->token_count, targets);
-    for (int64_t i = 0; i < row->record_count; i++) {
-        if (i)
-            puts("--- next record");
+    if (self->classes.names.count)
+        buffer_print(out, "label %s (class %d)", self->classes.names.items[row->classes[0]], row->classes[0]);
+    else
+        buffer_print(out, "%" PRId64 " targets", targets);
+    if (self->tasks.count)
+        buffer_print(out, ", task %s", self->tasks.items[row->tasks[0]]);
+}
+
+static void print_readable(const loader *self, const batch_builder *row, int64_t number) {
+    buffer title = {0};
+    for (int64_t i = 0; i < row->record_count; i++, title.count = 0) {
+        if (i) {
+            buffer_print(&title, "--- next record");
+        } else {
+            buffer_print(&title, "=== row %" PRId64 ": %" PRId64 " tokens, ", number, row->token_count);
+            describe_row(self, row, &title);
+        }
+        describe_origin(self, row, i, &title);
+        text_print_line(stdout, "%s", title.items);
         print_record(self, row->input_ids + row->records[i], row->labels + row->records[i],
                      row->records[i + 1] - row->records[i]);
     }
+    free(title.items);
 }
 
 bool loader_show(const loader *self, error *err) {
@@ -76,10 +109,10 @@ bool loader_show(const loader *self, error *err) {
                                       !as_json                  ? 5
                                       : loader_is_endless(self) ? order->batch
                                                                 : in_epoch);
-    void *memory = allocate(1, (size_t)batch_builder_bytes(1, self->longest_row));
+    void *memory = allocate(1, (size_t)batch_builder_bytes(1, self->shape));
     for (int64_t index = 0; ok && index < MIN(wanted, in_epoch) && !ferror(stdout); index++) {
-        batch_builder row = batch_builder_in(memory, 1, self->longest_row);
-        ok = row_set_append(&self->splits[SPLIT_TRAIN], order_row(order, (order_place){1, 0}, index), &row, err);
+        batch_builder row = batch_builder_in(memory, 1, self->shape);
+        ok = split_rows_append(&self->splits[SPLIT_TRAIN], order_row(order, (order_place){1, 0}, index), &row, err);
         if (ok && as_json)
             print_json(self, &row);
         else if (ok)

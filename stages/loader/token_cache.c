@@ -25,7 +25,7 @@ typedef struct {
 
 /* Ends the file. From `tables_offset` on come the records, the blocks' entries and the notes. */
 typedef struct {
-    int64_t tokens, records, tables_offset, has_id_records;
+    int64_t tokens, records, tables_offset, has_whole_records;
     uint64_t fingerprint;
     uint64_t hash; /* of everything from the tables up to here */
 } trailer;
@@ -53,7 +53,7 @@ static bool read_tables(token_cache *cache, corpus *out, json_t **notes) {
     cache->blocks = (const block_entry *)(cache->records + end.records);
     const char *text = (const char *)(cache->blocks + divide_up(end.tokens, BLOCK_TOKENS));
     *notes = json_loadb(text, (size_t)(cache->mapped + end_offset - text), 0, NULL);
-    *out = (corpus){end.tokens, end.records, end.fingerprint, end.has_id_records, .cache = cache};
+    *out = (corpus){end.tokens, end.records, end.fingerprint, end.has_whole_records, .cache = cache};
     return true;
 }
 
@@ -180,6 +180,8 @@ void token_cache_add_record(token_cache_writer *writer, corpus_record record) {
     if (writer->has_open_record && writer->open_record.start < record.start) {
         fwrite(&writer->open_record, sizeof record, 1, writer->spool);
         writer->border_hash = hash_number(writer->border_hash, (uint64_t)record.start);
+        if (writer->open_record.label)
+            writer->border_hash = hash_number(writer->border_hash, (uint64_t)writer->open_record.label);
         writer->end.records++;
     }
     writer->open_record = record;
@@ -238,11 +240,11 @@ static void write_tables(token_cache_writer *writer, const json_t *notes) {
     XXH3_freeState(hash);
 }
 
-bool token_cache_commit(token_cache_writer *writer, bool has_id_records, const json_t *notes, error *err) {
+bool token_cache_commit(token_cache_writer *writer, bool has_whole_records, const json_t *notes, error *err) {
     token_cache_add_record(writer, (corpus_record){.start = writer->end.tokens});
     if (writer->end.tokens % BLOCK_TOKENS)
         write_block(writer);
-    writer->end.has_id_records = has_id_records;
+    writer->end.has_whole_records = has_whole_records;
     writer->end.fingerprint = hash_number(writer->token_hash, writer->border_hash);
     if (fseek(writer->spool, 0, SEEK_SET) != 0)
         return write_failed(writer, err);

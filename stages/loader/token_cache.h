@@ -5,7 +5,7 @@
 #include "corpus.h"
 
 /* Part of a cache file's key. Raise it when the layout, or the tokens that some file gives, change. */
-enum { TOKEN_CACHE_VERSION = 1 };
+enum { TOKEN_CACHE_VERSION = 2 };
 
 /* False if the file is absent or not whole. `notes` are the builder's, and belong to the caller. */
 bool token_cache_open(const char *path, corpus *out, json_t **notes);
@@ -25,6 +25,6 @@ void token_cache_add_record(token_cache_writer *writer, corpus_record record);
 bool token_cache_add_tokens(token_cache_writer *writer, const int32_t *ids, const int32_t *labels, size_t count,
                             error *err);
 /* Moves the file into place. */
-bool token_cache_commit(token_cache_writer *writer, bool has_id_records, const json_t *notes, error *err);
+bool token_cache_commit(token_cache_writer *writer, bool has_whole_records, const json_t *notes, error *err);
 /* Removes whatever was not committed. */
 void token_cache_writer_free(token_cache_writer *writer);

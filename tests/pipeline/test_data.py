@@ -370,6 +370,17 @@ def test_steps_epochs_and_drop_last(tmp_path, overrides, rows, epochs):
     assert (run.run(*overrides).series("rows"), run.series("epoch")) == (rows, epochs)
 
 
+def test_the_cursor_and_fingerprint_are_those_of_released_checkpoints(tmp_path):
+    write(tmp_path / "d/a.txt", "some text")
+    write_records(tmp_path / "d/b.jsonl", [{"text": "more", "label": 1}, {"input_ids": [1, 2], "labels": [-100, 2]}])
+    run = loading(tmp_path, tmp_path / "d", loader__batch=1, run__steps=2).run()
+    index = json.loads((run.checkpoint(2) / "index.json").read_text())
+    assert (index["identity"]["loader.data"], index["state"]["cursor"]) == (
+        "d87845689862cc3f",
+        {"epoch": 1, "row": 2, "order": "6d653cb154eb6575"},
+    )
+
+
 # ---- Tokenizing, and the cache ----
 
 

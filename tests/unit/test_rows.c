@@ -73,6 +73,29 @@ TEST(a_cursor_of_other_rows_gives_the_start) {
     json_decref(cursor);
 }
 
+TEST(a_mix_keeps_its_weights_and_goes_through_each_task) {
+    enum { TASKS = 4, DRAWS = 1000 };
+    for (uint64_t seed = 0; seed < 100; seed++) {
+        uint64_t key = seed;
+        order_share shares[TASKS];
+        row_order order = {.batch = 1, .shuffle = seed % 4, .shares = shares, .share_count = 2 + (int)(seed % 3)};
+        int64_t total = 0, drawn[TASKS] = {0}, uses[MOST_ROWS] = {0};
+        for (int task = 0; task < order.share_count; task++) {
+            shares[task] = (order_share){order.rows, .rows = 1 + draw(&key, MOST_ROWS / TASKS)};
+            total += shares[task].weight = 1 + draw(&key, 20);
+            order.rows += shares[task].rows;
+        }
+        for (int64_t step = 0; step < DRAWS; step++) {
+            int64_t row = order_row(&order, order_advance(&order, (order_place){1, 0}, step), 0), task = 0;
+            while (task + 1 < order.share_count && row >= shares[task + 1].first_row)
+                task++;
+            assert_int_equal(uses[row]++,
+                             drawn[task]++ / shares[task].rows); /* no row comes again before all have come */
+            assert_true(llabs(drawn[task] * total - (step + 1) * shares[task].weight) < TASKS * total);
+        }
+    }
+}
+
 /* A corpus in which token number n has this id, so that a row tells where it came from. */
 static int32_t id_at(int64_t token) {
     return (int32_t)token * 100003;
@@ -88,7 +111,7 @@ typedef struct {
     int64_t record_of[MOST_TOKENS];
 } sample;
 
-static sample *sample_new(uint64_t *key, int64_t tokens, int64_t longest, bool has_id_records) {
+static sample *sample_new(uint64_t *key, int64_t tokens, int64_t longest, bool has_whole_records) {
     sample *self = NEW(sample);
     self->folder = scratch_folder();
     file_path path = path_join(self->folder.text, "a.tokens");
@@ -105,7 +128,7 @@ static sample *sample_new(uint64_t *key, int64_t tokens, int64_t longest, bool h
         }
     }
     json_t *notes = json_build("{si}", "note", 5), *read = NULL;
-    assert_ok(token_cache_commit(writer, has_id_records, notes, &err), &err);
+    assert_ok(token_cache_commit(writer, has_whole_records, notes, &err), &err);
     token_cache_writer_free(writer);
     assert_true(token_cache_open(path.text, &self->data, &read) && json_equal(read, notes));
     json_decref(notes);
@@ -136,7 +159,7 @@ TEST(the_cache_gives_back_any_stretch) {
                 assert_true(ids[i] == id_at(first + i) && labels[i] == label_at(first + i));
             int64_t record = made->record_of[first];
             assert_int_equal(corpus_record_at(&made->data, record).line, record);
-            assert_int_equal(corpus_record_end(&made->data, first), corpus_record_at(&made->data, record + 1).start);
+            assert_int_equal(corpus_record_holding(&made->data, first), record);
         }
         sample_free(made);
     }
@@ -144,13 +167,15 @@ TEST(the_cache_gives_back_any_stretch) {
 
 /* Counts each token's uses. No record of a row may hold tokens of two of the corpus's. */
 static void tally_row(const sample *made, const row_set *set, int64_t row, int *uses) {
-    void *memory = allocate(1, (size_t)batch_builder_bytes(1, set->longest));
-    batch_builder batch = batch_builder_in(memory, 1, set->longest);
+    void *memory = allocate(1, (size_t)batch_builder_bytes(1, set->shape));
+    batch_builder batch = batch_builder_in(memory, 1, set->shape);
     error err;
     assert_ok(row_set_append(set, row, &batch, &err), &err);
-    assert_in_range(batch.token_count, 1, MIN(set->longest, set->seq_len));
+    assert_in_range(batch.token_count, 1, MIN(set->shape.longest_row, set->seq_len));
+    assert_in_range(batch.record_count, 1, set->shape.most_records);
     for (int64_t record = 0; record < batch.record_count; record++) {
         int64_t from = batch.records[record], first = batch.input_ids[from] / id_at(1);
+        assert_int_equal(batch.lines[record], made->record_of[first]);
         for (int64_t at = from, token = first; at < batch.records[record + 1]; at++, token++) {
             assert_int_equal(batch.input_ids[at], id_at(token));
             assert_int_equal(batch.labels[at], at == from ? LABEL_IGNORED : label_at(token));
@@ -190,6 +215,7 @@ int main(void) {
         cmocka_unit_test(each_epoch_is_a_permutation),
         cmocka_unit_test(a_cursor_leads_where_stepping_does),
         cmocka_unit_test(a_cursor_of_other_rows_gives_the_start),
+        cmocka_unit_test(a_mix_keeps_its_weights_and_goes_through_each_task),
         cmocka_unit_test(the_cache_gives_back_any_stretch),
         cmocka_unit_test(the_splits_hold_each_token_once),
     };

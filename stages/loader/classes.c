@@ -1,0 +1,92 @@
+#include "classes.h"
+
+#include <math.h>
+
+#include "base/file.h"
+
+enum { LONGEST_LABEL_BYTES = 1000 };
+
+/* NaN unless the text is a plain decimal number. */
+static double decimal_value(const char *text) {
+    char *end;
+    double value = strtod(text, &end);
+    return *text && !*end && !text[strspn(text, "+-.0123456789")] ? value : NAN;
+}
+
+/* Takes over the text. */
+static char *respelled(char *text) {
+    double value = decimal_value(text);
+    if (!(fabs(value) < 1e15 && value == floor(value)))
+        return text;
+    free(text);
+    return text_format("%" PRId64, (int64_t)value);
+}
+
+int64_t label_number(const char *label) {
+    size_t digits = strspn(label, "0123456789");
+    return digits && digits <= 15 && !label[digits] ? strtoll(label, NULL, 10) : -1;
+}
+
+bool classes_add(class_list *self, const char *name) {
+    char *label = respelled(text_trimmed(name, strlen(name)));
+    if (!self->ids)
+        self->ids = json_object();
+    bool is_new = !json_object_get(self->ids, label);
+    if (is_new)
+        json_object_set_new_nocheck(self->ids, label, json_integer((json_int_t)self->names.count));
+    PUSH(&self->names, text_copy(name));
+    self->has_numbers |= label_number(label) >= 0;
+    free(label);
+    return is_new;
+}
+
+void classes_add_numbers(class_list *self, int64_t count) {
+    for (int64_t id = 0; id < count; id++)
+        classes_add(self, path_format("%" PRId64, id).text);
+}
+
+int32_t classes_find(const class_list *self, const char *label) {
+    int64_t number = self->has_numbers ? -1 : label_number(label);
+    return (int32_t)json_get_integer(self->ids, label, number < (int64_t)self->names.count ? number : -1);
+}
+
+static bool refuse_unknown(const class_list *known, const char *label, error *err) {
+    buffer names = {0};
+    EACH (name, &known->names)
+        if (names.count < 200)
+            buffer_print(&names, "%s%s", names.count ? ", " : "", *name);
+    error_set(err, ERR_INPUT, "the label \"%.100s\" is none of the %zu classes: %s%s", label, known->names.count,
+              names.items, names.count < 200 ? "" : ", ...");
+    free(names.items);
+    return false;
+}
+
+static bool check_label(const char *name, const char *label, const class_list *known, error *err) {
+    double value = decimal_value(label);
+    if (!*label)
+        return fail(err, ERR_INPUT, "`%s` is empty", name);
+    if (known->names.count)
+        return classes_find(known, label) >= 0 || refuse_unknown(known, label, err);
+    if (strlen(label) > LONGEST_LABEL_BYTES)
+        return fail(err, ERR_INPUT, "`%s` is too long for a class's name; loader.label_field names another field",
+                    name);
+    if (value < 0 || fabs(value - floor(value)) > 0)
+        return fail(err, ERR_INPUT, "the label %s %s; if it names a class, list them all in loader.classes", label,
+                    value == floor(value) ? "is negative, which often marks a record that has none"
+                                          : "is no whole number");
+    return true;
+}
+
+bool label_read(field label, const class_list *known, char **out, error *err) {
+    buffer text = {0};
+    if (json_is_string(label.value))
+        buffer_print(&text, "%s", json_string_value(label.value));
+    else if (json_is_number(label.value) || json_is_boolean(label.value))
+        json_append(&text, label.value, 0);
+    else
+        return fail(err, ERR_INPUT, "`%s` is %s", label.name,
+                    json_is_null(label.value) ? "null" : "not a string or a number; a record has one label");
+    *out = respelled(text_trimmed(text.items, text.count));
+    free(text.items);
+    return check_label(label.name, *out, known, err);
+}

@@ -1,0 +1,28 @@
+/* The classes of a classifier, and which of them a record's label means.
+ *
+ * A label is text: a whole number is spelled in one way, whether it was written 1, "1" or 1.0. It means the class of
+ * that name; or, where no class has a number for a name, the class of that id. */
+#pragma once
+
+#include "fields.h"
+
+enum { MOST_CLASSES = 1 << 16 };
+
+/* Empty when zeroed. Many threads may read one. */
+typedef struct {
+    text_list names; /* by id */
+    json_t *ids;     /* by name */
+    bool has_numbers;
+} class_list;
+
+/* False if there is one of that name already. */
+bool classes_add(class_list *self, const char *name);
+/* Classes named 0 to count - 1. */
+void classes_add_numbers(class_list *self, int64_t count);
+/* The class's id, or -1. */
+int32_t classes_find(const class_list *self, const char *label);
+
+/* A record's label, for the caller to free. It must mean one of `known`, or be fit to name a class if that is empty. */
+bool label_read(field label, const class_list *known, char **out, error *err);
+/* The whole number from 0 that a label spells, or -1. */
+int64_t label_number(const char *label);

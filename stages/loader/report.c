@@ -1,0 +1,156 @@
+/* What the loader tells of its data: the counts for `gradpipe check`, and warnings of whatever was lost or looks wrong.
+ */
+#include <ctype.h>
+
+#include "loader.h"
+#include "wire/events.h"
+
+static file_path place_of(const char *path, int64_t line) {
+    return line ? path_format("%s:%" PRId64, path, line) : path_format("%s", path);
+}
+
+file_path loader_note_place(const json_t *note) {
+    return place_of(json_get_text(note, "file"), json_get_integer(note, "line", 0));
+}
+
+file_path loader_record_place(const data_part *part, int64_t index) {
+    corpus_record record = corpus_record_at(&part->input.corpus, index);
+    return place_of(part->input.paths.items[record.file], record.line);
+}
+
+json_t *loader_count_records(const loader *self) {
+    int64_t read = 0, bad = 0, truncated = 0, dropped = 0;
+    bool truncates = self->settings.too_long == TOO_LONG_TRUNCATE;
+    for (data_split split = 0; split < SPLIT_COUNT; split++) {
+        EACH (part, &self->parts[split]) {
+            read += part->input.corpus.records;
+            bad += part->input.bad_record_count;
+        }
+        EACH (rows, &self->splits[split].parts) {
+            truncated += truncates ? rows->set.over_long.count : 0;
+            dropped += rows->set.left_bare.count + (truncates ? 0 : rows->set.over_long.count);
+        }
+    }
+    return json_build("{so sI sI}", "usable_records",
+                      loader_is_endless(self) ? json_null() : json_integer(MAX(read - dropped, 0)), "truncated_records",
+                      truncated, "dropped_records", dropped + bad);
+}
+
+static void report_input(loader *self, const ingested *input) {
+    size_t index;
+    json_t *bad;
+    json_array_foreach (input->bad_records, index, bad)
+        event_send(self->stage, "bad_record", json_incref(bad));
+    const json_t *first = json_array_get(input->bad_records, 0);
+    if (first)
+        event_warn(self->stage, "skipped %s bad records; the first is %s: %s",
+                   figure_count(input->bad_record_count).text, loader_note_place(first).text,
+                   json_get_text(first, "cause"));
+    if (input->remark)
+        event_warn(self->stage, "%s: %s", loader_note_place(input->remark).text, json_get_text(input->remark, "cause"));
+}
+
+static void report_long_records(loader *self, data_split split, const data_part *part, record_tally tally,
+                                const char *fate) {
+    if (tally.count)
+        event_warn(self->stage, "%s records of the %s split are longer than %" PRId64 " tokens and %s; the first is %s",
+                   figure_count(tally.count).text, split_names[split], self->settings.seq_len, fate,
+                   loader_record_place(part, tally.first_record).text);
+}
+
+static void report_absent_classes(loader *self) {
+    const text_list *names = &self->classes.names;
+    bool *seen = NEW_ARRAY(bool, names->count), any = false;
+    EACH (part, &self->parts[SPLIT_TRAIN])
+        for (size_t i = 0; i < json_array_size(part->input.labels); i++)
+            any = seen[part->class_ids[i]] = true;
+    size_t absent = 0, first = 0;
+    for (size_t id = 0; id < names->count; id++)
+        if (!seen[id] && absent++ == 0)
+            first = id;
+    if (any && absent)
+        event_warn(
+            self->stage,
+            "%zu of the %zu classes have no record in loader.data, such as %s; loader.classes can list the classes",
+            absent, names->count, names->items[first]);
+    free(seen);
+}
+
+static void report_like_classes(loader *self) {
+    json_t *by_small_letters = json_object();
+    const char *twin = NULL;
+    for (size_t id = 0; !twin && id < self->classes.names.count; id++) {
+        char *name = self->classes.names.items[id], *small = text_copy(name);
+        for (char *at = small; *at; at++)
+            *at = (char)tolower((unsigned char)*at);
+        twin = json_get_text(by_small_letters, small);
+        if (twin)
+            event_warn(self->stage, "the labels %s and %s differ only in letter case, and are two classes", twin, name);
+        json_object_set_new(by_small_letters, small, json_text(name));
+        free(small);
+    }
+    json_decref(by_small_letters);
+}
+
+/* `ids` is one id or a list, as in a config. */
+static bool lists_id(const json_t *ids, int32_t id) {
+    size_t index;
+    const json_t *each;
+    json_array_foreach (ids, index, each)
+        if (lists_id(each, id))
+            return true;
+    return json_is_integer(ids) && json_integer_value(ids) == id;
+}
+
+/* A model that was tuned for chat lists the end of its turn among the ids at which it stops. */
+static bool model_stops_at(const loader *self, const json_t *model, int32_t id) {
+    const char *folder = json_get_text(model, "folder");
+    const json_t *of_config = json_object_get(json_object_get(model, "config"), "eos_token_id");
+    json_t *generation = NULL;
+    error ignored; /* the checkpointer judges this file */
+    if (folder && !json_read_file(path_join(folder, "generation_config.json").text, &generation, &ignored))
+        generation = NULL;
+    bool stops = lists_id(of_config, id) || lists_id(json_object_get(generation, "eos_token_id"), id) ||
+                 ((!of_config || json_is_null(of_config)) && id == tokenizer_end_id(self->tokenizer));
+    json_decref(generation);
+    return stops;
+}
+
+static void report_frozen_turn_end(loader *self) {
+    const json_t *model = stage_fact(self->stage, "model");
+    int32_t end = self->has_chats ? chat_end_id(self->chat) : -1;
+    if (end < 0 || !json_is_false(json_object_get(model, "trains_vocabulary")) || model_stops_at(self, model, end))
+        return;
+    buffer token = {0};
+    buffer_append(&token, "", 0);
+    tokenizer_decode(self->tokenizer, &end, 1, &token);
+    event_warn(
+        self->stage,
+        "the chat template ends a turn with %s (id %d), which is not among the model's own stop ids; a base model "
+        "has hardly learned that token, and with its embedding and head frozen it may never end its turn. Start "
+        "from the instruct model, set trainer.tune=full, or use a chat_template.jinja that ends turns with the "
+        "model's end-of-text token",
+        token.items, end);
+    free(token.items);
+}
+
+void loader_warn(loader *self) {
+    for (data_split split = 0; split < SPLIT_COUNT; split++) {
+        EACH (part, &self->parts[split])
+            report_input(self, &part->input);
+        EACH (rows, &self->splits[split].parts) {
+            report_long_records(self, split, rows->part, rows->set.over_long,
+                                self->settings.too_long == TOO_LONG_SKIP ? "were skipped" : "were truncated");
+            report_long_records(self, split, rows->part, rows->set.left_bare,
+                                "were dropped, since truncation left them no target");
+        }
+    }
+    if (self->shape.longest_row > self->max_positions)
+        event_warn(self->stage,
+                   "rows of %" PRId64 " tokens are longer than the %" PRId64
+                   " positions that the model's config gives%s",
+                   self->shape.longest_row, self->max_positions, self->reserved_positions ? " after its prompt" : "");
+    report_absent_classes(self);
+    report_like_classes(self);
+    report_frozen_turn_end(self);
+}
