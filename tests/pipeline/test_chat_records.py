@@ -1,0 +1,173 @@
+"""Every form of chat record becomes the same turns, of which the assistant's are the targets."""
+
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+
+from harness import TINY_LLAMA, Run, gradpipe, refused, shared_file, write_json, write_records
+
+END, IGNORED = 256, -100
+CALL = {"name": "add", "arguments": {"a": 1}}
+FUNCTION = {"name": "add", "parameters": {}}
+TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<{{ m.role }}>{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def turns(*contents, keys=("role", "content"), roles=("user", "assistant")):
+    return [dict(zip(keys, turn, strict=True)) for turn in zip(itertools.cycle(roles), contents)]
+
+
+def chatting(*records, template=None, **settings):
+    """With a template, the tokenizer has a token for each character, end-of-text 256 and <|end|> 257."""
+    if template:
+        vocabulary = {chr(code): code for code in range(1, 256)} | {"\u0100": 0}
+        added = [
+            {"id": 256 + index, "content": name, "special": True} for index, name in enumerate(["</s>", "<|end|>"])
+        ]
+        write_json(
+            Path("m/tokenizer.json"),
+            {"added_tokens": added, "model": {"type": "BPE", "vocab": vocabulary, "merges": []}},
+        )
+        write_json(Path("m/tokenizer_config.json"), {"eos_token": "</s>", "chat_template": template})
+        model = write_json(Path("m/config.json"), TINY_LLAMA | {"vocab_size": 258, "eos_token_id": END})
+        settings |= {"run__model": model, "run__tokenizer": "m"}
+    usual = {"run__steps": None, "loader__shuffle": "false", "loader__seq_len": 400}
+    return Run(Path.cwd(), **usual | {"loader__data": write_records(Path("a.jsonl"), records)} | settings)
+
+
+def marked(row):
+    """Targets are in [], and the end of a turn is $."""
+    runs = itertools.groupby(zip(row["input_ids"], row["labels"], strict=True), lambda pair: pair[0] == pair[1])
+    pieces = [(learned, "".join(chr(id) if id < END else "$" for id, _ in run)) for learned, run in runs]
+    return "".join(f"[{text}]" if learned else text for learned, text in pieces)
+
+
+def warnings_of(run, *overrides):
+    return gradpipe("check", run.manifest, *overrides).stderr
+
+
+def test_every_form_of_chat():
+    one_round, two_rounds = "<user>q $<assistant>[a$]", "<user>p$<assistant>[b$]<user>q $<assistant>[a$]"
+    context = two_rounds.replace("[b$]", "b$")
+    cases = [
+        ({"messages": turns("q ", "a"), "prompt": "unused"}, one_round),
+        ({"messages": json.dumps(turns("q ", [{"type": "text", "text": "a"}])), "tools": ""}, one_round),
+        ({"conversations": turns("p", "b", "q ", "a", keys=("from", "value"), roles=("human", "GPT"))}, two_rounds),
+        ({"prompt": "q ", "completion": "a", "text": None}, one_round),
+        ({"Question": "q ", "Answer": 42}, one_round.replace("a$", "42$")),
+        ({"instruction": "q ", "input": "", "output": "a", "system": "s"}, "<system>s$" + one_round),
+        ({"instruction": "q", "input": "i", "output": "a"}, "<user>q\n\ni$<assistant>[a$]"),
+        ({"instruction": "q ", "output": "a", "history": [["p", "b"]]}, two_rounds),
+        ({"prompt": turns("p", "b", "q "), "completion": turns("a", roles=["assistant"])}, context),
+        (
+            {"messages": [turn | {"weight": int(turn["content"] == "a")} for turn in turns("p", "b", "q ", "a")]},
+            context,
+        ),
+    ]
+    rows = chatting(*(record for record, _ in cases), template=TEMPLATE).rows()
+    assert [marked(row) for row in rows] == [expected for _, expected in cases]
+
+
+def test_tools_and_calls():
+    tool = {"type": "function", "function": FUNCTION}
+    call = {"type": "function", "function": CALL | {"arguments": '{"a":1}'}}
+    openai = [
+        *turns("q"),
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        *turns("2", "a", roles=("tool", "assistant")),
+    ]
+    roles = ("human", "function_call", "observation", "gpt")
+    sharegpt = turns("q", json.dumps(CALL), "2", "a", keys=("from", "value"), roles=roles)
+    records = [{"messages": openai, "tools": [tool]}, {"conversations": sharegpt, "tools": json.dumps([FUNCTION])}]
+    expected = f"<user>q$<assistant>[{json.dumps(CALL)}$]<tool>2$<assistant>[a$]"
+    run = chatting(*records, template=TEMPLATE)
+    assert [marked(row) for row in run.rows()] == [json.dumps([tool]) + expected] * 2
+    assert "no place" not in warnings_of(run)
+    run = chatting(
+        records[1],
+        template="{% for m in messages %}<{{ m.role }}>{{ m.content }}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<assistant>{% endif %}",
+    )
+    assert [marked(row) for row in run.rows()] == [expected]
+    assert "a.jsonl:1: the chat template has no place for tools" in warnings_of(run)
+
+
+def test_naming_the_fields():
+    record = {"text": "t", "instruction": "q", "input": "i", "output": "a", "ask": "p", "dialogue": turns("d", "e")}
+    run = chatting(record, template=TEMPLATE)
+    assert "set loader.response_field=output" in warnings_of(run)
+    for override, expected in [
+        ("loader.response_field=output", "<user>q\n\ni$<assistant>[a$]"),
+        ("loader.prompt_field=ask", "<user>p$<assistant>[a$]"),
+        ("loader.text_field=dialogue", "<user>d$<assistant>[e$]"),
+    ]:
+        assert [marked(row) for row in run.rows(override)] == [expected]
+    refused("check", run.manifest, "loader.prompt_field=aks", naming=["a.jsonl:1:", "no `aks`"])
+    write_records(Path("b.jsonl"), [{"question": "x", "answer": "y"}])
+    both = "loader.data=a=a.jsonl,b=b.jsonl"
+    assert [marked(row)[6] for row in run.rows(both, "loader.prompt_field=ask")] == ["p", "x"]
+    refused("check", run.manifest, both, "loader.prompt_field=aks", naming=["no record is read by a field `aks`"])
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"messages": turns("q", None)}, "messages[1]: `content` is null"),
+        ({"messages": turns("q", "a", roles=("user", "asistant"))}, 'messages[1]: the role "asistant"'),
+        ({"messages": ["q", "a"]}, "messages[0]: a turn must be an object"),
+        ({"messages": turns([{"type": "image"}], "a")}, "`content`[0] is not text"),
+        ({"messages": turns("q")}, "no turn of the assistant's"),
+        ({"messages": turns("q", "a"), "tools": "[{"}, "`tools` must be a list"),
+        ({"question": "q", "answer": None}, "`answer` is null"),
+    ],
+)
+def test_bad_chats(record, cause):
+    refused("check", chatting({"question": "q", "answer": "a"}, record).manifest, naming=["a.jsonl:2:", cause])
+
+
+def test_a_template_that_cannot_be_rendered_stops_only_chats():
+    run = chatting({"text": "t"}, template="{% made_up %}", loader__on_bad_record="skip")
+    assert run.check()["usable_records"] == 1
+    write_records(Path("a.jsonl"), [{"text": "t"}, {"question": "q", "answer": "a"}])
+    refused("check", run.manifest, naming=["a.jsonl:2:", "made_up"])
+
+
+def test_long_chats_are_truncated_or_dropped_and_never_cut():
+    pairs = [("q", "a"), ("q", "b"), ("q" * 200, "a"), ("q", "a" * 200)]
+    run = chatting(*({"prompt": p, "completion": c} for p, c in pairs), template=TEMPLATE, loader__seq_len=64)
+    report = run.check()
+    assert [report[f"{kind}_records"] for kind in ("usable", "truncated", "dropped")] == [3, 1, 1]
+    assert "left them no target; the first is a.jsonl:3" in warnings_of(run)
+    assert [row["lengths"] for row in run.rows("loader.pack=true")] == [[21, 21], [64]]
+    refused("check", run.manifest, "loader.seq_len=16", naming=["no record keeps a target"])
+
+
+def test_an_export_can_end_its_turn():
+    record = {"question": "q", "answer": "a"}
+    final = chatting(record, template=TEMPLATE).run().folder / "final"
+    assert json.loads((final / "generation_config.json").read_text())["eos_token_id"] == [END, 257]
+    plain = chatting(record, name="plain")
+    assert marked(plain.rows()[0]).count("[a$]") == 1
+    assert plain.run().series("targets") == [2]
+    assert plain.rows(f"run.tokenizer={plain.folder}/final") == plain.rows()
+    assert (plain.folder / "final/chat_template.jinja").exists()
+    assert not (chatting({"text": "t"}, name="text").run().folder / "final/chat_template.jinja").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("alpaca-style-seed-tasks.json", 175), ("messages-toy-chat.jsonl", 5), ("sharegpt-glaive-toolcall.json", 300)],
+)
+def test_published_chats(name, count):
+    report = chatting(loader__data=shared_file(f"instruct/{name}"), loader__seq_len=30_000).check()
+    assert (report["rows"], report["truncated_records"], report["dropped_records"]) == (count, 0, 0)

@@ -1,0 +1,215 @@
+"""The same records from JSON arrays, CSV, TSV and Parquet, however they were saved."""
+
+import csv
+import gzip
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import ROOT, Run, gradpipe, refused, shared_file, write_records
+
+RECORDS = [
+    {"text": "plain", "label": "yes"},
+    {"text": 'a comma, a ; and a "quote"', "label": "no"},
+    {"text": " two\nlines\tand é 😀 ", "label": "maybe"},
+    {"text": '"]} \\', "label": "yes"},
+]
+EXPECTED = [
+    {"input_ids": list(record["text"].encode()), "label": ["maybe", "no", "yes"].index(record["label"])}
+    for record in RECORDS
+]
+
+
+def classifying(base, name, content=None, **settings):
+    if content is not None:
+        (base / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    usual = {"run__task": "classify", "run__steps": None, "loader__shuffle": "false", "loader__seq_len": 64}
+    return Run(base, loader__data=base / name, **usual | settings)
+
+
+def table(records=RECORDS, header=("text", "label"), **dialect):
+    out = io.StringIO()
+    csv.writer(out, **{"lineterminator": "\n"} | dialect).writerows([header, *(record.values() for record in records)])
+    return out.getvalue()
+
+
+def texts(run, *overrides):
+    return [bytes(row["input_ids"]).decode() for row in run.rows(*overrides)]
+
+
+def origins(run, *overrides):
+    shown = gradpipe("data", run.manifest, *overrides).stdout.splitlines()
+    return [int(line.rpartition(":")[2]) for line in shown if line.startswith("=== row")]
+
+
+SAVED = {
+    "array.json": json.dumps(RECORDS),
+    "array.jsonl": "\n" + json.dumps(RECORDS, indent=2),
+    "windows.json": json.dumps(RECORDS, indent="\t", ensure_ascii=False).replace("\n", "\r\n").encode("utf-16"),
+    "trailing-comma.json": json.dumps(RECORDS)[:-1] + ",\n]",
+    "joined.json": json.dumps(RECORDS[:1]) + "\n" + json.dumps(RECORDS[1:]),
+    "indented.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
+    "capitals.jsonl": "\n".join(json.dumps({"Text": each["text"], "LABEL": each["label"]}) for each in RECORDS),
+    "clean.csv": table(),
+    "clean.tsv": table(delimiter="\t"),
+    "packed.CSV.gz": gzip.compress(table().encode()),
+    "excel.csv": table().replace("\n", "\r\n").encode("utf-8-sig"),
+    "unicode.csv": table(delimiter="\t").replace("\n", "\r\n").encode("utf-16"),
+    "semicolons.csv": "sep=;\n" + table(delimiter=";"),
+    "commas.tsv": table(),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL).rstrip(),
+    "padded.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "title.csv": 'Reviews of "May\nCategory,Cards\n\n,\n' + table(),
+    "capitals.csv": table(header=("Text ", "LABEL")),
+    "blank-rows.csv": table().replace("yes\n", "yes\n\n  \n,\n"),
+    "pandas.csv": table([{"": index, **each} for index, each in enumerate(RECORDS)], ("", "text", "label")),
+    "joined.csv": table(RECORDS[:2]) + "\ufeff" + table(RECORDS[2:]),
+    "other-names.csv": table(header=("review", "sentiment")),
+}
+
+
+def test_files_as_people_save_them(tmp_path):
+    for name, content in SAVED.items():
+        run = classifying(tmp_path, name, content)
+    read = {name: [] for name in SAVED}
+    for row in run.rows("loader.data=" + ",".join(f"{name}={tmp_path / name}" for name in SAVED)):
+        read[row.pop("task")].append(row)
+    assert read == dict.fromkeys(SAVED, EXPECTED)
+
+
+def test_quotes_in_a_table_that_has_no_quoting(tmp_path):
+    lines = ['"Opens here', 'and closes here"', '"whole"', 'a 5" disk']
+    content = "sentence\tlabel\n" + "".join(f"{line}\t{index % 2}\n" for index, line in enumerate(lines))
+    assert texts(classifying(tmp_path, "a.tsv", content)) == lines
+    assert texts(classifying(tmp_path, "a.csv", 'text,label\na 5" disk,0\n"b",1\n')) == ['a 5" disk', "b"]
+
+
+def test_token_ids_in_a_table(tmp_path):
+    run = classifying(tmp_path, "a.csv", 'input_ids,labels\n"[1, 2, 3]","[-100, -100, 3]"\n"[4,5]",\n', run__task=None)
+    assert [row["labels"] for row in run.rows()] == [[-100, -100, 3], [-100, 5]]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.csv"])
+def test_records_and_lines_carry_over_many_pieces(tmp_path, name):
+    records = [{"text": f'{index}\n"{"é" * (index % 50)}', "label": index % 3} for index in range(12_000)]
+    records[5000]["text"] *= 100_000
+    content = json.dumps(records, indent=1) if name == "a.json" else table(records)
+    run = classifying(tmp_path, name, content, loader__seq_len=128)
+    assert run.rows() == [{"input_ids": list(each["text"].encode()[:128]), "label": each["label"]} for each in records]
+    assert origins(run, "--rows", 12_000)[-1] == content.count("\n") - (3 if name == "a.json" else 1)
+
+
+AMBIGUOUS = {
+    "headless.csv": ("good,1\nbad,0\n", "has no header row", "only: good, 1"),
+    "two-texts.csv": ("premise;hypothesis;label\na;b;1\n", "only: premise, hypothesis, label", "loader.text_field"),
+    "twice.csv": ("text,label,Text\na,1,b\n", "columns 1 and 3 are both named"),
+    "comma.csv": ('text,label\n"a\nb",0\nwell, no,1\n', ":4: the row has 3 cells and the header 2", "quotes"),
+    "short.csv": ("text,label\na,0\nb\n", ":3: the row has 1 of the header's 2 cells"),
+    "unclosed.csv": ('text,label\na,0\n"b,1\nc,0\n"d",1\n', ":3: a quoted cell is not closed"),
+    "latin.csv": (b"text,label\na,0\ncaf\xe9,1\n", ":3: the byte 0xe9 is not valid UTF-8"),
+    "header-only.csv": ("text,label\n", "holds no usable record"),
+    "cut.json": (json.dumps(RECORDS, indent=1)[:-2], "its array has no closing ]"),
+    "cut-record.json": (json.dumps(RECORDS, indent=1)[:60], ":7: record 2: the record is cut short"),
+    "one-line.json": (json.dumps([*RECORDS, {"text": None, "label": 1}]), ":1: record 5: `text` is null"),
+    "wrapped.json": (json.dumps({"data": RECORDS}, indent=1), "only: data", "take them out"),
+}
+
+
+@pytest.mark.parametrize("name", AMBIGUOUS)
+def test_a_doubtful_file_is_refused_with_its_cause(tmp_path, name):
+    content, *cause = AMBIGUOUS[name]
+    refused("check", classifying(tmp_path, name, content).manifest, naming=[name, *cause])
+
+
+def test_skipping_loses_only_the_bad_records(tmp_path):
+    content = 'text,label\na,0\n"b,1\nc,1\nd,e,0\n"f",\n"g\nh",1\n'
+    run = classifying(tmp_path, "a.csv", content, loader__on_bad_record="skip")
+    assert (texts(run), origins(run)) == (["a", "c", "g\nh"], [2, 4, 7])
+    assert (run.check()["usable_records"], run.check()["dropped_records"]) == (3, 3)
+    content = '[{"text": "a", "label": 0}, 5, {"text": "\\ud800", "label": 0},\n{"text": "b", "label": 1}]'
+    assert texts(classifying(tmp_path, "a.json", content, loader__on_bad_record="skip")) == ["a", "b"]
+    run = classifying(tmp_path, "a.json", content.replace("0}, 5", "0, 5"), loader__on_bad_record="skip")
+    refused("check", run.manifest, naming=["a.json:1: record 1: invalid JSON"])  # it would take the rest with it
+
+
+@pytest.mark.parametrize(
+    ("name", "dialect"), [("banking77-test.csv", {}), ("sst2-dev.tsv", {"delimiter": "\t", "quoting": csv.QUOTE_NONE})]
+)
+def test_published_tables(tmp_path, name, dialect):
+    path = shared_file(f"classify/{name}")
+    with path.open(encoding="utf-8") as lines:
+        _, *records = csv.reader(lines, **dialect)
+    classes = sorted({label for _, label in records})
+    expected = [{"input_ids": list(text.encode()), "label": classes.index(label)} for text, label in records]
+    assert classifying(tmp_path, path, loader__seq_len=1000).rows() == expected
+
+
+# ---- Parquet ----
+
+# In a process that has loaded no other C++ library than DuckDB's own.
+RUN_SQL = """
+import ctypes, sys
+duckdb, database, connection = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p(), ctypes.c_void_p()
+assert duckdb.duckdb_open(None, ctypes.byref(database)) == 0
+assert duckdb.duckdb_connect(database, ctypes.byref(connection)) == 0
+assert duckdb.duckdb_query(connection, sys.argv[2].encode(), None) == 0
+"""
+
+
+@pytest.fixture
+def write_parquet(monkeypatch):
+    path = Path(os.environ.get("GRADPIPE_DUCKDB", ROOT / "build/duckdb/lib/libduckdb.so"))
+    if not path.exists():
+        pytest.skip("DuckDB's library is not here; `make test` installs it where there is micromamba")
+    monkeypatch.setenv("GRADPIPE_DUCKDB", str(path))
+
+    def write(to, query, options=""):
+        subprocess.run(
+            [sys.executable, "-c", RUN_SQL, path, f"COPY ({query}) TO '{to}' (FORMAT parquet{options})"], check=True
+        )
+        return to
+
+    return write
+
+
+def test_parquet_in_many_row_groups(tmp_path, write_parquet):
+    query = """SELECT repeat('é', i % 20) || i AS Text, (i % 3)::TINYINT AS label, 'NaN'::DOUBLE AS score,
+               '\\xFF'::BLOB AS picture, DATE '2020-01-01' AS day FROM range(9000) AS numbers(i)"""
+    (tmp_path / "label=7").mkdir()
+    write_parquet(tmp_path / "label=7/a [1].parquet", query, ", ROW_GROUP_SIZE 2048, COMPRESSION zstd")
+    run = classifying(tmp_path, "label=7")
+    assert run.rows() == [{"input_ids": list(f"{'é' * (i % 20)}{i}".encode()), "label": i % 3} for i in range(9000)]
+    assert origins(run, "--rows", 9000) == list(range(1, 9001))
+
+
+def test_parquet_lists_and_structs(tmp_path, write_parquet):
+    query = """SELECT [1, 2, 3]::USMALLINT[] AS input_ids, [-100, -100, 3]::BIGINT[] AS labels, NULL AS messages
+               UNION ALL SELECT NULL, NULL, [{role: 'user', content: 'a question of some length', name: NULL},
+                                             {role: 'assistant', content: 'Yes', name: 'me'}]"""
+    turns = [{"role": "user", "content": "a question of some length"}, {"role": "assistant", "content": "Yes"}]
+    same = write_records(
+        tmp_path / "a.jsonl", [{"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}, {"messages": turns}]
+    )
+    run = classifying(tmp_path, write_parquet(tmp_path / "a.parquet", query), run__task=None, loader__seq_len=200)
+    assert run.rows() == run.rows(f"loader.data={same}")
+
+
+def test_bad_parquet(tmp_path, write_parquet):
+    query = "SELECT CASE WHEN i != 2500 THEN 'text ' || i END AS text, i % 2 AS label FROM range(9000) AS numbers(i)"
+    path = write_parquet(tmp_path / "a.parquet", query, ", ROW_GROUP_SIZE 2048")
+    run = classifying(tmp_path, path, loader__on_bad_record="skip")
+    refused("check", run.manifest, "loader.on_bad_record=stop", naming=["a.parquet:2501: `text` is null"])
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 2] + b"\xff" * 9000 + whole[len(whole) // 2 + 9000 :])
+    refused("check", run.manifest, naming=["a.parquet is damaged"])
+
+
+def test_parquet_without_duckdb(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADPIPE_DUCKDB", str(tmp_path / "absent.so"))
+    run = classifying(tmp_path, "a.parquet", b"PAR1\0\0\0\0PAR1")
+    refused("check", run.manifest, naming=["a.parquet", "absent.so", "conda-forge libduckdb", "GRADPIPE_DUCKDB"])
