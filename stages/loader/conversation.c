@@ -2,6 +2,8 @@
 
 #include <strings.h>
 
+#include "base/hash.h"
+
 static const struct {
     const char *written, *role;
 } roles[] = {
@@ -52,7 +54,7 @@ static bool append_text(buffer *text, field source, error *err) {
         json_append(text, source.value, 0);
     else
         return fail(err, ERR_INPUT, "`%s` is %s", source.name,
-                    !source.value                ? "missing"
+                    !source.value                ? "null or missing"
                     : json_is_null(source.value) ? "null"
                                                  : "not a string");
     return true;
@@ -63,7 +65,7 @@ static bool add_text_turn(conversation *self, const char *role, field source, fi
     buffer text = {0};
     bool ok = append_text(&text, source, err);
     if (ok && !is_empty(more.value)) {
-        buffer_print(&text, "\n\n");
+        buffer_print(&text, "%s", text.count ? "\n\n" : "");
         ok = append_text(&text, more, err);
     }
     if (ok)
@@ -103,7 +105,7 @@ static bool set_content(json_t *message, field content, bool may_lack, error *er
     else if (json_is_array(content.value))
         ok = append_parts(&text, content, err);
     else if (content.value || !may_lack)
-        ok = append_text(&text, content.value ? content : (field){"content", json_null()}, err);
+        ok = append_text(&text, content.value ? content : (field){"content", NULL}, err);
     json_object_set_new(message, "content", json_stringn_nocheck(text.items, text.count));
     free(text.items);
     return ok;
@@ -176,6 +178,9 @@ static bool add_pair(conversation *self, const json_t *record, const record_fiel
     }
     if (more.name == response.name)
         more = (field){0};
+    if (json_is_string(prompt.value) && is_empty(prompt.value) && is_empty(more.value)) /* as a missing cell reads */
+        return fail(err, ERR_INPUT, "`%s` is empty%s", prompt.name,
+                    strcasecmp(prompt.name, "input") == 0 ? ", and there is no `instruction`" : "");
     if (json_is_array(prompt.value) ? !add_turns(self, prompt, false, renders_calls, err)
                                     : !add_text_turn(self, "user", prompt, more, false, err))
         return false;
@@ -220,25 +225,31 @@ bool conversation_read(const json_t *record, const record_fields *fields, bool r
     return read_tools(out, tools, is_sharegpt || text_equal(tools.name, "functions"), err);
 }
 
-/* A template that refuses the trial does not drop anything silently, and is left to judge each record. */
-tool_support conversation_try_tools(const chat_template *template, const tokenizer *words) {
-    json_t *tools = json_build("[{ss s{ss ss s{ss s{}}}}]", "type", "function", "function", "name", "listedtool",
+/* A hash of the ids of a chat that lists one tool and calls one; 0 if the template refuses it. */
+static uint64_t try_names(const chat_template *template, token_encoder *encoder, const char *listed,
+                          const char *called) {
+    json_t *tools = json_build("[{ss s{ss ss s{ss s{}}}}]", "type", "function", "function", "name", listed,
                                "description", "", "parameters", "type", "object", "properties");
     json_t *messages = json_build("[{ss ss} {ss ss s[{ss ss s{ss s{}}}]}]", "role", "user", "content", "a", "role",
                                   "assistant", "content", "", "tool_calls", "id", "call00001", "type", "function",
-                                  "function", "name", "calledtool", "arguments");
-    token_encoder *encoder = token_encoder_new(words);
+                                  "function", "name", called, "arguments");
     token_list ids = {0};
     target_list targets = {0};
-    buffer text = {0};
     error ignored;
-    bool refuses = !chat_encode(template, encoder, messages, tools, &ids, &targets, &ignored);
-    buffer_append(&text, "", 0);
-    tokenizer_decode(words, ids.items, ids.count, &text);
-    tool_support found = {refuses || strstr(text.items, "listedtool"), refuses || strstr(text.items, "calledtool")};
-    token_encoder_free(encoder);
+    bool ok = chat_encode(template, encoder, messages, tools, &ids, &targets, &ignored);
+    uint64_t hash = ok ? hash_bytes(0, ids.items, ids.count * sizeof *ids.items) : 0;
     json_decref(tools), json_decref(messages);
-    free(ids.items), free(targets.items), free(text.items);
+    free(ids.items), free(targets.items);
+    return hash;
+}
+
+/* A template that refuses the trial drops nothing silently, and is left to judge each record. */
+tool_support conversation_try_tools(const chat_template *template, const tokenizer *words) {
+    token_encoder *encoder = token_encoder_new(words);
+    uint64_t usual = try_names(template, encoder, "a", "a");
+    tool_support found = {!usual || try_names(template, encoder, "b", "a") != usual,
+                          !usual || try_names(template, encoder, "a", "b") != usual};
+    token_encoder_free(encoder);
     return found;
 }
 

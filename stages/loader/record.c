@@ -199,6 +199,8 @@ static bool add_chat(parser *p, const json_t *record, const record_fields *field
     if (ok && ((chat.tools && !rules->renders.tools) || (chat.has_calls && !rules->renders.calls)))
         remark(p, text_format("the chat template has no place for %s, so they are left out",
                               chat.has_calls && !rules->renders.calls ? "tool calls" : "tools"));
+    if (ok && fields->form == FORM_PAIR && text_equal(json_string_value(fields->response.value), ""))
+        remark(p, text_format("`%s` is empty, which teaches the model to answer nothing", fields->response.name));
     p->out->has_chats |= ok;
     p->out->has_whole_records |= ok;
     conversation_free(&chat);

@@ -140,7 +140,7 @@ bool table_open(table *self, const char *path, char separator, const field_rules
             seek_header(&best, &self->row, *other, rules, head);
     if (!best.fit && best.cells) {
         *err = best.why_not;
-        return wrap(err, "%s has no header row that names its fields; taking the first row for one", path);
+        return wrap(err, "%s has no header row that fits; with its first row as the header", path);
     }
     const char *header = head->items + best.start;
     self->dialect = (csv_dialect){best.separator, .has_quoting = true, .trims = true};

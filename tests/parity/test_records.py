@@ -53,7 +53,7 @@ CHATS = {
 @pytest.mark.parametrize("name", CHATS)
 def test_chats_with_the_models_template(tmp_path, name):
     path, folder = shared_file(f"instruct/{name}"), hub_model(INSTRUCT)
-    reference = AutoTokenizer.from_pretrained(folder)
+    reference = PreTrainedTokenizerFast.from_pretrained(folder)  # AutoTokenizer drops the file's split at digits
     for row, record in zip(loading(tmp_path, folder, path).rows("--rows", 200), records_of(path)[:200], strict=True):
         messages = CHATS[name](record)
         assert row["input_ids"] == reference.apply_chat_template(messages, return_dict=False)
@@ -63,7 +63,7 @@ def test_chats_with_the_models_template(tmp_path, name):
 
 def test_sharegpt_tool_calls(tmp_path):
     path, folder = shared_file("instruct/sharegpt-glaive-toolcall.json"), tmp_path / "tokenizer"
-    reference = AutoTokenizer.from_pretrained(hub_model(INSTRUCT))
+    reference = PreTrainedTokenizerFast.from_pretrained(hub_model(INSTRUCT))
     reference.chat_template = shared_file("templates/Qwen-Qwen2.5-7B-Instruct.jinja").read_text()
     reference.save_pretrained(folder)
     for row, record in zip(loading(tmp_path, folder, path).rows(), records_of(path), strict=True):

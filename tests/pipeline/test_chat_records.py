@@ -128,11 +128,16 @@ def test_naming_the_fields():
         ({"messages": turns([{"type": "image"}], "a")}, "`content`[0] is not text"),
         ({"messages": turns("q")}, "no turn of the assistant's"),
         ({"messages": turns("q", "a"), "tools": "[{"}, "`tools` must be a list"),
+        ({"instruction": None, "input": "", "output": "a"}, "`input` is empty, and there is no `instruction`"),
         ({"question": "q", "answer": None}, "`answer` is null"),
     ],
 )
 def test_bad_chats(record, cause):
     refused("check", chatting({"question": "q", "answer": "a"}, record).manifest, naming=["a.jsonl:2:", cause])
+
+
+def test_an_empty_answer_is_pointed_out():
+    assert "a.jsonl:1: `output` is empty" in warnings_of(chatting({"instruction": "q", "output": ""}))
 
 
 def test_a_template_that_cannot_be_rendered_stops_only_chats():
