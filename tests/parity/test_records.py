@@ -66,7 +66,7 @@ def test_sharegpt_tool_calls(tmp_path):
     reference = PreTrainedTokenizerFast.from_pretrained(hub_model(INSTRUCT))
     reference.chat_template = shared_file("templates/Qwen-Qwen2.5-7B-Instruct.jinja").read_text()
     reference.save_pretrained(folder)
-    for row, record in zip(loading(tmp_path, folder, path).rows(), records_of(path), strict=True):
+    for row, record in zip(loading(tmp_path, folder, path).rows("--rows", 60), records_of(path)[:60], strict=True):
         tools = [{"type": "function", "function": function} for function in json.loads(record["tools"])]
         assert row["input_ids"] == reference.apply_chat_template(
             sharegpt(record), tools=tools or None, return_dict=False

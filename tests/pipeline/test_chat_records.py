@@ -53,7 +53,7 @@ def marked(row):
 
 
 def warnings_of(run, *overrides):
-    return gradpipe("check", run.manifest, *overrides).stderr
+    return gradpipe("data", run.manifest, *overrides).stderr
 
 
 def test_every_form_of_chat():
@@ -112,11 +112,11 @@ def test_naming_the_fields():
         ("loader.text_field=dialogue", "<user>d$<assistant>[e$]"),
     ]:
         assert [marked(row) for row in run.rows(override)] == [expected]
-    refused("check", run.manifest, "loader.prompt_field=aks", naming=["a.jsonl:1:", "no `aks`"])
+    refused("data", run.manifest, "loader.prompt_field=aks", naming=["a.jsonl:1:", "no `aks`"])
     write_records(Path("b.jsonl"), [{"question": "x", "answer": "y"}])
     both = "loader.data=a=a.jsonl,b=b.jsonl"
     assert [marked(row)[6] for row in run.rows(both, "loader.prompt_field=ask")] == ["p", "x"]
-    refused("check", run.manifest, both, "loader.prompt_field=aks", naming=["no record is read by a field `aks`"])
+    refused("data", run.manifest, both, "loader.prompt_field=aks", naming=["no record is read by a field `aks`"])
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_naming_the_fields():
     ],
 )
 def test_bad_chats(record, cause):
-    refused("check", chatting({"question": "q", "answer": "a"}, record).manifest, naming=["a.jsonl:2:", cause])
+    refused("data", chatting({"question": "q", "answer": "a"}, record).manifest, naming=["a.jsonl:2:", cause])
 
 
 def test_an_empty_answer_is_pointed_out():
@@ -144,7 +144,7 @@ def test_a_template_that_cannot_be_rendered_stops_only_chats():
     run = chatting({"text": "t"}, template="{% made_up %}", loader__on_bad_record="skip")
     assert run.check()["usable_records"] == 1
     write_records(Path("a.jsonl"), [{"text": "t"}, {"question": "q", "answer": "a"}])
-    refused("check", run.manifest, naming=["a.jsonl:2:", "made_up"])
+    refused("data", run.manifest, naming=["a.jsonl:2:", "made_up"])
 
 
 def test_long_chats_are_truncated_or_dropped_and_never_cut():
@@ -154,7 +154,7 @@ def test_long_chats_are_truncated_or_dropped_and_never_cut():
     assert [report[f"{kind}_records"] for kind in ("usable", "truncated", "dropped")] == [3, 1, 1]
     assert "left them no target; the first is a.jsonl:3" in warnings_of(run)
     assert [row["lengths"] for row in run.rows("loader.pack=true")] == [[21, 21], [64]]
-    refused("check", run.manifest, "loader.seq_len=16", naming=["no record keeps a target"])
+    refused("data", run.manifest, "loader.seq_len=16", naming=["no record keeps a target"])
 
 
 def test_an_export_can_end_its_turn():

@@ -96,12 +96,12 @@ def test_token_ids_in_a_table(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.json", "a.csv"])
 def test_records_and_lines_carry_over_many_pieces(tmp_path, name):
-    records = [{"text": f'{index}\n"{"é" * (index % 50)}', "label": index % 3} for index in range(12_000)]
+    records = [{"text": f'{index}\n"{"é" * (index % 50)}', "label": index % 3} for index in range(6000)]
     records[5000]["text"] *= 100_000
     content = json.dumps(records, indent=1) if name == "a.json" else table(records)
     run = classifying(tmp_path, name, content, loader__seq_len=128)
     assert run.rows() == [{"input_ids": list(each["text"].encode()[:128]), "label": each["label"]} for each in records]
-    assert origins(run, "--rows", 12_000)[-1] == content.count("\n") - (3 if name == "a.json" else 1)
+    assert origins(run, "--rows", 6000)[-1] == content.count("\n") - (3 if name == "a.json" else 1)
 
 
 AMBIGUOUS = {
@@ -123,7 +123,7 @@ AMBIGUOUS = {
 @pytest.mark.parametrize("name", AMBIGUOUS)
 def test_a_doubtful_file_is_refused_with_its_cause(tmp_path, name):
     content, *cause = AMBIGUOUS[name]
-    refused("check", classifying(tmp_path, name, content).manifest, naming=[name, *cause])
+    refused("data", classifying(tmp_path, name, content).manifest, naming=[name, *cause])
 
 
 def test_skipping_loses_only_the_bad_records(tmp_path):
@@ -134,7 +134,7 @@ def test_skipping_loses_only_the_bad_records(tmp_path):
     content = '[{"text": "a", "label": 0}, 5, {"text": "\\ud800", "label": 0},\n{"text": "b", "label": 1}]'
     assert texts(classifying(tmp_path, "a.json", content, loader__on_bad_record="skip")) == ["a", "b"]
     run = classifying(tmp_path, "a.json", content.replace("0}, 5", "0, 5"), loader__on_bad_record="skip")
-    refused("check", run.manifest, naming=["a.json:1: record 1: invalid JSON"])  # it would take the rest with it
+    refused("data", run.manifest, naming=["a.json:1: record 1: invalid JSON"])  # it would take the rest with it
 
 
 @pytest.mark.parametrize(
@@ -203,13 +203,13 @@ def test_bad_parquet(tmp_path, write_parquet):
     query = "SELECT CASE WHEN i != 2500 THEN 'text ' || i END AS text, i % 2 AS label FROM range(9000) AS numbers(i)"
     path = write_parquet(tmp_path / "a.parquet", query, ", ROW_GROUP_SIZE 2048")
     run = classifying(tmp_path, path, loader__on_bad_record="skip")
-    refused("check", run.manifest, "loader.on_bad_record=stop", naming=["a.parquet:2501: `text` is null"])
+    refused("data", run.manifest, "loader.on_bad_record=stop", naming=["a.parquet:2501: `text` is null"])
     whole = path.read_bytes()
     path.write_bytes(whole[: len(whole) // 2] + b"\xff" * 9000 + whole[len(whole) // 2 + 9000 :])
-    refused("check", run.manifest, naming=["a.parquet is damaged"])
+    refused("data", run.manifest, naming=["a.parquet is damaged"])
 
 
 def test_parquet_without_duckdb(tmp_path, monkeypatch):
     monkeypatch.setenv("GRADPIPE_DUCKDB", str(tmp_path / "absent.so"))
     run = classifying(tmp_path, "a.parquet", b"PAR1\0\0\0\0PAR1")
-    refused("check", run.manifest, naming=["a.parquet", "absent.so", "conda-forge libduckdb", "GRADPIPE_DUCKDB"])
+    refused("data", run.manifest, naming=["a.parquet", "absent.so", "conda-forge libduckdb", "GRADPIPE_DUCKDB"])

@@ -27,7 +27,7 @@ def labels_of(run, *overrides):
 
 
 def warnings_of(run, *overrides):
-    return gradpipe("check", run.manifest, *overrides).stderr
+    return gradpipe("data", run.manifest, *overrides).stderr
 
 
 # ---- Classes ----
@@ -71,13 +71,13 @@ def test_labels_become_class_ids(labels, classes, ids, count):
     ],
 )
 def test_bad_labels(labels, override, cause):
-    refused("check", labelled(*labels).manifest, override, naming=[cause])
+    refused("data", labelled(*labels).manifest, override, naming=[cause])
 
 
 def test_held_out_labels_must_be_trained_ones():
     labelled("b", "c", name="valid.jsonl")
     run = labelled("a", "b", loader__valid="valid.jsonl")
-    refused("check", run.manifest, naming=['valid.jsonl:2: the label "c" is none of the 2 classes: a, b'])
+    refused("data", run.manifest, naming=['valid.jsonl:2: the label "c" is none of the 2 classes: a, b'])
     assert run.check("loader.on_bad_record=skip")["valid_rows"] == 1
 
 
@@ -86,7 +86,7 @@ def test_doubtful_labels_are_pointed_out():
     run = labelled("good", "bad", "Good")
     assert "Good and good differ only in letter case" in warnings_of(run)
     assert "a.jsonl:1: `text` is learned as running text and `label` is not used" in warnings_of(run, "run.task=")
-    refused("check", run.manifest, "run.task=", "loader.label_field=label", naming=["needs run.task=classify"])
+    refused("data", run.manifest, "run.task=", "loader.label_field=label", naming=["needs run.task=classify"])
 
 
 def test_a_classifier_reads_a_record_as_a_row():
@@ -105,7 +105,7 @@ def test_a_classifier_reads_a_record_as_a_row():
 
 def test_synthetic_labels():
     run = labelled(loader__data="synthetic", loader__rows=60)
-    refused("check", run.manifest, naming=["loader.classes", "is needed"])
+    refused("data", run.manifest, naming=["loader.classes", "is needed"])
     assert set(labels_of(run, "loader.classes=3")) == {0, 1, 2}
 
 
@@ -175,7 +175,7 @@ def test_a_mix_goes_on_through_epochs_and_resumes():
     ],
 )
 def test_bad_mixes(mix, cause):
-    refused("check", two_tasks(loader__mix=mix).manifest, naming=["loader.mix", cause])
+    refused("data", two_tasks(loader__mix=mix).manifest, naming=["loader.mix", cause])
 
 
 # ---- What a trainer is told ----
