@@ -1,7 +1,7 @@
 /* Opens a template, and learns how it opens and ends an assistant's turn by rendering a small chat. */
 #include "text/chat_turns.h"
-#include "text/jinja_run.h"
 #include "text/pipeline.h"
+#include "text/spans.h"
 
 #define ANSWER "Seventeen plums"
 
@@ -44,7 +44,7 @@ static int32_t closing_token(const tokenizer *tokens, token_encoder *encoder, co
 /* The added token that comes first after the turn, with only white space between. */
 static int32_t following_token(const tokenizer *tokens, const trial *run) {
     text_span text = span_of(&run->whole.text), longest = SPAN("");
-    size_t next = jinja_skip_spaces(text, run->turn.end);
+    size_t next = span_skip_spaces(text, run->turn.end);
     EACH (token, &tokens->added.tokens) {
         text_span content = added_content(&tokens->added, token->id);
         if (content.size > longest.size && span_has_at(text, next, content))
@@ -55,8 +55,8 @@ static int32_t following_token(const tokenizer *tokens, const trial *run) {
 
 static void learn_closing(chat_format *self, const tokenizer *tokens, const trial *run, size_t answer_end) {
     text_span tail = span_slice(span_of(&run->whole.text), answer_end, run->turn.end);
-    tail.size = jinja_trailing_spaces(tail);
-    size_t start = jinja_skip_spaces(tail, 0);
+    tail.size = span_trimmed_size(tail);
+    size_t start = span_skip_spaces(tail, 0);
     token_encoder *encoder = token_encoder_new(tokens);
     self->closing_id =
         tail.size ? closing_token(tokens, encoder, run, (byte_range){answer_end + start, answer_end + tail.size})
@@ -67,6 +67,7 @@ static void learn_closing(chat_format *self, const tokenizer *tokens, const tria
 }
 
 static void learn(chat_format *self, const tokenizer *tokens, const trial *run) {
+    CHECK(run->whole.text.items);
     const char *turn = run->whole.text.items + run->turn.start;
     const char *answer = memmem(turn, run->turn.end - run->turn.start, ANSWER, strlen(ANSWER));
     self->header.count = 0;

@@ -1,7 +1,7 @@
 #include "text/chat_turns.h"
 
 #include "base/text.h"
-#include "text/jinja_run.h"
+#include "text/spans.h"
 
 enum { SOUGHT_HEADER_BYTES = 64 };
 
@@ -52,7 +52,7 @@ static byte_range *longest_passes(const chat_input *chat, const jinja_output *wh
         if (region->generation)
             continue;
         byte_range pass = {region->start, region->end}, *longest = &passes[region->item];
-        if (pass.end - pass.start > longest->end - longest->start && jinja_trailing_spaces(text_in(whole, pass)))
+        if (pass.end - pass.start > longest->end - longest->start && span_trimmed_size(text_in(whole, pass)))
             *longest = pass;
     }
     return passes;
@@ -152,8 +152,8 @@ static size_t preamble_size(text_span header, text_span turn) {
  * has an ending of its own, as a tool call may. */
 static size_t target_end(const chat_format *self, const jinja_output *whole, byte_range range, bool is_block) {
     text_span text = span_of(&whole->text), closing = span_of(&self->closing);
-    size_t inside = last_closing(self, whole, range), next = jinja_skip_spaces(text, range.end);
-    size_t trimmed = range.start + jinja_trailing_spaces(text_in(whole, range));
+    size_t inside = last_closing(self, whole, range), next = span_skip_spaces(text, range.end);
+    size_t trimmed = range.start + span_trimmed_size(text_in(whole, range));
     if (closing.size && inside != trimmed && span_has_at(text, next, closing))
         return next + closing.size;
     if (inside)

@@ -24,8 +24,8 @@ BUILTIN(to_escaped) {
 
 /* A decimal number between white space, or none. */
 static jinja_value read_number(text_span text) {
-    text.size = jinja_trailing_spaces(text);
-    text = span_slice(text, jinja_skip_spaces(text, 0), text.size);
+    text.size = span_trimmed_size(text);
+    text = span_slice(text, span_skip_spaces(text, 0), text.size);
     buffer copy = {0};
     buffer_append(&copy, text.text, text.size);
     char *whole_end, *real_end;

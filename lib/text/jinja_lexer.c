@@ -28,7 +28,7 @@ static bool take(lexer *self, const char *text) {
 }
 
 static void skip_spaces(lexer *self) {
-    move_to(self, jinja_skip_spaces(self->source, self->at));
+    move_to(self, span_skip_spaces(self->source, self->at));
 }
 
 /* The size of the source when there is none. */
@@ -199,12 +199,12 @@ static void read_text(lexer *self, size_t open) {
     text_span text = span_slice(self->source, self->at, open);
     int sign = open + 2 < self->source.size ? source[open + 2] : 0;
     if (sign == '-') {
-        text.size = jinja_trailing_spaces(text);
+        text.size = span_trimmed_size(text);
     } else if (sign != '+' && open < self->source.size && source[open + 1] != '{') {
         size_t line_start = open;
         while (line_start > self->at && source[line_start - 1] != '\n')
             line_start--;
-        if ((line_start == 0 || source[line_start - 1] == '\n') && jinja_skip_spaces(self->source, line_start) == open)
+        if ((line_start == 0 || source[line_start - 1] == '\n') && span_skip_spaces(self->source, line_start) == open)
             text.size = line_start - self->at;
     }
     if (text.size)
@@ -214,10 +214,10 @@ static void read_text(lexer *self, size_t open) {
 
 /* Where the tag's closing starts if the tag holds only `word` from `at` on; else 0. */
 static size_t lone_word_end(const lexer *self, size_t at, const char *word) {
-    at = jinja_skip_spaces(self->source, at);
+    at = span_skip_spaces(self->source, at);
     if (!span_has_at(self->source, at, span_from(word)))
         return 0;
-    at = jinja_skip_spaces(self->source, at + strlen(word));
+    at = span_skip_spaces(self->source, at + strlen(word));
     bool has_sign = span_has_at(self->source, at, SPAN("-")) || span_has_at(self->source, at, SPAN("+"));
     return span_has_at(self->source, at + has_sign, SPAN("%}")) ? at : 0;
 }

@@ -29,9 +29,9 @@ void parser_fail_expecting(jinja_parser *parser, const char *wanted);
 /* On the line of the next lexeme. */
 jinja_node *parser_node(jinja_parser *parser, node_kind kind, jinja_node *subject) __attribute__((returns_nonnull));
 
-/* None of these gives NULL. Where an `if` would belong to the statement, `choices` is false. */
-jinja_node *parser_expression(jinja_parser *parser, bool choices);
+/* Where an `if` would belong to the statement, `choices` is false. */
+jinja_node *parser_expression(jinja_parser *parser, bool choices) __attribute__((returns_nonnull));
 /* An expression, or several with commas, which make a tuple. */
-jinja_node *parser_expressions(jinja_parser *parser, bool choices);
+jinja_node *parser_expressions(jinja_parser *parser, bool choices) __attribute__((returns_nonnull));
 /* One filter without its bar. */
-jinja_node *parser_filter(jinja_parser *parser, jinja_node *subject);
+jinja_node *parser_filter(jinja_parser *parser, jinja_node *subject) __attribute__((returns_nonnull));

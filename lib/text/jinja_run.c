@@ -75,16 +75,3 @@ void jinja_write(jinja_run *run, buffer *out, text_span text) {
     if (jinja_spend(run, 1 + text.size / JINJA_STEP_BYTES))
         buffer_append(out, text.text, text.size);
 }
-
-size_t jinja_skip_spaces(text_span span, size_t at) {
-    for (size_t next = at; next < span.size && jinja_is_space(unicode_next(span.text, &next));)
-        at = next;
-    return at;
-}
-
-size_t jinja_trailing_spaces(text_span span) {
-    size_t at = span.size;
-    for (size_t earlier = at; earlier > 0 && jinja_is_space(unicode_previous(span.text, &earlier));)
-        at = earlier;
-    return at;
-}

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "text/jinja.h"
+#include "text/spans.h"
 
 enum {
     JINJA_DEPTH_LIMIT = 600,     /* of expressions, blocks, macro calls and values, all together */
@@ -57,32 +58,3 @@ text_span jinja_keep(jinja_run *run, text_span text); /* a copy */
 
 /* Appends within the bounds, or nothing. */
 void jinja_write(jinja_run *run, buffer *out, text_span text);
-
-#define SPAN(literal) ((text_span){literal, sizeof(literal) - 1})
-/* The arguments of "%.*s", cut to a length that suits a message. */
-#define SHOWN(span) (int)MIN((span).size, 400), (span).text
-
-static inline text_span span_from(const char *text) {
-    return (text_span){text, __builtin_strlen(text)};
-}
-
-static inline bool span_equal(text_span a, text_span b) {
-    return a.size == b.size && (!a.size || __builtin_memcmp(a.text, b.text, a.size) == 0);
-}
-
-static inline bool span_is(text_span span, const char *word) {
-    return span_equal(span, span_from(word));
-}
-
-static inline bool span_has_at(text_span span, size_t at, text_span part) {
-    return at <= span.size && part.size <= span.size - at && span_equal(span_slice(span, at, at + part.size), part);
-}
-
-/* Python's white space. */
-static inline bool jinja_is_space(int32_t code) {
-    return (code >= 0x1c && code <= 0x1f) || (unicode_classes[code] & UNICODE_SPACE);
-}
-
-/* Where the white space that starts at `at` ends, and where that which ends `span` starts. */
-size_t jinja_skip_spaces(text_span span, size_t at);
-size_t jinja_trailing_spaces(text_span span);

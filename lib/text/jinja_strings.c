@@ -21,7 +21,7 @@ static size_t find_last(jinja_run *run, text_span text, text_span part) {
 /* `characters` is a string, or unset for white space. */
 static bool is_among(jinja_run *run, text_span character, jinja_value characters) {
     if (!jinja_is_set(characters))
-        return jinja_is_space(unicode_at(character.text, 0));
+        return is_python_space(unicode_at(character.text, 0));
     text_span set = jinja_need_string(run, characters);
     return jinja_spend(run, 1 + set.size / JINJA_STEP_BYTES) && find_from(set, 0, character) != NOWHERE;
 }
@@ -111,12 +111,12 @@ static int64_t limit_of(jinja_run *run, jinja_value limit) {
 }
 
 static void split_words(jinja_run *run, text_span text, int64_t limit, jinja_list *out) {
-    for (size_t at = jinja_skip_spaces(text, 0); at < text.size && !run->failed; limit--) {
+    for (size_t at = span_skip_spaces(text, 0); at < text.size && !run->failed; limit--) {
         size_t end = limit ? at : text.size;
-        for (size_t next = end; next < text.size && !jinja_is_space(unicode_next(text.text, &next));)
+        for (size_t next = end; next < text.size && !is_python_space(unicode_next(text.text, &next));)
             end = next;
         jinja_push(run, out, jinja_string(span_slice(text, at, end)));
-        at = jinja_skip_spaces(text, end);
+        at = span_skip_spaces(text, end);
     }
 }
 
@@ -230,7 +230,7 @@ static bool is_raised(case_rule rule, int32_t before) {
     if (rule <= RAISE_ALL || before < 0)
         return rule != RAISE_NONE;
     if (rule == RAISE_AFTER_GAP)
-        return jinja_is_space(before) || (before > 0 && before < 0x80 && strchr("-({[<", before));
+        return is_python_space(before) || (before > 0 && before < 0x80 && strchr("-({[<", before));
     return rule == RAISE_AFTER_UNCASED && !has_case(before);
 }
 
