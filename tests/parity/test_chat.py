@@ -131,11 +131,13 @@ SHAPES = {
         PHI,
     ),
     "closed by the next turn": (
-        "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}{% endfor %}{{ '<|assistant|>\\n' if add_generation_prompt }}",
+        "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}"
+        "{% endfor %}{{ '<|assistant|>\\n' if add_generation_prompt }}",
         r"<\|assistant\|>\n(.*?(?:<\|user\|>|(?=<\|tool\|>|\s*\Z)))",
     ),
     "plain words": (
-        "{% for m in messages %}{{ m.role }}: {{ m.content }} END\n{% endfor %}{{ 'assistant: ' if add_generation_prompt }}",
+        "{% for m in messages %}{{ m.role }}: {{ m.content }} END\n"
+        "{% endfor %}{{ 'assistant: ' if add_generation_prompt }}",
         r"assistant: (.*? END)",
     ),
     "only the last is marked": (
@@ -295,8 +297,9 @@ def test_default_template(name, begin, end):
     text = reference.decode(record["input_ids"], skip_special_tokens=False)
     assert text.replace(" ", "") == (begin + f"User:\nTwo and two?\n\nAssistant:\nFour.{end}\n" * 2).replace(" ", "")
     targets = [id_ for id_ in record["labels"] if id_ >= 0]
-    assert "".join(map(reference.id_to_token, targets)) == f"Four.{end}" * 2
-    assert targets.count(reference.token_to_id(end)) == 2
+    answer = targets[: len(targets) // 2 - 1]
+    assert reference.decode(answer) == "Four."
+    assert targets == [*answer, reference.token_to_id(end)] * 2
 
 
 # The language.
@@ -315,28 +318,40 @@ text, odd, numbers, people, table, (), (1,), [nothing], none, nothing, 1_000, 1e
 7 // 2, -7 // 2, -7 % 3, 7 % -3, 7 / 2, 2 ** 10, 2 ** -1, 2 ** 3 ** 2, -2 ** 2, 7.5 // 2, -7.5 % 2, true + true
 1 + 2 * 3, 3 ~ 4 is string, 1 ~ 2 * 3, 'ab' * 2, 2 * [0], [1] + [2], 'a' * -1, -1 | abs, 'a' + 'b' | upper
 1 < 2 < 3, 3 > 2 > 2, 'a' < 'b', [1, 2] < [1, 3], (1,) == [1], 1 == 1.0 == true, nothing == other, table == table
-0 or '' or 'x', 1 and [], not 1 == 2, not 'a' in 'b', 1 not in [2], 'b' in table, 1 in nothing, 1 if 0, 1 if 0 else 2 if 0 else 3
-text[2], text[-1], text[3:8], text[::-1], text[-4:], text[99:], numbers[1::3], numbers[5:1:-2], numbers[99], people.0.name
+0 or '' or 'x', 1 and [], not 1 == 2, not 'a' in 'b', 1 not in [2], 'b' in table
+1 in nothing, 1 if 0, 1 if 0 else 2 if 0 else 3
+text[2], text[-1], text[3:8], text[::-1], text[-4:], text[99:], numbers[1::3]
+numbers[5:1:-2], numbers[99], people.0.name
 table['items'], table.items is string, table.get('z'), table.get('z', 1), table.keys() | list, table.values() | list
-table.items() | list, table | items | list, table | list, table | length, nothing | length, nothing | list, text | length
-text.strip(), text.lstrip(' H'), text.rstrip(), odd.strip('\0ß'), text | trim, none | trim, nothing | trim, 'xax' | trim('x')
+table.items() | list, table | items | list, table | list, table | length
+nothing | length, nothing | list, text | length
+text.strip(), text.lstrip(' H'), text.rstrip(), odd.strip('\0ß'), text | trim
+none | trim, nothing | trim, 'xax' | trim('x')
 text.split(), text.split(None, 1), text.split('l'), text.split('l', 1), text.rsplit('l', 1), ''.split(), ''.split('a')
-text.splitlines(), 'a\r\nb\n'.splitlines(true), text.find('w'), text.rfind('l'), text.find('z'), text.count('l'), text.count('')
+text.splitlines(), 'a\r\nb\n'.splitlines(true), text.find('w'), text.rfind('l')
+text.find('z'), text.count('l'), text.count('')
 text.replace('l', 'LL'), text.replace('l', '', 2), 'é1'.replace('', '-'), ''.replace('', '-'), 121 | replace(1, 3)
 text.startswith(('x', '  H')), text.endswith('x'), 'abc'.removeprefix('a'), 'abc'.removesuffix('bc'), '-'.join('abc')
 text.upper(), text.lower(), text.title(), text | title, 'éA b' | capitalize, odd | upper, 'a-b(c' | title
-text | indent, 'a\n\nb\n' | indent(2, true), 'a\n\nb' | indent('> ', blank=true), '{} {{}} {x}'.format(1, x=[2]), '{1}{0}'.format(1, 2)
-people | map(attribute='name') | join(', '), people | map(attribute='pet.kind', default='-') | list, 'ab' | map('upper') | list
-people | selectattr('age', 'gt', 3) | list, people | rejectattr('pet') | list, numbers | select | list, none | select | list
+text | indent, 'a\n\nb\n' | indent(2, true), 'a\n\nb' | indent('> ', blank=true)
+'{} {{}} {x}'.format(1, x=[2]), '{1}{0}'.format(1, 2)
+people | map(attribute='name') | join(', ')
+people | map(attribute='pet.kind', default='-') | list, 'ab' | map('upper') | list
+people | selectattr('age', 'gt', 3) | list, people | rejectattr('pet') | list
+numbers | select | list, none | select | list
 range(9) | reject('divisibleby', 3) | list, range(5, 0, -2) | list, range(4)[1:] | list, 'x' if [] | select else 'y'
-people | sort(attribute='name'), people | sort(true, attribute='age'), ['b', 'A'] | sort(case_sensitive=true), table | dictsort
-people | unique(attribute='name') | list, numbers | min, people | max(attribute='age'), people | sum('age'), people | join('/', 'age')
-numbers | first, text | last, [] | first, numbers | reverse | list, 'ab' | reverse, {'a': 2, 'b': 1} | dictsort(by='value')
+people | sort(attribute='name'), people | sort(true, attribute='age')
+['b', 'A'] | sort(case_sensitive=true), table | dictsort
+people | unique(attribute='name') | list, numbers | min, people | max(attribute='age')
+people | sum('age'), people | join('/', 'age')
+numbers | first, text | last, [] | first, numbers | reverse | list, 'ab' | reverse
+{'a': 2, 'b': 1} | dictsort(by='value')
 nothing | default('x'), none | default('x'), '' | d('x', true), nothing | default, table | string, dict(table, b=2)
 ' 12 ' | int, '1.9' | int, 'x' | int(7), -2.7 | int, none | int, '1e3' | float, 'x' | float, 2 | float, -2.5 | abs
 '<' + text | safe, text | safe | trim + '&', '<' ~ text | safe, text | e, text | e | e
 table | tojson, odd | tojson, odd | tojson(true), numbers | tojson, {1: 2, none: (3,)} | tojson
-table | tojson(indent=2), table | tojson(indent=0), table | tojson(separators=(',', ':'), sort_keys=true), [1] | tojson(indent='\t')
+table | tojson(indent=2), table | tojson(indent=0)
+table | tojson(separators=(',', ':'), sort_keys=true), [1] | tojson(indent='\t')
 1 is odd, 2 is even, 1 is in [1], 1 is not eq(2), 1 is le 1, false is sameas false, 0 is sameas false, range is callable
 strftime_now('%d %b %Y, %A %-d %B %H:%M:%S%z %j %% é'), strftime_now is defined, tools, documents, add_generation_prompt
 """.strip().splitlines()
@@ -367,13 +382,18 @@ STATEMENTS = [
     "{% for x in 'abc' %}{{ loop.index, loop.revindex, loop.revindex0, loop.first, loop.last, loop.length, "
     "loop.previtem, loop.nextitem, loop.depth }}{% endfor %}{{ x }}{{ loop }}",
     "{% for x in numbers if x > 0 %}{{ loop.index0 }}/{{ loop.length }}{% else %}none{% endfor %}",
-    "{% set n = namespace(done=false) %}{% for x in numbers if not n.done %}{{ x }}{% set n.done = x < 0 %}{% endfor %}",
+    "{% set n = namespace(done=false) %}{% for x in numbers if not n.done %}{{ x }}"
+    "{% set n.done = x < 0 %}{% endfor %}",
     "{% for x in range(9) %}{% if x == 1 %}{% continue %}{% elif x == 4 %}{% break %}{% endif %}{{ x }}{% endfor %}",
     "{% for x in [1] %}{% break %}{% else %}else{% endfor %}{% for x in nothing %}{% else %}empty{% endfor %}",
-    "{% set v = 0 %}{% for x in [1, 2] %}{{ v }}{% set v = x %}{{ v }}{% endfor %}{{ v }}{% if 1 %}{% set v = 9 %}{% endif %}{{ v }}",
-    "{% for a, (b, c) in [(1, 'xy')] %}{% for d in [a, b] %}{{ loop.index }}{{ d }}{{ c }}{% endfor %}{{ loop.index }}{% endfor %}",
-    "{% set a, b = 1, 2 %}{% set c | upper %} x{{ a }}{% set b = 3 %}{% endset %}{{ c }}{{ b }}{% filter trim | upper %} y {% endfilter %}",
-    "{% macro f(a, b=a ~ '!', c=none) %}{{ a, b, c, late }}{% endmacro %}{% set late = 1 %}{{ f(1) }}{{ f(c=2) | upper }}",
+    "{% set v = 0 %}{% for x in [1, 2] %}{{ v }}{% set v = x %}{{ v }}{% endfor %}{{ v }}"
+    "{% if 1 %}{% set v = 9 %}{% endif %}{{ v }}",
+    "{% for a, (b, c) in [(1, 'xy')] %}{% for d in [a, b] %}{{ loop.index }}{{ d }}{{ c }}"
+    "{% endfor %}{{ loop.index }}{% endfor %}",
+    "{% set a, b = 1, 2 %}{% set c | upper %} x{{ a }}{% set b = 3 %}{% endset %}{{ c }}{{ b }}"
+    "{% filter trim | upper %} y {% endfilter %}",
+    "{% macro f(a, b=a ~ '!', c=none) %}{{ a, b, c, late }}{% endmacro %}"
+    "{% set late = 1 %}{{ f(1) }}{{ f(c=2) | upper }}",
     "{% macro f(n) %}{{ n }}{{ f(n - 1) if n }}{{ x }}{% endmacro %}{% for x in [7] %}{{ f(20) }}{% endfor %}",
     "{% set g = numbers | select %}{{ g | first }}{{ 2.5 in g }}{{ g | list }}{{ g | list }}",
     "{% generation %}{% set v = 1 %}in{% endgeneration %}{{ v }}{% raw %} {{ x }}{% if %}{% endraw %}",
@@ -416,10 +436,10 @@ def with_data(source):
 
 
 def test_expressions_and_statements(render):
-    for source in ["{{ " + expression + " }}" for expression in EXPRESSIONS] + STATEMENTS:
+    for source in ["\n".join("{{ " + expression + " }}" for expression in EXPRESSIONS), *STATEMENTS]:
         text, wanted, complaint = render(with_data(source))
-        assert wanted is not None, source
-        assert text == wanted, (source, complaint)
+        assert not complaint
+        assert text.split("\n") == wanted.split("\n"), source
 
 
 def test_what_jinja_refuses(render):

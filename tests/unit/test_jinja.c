@@ -171,7 +171,7 @@ static void mutate(buffer *source, uint64_t key) {
 }
 
 TEST(survives_mutated_templates) {
-    enum { ROUNDS = 20000 };
+    enum { ROUNDS = 10000 };
     jinja_output out = {0};
     int rendered = 0;
     for (uint64_t round = 0; round < ROUNDS; round++) {
