@@ -95,7 +95,7 @@ static bool has_item(jinja_parser *parser, bool is_first, const char *close) {
 
 static jinja_node *parse_collection(jinja_parser *parser, node_kind kind, const char *close) {
     jinja_node *node = parser_node(parser, kind, NULL);
-    for (jinja_node **end = &node->arguments; has_item(parser, !node->arguments, close); end = &(*end)->next) {
+    for (jinja_node **end = &node->arguments; has_item(parser, end == &node->arguments, close); end = &(*end)->next) {
         *end = parser_expression(parser, true);
         if (kind == NODE_MAP) {
             parser_expect(parser, ":");
@@ -147,7 +147,7 @@ static jinja_node *parse_argument(jinja_parser *parser, bool follows_keyword) {
 static jinja_node *parse_arguments(jinja_parser *parser) {
     jinja_node *first = NULL;
     bool follows_keyword = false;
-    for (jinja_node **end = &first; has_item(parser, !first, ")"); end = &(*end)->next) {
+    for (jinja_node **end = &first; has_item(parser, end == &first, ")"); end = &(*end)->next) {
         *end = parse_argument(parser, follows_keyword);
         follows_keyword = (*end)->kind == NODE_KEYWORD;
     }
