@@ -13,7 +13,7 @@ LINK     := -fopenmp -Wl,--as-needed $(shell pkg-config --libs $(PACKAGES)) -ldn
 # The files in lib/compute/cpu are compiled once for each instruction set; device_open picks one at run time.
 ISAS       := sse2 avx2
 FLAGS_sse2 :=
-FLAGS_avx2 := -mavx2 -mfma
+FLAGS_avx2 := -mavx2 -mfma -mf16c
 
 STAGES   := $(notdir $(wildcard stages/*))
 PROGRAMS := $(BUILD)/bin/gradpipe $(STAGES:%=$(BUILD)/bin/gradpipe-%)
@@ -25,7 +25,9 @@ SHIPPED  := $(patsubst share/%,%,$(shell find share pipelines -type f))
 .PHONY: all install demo clean
 .SECONDARY:
 .DELETE_ON_ERROR:
-all: $(PROGRAMS) $(SHIPPED:%=$(BUILD)/share/gradpipe/%)
+.DEFAULT_GOAL := all
+include cuda.mk
+all: $(PROGRAMS) $(PLUGINS) $(SHIPPED:%=$(BUILD)/share/gradpipe/%)
 
 $(BUILD)/obj/%.o: %.c Makefile
 	@mkdir -p $(@D)
@@ -45,7 +47,7 @@ $(LIBRARY): $(call objects,lib/*/*.c lib/compute/ref/*.c) $(VECTORED)
 
 define link
 @mkdir -p $(@D)
-$(CC) $(CFLAGS) $(LDFLAGS) $^ $(LINK) $(1) -o $@
+$(CC) $(CFLAGS) $(LDFLAGS) $^ $(LINK) $(1) -Wl,--dynamic-list=lib/compute/plugin.symbols -o $@
 endef
 
 $(BUILD)/bin/gradpipe: $(call objects,supervisor/*.c) $(LIBRARY)
@@ -63,6 +65,7 @@ $(BUILD)/share/gradpipe/%: share/%
 
 install: all
 	install -D -t "$(DESTDIR)$(PREFIX)/bin" $(PROGRAMS)
+	$(if $(PLUGINS),install -D -t "$(DESTDIR)$(PREFIX)/lib/gradpipe" $(PLUGINS))
 	for file in $(SHIPPED); do \
 	    install -D -m 644 $(BUILD)/share/gradpipe/$$file "$(DESTDIR)$(PREFIX)/share/gradpipe/$$file" || exit; done
 

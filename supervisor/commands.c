@@ -106,7 +106,7 @@ int data_main(int argc, char **argv) {
 
 static bool shapes_rows(const manifest *run, const manifest_entry *entry) {
     if (text_equal(entry->section, "run"))
-        return text_equal(entry->key, "seed") || text_equal(entry->key, "steps");
+        return text_equal(entry->key, "seed") || text_equal(entry->key, "steps") || text_equal(entry->key, "task");
     return text_equal(entry->section, "loader") && !manifest_value(run, "loader", "command") &&
            !text_equal(entry->key, "cache");
 }

@@ -33,6 +33,10 @@ static bool start_process(process *self, const wiring *wires, const json_t *shar
                                owner->processes, "generation", 0, "incarnation", 0, "ports",
                                wiring_describe(wires, owner, self->rank, &request.inherited));
     json_object_update(hello, (json_t *)shared);
+    EACH (common, &owner->common_segment) {
+        json_object_set_new(hello, "common_segment", json_integer(*common));
+        PUSH(&request.inherited, *common);
+    }
     self->alive = spawn(&request, &self->pid, err);
     close(ends[1]);
     self->line = (lifeline){.descriptor = ends[0]};
@@ -45,6 +49,8 @@ static bool start_process(process *self, const wiring *wires, const json_t *shar
 bool crew_start(crew *self, const pipeline *line, const wiring *wires, const json_t *hello, const char *log_folder,
                 error *err) {
     EACH (owner, &line->members) {
+        if (json_get_flag(owner->description, "common_segment") && !wiring_add_segment(&owner->common_segment, err))
+            return false;
         for (int rank = 0; member_lists(owner, "commands", json_get_text(hello, "command")) && rank < owner->processes;
              rank++) {
             PUSH(self, (process){text_copy(process_name(owner, rank).text), owner, .rank = rank});

@@ -23,8 +23,10 @@ static const struct {
     {"tail", "print a run's records", .stage = "logger"},
     {"eval", "measure a model's loss on a file", .main = eval_main},
     {"generate", "sample text from a model", .stage = "trainer"},
+    {"predict", "classify texts with a model", .stage = "trainer"},
     {"export", "write a model folder from a checkpoint", .stage = "checkpointer"},
     {"tokenize", "turn JSON strings into token ids", .stage = "loader"},
+    {"doctor", "test this machine's devices and libraries", .stage = "trainer"},
 };
 
 static void print_usage(FILE *to) {

@@ -1,6 +1,5 @@
 #include "pipeline.h"
 
-#include "spawn.h"
 #include "wire/message.h"
 
 enum { MOST_PROCESSES = 1024 };

@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "manifest.h"
+#include "spawn.h"
 
 typedef struct {
     const char *name;
@@ -13,8 +14,9 @@ typedef struct {
     json_t *description;
     text_list flags;
     int processes;
-    json_t *values;       /* by option, canonical; resolved ones replace `auto` */
-    json_t *fingerprints; /* by option */
+    json_t *values;                 /* by option, canonical; resolved ones replace `auto` */
+    json_t *fingerprints;           /* by option */
+    descriptor_list common_segment; /* one, once started, if it asks for it */
 } member;
 
 typedef struct {

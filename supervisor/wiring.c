@@ -113,14 +113,19 @@ static bool make_socket_folder(wiring *self, const char *run_folder, error *err)
     return true;
 }
 
+bool wiring_add_segment(descriptor_list *segments, error *err) {
+    int made;
+    if (!segment_create(&made, err))
+        return false;
+    PUSH(segments, fcntl(made, F_DUPFD_CLOEXEC, LIFELINE_DESCRIPTOR + 1));
+    close(made);
+    return true;
+}
+
 static bool open_segments(plug *end, error *err) {
-    for (int rank = 0; json_get_flag(end->port, "segment") && rank < end->owner->processes; rank++) {
-        int made;
-        if (!segment_create(&made, err))
+    for (int rank = 0; json_get_flag(end->port, "segment") && rank < end->owner->processes; rank++)
+        if (!wiring_add_segment(&end->segments, err))
             return false;
-        PUSH(&end->segments, fcntl(made, F_DUPFD_CLOEXEC, LIFELINE_DESCRIPTOR + 1));
-        close(made);
-    }
     return true;
 }
 

@@ -33,3 +33,6 @@ file_path process_name(const member *owner, int rank);
 
 /* The `ports` of one process's hello, and the descriptors that it must inherit for them. */
 json_t *wiring_describe(const wiring *self, const member *owner, int rank, descriptor_list *inherited);
+
+/* Appends a new segment, whose descriptor a child can inherit as it is. */
+bool wiring_add_segment(descriptor_list *segments, error *err);

@@ -10,6 +10,12 @@ pytest.register_assert_rewrite("harness", "cases")
 from harness import Run  # noqa: E402
 
 
+def pytest_collection():
+    """Tests are about the CPU unless they say otherwise, also on a machine that has a GPU."""
+    if "GRADPIPE_TEST_GPU" not in os.environ:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_configure():
     """Parity tests keep their downloads in the user's cache, though XDG_CACHE_HOME moves."""
     os.environ.setdefault(

@@ -25,6 +25,17 @@ $(BUILD)/obj/tests/%.o: COMPILE += -I.
 $(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(LIBRARY)
 	$(call link,$(LIBRARY) $(LINK) -lcmocka)
 
+# The CUDA plug-in's own sources, compiled for the CPU; see tests/host_runner/fibers.h. Without the sanitizers' tables
+# for debugging it builds in half the time.
+HOST_RUNNER := $(BUILD)/host-runner/cuda.so
+RUNNER_CXX  := -Itests/host_runner $(COMPILE_CXX) -mf16c -ffp-contract=off -fno-strict-aliasing -Wno-unknown-pragmas
+$(BUILD)/obj/%.runner.o: % tests/tests.mk
+	@mkdir -p $(@D)
+	$(CXX) $(RUNNER_CXX) $(CFLAGS) -g1 -MMD -MP -x c++ -c $< -o $@
+$(HOST_RUNNER): $(patsubst %,$(BUILD)/obj/%.runner.o,$(CUDA_SOURCES) $(wildcard tests/host_runner/*.cpp))
+	@mkdir -p $(@D)
+	$(CXX) $(CFLAGS) -shared $^ -o $@
+
 unit: $(UNIT_TESTS)
 	@for test in $^; do $$test || exit; done
 
@@ -56,6 +67,7 @@ docs: all
 	python3 scripts/option_reference.py $(BUILD)/bin >docs/options.md
 
 C_FILES := $(shell find lib stages supervisor tests bench -name '*.[ch]')
+CXX_FILES := $(shell find lib tests -name '*.cu' -o -name '*.cpp')
 TIDIED  := $(patsubst %.c,$(BUILD)/tidy/%.ok,$(filter %.c,$(C_FILES)))
 
 # Each file through the compiler with -Werror, optimised so that it sees what inlining shows, and through clang-tidy.
@@ -67,14 +79,14 @@ $(BUILD)/tidy/%.ok: %.c $(filter %.h,$(C_FILES)) .clang-tidy
 	@touch $@
 
 lint: tools $(TIDIED)
-	clang-format --dry-run -Werror $(C_FILES)
+	clang-format --dry-run -Werror $(C_FILES) $(CXX_FILES)
 	scripts/check-includes
-	shellcheck scripts/setup scripts/reference-env scripts/check-includes .ci/run
+	shellcheck scripts/setup scripts/reference-env scripts/check-includes scripts/fetch-cudnn-frontend .ci/run
 	$(TOOLS)/bin/ruff check -q .
 	$(TOOLS)/bin/ruff format -q --check .
 	$(TOOLS)/bin/mypy bench scripts
 
 format: tools
-	clang-format -i $(C_FILES)
+	clang-format -i $(C_FILES) $(CXX_FILES)
 	$(TOOLS)/bin/ruff check -q --select I --fix .
 	$(TOOLS)/bin/ruff format -q .

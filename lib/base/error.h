@@ -9,6 +9,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "base/portable.h"
+
 /* The values are the exit codes. */
 typedef enum { ERR_SYSTEM = 1, ERR_INPUT = 2 } error_kind;
 
@@ -35,7 +37,7 @@ void error_set_key(error *err, const char *key);
 /* Prints "PROGRAM: TEXT" on standard error as one harmless line, and returns the exit code. */
 int error_print(const char *program, const error *err);
 
-_Noreturn void die(const char *format, ...) PRINTF_LIKE(1);
-_Noreturn void check_failed(const char *file, int line, const char *condition);
+NO_RETURN void die(const char *format, ...) PRINTF_LIKE(1);
+NO_RETURN void check_failed(const char *file, int line, const char *condition);
 
 #define CHECK(condition) ((condition) ? (void)0 : check_failed(__FILE__, __LINE__, #condition))

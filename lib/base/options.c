@@ -258,7 +258,8 @@ text_list options_command(int argc, char **argv, const char *operands, const cha
                           void *values) {
     const option_group groups[] = {{rows, values}, {0}};
     char usage[256];
-    snprintf(usage, sizeof usage, "usage: gradpipe %s %s%s", argv[0], operands, rows && rows->name ? " [options]" : "");
+    snprintf(usage, sizeof usage, "usage: gradpipe %s%s%s%s", argv[0], *operands ? " " : "", operands,
+             rows && rows->name ? " [options]" : "");
     for (int i = 1; i < argc; i++) {
         if (text_equal(argv[i], "--help") || text_equal(argv[i], "-h")) {
             printf("%s\n\n%s\n\n", usage, summary);
@@ -269,7 +270,7 @@ text_list options_command(int argc, char **argv, const char *operands, const cha
     text_list words = {0}, slots = text_split(operands, ' ');
     size_t wanted = 0;
     EACH (slot, &slots)
-        wanted += **slot != '[';
+        wanted += **slot && **slot != '[';
     text_list_free(&slots);
     error err;
     if (options_parse(groups, argc - 1, argv + 1, &words, NULL, &err)) {

@@ -5,13 +5,15 @@
 
 #include <stdint.h>
 
-static inline uint64_t random_mix(uint64_t x) { /* SplitMix64's finaliser */
+#include "base/portable.h"
+
+PORTABLE uint64_t random_mix(uint64_t x) { /* SplitMix64's finaliser */
     x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9U;
     x = (x ^ (x >> 27)) * 0x94d049bb133111ebU;
     return x ^ (x >> 31);
 }
 
-static inline uint64_t random_bits(uint64_t key, uint64_t counter) {
+PORTABLE uint64_t random_bits(uint64_t key, uint64_t counter) {
     return random_mix(key + (counter + 1) * 0x9e3779b97f4a7c15U);
 }
 

@@ -1,3 +1,4 @@
+#define FLOAT_ACTIVATIONS
 #include "collective/reduce.h"
 
 void reduce_in_order(device *host, const float *const *parts, int part_count, int64_t count, float *out,

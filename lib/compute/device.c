@@ -2,22 +2,14 @@
 
 #include <omp.h>
 #include <sanitizer/asan_interface.h>
-#include <sys/mman.h>
 
 #include "base/text.h"
+#include "compute/host_memory.h"
 #include "compute/tables.h"
 
-enum { ALIGNMENT = 64, GUARD_BYTES = 192, HUGE_PAGE_BYTES = 2 << 20, REGION_BYTES = 256 << 20 };
-
-typedef struct {
-    char *start;
-    int64_t bytes;
-} extent;
-
-/* Blocks are cut from large regions so that they lie on huge pages; only pages that were touched are resident. */
 struct device_memory {
-    VECTOR(extent) regions, released;
-    extent uncut;
+    VECTOR(extent) released;
+    host_memory host;
 };
 
 #define COUNTING_KERNEL(name)                                         \
@@ -26,47 +18,93 @@ struct device_memory {
     }
 KERNELS(COUNTING_KERNEL)
 
-static device *device_new(const char *table_name, const kernel_table *kernels, int threads, bool counting) {
+static bool has_avx2(void) {
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+static const kernel_table *settle_table(device_settings *settings) {
+    static const kernel_table absent_gpu = {.resting_workspace_floats = GPU_WORKSPACE_BYTES / sizeof(float),
+                                            .attention_workspace_floats = gpu_attention_workspace_floats};
+    static kernel_table with_onednn;
+    with_onednn = avx2_kernels;
+    with_onednn.matmul = onednn_matmul;
+    const struct {
+        const char *name;
+        const kernel_table *kernels;
+    } tables[] = {{"ref", &ref_kernels},
+                  {"sse2", &sse2_kernels},
+                  {"avx2", &avx2_kernels},
+                  {"onednn", &with_onednn},
+                  {"cuda", &absent_gpu}};
+    if (text_equal(settings->table, "auto"))
+        settings->table = __builtin_cpu_supports("avx512f") ? "onednn" : has_avx2() ? "avx2" : "sse2";
+    size_t i = 0;
+    while (!text_equal(settings->table, tables[i].name))
+        CHECK(++i < COUNT(tables));
+    settings->table = tables[i].name;
+    if (tables[i].kernels == &ref_kernels)
+        settings->threads = 1;
+    return tables[i].kernels;
+}
+
+static device *device_new(device_settings settings) {
     device *self = NEW(device);
-    *self = (device){table_name, *kernels, threads, counting, .memory = NEW(device_memory)};
-    self->thread_workspaces = device_take(self, threads * kernels->thread_workspace_floats * (int64_t)sizeof(float));
+    const kernel_table *table = settle_table(&settings);
+    *self = (device){settings, *table, table, .is_gpu = text_equal(settings.table, "cuda")};
+    self->activation_type = self->is_gpu ? settings.precision : DTYPE_F32;
+    self->memory = NEW(device_memory);
     return self;
 }
 
-bool device_open(const char *table, int threads, device **out, error *err) {
-    bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    kernel_table with_onednn = avx2_kernels;
-    with_onednn.matmul = onednn_matmul;
-    if (text_equal(table, "auto"))
-        table = __builtin_cpu_supports("avx512f") ? "onednn" : has_avx2 ? "avx2" : "sse2";
-    if (text_equal(table, "ref"))
-        *out = device_new("ref", &ref_kernels, 1, false);
-    else if (text_equal(table, "sse2"))
-        *out = device_new("sse2", &sse2_kernels, threads, false);
-    else if (text_equal(table, "avx2") && has_avx2)
-        *out = device_new("avx2", &avx2_kernels, threads, false);
-    else if (text_equal(table, "onednn") && has_avx2)
-        *out = device_new("onednn", &with_onednn, threads, false);
-    else
-        return fail(err, ERR_INPUT, "this processor cannot run the %s kernels", table);
+static void take_workspace(device *self) {
+    int64_t floats = self->kernels.resting_workspace_floats * (self->is_gpu ? 1 : self->settings.threads);
+    self->workspace = device_take(self, floats * (int64_t)sizeof(float));
+}
+
+static bool connect_gpu(device *self, error *err) {
+    const gpu_backend *backend;
+    int gpus;
+    if (!gpu_find(&backend, &gpus, err) || !backend->open(self, err))
+        return false;
+    self->gpu = backend;
+    self->kernels = *backend->kernels;
     return true;
 }
 
-device *device_counting_twin(const device *real) {
-    kernel_table idle = real->kernels;
-#define REPLACE(name) idle.name = count_##name;
+static bool prepare_processor(device *self, error *err) {
+    if (self->unrounded != &ref_kernels && self->unrounded != &sse2_kernels && !has_avx2())
+        return fail(err, ERR_INPUT, "this processor cannot run the %s kernels", self->settings.table);
+    if (self->settings.precision != DTYPE_F32)
+        rounding_wrap(&self->kernels);
+    return true;
+}
+
+bool device_open(device_settings settings, device **out, error *err) {
+    device *self = device_new(settings);
+    if (!(self->is_gpu ? connect_gpu(self, err) : prepare_processor(self, err))) {
+        device_free(self);
+        return false;
+    }
+    take_workspace(self);
+    *out = self;
+    return true;
+}
+
+device *device_open_counting(device_settings settings) {
+    device *self = device_new(settings);
+    self->counting = true;
+#define REPLACE(name) self->kernels.name = count_##name;
     KERNELS(REPLACE)
-    return device_new(real->table_name, &idle, real->threads, true);
+    take_workspace(self);
+    return self;
 }
 
 void device_free(device *self) {
     if (!self)
         return;
-    EACH (region, &self->memory->regions) {
-        ASAN_UNPOISON_MEMORY_REGION(region->start, (size_t)region->bytes);
-        munmap(region->start, (size_t)region->bytes);
-    }
-    free(self->memory->regions.items);
+    if (self->gpu)
+        self->gpu->close(self);
+    host_memory_free(&self->memory->host);
     free(self->memory->released.items);
     free(self->memory);
     free(self);
@@ -81,25 +119,7 @@ static void count_bytes(device *self, int64_t bytes) {
     self->peak_bytes = MAX(self->peak_bytes, self->used_bytes);
 }
 
-static char *cut_block(device_memory *memory, int64_t bytes) {
-    /* The gap catches overruns under AddressSanitizer, and keeps arrays of equal size off the same cache sets. */
-    int64_t needed = round_up(bytes, ALIGNMENT) + GUARD_BYTES;
-    if (memory->uncut.bytes < needed) {
-        extent region = {.bytes = round_up(MAX(needed, REGION_BYTES), HUGE_PAGE_BYTES)};
-        region.start = mmap(NULL, (size_t)region.bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        if (region.start == MAP_FAILED)
-            die("out of memory: wanted %s", figure_bytes(region.bytes).text);
-        madvise(region.start, (size_t)region.bytes, MADV_HUGEPAGE);
-        PUSH(&memory->regions, region);
-        memory->uncut = region;
-    }
-    char *block = memory->uncut.start;
-    ASAN_POISON_MEMORY_REGION(block, (size_t)needed);
-    memory->uncut = (extent){block + needed, memory->uncut.bytes - needed};
-    return block;
-}
-
-static char *reuse_block(device_memory *memory, int64_t bytes) {
+static void *reuse_block(device_memory *memory, int64_t bytes) {
     for (size_t i = memory->released.count; i-- > 0;) {
         extent *found = &memory->released.items[i];
         if (found->bytes != bytes)
@@ -111,14 +131,24 @@ static char *reuse_block(device_memory *memory, int64_t bytes) {
     return NULL;
 }
 
-void *device_take(device *self, int64_t bytes) {
-    count_bytes(self, bytes);
+static void *new_block(device *self, int64_t bytes) {
+    self->held_bytes += self->is_gpu ? gpu_block_bytes(bytes) : bytes;
     if (self->counting)
         return self->memory; /* an address that is never followed */
-    char *block = reuse_block(self->memory, bytes);
+    return self->gpu ? self->gpu->allocate(self, bytes) : host_memory_cut(&self->memory->host, bytes);
+}
+
+static bool is_host_memory(const device *self) {
+    return !self->counting && !self->gpu;
+}
+
+void *device_take(device *self, int64_t bytes) {
+    count_bytes(self, bytes);
+    void *block = reuse_block(self->memory, bytes);
     if (!block)
-        block = cut_block(self->memory, bytes);
-    ASAN_UNPOISON_MEMORY_REGION(block, (size_t)bytes);
+        block = new_block(self, bytes);
+    if (is_host_memory(self))
+        ASAN_UNPOISON_MEMORY_REGION(block, (size_t)bytes);
     return block;
 }
 
@@ -126,34 +156,66 @@ void device_release(device *self, void *block, int64_t bytes) {
     if (!block)
         return;
     count_bytes(self, -bytes);
-    if (self->counting)
-        return;
-    ASAN_POISON_MEMORY_REGION(block, (size_t)bytes);
+    if (is_host_memory(self))
+        ASAN_POISON_MEMORY_REGION(block, (size_t)bytes);
     PUSH(&self->memory->released, (extent){block, bytes});
 }
 
 void *device_adopt(device *self, void *shared, int64_t bytes) {
+    CHECK(!self->is_gpu);
     count_bytes(self, bytes);
     return shared;
 }
 
 void device_zero(device *self, void *to, int64_t bytes) {
-    const int64_t piece = HUGE_PAGE_BYTES;
-    if (self->counting)
+    const int64_t piece = 2 << 20;
+    if (self->gpu)
+        self->gpu->zero(self, to, bytes);
+    if (!is_host_memory(self))
         return;
-#pragma omp parallel for num_threads(self->threads) if (bytes > piece)
+#pragma omp parallel for num_threads(self->settings.threads) if (bytes > piece)
     for (int64_t at = 0; at < bytes; at += piece)
         memset((char *)to + at, 0, (size_t)MIN(piece, bytes - at));
 }
 
 void device_write(device *self, void *to, const void *host, int64_t bytes) {
-    if (!self->counting && bytes)
+    if (self->gpu)
+        self->gpu->write(self, to, host, bytes);
+    else if (!self->counting && bytes)
         memcpy(to, host, (size_t)bytes);
 }
 
-void device_read(const device *self, void *host, const void *from, int64_t bytes) {
-    if (self->counting)
+void device_read(device *self, void *host, const void *from, int64_t bytes) {
+    device_fetch(self, STREAM_MAIN, host, from, bytes);
+    device_wait(self, STREAM_MAIN);
+}
+
+void device_fetch(device *self, device_stream stream, void *host, const void *from, int64_t bytes) {
+    if (self->gpu)
+        self->gpu->fetch(self, stream, host, from, bytes);
+    else if (self->counting)
         memset(host, 0, (size_t)bytes);
     else
         memcpy(host, from, (size_t)bytes);
+}
+
+void device_wait(device *self, device_stream stream) {
+    if (self->gpu)
+        self->gpu->wait(self, stream);
+}
+
+void device_order(device *self, device_stream earlier, device_stream later) {
+    if (self->gpu)
+        self->gpu->order(self, earlier, later);
+}
+
+void *device_host_take(device *self, int64_t bytes) {
+    return self->gpu ? self->gpu->host_take(self, bytes) : allocate(1, (size_t)bytes);
+}
+
+void device_host_release(device *self, void *host) {
+    if (self->gpu)
+        self->gpu->host_release(self, host);
+    else
+        free(host);
 }

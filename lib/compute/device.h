@@ -2,42 +2,79 @@
  *
  * Device memory is reached only through these functions and the kernels, and every byte is counted. Released blocks
  * are kept and handed out again, newest first, so a step that repeats its sizes takes nothing new from the system.
- * A counting device has no memory and runs no kernel: a step on it is the memory plan. */
+ * A counting device has no memory and runs no kernel: a step on it is the memory plan.
+ *
+ * A GPU works through queues while the host goes on; the CPU does each thing at once. Kernels, and whatever names no
+ * stream, go to STREAM_MAIN. */
 #pragma once
 
 #include "base/memory.h"
+#include "compute/gpu.h"
 #include "compute/kernels.h"
+
+typedef struct {
+    /* "ref", "sse2", "avx2", "onednn" (avx2 with oneDNN's matmul), "auto" for this processor's fastest, or "cuda". */
+    const char *table;
+    int threads;
+    dtype precision;
+    int ordinal;   /* which GPU */
+    bool may_vary; /* lets a GPU's libraries add in any order */
+} device_settings;
 
 typedef struct device_memory device_memory;
 
 struct device {
-    const char *table_name;
+    device_settings settings; /* with `auto` resolved */
     kernel_table kernels;
-    int threads;
-    bool counting;
-    float *thread_workspaces; /* [threads, kernels.thread_workspace_floats] */
+    const kernel_table *unrounded; /* on a CPU, what `kernels` wraps in a 16-bit precision */
+    dtype activation_type;         /* as stored */
+    bool counting, is_gpu;
+    const gpu_backend *gpu; /* NULL on the CPU, and when counting */
+    void *gpu_state;
+    float *workspace; /* kernels.resting_workspace_floats for each CPU thread, or once for a GPU */
     int64_t used_bytes;
     int64_t peak_bytes; /* of used_bytes; the owner may reset it */
+    int64_t held_bytes; /* taken from the system: released blocks serve only their own size */
     device_memory *memory;
 };
 
-/* `table` is "ref", "sse2", "avx2", "onednn" (avx2 with oneDNN's matmul), or "auto" for this processor's fastest. */
-bool device_open(const char *table, int threads, device **out, error *err);
-device *device_counting_twin(const device *real);
+bool device_open(device_settings settings, device **out, error *err);
+/* Needs neither the hardware nor the plug-in that the settings name. */
+device *device_open_counting(device_settings settings);
 void device_free(device *self); /* with all its memory */
 
 /* The cores that this process may use. */
 int device_host_cores(void);
 
-/* Aligned to 64 bytes; the content is undefined. */
+/* Aligned for any kernel; the content is undefined. */
 void *device_take(device *self, int64_t bytes);
 void device_release(device *self, void *block, int64_t bytes);
-/* Makes the host's shared memory usable as device memory, and counts it. The caller keeps owning it. */
+/* On the CPU: uses shared memory as device memory, and counts it. The caller keeps owning it. */
 void *device_adopt(device *self, void *shared, int64_t bytes);
 
 void device_zero(device *self, void *to, int64_t bytes);
+/* `host` may be reused at once. Several threads may write at a time. */
 void device_write(device *self, void *to, const void *host, int64_t bytes);
-/* May be called from a second thread while kernels that do not write `from` run. */
-void device_read(const device *self, void *host, const void *from, int64_t bytes);
+/* Waits for all that is queued. */
+void device_read(device *self, void *host, const void *from, int64_t bytes);
+
+/* Queues a copy to the host, which is fast and asynchronous if `host` is pinned. One other thread may use
+ * STREAM_SNAPSHOT while kernels that do not write `from` run. */
+void device_fetch(device *self, device_stream stream, void *host, const void *from, int64_t bytes);
+void device_wait(device *self, device_stream stream);
+/* What `later` gets from now on waits for all that `earlier` has been given. */
+void device_order(device *self, device_stream earlier, device_stream later);
+
+/* Host memory for device_fetch to fill. */
+void *device_host_take(device *self, int64_t bytes);
+void device_host_release(device *self, void *host);
+
+static inline int64_t activation_bytes(const device *on, int64_t count) {
+    return count * dtype_bytes(on->activation_type);
+}
+
+static inline activation *activation_at(const device *on, const activation *first, int64_t index) {
+    return (activation *)((const char *)first + activation_bytes(on, index));
+}
 
 #define LAUNCH(on, kernel, ...) (on)->kernels.kernel(on, &(kernel##_args){__VA_ARGS__})

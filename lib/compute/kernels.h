@@ -1,91 +1,132 @@
 /* The one list of kernels, and their arguments. Every table implements all of them; `ref` is the specification.
  *
  * Pointers are device memory. Matrices are row-major, and a stride is the distance between rows, in elements.
- * Kernels neither allocate nor fail, and add in an order that depends on the sizes alone, never on timing. */
+ * Kernels neither allocate nor fail, and add in an order that depends on the sizes alone, never on timing.
+ *
+ * They compute in floats, and round to the device's precision when they store an activation. What they add to a
+ * parameter's gradient is first multiplied by a `factor`, which undoes the loss scale. */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "compute/attention_shape.h"
+#include "compute/dropout.h"
+#include "formats/dtype.h"
 
 typedef struct device device;
 
+/* An element of an activation or of its gradient. A GPU stores it in the precision's own type; the CPU tables store a
+ * float, already rounded. Elsewhere its size is unknown, so use activation_at. */
+#ifdef FLOAT_ACTIVATIONS
+typedef float activation;
+#else
+typedef struct activation activation;
+#endif
+
 typedef struct {
-    const float *data;
+    const void *data;
     int64_t stride;
     bool transposed; /* stored as the transpose of the shape that the product uses */
 } matmul_operand;
 
-/* out[m, n] = a[m, k] b[k, n] + addend + bias, for k > 0. */
+/* out[m, n] = factor a[m, k] b[k, n] + addend + bias, for k > 0. */
 typedef struct {
     int64_t m, n, k;
-    matmul_operand a, b;
-    float *out;          /* dense */
-    const float *addend; /* dense [m, n]; may be `out` itself, or NULL */
-    const float *bias;   /* [n] or NULL */
+    matmul_operand a, b; /* a is an activation */
+    dtype b_type;        /* the activations' or the precision's; under fp32, any */
+    float factor;
+    void *out;
+    int64_t out_stride;
+    bool float_out;     /* floats that are not rounded, rather than activations */
+    const void *addend; /* laid out as `out`; may be `out` itself, or NULL */
+    const float *bias;  /* [n] or NULL */
 } matmul_args;
 
-/* out[width] += the sum of the rows of x[rows, width]. */
+/* out[width] += factor * the sum of the rows of x[rows, width]. */
 typedef struct {
     int64_t rows, width;
-    const float *x;
+    const activation *x;
+    float factor;
     float *out;
 } column_sum_args;
 
 /* out = a + b; `out` may be either. */
 typedef struct {
     int64_t count;
-    const float *a, *b;
-    float *out;
+    const activation *a, *b;
+    activation *out;
 } add_args;
 
 typedef struct {
     int64_t rows, width, stride;
-    const float *x;
-    float *out;
+    const activation *x;
+    activation *out;
 } copy_columns_args;
 
-/* out[r] = table[index[r]]. */
+/* out[r] = table[index[r]] + addend[r], where a negative index gives zeros. */
 typedef struct {
     int64_t rows, width;
     const int32_t *index;
-    const float *table;
-    float *out;
+    const void *table;
+    dtype table_type;         /* as matmul's b_type */
+    const activation *addend; /* may be `out` itself, or NULL */
+    activation *out;
 } gather_rows_args;
 
-/* table[index[r]] += x[r], in the order of r, except where index[r] is `skipped`. */
+/* table[index[r]] += factor * x[r], in the order of r, except where index[r] is negative or `skipped`. */
 typedef struct {
     int64_t rows, width;
     const int32_t *index;
+    const int32_t *order; /* from row_order */
     int32_t skipped;
-    const float *x;
+    const activation *x;
+    float factor;
     float *table;
 } scatter_rows_args;
 
-/* Each row starts with `groups` runs of `width` elements, normalised one by one: one run for a layer norm, one a head
+/* out = x under the mask, + addend. It is its own gradient. */
+typedef struct {
+    int64_t rows, width;
+    dropout_mask mask;
+    const activation *x;
+    const activation *addend; /* or NULL */
+    activation *out;          /* may be either */
+} dropout_args;
+
+/* Each row starts with `groups` runs of `width` elements, normalised one by one: one run for a layer's norm, one a head
  * for Qwen3's. */
 typedef struct {
     int64_t rows, groups, width, stride;
+    bool centred; /* LayerNorm rather than RMSNorm, whose mean is 0 */
 } norm_shape;
+
+typedef struct {
+    float mean, inverse_deviation;
+} norm_statistics;
 
 typedef struct {
     norm_shape shape;
     float epsilon;
-    const float *x, *weight;
-    float *out;
-    float *inverse_rms; /* [rows, groups], kept for the gradient */
-} rmsnorm_args;
+    const activation *x;
+    const float *weight;
+    const float *bias; /* or NULL */
+    activation *out;
+    norm_statistics *statistics; /* [rows, groups], kept for the gradient */
+} normalize_args;
 
-/* Sums over rows are formed in this many parts, whatever the number of threads. */
+/* On a CPU, sums over rows are formed in this many parts, whatever the number of threads. */
 enum { SUM_PARTS = 64 };
 
 typedef struct {
     norm_shape shape;
-    const float *x, *weight, *inverse_rms, *out_grad;
-    float *x_grad;
-    bool accumulate;    /* add to x_grad rather than overwrite it */
-    float *weight_grad; /* added to */
+    const activation *x;
+    const float *weight;
+    const norm_statistics *statistics;
+    const activation *out_grad;
+    activation *x_grad;
+    bool accumulate; /* add to x_grad rather than overwrite it */
+    float factor;
+    float *weight_grad; /* added to; or NULL */
     float *workspace;   /* [SUM_PARTS, width] */
-} rmsnorm_grad_args;
+} normalize_grad_args;
 
 /* Rotates, in place, the first `heads` heads of each row; element i pairs with i + head_width / 2. */
 typedef struct {
@@ -93,68 +134,65 @@ typedef struct {
     const int32_t *positions;
     const float *table; /* [position, head_width]: the cosines, then the sines */
     bool reverse;       /* turn the other way, which is the gradient */
-    float *x;
+    activation *x;
 } rope_args;
-
-/* Causal attention within each record. A row of qkv holds `heads` queries, then `kv_heads` keys and as many values. */
-typedef struct {
-    int64_t tokens, records, longest_record;
-    int64_t heads, kv_heads, head_width;
-    int64_t window; /* query i sees key j when i - window < j <= i; 0 means no limit */
-} attention_shape;
 
 typedef struct {
     attention_shape shape;
     const int32_t *offsets; /* [records + 1] */
-    const float *qkv;
-    float *out;     /* [tokens, heads * head_width] */
-    float *log_sum; /* [heads, tokens]: the log of each softmax's denominator, kept for the gradient */
+    dropout_mask mask;      /* on the softmax's weights: the query is the row, its head the part, the key the column */
+    const activation *qkv;
+    activation *out; /* [tokens - past, heads * head_width] */
+    float *log_sum;  /* [heads, tokens - past]: the log of each softmax's denominator, kept for the gradient */
     float *workspace;
+    int64_t workspace_floats;
 } attention_args;
 
+/* For a `past` of 0. */
 typedef struct {
-    attention_shape shape;
-    const int32_t *offsets;
-    const float *qkv, *out, *log_sum, *out_grad;
-    float *qkv_grad; /* overwritten */
-    float *workspace;
+    attention_args forward; /* with a workspace for the gradient */
+    const activation *out_grad;
+    activation *qkv_grad; /* overwritten */
 } attention_grad_args;
 
 /* out[rows, width] = silu(gate) * up, where a row of x is gate, then up. */
 typedef struct {
     int64_t rows, width;
-    const float *x;
-    float *out;
+    const activation *x;
+    activation *out;
 } swiglu_args;
 
 typedef struct {
     int64_t rows, width;
-    const float *x, *out_grad;
-    float *x_grad; /* overwritten; may be x itself */
+    const activation *x, *out_grad;
+    activation *x_grad; /* overwritten; may be x itself */
 } swiglu_grad_args;
+
+/* The tanh form, x * sigmoid(GELU_LINEAR x + GELU_CUBIC x^3), on x[rows, width]. */
+#define GELU_LINEAR 1.5957691216057308
+#define GELU_CUBIC (0.044715 * GELU_LINEAR)
+typedef swiglu_args gelu_args;
+typedef swiglu_grad_args gelu_grad_args;
 
 /* The loss has two phases, so that a vocabulary split over processes can combine the statistics between them. */
 typedef struct {
-    float highest, sum, label_logit;
+    float highest, sum; /* the sum of exp(logit - highest) */
+    float label_logit;
+    int32_t best; /* the first column that holds the highest */
 } softmax_statistics;
 
-/* Phase one: logits[rows, width] become exp(logit - highest), in place. */
 typedef struct {
-    int64_t rows, width;
+    int64_t rows, width, stride;
     const int32_t *labels;
-    float *logits;
+    activation *logits;
     softmax_statistics *statistics; /* [rows] */
-} softmax_exp_args;
+} softmax_sums_args;
 
-/* Phase two: adds the rows' losses to *loss and, if asked, turns the exponentials into the gradient of that sum. */
+/* Turns the logits into the gradient of scale * the sum of the rows' losses, with zeros from `width` to `stride`. */
 typedef struct {
-    int64_t rows, width;
-    const int32_t *labels;
-    const softmax_statistics *statistics;
-    float *exponentials;
-    bool gradient;
-    double *loss;
-} cross_entropy_args;
+    softmax_sums_args of;
+    float scale;
+} softmax_grad_args;
 
 /* *out += the sum of x's squares. */
 typedef struct {
@@ -170,6 +208,7 @@ typedef struct {
     const float *gradient;
     float gradient_scale;
     float *cleared; /* set to zero; may be `gradient` itself */
+    void *narrowed; /* gets the new weights in the precision's 16-bit type; or NULL */
 } update_operands;
 
 typedef struct {
@@ -200,24 +239,18 @@ typedef struct {
 
 /* clang-format off */
 #define KERNELS(K) \
-    K(matmul) K(column_sum) K(add) K(copy_columns) K(gather_rows) K(scatter_rows) K(rmsnorm) K(rmsnorm_grad) K(rope) \
-    K(attention) K(attention_grad) K(swiglu) K(swiglu_grad) K(softmax_exp) K(cross_entropy) K(square_sum) K(adamw) \
-    K(sgd) K(hash_sum)
+    K(matmul) K(column_sum) K(add) K(copy_columns) K(gather_rows) K(scatter_rows) K(dropout) K(normalize) \
+    K(normalize_grad) K(rope) K(attention) K(attention_grad) K(swiglu) K(swiglu_grad) K(gelu) K(gelu_grad) \
+    K(softmax_sums) K(softmax_grad) K(square_sum)  K(adamw) K(sgd) K(hash_sum)
 /* clang-format on */
 
 #define KERNEL_FIELD(name) void (*name)(device *, const name##_args *);
 
 typedef struct {
     KERNELS(KERNEL_FIELD)
-    int64_t thread_workspace_floats; /* what each thread needs at all times */
+    int64_t resting_workspace_floats; /* what each CPU thread, or the GPU, needs at all times */
     int64_t (*attention_workspace_floats)(const device *, const attention_shape *, bool gradient);
 } kernel_table;
 
-static inline int64_t attention_qkv_width(const attention_shape *shape) {
-    return (shape->heads + 2 * shape->kv_heads) * shape->head_width;
-}
-
-/* The first key that `query` sees, counting from the start of its record. */
-static inline int64_t attention_first_key(const attention_shape *shape, int64_t query) {
-    return shape->window && query >= shape->window ? query - shape->window + 1 : 0;
-}
+/* On the host: the rows 0 to count - 1, sorted by their index and then by themselves. No index is below -1. */
+void row_order(const int32_t *index, int64_t count, int32_t *order);

@@ -6,3 +6,6 @@
 extern const kernel_table ref_kernels, sse2_kernels, avx2_kernels;
 
 void onednn_matmul(device *on, const matmul_args *args);
+
+/* Makes a CPU table round its activations to the device's 16-bit precision, after calling the device's `unrounded`. */
+void rounding_wrap(kernel_table *table);

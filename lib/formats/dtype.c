@@ -5,9 +5,13 @@
 #include "base/text.h"
 
 static const struct {
-    const char *file_name, *torch_name;
+    const char *name, *file_name, *torch_name;
     int64_t bytes;
-} types[] = {{"F32", "float32", 4}, {"BF16", "bfloat16", 2}, {"F16", "float16", 2}};
+} types[] = {{"fp32", "F32", "float32", 4}, {"bf16", "BF16", "bfloat16", 2}, {"fp16", "F16", "float16", 2}};
+
+const char *dtype_name(dtype type) {
+    return types[type].name;
+}
 
 int64_t dtype_bytes(dtype type) {
     return types[type].bytes;

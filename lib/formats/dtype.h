@@ -10,6 +10,7 @@ typedef enum { DTYPE_F32, DTYPE_BF16, DTYPE_F16 } dtype;
 #define DTYPE_CHOICES "fp32|bf16|fp16"
 
 int64_t dtype_bytes(dtype type);
+const char *dtype_name(dtype type);       /* fp32 */
 const char *dtype_file_name(dtype type);  /* F32 */
 const char *dtype_torch_name(dtype type); /* float32 */
 bool dtype_from_file_name(const char *name, dtype *out);

@@ -1,5 +1,6 @@
 #include "formats/model_folder.h"
 
+#include "formats/adapter.h"
 #include "formats/checkpoint.h"
 #include "formats/hub.h"
 #include "formats/hub_name.h"
@@ -88,6 +89,10 @@ bool model_locate_tokenizer(const char *typed, file_path *out, error *err) {
     return mention_hub(typed, err);
 }
 
+const char *model_folder_weights(const char *folder) {
+    return adapter_folder_is(folder) ? ADAPTER_WEIGHTS : "model.safetensors";
+}
+
 bool model_folder_verify(const char *folder, error *err) {
     json_t *index = NULL;
     bool ok =
@@ -123,7 +128,7 @@ static bool export_weights(const char *source, const char *out, dtype type, erro
             json_array_append_new(list, json_build("{ss sO}", "name", tensor->name, "shape", tensor->shape));
     }
     safetensors_writer writer;
-    bool ok = safetensors_create(&writer, path_join(out, "model.safetensors").text, list, type, err);
+    bool ok = safetensors_create(&writer, path_join(out, model_folder_weights(source)).text, list, type, err);
     size_t index;
     json_array_foreach (list, index, entry)
         ok = ok && stream_tensor(store, tensor_store_find(store, json_get_text(entry, "name")), type, &writer, err);
@@ -167,7 +172,8 @@ bool model_folder_export(const char *source, const char *out, dtype type, const 
     file_path draft = path_format("%s/.%s.draft", path_folder(out).text, path_name(out));
     folder_remove(draft.text);
     bool ok = folder_make(draft.text, err) && export_weights(source, draft.text, type, err) &&
-              export_config(source, draft.text, type, err) && export_companions(source, draft.text, err) &&
+              (adapter_folder_is(source) || export_config(source, draft.text, type, err)) &&
+              export_companions(source, draft.text, err) &&
               (!stamp || json_write_file(path_join(draft.text, FINAL_STAMP).text, stamp, true, err)) &&
               folder_publish(draft.text, out, err);
     folder_remove(draft.text);

@@ -21,6 +21,9 @@ bool model_locate_on_disk(const char *typed, model_location *out, error *err);
  * takes. */
 bool model_locate_tokenizer(const char *typed, file_path *out, error *err);
 
+/* The name of the file in which an export of this model or adapter has its weights. */
+const char *model_folder_weights(const char *folder);
+
 /* Checks the hashes of a folder that is a checkpoint; any other passes. */
 bool model_folder_verify(const char *folder, error *err);
 

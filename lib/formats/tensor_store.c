@@ -1,5 +1,6 @@
 #include "formats/tensor_store.h"
 
+#include "formats/adapter.h"
 #include "formats/checkpoint.h"
 
 struct tensor_store {
@@ -84,14 +85,14 @@ static bool open_shards(tensor_store *store, const char *index_path, error *err)
     return true;
 }
 
-static bool open_single(tensor_store *store, error *err) {
+static bool open_single(tensor_store *store, const char *file, error *err) {
     size_t at;
-    if (!open_file(store, "model.safetensors", &at, err))
+    if (!open_file(store, file, &at, err))
         return false;
     const char *name;
     json_t *entry, *entries = store->files.items[at].tensors;
     json_object_foreach (entries, name, entry)
-        if (!add_piece(store, add_tensor(store, name, NULL, true), "model.safetensors", err))
+        if (!add_piece(store, add_tensor(store, name, NULL, true), file, err))
             return false;
     return true;
 }
@@ -102,11 +103,14 @@ static bool open_folder(tensor_store *store, error *err) {
     if (checkpoint_is(folder))
         return open_checkpoint(store, err);
     if (path_exists(path_join(folder, "model.safetensors").text))
-        return open_single(store, err);
+        return open_single(store, "model.safetensors", err);
     if (path_exists(shards.text))
         return open_shards(store, shards.text, err);
+    if (path_exists(path_join(folder, ADAPTER_WEIGHTS).text))
+        return open_single(store, ADAPTER_WEIGHTS, err);
     if (path_exists(path_join(folder, "pytorch_model.bin").text) ||
-        path_exists(path_join(folder, "pytorch_model.bin.index.json").text))
+        path_exists(path_join(folder, "pytorch_model.bin.index.json").text) ||
+        path_exists(path_join(folder, "adapter_model.bin").text))
         return fail(err, ERR_INPUT, "%s holds pickled weights, which are not supported; save the model as safetensors",
                     folder);
     return fail(err, ERR_INPUT, "%s has no model.safetensors; for random weights, name its config.json", folder);

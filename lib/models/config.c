@@ -91,3 +91,17 @@ const char *config_text(config_reader *reader, const json_t *object, const char 
         config_refuse(reader, key, "must be text");
     return json_is_string(value) ? json_string_value(value) : fallback;
 }
+
+int64_t config_bounded(config_reader *reader, const json_t *object, const char *key, int64_t fallback, int64_t most) {
+    int64_t size = config_size(reader, object, key, fallback);
+    if (size > most)
+        config_refuse(reader, key, "is over the limit of %" PRId64, most);
+    return size > most ? 1 : size;
+}
+
+float config_rate(config_reader *reader, const json_t *object, const char *key, double fallback) {
+    float rate = (float)config_real(reader, object, key, fallback);
+    if (rate >= 1)
+        config_refuse(reader, key, "must be below 1");
+    return rate;
+}

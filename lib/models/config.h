@@ -18,6 +18,13 @@ double config_real(config_reader *reader, const json_t *object, const char *key,
 bool config_flag(config_reader *reader, const json_t *object, const char *key, bool fallback);
 const char *config_text(config_reader *reader, const json_t *object, const char *key, const char *fallback);
 
+/* A size of at most `most`. */
+int64_t config_bounded(config_reader *reader, const json_t *object, const char *key, int64_t fallback, int64_t most);
+float config_rate(config_reader *reader, const json_t *object, const char *key, double fallback); /* of dropout */
+
+/* Far beyond any real model, and small enough that no count of bytes overflows. */
+enum { MOST_LAYERS = 4096, MOST_WIDTH = 1 << 20, MOST_POSITIONS = 1 << 24 };
+
 /* The value, or NULL when the key is missing or null. */
 json_t *config_get(const json_t *object, const char *key);
 /* Null differs from missing for some keys. */

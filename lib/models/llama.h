@@ -8,10 +8,10 @@
 extern const model_family llama_family, mistral_family, qwen2_family, qwen3_family;
 
 typedef struct {
-    int64_t width, mlp_width, layers, heads, kv_heads, head_width;
+    int64_t mlp_width, kv_heads, head_width;
     int32_t padding_id; /* or -1 */
-    float norm_epsilon;
-    bool tied, qkv_bias, output_bias, mlp_bias, head_norms;
+    float norm_epsilon, attention_dropout;
+    bool qkv_bias, output_bias, mlp_bias, head_norms;
     rope_settings rope;
     int64_t windows[]; /* by layer; 0 for none */
 } llama_shape;

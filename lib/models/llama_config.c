@@ -1,9 +1,6 @@
 #include "base/text.h"
 #include "models/llama.h"
 
-/* Far beyond any real model, and small enough that no count of bytes overflows. */
-enum { MOST_LAYERS = 4096, MOST_WIDTH = 1 << 20 };
-
 /* What transformers' class for a model type builds, and assumes where a key is missing. */
 typedef struct {
     int64_t vocabulary, mlp_width, max_positions;
@@ -12,7 +9,9 @@ typedef struct {
     enum { WINDOW_NEVER, WINDOW_UNLESS_NULL, WINDOW_IF_SWITCHED_ON } window;
 } llama_traits;
 
-static void read_windows(config_reader *reader, const json_t *json, const llama_traits *traits, llama_shape *s) {
+static void read_windows(config_reader *reader, const model_config *config, llama_shape *s) {
+    const llama_traits *traits = config->family->traits;
+    const json_t *json = config->json;
     if (traits->window == WINDOW_NEVER)
         return;
     bool switched = traits->window == WINDOW_IF_SWITCHED_ON;
@@ -21,9 +20,9 @@ static void read_windows(config_reader *reader, const json_t *json, const llama_
     int64_t window = off ? 0 : config_size(reader, json, "sliding_window", 4096);
     double first_windowed = switched ? config_real(reader, json, "max_window_layers", 28) : 0;
     const json_t *types = config_get(json, "layer_types");
-    if (types && (int64_t)json_array_size(types) != s->layers)
-        config_refuse(reader, "layer_types", "must list each of the %" PRId64 " layers", s->layers);
-    for (int64_t layer = 0; layer < s->layers; layer++) {
+    if (types && (int64_t)json_array_size(types) != config->layers)
+        config_refuse(reader, "layer_types", "must list each of the %" PRId64 " layers", config->layers);
+    for (int64_t layer = 0; layer < config->layers; layer++) {
         const char *type = json_string_value(json_array_get(types, (size_t)layer));
         bool sliding = types ? text_equal(type, "sliding_attention") : (double)layer >= first_windowed;
         if (types && !sliding && !text_equal(type, "full_attention"))
@@ -34,27 +33,28 @@ static void read_windows(config_reader *reader, const json_t *json, const llama_
     }
 }
 
-static void read_heads(config_reader *reader, const json_t *json, const llama_traits *traits, llama_shape *s) {
-    s->heads = config_size(reader, json, "num_attention_heads", 32);
+static void read_heads(config_reader *reader, model_config *config, llama_shape *s) {
+    const llama_traits *traits = config->family->traits;
+    const json_t *json = config->json;
+    config->heads = config_size(reader, json, "num_attention_heads", 32);
     bool derived = !traits->kv_heads || config_is_null(json, "num_key_value_heads");
-    s->kv_heads = config_size(reader, json, "num_key_value_heads", derived ? s->heads : traits->kv_heads);
+    s->kv_heads = config_size(reader, json, "num_key_value_heads", derived ? config->heads : traits->kv_heads);
     s->head_width =
-        config_size(reader, json, "head_dim", traits->head_width ? traits->head_width : s->width / s->heads);
-    if (!traits->head_width && !config_get(json, "head_dim") && s->width % s->heads)
-        config_refuse(reader, "hidden_size", "%" PRId64 " is no multiple of the %" PRId64 " attention heads", s->width,
-                      s->heads);
-    if (s->heads % s->kv_heads)
+        config_size(reader, json, "head_dim", traits->head_width ? traits->head_width : config->width / config->heads);
+    if (!traits->head_width && !config_get(json, "head_dim") && config->width % config->heads)
+        config_refuse(reader, "hidden_size", "%" PRId64 " is no multiple of the %" PRId64 " attention heads",
+                      config->width, config->heads);
+    if (config->heads % s->kv_heads)
         config_refuse(reader, "num_key_value_heads", "%" PRId64 " does not divide the %" PRId64 " attention heads",
-                      s->kv_heads, s->heads);
-    if (s->heads * s->head_width > MOST_WIDTH)
+                      s->kv_heads, config->heads);
+    if (config->heads * s->head_width > MOST_WIDTH)
         config_refuse(reader, "num_attention_heads", "times the head's width is over the limit of %d", MOST_WIDTH);
     if (s->head_width % 2)
         config_refuse(reader, "head_dim", "is %" PRId64 ", but RoPE needs an even width", s->head_width);
     s->output_bias = traits->reads_attention_bias && config_flag(reader, json, "attention_bias", false);
     s->qkv_bias = s->output_bias || traits->has_qkv_bias;
     s->head_norms = traits->has_head_norms;
-    if (config_real(reader, json, "attention_dropout", 0) != 0)
-        config_refuse(reader, "attention_dropout", "is not supported; set it to 0");
+    s->attention_dropout = config_rate(reader, json, "attention_dropout", 0);
 }
 
 /* PyTorch counts a negative id from the end. */
@@ -70,34 +70,24 @@ static int32_t read_padding_id(config_reader *reader, const json_t *json, int64_
 static void *llama_read(config_reader *reader, model_config *config) {
     const llama_traits *traits = config->family->traits;
     json_t *json = config->json;
-    int64_t layers = config_size(reader, json, "num_hidden_layers", 32);
-    if (layers > MOST_LAYERS) {
-        config_refuse(reader, "num_hidden_layers", "is over the limit of %d", MOST_LAYERS);
-        return NULL;
-    }
-    llama_shape *s = allocate(1, sizeof *s + (size_t)layers * sizeof *s->windows);
-    s->layers = layers;
+    config->layers = config_bounded(reader, json, "num_hidden_layers", 32, MOST_LAYERS);
+    llama_shape *s = allocate(1, sizeof *s + (size_t)config->layers * sizeof *s->windows);
     config->vocabulary = config_size(reader, json, "vocab_size", traits->vocabulary);
     config->max_positions = config_size(reader, json, "max_position_embeddings", traits->max_positions);
-    s->width = config_size(reader, json, "hidden_size", 4096);
-    s->mlp_width = config_size(reader, json, "intermediate_size", traits->mlp_width);
-    if (MAX(s->width, s->mlp_width) > MOST_WIDTH)
-        config_refuse(reader, s->width > MOST_WIDTH ? "hidden_size" : "intermediate_size", "is over the limit of %d",
-                      MOST_WIDTH);
+    config->width = config_bounded(reader, json, "hidden_size", 4096, MOST_WIDTH);
+    s->mlp_width = config_bounded(reader, json, "intermediate_size", traits->mlp_width, MOST_WIDTH);
     s->mlp_bias = traits->reads_mlp_bias && config_flag(reader, json, "mlp_bias", false);
     s->norm_epsilon = (float)config_real(reader, json, "rms_norm_eps", 1e-6);
-    s->tied = config_flag(reader, json, "tie_word_embeddings", false);
+    config->tied_source = config_flag(reader, json, "tie_word_embeddings", false) ? "model.embed_tokens.weight" : NULL;
     s->padding_id = read_padding_id(reader, json, config->vocabulary);
     s->rope = rope_read(reader, json, config->max_positions);
-    read_heads(reader, json, traits, s);
-    read_windows(reader, json, traits, s);
-    const char *activation = config_text(reader, json, "hidden_act", "silu");
-    if (!text_equal(activation, "silu") && !text_equal(activation, "swish"))
-        config_refuse(reader, "hidden_act", "\"%s\" is not supported; silu is", activation);
+    read_heads(reader, config, s);
+    read_windows(reader, config, s);
+    const char *gate = config_text(reader, json, "hidden_act", "silu");
+    if (!text_equal(gate, "silu") && !text_equal(gate, "swish"))
+        config_refuse(reader, "hidden_act", "\"%s\" is not supported; silu is", gate);
     config->base_prefix = "model.";
-    config->buffer_suffix = "rotary_emb.inv_freq";
-    config->tied_copy = s->tied ? "lm_head.weight" : NULL;
-    config->tied_source = s->tied ? "model.embed_tokens.weight" : NULL;
+    config->buffer_suffixes[0] = "rotary_emb.inv_freq";
     return s;
 }
 
@@ -114,7 +104,11 @@ static const llama_traits qwen3 = {151936,
                                    .has_head_norms = true,
                                    .window = WINDOW_IF_SWITCHED_ON};
 
-const model_family llama_family = {"llama", "LlamaForCausalLM", &llama, llama_read, llama_build};
-const model_family mistral_family = {"mistral", "MistralForCausalLM", &mistral, llama_read, llama_build};
-const model_family qwen2_family = {"qwen2", "Qwen2ForCausalLM", &qwen2, llama_read, llama_build};
-const model_family qwen3_family = {"qwen3", "Qwen3ForCausalLM", &qwen3, llama_read, llama_build};
+const model_family llama_family = {"llama", "LlamaForCausalLM", "LlamaForSequenceClassification",
+                                   &llama,  llama_read,         llama_build};
+const model_family mistral_family = {"mistral", "MistralForCausalLM", "MistralForSequenceClassification",
+                                     &mistral,  llama_read,           llama_build};
+const model_family qwen2_family = {"qwen2", "Qwen2ForCausalLM", "Qwen2ForSequenceClassification",
+                                   &qwen2,  llama_read,         llama_build};
+const model_family qwen3_family = {"qwen3", "Qwen3ForCausalLM", "Qwen3ForSequenceClassification",
+                                   &qwen3,  llama_read,         llama_build};

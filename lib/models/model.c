@@ -1,9 +1,11 @@
 #include "models/model.h"
 
+#include "models/gpt.h"
 #include "models/llama.h"
-#include "nn/weights.h"
+#include "models/tuning.h"
 
-static const model_family *const families[] = {&llama_family, &mistral_family, &qwen2_family, &qwen3_family};
+static const model_family *const families[] = {&llama_family, &mistral_family, &qwen2_family,
+                                               &qwen3_family, &gpt2_family,    &bloom_family};
 
 static const model_family *find_family(config_reader *reader, const json_t *json) {
     const char *type = config_text(reader, json, "model_type", NULL);
@@ -21,6 +23,33 @@ static const model_family *find_family(config_reader *reader, const json_t *json
     return NULL;
 }
 
+static figure id_text(int64_t id) {
+    figure written;
+    snprintf(written.text, sizeof written.text, "%" PRId64, id);
+    return written;
+}
+
+static json_t *read_classes(config_reader *reader, const json_t *json) {
+    const char *architecture = json_string_value(json_array_get(config_get(json, "architectures"), 0));
+    if (!architecture || !text_ends(architecture, "ForSequenceClassification"))
+        return NULL;
+    const json_t *labels = config_get(json, "id2label");
+    int64_t count =
+        labels ? (int64_t)json_object_size(labels) : config_bounded(reader, json, "num_labels", 2, MOST_WIDTH);
+    const char *problem = config_text(reader, json, "problem_type", "single_label_classification");
+    if (count < 2 || !text_equal(problem, "single_label_classification"))
+        config_refuse(reader, count < 2 ? "id2label" : "problem_type",
+                      "must be that of a choice among two or more classes");
+    json_t *classes = json_array();
+    for (int64_t id = 0; id < count; id++) {
+        const char *name = json_get_text(labels, id_text((int64_t)id).text);
+        if (labels && !name)
+            config_refuse(reader, "id2label", "has no text for the id %" PRId64, id);
+        json_array_append_new(classes, name ? json_string(name) : json_sprintf("LABEL_%" PRId64, id));
+    }
+    return classes;
+}
+
 bool model_config_read(const char *path, model_config *out, error *err) {
     *out = (model_config){0};
     if (!json_read_file(path, &out->json, err))
@@ -32,6 +61,7 @@ bool model_config_read(const char *path, model_config *out, error *err) {
     if (out->family) {
         out->init_deviation = (float)config_real(&reader, out->json, "initializer_range", 0.02);
         out->shape = out->family->read(&reader, out);
+        out->saved_classes = read_classes(&reader, out->json);
         json_object_set_new(out->json, "architectures", json_build("[s]", out->family->architecture));
     }
     if (reader.failed)
@@ -41,79 +71,49 @@ bool model_config_read(const char *path, model_config *out, error *err) {
 
 void model_config_free(model_config *config) {
     json_decref(config->json);
+    json_decref(config->saved_classes);
+    json_decref(config->classes);
+    adapter_free(&config->adapter);
     free(config->shape);
     *config = (model_config){0};
 }
 
-model *model_new(const model_config *config, device *on, int64_t positions) {
+void model_config_classify(model_config *config, const json_t *classes) {
+    json_t *names = json_object(), *ids = json_object(), *name;
+    size_t id;
+    json_decref(config->classes);
+    config->classes = json_deep_copy(classes);
+    json_array_foreach (config->classes, id, name) {
+        json_object_set(names, id_text((int64_t)id).text, name);
+        json_object_set_new(ids, json_string_value(name), json_integer((json_int_t)id));
+    }
+    json_object_del(config->json, "num_labels");
+    json_object_del(config->json, "_num_labels");
+    json_object_update_new(config->json,
+                           json_build("{s[s] so so ss}", "architectures", config->family->classifier, "id2label", names,
+                                      "label2id", ids, "problem_type", "single_label_classification"));
+}
+
+int64_t model_outputs(const model_config *config) {
+    return config->classes ? (int64_t)json_array_size(config->classes) : config->vocabulary;
+}
+
+model *model_new(const model_config *config, device *on, int64_t positions, frozen_home frozen) {
     model *self = NEW(model);
     *self = (model){.config = config, .parameters = {.device = on}};
     config->family->build(self, positions);
-    parameters_allocate(&self->parameters, PLANE_WEIGHTS, NULL);
+    tuning_apply(self);
+    parameters_place(&self->parameters, frozen);
     return self;
 }
 
 void model_free(model *self) {
     EACH (each, &self->blocks)
         free(each->weights);
+    EACH (each, &self->modules)
+        free(each->name);
     free(self->blocks.items);
+    free(self->modules.items);
     parameters_free(&self->parameters);
     free(self);
-}
-
-static const stored_tensor *find_tensor(const model_config *config, const tensor_store *files, const char *name) {
-    const stored_tensor *found = tensor_store_find(files, name);
-    if (!found && text_starts(name, config->base_prefix))
-        found = tensor_store_find(files, name + strlen(config->base_prefix));
-    if (!found && text_equal(name, config->tied_source))
-        found = tensor_store_find(files, config->tied_copy);
-    return found;
-}
-
-static bool check_tied_copy(const model_config *config, const tensor_store *files, const stored_tensor *copy,
-                            error *err) {
-    const stored_tensor *source = find_tensor(config, files, config->tied_source);
-    bool same = json_equal(source->shape, copy->shape);
-    uint32_t a[4096], b[COUNT(a)];
-    for (int64_t first = 0; same && first < copy->elements; first += COUNT(a)) {
-        int64_t count = MIN((int64_t)COUNT(a), copy->elements - first);
-        if (!tensor_store_read(files, source, first, count, (float *)a, err) ||
-            !tensor_store_read(files, copy, first, count, (float *)b, err))
-            return false;
-        same = memcmp(a, b, (size_t)count * sizeof *a) == 0;
-    }
-    return same ||
-           fail(err, ERR_INPUT, "%s: %s differs from %s, yet the config ties them; set tie_word_embeddings to false",
-                tensor_store_file(files, copy), copy->name, source->name);
-}
-
-static bool check_leftover(const model_config *config, const tensor_store *files, const stored_tensor *stored,
-                           error *err) {
-    if (!stored->is_weight || text_ends(stored->name, config->buffer_suffix))
-        return true;
-    if (text_equal(stored->name, config->tied_copy))
-        return check_tied_copy(config, files, stored, err);
-    return fail(err, ERR_INPUT, "%s holds %s, for which the model's config has no place",
-                tensor_store_file(files, stored), stored->name);
-}
-
-bool model_load(model *self, const char *folder, error *err) {
-    tensor_store *files;
-    if (!tensor_store_open(folder, &files, err))
-        return false;
-    bool ok = true, *used = NEW_ARRAY(bool, tensor_store_count(files));
-    EACH (view, &self->parameters.views) {
-        const stored_tensor *stored = find_tensor(self->config, files, view->name);
-        ok = stored ? weights_read_view(&self->parameters, view, PLANE_WEIGHTS, files, stored, err)
-                    : fail(err, ERR_INPUT, "the weights in %s lack %s, which the model's config needs", folder,
-                           view->name);
-        if (!ok)
-            break;
-        used[stored - tensor_store_at(files, 0)] = true;
-    }
-    for (size_t i = 0; ok && i < tensor_store_count(files); i++)
-        ok = used[i] || check_leftover(self->config, files, tensor_store_at(files, i), err);
-    free(used);
-    tensor_store_free(files);
-    return ok;
 }

@@ -1,16 +1,18 @@
 /* A model: a config.json made into parameters and blocks. To add a family, write its file and list it in model.c. */
 #pragma once
 
+#include "formats/adapter.h"
 #include "models/config.h"
+#include "nn/ops.h"
 #include "nn/span.h"
 
 typedef struct model model;
 typedef struct model_config model_config;
 
 typedef struct {
-    const char *type;         /* config.json's model_type */
-    const char *architecture; /* transformers' class */
-    const void *traits;       /* the family's own */
+    const char *type;                      /* config.json's model_type */
+    const char *architecture, *classifier; /* transformers' classes */
+    const void *traits;                    /* the family's own */
     /* Fills in the config, and returns the family's reading of it: one allocation. */
     void *(*read)(config_reader *reader, model_config *config);
     /* Declares the parameters and the blocks, for records of up to `positions` tokens. */
@@ -20,28 +22,44 @@ typedef struct {
 struct model_config {
     const model_family *family;
     json_t *json; /* as an export writes it */
-    int64_t vocabulary, max_positions;
+    int64_t vocabulary, max_positions, width, layers, heads;
+    bool learns_positions; /* so max_positions cannot be passed */
     float init_deviation;
-    const char *base_prefix;   /* that files of the model without its head leave out of their names */
-    const char *tied_copy;     /* a tensor that files may hold although it is tied, or NULL */
-    const char *tied_source;   /* the tensor that it is tied to */
-    const char *buffer_suffix; /* ends the names of tensors that older files hold and the model derives */
+    const char *base_prefix;        /* that files of the model without its head leave out of their names */
+    const char *tied_source;        /* the tensor that the language head is tied to, or NULL */
+    const char *buffer_suffixes[2]; /* end the names of tensors that older files hold and the model derives */
     void *shape;
+    json_t *saved_classes; /* the labels of the files' own classification head, or NULL */
+
+    /* The caller's choices. */
+    json_t *classes; /* see model_config_classify; NULL for a language head */
+    adapter_settings adapter;
+    bool frozen; /* the base is never to train, adapter or not */
 };
 
 bool model_config_read(const char *path, model_config *out, error *err);
 void model_config_free(model_config *config);
+/* Asks for a classification head with these labels. */
+void model_config_classify(model_config *config, const json_t *classes);
+
+/* A linear layer as the files know it: some outputs of one of ours. */
+typedef struct {
+    char *name;
+    linear_layer *layer;
+    int64_t first_output, outputs;
+    size_t block;
+} linear_module;
 
 struct model {
     const model_config *config;
     parameter_store parameters;
     span blocks;
+    VECTOR(linear_module) modules;
+    size_t first_layer; /* among the blocks */
 };
 
 /* The weights are allocated and zero. The config and the device must outlive the model. */
-model *model_new(const model_config *config, device *on, int64_t positions);
+model *model_new(const model_config *config, device *on, int64_t positions, frozen_home frozen);
 void model_free(model *self);
-
-/* Reads the weights of a Hugging Face folder or a checkpoint. A tensor that is missing, misshapen or left over is an
- * error. */
-bool model_load(model *self, const char *folder, error *err);
+/* How many logits the head gives. */
+int64_t model_outputs(const model_config *config);

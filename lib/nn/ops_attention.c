@@ -4,13 +4,12 @@
 typedef struct {
     const attention_layout *layout;
     const float *table;
-    const ragged_batch *rows;
     tensor *qkv;
 } rope_saved;
 
-static void rotate(tape *t, const rope_saved *s, float *x, bool reverse) {
+static void rotate(tape *t, const rope_saved *s, activation *x, bool reverse) {
     LAUNCH(t->device, rope, s->qkv->rows, s->layout->heads + s->layout->kv_heads, s->layout->head_width, s->qkv->width,
-           s->rows->positions, s->table, reverse, x);
+           t->rows->positions.index, s->table, reverse, x);
 }
 
 static void rope_backward(tape *t, const void *saved) {
@@ -18,50 +17,69 @@ static void rope_backward(tape *t, const void *saved) {
     rotate(t, s, s->qkv->grad, true);
 }
 
-void op_rope(tape *t, tensor *qkv, const attention_layout *layout, const float *table, const ragged_batch *rows) {
-    rope_saved s = {layout, table, rows, qkv};
+void op_rope(tape *t, tensor *qkv, const attention_layout *layout, const float *table) {
+    rope_saved s = {layout, table, qkv};
     rotate(t, &s, qkv->data, false);
-    RECORD(t, rope_backward, s);
+    RECORD(t, qkv->tracked, qkv, rope_backward, s);
 }
 
 typedef struct {
-    attention_shape shape;
-    const ragged_batch *rows;
-    tensor *qkv, *out, *log_sum;
+    const attention_layout *layout;
+    dropout_site dropout;
+    tensor *qkv, *out;
+    float *log_sum;
 } attention_saved;
 
-/* For the largest batch, so that the size never changes. */
-static int64_t workspace_bytes(const tape *t, const attention_saved *s, bool gradient) {
-    attention_shape largest = s->shape;
-    largest.tokens = largest.records = s->rows->token_capacity;
-    largest.longest_record = s->rows->record_capacity;
-    return t->device->kernels.attention_workspace_floats(t->device, &largest, gradient) * (int64_t)sizeof(float);
+/* With a workspace for the largest batch, so that its size never changes. */
+static attention_args begin_attention(tape *t, const attention_saved *s, bool gradient) {
+    const ragged_batch *rows = t->rows;
+    const ragged_shape *now = &rows->shape;
+    const attention_shape largest = {*s->layout, rows->capacity.tokens, rows->capacity.tokens,
+                                     rows->capacity.record_tokens, 0};
+    attention_args args = {{*s->layout, now->past + now->tokens, now->records, now->longest_record, now->past},
+                           rows->offsets,
+                           tape_mask(t, s->dropout),
+                           s->qkv->data,
+                           s->out->data,
+                           .log_sum = s->log_sum};
+    args.workspace_floats = t->device->kernels.attention_workspace_floats(t->device, &largest, gradient);
+    args.workspace = device_take(t->device, args.workspace_floats * (int64_t)sizeof(float));
+    t->flops += (gradient ? 8 : 4) * (double)s->out->width * (double)ragged_visible_pairs(rows, s->layout->window);
+    return args;
+}
+
+static void end_attention(tape *t, const attention_args *args) {
+    device_release(t->device, args->workspace, args->workspace_floats * (int64_t)sizeof(float));
 }
 
 static void attention_backward(tape *t, const void *saved) {
     const attention_saved *s = saved;
-    int64_t bytes = workspace_bytes(t, s, true);
-    float *workspace = device_take(t->device, bytes), *grad = device_take(t->device, s->qkv->bytes);
-    LAUNCH(t->device, attention_grad, s->shape, s->rows->offsets, s->qkv->data, s->out->data, s->log_sum->data,
-           s->out->grad, grad, workspace);
-    device_release(t->device, workspace, bytes);
-    tape_give_grad(t, s->qkv, &grad);
+    attention_grad_args args = {begin_attention(t, s, true), s->out->grad, device_take(t->device, s->qkv->bytes)};
+    t->device->kernels.attention_grad(t->device, &args);
+    end_attention(t, &args.forward);
+    tape_give_grad(t, s->qkv, &args.qkv_grad);
 }
 
-tensor *op_attention(tape *t, tensor *qkv, const attention_layout *layout, const ragged_batch *rows) {
-    attention_saved s = {
-        .shape = {rows->tokens, rows->records, rows->longest_record, layout->heads, layout->kv_heads,
-                  layout->head_width, layout->window},
-        .rows = rows,
-        .qkv = qkv,
-    };
-    s.out = tape_tensor(t, rows->tokens, layout->heads * layout->head_width);
-    s.log_sum = tape_tensor(t, rows->tokens, layout->heads);
-    int64_t bytes = workspace_bytes(t, &s, false);
-    float *workspace = device_take(t->device, bytes);
-    LAUNCH(t->device, attention, s.shape, rows->offsets, qkv->data, s.out->data, s.log_sum->data, workspace);
-    device_release(t->device, workspace, bytes);
-    t->flops += 4 * (double)s.out->width * (double)ragged_visible_pairs(rows, layout->window);
-    RECORD(t, attention_backward, s);
+/* This layer's rows of all tokens so far. */
+static const activation *extend_cache(tape *t, const tensor *qkv) {
+    ragged_batch *rows = t->rows;
+    if (rows->next_cached == rows->cache.count)
+        PUSH(&rows->cache,
+             device_take(t->device, activation_bytes(t->device, rows->capacity.record_tokens * qkv->width)));
+    activation *kept = rows->cache.items[rows->next_cached++];
+    LAUNCH(t->device, copy_columns, qkv->rows, qkv->width, qkv->width, qkv->data,
+           activation_at(t->device, kept, rows->shape.past * qkv->width));
+    return kept;
+}
+
+tensor *op_attention(tape *t, tensor *qkv, const attention_layout *layout, dropout_site dropout) {
+    attention_saved s = {layout, dropout, qkv, .out = tape_tensor(t, qkv->rows, layout->heads * layout->head_width)};
+    s.log_sum = tape_scratch(t, layout->heads * (int64_t)sizeof(float));
+    attention_args args = begin_attention(t, &s, false);
+    if (t->rows->caching)
+        args.qkv = extend_cache(t, qkv);
+    t->device->kernels.attention(t->device, &args);
+    end_attention(t, &args);
+    RECORD(t, qkv->tracked, s.out, attention_backward, s);
     return s.out;
 }

@@ -1,53 +1,67 @@
 #include "nn/ops.h"
 #include "nn/products.h"
 
-/* Each chunk passes over the whole weight three times, so it should be tall; its logits should not be huge. */
-static int64_t chunk_rows(const tape *t, int64_t vocabulary) {
-    const int64_t tallest = 512, shortest = 64, most_logits = 32 << 20;
-    return MIN(t->capacity, MAX(shortest, MIN(tallest, most_logits / vocabulary)));
+/* Each chunk passes over the whole weight three times, so it should be tall; its logits should not be huge. A GPU needs
+ * thousands of rows to hide the pass over the float gradient. */
+static int64_t chunk_rows(const tape *t, int64_t outputs) {
+    const int64_t capacity = t->rows->capacity.tokens;
+    if (t->device->is_gpu)
+        return MIN(capacity, MAX(512, MIN(capacity / 4, (INT64_C(1) << 30) / outputs)));
+    return MIN(capacity, MAX(64, MIN(512, (32 << 20) / outputs)));
 }
 
 /* When recording, `picked` ends up holding its own gradient. */
-static void chunked_loss(tape *t, tensor *picked, const parameter *weight, const ragged_batch *rows) {
-    const int64_t vocabulary = weight->rows, most = chunk_rows(t, vocabulary);
-    const int64_t logit_bytes = most * vocabulary * (int64_t)sizeof(float);
-    const int64_t statistic_bytes = most * (int64_t)sizeof(softmax_statistics);
-    float *logits = device_take(t->device, logit_bytes);
-    softmax_statistics *statistics = device_take(t->device, statistic_bytes);
-    for (int64_t first = 0, count; first < picked->rows; first += count) {
-        count = divide_up(picked->rows - first, divide_up(picked->rows - first, most));
-        float *x = picked->data + first * picked->width;
-        const int32_t *labels = rows->target_labels + first;
-        product_forward(t, weight, count, x, NULL, NULL, logits);
-        LAUNCH(t->device, softmax_exp, count, vocabulary, labels, logits, statistics);
-        LAUNCH(t->device, cross_entropy, count, vocabulary, labels, statistics, logits, t->recording, rows->loss);
-        if (t->recording)
-            product_backward(t->device, weight, count, x, logits, x, false);
+static void chunked_softmax(tape *t, tensor *picked, const parameter *weight) {
+    device *on = t->device;
+    const int64_t stride = parameter_padded_rows(weight), most = chunk_rows(t, stride);
+    const int64_t logit_bytes = activation_bytes(on, most * stride);
+    const int64_t chunk =
+        MIN(most, round_up(divide_up(picked->rows, MAX(divide_up(picked->rows, most), 1)), on->is_gpu ? 128 : 1));
+    activation *logits = device_take(on, logit_bytes);
+    for (int64_t first = 0; first < picked->rows; first += chunk) {
+        const product p = {weight, false, MIN(chunk, picked->rows - first), on->is_gpu ? stride : weight->rows,
+                           stride, 1};
+        const softmax_sums_args softmax = {
+            p.rows, weight->rows, stride, t->rows->target_labels + first, logits, t->rows->statistics + first};
+        activation *x = activation_at(on, picked->data, first * picked->width);
+        product_forward(t, &p, x, NULL, NULL, logits);
+        on->kernels.softmax_sums(on, &softmax);
+        if (!t->recording)
+            continue;
+        LAUNCH(on, softmax_grad, softmax, t->gradient_scale);
+        product_weight_grad(t, &p, x, logits);
+        product_input_grad(t, &p, logits, x, false);
     }
-    device_release(t->device, statistics, statistic_bytes);
-    device_release(t->device, logits, logit_bytes);
+    device_release(on, logits, logit_bytes);
+}
+
+static void whole_logits(tape *t, const tensor *picked, const parameter *weight) {
+    const product p = product_of(weight, false, picked->rows);
+    matmul_args args = product_forward_args(&p, picked->data);
+    args.out = t->rows->logits;
+    args.float_out = true;
+    product_run(t, &args);
 }
 
 typedef struct {
-    const ragged_batch *rows;
     tensor *x, *picked;
 } head_saved;
 
 static void head_backward(tape *t, const void *saved) {
     const head_saved *s = saved;
     bool accumulate;
-    float *x_grad = tape_grad(t, s->x, &accumulate);
-    if (!accumulate)
-        device_zero(t->device, x_grad, s->x->rows * s->x->width * (int64_t)sizeof(float));
-    LAUNCH(t->device, scatter_rows, s->picked->rows, s->x->width, s->rows->target_rows, -1, s->picked->data, x_grad);
+    activation *x_grad = tape_grad(t, s->x, &accumulate);
+    LAUNCH(t->device, gather_rows, s->x->rows, s->x->width, t->rows->target_places, s->picked->data,
+           t->device->activation_type, accumulate ? x_grad : NULL, x_grad);
 }
 
-void op_head(tape *t, tensor *x, const parameter *weight, const ragged_batch *rows) {
-    head_saved s = {rows, x, tape_tensor(t, rows->targets, x->width)};
-    LAUNCH(t->device, gather_rows, rows->targets, x->width, rows->target_rows, x->data, s.picked->data);
-    if (rows->logits)
-        product_forward(t, weight, rows->targets, s.picked->data, NULL, NULL, rows->logits);
+void op_head(tape *t, tensor *x, const parameter *weight) {
+    head_saved s = {x, tape_tensor(t, t->rows->shape.targets, x->width)};
+    LAUNCH(t->device, gather_rows, s.picked->rows, x->width, t->rows->target_rows, x->data, t->device->activation_type,
+           NULL, s.picked->data);
+    if (t->rows->logits)
+        whole_logits(t, s.picked, weight);
     else
-        chunked_loss(t, s.picked, weight, rows);
-    RECORD(t, head_backward, s);
+        chunked_softmax(t, s.picked, weight);
+    RECORD(t, true, NULL, head_backward, s);
 }

@@ -13,8 +13,9 @@ const option optimizer_options[] = {
     {"momentum", AT(momentum), .fallback = "0", .max = 1, .training_only = true, .help = "SGD's momentum."},
     {"nesterov", AT(nesterov), .fallback = "false", .training_only = true,
      .help = "Use Nesterov's form of SGD's momentum."},
-    {"weight_decay", AT(weight_decay), .fallback = "0.1", .training_only = true,
-     .help = "Decoupled under AdamW, added to the gradient under SGD. Tensors of one dimension are spared."},
+    {"weight_decay", AT(weight_decay), .training_only = true,
+     .help = "Unless set, 0.1 for full tuning and else 0. Decoupled under AdamW, added to the gradient under SGD. "
+             "Tensors of one dimension are spared."},
     {"clip", AT(clip), .fallback = "1", .training_only = true,
      .help = "The greatest global norm of the gradient; 0 is no limit."},
     {0},
@@ -54,21 +55,22 @@ void optimizer_allocate(const optimizer_settings *settings, parameter_store *sto
 
 static void update_parameter(const optimizer_settings *settings, device *on, const parameter *p,
                              const optimizer_step *step) {
-    float *own_gradient = parameter_data(p, PLANE_GRADIENT);
+    float *own_gradient = parameter_plane(p, PLANE_GRADIENT);
     const update_operands operands = {
         .count = parameter_elements(p),
-        .weights = parameter_data(p, PLANE_WEIGHTS),
+        .weights = parameter_plane(p, PLANE_WEIGHTS),
         .gradient = step->gradient ? step->gradient + p->group->flat_offset + p->offset : own_gradient,
         .gradient_scale = (float)step->gradient_scale,
         .cleared = own_gradient,
+        .narrowed = p->copy,
     };
     double decay = p->columns ? settings->weight_decay : 0, beta1 = settings->betas.items[0],
            beta2 = settings->betas.items[1];
     if (settings->kind == OPTIMIZER_SGD)
-        LAUNCH(on, sgd, operands, settings->momentum != 0 ? parameter_data(p, PLANE_FIRST_MOMENT) : NULL,
+        LAUNCH(on, sgd, operands, settings->momentum != 0 ? parameter_plane(p, PLANE_FIRST_MOMENT) : NULL,
                (float)step->lr, (float)decay, (float)settings->momentum, settings->nesterov);
     else
-        LAUNCH(on, adamw, operands, parameter_data(p, PLANE_FIRST_MOMENT), parameter_data(p, PLANE_SECOND_MOMENT),
+        LAUNCH(on, adamw, operands, parameter_plane(p, PLANE_FIRST_MOMENT), parameter_plane(p, PLANE_SECOND_MOMENT),
                .decay_factor = (float)(1 - step->lr * decay), .beta1 = (float)beta1, .rest1 = (float)(1 - beta1),
                .beta2 = (float)beta2, .rest2 = (float)(1 - beta2),
                .step_size = (float)(step->lr / (1 - pow(beta1, (double)step->number))),
@@ -79,5 +81,6 @@ static void update_parameter(const optimizer_settings *settings, device *on, con
 void optimizer_update(const optimizer_settings *settings, parameter_store *store, const optimizer_step *step) {
     EACH (group, &store->groups)
         EACH (member, &(*group)->members)
-            update_parameter(settings, store->device, *member, step);
+            if (!(*group)->frozen)
+                update_parameter(settings, store->device, *member, step);
 }

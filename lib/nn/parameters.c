@@ -5,7 +5,7 @@
 
 #include "base/hash.h"
 
-enum { ALIGNED_FLOATS = 64 };
+enum { ALIGNED_ELEMENTS = 128 };
 
 parameter_group *parameters_add_group(parameter_store *store) {
     parameter_group *group = NEW(parameter_group);
@@ -27,37 +27,77 @@ tensor_view *parameters_add_view(parameter_store *store, parameter *owner, int64
     va_start(arguments, name_format);
     vsnprintf(name, sizeof name, name_format, arguments);
     va_end(arguments);
-    PUSH(&store->views, (tensor_view){text_copy(name), owner, owner->rows, rows, init, .zeroed_row = -1});
+    PUSH(&store->views, (tensor_view){text_copy(name), text_copy(name), false, owner, owner->rows, rows, .init = init,
+                                      .gain = 1, .zeroed_row = -1});
     owner->rows += rows;
     return &store->views.items[store->views.count - 1];
 }
 
-static void lay_out(parameter_store *store) {
-    store->flat_count = 0;
+static int64_t padded_elements(const parameter *self) {
+    return round_up(self->columns ? parameter_padded_rows(self) * self->columns : self->rows, ALIGNED_ELEMENTS);
+}
+
+static void lay_out_planes(parameter_store *store) {
     EACH (each, &store->groups) {
         parameter_group *group = *each;
-        group->count = 0;
         EACH (member, &group->members) {
             (*member)->offset = group->count;
-            group->count += round_up(parameter_elements(*member), ALIGNED_FLOATS);
+            group->count += group->frozen ? 0 : padded_elements(*member);
         }
         group->flat_offset = store->flat_count;
         store->flat_count += group->count;
     }
 }
 
-void parameters_allocate(parameter_store *store, plane which, float *flat) {
-    lay_out(store);
+/* The bytes of the frozen groups' copies, or of the others'. With a `block`, it also places them there. */
+static int64_t lay_out_copies(parameter_store *store, bool frozen, char *block) {
+    const dtype precision = store->device->settings.precision;
+    int64_t bytes = 0;
+    EACH (group, &store->groups) {
+        EACH (member, &(*group)->members) {
+            parameter *p = *member;
+            if ((*group)->frozen != frozen)
+                continue;
+            p->type = !p->columns ? DTYPE_F32 : frozen && precision == DTYPE_F32 ? store->frozen.type : precision;
+            if (!frozen && p->type == DTYPE_F32)
+                continue;
+            p->copy = block ? block + bytes : NULL;
+            bytes += padded_elements(p) * dtype_bytes(p->type);
+        }
+    }
+    return bytes;
+}
+
+/* `shared` is zero already. */
+static int64_t place_copies(parameter_store *store, bool frozen, void *shared) {
+    int64_t bytes = lay_out_copies(store, frozen, NULL);
+    if (bytes == 0)
+        return 0;
+    char *block = shared ? device_adopt(store->device, shared, bytes) : device_take(store->device, bytes);
+    if (!shared)
+        device_zero(store->device, block, bytes);
+    return lay_out_copies(store, frozen, block);
+}
+
+void parameters_place(parameter_store *store, frozen_home frozen) {
+    store->frozen = frozen;
+    lay_out_planes(store);
+    parameters_allocate(store, PLANE_WEIGHTS, NULL);
+    place_copies(store, false, NULL);
+    store->frozen_bytes = place_copies(store, true, frozen.shared);
+}
+
+float *parameters_allocate(parameter_store *store, plane which, float *flat) {
     int64_t bytes = store->flat_count * (int64_t)sizeof(float);
     flat = flat ? device_adopt(store->device, flat, bytes) : device_take(store->device, bytes);
     EACH (group, &store->groups)
         (*group)->planes[which] = flat + (*group)->flat_offset;
     parameters_clear(store, which);
+    return flat;
 }
 
 void parameters_clear(parameter_store *store, plane which) {
-    EACH (group, &store->groups)
-        device_zero(store->device, (*group)->planes[which], (*group)->count * (int64_t)sizeof(float));
+    device_zero(store->device, store->groups.items[0]->planes[which], store->flat_count * (int64_t)sizeof(float));
 }
 
 void parameters_free(parameter_store *store) {
@@ -67,29 +107,32 @@ void parameters_free(parameter_store *store) {
         free((*group)->members.items);
         free(*group);
     }
-    EACH (view, &store->views)
+    EACH (view, &store->views) {
         free(view->name);
+        free(view->base_name);
+    }
     free(store->groups.items);
     free(store->views.items);
 }
 
-int64_t parameters_count(const parameter_store *store) {
+int64_t parameters_count(const parameter_store *store, bool with_frozen) {
     int64_t count = 0;
     EACH (view, &store->views)
-        count += view_elements(view);
+        count += with_frozen || view_trains(view) ? view_elements(view) : 0;
     return count;
 }
 
-static float *view_data(const tensor_view *view, plane which) {
-    return parameter_data(view->owner, which) + view->first_row * MAX(view->owner->columns, 1);
+static int64_t view_start(const tensor_view *view) {
+    return view->first_row * MAX(view->owner->columns, 1);
 }
 
 uint64_t parameters_hash(const parameter_store *store) {
     uint64_t *sum = device_take(store->device, sizeof *sum), hash;
     device_zero(store->device, sum, sizeof *sum);
     EACH (view, &store->views)
-        LAUNCH(store->device, hash_sum, .count = view_elements(view), .key = hash_text(0, view->name),
-               .x = view_data(view, PLANE_WEIGHTS), .out = sum);
+        if (view_trains(view))
+            LAUNCH(store->device, hash_sum, .count = view_elements(view), .key = hash_text(0, view->name),
+                   .x = parameter_plane(view->owner, PLANE_WEIGHTS) + view_start(view), .out = sum);
     device_read(store->device, &hash, sum, sizeof hash);
     device_release(store->device, sum, sizeof *sum);
     return hash;
@@ -100,15 +143,31 @@ int64_t view_elements(const tensor_view *view) {
 }
 
 json_t *view_shape(const tensor_view *view) {
+    if (view->slabs)
+        return json_build("[III]", view->slabs, view->rows / view->slabs, view->owner->columns);
     return view->owner->columns ? json_build("[II]", view->rows, view->owner->columns) : json_build("[I]", view->rows);
 }
 
-void view_read(const parameter_store *store, const tensor_view *view, plane which, int64_t first, int64_t count,
-               float *host) {
-    device_read(store->device, host, view_data(view, which) + first, count * (int64_t)sizeof(float));
+bool view_needs_filling(const parameter_store *store, const tensor_view *view) {
+    return !store->device->counting && (view_trains(view) || !store->frozen.read_only);
+}
+
+void view_fetch(const parameter_store *store, device_stream stream, const tensor_view *view, plane which, int64_t first,
+                int64_t count, float *host) {
+    CHECK(view_trains(view));
+    device_fetch(store->device, stream, host, parameter_plane(view->owner, which) + view_start(view) + first,
+                 count * (int64_t)sizeof(float));
 }
 
 void view_write(parameter_store *store, const tensor_view *view, plane which, int64_t first, int64_t count,
-                const float *host) {
-    device_write(store->device, view_data(view, which) + first, host, count * (int64_t)sizeof(float));
+                float *host) {
+    const parameter *owner = view->owner;
+    first += view_start(view);
+    if (view_trains(view))
+        device_write(store->device, parameter_plane(owner, which) + first, host, count * (int64_t)sizeof(float));
+    if (which != PLANE_WEIGHTS || !owner->copy)
+        return;
+    dtype_narrow(owner->type, host, host, count);
+    device_write(store->device, (char *)owner->copy + first * dtype_bytes(owner->type), host,
+                 count * dtype_bytes(owner->type));
 }

@@ -1,25 +1,76 @@
-/* The three matmuls of a weight W[out, in], for the ops that have one. */
+/* The three matmuls of a weight, for the ops that have one: out = factor * x W^T, and its two gradients. */
 #pragma once
 
 #include "nn/parameters.h"
 #include "nn/tape.h"
 
-/* out[rows, out] = x W^T + addend + bias; the last two may be NULL. */
-static inline void product_forward(tape *t, const parameter *weight, int64_t rows, const float *x, const float *addend,
-                                   const float *bias, float *out) {
-    LAUNCH(t->device, matmul, .m = rows, .n = weight->rows, .k = weight->columns, .a = {x, weight->columns, false},
-           .b = {parameter_data(weight, PLANE_WEIGHTS), weight->columns, true}, .out = out, .addend = addend,
-           .bias = bias);
-    t->flops += 2 * (double)rows * (double)parameter_elements(weight);
+typedef struct {
+    const parameter *weight;
+    bool transposed;       /* W is stored as [in, out] */
+    int64_t rows, outputs; /* of x, and of W */
+    int64_t out_stride;    /* of out and of its gradient */
+    float factor;
+} product;
+
+static inline product product_of(const parameter *weight, bool transposed, int64_t rows) {
+    int64_t outputs = transposed ? weight->columns : weight->rows;
+    return (product){weight, transposed, rows, outputs, outputs, 1};
 }
 
-/* Adds out_grad^T x to W's gradient, then sets x_grad to out_grad W, or adds that to it. x_grad may be x. */
-static inline void product_backward(device *on, const parameter *weight, int64_t rows, const float *x,
-                                    const float *out_grad, float *x_grad, bool accumulate) {
-    float *weight_grad = parameter_data(weight, PLANE_GRADIENT);
-    LAUNCH(on, matmul, .m = weight->rows, .n = weight->columns, .k = rows, .a = {out_grad, weight->rows, true},
-           .b = {x, weight->columns, false}, .out = weight_grad, .addend = weight_grad);
-    LAUNCH(on, matmul, .m = rows, .n = weight->columns, .k = weight->rows, .a = {out_grad, weight->rows, false},
-           .b = {parameter_data(weight, PLANE_WEIGHTS), weight->columns, false}, .out = x_grad,
-           .addend = accumulate ? x_grad : NULL);
+static inline int64_t product_inputs(const product *p) {
+    return p->transposed ? p->weight->rows : p->weight->columns;
+}
+
+static inline void product_run(tape *t, const matmul_args *args) {
+    t->device->kernels.matmul(t->device, args);
+    t->flops += 2 * (double)args->m * (double)args->n * (double)args->k;
+}
+
+/* Without a destination, for the caller to complete. */
+static inline matmul_args product_forward_args(const product *p, const activation *x) {
+    return (matmul_args){p->rows,
+                         p->outputs,
+                         product_inputs(p),
+                         .a = {x, product_inputs(p), false},
+                         .b = {parameter_values(p->weight), p->weight->columns, !p->transposed},
+                         .b_type = p->weight->type,
+                         .factor = p->factor,
+                         .out_stride = p->out_stride};
+}
+
+/* `addend` and `bias` may be NULL. */
+static inline void product_forward(tape *t, const product *p, const activation *x, const activation *addend,
+                                   const float *bias, activation *out) {
+    matmul_args args = product_forward_args(p, x);
+    args.out = out, args.addend = addend, args.bias = bias;
+    product_run(t, &args);
+}
+
+/* Adds to W's gradient, if it has one. */
+static inline void product_weight_grad(tape *t, const product *p, const activation *x, const activation *out_grad) {
+    float *grad = parameter_plane(p->weight, PLANE_GRADIENT);
+    matmul_operand first = {out_grad, p->out_stride, true}, second = {x, product_inputs(p), false};
+    if (p->transposed) {
+        first = (matmul_operand){x, product_inputs(p), true};
+        second = (matmul_operand){out_grad, p->out_stride, false};
+    }
+    if (grad)
+        product_run(t, &(matmul_args){p->transposed ? p->weight->rows : p->outputs, p->weight->columns, p->rows, first,
+                                      second, t->device->activation_type, p->factor * tape_unscale(t), grad,
+                                      p->weight->columns, .float_out = true, .addend = grad});
+}
+
+static inline void product_input_grad(tape *t, const product *p, const activation *out_grad, activation *x_grad,
+                                      bool accumulate) {
+    product_run(t, &(matmul_args){p->rows, product_inputs(p), p->outputs, .a = {out_grad, p->out_stride, false},
+                                  .b = {parameter_values(p->weight), p->weight->columns, p->transposed},
+                                  .b_type = p->weight->type, .factor = p->factor, .out = x_grad,
+                                  .out_stride = product_inputs(p), .addend = accumulate ? x_grad : NULL});
+}
+
+/* Adds to a bias's gradient, if it has one. */
+static inline void bias_backward(tape *t, const parameter *bias, const tensor *out) {
+    if (parameter_trains(bias))
+        LAUNCH(t->device, column_sum, out->rows, out->width, out->grad, tape_unscale(t),
+               parameter_plane(bias, PLANE_GRADIENT));
 }

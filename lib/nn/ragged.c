@@ -1,76 +1,124 @@
 #include "nn/ragged.h"
 
-#include <string.h>
+#include "base/random.h"
 
-/* The arrays lie in one block, on the host and on the device, so that one copy moves them all. */
-enum { IDS, POSITIONS, OFFSETS, TARGET_ROWS, TARGET_LABELS, ARRAYS };
+/* The arrays lie in one block, on the host and on the device, so that one copy moves them all. Each row_index is
+ * followed by its order. */
+enum {
+    IDS,
+    POSITIONS = IDS + 2,
+    PROMPT_PLACES = POSITIONS + 2,
+    TOKEN_KEYS = PROMPT_PLACES + 2,
+    OFFSETS,
+    TARGET_ROWS,
+    TARGET_LABELS,
+    TARGET_PLACES,
+    ARRAYS
+};
 
 static int32_t *array_in(const ragged_batch *rows, int32_t *block, int which) {
-    return block + which * (rows->token_capacity + 1);
+    return block + which * (rows->capacity.tokens + 1);
+}
+
+static int32_t *staged(const ragged_batch *rows, int which) {
+    return array_in(rows, rows->staging, which);
 }
 
 static int64_t block_bytes(const ragged_batch *rows) {
-    return ARRAYS * (rows->token_capacity + 1) * (int64_t)sizeof(int32_t);
+    return ARRAYS * (rows->capacity.tokens + 1) * (int64_t)sizeof(int32_t);
 }
 
-void ragged_init(ragged_batch *rows, device *on, int64_t token_capacity, int64_t record_capacity) {
-    *rows = (ragged_batch){.token_capacity = token_capacity, .record_capacity = record_capacity};
-    rows->staging = NEW_ARRAY(int32_t, ARRAYS * (token_capacity + 1));
-    rows->ids = device_take(on, block_bytes(rows));
-    rows->positions = array_in(rows, rows->ids, POSITIONS);
-    rows->offsets = array_in(rows, rows->ids, OFFSETS);
-    rows->target_rows = array_in(rows, rows->ids, TARGET_ROWS);
-    rows->target_labels = array_in(rows, rows->ids, TARGET_LABELS);
-    rows->loss = device_take(on, sizeof(double));
-    device_zero(on, rows->loss, sizeof(double));
+static row_index index_in(const ragged_batch *rows, int32_t *block, int which) {
+    return (row_index){array_in(rows, block, which), array_in(rows, block, which + 1)};
+}
+
+void ragged_init(ragged_batch *rows, device *on, ragged_capacity capacity) {
+    *rows = (ragged_batch){.capacity = capacity};
+    rows->staging = allocate(1, (size_t)block_bytes(rows));
+    int32_t *block = device_take(on, block_bytes(rows));
+    rows->ids = index_in(rows, block, IDS);
+    rows->positions = index_in(rows, block, POSITIONS);
+    rows->prompt_places = index_in(rows, block, PROMPT_PLACES);
+    rows->token_keys = (uint32_t *)array_in(rows, block, TOKEN_KEYS);
+    rows->offsets = array_in(rows, block, OFFSETS);
+    rows->target_rows = array_in(rows, block, TARGET_ROWS);
+    rows->target_labels = array_in(rows, block, TARGET_LABELS);
+    rows->target_places = array_in(rows, block, TARGET_PLACES);
+    rows->statistics = device_take(on, capacity.tokens * (int64_t)sizeof *rows->statistics);
 }
 
 void ragged_free(ragged_batch *rows) {
     free(rows->staging);
+    free(rows->cache.items);
 }
 
-static void stage_records(ragged_batch *rows, const int32_t *ids, const int32_t *offsets, int64_t records) {
-    rows->tokens = offsets[records] - offsets[0];
-    rows->records = records;
-    rows->targets = rows->longest_record = 0;
-    CHECK(rows->tokens <= rows->token_capacity && records <= rows->tokens);
-    memcpy(rows->staging, ids + offsets[0], (size_t)rows->tokens * sizeof *ids);
-    int32_t *positions = array_in(rows, rows->staging, POSITIONS), *starts = array_in(rows, rows->staging, OFFSETS);
-    for (int64_t record = 0; record < records; record++) {
-        int32_t length = offsets[record + 1] - offsets[record];
-        starts[record + 1] = starts[record] + length;
-        rows->longest_record = MAX(rows->longest_record, length);
-        for (int32_t position = 0; position < length; position++)
-            *positions++ = position;
+/* Adds the prompt's rows and the ids, leaving out the positions before `past`. */
+static void stage_record(ragged_batch *rows, const int32_t *ids, int64_t count, uint64_t key) {
+    ragged_shape *shape = &rows->shape;
+    const int64_t prompt = rows->capacity.prompt_rows, length = prompt + count;
+    CHECK(length <= rows->capacity.record_tokens && shape->tokens + length - shape->past <= rows->capacity.tokens);
+    for (int64_t position = shape->past; position < length; position++) {
+        int64_t token = shape->tokens++;
+        staged(rows, IDS)[token] = position < prompt ? -1 : ids[position - prompt];
+        staged(rows, POSITIONS)[token] = (int32_t)position;
+        staged(rows, PROMPT_PLACES)[token] = position < prompt ? (int32_t)position : -1;
+        staged(rows, TOKEN_KEYS)[token] = (int32_t)(random_bits(key, (uint64_t)position) >> 32);
+        staged(rows, TARGET_PLACES)[token] = -1;
     }
-    CHECK(rows->longest_record <= rows->record_capacity);
+    staged(rows, OFFSETS)[++shape->records] = (int32_t)(shape->past + shape->tokens);
+    shape->longest_record = MAX(shape->longest_record, length);
 }
 
-static void stage_target(ragged_batch *rows, int32_t token, int32_t label) {
-    array_in(rows, rows->staging, TARGET_ROWS)[rows->targets] = token;
-    array_in(rows, rows->staging, TARGET_LABELS)[rows->targets++] = label;
+/* Predicted by the token that stands `from_end` before the end of what is staged. */
+static void stage_target(ragged_batch *rows, int64_t from_end, int32_t label) {
+    int64_t token = rows->shape.tokens - from_end, place = rows->shape.targets++;
+    staged(rows, TARGET_ROWS)[place] = (int32_t)token;
+    staged(rows, TARGET_LABELS)[place] = label;
+    staged(rows, TARGET_PLACES)[token] = (int32_t)place;
 }
 
-void ragged_load(ragged_batch *rows, device *on, const int32_t *ids, const int32_t *labels, const int32_t *offsets,
-                 int64_t records) {
-    stage_records(rows, ids, offsets, records);
-    for (int64_t record = 0; record < records; record++)
-        for (int32_t at = offsets[record] + 1; at < offsets[record + 1]; at++)
-            if (labels[at] >= 0)
-                stage_target(rows, at - 1 - offsets[0], labels[at]);
-    device_write(on, rows->ids, rows->staging, block_bytes(rows));
+static void upload(ragged_batch *rows, device *on) {
+    for (int which = IDS; which <= (rows->capacity.prompt_rows ? PROMPT_PLACES : POSITIONS); which += 2)
+        row_order(staged(rows, which), rows->shape.tokens, staged(rows, which + 1));
+    device_write(on, rows->ids.index, rows->staging, block_bytes(rows));
+    rows->next_cached = 0;
 }
 
-void ragged_load_prompt(ragged_batch *rows, device *on, const int32_t *ids, int64_t count) {
-    stage_records(rows, ids, (const int32_t[]){0, (int32_t)count}, 1);
-    stage_target(rows, (int32_t)count - 1, 0);
-    device_write(on, rows->ids, rows->staging, block_bytes(rows));
+int64_t ragged_load(ragged_batch *rows, device *on, const token_batch *batch, batch_place place, int64_t first,
+                    int64_t end) {
+    rows->shape = (ragged_shape){0};
+    int64_t record = first;
+    for (int64_t row = 0; record < end; record++) {
+        const int64_t start = batch->records[record], count = batch->records[record + 1] - start;
+        if (record > first && rows->shape.tokens + rows->capacity.prompt_rows + count > rows->capacity.tokens)
+            break;
+        while (batch->rows[row + 1] <= record)
+            row++;
+        uint64_t row_key = random_bits(place.step_key, (uint64_t)(place.first_row + row));
+        stage_record(rows, batch->input_ids + start, count,
+                     random_bits(row_key, (uint64_t)(record - batch->rows[row])));
+        if (batch->classes)
+            stage_target(rows, 1, batch->classes[record]);
+        for (int64_t at = 1; at < count && !batch->classes; at++)
+            if (batch->labels[start + at] >= 0)
+                stage_target(rows, count - at + 1, batch->labels[start + at]);
+    }
+    upload(rows, on);
+    return record;
+}
+
+void ragged_load_text(ragged_batch *rows, device *on, const int32_t *ids, int64_t count, int64_t known) {
+    CHECK(known < count && (rows->caching || known == 0));
+    rows->shape = (ragged_shape){.past = known ? rows->capacity.prompt_rows + known : 0};
+    stage_record(rows, ids, count, 0);
+    stage_target(rows, 1, 0);
+    upload(rows, on);
 }
 
 int64_t ragged_visible_pairs(const ragged_batch *rows, int64_t window) {
-    const int32_t *starts = array_in(rows, rows->staging, OFFSETS);
+    const int32_t *starts = staged(rows, OFFSETS);
     int64_t pairs = 0;
-    for (int64_t record = 0; record < rows->records; record++) {
+    for (int64_t record = 0; record < rows->shape.records; record++) {
         int64_t length = starts[record + 1] - starts[record], ramp = window ? MIN(window, length) : length;
         pairs += ramp * (ramp + 1) / 2 + (length - ramp) * ramp;
     }

@@ -1,30 +1,61 @@
 /* A micro-batch on the device: the tokens of its records end to end, with no padding, and the positions that have a
- * target. Records cannot see each other, and each counts its positions from 0. */
+ * target. Records cannot see each other, and each counts its positions from 0. Where a prompt is tuned, each record
+ * starts with its rows, which have no id and are no target. */
 #pragma once
 
 #include "compute/device.h"
+#include "wire/batch.h"
 
 typedef struct {
-    int64_t token_capacity, record_capacity; /* the most tokens in all, and in one record */
+    int64_t tokens;        /* in one forward pass */
+    int64_t record_tokens; /* in one record */
+    int64_t prompt_rows;   /* of each record; the other two count them */
+} ragged_capacity;
+
+/* For each token a row of some table, or -1; and the tokens in the order that scatter_rows wants. */
+typedef struct {
+    int32_t *index, *order;
+} row_index;
+
+/* All of a pass that decides which kernels are launched, and how. */
+typedef struct {
     int64_t tokens, records, targets, longest_record;
-    int32_t *ids, *positions; /* [tokens] */
-    int32_t *offsets;         /* [records + 1] */
-    int32_t *target_rows;     /* [targets]: the token whose output predicts the label */
-    int32_t *target_labels;   /* [targets] */
-    double *loss;             /* the head adds the targets' losses here */
-    float *logits;            /* if set, the head leaves [targets, vocabulary] here instead */
+    int64_t past; /* the earlier tokens of a lone record, whose keys and values are in the cache */
+} ragged_shape;
+
+typedef struct {
+    ragged_capacity capacity;
+    ragged_shape shape;
+    row_index ids, positions, prompt_places; /* [tokens] */
+    uint32_t *token_keys;                    /* [tokens], for dropout */
+    int32_t *offsets;                        /* [records + 1] */
+    int32_t *target_rows;                    /* [targets]: the token whose output predicts the label */
+    int32_t *target_labels;                  /* [targets] */
+    int32_t *target_places;                  /* [tokens]: the inverse of target_rows, or -1 */
+    softmax_statistics *statistics;          /* [targets]: the head's result */
+    float *logits;                           /* if set, the head leaves [targets, outputs] here instead */
+    /* If set, each attention op keeps its rows of queries, keys and values for the next pass. */
+    bool caching;
+    VECTOR(activation *) cache;
+    size_t next_cached;
     int32_t *staging;
 } ragged_batch;
 
-void ragged_init(ragged_batch *rows, device *on, int64_t token_capacity, int64_t record_capacity);
+void ragged_init(ragged_batch *rows, device *on, ragged_capacity capacity);
 void ragged_free(ragged_batch *rows);
 
-/* Takes the records between offsets[0] and offsets[records] of the host arrays. Labels are unshifted, and negative
- * where there is no target; a record's first token is never one. */
-void ragged_load(ragged_batch *rows, device *on, const int32_t *ids, const int32_t *labels, const int32_t *offsets,
-                 int64_t records);
-/* One record, whose only target is whatever follows it. */
-void ragged_load_prompt(ragged_batch *rows, device *on, const int32_t *ids, int64_t count);
+/* What keys a batch's dropout: the step, and where the batch's first row stands in it. */
+typedef struct {
+    uint64_t step_key;
+    int64_t first_row;
+} batch_place;
+
+/* Takes records from `first` on, up to `end` or as many as fit, and returns where it stopped. A record's targets are
+ * its class, read at its last token, if the batch has classes; else its labels but the first. */
+int64_t ragged_load(ragged_batch *rows, device *on, const token_batch *batch, batch_place place, int64_t first,
+                    int64_t end);
+/* One record of `count` ids, whose only target is whatever follows it. The first `known` went through the last pass. */
+void ragged_load_text(ragged_batch *rows, device *on, const int32_t *ids, int64_t count, int64_t known);
 
 /* How many (query, key) pairs causal attention has to score; a `window` of 0 is none. */
 int64_t ragged_visible_pairs(const ragged_batch *rows, int64_t window);

@@ -1,10 +1,16 @@
 #include "nn/span.h"
 
-void span_forward(span *blocks, tape *t, const ragged_batch *rows) {
+#include "nn/ops.h"
+
+void span_forward(span *blocks, tape *t) {
     tensor *x = NULL;
     EACH (each, blocks) {
         each->first_node = t->nodes.count;
-        x = each->forward(t, each->weights, x, rows);
+        if (each->prompt)
+            op_add_rows(t, x, each->prompt, 0, &t->rows->prompt_places);
+        if (each->deep_prompts)
+            op_add_rows(t, x, each->deep_prompts, each->deep_prompt_row, &t->rows->prompt_places);
+        x = each->forward(t, each->weights, x);
         if (!t->recording)
             tape_forget(t, x);
     }
@@ -23,7 +29,7 @@ void span_backward(const span *blocks, tape *t, const gradient_listener *listene
         const block *current = &blocks->items[index];
         tape_unwind(t, current->first_node);
         for (size_t i = 0; listener && i < COUNT(current->groups); i++)
-            if (current->groups[i] && !used_before(blocks, index, current->groups[i]))
+            if (current->groups[i] && !current->groups[i]->frozen && !used_before(blocks, index, current->groups[i]))
                 listener->group_done(listener->context, current->groups[i]);
     }
 }

@@ -3,27 +3,32 @@
 #pragma once
 
 #include "nn/parameters.h"
-#include "nn/ragged.h"
+
 #include "nn/tape.h"
 
 /* The first block gets no x, and the last returns none. */
-typedef tensor *block_forward(tape *t, const void *weights, tensor *x, const ragged_batch *rows);
+typedef tensor *block_forward(tape *t, const void *weights, tensor *x);
+
+enum { BLOCK_GROUPS = 3 };
 
 typedef struct {
     block_forward *forward;
-    void *weights;                    /* owned */
-    const parameter_group *groups[2]; /* those that it uses; a tied embedding is one group with two users */
-    size_t first_node;                /* on the tape */
+    void *weights;                         /* owned */
+    parameter_group *groups[BLOCK_GROUPS]; /* those that it uses; a tied embedding is one group with two users */
+    /* Tuned rows that are added to each record's first positions before the block runs; or NULL. */
+    const parameter *prompt, *deep_prompts;
+    int64_t deep_prompt_row; /* this block's first */
+    size_t first_node;       /* on the tape */
 } block;
 
 typedef VECTOR(block) span;
 
-/* Told, in a fixed order, when backward has made its last write to a group's gradient. */
+/* Told, in a fixed order, when backward has made its last write to the gradient of a group that trains. */
 typedef struct {
     void (*group_done)(void *context, const parameter_group *group);
     void *context;
 } gradient_listener;
 
-void span_forward(span *blocks, tape *t, const ragged_batch *rows);
+void span_forward(span *blocks, tape *t);
 /* With nothing on the tape it only tells the listener, as a replica without rows must. `listener` may be NULL. */
 void span_backward(const span *blocks, tape *t, const gradient_listener *listener);

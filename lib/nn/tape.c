@@ -2,13 +2,21 @@
 
 #include <string.h>
 
-tensor *tape_tensor(tape *t, int64_t rows, int64_t width) {
-    CHECK(rows <= t->capacity);
+static tensor *add_tensor(tape *t, int64_t rows, int64_t width, int64_t row_bytes) {
+    CHECK(rows <= t->rows->capacity.tokens);
     tensor *made = t->spare.count ? t->spare.items[--t->spare.count] : NEW(tensor);
-    *made = (tensor){rows, width, .bytes = t->capacity * width * (int64_t)sizeof(float)};
+    *made = (tensor){rows, width, .bytes = t->rows->capacity.tokens * row_bytes};
     made->data = device_take(t->device, made->bytes);
     PUSH(&t->tensors, made);
     return made;
+}
+
+tensor *tape_tensor(tape *t, int64_t rows, int64_t width) {
+    return add_tensor(t, rows, width, activation_bytes(t->device, width));
+}
+
+void *tape_scratch(tape *t, int64_t row_bytes) {
+    return add_tensor(t, 0, 0, row_bytes)->data;
 }
 
 static void release_from(tape *t, size_t first, const tensor *kept) {
@@ -23,9 +31,12 @@ static void release_from(tape *t, size_t first, const tensor *kept) {
     t->claimed = first;
 }
 
-void tape_record(tape *t, void (*backward)(tape *, const void *), const void *saved, size_t size) {
-    if (!t->recording)
+void tape_record(tape *t, bool needed, tensor *out, void (*backward)(tape *, const void *), const void *saved,
+                 size_t size) {
+    if (!t->recording || !needed)
         return;
+    if (out)
+        out->tracked = true;
     tape_node node = {backward, t->claimed, {0}};
     CHECK(size <= sizeof node.saved);
     memcpy(node.saved, saved, size);
@@ -48,14 +59,14 @@ void tape_forget(tape *t, tensor *kept) {
         PUSH(&t->tensors, kept);
 }
 
-float *tape_grad(tape *t, tensor *x, bool *accumulate) {
+activation *tape_grad(tape *t, tensor *x, bool *accumulate) {
     *accumulate = x->grad != NULL;
     if (!x->grad)
         x->grad = device_take(t->device, x->bytes);
     return x->grad;
 }
 
-void tape_give_grad(tape *t, tensor *x, float **grad) {
+void tape_give_grad(tape *t, tensor *x, activation **grad) {
     if (x->grad) {
         LAUNCH(t->device, add, x->rows * x->width, x->grad, *grad, x->grad);
         device_release(t->device, *grad, x->bytes);

@@ -4,13 +4,15 @@
  * time. A tensor lives until the op that made it has run backward, or until the tape forgets it. */
 #pragma once
 
-#include "compute/device.h"
+#include "nn/ragged.h"
 
 typedef struct {
     int64_t rows, width;
-    float *data;
-    float *grad; /* NULL until something flows back */
+    activation *data;
+    activation *grad; /* NULL until something flows back */
     int64_t bytes;
+    bool tracked;   /* something that trains went into it, so it needs a gradient */
+    bool read_once; /* only the next op reads the data, and may release it */
 } tensor;
 
 typedef struct tape tape;
@@ -18,14 +20,16 @@ typedef struct tape tape;
 typedef struct {
     void (*backward)(tape *t, const void *saved);
     size_t first_tensor;
-    _Alignas(max_align_t) char saved[96];
+    _Alignas(max_align_t) char saved[128];
 } tape_node;
 
 struct tape {
     device *device;
-    int64_t capacity;
-    bool recording; /* false in evaluation */
-    double flops;   /* the matmuls' and attention's, forward; backward takes twice as many */
+    ragged_batch *rows; /* what the pass is about */
+    bool recording;     /* false in evaluation, which also has no dropout */
+    /* The activations' gradients are those of this times the summed loss; parameters' are of the plain sum. */
+    float gradient_scale;
+    double flops; /* the matmuls' and attention's */
     VECTOR(tape_node) nodes;
     VECTOR(tensor *) tensors, spare;
     size_t claimed; /* tensors that belong to a node */
@@ -34,10 +38,14 @@ struct tape {
 void tape_free(tape *t);
 
 tensor *tape_tensor(tape *t, int64_t rows, int64_t width);
+/* Memory that lives as a tensor does, with `row_bytes` for each token. */
+void *tape_scratch(tape *t, int64_t row_bytes);
 
-/* Ends an op. `saved` is copied; the tensors made since the last op are this one's. */
-void tape_record(tape *t, void (*backward)(tape *, const void *), const void *saved, size_t size);
-#define RECORD(t, backward, saved) tape_record(t, backward, &(saved), sizeof(saved))
+/* Ends an op, and marks `out` (which may be NULL) as tracked. It records nothing unless a gradient is `needed`.
+ * `saved` is copied; the tensors made since the last record are this one's. */
+void tape_record(tape *t, bool needed, tensor *out, void (*backward)(tape *, const void *), const void *saved,
+                 size_t size);
+#define RECORD(t, needed, out, backward, saved) tape_record(t, needed, out, backward, &(saved), sizeof(saved))
 
 /* Runs backward until `node_count` nodes are left. */
 void tape_unwind(tape *t, size_t node_count);
@@ -45,6 +53,21 @@ void tape_unwind(tape *t, size_t node_count);
 void tape_forget(tape *t, tensor *kept);
 
 /* x's gradient, to be written. *accumulate says whether it already holds something. */
-float *tape_grad(tape *t, tensor *x, bool *accumulate);
+activation *tape_grad(tape *t, tensor *x, bool *accumulate);
 /* Adds `*grad`, a buffer like x's own, to x's gradient. Takes the buffer over, which saves a pass if x has none yet. */
-void tape_give_grad(tape *t, tensor *x, float **grad);
+void tape_give_grad(tape *t, tensor *x, activation **grad);
+
+/* What a kernel multiplies by when it adds to a parameter's gradient. */
+static inline float tape_unscale(const tape *t) {
+    return 1 / t->gradient_scale;
+}
+
+/* A place in the model where dropout applies. */
+typedef struct {
+    float rate;
+    uint32_t site;
+} dropout_site;
+
+static inline dropout_mask tape_mask(const tape *t, dropout_site at) {
+    return (dropout_mask){t->recording ? at.rate : 0, at.site, t->rows->token_keys};
+}

@@ -2,12 +2,16 @@
 
 #include "base/random.h"
 
-enum { PIECE_FLOATS = 16384 };
+enum { PIECE_FLOATS = 65536 };
 
 static void randomize_piece(const tensor_view *view, uint64_t key, float deviation, int64_t first, int64_t count,
                             float *out) {
-    if (view->init == INIT_NORMAL)
-        random_normals(key, first, count, deviation, out);
+    const double bound = 1 / sqrt((double)MAX(view->owner->columns, 1));
+    if (view->init == INIT_NORMAL || view->init == INIT_STANDARD_NORMAL)
+        random_normals(key, first, count, view->init == INIT_NORMAL ? deviation * view->gain : 1, out);
+    else if (view->init == INIT_UNIFORM)
+        for (int64_t i = 0; i < count; i++)
+            out[i] = (float)((2 * random_uniform(key, (uint64_t)(first + i)) - 1) * bound);
     else
         for (int64_t i = 0; i < count; i++)
             out[i] = view->init == INIT_ONES ? 1.0F : 0.0F;
@@ -16,17 +20,15 @@ static void randomize_piece(const tensor_view *view, uint64_t key, float deviati
         out[i - first] = 0;
 }
 
-void weights_randomize(parameter_store *store, int64_t seed, float deviation) {
-    EACH (view, &store->views) {
-        uint64_t key = random_key(seed, view->name);
-        int64_t elements = view_elements(view);
-#pragma omp parallel for num_threads(store->device->threads) if (elements > PIECE_FLOATS)
-        for (int64_t first = 0; first < elements; first += PIECE_FLOATS) {
-            float piece[PIECE_FLOATS];
-            int64_t count = MIN(PIECE_FLOATS, elements - first);
-            randomize_piece(view, key, deviation, first, count, piece);
-            view_write(store, view, PLANE_WEIGHTS, first, count, piece);
-        }
+void weights_randomize(parameter_store *store, const tensor_view *view, int64_t seed, float deviation) {
+    uint64_t key = random_key(seed, view->name);
+    int64_t elements = view_needs_filling(store, view) ? view_elements(view) : 0;
+#pragma omp parallel for num_threads(store->device->settings.threads) if (elements > PIECE_FLOATS)
+    for (int64_t first = 0; first < elements; first += PIECE_FLOATS) {
+        float piece[PIECE_FLOATS];
+        int64_t count = MIN(PIECE_FLOATS, elements - first);
+        randomize_piece(view, key, deviation, first, count, piece);
+        view_write(store, view, PLANE_WEIGHTS, first, count, piece);
     }
 }
 
@@ -48,10 +50,10 @@ bool weights_read_view(parameter_store *store, const tensor_view *view, plane wh
                        const stored_tensor *tensor, error *err) {
     if (!check_shape(view, files, tensor, err))
         return false;
-    if (store->device->counting)
+    if (!view_needs_filling(store, view))
         return tensor_store_read(files, tensor, 0, 0, NULL, err); /* checks the type */
     bool ok = true;
-#pragma omp parallel for num_threads(store->device->threads) if (tensor->elements > PIECE_FLOATS)
+#pragma omp parallel for num_threads(store->device->settings.threads) if (tensor->elements > PIECE_FLOATS)
     for (int64_t first = 0; first < tensor->elements; first += PIECE_FLOATS) {
         float piece[PIECE_FLOATS];
         int64_t count = MIN(PIECE_FLOATS, tensor->elements - first);

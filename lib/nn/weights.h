@@ -4,7 +4,7 @@
 #include "formats/tensor_store.h"
 #include "nn/parameters.h"
 
-void weights_randomize(parameter_store *store, int64_t seed, float deviation);
+void weights_randomize(parameter_store *store, const tensor_view *view, int64_t seed, float deviation);
 
 /* Fills one plane of one view from `tensor`, whose shape must be the view's. */
 bool weights_read_view(parameter_store *store, const tensor_view *view, plane which, const tensor_store *files,

@@ -23,6 +23,7 @@ typedef struct {
     const char *commands; /* those of run, check, data and eval in which it takes part */
     const char *facts;    /* that it publishes */
     bool ranked;          /* its processes are named STAGE.RANK even when there is only one */
+    bool common_segment;  /* all its processes share one */
     const stage_tool *tools;
     /* Judges the options together, touching no file, and may ask for more than one process. Optional. */
     bool (*check)(int64_t *processes, error *err);
@@ -43,6 +44,8 @@ struct stage {
     bool save_requested; /* cleared by whoever acts on it */
     bool finishing;      /* the run is over: return from the loop */
     json_t *identity;    /* from go on: what a resumed run must repeat */
+
+    segment common; /* if the spec asks for it */
 
     /* The skeleton's own. */
     const stage_spec *spec;

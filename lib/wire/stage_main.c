@@ -27,9 +27,9 @@ static json_t *describe(const stage_spec *spec) {
     json_t *ports = json_array();
     for (const port_spec *each = spec->ports; each->type; each++)
         json_array_append_new(ports, port_describe(each));
-    return json_build("{si ss sb so so so so}", "protocol", PROTOCOL_VERSION, "summary", spec->summary, "ranked",
-                      spec->ranked, "options", options_describe(spec->options), "ports", ports, "commands",
-                      word_list(spec->commands), "facts", word_list(spec->facts));
+    return json_build("{si ss sb sb so so so so}", "protocol", PROTOCOL_VERSION, "summary", spec->summary, "ranked",
+                      spec->ranked, "common_segment", spec->common_segment, "options", options_describe(spec->options),
+                      "ports", ports, "commands", word_list(spec->commands), "facts", word_list(spec->facts));
 }
 
 static int print_help(const stage_spec *spec) {
@@ -73,6 +73,7 @@ static void join_pipeline(stage *self) {
     message_take(self->hello, "{ss si si ss so sI}", "name", &self->name, "rank", &self->rank, "processes",
                  &self->processes, "command", &self->command, "arguments", &self->arguments, "generation", &generation);
     self->folder = json_get_text(self->hello, "folder");
+    self->common = (segment){.descriptor = (int)json_get_integer(self->hello, "common_segment", -1)};
     self->was_finished = json_get_flag(self->hello, "was_finished");
     size_t count = 0;
     while (self->spec->ports[count].type)

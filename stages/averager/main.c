@@ -71,11 +71,15 @@ static bool settle_round(averager *self, error *err) {
         return reduce_bucket(self, err);
     json_t *total = merged_summaries(self);
     if (message_is(lead, "summary")) {
+        if (json_object_get(lead, "square_sum")) /* the trainers have summed among themselves */
+            self->square_sum = json_get_figure(lead, "square_sum");
         answer_all(self, "verdict", verdict_decide(total, self->square_sum, json_get_figure(lead, "clip")));
         self->square_sum = 0;
     } else if (message_is(lead, "tally")) {
         json_object_set(total, "split", json_object_get(lead, "split"));
         answer_all(self, "total", json_incref(total));
+    } else if (message_is(lead, "share")) {
+        answer_all(self, "shared", json_build("{sO*}", "value", json_object_get(lead, "value")));
     }
     json_decref(total);
     return true;
@@ -102,9 +106,10 @@ static bool run(stage *owner, error *err) {
     self.parts = NEW_ARRAY(const float *, self.trainers->peer_count);
     for (int rank = 0; rank < self.trainers->peer_count; rank++)
         self.queues[rank] = json_array();
-    if (!device_open("auto", 1, &self.host, err)) /* one thread: the trainers need the cores */
+    if (!device_open((device_settings){"auto", .threads = 1}, &self.host,
+                     err)) /* one thread: the trainers need the cores */
         return false;
-    stage_publish(owner, "averaging", json_build("{sb}", "changes_gradients", false));
+    stage_publish(owner, "averaging", json_build("{sb sb}", "changes_gradients", false, "shares", true));
     stage_ready(owner, NULL);
     return serve(owner, &self, err);
 }

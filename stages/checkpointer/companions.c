@@ -82,16 +82,27 @@ static bool add_generation_settings(companion_list *out, const json_t *model, co
     return true;
 }
 
-bool companions_gather(const json_t *model, const json_t *tokenizer, companion_list *out, error *err) {
+bool companions_gather(const json_t *model, const json_t *export, const json_t *tokenizer, companion_list *out,
+                       error *err) {
     json_t *config, *source;
     const char *name;
     if (!json_take(model, err, "the trainer's fact `model`", "{so ss}", "config", &config, "folder", &name) ||
         !add_generation_settings(out, model, config, tokenizer, err))
         return false;
-    config = json_deep_copy(config);
-    adopt_token_ids(config, tokenizer);
-    json_object_update_new(config, json_build("{ss ss}", "dtype", "float32", "torch_dtype", "float32"));
-    add_json(out, "config.json", config);
+    config = export ? json_object_get(export, "config") : config;
+    if (json_is_object(config)) { /* an adapter has none, or transformers would take it for a whole model */
+        config = json_deep_copy(config);
+        adopt_token_ids(config, tokenizer);
+        json_object_update_new(config, json_build("{ss ss}", "dtype", "float32", "torch_dtype", "float32"));
+        add_json(out, "config.json", config);
+    }
+    json_object_foreach (json_object_get(export, "files"), name, source) {
+        if (strchr(name, '/'))
+            return fail(err, ERR_INPUT,
+                        "the trainer's fact `export` names the file %s, which would lie outside the model's folder",
+                        name);
+        add_json(out, name, json_incref(source));
+    }
     json_object_foreach (json_object_get(tokenizer, "files"), name, source)
         if (!add_file(out, name, source, err))
             return false;

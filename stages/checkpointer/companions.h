@@ -13,6 +13,7 @@ typedef struct {
 typedef VECTOR(companion) companion_list;
 
 /* From the facts `model` and `tokenizer`. */
-bool companions_gather(const json_t *model, const json_t *tokenizer, companion_list *out, error *err);
+bool companions_gather(const json_t *model, const json_t *export, const json_t *tokenizer, companion_list *out,
+                       error *err);
 /* Adds each to `files`, the index's table of that name. */
 bool companions_write(const companion_list *companions, const char *folder, json_t *files, error *err);

@@ -83,7 +83,8 @@ static bool run(stage *self, error *err) {
     static companion_list companions;
     stage_publish(self, "saving", json_build("{ss}", "every", json_get_text(self->values, "every")));
     if (!start_find(self, settings.from, &damaged, err) ||
-        !companions_gather(stage_fact(self, "model"), stage_fact(self, "tokenizer"), &companions, err))
+        !companions_gather(stage_fact(self, "model"), stage_fact(self, "export"), stage_fact(self, "tokenizer"),
+                           &companions, err))
         return false;
     stage_ready(self, NULL);
     return start_tidy(self, &damaged, err) && serve(self, &companions, err);

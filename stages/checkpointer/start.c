@@ -14,9 +14,9 @@ static void announce_resume(stage *self, const json_t *saved, bool finished) {
 
 static void publish_checkpoint(stage *self, const char *folder, const json_t *index, bool branch) {
     stage_publish(self, "start",
-                  json_build("{sI so sO? sb}", "step", json_get_integer(index, "step", 0), "checkpoint",
+                  json_build("{sI so sO? sb sO*}", "step", json_get_integer(index, "step", 0), "checkpoint",
                              json_text(folder), "cursor", json_object_get(json_object_get(index, "state"), "cursor"),
-                             "branch", branch));
+                             "branch", branch, "identity", branch ? NULL : json_object_get(index, "identity")));
 }
 
 static bool verify(stage *self, const char *folder, const json_t *index, error *err) {
@@ -86,15 +86,17 @@ bool start_find(stage *self, const char *from, damaged_checkpoints *damaged, err
         return fail_key(err, "run.dir",
                         "%s has no " FINAL_STAMP ", so it may be yours, and the run would replace it; move it away",
                         final.text);
-    bool finished = self->was_finished && path_exists(path_join(final.text, "model.safetensors").text) &&
+    bool finished = self->was_finished && path_exists(path_join(final.text, model_folder_weights(final.text)).text) &&
                     text_equal(json_get_text(stamp, "dtype"), json_get_text(self->values, "dtype"));
     if (stamp)
         announce_resume(self, stamp, finished);
+    if (finished)
+        stage_publish(self, "start",
+                      json_build("{sI sb sO*}", "step", final_step, "finished", true, "identity",
+                                 json_object_get(stamp, "identity")));
     json_decref(stamp);
-    if (finished) {
-        stage_publish(self, "start", json_build("{sI sb}", "step", final_step, "finished", true));
+    if (finished)
         return true;
-    }
     if (!resume(self, damaged, &found, err) || !protect_final(self, final_step, found, err))
         return false;
     if (found < 0 && from)

@@ -13,8 +13,9 @@ static const option options[] = {
     {"run.tokenizer", AT(tokenizer), .resume = RESUME_CONTENT,
      .help = "A folder, a hub id, a tokenizer.json, or bytes (ids 0-255 and end-of-text 256). Unset, it is the "
              "model's. Token ids need none."},
-    {"run.task", AT(task), .fallback = "causal_lm", .choices = "causal_lm|classify",
-     .help = "What is learned: each next token, or a record's label."},
+    {"run.task", AT(task), .choices = "causal_lm|classify",
+     .help = "What is learned: each next token, or a record's label. Unless set it is the first, or the second for a "
+             "model that has a classification head."},
     {"run.steps", AT(steps), .min = 1, .max = 1e12, .clears = "run.epochs", .resume = RESUME_LENGTH,
      .help = "The run's length, over as many epochs as that takes."},
     {"run.epochs", AT(epochs), .min = 1, .max = 1e6, .clears = "run.steps", .resume = RESUME_LENGTH,
@@ -39,7 +40,8 @@ static const option options[] = {
      .help = "How many synthetic rows there are. Unset, they are endless."},
     {"batch", AT(batch), .fallback = "16", .min = 1, .max = 1 << 24, .help = "Rows in a step, over all replicas."},
     {"micro_batch", AT(micro_batch), .fallback = "auto", .min = 1, .word = "auto", .resume = RESUME_FREE,
-     .help = "Rows in a forward pass; auto makes about 2,048 tokens, fewer for a large model."},
+     .help =
+         "Rows in a forward pass; auto makes up to 2,048 tokens on a CPU, and up to 32,768 on a GPU, as many as fit."},
     {"seq_len", AT(seq_len), .fallback = "auto", .min = 2, .max = 1 << 24, .word = "auto",
      .help = "The most tokens in a row; auto is 2,048, or the model's limit, less a learned prompt, if that is less."},
     {"pack", AT(pack), .fallback = "auto", .choices = "auto|true|false",
@@ -107,7 +109,7 @@ static bool check(int64_t *processes, error *err) {
     *processes = 1;
     if (self.settings.steps != OPTION_UNSET && self.settings.epochs != OPTION_UNSET)
         return fail_key(err, "run.epochs", "run.steps is set too; keep one of them");
-    return check_split(&self.settings, err) && check_synthetic(&self.settings, err) && check_task(&self.settings, err);
+    return check_split(&self.settings, err) && check_synthetic(&self.settings, err);
 }
 
 /* The number of the run's last step. */
@@ -134,7 +136,7 @@ static int64_t settle_micro_batch(void) {
     int64_t share = loader_share(&self);
     if (self.settings.micro_batch != OPTION_UNSET)
         return MIN(self.settings.micro_batch, share);
-    int64_t passes = divide_up(share, MAX(self.pass_tokens / self.shape.longest_row, 1)),
+    int64_t passes = divide_up(share, MAX(self.pass_tokens / (self.shape.longest_row + self.reserved_positions), 1)),
             rows = divide_up(share, passes);
     stage_resolve(self.stage, "micro_batch", "%" PRId64, rows);
     return rows;
@@ -181,7 +183,11 @@ static bool read_model(const json_t *model, error *err) {
         return false;
     self.reserved_positions = json_get_integer(model, "reserved_positions", 0);
     self.max_positions -= self.reserved_positions;
-    return true;
+    if (!json_get_text(self.stage->values, "run.task")) {
+        self.settings.task = json_object_get(model, "classes") ? TASK_CLASSIFY : TASK_CAUSAL_LM;
+        stage_resolve(self.stage, "run.task", self.settings.task == TASK_CLASSIFY ? "classify" : "causal_lm");
+    }
+    return check_task(&self.settings, err);
 }
 
 static bool run(stage *owner, error *err) {

@@ -104,7 +104,8 @@ static bool tokenize(int argc, char **argv, error *err) {
     if (argc != 2 + chats || argv[1 + chat_is_first][0] == '-')
         return fail(err, ERR_INPUT, "expected one argument, the tokenizer; see gradpipe tokenize --help");
     tokenizer *opened;
-    if (!tokenizer_open(path_expand(argv[1 + chat_is_first]).text, &opened, err))
+    file_path source;
+    if (!model_locate_tokenizer(argv[1 + chat_is_first], &source, err) || !tokenizer_open(source.text, &opened, err))
         return false;
     chat_template *chat = NULL;
     token_encoder *encoder = token_encoder_new(opened);

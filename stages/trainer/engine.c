@@ -1,17 +1,21 @@
 #include "engine.h"
 
 #include "base/clock.h"
+#include "nn/loss_scale.h"
 
-engine *engine_new(const model_config *config, device *on, engine_capacity capacity) {
+engine *engine_new(const model_config *config, device *on, ragged_capacity capacity, frozen_home frozen) {
     engine *self = NEW(engine);
     self->device = on;
-    self->model = model_new(config, on, capacity.record_tokens);
-    self->tape = (tape){.device = on, .capacity = capacity.tokens};
-    ragged_init(&self->rows, on, capacity.tokens, capacity.record_tokens);
+    self->model = model_new(config, on, capacity.record_tokens, frozen);
+    self->tape = (tape){.device = on, .rows = &self->rows};
+    ragged_init(&self->rows, on, capacity);
     return self;
 }
 
 void engine_free(engine *self) {
+    device_host_release(self->device, self->statistics);
+    free(self->results.items);
+    free(self->timings.items);
     ragged_free(&self->rows);
     tape_free(&self->tape);
     model_free(self->model);
@@ -20,56 +24,127 @@ void engine_free(engine *self) {
 }
 
 void engine_prepare_training(engine *self, const optimizer_settings *optimizer, float *shared) {
-    parameters_allocate(&self->model->parameters, PLANE_GRADIENT, shared);
+    self->gradient = parameters_allocate(&self->model->parameters, PLANE_GRADIENT, shared);
     optimizer_allocate(optimizer, &self->model->parameters);
 }
 
-static void begin_phase(engine *self) {
-    self->device->peak_bytes = self->device->used_bytes;
+static void begin_phase(engine *self, phase which) {
+    device *on = self->device;
+    on->peak_bytes = on->used_bytes;
     self->phase_start = clock_seconds();
+    if (on->gpu)
+        PUSH(&self->timings, (timed_phase){which, on->gpu->mark(on, STREAM_MAIN), NULL});
 }
 
 static void end_phase(engine *self, phase which) {
-    self->tally.seconds[which] += clock_seconds() - self->phase_start;
-    self->tally.peak_bytes[which] = MAX(self->tally.peak_bytes[which], self->device->peak_bytes);
+    device *on = self->device;
+    if (on->gpu)
+        self->timings.items[self->timings.count - 1].end = on->gpu->mark(on, STREAM_MAIN);
+    else
+        self->tally.seconds[which] += clock_seconds() - self->phase_start;
+    self->tally.peak_bytes[which] = MAX(self->tally.peak_bytes[which], on->peak_bytes);
 }
 
-static void forward(engine *self, const token_batch *batch, int64_t first_row, int64_t end_row) {
-    begin_phase(self);
-    ragged_load(&self->rows, self->device, batch->input_ids, batch->labels, batch->records + batch->rows[first_row],
-                batch->rows[end_row] - batch->rows[first_row]);
-    if (self->rows.targets)
-        span_forward(&self->model->blocks, &self->tape, &self->rows);
-    self->tally.targets += self->rows.targets;
-    end_phase(self, PHASE_FORWARD);
+/* Over the rows that are loaded. */
+static void run_pass(engine *self, const engine_job *job, const gradient_listener *listener) {
+    tape *t = &self->tape;
+    const int64_t targets = self->rows.shape.targets;
+    t->recording = job->trains;
+    t->gradient_scale = self->device->settings.precision == DTYPE_F32 ? 1 : loss_scale_factor(job->loss_scale, targets);
+    const double flops_before = t->flops;
+    /* What a listener does is no launch, and cannot be recorded. */
+    replay *same = listener || !targets ? NULL : replay_find(&self->replays, t);
+    for (phase which = PHASE_FORWARD; which <= (job->trains ? PHASE_BACKWARD : PHASE_FORWARD); which++) {
+        begin_phase(self, which);
+        if (replay_begin(same, t, (int)which)) {
+            if (which == PHASE_BACKWARD)
+                span_backward(&self->model->blocks, t, listener);
+            else if (targets)
+                span_forward(&self->model->blocks, t);
+        }
+        replay_end(same, t, (int)which);
+        end_phase(self, which);
+    }
+    self->replays.last_flops = t->flops - flops_before;
+    device_fetch(self->device, STREAM_MAIN, self->statistics + self->statistics_count, self->rows.statistics,
+                 targets * (int64_t)sizeof *self->statistics);
+    self->statistics_count += targets;
 }
 
-static void backward(engine *self, const gradient_listener *listener) {
-    begin_phase(self);
-    span_backward(&self->model->blocks, &self->tape, listener);
-    end_phase(self, PHASE_BACKWARD);
-}
-
-void engine_run(engine *self, const token_batch *batch, int64_t micro_rows, const gradient_listener *listener) {
-    self->tape.recording = listener != NULL;
-    int64_t row = 0;
+void engine_run(engine *self, const token_batch *batch, const engine_job *job) {
+    if (batch->token_count >= self->statistics_room) {
+        device_host_release(self->device, self->statistics);
+        self->statistics_room = 2 * batch->token_count + 1;
+        self->statistics = device_host_take(self->device, self->statistics_room * (int64_t)sizeof *self->statistics);
+    }
+    self->statistics_count = 0;
+    int64_t row = 0, record = 0;
     do { /* once even without rows, for the listener's sake */
-        int64_t end = MIN(row + micro_rows, batch->row_count);
-        forward(self, batch, row, end);
-        if (listener)
-            backward(self, end == batch->row_count ? listener : NULL);
-        row = end;
-    } while (row < batch->row_count);
+        if (record == batch->rows[row])
+            row = MIN(row + job->micro_rows, batch->row_count);
+        record = ragged_load(&self->rows, self->device, batch, job->place, record, batch->rows[row]);
+        run_pass(self, job, record == batch->record_count ? job->listener : NULL);
+    } while (record < batch->record_count);
+}
+
+static double summed_loss(const softmax_statistics *targets, int64_t count) {
+    /* A GPU stands idle meanwhile, so one logarithm serves many sums. Each is below 2^31. */
+    enum { FACTORS = 32 };
+    double loss = 0;
+    for (int64_t first = 0; first < count; first += FACTORS) {
+        double product = 1;
+        for (int64_t i = first; i < MIN(first + FACTORS, count); i++) {
+            product *= targets[i].sum;
+            loss += (double)targets[i].highest - targets[i].label_logit;
+        }
+        loss += log(product);
+    }
+    return loss;
+}
+
+static void collect_timings(engine *self) {
+    device *on = self->device;
+    EACH (timed, &self->timings) {
+        self->tally.seconds[timed->which] += on->gpu->mark_seconds(on, timed->start, timed->end);
+        on->gpu->mark_release(on, timed->start);
+        on->gpu->mark_release(on, timed->end);
+    }
+    self->timings.count = 0;
+}
+
+void engine_collect(engine *self, const token_batch *batch) {
+    device_wait(self->device, STREAM_MAIN);
+    collect_timings(self);
+    const softmax_statistics *next = self->statistics;
+    self->results.count = 0;
+    for (int64_t record = 0; record < batch->record_count; record++) {
+        int64_t targets = batch->classes != NULL;
+        for (int64_t at = batch->records[record] + 1; !batch->classes && at < batch->records[record + 1]; at++)
+            targets += batch->labels[at] >= 0;
+        PUSH(&self->results, (record_result){summed_loss(next, targets), targets});
+        self->tally.loss += self->results.items[record].loss;
+        self->tally.hits += batch->classes && next->best == batch->classes[record];
+        next += targets;
+    }
+    CHECK(next == self->statistics + self->statistics_count);
+    self->tally.targets += self->statistics_count;
     self->tally.rows += batch->row_count;
     self->tally.tokens += batch->token_count;
 }
 
 engine_tally engine_take_tally(engine *self) {
     engine_tally tally = self->tally;
-    tally.flops = self->tape.flops * (self->tape.recording ? 3 : 1);
-    device_read(self->device, &tally.loss, self->rows.loss, sizeof tally.loss);
-    device_zero(self->device, self->rows.loss, sizeof tally.loss);
+    tally.flops = self->tape.flops;
     self->tally = (engine_tally){0};
     self->tape.flops = 0;
     return tally;
+}
+
+void engine_update(engine *self, const optimizer_settings *optimizer, const optimizer_step *step) {
+    begin_phase(self, PHASE_OPTIMIZER);
+    if (step)
+        optimizer_update(optimizer, &self->model->parameters, step);
+    else
+        parameters_clear(&self->model->parameters, PLANE_GRADIENT);
+    end_phase(self, PHASE_OPTIMIZER);
 }

@@ -1,24 +1,29 @@
-/* A model with the buffers to run it. The trainer, the memory plan and `generate` all run this same code. */
+/* A model with the buffers to train it. The trainer and the memory plan run this same code. */
 #pragma once
 
 #include "models/model.h"
 #include "nn/optimizer.h"
-#include "wire/batch.h"
+#include "replay.h"
 
-typedef struct {
-    int64_t tokens;        /* in one forward pass */
-    int64_t record_tokens; /* in one record */
-} engine_capacity;
-
-typedef enum { PHASE_FORWARD, PHASE_BACKWARD, PHASE_COUNT } phase;
+typedef enum { PHASE_FORWARD, PHASE_BACKWARD, PHASE_OPTIMIZER, PHASE_COUNT } phase;
 
 /* What has been done since the tally was last taken. */
 typedef struct {
     double loss, flops;
-    int64_t rows, tokens, targets;
+    int64_t rows, tokens, targets, hits;
     double seconds[PHASE_COUNT];
     int64_t peak_bytes[PHASE_COUNT];
 } engine_tally;
+
+typedef struct {
+    double loss; /* summed */
+    int64_t targets;
+} record_result;
+
+typedef struct {
+    phase which;
+    gpu_mark *start, *end;
+} timed_phase;
 
 typedef struct {
     device *device;
@@ -26,16 +31,36 @@ typedef struct {
     tape tape;
     ragged_batch rows;
     engine_tally tally;
+    VECTOR(record_result) results; /* of the batch that was last collected */
+    float *gradient;
+
+    softmax_statistics *statistics; /* on the host: of the batch under way, target by target */
+    int64_t statistics_room, statistics_count;
     double phase_start;
+    VECTOR(timed_phase) timings; /* that a GPU has yet to report */
+    replay_cache replays;
 } engine;
 
 /* Takes over the device. */
-engine *engine_new(const model_config *config, device *on, engine_capacity capacity);
+engine *engine_new(const model_config *config, device *on, ragged_capacity capacity, frozen_home frozen);
 void engine_free(engine *self);
 /* Adds the gradient, in `shared` if that is given, and the optimizer's state. */
 void engine_prepare_training(engine *self, const optimizer_settings *optimizer, float *shared);
 
-/* Runs a batch in micro-batches of `micro_rows`. With a listener it also runs backward, adding to the gradient, and
- * the last micro-batch tells the listener. */
-void engine_run(engine *self, const token_batch *batch, int64_t micro_rows, const gradient_listener *listener);
+typedef struct {
+    int64_t micro_rows;
+    bool trains; /* also run backward, adding to the gradient */
+    double loss_scale;
+    batch_place place;
+    const gradient_listener *listener; /* told by the last micro-batch; or NULL */
+} engine_job;
+
+/* Queues a batch, in micro-batches. */
+void engine_run(engine *self, const token_batch *batch, const engine_job *job);
+/* Waits for the device, and counts that batch's losses. */
+void engine_collect(engine *self, const token_batch *batch);
 engine_tally engine_take_tally(engine *self);
+
+/* Applies the gradient and clears it; with no `step`, only clears it. The CPU's time for this is tallied at once, a
+ * GPU's by the next engine_collect. */
+void engine_update(engine *self, const optimizer_settings *optimizer, const optimizer_step *step);

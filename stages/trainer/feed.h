@@ -7,6 +7,7 @@
 
 typedef struct {
     token_batch tokens;
+    int64_t first_row; /* its place in the whole step */
     int64_t epoch;
     bool ends_epoch;
     json_t *cursor; /* borrowed, like the arrays */
@@ -17,6 +18,7 @@ typedef struct {
     stage *stage;
     port *loader;
     int64_t vocabulary, longest_row;
+    const json_t *data; /* the loader's fact */
     struct {
         int64_t next, end; /* the numbers still to ask for */
     } wanted[SPLIT_COUNT];

@@ -2,35 +2,41 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <time.h>
 
+#include "asking.h"
 #include "base/random.h"
-#include "engine.h"
-#include "formats/model_folder.h"
-#include "text/tokenizer.h"
+#include "text/chat.h"
 
 typedef struct {
-    const char *prompt, *tokenizer;
+    const char *prompt, *chat, *system;
     int64_t tokens, top_k, seed;
     double temperature;
+    bool json;
+    asking_settings asking;
 } generate_settings;
 
 #define AT(field) OPTION_AT(generate_settings, field)
 static const option options[] = {
     {"prompt", AT(prompt), .help = "The text to continue."},
-    {"tokens", AT(tokens), .fallback = "100", .min = 1, .help = "The most tokens to add; end-of-text stops it sooner."},
+    {"chat", AT(chat),
+     .help = "Instead, what a user says. It goes through the chat template, and the answer is printed."},
+    {"system", AT(system), .help = "With --chat, the system's message."},
+    {"tokens", AT(tokens), .min = 1, .max = 1 << 24,
+     .help = "The most tokens to add: 100, or with --chat 512, unless set. The end of a text or turn stops it sooner."},
     {"temperature", AT(temperature), .fallback = "0.8", .help = "0 always takes the likeliest token."},
     {"top-k", AT(top_k), .fallback = "50", .min = 1, .word = "all",
      .help = "Draws among this many of the likeliest tokens."},
     {"seed", AT(seed), .fallback = "0", .help = "The same seed gives the same sample."},
-    {"tokenizer", AT(tokenizer), .help = "A folder, a tokenizer.json or bytes, if not the model's own."},
+    {"json", AT(json), .fallback = "false",
+     .help = "Print one JSON object: the new text and ids, and whether the model stopped by itself."},
+    ASKING_OPTIONS(generate_settings),
     {0},
 };
 
 typedef struct {
     generate_settings settings;
-    model_config config;
-    tokenizer *tokenizer;
-    engine *engine;
+    asking asked;
     token_list ids, stop_ids;
     size_t printed_bytes;
 } generator;
@@ -69,7 +75,7 @@ static int32_t sample(const generate_settings *settings, const float *logits, in
 static void print_new_text(generator *self, size_t first_id, bool last) {
     buffer text = {0};
     buffer_append(&text, "", 0);
-    tokenizer_decode(self->tokenizer, self->ids.items + first_id, self->ids.count - first_id, &text);
+    tokenizer_decode(self->asked.tokenizer, self->ids.items + first_id, self->ids.count - first_id, &text);
     const char *fresh = text.items + self->printed_bytes;
     size_t size = text.count - self->printed_bytes, valid = text_valid_utf8(fresh, size);
     if (!last && size - valid < 4)
@@ -86,7 +92,7 @@ static void read_stop_ids(generator *self, const char *folder) {
     json_t *settings, *each;
     error ignored;
     size_t index;
-    PUSH(&self->stop_ids, tokenizer_end_id(self->tokenizer));
+    PUSH(&self->stop_ids, tokenizer_end_id(self->asked.tokenizer));
     if (!json_read_file(path_join(folder, "generation_config.json").text, &settings, &ignored))
         return;
     PUSH(&self->stop_ids, (int32_t)json_get_integer(settings, "eos_token_id", -1));
@@ -95,58 +101,66 @@ static void read_stop_ids(generator *self, const char *folder) {
     json_decref(settings);
 }
 
-/* *first_shown is where the prompt's own ids start, after the one that opens a text. */
+static bool encode_chat(generator *self, error *err) {
+    const generate_settings *settings = &self->settings;
+    const char *const turns[][2] = {{"system", settings->system}, {"user", settings->chat}};
+    json_t *messages = json_array();
+    bool ok = true;
+    for (size_t i = 0; ok && i < COUNT(turns); i++)
+        if (turns[i][1] &&
+            json_array_append_new(messages, json_pack("{ss ss}", "role", turns[i][0], "content", turns[i][1])) != 0)
+            ok = fail(err, ERR_INPUT, "the %s's message is not valid UTF-8", turns[i][0]);
+    chat_template *chat = NULL;
+    ok = ok && chat_open(self->asked.tokenizer, &chat, err) &&
+         chat_encode_prompt(chat, self->asked.encoder, messages, NULL, time(NULL), &self->ids, err);
+    if (ok)
+        PUSH(&self->stop_ids, chat_end_id(chat));
+    chat_free(chat);
+    json_decref(messages);
+    return ok && asking_check_ids(&self->asked, &self->ids, err);
+}
+
+/* *first_shown is where what is printed starts: after the id that opens a text, or after the whole chat. */
 static bool encode_prompt(generator *self, size_t *first_shown, error *err) {
-    const char *prompt = self->settings.prompt ? self->settings.prompt : "";
-    if (text_valid_utf8(prompt, strlen(prompt)) < strlen(prompt))
-        return fail(err, ERR_INPUT, "the prompt is not valid UTF-8");
-    int32_t opener = tokenizer_begin_id(self->tokenizer);
-    if (opener < 0 && !*prompt)
-        opener = tokenizer_end_id(self->tokenizer);
-    if (opener >= 0)
-        PUSH(&self->ids, opener);
-    *first_shown = self->ids.count;
-    token_encoder *encoder = token_encoder_new(self->tokenizer);
-    token_encode(encoder, prompt, strlen(prompt), false, &self->ids);
-    token_encoder_free(encoder);
-    EACH (id, &self->ids)
-        if (*id >= self->config.vocabulary)
-            return fail(err, ERR_INPUT, "the prompt has the token id %d, outside the model's vocabulary of %" PRId64,
-                        *id, self->config.vocabulary);
-    return self->ids.count > 0 || fail(err, ERR_INPUT, "this tokenizer has no token to start from; give a --prompt");
+    const generate_settings *settings = &self->settings;
+    const tokenizer *tokens = self->asked.tokenizer;
+    const char *prompt = settings->prompt ? settings->prompt : "";
+    if (!(settings->chat ? encode_chat(self, err)
+                         : asking_encode(&self->asked, prompt, strlen(prompt), &self->ids, err)))
+        return false;
+    *first_shown = settings->chat ? self->ids.count : tokenizer_begin_id(tokens) >= 0 || !self->ids.count;
+    if (!self->ids.count && tokenizer_end_id(tokens) >= 0)
+        PUSH(&self->ids, tokenizer_end_id(tokens));
+    return (self->ids.count > 0 ||
+            fail(err, ERR_INPUT, "this tokenizer has no token to start from; give a --prompt")) &&
+           asking_check_ids(&self->asked, &self->ids, err);
 }
 
 static bool load(generator *self, const char *typed, size_t *first_shown, error *err) {
-    model_location location;
-    device *on;
-    if (!model_locate_config(typed, &location, err) ||
-        !model_config_read(location.config_path.text, &self->config, err) ||
-        (!location.has_weights && !model_locate(typed, &location, err)))
+    generate_settings *settings = &self->settings;
+    if (settings->chat ? settings->prompt != NULL : settings->system != NULL)
+        return fail(err, ERR_INPUT, settings->chat ? "give --prompt or --chat, not both" : "--system needs --chat");
+    if (settings->tokens == OPTION_UNSET)
+        settings->tokens = settings->chat ? 512 : 100;
+    if (!asking_open(&self->asked, typed, &settings->asking, err))
         return false;
-    if (!location.has_weights)
-        return fail(err, ERR_INPUT, "%s has no weights; name a model's folder or a run", typed);
-    file_path source = location.folder;
-    if (self->settings.tokenizer && !model_locate_tokenizer(self->settings.tokenizer, &source, err))
+    if (self->asked.model.config.classes)
+        return fail(err, ERR_INPUT, "%s is a classifier; `gradpipe predict` asks it", typed);
+    if (!encode_prompt(self, first_shown, err))
         return false;
-    if (!tokenizer_open(source.text, &self->tokenizer, err) || !encode_prompt(self, first_shown, err) ||
-        !device_open("auto", device_host_cores(), &on, err))
-        return false;
-    read_stop_ids(self, location.folder.text);
-    int64_t context = MIN(self->config.max_positions, (int64_t)self->ids.count + self->settings.tokens);
-    self->engine = engine_new(&self->config, on, (engine_capacity){context, context});
-    self->engine->rows.logits = device_take(on, self->config.vocabulary * (int64_t)sizeof(float));
-    return model_folder_verify(location.folder.text, err) && model_load(self->engine->model, location.folder.text, err);
+    read_stop_ids(self, self->asked.model.source.companions.text);
+    int64_t context = MIN(inference_context(&self->asked.model), (int64_t)self->ids.count + settings->tokens);
+    return asking_load(&self->asked, &settings->asking, context, true, err);
 }
 
-/* Runs the whole context again, or as much of its end as the model takes. */
-static int32_t next_token(generator *self, float *logits, uint64_t draw) {
-    engine *e = self->engine;
-    int64_t context = MIN((int64_t)self->ids.count, e->rows.record_capacity);
-    ragged_load_prompt(&e->rows, e->device, self->ids.items + self->ids.count - context, context);
-    span_forward(&e->model->blocks, &e->tape, &e->rows);
-    device_read(e->device, logits, e->rows.logits, self->config.vocabulary * (int64_t)sizeof(float));
-    return sample(&self->settings, logits, (int32_t)MIN(self->config.vocabulary, tokenizer_size(self->tokenizer)),
-                  draw);
+/* Past the model's limit the positions shift with each token, so the end of the text is run again. */
+static int32_t next_token(generator *self, uint64_t draw) {
+    inference *asked = &self->asked.model;
+    const int64_t count = (int64_t)self->ids.count, context = MIN(count, inference_context(asked));
+    const float *logits = inference_logits(asked, self->ids.items + count - context, context,
+                                           draw > 0 && context == count ? count - 1 : 0);
+    return sample(&self->settings, logits,
+                  (int32_t)MIN(asked->config.vocabulary, tokenizer_size(self->asked.tokenizer)), draw);
 }
 
 static bool stops(const generator *self, int32_t id) {
@@ -156,25 +170,43 @@ static bool stops(const generator *self, int32_t id) {
     return false;
 }
 
+static void print_json(const generator *self, size_t first_new, bool stopped) {
+    buffer text = {0};
+    json_t *ids = json_array();
+    buffer_append(&text, "", 0);
+    tokenizer_decode(self->asked.tokenizer, self->ids.items + first_new, self->ids.count - first_new, &text);
+    for (size_t i = first_new; i < self->ids.count; i++)
+        json_array_append_new(ids, json_integer(self->ids.items[i]));
+    json_t *answer = json_build("{so so sb}", "text", json_text(text.items), "ids", ids, "stopped", stopped);
+    json_print(answer);
+    json_decref(answer);
+    free(text.items);
+}
+
 int generate_main(int argc, char **argv) {
     static generator self;
-    text_list words = options_command(argc, argv, "MODEL_OR_RUN", "Prints the prompt and a sampled continuation.",
-                                      options, &self.settings);
+    text_list words = options_command(argc, argv, "MODEL_OR_RUN",
+                                      "Prints the prompt and a sampled continuation, or the answer in a chat.", options,
+                                      &self.settings);
     size_t first_shown;
     error err;
     bool loaded = load(&self, words.items[0], &first_shown, &err);
     text_list_free(&words);
     if (!loaded)
         return error_print("gradpipe generate", &err);
-    float *logits = NEW_ARRAY(float, self.config.vocabulary);
-    for (int64_t draw = 0; draw < self.settings.tokens; draw++) {
-        print_new_text(&self, first_shown, false);
-        int32_t id = next_token(&self, logits, (uint64_t)draw);
-        if (stops(&self, id))
-            break;
-        PUSH(&self.ids, id);
+    const size_t first_new = self.ids.count;
+    bool stopped = false;
+    for (int64_t draw = 0; draw < self.settings.tokens && !stopped; draw++) {
+        if (!self.settings.json)
+            print_new_text(&self, first_shown, false);
+        int32_t id = next_token(&self, (uint64_t)draw);
+        stopped = stops(&self, id);
+        if (!stopped)
+            PUSH(&self.ids, id);
     }
-    print_new_text(&self, first_shown, true);
-    free(logits);
+    if (self.settings.json)
+        print_json(&self, first_new, stopped);
+    else
+        print_new_text(&self, first_shown, true);
     return 0;
 }

@@ -1,5 +1,7 @@
 /* gradpipe-trainer: the model, the optimizer and the step. It reads no data file and writes nothing to disk. */
+#include "doctor.h"
 #include "generate.h"
+#include "predict.h"
 #include "trainer.h"
 #include "wire/events.h"
 
@@ -8,31 +10,31 @@ static trainer self;
 #define AT(field) OPTION_AT(trainer_settings, field)
 static const option options[] = {
     {"run.model", AT(model), .clears = "run.tokenizer", .resume = RESUME_CONTENT,
-     .help =
-         "A Hugging Face model folder or hub id, a checkpoint or a run folder; a config.json means random weights."},
+     .help = "A Hugging Face model or adapter, as a folder or a hub id; a checkpoint or a run folder; a config.json "
+             "means random weights."},
     {"run.from", AT(from), .training_only = true,
      .help = "A checkpoint to branch from, or a run folder for its newest. Weights, optimizer state and step carry on, "
              "and the place in the data if that is the same."},
     {"run.seed", AT(seed), .fallback = "0", .help = "Decides the random weights, the split and the order of the rows."},
-    {"run.device", AT(device), .fallback = "auto", .choices = "auto|cpu", .resume = RESUME_FREE,
-     .help = "Where to compute."},
-    {"replicas", AT(replicas), .fallback = "1", .min = 1, .max = 128, .resume = RESUME_FREE,
-     .help = "Data-parallel copies on this host, each a process."},
-    {"threads", AT(threads), .fallback = "auto", .min = 1, .max = 1024, .word = "auto", .resume = RESUME_FREE,
-     .help = "CPU threads of each replica; auto shares out the cores."},
-    {"kernels", AT(kernels), .fallback = "auto", .choices = "auto|avx2|sse2|onednn|ref", .resume = RESUME_FREE,
-     .help = "The kernel table. auto takes onednn on processors with AVX-512, else the widest that runs; ref is the "
-             "slow specification."},
+    {"reduce", AT(reduce), .fallback = "auto", .choices = ROUTE_CHOICES, .resume = RESUME_FREE, .training_only = true,
+     .help = "Who sums the replicas' gradients: the averager, or NCCL between GPUs. auto takes NCCL when each replica "
+             "has a GPU to itself, and neither for a lone one."},
     {"eval_every", AT(eval_every), .fallback = "never", .resume = RESUME_FREE, .training_only = true,
      .help = "How often to validate, besides before the first step and after the last."},
+    {"inspect_every", AT(inspect_every), .fallback = "never", .resume = RESUME_FREE, .training_only = true,
+     .help = "How often to record the statistics of each tensor and of its gradient."},
+    {"on_spike", AT(on_spike), .fallback = "log", .choices = "log|skip", .training_only = true,
+     .help = "When a task's loss is over three times its last, the records that did it are logged; skip also leaves "
+             "out the update."},
     {0},
 };
 
 static bool check(int64_t *processes, error *err) {
-    *processes = self.settings.replicas;
+
     if (!self.settings.model && !self.settings.from)
         return fail_key(err, "run.model", "is needed: a model's folder, or a config.json for random weights");
-    return optimizer_check(&self.settings.optimizer, err);
+    return optimizer_check(&self.settings.optimizer, err) && loss_scale_check(&self.settings.loss_scale, err) &&
+           placement_check(&self.settings.placement, processes, err);
 }
 
 static bool run(stage *owner, error *err) {
@@ -50,8 +52,11 @@ int main(int argc, char **argv) {
         .name = "trainer",
         .summary = "Runs the model and the optimizer, one process for each replica.",
         .options = (const option_group[]){{options, &self.settings},
+                                          {placement_options, &self.settings.placement},
+                                          {tune_options, &self.settings.tune},
                                           {schedule_options, &self.settings.schedule},
                                           {optimizer_options, &self.settings.optimizer},
+                                          {loss_scale_options, &self.settings.loss_scale},
                                           {0}},
         .ports = (const port_spec[]){{"batches", PORT_IN, .segment = false},
                                      {"gradients", PORT_BOTH, .segment = true, .lone_skips = true},
@@ -59,9 +64,11 @@ int main(int argc, char **argv) {
                                      EVENTS_PORT,
                                      {0}},
         .commands = "run|check|data|eval",
-        .facts = "model",
+        .facts = "model|export",
         .ranked = true,
-        .tools = (const stage_tool[]){{"generate", generate_main}, {0}},
+        .common_segment = true,
+        .tools =
+            (const stage_tool[]){{"generate", generate_main}, {"predict", predict_main}, {"doctor", doctor_main}, {0}},
         .check = check,
         .run = run,
     };

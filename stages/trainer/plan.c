@@ -1,56 +1,39 @@
 #include "plan.h"
 
-static void ignore_group(void *context, const parameter_group *group) {
-    (void)context, (void)group;
+ragged_capacity plan_capacity(const plan_subject *subject) {
+    const int64_t prompt_rows = adapter_prompt_rows(&subject->config->adapter),
+                  record = prompt_rows + subject->row_tokens;
+    return (ragged_capacity){subject->rows * record, record, prompt_rows};
 }
 
-/* One micro-batch that fills the capacity, with every token a target. */
-static void run_fullest(engine *counter, engine_capacity capacity, bool training) {
-    int64_t rows = divide_up(capacity.tokens, capacity.record_tokens);
-    int32_t *zeros = NEW_ARRAY(int32_t, capacity.tokens);
-    int32_t *record_starts = NEW_ARRAY(int32_t, rows + 1), *row_starts = NEW_ARRAY(int32_t, rows + 1);
-    for (int32_t row = 0; row <= rows; row++) {
-        record_starts[row] = (int32_t)MIN(row * capacity.record_tokens, capacity.tokens);
-        row_starts[row] = row;
-    }
-    const token_batch batch = {capacity.tokens, rows, rows, zeros, zeros, record_starts, row_starts};
-    engine_run(counter, &batch, rows, training ? &(gradient_listener){ignore_group, NULL} : NULL);
-    free(zeros);
-    free(record_starts);
-    free(row_starts);
+/* Buffers are sized for the capacity, so the least batch with a target takes as much as the fullest. */
+static void run_any_batch(engine *counter, const plan_subject *subject) {
+    const int32_t zeros[2] = {0}, records[] = {0, subject->config->classes ? 1 : (int32_t)MIN(subject->row_tokens, 2)},
+                  rows[] = {0, 1};
+    const token_batch batch = {records[1], 1,       1,    zeros,
+                               zeros,      records, rows, .classes = subject->config->classes ? zeros : NULL};
+    engine_run(counter, &batch, &(engine_job){1, subject->optimizer != NULL, .loss_scale = 1});
 }
 
-memory_plan plan_memory(const model_config *config, const device *real, engine_capacity capacity,
-                        const optimizer_settings *optimizer) {
-    engine *counter = engine_new(config, device_counting_twin(real), capacity);
+memory_plan plan_memory(const plan_subject *subject) {
+    device *on = device_open_counting(subject->device);
+    engine *counter =
+        engine_new(subject->config, on, plan_capacity(subject), (frozen_home){.type = subject->frozen_type});
     const parameter_store *store = &counter->model->parameters;
-    memory_plan plan = {.parameters = parameters_count(store)};
-    if (optimizer) {
-        engine_prepare_training(counter, optimizer, NULL);
+    memory_plan plan = {parameters_count(store, true), parameters_count(store, false),
+                        .frozen_bytes = store->frozen_bytes};
+    if (subject->optimizer) {
+        engine_prepare_training(counter, subject->optimizer, NULL);
         plan.gradient_bytes = store->flat_count * (int64_t)sizeof(float);
         for (plane which = 0; which < PLANE_COUNT; which++)
-            if (which == PLANE_WEIGHTS || optimizer_plane_name(optimizer, which))
-                plan.state_bytes += plan.parameters * (int64_t)sizeof(float);
+            if (which == PLANE_WEIGHTS || optimizer_plane_name(subject->optimizer, which))
+                plan.state_bytes += plan.trainable * (int64_t)sizeof(float);
     }
-    int64_t resting_bytes = counter->device->used_bytes;
-    run_fullest(counter, capacity, optimizer != NULL);
+    int64_t resting_bytes = on->used_bytes;
+    run_any_batch(counter, subject);
     plan.device_bytes = MAX(counter->tally.peak_bytes[PHASE_FORWARD], counter->tally.peak_bytes[PHASE_BACKWARD]);
     plan.activation_bytes = plan.device_bytes - resting_bytes;
+    plan.held_bytes = on->held_bytes;
     engine_free(counter);
     return plan;
-}
-
-int64_t plan_pass_tokens(const model_config *config) {
-    /* Beyond these a larger pass is no faster on a CPU, and only costs memory. */
-    const int64_t most_tokens = 2048, least_tokens = 512, most_activation_bytes = INT64_C(1) << 30;
-    device *standard;
-    error err;
-    CHECK(device_open("sse2", 1, &standard, &err));
-    int64_t tokens = most_tokens;
-    while (tokens > least_tokens &&
-           plan_memory(config, standard, (engine_capacity){tokens, tokens}, &(optimizer_settings){0}).activation_bytes >
-               most_activation_bytes)
-        tokens /= 2;
-    device_free(standard);
-    return tokens;
 }

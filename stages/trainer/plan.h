@@ -3,17 +3,23 @@
 
 #include "engine.h"
 
+/* All that a step's memory depends on. */
 typedef struct {
-    int64_t parameters;
-    int64_t gradient_bytes;
+    const model_config *config;
+    device_settings device;
+    dtype frozen_type;
+    const optimizer_settings *optimizer; /* NULL for evaluation alone */
+    int64_t rows, row_tokens;            /* of a micro-batch */
+} plan_subject;
+
+typedef struct {
+    int64_t parameters, trainable;
+    int64_t gradient_bytes, frozen_bytes;
     int64_t state_bytes;      /* weights and optimizer state, as a checkpoint holds them */
     int64_t activation_bytes; /* what a pass adds at its peak */
-    int64_t device_bytes;
+    int64_t device_bytes;     /* at that peak */
+    int64_t held_bytes;       /* what the device's owner, a driver, sees taken */
 } memory_plan;
 
-/* `optimizer` is NULL for evaluation alone. */
-memory_plan plan_memory(const model_config *config, const device *real, engine_capacity capacity,
-                        const optimizer_settings *optimizer);
-
-/* How many tokens a forward pass should take. It depends on the model alone, so a resumed run chooses the same. */
-int64_t plan_pass_tokens(const model_config *config);
+ragged_capacity plan_capacity(const plan_subject *subject);
+memory_plan plan_memory(const plan_subject *subject);

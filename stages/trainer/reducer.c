@@ -2,48 +2,68 @@
 
 #include "base/clock.h"
 #include "collective/verdict.h"
+#include "wire/events.h"
+
+/* It runs only while every rank is known to have started the same work. */
+static const double NCCL_PATIENCE_SECONDS = 300;
 
 static int64_t gradient_bytes(const reducer *self) {
-    return self->store->flat_count * (int64_t)sizeof(float);
+    return self->engine->model->parameters.flat_count * (int64_t)sizeof(float);
 }
 
-void reducer_init(reducer *self, stage *owner, const parameter_store *store) {
-    bool shared = owner->processes > 1 || json_get_flag(stage_fact(owner, "averaging"), "changes_gradients");
-    *self = (reducer){owner, shared ? stage_port(owner, "gradients") : NULL, .store = store};
-    self->square_sum = device_take(store->device, sizeof(double));
+static bool nccl_is_possible(stage *owner, const placement *where, error *err) {
+    const json_t *averaging = stage_fact(owner, "averaging");
+    figure version;
+    if (!where->device->is_gpu)
+        return fail(err, ERR_INPUT, "NCCL needs GPUs, and this run is on the CPU");
+    if (!json_get_flag(averaging, "shares") || json_get_flag(averaging, "changes_gradients"))
+        return fail(err, ERR_INPUT, "this averager needs to see the gradients");
+    return !where->device->gpu || nccl_find(&version, err);
 }
 
-bool reducer_gradient_memory(reducer *self, float **shared, error *err) {
+bool reducer_init(reducer *self, stage *owner, reduce_route wanted, const placement *where, error *err) {
+    *self = (reducer){owner, ROUTE_ALONE, .shares_gpu = where->sharers > 1};
+    if (wanted == ROUTE_NCCL && !nccl_is_possible(owner, where, err))
+        return blame(err, "reduce");
+    if (wanted == ROUTE_AUTO && owner->processes == 1 &&
+        !json_get_flag(stage_fact(owner, "averaging"), "changes_gradients"))
+        return true;
+    self->averager = stage_port(owner, "gradients");
+    if (self->averager->peer_count == 0)
+        return fail_key(err, "reduce", "needs an averager in the wiring");
+    self->route = wanted;
+    if (wanted == ROUTE_AUTO) {
+        bool suits = where->device->is_gpu && !self->shares_gpu && owner->processes > 1;
+        self->route = suits && nccl_is_possible(owner, where, err) ? ROUTE_NCCL : ROUTE_HOST;
+        if (suits && self->route == ROUTE_HOST && owner->rank == 0)
+            event_warn(owner, "the GPUs' gradients are summed on the host, which is slow: %s", err->text);
+    }
+    stage_resolve(owner, "reduce", self->route == ROUTE_NCCL ? "nccl" : "host");
+    return true;
+}
+
+bool reducer_prepare(reducer *self, engine *of, float **shared, error *err) {
+    device *on = of->device;
+    self->engine = of;
+    self->square_sum = device_take(on, sizeof(double));
+    self->fetched_square_sum = device_host_take(on, sizeof(double));
     *shared = NULL;
-    if (!self->averager)
+    if (self->route != ROUTE_HOST)
         return true;
     segment *own = &self->averager->memory;
     if (!segment_size(own, gradient_bytes(self), err) || !segment_reserve(own, 0, gradient_bytes(self), err))
         return false;
-    *shared = (float *)own->base;
+    if (on->gpu)
+        on->gpu->pin(on, own->base, own->bytes, false);
+    else
+        *shared = (float *)own->base;
     return true;
 }
 
-static void group_done(void *context, const parameter_group *group) {
-    reducer *self = context;
-    if (self->averager)
-        port_send(self->averager, 0,
-                  message_new("bucket", self->step,
-                              json_build("{sI sI}", "first", group->flat_offset, "count", group->count)));
-    else
-        LAUNCH(self->store->device, square_sum, group->count, group->planes[PLANE_GRADIENT], self->square_sum);
-}
-
-gradient_listener reducer_begin(reducer *self, int64_t step) {
-    self->step = step;
-    device_zero(self->store->device, self->square_sum, sizeof(double));
-    return (gradient_listener){group_done, self};
-}
-
-static json_t *exchange(reducer *self, const char *question, const char *answer, int64_t step, json_t *summary) {
-    double start = clock_seconds();
-    const char *split = json_get_text(summary, "split");
-    port_send(self->averager, 0, message_new(question, step, json_incref(summary)));
+/* Takes over the fields. */
+static json_t *exchange(reducer *self, const char *question, const char *answer, int64_t step, json_t *fields) {
+    const char *split = json_get_text(fields, "split");
+    port_send(self->averager, 0, message_new(question, step, json_incref(fields)));
     json_t *message = NULL;
     do {
         json_decref(message);
@@ -51,34 +71,156 @@ static json_t *exchange(reducer *self, const char *question, const char *answer,
         CHECK(message);
     } while (!message_is(message, answer) || message_step(message) != step ||
              (split && !text_equal(split, json_get_text(message, "split"))));
-    json_decref(summary);
+    json_decref(fields);
+    return message;
+}
+
+static json_t *exchange_sums(reducer *self, const char *question, const char *answer, int64_t step, json_t *summary) {
+    double start = clock_seconds();
+    json_t *message = exchange(self, question, answer, step, summary);
     message_take(message, "{s{}}", "sums");
     self->waited_seconds += clock_seconds() - start;
     return message;
 }
 
-json_t *reducer_verdict(reducer *self, json_t *summary, double clip) {
-    if (self->averager) {
-        json_object_set_new(summary, "clip", json_real(clip));
-        return exchange(self, "summary", "verdict", self->step, summary);
+/* Returns once every trainer has come here, with rank 0's value. */
+static json_t *share(reducer *self, const char *value) {
+    return exchange(self, "share", "shared", self->step, json_build("{ss*}", "value", value));
+}
+
+static void attend(void *context) {
+    stage_attend(context);
+}
+
+void reducer_join(reducer *self) {
+    if (self->route != ROUTE_NCCL)
+        return;
+    stage *owner = self->stage;
+    nccl_id id = {""};
+    error err;
+    stage_progress(owner, 0, "joining the NCCL group");
+    self->nccl = nccl_new(self->engine->device, (nccl_settings){owner->rank, owner->processes, self->shares_gpu,
+                                                                NCCL_PATIENCE_SECONDS, attend, owner});
+    if (owner->rank == 0 && !nccl_make_id(self->nccl, &id, &err))
+        stage_fail(owner, &err);
+    json_t *answer = share(self, id.text);
+    if (!nccl_join(self->nccl, json_get_text(answer, "value"), &err))
+        stage_fail(owner, &err);
+    json_decref(answer);
+}
+
+void reducer_leave(reducer *self) {
+    error err;
+    if (self->nccl && !nccl_free(self->nccl, &err))
+        event_warn(self->stage, "%s", err.text);
+    self->nccl = NULL;
+}
+
+static void announce(reducer *self, const parameter_group *group) {
+    port_send(
+        self->averager, 0,
+        message_new("bucket", self->step, json_build("{sI sI}", "first", group->flat_offset, "count", group->count)));
+}
+
+static void announce_copied(reducer *self, bool wait) {
+    device *on = self->engine->device;
+    for (; self->announced < self->pending.count; self->announced++) {
+        const pending_bucket *next = &self->pending.items[self->announced];
+        if (!on->gpu->mark_passed(on, next->copied, wait))
+            return;
+        on->gpu->mark_release(on, next->copied);
+        announce(self, next->group);
     }
-    double square_sum;
-    device_read(self->store->device, &square_sum, self->square_sum, sizeof square_sum);
-    json_t *verdict = verdict_decide(summary, square_sum, clip);
-    json_decref(summary);
+}
+
+static void group_done(void *context, const parameter_group *group) {
+    reducer *self = context;
+    device *on = self->engine->device;
+    error err;
+    if (self->route == ROUTE_NCCL) {
+        if (!nccl_sum(self->nccl, group->planes[PLANE_GRADIENT], group->count, &err))
+            stage_fail(self->stage, &err);
+    } else if (on->gpu) {
+        device_order(on, STREAM_MAIN, STREAM_REDUCE);
+        device_fetch(on, STREAM_REDUCE, (float *)self->averager->memory.base + group->flat_offset,
+                     group->planes[PLANE_GRADIENT], group->count * (int64_t)sizeof(float));
+        PUSH(&self->pending, (pending_bucket){group, on->gpu->mark(on, STREAM_REDUCE)});
+        announce_copied(self, false);
+    } else {
+        announce(self, group);
+    }
+}
+
+const gradient_listener *reducer_begin(reducer *self, int64_t step) {
+    self->step = step;
+    self->pending.count = self->announced = 0;
+    self->listener = (gradient_listener){group_done, self};
+    return self->route == ROUTE_ALONE ? NULL : &self->listener;
+}
+
+static void queue_square_sum(reducer *self) {
+    device *on = self->engine->device;
+    device_zero(on, self->square_sum, sizeof(double));
+    LAUNCH(on, square_sum, self->engine->model->parameters.flat_count, self->engine->gradient, self->square_sum);
+    device_fetch(on, STREAM_MAIN, self->fetched_square_sum, self->square_sum, sizeof(double));
+}
+
+static void await_nccl(reducer *self) {
+    device *on = self->engine->device;
+    gpu_mark *backward_done = on->gpu->mark(on, STREAM_MAIN);
+    device_order(on, STREAM_REDUCE, STREAM_MAIN);
+    gpu_mark *summed = on->gpu->mark(on, STREAM_MAIN);
+    /* A peer that waits for its loader or the disk is slow, not stuck: the deadline starts once all have queued. */
+    json_decref(share(self, NULL));
+    error err;
+    if (!nccl_wait(self->nccl, &err))
+        stage_fail(self->stage, &err);
+    on->gpu->mark_passed(on, summed, true);
+    self->waited_seconds += on->gpu->mark_seconds(on, backward_done, summed);
+    on->gpu->mark_release(on, backward_done);
+    on->gpu->mark_release(on, summed);
+}
+
+void reducer_end(reducer *self) {
+    announce_copied(self, true);
+    if (self->route == ROUTE_NCCL)
+        await_nccl(self);
+    if (self->route != ROUTE_HOST && self->stage->rank == 0)
+        queue_square_sum(self);
+}
+
+static void take_sum(reducer *self) {
+    device *on = self->engine->device;
+    const float *sum = segment_view(&self->averager->peers[0].memory, 0, gradient_bytes(self));
+    if (!sum)
+        die("the averager's segment is smaller than the gradient's %" PRId64 " bytes", gradient_bytes(self));
+    if (on->gpu && !self->sum)
+        on->gpu->pin(on, sum, gradient_bytes(self), true);
+    self->sum = sum;
+    if (on->gpu) /* the sum stays until the next bucket, which is copied after this in the same order */
+        on->gpu->send(on, self->engine->gradient, sum, gradient_bytes(self));
+}
+
+json_t *reducer_verdict(reducer *self, json_t *summary, double clip) {
+    if (self->route == ROUTE_ALONE) {
+        json_t *verdict = verdict_decide(summary, *self->fetched_square_sum, clip);
+        json_decref(summary);
+        return verdict;
+    }
+    json_object_set_new(summary, "clip", json_real(clip));
+    if (self->route == ROUTE_NCCL && self->stage->rank == 0)
+        json_object_set_new(summary, "square_sum", json_figure(*self->fetched_square_sum));
+    json_t *verdict = exchange_sums(self, "summary", "verdict", self->step, summary);
+    if (self->route == ROUTE_HOST)
+        take_sum(self);
     return verdict;
 }
 
 json_t *reducer_total(reducer *self, int64_t step, const char *split, json_t *summary) {
     json_object_set_new(summary, "split", json_string(split));
-    return self->averager ? exchange(self, "tally", "total", step, summary) : summary;
+    return self->averager ? exchange_sums(self, "tally", "total", step, summary) : summary;
 }
 
-const float *reducer_gradient(reducer *self) {
-    if (!self->averager)
-        return NULL;
-    const float *sum = segment_view(&self->averager->peers[0].memory, 0, gradient_bytes(self));
-    if (!sum)
-        die("the averager's segment is smaller than the gradient's %" PRId64 " bytes", gradient_bytes(self));
-    return sum;
+const float *reducer_gradient(const reducer *self) {
+    return self->route == ROUTE_HOST && !self->engine->device->gpu ? self->sum : self->engine->gradient;
 }

@@ -1,29 +1,57 @@
-/* From this trainer's gradient to the step's verdict. Among replicas the gradient lives in shared memory, each group is
- * announced to the averager as backward finishes it, and the sum comes back in the averager's segment. A lone trainer
- * works the verdict out itself and waits for nobody. */
+/* From this trainer's gradient to the step's verdict. Each group is passed on as backward finishes it. */
 #pragma once
 
-#include "nn/span.h"
-#include "wire/stage.h"
+#include "collective/nccl.h"
+#include "engine.h"
+#include "placement.h"
+
+/* The first three are the option's choices. */
+typedef enum {
+    ROUTE_AUTO,
+    ROUTE_HOST,  /* the averager sums, in shared memory: where a CPU's gradient lives, and a GPU's is copied to */
+    ROUTE_NCCL,  /* the trainers sum among themselves, and the averager sees only figures */
+    ROUTE_ALONE, /* a lone trainer works the verdict out itself, and waits for nobody */
+} reduce_route;
+
+#define ROUTE_CHOICES "auto|host|nccl"
+
+typedef struct {
+    const parameter_group *group;
+    gpu_mark *copied;
+} pending_bucket;
 
 typedef struct {
     stage *stage;
+    reduce_route route;
+    bool shares_gpu;
     port *averager; /* NULL when alone */
-    const parameter_store *store;
+    engine *engine;
     int64_t step;
-    double *square_sum; /* on the device, when alone */
+    double *square_sum, *fetched_square_sum; /* on the device, and on the host */
+    nccl_group *nccl;
+    VECTOR(pending_bucket) pending; /* this step's, on their way from a GPU to the segment */
+    size_t announced;
+    const float *sum; /* the averager's, once it is known */
+    gradient_listener listener;
     double waited_seconds;
 } reducer;
 
-void reducer_init(reducer *self, stage *owner, const parameter_store *store);
-/* Where the gradient must live: in *shared, or anywhere if that is NULL. */
-bool reducer_gradient_memory(reducer *self, float **shared, error *err);
+/* Settles the route. */
+bool reducer_init(reducer *self, stage *owner, reduce_route wanted, const placement *where, error *err);
+/* Where the gradient must live: in *shared, or on the device if that is NULL. */
+bool reducer_prepare(reducer *self, engine *of, float **shared, error *err);
+/* After go, and after the last verdict. */
+void reducer_join(reducer *self);
+void reducer_leave(reducer *self);
 
-/* For the backward pass of `step`. */
-gradient_listener reducer_begin(reducer *self, int64_t step);
-/* Both take over this trainer's summary (collective/verdict.h) and return a new reference. */
+/* Around the engine_run of `step`. The listener may be NULL. */
+const gradient_listener *reducer_begin(reducer *self, int64_t step);
+void reducer_end(reducer *self);
+
+/* Both take over this trainer's summary (collective/verdict.h) and return a new reference. The first follows
+ * engine_collect. */
 json_t *reducer_verdict(reducer *self, json_t *summary, double clip);
 json_t *reducer_total(reducer *self, int64_t step, const char *split, json_t *summary);
 
-/* The summed gradient, flat, valid until the next backward pass; NULL when it is this trainer's own. */
-const float *reducer_gradient(reducer *self);
+/* The summed gradient on the device, flat, from the verdict until the update. */
+const float *reducer_gradient(const reducer *self);

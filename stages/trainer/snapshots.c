@@ -31,13 +31,20 @@ struct snapshots {
     /* The thread's own. */
     port *checkpointer;
     int64_t slots_sent, slots_taken;
+    int64_t slots_pinned; /* for a GPU; these keep their pages */
 };
+
+static device *device_of(const snapshots *self) {
+    return self->state->model->parameters.device;
+}
 
 static void take_answers(snapshots *self) {
     for (json_t *message; (message = port_receive(self->checkpointer, NULL)); json_decref(message)) {
-        if (message_is(message, "taken") && self->slots_taken < self->slots_sent)
-            segment_discard(&self->checkpointer->memory, self->slots_taken++ % self->slot_count * SLOT_BYTES,
-                            SLOT_BYTES);
+        if (message_is(message, "taken") && self->slots_taken < self->slots_sent) {
+            int64_t slot = self->slots_taken++ % self->slot_count;
+            if (slot >= self->slots_pinned)
+                segment_discard(&self->checkpointer->memory, slot * SLOT_BYTES, SLOT_BYTES);
+        }
         if (message_is(message, "saved")) {
             self->saved++;
             eventfd_write(self->progress_signal, 1);
@@ -77,17 +84,24 @@ static int64_t span_floats(const state_table *state, file_span file) {
 
 static void stream_file(snapshots *self, file_span file, int64_t window, int64_t step) {
     const state_tensor *entry = &self->state->tensors.items[file.first];
+    device *on = device_of(self);
     int64_t element = 0;
     for (int64_t left = span_floats(self->state, file), count; left > 0; left -= count) {
         count = MIN(left, SLOT_BYTES / (int64_t)sizeof(float));
-        int64_t bytes = count * (int64_t)sizeof(float), offset = claim_slot(self, window, bytes);
+        int64_t bytes = count * (int64_t)sizeof(float), offset = claim_slot(self, window, on->gpu ? SLOT_BYTES : bytes);
         float *slot = (float *)(self->checkpointer->memory.base + offset);
+        if (on->gpu && offset == self->slots_pinned * SLOT_BYTES) {
+            on->gpu->pin(on, slot, SLOT_BYTES, false);
+            self->slots_pinned++;
+        }
         for (int64_t filled = 0, piece; filled < count; filled += piece, element += piece) {
             if (element == view_elements(entry->view))
                 entry++, element = 0;
             piece = MIN(count - filled, view_elements(entry->view) - element);
-            view_read(&self->state->model->parameters, entry->view, entry->which, element, piece, slot + filled);
+            view_fetch(&self->state->model->parameters, STREAM_SNAPSHOT, entry->view, entry->which, element, piece,
+                       slot + filled);
         }
+        device_wait(on, STREAM_SNAPSHOT);
         self->slots_sent++;
         port_send(self->checkpointer, 0,
                   message_new("chunk", step, json_build("{sI sI}", "offset", offset, "bytes", bytes)));
@@ -110,10 +124,13 @@ static void *copy_snapshots(void *context) {
     return NULL;
 }
 
-bool snapshots_new(stage *owner, const state_table *state, snapshots **out, error *err) {
+bool snapshots_new(stage *owner, const state_table *state, bool periodic, snapshots **out, error *err) {
     port *checkpointer = stage_port(owner, "snapshots");
     int64_t state_bytes = span_floats(state, (file_span){0, state->tensors.count}) * (int64_t)sizeof(float);
     int64_t ring_bytes = MAX(divide_up(state_bytes, SLOT_BYTES) + 1, SHORT_RING_SLOTS) * SLOT_BYTES;
+    /* A pinned ring is never given back, so its length is settled now. */
+    if (state->model->parameters.device->gpu && (!periodic || ring_bytes > memory_available_bytes() / 2))
+        ring_bytes = SHORT_RING_SLOTS * (int64_t)SLOT_BYTES;
     if (!segment_size(&checkpointer->memory, ring_bytes, err))
         return false;
     snapshots *self = *out = NEW(snapshots);
@@ -142,13 +159,15 @@ static void list_file(json_t *files, const state_table *state, file_span file, c
 void snapshots_begin(snapshots *self, snapshot_request request, const char *weights_hash) {
     CHECK(self->copied == self->begun);
     const state_table *state = self->state;
-    size_t weights = state->model->parameters.views.count;
+    size_t weights = state->weights;
+    device_order(device_of(self), STREAM_MAIN, STREAM_SNAPSHOT);
     job *next = &self->next;
     *next = (job){.files = {{0, weights}, {weights, request.weights_only ? weights : state->tensors.count}}};
     bool has_room = self->slot_count * SLOT_BYTES <= memory_available_bytes() / 2;
     next->window = has_room && !request.last ? self->slot_count : SHORT_RING_SLOTS;
     json_t *files = json_array();
-    list_file(files, state, next->files[0], "model.safetensors", "weight");
+    list_file(files, state, next->files[0],
+              state->model->config->adapter.kind == ADAPTER_NONE ? "model.safetensors" : ADAPTER_WEIGHTS, "weight");
     list_file(files, state, next->files[1], "optimizer.safetensors", "optimizer");
     json_t *valid_loss = state->run.valid_step == state->run.step ? json_figure(state->run.valid_loss) : json_null();
     next->header =

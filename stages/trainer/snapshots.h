@@ -1,6 +1,7 @@
 /* Handing the state table to the checkpointer. A thread copies it into a ring in shared memory while the next forward
  * and backward pass run; only the next update waits for the copy. The ring holds a whole snapshot where memory allows,
- * and otherwise the copy goes at the disk's pace. Its pages are given back as soon as they are written out. */
+ * and otherwise the copy goes at the disk's pace. Its pages are given back as soon as they are written out,
+ * except with a GPU, for which they are pinned and filled on a side stream. */
 #pragma once
 
 #include "state.h"
@@ -8,7 +9,8 @@
 
 typedef struct snapshots snapshots;
 
-bool snapshots_new(stage *owner, const state_table *state, snapshots **out, error *err);
+/* `periodic` says whether there will be saves while training goes on. */
+bool snapshots_new(stage *owner, const state_table *state, bool periodic, snapshots **out, error *err);
 
 typedef struct {
     const char *reason; /* scheduled, best, stop or final */

@@ -1,59 +1,8 @@
-#include <math.h>
+#include <sys/mman.h>
 
-#include "formats/hub.h"
-#include "formats/model_folder.h"
-#include "nn/weights.h"
-#include "plan.h"
+#include "formats/checkpoint.h"
 #include "trainer.h"
 #include "wire/events.h"
-
-static bool settle_fingerprint(trainer *self, const model_location *location, error *err) {
-    uint64_t weights = 0;
-    tensor_store *files = NULL;
-    bool ok = !location->has_weights ||
-              (tensor_store_open(location->folder.text, &files, err) && tensor_store_fingerprint(files, &weights, err));
-    tensor_store_free(files);
-    json_t *written;
-    if (!ok || !json_read_file(location->config_path.text, &written, err))
-        return false;
-    stage_fingerprint(self->stage, "run.model", json_hash(weights, written));
-    json_decref(written);
-    return true;
-}
-
-/* A branch needs no run.model, since its checkpoint describes itself. */
-static bool read_model(trainer *self, model_location *location, error *err) {
-    const char *typed = self->settings.model;
-    if (!typed)
-        typed = json_get_text(stage_fact(self->stage, "start"), "checkpoint");
-    if (!typed)
-        typed = json_get_flag(stage_fact(self->stage, "start"), "finished") ? self->stage->folder : self->settings.from;
-    hub_join(self->stage);
-    if (!model_locate_config(typed, location, err) ||
-        !model_config_read(location->config_path.text, &self->config, err) ||
-        (!location->has_weights && !stage_command_is(self->stage, "data") && !model_locate(typed, location, err)) ||
-        (self->settings.model && !settle_fingerprint(self, location, err)))
-        return blame(err, self->settings.model ? "run.model" : "run.from");
-    stage_publish(self->stage, "model",
-                  json_build("{sI sI sI si so sO}", "vocabulary", self->config.vocabulary, "max_positions",
-                             self->config.max_positions, "pass_tokens", plan_pass_tokens(&self->config), "replicas",
-                             self->stage->processes, "folder", json_text(location->folder.text), "config",
-                             self->config.json));
-    return true;
-}
-
-static bool open_device(trainer *self, device **out, error *err) {
-    stage *owner = self->stage;
-    int64_t threads = self->settings.threads;
-    if (threads == OPTION_UNSET)
-        threads = MAX(device_host_cores() / owner->processes, 1);
-    if (!device_open(json_get_text(owner->values, "kernels"), (int)threads, out, err))
-        return blame(err, "kernels");
-    stage_resolve(owner, "run.device", "cpu");
-    stage_resolve(owner, "threads", "%" PRId64, threads);
-    stage_resolve(owner, "kernels", "%s", (*out)->table_name);
-    return true;
-}
 
 static void settle_warmup(trainer *self) {
     schedule_settings *schedule = &self->settings.schedule;
@@ -63,65 +12,105 @@ static void settle_warmup(trainer *self) {
     stage_resolve(self->stage, "warmup", "%g%s", schedule->warmup.value, schedule->warmup.percent ? "%" : "");
 }
 
-static bool learn_of_data(trainer *self, engine_capacity *capacity, error *err) {
-    const json_t *data = stage_fact(self->stage, "data");
+static void warn_of_idle_settings(trainer *self) {
+    if (optimizer_has_idle_settings(&self->settings.optimizer))
+        event_warn(self->stage, "trainer.betas and trainer.eps have no effect on optimizer = sgd");
+    const dtype precision = self->placement.device->settings.precision;
+    if (precision != DTYPE_F16 && loss_scale_is_changed(&self->settings.loss_scale))
+        event_warn(self->stage, "the loss scale's keys have no effect on precision = %s", dtype_name(precision));
+}
+
+/* What the run that is resumed chose for its GPU; else 0. */
+static int64_t earlier_pass_tokens(trainer *self) {
+    const json_t *start = self->placement.device->is_gpu ? stage_fact(self->stage, "start") : NULL;
+    json_t *index = NULL;
+    error ignored; /* restoring will say it */
+    if (json_get_text(start, "checkpoint") && !json_get_flag(start, "branch"))
+        checkpoint_read_index(json_get_text(start, "checkpoint"), &index, &ignored);
+    int64_t tokens = json_get_integer(json_object_get(index, "state"), "gpu_pass_tokens", 0);
+    json_decref(index);
+    return tokens;
+}
+
+static bool is_list_of_texts(const json_t *list) {
+    bool texts = json_array_size(list) > 0;
+    for (size_t i = 0; i < json_array_size(list); i++)
+        texts &= json_is_string(json_array_get(list, i));
+    return !list || texts;
+}
+
+static bool learn_of_data(trainer *self, plan_subject *subject, error *err) {
+    const json_t *data = stage_fact(self->stage, "data"), *classes = json_object_get(data, "classes");
     int64_t longest;
     if (!json_take(data, err, "the loader's fact `data`", "{sI sI sI s?I s?I}", "steps", &self->steps, "micro_batch",
                    &self->micro_rows, "longest_row", &longest, "valid_batches", &self->held_out_batches[SPLIT_VALID],
                    "test_batches", &self->held_out_batches[SPLIT_TEST]))
         return false;
-    if (self->micro_rows < 1 || longest < 1 || self->micro_rows > INT32_MAX / longest)
+    self->tasks = (task_list){json_object_get(data, "tasks"), json_object_get(data, "files")};
+    if (!is_list_of_texts(classes) || !is_list_of_texts(self->tasks.names) || !is_list_of_texts(self->tasks.files))
+        return fail(err, ERR_INPUT, "the loader's fact `data`: classes, tasks and files must be lists of texts");
+    const int64_t prompt_rows = adapter_prompt_rows(&self->config.adapter);
+    if (self->micro_rows < 1 || longest < 1 || longest > INT32_MAX ||
+        self->micro_rows > INT32_MAX / (longest + prompt_rows))
         return fail(err, ERR_INPUT, "a micro-batch of %" PRId64 " rows of %" PRId64 " tokens is impossible",
                     self->micro_rows, longest);
+    if (self->config.learns_positions && longest + prompt_rows > self->config.max_positions)
+        return fail(err, ERR_INPUT,
+                    "rows of %" PRId64 " tokens%s pass the model's %" PRId64 " positions; lower loader.seq_len",
+                    longest, prompt_rows ? " and the prompt" : "", self->config.max_positions);
     if (self->settings.eval_every.unit != EVERY_NEVER && !self->held_out_batches[SPLIT_VALID])
         return fail_key(err, "eval_every", "there is nothing to evaluate on; set loader.split or loader.valid");
-    *capacity = (engine_capacity){self->micro_rows * longest, longest};
+    if (classes)
+        model_config_classify(&self->config, classes);
+    subject->rows = self->micro_rows;
+    subject->row_tokens = longest;
     self->feed =
-        (feed){self->stage, stage_port(self->stage, "batches"), self->config.vocabulary, .longest_row = longest};
+        (feed){self->stage, stage_port(self->stage, "batches"), self->config.vocabulary, longest, .data = data};
     const char *every = json_get_text(stage_fact(self->stage, "saving"), "every");
     return !every || interval_parse(every, &self->save_every) ||
            fail(err, ERR_INPUT, "the checkpointer's fact `saving` has no valid interval");
 }
 
-/* What must be in memory at once: the trainers, and the averager's sum. */
-static int64_t needed_host_bytes(const trainer *self, const memory_plan *plan) {
-    return self->stage->processes * plan->device_bytes + (self->stage->processes > 1 ? plan->gradient_bytes : 0);
-}
-
-static json_t *plan_report(const trainer *self, const memory_plan *plan) {
-    int64_t saving = self->save_every.unit == EVERY_NEVER ? 0 : plan->state_bytes;
-    return json_build("{sI sI sI sI}", "parameters", plan->parameters, "device_bytes", plan->device_bytes, "host_bytes",
-                      needed_host_bytes(self, plan) + saving, "checkpoint_bytes", plan->state_bytes);
-}
-
-static bool check_fit(trainer *self, const memory_plan *plan, error *err) {
-    int64_t needed = needed_host_bytes(self, plan), have = memory_total_bytes();
-    if (needed <= have)
-        return true;
-    error_set(err, ERR_INPUT,
-              "the run needs %s of memory and this machine has %s; each of %d replicas takes %s, of which %s shrink "
-              "with loader.micro_batch and loader.seq_len",
-              figure_bytes(needed).text, figure_bytes(have).text, self->stage->processes,
-              figure_bytes(plan->device_bytes).text, figure_bytes(plan->activation_bytes).text);
-    if (!stage_command_is(self->stage, "check"))
-        return false;
-    if (self->stage->rank == 0)
+/* `gradpipe check`: finds missing and misshapen tensors without holding the model, and reports the plan. */
+static bool report_plan(trainer *self, const plan_subject *subject, error *err) {
+    const bool through_host = self->reducer.route == ROUTE_HOST;
+    if (!fit_check(subject, &self->placement, self->stage->processes, through_host, err) && self->stage->rank == 0)
         event_warn(self->stage, "%s", err->text); /* the plan may be for another machine */
-    return true;
+    engine *counter =
+        engine_new(&self->config, device_open_counting(subject->device), (ragged_capacity){1, 1, 0}, (frozen_home){0});
+    bool ok = model_start(counter->model, &self->source, 0, err) || blame(err, "run.model");
+    engine_free(counter);
+    const memory_plan plan = plan_memory(subject);
+    int64_t host_bytes = fit_host_bytes(&plan, &self->placement, self->stage->processes, through_host) +
+                         (self->save_every.unit == EVERY_NEVER ? 0 : plan.state_bytes);
+    if (ok) /* no go follows */
+        stage_ready(self->stage, json_build("{sI sI sI sI sI}", "parameters", plan.parameters, "trainable",
+                                            plan.trainable, "device_bytes", plan.device_bytes, "host_bytes", host_bytes,
+                                            "checkpoint_bytes", plan.state_bytes));
+    return ok;
 }
 
-static bool load_first_weights(trainer *self, const model_location *location, error *err) {
-    model *fresh = self->engine->model;
-    if (location->has_weights)
-        return (model_folder_verify(location->folder.text, err) && model_load(fresh, location->folder.text, err)) ||
-               blame(err, "run.model");
-    weights_randomize(&fresh->parameters, self->settings.seed, self->config.init_deviation);
-    return true;
+/* CPU replicas read one copy, which rank 0 fills before it is ready. */
+static bool house_frozen(trainer *self, const plan_subject *subject, frozen_home *home, error *err) {
+    stage *owner = self->stage;
+    const int64_t bytes = plan_memory(subject).frozen_bytes;
+    *home = (frozen_home){.type = subject->frozen_type};
+    if (bytes == 0 || owner->processes == 1 || self->placement.device->is_gpu || owner->common.descriptor < 0)
+        return true;
+    if (!segment_size(&owner->common, bytes, err) ||
+        (owner->rank == 0 && !segment_reserve(&owner->common, 0, bytes, err)))
+        return false;
+    home->shared = owner->common.base;
+    home->read_only = owner->rank > 0;
+    return !home->read_only || mprotect(home->shared, (size_t)bytes, PROT_READ) == 0 ||
+           fail_errno(err, ERR_SYSTEM, "protecting the frozen weights");
 }
 
 static bool restore(trainer *self, const json_t *start, error *err) {
     run_state *run = &self->state.run;
     bool same_optimizer, branch = json_get_flag(start, "branch"), speaks = self->stage->rank == 0;
+    if (!model_start_frozen(self->engine->model, &self->source, self->settings.seed, err))
+        return blame(err, "run.model");
     if (!state_restore(&self->state, json_get_text(start, "checkpoint"), &same_optimizer, err))
         return blame(err, branch ? "run.from" : "");
     if (speaks && !same_optimizer)
@@ -137,60 +126,67 @@ static bool restore(trainer *self, const json_t *start, error *err) {
     if (branch) { /* it keeps its own record, perhaps on other data */
         run->best_loss = NAN;
         run->valid_step = run->test_step = -1;
+        json_object_clear(run->task_losses);
     }
     return true;
 }
 
-static bool prepare_training(trainer *self, const model_location *location, error *err) {
+static bool load_first_weights(trainer *self, error *err) {
+    return model_start(self->engine->model, &self->source, self->settings.seed, err) || blame(err, "run.model");
+}
+
+static bool prepare_training(trainer *self, int64_t pass_tokens, error *err) {
     float *shared;
-    if (!reducer_gradient_memory(&self->reducer, &shared, err))
+    if (!reducer_prepare(&self->reducer, self->engine, &shared, err))
         return false;
     engine_prepare_training(self->engine, &self->settings.optimizer, shared);
     state_init(&self->state, self->engine->model, &self->settings.optimizer);
     const json_t *start = stage_fact(self->stage, "start");
-    if (!(json_get_text(start, "checkpoint") ? restore(self, start, err) : load_first_weights(self, location, err)))
+    if (!(json_get_text(start, "checkpoint") ? restore(self, start, err) : load_first_weights(self, err)))
         return false;
-    self->state.run.steps = self->steps;
-    return self->stage->rank > 0 || snapshots_new(self->stage, &self->state, &self->snapshots, err);
-}
-
-/* Finds missing and misshapen tensors without holding the model. */
-static bool check_weights(trainer *self, const device *on, const model_location *location, error *err) {
-    engine *counter = engine_new(&self->config, device_counting_twin(on), (engine_capacity){1, 1});
-    bool ok =
-        !location->has_weights || model_load(counter->model, location->folder.text, err) || blame(err, "run.model");
-    engine_free(counter);
-    return ok;
+    run_state *run = &self->state.run;
+    const device *on = self->engine->device;
+    run->steps = self->steps;
+    run->gpu_pass_tokens = on->is_gpu ? pass_tokens : 0;
+    if (on->settings.precision == DTYPE_F16)
+        loss_scale_settle(&self->settings.loss_scale, &run->scaling);
+    else
+        run->scaling = (loss_scale){0};
+    return self->stage->rank > 0 ||
+           snapshots_new(self->stage, &self->state, self->save_every.unit != EVERY_NEVER, &self->snapshots, err);
 }
 
 bool trainer_start(trainer *self, error *err) {
     stage *owner = self->stage;
-    bool training = !stage_command_is(owner, "eval");
-    model_location location;
-    device *on;
-    engine_capacity capacity;
+    const bool training = !stage_command_is(owner, "eval");
     settle_warmup(self);
-    if (!read_model(self, &location, err) || !open_device(self, &on, err))
+    if (!trainer_read_model(self, err) || !placement_open(owner, &self->settings.placement, &self->placement, err))
         return false;
-    bool finished = stage_command_is(owner, "run") && json_get_flag(stage_fact(owner, "start"), "finished");
-    if (finished || stage_command_is(owner, "data"))
+    self->config.frozen = !training;
+    plan_subject subject = {&self->config, self->placement.device->settings, model_source_type(&self->source),
+                            .optimizer = training ? &self->settings.optimizer : NULL};
+    const int64_t pass_tokens = fit_pass_tokens(subject, &self->placement, earlier_pass_tokens(self));
+    trainer_publish_model(self, pass_tokens);
+    if (stage_command_is(owner, "data") ||
+        (stage_command_is(owner, "run") && json_get_flag(stage_fact(owner, "start"), "finished"))) {
+        trainer_publish_export(self);
         stage_ready(owner, NULL); /* no go follows */
-    if (training && owner->rank == 0 && optimizer_has_idle_settings(&self->settings.optimizer))
-        event_warn(owner, "trainer.betas and trainer.eps have no effect on optimizer = sgd");
-    if (!learn_of_data(self, &capacity, err))
-        return false;
-    memory_plan plan = plan_memory(&self->config, on, capacity, training ? &self->settings.optimizer : NULL);
-    if (!check_fit(self, &plan, err))
-        return false;
-    if (stage_command_is(owner, "check")) {
-        if (!check_weights(self, on, &location, err))
-            return false;
-        stage_ready(owner, plan_report(self, &plan)); /* no go follows */
     }
+    if (training && owner->rank == 0)
+        warn_of_idle_settings(self);
+    if (!learn_of_data(self, &subject, err) ||
+        !reducer_init(&self->reducer, owner, (reduce_route)self->settings.reduce, &self->placement, err))
+        return false;
+    trainer_publish_export(self);
+    if (stage_command_is(owner, "check"))
+        return report_plan(self, &subject, err);
+    frozen_home frozen;
+    if (!fit_check(&subject, &self->placement, owner->processes, self->reducer.route == ROUTE_HOST, err) ||
+        !house_frozen(self, &subject, &frozen, err))
+        return false;
     stage_progress(owner, 0, "loading the weights");
-    self->engine = engine_new(&self->config, on, capacity);
-    reducer_init(&self->reducer, owner, &self->engine->model->parameters);
-    if (!(training ? prepare_training(self, &location, err) : load_first_weights(self, &location, err)))
+    self->engine = engine_new(&self->config, self->placement.device, plan_capacity(&subject), frozen);
+    if (!(training ? prepare_training(self, pass_tokens, err) : load_first_weights(self, err)))
         return false;
     stage_ready(owner, NULL);
     return true;

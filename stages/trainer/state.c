@@ -3,34 +3,54 @@
 #include <math.h>
 
 #include "formats/checkpoint.h"
+#include "models/load.h"
 #include "nn/weights.h"
 
-#define SCALAR(field) \
-    { #field, offsetof(run_state, field), _Generic((run_state){0}.field, double : true, int64_t : false) }
+#define NAMED(name, field) \
+    { name, offsetof(run_state, field), _Generic((run_state){0}.field, double : true, int64_t : false) }
+#define SCALAR(field) NAMED(#field, field)
 static const struct {
     const char *name;
     size_t offset;
     bool is_real;
-} scalars[] = {SCALAR(step),       SCALAR(steps),     SCALAR(updates),    SCALAR(failed_in_a_row),
-               SCALAR(valid_step), SCALAR(test_step), SCALAR(valid_loss), SCALAR(best_loss)};
+} scalars[] = {SCALAR(step),
+               SCALAR(steps),
+               SCALAR(updates),
+               SCALAR(failed_in_a_row),
+               SCALAR(valid_step),
+               SCALAR(test_step),
+               SCALAR(valid_loss),
+               SCALAR(best_loss),
+               SCALAR(skipped),
+               SCALAR(gpu_pass_tokens),
+               NAMED("loss_scale", scaling.scale),
+               NAMED("clean_steps", scaling.clean_steps)};
 
 void state_init(state_table *state, model *of, const optimizer_settings *optimizer) {
     *state = (state_table){
-        .run = {.valid_step = -1, .test_step = -1, .valid_loss = NAN, .best_loss = NAN, .cursor = json_null()},
+        .run = {.valid_step = -1,
+                .test_step = -1,
+                .valid_loss = NAN,
+                .best_loss = NAN,
+                .task_losses = json_object(),
+                .cursor = json_null()},
         .model = of,
     };
     EACH (view, &of->parameters.views)
-        PUSH(&state->tensors, (state_tensor){text_copy(view->name), view, PLANE_WEIGHTS});
+        if (view_trains(view))
+            PUSH(&state->tensors, (state_tensor){text_copy(view->name), view, PLANE_WEIGHTS});
+    state->weights = state->tensors.count;
     for (plane which = 0; which < PLANE_COUNT; which++) {
         const char *suffix = optimizer_plane_name(optimizer, which);
         EACH (view, &of->parameters.views)
-            if (suffix)
+            if (suffix && view_trains(view))
                 PUSH(&state->tensors, (state_tensor){text_format("%s.%s", view->name, suffix), view, which});
     }
 }
 
 json_t *state_scalars(const state_table *state) {
-    json_t *saved = json_build("{so}", "cursor", json_deep_copy(state->run.cursor));
+    json_t *saved = json_build("{so so}", "cursor", json_deep_copy(state->run.cursor), "task_losses",
+                               json_deep_copy(state->run.task_losses));
     for (size_t i = 0; i < COUNT(scalars); i++) {
         const void *field = (const char *)&state->run + scalars[i].offset;
         json_object_set_new(saved, scalars[i].name,
@@ -42,6 +62,7 @@ json_t *state_scalars(const state_table *state) {
 
 /* An entry that the checkpoint lacks keeps its starting value, so new entries need no migration. */
 static void restore_scalars(run_state *run, const json_t *saved) {
+    json_object_update(run->task_losses, json_object_get(saved, "task_losses"));
     if (json_object_get(saved, "cursor"))
         run->cursor = json_deep_copy(json_object_get(saved, "cursor"));
     for (size_t i = 0; i < COUNT(scalars); i++) {
@@ -77,7 +98,7 @@ bool state_restore(state_table *state, const char *checkpoint, bool *same_optimi
     restore_scalars(&state->run, json_object_get(index, "state"));
     json_decref(index);
     tensor_store *files = NULL;
-    bool ok = model_load(state->model, checkpoint, err) && tensor_store_open(checkpoint, &files, err) &&
+    bool ok = model_load_trained(state->model, checkpoint, err) && tensor_store_open(checkpoint, &files, err) &&
               restore_moments(state, files, same_optimizer, err);
     tensor_store_free(files);
     return ok;

@@ -3,16 +3,21 @@
 #pragma once
 
 #include "models/model.h"
+#include "nn/loss_scale.h"
 #include "nn/optimizer.h"
 
 typedef struct {
     int64_t step;                  /* the last one done */
     int64_t steps;                 /* the length that the schedule was laid over */
     int64_t updates;               /* applied, which is Adam's count */
+    int64_t skipped;               /* updates that were not applied */
     int64_t failed_in_a_row;       /* steps with a gradient that was not finite */
     int64_t valid_step, test_step; /* last evaluated, or -1 */
     double valid_loss, best_loss;  /* NaN before the first */
-    json_t *cursor;                /* the loader's, after the last step trained on */
+    loss_scale scaling;
+    int64_t gpu_pass_tokens; /* what micro_batch = auto went by; 0 on a CPU */
+    json_t *task_losses;     /* the last of each task, by name */
+    json_t *cursor;          /* the loader's, after the last step trained on */
 } run_state;
 
 typedef struct {
@@ -24,7 +29,8 @@ typedef struct {
 typedef struct {
     run_state run;
     model *model;
-    VECTOR(state_tensor) tensors; /* the weights first */
+    VECTOR(state_tensor) tensors; /* of what trains; the weights first */
+    size_t weights;
 } state_table;
 
 /* The state before step 1. */

@@ -1,25 +1,35 @@
-/* What the trainer's files share: startup.c makes a trainer, and loop.c runs it. */
+/* What the trainer's files share: subject.c settles what is trained, startup.c makes a trainer, step.c takes a step,
+ * and loop.c does all that lies between steps. */
 #pragma once
 
-#include "engine.h"
 #include "feed.h"
+#include "fit.h"
+#include "models/load.h"
 #include "nn/schedule.h"
-#include "reducer.h"
 #include "snapshots.h"
+#include "tasks.h"
+#include "tune.h"
+
+enum { SPIKE_LOG, SPIKE_SKIP };
 
 typedef struct {
     const char *model, *from;
-    int64_t seed, replicas, threads;
-    int device, kernels;
-    interval eval_every;
+    int64_t seed;
+    int reduce, on_spike;
+    interval eval_every, inspect_every;
+    placement_settings placement;
+    tune_settings tune;
     optimizer_settings optimizer;
     schedule_settings schedule;
+    loss_scale_settings loss_scale;
 } trainer_settings;
 
 typedef struct {
     stage *stage;
     trainer_settings settings;
+    model_source source;
     model_config config;
+    placement placement;
     engine *engine;
     state_table state;
     feed feed;
@@ -30,10 +40,31 @@ typedef struct {
     int64_t steps, micro_rows;
     int64_t held_out_batches[SPLIT_COUNT];
     interval save_every;
+    task_list tasks;
+
+    /* While it trains. */
+    double saved_time, evaluated_time, inspected_time;
+    double logger_wait;     /* since the last step's record */
+    json_t *frozen_figures; /* see inspect.h */
 } trainer;
+
+/* Reads the model's config and the adapter's, and settles the options that depend on them. */
+bool trainer_read_model(trainer *self, error *err);
+/* The facts `model`, and once the classes are known, `export`. */
+void trainer_publish_model(trainer *self, int64_t pass_tokens);
+void trainer_publish_export(trainer *self);
 
 /* Trades facts with the other stages, plans, and loads the state. Returns at go. */
 bool trainer_start(trainer *self, error *err);
+
+/* What a step's verdict asks for. */
+typedef struct {
+    bool save, evaluate, stop;
+} step_orders;
+
+step_orders trainer_step(trainer *self);
+/* Takes over the fields. Rank 0 speaks for all. */
+void trainer_record(trainer *self, const char *event, json_t *fields);
 
 bool trainer_train(trainer *self, error *err);
 /* For `gradpipe eval`. */

@@ -133,11 +133,11 @@ def test_faults_of_syntax(text, naming):
         ("loader", "rows = 5", ["loader.rows", "not synthetic"]),
         ("run", "epochs = 1\nsteps = 1", ["run.epochs", "run.steps"]),
         ("checkpointer", "every = often", ["checkpointer.every", '"often"']),
-        ("run", "device = cuda", ["run.device", '"cuda"']),
-        ("run", "task = classify", ["unknown key run.task"]),
+        ("run", "device = tpu", ["run.device", '"tpu"']),
+        ("run", "task = image", ["run.task", '"image"']),
         ("run", "max_restarts = 3", ["unknown key run.max_restarts"]),
         ("loader", "source = cat rows.jsonl", ["unknown key loader.source"]),
-        ("trainer", "tune = lora", ["unknown key trainer.tune"]),
+        ("trainer", "zero = 1", ["unknown key trainer.zero"]),
     ],
 )
 def test_faults_of_keys_and_values(section, line, naming):
@@ -211,7 +211,7 @@ def test_shipped_manifests():
         (["run", "."], ["Is a directory"]),
         (["run"], ["usage: gradpipe run PIPE"]),
         (["chek", "pretrain"], ["chek", "did you mean check"]),
-        (["doctor"], ["unknown command doctor"]),
+        (["nurse"], ["unknown command nurse"]),
         (["check", "pretrain", "--jsno"], ["--jsno", "--json"]),
         (["data", "pretrain", "--rows", "0"], ["--rows", '"0"']),
     ],

@@ -26,7 +26,8 @@ static float *carve(scratch *s, float *base, int64_t floats) {
 }
 
 static scratch scratch_at(float *base, const attention_shape *shape, int64_t length, bool gradient) {
-    scratch s = {shape->head_width, round_up(shape->head_width, TILE_COLUMNS), .tokens = round_up(length, STRIP)};
+    const int64_t width = shape->layout.head_width;
+    scratch s = {width, round_up(width, TILE_COLUMNS), .tokens = round_up(length, STRIP)};
     s.score_stride = s.tokens + TILE_COLUMNS;
     int64_t whole = s.tokens * s.padded_width, strip = STRIP * s.padded_width;
     s.keys_across = carve(&s, base, whole);
@@ -55,38 +56,51 @@ static int64_t thread_floats(const attention_shape *shape, bool gradient) {
 /* Heads that share keys leave their key and value gradients apart, [tokens, heads, 2, head_width], to be added in
  * order. */
 static int64_t shared_floats(const attention_shape *shape) {
-    return shape->heads == shape->kv_heads ? 0 : shape->tokens * shape->heads * 2 * shape->head_width;
+    const attention_layout *layout = &shape->layout;
+    return layout->heads == layout->kv_heads ? 0 : shape->tokens * layout->heads * 2 * layout->head_width;
 }
 
 int64_t NAMED(attention_workspace_floats)(const device *on, const attention_shape *shape, bool gradient) {
-    return on->threads * thread_floats(shape, gradient) + (gradient ? shared_floats(shape) : 0);
+    return on->settings.threads * thread_floats(shape, gradient) + (gradient ? shared_floats(shape) : 0);
 }
 
 typedef struct {
-    const attention_shape *shape;
+    const attention_layout *layout;
+    const dropout_mask *mask;
     int64_t head, start, length;
     int64_t stride, query_at, key_at, value_at; /* in qkv */
-    int64_t out_stride, out_at, log_sum_at;
-    float scale;
+    int64_t out_stride, out_at, log_sum_at;     /* of the record's first token, were it a query */
+    float scale, slope;
     scratch s;
 } task;
 
-static task task_at(const attention_shape *shape, const int32_t *offsets, int64_t index, float *workspace,
-                    bool gradient) {
-    int64_t record = index / shape->heads, head = index % shape->heads, width = shape->head_width;
-    task t = {shape, head, offsets[record], offsets[record + 1] - offsets[record],
-              .stride = attention_qkv_width(shape)};
-    t.query_at = t.start * t.stride + head * width;
-    t.key_at = t.start * t.stride + (shape->heads + head / (shape->heads / shape->kv_heads)) * width;
-    t.value_at = t.key_at + shape->kv_heads * width;
-    t.out_stride = shape->heads * width;
-    t.out_at = t.start * t.out_stride + head * width;
-    t.log_sum_at = head * shape->tokens + t.start;
-    t.scale = 1 / sqrtf((float)width);
-    float *own = workspace + omp_get_thread_num() * thread_floats(shape, gradient);
+static task task_at(const attention_args *args, int64_t index, bool gradient) {
+    const attention_shape *shape = &args->shape;
+    const attention_layout *layout = &shape->layout;
+    const int64_t record = index / layout->heads, head = index % layout->heads, start = args->offsets[record];
+    const head_columns columns = attention_columns(layout, head);
+    task t = {
+        layout, &args->mask, head, start, args->offsets[record + 1] - start, .stride = attention_qkv_width(layout)};
+    t.query_at = start * t.stride + columns.query;
+    t.key_at = start * t.stride + columns.key;
+    t.value_at = start * t.stride + columns.value;
+    t.out_stride = layout->heads * layout->head_width;
+    t.out_at = (start - shape->past) * t.out_stride + head * layout->head_width;
+    t.log_sum_at = head * (shape->tokens - shape->past) + start - shape->past;
+    t.scale = layout->scale;
+    t.slope = attention_slope(layout, head);
+    float *own = args->workspace + omp_get_thread_num() * thread_floats(shape, gradient);
     CHECK(own);
     t.s = scratch_at(own, shape, t.length, gradient);
     return t;
+}
+
+static void pack_across(const task *t, float *panels, const float *from) {
+    panels_from_columns(panels, DTYPE_F32, from, t->stride, t->s.width, t->length);
+}
+
+static void pack_along(const task *t, float *panels, int64_t room, const float *from, int64_t stride, int64_t tokens) {
+    panels_from_rows(panels, room * TILE_COLUMNS, DTYPE_F32, from, stride, tokens, t->s.width);
 }
 
 /* The keys [from, to) that any of `rows` queries from `query` on can see. */
@@ -95,7 +109,7 @@ typedef struct {
 } key_range;
 
 static key_range keys_seen(const task *t, int64_t query, int64_t rows) {
-    return (key_range){attention_first_key(t->shape, query), MIN(query + rows, t->length)};
+    return (key_range){attention_first_key(t->layout, query), MIN(query + rows, t->length)};
 }
 
 /* Copies a strip's rows, scaled, and pads them with zeros to whole tiles. */
@@ -155,7 +169,7 @@ static void mix_queries(const task *t, float *grads, const float *weights, const
 /* Zeroes the masked weights that mix_keys and mix_queries read: those within a tile of the diagonal, and those before
  * a query's window. Rows that only fill a tile keep what they hold, since their results are dropped. */
 static void mask_strip(const task *t, float *weights, int64_t first, int64_t rows) {
-    int64_t earliest = attention_first_key(t->shape, first) / TILE_ROWS * TILE_ROWS;
+    int64_t earliest = attention_first_key(t->layout, first) / TILE_ROWS * TILE_ROWS;
     for (int64_t row = 0; row < rows; row++, weights += t->s.score_stride) {
         key_range seen = keys_seen(t, first + row, 1);
         for (int64_t key = earliest; key < seen.from; key++)
@@ -164,12 +178,25 @@ static void mask_strip(const task *t, float *weights, int64_t first, int64_t row
     }
 }
 
+static void add_distances(const task *t, float *scores, int64_t query, key_range seen) {
+    for (int64_t key = seen.from; t->slope != 0 && key < seen.to; key += LANES) {
+        vec distances = __builtin_convertvector(vec_lane_numbers() + (int32_t)(key - query), vec);
+        vec_store(scores + key, vec_fma(distances, vec_of(t->slope), vec_load(scores + key, LANES)), LANES);
+    }
+}
+
+static void drop_weights(const task *t, float *weights, int64_t query, key_range seen) {
+    const dropout_mask mask = *t->mask;
+    const uint32_t row_key = dropout_row_key(&mask, t->start + query, t->head);
+    for (int64_t key = seen.from; mask.rate > 0 && key < seen.to; key += LANES)
+        vec_store(weights + key, vec_load(weights + key, LANES) * dropout_factors(&mask, row_key, key), LANES);
+}
+
 static void attend(const attention_args *args, const task *t) {
     const scratch *s = &t->s;
-    panels_from_columns(s->keys_across, args->qkv + t->key_at, t->stride, s->width, t->length);
-    panels_from_rows(s->values_along, s->tokens * TILE_COLUMNS, args->qkv + t->value_at, t->stride, t->length,
-                     s->width);
-    for (int64_t first = 0; first < t->length; first += STRIP) {
+    pack_across(t, s->keys_across, args->qkv + t->key_at);
+    pack_along(t, s->values_along, s->tokens, args->qkv + t->value_at, t->stride, t->length);
+    for (int64_t first = args->shape.past; first < t->length; first += STRIP) {
         int64_t rows = MIN(STRIP, t->length - first);
         float inverse_sums[STRIP];
         load_strip(s, s->queries, args->qkv + t->query_at + first * t->stride, t->stride, rows, t->scale);
@@ -178,33 +205,35 @@ static void attend(const attention_args *args, const task *t) {
             float *scores = s->scores + row * s->score_stride;
             key_range seen = keys_seen(t, first + row, 1);
             int64_t count = round_up(seen.to - seen.from, LANES);
+            add_distances(t, scores, first + row, seen);
             vec_store(scores + seen.to, vec_of(-INFINITY), LANES);
             float highest = row_highest(scores + seen.from, count), sum = row_exp(scores + seen.from, highest, count);
+            drop_weights(t, scores, first + row, seen);
             inverse_sums[row] = 1 / sum;
             args->log_sum[t->log_sum_at + first + row] = highest + logf(sum);
         }
         mask_strip(t, s->scores, first, rows);
         mix_keys(t, s->scores, s->values_along, first, rows);
         for (int64_t row = 0; row < rows; row++)
-            row_scale(args->out + t->out_at + (first + row) * t->out_stride, s->mixed + row * s->padded_width,
+            row_scale(args->out + (t->out_at + (first + row) * t->out_stride), s->mixed + row * s->padded_width,
                       inverse_sums[row], s->width);
     }
 }
 
 static int attention_threads(const device *on, const attention_shape *shape) {
-    return threads_for(on, shape->tokens * shape->heads * shape->head_width * 4);
+    return threads_for(on, shape->tokens * shape->layout.heads * shape->layout.head_width * 4);
 }
 
 KERNEL(attention) {
 #pragma omp parallel for schedule(dynamic) num_threads(attention_threads(on, &args->shape))
-    for (int64_t index = 0; index < args->shape.records * args->shape.heads; index++) {
-        task t = task_at(&args->shape, args->offsets, index, args->workspace, false);
+    for (int64_t index = 0; index < args->shape.records * args->shape.layout.heads; index++) {
+        task t = task_at(args, index, false);
         attend(args, &t);
     }
 }
 
 /* Turns a strip's scores into weights, and the gradients of its weights into those of its scores. */
-static void softmax_grad(const attention_grad_args *args, const task *t, int64_t first, int64_t rows) {
+static void softmax_backward(const attention_args *args, const task *t, int64_t first, int64_t rows) {
     const scratch *s = &t->s;
     for (int64_t row = 0; row < rows; row++) {
         key_range seen = keys_seen(t, first + row, 1);
@@ -212,11 +241,14 @@ static void softmax_grad(const attention_grad_args *args, const task *t, int64_t
         float log_sum = args->log_sum[t->log_sum_at + first + row];
         float expected = row_dot(s->out_grads + row * s->padded_width,
                                  args->out + t->out_at + (first + row) * t->out_stride, s->width);
+        add_distances(t, scores, first + row, seen);
+        drop_weights(t, grads, first + row, seen);
         for (int64_t key = seen.from; key < seen.to; key += LANES) {
             vec weights = vec_exp(vec_load(scores + key, LANES) - log_sum);
             vec_store(scores + key, weights, LANES);
             vec_store(grads + key, weights * (vec_load(grads + key, LANES) - expected), LANES);
         }
+        drop_weights(t, scores, first + row, seen);
     }
     mask_strip(t, s->scores, first, rows);
     mask_strip(t, s->score_grads, first, rows);
@@ -224,25 +256,25 @@ static void softmax_grad(const attention_grad_args *args, const task *t, int64_t
 
 static void attend_grad(const attention_grad_args *args, const task *t) {
     const scratch *s = &t->s;
-    panels_from_columns(s->keys_across, args->qkv + t->key_at, t->stride, s->width, t->length);
-    panels_from_columns(s->values_across, args->qkv + t->value_at, t->stride, s->width, t->length);
-    panels_from_rows(s->keys_along, s->tokens * TILE_COLUMNS, args->qkv + t->key_at, t->stride, t->length, s->width);
+    const float *qkv = args->forward.qkv;
+    pack_across(t, s->keys_across, qkv + t->key_at);
+    pack_across(t, s->values_across, qkv + t->value_at);
+    pack_along(t, s->keys_along, s->tokens, qkv + t->key_at, t->stride, t->length);
     memset(s->key_grads, 0, (size_t)(s->tokens * s->padded_width) * sizeof(float));
     memset(s->value_grads, 0, (size_t)(s->tokens * s->padded_width) * sizeof(float));
     for (int64_t first = 0; first < t->length; first += STRIP) {
         int64_t rows = MIN(STRIP, t->length - first), query_at = t->query_at + first * t->stride;
-        load_strip(s, s->queries, args->qkv + query_at, t->stride, rows, t->scale);
+        load_strip(s, s->queries, qkv + query_at, t->stride, rows, t->scale);
         load_strip(s, s->out_grads, args->out_grad + t->out_at + first * t->out_stride, t->out_stride, rows, 1);
         dot_products(t, s->scores, s->queries, s->keys_across, first, rows);
         dot_products(t, s->score_grads, s->out_grads, s->values_across, first, rows);
-        softmax_grad(args, t, first, rows);
+        softmax_backward(&args->forward, t, first, rows);
         mix_keys(t, s->score_grads, s->keys_along, first, rows);
         for (int64_t row = 0; row < rows; row++)
             row_scale(args->qkv_grad + query_at + row * t->stride, s->mixed + row * s->padded_width, t->scale,
                       s->width);
-        panels_from_rows(s->queries_along, (int64_t)STRIP * TILE_COLUMNS, s->queries, s->padded_width, rows, s->width);
-        panels_from_rows(s->out_grads_along, (int64_t)STRIP * TILE_COLUMNS, s->out_grads, s->padded_width, rows,
-                         s->width);
+        pack_along(t, s->queries_along, STRIP, s->queries, s->padded_width, rows);
+        pack_along(t, s->out_grads_along, STRIP, s->out_grads, s->padded_width, rows);
         mix_queries(t, s->key_grads, s->score_grads, s->queries_along, first, rows);
         mix_queries(t, s->value_grads, s->scores, s->out_grads_along, first, rows);
     }
@@ -256,11 +288,12 @@ static void store_key_grads(const task *t, float *keys, float *values, int64_t s
     }
 }
 
-static void add_shared_heads(const attention_shape *shape, const float *apart, float *qkv_row) {
-    const int64_t width = shape->head_width, sharing = shape->heads / shape->kv_heads;
-    for (int64_t head = 0; head < shape->heads; head++) {
+static void add_shared_heads(const attention_layout *layout, const float *apart, float *qkv_row) {
+    const int64_t width = layout->head_width, sharing = layout->heads / layout->kv_heads;
+    for (int64_t head = 0; head < layout->heads; head++) {
+        const head_columns columns = attention_columns(layout, head);
         for (int64_t is_value = 0; is_value < 2; is_value++, apart += width) {
-            float *sum = qkv_row + (shape->heads + is_value * shape->kv_heads + head / sharing) * width;
+            float *sum = qkv_row + (is_value ? columns.value : columns.key);
             if (head % sharing)
                 row_add(sum, sum, apart, width);
             else
@@ -270,14 +303,16 @@ static void add_shared_heads(const attention_shape *shape, const float *apart, f
 }
 
 KERNEL(attention_grad) {
-    const attention_shape *shape = &args->shape;
-    const int64_t width = shape->head_width, apart_stride = shape->heads * 2 * width;
-    float *apart = shared_floats(shape) ? args->workspace + on->threads * thread_floats(shape, true) : NULL;
+    const attention_shape *shape = &args->forward.shape;
+    const attention_layout *layout = &shape->layout;
+    const int64_t width = layout->head_width, apart_stride = layout->heads * 2 * width;
+    float *apart =
+        shared_floats(shape) ? args->forward.workspace + on->settings.threads * thread_floats(shape, true) : NULL;
 #pragma omp parallel num_threads(attention_threads(on, shape))
     {
 #pragma omp for schedule(dynamic)
-        for (int64_t index = 0; index < shape->records * shape->heads; index++) {
-            task t = task_at(shape, args->offsets, index, args->workspace, true);
+        for (int64_t index = 0; index < shape->records * layout->heads; index++) {
+            task t = task_at(&args->forward, index, true);
             attend_grad(args, &t);
             if (apart) {
                 float *keys = apart + t.start * apart_stride + t.head * 2 * width;
@@ -289,8 +324,8 @@ KERNEL(attention_grad) {
         if (apart) {
 #pragma omp for nowait
             for (int64_t token = 0; token < shape->tokens; token++)
-                add_shared_heads(shape, apart + token * apart_stride,
-                                 args->qkv_grad + token * attention_qkv_width(shape));
+                add_shared_heads(layout, apart + token * apart_stride,
+                                 args->qkv_grad + token * attention_qkv_width(layout));
         }
     }
 }

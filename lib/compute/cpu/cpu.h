@@ -4,6 +4,7 @@
 
 #include <omp.h>
 
+#define FLOAT_ACTIVATIONS
 #include "compute/cpu/vec.h"
 #include "compute/device.h"
 
@@ -24,10 +25,17 @@ enum { THREAD_WORKSPACE_FLOATS = B_BLOCK_FLOATS + MOST_DEPTH * A_BAND_ROWS };
 
 /* Waking the team costs about as much as passing over this many elements. */
 static inline int threads_for(const device *on, int64_t elements) {
-    return elements < 16384 ? 1 : on->threads;
+    return elements < 16384 ? 1 : on->settings.threads;
 }
 
 /* Where part `part` of `parts` near-equal parts of `count` starts. */
 static inline int64_t part_start(int64_t count, int64_t part, int64_t parts) {
     return count * part / parts;
+}
+
+/* What dropout multiplies the columns from `first` on by. */
+INLINE vec dropout_factors(const dropout_mask *mask, uint32_t row_key, int64_t first) {
+    vec_bits bits = row_key + ((vec_bits)vec_lane_numbers() + (uint32_t)first) * DROPOUT_STRIDE;
+    DROPOUT_MIX(bits);
+    return (vec)((bits >= dropout_threshold(mask)) & (vec_mask)vec_of(dropout_gain(mask)));
 }

@@ -10,6 +10,7 @@ typedef struct {
     int64_t depth, columns, stride;
     float *out;
     const float *addend, *bias;
+    float factor;
 } block;
 
 static void store_edge(const block *b, const float *sums, int64_t first_row, int64_t rows, int64_t first_column) {
@@ -49,6 +50,8 @@ INLINE void multiply_strip(const block *b, const float *a, int64_t row_stride, i
         }
         fetch_ahead(ahead);
         tile t = tile_product(a, row_stride, depth_stride, b->panels + column * b->depth, b->depth);
+        if (b->factor != 1)
+            tile_scale(&t, b->factor);
         if (rows < TILE_ROWS || column + TILE_COLUMNS > b->columns) {
             float sums[TILE_ROWS * TILE_COLUMNS];
             tile_store(&t, sums, TILE_COLUMNS);
@@ -110,29 +113,42 @@ static int64_t even_piece(int64_t count, int64_t most, int64_t unit) {
     return round_up(divide_up(count, divide_up(count, most / unit * unit)), unit);
 }
 
+INLINE void pack_typed(float *panels, dtype type, const matmul_operand *b, int64_t p, int64_t column,
+                       const block *part) {
+    if (b->transposed)
+        panels_from_columns(panels, type, typed_at(type, b->data, column * b->stride + p), b->stride, part->depth,
+                            part->columns);
+    else
+        panels_from_rows(panels, part->depth * TILE_COLUMNS, type, typed_at(type, b->data, p * b->stride + column),
+                         b->stride, part->depth, part->columns);
+}
+
+static void pack_block(float *panels, const matmul_args *args, int64_t p, int64_t column, const block *part) {
+    if (args->b_type == DTYPE_F32)
+        pack_typed(panels, DTYPE_F32, &args->b, p, column, part);
+    else if (args->b_type == DTYPE_BF16)
+        pack_typed(panels, DTYPE_BF16, &args->b, p, column, part);
+    else
+        pack_typed(panels, DTYPE_F16, &args->b, p, column, part);
+}
+
 static void multiply_rectangle(const matmul_args *args, int64_t top, int64_t bottom, int64_t left, int64_t right,
                                float *workspace) {
-    const matmul_operand *a = &args->a, *b = &args->b;
-    int64_t depth = even_piece(args->k, MOST_DEPTH, LANES);
+    const float *a = args->a.data, *addend = args->addend;
+    const int64_t a_stride = args->a.stride, depth = even_piece(args->k, MOST_DEPTH, LANES);
     int64_t columns = even_piece(right - left, B_BLOCK_FLOATS / depth, TILE_COLUMNS);
     for (int64_t column = left; column < right; column += columns) {
         for (int64_t p = 0; p < args->k; p += depth) {
-            int64_t at = top * args->n + column;
-            block part = {workspace, MIN(depth, args->k - p), MIN(columns, right - column), args->n,
-                          .out = args->out + at};
-            part.addend = p ? part.out : args->addend ? args->addend + at : NULL;
+            int64_t at = top * args->out_stride + column;
+            block part = {workspace,        MIN(depth, args->k - p),        MIN(columns, right - column),
+                          args->out_stride, .out = (float *)args->out + at, .factor = args->factor};
+            part.addend = p ? part.out : addend ? addend + at : NULL;
             part.bias = !p && args->bias ? args->bias + column : NULL;
-            if (b->transposed)
-                panels_from_columns(workspace, b->data + column * b->stride + p, b->stride, part.depth, part.columns);
+            pack_block(workspace, args, p, column, &part);
+            if (args->a.transposed)
+                multiply_columns(&part, a + p * a_stride + top, a_stride, bottom - top, workspace + B_BLOCK_FLOATS);
             else
-                panels_from_rows(workspace, part.depth * TILE_COLUMNS, b->data + p * b->stride + column, b->stride,
-                                 part.depth, part.columns);
-            if (a->transposed)
-                multiply_columns(&part, a->data + p * a->stride + top, a->stride, bottom - top,
-                                 workspace + B_BLOCK_FLOATS);
-            else
-                multiply_rows(&part, a->data + top * a->stride + p, a->stride, bottom - top,
-                              workspace + B_BLOCK_FLOATS);
+                multiply_rows(&part, a + top * a_stride + p, a_stride, bottom - top, workspace + B_BLOCK_FLOATS);
         }
     }
 }
@@ -163,6 +179,6 @@ KERNEL(matmul) {
         int64_t right = MIN(part_start(panels, j + 1, across) * TILE_COLUMNS, args->n);
         if (top < bottom && left < right)
             multiply_rectangle(args, top, bottom, left, right,
-                               on->thread_workspaces + (int64_t)thread * THREAD_WORKSPACE_FLOATS);
+                               on->workspace + (int64_t)thread * THREAD_WORKSPACE_FLOATS);
     }
 }

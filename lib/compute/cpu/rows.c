@@ -10,7 +10,7 @@ KERNEL(column_sum) {
         int64_t columns = MIN(COLUMN_BAND, args->width - left);
         for (int64_t r = 0; r < args->rows; r++)
             row_add(sums, sums, args->x + r * args->width + left, columns);
-        row_add(args->out + left, args->out + left, sums, columns);
+        row_add_scaled(args->out + left, sums, args->factor, columns);
     }
 }
 
@@ -28,10 +28,18 @@ KERNEL(copy_columns) {
 }
 
 KERNEL(gather_rows) {
-#pragma omp parallel for num_threads(threads_for(on, args->rows * args->width))
-    for (int64_t r = 0; r < args->rows; r++)
-        memcpy(args->out + r * args->width, args->table + args->index[r] * args->width,
-               (size_t)args->width * sizeof(float));
+    const int64_t width = args->width;
+#pragma omp parallel for num_threads(threads_for(on, args->rows *width))
+    for (int64_t r = 0; r < args->rows; r++) {
+        const int64_t index = args->index[r];
+        LANEWISE(width, {
+            vec value = {0};
+            if (index >= 0)
+                value = vec_load_typed(args->table_type, typed_at(args->table_type, args->table, index * width + i), n);
+            vec_store(args->out + r * width + i,
+                      args->addend ? value + vec_load(args->addend + r * width + i, n) : value, n);
+        });
+    }
 }
 
 KERNEL(scatter_rows) {
@@ -40,9 +48,22 @@ KERNEL(scatter_rows) {
         /* Each row of the table belongs to one thread. */
         int thread = omp_get_thread_num(), team = omp_get_num_threads();
         for (int64_t r = 0; r < args->rows; r++) {
-            float *to = args->table + args->index[r] * args->width;
-            if (args->index[r] % team == thread && args->index[r] != args->skipped)
-                row_add(to, to, args->x + r * args->width, args->width);
+            int32_t index = args->index[r];
+            if (index >= 0 && index % team == thread && index != args->skipped)
+                row_add_scaled(args->table + index * args->width, args->x + r * args->width, args->factor, args->width);
         }
+    }
+}
+
+KERNEL(dropout) {
+    const dropout_args a = *args; /* a copy, which the stores cannot alias */
+#pragma omp parallel for num_threads(threads_for(on, a.rows *a.width)) firstprivate(a)
+    for (int64_t r = 0; r < a.rows; r++) {
+        const uint32_t key = dropout_row_key(&a.mask, r, 0);
+        LANEWISE(a.width, {
+            int64_t at = r * a.width + i;
+            vec kept = vec_load(a.x + at, n) * dropout_factors(&a.mask, key, i);
+            vec_store(a.out + at, a.addend ? kept + vec_load(a.addend + at, n) : kept, n);
+        });
     }
 }

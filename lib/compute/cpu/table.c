@@ -2,6 +2,6 @@
 #include "compute/tables.h"
 
 #define ENTRY(name) .name = NAMED(name),
-const kernel_table NAMED(kernels) = {.thread_workspace_floats = THREAD_WORKSPACE_FLOATS,
+const kernel_table NAMED(kernels) = {.resting_workspace_floats = THREAD_WORKSPACE_FLOATS,
                                      .attention_workspace_floats = NAMED(attention_workspace_floats),
                                      KERNELS(ENTRY)};

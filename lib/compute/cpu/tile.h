@@ -29,6 +29,13 @@ INLINE tile tile_product(const float *a, int64_t row_stride, int64_t depth_strid
     return t;
 }
 
+INLINE void tile_scale(tile *t, float factor) {
+    EACH_TILE_ROW {
+        t->sums[row][0] *= factor;
+        t->sums[row][1] *= factor;
+    }
+}
+
 INLINE void tile_add(tile *t, const float *from, int64_t stride) {
     EACH_TILE_ROW {
         t->sums[row][0] += vec_load(from + row * stride, LANES);
@@ -44,25 +51,26 @@ INLINE void tile_store(const tile *t, float *to, int64_t stride) {
 }
 
 /* Cuts from[depth, columns] into panels that lie `panel_floats` apart. */
-static inline void panels_from_rows(float *panels, int64_t panel_floats, const float *from, int64_t stride,
-                                    int64_t depth, int64_t columns) {
-    for (int64_t p = 0; p < depth; p++, from += stride) {
+INLINE void panels_from_rows(float *panels, int64_t panel_floats, dtype type, const void *from, int64_t stride,
+                             int64_t depth, int64_t columns) {
+    for (int64_t p = 0; p < depth; p++, from = typed_at(type, from, stride)) {
         float *to = panels + p * TILE_COLUMNS;
         int64_t column = 0;
         for (; column + TILE_COLUMNS <= columns; column += TILE_COLUMNS, to += panel_floats) {
-            __builtin_prefetch(from + 4 * stride + column);
-            memcpy(to, from + column, TILE_COLUMNS * sizeof(float));
+            __builtin_prefetch(typed_at(type, from, 4 * stride + column));
+            vec_store(to, vec_load_typed(type, typed_at(type, from, column), LANES), LANES);
+            vec_store(to + LANES, vec_load_typed(type, typed_at(type, from, column + LANES), LANES), LANES);
         }
         if (column < columns) {
             memset(to, 0, TILE_COLUMNS * sizeof(float));
-            memcpy(to, from + column, (size_t)(columns - column) * sizeof(float));
+            dtype_widen(type, typed_at(type, from, column), to, columns - column);
         }
     }
 }
 
 /* The same from the transpose, from[columns, depth]; the panels follow each other. */
-static inline void panels_from_columns(float *panels, const float *from, int64_t stride, int64_t depth,
-                                       int64_t columns) {
+INLINE void panels_from_columns(float *panels, dtype type, const void *from, int64_t stride, int64_t depth,
+                                int64_t columns) {
     for (int64_t column = 0; column < round_up(columns, TILE_COLUMNS); column += LANES) {
         float *to = panels + column / TILE_COLUMNS * depth * TILE_COLUMNS + column % TILE_COLUMNS;
         int64_t p = 0;
@@ -70,16 +78,19 @@ static inline void panels_from_columns(float *panels, const float *from, int64_t
             vec square[LANES];
 #pragma GCC unroll 8
             for (int64_t lane = 0; lane < LANES; lane++) {
-                __builtin_prefetch(from + (column + LANES + lane) * stride + p);
-                square[lane] = vec_load(from + (column + lane) * stride + p, LANES);
+                __builtin_prefetch(typed_at(type, from, (column + LANES + lane) * stride + p));
+                square[lane] = vec_load_typed(type, typed_at(type, from, (column + lane) * stride + p), LANES);
             }
             vec_transpose(square);
 #pragma GCC unroll 8
             for (int64_t lane = 0; lane < LANES; lane++)
                 vec_store(to + (p + lane) * TILE_COLUMNS, square[lane], LANES);
         }
-        for (; p < depth; p++)
-            for (int64_t lane = 0; lane < LANES; lane++)
-                to[p * TILE_COLUMNS + lane] = column + lane < columns ? from[(column + lane) * stride + p] : 0;
+        for (; p < depth; p++) {
+            vec_store(to + p * TILE_COLUMNS, vec_of(0), LANES);
+            for (int64_t lane = 0; lane < MIN(LANES, columns - column); lane++)
+                to[p * TILE_COLUMNS + lane] =
+                    vec_load_typed(type, typed_at(type, from, (column + lane) * stride + p), 1)[0];
+        }
     }
 }

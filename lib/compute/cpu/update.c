@@ -29,6 +29,12 @@ KERNEL(square_sum) {
         *args->out += sums[part];
 }
 
+static void narrow_piece(const device *on, const update_operands *updated, int64_t first) {
+    if (updated->narrowed)
+        dtype_narrow(on->settings.precision, updated->weights + first, (uint16_t *)updated->narrowed + first,
+                     MIN(PIECE, updated->count - first));
+}
+
 KERNEL(adamw) {
     const adamw_args a = *args; /* a copy, which the stores cannot alias */
 #pragma omp parallel for num_threads(threads_for(on, a.on.count)) firstprivate(a)
@@ -44,6 +50,7 @@ KERNEL(adamw) {
             vec_store(a.variance + at, variance, n);
             vec_store(a.on.cleared + at, vec_of(0), n);
         });
+        narrow_piece(on, &args->on, first);
     }
 }
 
@@ -63,6 +70,7 @@ KERNEL(sgd) {
             vec_store(a.on.weights + at, weights - direction * a.lr, n);
             vec_store(a.on.cleared + at, vec_of(0), n);
         });
+        narrow_piece(on, &args->on, first);
     }
 }
 

@@ -7,6 +7,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "formats/dtype.h"
+
 #define INLINE static inline __attribute__((always_inline))
 
 #ifdef __AVX2__
@@ -41,11 +43,20 @@ INLINE vec vec_of(float value) {
     return INTRINSIC(set1)(value);
 }
 
-INLINE vec_mask vec_first_lanes(int64_t n) {
+INLINE vec_mask vec_lane_numbers(void) {
     vec_mask lanes;
     for (int lane = 0; lane < LANES; lane++)
         lanes[lane] = lane;
-    return lanes < (int32_t)n;
+    return lanes;
+}
+
+INLINE vec_mask vec_first_lanes(int64_t n) {
+    return vec_lane_numbers() < (int32_t)n;
+}
+
+/* Zeroes the lanes from n on. */
+INLINE vec vec_only(vec x, int64_t n) {
+    return n == LANES ? x : (vec)(vec_first_lanes(n) & (vec_mask)x);
 }
 
 INLINE vec vec_select(vec_mask mask, vec yes, vec no) {
@@ -58,6 +69,26 @@ INLINE vec vec_load(const float *from, int64_t n) {
         return INTRINSIC(loadu)(from);
     float lanes[LANES] = {0};
     memcpy(lanes, from, (size_t)n * sizeof(float));
+    return INTRINSIC(loadu)(lanes);
+}
+
+/* The address of an element, for a `type` that is known when this is inlined. */
+INLINE const void *typed_at(dtype type, const void *array, int64_t index) {
+    return (const char *)array + index * (type == DTYPE_F32 ? 4 : 2);
+}
+
+/* As vec_load, from an array of any type. */
+INLINE vec vec_load_typed(dtype type, const void *from, int64_t n) {
+    if (type == DTYPE_F32)
+        return vec_load(from, n);
+#ifdef __AVX2__
+    if (n == LANES && type == DTYPE_F16)
+        return _mm256_cvtph_ps(_mm_loadu_si128(from));
+    if (n == LANES)
+        return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(from)), 16);
+#endif
+    float lanes[LANES] = {0};
+    dtype_widen(type, from, lanes, n);
     return INTRINSIC(loadu)(lanes);
 }
 
@@ -155,6 +186,10 @@ INLINE void row_add(float *out, const float *a, const float *b, int64_t count) {
     LANEWISE(count, vec_store(out + i, vec_load(a + i, n) + vec_load(b + i, n), n););
 }
 
+INLINE void row_add_scaled(float *out, const float *x, float factor, int64_t count) {
+    LANEWISE(count, vec_store(out + i, vec_load(out + i, n) + vec_load(x + i, n) * factor, n););
+}
+
 INLINE void row_scale(float *out, const float *x, float factor, int64_t count) {
     LANEWISE(count, vec_store(out + i, vec_load(x + i, n) * factor, n););
 }
@@ -177,7 +212,7 @@ INLINE float row_exp(float *x, float shift, int64_t count) {
     LANEWISE(count, {
         vec exponential = vec_exp(vec_load(x + i, n) - shift);
         vec_store(x + i, exponential, n);
-        sum += n == LANES ? exponential : vec_select(vec_first_lanes(n), exponential, vec_of(0));
+        sum += vec_only(exponential, n);
     });
     return vec_sum(sum);
 }

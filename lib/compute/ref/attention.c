@@ -2,23 +2,30 @@
 
 #include "compute/ref/ref.h"
 
-/* One query of one head, and the keys [first, token] that it sees. Columns are those of a qkv row. */
+/* One query of one head, and the keys [first, token] that it sees. */
 typedef struct {
-    int64_t token, first, stride, width, query_column, key_column, value_column, out_at, log_sum_at;
+    const attention_args *args;
+    int64_t record_start, token, first, stride, width, out_at, log_sum_at;
+    head_columns at;
+    double slope;
+    uint32_t mask_key;
 } query;
 
-static query query_at(const attention_shape *shape, int64_t record_start, int64_t token, int64_t head) {
-    int64_t width = shape->head_width, kv_head = head / (shape->heads / shape->kv_heads);
+static query query_at(const attention_args *args, int64_t record_start, int64_t token, int64_t head) {
+    const attention_shape *shape = &args->shape;
+    const attention_layout *layout = &shape->layout;
     return (query){
+        .args = args,
+        .record_start = record_start,
         .token = token,
-        .first = record_start + attention_first_key(shape, token - record_start),
-        .stride = attention_qkv_width(shape),
-        .width = width,
-        .query_column = head * width,
-        .key_column = (shape->heads + kv_head) * width,
-        .value_column = (shape->heads + shape->kv_heads + kv_head) * width,
-        .out_at = (token * shape->heads + head) * width,
-        .log_sum_at = head * shape->tokens + token,
+        .first = record_start + attention_first_key(layout, token - record_start),
+        .stride = attention_qkv_width(layout),
+        .width = layout->head_width,
+        .out_at = ((token - shape->past) * layout->heads + head) * layout->head_width,
+        .log_sum_at = head * (shape->tokens - shape->past) + token - shape->past,
+        .at = attention_columns(layout, head),
+        .slope = attention_slope(layout, head),
+        .mask_key = dropout_row_key(&args->mask, token, head),
     };
 }
 
@@ -29,21 +36,26 @@ static double dot(const float *a, const float *b, int64_t count) {
     return sum;
 }
 
-static double score(const query *q, const float *qkv, int64_t key) {
-    return dot(qkv + q->token * q->stride + q->query_column, qkv + key * q->stride + q->key_column, q->width) /
-           sqrt((double)q->width);
+static double score(const query *q, int64_t key) {
+    const float *qkv = q->args->qkv;
+    double product = dot(qkv + q->token * q->stride + q->at.query, qkv + key * q->stride + q->at.key, q->width);
+    return product * q->args->shape.layout.scale + q->slope * (double)(key - q->token);
+}
+
+static double kept(const query *q, int64_t key) {
+    return dropout_factor(&q->args->mask, q->mask_key, key - q->record_start);
 }
 
 static void attend(const attention_args *args, query q) {
     double highest = -INFINITY, sum = 0, *mix = (double *)args->workspace;
     for (int64_t key = q.first; key <= q.token; key++)
-        highest = fmax(highest, score(&q, args->qkv, key));
+        highest = fmax(highest, score(&q, key));
     memset(mix, 0, (size_t)q.width * sizeof *mix);
     for (int64_t key = q.first; key <= q.token; key++) {
-        double weight = exp(score(&q, args->qkv, key) - highest);
+        double weight = exp(score(&q, key) - highest), passed = weight * kept(&q, key);
         sum += weight;
         for (int64_t i = 0; i < q.width; i++)
-            mix[i] += weight * args->qkv[key * q.stride + q.value_column + i];
+            mix[i] += passed * args->qkv[key * q.stride + q.at.value + i];
     }
     for (int64_t i = 0; i < q.width; i++)
         args->out[q.out_at + i] = (float)(mix[i] / sum);
@@ -52,39 +64,42 @@ static void attend(const attention_args *args, query q) {
 
 KERNEL(attention) {
     for (int64_t record = 0; record < args->shape.records; record++)
-        for (int64_t token = args->offsets[record]; token < args->offsets[record + 1]; token++)
-            for (int64_t head = 0; head < args->shape.heads; head++)
-                attend(args, query_at(&args->shape, args->offsets[record], token, head));
+        for (int64_t token = args->offsets[record] + args->shape.past; token < args->offsets[record + 1]; token++)
+            for (int64_t head = 0; head < args->shape.layout.heads; head++)
+                attend(args, query_at(args, args->offsets[record], token, head));
 }
 
-static void attend_grad(const attention_grad_args *args, query q, double *grad) {
-    const float *qkv = args->qkv, *out_grad = args->out_grad + q.out_at;
+static void attend_grad(const attention_args *args, query q, const float *out_grad, double *grad) {
+    const float *qkv = args->qkv;
+    out_grad += q.out_at;
     double expected = dot(out_grad, args->out + q.out_at, q.width);
     for (int64_t key = q.first; key <= q.token; key++) {
-        int64_t query_at = q.token * q.stride + q.query_column, key_at = key * q.stride + q.key_column;
-        int64_t value_at = key * q.stride + q.value_column;
-        double weight = exp(score(&q, qkv, key) - args->log_sum[q.log_sum_at]);
-        double score_grad = weight * (dot(out_grad, qkv + value_at, q.width) - expected) / sqrt((double)q.width);
+        int64_t query_at = q.token * q.stride + q.at.query, key_at = key * q.stride + q.at.key;
+        int64_t value_at = key * q.stride + q.at.value;
+        double weight = exp(score(&q, key) - args->log_sum[q.log_sum_at]), factor = kept(&q, key);
+        double score_grad =
+            weight * (dot(out_grad, qkv + value_at, q.width) * factor - expected) * args->shape.layout.scale;
         for (int64_t i = 0; i < q.width; i++) {
             grad[query_at + i] += score_grad * qkv[key_at + i];
             grad[key_at + i] += score_grad * qkv[query_at + i];
-            grad[value_at + i] += weight * out_grad[i];
+            grad[value_at + i] += weight * factor * out_grad[i];
         }
     }
 }
 
 KERNEL(attention_grad) {
-    int64_t count = args->shape.tokens * attention_qkv_width(&args->shape);
-    double *grad = memset(args->workspace, 0, (size_t)count * sizeof(double));
-    for (int64_t record = 0; record < args->shape.records; record++)
-        for (int64_t token = args->offsets[record]; token < args->offsets[record + 1]; token++)
-            for (int64_t head = 0; head < args->shape.heads; head++)
-                attend_grad(args, query_at(&args->shape, args->offsets[record], token, head), grad);
+    const attention_args *forward = &args->forward;
+    int64_t count = forward->shape.tokens * attention_qkv_width(&forward->shape.layout);
+    double *grad = memset(forward->workspace, 0, (size_t)count * sizeof(double));
+    for (int64_t record = 0; record < forward->shape.records; record++)
+        for (int64_t token = forward->offsets[record]; token < forward->offsets[record + 1]; token++)
+            for (int64_t head = 0; head < forward->shape.layout.heads; head++)
+                attend_grad(forward, query_at(forward, forward->offsets[record], token, head), args->out_grad, grad);
     for (int64_t i = 0; i < count; i++)
         args->qkv_grad[i] = (float)grad[i];
 }
 
 int64_t ref_attention_workspace_floats(const device *on, const attention_shape *shape, bool gradient) {
     (void)on;
-    return 2 * (gradient ? shape->tokens * attention_qkv_width(shape) : shape->head_width);
+    return 2 * (gradient ? shape->tokens * attention_qkv_width(&shape->layout) : shape->layout.head_width);
 }

@@ -1,26 +1,26 @@
 #include "compute/ref/ref.h"
 
-KERNEL(softmax_exp) {
+KERNEL(softmax_sums) {
     for (int64_t r = 0; r < args->rows; r++) {
-        float *logits = args->logits + r * args->width, highest = -INFINITY, label_logit = logits[args->labels[r]];
-        for (int64_t j = 0; j < args->width; j++)
-            highest = fmaxf(highest, logits[j]);
+        const float *logits = args->logits + r * args->stride;
+        int32_t best = 0;
+        for (int32_t j = 1; j < args->width; j++)
+            best = logits[j] > logits[best] ? j : best;
         double sum = 0;
-        for (int64_t j = 0; j < args->width; j++) {
-            double exponential = exp((double)logits[j] - highest);
-            sum += exponential;
-            logits[j] = (float)exponential;
-        }
-        args->statistics[r] = (softmax_statistics){highest, (float)sum, label_logit};
+        for (int64_t j = 0; j < args->width; j++)
+            sum += exp((double)logits[j] - logits[best]);
+        args->statistics[r] = (softmax_statistics){logits[best], (float)sum, logits[args->labels[r]], best};
     }
 }
 
-KERNEL(cross_entropy) {
-    for (int64_t r = 0; r < args->rows; r++) {
-        const softmax_statistics *row = &args->statistics[r];
-        *args->loss += log((double)row->sum) + row->highest - row->label_logit;
-        float *exponentials = args->exponentials + r * args->width;
-        for (int64_t j = 0; j < args->width && args->gradient; j++)
-            exponentials[j] = (float)((double)exponentials[j] / row->sum - (j == args->labels[r]));
+KERNEL(softmax_grad) {
+    const softmax_sums_args *of = &args->of;
+    for (int64_t r = 0; r < of->rows; r++) {
+        const softmax_statistics *row = &of->statistics[r];
+        float *logits = of->logits + r * of->stride;
+        for (int64_t j = 0; j < of->stride; j++) {
+            double probability = j < of->width ? exp((double)logits[j] - row->highest) / row->sum : 0;
+            logits[j] = (float)((probability - (j == of->labels[r])) * args->scale);
+        }
     }
 }

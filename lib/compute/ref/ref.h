@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#define FLOAT_ACTIVATIONS
 #include "compute/device.h"
 
 #define DECLARE(name) void ref_##name(device *on, const name##_args *args);
@@ -10,5 +11,13 @@ KERNELS(DECLARE)
 #undef DECLARE
 
 #define KERNEL(name) void ref_##name(device *on __attribute__((unused)), const name##_args *args)
+
+static inline float ref_load(const void *array, dtype type, int64_t index) {
+    if (type == DTYPE_F32)
+        return ((const float *)array)[index];
+    float value;
+    dtype_widen(type, (const uint16_t *)array + index, &value, 1);
+    return value;
+}
 
 int64_t ref_attention_workspace_floats(const device *on, const attention_shape *shape, bool gradient);

@@ -2,10 +2,10 @@
 
 KERNEL(column_sum) {
     for (int64_t j = 0; j < args->width; j++) {
-        double sum = args->out[j];
+        double sum = 0;
         for (int64_t r = 0; r < args->rows; r++)
             sum += args->x[r * args->width + j];
-        args->out[j] = (float)sum;
+        args->out[j] = (float)(args->out[j] + sum * args->factor);
     }
 }
 
@@ -21,13 +21,26 @@ KERNEL(copy_columns) {
 }
 
 KERNEL(gather_rows) {
-    for (int64_t r = 0; r < args->rows; r++)
-        for (int64_t j = 0; j < args->width; j++)
-            args->out[r * args->width + j] = args->table[args->index[r] * args->width + j];
+    for (int64_t r = 0; r < args->rows; r++) {
+        for (int64_t j = 0; j < args->width; j++) {
+            float value =
+                args->index[r] < 0 ? 0 : ref_load(args->table, args->table_type, args->index[r] * args->width + j);
+            args->out[r * args->width + j] = args->addend ? value + args->addend[r * args->width + j] : value;
+        }
+    }
 }
 
 KERNEL(scatter_rows) {
     for (int64_t r = 0; r < args->rows; r++)
-        for (int64_t j = 0; j < args->width && args->index[r] != args->skipped; j++)
-            args->table[args->index[r] * args->width + j] += args->x[r * args->width + j];
+        for (int64_t j = 0; j < args->width && args->index[r] >= 0 && args->index[r] != args->skipped; j++)
+            args->table[args->index[r] * args->width + j] += args->x[r * args->width + j] * args->factor;
+}
+
+KERNEL(dropout) {
+    for (int64_t r = 0; r < args->rows; r++) {
+        uint32_t key = dropout_row_key(&args->mask, r, 0);
+        for (int64_t j = 0, at = r * args->width; j < args->width; j++, at++)
+            args->out[at] = (float)((double)args->x[at] * dropout_factor(&args->mask, key, j) +
+                                    (args->addend ? args->addend[at] : 0));
+    }
 }

@@ -8,6 +8,11 @@ KERNEL(square_sum) {
         *args->out += (double)args->x[i] * args->x[i];
 }
 
+static void narrow_weights(const device *on, const update_operands *updated) {
+    if (updated->narrowed)
+        dtype_narrow(on->settings.precision, updated->weights, updated->narrowed, updated->count);
+}
+
 KERNEL(adamw) {
     for (int64_t i = 0; i < args->on.count; i++) {
         float gradient = args->on.gradient[i] * args->on.gradient_scale;
@@ -19,6 +24,7 @@ KERNEL(adamw) {
         args->variance[i] = variance;
         args->on.cleared[i] = 0;
     }
+    narrow_weights(on, &args->on);
 }
 
 KERNEL(sgd) {
@@ -31,6 +37,7 @@ KERNEL(sgd) {
         args->on.weights[i] -= direction * args->lr;
         args->on.cleared[i] = 0;
     }
+    narrow_weights(on, &args->on);
 }
 
 KERNEL(hash_sum) {

@@ -21,3 +21,20 @@ KERNEL(swiglu_grad) {
         }
     }
 }
+
+static double gelu_gate(double x) {
+    return 1 / (1 + exp(-(GELU_LINEAR * x + GELU_CUBIC * x * x * x)));
+}
+
+KERNEL(gelu) {
+    for (int64_t i = 0; i < args->rows * args->width; i++)
+        args->out[i] = (float)(args->x[i] * gelu_gate(args->x[i]));
+}
+
+KERNEL(gelu_grad) {
+    for (int64_t i = 0; i < args->rows * args->width; i++) {
+        double x = args->x[i], gate = gelu_gate(x);
+        args->x_grad[i] =
+            (float)(args->out_grad[i] * gate * (1 + x * (1 - gate) * (GELU_LINEAR + 3 * GELU_CUBIC * x * x)));
+    }
+}

@@ -1,0 +1,58 @@
+# The plug-ins that hold all NVIDIA code. cuda.so is built where nvcc is found; cudnn.so and nccl.so where their
+# headers are too. `make NVCC=` leaves them all out.
+NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
+CUDA_ARCHS ?= 80 89 90
+
+CUDA_SOURCES := $(wildcard lib/compute/cuda/*.cu lib/compute/cuda/*.cpp)
+COMPILE_CXX  := -std=c++17 -Ilib -fPIC -fvisibility=hidden -Wall -Wextra
+PLUGIN_DIR   := $(BUILD)/lib/gradpipe
+PLUGINS      :=
+
+ifneq ($(NVCC),)
+CUDA_HOME ?= $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
+# Where cuDNN and NCCL are looked for, as folders with include/ and lib/ or lib64/.
+NVIDIA_ROOTS ?= $(CUDA_HOME)
+NVIDIA_INCLUDES := $(addprefix -isystem ,$(filter-out /usr/include,$(NVIDIA_ROOTS:%=%/include)))
+NVIDIA_LINK := -shared -Wl,--enable-new-dtags \
+               $(foreach folder,$(wildcard $(NVIDIA_ROOTS:%=%/lib64) $(NVIDIA_ROOTS:%=%/lib)),-L$(folder) -Wl,-rpath,$(folder))
+has_header = $(shell $(CXX) $(NVIDIA_INCLUDES) -include $(1) -E -x c++ /dev/null >/dev/null 2>&1 && echo yes)
+PLUGINS := $(PLUGIN_DIR)/cuda.so $(if $(call has_header,cudnn_version.h),$(PLUGIN_DIR)/cudnn.so) \
+           $(if $(call has_header,nccl.h),$(PLUGIN_DIR)/nccl.so)
+endif
+
+# Machine code for each architecture, and PTX for later ones. ptxas reports any use of local memory, which is where
+# spilled registers go; CI makes that an error with CUDA_STRICT=1.
+GENCODE := $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
+           -gencode arch=compute_$(lastword $(CUDA_ARCHS)),code=compute_$(lastword $(CUDA_ARCHS))
+NVCC_FLAGS := -std=c++17 -Ilib -O2 $(GENCODE) -lineinfo -Xcompiler -fPIC,-fvisibility=hidden \
+              -Xptxas -warn-spills,-warn-lmem-usage $(if $(CUDA_STRICT),-Werror all-warnings -Xptxas -Werror)
+
+$(BUILD)/obj/%.cu.o: %.cu cuda.mk
+	@mkdir -p $(@D)
+	$(NVCC) $(NVCC_FLAGS) -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+
+$(BUILD)/obj/%.cpp.o: %.cpp cuda.mk
+	@mkdir -p $(@D)
+	$(CXX) $(COMPILE_CXX) $(NVIDIA_INCLUDES) -O2 $(EXTRA_CXX) $(if $(CUDA_STRICT),-Werror) -MMD -MP -c $< -o $@
+
+$(PLUGIN_DIR)/cuda.so: $(CUDA_SOURCES:%=$(BUILD)/obj/%.o)
+	@mkdir -p $(@D)
+	$(CXX) $^ $(NVIDIA_LINK) -lcublasLt -lcudart -o $@
+
+$(PLUGIN_DIR)/nccl.so: $(BUILD)/obj/lib/collective/nccl/library.cpp.o
+	@mkdir -p $(@D)
+	$(CXX) $^ $(NVIDIA_LINK) -lnccl -o $@
+
+# cuDNN's frontend is a set of headers that NVIDIA ships in a Python package. CUDNN_FRONTEND may name a copy instead.
+CUDNN_FRONTEND ?= build/cudnn-frontend/include
+build/cudnn-frontend/include/cudnn_frontend.h: lib/compute/cudnn/frontend.txt
+	scripts/fetch-cudnn-frontend $< build/cudnn-frontend
+	@touch $@
+
+# It only describes graphs, and takes three times as long to compile with optimisation.
+$(BUILD)/obj/lib/compute/cudnn/attention.cpp.o: EXTRA_CXX := -O0 -ffunction-sections -isystem $(CUDNN_FRONTEND) -DCUDNN_FRONTEND_SKIP_JSON_LIB
+$(BUILD)/obj/lib/compute/cudnn/attention.cpp.o: $(CUDNN_FRONTEND)/cudnn_frontend.h
+$(PLUGIN_DIR)/cudnn.so: $(BUILD)/obj/lib/compute/cudnn/attention.cpp.o
+	@mkdir -p $(@D)
+	$(CXX) $^ $(NVIDIA_LINK) -Wl,--gc-sections,-z,defs,--as-needed $(addprefix -L,$(wildcard $(CUDA_HOME)/lib*/stubs)) \
+	    -lcudnn -lcudart -lnvrtc -lcuda -o $@

@@ -1,0 +1,63 @@
+#include "collective/nccl/library.h"
+
+#include <nccl.h>
+
+#include <cstdio>
+#include <cstring>
+
+namespace {
+
+static_assert(sizeof(ncclUniqueId) == NCCL_ID_BYTES);
+
+ncclComm_t native(nccl_communicator *communicator) {
+    return reinterpret_cast<ncclComm_t>(communicator);
+}
+
+const char *cause_of(ncclResult_t status) {
+    static char text[1024];
+    if (status == ncclSuccess || status == ncclInProgress)
+        return nullptr;
+    snprintf(text, sizeof text, "%s %s", ncclGetErrorString(status), ncclGetLastError(nullptr));
+    return text;
+}
+
+int version() {
+    int number = 0;
+    return ncclGetVersion(&number) == ncclSuccess ? number : 0;
+}
+
+const char *make_id(unsigned char *id) {
+    ncclUniqueId made = {};
+    const ncclResult_t status = ncclGetUniqueId(&made);
+    memcpy(id, &made, sizeof made);
+    return cause_of(status);
+}
+
+const char *join(const unsigned char *id, int rank, int ranks, nccl_communicator **out) {
+    ncclUniqueId given;
+    memcpy(&given, id, sizeof given);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    return cause_of(ncclCommInitRankConfig(reinterpret_cast<ncclComm_t *>(out), ranks, given, rank, &config));
+}
+
+const char *sum(nccl_communicator *communicator, float *data, int64_t count, void *stream) {
+    return cause_of(ncclAllReduce(data, data, static_cast<size_t>(count), ncclFloat32, ncclSum, native(communicator),
+                                  static_cast<cudaStream_t>(stream)));
+}
+
+const char *poll(nccl_communicator *communicator, int *busy) {
+    ncclResult_t state = ncclSuccess;
+    const ncclResult_t status = ncclCommGetAsyncError(native(communicator), &state);
+    *busy = state == ncclInProgress;
+    return cause_of(status == ncclSuccess ? state : status);
+}
+
+const char *abort_all(nccl_communicator *communicator) {
+    return cause_of(ncclCommAbort(native(communicator)));
+}
+
+} // namespace
+
+extern "C" __attribute__((visibility("default")))
+const nccl_library gradpipe_plugin = {version, make_id, join, sum, poll, abort_all};

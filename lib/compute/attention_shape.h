@@ -1,0 +1,56 @@
+/* What the attention kernels compute: causal attention within each record, over rows of queries, keys and values. */
+#pragma once
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/portable.h"
+
+typedef struct {
+    int64_t heads, kv_heads, head_width;
+    int64_t window;   /* query i sees key j when i - window < j <= i; 0 means no limit */
+    float scale;      /* of the dot products */
+    bool alibi;       /* a score falls with the distance, by its head's slope */
+    bool interleaved; /* a row is [head][query, key, value], rather than all queries, all keys, all values */
+} attention_layout;
+
+typedef struct {
+    attention_layout layout;
+    int64_t tokens, records, longest_record;
+    int64_t past; /* for one record: its first tokens that are keys and values only */
+} attention_shape;
+
+PORTABLE int64_t attention_qkv_width(const attention_layout *layout) {
+    return (layout->heads + 2 * layout->kv_heads) * layout->head_width;
+}
+
+/* Where a head's query, and the key and value that it reads, start in a row. */
+typedef struct {
+    int64_t query, key, value;
+} head_columns;
+
+PORTABLE head_columns attention_columns(const attention_layout *layout, int64_t head) {
+    const int64_t width = layout->head_width;
+    head_columns at;
+    at.query = head * width * (layout->interleaved ? 3 : 1);
+    at.key =
+        layout->interleaved ? at.query + width : (layout->heads + head / (layout->heads / layout->kv_heads)) * width;
+    at.value = at.key + (layout->interleaved ? 1 : layout->kv_heads) * width;
+    return at;
+}
+
+/* The first key that `query` sees, counting from the start of its record. */
+PORTABLE int64_t attention_first_key(const attention_layout *layout, int64_t query) {
+    return layout->window && query >= layout->window ? query - layout->window + 1 : 0;
+}
+
+/* The score of key j for query i gains slope * (j - i). */
+PORTABLE float attention_slope(const attention_layout *layout, int64_t head) {
+    if (!layout->alibi)
+        return 0;
+    int64_t power = 1;
+    while (2 * power <= layout->heads)
+        power *= 2;
+    return exp2f((float)(head < power ? -8 * (head + 1) : -4 * (2 * (head - power) + 1)) / (float)power);
+}

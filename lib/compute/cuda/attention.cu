@@ -1,0 +1,93 @@
+/* Our own attention, forward: a block owns queries, and keeps a running softmax while the keys pass. */
+#include "compute/cuda/attention_tiles.h"
+
+namespace cuda_plugin {
+
+/* For the lane's two rows. `sum` is only this lane's share until the end. */
+struct running_rows {
+    float highest[2] = {-INFINITY, -INFINITY}, sum[2] = {0, 0};
+
+    /* Turns scores into weights, and brings what was mixed so far to their scale. */
+    template <int KEYS, int SLICE> DEVICE void absorb(fragment<KEYS> &scores, fragment<SLICE> &mixed) {
+        float top[2] = {highest[0], highest[1]}, shift[2], shrink[2];
+        EACH_IN_FRAGMENT (KEYS)
+            top[e / 2] = fmaxf(top[e / 2], scores.at[part][e]);
+        EACH_OF (2) {
+            top[i] = fmaxf(top[i], __shfl_xor_sync(ALL_LANES, top[i], 1));
+            top[i] = fmaxf(top[i], __shfl_xor_sync(ALL_LANES, top[i], 2));
+            shift[i] = top[i] == -INFINITY ? 0 : top[i]; /* a row whose window has not begun */
+            shrink[i] = exp2f(highest[i] - shift[i]);
+            sum[i] *= shrink[i];
+            highest[i] = top[i];
+        }
+        EACH_IN_FRAGMENT (KEYS)
+            sum[e / 2] += scores.at[part][e] = exp2f(scores.at[part][e] - shift[e / 2]);
+        EACH_IN_FRAGMENT (SLICE)
+            mixed.at[part][e] *= shrink[e / 2];
+    }
+};
+
+template <class T, int SLICE, int KEYS>
+__global__ void __launch_bounds__(MOST_WARPS *WARP) attention_kernel(const attention_args a, const tiling t) {
+    const attention_layout &layout = a.shape.layout;
+    const owned own(a, t, true);
+    if (own.first >= own.length)
+        return;
+    const int head = static_cast<int>(blockIdx.y);
+    const int64_t stride = attention_qkv_width(&layout);
+    const head_columns at = attention_columns(&layout, head);
+    const scoring score(layout, head);
+    const T *record = reinterpret_cast<const T *>(a.qkv) + own.start * stride;
+    T *queries = reinterpret_cast<T *>(dynamic_shared_memory()), *keys = queries + block_rows() * t.pitch;
+    T *values = keys + KEYS * t.pitch;
+    uint32_t mask_keys[2];
+    EACH_OF (2)
+        mask_keys[i] =
+            dropout_row_key(&a.mask, own.start + min(own.warp_first + fragment_row(2 * i), own.length - 1), head);
+
+    /* The values arrive while the scores are formed, and the next keys while the values are mixed. */
+    const int first_key = max(own.first - t.window + 1, 0);
+    load_tile(t, queries, record + at.query, stride, own.first, block_rows(), own.length);
+    load_tile(t, keys, record + at.key, stride, first_key, KEYS, own.length);
+    running_rows rows;
+    fragment<SLICE> mixed = {};
+    for (int key = first_key; key < own.end(); key += KEYS) {
+        await_tiles();
+        load_tile(t, values, record + at.value, stride, key, KEYS, own.length);
+        fragment<KEYS> weights = dot_products<KEYS>(t, queries, keys);
+        EACH_IN_FRAGMENT (KEYS)
+            weights.at[part][e] =
+                score(t, weights.at[part][e], own.warp_first + fragment_row(e), key + fragment_column(part, e));
+        rows.absorb(weights, mixed);
+        if (a.mask.rate > 0)
+            EACH_IN_FRAGMENT (KEYS)
+                weights.at[part][e] *= dropout_factor(&a.mask, mask_keys[e / 2], key + fragment_column(part, e));
+        await_tiles();
+        if (key + KEYS < own.end())
+            load_tile(t, keys, record + at.key, stride, key + KEYS, KEYS, own.length);
+        mix_rows(t, mixed, weights, values);
+    }
+
+    const int64_t out_stride = layout.heads * t.width, out_row = own.start + own.warp_first - a.shape.past;
+    const int live = own.length - own.warp_first;
+    EACH_OF (2) {
+        rows.sum[i] = lane_sum<4>(rows.sum[i]);
+        if (blockIdx.z == 0 && lane() % 4 == 0 && fragment_row(2 * i) < live)
+            a.log_sum[head * (a.shape.tokens - a.shape.past) + out_row + fragment_row(2 * i)] =
+                (rows.highest[i] + log2f(rows.sum[i])) * LN_2;
+    }
+    store_slice(t, reinterpret_cast<T *>(a.out) + out_row * out_stride + head * t.width, out_stride, live, mixed,
+                1 / rows.sum[0], 1 / rows.sum[1]);
+}
+
+void tiled_attention(device *on, const attention_args *args) {
+    with_slice(on, args->shape.layout, [&](auto chosen) {
+        using T = typename decltype(chosen)::T;
+        constexpr int SLICE = decltype(chosen)::N, KEYS = sizeof(T) == 2 ? 64 : 32;
+        const tiled_launch plan =
+            plan_tiles<T>(*args, args->shape.layout.heads, SLICE, 1, 2 * KEYS, {args->qkv, args->out});
+        launch(on, attention_kernel<T, SLICE, KEYS>, plan.size, *args, plan.t);
+    });
+}
+
+} // namespace cuda_plugin

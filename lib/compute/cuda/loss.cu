@@ -1,0 +1,92 @@
+#include <cfloat>
+
+#include "compute/cuda/launch.h"
+
+namespace cuda_plugin {
+
+/* The statistics of some columns. The floor is finite, so that a difference of two is never NaN. */
+struct running_softmax {
+    float highest = -FLT_MAX, sum = 0;
+    int32_t best = 0;
+
+    DEVICE void merge(float other_highest, float other_sum, int32_t other_best) {
+        const float top = fmaxf(highest, other_highest);
+        sum = sum * __expf(highest - top) + other_sum * __expf(other_highest - top);
+        if (other_highest > highest || (other_highest == highest && other_best < best))
+            best = other_best;
+        highest = top;
+    }
+
+    DEVICE void merge_lanes() {
+#pragma unroll
+        for (int distance = WARP / 2; distance; distance /= 2) {
+            const float other_highest = __shfl_xor_sync(ALL_LANES, highest, distance);
+            const float other_sum = __shfl_xor_sync(ALL_LANES, sum, distance);
+            merge(other_highest, other_sum, __shfl_xor_sync(ALL_LANES, best, distance));
+        }
+    }
+};
+
+/* A block takes a row, and reads it once. */
+template <class T, int N> __global__ void softmax_sums_kernel(const softmax_sums_args a) {
+    const int64_t start = blockIdx.x * a.stride;
+    const int width = static_cast<int>(a.width);
+    running_softmax own;
+#pragma unroll 4
+    for (int column = static_cast<int>(threadIdx.x) * N; column < width; column += static_cast<int>(blockDim.x) * N) {
+        pack<N> logits = load<T, N>(a.logits, start + column);
+        if (column + N > width)
+            EACH_OF (N)
+                logits.at[i] = column + i < width ? logits.at[i] : -INFINITY;
+        float top = own.highest;
+        EACH_OF (N)
+            top = fmaxf(top, logits.at[i]);
+        if (top > own.highest) {
+            EACH_OF (N)
+                own.best = logits.at[N - 1 - i] == top ? column + N - 1 - i : own.best;
+            own.sum *= __expf(own.highest - top);
+            own.highest = top;
+        }
+        float sum = 0;
+        EACH_OF (N)
+            sum += __expf(logits.at[i] - top);
+        own.sum += sum;
+    }
+    __shared__ softmax_statistics of_warps[WARP];
+    own.merge_lanes();
+    if (threadIdx.x % WARP == 0)
+        of_warps[threadIdx.x / WARP] = {own.highest, own.sum, 0, own.best};
+    __syncthreads();
+    if (threadIdx.x > 0)
+        return;
+    for (unsigned warp = 1; warp < blockDim.x / WARP; warp++)
+        own.merge(of_warps[warp].highest, of_warps[warp].sum, of_warps[warp].best);
+    a.statistics[blockIdx.x] = {own.highest, own.sum, load<T, 1>(a.logits, start + a.labels[blockIdx.x]).at[0],
+                                own.best};
+}
+
+KERNEL(softmax_sums) {
+    with_access(on->activation_type, {{args->stride}, {args->logits}}, [&](auto chosen) {
+        using A = decltype(chosen);
+        const unsigned warps = std::min(blocks_for(args->width, 4 * WARP * A::N), 16U);
+        launch(on, softmax_sums_kernel<typename A::T, A::N>, {blocks_for(args->rows, 1), warps * WARP}, *args);
+    });
+}
+
+struct softmax_grad_op : softmax_grad_args {
+    template <class T, int N> DEVICE void apply(int64_t row, int64_t column) const {
+        const float highest = of.statistics[row].highest, share = scale / of.statistics[row].sum;
+        const int live = static_cast<int>(of.width - column), label = static_cast<int>(of.labels[row] - column);
+        pack<N> logits = load<T, N>(of.logits, row * of.stride + column);
+        EACH_OF (N)
+            logits.at[i] = i < live ? __expf(logits.at[i] - highest) * share - (i == label ? scale : 0) : 0;
+        store<T, N>(of.logits, row * of.stride + column, logits);
+    }
+};
+
+KERNEL(softmax_grad) {
+    each_pack(on, on->activation_type, softmax_grad_op{*args}, args->of.rows, args->of.stride,
+              {{args->of.stride}, {args->of.logits}});
+}
+
+} // namespace cuda_plugin

@@ -1,0 +1,67 @@
+/* The instructions that CUDA C++ has no name for. The host runner has its own copy of this file, and of no other. */
+#pragma once
+
+#include "compute/cuda/launch.h"
+
+namespace cuda_plugin {
+
+DEVICE char *dynamic_shared_memory() {
+    extern __shared__ uint4 dynamic_shared[];
+    return reinterpret_cast<char *>(dynamic_shared);
+}
+
+/* Four 8 x 8 matrices of 16-bit elements. Lane 8 m + r gives the address of row r of matrix m; each lane gets, of each
+ * matrix or of its transpose, two neighbours in row lane / 4. */
+template <bool TRANSPOSED> DEVICE void load_matrices(uint32_t (&out)[4], const void *row) {
+    const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(row));
+    if constexpr (TRANSPOSED)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                     : "r"(address)
+                     : "memory");
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                     : "r"(address)
+                     : "memory");
+}
+
+#define TENSOR_PRODUCT(type)                                                       \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "    \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
+
+/* sums[16, 8] += a[16, 16] b[16, 8], on the tensor cores. */
+template <class T>
+DEVICE void tensor_product(float (&sums)[4], const uint32_t (&a)[4], uint32_t b_low, uint32_t b_high) {
+    if constexpr (std::is_same_v<T, bf16>)
+        TENSOR_PRODUCT("bf16");
+    else
+        TENSOR_PRODUCT("f16");
+}
+
+/* Two floats rounded into one register, `low` at the lower address. */
+template <class T> DEVICE uint32_t narrow_pair(float low, float high) {
+    uint32_t pair;
+    if constexpr (std::is_same_v<T, bf16>)
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+/* Starts a copy of 16 bytes from global to shared memory that passes no register. */
+DEVICE void start_copy(void *to, const void *from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                 :
+                 : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(to))), "l"(from)
+                 : "memory");
+}
+
+/* Waits for this thread's copies. */
+DEVICE void finish_copies() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+} // namespace cuda_plugin

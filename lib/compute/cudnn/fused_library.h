@@ -1,0 +1,37 @@
+/* The cuDNN plug-in's table: fused causal attention in 16 bits. It knows nothing of the rest of gradpipe, and is a
+ * plug-in of its own so that a machine without cuDNN still trains. A failure leaves its cause in `why`. */
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+/* Rows of queries, keys and values lie as attention_layout has them. All fields are of one type, to compare as bytes.
+ */
+struct fused_request {
+    int64_t gradient, deterministic, is_bf16;
+    int64_t ragged;                  /* else every record has `length` tokens */
+    int64_t records, length, tokens; /* for ragged rows, upper bounds */
+    int64_t heads, kv_heads, head_width, window;
+    double scale;
+};
+
+/* Device memory. */
+struct fused_buffers {
+    void *qkv, *out, *out_grad, *qkv_grad;
+    float *log_sum;                                    /* [records, heads, length]; for ragged rows, [tokens, heads] */
+    int32_t *lengths;                                  /* [records], with zeros after the last real one */
+    int64_t *qkv_starts, *out_starts, *log_sum_starts; /* [records + 1], in elements */
+    void *workspace;
+};
+
+struct fused_handle;
+struct fused_plan;
+using fused_cause = char[400];
+
+struct fused_library {
+    fused_handle *(*open)(void *stream, fused_cause &why);
+    void (*close)(fused_handle *); /* with its plans */
+    size_t (*version)();
+    fused_plan *(*plan)(fused_handle *, const fused_request &, int64_t &workspace_bytes, fused_cause &why);
+    bool (*run)(fused_handle *, fused_plan *, const fused_buffers &, fused_cause &why);
+};

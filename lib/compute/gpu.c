@@ -1,0 +1,42 @@
+#include "compute/gpu.h"
+
+#include <dlfcn.h>
+
+#include "base/text.h"
+#include "compute/device.h"
+#include "compute/plugin.h"
+
+bool gpu_find(const gpu_backend **backend, int *gpus, error *err) {
+    *gpus = 0;
+    /* Asked first, since the plug-in's libraries are large and most machines without a driver lack them too. */
+    if (!getenv(PLUGIN_FOLDER_VARIABLE) && !dlopen("libcuda.so.1", RTLD_LAZY))
+        return fail(err, ERR_INPUT, "no NVIDIA driver was found: libcuda.so.1 is missing");
+    return plugin_load("cuda", (const void **)backend, err) && (*backend)->count(gpus, err);
+}
+
+double gpu_peak_flops(const char *name) {
+    static const struct {
+        const char *part;
+        double teraflops;
+    } models[] = {{"H100 80GB HBM3", 989}, {"H100 PCIe", 756},   {"H100 NVL", 835}, {"H200 NVL", 835},
+                  {"H200", 989},           {"NVIDIA A100", 312}, {"L40S", 362}};
+    for (size_t i = 0; i < COUNT(models); i++)
+        if (strstr(name, models[i].part) && !strstr(name, "MIG"))
+            return models[i].teraflops * 1e12;
+    return 0;
+}
+
+int64_t gpu_attention_workspace_floats(const device *on, const attention_shape *shape, bool gradient) {
+    const attention_layout *layout = &shape->layout;
+    if (on->settings.precision == DTYPE_F32 || layout->alibi)
+        return gradient ? shape->tokens * layout->heads : 0;
+    const int64_t row = attention_qkv_width(layout), sharing = layout->heads / layout->kv_heads;
+    const int64_t longest_scores = 8192, fixed_floats = 4 << 20, tokens = gpu_size_bucket(shape->tokens);
+    int64_t library = 0; /* for each token */
+    if (gradient) {
+        /* Ragged rows keep float gradients for each query head; a fixed order keeps every score's, in 16 bits. */
+        int64_t scores = layout->heads * MIN(round_up(shape->longest_record, 128), longest_scores) / 2;
+        library = MAX(row * (sharing > 1 ? 1 + 2 * sharing : 1), on->settings.may_vary ? 0 : scores + 2 * row);
+    }
+    return fixed_floats + tokens * (library + 8 * layout->heads + 16);
+}

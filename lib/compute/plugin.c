@@ -1,0 +1,23 @@
+#include "compute/plugin.h"
+
+#include <dlfcn.h>
+
+#include "base/file.h"
+
+bool plugin_load(const char *name, const void **table, error *err) {
+    const char *folder = getenv(PLUGIN_FOLDER_VARIABLE);
+    file_path path = folder ? path_format("%s/%s.so", folder, name)
+                            : path_format("%s/lib/gradpipe/%s.so", path_folder(path_programs().text).text, name);
+    if (!path_exists(path.text))
+        return fail(err, ERR_INPUT, "this build has no %s plug-in, %s; `make` builds it where it finds nvcc and %s.h",
+                    name, path.text, name);
+    void *library = dlopen(path.text, RTLD_NOW);
+    *table = library ? dlsym(library, "gradpipe_plugin") : NULL;
+    return *table || fail(err, ERR_INPUT, "the %s plug-in does not load: %s%s", name, dlerror(),
+                          library ? "" : "; LD_LIBRARY_PATH can name the folder of a missing library");
+}
+
+bool plugin_feature_is_off(const char *feature) {
+    const char *list = getenv("GRADPIPE_CUDA_OFF");
+    return list && strstr(list, feature);
+}

@@ -1,0 +1,58 @@
+/* 16-bit precision on a CPU: the kernels work on floats, and each activation that they store is then rounded. That
+ * gives a GPU's numbers, its overflows included, but neither its speed nor its saving in memory. */
+#define FLOAT_ACTIVATIONS
+#include "compute/device.h"
+#include "compute/tables.h"
+
+static void round_run(dtype type, float *x, int64_t count) {
+    uint16_t narrow[256];
+    for (int64_t at = 0; at < count; at += COUNT(narrow)) {
+        int64_t piece = MIN((int64_t)COUNT(narrow), count - at);
+        dtype_narrow(type, x + at, narrow, piece);
+        dtype_widen(type, narrow, x + at, piece);
+    }
+}
+
+static void round_rows(const device *on, float *x, int64_t rows, int64_t width, int64_t stride) {
+#pragma omp parallel for num_threads(on->settings.threads) if (rows * width > 16384)
+    for (int64_t row = 0; row < rows; row++)
+        round_run(on->settings.precision, x + row * stride, width);
+}
+
+static void round_norm(const device *on, float *x, const norm_shape *shape) {
+    round_rows(on, x, shape->rows, shape->groups * shape->width, shape->stride);
+}
+
+static void round_tokens(const device *on, float *x, const attention_shape *shape, int64_t width) {
+    round_rows(on, x, shape->tokens - shape->past, width, width);
+}
+
+/* Each kernel that stores activations, and which they are. */
+#define STORES(S)                                                                                                     \
+    S(matmul, round_rows(on, args->out, args->float_out ? 0 : args->m, args->n, args->out_stride))                    \
+    S(add, round_rows(on, args->out, 1, args->count, 0))                                                              \
+    S(gather_rows, round_rows(on, args->out, args->rows, args->width, args->width))                                   \
+    S(dropout, round_rows(on, args->out, args->rows, args->width, args->width))                                       \
+    S(normalize, round_norm(on, args->out, &args->shape))                                                             \
+    S(normalize_grad, round_norm(on, args->x_grad, &args->shape))                                                     \
+    S(rope, round_rows(on, args->x, args->rows, args->heads * args->head_width, args->stride))                        \
+    S(attention, round_tokens(on, args->out, &args->shape, args->shape.layout.heads * args->shape.layout.head_width)) \
+    S(attention_grad,                                                                                                 \
+      round_tokens(on, args->qkv_grad, &args->forward.shape, attention_qkv_width(&args->forward.shape.layout)))       \
+    S(swiglu, round_rows(on, args->out, args->rows, args->width, args->width))                                        \
+    S(swiglu_grad, round_rows(on, args->x_grad, 2 * args->rows, args->width, args->width))                            \
+    S(gelu, round_rows(on, args->out, args->rows, args->width, args->width))                                          \
+    S(gelu_grad, round_rows(on, args->x_grad, args->rows, args->width, args->width))                                  \
+    S(softmax_grad, round_rows(on, args->of.logits, args->of.rows, args->of.width, args->of.stride))
+
+#define DEFINE(name, rounding)                                        \
+    static void rounded_##name(device *on, const name##_args *args) { \
+        on->unrounded->name(on, args);                                \
+        rounding;                                                     \
+    }
+STORES(DEFINE)
+
+void rounding_wrap(kernel_table *table) {
+#define REPLACE(name, rounding) table->name = rounded_##name;
+    STORES(REPLACE)
+}

@@ -1,0 +1,50 @@
+/* Runs each kernel of a device against `ref`, on made-up data at sizes around the vectors and tiles. Outputs and
+ * workspaces start as NaN, and every array is followed by a guard. The tests and `gradpipe doctor` share this. */
+#pragma once
+
+#include "compute/device.h"
+
+typedef struct trial trial;
+
+typedef struct {
+    const char *name;
+    void (*attempt)(trial *);
+} kernel_trial;
+
+/* One for each kernel, then a zeroed one. */
+extern const kernel_trial kernel_trials[];
+
+/* The seed picks the sizes and the data, which are the same on every device of one precision. Seed 0 is the largest. */
+trial *trial_run(const kernel_trial *kernel, device *on, uint64_t seed);
+void trial_free(trial *self);
+
+/* Within the precision's tolerance; or bit for bit, where that is asked for or the kernel is specified so. */
+bool trial_matches(const trial *got, const trial *expected, bool same_bits, error *err);
+
+/* ---- For trial_kernels.c ---- */
+
+/* How an array is stored. Its values are floats in any case, rounded as that storage would round them. */
+typedef enum { AS_FLOAT, AS_BF16, AS_F16, AS_ACTIVATION, AS_BITS, AS_SCRATCH } trial_storage;
+
+typedef struct {
+    trial_storage storage;
+    int64_t count;
+    void *on_device;
+    float *result;
+} trial_array;
+
+struct trial {
+    const kernel_trial *kernel;
+    device *on;
+    uint64_t seed;
+    int64_t a, b, c; /* sizes */
+    bool exact, overran;
+    VECTOR(trial_array) arrays;
+};
+
+/* A number below `count`, which depends on the seed and the site. */
+int64_t trial_pick(const trial *self, uint64_t site, int64_t count);
+
+/* Each gives device memory. All but scratch is compared afterwards, so an input must stay as it is. */
+void *trial_copy(trial *self, trial_storage storage, int64_t count, const void *words);
+void *trial_random(trial *self, trial_storage storage, int64_t count, float deviation);

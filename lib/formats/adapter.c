@@ -1,0 +1,170 @@
+#include "formats/adapter.h"
+
+#include <math.h>
+
+#include "formats/tensor_store.h"
+
+static const char low_rank_prefix[] = "base_model.model.", low_rank_suffix[] = ".lora_A.weight";
+static const struct {
+    const char *name, *peft_type;
+} kinds[] = {{"full", NULL}, {"lora", "LORA"}, {"prompt", "PROMPT_TUNING"}, {"deep_prompt", "DEEP_PROMPT"}};
+
+const char *adapter_kind_name(adapter_kind kind) {
+    return kinds[kind].name;
+}
+
+const char *adapter_peft_type(adapter_kind kind) {
+    return kinds[kind].peft_type;
+}
+
+double adapter_scale(const adapter_settings *self) {
+    return self->alpha / (self->stabilised ? sqrt((double)self->rank) : (double)self->rank);
+}
+
+int64_t adapter_prompt_rows(const adapter_settings *self) {
+    return self->kind == ADAPTER_PROMPT || self->kind == ADAPTER_DEEP_PROMPT ? self->prompt_rows : 0;
+}
+
+file_path adapter_low_rank_name(const char *module, char side) {
+    return path_format("%s%s.lora_%c.weight", low_rank_prefix, module, side);
+}
+
+const char *adapter_classifier_name(adapter_kind kind) {
+    return kind == ADAPTER_LORA ? "base_model.model.score.weight" : "base_model.score.weight";
+}
+
+bool adapter_folder_is(const char *folder) {
+    return path_exists(path_join(folder, ADAPTER_CONFIG).text) &&
+           !path_exists(path_join(folder, "model.safetensors").text) &&
+           !path_exists(path_join(folder, "model.safetensors.index.json").text);
+}
+
+bool adapter_base(const adapter_settings *self, file_path *out, error *err) {
+    const char *base = json_get_text(self->config, "base_model_name_or_path"),
+               *revision = json_get_text(self->config, "revision");
+    if (!base || !*base)
+        return fail(err, ERR_INPUT,
+                    "its " ADAPTER_CONFIG " names no base model; give that as run.model, and this as trainer.adapter");
+    *out = revision && !path_exists(base) ? path_format("%s@%s", base, revision) : path_format("%s", base);
+    return true;
+}
+
+static bool is_unused(const json_t *value) {
+    return !value || json_is_null(value) || json_is_false(value) ||
+           (json_is_object(value) && !json_object_size(value)) || (json_is_array(value) && !json_array_size(value)) ||
+           text_equal(json_string_value(value), "none");
+}
+
+static bool check_features(const json_t *config, error *err) {
+    static const char *const unbuilt[] = {"use_dora",
+                                          "use_qalora",
+                                          "use_bdlora",
+                                          "rank_pattern",
+                                          "alpha_pattern",
+                                          "bias",
+                                          "lora_bias",
+                                          "layer_replication",
+                                          "target_parameters",
+                                          "trainable_token_indices",
+                                          "alora_invocation_tokens",
+                                          "arrow_config"};
+    for (size_t i = 0; i < COUNT(unbuilt); i++)
+        if (!is_unused(json_object_get(config, unbuilt[i])))
+            return fail(err, ERR_INPUT, "%s is not supported", unbuilt[i]);
+    /* These ways to start change the base's own weights, which the folder does not hold. */
+    const char *start = json_get_text(config, "init_lora_weights"), *task = json_get_text(config, "task_type");
+    if (start && !text_equal(start, "gaussian") && !text_equal(start, "eva") && !text_equal(start, "orthogonal"))
+        return fail(err, ERR_INPUT, "init_lora_weights \"%s\" is not supported; PEFT can save it as a plain LoRA",
+                    start);
+    return !task || text_equal(task, "CAUSAL_LM") || text_equal(task, "SEQ_CLS") ||
+           fail(err, ERR_INPUT, "task_type \"%s\" is not supported; CAUSAL_LM and SEQ_CLS are", task);
+}
+
+static double figure_or(const json_t *config, const char *key, double fallback) {
+    return json_object_get(config, key) ? json_get_figure(config, key) : fallback;
+}
+
+static bool read_settings(adapter_settings *out, error *err) {
+    const json_t *config = out->config;
+    const char *type = json_get_text(config, "peft_type");
+    for (adapter_kind kind = ADAPTER_LORA; kind < COUNT(kinds); kind++)
+        out->kind = text_equal(type, kinds[kind].peft_type) ? kind : out->kind;
+    if (out->kind == ADAPTER_NONE)
+        return fail(err, ERR_INPUT, "peft_type \"%s\" is not supported; LORA, PROMPT_TUNING and DEEP_PROMPT are",
+                    type ? type : "");
+    out->rank = json_object_get(config, "r") ? json_get_integer(config, "r", 0) : 8;
+    out->alpha = figure_or(config, "lora_alpha", 8);
+    out->dropout = figure_or(config, "lora_dropout", 0);
+    out->stabilised = json_get_flag(config, "use_rslora");
+    out->prompt_rows = json_get_integer(config, "num_virtual_tokens", 0);
+    if (out->kind != ADAPTER_LORA && (out->prompt_rows < 1 || out->prompt_rows > 1 << 20))
+        return fail(err, ERR_INPUT, "num_virtual_tokens must be a whole number from 1 to %d", 1 << 20);
+    if (out->rank < 1 || out->rank > 1 << 16)
+        return fail(err, ERR_INPUT, "r must be a whole number from 1 to %d", 1 << 16);
+    if (!(out->alpha > 0 && out->alpha < 1e9 && out->dropout >= 0 && out->dropout < 0.9999))
+        return fail(err, ERR_INPUT, "lora_alpha must be above 0, and lora_dropout from 0 to below 1");
+    return check_features(config, err);
+}
+
+static json_t *numbered_classes(int64_t count) {
+    json_t *classes = json_array();
+    for (int64_t i = 0; i < count; i++)
+        json_array_append_new(classes, json_sprintf("LABEL_%" PRId64, i));
+    return classes;
+}
+
+static bool read_tensor_names(const char *folder, adapter_settings *out, error *err) {
+    tensor_store *files;
+    if (!tensor_store_open(folder, &files, err))
+        return false;
+    for (size_t i = 0; i < tensor_store_count(files); i++) {
+        const char *name = tensor_store_at(files, i)->name;
+        size_t frame = strlen(low_rank_prefix) + strlen(low_rank_suffix);
+        if (text_starts(name, low_rank_prefix) && text_ends(name, low_rank_suffix) && strlen(name) > frame)
+            PUSH(&out->targets, text_trimmed(name + strlen(low_rank_prefix), strlen(name) - frame));
+    }
+    const stored_tensor *head = tensor_store_find(files, adapter_classifier_name(out->kind));
+    int64_t classes = head ? json_integer_value(json_array_get(head->shape, 0)) : 0;
+    if ((int64_t)json_array_size(out->classes) != classes) {
+        json_decref(out->classes);
+        out->classes = classes ? numbered_classes(MIN(classes, 1 << 20)) : NULL;
+    }
+    tensor_store_free(files);
+    return out->kind != ADAPTER_LORA || out->targets.count > 0 ||
+           fail(err, ERR_INPUT, "the adapter in %s holds no LoRA tensor", folder);
+}
+
+static bool read_extras(const char *folder, adapter_settings *out, error *err) {
+    file_path path = path_join(folder, ADAPTER_EXTRAS);
+    json_t *extras = NULL, *each;
+    size_t index;
+    if (path_exists(path.text) && !json_read_file(path.text, &extras, err))
+        return false;
+    out->base_seed = json_get_integer(extras, "base_seed", -1);
+    out->classes =
+        json_array_size(json_object_get(extras, "classes")) ? json_incref(json_object_get(extras, "classes")) : NULL;
+    json_decref(extras);
+    json_array_foreach (out->classes, index, each)
+        if (!json_is_string(each))
+            return fail(err, ERR_INPUT, "%s: classes must be a list of texts", path.text);
+    return true;
+}
+
+bool adapter_read(const char *folder, adapter_settings *out, error *err) {
+    file_path path = path_join(folder, ADAPTER_CONFIG);
+    *out = (adapter_settings){0};
+    if (!path_exists(path.text))
+        return fail(err, ERR_INPUT, "%s is not an adapter's folder: it has no " ADAPTER_CONFIG, folder);
+    bool ok = json_read_file(path.text, &out->config, err) && (read_settings(out, err) || wrap(err, "%s", path.text)) &&
+              read_extras(folder, out, err) && read_tensor_names(folder, out, err);
+    if (!ok)
+        adapter_free(out);
+    return ok;
+}
+
+void adapter_free(adapter_settings *self) {
+    text_list_free(&self->targets);
+    json_decref(self->config);
+    json_decref(self->classes);
+    *self = (adapter_settings){0};
+}

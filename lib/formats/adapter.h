@@ -1,0 +1,49 @@
+/* PEFT's adapter folders: adapter_config.json and adapter_model.safetensors. What that config has no field for stands
+ * in gradpipe_adapter.json: a classifier's labels, and the seed of a base with random weights. */
+#pragma once
+
+#include "base/file.h"
+#include "base/json.h"
+
+#define ADAPTER_CONFIG "adapter_config.json"
+#define ADAPTER_WEIGHTS "adapter_model.safetensors"
+#define ADAPTER_EXTRAS "gradpipe_adapter.json"
+#define ADAPTER_PROMPT_TENSOR "prompt_embeddings"
+#define ADAPTER_DEEP_PROMPT_TENSOR "deep_prompt_embeddings"
+#define ADAPTER_ALL_LINEAR "all-linear"
+
+typedef enum { ADAPTER_NONE, ADAPTER_LORA, ADAPTER_PROMPT, ADAPTER_DEEP_PROMPT } adapter_kind;
+
+/* For an option's `choices`, in the enum's order. */
+#define ADAPTER_CHOICES "full|lora|prompt|deep_prompt"
+
+typedef struct {
+    adapter_kind kind;
+    int64_t rank;
+    double alpha, dropout;
+    bool stabilised;   /* rsLoRA */
+    text_list targets; /* ends of modules' names */
+    int64_t prompt_rows;
+
+    /* Only of one that was read. */
+    json_t *config;
+    json_t *classes;   /* NULL without a classification head */
+    int64_t base_seed; /* or -1 */
+} adapter_settings;
+
+bool adapter_folder_is(const char *folder);
+/* Refuses, by name, each setting that would change the maths and is not built. The targets are taken from the tensors,
+ * so patterns and lists of layers work. */
+bool adapter_read(const char *folder, adapter_settings *out, error *err);
+void adapter_free(adapter_settings *self);
+/* What model_locate takes. */
+bool adapter_base(const adapter_settings *self, file_path *out, error *err);
+
+double adapter_scale(const adapter_settings *self);
+int64_t adapter_prompt_rows(const adapter_settings *self); /* 0 for the other kinds */
+const char *adapter_kind_name(adapter_kind kind);          /* lora */
+const char *adapter_peft_type(adapter_kind kind);          /* LORA */
+
+/* `side` is 'A' or 'B'. */
+file_path adapter_low_rank_name(const char *module, char side);
+const char *adapter_classifier_name(adapter_kind kind);

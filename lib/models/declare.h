@@ -1,0 +1,34 @@
+/* What the families share when they list their tensors: the table from the files' names to layers, and the first and
+ * the last block. */
+#pragma once
+
+#include "models/model.h"
+
+/* One group's tensors, whose names start with `prefix`. They belong to the block that is pushed next. */
+typedef struct {
+    model *model;
+    parameter_group *group;
+    char prefix[64];
+} scope;
+
+scope scope_new(model *self, const char *prefix_format, ...) PRINTF_LIKE(2);
+
+typedef struct {
+    const char *name;
+    int64_t outputs;
+    float gain; /* of its random weights; 0 is 1 */
+} module;
+
+#define MODULES(...) ((const module[]){__VA_ARGS__, {0}})
+
+/* The modules, which end with a zeroed one, are stacked into one matmul. If `layer` is already set to be transposed
+ * there is only one. */
+void declare_linear(const scope *in, linear_layer *layer, int64_t inputs, bool bias, const module *modules);
+norm_layer declare_norm(const scope *in, const char *name, int64_t width, float epsilon, bool bias);
+parameter *declare_table(const scope *in, const char *name, int64_t rows);
+dropout_site declare_dropout(const scope *in, const char *name, float rate);
+
+/* Pushes the block of the token embedding, and returns its table. */
+parameter *declare_embedding(model *self, const char *name, int32_t padding_id);
+/* Pushes the block of `norm`, which lies in `in`, and of the language or classification head. */
+void declare_head(const scope *in, norm_layer norm, parameter *embedding);

@@ -1,0 +1,46 @@
+#include "models/inference.h"
+
+bool inference_open(inference *self, const char *typed, error *err) {
+    *self = (inference){0};
+    if (!model_source_open(typed, NULL, true, &self->source, &self->config, err))
+        return false;
+    if (self->config.saved_classes)
+        model_config_classify(&self->config, self->config.saved_classes);
+    return self->source.base.has_weights || self->source.base_seed >= 0 ||
+           fail(err, ERR_INPUT, "%s has no weights; name a model's folder or a run", typed);
+}
+
+int64_t inference_context(const inference *self) {
+    return self->config.max_positions - adapter_prompt_rows(&self->config.adapter);
+}
+
+bool inference_load(inference *self, device *on, int64_t most_ids, bool caching, error *err) {
+    const int64_t prompt_rows = adapter_prompt_rows(&self->config.adapter), tokens = prompt_rows + most_ids;
+    self->device = on;
+    self->config.frozen = true;
+    self->model = model_new(&self->config, on, tokens, (frozen_home){.type = model_source_type(&self->source)});
+    ragged_init(&self->rows, on, (ragged_capacity){tokens, tokens, prompt_rows});
+    self->rows.caching = caching;
+    self->rows.logits = device_take(on, model_outputs(&self->config) * (int64_t)sizeof(float));
+    self->logits = NEW_ARRAY(float, model_outputs(&self->config));
+    self->tape = (tape){on, &self->rows, .gradient_scale = 1};
+    return model_start(self->model, &self->source, 0, err);
+}
+
+void inference_close(inference *self) {
+    if (self->model) {
+        tape_free(&self->tape);
+        ragged_free(&self->rows);
+        model_free(self->model);
+    }
+    device_free(self->device);
+    model_config_free(&self->config);
+    free(self->logits);
+}
+
+const float *inference_logits(inference *self, const int32_t *ids, int64_t count, int64_t known) {
+    ragged_load_text(&self->rows, self->device, ids, count, known);
+    span_forward(&self->model->blocks, &self->tape);
+    device_read(self->device, self->logits, self->rows.logits, model_outputs(&self->config) * (int64_t)sizeof(float));
+    return self->logits;
+}

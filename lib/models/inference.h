@@ -1,0 +1,26 @@
+/* A model that is only asked for logits, one text at a time. */
+#pragma once
+
+#include "models/load.h"
+
+typedef struct {
+    model_config config;
+    model_source source;
+    /* From inference_load on. */
+    device *device;
+    model *model;
+    ragged_batch rows;
+    tape tape;
+    float *logits; /* on the host, [model_outputs] */
+} inference;
+
+/* Reads the config of a model, an adapter or a run. A classifier keeps its head. */
+bool inference_open(inference *self, const char *typed, error *err);
+/* The most ids that the model takes at once. */
+int64_t inference_context(const inference *self);
+/* Takes over the device. With `caching`, a text can be continued without going over it again. */
+bool inference_load(inference *self, device *on, int64_t most_ids, bool caching, error *err);
+void inference_close(inference *self);
+
+/* The logits after the last id. The first `known` ids are those of the call before. */
+const float *inference_logits(inference *self, const int32_t *ids, int64_t count, int64_t known);

@@ -1,0 +1,172 @@
+#include "models/load.h"
+
+#include "models/tuning.h"
+#include "nn/weights.h"
+
+static const char language_head[] = "lm_head.weight";
+
+static bool has_tokenizer(const char *folder) {
+    return path_exists(path_join(folder, "tokenizer.json").text);
+}
+
+/* A hub id stays as it is. A path is made absolute, so that the adapter works from any folder. */
+static file_path lasting_name(const char *typed, const model_location *found) {
+    char absolute[PATH_MAX];
+    bool is_local = path_exists(path_expand(typed).text);
+    return path_format("%s",
+                       is_local && realpath(found->has_weights ? found->folder.text : found->config_path.text, absolute)
+                           ? absolute
+                           : typed);
+}
+
+static bool open_base(const char *typed, bool with_weights, model_source *out, model_config *config, error *err) {
+    if (!model_locate_config(typed, &out->base, err) || !model_config_read(out->base.config_path.text, config, err) ||
+        (with_weights && !out->base.has_weights && !model_locate(typed, &out->base, err)))
+        return false;
+    out->base_name = lasting_name(typed, &out->base);
+    out->companions = out->base.folder;
+    return true;
+}
+
+static bool open_adapter(const char *typed, model_source *out, adapter_settings *settings, error *err) {
+    model_location found;
+    if (!model_locate(typed, &found, err) || !adapter_read(found.folder.text, settings, err))
+        return false;
+    out->adapter_folder = found.folder;
+    out->base_seed = settings->base_seed;
+    return true;
+}
+
+bool model_source_open(const char *typed, const char *adapter, bool with_weights, model_source *out,
+                       model_config *config, error *err) {
+    adapter_settings settings = {0};
+    model_location named;
+    *out = (model_source){.base_seed = -1};
+    if (!model_locate_config(typed, &named, err))
+        return false;
+    bool is_adapter = !text_ends(typed, ".json") && adapter_folder_is(named.folder.text);
+    if (is_adapter && adapter)
+        return fail(err, ERR_INPUT, "%s is an adapter itself, so it cannot be the base of %s", typed, adapter);
+    if ((is_adapter || adapter) && !open_adapter(is_adapter ? typed : adapter, out, &settings, err))
+        return is_adapter ? false : blame(err, "adapter");
+    file_path base = path_format("%s", typed);
+    if (is_adapter && !adapter_base(&settings, &base, err))
+        return wrap(err, "%s", typed);
+    if (!open_base(base.text, with_weights, out, config, err))
+        return is_adapter ? wrap(err, "the base model of %s", typed) : false;
+    if (is_adapter && has_tokenizer(out->adapter_folder.text))
+        out->companions = out->adapter_folder;
+    config->adapter = settings;
+    if (settings.classes) {
+        json_decref(config->saved_classes);
+        config->saved_classes = json_incref(settings.classes);
+    }
+    return !*out->adapter_folder.text || tuning_check(config, err) || wrap(err, "%s", out->adapter_folder.text);
+}
+
+dtype model_source_type(const model_source *source) {
+    tensor_store *files;
+    error ignored; /* loading will say it */
+    if (!source->base.has_weights || !tensor_store_open(source->base.folder.text, &files, &ignored))
+        return DTYPE_F32;
+    bool seen[DTYPE_F16 + 1] = {0};
+    for (size_t i = 0; i < tensor_store_count(files); i++) {
+        const stored_tensor *stored = tensor_store_at(files, i);
+        dtype type;
+        if (json_array_size(stored->shape) == 2 && stored->pieces.count &&
+            dtype_from_file_name(stored->pieces.items[0].type_name, &type))
+            seen[type] = true;
+    }
+    tensor_store_free(files);
+    return seen[DTYPE_F32] || seen[DTYPE_BF16] == seen[DTYPE_F16] ? DTYPE_F32
+           : seen[DTYPE_BF16]                                     ? DTYPE_BF16
+                                                                  : DTYPE_F16;
+}
+
+static const stored_tensor *find_tensor(const model_config *config, const tensor_store *files, const char *name) {
+    const stored_tensor *found = tensor_store_find(files, name);
+    if (!found && text_starts(name, config->base_prefix))
+        found = tensor_store_find(files, name + strlen(config->base_prefix));
+    if (!found && text_equal(name, config->tied_source))
+        found = tensor_store_find(files, language_head);
+    return found;
+}
+
+static bool check_tied_copy(const model_config *config, const tensor_store *files, const stored_tensor *copy,
+                            error *err) {
+    const stored_tensor *source = find_tensor(config, files, config->tied_source);
+    bool same = json_equal(source->shape, copy->shape);
+    uint32_t a[4096], b[COUNT(a)];
+    for (int64_t first = 0; same && first < copy->elements; first += COUNT(a)) {
+        int64_t count = MIN((int64_t)COUNT(a), copy->elements - first);
+        if (!tensor_store_read(files, source, first, count, (float *)a, err) ||
+            !tensor_store_read(files, copy, first, count, (float *)b, err))
+            return false;
+        same = memcmp(a, b, (size_t)count * sizeof *a) == 0;
+    }
+    return same ||
+           fail(err, ERR_INPUT, "%s: %s differs from %s, yet the config ties them; set tie_word_embeddings to false",
+                tensor_store_file(files, copy), copy->name, source->name);
+}
+
+static bool check_leftover(const model_config *config, const tensor_store *files, const stored_tensor *stored,
+                           bool of_adapter, error *err) {
+    for (size_t i = 0; i < COUNT(config->buffer_suffixes); i++)
+        if (config->buffer_suffixes[i] && text_ends(stored->name, config->buffer_suffixes[i]))
+            return true;
+    bool is_head = text_equal(stored->name, language_head);
+    if (!stored->is_weight || (is_head && config->classes))
+        return true;
+    if (is_head && config->tied_source && !of_adapter)
+        return check_tied_copy(config, files, stored, err);
+    return fail(err, ERR_INPUT, "%s holds %s, for which %s has no place%s", tensor_store_file(files, stored),
+                stored->name, of_adapter ? "this adapter" : "the model's config",
+                text_ends(stored->name, "score.weight") ? "; it is a classifier's, so set run.task = classify" : "");
+}
+
+/* Reads a base model's tensors, or an adapter's. One that is missing, misshapen or left over is an error. */
+static bool read_folder(model *self, const char *folder, bool of_adapter, error *err) {
+    tensor_store *files;
+    if (!model_folder_verify(folder, err) || !tensor_store_open(folder, &files, err))
+        return false;
+    bool ok = true, *used = NEW_ARRAY(bool, tensor_store_count(files));
+    EACH (view, &self->parameters.views) {
+        const char *name = !of_adapter ? view->base_name : view_trains(view) ? view->name : NULL;
+        const stored_tensor *stored = name ? find_tensor(self->config, files, name) : NULL;
+        if (stored)
+            used[stored - tensor_store_at(files, 0)] = true;
+        if (ok && stored)
+            ok = weights_read_view(&self->parameters, view, PLANE_WEIGHTS, files, stored, err);
+        else if (ok && name && !view->optional)
+            ok = fail(err, ERR_INPUT, "the weights in %s lack %s, which the %s's config needs", folder, name,
+                      of_adapter ? "adapter" : "model");
+    }
+    for (size_t i = 0; ok && i < tensor_store_count(files); i++)
+        ok = used[i] || check_leftover(self->config, files, tensor_store_at(files, i), of_adapter, err);
+    free(used);
+    tensor_store_free(files);
+    return ok;
+}
+
+static bool start_from_base(model *self, const model_source *source, int64_t seed, error *err) {
+    EACH (view, &self->parameters.views) {
+        bool of_base = view->base_name && !view->optional;
+        if (!of_base || !source->base.has_weights)
+            weights_randomize(&self->parameters, view, of_base && source->base_seed >= 0 ? source->base_seed : seed,
+                              self->config->init_deviation);
+    }
+    return !source->base.has_weights || read_folder(self, source->base.folder.text, false, err);
+}
+
+bool model_start(model *self, const model_source *source, int64_t seed, error *err) {
+    return start_from_base(self, source, seed, err) &&
+           (!*source->adapter_folder.text || read_folder(self, source->adapter_folder.text, true, err));
+}
+
+bool model_start_frozen(model *self, const model_source *source, int64_t seed, error *err) {
+    return self->config->adapter.kind == ADAPTER_NONE || start_from_base(self, source, seed, err);
+}
+
+bool model_load_trained(model *self, const char *folder, error *err) {
+    return read_folder(self, folder, self->config->adapter.kind != ADAPTER_NONE, err);
+}

@@ -1,0 +1,28 @@
+/* Where a model's weights come from, and reading them. */
+#pragma once
+
+#include "formats/model_folder.h"
+#include "models/model.h"
+
+/* What a user named as a model: a whole one, or an adapter, which names its base. */
+typedef struct {
+    model_location base;
+    file_path base_name;      /* as an adapter that is made from it should name it */
+    file_path adapter_folder; /* empty if there is none */
+    file_path companions;     /* the folder with the tokenizer and the generation settings */
+    int64_t base_seed;        /* of a base with random weights, if an adapter states it; else -1 */
+} model_source;
+
+/* Reads the config, with the settings of the adapter if there is one. `adapter` is NULL, or names an adapter for the
+ * whole model `typed`. Without `with_weights`, a hub's are not fetched. */
+bool model_source_open(const char *typed, const char *adapter, bool with_weights, model_source *out,
+                       model_config *config, error *err);
+/* The type in which the base's files have all their matrices; else fp32. */
+dtype model_source_type(const model_source *source);
+
+/* Gives every weight its first value: from the files, and at random where they have none. */
+bool model_start(model *self, const model_source *source, int64_t seed, error *err);
+/* The same for the frozen weights alone. */
+bool model_start_frozen(model *self, const model_source *source, int64_t seed, error *err);
+/* Reads what trains from a checkpoint or an export. */
+bool model_load_trained(model *self, const char *folder, error *err);

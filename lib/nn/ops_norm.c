@@ -1,0 +1,81 @@
+#include "nn/ops.h"
+#include "nn/products.h"
+
+/* A norm over `groups` runs of a row, from `column` on. */
+typedef struct {
+    const norm_layer *layer;
+    int64_t column, groups;
+    norm_statistics *statistics;
+} norm_part;
+
+typedef struct {
+    tensor *x, *out;
+    norm_part parts[2];
+} norm_saved;
+
+static norm_shape part_shape(const norm_part *part, const tensor *x) {
+    return (norm_shape){x->rows, part->groups, part->layer->weight->rows, x->width, part->layer->bias != NULL};
+}
+
+static norm_part part_forward(tape *t, const norm_saved *s, const norm_layer *layer, int64_t column, int64_t groups) {
+    device *on = t->device;
+    norm_part part = {layer, column, groups, tape_scratch(t, groups * (int64_t)sizeof(norm_statistics))};
+    LAUNCH(on, normalize, part_shape(&part, s->x), layer->epsilon, activation_at(on, s->x->data, column),
+           parameter_values(layer->weight), parameter_values(layer->bias), activation_at(on, s->out->data, column),
+           part.statistics);
+    return part;
+}
+
+static void part_backward(tape *t, const norm_saved *s, const norm_part *part, bool accumulate) {
+    device *on = t->device;
+    const parameter *weight = part->layer->weight;
+    int64_t workspace_bytes = SUM_PARTS * weight->rows * (int64_t)sizeof(float);
+    float *workspace = device_take(on, workspace_bytes);
+    LAUNCH(on, normalize_grad, part_shape(part, s->x), activation_at(on, s->x->data, part->column),
+           parameter_values(weight), part->statistics, activation_at(on, s->out->grad, part->column),
+           activation_at(on, s->x->grad, part->column), accumulate, tape_unscale(t),
+           parameter_plane(weight, PLANE_GRADIENT), workspace);
+    device_release(on, workspace, workspace_bytes);
+}
+
+static void norm_backward(tape *t, const void *saved) {
+    const norm_saved *s = saved;
+    bool accumulate;
+    tape_grad(t, s->x, &accumulate);
+    part_backward(t, s, &s->parts[0], accumulate);
+    bias_backward(t, s->parts[0].layer->bias, s->out);
+}
+
+tensor *op_norm(tape *t, tensor *x, const norm_layer *layer) {
+    norm_saved s = {.x = x, .out = tape_tensor(t, x->rows, x->width)};
+    s.parts[0] = part_forward(t, &s, layer, 0, 1);
+    s.out->read_once = true;
+    RECORD(t, x->tracked || parameter_trains(layer->weight), s.out, norm_backward, s);
+    return s.out;
+}
+
+static void copy_values(tape *t, const norm_saved *s, const activation *from, activation *to) {
+    int64_t width = s->parts[1].groups * s->parts[1].layer->weight->rows, column = s->x->width - width;
+    LAUNCH(t->device, copy_columns, s->x->rows, width, s->x->width, activation_at(t->device, from, column),
+           activation_at(t->device, to, column));
+}
+
+static void head_norm_backward(tape *t, const void *saved) {
+    const norm_saved *s = saved;
+    bool accumulate;
+    tape_grad(t, s->x, &accumulate);
+    CHECK(!accumulate);
+    part_backward(t, s, &s->parts[0], false);
+    part_backward(t, s, &s->parts[1], false);
+    copy_values(t, s, s->out->grad, s->x->grad);
+}
+
+tensor *op_head_norm(tape *t, tensor *qkv, const attention_layout *layout, const norm_layer *query_norm,
+                     const norm_layer *key_norm) {
+    norm_saved s = {.x = qkv, .out = tape_tensor(t, qkv->rows, qkv->width)};
+    s.parts[0] = part_forward(t, &s, query_norm, 0, layout->heads);
+    s.parts[1] = part_forward(t, &s, key_norm, layout->heads * layout->head_width, layout->kv_heads);
+    copy_values(t, &s, qkv->data, s.out->data);
+    RECORD(t, qkv->tracked || parameter_trains(query_norm->weight), s.out, head_norm_backward, s);
+    return s.out;
+}

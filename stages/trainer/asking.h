@@ -1,0 +1,35 @@
+/* What `generate` and `predict` share: a model and its tokenizer, from what the user named. */
+#pragma once
+
+#include "models/inference.h"
+#include "placement.h"
+#include "text/tokenizer.h"
+
+typedef struct {
+    const char *tokenizer;
+    int device, precision;
+} asking_settings;
+
+/* Rows for a table whose struct has an asking_settings named `asking`. */
+#define ASKING_OPTIONS(type)                                                                              \
+    {"tokenizer", OPTION_AT(type, asking.tokenizer),                                                      \
+     .help = "A folder, a hub id, a tokenizer.json or bytes, if not the model's own."},                   \
+        {"device", OPTION_AT(type, asking.device), .fallback = "auto", .choices = DEVICE_CHOICES,         \
+         .help = "Where to compute."},                                                                    \
+    {                                                                                                     \
+        "precision", OPTION_AT(type, asking.precision), .fallback = "auto", .choices = PRECISION_CHOICES, \
+                                                        .help = "auto is bf16 on a GPU, else fp32."       \
+    }
+
+typedef struct {
+    inference model;
+    tokenizer *tokenizer;
+    token_encoder *encoder;
+} asking;
+
+bool asking_open(asking *self, const char *typed, const asking_settings *settings, error *err);
+bool asking_load(asking *self, const asking_settings *settings, int64_t most_ids, bool caching, error *err);
+
+/* Appends the id that opens a text, if the tokenizer has one, and the text's. */
+bool asking_encode(asking *self, const char *text, size_t size, token_list *ids, error *err);
+bool asking_check_ids(const asking *self, const token_list *ids, error *err);

@@ -1,0 +1,172 @@
+#include "doctor.h"
+
+#include <dnnl.h>
+#include <zmq.h>
+
+#include "collective/nccl.h"
+#include "compute/trials.h"
+#include "placement.h"
+
+typedef struct {
+    int device;
+    int64_t trials;
+    bool json;
+} doctor_settings;
+
+#define AT(field) OPTION_AT(doctor_settings, field)
+static const option options[] = {
+    {"device", AT(device), .fallback = "auto", .choices = DEVICE_CHOICES,
+     .help = "What to test; auto is the CPU and every GPU. With cuda, having none is an error."},
+    {"trials", AT(trials), .fallback = "6", .min = 1, .max = 1000, .help = "How many sizes each kernel is tried at."},
+    {"json", AT(json), .fallback = "false", .help = "Print one JSON object."},
+    {0},
+};
+
+static doctor_settings settings;
+static int64_t failures;
+
+/* Takes over the text, and shows it at once: the checks take a while. */
+static void show(const char *label, char *text) {
+    if (!settings.json)
+        text_print_line(stdout, "%-10s %s", label, text);
+    fflush(stdout);
+    free(text);
+}
+
+static void say(json_t *report, const char *key, const char *label, char *text) {
+    json_object_set_new(report, key, json_text(text));
+    show(label, text);
+}
+
+static char *processor_name(void) {
+    buffer info = {0};
+    error ignored;
+    const char *line = file_read("/proc/cpuinfo", &info, &ignored) ? strstr(info.items, "model name") : NULL;
+    line = line ? strchr(line, ':') : NULL;
+    char *name = line ? text_trimmed(line + 1, strcspn(line + 1, "\n")) : text_copy("unnamed");
+    free(info.items);
+    return name;
+}
+
+static bool kernel_agrees(const kernel_trial *kernel, device *on, device *ref, error *err) {
+    bool ok = true;
+    for (uint64_t seed = 0; ok && seed < (uint64_t)settings.trials; seed++) {
+        trial *expected = trial_run(kernel, ref, seed), *got = trial_run(kernel, on, seed);
+        ok = trial_matches(got, expected, false, err);
+        trial_free(got);
+        trial_free(expected);
+    }
+    return ok;
+}
+
+static void report_cudnn(device *on, json_t *report, buffer *line) {
+    gpu_facts facts;
+    on->gpu->describe(on, &facts);
+    failures += facts.fused_wrong;
+    json_object_set_new(report, "cudnn_plans",
+                        json_build("{si si si}", "trusted", facts.fused_trusted, "declined", facts.fused_declined,
+                                   "wrong", facts.fused_wrong));
+    buffer_print(line, "; cuDNN's attention plans: %d trusted, %d declined", facts.fused_trusted, facts.fused_declined);
+    if (facts.fused_wrong)
+        buffer_print(line, ", %d WRONG", facts.fused_wrong);
+}
+
+static json_t *try_kernels(device *on) {
+    device *ref;
+    error err;
+    CHECK(device_open((device_settings){"ref", 1, .precision = on->settings.precision}, &ref, &err));
+    json_t *wrong = json_array(),
+           *report = json_build("{ss so}", "precision", dtype_name(on->settings.precision), "wrong", wrong);
+    int count = 0;
+    for (const kernel_trial *kernel = kernel_trials; kernel->name; kernel++, count++) {
+        if (kernel_agrees(kernel, on, ref, &err))
+            continue;
+        failures++;
+        json_array_append_new(wrong, json_text(err.text));
+        show("  WRONG", text_copy(err.text));
+    }
+    buffer line = {0};
+    buffer_print(&line, "%d of %d kernels agree with ref", count - (int)json_array_size(wrong), count);
+    if (on->gpu && on->settings.precision != DTYPE_F32)
+        report_cudnn(on, report, &line);
+    show(path_format("  %s", dtype_name(on->settings.precision)).text, line.items);
+    for (char *notice; on->gpu && (notice = on->gpu->take_notice(on));)
+        show("  note", notice);
+    json_object_set_new(report, "kernels", json_integer(count));
+    device_free(ref);
+    return report;
+}
+
+static char *device_title(device *on, json_t *report) {
+    if (!on->gpu) {
+        char *name = processor_name();
+        char *title = text_format("%s, %d cores, %s, %s kernels", name, device_host_cores(),
+                                  figure_bytes(memory_total_bytes()).text, on->settings.table);
+        free(name);
+        return title;
+    }
+    gpu_facts facts;
+    on->gpu->describe(on, &facts);
+    json_object_set_new(report, "name", json_text(facts.name));
+    return text_format("%s, sm_%d, %s free of %s; %s", facts.name, facts.capability,
+                       figure_bytes(facts.free_bytes).text, figure_bytes(facts.total_bytes).text, facts.libraries);
+}
+
+static json_t *try_device(device_settings wanted, const char *label) {
+    json_t *tables = json_array(), *report = json_build("{ss so}", "device", label, "precisions", tables);
+    for (wanted.precision = DTYPE_F32; wanted.precision <= DTYPE_F16; wanted.precision++) {
+        device *on;
+        error err;
+        if (!device_open(wanted, &on, &err)) {
+            failures++;
+            say(report, "summary", label, text_format("UNUSABLE: %s", err.text));
+            break;
+        }
+        if (wanted.precision == DTYPE_F32)
+            say(report, "summary", label, device_title(on, report));
+        json_array_append_new(tables, try_kernels(on));
+        device_free(on);
+    }
+    return report;
+}
+
+static char *library_versions(void) {
+    int major, minor, patch;
+    zmq_version(&major, &minor, &patch);
+    const dnnl_version_t *dnnl = dnnl_version();
+    return text_format("ZeroMQ %d.%d.%d, oneDNN %d.%d.%d, Jansson %s", major, minor, patch, dnnl->major, dnnl->minor,
+                       dnnl->patch, jansson_version_str());
+}
+
+int doctor_main(int argc, char **argv) {
+    text_list words = options_command(
+        argc, argv, "", "Names this machine's devices and libraries, and runs each kernel against the reference.",
+        options, &settings);
+    text_list_free(&words);
+    const gpu_backend *backend;
+    int gpus = 0;
+    error absence;
+    bool found = settings.device != DEVICE_CPU && gpu_find(&backend, &gpus, &absence);
+    if (!found && settings.device == DEVICE_CUDA)
+        return error_print("gradpipe doctor", &absence);
+    json_t *devices = json_array(), *report = json_build("{so}", "devices", devices);
+    say(report, "libraries", "libraries", library_versions());
+    if (settings.device != DEVICE_CUDA)
+        json_array_append_new(devices, try_device((device_settings){"auto", .threads = device_host_cores()}, "cpu"));
+    if (!found && settings.device != DEVICE_CPU)
+        say(report, "gpu", "gpu", text_format("none: %s", absence.text));
+    for (int ordinal = 0; ordinal < gpus; ordinal++)
+        json_array_append_new(
+            devices, try_device((device_settings){"cuda", 1, .ordinal = ordinal}, path_format("gpu %d", ordinal).text));
+    figure version;
+    if (found)
+        say(report, "nccl", "nccl",
+            nccl_find(&version, &absence) ? text_copy(version.text) : text_format("none: %s", absence.text));
+    json_object_set_new(report, "ok", json_boolean(failures == 0));
+    if (settings.json)
+        json_print(report);
+    json_decref(report);
+    if (failures)
+        fprintf(stderr, "gradpipe doctor: %" PRId64 " check%s failed\n", failures, failures == 1 ? "" : "s");
+    return failures ? ERR_SYSTEM : 0;
+}

@@ -1,0 +1,136 @@
+#include "placement.h"
+
+#include "wire/events.h"
+
+#define KERNEL_CHOICES "auto|cuda|avx2|sse2|onednn|ref"
+enum { KERNELS_AUTO, KERNELS_CUDA };
+
+#define AT(field) OPTION_AT(placement_settings, field)
+const option placement_options[] = {
+    {"run.device", AT(device), .fallback = "auto", .choices = DEVICE_CHOICES, .resume = RESUME_FREE,
+     .help = "Where to compute; auto takes an NVIDIA GPU if one is usable, and says why if it does not."},
+    {"replicas", AT(replicas), .fallback = "auto", .min = 1, .max = 128, .word = "auto", .resume = RESUME_FREE,
+     .help = "Data-parallel copies on this host, each a process; auto is one for each GPU, or else 1. More than there "
+             "are GPUs share them."},
+    {"threads", AT(threads), .fallback = "auto", .min = 1, .max = 1024, .word = "auto", .resume = RESUME_FREE,
+     .help = "CPU threads of each replica; auto shares out the cores."},
+    {"precision", AT(precision), .fallback = "auto", .choices = PRECISION_CHOICES,
+     .help = "The type of activations and matmuls; auto is bf16 on a GPU, else fp32. Master weights and gradients are "
+             "fp32."},
+    {"deterministic", AT(deterministic), .fallback = "true", .resume = RESUME_FREE,
+     .help = "With false a GPU's libraries may add in any order, which can be faster, and a run no longer repeats bit "
+             "for bit."},
+    {"kernels", AT(kernels), .fallback = "auto", .choices = KERNEL_CHOICES, .resume = RESUME_FREE,
+     .help = "The kernel table, which implies its device. On a CPU auto takes onednn with AVX-512, else the widest "
+             "that runs; ref is the slow specification."},
+    {0},
+};
+
+static int wanted_device(const placement_settings *settings) {
+    if (settings->device != DEVICE_AUTO || settings->kernels == KERNELS_AUTO)
+        return settings->device;
+    return settings->kernels == KERNELS_CUDA ? DEVICE_CUDA : DEVICE_CPU;
+}
+
+bool placement_check(const placement_settings *settings, int64_t *processes, error *err) {
+    const int wanted = wanted_device(settings);
+    if (settings->kernels != KERNELS_AUTO && (settings->kernels == KERNELS_CUDA) != (wanted == DEVICE_CUDA))
+        return fail_key(err, "kernels", "is not a table of run.device = %s; leave it unset",
+                        wanted == DEVICE_CUDA ? "cuda" : "cpu");
+    const gpu_backend *backend;
+    int gpus = 0;
+    error absence; /* reported later, by the commands that need the device */
+    if (settings->replicas == OPTION_UNSET && wanted != DEVICE_CPU)
+        gpu_find(&backend, &gpus, &absence);
+    *processes = settings->replicas == OPTION_UNSET ? MAX(gpus, 1) : settings->replicas;
+    return true;
+}
+
+static dtype precision_on(bool gpu, int choice) {
+    return choice != PRECISION_AUTO ? (dtype)(choice - 1) : gpu ? DTYPE_BF16 : DTYPE_F32;
+}
+
+static device_settings on_gpu(device_settings settings, int precision_choice) {
+    settings.table = "cuda";
+    settings.precision = precision_on(true, precision_choice);
+    return settings;
+}
+
+/* *gpus is how many the driver offers, also when it fails. */
+static bool open_gpu(device_settings settings, int rank, int *gpus, device **out, error *err) {
+    const gpu_backend *backend;
+    if (!gpu_find(&backend, gpus, err))
+        return false;
+    settings.ordinal = rank % *gpus;
+    return device_open(settings, out, err);
+}
+
+bool placement_open_alone(int device_choice, int precision_choice, device **out, error *err) {
+    const device_settings cpu = {"auto", device_host_cores(), .precision = precision_on(false, precision_choice)};
+    int gpus;
+    if (device_choice != DEVICE_CPU && open_gpu(on_gpu(cpu, precision_choice), 0, &gpus, out, err))
+        return true;
+    return device_choice != DEVICE_CUDA && device_open(cpu, out, err);
+}
+
+static bool choose_device(stage *owner, const placement_settings *settings, device_settings cpu, placement *out,
+                          error *err) {
+    const int wanted = stage_command_is(owner, "data") ? DEVICE_CPU : wanted_device(settings);
+    const device_settings gpu = on_gpu(cpu, settings->precision);
+    int gpus = 0;
+    if (wanted != DEVICE_CPU && open_gpu(gpu, owner->rank, &gpus, &out->device, &out->why_not_gpu)) {
+        out->device->gpu->describe(out->device, &out->gpu);
+        out->sharers = (int)divide_up(owner->processes, gpus);
+        return true;
+    }
+    if (wanted == DEVICE_CUDA && stage_command_is(owner, "check")) {
+        if (owner->rank == 0)
+            event_warn(owner, "the plan is for a GPU that cannot be asked for its memory: %s", out->why_not_gpu.text);
+        out->device = device_open_counting(gpu);
+        return true;
+    }
+    /* Replicas must not end up on devices of different kinds. */
+    if (wanted == DEVICE_CUDA || (gpus > 0 && owner->processes > 1))
+        return fail_key(err, "run.device", "%s", out->why_not_gpu.text);
+    return device_open(cpu, &out->device, err) || blame(err, "kernels");
+}
+
+/* A resumed run keeps its precision on any device. One that was saved without any was in fp32. */
+static int resumed_precision(stage *owner) {
+    const json_t *identity = json_object_get(stage_fact(owner, "start"), "identity");
+    const char *saved =
+        json_get_text(identity, path_format("%.*s.precision", (int)strcspn(owner->name, "."), owner->name).text);
+    dtype found = DTYPE_F32;
+    for (dtype each = DTYPE_F32; each <= DTYPE_F16; each++)
+        found = text_equal(saved, dtype_name(each)) ? each : found;
+    return identity ? (int)found + 1 : PRECISION_AUTO;
+}
+
+bool placement_open(stage *owner, placement_settings *settings, placement *out, error *err) {
+    if (settings->precision == PRECISION_AUTO)
+        settings->precision = resumed_precision(owner);
+    const int64_t threads =
+        settings->threads == OPTION_UNSET ? MAX(device_host_cores() / owner->processes, 1) : settings->threads;
+    const device_settings cpu = {settings->kernels == KERNELS_CUDA ? "auto" : json_get_text(owner->values, "kernels"),
+                                 (int)threads, precision_on(false, settings->precision),
+                                 .may_vary = !settings->deterministic};
+    *out = (placement){.sharers = 1};
+    if (!choose_device(owner, settings, cpu, out, err))
+        return false;
+    const device *on = out->device;
+    stage_resolve(owner, "run.device", on->is_gpu ? "cuda" : "cpu");
+    stage_resolve(owner, "replicas", "%d", owner->processes);
+    stage_resolve(owner, "threads", "%" PRId64, threads);
+    stage_resolve(owner, "kernels", "%s", on->settings.table);
+    stage_resolve(owner, "precision", "%s", dtype_name(on->settings.precision));
+    return true;
+}
+
+file_path placement_describe(const placement *self) {
+    const device_settings *settings = &self->device->settings;
+    if (self->device->is_gpu)
+        return path_format("on %s (%s)", self->gpu.name, figure_bytes(self->gpu.total_bytes).text);
+    return path_format("on the CPU with %d thread%s and %s kernels%s%s%s", settings->threads,
+                       settings->threads == 1 ? "" : "s", settings->table, *self->why_not_gpu.text ? " (" : "",
+                       self->why_not_gpu.text, *self->why_not_gpu.text ? ")" : "");
+}

@@ -1,0 +1,36 @@
+/* Where a trainer computes, and in what precision. */
+#pragma once
+
+#include "base/file.h"
+#include "compute/device.h"
+#include "wire/stage.h"
+
+enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
+enum { PRECISION_AUTO }; /* then each dtype */
+
+#define DEVICE_CHOICES "auto|cpu|cuda"
+#define PRECISION_CHOICES "auto|" DTYPE_CHOICES
+
+typedef struct {
+    int device, kernels, precision;
+    int64_t replicas, threads;
+    bool deterministic;
+} placement_settings;
+
+extern const option placement_options[];
+/* Also says how many trainers there are to be. */
+bool placement_check(const placement_settings *settings, int64_t *processes, error *err);
+
+typedef struct {
+    device *device;    /* a counting one when planning for a GPU that is not here */
+    gpu_facts gpu;     /* zeroed unless it is a real GPU */
+    int sharers;       /* trainers on the fullest GPU */
+    error why_not_gpu; /* under auto */
+} placement;
+
+/* Opens this trainer's device, and resolves the options. */
+bool placement_open(stage *owner, placement_settings *settings, placement *out, error *err);
+/* For a tool: one process, on all cores. */
+bool placement_open_alone(int device_choice, int precision_choice, device **out, error *err);
+/* For people: the device, and why. */
+file_path placement_describe(const placement *self);

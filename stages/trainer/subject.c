@@ -1,0 +1,84 @@
+#include "formats/hub.h"
+#include "models/tuning.h"
+#include "trainer.h"
+
+/* Of the weights in `folder`, unless that is NULL, and of their config. */
+static bool fingerprint(const char *folder, const char *config_path, uint64_t *out, error *err) {
+    uint64_t weights = 0;
+    tensor_store *files = NULL;
+    bool ok = !folder || (tensor_store_open(folder, &files, err) && tensor_store_fingerprint(files, &weights, err));
+    tensor_store_free(files);
+    json_t *written;
+    if (!ok || !json_read_file(config_path, &written, err))
+        return false;
+    *out = json_hash(weights, written);
+    json_decref(written);
+    return true;
+}
+
+static bool settle_fingerprints(trainer *self, error *err) {
+    const model_location *base = &self->source.base;
+    const char *folder = self->source.adapter_folder.text;
+    uint64_t of_base = 0, of_adapter = 0;
+    if (!fingerprint(base->has_weights ? base->folder.text : NULL, base->config_path.text, &of_base, err) ||
+        (*folder && !fingerprint(folder, path_join(folder, ADAPTER_CONFIG).text, &of_adapter, err)))
+        return false;
+    if (self->settings.tune.adapter)
+        stage_fingerprint(self->stage, "adapter", of_adapter);
+    stage_fingerprint(self->stage, "run.model", self->settings.tune.adapter ? of_base : of_base ^ of_adapter);
+    return true;
+}
+
+/* A branch needs no run.model, since its checkpoint describes itself. */
+static const char *model_name(trainer *self) {
+    if (self->settings.model)
+        return self->settings.model;
+    const json_t *start = stage_fact(self->stage, "start");
+    if (json_get_text(start, "checkpoint"))
+        return json_get_text(start, "checkpoint");
+    return json_get_flag(start, "finished") ? self->stage->folder : self->settings.from;
+}
+
+bool trainer_read_model(trainer *self, error *err) {
+    stage *owner = self->stage;
+    hub_join(owner);
+    *err->key = '\0';
+    if (!model_source_open(model_name(self), self->settings.tune.adapter, !stage_command_is(owner, "data"),
+                           &self->source, &self->config, err) ||
+        (self->settings.model && !settle_fingerprints(self, err)))
+        return *err->key ? false : blame(err, self->settings.model ? "run.model" : "run.from");
+    if (!tune_settle(owner, &self->settings.tune, &self->config, err))
+        return false;
+    if (!json_get_text(owner->values, "weight_decay")) {
+        self->settings.optimizer.weight_decay = self->config.adapter.kind == ADAPTER_NONE ? 0.1 : 0;
+        stage_resolve(owner, "weight_decay", "%s", figure_exact(self->settings.optimizer.weight_decay).text);
+    }
+    return true;
+}
+
+void trainer_publish_model(trainer *self, int64_t pass_tokens) {
+    const model_config *config = &self->config;
+    stage_publish(self->stage, "model",
+                  json_build("{sI sI sI sI si so sO sO* sb}", "vocabulary", config->vocabulary, "max_positions",
+                             config->max_positions, "reserved_positions", adapter_prompt_rows(&config->adapter),
+                             "pass_tokens", pass_tokens, "replicas", self->stage->processes, "folder",
+                             json_text(self->source.companions.text), "config", config->json, "classes",
+                             config->saved_classes, "trains_vocabulary", config->adapter.kind == ADAPTER_NONE));
+}
+
+void trainer_publish_export(trainer *self) {
+    const model_config *config = &self->config;
+    if (config->adapter.kind == ADAPTER_NONE) {
+        stage_publish(self->stage, "export", json_build("{sO}", "config", config->json));
+        return;
+    }
+    json_t *files = json_build("{so}", ADAPTER_CONFIG, tuning_peft_config(config, self->source.base_name.text));
+    json_t *extras = json_build("{sO*}", "classes", config->classes);
+    if (!self->source.base.has_weights)
+        json_object_set_new(extras, "base_seed",
+                            json_integer(self->source.base_seed >= 0 ? self->source.base_seed : self->settings.seed));
+    if (json_object_size(extras))
+        json_object_set(files, ADAPTER_EXTRAS, extras);
+    json_decref(extras);
+    stage_publish(self->stage, "export", json_build("{sn so}", "config", "files", files));
+}

@@ -1,0 +1,123 @@
+#include "tasks.h"
+
+#include <stdio.h>
+
+enum { SPIKE_RATIO = 3, MOST_BLAMED = 8 };
+
+static figure sum_name(const char *kind, size_t task) {
+    figure name;
+    snprintf(name.text, sizeof name.text, "%s.%zu", kind, task);
+    return name;
+}
+
+static void add_to(json_t *sums, const char *name, double value) {
+    json_object_set_new(sums, name,
+                        json_figure(value + (json_object_get(sums, name) ? json_get_figure(sums, name) : 0)));
+}
+
+void tasks_add_sums(const task_list *tasks, const engine *from, const token_batch *batch, json_t *sums) {
+    for (int64_t record = 0; tasks->names && record < batch->record_count; record++) {
+        const record_result *result = &from->results.items[record];
+        add_to(sums, sum_name("loss", (size_t)batch->tasks[record]).text, result->loss);
+        add_to(sums, sum_name("targets", (size_t)batch->tasks[record]).text, (double)result->targets);
+    }
+}
+
+json_t *tasks_losses(const task_list *tasks, const json_t *sums) {
+    json_t *losses = tasks->names ? json_object() : NULL, *name;
+    size_t task;
+    json_array_foreach (tasks->names, task, name) {
+        double targets = json_get_figure(sums, sum_name("targets", task).text);
+        if (targets > 0)
+            json_object_set_new(losses, json_string_value(name),
+                                json_figure(json_get_figure(sums, sum_name("loss", task).text) / targets));
+    }
+    return losses;
+}
+
+json_t *tasks_find_spikes(const task_list *tasks, const json_t *sums, json_t *last) {
+    json_t *losses =
+        tasks->names
+            ? tasks_losses(tasks, sums)
+            : json_build("{so}", "", json_figure(json_get_figure(sums, "loss") / json_get_figure(sums, "targets")));
+    json_t *spikes = json_array(), *loss;
+    const char *task;
+    json_object_foreach (losses, task, loss) {
+        if (json_is_null(loss))
+            continue;
+        if (json_number_value(loss) > SPIKE_RATIO * json_get_figure(last, task))
+            json_array_append_new(spikes, json_build("{ss* sO sO}", "task", tasks->names ? task : NULL, "loss", loss,
+                                                     "previous", json_object_get(last, task)));
+        json_object_set(last, task, loss);
+    }
+    json_decref(losses);
+    return spikes;
+}
+
+typedef struct {
+    int file, line;
+    double loss, excess; /* its mean, and what it added to the sum beyond the usual */
+} suspect;
+
+typedef VECTOR(suspect) suspect_list;
+
+static int worst_first(const void *a, const void *b) {
+    const suspect *x = a, *y = b;
+    if (x->excess != y->excess)
+        return x->excess < y->excess ? 1 : -1;
+    return x->file != y->file ? x->file - y->file : x->line - y->line;
+}
+
+static void keep_worst(suspect_list *suspects) {
+    if (suspects->count)
+        qsort(suspects->items, suspects->count, sizeof *suspects->items, worst_first);
+    suspects->count = MIN(suspects->count, MOST_BLAMED);
+}
+
+static suspect_list own_suspects(const task_list *tasks, const engine *from, const token_batch *batch,
+                                 const json_t *spike) {
+    const double previous = json_get_figure(spike, "previous");
+    suspect_list found = {0};
+    for (int64_t record = 0; tasks->files && record < batch->record_count; record++) {
+        const record_result *result = &from->results.items[record];
+        const double targets = (double)result->targets;
+        bool of_task = !tasks->names || json_equal(json_array_get(tasks->names, (size_t)batch->tasks[record]),
+                                                   json_object_get(spike, "task"));
+        if (of_task && result->loss > SPIKE_RATIO * previous * targets)
+            PUSH(&found, (suspect){batch->files[record], batch->lines ? batch->lines[record] : 0,
+                                   result->loss / targets, result->loss - previous * targets});
+    }
+    keep_worst(&found);
+    return found;
+}
+
+/* They travel as peaks, named FILE:LINE for the excess and FILE:LINE:loss. */
+void tasks_blame_records(const task_list *tasks, reducer *peers, const token_batch *batch, json_t *spike) {
+    suspect_list suspects = own_suspects(tasks, peers->engine, batch, spike);
+    json_t *peaks = json_object(), *excess, *records = json_array();
+    for (const suspect *each = suspects.items + suspects.count;
+         each && each-- > suspects.items;) { /* the worst part of a record stands */
+        json_object_set_new(peaks, path_format("%d:%d", each->file, each->line).text, json_figure(each->excess));
+        json_object_set_new(peaks, path_format("%d:%d:loss", each->file, each->line).text, json_figure(each->loss));
+    }
+    json_t *total = reducer_total(peers, peers->step, "spike", json_build("{s{} so}", "sums", "peaks", peaks));
+    peaks = json_object_get(total, "peaks");
+    suspects.count = 0;
+    const char *name;
+    json_object_foreach (peaks, name, excess) {
+        char *end;
+        suspect found = {(int)strtol(name, &end, 10), .excess = json_number_value(excess)};
+        found.line = *end ? (int)strtol(end + 1, &end, 10) : 0;
+        found.loss = json_get_figure(peaks, path_format("%s:loss", name).text);
+        if (!*end)
+            PUSH(&suspects, found);
+    }
+    keep_worst(&suspects);
+    EACH (each, &suspects)
+        json_array_append_new(records,
+                              json_build("{sO? si so}", "file", json_array_get(tasks->files, (size_t)each->file),
+                                         "line", each->line, "loss", json_figure(each->loss)));
+    json_object_set_new(spike, "records", records);
+    json_decref(total);
+    free(suspects.items);
+}
