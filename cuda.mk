@@ -4,7 +4,7 @@ NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc
 CUDA_ARCHS ?= 80 89 90
 
 CUDA_SOURCES := $(wildcard lib/compute/cuda/*.cu lib/compute/cuda/*.cpp)
-COMPILE_CXX  := -std=c++17 -Ilib -fPIC -fvisibility=hidden -Wall -Wextra
+COMPILE_CXX  := -std=c++17 -Ilib -fPIC -fvisibility=hidden -Wall -Wextra $(WERROR)
 PLUGIN_DIR   := $(BUILD)/lib/gradpipe
 PLUGINS      :=
 
@@ -21,11 +21,11 @@ PLUGINS := $(PLUGIN_DIR)/cuda.so $(if $(call has_header,cudnn_version.h),$(PLUGI
 endif
 
 # Machine code for each architecture, and PTX for later ones. ptxas reports any use of local memory, which is where
-# spilled registers go; CI makes that an error with CUDA_STRICT=1.
+# spilled registers go; STRICT=1 makes that an error.
 GENCODE := $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
            -gencode arch=compute_$(lastword $(CUDA_ARCHS)),code=compute_$(lastword $(CUDA_ARCHS))
 NVCC_FLAGS := -std=c++17 -Ilib -O2 $(GENCODE) -lineinfo -Xcompiler -fPIC,-fvisibility=hidden \
-              -Xptxas -warn-spills,-warn-lmem-usage $(if $(CUDA_STRICT),-Werror all-warnings -Xptxas -Werror)
+              -Xptxas -warn-spills,-warn-lmem-usage $(if $(STRICT),-Werror all-warnings -Xptxas -Werror)
 
 $(BUILD)/obj/%.cu.o: %.cu cuda.mk
 	@mkdir -p $(@D)
@@ -33,7 +33,7 @@ $(BUILD)/obj/%.cu.o: %.cu cuda.mk
 
 $(BUILD)/obj/%.cpp.o: %.cpp cuda.mk
 	@mkdir -p $(@D)
-	$(CXX) $(COMPILE_CXX) $(NVIDIA_INCLUDES) -O2 $(EXTRA_CXX) $(if $(CUDA_STRICT),-Werror) -MMD -MP -c $< -o $@
+	$(CXX) $(COMPILE_CXX) $(NVIDIA_INCLUDES) -O2 $(EXTRA_CXX) -MMD -MP -c $< -o $@
 
 $(PLUGIN_DIR)/cuda.so: $(CUDA_SOURCES:%=$(BUILD)/obj/%.o)
 	@mkdir -p $(@D)

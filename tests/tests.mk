@@ -1,11 +1,15 @@
 # Tests, linters and benchmarks.
 TOOLS     := build/tools
 REFERENCE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gradpipe/reference
-SANITIZE  := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
-SANITIZED := $(MAKE) --no-print-directory BUILD=build/sanitized CFLAGS='$(SANITIZE)'
-PYTEST    := GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest
+SANITIZE  := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+SANITIZED := $(MAKE) --no-print-directory BUILD=build/sanitized CFLAGS='$(SANITIZE)' NVCC=
+WORKERS   := -n $(shell nproc | awk '{print ($$1 > 8 ? 8 : $$1)}')
+PYTEST    := GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest $(WORKERS)
+# A stage ends without freeing, so leaks are left to the unit tests.
+PYTEST_SANITIZED := ASAN_OPTIONS=detect_leaks=0 GRADPIPE_BIN=build/sanitized/bin $(TOOLS)/bin/python -m pytest $(WORKERS)
 
-.PHONY: tools test unit test-sanitized parity reference-env reference-values bench docs lint format
+.PHONY: tools test unit host-runner unit-cuda sanitized-checks test-sanitized parity reference-env reference-values \
+        bench docs lint format
 
 tools: $(TOOLS)/installed
 $(TOOLS)/installed: tests/requirements.txt
@@ -25,34 +29,42 @@ $(BUILD)/obj/tests/%.o: COMPILE += -I.
 $(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(LIBRARY)
 	$(call link,$(LIBRARY) $(LINK) -lcmocka)
 
-# The CUDA plug-in's own sources, compiled for the CPU; see tests/host_runner/fibers.h. Without the sanitizers' tables
-# for debugging it builds in half the time.
+# The CUDA plug-in's own sources, compiled for the CPU; see tests/host_runner/fibers.h.
 HOST_RUNNER := $(BUILD)/host-runner/cuda.so
 RUNNER_CXX  := -Itests/host_runner $(COMPILE_CXX) -mf16c -ffp-contract=off -fno-strict-aliasing -Wno-unknown-pragmas
 $(BUILD)/obj/%.runner.o: % tests/tests.mk
 	@mkdir -p $(@D)
-	$(CXX) $(RUNNER_CXX) $(CFLAGS) -g1 -MMD -MP -x c++ -c $< -o $@
+	$(CXX) $(RUNNER_CXX) $(CFLAGS) -MMD -MP -x c++ -c $< -o $@
 $(HOST_RUNNER): $(patsubst %,$(BUILD)/obj/%.runner.o,$(CUDA_SOURCES) $(wildcard tests/host_runner/*.cpp))
 	@mkdir -p $(@D)
 	$(CXX) $(CFLAGS) -shared $^ -o $@
 
-unit: $(UNIT_TESTS)
-	@for test in $^; do $$test || exit; done
+host-runner: $(HOST_RUNNER)
 
-test: all tools unit build/duckdb
-	+$(SANITIZED) unit
+# A test program's report is shown when it fails.
+$(BUILD)/tests/%.passed: $(BUILD)/tests/%
+	@$< >$@.log 2>&1 || { cat $@.log; exit 1; }
+	@echo "$<: $$(tail -1 $@.log)"
+unit: $(UNIT_TESTS:%=%.passed)
+
+unit-cuda: $(BUILD)/tests/test_kernels $(HOST_RUNNER)
+	GRADPIPE_PLUGINS=$(BUILD)/host-runner $< cuda
+
+sanitized-checks:
+	+$(SANITIZED) all unit unit-cuda
+
+test: all tools unit sanitized-checks build/duckdb
 	$(PYTEST) tests/pipeline
+	$(PYTEST_SANITIZED) tests/cuda
 
-# Whole pipelines under the sanitizers. A stage ends without freeing, so leaks are left to the unit tests.
-test-sanitized: tools
-	+$(SANITIZED) all
-	ASAN_OPTIONS=detect_leaks=0 GRADPIPE_BIN=build/sanitized/bin $(TOOLS)/bin/python -m pytest tests/pipeline -k 'not learns'
+test-sanitized: tools sanitized-checks
+	$(PYTEST_SANITIZED) tests/pipeline -k 'not learns'
 
 reference-env:
 	@scripts/reference-env $(REFERENCE)
 
 parity: all reference-env
-	GRADPIPE_BIN=$(BUILD)/bin $(REFERENCE)/bin/python -m pytest tests/parity
+	GRADPIPE_BIN=$(BUILD)/bin OMP_NUM_THREADS=1 $(REFERENCE)/bin/python -m pytest $(WORKERS) tests/parity
 
 reference-values: reference-env
 	PYTHONPATH=tests $(REFERENCE)/bin/python tests/torch_reference.py
@@ -66,22 +78,31 @@ bench: all reference-env $(BUILD)/bench/peak
 docs: all
 	python3 scripts/option_reference.py $(BUILD)/bin >docs/options.md
 
-C_FILES := $(shell find lib stages supervisor tests bench -name '*.[ch]')
+C_FILES   := $(shell find lib stages supervisor tests bench -name '*.[ch]')
 CXX_FILES := $(shell find lib tests -name '*.cu' -o -name '*.cpp')
-TIDIED  := $(patsubst %.c,$(BUILD)/tidy/%.ok,$(filter %.c,$(C_FILES)))
+# The sources that need NVIDIA's own headers are left to the compilers' warnings.
+TIDIED := $(patsubst %.c,$(BUILD)/tidy/%.ok,$(filter %.c,$(C_FILES))) \
+          $(patsubst %,$(BUILD)/tidy/%.cxx.ok,$(CUDA_SOURCES) $(wildcard tests/host_runner/*.cpp))
 
-# Each file through the compiler with -Werror, optimised so that it sees what inlining shows, and through clang-tidy.
+# The analyser follows a function for this many steps; at its own limit the lint takes four times as long.
+ANALYSER := -Xclang -analyzer-config -Xclang max-nodes=20000
 $(BUILD)/tidy/lib/compute/cpu/%.ok: COMPILE += $(FLAGS_avx2) -DISA=avx2
 $(BUILD)/tidy/%.ok: %.c $(filter %.h,$(C_FILES)) .clang-tidy
 	@mkdir -p $(@D)
-	@$(CC) $(COMPILE) -I. -O2 -Werror -c $< -o /dev/null
-	@clang-tidy --quiet $< -- $(COMPILE) -I. >$@.log 2>&1 || { cat $@.log; exit 1; }
+	@clang-tidy --quiet $< -- $(COMPILE) -I. $(ANALYSER) >$@.log 2>&1 || { cat $@.log; exit 1; }
+	@touch $@
+
+# CUDA's own names start with underscores.
+$(BUILD)/tidy/%.cxx.ok: % $(filter %.h,$(C_FILES)) .clang-tidy
+	@mkdir -p $(@D)
+	@clang-tidy --quiet --checks='-clang-analyzer-*,-bugprone-reserved-identifier' $< -- -x c++ $(RUNNER_CXX) \
+	    -Wno-unknown-attributes >$@.log 2>&1 || { cat $@.log; exit 1; }
 	@touch $@
 
 lint: tools $(TIDIED)
 	clang-format --dry-run -Werror $(C_FILES) $(CXX_FILES)
 	scripts/check-includes
-	shellcheck scripts/setup scripts/reference-env scripts/check-includes scripts/fetch-cudnn-frontend .ci/run
+	shellcheck $$(grep -l '^#!/bin/sh' scripts/* .ci/run)
 	$(TOOLS)/bin/ruff check -q .
 	$(TOOLS)/bin/ruff format -q --check .
 	$(TOOLS)/bin/mypy bench scripts

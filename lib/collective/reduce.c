@@ -3,10 +3,11 @@
 
 void reduce_in_order(device *host, const float *const *parts, int part_count, int64_t count, float *out,
                      double *square_sum) {
-    CHECK(part_count >= 2);
     const int64_t most = 32768;
     for (int64_t at = 0; at < count; at += most) {
         int64_t piece = MIN(most, count - at);
+        if (part_count == 1)
+            device_write(host, out + at, parts[0] + at, piece * (int64_t)sizeof *out);
         for (int part = 1; part < part_count; part++)
             LAUNCH(host, add, piece, part == 1 ? parts[0] + at : out + at, parts[part] + at, out + at);
         LAUNCH(host, square_sum, piece, out + at, square_sum);

@@ -135,6 +135,8 @@ static attention_layout make_layout(const trial *t) {
     static const int64_t widths[] = {64, 16, 6, 128, 20, 64, 3, 160, 80}, windows[] = {0, 0, 0, 1, 5, 17, 48, 60};
     attention_layout layout = {.kv_heads = 1 + pick(t, 0, 2), .head_width = widths[t->seed % COUNT(widths)]};
     layout.heads = layout.kv_heads * (1 + pick(t, 1, layout.head_width > 64 ? 2 : 3));
+    if (t->seed < 2) /* so that a short run covers grouped heads, over ragged and over equal records */
+        layout.heads = 4, layout.kv_heads = 2;
     layout.window = t->seed ? windows[pick(t, 3, COUNT(windows))] : 0;
     layout.scale = 0.9F / sqrtf((float)layout.head_width);
     layout.alibi = t->seed % 5 == 2;

@@ -129,7 +129,7 @@ bool placement_open(stage *owner, placement_settings *settings, placement *out, 
 file_path placement_describe(const placement *self) {
     const device_settings *settings = &self->device->settings;
     if (self->device->is_gpu)
-        return path_format("on %s (%s)", self->gpu.name, figure_bytes(self->gpu.total_bytes).text);
+        return path_format("on %s with %s", self->gpu.name, figure_bytes(self->gpu.total_bytes).text);
     return path_format("on the CPU with %d thread%s and %s kernels%s%s%s", settings->threads,
                        settings->threads == 1 ? "" : "s", settings->table, *self->why_not_gpu.text ? " (" : "",
                        self->why_not_gpu.text, *self->why_not_gpu.text ? ")" : "");

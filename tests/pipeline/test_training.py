@@ -1,24 +1,13 @@
 """The maths, against values that PyTorch gave (tests/torch_reference.py)."""
 
-import json
 import math
 from pathlib import Path
 
 import pytest
 
-from cases import CASES, assert_same_steps, first_weights, gradpipe_run, movements, write_model
+from cases import CASES, first_weights, gradpipe_run, write_model
 from harness import ROOT, TINY_LLAMA, Run, shared_file, write_json, write_records, write_safetensors
-
-REFERENCE = json.loads((ROOT / "tests/reference_values.json").read_text())
-
-
-def assert_follows_reference(run, name):
-    assert_same_steps(run, REFERENCE[name])
-    weights = run.weights()
-    assert weights.keys() == REFERENCE[name]["movements"].keys()
-    moved = movements(CASES[name].config, {key: values for key, (_, values) in weights.items()})
-    for key, (length, along) in REFERENCE[name]["movements"].items():
-        assert moved[key] == pytest.approx([length, along], abs=1e-3 * length), key
+from stored_reference import assert_follows_reference
 
 
 @pytest.mark.parametrize("name", CASES)

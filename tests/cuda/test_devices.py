@@ -1,0 +1,92 @@
+"""Choosing a GPU, and fitting into it."""
+
+import json
+import re
+
+import pytest
+
+from harness import TINY_LLAMA, Run, gradpipe, refused, write_json
+
+MIB = 1 << 20
+WIDE = {**TINY_LLAMA, "hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8}
+WIDE |= {"max_position_embeddings": 1024, "vocab_size": 32000}
+
+
+def wide_run(tmp_path, **settings):
+    model = write_json(tmp_path / "config.json", WIDE)
+    return Run(tmp_path, run__model=model, loader__data="synthetic", loader__batch=64, loader__seq_len=1024, **settings)
+
+
+def test_auto_takes_the_gpu_in_bf16_and_the_plan_is_the_real_peak(tmp_path):
+    run = Run(tmp_path, run__steps=2, trainer__replicas=1)
+    plan = run.check()
+    assert max(run.run().series("device_bytes")) == pytest.approx(plan["device_bytes"], abs=64)
+    resolved = (run.folder / "run.pipe").read_text()
+    assert re.search(r"device\s+= cuda", resolved) and re.search(r"precision\s+= bf16", resolved)
+    assert all(seconds > 0 for seconds in run.series("backward_seconds"))
+    assert gradpipe("run", run.folder / "run.pipe").stdout.startswith("already finished")
+
+
+def test_a_cpu_table_keeps_a_run_on_the_cpu(tmp_path):
+    run = Run(tmp_path, run__steps=1, trainer__kernels="sse2")
+    assert run.run().records("start")[0]["kernels"] == "sse2"
+    refused("run", run.manifest, "run.device=cuda", naming=["trainer.kernels", "run.device = cuda"])
+
+
+def test_each_gpu_gets_a_replica_and_without_nccl_the_host_sums(tmp_path, host_runner):
+    host_runner(gpus=2)
+    run = Run(tmp_path, run__steps=1).run()
+    assert run.records("start")[0]["replicas"] == 2
+    assert any("summed on the host" in each["message"] for each in run.records("warning"))
+    other = Run(tmp_path, "other", trainer__reduce="nccl")
+    refused("run", other.manifest, naming=["trainer.reduce", "no nccl plug-in"])
+
+
+@pytest.mark.parametrize(("machine", "cause"), [({"gpus": 0}, "no GPU"), ({"major": 7}, "8.0 (Ampere) or newer")])
+def test_without_a_usable_gpu(tmp_path, host_runner, machine, cause):
+    host_runner(**machine)
+    run = Run(tmp_path, run__steps=1)
+    refused("run", run.manifest, "run.device=cuda", naming=["run.device", cause])
+    assert re.search(f"on the CPU .*{re.escape(cause)}", run.run().output.stdout)
+
+
+def test_auto_picks_a_micro_batch_that_fits(tmp_path, host_runner):
+    chosen = []
+    for mebibytes in (80000, 4000, 2400):
+        host_runner(bytes=mebibytes * MIB)
+        done = gradpipe("check", wide_run(tmp_path).manifest, "--json")
+        plan = json.loads(done.stdout)
+        assert plan["device_bytes"] < mebibytes * MIB and "GPU memory" not in done.stderr
+        chosen.append(plan["micro_batch"])
+    assert chosen[0] == 32 > chosen[1] > chosen[2]
+
+
+def test_a_resumed_run_keeps_its_micro_batch_on_a_larger_gpu(tmp_path, host_runner):
+    run = Run(tmp_path, run__steps=1, loader__batch=9, loader__seq_len=64, loader__data="synthetic")
+    host_runner(bytes=(1024 + 16) * MIB + run.check("loader.micro_batch=9", "trainer.precision=fp32")["device_bytes"])
+    before = run.check("trainer.precision=fp32")["micro_batch"]
+    run.run("trainer.precision=fp32")
+    host_runner(bytes=80000 * MIB)
+    assert run.check("run.steps=2")["micro_batch"] == before < 9
+
+
+@pytest.mark.parametrize(("mebibytes", "remedy"), [(4000, "loader.micro_batch="), (1700, "trainer.tune=lora")])
+def test_too_little_memory_is_refused_before_step_1_with_what_would_fit(tmp_path, host_runner, mebibytes, remedy):
+    host_runner(bytes=mebibytes * MIB)
+    run = wide_run(tmp_path, loader__micro_batch=64)
+    line = refused("run", run.manifest, naming=["of GPU memory", remedy])
+    needed, free = map(int, re.findall(r"\((\d+) bytes\)", line))
+    assert needed > mebibytes * MIB > free > (mebibytes - 32) * MIB
+    assert not run.records()
+    for advice in line.partition("it fits with ")[2].split(", or "):
+        assert "GPU memory" not in gradpipe("check", run.manifest, *advice.split()).stderr
+
+
+def test_doctor_tries_each_kernel_in_each_precision():
+    report = json.loads(gradpipe("doctor", "--device", "cuda", "--trials", 1, "--json").stdout)
+    assert report["ok"] and "cuBLASLt" in report["devices"][0]["summary"]
+    assert [(each["precision"], each["wrong"]) for each in report["devices"][0]["precisions"]] == [
+        ("fp32", []),
+        ("bf16", []),
+        ("fp16", []),
+    ]
