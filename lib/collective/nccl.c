@@ -27,7 +27,7 @@ nccl_group *nccl_new(device *on, nccl_settings settings) {
     CHECK(library && on->gpu);
     unsetenv("NCCL_COMM_BLOCKING");
     setenv("NCCL_SOCKET_IFNAME", "lo", 0); /* its sockets are not encrypted, and the group is on one host */
-    setenv("NCCL_DEBUG_FILE", "/dev/stderr", 0);
+
     if (!on->settings.may_vary) /* a switch that sums promises no order */
         setenv("NCCL_ALGO", "Ring", 0);
     if (settings.shares_gpu) { /* which it refuses, unless the ranks seem to be on different hosts */
@@ -43,7 +43,7 @@ nccl_group *nccl_new(device *on, nccl_settings settings) {
 
 static bool give_up(nccl_group *self, const char *doing, const char *cause, error *err) {
     error_set(err, ERR_SYSTEM,
-              "NCCL failed while %s: %s; trainer.reduce = host does without it, and NCCL_DEBUG=INFO logs more", doing,
+              "NCCL failed while %s: %s; trainer.reduce = host does without it, and NCCL_DEBUG=INFO shows more", doing,
               cause);
     if (self->communicator)
         library->abort(self->communicator); /* the first cause is the one to report */

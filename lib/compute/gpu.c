@@ -30,13 +30,14 @@ int64_t gpu_attention_workspace_floats(const device *on, const attention_shape *
     const attention_layout *layout = &shape->layout;
     if (on->settings.precision == DTYPE_F32 || layout->alibi)
         return gradient ? shape->tokens * layout->heads : 0;
-    const int64_t row = attention_qkv_width(layout), sharing = layout->heads / layout->kv_heads;
     const int64_t longest_scores = 8192, fixed_floats = 4 << 20, tokens = gpu_size_bucket(shape->tokens);
-    int64_t library = 0; /* for each token */
-    if (gradient) {
-        /* Ragged rows keep float gradients for each query head; a fixed order keeps every score's, in 16 bits. */
-        int64_t scores = layout->heads * MIN(round_up(shape->longest_record, 128), longest_scores) / 2;
-        library = MAX(row * (sharing > 1 ? 1 + 2 * sharing : 1), on->settings.may_vary ? 0 : scores + 2 * row);
-    }
-    return fixed_floats + tokens * (library + 8 * layout->heads + 16);
+    int64_t floats = fixed_floats + tokens * (8 * layout->heads + 16);
+    if (!gradient)
+        return floats;
+    if (layout->heads > layout->kv_heads) /* the keys' and values' gradients, for each query head and summed */
+        floats += tokens * (2 * layout->heads + layout->kv_heads) * layout->head_width;
+    /* Then the queries' gradient in floats; or, to add in a fixed order, every score's in 16 bits. */
+    const int64_t length = MIN(gpu_length_bucket(shape->longest_record), longest_scores);
+    const int64_t scores = on->settings.may_vary ? 0 : MAX(tokens, length) * layout->heads * length / 2;
+    return floats + MAX(tokens * attention_qkv_width(layout), scores);
 }

@@ -80,5 +80,13 @@ static inline int64_t gpu_size_bucket(int64_t size) {
     return round_up(size, unit);
 }
 
+/* The same for a record's length, more coarsely: each plan takes seconds to build. */
+static inline int64_t gpu_length_bucket(int64_t length) {
+    int64_t bucket = 128;
+    while (bucket < length)
+        bucket *= 2;
+    return bucket;
+}
+
 /* Room for cuDNN's usual needs. A plan that wants more is not used. */
 int64_t gpu_attention_workspace_floats(const device *on, const attention_shape *shape, bool gradient);

@@ -151,7 +151,7 @@ static void make_workspace(trial *t, attention_args *args, bool gradient) {
 
 /* Three ragged records; or two of one length; or, where `may_resume`, one whose first tokens are past. */
 static attention_args run_attention(trial *t, bool may_resume) {
-    const int32_t first = (int32_t)MIN(t->a, 150), second = (int32_t)MIN(t->b, 100);
+    const int32_t first = t->seed == 1 ? 128 : (int32_t)MIN(t->a, 150), second = (int32_t)MIN(t->b, 100);
     int32_t offsets[] = {0, first, first + 1, first + 1 + second};
     attention_shape shape = {make_layout(t), offsets[3], 3, .longest_record = MAX(first, second)};
     if (t->seed % 4 == 1)

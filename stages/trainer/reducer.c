@@ -104,7 +104,10 @@ void reducer_join(reducer *self) {
     if (owner->rank == 0 && !nccl_make_id(self->nccl, &id, &err))
         stage_fail(owner, &err);
     json_t *answer = share(self, id.text);
-    if (!nccl_join(self->nccl, json_get_text(answer, "value"), &err))
+    /* NCCL connects at its first sum. Here, with the gradient still zero, no peer can be late for it. */
+    if (!nccl_join(self->nccl, json_get_text(answer, "value"), &err) ||
+        !nccl_sum(self->nccl, self->engine->gradient, self->engine->model->parameters.flat_count, &err) ||
+        !nccl_wait(self->nccl, &err))
         stage_fail(owner, &err);
     json_decref(answer);
 }

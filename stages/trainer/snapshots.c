@@ -31,7 +31,7 @@ struct snapshots {
     /* The thread's own. */
     port *checkpointer;
     int64_t slots_sent, slots_taken;
-    int64_t slots_pinned; /* for a GPU; these keep their pages */
+    int64_t slots_pinned; /* for a GPU, unless the window is short; these keep their pages */
 };
 
 static device *device_of(const snapshots *self) {
@@ -90,7 +90,7 @@ static void stream_file(snapshots *self, file_span file, int64_t window, int64_t
         count = MIN(left, SLOT_BYTES / (int64_t)sizeof(float));
         int64_t bytes = count * (int64_t)sizeof(float), offset = claim_slot(self, window, on->gpu ? SLOT_BYTES : bytes);
         float *slot = (float *)(self->checkpointer->memory.base + offset);
-        if (on->gpu && offset == self->slots_pinned * SLOT_BYTES) {
+        if (on->gpu && window == self->slot_count && offset == self->slots_pinned * SLOT_BYTES) {
             on->gpu->pin(on, slot, SLOT_BYTES, false);
             self->slots_pinned++;
         }
@@ -163,7 +163,7 @@ void snapshots_begin(snapshots *self, snapshot_request request, const char *weig
     device_order(device_of(self), STREAM_MAIN, STREAM_SNAPSHOT);
     job *next = &self->next;
     *next = (job){.files = {{0, weights}, {weights, request.weights_only ? weights : state->tensors.count}}};
-    bool has_room = self->slot_count * SLOT_BYTES <= memory_available_bytes() / 2;
+    bool has_room = (self->slot_count - self->slots_pinned) * SLOT_BYTES <= memory_available_bytes() / 2;
     next->window = has_room && !request.last ? self->slot_count : SHORT_RING_SLOTS;
     json_t *files = json_array();
     list_file(files, state, next->files[0],

@@ -237,10 +237,10 @@ tiled_launch plan_tiles(const attention_args &a, int64_t heads, int slice, int o
 template <class Body> void with_slice(const device *on, const attention_layout &layout, const Body &body) {
     with_type(on->activation_type, [&](auto chosen) {
         using T = typename decltype(chosen)::T;
-        if (layout.head_width <= 64)
-            body(access<T, 64>());
-        else
-            body(access < T, sizeof(T) == 2 ? 128 : 64 > ());
+        if constexpr (sizeof(T) == 2)
+            if (layout.head_width > 64)
+                return body(access<T, 128>());
+        body(access<T, 64>());
     });
 }
 

@@ -1,4 +1,5 @@
 #include <cudnn_frontend.h>
+#include <dlfcn.h>
 
 #include <cstdio>
 #include <list>
@@ -85,9 +86,10 @@ class builder {
 
     /* Sizes go as (record, head, token, element), whatever the strides. A gradient lies as its tensor does. */
     tensor describe(const tensor &made, int64_t id) {
-        const int64_t like = id == OUT_GRAD ? OUT : id >= Q_GRAD ? id - Q_GRAD + Q : id;
-        const int64_t heads = like == K || like == V ? r.kv_heads : r.heads;
-        const int64_t row = (like == OUT ? r.heads : r.heads + 2 * r.kv_heads) * r.head_width;
+        const bool apart = id >= K_GRAD && fused_keeps_keys_apart(r);
+        const int64_t like = apart ? id : id == OUT_GRAD ? OUT : id >= Q_GRAD ? id - Q_GRAD + Q : id;
+        const int64_t heads = apart || like == K || like == V ? r.kv_heads : r.heads;
+        const int64_t row = (apart || like == OUT ? heads : r.heads + 2 * r.kv_heads) * r.head_width;
         made->set_uid(id);
         if (id != LOG_SUM)
             made->set_dim({r.records, heads, r.length, r.head_width})
@@ -127,9 +129,21 @@ void close_library(fused_handle *self) {
     delete self;
 }
 
+void require_whole_library() {
+    /* cuDNN loads its parts as it needs them, and aborts the process if one is missing. */
+    for (const std::string part : {"graph", "heuristic", "engines_precompiled", "engines_runtime_compiled"})
+        if (!dlopen(("libcudnn_" + part + ".so." + std::to_string(CUDNN_MAJOR)).c_str(), RTLD_LAZY))
+            throw std::runtime_error(dlerror());
+    /* Earlier ones read a stale workspace in the ragged backward, or copy from the host inside a CUDA graph. Neither
+     * shows in a plan's first result. */
+    if (cudnnGetVersion() < 91801)
+        throw std::runtime_error("cuDNN " + std::to_string(cudnnGetVersion()) + " is older than 9.18.1");
+}
+
 fused_handle *open_library(void *stream, fused_cause &why) {
     auto *self = new fused_handle();
     auto connect = [&] {
+        require_whole_library();
         require(cudnnCreate(&self->cudnn));
         require(cudnnSetStream(self->cudnn, static_cast<cudaStream_t>(stream)));
     };
@@ -183,6 +197,11 @@ bool run_plan(fused_handle *self, fused_plan *plan, const fused_buffers &in, fus
         at[STARTS + Q] = at[STARTS + K] = at[STARTS + V] = in.qkv_starts;
         at[STARTS + OUT] = in.out_starts;
         at[STARTS + LOG_SUM] = in.log_sum_starts;
+    }
+    if (fused_keeps_keys_apart(r)) {
+        at[K_GRAD] = in.key_grad;
+        at[V_GRAD] = in.value_grad;
+        at[STARTS + K_GRAD] = at[STARTS + V_GRAD] = in.key_starts;
     }
     return attempt(why, [&] { require(plan->graph.execute(self->cudnn, at, in.workspace)); });
 }

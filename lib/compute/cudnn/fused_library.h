@@ -10,17 +10,24 @@
 struct fused_request {
     int64_t gradient, deterministic, is_bf16;
     int64_t ragged;                  /* else every record has `length` tokens */
-    int64_t records, length, tokens; /* for ragged rows, upper bounds */
+    int64_t records, length, tokens; /* for ragged rows, upper bounds; the last only backward */
     int64_t heads, kv_heads, head_width, window;
     double scale;
 };
 
+/* cuDNN sizes its float gradients for every query head by the stride of the keys' gradient. With ours that is
+ * gigabytes, so it gets arrays of their own, [tokens, kv_heads * head_width]. */
+inline bool fused_keeps_keys_apart(const fused_request &r) {
+    return r.gradient && r.ragged && r.heads > r.kv_heads;
+}
+
 /* Device memory. */
 struct fused_buffers {
     void *qkv, *out, *out_grad, *qkv_grad;
-    float *log_sum;                                    /* [records, heads, length]; for ragged rows, [tokens, heads] */
-    int32_t *lengths;                                  /* [records], with zeros after the last real one */
-    int64_t *qkv_starts, *out_starts, *log_sum_starts; /* [records + 1], in elements */
+    uint16_t *key_grad, *value_grad; /* if kept apart */
+    float *log_sum;                  /* [records, heads, length]; for ragged rows, [tokens, heads] */
+    int32_t *lengths;                /* [records], with zeros after the last real one */
+    int64_t *qkv_starts, *out_starts, *key_starts, *log_sum_starts; /* [records + 1], in elements */
     void *workspace;
 };
 

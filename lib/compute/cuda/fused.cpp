@@ -1,12 +1,12 @@
 /* Chooses between cuDNN's attention and our own. The choice follows from the shape alone, so a resumed run repeats it.
  * A plan's first result is compared with our kernel's, and a plan that differs is never used again. */
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <map>
 
-#include "compute/cuda/launch.h"
+#include "compute/cuda/fused_call.h"
 #include "compute/cuda/state.h"
-#include "compute/cudnn/fused_library.h"
 
 namespace cuda_plugin {
 
@@ -16,15 +16,20 @@ struct known_plan {
     bool trusted;
 };
 
-struct request_order {
-    bool operator()(const fused_request &a, const fused_request &b) const { return memcmp(&a, &b, sizeof a) < 0; }
-};
+/* A plan that is run on several groups of records earns its trust apart. */
+using plan_key = std::array<int64_t, sizeof(fused_request) / sizeof(int64_t) + 1>;
+
+static plan_key key_of(const fused_call &call) {
+    plan_key key = {call.groups > 1};
+    memcpy(&key[1], &call.request, sizeof call.request);
+    return key;
+}
 
 struct fused_plans {
     const fused_library *library;
     fused_handle *handle; /* NULL without cuDNN */
     std::string absence;
-    std::map<fused_request, known_plan, request_order> known;
+    std::map<plan_key, known_plan> known;
     int trusted, declined, wrong;
 };
 
@@ -63,109 +68,6 @@ void fused_describe(device *on, gpu_facts *facts, std::string *library) {
     facts->fused_trusted = self.trusted;
     facts->fused_declined = self.declined;
     facts->fused_wrong = self.wrong;
-}
-
-static int64_t power_of_two_from(int64_t least, int64_t size) {
-    while (least < size)
-        least *= 2;
-    return least;
-}
-
-static fused_request request_for(const device *on, const attention_shape &shape, bool gradient) {
-    const attention_layout &layout = shape.layout;
-    /* A lone record may have any length, and each dense length costs a plan. */
-    const bool dense =
-        shape.tokens == shape.records * shape.longest_record && (shape.records > 1 || shape.tokens % 128 == 0);
-    fused_request request = {gradient,
-                             gradient && !on->settings.may_vary,
-                             on->activation_type == DTYPE_BF16,
-                             !dense,
-                             shape.records,
-                             shape.longest_record,
-                             shape.tokens,
-                             layout.heads,
-                             layout.kv_heads,
-                             layout.head_width,
-                             layout.window < shape.longest_record ? layout.window : 0,
-                             layout.scale};
-    if (!dense) {
-        request.records = power_of_two_from(1, shape.records);
-        request.length = power_of_two_from(128, shape.longest_record);
-        request.tokens = gpu_size_bucket(shape.tokens);
-    }
-    return request;
-}
-
-/* One call, in either direction. */
-struct fused_call {
-    device *on;
-    const attention_args &a;
-    const attention_grad_args *g; /* NULL forward */
-    fused_request request;
-    fused_buffers buffers;
-    int64_t room_bytes; /* left for the library */
-};
-
-static void carve_workspace(fused_call &call) {
-    const attention_args &a = call.a;
-    char *next = reinterpret_cast<char *>(a.workspace);
-    auto take = [&](auto *&pointer, int64_t count) {
-        pointer = reinterpret_cast<std::remove_reference_t<decltype(pointer)>>(next);
-        next += round_up(count * static_cast<int64_t>(sizeof *pointer), 256);
-    };
-    fused_buffers &b = call.buffers;
-    b.qkv = const_cast<activation *>(a.qkv);
-    b.out = a.out;
-    b.out_grad = call.g ? const_cast<activation *>(call.g->out_grad) : nullptr;
-    b.qkv_grad = call.g ? call.g->qkv_grad : nullptr;
-    take(b.log_sum, call.request.tokens * call.request.heads);
-    take(b.lengths, call.request.records);
-    for (int64_t **starts : {&b.qkv_starts, &b.out_starts, &b.log_sum_starts})
-        take(*starts, call.request.records + 1);
-    b.workspace = next;
-    call.room_bytes = reinterpret_cast<char *>(a.workspace + a.workspace_floats) - next;
-}
-
-static __global__ void ragged_tables_kernel(const attention_args a, int64_t padded_records, const fused_buffers b) {
-    const attention_layout &layout = a.shape.layout;
-    const int64_t record = thread_in_grid();
-    if (record > padded_records)
-        return;
-    const int64_t start = record < a.shape.records ? a.offsets[record] : a.shape.tokens;
-    b.qkv_starts[record] = start * attention_qkv_width(&layout);
-    b.out_starts[record] = start * layout.heads * layout.head_width;
-    b.log_sum_starts[record] = start * layout.heads;
-    if (record < padded_records)
-        b.lengths[record] = record < a.shape.records ? a.offsets[record + 1] - a.offsets[record] : 0;
-}
-
-/* log_sum keeps our layout, so that either side can take either direction. */
-static __global__ void move_log_sums_kernel(const attention_args a, const fused_request r, float *theirs) {
-    const int64_t token = thread_in_grid(), head = blockIdx.y;
-    if (token >= a.shape.tokens)
-        return;
-    float &ours = a.log_sum[head * a.shape.tokens + token];
-    float &other =
-        theirs[r.ragged ? token * r.heads + head : (token / r.length * r.heads + head) * r.length + token % r.length];
-    if (r.gradient)
-        other = ours;
-    else
-        ours = other;
-}
-
-static bool run_library(const fused_call &call, fused_plan *plan, fused_cause &why) {
-    const fused_plans &self = plans_of(call.on);
-    const fused_request &r = call.request;
-    const extents each_log_sum = {dim3(blocks_for(call.a.shape.tokens, 256), blocks_for(r.heads, 1)), 256};
-    if (r.ragged)
-        launch(call.on, ragged_tables_kernel, {blocks_for(r.records + 1, 256), 256}, call.a, r.records, call.buffers);
-    if (r.gradient)
-        launch(call.on, move_log_sums_kernel, each_log_sum, call.a, r, call.buffers.log_sum);
-    if (!self.library->run(self.handle, plan, call.buffers, why))
-        return false;
-    if (!r.gradient)
-        launch(call.on, move_log_sums_kernel, each_log_sum, call.a, r, call.buffers.log_sum);
-    return true;
 }
 
 static void run_ours(const fused_call &call) {
@@ -245,8 +147,9 @@ static void run_on_trial(const fused_call &call, known_plan &entry) {
     fused_cause why = "its result differs from ours";
     run_ours(call);
     const results ours = take_results(call, true);
-    const finding found =
-        run_library(call, entry.plan, why) ? compare(call, ours, take_results(call, false)) : finding::DIFFERENT;
+    const finding found = fused_run(call, *self.library, self.handle, entry.plan, why)
+                              ? compare(call, ours, take_results(call, false))
+                              : finding::DIFFERENT;
     entry.trusted = found == finding::SAME;
     self.trusted += entry.trusted;
     state_of(call.on).unsettled |= found == finding::NO_EVIDENCE;
@@ -261,7 +164,7 @@ static void run_on_trial(const fused_call &call, known_plan &entry) {
 
 static known_plan &plan_for(const fused_call &call) {
     fused_plans &self = plans_of(call.on);
-    auto [place, is_new] = self.known.try_emplace(call.request);
+    auto [place, is_new] = self.known.try_emplace(key_of(call));
     known_plan &entry = place->second;
     if (!is_new)
         return entry;
@@ -282,21 +185,26 @@ static known_plan &plan_for(const fused_call &call) {
     return entry;
 }
 
+/* On the others cuDNN has no fixed order, and misreads the packed log_sum without saying so. */
+static bool has_ragged_backward(const device *on) {
+    const int major = state_of(on).properties.major;
+    return major != 8 && major != 12;
+}
+
 static void attend(device *on, const attention_args &a, const attention_grad_args *g) {
     const attention_layout &layout = a.shape.layout;
-    fused_call call = {on, a, g, request_for(on, a.shape, g != nullptr), {}, 0};
+    const fused_call call = fused_call_for(on, a, g);
     /* cuDNN draws dropout from a generator of its own, which would differ with the layout. */
     const bool suits = on->activation_type != DTYPE_F32 && layout.head_width % 8 == 0 && !layout.alibi &&
-                       !layout.interleaved && a.mask.rate == 0 && a.shape.past == 0 && a.shape.longest_record > 1;
-    if (suits)
-        carve_workspace(call);
+                       !layout.interleaved && a.mask.rate == 0 && a.shape.past == 0 && a.shape.longest_record > 1 &&
+                       call.groups <= MOST_GROUPS && !(g && call.request.ragged && !has_ragged_backward(on));
     known_plan *entry = suits ? &plan_for(call) : nullptr;
     fused_cause why;
     if (!entry || !entry->plan || entry->workspace_bytes > call.room_bytes)
         run_ours(call);
     else if (!entry->trusted)
         run_on_trial(call, *entry);
-    else if (!run_library(call, entry->plan, why))
+    else if (!fused_run(call, *plans_of(on).library, plans_of(on).handle, entry->plan, why))
         die("cuDNN: %s", why);
 }
 
