@@ -16,12 +16,16 @@ static bool fingerprint(const char *folder, const char *config_path, uint64_t *o
     return true;
 }
 
+/* A branch without run.model has only an adapter's base to tell by, since the rest is in its checkpoints. */
 static bool settle_fingerprints(trainer *self, error *err) {
     const model_location *base = &self->source.base;
     const char *folder = self->source.adapter_folder.text;
     uint64_t of_base = 0, of_adapter = 0;
+    if (!self->settings.model && !*folder)
+        return true;
     if (!fingerprint(base->has_weights ? base->folder.text : NULL, base->config_path.text, &of_base, err) ||
-        (*folder && !fingerprint(folder, path_join(folder, ADAPTER_CONFIG).text, &of_adapter, err)))
+        (self->settings.model && *folder &&
+         !fingerprint(folder, path_join(folder, ADAPTER_CONFIG).text, &of_adapter, err)))
         return false;
     if (self->settings.tune.adapter)
         stage_fingerprint(self->stage, "adapter", of_adapter);
@@ -29,24 +33,65 @@ static bool settle_fingerprints(trainer *self, error *err) {
     return true;
 }
 
-/* A branch needs no run.model, since its checkpoint describes itself. */
-static const char *model_name(trainer *self) {
-    if (self->settings.model)
-        return self->settings.model;
+/* What a branch carries on from: at first its trunk's checkpoint, later its own. */
+static const char *branch_source(trainer *self) {
     const json_t *start = stage_fact(self->stage, "start");
     if (json_get_text(start, "checkpoint"))
         return json_get_text(start, "checkpoint");
     return json_get_flag(start, "finished") ? self->stage->folder : self->settings.from;
 }
 
+static void replace_saved_classes(model_config *config, json_t *classes) {
+    json_incref(classes);
+    json_decref(config->saved_classes);
+    config->saved_classes = classes;
+}
+
+/* Whatever run.model says, a branch's weights mean what they did in its checkpoint: the adapter's shape and scale, the
+ * order of the classes, and the seed of a random base. */
+static bool follow_checkpoint(trainer *self, error *err) {
+    model_config *config = &self->config, whole;
+    model_location saved;
+    if (!model_locate_on_disk(branch_source(self), &saved, err))
+        return false;
+    if (adapter_folder_is(saved.folder.text)) {
+        adapter_free(&config->adapter);
+        if (!adapter_read(saved.folder.text, &config->adapter, err))
+            return false;
+        self->source.base_seed = config->adapter.base_seed;
+        if (config->adapter.classes)
+            replace_saved_classes(config, config->adapter.classes);
+        return tuning_check(config, err);
+    }
+    if (config->adapter.config || tune_asks_for_adapter(self->stage, &self->settings.tune))
+        return fail(err, ERR_INPUT,
+                    "%s trained every weight, and so does its branch; to adapt it, name it as run.model",
+                    self->settings.from);
+    if (!model_config_read(saved.config_path.text, &whole, err))
+        return false;
+    replace_saved_classes(config, whole.saved_classes);
+    model_config_free(&whole);
+    return true;
+}
+
+static const char *key_at_fault(const trainer *self) {
+    const bool base_was_read = *self->source.base_name.text;
+    if (self->settings.tune.adapter && base_was_read)
+        return "adapter";
+    return self->settings.model ? "run.model" : "run.from";
+}
+
 bool trainer_read_model(trainer *self, error *err) {
     stage *owner = self->stage;
+    const trainer_settings *settings = &self->settings;
     hub_join(owner);
     *err->key = '\0';
-    if (!model_source_open(model_name(self), self->settings.tune.adapter, !stage_command_is(owner, "data"),
-                           &self->source, &self->config, err) ||
-        (self->settings.model && !settle_fingerprints(self, err)))
-        return *err->key ? false : blame(err, self->settings.model ? "run.model" : "run.from");
+    if (!model_source_open(settings->model ? settings->model : branch_source(self), settings->tune.adapter,
+                           !stage_command_is(owner, "data"), &self->source, &self->config, err) ||
+        !settle_fingerprints(self, err))
+        return *err->key ? false : blame(err, key_at_fault(self));
+    if (settings->from && !follow_checkpoint(self, err))
+        return blame(err, "run.from");
     if (!tune_settle(owner, &self->settings.tune, &self->config, err))
         return false;
     if (!json_get_text(owner->values, "weight_decay")) {
@@ -59,11 +104,12 @@ bool trainer_read_model(trainer *self, error *err) {
 void trainer_publish_model(trainer *self, int64_t pass_tokens) {
     const model_config *config = &self->config;
     stage_publish(self->stage, "model",
-                  json_build("{sI sI sI sI si so sO sO* sb}", "vocabulary", config->vocabulary, "max_positions",
+                  json_build("{sI sI sI sI si so sO sO* sb sb}", "vocabulary", config->vocabulary, "max_positions",
                              config->max_positions, "reserved_positions", adapter_prompt_rows(&config->adapter),
                              "pass_tokens", pass_tokens, "replicas", self->stage->processes, "folder",
                              json_text(self->source.companions.text), "config", config->json, "classes",
-                             config->saved_classes, "trains_vocabulary", config->adapter.kind == ADAPTER_NONE));
+                             config->saved_classes, "trains_vocabulary", config->adapter.kind == ADAPTER_NONE,
+                             "learns_positions", config->learns_positions));
 }
 
 void trainer_publish_export(trainer *self) {

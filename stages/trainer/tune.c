@@ -29,6 +29,10 @@ static bool is_set(const stage *owner, const char *key) {
     return json_get_text(owner->values, key) != NULL;
 }
 
+bool tune_asks_for_adapter(const stage *owner, const tune_settings *settings) {
+    return is_set(owner, "tune") && settings->kind != ADAPTER_NONE;
+}
+
 static adapter_settings from_options(const stage *owner, const tune_settings *settings) {
     adapter_settings made = {
         .kind = is_set(owner, "tune") ? (adapter_kind)settings->kind : ADAPTER_NONE,
@@ -49,7 +53,7 @@ static adapter_settings from_options(const stage *owner, const tune_settings *se
 static bool settle_key(stage *owner, const adapter_settings *adapter, const char *key, const char *value, error *err) {
     const char *given = json_get_text(owner->values, key);
     if (value && given && adapter->config && !text_equal(given, value))
-        return fail_key(err, key, "is %s, but the adapter has %s; leave it unset", given, value);
+        return fail_key(err, key, "is %s, but the adapter has %s; `trainer.%s=` unsets it", given, value, key);
     if (value)
         stage_resolve(owner, key, "%s", value);
     else if (given && owner->rank == 0)
@@ -64,25 +68,39 @@ static bool settle_targets(stage *owner, const tune_settings *settings, const mo
     if (!adapter->config)
         return settings->targets.count || settle_key(owner, adapter, "lora_targets", ADAPTER_ALL_LINEAR, err);
     return !settings->targets.count || tuning_targets_agree(config, &settings->targets) ||
-           fail_key(err, "lora_targets", "are not the layers that the adapter has; leave it unset");
+           fail_key(err, "lora_targets", "are not the layers that the adapter has; `trainer.lora_targets=` unsets it");
+}
+
+/* The one setting that an adapter's weights do not depend on. */
+static void override_dropout(const stage *owner, const tune_settings *settings, adapter_settings *adapter) {
+    if (adapter->kind != ADAPTER_LORA || !is_set(owner, "lora_dropout"))
+        return;
+    adapter->dropout = settings->dropout;
+    json_object_set_new(adapter->config, "lora_dropout", json_real(settings->dropout));
+}
+
+static bool check_room(const model_config *config, error *err) {
+    const int64_t rows = adapter_prompt_rows(&config->adapter);
+    return !rows || config->max_positions - rows >= 2 ||
+           fail_key(err, "prompt_len", "leaves one of the model's %" PRId64 " positions, and a row needs two",
+                    config->max_positions);
 }
 
 bool tune_settle(stage *owner, const tune_settings *settings, model_config *config, error *err) {
     adapter_settings *adapter = &config->adapter;
-    if (!adapter->config)
+    if (adapter->config)
+        override_dropout(owner, settings, adapter);
+    else
         *adapter = from_options(owner, settings);
     const bool lora = adapter->kind == ADAPTER_LORA, prompts = adapter_prompt_rows(adapter) > 0;
+    const char *stabilised = adapter->stabilised ? "true" : "false";
     return settle_key(owner, adapter, "tune", adapter_kind_name(adapter->kind), err) &&
            settle_key(owner, adapter, "lora_r", lora ? path_format("%" PRId64, adapter->rank).text : NULL, err) &&
            settle_key(owner, adapter, "lora_alpha", lora ? figure_exact(adapter->alpha).text : NULL, err) &&
            settle_key(owner, adapter, "lora_dropout", lora ? figure_exact(adapter->dropout).text : NULL, err) &&
-           settle_key(owner, adapter, "rslora",
-                      !lora                 ? NULL
-                      : adapter->stabilised ? "true"
-                                            : "false",
-                      err) &&
+           settle_key(owner, adapter, "rslora", lora ? stabilised : NULL, err) &&
            settle_key(owner, adapter, "prompt_len", prompts ? path_format("%" PRId64, adapter->prompt_rows).text : NULL,
                       err) &&
            settle_targets(owner, settings, config, err) &&
-           (tuning_check(config, err) || blame(err, lora ? "lora_targets" : "prompt_len"));
+           (tuning_check(config, err) || blame(err, lora ? "lora_targets" : "prompt_len")) && check_room(config, err);
 }

@@ -15,5 +15,6 @@ typedef struct {
 
 extern const option tune_options[];
 
+bool tune_asks_for_adapter(const stage *owner, const tune_settings *settings);
 /* Fills config->adapter from the options, or checks them against the adapter that it already holds; resolves them. */
 bool tune_settle(stage *owner, const tune_settings *settings, model_config *config, error *err);
