@@ -187,13 +187,25 @@ static bool read_model(const json_t *model, error *err) {
         self.settings.task = json_object_get(model, "classes") ? TASK_CLASSIFY : TASK_CAUSAL_LM;
         stage_resolve(self.stage, "run.task", self.settings.task == TASK_CLASSIFY ? "classify" : "causal_lm");
     }
+    if (stage_command_is(self.stage, "eval") && self.settings.task == TASK_CLASSIFY &&
+        !json_object_get(model, "classes"))
+        return fail_key(err, "run.task", "is classify, and the model has no classification head to measure");
     return check_task(&self.settings, err);
+}
+
+static bool check_positions(const json_t *model, error *err) {
+    return self.shape.longest_row <= self.max_positions || !json_get_flag(model, "learns_positions") ||
+           fail_key(err, "seq_len",
+                    "rows of %" PRId64 " tokens%s pass the model's %" PRId64 " positions; the most is %" PRId64,
+                    self.shape.longest_row, self.reserved_positions ? " and the prompt" : "",
+                    self.max_positions + self.reserved_positions, self.max_positions);
 }
 
 static bool run(stage *owner, error *err) {
     self.stage = owner;
     hub_join(owner);
-    if (!read_model(stage_fact(owner, "model"), err) || !loader_read_data(&self, err))
+    const json_t *model = stage_fact(owner, "model");
+    if (!read_model(model, err) || !loader_read_data(&self, err) || !check_positions(model, err))
         return false;
     const json_t *start = stage_fact(owner, "start");
     int64_t steps = 0;
