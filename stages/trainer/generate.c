@@ -88,17 +88,29 @@ static void print_new_text(generator *self, size_t first_id, bool last) {
     free(text.items);
 }
 
-static void read_stop_ids(generator *self, const char *folder) {
-    json_t *settings, *each;
-    error ignored;
+static void add_stop_ids(generator *self, const json_t *settings) {
+    json_t *each;
     size_t index;
-    PUSH(&self->stop_ids, tokenizer_end_id(self->asked.tokenizer));
-    if (!json_read_file(path_join(folder, "generation_config.json").text, &settings, &ignored))
-        return;
     PUSH(&self->stop_ids, (int32_t)json_get_integer(settings, "eos_token_id", -1));
     json_array_foreach (json_object_get(settings, "eos_token_id"), index, each)
         PUSH(&self->stop_ids, (int32_t)json_integer_value(each));
-    json_decref(settings);
+}
+
+/* From the first that has generation settings: an adapter's folder, the base's, or else the config. */
+static void read_stop_ids(generator *self) {
+    const model_source *source = &self->asked.model.source;
+    const char *const folders[] = {source->adapter_folder.text, source->base.folder.text};
+    PUSH(&self->stop_ids, tokenizer_end_id(self->asked.tokenizer));
+    for (size_t i = 0; i < COUNT(folders); i++) {
+        json_t *settings;
+        error ignored;
+        if (*folders[i] && json_read_file(path_join(folders[i], "generation_config.json").text, &settings, &ignored)) {
+            add_stop_ids(self, settings);
+            json_decref(settings);
+            return;
+        }
+    }
+    add_stop_ids(self, self->asked.model.config.json);
 }
 
 static bool encode_chat(generator *self, error *err) {
@@ -148,7 +160,7 @@ static bool load(generator *self, const char *typed, size_t *first_shown, error 
         return fail(err, ERR_INPUT, "%s is a classifier; `gradpipe predict` asks it", typed);
     if (!encode_prompt(self, first_shown, err))
         return false;
-    read_stop_ids(self, self->asked.model.source.companions.text);
+    read_stop_ids(self);
     int64_t context = MIN(inference_context(&self->asked.model), (int64_t)self->ids.count + settings->tokens);
     return asking_load(&self->asked, &settings->asking, context, true, err);
 }
@@ -177,7 +189,9 @@ static void print_json(const generator *self, size_t first_new, bool stopped) {
     tokenizer_decode(self->asked.tokenizer, self->ids.items + first_new, self->ids.count - first_new, &text);
     for (size_t i = first_new; i < self->ids.count; i++)
         json_array_append_new(ids, json_integer(self->ids.items[i]));
-    json_t *answer = json_build("{so so sb}", "text", json_text(text.items), "ids", ids, "stopped", stopped);
+    json_t *whole = json_stringn(text.items, text.count); /* keeps a NUL, but takes only UTF-8 */
+    json_t *answer =
+        json_build("{so so sb}", "text", whole ? whole : json_text(text.items), "ids", ids, "stopped", stopped);
     json_print(answer);
     json_decref(answer);
     free(text.items);
