@@ -57,23 +57,30 @@ int run_main(int argc, char **argv) {
     return 0;
 }
 
-static void print_report(const json_t *report, bool as_json) {
-    if (as_json) {
-        json_print(report);
-        return;
-    }
-    const char *name;
+/* The members of an inner object are named OBJECT/MEMBER. */
+static void print_figures(const char *prefix, const json_t *figures) {
+    const char *key;
     json_t *value;
-    json_object_foreach ((json_t *)report, name, value) {
+    json_object_foreach ((json_t *)figures, key, value) {
+        const file_path name = path_format("%s%s", prefix, key);
         int64_t whole = json_integer_value(value);
-        if (json_is_integer(value))
-            text_print_line(stdout, "%-18s %s", name,
-                            (text_ends(name, "_bytes") ? figure_bytes(whole) : figure_count(whole)).text);
+        if (json_is_object(value))
+            print_figures(path_format("%s/", name.text).text, value);
+        else if (json_is_integer(value))
+            text_print_line(stdout, "%-18s %s", name.text,
+                            (text_ends(key, "_bytes") ? figure_bytes(whole) : figure_count(whole)).text);
         else if (json_is_real(value))
-            text_print_line(stdout, "%-18s %.6g", name, json_real_value(value));
+            text_print_line(stdout, "%-18s %.6g", name.text, json_real_value(value));
         else
-            text_print_line(stdout, "%-18s -", name);
+            text_print_line(stdout, "%-18s -", name.text);
     }
+}
+
+static void print_report(const json_t *report, bool as_json) {
+    if (as_json)
+        json_print(report);
+    else
+        print_figures("", report);
 }
 
 int check_main(int argc, char **argv) {

@@ -8,6 +8,7 @@ static const struct {
     const char *group, *field;
 } step_fields[] = {
     {"train", "loss"},
+    {"train", "accuracy"},
     {"train", "grad_norm"},
     {"train", "lr"},
     {"train", "epoch"},
@@ -41,21 +42,30 @@ static void add_figure(buffer *summary, const char *group, const char *name, con
     free(tag);
 }
 
+static void add_members(buffer *summary, const char *group, json_t *object) {
+    const char *key;
+    json_t *value;
+    json_object_foreach (object, key, value)
+        if (json_is_number(value)) /* a task with no target in this step has no loss */
+            add_figure(summary, group, key, object, key);
+}
+
 static void add_step(buffer *summary, const json_t *record) {
     for (size_t i = 0; i < COUNT(step_fields); i++)
         add_figure(summary, step_fields[i].group, step_fields[i].field, record, step_fields[i].field);
-    for (size_t i = 0; i < COUNT(step_objects); i++) {
-        const char *key;
-        json_t *object = json_object_get(record, step_objects[i]), *value;
-        json_object_foreach (object, key, value)
-            if (json_is_number(value)) /* a task with no target in this step has no loss */
-                add_figure(summary, step_objects[i], key, object, key);
-    }
+    for (size_t i = 0; i < COUNT(step_objects); i++)
+        add_members(summary, step_objects[i], json_object_get(record, step_objects[i]));
 }
 
 static void add_evaluation(buffer *summary, const json_t *record) {
+    const char *split = json_get_text(record, "split");
+    if (!split)
+        return;
     for (size_t i = 0; i < COUNT(eval_fields); i++)
-        add_figure(summary, json_get_text(record, "split"), eval_fields[i], record, eval_fields[i]);
+        add_figure(summary, split, eval_fields[i], record, eval_fields[i]);
+    char *group = text_format("%s_task_loss", split);
+    add_members(summary, group, json_object_get(record, "task_loss"));
+    free(group);
 }
 
 static void add_inspection(buffer *summary, const json_t *record) {

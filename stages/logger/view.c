@@ -87,6 +87,7 @@ static void add_timing(const json_t *record, buffer *out) {
 
 /* The most telling come first, since a live line is cut to the terminal's width. */
 static void add_step_details(const json_t *record, buffer *out) {
+    add_percentage(record, "accuracy", "accuracy", out);
     add_task_losses(record, out);
     if (json_object_get(record, "loss_scale"))
         buffer_print(out, "  loss scale %.10g", json_get_figure(record, "loss_scale"));
@@ -153,6 +154,7 @@ static void describe_evaluation(const json_t *record, buffer *out) {
     if (json_object_get(record, "perplexity"))
         buffer_print(out, "  perplexity %.2f", json_get_figure(record, "perplexity"));
     add_percentage(record, "accuracy", "accuracy", out);
+    add_task_losses(record, out);
 }
 
 static void describe_spike(const json_t *record, buffer *out) {
@@ -199,7 +201,10 @@ static void add_spike_records(const json_t *records, buffer *out) {
     for (size_t i = 0; i < MIN(count, SHOWN_RECORDS); i++) {
         const json_t *each = json_array_get(records, i);
         char *file = shortened(text_of(each, "file"), PATH_BYTES);
-        buffer_print(out, "\n  %s:%" PRId64 "  loss %.4f", file, whole(each, "line"), json_get_figure(each, "loss"));
+        buffer_print(out, "\n  %s", file);
+        if (whole(each, "line"))
+            buffer_print(out, ":%" PRId64, whole(each, "line"));
+        buffer_print(out, "  loss %.4f", json_get_figure(each, "loss"));
         free(file);
     }
     if (count > SHOWN_RECORDS)

@@ -33,13 +33,15 @@ static json_t *inspect_view(device *on, const tensor_view *view, const float *gr
     const bool trains = view_trains(view);
     statistics of = measure(on, trains ? parameter_plane(owner, PLANE_WEIGHTS) : owner->copy,
                             trains ? DTYPE_F32 : owner->type, first, count);
-    statistics grad = {.mean = NAN, .deviation = NAN};
-    if (trains)
-        grad = measure(on, gradient, DTYPE_F32, owner->group->flat_offset + owner->offset + first, count);
-    return json_build("{ss so so so so so so so}", "name", view->name, "shape", view_shape(view), "max",
-                      json_figure(of.most), "min", json_figure(of.least), "std", json_figure(of.deviation), "mean",
-                      json_figure(of.mean), "grad_std", json_figure(grad.deviation / targets), "grad_mean",
-                      json_figure(grad.mean / targets));
+    json_t *figures =
+        json_build("{ss so so so so so}", "name", view->name, "shape", view_shape(view), "max", json_figure(of.most),
+                   "min", json_figure(of.least), "std", json_figure(of.deviation), "mean", json_figure(of.mean));
+    if (!trains) /* a null would say that its gradient is not finite */
+        return figures;
+    statistics grad = measure(on, gradient, DTYPE_F32, owner->group->flat_offset + owner->offset + first, count);
+    json_object_set_new(figures, "grad_std", json_figure(grad.deviation / targets));
+    json_object_set_new(figures, "grad_mean", json_figure(grad.mean / targets));
+    return figures;
 }
 
 json_t *inspect_tensors(const parameter_store *store, const float *gradient, double targets, json_t **frozen) {

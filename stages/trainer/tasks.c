@@ -95,8 +95,8 @@ static suspect_list own_suspects(const task_list *tasks, const engine *from, con
 void tasks_blame_records(const task_list *tasks, reducer *peers, const token_batch *batch, json_t *spike) {
     suspect_list suspects = own_suspects(tasks, peers->engine, batch, spike);
     json_t *peaks = json_object(), *excess, *records = json_array();
-    for (const suspect *each = suspects.items + suspects.count;
-         each && each-- > suspects.items;) { /* the worst part of a record stands */
+    for (size_t i = suspects.count; i-- > 0;) { /* the worst part of a record stands */
+        const suspect *each = &suspects.items[i];
         json_object_set_new(peaks, path_format("%d:%d", each->file, each->line).text, json_figure(each->excess));
         json_object_set_new(peaks, path_format("%d:%d:loss", each->file, each->line).text, json_figure(each->loss));
     }

@@ -13,8 +13,7 @@ void tasks_add_sums(const task_list *tasks, const engine *from, const token_batc
 /* The mean loss of each task that has targets in those sums, by name; NULL without named tasks. */
 json_t *tasks_losses(const task_list *tasks, const json_t *sums);
 
-/* The fields of a `spike` record for each, found alike by every replica. Updates `last`, an object of losses by task.
- */
+/* The fields of each `spike` record, found alike by every replica. Updates `last`, an object of losses by task. */
 json_t *tasks_find_spikes(const task_list *tasks, const json_t *sums, json_t *last);
 /* Adds to a spike the records that did most for it, of all replicas, each of which must call this. */
 void tasks_blame_records(const task_list *tasks, reducer *peers, const token_batch *batch, json_t *spike);
