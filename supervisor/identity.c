@@ -40,7 +40,8 @@ static bool refuse_change(const pipeline *line, const member *owner, const json_
     char *change = resumes_as(option, "content")
                        ? text_format("%s is not what it was trained with", now ? now : "what it finds now")
                        : text_format("it was trained with %s, not %s", before ? before : "none", now ? now : "none");
-    error_set(err, ERR_INPUT, "cannot resume %s: %s; to branch from it, set run.from=%s and another run.dir",
+    error_set(err, ERR_INPUT,
+              "cannot resume %s: %s; set another run.dir to start afresh, and also run.from=%s to branch",
               line->folder.text, change, line->folder.text);
     free(change);
     pipeline_locate_error(line, owner, name, err);
