@@ -77,4 +77,5 @@ clean:
 	rm -rf $(BUILD)
 
 include tests/tests.mk
+include node.mk
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -1,0 +1,28 @@
+# For cluster nodes: the relocatable archive, and the checks and the benchmark that need a GPU.
+BUNDLE ?= $(BUILD)/gradpipe-bundle.tar.xz
+
+.PHONY: bundle gpu-check bench-gpu gpu-rehearsal quality
+
+bundle: all $(BUILD)/tests/test_kernels
+	scripts/bundle $(BUILD) "$(BUNDLE)"
+
+# A node that cannot build the plug-ins runs the programs and the checks of an archive that was brought to it.
+CAN_BUILD = $(and $(NVCC),$(shell pkg-config --exists $(PACKAGES) cmocka 2>/dev/null && echo yes))
+define on_gpu
++@if [ -n "$(CAN_BUILD)" ]; then $(MAKE) --no-print-directory all $(BUILD)/tests/test_kernels; fi
+@scripts/gpu-check $(if $(CAN_BUILD),--build $(BUILD),--archive "$(BUNDLE)") $(1)
+endef
+CHECK_OPTIONS = $(if $(LOGS),--logs "$(LOGS)") $(if $(STEPS),--steps "$(STEPS)") $(CHECK)
+
+gpu-check:
+	$(call on_gpu,$(CHECK_OPTIONS))
+
+bench-gpu:
+	$(call on_gpu,--steps bench --seconds 1800 --bench="$(BENCH)" $(CHECK_OPTIONS))
+
+# The same steps at tiny sizes, with the host runner for a GPU and PyTorch on the CPU.
+gpu-rehearsal: all reference-env $(BUILD)/tests/test_kernels $(HOST_RUNNER)
+	GRADPIPE_PLUGINS=$(dir $(HOST_RUNNER)) PYTHON=$(REFERENCE)/bin/python scripts/gpu-check --build $(BUILD) $(CHECK_OPTIONS)
+
+quality: all reference-env
+	$(REFERENCE)/bin/python bench/quality.py --build $(BUILD) $(QUALITY)
