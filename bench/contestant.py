@@ -68,11 +68,16 @@ class Contestant:
         self.send(signal.SIGSTOP)
         self.turns.append((start, time.time()))
 
+    def spans(self) -> dict[int, float]:
+        """For each step that lies within turns, the time from the record before to its own, frozen time left out."""
+        times = [(record["step"], record["time"]) for record in self.records() if record["time"] > self.turns[0][0]]
+        return {
+            step: sum(max(0, min(b, end) - max(a, start)) for start, end in self.turns)
+            for (_, a), (step, b) in pairwise(times)
+        }
+
     def step_seconds(self) -> float:
-        """The median time from one record to the next, over the steps that lie within turns, frozen time left out."""
-        times = [record["time"] for record in self.records() if record["time"] > self.turns[0][0]]
-        spans = [sum(max(0, min(b, end) - max(a, start)) for start, end in self.turns) for a, b in pairwise(times)]
-        return float(statistics.median(spans))
+        return statistics.median(self.spans().values())
 
     def measure_memory(self) -> None:
         """The highest summed PSS over more than a step. Sampling slows the processes, so nothing is timed after it."""

@@ -6,9 +6,10 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import gsm8k
 from contestant import Contestant, Record
 
 HERE = Path(__file__).resolve().parent
@@ -23,17 +24,22 @@ class Work:
     seq_len: int
     warm_steps: int
     turns: int
+    lora: bool = False
 
 
 WORKS = {
     "small": Work(HERE.parent / "share/models/small/config.json", 8, 256, warm_steps=10, turns=20),
     "smollm2-135m": Work(HERE / "smollm2-135m.json", 2, 512, warm_steps=3, turns=60),
+    "lora": Work(HERE / "smollm2-135m.json", 2, 512, warm_steps=3, turns=60, lora=True),
 }
+LORA = ["trainer.tune=lora", "trainer.lora_r=8", "trainer.lora_alpha=16", "trainer.lora_targets=q_proj,v_proj"]
+ENDLESS = ["run.steps=1000000", "trainer.lr=3e-4", "trainer.warmup=0", "checkpointer.every=never"]
+RECORDS_A_STEP, RECORDS_TURNS = 8, 120
 
 
 def start_gradpipe(build: Path, scratch: Path, *overrides: str) -> Contestant:
     folder = Path(tempfile.mkdtemp(dir=scratch))
-    command = [str(build / "bin/gradpipe"), "run", "pretrain", f"run.dir={folder}", *overrides]
+    command = [str(build / "bin/gradpipe"), "run", "pretrain", f"run.dir={folder}", "run.device=cpu", *overrides]
     environment = {"TMPDIR": str(scratch), "XDG_CACHE_HOME": str(scratch)}
     return Contestant("gradpipe", command, environment, folder / "metrics.jsonl")
 
@@ -41,17 +47,18 @@ def start_gradpipe(build: Path, scratch: Path, *overrides: str) -> Contestant:
 def endless_run(work: Work) -> list[str]:
     """One that never saves."""
     rows = ["data=synthetic", "split=", f"batch={work.batch}", f"seq_len={work.seq_len}"]
-    others = [f"run.model={work.config}", "run.steps=1000000", "trainer.lr=3e-4", "trainer.warmup=0"]
-    return [*(f"loader.{each}" for each in rows), *others, "checkpointer.every=never"]
+    return [*(f"loader.{each}" for each in rows), f"run.model={work.config}", *ENDLESS, *(LORA if work.lora else [])]
 
 
-def start_torch(scratch: Path, work: Work, compiled: bool) -> Contestant:
+def start_torch(scratch: Path, work: Work, compiled: bool, *options: str) -> Contestant:
     path = Path(tempfile.mkdtemp(dir=scratch)) / "metrics.jsonl"
     command = [sys.executable, str(HERE / "torch_train.py"), str(work.config), str(path), f"--batch={work.batch}"]
     command += [f"--seq-len={work.seq_len}", f"--threads={CORES}", *(["--compile"] if compiled else [])]
+    command += [*(["--lora"] if work.lora else []), *options]
     # An allocator that keeps its pages, and no idle compiler processes to count against it.
     tuned = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    return Contestant(f"PyTorch, {'compiled' if compiled else 'eager'}", command, tuned, path)
+    name = f"{'peft' if work.lora else 'PyTorch'}, {'compiled' if compiled else 'eager'}"
+    return Contestant(name, command, tuned, path)
 
 
 def report_phases(steps: list[Record]) -> None:
@@ -62,8 +69,15 @@ def report_phases(steps: list[Record]) -> None:
     print(f"  {', '.join(shares)}, waiting for other stages {waited / total:.3%}", flush=True)
 
 
-def race(name: str, build: Path, scratch: Path, peak_gflops: float) -> None:
-    work = WORKS[name]
+def take_turns(contestants: list[Contestant], turns: int) -> None:
+    """And then more, until each has a whole step."""
+    while turns > 0 or not all(contestant.spans() for contestant in contestants):
+        for contestant in contestants:
+            contestant.take_turn(TURN_SECONDS)
+        turns -= 1
+
+
+def race(name: str, work: Work, build: Path, scratch: Path, peak_gflops: float) -> None:
     with ExitStack() as stack:
         ours = stack.enter_context(closing(start_gradpipe(build, scratch, *endless_run(work))))
         unbroken = ours.warm_up(work.warm_steps)[1:]
@@ -71,8 +85,7 @@ def race(name: str, build: Path, scratch: Path, peak_gflops: float) -> None:
         for compiled in (False, True):
             peers.append(stack.enter_context(closing(start_torch(scratch, work, compiled))))
             peers[-1].warm_up(work.warm_steps)
-        for contestant in [ours, *peers] * work.turns:
-            contestant.take_turn(TURN_SECONDS)
+        take_turns([ours, *peers], work.turns)
         seconds = {contestant: contestant.step_seconds() for contestant in [ours, *peers]}
         slower, faster = sorted(peers, key=lambda peer: -seconds[peer])
         for contestant in (slower, faster, ours):  # in this order, since the peers share their libraries' pages
@@ -86,8 +99,37 @@ def race(name: str, build: Path, scratch: Path, peak_gflops: float) -> None:
         speed, share = work.batch * work.seq_len / step, flops / step / 1e9 / peak_gflops
         print(f"  {contestant.name:<27}{speed:>10,.0f}{share:>9.0%}{contestant.peak_bytes / 1e9:>6.2f} GB")
     ratio, memory = seconds[faster] / seconds[ours], ours.peak_bytes / faster.peak_bytes
-    print(f"  {ratio:.2f} times the faster PyTorch, in {memory:.2f} of its memory")
+    print(f"  {ratio:.2f} times the faster peer, in {memory:.2f} of its memory")
     report_phases(unbroken)
+
+
+def race_on_records(model: Path, records: Path, turns: int, build: Path, scratch: Path) -> None:
+    """Steps differ in length, so the two are compared over the steps that both took. For the same reason the peer is
+    not compiled."""
+    settings = [*gsm8k.settings(model, records, RECORDS_A_STEP), *LORA, *ENDLESS]
+    gsm8k.write_rows(build, settings, scratch / "rows.jsonl")
+    work = Work(model, RECORDS_A_STEP, gsm8k.SEQ_LEN, warm_steps=1, turns=turns, lora=True)
+    with ExitStack() as stack:
+        ours = stack.enter_context(closing(start_gradpipe(build, scratch, *settings)))
+        ours.warm_up(work.warm_steps)
+        peer = stack.enter_context(closing(start_torch(scratch, work, False, f"--rows={scratch / 'rows.jsonl'}")))
+        peer.warm_up(work.warm_steps)
+        take_turns([ours, peer], work.turns)
+        while not (steps := ours.spans().keys() & peer.spans().keys()):
+            take_turns([ours, peer], 1)
+        for own, other in zip(ours.records()[: max(steps)], peer.records(), strict=False):
+            if own["epoch"] == 1 and (own["tokens"], own["targets"]) != (other["tokens"], other["targets"]):
+                sys.exit(f"gradpipe and peft had different rows at step {own['step']}")
+        seconds = {each: sum(map(each.spans().__getitem__, steps)) for each in (ours, peer)}
+        for contestant in (peer, ours):
+            contestant.measure_memory()
+            contestant.close()
+
+    print(f"\n{f'gsm8k, {len(steps)} steps of {work.batch}':<30}records/s   memory")
+    for contestant, total in seconds.items():
+        print(f"  {contestant.name:<27}{len(steps) * work.batch / total:>10.2f}{contestant.peak_bytes / 1e9:>6.2f} GB")
+    ratio, memory = seconds[peer] / seconds[ours], ours.peak_bytes / peer.peak_bytes
+    print(f"  {ratio:.2f} times padded transformers with peft, in {memory:.2f} of its memory")
 
 
 def report_start(build: Path, scratch: Path) -> None:
@@ -100,14 +142,25 @@ def report_start(build: Path, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=HERE.parent / "build")
-    parser.add_argument("--only", choices=WORKS)
+    parser.add_argument("--only", choices=[*WORKS, "gsm8k"])
+    parser.add_argument("--turns", type=int, help="instead of each work's own number")
+    gsm8k.add_options(parser)
     arguments = parser.parse_args()
     peak_gflops = float(subprocess.check_output([arguments.build / "bench/peak"]))
     print(f"{CORES} cores, with a measured FMA peak of {peak_gflops:.0f} GFLOP/s")
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
-        report_start(arguments.build, Path(scratch))
-        for name in [arguments.only] if arguments.only else WORKS:
-            race(name, arguments.build, Path(scratch), peak_gflops)
+        folders = arguments.build, Path(scratch)
+        report_start(*folders)
+        for name, work in WORKS.items():
+            if arguments.only in (None, name):
+                race(name, replace(work, turns=arguments.turns or work.turns), *folders, peak_gflops)
+        if arguments.only in (None, "gsm8k"):
+            try:
+                model, records = gsm8k.find(arguments.model, arguments.records)
+            except gsm8k.Missing as cause:
+                print(f"\ngsm8k: skipped, since {cause}")
+            else:
+                race_on_records(model, records, arguments.turns or RECORDS_TURNS, *folders)
 
 
 if __name__ == "__main__":
