@@ -52,6 +52,7 @@ def make_model(arguments: argparse.Namespace) -> Any:
     else:
         with torch.device(arguments.device):
             model = AutoModelForCausalLM.from_config(config, **options)
+    model.loss_type = "ForCausalLM"  # GPT-2 would warn that it is unset, which splits the compiled graph
     if arguments.lora:
         from peft import LoraConfig, get_peft_model
 

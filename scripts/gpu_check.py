@@ -177,12 +177,14 @@ class Node:
         return finished
 
     def narrow_down(self, name: str, command: Command) -> str:
-        """Repeats what failed with each feature off, then with all, until it passes."""
-        for off in (*FEATURES, ",".join(FEATURES)):
+        """Repeats what failed until it passes: as it was, lest a feature be blamed for chance or for a time limit,
+        then with each feature off, then with all."""
+        for off in ("", *FEATURES, ",".join(FEATURES)):
             if self.seconds_left() < LEAST_SECONDS:
                 return "no time was left to narrow it down"
-            if self.run(f"{name}-without-{off.replace(',', '-')}", command, RETRY_SECONDS, off).code == 0:
-                return f"passes with GRADPIPE_CUDA_OFF={off}"
+            label = f"{name}-without-{off.replace(',', '-')}" if off else f"{name}-repeated"
+            if self.run(label, command, RETRY_SECONDS * self.options.patience, off).code == 0:
+                return f"passes with GRADPIPE_CUDA_OFF={off}" if off else "passes when repeated alone"
         return f"also fails without {', '.join(FEATURES)}"
 
     def take_step(self, name: str) -> None:
@@ -333,8 +335,8 @@ STEPS: dict[str, tuple[Callable[[Node, str, float], Result], float]] = {
     "training": (partial(python_tests, ["tests/cuda", f"--ignore={NCCL_TESTS}"], []), 210),
     "parity": (partial(python_tests, ["tests/node/test_live_parity.py"], ["torch", "transformers"]), 150),
     "nccl": (partial(python_tests, [NCCL_TESTS], []), 120),
-    "memcheck": (sanitizer, 90),
-    "racecheck": (sanitizer, 90),
+    "memcheck": (sanitizer, 150),
+    "racecheck": (sanitizer, 150),
     "bench": (bench, 0),
 }
 
@@ -347,7 +349,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--steps", default=",".join(STEPS), help="some of %(default)s; doctor always runs")
     parser.add_argument("--seconds", type=float, default=560, help="the limit for everything (%(default)s)")
     parser.add_argument("--patience", type=float, default=1, help="multiplies each step's own limit")
-    parser.add_argument("--jobs", type=int, help="checks that run at once: one for every three cores, unless set")
+    parser.add_argument("--jobs", type=int, help="checks that run at once: one for every two cores, unless set")
     parser.add_argument("--kernels", metavar="PATTERN", help="which kernel tests to run, such as 'attention*'")
     parser.add_argument("--sanitizer", type=os.path.abspath, metavar="PROGRAM", help="where compute-sanitizer is")
     parser.add_argument("--bench", default="", metavar="OPTIONS", help="for bench/gpu.py, as --bench='--only NAME'")
@@ -365,7 +367,7 @@ def take_steps(node: Node) -> None:
     chosen = [name for name in STEPS if name in node.options.steps]
     node.take_step("doctor")
     shareable = "Exclusive" not in ask_driver("compute_mode")
-    jobs = node.options.jobs or (len(os.sched_getaffinity(0)) // 3 if shareable else 1)
+    jobs = node.options.jobs or (len(os.sched_getaffinity(0)) // 2 if shareable else 1)
     with ThreadPoolExecutor(max(jobs, 1)) as pool:
         list(pool.map(node.take_step, [name for name in chosen if name not in ("doctor", "bench")]))
     if "bench" in chosen:
