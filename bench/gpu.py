@@ -29,6 +29,7 @@ from contestant import Record, family
 HERE = Path(__file__).resolve().parent
 REHEARSAL = "GRADPIPE_PLUGINS" in os.environ
 PEER = "PyTorch, compiled"
+STEP_SECONDS, COMPILE_SECONDS = 120, 900  # a run that hangs must leave time for the others
 DOES_NOT_FIT = re.compile(
     r"out of (GPU )?memory|OutOfMemoryError|ALLOC_FAILED|it fits with|makes it fit", re.IGNORECASE
 )
@@ -106,12 +107,14 @@ class Bench:
 
     def measure(self, entry: Entry, command: list[str], folder: Path, environment: dict[str, str]) -> Entry:
         path, log = folder / "metrics.jsonl", folder.with_suffix(".log")
+        launched, stalled, patience = time.time(), False, COMPILE_SECONDS if entry.name == PEER else STEP_SECONDS
         with log.open("wb") as output:
             environment = {**os.environ, "TMPDIR": str(self.scratch), **environment}
             process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
         try:
             while len(steps := read_records(path, "step")) < self.arguments.steps:
-                if process.poll() is not None or self.seconds_left() <= 0:
+                stalled = time.time() - (steps[-1]["time"] if steps else launched) > patience
+                if process.poll() is not None or self.seconds_left() <= 0 or stalled:
                     break
                 time.sleep(0.1)
             entry.driver_bytes, code = self.taken_bytes(), process.poll()
@@ -123,6 +126,8 @@ class Bench:
             entry.too_large = bool(DOES_NOT_FIT.search(text))
             entry.problem = "does not fit" if entry.too_large else f"exit {code}: {text.rpartition(chr(10))[2][:200]}"
             print(text[-600 if entry.too_large else -4000 :], file=sys.stderr)
+        elif stalled:
+            entry.problem = f"step {len(steps) + 1} had not ended after {patience} s"
         elif len(steps) < 2:
             entry.problem, entry.late = "out of time", True
         elif read_records(path, "skip") or not all(math.isfinite(step["loss"] or math.nan) for step in steps):
@@ -223,7 +228,6 @@ def main() -> int:
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as nvidia-smi counts them
     has_peer = all(map(importlib.util.find_spec, ("torch", "transformers")))
     results: list[Record] = []
-    failed = False
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         bench = Bench(arguments, Path(scratch))
         for name in [arguments.only] if arguments.only else works:
@@ -239,13 +243,14 @@ def main() -> int:
             print(summary, flush=True)
             # Only the first work has to fit in the time and in the GPU.
             faults = [each for each in entries if each.problem and not (results and (each.late or each.too_large))]
-            failed |= bool(faults)
             ours = any(each.name != PEER and not each.late and not each.too_large for each in faults)
             runs = [asdict(entry) for entry in entries]
-            results.append({"name": name, "summary": summary, "gradpipe_failed": ours, "runs": runs})
+            results.append(
+                {"name": name, "summary": summary, "failed": bool(faults), "gradpipe_failed": ours, "runs": runs}
+            )
             if arguments.json:
                 arguments.json.write_text(json.dumps(results, indent=2) + "\n")
-    return int(failed)
+    return int(any(result["failed"] for result in results))
 
 
 if __name__ == "__main__":

@@ -129,7 +129,7 @@ class Node:
             self.environment.pop("GRADPIPE_TEST_GPU", None)
         else:
             self.environment["GRADPIPE_TEST_GPU"] = "1"
-        self.notes = [f"archive of {(self.build / 'VERSION').read_text().strip()}"] if IN_BUNDLE else []
+        self.notes = [f"archive of {(SOURCE.parent / 'VERSION').read_text().strip()}"] if IN_BUNDLE else []
         if os.environ.get("GRADPIPE_CUDA_OFF"):
             self.notes.append(f"turned off throughout: {os.environ['GRADPIPE_CUDA_OFF']}")
         if not REHEARSAL:
@@ -301,10 +301,10 @@ def python_tests(paths: list[str], needs: list[str], node: Node, name: str, seco
     if done.code == 0:
         return Result(PASS, "; ".join(parts)) if passed else Result(SKIPPED, "; ".join(sorted(set(reasons))))
     # The first that failed, or else the one that was running.
-    culprit = re.search(r"^(\S+::.+?) (?:FAILED|ERROR)|^(\S+::\S+) *$", done.output, re.MULTILINE)
+    culprit = re.search(r"^(\S+::.+?) (?:FAILED|ERROR|$)", done.output, re.MULTILINE)
     if not culprit:
         return done.failure()
-    test = culprit[1] or culprit[2]
+    test = culprit[1]
     parts += [f"{len(failed)} failed"] * bool(failed) + ["out of time"] * (done.code is None)
     cure = node.narrow_down(name, [*pytest_command(node, f"{name}-again"), test])
     return Result(FAIL, f"{'; '.join(parts)}\n{test}: {cure}")
@@ -324,7 +324,9 @@ def bench(node: Node, name: str, _: float) -> Result:
     broken = [work["name"] for work in works if work["gradpipe_failed"]]
     if broken:
         lines.append(node.narrow_down(name, [*command, f"--only={broken[0]}", "--no-peer", "--steps=2"]))
-    return Result(FAIL, "\n".join([*lines, *([] if broken else [done.failure().detail])]))
+    elif not any(work["failed"] for work in works):
+        lines.append(done.failure().detail)
+    return Result(FAIL, "\n".join(lines))
 
 
 NCCL_TESTS = "tests/cuda/test_nccl.py"

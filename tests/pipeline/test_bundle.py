@@ -13,7 +13,6 @@ import pytest
 from harness import BIN, PATIENCE_SECONDS, ROOT
 
 RUN_TIME = re.compile(r"lib(c|m|mvec|dl|rt|pthread|resolv|stdc\+\+|gcc_s)\.so")
-HOST_RUNNER = BIN.parent / "host-runner"
 
 
 def call(*command, code=0, cwd=None, **variables):
@@ -48,9 +47,14 @@ def bundle(archive, tmp_path_factory):
 
 
 def rehearse(bundle, folder, *options, code):
-    if not (HOST_RUNNER / "cuda.so").exists():
+    """`make test` builds the host runner only under the sanitizers, and that one needs the programs beside it."""
+    runner = BIN.parent / "sanitized/host-runner"
+    if (runner / "cuda.so").exists():
+        options = [*options, f"--build={runner.parent}"]
+    elif not ((runner := BIN.parent / "host-runner") / "cuda.so").exists():
         pytest.skip("the host runner is not built")
-    call(bundle / "gpu-check", "--logs", folder / "logs", *options, code=code, GRADPIPE_PLUGINS=HOST_RUNNER)
+    variables = {"GRADPIPE_PLUGINS": runner, "ASAN_OPTIONS": "detect_leaks=0"}
+    call(bundle / "gpu-check", "--logs", folder / "logs", *options, code=code, **variables)
     return (folder / "logs/summary.txt").read_text()
 
 
