@@ -7,18 +7,16 @@ bundle: all $(BUILD)/tests/test_kernels
 	scripts/bundle $(BUILD) "$(BUNDLE)"
 
 # A node that cannot build the plug-ins runs the programs and the checks of an archive that was brought to it.
-CAN_BUILD = $(and $(NVCC),$(shell pkg-config --exists $(PACKAGES) cmocka 2>/dev/null && echo yes))
-define on_gpu
-+@if [ -n "$(CAN_BUILD)" ]; then $(MAKE) --no-print-directory all $(BUILD)/tests/test_kernels; fi
-@scripts/gpu-check $(if $(CAN_BUILD),--build $(BUILD),--archive "$(BUNDLE)") $(1)
-endef
-CHECK_OPTIONS = $(if $(LOGS),--logs "$(LOGS)") $(if $(STEPS),--steps "$(STEPS)") $(CHECK)
+CAN_BUILD     := $(and $(NVCC),$(shell pkg-config --exists $(PACKAGES) cmocka 2>/dev/null && echo yes))
+GPU_CHECK     := scripts/gpu-check $(if $(CAN_BUILD),--build $(BUILD),--archive "$(BUNDLE)")
+CHECK_OPTIONS  = $(if $(LOGS),--logs "$(LOGS)") $(if $(STEPS),--steps "$(STEPS)") $(CHECK)
+gpu-check bench-gpu: $(if $(CAN_BUILD),all $(BUILD)/tests/test_kernels)
 
 gpu-check:
-	$(call on_gpu,$(CHECK_OPTIONS))
+	@$(GPU_CHECK) $(CHECK_OPTIONS)
 
 bench-gpu:
-	$(call on_gpu,--steps bench --seconds 1800 --bench="$(BENCH)" $(CHECK_OPTIONS))
+	@$(GPU_CHECK) --steps bench --seconds 1800 --bench="$(BENCH)" $(CHECK_OPTIONS)
 
 # The same steps at tiny sizes, with the host runner for a GPU and PyTorch on the CPU.
 gpu-rehearsal: all reference-env $(BUILD)/tests/test_kernels $(HOST_RUNNER)
