@@ -71,6 +71,14 @@ static bool learn_of_data(trainer *self, plan_subject *subject, error *err) {
            fail(err, ERR_INPUT, "the checkpointer's fact `saving` has no valid interval");
 }
 
+static bool load_first_weights(const trainer *self, model *into, error *err) {
+    const model_source *source = &self->source;
+    if (!self->settings.tune.adapter)
+        return model_start(into, source, self->settings.seed, err) || blame(err, "run.model");
+    return (model_start_frozen(into, source, self->settings.seed, err) || blame(err, "run.model")) &&
+           (model_load_trained(into, source->adapter_folder.text, err) || blame(err, "adapter"));
+}
+
 /* `gradpipe check`: finds missing and misshapen tensors without holding the model, and reports the plan. */
 static bool report_plan(trainer *self, const plan_subject *subject, error *err) {
     const bool through_host = self->reducer.route == ROUTE_HOST;
@@ -78,7 +86,7 @@ static bool report_plan(trainer *self, const plan_subject *subject, error *err) 
         event_warn(self->stage, "%s", err->text); /* the plan may be for another machine */
     engine *counter =
         engine_new(&self->config, device_open_counting(subject->device), (ragged_capacity){1, 1, 0}, (frozen_home){0});
-    bool ok = model_start(counter->model, &self->source, 0, err) || blame(err, "run.model");
+    bool ok = load_first_weights(self, counter->model, err);
     engine_free(counter);
     const memory_plan plan = plan_memory(subject);
     int64_t host_bytes = fit_host_bytes(&plan, &self->placement, self->stage->processes, through_host) +
@@ -115,7 +123,7 @@ static bool restore(trainer *self, const json_t *start, error *err) {
         return blame(err, branch ? "run.from" : "");
     if (speaks && !same_optimizer)
         event_warn(self->stage,
-                   "the checkpoint was trained with another optimizer, so the optimizer's state starts afresh");
+                   "the checkpoint was trained with another optimizer or head, so the optimizer's state starts afresh");
     const schedule_settings *schedule = &self->settings.schedule;
     if (speaks && !branch && run->steps != self->steps)
         event_warn(self->stage,
@@ -131,10 +139,6 @@ static bool restore(trainer *self, const json_t *start, error *err) {
     return true;
 }
 
-static bool load_first_weights(trainer *self, error *err) {
-    return model_start(self->engine->model, &self->source, self->settings.seed, err) || blame(err, "run.model");
-}
-
 static bool prepare_training(trainer *self, int64_t pass_tokens, error *err) {
     float *shared;
     if (!reducer_prepare(&self->reducer, self->engine, &shared, err))
@@ -142,7 +146,7 @@ static bool prepare_training(trainer *self, int64_t pass_tokens, error *err) {
     engine_prepare_training(self->engine, &self->settings.optimizer, shared);
     state_init(&self->state, self->engine->model, &self->settings.optimizer);
     const json_t *start = stage_fact(self->stage, "start");
-    if (!(json_get_text(start, "checkpoint") ? restore(self, start, err) : load_first_weights(self, err)))
+    if (!(json_get_text(start, "checkpoint") ? restore(self, start, err) : load_first_weights(self, self->engine->model, err)))
         return false;
     run_state *run = &self->state.run;
     const device *on = self->engine->device;
@@ -186,7 +190,7 @@ bool trainer_start(trainer *self, error *err) {
         return false;
     stage_progress(owner, 0, "loading the weights");
     self->engine = engine_new(&self->config, self->placement.device, plan_capacity(&subject), frozen);
-    if (!(training ? prepare_training(self, pass_tokens, err) : load_first_weights(self, err)))
+    if (!(training ? prepare_training(self, pass_tokens, err) : load_first_weights(self, self->engine->model, err)))
         return false;
     stage_ready(owner, NULL);
     return true;
