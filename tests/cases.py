@@ -22,6 +22,11 @@ SHAPE = {
 }
 ADAMW = {"optimizer": "adamw", "lr": 3e-3, "schedule": "cosine", "warmup": 3, "weight_decay": 0.1, "clip": 1.0}
 SGD = {"optimizer": "sgd", "lr": 0.3, "schedule": "linear", "warmup": 0, "weight_decay": 0.01, "clip": 0.2}
+# The keys' part of a fused bias has no gradient but for rounding, which the usual epsilon would blow up to whole steps.
+CALM_ADAMW = {**ADAMW, "eps": 1e-5}
+NO_DROPOUT = {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0}
+GPT2 = {"model_type": "gpt2", "tie_word_embeddings": True, "bos_token_id": 100, "eos_token_id": 100, **NO_DROPOUT}
+BLOOM = {"model_type": "bloom", "tie_word_embeddings": True}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 
 
@@ -80,17 +85,65 @@ CASES = {
         {"model_type": "qwen3", "head_dim": 8, "attention_bias": True}, {**SGD, "schedule": "constant"}
     ),
     "llama-packed": Case({"model_type": "llama"}, pack=True),
+    "gpt2": Case(GPT2, CALM_ADAMW),
+    "gpt2-scaled-by-layer-untied-packed": Case(
+        {
+            **GPT2,
+            "scale_attn_weights": False,
+            "scale_attn_by_inverse_layer_idx": True,
+            "tie_word_embeddings": False,
+            "n_inner": 70,
+        },
+        {**SGD, "momentum": 0.9},
+        pack=True,
+    ),
+    "bloom": Case(BLOOM, CALM_ADAMW),
+    "bloom-six-heads-post-norm-packed": Case(
+        {**BLOOM, "num_attention_heads": 6, "apply_residual_connection_post_layernorm": True},
+        {**SGD, "momentum": 0.9},
+        pack=True,
+    ),
 }
 
 
-def tensor_shapes(config):
-    """The tensors that transformers gives this config; its strict loading checks the list."""
+def gpt_shapes(config):
+    width, is_bloom = config["hidden_size"], config["model_type"] == "bloom"
+    mlp = config.get("n_inner", 4 * width)
+    if is_bloom:
+        tables = {"word_embeddings": VOCABULARY}
+        modules = {"word_embeddings_layernorm": [width], "ln_f": [width]}
+        each_layer = {
+            "input_layernorm": [width],
+            "self_attention.query_key_value": [3 * width, width],
+            "self_attention.dense": [width, width],
+            "post_attention_layernorm": [width],
+            "mlp.dense_h_to_4h": [mlp, width],
+            "mlp.dense_4h_to_h": [width, mlp],
+        }
+    else:
+        tables = {"wte": VOCABULARY, "wpe": config["max_position_embeddings"]}
+        modules = {"ln_f": [width]}
+        each_layer = {
+            "ln_1": [width],
+            "attn.c_attn": [width, 3 * width],
+            "attn.c_proj": [width, width],
+            "ln_2": [width],
+            "mlp.c_fc": [width, mlp],
+            "mlp.c_proj": [mlp, width],
+        }
+    for layer in range(config["num_hidden_layers"]):
+        modules |= {f"h.{layer}.{name}": shape for name, shape in each_layer.items()}
+    shapes = {f"transformer.{name}.weight": [rows, width] for name, rows in tables.items()}
+    for name, shape in modules.items():
+        shapes |= {f"transformer.{name}.weight": shape, f"transformer.{name}.bias": [shape[0 if is_bloom else -1]]}
+    return shapes
+
+
+def llama_shapes(config):
     width, mlp, kind = config["hidden_size"], config["intermediate_size"], config["model_type"]
     head = config.get("head_dim", width // config["num_attention_heads"])
     queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
     shapes = {"model.embed_tokens.weight": [VOCABULARY, width], "model.norm.weight": [width]}
-    if not config.get("tie_word_embeddings"):
-        shapes["lm_head.weight"] = [VOCABULARY, width]
     qkv_bias = kind == "qwen2" or config.get("attention_bias")
     linears = {
         "self_attn.q_proj": (queries, width, qkv_bias),
@@ -113,11 +166,19 @@ def tensor_shapes(config):
     return shapes
 
 
+def tensor_shapes(config):
+    """The tensors that transformers gives this config; its strict loading checks the list."""
+    shapes = gpt_shapes(config) if config["model_type"] in ("gpt2", "bloom") else llama_shapes(config)
+    if not config.get("tie_word_embeddings"):
+        shapes["lm_head.weight"] = [VOCABULARY, config["hidden_size"]]
+    return shapes
+
+
 def first_weights(config):
     """Large enough that attention is far from uniform, and no norm or bias is neutral."""
     tensors = {}
     for name, shape in tensor_shapes(config).items():
-        draw, centre = random.Random(name), float("norm" in name)
+        draw, centre = random.Random(name), float(("norm" in name or ".ln_" in name) and name.endswith("weight"))
         count = shape[0] * (shape[1] if len(shape) > 1 else 1)
         tensors[name] = (shape, [centre + 0.5 * (draw.random() - 0.5) for _ in range(count)])
     return tensors

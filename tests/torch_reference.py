@@ -32,7 +32,7 @@ def make_optimizer(model, settings):
         {"params": [each for each in model.parameters() if each.ndim == 1], "weight_decay": 0.0},
     ]
     if settings["optimizer"] == "adamw":
-        return torch.optim.AdamW(groups, betas=(0.9, 0.95))
+        return torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=settings.get("eps", 1e-8))
     return torch.optim.SGD(groups, momentum=settings.get("momentum", 0), nesterov=settings.get("nesterov", False))
 
 
