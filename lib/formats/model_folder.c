@@ -59,9 +59,15 @@ bool model_locate_on_disk(const char *typed, model_location *out, error *err) {
     return true;
 }
 
+/* A run's adapter fits the commit of the base that it was tuned on, also when a folder inside the run is named. */
+static void follow_run(const char *path) {
+    const char *way_up = checkpoint_is(path) ? "../.." : path_exists(path_join(path, FINAL_STAMP).text) ? ".." : ".";
+    hub_follow_run(path_join(path, way_up).text);
+}
+
 static bool locate(const char *typed, hub_extent extent, model_location *out, error *err) {
     if (!hub_is_meant(typed)) {
-        hub_follow_run(path_expand(typed).text); /* a run's adapter fits the commit of the base that it was tuned on */
+        follow_run(path_expand(typed).text);
         return model_locate_on_disk(typed, out, err) || mention_hub(typed, err);
     }
     *out = (model_location){.has_weights = extent == HUB_WEIGHTS};
@@ -139,43 +145,74 @@ static bool export_weights(const char *source, const char *out, dtype type, erro
     return ok;
 }
 
+bool model_folder_write_config(json_t *config, const char *folder, dtype type, error *err) {
+    json_object_set_new(config, "dtype", json_string(dtype_torch_name(type)));
+    json_object_set_new(config, "torch_dtype", json_string(dtype_torch_name(type)));
+    return json_write_file(path_join(folder, "config.json").text, config, true, err);
+}
+
 static bool export_config(const char *source, const char *out, dtype type, error *err) {
     json_t *config;
     if (!json_read_file(path_join(source, "config.json").text, &config, err))
         return false;
-    json_object_set_new(config, "dtype", json_string(dtype_torch_name(type)));
-    json_object_set_new(config, "torch_dtype", json_string(dtype_torch_name(type)));
-    bool ok = json_write_file(path_join(out, "config.json").text, config, true, err);
+    bool ok = model_folder_write_config(config, out, type, err);
     json_decref(config);
     return ok;
 }
 
+bool model_folder_copy(const char *from, const char *name, const char *to, error *err) {
+    buffer content = {0};
+    bool ok = file_read(path_join(from, name).text, &content, err) &&
+              file_replace(path_join(to, name).text, content.items, content.count, true, err);
+    free(content.items);
+    return ok;
+}
+
+/* A folder from elsewhere may hold the weights again in any number of formats, and a trainer's state. */
+static bool is_companion(const char *name, bool of_run) {
+    static const char *const endings[] = {".json", ".txt", ".jinja", ".model", ".md"};
+    bool known = of_run || text_starts(name, "LICENSE") || text_starts(name, "NOTICE");
+    for (size_t i = 0; i < COUNT(endings); i++)
+        known |= text_ends(name, endings[i]);
+    return known && !strstr(name, ".safetensors") && !text_ends(name, "index.json") &&
+           !text_equal(name, "config.json") && !text_equal(name, FINAL_STAMP);
+}
+
 /* The tokenizer, the chat template and the generation settings. */
 static bool export_companions(const char *source, const char *out, error *err) {
+    const bool of_run = checkpoint_is(source) || path_exists(path_join(source, FINAL_STAMP).text);
     text_list names = {0};
     bool ok = folder_list(source, &names, err);
-    EACH (name, &names) {
-        file_path path = path_join(source, *name);
-        if (strstr(*name, ".safetensors") || text_equal(*name, "index.json") || text_equal(*name, "config.json") ||
-            text_equal(*name, FINAL_STAMP) || path_is_folder(path.text))
-            continue;
-        buffer content = {0};
-        ok = ok && file_read(path.text, &content, err) &&
-             file_replace(path_join(out, *name).text, content.items, content.count, true, err);
-        free(content.items);
-    }
+    EACH (name, &names)
+        if (is_companion(*name, of_run) && !path_is_folder(path_join(source, *name).text))
+            ok = ok && model_folder_copy(source, *name, out, err);
     text_list_free(&names);
     return ok;
 }
 
-bool model_folder_export(const char *source, const char *out, dtype type, const json_t *stamp, error *err) {
+bool model_folder_write(const char *out, bool (*fill)(void *context, const char *draft, error *err), void *context,
+                        error *err) {
     file_path draft = path_format("%s/.%s.draft", path_folder(out).text, path_name(out));
     folder_remove(draft.text);
-    bool ok = folder_make(draft.text, err) && export_weights(source, draft.text, type, err) &&
-              (adapter_folder_is(source) || export_config(source, draft.text, type, err)) &&
-              export_companions(source, draft.text, err) &&
-              (!stamp || json_write_file(path_join(draft.text, FINAL_STAMP).text, stamp, true, err)) &&
-              folder_publish(draft.text, out, err);
+    bool ok = folder_make(draft.text, err) && fill(context, draft.text, err) && folder_publish(draft.text, out, err);
     folder_remove(draft.text);
     return ok;
+}
+
+typedef struct {
+    const char *source;
+    dtype type;
+    const json_t *stamp;
+} export_order;
+
+static bool fill_export(void *context, const char *draft, error *err) {
+    const export_order *order = context;
+    return export_weights(order->source, draft, order->type, err) &&
+           (adapter_folder_is(order->source) || export_config(order->source, draft, order->type, err)) &&
+           export_companions(order->source, draft, err) &&
+           (!order->stamp || json_write_file(path_join(draft, FINAL_STAMP).text, order->stamp, true, err));
+}
+
+bool model_folder_export(const char *source, const char *out, dtype type, const json_t *stamp, error *err) {
+    return model_folder_write(out, fill_export, &(export_order){source, type, stamp}, err);
 }

@@ -83,7 +83,7 @@ dtype model_source_type(const model_source *source) {
                                                                   : DTYPE_F16;
 }
 
-static const stored_tensor *find_tensor(const model_config *config, const tensor_store *files, const char *name) {
+const stored_tensor *model_find_tensor(const model_config *config, const tensor_store *files, const char *name) {
     const stored_tensor *found = tensor_store_find(files, name);
     if (!found && text_starts(name, config->base_prefix))
         found = tensor_store_find(files, name + strlen(config->base_prefix));
@@ -94,7 +94,7 @@ static const stored_tensor *find_tensor(const model_config *config, const tensor
 
 static bool check_tied_copy(const model_config *config, const tensor_store *files, const stored_tensor *copy,
                             error *err) {
-    const stored_tensor *source = find_tensor(config, files, config->tied_source);
+    const stored_tensor *source = model_find_tensor(config, files, config->tied_source);
     bool same = json_equal(source->shape, copy->shape);
     uint32_t a[4096], b[COUNT(a)];
     for (int64_t first = 0; same && first < copy->elements; first += COUNT(a)) {
@@ -132,7 +132,7 @@ static bool read_folder(model *self, const char *folder, bool of_adapter, error 
     bool ok = true, *used = NEW_ARRAY(bool, tensor_store_count(files));
     EACH (view, &self->parameters.views) {
         const char *name = !of_adapter ? view->base_name : view_trains(view) ? view->name : NULL;
-        const stored_tensor *stored = name ? find_tensor(self->config, files, name) : NULL;
+        const stored_tensor *stored = name ? model_find_tensor(self->config, files, name) : NULL;
         if (stored)
             used[stored - tensor_store_at(files, 0)] = true;
         if (ok && stored)

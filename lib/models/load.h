@@ -20,6 +20,9 @@ bool model_source_open(const char *typed, const char *adapter, bool with_weights
 /* The type in which the base's files have all their matrices; else fp32. */
 dtype model_source_type(const model_source *source);
 
+/* The tensor in `files` that is the model's `name`, however they spell it; or NULL. */
+const stored_tensor *model_find_tensor(const model_config *config, const tensor_store *files, const char *name);
+
 /* Gives every weight its first value: from the files, and at random where they have none. */
 bool model_start(model *self, const model_source *source, int64_t seed, error *err);
 /* The same for the frozen weights alone. */

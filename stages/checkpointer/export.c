@@ -4,18 +4,22 @@
 
 #include "base/options.h"
 #include "formats/checkpoint.h"
-#include "formats/model_folder.h"
+#include "formats/hub.h"
 #include "formats/run_folder.h"
+#include "models/merge.h"
 
 typedef struct {
     const char *step;
     int dtype;
+    bool merge;
 } export_settings;
 
 #define AT(field) OPTION_AT(export_settings, field)
 static const option options[] = {
     {"step", AT(step), .fallback = "last", .help = "A step that has a checkpoint, best (by validation loss) or last."},
     {"dtype", AT(dtype), .fallback = "fp32", .choices = DTYPE_CHOICES, .help = "The type of the weights."},
+    {"merge", AT(merge), .fallback = "false",
+     .help = "Add a LoRA adapter to its base, and write a whole model. Prints how far that moves the logits."},
     {0},
 };
 
@@ -31,10 +35,15 @@ static bool refuse_step(const char *run, const char *wanted, error *err) {
     return false;
 }
 
+static bool names_weights(const char *typed) {
+    return hub_is_meant(typed) || checkpoint_is(typed) || adapter_folder_is(typed) ||
+           path_exists(path_join(typed, "config.json").text);
+}
+
 static bool find_source(const char *run, const char *wanted, file_path *out, error *err) {
     model_location latest;
     if (text_equal(wanted, "last")) {
-        if (!(checkpoint_is(run) || run_folder_require(run, err)) || !model_locate(run, &latest, err))
+        if (!(names_weights(run) || run_folder_require(run, err)) || !model_locate(run, &latest, err))
             return false;
         *out = latest.folder;
         return true;
@@ -60,11 +69,35 @@ static bool check_vacant(const char *out, error *err) {
     return ok && (count == 0 || fail(err, ERR_INPUT, "%s already holds files; remove it, or name a new folder", out));
 }
 
+static bool report_merge(const char *source, const char *out, error *err) {
+    merge_probe probe;
+    if (!merge_compare(source, out, &probe, err))
+        return wrap(err, "comparing %s with the adapter", out);
+    if (probe.ran)
+        text_print_line(stdout, "largest logit change on a short probe: %.3g, among logits of up to %.3g",
+                        probe.largest_change, probe.largest_logit);
+    else
+        text_print_line(stdout, "the logits were not compared: that needs %s of memory, and %s is free",
+                        figure_bytes(probe.needed_bytes).text, figure_bytes(probe.available_bytes).text);
+    return true;
+}
+
+static bool write_export(const export_settings *settings, const char *source, const char *out, error *err) {
+    if (settings->merge
+            ? !merge_write(source, out, settings->dtype, err)
+            : !model_folder_verify(source, err) || !model_folder_export(source, out, settings->dtype, NULL, err))
+        return false;
+    text_print_line(stdout, "%s %s to %s", settings->merge ? "merged" : "exported", source, out);
+    fflush(stdout);
+    return !settings->merge || report_merge(source, out, err);
+}
+
 int export_main(int argc, char **argv) {
     export_settings settings = {0};
     text_list words = options_command(
-        argc, argv, "RUN OUT",
-        "Writes a checkpoint's weights to the new folder OUT, as a model that transformers loads.", options, &settings);
+        argc, argv, "MODEL_OR_RUN OUT",
+        "Writes the weights of a run, a model or an adapter to the new folder OUT, as transformers or peft loads them.",
+        options, &settings);
     file_path run = path_expand(words.items[0]), out = path_expand(words.items[1]), source;
     text_list_free(&words);
     char resolved[PATH_MAX];
@@ -72,9 +105,7 @@ int export_main(int argc, char **argv) {
         out = path_format("%s", resolved);
     error err;
     if (!find_source(run.text, settings.step, &source, &err) || !check_vacant(out.text, &err) ||
-        !model_folder_verify(source.text, &err) ||
-        !model_folder_export(source.text, out.text, settings.dtype, NULL, &err))
+        !write_export(&settings, source.text, out.text, &err))
         return error_print("gradpipe export", &err);
-    text_print_line(stdout, "exported %s to %s", source.text, out.text);
     return 0;
 }

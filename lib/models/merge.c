@@ -1,0 +1,235 @@
+#include "models/merge.h"
+
+#include "base/random.h"
+#include "models/inference.h"
+
+enum { PIECE_FLOATS = 1 << 20, PROBE_IDS = 8, PROBE_MARGIN_BYTES = 256 << 20 };
+
+typedef struct {
+    inference subject; /* on a counting device: names and shapes, with no memory behind them */
+    tensor_store *base, *adapter;
+    safetensors_writer writer;
+    dtype type;
+} merger;
+
+/* What a weight gains, as it lies in its file: scale * left right. */
+typedef struct {
+    float *left, *right; /* [rows, rank] and [rank, columns] */
+    int64_t rank, columns;
+    float scale;
+} weight_change;
+
+static const linear_module *module_of(const model *of, const tensor_view *view) {
+    EACH (module, &of->modules)
+        if (text_equal(path_format("%s.weight", module->name).text, view->base_name))
+            return module;
+    return NULL;
+}
+
+static bool read_factor(const merger *self, const linear_module *module, char side, float **out, error *err) {
+    const stored_tensor *stored = tensor_store_find(self->adapter, adapter_low_rank_name(module->name, side).text);
+    if (!stored)
+        return true;
+    float *values = *out = NEW_ARRAY(float, stored->elements);
+    if (!tensor_store_read(self->adapter, stored, 0, stored->elements, values, err))
+        return false;
+    if (!module->layer->transposed)
+        return true;
+    const int64_t rows = json_integer_value(json_array_get(stored->shape, 0)), columns = stored->elements / rows;
+    *out = NEW_ARRAY(float, stored->elements);
+    for (int64_t i = 0; i < stored->elements; i++)
+        (*out)[i % columns * rows + i / columns] = values[i];
+    free(values);
+    return true;
+}
+
+/* B A, or A^T B^T for a transposed weight. The factors stay NULL where the adapter has none. */
+static bool read_change(const merger *self, const tensor_view *view, weight_change *out, error *err) {
+    const adapter_settings *adapter = &self->subject.config.adapter;
+    const linear_module *module = module_of(self->subject.model, view);
+    *out = (weight_change){
+        .rank = adapter->rank, .columns = MAX(view->owner->columns, 1), .scale = (float)adapter_scale(adapter)};
+    return !module || (read_factor(self, module, 'A', module->layer->transposed ? &out->left : &out->right, err) &&
+                       read_factor(self, module, 'B', module->layer->transposed ? &out->right : &out->left, err));
+}
+
+/* The product is summed apart from the weight, against which its terms would be rounded one by one. */
+static void add_change(const weight_change *change, int64_t first_row, int64_t rows, float *weights) {
+    const int64_t columns = change->columns;
+#pragma omp parallel for num_threads(device_host_cores()) if (rows * columns > PIECE_FLOATS / 16)
+    for (int64_t row = 0; row < rows; row++) {
+        float *sums = NEW_ARRAY(float, columns);
+        for (int64_t r = 0; r < change->rank; r++) {
+            const float factor = change->left[(first_row + row) * change->rank + r];
+#pragma omp simd
+            for (int64_t column = 0; column < columns; column++)
+                sums[column] += factor * change->right[r * columns + column];
+        }
+        for (int64_t column = 0; column < columns; column++)
+            weights[row * columns + column] += change->scale * sums[column];
+        free(sums);
+    }
+}
+
+static bool write_tensor(merger *self, const tensor_view *view, error *err) {
+    const stored_tensor *head = view_trains(view) ? tensor_store_find(self->adapter, view->name) : NULL;
+    const stored_tensor *stored = head ? head : model_find_tensor(&self->subject.config, self->base, view->base_name);
+    if (!stored)
+        return fail(err, ERR_INPUT, "neither the adapter nor its base holds %s", view->base_name);
+    weight_change change;
+    bool ok = read_change(self, view, &change, err);
+    const int64_t most_rows = divide_up(PIECE_FLOATS, change.columns);
+    float *piece = NEW_ARRAY(float, MIN(stored->elements, PIECE_FLOATS + change.columns));
+    for (int64_t row = 0; ok && row < view->rows; row += most_rows) {
+        const int64_t rows = MIN(most_rows, view->rows - row), count = rows * change.columns;
+        ok = tensor_store_read(head ? self->adapter : self->base, stored, row * change.columns, count, piece, err);
+        if (change.left && change.right)
+            add_change(&change, row, rows, piece);
+        dtype_narrow(self->type, piece, piece, count);
+        ok = ok && safetensors_append(&self->writer, piece, count * dtype_bytes(self->type), err);
+    }
+    free(piece);
+    free(change.left);
+    free(change.right);
+    return ok;
+}
+
+static bool write_weights(merger *self, const char *draft, error *err) {
+    const parameter_store *store = &self->subject.model->parameters;
+    json_t *list = json_array();
+    EACH (view, &store->views)
+        if (view->base_name)
+            json_array_append_new(list, json_build("{ss so}", "name", view->base_name, "shape", view_shape(view)));
+    bool ok = safetensors_create(&self->writer, path_join(draft, "model.safetensors").text, list, self->type, err);
+    json_decref(list);
+    EACH (view, &store->views)
+        ok = ok && (!view->base_name || write_tensor(self, view, err));
+    uint64_t hash;
+    return ok && safetensors_finish(&self->writer, &hash, err);
+}
+
+/* As after full tuning, the config names an end-of-text id that the model has learned to stop with. */
+static void adopt_token_ids(json_t *config, const json_t *generation) {
+    json_t *ends = config_get(generation, "eos_token_id"), *own = json_object_get(config, "eos_token_id"), *each;
+    bool listed = !ends || json_equal(ends, own);
+    size_t index;
+    json_array_foreach (ends, index, each)
+        listed |= json_equal(each, json_is_array(own) ? json_array_get(own, 0) : own);
+    if (listed)
+        return;
+    json_object_set(config, "eos_token_id", json_is_array(ends) ? json_array_get(ends, 0) : ends);
+    json_object_set(config, "bos_token_id", json_object_get(generation, "bos_token_id"));
+}
+
+/* The adapter's if it has the file, else that of `fallback`, else none. */
+static bool carry(const merger *self, const char *name, const char *fallback, const char *draft, error *err) {
+    const char *own = self->subject.source.adapter_folder.text;
+    const char *from = path_exists(path_join(own, name).text) ? own : fallback;
+    return !path_exists(path_join(from, name).text) || model_folder_copy(from, name, draft, err);
+}
+
+static bool write_companions(const merger *self, const char *draft, error *err) {
+    static const char *const tokenizer_names[] = {
+        "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
+        "merges.txt",     "tokenizer.model",       "chat_template.jinja"};
+    const model_source *source = &self->subject.source;
+    bool ok = carry(self, "generation_config.json", source->base.folder.text, draft, err);
+    for (size_t i = 0; ok && i < COUNT(tokenizer_names); i++)
+        ok = carry(self, tokenizer_names[i], source->companions.text, draft, err);
+    const file_path own = path_join(source->adapter_folder.text, "generation_config.json");
+    json_t *generation = NULL;
+    ok = ok && (!path_exists(own.text) || json_read_file(own.text, &generation, err));
+    adopt_token_ids(self->subject.config.json, generation);
+    json_decref(generation);
+    return ok && model_folder_write_config(self->subject.config.json, draft, self->type, err);
+}
+
+static bool fill_draft(void *context, const char *draft, error *err) {
+    return write_companions(context, draft, err) && write_weights(context, draft, err);
+}
+
+/* Before a hub's base is fetched. */
+static bool check_kind(const char *folder, error *err) {
+    adapter_settings adapter;
+    if (!adapter_folder_is(folder))
+        return fail(err, ERR_INPUT, "%s holds a whole model and no adapter, so there is nothing to merge", folder);
+    if (!adapter_read(folder, &adapter, err))
+        return false;
+    const adapter_kind kind = adapter.kind;
+    adapter_free(&adapter);
+    return kind == ADAPTER_LORA ||
+           fail(err, ERR_INPUT, "%s is a %s adapter, whose rows no weight can take in; only lora can be merged", folder,
+                adapter_kind_name(kind));
+}
+
+/* Loading checks every name, shape and type, though it reads no weight. */
+static bool open_outline(inference *self, const char *folder, error *err) {
+    return inference_open(self, folder, err) &&
+           inference_load(self, device_open_counting((device_settings){.table = "ref", .threads = 1}), 1, false, err);
+}
+
+static bool check_base(const model_source *source, error *err) {
+    return source->base.has_weights || fail(err, ERR_INPUT, "the base of %s is %s, which has no weights to merge into",
+                                            source->adapter_folder.text, source->base_name.text);
+}
+
+bool merge_write(const char *folder, const char *out, dtype type, error *err) {
+    merger self = {.type = type};
+    const model_source *source = &self.subject.source;
+    bool ok = check_kind(folder, err) && open_outline(&self.subject, folder, err) && check_base(source, err) &&
+              tensor_store_open(source->base.folder.text, &self.base, err) &&
+              tensor_store_open(source->adapter_folder.text, &self.adapter, err) &&
+              model_folder_write(out, fill_draft, &self, err);
+    tensor_store_free(self.base);
+    tensor_store_free(self.adapter);
+    inference_close(&self.subject);
+    return ok;
+}
+
+static bool count_memory(const char *folder, merge_probe *probe, error *err) {
+    inference outline;
+    bool ok = open_outline(&outline, folder, err);
+    if (ok)
+        probe->needed_bytes = MAX(probe->needed_bytes, outline.device->used_bytes + PROBE_MARGIN_BYTES);
+    inference_close(&outline);
+    return ok;
+}
+
+typedef VECTOR(float) logit_list;
+
+static bool run_probe(const char *folder, logit_list *out, error *err) {
+    inference asked;
+    device *on;
+    bool ok = inference_open(&asked, folder, err) &&
+              device_open((device_settings){.table = "auto", .threads = device_host_cores()}, &on, err) &&
+              inference_load(&asked, on, PROBE_IDS, true, err);
+    int32_t ids[PROBE_IDS];
+    for (int64_t known = 0; ok && known < MIN(PROBE_IDS, inference_context(&asked)); known++) {
+        ids[known] = (int32_t)(random_bits(0, (uint64_t)known) % (uint64_t)asked.config.vocabulary);
+        const float *logits = inference_logits(&asked, ids, known + 1, known);
+        for (int64_t i = 0; i < model_outputs(&asked.config); i++)
+            PUSH(out, logits[i]);
+    }
+    inference_close(&asked);
+    return ok;
+}
+
+static double larger_or_nan(double so_far, double value) {
+    return isnan(so_far) || so_far >= value ? so_far : value;
+}
+
+bool merge_compare(const char *folder, const char *merged, merge_probe *out, error *err) {
+    *out = (merge_probe){.available_bytes = memory_available_bytes()};
+    if (!count_memory(folder, out, err) || !count_memory(merged, out, err))
+        return false;
+    out->ran = out->needed_bytes <= out->available_bytes;
+    logit_list before = {0}, after = {0};
+    bool ok = !out->ran || (run_probe(folder, &before, err) && run_probe(merged, &after, err));
+    for (size_t i = 0; i < MIN(before.count, after.count); i++) {
+        out->largest_change = larger_or_nan(out->largest_change, fabs((double)after.items[i] - before.items[i]));
+        out->largest_logit = larger_or_nan(out->largest_logit, fabs((double)before.items[i]));
+    }
+    free(before.items);
+    free(after.items);
+    return ok;
+}
