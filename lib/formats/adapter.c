@@ -55,22 +55,36 @@ static bool is_unused(const json_t *value) {
            text_equal(json_string_value(value), "none");
 }
 
-static bool check_features(const json_t *config, error *err) {
-    static const char *const unbuilt[] = {"use_dora",
-                                          "use_qalora",
-                                          "use_bdlora",
-                                          "rank_pattern",
+static bool is_among(const char *key, const char *const *keys, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (text_equal(key, keys[i]))
+            return true;
+    return false;
+}
+
+/* PEFT keeps gaining variants, each switched on by a key use_NAME or NAME_config, so one of those is refused unless it
+ * is known to be harmless: built here, or a detail of init_lora_weights. */
+static bool changes_maths(const char *key) {
+    static const char *const unbuilt[] = {"rank_pattern",
                                           "alpha_pattern",
                                           "bias",
                                           "lora_bias",
                                           "layer_replication",
                                           "target_parameters",
                                           "trainable_token_indices",
-                                          "alora_invocation_tokens",
-                                          "arrow_config"};
-    for (size_t i = 0; i < COUNT(unbuilt); i++)
-        if (!is_unused(json_object_get(config, unbuilt[i])))
-            return fail(err, ERR_INPUT, "%s is not supported", unbuilt[i]);
+                                          "alora_invocation_tokens"};
+    static const char *const harmless[] = {"use_rslora",   "runtime_config", "megatron_config", "eva_config",
+                                           "loftq_config", "corda_config",   "astra_config",    "lora_ga_config"};
+    return is_among(key, unbuilt, COUNT(unbuilt)) ||
+           ((text_starts(key, "use_") || text_ends(key, "_config")) && !is_among(key, harmless, COUNT(harmless)));
+}
+
+static bool check_features(json_t *config, error *err) {
+    const char *key;
+    json_t *value;
+    json_object_foreach (config, key, value)
+        if (changes_maths(key) && !is_unused(value))
+            return fail(err, ERR_INPUT, "%s is not supported", key);
     /* These ways to start change the base's own weights, which the folder does not hold. */
     const char *start = json_get_text(config, "init_lora_weights"), *task = json_get_text(config, "task_type");
     if (start && !text_equal(start, "gaussian") && !text_equal(start, "eva") && !text_equal(start, "orthogonal"))
@@ -103,7 +117,7 @@ static bool read_settings(adapter_settings *out, error *err) {
         return fail(err, ERR_INPUT, "r must be a whole number from 1 to %d", 1 << 16);
     if (!(out->alpha > 0 && out->alpha < 1e9 && out->dropout >= 0 && out->dropout < 0.9999))
         return fail(err, ERR_INPUT, "lora_alpha must be above 0, and lora_dropout from 0 to below 1");
-    return check_features(config, err);
+    return check_features(out->config, err);
 }
 
 static json_t *numbered_classes(int64_t count) {
@@ -127,6 +141,7 @@ static bool read_tensor_names(const char *folder, adapter_settings *out, error *
     int64_t classes = head ? json_integer_value(json_array_get(head->shape, 0)) : 0;
     if ((int64_t)json_array_size(out->classes) != classes) {
         json_decref(out->classes);
+        out->lacks_labels = true;
         out->classes = classes ? numbered_classes(MIN(classes, 1 << 20)) : NULL;
     }
     tensor_store_free(files);

@@ -28,6 +28,7 @@ typedef struct {
     /* Only of one that was read. */
     json_t *config;
     json_t *classes;   /* NULL without a classification head */
+    bool lacks_labels; /* so the classes are only numbered */
     int64_t base_seed; /* or -1 */
 } adapter_settings;
 

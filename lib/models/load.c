@@ -57,7 +57,9 @@ bool model_source_open(const char *typed, const char *adapter, bool with_weights
     if (is_adapter && has_tokenizer(out->adapter_folder.text))
         out->companions = out->adapter_folder;
     config->adapter = settings;
-    if (settings.classes) {
+    bool base_names_them =
+        settings.lacks_labels && json_array_size(config->saved_classes) == json_array_size(settings.classes);
+    if (settings.classes && !base_names_them) {
         json_decref(config->saved_classes);
         config->saved_classes = json_incref(settings.classes);
     }
