@@ -207,7 +207,7 @@ def step_records(pack):
     return steps
 
 
-def gradpipe_run(base, case, name="run"):
+def gradpipe_run(base, case, name="run", **settings):
     records = [record for step in step_records(case.pack) for record in step]
     return Run(
         base,
@@ -221,6 +221,7 @@ def gradpipe_run(base, case, name="run"):
         loader__shuffle="false",
         loader__pack=case.pack,
         **{f"trainer__{key}": value for key, value in case.trainer.items()},
+        **settings,
     )
 
 

@@ -55,14 +55,11 @@ def loss_in_double(logits, labels, **_):
     return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1).double(), labels[:, 1:].flatten())
 
 
-def train(folder, settings, steps, loss_function=None):
-    model = load_strictly(folder).train()
-    if loss_function:
-        model.loss_function = loss_function
-    optimizer = make_optimizer(model, settings)
+def train_model(model, settings, steps, step_loss=batch_loss):
+    optimizer = make_optimizer(model.train(), settings)
     seen = {"loss": [], "grad_norm": [], "lr": [], "targets": []}
     for step, records in enumerate(steps, 1):
-        loss, targets = batch_loss(model, records)
+        loss, targets = step_loss(model, records)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings["clip"] or math.inf)
         for group in optimizer.param_groups:
@@ -71,7 +68,14 @@ def train(folder, settings, steps, loss_function=None):
         optimizer.zero_grad()
         for key, value in zip(seen, (loss.item(), norm.item(), rate(settings, step), targets), strict=True):
             seen[key].append(value)
-    return seen, model
+    return seen
+
+
+def train(folder, settings, steps, loss_function=None):
+    model = load_strictly(folder)
+    if loss_function:
+        model.loss_function = loss_function
+    return train_model(model, settings, steps), model
 
 
 def train_case(base, case):

@@ -3,7 +3,7 @@
 #include "base/random.h"
 #include "models/inference.h"
 
-enum { PIECE_FLOATS = 1 << 20, PROBE_IDS = 8, PROBE_MARGIN_BYTES = 256 << 20 };
+enum { PIECE_FLOATS = 1 << 16, PROBE_IDS = 8, PROBE_MARGIN_BYTES = 256 << 20 };
 
 typedef struct {
     inference subject; /* on a counting device: names and shapes, with no memory behind them */
@@ -56,7 +56,7 @@ static bool read_change(const merger *self, const tensor_view *view, weight_chan
 /* The product is summed apart from the weight, against which its terms would be rounded one by one. */
 static void add_change(const weight_change *change, int64_t first_row, int64_t rows, float *weights) {
     const int64_t columns = change->columns;
-#pragma omp parallel for num_threads(device_host_cores()) if (rows * columns > PIECE_FLOATS / 16)
+#pragma omp parallel for num_threads(device_host_cores()) if (rows * columns * change->rank > 1 << 20)
     for (int64_t row = 0; row < rows; row++) {
         float *sums = NEW_ARRAY(float, columns);
         for (int64_t r = 0; r < change->rank; r++) {
