@@ -94,8 +94,9 @@ def test_tuning_follows_peft(tmp_path, name):
     before = logits_of(model, ids)
 
     # One plain step at a rate of 1 moves the weights by exactly the gradient.
-    plain = ["optimizer=sgd", "lr=1", "schedule=constant", "warmup=0", "weight_decay=0", "clip=0", "momentum="]
-    run.run(f"run.dir={tmp_path / 'one'}", "run.steps=1", *(f"trainer.{each}" for each in plain))
+    plain = ["optimizer=sgd", "lr=1", "schedule=constant", "warmup=0", "weight_decay=0", "clip=0"]
+    overrides = [f"trainer.{each}" for each in [*plain, "momentum=", "nesterov="]]
+    run.run(f"run.dir={tmp_path / 'one'}", "run.steps=1", *overrides)
     after = read_tensors(tmp_path / "one/final")
     for key, gradient in tuning.gradients(model, steps[0]).items():
         assert (first[key] - after[key] - gradient).norm() <= TOLERANCE * gradient.norm(), key
