@@ -57,7 +57,9 @@ bool model_source_open(const char *typed, const char *adapter, bool with_weights
     if (is_adapter && has_tokenizer(out->adapter_folder.text))
         out->companions = out->adapter_folder;
     config->adapter = settings;
-    if (settings.classes) {
+    bool base_names_them =
+        settings.lacks_labels && json_array_size(config->saved_classes) == json_array_size(settings.classes);
+    if (settings.classes && !base_names_them) {
         json_decref(config->saved_classes);
         config->saved_classes = json_incref(settings.classes);
     }
@@ -83,7 +85,7 @@ dtype model_source_type(const model_source *source) {
                                                                   : DTYPE_F16;
 }
 
-static const stored_tensor *find_tensor(const model_config *config, const tensor_store *files, const char *name) {
+const stored_tensor *model_find_tensor(const model_config *config, const tensor_store *files, const char *name) {
     const stored_tensor *found = tensor_store_find(files, name);
     if (!found && text_starts(name, config->base_prefix))
         found = tensor_store_find(files, name + strlen(config->base_prefix));
@@ -94,7 +96,7 @@ static const stored_tensor *find_tensor(const model_config *config, const tensor
 
 static bool check_tied_copy(const model_config *config, const tensor_store *files, const stored_tensor *copy,
                             error *err) {
-    const stored_tensor *source = find_tensor(config, files, config->tied_source);
+    const stored_tensor *source = model_find_tensor(config, files, config->tied_source);
     bool same = json_equal(source->shape, copy->shape);
     uint32_t a[4096], b[COUNT(a)];
     for (int64_t first = 0; same && first < copy->elements; first += COUNT(a)) {
@@ -132,7 +134,7 @@ static bool read_folder(model *self, const char *folder, bool of_adapter, error 
     bool ok = true, *used = NEW_ARRAY(bool, tensor_store_count(files));
     EACH (view, &self->parameters.views) {
         const char *name = !of_adapter ? view->base_name : view_trains(view) ? view->name : NULL;
-        const stored_tensor *stored = name ? find_tensor(self->config, files, name) : NULL;
+        const stored_tensor *stored = name ? model_find_tensor(self->config, files, name) : NULL;
         if (stored)
             used[stored - tensor_store_at(files, 0)] = true;
         if (ok && stored)
