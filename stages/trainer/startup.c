@@ -146,7 +146,8 @@ static bool prepare_training(trainer *self, int64_t pass_tokens, error *err) {
     engine_prepare_training(self->engine, &self->settings.optimizer, shared);
     state_init(&self->state, self->engine->model, &self->settings.optimizer);
     const json_t *start = stage_fact(self->stage, "start");
-    if (!(json_get_text(start, "checkpoint") ? restore(self, start, err) : load_first_weights(self, self->engine->model, err)))
+    if (!(json_get_text(start, "checkpoint") ? restore(self, start, err)
+                                             : load_first_weights(self, self->engine->model, err)))
         return false;
     run_state *run = &self->state.run;
     const device *on = self->engine->device;
