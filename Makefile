@@ -71,7 +71,8 @@ install: all
 	for file in $(SHIPPED); do \
 	    install -D -m 644 $(BUILD)/share/gradpipe/$$file "$(DESTDIR)$(PREFIX)/share/gradpipe/$$file" || exit; done
 
-demo: all
+# The plug-ins take minutes to build, which the demo spends only where they can run.
+demo: $(PROGRAMS) $(SHIPPED:%=$(BUILD)/share/gradpipe/%) $(if $(shell command -v nvidia-smi),$(PLUGINS))
 	$(BUILD)/bin/gradpipe run pipelines/pretrain.pipe run.dir=runs/demo
 	$(BUILD)/bin/gradpipe generate runs/demo --prompt "One morning, the" --tokens 400 --temperature 0.6
 

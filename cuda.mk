@@ -2,11 +2,20 @@
 # headers are too. `make NVCC=` leaves them all out.
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
 CUDA_ARCHS ?= 80 89 90
+# cuDNN's frontend is a set of headers that NVIDIA ships in a Python package. This may name a copy, or be empty.
+CUDNN_FRONTEND ?= build/cudnn-frontend/include
 
 CUDA_SOURCES := $(wildcard lib/compute/cuda/*.cu lib/compute/cuda/*.cpp)
 COMPILE_CXX  := -std=c++17 -Ilib -fPIC -fvisibility=hidden -Wall -Wextra $(WERROR)
 PLUGIN_DIR   := $(BUILD)/lib/gradpipe
 PLUGINS      :=
+
+ifneq ($(NVCC),)
+ifneq ($(shell $(NVCC) --version | grep -E 'release ([0-9]|1[01])\.'),)
+$(warning $(NVCC) is older than CUDA 12, so this build is for the CPU alone)
+override NVCC :=
+endif
+endif
 
 ifneq ($(NVCC),)
 CUDA_HOME ?= $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
@@ -16,14 +25,14 @@ NVIDIA_INCLUDES := $(addprefix -isystem ,$(filter-out /usr/include,$(NVIDIA_ROOT
 NVIDIA_LINK := -shared -Wl,--enable-new-dtags \
                $(foreach folder,$(wildcard $(NVIDIA_ROOTS:%=%/lib64) $(NVIDIA_ROOTS:%=%/lib)),-L$(folder) -Wl,-rpath,$(folder))
 has_header = $(shell $(CXX) $(NVIDIA_INCLUDES) -include $(1) -E -x c++ /dev/null >/dev/null 2>&1 && echo yes)
-PLUGINS := $(PLUGIN_DIR)/cuda.so $(if $(call has_header,cudnn_version.h),$(PLUGIN_DIR)/cudnn.so) \
+PLUGINS := $(PLUGIN_DIR)/cuda.so $(if $(and $(CUDNN_FRONTEND),$(call has_header,cudnn_version.h)),$(PLUGIN_DIR)/cudnn.so) \
            $(if $(call has_header,nccl.h),$(PLUGIN_DIR)/nccl.so)
 endif
 
-# Machine code for each architecture, and PTX for later ones. ptxas reports any use of local memory, which is where
-# spilled registers go; STRICT=1 makes that an error.
-GENCODE := $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
-           -gencode arch=compute_$(lastword $(CUDA_ARCHS)),code=compute_$(lastword $(CUDA_ARCHS))
+# The kernels use nothing newer than the first architecture, so one PTX gives the machine code for each, and is kept for
+# later ones. ptxas reports any use of local memory, which is where spilled registers go; STRICT=1 makes that an error.
+PTX_ARCH := compute_$(firstword $(CUDA_ARCHS))
+GENCODE  := -arch $(PTX_ARCH) $(addprefix -code sm_,$(CUDA_ARCHS)) -code $(PTX_ARCH)
 NVCC_FLAGS := -std=c++17 -Ilib -O2 $(GENCODE) -lineinfo -Xcompiler -fPIC,-fvisibility=hidden \
               -Xptxas -warn-spills,-warn-lmem-usage $(if $(STRICT),-Werror all-warnings -Xptxas -Werror)
 
@@ -43,8 +52,6 @@ $(PLUGIN_DIR)/nccl.so: $(BUILD)/obj/lib/collective/nccl/library.cpp.o
 	@mkdir -p $(@D)
 	$(CXX) $^ $(NVIDIA_LINK) -lnccl -o $@
 
-# cuDNN's frontend is a set of headers that NVIDIA ships in a Python package. CUDNN_FRONTEND may name a copy instead.
-CUDNN_FRONTEND ?= build/cudnn-frontend/include
 build/cudnn-frontend/include/cudnn_frontend.h: lib/compute/cudnn/frontend.txt
 	scripts/fetch-cudnn-frontend $< build/cudnn-frontend
 	@touch $@

@@ -17,7 +17,7 @@ Record = dict[str, Any]
 def family(pid: int) -> list[int]:
     """A process and its descendants."""
     parents: dict[int, int] = {}
-    for stat in Path("/proc").glob("[0-9]*/stat"):
+    for stat in (folder / "stat" for folder in Path("/proc").iterdir() if folder.name.isdigit()):
         try:
             parents[int(stat.parent.name)] = int(stat.read_text().rpartition(")")[2].split()[1])
         except OSError:

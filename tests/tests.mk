@@ -8,7 +8,7 @@ PYTEST    := GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest $(WORKERS)
 # A stage ends without freeing, so leaks are left to the unit tests.
 PYTEST_SANITIZED := ASAN_OPTIONS=detect_leaks=0 GRADPIPE_BIN=build/sanitized/bin $(TOOLS)/bin/python -m pytest $(WORKERS)
 
-.PHONY: tools test unit host-runner unit-cuda sanitized-checks test-sanitized parity reference-env reference-values \
+.PHONY: tools test unit host-runner unit-cuda sanitized-checks test-sanitized test-long parity reference-env reference-values \
         bench docs lint format
 
 tools: $(TOOLS)/installed
@@ -35,6 +35,8 @@ RUNNER_CXX  := -Itests/host_runner $(COMPILE_CXX) -mf16c -ffp-contract=off -fno-
 $(BUILD)/obj/%.runner.o: % tests/tests.mk
 	@mkdir -p $(@D)
 	$(CXX) $(RUNNER_CXX) $(CFLAGS) -MMD -MP -x c++ -c $< -o $@
+# It only switches stacks, and under the sanitizers would take most of the time.
+$(BUILD)/obj/tests/host_runner/fibers.cpp.runner.o: override CFLAGS := -O2 -g1
 $(HOST_RUNNER): $(patsubst %,$(BUILD)/obj/%.runner.o,$(CUDA_SOURCES) $(wildcard tests/host_runner/*.cpp))
 	@mkdir -p $(@D)
 	$(CXX) $(CFLAGS) -shared $^ -o $@
@@ -58,13 +60,17 @@ test: all tools unit sanitized-checks build/duckdb
 	$(PYTEST_SANITIZED) tests/cuda
 
 test-sanitized: tools sanitized-checks
-	$(PYTEST_SANITIZED) tests/pipeline -k 'not learns'
+	$(PYTEST_SANITIZED) tests/pipeline
 
 reference-env:
 	@scripts/reference-env $(REFERENCE)
 
 parity: all reference-env
 	GRADPIPE_BIN=$(BUILD)/bin OMP_NUM_THREADS=1 $(REFERENCE)/bin/python -m pytest $(WORKERS) tests/parity
+
+test-long: all tools reference-env
+	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest -m long tests/pipeline
+	GRADPIPE_BIN=$(BUILD)/bin $(REFERENCE)/bin/python -m pytest -m long tests/parity
 
 reference-values: reference-env
 	PYTHONPATH=tests $(REFERENCE)/bin/python tests/torch_reference.py

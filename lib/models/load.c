@@ -44,6 +44,10 @@ bool model_source_open(const char *typed, const char *adapter, bool with_weights
     *out = (model_source){.base_seed = -1};
     if (!model_locate_config(typed, &named, err))
         return false;
+    /* A repository may hold a whole model beside an adapter, and only its weights tell. */
+    if (!named.has_weights && !text_ends(typed, ".json") && adapter_folder_is(named.folder.text) &&
+        !model_locate(typed, &named, err))
+        return false;
     bool is_adapter = !text_ends(typed, ".json") && adapter_folder_is(named.folder.text);
     if (is_adapter && adapter)
         return fail(err, ERR_INPUT, "%s is an adapter itself, so it cannot be the base of %s", typed, adapter);

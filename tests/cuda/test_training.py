@@ -1,6 +1,7 @@
 """Training through the CUDA back end's own host code."""
 
 import json
+import os
 
 import pytest
 
@@ -14,7 +15,11 @@ TINY_GPT2 = {"model_type": "gpt2", "vocab_size": 257, "n_embd": 32, "n_layer": 2
 TINY_BLOOM = {"model_type": "bloom", "vocab_size": 257, "hidden_size": 24, "n_head": 3, "hidden_dropout": 0.1}
 
 
-@pytest.mark.parametrize("name", CASES)
+# Under the sanitizers each takes ten seconds, so the host runner has one for each kind of layer.
+FAMILIES = CASES if "GRADPIPE_TEST_GPU" in os.environ else ["mistral-window", "qwen2", "gpt2", "bloom"]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_follows_pytorch(tmp_path, name):
     run = gradpipe_run(tmp_path, CASES[name]).run(*FP32)
     assert run.records("start")[0]["kernels"] == "cuda"

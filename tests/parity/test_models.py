@@ -149,6 +149,7 @@ def test_transformers_continues_a_prompt_as_gradpipe_does(tmp_path):
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 
 
+@pytest.mark.long
 def test_real_weights_give_the_loss_of_transformers_on_wikitext(tmp_path):
     folder = hub_model(SMOLLM2)
     text = shared_file("text/wikitext2-valid.txt").read_text()[:16000]
@@ -163,6 +164,7 @@ def test_real_weights_give_the_loss_of_transformers_on_wikitext(tmp_path):
     assert result["loss"] == pytest.approx(expected.item(), rel=1e-5)
 
 
+@pytest.mark.long
 def test_real_weights_train_and_export_as_in_pytorch(tmp_path):
     folder, settings = hub_model(SMOLLM2), {**CASES["llama"].trainer, "lr": 1e-4}
     overrides = {f"trainer__{key}": value for key, value in settings.items()}

@@ -19,9 +19,9 @@ SMALL_TOKENIZER = {"model": {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, 
 
 def processes_with(variable):
     found = []
-    for path in Path("/proc").glob("[0-9]*/environ"):
+    for path in Path("/proc").iterdir():
         with contextlib.suppress(OSError):
-            found += [path.parent.name] if variable in path.read_bytes().split(b"\0") else []
+            found += [path.name] if variable in (path / "environ").read_bytes().split(b"\0") else []
     return found
 
 

@@ -121,6 +121,7 @@ def test_a_model_too_large_for_this_machine_is_planned_but_not_started(tmp_path)
     assert "hidden_size is over the limit" in run.run(code=2).output.stderr
 
 
+@pytest.mark.long
 def test_it_learns_shakespeare(tmp_path):
     run = Run(tmp_path)
     run.manifest = ROOT / "pipelines/pretrain.pipe"

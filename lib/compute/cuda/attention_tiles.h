@@ -219,7 +219,7 @@ tiled_launch plan_tiles(const attention_args &a, int64_t heads, int slice, int o
     const int width = static_cast<int>(layout.head_width), padded = static_cast<int>(round_up(width, 16));
     int rows = MOST_WARPS * WARP_ROWS;
     auto bytes = [&] { return static_cast<size_t>(own_tiles * rows + other_rows) * (padded + N) * sizeof(T); };
-    while (rows > WARP_ROWS && bytes() > most_bytes)
+    while (rows > WARP_ROWS && (bytes() > most_bytes || rows / 2 >= a.shape.longest_record - a.shape.past))
         rows /= 2;
     CHECK(bytes() <= most_bytes);
     const unsigned per_record = blocks_for(a.shape.longest_record - a.shape.past, rows);
