@@ -45,7 +45,7 @@ class Contestant:
 
     def records(self, event: str | None = "step") -> list[Record]:
         if self.process.poll() is not None:
-            sys.exit(f"{self.name} ended early")
+            sys.exit(f"{self.name} ended early, with status {self.process.returncode}")
         lines = self.path.read_text().split("\n")[:-1] if self.path.exists() else []
         return [record for record in map(json.loads, lines) if event in (None, record["event"])]
 
