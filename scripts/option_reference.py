@@ -8,13 +8,6 @@ from typing import Any
 
 STAGES = ["loader", "trainer", "averager", "checkpointer", "logger"]
 RESUME = {"fixed": "must stay", "free": "may change", "length": "may change", "content": "same content"}
-OWN_KEY: dict[str, Any] = {
-    "name": "run.dir",
-    "expects": "text",
-    "default": None,
-    "resume": "fixed",
-    "help": "The run folder. Unset, it is runs/ and the manifest's name.",
-}
 PREFACE = """\
 # Options
 
@@ -34,12 +27,13 @@ def table(options: list[dict[str, Any]]) -> str:
 def main() -> None:
     folder = Path(sys.argv[1])
     stages = {name: json.loads(subprocess.check_output([folder / f"gradpipe-{name}", "--describe"])) for name in STAGES}
-    declared = [OWN_KEY] + [option for stage in stages.values() for option in stage["options"]]
+    own = json.loads(subprocess.check_output([folder / "gradpipe", "--describe"]))
+    declared = [option for stage in [own, *stages.values()] for option in stage["options"]]
     shared = {option["name"]: option for option in declared if option["name"].startswith("run.")}
     parts = [PREFACE, "## [run]", "Each key goes to every stage that declares it.", table(list(shared.values()))]
     for name, stage in stages.items():
-        own = [option for option in stage["options"] if option["name"] not in shared]
-        parts += [f"## [{name}]", stage["summary"], table(own) if own else "It has no keys."]
+        keys = [option for option in stage["options"] if option["name"] not in shared]
+        parts += [f"## [{name}]", stage["summary"], table(keys) if keys else "It has no keys."]
     print("\n\n".join(parts))
 
 

@@ -3,18 +3,25 @@
 #include <stdio.h>
 
 #include "base/options.h"
+#include "detach.h"
 #include "formats/run_folder.h"
 #include "supervise.h"
+#include "swap_file.h"
 
 enum { EXIT_STOPPED = 75 };
 
 typedef struct {
-    bool json;
+    bool json, detach;
     int64_t rows;
 } command_settings;
 
 #define AT(field) OPTION_AT(command_settings, field)
 static const option json_options[] = {{"json", AT(json), .fallback = "false", .help = "Print one JSON object."}, {0}};
+static const option run_options[] = {
+    {"detach", AT(detach), .fallback = "false",
+     .help = "Return once training has begun, and leave the run going; its output goes to logs/supervisor.log."},
+    {0},
+};
 static const option data_options[] = {
     {"rows", AT(rows), .min = 1,
      .help = "How many rows to print: 5 unless this is set, or with --json the whole epoch."},
@@ -30,7 +37,7 @@ static bool conduct(const char *command, text_list words, json_t *arguments, out
     bool ok = true;
     for (size_t i = 1; ok && i < words.count; i++)
         ok = manifest_override(&line.manifest, words.items[i], err);
-    ok = ok && pipeline_assemble(&line, err) &&
+    ok = ok && pipeline_assemble(&line, err) && (!text_equal(command, "run") || swap_file_apply(&line, err)) &&
          (!text_equal(command, "eval") || pipeline_check_evaluation(&line, err)) &&
          supervise(&line, command, arguments, result, err);
     text_list_free(&words);
@@ -39,16 +46,20 @@ static bool conduct(const char *command, text_list words, json_t *arguments, out
 }
 
 int run_main(int argc, char **argv) {
+    command_settings settings;
     text_list words = options_command(argc, argv, "PIPE [section.key=value]...",
-                                      "Runs a manifest. The same command again resumes it.", NULL, NULL);
+                                      "Runs a manifest. The same command again resumes it.", run_options, &settings);
+    if (settings.detach)
+        detach_begin();
     outcome result;
     error err;
     if (!manifest_read(&line.manifest, words.items[0], &err) || !conduct("run", words, json_object(), &result, &err))
         return error_print("gradpipe", &err);
     const char *folder = line.folder.text;
     if (result.kind == OUTCOME_STOPPED) {
-        text_print_line(stderr, "gradpipe: stopped by a signal at step %" PRId64 "; the same command resumes %s",
-                        result.step, folder);
+        text_print_line(stderr, "gradpipe: stopped by %s at step %" PRId64 "%s; the same command resumes %s",
+                        result.stopped_by ? result.stopped_by : "a stage", result.step,
+                        result.unsaved ? ", which could not be saved since a process died" : "", folder);
         return EXIT_STOPPED;
     }
     text_print_line(stdout, "%s at step %" PRId64 "; the model is in %s",

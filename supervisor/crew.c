@@ -7,6 +7,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "detach.h"
+
 static bool open_errors(process *self, const char *log_folder, error *err) {
     if (!log_folder) {
         self->errors = spawn_scratch_file();
@@ -20,60 +22,84 @@ static bool open_errors(process *self, const char *log_folder, error *err) {
     return true;
 }
 
-static bool start_process(process *self, const wiring *wires, const json_t *shared, const char *log_folder,
-                          error *err) {
-    int ends[2];
-    if (!open_errors(self, log_folder, err))
+bool crew_add(crew *self, const wiring *wires, member *owner, int rank, json_t *hello, const char *log_folder,
+              error *err) {
+    process *added = NEW(process);
+    *added = (process){text_copy(process_name(owner, rank).text),
+                       owner,
+                       owner->command,
+                       json_get_flag(owner->description, "heartbeat"),
+                       rank,
+                       .line = {.descriptor = -1},
+                       .errors = -1,
+                       .tether = -1};
+    PUSH(self, added);
+    int ends[2], tether[2];
+    if (!open_errors(added, log_folder, err))
         return false;
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
-        return fail_errno(err, ERR_SYSTEM, "creating the lifeline of %s", self->name);
-    const member *owner = self->owner;
-    spawn_request request = {owner->name, owner->command, NULL, &owner->flags, -1, self->errors, .lifeline = ends[1]};
-    json_t *hello = json_build("{ss si si si si so}", "name", self->name, "rank", self->rank, "processes",
-                               owner->processes, "generation", 0, "incarnation", 0, "ports",
-                               wiring_describe(wires, owner, self->rank, &request.inherited));
-    json_object_update(hello, (json_t *)shared);
-    EACH (common, &owner->common_segment) {
-        json_object_set_new(hello, "common_segment", json_integer(*common));
-        PUSH(&request.inherited, *common);
-    }
-    self->alive = spawn(&request, &self->pid, err);
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0 || pipe2(tether, O_CLOEXEC) != 0)
+        return fail_errno(err, ERR_SYSTEM, "creating the lifeline of %s", added->name);
+    spawn_request request = {owner->name,
+                             owner->command,
+                             NULL,
+                             &owner->flags,
+                             log_folder ? detach_output(log_folder) : -1,
+                             added->errors,
+                             .lifeline = ends[1],
+                             .tether = tether[0]};
+    json_object_update_new(hello,
+                           json_build("{ss si si}", "name", added->name, "rank", rank, "processes", owner->processes));
+    wiring_describe(wires, owner, rank, hello, &request.inherited);
+    added->alive = spawn(&request, &added->pid, err);
     close(ends[1]);
-    self->line = (lifeline){.descriptor = ends[0]};
-    lifeline_send(&self->line, message_new("hello", 0, hello));
-    json_decref(hello);
+    close(tether[0]);
+    added->tether = tether[1];
+    added->line = (lifeline){.descriptor = ends[0]};
+    process_tell(added, message_new("hello", 0, json_incref(hello)));
     free(request.inherited.items);
-    return self->alive;
+    return added->alive;
 }
 
-bool crew_start(crew *self, const pipeline *line, const wiring *wires, const json_t *hello, const char *log_folder,
-                error *err) {
-    EACH (owner, &line->members) {
-        if (json_get_flag(owner->description, "common_segment") && !wiring_add_segment(&owner->common_segment, err))
-            return false;
-        for (int rank = 0; member_lists(owner, "commands", json_get_text(hello, "command")) && rank < owner->processes;
-             rank++) {
-            PUSH(self, (process){text_copy(process_name(owner, rank).text), owner, .rank = rank});
-            if (!start_process(&self->items[self->count - 1], wires, hello, log_folder, err))
-                return false;
-        }
-    }
-    return true;
+void crew_remove(crew *self, process *ended) {
+    CHECK(!ended->alive);
+    size_t at = 0;
+    while (self->items[at] != ended)
+        at++;
+    memmove(self->items + at, self->items + at + 1, (--self->count - at) * sizeof(process *));
+    lifeline_close(&ended->line);
+    close(ended->errors);
+    close(ended->tether);
+    json_decref(ended->report);
+    json_decref(ended->queues);
+    free(ended->name);
+    free(ended->doing);
+    free(ended->waits_for);
+    free(ended->frozen_note);
+    free(ended);
+}
+
+process *crew_find(const crew *self, const char *name) {
+    EACH (each, self)
+        if ((*each)->alive && (*each)->role != ROLE_UNDERSTUDY && text_equal((*each)->name, name))
+            return *each;
+    return NULL;
+}
+
+void process_tell(process *self, json_t *message) {
+    if (self->alive)
+        lifeline_send(&self->line, message);
+    json_decref(message);
 }
 
 void crew_tell_all(crew *self, json_t *message) {
     EACH (each, self)
-        if (each->alive)
-            lifeline_send(&each->line, message);
+        process_tell(*each, json_incref(message));
     json_decref(message);
 }
 
 void process_finish(process *self) {
-    if (!self->alive || self->may_exit)
-        return;
-    json_t *message = message_new("finish", 0, NULL);
-    lifeline_send(&self->line, message);
-    json_decref(message);
+    if (!self->may_exit)
+        process_tell(self, message_new("finish", 0, NULL));
     self->may_exit = true;
 }
 
@@ -82,28 +108,32 @@ void process_kill(const process *self) {
         kill(-self->pid, SIGKILL);
 }
 
-void crew_wait(crew *self, int descriptor, double seconds) {
+void crew_wait(crew *self, const descriptor_list *others, double seconds) {
     VECTOR(struct pollfd) watched = {0};
-    PUSH(&watched, (struct pollfd){.fd = descriptor, .events = POLLIN});
+    EACH (descriptor, others)
+        PUSH(&watched, (struct pollfd){.fd = *descriptor, .events = POLLIN});
     EACH (each, self)
-        if (each->alive && !each->line.closed)
-            PUSH(&watched, (struct pollfd){.fd = each->line.descriptor,
-                                           .events = each->line.unsent.count ? POLLIN | POLLOUT : POLLIN});
-    poll(watched.items, watched.count, (int)(seconds * 1000));
+        if ((*each)->alive && !(*each)->line.closed)
+            PUSH(&watched, (struct pollfd){.fd = (*each)->line.descriptor,
+                                           .events = (*each)->line.unsent.count ? POLLIN | POLLOUT : POLLIN});
+    poll(watched.items, watched.count, (int)(seconds * 1000) + 1);
     free(watched.items);
     EACH (each, self)
-        if (each->alive)
-            lifeline_flush(&each->line);
+        if ((*each)->alive)
+            lifeline_flush(&(*each)->line);
 }
 
 process *crew_reap(crew *self) {
-    EACH (each, self) {
+    EACH (at, self) {
+        process *each = *at;
         siginfo_t ended = {0};
         /* Until it is reaped, its id cannot go to another process, so the group is still ours to kill. */
         if (!each->alive || waitid(P_PID, (id_t)each->pid, &ended, WEXITED | WNOHANG | WNOWAIT) != 0 || !ended.si_pid)
             continue;
         process_kill(each);
         waitpid(each->pid, &each->exit_status, 0);
+        while (waitpid(-each->pid, NULL, 0) > 0) /* its orphans are ours, and one may be the stage's writer */
+            continue;
         each->alive = false;
         return each;
     }
@@ -111,10 +141,5 @@ process *crew_reap(crew *self) {
 }
 
 bool process_keeps_records(const process *self) {
-    size_t index;
-    const json_t *port;
-    json_array_foreach (json_object_get(self->owner->description, "ports"), index, port)
-        if (text_equal(json_get_text(port, "type"), "events") && text_equal(json_get_text(port, "direction"), "in"))
-            return true;
-    return false;
+    return member_port(self->owner, "events", "in") != NULL;
 }

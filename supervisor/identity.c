@@ -2,24 +2,24 @@
 
 #include "formats/run_folder.h"
 
-static bool resumes_as(const json_t *option, const char *kind) {
-    const char *declared = json_get_text(option, "resume");
-    return text_equal(declared ? declared : "fixed", kind);
+static bool resumes_as(const json_t *declared, const char *kind) {
+    const char *stated = json_get_text(declared, "resume");
+    return text_equal(stated ? stated : "fixed", kind);
 }
 
 /* NULL while it is unset. */
-static const char *identifying_text(const member *owner, const json_t *option) {
-    return json_get_text(resumes_as(option, "content") ? owner->fingerprints : owner->values,
-                         json_get_text(option, "name"));
+static const char *identifying_text(const member *owner, const json_t *declared) {
+    return json_get_text(resumes_as(declared, "content") ? owner->fingerprints : owner->values,
+                         json_get_text(declared, "name"));
 }
 
 static json_t *gather(const pipeline *line, const char *kind, json_t *found) {
-    const json_t *option;
+    const json_t *declared;
     EACH (owner, &line->members) {
-        EACH_DECLARED (option, owner) {
-            const char *text = identifying_text(owner, option);
-            if (resumes_as(option, kind))
-                json_object_set_new(found, option_full_name(owner, json_get_text(option, "name")).text,
+        EACH_DECLARED (declared, owner) {
+            const char *text = identifying_text(owner, declared);
+            if (resumes_as(declared, kind))
+                json_object_set_new(found, option_full_name(owner, json_get_text(declared, "name")).text,
                                     json_text(text));
         }
     }
@@ -34,10 +34,10 @@ json_t *identity_length(const pipeline *line) {
     return gather(line, "length", json_object());
 }
 
-static bool refuse_change(const pipeline *line, const member *owner, const json_t *option, const char *before,
+static bool refuse_change(const pipeline *line, const member *owner, const json_t *declared, const char *before,
                           error *err) {
-    const char *name = json_get_text(option, "name"), *now = json_get_text(owner->values, name);
-    char *change = resumes_as(option, "content")
+    const char *name = json_get_text(declared, "name"), *now = json_get_text(owner->values, name);
+    char *change = resumes_as(declared, "content")
                        ? text_format("%s is not what it was trained with", now ? now : "what it finds now")
                        : text_format("it was trained with %s, not %s", before ? before : "none", now ? now : "none");
     error_set(err, ERR_INPUT,
@@ -49,16 +49,17 @@ static bool refuse_change(const pipeline *line, const member *owner, const json_
 }
 
 bool identity_check(const pipeline *line, const json_t *saved, bool complete, error *err) {
-    const json_t *option;
+    const json_t *declared;
     EACH (owner, &line->members) {
-        EACH_DECLARED (option, owner) {
-            const json_t *before = json_object_get(saved, option_full_name(owner, json_get_text(option, "name")).text);
-            const char *now = identifying_text(owner, option);
-            bool binding = resumes_as(option, "fixed") || resumes_as(option, "content");
+        EACH_DECLARED (declared, owner) {
+            const json_t *before =
+                json_object_get(saved, option_full_name(owner, json_get_text(declared, "name")).text);
+            const char *now = identifying_text(owner, declared);
+            bool binding = resumes_as(declared, "fixed") || resumes_as(declared, "content");
             bool settled = complete || (now && !text_equal(now, "auto"));
             bool same = now ? text_equal(now, json_string_value(before)) : json_is_null(before);
             if (before && binding && settled && !same)
-                return refuse_change(line, owner, option, json_string_value(before), err);
+                return refuse_change(line, owner, declared, json_string_value(before), err);
         }
     }
     return true;
@@ -74,7 +75,8 @@ static void write_values(buffer *out, const json_t *values, bool of_run) {
 
 bool identity_write_manifest(const pipeline *line, error *err) {
     buffer text = {0};
-    json_t *shared = json_build("{so}", "run.dir", json_text(line->folder.text)), *value;
+    json_t *shared = json_copy(line->own_values), *value;
+    json_object_set_new(shared, "run.dir", json_text(line->folder.text));
     const char *name;
     EACH (owner, &line->members)
         json_object_foreach (owner->values, name, value)

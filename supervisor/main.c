@@ -6,6 +6,8 @@
 #include <unistd.h>
 
 #include "commands.h"
+#include "ctl.h"
+#include "pipeline.h"
 #include "status.h"
 
 static const char version[] = "0.1.0";
@@ -20,6 +22,7 @@ static const struct {
     {"check", "validate a manifest, read its data and plan its memory", .main = check_main},
     {"data", "show the rows that the trainer would get", .main = data_main},
     {"status", "show a run's state and processes", .main = status_main},
+    {"ctl", "steer a live run: save, eval, pause, continue, stop, or swap a stage", .main = ctl_main},
     {"tail", "print a run's records", .stage = "logger"},
     {"eval", "measure a model's loss on a file", .main = eval_main},
     {"generate", "sample text from a model", .stage = "trainer"},
@@ -56,6 +59,12 @@ int main(int argc, char **argv) {
     }
     if (text_equal(argv[1], "--version")) {
         printf("gradpipe %s\n", version);
+        return 0;
+    }
+    if (text_equal(argv[1], "--describe")) {
+        json_t *own = json_build("{so}", "options", pipeline_describe_own_keys());
+        json_print(own);
+        json_decref(own);
         return 0;
     }
     error err;

@@ -4,6 +4,29 @@
 
 enum { MOST_PROCESSES = 1024 };
 
+#define AT(field) OPTION_AT(run_settings, field)
+static const option own_options[] = {
+    {"run.dir", AT(dir), .help = "The run folder. Unset, it is runs/ and the manifest's name."},
+    {"run.max_restarts", AT(max_restarts), .fallback = "10", .resume = RESUME_FREE, .training_only = true,
+     .help = "How often processes may be restarted without the run passing its highest step so far."},
+    {"run.stall_timeout", AT(stall_timeout), .fallback = "5m", .resume = RESUME_FREE,
+     .help = "A time after which a process that shows no sign of life counts as dead."},
+    {0},
+};
+
+json_t *pipeline_describe_own_keys(void) {
+    return options_describe((const option_group[]){{own_options, NULL}, {0}});
+}
+
+const json_t *member_port(const member *self, const char *type, const char *direction) {
+    size_t index;
+    const json_t *port;
+    json_array_foreach (json_object_get(self->description, "ports"), index, port)
+        if (text_equal(json_get_text(port, "type"), type) && text_equal(json_get_text(port, "direction"), direction))
+            return port;
+    return NULL;
+}
+
 member *pipeline_member(const pipeline *self, const char *name) {
     EACH (each, &self->members)
         if (text_equal(each->name, name))
@@ -20,18 +43,18 @@ bool member_lists(const member *self, const char *list, const char *word) {
     return false;
 }
 
-file_path option_full_name(const member *owner, const char *option) {
-    return text_starts(option, "run.") ? path_format("%s", option) : path_format("%s.%s", owner->name, option);
+file_path option_full_name(const member *owner, const char *key) {
+    return text_starts(key, "run.") ? path_format("%s", key) : path_format("%s.%s", owner->name, key);
 }
 
-static manifest_entry *entry_of(const pipeline *self, const member *owner, const char *option) {
-    return text_starts(option, "run.") ? manifest_find(&self->manifest, "run", option + strlen("run."))
-                                       : manifest_find(&self->manifest, owner->name, option);
+static manifest_entry *entry_of(const pipeline *self, const member *owner, const char *key) {
+    return text_starts(key, "run.") ? manifest_find(&self->manifest, "run", key + strlen("run."))
+                                    : manifest_find(&self->manifest, owner->name, key);
 }
 
-void pipeline_locate_error(const pipeline *self, const member *owner, const char *option, error *err) {
-    const manifest_entry *entry = entry_of(self, owner, option);
-    error_prefix(err, "%s", option_full_name(owner, option).text);
+void pipeline_locate_error(const pipeline *self, const member *owner, const char *key, error *err) {
+    const manifest_entry *entry = entry_of(self, owner, key);
+    error_prefix(err, "%s", option_full_name(owner, key).text);
     if (!entry || !entry->overridden)
         error_prefix(err, "%s", entry ? entry->origin : self->manifest.path);
 }
@@ -84,6 +107,13 @@ static bool check_description(const json_t *description, error *err) {
     return true;
 }
 
+static bool describe(member *owner, error *err) {
+    int code;
+    if (!spawn_ask((spawn_request){owner->name, owner->command, .mode = "--describe"}, &owner->description, &code, err))
+        return wrap(err, "%s", owner->origin);
+    return check_description(owner->description, err) || wrap(err, "%s: %s", owner->origin, owner->name);
+}
+
 static bool add_member(pipeline *self, const manifest_stage *stage, error *err) {
     member added = {stage->name, manifest_value(&self->manifest, stage->name, "command"), stage->origin,
                     .fingerprints = json_object()};
@@ -91,23 +121,32 @@ static bool add_member(pipeline *self, const manifest_stage *stage, error *err) 
         added.origin = manifest_find(&self->manifest, stage->name, "command")->origin;
     else if (!is_shipped(stage->name))
         return refuse_stage(self, stage->name, stage->origin, err);
-    int code;
-    if (!spawn_ask((spawn_request){added.name, added.command, .mode = "--describe"}, &added.description, &code, err))
-        return wrap(err, "%s", added.origin);
     PUSH(&self->members, added);
-    return check_description(added.description, err) || wrap(err, "%s: %s", added.origin, added.name);
+    return describe(&self->members.items[self->members.count - 1], err);
+}
+
+static const char *own_key(const option *row) {
+    return row->name + strlen("run.");
+}
+
+static bool is_own_key(const char *key) {
+    for (const option *row = own_options; row->name; row++)
+        if (text_equal(key, own_key(row)))
+            return true;
+    return false;
 }
 
 /* Names the closest key of the same section; or the same key in another, since that is the commoner slip. */
 static bool refuse_key(const pipeline *self, const manifest_entry *entry, error *err) {
     bool in_run = text_equal(entry->section, "run");
     nearest_name nearest = {.wanted = entry->key};
-    nearest_offer(&nearest, in_run ? "dir" : "command");
-    const char *elsewhere = text_equal(entry->key, "dir") ? "run" : NULL;
-    const json_t *option;
+    for (const option *row = own_options; row->name; row++)
+        nearest_offer(&nearest, in_run ? own_key(row) : "command");
+    const char *elsewhere = is_own_key(entry->key) ? "run" : NULL;
+    const json_t *declared;
     EACH (owner, &self->members) {
-        EACH_DECLARED (option, owner) {
-            const char *name = json_get_text(option, "name");
+        EACH_DECLARED (declared, owner) {
+            const char *name = json_get_text(declared, "name");
             const char *section = text_starts(name, "run.") ? "run" : owner->name,
                        *key = text_starts(name, "run.") ? name + strlen("run.") : name;
             if (text_equal(section, entry->section))
@@ -126,21 +165,21 @@ static bool check_key(const pipeline *self, const manifest_entry *entry, error *
     bool in_run = text_equal(entry->section, "run");
     if (!in_run && !pipeline_member(self, entry->section))
         return refuse_stage(self, entry->section, entry->origin, err);
-    if (text_equal(entry->key, in_run ? "dir" : "command"))
+    if (in_run ? is_own_key(entry->key) : text_equal(entry->key, "command"))
         return true;
-    const json_t *option;
+    const json_t *declared;
     EACH (owner, &self->members)
-        EACH_DECLARED (option, owner)
-            if (entry_of(self, owner, json_get_text(option, "name")) == entry)
+        EACH_DECLARED (declared, owner)
+            if (entry_of(self, owner, json_get_text(declared, "name")) == entry)
                 return true;
     return refuse_key(self, entry, err);
 }
 
 static void clear_rivals(pipeline *self, const member *owner) {
-    const json_t *option;
-    EACH_DECLARED (option, owner) {
-        const manifest_entry *entry = entry_of(self, owner, json_get_text(option, "name"));
-        const char *clears = json_get_text(option, "clears");
+    const json_t *declared;
+    EACH_DECLARED (declared, owner) {
+        const manifest_entry *entry = entry_of(self, owner, json_get_text(declared, "name"));
+        const char *clears = json_get_text(declared, "clears");
         manifest_entry *rival =
             clears && entry && entry->overridden && *entry->value ? entry_of(self, owner, clears) : NULL;
         if (rival && !rival->overridden)
@@ -149,11 +188,11 @@ static void clear_rivals(pipeline *self, const member *owner) {
 }
 
 static bool check_options(const pipeline *self, member *owner, error *err) {
-    const json_t *option;
-    EACH_DECLARED (option, owner) {
-        const manifest_entry *entry = entry_of(self, owner, json_get_text(option, "name"));
+    const json_t *declared;
+    EACH_DECLARED (declared, owner) {
+        const manifest_entry *entry = entry_of(self, owner, json_get_text(declared, "name"));
         if (entry && *entry->value)
-            PUSH(&owner->flags, text_format("--%s=%s", json_get_text(option, "name"), entry->value));
+            PUSH(&owner->flags, text_format("--%s=%s", json_get_text(declared, "name"), entry->value));
     }
     json_t *answer;
     int code;
@@ -185,8 +224,46 @@ static file_path run_folder(const manifest *written) {
     return path_format("runs/%.*s", (int)(strlen(name) - (text_ends(name, ".pipe") ? strlen(".pipe") : 0)), name);
 }
 
+static bool read_own_keys(pipeline *self, error *err) {
+    static text_list flags; /* the settings borrow from them */
+    for (const option *row = own_options; row->name; row++)
+        if (manifest_value(&self->manifest, "run", own_key(row)))
+            PUSH(&flags, text_format("--%s=%s", row->name, manifest_value(&self->manifest, "run", own_key(row))));
+    if (options_parse((const option_group[]){{own_options, &self->settings}, {0}}, (int)flags.count, flags.items, NULL,
+                      &self->own_values, err) &&
+        (self->settings.stall_timeout.unit == EVERY_SECONDS ||
+         fail_key(err, "run.stall_timeout", "must be a time, such as 30s or 5m")))
+        return true;
+    pipeline_locate_error(self, NULL, path_format("%s", err->key).text, err);
+    return false;
+}
+
+static bool declares(const member *owner, const char *name) {
+    const json_t *declared;
+    EACH_DECLARED (declared, owner)
+        if (text_equal(json_get_text(declared, "name"), name))
+            return true;
+    return false;
+}
+
+bool pipeline_replace(pipeline *self, member *owner, const char *command, json_t *dropped, error *err) {
+    member next = {owner->name, text_copy(command), "the new command", .fingerprints = json_object()};
+    if (!describe(&next, err) || !check_options(self, &next, err))
+        return false;
+    if (!member_lists(&next, "commands", "run"))
+        return fail(err, ERR_INPUT, "the new %s does not list `run` among its commands", owner->name);
+    EACH (entry, &self->manifest.entries)
+        if (text_equal(entry->section, owner->name) && *entry->value && !text_equal(entry->key, "command") &&
+            !declares(&next, entry->key))
+            json_array_append_new(dropped, json_text(option_full_name(owner, entry->key).text));
+    *owner = next;
+    return true;
+}
+
 bool pipeline_assemble(pipeline *self, error *err) {
     self->folder = run_folder(&self->manifest);
+    if (!read_own_keys(self, err))
+        return false;
     EACH (stage, &self->manifest.stages)
         if (!add_member(self, stage, err))
             return false;
@@ -204,13 +281,16 @@ bool pipeline_assemble(pipeline *self, error *err) {
 }
 
 bool pipeline_check_evaluation(const pipeline *self, error *err) {
-    const json_t *option;
+    for (const option *row = own_options; row->name; row++)
+        if (row->training_only && manifest_value(&self->manifest, "run", own_key(row)))
+            return fail(err, ERR_INPUT, "%s has no effect on eval", row->name);
+    const json_t *declared;
     EACH (owner, &self->members) {
-        EACH_DECLARED (option, owner) {
-            const char *name = json_get_text(option, "name");
+        EACH_DECLARED (declared, owner) {
+            const char *name = json_get_text(declared, "name");
             const manifest_entry *entry = entry_of(self, owner, name);
             bool absent = !member_lists(owner, "commands", "eval") && !text_starts(name, "run.");
-            if (entry && entry->overridden && *entry->value && (absent || json_get_flag(option, "training_only")))
+            if (entry && entry->overridden && *entry->value && (absent || json_get_flag(declared, "training_only")))
                 return fail(err, ERR_INPUT, "%s has no effect on eval", option_full_name(owner, name).text);
         }
     }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/file.h"
-#include "base/json.h"
+#include "base/options.h"
 #include "manifest.h"
 #include "spawn.h"
 
@@ -14,19 +14,33 @@ typedef struct {
     json_t *description;
     text_list flags;
     int processes;
-    json_t *values;                 /* by option, canonical; resolved ones replace `auto` */
-    json_t *fingerprints;           /* by option */
-    descriptor_list common_segment; /* one, once started, if it asks for it */
+    json_t *values;       /* by declared, canonical; resolved ones replace `auto` */
+    json_t *fingerprints; /* by declared */
 } member;
+
+/* The keys of [run] that are the supervisor's own. */
+typedef struct {
+    const char *dir;
+    int64_t max_restarts;
+    interval stall_timeout;
+} run_settings;
+
+json_t *pipeline_describe_own_keys(void);
 
 typedef struct {
     manifest manifest;
-    file_path folder; /* of the run */
+    run_settings settings;
+    json_t *own_values; /* the same, canonical */
+    file_path folder;   /* of the run */
     VECTOR(member) members;
 } pipeline;
 
 /* From self->manifest, overrides applied. It starts nothing that outlives the call and touches no file. */
 bool pipeline_assemble(pipeline *self, error *err);
+
+/* Makes `owner` the stage that `command` is, with those of the manifest's keys that it declares; the others' names go
+ * to the array `dropped`. On failure it stays as it was. */
+bool pipeline_replace(pipeline *self, member *owner, const char *command, json_t *dropped, error *err);
 
 /* For `gradpipe eval`: refuses an override that it would ignore. */
 bool pipeline_check_evaluation(const pipeline *self, error *err);
@@ -35,12 +49,15 @@ member *pipeline_member(const pipeline *self, const char *name);
 /* Whether a list in the member's description, such as "commands" or "facts", has the word. */
 bool member_lists(const member *self, const char *list, const char *word);
 
-/* Sets `option`, a const json_t *, to each option that a member declares. */
-#define EACH_DECLARED(option, owner)                                                                               \
-    for (size_t index_ = 0; ((option) = json_array_get(json_object_get((owner)->description, "options"), index_)); \
+/* That port of its description, or NULL. */
+const json_t *member_port(const member *self, const char *type, const char *direction);
+
+/* Sets `declared`, a const json_t *, to each option that a member declares. */
+#define EACH_DECLARED(declared, owner)                                                                               \
+    for (size_t index_ = 0; ((declared) = json_array_get(json_object_get((owner)->description, "options"), index_)); \
          index_++)
 
 /* An option's name as a user writes it: "trainer.lr" for "lr", and "run.seed" as it is. */
-file_path option_full_name(const member *owner, const char *option);
+file_path option_full_name(const member *owner, const char *key);
 /* Puts the option's name, and the file and line that set it, before the message. */
-void pipeline_locate_error(const pipeline *self, const member *owner, const char *option, error *err);
+void pipeline_locate_error(const pipeline *self, const member *owner, const char *key, error *err);

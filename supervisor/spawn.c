@@ -33,6 +33,21 @@ static text_list command_line(const spawn_request *request) {
     return words;
 }
 
+/* PDEATHSIG reaches only this process, and a wrapped stage may be stopped or may not look at its lifeline. */
+static void tie_group(int tether) {
+    const int kept = fcntl(tether, F_DUPFD, LIFELINE_DESCRIPTOR + 1);
+    fcntl(kept, F_SETOWN, -getpid());
+    fcntl(kept, F_SETSIG, SIGKILL);
+    fcntl(kept, F_SETFL, O_ASYNC);
+}
+
+/* A shell unblocks signals, and one sent to a whole job must not end a wrapper and take its stage along. */
+static void shield_wrappers(void) {
+    signal(SIGTERM, SIG_IGN);
+    signal(SIGINT, SIG_IGN);
+    signal(SIGUSR1, SIG_IGN);
+}
+
 /* The supervisor has one thread, so the child may call anything. The signals that the supervisor has blocked stay
  * blocked, so one sent to the whole job cannot kill a stage that is just starting. */
 static _Noreturn void become(const spawn_request *request, pid_t parent) {
@@ -50,7 +65,10 @@ static _Noreturn void become(const spawn_request *request, pid_t parent) {
     dup2(request->errors, STDERR_FILENO);
     EACH (descriptor, &request->inherited)
         fcntl(*descriptor, F_SETFD, 0);
+    if (request->lifeline >= 0 && request->command)
+        shield_wrappers();
     if (request->lifeline >= 0) {
+        tie_group(request->tether);
         dup2(request->lifeline, LIFELINE_DESCRIPTOR);
         fcntl(LIFELINE_DESCRIPTOR, F_SETFD, 0);
         setenv("GRADPIPE_LIFELINE", text_format("%d", LIFELINE_DESCRIPTOR), 1);
@@ -84,13 +102,29 @@ int spawn_scratch_file(void) {
     return descriptor;
 }
 
-char *spawn_describe_end(int status, int errors, int64_t offset) {
-    char tail[1024];
-    int64_t end = lseek(errors, 0, SEEK_END), start = MAX(offset, end - (int64_t)sizeof tail);
+/* Without the last newlines. */
+static size_t read_tail(int errors, int64_t offset, char *tail, size_t room) {
+    int64_t end = lseek(errors, 0, SEEK_END), start = MAX(offset, end - (int64_t)room);
     size_t size =
         end > start && descriptor_read_at(errors, tail, (size_t)(end - start), start) ? (size_t)(end - start) : 0;
     while (size && tail[size - 1] == '\n')
         size--;
+    return size;
+}
+
+void spawn_show_errors(int errors, int64_t offset) {
+    char tail[8192];
+    const size_t size = read_tail(errors, offset, tail, sizeof tail);
+    if (!memchr(tail, '\n', size))
+        return;
+    char *text = text_printable(tail, size, true);
+    fprintf(stderr, "%s\n", text);
+    free(text);
+}
+
+char *spawn_describe_end(int status, int errors, int64_t offset) {
+    char tail[1024];
+    const size_t size = read_tail(errors, offset, tail, sizeof tail);
     const char *newline = memrchr(tail, '\n', size), *last = newline ? newline + 1 : tail;
     int length = (int)(tail + size - last);
     if (WIFSIGNALED(status))
@@ -130,6 +164,7 @@ bool spawn_ask(spawn_request request, json_t **answer, int *code, error *err) {
     *code = WIFEXITED(status) ? WEXITSTATUS(status) : -1;
     *answer = text.count ? json_loadb(text.items, text.count, 0, NULL) : NULL;
     if (ok && !json_is_object(*answer)) {
+        spawn_show_errors(request.errors, 0);
         char *end = spawn_describe_end(status, request.errors, 0);
         ok = fail(err, request.command ? ERR_INPUT : ERR_SYSTEM, "%s did not answer %s with a JSON object, and %s",
                   request.stage, request.mode, end);

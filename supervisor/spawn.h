@@ -15,6 +15,7 @@ typedef struct {
     const text_list *flags;
     int output, errors; /* descriptors; -1 keeps standard output */
     int lifeline;       /* or -1 */
+    int tether;         /* with a lifeline: a pipe's reading end. When its writing end closes, the group is killed */
     descriptor_list inherited;
 } spawn_request;
 
@@ -25,5 +26,7 @@ bool spawn_ask(spawn_request request, json_t **answer, int *code, error *err);
 
 /* An unnamed file that holds a stage's standard error. */
 int spawn_scratch_file(void);
+/* Prints what was written to `errors` since `offset`, such as a traceback, if that is more than a line. */
+void spawn_show_errors(int errors, int64_t offset);
 /* "exited with code 3: LAST LINE", from a wait status and what was written to `errors` since `offset`. */
 char *spawn_describe_end(int status, int errors, int64_t offset);

@@ -6,9 +6,8 @@
 /* What the last supervisor of this folder wrote, or NULL. */
 json_t *status_read(const char *folder);
 
-/* `finished_length`, the length at which the run finished, is NULL unless it stands finished. `cause` may be NULL. */
-json_t *status_build(const char *state, int64_t step, const crew *processes, const json_t *finished_length,
-                     const char *cause);
+/* `restarts` counts them by process. */
+json_t *status_build(const char *state, int64_t step, const crew *processes, const json_t *restarts);
 /* Failing to write it is no reason to stop a run. */
 void status_write(const char *folder, const json_t *status);
 

@@ -1,82 +1,101 @@
-#include "supervise.h"
-
 #include <signal.h>
+#include <stdarg.h>
 #include <stdio.h>
+#include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/meter.h"
+#include "detach.h"
 #include "formats/run_folder.h"
 #include "identity.h"
 #include "status.h"
+#include "supervisor.h"
 
-static const double STATUS_SECONDS = 0.2, NOTICE_SECONDS = 5, FINISH_SECONDS = 60, FAILED_FINISH_SECONDS = 2;
+static const double STATUS_SECONDS = 0.2, TICK_SECONDS = 0.2, HURRIED_TICK_SECONDS = 0.01;
+static const double FINISH_SECONDS = 60, FAILED_FINISH_SECONDS = 2;
 
-typedef struct {
-    pipeline *line;
-    const char *command;
-    bool is_run;
-    wiring wires;
-    crew processes;
-    int signals;
-
-    json_t *saved_identity;  /* of the checkpoint that the run resumes */
-    json_t *length;          /* as it was written, before any stage resolved it */
-    json_t *previous_status; /* stands again if this start is refused */
-    json_t *pins;            /* that the stages have reported */
-    bool going, stopping, failed;
-    int interrupts;
-    const member *ender; /* the stage that has said `end` */
-    double deadline;     /* for those still alive, once the end has begun; else 0 */
-    double status_time, notice_time;
-    bool status_stale;
-    meter bar;
-    outcome *outcome;
-    error *err;
-} supervisor;
-
-static void begin_end(supervisor *self, double seconds) {
-    if (self->deadline == 0 || clock_seconds() + seconds < self->deadline)
-        self->deadline = clock_seconds() + seconds;
+void supervisor_begin_end(supervisor *self, double seconds) {
+    if (self->deadline == 0 || self->now + seconds < self->deadline)
+        self->deadline = self->now + seconds;
 }
 
-/* Only the first cause counts. Loggers get a moment to write what they have. */
-static void give_up(supervisor *self, const error *cause) {
+/* Loggers get a moment to write what they have. */
+void supervisor_fail(supervisor *self, const error *cause) {
     if (self->failed)
         return;
+    if (self->swap.phase == SWAP_RESTARTING && self->swap.installed && swap_abandon(self, cause)) {
+        recovery_roll_back(self, 0);
+        return;
+    }
     self->failed = true;
     *self->err = *cause;
     EACH (each, &self->processes)
-        if (!process_keeps_records(each))
-            process_kill(each);
-    begin_end(self, FAILED_FINISH_SECONDS);
+        if (!process_keeps_records(*each))
+            process_kill(*each);
+    supervisor_begin_end(self, FAILED_FINISH_SECONDS);
 }
 
-static void check_identity(supervisor *self, bool complete) {
-    error err;
-    if (self->saved_identity && !identity_check(self->line, self->saved_identity, complete, &err))
-        give_up(self, &err);
+void supervisor_notice(supervisor *self, const char *format, ...) {
+    char text[2048];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    meter_clear(&self->bar);
+    if (self->going && isatty(STDERR_FILENO))
+        fputs("\r\033[K", stderr);
+    text_print_line(stderr, "gradpipe: %s", text);
 }
 
-static void on_signal(supervisor *self, int number) {
-    error err;
+void supervisor_stop(supervisor *self, const char *by) {
+    if (self->stopping || self->concluded || self->failed)
+        return;
+    self->stopping = true;
+    self->outcome->stopped_by = by;
+    if (self->going && !self->rolling_back) {
+        crew_tell_all(&self->processes, message_new("stop", 0, NULL));
+        if (isatty(STDERR_FILENO))
+            supervisor_notice(self, "stopping after this step; a second Ctrl-C stops without saving");
+    } else { /* nothing has been trained, so nothing needs saving */
+        self->outcome->kind = OUTCOME_STOPPED;
+        supervisor_begin_end(self, self->rolling_back ? FINISH_SECONDS : 0);
+    }
+}
+
+void supervisor_on_signal(supervisor *self, int number) {
     if (number == SIGUSR1) {
         crew_tell_all(&self->processes, message_new("save", 0, NULL));
     } else if (!self->is_run || self->interrupts > 1) {
+        error err;
         error_set(&err, ERR_SYSTEM, "interrupted%s", self->is_run ? " again, so it stopped without saving" : "");
-        give_up(self, &err);
-    } else if (!self->stopping && self->deadline == 0) {
-        self->stopping = true;
-        if (self->going) {
-            crew_tell_all(&self->processes, message_new("stop", 0, NULL));
-            if (isatty(STDERR_FILENO))
-                fputs("\r\033[Kgradpipe: stopping after this step; a second Ctrl-C stops without saving\n", stderr);
-        } else { /* nothing has been trained, so nothing needs saving */
-            self->outcome->kind = OUTCOME_STOPPED;
-            begin_end(self, 0);
-        }
+        swap_abandon(self, &err);
+        supervisor_fail(self, &err);
+    } else {
+        supervisor_stop(self, "a signal");
     }
+}
+
+void supervisor_record(supervisor *self, const char *event, json_t *fields) {
+    json_t *record = json_build("{ss sf}", "event", event, "time", clock_unix_seconds());
+    json_object_update_new(record, fields);
+    json_t *message =
+        message_new("record", json_get_integer(record, "step", 0),
+                    json_build("{sI so}", "sequence", (int64_t)json_array_size(self->records) + 1, "record", record));
+    json_array_append_new(self->records, message);
+    EACH (each, &self->processes)
+        if ((*each)->going && !(*each)->may_exit && process_keeps_records(*each))
+            process_tell(*each, json_incref(message));
+}
+
+void supervisor_say_go(supervisor *self, process *to) {
+    to->going = true;
+    to->role = ROLE_REGULAR;
+    process_tell(to, message_new("go", 0, json_build("{sO}", "identity", self->identity)));
+    for (size_t i = 0; process_keeps_records(to) && i < json_array_size(self->records); i++)
+        process_tell(to, json_incref(json_array_get(self->records, i)));
+    self->status_time = 0;
+    self->work_time = self->now;
 }
 
 static bool write_pins(const supervisor *self, error *err) {
@@ -84,239 +103,201 @@ static bool write_pins(const supervisor *self, error *err) {
            json_write_file(path_join(self->line->folder.text, RUN_PINS).text, self->pins, true, err);
 }
 
-static void on_all_ready(supervisor *self) {
+void supervisor_on_all_ready(supervisor *self) {
     meter_clear(&self->bar);
-    check_identity(self, true);
-    if (self->failed || self->stopping)
-        return;
     error err;
-    if (self->is_run ? self->outcome->kind == OUTCOME_WAS_FINISHED : !text_equal(self->command, "eval")) {
+    if ((self->saved_identity && !identity_check(self->line, self->saved_identity, true, &err)) ||
+        (self->identity && !identity_check(self->line, self->identity, true, &err))) {
+        supervisor_fail(self, &err);
+    } else if (self->deadline != 0) {
+        return;
+    } else if (self->is_run ? self->outcome->kind == OUTCOME_WAS_FINISHED : !text_equal(self->command, "eval")) {
         EACH (each, &self->processes)
-            json_object_update(self->outcome->report, each->report);
-        begin_end(self, FINISH_SECONDS);
-    } else if (self->is_run && !(identity_write_manifest(self->line, &err) && write_pins(self, &err))) {
-        give_up(self, &err);
+            json_object_update(self->outcome->report, (*each)->report);
+        self->concluded = true;
+        supervisor_begin_end(self, FINISH_SECONDS);
+    } else if (self->is_run && !self->identity &&
+               !(identity_write_manifest(self->line, &err) && write_pins(self, &err))) {
+        supervisor_fail(self, &err);
     } else {
         self->going = true;
-        self->status_time = 0;
-        crew_tell_all(&self->processes, message_new("go", 0, json_build("{so}", "identity", identity_of(self->line))));
+        json_decref(self->identity);
+        self->identity = identity_of(self->line);
+        swap_on_go(self);
+        control_repeat_orders(self);
+        EACH (each, &self->processes)
+            supervisor_say_go(self, *each);
+        supervisor_publish_status(self);
+        detach_complete(self->line->folder.text, self->logs.text);
     }
 }
 
-/* ---- What stages say. A handler returns false if the message lacks a field. ---- */
+/* ---- A generation's start ---- */
 
-static bool on_fact(supervisor *self, process *from, json_t *message) {
-    if (!json_get_text(message, "name") || !json_object_get(message, "value"))
-        return false;
-    if (from->rank == 0)
-        crew_tell_all(&self->processes, json_incref(message));
-    return true;
+/* `eval` has no folder of its own, and follows the run that it measures. */
+static json_t *earlier_pins(const supervisor *self) {
+    const char *model = manifest_value(&self->line->manifest, "run", "model");
+    return run_pins(model && text_equal(self->command, "eval") ? path_expand(model).text : self->line->folder.text);
 }
 
-static bool on_resolve(supervisor *self, process *from, json_t *message) {
-    const char *key = json_get_text(message, "key");
-    if (key && from->rank == 0 && json_get_text(message, "value"))
-        json_object_set(from->owner->values, key, json_object_get(message, "value"));
-    if (key && from->rank == 0 && json_get_text(message, "fingerprint"))
-        json_object_set(from->owner->fingerprints, key, json_object_get(message, "fingerprint"));
-    check_identity(self, false);
-    return key != NULL;
+static bool has_folder(const supervisor *self) {
+    return self->is_run || text_equal(self->command, "check");
 }
 
-static bool on_pin(supervisor *self, process *from, json_t *message) {
-    (void)from;
-    const char *name = json_get_text(message, "name"), *value = json_get_text(message, "value");
-    if (!name || !value)
-        return false;
-    const char *known = json_get_text(self->pins, name);
-    if (known && !text_equal(known, value)) {
-        error err;
-        error_set(&err, ERR_SYSTEM, "%s moved from %s to %s while the stages were starting; try again", name, known,
-                  value);
-        give_up(self, &err);
+static json_t *make_hello(const supervisor *self, const char *name, process_role role) {
+    const json_t *finished = self->identity ? NULL : json_object_get(self->previous_status, "finished_length");
+    bool was_finished = json_equal(json_object_get(finished, "written"), self->length) ||
+                        json_equal(json_object_get(finished, "resolved"), self->length);
+    json_t *facts = json_array(), *kept = json_object_get(self->kept, name), *fact;
+    const char *key;
+    json_object_foreach (self->facts, key, fact)
+        json_array_append_new(facts, json_string(key));
+    EACH (owner, &self->line->members)
+        if (role == ROLE_REGULAR && member_lists(owner, "commands", self->command))
+            json_array_extend(facts, json_object_get(owner->description, "facts"));
+    json_t *hello = json_build("{ss sO so so sb so}", "command", self->command, "arguments", self->arguments, "facts",
+                               facts, "folder", json_text(has_folder(self) ? self->line->folder.text : NULL),
+                               "was_finished", was_finished, "pins", earlier_pins(self));
+    json_object_update_new(hello,
+                           json_build("{sI sI sb so sf}", "generation", self->generation, "incarnation",
+                                      role == ROLE_REGULAR ? 0 : self->incarnations, "restarted", role != ROLE_REGULAR,
+                                      "kept", kept ? json_incref(kept) : json_object(), "heartbeat_seconds",
+                                      MIN(self->line->settings.stall_timeout.length / 5, 0.25)));
+    return hello;
+}
+
+bool supervisor_start(supervisor *self, member *owner, process_role role, error *err) {
+    self->incarnations += role != ROLE_REGULAR;
+    for (int rank = 0; member_lists(owner, "commands", self->command) && rank < owner->processes; rank++) {
+        json_t *hello = make_hello(self, process_name(owner, rank).text, role), *fact;
+        const bool ok =
+            crew_add(&self->processes, &self->wires, owner, rank, hello, self->is_run ? self->logs.text : NULL, err);
+        json_decref(hello);
+        process *added = self->processes.items[self->processes.count - 1];
+        added->role = role;
+        added->heard_time = self->work_time = self->now;
+        const char *key;
+        json_object_foreach (self->facts, key, fact)
+            process_tell(added, json_incref(fact));
+        if (!ok)
+            return false;
     }
-    json_object_set_new(self->pins, name, json_string(value));
+    self->status_stale = true;
     return true;
 }
 
-static bool on_resume(supervisor *self, process *from, json_t *message) {
-    (void)from;
-    json_decref(self->saved_identity);
-    self->saved_identity = json_incref(json_object_get(message, "identity"));
-    self->outcome->step = message_step(message);
-    if (json_get_flag(message, "finished") && !self->stopping)
-        self->outcome->kind = OUTCOME_WAS_FINISHED;
-    check_identity(self, false);
-    return true;
-}
-
-static bool on_ready(supervisor *self, process *from, json_t *message) {
-    bool all = !from->ready;
-    from->ready = true;
-    free(from->doing);
-    from->doing = NULL;
-    from->report = json_incref(json_object_get(message, "report"));
-    EACH (each, &self->processes)
-        all &= each->ready;
-    if (all)
-        on_all_ready(self);
-    return true;
-}
-
-static bool on_progress(supervisor *self, process *from, json_t *message) {
-    const char *doing = json_get_text(message, "doing");
-    if (!doing)
-        return false;
-    free(from->doing);
-    from->doing = text_copy(doing);
-    self->outcome->step = MAX(self->outcome->step, message_step(message));
-    if ((self->is_run && self->going) || from->rank > 0) /* from go on, the terminal is the logger's */
-        return true;
-    int64_t total_bytes = json_get_integer(message, "total_bytes", 0);
-    if (total_bytes > 0)
-        meter_draw(&self->bar, doing, json_get_integer(message, "done_bytes", 0), total_bytes);
-    if (self->bar.shown) {
-        self->notice_time = clock_seconds() + 1;
-    } else if (clock_seconds() >= self->notice_time && isatty(STDERR_FILENO)) {
-        text_print_line(stderr, "gradpipe: %s: %s", from->name, doing);
-        self->notice_time = clock_seconds() + NOTICE_SECONDS;
-    }
-    return true;
-}
-
-static bool on_warning(supervisor *self, process *from, json_t *message) {
-    meter_clear(&self->bar);
-    const char *text = json_get_text(message, "message");
-    if (text)
-        text_print_line(stderr, "gradpipe: warning from %s: %s", from->name, text);
-    return text != NULL;
-}
-
-static bool on_reported_signal(supervisor *self, process *from, json_t *message) {
-    (void)from;
-    on_signal(self, (int)json_get_integer(message, "number", SIGTERM));
-    return true;
-}
-
-static bool on_end(supervisor *self, process *from, json_t *message) {
-    from->may_exit = true;
-    self->ender = from->owner;
-    if (from->rank == 0) {
-        self->outcome->kind =
-            text_equal(json_get_text(message, "outcome"), "finished") ? OUTCOME_FINISHED : OUTCOME_STOPPED;
-        self->outcome->step = message_step(message);
-        json_object_update(self->outcome->report, json_object_get(message, "report"));
-    }
-    return true;
-}
-
-static bool on_fail(supervisor *self, process *from, json_t *message) {
-    const char *cause = json_get_text(message, "cause"), *key = json_get_text(message, "key");
-    if (!cause)
-        return false;
-    error err;
-    error_set(&err, json_get_integer(message, "code", 0) == ERR_INPUT ? ERR_INPUT : ERR_SYSTEM, "%s", cause);
-    if (key && *key)
-        pipeline_locate_error(self->line, from->owner, key, &err);
-    if (!key || !*key || text_starts(key, "run.")) /* any other key names its stage */
-        error_prefix(&err, "%s", from->name);
-    give_up(self, &err);
-    return true;
-}
-
-static const struct {
-    const char *type;
-    bool (*handle)(supervisor *, process *, json_t *);
-} handlers[] = {{"fact", on_fact},         {"resolve", on_resolve}, {"resume", on_resume},          {"ready", on_ready},
-                {"progress", on_progress}, {"warning", on_warning}, {"signal", on_reported_signal}, {"end", on_end},
-                {"fail", on_fail},         {"pin", on_pin}};
-
-static void listen_to(supervisor *self, process *from) {
-    for (bool ok = true; ok;) {
-        json_t *message;
-        error err;
-        ok = lifeline_receive(&from->line, &message, &err);
-        if (ok && !message)
-            return;
-        for (size_t i = 0; ok && !self->failed && i < COUNT(handlers); i++)
-            if (message_is(message, handlers[i].type) && !handlers[i].handle(self, from, message))
-                ok = fail(&err, ERR_SYSTEM, "its `%s` message lacks a field", handlers[i].type);
-        json_decref(message);
-        self->status_stale = true;
-        if (!ok) {
-            from->line.closed = true;
-            err.kind = ERR_SYSTEM;
-            error_prefix(&err, "%s broke the protocol", from->name);
-            give_up(self, &err);
-        }
-    }
+static void start_generation(supervisor *self) {
+    while (self->processes.count)
+        crew_remove(&self->processes, self->processes.items[0]);
+    wiring_close(&self->wires);
+    swap_on_restart(self);
+    json_object_clear(self->facts);
+    json_object_clear(self->pins);
+    self->generation += self->rolling_back;
+    self->going = self->rolling_back = false;
+    self->ender = NULL;
+    self->deadline = 0;
+    self->outcome->step = 0;
+    error cause;
+    bool ok = wiring_match(&self->wires, self->line, &cause) &&
+              wiring_open(&self->wires, self->command, self->sockets.text, &cause);
+    EACH (owner, &self->line->members)
+        ok = ok && supervisor_start(self, owner, ROLE_REGULAR, &cause);
+    if (!ok)
+        supervisor_fail(self, &cause);
 }
 
 /* ---- The loop ---- */
-
-static void on_exit_of(supervisor *self, process *ended) {
-    listen_to(self, ended); /* its last words may name the cause */
-    lifeline_close(&ended->line);
-    self->status_stale = true;
-    if ((ended->may_exit && ended->exit_status == 0) || (self->stopping && !self->going))
-        return;
-    char *end = spawn_describe_end(ended->exit_status, ended->errors, ended->errors_offset);
-    error err;
-    error_set(&err, ERR_SYSTEM, "%s %s", ended->name, end);
-    free(end);
-    give_up(self, &err);
-}
 
 /* Returns whether any process is still alive. */
 static bool wind_down(supervisor *self) {
     bool ender_alive = false, senders_alive = false, any_alive = false;
     EACH (each, &self->processes) {
-        ender_alive |= each->alive && each->owner == self->ender;
-        senders_alive |= each->alive && !process_keeps_records(each);
-        any_alive |= each->alive;
+        ender_alive |= (*each)->alive && (*each)->owner == self->ender;
+        senders_alive |= (*each)->alive && !process_keeps_records(*each);
+        any_alive |= (*each)->alive;
     }
     if (self->ender && !ender_alive)
-        begin_end(self, FINISH_SECONDS);
-    EACH (each, &self->processes) {
+        supervisor_begin_end(self, FINISH_SECONDS);
+    EACH (at, &self->processes) {
+        process *each = *at;
         if (self->deadline != 0 && !(senders_alive && process_keeps_records(each)))
             process_finish(each);
-        if (self->deadline != 0 && clock_seconds() >= self->deadline)
+        if ((self->deadline != 0 && self->now >= self->deadline) || (each->dismissed && self->now >= each->leave_time))
             process_kill(each);
     }
     return any_alive;
 }
 
-static void publish_status(supervisor *self, const char *state) {
-    json_t *length = NULL;
-    if (!self->going)
+static void write_status(supervisor *self, const char *state) {
+    json_t *status = status_build(state, self->outcome->step, &self->processes, self->restarts), *length = NULL;
+    if (!self->identity)
         length = json_incref(json_object_get(self->previous_status, "finished_length"));
     else if (text_equal(state, "finished"))
         length = json_build("{sO so}", "written", self->length, "resolved", identity_length(self->line));
-    json_t *status =
-        status_build(state, self->outcome->step, &self->processes, length, self->failed ? self->err->text : NULL);
+    json_object_update_new(
+        status, json_build("{sI sI so so* so*}", "generation", self->generation, "restarts", self->budget.total,
+                           "control", json_text(path_join(self->sockets.text, "control").text), "finished_length",
+                           length, "cause", self->failed ? json_text(self->err->text) : NULL));
     status_write(self->line->folder.text, status);
     json_decref(status);
-    json_decref(length);
-    self->status_time = clock_seconds();
+    self->status_time = self->now;
     self->status_stale = false;
 }
 
+void supervisor_publish_status(supervisor *self) {
+    if (self->is_run)
+        write_status(self, !self->identity ? "starting" : self->paused && self->going ? "paused" : "running");
+}
+
+/* A wait that lasts much longer than was asked for means that this process was stopped, or the machine was. */
+static void wait_for_news(supervisor *self) {
+    bool hurried = self->rolling_back;
+    EACH (each, &self->processes)
+        hurried |= (*each)->replaced;
+    descriptor_list others = {0};
+    PUSH(&others, self->signals);
+    control_add_descriptors(self, &others);
+    const double before = clock_seconds();
+    crew_wait(&self->processes, &others, hurried ? HURRIED_TICK_SECONDS : TICK_SECONDS);
+    self->now += MIN(clock_seconds() - before, 1.5 * TICK_SECONDS);
+    free(others.items);
+}
+
+static bool goes_on(supervisor *self) {
+    if (wind_down(self))
+        return true;
+    if (self->failed || !self->rolling_back)
+        return self->deadline == 0;
+    if (self->stopping)
+        return false;
+    if (self->now >= self->start_time)
+        start_generation(self);
+    return true;
+}
+
 static void watch(supervisor *self) {
-    while (wind_down(self)) {
-        if (self->is_run && self->status_stale && clock_seconds() - self->status_time >= STATUS_SECONDS)
-            publish_status(self, self->going ? "running" : "starting");
-        crew_wait(&self->processes, self->signals,
-                  self->status_stale || self->deadline != 0 ? STATUS_SECONDS : NOTICE_SECONDS);
+    while (goes_on(self)) {
+        if (self->status_stale && self->now - self->status_time >= STATUS_SECONDS)
+            supervisor_publish_status(self);
+        wait_for_news(self);
+        bool any_ended = false;
         for (struct signalfd_siginfo caught; read(self->signals, &caught, sizeof caught) > 0;) {
             self->interrupts += caught.ssi_signo == SIGINT;
+            any_ended |= caught.ssi_signo == SIGCHLD;
             if (caught.ssi_signo != SIGCHLD)
-                on_signal(self, (int)caught.ssi_signo);
+                supervisor_on_signal(self, (int)caught.ssi_signo);
         }
-        EACH (each, &self->processes)
-            if (each->alive && !each->line.closed)
-                listen_to(self, each);
-        for (process *ended; (ended = crew_reap(&self->processes));)
-            on_exit_of(self, ended);
+        /* Deaths first, since what the others say may only be their consequence. */
+        for (process *ended; any_ended && (ended = crew_reap(&self->processes));)
+            recovery_on_exit(self, ended);
+        for (size_t i = 0; i < self->processes.count; i++)
+            if (self->processes.items[i]->alive && !self->processes.items[i]->line.closed)
+                hearing_listen(self, self->processes.items[i]);
+        liveness_attend(self);
+        recovery_attend(self);
+        control_attend(self);
+        swap_attend(self);
     }
 }
 
@@ -331,26 +312,8 @@ static int catch_signals(void) {
         sigaddset(&caught, SIGHUP);
     sigprocmask(SIG_BLOCK, &caught, NULL);
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
     return signalfd(-1, &caught, SFD_NONBLOCK | SFD_CLOEXEC);
-}
-
-/* `eval` has no folder of its own, and follows the run that it measures. */
-static json_t *earlier_pins(const supervisor *self) {
-    const char *model = manifest_value(&self->line->manifest, "run", "model");
-    return run_pins(model && text_equal(self->command, "eval") ? path_expand(model).text : self->line->folder.text);
-}
-
-static json_t *shared_hello(const supervisor *self, const json_t *arguments, bool has_folder) {
-    const json_t *finished = json_object_get(self->previous_status, "finished_length");
-    bool was_finished = json_equal(json_object_get(finished, "written"), self->length) ||
-                        json_equal(json_object_get(finished, "resolved"), self->length);
-    json_t *facts = json_array();
-    EACH (owner, &self->line->members)
-        if (member_lists(owner, "commands", self->command))
-            json_array_extend(facts, json_object_get(owner->description, "facts"));
-    return json_build("{ss sO so so sb so}", "command", self->command, "arguments", arguments, "facts", facts, "folder",
-                      json_text(has_folder ? self->line->folder.text : NULL), "was_finished", was_finished, "pins",
-                      earlier_pins(self));
 }
 
 static bool claim_folder(const char *folder, const char *logs, error *err) {
@@ -362,35 +325,45 @@ static bool claim_folder(const char *folder, const char *logs, error *err) {
 
 bool supervise(pipeline *line, const char *command, const json_t *arguments, outcome *out, error *err) {
     static supervisor self;
+    const char *folder = line->folder.text;
     *out = (outcome){.report = json_object()};
     self = (supervisor){line,
                         command,
+                        arguments,
                         text_equal(command, "run"),
+                        .logs = path_join(folder, "logs"),
+                        .now = 1,
                         .length = identity_length(line),
-                        .pins = json_object(),
-                        .notice_time = clock_seconds() + 1,
+                        .kept = json_object(),
+                        .restarts = json_object(),
+                        .records = json_array(),
+                        .budget = {.most = line->settings.max_restarts},
                         .outcome = out,
-                        .err = err};
-    const char *folder = line->folder.text;
-    file_path logs = path_join(folder, "logs");
-    if (!wiring_match(&self.wires, line, err) || (self.is_run && !claim_folder(folder, logs.text, err)))
+                        .err = err,
+                        .facts = json_object(),
+                        .pins = json_object(),
+                        .listener = -1,
+                        .notice_time = 2};
+    if (!wiring_match(&self.wires, line, err) || (self.is_run && !claim_folder(folder, self.logs.text, err)))
         return false;
-    bool has_folder = self.is_run || text_equal(command, "check");
-    self.previous_status = has_folder ? status_read(folder) : NULL;
+    self.previous_status = has_folder(&self) ? status_read(folder) : NULL;
     self.signals = catch_signals();
-    json_t *hello = shared_hello(&self, arguments, has_folder);
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
     error cause;
-    if (!wiring_open(&self.wires, command, self.is_run ? folder : NULL, &cause) ||
-        !crew_start(&self.processes, line, &self.wires, hello, self.is_run ? logs.text : NULL, &cause))
-        give_up(&self, &cause);
-    json_decref(hello);
-    self.status_stale = true;
+    if (socket_folder_make(self.is_run ? folder : NULL, &self.sockets, &cause) &&
+        (!self.is_run || control_open(&self, &cause)))
+        start_generation(&self);
+    else
+        supervisor_fail(&self, &cause);
     watch(&self);
     meter_clear(&self.bar);
     wiring_close(&self.wires);
-    if (self.is_run && !self.going && self.previous_status)
+    if (*self.sockets.text)
+        folder_remove(self.sockets.text);
+    if (self.is_run && !self.identity && self.previous_status)
         status_write(folder, self.previous_status);
     else if (self.is_run)
-        publish_status(&self, self.failed ? "failed" : out->kind == OUTCOME_STOPPED ? "stopped" : "finished");
+        write_status(&self, self.failed ? "failed" : out->kind == OUTCOME_STOPPED ? "stopped" : "finished");
+    control_close(&self);
     return !self.failed;
 }

@@ -1,5 +1,5 @@
 /* Takes a pipeline from start to end under one command (run, check, data or eval): relays the stages' facts, holds a
- * resume to its identity, says go, turns signals into requests, and ends everything on the first failure. */
+ * resume to its identity, says go, turns signals and `gradpipe ctl` into requests, and restarts what dies. */
 #pragma once
 
 #include "pipeline.h"
@@ -9,7 +9,9 @@ typedef enum { OUTCOME_FINISHED, OUTCOME_WAS_FINISHED, OUTCOME_STOPPED } outcome
 typedef struct {
     outcome_kind kind;
     int64_t step;
-    json_t *report; /* the stages' reports, merged */
+    const char *stopped_by; /* "a signal" or "gradpipe ctl" */
+    bool unsaved;           /* a process died before the stop's checkpoint was written */
+    json_t *report;         /* the stages' reports, merged */
 } outcome;
 
 /* `arguments`, the command's own flags, are passed on to the stages. When it returns, no process is left. */

@@ -83,6 +83,7 @@ static bool check_plug(const wiring *self, const pipeline *line, const plug *end
 bool wiring_match(wiring *self, const pipeline *line, error *err) {
     size_t index;
     const json_t *port;
+    self->line = line;
     EACH (owner, &line->members)
         json_array_foreach (json_object_get(owner->description, "ports"), index, port)
             PUSH(&self->plugs, (plug){owner, .port = port});
@@ -96,7 +97,7 @@ bool wiring_match(wiring *self, const pipeline *line, error *err) {
 }
 
 /* A socket's path may have 107 bytes, so the folder cannot lie in the run's. */
-static bool make_socket_folder(wiring *self, const char *run_folder, error *err) {
+bool socket_folder_make(const char *run_folder, file_path *out, error *err) {
     const char *temporary = getenv("TMPDIR");
     if (!temporary || *temporary != '/' || strlen(temporary) > 60 || !path_is_folder(temporary))
         temporary = "/tmp";
@@ -109,11 +110,11 @@ static bool make_socket_folder(wiring *self, const char *run_folder, error *err)
     folder_remove(folder.text);
     if (mkdir(folder.text, 0700) != 0) /* also when somebody else's is in the way */
         return fail_errno(err, ERR_SYSTEM, "creating %s for the run's sockets", folder.text);
-    self->socket_folder = folder;
+    *out = folder;
     return true;
 }
 
-bool wiring_add_segment(descriptor_list *segments, error *err) {
+static bool add_segment(descriptor_list *segments, error *err) {
     int made;
     if (!segment_create(&made, err))
         return false;
@@ -124,27 +125,53 @@ bool wiring_add_segment(descriptor_list *segments, error *err) {
 
 static bool open_segments(plug *end, error *err) {
     for (int rank = 0; json_get_flag(end->port, "segment") && rank < end->owner->processes; rank++)
-        if (!wiring_add_segment(&end->segments, err))
+        if (!add_segment(&end->segments, err))
             return false;
     return true;
 }
 
-bool wiring_open(wiring *self, const char *command, const char *run_folder, error *err) {
+bool wiring_open(wiring *self, const char *command, const char *socket_folder, error *err) {
+    self->socket_folder = path_format("%s", socket_folder);
     size_t kept = 0;
     EACH (each, &self->connections)
         if (member_lists(self->plugs.items[each->server].owner, "commands", command) &&
             member_lists(self->plugs.items[each->dialler].owner, "commands", command))
             self->connections.items[kept++] = *each;
     self->connections.count = kept;
-    EACH (end, &self->plugs)
+    EACH (end, &self->plugs) {
+        end->endpoint = end->next_endpoint = self->endpoints++;
         if (!open_segments(end, err))
             return false;
-    return make_socket_folder(self, run_folder, err);
+    }
+    self->common_segments = NEW_ARRAY(descriptor_list, self->line->members.count);
+    EACH (owner, &self->line->members)
+        if (json_get_flag(owner->description, "common_segment") &&
+            !add_segment(&self->common_segments[owner - self->line->members.items], err))
+            return false;
+    return true;
+}
+
+static void close_segments(descriptor_list *segments) {
+    EACH (descriptor, segments)
+        close(*descriptor);
+    free(segments->items);
+}
+
+static file_path socket_path(const wiring *self, int number) {
+    return path_format("%s/%d", self->socket_folder.text, number);
 }
 
 void wiring_close(wiring *self) {
-    if (*self->socket_folder.text)
-        folder_remove(self->socket_folder.text);
+    EACH (end, &self->plugs)
+        close_segments(&end->segments);
+    for (size_t i = 0; self->common_segments && i < self->line->members.count; i++)
+        close_segments(&self->common_segments[i]);
+    for (int number = 0; number < self->endpoints; number++)
+        unlink(socket_path(self, number).text);
+    free(self->common_segments);
+    free(self->plugs.items);
+    free(self->connections.items);
+    *self = (wiring){0};
 }
 
 file_path process_name(const member *owner, int rank) {
@@ -152,8 +179,13 @@ file_path process_name(const member *owner, int rank) {
     return ranked ? path_format("%s.%d", owner->name, rank) : path_format("%s", owner->name);
 }
 
-static json_t *endpoint(const wiring *self, size_t server) {
-    return json_text(path_format("ipc://%s/%zu", self->socket_folder.text, server).text);
+static json_t *endpoint(const wiring *self, int number) {
+    return json_text(path_format("ipc://%s", socket_path(self, number).text).text);
+}
+
+/* As it looks to a process of `owner` that starts now. */
+static json_t *endpoint_for(const wiring *self, const plug *server, const member *owner) {
+    return endpoint(self, wiring_are_joined(self, owner, server->owner) ? server->next_endpoint : server->endpoint);
 }
 
 static void hand_down_segment(json_t *to, const plug *end, int rank, descriptor_list *inherited) {
@@ -170,8 +202,9 @@ static json_t *describe_peers(const wiring *self, size_t own, descriptor_list *i
             continue;
         const plug *other = &self->plugs.items[each->server == own ? each->dialler : each->server];
         for (int rank = 0; rank < other->owner->processes; rank++) {
-            json_t *peer = json_build("{ss so*}", "name", process_name(other->owner, rank).text, "connect",
-                                      each->dialler == own ? endpoint(self, each->server) : NULL);
+            json_t *peer =
+                json_build("{ss so*}", "name", process_name(other->owner, rank).text, "connect",
+                           each->dialler == own ? endpoint_for(self, other, self->plugs.items[own].owner) : NULL);
             hand_down_segment(peer, other, rank, inherited);
             json_array_append_new(peers, peer);
         }
@@ -179,18 +212,107 @@ static json_t *describe_peers(const wiring *self, size_t own, descriptor_list *i
     return peers;
 }
 
-json_t *wiring_describe(const wiring *self, const member *owner, int rank, descriptor_list *inherited) {
+static const plug *plug_for(const wiring *self, const member *owner, const json_t *port) {
+    EACH (end, &self->plugs)
+        if (end->owner == owner && text_equal(type_of(end), json_get_text(port, "type")) &&
+            faces(end, json_get_text(port, "direction")))
+            return end;
+    return NULL;
+}
+
+void wiring_describe(const wiring *self, const member *owner, int rank, json_t *hello, descriptor_list *inherited) {
     json_t *ports = json_array();
-    EACH (end, &self->plugs) {
-        if (end->owner != owner)
-            continue;
-        size_t own = (size_t)(end - self->plugs.items);
+    size_t index;
+    const json_t *declared;
+    json_array_foreach (json_object_get(owner->description, "ports"), index, declared) {
+        const plug *end = plug_for(self, owner, declared);
         json_t *port =
             json_build("{ss ss so* so}", "type", type_of(end), "direction", json_get_text(end->port, "direction"),
-                       "bind", json_get_flag(end->port, "serves") ? endpoint(self, own) : NULL, "peers",
-                       describe_peers(self, own, inherited));
+                       "bind", json_get_flag(end->port, "serves") ? endpoint_for(self, end, owner) : NULL, "peers",
+                       describe_peers(self, (size_t)(end - self->plugs.items), inherited));
         hand_down_segment(port, end, rank, inherited);
         json_array_append_new(ports, port);
     }
-    return ports;
+    json_object_set_new(hello, "ports", ports);
+    EACH (common, &self->common_segments[owner - self->line->members.items]) {
+        json_object_set_new(hello, "common_segment", json_integer(*common));
+        PUSH(inherited, *common);
+    }
+}
+
+static bool serves_anything(const wiring *self, const member *owner) {
+    EACH (end, &self->plugs)
+        if (end->owner == owner && json_get_flag(end->port, "serves"))
+            return true;
+    return false;
+}
+
+/* Whether `owner` dials `other`, directly or through others, for anything but its records. `depth` ends a circle. */
+static bool draws_on(const wiring *self, const member *owner, const member *other, size_t depth) {
+    if (owner == other || depth == 0 || !serves_anything(self, owner))
+        return owner == other;
+    EACH (each, &self->connections) {
+        const plug *dialler = &self->plugs.items[each->dialler];
+        if (dialler->owner == owner && !text_equal(type_of(dialler), "events") &&
+            draws_on(self, self->plugs.items[each->server].owner, other, depth - 1))
+            return true;
+    }
+    return false;
+}
+
+bool wiring_are_joined(const wiring *self, const member *a, const member *b) {
+    return draws_on(self, a, b, self->line->members.count) || draws_on(self, b, a, self->line->members.count);
+}
+
+bool wiring_restarts_in_place(const wiring *self, const member *owner) {
+    bool possible = serves_anything(self, owner);
+    EACH (other, &self->line->members)
+        possible &= !wiring_are_joined(self, owner, other) || json_get_flag(other->description, "restarts_in_place");
+    EACH (each, &self->connections) {
+        const plug *end = &self->plugs.items[each->dialler];
+        /* A stage that was swapped in may do without a port. */
+        if (wiring_are_joined(self, owner, self->plugs.items[each->server].owner) &&
+            !wiring_are_joined(self, owner, end->owner) &&
+            member_port(end->owner, type_of(end), json_get_text(end->port, "direction")))
+            possible &= json_get_flag(end->owner->description, "redials");
+    }
+    return possible;
+}
+
+bool wiring_still_fits(const wiring *self, const member *owner) {
+    size_t index;
+    const json_t *port;
+    json_array_foreach (json_object_get(owner->description, "ports"), index, port) {
+        const plug *end = plug_for(self, owner, port);
+        if (!end || json_get_flag(port, "serves") != json_get_flag(end->port, "serves") ||
+            json_get_flag(port, "segment") != json_get_flag(end->port, "segment"))
+            return false;
+    }
+    EACH (end, &self->plugs)
+        if (end->owner == owner && !(text_equal(type_of(end), "events") && faces(end, "out")) &&
+            !member_port(owner, type_of(end), json_get_text(end->port, "direction")))
+            return false;
+    return !json_get_flag(owner->description, "common_segment") ||
+           self->common_segments[owner - self->line->members.items].count;
+}
+
+void wiring_prepare_endpoints(wiring *self, const member *owner) {
+    EACH (end, &self->plugs)
+        if (wiring_are_joined(self, owner, end->owner) && json_get_flag(end->port, "serves"))
+            end->next_endpoint = self->endpoints++;
+}
+
+json_t *wiring_publish_endpoints(wiring *self, const member *owner) {
+    json_t *messages = json_array();
+    EACH (end, &self->plugs) {
+        if (!wiring_are_joined(self, owner, end->owner) || end->endpoint == end->next_endpoint)
+            continue;
+        unlink(socket_path(self, end->endpoint).text);
+        end->endpoint = end->next_endpoint;
+        json_array_append_new(messages,
+                              message_new("redial", 0,
+                                          json_build("{ss ss so}", "name", process_name(end->owner, 0).text, "port",
+                                                     type_of(end), "connect", endpoint(self, end->endpoint))));
+    }
+    return messages;
 }

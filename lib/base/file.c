@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/decoder.h"
+#include "base/pulse.h"
 
 file_path path_format(const char *format, ...) {
     file_path path;
@@ -95,6 +96,7 @@ bool descriptor_write(int descriptor, const void *bytes, size_t size) {
         if (wrote < 0)
             return false;
         done += (size_t)wrote;
+        pulse();
     }
     return true;
 }
@@ -107,6 +109,7 @@ bool descriptor_read_at(int descriptor, void *bytes, size_t size, int64_t offset
         if (got <= 0)
             return false;
         done += (size_t)got;
+        pulse();
     }
     return true;
 }
@@ -171,6 +174,7 @@ bool folder_list(const char *path, text_list *names, error *err) {
 static int remove_entry(const char *path, const struct stat *info, int type, struct FTW *walk) {
     (void)info, (void)type, (void)walk;
     remove(path);
+    pulse();
     return 0;
 }
 

@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "base/pulse.h"
+
 bool hash_file(const char *path, uint64_t *hash, error *err) {
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0)
@@ -14,8 +16,10 @@ bool hash_file(const char *path, uint64_t *hash, error *err) {
     XXH3_64bits_reset(state);
     char piece[1 << 17];
     ssize_t got;
-    while ((got = TEMP_FAILURE_RETRY(read(descriptor, piece, sizeof piece))) > 0)
+    while ((got = TEMP_FAILURE_RETRY(read(descriptor, piece, sizeof piece))) > 0) {
         XXH3_64bits_update(state, piece, (size_t)got);
+        pulse();
+    }
     bool ok = got == 0 || fail_errno(err, ERR_INPUT, "%s", path);
     *hash = XXH3_64bits_digest(state);
     XXH3_freeState(state);

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "base/memory.h"
+#include "base/pulse.h"
 #include "compute/gpu.h"
 #include "compute/kernels.h"
 
@@ -77,4 +78,4 @@ static inline activation *activation_at(const device *on, const activation *firs
     return (activation *)((const char *)first + activation_bytes(on, index));
 }
 
-#define LAUNCH(on, kernel, ...) (on)->kernels.kernel(on, &(kernel##_args){__VA_ARGS__})
+#define LAUNCH(on, kernel, ...) (pulse(), (on)->kernels.kernel(on, &(kernel##_args){__VA_ARGS__}))

@@ -10,6 +10,7 @@
 #define RUN_STATUS "status.json"
 #define RUN_METRICS "metrics.jsonl"
 #define RUN_PINS "pins.json"
+#define RUN_SWAPS "swaps.json"
 #define RUN_CHECKPOINTS "checkpoints"
 #define RUN_FINAL "final"
 /* In final/: the step that it holds, and the identity of its run. */

@@ -3,6 +3,7 @@
 #include <msgpack.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "base/text.h"
 
@@ -159,5 +160,16 @@ void message_reject(const json_t *message, const char *format, ...) {
     vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
     const char *sender = json_get_text(message, "from");
-    die("%s sent a bad `%s` message: %s", sender ? sender : "the supervisor", json_get_text(message, "type"), cause);
+    protocol_broken("%s sent a bad `%s` message: %s", sender ? sender : "the supervisor",
+                    json_get_text(message, "type"), cause);
+}
+
+void protocol_broken(const char *format, ...) {
+    char cause[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(cause, sizeof cause, format, arguments);
+    va_end(arguments);
+    text_print_line(stderr, "%s", cause);
+    _exit(EXIT_PROTOCOL_BROKEN);
 }

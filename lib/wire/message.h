@@ -3,7 +3,7 @@
 
 #include "base/json.h"
 
-enum { PROTOCOL_VERSION = 1, MESSAGE_LIMIT_BYTES = 64 << 20 };
+enum { EXIT_PROTOCOL_BROKEN = 76, PROTOCOL_VERSION = 1, MESSAGE_LIMIT_BYTES = 64 << 20 };
 
 /* A message of `type` about `step`, with the fields of `fields` (taken over; may be NULL). */
 json_t *message_new(const char *type, int64_t step, json_t *fields);
@@ -19,3 +19,5 @@ int64_t message_step(const json_t *message);
  * the sender and the field. message_take is json_unpack. */
 void message_take(const json_t *message, const char *format, ...);
 _Noreturn void message_reject(const json_t *message, const char *format, ...) PRINTF_LIKE(2);
+/* Ends the process with the code that tells the supervisor that a restart would not help. */
+_Noreturn void protocol_broken(const char *format, ...) PRINTF_LIKE(1);

@@ -3,8 +3,10 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <math.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "base/pulse.h"
 #include "base/text.h"
 
 const char *port_direction_name(port_direction direction) {
@@ -46,27 +48,68 @@ static segment inherited_segment(const json_t *wiring) {
     return inherited;
 }
 
+static void dial(const port *self, port_peer *peer, const char *endpoint) {
+    if (peer->socket) {
+        set_number(peer->socket, ZMQ_LINGER, 0);
+        zmq_close(peer->socket);
+    }
+    peer->socket = socket_new(self->context, ZMQ_DEALER);
+    require(zmq_setsockopt(peer->socket, ZMQ_ROUTING_ID, self->own_name, strlen(self->own_name)) == 0, "naming",
+            "a socket");
+    require(zmq_connect(peer->socket, endpoint) == 0, "connecting to", endpoint);
+}
+
 void port_open(port *self, void *context, const json_t *wiring, const char *own_name, int64_t generation) {
     const json_t *peers = json_object_get(wiring, "peers");
-    *self = (port){
-        .memory = inherited_segment(wiring), .generation = generation, .peer_count = (int)json_array_size(peers)};
+    *self = (port){.memory = inherited_segment(wiring),
+                   .generation = generation,
+                   .peer_count = (int)json_array_size(peers),
+                   .context = context,
+                   .own_name = own_name,
+                   .redial_signal = -1};
     self->peers = NEW_ARRAY(port_peer, self->peer_count);
     const char *endpoint = json_get_text(wiring, "bind");
     if (endpoint) {
         self->socket = socket_new(context, ZMQ_ROUTER);
         set_number(self->socket, ZMQ_ROUTER_HANDOVER, 1);
         require(zmq_bind(self->socket, endpoint) == 0, "binding", endpoint);
+    } else {
+        self->redial_signal = eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC);
+        require(self->redial_signal >= 0, "creating", "an eventfd");
     }
     for (int i = 0; i < self->peer_count; i++) {
         const json_t *peer = json_array_get(peers, (size_t)i);
-        self->peers[i] = (port_peer){text_copy(json_get_text(peer, "name")), .memory = inherited_segment(peer)};
-        if (self->socket)
-            continue;
-        void *socket = self->peers[i].socket = socket_new(context, ZMQ_DEALER);
-        endpoint = json_get_text(peer, "connect");
-        require(zmq_setsockopt(socket, ZMQ_ROUTING_ID, own_name, strlen(own_name)) == 0, "naming", "a socket");
-        require(zmq_connect(socket, endpoint) == 0, "connecting to", endpoint);
+        self->peers[i].name = text_copy(json_get_text(peer, "name"));
+        self->peers[i].memory = inherited_segment(peer);
+        if (!self->socket)
+            dial(self, &self->peers[i], json_get_text(peer, "connect"));
     }
+}
+
+void port_redial(port *self, const char *name, const char *endpoint) {
+    for (int i = 0; !self->socket && i < self->peer_count; i++) {
+        if (!text_equal(self->peers[i].name, name))
+            continue;
+        char *unused = atomic_exchange(&self->peers[i].next_endpoint, text_copy(endpoint));
+        if (!unused)
+            eventfd_write(self->redial_signal, 1);
+        free(unused);
+    }
+}
+
+static json_t *follow_redial(port *self, int *peer) {
+    for (int i = 0; i < self->peer_count; i++) {
+        if (!self->peers[i].next_endpoint)
+            continue;
+        char *endpoint = atomic_exchange(&self->peers[i].next_endpoint, NULL);
+        TEMP_FAILURE_RETRY(eventfd_read(self->redial_signal, &(eventfd_t){0})); /* one count for each endpoint */
+        dial(self, &self->peers[i], endpoint);
+        free(endpoint);
+        if (peer)
+            *peer = i;
+        return message_new(PORT_REDIALLED, 0, NULL);
+    }
+    return NULL;
 }
 
 static void send_frame(void *socket, const void *bytes, size_t size, int flags, const char *peer) {
@@ -98,7 +141,8 @@ static int peer_named(const port *self, zmq_msg_t *frame) {
     for (int i = 0; i < self->peer_count; i++)
         if (strlen(self->peers[i].name) == (size_t)size && memcmp(self->peers[i].name, name, (size_t)size) == 0)
             return i;
-    die("a message came from \"%.*s\", which is no peer's name; a dialler must set its routing id", size, name);
+    protocol_broken("a message came from \"%.*s\", which is no peer's name; a dialler must set its routing id", size,
+                    name);
 }
 
 /* The peer whose message is now in `frame`, or -1. */
@@ -116,14 +160,14 @@ static int receive_any(port *self, zmq_msg_t *frame) {
 json_t *port_receive(port *self, int *peer) {
     zmq_msg_t frame;
     zmq_msg_init(&frame);
-    json_t *message = NULL;
+    json_t *message = follow_redial(self, peer);
     for (int sender; !message && (sender = receive_any(self, &frame)) >= 0;) {
         const char *name = self->peers[sender].name;
         error err;
         if (zmq_msg_more(&frame))
-            die("%s sent a message of several frames", name);
+            protocol_broken("%s sent a message of several frames", name);
         if (!message_decode(zmq_msg_data(&frame), zmq_msg_size(&frame), &message, &err))
-            die("%s broke the protocol: %s", name, err.text);
+            protocol_broken("%s broke the protocol: %s", name, err.text);
         json_object_set_new(message, "from", json_string(name));
         int64_t generation;
         message_take(message, "{sI}", "generation", &generation);
@@ -133,6 +177,7 @@ json_t *port_receive(port *self, int *peer) {
         }
         if (peer)
             *peer = sender;
+        pulse();
     }
     zmq_msg_close(&frame);
     return message;
@@ -141,6 +186,8 @@ json_t *port_receive(port *self, int *peer) {
 void port_add_to_poll(const port *self, poll_list *list) {
     if (self->socket)
         PUSH(list, (zmq_pollitem_t){.socket = self->socket, .events = ZMQ_POLLIN});
+    else
+        PUSH(list, (zmq_pollitem_t){.fd = self->redial_signal, .events = ZMQ_POLLIN});
     for (int i = 0; i < self->peer_count && !self->socket; i++)
         PUSH(list, (zmq_pollitem_t){.socket = self->peers[i].socket, .events = ZMQ_POLLIN});
 }

@@ -2,9 +2,13 @@
  *
  * The side that serves binds one ROUTER and only ever answers; the other side dials it with a DEALER named after its
  * process. ZeroMQ's queues are unbounded here, because every protocol bounds what it has in flight by credits of its
- * own. One thread at a time may use a port. */
+ * own. One thread at a time may use a port.
+ *
+ * A server that is replaced gets a new endpoint, and its diallers new sockets. So nothing of the old conversation can
+ * arrive late, and the new one starts from its beginning. */
 #pragma once
 
+#include <stdatomic.h>
 #include <zmq.h>
 
 #include "wire/message.h"
@@ -25,6 +29,8 @@ typedef struct {
     char *name;
     void *socket; /* when dialling */
     segment memory;
+    char *_Atomic next_endpoint;
+    atomic_int queued; /* what a dialler has waiting there, for those who watch the run */
 } port_peer;
 
 typedef struct {
@@ -33,13 +39,23 @@ typedef struct {
     int64_t generation;
     int peer_count; /* 0 if unwired; the processes of one stage are in rank order */
     port_peer *peers;
+    void *context;
+    const char *own_name;
+    int redial_signal; /* an eventfd, when dialling */
 } port;
+
+/* The type of the message that port_receive gives in place of a peer's, when that peer is new and must be told again
+ * whatever has no answer yet. */
+#define PORT_REDIALLED "redialled"
 
 json_t *port_describe(const port_spec *spec);
 const char *port_direction_name(port_direction direction);
 
 /* `wiring` is the port's entry in the supervisor's hello, or NULL. */
 void port_open(port *self, void *context, const json_t *wiring, const char *own_name, int64_t generation);
+
+/* From any thread: the peer of this name, if there is one, now listens at `endpoint`. */
+void port_redial(port *self, const char *name, const char *endpoint);
 
 /* Takes over the message. Never blocks. */
 void port_send(port *self, int peer, json_t *message);

@@ -39,7 +39,9 @@ static bool map(segment *self, int64_t bytes, int protection) {
 }
 
 bool segment_size(segment *own, int64_t bytes, error *err) {
-    return (ftruncate(own->descriptor, bytes) == 0 && map(own, bytes, PROT_READ | PROT_WRITE)) ||
+    struct stat info; /* a peer may still read what this process's predecessor wrote */
+    return (fstat(own->descriptor, &info) == 0 && (info.st_size >= bytes || ftruncate(own->descriptor, bytes) == 0) &&
+            map(own, bytes, PROT_READ | PROT_WRITE)) ||
            fail_errno(err, ERR_SYSTEM, "mapping %s of shared memory", figure_bytes(bytes).text);
 }
 

@@ -13,8 +13,8 @@ typedef struct {
 /* For the supervisor: a new, empty segment. */
 bool segment_create(int *descriptor, error *err);
 
-/* For the writer. Sizing takes no memory; a range must be reserved before it is touched, so that a shortage is an
- * error here and never a SIGBUS later. */
+/* For the writer. Sizing takes no memory, and never shrinks it; a range must be reserved before it is touched, so that
+ * a shortage is an error here and never a SIGBUS later. */
 bool segment_size(segment *own, int64_t bytes, error *err);
 bool segment_reserve(segment *own, int64_t offset, int64_t bytes, error *err);
 void segment_discard(segment *own, int64_t offset, int64_t bytes);

@@ -10,15 +10,34 @@
 
 #include "base/clock.h"
 #include "base/hash.h"
+#include "base/pulse.h"
 #include "wire/events.h"
 
 void stage_tell(stage *self, json_t *message) {
+    pthread_mutex_lock(&self->telling);
     lifeline_send(&self->line, message);
     json_decref(message);
     while (self->line.unsent.count) {
         poll(&(struct pollfd){.fd = self->line.descriptor, .events = POLLOUT}, 1, -1);
         lifeline_flush(&self->line);
     }
+    pthread_mutex_unlock(&self->telling);
+}
+
+void stage_keep(stage *self, const char *name, json_t *value) {
+    stage_tell(self, message_new("keep", 0, json_build("{s{so}}", "value", name, value)));
+}
+
+json_t *stage_take_order(stage *self) {
+    json_t *order = json_incref(json_array_get(self->orders, 0));
+    json_array_remove(self->orders, 0);
+    return order;
+}
+
+void stage_waits_for(stage *self, const char *name) {
+    if (name && name != self->waits_for)
+        self->wait_start = clock_seconds();
+    self->waits_for = name;
 }
 
 void stage_fail(stage *self, const error *err) {
@@ -42,6 +61,23 @@ bool stage_command_is(const stage *self, const char *command) {
     return text_equal(self->command, command);
 }
 
+static void redial(stage *self, const json_t *message) {
+    const char *name, *type, *endpoint;
+    message_take(message, "{ss ss ss}", "name", &name, "port", &type, "connect", &endpoint);
+    for (int i = 0; self->spec->ports[i].type; i++)
+        if (text_equal(self->spec->ports[i].type, type))
+            port_redial(&self->ports[i], name, endpoint);
+}
+
+static bool is_order(const stage *self, const json_t *message) {
+    text_list wanted = self->spec->orders ? text_split(self->spec->orders, '|') : (text_list){0};
+    bool found = false;
+    EACH (type, &wanted)
+        found |= message_is(message, *type);
+    text_list_free(&wanted);
+    return found;
+}
+
 static void obey(stage *self, json_t *message) {
     if (message_is(message, "hello"))
         self->hello = json_incref(message);
@@ -49,8 +85,11 @@ static void obey(stage *self, json_t *message) {
         json_object_set(self->facts, json_get_text(message, "name"), json_object_get(message, "value"));
     else if (message_is(message, "go"))
         self->identity = json_incref(json_object_get(message, "identity"));
+    else if (message_is(message, "redial"))
+        redial(self, message);
+    else if (is_order(self, message))
+        json_array_append(self->orders, message);
     self->stop_requested |= message_is(message, "stop");
-    self->save_requested |= message_is(message, "save");
     self->finishing |= message_is(message, "finish");
 }
 
@@ -66,6 +105,8 @@ void stage_attend(stage *self) {
             break;
         obey(self, message);
         json_decref(message);
+        if (!self->ports) /* what follows the hello may be about them */
+            return;
     }
     if (self->line.closed)
         die("the supervisor is gone");
@@ -83,14 +124,24 @@ void stage_wait(stage *self, const port *watched, int descriptor, double seconds
             PUSH(&list, (zmq_pollitem_t){.fd = descriptors[i], .events = ZMQ_POLLIN});
     if (watched)
         port_add_to_poll(watched, &list);
+    if (self->events)
+        events_add_to_poll(self->events, &list);
+    self->asleep = true;
     poll_list_wait(&list, seconds);
+    self->asleep = false;
     stage_attend(self);
+    if (self->events)
+        events_attend(self->events);
 }
 
 json_t *stage_receive(stage *self, port *from, int *peer) {
     json_t *message;
-    while (!(message = port_receive(from, peer)) && !self->finishing)
+    while (!(message = port_receive(from, peer)) && !self->finishing) {
+        if (!from->socket)
+            stage_waits_for(self, from->peers[0].name);
         stage_wait(self, from, -1, -1);
+    }
+    stage_waits_for(self, NULL);
     return message;
 }
 
@@ -134,6 +185,8 @@ void stage_ready(stage *self, json_t *report) {
 
 void stage_progress(stage *self, int64_t step, const char *format, ...) {
     double now = clock_seconds();
+    pulse();
+    self->progress_step = step;
     if (format == self->progress_format && now - self->progress_time < 0.2)
         return;
     self->progress_format = format;

@@ -3,6 +3,8 @@
  * languages. */
 #pragma once
 
+#include <pthread.h>
+
 #include "base/options.h"
 #include "wire/lifeline.h"
 #include "wire/port.h"
@@ -20,10 +22,12 @@ typedef struct {
     const char *name, *summary;
     const option_group *options;
     const port_spec *ports;
-    const char *commands; /* those of run, check, data and eval in which it takes part */
-    const char *facts;    /* that it publishes */
-    bool ranked;          /* its processes are named STAGE.RANK even when there is only one */
-    bool common_segment;  /* all its processes share one */
+    const char *commands;   /* those of run, check, data and eval in which it takes part */
+    const char *facts;      /* that it publishes */
+    const char *orders;     /* the supervisor's messages that it wants from stage_take_order */
+    bool restarts_in_place; /* docs/protocol.md says what that takes */
+    bool ranked;            /* its processes are named STAGE.RANK even when there is only one */
+    bool common_segment;    /* all its processes share one */
     const stage_tool *tools;
     /* Judges the options together, touching no file, and may ask for more than one process. Optional. */
     bool (*check)(int64_t *processes, error *err);
@@ -40,10 +44,12 @@ struct stage {
     const char *folder;      /* the run's; NULL under data and eval */
     const json_t *values;    /* the options, as canonical text */
     bool was_finished;       /* the run had finished, and its length is unchanged */
+    bool restarted;          /* it takes another process's place in a run that goes on */
+    const json_t *kept;      /* by its predecessors, with stage_keep */
+    int64_t generation;      /* counts the rollbacks */
     bool stop_requested;
-    bool save_requested; /* cleared by whoever acts on it */
-    bool finishing;      /* the run is over: return from the loop */
-    json_t *identity;    /* from go on: what a resumed run must repeat */
+    bool finishing;   /* the run is over: return from the loop */
+    json_t *identity; /* from go on: what a resumed run must repeat */
 
     segment common; /* if the spec asks for it */
 
@@ -52,15 +58,20 @@ struct stage {
     port *ports;
     lifeline line;
     int signals;
-    json_t *hello, *facts;
+    pthread_mutex_t telling;
+    json_t *hello, *facts, *orders;
     event_sender *events;
     const char *progress_format;
     double progress_time;
+    _Atomic int64_t progress_step; /* this and the rest are for the heartbeat */
+    atomic_bool asleep;
+    const char *_Atomic waits_for;
+    _Atomic double wait_start;
 };
 
 int stage_main(int argc, char **argv, const stage_spec *spec);
 
-/* Takes over a message for the supervisor. */
+/* Takes over a message for the supervisor. Any thread may call it. */
 void stage_tell(stage *self, json_t *message);
 /* Reports the cause and exits. */
 _Noreturn void stage_fail(stage *self, const error *err);
@@ -89,10 +100,20 @@ void stage_ready(stage *self, json_t *report);
 /* Says what the loop is doing. Cheap: while the format stays the same, it speaks a few times a second at most. */
 void stage_progress(stage *self, int64_t step, const char *format, ...) PRINTF_LIKE(3);
 
+/* Leaves a value, taken over, for this process's successors. It is safe once this returns. */
+void stage_keep(stage *self, const char *name, json_t *value);
+/* The oldest message of the spec's `orders` that has come, or NULL. */
+json_t *stage_take_order(stage *self);
+
+/* From now until it is called with NULL, the stage waits for this process, and counts as alive however long that takes.
+ * The name must outlive the wait. */
+void stage_waits_for(stage *self, const char *name);
+
 /* Takes in what the supervisor has said, and passes signals on to it. Never blocks. */
 void stage_attend(stage *self);
 /* Sleeps until `watched` has a message, `descriptor` is readable, the supervisor speaks or `seconds` pass, and attends.
  * Each may be absent: NULL, -1, negative. */
 void stage_wait(stage *self, const port *watched, int descriptor, double seconds);
-/* The next message on a port, waiting for it; NULL once the stage is finishing. */
+/* The next message on a port, waiting for it; NULL once the stage is finishing. It ends a stage_waits_for, and
+ * on a port that dials, begins one. */
 json_t *stage_receive(stage *self, port *from, int *peer);

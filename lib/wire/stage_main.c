@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "wire/events.h"
+#include "wire/heartbeat.h"
 #include "wire/stage.h"
 
 static json_t *word_list(const char *words) {
@@ -27,9 +28,14 @@ static json_t *describe(const stage_spec *spec) {
     json_t *ports = json_array();
     for (const port_spec *each = spec->ports; each->type; each++)
         json_array_append_new(ports, port_describe(each));
-    return json_build("{si ss sb sb so so so so}", "protocol", PROTOCOL_VERSION, "summary", spec->summary, "ranked",
-                      spec->ranked, "common_segment", spec->common_segment, "options", options_describe(spec->options),
-                      "ports", ports, "commands", word_list(spec->commands), "facts", word_list(spec->facts));
+    json_t *description =
+        json_build("{si ss sb sb so so so so}", "protocol", PROTOCOL_VERSION, "summary", spec->summary, "ranked",
+                   spec->ranked, "common_segment", spec->common_segment, "options", options_describe(spec->options),
+                   "ports", ports, "commands", word_list(spec->commands), "facts", word_list(spec->facts));
+    json_object_update_new(description,
+                           json_build("{so sb sb sb}", "orders", word_list(spec->orders), "heartbeat", true, "redials",
+                                      true, "restarts_in_place", spec->restarts_in_place));
+    return description;
 }
 
 static int print_help(const stage_spec *spec) {
@@ -69,12 +75,14 @@ static const json_t *port_wiring(const json_t *hello, const port_spec *spec) {
 static void join_pipeline(stage *self) {
     while (!self->hello)
         stage_wait(self, NULL, -1, -1);
-    int64_t generation;
     message_take(self->hello, "{ss si si ss so sI}", "name", &self->name, "rank", &self->rank, "processes",
-                 &self->processes, "command", &self->command, "arguments", &self->arguments, "generation", &generation);
+                 &self->processes, "command", &self->command, "arguments", &self->arguments, "generation",
+                 &self->generation);
     self->folder = json_get_text(self->hello, "folder");
     self->common = (segment){.descriptor = (int)json_get_integer(self->hello, "common_segment", -1)};
     self->was_finished = json_get_flag(self->hello, "was_finished");
+    self->restarted = json_get_flag(self->hello, "restarted");
+    self->kept = json_object_get(self->hello, "kept");
     size_t count = 0;
     while (self->spec->ports[count].type)
         count++;
@@ -82,10 +90,12 @@ static void join_pipeline(stage *self) {
     void *context = zmq_ctx_new();
     for (size_t i = 0; i < count; i++) {
         const port_spec *spec = &self->spec->ports[i];
-        port_open(&self->ports[i], context, port_wiring(self->hello, spec), self->name, generation);
+        port_open(&self->ports[i], context, port_wiring(self->hello, spec), self->name, self->generation);
         if (text_equal(spec->type, "events") && spec->direction == PORT_OUT)
             self->events = event_sender_new(&self->ports[i], json_get_integer(self->hello, "incarnation", 0));
     }
+    heartbeat_start(self, json_get_figure(self->hello, "heartbeat_seconds"));
+    stage_attend(self);
 }
 
 static _Noreturn void run(const stage_spec *spec, const json_t *values) {
@@ -93,7 +103,9 @@ static _Noreturn void run(const stage_spec *spec, const json_t *values) {
                   .values = values,
                   .line = {.descriptor = LIFELINE_DESCRIPTOR},
                   .signals = catch_signals(),
-                  .facts = json_object()};
+                  .telling = PTHREAD_MUTEX_INITIALIZER,
+                  .facts = json_object(),
+                  .orders = json_array()};
     fcntl(LIFELINE_DESCRIPTOR, F_SETFD, FD_CLOEXEC);
     join_pipeline(&self);
     error err;

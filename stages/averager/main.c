@@ -5,6 +5,7 @@
 #include "wire/events.h"
 
 typedef struct {
+    stage *stage;
     port *trainers;
     device *host;
     json_t **queues; /* by rank: messages that wait for their like from the other ranks */
@@ -60,6 +61,8 @@ static json_t *merged_summaries(const averager *self) {
 
 static void answer_all(averager *self, const char *type, json_t *fields) {
     json_t *message = message_new(type, message_step(front(self, 0)), fields);
+    json_object_set(message, "round", json_object_get(front(self, 0), "round"));
+    stage_keep(self->stage, "answer", json_incref(message));
     for (int rank = 0; rank < self->trainers->peer_count; rank++)
         port_send(self->trainers, rank, json_incref(message));
     json_decref(message);
@@ -85,22 +88,45 @@ static bool settle_round(averager *self, error *err) {
     return true;
 }
 
-static bool serve(stage *owner, averager *self, error *err) {
+/* A trainer that missed the last answer of this process's predecessor gets that, since the others have moved on. */
+static bool answer_again(averager *self, int rank, const json_t *message) {
+    const json_t *answer = self->stage->restarted ? json_object_get(self->stage->kept, "answer") : NULL;
+    if (!json_equal(json_object_get(answer, "round"), json_object_get(message, "round")))
+        return false;
+    if (!message_is(message, "bucket"))
+        port_send(self->trainers, rank, json_deep_copy(answer));
+    return true;
+}
+
+static const char *straggler(const averager *self) {
+    const char *name = NULL;
+    bool any_waits = false;
+    for (int rank = self->trainers->peer_count; rank-- > 0;) {
+        any_waits |= front(self, rank) != NULL;
+        name = front(self, rank) ? name : self->trainers->peers[rank].name;
+    }
+    return any_waits ? name : NULL;
+}
+
+static bool serve(averager *self, error *err) {
     int sender;
-    for (json_t *message; (message = stage_receive(owner, self->trainers, &sender));) {
-        json_array_append_new(self->queues[sender], message);
-        if (!round_is_complete(self))
-            continue;
-        if (!settle_round(self, err))
-            return false;
-        for (int rank = 0; rank < self->trainers->peer_count; rank++)
-            json_array_remove(self->queues[rank], 0);
+    for (json_t *message; (message = stage_receive(self->stage, self->trainers, &sender)); json_decref(message)) {
+        if (!answer_again(self, sender, message))
+            json_array_append(self->queues[sender], message);
+        if (round_is_complete(self)) {
+            if (!settle_round(self, err))
+                return false;
+            for (int rank = 0; rank < self->trainers->peer_count; rank++)
+                json_array_remove(self->queues[rank], 0);
+        }
+        stage_waits_for(self->stage, straggler(self));
     }
     return true;
 }
 
 static bool run(stage *owner, error *err) {
     static averager self;
+    self.stage = owner;
     self.trainers = stage_port(owner, "gradients");
     self.queues = NEW_ARRAY(json_t *, self.trainers->peer_count);
     self.parts = NEW_ARRAY(const float *, self.trainers->peer_count);
@@ -111,7 +137,7 @@ static bool run(stage *owner, error *err) {
         return false;
     stage_publish(owner, "averaging", json_build("{sb sb}", "changes_gradients", false, "shares", true));
     stage_ready(owner, NULL);
-    return serve(owner, &self, err);
+    return serve(&self, err);
 }
 
 int main(int argc, char **argv) {
@@ -122,6 +148,7 @@ int main(int argc, char **argv) {
         .ports = (const port_spec[]){{"gradients", PORT_BOTH, .serves = true, .segment = true}, EVENTS_PORT, {0}},
         .commands = "run|check|eval",
         .facts = "averaging",
+        .restarts_in_place = true,
         .run = run,
     };
     return stage_main(argc, argv, &spec);

@@ -47,13 +47,16 @@ static bool save(stage *self, const json_t *header, int sender, const companion_
     file_path folder = run_checkpoint_path(self->folder, step);
     file_path draft = run_draft_path(self->folder, step);
     bool kept = !json_get_flag(header, "weights_only");
-    bool ok = writer_take_snapshot(self, header, sender, companions, draft.text, &bytes, err);
+    bool ok = writer_check_room(header, draft.text, err) &&
+              writer_take_snapshot(self, header, sender, companions, draft.text, &bytes, err);
     if (ok && kept)
         ok = folder_make(path_folder(folder.text).text, err) && folder_publish(draft.text, folder.text, err);
     if (ok && kept) {
-        event_send(self, "checkpoint",
-                   json_build("{sI so sO sI sf}", "step", step, "path", json_text(folder.text), "reason",
-                              json_object_get(header, "reason"), "bytes", bytes, "seconds", clock_seconds() - start));
+        event_send_once(self, "checkpoint",
+                        json_build("{sI so sO sI sf}", "step", step, "path", json_text(folder.text), "reason",
+                                   json_object_get(header, "reason"), "bytes", bytes, "seconds",
+                                   clock_seconds() - start),
+                        path_format("%s checkpoint %" PRId64, json_get_text(header, "reason"), step).text);
         retention_prune(self->folder, settings.keep);
     }
     if (ok && text_equal(json_get_text(header, "reason"), "final"))
@@ -62,32 +65,52 @@ static bool save(stage *self, const json_t *header, int sender, const companion_
     return ok || wrap(err, "saving step %" PRId64, step);
 }
 
+static void report_failure(stage *self, const json_t *header, int sender, const error *cause) {
+    step_list steps = run_checkpoint_steps(self->folder);
+    const file_path last = steps.count
+                               ? path_format("the checkpoint of step %" PRId64 " stands", steps.items[steps.count - 1])
+                               : path_format("there is no checkpoint yet");
+    free(steps.items);
+    event_warn(self, "%s; %s, and saving will be tried again", cause->text, last.text);
+    events_flush(self, -1);
+    port_send(stage_port(self, "snapshots"), sender,
+              message_new("failed", message_step(header), json_build("{so}", "cause", json_text(cause->text))));
+}
+
 static bool serve(stage *self, const companion_list *companions, error *err) {
     port *trainers = stage_port(self, "snapshots");
-    bool ok = true;
     int sender;
-    for (json_t *message; ok && (message = stage_receive(self, trainers, &sender)); json_decref(message)) {
+    for (json_t *message; (message = stage_receive(self, trainers, &sender)); json_decref(message)) {
         if (!message_is(message, "snapshot"))
             continue;
-        ok = save(self, message, sender, companions, err);
-        events_flush(self, -1); /* the trainer's last record must follow ours */
-        if (ok)
+        if (save(self, message, sender, companions, err)) {
+            events_flush(self, -1); /* the trainer's last record must follow ours */
             port_send(trainers, sender, message_new("saved", message_step(message), NULL));
+        } else if (!self->finishing && json_get_flag(message, "may_fail")) {
+            report_failure(self, message, sender, err);
+        } else if (!self->finishing) {
+            return false;
+        }
         stage_progress(self, message_step(message), "waiting for a snapshot");
     }
-    return ok;
+    return true;
 }
 
 static bool run(stage *self, error *err) {
-    static damaged_checkpoints damaged;
     static companion_list companions;
+    json_t *damaged = self->restarted ? json_deep_copy(json_object_get(self->kept, "damaged")) : json_array();
     stage_publish(self, "saving", json_build("{ss}", "every", json_get_text(self->values, "every")));
-    if (!start_find(self, settings.from, &damaged, err) ||
+    if (!(self->restarted || start_find(self, settings.from, damaged, err)) ||
         !companions_gather(stage_fact(self, "model"), stage_fact(self, "export"), stage_fact(self, "tokenizer"),
                            &companions, err))
         return false;
+    stage_keep(self, "damaged", json_incref(damaged));
     stage_ready(self, NULL);
-    return start_tidy(self, &damaged, err) && serve(self, &companions, err);
+    if (!start_tidy(self, damaged, err))
+        return false;
+    json_array_clear(damaged);
+    stage_keep(self, "damaged", damaged);
+    return serve(self, &companions, err);
 }
 
 int main(int argc, char **argv) {
@@ -98,6 +121,7 @@ int main(int argc, char **argv) {
         .ports = (const port_spec[]){{"snapshots", PORT_IN, .serves = true}, EVENTS_PORT, {0}},
         .commands = "run|check",
         .facts = "start|saving",
+        .restarts_in_place = true,
         .tools = (const stage_tool[]){{"export", export_main}, {0}},
         .run = run,
     };

@@ -25,7 +25,7 @@ static bool verify(stage *self, const char *folder, const json_t *index, error *
 }
 
 /* *found is the step of the newest whole checkpoint, or stays -1. */
-static bool resume(stage *self, damaged_checkpoints *damaged, int64_t *found, error *err) {
+static bool resume(stage *self, json_t *damaged, int64_t *found, error *err) {
     step_list steps = run_checkpoint_steps(self->folder);
     bool ok = true;
     for (size_t i = steps.count; ok && *found < 0 && i-- > 0;) {
@@ -39,8 +39,8 @@ static bool resume(stage *self, damaged_checkpoints *damaged, int64_t *found, er
             publish_checkpoint(self, folder.text, index, false);
         } else {
             ok = !checkpoint_is_newer(folder.text);
-            PUSH(&damaged->rejected, steps.items[i]);
-            PUSH(&damaged->causes, text_copy(err->text));
+            json_array_append_new(damaged,
+                                  json_build("{sI so}", "step", steps.items[i], "cause", json_text(err->text)));
         }
         json_decref(index);
     }
@@ -64,21 +64,23 @@ static bool branch(stage *self, const char *from, error *err) {
     return ok;
 }
 
-/* final/ may be the only copy of its step, so it gives way only to that step again, or to a later one. */
+/* final/ may be the only copy of its step, so it gives way only to that step again, or to a later one. With no
+ * checkpoint at all, that is for a run that was killed as it finished. */
 static bool protect_final(stage *self, int64_t final_step, int64_t found, error *err) {
     if (final_step <= found)
         return true;
-    if (found < 0 || json_get_integer(stage_fact(self, "data"), "steps", 0) < final_step)
+    const int64_t steps = json_get_integer(stage_fact(self, "data"), "steps", 0);
+    if (found < 0 ? self->was_finished || steps != final_step : steps < final_step)
         return fail(err, ERR_INPUT,
                     "%s finished at step %" PRId64
                     " and has no whole checkpoint of that step; start a new run with run.model=%s",
                     self->folder, final_step, path_join(self->folder, RUN_FINAL).text);
     event_warn(self, "step %" PRId64 " has no whole checkpoint, so the steps after %" PRId64 " are trained again",
-               final_step, found);
+               final_step, MAX(found, 0));
     return true;
 }
 
-bool start_find(stage *self, const char *from, damaged_checkpoints *damaged, error *err) {
+bool start_find(stage *self, const char *from, json_t *damaged, error *err) {
     json_t *stamp = run_final_stamp(self->folder);
     int64_t final_step = json_get_integer(stamp, "step", -1), found = -1;
     file_path final = path_join(self->folder, RUN_FINAL);
@@ -97,27 +99,31 @@ bool start_find(stage *self, const char *from, damaged_checkpoints *damaged, err
     json_decref(stamp);
     if (finished)
         return true;
-    if (!resume(self, damaged, &found, err) || !protect_final(self, final_step, found, err))
+    if (!resume(self, damaged, &found, err))
         return false;
-    if (found < 0 && from)
-        return branch(self, from, err) || blame(err, "run.from");
-    if (found < 0)
+    if (found < 0 && from && !branch(self, from, err))
+        return blame(err, "run.from");
+    if (found < 0 && !from)
         stage_publish(self, "start", json_build("{si}", "step", 0));
-    return true;
+    return protect_final(self, final_step, found, err);
 }
 
-bool start_tidy(stage *self, const damaged_checkpoints *damaged, error *err) {
+bool start_tidy(stage *self, const json_t *damaged, error *err) {
     run_sweep_drafts(self->folder);
     file_path aside = path_join(self->folder, "rejected");
-    for (size_t i = 0; i < damaged->rejected.count; i++) {
-        file_path folder = run_checkpoint_path(self->folder, damaged->rejected.items[i]);
+    size_t index;
+    const json_t *each;
+    json_array_foreach (damaged, index, each) {
+        file_path folder = run_checkpoint_path(self->folder, json_get_integer(each, "step", 0));
+        if (!path_exists(folder.text)) /* this process's predecessor got this far */
+            continue;
         file_path moved = path_join(aside.text, path_name(folder.text));
         if (!folder_make(aside.text, err))
             return false;
         folder_remove(moved.text);
         if (rename(folder.text, moved.text) != 0)
             return fail_errno(err, ERR_SYSTEM, "moving %s aside", folder.text);
-        event_warn(self, "passed over a checkpoint, which is now in %s: %s", moved.text, damaged->causes.items[i]);
+        event_warn(self, "passed over a checkpoint, which is now in %s: %s", moved.text, json_get_text(each, "cause"));
     }
     return true;
 }

@@ -5,13 +5,9 @@
 #include "formats/run_folder.h"
 #include "wire/stage.h"
 
-typedef struct {
-    step_list rejected;
-    text_list causes;
-} damaged_checkpoints;
-
-/* Tells the supervisor what a resume must repeat, and publishes the fact `start`. `from` may be NULL. */
-bool start_find(stage *self, const char *from, damaged_checkpoints *damaged, error *err);
+/* Tells the supervisor what a resume must repeat, and publishes the fact `start`. `from` may be NULL. The `step`
+ * and `cause` of each checkpoint that it passes over go to the array `damaged`. */
+bool start_find(stage *self, const char *from, json_t *damaged, error *err);
 
 /* After go: moves damaged checkpoints aside, with a warning, and sweeps what an interrupted save left. */
-bool start_tidy(stage *self, const damaged_checkpoints *damaged, error *err);
+bool start_tidy(stage *self, const json_t *damaged, error *err);

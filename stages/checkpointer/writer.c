@@ -1,5 +1,8 @@
 #include "writer.h"
 
+#include <sys/statvfs.h>
+#include <unistd.h>
+
 #include "formats/checkpoint.h"
 #include "formats/safetensors.h"
 #include "wire/events.h"
@@ -76,7 +79,21 @@ bool writer_take_snapshot(stage *self, const json_t *header, int sender, const c
     json_object_foreach (json_object_get(index, "files"), name, file)
         *bytes += json_get_integer(file, "bytes", 0);
     json_decref(index);
-    if (ok)
-        events_secure(self, records);
-    return ok;
+    return ok && events_secure(self, records, err);
+}
+
+bool writer_check_room(const json_t *header, const char *draft, error *err) {
+    int64_t needed = 0;
+    size_t index, at;
+    const json_t *file, *tensor;
+    json_array_foreach (json_object_get(header, "files"), index, file)
+        json_array_foreach (json_object_get(file, "tensors"), at, tensor)
+            needed += MAX(shape_elements(json_object_get(tensor, "shape")), 0) * (int64_t)sizeof(float);
+    const file_path folder = path_folder(draft);
+    struct statvfs space;
+    if (statvfs(folder.text, &space) != 0 || space.f_blocks == 0) /* some file systems do not say */
+        return true;
+    const int64_t have = (int64_t)((geteuid() == 0 ? space.f_bfree : space.f_bavail) * space.f_frsize);
+    return needed <= have || fail(err, ERR_SYSTEM, "%s: the disk is full; the checkpoint needs %s and %s are free",
+                                  folder.text, figure_bytes(needed).text, figure_bytes(have).text);
 }

@@ -8,3 +8,6 @@
  * once the records of the snapshot's steps are on disk too, so that a checkpoint is never ahead of the record. */
 bool writer_take_snapshot(stage *self, const json_t *header, int sender, const companion_list *companions,
                           const char *draft, int64_t *bytes, error *err);
+
+/* A save that cannot fit is not begun, since it would fill the disk that the run's records need too. */
+bool writer_check_room(const json_t *header, const char *draft, error *err);

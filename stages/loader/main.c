@@ -231,6 +231,7 @@ int main(int argc, char **argv) {
         .ports = (const port_spec[]){{"batches", PORT_OUT, .serves = true, .segment = true}, EVENTS_PORT, {0}},
         .commands = "run|check|data|eval",
         .facts = "tokenizer|data",
+        .restarts_in_place = true,
         .tools = (const stage_tool[]){{"tokenize", tokenize_main}, {0}},
         .check = check,
         .run = run,

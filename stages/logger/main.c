@@ -1,9 +1,10 @@
 /* gradpipe-logger: the record of the run, and every view of it. */
+#include "base/clock.h"
 #include "display.h"
 #include "journal.h"
 #include "tail.h"
 #include "tensorboard.h"
-#include "wire/stage.h"
+#include "wire/events.h"
 
 typedef struct {
     bool tensorboard;
@@ -18,95 +19,162 @@ static const option options[] = {
     {0},
 };
 
-/* How far one sender's records are written. */
-typedef struct {
-    int64_t incarnation, sequence;
-} progress;
-
-/* A stage that waits until another's records are on disk. */
-typedef struct {
-    int asker, source;
-    progress until;
-} waiter;
+static const double RETRY_SECONDS = 0.5;
 
 typedef struct {
+    stage *stage;
     port *senders;
-    progress *written; /* by sender */
-    VECTOR(waiter) waiters;
     journal journal;
+    json_t *backlog;   /* `event` messages that are not yet written; one without `from` is the supervisor's */
+    json_t *waiters;   /* `secure` messages that have no answer yet */
+    size_t shown;      /* of the backlog, which is shown while the disk is failing */
+    double retry_time; /* 0 unless it is */
+    error blockage;
+    bool charts_on;
     tensorboard charts;
     display display;
 } logger;
 
-static bool has_reached(progress written, progress wanted) {
-    return written.incarnation > wanted.incarnation ||
-           (written.incarnation == wanted.incarnation && written.sequence >= wanted.sequence);
+static int peer_named(const logger *self, const char *name) {
+    for (int i = 0; i < self->senders->peer_count; i++)
+        if (text_equal(self->senders->peers[i].name, name))
+            return i;
+    return -1;
 }
 
-static bool take_event(logger *self, int sender, const json_t *message, error *err) {
-    progress this;
-    json_t *record;
-    const char *event;
-    message_take(message, "{sI sI so}", "incarnation", &this.incarnation, "sequence", &this.sequence, "record",
-                 &record);
-    message_take(message, "{s{ss sF}}", "record", "event", &event, "time", &(double){0});
-    if (!has_reached(self->written[sender], this)) {
-        if (!journal_append(&self->journal, record, err) ||
-            (settings.tensorboard && !tensorboard_append(&self->charts, record, err)))
+static void answer(logger *self, const json_t *message, const char *type, json_t *fields) {
+    const int peer = peer_named(self, json_get_text(message, "from"));
+    json_object_set(fields, "sequence", json_object_get(message, "sequence"));
+    json_object_set(fields, "incarnation", json_object_get(message, "incarnation"));
+    if (peer >= 0)
+        port_send(self->senders, peer, message_new(type, message_step(message), fields));
+    else
+        json_decref(fields);
+}
+
+/* Only on the terminal and in the log, since it is the disk that fails. */
+static void complain(logger *self, const error *cause, const char *consequence) {
+    json_t *record =
+        json_build("{ss sf ss so}", "event", "warning", "time", clock_unix_seconds(), "stage", self->stage->name,
+                   "message", json_text(path_format("%s; %s", cause->text, consequence).text));
+    display_show(&self->display, record);
+    text_print_line(stderr, "%s", json_get_text(record, "message"));
+    json_decref(record);
+}
+
+static void chart(logger *self, const json_t *record) {
+    error err;
+    if (!self->charts_on || (record ? tensorboard_append(&self->charts, record, &err)
+                                    : tensorboard_open(&self->charts, self->stage->folder, &err)))
+        return;
+    self->charts_on = false;
+    complain(self, &err, "TensorBoard's files stand still until the next start");
+}
+
+/* Nothing may follow the run's last record. */
+static bool comes_too_late(const logger *self, const json_t *message) {
+    const char *key;
+    const json_t *last;
+    json_object_foreach (self->journal.written, key, last)
+        if (!json_object_get(message, "from") && text_equal(json_get_text(last, "once"), EVENT_LAST))
+            return true;
+    return false;
+}
+
+static bool write_backlog(logger *self, error *err) {
+    for (const json_t *message; (message = json_array_get(self->backlog, 0)); json_array_remove(self->backlog, 0)) {
+        const char *from = json_get_text(message, "from");
+        bool fresh = false;
+        if (!comes_too_late(self, message) &&
+            !journal_append(&self->journal, from ? from : SUPERVISOR_SOURCE, message, &fresh, err))
             return false;
-        self->written[sender] = this;
-        display_show(&self->display, record);
+        if (fresh)
+            chart(self, json_object_get(message, "record"));
+        if (self->shown)
+            self->shown--;
+        else if (fresh)
+            display_show(&self->display, json_object_get(message, "record"));
+        answer(self, message, "written", json_object());
     }
-    port_send(
-        self->senders, sender,
-        message_new("written", message_step(message), json_build("{sI}", "sequence", self->written[sender].sequence)));
     return true;
-}
-
-static void take_waiter(logger *self, int asker, const json_t *message) {
-    waiter added = {.asker = asker};
-    const char *source;
-    message_take(message, "{ss sI sI}", "source", &source, "incarnation", &added.until.incarnation, "sequence",
-                 &added.until.sequence);
-    while (!text_equal(self->senders->peers[added.source].name, source))
-        if (++added.source == self->senders->peer_count) { /* it is not wired to this logger, so nothing is owed */
-            added = (waiter){.asker = asker};
-            break;
-        }
-    PUSH(&self->waiters, added);
 }
 
 static bool answer_waiters(logger *self, error *err) {
-    for (size_t i = self->waiters.count; i-- > 0;) {
-        waiter *each = &self->waiters.items[i];
-        if (!has_reached(self->written[each->source], each->until))
+    for (size_t i = json_array_size(self->waiters); i-- > 0;) {
+        const json_t *waiter = json_array_get(self->waiters, i);
+        const char *source = json_get_text(waiter, "source");
+        /* A source that is not wired to this logger owes it nothing. */
+        if (peer_named(self, source) >= 0 && !journal_has(&self->journal, source, waiter))
             continue;
         if (!journal_sync(&self->journal, err))
             return false;
-        port_send(self->senders, each->asker, message_new("secured", 0, NULL));
-        *each = self->waiters.items[--self->waiters.count];
+        answer(self, waiter, "secured", json_object());
+        json_array_remove(self->waiters, i);
     }
     return true;
+}
+
+/* While the disk fails, records are held and shown, and whoever asks is told why. */
+static void work(logger *self) {
+    if (clock_seconds() >= self->retry_time) {
+        const bool ok = write_backlog(self, &self->blockage) && answer_waiters(self, &self->blockage);
+        if (!ok && self->retry_time == 0)
+            complain(self, &self->blockage, "the records are held until they can be written");
+        self->retry_time = ok ? 0 : clock_seconds() + RETRY_SECONDS;
+    }
+    if (self->retry_time == 0)
+        return;
+    stage_progress(self->stage, 0, "%s", self->blockage.text);
+    for (const json_t *held; (held = json_array_get(self->backlog, self->shown)); self->shown++) {
+        display_show(&self->display, json_object_get(held, "record"));
+        answer(self, held, "blocked", json_build("{so}", "cause", json_text(self->blockage.text)));
+    }
+    for (const json_t *waiter; (waiter = json_array_get(self->waiters, 0)); json_array_remove(self->waiters, 0))
+        answer(self, waiter, "blocked", json_build("{so}", "cause", json_text(self->blockage.text)));
+}
+
+/* Takes over the message. */
+static void take(logger *self, json_t *message) {
+    const char *text;
+    int64_t number;
+    if (message_is(message, "event"))
+        message_take(message, "{sI sI s{ss sF}}", "incarnation", &number, "sequence", &number, "record", "event", &text,
+                     "time", &(double){0});
+    if (message_is(message, "secure"))
+        message_take(message, "{ss sI sI}", "source", &text, "incarnation", &number, "sequence", &number);
+    if (message_is(message, "event") || message_is(message, "secure") || !json_object_get(message, "from"))
+        json_array_append(message_is(message, "secure") ? self->waiters : self->backlog, message);
+    json_decref(message);
 }
 
 static bool run(stage *owner, error *err) {
     static logger self;
-    self.senders = stage_port(owner, "events");
-    self.written = NEW_ARRAY(progress, self.senders->peer_count);
-    self.display = display_new();
+    self = (logger){owner,
+                    stage_port(owner, "events"),
+                    .backlog = json_array(),
+                    .waiters = json_array(),
+                    .charts_on = settings.tensorboard,
+                    .display = display_new()};
     const json_t *start = stage_fact(owner, "start");
-    bool resumes = json_get_text(start, "checkpoint") && !json_get_flag(start, "branch");
+    const bool resumes = json_get_text(start, "checkpoint") && !json_get_flag(start, "branch");
     stage_ready(owner, NULL);
-    bool ok = journal_open(&self.journal, owner->folder, resumes ? json_get_integer(start, "step", 0) : -1, err) &&
-              (!settings.tensorboard || tensorboard_open(&self.charts, owner->folder, err));
-    int sender;
-    for (json_t *message; ok && (message = stage_receive(owner, self.senders, &sender)); json_decref(message)) {
-        if (message_is(message, "secure"))
-            take_waiter(&self, sender, message);
-        ok = (!message_is(message, "event") || take_event(&self, sender, message, err)) && answer_waiters(&self, err);
+    self.display.view.steps = json_get_integer(stage_fact(owner, "data"), "steps", 0);
+    if (!journal_open(&self.journal, owner, resumes ? json_get_integer(start, "step", 0) : -1, self.display.view.steps,
+                      err))
+        return false;
+    chart(&self, NULL);
+    for (;;) {
+        json_t *message = stage_take_order(owner);
+        if (message || (message = port_receive(self.senders, NULL)))
+            take(&self, message);
+        else if (owner->finishing)
+            break;
+        else
+            stage_wait(owner, self.senders, -1, self.retry_time == 0 ? -1 : RETRY_SECONDS);
+        work(&self);
     }
     display_close(&self.display);
-    return ok && journal_sync(&self.journal, err);
+    return write_backlog(&self, err) && journal_sync(&self.journal, err);
 }
 
 int main(int argc, char **argv) {
@@ -116,6 +184,8 @@ int main(int argc, char **argv) {
         .options = (const option_group[]){{options, &settings}, {0}},
         .ports = (const port_spec[]){{"events", PORT_IN, .serves = true, .many = true}, {0}},
         .commands = "run",
+        .orders = "record",
+        .restarts_in_place = true,
         .tools = (const stage_tool[]){{"tail", tail_main}, {0}},
         .run = run,
     };

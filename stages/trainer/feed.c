@@ -4,6 +4,12 @@
 
 enum { TRAINING_SLOTS = BATCH_SLOTS - 2 };
 
+static void ask(feed *self, int slot) {
+    port_send(self->loader, 0,
+              message_new("want", self->slots[slot].number,
+                          json_build("{ss si}", "split", split_names[self->slots[slot].split], "slot", slot)));
+}
+
 static void ask_ahead(feed *self, data_split split) {
     int first = split == SPLIT_TRAIN ? 0 : TRAINING_SLOTS, end = split == SPLIT_TRAIN ? TRAINING_SLOTS : BATCH_SLOTS;
     for (int slot = first; slot < end && self->wanted[split].next < self->wanted[split].end; slot++) {
@@ -12,14 +18,35 @@ static void ask_ahead(feed *self, data_split split) {
         self->slots[slot].busy = true;
         self->slots[slot].split = split;
         self->slots[slot].number = self->wanted[split].next++;
-        port_send(self->loader, 0,
-                  message_new("want", self->slots[slot].number,
-                              json_build("{ss si}", "split", split_names[split], "slot", slot)));
+        ask(self, slot);
     }
 }
 
+static void open_at_cursor(feed *self) {
+    port_send(
+        self->loader, 0,
+        message_new("open", self->done, json_build("{sO? sI}", "cursor", self->cursor, "replica", self->replica)));
+}
+
+/* A new loader may lay its segment out otherwise, so the old one's answers go too. */
+static void ask_anew(feed *self) {
+    open_at_cursor(self);
+    for (int slot = 0; slot < BATCH_SLOTS; slot++) {
+        const data_split split = self->slots[slot].split;
+        if (self->slots[slot].busy)
+            self->wanted[split].next = MIN(self->wanted[split].next, self->slots[slot].number);
+        json_decref(self->slots[slot].message);
+        self->slots[slot].message = NULL;
+        self->slots[slot].busy = false;
+    }
+    for (data_split split = 0; split < SPLIT_COUNT; split++)
+        ask_ahead(self, split);
+}
+
 void feed_start_training(feed *self, int64_t done, const json_t *cursor, int64_t steps) {
-    port_send(self->loader, 0, message_new("open", done, json_build("{sO}", "cursor", cursor)));
+    self->done = done;
+    self->cursor = json_deep_copy(cursor);
+    open_at_cursor(self);
     self->wanted[SPLIT_TRAIN].next = done + 1;
     self->wanted[SPLIT_TRAIN].end = steps + 1;
     ask_ahead(self, SPLIT_TRAIN);
@@ -39,6 +66,8 @@ static bool slot_awaits(const feed *self, int slot, data_split split, int64_t nu
 static void file_answer(feed *self, json_t *message) {
     int slot;
     const char *split;
+    if (message_is(message, PORT_REDIALLED))
+        ask_anew(self);
     if (!message_is(message, "batch"))
         return;
     message_take(message, "{si ss}", "slot", &slot, "split", &split);
@@ -49,18 +78,35 @@ static void file_answer(feed *self, json_t *message) {
         self->slots[slot].message = json_incref(message);
 }
 
-fed_batch feed_take(feed *self, data_split split, int64_t number) {
-    fed_batch batch = {0};
-    while (!slot_awaits(self, batch.slot, split, number))
-        CHECK(++batch.slot < BATCH_SLOTS);
-    double start = clock_seconds();
-    while (!self->slots[batch.slot].message) {
+static int slot_of(const feed *self, data_split split, int64_t number) {
+    int slot = 0;
+    while (!slot_awaits(self, slot, split, number))
+        CHECK(++slot < BATCH_SLOTS);
+    return slot;
+}
+
+static void await_answer(feed *self, data_split split, int64_t number) {
+    for (json_t *answer; (answer = port_receive(self->loader, NULL)); json_decref(answer))
+        file_answer(self, answer);
+    int ready = 0;
+    for (int slot = 0; slot < BATCH_SLOTS; slot++)
+        ready += self->slots[slot].message != NULL;
+    self->loader->peers[0].queued = ready;
+    if (self->slots[slot_of(self, split, number)].message)
+        return;
+    const double start = clock_seconds();
+    while (!self->slots[slot_of(self, split, number)].message) {
         json_t *answer = stage_receive(self->stage, self->loader, NULL);
         CHECK(answer);
         file_answer(self, answer);
         json_decref(answer);
     }
     self->waited_seconds += clock_seconds() - start;
+}
+
+fed_batch feed_take(feed *self, data_split split, int64_t number) {
+    await_answer(self, split, number);
+    fed_batch batch = {.slot = slot_of(self, split, number)};
     const json_t *message = self->slots[batch.slot].message;
     if (split == SPLIT_TRAIN)
         message_take(message, "{sI so}", "epoch", &batch.epoch, "cursor", &batch.cursor);
@@ -74,6 +120,11 @@ fed_batch feed_take(feed *self, data_split split, int64_t number) {
 }
 
 void feed_release(feed *self, const fed_batch *batch) {
+    if (batch->cursor) {
+        json_decref(self->cursor);
+        self->cursor = json_incref(batch->cursor);
+        self->done = self->slots[batch->slot].number;
+    }
     json_decref(self->slots[batch->slot].message);
     self->slots[batch->slot].message = NULL;
     self->slots[batch->slot].busy = false;

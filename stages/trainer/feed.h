@@ -19,6 +19,9 @@ typedef struct {
     port *loader;
     int64_t vocabulary, longest_row;
     const json_t *data; /* the loader's fact */
+    int64_t replica;    /* whose rows it asks for */
+    int64_t done;       /* the last step released, */
+    json_t *cursor;     /* and the cursor after it; NULL until training starts */
     struct {
         int64_t next, end; /* the numbers still to ask for */
     } wanted[SPLIT_COUNT];
@@ -36,6 +39,6 @@ void feed_start_training(feed *self, int64_t done, const json_t *cursor, int64_t
 /* The batches of a held-out split are numbered from 0. One such split at a time. */
 void feed_start_held_out(feed *self, data_split split, int64_t batches);
 
-/* Waits for the batch. It stays valid until released. */
+/* Waits for the batch. It stays valid until released, which must come before the next is taken. */
 fed_batch feed_take(feed *self, data_split split, int64_t number);
 void feed_release(feed *self, const fed_batch *batch);

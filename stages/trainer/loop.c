@@ -55,20 +55,31 @@ static bool validate(trainer *t, bool trained) {
     return best;
 }
 
+/* The last attempt may not fail: the checkpointer then ends the run with its cause. */
+static void save_last(trainer *t, bool finished, const char *weights_hash) {
+    enum { ATTEMPTS = 3 };
+    snapshot_request request = {finished ? "final" : "stop", finished && t->save_every.unit == EVERY_NEVER,
+                                .last = true};
+    for (int attempt = 1; attempt == 1 || snapshots_failure(t->snapshots); attempt++) {
+        request.must_succeed = attempt == ATTEMPTS;
+        snapshots_await_copy(t->snapshots);
+        snapshots_begin(t->snapshots, request, weights_hash);
+        snapshots_await_saved(t->snapshots);
+    }
+}
+
 static void save_and_end(trainer *t, bool finished) {
     int64_t step = t->state.run.step;
     if (t->snapshots) {
         figure hash = hash_hex(parameters_hash(&t->engine->model->parameters));
-        snapshots_await_copy(t->snapshots);
-        snapshots_begin(t->snapshots,
-                        (snapshot_request){finished ? "final" : "stop", finished && t->save_every.unit == EVERY_NEVER,
-                                           .last = true},
-                        hash.text);
-        snapshots_await_saved(t->snapshots);
-        trainer_record(t, finished ? "done" : "stopped",
-                       json_build("{sI ss}", "step", step, "weights_hash", hash.text));
+        save_last(t, finished, hash.text);
+        event_send_once(t->stage, finished ? "done" : "stopped",
+                        json_build("{sI ss}", "step", step, "weights_hash", hash.text), EVENT_LAST);
     }
     reducer_leave(&t->reducer);
+    error err;
+    if (!events_confirm(t->stage, &err))
+        stage_fail(t->stage, &err);
     stage_tell(t->stage, message_new("end", step, json_build("{ss}", "outcome", finished ? "finished" : "stopped")));
 }
 
@@ -110,31 +121,74 @@ static bool diverged(trainer *t, error *err) {
                 t->state.run.scaling.scale > 0 ? "; or the model may pass fp16's range, which bf16 would hold" : "");
 }
 
+static void save(trainer *t, const char *reason) {
+    if (!t->snapshots)
+        return;
+    /* Whoever asked for the last one is waiting to hear how it went. */
+    t->checkpointer_wait +=
+        json_array_size(t->steering.saving) ? snapshots_await_saved(t->snapshots) : snapshots_await_copy(t->snapshots);
+    steering_follow_save(&t->steering);
+    snapshots_begin(t->snapshots, (snapshot_request){.reason = reason}, NULL);
+    steering_begin_save(&t->steering);
+}
+
+/* All but stopping and pausing. */
+static void carry_out(trainer *t, step_orders given) {
+    const run_state *run = &t->state.run;
+    const bool best = given.evaluate && validate(t, true);
+    steering_evaluated(&t->steering, t->held_out_batches[SPLIT_VALID] > 0);
+    if (given.stop)
+        return;
+    /* While updates fail the weights stand still, and saving them would only push older checkpoints out. */
+    given.save &= run->failed_in_a_row == 0 || given.save_was_asked;
+    if (given.save || (best && t->save_every.unit != EVERY_NEVER))
+        save(t, given.save ? "scheduled" : "best");
+    if (given.save)
+        t->saved_time = clock_seconds();
+}
+
+/* Returns whether the run is to stop. The other replicas wait for rank 0's next vote. */
+static bool pause_here(trainer *t) {
+    const int64_t step = t->state.run.step;
+    step_orders given = {.pause = true};
+    trainer_record(t, "pause", json_build("{sI}", "step", step));
+    while (given.pause && !given.stop) {
+        if (t->snapshots)
+            snapshots_await_saved(t->snapshots);
+        steering_await_order(&t->steering);
+        json_t *sums = json_object();
+        steering_vote(&t->steering, (step_orders){0}, sums);
+        json_t *total = reducer_total(&t->reducer, step, "pause", json_build("{so}", "sums", sums));
+        given = steering_read_votes(json_object_get(total, "sums"));
+        json_decref(total);
+        carry_out(t, given);
+    }
+    t->reducer.waited_seconds = 0; /* not a step's */
+    if (!given.stop)
+        trainer_record(t, "continue", json_build("{sI}", "step", step));
+    return given.stop;
+}
+
 bool trainer_train(trainer *t, error *err) {
     t->saved_time = t->evaluated_time = t->inspected_time = clock_seconds();
     const run_state *run = &t->state.run;
+    t->steering = steering_new(t->stage, run, t->snapshots);
     announce(t);
     feed_start_training(&t->feed, run->step, run->cursor, t->steps);
     reducer_join(&t->reducer);
     if (run->valid_step < 0)
         validate(t, false);
     while (run->step < t->steps) {
-        step_orders given = trainer_step(t);
+        const step_orders given = trainer_step(t);
         if (run->failed_in_a_row >= MOST_FAILED_IN_A_ROW)
             return diverged(t, err);
         if (run->step == t->steps)
             break;
-        bool best = given.evaluate && validate(t, true);
-        if (given.stop) {
+        carry_out(t, given);
+        if (given.stop || (given.pause && pause_here(t))) {
             save_and_end(t, false);
             return true;
         }
-        /* While updates fail the weights stand still, and saving them would only push older checkpoints out. */
-        given.save &= run->failed_in_a_row == 0;
-        if (t->snapshots && (given.save || (best && t->save_every.unit != EVERY_NEVER)))
-            snapshots_begin(t->snapshots, (snapshot_request){.reason = given.save ? "scheduled" : "best"}, NULL);
-        if (given.save)
-            t->saved_time = clock_seconds();
     }
     finish(t);
     return true;

@@ -65,6 +65,7 @@ int main(int argc, char **argv) {
                                      {0}},
         .commands = "run|check|data|eval",
         .facts = "model|export",
+        .orders = "save|evaluate|pause|continue",
         .ranked = true,
         .common_segment = true,
         .tools =

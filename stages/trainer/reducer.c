@@ -22,7 +22,7 @@ static bool nccl_is_possible(stage *owner, const placement *where, error *err) {
 }
 
 bool reducer_init(reducer *self, stage *owner, reduce_route wanted, const placement *where, error *err) {
-    *self = (reducer){owner, ROUTE_ALONE, .shares_gpu = where->sharers > 1};
+    *self = (reducer){owner, ROUTE_ALONE, .shares_gpu = where->sharers > 1, .unanswered = json_array()};
     if (wanted == ROUTE_NCCL && !nccl_is_possible(owner, where, err))
         return blame(err, "reduce");
     if (wanted == ROUTE_AUTO && owner->processes == 1 &&
@@ -60,18 +60,31 @@ bool reducer_prepare(reducer *self, engine *of, float **shared, error *err) {
     return true;
 }
 
+/* Takes over the message. */
+static void say(reducer *self, json_t *message) {
+    json_object_set_new(message, "round", json_integer(self->round));
+    json_array_append(self->unanswered, message);
+    self->averager->peers[0].queued = (int)json_array_size(self->unanswered);
+    port_send(self->averager, 0, message);
+}
+
 /* Takes over the fields. */
 static json_t *exchange(reducer *self, const char *question, const char *answer, int64_t step, json_t *fields) {
     const char *split = json_get_text(fields, "split");
-    port_send(self->averager, 0, message_new(question, step, json_incref(fields)));
+    say(self, message_new(question, step, json_incref(fields)));
     json_t *message = NULL;
     do {
         json_decref(message);
         message = stage_receive(self->stage, self->averager, NULL);
         CHECK(message);
+        for (size_t i = 0; message_is(message, PORT_REDIALLED) && i < json_array_size(self->unanswered); i++)
+            port_send(self->averager, 0, json_incref(json_array_get(self->unanswered, i)));
     } while (!message_is(message, answer) || message_step(message) != step ||
              (split && !text_equal(split, json_get_text(message, "split"))));
     json_decref(fields);
+    json_array_clear(self->unanswered);
+    self->averager->peers[0].queued = 0;
+    self->round++;
     return message;
 }
 
@@ -120,8 +133,7 @@ void reducer_leave(reducer *self) {
 }
 
 static void announce(reducer *self, const parameter_group *group) {
-    port_send(
-        self->averager, 0,
+    say(self,
         message_new("bucket", self->step, json_build("{sI sI}", "first", group->flat_offset, "count", group->count)));
 }
 
@@ -196,7 +208,8 @@ static void take_sum(reducer *self) {
     device *on = self->engine->device;
     const float *sum = segment_view(&self->averager->peers[0].memory, 0, gradient_bytes(self));
     if (!sum)
-        die("the averager's segment is smaller than the gradient's %" PRId64 " bytes", gradient_bytes(self));
+        protocol_broken("the averager's segment is smaller than the gradient's %" PRId64 " bytes",
+                        gradient_bytes(self));
     if (on->gpu && !self->sum)
         on->gpu->pin(on, sum, gradient_bytes(self), true);
     self->sum = sum;
@@ -214,6 +227,7 @@ json_t *reducer_verdict(reducer *self, json_t *summary, double clip) {
     if (self->route == ROUTE_NCCL && self->stage->rank == 0)
         json_object_set_new(summary, "square_sum", json_figure(*self->fetched_square_sum));
     json_t *verdict = exchange_sums(self, "summary", "verdict", self->step, summary);
+    message_take(verdict, "{sb sF}", "apply", &(int){0}, "scale", &(double){0});
     if (self->route == ROUTE_HOST)
         take_sum(self);
     return verdict;

@@ -27,6 +27,8 @@ typedef struct {
     port *averager; /* NULL when alone */
     engine *engine;
     int64_t step;
+    int64_t round;                           /* the averager's answers so far */
+    json_t *unanswered;                      /* this round's messages, for an averager that restarts */
     double *square_sum, *fetched_square_sum; /* on the device, and on the host */
     nccl_group *nccl;
     VECTOR(pending_bucket) pending; /* this step's, on their way from a GPU to the segment */

@@ -20,17 +20,28 @@ typedef struct {
     int64_t window; /* how many slots may be out at once */
 } job;
 
+/* A snapshot that has been announced, and has no last answer yet. */
+typedef struct {
+    json_t *messages; /* sent so far */
+    int64_t end_slot;
+} open_snapshot;
+
 struct snapshots {
     stage *stage;
     const state_table *state;
     int64_t slot_count;
     int start_signal, progress_signal; /* eventfds: to the thread, and from it */
     job next;                          /* handed over by raising `begun` */
-    atomic_long begun, copied, saved;
+    atomic_long begun, copied, settled;
+    char *failure; /* handed back by raising `settled` */
 
-    /* The thread's own. */
+    /* The thread's own. Slots are counted on, and wrap round the ring. */
     port *checkpointer;
-    int64_t slots_sent, slots_taken;
+    VECTOR(open_snapshot) open;
+    long answered;
+    bool streaming; /* the one open snapshot does not fit, so its slots are given back as they are taken */
+    bool lost;      /* and its checkpointer has died */
+    int64_t slots_filled, slots_released, taken_of_oldest;
     int64_t slots_pinned; /* for a GPU, unless the window is short; these keep their pages */
 };
 
@@ -38,16 +49,62 @@ static device *device_of(const snapshots *self) {
     return self->state->model->parameters.device;
 }
 
+static void release_slots(snapshots *self, int64_t end) {
+    for (; self->slots_released < end; self->slots_released++) {
+        const int64_t slot = self->slots_released % self->slot_count;
+        if (slot >= self->slots_pinned)
+            segment_discard(&self->checkpointer->memory, slot * SLOT_BYTES, SLOT_BYTES);
+    }
+}
+
+static void close_oldest(snapshots *self) {
+    release_slots(self, self->open.items[0].end_slot);
+    self->taken_of_oldest = 0;
+    json_decref(self->open.items[0].messages);
+    memmove(self->open.items, self->open.items + 1, --self->open.count * sizeof *self->open.items);
+    self->checkpointer->peers[0].queued = (int)self->open.count;
+}
+
+static void settle(snapshots *self, const json_t *answer) {
+    const char *cause = NULL;
+    if (message_is(answer, "failed"))
+        message_take(answer, "{ss}", "cause", &cause);
+    if (cause && !json_get_flag(json_array_get(self->open.items[0].messages, 0), "may_fail"))
+        message_reject(answer, "that snapshot may not fail: %s", cause);
+    free(self->failure);
+    self->failure = cause ? text_copy(cause) : NULL;
+    close_oldest(self);
+    self->answered++;
+}
+
+static void announce_again(snapshots *self) {
+    self->taken_of_oldest = 0;
+    self->lost = self->streaming;
+    if (self->lost)
+        close_oldest(self);
+    EACH (each, &self->open)
+        for (size_t i = 0; i < json_array_size(each->messages); i++)
+            port_send(self->checkpointer, 0, json_incref(json_array_get(each->messages, i)));
+}
+
+/* A snapshot that fails early counts as settled only once the copy has stopped. */
+static void report(snapshots *self) {
+    self->settled = MIN(self->answered, (long)self->copied);
+    eventfd_write(self->progress_signal, 1);
+}
+
 static void take_answers(snapshots *self) {
     for (json_t *message; (message = port_receive(self->checkpointer, NULL)); json_decref(message)) {
-        if (message_is(message, "taken") && self->slots_taken < self->slots_sent) {
-            int64_t slot = self->slots_taken++ % self->slot_count;
-            if (slot >= self->slots_pinned)
-                segment_discard(&self->checkpointer->memory, slot * SLOT_BYTES, SLOT_BYTES);
-        }
-        if (message_is(message, "saved")) {
-            self->saved++;
-            eventfd_write(self->progress_signal, 1);
+        if (!self->open.count)
+            continue;
+        self->taken_of_oldest += message_is(message, "taken");
+        if (message_is(message, "taken") && self->streaming)
+            release_slots(self, MIN(self->slots_released + 1, self->slots_filled));
+        if (message_is(message, PORT_REDIALLED))
+            announce_again(self);
+        if (message_is(message, "saved") || message_is(message, "failed")) {
+            settle(self, message);
+            report(self);
         }
     }
 }
@@ -61,18 +118,31 @@ static void sleep_until_spoken_to(snapshots *self) {
     take_answers(self);
 }
 
-/* The offset of the next slot, with `bytes` of it reserved. Short of shared memory, it waits for slots to come back. */
-static int64_t claim_slot(snapshots *self, int64_t window, int64_t bytes) {
-    int64_t offset = self->slots_sent % self->slot_count * SLOT_BYTES;
-    for (take_answers(self);; sleep_until_spoken_to(self)) {
+/* Reserves `bytes` of the next slot, unless the snapshot fails or is lost first. It may have to wait for slots. */
+static bool claim_slot(snapshots *self, int64_t offset, int64_t bytes) {
+    for (take_answers(self); self->open.count; sleep_until_spoken_to(self)) {
         error err;
-        if (self->slots_sent - self->slots_taken >= window)
+        if (self->slots_filled - self->slots_released >= self->next.window)
             continue;
         if (segment_reserve(&self->checkpointer->memory, offset, bytes, &err))
-            return offset;
-        if (self->slots_sent == self->slots_taken)
+            return true;
+        if (self->slots_filled == self->slots_released)
             die("cannot save: %s", err.text);
+        if (!self->streaming && self->open.count == 1) { /* shared memory is too short to hold it after all */
+            self->streaming = true;
+            release_slots(self, MIN(self->slots_released + self->taken_of_oldest, self->slots_filled));
+            return claim_slot(self, offset, bytes);
+        }
     }
+    return false;
+}
+
+/* Takes over the message. */
+static void announce(snapshots *self, json_t *message) {
+    open_snapshot *newest = &self->open.items[self->open.count - 1];
+    newest->end_slot = self->slots_filled;
+    json_array_append(newest->messages, message);
+    port_send(self->checkpointer, 0, message);
 }
 
 static int64_t span_floats(const state_table *state, file_span file) {
@@ -82,30 +152,66 @@ static int64_t span_floats(const state_table *state, file_span file) {
     return count;
 }
 
-static void stream_file(snapshots *self, file_span file, int64_t window, int64_t step) {
-    const state_tensor *entry = &self->state->tensors.items[file.first];
+static int64_t span_slots(const state_table *state, file_span file) {
+    return divide_up(span_floats(state, file) * (int64_t)sizeof(float), SLOT_BYTES);
+}
+
+/* With `count` floats of the file, from float `first` on. */
+static bool fill_slot(snapshots *self, int64_t offset, file_span file, int64_t first, int64_t count) {
     device *on = device_of(self);
-    int64_t element = 0;
-    for (int64_t left = span_floats(self->state, file), count; left > 0; left -= count) {
-        count = MIN(left, SLOT_BYTES / (int64_t)sizeof(float));
-        int64_t bytes = count * (int64_t)sizeof(float), offset = claim_slot(self, window, on->gpu ? SLOT_BYTES : bytes);
-        float *slot = (float *)(self->checkpointer->memory.base + offset);
-        if (on->gpu && window == self->slot_count && offset == self->slots_pinned * SLOT_BYTES) {
-            on->gpu->pin(on, slot, SLOT_BYTES, false);
-            self->slots_pinned++;
-        }
-        for (int64_t filled = 0, piece; filled < count; filled += piece, element += piece) {
-            if (element == view_elements(entry->view))
-                entry++, element = 0;
-            piece = MIN(count - filled, view_elements(entry->view) - element);
-            view_fetch(&self->state->model->parameters, STREAM_SNAPSHOT, entry->view, entry->which, element, piece,
-                       slot + filled);
-        }
-        device_wait(on, STREAM_SNAPSHOT);
-        self->slots_sent++;
-        port_send(self->checkpointer, 0,
-                  message_new("chunk", step, json_build("{sI sI}", "offset", offset, "bytes", bytes)));
+    if (!claim_slot(self, offset, on->gpu ? SLOT_BYTES : count * (int64_t)sizeof(float)))
+        return false;
+    float *slot = (float *)(self->checkpointer->memory.base + offset);
+    if (on->gpu && self->next.window == self->slot_count && offset == self->slots_pinned * SLOT_BYTES) {
+        on->gpu->pin(on, slot, SLOT_BYTES, false);
+        self->slots_pinned++;
     }
+    const state_tensor *entry = &self->state->tensors.items[file.first];
+    for (int64_t filled = 0, piece; filled < count; filled += piece, first += piece) {
+        while (first >= view_elements(entry->view))
+            first -= view_elements(entry++->view);
+        piece = MIN(count - filled, view_elements(entry->view) - first);
+        view_fetch(&self->state->model->parameters, STREAM_SNAPSHOT, entry->view, entry->which, first, piece,
+                   slot + filled);
+    }
+    device_wait(on, STREAM_SNAPSHOT);
+    self->slots_filled++;
+    return true;
+}
+
+static bool stream_file(snapshots *self, file_span file) {
+    const int64_t total = span_floats(self->state, file);
+    for (int64_t first = 0, count; first < total; first += count) {
+        count = MIN(total - first, SLOT_BYTES / (int64_t)sizeof(float));
+        const int64_t offset = self->slots_filled % self->slot_count * SLOT_BYTES;
+        if (!fill_slot(self, offset, file, first, count))
+            return false;
+        announce(self, message_new("chunk", message_step(self->next.header),
+                                   json_build("{sI sI}", "offset", offset, "bytes", count * (int64_t)sizeof(float))));
+    }
+    return true;
+}
+
+static void copy_snapshot(snapshots *self) {
+    const job *current = &self->next;
+    const bool fits =
+        span_slots(self->state, current->files[0]) + span_slots(self->state, current->files[1]) <= current->window;
+    while (!fits && self->open.count)
+        sleep_until_spoken_to(self);
+    do {
+        if (!self->open.count) /* the ring's first slots are the ones that are pinned */
+            self->slots_filled = self->slots_released = 0;
+        self->streaming = !fits;
+        self->lost = false;
+        PUSH(&self->open, (open_snapshot){.messages = json_array()});
+        self->checkpointer->peers[0].queued = (int)self->open.count;
+        announce(self, json_incref(current->header));
+        if (stream_file(self, current->files[0]))
+            stream_file(self, current->files[1]);
+        while (self->streaming && self->open.count)
+            sleep_until_spoken_to(self);
+    } while (self->lost);
+    json_decref(current->header);
 }
 
 static void *copy_snapshots(void *context) {
@@ -113,13 +219,9 @@ static void *copy_snapshots(void *context) {
     for (;;) {
         while (self->copied == self->begun)
             sleep_until_spoken_to(self);
-        job current = self->next;
-        int64_t step = message_step(current.header);
-        port_send(self->checkpointer, 0, current.header);
-        for (size_t i = 0; i < COUNT(current.files); i++)
-            stream_file(self, current.files[i], current.window, step);
+        copy_snapshot(self);
         self->copied++;
-        eventfd_write(self->progress_signal, 1);
+        report(self);
     }
     return NULL;
 }
@@ -170,11 +272,11 @@ void snapshots_begin(snapshots *self, snapshot_request request, const char *weig
               state->model->config->adapter.kind == ADAPTER_NONE ? "model.safetensors" : ADAPTER_WEIGHTS, "weight");
     list_file(files, state, next->files[1], "optimizer.safetensors", "optimizer");
     json_t *valid_loss = state->run.valid_step == state->run.step ? json_figure(state->run.valid_loss) : json_null();
-    next->header =
-        message_new("snapshot", state->run.step,
-                    json_build("{ss sb ss* so so so so}", "reason", request.reason, "weights_only",
-                               request.weights_only, "weights_hash", weights_hash, "valid_loss", valid_loss, "state",
-                               state_scalars(state), "records", events_mark(self->stage), "files", files));
+    next->header = message_new("snapshot", state->run.step,
+                               json_build("{ss sb sb ss* so so so so}", "reason", request.reason, "may_fail",
+                                          !request.must_succeed, "weights_only", request.weights_only, "weights_hash",
+                                          weights_hash, "valid_loss", valid_loss, "state", state_scalars(state),
+                                          "records", events_mark(self->stage), "files", files));
     self->begun++;
     eventfd_write(self->start_signal, 1);
 }
@@ -182,11 +284,12 @@ void snapshots_begin(snapshots *self, snapshot_request request, const char *weig
 static double await_count(snapshots *self, const atomic_long *count) {
     double start = clock_seconds(), waited = 0;
     while (*count < self->begun) {
-        stage_progress(self->stage, self->state->run.step, "waiting for the checkpointer");
+        stage_waits_for(self->stage, self->checkpointer->peers[0].name);
         stage_wait(self->stage, NULL, self->progress_signal, 1);
         eventfd_read(self->progress_signal, &(eventfd_t){0});
         waited = clock_seconds() - start;
     }
+    stage_waits_for(self->stage, NULL);
     return waited;
 }
 
@@ -195,9 +298,13 @@ double snapshots_await_copy(snapshots *self) {
 }
 
 double snapshots_await_saved(snapshots *self) {
-    return await_count(self, &self->saved);
+    return await_count(self, &self->settled);
 }
 
 bool snapshots_in_flight(const snapshots *self) {
-    return self->saved < self->begun;
+    return self->settled < self->begun;
+}
+
+const char *snapshots_failure(const snapshots *self) {
+    return self->failure;
 }

@@ -1,7 +1,9 @@
-/* Handing the state table to the checkpointer. A thread copies it into a ring in shared memory while the next forward
- * and backward pass run; only the next update waits for the copy. The ring holds a whole snapshot where memory allows,
- * and otherwise the copy goes at the disk's pace. Its pages are given back as soon as they are written out,
- * except with a GPU, for which they are pinned and filled on a side stream. */
+/* Handing the state table to the checkpointer. A thread copies it into a ring in shared memory
+ * while the next forward and backward pass run; only the next update waits for the copy.
+ *
+ * Where memory allows, the ring holds each snapshot whole until it is saved. Otherwise the copy goes at the disk's
+ * pace, and counts as done only once it is saved. Either way a checkpointer that restarts can be given all of it again.
+ * The ring's pages are then given back, except with a GPU, for which they are pinned and filled on a side stream. */
 #pragma once
 
 #include "state.h"
@@ -15,13 +17,17 @@ bool snapshots_new(stage *owner, const state_table *state, bool periodic, snapsh
 typedef struct {
     const char *reason; /* scheduled, best, stop or final */
     bool weights_only;
-    bool last; /* nothing is left to overlap with, so a short ring will do */
+    bool last;         /* nothing is left to overlap with, so a short ring will do */
+    bool must_succeed; /* or the run fails */
 } snapshot_request;
 
-/* Starts a copy of the state as it is. The tensors must not change until snapshots_await_copy has returned. */
+/* Starts a copy of the state as it is, once the last one is copied. The tensors must not change until
+ * snapshots_await_copy has returned. */
 void snapshots_begin(snapshots *self, snapshot_request request, const char *weights_hash);
 /* Both return the seconds waited. */
 double snapshots_await_copy(snapshots *self);
 double snapshots_await_saved(snapshots *self);
 /* Whether the checkpointer is still writing one. */
 bool snapshots_in_flight(const snapshots *self);
+/* Once none is in flight: why the last one could not be saved, or NULL. */
+const char *snapshots_failure(const snapshots *self);

@@ -64,8 +64,8 @@ static bool learn_of_data(trainer *self, plan_subject *subject, error *err) {
         model_config_classify(&self->config, classes);
     subject->rows = self->micro_rows;
     subject->row_tokens = longest;
-    self->feed =
-        (feed){self->stage, stage_port(self->stage, "batches"), self->config.vocabulary, longest, .data = data};
+    self->feed = (feed){self->stage,  stage_port(self->stage, "batches"), self->config.vocabulary, longest,
+                        .data = data, .replica = self->stage->rank};
     const char *every = json_get_text(stage_fact(self->stage, "saving"), "every");
     return !every || interval_parse(every, &self->save_every) ||
            fail(err, ERR_INPUT, "the checkpointer's fact `saving` has no valid interval");

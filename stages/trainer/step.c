@@ -28,15 +28,13 @@ static bool is_due(interval every, int64_t step, const fed_batch *batch, double 
 }
 
 static void add_votes(trainer *t, json_t *sums, int64_t step, const fed_batch *batch) {
-    stage_attend(t->stage);
-    bool leads = t->stage->rank == 0, save = false;
-    if (leads) {
-        bool may_slip = t->save_every.unit == EVERY_SECONDS && snapshots_in_flight(t->snapshots);
-        save = t->stage->save_requested || (!may_slip && is_due(t->save_every, step, batch, t->saved_time));
-        t->stage->save_requested = false;
+    step_orders due = {0};
+    if (t->stage->rank == 0) {
+        const bool may_slip = t->save_every.unit == EVERY_SECONDS && snapshots_in_flight(t->snapshots);
+        due.save = !may_slip && is_due(t->save_every, step, batch, t->saved_time);
+        due.evaluate = is_due(t->settings.eval_every, step, batch, t->evaluated_time);
     }
-    json_object_update_new(sums, json_build("{si si si}", "save", save, "stop", t->stage->stop_requested, "evaluate",
-                                            leads && is_due(t->settings.eval_every, step, batch, t->evaluated_time)));
+    steering_vote(&t->steering, due, sums);
 }
 
 /* Forward, backward and the sum over replicas. Nothing that lasts changes before the verdict. */
@@ -158,11 +156,12 @@ step_orders trainer_step(trainer *t) {
     facts.loader_wait = take(&t->feed.waited_seconds);
     facts.averager_wait = take(&t->reducer.waited_seconds);
     facts.logger_wait = take(&t->logger_wait);
-    facts.seconds = clock_seconds() - start + facts.logger_wait;
+    const double earlier_save_wait = take(&t->checkpointer_wait);
+    facts.checkpointer_wait += earlier_save_wait;
+    facts.seconds = clock_seconds() - start + facts.logger_wait + earlier_save_wait;
     trainer_record(t, "step", record_of_step(&facts, verdict, tasks_losses(&t->tasks, sums)));
     stage_progress(t->stage, step, "training");
-    step_orders given = {json_get_flag(verdict, "save"), json_get_flag(verdict, "evaluate"),
-                         json_get_flag(verdict, "stop")};
+    const step_orders given = steering_read_verdict(verdict);
     json_decref(verdict);
     return given;
 }

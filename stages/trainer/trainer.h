@@ -7,6 +7,7 @@
 #include "models/load.h"
 #include "nn/schedule.h"
 #include "snapshots.h"
+#include "steering.h"
 #include "tasks.h"
 #include "tune.h"
 
@@ -43,9 +44,10 @@ typedef struct {
     task_list tasks;
 
     /* While it trains. */
+    steering steering;
     double saved_time, evaluated_time, inspected_time;
-    double logger_wait;     /* since the last step's record */
-    json_t *frozen_figures; /* see inspect.h */
+    double logger_wait, checkpointer_wait; /* since the last step's record */
+    json_t *frozen_figures;                /* see inspect.h */
 } trainer;
 
 /* Reads the model's config and the adapter's, and settles the options that depend on them. */
@@ -56,11 +58,6 @@ void trainer_publish_export(trainer *self);
 
 /* Trades facts with the other stages, plans, and loads the state. Returns at go. */
 bool trainer_start(trainer *self, error *err);
-
-/* What a step's verdict asks for. */
-typedef struct {
-    bool save, evaluate, stop;
-} step_orders;
 
 step_orders trainer_step(trainer *self);
 /* Takes over the fields. Rank 0 speaks for all. */

@@ -135,7 +135,8 @@ def test_faults_of_syntax(text, naming):
         ("checkpointer", "every = often", ["checkpointer.every", '"often"']),
         ("run", "device = tpu", ["run.device", '"tpu"']),
         ("run", "task = image", ["run.task", '"image"']),
-        ("run", "max_restarts = 3", ["unknown key run.max_restarts"]),
+        ("run", "max_restart = 3", ["did you mean run.max_restarts"]),
+        ("run", "stall_timeout = 30", ["run.stall_timeout", "must be a time"]),
         ("loader", "source = cat rows.jsonl", ["unknown key loader.source"]),
         ("trainer", "zero = 1", ["unknown key trainer.zero"]),
     ],
@@ -183,7 +184,7 @@ def test_overriding_the_model_clears_the_tokenizer():
         (["run.steps=1", "run.epochs=1"], ["keep one"]),
         (["loader.data=synthetic"], ["endless", "run.steps"]),
         (["loader.data=synthetic", "run.steps=1", "loader.split=90/10"], ["endless", "loader.rows"]),
-        (["--detach"], ["--detach"]),
+        (["--detached"], ["--detached"]),
     ],
 )
 def test_faults_of_overrides(overrides, naming):

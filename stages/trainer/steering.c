@@ -1,0 +1,112 @@
+#include "steering.h"
+
+#include "base/clock.h"
+
+static const double FIRST_RETRY_SECONDS = 1, LONGEST_RETRY_SECONDS = 300;
+
+steering steering_new(stage *owner, const run_state *run, snapshots *saves) {
+    return (steering){owner,
+                      run,
+                      saves,
+                      .to_save = json_array(),
+                      .saving = json_array(),
+                      .to_evaluate = json_array(),
+                      .to_pause = json_array()};
+}
+
+/* Takes over the fields. */
+static void answer(const steering *self, const json_t *order, json_t *fields) {
+    json_object_set(fields, "ticket", json_object_get(order, "ticket"));
+    if (json_object_get(order, "ticket"))
+        stage_tell(self->stage, message_new("did", self->run->step, fields));
+    else
+        json_decref(fields);
+}
+
+static void answer_all(const steering *self, json_t *orders, json_t *fields) {
+    for (size_t i = 0; i < json_array_size(orders); i++)
+        answer(self, json_array_get(orders, i), json_copy(fields));
+    json_array_clear(orders);
+    json_decref(fields);
+}
+
+void steering_follow_save(steering *self) {
+    if (!self->save_begun || snapshots_in_flight(self->snapshots))
+        return;
+    self->save_begun = false;
+    const char *failure = snapshots_failure(self->snapshots);
+    self->retry_seconds = failure ? MIN(MAX(2 * self->retry_seconds, FIRST_RETRY_SECONDS), LONGEST_RETRY_SECONDS) : 0;
+    self->retry_time = failure ? clock_seconds() + self->retry_seconds : 0;
+    answer_all(self, self->saving, json_build("{ss* s{sI}}", "cause", failure, "report", "step", self->saved_step));
+}
+
+void steering_begin_save(steering *self) {
+    json_array_extend(self->saving, self->to_save);
+    json_array_clear(self->to_save);
+    self->save_begun = true;
+    self->saved_step = self->run->step;
+    self->retry_time = 0;
+}
+
+static void take_orders(steering *self) {
+    for (json_t *order; (order = stage_take_order(self->stage)); json_decref(order)) {
+        if (self->stage->rank > 0)
+            continue;
+        if (message_is(order, "save"))
+            json_array_append(self->to_save, order);
+        if (message_is(order, "evaluate"))
+            json_array_append(self->to_evaluate, order);
+        if (message_is(order, "pause")) {
+            self->pausing = true;
+            json_array_append(self->to_pause, order);
+        }
+        if (message_is(order, "continue")) {
+            self->pausing = false;
+            answer_all(self, self->to_pause, json_build("{ss}", "cause", "the run was told to continue first"));
+            answer(self, order, json_build("{sb}", "paused", false));
+        }
+    }
+}
+
+void steering_vote(steering *self, step_orders due, json_t *sums) {
+    stage_attend(self->stage);
+    take_orders(self);
+    steering_follow_save(self);
+    const bool asked = json_array_size(self->to_save) > 0,
+               retries = self->stage->rank == 0 && self->retry_time > 0 && clock_seconds() >= self->retry_time;
+    json_object_update_new(sums, json_build("{si si si si si}", "save", due.save || asked || retries, "save_was_asked",
+                                            asked, "evaluate", due.evaluate || json_array_size(self->to_evaluate) > 0,
+                                            "stop", self->stage->stop_requested, "pause", self->pausing));
+}
+
+step_orders steering_read_votes(const json_t *sums) {
+    return (step_orders){json_get_figure(sums, "save") > 0, json_get_figure(sums, "evaluate") > 0,
+                         json_get_figure(sums, "stop") > 0, json_get_figure(sums, "pause") > 0,
+                         json_get_figure(sums, "save_was_asked") > 0};
+}
+
+step_orders steering_read_verdict(const json_t *verdict) {
+    step_orders given = steering_read_votes(json_object_get(verdict, "sums"));
+    given.save = json_get_flag(verdict, "save");
+    given.evaluate = json_get_flag(verdict, "evaluate");
+    given.stop = json_get_flag(verdict, "stop");
+    return given;
+}
+
+void steering_evaluated(steering *self, bool possible) {
+    if (json_array_size(self->to_evaluate))
+        answer_all(self, self->to_evaluate,
+                   possible
+                       ? json_build("{s{so}}", "report", "loss", json_figure(self->run->valid_loss))
+                       : json_build("{ss}", "cause",
+                                    "there is nothing to evaluate on; the run has no loader.split or loader.valid"));
+}
+
+void steering_await_order(steering *self) {
+    stage *owner = self->stage;
+    stage_progress(owner, self->run->step, "paused");
+    steering_follow_save(self);
+    answer_all(self, self->to_pause, json_build("{sb}", "paused", true));
+    while (owner->rank == 0 && !owner->stop_requested && !json_array_size(owner->orders))
+        stage_wait(owner, NULL, -1, -1);
+}

@@ -1,0 +1,40 @@
+/* What the user asks of a live run. Rank 0 takes the supervisor's orders, puts them to the vote so that all replicas
+ * act at the same step, and answers each one's ticket when it is carried out. It also votes to repeat a save that
+ * failed. */
+#pragma once
+
+#include "snapshots.h"
+
+/* What a vote came to. */
+typedef struct {
+    bool save, evaluate, stop, pause;
+    bool save_was_asked; /* and not just due */
+} step_orders;
+
+typedef struct {
+    stage *stage;
+    const run_state *run;
+    snapshots *snapshots;
+    bool pausing;
+    json_t *to_save, *saving, *to_evaluate, *to_pause; /* orders that have no answer yet */
+    bool save_begun;
+    int64_t saved_step;
+    double retry_time, retry_seconds; /* 0 unless the last save failed */
+} steering;
+
+steering steering_new(stage *owner, const run_state *run, snapshots *saves);
+
+/* Adds this replica's votes to `sums`: what is `due` by the schedules, and what has been asked for. */
+void steering_vote(steering *self, step_orders due, json_t *sums);
+step_orders steering_read_votes(const json_t *sums);
+/* An averager has the last word on saving, evaluating and stopping. */
+step_orders steering_read_verdict(const json_t *verdict);
+
+/* Once a vote's evaluation is over, or was not possible. */
+void steering_evaluated(steering *self, bool possible);
+/* Before a snapshot begins, and after it has begun. */
+void steering_follow_save(steering *self);
+void steering_begin_save(steering *self);
+
+/* In a pause: returns when there is something to vote on. */
+void steering_await_order(steering *self);

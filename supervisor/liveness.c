@@ -1,0 +1,122 @@
+/* Slow is told from stuck by what a process says. For one that has no heartbeat, the kernel is asked instead. */
+#include <stdio.h>
+#include <unistd.h>
+
+#include "supervisor.h"
+
+static const double FIRST_NOTICE_SECONDS = 10, NOTICE_SECONDS = 60;
+
+typedef struct {
+    bool stopped;  /* any of them */
+    int64_t ticks; /* of processor time */
+} group_state;
+
+static void add_if_member(const char *pid, pid_t group, group_state *state) {
+    buffer text = {0};
+    const char *fields =
+        file_read(path_format("/proc/%s/stat", pid).text, &text, &(error){0}) ? strrchr(text.items, ')') : NULL;
+    text_list words = fields ? text_split(fields + 1, ' ') : (text_list){0};
+    enum { STATE = 1, GROUP = 3, USER_TICKS = 12, SYSTEM_TICKS = 13 };
+    if (words.count > SYSTEM_TICKS && strtol(words.items[GROUP], NULL, 10) == group) {
+        state->stopped |= *words.items[STATE] == 'T';
+        state->ticks += strtoll(words.items[USER_TICKS], NULL, 10) + strtoll(words.items[SYSTEM_TICKS], NULL, 10);
+    }
+    text_list_free(&words);
+    free(text.items);
+}
+
+static group_state probe_group(pid_t group) {
+    group_state state = {0};
+    text_list names = {0};
+    folder_list("/proc", &names, &(error){0});
+    EACH (name, &names)
+        if (**name >= '1' && **name <= '9')
+            add_if_member(*name, group, &state);
+    text_list_free(&names);
+    return state;
+}
+
+static void probe_silent(supervisor *self, double timeout) {
+    if (self->now < self->probe_time + MIN(timeout / 5, 5))
+        return;
+    self->probe_time = self->now;
+    EACH (at, &self->processes) {
+        process *each = *at;
+        if (!each->alive || each->beats)
+            continue;
+        const group_state state = probe_group(each->pid);
+        if (state.ticks - each->ticks > 1)
+            self->work_time = self->now;
+        each->ticks = state.ticks;
+        each->stop_time = !state.stopped ? 0 : each->stop_time > 0 ? each->stop_time : self->now;
+    }
+}
+
+static void put_down(process *frozen, const char *how, double timeout) {
+    if (!frozen->frozen_note)
+        frozen->frozen_note =
+            text_format("%s for %s (run.stall_timeout), and was killed", how, figure_seconds(timeout).text);
+    process_kill(frozen);
+}
+
+/* Follows the waits to a process that waits for nobody, or once round a circle. */
+static process *end_of_waits(const supervisor *self, process *from) {
+    for (size_t hops = 0; hops < self->processes.count && crew_find(&self->processes, from->waits_for); hops++)
+        from = crew_find(&self->processes, from->waits_for);
+    return from;
+}
+
+static process *longest_waiter(const supervisor *self) {
+    process *longest = NULL;
+    EACH (each, &self->processes)
+        if ((*each)->alive && (*each)->waits_for && (!longest || (*each)->waited > longest->waited))
+            longest = *each;
+    return longest;
+}
+
+/* The last resort, when every process waits or is silent. */
+static process *find_culprit(const supervisor *self) {
+    process *waiter = longest_waiter(self), *culprit = waiter ? end_of_waits(self, waiter) : NULL;
+    EACH (each, &self->processes)
+        if ((*each)->alive && !(*each)->beats && (!(*each)->ready || (*each)->may_exit))
+            return *each;
+    return culprit;
+}
+
+static void say_who_is_awaited(supervisor *self, double timeout) {
+    process *waiter = longest_waiter(self);
+    if (!waiter || waiter->waited < MIN(timeout, FIRST_NOTICE_SECONDS) ||
+        (waiter->noticed_time > 0 && self->now < waiter->noticed_time + NOTICE_SECONDS))
+        return;
+    waiter->noticed_time = self->now;
+    const process *awaited = end_of_waits(self, waiter);
+    const char *doing = awaited == waiter ? NULL : awaited->doing;
+    supervisor_notice(self, "%s has been waiting %s for %s%s%s", waiter->name, figure_seconds(waiter->waited).text,
+                      awaited == waiter ? waiter->waits_for : awaited->name, doing ? ": " : "", doing ? doing : "");
+}
+
+void liveness_attend(supervisor *self) {
+    const double timeout = self->line->settings.stall_timeout.length;
+    if (text_equal(self->command, "data")) /* its loader may be writing to a pager */
+        return;
+    probe_silent(self, timeout);
+    EACH (at, &self->processes) {
+        process *each = *at;
+        const double silence = self->now - each->heard_time;
+        if (each->alive && each->beats && silence > timeout)
+            put_down(each, "showed no sign of life", timeout);
+        else if (each->alive && each->stop_time > 0 && self->now - each->stop_time > timeout)
+            put_down(each, "was stopped", timeout);
+        if (!each->alive ? each->replaced
+                         : each->frozen_note || each->stop_time > 0 || (each->beats && silence > timeout / 2))
+            self->work_time = self->now; /* the others have a reason to wait, which is being seen to */
+    }
+    if (self->paused && self->going) {
+        self->work_time = self->now;
+        return;
+    }
+    say_who_is_awaited(self, timeout);
+    process *culprit = self->now - self->work_time > timeout ? find_culprit(self) : NULL;
+    if (culprit)
+        put_down(culprit, "held up the run without a sign of work", timeout);
+}

@@ -1,0 +1,190 @@
+/* `gradpipe ctl swap`. Where it can, the new stage starts beside the old one, and takes over once it is ready.
+ * Otherwise all stages start again. A stage that may change what is learned is swapped in a pause, at a checkpoint, so
+ * that no rollback crosses the swap. Until the new stage is ready, any failure puts the old one back. */
+#include "identity.h"
+#include "supervisor.h"
+#include "swap_file.h"
+
+static const double LEAVE_SECONDS = 10;
+
+/* Between the stage that is in the pipeline and the other. */
+static void exchange(stage_swap *swap) {
+    const member present = *swap->target;
+    *swap->target = swap->other;
+    swap->other = present;
+    swap->installed = !swap->installed;
+}
+
+static void dismiss_understudies(supervisor *self) {
+    EACH (each, &self->processes) {
+        if ((*each)->role != ROLE_UNDERSTUDY)
+            continue;
+        (*each)->dismissed = true;
+        process_kill(*each);
+    }
+}
+
+static void conclude(supervisor *self, json_t *answer) {
+    if (self->swap.paused_for_it) {
+        self->paused = false;
+        if (self->going)
+            control_order(self, "continue");
+    }
+    supervisor_publish_status(self);
+    control_answer(self->swap.asker, answer);
+    json_decref(self->swap.dropped);
+    self->swap = (stage_swap){0};
+}
+
+bool swap_abandon(supervisor *self, const error *cause) {
+    stage_swap *swap = &self->swap;
+    if (swap->phase == SWAP_NONE)
+        return false;
+    dismiss_understudies(self);
+    EACH (each, &self->processes) /* those that were told to leave need a relief after all */
+        (*each)->replaced |= (*each)->dismissed && (*each)->role == ROLE_REGULAR;
+    if (swap->installed)
+        exchange(swap);
+    conclude(self, json_build("{so si}", "cause", json_text(cause->text), "code", (int)cause->kind));
+    return true;
+}
+
+static void commit(supervisor *self) {
+    stage_swap *swap = &self->swap;
+    error err;
+    if (!swap_file_add(self->line->folder.text, swap->target, swap->other.command, swap->step, &err) ||
+        !identity_write_manifest(self->line, &err))
+        supervisor_notice(self, "warning: %s; a resumed run may not know of the swap", err.text);
+    supervisor_record(self, "swap",
+                      json_build("{ss so sI sb}", "stage", swap->target->name, "command",
+                                 json_text(swap->target->command), "step", swap->step, "in_place", swap->in_place));
+    conclude(self, json_build("{sI sb sO}", "step", swap->step, "in_place", swap->in_place, "dropped", swap->dropped));
+}
+
+static void order(supervisor *self, swap_phase phase, const char *type) {
+    self->swap.phase = phase;
+    self->swap.ticket = control_order(self, type);
+    self->swap.paused_for_it |= phase == SWAP_PAUSING && self->swap.ticket && !self->paused;
+    error err;
+    if (!self->swap.ticket) {
+        error_set(&err, ERR_INPUT, "the swap needs a trainer that takes the order `%s`", type);
+        swap_abandon(self, &err);
+    }
+}
+
+static void relieve(supervisor *self) {
+    self->swap.phase = SWAP_RELIEVING;
+    EACH (at, &self->processes) {
+        process *each = *at;
+        if (each->role != ROLE_REGULAR || !wiring_are_joined(&self->wires, each->owner, self->swap.target))
+            continue;
+        process_finish(each);
+        each->dismissed = true;
+        each->leave_time = self->now + LEAVE_SECONDS;
+    }
+}
+
+void swap_give_up_place(supervisor *self) {
+    dismiss_understudies(self);
+    self->swap.in_place = false;
+    if (self->swap.installed)
+        exchange(&self->swap);
+    order(self, SWAP_PAUSING, "pause");
+}
+
+bool swap_on_did(supervisor *self, const json_t *message) {
+    stage_swap *swap = &self->swap;
+    if ((swap->phase != SWAP_PAUSING && swap->phase != SWAP_SAVING) ||
+        json_get_integer(message, "ticket", 0) != swap->ticket)
+        return false;
+    swap->step = message_step(message);
+    error err;
+    if (json_get_text(message, "cause")) {
+        error_set(&err, ERR_SYSTEM, "%s", json_get_text(message, "cause"));
+        swap_abandon(self, &err);
+    } else if (swap->phase == SWAP_PAUSING) {
+        order(self, SWAP_SAVING, "save");
+    } else if (swap->in_place) {
+        relieve(self);
+    } else {
+        swap->phase = SWAP_RESTARTING;
+        recovery_roll_back(self, 0);
+    }
+    return true;
+}
+
+void swap_on_restart(supervisor *self) {
+    if (self->swap.phase == SWAP_RESTARTING && !self->swap.installed)
+        exchange(&self->swap);
+}
+
+void swap_on_go(supervisor *self) {
+    if (self->swap.phase == SWAP_RESTARTING)
+        commit(self);
+}
+
+static bool predecessors_are_gone(const supervisor *self) {
+    EACH (each, &self->processes)
+        if ((*each)->alive && (*each)->dismissed && wiring_are_joined(&self->wires, (*each)->owner, self->swap.target))
+            return false;
+    return true;
+}
+
+void swap_attend(supervisor *self) {
+    stage_swap *swap = &self->swap;
+    error err;
+    if (self->deadline != 0 || swap->phase == SWAP_NONE)
+        return;
+    if (swap->phase == SWAP_REHEARSING && recovery_are_ready(self, swap->target, ROLE_UNDERSTUDY)) {
+        swap->step = self->outcome->step;
+        if (!identity_check(self->line, self->identity, true, &err))
+            swap_abandon(self, &err);
+        else if (member_port(swap->target, "events", "in") || member_port(swap->target, "snapshots", "in"))
+            relieve(self);
+        else
+            order(self, SWAP_PAUSING, "pause");
+    }
+    if (swap->phase == SWAP_RELIEVING && predecessors_are_gone(self)) {
+        recovery_put_in(self, swap->target, ROLE_UNDERSTUDY);
+        commit(self);
+    }
+}
+
+static bool refuse_name(const supervisor *self, const char *name, error *err) {
+    buffer names = {0};
+    EACH (each, &self->line->members)
+        buffer_print(&names, "%s%s", names.count ? ", " : "", each->name);
+    error_set(err, ERR_INPUT, "the run has no stage `%s`; it has %s", name ? name : "", names.items);
+    free(names.items);
+    return false;
+}
+
+static bool prepare(supervisor *self, const json_t *request, error *err) {
+    stage_swap *swap = &self->swap;
+    const char *name = json_get_text(request, "stage"), *command = json_get_text(request, "command");
+    swap->target = pipeline_member(self->line, name);
+    if (!swap->target || !command)
+        return refuse_name(self, name, err);
+    swap->other = *swap->target;
+    const bool could = wiring_restarts_in_place(&self->wires, swap->target);
+    swap->installed = pipeline_replace(self->line, swap->target, command, swap->dropped, err);
+    wiring trial = {0};
+    const bool ok = swap->installed && wiring_match(&trial, self->line, err);
+    wiring_close(&trial);
+    swap->in_place = ok && could && wiring_still_fits(&self->wires, swap->target) &&
+                     wiring_restarts_in_place(&self->wires, swap->target);
+    return ok;
+}
+
+void swap_begin(supervisor *self, client *asker) {
+    EACH (each, &self->processes)
+        if (!(*each)->going || (*each)->dismissed) /* a restart comes first */
+            return;
+    self->swap = (stage_swap){SWAP_REHEARSING, asker, .dropped = json_array()};
+    error err;
+    if (!prepare(self, asker->request, &err) ||
+        (self->swap.in_place && !recovery_start_joined(self, self->swap.target, ROLE_UNDERSTUDY, &err)))
+        swap_abandon(self, &err);
+    else if (!self->swap.in_place)
+        swap_give_up_place(self);
+}
