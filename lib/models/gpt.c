@@ -80,8 +80,8 @@ static void declare_layer(model *self, int64_t index) {
     declare_linear(&in, &w->qkv, width, true, MODULES({names->qkv, 3 * width, 0}));
     declare_linear(&in, &w->output, width, true, MODULES({names->output, width, residual_gain}));
     w->mlp_norm = declare_norm(&in, names->mlp_norm, width, s->norm_epsilon, true);
-    declare_linear(&in, &w->up, width, true, MODULES({names->up, s->mlp_width, 0}));
-    declare_linear(&in, &w->down, s->mlp_width, true, MODULES({names->down, width, residual_gain}));
+    declare_linear(&in, &w->up, width, true, MODULES({names->up, config->mlp_width, 0}));
+    declare_linear(&in, &w->down, config->mlp_width, true, MODULES({names->down, width, residual_gain}));
     PUSH(&self->blocks, (block){layer_forward, w, .groups = {in.group}});
 }
 

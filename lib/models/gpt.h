@@ -12,7 +12,6 @@ typedef struct {
 } gpt_traits;
 
 typedef struct {
-    int64_t mlp_width;
     float norm_epsilon;
     float embedding_dropout, attention_dropout, residual_dropout;
     bool scales_by_width, scales_by_layer; /* the attention scores */

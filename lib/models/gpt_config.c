@@ -14,6 +14,7 @@ static gpt_shape *read_common(config_reader *reader, model_config *config, const
         config_refuse(reader, heads_key, "%" PRId64 " does not divide the width of %" PRId64, config->heads,
                       config->width);
     s->norm_epsilon = (float)config_real(reader, config->json, "layer_norm_epsilon", 1e-5);
+    config->kv_heads = config->heads;
     config->base_prefix = "transformer.";
     config->tied_source = config_flag(reader, config->json, "tie_word_embeddings", true) ? tied_source : NULL;
     return s;
@@ -28,7 +29,7 @@ static void *gpt2_read(config_reader *reader, model_config *config) {
     config->heads = either_size(reader, json, "num_attention_heads", "n_head", 12, MOST_WIDTH);
     config->learns_positions = true;
     gpt_shape *s = read_common(reader, config, "n_head", "transformer.wte.weight");
-    s->mlp_width = config_bounded(reader, json, "n_inner", 4 * config->width, 4 * MOST_WIDTH);
+    config->mlp_width = config_bounded(reader, json, "n_inner", 4 * config->width, 4 * MOST_WIDTH);
     s->embedding_dropout = config_rate(reader, json, "embd_pdrop", 0.1);
     s->attention_dropout = config_rate(reader, json, "attn_pdrop", 0.1);
     s->residual_dropout = config_rate(reader, json, "resid_pdrop", 0.1);
@@ -52,7 +53,7 @@ static void *bloom_read(config_reader *reader, model_config *config) {
     config->layers = either_size(reader, json, "num_hidden_layers", "n_layer", 2, MOST_LAYERS);
     config->heads = either_size(reader, json, "num_attention_heads", "n_head", 8, MOST_WIDTH);
     gpt_shape *s = read_common(reader, config, "n_head", "transformer.word_embeddings.weight");
-    s->mlp_width = 4 * config->width;
+    config->mlp_width = 4 * config->width;
     s->attention_dropout = config_rate(reader, json, "attention_dropout", 0);
     s->residual_dropout = config_rate(reader, json, "hidden_dropout", 0);
     s->scales_by_width = true;

@@ -25,11 +25,12 @@ static tensor *layer_forward(tape *t, const void *weights, tensor *x) {
 
 static void declare_layer(model *self, int64_t index, const float *rope) {
     const llama_shape *s = self->config->shape;
+    const model_config *config = self->config;
     const scope in = scope_new(self, "model.layers.%" PRId64 ".", index);
-    const int64_t width = self->config->width, heads = self->config->heads;
-    const int64_t queries = heads * s->head_width, keys = s->kv_heads * s->head_width;
+    const int64_t width = config->width, heads = config->heads;
+    const int64_t queries = heads * s->head_width, keys = config->kv_heads * s->head_width;
     layer_weights *w = NEW(layer_weights);
-    w->layout = (attention_layout){heads, s->kv_heads, s->head_width, s->windows[index],
+    w->layout = (attention_layout){heads, config->kv_heads, s->head_width, s->windows[index],
                                    .scale = 1 / sqrtf((float)s->head_width)};
     w->rope = rope;
     w->attention_dropout = declare_dropout(&in, "self_attn", s->attention_dropout);
@@ -44,8 +45,8 @@ static void declare_layer(model *self, int64_t index, const float *rope) {
     declare_linear(&in, &w->output, queries, s->output_bias, MODULES({"self_attn.o_proj", width, 0}));
     w->mlp_norm = declare_norm(&in, "post_attention_layernorm", width, s->norm_epsilon, false);
     declare_linear(&in, &w->gate_up, width, s->mlp_bias,
-                   MODULES({"mlp.gate_proj", s->mlp_width, 0}, {"mlp.up_proj", s->mlp_width, 0}));
-    declare_linear(&in, &w->down, s->mlp_width, s->mlp_bias, MODULES({"mlp.down_proj", width, 0}));
+                   MODULES({"mlp.gate_proj", config->mlp_width, 0}, {"mlp.up_proj", config->mlp_width, 0}));
+    declare_linear(&in, &w->down, config->mlp_width, s->mlp_bias, MODULES({"mlp.down_proj", width, 0}));
     PUSH(&self->blocks, (block){layer_forward, w, .groups = {in.group}});
 }
 

@@ -38,15 +38,15 @@ static void read_heads(config_reader *reader, model_config *config, llama_shape 
     const json_t *json = config->json;
     config->heads = config_size(reader, json, "num_attention_heads", 32);
     bool derived = !traits->kv_heads || config_is_null(json, "num_key_value_heads");
-    s->kv_heads = config_size(reader, json, "num_key_value_heads", derived ? config->heads : traits->kv_heads);
+    config->kv_heads = config_size(reader, json, "num_key_value_heads", derived ? config->heads : traits->kv_heads);
     s->head_width =
         config_size(reader, json, "head_dim", traits->head_width ? traits->head_width : config->width / config->heads);
     if (!traits->head_width && !config_get(json, "head_dim") && config->width % config->heads)
         config_refuse(reader, "hidden_size", "%" PRId64 " is no multiple of the %" PRId64 " attention heads",
                       config->width, config->heads);
-    if (config->heads % s->kv_heads)
+    if (config->heads % config->kv_heads)
         config_refuse(reader, "num_key_value_heads", "%" PRId64 " does not divide the %" PRId64 " attention heads",
-                      s->kv_heads, config->heads);
+                      config->kv_heads, config->heads);
     if (config->heads * s->head_width > MOST_WIDTH)
         config_refuse(reader, "num_attention_heads", "times the head's width is over the limit of %d", MOST_WIDTH);
     if (s->head_width % 2)
@@ -75,7 +75,7 @@ static void *llama_read(config_reader *reader, model_config *config) {
     config->vocabulary = config_size(reader, json, "vocab_size", traits->vocabulary);
     config->max_positions = config_size(reader, json, "max_position_embeddings", traits->max_positions);
     config->width = config_bounded(reader, json, "hidden_size", 4096, MOST_WIDTH);
-    s->mlp_width = config_bounded(reader, json, "intermediate_size", traits->mlp_width, MOST_WIDTH);
+    config->mlp_width = config_bounded(reader, json, "intermediate_size", traits->mlp_width, MOST_WIDTH);
     s->mlp_bias = traits->reads_mlp_bias && config_flag(reader, json, "mlp_bias", false);
     s->norm_epsilon = (float)config_real(reader, json, "rms_norm_eps", 1e-6);
     config->tied_source = config_flag(reader, json, "tie_word_embeddings", false) ? "model.embed_tokens.weight" : NULL;

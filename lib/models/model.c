@@ -94,13 +94,40 @@ void model_config_classify(model_config *config, const json_t *classes) {
                                       "label2id", ids, "problem_type", "single_label_classification"));
 }
 
+static bool splits(const model_config *config, int64_t ranks) {
+    return config->kv_heads % ranks == 0 && ranks <= MIN(config->mlp_width, config->vocabulary);
+}
+
+bool model_check_split(const model_config *config, int64_t ranks, error *err) {
+    if (splits(config, ranks))
+        return true;
+    buffer text = {0};
+    if (config->heads % ranks)
+        buffer_print(&text, "%" PRId64 " does not divide the model's %" PRId64 " attention heads", ranks,
+                     config->heads);
+    else if (config->kv_heads % ranks)
+        buffer_print(&text, "%" PRId64 " does not divide the model's %" PRId64 " key-value heads", ranks,
+                     config->kv_heads);
+    else
+        buffer_print(&text,
+                     "%" PRId64 " processes cannot share an MLP of width %" PRId64 " and a vocabulary of %" PRId64,
+                     ranks, config->mlp_width, config->vocabulary);
+    buffer_print(&text, "; it can be 1");
+    for (int64_t other = 2; other <= config->kv_heads; other++)
+        if (splits(config, other))
+            buffer_print(&text, ", %" PRId64, other);
+    error_set(err, ERR_INPUT, "%s", text.items);
+    free(text.items);
+    return blame(err, "tensor_parallel");
+}
+
 int64_t model_outputs(const model_config *config) {
     return config->classes ? (int64_t)json_array_size(config->classes) : config->vocabulary;
 }
 
 model *model_new(const model_config *config, device *on, int64_t positions, frozen_home frozen) {
     model *self = NEW(model);
-    *self = (model){.config = config, .parameters = {.device = on}};
+    *self = (model){.config = config, .parameters = {.device = on, .place = config->place}};
     config->family->build(self, positions);
     tuning_apply(self);
     parameters_place(&self->parameters, frozen);

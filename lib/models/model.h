@@ -22,7 +22,7 @@ typedef struct {
 struct model_config {
     const model_family *family;
     json_t *json; /* as an export writes it */
-    int64_t vocabulary, max_positions, width, layers, heads;
+    int64_t vocabulary, max_positions, width, layers, heads, kv_heads, mlp_width;
     bool learns_positions; /* so max_positions cannot be passed */
     float init_deviation;
     const char *base_prefix;        /* that files of the model without its head leave out of their names */
@@ -35,12 +35,18 @@ struct model_config {
     json_t *classes; /* see model_config_classify; NULL for a language head */
     adapter_settings adapter;
     bool frozen; /* the base is never to train, adapter or not */
+    /* Under tensor parallelism, after model_check_split. The tape that runs the model then needs its `tensor_team`. */
+    tensor_place place;
 };
 
 bool model_config_read(const char *path, model_config *out, error *err);
 void model_config_free(model_config *config);
 /* Asks for a classification head with these labels. */
 void model_config_classify(model_config *config, const json_t *classes);
+
+/* Whether the model can be split over this many processes; if not, the error has the numbers and the sizes that work.
+ */
+bool model_check_split(const model_config *config, int64_t ranks, error *err);
 
 /* A linear layer as the files know it: some outputs of one of ours. */
 typedef struct {

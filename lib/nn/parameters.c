@@ -15,9 +15,29 @@ parameter_group *parameters_add_group(parameter_store *store) {
 
 parameter *parameters_add(parameter_group *group, int64_t columns) {
     parameter *added = NEW(parameter);
-    *added = (parameter){group, .columns = columns};
+    *added = (parameter){group, .columns = columns, .whole_columns = columns};
     PUSH(&group->members, added);
     return added;
+}
+
+parameter *parameters_add_split(const parameter_store *store, parameter_group *group, int64_t columns,
+                                parameter_split split) {
+    parameter *added = parameters_add(group, columns);
+    if (store->place.size > 1)
+        added->split = (parameter_split){split.axis, MAX(split.sections, 1)};
+    if (added->split.axis == SPLIT_COLUMNS)
+        added->columns = added->split.sections * place_share(store->place, columns / added->split.sections);
+    return added;
+}
+
+static tensor_piece piece_of(tensor_place place, const parameter *owner, int64_t whole_rows) {
+    if (owner->split.axis == SPLIT_NONE)
+        return (tensor_piece){0};
+    const bool by_rows = owner->split.axis == SPLIT_ROWS;
+    const int64_t section = (by_rows ? whole_rows : owner->whole_columns) / owner->split.sections;
+    const int64_t unit = by_rows ? MAX(owner->columns, 1) : 1;
+    CHECK(place_share(place, section) > 0);
+    return (tensor_piece){section * unit, place_first(place, section) * unit, place_share(place, section) * unit};
 }
 
 tensor_view *parameters_add_view(parameter_store *store, parameter *owner, int64_t rows, view_init init,
@@ -27,9 +47,13 @@ tensor_view *parameters_add_view(parameter_store *store, parameter *owner, int64
     va_start(arguments, name_format);
     vsnprintf(name, sizeof name, name_format, arguments);
     va_end(arguments);
-    PUSH(&store->views, (tensor_view){text_copy(name), text_copy(name), false, owner, owner->rows, rows, .init = init,
-                                      .gain = 1, .zeroed_row = -1});
-    owner->rows += rows;
+    const tensor_piece piece = piece_of(store->place, owner, rows);
+    const int64_t own_rows =
+        owner->split.axis == SPLIT_ROWS ? owner->split.sections * piece.length / MAX(owner->columns, 1) : rows;
+    PUSH(&store->views, (tensor_view){text_copy(name), text_copy(name), false, owner, owner->rows, own_rows,
+                                      .init = init, .gain = 1, .zeroed_row = -1, .whole_rows = rows, .piece = piece});
+    owner->rows += own_rows;
+    owner->whole_rows += rows;
     return &store->views.items[store->views.count - 1];
 }
 
@@ -118,7 +142,7 @@ void parameters_free(parameter_store *store) {
 int64_t parameters_count(const parameter_store *store, bool with_frozen) {
     int64_t count = 0;
     EACH (view, &store->views)
-        count += with_frozen || view_trains(view) ? view_elements(view) : 0;
+        count += with_frozen || view_trains(view) ? view_whole_elements(view) : 0;
     return count;
 }
 
@@ -130,9 +154,10 @@ uint64_t parameters_hash(const parameter_store *store) {
     uint64_t *sum = device_take(store->device, sizeof *sum), hash;
     device_zero(store->device, sum, sizeof *sum);
     EACH (view, &store->views)
-        if (view_trains(view))
+        if (view_trains(view) && parameter_is_own(store, view->owner))
             LAUNCH(store->device, hash_sum, .count = view_elements(view), .key = hash_text(0, view->name),
-                   .x = parameter_plane(view->owner, PLANE_WEIGHTS) + view_start(view), .out = sum);
+                   .x = parameter_plane(view->owner, PLANE_WEIGHTS) + view_start(view), .out = sum,
+                   .piece = view->piece);
     device_read(store->device, &hash, sum, sizeof hash);
     device_release(store->device, sum, sizeof *sum);
     return hash;
@@ -142,10 +167,15 @@ int64_t view_elements(const tensor_view *view) {
     return view->rows * MAX(view->owner->columns, 1);
 }
 
+int64_t view_whole_elements(const tensor_view *view) {
+    return view->whole_rows * MAX(view->owner->whole_columns, 1);
+}
+
 json_t *view_shape(const tensor_view *view) {
+    const int64_t rows = view->whole_rows, columns = view->owner->whole_columns;
     if (view->slabs)
-        return json_build("[III]", view->slabs, view->rows / view->slabs, view->owner->columns);
-    return view->owner->columns ? json_build("[II]", view->rows, view->owner->columns) : json_build("[I]", view->rows);
+        return json_build("[III]", view->slabs, rows / view->slabs, columns);
+    return columns ? json_build("[II]", rows, columns) : json_build("[I]", rows);
 }
 
 bool view_needs_filling(const parameter_store *store, const tensor_view *view) {

@@ -29,7 +29,8 @@ struct tape {
     bool recording;     /* false in evaluation, which also has no dropout */
     /* The activations' gradients are those of this times the summed loss; parameters' are of the plain sum. */
     float gradient_scale;
-    double flops; /* the matmuls' and attention's */
+    double flops;             /* the matmuls' and attention's */
+    struct team *tensor_team; /* the ranks that share a split model, or NULL; all of them make the same passes */
     VECTOR(tape_node) nodes;
     VECTOR(tensor *) tensors, spare;
     size_t claimed; /* tensors that belong to a node */

@@ -4,9 +4,11 @@
 
 enum { PIECE_FLOATS = 65536 };
 
-static void randomize_piece(const tensor_view *view, uint64_t key, float deviation, int64_t first, int64_t count,
-                            float *out) {
-    const double bound = 1 / sqrt((double)MAX(view->owner->columns, 1));
+/* Elements [first, first + count) of the whole tensor. */
+static void randomize_run(const tensor_view *view, uint64_t key, float deviation, int64_t first, int64_t count,
+                          float *out) {
+    const int64_t columns = view->owner->whole_columns;
+    const double bound = 1 / sqrt((double)MAX(columns, 1));
     if (view->init == INIT_NORMAL || view->init == INIT_STANDARD_NORMAL)
         random_normals(key, first, count, view->init == INIT_NORMAL ? deviation * view->gain : 1, out);
     else if (view->init == INIT_UNIFORM)
@@ -15,8 +17,8 @@ static void randomize_piece(const tensor_view *view, uint64_t key, float deviati
     else
         for (int64_t i = 0; i < count; i++)
             out[i] = view->init == INIT_ONES ? 1.0F : 0.0F;
-    int64_t zeroed = view->zeroed_row * view->owner->columns;
-    for (int64_t i = MAX(zeroed, first); i < MIN(zeroed + view->owner->columns, first + count); i++)
+    int64_t zeroed = view->zeroed_row * columns;
+    for (int64_t i = MAX(zeroed, first); i < MIN(zeroed + columns, first + count); i++)
         out[i - first] = 0;
 }
 
@@ -27,7 +29,8 @@ void weights_randomize(parameter_store *store, const tensor_view *view, int64_t 
     for (int64_t first = 0; first < elements; first += PIECE_FLOATS) {
         float piece[PIECE_FLOATS];
         int64_t count = MIN(PIECE_FLOATS, elements - first);
-        randomize_piece(view, key, deviation, first, count, piece);
+        EACH_RUN (own, run, &view->piece, first, first + count)
+            randomize_run(view, key, deviation, piece_index(&view->piece, own), run, piece + (own - first));
         view_write(store, view, PLANE_WEIGHTS, first, count, piece);
     }
 }
@@ -46,19 +49,28 @@ static bool check_shape(const tensor_view *view, const tensor_store *files, cons
     return same;
 }
 
+static bool read_runs(const tensor_view *view, const tensor_store *files, const stored_tensor *tensor, int64_t first,
+                      int64_t count, float *out, error *err) {
+    EACH_RUN (own, run, &view->piece, first, first + count)
+        if (!tensor_store_read(files, tensor, piece_index(&view->piece, own), run, out + (own - first), err))
+            return false;
+    return true;
+}
+
 bool weights_read_view(parameter_store *store, const tensor_view *view, plane which, const tensor_store *files,
                        const stored_tensor *tensor, error *err) {
     if (!check_shape(view, files, tensor, err))
         return false;
     if (!view_needs_filling(store, view))
         return tensor_store_read(files, tensor, 0, 0, NULL, err); /* checks the type */
+    const int64_t elements = view_elements(view);
     bool ok = true;
-#pragma omp parallel for num_threads(store->device->settings.threads) if (tensor->elements > PIECE_FLOATS)
-    for (int64_t first = 0; first < tensor->elements; first += PIECE_FLOATS) {
+#pragma omp parallel for num_threads(store->device->settings.threads) if (elements > PIECE_FLOATS)
+    for (int64_t first = 0; first < elements; first += PIECE_FLOATS) {
         float piece[PIECE_FLOATS];
-        int64_t count = MIN(PIECE_FLOATS, tensor->elements - first);
+        int64_t count = MIN(PIECE_FLOATS, elements - first);
         error own;
-        if (tensor_store_read(files, tensor, first, count, piece, &own)) {
+        if (read_runs(view, files, tensor, first, count, piece, &own)) {
             view_write(store, view, which, first, count, piece);
             continue;
         }

@@ -6,6 +6,6 @@
 
 void weights_randomize(parameter_store *store, const tensor_view *view, int64_t seed, float deviation);
 
-/* Fills one plane of one view from `tensor`, whose shape must be the view's. */
+/* Fills one plane of one view from `tensor`, whose shape must be the view's. Only this rank's piece is read. */
 bool weights_read_view(parameter_store *store, const tensor_view *view, plane which, const tensor_store *files,
                        const stored_tensor *tensor, error *err);

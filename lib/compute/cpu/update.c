@@ -78,7 +78,7 @@ KERNEL(hash_sum) {
     uint64_t total = 0;
 #pragma omp parallel for num_threads(threads_for(on, args->count)) reduction(+ : total)
     for (int64_t at = 0; at < args->count; at += PIECE)
-        ref_kernels.hash_sum(
-            on, &(hash_sum_args){args->first + at, MIN(PIECE, args->count - at), args->key, args->x + at, &total});
+        ref_kernels.hash_sum(on, &(hash_sum_args){args->first + at, MIN(PIECE, args->count - at), args->key,
+                                                  args->x + at, &total, args->piece});
     *args->out += total;
 }

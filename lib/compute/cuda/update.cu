@@ -42,7 +42,8 @@ KERNEL(square_sum) {
 static __global__ void hash_sums_kernel(const hash_sum_args a, uint64_t *partial) {
     uint64_t sum = 0;
     for (int64_t at = thread_in_grid(); at < a.count; at += static_cast<int64_t>(gridDim.x) * SUM_THREADS)
-        sum += random_bits(a.key, static_cast<uint64_t>(a.first + at) << 32 | __float_as_uint(a.x[at]));
+        sum += random_bits(a.key,
+                           static_cast<uint64_t>(piece_index(&a.piece, a.first + at)) << 32 | __float_as_uint(a.x[at]));
     sum = block_sum(sum);
     if (threadIdx.x == 0)
         partial[blockIdx.x] = sum;

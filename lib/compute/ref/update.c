@@ -44,6 +44,6 @@ KERNEL(hash_sum) {
     for (int64_t i = 0; i < args->count; i++) {
         uint32_t bits;
         memcpy(&bits, &args->x[i], sizeof bits);
-        *args->out += random_bits(args->key, (uint64_t)(args->first + i) << 32 | bits);
+        *args->out += random_bits(args->key, (uint64_t)piece_index(&args->piece, args->first + i) << 32 | bits);
     }
 }
