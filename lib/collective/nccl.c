@@ -88,12 +88,15 @@ bool nccl_join(nccl_group *self, const char *id, error *err) {
     return cause ? give_up(self, doing, cause, err) : await(self, NULL, doing, err);
 }
 
-bool nccl_sum(nccl_group *self, float *data, int64_t count, error *err) {
-    const char *doing = "starting a sum";
-    device_order(self->on, STREAM_MAIN, STREAM_REDUCE);
-    const char *cause =
-        library->sum(self->communicator, data, count, self->on->gpu->native_stream(self->on, STREAM_REDUCE));
+bool nccl_queue(nccl_group *self, device_stream stream, const nccl_call *call, error *err) {
+    const char *doing = call->kind == NCCL_GATHER ? "starting a gather" : "starting a sum";
+    const char *cause = library->queue(self->communicator, call, self->on->gpu->native_stream(self->on, stream));
     return cause ? give_up(self, doing, cause, err) : await(self, NULL, doing, err);
+}
+
+bool nccl_sum(nccl_group *self, float *data, int64_t count, error *err) {
+    device_order(self->on, STREAM_MAIN, STREAM_REDUCE);
+    return nccl_queue(self, STREAM_REDUCE, &(nccl_call){NCCL_SUM, DTYPE_F32, data, data, count}, err);
 }
 
 bool nccl_wait(nccl_group *self, error *err) {

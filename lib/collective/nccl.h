@@ -1,4 +1,4 @@
-/* Sums over a fixed group of GPUs, on STREAM_REDUCE. Every wait has a deadline and watches for errors, and a failure
+/* Collectives of a fixed group of GPUs. Every wait has a deadline and watches for errors, and a failure
  * aborts the group first, since a dead peer would otherwise leave a kernel spinning for ever. */
 #pragma once
 
@@ -28,7 +28,9 @@ nccl_group *nccl_new(device *on, nccl_settings settings);
 bool nccl_make_id(nccl_group *self, nccl_id *out, error *err);
 bool nccl_join(nccl_group *self, const char *id, error *err);
 
-/* Queues a sum in place, after all that STREAM_MAIN has been given. All ranks ask for the same in the same order. */
+/* All ranks ask for the same in the same order. */
+bool nccl_queue(nccl_group *self, device_stream stream, const nccl_call *call, error *err);
+/* Queues a sum in place on STREAM_REDUCE, after all that STREAM_MAIN has been given. */
 bool nccl_sum(nccl_group *self, float *data, int64_t count, error *err);
 /* Waits for all that STREAM_REDUCE has been given. */
 bool nccl_wait(nccl_group *self, error *err);

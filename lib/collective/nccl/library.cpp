@@ -41,9 +41,14 @@ const char *join(const unsigned char *id, int rank, int ranks, nccl_communicator
     return cause_of(ncclCommInitRankConfig(reinterpret_cast<ncclComm_t *>(out), ranks, given, rank, &config));
 }
 
-const char *sum(nccl_communicator *communicator, float *data, int64_t count, void *stream) {
-    return cause_of(ncclAllReduce(data, data, static_cast<size_t>(count), ncclFloat32, ncclSum, native(communicator),
-                                  static_cast<cudaStream_t>(stream)));
+const char *queue(nccl_communicator *communicator, const nccl_call *call, void *on) {
+    const ncclDataType_t types[] = {ncclFloat32, ncclBfloat16, ncclFloat16}, type = types[call->type];
+    const size_t count = static_cast<size_t>(call->count);
+    cudaStream_t stream = static_cast<cudaStream_t>(on);
+    if (call->kind == NCCL_GATHER)
+        return cause_of(ncclAllGather(call->from, call->to, count, type, native(communicator), stream));
+    const auto sum = call->kind == NCCL_SUM ? ncclAllReduce : ncclReduceScatter;
+    return cause_of(sum(call->from, call->to, count, type, ncclSum, native(communicator), stream));
 }
 
 const char *poll(nccl_communicator *communicator, int *busy) {
@@ -60,4 +65,4 @@ const char *abort_all(nccl_communicator *communicator) {
 } // namespace
 
 extern "C" __attribute__((visibility("default")))
-const nccl_library gradpipe_plugin = {version, make_id, join, sum, poll, abort_all};
+const nccl_library gradpipe_plugin = {version, make_id, join, queue, poll, abort_all};
