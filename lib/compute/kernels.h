@@ -10,7 +10,7 @@
 #include "compute/attention_shape.h"
 #include "compute/dropout.h"
 #include "formats/dtype.h"
-#include "formats/tensor_piece.h"
+#include "formats/rank_piece.h"
 
 typedef struct device device;
 
@@ -236,7 +236,7 @@ typedef struct {
     uint64_t key;
     const float *x;
     uint64_t *out;
-    tensor_piece piece; /* x holds its elements from `first` on; the index is that in the whole tensor */
+    rank_piece piece; /* x holds its elements from `first` on; the index is that in the whole tensor */
 } hash_sum_args;
 
 /* clang-format off */

@@ -275,7 +275,7 @@ static void try_hash_sum(trial *t) {
     int64_t count = t->a * t->b, cut = t->on->settings.threads > 1 ? count / 3 : 0; /* the parts must add up */
     const float *x = floats(t, count);
     uint64_t *sum = trial_copy(t, AS_BITS, 2, &(uint64_t){0});
-    const tensor_piece piece = pick(t, 0, 2) ? (tensor_piece){t->b + 5, 2, t->b} : (tensor_piece){0};
+    const rank_piece piece = pick(t, 0, 2) ? (rank_piece){t->b + 5, 2, t->b} : (rank_piece){0};
     LAUNCH(t->on, hash_sum, 0, cut, 7, x, sum, piece);
     LAUNCH(t->on, hash_sum, cut, count - cut, 7, x + cut, sum, piece);
 }

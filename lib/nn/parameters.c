@@ -30,14 +30,14 @@ parameter *parameters_add_split(const parameter_store *store, parameter_group *g
     return added;
 }
 
-static tensor_piece piece_of(tensor_place place, const parameter *owner, int64_t whole_rows) {
+static rank_piece piece_of(tensor_place place, const parameter *owner, int64_t whole_rows) {
     if (owner->split.axis == SPLIT_NONE)
-        return (tensor_piece){0};
+        return (rank_piece){0};
     const bool by_rows = owner->split.axis == SPLIT_ROWS;
     const int64_t section = (by_rows ? whole_rows : owner->whole_columns) / owner->split.sections;
     const int64_t unit = by_rows ? MAX(owner->columns, 1) : 1;
     CHECK(place_share(place, section) > 0);
-    return (tensor_piece){section * unit, place_first(place, section) * unit, place_share(place, section) * unit};
+    return (rank_piece){section * unit, place_first(place, section) * unit, place_share(place, section) * unit};
 }
 
 tensor_view *parameters_add_view(parameter_store *store, parameter *owner, int64_t rows, view_init init,
@@ -47,7 +47,7 @@ tensor_view *parameters_add_view(parameter_store *store, parameter *owner, int64
     va_start(arguments, name_format);
     vsnprintf(name, sizeof name, name_format, arguments);
     va_end(arguments);
-    const tensor_piece piece = piece_of(store->place, owner, rows);
+    const rank_piece piece = piece_of(store->place, owner, rows);
     const int64_t own_rows =
         owner->split.axis == SPLIT_ROWS ? owner->split.sections * piece.length / MAX(owner->columns, 1) : rows;
     PUSH(&store->views, (tensor_view){text_copy(name), text_copy(name), false, owner, owner->rows, own_rows,

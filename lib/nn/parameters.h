@@ -69,7 +69,7 @@ typedef struct {
     float gain;
     int64_t zeroed_row; /* of a padding token in the whole tensor, or -1 */
     int64_t whole_rows;
-    tensor_piece piece;
+    rank_piece piece;
 } tensor_view;
 
 /* Where the frozen weights lie. */

@@ -9,15 +9,15 @@
 
 typedef struct {
     int64_t period, start, length;
-} tensor_piece;
+} rank_piece;
 
 /* Where the piece's element `own` lies in the whole tensor. */
-PORTABLE int64_t piece_index(const tensor_piece *piece, int64_t own) {
+PORTABLE int64_t piece_index(const rank_piece *piece, int64_t own) {
     return piece->period ? own / piece->length * piece->period + piece->start + own % piece->length : own;
 }
 
 /* How many of the piece's elements [own, end) follow each other in the whole tensor too, from the first on. */
-PORTABLE int64_t piece_run(const tensor_piece *piece, int64_t own, int64_t end) {
+PORTABLE int64_t piece_run(const rank_piece *piece, int64_t own, int64_t end) {
     const int64_t rest = piece->period ? piece->length - own % piece->length : end - own;
     return rest < end - own ? rest : end - own;
 }
