@@ -13,6 +13,8 @@ typedef struct {
     float scale;      /* of the dot products */
     bool alibi;       /* a score falls with the distance, by its head's slope */
     bool interleaved; /* a row is [head][query, key, value], rather than all queries, all keys, all values */
+    /* Under tensor parallelism: the model's heads before and after these. */
+    int32_t heads_before, heads_after;
 } attention_layout;
 
 typedef struct {
@@ -50,7 +52,8 @@ PORTABLE float attention_slope(const attention_layout *layout, int64_t head) {
     if (!layout->alibi)
         return 0;
     int64_t power = 1;
-    while (2 * power <= layout->heads)
+    head += layout->heads_before;
+    while (2 * power <= layout->heads_before + layout->heads + layout->heads_after)
         power *= 2;
     return exp2f((float)(head < power ? -8 * (head + 1) : -4 * (2 * (head - power) + 1)) / (float)power);
 }

@@ -11,6 +11,8 @@ typedef struct {
     float rate; /* the share that is dropped, below 1; with 0 the rest is not read */
     uint32_t site;
     const uint32_t *token_keys; /* [tokens] */
+    /* Under tensor parallelism: where part 0 and column 0 of this process lie in the whole mask. */
+    uint32_t first_part, first_column;
 } dropout_mask;
 
 /* A macro, so that it also takes a vector. 32-bit products are fast everywhere; the constants are lowbias32's. */
@@ -25,7 +27,11 @@ PORTABLE uint32_t dropout_bits(uint32_t key, uint32_t counter) {
 
 /* The key of one token's mask, or of one of its parts. */
 PORTABLE uint32_t dropout_row_key(const dropout_mask *mask, int64_t token, int64_t part) {
-    return mask->rate > 0 ? dropout_bits(dropout_bits(mask->token_keys[token], mask->site), (uint32_t)part) : 0;
+    if (!(mask->rate > 0))
+        return 0;
+    /* A counter steps the key by DROPOUT_STRIDE, so the first column can go into the key. */
+    return dropout_bits(dropout_bits(mask->token_keys[token], mask->site), mask->first_part + (uint32_t)part) +
+           mask->first_column * DROPOUT_STRIDE;
 }
 
 PORTABLE uint32_t dropout_threshold(const dropout_mask *mask) {

@@ -62,7 +62,17 @@ typedef struct {
     activation *out;
 } copy_columns_args;
 
-/* out[r] = table[index[r]] + addend[r], where a negative index gives zeros. */
+/* The part of a vocabulary, or of any table, that this process holds. Zeroed, it is all of it. */
+typedef struct {
+    int32_t first, count;
+} held_range;
+
+/* The place of `index` in that part; -1 if it is negative or another process holds it. */
+PORTABLE int32_t held_place(held_range held, int32_t index) {
+    return index < held.first || (held.count && index - held.first >= held.count) ? -1 : index - held.first;
+}
+
+/* out[r] = table[index[r]] + addend[r], where an index that is not held gives zeros. */
 typedef struct {
     int64_t rows, width;
     const int32_t *index;
@@ -70,9 +80,10 @@ typedef struct {
     dtype table_type;         /* as matmul's b_type */
     const activation *addend; /* may be `out` itself, or NULL */
     activation *out;
+    held_range held;
 } gather_rows_args;
 
-/* table[index[r]] += factor * x[r], in the order of r, except where index[r] is negative or `skipped`. */
+/* table[index[r]] += factor * x[r], in the order of r, except where index[r] is not held or is `skipped`. */
 typedef struct {
     int64_t rows, width;
     const int32_t *index;
@@ -81,6 +92,7 @@ typedef struct {
     const activation *x;
     float factor;
     float *table;
+    held_range held;
 } scatter_rows_args;
 
 /* out = x under the mask, + addend. It is its own gradient. */
@@ -178,8 +190,8 @@ typedef swiglu_grad_args gelu_grad_args;
 /* The loss has two phases, so that a vocabulary split over processes can combine the statistics between them. */
 typedef struct {
     float highest, sum; /* the sum of exp(logit - highest) */
-    float label_logit;
-    int32_t best; /* the first column that holds the highest */
+    float label_logit;  /* 0 if another process holds the label's column */
+    int32_t best;       /* the first column that holds the highest */
 } softmax_statistics;
 
 typedef struct {
@@ -187,7 +199,21 @@ typedef struct {
     const int32_t *labels;
     activation *logits;
     softmax_statistics *statistics; /* [rows] */
+    int32_t first;                  /* where column 0 lies in the whole vocabulary, in which labels and `best` count */
 } softmax_sums_args;
+
+/* The column of a row's label, or -1. */
+PORTABLE int32_t softmax_label_column(const softmax_sums_args *of, int64_t row) {
+    const held_range held = {of->first, (int32_t)of->width};
+    return held_place(held, of->labels[row]);
+}
+
+/* The statistics of whole rows from those of their parts, which are in the vocabulary's order. */
+typedef struct {
+    int64_t parts, rows;
+    const softmax_statistics *of_parts; /* [parts, rows] */
+    softmax_statistics *out;            /* [rows] */
+} softmax_merge_args;
 
 /* Turns the logits into the gradient of scale * the sum of the rows' losses, with zeros from `width` to `stride`. */
 typedef struct {
@@ -243,7 +269,7 @@ typedef struct {
 #define KERNELS(K) \
     K(matmul) K(column_sum) K(add) K(copy_columns) K(gather_rows) K(scatter_rows) K(dropout) K(normalize) \
     K(normalize_grad) K(rope) K(attention) K(attention_grad) K(swiglu) K(swiglu_grad) K(gelu) K(gelu_grad) \
-    K(softmax_sums) K(softmax_grad) K(square_sum)  K(adamw) K(sgd) K(hash_sum)
+    K(softmax_sums) K(softmax_merge) K(softmax_grad) K(square_sum) K(adamw) K(sgd) K(hash_sum)
 /* clang-format on */
 
 #define KERNEL_FIELD(name) void (*name)(device *, const name##_args *);

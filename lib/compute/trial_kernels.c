@@ -25,7 +25,13 @@ static dtype weight_type(const trial *t, uint64_t site) {
 }
 
 static dropout_mask make_mask(trial *t, int64_t tokens, float rate) {
-    return (dropout_mask){rate, 7, (const uint32_t *)indices(t, tokens, 0, INT32_MAX, NULL)};
+    return (dropout_mask){rate, 7, (const uint32_t *)indices(t, tokens, 0, INT32_MAX, NULL), (uint32_t)pick(t, 20, 3),
+                          (uint32_t)pick(t, 21, 3)};
+}
+
+/* All of a table's `rows`, or some in the middle. */
+static held_range make_held(const trial *t, int64_t rows) {
+    return pick(t, 22, 2) ? (held_range){(int32_t)rows / 3, (int32_t)divide_up(rows, 2)} : (held_range){0};
 }
 
 static void try_matmul(trial *t) {
@@ -72,6 +78,7 @@ static void try_gather_rows(trial *t) {
     args.table = trial_random(t, (trial_storage)args.table_type, t->c * t->b, 1);
     args.addend = pick(t, 1, 2) ? input(t, t->a * t->b) : NULL;
     args.out = args.addend && pick(t, 2, 2) ? (activation *)args.addend : output(t, t->a * t->b);
+    args.held = make_held(t, t->c);
     t->exact = true;
     t->on->kernels.gather_rows(t->on, &args);
 }
@@ -84,6 +91,7 @@ static void try_scatter_rows(trial *t) {
     args.skipped = pick(t, 0, 2) ? index[0] : -1;
     args.x = input(t, t->a * t->b);
     args.table = floats(t, t->c * t->b);
+    args.held = make_held(t, t->c);
     t->exact = true;
     t->on->kernels.scatter_rows(t->on, &args);
     free(index);
@@ -140,6 +148,8 @@ static attention_layout make_layout(const trial *t) {
     layout.window = t->seed ? windows[pick(t, 3, COUNT(windows))] : 0;
     layout.scale = 0.9F / sqrtf((float)layout.head_width);
     layout.alibi = t->seed % 5 == 2;
+    layout.heads_before = (int32_t)pick(t, 5, 4);
+    layout.heads_after = (int32_t)pick(t, 6, 4);
     layout.interleaved = t->seed % 4 == 2 && layout.heads == layout.kv_heads;
     return layout;
 }
@@ -212,24 +222,44 @@ static void try_gelu_grad(trial *t) {
     try_gate_grad(t, t->on->kernels.gelu_grad, 1);
 }
 
-static softmax_sums_args run_softmax_sums(trial *t) {
-    softmax_sums_args args = {t->a, t->b * 5, .stride = round_up(t->b * 5, pick(t, 1, 2) ? 8 : 1)};
-    args.labels = indices(t, t->a, 0, args.width, NULL);
-    args.logits = trial_random(t, AS_ACTIVATION, args.rows * args.stride, (float[]){2, 200, 0}[pick(t, 0, 3)]);
-    args.statistics = trial_random(t, AS_FLOAT, 4 * t->a, NAN);
-    t->on->kernels.softmax_sums(t->on, &args);
-    /* As a float, `best` is too small to be seen. */
+/* As a float, `best` is too small to be seen. */
+static void show_best(trial *t, const softmax_statistics *statistics) {
     softmax_statistics *rows = NEW_ARRAY(softmax_statistics, t->a);
-    device_read(t->on, rows, args.statistics, t->a * (int64_t)sizeof *rows);
+    device_read(t->on, rows, statistics, t->a * (int64_t)sizeof *rows);
     for (int64_t r = 0; r < t->a; r++)
         rows[r] = (softmax_statistics){.best = rows[r].best};
     trial_copy(t, AS_BITS, 4 * t->a, rows);
     free(rows);
+}
+
+static softmax_sums_args run_softmax_sums(trial *t) {
+    softmax_sums_args args = {t->a, t->b * 5, .stride = round_up(t->b * 5, pick(t, 1, 2) ? 8 : 1)};
+    args.first = (int32_t)(pick(t, 2, 2) * t->b);
+    args.labels = indices(t, t->a, 0, args.width + 2 * (int64_t)args.first, NULL);
+    args.logits = trial_random(t, AS_ACTIVATION, args.rows * args.stride, (float[]){2, 200, 0}[pick(t, 0, 3)]);
+    args.statistics = trial_random(t, AS_FLOAT, 4 * t->a, NAN);
+    t->on->kernels.softmax_sums(t->on, &args);
+    show_best(t, args.statistics);
     return args;
 }
 
 static void try_softmax_sums(trial *t) {
     run_softmax_sums(t);
+}
+
+/* With few different maxima, so that parts tie. */
+static void try_softmax_merge(trial *t) {
+    const int64_t parts = 2 + pick(t, 0, 3), count = parts * t->a;
+    const float spread = pick(t, 1, 2) ? 0.7F : 200;
+    softmax_statistics *rows = NEW_ARRAY(softmax_statistics, count);
+    for (int64_t i = 0; i < count; i++)
+        rows[i] = (softmax_statistics){(float)(pick(t, (uint64_t)i + 100, 4) - 2) * spread, 1 + (float)(i % 7),
+                                       i / t->a == i % t->a % parts ? -1.5F : 0, (int32_t)i};
+    softmax_merge_args args = {parts, t->a, .of_parts = trial_copy(t, AS_BITS, 4 * count, rows)};
+    args.out = trial_random(t, AS_FLOAT, 4 * t->a, NAN);
+    t->on->kernels.softmax_merge(t->on, &args);
+    show_best(t, args.out);
+    free(rows);
 }
 
 static void try_softmax_grad(trial *t) {

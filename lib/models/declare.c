@@ -19,17 +19,25 @@ static tensor_view *add_view(const scope *in, parameter *owner, int64_t rows, vi
     return parameters_add_view(&in->model->parameters, owner, rows, init, "%s%s.%s", in->prefix, name, part);
 }
 
-void declare_linear(const scope *in, linear_layer *layer, int64_t inputs, bool bias, const module *modules) {
-    layer->weight = parameters_add(in->group, layer->transposed ? modules->outputs : inputs);
-    layer->bias = bias ? parameters_add(in->group, 0) : NULL;
-    for (int64_t first = 0; modules->name; first += modules++->outputs) {
+void declare_linear(const scope *in, linear_layer *layer, linear_share share, int64_t inputs, bool bias,
+                    const module *modules) {
+    const parameter_store *store = &in->model->parameters;
+    const bool by_outputs = share != SHARE_INPUTS;
+    const int64_t sections = share == SHARE_THIRDS ? 3 : 1;
+    layer->weight =
+        parameters_add_split(store, in->group, layer->transposed ? modules->outputs : inputs,
+                             (parameter_split){by_outputs == layer->transposed ? SPLIT_COLUMNS : SPLIT_ROWS, sections});
+    layer->bias = bias ? parameters_add_split(store, in->group, 0,
+                                              (parameter_split){by_outputs ? SPLIT_ROWS : SPLIT_NONE, sections})
+                       : NULL;
+    for (; modules->name; modules++) {
         tensor_view *weight = add_view(in, layer->weight, layer->transposed ? inputs : modules->outputs, INIT_NORMAL,
                                        modules->name, "weight");
         weight->gain = modules->gain != 0 ? modules->gain : 1;
+        PUSH(&in->model->modules, (linear_module){text_format("%s%s", in->prefix, modules->name), layer,
+                                                  weight->first_row, modules->outputs, in->model->blocks.count});
         if (bias)
             add_view(in, layer->bias, modules->outputs, INIT_ZEROS, modules->name, "bias");
-        PUSH(&in->model->modules, (linear_module){text_format("%s%s", in->prefix, modules->name), layer, first,
-                                                  modules->outputs, in->model->blocks.count});
     }
 }
 
@@ -52,8 +60,28 @@ parameter *declare_table(const scope *in, const char *name, int64_t rows) {
     return table;
 }
 
+/* A table with a row for each token. */
+static parameter *declare_vocabulary(const scope *in, const char *name) {
+    const model_config *config = in->model->config;
+    parameter *table =
+        parameters_add_split(&in->model->parameters, in->group, config->width, (parameter_split){SPLIT_ROWS, 1});
+    add_view(in, table, config->vocabulary, INIT_NORMAL, name, "weight");
+    return table;
+}
+
+attention_layout declare_heads(const model *self, attention_layout whole) {
+    const tensor_place place = self->parameters.place;
+    attention_layout own = whole;
+    own.heads = place_share(place, whole.heads);
+    own.kv_heads = place_share(place, whole.kv_heads);
+    own.heads_before = (int32_t)place_first(place, whole.heads);
+    own.heads_after = (int32_t)(whole.heads - own.heads - own.heads_before);
+    CHECK(own.kv_heads * MAX(place.size, 1) == whole.kv_heads);
+    return own;
+}
+
 dropout_site declare_dropout(const scope *in, const char *name, float rate) {
-    return (dropout_site){rate, (uint32_t)hash_text(hash_text(0, in->prefix), name)};
+    return (dropout_site){rate, .site = (uint32_t)hash_text(hash_text(0, in->prefix), name)};
 }
 
 typedef struct {
@@ -70,7 +98,7 @@ static tensor *embedding_forward(tape *t, const void *weights, tensor *x) {
 parameter *declare_embedding(model *self, const char *name, int32_t padding_id) {
     const scope in = scope_new(self, "%s", self->config->base_prefix);
     embedding_weights *w = NEW(embedding_weights);
-    *w = (embedding_weights){declare_table(&in, name, self->config->vocabulary), padding_id};
+    *w = (embedding_weights){declare_vocabulary(&in, name), padding_id};
     last_view(self)->zeroed_row = padding_id;
     PUSH(&self->blocks, (block){embedding_forward, w, .groups = {in.group}});
     return w->table;
@@ -96,7 +124,7 @@ void declare_head(const scope *in, norm_layer norm, parameter *embedding) {
         w->weight = declare_table(&own, "score", model_outputs(self->config));
         last_view(self)->optional = true;
     } else if (!self->config->tied_source) {
-        w->weight = declare_table(&(scope){self, in->group, ""}, "lm_head", self->config->vocabulary);
+        w->weight = declare_vocabulary(&(scope){self, in->group, ""}, "lm_head");
     }
     PUSH(&self->blocks,
          (block){head_forward, w, .groups = {in->group, w->weight->group == in->group ? NULL : w->weight->group}});

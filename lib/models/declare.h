@@ -21,11 +21,22 @@ typedef struct {
 
 #define MODULES(...) ((const module[]){__VA_ARGS__, {0}})
 
+/* How tensor parallelism shares a layer out. Attention and the MLP each start with a layer whose outputs are split, and
+ * end with one whose inputs are. */
+typedef enum {
+    SHARE_INPUTS,
+    SHARE_OUTPUTS,
+    SHARE_THIRDS, /* of the outputs, each by itself: one module that holds all queries, all keys and all values */
+} linear_share;
+
 /* The modules, which end with a zeroed one, are stacked into one matmul. If `layer` is already set to be transposed
  * there is only one. */
-void declare_linear(const scope *in, linear_layer *layer, int64_t inputs, bool bias, const module *modules);
+void declare_linear(const scope *in, linear_layer *layer, linear_share share, int64_t inputs, bool bias,
+                    const module *modules);
 norm_layer declare_norm(const scope *in, const char *name, int64_t width, float epsilon, bool bias);
 parameter *declare_table(const scope *in, const char *name, int64_t rows);
+/* This rank's heads of the model's. */
+attention_layout declare_heads(const model *self, attention_layout whole);
 dropout_site declare_dropout(const scope *in, const char *name, float rate);
 
 /* Pushes the block of the token embedding, and returns its table. */

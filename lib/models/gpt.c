@@ -69,19 +69,20 @@ static void declare_layer(model *self, int64_t index) {
         (s->scales_by_width ? 1 / sqrtf((float)head_width) : 1) / (s->scales_by_layer ? (float)index + 1 : 1);
     const float residual_gain = names->is_bloom ? 1 : 1 / sqrtf(2 * (float)config->layers);
     layer_weights *w = NEW(layer_weights);
-    w->layout =
-        (attention_layout){config->heads, config->heads, head_width, 0, scale, names->is_bloom, names->is_bloom};
+    w->layout = declare_heads(self, (attention_layout){config->heads, config->heads, head_width, 0, scale,
+                                                       .alibi = names->is_bloom, .interleaved = names->is_bloom});
     w->qkv.transposed = w->output.transposed = w->up.transposed = w->down.transposed = !names->is_bloom;
     w->residual_after_norm = s->residual_after_norm;
     w->attention_dropout = declare_dropout(&in, names->qkv, s->attention_dropout);
     w->output_dropout = declare_dropout(&in, names->output, s->residual_dropout);
     w->mlp_dropout = declare_dropout(&in, names->down, s->residual_dropout);
     w->attention_norm = declare_norm(&in, names->attention_norm, width, s->norm_epsilon, true);
-    declare_linear(&in, &w->qkv, width, true, MODULES({names->qkv, 3 * width, 0}));
-    declare_linear(&in, &w->output, width, true, MODULES({names->output, width, residual_gain}));
+    declare_linear(&in, &w->qkv, w->layout.interleaved ? SHARE_OUTPUTS : SHARE_THIRDS, width, true,
+                   MODULES({names->qkv, 3 * width, 0}));
+    declare_linear(&in, &w->output, SHARE_INPUTS, width, true, MODULES({names->output, width, residual_gain}));
     w->mlp_norm = declare_norm(&in, names->mlp_norm, width, s->norm_epsilon, true);
-    declare_linear(&in, &w->up, width, true, MODULES({names->up, config->mlp_width, 0}));
-    declare_linear(&in, &w->down, config->mlp_width, true, MODULES({names->down, width, residual_gain}));
+    declare_linear(&in, &w->up, SHARE_OUTPUTS, width, true, MODULES({names->up, config->mlp_width, 0}));
+    declare_linear(&in, &w->down, SHARE_INPUTS, config->mlp_width, true, MODULES({names->down, width, residual_gain}));
     PUSH(&self->blocks, (block){layer_forward, w, .groups = {in.group}});
 }
 

@@ -30,23 +30,23 @@ static void declare_layer(model *self, int64_t index, const float *rope) {
     const int64_t width = config->width, heads = config->heads;
     const int64_t queries = heads * s->head_width, keys = config->kv_heads * s->head_width;
     layer_weights *w = NEW(layer_weights);
-    w->layout = (attention_layout){heads, config->kv_heads, s->head_width, s->windows[index],
-                                   .scale = 1 / sqrtf((float)s->head_width)};
+    w->layout = declare_heads(self, (attention_layout){heads, config->kv_heads, s->head_width, s->windows[index],
+                                                       .scale = 1 / sqrtf((float)s->head_width)});
     w->rope = rope;
     w->attention_dropout = declare_dropout(&in, "self_attn", s->attention_dropout);
     w->attention_norm = declare_norm(&in, "input_layernorm", width, s->norm_epsilon, false);
     declare_linear(
-        &in, &w->qkv, width, s->qkv_bias,
+        &in, &w->qkv, SHARE_OUTPUTS, width, s->qkv_bias,
         MODULES({"self_attn.q_proj", queries, 0}, {"self_attn.k_proj", keys, 0}, {"self_attn.v_proj", keys, 0}));
     if (s->head_norms) {
         w->query_norm = declare_norm(&in, "self_attn.q_norm", s->head_width, s->norm_epsilon, false);
         w->key_norm = declare_norm(&in, "self_attn.k_norm", s->head_width, s->norm_epsilon, false);
     }
-    declare_linear(&in, &w->output, queries, s->output_bias, MODULES({"self_attn.o_proj", width, 0}));
+    declare_linear(&in, &w->output, SHARE_INPUTS, queries, s->output_bias, MODULES({"self_attn.o_proj", width, 0}));
     w->mlp_norm = declare_norm(&in, "post_attention_layernorm", width, s->norm_epsilon, false);
-    declare_linear(&in, &w->gate_up, width, s->mlp_bias,
+    declare_linear(&in, &w->gate_up, SHARE_OUTPUTS, width, s->mlp_bias,
                    MODULES({"mlp.gate_proj", config->mlp_width, 0}, {"mlp.up_proj", config->mlp_width, 0}));
-    declare_linear(&in, &w->down, config->mlp_width, s->mlp_bias, MODULES({"mlp.down_proj", width, 0}));
+    declare_linear(&in, &w->down, SHARE_INPUTS, config->mlp_width, s->mlp_bias, MODULES({"mlp.down_proj", width, 0}));
     PUSH(&self->blocks, (block){layer_forward, w, .groups = {in.group}});
 }
 

@@ -52,7 +52,8 @@ bool model_check_split(const model_config *config, int64_t ranks, error *err);
 typedef struct {
     char *name;
     linear_layer *layer;
-    int64_t first_output, outputs;
+    int64_t first_output; /* among this rank's */
+    int64_t outputs;      /* of all ranks */
     size_t block;
 } linear_module;
 

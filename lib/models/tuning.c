@@ -97,9 +97,8 @@ bool tuning_targets_agree(const model_config *config, const text_list *targets) 
     return agree;
 }
 
-static tensor_view *add_tensor(model *self, parameter_group *group, int64_t rows, int64_t columns, view_init init,
-                               const char *name) {
-    tensor_view *view = parameters_add_view(&self->parameters, parameters_add(group, columns), rows, init, "%s", name);
+static tensor_view *add_tensor(model *self, parameter *owner, int64_t rows, view_init init, const char *name) {
+    tensor_view *view = parameters_add_view(&self->parameters, owner, rows, init, "%s", name);
     free(view->base_name);
     view->base_name = NULL;
     return view;
@@ -115,20 +114,23 @@ static parameter_group *adapter_group(model *self, size_t index) {
 
 static void add_low_rank(model *self, const linear_module *module) {
     const adapter_settings *adapter = &self->config->adapter;
+    const parameter_store *store = &self->parameters;
     linear_layer *layer = module->layer;
     parameter_group *group = adapter_group(self, module->block);
     CHECK(layer->low_rank_count < MOST_LOW_RANKS);
     low_rank *part = &layer->low_ranks[layer->low_rank_count++];
+    const int64_t inputs = layer->transposed ? layer->weight->whole_rows : layer->weight->whole_columns;
+    const parameter_split by_inputs = {linear_splits_inputs(layer) ? SPLIT_COLUMNS : SPLIT_NONE, 1},
+                          by_outputs = {linear_splits_outputs(layer) ? SPLIT_ROWS : SPLIT_NONE,
+                                        layer->weight->split.sections};
     *part = (low_rank){.first_output = module->first_output,
                        .scale = (float)adapter_scale(adapter),
-                       .dropout = {(float)adapter->dropout, (uint32_t)hash_text(0, module->name)}};
-    part->down =
-        add_tensor(self, group, adapter->rank, layer->transposed ? layer->weight->rows : layer->weight->columns,
-                   INIT_UNIFORM, adapter_low_rank_name(module->name, 'A').text)
-            ->owner;
-    part->up = add_tensor(self, group, module->outputs, adapter->rank, INIT_ZEROS,
-                          adapter_low_rank_name(module->name, 'B').text)
-                   ->owner;
+                       .dropout = {(float)adapter->dropout, .site = (uint32_t)hash_text(0, module->name)}};
+    part->down = parameters_add_split(store, group, inputs, by_inputs);
+    part->up = parameters_add_split(store, group, adapter->rank, by_outputs);
+    part->dropout.first_column = linear_splits_inputs(layer) ? (uint32_t)place_first(store->place, inputs) : 0;
+    add_tensor(self, part->down, adapter->rank, INIT_UNIFORM, adapter_low_rank_name(module->name, 'A').text);
+    add_tensor(self, part->up, module->outputs, INIT_ZEROS, adapter_low_rank_name(module->name, 'B').text);
 }
 
 /* Their gradients are complete once backward has reached the first block, so that block holds them. */
@@ -137,11 +139,12 @@ static void add_prompts(model *self) {
     const int64_t rows = config->adapter.prompt_rows;
     parameter_group *group = adapter_group(self, 0);
     self->blocks.items[1].prompt =
-        add_tensor(self, group, rows, config->width, INIT_STANDARD_NORMAL, ADAPTER_PROMPT_TENSOR)->owner;
+        add_tensor(self, parameters_add(group, config->width), rows, INIT_STANDARD_NORMAL, ADAPTER_PROMPT_TENSOR)
+            ->owner;
     if (config->adapter.kind != ADAPTER_DEEP_PROMPT)
         return;
-    tensor_view *deep =
-        add_tensor(self, group, config->layers * rows, config->width, INIT_ZEROS, ADAPTER_DEEP_PROMPT_TENSOR);
+    tensor_view *deep = add_tensor(self, parameters_add(group, config->width), config->layers * rows, INIT_ZEROS,
+                                   ADAPTER_DEEP_PROMPT_TENSOR);
     deep->slabs = config->layers;
     for (int64_t layer = 0; layer < config->layers; layer++) {
         block *each = &self->blocks.items[self->first_layer + (size_t)layer];

@@ -1,6 +1,8 @@
 /* Lookups, dropout and gates. */
 #include "nn/ops.h"
 
+#include "nn/split.h"
+
 typedef struct {
     const parameter *table;
     int64_t first; /* element */
@@ -12,19 +14,21 @@ typedef struct {
 static void lookup_backward(tape *t, const void *saved) {
     const lookup_saved *s = saved;
     LAUNCH(t->device, scatter_rows, s->out->rows, s->out->width, s->which->index, s->which->order, s->padding_id,
-           s->out->grad, tape_unscale(t), parameter_plane(s->table, PLANE_GRADIENT) + s->first);
+           s->out->grad, tape_unscale(t), parameter_plane(s->table, PLANE_GRADIENT) + s->first,
+           split_rows(t, s->table));
 }
 
 static void look_up(tape *t, lookup_saved s, const activation *addend) {
     const char *table = (const char *)parameter_values(s.table) + s.first * dtype_bytes(s.table->type);
-    LAUNCH(t->device, gather_rows, s.out->rows, s.out->width, s.which->index, table, s.table->type, addend,
-           s.out->data);
+    LAUNCH(t->device, gather_rows, s.out->rows, s.out->width, s.which->index, table, s.table->type, addend, s.out->data,
+           split_rows(t, s.table));
     RECORD(t, parameter_trains(s.table), s.out, lookup_backward, s);
 }
 
 tensor *op_embed(tape *t, const parameter *table, int32_t padding_id) {
     tensor *out = tape_tensor(t, t->rows->shape.tokens, table->columns);
     look_up(t, (lookup_saved){table, 0, &t->rows->ids, padding_id, out}, NULL);
+    team_sum_activations(split_team(t, table), out->data, out->rows * out->width);
     return out;
 }
 

@@ -1,5 +1,6 @@
 /* The ops that models are written in: coarse, fused, each with a hand-written gradient. Tensors are [tokens, width].
- * Parameters' gradients always accumulate. Nothing is computed or kept for what is frozen. */
+ * Parameters' gradients always accumulate. Nothing is computed or kept for what is frozen. An op whose parameter
+ * is split does its own sums over the tensor team (split.h), so a model is written as for one process. */
 #pragma once
 
 #include "nn/parameters.h"
@@ -22,6 +23,15 @@ typedef struct {
     int low_rank_count;
     low_rank low_ranks[MOST_LOW_RANKS];
 } linear_layer;
+
+/* Whether each rank of a tensor team has some of the layer's inputs, or some of its outputs. */
+static inline bool linear_splits_inputs(const linear_layer *layer) {
+    return layer->weight->split.axis == (layer->transposed ? SPLIT_ROWS : SPLIT_COLUMNS);
+}
+
+static inline bool linear_splits_outputs(const linear_layer *layer) {
+    return layer->weight->split.axis == (layer->transposed ? SPLIT_COLUMNS : SPLIT_ROWS);
+}
 
 /* LayerNorm if it has a bias, else RMSNorm. */
 typedef struct {

@@ -73,6 +73,7 @@ static const activation *extend_cache(tape *t, const tensor *qkv) {
 }
 
 tensor *op_attention(tape *t, tensor *qkv, const attention_layout *layout, dropout_site dropout) {
+    dropout.first_part = (uint32_t)layout->heads_before;
     attention_saved s = {layout, dropout, qkv, .out = tape_tensor(t, qkv->rows, layout->heads * layout->head_width)};
     s.log_sum = tape_scratch(t, layout->heads * (int64_t)sizeof(float));
     attention_args args = begin_attention(t, &s, false);

@@ -1,6 +1,7 @@
 /* The linear layer, which is also LoRA's one home. */
 #include "nn/ops.h"
 #include "nn/products.h"
+#include "nn/split.h"
 
 typedef struct {
     const linear_layer *layer;
@@ -35,14 +36,21 @@ static tensor *low_rank_forward(tape *t, const low_rank *part, const tensor *x, 
     return lowered;
 }
 
+/* On a split layer one factor is split with it, and the other is replicated and sees only this rank's terms. */
+static const parameter *replicated_factor(const low_rank *part) {
+    return is_split(part->down) ? part->up : is_split(part->up) ? part->down : NULL;
+}
+
 /* Adds to x's gradient, which exists by now if it is needed. */
 static void low_rank_backward(tape *t, const low_rank *part, const tensor *x, tensor *lowered, const tensor *out) {
     const product down = product_of(part->down, false, x->rows), up = raising(part, out);
     const activation *out_grad = activation_at(t->device, out->grad, part->first_output);
     activation *dropped = dropped_input(t, part, x), *lowered_grad = lowered->data;
+    partial_gradient_begin(t, replicated_factor(part));
     product_weight_grad(t, &up, lowered->data, out_grad);
     product_input_grad(t, &up, out_grad, lowered_grad, false);
     product_weight_grad(t, &down, dropped ? dropped : x->data, lowered_grad);
+    partial_gradient_end(t, replicated_factor(part));
     if (x->tracked)
         product_input_grad(t, &down, lowered_grad, dropped ? dropped : x->grad, !dropped);
     if (x->tracked && dropped)
@@ -55,24 +63,39 @@ static void linear_backward(tape *t, const void *saved) {
     const product p = product_of(s->layer->weight, s->layer->transposed, s->x->rows);
     product_weight_grad(t, &p, s->x->data, s->out->grad);
     bias_backward(t, s->layer->bias, s->out);
+    team *sharers = linear_splits_outputs(s->layer) ? split_team(t, s->layer->weight) : NULL;
     if (s->x->tracked) {
         bool accumulate;
         activation *x_grad = tape_grad(t, s->x, &accumulate);
-        product_input_grad(t, &p, s->out->grad, x_grad, accumulate);
+        /* What x's gradient holds by now is whole on every rank, and must enter the sum once. */
+        product_input_grad(t, &p, s->out->grad, x_grad, accumulate && team_rank(sharers) == 0);
     }
     for (int i = 0; i < s->layer->low_rank_count; i++)
         low_rank_backward(t, &s->layer->low_ranks[i], s->x, s->lowered[i], s->out);
+    if (s->x->tracked)
+        team_sum_activations(sharers, s->x->grad, s->x->rows * s->x->width);
     if (s->residual && s->residual->tracked)
         tape_give_grad(t, s->residual, &s->out->grad);
+}
+
+/* The residual comes last, since each step of a sum in 16 bits would round at its magnitude. */
+static void sum_outputs(tape *t, team *sharers, tensor *out, const tensor *residual) {
+    team_sum_activations(sharers, out->data, out->rows * out->width);
+    if (residual)
+        LAUNCH(t->device, add, out->rows * out->width, out->data, residual->data, out->data);
 }
 
 tensor *op_linear(tape *t, tensor *x, const linear_layer *layer, tensor *residual) {
     const product p = product_of(layer->weight, layer->transposed, x->rows);
     CHECK(x->width == product_inputs(&p));
     linear_saved s = {layer, x, residual, .out = tape_tensor(t, x->rows, p.outputs)};
-    product_forward(t, &p, x->data, residual ? residual->data : NULL, parameter_values(layer->bias), s.out->data);
+    team *sharers = linear_splits_inputs(layer) ? split_team(t, layer->weight) : NULL;
+    product_forward(t, &p, x->data, residual && !sharers ? residual->data : NULL,
+                    team_rank(sharers) == 0 ? parameter_values(layer->bias) : NULL, s.out->data);
     for (int i = 0; i < layer->low_rank_count; i++)
         s.lowered[i] = low_rank_forward(t, &layer->low_ranks[i], x, s.out);
+    if (sharers)
+        sum_outputs(t, sharers, s.out, residual);
     bool trains = parameter_trains(layer->weight) || layer->low_rank_count > 0;
     if (x->read_once && !trains) {
         device_release(t->device, x->data, x->bytes);

@@ -1,5 +1,6 @@
 #include "nn/ops.h"
 #include "nn/products.h"
+#include "nn/split.h"
 
 /* A norm over `groups` runs of a row, from `column` on. */
 typedef struct {
@@ -65,8 +66,11 @@ static void head_norm_backward(tape *t, const void *saved) {
     bool accumulate;
     tape_grad(t, s->x, &accumulate);
     CHECK(!accumulate);
-    part_backward(t, s, &s->parts[0], false);
-    part_backward(t, s, &s->parts[1], false);
+    for (const norm_part *part = s->parts; part < s->parts + COUNT(s->parts); part++) {
+        partial_gradient_begin(t, part->layer->weight); /* all heads share it, and a rank may have only some */
+        part_backward(t, s, part, false);
+        partial_gradient_end(t, part->layer->weight);
+    }
     copy_values(t, s, s->out->grad, s->x->grad);
 }
 

@@ -67,8 +67,9 @@ static inline float tape_unscale(const tape *t) {
 typedef struct {
     float rate;
     uint32_t site;
+    uint32_t first_part, first_column; /* as in dropout_mask */
 } dropout_site;
 
 static inline dropout_mask tape_mask(const tape *t, dropout_site at) {
-    return (dropout_mask){t->recording ? at.rate : 0, at.site, t->rows->token_keys};
+    return (dropout_mask){t->recording ? at.rate : 0, at.site, t->rows->token_keys, at.first_part, at.first_column};
 }

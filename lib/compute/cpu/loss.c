@@ -1,4 +1,5 @@
 #include "compute/cpu/cpu.h"
+#include "compute/tables.h"
 
 static float exp_sum(const float *x, float shift, int64_t count) {
     vec sum = {0};
@@ -23,8 +24,15 @@ KERNEL(softmax_sums) {
         double sum = 0;
         for (int64_t at = 0; at < args->width; at += piece)
             sum += exp_sum(logits + at, highest, MIN(piece, args->width - at));
-        args->statistics[r] = (softmax_statistics){highest, (float)sum, logits[args->labels[r]], (int32_t)best};
+        const int32_t label = softmax_label_column(args, r);
+        args->statistics[r] =
+            (softmax_statistics){highest, (float)sum, label < 0 ? 0 : logits[label], args->first + (int32_t)best};
     }
+}
+
+/* A few numbers a row: there is nothing to gain. */
+KERNEL(softmax_merge) {
+    ref_kernels.softmax_merge(on, args);
 }
 
 KERNEL(softmax_grad) {
@@ -34,7 +42,9 @@ KERNEL(softmax_grad) {
         float *logits = of->logits + r * of->stride;
         const float highest = of->statistics[r].highest, share = args->scale / of->statistics[r].sum;
         LANEWISE(of->width, vec_store(logits + i, vec_exp(vec_load(logits + i, n) - highest) * share, n););
-        logits[of->labels[r]] -= args->scale;
+        const int32_t label = softmax_label_column(of, r);
+        if (label >= 0)
+            logits[label] -= args->scale;
         memset(logits + of->width, 0, (size_t)(of->stride - of->width) * sizeof(float));
     }
 }

@@ -31,7 +31,7 @@ KERNEL(gather_rows) {
     const int64_t width = args->width;
 #pragma omp parallel for num_threads(threads_for(on, args->rows *width))
     for (int64_t r = 0; r < args->rows; r++) {
-        const int64_t index = args->index[r];
+        const int64_t index = held_place(args->held, args->index[r]);
         LANEWISE(width, {
             vec value = {0};
             if (index >= 0)
@@ -48,8 +48,8 @@ KERNEL(scatter_rows) {
         /* Each row of the table belongs to one thread. */
         int thread = omp_get_thread_num(), team = omp_get_num_threads();
         for (int64_t r = 0; r < args->rows; r++) {
-            int32_t index = args->index[r];
-            if (index >= 0 && index % team == thread && index != args->skipped)
+            int32_t index = held_place(args->held, args->index[r]);
+            if (index >= 0 && index % team == thread && args->index[r] != args->skipped)
                 row_add_scaled(args->table + index * args->width, args->x + r * args->width, args->factor, args->width);
         }
     }

@@ -61,8 +61,9 @@ template <class T, int N> __global__ void softmax_sums_kernel(const softmax_sums
         return;
     for (unsigned warp = 1; warp < blockDim.x / WARP; warp++)
         own.merge(of_warps[warp].highest, of_warps[warp].sum, of_warps[warp].best);
-    a.statistics[blockIdx.x] = {own.highest, own.sum, load<T, 1>(a.logits, start + a.labels[blockIdx.x]).at[0],
-                                own.best};
+    const int32_t label = softmax_label_column(&a, blockIdx.x);
+    a.statistics[blockIdx.x] = {own.highest, own.sum, label < 0 ? 0 : load<T, 1>(a.logits, start + label).at[0],
+                                a.first + own.best};
 }
 
 KERNEL(softmax_sums) {
@@ -73,10 +74,30 @@ KERNEL(softmax_sums) {
     });
 }
 
+static __global__ void softmax_merge_kernel(const softmax_merge_args a) {
+    const int64_t row = thread_in_grid();
+    if (row >= a.rows)
+        return;
+    running_softmax whole;
+    float label_logit = 0;
+    for (int64_t part = 0; part < a.parts; part++) {
+        const softmax_statistics of = a.of_parts[part * a.rows + row];
+        whole.merge(of.highest, of.sum, of.best);
+        label_logit += of.label_logit;
+    }
+    a.out[row] = {whole.highest, whole.sum, label_logit, whole.best};
+}
+
+KERNEL(softmax_merge) {
+    constexpr unsigned THREADS = 128;
+    launch(on, softmax_merge_kernel, {blocks_for(args->rows, THREADS), THREADS}, *args);
+}
+
 struct softmax_grad_op : softmax_grad_args {
     template <class T, int N> DEVICE void apply(int64_t row, int64_t column) const {
         const float highest = of.statistics[row].highest, share = scale / of.statistics[row].sum;
-        const int live = static_cast<int>(of.width - column), label = static_cast<int>(of.labels[row] - column);
+        const int live = static_cast<int>(of.width - column),
+                  label = static_cast<int>(of.labels[row] - of.first - column);
         pack<N> logits = load<T, N>(of.logits, row * of.stride + column);
         EACH_OF (N)
             logits.at[i] = i < live ? __expf(logits.at[i] - highest) * share - (i == label ? scale : 0) : 0;

@@ -45,9 +45,9 @@ KERNEL(copy_columns) {
 
 struct gather_op : gather_rows_args {
     template <class T, int N> DEVICE void apply(int64_t row, int64_t column) const {
-        const int64_t from = index[row] * width + column;
+        const int64_t place = held_place(held, index[row]), from = place * width + column;
         pack<N> values = {};
-        if (index[row] >= 0)
+        if (place >= 0)
             values = table_type == DTYPE_F32    ? load<float, N>(table, from)
                      : table_type == DTYPE_BF16 ? load<bf16, N>(table, from)
                                                 : load<fp16, N>(table, from);
@@ -76,17 +76,18 @@ struct scatter_op : scatter_rows_args {
 
     template <class T, int N> DEVICE void apply(int64_t start, int64_t column) const {
         const int32_t target = index_at(start);
-        if (target < 0 || target == skipped || (start > 0 && index_at(start - 1) == target))
+        const int64_t own = held_place(held, target);
+        if (own < 0 || target == skipped || (start > 0 && index_at(start - 1) == target))
             return;
         const int64_t end = run_end(start, target); /* known beforehand, so that the loads below can overlap */
-        pack<N> sum = load<float, N>(table, target * width + column);
+        pack<N> sum = load<float, N>(table, own * width + column);
 #pragma unroll 8
         for (int64_t place = start; place < end; place++) {
             const pack<N> term = load<T, N>(x, order[place] * width + column);
             EACH_OF (N)
                 sum.at[i] = __fadd_rn(sum.at[i], __fmul_rn(term.at[i], factor));
         }
-        store<float, N>(table, target * width + column, sum);
+        store<float, N>(table, own * width + column, sum);
     }
 };
 

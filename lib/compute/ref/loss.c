@@ -9,7 +9,23 @@ KERNEL(softmax_sums) {
         double sum = 0;
         for (int64_t j = 0; j < args->width; j++)
             sum += exp((double)logits[j] - logits[best]);
-        args->statistics[r] = (softmax_statistics){logits[best], (float)sum, logits[args->labels[r]], best};
+        const int32_t label = softmax_label_column(args, r);
+        args->statistics[r] =
+            (softmax_statistics){logits[best], (float)sum, label < 0 ? 0 : logits[label], args->first + best};
+    }
+}
+
+KERNEL(softmax_merge) {
+    for (int64_t r = 0; r < args->rows; r++) {
+        const softmax_statistics *parts = args->of_parts + r, *top = parts;
+        for (int64_t at = 0; at < args->parts * args->rows; at += args->rows)
+            top = parts[at].highest > top->highest ? &parts[at] : top;
+        double sum = 0, label_logit = 0;
+        for (int64_t at = 0; at < args->parts * args->rows; at += args->rows) {
+            sum += parts[at].sum * exp((double)parts[at].highest - top->highest);
+            label_logit += parts[at].label_logit;
+        }
+        args->out[r] = (softmax_statistics){top->highest, (float)sum, (float)label_logit, top->best};
     }
 }
 
@@ -20,7 +36,7 @@ KERNEL(softmax_grad) {
         float *logits = of->logits + r * of->stride;
         for (int64_t j = 0; j < of->stride; j++) {
             double probability = j < of->width ? exp((double)logits[j] - row->highest) / row->sum : 0;
-            logits[j] = (float)((probability - (j == of->labels[r])) * args->scale);
+            logits[j] = (float)((probability - (j == softmax_label_column(of, r))) * args->scale);
         }
     }
 }

@@ -22,18 +22,20 @@ KERNEL(copy_columns) {
 
 KERNEL(gather_rows) {
     for (int64_t r = 0; r < args->rows; r++) {
+        const int32_t place = held_place(args->held, args->index[r]);
         for (int64_t j = 0; j < args->width; j++) {
-            float value =
-                args->index[r] < 0 ? 0 : ref_load(args->table, args->table_type, args->index[r] * args->width + j);
+            float value = place < 0 ? 0 : ref_load(args->table, args->table_type, place * args->width + j);
             args->out[r * args->width + j] = args->addend ? value + args->addend[r * args->width + j] : value;
         }
     }
 }
 
 KERNEL(scatter_rows) {
-    for (int64_t r = 0; r < args->rows; r++)
-        for (int64_t j = 0; j < args->width && args->index[r] >= 0 && args->index[r] != args->skipped; j++)
-            args->table[args->index[r] * args->width + j] += args->x[r * args->width + j] * args->factor;
+    for (int64_t r = 0; r < args->rows; r++) {
+        const int32_t place = held_place(args->held, args->index[r]);
+        for (int64_t j = 0; j < args->width && place >= 0 && args->index[r] != args->skipped; j++)
+            args->table[place * args->width + j] += args->x[r * args->width + j] * args->factor;
+    }
 }
 
 KERNEL(dropout) {
