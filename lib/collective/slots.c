@@ -43,7 +43,8 @@ static bool has_posted(uint32_t posted, uint32_t round) {
     return (int32_t)(posted - round) > 0; /* the count wraps */
 }
 
-static void await(slots *self, member *peer, uint32_t round) {
+static void await(slots *self, int rank, uint32_t round) {
+    member *peer = member_at(self, rank);
     if (has_posted(peer->posted, round))
         return;
     const team_settings *settings = &self->settings;
@@ -57,12 +58,12 @@ static void await(slots *self, member *peer, uint32_t round) {
         if (syscall(SYS_futex, &peer->posted, FUTEX_WAIT, seen, &nap, NULL, 0) == 0 || !settings->attend ||
             has_posted(peer->posted, round))
             continue;
-        settings->attend(settings->context, true);
+        settings->attend(settings->context, rank);
         attended = true;
     }
     member_at(self, settings->rank)->sleeping = false;
     if (attended)
-        settings->attend(settings->context, false);
+        settings->attend(settings->context, -1);
     self->waited_seconds += clock_seconds() - start;
 }
 
@@ -80,7 +81,7 @@ void slots_exchange(slots *self, const slot_exchange *job) {
         if (first + job->piece < job->count)
             write_piece(self, job, first + job->piece, self->round + 1);
         for (int rank = 0; rank < self->settings.size; rank++) {
-            await(self, member_at(self, rank), self->round);
+            await(self, rank, self->round);
             slot_of_rank[rank] = member_at(self, rank)->slots[self->round % SLOTS];
         }
         job->read(job->context, first, MIN(job->piece, job->count - first), slot_of_rank);

@@ -28,7 +28,7 @@ team *team_new(device *on, team_settings settings) {
 static void attend_to_nccl(void *context) {
     const team_settings *settings = context;
     if (settings->attend)
-        settings->attend(settings->context, false);
+        settings->attend(settings->context, -1);
 }
 
 bool team_use_nccl(team *self, bool shares_gpu, error *err) {
@@ -203,6 +203,15 @@ void team_gather(team *self, device_stream stream, const void *own, void *all, i
 void team_scatter_sums(team *self, device_stream stream, const float *all, float *own, int64_t count) {
     CHECK(self);
     run(self, stream, (nccl_call){NCCL_SCATTER_SUMS, DTYPE_F32, all, own, count}, DTYPE_F32);
+}
+
+void team_wait(team *self) {
+    error err;
+    if (!self || !self->nccl)
+        return;
+    device_order(self->on, STREAM_MAIN, STREAM_REDUCE);
+    if (!nccl_wait(self->nccl, &err))
+        die("%s", err.text);
 }
 
 void team_gather_host(team *self, const void *own, void *all, int64_t bytes) {

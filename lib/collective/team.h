@@ -17,8 +17,9 @@ typedef struct {
     /* team_shared_bytes of zeros, aligned to 64, that all members map; NULL for a counting device. A test maps it with
      * MAP_SHARED | MAP_ANONYMOUS and forks. */
     void *shared;
-    /* Called a few times a second during a long wait, and once with `waiting` false when that ends; or NULL. */
-    void (*attend)(void *context, bool waiting);
+    /* Called a few times a second during a long wait, with the member that is late, and with -1 when that ends or the
+     * wait is for NCCL. It may be NULL. */
+    void (*attend)(void *context, int awaited);
     void *context;
 } team_settings;
 
@@ -45,6 +46,10 @@ void team_gather(team *self, device_stream stream, const void *own, void *all, i
 /* own[count] gets the sum of this rank's row of each member's all[size, count], and may be that row. Not for the team
  * of one. */
 void team_scatter_sums(team *self, device_stream stream, const float *all, float *own, int64_t count);
+
+/* Once all members are known to have made their calls: waits for what NCCL has queued, and ends the process if that
+ * fails or takes minutes. */
+void team_wait(team *self);
 
 /* The same as team_gather, at once and in host memory. With a counting device, the others say what this one says. */
 void team_gather_host(team *self, const void *own, void *all, int64_t bytes);

@@ -114,8 +114,14 @@ int device_host_cores(void) {
     return omp_get_num_procs();
 }
 
+static void enforce_limit(const device *self, int64_t bytes) {
+    if (self->limit_bytes > 0 && bytes > self->limit_bytes)
+        die("out of device memory: %" PRId64 " bytes pass the limit of %" PRId64, bytes, self->limit_bytes);
+}
+
 static void count_bytes(device *self, int64_t bytes) {
     self->used_bytes += bytes;
+    enforce_limit(self, self->used_bytes);
     self->peak_bytes = MAX(self->peak_bytes, self->used_bytes);
 }
 
@@ -133,6 +139,7 @@ static void *reuse_block(device_memory *memory, int64_t bytes) {
 
 static void *new_block(device *self, int64_t bytes) {
     self->held_bytes += self->is_gpu ? gpu_block_bytes(bytes) : bytes;
+    enforce_limit(self, self->is_gpu ? self->held_bytes : 0);
     if (self->counting)
         return self->memory; /* an address that is never followed */
     return self->gpu ? self->gpu->allocate(self, bytes) : host_memory_cut(&self->memory->host, bytes);
@@ -168,14 +175,39 @@ void *device_adopt(device *self, void *shared, int64_t bytes) {
 }
 
 void device_zero(device *self, void *to, int64_t bytes) {
+    device_zero_on(self, STREAM_MAIN, to, bytes);
+}
+
+/* With no `from`, it writes zeros. */
+static void fill_host(const device *self, char *to, const char *from, int64_t bytes) {
     const int64_t piece = 2 << 20;
-    if (self->gpu)
-        self->gpu->zero(self, to, bytes);
-    if (!is_host_memory(self))
-        return;
 #pragma omp parallel for num_threads(self->settings.threads) if (bytes > piece)
     for (int64_t at = 0; at < bytes; at += piece)
-        memset((char *)to + at, 0, (size_t)MIN(piece, bytes - at));
+        if (from)
+            memcpy(to + at, from + at, (size_t)MIN(piece, bytes - at));
+        else
+            memset(to + at, 0, (size_t)MIN(piece, bytes - at));
+}
+
+void device_zero_on(device *self, device_stream stream, void *to, int64_t bytes) {
+    if (self->gpu && bytes)
+        self->gpu->zero(self, stream, to, bytes);
+    else if (is_host_memory(self))
+        fill_host(self, to, NULL, bytes);
+}
+
+void device_copy(device *self, device_stream stream, void *to, const void *from, int64_t bytes) {
+    if (self->gpu)
+        self->gpu->copy(self, stream, to, from, bytes);
+    else if (is_host_memory(self))
+        fill_host(self, to, from, bytes);
+}
+
+void device_send(device *self, device_stream stream, void *to, const void *host, int64_t bytes) {
+    if (self->gpu)
+        self->gpu->send(self, stream, to, host, bytes);
+    else if (is_host_memory(self))
+        fill_host(self, to, host, bytes);
 }
 
 void device_write(device *self, void *to, const void *host, int64_t bytes) {

@@ -33,8 +33,9 @@ struct device {
     void *gpu_state;
     float *workspace; /* kernels.resting_workspace_floats for each CPU thread, or once for a GPU */
     int64_t used_bytes;
-    int64_t peak_bytes; /* of used_bytes; the owner may reset it */
-    int64_t held_bytes; /* taken from the system: released blocks serve only their own size */
+    int64_t peak_bytes;  /* of used_bytes; the owner may reset it */
+    int64_t held_bytes;  /* taken from the system: released blocks serve only their own size */
+    int64_t limit_bytes; /* if above 0, passing it ends the process: with held_bytes on a GPU, else used_bytes */
     device_memory *memory;
 };
 
@@ -53,6 +54,8 @@ void device_release(device *self, void *block, int64_t bytes);
 void *device_adopt(device *self, void *shared, int64_t bytes);
 
 void device_zero(device *self, void *to, int64_t bytes);
+void device_zero_on(device *self, device_stream stream, void *to, int64_t bytes);
+void device_copy(device *self, device_stream stream, void *to, const void *from, int64_t bytes);
 /* `host` may be reused at once. Several threads may write at a time. */
 void device_write(device *self, void *to, const void *host, int64_t bytes);
 /* Waits for all that is queued. */
@@ -61,6 +64,8 @@ void device_read(device *self, void *host, const void *from, int64_t bytes);
 /* Queues a copy to the host, which is fast and asynchronous if `host` is pinned. One other thread may use
  * STREAM_SNAPSHOT while kernels that do not write `from` run. */
 void device_fetch(device *self, device_stream stream, void *host, const void *from, int64_t bytes);
+/* The other way. `host` must stay as it is until the copy is done. */
+void device_send(device *self, device_stream stream, void *to, const void *host, int64_t bytes);
 void device_wait(device *self, device_stream stream);
 /* What `later` gets from now on waits for all that `earlier` has been given. */
 void device_order(device *self, device_stream earlier, device_stream later);

@@ -29,7 +29,9 @@ typedef struct {
 
     /* Behind the functions of device.h. */
     void *(*allocate)(device *, int64_t bytes); /* until close */
-    void (*zero)(device *, void *to, int64_t bytes);
+    void (*zero)(device *, device_stream, void *to, int64_t bytes);
+    void (*copy)(device *, device_stream, void *to, const void *from, int64_t bytes);
+    void (*send)(device *, device_stream, void *to, const void *host, int64_t bytes);
     void (*write)(device *, void *to, const void *host, int64_t bytes);
     void (*fetch)(device *, device_stream, void *host, const void *from, int64_t bytes);
     void (*wait)(device *, device_stream);
@@ -39,8 +41,6 @@ typedef struct {
 
     /* Pins whole pages until close, if the driver lets it. Copies work either way. */
     void (*pin)(device *, const void *host, int64_t bytes, bool read_only);
-    /* As write, without the staging: `host` must stay as it is until the copy is done. */
-    void (*send)(device *, void *to, const void *host, int64_t bytes);
     void *(*native_stream)(device *, device_stream); /* a cudaStream_t */
 
     gpu_mark *(*mark)(device *, device_stream);

@@ -100,7 +100,7 @@ parameter *declare_embedding(model *self, const char *name, int32_t padding_id) 
     embedding_weights *w = NEW(embedding_weights);
     *w = (embedding_weights){declare_vocabulary(&in, name), padding_id};
     last_view(self)->zeroed_row = padding_id;
-    PUSH(&self->blocks, (block){embedding_forward, w, .groups = {in.group}});
+    PUSH(&self->blocks, (block){embedding_forward, w, .groups = {in.group}, .only_looks_up = true});
     return w->table;
 }
 

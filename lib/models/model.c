@@ -127,9 +127,13 @@ int64_t model_outputs(const model_config *config) {
 
 model *model_new(const model_config *config, device *on, int64_t positions, frozen_home frozen) {
     model *self = NEW(model);
-    *self = (model){.config = config, .parameters = {.device = on, .place = config->place}};
+    *self =
+        (model){.config = config, .parameters = {.device = on, .place = config->place, .sharding = config->sharding}};
     config->family->build(self, positions);
     tuning_apply(self);
+    for (int64_t layer = 0; layer < config->layers; layer++)
+        self->blocks.items[self->first_layer + (size_t)layer].recomputed = config->recomputes;
+    span_assign_homes(&self->blocks, &config->sharding);
     parameters_place(&self->parameters, frozen);
     return self;
 }

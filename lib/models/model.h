@@ -37,6 +37,8 @@ struct model_config {
     bool frozen; /* the base is never to train, adapter or not */
     /* Under tensor parallelism, after model_check_split. The tape that runs the model then needs its `tensor_team`. */
     tensor_place place;
+    sharding sharding; /* the tape then needs its `traffic` */
+    bool recomputes;   /* its layers */
 };
 
 bool model_config_read(const char *path, model_config *out, error *err);

@@ -14,8 +14,7 @@ typedef struct {
 static void lookup_backward(tape *t, const void *saved) {
     const lookup_saved *s = saved;
     LAUNCH(t->device, scatter_rows, s->out->rows, s->out->width, s->which->index, s->which->order, s->padding_id,
-           s->out->grad, tape_unscale(t), parameter_plane(s->table, PLANE_GRADIENT) + s->first,
-           split_rows(t, s->table));
+           s->out->grad, tape_unscale(t), parameter_gradient(s->table) + s->first, split_rows(t, s->table));
 }
 
 static void look_up(tape *t, lookup_saved s, const activation *addend) {

@@ -31,7 +31,8 @@ static tensor *low_rank_forward(tape *t, const low_rank *part, const tensor *x, 
     tensor *lowered = tape_tensor(t, x->rows, down.outputs);
     activation *dropped = dropped_input(t, part, x), *columns = activation_at(t->device, out->data, part->first_output);
     product_forward(t, &down, dropped ? dropped : x->data, NULL, NULL, lowered->data);
-    product_forward(t, &up, lowered->data, columns, NULL, columns);
+    if (out->maker != t->unread)
+        product_forward(t, &up, lowered->data, columns, NULL, columns);
     device_release(t->device, dropped, x->bytes);
     return lowered;
 }
@@ -90,11 +91,13 @@ tensor *op_linear(tape *t, tensor *x, const linear_layer *layer, tensor *residua
     CHECK(x->width == product_inputs(&p));
     linear_saved s = {layer, x, residual, .out = tape_tensor(t, x->rows, p.outputs)};
     team *sharers = linear_splits_inputs(layer) ? split_team(t, layer->weight) : NULL;
-    product_forward(t, &p, x->data, residual && !sharers ? residual->data : NULL,
-                    team_rank(sharers) == 0 ? parameter_values(layer->bias) : NULL, s.out->data);
+    s.out->maker = layer;
+    if (layer != t->unread)
+        product_forward(t, &p, x->data, residual && !sharers ? residual->data : NULL,
+                        team_rank(sharers) == 0 ? parameter_values(layer->bias) : NULL, s.out->data);
     for (int i = 0; i < layer->low_rank_count; i++)
         s.lowered[i] = low_rank_forward(t, &layer->low_ranks[i], x, s.out);
-    if (sharers)
+    if (sharers && layer != t->unread)
         sum_outputs(t, sharers, s.out, residual);
     bool trains = parameter_trains(layer->weight) || layer->low_rank_count > 0;
     if (x->read_once && !trains) {

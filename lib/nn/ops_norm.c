@@ -34,8 +34,8 @@ static void part_backward(tape *t, const norm_saved *s, const norm_part *part, b
     float *workspace = device_take(on, workspace_bytes);
     LAUNCH(on, normalize_grad, part_shape(part, s->x), activation_at(on, s->x->data, part->column),
            parameter_values(weight), part->statistics, activation_at(on, s->out->grad, part->column),
-           activation_at(on, s->x->grad, part->column), accumulate, tape_unscale(t),
-           parameter_plane(weight, PLANE_GRADIENT), workspace);
+           activation_at(on, s->x->grad, part->column), accumulate, tape_unscale(t), parameter_gradient(weight),
+           workspace);
     device_release(on, workspace, workspace_bytes);
 }
 

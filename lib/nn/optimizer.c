@@ -53,24 +53,24 @@ void optimizer_allocate(const optimizer_settings *settings, parameter_store *sto
             parameters_allocate(store, which, NULL);
 }
 
-static void update_parameter(const optimizer_settings *settings, device *on, const parameter *p,
-                             const optimizer_step *step) {
-    float *own_gradient = parameter_plane(p, PLANE_GRADIENT);
+static void update_bank(const optimizer_settings *settings, const bank *b, const optimizer_step *step) {
+    device *on = b->group->keeper;
+    float *own_gradient = b->planes[PLANE_GRADIENT];
     const update_operands operands = {
-        .count = parameter_elements(p),
-        .weights = parameter_plane(p, PLANE_WEIGHTS),
-        .gradient = step->gradient ? step->gradient + p->group->flat_offset + p->offset : own_gradient,
+        .count = b->held.count,
+        .weights = b->planes[PLANE_WEIGHTS],
+        .gradient = step->gradient ? step->gradient + b->flat_offset : own_gradient,
         .gradient_scale = (float)step->gradient_scale,
         .cleared = own_gradient,
-        .narrowed = p->copy,
+        .narrowed = b->rounded,
     };
-    double decay = p->columns ? settings->weight_decay : 0, beta1 = settings->betas.items[0],
+    double decay = b->of_matrices ? settings->weight_decay : 0, beta1 = settings->betas.items[0],
            beta2 = settings->betas.items[1];
     if (settings->kind == OPTIMIZER_SGD)
-        LAUNCH(on, sgd, operands, settings->momentum != 0 ? parameter_plane(p, PLANE_FIRST_MOMENT) : NULL,
-               (float)step->lr, (float)decay, (float)settings->momentum, settings->nesterov);
+        LAUNCH(on, sgd, operands, settings->momentum != 0 ? b->planes[PLANE_FIRST_MOMENT] : NULL, (float)step->lr,
+               (float)decay, (float)settings->momentum, settings->nesterov);
     else
-        LAUNCH(on, adamw, operands, parameter_plane(p, PLANE_FIRST_MOMENT), parameter_plane(p, PLANE_SECOND_MOMENT),
+        LAUNCH(on, adamw, operands, b->planes[PLANE_FIRST_MOMENT], b->planes[PLANE_SECOND_MOMENT],
                .decay_factor = (float)(1 - step->lr * decay), .beta1 = (float)beta1, .rest1 = (float)(1 - beta1),
                .beta2 = (float)beta2, .rest2 = (float)(1 - beta2),
                .step_size = (float)(step->lr / (1 - pow(beta1, (double)step->number))),
@@ -78,9 +78,12 @@ static void update_parameter(const optimizer_settings *settings, device *on, con
                .epsilon = (float)settings->epsilon);
 }
 
-void optimizer_update(const optimizer_settings *settings, parameter_store *store, const optimizer_step *step) {
-    EACH (group, &store->groups)
-        EACH (member, &(*group)->members)
-            if (!(*group)->frozen)
-                update_parameter(settings, store->device, *member, step);
+void optimizer_update(const optimizer_settings *settings, const parameter_store *store, parameter_group *group,
+                      const optimizer_step *step) {
+    if (group->frozen)
+        return;
+    EACH_BANK (each, group)
+        update_bank(settings, each, step);
+    if (group->count && (group->sharded || group->offload)) /* the kernel has cleared only the plane */
+        device_zero(store->device, group->banks[0].gradient, group->count * (int64_t)sizeof(float));
 }

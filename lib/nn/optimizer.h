@@ -29,5 +29,6 @@ typedef struct {
     const float *gradient; /* flat, summed over replicas; NULL for the store's own */
 } optimizer_step;
 
-/* Updates the weights and clears the store's gradient, in one pass. */
-void optimizer_update(const optimizer_settings *settings, parameter_store *store, const optimizer_step *step);
+/* Updates what this rank holds of a group, on its keeper, and clears the store's gradient in the same pass. */
+void optimizer_update(const optimizer_settings *settings, const parameter_store *store, parameter_group *group,
+                      const optimizer_step *step);

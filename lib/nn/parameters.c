@@ -5,8 +5,6 @@
 
 #include "base/hash.h"
 
-enum { ALIGNED_ELEMENTS = 128 };
-
 parameter_group *parameters_add_group(parameter_store *store) {
     parameter_group *group = NEW(parameter_group);
     PUSH(&store->groups, group);
@@ -57,73 +55,6 @@ tensor_view *parameters_add_view(parameter_store *store, parameter *owner, int64
     return &store->views.items[store->views.count - 1];
 }
 
-static int64_t padded_elements(const parameter *self) {
-    return round_up(self->columns ? parameter_padded_rows(self) * self->columns : self->rows, ALIGNED_ELEMENTS);
-}
-
-static void lay_out_planes(parameter_store *store) {
-    EACH (each, &store->groups) {
-        parameter_group *group = *each;
-        EACH (member, &group->members) {
-            (*member)->offset = group->count;
-            group->count += group->frozen ? 0 : padded_elements(*member);
-        }
-        group->flat_offset = store->flat_count;
-        store->flat_count += group->count;
-    }
-}
-
-/* The bytes of the frozen groups' copies, or of the others'. With a `block`, it also places them there. */
-static int64_t lay_out_copies(parameter_store *store, bool frozen, char *block) {
-    const dtype precision = store->device->settings.precision;
-    int64_t bytes = 0;
-    EACH (group, &store->groups) {
-        EACH (member, &(*group)->members) {
-            parameter *p = *member;
-            if ((*group)->frozen != frozen)
-                continue;
-            p->type = !p->columns ? DTYPE_F32 : frozen && precision == DTYPE_F32 ? store->frozen.type : precision;
-            if (!frozen && p->type == DTYPE_F32)
-                continue;
-            p->copy = block ? block + bytes : NULL;
-            bytes += padded_elements(p) * dtype_bytes(p->type);
-        }
-    }
-    return bytes;
-}
-
-/* `shared` is zero already. */
-static int64_t place_copies(parameter_store *store, bool frozen, void *shared) {
-    int64_t bytes = lay_out_copies(store, frozen, NULL);
-    if (bytes == 0)
-        return 0;
-    char *block = shared ? device_adopt(store->device, shared, bytes) : device_take(store->device, bytes);
-    if (!shared)
-        device_zero(store->device, block, bytes);
-    return lay_out_copies(store, frozen, block);
-}
-
-void parameters_place(parameter_store *store, frozen_home frozen) {
-    store->frozen = frozen;
-    lay_out_planes(store);
-    parameters_allocate(store, PLANE_WEIGHTS, NULL);
-    place_copies(store, false, NULL);
-    store->frozen_bytes = place_copies(store, true, frozen.shared);
-}
-
-float *parameters_allocate(parameter_store *store, plane which, float *flat) {
-    int64_t bytes = store->flat_count * (int64_t)sizeof(float);
-    flat = flat ? device_adopt(store->device, flat, bytes) : device_take(store->device, bytes);
-    EACH (group, &store->groups)
-        (*group)->planes[which] = flat + (*group)->flat_offset;
-    parameters_clear(store, which);
-    return flat;
-}
-
-void parameters_clear(parameter_store *store, plane which) {
-    device_zero(store->device, store->groups.items[0]->planes[which], store->flat_count * (int64_t)sizeof(float));
-}
-
 void parameters_free(parameter_store *store) {
     EACH (group, &store->groups) {
         EACH (member, &(*group)->members)
@@ -135,6 +66,10 @@ void parameters_free(parameter_store *store) {
         free(view->name);
         free(view->base_name);
     }
+    EACH (block, &store->pinned)
+        device_host_release(store->device, *block);
+    device_free(store->host);
+    free(store->pinned.items);
     free(store->groups.items);
     free(store->views.items);
 }
@@ -146,21 +81,60 @@ int64_t parameters_count(const parameter_store *store, bool with_frozen) {
     return count;
 }
 
-static int64_t view_start(const tensor_view *view) {
-    return view->first_row * MAX(view->owner->columns, 1);
+int64_t view_offset(const tensor_view *view) {
+    return view->owner->offset + view->first_row * MAX(view->owner->columns, 1);
+}
+
+/* Where an element of the view lies in the range of its bank that this rank holds. */
+static int64_t held_index(const tensor_view *view, int64_t first, int64_t count) {
+    const element_range held = view->owner->bank->held;
+    const int64_t index = view_offset(view) + first - held.first;
+    CHECK(index >= 0 && index + count <= held.count);
+    return index;
+}
+
+/* Eight bytes on a keeper, that kernels add to. */
+static void *total_new(device *keeper) {
+    void *total = device_take(keeper, sizeof(uint64_t));
+    device_zero(keeper, total, sizeof(uint64_t));
+    return total;
+}
+
+static void total_take(device *keeper, void *total, void *out) {
+    device_read(keeper, out, total, sizeof(uint64_t));
+    device_release(keeper, total, sizeof(uint64_t));
+}
+
+static uint64_t hash_on(const parameter_store *store, device *keeper) {
+    uint64_t *total = total_new(keeper), hash;
+    EACH (view, &store->views) {
+        const element_range own = view_own(store, view);
+        if (view_trains(view) && own.count && view->owner->group->keeper == keeper)
+            LAUNCH(keeper, hash_sum, own.first, own.count, hash_text(0, view->name),
+                   view->owner->bank->planes[PLANE_WEIGHTS] + held_index(view, own.first, own.count), total,
+                   view->piece);
+    }
+    total_take(keeper, total, &hash);
+    return hash;
 }
 
 uint64_t parameters_hash(const parameter_store *store) {
-    uint64_t *sum = device_take(store->device, sizeof *sum), hash;
-    device_zero(store->device, sum, sizeof *sum);
-    EACH (view, &store->views)
-        if (view_trains(view) && parameter_is_own(store, view->owner))
-            LAUNCH(store->device, hash_sum, .count = view_elements(view), .key = hash_text(0, view->name),
-                   .x = parameter_plane(view->owner, PLANE_WEIGHTS) + view_start(view), .out = sum,
-                   .piece = view->piece);
-    device_read(store->device, &hash, sum, sizeof hash);
-    device_release(store->device, sum, sizeof *sum);
-    return hash;
+    return hash_on(store, store->device) + (store->host ? hash_on(store, store->host) : 0);
+}
+
+static double square_sum_on(const parameter_store *store, device *keeper) {
+    double *total = total_new(keeper), sum;
+    EACH (group, &store->groups)
+        EACH_BANK (each, *group)
+            if (!(*group)->frozen && (*group)->keeper == keeper && bank_is_own(store, each))
+                LAUNCH(keeper, square_sum, each->held.count, each->planes[PLANE_GRADIENT], total);
+    total_take(keeper, total, &sum);
+    return sum;
+}
+
+double parameters_square_sum(const parameter_store *store) {
+    const double on_device = square_sum_on(store, store->device); /* first, since it waits for the host's gradients */
+    return on_device + (store->host ? square_sum_on(store, store->host) : 0);
 }
 
 int64_t view_elements(const tensor_view *view) {
@@ -178,26 +152,38 @@ json_t *view_shape(const tensor_view *view) {
     return columns ? json_build("[II]", rows, columns) : json_build("[I]", rows);
 }
 
-bool view_needs_filling(const parameter_store *store, const tensor_view *view) {
-    return !store->device->counting && (view_trains(view) || !store->frozen.read_only);
+static element_range view_held(const tensor_view *view) {
+    const element_range held = view->owner->bank->held;
+    const int64_t start = held.first - view_offset(view);
+    const int64_t first = MAX(start, 0), end = MIN(start + held.count, view_elements(view));
+    return end > first ? (element_range){first, end - first} : (element_range){0};
+}
+
+element_range view_to_fill(const parameter_store *store, const tensor_view *view) {
+    const bool fills = !store->device->counting && (view_trains(view) || !store->frozen.read_only);
+    return fills ? view_held(view) : (element_range){0};
+}
+
+element_range view_own(const parameter_store *store, const tensor_view *view) {
+    return bank_is_own(store, view->owner->bank) ? view_held(view) : (element_range){0};
 }
 
 void view_fetch(const parameter_store *store, device_stream stream, const tensor_view *view, plane which, int64_t first,
                 int64_t count, float *host) {
     CHECK(view_trains(view));
-    device_fetch(store->device, stream, host, parameter_plane(view->owner, which) + view_start(view) + first,
-                 count * (int64_t)sizeof(float));
+    device_fetch(view->owner->group->offload ? store->host : store->device, stream, host,
+                 view->owner->bank->planes[which] + held_index(view, first, count), count * (int64_t)sizeof(float));
 }
 
 void view_write(parameter_store *store, const tensor_view *view, plane which, int64_t first, int64_t count,
                 float *host) {
-    const parameter *owner = view->owner;
-    first += view_start(view);
+    const bank *in = view->owner->bank;
+    device *keeper = in->group->offload ? store->host : store->device;
+    const int64_t index = held_index(view, first, count), unit = dtype_bytes(in->type);
     if (view_trains(view))
-        device_write(store->device, parameter_plane(owner, which) + first, host, count * (int64_t)sizeof(float));
-    if (which != PLANE_WEIGHTS || !owner->copy)
+        device_write(keeper, in->planes[which] + index, host, count * (int64_t)sizeof(float));
+    if (which != PLANE_WEIGHTS || !in->rounded)
         return;
-    dtype_narrow(owner->type, host, host, count);
-    device_write(store->device, (char *)owner->copy + first * dtype_bytes(owner->type), host,
-                 count * dtype_bytes(owner->type));
+    dtype_narrow(in->type, host, host, count);
+    device_write(keeper, (char *)in->rounded + index * unit, host, count * unit);
 }

@@ -1,11 +1,13 @@
 /* A model's parameters.
  *
- * A *group* is one flat, padded array: the unit of storage and of reduction. A *parameter* is a matrix or a vector in
- * a group, as the ops see it; Q, K and V are one. A *view* is a tensor as the model's files name it: some rows of a
- * parameter. Loading, saving, initialising and hashing all go by the views.
+ * A *group* holds what one block uses, and is the unit of offload and of reduction. A *parameter* is a matrix or a
+ * vector in a group, as the ops see it; Q, K and V are one. A *view* is a tensor as the model's files name it: some
+ * rows of a parameter. Loading, saving, initialising and hashing all go by the views.
  *
- * A group that trains has float *planes*; in a 16-bit precision, the ops read its matrices from a rounded *copy*.
- * A frozen group has only the copy, in which vectors are floats.
+ * A group's parameters of one kind lie end to end in a *bank*, a flat, padded array. The ops read its *values*, in the
+ * precision's type for matrices and as floats for vectors, and add to its float gradient. A bank that trains also has
+ * float *planes*, which its *keeper* holds and updates: the device, or the host if it is offloaded. Under ZeRO each
+ * replica *holds* only an equal range of them. nn/traffic.h moves what is not where the ops need it.
  *
  * Under tensor parallelism a parameter is either *split*, and each rank of the tensor team holds a piece of each of its
  * views, or *replicated*. Sizes and offsets are those of this rank's piece unless they are called whole, so they differ
@@ -18,10 +20,10 @@
 
 typedef struct parameter_group parameter_group;
 
-/* The arrays that share a group's layout. */
+/* Master weights, the gradient summed over the replicas, and the optimizer's state. */
 typedef enum { PLANE_WEIGHTS, PLANE_GRADIENT, PLANE_FIRST_MOMENT, PLANE_SECOND_MOMENT, PLANE_COUNT } plane;
 
-/* A process's place in its tensor team. Zeroed, it is alone. */
+/* A process's place in its tensor team, or among the replicas. Zeroed, it is alone. */
 typedef struct {
     int rank, size;
 } tensor_place;
@@ -32,11 +34,42 @@ typedef struct {
     int64_t sections;
 } parameter_split;
 
+typedef enum { OFFLOAD_NONE, OFFLOAD_OPTIMIZER, OFFLOAD_ALL } offload_level;
+
+/* How the replicas and the host share a model's state. Zeroed, the device has all of it. */
+typedef struct {
+    tensor_place replica;
+    int zero;
+    offload_level offload;
+    int64_t offload_blocks; /* if above 0, the blocks after this many take the next lower level */
+} sharding;
+
+typedef struct {
+    int64_t first, count;
+} element_range;
+
 typedef struct {
     parameter_group *group;
+    bool of_matrices, split;
+    dtype type; /* of the values */
+    int64_t count;
+    int64_t flat_offset; /* of its gradient, among those that do not stream */
+    /* Whole, on the device. What streams is there only while its block runs. */
+    void *values;
+    float *gradient;
+    /* The rest is of the range that this rank holds. */
+    element_range held;
+    float *planes[PLANE_COUNT];
+    void *rounded;    /* on the keeper: the weights in `type`; NULL if that is their plane */
+    void *stored;     /* the values, where they last */
+    bool accumulated; /* PLANE_GRADIENT has what earlier passes of this step gave */
+} bank;
+
+typedef struct {
+    parameter_group *group;
+    bank *bank;
     int64_t offset, rows;
     int64_t columns;       /* 0 for a vector */
-    void *copy;            /* or NULL */
     dtype type;            /* of what the ops read */
     parameter_split split; /* SPLIT_NONE in a process that is alone */
     int64_t whole_rows, whole_columns;
@@ -44,11 +77,18 @@ typedef struct {
 
 struct parameter_group {
     bool frozen;
-    int64_t count;       /* of a plane; 0 if frozen */
-    int64_t flat_offset; /* its place when all groups lie end to end */
-    float *planes[PLANE_COUNT];
+    offload_level offload;
+    bool stays; /* blocks that do not list it use it too, so it cannot stream */
     VECTOR(parameter *) members;
+    /* From parameters_place on. */
+    bank banks[4]; /* matrices and vectors, split and replicated */
+    int bank_count;
+    bool sharded, streams_values, streams_gradient;
+    device *keeper;
+    int64_t count, flat_offset; /* of its banks' gradients together, unless they stream */
 };
+
+#define EACH_BANK(each, group) for (bank *each = (group)->banks; each < (group)->banks + (group)->bank_count; each++)
 
 typedef enum {
     INIT_NORMAL, /* with the model's deviation, times `gain` */
@@ -82,12 +122,15 @@ typedef struct {
 typedef struct {
     device *device;
     tensor_place place;
+    sharding sharding;
     VECTOR(parameter_group *) groups;
     VECTOR(tensor_view) views;
     /* From parameters_place on. */
     frozen_home frozen;
-    int64_t flat_count; /* of a plane, with padding */
-    int64_t frozen_bytes;
+    device *host;         /* counts and updates what is offloaded; NULL if nothing is */
+    int64_t flat_count;   /* of the gradients that do not stream, with padding */
+    int64_t frozen_bytes; /* on the device */
+    VECTOR(void *) pinned;
 } parameter_store;
 
 /* Declaring. Everything belongs to the store. */
@@ -102,16 +145,18 @@ tensor_view *parameters_add_view(parameter_store *store, parameter *owner, int64
 
 /* Ends the declaring, and allocates the weights as zeros. */
 void parameters_place(parameter_store *store, frozen_home frozen);
-/* Gives every group that trains another zeroed plane: in `flat`, which holds flat_count floats, or else in new device
- * memory. Returns where it starts. */
+/* Gives every bank that trains another zeroed plane, and returns where its part on the device starts. Unless something
+ * streams, that of the gradient is flat_count floats, which may be given as `flat`. */
 float *parameters_allocate(parameter_store *store, plane which, float *flat);
-void parameters_clear(parameter_store *store, plane which);
+/* For a step whose update is skipped. */
+void parameters_clear_gradient(parameter_store *store);
 void parameters_free(parameter_store *store);
 
 int64_t parameters_count(const parameter_store *store, bool with_frozen); /* of the whole model, without padding */
-/* This rank's term of an opaque figure over the weights that train. The sum over the tensor team, modulo 2^64, is equal
- * under any layout. */
+/* This rank's terms of two sums over all of a host's trainers, which wait for the device. The first, modulo 2^64, is an
+ * opaque figure over the weights that train, equal under any layout. The second is of PLANE_GRADIENT's squares. */
 uint64_t parameters_hash(const parameter_store *store);
+double parameters_square_sum(const parameter_store *store);
 
 /* Where this rank's share of `whole` things starts, and its size. Shares differ by at most one. */
 static inline int64_t place_first(tensor_place place, int64_t whole) {
@@ -122,9 +167,13 @@ static inline int64_t place_share(tensor_place place, int64_t whole) {
     return whole * (place.rank + 1) / MAX(place.size, 1) - place_first(place, whole);
 }
 
-/* Whether this rank answers for the parameter in a norm, a hash or a snapshot: rank 0 does for a replicated one. */
-static inline bool parameter_is_own(const parameter_store *store, const parameter *self) {
-    return self->split.axis != SPLIT_NONE || store->place.rank == 0;
+/* Whether this rank answers for its range in a norm, a hash or a snapshot: of those that hold the same, the first. */
+static inline bool bank_is_own(const parameter_store *store, const bank *self) {
+    return (self->split || store->place.rank == 0) && (self->group->sharded || store->sharding.replica.rank == 0);
+}
+
+static inline bool bank_is_stored_on_host(const bank *self) {
+    return self->group->streams_values && self->group->offload == OFFLOAD_ALL;
 }
 
 static inline bool parameter_trains(const parameter *self) {
@@ -140,14 +189,14 @@ static inline int64_t parameter_padded_rows(const parameter *self) {
     return round_up(self->rows, self->rows < 1024 ? 8 : 64);
 }
 
-/* These two are looked up at each use, never kept: a group's storage may move. NULL where there is none. */
-static inline float *parameter_plane(const parameter *self, plane which) {
-    return parameter_trains(self) && self->group->planes[which] ? self->group->planes[which] + self->offset : NULL;
+/* What the ops add to, and what they read, in `type`. Both are looked up at each use, never kept: a group's storage may
+ * move. NULL where there is none. */
+static inline float *parameter_gradient(const parameter *self) {
+    return parameter_trains(self) && self->bank->gradient ? self->bank->gradient + self->offset : NULL;
 }
 
-/* What the ops read, in `type`. */
 static inline const void *parameter_values(const parameter *self) {
-    return self && self->copy ? self->copy : parameter_plane(self, PLANE_WEIGHTS);
+    return self ? (const char *)self->bank->values + self->offset * dtype_bytes(self->type) : NULL;
 }
 
 static inline bool view_trains(const tensor_view *view) {
@@ -157,11 +206,15 @@ static inline bool view_trains(const tensor_view *view) {
 int64_t view_elements(const tensor_view *view);
 int64_t view_whole_elements(const tensor_view *view);
 json_t *view_shape(const tensor_view *view); /* of the whole tensor */
-/* Whether this process has to give the view its values. */
-bool view_needs_filling(const parameter_store *store, const tensor_view *view);
+/* Where the piece starts in its bank. */
+int64_t view_offset(const tensor_view *view);
+/* Two ranges of this rank's piece, which may be empty: what this process has to give values to, and what it answers
+ * for. The second, over all of a host's trainers, tiles the whole tensor. Both hold for every plane. */
+element_range view_to_fill(const parameter_store *store, const tensor_view *view);
+element_range view_own(const parameter_store *store, const tensor_view *view);
 
-/* Between the host and elements [first, first + count) of this rank's piece. Only what trains is fetched,
- * as by device_fetch. Writing spoils `host`. */
+/* Between the host and elements [first, first + count) of this rank's piece, which it must hold. Only what trains is
+ * fetched, as by device_fetch. Writing spoils `host`, and new weights reach the ops by traffic_spread. */
 void view_fetch(const parameter_store *store, device_stream stream, const tensor_view *view, plane which, int64_t first,
                 int64_t count, float *host);
 void view_write(parameter_store *store, const tensor_view *view, plane which, int64_t first, int64_t count,

@@ -48,7 +48,7 @@ static inline void product_forward(tape *t, const product *p, const activation *
 
 /* Adds to W's gradient, if it has one. */
 static inline void product_weight_grad(tape *t, const product *p, const activation *x, const activation *out_grad) {
-    float *grad = parameter_plane(p->weight, PLANE_GRADIENT);
+    float *grad = parameter_gradient(p->weight);
     matmul_operand first = {out_grad, p->out_stride, true}, second = {x, product_inputs(p), false};
     if (p->transposed) {
         first = (matmul_operand){x, product_inputs(p), true};
@@ -71,6 +71,5 @@ static inline void product_input_grad(tape *t, const product *p, const activatio
 /* Adds to a bias's gradient, if it has one. */
 static inline void bias_backward(tape *t, const parameter *bias, const tensor *out) {
     if (parameter_trains(bias))
-        LAUNCH(t->device, column_sum, out->rows, out->width, out->grad, tape_unscale(t),
-               parameter_plane(bias, PLANE_GRADIENT));
+        LAUNCH(t->device, column_sum, out->rows, out->width, out->grad, tape_unscale(t), parameter_gradient(bias));
 }

@@ -19,9 +19,16 @@ typedef struct {
     const parameter *prompt, *deep_prompts;
     int64_t deep_prompt_row; /* this block's first */
     size_t first_node;       /* on the tape */
+    bool only_looks_up;      /* so backward reads no weight */
+    /* Only its input is kept, and backward runs it again. It must leave that input as it is. */
+    bool recomputed;
 } block;
 
 typedef VECTOR(block) span;
+
+#define EACH_GROUP(group, of)                                                                        \
+    for (parameter_group *const *group = (of)->groups; group < (of)->groups + BLOCK_GROUPS; group++) \
+        if (*group)
 
 /* Told, in a fixed order, when backward has made its last write to the gradient of a group that trains. */
 typedef struct {
@@ -29,6 +36,11 @@ typedef struct {
     void *context;
 } gradient_listener;
 
+/* Without targets, these two only keep in step with the other replicas and tell the listener, which may be NULL. */
 void span_forward(span *blocks, tape *t);
-/* With nothing on the tape it only tells the listener, as a replica without rows must. `listener` may be NULL. */
 void span_backward(const span *blocks, tape *t, const gradient_listener *listener);
+
+/* Whether no earlier block uses the group, so that backward is done with it after this one. */
+bool span_is_first_user(const span *blocks, size_t index, const parameter_group *group);
+/* Before parameters_place: says which groups are offloaded, and which must stay on the device. */
+void span_assign_homes(const span *blocks, const sharding *layout);

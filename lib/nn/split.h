@@ -32,10 +32,10 @@ static inline held_range split_rows(const tape *t, const parameter *table) {
  * keeps what had accumulated, so the sum holds that once. */
 static inline void partial_gradient_begin(const tape *t, const parameter *p) {
     if (team_rank(t->tensor_team) > 0 && parameter_trains(p))
-        device_zero(t->device, parameter_plane(p, PLANE_GRADIENT), parameter_elements(p) * (int64_t)sizeof(float));
+        device_zero(t->device, parameter_gradient(p), parameter_elements(p) * (int64_t)sizeof(float));
 }
 
 static inline void partial_gradient_end(const tape *t, const parameter *p) {
     if (parameter_trains(p))
-        team_sum_floats(t->tensor_team, parameter_plane(p, PLANE_GRADIENT), parameter_elements(p));
+        team_sum_floats(t->tensor_team, parameter_gradient(p), parameter_elements(p));
 }

@@ -46,9 +46,9 @@ void tape_record(tape *t, bool needed, tensor *out, void (*backward)(tape *, con
 
 void tape_unwind(tape *t, size_t node_count) {
     while (t->nodes.count > node_count) {
-        const tape_node *node = &t->nodes.items[--t->nodes.count];
-        node->backward(t, node->saved);
-        release_from(t, node->first_tensor, NULL);
+        const tape_node node = t->nodes.items[--t->nodes.count]; /* a copy, since recomputation records more */
+        node.backward(t, node.saved);
+        release_from(t, node.first_tensor, NULL);
     }
 }
 
@@ -57,6 +57,13 @@ void tape_forget(tape *t, tensor *kept) {
     release_from(t, 0, kept);
     if (kept)
         PUSH(&t->tensors, kept);
+}
+
+void tape_rewind(tape *t, tape_mark mark, tensor *kept) {
+    t->nodes.count = mark.nodes;
+    release_from(t, mark.tensors, kept);
+    t->claimed = mark.claimed;
+    PUSH(&t->tensors, kept);
 }
 
 activation *tape_grad(tape *t, tensor *x, bool *accumulate) {

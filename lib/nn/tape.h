@@ -11,11 +11,13 @@ typedef struct {
     activation *data;
     activation *grad; /* NULL until something flows back */
     int64_t bytes;
-    bool tracked;   /* something that trains went into it, so it needs a gradient */
-    bool read_once; /* only the next op reads the data, and may release it */
+    bool tracked;      /* something that trains went into it, so it needs a gradient */
+    bool read_once;    /* only the next op reads the data, and may release it */
+    const void *maker; /* the linear layer whose output it is, or NULL */
 } tensor;
 
 typedef struct tape tape;
+typedef struct traffic traffic;
 
 typedef struct {
     void (*backward)(tape *t, const void *saved);
@@ -31,6 +33,8 @@ struct tape {
     float gradient_scale;
     double flops;             /* the matmuls' and attention's */
     struct team *tensor_team; /* the ranks that share a split model, or NULL; all of them make the same passes */
+    traffic *traffic;         /* brings each block's weights; or NULL */
+    const void *unread;       /* a maker whose output nothing will read, and which need not compute it; or NULL */
     VECTOR(tape_node) nodes;
     VECTOR(tensor *) tensors, spare;
     size_t claimed; /* tensors that belong to a node */
@@ -52,6 +56,17 @@ void tape_record(tape *t, bool needed, tensor *out, void (*backward)(tape *, con
 void tape_unwind(tape *t, size_t node_count);
 /* When not recording: releases every tensor but `kept`, which may be NULL. */
 void tape_forget(tape *t, tensor *kept);
+
+typedef struct {
+    size_t nodes, tensors, claimed;
+} tape_mark;
+
+static inline tape_mark tape_here(const tape *t) {
+    return (tape_mark){t->nodes.count, t->tensors.count, t->claimed};
+}
+
+/* Drops all that was recorded and made since `mark`, except `kept`, which is among it. */
+void tape_rewind(tape *t, tape_mark mark, tensor *kept);
 
 /* x's gradient, to be written. *accumulate says whether it already holds something. */
 activation *tape_grad(tape *t, tensor *x, bool *accumulate);

@@ -24,11 +24,12 @@ static void randomize_run(const tensor_view *view, uint64_t key, float deviation
 
 void weights_randomize(parameter_store *store, const tensor_view *view, int64_t seed, float deviation) {
     uint64_t key = random_key(seed, view->name);
-    int64_t elements = view_needs_filling(store, view) ? view_elements(view) : 0;
-#pragma omp parallel for num_threads(store->device->settings.threads) if (elements > PIECE_FLOATS)
-    for (int64_t first = 0; first < elements; first += PIECE_FLOATS) {
+    const element_range filled = view_to_fill(store, view);
+    const int64_t end = filled.first + filled.count;
+#pragma omp parallel for num_threads(store->device->settings.threads) if (filled.count > PIECE_FLOATS)
+    for (int64_t first = filled.first; first < end; first += PIECE_FLOATS) {
         float piece[PIECE_FLOATS];
-        int64_t count = MIN(PIECE_FLOATS, elements - first);
+        int64_t count = MIN(PIECE_FLOATS, end - first);
         EACH_RUN (own, run, &view->piece, first, first + count)
             randomize_run(view, key, deviation, piece_index(&view->piece, own), run, piece + (own - first));
         view_write(store, view, PLANE_WEIGHTS, first, count, piece);
@@ -61,14 +62,15 @@ bool weights_read_view(parameter_store *store, const tensor_view *view, plane wh
                        const stored_tensor *tensor, error *err) {
     if (!check_shape(view, files, tensor, err))
         return false;
-    if (!view_needs_filling(store, view))
+    const element_range filled = view_to_fill(store, view);
+    if (!filled.count)
         return tensor_store_read(files, tensor, 0, 0, NULL, err); /* checks the type */
-    const int64_t elements = view_elements(view);
+    const int64_t end = filled.first + filled.count;
     bool ok = true;
-#pragma omp parallel for num_threads(store->device->settings.threads) if (elements > PIECE_FLOATS)
-    for (int64_t first = 0; first < elements; first += PIECE_FLOATS) {
+#pragma omp parallel for num_threads(store->device->settings.threads) if (filled.count > PIECE_FLOATS)
+    for (int64_t first = filled.first; first < end; first += PIECE_FLOATS) {
         float piece[PIECE_FLOATS];
-        int64_t count = MIN(PIECE_FLOATS, elements - first);
+        int64_t count = MIN(PIECE_FLOATS, end - first);
         error own;
         if (read_runs(view, files, tensor, first, count, piece, &own)) {
             view_write(store, view, which, first, count, piece);

@@ -17,10 +17,22 @@ void engine_free(engine *self) {
     free(self->results.items);
     free(self->timings.items);
     ragged_free(&self->rows);
+    traffic_free(self->tape.traffic);
     tape_free(&self->tape);
     model_free(self->model);
     device_free(self->device);
     free(self);
+}
+
+void engine_connect(engine *self, team *replicas, team *tensor_team, bool trains) {
+    self->tape.tensor_team = tensor_team;
+    self->tape.traffic = traffic_new(&self->model->parameters, &self->model->blocks, replicas, trains);
+}
+
+void engine_spread_weights(engine *self) {
+    EACH (group, &self->model->parameters.groups)
+        traffic_spread(self->tape.traffic, *group);
+    traffic_end_spread(self->tape.traffic);
 }
 
 void engine_prepare_training(engine *self, const optimizer_settings *optimizer, float *shared) {
@@ -52,17 +64,21 @@ static void run_pass(engine *self, const engine_job *job, const gradient_listene
     t->recording = job->trains;
     t->gradient_scale = self->device->settings.precision == DTYPE_F32 ? 1 : loss_scale_factor(job->loss_scale, targets);
     const double flops_before = t->flops;
-    /* What a listener does is no launch, and cannot be recorded. */
-    replay *same = listener || !targets ? NULL : replay_find(&self->replays, t);
-    for (phase which = PHASE_FORWARD; which <= (job->trains ? PHASE_BACKWARD : PHASE_FORWARD); which++) {
+    /* What a listener, a team or a transfer does is no launch, and cannot be recorded. */
+    const bool only_launches = !listener && !t->tensor_team && !traffic_is_busy(t->traffic);
+    replay *same = only_launches && targets ? replay_find(&self->replays, t) : NULL;
+    const phase last = job->trains ? PHASE_BACKWARD : PHASE_FORWARD;
+    for (phase which = PHASE_FORWARD; which <= last; which++) {
         begin_phase(self, which);
         if (replay_begin(same, t, (int)which)) {
             if (which == PHASE_BACKWARD)
                 span_backward(&self->model->blocks, t, listener);
-            else if (targets)
+            else
                 span_forward(&self->model->blocks, t);
         }
         replay_end(same, t, (int)which);
+        if (which == last)
+            traffic_end_pass(t->traffic);
         end_phase(self, which);
     }
     self->replays.last_flops = t->flops - flops_before;
@@ -79,12 +95,13 @@ void engine_run(engine *self, const token_batch *batch, const engine_job *job) {
     }
     self->statistics_count = 0;
     int64_t row = 0, record = 0;
-    do { /* once even without rows, for the listener's sake */
+    for (bool last = false; !last;) { /* also without rows, for the listener's and the other replicas' sake */
         if (record == batch->rows[row])
             row = MIN(row + job->micro_rows, batch->row_count);
         record = ragged_load(&self->rows, self->device, batch, job->place, record, batch->rows[row]);
-        run_pass(self, job, record == batch->record_count ? job->listener : NULL);
-    } while (record < batch->record_count);
+        last = traffic_begin_pass(self->tape.traffic, job->trains, record < batch->record_count);
+        run_pass(self, job, last ? job->listener : NULL);
+    }
 }
 
 static double summed_loss(const softmax_statistics *targets, int64_t count) {
@@ -142,9 +159,15 @@ engine_tally engine_take_tally(engine *self) {
 
 void engine_update(engine *self, const optimizer_settings *optimizer, const optimizer_step *step) {
     begin_phase(self, PHASE_OPTIMIZER);
-    if (step)
-        optimizer_update(optimizer, &self->model->parameters, step);
-    else
-        parameters_clear(&self->model->parameters, PLANE_GRADIENT);
+    parameter_store *store = &self->model->parameters;
+    if (step) {
+        EACH (group, &store->groups) { /* one group is on its way while the next is updated */
+            optimizer_update(optimizer, store, *group, step);
+            traffic_spread(self->tape.traffic, *group);
+        }
+        traffic_end_spread(self->tape.traffic);
+    } else {
+        parameters_clear_gradient(store);
+    }
     end_phase(self, PHASE_OPTIMIZER);
 }

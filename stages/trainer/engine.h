@@ -3,6 +3,7 @@
 
 #include "models/model.h"
 #include "nn/optimizer.h"
+#include "nn/traffic.h"
 #include "replay.h"
 
 typedef enum { PHASE_FORWARD, PHASE_BACKWARD, PHASE_OPTIMIZER, PHASE_COUNT } phase;
@@ -44,6 +45,10 @@ typedef struct {
 /* Takes over the device. */
 engine *engine_new(const model_config *config, device *on, ragged_capacity capacity, frozen_home frozen);
 void engine_free(engine *self);
+/* Gives it the teams that its config's `place` and `sharding` call for, which may be NULL. */
+void engine_connect(engine *self, team *replicas, team *tensor_team, bool trains);
+/* Once the weights are loaded, on all ranks: brings each one's part to where the ops read it. */
+void engine_spread_weights(engine *self);
 /* Adds the gradient, in `shared` if that is given, and the optimizer's state. */
 void engine_prepare_training(engine *self, const optimizer_settings *optimizer, float *shared);
 

@@ -141,12 +141,12 @@ static void group_done(void *context, const parameter_group *group) {
     device *on = self->engine->device;
     error err;
     if (self->route == ROUTE_NCCL) {
-        if (!nccl_sum(self->nccl, group->planes[PLANE_GRADIENT], group->count, &err))
+        if (!nccl_sum(self->nccl, self->engine->gradient + group->flat_offset, group->count, &err))
             stage_fail(self->stage, &err);
     } else if (on->gpu) {
         device_order(on, STREAM_MAIN, STREAM_REDUCE);
         device_fetch(on, STREAM_REDUCE, (float *)self->averager->memory.base + group->flat_offset,
-                     group->planes[PLANE_GRADIENT], group->count * (int64_t)sizeof(float));
+                     self->engine->gradient + group->flat_offset, group->count * (int64_t)sizeof(float));
         PUSH(&self->pending, (pending_bucket){group, on->gpu->mark(on, STREAM_REDUCE)});
         announce_copied(self, false);
     } else {
@@ -201,7 +201,7 @@ static void take_sum(reducer *self) {
         on->gpu->pin(on, sum, gradient_bytes(self), true);
     self->sum = sum;
     if (on->gpu) /* the sum stays until the next bucket, which is copied after this in the same order */
-        on->gpu->send(on, self->engine->gradient, sum, gradient_bytes(self));
+        device_send(on, STREAM_MAIN, self->engine->gradient, sum, gradient_bytes(self));
 }
 
 json_t *reducer_verdict(reducer *self, json_t *summary, double clip) {

@@ -60,7 +60,7 @@ static json_t *reach_verdict(trainer *t, const fed_batch *batch, step_facts *fac
 static void inspect(trainer *t, const json_t *sums, const fed_batch *batch, int64_t step) {
     if (t->stage->rank > 0 || !is_due(t->settings.inspect_every, step, batch, t->inspected_time))
         return;
-    json_t *tensors = inspect_tensors(&t->engine->model->parameters, reducer_gradient(&t->reducer),
+    json_t *tensors = inspect_tensors(&t->engine->model->parameters, NULL, reducer_gradient(&t->reducer),
                                       json_get_figure(sums, "targets"), &t->frozen_figures);
     trainer_record(t, "inspect", json_build("{sI so}", "step", step, "tensors", tensors));
     t->inspected_time = clock_seconds();

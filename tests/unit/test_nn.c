@@ -112,7 +112,7 @@ static void assert_gradients_match(fixture *f) {
     EACH (view, &f->model->parameters.views) {
         if (!view_trains(view))
             continue;
-        parameters_clear(&f->model->parameters, PLANE_GRADIENT);
+        parameters_clear_gradient(&f->model->parameters);
         summed_loss(f, ids, offsets, 2, true);
         double slope = nudge(f, view, distance), above = summed_loss(f, ids, offsets, 2, true);
         nudge(f, view, -2 * distance);

@@ -72,9 +72,9 @@ typedef struct {
     bool waiting;
 } watcher;
 
-static void note_waiting(void *context, bool waiting) {
+static void note_waiting(void *context, int awaited) {
     watcher *self = context;
-    self->waiting = waiting;
+    self->waiting = awaited >= 0;
     CHECK(write(self->pipe[1], "", 1) == 1);
 }
 

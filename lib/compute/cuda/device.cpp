@@ -164,8 +164,12 @@ char *take_notice(device *on) {
     return text;
 }
 
-void zero(device *on, void *to, int64_t bytes) {
-    CUDA(cudaMemsetAsync(to, 0, static_cast<size_t>(bytes), main_stream(on)));
+void zero(device *on, device_stream stream, void *to, int64_t bytes) {
+    CUDA(cudaMemsetAsync(to, 0, static_cast<size_t>(bytes), state_of(on).streams[stream]));
+}
+
+void copy(device *on, device_stream stream, void *to, const void *from, int64_t bytes) {
+    CUDA(cudaMemcpyAsync(to, from, static_cast<size_t>(bytes), cudaMemcpyDeviceToDevice, state_of(on).streams[stream]));
 }
 
 void upload(device *on, void *to, const void *host, int64_t bytes) {
@@ -185,8 +189,8 @@ void upload(device *on, void *to, const void *host, int64_t bytes) {
     }
 }
 
-void send(device *on, void *to, const void *host, int64_t bytes) {
-    CUDA(cudaMemcpyAsync(to, host, static_cast<size_t>(bytes), cudaMemcpyHostToDevice, main_stream(on)));
+void send(device *on, device_stream stream, void *to, const void *host, int64_t bytes) {
+    CUDA(cudaMemcpyAsync(to, host, static_cast<size_t>(bytes), cudaMemcpyHostToDevice, state_of(on).streams[stream]));
 }
 
 void fetch(device *on, device_stream stream, void *host, const void *from, int64_t bytes) {
@@ -299,6 +303,8 @@ extern "C" PLUGIN_EXPORT const gpu_backend gradpipe_plugin = {
     .kernels = &kernels,
     .allocate = allocate_block,
     .zero = zero,
+    .copy = copy,
+    .send = send,
     .write = upload,
     .fetch = fetch,
     .wait = wait_for,
@@ -306,7 +312,6 @@ extern "C" PLUGIN_EXPORT const gpu_backend gradpipe_plugin = {
     .host_take = host_take,
     .host_release = host_release,
     .pin = pin,
-    .send = send,
     .native_stream = native_stream,
     .mark = mark,
     .mark_passed = mark_passed,
