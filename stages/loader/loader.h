@@ -38,6 +38,7 @@ typedef struct {
     bool packs;      /* some training rows */
     bool has_chats;
     row_order order;
+    int64_t ring_bytes; /* of its segment that are reserved */
 } loader;
 
 bool loader_is_endless(const loader *self);
