@@ -157,6 +157,7 @@ static void publish_data(int64_t steps, int64_t micro_batch) {
     json_t *fact = json_build("{sI sI sI sI sI}", "steps", steps, "micro_batch", micro_batch, "longest_row",
                               self.shape.longest_row, "valid_batches", divide_up(splits[SPLIT_VALID].count, batch),
                               "test_batches", divide_up(splits[SPLIT_TEST].count, batch));
+    json_object_set_new(fact, "batch", json_integer(batch));
     add_names(fact, "classes", &self.classes.names);
     add_names(fact, "tasks", &self.tasks);
     add_names(fact, "files", &self.files);

@@ -19,6 +19,10 @@ static const option options[] = {
     {"reduce", AT(reduce), .fallback = "auto", .choices = ROUTE_CHOICES, .resume = RESUME_FREE, .training_only = true,
      .help = "Who sums the replicas' gradients: the averager, or NCCL between GPUs. auto takes NCCL when each replica "
              "has a GPU to itself, and neither for a lone one."},
+    {"base_batch", AT(base_batch), .min = 1, .training_only = true,
+     .help = "The batch that lr, eps and betas were tuned for. With k = loader.batch / base_batch, they become lr x "
+             "sqrt(k), "
+             "eps / sqrt(k) and 1 - k (1 - beta)."},
     {"eval_every", AT(eval_every), .fallback = "never", .resume = RESUME_FREE, .training_only = true,
      .help = "How often to validate, besides before the first step and after the last."},
     {"inspect_every", AT(inspect_every), .fallback = "never", .resume = RESUME_FREE, .training_only = true,

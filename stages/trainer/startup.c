@@ -1,6 +1,7 @@
 #include <sys/mman.h>
 
 #include "formats/checkpoint.h"
+#include "nn/square_root_rule.h"
 #include "trainer.h"
 #include "wire/events.h"
 
@@ -69,6 +70,16 @@ static bool learn_of_data(trainer *self, plan_subject *subject, error *err) {
     const char *every = json_get_text(stage_fact(self->stage, "saving"), "every");
     return !every || interval_parse(every, &self->save_every) ||
            fail(err, ERR_INPUT, "the checkpointer's fact `saving` has no valid interval");
+}
+
+static bool scale_to_batch(trainer *self, error *err) {
+    trainer_settings *settings = &self->settings;
+    const int64_t batch = json_get_integer(stage_fact(self->stage, "data"), "batch", 0);
+    if (settings->base_batch == OPTION_UNSET)
+        return true;
+    if (batch < 1)
+        return fail_key(err, "base_batch", "needs a loader that gives `batch` in its fact `data`");
+    return square_root_rule_apply(batch, settings->base_batch, &settings->optimizer, &settings->schedule, err);
 }
 
 static bool load_first_weights(const trainer *self, model *into, error *err) {
@@ -179,7 +190,7 @@ bool trainer_start(trainer *self, error *err) {
     }
     if (training && owner->rank == 0)
         warn_of_idle_settings(self);
-    if (!learn_of_data(self, &subject, err) ||
+    if (!learn_of_data(self, &subject, err) || (training && !scale_to_batch(self, err)) ||
         !reducer_init(&self->reducer, owner, (reduce_route)self->settings.reduce, &self->placement, err))
         return false;
     trainer_publish_export(self);
