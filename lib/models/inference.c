@@ -27,6 +27,11 @@ bool inference_load(inference *self, device *on, int64_t most_ids, bool caching,
     return model_start(self->model, &self->source, 0, err);
 }
 
+bool inference_outline(inference *self, const char *typed, error *err) {
+    return inference_open(self, typed, err) &&
+           inference_load(self, device_open_counting((device_settings){.table = "ref", .threads = 1}), 1, false, err);
+}
+
 void inference_close(inference *self) {
     if (self->model) {
         tape_free(&self->tape);

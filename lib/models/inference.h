@@ -20,6 +20,8 @@ bool inference_open(inference *self, const char *typed, error *err);
 int64_t inference_context(const inference *self);
 /* Takes over the device. With `caching`, a text can be continued without going over it again. */
 bool inference_load(inference *self, device *on, int64_t most_ids, bool caching, error *err);
+/* Opens and loads on a counting device, which checks every name, shape and type and reads no weight. */
+bool inference_outline(inference *self, const char *typed, error *err);
 void inference_close(inference *self);
 
 /* The logits after the last id. The first `known` ids are those of the call before. */

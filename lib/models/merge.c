@@ -1,9 +1,8 @@
 #include "models/merge.h"
 
-#include "base/random.h"
 #include "models/inference.h"
 
-enum { PIECE_FLOATS = 1 << 16, PROBE_IDS = 8, PROBE_MARGIN_BYTES = 256 << 20 };
+enum { PIECE_FLOATS = 1 << 16 };
 
 typedef struct {
     inference subject; /* on a counting device: names and shapes, with no memory behind them */
@@ -162,12 +161,6 @@ static bool check_kind(const char *folder, error *err) {
                 adapter_kind_name(kind));
 }
 
-/* Loading checks every name, shape and type, though it reads no weight. */
-static bool open_outline(inference *self, const char *folder, error *err) {
-    return inference_open(self, folder, err) &&
-           inference_load(self, device_open_counting((device_settings){.table = "ref", .threads = 1}), 1, false, err);
-}
-
 static bool check_base(const model_source *source, error *err) {
     return source->base.has_weights || fail(err, ERR_INPUT, "the base of %s is %s, which has no weights to merge into",
                                             source->adapter_folder.text, source->base_name.text);
@@ -176,60 +169,12 @@ static bool check_base(const model_source *source, error *err) {
 bool merge_write(const char *folder, const char *out, dtype type, error *err) {
     merger self = {.type = type};
     const model_source *source = &self.subject.source;
-    bool ok = check_kind(folder, err) && open_outline(&self.subject, folder, err) && check_base(source, err) &&
+    bool ok = check_kind(folder, err) && inference_outline(&self.subject, folder, err) && check_base(source, err) &&
               tensor_store_open(source->base.folder.text, &self.base, err) &&
               tensor_store_open(source->adapter_folder.text, &self.adapter, err) &&
               model_folder_write(out, fill_draft, &self, err);
     tensor_store_free(self.base);
     tensor_store_free(self.adapter);
     inference_close(&self.subject);
-    return ok;
-}
-
-static bool count_memory(const char *folder, merge_probe *probe, error *err) {
-    inference outline;
-    bool ok = open_outline(&outline, folder, err);
-    if (ok)
-        probe->needed_bytes = MAX(probe->needed_bytes, outline.device->used_bytes + PROBE_MARGIN_BYTES);
-    inference_close(&outline);
-    return ok;
-}
-
-typedef VECTOR(float) logit_list;
-
-static bool run_probe(const char *folder, logit_list *out, error *err) {
-    inference asked;
-    device *on;
-    bool ok = inference_open(&asked, folder, err) &&
-              device_open((device_settings){.table = "auto", .threads = device_host_cores()}, &on, err) &&
-              inference_load(&asked, on, PROBE_IDS, true, err);
-    int32_t ids[PROBE_IDS];
-    for (int64_t known = 0; ok && known < MIN(PROBE_IDS, inference_context(&asked)); known++) {
-        ids[known] = (int32_t)(random_bits(0, (uint64_t)known) % (uint64_t)asked.config.vocabulary);
-        const float *logits = inference_logits(&asked, ids, known + 1, known);
-        for (int64_t i = 0; i < model_outputs(&asked.config); i++)
-            PUSH(out, logits[i]);
-    }
-    inference_close(&asked);
-    return ok;
-}
-
-static double larger_or_nan(double so_far, double value) {
-    return isnan(so_far) || so_far >= value ? so_far : value;
-}
-
-bool merge_compare(const char *folder, const char *merged, merge_probe *out, error *err) {
-    *out = (merge_probe){.available_bytes = memory_available_bytes()};
-    if (!count_memory(folder, out, err) || !count_memory(merged, out, err))
-        return false;
-    out->ran = out->needed_bytes <= out->available_bytes;
-    logit_list before = {0}, after = {0};
-    bool ok = !out->ran || (run_probe(folder, &before, err) && run_probe(merged, &after, err));
-    for (size_t i = 0; i < MIN(before.count, after.count); i++) {
-        out->largest_change = larger_or_nan(out->largest_change, fabs((double)after.items[i] - before.items[i]));
-        out->largest_logit = larger_or_nan(out->largest_logit, fabs((double)before.items[i]));
-    }
-    free(before.items);
-    free(after.items);
     return ok;
 }

@@ -7,6 +7,7 @@
 #include "formats/hub.h"
 #include "formats/run_folder.h"
 #include "models/merge.h"
+#include "models/probe.h"
 
 typedef struct {
     const char *step;
@@ -70,8 +71,8 @@ static bool check_vacant(const char *out, error *err) {
 }
 
 static bool report_merge(const char *source, const char *out, error *err) {
-    merge_probe probe;
-    if (!merge_compare(source, out, &probe, err))
+    probe_result probe;
+    if (!probe_compare(source, out, &probe, err))
         return wrap(err, "comparing %s with the adapter", out);
     if (probe.ran)
         text_print_line(stdout, "largest logit change on a short probe: %.3g, among logits of up to %.3g",

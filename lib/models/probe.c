@@ -1,0 +1,125 @@
+#include "models/probe.h"
+
+#include <sys/mman.h>
+
+#include "base/random.h"
+#include "models/inference.h"
+#include "nn/weights.h"
+
+enum { PROBE_IDS = 8, PROBE_TOKENS = PROBE_IDS * (PROBE_IDS + 1) / 2, MARGIN_BYTES = 256 << 20 };
+
+static bool is_streamed_by(const block *user, const tensor_view *view) {
+    for (size_t i = 0; i < COUNT(user->groups); i++)
+        if (user->groups[i] == view->owner->group)
+            return !view_trains(view);
+    return false;
+}
+
+/* Raises `needed_bytes` to what the largest block takes, and gives the size of all frozen weights. */
+static bool measure(const char *folder, int64_t *needed_bytes, int64_t *frozen_bytes, error *err) {
+    inference outline;
+    const bool ok = inference_outline(&outline, folder, err);
+    for (size_t index = 0; ok && index < outline.model->blocks.count; index++) {
+        const parameter_store *store = &outline.model->parameters;
+        int64_t bytes = MARGIN_BYTES + outline.device->used_bytes - store->frozen_bytes;
+        EACH (view, &store->views)
+            if (is_streamed_by(&outline.model->blocks.items[index], view))
+                bytes += view_elements(view) * dtype_bytes(view->owner->type);
+        *needed_bytes = MAX(*needed_bytes, bytes);
+        *frozen_bytes = store->frozen_bytes;
+    }
+    inference_close(&outline);
+    return ok;
+}
+
+/* Each beginning of the ids is a record with one target. Returns how many there are. */
+static int64_t load_rows(inference *self) {
+    const int64_t count = MIN(PROBE_IDS, inference_context(self));
+    int32_t ids[PROBE_TOKENS], records[PROBE_IDS + 1] = {0}, rows[] = {0, (int32_t)count}, classes[PROBE_IDS] = {0};
+    for (int32_t record = 0; record < count; record++) {
+        records[record + 1] = records[record] + record + 1;
+        for (int32_t at = 0; at <= record; at++)
+            ids[records[record] + at] = (int32_t)(random_bits(0, (uint64_t)at) % (uint64_t)self->config.vocabulary);
+    }
+    ragged_init(&self->rows, self->device, (ragged_capacity){PROBE_TOKENS, PROBE_IDS, 0});
+    ragged_load(&self->rows, self->device,
+                &(token_batch){records[count], count, 1, ids, ids, records, rows, .classes = classes}, (batch_place){0},
+                0, count);
+    return count;
+}
+
+/* A block's frozen weights are read just before it runs, and their pages are given back after it. */
+static bool run_blocks(inference *self, error *err) {
+    parameter_store *store = &self->model->parameters;
+    tensor_store *files;
+    if (!tensor_store_open(self->source.base.folder.text, &files, err))
+        return false;
+    bool ok = true;
+    tensor *x = NULL;
+    store->frozen.read_only = false;
+    EACH (each, &self->model->blocks) {
+        EACH (view, &store->views)
+            if (ok && is_streamed_by(each, view))
+                ok = weights_read_view(store, view, PLANE_WEIGHTS, files,
+                                       model_find_tensor(&self->config, files, view->base_name), err);
+        x = ok ? each->forward(&self->tape, each->weights, x) : NULL;
+        tape_forget(&self->tape, x);
+        madvise(store->frozen.shared, (size_t)store->frozen_bytes, MADV_DONTNEED);
+    }
+    tensor_store_free(files);
+    return ok;
+}
+
+typedef VECTOR(float) logit_list;
+
+static bool run_model(inference *self, void *frozen, logit_list *out, error *err) {
+    self->config.frozen = true;
+    self->model = model_new(&self->config, self->device, PROBE_IDS,
+                            (frozen_home){model_source_type(&self->source), frozen, .read_only = true});
+    const int64_t count = load_rows(self) * model_outputs(&self->config), bytes = count * (int64_t)sizeof(float);
+    self->rows.logits = device_take(self->device, bytes);
+    self->tape = (tape){self->device, &self->rows, .gradient_scale = 1};
+    if (!model_start(self->model, &self->source, 0, err) || !run_blocks(self, err))
+        return false;
+    *out = (logit_list){.items = NEW_ARRAY(float, count), .count = (size_t)count};
+    device_read(self->device, out->items, self->rows.logits, bytes);
+    return true;
+}
+
+static bool run_probe(const char *folder, int64_t frozen_bytes, logit_list *out, error *err) {
+    void *frozen =
+        mmap(NULL, (size_t)frozen_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (frozen == MAP_FAILED)
+        return fail_errno(err, ERR_SYSTEM, "mapping %s of addresses", figure_bytes(frozen_bytes).text);
+    inference asked;
+    const bool ok =
+        inference_open(&asked, folder, err) &&
+        device_open((device_settings){.table = "auto", .threads = device_host_cores()}, &asked.device, err) &&
+        run_model(&asked, frozen, out, err);
+    inference_close(&asked);
+    munmap(frozen, (size_t)frozen_bytes);
+    return ok;
+}
+
+static double larger_or_nan(double so_far, double value) {
+    return isnan(so_far) || so_far >= value ? so_far : value;
+}
+
+bool probe_compare(const char *before, const char *after, probe_result *out, error *err) {
+    *out = (probe_result){.available_bytes = memory_available_bytes()};
+    int64_t frozen_bytes[2] = {0};
+    if (!measure(before, &out->needed_bytes, &frozen_bytes[0], err) ||
+        !measure(after, &out->needed_bytes, &frozen_bytes[1], err))
+        return false;
+    out->ran = out->needed_bytes <= out->available_bytes;
+    logit_list first = {0}, second = {0};
+    bool ok = !out->ran ||
+              (run_probe(before, frozen_bytes[0], &first, err) && run_probe(after, frozen_bytes[1], &second, err));
+    for (size_t i = 0; i < MIN(first.count, second.count); i++) {
+        out->largest_change = larger_or_nan(out->largest_change, fabs((double)second.items[i] - first.items[i]));
+        out->largest_logit = larger_or_nan(out->largest_logit, fabs((double)first.items[i]));
+    }
+    free(first.items);
+    free(second.items);
+    return ok;
+}
