@@ -41,7 +41,15 @@ $(HOST_RUNNER): $(patsubst %,$(BUILD)/obj/%.runner.o,$(CUDA_SOURCES) $(wildcard 
 	@mkdir -p $(@D)
 	$(CXX) $(CFLAGS) -shared $^ -o $@
 
-host-runner: $(HOST_RUNNER)
+# The same, in a folder that also has the NCCL plug-in, over a stand-in.
+RUNNER_NCCL := $(BUILD)/host-runner/with-nccl/nccl.so
+RUNNER_CXX  += -Itests/host_runner/nccl
+$(RUNNER_NCCL): $(patsubst %,$(BUILD)/obj/%.runner.o,lib/collective/nccl/library.cpp tests/host_runner/nccl/collectives.cpp) $(HOST_RUNNER)
+	@mkdir -p $(@D)
+	ln -sf ../cuda.so $(@D)/cuda.so
+	$(CXX) $(CFLAGS) -shared $(filter %.o,$^) -L$(@D) -l:cuda.so -Wl,-rpath,'$$ORIGIN' -o $@
+
+host-runner: $(HOST_RUNNER) $(RUNNER_NCCL)
 
 # A test program's report is shown when it fails.
 $(BUILD)/tests/%.passed: $(BUILD)/tests/%
@@ -49,7 +57,7 @@ $(BUILD)/tests/%.passed: $(BUILD)/tests/%
 	@echo "$<: $$(tail -1 $@.log)"
 unit: $(UNIT_TESTS:%=%.passed)
 
-unit-cuda: $(BUILD)/tests/test_kernels $(HOST_RUNNER)
+unit-cuda: $(BUILD)/tests/test_kernels $(HOST_RUNNER) $(RUNNER_NCCL)
 	GRADPIPE_PLUGINS=$(BUILD)/host-runner $< cuda
 
 sanitized-checks:
@@ -88,7 +96,7 @@ C_FILES   := $(shell find lib stages supervisor tests bench -name '*.[ch]')
 CXX_FILES := $(shell find lib tests -name '*.cu' -o -name '*.cpp')
 # The sources that need NVIDIA's own headers are left to the compilers' warnings.
 TIDIED := $(patsubst %.c,$(BUILD)/tidy/%.ok,$(filter %.c,$(C_FILES))) \
-          $(patsubst %,$(BUILD)/tidy/%.cxx.ok,$(CUDA_SOURCES) $(wildcard tests/host_runner/*.cpp))
+          $(patsubst %,$(BUILD)/tidy/%.cxx.ok,$(CUDA_SOURCES) $(wildcard tests/host_runner/*.cpp tests/host_runner/nccl/*.cpp))
 
 # The analyser follows a function for this many steps; at its own limit the lint takes four times as long.
 ANALYSER := -Xclang -analyzer-config -Xclang max-nodes=20000

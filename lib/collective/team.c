@@ -60,12 +60,8 @@ int team_size(const team *self) {
     return self ? self->slots.settings.size : 1;
 }
 
-double team_take_waited_seconds(team *self) {
-    if (!self)
-        return 0;
-    double seconds = self->slots.waited_seconds;
-    self->slots.waited_seconds = 0;
-    return seconds;
+double team_waited_seconds(const team *self) {
+    return self ? self->slots.waited_seconds : 0;
 }
 
 /* One call's operands. */

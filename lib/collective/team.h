@@ -33,8 +33,8 @@ void team_free(team *self);
 
 int team_rank(const team *self);
 int team_size(const team *self);
-/* The time that the host has waited for others since the last call. */
-double team_take_waited_seconds(team *self);
+/* The time that the host has waited for others, in all. */
+double team_waited_seconds(const team *self);
 
 /* In place. */
 void team_sum_activations(team *self, activation *x, int64_t count);

@@ -139,6 +139,12 @@ static void describe_start(const json_t *record, buffer *out) {
     buffer_print(out, ": ");
     add_parameters(record, out);
     buffer_print(out, ", %" PRId64 " replica%s", replicas, replicas == 1 ? "" : "s");
+    if (whole(record, "tensor_parallel") > 1)
+        buffer_print(out, " of %" PRId64 " processes", whole(record, "tensor_parallel"));
+    if (whole(record, "zero"))
+        buffer_print(out, ", ZeRO-%" PRId64, whole(record, "zero"));
+    if (json_get_text(record, "offload") && !text_equal(json_get_text(record, "offload"), "none"))
+        buffer_print(out, ", offload = %s", text_of(record, "offload"));
     if (json_get_text(record, "device"))
         buffer_print(out, ", %s", text_of(record, "device"));
     else

@@ -25,6 +25,7 @@ void engine_free(engine *self) {
 }
 
 void engine_connect(engine *self, team *replicas, team *tensor_team, bool trains) {
+    self->replicas = replicas;
     self->tape.tensor_team = tensor_team;
     self->tape.traffic = traffic_new(&self->model->parameters, &self->model->blocks, replicas, trains);
 }
@@ -40,10 +41,15 @@ void engine_prepare_training(engine *self, const optimizer_settings *optimizer, 
     optimizer_allocate(optimizer, &self->model->parameters);
 }
 
+/* It stands still while this process waits for another. */
+static double working_clock(const engine *self) {
+    return clock_seconds() - team_waited_seconds(self->replicas) - team_waited_seconds(self->tape.tensor_team);
+}
+
 static void begin_phase(engine *self, phase which) {
     device *on = self->device;
     on->peak_bytes = on->used_bytes;
-    self->phase_start = clock_seconds();
+    self->phase_start = working_clock(self);
     if (on->gpu)
         PUSH(&self->timings, (timed_phase){which, on->gpu->mark(on, STREAM_MAIN), NULL});
 }
@@ -53,7 +59,7 @@ static void end_phase(engine *self, phase which) {
     if (on->gpu)
         self->timings.items[self->timings.count - 1].end = on->gpu->mark(on, STREAM_MAIN);
     else
-        self->tally.seconds[which] += clock_seconds() - self->phase_start;
+        self->tally.seconds[which] += working_clock(self) - self->phase_start;
     self->tally.peak_bytes[which] = MAX(self->tally.peak_bytes[which], on->peak_bytes);
 }
 

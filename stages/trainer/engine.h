@@ -34,6 +34,7 @@ typedef struct {
     engine_tally tally;
     VECTOR(record_result) results; /* of the batch that was last collected */
     float *gradient;
+    team *replicas;
 
     softmax_statistics *statistics; /* on the host: of the batch under way, target by target */
     int64_t statistics_room, statistics_count;

@@ -3,17 +3,26 @@
 /* Beside the plan, a GPU holds the libraries' kernels, which are loaded as they are first used, and NCCL's buffers. */
 static const int64_t GPU_MARGIN_BYTES = INT64_C(1) << 30;
 
-static int64_t gpu_needed_bytes(const plan_subject *subject) {
-    return plan_memory(subject).held_bytes + GPU_MARGIN_BYTES;
+int64_t fit_device_bytes(const memory_plan *plan, const placement *where) {
+    return where->device->is_gpu ? plan->held_bytes + GPU_MARGIN_BYTES : plan->device_bytes;
 }
 
 /* Those who share the GPU may or may not have taken their part yet. */
 static int64_t gpu_free_bytes(const placement *where) {
+    if (!where->device->gpu)
+        return INT64_MAX;
     return MIN(where->gpu.free_bytes + where->device->held_bytes, where->gpu.total_bytes / where->sharers);
 }
 
-static bool fits_gpu(const plan_subject *subject, const placement *where) {
-    return !where->device->gpu || gpu_needed_bytes(subject) <= gpu_free_bytes(where);
+static int64_t device_room(const placement *where) {
+    return MIN(gpu_free_bytes(where), where->limit_bytes ? where->limit_bytes : INT64_MAX);
+}
+
+static bool fits_device(const plan_subject *subject, const placement *where) {
+    if (device_room(where) == INT64_MAX)
+        return true;
+    const memory_plan plan = plan_memory(subject);
+    return fit_device_bytes(&plan, where) <= device_room(where);
 }
 
 /* As long rows as the model takes, which is the worst case. */
@@ -23,96 +32,193 @@ static const plan_subject *with_tokens(plan_subject *subject, int64_t tokens) {
     return subject;
 }
 
-int64_t fit_pass_tokens(plan_subject subject, const placement *where, int64_t earlier) {
+static int64_t usual_cpu_pass_tokens(const model_config *config, dtype frozen_type) {
+    plan_subject plain = {config, {"sse2", .threads = 1}, frozen_type, &(optimizer_settings){0}, .rows = 1, 2048};
+    while (plain.row_tokens > 512 && plan_memory(&plain).activation_bytes > INT64_C(1) << 30)
+        plain.row_tokens /= 2;
+    return plain.row_tokens;
+}
+
+int64_t fit_pass_tokens(plan_subject subject, const placement *where, int64_t earlier, bool may_offload) {
     /* Beyond the greatest sizes a pass is no faster, and only costs memory. */
-    if (where->device->is_gpu) {
-        int64_t tokens = earlier > 0 && earlier < 32768 ? earlier : 32768;
-        while (tokens > 64 && !fits_gpu(with_tokens(&subject, tokens), where))
-            tokens /= 2;
-        return tokens;
+    const bool is_gpu = where->device->is_gpu;
+    int64_t tokens = is_gpu ? 32768 : usual_cpu_pass_tokens(subject.config, subject.frozen_type);
+    const int64_t least = is_gpu ? 64 : 8, least_fast = is_gpu ? 4096 : 512;
+    for (tokens = earlier > 0 ? MIN(earlier, tokens) : tokens; tokens > least; tokens /= 2) {
+        if (fits_device(with_tokens(&subject, tokens), where))
+            break;
+        plan_subject offloaded = subject;
+        offloaded.shape.sharding.offload = OFFLOAD_ALL;
+        if (may_offload && tokens <= least_fast && fits_device(&offloaded, where))
+            break;
     }
-    subject.device = (device_settings){"sse2", .threads = 1};
-    subject.optimizer = &(optimizer_settings){0};
-    subject.rows = 1;
-    for (subject.row_tokens = 2048;
-         subject.row_tokens > 512 && plan_memory(&subject).activation_bytes > INT64_C(1) << 30;)
-        subject.row_tokens /= 2;
-    return subject.row_tokens;
+    return tokens;
 }
 
-int64_t fit_host_bytes(const memory_plan *plan, const placement *where, int replicas, bool through_host) {
-    int64_t sum = through_host ? plan->gradient_bytes : 0;
-    if (where->device->is_gpu)
-        return (replicas + 1) * sum;
-    return replicas * (plan->device_bytes - plan->frozen_bytes) + plan->frozen_bytes + sum;
+sharding fit_offload_at(const plan_subject *subject, int64_t rung) {
+    const int64_t blocks = plan_blocks(subject);
+    sharding at = subject->shape.sharding;
+    at.offload = (offload_level)MIN(divide_up(rung, blocks), OFFLOAD_ALL);
+    at.offload_blocks = rung < 2 * blocks ? rung % blocks : 0;
+    return at;
 }
 
-static void offer(buffer *advice, const char *text) {
-    buffer_print(advice, "%s%s", advice->count ? ", or " : "", text);
+int64_t fit_offload_rung(plan_subject subject, const placement *where, int64_t least) {
+    const int64_t top = 2 * plan_blocks(&subject);
+    for (int64_t rung = MAX(least, 0); rung < top; rung++) {
+        subject.shape.sharding = fit_offload_at(&subject, rung);
+        if (fits_device(&subject, where))
+            return rung;
+    }
+    return top;
 }
 
-static void offer_smaller_passes(plan_subject subject, const placement *where, buffer *advice) {
-    while (subject.rows > 1 && !fits_gpu(&subject, where))
+int64_t fit_host_bytes(const plan_subject *subject, const memory_plan *plan, bool through_host) {
+    const int processes = MAX(layout_processes(&subject->shape), 1);
+    const bool is_gpu = text_equal(subject->device.table, "cuda");
+    if (layout_sums_itself(&subject->shape) && !plan_shares_frozen(subject))
+        return processes * (plan->offloaded_bytes + (is_gpu ? 0 : plan->device_bytes));
+    const int64_t sum = through_host && !layout_sums_itself(&subject->shape) ? plan->gradient_bytes : 0;
+    if (is_gpu)
+        return (processes + 1) * sum;
+    return processes * (plan->offloaded_bytes + plan->device_bytes - plan->frozen_bytes) + plan->frozen_bytes + sum;
+}
+
+/* The remedies that have been found. Each is planned, and named only if it is enough. */
+typedef struct {
+    const placement *where;
+    bool through_host;
+    buffer text;
+} advice;
+
+/* The host of a GPU that is not here is not this machine either. */
+static bool helps(const advice *self, const plan_subject *subject) {
+    const memory_plan plan = plan_memory(subject);
+    return fit_device_bytes(&plan, self->where) <= device_room(self->where) &&
+           (self->where->device->counting ||
+            fit_host_bytes(subject, &plan, self->through_host) <= memory_total_bytes());
+}
+
+static bool offer(advice *self, const plan_subject *subject, const char *keys, const char *more_keys) {
+    const bool enough = helps(self, subject);
+    if (enough)
+        buffer_print(&self->text, "%s%s%s", self->text.count ? ", or " : "", keys, more_keys);
+    return enough;
+}
+
+/* Returns whether a smaller micro-batch is enough. */
+static bool offer_smaller_passes(advice *self, plan_subject subject) {
+    while (subject.rows > 1 && !helps(self, &subject))
         subject.rows = subject.rows * 3 / 4;
-    if (fits_gpu(&subject, where)) {
-        offer(advice, path_format("loader.micro_batch=%" PRId64, subject.rows).text);
-        return;
-    }
-    while (subject.row_tokens >= 128 && !fits_gpu(&subject, where))
+    if (offer(self, &subject, path_format("loader.micro_batch=%" PRId64, subject.rows).text, ""))
+        return true;
+    while (subject.row_tokens >= 128 && !helps(self, &subject))
         subject.row_tokens /= 2;
-    if (fits_gpu(&subject, where))
-        offer(advice, path_format("loader.micro_batch=1 loader.seq_len=%" PRId64, subject.row_tokens).text);
-}
-
-/* Each remedy is planned, and named only if it is enough. */
-static buffer advise(const plan_subject *subject, const placement *where) {
-    buffer advice = {0};
-    offer_smaller_passes(*subject, where, &advice);
-    const char *fewest = subject->rows > 1 ? " loader.micro_batch=1" : "";
-    bool needs_more = advice.count == 0;
-    plan_subject other = *subject;
-    other.rows = needs_more ? 1 : subject->rows;
-    other.device.precision = DTYPE_BF16;
-    if (subject->device.precision == DTYPE_F32 && fits_gpu(&other, where))
-        offer(&advice, path_format("trainer.precision=bf16%s", needs_more ? fewest : "").text);
-    model_config adapted = *subject->config;
-    adapted.adapter = (adapter_settings){ADAPTER_LORA, 8, 16, .targets = {(char *[]){ADAPTER_ALL_LINEAR}, 1, 1}};
-    other.config = &adapted;
-    other.device = subject->device;
-    if (subject->optimizer && subject->config->adapter.kind == ADAPTER_NONE && fits_gpu(&other, where))
-        offer(&advice, path_format("trainer.tune=lora%s", needs_more ? fewest : "").text);
-    return advice;
-}
-
-static bool refuse_gpu(const plan_subject *subject, const memory_plan *plan, const placement *where, error *err) {
-    buffer advice = advise(subject, where);
-    const int64_t needed = gpu_needed_bytes(subject), have = gpu_free_bytes(where);
-    error_set(err, ERR_INPUT,
-              "a replica needs %s (%" PRId64 " bytes) of GPU memory, and %s has %s (%" PRId64 " bytes) free%s; "
-              "%s of that is for a micro-batch of %" PRId64 " x %" PRId64 " tokens; %s%s",
-              figure_bytes(needed).text, needed, where->gpu.name, figure_bytes(have).text, have,
-              where->sharers > 1 ? " for each that shares it" : "", figure_bytes(plan->activation_bytes).text,
-              subject->rows, subject->row_tokens,
-              advice.count ? "it fits with " : "no micro_batch, seq_len, precision or tune alone makes it fit",
-              advice.count ? advice.items : "");
-    free(advice.items);
+    offer(self, &subject, path_format("loader.micro_batch=1 loader.seq_len=%" PRId64, subject.row_tokens).text, "");
     return false;
 }
 
-bool fit_check(const plan_subject *subject, const placement *where, int replicas, bool through_host, error *err) {
+/* The mildest that is enough: more ZeRO, then more offload with it. */
+static bool offer_less_state(advice *self, plan_subject subject, const char *more_keys) {
+    sharding *state = &subject.shape.sharding;
+    file_path zero = {""};
+    while (state->replica.size > 1 && state->zero < 3) {
+        zero = path_format("trainer.zero=%d", ++state->zero);
+        if (offer(self, &subject, zero.text, more_keys))
+            return true;
+    }
+    const char *whole = state->offload_blocks ? " trainer.offload_blocks=all" : "";
+    state->offload -= state->offload_blocks > 0;
+    state->offload_blocks = 0;
+    while (state->offload < OFFLOAD_ALL) {
+        const char *level = ++state->offload == OFFLOAD_ALL ? "all" : "optimizer";
+        if (offer(self, &subject,
+                  path_format("%s%strainer.offload=%s%s", zero.text, *zero.text ? " " : "", level, whole).text,
+                  more_keys))
+            return true;
+    }
+    return false;
+}
+
+static void offer_layouts(advice *self, plan_subject subject, const char *fewest) {
+    plan_subject recomputed = subject;
+    recomputed.shape.recomputes = true;
+    const bool may_recompute = subject.optimizer && !subject.shape.recomputes;
+    const bool enough = may_recompute && offer(self, &recomputed, "trainer.recompute=true", fewest);
+    if (!offer_less_state(self, subject, fewest) && may_recompute && !enough)
+        offer_less_state(self, recomputed, path_format(" trainer.recompute=true%s", fewest).text);
+}
+
+static void offer_other_maths(advice *self, plan_subject subject, const char *fewest) {
+    plan_subject narrow = subject;
+    narrow.device.precision = DTYPE_BF16;
+    if (self->where->device->is_gpu && subject.device.precision == DTYPE_F32)
+        offer(self, &narrow, "trainer.precision=bf16", fewest);
+    if (!subject.optimizer || subject.config->adapter.kind != ADAPTER_NONE)
+        return;
+    model_config adapted = *subject.config;
+    adapted.adapter = (adapter_settings){ADAPTER_LORA, 8, 16, .targets = {(char *[]){ADAPTER_ALL_LINEAR}, 1, 1}};
+    subject.config = &adapted;
+    offer(self, &subject, "trainer.tune=lora", fewest);
+}
+
+/* Ends the refusal that `err` begins. */
+static bool advise(plan_subject subject, const placement *where, bool through_host, error *err) {
+    advice found = {where, .through_host = through_host};
+    const char *fewest = "";
+    if (!offer_smaller_passes(&found, subject) && subject.rows > 1) {
+        subject.rows = 1;
+        fewest = " loader.micro_batch=1";
+    }
+    offer_layouts(&found, subject, fewest);
+    offer_other_maths(&found, subject, fewest);
+    const error begun = *err;
+    error_set(err, ERR_INPUT, "%s; %s%s", begun.text,
+              found.text.count ? "it fits with "
+                               : "no micro_batch, seq_len, recompute, zero, offload, precision or tune makes it fit",
+              found.text.count ? found.text.items : "");
+    free(found.text.items);
+    return false;
+}
+
+bool fit_check_device(const plan_subject *subject, const placement *where, error *err) {
     const memory_plan plan = plan_memory(subject);
-    if (!fits_gpu(subject, where))
-        return refuse_gpu(subject, &plan, where, err);
-    const int64_t needed = fit_host_bytes(&plan, where, replicas, through_host), have = memory_total_bytes();
-    if (needed > have && where->device->is_gpu)
+    const int64_t needed = fit_device_bytes(&plan, where), have = device_room(where);
+    if (needed <= have)
+        return true;
+    const bool limited = have == where->limit_bytes;
+    const file_path holder =
+        limited ? path_format("trainer.device_memory allows") : path_format("%s has", where->gpu.name);
+    error_set(
+        err, ERR_INPUT,
+        "%s needs %s (%" PRId64 " bytes) of %s memory, and %s %s (%" PRId64 " bytes)%s%s; "
+        "%s of that is for a micro-batch of %" PRId64 " x %" PRId64 " tokens",
+        subject->shape.tensor.size > 1 ? "each process" : "a replica", figure_bytes(needed).text, needed,
+        where->device->is_gpu ? "GPU" : "device", holder.text, figure_bytes(have).text, have, limited ? "" : " free",
+        !limited && where->sharers > 1 ? path_format(" for each of the %d that share it", where->sharers).text : "",
+        figure_bytes(plan.activation_bytes).text, subject->rows, subject->row_tokens);
+    return advise(*subject, where, false, err);
+}
+
+bool fit_check_host(const plan_subject *subject, const placement *where, bool through_host, error *err) {
+    const memory_plan plan = plan_memory(subject);
+    const int64_t needed = fit_host_bytes(subject, &plan, through_host), have = memory_total_bytes();
+    if (needed <= have)
+        return true;
+    if (where->device->is_gpu && !plan.offloaded_bytes)
         return fail(err, ERR_INPUT,
                     "summing the gradients on the host needs %s of memory and this machine has %s; trainer.reduce = "
                     "nccl needs none",
                     figure_bytes(needed).text, figure_bytes(have).text);
-    return needed <= have ||
-           fail(err, ERR_INPUT,
-                "the run needs %s of memory and this machine has %s; each of %d replicas takes %s, of which %s shrink "
-                "with loader.micro_batch and loader.seq_len",
-                figure_bytes(needed).text, figure_bytes(have).text, replicas, figure_bytes(plan.device_bytes).text,
-                figure_bytes(plan.activation_bytes).text);
+    if (where->device->is_gpu)
+        error_set(err, ERR_INPUT, "what is offloaded needs %s of memory and this machine has %s",
+                  figure_bytes(needed).text, figure_bytes(have).text);
+    else
+        error_set(err, ERR_INPUT,
+                  "the run needs %s of memory and this machine has %s; each of %d trainers takes %s, of which %s "
+                  "shrink with loader.micro_batch and loader.seq_len",
+                  figure_bytes(needed).text, figure_bytes(have).text, layout_processes(&subject->shape),
+                  figure_bytes(plan.device_bytes + plan.offloaded_bytes).text,
+                  figure_bytes(plan.activation_bytes).text);
+    return advise(*subject, where, through_host, err);
 }

@@ -1,15 +1,25 @@
-/* Holding the memory plan against what the machine has. */
+/* Holding the memory plan against what the machine has, or against `device_memory`. */
 #pragma once
 
 #include "placement.h"
 #include "plan.h"
 
-/* How many tokens a forward pass should take; the subject's own rows are not read. On a CPU it depends on the model
- * alone. On a GPU it is the most that fit, up to `earlier` unless that is 0, so that a resumed run chooses the same. */
-int64_t fit_pass_tokens(plan_subject subject, const placement *where, int64_t earlier);
+/* How many tokens a forward pass should take; the subject's own rows are not read. On a CPU with no limit it depends on
+ * the model alone. Else it is the most that fit, up to `earlier` unless that is 0, so that a resumed run chooses the
+ * same. `may_offload` gives up some state on the device before a pass gets too short to be fast. */
+int64_t fit_pass_tokens(plan_subject subject, const placement *where, int64_t earlier, bool may_offload);
 
-/* What must be in the host's memory at once: CPU trainers, and the gradients that go through the averager. */
-int64_t fit_host_bytes(const memory_plan *plan, const placement *where, int replicas, bool through_host);
+/* offload = auto climbs a ladder from rung 0, none: the optimizer's state leaves block by block, and then the rest.
+ * The first gives the lowest rung from `least` on at which the subject fits, or else the top one. */
+int64_t fit_offload_rung(plan_subject subject, const placement *where, int64_t least);
+sharding fit_offload_at(const plan_subject *subject, int64_t rung);
 
-/* The error has the bytes needed and free, and the options that would make it fit. */
-bool fit_check(const plan_subject *subject, const placement *where, int replicas, bool through_host, error *err);
+/* What must be in the host's memory at once, for all its trainers. `through_host`: an averager that sums would do so
+ * there. */
+int64_t fit_host_bytes(const plan_subject *subject, const memory_plan *plan, bool through_host);
+/* What counts against the device's memory. */
+int64_t fit_device_bytes(const memory_plan *plan, const placement *where);
+
+/* The errors have the bytes needed and free, and the options that would make it fit. */
+bool fit_check_device(const plan_subject *subject, const placement *where, error *err);
+bool fit_check_host(const plan_subject *subject, const placement *where, bool through_host, error *err);

@@ -16,7 +16,9 @@ static json_t *evaluate(trainer *t, data_split split) {
     for (int64_t number = 0; number < batches; number++) {
         stage_progress(t->stage, step, "evaluating batch %" PRId64 " of %" PRId64, number + 1, batches);
         fed_batch batch = feed_take(&t->feed, split, number);
+        layout_meet(&t->layout);
         engine_run(t->engine, &batch.tokens, &(engine_job){t->micro_rows, .loss_scale = 1});
+        layout_await(&t->layout);
         engine_collect(t->engine, &batch.tokens);
         tasks_add_sums(&t->tasks, t->engine, &batch.tokens, of_tasks);
         feed_release(&t->feed, &batch);
@@ -24,11 +26,13 @@ static json_t *evaluate(trainer *t, data_split split) {
     engine_tally tally = engine_take_tally(t->engine);
     json_t *summary = summary_from_tally(&tally);
     json_object_update_new(json_object_get(summary, "sums"), of_tasks);
+    layout_count_once(&t->layout, json_object_get(summary, "sums"));
     json_t *total = reducer_total(&t->reducer, step, split_names[split], summary);
     json_t *fields = record_of_evaluation(step, split, total, t->config.classes != NULL,
                                           tasks_losses(&t->tasks, json_object_get(total, "sums")));
     json_decref(total);
     t->feed.waited_seconds = t->reducer.waited_seconds = 0; /* not a step's */
+    layout_take_waited_seconds(&t->layout);
     return fields;
 }
 
@@ -70,8 +74,9 @@ static void save_last(trainer *t, bool finished, const char *weights_hash) {
 
 static void save_and_end(trainer *t, bool finished) {
     int64_t step = t->state.run.step;
+    const uint64_t term = layout_holds_state(&t->layout) ? parameters_hash(&t->engine->model->parameters) : 0;
+    const figure hash = hash_hex(layout_sum_bits(&t->layout, term));
     if (t->snapshots) {
-        figure hash = hash_hex(parameters_hash(&t->engine->model->parameters));
         save_last(t, finished, hash.text);
         event_send_once(t->stage, finished ? "done" : "stopped",
                         json_build("{sI ss}", "step", step, "weights_hash", hash.text), EVENT_LAST);
@@ -85,7 +90,7 @@ static void save_and_end(trainer *t, bool finished) {
 
 static void finish(trainer *t) {
     run_state *run = &t->state.run;
-    if (run->failed_in_a_row && t->stage->rank == 0)
+    if (run->failed_in_a_row && t->layout.speaks)
         event_warn(t->stage, "the last %" PRId64 " steps were not finite and were skipped; the run may have diverged",
                    run->failed_in_a_row);
     validate(t, true);
@@ -99,12 +104,14 @@ static void finish(trainer *t) {
 static void announce(trainer *t) {
     const device_settings *on = &t->engine->device->settings;
     const parameter_store *store = &t->engine->model->parameters;
-    trainer_record(t, "start",
-                   json_build("{sI sI sI sI si si ss ss so}", "step", t->state.run.step, "steps", t->steps,
-                              "parameters", parameters_count(store, true), "trainable", parameters_count(store, false),
-                              "replicas", t->stage->processes, "threads", on->threads, "kernels", on->table,
-                              "precision", dtype_name(on->precision), "device",
-                              json_text(placement_describe(&t->placement).text)));
+    const layout_shape *shape = &t->layout.shape;
+    json_t *fields =
+        json_build("{sI sI sI sI si si ss ss so}", "step", t->state.run.step, "steps", t->steps, "parameters",
+                   parameters_count(store, true), "trainable", parameters_count(store, false), "replicas",
+                   shape->sharding.replica.size, "threads", on->threads, "kernels", on->table, "precision",
+                   dtype_name(on->precision), "device", json_text(placement_describe(&t->placement).text));
+    json_object_update_new(fields, layout_describe(shape));
+    trainer_record(t, "start", fields);
 }
 
 static bool diverged(trainer *t, error *err) {

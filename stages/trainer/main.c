@@ -17,8 +17,8 @@ static const option options[] = {
              "and the place in the data if that is the same."},
     {"run.seed", AT(seed), .fallback = "0", .help = "Decides the random weights, the split and the order of the rows."},
     {"reduce", AT(reduce), .fallback = "auto", .choices = ROUTE_CHOICES, .resume = RESUME_FREE, .training_only = true,
-     .help = "Who sums the replicas' gradients: the averager, or NCCL between GPUs. auto takes NCCL when each replica "
-             "has a GPU to itself, and neither for a lone one."},
+     .help = "How gradients and shards pass between trainers: through the host's shared memory, or by NCCL between "
+             "GPUs. auto takes NCCL when each process has a GPU to itself, and neither for a lone one."},
     {"base_batch", AT(base_batch), .min = 1, .training_only = true,
      .help = "The batch that lr, eps and betas were tuned for. With k = loader.batch / base_batch, they become lr x "
              "sqrt(k), "
@@ -34,11 +34,11 @@ static const option options[] = {
 };
 
 static bool check(int64_t *processes, error *err) {
-
     if (!self.settings.model && !self.settings.from)
         return fail_key(err, "run.model", "is needed: a model's folder, or a config.json for random weights");
     return optimizer_check(&self.settings.optimizer, err) && loss_scale_check(&self.settings.loss_scale, err) &&
-           placement_check(&self.settings.placement, processes, err);
+           layout_check(&self.settings.layout, err) &&
+           placement_check(&self.settings.placement, &self.settings.layout, processes, err);
 }
 
 static bool run(stage *owner, error *err) {
@@ -54,9 +54,10 @@ static bool run(stage *owner, error *err) {
 int main(int argc, char **argv) {
     const stage_spec spec = {
         .name = "trainer",
-        .summary = "Runs the model and the optimizer, one process for each replica.",
+        .summary = "Runs the model and the optimizer, in replicas x tensor_parallel processes.",
         .options = (const option_group[]){{options, &self.settings},
                                           {placement_options, &self.settings.placement},
+                                          {layout_options, &self.settings.layout},
                                           {tune_options, &self.settings.tune},
                                           {schedule_options, &self.settings.schedule},
                                           {optimizer_options, &self.settings.optimizer},

@@ -4,16 +4,18 @@
 
 #define KERNEL_CHOICES "auto|cuda|avx2|sse2|onednn|ref"
 enum { KERNELS_AUTO, KERNELS_CUDA };
+enum { MOST_PROCESSES = 128 };
 
 #define AT(field) OPTION_AT(placement_settings, field)
 const option placement_options[] = {
     {"run.device", AT(device), .fallback = "auto", .choices = DEVICE_CHOICES, .resume = RESUME_FREE,
      .help = "Where to compute; auto takes an NVIDIA GPU if one is usable, and says why if it does not."},
-    {"replicas", AT(replicas), .fallback = "auto", .min = 1, .max = 128, .word = "auto", .resume = RESUME_FREE,
-     .help = "Data-parallel copies on this host, each a process; auto is one for each GPU, or else 1. More than there "
-             "are GPUs share them."},
+    {"replicas", AT(replicas), .fallback = "auto", .min = 1, .max = MOST_PROCESSES, .word = "auto",
+     .resume = RESUME_FREE,
+     .help = "Data-parallel copies on this host, each of tensor_parallel processes; auto is as many as the GPUs hold, "
+             "or else 1. More processes than there are GPUs share them."},
     {"threads", AT(threads), .fallback = "auto", .min = 1, .max = 1024, .word = "auto", .resume = RESUME_FREE,
-     .help = "CPU threads of each replica; auto shares out the cores."},
+     .help = "CPU threads of each process; auto shares out the cores."},
     {"precision", AT(precision), .fallback = "auto", .choices = PRECISION_CHOICES,
      .help = "The type of activations and matmuls; auto is bf16 on a GPU, else fp32. Master weights and gradients are "
              "fp32."},
@@ -32,7 +34,8 @@ static int wanted_device(const placement_settings *settings) {
     return settings->kernels == KERNELS_CUDA ? DEVICE_CUDA : DEVICE_CPU;
 }
 
-bool placement_check(const placement_settings *settings, int64_t *processes, error *err) {
+bool placement_check(const placement_settings *settings, const layout_settings *laid_out, int64_t *processes,
+                     error *err) {
     const int wanted = wanted_device(settings);
     if (settings->kernels != KERNELS_AUTO && (settings->kernels == KERNELS_CUDA) != (wanted == DEVICE_CUDA))
         return fail_key(err, "kernels", "is not a table of run.device = %s; leave it unset",
@@ -42,8 +45,13 @@ bool placement_check(const placement_settings *settings, int64_t *processes, err
     error absence; /* reported later, by the commands that need the device */
     if (settings->replicas == OPTION_UNSET && wanted != DEVICE_CPU)
         gpu_find(&backend, &gpus, &absence);
-    *processes = settings->replicas == OPTION_UNSET ? MAX(gpus, 1) : settings->replicas;
-    return true;
+    const int64_t width = laid_out->tensor_parallel,
+                  replicas = settings->replicas == OPTION_UNSET ? MAX(gpus / width, 1) : settings->replicas;
+    *processes = replicas * width;
+    return *processes <= MOST_PROCESSES ||
+           fail_key(err, "tensor_parallel",
+                    "%" PRId64 " replicas of %" PRId64 " processes make %" PRId64 ", and a host takes %d", replicas,
+                    width, *processes, MOST_PROCESSES);
 }
 
 static dtype precision_on(bool gpu, int choice) {
@@ -78,6 +86,10 @@ static bool choose_device(stage *owner, const placement_settings *settings, devi
     const int wanted = stage_command_is(owner, "data") ? DEVICE_CPU : wanted_device(settings);
     const device_settings gpu = on_gpu(cpu, settings->precision);
     int gpus = 0;
+    if (wanted == DEVICE_CUDA && out->limit_bytes && stage_command_is(owner, "check")) { /* whatever is here */
+        out->device = device_open_counting(gpu);
+        return true;
+    }
     if (wanted != DEVICE_CPU && open_gpu(gpu, owner->rank, &gpus, &out->device, &out->why_not_gpu)) {
         out->device->gpu->describe(out->device, &out->gpu);
         out->sharers = (int)divide_up(owner->processes, gpus);
@@ -85,10 +97,16 @@ static bool choose_device(stage *owner, const placement_settings *settings, devi
     }
     if (wanted == DEVICE_CUDA && stage_command_is(owner, "check")) {
         if (owner->rank == 0)
-            event_warn(owner, "the plan is for a GPU that cannot be asked for its memory: %s", out->why_not_gpu.text);
+            event_warn(
+                owner,
+                "the plan is for a GPU that cannot be asked for its memory, which trainer.device_memory can give: %s",
+                out->why_not_gpu.text);
         out->device = device_open_counting(gpu);
         return true;
     }
+    if (gpus > 0 && owner->rank >= gpus) /* as in a compute mode that is exclusive */
+        return fail_key(err, "replicas", "%d processes must share %d GPU%s, and this one cannot: %s", owner->processes,
+                        gpus, gpus == 1 ? "" : "s", out->why_not_gpu.text);
     /* Replicas must not end up on devices of different kinds. */
     if (wanted == DEVICE_CUDA || (gpus > 0 && owner->processes > 1))
         return fail_key(err, "run.device", "%s", out->why_not_gpu.text);
@@ -106,7 +124,8 @@ static int resumed_precision(stage *owner) {
     return identity ? (int)found + 1 : PRECISION_AUTO;
 }
 
-bool placement_open(stage *owner, placement_settings *settings, placement *out, error *err) {
+bool placement_open(stage *owner, placement_settings *settings, const layout_settings *laid_out, placement *out,
+                    error *err) {
     if (settings->precision == PRECISION_AUTO)
         settings->precision = resumed_precision(owner);
     const int64_t threads =
@@ -114,12 +133,12 @@ bool placement_open(stage *owner, placement_settings *settings, placement *out, 
     const device_settings cpu = {settings->kernels == KERNELS_CUDA ? "auto" : json_get_text(owner->values, "kernels"),
                                  (int)threads, precision_on(false, settings->precision),
                                  .may_vary = !settings->deterministic};
-    *out = (placement){.sharers = 1};
+    *out = (placement){.sharers = 1, .limit_bytes = laid_out->limit_bytes};
     if (!choose_device(owner, settings, cpu, out, err))
         return false;
     const device *on = out->device;
     stage_resolve(owner, "run.device", on->is_gpu ? "cuda" : "cpu");
-    stage_resolve(owner, "replicas", "%d", owner->processes);
+    stage_resolve(owner, "replicas", "%" PRId64, owner->processes / laid_out->tensor_parallel);
     stage_resolve(owner, "threads", "%" PRId64, threads);
     stage_resolve(owner, "kernels", "%s", on->settings.table);
     stage_resolve(owner, "precision", "%s", dtype_name(on->settings.precision));

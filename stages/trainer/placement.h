@@ -3,7 +3,7 @@
 
 #include "base/file.h"
 #include "compute/device.h"
-#include "wire/stage.h"
+#include "layout.h"
 
 enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
 enum { PRECISION_AUTO }; /* then each dtype */
@@ -19,17 +19,20 @@ typedef struct {
 
 extern const option placement_options[];
 /* Also says how many trainers there are to be. */
-bool placement_check(const placement_settings *settings, int64_t *processes, error *err);
+bool placement_check(const placement_settings *settings, const layout_settings *laid_out, int64_t *processes,
+                     error *err);
 
 typedef struct {
-    device *device;    /* a counting one when planning for a GPU that is not here */
-    gpu_facts gpu;     /* zeroed unless it is a real GPU */
-    int sharers;       /* trainers on the fullest GPU */
-    error why_not_gpu; /* under auto */
+    device *device;      /* a counting one when planning for a GPU that is not here */
+    gpu_facts gpu;       /* zeroed unless it is a real GPU */
+    int sharers;         /* trainers on the fullest GPU */
+    error why_not_gpu;   /* under auto */
+    int64_t limit_bytes; /* of the device's memory, or 0 */
 } placement;
 
 /* Opens this trainer's device, and resolves the options. */
-bool placement_open(stage *owner, placement_settings *settings, placement *out, error *err);
+bool placement_open(stage *owner, placement_settings *settings, const layout_settings *laid_out, placement *out,
+                    error *err);
 /* For a tool: one process, on all cores. */
 bool placement_open_alone(int device_choice, int precision_choice, device **out, error *err);
 /* For people: the device, and why. */

@@ -15,10 +15,34 @@ static void run_any_batch(engine *counter, const plan_subject *subject) {
     engine_run(counter, &batch, &(engine_job){1, subject->optimizer != NULL, .loss_scale = 1});
 }
 
+int64_t plan_blocks(const plan_subject *subject) {
+    engine *counter = engine_new(subject->config, device_open_counting(subject->device), (ragged_capacity){1, 1, 0},
+                                 (frozen_home){0});
+    const int64_t blocks = (int64_t)counter->model->blocks.count;
+    engine_free(counter);
+    return blocks;
+}
+
+bool plan_shares_frozen(const plan_subject *subject) {
+    const sharding *state = &subject->shape.sharding;
+    return !text_equal(subject->device.table, "cuda") && state->replica.size > 1 && subject->shape.tensor.size == 1 &&
+           state->zero < 3 && state->offload < OFFLOAD_ALL;
+}
+
+static team *counting_team(device *on, tensor_place place) {
+    return team_new(on, (team_settings){place.rank, .size = MAX(place.size, 1)});
+}
+
 memory_plan plan_memory(const plan_subject *subject) {
+    const layout_shape *shape = &subject->shape;
+    model_config config = *subject->config;
+    config.place = (tensor_place){MAX(shape->tensor.size - 1, 0), shape->tensor.size}; /* no share is larger */
+    config.sharding = shape->sharding;
+    config.recomputes = shape->recomputes;
     device *on = device_open_counting(subject->device);
-    engine *counter =
-        engine_new(subject->config, on, plan_capacity(subject), (frozen_home){.type = subject->frozen_type});
+    engine *counter = engine_new(&config, on, plan_capacity(subject), (frozen_home){.type = subject->frozen_type});
+    team *replicas = counting_team(on, config.sharding.replica), *tensor_team = counting_team(on, config.place);
+    engine_connect(counter, replicas, tensor_team, subject->optimizer != NULL);
     const parameter_store *store = &counter->model->parameters;
     memory_plan plan = {parameters_count(store, true), parameters_count(store, false),
                         .frozen_bytes = store->frozen_bytes};
@@ -34,6 +58,9 @@ memory_plan plan_memory(const plan_subject *subject) {
     plan.device_bytes = MAX(counter->tally.peak_bytes[PHASE_FORWARD], counter->tally.peak_bytes[PHASE_BACKWARD]);
     plan.activation_bytes = plan.device_bytes - resting_bytes;
     plan.held_bytes = on->held_bytes;
+    plan.offloaded_bytes = store->host ? store->host->used_bytes : 0;
     engine_free(counter);
+    team_free(replicas);
+    team_free(tensor_team);
     return plan;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine.h"
+#include "layout.h"
 
 /* All that a step's memory depends on. */
 typedef struct {
@@ -10,6 +11,7 @@ typedef struct {
     dtype frozen_type;
     const optimizer_settings *optimizer; /* NULL for evaluation alone */
     int64_t rows, row_tokens;            /* of a micro-batch */
+    layout_shape shape;                  /* its ranks are not read: the plan is that of the fullest trainer */
 } plan_subject;
 
 typedef struct {
@@ -19,7 +21,11 @@ typedef struct {
     int64_t activation_bytes; /* what a pass adds at its peak */
     int64_t device_bytes;     /* at that peak */
     int64_t held_bytes;       /* what the device's owner, a driver, sees taken */
+    int64_t offloaded_bytes;  /* on the host */
 } memory_plan;
 
 ragged_capacity plan_capacity(const plan_subject *subject);
+int64_t plan_blocks(const plan_subject *subject);
+/* Whether the trainers read one copy of the frozen weights. */
+bool plan_shares_frozen(const plan_subject *subject);
 memory_plan plan_memory(const plan_subject *subject);

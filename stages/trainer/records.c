@@ -65,6 +65,8 @@ json_t *record_of_step(const step_facts *facts, const json_t *verdict, json_t *t
                                               "phase_bytes", "forward", forward, "backward", backward, "optimizer",
                                               own->peak_bytes[PHASE_OPTIMIZER], "host_bytes",
                                               count_of(verdict, "sums", "host_bytes")));
+    if (facts->trainers_wait >= 0)
+        json_object_set_new(json_object_get(record, "wait_seconds"), "trainers", rounded(facts->trainers_wait));
     add_shares(record, facts, verdict);
     add_results(record, verdict, facts->classifies, task_losses);
     return record;

@@ -14,6 +14,7 @@ typedef struct {
     bool classifies;
     engine_tally own;
     double loader_wait, averager_wait, checkpointer_wait, logger_wait;
+    double trainers_wait; /* negative if they exchange nothing among themselves */
 } step_facts;
 
 /* The fields of a `step` record. Counts and peaks are those of all replicas; times are this one's. Both take over

@@ -11,18 +11,22 @@ static int64_t gradient_bytes(const reducer *self) {
     return self->engine->model->parameters.flat_count * (int64_t)sizeof(float);
 }
 
-static bool nccl_is_possible(stage *owner, const placement *where, error *err) {
+static bool averager_takes_figures(stage *owner) {
     const json_t *averaging = stage_fact(owner, "averaging");
+    return json_get_flag(averaging, "shares") && !json_get_flag(averaging, "changes_gradients");
+}
+
+static bool nccl_is_possible(stage *owner, const placement *where, error *err) {
     figure version;
     if (!where->device->is_gpu)
         return fail(err, ERR_INPUT, "NCCL needs GPUs, and this run is on the CPU");
-    if (!json_get_flag(averaging, "shares") || json_get_flag(averaging, "changes_gradients"))
+    if (!averager_takes_figures(owner))
         return fail(err, ERR_INPUT, "this averager needs to see the gradients");
     return !where->device->gpu || nccl_find(&version, err);
 }
 
-bool reducer_init(reducer *self, stage *owner, reduce_route wanted, const placement *where, error *err) {
-    *self = (reducer){owner, ROUTE_ALONE, .shares_gpu = where->sharers > 1, .unanswered = json_array()};
+static bool choose_route(reducer *self, reduce_route wanted, const placement *where, error *err) {
+    stage *owner = self->stage;
     if (wanted == ROUTE_NCCL && !nccl_is_possible(owner, where, err))
         return blame(err, "reduce");
     if (wanted == ROUTE_AUTO && owner->processes == 1 &&
@@ -35,17 +39,37 @@ bool reducer_init(reducer *self, stage *owner, reduce_route wanted, const placem
     if (wanted == ROUTE_AUTO) {
         bool suits = where->device->is_gpu && !self->shares_gpu && owner->processes > 1;
         self->route = suits && nccl_is_possible(owner, where, err) ? ROUTE_NCCL : ROUTE_HOST;
-        if (suits && self->route == ROUTE_HOST && owner->rank == 0)
+        if (suits && self->route == ROUTE_HOST && self->layout->speaks)
             event_warn(owner, "the GPUs' gradients are summed on the host, which is slow: %s", err->text);
     }
     stage_resolve(owner, "reduce", self->route == ROUTE_NCCL ? "nccl" : "host");
     return true;
 }
 
+bool reducer_init(reducer *self, layout *laid_out, reduce_route wanted, const placement *where, error *err) {
+    *self =
+        (reducer){laid_out->stage, laid_out, ROUTE_ALONE, .shares_gpu = where->sharers > 1, .unanswered = json_array()};
+    const layout_shape *shape = &laid_out->shape;
+    if (!choose_route(self, wanted, where, err))
+        return false;
+    if (!layout_sums_itself(shape))
+        return true;
+    if (self->averager && !averager_takes_figures(self->stage))
+        return fail_key(err,
+                        shape->tensor.size > 1    ? "tensor_parallel"
+                        : shape->sharding.offload ? "offload"
+                                                  : "zero",
+                        "leaves the averager only figures, and the stage `%s` needs to see the gradients",
+                        self->averager->peers[0].name);
+    self->teams_use_nccl = self->route == ROUTE_NCCL;
+    self->route = ROUTE_TEAM;
+    return true;
+}
+
 bool reducer_prepare(reducer *self, engine *of, float **shared, error *err) {
     device *on = of->device;
     self->engine = of;
-    self->square_sum = device_take(on, sizeof(double));
+    self->square_sum = self->route == ROUTE_TEAM ? NULL : device_take(on, sizeof(double));
     self->fetched_square_sum = device_host_take(on, sizeof(double));
     *shared = NULL;
     if (self->route != ROUTE_HOST)
@@ -130,6 +154,7 @@ void reducer_leave(reducer *self) {
     if (self->nccl && !nccl_free(self->nccl, &err))
         event_warn(self->stage, "%s", err.text);
     self->nccl = NULL;
+    layout_close(self->layout);
 }
 
 static void announce(reducer *self, const parameter_group *group) {
@@ -170,7 +195,8 @@ const gradient_listener *reducer_begin(reducer *self, int64_t step) {
     self->step = step;
     self->pending.count = self->announced = 0;
     self->listener = (gradient_listener){group_done, self};
-    return self->route == ROUTE_ALONE ? NULL : &self->listener;
+    layout_meet(self->layout);
+    return self->route == ROUTE_ALONE || self->route == ROUTE_TEAM ? NULL : &self->listener;
 }
 
 static void queue_square_sum(reducer *self) {
@@ -196,7 +222,17 @@ static void await_nccl(reducer *self) {
     on->gpu->mark_release(on, summed);
 }
 
+/* After the wait each rank's planes hold its range of this host's sum, and nothing has read them yet. */
+static void end_in_team(reducer *self) {
+    layout_await(self->layout);
+    *self->fetched_square_sum = layout_sum(self->layout, parameters_square_sum(&self->engine->model->parameters));
+}
+
 void reducer_end(reducer *self) {
+    if (self->route == ROUTE_TEAM) {
+        end_in_team(self);
+        return;
+    }
     announce_copied(self, true);
     if (self->route == ROUTE_NCCL)
         await_nccl(self);
@@ -218,13 +254,13 @@ static void take_sum(reducer *self) {
 }
 
 json_t *reducer_verdict(reducer *self, json_t *summary, double clip) {
-    if (self->route == ROUTE_ALONE) {
+    if (!self->averager) {
         json_t *verdict = verdict_decide(summary, *self->fetched_square_sum, clip);
         json_decref(summary);
         return verdict;
     }
     json_object_set_new(summary, "clip", json_real(clip));
-    if (self->route == ROUTE_NCCL && self->stage->rank == 0)
+    if (self->route != ROUTE_HOST && self->stage->rank == 0)
         json_object_set_new(summary, "square_sum", json_figure(*self->fetched_square_sum));
     json_t *verdict = exchange_sums(self, "summary", "verdict", self->step, summary);
     message_take(verdict, "{sb sF}", "apply", &(int){0}, "scale", &(double){0});
@@ -239,5 +275,7 @@ json_t *reducer_total(reducer *self, int64_t step, const char *split, json_t *su
 }
 
 const float *reducer_gradient(const reducer *self) {
+    if (self->route == ROUTE_TEAM)
+        return NULL;
     return self->route == ROUTE_HOST && !self->engine->device->gpu ? self->sum : self->engine->gradient;
 }

@@ -11,6 +11,9 @@ typedef enum {
     ROUTE_HOST,  /* the averager sums, in shared memory: where a CPU's gradient lives, and a GPU's is copied to */
     ROUTE_NCCL,  /* the trainers sum among themselves, and the averager sees only figures */
     ROUTE_ALONE, /* a lone trainer works the verdict out itself, and waits for nobody */
+    /* ZeRO, offload and tensor parallelism: nn/traffic.h sums into each owner's planes, and the averager, if there is
+     * one, sees only figures */
+    ROUTE_TEAM,
 } reduce_route;
 
 #define ROUTE_CHOICES "auto|host|nccl"
@@ -22,8 +25,9 @@ typedef struct {
 
 typedef struct {
     stage *stage;
+    layout *layout;
     reduce_route route;
-    bool shares_gpu;
+    bool shares_gpu, teams_use_nccl;
     port *averager; /* NULL when alone */
     engine *engine;
     int64_t step;
@@ -39,7 +43,7 @@ typedef struct {
 } reducer;
 
 /* Settles the route. */
-bool reducer_init(reducer *self, stage *owner, reduce_route wanted, const placement *where, error *err);
+bool reducer_init(reducer *self, layout *laid_out, reduce_route wanted, const placement *where, error *err);
 /* Where the gradient must live: in *shared, or on the device if that is NULL. */
 bool reducer_prepare(reducer *self, engine *of, float **shared, error *err);
 /* After go, and after the last verdict. */
@@ -55,5 +59,5 @@ void reducer_end(reducer *self);
 json_t *reducer_verdict(reducer *self, json_t *summary, double clip);
 json_t *reducer_total(reducer *self, int64_t step, const char *split, json_t *summary);
 
-/* The summed gradient on the device, flat, from the verdict until the update. */
+/* The summed gradient on the device, flat, from the verdict until the update; NULL if it lies in the store's planes. */
 const float *reducer_gradient(const reducer *self);

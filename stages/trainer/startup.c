@@ -1,6 +1,5 @@
 #include <sys/mman.h>
 
-#include "formats/checkpoint.h"
 #include "nn/square_root_rule.h"
 #include "trainer.h"
 #include "wire/events.h"
@@ -21,18 +20,6 @@ static void warn_of_idle_settings(trainer *self) {
         event_warn(self->stage, "the loss scale's keys have no effect on precision = %s", dtype_name(precision));
 }
 
-/* What the run that is resumed chose for its GPU; else 0. */
-static int64_t earlier_pass_tokens(trainer *self) {
-    const json_t *start = self->placement.device->is_gpu ? stage_fact(self->stage, "start") : NULL;
-    json_t *index = NULL;
-    error ignored; /* restoring will say it */
-    if (json_get_text(start, "checkpoint") && !json_get_flag(start, "branch"))
-        checkpoint_read_index(json_get_text(start, "checkpoint"), &index, &ignored);
-    int64_t tokens = json_get_integer(json_object_get(index, "state"), "gpu_pass_tokens", 0);
-    json_decref(index);
-    return tokens;
-}
-
 static bool is_list_of_texts(const json_t *list) {
     bool texts = json_array_size(list) > 0;
     for (size_t i = 0; i < json_array_size(list); i++)
@@ -40,7 +27,7 @@ static bool is_list_of_texts(const json_t *list) {
     return !list || texts;
 }
 
-static bool learn_of_data(trainer *self, plan_subject *subject, error *err) {
+static bool learn_of_data(trainer *self, error *err) {
     const json_t *data = stage_fact(self->stage, "data"), *classes = json_object_get(data, "classes");
     int64_t longest;
     if (!json_take(data, err, "the loader's fact `data`", "{sI sI sI s?I s?I}", "steps", &self->steps, "micro_batch",
@@ -61,12 +48,20 @@ static bool learn_of_data(trainer *self, plan_subject *subject, error *err) {
                     longest, prompt_rows ? " and the prompt" : "", self->config.max_positions);
     if (self->settings.eval_every.unit != EVERY_NEVER && !self->held_out_batches[SPLIT_VALID])
         return fail_key(err, "eval_every", "there is nothing to evaluate on; set loader.split or loader.valid");
+    if (self->layout.shape.tensor.size > 1 && !json_get_flag(data, "reads_replica"))
+        return fail_key(err, "tensor_parallel",
+                        "needs a loader that gives all processes of a replica the same rows, and this one's fact "
+                        "`data` lacks reads_replica");
     if (classes)
         model_config_classify(&self->config, classes);
-    subject->rows = self->micro_rows;
-    subject->row_tokens = longest;
-    self->feed = (feed){self->stage,  stage_port(self->stage, "batches"), self->config.vocabulary, longest,
-                        .data = data, .replica = self->stage->rank};
+    self->subject.rows = self->micro_rows;
+    self->subject.row_tokens = longest;
+    self->feed = (feed){self->stage,
+                        stage_port(self->stage, "batches"),
+                        self->config.vocabulary,
+                        longest,
+                        .data = data,
+                        .replica = self->layout.shape.sharding.replica.rank};
     const char *every = json_get_text(stage_fact(self->stage, "saving"), "every");
     return !every || interval_parse(every, &self->save_every) ||
            fail(err, ERR_INPUT, "the checkpointer's fact `saving` has no valid interval");
@@ -91,35 +86,27 @@ static bool load_first_weights(const trainer *self, model *into, error *err) {
 }
 
 /* `gradpipe check`: finds missing and misshapen tensors without holding the model, and reports the plan. */
-static bool report_plan(trainer *self, const plan_subject *subject, error *err) {
-    const bool through_host = self->reducer.route == ROUTE_HOST;
-    if (!fit_check(subject, &self->placement, self->stage->processes, through_host, err) && self->stage->rank == 0)
-        event_warn(self->stage, "%s", err->text); /* the plan may be for another machine */
-    engine *counter =
-        engine_new(&self->config, device_open_counting(subject->device), (ragged_capacity){1, 1, 0}, (frozen_home){0});
-    bool ok = load_first_weights(self, counter->model, err);
+static bool report_plan(trainer *self, error *err) {
+    engine *counter = engine_new(&self->config, device_open_counting(self->subject.device), (ragged_capacity){1, 1, 0},
+                                 (frozen_home){0});
+    const bool ok = load_first_weights(self, counter->model, err) && trainer_check_fit(self, err);
     engine_free(counter);
-    const memory_plan plan = plan_memory(subject);
-    int64_t host_bytes = fit_host_bytes(&plan, &self->placement, self->stage->processes, through_host) +
-                         (self->save_every.unit == EVERY_NEVER ? 0 : plan.state_bytes);
     if (ok) /* no go follows */
-        stage_ready(self->stage, json_build("{sI sI sI sI sI}", "parameters", plan.parameters, "trainable",
-                                            plan.trainable, "device_bytes", plan.device_bytes, "host_bytes", host_bytes,
-                                            "checkpoint_bytes", plan.state_bytes));
+        stage_ready(self->stage, trainer_plan_report(self));
     return ok;
 }
 
 /* CPU replicas read one copy, which rank 0 fills before it is ready. */
-static bool house_frozen(trainer *self, const plan_subject *subject, frozen_home *home, error *err) {
+static bool house_frozen(trainer *self, frozen_home *home, error *err) {
     stage *owner = self->stage;
-    const int64_t bytes = plan_memory(subject).frozen_bytes;
-    *home = (frozen_home){.type = subject->frozen_type};
-    if (bytes == 0 || owner->processes == 1 || self->placement.device->is_gpu || owner->common.descriptor < 0)
+    const int64_t bytes = plan_memory(&self->subject).frozen_bytes, offset = self->layout.team_bytes;
+    *home = (frozen_home){.type = self->subject.frozen_type};
+    if (bytes == 0 || !plan_shares_frozen(&self->subject))
         return true;
-    if (!segment_size(&owner->common, bytes, err) ||
-        (owner->rank == 0 && !segment_reserve(&owner->common, 0, bytes, err)))
+    if (!segment_size(&owner->common, offset + bytes, err) ||
+        (owner->rank == 0 && !segment_reserve(&owner->common, offset, bytes, err)))
         return false;
-    home->shared = owner->common.base;
+    home->shared = owner->common.base + offset;
     home->read_only = owner->rank > 0;
     return !home->read_only || mprotect(home->shared, (size_t)bytes, PROT_READ) == 0 ||
            fail_errno(err, ERR_SYSTEM, "protecting the frozen weights");
@@ -127,7 +114,7 @@ static bool house_frozen(trainer *self, const plan_subject *subject, frozen_home
 
 static bool restore(trainer *self, const json_t *start, error *err) {
     run_state *run = &self->state.run;
-    bool same_optimizer, branch = json_get_flag(start, "branch"), speaks = self->stage->rank == 0;
+    bool same_optimizer, branch = json_get_flag(start, "branch"), speaks = self->layout.speaks;
     if (!model_start_frozen(self->engine->model, &self->source, self->settings.seed, err))
         return blame(err, "run.model");
     if (!state_restore(&self->state, json_get_text(start, "checkpoint"), &same_optimizer, err))
@@ -150,7 +137,7 @@ static bool restore(trainer *self, const json_t *start, error *err) {
     return true;
 }
 
-static bool prepare_training(trainer *self, int64_t pass_tokens, error *err) {
+static bool prepare_training(trainer *self, error *err) {
     float *shared;
     if (!reducer_prepare(&self->reducer, self->engine, &shared, err))
         return false;
@@ -163,7 +150,8 @@ static bool prepare_training(trainer *self, int64_t pass_tokens, error *err) {
     run_state *run = &self->state.run;
     const device *on = self->engine->device;
     run->steps = self->steps;
-    run->gpu_pass_tokens = on->is_gpu ? pass_tokens : 0;
+    run->gpu_pass_tokens = on->is_gpu ? self->pass_tokens : 0;
+    run->gpu_offload_rung = self->gpu_offload_rung;
     if (on->settings.precision == DTYPE_F16)
         loss_scale_settle(&self->settings.loss_scale, &run->scaling);
     else
@@ -172,38 +160,49 @@ static bool prepare_training(trainer *self, int64_t pass_tokens, error *err) {
            snapshots_new(self->stage, &self->state, self->save_every.unit != EVERY_NEVER, &self->snapshots, err);
 }
 
+static bool load_state(trainer *self, bool training, error *err) {
+    frozen_home frozen;
+    if (!trainer_check_fit(self, err) || !house_frozen(self, &frozen, err))
+        return false;
+    stage_progress(self->stage, 0, "loading the weights");
+    self->placement.device->limit_bytes = self->placement.limit_bytes;
+    self->engine = engine_new(&self->config, self->placement.device, plan_capacity(&self->subject), frozen);
+    engine_connect(self->engine, self->layout.replicas, self->layout.tensor_team, training);
+    return training ? prepare_training(self, err) : load_first_weights(self, self->engine->model, err);
+}
+
 bool trainer_start(trainer *self, error *err) {
     stage *owner = self->stage;
+    trainer_settings *settings = &self->settings;
     const bool training = !stage_command_is(owner, "eval");
     settle_warmup(self);
-    if (!trainer_read_model(self, err) || !placement_open(owner, &self->settings.placement, &self->placement, err))
+    if (!trainer_read_model(self, err) || !model_check_split(&self->config, settings->layout.tensor_parallel, err) ||
+        !placement_open(owner, &settings->placement, &settings->layout, &self->placement, err) ||
+        !layout_open(&self->layout, owner, &settings->layout, self->placement.device, err))
         return false;
     self->config.frozen = !training;
-    plan_subject subject = {&self->config, self->placement.device->settings, model_source_type(&self->source),
-                            .optimizer = training ? &self->settings.optimizer : NULL};
-    const int64_t pass_tokens = fit_pass_tokens(subject, &self->placement, earlier_pass_tokens(self));
-    trainer_publish_model(self, pass_tokens);
+    trainer_plan_passes(self, training);
+    trainer_publish_model(self);
     if (stage_command_is(owner, "data") ||
         (stage_command_is(owner, "run") && json_get_flag(stage_fact(owner, "start"), "finished"))) {
         trainer_publish_export(self);
         stage_ready(owner, NULL); /* no go follows */
     }
-    if (training && owner->rank == 0)
+    if (training && self->layout.speaks)
         warn_of_idle_settings(self);
-    if (!learn_of_data(self, &subject, err) || (training && !scale_to_batch(self, err)) ||
-        !reducer_init(&self->reducer, owner, (reduce_route)self->settings.reduce, &self->placement, err))
+    if (!learn_of_data(self, err) || (training && !scale_to_batch(self, err)))
+        return false;
+    trainer_settle_layout(self);
+    if (!reducer_init(&self->reducer, &self->layout, (reduce_route)settings->reduce, &self->placement, err))
         return false;
     trainer_publish_export(self);
     if (stage_command_is(owner, "check"))
-        return report_plan(self, &subject, err);
-    frozen_home frozen;
-    if (!fit_check(&subject, &self->placement, owner->processes, self->reducer.route == ROUTE_HOST, err) ||
-        !house_frozen(self, &subject, &frozen, err))
-        return false;
-    stage_progress(owner, 0, "loading the weights");
-    self->engine = engine_new(&self->config, self->placement.device, plan_capacity(&subject), frozen);
-    if (!(training ? prepare_training(self, pass_tokens, err) : load_first_weights(self, self->engine->model, err)))
+        return report_plan(self, err);
+    if (!load_state(self, training, err))
         return false;
     stage_ready(owner, NULL);
+    if (self->reducer.teams_use_nccl && !layout_use_nccl(&self->layout, self->reducer.shares_gpu, err))
+        return false;
+    engine_spread_weights(self->engine);
     return true;
 }

@@ -23,6 +23,7 @@ static const struct {
                SCALAR(best_loss),
                SCALAR(skipped),
                SCALAR(gpu_pass_tokens),
+               SCALAR(gpu_offload_rung),
                NAMED("loss_scale", scaling.scale),
                NAMED("clean_steps", scaling.clean_steps)};
 

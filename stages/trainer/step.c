@@ -8,7 +8,7 @@
 #include "wire/events.h"
 
 void trainer_record(trainer *self, const char *event, json_t *fields) {
-    if (self->stage->rank == 0)
+    if (self->layout.speaks)
         self->logger_wait += event_send(self->stage, event, fields);
     else
         json_decref(fields);
@@ -29,10 +29,12 @@ static bool is_due(interval every, int64_t step, const fed_batch *batch, double 
 
 static void add_votes(trainer *t, json_t *sums, int64_t step, const fed_batch *batch) {
     step_orders due = {0};
-    if (t->stage->rank == 0) {
+    if (t->layout.speaks) {
         const bool may_slip = t->save_every.unit == EVERY_SECONDS && snapshots_in_flight(t->snapshots);
         due.save = !may_slip && is_due(t->save_every, step, batch, t->saved_time);
         due.evaluate = is_due(t->settings.eval_every, step, batch, t->evaluated_time);
+        if (is_due(t->settings.inspect_every, step, batch, t->inspected_time))
+            json_object_set_new(sums, "inspect", json_integer(1));
     }
     steering_vote(&t->steering, due, sums);
 }
@@ -51,14 +53,15 @@ static json_t *reach_verdict(trainer *t, const fed_batch *batch, step_facts *fac
     facts->own = engine_take_tally(t->engine);
     json_t *summary = summary_from_tally(&facts->own), *sums = json_object_get(summary, "sums");
     tasks_add_sums(&t->tasks, t->engine, &batch->tokens, sums);
+    layout_count_once(&t->layout, sums);
     add_votes(t, sums, facts->step, batch);
     return reducer_verdict(&t->reducer, summary, t->settings.optimizer.clip);
 }
 
-static void inspect(trainer *t, const json_t *sums, const fed_batch *batch, int64_t step) {
-    if (t->stage->rank > 0 || !is_due(t->settings.inspect_every, step, batch, t->inspected_time))
+static void inspect(trainer *t, const json_t *sums, int64_t step) {
+    if (!(json_get_figure(sums, "inspect") > 0) || !layout_holds_state(&t->layout))
         return;
-    json_t *tensors = inspect_tensors(&t->engine->model->parameters, NULL, reducer_gradient(&t->reducer),
+    json_t *tensors = inspect_tensors(&t->engine->model->parameters, t->layout.everyone, reducer_gradient(&t->reducer),
                                       json_get_figure(sums, "targets"), &t->frozen_figures);
     trainer_record(t, "inspect", json_build("{sI so}", "step", step, "tensors", tensors));
     t->inspected_time = clock_seconds();
@@ -123,7 +126,7 @@ static void update(trainer *t, const json_t *verdict, const fed_batch *batch, st
 static void pass_on_notices(trainer *t) {
     device *on = t->engine->device;
     for (char *notice; on->gpu && (notice = on->gpu->take_notice(on)); free(notice))
-        if (t->stage->rank == 0)
+        if (t->layout.speaks)
             event_warn(t->stage, "%s", notice);
         else
             text_print_line(stderr, "%s", notice);
@@ -146,7 +149,7 @@ step_orders trainer_step(trainer *t) {
                         .row_tokens = t->feed.longest_row,
                         .classifies = t->config.classes != NULL};
     json_t *verdict = reach_verdict(t, &batch, &facts), *sums = json_object_get(verdict, "sums");
-    inspect(t, sums, &batch, step);
+    inspect(t, sums, step);
     update(t, verdict, &batch, &facts);
     feed_release(&t->feed, &batch);
     pass_on_notices(t);
@@ -155,6 +158,7 @@ step_orders trainer_step(trainer *t) {
         facts.peak_flops = gpu_peak_flops(t->placement.gpu.name) * t->stage->processes / t->placement.sharers;
     facts.loader_wait = take(&t->feed.waited_seconds);
     facts.averager_wait = take(&t->reducer.waited_seconds);
+    facts.trainers_wait = t->layout.everyone ? layout_take_waited_seconds(&t->layout) : -1;
     facts.logger_wait = take(&t->logger_wait);
     const double earlier_save_wait = take(&t->checkpointer_wait);
     facts.checkpointer_wait += earlier_save_wait;

@@ -101,13 +101,13 @@ bool trainer_read_model(trainer *self, error *err) {
     return true;
 }
 
-void trainer_publish_model(trainer *self, int64_t pass_tokens) {
+void trainer_publish_model(trainer *self) {
     const model_config *config = &self->config;
     stage_publish(self->stage, "model",
                   json_build("{sI sI sI sI si so sO sO* sb sb}", "vocabulary", config->vocabulary, "max_positions",
                              config->max_positions, "reserved_positions", adapter_prompt_rows(&config->adapter),
-                             "pass_tokens", pass_tokens, "replicas", self->stage->processes, "folder",
-                             json_text(self->source.companions.text), "config", config->json, "classes",
+                             "pass_tokens", self->pass_tokens, "replicas", self->layout.shape.sharding.replica.size,
+                             "folder", json_text(self->source.companions.text), "config", config->json, "classes",
                              config->saved_classes, "trains_vocabulary", config->adapter.kind == ADAPTER_NONE,
                              "learns_positions", config->learns_positions));
 }

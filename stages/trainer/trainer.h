@@ -1,5 +1,5 @@
-/* What the trainer's files share: subject.c settles what is trained, startup.c makes a trainer, step.c takes a step,
- * and loop.c does all that lies between steps. */
+/* What the trainer's files share: subject.c settles what is trained, planning.c how it is laid out, startup.c makes a
+ * trainer, step.c takes a step, and loop.c does all that lies between steps. */
 #pragma once
 
 #include "feed.h"
@@ -19,6 +19,7 @@ typedef struct {
     int reduce, on_spike;
     interval eval_every, inspect_every;
     placement_settings placement;
+    layout_settings layout;
     tune_settings tune;
     optimizer_settings optimizer;
     schedule_settings schedule;
@@ -31,6 +32,9 @@ typedef struct {
     model_source source;
     model_config config;
     placement placement;
+    layout layout;
+    plan_subject subject;
+    int64_t pass_tokens, gpu_offload_rung;
     engine *engine;
     state_table state;
     feed feed;
@@ -53,8 +57,15 @@ typedef struct {
 /* Reads the model's config and the adapter's, and settles the options that depend on them. */
 bool trainer_read_model(trainer *self, error *err);
 /* The facts `model`, and once the classes are known, `export`. */
-void trainer_publish_model(trainer *self, int64_t pass_tokens);
+void trainer_publish_model(trainer *self);
 void trainer_publish_export(trainer *self);
+
+/* In this order: the first before the fact `model`, and the others once the data is known. */
+void trainer_plan_passes(trainer *self, bool training);
+void trainer_settle_layout(trainer *self);
+bool trainer_check_fit(trainer *self, error *err);
+/* For `gradpipe check`. */
+json_t *trainer_plan_report(const trainer *self);
 
 /* Trades facts with the other stages, plans, and loads the state. Returns at go. */
 bool trainer_start(trainer *self, error *err);

@@ -140,8 +140,8 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t runnable, cudaStream_t stream);
 
 namespace host_runner {
 
-void enqueue(cudaStream_t stream, std::function<void()> work);
-bool is_device_memory(const void *start, size_t bytes);
+RUNNER_EXPORT void enqueue(cudaStream_t stream, std::function<void()> work);
+RUNNER_EXPORT bool is_device_memory(const void *start, size_t bytes);
 cudaError_t allow_shared_bytes(const void *kernel, int bytes);
 cudaError_t launch(const cudaLaunchConfig_t &config, const void *kernel, const std::function<void()> &thread);
 

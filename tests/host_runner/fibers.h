@@ -30,6 +30,9 @@ char *dynamic_shared();
 void start_copy(void *to, const void *from, size_t bytes);
 void finish_copies();
 
-[[noreturn]] void misuse(const char *what);
+/* The stand-in for NCCL is a plug-in of its own. */
+#define RUNNER_EXPORT __attribute__((visibility("default")))
+
+[[noreturn]] RUNNER_EXPORT void misuse(const char *what);
 
 } // namespace host_runner

@@ -90,7 +90,7 @@ static void come_late(team_settings settings, const void *context) {
     CHECK(settings.rank == 0 || read(seen.pipe[0], said, 1) == 1);
     team *all = team_new(on, settings);
     team_gather_host(all, "x", said, 1);
-    CHECK(!seen.waiting && (settings.rank == 1 || team_take_waited_seconds(all) > 0));
+    CHECK(!seen.waiting && (settings.rank == 1 || team_waited_seconds(all) > 0));
 }
 
 TEST(a_waiting_member_attends) {

@@ -1,0 +1,192 @@
+#include "layout.h"
+
+#include <math.h>
+#include <unistd.h>
+
+#define AT(field) OPTION_AT(layout_settings, field)
+const option layout_options[] = {
+    {"zero", AT(zero), .fallback = "0", .max = 3, .resume = RESUME_FREE,
+     .help = "What the replicas share out: 1 the optimizer's state and master weights, 2 also the gradients, 3 also "
+             "the weights."},
+    {"tensor_parallel", AT(tensor_parallel), .fallback = "1", .min = 1, .max = 128, .resume = RESUME_FREE,
+     .help = "Processes of each replica, which split its attention heads, MLP and vocabulary."},
+    {"recompute", AT(recompute), .fallback = "false", .resume = RESUME_FREE, .training_only = true,
+     .help = "Keep only each layer's input, and run the layer again for backward."},
+    {"offload", AT(offload), .fallback = "none", .choices = "none|optimizer|all|auto", .resume = RESUME_FREE,
+     .help = "What lies in the host's memory: master weights and the optimizer's state, which are then updated there; "
+             "all state, brought in block by block; or the least that makes the run fit."},
+    {"offload_blocks", AT(offload_blocks), .fallback = "all", .min = 1, .word = "all", .resume = RESUME_FREE,
+     .help = "How many blocks, from the embedding on, take offload = optimizer or all. The others take the level "
+             "below."},
+    {"device_memory", AT(device_memory), .resume = RESUME_FREE,
+     .help = "The most memory that each process may take on its device, such as 12G. `check` plans for a device of "
+             "this size."},
+    {0},
+};
+
+static const char *const offload_names[] = {"none", "optimizer", "all"};
+
+/* A number of bytes, or of K, M, G or T, which are powers of 1024 and may be followed by B or iB. */
+static bool parse_size(const char *text, int64_t *bytes) {
+    static const char units[] = "KMGT";
+    char *end;
+    double size = strtod(text, &end);
+    const bool is_decimal = end > text && strspn(text, "0123456789.") == (size_t)(end - text);
+    end += strspn(end, " ");
+    const char *unit = *end ? strchr(units, *end & ~0x20) : NULL;
+    if (unit && *unit)
+        size = ldexp(size, 10 * (int)(unit - units + 1)), end += 1 + text_equal(end + 1, "iB");
+    *bytes = size >= 1 && size < 0x1p62 ? (int64_t)size : 0;
+    return is_decimal && *bytes > 0 && (!*end || text_equal(end, "B"));
+}
+
+bool layout_check(layout_settings *settings, error *err) {
+    if (settings->device_memory && !parse_size(settings->device_memory, &settings->limit_bytes))
+        return fail_key(err, "device_memory", "must be a size above 0, such as 12G, 512M or a number of bytes");
+    if (settings->offload_blocks != OPTION_UNSET &&
+        (settings->offload == OFFLOAD_NONE || settings->offload == OFFLOAD_AUTO))
+        return fail_key(err, "offload_blocks", "belongs to offload = optimizer or all");
+    return true;
+}
+
+bool layout_sums_itself(const layout_shape *shape) {
+    const sharding *s = &shape->sharding;
+    return s->offload != OFFLOAD_NONE || shape->tensor.size > 1 || (s->zero > 0 && s->replica.size > 1);
+}
+
+json_t *layout_describe(const layout_shape *shape) {
+    return json_build("{si si ss sb}", "tensor_parallel", shape->tensor.size, "zero", shape->sharding.zero, "offload",
+                      offload_names[shape->sharding.offload], "recompute", shape->recomputes);
+}
+
+static void attend(void *context, int awaited) {
+    const team_members *members = context;
+    stage *owner = members->layout->stage;
+    stage_waits_for(owner,
+                    awaited < 0 ? NULL : members->layout->names.items[members->first + awaited * members->stride]);
+    stage_attend(owner);
+    if (owner->finishing) /* the run is over, and the others may be gone */
+        _exit(0);
+}
+
+/* Otherwise one team serves as two. */
+static bool is_grid(const layout_shape *shape) {
+    return shape->sharding.replica.size > 1 && shape->tensor.size > 1;
+}
+
+/* The `index`th of the teams of this size that lie from `shared` on. */
+static team *join(layout *self, device *on, team_members *members, tensor_place place, char *shared, int index) {
+    members->layout = self;
+    return team_new(on,
+                    (team_settings){place.rank, place.size,
+                                    shared ? shared + index * team_shared_bytes(place.size) : NULL, attend, members});
+}
+
+static bool open_teams(layout *self, device *on, error *err) {
+    stage *owner = self->stage;
+    const tensor_place replica = self->shape.sharding.replica, tensor = self->shape.tensor;
+    const int64_t each_bytes = round_up(team_shared_bytes(owner->processes), 4096);
+    self->team_bytes = is_grid(&self->shape) ? 3 * each_bytes : each_bytes;
+    if (!on->counting && !(segment_size(&owner->common, self->team_bytes, err) &&
+                           segment_reserve(&owner->common, 0, self->team_bytes, err)))
+        return false;
+    for (int rank = 0; rank < owner->processes; rank++)
+        PUSH(&self->names, text_format("%.*s.%d", (int)strcspn(owner->name, "."), owner->name, rank));
+    char *shared = on->counting ? NULL : owner->common.base;
+    self->members[0] = (team_members){.stride = 1};
+    self->everyone = join(self, on, &self->members[0], (tensor_place){owner->rank, owner->processes}, shared, 0);
+    if (!is_grid(&self->shape)) {
+        *(tensor.size > 1 ? &self->tensor_team : &self->replicas) = self->everyone;
+        return true;
+    }
+    self->members[1] = (team_members){.first = tensor.rank, tensor.size};
+    self->members[2] = (team_members){.first = replica.rank * tensor.size, 1};
+    self->replicas = join(self, on, &self->members[1], replica, shared ? shared + each_bytes : NULL, tensor.rank);
+    self->tensor_team =
+        join(self, on, &self->members[2], tensor, shared ? shared + 2 * each_bytes : NULL, replica.rank);
+    return true;
+}
+
+bool layout_open(layout *self, stage *owner, const layout_settings *settings, device *on, error *err) {
+    const int width = (int)settings->tensor_parallel;
+    const bool plans = settings->offload == OFFLOAD_AUTO;
+    const sharding state = {{owner->rank / width, owner->processes / width},
+                            (int)settings->zero,
+                            plans ? OFFLOAD_NONE : (offload_level)settings->offload,
+                            MAX(settings->offload_blocks, 0)};
+    *self = (layout){owner, {state, {owner->rank % width, width}, settings->recompute}, .speaks = owner->rank == 0};
+    return owner->processes == 1 || !(plans || layout_sums_itself(&self->shape)) || open_teams(self, on, err);
+}
+
+void layout_settle(layout *self, const layout_settings *settings, sharding chosen) {
+    self->shape.sharding.offload = chosen.offload;
+    self->shape.sharding.offload_blocks = chosen.offload_blocks;
+    if (settings->offload == OFFLOAD_AUTO)
+        stage_resolve(self->stage, "offload", "%s", offload_names[chosen.offload]);
+    if (settings->offload == OFFLOAD_AUTO && chosen.offload_blocks)
+        stage_resolve(self->stage, "offload_blocks", "%" PRId64, chosen.offload_blocks);
+    if (!layout_sums_itself(&self->shape))
+        layout_close(self);
+}
+
+bool layout_use_nccl(layout *self, bool shares_gpu, error *err) {
+    return team_use_nccl(self->replicas, shares_gpu, err) && team_use_nccl(self->tensor_team, shares_gpu, err);
+}
+
+void layout_close(layout *self) {
+    if (is_grid(&self->shape))
+        team_free(self->everyone);
+    team_free(self->replicas);
+    team_free(self->tensor_team);
+    self->everyone = self->replicas = self->tensor_team = NULL;
+}
+
+void layout_meet(layout *self) {
+    layout_sum_bits(self, 0);
+}
+
+double layout_sum(layout *self, double term) {
+    double terms[team_size(self->everyone)], sum = 0;
+    team_gather_host(self->everyone, &term, terms, sizeof term);
+    for (int rank = 0; rank < team_size(self->everyone); rank++)
+        sum += terms[rank];
+    return sum;
+}
+
+uint64_t layout_sum_bits(layout *self, uint64_t term) {
+    uint64_t terms[team_size(self->everyone)], sum = 0;
+    team_gather_host(self->everyone, &term, terms, sizeof term);
+    for (int rank = 0; rank < team_size(self->everyone); rank++)
+        sum += terms[rank];
+    return sum;
+}
+
+int64_t layout_greatest(layout *self, int64_t value) {
+    int64_t values[team_size(self->everyone)];
+    team_gather_host(self->everyone, &value, values, sizeof value);
+    for (int rank = 0; rank < team_size(self->everyone); rank++)
+        value = MAX(value, values[rank]);
+    return value;
+}
+
+void layout_await(layout *self) {
+    layout_meet(self); /* a peer that is late is slow, not stuck: the deadline starts once all have queued */
+    team_wait(self->replicas);
+    team_wait(self->tensor_team);
+}
+
+void layout_count_once(const layout *self, json_t *sums) {
+    if (self->shape.tensor.rank == 0)
+        return;
+    json_t *own = json_build("{sO sO}", "flops", json_object_get(sums, "flops"), "host_bytes",
+                             json_object_get(sums, "host_bytes"));
+    json_object_clear(sums);
+    json_object_update_new(sums, own);
+}
+
+double layout_take_waited_seconds(layout *self) {
+    const double before = self->waited_seconds;
+    self->waited_seconds = team_waited_seconds(self->replicas) + team_waited_seconds(self->tensor_team) +
+                           (is_grid(&self->shape) ? team_waited_seconds(self->everyone) : 0);
+    return self->waited_seconds - before;
+}

@@ -1,0 +1,81 @@
+/* How the work is laid over this host's trainers: `replicas` copies of the model, each split over `tensor_parallel`
+ * neighbouring processes, and what of its state each one holds. docs/sharding.md describes the keys. */
+#pragma once
+
+#include "collective/team.h"
+#include "nn/parameters.h"
+#include "wire/stage.h"
+
+enum { OFFLOAD_AUTO = OFFLOAD_ALL + 1 };
+
+typedef struct {
+    int64_t zero, tensor_parallel, offload_blocks;
+    int offload;
+    bool recompute;
+    const char *device_memory;
+    int64_t limit_bytes; /* from layout_check: device_memory, or 0 */
+} layout_settings;
+
+extern const option layout_options[];
+bool layout_check(layout_settings *settings, error *err);
+
+/* What a memory plan needs to know of a layout. */
+typedef struct {
+    sharding sharding;
+    tensor_place tensor;
+    bool recomputes;
+} layout_shape;
+
+static inline int layout_processes(const layout_shape *shape) {
+    return shape->sharding.replica.size * shape->tensor.size;
+}
+
+/* Whether the trainers sum their gradients among themselves, so that the averager sees only figures. */
+bool layout_sums_itself(const layout_shape *shape);
+
+/* For the `start` record. */
+json_t *layout_describe(const layout_shape *shape);
+
+/* Whom a member of a team waits for. */
+typedef struct {
+    struct layout *layout;
+    int first, stride;
+} team_members;
+
+typedef struct layout {
+    stage *stage;
+    layout_shape shape;
+    bool speaks; /* for the run: its records, warnings and clocks */
+    /* NULL where there is nobody else, and all of them if the averager sums. */
+    team *everyone, *replicas, *tensor_team;
+    int64_t team_bytes; /* of the common segment, from its start */
+
+    team_members members[3];
+    text_list names;
+    double waited_seconds;
+} layout;
+
+/* With offload = auto, the shape has no offload yet. Waits for nobody. */
+bool layout_open(layout *self, stage *owner, const layout_settings *settings, device *on, error *err);
+/* Once the offload is known: resolves the options, and drops the teams if they are not needed. */
+void layout_settle(layout *self, const layout_settings *settings, sharding chosen);
+bool layout_use_nccl(layout *self, bool shares_gpu, error *err);
+void layout_close(layout *self);
+
+/* Whether this process takes part in what is about the whole state, such as its hash: all of a team, or else the first.
+ */
+static inline bool layout_holds_state(const layout *self) {
+    return self->everyone || self->stage->rank == 0;
+}
+
+/* Each of these returns once all trainers have called it. The sums are in rank order. */
+void layout_meet(layout *self);
+double layout_sum(layout *self, double term);
+uint64_t layout_sum_bits(layout *self, uint64_t term);
+int64_t layout_greatest(layout *self, int64_t value);
+/* Also waits for what the teams have queued on a GPU, with a deadline. */
+void layout_await(layout *self);
+
+/* The ranks of a replica see the same rows, so all but the first drop the figures that are about those. */
+void layout_count_once(const layout *self, json_t *sums);
+double layout_take_waited_seconds(layout *self);
