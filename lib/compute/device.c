@@ -218,6 +218,8 @@ void device_write(device *self, void *to, const void *host, int64_t bytes) {
 }
 
 void device_read(device *self, void *host, const void *from, int64_t bytes) {
+    if (self->counting)
+        memset(host, 0, (size_t)bytes);
     device_fetch(self, STREAM_MAIN, host, from, bytes);
     device_wait(self, STREAM_MAIN);
 }
@@ -225,9 +227,7 @@ void device_read(device *self, void *host, const void *from, int64_t bytes) {
 void device_fetch(device *self, device_stream stream, void *host, const void *from, int64_t bytes) {
     if (self->gpu)
         self->gpu->fetch(self, stream, host, from, bytes);
-    else if (self->counting)
-        memset(host, 0, (size_t)bytes);
-    else
+    else if (!self->counting)
         memcpy(host, from, (size_t)bytes);
 }
 

@@ -204,5 +204,6 @@ bool trainer_start(trainer *self, error *err) {
     if (self->reducer.teams_use_nccl && !layout_use_nccl(&self->layout, self->reducer.shares_gpu, err))
         return false;
     engine_spread_weights(self->engine);
+    layout_take_waited_seconds(&self->layout); /* not a step's */
     return true;
 }
