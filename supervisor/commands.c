@@ -80,6 +80,8 @@ static void print_figures(const char *prefix, const json_t *figures) {
         else if (json_is_integer(value))
             text_print_line(stdout, "%-18s %s", name.text,
                             (text_ends(key, "_bytes") ? figure_bytes(whole) : figure_count(whole)).text);
+        else if (json_is_string(value))
+            text_print_line(stdout, "%-18s %s", name.text, json_string_value(value));
         else if (json_is_boolean(value))
             text_print_line(stdout, "%-18s %s", name.text, json_is_true(value) ? "yes" : "no");
         else if (json_is_real(value))

@@ -220,5 +220,5 @@ bool fit_check_host(const plan_subject *subject, const placement *where, bool th
                   figure_bytes(needed).text, figure_bytes(have).text, layout_processes(&subject->shape),
                   figure_bytes(plan.device_bytes + plan.offloaded_bytes).text,
                   figure_bytes(plan.activation_bytes).text);
-    return advise(*subject, where, through_host, err);
+    return !where->device->counting && advise(*subject, where, through_host, err);
 }

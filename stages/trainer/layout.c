@@ -24,7 +24,10 @@ const option layout_options[] = {
     {0},
 };
 
-static const char *const offload_names[] = {"none", "optimizer", "all"};
+const char *layout_offload_name(offload_level level) {
+    static const char *const names[] = {"none", "optimizer", "all"};
+    return names[level];
+}
 
 /* A number of bytes, or of K, M, G or T, which are powers of 1024 and may be followed by B or iB. */
 static bool parse_size(const char *text, int64_t *bytes) {
@@ -56,7 +59,7 @@ bool layout_sums_itself(const layout_shape *shape) {
 
 json_t *layout_describe(const layout_shape *shape) {
     return json_build("{si si ss sb}", "tensor_parallel", shape->tensor.size, "zero", shape->sharding.zero, "offload",
-                      offload_names[shape->sharding.offload], "recompute", shape->recomputes);
+                      layout_offload_name(shape->sharding.offload), "recompute", shape->recomputes);
 }
 
 static void attend(void *context, int awaited) {
@@ -122,7 +125,7 @@ void layout_settle(layout *self, const layout_settings *settings, sharding chose
     self->shape.sharding.offload = chosen.offload;
     self->shape.sharding.offload_blocks = chosen.offload_blocks;
     if (settings->offload == OFFLOAD_AUTO)
-        stage_resolve(self->stage, "offload", "%s", offload_names[chosen.offload]);
+        stage_resolve(self->stage, "offload", "%s", layout_offload_name(chosen.offload));
     if (settings->offload == OFFLOAD_AUTO && chosen.offload_blocks)
         stage_resolve(self->stage, "offload_blocks", "%" PRId64, chosen.offload_blocks);
     if (!layout_sums_itself(&self->shape))

@@ -18,6 +18,7 @@ typedef struct {
 
 extern const option layout_options[];
 bool layout_check(layout_settings *settings, error *err);
+const char *layout_offload_name(offload_level level);
 
 /* What a memory plan needs to know of a layout. */
 typedef struct {

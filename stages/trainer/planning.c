@@ -62,6 +62,11 @@ json_t *trainer_plan_report(const trainer *self) {
     json_t *report =
         json_build("{sI sI sI sI sI}", "parameters", plan.parameters, "trainable", plan.trainable, "device_bytes",
                    plan.device_bytes, "host_bytes", host_bytes, "checkpoint_bytes", plan.state_bytes);
+    const sharding *state = &self->layout.shape.sharding;
+    if (plans_offload(self))
+        json_object_update_new(report,
+                               json_build("{ss so*}", "offload", layout_offload_name(state->offload), "offload_blocks",
+                                          state->offload_blocks ? json_integer(state->offload_blocks) : NULL));
     if (plan.offloaded_bytes)
         json_object_set_new(report, "offloaded_bytes", json_integer(plan.offloaded_bytes));
     if (self->placement.limit_bytes)
