@@ -11,11 +11,13 @@ typedef struct {
     activation *data;
     activation *grad; /* NULL until something flows back */
     int64_t bytes;
-    bool tracked;   /* something that trains went into it, so it needs a gradient */
-    bool read_once; /* only the next op reads the data, and may release it */
+    bool tracked;      /* something that trains went into it, so it needs a gradient */
+    bool read_once;    /* only the next op reads the data, and may release it */
+    const void *maker; /* the linear layer whose output it is, or NULL */
 } tensor;
 
 typedef struct tape tape;
+typedef struct traffic traffic;
 
 typedef struct {
     void (*backward)(tape *t, const void *saved);
@@ -29,7 +31,10 @@ struct tape {
     bool recording;     /* false in evaluation, which also has no dropout */
     /* The activations' gradients are those of this times the summed loss; parameters' are of the plain sum. */
     float gradient_scale;
-    double flops; /* the matmuls' and attention's */
+    double flops;             /* the matmuls' and attention's */
+    struct team *tensor_team; /* the ranks that share a split model, or NULL; all of them make the same passes */
+    traffic *traffic;         /* brings each block's weights; or NULL */
+    const void *unread;       /* a maker whose output nothing will read, and which need not compute it; or NULL */
     VECTOR(tape_node) nodes;
     VECTOR(tensor *) tensors, spare;
     size_t claimed; /* tensors that belong to a node */
@@ -52,6 +57,17 @@ void tape_unwind(tape *t, size_t node_count);
 /* When not recording: releases every tensor but `kept`, which may be NULL. */
 void tape_forget(tape *t, tensor *kept);
 
+typedef struct {
+    size_t nodes, tensors, claimed;
+} tape_mark;
+
+static inline tape_mark tape_here(const tape *t) {
+    return (tape_mark){t->nodes.count, t->tensors.count, t->claimed};
+}
+
+/* Drops all that was recorded and made since `mark`, except `kept`, which is among it. */
+void tape_rewind(tape *t, tape_mark mark, tensor *kept);
+
 /* x's gradient, to be written. *accumulate says whether it already holds something. */
 activation *tape_grad(tape *t, tensor *x, bool *accumulate);
 /* Adds `*grad`, a buffer like x's own, to x's gradient. Takes the buffer over, which saves a pass if x has none yet. */
@@ -66,8 +82,9 @@ static inline float tape_unscale(const tape *t) {
 typedef struct {
     float rate;
     uint32_t site;
+    uint32_t first_part, first_column; /* as in dropout_mask */
 } dropout_site;
 
 static inline dropout_mask tape_mask(const tape *t, dropout_site at) {
-    return (dropout_mask){t->recording ? at.rate : 0, at.site, t->rows->token_keys};
+    return (dropout_mask){t->recording ? at.rate : 0, at.site, t->rows->token_keys, at.first_part, at.first_column};
 }
