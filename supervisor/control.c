@@ -3,7 +3,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "supervisor.h"
+#include "hosts.h"
 
 bool control_open(supervisor *self, error *err) {
     struct sockaddr_un address = {AF_UNIX, ""};
@@ -33,6 +33,8 @@ void control_answer(client *asker, json_t *fields) {
 }
 
 int64_t control_order(supervisor *self, const char *type) {
+    if (hosts_follows(self))
+        return hosts_forward_order(self, type);
     EACH (each, &self->processes) {
         if ((*each)->rank > 0 || (*each)->role != ROLE_REGULAR || !member_lists((*each)->owner, "orders", type))
             continue;
@@ -60,6 +62,8 @@ void control_on_did(supervisor *self, const json_t *message) {
 }
 
 void control_repeat_orders(supervisor *self) {
+    if (hosts_follows(self)) /* the leader holds its orders, and repeats them */
+        return;
     if (self->paused)
         control_order(self, "pause");
     EACH (each, &self->clients)
@@ -75,7 +79,11 @@ static void serve(supervisor *self, client *asker) {
     }
     if (asker->ticket || !self->going || self->deadline != 0 || self->stopping || self->swap.phase != SWAP_NONE)
         return;
-    if (text_equal(type, "swap"))
+    if (text_equal(type, "swap") && self->group)
+        control_answer(asker, json_build("{si ss}", "code", ERR_INPUT, "cause",
+                                         "swap cannot change a run on several hosts; stop the run, and resume it with "
+                                         "STAGE.command=COMMAND on each"));
+    else if (text_equal(type, "swap"))
         swap_begin(self, asker);
     else if (!(asker->ticket = control_order(self, type)))
         control_answer(asker,

@@ -104,7 +104,7 @@ int ctl_main(int argc, char **argv) {
                               actions[action].operands ? json_build("{so so}", "stage", json_text(words.items[2]),
                                                                     "command", json_text(words.items[3]))
                                                        : NULL);
-    ok = ok && ask(path_expand(words.items[0]).text, request, &answer, &err);
+    ok = ok && ask(status_nearest_home(path_expand(words.items[0]).text).text, request, &answer, &err);
     if (ok)
         print_answer(actions[action].done, answer);
     json_decref(request);

@@ -2,8 +2,8 @@
 #include <signal.h>
 #include <unistd.h>
 
+#include "hosts.h"
 #include "identity.h"
-#include "supervisor.h"
 
 static const double NOTICE_SECONDS = 5;
 
@@ -159,9 +159,11 @@ static bool on_did(supervisor *self, process *from, json_t *message) {
 
 static bool on_warning(supervisor *self, process *from, json_t *message) {
     const char *text = json_get_text(message, "message");
-    if (text)
-        supervisor_notice(self, "warning from %s: %s", from->name, text);
-    return text != NULL;
+    if (!text)
+        return false;
+    supervisor_notice(self, "warning from %s: %s", from->name, text);
+    hosts_forward_warning(self, from->name, text);
+    return true;
 }
 
 static bool on_reported_signal(supervisor *self, process *from, json_t *message) {
@@ -172,6 +174,8 @@ static bool on_reported_signal(supervisor *self, process *from, json_t *message)
 
 static bool on_end(supervisor *self, process *from, json_t *message) {
     from->may_exit = true;
+    if (hosts_follows(self)) /* the run ends when host 0 has saved it */
+        return true;
     self->ender = from->owner;
     if (from->rank == 0) {
         self->concluded = true;

@@ -7,10 +7,9 @@
 
 #include "commands.h"
 #include "ctl.h"
+#include "keygen.h"
 #include "pipeline.h"
 #include "status.h"
-
-static const char version[] = "0.1.0";
 
 static const struct {
     const char *name, *summary;
@@ -29,6 +28,7 @@ static const struct {
     {"predict", "classify texts with a model", .stage = "trainer"},
     {"export", "write a model folder from a checkpoint", .stage = "checkpointer"},
     {"tokenize", "turn JSON strings into token ids", .stage = "loader"},
+    {"keygen", "make a key that lets hosts join one run", .main = keygen_main},
     {"doctor", "test this machine's devices and libraries", .stage = "trainer"},
 };
 
@@ -58,7 +58,7 @@ int main(int argc, char **argv) {
         return argc < 2 ? ERR_INPUT : 0;
     }
     if (text_equal(argv[1], "--version")) {
-        printf("gradpipe %s\n", version);
+        puts("gradpipe " GRADPIPE_VERSION);
         return 0;
     }
     if (text_equal(argv[1], "--describe")) {

@@ -11,6 +11,18 @@ static const option own_options[] = {
      .help = "How often processes may be restarted without the run passing its highest step so far."},
     {"run.stall_timeout", AT(stall_timeout), .fallback = "5m", .resume = RESUME_FREE,
      .help = "A time after which a process that shows no sign of life counts as dead."},
+    {"run.hosts", AT(hosts), .min = 1, .max = 1024, .resume = RESUME_FREE, .training_only = true,
+     .help = "How many hosts run this command on one shared run folder. Unset, it is srun's tasks, or else 1."},
+    {"run.host_rank", AT(host_rank), .resume = RESUME_FREE, .training_only = true,
+     .help = "Which of them this is, from 0. Unset, it is srun's."},
+    {"run.leader", AT(leader), .resume = RESUME_FREE, .training_only = true,
+     .help = "Where host 0 listens for the others, as tcp://HOST:PORT. Under srun it may be unset."},
+    {"run.key", AT(key), .resume = RESUME_FREE, .training_only = true,
+     .help = "A file from `gradpipe keygen`; only its holders may join. Under srun it may be unset."},
+    {"run.host_timeout", AT(host_timeout), .fallback = "30s", .resume = RESUME_FREE, .training_only = true,
+     .help = "A time after which a silent host counts as lost."},
+    {"run.rejoin_timeout", AT(rejoin_timeout), .fallback = "10m", .resume = RESUME_FREE, .training_only = true,
+     .help = "How long the others wait for a host that is lost, or has yet to join."},
     {0},
 };
 

@@ -7,6 +7,8 @@
 #include "manifest.h"
 #include "spawn.h"
 
+#define GRADPIPE_VERSION "0.1.0"
+
 typedef struct {
     const char *name;
     const char *command; /* NULL for the shipped program */
@@ -23,6 +25,9 @@ typedef struct {
     const char *dir;
     int64_t max_restarts;
     interval stall_timeout;
+    int64_t hosts, host_rank;
+    const char *leader, *key;
+    interval host_timeout, rejoin_timeout;
 } run_settings;
 
 json_t *pipeline_describe_own_keys(void);

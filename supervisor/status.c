@@ -74,6 +74,42 @@ static const char *or_empty(const char *text) {
     return text ? text : "";
 }
 
+/* Host 0's list of the others gets what each says of itself. */
+static void add_other_hosts(const char *folder, json_t *status) {
+    size_t index;
+    json_t *host;
+    json_array_foreach (json_object_get(status, "hosts"), index, host) {
+        const file_path home = run_host_folder(folder, json_get_integer(host, "rank", 0));
+        const bool held = run_folder_is_held(home.text);
+        json_t *own = index > 0 ? status_read(home.text) : NULL;
+        if (own && !held)
+            mark_abandoned(own);
+        static const char *const fields[] = {"state", "step", "pid", "cause", "stages"};
+        for (size_t i = 0; own && i < COUNT(fields); i++)
+            json_object_set(host, fields[i], json_object_get(own, fields[i]));
+        json_decref(own);
+    }
+}
+
+file_path status_nearest_home(const char *folder) {
+    text_list ranks = {0};
+    file_path nearest = run_host_folder(folder, 0);
+    folder_list(path_join(folder, RUN_HOSTS).text, &ranks, &(error){0});
+    for (size_t i = 0; ranks.count && i <= ranks.count; i++) {
+        const file_path home = run_host_folder(folder, i ? strtol(ranks.items[i - 1], NULL, 10) : 0);
+        json_t *status = status_read(home.text);
+        const char *control = json_get_text(status, "control");
+        const bool is_here = control && path_exists(control) && run_folder_is_held(home.text);
+        json_decref(status);
+        if (is_here) {
+            nearest = home;
+            break;
+        }
+    }
+    text_list_free(&ranks);
+    return nearest;
+}
+
 static void print_for_people(const json_t *status) {
     const char *cause = json_get_text(status, "cause");
     text_print_line(stdout, "%s, step %" PRId64 "%s%s", or_empty(json_get_text(status, "state")),
@@ -93,6 +129,20 @@ static void print_for_people(const json_t *status) {
             buffer_print(&line, " (restarts: %" PRId64 ")", json_get_integer(stage, "restarts", 0));
         text_print_line(stdout, "%s", line.items);
         free(line.items);
+    }
+}
+
+static void print_hosts(const json_t *status) {
+    size_t index;
+    const json_t *host;
+    json_array_foreach (json_object_get(status, "hosts"), index, host) {
+        const char *name = json_get_text(host, "name");
+        const bool has_own = json_object_get(host, "stages"), present = json_get_flag(host, "present");
+        if (has_own || !present)
+            text_print_line(stdout, "host %" PRId64 "%s%s%s", json_get_integer(host, "rank", 0), name ? ", " : "",
+                            or_empty(name), present ? "" : ", is missing");
+        if (has_own)
+            print_for_people(host);
     }
 }
 
@@ -119,10 +169,13 @@ int status_main(int argc, char **argv) {
         mark_abandoned(status);
     json_object_del(status, "finished_length");
     json_object_del(status, "control");
-    if (settings.json)
+    add_other_hosts(folder.text, status);
+    if (settings.json) {
         json_print(status);
-    else
+    } else {
         print_for_people(status);
+        print_hosts(status);
+    }
     json_decref(status);
     return 0;
 }

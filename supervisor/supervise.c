@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "detach.h"
 #include "formats/run_folder.h"
+#include "hosts.h"
 #include "identity.h"
 #include "status.h"
 #include "supervisor.h"
@@ -64,7 +65,9 @@ void supervisor_stop(supervisor *self, const char *by) {
 }
 
 void supervisor_on_signal(supervisor *self, int number) {
-    if (number == SIGUSR1) {
+    if (number == SIGUSR1 && hosts_follows(self)) {
+        hosts_forward_order(self, "save");
+    } else if (number == SIGUSR1) {
         crew_tell_all(&self->processes, message_new("save", 0, NULL));
     } else if (!self->is_run || self->interrupts > 1) {
         error err;
@@ -116,7 +119,9 @@ void supervisor_on_all_ready(supervisor *self) {
             json_object_update(self->outcome->report, (*each)->report);
         self->concluded = true;
         supervisor_begin_end(self, FINISH_SECONDS);
-    } else if (self->is_run && !self->identity &&
+    } else if (!hosts_agree_to_go(self)) {
+        return;
+    } else if (self->is_run && !self->identity && !hosts_follows(self) &&
                !(identity_write_manifest(self->line, &err) && write_pins(self, &err))) {
         supervisor_fail(self, &err);
     } else {
@@ -163,6 +168,7 @@ static json_t *make_hello(const supervisor *self, const char *name, process_role
                                       role == ROLE_REGULAR ? 0 : self->incarnations, "restarted", role != ROLE_REGULAR,
                                       "kept", kept ? json_incref(kept) : json_object(), "heartbeat_seconds",
                                       MIN(self->line->settings.stall_timeout.length / 5, 0.25)));
+    hosts_add_to_hello(self, hello);
     return hello;
 }
 
@@ -239,7 +245,8 @@ static void write_status(supervisor *self, const char *state) {
         status, json_build("{sI sI so so* so*}", "generation", self->generation, "restarts", self->budget.total,
                            "control", json_text(path_join(self->sockets.text, "control").text), "finished_length",
                            length, "cause", self->failed ? json_text(self->err->text) : NULL));
-    status_write(self->line->folder.text, status);
+    json_object_update_new(status, json_build("{so*}", "hosts", hosts_describe(self)));
+    status_write(self->home.text, status);
     json_decref(status);
     self->status_time = self->now;
     self->status_stale = false;
@@ -258,8 +265,9 @@ static void wait_for_news(supervisor *self) {
     descriptor_list others = {0};
     PUSH(&others, self->signals);
     control_add_descriptors(self, &others);
+    const double seconds = hosts_prepare_wait(self, &others, hurried ? HURRIED_TICK_SECONDS : TICK_SECONDS);
     const double before = clock_seconds();
-    crew_wait(&self->processes, &others, hurried ? HURRIED_TICK_SECONDS : TICK_SECONDS);
+    crew_wait(&self->processes, &others, seconds);
     self->now += MIN(clock_seconds() - before, 1.5 * TICK_SECONDS);
     free(others.items);
 }
@@ -271,7 +279,7 @@ static bool goes_on(supervisor *self) {
         return self->deadline == 0;
     if (self->stopping)
         return false;
-    if (self->now >= self->start_time)
+    if (self->now >= self->start_time && hosts_agree_to_start(self))
         start_generation(self);
     return true;
 }
@@ -298,6 +306,7 @@ static void watch(supervisor *self) {
         recovery_attend(self);
         control_attend(self);
         swap_attend(self);
+        hosts_attend(self);
     }
 }
 
@@ -325,13 +334,12 @@ static bool claim_folder(const char *folder, const char *logs, error *err) {
 
 bool supervise(pipeline *line, const char *command, const json_t *arguments, outcome *out, error *err) {
     static supervisor self;
-    const char *folder = line->folder.text;
+    const char *folder = self.home.text;
     *out = (outcome){.report = json_object()};
     self = (supervisor){line,
                         command,
                         arguments,
                         text_equal(command, "run"),
-                        .logs = path_join(folder, "logs"),
                         .now = 1,
                         .length = identity_length(line),
                         .kept = json_object(),
@@ -344,17 +352,18 @@ bool supervise(pipeline *line, const char *command, const json_t *arguments, out
                         .pins = json_object(),
                         .listener = -1,
                         .notice_time = 2};
-    if (!wiring_match(&self.wires, line, err) || (self.is_run && !claim_folder(folder, self.logs.text, err)))
+    if (!wiring_match(&self.wires, line, err) || !hosts_prepare(&self, err) ||
+ (self.is_run && !claim_folder(folder, self.logs.text, err)))
         return false;
     self.previous_status = has_folder(&self) ? status_read(folder) : NULL;
     self.signals = catch_signals();
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     error cause;
-    if (socket_folder_make(self.is_run ? folder : NULL, &self.sockets, &cause) &&
-        (!self.is_run || control_open(&self, &cause)))
-        start_generation(&self);
-    else
+    if (!socket_folder_make(self.is_run ? folder : NULL, &self.sockets, &cause) ||
+        (self.is_run && !control_open(&self, &cause)) || !hosts_open(&self, &cause))
         supervisor_fail(&self, &cause);
+    else if (!self.group)
+        start_generation(&self);
     watch(&self);
     meter_clear(&self.bar);
     wiring_close(&self.wires);
@@ -365,5 +374,6 @@ bool supervise(pipeline *line, const char *command, const json_t *arguments, out
     else if (self.is_run)
         write_status(&self, self.failed ? "failed" : out->kind == OUTCOME_STOPPED ? "stopped" : "finished");
     control_close(&self);
+    hosts_close(&self);
     return !self.failed;
 }

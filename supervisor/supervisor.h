@@ -1,12 +1,15 @@
 /* What the supervisor's files share. supervise.c has the loop, and a generation's start and end; hearing.c takes in
  * what stages say; recovery.c answers deaths; liveness.c finds what is frozen; control.c serves `gradpipe ctl`, and
- * swap.c its longest request. */
+ * swap.c its longest request; hosts.h joins several hosts. */
 #pragma once
 
 #include "base/meter.h"
 #include "budget.h"
 #include "crew.h"
+#include "placing.h"
 #include "supervise.h"
+
+typedef struct host_group host_group;
 
 /* A connection from `gradpipe ctl`. */
 typedef struct {
@@ -75,6 +78,10 @@ typedef struct {
     VECTOR(client *) clients;
     int64_t tickets;
     stage_swap swap;
+
+    host_place place;
+    file_path home;    /* of this host's lock, status and logs */
+    host_group *group; /* NULL unless several hosts run */
 
     double status_time, notice_time;
     bool status_stale;

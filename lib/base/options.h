@@ -66,6 +66,7 @@ typedef struct {
     const char *clears;   /* the key that overriding this one on the command line resets */
     option_resume resume;
     bool training_only; /* `gradpipe eval` refuses it */
+    bool per_host;      /* the hosts of one run may differ in it */
     const char *help;
 } option;
 

@@ -10,6 +10,7 @@ void reduce_in_order(device *host, const float *const *parts, int part_count, in
             device_write(host, out + at, parts[0] + at, piece * (int64_t)sizeof *out);
         for (int part = 1; part < part_count; part++)
             LAUNCH(host, add, piece, part == 1 ? parts[0] + at : out + at, parts[part] + at, out + at);
-        LAUNCH(host, square_sum, piece, out + at, square_sum);
+        if (square_sum)
+            LAUNCH(host, square_sum, piece, out + at, square_sum);
     }
 }

@@ -3,6 +3,7 @@
 
 #include "compute/device.h"
 
-/* out = parts[0] + parts[1] + ..., in that order; adds the result's squares to *square_sum while it is in cache. */
+/* out = parts[0] + parts[1] + ..., in that order; adds the result's squares to *square_sum, unless that is NULL, while
+ * it is in cache. */
 void reduce_in_order(device *host, const float *const *parts, int part_count, int64_t count, float *out,
                      double *square_sum);

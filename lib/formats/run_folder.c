@@ -69,6 +69,10 @@ bool run_folder_is_held(const char *folder) {
     return held;
 }
 
+file_path run_host_folder(const char *folder, int64_t rank) {
+    return rank ? path_format("%s/" RUN_HOSTS "/%" PRId64, folder, rank) : path_format("%s", folder);
+}
+
 file_path run_checkpoint_path(const char *folder, int64_t step) {
     return path_format("%s/" RUN_CHECKPOINTS "/step-%06" PRId64, folder, step);
 }

@@ -11,6 +11,9 @@
 #define RUN_METRICS "metrics.jsonl"
 #define RUN_PINS "pins.json"
 #define RUN_SWAPS "swaps.json"
+#define RUN_LEADER "leader.json"
+#define RUN_KEY "hosts.key"
+#define RUN_HOSTS "hosts"
 #define RUN_CHECKPOINTS "checkpoints"
 #define RUN_FINAL "final"
 /* In final/: the step that it holds, and the identity of its run. */
@@ -25,6 +28,9 @@ bool run_folder_require(const char *folder, error *err);
 bool run_folder_lock(const char *folder, error *err);
 /* Whether another process holds it. */
 bool run_folder_is_held(const char *folder);
+
+/* Where a host keeps its lock, status and logs. For host 0 it is the run folder itself. */
+file_path run_host_folder(const char *folder, int64_t rank);
 
 typedef VECTOR(int64_t) step_list;
 

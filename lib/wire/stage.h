@@ -26,6 +26,7 @@ typedef struct {
     const char *facts;      /* that it publishes */
     const char *orders;     /* the supervisor's messages that it wants from stage_take_order */
     bool restarts_in_place; /* docs/protocol.md says what that takes */
+    bool spans_hosts;       /* likewise */
     bool ranked;            /* its processes are named STAGE.RANK even when there is only one */
     bool common_segment;    /* all its processes share one */
     const stage_tool *tools;
@@ -38,7 +39,8 @@ typedef struct event_sender event_sender;
 
 struct stage {
     const char *name; /* "trainer.0" */
-    int rank, processes;
+    int rank, processes;     /* on this host */
+    int host_rank, hosts;
     const char *command;     /* what the user asked for: run, check, data or eval */
     const json_t *arguments; /* that command's own flags */
     const char *folder;      /* the run's; NULL under data and eval */

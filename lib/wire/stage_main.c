@@ -33,8 +33,8 @@ static json_t *describe(const stage_spec *spec) {
                    spec->ranked, "common_segment", spec->common_segment, "options", options_describe(spec->options),
                    "ports", ports, "commands", word_list(spec->commands), "facts", word_list(spec->facts));
     json_object_update_new(description,
-                           json_build("{so sb sb sb}", "orders", word_list(spec->orders), "heartbeat", true, "redials",
-                                      true, "restarts_in_place", spec->restarts_in_place));
+                           json_build("{so sb sb sb sb}", "orders", word_list(spec->orders), "heartbeat", true, "redials",
+                                      true, "restarts_in_place", spec->restarts_in_place, "spans_hosts", spec->spans_hosts));
     return description;
 }
 
@@ -78,6 +78,8 @@ static void join_pipeline(stage *self) {
     message_take(self->hello, "{ss si si ss so sI}", "name", &self->name, "rank", &self->rank, "processes",
                  &self->processes, "command", &self->command, "arguments", &self->arguments, "generation",
                  &self->generation);
+    self->host_rank = (int)json_get_integer(json_object_get(self->hello, "hosts"), "rank", 0);
+    self->hosts = (int)json_get_integer(json_object_get(self->hello, "hosts"), "count", 1);
     self->folder = json_get_text(self->hello, "folder");
     self->common = (segment){.descriptor = (int)json_get_integer(self->hello, "common_segment", -1)};
     self->was_finished = json_get_flag(self->hello, "was_finished");

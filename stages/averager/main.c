@@ -1,5 +1,7 @@
 /* gradpipe-averager: sums the replicas' gradients, bucket by bucket while backward still runs, and gives each step its
- * verdict. It knows nothing of layers: a gradient is one flat array in each trainer's segment. */
+ * verdict. It knows nothing of layers: a gradient is one flat array in each trainer's segment. With several hosts,
+ * the averagers then sum among themselves, and each reaches the same verdict. */
+#include "across.h"
 #include "collective/reduce.h"
 #include "collective/verdict.h"
 #include "wire/events.h"
@@ -11,6 +13,8 @@ typedef struct {
     json_t **queues; /* by rank: messages that wait for their like from the other ranks */
     const float **parts;
     double square_sum;
+    across others;
+    bool meets; /* the front of the queues has been put to the other hosts */
 } averager;
 
 static const json_t *front(const averager *self, int rank) {
@@ -19,11 +23,12 @@ static const json_t *front(const averager *self, int rank) {
 
 /* Every trainer says the same things in the same order, so a round is the front of each queue. */
 static bool round_is_complete(const averager *self) {
-    static const char *const alike[] = {"type", "step", "first", "count", "split"};
+    static const char *const alike[] = {"type", "step", "split", "first", "count"};
+    const size_t compared = message_is(front(self, 0), "shard") ? 2 : COUNT(alike);
     for (int rank = 0; rank < self->trainers->peer_count; rank++) {
         if (!front(self, rank))
             return false;
-        for (size_t i = 0; i < COUNT(alike); i++) {
+        for (size_t i = 0; i < compared; i++) {
             const json_t *own = json_object_get(front(self, rank), alike[i]),
                          *first = json_object_get(front(self, 0), alike[i]);
             if (own != first && !json_equal(own, first))
@@ -33,29 +38,78 @@ static bool round_is_complete(const averager *self) {
     return true;
 }
 
+static bool is_sane(int64_t floats) {
+    return floats >= 0 && floats < INT64_C(1) << 56;
+}
+
+static const float *announced_range(averager *self, int rank, int64_t *first, int64_t *count) {
+    message_take(front(self, rank), "{sI sI}", "first", first, "count", count);
+    const float *range = is_sane(*first) && is_sane(*count)
+                             ? segment_view(&self->trainers->peers[rank].memory, *first * 4, *count * 4)
+                             : NULL;
+    if (!range)
+        message_reject(front(self, rank), "the bucket lies outside its segment");
+    return range;
+}
+
+static bool prepare_sum(averager *self, int64_t bytes, error *err) {
+    segment *own = &self->trainers->memory;
+    return own->base || (segment_size(own, bytes, err) && segment_reserve(own, 0, bytes, err));
+}
+
 /* The last sum is free to be overwritten: a trainer announces a step's bucket only after the update before it. */
 static bool reduce_bucket(averager *self, error *err) {
-    int64_t first, count;
-    message_take(front(self, 0), "{sI sI}", "first", &first, "count", &count);
-    for (int rank = 0; rank < self->trainers->peer_count; rank++) {
-        bool sane = first >= 0 && count >= 0 && first < INT64_C(1) << 56 && count < INT64_C(1) << 56;
-        self->parts[rank] = sane ? segment_view(&self->trainers->peers[rank].memory, first * 4, count * 4) : NULL;
-        if (!self->parts[rank])
-            message_reject(front(self, rank), "the bucket lies outside its segment");
-    }
-    segment *own = &self->trainers->memory;
-    int64_t bytes = self->trainers->peers[0].memory.bytes;
-    if (!own->base && !(segment_size(own, bytes, err) && segment_reserve(own, 0, bytes, err)))
+    const int ranks = self->trainers->peer_count;
+    int64_t first = 0, count = 0;
+    for (int rank = 0; rank < ranks; rank++)
+        self->parts[rank] = announced_range(self, rank, &first, &count);
+    if (!prepare_sum(self, self->trainers->peers[0].memory.bytes, err))
         return false;
-    reduce_in_order(self->host, self->parts, self->trainers->peer_count, count, (float *)own->base + first,
-                    &self->square_sum);
+    float *sum = (float *)self->trainers->memory.base + first;
+    mesh *hosts = self->others.mesh;
+    if (!hosts || ranks > 1)
+        reduce_in_order(self->host, self->parts, ranks, count, sum, hosts ? NULL : &self->square_sum);
+    if (hosts)
+        mesh_add(hosts, ranks > 1 ? sum : self->parts[0], sum, count);
     return true;
 }
 
-static json_t *merged_summaries(const averager *self) {
-    json_t *total = json_object();
+/* Each rank's is already this host's sum, and meets only its like. */
+static bool reduce_shards(averager *self, error *err) {
+    for (int rank = 0; rank < self->trainers->peer_count; rank++) {
+        int64_t first, count, place, extent;
+        message_take(front(self, rank), "{sI sI}", "place", &place, "extent", &extent);
+        if (json_get_integer(front(self, rank), "count", -1) == 0)
+            continue;
+        const float *shard = announced_range(self, rank, &first, &count);
+        if (is_sane(extent) && !prepare_sum(self, extent * 4, err))
+            return false;
+        if (!self->others.mesh || !is_sane(place) || (place + count) * 4 > self->trainers->memory.bytes)
+            message_reject(front(self, rank), "a shard needs several hosts, and a place within the first one's extent");
+        mesh_add(self->others.mesh, shard, (float *)self->trainers->memory.base + place, count);
+    }
+    return true;
+}
+
+/* This host's questions, in rank order. */
+static json_t *gather_questions(const averager *self) {
+    json_t *questions = json_array();
     for (int rank = 0; rank < self->trainers->peer_count; rank++)
-        summary_merge(total, front(self, rank));
+        json_array_append(questions, json_array_get(self->queues[rank], 0));
+    return questions;
+}
+
+/* `of_hosts` has each host's questions. */
+static json_t *merge_figures(const averager *self, const json_t *of_hosts) {
+    json_t *total = json_object();
+    for (size_t host = 0; host < json_array_size(of_hosts); host++) {
+        const json_t *questions = json_array_get(of_hosts, host), *lead = json_array_get(questions, 0);
+        if (!message_is(lead, json_get_text(front(self, 0), "type")) ||
+            json_get_integer(lead, "step", -1) != message_step(front(self, 0)))
+            protocol_broken("the trainers of host %zu are out of step with those of this one", host);
+        for (size_t rank = 0; rank < json_array_size(questions); rank++)
+            summary_merge(total, json_array_get(questions, rank));
+    }
     return total;
 }
 
@@ -68,24 +122,60 @@ static void answer_all(averager *self, const char *type, json_t *fields) {
     json_decref(message);
 }
 
-static bool settle_round(averager *self, error *err) {
-    const json_t *lead = front(self, 0);
-    if (message_is(lead, "bucket"))
-        return reduce_bucket(self, err);
-    json_t *total = merged_summaries(self);
+static void answer_questions(averager *self, const json_t *of_hosts) {
+    const json_t *of_leader = json_array_get(of_hosts, 0), *lead = json_array_get(of_leader, 0);
+    json_t *total = merge_figures(self, of_hosts);
     if (message_is(lead, "summary")) {
         if (json_object_get(lead, "square_sum")) /* the trainers have summed among themselves */
             self->square_sum = json_get_figure(lead, "square_sum");
         answer_all(self, "verdict", verdict_decide(total, self->square_sum, json_get_figure(lead, "clip")));
-        self->square_sum = 0;
     } else if (message_is(lead, "tally")) {
         json_object_set(total, "split", json_object_get(lead, "split"));
         answer_all(self, "total", json_incref(total));
-    } else if (message_is(lead, "share")) {
-        answer_all(self, "shared", json_build("{sO*}", "value", json_object_get(lead, "value")));
+    } else {
+        const json_t *giver = json_array_get(of_leader, (size_t)json_get_integer(lead, "giver", 0));
+        answer_all(self, "shared", json_build("{sO*}", "value", json_object_get(giver, "value")));
     }
+    self->square_sum = 0;
     json_decref(total);
-    return true;
+}
+
+/* What all hosts ask in this round, or NULL until that is known. */
+static json_t *meet(averager *self) {
+    if (!self->others.mesh)
+        return json_build("[o]", gather_questions(self));
+    if (!self->meets) {
+        mesh_meet(self->others.mesh, gather_questions(self));
+        across_attend(&self->others);
+    }
+    double square_sum;
+    json_t *of_hosts = mesh_take_meeting(self->others.mesh, &square_sum);
+    self->meets = !of_hosts;
+    if (of_hosts)
+        self->square_sum = square_sum;
+    return of_hosts;
+}
+
+static bool settle_rounds(averager *self, error *err) {
+    for (;;) {
+        if (self->others.mesh)
+            across_attend(&self->others);
+        if (!round_is_complete(self))
+            return true;
+        const json_t *lead = front(self, 0);
+        if ((message_is(lead, "bucket") && !reduce_bucket(self, err)) ||
+            (message_is(lead, "shard") && !reduce_shards(self, err)))
+            return false;
+        if (message_is(lead, "summary") || message_is(lead, "tally") || message_is(lead, "share")) {
+            json_t *of_hosts = meet(self);
+            if (!of_hosts)
+                return true;
+            answer_questions(self, of_hosts);
+            json_decref(of_hosts);
+        }
+        for (int rank = 0; rank < self->trainers->peer_count; rank++)
+            json_array_remove(self->queues[rank], 0);
+    }
 }
 
 /* A trainer that missed the last answer of this process's predecessor gets that, since the others have moved on. */
@@ -109,17 +199,15 @@ static const char *straggler(const averager *self) {
 }
 
 static bool serve(averager *self, error *err) {
-    int sender;
-    for (json_t *message; (message = stage_receive(self->stage, self->trainers, &sender)); json_decref(message)) {
-        if (!answer_again(self, sender, message))
-            json_array_append(self->queues[sender], message);
-        if (round_is_complete(self)) {
-            if (!settle_round(self, err))
-                return false;
-            for (int rank = 0; rank < self->trainers->peer_count; rank++)
-                json_array_remove(self->queues[rank], 0);
-        }
-        stage_waits_for(self->stage, straggler(self));
+    while (!self->stage->finishing) {
+        int sender;
+        for (json_t *message; (message = port_receive(self->trainers, &sender)); json_decref(message))
+            if (!answer_again(self, sender, message))
+                json_array_append(self->queues[sender], message);
+        if (!settle_rounds(self, err))
+            return false;
+        stage_waits_for(self->stage, self->meets ? across_awaited(&self->others) : straggler(self));
+        across_wait(&self->others, self->trainers);
     }
     return true;
 }
@@ -136,6 +224,8 @@ static bool run(stage *owner, error *err) {
                      err)) /* one thread: the trainers need the cores */
         return false;
     stage_publish(owner, "averaging", json_build("{sb sb}", "changes_gradients", false, "shares", true));
+    if (!across_open(&self.others, owner, self.host, err))
+        return false;
     stage_ready(owner, NULL);
     return serve(&self, err);
 }
@@ -149,6 +239,7 @@ int main(int argc, char **argv) {
         .commands = "run|check|eval",
         .facts = "averaging",
         .restarts_in_place = true,
+        .spans_hosts = true,
         .run = run,
     };
     return stage_main(argc, argv, &spec);

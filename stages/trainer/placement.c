@@ -14,7 +14,7 @@ const option placement_options[] = {
      .resume = RESUME_FREE,
      .help = "Data-parallel copies on this host, each of tensor_parallel processes; auto is as many as the GPUs hold, "
              "or else 1. More processes than there are GPUs share them."},
-    {"threads", AT(threads), .fallback = "auto", .min = 1, .max = 1024, .word = "auto", .resume = RESUME_FREE,
+    {"threads", AT(threads), .fallback = "auto", .min = 1, .max = 1024, .word = "auto", .resume = RESUME_FREE, .per_host = true,
      .help = "CPU threads of each process; auto shares out the cores."},
     {"precision", AT(precision), .fallback = "auto", .choices = PRECISION_CHOICES,
      .help = "The type of activations and matmuls; auto is bf16 on a GPU, else fp32. Master weights and gradients are "
@@ -22,7 +22,7 @@ const option placement_options[] = {
     {"deterministic", AT(deterministic), .fallback = "true", .resume = RESUME_FREE,
      .help = "With false a GPU's libraries may add in any order, which can be faster, and a run no longer repeats bit "
              "for bit."},
-    {"kernels", AT(kernels), .fallback = "auto", .choices = KERNEL_CHOICES, .resume = RESUME_FREE,
+    {"kernels", AT(kernels), .fallback = "auto", .choices = KERNEL_CHOICES, .resume = RESUME_FREE, .per_host = true,
      .help = "The kernel table, which implies its device. On a CPU auto takes onednn with AVX-512, else the widest "
              "that runs; ref is the slow specification."},
     {0},

@@ -1,0 +1,4 @@
+/* `gradpipe keygen`. */
+#pragma once
+
+int keygen_main(int argc, char **argv);
