@@ -25,7 +25,7 @@ void control_add_descriptors(const supervisor *self, descriptor_list *list) {
 }
 
 void control_answer(client *asker, json_t *fields) {
-    json_t *message = message_new("did", 0, fields);
+    json_t *message = message_new("did", json_get_integer(fields, "step", 0), fields);
     if (!asker->answered)
         lifeline_send(&asker->line, message);
     json_decref(message);

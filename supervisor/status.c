@@ -31,9 +31,20 @@ static bool is_live(const char *state) {
     return text_equal(state, "starting") || text_equal(state, "running") || text_equal(state, "paused");
 }
 
+/* As in the manifest, whoever has been restarted. */
+static int compare_places(const void *a, const void *b) {
+    const process *first = *(process *const *)a, *second = *(process *const *)b;
+    return first->owner != second->owner ? (first->owner > second->owner ? 1 : -1) : first->rank - second->rank;
+}
+
 json_t *status_build(const char *state, int64_t step, const crew *processes, const json_t *restarts) {
     json_t *stages = json_array();
-    EACH (at, processes) {
+    crew ordered = {0};
+    EACH (each, processes)
+        PUSH(&ordered, *each);
+    if (ordered.count)
+        qsort(ordered.items, ordered.count, sizeof(process *), compare_places);
+    EACH (at, &ordered) {
         const process *each = *at;
         if (each->role == ROLE_UNDERSTUDY)
             continue;
@@ -50,6 +61,7 @@ json_t *status_build(const char *state, int64_t step, const crew *processes, con
                                                  json_text(each->command)));
         json_array_append_new(stages, stage);
     }
+    free(ordered.items);
     return json_build("{ss sI si so}", "state", state, "step", step, "pid", (int)getpid(), "stages", stages);
 }
 

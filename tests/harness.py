@@ -16,7 +16,9 @@ ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(os.environ.get("GRADPIPE_BIN", ROOT / "build/bin")).resolve()
 GRADPIPE = BIN / "gradpipe"
 STORIES = ROOT / "share/text/stories.txt"
-PATIENCE_SECONDS = int(os.environ.get("GRADPIPE_TEST_PATIENCE", 300))  # only so that a hang ends; nothing is asserted about speed
+PATIENCE_SECONDS = int(
+    os.environ.get("GRADPIPE_TEST_PATIENCE", 300)
+)  # only so that a hang ends; nothing is asserted about speed
 
 TINY_LLAMA = {
     "model_type": "llama",
@@ -120,6 +122,18 @@ def read_safetensors(path):
     }
 
 
+def assert_same_run(run, unbroken):
+    assert run.weights_hash() == unbroken.weights_hash()
+    for event, fields in (
+        ("step", ("step", "epoch", "loss", "grad_norm", "lr", "targets")),
+        ("eval", ("step", "loss")),
+    ):
+        for field in fields:
+            assert [record[field] for record in run.records(event)] == [
+                record[field] for record in unbroken.records(event)
+            ]
+
+
 class Run:
     """A manifest and its run folder. Settings are keywords, with __ for the dot: Run(tmp, trainer__lr=0.1)."""
 
@@ -180,6 +194,10 @@ class Run:
 
     def pids(self):
         return {stage["name"]: stage["pid"] for stage in self.status()["stages"]}
+
+    def ctl(self, *words, code=0):
+        done = gradpipe("ctl", self.folder, *words, code=code)
+        return (done.stderr if code else done.stdout).strip()
 
     def check(self, *overrides):
         return json.loads(gradpipe("check", self.manifest, *overrides, "--json").stdout)

@@ -9,7 +9,7 @@ PYTEST    := GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest $(WORKERS)
 PYTEST_SANITIZED := ASAN_OPTIONS=detect_leaks=0 GRADPIPE_BIN=build/sanitized/bin $(TOOLS)/bin/python -m pytest $(WORKERS)
 
 .PHONY: tools test unit host-runner unit-cuda sanitized-checks test-sanitized test-long parity reference-env reference-values \
-        bench docs lint format
+        bench chaos docs lint format
 
 tools: $(TOOLS)/installed
 $(TOOLS)/installed: tests/requirements.txt
@@ -25,6 +25,7 @@ UNIT_TESTS := $(patsubst tests/unit/%.c,$(BUILD)/tests/%,$(wildcard tests/unit/t
 # A test of a stage's own code names the objects that it needs.
 $(BUILD)/tests/test_manifest: $(call objects,supervisor/manifest.c)
 $(BUILD)/tests/test_rows: $(call objects,$(addprefix stages/loader/,rows.c order.c corpus.c token_cache.c))
+$(BUILD)/tests/test_budget: $(call objects,supervisor/budget.c)
 $(BUILD)/obj/tests/%.o: COMPILE += -I.
 $(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(LIBRARY)
 	$(call link,$(LIBRARY) $(LINK) -lcmocka)
@@ -52,10 +53,17 @@ unit: $(UNIT_TESTS:%=%.passed)
 unit-cuda: $(BUILD)/tests/test_kernels $(HOST_RUNNER)
 	GRADPIPE_PLUGINS=$(BUILD)/host-runner $< cuda
 
+$(BUILD)/tests/fail_nth.so: tests/fail_nth.c
+	@mkdir -p $(@D)
+	$(CC) $(COMPILE) -O1 -fPIC -shared $< -ldl -o $@
+
+chaos: all tools
+	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python tests/chaos.py $(CHAOS)
+
 sanitized-checks:
 	+$(SANITIZED) all unit unit-cuda
 
-test: all tools unit sanitized-checks build/duckdb
+test: all tools $(BUILD)/tests/fail_nth.so unit sanitized-checks build/duckdb
 	$(PYTEST) tests/pipeline
 	$(PYTEST_SANITIZED) tests/cuda
 
@@ -68,7 +76,7 @@ reference-env:
 parity: all reference-env
 	GRADPIPE_BIN=$(BUILD)/bin OMP_NUM_THREADS=1 $(REFERENCE)/bin/python -m pytest $(WORKERS) tests/parity
 
-test-long: all tools reference-env
+test-long: all tools $(BUILD)/tests/fail_nth.so reference-env
 	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest -m long tests/pipeline
 	GRADPIPE_BIN=$(BUILD)/bin $(REFERENCE)/bin/python -m pytest -m long tests/parity
 

@@ -132,7 +132,7 @@ bool journal_append(journal *self, const char *source, const json_t *event, bool
         buffer_append(&line, "\n", 1);
     }
     json_t *next = json_build("{s{sI sI ss*}}", source, "incarnation", json_get_integer(event, "incarnation", 0),
-                              "sequence", json_get_integer(event, "sequence", 0), "once", once);
+                              "sequence", json_get_integer(event, "sequence", 0), "once", once ? once : last_once);
     leave_note(self, next, line.count);
     const bool ok = write_line(self, &line, err);
     if (ok)

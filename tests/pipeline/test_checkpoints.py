@@ -13,6 +13,7 @@ from cases import CASES, write_model
 from harness import (
     TINY_LLAMA,
     Run,
+    assert_same_run,
     gradpipe,
     numbered_records,
     read_safetensors,
@@ -28,18 +29,6 @@ LONG = {"run__steps": 1500, "loader__split": "99/1", "trainer__eval_every": 500,
 
 def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def assert_same_run(run, unbroken):
-    assert run.weights_hash() == unbroken.weights_hash()
-    for event, fields in (
-        ("step", ("step", "epoch", "loss", "grad_norm", "lr", "targets")),
-        ("eval", ("step", "loss")),
-    ):
-        for field in fields:
-            assert [record[field] for record in run.records(event)] == [
-                record[field] for record in unbroken.records(event)
-            ]
 
 
 def go_back_to(run, step):

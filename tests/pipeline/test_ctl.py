@@ -1,0 +1,149 @@
+"""Steering a live run: --detach, ctl, and swapping a stage."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import Run, assert_same_run, gradpipe, is_alive, refused, wait_until
+
+ENDLESS = {"run__steps": 10_000_000}
+STEADY = {"trainer__schedule": "constant", "trainer__replicas": 2}
+
+
+def last_step(run):
+    return run.series("step")[-1]
+
+
+def finish_and_compare(run, tmp_path, **settings):
+    """Stops the run, lets the same manifest take three more steps, and compares all with an undisturbed run."""
+    run.ctl("stop")
+    run.end(75)
+    steps = last_step(run) + 3
+    assert_same_run(run.run(f"run.steps={steps}"), Run(tmp_path, "unbroken", run__steps=steps, **settings).run())
+
+
+def test_a_detached_run_goes_on_alone_and_can_be_stopped(tmp_path):
+    run = Run(tmp_path, **ENDLESS).run("--detach")
+    status = run.status()
+    try:
+        assert status["state"] == "running" and f"process {status['pid']}" in run.output.stdout
+        assert os.getsid(status["pid"]) == status["pid"]
+        wait_until(lambda: "step " in (run.folder / "logs/supervisor.log").read_text(), "its output")
+    finally:
+        said = run.ctl("stop")
+    assert said == f"stopped at step {last_step(run)}" and run.checkpoints() == [last_step(run)]
+    assert run.status()["state"] == "stopped"
+    run.run(f"run.steps={last_step(run) + 1}")
+
+
+def test_detaching_still_tells_of_bad_input_and_of_a_finished_run(tmp_path):
+    run = Run(tmp_path)
+    refused("run", run.manifest, "--detach", "loader.data=absent.txt", naming=["absent.txt"])
+    assert "already finished" in run.run().run("--detach").output.stdout
+
+
+def test_each_order_returns_when_it_is_done_and_none_changes_the_result(tmp_path):
+    run = Run(tmp_path, loader__split="99.8/0.2", **STEADY, **ENDLESS).start().wait_for_step(1)
+    assert run.ctl("save") == f"saved at step {run.checkpoints()[0]}"
+    paused = int(run.ctl("pause").removeprefix("paused at step "))
+    assert (run.status()["state"], run.status()["step"]) == ("paused", paused)
+    assert run.ctl("pause") == f"paused at step {paused}"
+    said = run.ctl("eval")
+    assert run.ctl("save") == f"saved at step {paused}" and run.checkpoints()[-1] == paused == last_step(run)
+    assert said == f"evaluated at step {paused}: validation loss {run.records('eval')[-1]['loss']:.4f}"
+    run.ctl("continue")
+    assert run.status()["state"] == "running"
+    run.wait_for_step(paused + 5).ctl("pause")
+    run.ctl("stop")
+    assert "stopped by gradpipe ctl" in run.end(75)
+    unbroken = Run(tmp_path, "unbroken", loader__split="99.8/0.2", run__steps=last_step(run), **STEADY).run()
+    assert run.records("stopped")[0]["weights_hash"] == unbroken.weights_hash()
+
+
+def test_orders_that_cannot_be_carried_out(tmp_path):
+    run = Run(tmp_path, **ENDLESS).start().wait_for_step(1)
+    assert "nothing to evaluate on" in run.ctl("eval", code=1)
+    refused("ctl", run.folder, "paws", naming=["paws"])
+    refused("ctl", run.folder, "swap", "loader", naming=["its new command"])
+    refused("ctl", run.folder, "swap", "lodger", "true", naming=["no stage `lodger`", "loader"])
+    run.ctl("stop")
+    refused("ctl", run.folder, "save", naming=["is not running"])
+    refused("ctl", tmp_path, "save", naming=["not a run folder"])
+
+
+@pytest.mark.parametrize("stage", ["loader", "averager", "checkpointer", "logger"])
+def test_a_stage_is_swapped_while_the_trainers_stay(tmp_path, stage):
+    run = Run(tmp_path, **STEADY, **ENDLESS).start().wait_for_step(5)
+    before, command = run.pids(), f"echo new >>{tmp_path}/said; gradpipe-{stage}"
+    step = int(run.ctl("swap", stage, command).removeprefix("swapped at step "))
+    after = run.pids()
+    assert {name for name in before if before[name] != after[name]} == {stage} and not is_alive(before[stage])
+    (swap,) = wait_until(lambda: run.records("swap"), "the record")
+    assert (swap["stage"], swap["command"], swap["step"], swap["in_place"]) == (stage, command, step, True)
+    assert stage in ("checkpointer", "logger") or run.checkpoints() == [step]
+    run.wait_for_step(last_step(run) + 5)
+    (tmp_path / "said").unlink()
+    finish_and_compare(run, tmp_path, **STEADY)
+    assert (tmp_path / "said").exists(), "the resumed run must use the stage that was swapped in"
+
+
+def test_the_trainer_is_swapped_without_losing_a_step(tmp_path):
+    run = Run(tmp_path, **STEADY, **ENDLESS).start().wait_for_step(5)
+    assert "all stages started again" in run.ctl("swap", "trainer", "env gradpipe-trainer")
+    wait_until(lambda: len(run.records("start")) == 2, "the new trainer")
+    assert run.records("start")[1]["step"] == run.records("swap")[0]["step"] and not run.records("restart")
+    run.wait_for_step(last_step(run) + 5)
+    finish_and_compare(run, tmp_path, **STEADY)
+
+
+def test_a_logger_of_the_earlier_protocol_is_swapped_in(tmp_path):
+    run = Run(tmp_path, logger__tensorboard="false", **ENDLESS).start().wait_for_step(5)
+    copy = tmp_path / "copy.jsonl"
+    said = run.ctl("swap", "logger", f"{sys.executable} {Path(__file__).with_name('python_logger.py')} --path={copy}")
+    assert "has no use for logger.tensorboard" in said
+    run.ctl("stop")
+    theirs = [record["step"] for record in map(json.loads, copy.open()) if record["event"] == "step"]
+    assert run.series("step") + theirs == list(range(1, run.checkpoints()[-1] + 1))
+
+
+CRASHES = 'case $1 in --describe|--check) exec gradpipe-STAGE "$@";; esac; echo no cheese >&2; exit 3'
+
+
+@pytest.mark.parametrize(
+    "stage, text, cause",
+    [
+        ("loader", "", "did not answer --describe"),
+        ("loader", 'exec gradpipe-loader "$@" --batch=5', "loader.batch"),
+        ("loader", CRASHES, "no cheese"),
+        ("trainer", CRASHES, "no cheese"),
+    ],
+)
+def test_a_swap_that_fails_leaves_the_old_stage_at_work(tmp_path, stage, text, cause):
+    run = Run(tmp_path, **STEADY, **ENDLESS).start().wait_for_step(5)
+    script = tmp_path / "stage.sh"
+    script.write_text(text.replace("STAGE", stage))
+    assert cause in run.ctl("swap", stage, f"sh {script}", code=1 if "cheese" in cause else 2)
+    run.wait_for_step(last_step(run) + 20)
+    assert not run.records("swap") and not (run.folder / "swaps.json").exists()
+    finish_and_compare(run, tmp_path, **STEADY)
+
+
+def test_a_swap_holds_across_a_kill_but_not_in_a_copy_of_the_folder(tmp_path):
+    run = Run(tmp_path, **ENDLESS).start().wait_for_step(1)
+    command = f"echo >>{tmp_path}/said; gradpipe-loader"
+    step = int(run.ctl("swap", "loader", command).split()[-1])
+    run.process.kill()
+    run.end(-signal.SIGKILL)
+    (tmp_path / "said").unlink()
+    shutil.copytree(run.folder, tmp_path / "copy")
+    length = f"run.steps={step + 1}"
+    refused("run", run.manifest, length, f"run.dir={tmp_path}/copy", naming=["swaps.json", command, "loader.command"])
+    assert not (tmp_path / "said").exists()
+    gradpipe("run", run.manifest, length, f"run.dir={tmp_path}/copy", "loader.command=gradpipe-loader")
+    run.run(length)
+    assert (tmp_path / "said").exists()

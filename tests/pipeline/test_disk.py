@@ -1,0 +1,136 @@
+"""A full or failing disk."""
+
+import itertools
+import resource
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import BIN, ROOT, TINY_LLAMA, Run, assert_same_run, gradpipe, wait_until, write_json
+
+FAIL_NTH = ROOT / "build/tests/fail_nth.so"
+ENDLESS = {"run__steps": 10_000_000}
+SHORT = {"run__steps": 2, "checkpointer__every": 1, "checkpointer__keep": 1, "loader__data": "synthetic"}
+PARTS = 2
+
+
+def failing(stage, run, note, nth, *more):
+    assert FAIL_NTH.exists(), f"make {FAIL_NTH.relative_to(ROOT)}"
+    settings = f"FAIL_UNDER={run.folder} FAIL_NTH={nth} FAIL_NOTE={note} {' '.join(more)}"
+    sanitizer = "ASAN_OPTIONS=detect_leaks=0:verify_asan_link_order=0"
+    return f"{stage}.command=env LD_PRELOAD={FAIL_NTH} {sanitizer} {settings} {BIN}/gradpipe-{stage}"
+
+
+def each_failure(tmp_path, stage, numbers, *more):
+    """Runs with the stage's Nth file operation failing, until it has no Nth. Yields the run and what failed."""
+    note = tmp_path / "note"
+    for nth in numbers:
+        run = Run(tmp_path, **SHORT)
+        shutil.rmtree(run.folder, ignore_errors=True)
+        run.start(failing(stage, run, note, nth, *more)).process.wait()
+        if not note.exists():
+            return
+        yield run, note.read_text()
+        note.unlink()
+
+
+@pytest.mark.parametrize("how", ["", pytest.param("FAIL_KILLS=1", marks=pytest.mark.long)])
+@pytest.mark.parametrize("part", range(PARTS))
+def test_the_checkpointers_nth_file_operation_fails_for_every_n(tmp_path, part, how):
+    unbroken, seen = Run(tmp_path, "unbroken", **SHORT).run(), set()
+    for run, what in each_failure(tmp_path, "checkpointer", itertools.count(1 + part, PARTS), how):
+        assert run.process.returncode == 0, (what, run.process.stderr.read())
+        assert_same_run(run, unbroken)
+        for name in ("final/model.safetensors", "checkpoints/step-000002/optimizer.safetensors"):
+            assert (run.folder / name).read_bytes() == (unbroken.folder / name).read_bytes(), what
+        assert {path.name for path in run.checkpoint(2).iterdir()} == {p.name for p in unbroken.checkpoint(2).iterdir()}
+        steps = [each["step"] for each in run.records("checkpoint")]
+        assert steps in ([1, 2], [2]), what
+        operation = what.split()[0]
+        if not how and operation in ("write", "fsync", "rename", "mkdir") and steps == [2]:
+            assert "tried again" in run.records("warning")[0]["message"], what
+        seen.add(operation)
+    assert seen >= {"open", "write", "fsync", "close", "rename"}
+
+
+@pytest.mark.parametrize("how", ["", "FAIL_KILLS=1"])
+def test_the_loggers_nth_file_operation_fails_and_no_record_is_lost_or_doubled(tmp_path, how):
+    unbroken, survived = Run(tmp_path, "unbroken", **SHORT).run(), 0
+    for run, what in each_failure(tmp_path, "logger", itertools.count(1), how):
+        if run.process.returncode:  # as it opens the file, or once the run is waiting for its last record
+            assert not how and run.process.returncode == 1 and "logger" in run.process.stderr.read(), what
+            run.run()
+        survived += not run.process.returncode
+        assert_same_run(run, unbroken)
+        assert len(run.records("done")) == 1, what
+    assert survived >= 8
+
+
+def test_a_failed_save_is_named_and_tried_again_while_training_goes_on(tmp_path):
+    run = Run(tmp_path, **ENDLESS).start().wait_for_step(1)
+    run.ctl("save")
+    (good,) = run.checkpoints()
+    checkpointer = run.pids()["checkpointer"]
+    resource.prlimit(checkpointer, resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
+    assert "File too large" in run.ctl("save", code=1)
+    assert f"the checkpoint of step {good} stands" in run.records("warning")[0]["message"]
+    assert run.wait_for_step(run.series("step")[-1] + 10).checkpoints() == [good]
+    resource.prlimit(checkpointer, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    wait_until(lambda: len(run.checkpoints()) == 2, "the next try")
+
+
+def test_records_are_held_while_they_cannot_be_written(tmp_path):
+    run = Run(tmp_path, logger__tensorboard="false", **ENDLESS).start().wait_for_step(20)
+    logger = run.pids()["logger"]
+    resource.prlimit(logger, resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
+    assert "metrics.jsonl: File too large" in run.ctl("save", code=1)
+    assert not run.checkpoints()  # none may be ahead of the record
+    resource.prlimit(logger, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    run.wait_for_step(run.status()["step"] + 1).ctl("stop")
+    assert run.series("step") == list(range(1, run.checkpoints()[-1] + 1))
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A folder on a file system of 16 MiB, which a process of ours holds in a namespace of its own."""
+    script = f"mount -t tmpfs -o size=16m disk {tmp_path} && echo && exec cat"
+    with subprocess.Popen(["unshare", "-m", "sh", "-c", script], stdin=-1, stdout=-1, stderr=-1) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("this user may not make a mount namespace")
+        yield Path(f"/proc/{holder.pid}/root{tmp_path}")
+
+
+def test_a_disk_with_room_for_one_and_a_half_checkpoints(tmp_path, small_disk):
+    model = write_json(tmp_path / "config.json", {**TINY_LLAMA, "vocab_size": 10000})  # 4 MB with its moments
+    run = Run(tmp_path, run__model=model, run__dir=small_disk / "run", logger__tensorboard="false", **ENDLESS)
+    run.folder = small_disk / "run"
+    ballast = run.folder.with_name("ballast")
+    ballast.write_bytes(bytes(10 << 20))
+    run.start().wait_for_step(1).ctl("pause")
+    run.ctl("save")
+    (good,) = run.checkpoints()
+    run.ctl("continue")
+    run.wait_for_step(good + 1).ctl("pause")
+    for cause in (run.ctl("save", code=1), run.ctl("stop", code=1), run.end(1).splitlines()[-1]):
+        assert (
+            str(small_disk) in cause
+            and "the disk is full; the checkpoint needs 3.9 MiB and " in cause
+            and "are free" in cause
+        )
+    assert run.checkpoints() == [good]
+    ballast.unlink()
+    gradpipe("export", run.folder, tmp_path / "out")
+    run.run(f"run.steps={good + 2}")
+
+
+def test_a_checkpointer_killed_while_a_large_state_streams_gets_it_again(tmp_path):
+    config = {**TINY_LLAMA, "vocab_size": 50021, "hidden_size": 256}  # more than the last save's ring
+    settings = {"run__model": write_json(tmp_path / "config.json", config), "run__steps": 1}
+    run = Run(tmp_path, **settings)
+    run.run(failing("checkpointer", run, tmp_path / "note", 30, "FAIL_KILLS=1"))
+    assert (tmp_path / "note").read_text().startswith("write") and not run.records("restart")[0]["rollback"]
+    unbroken = Run(tmp_path, "unbroken", **settings).run()
+    for name in ("model.safetensors", "optimizer.safetensors"):
+        assert (run.checkpoint(1) / name).read_bytes() == (unbroken.checkpoint(1) / name).read_bytes()
