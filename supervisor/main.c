@@ -21,6 +21,8 @@ static const struct {
     {"data", "show the rows that the trainer would get", .main = data_main},
     {"status", "show a run's state and processes", .main = status_main},
     {"tail", "print a run's records", .stage = "logger"},
+    {"top", "watch a run in the terminal", .stage = "logger"},
+    {"report", "write a run's report as one HTML page", .stage = "logger"},
     {"eval", "measure a model's loss on a file", .main = eval_main},
     {"generate", "sample text from a model", .stage = "trainer"},
     {"predict", "classify texts with a model", .stage = "trainer"},

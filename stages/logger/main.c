@@ -1,8 +1,10 @@
 /* gradpipe-logger: the record of the run, and every view of it. */
 #include "display.h"
 #include "journal.h"
+#include "report.h"
 #include "tail.h"
 #include "tensorboard.h"
+#include "top.h"
 #include "wire/stage.h"
 
 typedef struct {
@@ -116,7 +118,7 @@ int main(int argc, char **argv) {
         .options = (const option_group[]){{options, &settings}, {0}},
         .ports = (const port_spec[]){{"events", PORT_IN, .serves = true, .many = true}, {0}},
         .commands = "run",
-        .tools = (const stage_tool[]){{"tail", tail_main}, {0}},
+        .tools = (const stage_tool[]){{"tail", tail_main}, {"top", top_main}, {"report", report_main}, {0}},
         .run = run,
     };
     return stage_main(argc, argv, &spec);

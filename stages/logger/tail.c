@@ -1,11 +1,11 @@
 #include "tail.h"
 
 #include <stdio.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/options.h"
+#include "follower.h"
 #include "formats/run_folder.h"
 #include "view.h"
 
@@ -24,92 +24,119 @@ static const option options[] = {
 
 typedef struct {
     tail_settings settings;
-    file_path path;
-    FILE *file;
+    file_path run;
+    follower lines;
     view view;
-    double last_time; /* of the newest record printed */
-    char *line;
-    size_t capacity;
-} follower;
+} tail;
 
-/* The length of the next whole line; 0 if it is not all written yet. */
-static size_t next_line(follower *self) {
-    clearerr(self->file);
-    ssize_t size = getline(&self->line, &self->capacity, self->file);
-    if (size > 0 && self->line[size - 1] == '\n')
-        return (size_t)size;
-    if (size > 0)
-        fseeko(self->file, -size, SEEK_CUR);
-    return 0;
-}
-
-static int64_t count_lines(follower *self) {
-    int64_t lines = 0;
-    while (next_line(self))
-        lines++;
-    fseeko(self->file, 0, SEEK_SET);
-    return lines;
-}
-
-/* Passes over the first `hidden` lines, and those that are not newer than `after`. */
-static void print_lines(follower *self, int64_t hidden, double after) {
-    for (size_t size; (size = next_line(self));) {
-        bool hide = hidden-- > 0;
-        if (hide && !strstr(self->line, "\"event\":\"start\""))
-            continue;
-        json_t *record = json_loadb(self->line, size, JSON_ALLOW_NUL, NULL);
-        double time = json_get_figure(record, "time");
-        view_follow(&self->view, record);
-        if (record && !hide && !(time <= after)) {
-            char *text = self->settings.json ? NULL : view_text(&self->view, record, false);
-            printf("%s%s", text ? text : self->line, text ? "\n" : "");
-            free(text);
-        }
-        self->last_time = time > self->last_time ? time : self->last_time;
-        json_decref(record);
+static void print_line(tail *self, const char *line, size_t size) {
+    json_t *record = json_loadb(line, size, JSON_ALLOW_NUL, NULL);
+    view_follow(&self->view, record);
+    if (record && self->settings.json) {
+        fwrite(line, size, 1, stdout);
+    } else if (record) {
+        char *text = view_text(&self->view, record, false);
+        puts(text);
+        free(text);
     }
+    json_decref(record);
+}
+
+static void print_new_lines(tail *self) {
+    size_t size;
+    for (const char *line; !ferror(stdout) && (line = follower_next(&self->lines, &size));)
+        print_line(self, line, size);
     fflush(stdout);
 }
 
-/* A resume replaces the file when it drops the steps past its checkpoint. */
-static bool was_replaced(const follower *self) {
-    struct stat held, named;
-    return fstat(fileno(self->file), &held) == 0 && stat(self->path.text, &named) == 0 && held.st_ino != named.st_ino;
+/* Leaves only the last `kept` lines to be read. Of the others, those that give the run's length still count. */
+static void pass_over_earlier_lines(tail *self, int64_t kept) {
+    static const char start[] = "\"event\":\"start\"";
+    int64_t count = 0;
+    size_t size;
+    while (follower_next(&self->lines, &size))
+        count++;
+    follower_rewind(&self->lines);
+    for (const char *line; count-- > kept && (line = follower_next(&self->lines, &size));) {
+        json_t *record = memmem(line, size, start, strlen(start)) ? json_loadb(line, size, JSON_ALLOW_NUL, NULL) : NULL;
+        view_follow(&self->view, record);
+        json_decref(record);
+    }
 }
 
-static void catch_up(follower *self) {
-    if (self->file) {
-        bool replaced = was_replaced(self);
-        print_lines(self, 0, 0);
-        if (!replaced)
-            return;
-        fclose(self->file);
-        fputs("gradpipe tail: the run went back to a checkpoint; the steps after it will come again\n", stderr);
+static void print_rollback(tail *self, int64_t step) {
+    json_t *record = json_build("{ss sf sI}", "event", "rollback", "time", clock_unix_seconds(), "step", step);
+    buffer line = {0};
+    json_append(&line, record, 0);
+    buffer_append(&line, "\n", 1);
+    print_line(self, line.items, line.count);
+    free(line.items);
+    json_decref(record);
+}
+
+/* The step that a run has gone back to at most, given a line that it dropped. */
+static int64_t step_before(const char *line, size_t size) {
+    json_t *record = json_loadb(line, size, JSON_ALLOW_NUL, NULL);
+    int64_t step = json_get_integer(record, "step", -1);
+    json_decref(record);
+    return step < 0 ? INT64_MAX : MAX(step - 1, 0);
+}
+
+/* The new file starts with the lines of the old one that were kept, in their order. So reading the two side by side
+ * finds the first line that is new, which the records' times cannot: those of different stages are not in order. */
+static void change_files(tail *self) {
+    follower fresh = follower_new(self->run.text);
+    int64_t kept_step = INT64_MAX;
+    size_t old_size, size;
+    const char *line = follower_next(&fresh, &size);
+    follower_rewind(&self->lines);
+    for (const char *old; (old = follower_next(&self->lines, &old_size));) {
+        if (line && size == old_size && memcmp(line, old, size) == 0) {
+            line = follower_next(&fresh, &size);
+        } else {
+            int64_t before = step_before(old, old_size);
+            kept_step = MIN(kept_step, before);
+        }
     }
-    self->file = fopen(self->path.text, "re");
-    bool from_end = self->last_time == 0 && self->settings.last != OPTION_UNSET;
-    if (self->file)
-        print_lines(self, from_end ? count_lines(self) - self->settings.last : 0, self->last_time);
+    if (kept_step != INT64_MAX)
+        print_rollback(self, kept_step);
+    if (line)
+        print_line(self, line, size);
+    follower_free(&self->lines);
+    self->lines = fresh;
+}
+
+static void catch_up(tail *self) {
+    for (;; change_files(self)) {
+        bool stale = follower_is_stale(&self->lines); /* asked first, so that its last lines are not missed */
+        print_new_lines(self);
+        if (!stale || ferror(stdout))
+            return;
+    }
 }
 
 int tail_main(int argc, char **argv) {
-    static follower self;
+    static tail self;
     text_list words = options_command(argc, argv, "RUN", "Prints a run's records.", options, &self.settings);
-    file_path run = path_expand(words.items[0]);
+    self.run = path_expand(words.items[0]);
     text_list_free(&words);
     const useconds_t pause_us = 100000;
     /* It may have been started together with the run. */
     for (double deadline = clock_seconds() + 2;
-         self.settings.follow && !run_folder_is(run.text) && clock_seconds() < deadline;)
+         self.settings.follow && !run_folder_is(self.run.text) && clock_seconds() < deadline;)
         usleep(pause_us);
     error err;
-    if (!run_folder_require(run.text, &err))
+    if (!run_folder_require(self.run.text, &err))
         return error_print("gradpipe tail", &err);
-    self.path = path_join(run.text, RUN_METRICS);
+    self.lines = follower_new(self.run.text);
+    if (self.settings.last != OPTION_UNSET)
+        pass_over_earlier_lines(&self, self.settings.last);
     for (;; usleep(pause_us)) {
-        bool goes_on =
-            self.settings.follow && run_folder_is_held(run.text); /* asked first, so the last records are not missed */
+        /* Asked first, so that the last records are not missed. */
+        bool goes_on = self.settings.follow && run_folder_is_held(self.run.text);
         catch_up(&self);
+        if (!follower_check(&self.lines, &err))
+            return error_print("gradpipe tail", &err);
         if (!goes_on || ferror(stdout))
             return 0;
     }

@@ -21,17 +21,21 @@ static int64_t whole(const json_t *record, const char *key) {
     return fabs(value) < 0x1p62 ? (int64_t)value : 0;
 }
 
-void view_follow(view *self, const json_t *record) {
-    if (is(record, "start"))
-        *self = (view){.steps = whole(record, "steps")};
-    if (!is(record, "step"))
-        return;
-    double time = json_get_figure(record, "time");
-    double seconds = self->timed_steps ? time - self->last_time : json_get_figure(record, "step_seconds");
+void view_follow_step(view *self, double time, double step_seconds) {
+    double seconds = self->last_time > 0 ? time - self->last_time : step_seconds;
     self->last_time = time;
     if (seconds >= 0) /* a plain mean at first, then one over the last 200 steps or so */
         self->seconds_a_step += (seconds - self->seconds_a_step) / (double)MIN(self->timed_steps + 1, 200);
     self->timed_steps++;
+}
+
+void view_follow(view *self, const json_t *record) {
+    if (is(record, "start"))
+        *self = (view){.steps = whole(record, "steps")};
+    else if (is(record, "step"))
+        view_follow_step(self, json_get_figure(record, "time"), json_get_figure(record, "step_seconds"));
+    else if (is(record, "pause") || is(record, "continue") || is(record, "restart"))
+        self->last_time = 0; /* this gap says nothing about the steps to come */
 }
 
 /* Keeps the end of a long name, where names differ. */
@@ -164,6 +168,21 @@ static void describe_spike(const json_t *record, buffer *out) {
                  json_get_figure(record, "previous"), json_get_flag(record, "skipped") ? "skipped" : "applied");
 }
 
+static void describe_restart(const json_t *record, buffer *out) {
+    buffer_print(out, "step %" PRId64 "  %s %s", whole(record, "step"), text_of(record, "stage"),
+                 json_get_flag(record, "rollback") ? "failed, so the run rolls back" : "restarts in place");
+    if (whole(record, "count"))
+        buffer_print(out, " (restart %" PRId64 ")", whole(record, "count"));
+    buffer_print(out, ": %s", text_of(record, "cause"));
+}
+
+static void describe_swap(const json_t *record, buffer *out) {
+    const char *command = json_get_text(record, "command");
+    buffer_print(out, "step %" PRId64 "  %s swapped %s for %s", whole(record, "step"), text_of(record, "stage"),
+                 json_get_flag(record, "in_place") ? "in place" : "at a checkpoint",
+                 command ? command : "the shipped program");
+}
+
 static void describe(const view *self, const json_t *record, bool bar, buffer *out) {
     int64_t step = whole(record, "step");
     if (is(record, "step"))
@@ -174,6 +193,14 @@ static void describe(const view *self, const json_t *record, bool bar, buffer *o
         describe_evaluation(record, out);
     else if (is(record, "spike"))
         describe_spike(record, out);
+    else if (is(record, "restart"))
+        describe_restart(record, out);
+    else if (is(record, "swap"))
+        describe_swap(record, out);
+    else if (is(record, "pause") || is(record, "continue"))
+        buffer_print(out, "step %" PRId64 "  %s", step, is(record, "pause") ? "paused" : "continued");
+    else if (is(record, "rollback"))
+        buffer_print(out, "back to step %" PRId64 "; the steps after it will come again", step);
     else if (is(record, "inspect"))
         buffer_print(out, "step %" PRId64 "  inspected %zu tensors", step,
                      json_array_size(json_object_get(record, "tensors")));

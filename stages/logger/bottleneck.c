@@ -1,0 +1,121 @@
+#include "bottleneck.h"
+
+#include <math.h>
+
+static const double long_wait_seconds = 1, large_share = 0.05;
+
+#define SAY(out, ...) snprintf((out)->text + strlen((out)->text), sizeof(out)->text - strlen((out)->text), __VA_ARGS__)
+
+static bool is_out_of_action(const roster_entry *entry) {
+    return entry->frozen || text_equal(entry->state, "restarting");
+}
+
+/* What a stage that is out of action last said of its waiting is out of date. */
+static const roster_entry *awaited_by(const roster *now, const roster_entry *entry) {
+    return is_out_of_action(entry) ? NULL : roster_find(now, entry->waits_for);
+}
+
+static void say_condition(bottleneck *out, const roster_entry *entry) {
+    if (is_out_of_action(entry))
+        SAY(out, ", which is %s", entry->frozen ? "frozen" : "restarting");
+    else if (entry->doing && !entry->waits_for)
+        SAY(out, " (%s)", entry->doing);
+}
+
+/* An idle stage may wait for the trainer in turn, so the chain ends before it comes back on itself. */
+static bottleneck follow_wait(const roster *now, const roster_entry *trainer) {
+    VECTOR(const roster_entry *) chain = {0};
+    for (const roster_entry *next = trainer; next;) {
+        PUSH(&chain, next);
+        next = awaited_by(now, next);
+        EACH (seen, &chain)
+            next = *seen == next ? NULL : next;
+    }
+    const roster_entry *last = chain.items[chain.count - 1];
+    bottleneck out = {.stage = last->name};
+    SAY(&out, "%s holds the run back: %s has waited %s", last->name, trainer->name,
+        figure_seconds(trainer->waited_seconds).text);
+    for (size_t i = 1; i < chain.count; i++)
+        SAY(&out, "%s for %s", i > 1 ? ", which waits" : "", chain.items[i]->name);
+    say_condition(&out, last);
+    free(chain.items);
+    return out;
+}
+
+/* The trainer books all waiting for batches to the loader. With filters between them, the slow stage is the one
+ * nearest to the trainer that has batches ready at its door. */
+static const char *slow_feeder(const roster *now, const blueprint *plan) {
+    const roster_entry *slow = roster_find(now, blueprint_feeder(plan, "trainer"));
+    for (size_t hops = 0; slow && hops < now->entries.count; hops++) {
+        const roster_entry *before = roster_find(now, blueprint_feeder(plan, slow->name));
+        if (!before || (before->queue > 0 && !text_equal(slow->waits_for, before->name)))
+            break;
+        slow = before;
+    }
+    return slow ? slow->name : "loader";
+}
+
+/* `now` is NULL to judge the whole run. */
+static bottleneck judge_waits(const history *past, const roster *now, const blueprint *plan) {
+    double seconds = now ? past->recent_seconds : past->step_seconds, all = 0, most = 0;
+    bottleneck out = {0};
+    if (!(seconds > 0))
+        return out;
+    EACH (stage, &past->waits) {
+        double share = fmin((now ? stage->recent : series_total(&stage->train).sum) / seconds, 1);
+        all += share;
+        out.stage = share > most && share >= large_share ? stage->name : out.stage;
+        most = fmax(most, share);
+    }
+    if (!out.stage) {
+        SAY(&out, "No stage %s the run back: the trainers %s %.1f%% of the step time", now ? "holds" : "held",
+            now ? "compute" : "computed", 100 * fmax(1 - all, 0));
+        return out;
+    }
+    const char *feeder = blueprint_feeder(plan, "trainer"), *or_else = "";
+    if (text_equal(out.stage, "loader") && now)
+        out.stage = slow_feeder(now, plan);
+    else if (text_equal(out.stage, "loader") && feeder && !text_equal(feeder, "loader"))
+        or_else = ", or a filter after it,";
+    else if (text_equal(out.stage, "averager") && json_get_integer(past->start, "replicas", 1) > 1)
+        or_else = ", or a slower replica,";
+    SAY(&out, "%s%s %s the run back: the trainers %s for it %.0f%% of the step time", out.stage, or_else,
+        now ? "holds" : "held", now ? "wait" : "waited", 100 * most);
+    return out;
+}
+
+static bottleneck judge_start(const roster *now) {
+    bottleneck out = {0};
+    EACH (entry, &now->entries)
+        if (text_equal(entry->state, "starting") || is_out_of_action(entry))
+            SAY(&out, "%s%s%s", *out.text ? ", " : "Waiting for ", entry->name, entry->frozen ? " (frozen)" : "");
+    if (*out.text)
+        SAY(&out, " to be ready");
+    return out;
+}
+
+bottleneck bottleneck_now(const history *past, const roster *now, const blueprint *plan) {
+    if (text_equal(now->state, "paused"))
+        return (bottleneck){.text = "Paused; `gradpipe ctl RUN continue` goes on"};
+    if (text_equal(now->state, "starting"))
+        return judge_start(now);
+    const roster_entry *longest = NULL;
+    EACH (entry, &now->entries) {
+        if (!roster_entry_is_of(entry, "trainer"))
+            continue;
+        if (is_out_of_action(entry)) {
+            bottleneck out = {.stage = entry->name};
+            SAY(&out, "%s holds the run back: it is %s", entry->name, entry->frozen ? "frozen" : "restarting");
+            return out;
+        }
+        const roster_entry *awaited = awaited_by(now, entry);
+        if (awaited && awaited != entry && entry->waited_seconds >= long_wait_seconds &&
+            (!longest || entry->waited_seconds > longest->waited_seconds))
+            longest = entry;
+    }
+    return longest ? follow_wait(now, longest) : judge_waits(past, now, plan);
+}
+
+bottleneck bottleneck_overall(const history *past, const blueprint *plan) {
+    return judge_waits(past, NULL, plan);
+}

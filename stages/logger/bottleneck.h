@@ -1,0 +1,16 @@
+/* Which stage holds a run back. */
+#pragma once
+
+#include "blueprint.h"
+#include "history.h"
+#include "roster.h"
+
+typedef struct {
+    const char *stage; /* a process's name, borrowed; NULL if none holds the run back */
+    char text[512];    /* a sentence, not yet printable; empty if there is nothing to go by */
+} bottleneck;
+
+/* Of a live run, at this moment: a wait under way, else the last seconds' steps. */
+bottleneck bottleneck_now(const history *past, const roster *now, const blueprint *plan);
+/* Over all its steps. */
+bottleneck bottleneck_overall(const history *past, const blueprint *plan);

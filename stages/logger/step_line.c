@@ -1,0 +1,177 @@
+#include "step_line.h"
+
+#include <math.h>
+#include <string.h>
+
+#define FIELD(name) \
+    { #name, sizeof #name - 1, offsetof(step_line, name) }
+static const struct {
+    const char *name;
+    size_t name_bytes, offset;
+} fields[] = {
+    FIELD(step),
+    FIELD(time),
+    FIELD(epoch),
+    FIELD(loss),
+    FIELD(accuracy),
+    FIELD(lr),
+    FIELD(grad_norm),
+    FIELD(tokens),
+    FIELD(device_bytes),
+    FIELD(host_bytes),
+    FIELD(tokens_per_second),
+    FIELD(step_seconds),
+    FIELD(forward_seconds),
+    FIELD(backward_seconds),
+    FIELD(optimizer_seconds),
+};
+
+enum { MOST_DEPTH = 32 };
+
+/* No rule below accepts a newline, so `at` never passes the one that ends the line. */
+typedef struct {
+    const char *at;
+    step_line *out;
+} scanner;
+
+static char peek(scanner *self) {
+    while (*self->at == ' ' || *self->at == '\t' || *self->at == '\r')
+        self->at++;
+    return *self->at;
+}
+
+static bool accept(scanner *self, char wanted) {
+    bool found = peek(self) == wanted;
+    self->at += found;
+    return found;
+}
+
+static bool is_digit(char each) {
+    return each >= '0' && each <= '9';
+}
+
+static bool is_named(const named_figure *text, const char *name) {
+    return text->name_bytes == strlen(name) && memcmp(text->name, name, text->name_bytes) == 0;
+}
+
+static bool scan_text(scanner *self, named_figure *out) {
+    if (!accept(self, '"'))
+        return false;
+    const char *start = self->at, *end = start;
+    bool escaped = false;
+    for (; *end != '"'; end++) {
+        if (*end == '\\')
+            escaped = true, end++;
+        if (*end == '\n')
+            return false;
+    }
+    self->at = end + 1;
+    *out = (named_figure){start, (size_t)(end - start), NAN};
+    json_t *plain = escaped ? json_loadb(start - 1, out->name_bytes + 2, JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL) : NULL;
+    if (plain) {
+        json_array_append_new(self->out->unescaped, plain);
+        *out = (named_figure){json_string_value(plain), json_string_length(plain), NAN};
+    }
+    return true;
+}
+
+static double scan_number(scanner *self) {
+    static const double powers[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,  1e8,  1e9,
+                                    1e10, 1e11, 1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18, 1e19};
+    const char *start = self->at, *point = NULL, *at = start;
+    uint64_t digits = 0;
+    for (; is_digit(*at) || (*at == '.' && !point); at++) {
+        if (*at == '.')
+            point = at;
+        else
+            digits = digits * 10 + (uint64_t)(*at - '0');
+    }
+    if (at > start && at - start - (point != NULL) < (ptrdiff_t)COUNT(powers) && *at != 'e' && *at != 'E') {
+        self->at = at;
+        return (double)digits / powers[point ? at - point - 1 : 0];
+    }
+    char *end;
+    double value = strtod(start, &end);
+    self->at = end;
+    return value;
+}
+
+static bool scan_value(scanner *self, int depth, double *number, named_figures *members);
+
+static bool scan_members(scanner *self, int depth, char closing, named_figures *members) {
+    if (accept(self, closing))
+        return true;
+    do {
+        named_figure member = {0};
+        if ((closing == '}' && !(scan_text(self, &member) && accept(self, ':'))) ||
+            !scan_value(self, depth + 1, &member.value, NULL))
+            return false;
+        if (members)
+            PUSH(members, member);
+    } while (accept(self, ','));
+    return accept(self, closing);
+}
+
+/* `number` is NaN for any other value. `members`, unless NULL, gets those of an object. */
+static bool scan_value(scanner *self, int depth, double *number, named_figures *members) {
+    static const char *const words[] = {"null", "true", "false"};
+    char first = peek(self);
+    *number = NAN;
+    if (is_digit(first) || (first == '-' && is_digit(self->at[1]))) {
+        *number = scan_number(self);
+        return true;
+    }
+    if (accept(self, '{') || accept(self, '['))
+        return depth < MOST_DEPTH && scan_members(self, depth, first == '{' ? '}' : ']', first == '{' ? members : NULL);
+    for (size_t i = 0; i < COUNT(words); i++) {
+        if (strncmp(self->at, words[i], strlen(words[i])) == 0) {
+            self->at += strlen(words[i]);
+            return true;
+        }
+    }
+    return scan_text(self, &(named_figure){0});
+}
+
+static double *field_at(step_line *self, size_t index) {
+    return (double *)((char *)self + fields[index].offset);
+}
+
+static bool scan_field(scanner *self, bool *is_step) {
+    named_figure key;
+    if (!scan_text(self, &key) || !accept(self, ':'))
+        return false;
+    if (is_named(&key, "event"))
+        return *is_step = scan_text(self, &key) && is_named(&key, "step");
+    named_figures *members = is_named(&key, "task_loss")      ? &self->out->task_loss
+                             : is_named(&key, "wait_seconds") ? &self->out->wait_seconds
+                                                              : NULL;
+    for (size_t i = 0; i < COUNT(fields); i++)
+        if (key.name_bytes == fields[i].name_bytes && memcmp(key.name, fields[i].name, key.name_bytes) == 0)
+            return scan_value(self, 0, field_at(self->out, i), NULL);
+    return scan_value(self, 0, &key.value, members);
+}
+
+bool step_line_read(step_line *self, const char *line, size_t size) {
+    CHECK(size && line[size - 1] == '\n');
+    for (size_t i = 0; i < COUNT(fields); i++)
+        *field_at(self, i) = NAN;
+    self->task_loss.count = self->wait_seconds.count = 0;
+    if (!self->unescaped)
+        self->unescaped = json_array();
+    json_array_clear(self->unescaped);
+    scanner scan = {line, self};
+    bool is_step = false;
+    if (!accept(&scan, '{'))
+        return false;
+    do {
+        if (!scan_field(&scan, &is_step))
+            return false;
+    } while (accept(&scan, ','));
+    return is_step && accept(&scan, '}') && peek(&scan) == '\n';
+}
+
+void step_line_free(step_line *self) {
+    free(self->task_loss.items);
+    free(self->wait_seconds.items);
+    json_decref(self->unescaped);
+}
