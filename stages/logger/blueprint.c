@@ -37,7 +37,7 @@ static void read_entry(json_t *section, const char *line) {
 
 static void read_edge(blueprint *self, const char *line) {
     const char *arrow = strstr(line, "->");
-    if (!arrow || arrow == line)
+    if (!arrow || arrow == line || !arrow[2])
         return;
     bool both_ways = arrow[-1] == '<';
     blueprint_edge edge = {name_from(line, (size_t)(arrow - line) - both_ways), name_from(arrow + 2, strlen(arrow + 2)),

@@ -101,7 +101,7 @@ bottleneck bottleneck_now(const history *past, const roster *now, const blueprin
         return judge_start(now);
     const roster_entry *longest = NULL;
     EACH (entry, &now->entries) {
-        if (!roster_entry_is_of(entry, "trainer"))
+        if (!process_is_of(entry->name, "trainer"))
             continue;
         if (is_out_of_action(entry)) {
             bottleneck out = {.stage = entry->name};

@@ -23,7 +23,8 @@ static void begin(history *self, const char *run_folder) {
                       .best_valid_loss = NAN,
                       .start_time = NAN,
                       .last_time = NAN,
-                      .latest = json_array()};
+                      .latest = json_array(),
+                      .restarts = json_object()};
 }
 
 static void free_named(named_series_list *list) {
@@ -43,7 +44,7 @@ static void release(history *self) {
         series_free(&self->notes[i].marks), json_decref(self->notes[i].kept);
     series_free(&self->null_losses);
     free_named(&self->tasks), free_named(&self->waits);
-    json_decref(self->start), json_decref(self->ending), json_decref(self->latest);
+    json_decref(self->start), json_decref(self->ending), json_decref(self->latest), json_decref(self->restarts);
 }
 
 history *history_new(const char *run_folder) {
@@ -196,6 +197,9 @@ static void take_record(history *self, json_t *record, const char *event) {
         if (is_step(own_step))
             cover(self, step);
     }
+    const char *stage = json_get_text(record, "stage");
+    if (text_equal(event, "restart") && stage)
+        json_object_set_new(self->restarts, stage, json_integer(json_get_integer(self->restarts, stage, 0) + 1));
     if (text_equal(event, "start"))
         take_start(self, record, step);
     if (text_equal(event, "done") || text_equal(event, "stopped")) {

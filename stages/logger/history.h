@@ -75,6 +75,7 @@ typedef struct {
     notes notes[NOTE_COUNT];
     json_t *start, *ending; /* the newest `start`, and the `done` or `stopped` after it; or NULL */
     json_t *latest;         /* the last HISTORY_LATEST records other than `step`, `eval` and `inspect` */
+    json_t *restarts;       /* a process's name to the number of its `restart` records */
     int64_t unreadable_lines;
 } history;
 

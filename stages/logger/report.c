@@ -270,7 +270,7 @@ static void add_page(buffer *out, const report *self) {
     add_learning(out, self->past);
     add_speed(out, self);
     report_tables(out, self->past);
-    report_graph(out, &self->plan, &self->now);
+    report_graph(out, &self->plan, &self->now, self->past);
     if (self->plan.text.count) {
         buffer_print(out, "<details id=manifest class=card><summary>Manifest <small>" RUN_MANIFEST
                           "</small></summary><pre>");

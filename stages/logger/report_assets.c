@@ -98,7 +98,7 @@ const char report_style[] =
     ".pipeline { display: flex; flex-wrap: wrap; justify-content: center; align-items: center; gap: 20px 40px;\n"
     "  margin-bottom: 8px }\n"
     ".pipeline table { flex: 1 1 300px }\n"
-    "#stages .word { white-space: normal; min-width: 110px }\n"
+    "#stages .word { white-space: normal; min-width: 105px }\n"
     "#graph { max-width: 100% }\n"
     "#arrow path { fill: var(--faint) }\n"
     ".edge, .all { fill: none; stroke: var(--faint); stroke-width: 1.4 }\n"
@@ -115,7 +115,13 @@ const char report_style[] =
     "  .leading .plot { height: 220px }\n"
     "  dd b { font-size: 19px }\n"
     "  th, td { padding-right: 10px }\n"
-    "  .moment, .wide { display: none }\n"
+    "  .moment, .wide, th.prose { display: none }\n"
+    "  .scrolls table:has(.prose) tr { display: flex; flex-wrap: wrap; border-top: 1px solid var(--rule) }\n"
+    "  .scrolls table:has(.prose) tr:first-child, .scrolls table:has(.prose) td { border: 0 }\n"
+    "  .scrolls table:has(.prose) :is(.number, .word) { flex: 1; text-align: left; white-space: normal;\n"
+    "    padding-right: 4px }\n"
+    "  td.prose { flex-basis: 100%; padding-top: 0 }\n"
+    "  code { font-size: 12px }\n"
     "}\n";
 
 const char report_script[] =

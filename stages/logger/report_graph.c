@@ -17,7 +17,7 @@ enum {
 
 typedef struct {
     const char *name, *command;
-    int processes, restarts;
+    int processes;
     bool hears_all; /* by `* -> name` */
     int row;
     double x, y; /* the middle of its top */
@@ -44,10 +44,9 @@ static void add_nodes(graph *self, const blueprint *plan, const roster *now) {
             continue;
         node added = {name, .command = json_get_text(keys, "command")};
         EACH (entry, &now->entries) {
-            if (!roster_entry_is_of(entry, name))
+            if (!process_is_of(entry->name, name))
                 continue;
             added.processes++;
-            added.restarts = (int)fmin(fmax(added.restarts, entry->restarts), 1e9);
             added.command = entry->command ? entry->command : added.command; /* it may have been swapped */
         }
         EACH (edge, &plan->edges)
@@ -159,19 +158,28 @@ static void add_drawing(buffer *out, const graph *self, const blueprint *plan) {
     buffer_print(out, "</svg>\n");
 }
 
-static void add_table(buffer *out, const graph *self) {
+static int64_t restarts_of(const history *past, const char *stage) {
+    int64_t all = 0;
+    const char *process;
+    json_t *count;
+    json_object_foreach (past->restarts, process, count)
+        all += process_is_of(process, stage) ? json_integer_value(count) : 0;
+    return all;
+}
+
+static void add_table(buffer *out, const graph *self, const history *past) {
     buffer_print(out, "<table id=stages><tr><th>stage<th>program<th class=number>restarts</tr>\n");
     EACH (each, &self->nodes) {
         buffer_print(out, "<tr><td class=word>");
         html_text(out, each->name);
         buffer_print(out, "<td><code>%s", each->command ? "" : "gradpipe-");
         html_text_cut(out, each->command ? each->command : each->name, 2000);
-        buffer_print(out, "</code><td class=number>%d</tr>\n", each->restarts);
+        buffer_print(out, "</code><td class=number>%" PRId64 "</tr>\n", restarts_of(past, each->name));
     }
     buffer_print(out, "</table>\n");
 }
 
-void report_graph(buffer *out, const blueprint *plan, const roster *now) {
+void report_graph(buffer *out, const blueprint *plan, const roster *now, const history *past) {
     graph self = {0};
     add_nodes(&self, plan, now);
     if (!self.nodes.count)
@@ -180,7 +188,7 @@ void report_graph(buffer *out, const blueprint *plan, const roster *now) {
     place_nodes(&self);
     buffer_print(out, "<h2>Pipeline</h2>\n<div class='card pipeline'>");
     add_drawing(out, &self, plan);
-    add_table(out, &self);
+    add_table(out, &self, past);
     buffer_print(out, "</div>\n");
     free(self.nodes.items);
 }

@@ -129,6 +129,6 @@ const roster_entry *roster_find(const roster *self, const char *name) {
     return NULL;
 }
 
-bool roster_entry_is_of(const roster_entry *self, const char *stage) {
-    return text_starts(self->name, stage) && (self->name[strlen(stage)] == '\0' || self->name[strlen(stage)] == '.');
+bool process_is_of(const char *name, const char *stage) {
+    return text_starts(name, stage) && (name[strlen(stage)] == '\0' || name[strlen(stage)] == '.');
 }

@@ -30,4 +30,4 @@ void roster_free(roster *self);
 
 const roster_entry *roster_find(const roster *self, const char *name);
 /* Whether it is the process of that stage, or one of them: `trainer.1` is one of `trainer`. */
-bool roster_entry_is_of(const roster_entry *self, const char *stage);
+bool process_is_of(const char *name, const char *stage);

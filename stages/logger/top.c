@@ -165,7 +165,7 @@ static void put_gap(frame *out, const shares *parts, int rows_below) {
 
 static frame draw(const top *self, frame_style style, int rows, int verdict_rows) {
     frame out = {.style = style}, verdict = {.style = style};
-    bool roomy = rows >= 16;
+    bool roomy = rows >= 20;
     put_heading(&out, self, roomy);
     put_figures(&out, self, roomy);
     if (self->now.cause)
@@ -232,7 +232,7 @@ static bool watch(top *self, error *err) {
         ok = follower_check(&self->past->lines, err);
         int rows;
         frame_style style = terminal_style(&rows);
-        frame next = draw(self, style, rows, rows >= 8 ? 3 : 1);
+        frame next = draw(self, style, rows, rows >= 14 ? 3 : 1);
         terminal_show(&screen, &next);
     } while (ok && terminal_wait(&screen, self->caught_up ? frame_seconds : 0));
     terminal_close(&screen);
