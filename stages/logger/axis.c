@@ -86,7 +86,7 @@ figure figure_brief(double value, unit of) {
     double size = fabs(value);
     if (!isfinite(value) || value == 0)
         return value == 0 ? (figure){"0"} : (figure){"-"};
-    if (size >= 1e15 || (of == UNIT_PLAIN && (size < 1e-3 || size >= 1e4)))
+    if (size >= 1e15 || (of == UNIT_PLAIN && (size < 0.00999 || size >= 1e4)))
         return scientific(value, 3);
     if (of == UNIT_SECONDS)
         return duration(value);

@@ -68,6 +68,7 @@ const char report_style[] =
     ".line, .band { vector-effect: non-scaling-stroke; stroke: var(--c); stroke-linejoin: round;\n"
     "  stroke-linecap: round }\n"
     ".line { fill: none; stroke-width: 1.6 }\n"
+    ".line.dotted { stroke-opacity: .6 }\n"
     ".line.dashed { stroke-dasharray: 2 4 }\n"
     ".band { fill: var(--c); fill-opacity: .15; stroke-opacity: .4; stroke-width: .8 }\n"
     ".plot circle { fill: var(--card); stroke: var(--c); stroke-width: 2 }\n"

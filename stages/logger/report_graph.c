@@ -126,6 +126,8 @@ static void add_edge(buffer *out, const graph *self, const blueprint_edge *edge)
                      self->width / 2 + side * (self->width / 2 - 6), to->y + BOX_HEIGHT / 2.0, to->x + reach);
     }
     close_edge(out, edge);
+    if (!from)
+        buffer_print(out, "<text x='%.0f' y='%.0f'>records</text>", to->x + 7, to->y - GAP_DOWN / 2.0 + 2);
 }
 
 static void add_box(buffer *out, const node *each) {

@@ -22,12 +22,12 @@ typedef struct {
 /* Where several fall on one column, the last shows. A kind of NOTE_COUNT is a null loss. */
 static const struct {
     note_kind kind;
-    const char *letter, *meaning;
     ink colour;
+    const char *letter, *meaning;
 } marks[] = {
-    {NOTE_CHECKPOINT, "c", "saved", INK_GOOD}, {NOTE_SKIP, "k", "skip", INK_WARNING},
-    {NOTE_SPIKE, "!", "spike", INK_WARNING},   {NOTE_COUNT, "x", "no loss", INK_BAD},
-    {NOTE_SWAP, "S", "swap", INK_ACCENT},      {NOTE_RESTART, "R", "restart", INK_BAD},
+    {NOTE_CHECKPOINT, INK_GOOD, "c", "saved"}, {NOTE_SKIP, INK_WARNING, "k", "skip"},
+    {NOTE_SPIKE, INK_WARNING, "!", "spike"},   {NOTE_COUNT, INK_BAD, "x", "no loss"},
+    {NOTE_SWAP, INK_ACCENT, "S", "swap"},      {NOTE_RESTART, INK_BAD, "R", "restart"},
 };
 
 static const series *marks_of(const history *past, size_t index) {
