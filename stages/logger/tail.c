@@ -77,7 +77,8 @@ static void print_rollback(tail *self, int64_t step) {
 /* The step that a run has gone back to at most, given a line that it dropped. */
 static int64_t step_before(const char *line, size_t size) {
     json_t *record = json_loadb(line, size, JSON_ALLOW_NUL, NULL);
-    int64_t step = json_get_integer(record, "step", -1);
+    bool undoes_step = !text_equal(json_get_text(record, "event"), "done"); /* that may only be written anew */
+    int64_t step = undoes_step ? json_get_integer(record, "step", -1) : -1;
     json_decref(record);
     return step < 0 ? INT64_MAX : MAX(step - 1, 0);
 }

@@ -317,9 +317,9 @@ def test_tail_prints_each_record_once_across_rollbacks(tmp_path):
         files.append(step(3), b'{"event":"torn')
         assert take(1) == [step(3)]
         os.truncate(files.metrics, len(as_lines([*kept, *again, step(3)])))
-        files.append(step(4))
-        assert take(1) == [step(4)]
-        files.replace([*kept, *again, step(3), step(4), step(5)])  # nothing is dropped, so there is nothing to tell
+        files.append(step(4), record("done", step=4))
+        assert take(2) == [step(4), record("done", step=4)]
+        files.replace([*kept, *again, step(3), step(4), step(5)])  # no step is dropped, so there is nothing to tell
         lock.close()
         assert tail.stdout.read() == as_lines([step(5)]) and tail.wait() == 0
 
