@@ -16,7 +16,9 @@ ROOT = Path(__file__).resolve().parent.parent
 BIN = Path(os.environ.get("GRADPIPE_BIN", ROOT / "build/bin")).resolve()
 GRADPIPE = BIN / "gradpipe"
 STORIES = ROOT / "share/text/stories.txt"
-PATIENCE_SECONDS = int(os.environ.get("GRADPIPE_TEST_PATIENCE", 300))  # only so that a hang ends; nothing is asserted about speed
+PATIENCE_SECONDS = int(
+    os.environ.get("GRADPIPE_TEST_PATIENCE", 300)
+)  # only so that a hang ends; nothing is asserted about speed
 
 TINY_LLAMA = {
     "model_type": "llama",

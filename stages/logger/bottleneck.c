@@ -10,9 +10,13 @@ static bool is_out_of_action(const roster_entry *entry) {
     return entry->frozen || text_equal(entry->state, "restarting");
 }
 
-/* What a stage that is out of action last said of its waiting is out of date. */
-static const roster_entry *awaited_by(const roster *now, const roster_entry *entry) {
-    return is_out_of_action(entry) ? NULL : roster_find(now, entry->waits_for);
+/* What a stage that is out of action last said of its waiting is out of date. A filter need not say for whom it
+ * waits. */
+static const roster_entry *awaited_by(const roster *now, const blueprint *plan, const roster_entry *entry) {
+    const roster_entry *feeder = roster_find(now, blueprint_feeder(plan, entry->name));
+    if (is_out_of_action(entry))
+        return NULL;
+    return feeder && is_out_of_action(feeder) ? feeder : roster_find(now, entry->waits_for);
 }
 
 static void say_condition(bottleneck *out, const roster_entry *entry) {
@@ -23,11 +27,11 @@ static void say_condition(bottleneck *out, const roster_entry *entry) {
 }
 
 /* An idle stage may wait for the trainer in turn, so the chain ends before it comes back on itself. */
-static bottleneck follow_wait(const roster *now, const roster_entry *trainer) {
+static bottleneck follow_wait(const roster *now, const blueprint *plan, const roster_entry *trainer) {
     VECTOR(const roster_entry *) chain = {0};
     for (const roster_entry *next = trainer; next;) {
         PUSH(&chain, next);
-        next = awaited_by(now, next);
+        next = awaited_by(now, plan, next);
         EACH (seen, &chain)
             next = *seen == next ? NULL : next;
     }
@@ -43,13 +47,17 @@ static bottleneck follow_wait(const roster *now, const roster_entry *trainer) {
 }
 
 /* The trainer books all waiting for batches to the loader. With filters between them, the slow stage is the one
- * nearest to the trainer that has batches ready at its door. */
-static const char *slow_feeder(const roster *now, const blueprint *plan) {
+ * nearest to the trainer that has batches ready at its door. A filter need not tell, and then it is in doubt. */
+static const char *slow_feeder(const roster *now, const blueprint *plan, const char **or_else) {
     const roster_entry *slow = roster_find(now, blueprint_feeder(plan, "trainer"));
     for (size_t hops = 0; slow && hops < now->entries.count; hops++) {
         const roster_entry *before = roster_find(now, blueprint_feeder(plan, slow->name));
-        if (!before || (before->queue > 0 && !text_equal(slow->waits_for, before->name)))
+        if (!before)
             break;
+        if (before->queue != 0 && !text_equal(slow->waits_for, before->name)) {
+            *or_else = isnan(before->queue) ? ", or a stage before it," : "";
+            break;
+        }
         slow = before;
     }
     return slow ? slow->name : "loader";
@@ -74,7 +82,7 @@ static bottleneck judge_waits(const history *past, const roster *now, const blue
     }
     const char *feeder = blueprint_feeder(plan, "trainer"), *or_else = "";
     if (text_equal(out.stage, "loader") && now)
-        out.stage = slow_feeder(now, plan);
+        out.stage = slow_feeder(now, plan, &or_else);
     else if (text_equal(out.stage, "loader") && feeder && !text_equal(feeder, "loader"))
         or_else = ", or a filter after it,";
     else if (text_equal(out.stage, "averager") && json_get_integer(past->start, "replicas", 1) > 1)
@@ -108,12 +116,12 @@ bottleneck bottleneck_now(const history *past, const roster *now, const blueprin
             SAY(&out, "%s holds the run back: it is %s", entry->name, entry->frozen ? "frozen" : "restarting");
             return out;
         }
-        const roster_entry *awaited = awaited_by(now, entry);
+        const roster_entry *awaited = awaited_by(now, plan, entry);
         if (awaited && awaited != entry && entry->waited_seconds >= long_wait_seconds &&
             (!longest || entry->waited_seconds > longest->waited_seconds))
             longest = entry;
     }
-    return longest ? follow_wait(now, longest) : judge_waits(past, now, plan);
+    return longest ? follow_wait(now, plan, longest) : judge_waits(past, now, plan);
 }
 
 bottleneck bottleneck_overall(const history *past, const blueprint *plan) {

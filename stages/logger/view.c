@@ -22,7 +22,7 @@ static int64_t whole(const json_t *record, const char *key) {
 }
 
 void view_follow_step(view *self, double time, double step_seconds) {
-    double seconds = self->last_time > 0 ? time - self->last_time : step_seconds;
+    double seconds = self->timed_steps ? time - self->last_time : step_seconds;
     self->last_time = time;
     if (seconds >= 0) /* a plain mean at first, then one over the last 200 steps or so */
         self->seconds_a_step += (seconds - self->seconds_a_step) / (double)MIN(self->timed_steps + 1, 200);
@@ -35,7 +35,7 @@ void view_follow(view *self, const json_t *record) {
     else if (is(record, "step"))
         view_follow_step(self, json_get_figure(record, "time"), json_get_figure(record, "step_seconds"));
     else if (is(record, "pause") || is(record, "continue") || is(record, "restart"))
-        self->last_time = 0; /* this gap says nothing about the steps to come */
+        self->last_time = NAN; /* this gap says nothing about the steps to come */
 }
 
 /* Keeps the end of a long name, where names differ. */
@@ -169,11 +169,12 @@ static void describe_spike(const json_t *record, buffer *out) {
 }
 
 static void describe_restart(const json_t *record, buffer *out) {
-    buffer_print(out, "step %" PRId64 "  %s %s", whole(record, "step"), text_of(record, "stage"),
-                 json_get_flag(record, "rollback") ? "failed, so the run rolls back" : "restarts in place");
-    if (whole(record, "count"))
-        buffer_print(out, " (restart %" PRId64 ")", whole(record, "count"));
-    buffer_print(out, ": %s", text_of(record, "cause"));
+    const char *stage = text_of(record, "stage"), *cause = text_of(record, "cause");
+    buffer_print(out, "step %" PRId64 "  restart %" PRId64 ", %s: ", whole(record, "step"), whole(record, "count"),
+                 json_get_flag(record, "rollback") ? "rolling back" : "in place");
+    if (!text_starts(cause, stage))
+        buffer_print(out, "%s: ", stage);
+    buffer_print(out, "%s", cause);
 }
 
 static void describe_swap(const json_t *record, buffer *out) {

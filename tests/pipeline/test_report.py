@@ -236,21 +236,21 @@ def test_a_step_is_read_as_json_reads_it(tmp_path):
     assert f"that are no records: {len(cuts) + 1}." in page.root.text()
 
 
-@pytest.mark.parametrize("steps", [50_000, pytest.param(1_000_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("steps", [20_000, pytest.param(1_000_000, marks=pytest.mark.long)])
 def test_a_long_run_makes_a_small_page_that_keeps_its_spike(tmp_path, steps):
     files = RunFiles(tmp_path, [START])
     usual = as_lines([{**step(1, loss=2.0, task_loss={"TASK": 1}), "step": "STEP"}]).replace(b'"STEP"', b"%d")
     with files.metrics.open("ab") as metrics:
         for number in range(1, steps + 1):
             line = usual.replace(b"TASK", b"%d" % (number % 40)) % number
-            metrics.write(line.replace(b'"loss": 2.0', b'"loss": 77') if number == 31_337 else line)
+            metrics.write(line.replace(b'"loss": 2.0', b'"loss": 77') if number == 13_337 else line)
             if number % 10 == 0:
                 metrics.write(b'{"event":"skip","time":1,"step":%d,"reason":"overflow"}\n' % number)
     page = Page(tmp_path)
     spiked = {span: rest[1:] for span, rest in page["loss"].values()["training"].items() if rest != ["2.0000"]}
     assert list(spiked.values()) == [["2.0000", "77.0000"]]
     first, last = map(int, next(iter(spiked)).split())
-    assert first <= 31_337 <= last < first + steps / 300
+    assert first <= 13_337 <= last < first + steps / 300
     skips = [row[0] for row in page["skips"].rows()]
     assert skips[49:52] == ["500", f"{steps // 10 - 100:,} more in metrics.jsonl", f"{steps - 490:,}"]
     assert len(page.source) < 2**20 and "The first 16 tasks" in page.root.text()

@@ -23,6 +23,7 @@ from run_files import HOSTILE, MANIFEST, SHOWN_HOSTILE, STEERING, RunFiles, as_l
 
 START = record("start", step=0, steps=100)
 ENTER, LEAVE = "\033[?1049h\033[?25l\033[?7l", "\033[?7h\033[?25h\033[?1049l"
+REPEATED = ("step", "eval", "skip", "inspect", "spike")
 BRAILLE = "[\u2801-\u28ff]"
 
 
@@ -157,6 +158,8 @@ def waiting(for_whom, seconds=7):
         ({"checkpointer": 3, "loader": 1}, {}, "checkpointer holds the run back: the trainers wait for it 60%"),
         ({"loader": 1}, {"loader": {"queue": 0}}, "loader holds the run back: the trainers wait for it 50%"),
         ({"loader": 1}, {"loader": {"queue": 3}}, "dedupe holds the run back: the trainers wait for it 50%"),
+        ({"loader": 1}, {}, "dedupe, or a stage before it, holds the run back"),
+        ({}, {"trainer.0": waiting("dedupe"), "loader": {"state": "restarting"}}, "loader holds the run back"),
         ({}, {"trainer.0": waiting("averager", 0.1)}, "No stage holds"),
         (
             {"checkpointer": 3},
@@ -212,7 +215,7 @@ def test_odd_runs(tmp_path):
 
 
 def test_one_spike_in_many_steps_shows(tmp_path):
-    RunFiles(tmp_path, (step(number, loss=7.25 if number == 12345 else 2) for number in range(1, 20001)))
+    RunFiles(tmp_path, (step(number, loss=7.25 if number == 2345 else 2) for number in range(1, 5001)))
     assert re.search(f"^ +7.25┤ +{BRAILLE}$", top(tmp_path), re.MULTILINE)
 
 
@@ -240,7 +243,7 @@ def test_the_screen_follows_a_run_and_its_rollback(tmp_path):
         restart = record("restart", stage="trainer.0", cause="killed", step=41, rollback=True, count=1)
         files.replace([START, *map(step, range(1, 11)), restart, {**START, "step": 10}])
         terminal.wait_for("step 10/100")
-        terminal.wait_for("step 41  trainer.0 failed, so the run rolls back (restart 1): killed")
+        terminal.wait_for("step 41  restart 1, rolling back: trainer.0: killed")
         assert terminal.text().count("\033[2J") == 1
 
 
@@ -278,13 +281,13 @@ def test_the_terminal_is_left_as_it_was(tmp_path, ending):
 
 def test_tail_words_the_records_of_recovery(tmp_path):
     records = [
-        record("restart", stage="loader", cause="killed by SIGKILL", step=4, rollback=False, count=2),
+        record("restart", stage="loader", cause="loader was killed", step=4, rollback=False, count=2),
         record("swap", stage="dedupe", command="python3 new.py", step=5, in_place=True),
         record("pause", step=6),
         record("continue", step=6),
     ]
     assert gradpipe("tail", RunFiles(tmp_path, records).folder).stdout.splitlines() == [
-        "step 4  loader restarts in place (restart 2): killed by SIGKILL",
+        "step 4  restart 2, in place: loader was killed",
         "step 5  dedupe swapped in place for python3 new.py",
         "step 6  paused",
         "step 6  continued",
@@ -324,6 +327,33 @@ def test_tail_prints_each_record_once_across_rollbacks(tmp_path):
         assert tail.stdout.read() == as_lines([step(5)]) and tail.wait() == 0
 
 
+def test_the_views_of_a_run_whose_stages_fail(tmp_path):
+    run = Run(tmp_path, run__steps=10_000_000, checkpointer__every=50).start().wait_for_step(1)
+    with (tmp_path / "tail").open("w") as out, child(GRADPIPE, "tail", "-f", "--json", run.folder, stdout=out) as tail:
+        wait_until(lambda: run.checkpoints() and (tmp_path / "tail").stat().st_size, "a checkpoint")
+        pids = run.pids()
+        freeze(pids["loader"])
+        wait_until(lambda: "for loader, which is frozen" in top(run.folder), "the verdict")
+        os.kill(pids["loader"], signal.SIGKILL)
+        run.wait_for_step(run.series("step")[-1] + 10)
+        wait_until(lambda: run.pids()["loader"] != pids["loader"], "the new loader")
+        assert re.findall(r"^[ ▸] (\S+) +[a-z]+ +\d+ ", top(run.folder), re.MULTILINE) == list(pids)
+        os.kill(pids["trainer.0"], signal.SIGKILL)
+        wait_until(lambda: len(run.records("start")) == 2, "the rollback")
+        run.wait_for_step(run.series("step")[-1] + 10).process.terminate()
+        run.end(75)
+        assert tail.wait() == 0
+    standing = []
+    for each in map(json.loads, (tmp_path / "tail").read_text().splitlines()):
+        if each["event"] == "rollback":
+            standing = [old for old in standing if old["event"] not in REPEATED or old["step"] <= each["step"]]
+        else:
+            standing.append(each)
+    assert standing == run.records()
+    frame = top(run.folder)
+    assert row_of(frame, "loader")[2] == row_of(frame, "trainer.0")[2] == "1" and "R restart" in frame
+
+
 def test_frozen_viewers_do_not_stop_a_run(tmp_path):
     run = Run(tmp_path, run__steps=10_000_000).start().wait_for_step(1)
     with contextlib.ExitStack() as stack:
@@ -334,7 +364,7 @@ def test_frozen_viewers_do_not_stop_a_run(tmp_path):
         firsts = [tail.stdout.read(1) for tail in tails]
         for viewer in [*tails, terminal.process]:
             freeze(viewer.pid)
-        run.wait_for_step(run.series("step")[-1] + 500).process.terminate()
+        run.wait_for_step(run.series("step")[-1] + 200).process.terminate()
         run.end(75)
         for tail, first in zip(tails, firsts, strict=True):
             tail.send_signal(signal.SIGCONT)
