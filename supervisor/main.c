@@ -24,6 +24,8 @@ static const struct {
     {"status", "show a run's state and processes", .main = status_main},
     {"ctl", "steer a live run: save, eval, pause, continue, stop, or swap a stage", .main = ctl_main},
     {"tail", "print a run's records", .stage = "logger"},
+    {"top", "watch a run in the terminal", .stage = "logger"},
+    {"report", "write a run's report as one HTML page", .stage = "logger"},
     {"eval", "measure a model's loss on a file", .main = eval_main},
     {"generate", "sample text from a model", .stage = "trainer"},
     {"predict", "classify texts with a model", .stage = "trainer"},
