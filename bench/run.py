@@ -7,9 +7,11 @@ import sys
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import gsm8k
+import recovery
 from contestant import Contestant, Record
 
 HERE = Path(__file__).resolve().parent
@@ -142,7 +144,7 @@ def report_start(build: Path, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=HERE.parent / "build")
-    parser.add_argument("--only", choices=[*WORKS, "gsm8k"])
+    parser.add_argument("--only", choices=[*WORKS, "gsm8k", "recovery"])
     parser.add_argument("--turns", type=int, help="instead of each work's own number")
     gsm8k.add_options(parser)
     arguments = parser.parse_args()
@@ -154,6 +156,11 @@ def main() -> None:
         for name, work in WORKS.items():
             if arguments.only in (None, name):
                 race(name, replace(work, turns=arguments.turns or work.turns), *folders, peak_gflops)
+        if arguments.only in (None, "recovery"):
+            start, work = partial(start_gradpipe, *folders), WORKS["smollm2-135m"]
+            recovery.report_restarts(start)
+            recovery.report_checkpoints(start, folders[1], endless_run(work), work.config)
+            recovery.report_resuming(*folders)
         if arguments.only in (None, "gsm8k"):
             try:
                 model, records = gsm8k.find(arguments.model, arguments.records)

@@ -347,6 +347,8 @@ bool supervise(pipeline *line, const char *command, const json_t *arguments, out
     if (!wiring_match(&self.wires, line, err) || (self.is_run && !claim_folder(folder, self.logs.text, err)))
         return false;
     self.previous_status = has_folder(&self) ? status_read(folder) : NULL;
+    if (self.is_run)
+        run_sweep_own_files(folder);
     self.signals = catch_signals();
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     error cause;

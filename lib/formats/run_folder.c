@@ -81,19 +81,24 @@ file_path run_draft_path(const char *folder, int64_t step) {
     return path_format("%s/.step-%06" PRId64 ".draft", apart ? checkpoints.text : folder, step);
 }
 
-static void sweep(const char *folder) {
+static void sweep(const char *folder, const char *pattern) {
     text_list names = {0};
     error ignored;
     folder_list(folder, &names, &ignored);
     EACH (name, &names)
-        if (fnmatch(".@(step-+([0-9])|" RUN_FINAL ").draft?(.old)", *name, FNM_EXTMATCH) == 0)
+        if (fnmatch(pattern, *name, FNM_EXTMATCH) == 0)
             folder_remove(path_join(folder, *name).text);
     text_list_free(&names);
 }
 
 void run_sweep_drafts(const char *folder) {
-    sweep(folder);
-    sweep(path_join(folder, RUN_CHECKPOINTS).text);
+    const char *pattern = ".@(step-+([0-9])|" RUN_FINAL ").draft?(.old)";
+    sweep(folder, pattern);
+    sweep(path_join(folder, RUN_CHECKPOINTS).text, pattern);
+}
+
+void run_sweep_own_files(const char *folder) {
+    sweep(folder, "@(" RUN_MANIFEST "|" RUN_STATUS "|" RUN_PINS "|" RUN_SWAPS ").+([0-9]).tmp");
 }
 
 static int compare_steps(const void *a, const void *b) {

@@ -35,6 +35,8 @@ file_path run_checkpoint_path(const char *folder, int64_t step);
 file_path run_draft_path(const char *folder, int64_t step);
 /* Removes what an interrupted save left. */
 void run_sweep_drafts(const char *folder);
+/* Removes the files that a killed supervisor was writing. */
+void run_sweep_own_files(const char *folder);
 /* The step of the checkpoint with the least validation loss, the earliest of equals; -1 if none was evaluated. */
 int64_t run_best_step(const char *folder);
 

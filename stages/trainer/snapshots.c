@@ -216,6 +216,7 @@ static void copy_snapshot(snapshots *self) {
 
 static void *copy_snapshots(void *context) {
     snapshots *self = context;
+    pthread_setname_np(pthread_self(), "snapshots");
     for (;;) {
         while (self->copied == self->begun)
             sleep_until_spoken_to(self);

@@ -1,0 +1,113 @@
+"""What surviving costs: restarts, checkpoints and resuming. docs/performance.md explains the method."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from contestant import Contestant, Record
+
+HERE = Path(__file__).resolve().parent
+REPEATS = 5
+CORPUS_BYTES = 100 << 20
+SPECK = {"model_type": "llama", "vocab_size": 257, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+
+Starter = Callable[..., Contestant]  # takes overrides for the manifest `pretrain`
+
+
+def stages(run: Contestant) -> dict[str, Record]:
+    return {each["name"]: each for each in json.loads(run.path.with_name("status.json").read_text())["stages"]}
+
+
+def wait_until(condition: Callable[[], object]) -> None:
+    while not condition():
+        time.sleep(0.002)
+
+
+def restart_seconds(run: Contestant, name: str) -> float:
+    """From the kill until its successor has been told to go."""
+    old, start = stages(run)[name]["pid"], time.perf_counter()
+    os.kill(old, signal.SIGKILL)
+    wait_until(lambda: (new := stages(run).get(name)) and new["pid"] != old and new["state"] == "running")
+    return time.perf_counter() - start
+
+
+def report_restarts(start: Starter) -> None:
+    print(f"\n{'restart, the demo with two replicas':<38}median    worst")
+    with closing(start("run.steps=1000000", "trainer.replicas=2", "checkpointer.every=1s")) as run:
+        wait_until(lambda: run.records("checkpoint"))
+        for name in ("loader", "averager", "checkpointer", "logger", "trainer.1"):
+            times = []
+            for _ in range(REPEATS):
+                times.append(restart_seconds(run, name))
+                time.sleep(1.5)
+            print(f"  {name:<33}{statistics.median(times):>7.3f} s{max(times):>7.3f} s", flush=True)
+
+
+def background_seconds(run: Contestant) -> float:
+    """The processor time of the checkpointer, and of the trainer's threads other than its workers."""
+    pids = {name: each["pid"] for name, each in stages(run).items()}
+    threads = [*Path(f"/proc/{pids['checkpointer']}/task").iterdir()]
+    threads += [t for t in Path(f"/proc/{pids['trainer.0']}/task").iterdir() if "snap" in (t / "comm").read_text()]
+    ticks = [(thread / "stat").read_text().rpartition(")")[2].split()[11:13] for thread in threads]
+    return sum(int(user) + int(system) for user, system in ticks) / os.sysconf("SC_CLK_TCK")
+
+
+def report_checkpoints(start: Starter, scratch: Path, overrides: list[str], config: Path) -> None:
+    with closing(start(*overrides, "checkpointer.every=3", "checkpointer.keep=1")) as run:
+        while len(run.records()) < 3 * REPEATS + 2 or len(run.records("checkpoint")) < REPEATS:
+            time.sleep(0.25)
+        processor, steps = background_seconds(run) / REPEATS, run.records()[3 : 3 * REPEATS + 2]
+        size = run.records("checkpoint")[0]["bytes"]
+    shutil.rmtree(run.path.parent / "checkpoints")
+    after = [step for step in steps if step["step"] % 3 == 1]
+    held = max(step["wait_seconds"]["checkpointer"] for step in after)
+    undisturbed = statistics.median(step["step_seconds"] for step in steps if step["step"] % 3 == 0)
+    slowed = statistics.median(step["step_seconds"] for step in after) - undisturbed
+    command = [sys.executable, str(HERE / "torch_save.py"), str(config), str(scratch / "saves"), str(REPEATS)]
+    peer = json.loads(subprocess.check_output(command))
+    print(f"\n{f'a checkpoint of {size / 1e9:.2f} GB':<33}holds training   processor time")
+    print(f"  {'gradpipe':<35}{held:>10.3f} s{processor:>15.2f} s")
+    print(f"  {'torch.save':<35}{peer['save']:>10.3f} s")
+    print(f"  {'torch async_save':<35}{peer['async_save']:>10.3f} s{peer['async_processor']:>15.2f} s")
+    print(f"  on shared cores, the step after a save takes {slowed:+.2f} s more than the usual {undisturbed:.2f} s")
+
+
+def write_corpus(path: Path) -> None:
+    words, draw = (HERE.parent / "share/text/stories.txt").read_text().split(), random.Random(0)
+    with open(path, "w") as corpus:
+        while corpus.tell() < CORPUS_BYTES:
+            print(json.dumps({"text": " ".join(draw.choices(words, k=draw.randrange(20, 400)))}), file=corpus)
+
+
+def report_resuming(build: Path, scratch: Path) -> None:
+    write_corpus(scratch / "corpus.jsonl")
+    (scratch / "speck.json").write_text(json.dumps({**SPECK, "num_attention_heads": 1}))
+    settings = [f"run.model={scratch}/speck.json", f"loader.data={scratch}/corpus.jsonl", f"loader.cache={scratch}"]
+    settings += ["run.device=cpu", "loader.split=", "loader.seq_len=64", "loader.batch=256", "trainer.eval_every="]
+
+    def gradpipe(command: str, *more: str) -> bytes:
+        return subprocess.check_output([str(build / "bin/gradpipe"), command, "pretrain", *settings, *more])
+
+    epoch = json.loads(gradpipe("check", "run.epochs=1", "--json"))["steps"]
+    places = {"early": 2, "late": epoch * 95 // 100}
+    times: dict[str, list[float]] = {name: [] for name in places}
+    for name, step in places.items():
+        gradpipe("run", f"run.dir={scratch}/{name}", f"run.steps={step}", "logger.tensorboard=false")
+    for repeat in range(1, 3 * REPEATS + 1):
+        for name, step in places.items():
+            launched = time.time()
+            gradpipe("run", f"run.dir={scratch}/{name}", f"run.steps={step + repeat}")
+            records = map(json.loads, (scratch / name / "metrics.jsonl").read_text().splitlines())
+            times[name].append([each for each in records if each["event"] == "step"][-1]["time"] - launched)
+    early, late = (statistics.median(each) for each in times.values())
+    print(f"\nresuming in {CORPUS_BYTES >> 20} MiB of shuffled, packed text, from the launch to the end of a step:")
+    print(f"  {early:.3f} s at step {places['early']}, and {late:.3f} s at step {places['late']} of {epoch}")
