@@ -21,7 +21,7 @@ team *team_new(device *on, team_settings settings) {
         return NULL;
     CHECK(on->counting || settings.shared);
     team *self = NEW(team);
-    *self = (team){on, .slots = {settings}};
+    *self = (team){on, .slots = {.settings = settings}};
     return self;
 }
 
