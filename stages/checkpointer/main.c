@@ -41,14 +41,14 @@ static bool write_final(stage *self, const json_t *header, const char *source, e
     return ok;
 }
 
-static bool save(stage *self, const json_t *header, int sender, const companion_list *companions, error *err) {
+static bool save(stage *self, intake *source, const json_t *header, const companion_list *companions, error *err) {
     double start = clock_seconds();
     int64_t step = message_step(header), bytes;
     file_path folder = run_checkpoint_path(self->folder, step);
     file_path draft = run_draft_path(self->folder, step);
     bool kept = !json_get_flag(header, "weights_only");
     bool ok = writer_check_room(header, draft.text, err) &&
-              writer_take_snapshot(self, header, sender, companions, draft.text, &bytes, err);
+              writer_take_snapshot(self, source, header, companions, draft.text, &bytes, err);
     if (ok && kept)
         ok = folder_make(path_folder(folder.text).text, err) && folder_publish(draft.text, folder.text, err);
     if (ok && kept) {
@@ -65,33 +65,27 @@ static bool save(stage *self, const json_t *header, int sender, const companion_
     return ok || wrap(err, "saving step %" PRId64, step);
 }
 
-static void report_failure(stage *self, const json_t *header, int sender, const error *cause) {
+static void warn_of_failure(stage *self, const error *cause) {
     step_list steps = run_checkpoint_steps(self->folder);
     const file_path last = steps.count
                                ? path_format("the checkpoint of step %" PRId64 " stands", steps.items[steps.count - 1])
                                : path_format("there is no checkpoint yet");
     free(steps.items);
     event_warn(self, "%s; %s, and saving will be tried again", cause->text, last.text);
-    events_flush(self, -1);
-    port_send(stage_port(self, "snapshots"), sender,
-              message_new("failed", message_step(header), json_build("{so}", "cause", json_text(cause->text))));
 }
 
 static bool serve(stage *self, const companion_list *companions, error *err) {
-    port *trainers = stage_port(self, "snapshots");
-    int sender;
-    for (json_t *message; (message = stage_receive(self, trainers, &sender)); json_decref(message)) {
-        if (!message_is(message, "snapshot"))
-            continue;
-        if (save(self, message, sender, companions, err)) {
-            events_flush(self, -1); /* the trainer's last record must follow ours */
-            port_send(trainers, sender, message_new("saved", message_step(message), NULL));
-        } else if (!self->finishing && json_get_flag(message, "may_fail")) {
-            report_failure(self, message, sender, err);
-        } else if (!self->finishing) {
-            return false;
-        }
-        stage_progress(self, message_step(message), "waiting for a snapshot");
+    intake *source = intake_new(self);
+    for (const json_t *header; (header = intake_next(source));) {
+        const int64_t step = message_step(header);
+        const bool saved = save(self, source, header, companions, err);
+        if (!saved && (self->finishing || !json_get_flag(header, "may_fail")))
+            return self->finishing;
+        if (!saved)
+            warn_of_failure(self, err);
+        events_flush(self, -1); /* the trainer's last record must follow ours */
+        intake_answer(source, saved ? NULL : err->text);
+        stage_progress(self, step, "waiting for a snapshot");
     }
     return true;
 }
@@ -99,7 +93,7 @@ static bool serve(stage *self, const companion_list *companions, error *err) {
 static bool run(stage *self, error *err) {
     static companion_list companions;
     json_t *damaged = self->restarted ? json_deep_copy(json_object_get(self->kept, "damaged")) : json_array();
-    stage_publish(self, "saving", json_build("{ss}", "every", json_get_text(self->values, "every")));
+    stage_publish(self, "saving", json_build("{ss sb}", "every", json_get_text(self->values, "every"), "merges", true));
     if (!(self->restarted || start_find(self, settings.from, damaged, err)) ||
         !companions_gather(stage_fact(self, "model"), stage_fact(self, "export"), stage_fact(self, "tokenizer"),
                            &companions, err))

@@ -4,33 +4,7 @@
 #include <unistd.h>
 
 #include "formats/checkpoint.h"
-#include "formats/safetensors.h"
 #include "wire/events.h"
-
-static bool receive_chunks(stage *self, int64_t step, int sender, safetensors_writer *file, error *err) {
-    port *trainers = stage_port(self, "snapshots");
-    while (file->written_bytes < file->total_bytes) {
-        int from;
-        json_t *chunk = stage_receive(self, trainers, &from);
-        if (!chunk)
-            return fail(err, ERR_SYSTEM, "the run ended in the middle of a save");
-        bool ok = true;
-        if (message_is(chunk, "chunk") && from == sender && message_step(chunk) == step) {
-            int64_t offset, bytes;
-            message_take(chunk, "{sI sI}", "offset", &offset, "bytes", &bytes);
-            const void *data = segment_view(&trainers->peers[sender].memory, offset, bytes);
-            if (!data || bytes > file->total_bytes - file->written_bytes)
-                message_reject(chunk, "it lies outside the segment or past the end of its file");
-            ok = safetensors_append(file, data, bytes, err);
-            port_send(trainers, sender, message_new("taken", step, json_build("{sI}", "offset", offset)));
-            stage_progress(self, step, "writing %s", file->path.text);
-        }
-        json_decref(chunk);
-        if (!ok)
-            return false;
-    }
-    return true;
-}
 
 static void index_tensors(const json_t *header, const json_t *tensors, const char *file, const char *role,
                           json_t *index) {
@@ -45,8 +19,8 @@ static void index_tensors(const json_t *header, const json_t *tensors, const cha
     }
 }
 
-static bool take_file(stage *self, const json_t *header, int sender, const json_t *listed, const char *draft,
-                      json_t *index, error *err) {
+static bool take_file(intake *source, const json_t *header, size_t at, const char *draft, json_t *index, error *err) {
+    const json_t *listed = json_array_get(json_object_get(header, "files"), at);
     const char *name = json_get_text(listed, "name"), *role = json_get_text(listed, "role");
     const json_t *tensors = json_object_get(listed, "tensors");
     if (!name || !role || strchr(name, '/'))
@@ -55,13 +29,13 @@ static bool take_file(stage *self, const json_t *header, int sender, const json_
     safetensors_writer file;
     uint64_t hash;
     if (!safetensors_create(&file, path_join(draft, name).text, tensors, DTYPE_F32, err) ||
-        !receive_chunks(self, message_step(header), sender, &file, err) || !safetensors_finish(&file, &hash, err))
+        !intake_fill(source, at, &file, err) || !safetensors_finish(&file, &hash, err))
         return false;
     json_object_set_new(json_object_get(index, "files"), name, checkpoint_file_entry(file.total_bytes, hash));
     return true;
 }
 
-bool writer_take_snapshot(stage *self, const json_t *header, int sender, const companion_list *companions,
+bool writer_take_snapshot(stage *self, intake *source, const json_t *header, const companion_list *companions,
                           const char *draft, int64_t *bytes, error *err) {
     const char *reason, *name;
     json_t *state, *records, *files, *file;
@@ -70,9 +44,8 @@ bool writer_take_snapshot(stage *self, const json_t *header, int sender, const c
                                "valid_loss", json_object_get(header, "valid_loss"), "state", state, "identity",
                                self->identity, "files", "tensors");
     bool ok = folder_make(draft, err);
-    size_t at;
-    json_array_foreach (files, at, file)
-        ok = ok && take_file(self, header, sender, file, draft, index, err);
+    for (size_t at = 0; at < json_array_size(files); at++)
+        ok = ok && take_file(source, header, at, draft, index, err);
     ok = ok && companions_write(companions, draft, json_object_get(index, "files"), err) &&
          checkpoint_write_index(draft, index, err);
     *bytes = 0;

@@ -1,12 +1,12 @@
-/* Turns a trainer's snapshot into a complete checkpoint folder, still under a draft's name. */
+/* Turns a snapshot into a complete checkpoint folder, still under a draft's name. */
 #pragma once
 
 #include "companions.h"
-#include "wire/stage.h"
+#include "intake.h"
 
 /* Receives the chunks that `header` announces and writes them to `draft`, with the companions and the index. It returns
  * once the records of the snapshot's steps are on disk too, so that a checkpoint is never ahead of the record. */
-bool writer_take_snapshot(stage *self, const json_t *header, int sender, const companion_list *companions,
+bool writer_take_snapshot(stage *self, intake *source, const json_t *header, const companion_list *companions,
                           const char *draft, int64_t *bytes, error *err);
 
 /* A save that cannot fit is not begun, since it would fill the disk that the run's records need too. */

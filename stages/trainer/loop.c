@@ -66,6 +66,9 @@ static void save_last(trainer *t, bool finished, const char *weights_hash) {
         snapshots_begin(t->snapshots, request, weights_hash);
         snapshots_await_saved(t->snapshots);
     }
+    /* Should the checkpointer die now, a rank that has not had its answer needs the others to be there. */
+    if (snapshots_are_sharded(&t->config))
+        json_decref(reducer_total(&t->reducer, t->state.run.step, "end", json_build("{s{}}", "sums")));
 }
 
 static void save_and_end(trainer *t, bool finished) {
@@ -73,8 +76,9 @@ static void save_and_end(trainer *t, bool finished) {
     if (t->snapshots) {
         figure hash = hash_hex(parameters_hash(&t->engine->model->parameters));
         save_last(t, finished, hash.text);
-        event_send_once(t->stage, finished ? "done" : "stopped",
-                        json_build("{sI ss}", "step", step, "weights_hash", hash.text), EVENT_LAST);
+        if (t->stage->rank == 0)
+            event_send_once(t->stage, finished ? "done" : "stopped",
+                            json_build("{sI ss}", "step", step, "weights_hash", hash.text), EVENT_LAST);
     }
     reducer_leave(&t->reducer);
     error err;

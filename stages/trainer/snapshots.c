@@ -7,7 +7,8 @@
 #include "base/clock.h"
 #include "wire/events.h"
 
-enum { SLOT_BYTES = 4 << 20, SHORT_RING_SLOTS = 32 };
+/* The ranks share a short ring's slots between them. */
+enum { SLOT_BYTES = 4 << 20, SHORT_RING_SLOTS = 32, FEWEST_SLOTS = 4 };
 
 /* One file of a snapshot: entries [first, end) of the state table. */
 typedef struct {
@@ -29,6 +30,7 @@ typedef struct {
 struct snapshots {
     stage *stage;
     const state_table *state;
+    int senders; /* 1, or every rank */
     int64_t slot_count;
     int start_signal, progress_signal; /* eventfds: to the thread, and from it */
     job next;                          /* handed over by raising `begun` */
@@ -47,6 +49,15 @@ struct snapshots {
 
 static device *device_of(const snapshots *self) {
     return self->state->model->parameters.device;
+}
+
+static int64_t short_ring_slots(int senders) {
+    return MAX(SHORT_RING_SLOTS / senders, FEWEST_SLOTS);
+}
+
+/* What this rank sends of a tensor. */
+static element_range own_range(const state_table *state, const state_tensor *entry) {
+    return view_own(&state->model->parameters, entry->view);
 }
 
 static void release_slots(snapshots *self, int64_t end) {
@@ -77,6 +88,14 @@ static void settle(snapshots *self, const json_t *answer) {
     self->answered++;
 }
 
+/* The checkpointer that died may have answered only some ranks. The new one passes that answer on to the others. */
+static void repeat_last_answer(snapshots *self) {
+    if (self->senders > 1 && self->answered > 0)
+        port_send(self->checkpointer, 0,
+                  message_new("settled", 0,
+                              json_build("{sI ss*}", "shard_number", (int64_t)self->answered, "cause", self->failure)));
+}
+
 static void announce_again(snapshots *self) {
     self->taken_of_oldest = 0;
     self->lost = self->streaming;
@@ -95,6 +114,8 @@ static void report(snapshots *self) {
 
 static void take_answers(snapshots *self) {
     for (json_t *message; (message = port_receive(self->checkpointer, NULL)); json_decref(message)) {
+        if (message_is(message, PORT_REDIALLED))
+            repeat_last_answer(self);
         if (!self->open.count)
             continue;
         self->taken_of_oldest += message_is(message, "taken");
@@ -148,7 +169,7 @@ static void announce(snapshots *self, json_t *message) {
 static int64_t span_floats(const state_table *state, file_span file) {
     int64_t count = 0;
     for (size_t i = file.first; i < file.end; i++)
-        count += view_elements(state->tensors.items[i].view);
+        count += own_range(state, &state->tensors.items[i]).count;
     return count;
 }
 
@@ -168,11 +189,12 @@ static bool fill_slot(snapshots *self, int64_t offset, file_span file, int64_t f
     }
     const state_tensor *entry = &self->state->tensors.items[file.first];
     for (int64_t filled = 0, piece; filled < count; filled += piece, first += piece) {
-        while (first >= view_elements(entry->view))
-            first -= view_elements(entry++->view);
-        piece = MIN(count - filled, view_elements(entry->view) - first);
-        view_fetch(&self->state->model->parameters, STREAM_SNAPSHOT, entry->view, entry->which, first, piece,
-                   slot + filled);
+        while (first >= own_range(self->state, entry).count)
+            first -= own_range(self->state, entry++).count;
+        const element_range own = own_range(self->state, entry);
+        piece = MIN(count - filled, own.count - first);
+        view_fetch(&self->state->model->parameters, STREAM_SNAPSHOT, entry->view, entry->which, own.first + first,
+                   piece, slot + filled);
     }
     device_wait(on, STREAM_SNAPSHOT);
     self->slots_filled++;
@@ -226,18 +248,45 @@ static void *copy_snapshots(void *context) {
     return NULL;
 }
 
+/* The key that shards the state, or NULL. */
+static const char *sharding_key(const model_config *config) {
+    return config->place.size > 1                                           ? "tensor_parallel"
+           : config->sharding.zero > 0 && config->sharding.replica.size > 1 ? "zero"
+                                                                            : NULL;
+}
+
+bool snapshots_are_sharded(const model_config *config) {
+    return sharding_key(config) != NULL;
+}
+
+bool snapshots_check(stage *owner, const model_config *config, error *err) {
+    const port *checkpointer = stage_port(owner, "snapshots");
+    if (!snapshots_are_sharded(config) || !checkpointer->peer_count ||
+        json_get_flag(stage_fact(owner, "saving"), "merges"))
+        return true;
+    return fail_key(err, sharding_key(config),
+                    "each trainer would save its own shard, but the stage `%s` does not say that it merges them "
+                    "(`merges` in its fact `saving`)",
+                    checkpointer->peers[0].name);
+}
+
 bool snapshots_new(stage *owner, const state_table *state, bool periodic, snapshots **out, error *err) {
+    const int senders = snapshots_are_sharded(state->model->config) ? owner->processes : 1;
+    *out = NULL;
+    if (owner->rank >= senders)
+        return true;
     port *checkpointer = stage_port(owner, "snapshots");
     int64_t state_bytes = span_floats(state, (file_span){0, state->tensors.count}) * (int64_t)sizeof(float);
-    int64_t ring_bytes = MAX(divide_up(state_bytes, SLOT_BYTES) + 1, SHORT_RING_SLOTS) * SLOT_BYTES;
+    int64_t ring_bytes = MAX(divide_up(state_bytes, SLOT_BYTES) + 1, short_ring_slots(senders)) * SLOT_BYTES;
     /* A pinned ring is never given back, so its length is settled now. */
-    if (state->model->parameters.device->gpu && (!periodic || ring_bytes > memory_available_bytes() / 2))
-        ring_bytes = SHORT_RING_SLOTS * (int64_t)SLOT_BYTES;
+    if (state->model->parameters.device->gpu && (!periodic || ring_bytes * senders > memory_available_bytes() / 2))
+        ring_bytes = short_ring_slots(senders) * SLOT_BYTES;
     if (!segment_size(&checkpointer->memory, ring_bytes, err))
         return false;
     snapshots *self = *out = NEW(snapshots);
     *self = (snapshots){owner,
                         state,
+                        senders,
                         ring_bytes / SLOT_BYTES,
                         eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC),
                         eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC),
@@ -248,13 +297,24 @@ bool snapshots_new(stage *owner, const state_table *state, bool periodic, snapsh
            fail_errno(err, ERR_SYSTEM, "starting the thread that copies snapshots");
 }
 
-static void list_file(json_t *files, const state_table *state, file_span file, const char *name, const char *role) {
+static json_t *describe_tensor(const snapshots *self, const state_tensor *entry) {
+    json_t *described = json_build("{ss so}", "name", entry->name, "shape", view_shape(entry->view));
+    const element_range own = own_range(self->state, entry);
+    const rank_piece *piece = &entry->view->piece;
+    if (self->senders > 1)
+        json_object_update_new(
+            described,
+            json_build("{sI sI so*}", "first", own.first, "count", own.count, "piece",
+                       piece->period ? json_build("[III]", piece->period, piece->start, piece->length) : NULL));
+    return described;
+}
+
+static void list_file(json_t *files, const snapshots *self, file_span file, const char *name, const char *role) {
     if (file.first == file.end)
         return;
     json_t *tensors = json_array();
-    for (const state_tensor *entry = state->tensors.items + file.first; entry < state->tensors.items + file.end;
-         entry++)
-        json_array_append_new(tensors, json_build("{ss so}", "name", entry->name, "shape", view_shape(entry->view)));
+    for (size_t i = file.first; i < file.end; i++)
+        json_array_append_new(tensors, describe_tensor(self, &self->state->tensors.items[i]));
     json_array_append_new(files, json_build("{ss ss so}", "name", name, "role", role, "tensors", tensors));
 }
 
@@ -265,18 +325,21 @@ void snapshots_begin(snapshots *self, snapshot_request request, const char *weig
     device_order(device_of(self), STREAM_MAIN, STREAM_SNAPSHOT);
     job *next = &self->next;
     *next = (job){.files = {{0, weights}, {weights, request.weights_only ? weights : state->tensors.count}}};
-    bool has_room = (self->slot_count - self->slots_pinned) * SLOT_BYTES <= memory_available_bytes() / 2;
-    next->window = has_room && !request.last ? self->slot_count : SHORT_RING_SLOTS;
+    bool has_room =
+        (self->slot_count - self->slots_pinned) * SLOT_BYTES * self->senders <= memory_available_bytes() / 2;
+    next->window = has_room && !request.last ? self->slot_count : short_ring_slots(self->senders);
     json_t *files = json_array();
-    list_file(files, state, next->files[0],
+    list_file(files, self, next->files[0],
               state->model->config->adapter.kind == ADAPTER_NONE ? "model.safetensors" : ADAPTER_WEIGHTS, "weight");
-    list_file(files, state, next->files[1], "optimizer.safetensors", "optimizer");
+    list_file(files, self, next->files[1], "optimizer.safetensors", "optimizer");
     json_t *valid_loss = state->run.valid_step == state->run.step ? json_figure(state->run.valid_loss) : json_null();
     next->header = message_new("snapshot", state->run.step,
                                json_build("{ss sb sb ss* so so so so}", "reason", request.reason, "may_fail",
                                           !request.must_succeed, "weights_only", request.weights_only, "weights_hash",
                                           weights_hash, "valid_loss", valid_loss, "state", state_scalars(state),
                                           "records", events_mark(self->stage), "files", files));
+    if (self->senders > 1)
+        json_object_set_new(next->header, "shard_number", json_integer(self->begun + 1));
     self->begun++;
     eventfd_write(self->start_signal, 1);
 }

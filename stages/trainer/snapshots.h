@@ -3,7 +3,11 @@
  *
  * Where memory allows, the ring holds each snapshot whole until it is saved. Otherwise the copy goes at the disk's
  * pace, and counts as done only once it is saved. Either way a checkpointer that restarts can be given all of it again.
- * The ring's pages are then given back, except with a GPU, for which they are pinned and filled on a side stream. */
+ * The ring's pages are then given back, except with a GPU, for which they are pinned and filled on a side stream.
+ *
+ * Where the state is sharded, every rank sends what it owns through a ring of its own, and the checkpointer merges the
+ * streams. All ranks must then begin the same snapshots, and all learn the same outcome. Otherwise rank 0 sends it all.
+ */
 #pragma once
 
 #include "state.h"
@@ -11,7 +15,12 @@
 
 typedef struct snapshots snapshots;
 
-/* `periodic` says whether there will be saves while training goes on. */
+bool snapshots_are_sharded(const model_config *config);
+/* Refuses a checkpointer that cannot take this layout's snapshots. */
+bool snapshots_check(stage *owner, const model_config *config, error *err);
+
+/* On every rank; one that has nothing to do with saving gets NULL. `periodic` says whether there will be saves while
+ * training goes on. */
 bool snapshots_new(stage *owner, const state_table *state, bool periodic, snapshots **out, error *err);
 
 typedef struct {

@@ -168,8 +168,7 @@ static bool prepare_training(trainer *self, int64_t pass_tokens, error *err) {
         loss_scale_settle(&self->settings.loss_scale, &run->scaling);
     else
         run->scaling = (loss_scale){0};
-    return self->stage->rank > 0 ||
-           snapshots_new(self->stage, &self->state, self->save_every.unit != EVERY_NEVER, &self->snapshots, err);
+    return snapshots_new(self->stage, &self->state, self->save_every.unit != EVERY_NEVER, &self->snapshots, err);
 }
 
 bool trainer_start(trainer *self, error *err) {

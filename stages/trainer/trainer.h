@@ -35,7 +35,7 @@ typedef struct {
     state_table state;
     feed feed;
     reducer reducer;
-    snapshots *snapshots; /* rank 0 saves for all */
+    snapshots *snapshots; /* NULL on a rank that another saves for */
 
     /* From the other stages. */
     int64_t steps, micro_rows;

@@ -1,0 +1,227 @@
+#include "intake.h"
+
+#include "formats/rank_piece.h"
+
+/* Runs shorter than this are gathered before they are written. */
+enum { GATHERED_BYTES = 1 << 20 };
+
+/* One trainer's stream. */
+typedef struct {
+    json_t *header;     /* of its oldest snapshot that has no answer, or NULL */
+    json_t *inbox;      /* the headers and chunks that follow; its ring bounds them */
+    int64_t used_bytes; /* of the first chunk */
+    rank_piece piece;   /* of the tensor that is being written */
+    int64_t next, end;  /* what is left of that piece */
+} source;
+
+struct intake {
+    stage *stage;
+    port *trainers;
+    source *sources;
+    const json_t *header; /* of the snapshot under way */
+    int first, end;       /* its senders */
+    json_t *settled;      /* the latest that a trainer has had answered by this process's predecessor, or NULL */
+    safetensors_writer *file;
+    buffer gathered;
+};
+
+intake *intake_new(stage *owner) {
+    intake *self = NEW(intake);
+    port *trainers = stage_port(owner, "snapshots");
+    *self = (intake){owner, trainers, .sources = NEW_ARRAY(source, trainers->peer_count)};
+    for (int peer = 0; peer < trainers->peer_count; peer++)
+        self->sources[peer].inbox = json_array();
+    return self;
+}
+
+/* 0 for a snapshot that is whole. */
+static int64_t shard_number(const json_t *message) {
+    return json_get_integer(message, "shard_number", 0);
+}
+
+/* Takes in one message; false once the stage is finishing. */
+static bool receive(intake *self) {
+    int peer;
+    json_t *message = stage_receive(self->stage, self->trainers, &peer);
+    if (!message)
+        return false;
+    if (message_is(message, "settled") && shard_number(message) > shard_number(self->settled)) {
+        json_decref(self->settled);
+        self->settled = json_incref(message);
+    }
+    if (message_is(message, "snapshot") || message_is(message, "chunk"))
+        json_array_append(self->sources[peer].inbox, message);
+    json_decref(message);
+    return true;
+}
+
+static void answer(intake *self, int rank, const char *cause) {
+    source *to = &self->sources[rank];
+    port_send(self->trainers, rank,
+              message_new(cause ? "failed" : "saved", message_step(to->header),
+                          cause ? json_build("{so}", "cause", json_text(cause)) : NULL));
+    json_decref(to->header);
+    *to = (source){.inbox = to->inbox};
+}
+
+/* Finds a trainer's next header. It passes over the chunks of a snapshot that has had its answer, and answers one that
+ * another trainer has heard the end of and so cannot send again. */
+static const json_t *advance(intake *self, int rank) {
+    source *from = &self->sources[rank];
+    for (;;) {
+        if (shard_number(from->header) > 0 && shard_number(from->header) <= shard_number(self->settled))
+            answer(self, rank, json_get_text(self->settled, "cause"));
+        json_t *message = json_array_get(from->inbox, 0);
+        if (from->header || !message)
+            return from->header;
+        from->header = message_is(message, "snapshot") ? json_incref(message) : NULL;
+        json_array_remove(from->inbox, 0);
+    }
+}
+
+static bool choose_senders(intake *self) {
+    int shards = 0;
+    for (int rank = 0; rank < self->trainers->peer_count; rank++) {
+        const json_t *header = advance(self, rank);
+        self->first = rank;
+        self->end = rank + 1;
+        if (header && shard_number(header) == 0)
+            return true;
+        shards += header != NULL;
+    }
+    self->first = 0;
+    return shards == self->end;
+}
+
+const json_t *intake_next(intake *self) {
+    while (!choose_senders(self))
+        if (!receive(self))
+            return NULL;
+    self->header = self->sources[self->first].header;
+    for (const source *from = self->sources + self->first; from < self->sources + self->end; from++)
+        if (shard_number(from->header) != shard_number(self->header) ||
+            message_step(from->header) != message_step(self->header))
+            message_reject(from->header, "all trainers must send shards of one `shard_number` and step");
+    return self->header;
+}
+
+/* NULL once the stage is finishing. */
+static const json_t *await_chunk(intake *self, source *from) {
+    for (;;) {
+        const json_t *message = json_array_get(from->inbox, 0);
+        if (message && message_is(message, "chunk") && message_step(message) == message_step(from->header))
+            return message;
+        if (message)
+            json_array_remove(from->inbox, 0);
+        else if (!receive(self))
+            return NULL;
+    }
+}
+
+static bool flush(intake *self, error *err) {
+    const int64_t bytes = (int64_t)self->gathered.count;
+    self->gathered.count = 0;
+    return bytes == 0 || safetensors_append(self->file, self->gathered.items, bytes, err);
+}
+
+static bool put(intake *self, const char *data, int64_t bytes, error *err) {
+    if (bytes >= GATHERED_BYTES)
+        return flush(self, err) && safetensors_append(self->file, data, bytes, err);
+    buffer_append(&self->gathered, data, (size_t)bytes);
+    return self->gathered.count < GATHERED_BYTES || flush(self, err);
+}
+
+/* Moves the next `wanted` bytes of a trainer's stream to the file. */
+static bool copy(intake *self, int rank, int64_t wanted, error *err) {
+    source *from = &self->sources[rank];
+    while (wanted > 0) {
+        const json_t *chunk = await_chunk(self, from);
+        if (!chunk)
+            return fail(err, ERR_SYSTEM, "the run ended in the middle of a save");
+        const int64_t offset = json_get_integer(chunk, "offset", -1), bytes = json_get_integer(chunk, "bytes", -1);
+        const char *data = segment_view(&self->trainers->peers[rank].memory, offset, bytes);
+        if (!data)
+            message_reject(chunk, "its `offset` and `bytes` lie outside the segment");
+        const int64_t part = MIN(wanted, bytes - from->used_bytes);
+        if (!put(self, data + from->used_bytes, part, err))
+            return false;
+        wanted -= part;
+        from->used_bytes += part;
+        if (from->used_bytes < bytes)
+            continue;
+        port_send(self->trainers, rank,
+                  message_new("taken", message_step(chunk), json_build("{sI}", "offset", offset)));
+        stage_progress(self->stage, message_step(chunk), "writing %s", self->file->path.text);
+        json_array_remove(from->inbox, 0);
+        from->used_bytes = 0;
+    }
+    return true;
+}
+
+static const json_t *tensors_of(const json_t *header, size_t file) {
+    return json_object_get(json_array_get(json_object_get(header, "files"), file), "tensors");
+}
+
+/* Reads what a trainer's entry says that it sends of a tensor. */
+static void begin_tensor(source *from, const json_t *entry, const json_t *leading, int64_t elements) {
+    rank_piece *piece = &from->piece;
+    int64_t count = elements;
+    *piece = (rank_piece){0};
+    from->next = 0;
+    bool ok = json_equal(json_object_get(entry, "name"), json_object_get(leading, "name"));
+    if (ok && shard_number(from->header) > 0)
+        ok = json_unpack((json_t *)entry, "{sI sI s?[III!]}", "first", &from->next, "count", &count, "piece",
+                         &piece->period, &piece->start, &piece->length) == 0;
+    if (ok && piece->period)
+        ok = piece->length > 0 && piece->length <= piece->period && piece->start >= 0 &&
+             piece->start <= piece->period - piece->length;
+    const int64_t held = ok && piece->period ? elements / piece->period * piece->length : elements;
+    if (!ok || from->next < 0 || count < 0 || count > held - from->next)
+        message_reject(from->header,
+                       "its entry for %s must have that name, and a `first` and `count` within the tensor",
+                       json_get_text(leading, "name"));
+    from->end = from->next + count;
+}
+
+static bool comes_next(const source *from, int64_t index) {
+    return from->next < from->end && piece_index(&from->piece, from->next) == index;
+}
+
+static bool merge_tensor(intake *self, size_t file, size_t index, error *err) {
+    const json_t *leading = json_array_get(tensors_of(self->header, file), index);
+    const int64_t elements = shape_elements(json_object_get(leading, "shape"));
+    int64_t promised = 0;
+    for (source *from = self->sources + self->first; from < self->sources + self->end; from++) {
+        begin_tensor(from, json_array_get(tensors_of(from->header, file), index), leading, elements);
+        promised += from->end - from->next;
+    }
+    for (int64_t done = 0, run; done < MAX(elements, promised); done += run) {
+        int rank = self->first;
+        while (!comes_next(&self->sources[rank], done))
+            if (++rank == self->end)
+                message_reject(self->header, "the shards of %s leave a gap or overlap", json_get_text(leading, "name"));
+        source *from = &self->sources[rank];
+        run = piece_run(&from->piece, from->next, from->end);
+        from->next += run;
+        if (!copy(self, rank, run * (int64_t)sizeof(float), err))
+            return false;
+    }
+    return true;
+}
+
+bool intake_fill(intake *self, size_t index, safetensors_writer *file, error *err) {
+    self->file = file;
+    for (size_t tensor = 0; tensor < json_array_size(tensors_of(self->header, index)); tensor++)
+        if (!merge_tensor(self, index, tensor, err))
+            return false;
+    for (const source *from = self->sources + self->first; from < self->sources + self->end; from++)
+        if (from->used_bytes)
+            message_reject(json_array_get(from->inbox, 0), "it goes past the end of its file");
+    return flush(self, err);
+}
+
+void intake_answer(intake *self, const char *cause) {
+    for (int rank = self->first; rank < self->end; rank++)
+        answer(self, rank, cause);
+    self->gathered.count = 0;
+}
