@@ -156,8 +156,7 @@ static bool prepare_training(trainer *self, error *err) {
         loss_scale_settle(&self->settings.loss_scale, &run->scaling);
     else
         run->scaling = (loss_scale){0};
-    return self->stage->rank > 0 ||
-           snapshots_new(self->stage, &self->state, self->save_every.unit != EVERY_NEVER, &self->snapshots, err);
+    return snapshots_new(self->stage, &self->state, self->save_every.unit != EVERY_NEVER, &self->snapshots, err);
 }
 
 static bool load_state(trainer *self, bool training, error *err) {
