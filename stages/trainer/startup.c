@@ -192,7 +192,8 @@ bool trainer_start(trainer *self, error *err) {
     if (!learn_of_data(self, err) || (training && !scale_to_batch(self, err)))
         return false;
     trainer_settle_layout(self);
-    if (!reducer_init(&self->reducer, &self->layout, (reduce_route)settings->reduce, &self->placement, err))
+    if (!reducer_init(&self->reducer, &self->layout, (reduce_route)settings->reduce, &self->placement, err) ||
+        (training && !snapshots_check(owner, &self->config, err)))
         return false;
     trainer_publish_export(self);
     if (stage_command_is(owner, "check"))
