@@ -17,6 +17,7 @@ def nccl(monkeypatch, tmp_path):
     if "GRADPIPE_TEST_GPU" not in os.environ:
         monkeypatch.setenv("GRADPIPE_PLUGINS", str(Path(os.environ["GRADPIPE_PLUGINS"]) / "with-nccl"))
         monkeypatch.setenv("HOST_RUNNER_NCCL", str(tmp_path))
+        monkeypatch.setenv("HOST_RUNNER_GPUS", "4")
 
 
 def short_run(base, name, **settings):
