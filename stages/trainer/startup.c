@@ -156,8 +156,7 @@ static bool prepare_training(trainer *self, error *err) {
         loss_scale_settle(&self->settings.loss_scale, &run->scaling);
     else
         run->scaling = (loss_scale){0};
-    return self->stage->rank > 0 ||
-           snapshots_new(self->stage, &self->state, self->save_every.unit != EVERY_NEVER, &self->snapshots, err);
+    return snapshots_new(self->stage, &self->state, self->save_every.unit != EVERY_NEVER, &self->snapshots, err);
 }
 
 static bool load_state(trainer *self, bool training, error *err) {
@@ -193,7 +192,8 @@ bool trainer_start(trainer *self, error *err) {
     if (!learn_of_data(self, err) || (training && !scale_to_batch(self, err)))
         return false;
     trainer_settle_layout(self);
-    if (!reducer_init(&self->reducer, &self->layout, (reduce_route)settings->reduce, &self->placement, err))
+    if (!reducer_init(&self->reducer, &self->layout, (reduce_route)settings->reduce, &self->placement, err) ||
+        (training && !snapshots_check(owner, &self->config, err)))
         return false;
     trainer_publish_export(self);
     if (stage_command_is(owner, "check"))
