@@ -12,6 +12,7 @@ typedef struct {
     interval every;
     int64_t keep;
     int dtype;
+    bool at_end;
 } checkpointer_settings;
 
 static checkpointer_settings settings;
@@ -24,6 +25,10 @@ static const option options[] = {
     {"every", AT(every), .fallback = "10m", .resume = RESUME_FREE,
      .help = "How often to save, besides at the end and at each best validation loss. With never, a finished run "
              "leaves final/ alone; a stopped one still saves."},
+    {"at_end", AT(at_end), .fallback = "true", .resume = RESUME_FREE,
+     .help = "Save when the run finishes or is stopped. With false there is no final/, and the same command starts "
+             "again from the "
+             "last scheduled checkpoint, or from the beginning."},
     {"keep", AT(keep), .fallback = "3", .min = 1, .word = "all", .resume = RESUME_FREE,
      .help = "How many of the newest checkpoints stay, beside the best."},
     {"dtype", AT(dtype), .fallback = "fp32", .choices = DTYPE_CHOICES, .resume = RESUME_FREE,
@@ -93,7 +98,9 @@ static bool serve(stage *self, const companion_list *companions, error *err) {
 static bool run(stage *self, error *err) {
     static companion_list companions;
     json_t *damaged = self->restarted ? json_deep_copy(json_object_get(self->kept, "damaged")) : json_array();
-    stage_publish(self, "saving", json_build("{ss sb}", "every", json_get_text(self->values, "every"), "merges", true));
+    stage_publish(self, "saving",
+                  json_build("{ss sb sb}", "every", json_get_text(self->values, "every"), "not_at_end",
+                             !settings.at_end, "merges", true));
     if (!(self->restarted || start_find(self, settings.from, damaged, err)) ||
         !companions_gather(stage_fact(self, "model"), stage_fact(self, "export"), stage_fact(self, "tokenizer"),
                            &companions, err))

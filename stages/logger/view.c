@@ -190,6 +190,16 @@ static void describe_swap(const json_t *record, buffer *out) {
                  command ? command : "the shipped program");
 }
 
+static void describe_speed(const json_t *record, buffer *out) {
+    static const char *const parts[] = {"step", "forward", "backward", "optimizer"};
+    buffer_print(out, "median of %" PRId64 " steps:", whole(record, "measured_steps"));
+    for (size_t i = 0; i < COUNT(parts); i++) {
+        char key[32];
+        snprintf(key, sizeof key, "%s_seconds", parts[i]);
+        buffer_print(out, "  %s %.1f ms", parts[i], 1000 * json_get_figure(record, key));
+    }
+}
+
 static void describe(const view *self, const json_t *record, bool bar, buffer *out) {
     int64_t step = whole(record, "step");
     if (is(record, "step"))
@@ -208,6 +218,8 @@ static void describe(const view *self, const json_t *record, bool bar, buffer *o
         buffer_print(out, "step %" PRId64 "  %s", step, is(record, "pause") ? "paused" : "continued");
     else if (is(record, "rollback"))
         buffer_print(out, "back to step %" PRId64 "; the steps after it will come again", step);
+    else if (is(record, "speed"))
+        describe_speed(record, out);
     else if (is(record, "inspect"))
         buffer_print(out, "step %" PRId64 "  inspected %zu tensors", step,
                      json_array_size(json_object_get(record, "tensors")));
@@ -243,6 +255,16 @@ static void add_spike_records(const json_t *records, buffer *out) {
     }
     if (count > SHOWN_RECORDS)
         buffer_print(out, "\n  and %zu more in metrics.jsonl", count - SHOWN_RECORDS);
+}
+
+static void add_speed_details(const json_t *record, buffer *out) {
+    char *formula = shortened(text_of(record, "flops_formula"), PATH_BYTES);
+    buffer_print(out, "\n  %s tokens/s  %.4g TFLOPS", figure_count(whole(record, "tokens_per_second")).text,
+                 json_get_figure(record, "tflops"));
+    add_percentage(record, "mfu", "mfu", out);
+    buffer_print(out, "  device %s  host %s\n  FLOPs = %s", figure_bytes(whole(record, "device_bytes")).text,
+                 figure_bytes(whole(record, "host_bytes")).text, formula);
+    free(formula);
 }
 
 static figure shape_of(const json_t *tensor) {
@@ -295,6 +317,8 @@ char *view_text(const view *self, const json_t *record, bool bar) {
     buffer_append(&text, safe, strlen(safe));
     if (is(record, "spike"))
         add_spike_records(json_object_get(record, "records"), &text);
+    if (is(record, "speed"))
+        add_speed_details(record, &text);
     if (is(record, "inspect"))
         add_tensor_table(json_object_get(record, "tensors"), &text);
     free(safe);

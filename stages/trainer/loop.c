@@ -64,7 +64,9 @@ static void save_last(trainer *t, bool finished, const char *weights_hash) {
     enum { ATTEMPTS = 3 };
     snapshot_request request = {finished ? "final" : "stop", finished && t->save_every.unit == EVERY_NEVER,
                                 .last = true};
-    for (int attempt = 1; attempt == 1 || snapshots_failure(t->snapshots); attempt++) {
+    if (!t->saves_at_end)
+        snapshots_await_saved(t->snapshots);
+    for (int attempt = 1; t->saves_at_end && (attempt == 1 || snapshots_failure(t->snapshots)); attempt++) {
         request.must_succeed = attempt == ATTEMPTS;
         snapshots_await_copy(t->snapshots);
         snapshots_begin(t->snapshots, request, weights_hash);
@@ -92,6 +94,15 @@ static void save_and_end(trainer *t, bool finished) {
     stage_tell(t->stage, message_new("end", step, json_build("{ss}", "outcome", finished ? "finished" : "stopped")));
 }
 
+static void report_speed(trainer *t) {
+    json_t *record = speed_record(&t->speed, t->state.run.step);
+    if (record)
+        trainer_record(t, "speed", record);
+    else if (t->speed.steps_seen && t->layout.speaks)
+        event_warn(t->stage, "no speed is reported: the %" PRId64 " steps since the run resumed were all warm-up",
+                   t->speed.steps_seen);
+}
+
 static void finish(trainer *t) {
     run_state *run = &t->state.run;
     if (run->failed_in_a_row && t->layout.speaks)
@@ -102,6 +113,7 @@ static void finish(trainer *t) {
         trainer_record(t, "eval", evaluate(t, SPLIT_TEST));
         run->test_step = run->step;
     }
+    report_speed(t);
     save_and_end(t, true);
 }
 

@@ -27,6 +27,9 @@ static const option options[] = {
      .help = "How often to validate, besides before the first step and after the last."},
     {"inspect_every", AT(inspect_every), .fallback = "never", .resume = RESUME_FREE, .training_only = true,
      .help = "How often to record the statistics of each tensor and of its gradient."},
+    {"speed_warmup", AT(speed_warmup), .resume = RESUME_FREE, .training_only = true,
+     .help = "If set, the run ends with a `speed` record: the medians of time, memory and throughput over the steps "
+             "after this many."},
     {"on_spike", AT(on_spike), .fallback = "log", .choices = "log|skip", .training_only = true,
      .help = "When a task's loss is over three times its last, the records that did it are logged; skip also leaves "
              "out the update."},

@@ -62,7 +62,11 @@ static bool learn_of_data(trainer *self, error *err) {
                         longest,
                         .data = data,
                         .replica = self->layout.shape.sharding.replica.rank};
-    const char *every = json_get_text(stage_fact(self->stage, "saving"), "every");
+    if (self->settings.speed_warmup >= self->steps && !stage_command_is(self->stage, "eval"))
+        return fail_key(err, "speed_warmup", "leaves none of the run's %" PRId64 " steps to measure", self->steps);
+    const json_t *saving = stage_fact(self->stage, "saving");
+    const char *every = json_get_text(saving, "every");
+    self->saves_at_end = !json_get_flag(saving, "not_at_end");
     return !every || interval_parse(every, &self->save_every) ||
            fail(err, ERR_INPUT, "the checkpointer's fact `saving` has no valid interval");
 }
@@ -192,7 +196,8 @@ bool trainer_start(trainer *self, error *err) {
     if (!learn_of_data(self, err) || (training && !scale_to_batch(self, err)))
         return false;
     trainer_settle_layout(self);
-    if (!reducer_init(&self->reducer, &self->layout, (reduce_route)settings->reduce, &self->placement, err))
+    if (!snapshots_check(owner, &self->config, err) ||
+        !reducer_init(&self->reducer, &self->layout, (reduce_route)settings->reduce, &self->placement, err))
         return false;
     trainer_publish_export(self);
     if (stage_command_is(owner, "check"))

@@ -163,7 +163,10 @@ step_orders trainer_step(trainer *t) {
     const double earlier_save_wait = take(&t->checkpointer_wait);
     facts.checkpointer_wait += earlier_save_wait;
     facts.seconds = clock_seconds() - start + facts.logger_wait + earlier_save_wait;
-    trainer_record(t, "step", record_of_step(&facts, verdict, tasks_losses(&t->tasks, sums)));
+    json_t *record = record_of_step(&facts, verdict, tasks_losses(&t->tasks, sums));
+    if (t->settings.speed_warmup != OPTION_UNSET)
+        speed_note(&t->speed, record, t->settings.speed_warmup);
+    trainer_record(t, "step", record);
     stage_progress(t->stage, step, "training");
     const step_orders given = steering_read_verdict(verdict);
     json_decref(verdict);

@@ -7,6 +7,7 @@
 #include "models/load.h"
 #include "nn/schedule.h"
 #include "snapshots.h"
+#include "speed.h"
 #include "steering.h"
 #include "tasks.h"
 #include "tune.h"
@@ -15,7 +16,7 @@ enum { SPIKE_LOG, SPIKE_SKIP };
 
 typedef struct {
     const char *model, *from;
-    int64_t seed, base_batch;
+    int64_t seed, base_batch, speed_warmup;
     int reduce, on_spike;
     interval eval_every, inspect_every;
     placement_settings placement;
@@ -45,10 +46,12 @@ typedef struct {
     int64_t steps, micro_rows;
     int64_t held_out_batches[SPLIT_COUNT];
     interval save_every;
+    bool saves_at_end;
     task_list tasks;
 
     /* While it trains. */
     steering steering;
+    speed_meter speed;
     double saved_time, evaluated_time, inspected_time;
     double logger_wait, checkpointer_wait; /* since the last step's record */
     json_t *frozen_figures;                /* see inspect.h */
