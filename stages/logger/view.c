@@ -178,7 +178,7 @@ static void describe_restart(const json_t *record, buffer *out) {
     const char *stage = text_of(record, "stage"), *cause = text_of(record, "cause");
     buffer_print(out, "step %" PRId64 "  restart %" PRId64 ", %s: ", whole(record, "step"), whole(record, "count"),
                  json_get_flag(record, "rollback") ? "rolling back" : "in place");
-    if (!text_starts(cause, stage))
+    if (!text_starts(cause, stage) && !json_object_get(record, "host"))
         buffer_print(out, "%s: ", stage);
     buffer_print(out, "%s", cause);
 }

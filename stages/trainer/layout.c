@@ -117,7 +117,7 @@ bool layout_open(layout *self, stage *owner, const layout_settings *settings, de
                             (int)settings->zero,
                             plans ? OFFLOAD_NONE : (offload_level)settings->offload,
                             MAX(settings->offload_blocks, 0)};
-    *self = (layout){owner, {state, {owner->rank % width, width}, settings->recompute}, .speaks = owner->rank == 0};
+    *self = (layout){owner, {state, {owner->rank % width, width}, settings->recompute}, .speaks = owner->rank == 0 && owner->host_rank == 0};
     return owner->processes == 1 || !(plans || layout_sums_itself(&self->shape)) || open_teams(self, on, err);
 }
 

@@ -69,6 +69,12 @@ static inline bool layout_holds_state(const layout *self) {
     return self->everyone || self->stage->rank == 0;
 }
 
+/* This trainer's replica among those of all hosts, each of which has the same shape. */
+static inline tensor_place layout_replica_in_run(const layout *self) {
+    const tensor_place here = self->shape.sharding.replica;
+    return (tensor_place){self->stage->host_rank * here.size + here.rank, self->stage->hosts * here.size};
+}
+
 /* Each of these returns once all trainers have called it. The sums are in rank order. */
 void layout_meet(layout *self);
 double layout_sum(layout *self, double term);

@@ -72,21 +72,20 @@ static void save_last(trainer *t, bool finished, const char *weights_hash) {
         snapshots_begin(t->snapshots, request, weights_hash);
         snapshots_await_saved(t->snapshots);
     }
-    /* Should the checkpointer die now, a rank that has not had its answer needs the others to be there. */
-    if (snapshots_are_sharded(&t->config))
-        json_decref(reducer_total(&t->reducer, t->state.run.step, "end", json_build("{s{}}", "sums")));
 }
 
 static void save_and_end(trainer *t, bool finished) {
     int64_t step = t->state.run.step;
     const uint64_t term = layout_holds_state(&t->layout) ? parameters_hash(&t->engine->model->parameters) : 0;
     const figure hash = hash_hex(layout_sum_bits(&t->layout, term));
-    if (t->snapshots) {
+    if (t->snapshots)
         save_last(t, finished, hash.text);
-        if (t->stage->rank == 0)
-            event_send_once(t->stage, finished ? "done" : "stopped",
-                            json_build("{sI ss}", "step", step, "weights_hash", hash.text), EVENT_LAST);
-    }
+    /* Should the checkpointer die now, a rank that has not had its answer needs the others to be there. */
+    if (snapshots_are_sharded(&t->config))
+        json_decref(reducer_total(&t->reducer, t->state.run.step, "end", json_build("{s{}}", "sums")));
+    if (t->layout.speaks)
+        event_send_once(t->stage, finished ? "done" : "stopped",
+                        json_build("{sI ss}", "step", step, "weights_hash", hash.text), EVENT_LAST);
     reducer_leave(&t->reducer);
     error err;
     if (!events_confirm(t->stage, &err))
@@ -124,9 +123,11 @@ static void announce(trainer *t) {
     json_t *fields =
         json_build("{sI sI sI sI si si ss ss so}", "step", t->state.run.step, "steps", t->steps, "parameters",
                    parameters_count(store, true), "trainable", parameters_count(store, false), "replicas",
-                   shape->sharding.replica.size, "threads", on->threads, "kernels", on->table, "precision",
+                   layout_replica_in_run(&t->layout).size, "threads", on->threads, "kernels", on->table, "precision",
                    dtype_name(on->precision), "device", json_text(placement_describe(&t->placement).text));
     json_object_update_new(fields, layout_describe(shape));
+    if (t->stage->hosts > 1)
+        json_object_set_new(fields, "hosts", json_integer(t->stage->hosts));
     trainer_record(t, "start", fields);
 }
 

@@ -74,6 +74,7 @@ int main(int argc, char **argv) {
         .commands = "run|check|data|eval",
         .facts = "model|export",
         .orders = "save|evaluate|pause|continue",
+        .spans_hosts = true,
         .ranked = true,
         .common_segment = true,
         .tools =

@@ -29,7 +29,7 @@ static bool choose_route(reducer *self, reduce_route wanted, const placement *wh
     stage *owner = self->stage;
     if (wanted == ROUTE_NCCL && !nccl_is_possible(owner, where, err))
         return blame(err, "reduce");
-    if (wanted == ROUTE_AUTO && owner->processes == 1 &&
+    if (wanted == ROUTE_AUTO && owner->processes * owner->hosts == 1 &&
         !json_get_flag(stage_fact(owner, "averaging"), "changes_gradients"))
         return true;
     self->averager = stage_port(owner, "gradients");
@@ -37,7 +37,7 @@ static bool choose_route(reducer *self, reduce_route wanted, const placement *wh
         return fail_key(err, "reduce", "needs an averager in the wiring");
     self->route = wanted;
     if (wanted == ROUTE_AUTO) {
-        bool suits = where->device->is_gpu && !self->shares_gpu && owner->processes > 1;
+        bool suits = where->device->is_gpu && !self->shares_gpu && owner->processes * owner->hosts > 1;
         self->route = suits && nccl_is_possible(owner, where, err) ? ROUTE_NCCL : ROUTE_HOST;
         if (suits && self->route == ROUTE_HOST && self->layout->speaks)
             event_warn(owner, "the GPUs' gradients are summed on the host, which is slow: %s", err->text);
@@ -120,33 +120,67 @@ static json_t *exchange_sums(reducer *self, const char *question, const char *an
     return message;
 }
 
-/* Returns once every trainer has come here, with rank 0's value. */
-static json_t *share(reducer *self, const char *value) {
-    return exchange(self, "share", "shared", self->step, json_build("{ss*}", "value", value));
+/* Returns once every trainer has come here, with the value of rank `giver` on host 0. */
+static json_t *share(reducer *self, const char *value, int giver) {
+    return exchange(self, "share", "shared", self->step, json_build("{ss* si}", "value", value, "giver", giver));
 }
 
 static void attend(void *context) {
     stage_attend(context);
 }
 
-void reducer_join(reducer *self) {
-    if (self->route != ROUTE_NCCL)
-        return;
+/* Another host's death reaches NCCL before it reaches the supervisor, which can then roll all back. */
+static _Noreturn void fail_in_nccl(const reducer *self, const error *cause) {
+    if (self->stage->hosts > 1)
+        die("%s", cause->text);
+    stage_fail(self->stage, cause);
+}
+
+/* All trainers call it for each group; those that are not in it pass no place. */
+static void join_nccl(reducer *self, const tensor_place *place, int giver) {
     stage *owner = self->stage;
     nccl_id id = {""};
     error err;
     stage_progress(owner, 0, "joining the NCCL group");
-    self->nccl = nccl_new(self->engine->device, (nccl_settings){owner->rank, owner->processes, self->shares_gpu,
-                                                                NCCL_PATIENCE_SECONDS, attend, owner});
-    if (owner->rank == 0 && !nccl_make_id(self->nccl, &id, &err))
+    if (place)
+        self->nccl = nccl_new(self->engine->device, (nccl_settings){place->rank, place->size, self->shares_gpu,
+                                                                    NCCL_PATIENCE_SECONDS, attend, owner});
+    if (place && place->rank == 0 && !nccl_make_id(self->nccl, &id, &err))
         stage_fail(owner, &err);
-    json_t *answer = share(self, id.text);
+    json_t *answer = share(self, id.text, giver);
     /* NCCL connects at its first sum. Here, with the gradient still zero, no peer can be late for it. */
-    if (!nccl_join(self->nccl, json_get_text(answer, "value"), &err) ||
-        !nccl_sum(self->nccl, self->engine->gradient, self->engine->model->parameters.flat_count, &err) ||
-        !nccl_wait(self->nccl, &err))
-        stage_fail(owner, &err);
+    if (place && !(nccl_join(self->nccl, json_get_text(answer, "value"), &err) &&
+                   (self->route == ROUTE_TEAM ? shards_queue_sums(&self->shards, self->nccl, &err)
+                                              : nccl_sum(self->nccl, self->engine->gradient,
+                                                         self->engine->model->parameters.flat_count, &err)) &&
+                   nccl_wait(self->nccl, &err)))
+        fail_in_nccl(self, &err);
     json_decref(answer);
+}
+
+static void tell_shard(void *context, json_t *fields) {
+    reducer *self = context;
+    say(self, message_new("shard", self->step, fields));
+}
+
+/* NCCL cannot reach what is offloaded. */
+static void join_like_ranks(reducer *self) {
+    stage *owner = self->stage;
+    const bool by_nccl = self->teams_use_nccl && !self->layout->shape.sharding.offload;
+    error err;
+    self->shards = (shards){.tell = tell_shard, .context = self};
+    if (!shards_prepare(&self->shards, self->engine, self->layout, by_nccl ? NULL : self->averager, &err))
+        stage_fail(owner, &err);
+    for (int rank = 0; by_nccl && rank < owner->processes; rank++)
+        join_nccl(self, rank == owner->rank ? &(tensor_place){owner->host_rank, owner->hosts} : NULL, rank);
+}
+
+void reducer_join(reducer *self) {
+    const stage *owner = self->stage;
+    if (self->route == ROUTE_NCCL)
+        join_nccl(self, &(tensor_place){owner->host_rank * owner->processes + owner->rank, owner->hosts * owner->processes}, 0);
+    if (self->route == ROUTE_TEAM && owner->hosts > 1)
+        join_like_ranks(self);
 }
 
 void reducer_leave(reducer *self) {
@@ -177,9 +211,11 @@ static void group_done(void *context, const parameter_group *group) {
     reducer *self = context;
     device *on = self->engine->device;
     error err;
-    if (self->route == ROUTE_NCCL) {
+    if (self->route == ROUTE_TEAM) {
+        shards_send_before(&self->shards, group);
+    } else if (self->route == ROUTE_NCCL) {
         if (!nccl_sum(self->nccl, self->engine->gradient + group->flat_offset, group->count, &err))
-            stage_fail(self->stage, &err);
+            fail_in_nccl(self, &err);
     } else if (on->gpu) {
         device_order(on, STREAM_MAIN, STREAM_REDUCE);
         device_fetch(on, STREAM_REDUCE, (float *)self->averager->memory.base + group->flat_offset,
@@ -196,7 +232,9 @@ const gradient_listener *reducer_begin(reducer *self, int64_t step) {
     self->pending.count = self->announced = 0;
     self->listener = (gradient_listener){group_done, self};
     layout_meet(self->layout);
-    return self->route == ROUTE_ALONE || self->route == ROUTE_TEAM ? NULL : &self->listener;
+    if (self->route == ROUTE_TEAM)
+        return self->shards.averager && !self->engine->device->gpu ? &self->listener : NULL;
+    return self->route == ROUTE_ALONE ? NULL : &self->listener;
 }
 
 static void queue_square_sum(reducer *self) {
@@ -212,19 +250,36 @@ static void await_nccl(reducer *self) {
     device_order(on, STREAM_REDUCE, STREAM_MAIN);
     gpu_mark *summed = on->gpu->mark(on, STREAM_MAIN);
     /* A peer that waits for its loader or the disk is slow, not stuck: the deadline starts once all have queued. */
-    json_decref(share(self, NULL));
+    json_decref(share(self, NULL, 0));
     error err;
     if (!nccl_wait(self->nccl, &err))
-        stage_fail(self->stage, &err);
+        fail_in_nccl(self, &err);
     on->gpu->mark_passed(on, summed, true);
     self->waited_seconds += on->gpu->mark_seconds(on, backward_done, summed);
     on->gpu->mark_release(on, backward_done);
     on->gpu->mark_release(on, summed);
 }
 
+static void sum_over_hosts(reducer *self) {
+    error err;
+    if (self->nccl) {
+        if (!shards_queue_sums(&self->shards, self->nccl, &err))
+            fail_in_nccl(self, &err);
+        await_nccl(self);
+        return;
+    }
+    shards_send_rest(&self->shards);
+    const double start = clock_seconds();
+    json_decref(share(self, NULL, 0));
+    self->waited_seconds += clock_seconds() - start;
+    shards_take_sums(&self->shards);
+}
+
 /* After the wait each rank's planes hold its range of this host's sum, and nothing has read them yet. */
 static void end_in_team(reducer *self) {
     layout_await(self->layout);
+    if (self->stage->hosts > 1)
+        sum_over_hosts(self);
     *self->fetched_square_sum = layout_sum(self->layout, parameters_square_sum(&self->engine->model->parameters));
 }
 

@@ -52,6 +52,10 @@ static bool learn_of_data(trainer *self, error *err) {
         return fail_key(err, "tensor_parallel",
                         "needs a loader that gives all processes of a replica the same rows, and this one's fact "
                         "`data` lacks reads_replica");
+    if (self->stage->hosts > 1 && !json_get_flag(data, "reads_replica"))
+        return fail_key(err, "run.hosts",
+                        "needs a loader that gives each host rows of its own, and this one's fact `data` lacks "
+                        "reads_replica");
     if (classes)
         model_config_classify(&self->config, classes);
     self->subject.rows = self->micro_rows;
@@ -61,7 +65,7 @@ static bool learn_of_data(trainer *self, error *err) {
                         self->config.vocabulary,
                         longest,
                         .data = data,
-                        .replica = self->layout.shape.sharding.replica.rank};
+                        .replica = layout_replica_in_run(&self->layout).rank};
     if (self->settings.speed_warmup >= self->steps && !stage_command_is(self->stage, "eval"))
         return fail_key(err, "speed_warmup", "leaves none of the run's %" PRId64 " steps to measure", self->steps);
     const json_t *saving = stage_fact(self->stage, "saving");
@@ -160,7 +164,8 @@ static bool prepare_training(trainer *self, error *err) {
         loss_scale_settle(&self->settings.loss_scale, &run->scaling);
     else
         run->scaling = (loss_scale){0};
-    return snapshots_new(self->stage, &self->state, self->save_every.unit != EVERY_NEVER, &self->snapshots, err);
+    return self->stage->host_rank > 0 || /* every host has the whole state, and the first saves it */
+           snapshots_new(self->stage, &self->state, self->save_every.unit != EVERY_NEVER, &self->snapshots, err);
 }
 
 static bool load_state(trainer *self, bool training, error *err) {

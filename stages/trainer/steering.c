@@ -107,6 +107,6 @@ void steering_await_order(steering *self) {
     stage_progress(owner, self->run->step, "paused");
     steering_follow_save(self);
     answer_all(self, self->to_pause, json_build("{sb}", "paused", true));
-    while (owner->rank == 0 && !owner->stop_requested && !json_array_size(owner->orders))
+    while (owner->rank == 0 && owner->host_rank == 0 && !owner->stop_requested && !json_array_size(owner->orders))
         stage_wait(owner, NULL, -1, -1);
 }

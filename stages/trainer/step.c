@@ -155,7 +155,7 @@ step_orders trainer_step(trainer *t) {
     pass_on_notices(t);
 
     if (t->engine->device->settings.precision != DTYPE_F32)
-        facts.peak_flops = gpu_peak_flops(t->placement.gpu.name) * t->stage->processes / t->placement.sharers;
+        facts.peak_flops = gpu_peak_flops(t->placement.gpu.name) * t->stage->hosts * t->stage->processes / t->placement.sharers;
     facts.loader_wait = take(&t->feed.waited_seconds);
     facts.averager_wait = take(&t->reducer.waited_seconds);
     facts.trainers_wait = t->layout.everyone ? layout_take_waited_seconds(&t->layout) : -1;
@@ -164,6 +164,8 @@ step_orders trainer_step(trainer *t) {
     facts.checkpointer_wait += earlier_save_wait;
     facts.seconds = clock_seconds() - start + facts.logger_wait + earlier_save_wait;
     json_t *record = record_of_step(&facts, verdict, tasks_losses(&t->tasks, sums));
+    json_object_set_new(record, "host_bytes",
+                        json_integer(json_get_integer(record, "host_bytes", 0) / t->stage->hosts));
     if (t->settings.speed_warmup != OPTION_UNSET)
         speed_note(&t->speed, record, t->settings.speed_warmup);
     trainer_record(t, "step", record);

@@ -106,7 +106,7 @@ void trainer_publish_model(trainer *self) {
     stage_publish(self->stage, "model",
                   json_build("{sI sI sI sI si so sO sO* sb sb}", "vocabulary", config->vocabulary, "max_positions",
                              config->max_positions, "reserved_positions", adapter_prompt_rows(&config->adapter),
-                             "pass_tokens", self->pass_tokens, "replicas", self->layout.shape.sharding.replica.size,
+                             "pass_tokens", self->pass_tokens, "replicas", layout_replica_in_run(&self->layout).size,
                              "folder", json_text(self->source.companions.text), "config", config->json, "classes",
                              config->saved_classes, "trains_vocabulary", config->adapter.kind == ADAPTER_NONE,
                              "learns_positions", config->learns_positions));
