@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "cases", "chaos", "stored_reference")
+pytest.register_assert_rewrite("harness", "group", "cases", "chaos", "stored_reference")
 
 from harness import Run  # noqa: E402
 
@@ -55,6 +55,7 @@ def socket_folder(monkeypatch):
         for process in Run.started:
             process.kill()
             process.wait()
-            process.stderr.close()
+            if process.stderr:
+                process.stderr.close()
         Run.started.clear()
         assert running or not list(Path(folder).glob("gradpipe-*"))

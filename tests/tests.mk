@@ -78,6 +78,13 @@ test: all tools $(BUILD)/tests/fail_nth.so unit sanitized-checks build/duckdb
 test-sanitized: tools sanitized-checks
 	$(PYTEST_SANITIZED) tests/pipeline
 
+build/slurm/unpacked:
+	scripts/fetch-slurm $(@D)
+
+.PHONY: test-cluster
+test-cluster: all tools build/slurm/unpacked
+	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest tests/cluster
+
 reference-env:
 	@scripts/reference-env $(REFERENCE)
 
