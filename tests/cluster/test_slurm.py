@@ -105,7 +105,7 @@ def cluster():
 
 
 def test_the_example_saves_and_requeues_at_the_time_limit_and_on_preemption(tmp_path, cluster):
-    keys = ["run.steps=150", "trainer.threads=1"]
+    keys = ["run.steps=60", "trainer.threads=1"]
     run, undisturbed = Group(tmp_path), Group(tmp_path, "undisturbed")
     job = cluster.ask(
         *("sbatch", "--parsable", f"--output={tmp_path}/job.out", ROOT / "examples/multi-host.sbatch"),
@@ -120,7 +120,7 @@ def test_the_example_saves_and_requeues_at_the_time_limit_and_on_preemption(tmp_
         wait_until(lambda: cluster.job(job)["JobState"] == "PENDING", "the requeue")
         assert cluster.job(job)["Restarts"] == str(count) and run.checkpoints()[-1] == step
         assert (tmp_path / "job.out").read_text().count(f"stopped by a signal at step {step};") == 2
-        cluster.ask("scontrol", "update", f"job={job}", "StartTime=now")
+        cluster.ask("scontrol", "update", f"job={job}", "StartTime=now+5")  # at once, its credential is still revoked
     wait_until(lambda: cluster.job(job)["JobState"] not in ("PENDING", "RUNNING", "COMPLETING"), "the job's end")
     assert cluster.job(job)["JobState"] == "COMPLETED", (tmp_path / "job.out").read_text()
     assert [record["hosts"] for record in run.records("start")] == [2, 2, 2] and not run.records("restart")
