@@ -17,6 +17,7 @@ from pathlib import Path
 from harness import Run, assert_same_run, is_alive, wait_until, write_json
 
 STALL_SECONDS = 1
+ROLES = ["supervisor", "loader", "trainer", "trainer", "averager", "checkpointer", "logger"]
 GPT2 = {"model_type": "gpt2", "vocab_size": 257, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 32}
 DROPOUT = {"embd_pdrop": 0.1, "attn_pdrop": 0.1, "resid_pdrop": 0.1}
 
@@ -53,7 +54,10 @@ def pick_victim(draw, sockets, supervisor):
     for pid, words in processes_of(sockets).items():
         if Path(words[0]).name.startswith("gradpipe-") and not {"--describe", "--check"} & set(words):
             roles[pid] = Path(words[0]).name.removeprefix("gradpipe-")
-    pid = sorted(roles, key=roles.get)[int(draw.random() * len(roles))]
+    role, which = draw.choice(ROLES), draw.random()
+    if not (pids := sorted(pid for pid in roles if roles[pid] == role)):
+        raise ProcessLookupError
+    pid = pids[int(which * len(pids))]
     handle = os.pidfd_open(pid)
     if pid in processes_of(sockets):
         return roles[pid], handle
@@ -81,12 +85,22 @@ def strike(draw, run, sockets):
     return kind, role
 
 
+def await_a_record(run):
+    def size():
+        return (run.folder / "metrics.jsonl").stat().st_size if (run.folder / "metrics.jsonl").exists() else 0
+
+    before = size()
+    wait_until(lambda: size() != before or run.process.poll() is not None, "the run to go on")
+
+
 def torment(draw, run, unbroken, sockets, most):
     """Strikes until the run ends, or `most` times."""
     strikes = Counter()
     run.start()
     while strikes.total() < most:
-        time.sleep(draw.expovariate(1 / draw.choice([0.02, 0.2])))
+        if draw.random() < 0.6:  # or else it would be starting for most of the strikes
+            await_a_record(run)
+        time.sleep(draw.expovariate(1 / draw.choice([0.01, 0.1])))
         if run.process.poll() is not None:
             break
         with suppress(ProcessLookupError):
