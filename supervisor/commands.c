@@ -1,5 +1,6 @@
 #include "commands.h"
 
+#include <signal.h>
 #include <stdio.h>
 
 #include "base/options.h"
@@ -51,6 +52,11 @@ int run_main(int argc, char **argv) {
                                       "Runs a manifest. The same command again resumes it.", run_options, &settings);
     if (settings.detach)
         detach_begin();
+    sigset_t held; /* a scheduler's signals wait until they can be answered */
+    sigemptyset(&held);
+    sigaddset(&held, SIGTERM);
+    sigaddset(&held, SIGUSR1);
+    sigprocmask(SIG_BLOCK, &held, NULL);
     outcome result;
     error err;
     if (!manifest_read(&line.manifest, words.items[0], &err) || !conduct("run", words, json_object(), &result, &err))
@@ -59,7 +65,7 @@ int run_main(int argc, char **argv) {
     if (result.kind == OUTCOME_STOPPED) {
         text_print_line(stderr, "gradpipe: stopped by %s at step %" PRId64 "%s; the same command resumes %s",
                         result.stopped_by ? result.stopped_by : "a stage", result.step,
-                        result.unsaved ? ", which could not be saved since a process died" : "", folder);
+                        result.unsaved ? ", without saving, since a process died" : "", folder);
         return EXIT_STOPPED;
     }
     text_print_line(stdout, "%s at step %" PRId64 "; the model is in %s",

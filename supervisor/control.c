@@ -91,8 +91,13 @@ void control_attend(supervisor *self) {
     size_t kept = 0;
     EACH (at, &self->clients) {
         client *each = *at;
-        if (!each->request && (!lifeline_receive(&each->line, &each->request, &(error){0}) || each->line.closed))
-            each->answered = !each->request;
+        json_t *said;
+        each->line.closed |= !lifeline_receive(&each->line, &said, &(error){0});
+        if (each->request)
+            json_decref(said);
+        else
+            each->request = said;
+        each->answered |= each->line.closed && each != self->swap.asker; /* it has lost interest */
         if (each->request && !each->answered)
             serve(self, each);
         if (!each->answered) {

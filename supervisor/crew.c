@@ -22,14 +22,16 @@ static bool open_errors(process *self, const char *log_folder, error *err) {
     return true;
 }
 
-bool crew_add(crew *self, const wiring *wires, member *owner, int rank, json_t *hello, const char *log_folder,
-              error *err) {
+bool crew_add(crew *self, const wiring *wires, process wanted, json_t *hello, const char *log_folder, error *err) {
+    member *owner = wanted.owner;
+    const int rank = wanted.rank;
     process *added = NEW(process);
     *added = (process){text_copy(process_name(owner, rank).text),
                        owner,
                        owner->command,
                        json_get_flag(owner->description, "heartbeat"),
                        rank,
+                       wanted.role,
                        .line = {.descriptor = -1},
                        .errors = -1,
                        .tether = -1};
@@ -50,6 +52,8 @@ bool crew_add(crew *self, const wiring *wires, member *owner, int rank, json_t *
     json_object_update_new(hello,
                            json_build("{ss si si}", "name", added->name, "rank", rank, "processes", owner->processes));
     wiring_describe(wires, owner, rank, hello, &request.inherited);
+    if (wanted.role == ROLE_UNDERSTUDY)
+        wiring_withhold_loggers(wires, hello);
     added->alive = spawn(&request, &added->pid, err);
     close(ends[1]);
     close(tether[0]);

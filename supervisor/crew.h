@@ -42,10 +42,9 @@ typedef struct {
 
 typedef VECTOR(process *) crew;
 
-/* Starts one process, whose hello gets its own fields added. Standard error goes to a file in `log_folder`, unless that
- * is NULL. It joins the crew even if this fails. */
-bool crew_add(crew *self, const wiring *wires, member *owner, int rank, json_t *hello, const char *log_folder,
-              error *err);
+/* Starts the process whose `owner`, `rank` and `role` are given. Its hello gets its own fields added. Standard error
+ * goes to a file in `log_folder`, unless that is NULL. It joins the crew even if this fails. */
+bool crew_add(crew *self, const wiring *wires, process wanted, json_t *hello, const char *log_folder, error *err);
 /* Forgets a process that has ended; those after it move up. */
 void crew_remove(crew *self, process *ended);
 process *crew_find(const crew *self, const char *name);

@@ -15,6 +15,10 @@ void recovery_roll_back(supervisor *self, double delay_seconds) {
     self->rolling_back = true;
     self->start_time = self->now + delay_seconds;
     self->ender = NULL;
+    if (self->stopping) { /* so none will start again */
+        self->outcome->kind = OUTCOME_STOPPED;
+        self->outcome->unsaved = self->swap.phase != SWAP_RESTARTING;
+    }
     EACH (at, &self->processes) {
         process *each = *at;
         const bool writes = member_port(each->owner, "snapshots", "in") || process_keeps_records(each);
@@ -79,10 +83,7 @@ static void restart(supervisor *self, process *ended, const error *cause, double
         restart_in_place(self, ended->owner, delay_seconds);
         return;
     }
-    if (self->stopping) {
-        self->outcome->kind = OUTCOME_STOPPED;
-        self->outcome->unsaved = true;
-    }
+
     recovery_roll_back(self, delay_seconds);
 }
 
@@ -146,16 +147,25 @@ static void forget_dismissed(supervisor *self, const member *owner) {
     }
 }
 
+static void tell_each(process *to, const json_t *messages) {
+    for (size_t i = 0; i < json_array_size(messages); i++)
+        process_tell(to, json_incref(json_array_get(messages, i)));
+}
+
 void recovery_put_in(supervisor *self, const member *owner, process_role role) {
     forget_dismissed(self, owner);
-    json_t *redials = wiring_publish_endpoints(&self->wires, owner);
+    json_t *redials = wiring_publish_endpoints(&self->wires, owner),
+           *loggers = role == ROLE_UNDERSTUDY ? wiring_redial_loggers(&self->wires) : NULL;
     EACH (each, &self->processes) {
-        if (is_joined(self, *each, owner) && (*each)->role == role && !(*each)->dismissed)
+        if (!is_joined(self, *each, owner)) {
+            tell_each(*each, redials);
+        } else if ((*each)->role == role && !(*each)->dismissed) {
+            tell_each(*each, process_keeps_records(*each) ? NULL : loggers);
             supervisor_say_go(self, *each);
-        for (size_t i = 0; !is_joined(self, *each, owner) && i < json_array_size(redials); i++)
-            process_tell(*each, json_incref(json_array_get(redials, i)));
+        }
     }
     json_decref(redials);
+    json_decref(loggers);
 }
 
 static bool relief_is_due(const supervisor *self, const member *owner) {

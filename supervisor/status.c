@@ -1,5 +1,6 @@
 #include "status.h"
 
+#include <fcntl.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -65,9 +66,25 @@ json_t *status_build(const char *state, int64_t step, const crew *processes, con
     return json_build("{ss sI si so}", "state", state, "step", step, "pid", (int)getpid(), "stages", stages);
 }
 
+/* On a full disk, the file's own blocks are the only room there is. */
+static void overwrite(const char *path, const json_t *status) {
+    const int descriptor = open(path, O_WRONLY | O_CLOEXEC);
+    if (descriptor < 0)
+        return;
+    buffer text = {0};
+    json_append(&text, status, 0);
+    for (const off_t size = lseek(descriptor, 0, SEEK_END); (off_t)text.count < size;)
+        buffer_append(&text, " ", 1);
+    if (lseek(descriptor, 0, SEEK_SET) == 0)
+        descriptor_write(descriptor, text.items, text.count);
+    close(descriptor);
+    free(text.items);
+}
+
 void status_write(const char *folder, const json_t *status) {
-    error ignored;
-    json_write_file(path_join(folder, RUN_STATUS).text, status, !is_live(json_get_text(status, "state")), &ignored);
+    const file_path path = path_join(folder, RUN_STATUS);
+    if (!json_write_file(path.text, status, !is_live(json_get_text(status, "state")), &(error){0}))
+        overwrite(path.text, status);
 }
 
 /* A supervisor that was killed could not say so. */

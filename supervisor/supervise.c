@@ -57,8 +57,9 @@ void supervisor_stop(supervisor *self, const char *by) {
         crew_tell_all(&self->processes, message_new("stop", 0, NULL));
         if (isatty(STDERR_FILENO))
             supervisor_notice(self, "stopping after this step; a second Ctrl-C stops without saving");
-    } else { /* nothing has been trained, so nothing needs saving */
+    } else { /* there is nothing that could be saved */
         self->outcome->kind = OUTCOME_STOPPED;
+        self->outcome->unsaved = self->identity && self->swap.phase != SWAP_RESTARTING;
         supervisor_begin_end(self, self->rolling_back ? FINISH_SECONDS : 0);
     }
 }
@@ -91,7 +92,9 @@ void supervisor_record(supervisor *self, const char *event, json_t *fields) {
 void supervisor_say_go(supervisor *self, process *to) {
     to->going = true;
     to->role = ROLE_REGULAR;
-    process_tell(to, message_new("go", 0, json_build("{sO}", "identity", self->identity)));
+    process_tell(to, message_new("go", 0,
+                                 json_build("{sO sO*}", "identity", self->identity, "kept",
+                                            json_object_get(self->kept, to->name))));
     for (size_t i = 0; process_keeps_records(to) && i < json_array_size(self->records); i++)
         process_tell(to, json_incref(json_array_get(self->records, i)));
     self->status_time = 0;
@@ -170,11 +173,11 @@ bool supervisor_start(supervisor *self, member *owner, process_role role, error 
     self->incarnations += role != ROLE_REGULAR;
     for (int rank = 0; member_lists(owner, "commands", self->command) && rank < owner->processes; rank++) {
         json_t *hello = make_hello(self, process_name(owner, rank).text, role), *fact;
-        const bool ok =
-            crew_add(&self->processes, &self->wires, owner, rank, hello, self->is_run ? self->logs.text : NULL, err);
+        const bool ok = crew_add(&self->processes, &self->wires, (process){.owner = owner, .rank = rank, .role = role},
+                                 hello, self->is_run ? self->logs.text : NULL, err);
         json_decref(hello);
         process *added = self->processes.items[self->processes.count - 1];
-        added->role = role;
+
         added->heard_time = self->work_time = self->now;
         const char *key;
         json_object_foreach (self->facts, key, fact)
@@ -187,8 +190,12 @@ bool supervisor_start(supervisor *self, member *owner, process_role role, error 
 }
 
 static void start_generation(supervisor *self) {
-    while (self->processes.count)
-        crew_remove(&self->processes, self->processes.items[0]);
+    while (self->processes.count) {
+        process *old = self->processes.items[0];
+        if (!process_keeps_records(old)) /* an averager's last answer would be taken for one of the new steps' */
+            json_object_del(self->kept, old->name);
+        crew_remove(&self->processes, old);
+    }
     wiring_close(&self->wires);
     swap_on_restart(self);
     json_object_clear(self->facts);

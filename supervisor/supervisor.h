@@ -6,6 +6,7 @@
 #include "base/meter.h"
 #include "budget.h"
 #include "crew.h"
+#include "inquiry.h"
 #include "supervise.h"
 
 /* A connection from `gradpipe ctl`. */
@@ -18,6 +19,7 @@ typedef struct {
 
 typedef enum {
     SWAP_NONE,
+    SWAP_ASKING,     /* the new stage is describing itself */
     SWAP_REHEARSING, /* understudies are starting */
     SWAP_PAUSING,
     SWAP_SAVING,
@@ -28,6 +30,7 @@ typedef enum {
 typedef struct {
     swap_phase phase;
     client *asker;
+    inquiry questions;
     member *target, other; /* the second is whichever of the old and the new stage is not in the pipeline */
     bool in_place, installed, paused_for_it;
     int64_t ticket, step;

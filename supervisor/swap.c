@@ -41,8 +41,13 @@ bool swap_abandon(supervisor *self, const error *cause) {
     if (swap->phase == SWAP_NONE)
         return false;
     dismiss_understudies(self);
-    EACH (each, &self->processes) /* those that were told to leave need a relief after all */
-        (*each)->replaced |= (*each)->dismissed && (*each)->role == ROLE_REGULAR;
+    inquiry_cancel(&swap->questions);
+    EACH (each, &self->processes) {
+        if (!(*each)->dismissed || (*each)->replaced || (*each)->role != ROLE_REGULAR)
+            continue;
+        (*each)->replaced = true; /* it was told to leave, and needs a relief after all */
+        (*each)->leave_time = self->now;
+    }
     if (swap->installed)
         exchange(swap);
     conclude(self, json_build("{so si}", "cause", json_text(cause->text), "code", (int)cause->kind));
@@ -130,11 +135,41 @@ static bool predecessors_are_gone(const supervisor *self) {
     return true;
 }
 
+static bool all_are_at_work(const supervisor *self) {
+    EACH (each, &self->processes)
+        if (!(*each)->going || (*each)->dismissed)
+            return false;
+    return true;
+}
+
+static bool rehearse(supervisor *self, error *err) {
+    stage_swap *swap = &self->swap;
+    if (!inquiry_take(&swap->questions, &swap->other, swap->dropped, err))
+        return false;
+    const bool could = wiring_restarts_in_place(&self->wires, swap->target);
+    swap->phase = SWAP_REHEARSING;
+    exchange(swap);
+    wiring trial = {0};
+    const bool ok = wiring_match(&trial, self->line, err);
+    wiring_close(&trial);
+    swap->in_place = ok && could && wiring_still_fits(&self->wires, swap->target) &&
+                     wiring_restarts_in_place(&self->wires, swap->target);
+    if (ok && !swap->in_place)
+        swap_give_up_place(self);
+    return ok && (!swap->in_place || recovery_start_joined(self, swap->target, ROLE_UNDERSTUDY, err));
+}
+
 void swap_attend(supervisor *self) {
     stage_swap *swap = &self->swap;
     error err;
     if (self->deadline != 0 || swap->phase == SWAP_NONE)
         return;
+    if (swap->phase <= SWAP_PAUSING && (swap->asker->line.closed || self->stopping)) {
+        error_set(&err, ERR_SYSTEM, "the swap was called off, since the run is stopping");
+        swap_abandon(self, &err);
+    }
+    if (swap->phase == SWAP_ASKING && inquiry_is_over(&swap->questions) && !rehearse(self, &err))
+        swap_abandon(self, &err);
     if (swap->phase == SWAP_REHEARSING && recovery_are_ready(self, swap->target, ROLE_UNDERSTUDY)) {
         swap->step = self->outcome->step;
         if (!identity_check(self->line, self->identity, true, &err))
@@ -159,32 +194,14 @@ static bool refuse_name(const supervisor *self, const char *name, error *err) {
     return false;
 }
 
-static bool prepare(supervisor *self, const json_t *request, error *err) {
-    stage_swap *swap = &self->swap;
-    const char *name = json_get_text(request, "stage"), *command = json_get_text(request, "command");
-    swap->target = pipeline_member(self->line, name);
-    if (!swap->target || !command)
-        return refuse_name(self, name, err);
-    swap->other = *swap->target;
-    const bool could = wiring_restarts_in_place(&self->wires, swap->target);
-    swap->installed = pipeline_replace(self->line, swap->target, command, swap->dropped, err);
-    wiring trial = {0};
-    const bool ok = swap->installed && wiring_match(&trial, self->line, err);
-    wiring_close(&trial);
-    swap->in_place = ok && could && wiring_still_fits(&self->wires, swap->target) &&
-                     wiring_restarts_in_place(&self->wires, swap->target);
-    return ok;
-}
-
 void swap_begin(supervisor *self, client *asker) {
-    EACH (each, &self->processes)
-        if (!(*each)->going || (*each)->dismissed) /* a restart comes first */
-            return;
-    self->swap = (stage_swap){SWAP_REHEARSING, asker, .dropped = json_array()};
+    if (!all_are_at_work(self)) /* a restart comes first */
+        return;
+    const char *name = json_get_text(asker->request, "stage"), *command = json_get_text(asker->request, "command");
+    stage_swap *swap = &self->swap;
+    *swap = (stage_swap){SWAP_ASKING, asker, .target = pipeline_member(self->line, name), .dropped = json_array()};
     error err;
-    if (!prepare(self, asker->request, &err) ||
-        (self->swap.in_place && !recovery_start_joined(self, self->swap.target, ROLE_UNDERSTUDY, &err)))
+    if (!(swap->target && command ? inquiry_begin(&swap->questions, self->line, swap->target, command, &err)
+                                  : refuse_name(self, name, &err)))
         swap_abandon(self, &err);
-    else if (!self->swap.in_place)
-        swap_give_up_place(self);
 }

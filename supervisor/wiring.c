@@ -280,6 +280,10 @@ bool wiring_restarts_in_place(const wiring *self, const member *owner) {
 }
 
 bool wiring_still_fits(const wiring *self, const member *owner) {
+    EACH (other, &self->line->members)
+        if (wiring_are_joined(self, owner, other) && member_port(other, "events", "out") &&
+            !json_get_flag(other->description, "redials"))
+            return false;
     size_t index;
     const json_t *port;
     json_array_foreach (json_object_get(owner->description, "ports"), index, port) {
@@ -302,6 +306,12 @@ void wiring_prepare_endpoints(wiring *self, const member *owner) {
             end->next_endpoint = self->endpoints++;
 }
 
+static json_t *redial_message(const wiring *self, const plug *server) {
+    return message_new("redial", 0,
+                       json_build("{ss ss so}", "name", process_name(server->owner, 0).text, "port", type_of(server),
+                                  "connect", endpoint(self, server->endpoint)));
+}
+
 json_t *wiring_publish_endpoints(wiring *self, const member *owner) {
     json_t *messages = json_array();
     EACH (end, &self->plugs) {
@@ -309,10 +319,24 @@ json_t *wiring_publish_endpoints(wiring *self, const member *owner) {
             continue;
         unlink(socket_path(self, end->endpoint).text);
         end->endpoint = end->next_endpoint;
-        json_array_append_new(messages,
-                              message_new("redial", 0,
-                                          json_build("{ss ss so}", "name", process_name(end->owner, 0).text, "port",
-                                                     type_of(end), "connect", endpoint(self, end->endpoint))));
+        json_array_append_new(messages, redial_message(self, end));
     }
+    return messages;
+}
+
+void wiring_withhold_loggers(const wiring *self, json_t *hello) {
+    size_t index, at;
+    json_t *port, *peer;
+    json_array_foreach (json_object_get(hello, "ports"), index, port)
+        json_array_foreach (json_object_get(port, "peers"), at, peer)
+            if (text_equal(json_get_text(port, "type"), "events") && json_object_get(peer, "connect"))
+                json_object_set_new(peer, "connect", endpoint(self, -1));
+}
+
+json_t *wiring_redial_loggers(const wiring *self) {
+    json_t *messages = json_array();
+    EACH (end, &self->plugs)
+        if (text_equal(type_of(end), "events") && json_get_flag(end->port, "serves"))
+            json_array_append_new(messages, redial_message(self, end));
     return messages;
 }

@@ -48,10 +48,16 @@ void wiring_describe(const wiring *self, const member *owner, int rank, json_t *
 bool wiring_are_joined(const wiring *self, const member *a, const member *b);
 /* Whether it and those joined to it can be replaced while the others go on. */
 bool wiring_restarts_in_place(const wiring *self, const member *owner);
-/* Whether the stage's present description suits the plugs that it was wired with. */
+/* Whether the stage's present description suits the plugs that it was wired with, so that it can start beside its
+ * predecessor. */
 bool wiring_still_fits(const wiring *self, const member *owner);
 
 /* Gives the stage new endpoints, which only its new processes and those joined to them are told of. */
 void wiring_prepare_endpoints(wiring *self, const member *owner);
 /* Makes them everyone's, and returns the `redial` messages that say so. */
 json_t *wiring_publish_endpoints(wiring *self, const member *owner);
+
+/* A second process of the same name would cut the first one's link to a logger. So its hello gets endpoints where
+ * nobody listens, and later these `redial` messages. */
+void wiring_withhold_loggers(const wiring *self, json_t *hello);
+json_t *wiring_redial_loggers(const wiring *self);

@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <pthread.h>
+#include <sys/resource.h>
 
 #include "base/clock.h"
 #include "base/pulse.h"
@@ -18,12 +19,26 @@ static json_t *queue_depths(const stage *owner) {
     return depths;
 }
 
+/* Libraries have no pulse. But touching new memory is progress, and before go so is any work. */
+static bool kernel_sees_progress(const stage *owner) {
+    static long last_faults;
+    static double last_seconds;
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    const long faults = usage.ru_minflt + usage.ru_majflt;
+    const double seconds = clock_read(CLOCK_PROCESS_CPUTIME_ID);
+    const bool moved = faults - last_faults > 16 || (!owner->going && seconds - last_seconds > 0.005);
+    last_faults = faults;
+    last_seconds = seconds;
+    return moved;
+}
+
 static void *beat(void *context) {
     stage *owner = context;
     for (;;) {
         if (poll(&(struct pollfd){.fd = LIFELINE_DESCRIPTOR, .events = POLLRDHUP}, 1, interval_ms) > 0)
             die("the supervisor is gone");
-        const bool moved = pulse_take();
+        const bool pulsed = pulse_take(), moved = kernel_sees_progress(owner) || pulsed;
         const char *peer = owner->waits_for;
         if (!moved && !peer && !owner->asleep)
             continue;

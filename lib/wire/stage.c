@@ -78,13 +78,20 @@ static bool is_order(const stage *self, const json_t *message) {
     return found;
 }
 
+/* Keeps the message. */
+static void start_going(stage *self, const json_t *go) {
+    self->identity = json_object_get(go, "identity");
+    self->kept = json_object_get(go, "kept");
+    self->going = true;
+}
+
 static void obey(stage *self, json_t *message) {
     if (message_is(message, "hello"))
         self->hello = json_incref(message);
     else if (message_is(message, "fact"))
         json_object_set(self->facts, json_get_text(message, "name"), json_object_get(message, "value"));
     else if (message_is(message, "go"))
-        self->identity = json_incref(json_object_get(message, "identity"));
+        start_going(self, json_incref(message));
     else if (message_is(message, "redial"))
         redial(self, message);
     else if (is_order(self, message))

@@ -45,7 +45,7 @@ struct stage {
     const json_t *values;    /* the options, as canonical text */
     bool was_finished;       /* the run had finished, and its length is unchanged */
     bool restarted;          /* it takes another process's place in a run that goes on */
-    const json_t *kept;      /* by its predecessors, with stage_keep */
+    const json_t *kept;      /* by its predecessors, with stage_keep; complete only from go on */
     int64_t generation;      /* counts the rollbacks */
     bool stop_requested;
     bool finishing;   /* the run is over: return from the loop */
@@ -64,7 +64,7 @@ struct stage {
     const char *progress_format;
     double progress_time;
     _Atomic int64_t progress_step; /* this and the rest are for the heartbeat */
-    atomic_bool asleep;
+    atomic_bool asleep, going;
     const char *_Atomic waits_for;
     _Atomic double wait_start;
 };

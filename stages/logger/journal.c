@@ -86,6 +86,9 @@ static bool read_note(journal *self, const json_t *note, error *err) {
 }
 
 bool journal_open(journal *self, stage *owner, int64_t kept_step, int64_t last_step, error *err) {
+    json_decref(self->written); /* of an earlier try */
+    if (self->stage && self->descriptor >= 0)
+        close(self->descriptor);
     *self = (journal){owner, path_join(owner->folder, RUN_METRICS), -1, .written = json_object()};
     const json_t *note = json_object_get(owner->kept, "journal");
     if (note && !read_note(self, note, err))

@@ -18,8 +18,9 @@ typedef struct {
 /* The source of the supervisor's own records, whose numbers go on across rollbacks. */
 #define SUPERVISOR_SOURCE "the supervisor"
 
-/* Cuts a torn last line. Unless it carries on from a predecessor, it also drops, in one step, the records of steps
- * after `kept_step`, which are about to be done again (-1 drops those of step 0 too), and a `done` at `last_step`. */
+/* For a zeroed journal, or one that failed to open. Cuts a torn last line. Unless it carries on from a predecessor, it
+ * also drops, in one step, the records of steps after `kept_step`, which are about to be done again (-1 drops those of
+ * step 0 too), and a `done` at `last_step`. */
 bool journal_open(journal *self, stage *owner, int64_t kept_step, int64_t last_step, error *err);
 
 /* Whether the source's records are written up to the `incarnation` and `sequence` of `place`. */

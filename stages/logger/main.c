@@ -27,6 +27,8 @@ typedef struct {
     stage *stage;
     port *senders;
     journal journal;
+    bool journal_is_open;
+    int64_t kept_step;
     json_t *backlog;   /* `event` messages that are not yet written; one without `from` is the supervisor's */
     json_t *waiters;   /* `secure` messages that have no answer yet */
     size_t shown;      /* of the backlog, which is shown while the disk is failing */
@@ -83,7 +85,19 @@ static bool comes_too_late(const logger *self, const json_t *message) {
     return false;
 }
 
+/* A rollback needs room for a copy of the file, so on a full disk even this has to wait. */
+static bool open_journal(logger *self, error *err) {
+    if (self->journal_is_open)
+        return true;
+    self->journal_is_open = journal_open(&self->journal, self->stage, self->kept_step, self->display.view.steps, err);
+    if (self->journal_is_open)
+        chart(self, NULL);
+    return self->journal_is_open;
+}
+
 static bool write_backlog(logger *self, error *err) {
+    if (!open_journal(self, err))
+        return false;
     for (const json_t *message; (message = json_array_get(self->backlog, 0)); json_array_remove(self->backlog, 0)) {
         const char *from = json_get_text(message, "from");
         bool fresh = false;
@@ -161,10 +175,8 @@ static bool run(stage *owner, error *err) {
     const bool resumes = json_get_text(start, "checkpoint") && !json_get_flag(start, "branch");
     stage_ready(owner, NULL);
     self.display.view.steps = json_get_integer(stage_fact(owner, "data"), "steps", 0);
-    if (!journal_open(&self.journal, owner, resumes ? json_get_integer(start, "step", 0) : -1, self.display.view.steps,
-                      err))
-        return false;
-    chart(&self, NULL);
+    self.kept_step = resumes ? json_get_integer(start, "step", 0) : -1;
+    work(&self);
     for (;;) {
         json_t *message = stage_take_order(owner);
         if (message || (message = port_receive(self.senders, NULL)))

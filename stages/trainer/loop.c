@@ -1,5 +1,6 @@
 /* The training loop: evaluation, saving and ending, between the steps. Every replica runs it alike. */
 #include <math.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/hash.h"
@@ -62,6 +63,8 @@ static void save_last(trainer *t, bool finished, const char *weights_hash) {
                                 .last = true};
     for (int attempt = 1; attempt == 1 || snapshots_failure(t->snapshots); attempt++) {
         request.must_succeed = attempt == ATTEMPTS;
+        if (request.must_succeed) /* a moment for a passing fault */
+            usleep(500000);
         snapshots_await_copy(t->snapshots);
         snapshots_begin(t->snapshots, request, weights_hash);
         snapshots_await_saved(t->snapshots);
@@ -147,6 +150,16 @@ static void carry_out(trainer *t, step_orders given) {
         t->saved_time = clock_seconds();
 }
 
+static step_orders vote_without_a_step(trainer *t) {
+    json_t *sums = json_object();
+    steering_vote(&t->steering, (step_orders){0}, sums);
+    json_t *total = reducer_total(&t->reducer, t->state.run.step, "pause", json_build("{so}", "sums", sums));
+    const step_orders given = steering_read_votes(json_object_get(total, "sums"));
+    json_decref(total);
+    t->reducer.waited_seconds = 0; /* not a step's */
+    return given;
+}
+
 /* Returns whether the run is to stop. The other replicas wait for rank 0's next vote. */
 static bool pause_here(trainer *t) {
     const int64_t step = t->state.run.step;
@@ -156,14 +169,9 @@ static bool pause_here(trainer *t) {
         if (t->snapshots)
             snapshots_await_saved(t->snapshots);
         steering_await_order(&t->steering);
-        json_t *sums = json_object();
-        steering_vote(&t->steering, (step_orders){0}, sums);
-        json_t *total = reducer_total(&t->reducer, step, "pause", json_build("{so}", "sums", sums));
-        given = steering_read_votes(json_object_get(total, "sums"));
-        json_decref(total);
+        given = vote_without_a_step(t);
         carry_out(t, given);
     }
-    t->reducer.waited_seconds = 0; /* not a step's */
     if (!given.stop)
         trainer_record(t, "continue", json_build("{sI}", "step", step));
     return given.stop;
@@ -178,18 +186,20 @@ bool trainer_train(trainer *t, error *err) {
     reducer_join(&t->reducer);
     if (run->valid_step < 0)
         validate(t, false);
-    while (run->step < t->steps) {
+    /* A run that was paused when it rolled back is paused still. */
+    bool stops = run->step < t->steps && vote_without_a_step(t).pause && pause_here(t);
+    while (!stops && run->step < t->steps) {
         const step_orders given = trainer_step(t);
         if (run->failed_in_a_row >= MOST_FAILED_IN_A_ROW)
             return diverged(t, err);
         if (run->step == t->steps)
             break;
         carry_out(t, given);
-        if (given.stop || (given.pause && pause_here(t))) {
-            save_and_end(t, false);
-            return true;
-        }
+        stops = given.stop || (given.pause && pause_here(t));
     }
-    finish(t);
+    if (stops)
+        save_and_end(t, false);
+    else
+        finish(t);
     return true;
 }

@@ -68,12 +68,15 @@ static void take_orders(steering *self) {
     }
 }
 
+static bool retry_is_due(const steering *self) {
+    return self->stage->rank == 0 && self->retry_time > 0 && clock_seconds() >= self->retry_time;
+}
+
 void steering_vote(steering *self, step_orders due, json_t *sums) {
     stage_attend(self->stage);
     take_orders(self);
     steering_follow_save(self);
-    const bool asked = json_array_size(self->to_save) > 0,
-               retries = self->stage->rank == 0 && self->retry_time > 0 && clock_seconds() >= self->retry_time;
+    const bool asked = json_array_size(self->to_save) > 0, retries = retry_is_due(self);
     json_object_update_new(sums, json_build("{si si si si si}", "save", due.save || asked || retries, "save_was_asked",
                                             asked, "evaluate", due.evaluate || json_array_size(self->to_evaluate) > 0,
                                             "stop", self->stage->stop_requested, "pause", self->pausing));
@@ -107,6 +110,6 @@ void steering_await_order(steering *self) {
     stage_progress(owner, self->run->step, "paused");
     steering_follow_save(self);
     answer_all(self, self->to_pause, json_build("{sb}", "paused", true));
-    while (owner->rank == 0 && !owner->stop_requested && !json_array_size(owner->orders))
-        stage_wait(owner, NULL, -1, -1);
+    while (owner->rank == 0 && !owner->stop_requested && !json_array_size(owner->orders) && !retry_is_due(self))
+        stage_wait(owner, NULL, -1, self->retry_time > 0 ? FIRST_RETRY_SECONDS : -1);
 }

@@ -4,12 +4,13 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from harness import Run, assert_same_run, gradpipe, is_alive, refused, wait_until
+from harness import GRADPIPE, Run, assert_same_run, gradpipe, is_alive, refused, wait_until
 
 ENDLESS = {"run__steps": 10_000_000}
 STEADY = {"trainer__schedule": "constant", "trainer__replicas": 2}
@@ -147,3 +148,51 @@ def test_a_swap_holds_across_a_kill_but_not_in_a_copy_of_the_folder(tmp_path):
     gradpipe("run", run.manifest, length, f"run.dir={tmp_path}/copy", "loader.command=gradpipe-loader")
     run.run(length)
     assert (tmp_path / "said").exists()
+
+
+def test_swapping_a_busy_logger_doubles_no_record(tmp_path):
+    run = Run(tmp_path, **ENDLESS).start().wait_for_step(1)
+    for _ in range(8):
+        run.ctl("swap", "logger", "gradpipe-logger")
+    run.ctl("stop")
+    assert run.series("step") == list(range(1, run.checkpoints()[-1] + 1)) and len(run.records("swap")) == 8
+
+
+@pytest.mark.parametrize("hangs_in", ["--describe", "its start"])
+def test_a_swap_that_hangs_holds_nothing_up_and_can_be_called_off(tmp_path, hangs_in):
+    run = Run(tmp_path, **ENDLESS).start().wait_for_step(1)
+    script, pid = tmp_path / "stage.sh", tmp_path / "pid"
+    answers = 'case $1 in --describe|--check) exec gradpipe-checkpointer "$@";; esac' * (hangs_in != "--describe")
+    script.write_text(f"{answers}\necho $$ >{pid}\nexec sleep 1000")
+    with subprocess.Popen([GRADPIPE, "ctl", run.folder, "swap", "checkpointer", f"exec sh {script}"]) as swap:
+        stuck = int(wait_until(lambda: pid.exists() and pid.read_text(), "the new stage"))
+        run.wait_for_step(last_step(run) + 500)
+        swap.kill()
+    wait_until(lambda: not is_alive(stuck), "the new stage to go")
+    assert run.ctl("save") == f"saved at step {run.checkpoints()[0]}" and not run.records("restart")
+
+
+def test_the_old_stage_still_reaches_the_logger_after_a_refused_swap(tmp_path):
+    run = Run(tmp_path, **ENDLESS).start().wait_for_step(1)
+    script = tmp_path / "stage.sh"
+    script.write_text(
+        'case $1 in --describe|--check) exec gradpipe-loader "$@";; esac; gradpipe-loader "$@" --data=/absent'
+    )
+    assert "absent" in run.ctl("swap", "loader", f"sh {script}", code=2)
+    script.write_text('exec gradpipe-checkpointer "$@" --run.from=/absent')
+    assert "run.from" in run.ctl("swap", "checkpointer", f"sh {script}", code=2)
+    assert run.ctl("save") == f"saved at step {run.records('checkpoint')[0]['step']}"
+
+
+def test_a_stop_during_a_swaps_save_is_a_stop(tmp_path):
+    run = Run(tmp_path, **ENDLESS).start().wait_for_step(1)
+    checkpointer = run.pids()["checkpointer"]
+    os.kill(checkpointer, signal.SIGSTOP)
+    with subprocess.Popen(
+        [GRADPIPE, "ctl", run.folder, "swap", "trainer", "gradpipe-trainer"], stderr=subprocess.DEVNULL
+    ) as swap:
+        wait_until(lambda: any(s["queue"] for s in run.status()["stages"] if s["name"] == "checkpointer"), "the save")
+        run.process.terminate()
+        os.kill(checkpointer, signal.SIGCONT)
+        assert "without saving" not in run.end(75)
+    assert swap.returncode == 1 and run.status()["state"] == "stopped" and run.checkpoints() == [last_step(run)]

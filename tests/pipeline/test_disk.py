@@ -1,14 +1,17 @@
 """A full or failing disk."""
 
 import itertools
+import json
+import os
 import resource
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from harness import BIN, ROOT, TINY_LLAMA, Run, assert_same_run, gradpipe, wait_until, write_json
+from harness import BIN, GRADPIPE, ROOT, TINY_LLAMA, Run, assert_same_run, gradpipe, wait_until, write_json
 
 FAIL_NTH = ROOT / "build/tests/fail_nth.so"
 ENDLESS = {"run__steps": 10_000_000}
@@ -59,7 +62,7 @@ def test_the_checkpointers_nth_file_operation_fails_for_every_n(tmp_path, part, 
 def test_the_loggers_nth_file_operation_fails_and_no_record_is_lost_or_doubled(tmp_path, how):
     unbroken, survived = Run(tmp_path, "unbroken", **SHORT).run(), 0
     for run, what in each_failure(tmp_path, "logger", itertools.count(1), how):
-        if run.process.returncode:  # as it opens the file, or once the run is waiting for its last record
+        if run.process.returncode:  # once the run is waiting for its last record
             assert not how and run.process.returncode == 1 and "logger" in run.process.stderr.read(), what
             run.run()
         survived += not run.process.returncode
@@ -134,3 +137,25 @@ def test_a_checkpointer_killed_while_a_large_state_streams_gets_it_again(tmp_pat
     unbroken = Run(tmp_path, "unbroken", **settings).run()
     for name in ("model.safetensors", "optimizer.safetensors"):
         assert (run.checkpoint(1) / name).read_bytes() == (unbroken.checkpoint(1) / name).read_bytes()
+
+
+def test_a_rollback_on_a_full_disk_goes_on_and_the_status_stays_true(tmp_path, small_disk):
+    run = Run(tmp_path, run__dir=small_disk / "run", **ENDLESS)
+    run.folder, ballast = small_disk / "run", small_disk / "ballast"
+    run.start().wait_for_step(50).ctl("pause")
+    with pytest.raises(OSError, match="No space"):
+        ballast.write_bytes(bytes(16 << 20))
+    os.kill(run.pids()["trainer.0"], signal.SIGKILL)
+
+    def status():
+        return json.loads(
+            subprocess.run([GRADPIPE, "status", run.folder, "--json"], capture_output=True).stdout or "{}"
+        )
+
+    wait_until(lambda: status().get("generation"), "the rollback")
+    run.ctl("continue")
+    wait_until(lambda: status().get("step", 0) > 20, "more steps")
+    ballast.unlink()
+    wait_until(lambda: run.records("restart"), "the records that were held")
+    run.ctl("stop")
+    assert run.series("step") == list(range(1, run.checkpoints()[-1] + 1))

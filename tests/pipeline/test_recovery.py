@@ -25,6 +25,15 @@ EARLIER_LOGGER = f"{sys.executable} {Path(__file__).with_name('python_logger.py'
 SECOND_LOGGER = "[wiring]\nloader -> trainer <-> averager\ntrainer -> checkpointer\n* -> logger\n* -> second\n"
 
 
+SPY = """
+import msgpack, socket, struct
+line = socket.socket(fileno=3)
+(size,) = struct.unpack("<I", line.recv(4, socket.MSG_PEEK | socket.MSG_WAITALL))
+hello = msgpack.unpackb(line.recv(4 + size, socket.MSG_PEEK | socket.MSG_WAITALL)[4:])
+print(list(hello["kept"]), file=open("{seen}", "a"))
+"""
+
+
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     return Run(tmp_path_factory.mktemp("unbroken"), **SETTINGS).run()
@@ -78,6 +87,7 @@ def test_a_rollback_passes_over_a_damaged_checkpoint(tmp_path):
     wait_until(lambda: len(run.records("start")) == 2 and run.records("warning"), "the rollback")
     assert run.records("start")[1]["step"] == older and f"step-{newer:06}" in run.records("warning")[0]["message"]
     wait_until(lambda: len(run.records("pause")) == 2, "the pause to hold again")
+    assert run.records("pause")[1]["step"] == older
 
 
 @pytest.mark.parametrize("victim", ["loader", "trainer.1", "averager", "checkpointer", "logger"])
@@ -212,3 +222,26 @@ def test_a_signal_to_every_process_spares_a_wrapper(tmp_path):
 def test_chaos(tmp_path, socket_folder, seed):
     unbroken = chaos.make_run(tmp_path, "unbroken", 400).run()
     assert chaos.torment(random.Random(seed), chaos.make_run(tmp_path, "run", 400), unbroken, socket_folder, 12)
+
+
+def test_an_averager_is_not_handed_an_answer_from_before_a_rollback(tmp_path):
+    """Rounds count from 0 again, so it would be given out for one of the new steps."""
+    script, seen = tmp_path / "spy.py", tmp_path / "hellos"
+    script.write_text(SPY.format(seen=seen))
+    command = wrapper(tmp_path, "averager", f'{sys.executable} {script}\nexec gradpipe-averager "$@"')
+    run = Run(tmp_path, averager__command=command, trainer__replicas=2, **ENDLESS).start().wait_for_step(5)
+    for count, victim in enumerate(["averager", "trainer.0"], 2):
+        strike(run, victim)
+        wait_until(lambda count=count: len(seen.read_text().splitlines()) == count, "the next averager")
+        run.ctl("save")
+    assert seen.read_text().splitlines() == ["[]", "['answer']", "[]"]
+
+
+def test_a_stop_in_a_rollback_does_not_claim_to_have_saved(tmp_path):
+    body = f'while [ -e {tmp_path}/held ]; do sleep 0.1; done\nexec gradpipe-loader "$@"'
+    run = Run(tmp_path, loader__command=wrapper(tmp_path, "loader", body), **ENDLESS).start().wait_for_step(5)
+    (tmp_path / "held").touch()
+    strike(run, "trainer.0")
+    wait_until(lambda: run.status()["restarts"], "the rollback")
+    run.process.terminate()
+    assert "without saving" in run.end(75) and run.status()["state"] == "stopped"
