@@ -37,6 +37,8 @@ static json_t *evaluate(trainer *t, data_split split) {
 }
 
 void trainer_evaluate_only(trainer *self) {
+    if (self->layout.shape.tensor.size > 1) /* no step is asked for, but the loader learns whose rows these are */
+        feed_start_training(&self->feed, 0, NULL, 0);
     json_t *report = evaluate(self, SPLIT_VALID);
     json_object_del(report, "step");
     json_object_del(report, "split");
