@@ -158,6 +158,29 @@ def test_they_load_what_gradpipe_starts(tmp_path, family, tune, classify):
         assert ours != pytest.approx(their_loss(load_strictly(tmp_path / "base"), ids), rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("lora-gpt2", {"tensor_parallel": 2}),
+        ("classify-lora-qwen3", {"replicas": 2, "tensor_parallel": 2, "zero": 3}),
+        ("lora-bloom", {"replicas": 3, "zero": 2, "recompute": "true"}),
+        ("prompt-llama", {"replicas": 2, "zero": 1, "offload": "optimizer"}),
+        ("deep-prompt-gpt2", {"replicas": 3, "zero": 3, "offload": "all"}),
+        ("classify-prompt-bloom", {"tensor_parallel": 4}),
+    ],
+)
+def test_peft_loads_what_any_layout_saves(tmp_path, name, layout):
+    tuning = TUNINGS[name]
+    model, run = tuning.start(tmp_path)
+    first, ids = tuning.tensors(model), list(TEXT.encode())
+    before = logits_of(model, ids)
+    expected = train_model(model, tuning.trainer, tuning.steps(), tuning.loss)
+    assert_same_steps(run.run(*(f"trainer.{key}={value}" for key, value in layout.items())), expected)
+    assert_same_tensors(run.folder / "final", first, tuning.tensors(model))
+    loaded = logits_of(load_tuned(run.folder / "final", tuning.classify), ids)
+    assert torch.allclose(loaded, logits_of(model, ids), atol=1e-3) and not torch.allclose(loaded, before, atol=1e-2)
+
+
 def test_an_adapter_keeps_the_labels_of_its_base(tmp_path):
     TUNINGS["classify-lora-llama"].start(tmp_path)
     answer = gradpipe("predict", tmp_path / "adapter", "--text", TEXT, "--tokenizer", "bytes", "--json").stdout

@@ -14,27 +14,28 @@ HERE = Path(__file__).parent
 SHARDED = ["trainer.replicas=2", "trainer.tensor_parallel=2", "trainer.zero=3"]
 
 
-def saved_files(run):
-    return {str(path.relative_to(run.folder)): path.read_bytes() for path in run.folder.glob("**/*.safetensors")}
+def saved_files(run, steps):
+    return [path.read_bytes() for step in steps for path in sorted(run.checkpoint(step).glob("*.safetensors"))]
 
 
-def kill_checkpointer(run):
-    """Returns once another has taken its place."""
-    pid = run.pids()["checkpointer"]
-    os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: run.process.poll() is not None or run.pids()["checkpointer"] not in (pid, None), "a restart")
+def checkpointer_of(run):
+    wait_until(lambda: run.records("start"), "the start")
+    return run.pids()["checkpointer"]
 
 
 @pytest.mark.parametrize("layout", [SHARDED, ["trainer.replicas=2", "trainer.tensor_parallel=2"]])
 def test_a_killed_checkpointer_gets_every_shard_again(tmp_path, layout):
     """Without `zero`, the second replica owns nothing and still takes part."""
-    settings = {"run__steps": 24, "checkpointer__every": 2, "checkpointer__keep": "all"}
-    unbroken = Run(tmp_path, "unbroken", **settings).run(*layout)
-    run = Run(tmp_path, **settings).start(*layout).wait_for_step(3)
-    kill_checkpointer(run)
-    run.end(0)
+    settings = {"trainer__schedule": "constant", "checkpointer__every": 2, "checkpointer__keep": "all"}
+    run = Run(tmp_path, run__steps=100_000, **settings).start(*layout).wait_for_step(3)
+    os.kill(checkpointer_of(run), signal.SIGKILL)
+    run.wait_for_step(run.series("step")[-1] + 4).process.send_signal(signal.SIGTERM)
+    run.end(75)
     assert len(run.records("start")) == len(run.records("restart")) == 1
-    assert run.checkpoints() == list(range(2, 25, 2)) and saved_files(run) == saved_files(unbroken)
+    last = run.series("step")[-1]
+    unbroken = Run(tmp_path, "unbroken", run__steps=last, **settings).run(*layout)
+    assert run.checkpoints() == unbroken.checkpoints() == [*range(2, last, 2), last]
+    assert saved_files(run, run.checkpoints()) == saved_files(unbroken, run.checkpoints())
 
 
 def test_shards_longer_than_their_rings_survive_a_kill_in_mid_file(tmp_path):
@@ -42,8 +43,9 @@ def test_shards_longer_than_their_rings_survive_a_kill_in_mid_file(tmp_path):
     config = {**TINY_LLAMA, "hidden_size": 512, "intermediate_size": 2039, "num_hidden_layers": 4}
     settings = {"run__steps": 1, "loader__batch": 2, "run__model": write_json(tmp_path / "config.json", config)}
     run = Run(tmp_path, **settings).start(*SHARDED)
-    wait_until(lambda: any(path.stat().st_size > 1 << 20 for path in run.folder.glob(".*/*.safetensors")), "a draft")
-    kill_checkpointer(run)
+    checkpointer = checkpointer_of(run)
+    wait_until(lambda: list(run.folder.glob(".*/optimizer.safetensors")), "the second file of the draft")
+    os.kill(checkpointer, signal.SIGKILL)
     run.end(0)
     assert len(run.records("start")) == len(run.records("restart")) == 1
     settings |= {"run__model": run.folder, "trainer__lr": 0, "checkpointer__at_end": "false"}
