@@ -132,3 +132,19 @@ def test_inspect_and_generate_agree_with_the_cpu(tmp_path):
         assert ours == pytest.approx(theirs, rel=1e-3)
     asked = ["generate", here.folder, "--prompt", "Once", "--tokens", 5, "--precision", "fp32", "--json", "--device"]
     assert json.loads(gradpipe(*asked, "cuda").stdout) == json.loads(gradpipe(*asked, "cpu").stdout)
+
+
+@pytest.mark.parametrize(("config", "ranks", "tune"), [(TINY_BLOOM, 3, "lora"), (TINY_GPT2, 2, "full")])
+def test_a_split_model_has_the_slopes_and_masks_of_one_cpu_process(tmp_path, config, ranks, tune):
+    settings = {
+        "run__model": write_json(tmp_path / "config.json", {**config, "attention_dropout": 0.2, "n_layer": 1}),
+        "run__steps": 2,
+        "trainer__tune": tune,
+        "trainer__lora_dropout": 0.2 if tune == "lora" else None,
+        "trainer__optimizer": "sgd",
+        "trainer__lr": 0.5,
+    }
+    whole = Run(tmp_path, "whole", **settings).run("run.device=cpu")
+    split = Run(tmp_path, "split", **settings).run(*FP32, f"trainer.tensor_parallel={ranks}", "trainer.reduce=host")
+    for field in ("loss", "grad_norm"):
+        assert split.series(field) == pytest.approx(whole.series(field), rel=1e-4)
