@@ -62,9 +62,11 @@ int run_main(int argc, char **argv) {
                         result.unsaved ? ", which could not be saved since a process died" : "", folder);
         return EXIT_STOPPED;
     }
-    text_print_line(stdout, "%s at step %" PRId64 "; the model is in %s",
+    const file_path final = path_join(folder, RUN_FINAL);
+    const bool has_model = path_exists(final.text);
+    text_print_line(stdout, "%s at step %" PRId64 "; %s in %s",
                     result.kind == OUTCOME_WAS_FINISHED ? "already finished" : "finished", result.step,
-                    path_join(folder, RUN_FINAL).text);
+                    has_model ? "the model is" : "the records are", has_model ? final.text : folder);
     return 0;
 }
 

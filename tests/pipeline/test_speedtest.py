@@ -35,6 +35,7 @@ def test_the_speed_test_ends_with_medians_and_saves_nothing(tmp_path, layout):
     for step in steps:
         assert step["tflops"] == pytest.approx(flops / step["tokens"] * step["tokens_per_second"] / 1e12, abs=1e-6)
     assert not list(run.folder.glob("**/*.safetensors")) and run.status()["state"] == "finished"
+    assert run.output.stdout.endswith(f"the records are in {run.folder}\n")
 
 
 def test_the_speed_test_runs_again_with_other_settings_and_saves_if_asked(tmp_path):
