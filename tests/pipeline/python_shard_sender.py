@@ -52,7 +52,10 @@ link.routing_id = hello["name"].encode()
 link.connect(port["peers"][0]["connect"])
 for message in messages:
     if values := message.pop("values", None):
-        message |= {"offset": offset, "bytes": os.pwrite(port["segment"], struct.pack(f"<{len(values)}f", *values), offset)}
+        message |= {
+            "offset": offset,
+            "bytes": os.pwrite(port["segment"], struct.pack(f"<{len(values)}f", *values), offset),
+        }
         offset += message["bytes"]
     link.send(msgpack.packb({"v": 1, "generation": hello["generation"], **message}))
 

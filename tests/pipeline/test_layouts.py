@@ -19,7 +19,9 @@ QWEN3 |= {"attention_dropout": 0.1, "tie_word_embeddings": True}
 
 
 def trained(folder):
-    return {name: values for path in folder.glob("*.safetensors") for name, (_, values) in read_safetensors(path).items()}
+    return {
+        name: values for path in folder.glob("*.safetensors") for name, (_, values) in read_safetensors(path).items()
+    }
 
 
 def assert_same_steps(run, single):
@@ -60,7 +62,15 @@ class Layout(NamedTuple):
     replicas: int
 
 
-CHOICES = [range(4), ["none", "optimizer", "all", "auto"], [1, 2], ["false", "true"], ["auto", "1"], ["full", "lora"], OPTIMIZERS]
+CHOICES = [
+    range(4),
+    ["none", "optimizer", "all", "auto"],
+    [1, 2],
+    ["false", "true"],
+    ["auto", "1"],
+    ["full", "lora"],
+    OPTIMIZERS,
+]
 PAIRWISE = [
     Layout(0, "none", 1, "true", "1", "full", "sgd", replicas=1),
     Layout(0, "optimizer", 2, "true", "auto", "full", "adamw", replicas=1),
@@ -105,7 +115,11 @@ def name_of(layout):
     return "-".join(map(str, layout))
 
 
-@pytest.mark.parametrize("layout", [*PAIRWISE, *(pytest.param(row, marks=pytest.mark.long) for row in EVERY if row not in PAIRWISE)], ids=name_of)
+@pytest.mark.parametrize(
+    "layout",
+    [*PAIRWISE, *(pytest.param(row, marks=pytest.mark.long) for row in EVERY if row not in PAIRWISE)],
+    ids=name_of,
+)
 def test_a_layout_follows_the_single_process(tmp_path, singles, layout):
     single, first = singles[layout.tune, layout.optimizer]
     assert layout.optimizer != "sgd" or min(single.series("grad_norm")) > OPTIMIZERS["sgd"]["clip"]
@@ -144,7 +158,13 @@ def test_each_family_follows_pytorch_when_split(tmp_path, name, ranks):
 
 @pytest.mark.parametrize(
     ("family", "kind", "classifies"),
-    [("gpt2", "full", False), ("gpt2", "lora", True), ("bloom", "deep_prompt", False), ("bloom", "full", True), ("llama", "prompt", False)],
+    [
+        ("gpt2", "full", False),
+        ("gpt2", "lora", True),
+        ("bloom", "deep_prompt", False),
+        ("bloom", "full", True),
+        ("llama", "prompt", False),
+    ],
 )
 def test_random_weights_dropout_and_tuning_are_the_same_when_split(tmp_path, family, kind, classifies):
     settings = {"trainer__optimizer": "sgd", "trainer__lr": 0.5, "loader__split": "80/20"}
@@ -168,7 +188,14 @@ def test_a_split_model_trains_in_16_bits(tmp_path, singles, precision):
 def test_ranks_cut_the_head_alike_though_their_vocabularies_pad_differently(tmp_path):
     """Shares of 65,536 and 65,537 rows would give chunks of 512 and of 511 targets."""
     config = {**FAMILIES["llama"], "vocab_size": 2 * 65536 + 1, "hidden_size": 8, "num_hidden_layers": 1}
-    settings = {"run__steps": 1, "loader__data": "synthetic", "loader__batch": 16, "loader__micro_batch": 16, "loader__seq_len": 33, "checkpointer__every": "never"}
+    settings = {
+        "run__steps": 1,
+        "loader__data": "synthetic",
+        "loader__batch": 16,
+        "loader__micro_batch": 16,
+        "loader__seq_len": 33,
+        "checkpointer__every": "never",
+    }
     model = write_json(tmp_path / "config.json", config)
     single, split = (tuning(tmp_path, model, "full", name, **settings) for name in ("single", "split"))
     assert_same_steps(split.run("trainer.tensor_parallel=2"), single.run())
@@ -217,7 +244,9 @@ def test_what_four_ranks_save_resumes_on_one_two_and_three(tmp_path, unbroken, s
     run = prime_run(tmp_path).run(*FOUR_RANKS[saved])
     assert {path.name for path in run.checkpoint(5).iterdir()} == {path.name for path in single.checkpoint(5).iterdir()}
     # The ranks hashed their pieces in place; one process that reads the merged file must find the same.
-    reread = prime_run(tmp_path).run(f"run.dir={tmp_path / 'reread'}", f"run.model={run.folder}", "run.steps=1", "trainer.lr=0")
+    reread = prime_run(tmp_path).run(
+        f"run.dir={tmp_path / 'reread'}", f"run.model={run.folder}", "run.steps=1", "trainer.lr=0"
+    )
     reread.folder = tmp_path / "reread"
     assert reread.weights_hash() == run.weights_hash()
     for layout in FEWER_RANKS:

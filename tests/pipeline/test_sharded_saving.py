@@ -67,7 +67,10 @@ def test_all_ranks_go_on_after_a_failed_save_and_fail_with_the_last(tmp_path):
     assert not run.records("restart")
 
 
-@pytest.mark.parametrize(("layout", "key"), [(["trainer.replicas=2", "trainer.zero=1"], "zero"), (["trainer.tensor_parallel=2"], "tensor_parallel")])
+@pytest.mark.parametrize(
+    ("layout", "key"),
+    [(["trainer.replicas=2", "trainer.zero=1"], "zero"), (["trainer.tensor_parallel=2"], "tensor_parallel")],
+)
 def test_a_checkpointer_that_does_not_merge_is_refused(tmp_path, layout, key):
     claimant = f"""{sys.executable} {HERE / "python_claimant.py"} snapshots in saving '{{"every": "never"}}'"""
     run = Run(tmp_path, checkpointer__command=claimant)
@@ -91,7 +94,9 @@ def scripted(tmp_path, monkeypatch, ranks, code=0):
     monkeypatch.setenv("SHARD_SCRIPT", str(write_json(tmp_path / "script.json", ranks)))
     run = Run(tmp_path)
     trainer = f"[trainer]\ncommand = {sys.executable} {HERE / 'python_shard_sender.py'}\n"
-    run.manifest.write_text(f"[run]\ndir = {run.folder}\n{trainer}[wiring]\ntrainer -> checkpointer\ncheckpointer -> logger\n")
+    run.manifest.write_text(
+        f"[run]\ndir = {run.folder}\n{trainer}[wiring]\ntrainer -> checkpointer\ncheckpointer -> logger\n"
+    )
     return run.run(code=code)
 
 
@@ -102,7 +107,10 @@ def test_an_answer_that_only_one_rank_had_is_passed_on(tmp_path, monkeypatch, ca
     behind = [*shard(1, [9, 9], **right), *shard(2, [8, 8], **right), *shard(3, [3, 6], **right)]
     run = scripted(tmp_path, monkeypatch, [ahead, behind])
     earlier, saved = ["failed" if cause else "saved", cause], ["saved", None]
-    assert [json.loads((tmp_path / f"script.{rank}").read_text()) for rank in (0, 1)] == [[saved], [earlier, earlier, saved]]
+    assert [json.loads((tmp_path / f"script.{rank}").read_text()) for rank in (0, 1)] == [
+        [saved],
+        [earlier, earlier, saved],
+    ]
     assert run.checkpoints() == [3]
     assert read_safetensors(run.checkpoint(3) / "model.safetensors") == {"w": ([2, 3], [1, 2, 3, 4, 5, 6])}
 

@@ -46,7 +46,9 @@ def test_the_speed_test_runs_again_with_other_settings_and_saves_if_asked(tmp_pa
 
 
 def test_a_run_that_does_not_save_at_its_end_goes_on_from_a_scheduled_checkpoint(tmp_path):
-    run = Run(tmp_path, checkpointer__every=4, checkpointer__at_end="false", run__steps=100_000, trainer__schedule="constant")
+    run = Run(
+        tmp_path, checkpointer__every=4, checkpointer__at_end="false", run__steps=100_000, trainer__schedule="constant"
+    )
     run.stop_after(5)
     assert run.records()[-1]["event"] == "stopped"
     assert {record["reason"] for record in run.records("checkpoint")} == {"scheduled"}
