@@ -84,7 +84,8 @@ reference-env:
 parity: all reference-env
 	GRADPIPE_BIN=$(BUILD)/bin OMP_NUM_THREADS=1 $(REFERENCE)/bin/python -m pytest $(WORKERS) tests/parity
 
-test-long: all tools $(BUILD)/tests/fail_nth.so reference-env
+test-long: all tools $(BUILD)/tests/fail_nth.so reference-env host-runner $(BUILD)/tests/test_sharding
+	GRADPIPE_PLUGINS=$(BUILD)/host-runner $(BUILD)/tests/test_sharding cuda
 	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest -m long tests/pipeline
 	GRADPIPE_BIN=$(BUILD)/bin $(REFERENCE)/bin/python -m pytest -m long tests/parity
 

@@ -133,7 +133,9 @@ static bool check_leftover(const model_config *config, const tensor_store *files
 /* Reads a base model's tensors, or an adapter's. One that is missing, misshapen or left over is an error. */
 static bool read_folder(model *self, const char *folder, bool of_adapter, error *err) {
     tensor_store *files;
-    if (!model_folder_verify(folder, err) || !tensor_store_open(folder, &files, err))
+    /* The hashes take every byte, of which a rank may need few. A failure of the first one's fails them all. */
+    const bool verifies = self->parameters.place.rank == 0 && self->parameters.sharding.replica.rank == 0;
+    if ((verifies && !model_folder_verify(folder, err)) || !tensor_store_open(folder, &files, err))
         return false;
     bool ok = true, *used = NEW_ARRAY(bool, tensor_store_count(files));
     EACH (view, &self->parameters.views) {

@@ -12,7 +12,8 @@ const option layout_options[] = {
      .help = "Processes of each replica, which split its attention heads, MLP and vocabulary."},
     {"recompute", AT(recompute), .fallback = "false", .resume = RESUME_FREE, .training_only = true,
      .help = "Keep only each layer's input, and run the layer again for backward."},
-    {"offload", AT(offload), .fallback = "none", .choices = "none|optimizer|all|auto", .resume = RESUME_FREE,
+    {"offload", AT(offload), .fallback = "none", .choices = "none|optimizer|all|auto", .clears = "offload_blocks",
+     .resume = RESUME_FREE,
      .help = "What lies in the host's memory: master weights and the optimizer's state, which are then updated there; "
              "all state, brought in block by block; or the least that makes the run fit."},
     {"offload_blocks", AT(offload_blocks), .fallback = "all", .min = 1, .word = "all", .resume = RESUME_FREE,

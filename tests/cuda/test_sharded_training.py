@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import TINY_LLAMA, Run, write_json
+from harness import TINY_LLAMA, Run, gradpipe, write_json
 
 MIB = 1 << 20
 
@@ -76,3 +76,9 @@ def test_auto_counts_the_gpus_and_a_resumed_run_keeps_its_offload(tmp_path, host
         run.run("trainer.offload=auto", f"run.steps={steps}")
         chosen.append(re.findall(r"^offload\w* *= *(\S+)", (run.folder / "run.pipe").read_text(), re.M))
     assert chosen[0] == chosen[1] and chosen[0][0] == "optimizer"
+
+
+def test_sharding_on_one_gpu_is_warned_of(tmp_path, host_runner):
+    host_runner(gpus=1)
+    done = gradpipe("check", short_run(tmp_path, "run").manifest, "trainer.replicas=2", "trainer.zero=3")
+    assert "2 processes share a GPU" in done.stderr

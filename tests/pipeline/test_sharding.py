@@ -17,8 +17,6 @@ from stored_reference import assert_follows_reference
 from tuning_models import FAMILIES, answer, make_base, tuning
 
 GRID = "replicas=2 tensor_parallel=2 zero=3 offload=all"
-# 12.9 million parameters, so that the state outweighs what any process needs to exist.
-DEEP = {**TINY_LLAMA, "hidden_size": 256, "intermediate_size": 790, "num_hidden_layers": 16}
 SEVEN_BILLION = {"model_type": "llama", "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008}
 SEVEN_BILLION |= {"num_hidden_layers": 32, "num_attention_heads": 32, "max_position_embeddings": 4096}
 
@@ -31,9 +29,11 @@ def resolved(run, key):
     return re.search(rf"^{key} *= *(\S+)", (run.folder / "run.pipe").read_text(), re.M)[1]
 
 
-def deep_run(base, name="run", **settings):
-    usual = {"run__model": write_json(base / "deep.json", DEEP), "run__steps": 2, "checkpointer__every": "never"}
-    return Run(base, name, **usual | settings)
+def deep_run(base, name, layers, **settings):
+    """0.8 million parameters a layer, so that the state outweighs what any process needs to exist."""
+    config = {**TINY_LLAMA, "hidden_size": 256, "intermediate_size": 790, "num_hidden_layers": layers}
+    unsaved = {"checkpointer__every": "never", "checkpointer__at_end": "false"}
+    return Run(base, name, run__model=write_json(base / "deep.json", config), run__steps=2, **unsaved, **settings)
 
 
 # ---- The maths ----
@@ -126,17 +126,16 @@ def proportional_bytes(pid):
 def measure(run, layout):
     """The records' peak, and the operating system's count of the trainers between steps."""
     planned = run.check(*keys(layout))["device_bytes"]
-    run.start("run.steps=100000", *keys(layout)).wait_for_step(2)
+    run.start("run.steps=100000", *keys(layout)).wait_for_step(2).ctl("pause")
     counted = sum(proportional_bytes(pid) for name, pid in run.pids().items() if name.startswith("trainer"))
-    run.process.kill()
     assert max(run.series("device_bytes")) == pytest.approx(planned, rel=0.01)
     return planned, counted
 
 
 @pytest.mark.skipif("sanitized" in os.environ.get("GRADPIPE_BIN", ""), reason="the sanitizers have memory of their own")
 def test_four_ranks_of_zero_3_with_recomputation_need_at_most_two_fifths(tmp_path):
-    plain = measure(deep_run(tmp_path, "plain"), "replicas=4")
-    sharded = measure(deep_run(tmp_path, "sharded"), "replicas=4 zero=3 recompute=true")
+    plain = measure(deep_run(tmp_path, "plain", 12), "replicas=4")
+    sharded = measure(deep_run(tmp_path, "sharded", 12), "replicas=4 zero=3 recompute=true")
     assert sharded[0] <= 0.4 * plain[0] and sharded[1] <= 0.4 * plain[1]
 
 
@@ -170,14 +169,7 @@ def test_the_bytes_of_a_parameter_are_the_manuals(tmp_path, layout, device, host
 
 def test_offload_trains_in_a_quarter_of_the_state_and_auto_keeps_what_fits(tmp_path):
     settings = {"trainer__clip": 0, "loader__micro_batch": 2}  # the same sums in the same order
-    plain = Run(
-        tmp_path,
-        "plain",
-        run__model=write_json(tmp_path / "config.json", DEEP | {"num_hidden_layers": 6}),
-        run__steps=2,
-        checkpointer__every="never",
-        **settings,
-    )
+    plain = deep_run(tmp_path, "plain", 6, **settings)
     state = 16 * plain.run().records("start")[0]["parameters"]
     refused(
         "run",
@@ -192,15 +184,8 @@ def test_offload_trains_in_a_quarter_of_the_state_and_auto_keeps_what_fits(tmp_p
         ("auto", state * 3 // 4, "optimizer"),
         ("auto", 2 * state, "none"),
     ]:
-        run = Run(
-            tmp_path,
-            f"{offload}-{level}",
-            run__model=tmp_path / "config.json",
-            run__steps=2,
-            checkpointer__every="never",
-            trainer__offload=offload,
-            trainer__device_memory=limit,
-            **settings,
+        run = deep_run(
+            tmp_path, f"{offload}-{level}", 6, trainer__offload=offload, trainer__device_memory=limit, **settings
         )
         planned = run.check()["device_bytes"]
         assert run.run().weights_hash() == plain.weights_hash()
