@@ -6,6 +6,7 @@
 #include "base/random.h"
 #include "formats/model_folder.h"
 #include "loader.h"
+#include "row_cache.h"
 
 const char *const source_keys[SPLIT_COUNT] = {"data", "valid", "test"};
 
@@ -14,7 +15,8 @@ bool sources_are_synthetic(const text_list *sources) {
 }
 
 bool loader_is_endless(const loader *self) {
-    return sources_are_synthetic(&self->settings.sources[SPLIT_TRAIN]) && self->settings.synthetic_rows == OPTION_UNSET;
+    return self->source || (sources_are_synthetic(&self->settings.sources[SPLIT_TRAIN]) &&
+                            self->settings.synthetic_rows == OPTION_UNSET);
 }
 
 static bool open_tokenizer(loader *self, error *err) {
@@ -84,6 +86,8 @@ static bool find_parts(loader *self, error *err) {
         EACH (part, &self->parts[key])
             are_named |= part->name != NULL;
     }
+    if (are_named && self->settings.source)
+        self->source_task = task_index(&self->tasks, SOURCE_NAME);
     for (data_split key = 0; are_named && key < SPLIT_COUNT; key++)
         EACH (part, &self->parts[key])
             part->task = task_index(&self->tasks, part->name ? part->name : source_keys[key]);
@@ -201,7 +205,7 @@ static bool add_rows(loader *self, data_split split, bool is_cut, const data_par
     if (cuts_tokens && data->cache && (classifies || rules.keeps_prompts)) /* half an example is none */
         return fail_key(err, "split", "%s is too small for it: it has %" PRId64 " records", part->patterns.items[0],
                         data->records);
-    row_set set = row_set_new(data, &selection, &rules);
+    row_set set = row_cache_get(self->stage, cache_folder(settings).text, data, &selection, &rules);
     split_rows_add(&self->splits[split], part, set);
     self->shape.longest_row = MAX(self->shape.longest_row, set.shape.longest_row);
     self->shape.most_records = MAX(self->shape.most_records, set.shape.most_records);
@@ -275,10 +279,41 @@ static bool check_named_fields(const loader *self, error *err) {
     return true;
 }
 
+/* What a whole file decides for its rows, the first usable record decides for a stream. */
+static bool open_source(loader *self, error *err) {
+    const loader_settings *settings = &self->settings;
+    bool classifies = settings->task == TASK_CLASSIFY;
+    if (classifies && !loader_require_classes(self, err))
+        return false;
+    self->source = NEW(source_steps);
+    *self->source =
+        (source_steps){self->stage,
+                       {{settings->source, .patience_seconds = settings->stall_timeout.length},
+                        rules_of(self),
+                        .rules = {settings->seq_len, .too_long = settings->too_long, .classifies = classifies}},
+                       settings->batch,
+                       .drop_last = settings->drop_last};
+    PUSH(&self->files, text_copy(SOURCE_NAME));
+    stage_fingerprint(self->stage, "source", 1); /* the cursor has the hash of what it prints */
+    bool is_needed = !json_get_flag(stage_fact(self->stage, "start"), "finished");
+    if (is_needed && !source_open(self->source, err))
+        return false;
+    source_rows *rows = &self->source->rows;
+    const parsed_piece *first = &rows->record;
+    self->packs = settings->pack == PACK_AUTO ? !first->has_whole_records && !classifies : settings->pack == PACK_TRUE;
+    self->has_chats = rows->rules.keeps_prompts = first->has_chats;
+    self->shape = (row_shape){settings->seq_len, self->packs ? settings->seq_len : 1};
+    rows->rules.pack = self->packs;
+    rows->cuts_text = self->packs && !first->has_whole_records;
+    return true;
+}
+
 static bool make_training_rows(loader *self, error *err) {
+    if (self->settings.source)
+        return open_source(self, err) && make_split(self, SPLIT_VALID, err) && make_split(self, SPLIT_TEST, err);
     const part_list *parts = &self->parts[SPLIT_TRAIN];
     if (!parts->count)
-        return fail_key(err, "data", "is needed: files, folders or globs to train on, or synthetic");
+        return fail_key(err, "data", "is needed: files, folders or globs to train on, or synthetic; or loader.source");
     int64_t *weights = NEW_ARRAY(int64_t, parts->count);
     bool ok = !self->settings.mix.count || parts_weigh(parts, &self->settings.mix, weights, err) || blame(err, "mix");
     for (data_split split = 0; split < SPLIT_COUNT; split++)

@@ -6,6 +6,7 @@
 #include "base/hash.h"
 #include "sources.h"
 #include "token_cache.h"
+#include "trust.h"
 
 enum { NOTED_BAD_RECORDS = 100, WAVE_BYTES_A_WORKER = 2 << 20, WAVE_PIECES = 4096 };
 
@@ -142,6 +143,8 @@ static bool build(builder *self, error *err) {
     self->bad_records = json_array();
     self->labels = json_array();
     self->label_numbers = json_object();
+    EACH (path, self->paths)
+        self->total_bytes += file_bytes(*path);
     bool read = true;
     for (size_t file = 0; read && file < self->paths->count; file++)
         read = read_file(self, (int32_t)file, err);
@@ -171,16 +174,14 @@ static bool find_cache_path(builder *self, file_path *out, error *err) {
     uint64_t key = field_rules_hash(hash_bytes(0, choices, sizeof choices), &rules->fields);
     EACH (name, &rules->classes->names)
         key = hash_text(key, *name);
-    EACH (path, self->paths) {
-        uint64_t content;
-        stage_progress(settings->stage, 0, "reading %s", *path);
-        if (!source_hash(*path, settings->cache_folder.text, &content, err))
-            return false;
-        key = hash_number(hash_number(key, content), file_kind_of_name(*path));
-        self->total_bytes += file_bytes(*path);
-    }
+    const text_list *paths = self->paths;
+    uint64_t *contents = NEW_ARRAY(uint64_t, paths->count);
+    bool ok = sources_hash(paths->items, paths->count, settings->cache_folder.text, settings->stage, contents, err);
+    for (size_t i = 0; i < paths->count; i++)
+        key = hash_number(hash_number(key, contents[i]), file_kind_of_name(paths->items[i]));
+    free(contents);
     *out = path_format("%s/%s.tokens", settings->cache_folder.text, hash_hex(key).text);
-    return true;
+    return ok;
 }
 
 /* The cache has a file's index, since its path may differ from run to run. */
@@ -218,7 +219,8 @@ bool ingest(const ingest_settings *settings, const text_list *patterns, ingested
     if (!find_cache_path(&self, &path, err))
         return false;
     json_t *notes;
-    for (bool built = false; !token_cache_open(path.text, &out->corpus, &notes);) {
+    for (bool built = false;
+         !token_cache_open(path.text, trust_is_inherited(settings->stage, path.text), &out->corpus, &notes);) {
         if (built)
             return fail(err, ERR_SYSTEM, "the token cache %s cannot be read back", path.text);
         bool ok = token_cache_create(path.text, &self.writer, err) && (!self.writer || build(&self, err));
@@ -231,6 +233,7 @@ bool ingest(const ingest_settings *settings, const text_list *patterns, ingested
             stage_wait(settings->stage, NULL, -1, 0.1);
         }
     }
+    trust_bequeath(settings->stage, path.text);
     take_notes(out, notes);
     return true;
 }

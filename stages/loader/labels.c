@@ -39,6 +39,13 @@ bool loader_take_known_classes(loader *self, error *err) {
     return true;
 }
 
+bool loader_require_classes(loader *self, error *err) {
+    if (!self->classes.names.count)
+        classes_add_numbers(&self->classes, counted_classes(&self->settings));
+    return self->classes.names.count ||
+           fail_key(err, "classes", "is needed with loader.source, since the model has no classification head");
+}
+
 typedef struct {
     VECTOR(const char *) labels; /* in byte order; one that several parts have is repeated */
     const json_t *greatest;      /* the entry of the greatest number */

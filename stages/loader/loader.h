@@ -1,9 +1,10 @@
 /* What the loader's files share: dataset.c makes the rows, labels.c settles the classes, report.c tells of the data,
- * serve.c deals the rows to trainers and show.c prints them. */
+ * serve.c deals the rows to trainers and show.c prints them. source_steps.h streams them from a command instead. */
 #pragma once
 
 #include "order.h"
 #include "parts.h"
+#include "source_steps.h"
 
 enum { TASK_CAUSAL_LM, TASK_CLASSIFY };
 enum { PACK_AUTO, PACK_TRUE, PACK_FALSE };
@@ -11,9 +12,10 @@ enum { BAD_RECORD_STOP, BAD_RECORD_SKIP };
 
 typedef struct {
     text_list sources[SPLIT_COUNT], mix, classes;
-    const char *tokenizer, *text_field, *label_field, *prompt_field, *response_field, *cache;
+    const char *tokenizer, *text_field, *label_field, *prompt_field, *response_field, *cache, *source;
     int64_t seed, steps, epochs, synthetic_rows, batch, micro_batch, seq_len, workers;
     number_list split;
+    interval stall_timeout;
     bool shuffle, drop_last;
     int task, pack, too_long, on_bad_record;
 } loader_settings;
@@ -38,9 +40,12 @@ typedef struct {
     bool packs;      /* some training rows */
     bool has_chats;
     row_order order;
-    int64_t ring_bytes; /* of its segment that are reserved */
+    source_steps *source; /* in place of the training split and its order, or NULL */
+    int32_t source_task;
+    int64_t ring_offset, ring_bytes; /* the part of its segment that it has reserved */
 } loader;
 
+/* Or of unknown length. */
 bool loader_is_endless(const loader *self);
 
 /* Fills in everything from the tokenizer on, and publishes the fact `tokenizer`. */
@@ -51,6 +56,8 @@ bool loader_check_classes(const loader_settings *settings, error *err);
 bool loader_take_known_classes(loader *self, error *err);
 /* Otherwise, once the parts of `key` are read: the labels that they hold. */
 bool loader_find_classes(loader *self, data_split key, error *err);
+/* A stream cannot be surveyed, so its classes must be known beforehand. */
+bool loader_require_classes(loader *self, error *err);
 /* Lets the part's rows give class ids. */
 void loader_number_labels(const loader *self, data_part *part);
 

@@ -21,9 +21,13 @@ static const option options[] = {
     {"run.epochs", AT(epochs), .min = 1, .max = 1e6, .clears = "run.steps", .resume = RESUME_LENGTH,
      .help = "The run's length in passes over the data; 1 if neither this nor steps is set."},
     {"run.seed", AT(seed), .fallback = "0", .help = "Decides the random weights, the split and the order of the rows."},
-    {"data", AT(sources[SPLIT_TRAIN]), .resume = RESUME_CONTENT,
+    {"run.stall_timeout", AT(stall_timeout), .fallback = "5m", .resume = RESUME_FREE, .help = "TODO"},
+    {"data", AT(sources[SPLIT_TRAIN]), .clears = "source", .resume = RESUME_CONTENT,
      .help = "Files, folders, globs or hf://datasets/OWNER/NAME/GLOB to train on, each optionally NAME=path to name "
              "its task; or synthetic, for random rows of full length."},
+    {"source", AT(source), .clears = "data", .resume = RESUME_CONTENT, .training_only = true,
+     .help = "Instead of data: a command that prints JSON lines. It needs run.steps, is not shuffled or split, and is "
+             "run again for each epoch and on resume, so it must repeat itself."},
     {"valid", AT(sources[SPLIT_VALID]), .clears = "split", .resume = RESUME_CONTENT,
      .help = "The same, for validation."},
     {"test", AT(sources[SPLIT_TEST]), .resume = RESUME_CONTENT, .training_only = true,
@@ -93,6 +97,20 @@ static bool check_synthetic(const loader_settings *settings, error *err) {
     return any || endless || fail_key(err, "rows", "counts synthetic rows, and the data is not synthetic");
 }
 
+static bool check_source(const loader_settings *settings, error *err) {
+    if (!settings->source)
+        return true;
+    if (settings->sources[SPLIT_TRAIN].count)
+        return fail_key(err, "source", "loader.data is set too; keep one of them");
+    if (settings->split.count)
+        return fail_key(err, "split",
+                        "cannot cut loader.source; clear it with loader.split=, and hold files out with loader.valid");
+    if (settings->mix.count)
+        return fail_key(err, "mix", "cannot weigh loader.source, which is one stream");
+    return settings->steps != OPTION_UNSET ||
+           fail_key(err, "source", "needs run.steps, since its length cannot be known beforehand");
+}
+
 static bool check_task(const loader_settings *settings, error *err) {
     if (settings->task != TASK_CLASSIFY)
         return !(settings->label_field || settings->classes.count) ||
@@ -109,7 +127,16 @@ static bool check(int64_t *processes, error *err) {
     *processes = 1;
     if (self.settings.steps != OPTION_UNSET && self.settings.epochs != OPTION_UNSET)
         return fail_key(err, "run.epochs", "run.steps is set too; keep one of them");
-    return check_split(&self.settings, err) && check_synthetic(&self.settings, err);
+    return check_source(&self.settings, err) && check_split(&self.settings, err) &&
+           check_synthetic(&self.settings, err);
+}
+
+/* The fact `start`, with our own cursor: each filter that has a state wraps its cursor round that. */
+static const json_t *own_start(stage *owner) {
+    json_t *start = json_deep_copy(stage_fact(owner, "start"));
+    for (json_t *inner; (inner = json_object_get(json_object_get(start, "cursor"), "inner"));)
+        json_object_set(start, "cursor", inner);
+    return start;
 }
 
 /* The number of the run's last step. */
@@ -117,8 +144,8 @@ static bool count_steps(const json_t *start, int64_t *steps, error *err) {
     loader_settings *settings = &self.settings;
     int64_t done = json_get_integer(start, "step", 0);
     bool branch = json_get_flag(start, "branch"), by_steps = settings->steps != OPTION_UNSET;
-    order_place place;
-    if (!order_read_cursor(&self.order, json_object_get(start, "cursor"), &place))
+    order_place place = {0};
+    if (!self.source && !order_read_cursor(&self.order, json_object_get(start, "cursor"), &place))
         event_warn(self.stage, "the rows differ from those of the checkpoint, so they start from their beginning");
     if (!by_steps && settings->epochs == OPTION_UNSET)
         stage_resolve(self.stage, "run.epochs", "%" PRId64, settings->epochs = 1);
@@ -158,6 +185,7 @@ static void publish_data(int64_t steps, int64_t micro_batch) {
                               self.shape.longest_row, "valid_batches", divide_up(splits[SPLIT_VALID].count, batch),
                               "test_batches", divide_up(splits[SPLIT_TEST].count, batch));
     json_object_set_new(fact, "reads_replica", json_true());
+    json_object_set_new(fact, "reads_lane", json_true());
     add_names(fact, "classes", &self.classes.names);
     add_names(fact, "tasks", &self.tasks);
     add_names(fact, "files", &self.files);
@@ -202,13 +230,25 @@ static bool check_positions(const json_t *model, error *err) {
                     self.max_positions + self.reserved_positions, self.max_positions);
 }
 
+/* After a restart the fact `start` is out of date, and the trainers will say where they are. Only a branch needs it
+ * still, to know a cursor of other data. */
+static bool position_source(const json_t *start, error *err) {
+    const source_step *first;
+    if (!self.source || stage_command_is(self.stage, "data") || json_get_flag(start, "finished"))
+        return true;
+    if (stage_command_is(self.stage, "check"))
+        return source_await_step(self.source, &first, err);
+    return (json_get_flag(self.stage->hello, "restarted") && !json_get_flag(start, "branch")) ||
+           source_resume(self.source, start, err);
+}
+
 static bool run(stage *owner, error *err) {
     self.stage = owner;
     hub_join(owner);
     const json_t *model = stage_fact(owner, "model");
     if (!read_model(model, err) || !loader_read_data(&self, err) || !check_positions(model, err))
         return false;
-    const json_t *start = stage_fact(owner, "start");
+    const json_t *start = own_start(owner);
     int64_t steps = 0;
     if (!stage_command_is(owner, "eval") && !count_steps(start, &steps, err))
         return false;
@@ -216,7 +256,8 @@ static bool run(stage *owner, error *err) {
         loader_warn(&self);
     int64_t micro_batch = settle_micro_batch();
     publish_data(steps, micro_batch);
-    if (!(stage_command_is(owner, "data") ? loader_show(&self, err)
+    if (!position_source(start, err) ||
+        !(stage_command_is(owner, "data") ? loader_show(&self, err)
                                           : stage_command_is(owner, "check") || loader_prepare_ring(&self, err)))
         return false;
     stage_ready(owner, make_report(steps, micro_batch));

@@ -1,5 +1,8 @@
 /* Answers the trainers' requests for batches. Each answer is computed from the request and the cursor that the trainer
  * opened with, so the loader holds nothing that a checkpoint would need. */
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include "loader.h"
 
 enum { MOST_LANES = 4096 };
@@ -8,14 +11,22 @@ enum { MOST_LANES = 4096 };
 typedef struct {
     int peer;
     int64_t number, replica;
-    int64_t step; /* -1 until it is opened */
-    order_place place;
+    int64_t step;                 /* -1 until it is opened */
+    json_t *cursor;               /* after that step */
+    bool is_new;                  /* the source has not been compared with that cursor */
+    int64_t awaited[BATCH_SLOTS]; /* by slot: the step that the source has yet to make, or 0 */
 } lane;
 
 typedef VECTOR(lane) lane_list;
 
+/* One lane's share of a step's rows, on its way into a slot. */
+typedef struct {
+    int64_t first, end;
+    batch_builder builder;
+} portion;
+
 int64_t loader_share(const loader *self) {
-    int64_t most = 0;
+    int64_t most = self->source ? self->settings.batch : 0;
     for (data_split split = 0; split < SPLIT_COUNT; split++)
         most = MAX(most, MIN(self->settings.batch, self->splits[split].count));
     return divide_up(most, self->replicas);
@@ -25,25 +36,30 @@ static int64_t slot_bytes(const loader *self) {
     return round_up(batch_builder_bytes(loader_share(self), self->shape), 64);
 }
 
-/* Where a lane's slots lie follows from its peer and number alone, so a restarted loader leaves alone the batches that
- * trainers still hold. */
 static int64_t slot_offset(const loader *self, const port *trainers, const lane *asker, int slot) {
-    return ((asker->number * trainers->peer_count + asker->peer) * BATCH_SLOTS + slot) * slot_bytes(self);
+    return self->ring_offset +
+           ((asker->number * trainers->peer_count + asker->peer) * BATCH_SLOTS + slot) * slot_bytes(self);
 }
 
+/* The ring starts past whatever a predecessor wrote, which a trainer in the middle of a step is still reading. */
 static bool reserve_lanes(loader *self, int64_t lanes, error *err) {
     port *trainers = stage_port(self->stage, "batches");
     int64_t bytes = lanes * trainers->peer_count * BATCH_SLOTS * slot_bytes(self);
+    struct stat info;
     if (bytes <= self->ring_bytes)
         return true;
+    if (!self->ring_bytes && fstat(trainers->memory.descriptor, &info) == 0)
+        self->ring_offset = round_up(info.st_size, sysconf(_SC_PAGESIZE));
     self->ring_bytes = bytes;
-    return segment_size(&trainers->memory, bytes, err) && segment_reserve(&trainers->memory, 0, bytes, err);
+    return segment_size(&trainers->memory, self->ring_offset + bytes, err) &&
+           segment_reserve(&trainers->memory, self->ring_offset, bytes, err);
 }
 
 bool loader_prepare_ring(loader *self, error *err) {
     if (loader_share(self) > INT32_MAX / self->shape.longest_row)
         return fail_key(err, "batch", "gives one replica more than 2^31 tokens a step");
-    return reserve_lanes(self, 1, err);
+    return json_get_flag(self->stage->hello, "restarted") /* its predecessor may still be at work */ ||
+           reserve_lanes(self, 1, err);
 }
 
 static data_split split_named(const json_t *request, const char *name) {
@@ -65,44 +81,99 @@ static token_batch announced(const loader *self, const batch_builder *builder) {
     return batch;
 }
 
-static bool answer(loader *self, port *trainers, const lane *opened, const json_t *request, error *err) {
-    const char *split_name;
-    int slot;
-    message_take(request, "{ss si}", "split", &split_name, "slot", &slot);
-    data_split split = split_named(request, split_name);
-    const split_rows *set = &self->splits[split];
-    int64_t number = message_step(request), batch = self->settings.batch;
-    bool exists = split == SPLIT_TRAIN ? opened->step >= 0 && number > opened->step
-                                       : number >= 0 && number < divide_up(set->count, batch);
-    if (!exists || slot < 0 || slot >= BATCH_SLOTS)
-        message_reject(request, "there is no such batch or slot");
-    if (opened->replica >= self->replicas)
-        message_reject(request, "`open` must first name one of the %" PRId64 " replicas", self->replicas);
-    if (!reserve_lanes(self, opened->number + 1, err))
-        return false;
+static portion portion_of(loader *self, const lane *asker, int slot, int64_t rows) {
+    port *trainers = stage_port(self->stage, "batches");
+    return (portion){divide_up(rows * asker->replica, self->replicas),
+                     divide_up(rows * (asker->replica + 1), self->replicas),
+                     batch_builder_in(trainers->memory.base + slot_offset(self, trainers, asker, slot),
+                                      loader_share(self), self->shape)};
+}
 
+/* Takes over `more`, the message's other fields. */
+static void send_batch(loader *self, const lane *asker, int slot, int64_t number, const portion *filled, json_t *more) {
+    port *trainers = stage_port(self->stage, "batches");
+    token_batch batch = announced(self, &filled->builder);
+    json_object_update_new(more, json_build("{si sI sI so}", "slot", slot, "lane", asker->number, "first_row",
+                                            filled->first, "arrays", token_batch_describe(&batch, &trainers->memory)));
+    port_send(trainers, asker->peer, message_new("batch", number, more));
+}
+
+static bool answer_from_files(loader *self, const lane *asker, int slot, data_split split, int64_t number, error *err) {
+    const split_rows *set = &self->splits[split];
+    int64_t batch = self->settings.batch;
     /* A held-out split is one epoch in file order. */
     const row_order *order = split == SPLIT_TRAIN ? &self->order : &(row_order){set->count, .batch = batch};
-    order_place place = split == SPLIT_TRAIN ? order_advance(order, opened->place, number - opened->step - 1)
-                                             : (order_place){1, number * batch};
-    int64_t rows = order_step_rows(order, place), rank = opened->replica;
-    int64_t first = divide_up(rows * rank, self->replicas), end = divide_up(rows * (rank + 1), self->replicas);
-    batch_builder builder = batch_builder_in(trainers->memory.base + slot_offset(self, trainers, opened, slot),
-                                             loader_share(self), self->shape);
-    for (int64_t index = first; index < end; index++)
-        if (!split_rows_append(set, order_row(order, place, index), &builder, err))
+    order_place place = {1, number * batch};
+    if (split == SPLIT_TRAIN) {
+        order_read_cursor(order, asker->cursor, &place);
+        place = order_advance(order, place, number - asker->step - 1);
+    }
+    portion own = portion_of(self, asker, slot, order_step_rows(order, place));
+    for (int64_t index = own.first; index < own.end; index++)
+        if (!split_rows_append(set, order_row(order, place, index), &own.builder, err))
             return false;
-
-    token_batch filled = announced(self, &builder);
-    json_t *fields = json_build("{ss si sI sI so}", "split", split_name, "slot", slot, "lane", opened->number,
-                                "first_row", first, "arrays", token_batch_describe(&filled, &trainers->memory));
+    json_t *fields = json_build("{ss}", "split", split_names[split]);
     if (split == SPLIT_TRAIN) {
         order_place next = order_advance(order, place, 1);
         json_object_update_new(fields, json_build("{sI sb so}", "epoch", place.epoch, "ends_epoch",
                                                   next.epoch > place.epoch, "cursor", order_cursor(order, next)));
     }
-    port_send(trainers, opened->peer, message_new("batch", number, fields));
+    send_batch(self, asker, slot, number, &own, fields);
     return true;
+}
+
+static void answer_from_source(loader *self, const lane *asker, int slot, const source_step *made) {
+    portion own = portion_of(self, asker, slot, (int64_t)made->rows.count);
+    for (int64_t index = own.first; index < own.end; index++)
+        source_row_append(&made->rows.items[index], self->source_task, &own.builder);
+    send_batch(self, asker, slot, asker->awaited[slot], &own,
+               json_build("{ss sI sb sO}", "split", split_names[SPLIT_TRAIN], "epoch", made->epoch, "ends_epoch",
+                          made->ends_epoch, "cursor", made->cursor));
+}
+
+/* The lane that waits for the earliest step, or NULL. */
+static lane *most_behind(const lane_list *lanes, int *slot) {
+    lane *found = NULL;
+    EACH (each, lanes)
+        for (int i = 0; i < BATCH_SLOTS; i++)
+            if (each->awaited[i] && (!found || each->awaited[i] < found->awaited[*slot]))
+                found = each, *slot = i;
+    return found;
+}
+
+/* Does a little of what the lanes wait for. STREAM_ENDED when that is nothing. */
+static stream_state serve_source(loader *self, const lane_list *lanes, error *err) {
+    int slot = 0;
+    lane *asker = most_behind(lanes, &slot);
+    if (!asker)
+        return STREAM_ENDED;
+    if (asker->is_new || source_has_passed(self->source, asker->awaited[slot]))
+        source_seek(self->source, asker->step, asker->cursor);
+    asker->is_new = false;
+    const source_step *made = source_step_at(self->source, asker->awaited[slot]);
+    if (!made)
+        return source_advance(self->source, err);
+    answer_from_source(self, asker, slot, made);
+    asker->awaited[slot] = 0;
+    return STREAM_READY;
+}
+
+static bool take_want(loader *self, lane *asker, const json_t *request, error *err) {
+    const char *split_name;
+    int slot;
+    message_take(request, "{ss si}", "split", &split_name, "slot", &slot);
+    data_split split = split_named(request, split_name);
+    int64_t number = message_step(request);
+    bool exists = split == SPLIT_TRAIN
+                      ? asker->step >= 0 && number > asker->step
+                      : number >= 0 && number < divide_up(self->splits[split].count, self->settings.batch);
+    if (!exists || slot < 0 || slot >= BATCH_SLOTS)
+        message_reject(request, "there is no such batch or slot");
+    if (asker->replica >= self->replicas)
+        message_reject(request, "`open` must first name one of the %" PRId64 " replicas", self->replicas);
+    asker->awaited[slot] = split == SPLIT_TRAIN && self->source ? number : 0;
+    return reserve_lanes(self, asker->number + 1, err) &&
+           (asker->awaited[slot] || answer_from_files(self, asker, slot, split, number, err));
 }
 
 static int64_t index_field(const json_t *message, const char *name, int64_t fallback, int64_t end) {
@@ -124,22 +195,53 @@ static lane *lane_of(lane_list *lanes, int peer, const json_t *message) {
 }
 
 static void open_lane(const loader *self, lane *opened, const json_t *message) {
-    opened->replica = index_field(message, "replica", opened->peer, self->replicas);
-    opened->step = message_step(message);
-    order_read_cursor(&self->order, json_object_get(message, "cursor"), &opened->place);
+    json_decref(opened->cursor);
+    *opened = (lane){opened->peer,
+                     opened->number,
+                     index_field(message, "replica", opened->peer, self->replicas),
+                     message_step(message),
+                     json_incref(json_object_get(message, "cursor")),
+                     .is_new = true};
+}
+
+/* A peer that has opened reads nothing of a predecessor's any more. */
+static void free_old_rings(const loader *self, port *trainers, const lane_list *lanes) {
+    int opened = 0;
+    EACH (each, lanes)
+        opened += each->number == 0 && each->step >= 0;
+    if (opened == trainers->peer_count && self->ring_offset)
+        segment_discard(&trainers->memory, 0, self->ring_offset);
+}
+
+static bool take_requests(loader *self, port *trainers, lane_list *lanes, error *err) {
+    bool ok = true;
+    int peer;
+    for (json_t *message; ok && (message = port_receive(trainers, &peer)); json_decref(message)) {
+        if (message_is(message, "open")) {
+            open_lane(self, lane_of(lanes, peer, message), message);
+            ok = reserve_lanes(self, 1, err);
+            free_old_rings(self, trainers, lanes);
+        } else if (message_is(message, "want")) {
+            ok = take_want(self, lane_of(lanes, peer, message), message, err);
+        }
+    }
+    return ok;
 }
 
 bool loader_serve(loader *self, error *err) {
     port *trainers = stage_port(self->stage, "batches");
     lane_list lanes = {0};
-    bool ok = true;
-    int peer;
-    for (json_t *message; ok && (message = stage_receive(self->stage, trainers, &peer)); json_decref(message)) {
-        if (message_is(message, "open"))
-            open_lane(self, lane_of(&lanes, peer, message), message);
-        else if (message_is(message, "want"))
-            ok = answer(self, trainers, lane_of(&lanes, peer, message), message, err);
+    stream_state state = STREAM_ENDED;
+    while (state != STREAM_FAILED && !self->stage->finishing) {
+        bool was_waiting = state == STREAM_LATER || state == STREAM_BUSY;
+        state = take_requests(self, trainers, &lanes, err) ? serve_source(self, &lanes, err) : STREAM_FAILED;
+        if (state == STREAM_LATER || state == STREAM_BUSY)
+            source_wait(self->source, state, trainers);
+        else if (state == STREAM_ENDED)
+            stage_wait(self->stage, trainers, -1, -1);
+        else if (was_waiting)
+            stage_progress(self->stage, 0, "dealing rows");
     }
     free(lanes.items);
-    return ok;
+    return state != STREAM_FAILED;
 }

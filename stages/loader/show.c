@@ -101,7 +101,33 @@ static void print_readable(const loader *self, const batch_builder *row, int64_t
     free(title.items);
 }
 
-bool loader_show(const loader *self, error *err) {
+static void print_row(const loader *self, batch_builder *row, int64_t index) {
+    if (json_get_flag(self->stage->arguments, "json"))
+        print_json(self, row);
+    else
+        print_readable(self, row, index + 1);
+}
+
+/* A stream may be endless, so "the whole epoch" ends with the run's last step. */
+static bool show_source(const loader *self, void *memory, error *err) {
+    bool as_json = json_get_flag(self->stage->arguments, "json");
+    int64_t wanted = json_get_integer(self->stage->arguments, "rows", as_json ? INT64_MAX : 5), index = 0;
+    int64_t steps = json_object_get(self->stage->arguments, "rows") ? INT64_MAX : self->settings.steps;
+    for (bool more = true; more && steps-- > 0 && index < wanted && fflush(stdout) == 0 && !ferror(stdout);) {
+        const source_step *made;
+        if (!source_await_step(self->source, &made, err))
+            return false;
+        for (size_t i = 0; i < made->rows.count && index < wanted; i++) {
+            batch_builder row = batch_builder_in(memory, 1, self->shape);
+            source_row_append(&made->rows.items[i], self->source_task, &row);
+            print_row(self, &row, index++);
+        }
+        more = !made->ends_epoch;
+    }
+    return true;
+}
+
+static bool show_files(const loader *self, void *memory, error *err) {
     const row_order *order = &self->order;
     bool as_json = json_get_flag(self->stage->arguments, "json"), ok = true;
     int64_t in_epoch = order->drop_last ? order->rows / order->batch * order->batch : order->rows;
@@ -109,15 +135,18 @@ bool loader_show(const loader *self, error *err) {
                                       !as_json                  ? 5
                                       : loader_is_endless(self) ? order->batch
                                                                 : in_epoch);
-    void *memory = allocate(1, (size_t)batch_builder_bytes(1, self->shape));
     for (int64_t index = 0; ok && index < MIN(wanted, in_epoch) && !ferror(stdout); index++) {
         batch_builder row = batch_builder_in(memory, 1, self->shape);
         ok = split_rows_append(&self->splits[SPLIT_TRAIN], order_row(order, (order_place){1, 0}, index), &row, err);
-        if (ok && as_json)
-            print_json(self, &row);
-        else if (ok)
-            print_readable(self, &row, index + 1);
+        if (ok)
+            print_row(self, &row, index);
     }
+    return ok;
+}
+
+bool loader_show(const loader *self, error *err) {
+    void *memory = allocate(1, (size_t)batch_builder_bytes(1, self->shape));
+    bool ok = self->source ? show_source(self, memory, err) : show_files(self, memory, err);
     free(memory);
     bool written = (fflush(stdout) == 0 && !ferror(stdout)) || errno == EPIPE; /* as under `| head` */
     return ok && (written || fail_errno(err, ERR_SYSTEM, "writing standard output"));

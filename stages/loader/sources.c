@@ -1,12 +1,14 @@
 #include "sources.h"
 
 #include <glob.h>
+#include <math.h>
 #include <sys/stat.h>
 
+#include "base/clock.h"
 #include "base/hash.h"
 #include "formats/hub.h"
 
-enum { DEEPEST_FOLDER = 32, REMEMBERED_FROM_BYTES = 32 << 20 };
+enum { DEEPEST_FOLDER = 32, REMEMBERED_FROM_BYTES = 32 << 20, REMEMBERED_FROM_FILES = 256 };
 
 static bool add_path(const char *path, int depth, text_list *paths, error *err) {
     struct stat info;
@@ -103,23 +105,68 @@ bool sources_expand(const text_list *patterns, text_list *paths, error *err) {
     return true;
 }
 
-bool source_hash(const char *path, const char *memo_folder, uint64_t *hash, error *err) {
+/* What tells that files have not changed, and where their hashes are remembered under that. */
+typedef struct {
+    file_path path;
+    int64_t bytes;
+    bool is_sound;
+} memo;
+
+/* A write in the same tick of the file system's clock would leave a file's times as they are. */
+static bool is_settled(struct timespec changed) {
+    double tick_seconds = changed.tv_nsec ? 0.02 : 2;
+    return fabs(clock_unix_seconds() - ((double)changed.tv_sec + (double)changed.tv_nsec * 1e-9)) > tick_seconds;
+}
+
+static uint64_t hash_identity(uint64_t seed, const struct stat *info) {
+    const int64_t identity[] = {(int64_t)info->st_dev, (int64_t)info->st_ino, info->st_size,
+                                info->st_mtim.tv_sec,  info->st_mtim.tv_nsec, info->st_ctim.tv_sec,
+                                info->st_ctim.tv_nsec};
+    return hash_bytes(seed, identity, sizeof identity);
+}
+
+uint64_t source_identity(const char *path) {
     struct stat info;
-    if (stat(path, &info) != 0 || info.st_size < REMEMBERED_FROM_BYTES)
-        return hash_file(path, hash, err);
-    const int64_t identity[] = {(int64_t)info.st_dev, (int64_t)info.st_ino, info.st_size,        info.st_mtim.tv_sec,
-                                info.st_mtim.tv_nsec, info.st_ctim.tv_sec,  info.st_ctim.tv_nsec};
-    file_path memo = path_format("%s/%s.hash", memo_folder, hash_hex(hash_bytes(0, identity, sizeof identity)).text);
+    return stat(path, &info) == 0 ? hash_identity(0, &info) : 0;
+}
+
+static memo memo_of(char *const *paths, size_t count, const char *folder) {
+    memo found = {.is_sound = true};
+    uint64_t name = 0;
+    for (size_t i = 0; i < count; i++) {
+        struct stat info = {0};
+        found.is_sound &= stat(paths[i], &info) == 0 && is_settled(info.st_ctim);
+        name = hash_identity(name, &info);
+        found.bytes += info.st_size;
+    }
+    found.path = path_format("%s/%s.hash", folder, hash_hex(name).text);
+    return found;
+}
+
+static bool recall(const memo *of, uint64_t *hashes, size_t count) {
     buffer remembered = {0};
     error ignored;
-    bool known = file_read(memo.text, &remembered, &ignored) && remembered.count == sizeof *hash;
+    bool known = file_read(of->path.text, &remembered, &ignored) && remembered.count == count * sizeof *hashes;
     if (known)
-        memcpy(hash, remembered.items, sizeof *hash);
+        memcpy(hashes, remembered.items, remembered.count);
     free(remembered.items);
-    if (known)
+    return known;
+}
+
+bool sources_hash(char *const *paths, size_t count, const char *memo_folder, stage *told, uint64_t *hashes,
+                  error *err) {
+    const memo before = memo_of(paths, count, memo_folder);
+    bool is_large = before.bytes >= REMEMBERED_FROM_BYTES || count >= REMEMBERED_FROM_FILES;
+    if (is_large && recall(&before, hashes, count))
         return true;
-    if (!hash_file(path, hash, err))
-        return false;
-    file_replace(memo.text, hash, sizeof *hash, true, &ignored); /* without it the next start is only slower */
+    if (count == 1)
+        stage_progress(told, 0, "reading %s", paths[0]);
+    for (size_t i = 0; i < count; i++)
+        if (!(count == 1 ? hash_file(paths[0], hashes, err)
+                         : sources_hash(paths + i, 1, memo_folder, told, hashes + i, err)))
+            return false;
+    error ignored; /* without it the next start is only slower */
+    if (is_large && before.is_sound)
+        file_replace(before.path.text, hashes, count * sizeof *hashes, true, &ignored);
     return true;
 }

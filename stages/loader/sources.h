@@ -2,11 +2,15 @@
 #pragma once
 
 #include "base/file.h"
+#include "wire/stage.h"
 
 /* Appends paths in a fixed order. Folders are read recursively, in byte order, passing over names that start with a
  * dot. In a glob, a folder written as two stars is any number of folders. Finding nothing is an error. */
 bool sources_expand(const text_list *patterns, text_list *paths, error *err);
 
-/* The hash of a file's bytes. That of a large file is remembered in `memo_folder` under the file's identity, size and
- * times, so that a resume need not read the corpus again. */
-bool source_hash(const char *path, const char *memo_folder, uint64_t *hash, error *err);
+/* A hash of a file's device, inode, size and times. */
+uint64_t source_identity(const char *path);
+
+/* The hash of each file's bytes. Those of a large file, and of a large list, are remembered in `memo_folder` under the
+ * files' identities, sizes and times, so that a resume or restart need not read the corpus again. */
+bool sources_hash(char *const *paths, size_t count, const char *memo_folder, stage *told, uint64_t *hashes, error *err);

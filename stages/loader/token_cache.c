@@ -41,13 +41,13 @@ struct token_cache {
     block_planes planes;
 };
 
-static bool read_tables(token_cache *cache, corpus *out, json_t **notes) {
+static bool read_tables(token_cache *cache, bool is_trusted, corpus *out, json_t **notes) {
     trailer end;
     int64_t end_offset = (int64_t)(cache->mapped_bytes - sizeof end);
     memcpy(&end, cache->mapped + end_offset, sizeof end);
     if (end.tables_offset < 0 || end.tables_offset > end_offset ||
-        end.hash != hash_bytes(0, cache->mapped + end.tables_offset,
-                               cache->mapped_bytes - sizeof end.hash - (size_t)end.tables_offset))
+        (!is_trusted && end.hash != hash_bytes(0, cache->mapped + end.tables_offset,
+                                               cache->mapped_bytes - sizeof end.hash - (size_t)end.tables_offset)))
         return false;
     cache->records = (const corpus_record *)(cache->mapped + end.tables_offset);
     cache->blocks = (const block_entry *)(cache->records + end.records);
@@ -57,7 +57,7 @@ static bool read_tables(token_cache *cache, corpus *out, json_t **notes) {
     return true;
 }
 
-bool token_cache_open(const char *path, corpus *out, json_t **notes) {
+bool token_cache_open(const char *path, bool is_trusted, corpus *out, json_t **notes) {
     token_cache *cache = NEW(token_cache);
     cache->path = text_copy(path);
     cache->descriptor = open(path, O_RDONLY | O_CLOEXEC);
@@ -68,7 +68,7 @@ bool token_cache_open(const char *path, corpus *out, json_t **notes) {
         cache->mapped_bytes = (size_t)info.st_size;
         cache->mapped = mmap(NULL, cache->mapped_bytes, PROT_READ, MAP_SHARED, cache->descriptor, 0);
     }
-    if (cache->mapped != MAP_FAILED && read_tables(cache, out, notes))
+    if (cache->mapped != MAP_FAILED && read_tables(cache, is_trusted, out, notes))
         return true;
     token_cache_close(cache);
     return false;

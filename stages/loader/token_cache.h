@@ -7,8 +7,9 @@
 /* Part of a cache file's key. Raise it when the layout, or the tokens that some file gives, change. */
 enum { TOKEN_CACHE_VERSION = 2 };
 
-/* False if the file is absent or not whole. `notes` are the builder's, and belong to the caller. */
-bool token_cache_open(const char *path, corpus *out, json_t **notes);
+/* False if the file is absent or not whole. `notes` are the builder's, and belong to the caller. The tables of a
+ * file that `is_trusted` are not read to check them. */
+bool token_cache_open(const char *path, bool is_trusted, corpus *out, json_t **notes);
 void token_cache_close(token_cache *cache);
 
 const corpus_record *token_cache_records(const token_cache *cache);

@@ -130,7 +130,7 @@ static sample *sample_new(uint64_t *key, int64_t tokens, int64_t longest, bool h
     json_t *notes = json_build("{si}", "note", 5), *read = NULL;
     assert_ok(token_cache_commit(writer, has_whole_records, notes, &err), &err);
     token_cache_writer_free(writer);
-    assert_true(token_cache_open(path.text, &self->data, &read) && json_equal(read, notes));
+    assert_true(token_cache_open(path.text, false, &self->data, &read) && json_equal(read, notes));
     json_decref(notes);
     json_decref(read);
     return self;

@@ -1,0 +1,34 @@
+/* A shell command whose standard output is read line by line, without ever blocking. Only a pipe's worth is read ahead,
+ * so a command that prints faster than its lines are taken waits. It stays in the loader's process group, shares its
+ * standard error, and is deaf to the signals that a scheduler sends to a whole job. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "wire/stage.h"
+
+/* How something that depends on the command stands. After STREAM_LATER, wait; after STREAM_BUSY, just ask again.
+ * STREAM_FAILED fills the error. */
+typedef enum { STREAM_READY, STREAM_LATER, STREAM_BUSY, STREAM_ENDED, STREAM_FAILED } stream_state;
+
+/* Set the first two fields, and zero the rest. */
+typedef struct {
+    const char *text;
+    double patience_seconds;
+    bool started, exited, output_ended;
+    pid_t pid;
+    int output, status;
+    int64_t errors_offset; /* where its standard error starts in the loader's */
+    buffer unread;
+    size_t taken, searched; /* of `unread` */
+    double silent_seconds;
+} command;
+
+/* Ends the last run of it, if any. The next line will be the first of a new one. */
+void command_rewind(command *self);
+/* The line is valid until the next call. STREAM_ENDED needs exit code 0. If the command was killed with SIGKILL, so is
+ * the loader, since a restart may mend that. */
+stream_state command_next_line(command *self, buffer *line, error *err);
+/* After STREAM_LATER: sleeps until there may be more, or `watched` (or NULL) has a message. Once the command has been
+ * silent for `patience_seconds`, the loader dies, as a frozen stage would. */
+void command_wait(command *self, stage *owner, const port *watched);

@@ -1,0 +1,54 @@
+/* From the lines of loader.source to rows, one at a time: the same rows that rows.c cuts from a file of those lines. */
+#pragma once
+
+#include "command.h"
+#include "parse.h"
+#include "rows.h"
+
+#define SOURCE_NAME "source" /* stands for a file's path */
+
+/* How far one run of the command has been used. Blank lines do not count. */
+typedef struct {
+    int64_t records; /* wholly or partly */
+    int64_t tokens;  /* of the last, if only partly; else 0 */
+    uint64_t hash;   /* of their lines */
+    int64_t bad_records;
+} source_place;
+
+typedef struct {
+    int32_t end, line;
+} row_part;
+
+typedef struct {
+    token_list ids, labels;
+    VECTOR(row_part) parts;
+    int32_t class_id;
+    source_place after;
+    json_t *notes; /* on the lines that it used or passed over, or NULL: [{line, cause}], with `bad` for a bad record */
+} source_row;
+
+void source_row_free(source_row *row);
+void source_row_append(const source_row *row, int32_t task, batch_builder *batch);
+
+/* Set the first three fields, and zero the rest. Of `rules`, `pack` may wait for source_rows_peek. */
+typedef struct {
+    command command;
+    parse_rules parsing;
+    row_rules rules;
+    bool cuts_text; /* wherever a row ends, rather than starting a new one */
+
+    token_encoder *encoder;
+    int64_t line, unusable_in_a_row;
+    source_place read, wanted; /* `wanted` is ahead while it skips */
+    bool differs;              /* from what `wanted` says: the reason for STREAM_FAILED */
+    parsed_piece record;       /* the last one read, cut to what is kept of it */
+    size_t used;               /* of its tokens */
+    source_row open;
+    json_t *notes; /* since the last record that went into a row */
+} source_rows;
+
+/* The next row will be the one after `place`. The command runs again unless that lies ahead. */
+void source_rows_seek(source_rows *self, source_place place);
+/* Reads until `record` has tokens that no row has used. */
+stream_state source_rows_peek(source_rows *self, error *err);
+stream_state source_rows_next(source_rows *self, source_row *row, error *err);
