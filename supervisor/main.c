@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "commands.h"
+#include "conform.h"
 #include "status.h"
 
 static const char version[] = "0.1.0";
@@ -26,6 +27,7 @@ static const struct {
     {"predict", "classify texts with a model", .stage = "trainer"},
     {"export", "write a model folder from a checkpoint", .stage = "checkpointer"},
     {"tokenize", "turn JSON strings into token ids", .stage = "loader"},
+    {"conform", "test a stage of your own", .main = conform_main},
     {"doctor", "test this machine's devices and libraries", .stage = "trainer"},
 };
 

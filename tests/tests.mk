@@ -111,7 +111,7 @@ lint: tools $(TIDIED)
 	shellcheck $$(grep -l '^#!/bin/sh' scripts/* .ci/run)
 	$(TOOLS)/bin/ruff check -q .
 	$(TOOLS)/bin/ruff format -q --check .
-	$(TOOLS)/bin/mypy bench scripts
+	$(TOOLS)/bin/mypy bench scripts examples
 
 format: tools
 	clang-format -i $(C_FILES) $(CXX_FILES)

@@ -278,7 +278,9 @@ def test_the_rows_of_many_records_are_kept_and_checked():
     kept = {path: (path.stat().st_ino, path.read_bytes()) for path in Path("cache").glob("*.rows")}
     assert len(kept) == 2 and run.rows("--rows", 200) == rows
     assert all(path.stat().st_ino == inode for path, (inode, _) in kept.items())
-    for (path, (_, raw)), damage in zip(kept.items(), (lambda raw: raw[:-8], lambda raw: raw[:-8] + bytes(8)), strict=True):
+    for (path, (_, raw)), damage in zip(
+        kept.items(), (lambda raw: raw[:-8], lambda raw: raw[:-8] + bytes(8)), strict=True
+    ):
         path.write_bytes(damage(raw))
     assert run.check() == report and all(path.read_bytes() == raw for path, (_, raw) in kept.items())
     assert run.rows("--rows", 200, "run.seed=1") != rows and len(list(Path("cache").glob("*.rows"))) == 4
