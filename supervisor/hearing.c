@@ -193,6 +193,10 @@ static bool on_fail(supervisor *self, process *from, json_t *message) {
         pipeline_locate_error(self->line, from->owner, key, &err);
     if (!key || !*key || text_starts(key, "run.")) /* any other key names its stage */
         error_prefix(&err, "%s", from->name);
+    if (json_get_flag(message, "shows_log")) {
+        meter_clear(&self->bar);
+        spawn_show_errors(from->errors, from->errors_offset);
+    }
     hold_against(self, from, &err);
     return true;
 }

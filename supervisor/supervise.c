@@ -163,6 +163,7 @@ static json_t *make_hello(const supervisor *self, const char *name, process_role
                                       role == ROLE_REGULAR ? 0 : self->incarnations, "restarted", role != ROLE_REGULAR,
                                       "kept", kept ? json_incref(kept) : json_object(), "heartbeat_seconds",
                                       MIN(self->line->settings.stall_timeout.length / 5, 0.25)));
+    json_object_set_new(hello, "stall_seconds", json_real(self->line->settings.stall_timeout.length));
     return hello;
 }
 
