@@ -193,12 +193,13 @@ bool candidate_prepare(candidate *self, error *err) {
                    "{\"model_type\": \"llama\", \"vocab_size\": 257, \"hidden_size\": 16, \"intermediate_size\": 32, "
                    "\"num_hidden_layers\": 1, \"num_attention_heads\": 2, \"max_position_embeddings\": 512}");
     const file_path manifest = write_file(self, "model.pipe",
-                                          "[run]\ntokenizer = bytes\nsteps = 1\ndevice = cpu\n[loader]\ndata = "
+                                          "[run]\nsteps = 1\ndevice = cpu\n[loader]\ndata = "
                                           "synthetic\nseq_len = 8\n[checkpointer]\nevery = never\n");
     const file_path model = path_format("run.model=%s", config.text),
                     folder = path_format("run.dir=%s/model", self->folder.text);
-    child maker =
-        child_start(self, "model", (const char *[]){"gradpipe", "run", manifest.text, model.text, folder.text, NULL});
+    child maker = child_start(
+        self, "model",
+        (const char *[]){"gradpipe", "run", manifest.text, model.text, "run.tokenizer=bytes", folder.text, NULL});
     return child_wait(self, &maker, err) &&
            (maker.code == 0 || fail(err, ERR_SYSTEM, "making a model: the run %s", child_describe_end(&maker).text)) &&
            describe_shipped(self, err);

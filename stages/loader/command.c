@@ -71,9 +71,13 @@ static file_path last_words(const command *self) {
     return path_format("%s%.*s", size ? ": " : "", (int)(tail + size - last), last);
 }
 
+bool command_has_failed(const command *self) {
+    return self->exited && self->status != 0;
+}
+
 static bool check_exit(command *self, error *err) {
     self->exited = self->exited || waitpid(self->pid, &self->status, WNOHANG) == self->pid;
-    if (!self->exited || self->status == 0)
+    if (!command_has_failed(self))
         return true;
     int code = WIFSIGNALED(self->status) ? 128 + WTERMSIG(self->status) : WEXITSTATUS(self->status);
     if (code == 128 + SIGKILL)

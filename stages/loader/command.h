@@ -29,6 +29,7 @@ void command_rewind(command *self);
 /* The line is valid until the next call. STREAM_ENDED needs exit code 0. If the command was killed with SIGKILL, so is
  * the loader, since a restart may mend that. */
 stream_state command_next_line(command *self, buffer *line, error *err);
+bool command_has_failed(const command *self);
 /* After STREAM_LATER: sleeps until there may be more, or `watched` (or NULL) has a message. Once the command has been
  * silent for `patience_seconds`, the loader dies, as a frozen stage would. */
 void command_wait(command *self, stage *owner, const port *watched);

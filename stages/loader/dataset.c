@@ -288,7 +288,7 @@ static bool open_source(loader *self, error *err) {
     self->source = NEW(source_steps);
     *self->source =
         (source_steps){self->stage,
-                       {{settings->source, .patience_seconds = settings->stall_timeout.length},
+                       {{settings->source, .patience_seconds = json_get_figure(self->stage->hello, "stall_seconds")},
                         rules_of(self),
                         .rules = {settings->seq_len, .too_long = settings->too_long, .classifies = classifies}},
                        settings->batch,

@@ -15,7 +15,6 @@ typedef struct {
     const char *tokenizer, *text_field, *label_field, *prompt_field, *response_field, *cache, *source;
     int64_t seed, steps, epochs, synthetic_rows, batch, micro_batch, seq_len, workers;
     number_list split;
-    interval stall_timeout;
     bool shuffle, drop_last;
     int task, pack, too_long, on_bad_record;
 } loader_settings;

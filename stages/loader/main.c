@@ -1,5 +1,6 @@
 /* gradpipe-loader: files to rows. It never touches the model's weights. */
 #include <math.h>
+#include <unistd.h>
 
 #include "formats/hub.h"
 #include "loader.h"
@@ -21,7 +22,6 @@ static const option options[] = {
     {"run.epochs", AT(epochs), .min = 1, .max = 1e6, .clears = "run.steps", .resume = RESUME_LENGTH,
      .help = "The run's length in passes over the data; 1 if neither this nor steps is set."},
     {"run.seed", AT(seed), .fallback = "0", .help = "Decides the random weights, the split and the order of the rows."},
-    {"run.stall_timeout", AT(stall_timeout), .fallback = "5m", .resume = RESUME_FREE, .help = "TODO"},
     {"data", AT(sources[SPLIT_TRAIN]), .clears = "source", .resume = RESUME_CONTENT,
      .help = "Files, folders, globs or hf://datasets/OWNER/NAME/GLOB to train on, each optionally NAME=path to name "
              "its task; or synthetic, for random rows of full length."},
@@ -238,11 +238,10 @@ static bool position_source(const json_t *start, error *err) {
         return true;
     if (stage_command_is(self.stage, "check"))
         return source_await_step(self.source, &first, err);
-    return (json_get_flag(self.stage->hello, "restarted") && !json_get_flag(start, "branch")) ||
-           source_resume(self.source, start, err);
+    return (self.stage->restarted && !json_get_flag(start, "branch")) || source_resume(self.source, start, err);
 }
 
-static bool run(stage *owner, error *err) {
+static bool load_and_serve(stage *owner, error *err) {
     self.stage = owner;
     hub_join(owner);
     const json_t *model = stage_fact(owner, "model");
@@ -263,6 +262,19 @@ static bool run(stage *owner, error *err) {
     stage_ready(owner, make_report(steps, micro_batch));
     events_flush(owner, -1); /* so that these come before the first step's record */
     return loader_serve(&self, err);
+}
+
+static bool run(stage *owner, error *err) {
+    if (load_and_serve(owner, err))
+        return true;
+    if (self.source && command_has_failed(&self.source->rows.command)) { /* its traceback is in our log */
+        events_flush(owner, 1);
+        stage_tell(owner, message_new("fail", 0,
+                                      json_build("{si so ss sb}", "code", (int)err->kind, "cause", json_text(err->text),
+                                                 "key", err->key, "shows_log", true)));
+        _exit((int)err->kind);
+    }
+    return false;
 }
 
 int main(int argc, char **argv) {

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "base/pulse.h"
 #include "base/random.h"
 
 row_selection selection_of_all(const corpus *data) {
@@ -106,8 +107,11 @@ static int64_t row_start(const row_set *set, int64_t row) {
 row_set row_set_new(const corpus *data, const row_selection *selection, const row_rules *rules) {
     row_set set = {data, .seq_len = rules->seq_len, .shape.most_records = 1};
     if (data->cache) {
-        for (int64_t index = 0; index < data->records; index++)
+        for (int64_t index = 0; index < data->records; index++) {
             add_record(&set, selection, rules, index);
+            if (index % (1 << 16) == 0)
+                pulse();
+        }
     } else {
         add_stretch(&set, selection->first_token, selection->end_token - selection->first_token);
         set.has_targets = set.tokens > 0;

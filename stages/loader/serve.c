@@ -58,8 +58,7 @@ static bool reserve_lanes(loader *self, int64_t lanes, error *err) {
 bool loader_prepare_ring(loader *self, error *err) {
     if (loader_share(self) > INT32_MAX / self->shape.longest_row)
         return fail_key(err, "batch", "gives one replica more than 2^31 tokens a step");
-    return json_get_flag(self->stage->hello, "restarted") /* its predecessor may still be at work */ ||
-           reserve_lanes(self, 1, err);
+    return self->stage->restarted /* its predecessor may still be at work */ || reserve_lanes(self, 1, err);
 }
 
 static data_split split_named(const json_t *request, const char *name) {

@@ -65,14 +65,17 @@ void source_seek(source_steps *self, int64_t step, const json_t *cursor) {
     self->base_cursor = json_deep_copy(cursor);
 }
 
-/* A bad record carries its step, so that a resume drops those that it will find again. */
-static void report_notes(source_steps *self, const json_t *notes, int64_t step) {
+/* A bad record carries its step, so that a resume drops those that it will find again. Returns whether it
+ * said anything. */
+static bool report_notes(source_steps *self, const json_t *notes, int64_t step) {
     size_t index;
     const json_t *each;
+    bool spoke = false;
     json_array_foreach (notes, index, each) {
         const char *cause = json_get_text(each, "cause");
         int64_t line = json_get_integer(each, "line", 0);
         bool is_bad = json_get_flag(each, "bad");
+        spoke |= is_bad;
         if (is_bad)
             event_send(self->stage, "bad_record",
                        json_build("{ss sI ss sI}", "file", SOURCE_NAME, "line", line, "cause", cause, "step", step));
@@ -81,20 +84,28 @@ static void report_notes(source_steps *self, const json_t *notes, int64_t step) 
         json_object_set_new(self->warned, is_bad ? "" : cause, json_true());
         event_warn(self->stage, SOURCE_NAME ":%" PRId64 ": %s%s; others like it may follow", line,
                    is_bad ? "skipped a bad record: " : "", cause);
+        spoke = true;
     }
+    return spoke;
 }
 
+/* Steps are made again after a seek or a restart, and are reported the first time. */
 static void report_step(source_steps *self, const source_step *made) {
     if (made->epoch > 1 || self->last_step <= self->reported_step)
         return;
-    self->reported_step = self->last_step;
+    json_t *notes = json_array();
     EACH (row, &made->rows)
-        report_notes(self, row->notes, self->last_step);
-    if (!made->ends_epoch)
-        return;
-    EACH (row, &self->ahead)
-        report_notes(self, row->notes, self->last_step);
-    report_notes(self, self->rows.notes, self->last_step);
+        json_array_extend(notes, row->notes);
+    for (size_t i = 0; made->ends_epoch && i < self->ahead.count; i++)
+        json_array_extend(notes, self->ahead.items[i].notes);
+    if (made->ends_epoch)
+        json_array_extend(notes, self->rows.notes);
+    self->reported_step = self->last_step;
+    if (report_notes(self, notes, self->last_step)) {
+        events_flush(self->stage, 1);
+        stage_keep(self->stage, "reported_step", json_integer(self->reported_step));
+    }
+    json_decref(notes);
 }
 
 static void make_step(source_steps *self, bool ends_epoch) {
@@ -173,6 +184,7 @@ static stream_state await_record(source_steps *self, error *err) {
 
 bool source_open(source_steps *self, error *err) {
     self->warned = json_object();
+    self->reported_step = json_get_integer(self->stage->kept, "reported_step", 0);
     enter_epoch(self, 1, (source_place){0});
     stream_state state = await_record(self, err);
     return (state == STREAM_ENDED ? blamed(refuse_emptiness(self, err), err) : state) == STREAM_READY;
