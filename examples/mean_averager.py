@@ -98,6 +98,10 @@ if __name__ == "__main__":
     main(
         run,
         commands=["run", "check", "eval"],
-        ports=[{"type": "gradients", "direction": "both", "serves": True, "segment": True}],
+        ports=[
+            {"type": "gradients", "direction": "both", "serves": True, "segment": True},
+            {"type": "events", "direction": "out", "many": True},  # with the shipped one's ports it swaps in place
+        ],
+        redials=True,  # it sends no event, so it has none to send again
         facts=["averaging"],
     )

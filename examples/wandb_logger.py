@@ -5,10 +5,10 @@ what it holds when it is killed, so figures go to a file first, and each start s
 each step once, in rising order; steps trained again after a rollback have the same losses, and are passed over.
 """
 
+import contextlib
 import json
 import uuid
 from pathlib import Path
-from typing import Any
 
 from gradpipe_stage import Message, Option, Stage, main
 
@@ -28,48 +28,72 @@ def figures_of(record: Message) -> Message:
     return flat
 
 
-def forward(tracked: Any, line: str) -> None:
-    try:
-        step, figures = json.loads(line)
-    except ValueError:  # torn by a kill before it was acknowledged, so it comes again
-        return
-    if step >= tracked.step:
-        tracked.log(figures, step=step)
+def mark_of(message: Message) -> list[int]:
+    return [message["incarnation"], message["sequence"]]
+
+
+class Forwarder:
+    def __init__(self, stage: Stage, is_fresh: bool) -> None:
+        import wandb  # slow, and --describe does not need it
+
+        folder = Path(stage.hello["folder"]) / stage.hello["name"]
+        folder.mkdir(exist_ok=True)
+        self.spool, id_file = folder / "figures.jsonl", folder / "id"
+        if is_fresh or not (id_file.exists() and id_file.read_text()):
+            self.spool.write_text("")
+            id_file.write_text(uuid.uuid4().hex[:12])
+        self.run = wandb.init(
+            id=id_file.read_text(),
+            resume="allow",
+            project=stage.options["project"],
+            name=stage.options["name"] or folder.resolve().parent.name,
+            config=stage.identity,
+            dir=folder,
+            settings=wandb.Settings(console="off"),
+        )
+        self.step = self.run.step  # the first that W&B still takes
+        self.written: dict[str, list[int]] = {}  # by sender: the incarnation and sequence of its last record
+        with open(self.spool) as lines:
+            for line in lines:
+                with contextlib.suppress(json.JSONDecodeError):  # a line torn by a kill was never acknowledged
+                    self.forward(*json.loads(line))
+                stage.beat()
+        if not stage.hello["restarted"]:
+            self.written.clear()
+
+    def forward(self, sender: str, mark: list[int], step: int, figures: Message) -> None:
+        self.written[sender] = mark
+        if figures and step >= self.step:
+            self.step = step
+            self.run.log(figures, step=step)
+
+    def take(self, sender: str, mark: list[int], record: Message) -> None:
+        entry = sender, mark, record.get("step", 0), figures_of(record) if record["event"] in ("step", "eval") else {}
+        with open(self.spool, "a") as file:
+            file.write("\n" + json.dumps(entry))
+        self.forward(*entry)
 
 
 def run(stage: Stage) -> None:
-    import wandb  # slow, and --describe does not need it
-
     hello = stage.hello
     is_fresh = not (stage.fact("start").get("step") or hello["restarted"] or hello["generation"])
     stage.ready()
-    folder = Path(hello["folder"]) / hello["name"]
-    folder.mkdir(exist_ok=True)
-    spool, id_file = folder / "figures.jsonl", folder / "id"
-    if is_fresh or not (id_file.exists() and id_file.read_text()):
-        spool.write_text("")
-        id_file.write_text(uuid.uuid4().hex[:12])
-    tracked = wandb.init(
-        id=id_file.read_text(),
-        resume="allow",
-        project=stage.options["project"],
-        name=stage.options["name"] or folder.resolve().parent.name,
-        config=stage.identity,
-        dir=folder,
-        settings=wandb.Settings(console="off"),
-    )
-    with open(spool, "r+") as file:
-        for line in file:
-            forward(tracked, line)
-            stage.beat()
-        for port, peer, message in stage.messages():
-            if message["type"] == "event" and message["record"]["event"] in ("step", "eval"):
-                line = json.dumps([message["record"]["step"], figures_of(message["record"])])
-                print("\n" + line, end="", file=file, flush=True)
-                forward(tracked, line)
-            if kind := {"event": "written", "secure": "secured"}.get(message["type"]):
-                port.send(peer, kind, 0, {"sequence": message["sequence"], "incarnation": message["incarnation"]})
-    tracked.finish()
+    forwarder = Forwarder(stage, is_fresh)
+    questions: dict[int, Message] = {}
+    for port, peer, message in stage.messages():
+        if message["type"] == "event":
+            forwarder.take(port.peers[peer], mark_of(message), message["record"])
+            port.send(peer, "written", 0, {key: message[key] for key in ("incarnation", "sequence")})
+        elif message["type"] == "secure":
+            questions[peer] = message
+        for asker, question in list(
+            questions.items()
+        ):  # so that no rollback passes over figures that are still to come
+            source = question["source"]
+            is_owed = source in forwarder.written or (source in port.peers and not hello["restarted"])
+            if not is_owed or forwarder.written.get(source, [0, 0]) >= mark_of(question):
+                port.send(asker, "secured", 0, {"sequence": questions.pop(asker)["sequence"]})
+    forwarder.run.finish()
 
 
 if __name__ == "__main__":

@@ -136,12 +136,14 @@ def read_wandb(path):
 
 
 def test_wandb_gets_each_step_once_through_a_kill_a_swap_and_a_rollback():
-    settings = {**ENDLESS, "loader__split": "99/1", "trainer__eval_every": 50, "checkpointer__every": 70}
-    run = wired(Run(Path.cwd(), wandb__command=LOGGER, **settings), more="* -> wandb\n").start().wait_for_step(80)
+    write_records(Path("a.jsonl"), [{"text": f"number {number}"} for number in range(4)])
+    settings = {**ENDLESS, "loader__valid": "a.jsonl", "trainer__eval_every": 5, "checkpointer__every": 7}
+    settings |= {"loader__data": None, "loader__source": "sleep 0.05; cat a.jsonl"}  # so that few steps pile up
+    run = wired(Run(Path.cwd(), wandb__command=LOGGER, **settings), more="* -> wandb\n").start().wait_for_step(8)
     kill_and_swap(run, "wandb", LOGGER)
     os.kill(run.pids()["trainer.1"], signal.SIGKILL)
     wait_until(lambda: len(run.records("start")) == 2, "the rollback")
-    stop(go_on(run, 75))
+    stop(go_on(run, 8))
     files = sorted(run.folder.glob("wandb/wandb/offline-run-*/*.wandb"), key=os.path.getmtime)
     assert {path.name for path in files} == {f"run-{(run.folder / 'wandb/id').read_text()}.wandb"}
     rows = read_wandb(files[-1])

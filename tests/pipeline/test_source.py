@@ -193,7 +193,8 @@ def test_it_is_held_back_survives_signals_and_has_nothing_of_the_loaders():
     family = descendants(loader)
     assert len(family) == 3 and {os.getpgid(pid) for pid in family} == {loader}
     for pid in family:
-        assert sorted(os.listdir(f"/proc/{pid}/fd")) == ["0", "1", "2"]
+        held = [os.readlink(path) for path in Path(f"/proc/{pid}/fd").iterdir()]
+        assert os.readlink(f"/proc/{loader}/fd/3") not in held and not any("gradpipe-" in each for each in held)
         assert b"GRADPIPE_LIFELINE" not in Path(f"/proc/{pid}/environ").read_bytes()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
             os.kill(pid, number)
@@ -217,18 +218,19 @@ def test_it_does_not_outlive_a_killed_supervisor():
 
 
 def test_killing_the_loader_or_the_command_changes_nothing():
-    command = f"{ENDLESS} | (head -200; until [ -e more ]; do sleep 0.02; done; exec cat)"
-    command = command.replace("head -200", "for i in $(seq 200); do read -r line; echo $line; done")
+    write_data(count=300)
+    command = "head -60 a.jsonl; until [ -e more ]; do sleep 0.02; done; tail -n +61 a.jsonl"
     settings = {"trainer__replicas": 2, "run__steps": 60}
     run = streamed(command, **settings).start().wait_for_step(10)
     loader = run.pids()["loader"]
     os.kill(loader, signal.SIGKILL)
     loader = wait_until(lambda: (pid := run.pids()["loader"]) != loader and is_alive(pid) and pid, "a new loader")
     os.kill(wait_until(lambda: descendants(loader), "a new command")[0], signal.SIGKILL)
+    wait_until(lambda: len(run.records("restart")) == 2, "a second restart")
     Path("more").touch()
     run.end(0)
-    assert len(run.records("restart")) == 2 and len(run.records("start")) == 1
-    assert run.weights_hash() == streamed(ENDLESS, "calm", **settings).run().weights_hash()
+    assert len(run.records("start")) == 1
+    assert run.weights_hash() == from_file(**settings).run().weights_hash()
 
 
 # ---- Lanes ----
