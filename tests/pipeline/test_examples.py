@@ -16,6 +16,7 @@ LOADER, FILTER, AVERAGER, LOGGER = (
     for name in ("datasets_loader", "repeats_filter", "mean_averager", "wandb_logger")
 )
 WIRING = "[wiring]\nloader -> {}trainer <-> averager\ntrainer -> checkpointer\n* -> logger\n{}"
+SHORT_AND_LONG = [False, pytest.param(True, marks=pytest.mark.long)]  # these libraries take seconds to start
 ENDLESS = {"run__steps": 10**6, "trainer__schedule": "constant", "trainer__replicas": 2}
 
 
@@ -50,13 +51,14 @@ def go_on(run, steps=5):
 
 
 def kill_and_swap(run, stage, command):
-    """Both while it trains, and neither may cost the trainers a step."""
+    """Both while it trains, and neither may cost the trainers a step. Without a command it only kills."""
     pids = run.pids()
     os.killpg(pids[stage], signal.SIGKILL)
     wait_until(lambda: run.pids()[stage] != pids[stage], f"a new {stage}")
     go_on(run, 15)
-    gradpipe("ctl", run.folder, "swap", stage, command)
-    go_on(run)
+    if command:
+        gradpipe("ctl", run.folder, "swap", stage, command)
+        go_on(run)
     assert not is_alive(pids[stage]) and run.pids()["trainer.0"] == pids["trainer.0"]
 
 
@@ -66,12 +68,13 @@ def stop(run):
     return run.series("step")[-1]
 
 
-def test_the_loader_trains_as_ours_does_through_a_kill_a_swap_and_a_resume():
+@pytest.mark.parametrize("swaps", SHORT_AND_LONG)
+def test_the_loader_trains_as_ours_does_through_a_kill_a_swap_and_a_resume(swaps):
     write_set()
     model = Run(Path.cwd(), "model", run__steps=1).run().folder / "final"
     shared = {**ENDLESS, "run__model": model, "run__tokenizer": None}
     run = Run(Path.cwd(), loader__command=LOADER, loader__data=None, loader__path="set", **shared)
-    kill_and_swap(run.start("loader.valid=validation").wait_for_step(3), "loader", LOADER)
+    kill_and_swap(run.start("loader.valid=validation").wait_for_step(3), "loader", swaps and LOADER)
     steps = f"run.steps={stop(run) + 12}"
     run.run("loader.valid=validation", steps)
     files = {"loader__data": "set/train-*", "loader__valid": "set/validation.jsonl", "loader__shuffle": "false"}
@@ -135,14 +138,16 @@ def read_wandb(path):
     return rows
 
 
-def test_wandb_gets_each_step_once_through_a_kill_a_swap_and_a_rollback():
+@pytest.mark.parametrize("thorough", SHORT_AND_LONG)
+def test_wandb_gets_each_step_once_through_a_kill_a_swap_and_a_rollback(thorough):
     write_records(Path("a.jsonl"), [{"text": f"number {number}"} for number in range(4)])
     settings = {**ENDLESS, "loader__valid": "a.jsonl", "trainer__eval_every": 5, "checkpointer__every": 7}
     settings |= {"loader__data": None, "loader__source": "sleep 0.05; cat a.jsonl"}  # so that few steps pile up
     run = wired(Run(Path.cwd(), wandb__command=LOGGER, **settings), more="* -> wandb\n").start().wait_for_step(8)
-    kill_and_swap(run, "wandb", LOGGER)
-    os.kill(run.pids()["trainer.1"], signal.SIGKILL)
-    wait_until(lambda: len(run.records("start")) == 2, "the rollback")
+    kill_and_swap(run, "wandb", thorough and LOGGER)
+    if thorough:
+        os.kill(run.pids()["trainer.1"], signal.SIGKILL)
+        wait_until(lambda: len(run.records("start")) == 2, "the rollback")
     stop(go_on(run, 8))
     files = sorted(run.folder.glob("wandb/wandb/offline-run-*/*.wandb"), key=os.path.getmtime)
     assert {path.name for path in files} == {f"run-{(run.folder / 'wandb/id').read_text()}.wandb"}
@@ -153,13 +158,14 @@ def test_wandb_gets_each_step_once_through_a_kill_a_swap_and_a_rollback():
     assert "train/wait_seconds/loader" in rows[1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "arguments",
     [
         ["filter", FILTER],
         ["averager", AVERAGER],
-        pytest.param(["loader", LOADER, "loader.path=set", "loader.valid=validation"], marks=pytest.mark.long),
-        pytest.param(["logger", LOGGER], marks=pytest.mark.long),
+        ["loader", LOADER, "loader.path=set", "loader.valid=validation"],
+        ["logger", LOGGER],
     ],
     ids=lambda arguments: arguments[0],
 )
@@ -179,3 +185,10 @@ def test_the_manifests_are_valid(name, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     report = gradpipe("check", f"examples/{name}.pipe", *overrides, "--json", cwd=ROOT).stdout
     assert json.loads(report)["steps"] >= 100
+
+
+def test_the_manuals_logger_works(tmp_path, monkeypatch):
+    Path("mine.py").write_text((ROOT / "docs/stages.md").read_text().split("```python\n")[1].split("```")[0])
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "examples"))
+    run = Run(tmp_path, mine__command=f"{sys.executable} mine.py", loader__split="99/1")
+    assert wired(run, more="* -> mine\n").run().output.stdout.count("{'event': 'eval'") == 2
