@@ -29,7 +29,8 @@ static bool is_listed(const text_list *names, const char *name) {
 
 static bool check_override(const char *override, const char *stage, error *err) {
     static const char *const ours[] = {
-        "run.dir=", "run.steps=", "run.epochs=", "run.max_restarts=", "trainer.replicas=", "checkpointer.every="};
+        "run.dir=",         "run.steps=",        "run.epochs=",        "run.max_restarts=",
+        "trainer.command=", "trainer.replicas=", "checkpointer.every="};
     size_t key_size = strcspn(override, "=");
     if (!override[key_size] || !memchr(override, '.', key_size))
         return fail(err, ERR_INPUT, "%s is not section.key=value; put the stage's whole command in quotes", override);

@@ -277,7 +277,7 @@ static bool check_resumes(examination *self, error *err) {
     kill(stopped.supervisor.pid, SIGTERM);
     if (!trial_end(&self->stage, &stopped, EXIT_STOPPED, err))
         return wrap(err, "told to stop");
-    stopped.is_held = false;
+    trial_release(&stopped);
     trial_start(&self->stage, &stopped);
     return ends_alike(self, &stopped, err) || wrap(err, "resumed");
 }
@@ -306,45 +306,20 @@ static bool check_kill(examination *self, error *err) {
     return ends_alike(self, &killed, err);
 }
 
-static bool is_obeyed(const candidate *stage, child *order, error *err) {
-    return child_wait(stage, order, err) &&
-           (order->code == 0 || fail(err, ERR_SYSTEM, "`gradpipe ctl` %s", child_describe_end(order).text));
-}
-
-/* A swap may need a checkpoint, so the hold must turn into a pause. The order is given a head start, and a longer one
- * if the run still ends before it arrives. */
-static bool start_paused(examination *self, trial *paused, error *err) {
-    static char name[32];
-    for (useconds_t head_start = SIGNAL_MICROSECONDS / 2;; head_start *= 2) {
-        snprintf(name, sizeof name, "swap-%u", head_start);
-        *paused = (trial){.name = name};
-        pid_t pid;
-        if (!start_held(self, paused, &pid, err))
-            return false;
-        child order =
-            child_start(&self->stage, "ctl", (const char *[]){"gradpipe", "ctl", paused->folder.text, "pause", NULL});
-        usleep(head_start);
-        trial_release(paused);
-        if (is_obeyed(&self->stage, &order, err))
-            return true;
-        if (trial_read(paused).step < CONFORM_STEPS || !trial_end(&self->stage, paused, 0, err))
-            return false;
-    }
-}
-
 static bool check_swap(examination *self, error *err) {
     const candidate *stage = &self->stage;
     if (!json_get_flag(stage->description, "restarts_in_place"))
         return skip(self, "it does not declare restarts_in_place");
-    trial swapped;
-    const char *folder = swapped.folder.text;
-    const char *const orders[][7] = {{"gradpipe", "ctl", folder, "swap", stage->name, stage->command},
-                                     {"gradpipe", "ctl", folder, "continue"}};
-    bool ok = start_paused(self, &swapped, err);
-    for (size_t i = 0; ok && i < COUNT(orders); i++) {
-        child order = child_start(stage, "ctl", orders[i]);
-        ok = is_obeyed(stage, &order, err);
-    }
+    trial swapped = {.name = "swap"};
+    pid_t pid;
+    if (!start_held(self, &swapped, &pid, err))
+        return false;
+    child order = child_start(
+        stage, "ctl",
+        (const char *[]){"gradpipe", "ctl", swapped.folder.text, "swap", stage->name, stage->command, NULL});
+    bool ok = child_wait(stage, &order, err) &&
+              (order.code == 0 || fail(err, ERR_SYSTEM, "`gradpipe ctl` %s", child_describe_end(&order).text));
+    trial_release(&swapped);
     ok = ok && ends_alike(self, &swapped, err);
     child_kill(&swapped.supervisor);
     return ok;

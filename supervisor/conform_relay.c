@@ -12,14 +12,19 @@
 
 static const double NAP_SECONDS = 0.01, HEARTBEAT_SECONDS = 0.1, SHORTEST_HOLD_SECONDS = 0.2, LONGEST_HOLD_SECONDS = 3;
 
-/* A port that the stage serves: the peers reach `outer`, and each has a dialler here that speaks in its name. */
+/* In the middle of an edge: those who dial reach `front`, and each has a dialler here that speaks in its name. */
 typedef struct {
-    port outer;
-    port *inner;
+    port front;
+    port *backs;
+    json_t *held; /* by the gate, in order */
 } proxy;
 
+typedef enum { RELAY_NOISE, RELAY_PROBE, RELAY_GATE } relay_mode;
+
 typedef struct {
-    bool probes;
+    relay_mode mode;
+    json_t *hello;
+    void *context;
     lifeline supervisor, stage;
     pid_t pid;
     bool exited;
@@ -29,7 +34,8 @@ typedef struct {
 } relay;
 
 static _Noreturn void become_stage(int argc, char **argv) {
-    const char *command = getenv(CONFORM_COMMAND);
+    const char *command =
+        argc > 1 && text_equal(argv[1], "gate-shipped") ? "gradpipe-trainer" : getenv(CONFORM_COMMAND);
     text_list words = {0};
     PUSH(&words, text_copy("sh"));
     PUSH(&words, text_copy("-c"));
@@ -55,35 +61,57 @@ static void pass_on(lifeline *to, json_t *message) {
     json_decref(message);
 }
 
-static void add_proxy(relay *self, void *context, const json_t *hello, json_t *wiring) {
-    const char *name = json_get_text(hello, "name");
-    int64_t generation = json_get_integer(hello, "generation", 0);
-    proxy added;
-    port_open(&added.outer, context, wiring, name, generation);
-    json_object_set_new(wiring, "bind", json_text(path_format("%s-inner", json_get_text(wiring, "bind")).text));
-    json_t *inward = json_build("{s[{ss sO}]}", "peers", "name", name, "connect", json_object_get(wiring, "bind"));
-    added.inner = NEW_ARRAY(port, added.outer.peer_count);
-    for (int i = 0; i < added.outer.peer_count; i++)
-        port_open(&added.inner[i], context, inward, added.outer.peers[i].name, generation);
-    json_decref(inward);
+static void add_proxy(relay *self, const char *front, json_t *peers, const char *back) {
+    int64_t generation = json_get_integer(self->hello, "generation", 0);
+    json_t *serving = json_build("{ss sO}", "bind", front, "peers", peers);
+    json_t *dialling = json_build("{s[{ss ss}]}", "peers", "name", "the relay's peer", "connect", back);
+    proxy added = {.backs = NEW_ARRAY(port, json_array_size(peers)), .held = json_array()};
+    port_open(&added.front, self->context, serving, "", generation);
+    for (int i = 0; i < added.front.peer_count; i++)
+        port_open(&added.backs[i], self->context, dialling, added.front.peers[i].name, generation);
+    json_decref(serving);
+    json_decref(dialling);
     PUSH(&self->proxies, added);
 }
 
+static void proxy_server(relay *self, json_t *wiring) {
+    const file_path inner = path_format("%s-inner", json_get_text(wiring, "bind"));
+    add_proxy(self, json_get_text(wiring, "bind"), json_object_get(wiring, "peers"), inner.text);
+    json_object_set_new(wiring, "bind", json_text(inner.text));
+}
+
+/* `dialled` is the loader's entry in the hello, or a `redial`, which leaves the last proxy behind. */
+static void proxy_loader(relay *self, json_t *dialled) {
+    const char *name = json_get_text(self->hello, "name"), *endpoint = json_get_text(dialled, "connect");
+    const file_path inner = path_format("%s-gate%" PRId64, endpoint, json_get_integer(self->hello, "rank", 0));
+    json_t *peers = json_build("[{ss}]", "name", name);
+    self->proxies.count = 0;
+    add_proxy(self, inner.text, peers, endpoint);
+    json_decref(peers);
+    json_object_set_new(dialled, "connect", json_text(inner.text));
+}
+
 static void alter_hello(relay *self, json_t *hello) {
+    self->hello = json_incref(hello);
     self->run_folder = path_format("%s", json_get_text(hello, "folder"));
-    if (self->probes) {
+    if (self->mode == RELAY_PROBE) {
         self->decoy = path_format("%s.decoy", self->run_folder.text);
         folder_make(self->decoy.text, &(error){0});
         json_object_update_new(hello, json_build("{so sf}", "folder", json_text(self->decoy.text), "heartbeat_seconds",
                                                  HEARTBEAT_SECONDS));
-        return;
     }
-    void *context = zmq_ctx_new();
     size_t index;
     json_t *wiring;
-    json_array_foreach (json_object_get(hello, "ports"), index, wiring)
-        if (json_get_text(wiring, "bind"))
-            add_proxy(self, context, hello, wiring);
+    json_array_foreach (json_object_get(hello, "ports"), index, wiring) {
+        if (self->mode == RELAY_NOISE && json_get_text(wiring, "bind"))
+            proxy_server(self, wiring);
+        if (self->mode == RELAY_GATE && text_equal(json_get_text(wiring, "type"), "batches"))
+            proxy_loader(self, json_array_get(json_object_get(wiring, "peers"), 0));
+    }
+}
+
+static file_path gate_path(const relay *self) {
+    return path_format("%s.open", self->run_folder.text);
 }
 
 static json_t *receive(lifeline *from) {
@@ -97,12 +125,17 @@ static json_t *receive(lifeline *from) {
 /* Returns whether `go` was among the messages. */
 static bool pass_down(relay *self) {
     bool goes = false;
-    for (json_t *message; (message = receive(&self->supervisor));) {
+    for (json_t *message; (message = receive(&self->supervisor)); json_decref(message)) {
         goes |= message_is(message, "go");
         if (message_is(message, "hello"))
             alter_hello(self, message);
-        pass_on(&self->stage, self->probes ? message : with_noise(message));
-        if (self->probes)
+        if (self->mode == RELAY_GATE && message_is(message, "redial") &&
+            text_equal(json_get_text(message, "port"), "batches"))
+            proxy_loader(self, message);
+        lifeline_send(&self->stage, self->mode == RELAY_NOISE ? with_noise(message) : message);
+        if (self->mode == RELAY_GATE && (message_is(message, "stop") || message_is(message, "pause")))
+            file_replace(gate_path(self).text, "", 0, false, &(error){0});
+        if (self->mode != RELAY_NOISE)
             continue;
         pass_on(&self->stage, noise());
         pass_on(&self->stage, message_new("fact", 0, json_build("{ss s{}}", "name", "from_a_later_release", "value")));
@@ -110,17 +143,30 @@ static bool pass_down(relay *self) {
     return goes;
 }
 
+/* Takes over the message. */
+static void pass_request(const relay *self, proxy *through, int peer, json_t *message) {
+    if (self->mode == RELAY_NOISE) {
+        port_send(&through->backs[peer], 0, noise());
+        with_noise(message);
+    }
+    if (self->mode == RELAY_GATE && text_equal(json_get_text(message, "split"), "train") &&
+        message_step(message) > CONFORM_HELD_STEP)
+        json_array_append_new(through->held, message);
+    else
+        port_send(&through->backs[peer], 0, message);
+}
+
 static void pass_ports(const relay *self) {
     int peer;
     json_t *message;
     EACH (each, &self->proxies) {
-        while ((message = port_receive(&each->outer, &peer))) {
-            port_send(&each->inner[peer], 0, noise());
-            port_send(&each->inner[peer], 0, with_noise(message));
-        }
-        for (peer = 0; peer < each->outer.peer_count; peer++)
-            while ((message = port_receive(&each->inner[peer], NULL)))
-                port_send(&each->outer, peer, message);
+        while ((message = port_receive(&each->front, &peer)))
+            pass_request(self, each, peer, message);
+        for (; json_array_size(each->held) && path_exists(gate_path(self).text); json_array_remove(each->held, 0))
+            port_send(&each->backs[0], 0, json_incref(json_array_get(each->held, 0)));
+        for (peer = 0; peer < each->front.peer_count; peer++)
+            while ((message = port_receive(&each->backs[peer], NULL)))
+                port_send(&each->front, peer, message);
     }
 }
 
@@ -134,9 +180,9 @@ static void nap(relay *self) {
         PUSH(&list, (zmq_pollitem_t){.fd = lines[i]->descriptor, .events = ZMQ_POLLIN});
     }
     EACH (each, &self->proxies) {
-        port_add_to_poll(&each->outer, &list);
-        for (int peer = 0; peer < each->outer.peer_count; peer++)
-            port_add_to_poll(&each->inner[peer], &list);
+        port_add_to_poll(&each->front, &list);
+        for (int peer = 0; peer < each->front.peer_count; peer++)
+            port_add_to_poll(&each->backs[peer], &list);
     }
     poll_list_wait(&list, NAP_SECONDS);
     self->exited = self->exited || waitpid(self->pid, &self->status, WNOHANG) == self->pid;
@@ -178,7 +224,7 @@ static int serve(relay *self) {
         if (pass_down(self) && seen)
             return hang_up(self, seen);
         for (json_t *message; (message = receive(&self->stage)); pass_on(&self->supervisor, message))
-            if (self->probes && message_is(message, "ready"))
+            if (self->mode == RELAY_PROBE && message_is(message, "ready"))
                 seen = watch_idle_stage(self);
         pass_ports(self);
     }
@@ -198,7 +244,8 @@ int conform_relay_main(int argc, char **argv) {
     }
     close(ends[1]);
     signal(SIGPIPE, SIG_IGN);
-    self.probes = text_equal(argv[1], "probe");
+    self.mode = text_equal(argv[1], "noise") ? RELAY_NOISE : text_equal(argv[1], "probe") ? RELAY_PROBE : RELAY_GATE;
+    self.context = zmq_ctx_new();
     self.supervisor.descriptor = LIFELINE_DESCRIPTOR;
     self.stage.descriptor = ends[0];
     _exit(serve(&self));

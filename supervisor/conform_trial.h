@@ -51,13 +51,13 @@ typedef struct {
     const char *command; /* in place of the candidate's; "" for the shipped stage */
     int64_t replicas;    /* 0 for the usual */
     bool may_restart;
-    bool is_held; /* in its middle, until trial_release or a stop */
+    bool is_held; /* in its middle, until trial_release, a stop or a pause */
     file_path folder;
     child supervisor;
 } trial;
 
 void trial_start(const candidate *of, trial *self);
-/* Waits until a held trial is past its first checkpoint, and finds the candidate's process. */
+/* Waits until a held trial has all but reached its middle, and finds the candidate's process. */
 bool trial_reach_middle(const candidate *of, trial *self, pid_t *stage_pid, error *err);
 void trial_release(const trial *self);
 /* Waits for it to exit with that code. */

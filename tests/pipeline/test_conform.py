@@ -84,6 +84,9 @@ def test_a_broken_stage_fails_the_right_check(stage, command, check, reason):
     failed = with_result(report, "failed")
     assert list(failed) == [check] and reason in failed[check] and not report["passed"]
     assert Path(report["folder"]).is_dir()
+    if check == "kill":  # it struck in the middle, and not after the last step
+        lines = Path(report["folder"], "kill/metrics.jsonl").read_text().splitlines()
+        assert [each["step"] <= 10 for each in map(json.loads, lines) if each["event"] == "restart"] == [True]
 
 
 def test_a_check_has_a_deadline():
