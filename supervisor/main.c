@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "commands.h"
+#include "conform.h"
 #include "ctl.h"
 #include "keygen.h"
 #include "pipeline.h"
@@ -31,6 +32,7 @@ static const struct {
     {"export", "write a model folder from a checkpoint", .stage = "checkpointer"},
     {"tokenize", "turn JSON strings into token ids", .stage = "loader"},
     {"keygen", "make a key that lets hosts join one run", .main = keygen_main},
+    {"conform", "test a stage of your own", .main = conform_main},
     {"doctor", "test this machine's devices and libraries", .stage = "trainer"},
 };
 
