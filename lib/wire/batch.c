@@ -9,11 +9,20 @@ static json_t *describe_array(const int32_t *array, int64_t count, const segment
                       (int64_t)((const char *)array - own->base));
 }
 
+static json_t *describe_tokens(const token_batch *batch, const segment *own) {
+    return json_build("{so so so so}", "input_ids", describe_array(batch->input_ids, batch->token_count, own), "labels",
+                      describe_array(batch->labels, batch->token_count, own), "records",
+                      describe_array(batch->records, batch->record_count + 1, own), "rows",
+                      describe_array(batch->rows, batch->row_count + 1, own));
+}
+
+static json_t *describe_pixels(const token_batch *batch, const segment *own) {
+    return json_build("{s{ss s[IIIi] sI}}", "pixels", "dtype", "uint8", "shape", batch->row_count, batch->image_size,
+                      batch->image_size, 3, "offset", (int64_t)((const char *)batch->pixels - own->base));
+}
+
 json_t *token_batch_describe(const token_batch *batch, const segment *own) {
-    json_t *arrays = json_build("{so so so so}", "input_ids", describe_array(batch->input_ids, batch->token_count, own),
-                                "labels", describe_array(batch->labels, batch->token_count, own), "records",
-                                describe_array(batch->records, batch->record_count + 1, own), "rows",
-                                describe_array(batch->rows, batch->row_count + 1, own));
+    json_t *arrays = batch->pixels ? describe_pixels(batch, own) : describe_tokens(batch, own);
     const char *const names[] = {"label", "tasks", "files", "lines"};
     const int32_t *const optional[] = {batch->classes, batch->tasks, batch->files, batch->lines};
     for (size_t i = 0; i < COUNT(names); i++)
@@ -67,7 +76,7 @@ static void view_record_arrays(const json_t *message, segment *loader, token_bat
 }
 
 token_batch token_batch_view(const json_t *message, segment *loader, int64_t vocabulary, int64_t longest_row) {
-    token_batch batch;
+    token_batch batch = {0};
     int64_t label_count;
     batch.input_ids = view_array(message, loader, "input_ids", &batch.token_count);
     batch.labels = view_array(message, loader, "labels", &label_count);
@@ -86,6 +95,27 @@ token_batch token_batch_view(const json_t *message, segment *loader, int64_t voc
             message_reject(message, "input_ids or labels hold an id outside the vocabulary of %" PRId64, vocabulary);
     }
     view_record_arrays(message, loader, &batch);
+    return batch;
+}
+
+token_batch image_batch_view(const json_t *message, segment *loader, int64_t image_size) {
+    token_batch batch = {.image_size = image_size};
+    const char *dtype;
+    int64_t height, width, channels, offset;
+    message_take(message, "{s{s{ss s[IIII!] sI}}}", "arrays", "pixels", "dtype", &dtype, "shape", &batch.row_count,
+                 &height, &width, &channels, "offset", &offset);
+    if (height != image_size || width != image_size || channels != 3 || image_size < 1 ||
+        image_size > LARGEST_IMAGE_SIZE)
+        message_reject(message, "pixels must have the announced shape [rows, %" PRId64 ", %" PRId64 ", 3]", image_size,
+                       image_size);
+    if (text_equal(dtype, "uint8") && batch.row_count >= 0 && batch.row_count <= INT32_MAX)
+        batch.pixels = segment_view(loader, offset, batch.row_count * height * width * channels);
+    if (!batch.pixels)
+        message_reject(message, "pixels must be uint8 inside the segment");
+    batch.record_count = batch.row_count;
+    view_record_arrays(message, loader, &batch);
+    if (!batch.classes)
+        message_reject(message, "images must have a label");
     return batch;
 }
 

@@ -157,7 +157,7 @@ batch_builder batch_builder_in(void *memory, int64_t rows, row_shape shape) {
 token_batch batch_builder_view(const batch_builder *batch) {
     return (token_batch){batch->token_count, batch->record_count, batch->row_count, batch->input_ids,
                          batch->labels,      batch->records,      batch->rows,      batch->classes,
-                         batch->tasks,       batch->files,        batch->lines};
+                         batch->tasks,       batch->files,        batch->lines,     .pixels = NULL};
 }
 
 static const stretch *stretch_holding(const row_set *set, int64_t position) {

@@ -25,8 +25,8 @@ static bool arrives(sample sent, int64_t rows, const char *left_out, const char 
     error err;
     CHECK(segment_create(&own.descriptor, &err) && segment_size(&own, sizeof sent, &err));
     const sample *in = memcpy(own.base, &sent, sizeof sent);
-    const token_batch batch = {3,        2,           rows, in->ids,   in->ids,  in->records,
-                               in->rows, in->classes, NULL, in->files, in->lines};
+    const token_batch batch = {3,        2,           rows, in->ids,   in->ids,   in->records,
+                               in->rows, in->classes, NULL, in->files, in->lines, .pixels = NULL};
     json_t *arrays = token_batch_describe(&batch, &own);
     json_object_del(arrays, left_out);
     json_t *message = message_new("batch", 1, json_build("{ss so}", "from", "loader", "arrays", arrays));
@@ -49,7 +49,52 @@ TEST(optional_arrays_must_fit_the_fact) {
     assert_false(arrives(good, 2, "files", "{\"classes\": [\"a\", \"b\"]}"));
 }
 
+/* Whether a trainer takes two images of 2 x 2 pixels, once `change` is merged into their arrays. */
+static bool images_arrive(const char *change, const char *left_out, int64_t announced_size) {
+    fflush(NULL);
+    pid_t child = fork();
+    if (child) {
+        int status;
+        return waitpid(child, &status, 0) == child && WIFEXITED(status) && WEXITSTATUS(status) == 0;
+    }
+    close(STDERR_FILENO);
+    const struct {
+        int32_t classes[2];
+        uint8_t pixels[24];
+    } sent = {{1, 0}, {[23] = 200}}, *in;
+    segment own = {0};
+    error err;
+    CHECK(segment_create(&own.descriptor, &err) && segment_size(&own, sizeof sent, &err));
+    in = memcpy(own.base, &sent, sizeof sent);
+    json_t *arrays = token_batch_describe(
+        &(token_batch){
+            .record_count = 2, .row_count = 2, .classes = in->classes, .pixels = in->pixels, .image_size = 2},
+        &own);
+    json_object_update(json_object_get(arrays, "pixels"), json_loads(change, 0, NULL));
+    json_object_del(arrays, left_out);
+    json_t *message = message_new("batch", 1, json_build("{ss so}", "from", "loader", "arrays", arrays));
+    token_batch seen = image_batch_view(message, &(segment){.descriptor = own.descriptor}, announced_size);
+    _exit(seen.row_count != 2 || seen.record_count != 2 || seen.pixels[23] != 200 || seen.classes[0] != 1);
+}
+
+TEST(images_must_lie_in_the_segment_and_have_labels) {
+    assert_true(images_arrive("{}", "", 2));
+    assert_false(images_arrive("{}", "", 3));
+    assert_false(images_arrive("{}", "label", 2));
+    assert_false(images_arrive("{}", "pixels", 2));
+    const char *const wrong[] = {"{\"offset\": 9}",
+                                 "{\"offset\": -1}",
+                                 "{\"dtype\": \"int32\"}",
+                                 "{\"shape\": [2, 2, 2]}",
+                                 "{\"shape\": [2, 2, 2, 1]}",
+                                 "{\"shape\": [1, 2, 2, 3]}",
+                                 "{\"shape\": [4611686018427387906, 2, 2, 3]}"};
+    for (size_t i = 0; i < COUNT(wrong); i++)
+        assert_false(images_arrive(wrong[i], "", 2));
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(optional_arrays_must_fit_the_fact)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(optional_arrays_must_fit_the_fact),
+                                       cmocka_unit_test(images_must_lie_in_the_segment_and_have_labels)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
