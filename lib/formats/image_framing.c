@@ -1,0 +1,98 @@
+#include "formats/image_framing.h"
+
+#include "base/file.h"
+#include "wire/batch.h"
+
+enum { PILLOW_BILINEAR = 2, PILLOW_BICUBIC = 3 };
+/* ResNets use ConvNeXT's preprocessor, which from this size on warps and does not crop. */
+enum { CONVNEXT_WARPS_FROM = 384 };
+
+#define FILE_NAME "preprocessor_config.json"
+
+static const json_t *stated(const json_t *preprocessor, const char *key) {
+    const json_t *value = json_object_get(preprocessor, key);
+    return json_is_null(value) ? NULL : value;
+}
+
+/* A number, {shortest_edge} or {height, width}. Leaves `side` alone if the key is absent. */
+static bool read_side(const json_t *preprocessor, const char *key, int64_t *side, error *err) {
+    const json_t *value = stated(preprocessor, key);
+    if (!value)
+        return true;
+    const int64_t height = json_get_integer(value, "height", 0);
+    *side = json_is_integer(value) ? json_integer_value(value) : json_get_integer(value, "shortest_edge", height);
+    return (*side >= 1 && *side <= LARGEST_IMAGE_SIZE && height == json_get_integer(value, "width", 0)) ||
+           fail(err, ERR_INPUT, FILE_NAME ": %s must be a square's side, from 1 to %d", key, LARGEST_IMAGE_SIZE);
+}
+
+static bool is_of_convnext(const json_t *preprocessor) {
+    const char *type = json_get_text(preprocessor, "image_processor_type");
+    type = type ? type : json_get_text(preprocessor, "feature_extractor_type");
+    return type && text_starts(type, "ConvNext");
+}
+
+static bool read_filter(const json_t *preprocessor, image_filter *filter, error *err) {
+    const json_t *given = stated(preprocessor, "resample");
+    const int64_t number = given                          ? json_integer_value(given)
+                           : is_of_convnext(preprocessor) ? PILLOW_BICUBIC
+                                                          : PILLOW_BILINEAR;
+    *filter = number == PILLOW_BICUBIC ? IMAGE_BICUBIC : IMAGE_BILINEAR;
+    return number == PILLOW_BILINEAR || number == PILLOW_BICUBIC ||
+           fail(err, ERR_INPUT, FILE_NAME ": resample must be 2 (bilinear) or 3 (bicubic)");
+}
+
+static bool read_crop_share(const json_t *preprocessor, image_framing *out, error *err) {
+    const double share = stated(preprocessor, "crop_pct") ? json_get_figure(preprocessor, "crop_pct") : 0.875;
+    if (!(share >= 0.1 && share <= 1))
+        return fail(err, ERR_INPUT, FILE_NAME ": crop_pct must be from 0.1 to 1");
+    out->warps = out->size >= CONVNEXT_WARPS_FROM;
+    out->resized = out->warps ? out->size : (int64_t)((double)out->size / share);
+    return true;
+}
+
+bool image_framing_read(const json_t *preprocessor, int64_t size, image_framing *out, error *err) {
+    int64_t resized = USUAL_IMAGE_SIZE;
+    if (!read_side(preprocessor, "size", &resized, err) || !read_filter(preprocessor, &out->filter, err))
+        return false;
+    int64_t cropped = resized;
+    if (!json_is_false(stated(preprocessor, "do_center_crop")) && !read_side(preprocessor, "crop_size", &cropped, err))
+        return false;
+    if (cropped > resized)
+        return fail(err, ERR_INPUT, FILE_NAME ": crop_size is greater than size");
+    out->size = out->resized = size >= 1 ? size : cropped;
+    out->warps = false;
+    if (json_is_false(stated(preprocessor, "do_resize"))) /* images of the right size pass as they are */
+        return true;
+    if (is_of_convnext(preprocessor) || stated(preprocessor, "crop_pct"))
+        return read_crop_share(preprocessor, out, err);
+    out->resized = out->size * resized / cropped;
+    out->warps = stated(stated(preprocessor, "size"), "height") != NULL;
+    return true;
+}
+
+static image_cut centre_cut(const image_framing *framing, int side, int short_side) {
+    const int64_t resized = framing->warps ? framing->resized : framing->resized * side / short_side;
+    return (image_cut){0, side, resized, (resized - framing->size) / 2, framing->size};
+}
+
+image_view image_framing_view(const image_framing *framing, int width, int height) {
+    return (image_view){centre_cut(framing, width, MIN(width, height)), centre_cut(framing, height, MIN(width, height)),
+                        framing->filter, .flips = false};
+}
+
+static bool render_framed(image_file file, const image_framing *framing, uint8_t *out, error *err) {
+    int width, height;
+    if (!image_verify(file, err) || !image_measure(file, &width, &height, err))
+        return false;
+    const image_view view = image_framing_view(framing, width, height);
+    return image_render(file, &view, out, err);
+}
+
+bool image_load(const char *path, const image_framing *framing, uint8_t *out, error *err) {
+    buffer content = {0};
+    bool ok = file_read(path, &content, err) &&
+              (render_framed((image_file){(const uint8_t *)content.items, content.count}, framing, out, err) ||
+               wrap(err, "%s", path));
+    free(content.items);
+    return ok;
+}
