@@ -50,6 +50,13 @@ int32_t classes_find(const class_list *self, const char *label) {
     return (int32_t)json_get_integer(self->ids, label, number < (int64_t)self->names.count ? number : -1);
 }
 
+int32_t classes_find_name(const class_list *self, const char *name) {
+    char *label = respelled(text_trimmed(name, strlen(name)));
+    int32_t id = classes_find(self, label);
+    free(label);
+    return id;
+}
+
 static bool refuse_unknown(const class_list *known, const char *label, error *err) {
     buffer names = {0};
     EACH (name, &known->names)

@@ -21,6 +21,8 @@ bool classes_add(class_list *self, const char *name);
 void classes_add_numbers(class_list *self, int64_t count);
 /* The class's id, or -1. */
 int32_t classes_find(const class_list *self, const char *label);
+/* The same, for a label in any spelling. */
+int32_t classes_find_name(const class_list *self, const char *name);
 
 /* A record's label, for the caller to free. It must mean one of `known`, or be fit to name a class if that is empty. */
 bool label_read(field label, const class_list *known, char **out, error *err);

@@ -9,9 +9,15 @@ corpus corpus_synthetic(uint64_t key, int64_t rows, int64_t row_tokens, int64_t 
                     .synthetic = {key, row_tokens, .vocabulary = vocabulary}};
 }
 
+corpus corpus_listed(const corpus_record *records, int64_t count, uint64_t fingerprint) {
+    return (corpus){count, count, fingerprint, .listed = records, .synthetic = {.row_tokens = 1, .vocabulary = 1}};
+}
+
 corpus_record corpus_record_at(const corpus *self, int64_t index) {
     if (index == self->records)
         return (corpus_record){.start = self->tokens};
+    if (self->listed)
+        return self->listed[index];
     if (self->cache)
         return token_cache_records(self->cache)[index];
     uint64_t classes = (uint64_t)self->synthetic.classes, key = random_mix(self->synthetic.key);

@@ -1,5 +1,5 @@
 /* A corpus: records of tokens, end to end, of which any stretch can be read at once. It is a file of the token cache,
- * or synthetic. */
+ * or synthetic; or a list of images, each of which stands as one token. */
 #pragma once
 
 #include "base/json.h"
@@ -18,7 +18,8 @@ typedef struct {
     int64_t tokens, records;
     uint64_t fingerprint;   /* of the tokens, both kinds of label and the record borders */
     bool has_whole_records; /* token ids or chats, as opposed to text and shards, which may be cut anywhere */
-    token_cache *cache;     /* NULL if synthetic */
+    token_cache *cache;     /* NULL if synthetic or listed */
+    const corpus_record *listed;
     struct {
         uint64_t key;
         int64_t row_tokens, vocabulary;
@@ -28,6 +29,13 @@ typedef struct {
 
 /* `rows` records of `row_tokens` random ids. */
 corpus corpus_synthetic(uint64_t key, int64_t rows, int64_t row_tokens, int64_t vocabulary);
+
+/* Records of one token, which is 0. They are borrowed. */
+corpus corpus_listed(const corpus_record *records, int64_t count, uint64_t fingerprint);
+
+static inline bool corpus_is_synthetic(const corpus *self) {
+    return !self->cache && !self->listed;
+}
 
 /* `index` may be the number of records, for where the last one ends. */
 corpus_record corpus_record_at(const corpus *self, int64_t index);

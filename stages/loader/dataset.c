@@ -24,7 +24,7 @@ static bool open_tokenizer(loader *self, error *err) {
     file_path source;
     if (typed && !(model_locate_tokenizer(typed, &source, err) && tokenizer_open(source.text, &self->tokenizer, err)))
         return blame(err, "run.tokenizer");
-    if (!typed && folder && path_exists(path_join(folder, "tokenizer.json").text) &&
+    if (!typed && !self->framing.size && folder && path_exists(path_join(folder, "tokenizer.json").text) &&
         !tokenizer_open(folder, &self->tokenizer, err))
         return false;
     const tokenizer *words = self->tokenizer;
@@ -64,7 +64,8 @@ static void settle_sizes(loader *self) {
         settings->seq_len = MAX(MIN(2048, self->max_positions), 2);
     if (settings->workers == OPTION_UNSET)
         settings->workers = omp_get_num_procs();
-    stage_resolve(self->stage, "seq_len", "%" PRId64, settings->seq_len);
+    if (!self->framing.size)
+        stage_resolve(self->stage, "seq_len", "%" PRId64, settings->seq_len);
     stage_resolve(self->stage, "workers", "%" PRId64, settings->workers);
 }
 
@@ -121,6 +122,9 @@ static bool read_part(loader *self, data_split key, data_part *part, error *err)
         part->input.corpus = corpus_synthetic(random_bits(random_key(settings->seed, "synthetic"), key), rows,
                                               settings->seq_len, self->vocabulary);
         PUSH(&part->input.paths, text_copy("synthetic"));
+    } else if (settings->task == TASK_IMAGE) {
+        if (!loader_read_images(self, key, cache_folder(settings).text, part, err))
+            return blame(err, source_keys[key]);
     } else {
         const ingest_settings how = {rules_of(self), cache_folder(settings), (int)settings->workers, self->stage};
         if (!ingest(&how, &part->patterns, &part->input, err))
@@ -153,7 +157,7 @@ static bool read_parts(loader *self, data_split key, error *err) {
         if (!read_part(self, key, part, err))
             return false;
     stage_fingerprint(self->stage, source_keys[key], fingerprint_of(parts));
-    if (self->settings.task != TASK_CLASSIFY)
+    if (self->settings.task == TASK_CAUSAL_LM)
         return true;
     if (!loader_find_classes(self, key, err))
         return false;
@@ -195,14 +199,14 @@ static bool refuse_rows(const loader *self, data_split split, const data_part *p
 static bool add_rows(loader *self, data_split split, bool is_cut, const data_part *part, error *err) {
     const loader_settings *settings = &self->settings;
     const corpus *data = &part->input.corpus;
-    bool classifies = settings->task == TASK_CLASSIFY;
+    bool classifies = settings->task != TASK_CAUSAL_LM;
     bool packs = settings->pack == PACK_AUTO ? !data->has_whole_records && !classifies : settings->pack == PACK_TRUE;
     const row_rules rules = {settings->seq_len, packs, settings->too_long, classifies, part->input.has_chats};
     row_selection selection =
         is_cut ? selection_of_split(data, &settings->split, split, settings->seed, packs && !rules.keeps_prompts)
                : selection_of_all(data);
     bool cuts_tokens = selection.end_token - selection.first_token < data->tokens;
-    if (cuts_tokens && data->cache && (classifies || rules.keeps_prompts)) /* half an example is none */
+    if (cuts_tokens && !corpus_is_synthetic(data) && (classifies || rules.keeps_prompts)) /* half an example is none */
         return fail_key(err, "split", "%s is too small for it: it has %" PRId64 " records", part->patterns.items[0],
                         data->records);
     row_set set = row_cache_get(self->stage, cache_folder(settings).text, data, &selection, &rules);
@@ -340,7 +344,7 @@ static void bound_files(text_list *files) {
 bool loader_read_data(loader *self, error *err) {
     settle_sizes(self);
     if (!open_tokenizer(self, err) || !find_parts(self, err) ||
-        (self->settings.task == TASK_CLASSIFY && !loader_take_known_classes(self, err)) ||
+        (self->settings.task != TASK_CAUSAL_LM && !loader_take_known_classes(self, err)) ||
         !(stage_command_is(self->stage, "eval") ? make_evaluation_rows(self, err) : make_training_rows(self, err)))
         return false;
     bound_files(&self->files);

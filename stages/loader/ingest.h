@@ -12,6 +12,8 @@ typedef struct {
     stage *stage; /* is told of progress */
 } ingest_settings;
 
+typedef struct image_set image_set;
+
 typedef struct {
     corpus corpus;
     text_list paths;     /* by a record's `file` */
@@ -21,6 +23,8 @@ typedef struct {
     json_t *labels;   /* by a record's `label` less 1: [{label, file, line}], with where it first appears */
     int named_fields; /* those that a record had */
     bool has_chats;
+    bool labels_are_names;   /* those of folders, which are no ids even if they are numbers */
+    const image_set *images; /* NULL for text, and for synthetic rows */
 } ingested;
 
 bool ingest(const ingest_settings *settings, const text_list *patterns, ingested *out, error *err);

@@ -14,9 +14,9 @@ static const option options[] = {
     {"run.tokenizer", AT(tokenizer), .resume = RESUME_CONTENT,
      .help = "A folder, a hub id, a tokenizer.json, or bytes (ids 0-255 and end-of-text 256). Unset, it is the "
              "model's. Token ids need none."},
-    {"run.task", AT(task), .choices = "causal_lm|classify",
-     .help = "What is learned: each next token, or a record's label. Unless set it is the first, or the second for a "
-             "model that has a classification head."},
+    {"run.task", AT(task), .choices = "causal_lm|classify|image",
+     .help = "What is learned: each next token, a record's label, or an image's. Unless set it is the first, the "
+             "second for a model that has a classification head, and the third for a vision model."},
     {"run.steps", AT(steps), .min = 1, .max = 1e12, .clears = "run.epochs", .resume = RESUME_LENGTH,
      .help = "The run's length, over as many epochs as that takes."},
     {"run.epochs", AT(epochs), .min = 1, .max = 1e6, .clears = "run.steps", .resume = RESUME_LENGTH,
@@ -60,13 +60,20 @@ static const option options[] = {
     {"label_field", AT(label_field), .help = "The same, for a classifier's label."},
     {"prompt_field", AT(prompt_field), .help = "The same, for what the user says."},
     {"response_field", AT(response_field), .help = "The same, for the assistant's answer."},
+    {"image_size", AT(image_size), .min = 1, .max = LARGEST_IMAGE_SIZE,
+     .help =
+         "The side of the square that each image becomes. Unset, it is that of the model's preprocessor file, or 224."},
+    {"augment", AT(augment), .choices = "none|crop_flip|imagenet", .training_only = true,
+     .help =
+         "What is done to training images: none resizes the short side and crops the centre, as held-out images "
+         "are; crop_flip then pads, crops and flips; imagenet is a random resized crop and a flip. Unset, it is none."},
     {"on_bad_record", AT(on_bad_record), .fallback = "stop", .choices = "stop|skip",
      .help = "Either way the record is named by file and line."},
     {"cache", AT(cache), .resume = RESUME_FREE,
      .help =
          "The token cache's folder, shared between runs. Unset, it is gradpipe/tokens in $XDG_CACHE_HOME or ~/.cache."},
     {"workers", AT(workers), .fallback = "auto", .min = 1, .max = 1024, .word = "auto", .resume = RESUME_FREE,
-     .help = "Threads that tokenize; auto is one a core."},
+     .help = "Threads that tokenize, or decode images; auto is one a core."},
     {0},
 };
 
@@ -112,7 +119,7 @@ static bool check_source(const loader_settings *settings, error *err) {
 }
 
 static bool check_task(const loader_settings *settings, error *err) {
-    if (settings->task != TASK_CLASSIFY)
+    if (settings->task == TASK_CAUSAL_LM)
         return !(settings->label_field || settings->classes.count) ||
                fail_key(err, settings->label_field ? "label_field" : "classes", "needs run.task=classify");
     if (settings->prompt_field || settings->response_field)
@@ -186,6 +193,8 @@ static void publish_data(int64_t steps, int64_t micro_batch) {
                               "test_batches", divide_up(splits[SPLIT_TEST].count, batch));
     json_object_set_new(fact, "reads_replica", json_true());
     json_object_set_new(fact, "reads_lane", json_true());
+    if (self.framing.size)
+        json_object_set_new(fact, "image_size", json_integer(self.framing.size));
     add_names(fact, "classes", &self.classes.names);
     add_names(fact, "tasks", &self.tasks);
     add_names(fact, "files", &self.files);
@@ -203,6 +212,8 @@ static json_t *make_report(int64_t steps, int64_t micro_batch) {
     json_object_update_new(report, loader_count_records(&self));
     if (self.classes.names.count)
         json_object_set_new(report, "classes", json_integer((json_int_t)self.classes.names.count));
+    if (self.framing.size)
+        loader_report_images(&self, report);
     return report;
 }
 
@@ -213,12 +224,18 @@ static bool read_model(const json_t *model, error *err) {
     self.reserved_positions = json_get_integer(model, "reserved_positions", 0);
     self.max_positions -= self.reserved_positions;
     if (!json_get_text(self.stage->values, "run.task")) {
-        self.settings.task = json_object_get(model, "classes") ? TASK_CLASSIFY : TASK_CAUSAL_LM;
-        stage_resolve(self.stage, "run.task", self.settings.task == TASK_CLASSIFY ? "classify" : "causal_lm");
+        static const char *const names[] = {"causal_lm", "classify", "image"};
+        self.settings.task = json_get_flag(model, "images")      ? TASK_IMAGE
+                             : json_object_get(model, "classes") ? TASK_CLASSIFY
+                                                                 : TASK_CAUSAL_LM;
+        stage_resolve(self.stage, "run.task", "%s", names[self.settings.task]);
     }
-    if (stage_command_is(self.stage, "eval") && self.settings.task == TASK_CLASSIFY &&
+    if (!loader_settle_images(&self, model, err))
+        return false;
+    if (stage_command_is(self.stage, "eval") && self.settings.task != TASK_CAUSAL_LM &&
         !json_object_get(model, "classes"))
-        return fail_key(err, "run.task", "is classify, and the model has no classification head to measure");
+        return fail_key(err, "run.task", "is %s, and the model has no classification head to measure",
+                        self.framing.size ? "image" : "classify");
     return check_task(&self.settings, err);
 }
 

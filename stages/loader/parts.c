@@ -104,10 +104,15 @@ void split_rows_add(split_rows *self, const data_part *part, row_set set) {
     self->tokens += set.tokens;
 }
 
-bool split_rows_append(const split_rows *self, int64_t row, batch_builder *batch, error *err) {
+const part_rows *split_rows_holder(const split_rows *self, int64_t row) {
     const part_rows *holder = &self->parts.items[self->parts.count - 1];
     while (holder->first_row > row)
         holder--;
+    return holder;
+}
+
+bool split_rows_append(const split_rows *self, int64_t row, batch_builder *batch, error *err) {
+    const part_rows *holder = split_rows_holder(self, row);
     const data_part *part = holder->part;
     int64_t first = batch->record_count;
     if (!row_set_append(&holder->set, row - holder->first_row, batch, err))

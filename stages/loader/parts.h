@@ -36,4 +36,5 @@ typedef struct {
 } split_rows;
 
 void split_rows_add(split_rows *self, const data_part *part, row_set set);
+const part_rows *split_rows_holder(const split_rows *self, int64_t row);
 bool split_rows_append(const split_rows *self, int64_t row, batch_builder *batch, error *err);

@@ -11,7 +11,7 @@ row_selection selection_of_all(const corpus *data) {
 
 row_selection selection_of_split(const corpus *data, const number_list *percentages, data_split split, int64_t seed,
                                  bool pack) {
-    bool by_records = data->cache != NULL;
+    bool by_records = !corpus_is_synthetic(data);
     int64_t records[SPLIT_COUNT] = {data->records};
     double before = 0; /* percent */
     for (int each = 0; each < percentages->count; each++) {
@@ -106,7 +106,7 @@ static int64_t row_start(const row_set *set, int64_t row) {
 
 row_set row_set_new(const corpus *data, const row_selection *selection, const row_rules *rules) {
     row_set set = {data, .seq_len = rules->seq_len, .shape.most_records = 1};
-    if (data->cache) {
+    if (!corpus_is_synthetic(data)) {
         for (int64_t index = 0; index < data->records; index++) {
             add_record(&set, selection, rules, index);
             if (index % (1 << 16) == 0)
@@ -174,6 +174,11 @@ static const stretch *stretch_holding(const row_set *set, int64_t position) {
             high = middle;
     }
     return &set->stretches.items[low];
+}
+
+int64_t row_set_first_record(const row_set *set, int64_t row) {
+    const stretch *holder = stretch_holding(set, row_start(set, row));
+    return corpus_record_holding(set->data, holder->corpus_start + row_start(set, row) - holder->stream_start);
 }
 
 /* Takes in the `length` tokens that have just been read. */

@@ -61,6 +61,9 @@ typedef struct {
 row_set row_set_new(const corpus *data, const row_selection *selection, const row_rules *rules);
 void row_set_free(row_set *set);
 
+/* The index in the corpus of the record with which a row starts. */
+int64_t row_set_first_record(const row_set *set, int64_t row);
+
 /* Arrays with room for a batch, and how much of them is filled. batch.h describes them. */
 typedef struct {
     int32_t *input_ids, *labels, *records, *rows, *classes, *tasks, *files, *lines;

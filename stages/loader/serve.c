@@ -23,6 +23,8 @@ typedef VECTOR(lane) lane_list;
 typedef struct {
     int64_t first, end;
     batch_builder builder;
+    uint8_t *pixels;   /* in the slot, after the builder's arrays */
+    image_row *images; /* that have yet to be rendered there; NULL for text */
 } portion;
 
 int64_t loader_share(const loader *self) {
@@ -32,8 +34,12 @@ int64_t loader_share(const loader *self) {
     return divide_up(most, self->replicas);
 }
 
-static int64_t slot_bytes(const loader *self) {
+static int64_t builder_bytes(const loader *self) {
     return round_up(batch_builder_bytes(loader_share(self), self->shape), 64);
+}
+
+static int64_t slot_bytes(const loader *self) {
+    return builder_bytes(self) + round_up(loader_share(self) * image_bytes(&self->framing), 64);
 }
 
 static int64_t slot_offset(const loader *self, const port *trainers, const lane *asker, int slot) {
@@ -58,6 +64,12 @@ static bool reserve_lanes(loader *self, int64_t lanes, error *err) {
 bool loader_prepare_ring(loader *self, error *err) {
     if (loader_share(self) > INT32_MAX / self->shape.longest_row)
         return fail_key(err, "batch", "gives one replica more than 2^31 tokens a step");
+    int64_t ring_bytes = self->replicas * BATCH_SLOTS * slot_bytes(self);
+    if (self->framing.size && ring_bytes > memory_total_bytes() / 2)
+        return fail_key(err, "batch", "%d batches of images wait in memory, and would take %s of this machine's %s",
+                        BATCH_SLOTS, figure_bytes(ring_bytes).text, figure_bytes(memory_total_bytes()).text);
+    if (self->framing.size)
+        self->pool = image_pool_new(&self->framing, (int)self->settings.workers);
     return self->stage->restarted /* its predecessor may still be at work */ || reserve_lanes(self, 1, err);
 }
 
@@ -82,19 +94,40 @@ static token_batch announced(const loader *self, const batch_builder *builder) {
 
 static portion portion_of(loader *self, const lane *asker, int slot, int64_t rows) {
     port *trainers = stage_port(self->stage, "batches");
+    char *start = trainers->memory.base + slot_offset(self, trainers, asker, slot);
     return (portion){divide_up(rows * asker->replica, self->replicas),
                      divide_up(rows * (asker->replica + 1), self->replicas),
-                     batch_builder_in(trainers->memory.base + slot_offset(self, trainers, asker, slot),
-                                      loader_share(self), self->shape)};
+                     batch_builder_in(start, loader_share(self), self->shape), (uint8_t *)start + builder_bytes(self),
+                     self->pool ? NEW_ARRAY(image_row, loader_share(self)) : NULL};
 }
 
 /* Takes over `more`, the message's other fields. */
 static void send_batch(loader *self, const lane *asker, int slot, int64_t number, const portion *filled, json_t *more) {
     port *trainers = stage_port(self->stage, "batches");
     token_batch batch = announced(self, &filled->builder);
+    batch.pixels = filled->images ? filled->pixels : NULL;
+    batch.image_size = self->framing.size;
     json_object_update_new(more, json_build("{si sI sI so}", "slot", slot, "lane", asker->number, "first_row",
                                             filled->first, "arrays", token_batch_describe(&batch, &trainers->memory)));
-    port_send(trainers, asker->peer, message_new("batch", number, more));
+    json_t *message = message_new("batch", number, more);
+    if (filled->images)
+        image_pool_add(self->pool, (image_job){filled->images, batch.row_count, filled->pixels, asker->peer, message});
+    else
+        port_send(trainers, asker->peer, message);
+}
+
+static bool has_pending_images(const loader *self) {
+    return self->pool && !image_pool_is_idle(self->pool);
+}
+
+/* Waits for the oldest batch. It is not asleep meanwhile, so a worker that hangs silences the heartbeat. */
+static stream_state send_images(loader *self, port *trainers, error *err) {
+    image_job done;
+    if (!image_pool_take(self->pool, &done, err))
+        return STREAM_FAILED;
+    port_send(trainers, done.peer, done.message);
+    stage_attend(self->stage);
+    return STREAM_READY;
 }
 
 static bool answer_from_files(loader *self, const lane *asker, int slot, data_split split, int64_t number, error *err) {
@@ -111,6 +144,9 @@ static bool answer_from_files(loader *self, const lane *asker, int slot, data_sp
     for (int64_t index = own.first; index < own.end; index++)
         if (!split_rows_append(set, order_row(order, place, index), &own.builder, err))
             return false;
+    int augment = split == SPLIT_TRAIN ? self->settings.augment : AUGMENT_NONE;
+    for (int64_t index = own.first; own.images && index < own.end; index++)
+        own.images[index - own.first] = image_row_at(set, order, place, index, augment);
     json_t *fields = json_build("{ss}", "split", split_names[split]);
     if (split == SPLIT_TRAIN) {
         order_place next = order_advance(order, place, 1);
@@ -217,8 +253,10 @@ static bool take_requests(loader *self, port *trainers, lane_list *lanes, error 
     int peer;
     for (json_t *message; ok && (message = port_receive(trainers, &peer)); json_decref(message)) {
         if (message_is(message, "open")) {
+            while (ok && has_pending_images(self)) /* lest they be written over what is asked for next */
+                ok = send_images(self, trainers, err) != STREAM_FAILED;
             open_lane(self, lane_of(lanes, peer, message), message);
-            ok = reserve_lanes(self, 1, err);
+            ok = ok && reserve_lanes(self, 1, err);
             free_old_rings(self, trainers, lanes);
         } else if (message_is(message, "want")) {
             ok = take_want(self, lane_of(lanes, peer, message), message, err);
@@ -234,6 +272,8 @@ bool loader_serve(loader *self, error *err) {
     while (state != STREAM_FAILED && !self->stage->finishing) {
         bool was_waiting = state == STREAM_LATER || state == STREAM_BUSY;
         state = take_requests(self, trainers, &lanes, err) ? serve_source(self, &lanes, err) : STREAM_FAILED;
+        if (state == STREAM_ENDED && has_pending_images(self))
+            state = send_images(self, trainers, err);
         if (state == STREAM_LATER || state == STREAM_BUSY)
             source_wait(self->source, state, trainers);
         else if (state == STREAM_ENDED)

@@ -138,7 +138,9 @@ static bool show_files(const loader *self, void *memory, error *err) {
     for (int64_t index = 0; ok && index < MIN(wanted, in_epoch) && !ferror(stdout); index++) {
         batch_builder row = batch_builder_in(memory, 1, self->shape);
         ok = split_rows_append(&self->splits[SPLIT_TRAIN], order_row(order, (order_place){1, 0}, index), &row, err);
-        if (ok)
+        if (ok && self->framing.size)
+            ok = loader_show_image(self, index, row.classes[0], err);
+        else if (ok)
             print_row(self, &row, index);
     }
     return ok;

@@ -6,12 +6,14 @@
 
 #include "base/clock.h"
 #include "base/hash.h"
+#include "base/pulse.h"
 #include "formats/hub.h"
 
 enum { DEEPEST_FOLDER = 32, REMEMBERED_FROM_BYTES = 32 << 20, REMEMBERED_FROM_FILES = 256 };
 
 static bool add_path(const char *path, int depth, text_list *paths, error *err) {
     struct stat info;
+    pulse();
     if (stat(path, &info) != 0)
         return fail_errno(err, ERR_INPUT, "%s", path);
     if (S_ISREG(info.st_mode)) {
@@ -130,17 +132,21 @@ uint64_t source_identity(const char *path) {
     return stat(path, &info) == 0 ? hash_identity(0, &info) : 0;
 }
 
-static memo memo_of(char *const *paths, size_t count, const char *folder) {
-    memo found = {.is_sound = true};
-    uint64_t name = 0;
+source_stamp sources_stamp(char *const *paths, size_t count) {
+    source_stamp found = {.is_sound = true};
     for (size_t i = 0; i < count; i++) {
         struct stat info = {0};
         found.is_sound &= stat(paths[i], &info) == 0 && is_settled(info.st_ctim);
-        name = hash_identity(name, &info);
+        found.identity = hash_identity(found.identity, &info);
         found.bytes += info.st_size;
+        pulse();
     }
-    found.path = path_format("%s/%s.hash", folder, hash_hex(name).text);
     return found;
+}
+
+static memo memo_of(char *const *paths, size_t count, const char *folder) {
+    const source_stamp stamp = sources_stamp(paths, count);
+    return (memo){path_format("%s/%s.hash", folder, hash_hex(stamp.identity).text), stamp.bytes, stamp.is_sound};
 }
 
 static bool recall(const memo *of, uint64_t *hashes, size_t count) {

@@ -1,0 +1,234 @@
+#include "image_ingest.h"
+
+#include "base/hash.h"
+#include "image_sources.h"
+#include "wire/events.h"
+
+enum { NAMED_BAD_IMAGES = 100 };
+/* Past the named ones, at most one in so many is skipped. More is a fault of the whole set. */
+enum { IMAGES_FOR_A_BAD_ONE = 10 };
+/* Loose files are surveyed about a folder at a time, so that mending one does not cost a survey of all. */
+enum { FEWEST_SURVEYED = 256, MOST_SURVEYED = 4096 };
+
+typedef struct {
+    const image_ingest_settings *settings;
+    image_sources sources;
+    VECTOR(corpus_record) records;
+    json_t *label_numbers; /* from a label's text to a record's `label` */
+    image_set *images;
+    ingested *out;
+} gathering;
+
+static json_t *note_of(const gathering *self, corpus_record record, const char *key, const char *text) {
+    return json_build("{so sI so}", "file", json_text(self->out->paths.items[record.file]), "line", record.line, key,
+                      json_text(text));
+}
+
+static bool note_bad_image(gathering *self, corpus_record record, const char *cause, error *err) {
+    const char *path = self->out->paths.items[record.file];
+    if (!self->settings->skips_bad_records)
+        return fail(err, ERR_INPUT, "%s: %s; loader.on_bad_record=skip would pass over it",
+                    record.line ? path_format("%s:%" PRId64, path, record.line).text : path, cause);
+    if (self->out->bad_record_count++ < NAMED_BAD_IMAGES)
+        json_array_append_new(self->out->bad_records, note_of(self, record, "cause", cause));
+    return true;
+}
+
+static bool add_image(gathering *self, corpus_record record, image_place place, const char *label, error *err) {
+    json_t *labels = self->out->labels;
+    record.label = (int32_t)json_get_integer(self->label_numbers, label, 0);
+    if (!record.label) {
+        if (json_array_size(labels) == MOST_CLASSES)
+            return fail(err, ERR_INPUT, "%s: there are more than %d classes", self->out->paths.items[record.file],
+                        MOST_CLASSES);
+        json_array_append_new(labels, note_of(self, record, "label", label));
+        record.label = (int32_t)json_array_size(labels);
+        json_object_set_new_nocheck(self->label_numbers, label, json_integer(record.label));
+    }
+    PUSH(&self->records, record);
+    PUSH(&self->images->places, place);
+    return true;
+}
+
+/* How many files from `first` on are surveyed together. */
+static size_t count_loose_files(const gathering *self, size_t first) {
+    const image_source *files = self->sources.files.items + first;
+    size_t count = 1;
+    while (count < MIN(self->sources.files.count - first, MOST_SURVEYED) && files[count].kind == HOLDS_ONE_IMAGE &&
+           (count < FEWEST_SURVEYED || text_equal(files[count].label, files[count - 1].label)))
+        count++;
+    return count;
+}
+
+static bool add_loose_files(gathering *self, size_t first, size_t count, error *err) {
+    image_survey survey = {0};
+    bool ok = survey_files(&self->settings->survey, self->out->paths.items + first, count, &survey, err);
+    for (size_t i = 0; ok && i < MIN(count, survey.images.count); i++) {
+        const surveyed_image *image = &survey.images.items[i];
+        const corpus_record record = {.file = (int32_t)(first + i)};
+        ok = image->fault ? note_bad_image(self, record, survey_text(&survey, image->fault), err)
+                          : add_image(self, record, image->place, self->sources.files.items[first + i].label, err);
+    }
+    self->out->labels_are_names = true;
+    survey_free(&survey);
+    return ok;
+}
+
+static bool add_tar(gathering *self, size_t file, error *err) {
+    image_survey survey = {0};
+    bool ok = survey_tar(&self->settings->survey, self->out->paths.items[file], &survey, err);
+    for (size_t i = 0; ok && i < survey.images.count; i++) {
+        const surveyed_image *image = &survey.images.items[i];
+        const corpus_record record = {.line = (int64_t)i + 1, .file = (int32_t)file};
+        const char *name = survey_text(&survey, image->name), *fault = survey_text(&survey, image->fault);
+        ok = fault ? note_bad_image(self, record, path_format("%s: %s", name, fault).text, err)
+                   : add_image(self, record, image->place, survey_text(&survey, image->label), err);
+        self->out->labels_are_names |= image->label_is_folder != 0;
+    }
+    survey_free(&survey);
+    return ok;
+}
+
+static bool add_idx(gathering *self, size_t file, error *err) {
+    idx_set *set = NEW(idx_set);
+    self->images->idx.items[file] = set;
+    bool ok = idx_read(self->out->paths.items[file], set, err);
+    for (int64_t i = 0; ok && i < set->count; i++) {
+        const image_raster image = idx_image(set, i);
+        const size_t bytes = (size_t)image.width * (size_t)image.height * (size_t)image.channels;
+        ok = add_image(self, (corpus_record){.line = i + 1, .file = (int32_t)file},
+                       (image_place){.hash = hash_bytes((uint64_t)image.width, image.pixels, bytes)},
+                       figure_count(set->labels[i]).text, err);
+    }
+    return ok;
+}
+
+static bool add_files(gathering *self, error *err) {
+    EACH (source, &self->sources.files) {
+        PUSH(&self->out->paths, source->path);
+        PUSH(&self->images->idx, NULL);
+    }
+    bool ok = true;
+    for (size_t file = 0, count; ok && file < self->sources.files.count; file += count) {
+        const image_source *source = &self->sources.files.items[file];
+        count = source->kind == HOLDS_ONE_IMAGE ? count_loose_files(self, file) : 1;
+        stage_progress(self->settings->stage, 0, "checking images: file %s of %s, %s",
+                       figure_count((int64_t)file + 1).text, figure_count((int64_t)self->sources.files.count).text,
+                       source->path);
+        ok = source->kind == HOLDS_TAR   ? add_tar(self, file, err)
+             : source->kind == HOLDS_IDX ? add_idx(self, file, err)
+                                         : add_loose_files(self, file, count, err);
+    }
+    return ok;
+}
+
+static const char *label_at(const json_t *labels, size_t index) {
+    return json_get_text(json_array_get(labels, index), "label");
+}
+
+static int compare_labels(const void *a, const void *b) {
+    return strcmp(json_get_text(*(json_t *const *)a, "label"), json_get_text(*(json_t *const *)b, "label"));
+}
+
+/* ImageNet's folders have WordNet's ids for names, and the models trained on it the words. */
+static bool match_by_place(const gathering *self) {
+    const class_list *classes = self->settings->classes;
+    const json_t *labels = self->out->labels;
+    const size_t count = json_array_size(labels);
+    bool matches = self->settings->matches_by_place && self->out->labels_are_names && count == classes->names.count;
+    for (size_t i = 0; matches && i < count; i++)
+        matches = classes_find_name(classes, label_at(labels, i)) < 0;
+    if (!matches)
+        return false;
+    json_t **sorted = NEW_ARRAY(json_t *, count);
+    for (size_t i = 0; i < count; i++)
+        sorted[i] = json_array_get(labels, i);
+    qsort(sorted, count, sizeof(json_t *), compare_labels);
+    for (size_t i = 0; i < count; i++)
+        json_object_set_new(sorted[i], "class", json_integer((json_int_t)i));
+    event_warn(
+        self->settings->stage,
+        "no class folder has the name of one of the model's classes, so they are matched in sorted order: %s is %s",
+        json_get_text(sorted[0], "label"), classes->names.items[0]);
+    free(sorted);
+    return true;
+}
+
+static bool note_unknown_class(gathering *self, corpus_record record, error *err) {
+    json_t *text = json_object_get(json_array_get(self->out->labels, (size_t)record.label - 1), "label");
+    char *label = NULL;
+    error cause;
+    CHECK(!label_read((field){.name = "label", .value = text}, self->settings->classes, &label, &cause));
+    free(label);
+    return note_bad_image(self, record, cause.text, err);
+}
+
+static bool drop_unknown_classes(gathering *self, error *err) {
+    json_t *labels = self->out->labels, *known = json_array();
+    int32_t *numbers = NEW_ARRAY(int32_t, json_array_size(labels) + 1); /* a record's new `label` by its old, or 0 */
+    for (size_t i = 0; i < json_array_size(labels); i++) {
+        if (classes_find_name(self->settings->classes, label_at(labels, i)) < 0)
+            continue;
+        json_array_append(known, json_array_get(labels, i));
+        numbers[i + 1] = (int32_t)json_array_size(known);
+    }
+    size_t kept = 0;
+    bool ok = true;
+    for (size_t i = 0; ok && i < self->records.count; i++) {
+        const corpus_record record = self->records.items[i];
+        self->records.items[kept] = record;
+        self->records.items[kept].label = numbers[record.label];
+        self->images->places.items[kept] = self->images->places.items[i];
+        kept += numbers[record.label] != 0;
+        ok = numbers[record.label] || note_unknown_class(self, record, err);
+    }
+    self->records.count = self->images->places.count = kept;
+    self->out->labels = known;
+    json_decref(labels);
+    free(numbers);
+    return ok;
+}
+
+static bool check_share_of_bad(const gathering *self, error *err) {
+    const int64_t bad = self->out->bad_record_count, all = bad + (int64_t)self->records.count;
+    const json_t *first = json_array_get(self->out->bad_records, 0);
+    return bad <= MAX(NAMED_BAD_IMAGES, all / IMAGES_FOR_A_BAD_ONE) ||
+           fail(err, ERR_INPUT, "%s of %s images are bad, which is too many to skip; the first is in %s: %s",
+                figure_count(bad).text, figure_count(all).text, json_get_text(first, "file"),
+                json_get_text(first, "cause"));
+}
+
+static void finish(gathering *self) {
+    const text_list *strays = &self->sources.strays;
+    uint64_t fingerprint = hash_text(0, "images");
+    for (size_t i = 0; i < self->records.count; i++) {
+        corpus_record *record = &self->records.items[i];
+        record->start = (int64_t)i;
+        fingerprint =
+            hash_number(hash_number(fingerprint, self->images->places.items[i].hash), (uint64_t)record->label);
+    }
+    self->out->corpus = corpus_listed(self->records.items, (int64_t)self->records.count, fingerprint);
+    if (strays->count)
+        self->out->remark = json_build(
+            "{so so}", "file", json_text(strays->items[0]), "cause",
+            json_text(
+                path_format("passed over, since it is no image of a class; files like that: %zu", strays->count).text));
+}
+
+bool image_ingest(const image_ingest_settings *settings, const text_list *patterns, ingested *out, error *err) {
+    gathering self = {settings, .label_numbers = json_object(), .images = NEW(image_set), .out = out};
+    *out = (ingested){.bad_records = json_array(), .labels = json_array(), .images = self.images};
+    bool ok = image_sources_find(patterns, settings->is_held_out, &self.sources, err) && add_files(&self, err) &&
+              (!settings->classes->names.count || match_by_place(&self) || drop_unknown_classes(&self, err)) &&
+              check_share_of_bad(&self, err);
+    if (ok)
+        finish(&self);
+    else
+        free(self.records.items);
+    EACH (source, &self.sources.files)
+        free(source->label);
+    free(self.sources.files.items);
+    text_list_free(&self.sources.strays);
+    json_decref(self.label_numbers);
+    return ok;
+}

@@ -1,0 +1,73 @@
+/* What is settled otherwise when the model takes images: the keys that apply, the size, and where rows come from. */
+#include "image_ingest.h"
+#include "loader.h"
+
+/* A key at its default passes, since run.pipe states those too. */
+static bool refuse_text_keys(const loader_settings *settings, error *err) {
+    const struct {
+        const char *key;
+        bool is_set;
+    } keys[] = {{"run.tokenizer", settings->tokenizer},
+                {"source", settings->source},
+                {"seq_len", settings->seq_len != OPTION_UNSET},
+                {"pack", settings->pack != PACK_AUTO},
+                {"too_long", settings->too_long != TOO_LONG_TRUNCATE},
+                {"text_field", settings->text_field},
+                {"label_field", settings->label_field},
+                {"prompt_field", settings->prompt_field},
+                {"response_field", settings->response_field}};
+    for (size_t i = 0; i < COUNT(keys); i++)
+        if (keys[i].is_set)
+            return fail_key(err, keys[i].key, "is for text, and the model takes images");
+    return true;
+}
+
+static bool refuse_image_keys(const loader *self, error *err) {
+    if (self->settings.task == TASK_IMAGE)
+        return fail_key(err, "run.task", "is image, and the model takes text");
+    if (self->settings.image_size != OPTION_UNSET || json_get_text(self->stage->values, "augment"))
+        return fail_key(err, self->settings.image_size != OPTION_UNSET ? "image_size" : "augment",
+                        "is for images, and the model takes text");
+    return true;
+}
+
+bool loader_settle_images(loader *self, const json_t *model, error *err) {
+    loader_settings *settings = &self->settings;
+    if (!json_get_flag(model, "images"))
+        return refuse_image_keys(self, err);
+    if (settings->task != TASK_IMAGE)
+        return fail_key(err, "run.task", "must be image, since the model takes images");
+    if (!refuse_text_keys(settings, err))
+        return false;
+    if (!image_framing_read(json_object_get(model, "preprocessor"), settings->image_size, &self->framing, err))
+        return blame(err, "run.model");
+    stage_resolve(self->stage, "image_size", "%" PRId64, self->framing.size);
+    if (!json_get_text(self->stage->values, "augment")) {
+        settings->augment = AUGMENT_NONE;
+        stage_resolve(self->stage, "augment", "none");
+    }
+    /* To all that deals in rows, an image is one token. */
+    settings->seq_len = self->max_positions = self->vocabulary = 1;
+    self->pass_tokens = MAX(MIN(json_get_integer(model, "pass_images", 1), INT32_MAX), 1) * USUAL_IMAGE_SIZE *
+                        USUAL_IMAGE_SIZE / (self->framing.size * self->framing.size);
+    return true;
+}
+
+bool loader_read_images(loader *self, data_split key, const char *cache_folder, data_part *part, error *err) {
+    const image_ingest_settings how = {self->stage,
+                                       {cache_folder, (int)self->settings.workers},
+                                       &self->classes,
+                                       .matches_by_place = stage_command_is(self->stage, "eval"),
+                                       .is_held_out = key != SPLIT_TRAIN,
+                                       .skips_bad_records = self->settings.on_bad_record == BAD_RECORD_SKIP};
+    return image_ingest(&how, &part->patterns, &part->input, err);
+}
+
+void loader_report_images(const loader *self, json_t *report) {
+    json_object_del(report, "tokens");
+    json_object_del(report, "longest_row");
+    json_object_del(report, "truncated_records");
+    json_object_set(report, "images", json_object_get(report, "usable_records"));
+    json_object_del(report, "usable_records");
+    json_object_set_new(report, "image_size", json_integer(self->framing.size));
+}
