@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import decoding
 import gsm8k
 from contestant import Contestant, Record
 
@@ -142,7 +143,7 @@ def report_start(build: Path, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=HERE.parent / "build")
-    parser.add_argument("--only", choices=[*WORKS, "gsm8k"])
+    parser.add_argument("--only", choices=[*WORKS, "decoding", "gsm8k"])
     parser.add_argument("--turns", type=int, help="instead of each work's own number")
     gsm8k.add_options(parser)
     arguments = parser.parse_args()
@@ -154,6 +155,8 @@ def main() -> None:
         for name, work in WORKS.items():
             if arguments.only in (None, name):
                 race(name, replace(work, turns=arguments.turns or work.turns), *folders, peak_gflops)
+        if arguments.only in (None, "decoding"):
+            decoding.race(*folders, arguments.turns or decoding.TURNS)
         if arguments.only in (None, "gsm8k"):
             try:
                 model, records = gsm8k.find(arguments.model, arguments.records)

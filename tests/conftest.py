@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "cases", "chaos", "stored_reference")
+pytest.register_assert_rewrite("harness", "cases", "chaos", "stored_reference", "image_data")
 
 from harness import Run  # noqa: E402
 

@@ -86,6 +86,7 @@ reference-values: reference-env
 $(BUILD)/bench/%: $(BUILD)/obj/bench/%.o $(LIBRARY)
 	$(call link)
 
+bench: $(BUILD)/bench/image_sink
 bench: all reference-env $(BUILD)/bench/peak
 	$(REFERENCE)/bin/python bench/run.py --build $(BUILD) $(BENCH)
 
