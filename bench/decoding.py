@@ -33,7 +33,7 @@ def write_photographs(folder: Path) -> float:
         (width, height), (left, top) = SHAPES[number % len(SHAPES)], map(int, draw.integers(0, 512, 2))
         path = folder / f"class-{number % 8}/{number}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
-        scene.crop((left, top, left + width, top + height)).save(path, quality=96, subsampling=2 * (number % 3 == 0))
+        scene.crop((left, top, left + width, top + height)).save(path, quality=92, subsampling=2 * (number % 3 == 0))
     return sum(path.stat().st_size for path in folder.glob("*/*")) / IMAGES
 
 

@@ -47,6 +47,16 @@ def write_tar(path, members, layout=tarfile.PAX_FORMAT):
     return path
 
 
+def joined(shares):
+    """One batch, with its arrays as fields, from the replicas' messages."""
+
+    def values(array):
+        return np.frombuffer(array["bytes"], array["dtype"]).reshape(array["shape"])
+
+    names = shares[0]["arrays"]
+    return shares[0] | {name: np.concatenate([values(share["arrays"][name]) for share in shares]) for name in names}
+
+
 class ImageRun:
     """Settings are the loader's keys, or section__key."""
 
@@ -57,7 +67,7 @@ class ImageRun:
         self.model = VISION | dict(model)
         self.manifest.write_text(
             f"[run]\ndir = {self.folder}\n"
-            f"[trainer]\ncommand = OPENBLAS_NUM_THREADS=1 {PYTHON} {TRAINER} {self.notes}\n"
+            f"[trainer]\ncommand = {PYTHON} {TRAINER} {self.notes}\n"
             "[wiring]\nloader -> trainer\nloader -> logger\n"
         )
         self.settings = {"data": data, "shuffle": "false", "image_size": 8} | settings
@@ -91,7 +101,8 @@ class ImageRun:
         """A want is a step's number, or (split, number)."""
         wants = [("train", each) if isinstance(each, int) else each for each in wants]
         self.output = gradpipe(*self.command("run", {"wants": wants} | dict(plan), **settings))
-        return pickle.loads(self.notes.with_suffix(".seen").read_bytes())
+        seen = pickle.loads(Path(f"{self.notes}.seen").read_bytes())
+        return seen | {"batches": [joined(shares) for shares in seen["batches"]]}
 
     def records(self, event):
         records = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())

@@ -1,66 +1,87 @@
 """A vision trainer that trains nothing, to show what the loader deals to one.
 
 Its argument is a JSON file: the fact `model`, the `wants` as [split, number], and a `step` and `cursor` to open at.
-It plays each replica on a lane, and leaves the facts and the batches, joined over the replicas, beside that file.
+It plays each replica on a lane, and leaves the facts and each batch's shares beside that file.
 """
 
 import json
-import os
-import pickle
 import sys
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
-
-PORTS = [{"type": "batches", "direction": "in"}]
-COMMANDS = ["run", "check", "data", "eval"]
-if "--describe" in sys.argv or "--check" in sys.argv:  # without the imports, which take most of a test's time
-    description = {"protocol": 1, "commands": COMMANDS, "options": [], "ports": PORTS, "facts": ["model"]}
+if "--describe" in sys.argv or "--check" in sys.argv:  # imports would take most of a test's time
+    ports, commands = [{"type": "batches", "direction": "in"}], ["run", "check", "data"]
+    description = {"protocol": 1, "commands": commands, "options": [], "ports": ports, "facts": ["model"]}
     print(json.dumps({"processes": 1, "values": {}} if "--check" in sys.argv else description))
     sys.exit()
 
-import numpy as np  # noqa: E402
+import os
+import pickle
 
-from gradpipe_stage import Stage  # noqa: E402
+import msgpack
 
-notes = Path(sys.argv[1])
-plan = json.loads(notes.read_text())
-stage = Stage({}, PORTS)
-(loader,) = stage.ports
+lifeline = os.fdopen(3, "rb")
+with open(sys.argv[1]) as notes:
+    plan = json.load(notes)
 lanes = range(plan["model"]["replicas"])
+
+
+def pack(kind, step=0, **fields):
+    return msgpack.packb({"v": 1, "type": kind, "step": step, **fields})
+
+
+def tell(kind, **fields):
+    raw = pack(kind, **fields)
+    os.write(3, len(raw).to_bytes(4, "little") + raw)
+
+
+def hear():
+    size = int.from_bytes(lifeline.read(4), "little")
+    message = msgpack.unpackb(lifeline.read(size)) if size else {"type": "finish"}
+    return sys.exit() if message["type"] == "finish" else message
+
+
+def read(array):
+    size = 1 if array["dtype"] == "uint8" else 4
+    for length in array["shape"]:
+        size *= length
+    return array | {"bytes": os.pread(loader["segment"], size, array["offset"])}
 
 
 def fetch(wants):
     """All at once, so that several batches are being decoded together."""
     for slot, (split, number) in enumerate(wants):
         for lane in lanes:
-            loader.send(0, "want", number, {"split": split, "slot": slot, "lane": lane})
+            link.send(pack("want", number, generation=hello["generation"], split=split, slot=slot, lane=lane))
     shares = {}
-    for _, _, message in stage.messages():
-        shares[message["slot"], message["lane"]] = message
-        if len(shares) == len(wants) * len(lanes):
-            break
-    for slot in range(len(wants)):
-        described = [shares[slot, lane]["arrays"] for lane in lanes]
-        yield shares[slot, 0] | {
-            name: np.concatenate([read(each[name]) for each in described]) for name in described[0]
-        }
+    while len(shares) < len(wants) * len(lanes):
+        if 3 in zmq.select([link, 3], [], [])[0]:
+            hear()
+            continue
+        share = msgpack.unpackb(link.recv())
+        shares[share["slot"], share["lane"]] = share | {"arrays": {k: read(v) for k, v in share["arrays"].items()}}
+    return [[shares[slot, lane] for lane in lanes] for slot in range(len(wants))]
 
 
-def read(array):
-    return (
-        loader.peer_segments[0].view(array["dtype"], array["offset"], np.prod(array["shape"])).reshape(array["shape"])
-    )
+hello, seen = hear(), {"batches": []}
+tell("fact", name="model", value=plan["model"])
+tell("ready")
+while (message := hear())["type"] != "go":
+    if message["type"] == "fact":
+        seen[message["name"]] = message["value"]
+seen["identity"] = message["identity"]
 
+import zmq  # noqa: E402
 
-stage.publish("model", plan["model"])
-facts = {name: stage.fact(name) for name in ("data", "tokenizer")}
-stage.ready()
 if "remove" in plan:
     os.remove(plan["remove"])
-if stage.hello["command"] == "run":
-    for lane in lanes:
-        loader.send(0, "open", plan.get("step", 0), {"cursor": plan.get("cursor"), "replica": lane, "lane": lane})
-batches = [batch for first in range(0, len(plan["wants"]), 6) for batch in fetch(plan["wants"][first : first + 6])]
-notes.with_suffix(".seen").write_bytes(pickle.dumps(facts | {"batches": batches, "identity": stage.identity}))
-stage.tell("end", outcome="finished")
+loader = hello["ports"][0]["peers"][0]
+link = zmq.Context.instance().socket(zmq.DEALER)
+link.routing_id, link.linger = hello["name"].encode(), 0
+link.connect(loader["connect"])
+for lane in lanes:
+    start = {"step": plan.get("step", 0), "cursor": plan.get("cursor")}
+    link.send(pack("open", generation=hello["generation"], replica=lane, lane=lane, **start))
+for first in range(0, len(plan["wants"]), 6):
+    seen["batches"] += fetch(plan["wants"][first : first + 6])
+with open(sys.argv[1] + ".seen", "wb") as out:
+    pickle.dump(seen, out)
+tell("end", outcome="finished")
