@@ -46,6 +46,7 @@ static bool refuse_format(image_file file, error *err) {
 }
 
 static bool read_header(image_file file, image_header *header, error *err) {
+    *header = (image_header){0};
     if (!codec_of(file))
         return refuse_format(file, err);
     if (!codec_of(file)->read_header(file, header, err))

@@ -103,7 +103,8 @@ static void pass_rows(struct jpeg_decompress_struct *state, resizer *to) {
         jpeg_crop_scanline(state, &left, &width);
         jpeg_skip_scanlines(state, (JDIMENSION)to->down.first);
     }
-    JSAMPARRAY row = state->mem->alloc_sarray((j_common_ptr)state, JPOOL_IMAGE, state->output_width * 4, 1);
+    JSAMPARRAY row = state->mem->alloc_sarray((j_common_ptr)state, JPOOL_IMAGE, (state->output_width + 1) * 4, 1);
+    row[0] += 4; /* an aligned row is written past the cache, and would have to be fetched back at once */
     while (state->output_scanline < end) {
         CHECK(jpeg_read_scanlines(state, row, 1) == 1);
         if (!to)
