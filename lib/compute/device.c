@@ -24,10 +24,15 @@ static bool has_avx2(void) {
 
 static const kernel_table *settle_table(device_settings *settings) {
     static const kernel_table absent_gpu = {.resting_workspace_floats = GPU_WORKSPACE_BYTES / sizeof(float),
-                                            .attention_workspace_floats = gpu_attention_workspace_floats};
+                                            .attention_workspace_floats = gpu_attention_workspace_floats,
+                                            .convolution_workspace_floats = gpu_convolution_workspace_floats};
     static kernel_table with_onednn;
     with_onednn = avx2_kernels;
     with_onednn.matmul = onednn_matmul;
+    with_onednn.convolve = onednn_convolve;
+    with_onednn.convolve_input_grad = onednn_convolve_input_grad;
+    with_onednn.convolve_weight_grad = onednn_convolve_weight_grad;
+    with_onednn.convolution_workspace_floats = onednn_convolution_workspace_floats;
     const struct {
         const char *name;
         const kernel_table *kernels;

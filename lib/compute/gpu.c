@@ -41,3 +41,11 @@ int64_t gpu_attention_workspace_floats(const device *on, const attention_shape *
     const int64_t scores = on->settings.may_vary ? 0 : MAX(tokens, length) * layout->heads * length / 2;
     return floats + MAX(tokens * attention_qkv_width(layout), scores);
 }
+
+int64_t gpu_convolution_workspace_floats(const device *on, const window_shape *shape) {
+    const int64_t most_bytes = 256 << 20, side = window_out_side(shape);
+    const int64_t image_bytes = activation_bytes(on, side * side * window_depth(shape));
+    const int64_t split_sums = 16 * gpu_filter_floats(shape) * (int64_t)sizeof(float); /* of cuDNN's weight gradient */
+    const int64_t room = MAX(image_bytes, MIN(shape->images * image_bytes + split_sums, most_bytes));
+    return gpu_filter_floats(shape) + divide_up(room, sizeof(float));
+}

@@ -90,3 +90,11 @@ static inline int64_t gpu_length_bucket(int64_t length) {
 
 /* Room for cuDNN's usual needs. A plan that wants more is not used. */
 int64_t gpu_attention_workspace_floats(const device *on, const attention_shape *shape, bool gradient);
+
+/* A convolution's workspace starts with its weights, or their gradient, with the channels last. */
+static inline int64_t gpu_filter_floats(const window_shape *shape) {
+    return round_up(shape->outputs * window_depth(shape), 64);
+}
+
+/* The rest is cuDNN's, or holds the unfolded windows of one image or more. */
+int64_t gpu_convolution_workspace_floats(const device *on, const window_shape *shape);

@@ -265,11 +265,13 @@ typedef struct {
     rank_piece piece; /* x holds its elements from `first` on; the index is that in the whole tensor */
 } hash_sum_args;
 
+#include "compute/image_kernels.h"
+
 /* clang-format off */
 #define KERNELS(K) \
     K(matmul) K(column_sum) K(add) K(copy_columns) K(gather_rows) K(scatter_rows) K(dropout) K(normalize) \
     K(normalize_grad) K(rope) K(attention) K(attention_grad) K(swiglu) K(swiglu_grad) K(gelu) K(gelu_grad) \
-    K(softmax_sums) K(softmax_merge) K(softmax_grad) K(square_sum) K(adamw) K(sgd) K(hash_sum)
+    K(softmax_sums) K(softmax_merge) K(softmax_grad) K(square_sum) K(adamw) K(sgd) K(hash_sum) IMAGE_KERNELS(K)
 /* clang-format on */
 
 #define KERNEL_FIELD(name) void (*name)(device *, const name##_args *);
@@ -278,6 +280,7 @@ typedef struct {
     KERNELS(KERNEL_FIELD)
     int64_t resting_workspace_floats; /* what each CPU thread, or the GPU, needs at all times */
     int64_t (*attention_workspace_floats)(const device *, const attention_shape *, bool gradient);
+    int64_t (*convolution_workspace_floats)(const device *, const window_shape *);
 } kernel_table;
 
 /* On the host: the rows 0 to count - 1, sorted by their index and then by themselves. No index is below -1. */

@@ -19,6 +19,13 @@ static void round_rows(const device *on, float *x, int64_t rows, int64_t width, 
         round_run(on->settings.precision, x + row * stride, width);
 }
 
+static void round_flat(const device *on, float *x, int64_t count) {
+    const int64_t piece = 4096;
+#pragma omp parallel for num_threads(on->settings.threads) if (count > 16384)
+    for (int64_t at = 0; at < count; at += piece)
+        round_run(on->settings.precision, x + at, MIN(piece, count - at));
+}
+
 static void round_norm(const device *on, float *x, const norm_shape *shape) {
     round_rows(on, x, shape->rows, shape->groups * shape->width, shape->stride);
 }
@@ -43,7 +50,16 @@ static void round_tokens(const device *on, float *x, const attention_shape *shap
     S(swiglu_grad, round_rows(on, args->x_grad, 2 * args->rows, args->width, args->width))                            \
     S(gelu, round_rows(on, args->out, args->rows, args->width, args->width))                                          \
     S(gelu_grad, round_rows(on, args->x_grad, args->rows, args->width, args->width))                                  \
-    S(softmax_grad, round_rows(on, args->of.logits, args->of.rows, args->of.width, args->of.stride))
+    S(softmax_grad, round_rows(on, args->of.logits, args->of.rows, args->of.width, args->of.stride))                  \
+    S(normalize_pixels, round_flat(on, args->out, args->count * args->rule.channels))                                 \
+    S(convolve, round_flat(on, args->out, window_out_pixels(&args->of.shape) * args->of.shape.outputs))               \
+    S(convolve_input_grad, round_flat(on, args->x_grad, window_in_pixels(&args->of.shape) * args->of.shape.inputs))   \
+    S(batch_norm, round_flat(on, args->out, args->of.rows * args->of.width))                                          \
+    S(batch_norm_grad, round_flat(on, args->x_grad, args->of.rows * args->of.width))                                  \
+    S(max_pool_grad, round_flat(on, args->x_grad, window_in_pixels(&args->shape) * args->shape.inputs))               \
+    S(average_pool, round_flat(on, args->to, args->images * args->width))                                             \
+    S(average_pool_grad, round_flat(on, args->to, args->images * args->pixels * args->width))                         \
+    S(class_loss, round_flat(on, args->logits_grad, args->logits_grad ? args->rows * args->width : 0))
 
 #define DEFINE(name, rounding)                                        \
     static void rounded_##name(device *on, const name##_args *args) { \

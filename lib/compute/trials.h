@@ -48,3 +48,7 @@ int64_t trial_pick(const trial *self, uint64_t site, int64_t count);
 /* Each gives device memory. All but scratch is compared afterwards, so an input must stay as it is. */
 void *trial_copy(trial *self, trial_storage storage, int64_t count, const void *words);
 void *trial_random(trial *self, trial_storage storage, int64_t count, float deviation);
+
+/* In trial_images.c. */
+#define DECLARE_TRIAL(name) void try_##name(trial *t);
+IMAGE_KERNELS(DECLARE_TRIAL)

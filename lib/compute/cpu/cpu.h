@@ -18,6 +18,16 @@ KERNELS(DECLARE)
 #undef DECLARE
 
 int64_t NAMED(attention_workspace_floats)(const device *on, const attention_shape *shape, bool gradient);
+int64_t NAMED(convolution_workspace_floats)(const device *on, const window_shape *shape);
+
+/* A right operand that exists only as it is packed: `depth` rows from `first` on, as tile.h's panels. */
+typedef struct {
+    void (*pack)(const void *context, float *panels, int64_t first, int64_t depth, int64_t left, int64_t columns);
+    const void *context;
+} gatherer;
+
+/* matmul with `b`, unless that is NULL, in place of the arguments' own. */
+void NAMED(matmul_gathering)(device *on, const matmul_args *args, const gatherer *b);
 
 /* What matmul packs into: a block of B that stays in L2, and a band of a transposed A. */
 enum { B_BLOCK_FLOATS = 72 << 10, MOST_DEPTH = 288, A_BAND_ROWS = 48 };
@@ -31,6 +41,27 @@ static inline int threads_for(const device *on, int64_t elements) {
 /* Where part `part` of `parts` near-equal parts of `count` starts. */
 static inline int64_t part_start(int64_t count, int64_t part, int64_t parts) {
     return count * part / parts;
+}
+
+/* The size of the fewest equal pieces of at most `most`, in whole units. */
+static inline int64_t even_piece(int64_t count, int64_t most, int64_t unit) {
+    return round_up(divide_up(count, divide_up(count, most / unit * unit)), unit);
+}
+
+/* How many ways to cut the rows, the columns taking the rest of the team, so that the busiest thread does least.
+ * Packing B costs as much as `packing_strips` more strips, and reading A as one more panel. */
+static inline int row_parts(int64_t strips, int64_t panels, int64_t packing_strips, int team) {
+    const int64_t reading_panels = 1;
+    int best = 1;
+    int64_t least = INT64_MAX;
+    for (int parts = 1; parts <= team; parts++) {
+        int64_t work = (divide_up(strips, parts) + packing_strips) * (divide_up(panels, team / parts) + reading_panels);
+        if (work < least) {
+            least = work;
+            best = parts;
+        }
+    }
+    return best;
 }
 
 /* What dropout multiplies the columns from `first` on by. */

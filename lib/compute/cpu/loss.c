@@ -48,3 +48,8 @@ KERNEL(softmax_grad) {
         memset(logits + of->width, 0, (size_t)(of->stride - of->width) * sizeof(float));
     }
 }
+
+/* Next to a network's convolutions, its few classes cost nothing. */
+KERNEL(class_loss) {
+    ref_kernels.class_loss(on, args);
+}

@@ -108,11 +108,6 @@ static void multiply_columns(const block *b, const float *a, int64_t stride, int
     }
 }
 
-/* The size of the fewest equal pieces of at most `most`, in whole units. */
-static int64_t even_piece(int64_t count, int64_t most, int64_t unit) {
-    return round_up(divide_up(count, divide_up(count, most / unit * unit)), unit);
-}
-
 INLINE void pack_typed(float *panels, dtype type, const matmul_operand *b, int64_t p, int64_t column,
                        const block *part) {
     if (b->transposed)
@@ -132,8 +127,8 @@ static void pack_block(float *panels, const matmul_args *args, int64_t p, int64_
         pack_typed(panels, DTYPE_F16, &args->b, p, column, part);
 }
 
-static void multiply_rectangle(const matmul_args *args, int64_t top, int64_t bottom, int64_t left, int64_t right,
-                               float *workspace) {
+static void multiply_rectangle(const matmul_args *args, const gatherer *b, int64_t top, int64_t bottom, int64_t left,
+                               int64_t right, float *workspace) {
     const float *a = args->a.data, *addend = args->addend;
     const int64_t a_stride = args->a.stride, depth = even_piece(args->k, MOST_DEPTH, LANES);
     int64_t columns = even_piece(right - left, B_BLOCK_FLOATS / depth, TILE_COLUMNS);
@@ -144,7 +139,10 @@ static void multiply_rectangle(const matmul_args *args, int64_t top, int64_t bot
                           args->out_stride, .out = (float *)args->out + at, .factor = args->factor};
             part.addend = p ? part.out : addend ? addend + at : NULL;
             part.bias = !p && args->bias ? args->bias + column : NULL;
-            pack_block(workspace, args, p, column, &part);
+            if (b)
+                b->pack(b->context, workspace, p, part.depth, column, part.columns);
+            else
+                pack_block(workspace, args, p, column, &part);
             if (args->a.transposed)
                 multiply_columns(&part, a + p * a_stride + top, a_stride, bottom - top, workspace + B_BLOCK_FLOATS);
             else
@@ -153,32 +151,22 @@ static void multiply_rectangle(const matmul_args *args, int64_t top, int64_t bot
     }
 }
 
-/* How many ways to cut the rows, the columns taking the rest of the team, so that the busiest thread does least. */
-static int row_parts(int64_t strips, int64_t panels, int team) {
-    const int64_t packing_strips = 4, reading_panels = 1; /* what packing B and reading A cost, as extra work */
-    int best = 1;
-    int64_t least = INT64_MAX;
-    for (int parts = 1; parts <= team; parts++) {
-        int64_t work = (divide_up(strips, parts) + packing_strips) * (divide_up(panels, team / parts) + reading_panels);
-        if (work < least) {
-            least = work;
-            best = parts;
-        }
-    }
-    return best;
-}
-
-KERNEL(matmul) {
+void NAMED(matmul_gathering)(device *on, const matmul_args *args, const gatherer *b) {
+    const int64_t packing_strips = 4;
     int64_t strips = divide_up(args->m, TILE_ROWS), panels = divide_up(args->n, TILE_COLUMNS);
 #pragma omp parallel num_threads(threads_for(on, strips *panels * args->k))
     {
-        int thread = omp_get_thread_num(), down = row_parts(strips, panels, omp_get_num_threads());
+        int thread = omp_get_thread_num(), down = row_parts(strips, panels, packing_strips, omp_get_num_threads());
         int across = omp_get_num_threads() / down, i = thread / across, j = thread % across;
         int64_t top = part_start(strips, i, down) * TILE_ROWS, left = part_start(panels, j, across) * TILE_COLUMNS;
         int64_t bottom = MIN(part_start(strips, i + 1, down) * TILE_ROWS, args->m);
         int64_t right = MIN(part_start(panels, j + 1, across) * TILE_COLUMNS, args->n);
         if (top < bottom && left < right)
-            multiply_rectangle(args, top, bottom, left, right,
+            multiply_rectangle(args, b, top, bottom, left, right,
                                on->workspace + (int64_t)thread * THREAD_WORKSPACE_FLOATS);
     }
+}
+
+KERNEL(matmul) {
+    NAMED(matmul_gathering)(on, args, NULL);
 }

@@ -119,6 +119,10 @@ INLINE vec vec_min(vec a, vec b) {
     return INTRINSIC(min)(a, b);
 }
 
+INLINE vec_mask vec_is_nan(vec x) {
+    return ~(x <= INFINITY);
+}
+
 INLINE vec vec_sqrt(vec x) {
     return INTRINSIC(sqrt)(x);
 }

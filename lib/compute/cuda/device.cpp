@@ -117,6 +117,7 @@ void close_device(device *on) {
     CUDA(cudaDeviceSynchronize());
     for (cudaGraphExec_t graph : self.graphs)
         CUDA(cudaGraphExecDestroy(graph));
+    convolution_plans_free(self.convolutions);
     fused_plans_free(self.fused);
     matmul_plans_free(self.matmuls);
     for (void *range : self.pinned)
@@ -290,7 +291,7 @@ void replay(device *on, gpu_graph *graph) {
 }
 
 #define ENTRY(name) cuda_##name,
-const kernel_table kernels = {KERNELS(ENTRY) GPU_WORKSPACE_BYTES / sizeof(float), gpu_attention_workspace_floats};
+const kernel_table kernels = {KERNELS(ENTRY) GPU_WORKSPACE_BYTES / sizeof(float), gpu_attention_workspace_floats, gpu_convolution_workspace_floats};
 
 } // namespace
 

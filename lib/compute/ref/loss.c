@@ -40,3 +40,26 @@ KERNEL(softmax_grad) {
         }
     }
 }
+
+KERNEL(class_loss) {
+    const double spread = args->smoothing / (double)args->width, kept = 1 - (double)args->smoothing;
+    for (int64_t r = 0; r < args->rows; r++) {
+        const float *logits = args->logits + r * args->width;
+        const int32_t label = args->labels[r];
+        softmax_statistics row = {.highest = -INFINITY};
+        double sum = 0, total = 0;
+        for (int64_t j = 0; j < args->width; j++) {
+            row.highest = fmaxf(row.highest, logits[j]);
+            row.best += class_precedes(logits[j], j, logits[label], label);
+            total += logits[j];
+        }
+        for (int64_t j = 0; j < args->width; j++)
+            sum += exp((double)logits[j] - row.highest);
+        row.sum = (float)sum;
+        row.label_logit = (float)(kept * logits[label] + spread * total);
+        args->statistics[r] = row;
+        for (int64_t j = 0; args->logits_grad && j < args->width; j++)
+            args->logits_grad[r * args->width + j] =
+                (float)((exp((double)logits[j] - row.highest) / sum - spread - (j == label) * kept) * args->scale);
+    }
+}

@@ -2,4 +2,6 @@
 #include "compute/tables.h"
 
 #define ENTRY(name) .name = ref_##name,
-const kernel_table ref_kernels = {.attention_workspace_floats = ref_attention_workspace_floats, KERNELS(ENTRY)};
+const kernel_table ref_kernels = {.attention_workspace_floats = ref_attention_workspace_floats,
+                                  .convolution_workspace_floats = ref_convolution_workspace_floats,
+                                  KERNELS(ENTRY)};
