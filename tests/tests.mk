@@ -9,7 +9,7 @@ PYTEST    := GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest $(WORKERS)
 PYTEST_SANITIZED := ASAN_OPTIONS=detect_leaks=0 GRADPIPE_BIN=build/sanitized/bin $(TOOLS)/bin/python -m pytest $(WORKERS)
 
 .PHONY: tools test unit host-runner unit-cuda sanitized-checks test-sanitized test-long parity reference-env reference-values \
-        bench docs lint format
+        bench chaos docs lint format
 
 tools: $(TOOLS)/installed
 $(TOOLS)/installed: tests/requirements.txt
@@ -25,6 +25,7 @@ UNIT_TESTS := $(patsubst tests/unit/%.c,$(BUILD)/tests/%,$(wildcard tests/unit/t
 # A test of a stage's own code names the objects that it needs.
 $(BUILD)/tests/test_manifest: $(call objects,supervisor/manifest.c)
 $(BUILD)/tests/test_rows: $(call objects,$(addprefix stages/loader/,rows.c order.c corpus.c token_cache.c))
+$(BUILD)/tests/test_budget: $(call objects,supervisor/budget.c)
 $(BUILD)/obj/tests/%.o: COMPILE += -I.
 $(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(LIBRARY)
 	$(call link,$(LIBRARY) $(LINK) -lcmocka)
@@ -41,7 +42,15 @@ $(HOST_RUNNER): $(patsubst %,$(BUILD)/obj/%.runner.o,$(CUDA_SOURCES) $(wildcard 
 	@mkdir -p $(@D)
 	$(CXX) $(CFLAGS) -shared $^ -o $@
 
-host-runner: $(HOST_RUNNER)
+# The same, in a folder that also has the NCCL plug-in, over a stand-in.
+RUNNER_NCCL := $(BUILD)/host-runner/with-nccl/nccl.so
+RUNNER_CXX  += -Itests/host_runner/nccl
+$(RUNNER_NCCL): $(patsubst %,$(BUILD)/obj/%.runner.o,lib/collective/nccl/library.cpp tests/host_runner/nccl/collectives.cpp) $(HOST_RUNNER)
+	@mkdir -p $(@D)
+	ln -sf ../cuda.so $(@D)/cuda.so
+	$(CXX) $(CFLAGS) -shared $(filter %.o,$^) -L$(@D) -l:cuda.so -Wl,-rpath,'$$ORIGIN' -o $@
+
+host-runner: $(HOST_RUNNER) $(RUNNER_NCCL)
 
 # A test program's report is shown when it fails.
 $(BUILD)/tests/%.passed: $(BUILD)/tests/%
@@ -49,13 +58,20 @@ $(BUILD)/tests/%.passed: $(BUILD)/tests/%
 	@echo "$<: $$(tail -1 $@.log)"
 unit: $(UNIT_TESTS:%=%.passed)
 
-unit-cuda: $(BUILD)/tests/test_kernels $(HOST_RUNNER)
+unit-cuda: $(BUILD)/tests/test_kernels $(HOST_RUNNER) $(RUNNER_NCCL)
 	GRADPIPE_PLUGINS=$(BUILD)/host-runner $< cuda
+
+$(BUILD)/tests/fail_nth.so: tests/fail_nth.c
+	@mkdir -p $(@D)
+	$(CC) $(COMPILE) -O1 -fPIC -shared $< -ldl -o $@
+
+chaos: all tools
+	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python tests/chaos.py $(CHAOS)
 
 sanitized-checks:
 	+$(SANITIZED) all unit unit-cuda
 
-test: all tools unit sanitized-checks build/duckdb
+test: all tools $(BUILD)/tests/fail_nth.so unit sanitized-checks build/duckdb
 	$(PYTEST) tests/pipeline
 	$(PYTEST_SANITIZED) tests/cuda
 
@@ -68,7 +84,7 @@ reference-env:
 parity: all reference-env
 	GRADPIPE_BIN=$(BUILD)/bin OMP_NUM_THREADS=1 $(REFERENCE)/bin/python -m pytest $(WORKERS) tests/parity
 
-test-long: all tools reference-env
+test-long: all tools $(BUILD)/tests/fail_nth.so reference-env
 	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest -m long tests/pipeline
 	GRADPIPE_BIN=$(BUILD)/bin $(REFERENCE)/bin/python -m pytest -m long tests/parity
 
@@ -88,7 +104,7 @@ C_FILES   := $(shell find lib stages supervisor tests bench -name '*.[ch]')
 CXX_FILES := $(shell find lib tests -name '*.cu' -o -name '*.cpp')
 # The sources that need NVIDIA's own headers are left to the compilers' warnings.
 TIDIED := $(patsubst %.c,$(BUILD)/tidy/%.ok,$(filter %.c,$(C_FILES))) \
-          $(patsubst %,$(BUILD)/tidy/%.cxx.ok,$(CUDA_SOURCES) $(wildcard tests/host_runner/*.cpp))
+          $(patsubst %,$(BUILD)/tidy/%.cxx.ok,$(CUDA_SOURCES) $(wildcard tests/host_runner/*.cpp tests/host_runner/nccl/*.cpp))
 
 # The analyser follows a function for this many steps; at its own limit the lint takes four times as long.
 ANALYSER := -Xclang -analyzer-config -Xclang max-nodes=20000

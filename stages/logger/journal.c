@@ -13,7 +13,7 @@ typedef struct {
 } rollback;
 
 static bool is_kept(const char *line, size_t size, rollback to) {
-    static const char *const repeated[] = {"step", "eval", "skip", "inspect", "spike", "bad_record"};
+    static const char *const repeated[] = {"step", "eval", "skip", "inspect", "spike", "bad_record", "speed"};
     json_t *record = line[size - 1] == '\n' ? json_loadb(line, size, JSON_ALLOW_NUL, NULL) : NULL;
     const char *event = json_get_text(record, "event");
     const int64_t step = json_get_integer(record, "step", 0);
@@ -132,7 +132,7 @@ bool journal_append(journal *self, const char *source, const json_t *event, bool
         buffer_append(&line, "\n", 1);
     }
     json_t *next = json_build("{s{sI sI ss*}}", source, "incarnation", json_get_integer(event, "incarnation", 0),
-                              "sequence", json_get_integer(event, "sequence", 0), "once", once);
+                              "sequence", json_get_integer(event, "sequence", 0), "once", once ? once : last_once);
     leave_note(self, next, line.count);
     const bool ok = write_line(self, &line, err);
     if (ok)

@@ -2,8 +2,10 @@
 #include "base/clock.h"
 #include "display.h"
 #include "journal.h"
+#include "report.h"
 #include "tail.h"
 #include "tensorboard.h"
+#include "top.h"
 #include "wire/events.h"
 
 typedef struct {
@@ -186,7 +188,7 @@ int main(int argc, char **argv) {
         .commands = "run",
         .orders = "record",
         .restarts_in_place = true,
-        .tools = (const stage_tool[]){{"tail", tail_main}, {0}},
+        .tools = (const stage_tool[]){{"tail", tail_main}, {"top", top_main}, {"report", report_main}, {0}},
         .run = run,
     };
     return stage_main(argc, argv, &spec);

@@ -21,17 +21,21 @@ static int64_t whole(const json_t *record, const char *key) {
     return fabs(value) < 0x1p62 ? (int64_t)value : 0;
 }
 
-void view_follow(view *self, const json_t *record) {
-    if (is(record, "start"))
-        *self = (view){.steps = whole(record, "steps")};
-    if (!is(record, "step"))
-        return;
-    double time = json_get_figure(record, "time");
-    double seconds = self->timed_steps ? time - self->last_time : json_get_figure(record, "step_seconds");
+void view_follow_step(view *self, double time, double step_seconds) {
+    double seconds = self->timed_steps ? time - self->last_time : step_seconds;
     self->last_time = time;
     if (seconds >= 0) /* a plain mean at first, then one over the last 200 steps or so */
         self->seconds_a_step += (seconds - self->seconds_a_step) / (double)MIN(self->timed_steps + 1, 200);
     self->timed_steps++;
+}
+
+void view_follow(view *self, const json_t *record) {
+    if (is(record, "start"))
+        *self = (view){.steps = whole(record, "steps")};
+    else if (is(record, "step"))
+        view_follow_step(self, json_get_figure(record, "time"), json_get_figure(record, "step_seconds"));
+    else if (is(record, "pause") || is(record, "continue") || is(record, "restart"))
+        self->last_time = NAN; /* this gap says nothing about the steps to come */
 }
 
 /* Keeps the end of a long name, where names differ. */
@@ -139,6 +143,12 @@ static void describe_start(const json_t *record, buffer *out) {
     buffer_print(out, ": ");
     add_parameters(record, out);
     buffer_print(out, ", %" PRId64 " replica%s", replicas, replicas == 1 ? "" : "s");
+    if (whole(record, "tensor_parallel") > 1)
+        buffer_print(out, " of %" PRId64 " processes", whole(record, "tensor_parallel"));
+    if (whole(record, "zero"))
+        buffer_print(out, ", ZeRO-%" PRId64, whole(record, "zero"));
+    if (json_get_text(record, "offload") && !text_equal(json_get_text(record, "offload"), "none"))
+        buffer_print(out, ", offload = %s", text_of(record, "offload"));
     if (json_get_text(record, "device"))
         buffer_print(out, ", %s", text_of(record, "device"));
     else
@@ -164,6 +174,32 @@ static void describe_spike(const json_t *record, buffer *out) {
                  json_get_figure(record, "previous"), json_get_flag(record, "skipped") ? "skipped" : "applied");
 }
 
+static void describe_restart(const json_t *record, buffer *out) {
+    const char *stage = text_of(record, "stage"), *cause = text_of(record, "cause");
+    buffer_print(out, "step %" PRId64 "  restart %" PRId64 ", %s: ", whole(record, "step"), whole(record, "count"),
+                 json_get_flag(record, "rollback") ? "rolling back" : "in place");
+    if (!text_starts(cause, stage))
+        buffer_print(out, "%s: ", stage);
+    buffer_print(out, "%s", cause);
+}
+
+static void describe_swap(const json_t *record, buffer *out) {
+    const char *command = json_get_text(record, "command");
+    buffer_print(out, "step %" PRId64 "  %s swapped %s for %s", whole(record, "step"), text_of(record, "stage"),
+                 json_get_flag(record, "in_place") ? "in place" : "at a checkpoint",
+                 command ? command : "the shipped program");
+}
+
+static void describe_speed(const json_t *record, buffer *out) {
+    static const char *const parts[] = {"step", "forward", "backward", "optimizer"};
+    buffer_print(out, "median of %" PRId64 " steps:", whole(record, "measured_steps"));
+    for (size_t i = 0; i < COUNT(parts); i++) {
+        char key[32];
+        snprintf(key, sizeof key, "%s_seconds", parts[i]);
+        buffer_print(out, "  %s %.1f ms", parts[i], 1000 * json_get_figure(record, key));
+    }
+}
+
 static void describe(const view *self, const json_t *record, bool bar, buffer *out) {
     int64_t step = whole(record, "step");
     if (is(record, "step"))
@@ -174,6 +210,16 @@ static void describe(const view *self, const json_t *record, bool bar, buffer *o
         describe_evaluation(record, out);
     else if (is(record, "spike"))
         describe_spike(record, out);
+    else if (is(record, "restart"))
+        describe_restart(record, out);
+    else if (is(record, "swap"))
+        describe_swap(record, out);
+    else if (is(record, "pause") || is(record, "continue"))
+        buffer_print(out, "step %" PRId64 "  %s", step, is(record, "pause") ? "paused" : "continued");
+    else if (is(record, "rollback"))
+        buffer_print(out, "back to step %" PRId64 "; the steps after it will come again", step);
+    else if (is(record, "speed"))
+        describe_speed(record, out);
     else if (is(record, "inspect"))
         buffer_print(out, "step %" PRId64 "  inspected %zu tensors", step,
                      json_array_size(json_object_get(record, "tensors")));
@@ -209,6 +255,16 @@ static void add_spike_records(const json_t *records, buffer *out) {
     }
     if (count > SHOWN_RECORDS)
         buffer_print(out, "\n  and %zu more in metrics.jsonl", count - SHOWN_RECORDS);
+}
+
+static void add_speed_details(const json_t *record, buffer *out) {
+    char *formula = shortened(text_of(record, "flops_formula"), PATH_BYTES);
+    buffer_print(out, "\n  %s tokens/s  %.4g TFLOPS", figure_count(whole(record, "tokens_per_second")).text,
+                 json_get_figure(record, "tflops"));
+    add_percentage(record, "mfu", "mfu", out);
+    buffer_print(out, "  device %s  host %s\n  FLOPs = %s", figure_bytes(whole(record, "device_bytes")).text,
+                 figure_bytes(whole(record, "host_bytes")).text, formula);
+    free(formula);
 }
 
 static figure shape_of(const json_t *tensor) {
@@ -261,6 +317,8 @@ char *view_text(const view *self, const json_t *record, bool bar) {
     buffer_append(&text, safe, strlen(safe));
     if (is(record, "spike"))
         add_spike_records(json_object_get(record, "records"), &text);
+    if (is(record, "speed"))
+        add_speed_details(record, &text);
     if (is(record, "inspect"))
         add_tensor_table(json_object_get(record, "tensors"), &text);
     free(safe);

@@ -16,7 +16,9 @@ static json_t *evaluate(trainer *t, data_split split) {
     for (int64_t number = 0; number < batches; number++) {
         stage_progress(t->stage, step, "evaluating batch %" PRId64 " of %" PRId64, number + 1, batches);
         fed_batch batch = feed_take(&t->feed, split, number);
+        layout_meet(&t->layout);
         engine_run(t->engine, &batch.tokens, &(engine_job){t->micro_rows, .loss_scale = 1});
+        layout_await(&t->layout);
         engine_collect(t->engine, &batch.tokens);
         tasks_add_sums(&t->tasks, t->engine, &batch.tokens, of_tasks);
         feed_release(&t->feed, &batch);
@@ -24,15 +26,19 @@ static json_t *evaluate(trainer *t, data_split split) {
     engine_tally tally = engine_take_tally(t->engine);
     json_t *summary = summary_from_tally(&tally);
     json_object_update_new(json_object_get(summary, "sums"), of_tasks);
+    layout_count_once(&t->layout, json_object_get(summary, "sums"));
     json_t *total = reducer_total(&t->reducer, step, split_names[split], summary);
     json_t *fields = record_of_evaluation(step, split, total, t->config.classes != NULL,
                                           tasks_losses(&t->tasks, json_object_get(total, "sums")));
     json_decref(total);
     t->feed.waited_seconds = t->reducer.waited_seconds = 0; /* not a step's */
+    layout_take_waited_seconds(&t->layout);
     return fields;
 }
 
 void trainer_evaluate_only(trainer *self) {
+    if (self->layout.shape.tensor.size > 1) /* no step is asked for, but the loader learns whose rows these are */
+        feed_start_training(&self->feed, 0, NULL, 0);
     json_t *report = evaluate(self, SPLIT_VALID);
     json_object_del(report, "step");
     json_object_del(report, "split");
@@ -60,21 +66,28 @@ static void save_last(trainer *t, bool finished, const char *weights_hash) {
     enum { ATTEMPTS = 3 };
     snapshot_request request = {finished ? "final" : "stop", finished && t->save_every.unit == EVERY_NEVER,
                                 .last = true};
-    for (int attempt = 1; attempt == 1 || snapshots_failure(t->snapshots); attempt++) {
+    if (!t->saves_at_end)
+        snapshots_await_saved(t->snapshots);
+    for (int attempt = 1; t->saves_at_end && (attempt == 1 || snapshots_failure(t->snapshots)); attempt++) {
         request.must_succeed = attempt == ATTEMPTS;
         snapshots_await_copy(t->snapshots);
         snapshots_begin(t->snapshots, request, weights_hash);
         snapshots_await_saved(t->snapshots);
     }
+    /* Should the checkpointer die now, a rank that has not had its answer needs the others to be there. */
+    if (snapshots_are_sharded(&t->config))
+        json_decref(reducer_total(&t->reducer, t->state.run.step, "end", json_build("{s{}}", "sums")));
 }
 
 static void save_and_end(trainer *t, bool finished) {
     int64_t step = t->state.run.step;
+    const uint64_t term = layout_holds_state(&t->layout) ? parameters_hash(&t->engine->model->parameters) : 0;
+    const figure hash = hash_hex(layout_sum_bits(&t->layout, term));
     if (t->snapshots) {
-        figure hash = hash_hex(parameters_hash(&t->engine->model->parameters));
         save_last(t, finished, hash.text);
-        event_send_once(t->stage, finished ? "done" : "stopped",
-                        json_build("{sI ss}", "step", step, "weights_hash", hash.text), EVENT_LAST);
+        if (t->stage->rank == 0)
+            event_send_once(t->stage, finished ? "done" : "stopped",
+                            json_build("{sI ss}", "step", step, "weights_hash", hash.text), EVENT_LAST);
     }
     reducer_leave(&t->reducer);
     error err;
@@ -83,9 +96,18 @@ static void save_and_end(trainer *t, bool finished) {
     stage_tell(t->stage, message_new("end", step, json_build("{ss}", "outcome", finished ? "finished" : "stopped")));
 }
 
+static void report_speed(trainer *t) {
+    json_t *record = speed_record(&t->speed, t->state.run.step);
+    if (record)
+        trainer_record(t, "speed", record);
+    else if (t->speed.steps_seen && t->layout.speaks)
+        event_warn(t->stage, "no speed is reported: the %" PRId64 " steps since the run resumed were all warm-up",
+                   t->speed.steps_seen);
+}
+
 static void finish(trainer *t) {
     run_state *run = &t->state.run;
-    if (run->failed_in_a_row && t->stage->rank == 0)
+    if (run->failed_in_a_row && t->layout.speaks)
         event_warn(t->stage, "the last %" PRId64 " steps were not finite and were skipped; the run may have diverged",
                    run->failed_in_a_row);
     validate(t, true);
@@ -93,18 +115,21 @@ static void finish(trainer *t) {
         trainer_record(t, "eval", evaluate(t, SPLIT_TEST));
         run->test_step = run->step;
     }
+    report_speed(t);
     save_and_end(t, true);
 }
 
 static void announce(trainer *t) {
     const device_settings *on = &t->engine->device->settings;
     const parameter_store *store = &t->engine->model->parameters;
-    trainer_record(t, "start",
-                   json_build("{sI sI sI sI si si ss ss so}", "step", t->state.run.step, "steps", t->steps,
-                              "parameters", parameters_count(store, true), "trainable", parameters_count(store, false),
-                              "replicas", t->stage->processes, "threads", on->threads, "kernels", on->table,
-                              "precision", dtype_name(on->precision), "device",
-                              json_text(placement_describe(&t->placement).text)));
+    const layout_shape *shape = &t->layout.shape;
+    json_t *fields =
+        json_build("{sI sI sI sI si si ss ss so}", "step", t->state.run.step, "steps", t->steps, "parameters",
+                   parameters_count(store, true), "trainable", parameters_count(store, false), "replicas",
+                   shape->sharding.replica.size, "threads", on->threads, "kernels", on->table, "precision",
+                   dtype_name(on->precision), "device", json_text(placement_describe(&t->placement).text));
+    json_object_update_new(fields, layout_describe(shape));
+    trainer_record(t, "start", fields);
 }
 
 static bool diverged(trainer *t, error *err) {
