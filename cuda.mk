@@ -59,7 +59,7 @@ build/cudnn-frontend/include/cudnn_frontend.h: lib/compute/cudnn/frontend.txt
 # It only describes graphs, and takes three times as long to compile with optimisation.
 $(BUILD)/obj/lib/compute/cudnn/attention.cpp.o: EXTRA_CXX := -O0 -ffunction-sections -isystem $(CUDNN_FRONTEND) -DCUDNN_FRONTEND_SKIP_JSON_LIB
 $(BUILD)/obj/lib/compute/cudnn/attention.cpp.o: $(CUDNN_FRONTEND)/cudnn_frontend.h
-$(PLUGIN_DIR)/cudnn.so: $(BUILD)/obj/lib/compute/cudnn/attention.cpp.o
+$(PLUGIN_DIR)/cudnn.so: $(BUILD)/obj/lib/compute/cudnn/attention.cpp.o $(BUILD)/obj/lib/compute/cudnn/convolution.cpp.o
 	@mkdir -p $(@D)
 	$(CXX) $^ $(NVIDIA_LINK) -Wl,--gc-sections,-z,defs,--as-needed $(addprefix -L,$(wildcard $(CUDA_HOME)/lib*/stubs)) \
 	    -lcudnn -lcudart -lnvrtc -lcuda -o $@

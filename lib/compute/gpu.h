@@ -15,7 +15,7 @@ typedef struct {
     char libraries[512]; /* with their versions, or why one is not used */
     int capability;      /* 90 for sm_90 */
     int64_t total_bytes, free_bytes;
-    int fused_trusted, fused_declined, fused_wrong; /* cuDNN's attention plans so far */
+    int fused_trusted, fused_declined, fused_wrong; /* cuDNN's plans so far */
 } gpu_facts;
 
 typedef struct {

@@ -24,6 +24,7 @@ PORTABLE float pixel_normalized(const pixel_rule *rule, const uint8_t *rgb, int 
     return (float)level * rule->scale[channel] + rule->shift[channel];
 }
 
+/* So few strides need no division. */
 enum { MOST_KERNEL = 7, MOST_STRIDE = 2 };
 
 /* A square window with an odd side, `kernel`, slides over images that are padded by kernel / 2. Each of its places is a
@@ -33,7 +34,7 @@ typedef struct {
 } window_shape;
 
 PORTABLE int64_t window_out_side(const window_shape *shape) {
-    return (shape->side - 1) / shape->stride + 1;
+    return ((shape->side - 1) >> (shape->stride - 1)) + 1;
 }
 
 PORTABLE int64_t window_in_pixels(const window_shape *shape) {
@@ -57,7 +58,7 @@ PORTABLE int64_t window_source(const window_shape *shape, int64_t output, int64_
 
 PORTABLE int64_t window_reader(const window_shape *shape, int64_t input, int64_t tap) {
     const int64_t centre = input - tap + shape->kernel / 2;
-    return centre < 0 || centre >= shape->side || centre % shape->stride ? -1 : centre / shape->stride;
+    return centre < 0 || centre >= shape->side || centre & (shape->stride - 1) ? -1 : centre >> (shape->stride - 1);
 }
 
 /* The same between whole pixels, counted over all images. */

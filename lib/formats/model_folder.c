@@ -1,5 +1,7 @@
 #include "formats/model_folder.h"
 
+#include <math.h>
+
 #include "formats/adapter.h"
 #include "formats/checkpoint.h"
 #include "formats/hub.h"
@@ -107,8 +109,17 @@ bool model_folder_verify(const char *folder, error *err) {
     return ok;
 }
 
+static bool stream_counter(const tensor_store *store, const stored_tensor *tensor, safetensors_writer *writer,
+                           error *err) {
+    float count;
+    return tensor_store_read(store, tensor, 0, 1, &count, err) &&
+           safetensors_append(writer, &(int64_t){llroundf(count)}, sizeof(int64_t), err);
+}
+
 static bool stream_tensor(const tensor_store *store, const stored_tensor *tensor, dtype type,
                           safetensors_writer *writer, error *err) {
+    if (tensor_is_counter(tensor))
+        return stream_counter(store, tensor, writer, err);
     const int64_t most = 1 << 20;
     float *piece = NEW_ARRAY(float, MIN(most, tensor->elements));
     bool ok = true;
@@ -130,8 +141,11 @@ static bool export_weights(const char *source, const char *out, dtype type, erro
     json_t *list = json_array(), *entry;
     for (size_t i = 0; i < tensor_store_count(store); i++) {
         const stored_tensor *tensor = tensor_store_at(store, i);
+        const bool is_counter = tensor_is_counter(tensor); /* those come first, where they are aligned */
         if (tensor->is_weight)
-            json_array_append_new(list, json_build("{ss sO}", "name", tensor->name, "shape", tensor->shape));
+            json_array_insert_new(
+                list, is_counter ? 0 : json_array_size(list),
+                json_build("{ss sO sb}", "name", tensor->name, "shape", tensor->shape, "is_counter", is_counter));
     }
     safetensors_writer writer;
     bool ok = safetensors_create(&writer, path_join(out, model_folder_weights(source)).text, list, type, err);

@@ -126,10 +126,11 @@ static buffer encode_header(const json_t *tensors, dtype type, int64_t *data_byt
     json_array_foreach (tensors, index, tensor) {
         json_t *shape = json_object_get(tensor, "shape");
         int64_t begin = *data_bytes;
-        *data_bytes += shape_elements(shape) * dtype_bytes(type);
+        const bool is_counter = json_get_flag(tensor, "is_counter");
+        *data_bytes += shape_elements(shape) * (is_counter ? (int64_t)sizeof(int64_t) : dtype_bytes(type));
         json_object_set_new(header, json_get_text(tensor, "name"),
-                            json_build("{ss sO s[II]}", "dtype", dtype_file_name(type), "shape", shape, "data_offsets",
-                                       begin, *data_bytes));
+                            json_build("{ss sO s[II]}", "dtype", is_counter ? "I64" : dtype_file_name(type), "shape",
+                                       shape, "data_offsets", begin, *data_bytes));
     }
     buffer out = {0};
     uint64_t size = 0;

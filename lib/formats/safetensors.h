@@ -6,6 +6,9 @@
 #include "base/json.h"
 #include "formats/dtype.h"
 
+/* Ends the name of batch norm's count of passes, the one tensor that models keep as an integer, in I64. */
+#define PASS_COUNTER_NAME "num_batches_tracked"
+
 /* The product of a JSON list of sizes; -1 if it is no such list or is absurdly large. */
 int64_t shape_elements(const json_t *shape);
 
@@ -28,8 +31,8 @@ typedef struct {
     XXH3_state_t *hash;
 } safetensors_writer;
 
-/* `tensors` lists objects with a name and a shape, in the order in which their data will come. After any failure
- * the writer is closed. */
+/* `tensors` lists objects with a name and a shape, in the order in which their data will come; one with a true
+ * `is_counter` is I64, not `type`. After any failure the writer is closed. */
 bool safetensors_create(safetensors_writer *writer, const char *path, const json_t *tensors, dtype type, error *err);
 bool safetensors_append(safetensors_writer *writer, const void *bytes, int64_t size, error *err);
 /* Syncs and closes. `hash` is that of the whole file. */

@@ -171,6 +171,18 @@ static bool read_piece(const safetensors_file *file, const tensor_piece *piece, 
     return true;
 }
 
+bool tensor_is_counter(const stored_tensor *tensor) {
+    return tensor->elements == 1 && text_ends(tensor->name, PASS_COUNTER_NAME);
+}
+
+static bool read_counter(const safetensors_file *file, const stored_tensor *tensor, float *out, error *err) {
+    int64_t count;
+    if (!descriptor_read_at(file->descriptor, &count, sizeof count, tensor->pieces.items[0].offset))
+        return fail_errno(err, ERR_INPUT, "%s: reading %s", file->path, tensor->name);
+    *out = (float)count;
+    return true;
+}
+
 bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, int64_t first, int64_t count, float *out,
                        error *err) {
     CHECK(first >= 0 && first + count <= tensor->elements);
@@ -178,6 +190,8 @@ bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, i
         const safetensors_file *file = &store->files.items[piece->file];
         int64_t from = MAX(first, piece->first), to = MIN(first + count, piece->first + piece->count);
         dtype type;
+        if (tensor_is_counter(tensor) && text_equal(piece->type_name, "I64"))
+            return !count || read_counter(file, tensor, out, err);
         if (!dtype_from_file_name(piece->type_name, &type))
             return fail(err, ERR_INPUT, "%s: %s is stored as %s; only F32, F16 and BF16 are supported", file->path,
                         tensor->name, piece->type_name);

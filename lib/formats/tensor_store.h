@@ -29,6 +29,9 @@ const stored_tensor *tensor_store_at(const tensor_store *store, size_t index);
 const stored_tensor *tensor_store_find(const tensor_store *store, const char *name); /* or NULL */
 const char *tensor_store_file(const tensor_store *store, const stored_tensor *tensor);
 
+/* Whether it is a batch norm's count of passes, which may be stored as I64 or as a float. */
+bool tensor_is_counter(const stored_tensor *tensor);
+
 bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, int64_t first, int64_t count, float *out,
                        error *err);
 

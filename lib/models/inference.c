@@ -4,6 +4,8 @@ bool inference_open(inference *self, const char *typed, error *err) {
     *self = (inference){0};
     if (!model_source_open(typed, NULL, true, &self->source, &self->config, err))
         return false;
+    if (self->config.images && !image_framing_read(self->config.preprocessor, 0, &self->framing, err))
+        return false;
     if (self->config.saved_classes)
         model_config_classify(&self->config, self->config.saved_classes);
     return self->source.base.has_weights || self->source.base_seed >= 0 ||
@@ -19,7 +21,7 @@ bool inference_load(inference *self, device *on, int64_t most_ids, bool caching,
     self->device = on;
     self->config.frozen = true;
     self->model = model_new(&self->config, on, tokens, (frozen_home){.type = model_source_type(&self->source)});
-    ragged_init(&self->rows, on, (ragged_capacity){tokens, tokens, prompt_rows});
+    ragged_init(&self->rows, on, (ragged_capacity){tokens, tokens, prompt_rows, self->framing.size});
     self->rows.caching = caching;
     self->rows.logits = device_take(on, model_outputs(&self->config) * (int64_t)sizeof(float));
     self->logits = NEW_ARRAY(float, model_outputs(&self->config));
@@ -43,9 +45,18 @@ void inference_close(inference *self) {
     free(self->logits);
 }
 
-const float *inference_logits(inference *self, const int32_t *ids, int64_t count, int64_t known) {
-    ragged_load_text(&self->rows, self->device, ids, count, known);
+static const float *run_loaded(inference *self) {
     span_forward(&self->model->blocks, &self->tape);
     device_read(self->device, self->logits, self->rows.logits, model_outputs(&self->config) * (int64_t)sizeof(float));
     return self->logits;
+}
+
+const float *inference_logits(inference *self, const int32_t *ids, int64_t count, int64_t known) {
+    ragged_load_text(&self->rows, self->device, ids, count, known);
+    return run_loaded(self);
+}
+
+const float *inference_image_logits(inference *self, const uint8_t *pixels) {
+    ragged_load_images(&self->rows, self->device, pixels, NULL, 1);
+    return run_loaded(self);
 }

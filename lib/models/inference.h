@@ -1,11 +1,13 @@
-/* A model that is only asked for logits, one text at a time. */
+/* A model that is only asked for logits, one text or image at a time. */
 #pragma once
 
+#include "formats/image_framing.h"
 #include "models/load.h"
 
 typedef struct {
     model_config config;
     model_source source;
+    image_framing framing; /* of a vision model, to which an image is one id */
     /* From inference_load on. */
     device *device;
     model *model;
@@ -26,3 +28,5 @@ void inference_close(inference *self);
 
 /* The logits after the last id. The first `known` ids are those of the call before. */
 const float *inference_logits(inference *self, const int32_t *ids, int64_t count, int64_t known);
+/* The same for an image, framed as `framing` says. */
+const float *inference_image_logits(inference *self, const uint8_t *pixels);

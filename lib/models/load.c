@@ -1,5 +1,6 @@
 #include "models/load.h"
 
+#include "models/preprocessor.h"
 #include "models/tuning.h"
 #include "nn/weights.h"
 
@@ -25,7 +26,7 @@ static bool open_base(const char *typed, bool with_weights, model_source *out, m
         return false;
     out->base_name = lasting_name(typed, &out->base);
     out->companions = out->base.folder;
-    return true;
+    return !config->images || preprocessor_read(out->base.folder.text, config, err);
 }
 
 static bool open_adapter(const char *typed, model_source *out, adapter_settings *settings, error *err) {
@@ -130,8 +131,12 @@ static bool check_leftover(const model_config *config, const tensor_store *files
                 text_ends(stored->name, "score.weight") ? "; it is a classifier's, so set run.task = classify" : "");
 }
 
+static bool may_be_absent(const model_config *config, const tensor_view *view) {
+    return view->is_counter || (view->optional && !(config->images && config->saved_classes));
+}
+
 /* Reads a base model's tensors, or an adapter's. One that is missing, misshapen or left over is an error. */
-static bool read_folder(model *self, const char *folder, bool of_adapter, error *err) {
+static bool read_folder(model *self, const char *folder, bool of_adapter, bool with_head, error *err) {
     tensor_store *files;
     if (!model_folder_verify(folder, err) || !tensor_store_open(folder, &files, err))
         return false;
@@ -141,9 +146,9 @@ static bool read_folder(model *self, const char *folder, bool of_adapter, error 
         const stored_tensor *stored = name ? model_find_tensor(self->config, files, name) : NULL;
         if (stored)
             used[stored - tensor_store_at(files, 0)] = true;
-        if (ok && stored)
+        if (ok && stored && (with_head || !view->optional))
             ok = weights_read_view(&self->parameters, view, PLANE_WEIGHTS, files, stored, err);
-        else if (ok && name && !view->optional)
+        else if (ok && name && !may_be_absent(self->config, view))
             ok = fail(err, ERR_INPUT, "the weights in %s lack %s, which the %s's config needs", folder, name,
                       of_adapter ? "adapter" : "model");
     }
@@ -161,12 +166,13 @@ static bool start_from_base(model *self, const model_source *source, int64_t see
             weights_randomize(&self->parameters, view, of_base && source->base_seed >= 0 ? source->base_seed : seed,
                               self->config->init_deviation);
     }
-    return !source->base.has_weights || read_folder(self, source->base.folder.text, false, err);
+    return !source->base.has_weights ||
+           read_folder(self, source->base.folder.text, false, !model_config_replaces_head(self->config), err);
 }
 
 bool model_start(model *self, const model_source *source, int64_t seed, error *err) {
     return start_from_base(self, source, seed, err) &&
-           (!*source->adapter_folder.text || read_folder(self, source->adapter_folder.text, true, err));
+           (!*source->adapter_folder.text || read_folder(self, source->adapter_folder.text, true, true, err));
 }
 
 bool model_start_frozen(model *self, const model_source *source, int64_t seed, error *err) {
@@ -174,5 +180,5 @@ bool model_start_frozen(model *self, const model_source *source, int64_t seed, e
 }
 
 bool model_load_trained(model *self, const char *folder, error *err) {
-    return read_folder(self, folder, self->config->adapter.kind != ADAPTER_NONE, err);
+    return read_folder(self, folder, self->config->adapter.kind != ADAPTER_NONE, true, err);
 }

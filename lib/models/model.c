@@ -2,10 +2,11 @@
 
 #include "models/gpt.h"
 #include "models/llama.h"
+#include "models/resnet.h"
 #include "models/tuning.h"
 
-static const model_family *const families[] = {&llama_family, &mistral_family, &qwen2_family,
-                                               &qwen3_family, &gpt2_family,    &bloom_family};
+static const model_family *const families[] = {&llama_family, &mistral_family, &qwen2_family, &qwen3_family,
+                                               &gpt2_family,  &bloom_family,   &resnet_family};
 
 static const model_family *find_family(config_reader *reader, const json_t *json) {
     const char *type = config_text(reader, json, "model_type", NULL);
@@ -31,7 +32,8 @@ static figure id_text(int64_t id) {
 
 static json_t *read_classes(config_reader *reader, const json_t *json) {
     const char *architecture = json_string_value(json_array_get(config_get(json, "architectures"), 0));
-    if (!architecture || !text_ends(architecture, "ForSequenceClassification"))
+    if (!architecture ||
+        !(text_ends(architecture, "ForSequenceClassification") || text_ends(architecture, "ForImageClassification")))
         return NULL;
     const json_t *labels = config_get(json, "id2label");
     int64_t count =
@@ -73,6 +75,7 @@ void model_config_free(model_config *config) {
     json_decref(config->json);
     json_decref(config->saved_classes);
     json_decref(config->classes);
+    json_decref(config->preprocessor);
     adapter_free(&config->adapter);
     free(config->shape);
     *config = (model_config){0};
@@ -94,11 +97,24 @@ void model_config_classify(model_config *config, const json_t *classes) {
                                       "label2id", ids, "problem_type", "single_label_classification"));
 }
 
+bool model_config_replaces_head(const model_config *config) {
+    const json_t *saved = config->saved_classes;
+    if (!config->images || !saved || json_equal(saved, config->classes))
+        return false;
+    bool unnamed = json_array_size(saved) == json_array_size(config->classes);
+    for (size_t id = 0; id < json_array_size(saved); id++)
+        unnamed &= text_starts(json_string_value(json_array_get(saved, id)), "LABEL_");
+    return !unnamed;
+}
+
 static bool splits(const model_config *config, int64_t ranks) {
     return config->kv_heads % ranks == 0 && ranks <= MIN(config->mlp_width, config->vocabulary);
 }
 
 bool model_check_split(const model_config *config, int64_t ranks, error *err) {
+    if (config->images)
+        return ranks == 1 || fail_key(err, "tensor_parallel", "cannot split a %s; trainer.zero shares out its state",
+                                      config->family->type);
     if (splits(config, ranks))
         return true;
     buffer text = {0};
@@ -134,6 +150,8 @@ model *model_new(const model_config *config, device *on, int64_t positions, froz
     for (int64_t layer = 0; layer < config->layers; layer++)
         self->blocks.items[self->first_layer + (size_t)layer].recomputed = config->recomputes;
     span_assign_homes(&self->blocks, &config->sharding);
+    if (config->images) /* convolutions read the precision's type */
+        frozen.type = DTYPE_F32;
     parameters_place(&self->parameters, frozen);
     return self;
 }

@@ -30,6 +30,10 @@ struct model_config {
     const char *buffer_suffixes[2]; /* end the names of tensors that older files hold and the model derives */
     void *shape;
     json_t *saved_classes; /* the labels of the files' own classification head, or NULL */
+    /* A vision model has no vocabulary, positions or heads. preprocessor.h completes these. */
+    bool images;
+    pixel_rule pixels;
+    json_t *preprocessor; /* or NULL */
 
     /* The caller's choices. */
     json_t *classes; /* see model_config_classify; NULL for a language head */
@@ -45,6 +49,9 @@ bool model_config_read(const char *path, model_config *out, error *err);
 void model_config_free(model_config *config);
 /* Asks for a classification head with these labels. */
 void model_config_classify(model_config *config, const json_t *classes);
+
+/* Whether a vision model's files have a head for other classes than it is to tell apart, which is then left unread. */
+bool model_config_replaces_head(const model_config *config);
 
 /* Whether the model can be split over this many processes; if not, the error has the numbers and the sizes that work.
  */

@@ -41,7 +41,7 @@ static int64_t load_rows(inference *self) {
         for (int32_t at = 0; at <= record; at++)
             ids[records[record] + at] = (int32_t)(random_bits(0, (uint64_t)at) % (uint64_t)self->config.vocabulary);
     }
-    ragged_init(&self->rows, self->device, (ragged_capacity){PROBE_TOKENS, PROBE_IDS, 0});
+    ragged_init(&self->rows, self->device, (ragged_capacity){PROBE_TOKENS, .record_tokens = PROBE_IDS});
     ragged_load(&self->rows, self->device,
                 &(token_batch){records[count], count, 1, ids, ids, records, rows, .classes = classes}, (batch_place){0},
                 0, count);

@@ -74,6 +74,10 @@ static bool check_target(const model *of, const char *target, error *err) {
 
 bool tuning_check(const model_config *config, error *err) {
     const adapter_settings *adapter = &config->adapter;
+    if (config->images)
+        return adapter->kind == ADAPTER_NONE ||
+               fail(err, ERR_INPUT, "%s tuning is for language models; a %s trains all its weights",
+                    adapter_kind_name(adapter->kind), config->family->type);
     if (adapter_prompt_rows(adapter) >= config->max_positions)
         return fail(err, ERR_INPUT, "a prompt of %" PRId64 " rows leaves none of the model's %" PRId64 " positions",
                     adapter->prompt_rows, config->max_positions);

@@ -77,7 +77,7 @@ void parameters_free(parameter_store *store) {
 int64_t parameters_count(const parameter_store *store, bool with_frozen) {
     int64_t count = 0;
     EACH (view, &store->views)
-        count += with_frozen || view_trains(view) ? view_whole_elements(view) : 0;
+        count += (with_frozen && !view->owner->group->tracked) || view_trains(view) ? view_whole_elements(view) : 0;
     return count;
 }
 
@@ -109,7 +109,7 @@ static uint64_t hash_on(const parameter_store *store, device *keeper) {
     uint64_t *total = total_new(keeper), hash;
     EACH (view, &store->views) {
         const element_range own = view_own(store, view);
-        if (view_trains(view) && own.count && view->owner->group->keeper == keeper)
+        if (view_is_state(view) && own.count && view->owner->group->keeper == keeper)
             LAUNCH(keeper, hash_sum, own.first, own.count, hash_text(0, view->name),
                    view->owner->bank->planes[PLANE_WEIGHTS] + held_index(view, own.first, own.count), total,
                    view->piece);
@@ -147,6 +147,10 @@ int64_t view_whole_elements(const tensor_view *view) {
 
 json_t *view_shape(const tensor_view *view) {
     const int64_t rows = view->whole_rows, columns = view->owner->whole_columns;
+    if (view->is_counter)
+        return json_array();
+    if (view->kernel)
+        return json_build("[IIII]", rows, columns / (view->kernel * view->kernel), view->kernel, view->kernel);
     if (view->slabs)
         return json_build("[III]", view->slabs, rows / view->slabs, columns);
     return columns ? json_build("[II]", rows, columns) : json_build("[I]", rows);
@@ -160,7 +164,7 @@ static element_range view_held(const tensor_view *view) {
 }
 
 element_range view_to_fill(const parameter_store *store, const tensor_view *view) {
-    const bool fills = !store->device->counting && (view_trains(view) || !store->frozen.read_only);
+    const bool fills = !store->device->counting && (view_is_state(view) || !store->frozen.read_only);
     return fills ? view_held(view) : (element_range){0};
 }
 
@@ -170,7 +174,7 @@ element_range view_own(const parameter_store *store, const tensor_view *view) {
 
 void view_fetch(const parameter_store *store, device_stream stream, const tensor_view *view, plane which, int64_t first,
                 int64_t count, float *host) {
-    CHECK(view_trains(view));
+    CHECK(view_is_state(view));
     device_fetch(view->owner->group->offload ? store->host : store->device, stream, host,
                  view->owner->bank->planes[which] + held_index(view, first, count), count * (int64_t)sizeof(float));
 }

@@ -77,6 +77,7 @@ typedef struct {
 
 struct parameter_group {
     bool frozen;
+    bool tracked; /* frozen to the optimizer, yet part of the state: see nn/tracking.h */
     offload_level offload;
     bool stays; /* blocks that do not list it use it too, so it cannot stream */
     VECTOR(parameter *) members;
@@ -86,6 +87,7 @@ struct parameter_group {
     bool sharded, streams_values, streams_gradient;
     device *keeper;
     int64_t count, flat_offset; /* of its banks' gradients together, unless they stream */
+    float *advanced;            /* a tracked group's copy, on the device */
 };
 
 #define EACH_BANK(each, group) for (bank *each = (group)->banks; each < (group)->banks + (group)->bank_count; each++)
@@ -95,7 +97,7 @@ typedef enum {
     INIT_ZEROS,
     INIT_ONES,
     INIT_STANDARD_NORMAL,
-    INIT_UNIFORM, /* within 1 / sqrt(columns) */
+    INIT_UNIFORM, /* within `gain` / sqrt(columns) */
 } view_init;
 
 typedef struct {
@@ -104,7 +106,9 @@ typedef struct {
     bool optional;   /* those files may lack it */
     parameter *owner;
     int64_t first_row, rows;
-    int64_t slabs; /* if not 0, the shape is [slabs, rows / slabs, columns] */
+    int64_t slabs;   /* if not 0, the shape is [slabs, rows / slabs, columns] */
+    int64_t kernel;  /* if not 0, it is [rows, columns / kernel^2, kernel, kernel] */
+    bool is_counter; /* it is [], and files may lack it */
     view_init init;
     float gain;
     int64_t zeroed_row; /* of a padding token in the whole tensor, or -1 */
@@ -125,6 +129,7 @@ typedef struct {
     sharding sharding;
     VECTOR(parameter_group *) groups;
     VECTOR(tensor_view) views;
+    parameter_group *tracked; /* among the groups; or NULL */
     /* From parameters_place on. */
     frozen_home frozen;
     device *host;         /* counts and updates what is offloaded; NULL if nothing is */
@@ -154,7 +159,7 @@ void parameters_free(parameter_store *store);
 
 int64_t parameters_count(const parameter_store *store, bool with_frozen); /* of the whole model, without padding */
 /* This rank's terms of two sums over all of a host's trainers, which wait for the device. The first, modulo 2^64, is an
- * opaque figure over the weights that train, equal under any layout. The second is of PLANE_GRADIENT's squares. */
+ * opaque figure over the weights of the state, equal under any layout. The second is of PLANE_GRADIENT's squares. */
 uint64_t parameters_hash(const parameter_store *store);
 double parameters_square_sum(const parameter_store *store);
 
@@ -203,6 +208,11 @@ static inline bool view_trains(const tensor_view *view) {
     return parameter_trains(view->owner);
 }
 
+/* Whether a checkpoint holds it. */
+static inline bool view_is_state(const tensor_view *view) {
+    return view_trains(view) || view->owner->group->tracked;
+}
+
 int64_t view_elements(const tensor_view *view);
 int64_t view_whole_elements(const tensor_view *view);
 json_t *view_shape(const tensor_view *view); /* of the whole tensor */
@@ -213,7 +223,7 @@ int64_t view_offset(const tensor_view *view);
 element_range view_to_fill(const parameter_store *store, const tensor_view *view);
 element_range view_own(const parameter_store *store, const tensor_view *view);
 
-/* Between the host and elements [first, first + count) of this rank's piece, which it must hold. Only what trains is
+/* Between the host and elements [first, first + count) of this rank's piece, which it must hold. Only state is
  * fetched, as by device_fetch. Writing spoils `host`, and new weights reach the ops by traffic_spread. */
 void view_fetch(const parameter_store *store, device_stream stream, const tensor_view *view, plane which, int64_t first,
                 int64_t count, float *host);

@@ -32,6 +32,10 @@ static row_index index_in(const ragged_batch *rows, int32_t *block, int which) {
     return (row_index){array_in(rows, block, which), array_in(rows, block, which + 1)};
 }
 
+static int64_t image_bytes(const ragged_batch *rows) {
+    return rows->capacity.image_size * rows->capacity.image_size * PIXEL_CHANNELS;
+}
+
 void ragged_init(ragged_batch *rows, device *on, ragged_capacity capacity) {
     *rows = (ragged_batch){.capacity = capacity};
     rows->staging = allocate(1, (size_t)block_bytes(rows));
@@ -45,6 +49,8 @@ void ragged_init(ragged_batch *rows, device *on, ragged_capacity capacity) {
     rows->target_labels = array_in(rows, block, TARGET_LABELS);
     rows->target_places = array_in(rows, block, TARGET_PLACES);
     rows->statistics = device_take(on, capacity.tokens * (int64_t)sizeof *rows->statistics);
+    if (capacity.image_size)
+        rows->pixels = device_take(on, capacity.tokens * image_bytes(rows));
 }
 
 void ragged_free(ragged_batch *rows) {
@@ -84,8 +90,22 @@ static void upload(ragged_batch *rows, device *on) {
     rows->next_cached = 0;
 }
 
+void ragged_load_images(ragged_batch *rows, device *on, const uint8_t *pixels, const int32_t *labels, int64_t count) {
+    rows->shape = (ragged_shape){0};
+    for (int64_t image = 0; image < count; image++) {
+        stage_record(rows, &(int32_t){0}, 1, 0);
+        stage_target(rows, 1, labels ? labels[image] : 0);
+    }
+    upload(rows, on);
+    device_write(on, rows->pixels, pixels, count * image_bytes(rows));
+}
+
 int64_t ragged_load(ragged_batch *rows, device *on, const token_batch *batch, batch_place place, int64_t first,
                     int64_t end) {
+    if (batch->pixels) {
+        ragged_load_images(rows, on, batch->pixels + first * image_bytes(rows), batch->classes + first, end - first);
+        return end;
+    }
     rows->shape = (ragged_shape){0};
     int64_t record = first;
     for (int64_t row = 0; record < end; record++) {

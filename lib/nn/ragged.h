@@ -1,6 +1,6 @@
 /* A micro-batch on the device: the tokens of its records end to end, with no padding, and the positions that have a
  * target. Records cannot see each other, and each counts its positions from 0. Where a prompt is tuned, each record
- * starts with its rows, which have no id and are no target. */
+ * starts with its rows, which have no id and are no target. An image counts as a record of one token. */
 #pragma once
 
 #include "compute/device.h"
@@ -10,6 +10,7 @@ typedef struct {
     int64_t tokens;        /* in one forward pass */
     int64_t record_tokens; /* in one record */
     int64_t prompt_rows;   /* of each record; the other two count them */
+    int64_t image_size;    /* or 0 */
 } ragged_capacity;
 
 /* For each token a row of some table, or -1; and the tokens in the order that scatter_rows wants. */
@@ -34,6 +35,7 @@ typedef struct {
     int32_t *target_places;                  /* [tokens]: the inverse of target_rows, or -1 */
     softmax_statistics *statistics;          /* [targets]: the head's result */
     float *logits;                           /* if set, the head leaves [targets, outputs] here instead */
+    uint8_t *pixels;                         /* [records, image_size, image_size, 3] */
     /* If set, each attention op keeps its rows of queries, keys and values for the next pass. */
     bool caching;
     VECTOR(activation *) cache;
@@ -56,6 +58,9 @@ int64_t ragged_load(ragged_batch *rows, device *on, const token_batch *batch, ba
                     int64_t end);
 /* One record of `count` ids, whose only target is whatever follows it. The first `known` went through the last pass. */
 void ragged_load_text(ragged_batch *rows, device *on, const int32_t *ids, int64_t count, int64_t known);
+
+/* `count` images; `labels` may be NULL. */
+void ragged_load_images(ragged_batch *rows, device *on, const uint8_t *pixels, const int32_t *labels, int64_t count);
 
 /* How many (query, key) pairs causal attention has to score; a `window` of 0 is none. */
 int64_t ragged_visible_pairs(const ragged_batch *rows, int64_t window);

@@ -16,7 +16,9 @@ static void recompute_backward(tape *t, const void *saved) {
     device_release(t->device, s->out->data, s->out->bytes);
     s->out->data = NULL;
     t->unread = s->out->maker;
+    t->repeating = true;
     tensor *again = s->of->forward(t, s->of->weights, s->x);
+    t->repeating = false;
     t->unread = NULL;
     t->flops = flops; /* they count the model's work, not the layout's */
     tape_give_grad(t, again, &s->out->grad);

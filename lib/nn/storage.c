@@ -23,7 +23,7 @@ static void settle_group(parameter_store *store, parameter_group *group) {
     if (group->frozen && group->offload == OFFLOAD_OPTIMIZER)
         group->offload = OFFLOAD_NONE;
     const bool leaves = group->offload == OFFLOAD_ALL;
-    group->sharded = store->sharding.replica.size > 1 && zero >= (group->frozen && !leaves ? 3 : 1);
+    group->sharded = !group->tracked && store->sharding.replica.size > 1 && zero >= (group->frozen && !leaves ? 3 : 1);
     group->streams_values = !group->stays && (leaves || (group->sharded && zero == 3));
     group->streams_gradient =
         !group->stays && !group->frozen && (leaves || (zero >= 2 && (group->sharded || group->offload)));
@@ -103,8 +103,8 @@ static void cut_weights(cutting *from, bank *b) {
     void *updated = group->offload && !bank_is_stored_on_host(b) ? cut_held(from, b, b->type, true) : b->stored;
     const bool is_master = !group->frozen && b->type == DTYPE_F32;
     b->rounded = is_master ? NULL : updated;
-    if (!group->frozen)
-        b->planes[PLANE_WEIGHTS] = is_master ? updated : cut_held(from, b, DTYPE_F32, false);
+    if (!group->frozen || group->tracked)
+        b->planes[PLANE_WEIGHTS] = b->type == DTYPE_F32 ? updated : cut_held(from, b, DTYPE_F32, false);
 }
 
 static void cut_plane(cutting *from, bank *b) {
@@ -118,7 +118,7 @@ static void cut_plane(cutting *from, bank *b) {
 static void cut_all(cutting *from) {
     EACH (group, &from->store->groups)
         EACH_BANK (each, *group)
-            if ((*group)->frozen == from->frozen)
+            if (((*group)->frozen && !((*group)->tracked && from->which == PLANE_WEIGHTS)) == from->frozen)
                 (from->which == PLANE_WEIGHTS ? cut_weights : cut_plane)(from, each);
 }
 

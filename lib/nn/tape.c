@@ -2,21 +2,25 @@
 
 #include <string.h>
 
-static tensor *add_tensor(tape *t, int64_t rows, int64_t width, int64_t row_bytes) {
+static tensor *add_tensor(tape *t, int64_t rows, int64_t width, int64_t bytes) {
     CHECK(rows <= t->rows->capacity.tokens);
     tensor *made = t->spare.count ? t->spare.items[--t->spare.count] : NEW(tensor);
-    *made = (tensor){rows, width, .bytes = t->rows->capacity.tokens * row_bytes};
+    *made = (tensor){rows, width, .bytes = bytes};
     made->data = device_take(t->device, made->bytes);
     PUSH(&t->tensors, made);
     return made;
 }
 
 tensor *tape_tensor(tape *t, int64_t rows, int64_t width) {
-    return add_tensor(t, rows, width, activation_bytes(t->device, width));
+    return add_tensor(t, rows, width, activation_bytes(t->device, t->rows->capacity.tokens * width));
 }
 
 void *tape_scratch(tape *t, int64_t row_bytes) {
-    return add_tensor(t, 0, 0, row_bytes)->data;
+    return tape_block(t, t->rows->capacity.tokens * row_bytes);
+}
+
+void *tape_block(tape *t, int64_t bytes) {
+    return add_tensor(t, 0, 0, bytes)->data;
 }
 
 static void release_from(tape *t, size_t first, const tensor *kept) {

@@ -11,6 +11,7 @@ typedef struct {
     activation *data;
     activation *grad; /* NULL until something flows back */
     int64_t bytes;
+    int64_t side;      /* of the square image that each row is; else 0 */
     bool tracked;      /* something that trains went into it, so it needs a gradient */
     bool read_once;    /* only the next op reads the data, and may release it */
     const void *maker; /* the linear layer whose output it is, or NULL */
@@ -27,8 +28,10 @@ typedef struct {
 
 struct tape {
     device *device;
-    ragged_batch *rows; /* what the pass is about */
-    bool recording;     /* false in evaluation, which also has no dropout */
+    ragged_batch *rows;    /* what the pass is about */
+    bool recording;        /* false in evaluation, which also has no dropout */
+    bool repeating;        /* a block runs again for backward, so nothing may be counted twice */
+    float label_smoothing; /* for op_classify */
     /* The activations' gradients are those of this times the summed loss; parameters' are of the plain sum. */
     float gradient_scale;
     double flops;             /* the matmuls' and attention's */
@@ -45,6 +48,8 @@ void tape_free(tape *t);
 tensor *tape_tensor(tape *t, int64_t rows, int64_t width);
 /* Memory that lives as a tensor does, with `row_bytes` for each token. */
 void *tape_scratch(tape *t, int64_t row_bytes);
+/* The same, with `bytes` in all. */
+void *tape_block(tape *t, int64_t bytes);
 
 /* Ends an op, and marks `out` (which may be NULL) as tracked. It records nothing unless a gradient is `needed`.
  * `saved` is copied; the tensors made since the last record are this one's. */

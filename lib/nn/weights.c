@@ -8,7 +8,7 @@ enum { PIECE_FLOATS = 65536 };
 static void randomize_run(const tensor_view *view, uint64_t key, float deviation, int64_t first, int64_t count,
                           float *out) {
     const int64_t columns = view->owner->whole_columns;
-    const double bound = 1 / sqrt((double)MAX(columns, 1));
+    const double bound = view->gain / sqrt((double)MAX(columns, 1));
     if (view->init == INIT_NORMAL || view->init == INIT_STANDARD_NORMAL)
         random_normals(key, first, count, view->init == INIT_NORMAL ? deviation * view->gain : 1, out);
     else if (view->init == INIT_UNIFORM)

@@ -3,6 +3,8 @@
 bool asking_open(asking *self, const char *typed, const asking_settings *settings, error *err) {
     if (!inference_open(&self->model, typed, err))
         return false;
+    if (self->model.config.images)
+        return !settings->tokenizer || fail(err, ERR_INPUT, "--tokenizer: %s reads images", typed);
     file_path source = self->model.source.companions;
     if ((settings->tokenizer && !model_locate_tokenizer(settings->tokenizer, &source, err)) ||
         !tokenizer_open(source.text, &self->tokenizer, err))

@@ -66,7 +66,7 @@ static void report_cudnn(device *on, json_t *report, buffer *line) {
     json_object_set_new(report, "cudnn_plans",
                         json_build("{si si si}", "trusted", facts.fused_trusted, "declined", facts.fused_declined,
                                    "wrong", facts.fused_wrong));
-    buffer_print(line, "; cuDNN's attention plans: %d trusted, %d declined", facts.fused_trusted, facts.fused_declined);
+    buffer_print(line, "; cuDNN's plans: %d trusted, %d declined", facts.fused_trusted, facts.fused_declined);
     if (facts.fused_wrong)
         buffer_print(line, ", %d WRONG", facts.fused_wrong);
 }

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "nn/loss_scale.h"
+#include "nn/tracking.h"
 
 engine *engine_new(const model_config *config, device *on, ragged_capacity capacity, frozen_home frozen) {
     engine *self = NEW(engine);
@@ -68,6 +69,7 @@ static void run_pass(engine *self, const engine_job *job, const gradient_listene
     tape *t = &self->tape;
     const int64_t targets = self->rows.shape.targets;
     t->recording = job->trains;
+    t->label_smoothing = (float)job->label_smoothing;
     t->gradient_scale = self->device->settings.precision == DTYPE_F32 ? 1 : loss_scale_factor(job->loss_scale, targets);
     const double flops_before = t->flops;
     /* What a listener, a team or a transfer does is no launch, and cannot be recorded. */
@@ -93,18 +95,28 @@ static void run_pass(engine *self, const engine_job *job, const gradient_listene
     self->statistics_count += targets;
 }
 
+static int64_t first_record(const token_batch *batch, int64_t row) {
+    return batch->pixels ? row : batch->rows[row];
+}
+
+static int64_t token_count(const token_batch *batch) {
+    return batch->pixels ? batch->row_count : batch->token_count;
+}
+
 void engine_run(engine *self, const token_batch *batch, const engine_job *job) {
-    if (batch->token_count >= self->statistics_room) {
+    if (job->trains)
+        tracking_begin(&self->model->parameters);
+    if (token_count(batch) >= self->statistics_room) {
         device_host_release(self->device, self->statistics);
-        self->statistics_room = 2 * batch->token_count + 1;
+        self->statistics_room = 2 * token_count(batch) + 1;
         self->statistics = device_host_take(self->device, self->statistics_room * (int64_t)sizeof *self->statistics);
     }
     self->statistics_count = 0;
     int64_t row = 0, record = 0;
     for (bool last = false; !last;) { /* also without rows, for the listener's and the other replicas' sake */
-        if (record == batch->rows[row])
+        if (record == first_record(batch, row))
             row = MIN(row + job->micro_rows, batch->row_count);
-        record = ragged_load(&self->rows, self->device, batch, job->place, record, batch->rows[row]);
+        record = ragged_load(&self->rows, self->device, batch, job->place, record, first_record(batch, row));
         last = traffic_begin_pass(self->tape.traffic, job->trains, record < batch->record_count);
         run_pass(self, job, last ? job->listener : NULL);
     }
@@ -135,6 +147,12 @@ static void collect_timings(engine *self) {
     self->timings.count = 0;
 }
 
+static void count_hits(engine_tally *tally, const token_batch *batch, int64_t record, const softmax_statistics *of) {
+    tally->hits += of->best == (batch->pixels ? 0 : batch->classes[record]); /* see class_loss_args */
+    tally->top5_hits += batch->pixels && of->best < 5;
+    tally->images += batch->pixels != NULL;
+}
+
 void engine_collect(engine *self, const token_batch *batch) {
     device_wait(self->device, STREAM_MAIN);
     collect_timings(self);
@@ -142,17 +160,19 @@ void engine_collect(engine *self, const token_batch *batch) {
     self->results.count = 0;
     for (int64_t record = 0; record < batch->record_count; record++) {
         int64_t targets = batch->classes != NULL;
-        for (int64_t at = batch->records[record] + 1; !batch->classes && at < batch->records[record + 1]; at++)
-            targets += batch->labels[at] >= 0;
+        if (batch->classes)
+            count_hits(&self->tally, batch, record, next);
+        else
+            for (int64_t at = batch->records[record] + 1; at < batch->records[record + 1]; at++)
+                targets += batch->labels[at] >= 0;
         PUSH(&self->results, (record_result){summed_loss(next, targets), targets});
         self->tally.loss += self->results.items[record].loss;
-        self->tally.hits += batch->classes && next->best == batch->classes[record];
         next += targets;
     }
     CHECK(next == self->statistics + self->statistics_count);
     self->tally.targets += self->statistics_count;
     self->tally.rows += batch->row_count;
-    self->tally.tokens += batch->token_count;
+    self->tally.tokens += token_count(batch);
 }
 
 engine_tally engine_take_tally(engine *self) {
@@ -172,6 +192,7 @@ void engine_update(engine *self, const optimizer_settings *optimizer, const opti
             traffic_spread(self->tape.traffic, *group);
         }
         traffic_end_spread(self->tape.traffic);
+        tracking_adopt(store);
     } else {
         parameters_clear_gradient(store);
     }

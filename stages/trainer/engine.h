@@ -12,6 +12,7 @@ typedef enum { PHASE_FORWARD, PHASE_BACKWARD, PHASE_OPTIMIZER, PHASE_COUNT } pha
 typedef struct {
     double loss, flops;
     int64_t rows, tokens, targets, hits;
+    int64_t images, top5_hits;
     double seconds[PHASE_COUNT];
     int64_t peak_bytes[PHASE_COUNT];
 } engine_tally;
@@ -59,6 +60,7 @@ typedef struct {
     double loss_scale;
     batch_place place;
     const gradient_listener *listener; /* told by the last micro-batch; or NULL */
+    double label_smoothing;
 } engine_job;
 
 /* Queues a batch, in micro-batches. */

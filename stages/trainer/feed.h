@@ -32,6 +32,7 @@ typedef struct {
         json_t *message;
     } slots[BATCH_SLOTS];
     double waited_seconds;
+    int64_t image_size; /* 0 for tokens */
 } feed;
 
 /* Training batches are numbered by their step; `cursor` is that after step `done`. */

@@ -1,5 +1,7 @@
 #include "fit.h"
 
+#include "formats/image_framing.h"
+
 /* Beside the plan, a GPU holds the libraries' kernels, which are loaded as they are first used, and NCCL's buffers. */
 static const int64_t GPU_MARGIN_BYTES = INT64_C(1) << 30;
 
@@ -39,7 +41,32 @@ static int64_t usual_cpu_pass_tokens(const model_config *config, dtype frozen_ty
     return plain.row_tokens;
 }
 
+/* Batch norm wants some 16 images in a pass, so only a device that cannot hold them gets fewer. */
+static int64_t fit_pass_images(plan_subject subject, const placement *where, int64_t earlier, bool may_offload) {
+    const int64_t least_good = 16;
+    plan_subject plain = {subject.config,
+                          {"sse2", .threads = 1},
+                          .optimizer = &(optimizer_settings){0},
+                          .rows = 64,
+                          1,
+                          .image_size = USUAL_IMAGE_SIZE};
+    while (!where->device->is_gpu && plain.rows > least_good && plan_memory(&plain).activation_bytes > INT64_C(2) << 30)
+        plain.rows /= 2;
+    subject.rows = MIN(where->device->is_gpu ? 256 : plain.rows, earlier > 0 ? earlier : INT64_MAX);
+    subject.row_tokens = 1;
+    subject.image_size = USUAL_IMAGE_SIZE;
+    for (; subject.rows > 1; subject.rows /= 2) {
+        if (may_offload && subject.rows <= least_good)
+            subject.shape.sharding.offload = OFFLOAD_ALL;
+        if (fits_device(&subject, where))
+            break;
+    }
+    return subject.rows;
+}
+
 int64_t fit_pass_tokens(plan_subject subject, const placement *where, int64_t earlier, bool may_offload) {
+    if (subject.config->images)
+        return fit_pass_images(subject, where, earlier, may_offload);
     /* Beyond the greatest sizes a pass is no faster, and only costs memory. */
     const bool is_gpu = where->device->is_gpu;
     int64_t tokens = is_gpu ? 32768 : usual_cpu_pass_tokens(subject.config, subject.frozen_type);
@@ -154,7 +181,7 @@ static void offer_other_maths(advice *self, plan_subject subject, const char *fe
     narrow.device.precision = DTYPE_BF16;
     if (self->where->device->is_gpu && subject.device.precision == DTYPE_F32)
         offer(self, &narrow, "trainer.precision=bf16", fewest);
-    if (!subject.optimizer || subject.config->adapter.kind != ADAPTER_NONE)
+    if (!subject.optimizer || subject.config->adapter.kind != ADAPTER_NONE || subject.config->images)
         return;
     model_config adapted = *subject.config;
     adapted.adapter = (adapter_settings){ADAPTER_LORA, 8, 16, .targets = {(char *[]){ADAPTER_ALL_LINEAR}, 1, 1}};
@@ -192,11 +219,12 @@ bool fit_check_device(const plan_subject *subject, const placement *where, error
     error_set(
         err, ERR_INPUT,
         "%s needs %s (%" PRId64 " bytes) of %s memory, and %s %s (%" PRId64 " bytes)%s%s; "
-        "%s of that is for a micro-batch of %" PRId64 " x %" PRId64 " tokens",
+        "%s of that is for a micro-batch of %" PRId64 " %s",
         subject->shape.tensor.size > 1 ? "each process" : "a replica", figure_bytes(needed).text, needed,
         where->device->is_gpu ? "GPU" : "device", holder.text, figure_bytes(have).text, have, limited ? "" : " free",
         !limited && where->sharers > 1 ? path_format(" for each of the %d that share it", where->sharers).text : "",
-        figure_bytes(plan.activation_bytes).text, subject->rows, subject->row_tokens);
+        figure_bytes(plan.activation_bytes).text, subject->rows,
+        subject->image_size ? "images" : path_format("x %" PRId64 " tokens", subject->row_tokens).text);
     return advise(*subject, where, false, err);
 }
 
@@ -216,9 +244,9 @@ bool fit_check_host(const plan_subject *subject, const placement *where, bool th
     else
         error_set(err, ERR_INPUT,
                   "the run needs %s of memory and this machine has %s; each of %d trainers takes %s, of which %s "
-                  "shrink with loader.micro_batch and loader.seq_len",
+                  "shrink with loader.micro_batch and loader.%s",
                   figure_bytes(needed).text, figure_bytes(have).text, layout_processes(&subject->shape),
-                  figure_bytes(plan.device_bytes + plan.offloaded_bytes).text,
-                  figure_bytes(plan.activation_bytes).text);
+                  figure_bytes(plan.device_bytes + plan.offloaded_bytes).text, figure_bytes(plan.activation_bytes).text,
+                  subject->image_size ? "image_size" : "seq_len");
     return !where->device->counting && advise(*subject, where, through_host, err);
 }

@@ -4,9 +4,10 @@
 #include "placement.h"
 #include "plan.h"
 
-/* How many tokens a forward pass should take; the subject's own rows are not read. On a CPU with no limit it depends on
- * the model alone. Else it is the most that fit, up to `earlier` unless that is 0, so that a resumed run chooses the
- * same. `may_offload` gives up some state on the device before a pass gets too short to be fast. */
+/* How many tokens, or images of the usual size, a forward pass should take; the subject's own rows are not read. On a
+ * CPU with no limit it depends on the model alone. Else it is the most that fit, up to `earlier` unless that is 0, so
+ * that a resumed run chooses the same. `may_offload` gives up some state on the device before a pass gets too short to
+ * be fast. */
 int64_t fit_pass_tokens(plan_subject subject, const placement *where, int64_t earlier, bool may_offload);
 
 /* offload = auto climbs a ladder from rung 0, none: the optimizer's state leaves block by block, and then the rest.

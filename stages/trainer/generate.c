@@ -156,6 +156,8 @@ static bool load(generator *self, const char *typed, size_t *first_shown, error 
         settings->tokens = settings->chat ? 512 : 100;
     if (!asking_open(&self->asked, typed, &settings->asking, err))
         return false;
+    if (self->asked.model.config.images)
+        return fail(err, ERR_INPUT, "%s reads images and cannot generate; `gradpipe predict` asks it", typed);
     if (self->asked.model.config.classes)
         return fail(err, ERR_INPUT, "%s is a classifier; `gradpipe predict` asks it", typed);
     if (!encode_prompt(self, first_shown, err))

@@ -98,6 +98,7 @@ static bool open_teams(layout *self, device *on, error *err) {
     char *shared = on->counting ? NULL : owner->common.base;
     self->members[0] = (team_members){.stride = 1};
     self->everyone = join(self, on, &self->members[0], (tensor_place){owner->rank, owner->processes}, shared, 0);
+    self->peers = self->everyone;
     if (!is_grid(&self->shape)) {
         *(tensor.size > 1 ? &self->tensor_team : &self->replicas) = self->everyone;
         return true;
@@ -110,15 +111,18 @@ static bool open_teams(layout *self, device *on, error *err) {
     return true;
 }
 
-bool layout_open(layout *self, stage *owner, const layout_settings *settings, device *on, error *err) {
+bool layout_open(layout *self, stage *owner, const layout_settings *settings, device *on, bool tracks, error *err) {
     const int width = (int)settings->tensor_parallel;
     const bool plans = settings->offload == OFFLOAD_AUTO;
     const sharding state = {{owner->rank / width, owner->processes / width},
                             (int)settings->zero,
                             plans ? OFFLOAD_NONE : (offload_level)settings->offload,
                             MAX(settings->offload_blocks, 0)};
-    *self = (layout){owner, {state, {owner->rank % width, width}, settings->recompute}, .speaks = owner->rank == 0};
-    return owner->processes == 1 || !(plans || layout_sums_itself(&self->shape)) || open_teams(self, on, err);
+    *self = (layout){owner,
+                     {state, {owner->rank % width, width}, settings->recompute},
+                     .speaks = owner->rank == 0,
+                     .tracks = tracks};
+    return owner->processes == 1 || !(plans || tracks || layout_sums_itself(&self->shape)) || open_teams(self, on, err);
 }
 
 void layout_settle(layout *self, const layout_settings *settings, sharding chosen) {
@@ -128,7 +132,11 @@ void layout_settle(layout *self, const layout_settings *settings, sharding chose
         stage_resolve(self->stage, "offload", "%s", layout_offload_name(chosen.offload));
     if (settings->offload == OFFLOAD_AUTO && chosen.offload_blocks)
         stage_resolve(self->stage, "offload_blocks", "%" PRId64, chosen.offload_blocks);
-    if (!layout_sums_itself(&self->shape))
+    if (layout_sums_itself(&self->shape))
+        return;
+    if (self->tracks)
+        self->everyone = self->replicas = NULL;
+    else
         layout_close(self);
 }
 
@@ -136,12 +144,16 @@ bool layout_use_nccl(layout *self, bool shares_gpu, error *err) {
     return team_use_nccl(self->replicas, shares_gpu, err) && team_use_nccl(self->tensor_team, shares_gpu, err);
 }
 
+static bool peers_are_apart(const layout *self) {
+    return self->peers != self->replicas && self->peers != self->tensor_team;
+}
+
 void layout_close(layout *self) {
-    if (is_grid(&self->shape))
-        team_free(self->everyone);
+    if (peers_are_apart(self))
+        team_free(self->peers);
     team_free(self->replicas);
     team_free(self->tensor_team);
-    self->everyone = self->replicas = self->tensor_team = NULL;
+    self->everyone = self->peers = self->replicas = self->tensor_team = NULL;
 }
 
 void layout_meet(layout *self) {
@@ -190,6 +202,6 @@ void layout_count_once(const layout *self, json_t *sums) {
 double layout_take_waited_seconds(layout *self) {
     const double before = self->waited_seconds;
     self->waited_seconds = team_waited_seconds(self->replicas) + team_waited_seconds(self->tensor_team) +
-                           (is_grid(&self->shape) ? team_waited_seconds(self->everyone) : 0);
+                           (peers_are_apart(self) ? team_waited_seconds(self->peers) : 0);
     return self->waited_seconds - before;
 }

@@ -49,6 +49,8 @@ typedef struct layout {
     bool speaks; /* for the run: its records, warnings and clocks */
     /* NULL where there is nobody else, and all of them if the averager sums. */
     team *everyone, *replicas, *tensor_team;
+    team *peers; /* `everyone`; or, where the averager sums, what is kept of it for a model that `tracks` */
+    bool tracks;
     int64_t team_bytes; /* of the common segment, from its start */
 
     team_members members[3];
@@ -56,8 +58,9 @@ typedef struct layout {
     double waited_seconds;
 } layout;
 
-/* With offload = auto, the shape has no offload yet. Waits for nobody. */
-bool layout_open(layout *self, stage *owner, const layout_settings *settings, device *on, error *err);
+/* With offload = auto, the shape has no offload yet. Waits for nobody. A model that `tracks` running
+ * statistics pools them among the trainers under any layout. */
+bool layout_open(layout *self, stage *owner, const layout_settings *settings, device *on, bool tracks, error *err);
 /* Once the offload is known: resolves the options, and drops the teams if they are not needed. */
 void layout_settle(layout *self, const layout_settings *settings, sharding chosen);
 bool layout_use_nccl(layout *self, bool shares_gpu, error *err);

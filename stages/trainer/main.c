@@ -30,6 +30,8 @@ static const option options[] = {
     {"speed_warmup", AT(speed_warmup), .resume = RESUME_FREE, .training_only = true,
      .help = "If set, the run ends with a `speed` record: the medians of time, memory and throughput over the steps "
              "after this many."},
+    {"label_smoothing", AT(label_smoothing), .fallback = "0", .max = 1, .training_only = true,
+     .help = "For images: the share of each training label that is spread over all classes. Evaluation has none."},
     {"on_spike", AT(on_spike), .fallback = "log", .choices = "log|skip", .training_only = true,
      .help = "When a task's loss is over three times its last, the records that did it are logged; skip also leaves "
              "out the update."},

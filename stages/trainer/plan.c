@@ -3,21 +3,23 @@
 ragged_capacity plan_capacity(const plan_subject *subject) {
     const int64_t prompt_rows = adapter_prompt_rows(&subject->config->adapter),
                   record = prompt_rows + subject->row_tokens;
-    return (ragged_capacity){subject->rows * record, record, prompt_rows};
+    return (ragged_capacity){subject->rows * record, record, prompt_rows, subject->image_size};
 }
 
 /* Buffers are sized for the capacity, so the least batch with a target takes as much as the fullest. */
 static void run_any_batch(engine *counter, const plan_subject *subject) {
     const int32_t zeros[2] = {0}, records[] = {0, subject->config->classes ? 1 : (int32_t)MIN(subject->row_tokens, 2)},
                   rows[] = {0, 1};
-    const token_batch batch = {records[1], 1,       1,    zeros,
-                               zeros,      records, rows, .classes = subject->config->classes ? zeros : NULL};
+    token_batch batch = {records[1], 1,       1,    zeros,
+                         zeros,      records, rows, .classes = subject->config->classes ? zeros : NULL};
+    batch.pixels = subject->image_size ? (const uint8_t *)zeros : NULL; /* a counting device reads none */
+    batch.classes = batch.pixels ? zeros : batch.classes;
     engine_run(counter, &batch, &(engine_job){1, subject->optimizer != NULL, .loss_scale = 1});
 }
 
 int64_t plan_blocks(const plan_subject *subject) {
-    engine *counter = engine_new(subject->config, device_open_counting(subject->device), (ragged_capacity){1, 1, 0},
-                                 (frozen_home){0});
+    engine *counter = engine_new(subject->config, device_open_counting(subject->device),
+                                 (ragged_capacity){.tokens = 1, 1}, (frozen_home){0});
     const int64_t blocks = (int64_t)counter->model->blocks.count;
     engine_free(counter);
     return blocks;
@@ -49,6 +51,7 @@ memory_plan plan_memory(const plan_subject *subject) {
     if (subject->optimizer) {
         engine_prepare_training(counter, subject->optimizer, NULL);
         plan.gradient_bytes = store->flat_count * (int64_t)sizeof(float);
+        plan.state_bytes = store->tracked ? store->tracked->banks[0].count * (int64_t)sizeof(float) : 0;
         for (plane which = 0; which < PLANE_COUNT; which++)
             if (which == PLANE_WEIGHTS || optimizer_plane_name(subject->optimizer, which))
                 plan.state_bytes += plan.trainable * (int64_t)sizeof(float);

@@ -12,6 +12,7 @@ typedef struct {
     const optimizer_settings *optimizer; /* NULL for evaluation alone */
     int64_t rows, row_tokens;            /* of a micro-batch */
     layout_shape shape;                  /* its ranks are not read: the plan is that of the fullest trainer */
+    int64_t image_size;                  /* for a vision model, whose rows count as one token each */
 } plan_subject;
 
 typedef struct {

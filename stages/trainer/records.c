@@ -3,10 +3,14 @@
 #include <math.h>
 
 json_t *summary_from_tally(const engine_tally *tally) {
-    return json_build("{s{so sI sI sI sI sf sI} s{sI sI}}", "sums", "loss", json_figure(tally->loss), "targets",
-                      tally->targets, "hits", tally->hits, "rows", tally->rows, "tokens", tally->tokens, "flops",
-                      tally->flops, "host_bytes", memory_resident_bytes(), "peaks", "forward_bytes",
-                      tally->peak_bytes[PHASE_FORWARD], "backward_bytes", tally->peak_bytes[PHASE_BACKWARD]);
+    json_t *summary =
+        json_build("{s{so sI sI sI sI sf sI} s{sI sI}}", "sums", "loss", json_figure(tally->loss), "targets",
+                   tally->targets, "hits", tally->hits, "rows", tally->rows, "tokens", tally->tokens, "flops",
+                   tally->flops, "host_bytes", memory_resident_bytes(), "peaks", "forward_bytes",
+                   tally->peak_bytes[PHASE_FORWARD], "backward_bytes", tally->peak_bytes[PHASE_BACKWARD]);
+    if (tally->images)
+        json_object_set_new(json_object_get(summary, "sums"), "top5_hits", json_integer(tally->top5_hits));
+    return summary;
 }
 
 static double sum_of(const json_t *total, const char *name) {
@@ -26,9 +30,16 @@ static json_t *rounded(double value) {
     return json_figure(round(value * 1e6) / 1e6);
 }
 
+static bool is_of_images(const json_t *total) {
+    return isfinite(sum_of(total, "top5_hits"));
+}
+
 static void add_results(json_t *record, const json_t *total, bool classifies, json_t *task_losses) {
     if (classifies)
         json_object_set_new(record, "accuracy", json_figure(sum_of(total, "hits") / sum_of(total, "targets")));
+    if (is_of_images(total))
+        json_object_set_new(record, "top5_accuracy",
+                            json_figure(sum_of(total, "top5_hits") / sum_of(total, "targets")));
     if (task_losses)
         json_object_set_new(record, "task_loss", task_losses);
 }
@@ -37,6 +48,8 @@ static void add_shares(json_t *record, const step_facts *facts, const json_t *ve
     const double tokens = sum_of(verdict, "tokens");
     json_object_set_new(record, "real_share", rounded(tokens / sum_of(verdict, "rows") / (double)facts->row_tokens));
     json_object_set_new(record, "target_share", rounded(sum_of(verdict, "targets") / tokens));
+    if (is_of_images(verdict))
+        json_object_set_new(record, "images_per_second", rounded(sum_of(verdict, "rows") / facts->seconds));
     if (facts->peak_flops > 0)
         json_object_set_new(record, "mfu", rounded(sum_of(verdict, "flops") / facts->seconds / facts->peak_flops));
     if (facts->loss_scale > 0)

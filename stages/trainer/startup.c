@@ -27,6 +27,38 @@ static bool is_list_of_texts(const json_t *list) {
     return !list || texts;
 }
 
+static bool settle_head(trainer *self, error *err) {
+    const model_config *config = &self->config;
+    const bool replaces = model_config_replaces_head(config);
+    if (!replaces && config->saved_classes)
+        return true;
+    if (self->settings.from)
+        return fail_key(err, "run.from", "was trained on other classes; to give it a new head, name it as run.model");
+    if (stage_command_is(self->stage, "eval"))
+        return !self->source.base.has_weights ||
+               fail(err, ERR_INPUT, "the model has no head for the data's %zu classes",
+                    json_array_size(config->classes));
+    if (replaces && self->source.base.has_weights && self->layout.speaks &&
+        !json_get_text(stage_fact(self->stage, "start"), "checkpoint"))
+        event_warn(self->stage,
+                   "the data's %zu classes are not the model's %zu, so it gets a new head with random weights",
+                   json_array_size(config->classes), json_array_size(config->saved_classes));
+    return true;
+}
+
+static bool learn_of_images(trainer *self, const json_t *data, error *err) {
+    const int64_t size = json_get_integer(data, "image_size", 0);
+    if (!self->config.images)
+        return !size || fail(err, ERR_INPUT, "the loader deals images, and a %s reads text", self->config.family->type);
+    if (size < 1 || size > LARGEST_IMAGE_SIZE || !self->config.classes || self->subject.row_tokens != 1)
+        return fail(err, ERR_INPUT,
+                    "a %s reads images, so the loader's fact `data` needs classes, a longest_row of 1 and an "
+                    "image_size of up to %d",
+                    self->config.family->type, LARGEST_IMAGE_SIZE);
+    self->subject.image_size = self->feed.image_size = size;
+    return settle_head(self, err);
+}
+
 static bool learn_of_data(trainer *self, error *err) {
     const json_t *data = stage_fact(self->stage, "data"), *classes = json_object_get(data, "classes");
     int64_t longest;
@@ -62,6 +94,8 @@ static bool learn_of_data(trainer *self, error *err) {
                         longest,
                         .data = data,
                         .replica = self->layout.shape.sharding.replica.rank};
+    if (!learn_of_images(self, data, err))
+        return false;
     if (self->settings.speed_warmup >= self->steps && !stage_command_is(self->stage, "eval"))
         return fail_key(err, "speed_warmup", "leaves none of the run's %" PRId64 " steps to measure", self->steps);
     const json_t *saving = stage_fact(self->stage, "saving");
@@ -91,8 +125,8 @@ static bool load_first_weights(const trainer *self, model *into, error *err) {
 
 /* `gradpipe check`: finds missing and misshapen tensors without holding the model, and reports the plan. */
 static bool report_plan(trainer *self, error *err) {
-    engine *counter = engine_new(&self->config, device_open_counting(self->subject.device), (ragged_capacity){1, 1, 0},
-                                 (frozen_home){0});
+    engine *counter = engine_new(&self->config, device_open_counting(self->subject.device),
+                                 (ragged_capacity){.tokens = 1, 1}, (frozen_home){0});
     const bool ok = load_first_weights(self, counter->model, err) && trainer_check_fit(self, err);
     engine_free(counter);
     if (ok) /* no go follows */
@@ -181,7 +215,8 @@ bool trainer_start(trainer *self, error *err) {
     settle_warmup(self);
     if (!trainer_read_model(self, err) || !model_check_split(&self->config, settings->layout.tensor_parallel, err) ||
         !placement_open(owner, &settings->placement, &settings->layout, &self->placement, err) ||
-        !layout_open(&self->layout, owner, &settings->layout, self->placement.device, err))
+        !layout_open(&self->layout, owner, &settings->layout, self->placement.device, training && self->config.images,
+                     err))
         return false;
     self->config.frozen = !training;
     trainer_plan_passes(self, training);

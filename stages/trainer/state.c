@@ -38,7 +38,7 @@ void state_init(state_table *state, model *of, const optimizer_settings *optimiz
         .model = of,
     };
     EACH (view, &of->parameters.views)
-        if (view_trains(view))
+        if (view_is_state(view))
             PUSH(&state->tensors, (state_tensor){text_copy(view->name), view, PLANE_WEIGHTS});
     state->weights = state->tensors.count;
     for (plane which = 0; which < PLANE_COUNT; which++) {

@@ -30,7 +30,7 @@ typedef struct {
 typedef struct {
     run_state run;
     model *model;
-    VECTOR(state_tensor) tensors; /* of what trains; the weights first */
+    VECTOR(state_tensor) tensors; /* of what trains or is tracked; the weights first */
     size_t weights;
 } state_table;
 

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/random.h"
 #include "inspect.h"
+#include "nn/tracking.h"
 #include "records.h"
 #include "trainer.h"
 #include "wire/events.h"
@@ -46,10 +47,12 @@ static json_t *reach_verdict(trainer *t, const fed_batch *batch, step_facts *fac
         true,
         facts->loss_scale > 0 ? facts->loss_scale : 1,
         {random_bits(random_key(t->settings.seed, "dropout"), (uint64_t)facts->step), batch->first_row},
-        reducer_begin(&t->reducer, facts->step)};
+        reducer_begin(&t->reducer, facts->step),
+        t->settings.label_smoothing};
     engine_run(t->engine, &batch->tokens, &job);
     reducer_end(&t->reducer);
     engine_collect(t->engine, &batch->tokens);
+    tracking_pool(&t->engine->model->parameters, t->layout.peers, batch->tokens.row_count);
     facts->own = engine_take_tally(t->engine);
     json_t *summary = summary_from_tally(&facts->own), *sums = json_object_get(summary, "sums");
     tasks_add_sums(&t->tasks, t->engine, &batch->tokens, sums);
@@ -158,7 +161,7 @@ step_orders trainer_step(trainer *t) {
         facts.peak_flops = gpu_peak_flops(t->placement.gpu.name) * t->stage->processes / t->placement.sharers;
     facts.loader_wait = take(&t->feed.waited_seconds);
     facts.averager_wait = take(&t->reducer.waited_seconds);
-    facts.trainers_wait = t->layout.everyone ? layout_take_waited_seconds(&t->layout) : -1;
+    facts.trainers_wait = t->layout.peers ? layout_take_waited_seconds(&t->layout) : -1;
     facts.logger_wait = take(&t->logger_wait);
     const double earlier_save_wait = take(&t->checkpointer_wait);
     facts.checkpointer_wait += earlier_save_wait;

@@ -1,4 +1,5 @@
 #include "formats/hub.h"
+#include "models/preprocessor.h"
 #include "models/tuning.h"
 #include "trainer.h"
 
@@ -27,6 +28,8 @@ static bool settle_fingerprints(trainer *self, error *err) {
         (self->settings.model && *folder &&
          !fingerprint(folder, path_join(folder, ADAPTER_CONFIG).text, &of_adapter, err)))
         return false;
+    if (self->config.preprocessor)
+        of_base = json_hash(of_base, self->config.preprocessor);
     if (self->settings.tune.adapter)
         stage_fingerprint(self->stage, "adapter", of_adapter);
     stage_fingerprint(self->stage, "run.model", self->settings.tune.adapter ? of_base : of_base ^ of_adapter);
@@ -94,6 +97,8 @@ bool trainer_read_model(trainer *self, error *err) {
         return blame(err, "run.from");
     if (!tune_settle(owner, &self->settings.tune, &self->config, err))
         return false;
+    if (settings->label_smoothing > 0 && !self->config.images)
+        return fail_key(err, "label_smoothing", "is for image models, and this is a %s", self->config.family->type);
     if (!json_get_text(owner->values, "weight_decay")) {
         self->settings.optimizer.weight_decay = self->config.adapter.kind == ADAPTER_NONE ? 0.1 : 0;
         stage_resolve(owner, "weight_decay", "%s", figure_exact(self->settings.optimizer.weight_decay).text);
@@ -103,19 +108,25 @@ bool trainer_read_model(trainer *self, error *err) {
 
 void trainer_publish_model(trainer *self) {
     const model_config *config = &self->config;
-    stage_publish(self->stage, "model",
-                  json_build("{sI sI sI sI si so sO sO* sb sb}", "vocabulary", config->vocabulary, "max_positions",
-                             config->max_positions, "reserved_positions", adapter_prompt_rows(&config->adapter),
-                             "pass_tokens", self->pass_tokens, "replicas", self->layout.shape.sharding.replica.size,
-                             "folder", json_text(self->source.companions.text), "config", config->json, "classes",
-                             config->saved_classes, "trains_vocabulary", config->adapter.kind == ADAPTER_NONE,
-                             "learns_positions", config->learns_positions));
+    json_t *fact = json_build("{sI sI sI sI si so sO sO* sb sb}", "vocabulary", config->vocabulary, "max_positions",
+                              config->max_positions, "reserved_positions", adapter_prompt_rows(&config->adapter),
+                              "pass_tokens", self->pass_tokens, "replicas", self->layout.shape.sharding.replica.size,
+                              "folder", json_text(self->source.companions.text), "config", config->json, "classes",
+                              config->saved_classes, "trains_vocabulary", config->adapter.kind == ADAPTER_NONE,
+                              "learns_positions", config->learns_positions);
+    if (config->images)
+        json_object_update_new(fact, json_build("{sb sI sO*}", "images", true, "pass_images", self->pass_tokens,
+                                                "preprocessor", config->preprocessor));
+    stage_publish(self->stage, "model", fact);
 }
 
 void trainer_publish_export(trainer *self) {
     const model_config *config = &self->config;
     if (config->adapter.kind == ADAPTER_NONE) {
-        stage_publish(self->stage, "export", json_build("{sO}", "config", config->json));
+        json_t *files = config->images ? json_build("{so}", PREPROCESSOR_FILE,
+                                                    preprocessor_export(config, self->subject.image_size))
+                                       : NULL;
+        stage_publish(self->stage, "export", json_build("{sO so*}", "config", config->json, "files", files));
         return;
     }
     json_t *files = json_build("{so}", ADAPTER_CONFIG, tuning_peft_config(config, self->source.base_name.text));

@@ -17,6 +17,7 @@ enum { SPIKE_LOG, SPIKE_SKIP };
 typedef struct {
     const char *model, *from;
     int64_t seed, base_batch, speed_warmup;
+    double label_smoothing;
     int reduce, on_spike;
     interval eval_every, inspect_every;
     placement_settings placement;

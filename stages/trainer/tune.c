@@ -102,5 +102,8 @@ bool tune_settle(stage *owner, const tune_settings *settings, model_config *conf
            settle_key(owner, adapter, "prompt_len", prompts ? path_format("%" PRId64, adapter->prompt_rows).text : NULL,
                       err) &&
            settle_targets(owner, settings, config, err) &&
-           (tuning_check(config, err) || blame(err, lora ? "lora_targets" : "prompt_len")) && check_room(config, err);
+           (tuning_check(config, err) || blame(err, config->images ? "tune"
+                                                    : lora         ? "lora_targets"
+                                                                   : "prompt_len")) &&
+           check_room(config, err);
 }

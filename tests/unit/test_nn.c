@@ -47,7 +47,8 @@ static fixture *fixture_tuned(const char *table, const char *keys, adapter_kind 
     }
     parameters_allocate(&f->model->parameters, PLANE_GRADIENT, NULL);
     f->tape = (tape){f->on, &f->rows, .gradient_scale = 4};
-    ragged_init(&f->rows, f->on, (ragged_capacity){CAPACITY, CAPACITY, adapter_prompt_rows(&f->config.adapter)});
+    ragged_init(&f->rows, f->on,
+                (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&f->config.adapter)});
     return f;
 }
 

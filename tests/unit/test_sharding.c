@@ -66,7 +66,8 @@ static team *subject_open(subject *self, const trial *of, team_settings place) {
     spread(self);
     parameters_allocate(store, PLANE_GRADIENT, NULL);
     optimizer_allocate(&sgd, store);
-    ragged_init(&self->rows, on, (ragged_capacity){CAPACITY, CAPACITY, adapter_prompt_rows(&self->config.adapter)});
+    ragged_init(&self->rows, on,
+                (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&self->config.adapter)});
     return replicas;
 }
 

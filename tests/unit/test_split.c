@@ -55,7 +55,8 @@ static void subject_open(subject *self, const model_config *config, const split_
     }
     parameters_allocate(&self->model->parameters, PLANE_GRADIENT, NULL);
     self->tape = (tape){on, &self->rows, true, .gradient_scale = 4, .tensor_team = team_new(on, place)};
-    ragged_init(&self->rows, on, (ragged_capacity){CAPACITY, CAPACITY, adapter_prompt_rows(&config->adapter)});
+    ragged_init(&self->rows, on,
+                (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&config->adapter)});
 }
 
 /* Two passes, so that the gradient accumulates. */

@@ -143,6 +143,7 @@ void describe(device *on, gpu_facts *out) {
     std::string fused;
     *out = {};
     fused_describe(on, out, &fused);
+    convolution_describe(on, out);
     CUDA(cudaDriverGetVersion(&driver));
     CUDA(cudaRuntimeGetVersion(&runtime));
     size_t free_bytes, total_bytes;
@@ -291,7 +292,8 @@ void replay(device *on, gpu_graph *graph) {
 }
 
 #define ENTRY(name) cuda_##name,
-const kernel_table kernels = {KERNELS(ENTRY) GPU_WORKSPACE_BYTES / sizeof(float), gpu_attention_workspace_floats, gpu_convolution_workspace_floats};
+const kernel_table kernels = {KERNELS(ENTRY) GPU_WORKSPACE_BYTES / sizeof(float), gpu_attention_workspace_floats,
+                              gpu_convolution_workspace_floats};
 
 } // namespace
 

@@ -33,20 +33,24 @@ struct fused_plans {
     int trusted, declined, wrong;
 };
 
+const fused_library *cudnn_plug_in(std::string *absence) {
+    error err;
+    const void *table = nullptr;
+    if (plugin_feature_is_off("cudnn"))
+        *absence = "GRADPIPE_CUDA_OFF names it";
+    else if (!plugin_load("cudnn", &table, &err))
+        *absence = err.text;
+    return static_cast<const fused_library *>(table);
+}
+
 static fused_plans &plans_of(device *on) {
     fused_plans *&self = state_of(on).fused;
     if (self)
         return *self;
     self = new fused_plans();
-    error err;
-    fused_cause why;
-    const void *table;
-    if (plugin_feature_is_off("cudnn")) {
-        self->absence = "GRADPIPE_CUDA_OFF names it";
-    } else if (!plugin_load("cudnn", &table, &err)) {
-        self->absence = err.text;
-    } else {
-        self->library = static_cast<const fused_library *>(table);
+    self->library = cudnn_plug_in(&self->absence);
+    if (self->library) {
+        fused_cause why;
         self->handle = self->library->open(main_stream(on), why);
         self->absence = self->handle ? "" : why;
     }

@@ -110,4 +110,35 @@ KERNEL(softmax_grad) {
               {{args->of.stride}, {args->of.logits}});
 }
 
+/* A warp takes a row. */
+template <class T> __global__ void class_loss_kernel(const class_loss_args a) {
+    const int64_t start = blockIdx.x * a.width, label = a.labels[blockIdx.x];
+    const float label_logit = load<T, 1>(a.logits, start + label).at[0];
+    const float spread = a.smoothing / static_cast<float>(a.width), kept = 1 - a.smoothing;
+    running_softmax own;
+    float total = 0;
+    int32_t before = 0;
+    for (int64_t column = threadIdx.x; column < a.width; column += WARP) {
+        const float logit = load<T, 1>(a.logits, start + column).at[0];
+        own.merge(logit, 1, 0);
+        total += logit;
+        before += class_precedes(logit, column, label_logit, label);
+    }
+    own.merge_lanes();
+    total = lane_sum(total);
+    before = lane_sum(before);
+    if (threadIdx.x == 0)
+        a.statistics[blockIdx.x] = {own.highest, own.sum, kept * label_logit + spread * total, before};
+    for (int64_t column = threadIdx.x; a.logits_grad && column < a.width; column += WARP) {
+        const float probability = __expf(load<T, 1>(a.logits, start + column).at[0] - own.highest) / own.sum;
+        store<T, 1>(a.logits_grad, start + column, {(probability - spread - (column == label ? kept : 0)) * a.scale});
+    }
+}
+
+KERNEL(class_loss) {
+    with_type(on->activation_type, [&](auto chosen) {
+        launch(on, class_loss_kernel<typename decltype(chosen)::T>, {blocks_for(args->rows, 1), WARP}, *args);
+    });
+}
+
 } // namespace cuda_plugin

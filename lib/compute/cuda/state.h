@@ -8,10 +8,13 @@
 
 #include "compute/cuda/common.h"
 
+struct fused_library;
+
 namespace cuda_plugin {
 
 struct matmul_plans;
 struct fused_plans;
+struct convolution_plans;
 
 /* On its way to the device, data passes through pinned memory and a side stream, so that neither side waits. */
 struct upload_slot {
@@ -25,6 +28,7 @@ struct state {
     cudaEvent_t orderings[STREAM_COUNT];
     matmul_plans *matmuls;
     fused_plans *fused;
+    convolution_plans *convolutions;
     bool unsettled; /* something had to wait for the device and will again, which a graph cannot */
 
     std::mutex lock; /* over the uploads, the pinned ranges and the notices */
@@ -49,7 +53,13 @@ matmul_plans *matmul_plans_new();
 void matmul_plans_free(matmul_plans *plans);
 std::string matmul_library();
 
+/* NULL if it cannot be used, and then *absence says why. */
+const fused_library *cudnn_plug_in(std::string *absence);
 void fused_plans_free(fused_plans *plans);
 void fused_describe(device *on, gpu_facts *facts, std::string *library);
+
+void convolution_plans_free(convolution_plans *plans);
+/* Adds its plans to the counts. */
+void convolution_describe(const device *on, gpu_facts *facts);
 
 } // namespace cuda_plugin

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <unordered_map>
 
-#include "compute/cudnn/fused_library.h"
+#include "compute/cudnn/convolution_library.h"
 
 namespace fe = cudnn_frontend;
 using tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
@@ -208,5 +208,5 @@ bool run_plan(fused_handle *self, fused_plan *plan, const fused_buffers &in, fus
 
 } // namespace
 
-extern "C" __attribute__((visibility("default")))
-const fused_library gradpipe_plugin = {open_library, close_library, cudnnGetVersion, make_plan, run_plan};
+extern "C" __attribute__((visibility("default"))) const fused_library gradpipe_plugin = {
+    open_library, close_library, cudnnGetVersion, make_plan, run_plan, &cudnn_convolutions};

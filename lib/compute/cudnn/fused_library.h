@@ -33,6 +33,7 @@ struct fused_buffers {
 
 struct fused_handle;
 struct fused_plan;
+struct convolution_library;
 using fused_cause = char[400];
 
 struct fused_library {
@@ -41,4 +42,5 @@ struct fused_library {
     size_t (*version)();
     fused_plan *(*plan)(fused_handle *, const fused_request &, int64_t &workspace_bytes, fused_cause &why);
     bool (*run)(fused_handle *, fused_plan *, const fused_buffers &, fused_cause &why);
+    const convolution_library *convolutions;
 };

@@ -1,0 +1,262 @@
+/* Chooses between cuDNN's convolutions and our own, which unfold some images' windows and multiply them by cuBLASLt. As
+ * with attention, the choice follows from the shape, and a plan whose first result differs from ours is never used. */
+#include "compute/cuda/convolution.h"
+
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <map>
+
+#include "compute/cuda/state.h"
+#include "compute/cudnn/convolution_library.h"
+
+extern "C" {
+#include "compute/pointwise.h"
+}
+
+namespace cuda_plugin {
+
+static_assert(int(CONVOLUTION_BF16) == DTYPE_BF16 && int(CONVOLUTION_FP16) == DTYPE_F16);
+
+namespace {
+
+/* With the filters' channels last. Their gradient is floats from our path, and of the activations' type from cuDNN. */
+struct call {
+    device *on;
+    const convolution &of;
+    int64_t direction;
+    convolution_buffers at;
+
+    int64_t room_bytes() const { return (of.workspace_floats - gpu_filter_floats(&of.shape)) * int64_t(sizeof(float)); }
+};
+
+struct known_convolution {
+    const convolution_plan *plan; /* NULL if declined or wrong */
+    bool trusted;
+};
+
+} // namespace
+
+struct convolution_plans {
+    const convolution_library *library;
+    convolution_handle *handle; /* NULL without cuDNN */
+    std::string absence;
+    std::map<std::array<int64_t, sizeof(convolution_request) / sizeof(int64_t)>, known_convolution> known;
+    int trusted, declined, wrong;
+};
+
+static convolution_plans &plans_of(device *on) {
+    convolution_plans *&self = state_of(on).convolutions;
+    if (self)
+        return *self;
+    self = new convolution_plans();
+    const fused_library *plug_in = cudnn_plug_in(&self->absence);
+    fused_cause why;
+    self->library = plug_in ? plug_in->convolutions : nullptr;
+    self->handle = plug_in ? self->library->open(main_stream(on), why) : nullptr;
+    if (plug_in && !self->handle)
+        self->absence = why;
+    return *self;
+}
+
+void convolution_plans_free(convolution_plans *plans) {
+    if (plans && plans->handle)
+        plans->library->close(plans->handle);
+    delete plans;
+}
+
+void convolution_describe(const device *on, gpu_facts *facts) {
+    if (const convolution_plans *self = state_of(on).convolutions) {
+        facts->fused_trusted += self->trusted;
+        facts->fused_declined += self->declined;
+        facts->fused_wrong += self->wrong;
+    }
+}
+
+/* For the images of `part`, whose x and out these are. */
+static void multiply_windows(const call &c, const convolution &part, activation *x, activation *out, bool is_first) {
+    const bool direct = is_pointwise(&part.shape), backward = c.direction == CONVOLUTION_INPUT_GRAD;
+    activation *windows = direct ? x : static_cast<activation *>(c.at.workspace);
+    const convolve_args forward = {part, windows, c.at.filters, out};
+    const convolve_input_grad_args of_input = {part, out, c.at.filters, windows, direct && c.at.accumulate};
+    const convolve_weight_grad_args of_weights = {part, windows, out, 1, static_cast<float *>(c.at.filters)};
+    matmul_args product = c.direction == CONVOLUTION_FORWARD ? pointwise_forward(c.on, &forward)
+                          : backward                         ? pointwise_input_grad(c.on, &of_input)
+                                                             : pointwise_weight_grad(c.on, &of_weights);
+    if (c.direction == CONVOLUTION_WEIGHT_GRAD && is_first)
+        product.addend = nullptr;
+    if (!direct && !backward)
+        windows_unfold(c.on, part.shape, x, windows);
+    cuda_matmul(c.on, &product);
+    if (!direct && backward)
+        windows_fold(c.on, part.shape, windows, c.at.accumulate, x);
+}
+
+static void run_ours(const call &c) {
+    const window_shape &s = c.of.shape;
+    const int64_t pixels = window_out_side(&s) * window_out_side(&s);
+    const int64_t most =
+        is_pointwise(&s) ? s.images : c.room_bytes() / activation_bytes(c.on, pixels * window_depth(&s));
+    CHECK(most > 0);
+    convolution part = c.of;
+    for (int64_t first = 0; first < s.images; first += most) {
+        part.shape.images = std::min(most, s.images - first);
+        multiply_windows(
+            c, part, activation_at(c.on, static_cast<activation *>(c.at.x), first * s.side * s.side * s.inputs),
+            activation_at(c.on, static_cast<activation *>(c.at.out), first * pixels * s.outputs), first == 0);
+    }
+}
+
+/* What a call writes. */
+struct target {
+    void *array;
+    int64_t count;
+};
+
+static target target_of(const call &c) {
+    const window_shape *s = &c.of.shape;
+    if (c.direction == CONVOLUTION_FORWARD)
+        return {c.at.out, window_out_pixels(s) * s->outputs};
+    return c.direction == CONVOLUTION_INPUT_GRAD ? target{c.at.x, window_in_pixels(s) * s->inputs}
+                                                 : target{c.at.filters, s->outputs * window_depth(s)};
+}
+
+static std::vector<char> fetch_target(const call &c, dtype type) {
+    std::vector<char> copy(static_cast<size_t>(target_of(c).count * dtype_bytes(type)));
+    CUDA(cudaMemcpyAsync(copy.data(), target_of(c).array, copy.size(), cudaMemcpyDeviceToHost, main_stream(c.on)));
+    CUDA(cudaStreamSynchronize(main_stream(c.on)));
+    return copy;
+}
+
+/* With no `content`, it is spoilt with NaN, so that what the library leaves unwritten does not pass for right. */
+static void reset_target(const call &c, const std::vector<char> &content) {
+    const target to = target_of(c);
+    if (content.empty())
+        CUDA(cudaMemsetAsync(to.array, 0xff, static_cast<size_t>(activation_bytes(c.on, to.count)), main_stream(c.on)));
+    else
+        c.on->gpu->write(c.on, to.array, content.data(), static_cast<int64_t>(content.size()));
+}
+
+static dtype our_type(const call &c) {
+    return c.direction == CONVOLUTION_WEIGHT_GRAD ? DTYPE_F32 : c.on->activation_type;
+}
+
+/* The relative distance; NaN if ours is no evidence, being zero or out of the type's range. */
+static double distance(const call &c, const std::vector<char> &ours, const std::vector<char> &theirs) {
+    constexpr int64_t PIECE = 4096;
+    const dtype type = c.on->activation_type;
+    const int64_t count = target_of(c).count;
+    double size = 0, error = 0, largest = 0;
+    for (int64_t first = 0; first < count; first += PIECE) {
+        float want[PIECE], have[PIECE];
+        const int64_t live = std::min(PIECE, count - first);
+        dtype_widen(our_type(c), ours.data() + first * dtype_bytes(our_type(c)), want, live);
+        dtype_widen(type, theirs.data() + first * dtype_bytes(type), have, live);
+        for (int64_t i = 0; i < live; i++) {
+            size += double(want[i]) * want[i];
+            error += double(have[i] - want[i]) * (have[i] - want[i]);
+            largest = std::max(largest, double(fabsf(want[i])));
+        }
+    }
+    const bool in_range = type != DTYPE_F16 || (size > 1e-12 * double(count) && largest < 6e4);
+    if (!(size > 0 && std::isfinite(size) && in_range))
+        return NAN;
+    return std::isnan(error) ? INFINITY : sqrt(error / size);
+}
+
+static std::string name_of(const call &c) {
+    static const char *const directions[] = {"", "input gradient of the ", "weight gradient of the "};
+    const window_shape &s = c.of.shape;
+    return std::string("the ") + directions[c.direction] + std::to_string(s.kernel) + " x " + std::to_string(s.kernel) +
+           " convolution from " + std::to_string(s.inputs) + " to " + std::to_string(s.outputs) + " channels";
+}
+
+/* Leaves a right result whatever it finds, and returns whether that is cuDNN's. */
+static bool run_on_trial(const call &c, known_convolution &entry) {
+    const double tolerance = 0.1; /* rounding gives about 0.01, a wrong layout about 1 */
+    convolution_plans &self = plans_of(c.on);
+    fused_cause why = "its result differs from ours";
+    const std::vector<char> before = c.at.accumulate ? fetch_target(c, c.on->activation_type) : std::vector<char>();
+    run_ours(c);
+    const std::vector<char> ours = fetch_target(c, our_type(c));
+    reset_target(c, before);
+    const double found = self.library->run(self.handle, entry.plan, c.at, why)
+                             ? distance(c, ours, fetch_target(c, c.on->activation_type))
+                             : INFINITY;
+    entry.trusted = found <= tolerance;
+    self.trusted += entry.trusted;
+    state_of(c.on).unsettled |= std::isnan(found);
+    if (!entry.trusted)
+        reset_target(c, ours);
+    if (found > tolerance) {
+        entry.plan = nullptr;
+        self.wrong++;
+        add_notice(c.on, "cuDNN's plan for " + name_of(c) + " is not used: " + why);
+    }
+    return entry.trusted;
+}
+
+static known_convolution &plan_for(const call &c) {
+    convolution_plans &self = plans_of(c.on);
+    const window_shape &s = c.of.shape;
+    const convolution_request request = {
+        c.direction, c.on->activation_type, !c.on->settings.may_vary, s.images, s.side, s.inputs, s.outputs, s.kernel,
+        s.stride,    c.room_bytes()};
+    decltype(self.known)::key_type key;
+    memcpy(key.data(), &request, sizeof request);
+    auto [place, is_new] = self.known.try_emplace(key);
+    if (!is_new)
+        return place->second;
+    fused_cause why;
+    place->second.plan = self.handle ? self.library->plan(self.handle, request, why) : nullptr;
+    if (!place->second.plan && self.declined++ == 0)
+        add_notice(c.on, name_of(c) + " runs on our own kernels, not cuDNN's: " + (self.handle ? why : self.absence));
+    return place->second;
+}
+
+/* Returns whether cuDNN did it. */
+static bool run(const call &c) {
+    known_convolution &entry = plan_for(c);
+    const convolution_plans &self = plans_of(c.on);
+    fused_cause why;
+    if (!entry.plan) {
+        run_ours(c);
+        return false;
+    }
+    if (!entry.trusted)
+        return run_on_trial(c, entry);
+    if (!self.library->run(self.handle, entry.plan, c.at, why))
+        die("cuDNN: %s", why);
+    return true;
+}
+
+/* Without `weights`, the filters are the result. */
+static call call_for(device *on, const convolution &of, int64_t direction, const activation *x, const void *weights,
+                     const activation *out) {
+    const bool in_order = weights && of.shape.kernel == 1;
+    if (weights && !in_order)
+        filters_put_channels_last(on, of.shape, weights, of.workspace);
+    return {on,
+            of,
+            direction,
+            {const_cast<activation *>(x), in_order ? const_cast<void *>(weights) : of.workspace,
+             const_cast<activation *>(out), of.workspace + gpu_filter_floats(&of.shape), false}};
+}
+
+KERNEL(convolve) {
+    run(call_for(on, args->of, CONVOLUTION_FORWARD, args->x, args->weights, args->out));
+}
+
+KERNEL(convolve_input_grad) {
+    call c = call_for(on, args->of, CONVOLUTION_INPUT_GRAD, args->x_grad, args->weights, args->out_grad);
+    c.at.accumulate = args->accumulate;
+    run(c);
+}
+
+KERNEL(convolve_weight_grad) {
+    const call c = call_for(on, args->of, CONVOLUTION_WEIGHT_GRAD, args->x, nullptr, args->out_grad);
+    const dtype type = run(c) ? on->activation_type : DTYPE_F32;
+    filters_add_gradient(on, args->of.shape, c.at.filters, type, args->factor, args->weight_grad);
+}
+
+} // namespace cuda_plugin

@@ -1,0 +1,84 @@
+#include "models/preprocessor.h"
+
+#include "base/file.h"
+#include "formats/image_framing.h"
+
+typedef struct {
+    double rescale, mean[PIXEL_CHANNELS], deviation[PIXEL_CHANNELS];
+} normalization;
+
+/* A number, or one for each channel. */
+static void read_channels(config_reader *reader, const model_config *config, const char *key, bool positive,
+                          double *out) {
+    const json_t *given = config_get(config->preprocessor, key);
+    for (size_t i = 0; given && i < (size_t)config->pixels.channels; i++) {
+        const json_t *each =
+            json_array_size(given) == (size_t)config->pixels.channels ? json_array_get(given, i) : given;
+        out[i] = json_number_value(each);
+        if (!json_is_number(each) || (positive && out[i] <= 0))
+            config_refuse(reader, key, "must be a number%s, or one for each of the model's %" PRId64 " channels",
+                          positive ? " above 0" : "", config->pixels.channels);
+    }
+}
+
+static normalization read_normalization(config_reader *reader, const model_config *config) {
+    static const normalization colour = {1.0 / 255, {0.485, 0.456, 0.406}, {0.229, 0.224, 0.225}},
+                               grey = {1.0 / 255, {0.449}, {0.226}}, none = {1, {0, 0, 0}, {1, 1, 1}};
+    const json_t *json = config->preprocessor;
+    const bool normalizes = config_flag(reader, json, "do_normalize", true);
+    normalization found = !normalizes ? none : config->pixels.channels == 1 ? grey : colour;
+    found.rescale =
+        config_flag(reader, json, "do_rescale", true) ? config_real(reader, json, "rescale_factor", colour.rescale) : 1;
+    if (normalizes) {
+        read_channels(reader, config, "image_mean", false, found.mean);
+        read_channels(reader, config, "image_std", true, found.deviation);
+    }
+    return found;
+}
+
+bool preprocessor_read(const char *folder, model_config *config, error *err) {
+    const file_path path = path_join(folder, PREPROCESSOR_FILE);
+    if (path_exists(path.text) && !json_read_file(path.text, &config->preprocessor, err))
+        return false;
+    config_reader reader = {path.text, .err = err};
+    const normalization found = read_normalization(&reader, config);
+    for (int64_t i = 0; i < config->pixels.channels && !reader.failed; i++) {
+        config->pixels.scale[i] = (float)(found.rescale / found.deviation[i]);
+        config->pixels.shift[i] = (float)(-found.mean[i] / found.deviation[i]);
+    }
+    return !reader.failed &&
+           (image_framing_read(config->preprocessor, 0, &(image_framing){0}, err) || wrap(err, "%s", folder));
+}
+
+static json_t *channel_list(const model_config *config, const double *values) {
+    json_t *list = json_array();
+    for (int64_t i = 0; i < config->pixels.channels; i++)
+        json_array_append_new(list, json_real(values[i]));
+    return list;
+}
+
+static json_t *square(int64_t side) {
+    return json_build("{sI sI}", "height", side, "width", side);
+}
+
+json_t *preprocessor_export(const model_config *config, int64_t size) {
+    image_framing own, used;
+    error err;
+    CHECK(image_framing_read(config->preprocessor, 0, &own, &err) &&
+          image_framing_read(config->preprocessor, size, &used, &err));
+    const bool states_figures =
+        config_get(config->preprocessor, "image_mean") && config_get(config->preprocessor, "image_std");
+    if (states_figures && own.size == used.size)
+        return json_incref(config->preprocessor);
+    const normalization found = read_normalization(&(config_reader){"", .err = &err}, config);
+    /* Of transformers' processors, this one does just what it is told at any size. */
+    json_t *made =
+        json_build("{ss sb sb so si sb so}", "image_processor_type", "BitImageProcessor", "do_convert_rgb",
+                   config->pixels.channels > 1, "do_resize", true, "size",
+                   used.warps ? square(used.resized) : json_build("{sI}", "shortest_edge", used.resized), "resample",
+                   used.filter == IMAGE_BICUBIC ? 3 : 2, "do_center_crop", true, "crop_size", square(used.size));
+    json_object_update_new(made, json_build("{sb sf sb so so}", "do_rescale", true, "rescale_factor", found.rescale,
+                                            "do_normalize", true, "image_mean", channel_list(config, found.mean),
+                                            "image_std", channel_list(config, found.deviation)));
+    return made;
+}

@@ -1,0 +1,13 @@
+/* A vision model's preprocessor_config.json: how bytes become its input. formats/image_framing.h reads the rest. */
+#pragma once
+
+#include "models/model.h"
+
+#define PREPROCESSOR_FILE "preprocessor_config.json"
+
+/* Fills in the config's `preprocessor` and `pixels`. What the folder does not state is ImageNet's. */
+bool preprocessor_read(const char *folder, model_config *config, error *err);
+
+/* The file for a model that was trained at this size: its own if that says so, else one that makes transformers do
+ * what the loader did. A `size` of 0 is the model's own. */
+json_t *preprocessor_export(const model_config *config, int64_t size);
