@@ -117,6 +117,7 @@ void close_device(device *on) {
     CUDA(cudaDeviceSynchronize());
     for (cudaGraphExec_t graph : self.graphs)
         CUDA(cudaGraphExecDestroy(graph));
+    convolution_plans_free(self.convolutions);
     fused_plans_free(self.fused);
     matmul_plans_free(self.matmuls);
     for (void *range : self.pinned)
@@ -142,6 +143,7 @@ void describe(device *on, gpu_facts *out) {
     std::string fused;
     *out = {};
     fused_describe(on, out, &fused);
+    convolution_describe(on, out);
     CUDA(cudaDriverGetVersion(&driver));
     CUDA(cudaRuntimeGetVersion(&runtime));
     size_t free_bytes, total_bytes;
@@ -290,7 +292,8 @@ void replay(device *on, gpu_graph *graph) {
 }
 
 #define ENTRY(name) cuda_##name,
-const kernel_table kernels = {KERNELS(ENTRY) GPU_WORKSPACE_BYTES / sizeof(float), gpu_attention_workspace_floats};
+const kernel_table kernels = {KERNELS(ENTRY) GPU_WORKSPACE_BYTES / sizeof(float), gpu_attention_workspace_floats,
+                              gpu_convolution_workspace_floats};
 
 } // namespace
 
