@@ -16,7 +16,7 @@ struct follower {
     double unseated_time, taken_time; /* since when it has answered only that, or that the seat is taken; or 0 */
     size_t dials;
     file_path host, endpoint; /* last dialled */
-    int64_t records; /* that the leader has taken */
+    int64_t records;          /* that the leader has taken */
     json_t *orders;
     outbox box;
 };
@@ -67,9 +67,9 @@ static void dial(supervisor *self) {
     if (!host || (self->place.makes_key && !link_key_read(self->place.key.text, &group->key, &err)))
         return;
     own->host = path_format("%s", host);
-    own->endpoint = path_format("tcp://%s:%" PRId64, host,
-                                self->place.leader_host ? self->place.leader_port
-                                                        : json_get_integer(own->notice, "port", 0));
+    own->endpoint =
+        path_format("tcp://%s:%" PRId64, host,
+                    self->place.leader_host ? self->place.leader_port : json_get_integer(own->notice, "port", 0));
     own->dial_time = self->now;
     own->box.time = 0;
     if (!link_dial(&group->link, group->hub, &group->key, own->endpoint.text, MOST_QUEUED, &err))
@@ -172,7 +172,8 @@ static void take_answers(supervisor *self, const json_t *state) {
 
 static void take_outcome(supervisor *self, const json_t *end) {
     const int64_t kind = json_get_integer(end, "kind", OUTCOME_STOPPED);
-    self->outcome->kind = kind == OUTCOME_FINISHED || kind == OUTCOME_WAS_FINISHED ? (outcome_kind)kind : OUTCOME_STOPPED;
+    self->outcome->kind =
+        kind == OUTCOME_FINISHED || kind == OUTCOME_WAS_FINISHED ? (outcome_kind)kind : OUTCOME_STOPPED;
     self->outcome->step = json_get_integer(end, "step", 0);
     self->outcome->unsaved = json_get_flag(end, "unsaved");
     self->concluded = true;
@@ -244,10 +245,10 @@ static json_t *own_state(const supervisor *self) {
     json_t *state = group_state(self, "follow"), *records = json_array();
     for (size_t i = (size_t)own->records; i < MIN(json_array_size(self->records), (size_t)own->records + 64); i++)
         json_array_append(records, json_array_get(self->records, i));
-    json_object_update_new(state, json_build("{ss si si sO* sI sb}", "version", GRADPIPE_VERSION, "rank",
-                                             self->place.rank, "hosts", self->place.count, "leader",
-                                             json_object_get(own->notice, "instance"), "next", group->next_generation,
-                                             "idle", group_is_idle(self)));
+    json_object_update_new(state,
+                           json_build("{ss si si sO* sI sb}", "version", GRADPIPE_VERSION, "rank", self->place.rank,
+                                      "hosts", self->place.count, "leader", json_object_get(own->notice, "instance"),
+                                      "next", group->next_generation, "idle", group_is_idle(self)));
     json_object_update_new(state, json_build("{sI so* so so}", "port", group_listening_port(self), "terms",
                                              group->holds_go ? group_terms(self) : NULL, "records", records, "orders",
                                              json_deep_copy(own->orders)));

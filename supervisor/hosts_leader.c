@@ -31,9 +31,9 @@ struct leader {
     bool has_said_whom, closing;
 };
 
-#define EACH_SEAT(each, self)                     \
-    for (seat *each = (self)->group->leading->seats + 1; \
-         each < (self)->group->leading->seats + (self)->place.count; each++)
+#define EACH_SEAT(each, self)                                                                                        \
+    for (seat *each = (self)->group->leading->seats + 1; each < (self)->group->leading->seats + (self)->place.count; \
+         each++)
 
 static int rank_of(const supervisor *self, const seat *which) {
     return (int)(which - self->group->leading->seats);
@@ -41,11 +41,13 @@ static int rank_of(const supervisor *self, const seat *which) {
 
 static file_path name_of(const supervisor *self, const seat *which) {
     const char *name = json_get_text(which->state, "name");
-    return name ? path_format("host %d (%s)", rank_of(self, which), name) : path_format("host %d", rank_of(self, which));
+    return name ? path_format("host %d (%s)", rank_of(self, which), name)
+                : path_format("host %d", rank_of(self, which));
 }
 
 static bool post_notice(const supervisor *self, error *err) {
-    return json_write_file(path_join(self->line->folder.text, RUN_LEADER).text, self->group->leading->notice, true, err);
+    return json_write_file(path_join(self->line->folder.text, RUN_LEADER).text, self->group->leading->notice, true,
+                           err);
 }
 
 bool leader_open(supervisor *self, error *err) {
@@ -58,14 +60,13 @@ bool leader_open(supervisor *self, error *err) {
         return false;
     }
     group->leading = NEW(leader);
-    *group->leading =
-        (leader){NEW_ARRAY(seat, self->place.count),
-                 json_build("{ss si so}", "instance", group->instance.text, "port", port_number, "addresses",
-                            self->place.leader_host ? json_build("[s]", self->place.leader_host)
-                                                    : placing_own_addresses()),
-                 .refused = json_object()};
-    EACH_SEAT (each, self)
-        each->heard_time = self->now;
+    *group->leading = (leader){
+        NEW_ARRAY(seat, self->place.count),
+        json_build("{ss si so}", "instance", group->instance.text, "port", port_number, "addresses",
+                   self->place.leader_host ? json_build("[s]", self->place.leader_host) : placing_own_addresses()),
+        .refused = json_object()};
+    EACH_SEAT(each, self)
+    each->heard_time = self->now;
     return post_notice(self, err);
 }
 
@@ -98,7 +99,7 @@ static void watch_seats(supervisor *self) {
     const figure wait = figure_seconds(keys->rejoin_timeout.length);
     const bool tells_whom = !self->group->leading->has_said_whom && self->now > 1 + FIRST_NOTICE_SECONDS;
     self->group->leading->has_said_whom |= tells_whom;
-    EACH_SEAT (each, self) {
+    EACH_SEAT(each, self) {
         const double silence = self->now - each->heard_time;
         if (each->present && silence > keys->host_timeout.length) {
             const file_path how = path_format("has been silent for %s (run.host_timeout)",
@@ -169,7 +170,8 @@ static seat *find_seat(supervisor *self, const parcel *from) {
         return wanted;
     const bool taken = wanted->present && self->now < wanted->heard_time + VACANT_SECONDS;
     if (taken || !text_equal(json_get_text(from->message, "leader"), self->group->instance.text)) {
-        answer_stranger(self, from, json_build("{sO*}", "holder", taken ? json_object_get(wanted->state, "name") : NULL));
+        answer_stranger(self, from,
+                        json_build("{sO*}", "holder", taken ? json_object_get(wanted->state, "name") : NULL));
         return NULL;
     }
     if (wanted->present)
@@ -184,8 +186,9 @@ static seat *find_seat(supervisor *self, const parcel *from) {
 
 static void name_host_in(const supervisor *self, const seat *from, json_t *record, const char *field) {
     if (json_get_text(record, field))
-        json_object_set_new(record, field,
-                            json_text(path_format("%s: %s", name_of(self, from).text, json_get_text(record, field)).text));
+        json_object_set_new(
+            record, field,
+            json_text(path_format("%s: %s", name_of(self, from).text, json_get_text(record, field)).text));
 }
 
 static void take_records(supervisor *self, seat *from) {
@@ -271,11 +274,11 @@ static bool hear(supervisor *self, const parcel *from) {
 /* ---- A generation's start ---- */
 
 bool leader_agrees_to_start(supervisor *self) {
-    EACH_SEAT (each, self)
-        if (!each->present || !json_get_flag(each->state, "idle"))
-            return false;
-    EACH_SEAT (each, self)
-        self->group->next_generation = MAX(self->group->next_generation, json_get_integer(each->state, "next", 0));
+    EACH_SEAT(each, self)
+    if (!each->present || !json_get_flag(each->state, "idle"))
+        return false;
+    EACH_SEAT(each, self)
+    self->group->next_generation = MAX(self->group->next_generation, json_get_integer(each->state, "next", 0));
     return true;
 }
 
@@ -295,7 +298,7 @@ static const char *address_of(const seat *which) {
 static json_t *gather_listeners(const supervisor *self) {
     json_t *listeners = json_build("[{sI}]", "port", group_listening_port(self));
     bool complete = group_listening_port(self) > 0;
-    EACH_SEAT (each, self) {
+    EACH_SEAT(each, self) {
         const int64_t port_number = json_integer_value(current(self, each, "port"));
         complete &= port_number > 0;
         json_array_append_new(listeners, json_build("{sI ss*}", "port", port_number, "address", address_of(each)));
@@ -308,10 +311,10 @@ static json_t *gather_listeners(const supervisor *self) {
 static void consider_going(supervisor *self) {
     if (!self->group->holds_go)
         return;
-    EACH_SEAT (each, self)
-        if (!current(self, each, "terms"))
-            return;
-    EACH_SEAT (each, self) {
+    EACH_SEAT(each, self)
+    if (!current(self, each, "terms"))
+        return;
+    EACH_SEAT(each, self) {
         error err;
         if (!group_check_terms(self, current(self, each, "terms"), name_of(self, each).text, &err)) {
             supervisor_fail(self, &err);
@@ -336,23 +339,24 @@ static json_t *gather_facts(const supervisor *self) {
 
 static json_t *own_state(const supervisor *self) {
     json_t *state = group_state(self, "lead"), *lost = json_object();
-    EACH_SEAT (each, self)
-        if (!each->present && each->state && !self->concluded)
-            json_object_set_new(lost, name_of(self, each).text, json_true());
+    EACH_SEAT(each, self)
+    if (!each->present && each->state && !self->concluded)
+        json_object_set_new(lost, name_of(self, each).text, json_true());
     json_object_update_new(state, json_build("{sb sb so}", "going", self->going, "paused", self->paused, "lost", lost));
     if (!self->going)
         json_object_update_new(state, json_build("{so so so*}", "folder", json_text(self->line->folder.text), "facts",
                                                  gather_facts(self), "listeners", gather_listeners(self)));
     const outcome *end = self->outcome;
     if (self->group->leading->closing && !self->failed)
-        json_object_set_new(state, "outcome",
-                            json_build("{si sI sb}", "kind", (int)end->kind, "step", end->step, "unsaved", end->unsaved));
+        json_object_set_new(
+            state, "outcome",
+            json_build("{si sI sb}", "kind", (int)end->kind, "step", end->step, "unsaved", end->unsaved));
     return state;
 }
 
 static void tell_all(supervisor *self, bool worked) {
     json_t *common = own_state(self);
-    EACH_SEAT (each, self) {
+    EACH_SEAT(each, self) {
         each->box.worked |= worked;
         if (!each->present)
             continue;
@@ -376,7 +380,8 @@ void leader_attend(supervisor *self) {
     watch_seats(self);
     json_t *listeners = group_is_running(self) && !self->going ? gather_listeners(self) : NULL;
     if (listeners)
-        group_give_endpoints(self, listeners, text_equal(self->group->address, "*") ? "127.0.0.1" : self->group->address);
+        group_give_endpoints(self, listeners,
+                             text_equal(self->group->address, "*") ? "127.0.0.1" : self->group->address);
     json_decref(listeners);
     if (group_is_running(self))
         consider_going(self);
@@ -385,9 +390,9 @@ void leader_attend(supervisor *self) {
 
 json_t *leader_describe(const supervisor *self) {
     json_t *hosts = json_build("[{si sO sb}]", "rank", 0, "name", self->group->name, "present", true);
-    EACH_SEAT (each, self)
-        json_array_append_new(hosts, json_build("{si sO? sb}", "rank", rank_of(self, each), "name",
-                                                json_object_get(each->state, "name"), "present", each->present));
+    EACH_SEAT(each, self)
+    json_array_append_new(hosts, json_build("{si sO? sb}", "rank", rank_of(self, each), "name",
+                                            json_object_get(each->state, "name"), "present", each->present));
     return hosts;
 }
 

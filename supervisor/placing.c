@@ -44,9 +44,8 @@ static bool settle_rank(const run_settings *keys, bool under_srun, host_place *o
                         tasks, tasks == 1 ? "" : "s");
     const int64_t rank = keys->host_rank == OPTION_UNSET ? environment_number("SLURM_PROCID") : keys->host_rank;
     out->rank = (int)rank;
-    return rank < out->count ||
-           fail_key(err, "run.host_rank", "is %" PRId64 ", but %d hosts have the ranks 0 to %d", rank, out->count,
-                    out->count - 1);
+    return rank < out->count || fail_key(err, "run.host_rank", "is %" PRId64 ", but %d hosts have the ranks 0 to %d",
+                                         rank, out->count, out->count - 1);
 }
 
 static bool settle(const pipeline *line, bool is_run, host_place *out, error *err) {
@@ -90,7 +89,8 @@ bool placing_settle(const pipeline *line, const char *command, host_place *out, 
 const char *placing_leader_address(const host_place *place) {
     if (text_equal(place->leader_host, "localhost"))
         return "127.0.0.1";
-    return place->leader_host && inet_pton(AF_INET, place->leader_host, &(struct in_addr){0}) ? place->leader_host : "*";
+    return place->leader_host && inet_pton(AF_INET, place->leader_host, &(struct in_addr){0}) ? place->leader_host
+                                                                                              : "*";
 }
 
 json_t *placing_own_addresses(void) {

@@ -73,7 +73,8 @@ static void restart(supervisor *self, process *ended, const error *cause, double
         error_prefix(&interruption, "the swap was called off");
         swap_abandon(self, &interruption);
     }
-    const bool in_place = self->going && wiring_restarts_in_place(&self->wires, ended->owner) && !hosts_depend_on(self, ended->owner);
+    const bool in_place =
+        self->going && wiring_restarts_in_place(&self->wires, ended->owner) && !hosts_depend_on(self, ended->owner);
     json_object_set_new(self->restarts, ended->name,
                         json_integer(json_get_integer(self->restarts, ended->name, 0) + 1));
     supervisor_record(self, "restart",

@@ -361,7 +361,7 @@ bool supervise(pipeline *line, const char *command, const json_t *arguments, out
                         .listener = -1,
                         .notice_time = 2};
     if (!wiring_match(&self.wires, line, err) || !hosts_prepare(&self, err) ||
- (self.is_run && !claim_folder(folder, self.logs.text, err)))
+        (self.is_run && !claim_folder(folder, self.logs.text, err)))
         return false;
     self.previous_status = has_folder(&self) ? status_read(folder) : NULL;
     if (self.is_run)

@@ -39,7 +39,7 @@ struct mesh {
     float *scratch;
 };
 
-#define EACH_OTHER(other, self)                                                             \
+#define EACH_OTHER(other, self)                                                                    \
     for (mesh_host *other = (self)->hosts; other < (self)->hosts + (self)->settings.size; other++) \
         if (other != (self)->own)
 
@@ -153,9 +153,9 @@ static bool take_parcel(mesh *self, parcel *got, error *err) {
 }
 
 static const mesh_host *first_without_part(const mesh *self) {
-    EACH_OTHER (other, self)
-        if (!other->parts.count)
-            return other;
+    EACH_OTHER(other, self)
+    if (!other->parts.count)
+        return other;
     return NULL;
 }
 
@@ -168,14 +168,14 @@ static const float *term_of(mesh *self, int host, const void *bytes, const piece
 
 static bool sum_piece(mesh *self, const piece *next, error *err) {
     self->terms[self->settings.rank] = term_of(self, self->settings.rank, next->own, next);
-    EACH_OTHER (other, self) {
+    EACH_OTHER(other, self) {
         parcel *part = other->parts.items[0];
         if (!check_size(self, other, part, next, err))
             return false;
         self->terms[rank_of(self, other)] = term_of(self, rank_of(self, other), zmq_msg_data(&part->payload), next);
     }
     reduce_in_order(self->settings.host, self->terms, self->settings.size, next->count, next->sum, &self->square_sum);
-    EACH_OTHER (other, self) {
+    EACH_OTHER(other, self) {
         send_to(self, other, "sum", NULL, next->sum, next->count);
         parcel_free(other->parts.items[0]);
         memmove(other->parts.items, other->parts.items + 1, --other->parts.count * sizeof(parcel *));
@@ -185,10 +185,10 @@ static bool sum_piece(mesh *self, const piece *next, error *err) {
 
 static bool advance(mesh *self, error *err) {
     mesh_host *own = self->own;
-    EACH_OTHER (other, self)
-        for (; other->sent < MIN(other->pieces.count, other->summed + self->window); other->sent++)
-            send_to(self, other, "part", NULL, other->pieces.items[other->sent].own,
-                    other->pieces.items[other->sent].count);
+    EACH_OTHER(other, self)
+    for (; other->sent < MIN(other->pieces.count, other->summed + self->window); other->sent++)
+        send_to(self, other, "part", NULL, other->pieces.items[other->sent].own,
+                other->pieces.items[other->sent].count);
     for (; own->summed < own->pieces.count && !first_without_part(self); own->summed++)
         if (!sum_piece(self, &own->pieces.items[own->summed], err))
             return false;
@@ -206,8 +206,8 @@ static const mesh_host *first_with_pieces(const mesh *self) {
 static void say_value(mesh *self) {
     json_t *fields = json_build("{so so}", "value", self->value, "square_sum", json_figure(self->square_sum));
     self->value = NULL;
-    EACH_OTHER (other, self)
-        send_to(self, other, "meet", json_copy(fields), NULL, 0);
+    EACH_OTHER(other, self)
+    send_to(self, other, "meet", json_copy(fields), NULL, 0);
     json_array_append_new(self->own->meetings, fields);
 }
 
@@ -219,16 +219,16 @@ bool mesh_attend(mesh *self, error *err) {
             return false;
     if (self->value && !first_with_pieces(self))
         say_value(self);
-    EACH_OTHER (other, self)
-        if (clock_seconds() - other->sent_time >= BEAT_SECONDS)
-            send_to(self, other, "beat", NULL, NULL, 0);
+    EACH_OTHER(other, self)
+    if (clock_seconds() - other->sent_time >= BEAT_SECONDS)
+        send_to(self, other, "beat", NULL, NULL, 0);
     return true;
 }
 
 static const mesh_host *first_without_value(const mesh *self) {
-    EACH_OTHER (other, self)
-        if (!json_array_size(other->meetings))
-            return other;
+    EACH_OTHER(other, self)
+    if (!json_array_size(other->meetings))
+        return other;
     return NULL;
 }
 

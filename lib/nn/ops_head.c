@@ -3,12 +3,13 @@
 #include "nn/split.h"
 
 /* Each chunk passes over the whole weight three times, so it should be tall; its logits should not be huge. A GPU needs
- * thousands of rows to hide the pass over the float gradient. */
-static int64_t chunk_rows(const tape *t, int64_t outputs) {
+ * thousands of rows to hide the pass over the float gradient. A frozen weight has none, and its run is one that memory
+ * matters to. */
+static int64_t chunk_rows(const tape *t, int64_t outputs, bool trains) {
     const int64_t capacity = t->rows->capacity.tokens;
     if (t->device->is_gpu)
         return MIN(capacity, MAX(512, MIN(capacity / 4, (INT64_C(1) << 30) / outputs)));
-    return MIN(capacity, MAX(64, MIN(512, (32 << 20) / outputs)));
+    return MIN(capacity, MAX(64, MIN(512, (32 << 20) / outputs) / (trains ? 1 : 2)));
 }
 
 /* The same on every rank, whose shares of the vocabulary may differ by one. */
@@ -28,7 +29,8 @@ static void merge_statistics(tape *t, team *sharers, const softmax_sums_args *so
 /* When recording, `picked` ends up holding its own gradient, or this rank's term of it. */
 static void chunked_softmax(tape *t, tensor *picked, const parameter *weight) {
     device *on = t->device;
-    const int64_t stride = parameter_padded_rows(weight), most = chunk_rows(t, widest_stride(t, weight));
+    const int64_t stride = parameter_padded_rows(weight),
+                  most = chunk_rows(t, widest_stride(t, weight), !weight->group->frozen);
     const int64_t logit_bytes = activation_bytes(on, most * stride);
     const int64_t chunk =
         MIN(most, round_up(divide_up(picked->rows, MAX(divide_up(picked->rows, most), 1)), on->is_gpu ? 128 : 1));

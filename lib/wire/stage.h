@@ -38,8 +38,8 @@ typedef struct {
 typedef struct event_sender event_sender;
 
 struct stage {
-    const char *name; /* "trainer.0" */
-    int rank, processes;     /* on this host */
+    const char *name;    /* "trainer.0" */
+    int rank, processes; /* on this host */
     int host_rank, hosts;
     const char *command;     /* what the user asked for: run, check, data or eval */
     const json_t *arguments; /* that command's own flags */

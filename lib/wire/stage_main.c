@@ -32,9 +32,9 @@ static json_t *describe(const stage_spec *spec) {
         json_build("{si ss sb sb so so so so}", "protocol", PROTOCOL_VERSION, "summary", spec->summary, "ranked",
                    spec->ranked, "common_segment", spec->common_segment, "options", options_describe(spec->options),
                    "ports", ports, "commands", word_list(spec->commands), "facts", word_list(spec->facts));
-    json_object_update_new(description,
-                           json_build("{so sb sb sb sb}", "orders", word_list(spec->orders), "heartbeat", true, "redials",
-                                      true, "restarts_in_place", spec->restarts_in_place, "spans_hosts", spec->spans_hosts));
+    json_object_update_new(description, json_build("{so sb sb sb sb}", "orders", word_list(spec->orders), "heartbeat",
+                                                   true, "redials", true, "restarts_in_place", spec->restarts_in_place,
+                                                   "spans_hosts", spec->spans_hosts));
     return description;
 }
 

@@ -43,7 +43,8 @@ static const option options[] = {
     {"rows", AT(synthetic_rows), .min = 1, .max = 1e11,
      .help = "How many synthetic rows there are. Unset, they are endless."},
     {"batch", AT(batch), .fallback = "16", .min = 1, .max = 1 << 24, .help = "Rows in a step, over all replicas."},
-    {"micro_batch", AT(micro_batch), .fallback = "auto", .min = 1, .word = "auto", .resume = RESUME_FREE, .per_host = true,
+    {"micro_batch", AT(micro_batch), .fallback = "auto", .min = 1, .word = "auto", .resume = RESUME_FREE,
+     .per_host = true,
      .help =
          "Rows in a forward pass; auto makes up to 2,048 tokens on a CPU, and up to 32,768 on a GPU, as many as fit."},
     {"seq_len", AT(seq_len), .fallback = "auto", .min = 2, .max = 1 << 24, .word = "auto",
@@ -72,8 +73,8 @@ static const option options[] = {
     {"cache", AT(cache), .resume = RESUME_FREE, .per_host = true,
      .help =
          "The token cache's folder, shared between runs. Unset, it is gradpipe/tokens in $XDG_CACHE_HOME or ~/.cache."},
-    {"workers", AT(workers), .fallback = "auto", .min = 1, .max = 1024, .word = "auto", .resume = RESUME_FREE, .per_host = true,
-     .help = "Threads that tokenize, or decode images; auto is one a core."},
+    {"workers", AT(workers), .fallback = "auto", .min = 1, .max = 1024, .word = "auto", .resume = RESUME_FREE,
+     .per_host = true, .help = "Threads that tokenize, or decode images; auto is one a core."},
     {0},
 };
 

@@ -36,8 +36,8 @@ void trainer_settle_layout(trainer *self) {
     }
     layout_settle(&self->layout, &self->settings.layout, chosen);
     const layout_shape *shape = &self->layout.shape;
-    const bool shards = shape->tensor.size > 1 || shape->sharding.zero > 0;
-    if (shards && self->placement.sharers > 1 && self->layout.speaks)
+    const bool is_sharded = shape->tensor.size > 1 || shape->sharding.zero > 0;
+    if (is_sharded && self->placement.sharers > 1 && self->layout.speaks)
         event_warn(self->stage, "%d processes share a GPU, so sharding among them saves none of its memory",
                    self->placement.sharers);
     self->subject.shape = *shape;

@@ -178,7 +178,9 @@ static void join_like_ranks(reducer *self) {
 void reducer_join(reducer *self) {
     const stage *owner = self->stage;
     if (self->route == ROUTE_NCCL)
-        join_nccl(self, &(tensor_place){owner->host_rank * owner->processes + owner->rank, owner->hosts * owner->processes}, 0);
+        join_nccl(self,
+                  &(tensor_place){owner->host_rank * owner->processes + owner->rank, owner->hosts * owner->processes},
+                  0);
     if (self->route == ROUTE_TEAM && owner->hosts > 1)
         join_like_ranks(self);
 }

@@ -35,9 +35,9 @@ typedef struct {
     int64_t round;                           /* the averager's answers so far */
     json_t *unanswered;                      /* this round's messages, for an averager that restarts */
     double *square_sum, *fetched_square_sum; /* on the device, and on the host */
-    nccl_group *nccl; /* all trainers of all hosts; under ROUTE_TEAM, those of this rank */
-    shards shards;    /* under ROUTE_TEAM, with several hosts */
-    VECTOR(pending_bucket) pending; /* this step's, on their way from a GPU to the segment */
+    nccl_group *nccl;                        /* all trainers of all hosts; under ROUTE_TEAM, those of this rank */
+    shards shards;                           /* under ROUTE_TEAM, with several hosts */
+    VECTOR(pending_bucket) pending;          /* this step's, on their way from a GPU to the segment */
     size_t announced;
     const float *sum; /* the averager's, once it is known */
     gradient_listener listener;

@@ -1,6 +1,6 @@
 /* Under ZeRO, offload or tensor parallelism each rank ends up with a *shard* of its host's summed gradient, in its
- * banks' planes. With several hosts, that is summed further with the same rank's shard on the others: by NCCL, or by the
- * averagers, through a copy in this rank's segment. */
+ * banks' planes. With several hosts, that is summed further with the same rank's shard on the others: by NCCL, or by
+ * the averagers, through a copy in this rank's segment. */
 #pragma once
 
 #include "collective/nccl.h"

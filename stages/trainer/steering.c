@@ -110,6 +110,7 @@ void steering_await_order(steering *self) {
     stage_progress(owner, self->run->step, "paused");
     steering_follow_save(self);
     answer_all(self, self->to_pause, json_build("{sb}", "paused", true));
-    while (owner->rank == 0 && owner->host_rank == 0 && !owner->stop_requested && !json_array_size(owner->orders) && !retry_is_due(self))
+    while (owner->rank == 0 && owner->host_rank == 0 && !owner->stop_requested && !json_array_size(owner->orders) &&
+           !retry_is_due(self))
         stage_wait(owner, NULL, -1, self->retry_time > 0 ? FIRST_RETRY_SECONDS : -1);
 }

@@ -158,7 +158,8 @@ step_orders trainer_step(trainer *t) {
     pass_on_notices(t);
 
     if (t->engine->device->settings.precision != DTYPE_F32)
-        facts.peak_flops = gpu_peak_flops(t->placement.gpu.name) * t->stage->hosts * t->stage->processes / t->placement.sharers;
+        facts.peak_flops =
+            gpu_peak_flops(t->placement.gpu.name) * t->stage->hosts * t->stage->processes / t->placement.sharers;
     facts.loader_wait = take(&t->feed.waited_seconds);
     facts.averager_wait = take(&t->reducer.waited_seconds);
     facts.trainers_wait = t->layout.peers ? layout_take_waited_seconds(&t->layout) : -1;
