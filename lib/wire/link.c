@@ -43,6 +43,10 @@ void link_hub_free(link_hub *hub) {
     free(hub);
 }
 
+void *link_hub_context(const link_hub *hub) {
+    return hub->context;
+}
+
 static bool frame_is(zmq_msg_t *frame, const void *bytes, size_t size) {
     return zmq_msg_size(frame) == size && memcmp(zmq_msg_data(frame), bytes, size) == 0;
 }
@@ -161,17 +165,29 @@ static bool send_copy(host_link *self, const void *bytes, size_t size, bool more
     return sent;
 }
 
-void link_send(host_link *self, const link_caller *to, json_t *message, const void *payload, size_t payload_bytes) {
+/* Whether the payload is to follow. */
+static bool send_message(host_link *self, const link_caller *to, json_t *message, size_t payload_bytes) {
     buffer bytes = {0};
     message_encode(message, &bytes);
     json_decref(message);
     if (bytes.count >= LINK_FRAME_LIMIT_BYTES || payload_bytes >= LINK_FRAME_LIMIT_BYTES)
         die("a message for another host has %s or more", figure_bytes(LINK_FRAME_LIMIT_BYTES).text);
-    if ((!self->listens || send_copy(self, to->bytes, to->size, true)) &&
-        send_copy(self, bytes.items, bytes.count, payload_bytes > 0) && payload_bytes > 0)
+    const bool sent = (!self->listens || send_copy(self, to->bytes, to->size, true)) &&
+                      send_copy(self, bytes.items, bytes.count, payload_bytes > 0);
+    free(bytes.items);
+    return sent && payload_bytes > 0;
+}
+
+void link_send(host_link *self, const link_caller *to, json_t *message, const void *payload, size_t payload_bytes) {
+    if (send_message(self, to, message, payload_bytes))
         require(TEMP_FAILURE_RETRY(zmq_send_const(self->socket, payload, payload_bytes, ZMQ_DONTWAIT)) >= 0,
                 "sending on");
-    free(bytes.items);
+}
+
+void link_send_copy(host_link *self, const link_caller *to, json_t *message, const void *payload,
+                    size_t payload_bytes) {
+    if (send_message(self, to, message, payload_bytes))
+        send_copy(self, payload, payload_bytes, false);
 }
 
 static bool receive_frame(host_link *self, zmq_msg_t *frame) {

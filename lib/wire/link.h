@@ -38,6 +38,7 @@ typedef struct {
 link_hub *link_hub_new(int threads);
 /* Once its links are closed. Waits a moment for what they have yet to send. */
 void link_hub_free(link_hub *hub);
+void *link_hub_context(const link_hub *hub); /* ZeroMQ's */
 
 /* `address` is IPv4, or "*" for all. A *port of 0 takes a free one. All links that listen in a hub have one key.
  * Each connection queues at most `most_queued` parcels, and drops what comes on top; 0 is no limit. */
@@ -50,6 +51,8 @@ void link_close(host_link *self, double linger_seconds);
 /* Takes over the message. `to` is for a link that listens. The payload is not copied: it must stay as it is until the
  * peer is known to have it. */
 void link_send(host_link *self, const link_caller *to, json_t *message, const void *payload, size_t payload_bytes);
+/* The same with a copy of the payload. */
+void link_send_copy(host_link *self, const link_caller *to, json_t *message, const void *payload, size_t payload_bytes);
 /* The next parcel, or NULL. One that cannot be read, as from another protocol version, has no message. */
 parcel *link_receive(host_link *self);
 void parcel_free(parcel *self);
