@@ -65,13 +65,16 @@ $(BUILD)/tests/fail_nth.so: tests/fail_nth.c
 	@mkdir -p $(@D)
 	$(CC) $(COMPILE) -O1 -fPIC -shared $< -ldl -o $@
 
+$(BUILD)/tests/relay: $(BUILD)/obj/tests/relay.o $(LIBRARY)
+	$(call link)
+
 chaos: all tools
 	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python tests/chaos.py $(CHAOS)
 
 sanitized-checks:
-	+$(SANITIZED) all unit unit-cuda
+	+$(SANITIZED) all unit unit-cuda build/sanitized/tests/relay
 
-test: all tools $(BUILD)/tests/fail_nth.so unit sanitized-checks build/duckdb
+test: all tools $(BUILD)/tests/fail_nth.so $(BUILD)/tests/relay unit sanitized-checks build/duckdb
 	$(PYTEST) tests/pipeline
 	$(PYTEST_SANITIZED) tests/cuda
 
@@ -91,7 +94,7 @@ reference-env:
 parity: all reference-env
 	GRADPIPE_BIN=$(BUILD)/bin OMP_NUM_THREADS=1 $(REFERENCE)/bin/python -m pytest $(WORKERS) tests/parity
 
-test-long: all tools $(BUILD)/tests/fail_nth.so reference-env host-runner $(BUILD)/tests/test_sharding
+test-long: all tools $(BUILD)/tests/fail_nth.so $(BUILD)/tests/relay reference-env host-runner $(BUILD)/tests/test_sharding
 	GRADPIPE_PLUGINS=$(BUILD)/host-runner $(BUILD)/tests/test_sharding cuda
 	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest -m long tests/pipeline
 	GRADPIPE_BIN=$(BUILD)/bin $(REFERENCE)/bin/python -m pytest -m long tests/parity
