@@ -75,6 +75,7 @@ void crew_remove(crew *self, process *ended) {
     close(ended->tether);
     json_decref(ended->report);
     json_decref(ended->queues);
+    json_decref(ended->table);
     free(ended->name);
     free(ended->doing);
     free(ended->waits_for);

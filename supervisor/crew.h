@@ -34,7 +34,7 @@ typedef struct {
     /* What it last said of itself. Times are the supervisor's own. */
     char *doing, *waits_for;
     double waited, heard_time, leave_time, noticed_time;
-    json_t *queues;
+    json_t *queues, *table;
     int64_t ticks;     /* of processor time, when liveness last looked */
     double stop_time;  /* since when it has been seen stopped; else 0 */
     char *frozen_note; /* why the supervisor killed it, if it did */

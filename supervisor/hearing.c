@@ -140,6 +140,16 @@ static bool on_progress(supervisor *self, process *from, json_t *message) {
     return true;
 }
 
+static bool on_table(supervisor *self, process *from, json_t *message) {
+    (void)self;
+    json_t *columns = json_object_get(message, "columns"), *rows = json_object_get(message, "rows");
+    if (!json_is_array(columns) || !json_is_array(rows))
+        return false;
+    json_decref(from->table);
+    from->table = json_build("{sO sO}", "columns", columns, "rows", rows);
+    return true;
+}
+
 static bool on_keep(supervisor *self, process *from, json_t *message) {
     if (!json_is_object(json_object_get(message, "value")))
         return false;
@@ -214,7 +224,7 @@ static const struct {
     {"fact", on_fact, false},       {"fail", on_fail, false},         {"keep", on_keep, true},
     {"pin", on_pin, false},         {"progress", on_progress, false}, {"ready", on_ready, false},
     {"resolve", on_resolve, false}, {"resume", on_resume, false},     {"signal", on_reported_signal, true},
-    {"warning", on_warning, false},
+    {"table", on_table, false},     {"warning", on_warning, false},
 };
 
 void hearing_listen(supervisor *self, process *from) {
@@ -225,7 +235,7 @@ void hearing_listen(supervisor *self, process *from) {
         if (ok && !message)
             return;
         from->heard_time = self->now;
-        if (!message_is(message, "alive") || !json_get_flag(message, "idle"))
+        if (!message_is(message, "table") && !(message_is(message, "alive") && json_get_flag(message, "idle")))
             self->work_time = self->now;
         for (size_t i = 0; ok && !self->failed && i < COUNT(handlers); i++)
             if (message_is(message, handlers[i].type) && (!from->dismissed || handlers[i].while_leaving) &&

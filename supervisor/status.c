@@ -6,6 +6,7 @@
 
 #include "base/options.h"
 #include "formats/run_folder.h"
+#include "formats/status_table.h"
 
 json_t *status_read(const char *folder) {
     json_t *status;
@@ -60,6 +61,8 @@ json_t *status_build(const char *state, int64_t step, const crew *processes, con
                                                  queued < 0 ? json_null() : json_integer(queued), "restarts",
                                                  json_get_integer(restarts, each->name, 0), "command",
                                                  json_text(each->command)));
+        if (each->alive && each->table)
+            json_object_set(stage, "table", each->table);
         json_array_append_new(stages, stage);
     }
     free(ordered.items);
@@ -95,8 +98,10 @@ static void mark_abandoned(json_t *status) {
         status, json_build("{ss ss}", "state", "failed", "cause", "its supervisor was killed; run it again to resume"));
     size_t index;
     json_t *stage;
-    json_array_foreach (json_object_get(status, "stages"), index, stage)
+    json_array_foreach (json_object_get(status, "stages"), index, stage) {
         json_object_update_new(stage, json_build("{ss sn sn sn}", "state", "exited", "doing", "waits_for", "queue"));
+        json_object_del(stage, "table");
+    }
 }
 
 static const char *or_empty(const char *text) {
@@ -139,6 +144,15 @@ file_path status_nearest_home(const char *folder) {
     return nearest;
 }
 
+static void print_tables(const json_t *stages) {
+    for (size_t i = 0; i < json_array_size(stages); i++) {
+        text_list lines = status_table_lines(json_object_get(json_array_get(stages, i), "table"));
+        EACH (line, &lines)
+            printf("%s  %s\n", line == lines.items ? "\n" : "", *line);
+        text_list_free(&lines);
+    }
+}
+
 static void print_for_people(const json_t *status) {
     const char *cause = json_get_text(status, "cause");
     text_print_line(stdout, "%s, step %" PRId64 "%s%s", or_empty(json_get_text(status, "state")),
@@ -159,6 +173,7 @@ static void print_for_people(const json_t *status) {
         text_print_line(stdout, "%s", line.items);
         free(line.items);
     }
+    print_tables(json_object_get(status, "stages"));
 }
 
 static void print_hosts(const json_t *status) {

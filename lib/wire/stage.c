@@ -28,6 +28,10 @@ void stage_keep(stage *self, const char *name, json_t *value) {
     stage_tell(self, message_new("keep", 0, json_build("{s{so}}", "value", name, value)));
 }
 
+void stage_show_table(stage *self, json_t *table) {
+    stage_tell(self, message_new("table", 0, table));
+}
+
 json_t *stage_take_order(stage *self) {
     json_t *order = json_incref(json_array_get(self->orders, 0));
     json_array_remove(self->orders, 0);

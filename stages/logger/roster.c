@@ -19,6 +19,7 @@ static roster_entry entry_from(const json_t *stage, bool live) {
                           .doing = json_get_text(now, "doing"),
                           .waits_for = json_get_text(now, "waits_for"),
                           .command = json_get_text(stage, "command"),
+                          .table = json_object_get(now, "table"),
                           .pid = json_get_integer(stage, "pid", 0),
                           .waited_seconds = json_get_figure(now, "waited"),
                           .queue = json_get_figure(now, "queue"),

@@ -7,6 +7,7 @@
 typedef struct {
     const char *name, *state;
     const char *doing, *waits_for, *command; /* or NULL */
+    const json_t *table;                     /* its own; or NULL */
     int64_t pid;
     double waited_seconds, queue, restarts;
     double resident_bytes, processor_seconds, cores; /* over its process group */

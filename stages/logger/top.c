@@ -135,7 +135,7 @@ static void put_records(frame *out, const history *past, int count) {
 
 /* The rows that each part gets. A part that gets any also gets `gap` blank ones above it. */
 typedef struct {
-    int gap, stages, curve, records;
+    int gap, stages, tables, curve, records;
 } shares;
 
 static int grant(int *left, int gap, int least, int most) {
@@ -151,10 +151,13 @@ static shares share_out(const top *self, int left, int columns) {
     bool draws = top_curve_has_values(self->past) && columns >= TOP_CURVE_LEAST_COLUMNS;
     shares out = {.gap = left >= 17};
     out.stages = stages ? grant(&left, out.gap, MIN(stages + 1, 3), MIN(stages + 1, MAX(left / 2, 8))) : 0;
+    const int tables = top_tables_height(&self->now);
+    out.tables = grant(&left, out.gap, MIN(tables, 3), MIN(tables, MAX(left / 2, 6)));
     out.curve = draws ? grant(&left, out.gap, TOP_CURVE_LEAST_ROWS, TOP_CURVE_LEAST_ROWS) : 0;
     out.records = grant(&left, out.gap, 1, MIN(records, out.curve ? MAX(left / 3 + 1, 2) : left));
     out.curve += out.curve ? grant(&left, 0, 1, 24 - out.curve) : 0;
     out.stages += out.stages ? grant(&left, 0, 1, stages + 1 - out.stages) : 0;
+    out.tables += out.tables ? grant(&left, 0, 1, tables - out.tables) : 0;
     return out;
 }
 
@@ -181,6 +184,8 @@ static frame draw(const top *self, frame_style style, int rows, int verdict_rows
     put_gap(&out, &parts, parts.stages);
     top_stages_draw(&out, &self->now, self->now.live ? slow.stage : NULL, parts.stages);
     frame_take(&out, &verdict);
+    put_gap(&out, &parts, parts.tables);
+    top_tables_draw(&out, &self->now, parts.tables);
     put_gap(&out, &parts, parts.records);
     put_records(&out, self->past, parts.records);
     while (out.rows.count > (size_t)rows)
@@ -229,7 +234,8 @@ static bool print_once(top *self, error *err) {
     int rows;
     frame_style style = terminal_style(&rows);
     style.colours = false;
-    frame out = draw(self, style, MAX(26, 2 * (int)self->now.entries.count + 16) + 8, 8);
+    rows = MAX(26, 2 * (int)self->now.entries.count + 16) + 8 + 2 * top_tables_height(&self->now);
+    frame out = draw(self, style, rows, 8);
     EACH (row, &out.rows)
         puts(*row);
     frame_free(&out);

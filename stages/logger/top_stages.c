@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "axis.h"
+#include "formats/status_table.h"
 
 enum { PID, MEMORY, PROCESSOR, RESTARTS, QUEUE, FIGURE_COUNT };
 enum { STATE_WIDTH = 10, DOING_WIDTH = 12, MOST_NAME_WIDTH = 24 };
@@ -99,6 +100,13 @@ static int precedence(const roster_entry *entry, const char *slow) {
     return !strchr(entry->name, '.') || text_ends(entry->name, ".0") ? 1 : 2;
 }
 
+static void put_hidden(frame *out, int hidden) {
+    if (!hidden)
+        return;
+    frame_put(out, INK_FAINT, "  and %d more", hidden);
+    frame_end_row(out);
+}
+
 void top_stages_draw(frame *out, const roster *now, const char *slow, int most_rows) {
     int count = (int)now->entries.count, room = count < most_rows ? count : most_rows - 2, hidden = count - room;
     if (room < 1)
@@ -113,9 +121,29 @@ void top_stages_draw(frame *out, const roster *now, const char *slow, int most_r
     for (int i = 0; i < count; i++)
         if (shown[i])
             put_entry(out, &table, &now->entries.items[i], text_equal(now->entries.items[i].name, slow));
-    if (hidden) {
-        frame_put(out, INK_FAINT, "  and %d more", hidden);
-        frame_end_row(out);
-    }
+    put_hidden(out, hidden);
     free(shown);
+}
+
+int top_tables_height(const roster *now) {
+    int height = 0;
+    EACH (entry, &now->entries) {
+        const size_t rows = json_array_size(json_object_get(entry->table, "rows"));
+        height += rows ? 1 + (int)MIN(rows, (size_t)STATUS_TABLE_MOST_ROWS) : 0;
+    }
+    return height;
+}
+
+void top_tables_draw(frame *out, const roster *now, int most_rows) {
+    const int height = top_tables_height(now), room = height <= most_rows ? height : most_rows - 1;
+    int drawn = 0;
+    EACH (entry, &now->entries) {
+        text_list lines = status_table_lines(entry->table);
+        for (size_t i = 0; i < lines.count && drawn < room; i++, drawn++) {
+            frame_put(out, i ? INK_PLAIN : INK_FAINT, "  %s", lines.items[i]);
+            frame_end_row(out);
+        }
+        text_list_free(&lines);
+    }
+    put_hidden(out, drawn ? height - room : 0);
 }

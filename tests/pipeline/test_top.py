@@ -229,6 +229,18 @@ def test_text_stays_text(tmp_path):
         assert shown.count(SHOWN_HOSTILE) >= 5 and not re.search(STEERING, shown)
 
 
+def test_a_stage_shows_a_table_of_its_own(tmp_path):
+    units = {"peer": None, "share": "share", "sent": "bytes", "last_contact": "seconds", "listens": None}
+    rows = [{"peer": "near", "share": 0.25, "sent": 2048, "last_contact": 75, "listens": True}, {"peer": HOSTILE}, 7]
+    table = {"columns": [*({"name": name, "unit": unit} for name, unit in units.items()), {}], "rows": rows}
+    files = RunFiles(tmp_path, state="running", stages=[{"name": "averager", "state": "running", "table": table}])
+    with files.held():
+        for shown in (top(tmp_path, 1000), gradpipe("status", tmp_path).stdout):
+            assert re.search(r"PEER +SHARE +SENT +LAST CONTACT +LISTENS\n +near +25.0% +2.0 KiB +1m15s +yes\n", shown)
+            assert SHOWN_HOSTILE in shown and not re.search(STEERING, shown)
+    assert "PEER" not in top(tmp_path) + gradpipe("status", tmp_path).stdout  # its supervisor is gone
+
+
 def test_the_screen_follows_a_run_and_its_rollback(tmp_path):
     files = RunFiles(tmp_path, [START, *map(step, range(1, 41))], state="running")
     with files.held(), Terminal(tmp_path) as terminal:

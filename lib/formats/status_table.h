@@ -1,0 +1,15 @@
+/* A stage's own table in status.json, such as its peers or its servers, as `status` and `top` print it.
+ *
+ *     {"columns": [{"name": "peer"}, {"name": "last_contact", "unit": "seconds"}],
+ *      "rows": [{"peer": "tcp://10.0.0.2:7000", "last_contact": 0.4}]}
+ *
+ * A number's `unit` is `count`, `share` (0 to 1), `bytes` or `seconds`; without one it has three digits. */
+#pragma once
+
+#include "base/json.h"
+#include "base/text.h"
+
+enum { STATUS_TABLE_MOST_COLUMNS = 16, STATUS_TABLE_MOST_ROWS = 1024 };
+
+/* The titles and then each row, printable, with the columns aligned; nothing if it has no rows. Takes any value. */
+text_list status_table_lines(const json_t *table);
