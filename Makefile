@@ -13,9 +13,10 @@ COMPILE  := -std=c11 -D_GNU_SOURCE -Ilib -Wall -Wextra -Wshadow -Wstrict-prototy
 LINK     := -fopenmp -Wl,--as-needed $(shell pkg-config --libs $(PACKAGES)) -ldnnl -lcsv -ldl -lm
 
 # The files in lib/compute/cpu are compiled once for each instruction set; device_open picks one at run time.
-ISAS       := sse2 avx2
+ISAS       := sse2 avx2 avx512
 FLAGS_sse2 :=
 FLAGS_avx2 := -mavx2 -mfma -mf16c
+FLAGS_avx512 := $(FLAGS_avx2) -mavx512f -mavx512vl -mavx512dq -mavx512bw
 
 STAGES   := $(notdir $(wildcard stages/*))
 PROGRAMS := $(BUILD)/bin/gradpipe $(STAGES:%=$(BUILD)/bin/gradpipe-%)

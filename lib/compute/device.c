@@ -22,6 +22,11 @@ static bool has_avx2(void) {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
+static bool has_avx512(void) {
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
+}
+
 static const kernel_table *settle_table(device_settings *settings) {
     static const kernel_table absent_gpu = {.resting_workspace_floats = GPU_WORKSPACE_BYTES / sizeof(float),
                                             .attention_workspace_floats = gpu_attention_workspace_floats,
@@ -36,13 +41,10 @@ static const kernel_table *settle_table(device_settings *settings) {
     const struct {
         const char *name;
         const kernel_table *kernels;
-    } tables[] = {{"ref", &ref_kernels},
-                  {"sse2", &sse2_kernels},
-                  {"avx2", &avx2_kernels},
-                  {"onednn", &with_onednn},
-                  {"cuda", &absent_gpu}};
+    } tables[] = {{"ref", &ref_kernels},       {"sse2", &sse2_kernels},  {"avx2", &avx2_kernels},
+                  {"avx512", &avx512_kernels}, {"onednn", &with_onednn}, {"cuda", &absent_gpu}};
     if (text_equal(settings->table, "auto"))
-        settings->table = __builtin_cpu_supports("avx512f") ? "onednn" : has_avx2() ? "avx2" : "sse2";
+        settings->table = has_avx512() ? "avx512" : has_avx2() ? "avx2" : "sse2";
     size_t i = 0;
     while (!text_equal(settings->table, tables[i].name))
         CHECK(++i < COUNT(tables));
@@ -77,7 +79,8 @@ static bool connect_gpu(device *self, error *err) {
 }
 
 static bool prepare_processor(device *self, error *err) {
-    if (self->unrounded != &ref_kernels && self->unrounded != &sse2_kernels && !has_avx2())
+    const bool runs_anywhere = self->unrounded == &ref_kernels || self->unrounded == &sse2_kernels;
+    if (!runs_anywhere && !(self->unrounded == &avx512_kernels ? has_avx512() : has_avx2()))
         return fail(err, ERR_INPUT, "this processor cannot run the %s kernels", self->settings.table);
     if (self->settings.precision != DTYPE_F32)
         rounding_wrap(&self->kernels);

@@ -14,7 +14,8 @@
 #include "compute/kernels.h"
 
 typedef struct {
-    /* "ref", "sse2", "avx2", "onednn" (avx2 with oneDNN's products), "auto" for this processor's fastest, or "cuda". */
+    /* "ref", "sse2", "avx2", "avx512", "onednn" (avx2 with oneDNN's products), "auto" for this processor's fastest, or
+     * "cuda". */
     const char *table;
     int threads;
     dtype precision;

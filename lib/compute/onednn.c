@@ -1,5 +1,5 @@
-/* oneDNN's matmul, for processors with wider vectors than the kernels in cpu/ use. It orders its sums by the number of
- * threads, and keeps its own packing buffers. */
+/* oneDNN's matmul, as a second opinion and for processors that the kernels in cpu/ suit badly. It orders its sums by
+ * the number of threads, and keeps its own packing buffers. */
 #include <dnnl.h>
 #include <omp.h>
 #include <string.h>

@@ -3,7 +3,7 @@
 
 #include "compute/kernels.h"
 
-extern const kernel_table ref_kernels, sse2_kernels, avx2_kernels;
+extern const kernel_table ref_kernels, sse2_kernels, avx2_kernels, avx512_kernels;
 
 void onednn_matmul(device *on, const matmul_args *args);
 void onednn_convolve(device *on, const convolve_args *args);

@@ -2,7 +2,7 @@
 
 #include "wire/events.h"
 
-#define KERNEL_CHOICES "auto|cuda|avx2|sse2|onednn|ref"
+#define KERNEL_CHOICES "auto|cuda|avx512|avx2|sse2|onednn|ref"
 enum { KERNELS_AUTO, KERNELS_CUDA };
 enum { MOST_PROCESSES = 128 };
 
@@ -23,8 +23,8 @@ const option placement_options[] = {
      .help = "With false a GPU's libraries may add in any order, which can be faster, and a run no longer repeats bit "
              "for bit."},
     {"kernels", AT(kernels), .fallback = "auto", .choices = KERNEL_CHOICES, .resume = RESUME_FREE, .per_host = true,
-     .help = "The kernel table, which implies its device. On a CPU auto takes onednn with AVX-512, else the widest "
-             "that runs; ref is the slow specification."},
+     .help = "The kernel table, which implies its device. On a CPU auto takes the widest that runs; onednn is "
+             "avx2 with oneDNN's matmul and convolutions, and ref is the slow specification."},
     {0},
 };
 

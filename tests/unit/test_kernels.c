@@ -52,6 +52,7 @@ static void kernel_matches_ref(void **state) {
         return;
     check_table(kernel, "sse2", DTYPE_F32, is_matmul ? 140 : 56);
     check_table(kernel, "avx2", DTYPE_F32, is_matmul ? 280 : 56);
+    check_table(kernel, "avx512", DTYPE_F32, is_matmul ? 140 : 56);
     if (is_matmul)
         check_table(kernel, "onednn", DTYPE_F32, 140);
     if (text_starts(kernel->name, "convolve"))

@@ -4,7 +4,7 @@
 #include "compute/cpu/tile.h"
 
 /* A whole number of tiles in both directions. */
-enum { STRIP = 48 };
+enum { STRIP = TILE_COLUMNS > 16 ? 96 : 48 };
 
 /* A thread's scratch space. Keys and values are packed "across" (a panel holds some tokens' whole vectors, for dot
  * products) or "along" (a panel holds some columns of every token, for weighted sums). */

@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "compute/cpu/vec.h"
 
+/* With AVX-512's registers, 8 rows are no faster and 12 are slower. */
 enum { TILE_ROWS = 6, TILE_COLUMNS = 2 * LANES };
 
 typedef struct {
@@ -76,13 +77,13 @@ INLINE void panels_from_columns(float *panels, dtype type, const void *from, int
         int64_t p = 0;
         for (; column + LANES <= columns && p + LANES <= depth; p += LANES) {
             vec square[LANES];
-#pragma GCC unroll 8
+#pragma GCC unroll 16
             for (int64_t lane = 0; lane < LANES; lane++) {
                 __builtin_prefetch(typed_at(type, from, (column + LANES + lane) * stride + p));
                 square[lane] = vec_load_typed(type, typed_at(type, from, (column + lane) * stride + p), LANES);
             }
             vec_transpose(square);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
             for (int64_t lane = 0; lane < LANES; lane++)
                 vec_store(to + (p + lane) * TILE_COLUMNS, square[lane], LANES);
         }

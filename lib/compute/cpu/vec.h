@@ -11,7 +11,10 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-#ifdef __AVX2__
+#ifdef __AVX512F__
+enum { LANES = 16 };
+#define INTRINSIC(name) _mm512_##name##_ps
+#elif defined(__AVX2__)
 enum { LANES = 8 };
 #define INTRINSIC(name) _mm256_##name##_ps
 #else
@@ -67,9 +70,13 @@ INLINE vec vec_select(vec_mask mask, vec yes, vec no) {
 INLINE vec vec_load(const float *from, int64_t n) {
     if (n == LANES)
         return INTRINSIC(loadu)(from);
+#ifdef __AVX512F__
+    return _mm512_maskz_loadu_ps((__mmask16)((1U << n) - 1), from);
+#else
     float lanes[LANES] = {0};
     memcpy(lanes, from, (size_t)n * sizeof(float));
     return INTRINSIC(loadu)(lanes);
+#endif
 }
 
 /* The address of an element, for a `type` that is known when this is inlined. */
@@ -81,7 +88,12 @@ INLINE const void *typed_at(dtype type, const void *array, int64_t index) {
 INLINE vec vec_load_typed(dtype type, const void *from, int64_t n) {
     if (type == DTYPE_F32)
         return vec_load(from, n);
-#ifdef __AVX2__
+#ifdef __AVX512F__
+    if (n == LANES && type == DTYPE_F16)
+        return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+    if (n == LANES)
+        return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)), 16);
+#elif defined(__AVX2__)
     if (n == LANES && type == DTYPE_F16)
         return _mm256_cvtph_ps(_mm_loadu_si128(from));
     if (n == LANES)
@@ -97,9 +109,13 @@ INLINE void vec_store(float *to, vec value, int64_t n) {
         INTRINSIC(storeu)(to, value);
         return;
     }
+#ifdef __AVX512F__
+    _mm512_mask_storeu_ps(to, (__mmask16)((1U << n) - 1), value);
+#else
     float lanes[LANES];
     INTRINSIC(storeu)(lanes, value);
     memcpy(to, lanes, (size_t)n * sizeof(float));
+#endif
 }
 
 INLINE vec vec_fma(vec a, vec b, vec c) {
@@ -127,12 +143,20 @@ INLINE vec vec_sqrt(vec x) {
     return INTRINSIC(sqrt)(x);
 }
 
-INLINE float vec_sum(vec x) {
-    for (int half = LANES / 2; half; half /= 2)
-        for (int lane = 0; lane < half; lane++)
-            x[lane] += x[lane + half];
-    return x[0];
-}
+/* Folds the upper half of the lanes onto the lower, until one is left. */
+#define DEFINE_FOLD(name, operation)                                                         \
+    INLINE float name(vec x) {                                                               \
+        __m128 quarters[LANES / 4];                                                          \
+        memcpy(quarters, &x, sizeof x);                                                      \
+        _Pragma("GCC unroll 2") for (int half = LANES / 8; half; half /= 2) {                \
+            _Pragma("GCC unroll 2") for (int i = 0; i < half; i++) quarters[i] =             \
+                operation(quarters[i], quarters[i + half]);                                  \
+        }                                                                                    \
+        const __m128 pair = operation(quarters[0], _mm_movehl_ps(quarters[0], quarters[0])); \
+        return operation(pair, _mm_shuffle_ps(pair, pair, 1))[0];                            \
+    }
+DEFINE_FOLD(vec_sum, _mm_add_ps)
+DEFINE_FOLD(vec_highest, _mm_max_ps)
 
 /* Within 2 units in the last place. Below -80 it is 0, so that no later product is a slow subnormal; above 87 it stays
  * at e^87. NaN gives NaN. */
@@ -154,25 +178,42 @@ INLINE vec vec_exp(vec x) {
     return (vec)(~vanishes & (vec_mask)(series * scale));
 }
 
+/* Among every fourth vector, taking four lanes as one element. */
+#ifdef __AVX512F__
+INLINE void transpose_quarters(const vec *from, vec *to) {
+    const vec upper_even = _mm512_shuffle_f32x4(from[0], from[4], 0x88);
+    const vec upper_odd = _mm512_shuffle_f32x4(from[0], from[4], 0xdd);
+    const vec lower_even = _mm512_shuffle_f32x4(from[8], from[12], 0x88);
+    const vec lower_odd = _mm512_shuffle_f32x4(from[8], from[12], 0xdd);
+    to[0] = _mm512_shuffle_f32x4(upper_even, lower_even, 0x88);
+    to[4] = _mm512_shuffle_f32x4(upper_odd, lower_odd, 0x88);
+    to[8] = _mm512_shuffle_f32x4(upper_even, lower_even, 0xdd);
+    to[12] = _mm512_shuffle_f32x4(upper_odd, lower_odd, 0xdd);
+}
+#elif defined(__AVX2__)
+INLINE void transpose_quarters(const vec *from, vec *to) {
+    to[0] = _mm256_permute2f128_ps(from[0], from[4], 0x20);
+    to[4] = _mm256_permute2f128_ps(from[0], from[4], 0x31);
+}
+#endif
+
 INLINE void vec_transpose(vec rows[LANES]) {
 #ifdef __AVX2__
     vec pairs[LANES], quads[LANES];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int i = 0; i < LANES; i += 2) {
-        pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
-        pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+        pairs[i] = INTRINSIC(unpacklo)(rows[i], rows[i + 1]);
+        pairs[i + 1] = INTRINSIC(unpackhi)(rows[i], rows[i + 1]);
     }
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int i = 0; i < LANES; i += 2) {
         int from = i / 4 * 4 + i / 2 % 2;
-        quads[i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
-        quads[i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
+        quads[i] = INTRINSIC(shuffle)(pairs[from], pairs[from + 2], 0x44);
+        quads[i + 1] = INTRINSIC(shuffle)(pairs[from], pairs[from + 2], 0xee);
     }
 #pragma GCC unroll 4
-    for (int i = 0; i < 4; i++) {
-        rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
-        rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
-    }
+    for (int i = 0; i < 4; i++)
+        transpose_quarters(quads + i, rows + i);
 #else
     _MM_TRANSPOSE4_PS(rows[0], rows[1], rows[2], rows[3]);
 #endif
@@ -204,10 +245,7 @@ INLINE float row_highest(const float *x, int64_t count) {
     LANEWISE(count,
              highest = vec_max(highest, n == LANES ? vec_load(x + i, n)
                                                    : vec_select(vec_first_lanes(n), vec_load(x + i, n), lowest)););
-    float result = highest[0];
-    for (int lane = 1; lane < LANES; lane++)
-        result = highest[lane] > result ? highest[lane] : result;
-    return result;
+    return vec_highest(highest);
 }
 
 /* x = exp(x - shift), in place; returns the sum. */
