@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -88,5 +89,7 @@ class Contestant:
             time.sleep(0.02)
 
     def close(self) -> None:
-        self.process.kill()
+        for pid in family(self.process.pid) if self.process.poll() is None else []:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         self.process.wait()

@@ -2,11 +2,10 @@
 
 import json
 import os
-import signal
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -88,11 +87,6 @@ def processor_seconds(contestant: Contestant) -> float:
     return sum(int(user) + int(system) for user, system in times) / os.sysconf("SC_CLK_TCK")
 
 
-def end_frozen_workers(peer: Contestant) -> None:
-    with suppress(ProcessLookupError):
-        peer.send(signal.SIGKILL)
-
-
 def race(build: Path, scratch: Path, turns: int) -> None:
     """Workers deliver in bursts, so speed is all the images over all the time, and not a median step."""
     scratch = Path(tempfile.mkdtemp(dir=scratch))
@@ -104,7 +98,6 @@ def race(build: Path, scratch: Path, turns: int) -> None:
         peers = []
         for decoder in ("Pillow", "decode_image"):
             peers.append(stack.enter_context(closing(start_peer(scratch, images, decoder))))
-            stack.callback(end_frozen_workers, peers[-1])
             peers[-1].warm_up(WARM_STEPS)
         before = {each: (len(each.records()), processor_seconds(each)) for each in (ours, *peers)}
         for _ in range(turns):

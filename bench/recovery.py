@@ -69,15 +69,18 @@ def report_checkpoints(start: Starter, scratch: Path, overrides: list[str], conf
         size = run.records("checkpoint")[0]["bytes"]
     shutil.rmtree(run.path.parent / "checkpoints")
     after = [step for step in steps if step["step"] % 3 == 1]
-    held = max(step["wait_seconds"]["checkpointer"] for step in after)
+    holds = [step["wait_seconds"]["checkpointer"] for step in after]
     undisturbed = statistics.median(step["step_seconds"] for step in steps if step["step"] % 3 == 0)
     slowed = statistics.median(step["step_seconds"] for step in after) - undisturbed
     command = [sys.executable, str(HERE / "torch_save.py"), str(config), str(scratch / "saves"), str(REPEATS)]
     peer = json.loads(subprocess.check_output(command))
-    print(f"\n{f'a checkpoint of {size / 1e9:.2f} GB':<33}holds training   processor time")
-    print(f"  {'gradpipe':<35}{held:>10.3f} s{processor:>15.2f} s")
-    print(f"  {'torch.save':<35}{peer['save']:>10.3f} s")
-    print(f"  {'torch async_save':<35}{peer['async_save']:>10.3f} s{peer['async_processor']:>15.2f} s")
+    print(f"\n{f'a checkpoint of {size / 1e9:.2f} GB':<31}holds training     worst   processor time")
+    for name, times, cost in (
+        ("gradpipe", holds, processor),
+        ("torch.save", peer["save"], statistics.mean(peer["save_processor"])),
+        ("torch async_save", peer["async_save"], statistics.mean(peer["async_processor"])),
+    ):
+        print(f"  {name:<31}{statistics.median(times):>10.3f} s{max(times):>8.3f} s{cost:>15.2f} s")
     print(f"  on shared cores, the step after a save takes {slowed:+.2f} s more than the usual {undisturbed:.2f} s")
 
 

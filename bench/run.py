@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import averaging
 import decoding
 import gsm8k
 import recovery
@@ -28,13 +29,17 @@ class Work:
     warm_steps: int
     turns: int
     lora: bool = False
+    parallel: str | None = None  # the peer's way to use two replicas, a key of PARALLEL
 
 
 WORKS = {
     "small": Work(HERE.parent / "share/models/small/config.json", 8, 256, warm_steps=10, turns=20),
+    "gpt2-124m": Work(HERE / "gpt2-124m.json", 4, 64, warm_steps=3, turns=30),
     "smollm2-135m": Work(HERE / "smollm2-135m.json", 2, 512, warm_steps=3, turns=60),
     "lora": Work(HERE / "smollm2-135m.json", 2, 512, warm_steps=3, turns=60, lora=True),
 }
+PARALLEL = {"DDP": ["trainer.replicas=2"], "FSDP2": ["trainer.replicas=2", "trainer.zero=3"]}
+WORKS |= {name.lower(): replace(WORKS["small"], parallel=name) for name in PARALLEL}
 LORA = ["trainer.tune=lora", "trainer.lora_r=8", "trainer.lora_alpha=16", "trainer.lora_targets=q_proj,v_proj"]
 ENDLESS = ["run.steps=1000000", "trainer.lr=3e-4", "trainer.warmup=0", "checkpointer.every=never"]
 RECORDS_A_STEP, RECORDS_TURNS = 8, 120
@@ -50,17 +55,20 @@ def start_gradpipe(build: Path, scratch: Path, *overrides: str) -> Contestant:
 def endless_run(work: Work) -> list[str]:
     """One that never saves."""
     rows = ["data=synthetic", "split=", f"batch={work.batch}", f"seq_len={work.seq_len}"]
-    return [*(f"loader.{each}" for each in rows), f"run.model={work.config}", *ENDLESS, *(LORA if work.lora else [])]
+    ways = [*(LORA if work.lora else []), *(PARALLEL[work.parallel] if work.parallel else [])]
+    return [*(f"loader.{each}" for each in rows), f"run.model={work.config}", *ENDLESS, *ways]
 
 
 def start_torch(scratch: Path, work: Work, compiled: bool, *options: str) -> Contestant:
     path = Path(tempfile.mkdtemp(dir=scratch)) / "metrics.jsonl"
-    command = [sys.executable, str(HERE / "torch_train.py"), str(work.config), str(path), f"--batch={work.batch}"]
-    command += [f"--seq-len={work.seq_len}", f"--threads={CORES}", *(["--compile"] if compiled else [])]
-    command += [*(["--lora"] if work.lora else []), *options]
+    ranks = 2 if work.parallel else 1
+    command = [sys.executable, str(HERE / "torch_train.py"), str(work.config), str(path)]
+    command += [f"--batch={work.batch // ranks}", f"--seq-len={work.seq_len}", f"--threads={max(CORES // ranks, 1)}"]
+    command += [*(["--compile"] if compiled else []), *(["--lora"] if work.lora else []), *options]
+    command += [f"--parallel={work.parallel}"] if work.parallel else []
     # An allocator that keeps its pages, and no idle compiler processes to count against it.
     tuned = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    name = f"{'peft' if work.lora else 'PyTorch'}, {'compiled' if compiled else 'eager'}"
+    name = f"{work.parallel or ('peft' if work.lora else 'PyTorch')}, {'compiled' if compiled else 'eager'}"
     return Contestant(name, command, tuned, path)
 
 
@@ -145,7 +153,7 @@ def report_start(build: Path, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=HERE.parent / "build")
-    parser.add_argument("--only", choices=[*WORKS, "decoding", "gsm8k", "recovery"])
+    parser.add_argument("--only", choices=[*WORKS, "averaging", "decoding", "gsm8k", "recovery"])
     parser.add_argument("--turns", type=int, help="instead of each work's own number")
     gsm8k.add_options(parser)
     arguments = parser.parse_args()
@@ -157,6 +165,8 @@ def main() -> None:
         for name, work in WORKS.items():
             if arguments.only in (None, name):
                 race(name, replace(work, turns=arguments.turns or work.turns), *folders, peak_gflops)
+        if arguments.only in (None, "averaging"):
+            averaging.race(*folders)
         if arguments.only in (None, "decoding"):
             decoding.race(*folders, arguments.turns or decoding.TURNS)
         if arguments.only in (None, "recovery"):

@@ -2,10 +2,10 @@
 
 import json
 import shutil
-import statistics
 import sys
 import time
 import warnings
+from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -22,21 +22,21 @@ def main() -> None:
         parameter.grad = torch.randn_like(parameter)
     optimizer.step()
     state = {"model": dict(model.named_parameters()), "optimizer": optimizer.state_dict()}
-    plain, background, processor = [], [], []
+    times = defaultdict(list)
     for _ in range(repeats):
         folder.mkdir()
-        start = time.perf_counter()
+        start, used = time.perf_counter(), time.process_time()
         torch.save(state, folder / "state.pt")
-        plain.append(time.perf_counter() - start)
+        times["save"].append(time.perf_counter() - start)
+        times["save_processor"].append(time.process_time() - used)
         (folder / "state.pt").unlink()
         start, used = time.perf_counter(), time.process_time()
         written = distributed_checkpoint.async_save(state, checkpoint_id=folder / "async", no_dist=True)
-        background.append(time.perf_counter() - start)
+        times["async_save"].append(time.perf_counter() - start)
         written.result()
-        processor.append(time.process_time() - used)
+        times["async_processor"].append(time.process_time() - used)
         shutil.rmtree(folder)
-    figures = {"save": plain, "async_save": background, "async_processor": processor}
-    print(json.dumps({name: statistics.median(times) for name, times in figures.items()}))
+    print(json.dumps(times))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ It runs until it is killed.
 import argparse
 import itertools
 import json
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,8 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+import gloo_group
 
 Batch = dict[str, Any]  # a model's keyword arguments
 
@@ -61,6 +64,17 @@ def make_model(arguments: argparse.Namespace) -> Any:
     return model.to(arguments.device).train()
 
 
+def spread(model: Any, parallel: str | None) -> Any:
+    if parallel == "DDP":
+        return torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+    if parallel == "FSDP2":
+        from torch.distributed.fsdp import fully_shard
+
+        for part in (*model.model.layers, model):
+            fully_shard(part)
+    return model
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a folder, or a config.json for random weights")
@@ -75,14 +89,18 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--autocast", action="store_true", help="to bf16")
     parser.add_argument("--no-mask", action="store_true", help="for full rows of a model that has no window")
     parser.add_argument("--lora", action="store_true", help="of rank 8, on q and v")
+    parser.add_argument("--parallel", choices=["DDP", "FSDP2"], help="two ranks, each with --batch and --threads")
     return parser.parse_args()
 
 
 def main() -> None:
     arguments = parse_arguments()
+    rank = gloo_group.join(2, Path(f"{arguments.records}.meeting")) if arguments.parallel else 0
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
     model = make_model(arguments)
+    config, model = model.config, spread(model, arguments.parallel)
+    torch.manual_seed(rank)
     parameters = [each for each in model.parameters() if each.requires_grad]
     groups = [
         {"params": [each for each in parameters if each.ndim > 1], "weight_decay": 0.0 if arguments.lora else 0.1},
@@ -91,8 +109,8 @@ def main() -> None:
     optimizer = torch.optim.AdamW(groups, lr=3e-4, betas=(0.9, 0.95), fused=True)
     forward = torch.compile(model) if arguments.compile else model
 
-    with open(arguments.records, "w") as records:
-        for step, batches in enumerate(steps(arguments, model.config.vocab_size), 1):
+    with open(os.devnull if rank else arguments.records, "w") as records:
+        for step, batches in enumerate(steps(arguments, config.vocab_size), 1):
             losses = []
             for batch in batches:
                 with torch.autocast(arguments.device, torch.bfloat16, enabled=arguments.autocast):

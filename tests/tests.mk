@@ -102,7 +102,7 @@ reference-values: reference-env
 $(BUILD)/bench/%: $(BUILD)/obj/bench/%.o $(LIBRARY)
 	$(call link)
 
-bench: $(BUILD)/bench/image_sink
+bench: $(BUILD)/bench/image_sink $(BUILD)/bench/gradient_source
 bench: all reference-env $(BUILD)/bench/peak
 	$(REFERENCE)/bin/python bench/run.py --build $(BUILD) $(BENCH)
 

@@ -164,6 +164,10 @@ bool safetensors_append(safetensors_writer *writer, const void *bytes, int64_t s
         return abandon(writer, err);
     /* Starting the disk now leaves little for the final sync. */
     sync_file_range(writer->descriptor, writer->written_bytes, size, SYNC_FILE_RANGE_WRITE);
+    /* What has reached it gives its pages to what follows, so a large file does not push all else out of the cache. */
+    const int64_t cached_bytes = 64 << 20;
+    if (writer->written_bytes > cached_bytes)
+        posix_fadvise(writer->descriptor, 0, writer->written_bytes - cached_bytes, POSIX_FADV_DONTNEED);
     XXH3_64bits_update(writer->hash, bytes, (size_t)size);
     writer->written_bytes += size;
     return true;

@@ -44,7 +44,7 @@ struct snapshots {
     bool streaming; /* the one open snapshot does not fit, so its slots are given back as they are taken */
     bool lost;      /* and its checkpointer has died */
     int64_t slots_filled, slots_released, taken_of_oldest;
-    int64_t slots_pinned; /* for a GPU, unless the window is short; these keep their pages */
+    int64_t slots_kept; /* these keep their pages, and for a GPU are pinned */
 };
 
 static device *device_of(const snapshots *self) {
@@ -63,7 +63,7 @@ static element_range own_range(const state_table *state, const state_tensor *ent
 static void release_slots(snapshots *self, int64_t end) {
     for (; self->slots_released < end; self->slots_released++) {
         const int64_t slot = self->slots_released % self->slot_count;
-        if (slot >= self->slots_pinned)
+        if (slot >= self->slots_kept)
             segment_discard(&self->checkpointer->memory, slot * SLOT_BYTES, SLOT_BYTES);
     }
 }
@@ -183,9 +183,9 @@ static bool fill_slot(snapshots *self, int64_t offset, file_span file, int64_t f
     if (!claim_slot(self, offset, on->gpu ? SLOT_BYTES : count * (int64_t)sizeof(float)))
         return false;
     float *slot = (float *)(self->checkpointer->memory.base + offset);
-    if (on->gpu && self->next.window == self->slot_count && offset == self->slots_pinned * SLOT_BYTES) {
+    if (on->gpu && self->next.window == self->slot_count && offset == self->slots_kept * SLOT_BYTES) {
         on->gpu->pin(on, slot, SLOT_BYTES, false);
-        self->slots_pinned++;
+        self->slots_kept++;
     }
     const state_tensor *entry = &self->state->tensors.items[file.first];
     for (int64_t filled = 0, piece; filled < count; filled += piece, first += piece) {
@@ -221,7 +221,7 @@ static void copy_snapshot(snapshots *self) {
     while (!fits && self->open.count)
         sleep_until_spoken_to(self);
     do {
-        if (!self->open.count) /* the ring's first slots are the ones that are pinned */
+        if (!self->open.count) /* the ring's first slots are the ones that are kept */
             self->slots_filled = self->slots_released = 0;
         self->streaming = !fits;
         self->lost = false;
@@ -233,6 +233,9 @@ static void copy_snapshot(snapshots *self) {
         while (self->streaming && self->open.count)
             sleep_until_spoken_to(self);
     } while (self->lost);
+    /* Fresh pages would cost the next snapshot several times what the copy does, and would not lower the peak. */
+    if (!device_of(self)->gpu && !self->streaming && current->window == self->slot_count)
+        self->slots_kept = MAX(self->slots_kept, MIN(self->slots_filled, self->slot_count));
     json_decref(current->header);
 }
 
@@ -326,8 +329,7 @@ void snapshots_begin(snapshots *self, snapshot_request request, const char *weig
     device_order(device_of(self), STREAM_MAIN, STREAM_SNAPSHOT);
     job *next = &self->next;
     *next = (job){.files = {{0, weights}, {weights, request.weights_only ? weights : state->tensors.count}}};
-    bool has_room =
-        (self->slot_count - self->slots_pinned) * SLOT_BYTES * self->senders <= memory_available_bytes() / 2;
+    bool has_room = (self->slot_count - self->slots_kept) * SLOT_BYTES * self->senders <= memory_available_bytes() / 2;
     next->window = has_room && !request.last ? self->slot_count : short_ring_slots(self->senders);
     json_t *files = json_array();
     list_file(files, self, next->files[0],
