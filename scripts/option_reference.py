@@ -29,7 +29,10 @@ def main() -> None:
     stages = {name: json.loads(subprocess.check_output([folder / f"gradpipe-{name}", "--describe"])) for name in STAGES}
     own = json.loads(subprocess.check_output([folder / "gradpipe", "--describe"]))
     declared = [option for stage in [own, *stages.values()] for option in stage["options"]]
-    shared = {option["name"]: option for option in declared if option["name"].startswith("run.")}
+    shared: dict[str, dict[str, Any]] = {}
+    for option in declared:
+        if option["name"].startswith("run."):
+            shared.setdefault(option["name"], option)
     parts = [PREFACE, "## [run]", "Each key goes to every stage that declares it.", table(list(shared.values()))]
     for name, stage in stages.items():
         keys = [option for option in stage["options"] if option["name"] not in shared]

@@ -14,6 +14,7 @@ struct link_hub {
     void *gate; /* where ZeroMQ asks whether to admit a caller; NULL until a link listens */
     pthread_t gatekeeper;
     uint8_t admitted[LINK_KEY_BYTES];
+    int64_t frame_limit_bytes;
 };
 
 static void require(bool ok, const char *action) {
@@ -32,6 +33,7 @@ static void set_number(void *socket, int name, int value) {
 link_hub *link_hub_new(int threads) {
     link_hub *hub = NEW(link_hub);
     hub->context = zmq_ctx_new();
+    hub->frame_limit_bytes = LINK_FRAME_LIMIT_BYTES;
     require(hub->context && zmq_ctx_set(hub->context, ZMQ_IO_THREADS, threads) == 0, "preparing");
     return hub;
 }
@@ -41,6 +43,10 @@ void link_hub_free(link_hub *hub) {
     if (hub->gate)
         pthread_join(hub->gatekeeper, NULL);
     free(hub);
+}
+
+void link_hub_limit_frames(link_hub *hub, int64_t bytes) {
+    hub->frame_limit_bytes = bytes;
 }
 
 void *link_hub_context(const link_hub *hub) {
@@ -104,8 +110,7 @@ static void open_gate(link_hub *hub, const link_key *key) {
 static void *socket_new(link_hub *hub, int type, const link_key *key, int most_queued) {
     void *socket = zmq_socket(hub->context, type);
     require(socket != NULL, "creating");
-    const int64_t limit = LINK_FRAME_LIMIT_BYTES;
-    set_bytes(socket, ZMQ_MAXMSGSIZE, &limit, sizeof limit);
+    set_bytes(socket, ZMQ_MAXMSGSIZE, &hub->frame_limit_bytes, sizeof hub->frame_limit_bytes);
     set_bytes(socket, ZMQ_CURVE_SECRETKEY, key->secret_half, LINK_KEY_BYTES);
     set_number(socket, ZMQ_SNDHWM, most_queued);
     set_number(socket, ZMQ_RCVHWM, most_queued);
@@ -211,6 +216,7 @@ parcel *link_receive(host_link *self) {
     }
     const char *address = zmq_msg_gets(frame, "Peer-Address");
     snprintf(got->address.text, sizeof got->address.text, "%s", address ? address : "");
+    got->connection = zmq_msg_get(frame, ZMQ_SRCFD);
     if (!message_decode(zmq_msg_data(frame), zmq_msg_size(frame), &got->message, &(error){0}))
         got->message = NULL;
     if (!zmq_msg_more(frame)) {

@@ -32,12 +32,15 @@ typedef struct {
     zmq_msg_t payload;
     link_caller caller;
     figure address; /* of the sender */
+    int connection; /* as a link_incident names it */
 } parcel;
 
 /* A connection is encrypted by one of the `threads`. */
 link_hub *link_hub_new(int threads);
 /* Once its links are closed. Waits a moment for what they have yet to send. */
 void link_hub_free(link_hub *hub);
+/* For the links opened from now on: a larger frame ends its connection. */
+void link_hub_limit_frames(link_hub *hub, int64_t bytes);
 void *link_hub_context(const link_hub *hub); /* ZeroMQ's */
 
 /* `address` is IPv4, or "*" for all. A *port of 0 takes a free one. All links that listen in a hub have one key.

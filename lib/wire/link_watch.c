@@ -67,7 +67,7 @@ static bool is_established(int descriptor) {
 }
 
 static link_incident explain_end(link_watch *self, int number) {
-    link_incident out = {.kind = self->handshake_failed ? LINK_KEY_REFUSED : LINK_CLOSED};
+    link_incident out = {.kind = self->handshake_failed ? LINK_KEY_REFUSED : LINK_CLOSED, .connection = number};
     self->handshake_failed = false;
     EACH (each, &self->connections) {
         if (each->number != number)

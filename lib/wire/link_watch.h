@@ -15,6 +15,7 @@ typedef enum {
 typedef struct {
     link_incident_kind kind;
     figure address; /* of a caller; empty if it was gone too soon */
+    int connection; /* that has ended; a later one may get its number */
 } link_incident;
 
 typedef struct link_watch link_watch;
