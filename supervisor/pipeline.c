@@ -221,7 +221,6 @@ static bool check_options(const pipeline *self, member *owner, error *err) {
     }
     int64_t processes = json_get_integer(answer, "processes", 1);
     owner->processes = (int)processes;
-    owner->uses_key = json_get_flag(answer, "uses_key");
     owner->values = json_object();
     json_object_update(owner->values, json_object_get(answer, "values"));
     json_decref(answer);

@@ -16,7 +16,6 @@ typedef struct {
     json_t *description;
     text_list flags;
     int processes;
-    bool uses_key;        /* run.key, for links of its own */
     json_t *values;       /* by declared, canonical; resolved ones replace `auto` */
     json_t *fingerprints; /* by declared */
 } member;

@@ -32,8 +32,6 @@ typedef struct {
     const stage_tool *tools;
     /* Judges the options together, touching no file, and may ask for more than one process. Optional. */
     bool (*check)(int64_t *processes, error *err);
-    /* Whether, with these options, it has a use of its own for run.key. Optional. */
-    bool (*uses_key)(void);
     bool (*run)(stage *self, error *err);
 } stage_spec;
 

@@ -135,9 +135,7 @@ int stage_main(int argc, char **argv, const stage_spec *spec) {
     bool ok = options_parse(spec->options, argc - 1 - checking, argv + 1 + checking, NULL, &values, &err) &&
               (!spec->check || spec->check(&processes, &err));
     if (checking && ok)
-        return answer(json_build("{sI so so*}", "processes", processes, "values", values, "uses_key",
-                                 spec->uses_key && spec->uses_key() ? json_true() : NULL),
-                      0);
+        return answer(json_build("{sI so}", "processes", processes, "values", values), 0);
     if (checking) {
         json_decref(values);
         return answer(json_build("{ss so}", "key", err.key, "cause", json_text(err.text)), ERR_INPUT);
