@@ -55,6 +55,16 @@ bool member_lists(const member *self, const char *list, const char *word) {
     return false;
 }
 
+bool pipeline_uses(const pipeline *self, const char *key) {
+    const json_t *declared;
+    EACH (owner, &self->members)
+        EACH_DECLARED (declared, owner)
+            if (text_equal(json_get_text(declared, "uses"), key) &&
+                json_get_text(owner->values, json_get_text(declared, "name")))
+                return true;
+    return false;
+}
+
 file_path option_full_name(const member *owner, const char *key) {
     return text_starts(key, "run.") ? path_format("%s", key) : path_format("%s.%s", owner->name, key);
 }

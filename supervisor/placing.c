@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "formats/run_folder.h"
+#include "wire/link_endpoint.h"
 
 static int64_t environment_number(const char *name) {
     const char *text = getenv(name);
@@ -23,14 +24,11 @@ static bool is_under_srun(void) {
 }
 
 static bool read_leader(const char *endpoint, host_place *out, error *err) {
-    const char *host = text_starts(endpoint, "tcp://") ? endpoint + strlen("tcp://") : "";
-    const size_t length = strspn(host, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.-_");
-    const char *digits = host[length] == ':' ? host + length + 1 : "";
-    const long number = strspn(digits, "0123456789") == strlen(digits) ? strtol(digits, NULL, 10) : 0;
-    if (length == 0 || number < 1 || number > UINT16_MAX)
-        return fail_key(err, "run.leader", "must be tcp://HOST:PORT, with a name or an IPv4 address, not %s", endpoint);
-    out->leader_host = text_format("%.*s", (int)length, host);
-    out->leader_port = (int)number;
+    link_endpoint at;
+    if (!link_endpoint_parse(endpoint, &at, err))
+        return blame(err, "run.leader");
+    out->leader_host = text_copy(at.host);
+    out->leader_port = at.port;
     return true;
 }
 
@@ -61,7 +59,8 @@ static bool settle(const pipeline *line, bool is_run, host_place *out, error *er
         return false;
     if (out->count == 1 && keys->host_rank > 0)
         return fail_key(err, "run.host_rank", "is %" PRId64 ", but there is one host; set run.hosts", keys->host_rank);
-    if (out->count == 1 && keys->hosts == OPTION_UNSET && !under_srun && (keys->leader || keys->key))
+    const bool key_is_idle = keys->key && !pipeline_uses(line, "run.key");
+    if (out->count == 1 && keys->hosts == OPTION_UNSET && !under_srun && (keys->leader || key_is_idle))
         return fail_key(err, keys->leader ? "run.leader" : "run.key", "joins several hosts; set run.hosts");
     if (out->count == 1 || !is_run)
         return true;
@@ -85,12 +84,8 @@ bool placing_settle(const pipeline *line, const char *command, host_place *out, 
     return false;
 }
 
-/* A host's own name often resolves to a loopback address there, which nobody else could reach. */
 const char *placing_leader_address(const host_place *place) {
-    if (text_equal(place->leader_host, "localhost"))
-        return "127.0.0.1";
-    return place->leader_host && inet_pton(AF_INET, place->leader_host, &(struct in_addr){0}) ? place->leader_host
-                                                                                              : "*";
+    return link_listen_address(place->leader_host);
 }
 
 json_t *placing_own_addresses(void) {
