@@ -13,6 +13,7 @@
 #define RUN_SWAPS "swaps.json"
 #define RUN_LEADER "leader.json"
 #define RUN_KEY "hosts.key"
+#define RUN_PEERS "peers.json"
 #define RUN_HOSTS "hosts"
 #define RUN_CHECKPOINTS "checkpoints"
 #define RUN_FINAL "final"

@@ -42,6 +42,8 @@ bool optimizer_has_idle_settings(const optimizer_settings *settings) {
 }
 
 const char *optimizer_plane_name(const optimizer_settings *settings, plane which) {
+    if (which == PLANE_OUTER_MOMENTUM)
+        return settings->outer_momentum != 0 ? "outer_momentum" : NULL;
     if (settings->kind == OPTIMIZER_ADAMW)
         return which == PLANE_FIRST_MOMENT ? "exp_avg" : which == PLANE_SECOND_MOMENT ? "exp_avg_sq" : NULL;
     return which == PLANE_FIRST_MOMENT && settings->momentum != 0 ? "momentum_buffer" : NULL;
@@ -66,7 +68,10 @@ static void update_bank(const optimizer_settings *settings, const bank *b, const
     };
     double decay = b->of_matrices ? settings->weight_decay : 0, beta1 = settings->betas.items[0],
            beta2 = settings->betas.items[1];
-    if (settings->kind == OPTIMIZER_SGD)
+    if (step->is_outer)
+        LAUNCH(on, sgd, operands, b->planes[PLANE_OUTER_MOMENTUM], (float)settings->outer_lr, 0,
+               (float)settings->outer_momentum, true);
+    else if (settings->kind == OPTIMIZER_SGD)
         LAUNCH(on, sgd, operands, settings->momentum != 0 ? b->planes[PLANE_FIRST_MOMENT] : NULL, (float)step->lr,
                (float)decay, (float)settings->momentum, settings->nesterov);
     else

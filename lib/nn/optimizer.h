@@ -11,6 +11,7 @@ typedef struct {
     number_list betas;
     double epsilon, momentum, weight_decay, clip;
     bool nesterov;
+    double outer_lr, outer_momentum; /* DiLoCo's; else 0 */
 } optimizer_settings;
 
 extern const option optimizer_options[];
@@ -27,6 +28,7 @@ typedef struct {
     double gradient_scale;
     int64_t number;        /* of this update, from 1 */
     const float *gradient; /* flat, summed over replicas; NULL for the store's own */
+    bool is_outer;         /* DiLoCo's Nesterov step, for which the gradient is the change of a round */
 } optimizer_step;
 
 /* Updates what this rank holds of a group, on its keeper, and clears the store's gradient in the same pass. */

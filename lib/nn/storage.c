@@ -53,6 +53,7 @@ static void form_banks(parameter_store *store, parameter_group *group) {
     }
     group->flat_offset = store->flat_count;
     EACH_BANK (each, group) {
+        each->used = each->count;
         if (!group->frozen || group->sharded)
             each->count = round_up(each->count, ALIGNED_ELEMENTS * (int64_t)MAX(replica.size, 1));
         each->held = group->sharded ? (element_range){place_first(replica, each->count), each->count / replica.size}

@@ -170,8 +170,8 @@ static bool send_copy(host_link *self, const void *bytes, size_t size, bool more
     return sent;
 }
 
-/* Whether the payload is to follow. */
-static bool send_message(host_link *self, const link_caller *to, json_t *message, size_t payload_bytes) {
+/* Returns its size, or 0 if it was dropped. */
+static size_t send_message(host_link *self, const link_caller *to, json_t *message, size_t payload_bytes) {
     buffer bytes = {0};
     message_encode(message, &bytes);
     json_decref(message);
@@ -180,19 +180,21 @@ static bool send_message(host_link *self, const link_caller *to, json_t *message
     const bool sent = (!self->listens || send_copy(self, to->bytes, to->size, true)) &&
                       send_copy(self, bytes.items, bytes.count, payload_bytes > 0);
     free(bytes.items);
-    return sent && payload_bytes > 0;
+    return sent ? bytes.count : 0;
 }
 
 void link_send(host_link *self, const link_caller *to, json_t *message, const void *payload, size_t payload_bytes) {
-    if (send_message(self, to, message, payload_bytes))
+    if (send_message(self, to, message, payload_bytes) && payload_bytes > 0)
         require(TEMP_FAILURE_RETRY(zmq_send_const(self->socket, payload, payload_bytes, ZMQ_DONTWAIT)) >= 0,
                 "sending on");
 }
 
-void link_send_copy(host_link *self, const link_caller *to, json_t *message, const void *payload,
+int64_t link_send_copy(host_link *self, const link_caller *to, json_t *message, const void *payload,
                     size_t payload_bytes) {
-    if (send_message(self, to, message, payload_bytes))
+    const size_t bytes = send_message(self, to, message, payload_bytes);
+    if (bytes && payload_bytes)
         send_copy(self, payload, payload_bytes, false);
+    return bytes ? (int64_t)(bytes + payload_bytes) : 0;
 }
 
 static bool receive_frame(host_link *self, zmq_msg_t *frame) {

@@ -9,7 +9,7 @@
 
 #include "base/file.h"
 
-/* ZeroMQ does not say why a connection ended. A second descriptor of it does: if the caller has not hung up, ZeroMQ
+/* ZeroMQ does not say why a connection ended. A second descriptor of it does: if the other end has not hung up, ZeroMQ
  * has. */
 typedef struct {
     int number, copy;
@@ -96,7 +96,7 @@ bool link_watch_next(link_watch *self, link_incident *out) {
     while (zmq_recv(self->events.socket, &news, sizeof news, ZMQ_DONTWAIT) == sizeof news) {
         zmq_recv(self->events.socket, &(char){0}, 1, ZMQ_DONTWAIT); /* the endpoint */
         self->handshake_failed |= tells_of_refusal(self, news.event);
-        if (news.event == ZMQ_EVENT_ACCEPTED)
+        if (news.event == ZMQ_EVENT_ACCEPTED || news.event == ZMQ_EVENT_CONNECTED)
             follow(self, news.value);
         else if (news.event == ZMQ_EVENT_DISCONNECTED)
             *out = explain_end(self, news.value);

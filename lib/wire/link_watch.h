@@ -8,13 +8,13 @@ typedef enum {
     LINK_CONNECTED,   /* the keys agree */
     LINK_UNREACHABLE, /* to one that dials: nothing listens there */
     LINK_KEY_REFUSED, /* the handshake failed: the other end has another key, or is no gradpipe */
-    LINK_CUT_OFF,     /* to one that listens: the caller sent a frame over the limit, or one that was not sealed */
+    LINK_CUT_OFF,     /* the other end sent a frame over the limit, or one that was not sealed */
     LINK_CLOSED,
 } link_incident_kind;
 
 typedef struct {
     link_incident_kind kind;
-    figure address; /* of a caller; empty if it was gone too soon */
+    figure address; /* of the other end; empty if it was gone too soon */
     int connection; /* that has ended; a later one may get its number */
 } link_incident;
 
@@ -24,7 +24,7 @@ typedef struct link_watch link_watch;
 link_watch *link_watch_new(link_hub *hub, host_link *watched);
 void link_watch_free(link_watch *self);
 
-/* Never blocks. Call it until it is false whenever the descriptor is readable: a connection that the listener has
+/* Never blocks. Call it until it is false whenever the descriptor is readable: a connection that ZeroMQ has
  * dropped stays open until then. */
 bool link_watch_next(link_watch *self, link_incident *out);
 int link_watch_descriptor(const link_watch *self);

@@ -1,10 +1,13 @@
 /* gradpipe-averager: sums the replicas' gradients, bucket by bucket while backward still runs, and gives each step its
  * verdict. It knows nothing of layers: a gradient is one flat array in each trainer's segment. With several hosts,
- * the averagers then sum among themselves, and each reaches the same verdict. */
+ * the averagers then sum among themselves, and each reaches the same verdict. In a swarm it is also a peer. */
 #include "across.h"
 #include "collective/reduce.h"
 #include "collective/verdict.h"
+#include "peer.h"
 #include "wire/events.h"
+
+static averager_settings settings = SETTINGS_UNSET;
 
 typedef struct {
     stage *stage;
@@ -14,6 +17,7 @@ typedef struct {
     const float **parts;
     double square_sum;
     across others;
+    swarm_peer *peer; /* NULL outside a swarm */
     bool meets; /* the front of the queues has been put to the other hosts */
 } averager;
 
@@ -63,7 +67,10 @@ static bool reduce_bucket(averager *self, error *err) {
     int64_t first = 0, count = 0;
     for (int rank = 0; rank < ranks; rank++)
         self->parts[rank] = announced_range(self, rank, &first, &count);
-    if (!prepare_sum(self, self->trainers->peers[0].memory.bytes, err))
+    const int64_t extent = json_get_integer(front(self, 0), "extent", self->trainers->peers[0].memory.bytes / 4);
+    if (!is_sane(extent) || first + count > extent)
+        message_reject(front(self, 0), "the bucket lies outside its extent");
+    if (!prepare_sum(self, extent * 4, err))
         return false;
     float *sum = (float *)self->trainers->memory.base + first;
     mesh *hosts = self->others.mesh;
@@ -156,6 +163,20 @@ static json_t *meet(averager *self) {
     return of_hosts;
 }
 
+/* *answered stays false until the swarm has something for the trainers to do. */
+static bool answer_next(averager *self, bool *answered, error *err) {
+    if (!self->peer)
+        message_reject(front(self, 0), "this run is no swarm");
+    json_t *of_hosts = json_build("[o]", gather_questions(self)), *total = merge_figures(self, of_hosts), *order = NULL;
+    const bool ok = peer_answer(self->peer, front(self, 0), total, &order, err);
+    *answered = order;
+    if (order)
+        answer_all(self, "order", order);
+    json_decref(total);
+    json_decref(of_hosts);
+    return ok;
+}
+
 static bool settle_rounds(averager *self, error *err) {
     for (;;) {
         if (self->others.mesh)
@@ -163,9 +184,14 @@ static bool settle_rounds(averager *self, error *err) {
         if (!round_is_complete(self))
             return true;
         const json_t *lead = front(self, 0);
+        bool answered = true;
         if ((message_is(lead, "bucket") && !reduce_bucket(self, err)) ||
             (message_is(lead, "shard") && !reduce_shards(self, err)))
             return false;
+        if (message_is(lead, "next") && !answer_next(self, &answered, err))
+            return false;
+        if (!answered)
+            return true;
         if (message_is(lead, "summary") || message_is(lead, "tally") || message_is(lead, "share")) {
             json_t *of_hosts = meet(self);
             if (!of_hosts)
@@ -204,10 +230,13 @@ static bool serve(averager *self, error *err) {
         for (json_t *message; (message = port_receive(self->trainers, &sender)); json_decref(message))
             if (!answer_again(self, sender, message))
                 json_array_append(self->queues[sender], message);
-        if (!settle_rounds(self, err))
+        if ((self->peer && !peer_attend(self->peer, err)) || !settle_rounds(self, err))
             return false;
         stage_waits_for(self->stage, self->meets ? across_awaited(&self->others) : straggler(self));
-        across_wait(&self->others, self->trainers);
+        if (self->peer)
+            peer_wait(self->peer);
+        else
+            across_wait(&self->others, self->trainers);
     }
     return true;
 }
@@ -223,23 +252,36 @@ static bool run(stage *owner, error *err) {
     if (!device_open((device_settings){"auto", .threads = 1}, &self.host,
                      err)) /* one thread: the trainers need the cores */
         return false;
-    stage_publish(owner, "averaging", json_build("{sb sb}", "changes_gradients", false, "shares", true));
+    const bool in_swarm = settings.mode != MODE_SYNC && !stage_command_is(owner, "eval");
+    if (in_swarm && !peer_new(owner, &settings, &self.peer, err))
+        return false;
+    stage_publish(owner, "averaging", settings_fact(&settings, in_swarm));
     if (!across_open(&self.others, owner, self.host, err))
         return false;
     stage_ready(owner, NULL);
-    return serve(&self, err);
+    const bool ok = serve(&self, err);
+    if (self.peer)
+        peer_free(self.peer);
+    return ok;
+}
+
+static bool check(int64_t *processes, error *err) {
+    *processes = 1;
+    return settings_check(&settings, err);
 }
 
 int main(int argc, char **argv) {
     const stage_spec spec = {
         .name = "averager",
-        .summary = "Sums the replicas' gradients and decides each step's verdict. A lone trainer does not wait for it.",
-        .options = (const option_group[]){{0}},
+        .summary = "Sums the replicas' gradients and decides each step's verdict. A lone trainer does not wait for it. "
+                   "In a swarm it deals with the other peers.",
+        .options = (const option_group[]){{averager_options, &settings}, {0}},
         .ports = (const port_spec[]){{"gradients", PORT_BOTH, .serves = true, .segment = true}, EVENTS_PORT, {0}},
         .commands = "run|check|eval",
         .facts = "averaging",
         .restarts_in_place = true,
         .spans_hosts = true,
+        .check = check,
         .run = run,
     };
     return stage_main(argc, argv, &spec);

@@ -58,11 +58,18 @@ static int64_t mixed_row(const row_order *order, __int128 position) {
     }
 }
 
+static int64_t seat_start(const row_order *order) {
+    int64_t start = 0;
+    for (int64_t seat = order->seat, gap = order->rows / 2; seat; seat /= 2, gap /= 2)
+        start += seat % 2 * gap;
+    return start;
+}
+
 int64_t order_row(const row_order *order, order_place place, int64_t index) {
+    const int64_t row = (place.row + index + seat_start(order)) % order->rows;
     if (order->share_count)
-        return mixed_row(order, (__int128)(place.epoch - 1) * order->rows + place.row + index);
+        return mixed_row(order, (__int128)(place.epoch - 1) * order->rows + row);
     if (!order->shuffle)
-        return place.row + index;
-    return random_permute(random_bits(random_key(order->seed, "order"), (uint64_t)place.epoch), place.row + index,
-                          order->rows);
+        return row;
+    return random_permute(random_bits(random_key(order->seed, "order"), (uint64_t)place.epoch), row, order->rows);
 }

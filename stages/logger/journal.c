@@ -13,7 +13,7 @@ typedef struct {
 } rollback;
 
 static bool is_kept(const char *line, size_t size, rollback to) {
-    static const char *const repeated[] = {"step", "eval", "skip", "inspect", "spike", "bad_record", "speed"};
+    static const char *const repeated[] = {"step", "eval", "skip", "inspect", "spike", "bad_record", "speed", "round"};
     json_t *record = line[size - 1] == '\n' ? json_loadb(line, size, JSON_ALLOW_NUL, NULL) : NULL;
     const char *event = json_get_text(record, "event");
     const int64_t step = json_get_integer(record, "step", 0);

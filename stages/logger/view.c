@@ -118,6 +118,8 @@ static void describe_step(const view *self, const json_t *record, bool bar, buff
         buffer_print(out, "/%" PRId64, self->steps);
     buffer_print(out, "  loss %.4f  %s tokens/s", json_get_figure(record, "loss"),
                  figure_count(whole(record, "tokens_per_second")).text);
+    if (whole(record, "peers"))
+        buffer_print(out, "  %" PRId64 " peer%s", whole(record, "peers"), whole(record, "peers") == 1 ? "" : "s");
     if (known)
         buffer_print(out, "  %s left", figure_seconds((double)(self->steps - step) * self->seconds_a_step).text);
     buffer_print(out, "  lr %.2e  grad norm %.3g  epoch %" PRId64, json_get_figure(record, "lr"),
@@ -236,6 +238,13 @@ static void describe(const view *self, const json_t *record, bool bar, buffer *o
     else if (is(record, "done") || is(record, "stopped"))
         buffer_print(out, "%s at step %" PRId64 "; weights_hash %s", text_of(record, "event"), step,
                      text_of(record, "weights_hash"));
+    else if (is(record, "round"))
+        buffer_print(out, "step %" PRId64 "  round of %" PRId64 " peer%s: %s rows, loss %.4f, sent %s", step,
+                     whole(record, "peers"), whole(record, "peers") == 1 ? "" : "s",
+                     figure_count(whole(record, "rows")).text, json_get_figure(record, "loss"),
+                     figure_bytes(whole(record, "sent_bytes")).text);
+    else if (is(record, "peer") || is(record, "resync") || is(record, "redo") || is(record, "left_out") || is(record, "waiting"))
+        buffer_print(out, "swarm: %s", text_of(record, "message"));
     else
         json_append(out, record, 0);
 }

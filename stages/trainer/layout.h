@@ -34,6 +34,11 @@ static inline int layout_processes(const layout_shape *shape) {
 /* Whether the trainers sum their gradients among themselves, so that the averager sees only figures. */
 bool layout_sums_itself(const layout_shape *shape);
 
+/* The key that makes them do so. */
+static inline const char *layout_sharding_key(const layout_shape *shape) {
+    return shape->tensor.size > 1 ? "tensor_parallel" : shape->sharding.offload ? "offload" : "zero";
+}
+
 /* For the `start` record. */
 json_t *layout_describe(const layout_shape *shape);
 

@@ -8,8 +8,6 @@
 #include "trainer.h"
 #include "wire/events.h"
 
-enum { MOST_FAILED_IN_A_ROW = 20 };
-
 static json_t *evaluate(trainer *t, data_split split) {
     int64_t batches = t->held_out_batches[split], step = t->state.run.step;
     json_t *of_tasks = json_object();
@@ -208,14 +206,16 @@ bool trainer_train(trainer *t, error *err) {
     const run_state *run = &t->state.run;
     t->steering = steering_new(t->stage, run, t->snapshots);
     announce(t);
-    feed_start_training(&t->feed, run->step, run->cursor, t->steps);
+    if (t->member.settings)
+        member_start(t);
+    feed_start_training(&t->feed, run->step, run->cursor, t->member.settings ? INT64_MAX / 2 : t->steps);
     reducer_join(&t->reducer);
     if (run->valid_step < 0)
         validate(t, false);
     /* A run that was paused when it rolled back is paused still. */
     bool stops = run->step < t->steps && vote_without_a_step(t).pause && pause_here(t);
     while (!stops && run->step < t->steps) {
-        const step_orders given = trainer_step(t);
+        const step_orders given = t->member.settings ? member_work(t) : trainer_step(t);
         if (run->failed_in_a_row >= MOST_FAILED_IN_A_ROW)
             return diverged(t, err);
         if (run->step == t->steps)

@@ -55,10 +55,7 @@ bool reducer_init(reducer *self, layout *laid_out, reduce_route wanted, const pl
     if (!layout_sums_itself(shape))
         return true;
     if (self->averager && !averager_takes_figures(self->stage))
-        return fail_key(err,
-                        shape->tensor.size > 1    ? "tensor_parallel"
-                        : shape->sharding.offload ? "offload"
-                                                  : "zero",
+        return fail_key(err, layout_sharding_key(shape),
                         "leaves the averager only figures, and the stage `%s` needs to see the gradients",
                         self->averager->peers[0].name);
     self->teams_use_nccl = self->route == ROUTE_NCCL;
@@ -84,12 +81,17 @@ bool reducer_prepare(reducer *self, engine *of, float **shared, error *err) {
     return true;
 }
 
+/* A lone trainer has dealings with it too, in a swarm. */
+static port *averager_port(const reducer *self) {
+    return stage_port(self->stage, "gradients");
+}
+
 /* Takes over the message. */
 static void say(reducer *self, json_t *message) {
     json_object_set_new(message, "round", json_integer(self->round));
     json_array_append(self->unanswered, message);
-    self->averager->peers[0].queued = (int)json_array_size(self->unanswered);
-    port_send(self->averager, 0, message);
+    averager_port(self)->peers[0].queued = (int)json_array_size(self->unanswered);
+    port_send(averager_port(self), 0, message);
 }
 
 /* Takes over the fields. */
@@ -99,15 +101,15 @@ static json_t *exchange(reducer *self, const char *question, const char *answer,
     json_t *message = NULL;
     do {
         json_decref(message);
-        message = stage_receive(self->stage, self->averager, NULL);
+        message = stage_receive(self->stage, averager_port(self), NULL);
         CHECK(message);
         for (size_t i = 0; message_is(message, PORT_REDIALLED) && i < json_array_size(self->unanswered); i++)
-            port_send(self->averager, 0, json_incref(json_array_get(self->unanswered, i)));
+            port_send(averager_port(self), 0, json_incref(json_array_get(self->unanswered, i)));
     } while (!message_is(message, answer) || message_step(message) != step ||
              (split && !text_equal(split, json_get_text(message, "split"))));
     json_decref(fields);
     json_array_clear(self->unanswered);
-    self->averager->peers[0].queued = 0;
+    averager_port(self)->peers[0].queued = 0;
     self->round++;
     return message;
 }
@@ -195,7 +197,7 @@ void reducer_leave(reducer *self) {
 
 static void announce(reducer *self, const parameter_group *group) {
     say(self,
-        message_new("bucket", self->step, json_build("{sI sI}", "first", group->flat_offset, "count", group->count)));
+        message_new("bucket", self->step, json_build("{sI sI sI}", "first", group->flat_offset, "count", group->count, "extent", self->engine->model->parameters.flat_count)));
 }
 
 static void announce_copied(reducer *self, bool wait) {
@@ -297,9 +299,9 @@ void reducer_end(reducer *self) {
         queue_square_sum(self);
 }
 
-static void take_sum(reducer *self) {
+void reducer_take_sum(reducer *self) {
     device *on = self->engine->device;
-    const float *sum = segment_view(&self->averager->peers[0].memory, 0, gradient_bytes(self));
+    const float *sum = segment_view(&averager_port(self)->peers[0].memory, 0, gradient_bytes(self));
     if (!sum)
         protocol_broken("the averager's segment is smaller than the gradient's %" PRId64 " bytes",
                         gradient_bytes(self));
@@ -321,8 +323,8 @@ json_t *reducer_verdict(reducer *self, json_t *summary, double clip) {
         json_object_set_new(summary, "square_sum", json_figure(*self->fetched_square_sum));
     json_t *verdict = exchange_sums(self, "summary", "verdict", self->step, summary);
     message_take(verdict, "{sb sF}", "apply", &(int){0}, "scale", &(double){0});
-    if (self->route == ROUTE_HOST)
-        take_sum(self);
+    if (self->route == ROUTE_HOST && !self->contributes)
+        reducer_take_sum(self);
     return verdict;
 }
 
@@ -331,8 +333,16 @@ json_t *reducer_total(reducer *self, int64_t step, const char *split, json_t *su
     return self->averager ? exchange_sums(self, "tally", "total", step, summary) : summary;
 }
 
+json_t *reducer_order(reducer *self, int64_t step, json_t *question) {
+    return exchange_sums(self, "next", "order", step, question);
+}
+
+const float *reducer_sum(const reducer *self) {
+    return self->engine->device->gpu ? self->engine->gradient : self->sum;
+}
+
 const float *reducer_gradient(const reducer *self) {
     if (self->route == ROUTE_TEAM)
         return NULL;
-    return self->route == ROUTE_HOST && !self->engine->device->gpu ? self->sum : self->engine->gradient;
+    return self->route == ROUTE_HOST ? reducer_sum(self) : self->engine->gradient;
 }

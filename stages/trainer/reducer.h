@@ -29,6 +29,7 @@ typedef struct {
     layout *layout;
     reduce_route route;
     bool shares_gpu, teams_use_nccl;
+    bool contributes; /* to a swarm, so the sum behind a verdict is of no use to it */
     port *averager; /* NULL when alone */
     engine *engine;
     int64_t step;
@@ -60,6 +61,12 @@ void reducer_end(reducer *self);
  * engine_collect. */
 json_t *reducer_verdict(reducer *self, json_t *summary, double clip);
 json_t *reducer_total(reducer *self, int64_t step, const char *split, json_t *summary);
+
+/* In a swarm: takes over the fields of the question `next`, and returns the averager's order. */
+json_t *reducer_order(reducer *self, int64_t step, json_t *question);
+/* Brings what the averager has left in its segment to where the second finds it, on the device. */
+void reducer_take_sum(reducer *self);
+const float *reducer_sum(const reducer *self);
 
 /* The summed gradient on the device, flat, from the verdict until the update; NULL if it lies in the store's planes. */
 const float *reducer_gradient(const reducer *self);

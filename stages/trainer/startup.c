@@ -111,7 +111,8 @@ static bool learn_of_data(trainer *self, error *err) {
 
 static bool scale_to_batch(trainer *self, error *err) {
     trainer_settings *settings = &self->settings;
-    const int64_t batch = json_get_integer(stage_fact(self->stage, "data"), "batch", 0);
+    const int64_t batch = json_get_integer(self->member.settings, "target_batch",
+                                           json_get_integer(stage_fact(self->stage, "data"), "batch", 0));
     if (settings->base_batch == OPTION_UNSET)
         return true;
     if (batch < 1)
@@ -175,6 +176,8 @@ static bool restore(trainer *self, const json_t *start, error *err) {
         run->best_loss = NAN;
         run->valid_step = run->test_step = -1;
         json_object_clear(run->task_losses);
+        json_decref(run->swarm);
+        run->swarm = NULL;
     }
     return true;
 }
@@ -224,6 +227,7 @@ bool trainer_start(trainer *self, error *err) {
                      err))
         return false;
     self->config.frozen = !training;
+    member_read_settings(self);
     trainer_plan_passes(self, training);
     trainer_publish_model(self);
     if (stage_command_is(owner, "data") ||
@@ -236,9 +240,10 @@ bool trainer_start(trainer *self, error *err) {
     if (!learn_of_data(self, err) || (training && !scale_to_batch(self, err)))
         return false;
     trainer_settle_layout(self);
-    if (!reducer_init(&self->reducer, &self->layout, (reduce_route)settings->reduce, &self->placement, err) ||
+    if (!member_check(self, err) || !reducer_init(&self->reducer, &self->layout, (reduce_route)settings->reduce, &self->placement, err) ||
         (training && !snapshots_check(owner, &self->config, err)))
         return false;
+    self->reducer.contributes = self->member.settings && !self->member.is_diloco;
     trainer_publish_export(self);
     if (stage_command_is(owner, "check"))
         return report_plan(self, err);

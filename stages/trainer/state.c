@@ -50,8 +50,8 @@ void state_init(state_table *state, model *of, const optimizer_settings *optimiz
 }
 
 json_t *state_scalars(const state_table *state) {
-    json_t *saved = json_build("{so so}", "cursor", json_deep_copy(state->run.cursor), "task_losses",
-                               json_deep_copy(state->run.task_losses));
+    json_t *saved = json_build("{so so so*}", "cursor", json_deep_copy(state->run.cursor), "task_losses",
+                               json_deep_copy(state->run.task_losses), "swarm", json_deep_copy(state->run.swarm));
     for (size_t i = 0; i < COUNT(scalars); i++) {
         const void *field = (const char *)&state->run + scalars[i].offset;
         json_object_set_new(saved, scalars[i].name,
@@ -64,6 +64,8 @@ json_t *state_scalars(const state_table *state) {
 /* An entry that the checkpoint lacks keeps its starting value, so new entries need no migration. */
 static void restore_scalars(run_state *run, const json_t *saved) {
     json_object_update(run->task_losses, json_object_get(saved, "task_losses"));
+    if (json_is_object(json_object_get(saved, "swarm")))
+        run->swarm = json_deep_copy(json_object_get(saved, "swarm"));
     if (json_object_get(saved, "cursor"))
         run->cursor = json_deep_copy(json_object_get(saved, "cursor"));
     for (size_t i = 0; i < COUNT(scalars); i++) {

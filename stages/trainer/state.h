@@ -19,6 +19,7 @@ typedef struct {
     int64_t gpu_offload_rung; /* what offload = auto chose for the GPU's free memory; else 0 */
     json_t *task_losses;      /* the last of each task, by name */
     json_t *cursor;           /* the loader's, after the last step trained on */
+    json_t *swarm;            /* a peer's `head` of the chain of commits, and its `seat`; else NULL */
 } run_state;
 
 typedef struct {

@@ -4,6 +4,7 @@
 
 #include "feed.h"
 #include "fit.h"
+#include "member.h"
 #include "models/load.h"
 #include "nn/schedule.h"
 #include "snapshots.h"
@@ -13,6 +14,7 @@
 #include "tune.h"
 
 enum { SPIKE_LOG, SPIKE_SKIP };
+enum { MOST_FAILED_IN_A_ROW = 20 };
 
 typedef struct {
     const char *model, *from;
@@ -52,6 +54,7 @@ typedef struct {
 
     /* While it trains. */
     steering steering;
+    swarm_member member;
     speed_meter speed;
     double saved_time, evaluated_time, inspected_time;
     double logger_wait, checkpointer_wait; /* since the last step's record */
@@ -75,6 +78,26 @@ json_t *trainer_plan_report(const trainer *self);
 bool trainer_start(trainer *self, error *err);
 
 step_orders trainer_step(trainer *self);
+/* Its pieces, of which a swarm makes another. */
+step_facts step_begin(const trainer *t, int64_t step, int64_t epoch);
+json_t *step_reach_verdict(trainer *t, const fed_batch *batch, step_facts *facts);
+const char *step_judge(trainer *t, const json_t *verdict, const fed_batch *batch, int64_t step);
+/* What the schedules call for on the way from one step to a later one, whose last batch was this. */
+step_orders step_find_due(trainer *t, int64_t before, int64_t step, const fed_batch *batch);
+bool step_inspects(const trainer *t, int64_t step, const fed_batch *batch);
+void step_inspect(trainer *t, double targets, const float *gradient, int64_t step);
+json_t *step_record(trainer *t, step_facts *facts, const json_t *verdict, double start_time);
+
+/* member.h. In this order; all but the first two only in a swarm. */
+void member_read_settings(trainer *t);
+bool member_check(const trainer *t, error *err);
+json_t *member_terms(const trainer *t);
+void member_start(trainer *t);
+/* In place of trainer_step. Returns when a vote calls for something, or after the last step. */
+step_orders member_work(trainer *t);
+/* Takes over the record of an inner step of DiLoCo. */
+void member_note_step(trainer *t, json_t *record, const json_t *verdict, const fed_batch *batch);
+
 /* Takes over the fields. Rank 0 speaks for all. */
 void trainer_record(trainer *self, const char *event, json_t *fields);
 

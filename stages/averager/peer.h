@@ -1,0 +1,20 @@
+/* The averager as a peer of a swarm: the state machine of swarm.h, joined to the sockets, the clock, the trainers'
+ * segments and the run's records. */
+#pragma once
+
+#include "settings.h"
+#include "wire/stage.h"
+
+typedef struct swarm_peer swarm_peer;
+
+/* Before go. It joins the swarm at the trainers' first question. */
+bool peer_new(stage *owner, const averager_settings *settings, swarm_peer **out, error *err);
+/* Says goodbye. */
+void peer_free(swarm_peer *self);
+
+/* Takes in what the others have sent. False when this peer has to give up. */
+bool peer_attend(swarm_peer *self, error *err);
+/* Call it with rank 0's `next`, and the `total` of all ranks' figures, until *order is the answer and no longer NULL. */
+bool peer_answer(swarm_peer *self, const json_t *question, const json_t *total, json_t **order, error *err);
+/* As stage_wait. */
+void peer_wait(swarm_peer *self);

@@ -1,0 +1,120 @@
+/* Telling each peer what it needs to know of this one. Progress goes to the leader alone, so a round costs each peer a
+ * few messages for every other. */
+#include "swarm_state.h"
+
+enum { FIELDS = sizeof(beacon) / sizeof(int64_t), BEATS_A_DIRECTORY = 16 };
+
+static json_t *write_beacon(const beacon *it) {
+    int64_t fields[FIELDS];
+    memcpy(fields, it, sizeof fields);
+    json_t *written = json_array();
+    for (size_t i = 0; i < FIELDS; i++)
+        json_array_append_new(written, json_integer(fields[i]));
+    return written;
+}
+
+static bool read_beacon(const swarm *self, const json_t *written, beacon *out) {
+    int64_t fields[FIELDS];
+    for (size_t i = 0; i < FIELDS; i++) {
+        fields[i] = json_integer_value(json_array_get(written, i));
+        if (!json_is_integer(json_array_get(written, i)) || fields[i] < 0 || fields[i] > INT64_MAX / 2)
+            return false;
+    }
+    memcpy(out, fields, sizeof fields);
+    const int64_t counts[] = {out->batch, out->rows,  out->targets, out->brings,
+                              out->speed, out->seats, out->seat,    out->grant};
+    for (size_t i = 0; i < COUNT(counts); i++)
+        if (counts[i] > MOST_ROWS)
+            return false;
+    return out->phase < PEER_PHASES && out->head.step <= self->settings.steps;
+}
+
+static void keep(json_t **held, const json_t *message, const char *name) {
+    json_decref(*held);
+    *held = json_incref(json_object_get(message, name));
+}
+
+void beacons_hear(swarm *self, peer *from, const letter *got) {
+    beacon said;
+    const int64_t number = json_get_integer(got->message, "number", 0);
+    if (!read_beacon(self, json_object_get(got->message, "at"), &said)) {
+        members_refuse(self, from, "it sent a beacon of the wrong shape");
+        return;
+    }
+    if (number <= from->said_number)
+        return;
+    if (!from->linked)
+        members_link(self, from);
+    from->said = said;
+    from->said_number = number;
+    from->speed = said.speed;
+    keep(&from->links, got->message, "links");
+    keep(&from->sums, got->message, "sums");
+    self->own.seats = MAX(self->own.seats, said.seats);
+    if (from->id == self->own.leader && said.grant)
+        self->own.seat = said.grant;
+    const json_t *directory = json_object_get(got->message, "directory");
+    for (size_t i = 0; i < MIN(json_array_size(directory), (size_t)MOST_PEERS); i++)
+        joining_learn(self, json_string_value(json_array_get(directory, i)));
+    if (json_object_get(got->message, "plan"))
+        round_begin(self, from, json_object_get(got->message, "plan"));
+}
+
+static beacon beacon_for(const swarm *self, const peer *to) {
+    beacon told = self->own;
+    told.grant = to->grant;
+    if (to->id == told.leader)
+        return told;
+    told.weights = told.head.step == self->settings.steps ? told.weights : 0;
+    told.attempt = self->round.plan.leader == self->settings.id ? told.attempt : 0;
+    told.failed = told.seat = told.rows = told.targets = told.held = told.fills = told.brings = 0;
+    return told;
+}
+
+static bool is_news(const swarm *self, const beacon *now, const beacon *before) {
+    beacon steady = *now;
+    if (!now->held) {
+        steady.rows = before->rows;
+        steady.targets = before->targets;
+    }
+    const int64_t grain = self->settings.target_rows / 32 / (int64_t)self->peers.count;
+    return memcmp(&steady, before, offsetof(beacon, brings)) != 0 || now->brings < before->brings ||
+           now->brings > before->brings + grain;
+}
+
+/* Of the peers that this one is linked with: their endpoints, or else their ids. */
+static json_t *list_linked(const swarm *self, bool endpoints) {
+    json_t *list = json_array();
+    EACH_LINKED (each, self)
+        if (!endpoints || each->listens)
+            json_array_append_new(list, endpoints ? json_text(each->address) : json_integer(each->id));
+    return list;
+}
+
+static void tell(swarm *self, peer *to, const beacon *told, bool is_heartbeat) {
+    json_t *fields = json_build("{sI so}", "number", ++self->beacons, "at", write_beacon(told));
+    to->beats += is_heartbeat;
+    if (to->told_directory != self->directory + 1 || (is_heartbeat && to->beats % BEATS_A_DIRECTORY == 0))
+        json_object_set_new(fields, "directory", list_linked(self, true));
+    if (told->held && !told->attempt)
+        json_object_update_new(fields,
+                               json_build("{so so}", "links", list_linked(self, false), "sums",
+                                          json_deep_copy(self->share.sums)));
+    const round_plan *plan = &self->round.plan;
+    if (plan->leader == self->settings.id && plan_find(plan, to->id) && to->said.attempt != plan->id &&
+        is_at_head(self, &to->said))
+        json_object_set(fields, "plan", plan->written);
+    to->told_directory = self->directory + 1;
+    to->told = *told;
+    to->told_time = self->now;
+    swarm_send(self, to, "beacon", fields);
+}
+
+void beacons_send(swarm *self) {
+    EACH (each, &self->peers) {
+        const beacon told = beacon_for(self, *each);
+        const bool is_due = self->now >= (*each)->told_time + heartbeat_seconds(self);
+        if ((*each)->in_touch && (is_due || is_news(self, &told, &(*each)->told)))
+            tell(self, *each, &told, is_due);
+    }
+}

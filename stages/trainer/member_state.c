@@ -1,0 +1,112 @@
+#include "base/hash.h"
+#include "member.h"
+
+enum { PIECE_FLOATS = 1 << 16 };
+
+static parameter_store *store_of(const state_table *state) {
+    return &state->model->parameters;
+}
+
+static int64_t flat_bytes(const state_table *state) {
+    return store_of(state)->flat_count * (int64_t)sizeof(float);
+}
+
+static int64_t floats_in(const state_table *state, size_t tensors) {
+    int64_t count = 0;
+    for (size_t i = 0; i < tensors; i++)
+        count += view_elements(state->tensors.items[i].view);
+    return count;
+}
+
+int64_t member_state_bytes(const state_table *state) {
+    return floats_in(state, state->tensors.count) * (int64_t)sizeof(float);
+}
+
+/* A bank's padding depends on the number of replicas, and stays at home. */
+json_t *member_describe_layout(const state_table *state) {
+    json_t *ranges = json_array();
+    EACH (group, &store_of(state)->groups)
+        EACH_BANK (each, *group)
+            if (!(*group)->frozen)
+                json_array_append_new(ranges, json_build("[II]", each->flat_offset, each->used));
+    return json_build("{sI so sI}", "floats", store_of(state)->flat_count, "ranges", ranges, "state_bytes",
+                      member_state_bytes(state));
+}
+
+static void fetch_tensors(const state_table *state, size_t first, size_t end, float *to) {
+    for (const state_tensor *each = state->tensors.items + first; each < state->tensors.items + end; each++) {
+        view_fetch(store_of(state), STREAM_MAIN, each->view, each->which, 0, view_elements(each->view), to);
+        to += view_elements(each->view);
+    }
+    device_wait(store_of(state)->device, STREAM_MAIN);
+}
+
+static void write_tensors(state_table *state, size_t end, const float *from) {
+    float *piece = NEW_ARRAY(float, PIECE_FLOATS);
+    device_wait(store_of(state)->device, STREAM_MAIN);
+    for (const state_tensor *each = state->tensors.items; each < state->tensors.items + end; each++) {
+        for (int64_t first = 0, count; first < view_elements(each->view); first += count, from += count) {
+            count = MIN((int64_t)PIECE_FLOATS, view_elements(each->view) - first);
+            memcpy(piece, from, (size_t)count * sizeof *piece);
+            view_write(store_of(state), each->view, each->which, first, count, piece);
+            pulse();
+        }
+    }
+    free(piece);
+}
+
+void member_note_weights(swarm_member *self, const state_table *state) {
+    self->weights_hash = hash_hex(parameters_hash(store_of(state)));
+    self->step = state->run.step;
+    if (!self->is_diloco)
+        return;
+    self->outer = self->outer ? self->outer : NEW_ARRAY(float, floats_in(state, state->weights));
+    fetch_tensors(state, 0, state->weights, self->outer);
+}
+
+void member_revert_weights(const swarm_member *self, state_table *state) {
+    write_tensors(state, state->weights, self->outer);
+    state->run.step = self->step;
+}
+
+void member_adopt(state_table *state, const float *tensors) {
+    write_tensors(state, state->tensors.count, tensors);
+}
+
+static float *reserve(swarm_member *self, stage *owner, const state_table *state, int64_t offset, int64_t bytes) {
+    error err;
+    self->memory.descriptor = stage_port(owner, "gradients")->memory.descriptor;
+    if (!(self->memory.base || segment_size(&self->memory, 2 * flat_bytes(state) + member_state_bytes(state), &err)) ||
+        !segment_reserve(&self->memory, offset, bytes, &err))
+        stage_fail(owner, &err);
+    return (float *)(self->memory.base + offset);
+}
+
+int64_t member_hand_over(swarm_member *self, stage *owner, const state_table *state) {
+    float *flat = reserve(self, owner, state, flat_bytes(state), flat_bytes(state));
+    const float *outer = self->outer;
+    for (size_t i = 0; i < state->weights; i++) {
+        const tensor_view *view = state->tensors.items[i].view;
+        float *change = flat + view->owner->bank->flat_offset + view_offset(view);
+        fetch_tensors(state, i, i + 1, change);
+        for (int64_t at = 0, count = view_elements(view); at < count; at++)
+            change[at] = *outer++ - change[at];
+    }
+    return flat_bytes(state);
+}
+
+int64_t member_lend(swarm_member *self, stage *owner, const state_table *state) {
+    float *to = reserve(self, owner, state, 2 * flat_bytes(state), member_state_bytes(state));
+    const size_t first = self->is_diloco ? state->weights : 0;
+    if (first)
+        memcpy(to, self->outer, (size_t)floats_in(state, first) * sizeof *to);
+    fetch_tensors(state, first, state->tensors.count, to + floats_in(state, first));
+    self->has_lent = true;
+    return 2 * flat_bytes(state);
+}
+
+void member_end_loan(swarm_member *self, const state_table *state) {
+    if (self->has_lent)
+        segment_discard(&self->memory, 2 * flat_bytes(state), member_state_bytes(state));
+    self->has_lent = false;
+}

@@ -1,0 +1,55 @@
+#include "base/hash.h"
+#include "trainer.h"
+
+void member_read_settings(trainer *t) {
+    swarm_member *self = &t->member;
+    self->settings = json_object_get(stage_fact(t->stage, "averaging"), "swarm");
+    self->is_diloco = json_object_get(self->settings, "local_steps");
+    if (self->is_diloco) {
+        t->settings.optimizer.outer_lr = json_get_figure(self->settings, "outer_lr");
+        t->settings.optimizer.outer_momentum = json_get_figure(self->settings, "outer_momentum");
+    }
+}
+
+bool member_check(const trainer *t, error *err) {
+    const layout_shape *shape = &t->layout.shape;
+    if (!t->member.settings)
+        return true;
+    if (layout_sums_itself(shape))
+        return fail_key(err, layout_sharding_key(shape),
+                        "does not go with a swarm, whose peers hold the whole state on each device");
+    if (t->config.images)
+        return fail_key(err, "run.model", "a swarm cannot train a %s, since it does not average batch norm's statistics",
+                        t->config.family->type);
+    return json_get_integer(t->feed.data, "batch", 0) > 0 ||
+           fail(err, ERR_INPUT, "a swarm needs a loader that gives `batch` in its fact `data`");
+}
+
+static void add_term(json_t *terms, const char *name, const char *value) {
+    json_object_set_new(terms, name, json_string(value ? value : "unset"));
+}
+
+json_t *member_terms(const trainer *t) {
+    static const char *const of_run[] = {"run.model", "run.tokenizer", "run.task"};
+    static const char *const own[] = {"tune",     "adapter",    "lora_r",    "lora_alpha",   "rslora",     "prompt_len",
+                                      "optimizer", "lr",         "betas",     "eps",          "momentum",   "nesterov",
+                                      "clip",     "weight_decay", "schedule", "warmup", "decay_steps", "min_lr_ratio",
+                                      "base_batch"};
+    const json_t *identity = t->stage->identity;
+    json_t *terms = json_object();
+    for (size_t i = 0; i < COUNT(of_run); i++)
+        add_term(terms, of_run[i], json_get_text(identity, of_run[i]));
+    const int section = (int)strcspn(t->stage->name, ".");
+    for (size_t i = 0; i < COUNT(own); i++)
+        add_term(terms, path_format("trainer.%s", own[i]).text,
+                 json_get_text(identity, path_format("%.*s.%s", section, t->stage->name, own[i]).text));
+    const bool has_random_base = t->config.adapter.kind != ADAPTER_NONE && !t->source.base.has_weights;
+    const int64_t base_seed = t->source.base_seed >= 0 ? t->source.base_seed : t->settings.seed;
+    add_term(terms, "run.seed, which makes the frozen weights,", has_random_base ? figure_count(base_seed).text : NULL);
+    add_term(terms, "loader.classes", t->config.classes ? hash_hex(json_hash(0, t->config.classes)).text : NULL);
+    uint64_t tensors = 0;
+    EACH (each, &t->state.tensors)
+        tensors = hash_number(hash_text(tensors, each->name), (uint64_t)view_elements(each->view));
+    add_term(terms, "what trains, as by trainer.lora_targets,", hash_hex(tensors).text);
+    return terms;
+}

@@ -1,0 +1,78 @@
+/* A swarm in one process: the real state machines, with made-up trainers, network and clocks, all decided by a seed.
+ *
+ * It checks as it goes that peers with one head have the same weights, and that each uncompressed sum is exactly that of
+ * the contributions which its plan counts. */
+#pragma once
+
+#include "stages/averager/swarm.h"
+
+enum { MOST_NODES = 80, WEIGHTS = 6 * BLOCK_FLOATS };
+
+typedef struct {
+    uint64_t seed;
+    int64_t steps, target_rows, local_steps, min_peers;
+    codec format;
+    double latency, jitter; /* one way */
+    double loss, repeats;   /* shares of all messages */
+    int64_t padding_bytes;  /* of the state, which do not shrink */
+} world_settings;
+
+typedef struct {
+    bool is_outbound;
+    int seed;             /* the node that it dials, unless that is itself */
+    double batch_seconds; /* of 4 rows */
+    double bytes_per_second; /* towards it; 0 is no limit */
+} node_settings;
+
+typedef struct node {
+    struct world *world;
+    node_settings settings;
+    swarm_settings own;
+    swarm *swarm; /* NULL once it is dead, or has ended */
+    bool has_ended, is_frozen, has_news;
+    error failure;
+    int side; /* of a partition */
+    double clock_offset, attended_time, line_time;
+
+    /* The trainers. */
+    char *state, *room, *lent; /* each starts with the weights */
+    float flat[WEIGHTS], change[WEIGHTS];
+    json_t *head, *question;
+    int64_t step, local_steps;
+    double ready_time;
+    bool spoils_next; /* its next batch is not finite */
+
+    int64_t messages, bytes, rows, commits, fewest_rows, most_members;
+    json_t *records;
+    bool dialled[MOST_NODES], is_blocked[MOST_NODES];
+    double arrival[MOST_NODES];
+} node;
+
+typedef struct world {
+    world_settings settings;
+    double now;
+    uint64_t draws;
+    node nodes[MOST_NODES];
+    int count;
+    json_t *weights_by_head; /* NULL to let weights drift */
+    VECTOR(struct packet *) packets;
+    /* Sees each message before it is sent, and may change it or the first `*bytes` of its payload. Optional. */
+    void (*tamper)(node *from, json_t *message, char *payload, size_t *bytes);
+} world;
+
+world *world_new(world_settings settings);
+void world_free(world *self);
+double world_draw(world *self); /* from 0 to 1 */
+
+node *world_add(world *self, node_settings settings);
+/* Its connections end, if `is_noticed`; else it just falls silent. */
+void world_kill(world *self, node *it, bool is_noticed);
+
+void world_run(world *self, double seconds);
+/* Both fail the test if that takes an hour. */
+void world_run_to_step(world *self, const node *it, int64_t step);
+/* Also checks that all who ended have the same weights. */
+void world_run_to_end(world *self);
+
+/* Its records of an event whose message has these words. */
+int node_count_records(const node *self, const char *event, const char *words);

@@ -1,0 +1,342 @@
+/* The swarm's state machine under seeded faults. SIMULATOR_SEEDS asks for more seeds, and SIMULATOR_TRACE for every
+ * record. */
+#include "unit.h"
+
+#include <math.h>
+
+#include "base/random.h"
+#include "simulator.h"
+
+static uint64_t seeds(uint64_t usual) {
+    return getenv("SIMULATOR_SEEDS") ? strtoull(getenv("SIMULATOR_SEEDS"), NULL, 10) : usual;
+}
+
+static world *gather(world_settings settings, int count, double batch_seconds) {
+    settings.min_peers = count;
+    settings.latency = settings.latency > 0 ? settings.latency : 0.05;
+    world *all = world_new(settings);
+    for (int i = 0; i < count; i++)
+        world_add(all, (node_settings){.batch_seconds = batch_seconds});
+    return all;
+}
+
+static void finish(world *all) {
+    world_run_to_end(all);
+    world_free(all);
+}
+
+static int count_all(const world *all, const char *event, const char *words) {
+    int count = 0;
+    for (int i = 0; i < all->count; i++)
+        count += node_count_records(&all->nodes[i], event, words);
+    return count;
+}
+
+TEST(shares_follow_speeds_and_nothing_is_wasted) {
+    world *all = world_new((world_settings){1, .steps = 20, .target_rows = 400, .min_peers = 4, .latency = 0.05});
+    const double seconds[] = {0.1, 0.2, 0.2, 1};
+    for (int i = 0; i < 4; i++)
+        world_add(all, (node_settings){.is_outbound = i >= 2, .batch_seconds = seconds[i]});
+    world_run_to_end(all);
+    int64_t rows = 0;
+    for (int i = 0; i < 4; i++) {
+        assert_true(all->nodes[i].has_ended && all->nodes[i].fewest_rows >= 400 && all->nodes[i].most_members == 4);
+        const double ratio = (double)all->nodes[i].rows * seconds[i] / ((double)all->nodes[0].rows * seconds[0]);
+        assert_true(ratio > 0.9 && ratio < 1.3);
+        rows += all->nodes[i].rows;
+    }
+    assert_true(rows < 20 * 420);
+    assert_int_equal(count_all(all, "left_out", "") + count_all(all, "resync", "") + count_all(all, "warning", ""), 0);
+    world_free(all);
+}
+
+TEST(a_peer_that_is_slower_than_the_rounds_does_not_hold_them_up) {
+    world *all = world_new((world_settings){2, .steps = 50, .target_rows = 16, .min_peers = 2, .latency = 0.01});
+    world_add(all, (node_settings){.batch_seconds = 0.1});
+    const node *slow = world_add(all, (node_settings){.batch_seconds = 5});
+    world_run_to_step(all, all->nodes, 50);
+    assert_true(all->now < 40 && node_count_records(slow, "left_out", "stale"));
+    world_run_to_end(all);
+    assert_true(slow->has_ended);
+    world_free(all);
+}
+
+TEST(a_contribution_that_is_not_finite_is_left_out) {
+    world *all = gather((world_settings){3, .steps = 5, .target_rows = 24}, 3, 0.1);
+    world_run_to_step(all, all->nodes, 2);
+    all->nodes[1].spoils_next = true;
+    world_run_to_end(all);
+    assert_int_equal(count_all(all, "left_out", "not finite"), 1);
+    assert_true(all->nodes[0].fewest_rows >= 24);
+    world_free(all);
+}
+
+/* At every moment of a round, and whoever it is. */
+TEST(a_round_that_loses_a_peer_is_done_without_it) {
+    int redone = 0;
+    for (int moment = 0; moment < 80; moment++) {
+        world *all = gather((world_settings){(uint64_t)moment, .steps = 4, .target_rows = 16, .jitter = 0.05}, 4, 0.1);
+        world_run_to_step(all, all->nodes, 1);
+        world_run(all, 0.007 * moment);
+        world_kill(all, &all->nodes[moment % 4], moment / 4 % 2);
+        world_run_to_end(all);
+        for (int i = 0; i < 4; i++)
+            assert_int_equal(all->nodes[i].has_ended, i != moment % 4);
+        assert_int_equal(count_all(all, "resync", "took the state"), 0);
+        redone += count_all(all, "redo", "") > 0;
+        world_free(all);
+    }
+    assert_true(redone > 10);
+}
+
+TEST(after_a_partition_the_side_that_is_behind_takes_the_state_of_the_other) {
+    world *all = gather((world_settings){4, .steps = 100, .target_rows = 40}, 5, 0.2);
+    world_run_to_step(all, all->nodes, 3);
+    all->nodes[0].side = all->nodes[1].side = 1;
+    world_run(all, 40);
+    assert_true(all->nodes[0].step > 10 && all->nodes[2].step > all->nodes[0].step);
+    all->nodes[0].side = all->nodes[1].side = 0;
+    world_run_to_end(all);
+    for (int i = 0; i < 5; i++)
+        assert_int_equal(node_count_records(&all->nodes[i], "resync", "took the state"), i < 2);
+    world_free(all);
+}
+
+TEST(weights_that_drift_are_found_and_replaced) {
+    for (int64_t step = 4; step <= 5; step++) { /* the second shows only after the last round */
+        for (int drifter = 0; drifter < 3; drifter++) {
+            world *all = gather((world_settings){5, .steps = 6, .target_rows = 12}, 3, 0.1);
+            json_decref(all->weights_by_head);
+            all->weights_by_head = NULL;
+            world_run_to_step(all, &all->nodes[drifter], step);
+            world_run(all, 0.2);
+            ((float *)all->nodes[drifter].state)[200] += 1;
+            world_run_to_end(all);
+            assert_int_equal(count_all(all, "resync", "weights_hash"), 1);
+            assert_int_equal(node_count_records(&all->nodes[drifter], "resync", "weights_hash"), 1);
+            world_free(all);
+        }
+    }
+}
+
+static node *join_slowly(world **all, double bytes_per_second, int64_t steps) {
+    *all = gather((world_settings){6, steps, .target_rows = 8, .latency = 0.01, .padding_bytes = 1 << 19}, 2, 0.05);
+    world_run_to_step(*all, (*all)->nodes, 70);
+    return world_add(*all, (node_settings){.batch_seconds = 0.05, .bytes_per_second = bytes_per_second});
+}
+
+TEST(a_newcomer_catches_up_though_the_download_outlasts_the_log_and_its_donor) {
+    world *all;
+    const node *late = join_slowly(&all, 25e3, 200);
+    world_run(all, 8);
+    assert_true(all->nodes[0].step > 80 && late->step == 0);
+    world_kill(all, &all->nodes[node_count_records(late, "waiting", "n1:1")], true);
+    world_run_to_end(all);
+    assert_true(late->has_ended && late->rows > 100);
+    assert_int_equal(node_count_records(late, "waiting", "downloading"), 2);
+    assert_int_equal(node_count_records(late, "resync", "caught up"), 1);
+    world_free(all);
+}
+
+TEST(a_newcomer_that_cannot_keep_up_is_told_the_bandwidth) {
+    world *all;
+    const node *late = join_slowly(&all, 8e3, 900);
+    world_run_to_end(all);
+    assert_non_null(strstr(late->failure.text, "Mbit/s"));
+    assert_true(late->rows == 0 && count_all(all, "warning", "goes on without it") >= 1);
+    world_free(all);
+}
+
+TEST(a_newcomer_that_reaches_nobody_does_not_train) {
+    world *all = gather((world_settings){7, .steps = 2, .target_rows = 4}, 1, 0.1);
+    node *lost = world_add(all, (node_settings){.batch_seconds = 0.1});
+    lost->side = 1;
+    world_run_to_end(all);
+    assert_non_null(strstr(lost->failure.text, "tcp://n0:1 does not answer"));
+    assert_int_equal(lost->step, 0);
+    world_free(all);
+}
+
+TEST(peers_that_cannot_reach_each_other_still_agree) {
+    for (int cut = 0; cut < 4; cut++) {
+        world *all = gather((world_settings){8, .steps = 30, .target_rows = 32}, 4, 0.1);
+        world_run_to_step(all, all->nodes, 3);
+        all->nodes[cut].is_blocked[(cut + 1) % 4] = true;
+        world_run_to_end(all);
+        assert_int_equal(count_all(all, "resync", "took the state"), 0);
+        world_free(all);
+    }
+}
+
+static int mischief;
+
+static void tamper(node *from, json_t *message, char *payload, size_t *bytes) {
+    if (from != from->world->nodes + 2 || from->step < 2)
+        return;
+    const bool is_part = *bytes && json_get_integer(message, "kind", -1) == 0;
+    if (mischief == 0 && is_part)
+        *bytes -= 4;
+    if (mischief == 1 && is_part)
+        memcpy(payload, &(float){INFINITY}, sizeof(float));
+    if (mischief == 2 && is_part)
+        json_object_set_new(message, "key", json_integer(1));
+    if (mischief == 3)
+        json_array_remove(json_object_get(message, "at"), 0);
+    if (mischief == 4 && json_object_get(message, "end"))
+        json_object_set_new(message, "end", json_integer(INT64_MAX));
+}
+
+TEST(a_peer_that_breaks_the_protocol_is_refused_and_the_others_go_on) {
+    static const char *const causes[] = {"a piece of the wrong shape", "not finite", "has not sent",
+                                         "a beacon of the wrong shape", "bytes of the wrong shape"};
+    for (mischief = 0; mischief < (int)COUNT(causes); mischief++) {
+        world *all = gather((world_settings){9, .steps = 10, .target_rows = 12}, 3, 0.1);
+        all->tamper = tamper;
+        world_run_to_step(all, all->nodes, 8);
+        world_kill(all, &all->nodes[2], true);
+        assert_true(count_all(all, "warning", causes[mischief]) >= 2);
+        assert_true(node_count_records(&all->nodes[2], "warning", "has refused this peer"));
+        finish(all);
+    }
+}
+
+static void disturb(world *all, int stayer) {
+    node *it = &all->nodes[(int)(world_draw(all) * all->count)];
+    const double choice = world_draw(all);
+    if (choice < 0.25 && it != &all->nodes[stayer])
+        world_kill(all, it, choice < 0.12);
+    else if (choice < 0.55)
+        world_add(all, (node_settings){choice < 0.35, stayer, .batch_seconds = 0.1 + world_draw(all)});
+    else if (choice < 0.65)
+        it->is_frozen = true;
+    else if (choice < 0.7)
+        it->spoils_next = true;
+    else
+        for (int i = 0; i < all->count; i++)
+            all->nodes[i].side = world_draw(all) < 0.4;
+    world_run(all, 15 * world_draw(all));
+    it->is_frozen = false;
+    for (int i = 0; i < all->count && choice < 0.9; i++)
+        all->nodes[i].side = 0;
+}
+
+static void survive(uint64_t seed, int count, int disturbances, int64_t steps) {
+    const world_settings settings = {seed,
+                                     steps,
+                                     .target_rows = 16 * (int64_t)count,
+                                     .local_steps = seed % 4 == 3 ? 5 : 0,
+                                     .format = (codec)(seed % 3),
+                                     .jitter = 0.2,
+                                     .loss = seed % 2 ? 0.03 : 0.002,
+                                     .repeats = 0.02,
+                                     .padding_bytes = 70000};
+    world *all = gather(settings, count, 0.4);
+    world_run_to_step(all, all->nodes, 1);
+    world_kill(all, all->nodes, seed % 5); /* the founder */
+    int64_t highest = 0;
+    for (int i = 0; i < disturbances && highest < steps / 2; i++) {
+        disturb(all, 1);
+        for (int each = 0; each < all->count; each++)
+            highest = MAX(highest, all->nodes[each].step);
+    }
+    for (int i = 0; i < all->count; i++)
+        all->nodes[i].side = 0;
+    world_run_to_end(all);
+    for (int i = 0; i < all->count; i++)
+        assert_string_equal(all->nodes[i].failure.text, "");
+    world_free(all);
+}
+
+TEST(survivors_agree_after_loss_joins_kills_freezes_and_partitions) {
+    for (uint64_t seed = 0; seed < seeds(8); seed++)
+        survive(seed, 3 + (int)(seed % 5), 10, seed % 4 == 3 ? 300 : 100);
+}
+
+TEST(so_do_64_of_them) {
+    for (uint64_t seed = 0; seed < seeds(50) / 50; seed++)
+        survive(2 * seed, 64, 2, 8);
+}
+
+/* Heartbeats included. The busiest peer is the leader. */
+TEST(a_peers_messages_grow_no_faster_than_the_swarm) {
+    for (int count = 4; count <= 64; count *= 2) {
+        world *all = gather((world_settings){10, .steps = 6, .target_rows = 16 * (int64_t)count}, count, 0.25);
+        world_run_to_step(all, all->nodes, 2);
+        for (int i = 0; i < count; i++)
+            all->nodes[i].messages = all->nodes[i].bytes = 0;
+        world_run_to_step(all, all->nodes, 5);
+        int64_t most = 0, sum = 0;
+        for (int i = 0; i < count; i++) {
+            most = MAX(most, all->nodes[i].messages);
+            sum += all->nodes[i].messages;
+            assert_true(all->nodes[i].bytes <= (int64_t)(3 * (2 + (double)count / 6) * WEIGHTS * sizeof(float)));
+        }
+        print_message("%d peers: %" PRId64 " messages a round on average, %" PRId64 " at most\n", count,
+                      sum / count / 3, most / 3);
+        assert_true(most / 3 <= 10 * (count - 1));
+        world_free(all);
+    }
+}
+
+/* With error feedback, what is sent adds up to what was meant; without, these small entries would never be sent. */
+TEST(compression_loses_nothing_in_the_long_run) {
+    for (codec format = CODEC_FP16; format < CODEC_COUNT; format++) {
+        pool own = pool_new((range_list){&(block_range){0, 2}, 1, 1});
+        float meant[2 * BLOCK_FLOATS], got[2 * BLOCK_FLOATS];
+        double total[2 * BLOCK_FLOATS] = {0};
+        char result[sizeof meant];
+        for (int i = 0; i < 2 * BLOCK_FLOATS; i++)
+            meant[i] = i % BLOCK_FLOATS ? 1e5F * (float)random_uniform(1, (uint64_t)i) : 1e8F;
+        for (int round = 0; round < 1000; round++) {
+            pool_add(&own, meant, 1);
+            pool_own(&own, (block_range){1, 1});
+            pool_encode(&own, format, (block_range){0, 1}, result);
+            pool_encode_part(&own, format, own.owned, result + codec_block_bytes(format));
+            pool_settle(&own, format, result);
+            pool_unpack(&own, format, result, got);
+            for (int i = 0; i < 2 * BLOCK_FLOATS; i++)
+                total[i] += got[i];
+        }
+        for (int i = 0; i < 2 * BLOCK_FLOATS; i++)
+            assert_true(fabs(total[i] - 1000.0 * meant[i]) <= (format == CODEC_INT8 ? 1e8 / 250 : 1e8 / 2000));
+        pool_free(&own);
+    }
+}
+
+TEST(a_block_keeps_zeros_and_shows_what_is_not_finite) {
+    for (codec format = 0; format < CODEC_COUNT; format++) {
+        const float odd[] = {0, 1e-40F, 3e38F, INFINITY, NAN};
+        for (size_t i = 0; i < COUNT(odd); i++) {
+            float block[BLOCK_FLOATS] = {[7] = -odd[i]}, back[BLOCK_FLOATS];
+            char bytes[sizeof block + 1];
+            codec_encode(format, block, bytes + 1);
+            codec_decode(format, bytes + 1, back);
+            assert_int_equal(block_is_finite(back), isfinite(odd[i]));
+            assert_true(!isfinite(odd[i]) || (back[0] == 0 && fabsf(back[7] + odd[i]) <= 1e-6F * odd[i] + 1e-30F));
+        }
+    }
+}
+
+int main(int argc, char **argv) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(shares_follow_speeds_and_nothing_is_wasted),
+        cmocka_unit_test(a_peer_that_is_slower_than_the_rounds_does_not_hold_them_up),
+        cmocka_unit_test(a_contribution_that_is_not_finite_is_left_out),
+        cmocka_unit_test(a_round_that_loses_a_peer_is_done_without_it),
+        cmocka_unit_test(after_a_partition_the_side_that_is_behind_takes_the_state_of_the_other),
+        cmocka_unit_test(weights_that_drift_are_found_and_replaced),
+        cmocka_unit_test(a_newcomer_catches_up_though_the_download_outlasts_the_log_and_its_donor),
+        cmocka_unit_test(a_newcomer_that_cannot_keep_up_is_told_the_bandwidth),
+        cmocka_unit_test(a_newcomer_that_reaches_nobody_does_not_train),
+        cmocka_unit_test(peers_that_cannot_reach_each_other_still_agree),
+        cmocka_unit_test(a_peer_that_breaks_the_protocol_is_refused_and_the_others_go_on),
+        cmocka_unit_test(survivors_agree_after_loss_joins_kills_freezes_and_partitions),
+        cmocka_unit_test(so_do_64_of_them),
+        cmocka_unit_test(a_peers_messages_grow_no_faster_than_the_swarm),
+        cmocka_unit_test(compression_loses_nothing_in_the_long_run),
+        cmocka_unit_test(a_block_keeps_zeros_and_shows_what_is_not_finite),
+    };
+    if (argc > 1)
+        cmocka_set_test_filter(argv[1]);
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
