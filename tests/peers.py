@@ -78,8 +78,11 @@ class Peer(Run):
     def hashes(self):
         return {record["step"]: record["weights_hash"] for record in self.records() if "own_rows" in record}
 
+    def stage(self, name):
+        return next((stage for stage in self.status()["stages"] if stage["name"] == name), {"state": None})
+
     def table(self):
-        return next(stage for stage in self.status()["stages"] if stage["name"] == "averager").get("table", {})
+        return self.stage("averager").get("table", {})
 
 
 class Swarm:

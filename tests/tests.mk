@@ -95,8 +95,10 @@ reference-env:
 parity: all reference-env
 	GRADPIPE_BIN=$(BUILD)/bin OMP_NUM_THREADS=1 $(REFERENCE)/bin/python -m pytest $(WORKERS) tests/parity
 
-test-long: all tools $(BUILD)/tests/fail_nth.so $(BUILD)/tests/relay reference-env host-runner $(BUILD)/tests/test_sharding
+test-long: all tools $(BUILD)/tests/fail_nth.so $(BUILD)/tests/relay reference-env host-runner $(BUILD)/tests/test_sharding \
+           $(BUILD)/tests/test_swarm
 	GRADPIPE_PLUGINS=$(BUILD)/host-runner $(BUILD)/tests/test_sharding cuda
+	SIMULATOR_SEEDS=300 $(BUILD)/tests/test_swarm
 	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest -m long tests/pipeline
 	GRADPIPE_BIN=$(BUILD)/bin $(REFERENCE)/bin/python -m pytest -m long tests/parity
 

@@ -27,6 +27,7 @@ json_t *verdict_decide(const json_t *total, double square_sum, double clip) {
     json_t *verdict = json_build("{sb sf so sb sb sb}", "apply", apply, "scale", apply ? kept / targets : 0.0,
                                  "grad_norm", json_figure(norm), "save", json_get_figure(sums, "save") > 0, "evaluate",
                                  json_get_figure(sums, "evaluate") > 0, "stop", json_get_figure(sums, "stop") > 0);
+    json_object_set_new(verdict, "square_sum", json_figure(square_sum));
     json_object_update(verdict, (json_t *)total);
     return verdict;
 }

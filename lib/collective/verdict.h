@@ -10,6 +10,6 @@
 void summary_merge(json_t *total, const json_t *summary);
 
 /* `square_sum` is that of the summed gradient, before it is divided by the targets; a `clip` of 0 is none.
- * Returns the total with `apply`, `scale` (what the summed gradient is multiplied by), `grad_norm` and the three
- * votes' results. */
+ * Returns the total with `apply`, `scale` (what the summed gradient is multiplied by), `grad_norm`, `square_sum` and
+ * the three votes' results. */
 json_t *verdict_decide(const json_t *total, double square_sum, double clip);

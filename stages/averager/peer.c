@@ -20,6 +20,7 @@ struct swarm_peer {
     swarm *swarm; /* NULL until the first question */
     int64_t flat_bytes, state_bytes;
     bool is_asked;
+    bool may_end; /* the trainers may have sent the run's last record, so the log alone gets more */
     int64_t reported_bytes;
     json_t *warned, *remembered;
     double warned_time, shown_time;
@@ -47,7 +48,10 @@ static void record(void *context, const char *event, json_t *fields) {
         self->shown_time = 0;
     text_print_line(stderr, "%s", json_get_text(fields, "message"));
     json_object_set_new(fields, "stage", json_string(self->stage->name));
-    event_send(self->stage, event, fields);
+    if (self->may_end)
+        json_decref(fields);
+    else
+        event_send(self->stage, event, fields);
 }
 
 static void warn(void *context, const char *text) {
@@ -213,8 +217,13 @@ static const void *view_at(swarm_peer *self, const json_t *question, const char 
     return view;
 }
 
+static bool votes_to_rest(const json_t *sums) {
+    return json_get_figure(sums, "stop") > 0 || json_get_figure(sums, "pause") > 0;
+}
+
 static void ask(swarm_peer *self, const json_t *question, const json_t *sums) {
-    const bool rests = json_get_figure(sums, "stop") > 0 || json_get_figure(sums, "pause") > 0;
+    const bool rests = votes_to_rest(sums);
+    self->may_end = false;
     const bool votes = rests || json_get_figure(sums, "save") > 0 || json_get_figure(sums, "evaluate") > 0;
     json_t *asked = json_copy((json_t *)question);
     json_object_update_new(asked, json_build("{sb sb}", "votes", votes, "rests", rests));
@@ -236,6 +245,9 @@ bool peer_answer(swarm_peer *self, const json_t *question, const json_t *total, 
     if (!*order)
         return true;
     json_object_update(*order, (json_t *)total);
+    self->may_end = votes_to_rest(json_object_get(total, "sums")) || text_equal(json_get_text(*order, "order"), "end");
+    if (self->may_end)
+        events_flush(self->stage, 5);
     if (text_equal(json_get_text(*order, "order"), "adopt"))
         json_object_set_new(*order, "state_at", json_integer(self->flat_bytes));
     if (text_equal(json_get_text(*order, "order"), "apply")) {

@@ -4,24 +4,33 @@
 
 enum { FIELDS = sizeof(beacon) / sizeof(int64_t), BEATS_A_DIRECTORY = 16 };
 
-static json_t *write_beacon(const beacon *it) {
-    int64_t fields[FIELDS];
+/* Seven bits a byte, lowest first; the top bit says that more follow. Returns the size. */
+static size_t write_beacon(const beacon *it, unsigned char *out) {
+    uint64_t fields[FIELDS];
     memcpy(fields, it, sizeof fields);
-    json_t *written = json_array();
-    for (size_t i = 0; i < FIELDS; i++)
-        json_array_append_new(written, json_integer(fields[i]));
-    return written;
+    size_t size = 0;
+    for (size_t i = 0; i < FIELDS; i++) {
+        for (; fields[i] > 127; fields[i] >>= 7)
+            out[size++] = (unsigned char)(fields[i] | 128);
+        out[size++] = (unsigned char)fields[i];
+    }
+    return size;
 }
 
-static bool read_beacon(const swarm *self, const json_t *written, beacon *out) {
-    int64_t fields[FIELDS];
+static bool read_beacon(const swarm *self, const letter *got, beacon *out) {
+    uint64_t fields[FIELDS] = {0};
+    const unsigned char *at = (const unsigned char *)got->payload, *end = at + got->bytes;
     for (size_t i = 0; i < FIELDS; i++) {
-        fields[i] = json_integer_value(json_array_get(written, i));
-        if (!json_is_integer(json_array_get(written, i)) || fields[i] < 0 || fields[i] > INT64_MAX / 2)
+        for (int shift = 0; shift == 0 || at[-1] > 127; shift += 7) {
+            if (at == end || shift > 56)
+                return false;
+            fields[i] |= (uint64_t)(*at++ & 127) << shift;
+        }
+        if (fields[i] > INT64_MAX / 2)
             return false;
     }
     memcpy(out, fields, sizeof fields);
-    const int64_t counts[] = {out->batch, out->rows,  out->targets, out->brings,
+    const int64_t counts[] = {out->batch, out->all_batches, out->rows,  out->targets, out->brings,
                               out->speed, out->seats, out->seat,    out->grant};
     for (size_t i = 0; i < COUNT(counts); i++)
         if (counts[i] > MOST_ROWS)
@@ -37,7 +46,7 @@ static void keep(json_t **held, const json_t *message, const char *name) {
 void beacons_hear(swarm *self, peer *from, const letter *got) {
     beacon said;
     const int64_t number = json_get_integer(got->message, "number", 0);
-    if (!read_beacon(self, json_object_get(got->message, "at"), &said)) {
+    if (!read_beacon(self, got, &said)) {
         members_refuse(self, from, "it sent a beacon of the wrong shape");
         return;
     }
@@ -82,20 +91,27 @@ static bool is_news(const swarm *self, const beacon *now, const beacon *before) 
            now->brings > before->brings + grain;
 }
 
-/* Of the peers that this one is linked with: their endpoints, or else their ids. */
+/* The endpoints of those that it is in touch with, or else the ids of those that it is linked with. */
 static json_t *list_linked(const swarm *self, bool endpoints) {
     json_t *list = json_array();
-    EACH_LINKED (each, self)
-        if (!endpoints || each->listens)
-            json_array_append_new(list, endpoints ? json_text(each->address) : json_integer(each->id));
+    EACH (each, &self->peers)
+        if (endpoints ? (*each)->in_touch && (*each)->listens : (*each)->linked)
+            json_array_append_new(list, endpoints ? json_text((*each)->address) : json_integer((*each)->id));
     return list;
 }
 
+/* A newcomer calls all that listen. The others have to call it. */
+static bool needs_directory(const swarm *self, const peer *to) {
+    return to->told_directory < 0 || (!to->listens && to->told_directory != self->directory);
+}
+
 static void tell(swarm *self, peer *to, const beacon *told, bool is_heartbeat) {
-    json_t *fields = json_build("{sI so}", "number", ++self->beacons, "at", write_beacon(told));
+    json_t *fields = json_build("{sI}", "number", ++self->beacons);
     to->beats += is_heartbeat;
-    if (to->told_directory != self->directory + 1 || (is_heartbeat && to->beats % BEATS_A_DIRECTORY == 0))
+    if (needs_directory(self, to) || (is_heartbeat && to->beats % BEATS_A_DIRECTORY == 0)) {
         json_object_set_new(fields, "directory", list_linked(self, true));
+        to->told_directory = self->directory;
+    }
     if (told->held && !told->attempt)
         json_object_update_new(fields,
                                json_build("{so so}", "links", list_linked(self, false), "sums",
@@ -104,17 +120,17 @@ static void tell(swarm *self, peer *to, const beacon *told, bool is_heartbeat) {
     if (plan->leader == self->settings.id && plan_find(plan, to->id) && to->said.attempt != plan->id &&
         is_at_head(self, &to->said))
         json_object_set(fields, "plan", plan->written);
-    to->told_directory = self->directory + 1;
     to->told = *told;
     to->told_time = self->now;
-    swarm_send(self, to, "beacon", fields);
+    unsigned char bytes[10 * FIELDS];
+    self->io.send(self->io.context, to->id, swarm_message(self, "beacon", fields), bytes, write_beacon(told, bytes));
 }
 
 void beacons_send(swarm *self) {
     EACH (each, &self->peers) {
         const beacon told = beacon_for(self, *each);
         const bool is_due = self->now >= (*each)->told_time + heartbeat_seconds(self);
-        if ((*each)->in_touch && (is_due || is_news(self, &told, &(*each)->told)))
+        if ((*each)->in_touch && (is_due || needs_directory(self, *each) || is_news(self, &told, &(*each)->told)))
             tell(self, *each, &told, is_due);
     }
 }

@@ -83,6 +83,21 @@ static bool take_commit(swarm *self, peer *from, json_t *about, const char *byte
     return true;
 }
 
+static void end_download(swarm *self) {
+    self->behind.donor = 0;
+    self->behind.download_seconds = self->now - self->behind.download_time;
+    self->behind.futile += self->behind.futile || self->behind.download_seconds > patience_seconds(self);
+}
+
+static void give_up_downloading(swarm *self) {
+    const double megabits = 8e-6 * (double)self->settings.state_bytes;
+    swarm_give_up(self, ERR_SYSTEM, "",
+                  "cannot catch up: the swarm's state of %s comes at %.3g Mbit/s, and the swarm has twice moved on "
+                  "before it was here; %.3g Mbit/s would be enough, or a greater averager.peer_timeout on all peers",
+                  figure_bytes(self->settings.state_bytes).text,
+                  8e-6 * (double)self->behind.have / self->behind.download_seconds, megabits / patience_seconds(self));
+}
+
 /* One that was interrupted goes on from where it was, if its donor is back. */
 static bool download(swarm *self) {
     peer *donor = members_linked(self, self->behind.donor);
@@ -91,6 +106,10 @@ static bool download(swarm *self) {
     if (!donor || donor->fetches[BLOB_STATE].key)
         return donor;
     cancel(self, BLOB_STATE);
+    if (self->behind.futile >= MOST_FUTILE_DOWNLOADS) {
+        give_up_downloading(self);
+        return false;
+    }
     if (donor->id != self->behind.donor) {
         self->behind.donor = donor->id;
         self->behind.key = swarm_draw_id(self);
@@ -120,7 +139,8 @@ static void adopt(swarm *self, const peer *from, chain_head head) {
     self->behind.adopted = self->behind.about;
     self->behind.about = NULL;
     self->behind.has_drifted = false;
-    self->behind.donor = self->behind.commits = self->behind.lacking_at = 0;
+    end_download(self);
+    self->behind.commits = self->behind.lacking_at = 0;
     self->behind.from_step = head.step;
     orders_open_round(self, false);
 }
@@ -147,22 +167,9 @@ bool catch_up_take(swarm *self, peer *from, blob_kind kind, json_t *about, const
     return false;
 }
 
-static void note_futile_download(swarm *self, const peer *donor) {
-    const double seconds = self->now - self->behind.download_time, megabits = 8e-6 / seconds;
-    if (++self->behind.futile >= MOST_FUTILE_DOWNLOADS)
-        swarm_give_up(self, ERR_SYSTEM, "",
-                      "cannot catch up with the swarm: %s of its state's %s came from %s in the %s that it could wait; "
-                      "that is %.3g Mbit/s, and it takes over %.3g, or a greater averager.peer_timeout on all peers",
-                      figure_bytes(self->behind.have).text, figure_bytes(self->settings.state_bytes).text,
-                      view_name(donor).text, figure_seconds(seconds).text, (double)self->behind.have * megabits,
-                      (double)self->settings.state_bytes * megabits);
-}
-
 void catch_up_hear_gone(swarm *self, peer *from, blob_kind kind) {
     if (kind == BLOB_STATE) {
-        if (self->now - self->behind.download_time > patience_seconds(self))
-            note_futile_download(self, from);
-        self->behind.donor = 0;
+        end_download(self);
         return;
     }
     const bool is_first = self->behind.lacking_at != self->chain.head.hash;

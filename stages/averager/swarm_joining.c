@@ -118,7 +118,7 @@ bool joining_hear(swarm *self, const letter *got) {
     it->in_touch = true;
     it->heard_time = self->now;
     it->told_time = -INFINITY;
-    it->told_directory = 0;
+    it->told_directory = -1;
     take_address(self, it, got);
     return members_charge(self, it, 1);
 }

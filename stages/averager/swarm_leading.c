@@ -192,7 +192,7 @@ static bool shares_seat(const voice *it, const voices *members) {
 }
 
 static void add_sums(json_t *total, const json_t *sums) {
-    static const char *const shared[] = {"loss", "hits", "top5_hits", "tokens", "flops"};
+    static const char *const shared[] = {"loss", "hits", "top5_hits", "tokens", "batches", "square_sum"};
     json_t *figures = json_object();
     for (size_t i = 0; i < COUNT(shared); i++)
         if (json_object_get(sums, shared[i]))

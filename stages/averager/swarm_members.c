@@ -55,7 +55,7 @@ peer *members_add(swarm *self, int64_t id) {
     }
     added = NEW(peer);
     *added = (peer){id, .heard_time = self->now, .told_time = -INFINITY, .refused_until = -INFINITY,
-                    .credit = MOST_CREDIT, .credit_time = self->now};
+                    .window = FIRST_WINDOW_BYTES, .credit = MOST_CREDIT, .credit_time = self->now};
     PUSH(&self->peers, added);
     return added;
 }
@@ -73,7 +73,7 @@ static void record_change(swarm *self, const peer *it, const char *change, const
 void members_link(swarm *self, peer *it) {
     it->linked = true;
     it->waited_seconds = 0;
-    self->directory++;
+    self->directory += it->listens;
     record_change(self, it, "joined", it->said_number ? "is back" : "is here");
 }
 
@@ -83,7 +83,7 @@ void members_lose(swarm *self, peer *it, const char *how) {
         round_lose(self, it);
     it->linked = it->in_touch = false;
     it->told_time = -INFINITY;
-    it->told_directory = 0;
+    it->told_directory = -1;
     memset(it->fetches, 0, sizeof it->fetches);
     memset(it->offers, 0, sizeof it->offers);
     if (!was_linked)

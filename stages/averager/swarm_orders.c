@@ -121,8 +121,7 @@ static bool has_enough(const swarm *self) {
     if (self->round.plan.id || self->own.fills || (leader && leader->call == LEADER_CLOSING))
         return true;
     if (rows > 0 && leader != &self->own && !(leader && leader->call == LEADER_SHORT))
-        EACH_LINKED (each, self)
-            rows += each->said.phase == PEER_CURRENT ? each->said.batch : 0;
+        rows += MAX(self->own.all_batches, leader ? leader->all_batches : 0) - self->own.batch;
     return rows >= self->settings.target_rows;
 }
 
@@ -161,6 +160,10 @@ void orders_take_stock(swarm *self) {
     }
     own->weights = trainers_are_at_head(self) ? self->trainer.weights : 0;
     own->batch = self->trainer.is_late || self->trainer.pace > heartbeat_seconds(self) ? 0 : self->settings.batch;
+    own->all_batches = own->batch;
+    EACH_LINKED (each, self)
+        if (each->said.phase == PEER_CURRENT || each->said.phase == PEER_GATHERING)
+            own->all_batches = MIN(own->all_batches + each->said.batch, MOST_ROWS);
     own->brings = own->rows + (comes && takes_part ? self->settings.batch : 0);
     own->held = enough && !comes;
 }
@@ -184,7 +187,10 @@ static void order_update(swarm *self, const commit *next) {
         rows += each->rows;
     json_object_update_new(json_object_get(total, "sums"),
                            json_build("{sI sI}", "rows", rows, "targets", next->plan.targets));
-    const double square_sum = pool_unpack(&self->pool, next->plan.format, next->result, self->settings.flat);
+    double square_sum = pool_unpack(&self->pool, next->plan.format, next->result, self->settings.flat);
+    const json_t *sums = json_object_get(total, "sums");
+    if (next->plan.members.count == 1 && json_get_figure(sums, "batches") == 1) /* as ordinary training rounds it */
+        square_sum = json_get_figure(sums, "square_sum");
     give(self, "apply",
          json_build("{so so sI sI}", "verdict",
                     verdict_decide(total, square_sum, json_get_figure(self->trainer.question, "clip")), "head",

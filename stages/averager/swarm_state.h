@@ -24,7 +24,7 @@ typedef enum {
 enum { LEADER_OPEN, LEADER_CLOSING, LEADER_SHORT /* the peers' own estimates stop them too soon */ };
 enum { LENDS_NOT, LENDS_LATE, LENDS_AT_ONCE };
 
-/* It travels as a list of its integers. */
+/* It travels as its integers, in order; a later release may add more. */
 typedef struct {
     chain_head head;
     int64_t made_by, phase;
@@ -44,6 +44,7 @@ typedef struct {
     int64_t fills; /* its contribution completes a round, whatever its rows */
     /* A change in these alone waits for the next beacon; in the first, unless it is large. */
     int64_t brings; /* its rows, with those that are worth waiting for */
+    int64_t all_batches; /* `batch`, summed over the peers that it knows to take part */
     int64_t speed, oldest_step;
 } beacon;
 
@@ -56,6 +57,8 @@ typedef struct {
     int64_t have, asked, end;
     bool is_new, asked_again;
     double moved_time, asked_time, retry_seconds;
+    int64_t timed_end; /* of the window that is being timed, */
+    double timed_time; /* and when it was asked for */
 } fetch;
 
 typedef struct {
@@ -76,6 +79,7 @@ typedef struct {
     json_t *links, *sums; /* that it gave its leader, once held */
     fetch fetches[BLOB_KINDS];
     offer offers[BLOB_KINDS];
+    int64_t window; /* how many bytes it may have under way for a fetch */
     int64_t borrowed_key, borrowed_loan;
     int64_t grant;
     double waited_seconds; /* by this peer as the leader, since it was last in a plan */
@@ -152,8 +156,8 @@ struct swarm {
         char *room;
         json_t *about;   /* of the state that is coming, */
         json_t *adopted; /* and of one that the trainers have yet to get */
-        double download_time;
-        int futile;
+        double download_time, download_seconds; /* since when; how long the last took */
+        int futile; /* downloads in this spell behind, from the first that the swarm could not wait for */
         int64_t from_step, commits; /* of this spell behind */
     } behind;
 
@@ -252,7 +256,7 @@ void round_commit(swarm *self, commit made);
 
 /* ---- swarm_transfer.c ---- */
 
-enum { PIECE_BYTES = 64 << 10 };
+enum { PIECE_BYTES = 64 << 10, FIRST_WINDOW_BYTES = 4 * PIECE_BYTES };
 
 void transfer_begin(const swarm *self, fetch *it, int64_t key, int64_t first, int64_t end);
 void transfer_hear_want(swarm *self, peer *from, const letter *got);

@@ -66,6 +66,7 @@ static void contribute(trainer *t) {
     swarm_member *self = &t->member;
     const fed_batch batch = feed_take(&t->feed, SPLIT_TRAIN, t->feed.done + 1);
     step_facts facts = step_begin(t, t->state.run.step + 1, batch.epoch);
+    t->reducer.is_lone = self->peers == 1 && t->stage->processes == 1;
     json_t *verdict = step_reach_verdict(t, &batch, &facts), *sums = json_object_get(verdict, "sums");
     const char *left_out = step_judge(t, verdict, &batch, facts.step);
     left_out = json_get_figure(sums, "targets") > 0 ? left_out : NULL;
@@ -79,6 +80,7 @@ static void contribute(trainer *t) {
         json_object_del(json_object_get(self->own, "sums"), "host_bytes"); /* the last one's counts */
         summary_merge(self->own, verdict);
     }
+    json_object_update_new(sums, json_build("{si sO?}", "batches", 1, "square_sum", json_object_get(verdict, "square_sum")));
     add_news(self, json_build("{s{sO sb ss*}}", "contribution", "sums", sums, "ends_epoch", batch.ends_epoch,
                               "left_out", left_out));
     feed_release(&t->feed, &batch);

@@ -241,6 +241,10 @@ const gradient_listener *reducer_begin(reducer *self, int64_t step) {
     return self->route == ROUTE_ALONE ? NULL : &self->listener;
 }
 
+static bool takes_norm(const reducer *self) {
+    return (self->route != ROUTE_HOST || self->is_lone) && self->stage->rank == 0;
+}
+
 static void queue_square_sum(reducer *self) {
     device *on = self->engine->device;
     device_zero(on, self->square_sum, sizeof(double));
@@ -295,7 +299,7 @@ void reducer_end(reducer *self) {
     announce_copied(self, true);
     if (self->route == ROUTE_NCCL)
         await_nccl(self);
-    if (self->route != ROUTE_HOST && self->stage->rank == 0)
+    if (takes_norm(self))
         queue_square_sum(self);
 }
 
@@ -319,7 +323,7 @@ json_t *reducer_verdict(reducer *self, json_t *summary, double clip) {
         return verdict;
     }
     json_object_set_new(summary, "clip", json_real(clip));
-    if (self->route != ROUTE_HOST && self->stage->rank == 0)
+    if (takes_norm(self))
         json_object_set_new(summary, "square_sum", json_figure(*self->fetched_square_sum));
     json_t *verdict = exchange_sums(self, "summary", "verdict", self->step, summary);
     message_take(verdict, "{sb sF}", "apply", &(int){0}, "scale", &(double){0});

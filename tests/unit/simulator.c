@@ -47,7 +47,7 @@ static void post(node *from, node *to, json_t *message, const void *payload, siz
         memcpy(it->payload, payload, size);
     if (message && all->tamper)
         all->tamper(from, message, it->payload, &it->size);
-    if (to->settings.bytes_per_second > 0)
+    if (to->settings.bytes_per_second > 0 && size > 1000) /* the small ones of other connections slip past */
         it->time = to->line_time = fmax(to->line_time, it->time) + (double)size / to->settings.bytes_per_second;
     it->time = from->arrival[index_of(to)] = fmax(it->time, from->arrival[index_of(to)]);
     PUSH(&all->packets, it);
@@ -56,7 +56,7 @@ static void post(node *from, node *to, json_t *message, const void *payload, siz
 static void transmit(node *from, node *to, json_t *message, const void *payload, size_t size) {
     world *all = from->world;
     from->messages++;
-    from->bytes += (int64_t)size;
+    from->bytes += text_equal(json_get_text(message, "type"), "piece") ? (int64_t)size : 0;
     const bool passes = from->side == to->side && !from->is_blocked[index_of(to)] && !to->is_blocked[index_of(from)];
     if (passes && world_draw(all) >= all->settings.loss)
         for (int copies = 1 + (world_draw(all) < all->settings.repeats); copies > 0; copies--)
@@ -126,13 +126,13 @@ static char *make_room(void *context, bool wanted) {
 }
 
 static figure hash_of(const node *it) {
-    return hash_hex(hash_bytes(0, it->state, (size_t)it->own.state_bytes));
+    return hash_hex(hash_bytes(0, it->state, (size_t)it->world->weights * sizeof(float)));
 }
 
 /* A sum over `rows` targets in small whole numbers, so that it is exact: the first counts all targets, and each of the
  * next the targets of one node. */
 static void make_gradient(node *it, float rows, float *out) {
-    for (int i = 0; i < WEIGHTS; i++)
+    for (int i = 0; i < it->world->weights; i++)
         out[i] = rows * (i == 0 || i == 1 + index_of(it) ? 1 : i > MOST_NODES ? floorf(9 * (float)world_draw(it->world)) : 0);
 }
 
@@ -172,7 +172,7 @@ static void apply(node *it, const json_t *order) {
         assert_int_equal((int64_t)it->flat[0], rows);
         assert_int_equal((int64_t)it->flat[1 + index_of(it)], json_get_integer(order, "own_rows", -1));
     }
-    for (int i = 0; i < WEIGHTS; i++)
+    for (int i = 0; i < it->world->weights; i++)
         ((float *)it->state)[i] -= it->flat[i] * (float)json_get_figure(verdict, "scale");
     it->rows += json_get_integer(order, "own_rows", 0);
     it->fewest_rows = it->commits++ ? MIN(it->fewest_rows, rows) : rows;
@@ -190,7 +190,7 @@ static void obey(node *it, const json_t *order) {
     it->question = json_object();
     it->ready_time = it->world->now;
     if (!json_get_flag(order, "keeps_loan"))
-        memset(it->lent, 0, WEIGHTS * sizeof(float));
+        memset(it->lent, 0, (size_t)it->world->weights * sizeof(float));
     if (text_equal(name, "compute")) {
         compute(it);
     } else if (text_equal(name, "apply")) {
@@ -202,7 +202,9 @@ static void obey(node *it, const json_t *order) {
         memcpy(it->lent, it->state, (size_t)it->own.state_bytes);
         json_object_set_new(it->question, "lent", json_object());
     } else if (text_equal(name, "adopt")) {
-        memcpy(it->state, it->room, (size_t)it->own.state_bytes);
+        const int64_t padding = it->world->settings.padding_bytes, weights = it->own.state_bytes - padding;
+        assert_int_equal(memcmp(it->state + weights, it->room + weights, (size_t)padding), 0);
+        memcpy(it->state, it->room, (size_t)weights);
         arrive(it, order);
     } else if (text_equal(name, "end")) {
         it->has_ended = true;
@@ -242,6 +244,7 @@ static void attend(node *it) {
 world *world_new(world_settings settings) {
     world *self = NEW(world);
     self->settings = settings;
+    self->weights = BLOCK_FLOATS * (settings.blocks ? (int)settings.blocks : 6);
     self->weights_by_head = json_object();
     return self;
 }
@@ -263,13 +266,13 @@ node *world_add(world *self, node_settings settings) {
                                .timeout = 10,
                                .join_timeout = 600,
                                .flat = it->flat,
-                               .state_bytes = WEIGHTS * (int64_t)sizeof(float) + all->padding_bytes};
-    PUSH(&it->own.ranges, (block_range){0, WEIGHTS / BLOCK_FLOATS});
+                               .state_bytes = self->weights * (int64_t)sizeof(float) + all->padding_bytes};
+    PUSH(&it->own.ranges, (block_range){0, self->weights / BLOCK_FLOATS});
     if (settings.seed != index_of(it))
         PUSH(&it->own.seeds, text_copy(endpoint_of(settings.seed).text));
     it->state = NEW_ARRAY(char, it->own.state_bytes);
     it->lent = NEW_ARRAY(char, it->own.state_bytes);
-    for (int64_t i = WEIGHTS * sizeof(float); i < it->own.state_bytes; i++)
+    for (int64_t i = self->weights * (int64_t)sizeof(float); i < it->own.state_bytes; i++)
         it->state[i] = (char)random_bits(1, (uint64_t)i);
     it->question = json_object();
     it->swarm = swarm_new(&it->own, (swarm_io){it, greet, send_to, record, make_room}, clock_of(it));

@@ -6,12 +6,13 @@
 
 #include "stages/averager/swarm.h"
 
-enum { MOST_NODES = 80, WEIGHTS = 6 * BLOCK_FLOATS };
+enum { MOST_NODES = 80, MOST_WEIGHTS = 64 * BLOCK_FLOATS };
 
 typedef struct {
     uint64_t seed;
     int64_t steps, target_rows, local_steps, min_peers;
     codec format;
+    int64_t blocks; /* of weights; 6 unless set */
     double latency, jitter; /* one way */
     double loss, repeats;   /* shares of all messages */
     int64_t padding_bytes;  /* of the state, which do not shrink */
@@ -36,7 +37,7 @@ typedef struct node {
 
     /* The trainers. */
     char *state, *room, *lent; /* each starts with the weights */
-    float flat[WEIGHTS], change[WEIGHTS];
+    float flat[MOST_WEIGHTS], change[MOST_WEIGHTS];
     json_t *head, *question;
     int64_t step, local_steps;
     double ready_time;
@@ -50,6 +51,7 @@ typedef struct node {
 
 typedef struct world {
     world_settings settings;
+    int weights;
     double now;
     uint64_t draws;
     node nodes[MOST_NODES];

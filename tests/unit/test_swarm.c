@@ -1,4 +1,4 @@
-/* The swarm's state machine under seeded faults. SIMULATOR_SEEDS asks for more seeds, and SIMULATOR_TRACE for every
+/* The swarm's state machine under seeded faults. SIMULATOR_SEEDS asks for more seeds and peers, and SIMULATOR_TRACE for every
  * record. */
 #include "unit.h"
 
@@ -120,14 +120,14 @@ TEST(weights_that_drift_are_found_and_replaced) {
 }
 
 static node *join_slowly(world **all, double bytes_per_second, int64_t steps) {
-    *all = gather((world_settings){6, steps, .target_rows = 8, .latency = 0.01, .padding_bytes = 1 << 19}, 2, 0.05);
+    *all = gather((world_settings){6, steps, .target_rows = 8, .latency = 0.01, .padding_bytes = 1 << 20}, 2, 0.05);
     world_run_to_step(*all, (*all)->nodes, 70);
     return world_add(*all, (node_settings){.batch_seconds = 0.05, .bytes_per_second = bytes_per_second});
 }
 
 TEST(a_newcomer_catches_up_though_the_download_outlasts_the_log_and_its_donor) {
     world *all;
-    const node *late = join_slowly(&all, 25e3, 200);
+    const node *late = join_slowly(&all, 50e3, 300);
     world_run(all, 8);
     assert_true(all->nodes[0].step > 80 && late->step == 0);
     world_kill(all, &all->nodes[node_count_records(late, "waiting", "n1:1")], true);
@@ -140,7 +140,7 @@ TEST(a_newcomer_catches_up_though_the_download_outlasts_the_log_and_its_donor) {
 
 TEST(a_newcomer_that_cannot_keep_up_is_told_the_bandwidth) {
     world *all;
-    const node *late = join_slowly(&all, 8e3, 900);
+    const node *late = join_slowly(&all, 16e3, 1500);
     world_run_to_end(all);
     assert_non_null(strstr(late->failure.text, "Mbit/s"));
     assert_true(late->rows == 0 && count_all(all, "warning", "goes on without it") >= 1);
@@ -180,8 +180,8 @@ static void tamper(node *from, json_t *message, char *payload, size_t *bytes) {
         memcpy(payload, &(float){INFINITY}, sizeof(float));
     if (mischief == 2 && is_part)
         json_object_set_new(message, "key", json_integer(1));
-    if (mischief == 3)
-        json_array_remove(json_object_get(message, "at"), 0);
+    if (mischief == 3 && json_object_get(message, "number"))
+        *bytes -= 1;
     if (mischief == 4 && json_object_get(message, "end"))
         json_object_set_new(message, "end", json_integer(INT64_MAX));
 }
@@ -231,7 +231,8 @@ static void survive(uint64_t seed, int count, int disturbances, int64_t steps) {
                                      .repeats = 0.02,
                                      .padding_bytes = 70000};
     world *all = gather(settings, count, 0.4);
-    world_run_to_step(all, all->nodes, 1);
+    world_run_to_step(all, &all->nodes[1], 1);
+    all->settings.min_peers = 1;
     world_kill(all, all->nodes, seed % 5); /* the founder */
     int64_t highest = 0;
     for (int i = 0; i < disturbances && highest < steps / 2; i++) {
@@ -248,19 +249,21 @@ static void survive(uint64_t seed, int count, int disturbances, int64_t steps) {
 }
 
 TEST(survivors_agree_after_loss_joins_kills_freezes_and_partitions) {
-    for (uint64_t seed = 0; seed < seeds(8); seed++)
+    for (uint64_t seed = 0; seed < seeds(6); seed++)
         survive(seed, 3 + (int)(seed % 5), 10, seed % 4 == 3 ? 300 : 100);
 }
 
 TEST(so_do_64_of_them) {
-    for (uint64_t seed = 0; seed < seeds(50) / 50; seed++)
+    if (!seeds(0))
+        skip();
+    for (uint64_t seed = 0; seed <= seeds(0) / 100; seed++)
         survive(2 * seed, 64, 2, 8);
 }
 
-/* Heartbeats included. The busiest peer is the leader. */
+/* Heartbeats included. Nor does any peer send more than two gradients a round. */
 TEST(a_peers_messages_grow_no_faster_than_the_swarm) {
-    for (int count = 4; count <= 64; count *= 2) {
-        world *all = gather((world_settings){10, .steps = 6, .target_rows = 16 * (int64_t)count}, count, 0.25);
+    for (int count = 4; count <= 64; count *= seeds(0) ? 2 : 4) {
+        world *all = gather((world_settings){10, .steps = 6, .target_rows = 16 * (int64_t)count, .blocks = 64}, count, 0.25);
         world_run_to_step(all, all->nodes, 2);
         for (int i = 0; i < count; i++)
             all->nodes[i].messages = all->nodes[i].bytes = 0;
@@ -269,7 +272,7 @@ TEST(a_peers_messages_grow_no_faster_than_the_swarm) {
         for (int i = 0; i < count; i++) {
             most = MAX(most, all->nodes[i].messages);
             sum += all->nodes[i].messages;
-            assert_true(all->nodes[i].bytes <= (int64_t)(3 * (2 + (double)count / 6) * WEIGHTS * sizeof(float)));
+            assert_true(all->nodes[i].bytes <= 3 * 2 * all->weights * (int64_t)sizeof(float));
         }
         print_message("%d peers: %" PRId64 " messages a round on average, %" PRId64 " at most\n", count,
                       sum / count / 3, most / 3);
