@@ -112,6 +112,10 @@ bench: $(BUILD)/bench/image_sink $(BUILD)/bench/gradient_source
 bench: all reference-env $(BUILD)/bench/peak
 	$(REFERENCE)/bin/python bench/run.py --build $(BUILD) $(BENCH)
 
+.PHONY: bench-swarm
+bench-swarm: all tools $(BUILD)/tests/relay
+	GRADPIPE_BIN=$(BUILD)/bin PYTHONPATH=tests $(TOOLS)/bin/python bench/swarm.py $(BENCH)
+
 docs: all
 	python3 scripts/option_reference.py $(BUILD)/bin >docs/options.md
 

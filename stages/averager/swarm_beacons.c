@@ -108,7 +108,8 @@ static bool needs_directory(const swarm *self, const peer *to) {
 static void tell(swarm *self, peer *to, const beacon *told, bool is_heartbeat) {
     json_t *fields = json_build("{sI}", "number", ++self->beacons);
     to->beats += is_heartbeat;
-    if (needs_directory(self, to) || (is_heartbeat && to->beats % BEATS_A_DIRECTORY == 0)) {
+    const bool may_lack = to->told_directory != self->directory || to->beats < 4 || to->beats % BEATS_A_DIRECTORY == 0;
+    if (needs_directory(self, to) || (is_heartbeat && may_lack)) {
         json_object_set_new(fields, "directory", list_linked(self, true));
         to->told_directory = self->directory;
     }
