@@ -1,29 +1,20 @@
 /* 16-bit precision on a CPU: the kernels work on floats, and each activation that they store is then rounded. That
- * gives a GPU's numbers, its overflows included, but neither its speed nor its saving in memory. */
+ * gives a GPU's numbers, its overflows included, but not its saving in memory. */
 #define FLOAT_ACTIVATIONS
 #include "compute/device.h"
 #include "compute/tables.h"
 
-static void round_run(dtype type, float *x, int64_t count) {
-    uint16_t narrow[256];
-    for (int64_t at = 0; at < count; at += COUNT(narrow)) {
-        int64_t piece = MIN((int64_t)COUNT(narrow), count - at);
-        dtype_narrow(type, x + at, narrow, piece);
-        dtype_widen(type, narrow, x + at, piece);
-    }
-}
-
 static void round_rows(const device *on, float *x, int64_t rows, int64_t width, int64_t stride) {
 #pragma omp parallel for num_threads(on->settings.threads) if (rows * width > 16384)
     for (int64_t row = 0; row < rows; row++)
-        round_run(on->settings.precision, x + row * stride, width);
+        dtype_round(on->settings.precision, x + row * stride, width);
 }
 
 static void round_flat(const device *on, float *x, int64_t count) {
     const int64_t piece = 4096;
 #pragma omp parallel for num_threads(on->settings.threads) if (count > 16384)
     for (int64_t at = 0; at < count; at += piece)
-        round_run(on->settings.precision, x + at, MIN(piece, count - at));
+        dtype_round(on->settings.precision, x + at, MIN(piece, count - at));
 }
 
 static void round_norm(const device *on, float *x, const norm_shape *shape) {

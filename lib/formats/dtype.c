@@ -65,29 +65,52 @@ static uint16_t narrow_half(float value) {
     return (uint16_t)(signbit(value) ? half | 0x8000 : half);
 }
 
-static uint16_t narrow_brain(float value) {
-    return isnan(value) ? 0x7fc0 : (uint16_t)shift_to_nearest_even((float_bits){value}.bits, 16);
+/* In the upper half. It has no branch, so that loops over it are vectorised. */
+static uint32_t round_brain(uint32_t bits) {
+    const uint32_t is_nan = -(uint32_t)((int32_t)(bits & 0x7fffffffU) > 0x7f800000);
+    return (is_nan & 0x7fc00000U) | (~is_nan & shift_to_nearest_even(bits, 16) << 16);
 }
 
+typedef uint16_t loose_half __attribute__((aligned(1), may_alias));
+typedef uint32_t loose_bits __attribute__((aligned(1), may_alias));
+
 void dtype_widen(dtype type, const void *from, float *to, int64_t count) {
+    const loose_half *narrow = from;
     if (type == DTYPE_F32) {
         memcpy(to, from, (size_t)count * sizeof(float));
-        return;
-    }
-    for (int64_t i = 0; i < count; i++) {
-        uint16_t narrow;
-        memcpy(&narrow, (const char *)from + 2 * i, sizeof narrow);
-        to[i] = type == DTYPE_F16 ? widen_half(narrow) : (float_bits){.bits = (uint32_t)narrow << 16}.value;
+    } else if (type == DTYPE_BF16) {
+#pragma omp simd
+        for (int64_t i = 0; i < count; i++)
+            ((loose_bits *)to)[i] = (uint32_t)narrow[i] << 16;
+    } else {
+        for (int64_t i = 0; i < count; i++)
+            to[i] = widen_half(narrow[i]);
     }
 }
 
 void dtype_narrow(dtype type, const float *from, void *to, int64_t count) {
+    loose_half *narrow = to;
     if (type == DTYPE_F32) {
         memmove(to, from, (size_t)count * sizeof(float));
-        return;
+    } else if (type == DTYPE_BF16) {
+#pragma omp simd /* in place, an element lands only on those that have been read */
+        for (int64_t i = 0; i < count; i++)
+            narrow[i] = (uint16_t)(round_brain(((const loose_bits *)from)[i]) >> 16);
+    } else {
+        for (int64_t i = 0; i < count; i++)
+            narrow[i] = narrow_half(from[i]);
     }
-    for (int64_t i = 0; i < count; i++) {
-        uint16_t narrow = type == DTYPE_F16 ? narrow_half(from[i]) : narrow_brain(from[i]);
-        memcpy((char *)to + 2 * i, &narrow, sizeof narrow);
-    }
+}
+
+__attribute__((target_clones("avx512f", "avx2", "default"))) static void round_brains(loose_bits *x, int64_t count) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++)
+        x[i] = round_brain(x[i]);
+}
+
+void dtype_round(dtype type, float *x, int64_t count) {
+    if (type == DTYPE_BF16)
+        round_brains((loose_bits *)x, count);
+    for (int64_t i = 0; type == DTYPE_F16 && i < count; i++)
+        x[i] = widen_half(narrow_half(x[i]));
 }

@@ -18,3 +18,5 @@ bool dtype_from_file_name(const char *name, dtype *out);
 void dtype_widen(dtype type, const void *from, float *to, int64_t count);
 /* Rounds to the nearest, ties to even. `to` may be `from`. */
 void dtype_narrow(dtype type, const float *from, void *to, int64_t count);
+/* Both, in place. */
+void dtype_round(dtype type, float *x, int64_t count);

@@ -57,7 +57,7 @@ static void kernel_matches_ref(void **state) {
         check_table(kernel, "onednn", DTYPE_F32, 140);
     if (text_starts(kernel->name, "convolve"))
         check_table(kernel, "onednn", DTYPE_F32, 16);
-    check_table(kernel, "auto", DTYPE_BF16, 5);
+    check_table(kernel, "auto", DTYPE_BF16, is_matmul ? 140 : 5);
     check_table(kernel, "auto", DTYPE_F16, 5);
 }
 

@@ -96,11 +96,11 @@ static task task_at(const attention_args *args, int64_t index, bool gradient) {
 }
 
 static void pack_across(const task *t, float *panels, const float *from) {
-    panels_from_columns(panels, DTYPE_F32, from, t->stride, t->s.width, t->length);
+    panels_from_columns(panels, (unpacked){from, t->stride, .type = DTYPE_F32}, t->s.width, t->length);
 }
 
 static void pack_along(const task *t, float *panels, int64_t room, const float *from, int64_t stride, int64_t tokens) {
-    panels_from_rows(panels, room * TILE_COLUMNS, DTYPE_F32, from, stride, tokens, t->s.width);
+    panels_from_rows(panels, room * TILE_COLUMNS, (unpacked){from, stride, .type = DTYPE_F32}, tokens, t->s.width);
 }
 
 /* The keys [from, to) that any of `rows` queries from `query` on can see. */

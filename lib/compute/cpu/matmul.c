@@ -1,6 +1,6 @@
 /* Each thread owns a rectangle of the result and packs what it needs by itself, so there is no barrier inside a
  * product. A block of B stays in L2 while strips of A pass over it; an A that is not transposed is read where it lies.
- */
+ * In bf16, where the processor has the instruction, both operands are packed as pairs, which halves the depth. */
 #include "compute/cpu/cpu.h"
 #include "compute/cpu/tile.h"
 
@@ -11,6 +11,7 @@ typedef struct {
     float *out;
     const float *addend, *bias;
     float factor;
+    bool pairs; /* `depth` counts these */
 } block;
 
 static void store_edge(const block *b, const float *sums, int64_t first_row, int64_t rows, int64_t first_column) {
@@ -49,7 +50,9 @@ INLINE void multiply_strip(const block *b, const float *a, int64_t row_stride, i
                 __builtin_prefetch(b->addend + at + row * b->stride + TILE_COLUMNS - 1);
         }
         fetch_ahead(ahead);
-        tile t = tile_product(a, row_stride, depth_stride, b->panels + column * b->depth, b->depth);
+        const float *panel = b->panels + column * b->depth;
+        tile t = MAY_PAIR && b->pairs ? tile_product_of(true, a, row_stride, depth_stride, panel, b->depth)
+                                      : tile_product(a, row_stride, depth_stride, panel, b->depth);
         if (b->factor != 1)
             tile_scale(&t, b->factor);
         if (rows < TILE_ROWS || column + TILE_COLUMNS > b->columns) {
@@ -70,25 +73,29 @@ static void multiply_rows(const block *b, const float *a, int64_t stride, int64_
     for (int64_t row = 0; row < rows; row += TILE_ROWS) {
         const float *strip = a + row * stride;
         int64_t strip_stride = stride, live = MIN(TILE_ROWS, rows - row);
-        if (live < TILE_ROWS) { /* a tile reads all its rows */
-            memset(spare, 0, (size_t)(TILE_ROWS * b->depth) * sizeof(float));
-            for (int64_t i = 0; i < live; i++)
-                memcpy(spare + i * b->depth, strip + i * stride, (size_t)b->depth * sizeof(float));
+        const int64_t partner = b->pairs ? b->depth : 0;
+        if (live < TILE_ROWS || b->pairs) { /* a tile reads all its rows */
+            memset(spare + live * b->depth, 0, (size_t)((TILE_ROWS - live) * b->depth) * sizeof(float));
+            for (int64_t r = 0; r < live; r++)
+                LANEWISE(b->depth, vec_store(spare + r * b->depth + i,
+                                             vec_load_paired(DTYPE_F32, strip + r * stride + i, partner, n), n););
             strip = spare;
             strip_stride = b->depth;
         }
-        lookahead ahead = {a + (row + live) * stride, stride, b->depth, MIN(TILE_ROWS, rows - row - live), 1};
+        lookahead ahead = {a + (row + live) * stride, stride, b->depth + partner, MIN(TILE_ROWS, rows - row - live), 1};
         multiply_strip(b, strip, strip_stride, 1, row, live, &ahead);
     }
 }
 
 /* Copies a[depth, rows] into strips of [depth, TILE_ROWS]. */
-static void pack_band(float *band, const float *a, int64_t stride, int64_t depth, int64_t rows) {
+static void pack_band(float *band, const float *a, int64_t stride, int64_t depth, int64_t rows, bool pairs) {
     for (int64_t p = 0; p < depth; p++, a += stride) {
         float padded[A_BAND_ROWS];
         const float *from = a;
-        if (rows < A_BAND_ROWS)
-            from = memcpy(memset(padded, 0, sizeof padded), a, (size_t)rows * sizeof(float));
+        if (rows < A_BAND_ROWS || pairs) {
+            from = memset(padded, 0, sizeof padded);
+            LANEWISE(rows, vec_store(padded + i, vec_load_paired(DTYPE_F32, a + i, pairs ? depth * stride : 0, n), n););
+        }
 #pragma GCC unroll 8
         for (int64_t row = 0; row < A_BAND_ROWS; row += TILE_ROWS)
             memcpy(band + row * depth + p * TILE_ROWS, from + row, TILE_ROWS * sizeof(float));
@@ -100,43 +107,55 @@ static void multiply_columns(const block *b, const float *a, int64_t stride, int
     int64_t band_tiles = A_BAND_ROWS / TILE_ROWS * divide_up(b->columns, TILE_COLUMNS);
     for (int64_t first = 0; first < rows; first += A_BAND_ROWS) {
         int64_t live = MIN(A_BAND_ROWS, rows - first);
-        pack_band(band, a + first, stride, b->depth, live);
-        lookahead ahead = {a + first + live, stride, A_BAND_ROWS, first + live < rows ? b->depth : 0,
-                           divide_up(b->depth, band_tiles)};
+        pack_band(band, a + first, stride, b->depth, live, b->pairs);
+        const int64_t depth = b->depth * (1 + b->pairs);
+        lookahead ahead = {a + first + live, stride, A_BAND_ROWS, first + live < rows ? depth : 0,
+                           divide_up(depth, band_tiles)};
         for (int64_t row = 0; row < live; row += TILE_ROWS)
             multiply_strip(b, band + row * b->depth, 1, TILE_ROWS, first + row, MIN(TILE_ROWS, live - row), &ahead);
     }
 }
 
-INLINE void pack_typed(float *panels, dtype type, const matmul_operand *b, int64_t p, int64_t column,
+INLINE void pack_typed(float *panels, dtype type, bool pairs, const matmul_operand *b, int64_t p, int64_t column,
                        const block *part) {
+    const unpacked from = {typed_at(type, b->data, b->transposed ? column * b->stride + p : p * b->stride + column),
+                           b->stride, type, pairs};
     if (b->transposed)
-        panels_from_columns(panels, type, typed_at(type, b->data, column * b->stride + p), b->stride, part->depth,
-                            part->columns);
+        panels_from_columns(panels, from, part->depth, part->columns);
     else
-        panels_from_rows(panels, part->depth * TILE_COLUMNS, type, typed_at(type, b->data, p * b->stride + column),
-                         b->stride, part->depth, part->columns);
+        panels_from_rows(panels, part->depth * TILE_COLUMNS, from, part->depth, part->columns);
 }
 
 static void pack_block(float *panels, const matmul_args *args, int64_t p, int64_t column, const block *part) {
-    if (args->b_type == DTYPE_F32)
-        pack_typed(panels, DTYPE_F32, &args->b, p, column, part);
+    if (MAY_PAIR && part->pairs && args->b_type == DTYPE_F32)
+        pack_typed(panels, DTYPE_F32, true, &args->b, p, column, part);
+    else if (MAY_PAIR && part->pairs)
+        pack_typed(panels, DTYPE_BF16, true, &args->b, p, column, part);
+    else if (args->b_type == DTYPE_F32)
+        pack_typed(panels, DTYPE_F32, false, &args->b, p, column, part);
     else if (args->b_type == DTYPE_BF16)
-        pack_typed(panels, DTYPE_BF16, &args->b, p, column, part);
+        pack_typed(panels, DTYPE_BF16, false, &args->b, p, column, part);
     else
-        pack_typed(panels, DTYPE_F16, &args->b, p, column, part);
+        pack_typed(panels, DTYPE_F16, false, &args->b, p, column, part);
 }
 
-static void multiply_rectangle(const matmul_args *args, const gatherer *b, int64_t top, int64_t bottom, int64_t left,
-                               int64_t right, float *workspace) {
+static void multiply_rectangle(const matmul_args *args, const gatherer *b, bool pairs, int64_t top, int64_t bottom,
+                               int64_t left, int64_t right, float *workspace) {
     const float *a = args->a.data, *addend = args->addend;
-    const int64_t a_stride = args->a.stride, depth = even_piece(args->k, MOST_DEPTH, LANES);
+    const int64_t a_stride = args->a.stride, depth = even_piece(args->k / (1 + pairs), MOST_DEPTH, LANES);
     int64_t columns = even_piece(right - left, B_BLOCK_FLOATS / depth, TILE_COLUMNS);
     for (int64_t column = left; column < right; column += columns) {
-        for (int64_t p = 0; p < args->k; p += depth) {
+        for (int64_t p = 0, unit, units; p < args->k; p += units * unit) {
+            unit = pairs && p + 1 < args->k ? 2 : 1; /* an odd last term has no partner */
+            units = MIN(depth, (args->k - p) / unit);
             int64_t at = top * args->out_stride + column;
-            block part = {workspace,        MIN(depth, args->k - p),        MIN(columns, right - column),
-                          args->out_stride, .out = (float *)args->out + at, .factor = args->factor};
+            block part = {workspace,
+                          units,
+                          MIN(columns, right - column),
+                          args->out_stride,
+                          .out = (float *)args->out + at,
+                          .factor = args->factor,
+                          .pairs = unit == 2};
             part.addend = p ? part.out : addend ? addend + at : NULL;
             part.bias = !p && args->bias ? args->bias + column : NULL;
             if (b)
@@ -153,6 +172,8 @@ static void multiply_rectangle(const matmul_args *args, const gatherer *b, int64
 
 void NAMED(matmul_gathering)(device *on, const matmul_args *args, const gatherer *b) {
     const int64_t packing_strips = 4;
+    const bool pairs =
+        MAY_PAIR && __builtin_cpu_supports("avx512bf16") && on->settings.precision == DTYPE_BF16 && !b && args->k > 1;
     int64_t strips = divide_up(args->m, TILE_ROWS), panels = divide_up(args->n, TILE_COLUMNS);
 #pragma omp parallel num_threads(threads_for(on, strips *panels * args->k))
     {
@@ -162,7 +183,7 @@ void NAMED(matmul_gathering)(device *on, const matmul_args *args, const gatherer
         int64_t bottom = MIN(part_start(strips, i + 1, down) * TILE_ROWS, args->m);
         int64_t right = MIN(part_start(panels, j + 1, across) * TILE_COLUMNS, args->n);
         if (top < bottom && left < right)
-            multiply_rectangle(args, b, top, bottom, left, right,
+            multiply_rectangle(args, b, pairs, top, bottom, left, right,
                                on->workspace + (int64_t)thread * THREAD_WORKSPACE_FLOATS);
     }
 }

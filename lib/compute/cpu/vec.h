@@ -4,6 +4,7 @@
 
 #include <immintrin.h>
 #include <math.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -124,6 +125,29 @@ INLINE vec vec_fma(vec a, vec b, vec c) {
 #else
     return a * b + c;
 #endif
+}
+
+/* AVX-512's bf16 instruction multiplies twice as much as an FMA: each lane holds a *pair* of bf16, and gets the sum of
+ * two products. */
+#ifdef __AVX512F__
+enum { MAY_PAIR = true };
+
+INLINE vec vec_fma_pairs(vec a, vec b, vec c) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b)); /* an intrinsic would bar the other processors */
+    return c;
+}
+#else
+enum { MAY_PAIR = false };
+#define vec_fma_pairs vec_fma
+#endif
+
+/* As vec_load_typed. Unless `partner` is 0, each lane is paired with the element that many further on; both must be
+ * exact in bf16. */
+INLINE vec vec_load_paired(dtype type, const void *from, int64_t partner, int64_t n) {
+    const vec first = vec_load_typed(type, from, n);
+    if (!partner)
+        return first;
+    return (vec)((vec_bits)first >> 16 | ((vec_bits)vec_load_typed(type, typed_at(type, from, partner), n) & ~0xffffU));
 }
 
 /* Both give b when either is NaN. */
