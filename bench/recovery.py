@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import shutil
 import signal
 import statistics
@@ -13,12 +12,12 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+import corpus
 from contestant import Contestant, Record
 
 HERE = Path(__file__).resolve().parent
 REPEATS = 5
 CORPUS_BYTES = 100 << 20
-SPECK = {"model_type": "llama", "vocab_size": 257, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 
 Starter = Callable[..., Contestant]  # takes overrides for the manifest `pretrain`
 
@@ -84,18 +83,10 @@ def report_checkpoints(start: Starter, scratch: Path, overrides: list[str], conf
     print(f"  on shared cores, the step after a save takes {slowed:+.2f} s more than the usual {undisturbed:.2f} s")
 
 
-def write_corpus(path: Path) -> None:
-    words, draw = (HERE.parent / "share/text/stories.txt").read_text().split(), random.Random(0)
-    with open(path, "w") as corpus:
-        while corpus.tell() < CORPUS_BYTES:
-            print(json.dumps({"text": " ".join(draw.choices(words, k=draw.randrange(20, 400)))}), file=corpus)
-
-
 def report_resuming(build: Path, scratch: Path) -> None:
-    write_corpus(scratch / "corpus.jsonl")
-    (scratch / "speck.json").write_text(json.dumps({**SPECK, "num_attention_heads": 1}))
-    settings = [f"run.model={scratch}/speck.json", f"loader.data={scratch}/corpus.jsonl", f"loader.cache={scratch}"]
-    settings += ["run.device=cpu", "loader.split=", "loader.seq_len=64", "loader.batch=256", "trainer.eval_every="]
+    corpus.write_text(scratch / "corpus.jsonl", CORPUS_BYTES)
+    settings = [*corpus.speck(scratch), f"loader.data={scratch}/corpus.jsonl", f"loader.cache={scratch}"]
+    settings += ["loader.seq_len=64", "loader.batch=256"]
 
     def gradpipe(command: str, *more: str) -> bytes:
         return subprocess.check_output([str(build / "bin/gradpipe"), command, "pretrain", *settings, *more])

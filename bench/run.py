@@ -12,8 +12,10 @@ from pathlib import Path
 
 import averaging
 import decoding
+import growth
 import gsm8k
 import recovery
+import tokenizing
 from contestant import Contestant, Record
 
 HERE = Path(__file__).resolve().parent
@@ -88,30 +90,51 @@ def take_turns(contestants: list[Contestant], turns: int) -> None:
         turns -= 1
 
 
+def write_bf16_model(work: Work, build: Path, scratch: Path) -> Path:
+    """The work's shape as the hub has such a model: in a file of bf16."""
+    rows = ["loader.batch=1", "loader.seq_len=8", "run.steps=1", "checkpointer.dtype=bf16"]
+    command = [str(build / "bin/gradpipe"), "run", "pretrain", *endless_run(replace(work, lora=False)), *rows]
+    subprocess.run([*command, "run.device=cpu", f"run.dir={scratch}/bf16"], stdout=subprocess.DEVNULL, check=True)
+    return scratch / "bf16/final"
+
+
+def variants(work: Work, build: Path, scratch: Path) -> dict[str, list[str]]:
+    """gradpipe's entries, as further overrides. PyTorch's MKL leaves AVX-512 unused on AMD's processors, so ours is
+    also run without it."""
+    entries: dict[str, list[str]] = {"gradpipe": []}
+    if "avx512f" in Path("/proc/cpuinfo").read_text():
+        entries["gradpipe, kernels = avx2"] = ["trainer.kernels=avx2"]
+    if work.lora:
+        entries["gradpipe, from a bf16 file"] = [f"run.model={write_bf16_model(work, build, scratch)}"]
+    return entries
+
+
 def race(name: str, work: Work, build: Path, scratch: Path, peak_gflops: float) -> None:
     with ExitStack() as stack:
-        ours = stack.enter_context(closing(start_gradpipe(build, scratch, *endless_run(work))))
-        unbroken = ours.warm_up(work.warm_steps)[1:]
-        peers = []
+        ours, peers, unbroken = [], [], []
+        for entry, overrides in variants(work, build, scratch).items():
+            ours.append(stack.enter_context(closing(start_gradpipe(build, scratch, *endless_run(work), *overrides))))
+            ours[-1].name = entry
+            unbroken.append(ours[-1].warm_up(work.warm_steps)[1:])
         for compiled in (False, True):
             peers.append(stack.enter_context(closing(start_torch(scratch, work, compiled))))
             peers[-1].warm_up(work.warm_steps)
-        take_turns([ours, *peers], work.turns)
-        seconds = {contestant: contestant.step_seconds() for contestant in [ours, *peers]}
+        take_turns([*ours, *peers], work.turns)
+        seconds = {contestant: contestant.step_seconds() for contestant in [*ours, *peers]}
         slower, faster = sorted(peers, key=lambda peer: -seconds[peer])
-        for contestant in (slower, faster, ours):  # in this order, since the peers share their libraries' pages
+        for contestant in (slower, faster, *reversed(ours)):  # in this order, since they share their libraries' pages
             contestant.measure_memory()
             contestant.close()
 
-    flops = unbroken[0]["tflops"] * 1e12 * unbroken[0]["step_seconds"]
+    flops = unbroken[0][0]["tflops"] * 1e12 * unbroken[0][0]["step_seconds"]
     title = f"{name}, {work.batch} x {work.seq_len}"
-    print(f"\n{title:<31}tokens/s  of peak   memory")
+    print(f"\n{title:<31}tokens/s  of peak   memory   against the faster peer")
     for contestant, step in seconds.items():
         speed, share = work.batch * work.seq_len / step, flops / step / 1e9 / peak_gflops
-        print(f"  {contestant.name:<27}{speed:>10,.0f}{share:>9.0%}{contestant.peak_bytes / 1e9:>6.2f} GB")
-    ratio, memory = seconds[faster] / seconds[ours], ours.peak_bytes / faster.peak_bytes
-    print(f"  {ratio:.2f} times the faster peer, in {memory:.2f} of its memory")
-    report_phases(unbroken)
+        ratios = f"{seconds[faster] / step:.2f} times, in {contestant.peak_bytes / faster.peak_bytes:.3f} of its memory"
+        figures = f"{speed:>10,.0f}{share:>9.0%}{contestant.peak_bytes / 1e9:>6.2f} GB"
+        print(f"  {contestant.name:<27}{figures}   {ratios if contestant in ours else ''}".rstrip())
+    report_phases(unbroken[0])
 
 
 def race_on_records(model: Path, records: Path, turns: int, build: Path, scratch: Path) -> None:
@@ -153,7 +176,9 @@ def report_start(build: Path, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=HERE.parent / "build")
-    parser.add_argument("--only", choices=[*WORKS, "averaging", "decoding", "gsm8k", "recovery"])
+    parser.add_argument(
+        "--only", choices=[*WORKS, "averaging", "decoding", "growth", "gsm8k", "recovery", "tokenizing"]
+    )
     parser.add_argument("--turns", type=int, help="instead of each work's own number")
     gsm8k.add_options(parser)
     arguments = parser.parse_args()
@@ -165,6 +190,10 @@ def main() -> None:
         for name, work in WORKS.items():
             if arguments.only in (None, name):
                 race(name, replace(work, turns=arguments.turns or work.turns), *folders, peak_gflops)
+        if arguments.only in (None, "tokenizing"):
+            tokenizing.race(*folders)
+        if arguments.only in (None, "growth"):
+            growth.report(partial(start_gradpipe, *folders), *folders)
         if arguments.only in (None, "averaging"):
             averaging.race(*folders)
         if arguments.only in (None, "decoding"):

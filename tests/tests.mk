@@ -4,7 +4,8 @@ REFERENCE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gradpipe/reference
 SANITIZE  := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 SANITIZED := $(MAKE) --no-print-directory BUILD=build/sanitized CFLAGS='$(SANITIZE)' NVCC=
 WORKERS   := -n $(shell nproc | awk '{print ($$1 > 8 ? 8 : $$1)}')
-PYTEST    := GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest $(WORKERS)
+# These tests spend half their time waiting for the disk or for a timer.
+PYTEST    := GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest -n $(shell nproc | awk '{print ($$1 > 4 ? 8 : 2 * $$1)}')
 # A stage ends without freeing, so leaks are left to the unit tests.
 PYTEST_SANITIZED := ASAN_OPTIONS=detect_leaks=0 GRADPIPE_BIN=build/sanitized/bin $(TOOLS)/bin/python -m pytest $(WORKERS)
 
@@ -102,7 +103,7 @@ reference-values: reference-env
 $(BUILD)/bench/%: $(BUILD)/obj/bench/%.o $(LIBRARY)
 	$(call link)
 
-bench: $(BUILD)/bench/image_sink $(BUILD)/bench/gradient_source
+bench: $(BUILD)/bench/image_sink $(BUILD)/bench/gradient_source $(BUILD)/bench/tokenizer
 bench: all reference-env $(BUILD)/bench/peak
 	$(REFERENCE)/bin/python bench/run.py --build $(BUILD) $(BENCH)
 
@@ -117,7 +118,7 @@ TIDIED := $(patsubst %.c,$(BUILD)/tidy/%.ok,$(filter %.c,$(C_FILES))) \
 
 # The analyser follows a function for this many steps; at its own limit the lint takes four times as long.
 ANALYSER := -Xclang -analyzer-config -Xclang max-nodes=20000
-$(BUILD)/tidy/lib/compute/cpu/%.ok: COMPILE += $(FLAGS_avx2) -DISA=avx2
+$(BUILD)/tidy/lib/compute/cpu/%.ok: COMPILE += $(FLAGS_avx512) -DISA=avx512
 $(BUILD)/tidy/%.ok: %.c $(filter %.h,$(C_FILES)) .clang-tidy
 	@mkdir -p $(@D)
 	@clang-tidy --quiet $< -- $(COMPILE) -I. $(ANALYSER) >$@.log 2>&1 || { cat $@.log; exit 1; }

@@ -96,7 +96,7 @@ def test_a_stage_is_swapped_while_the_trainers_stay(tmp_path, stage):
 def test_the_trainer_is_swapped_without_losing_a_step(tmp_path):
     run = Run(tmp_path, **STEADY, **ENDLESS).start().wait_for_step(5)
     assert "all stages started again" in run.ctl("swap", "trainer", "env gradpipe-trainer")
-    wait_until(lambda: len(run.records("start")) == 2, "the new trainer")
+    wait_until(lambda: len(run.records("start")) == 2 and run.records("swap"), "the new trainer")
     assert run.records("start")[1]["step"] == run.records("swap")[0]["step"] and not run.records("restart")
     run.wait_for_step(last_step(run) + 5)
     finish_and_compare(run, tmp_path, **STEADY)

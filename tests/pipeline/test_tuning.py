@@ -99,7 +99,7 @@ def test_a_save_at_each_epochs_end(tmp_path, bases):
 def test_a_stop_and_a_kill_change_nothing(tmp_path, bases, family, kind, replicas):
     settings = {"trainer__schedule": "constant", "trainer__replicas": replicas, "checkpointer__every": 7}
     run = tuning(tmp_path, bases[family], kind, run__steps=10**6, **settings).stop_after(2)
-    run.start().wait_for_step(run.checkpoints()[-1] + 10)
+    run.start("run.max_restarts=0").wait_for_step(run.checkpoints()[-1] + 10)
     os.kill(run.pids()[f"trainer.{replicas - 1}"], signal.SIGKILL)
     run.end(1)
     steps = run.series("step")[-1] + 20

@@ -1,0 +1,83 @@
+"""Whether cost grows faster than the job: each measure at one size, and at ten times that."""
+
+import json
+import subprocess
+import time
+from contextlib import closing
+from pathlib import Path
+
+import corpus
+from contestant import pss_bytes
+from recovery import HERE, Starter, stages
+
+STEPS, RECORDS = 200_000, 1_000_000
+
+
+def highest_resident_bytes(pid: int) -> int:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM:"))
+
+
+def report_row_length(start: Starter, scratch: Path) -> None:
+    config = json.loads((HERE.parent / "share/models/small/config.json").read_text())
+    (scratch / "long.json").write_text(json.dumps({**config, "max_position_embeddings": 1 << 15}))
+    rows = [f"run.model={scratch}/long.json", "loader.data=synthetic", "loader.split=", "loader.batch=1"]
+    for length in (16, 1024, 10240):
+        with closing(start(*rows, f"loader.seq_len={length}", "checkpointer.every=never")) as run:
+            run.warm_up(2)
+            print(f"  a row of {length:,} tokens: {sum(map(pss_bytes, run.pids)) / 1e6:,.0f} MB", flush=True)
+
+
+def report_corpus(start: Starter, scratch: Path) -> None:
+    for size in (10**8, 10**9):
+        corpus.write_text(scratch / "growing.jsonl", size)
+        with closing(start(*corpus.speck(scratch), f"loader.data={scratch}/growing.jsonl", "run.steps=1000000")) as run:
+            seconds = run.warm_up(100)[0]["time"] - run.launched
+            peak = highest_resident_bytes(stages(run)["loader"]["pid"])
+        print(
+            f"  {size / 1e6:,.0f} MB of text: first step after {seconds:.1f} s, the loader's peak {peak / 1e6:.0f} MB"
+        )
+    (scratch / "growing.jsonl").unlink()
+
+
+def report_steps(start: Starter, scratch: Path) -> Path:
+    """The time of a whole step bounds what the pipeline adds to it. Returns the run's folder."""
+    tiny = ["loader.batch=1", "loader.seq_len=4", "trainer.threads=1", "checkpointer.every=never"]
+    with closing(start(*corpus.speck(scratch), *tiny, f"run.steps={10 * RECORDS}")) as run:
+        first, memory = run.warm_up(1)[-1], {}
+        run.take_turn(0)
+        line_bytes = run.path.stat().st_size / len(run.records(None))
+        for steps in (STEPS // 10, STEPS):
+            while run.path.stat().st_size < steps * line_bytes:
+                run.take_turn(0.25)
+            memory[run.records()[-1]["step"]] = sum(map(pss_bytes, run.pids))
+        each = sum(end - begin for begin, end in run.turns) / (max(memory) - first["step"])
+    for step, held in memory.items():
+        print(f"  after {step:,} steps of 4 tokens: {held / 1e6:.1f} MB")
+    print(f"  such a step takes {each * 1e6:.0f} microseconds, arithmetic and record included")
+    return run.path.parent
+
+
+def report_viewers(build: Path, folder: Path) -> None:
+    """The run's records are continued by repeating its steps."""
+    path = folder / "metrics.jsonl"
+    records = [json.loads(line) for line in path.read_text().split("\n")[:10_000]]
+    steps = [record for record in records if record["event"] == "step"]
+    for count in (RECORDS // 10, RECORDS):
+        with open(path, "w") as out:
+            print(json.dumps(records[0]), file=out)
+            for step in range(1, count + 1):
+                print(json.dumps({**steps[step % len(steps)], "step": step, "time": steps[0]["time"] + step}), file=out)
+        times = []
+        for command in ("tail", "top", "report"):
+            began = time.perf_counter()
+            subprocess.run([build / "bin/gradpipe", command, folder], stdout=subprocess.DEVNULL, check=True)
+            times.append(f"{command} {time.perf_counter() - began:.2f} s")
+        print(f"  {count:,} records: {', '.join(times)}")
+
+
+def report(start: Starter, build: Path, scratch: Path) -> None:
+    print("\ngrowth")
+    report_row_length(start, scratch)
+    report_corpus(start, scratch)
+    report_viewers(build, report_steps(start, scratch))
