@@ -16,8 +16,14 @@ def write_text(path: Path, size: int) -> None:
             size -= corpus.write(f'{{"text": "{" ".join(draw.choices(phrases, k=draw.randint(1, 20)))}"}}\n')
 
 
-def speck(scratch: Path) -> list[str]:
+def speck(scratch: Path, tokenizer: Path | str = "bytes", vocabulary: int = 257) -> list[str]:
     """Overrides for the manifest `pretrain`."""
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    (scratch / "speck.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 257, **sizes}))
-    return [f"run.model={scratch}/speck.json", "run.device=cpu", "loader.split=", "trainer.eval_every="]
+    (scratch / "speck.json").write_text(json.dumps({"model_type": "llama", "vocab_size": vocabulary, **sizes}))
+    return [
+        f"run.model={scratch}/speck.json",
+        f"run.tokenizer={tokenizer}",
+        "run.device=cpu",
+        "loader.split=",
+        "trainer.eval_every=",
+    ]

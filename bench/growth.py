@@ -9,6 +9,7 @@ from pathlib import Path
 import corpus
 from contestant import pss_bytes
 from recovery import HERE, Starter, stages
+from tokenizing import TOKENIZER
 
 STEPS, RECORDS = 200_000, 1_000_000
 
@@ -29,10 +30,11 @@ def report_row_length(start: Starter, scratch: Path) -> None:
 
 
 def report_corpus(start: Starter, scratch: Path) -> None:
+    model = corpus.speck(scratch, TOKENIZER, 50257) if TOKENIZER.exists() else corpus.speck(scratch)
     for size in (10**8, 10**9):
         corpus.write_text(scratch / "growing.jsonl", size)
-        with closing(start(*corpus.speck(scratch), f"loader.data={scratch}/growing.jsonl", "run.steps=1000000")) as run:
-            seconds = run.warm_up(100)[0]["time"] - run.launched
+        with closing(start(*model, f"loader.data={scratch}/growing.jsonl", "run.steps=1000000")) as run:
+            seconds = run.warm_up(10)[0]["time"] - run.launched
             peak = highest_resident_bytes(stages(run)["loader"]["pid"])
         print(
             f"  {size / 1e6:,.0f} MB of text: first step after {seconds:.1f} s, the loader's peak {peak / 1e6:.0f} MB"
