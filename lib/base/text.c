@@ -165,12 +165,16 @@ figure figure_seconds(double seconds) {
     return out;
 }
 
+static bool is_exact(figure *out, int digits, double value) {
+    snprintf(out->text, sizeof out->text, "%.*g", digits, value);
+    return strtod(out->text, NULL) == value;
+}
+
 figure figure_exact(double value) {
     figure out;
-    for (int digits = 6; digits <= 17; digits++) {
-        snprintf(out.text, sizeof out.text, "%.*g", digits, value);
-        if (strtod(out.text, NULL) == value)
-            break;
-    }
+    if (is_exact(&out, 6, value))
+        return out;
+    for (int digits = is_exact(&out, 15, value) ? 7 : 16; !is_exact(&out, digits, value) && digits < 17;)
+        digits++;
     return out;
 }

@@ -7,6 +7,7 @@
 #include "base/options.h"
 #include "follower.h"
 #include "formats/run_folder.h"
+#include "step_line.h"
 #include "view.h"
 
 typedef struct {
@@ -26,13 +27,15 @@ typedef struct {
     tail_settings settings;
     file_path run;
     follower lines;
+    step_line step;
     view view;
 } tail;
 
 static void print_line(tail *self, const char *line, size_t size) {
-    json_t *record = json_loadb(line, size, JSON_ALLOW_NUL, NULL);
+    const bool is_copied = self->settings.json && step_line_read(&self->step, line, size); /* far quicker to check */
+    json_t *record = is_copied ? NULL : json_loadb(line, size, JSON_ALLOW_NUL, NULL);
     view_follow(&self->view, record);
-    if (record && self->settings.json) {
+    if (is_copied || (record && self->settings.json)) {
         fwrite(line, size, 1, stdout);
     } else if (record) {
         char *text = view_text(&self->view, record, false);
