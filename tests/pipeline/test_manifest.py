@@ -134,7 +134,7 @@ def test_faults_of_syntax(text, naming):
         ("run", "epochs = 1\nsteps = 1", ["run.epochs", "run.steps"]),
         ("checkpointer", "every = often", ["checkpointer.every", '"often"']),
         ("run", "device = tpu", ["run.device", '"tpu"']),
-        ("run", "task = image", ["run.task", "the model takes text"]),
+        ("run", "task = video", ["run.task", '"video"']),
         ("run", "max_restart = 3", ["did you mean run.max_restarts"]),
         ("run", "stall_timeout = 30", ["run.stall_timeout", "must be a time"]),
         ("loader", "source = cat rows.jsonl", ["loader.source", "keep one"]),
