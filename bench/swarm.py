@@ -58,7 +58,7 @@ def report_faults(base: Path, text: Path) -> None:
         for peer in (second, slow, hidden):
             peer.end(seconds=LONGEST_SECONDS)
     hashes = {peer.weights_hash() for peer in (second, slow, hidden)}
-    head = json.loads((second.checkpoint(STEPS) / "checkpoint.json").read_text())["state"]["swarm"]["head"]
+    head = json.loads((second.checkpoint(STEPS) / "index.json").read_text())["state"]["swarm"]["head"]
     rows, loss = head["targets"] // (SEQ_LEN - 1), valid_loss(second)
     print("rows by peer:", [sum(peer.series("own_rows")) for peer in swarm.peers])
     print("states taken by peer:", [peer.log().count("took the state") for peer in swarm.peers])

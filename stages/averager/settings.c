@@ -131,6 +131,7 @@ void settings_add_terms(const averager_settings *self, json_t *terms) {
     json_object_update_new(terms, json_build("{ss ss ss}", "averager.mode", self->mode == MODE_SWARM ? "swarm" : "diloco",
                                              "averager.compress", formats[self->compress], "run.steps",
                                              figure_count(self->steps).text));
+    json_object_set_new(terms, "averager.peer_timeout", json_string(figure_seconds(self->peer_timeout.length).text));
     json_t *fact = settings_fact(self, true), *value;
     const char *name;
     json_object_foreach (json_object_get(fact, "swarm"), name, value)

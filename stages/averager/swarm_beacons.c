@@ -52,6 +52,8 @@ void beacons_hear(swarm *self, peer *from, const letter *got) {
     }
     if (number <= from->said_number)
         return;
+    if (!from->linked && !members_charge(self, from, 200)) /* each coming and going is a record */
+        return;
     if (!from->linked)
         members_link(self, from);
     from->said = said;

@@ -182,7 +182,8 @@ bool catch_up_on_drift(swarm *self) {
     const bool is_news = !self->behind.has_drifted;
     self->behind.has_drifted = true;
     EACH_LINKED (each, self) {
-        if (each->said.lends == LENDS_NOT)
+        const bool is_stuck = each->said.phase == PEER_RESTING && head_is_better(self->chain.head, each->said.head);
+        if (each->said.lends == LENDS_NOT || is_stuck)
             continue;
         if (is_news)
             view_record(self, "warning", NULL,

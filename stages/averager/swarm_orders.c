@@ -127,7 +127,8 @@ static bool has_enough(const swarm *self) {
 
 static double grace_seconds(const swarm *self) {
     const double open_seconds = self->share.open_time > 0 ? self->now - self->share.open_time : 0;
-    return fmax(heartbeat_seconds(self), open_seconds / (is_diloco(self) ? 2 : 4));
+    const double half_a_batch = fmin(self->trainer.pace / 2, open_seconds);
+    return fmax(fmax(heartbeat_seconds(self), half_a_batch), open_seconds / (is_diloco(self) ? 2 : 4));
 }
 
 /* Whether what the trainers compute now, or else their first batch, will come in time. */
@@ -141,6 +142,11 @@ static bool is_timely(const swarm *self) {
     return !self->trainer.is_late && begun + batches * self->trainer.pace <= deadline;
 }
 
+/* For a batch that takes a little longer than the last. */
+static double own_slack(const swarm *self) {
+    return self->trainer.doing == TRAINER_COMPUTING ? self->trainer.pace / 4 : 0;
+}
+
 void orders_take_stock(swarm *self) {
     beacon *own = &self->own;
     const bool takes_part = own->phase == PEER_CURRENT && own->head.step < self->settings.steps;
@@ -152,7 +158,7 @@ void orders_take_stock(swarm *self) {
         self->share.deadline = self->now + grace_seconds(self);
     }
     const bool owes = !self->share.tried || (!is_diloco(self) && self->trainer.doing == TRAINER_COMPUTING);
-    const bool is_over = enough && self->now > self->share.deadline;
+    const bool is_over = enough && self->now > self->share.deadline + own_slack(self);
     const bool comes = owes && !is_over && !self->share.gave_up && !self->round.plan.id && is_timely(self);
     if (enough && owes && !comes && !self->share.gave_up) {
         self->share.gave_up = true;

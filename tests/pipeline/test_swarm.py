@@ -116,7 +116,9 @@ def test_compression_sends_less_and_learns_alike(tmp_path):
 def test_a_newcomer_takes_the_state_and_the_swarm_outlives_its_founder(tmp_path, mode):
     swarm = Swarm(tmp_path, **mode | ENDLESS)
     founder = swarm.add().start().wait_for_step(3)
-    second = swarm.add(trainer__replicas=2).start()
+    second = swarm.add(trainer__replicas=2)
+    announced = second.endpoint.replace("127.0.0.1", "localhost")
+    second.start(f"averager.announce={announced}")
     third = swarm.add(through=second, listens=False).start()
     third.wait_for_share(3)
     assert all("took the state of step" in peer.log() for peer in (second, third))
@@ -124,6 +126,7 @@ def test_a_newcomer_takes_the_state_and_the_swarm_outlives_its_founder(tmp_path,
     for shown in (gradpipe("status", second.folder).stdout, gradpipe("top", second.folder).stdout):
         assert re.search(r"PEER +STATE +STEP +SHARE +ROWS PER SECOND +LAST CONTACT +ADDRESS", shown)
         assert len(re.findall(r"\n  [0-9a-f]{6} +[a-z ]+ [\d,]+ +[\d.]+% +[\d,.]+ ", shown)) == 3
+    assert announced in founder.log()
     founder.kill()
     step = third.wait_for_share(2)
     second.wait_for_step(step).ctl("stop")

@@ -61,6 +61,26 @@ TEST(a_peer_that_is_slower_than_the_rounds_does_not_hold_them_up) {
     world_free(all);
 }
 
+TEST(long_batches_are_waited_for) {
+    world *all = world_new((world_settings){2, .steps = 20, .target_rows = 8, .min_peers = 2, .latency = 0.05});
+    world_add(all, (node_settings){.batch_seconds = 20});
+    world_add(all, (node_settings){.batch_seconds = 26});
+    world_run_to_end(all);
+    assert_true(count_all(all, "left_out", "") <= 2 && all->nodes[1].rows >= 18 * 4);
+    world_free(all);
+}
+
+TEST(diloco_waits_for_a_slower_peer_and_takes_what_a_far_slower_one_has) {
+    world *all = world_new((world_settings){2, .steps = 95, .local_steps = 20, .min_peers = 3, .latency = 0.05});
+    const double seconds[] = {0.5, 0.6, 2};
+    for (int i = 0; i < 3; i++)
+        world_add(all, (node_settings){.batch_seconds = seconds[i]});
+    world_run_to_end(all);
+    assert_true(all->nodes[0].commits == 5 && all->nodes[0].rows == 95 * 4 && all->nodes[1].rows == 95 * 4);
+    assert_true(all->nodes[2].rows >= 95 && all->nodes[2].rows < 95 * 2 && !count_all(all, "left_out", ""));
+    world_free(all);
+}
+
 TEST(a_contribution_that_is_not_finite_is_left_out) {
     world *all = gather((world_settings){3, .steps = 5, .target_rows = 24}, 3, 0.1);
     world_run_to_step(all, all->nodes, 2);
@@ -324,6 +344,8 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(shares_follow_speeds_and_nothing_is_wasted),
         cmocka_unit_test(a_peer_that_is_slower_than_the_rounds_does_not_hold_them_up),
+        cmocka_unit_test(long_batches_are_waited_for),
+        cmocka_unit_test(diloco_waits_for_a_slower_peer_and_takes_what_a_far_slower_one_has),
         cmocka_unit_test(a_contribution_that_is_not_finite_is_left_out),
         cmocka_unit_test(a_round_that_loses_a_peer_is_done_without_it),
         cmocka_unit_test(after_a_partition_the_side_that_is_behind_takes_the_state_of_the_other),
