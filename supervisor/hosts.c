@@ -7,12 +7,17 @@ static bool is_leaders_alone(const member *owner) {
     return member_port(owner, "snapshots", "in") || member_port(owner, "events", "in");
 }
 
+/* It is the leader's, and yet the other hosts run it too, for their own shards. */
+static bool saves_everywhere(const pipeline *line, const member *owner) {
+    return line->settings.shard_across_hosts && member_port(owner, "snapshots", "in");
+}
+
 static bool check_stages(const pipeline *line, error *err) {
     bool averages = false;
     EACH (owner, &line->members) {
         const json_t *gradients = member_port(owner, "gradients", "both");
         averages |= json_get_flag(gradients, "serves");
-        if (gradients && !json_get_flag(owner->description, "spans_hosts"))
+        if ((gradients || saves_everywhere(line, owner)) && !json_get_flag(owner->description, "spans_hosts"))
             return fail(err, ERR_INPUT,
                         "%s: the stage `%s` cannot work across hosts: its description does not say spans_hosts",
                         owner->origin, owner->name);
@@ -45,7 +50,7 @@ bool hosts_prepare(supervisor *self, error *err) {
         if (!is_leaders_alone(owner))
             continue;
         json_array_extend(group->leaders_facts, json_object_get(owner->description, "facts"));
-        if (self->place.rank > 0)
+        if (self->place.rank > 0 && !saves_everywhere(self->line, owner))
             json_array_clear(json_object_get(owner->description, "commands"));
     }
     return self->place.makes_key || read_key(self, err);
@@ -82,7 +87,8 @@ bool hosts_follows(const supervisor *self) {
 }
 
 bool hosts_depend_on(const supervisor *self, const member *owner) {
-    return self->group && json_get_flag(owner->description, "spans_hosts");
+    return self->group && json_get_flag(owner->description, "spans_hosts") &&
+           (!is_leaders_alone(owner) || saves_everywhere(self->line, owner));
 }
 
 double hosts_prepare_wait(supervisor *self, descriptor_list *list, double seconds) {
@@ -114,7 +120,8 @@ void hosts_add_to_hello(const supervisor *self, json_t *hello) {
     const host_group *group = self->group;
     if (self->place.count == 1)
         return;
-    json_t *hosts = json_build("{si si}", "rank", self->place.rank, "count", self->place.count);
+    json_t *hosts = json_build("{si si sb}", "rank", self->place.rank, "count", self->place.count, "shard_across",
+                               self->line->settings.shard_across_hosts);
     json_object_set_new(hello, "hosts", hosts);
     if (!group)
         return;
@@ -190,7 +197,8 @@ static bool is_content(const json_t *declared) {
 }
 
 json_t *group_terms(const supervisor *self) {
-    json_t *terms = json_object();
+    json_t *terms = json_build("{s{ss}}", "run.shard_across_hosts", "value",
+                               self->line->settings.shard_across_hosts ? "true" : "false");
     const json_t *declared;
     EACH (owner, &self->line->members) {
         EACH_DECLARED (declared, owner) {
@@ -232,7 +240,18 @@ bool group_check_terms(const supervisor *self, const json_t *theirs, const char 
 }
 
 int64_t group_listening_port(const supervisor *self) {
-    return json_get_integer(json_object_get(json_object_get(self->facts, "listening"), "value"), "port", 0);
+    return json_get_integer(group_fact(self, "listening"), "port", 0);
+}
+
+json_t *group_fact(const supervisor *self, const char *name) {
+    return json_object_get(json_object_get(self->facts, name), "value");
+}
+
+void group_renew_fact(supervisor *self, const char *name, const json_t *value) {
+    if (!value || json_equal(value, group_fact(self, name)))
+        return;
+    json_object_del(self->facts, name);
+    group_give_fact(self, name, json_deep_copy(value));
 }
 
 void group_give_fact(supervisor *self, const char *name, json_t *value) {

@@ -142,6 +142,8 @@ static void follow_generation(supervisor *self, const json_t *state) {
     host_group *group = self->group;
     if (!json_get_flag(state, "running") || json_get_integer(state, "generation", -1) != self->generation)
         group_roll_back(self);
+    if (group_is_running(self))
+        group_renew_fact(self, "draft", json_object_get(state, "draft"));
     if (!group_is_running(self) || self->going)
         return;
     const char *name;
@@ -249,9 +251,10 @@ static json_t *own_state(const supervisor *self) {
                            json_build("{ss si si sO* sI sb}", "version", GRADPIPE_VERSION, "rank", self->place.rank,
                                       "hosts", self->place.count, "leader", json_object_get(own->notice, "instance"),
                                       "next", group->next_generation, "idle", group_is_idle(self)));
-    json_object_update_new(state, json_build("{sI so* so so}", "port", group_listening_port(self), "terms",
-                                             group->holds_go ? group_terms(self) : NULL, "records", records, "orders",
-                                             json_deep_copy(own->orders)));
+    json_object_update_new(state,
+                           json_build("{sI sO* so* so so}", "port", group_listening_port(self), "shards",
+                                      group_fact(self, "shards"), "terms", group->holds_go ? group_terms(self) : NULL,
+                                      "records", records, "orders", json_deep_copy(own->orders)));
     return state;
 }
 

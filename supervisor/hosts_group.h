@@ -55,6 +55,10 @@ bool group_check_terms(const supervisor *self, const json_t *theirs, const char 
 int64_t group_listening_port(const supervisor *self);
 /* Gives this generation's stages a fact, unless they have it. Takes over the value. */
 void group_give_fact(supervisor *self, const char *name, json_t *value);
+/* A fact's value in this generation, or NULL. */
+json_t *group_fact(const supervisor *self, const char *name);
+/* As group_give_fact, for one that changes after go. The value is borrowed, and may be NULL. */
+void group_renew_fact(supervisor *self, const char *name, const json_t *value);
 /* The fact `endpoints`, from the leader's `listeners`. One without an address is at `leader_host`. */
 void group_give_endpoints(supervisor *self, const json_t *listeners, const char *leader_host);
 /* Gives up this generation, if one is running. */

@@ -332,8 +332,7 @@ static json_t *gather_facts(const supervisor *self) {
     size_t index;
     const json_t *name;
     json_array_foreach (self->group->leaders_facts, index, name)
-        json_object_set(facts, json_string_value(name),
-                        json_object_get(json_object_get(self->facts, json_string_value(name)), "value"));
+        json_object_set(facts, json_string_value(name), group_fact(self, json_string_value(name)));
     return facts;
 }
 
@@ -342,7 +341,8 @@ static json_t *own_state(const supervisor *self) {
     EACH_SEAT(each, self)
     if (!each->present && each->state && !self->concluded)
         json_object_set_new(lost, name_of(self, each).text, json_true());
-    json_object_update_new(state, json_build("{sb sb so}", "going", self->going, "paused", self->paused, "lost", lost));
+    json_object_update_new(state, json_build("{sb sb so sO*}", "going", self->going, "paused", self->paused, "lost",
+                                             lost, "draft", group_fact(self, "draft")));
     if (!self->going)
         json_object_update_new(state, json_build("{so so so*}", "folder", json_text(self->line->folder.text), "facts",
                                                  gather_facts(self), "listeners", gather_listeners(self)));
@@ -385,6 +385,9 @@ void leader_attend(supervisor *self) {
     json_decref(listeners);
     if (group_is_running(self))
         consider_going(self);
+    EACH_SEAT(each, self)
+    if (group_is_running(self))
+        group_renew_fact(self, path_format("shards.%d", rank_of(self, each)).text, current(self, each, "shards"));
     tell_all(self, worked);
 }
 

@@ -23,6 +23,10 @@ static const option own_options[] = {
      .help = "A time after which a silent host counts as lost."},
     {"run.rejoin_timeout", AT(rejoin_timeout), .fallback = "10m", .resume = RESUME_FREE, .training_only = true,
      .help = "How long the others wait for a host that is lost, or has yet to join."},
+    {"run.shard_across_hosts", AT(shard_across_hosts), .fallback = "false", .resume = RESUME_FREE,
+     .training_only = true,
+     .help = "With several hosts, trainer.zero shares the state out over the replicas of all, and each host saves its "
+             "part. Otherwise each host holds a whole copy."},
     {0},
 };
 

@@ -28,6 +28,7 @@ typedef struct {
     int64_t hosts, host_rank;
     const char *leader, *key;
     interval host_timeout, rejoin_timeout;
+    bool shard_across_hosts;
 } run_settings;
 
 json_t *pipeline_describe_own_keys(void);

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from harness import GRADPIPE, PATIENCE_SECONDS, TINY_LLAMA, Run, gradpipe, wait_until, write_json
+from harness import GRADPIPE, PATIENCE_SECONDS, STORIES, TINY_LLAMA, Run, gradpipe, wait_until, write_json
 
 # A run that goes on until it is stopped, and whose steps do not depend on its length.
 ENDLESS = {"run__steps": 1000000, "trainer__schedule": "constant", "checkpointer__every": 5}
@@ -23,6 +23,23 @@ def free_port():
 
 def with_dropout(base):
     return write_json(base / "dropout/config.json", TINY_LLAMA | {"attention_dropout": 0.1})
+
+
+def uneven(base, tune):
+    """Five rows, so that shares are uneven and some are empty; and a clip that bites."""
+    (base / "valid.txt").write_text(STORIES.read_text()[:150])
+    settings = {"run__model": with_dropout(base), "loader__batch": 5, "loader__micro_batch": 1}
+    settings |= {"loader__valid": base / "valid.txt", "trainer__tune": tune, "trainer__schedule": "constant"}
+    return settings | {"trainer__optimizer": "sgd", "trainer__momentum": 0.9, "trainer__lr": 0.5, "trainer__clip": 0.005}
+
+
+def assert_same_maths(run, single):
+    for field in ("loss", "grad_norm"):
+        assert run.series(field) == pytest.approx(single.series(field), rel=1e-4)
+    for field in ("step", "rows", "targets"):
+        assert run.series(field) == single.series(field)
+    evaluations = [[record["loss"] for record in each.records("eval")] for each in (run, single)]
+    assert evaluations[0] == pytest.approx(evaluations[1], rel=1e-4) and len(evaluations[0]) == 2
 
 
 class Group(Run):

@@ -22,17 +22,20 @@ bool nccl_find(figure *version, error *err) {
     return true;
 }
 
+void nccl_keep_to_loopback(void) {
+    setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+}
+
 /* NCCL takes its settings from the environment. The user's own stand, except where the design depends on one. */
 nccl_group *nccl_new(device *on, nccl_settings settings) {
     CHECK(library && on->gpu);
     unsetenv("NCCL_COMM_BLOCKING");
-    setenv("NCCL_SOCKET_IFNAME", "lo", 0); /* its sockets are not encrypted, and the group is on one host */
-
     if (!on->settings.may_vary) /* a switch that sums promises no order */
         setenv("NCCL_ALGO", "Ring", 0);
-    if (settings.shares_gpu) { /* which it refuses, unless the ranks seem to be on different hosts */
-        char host[32];
-        snprintf(host, sizeof host, "gradpipe-rank-%d", settings.rank);
+    if (settings.shares_gpu) {            /* which it refuses, unless the ranks seem to be on different hosts */
+        char machine[64] = "", host[128]; /* one name for all of this process's groups */
+        gethostname(machine, sizeof machine - 1);
+        snprintf(host, sizeof host, "gradpipe-%s-%d", machine, (int)getpid());
         setenv("NCCL_HOSTID", host, 1);
         setenv("NCCL_IB_DISABLE", "1", 0);
     }

@@ -11,6 +11,10 @@ typedef struct nccl_group nccl_group;
 /* Loads the library, and gives its version. */
 bool nccl_find(figure *version, error *err);
 
+/* For a run whose processes all share this machine's loopback, before the first group: NCCL's sockets are not
+ * encrypted. It chooses its interface once for the process, and by itself takes one that other hosts can reach. */
+void nccl_keep_to_loopback(void);
+
 /* In hexadecimal. One rank makes it, and all need it to join. */
 typedef struct {
     char text[2 * NCCL_ID_BYTES + 1];

@@ -1,5 +1,6 @@
 #include "collective/team.h"
 
+#include "collective/bridge.h"
 #include "collective/nccl.h"
 #include "collective/slots.h"
 
@@ -10,6 +11,7 @@ struct team {
     device *on;
     slots slots;
     nccl_group *nccl; /* or NULL */
+    team *near, *far; /* of a nest */
 };
 
 int64_t team_shared_bytes(int size) {
@@ -19,9 +21,17 @@ int64_t team_shared_bytes(int size) {
 team *team_new(device *on, team_settings settings) {
     if (settings.size == 1)
         return NULL;
-    CHECK(on->counting || settings.shared);
+    CHECK(on->counting || settings.shared || settings.bridge);
     team *self = NEW(team);
     *self = (team){on, .slots = {.settings = settings}};
+    return self;
+}
+
+team *team_nest(team *near, team *far) {
+    team *self = NEW(team);
+    *self = (team){far->on, .slots = {.settings = far->slots.settings}, .near = near, .far = far};
+    self->slots.settings.rank = team_rank(near) * team_size(far) + team_rank(far);
+    self->slots.settings.size = team_size(near) * team_size(far);
     return self;
 }
 
@@ -61,7 +71,7 @@ int team_size(const team *self) {
 }
 
 double team_waited_seconds(const team *self) {
-    return self ? self->slots.waited_seconds : 0;
+    return self ? self->slots.waited_seconds + team_waited_seconds(self->near) + team_waited_seconds(self->far) : 0;
 }
 
 /* One call's operands. */
@@ -158,6 +168,29 @@ static void read_row_sum(const void *context, int64_t first, int64_t count, cons
     store_sum(t, parts, count / (int64_t)sizeof(float), t->to + first);
 }
 
+static void exchange(team *self, const slot_exchange *job, bool by_rows) {
+    if (self->slots.settings.bridge)
+        self->slots.waited_seconds += bridge_exchange(self->slots.settings.bridge, job, by_rows);
+    else
+        slots_exchange(&self->slots, job);
+}
+
+static void run(team *self, device_stream stream, nccl_call call, dtype precision);
+
+/* The rows of this member and its like on the other hosts lie side by side. */
+static void run_nested(team *self, device_stream stream, nccl_call call, dtype precision) {
+    const int64_t wide = call.count * team_size(self->far);
+    const bool gathers = call.kind == NCCL_GATHER;
+    char *rows = (char *)(gathers ? call.to : call.from) + team_rank(self->near) * wide * dtype_bytes(call.type);
+    CHECK(call.kind != NCCL_SUM);
+    if (self->near && !gathers)
+        run(self->near, stream, (nccl_call){call.kind, call.type, call.from, rows, wide}, precision);
+    run(self->far, stream,
+        (nccl_call){call.kind, call.type, gathers ? call.from : rows, gathers ? rows : call.to, call.count}, precision);
+    if (self->near && gathers)
+        run(self->near, stream, (nccl_call){call.kind, call.type, rows, call.to, wide}, precision);
+}
+
 static void run(team *self, device_stream stream, nccl_call call, dtype precision) {
     device *on = self->on;
     error err;
@@ -168,6 +201,10 @@ static void run(team *self, device_stream stream, nccl_call call, dtype precisio
             die("%s", err.text);
         return;
     }
+    if (self->far) {
+        run_nested(self, stream, call, precision);
+        return;
+    }
     const transfer t = {
         self, on->gpu ? on : NULL, call.from, call.to, call.count * dtype_bytes(call.type), call.type, precision};
     slot_exchange job = {t.count, SLOT_BYTES, write_own, call.kind == NCCL_SUM ? read_sum : read_gathered, &t};
@@ -175,7 +212,7 @@ static void run(team *self, device_stream stream, nccl_call call, dtype precisio
         job = (slot_exchange){t.count, SLOT_BYTES / team_size(self) / 64 * INT64_C(64), write_rows, read_row_sum, &t};
     if (stream != STREAM_MAIN) /* where the copies go */
         device_order(on, stream, STREAM_MAIN);
-    slots_exchange(&self->slots, &job);
+    exchange(self, &job, call.kind == NCCL_SCATTER_SUMS);
     if (stream != STREAM_MAIN)
         device_order(on, STREAM_MAIN, stream);
 }
@@ -212,9 +249,14 @@ void team_wait(team *self) {
 
 void team_gather_host(team *self, const void *own, void *all, int64_t bytes) {
     const transfer t = {self, NULL, own, all, .count = bytes};
-    if (self && !self->on->counting)
-        slots_exchange(&self->slots, &(slot_exchange){bytes, SLOT_BYTES, write_own, read_gathered, &t});
-    else
+    if (self && self->far) {
+        char *rows = t.to + (int64_t)team_rank(self->near) * team_size(self->far) * bytes;
+        team_gather_host(self->far, own, rows, bytes);
+        team_gather_host(self->near, rows, all, team_size(self->far) * bytes);
+    } else if (self && !self->on->counting) {
+        exchange(self, &(slot_exchange){bytes, SLOT_BYTES, write_own, read_gathered, &t}, false);
+    } else {
         for (int rank = 0; rank < team_size(self); rank++)
             memmove(t.to + rank * bytes, own, (size_t)bytes);
+    }
 }

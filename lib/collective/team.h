@@ -1,8 +1,8 @@
-/* The collectives of a fixed set of processes on one host, for whatever lies inside a step.
+/* The collectives of a fixed set of processes, for whatever lies inside a step.
  *
  * All members make the same calls, with the same sizes, in the same order, and all get the same bits. The bytes go
- * through a few slots of shared memory, where sums are formed in rank order, or between GPUs by NCCL. On a counting
- * device nothing moves. A member that dies ends the others from outside, so no call fails.
+ * through a few slots of shared memory or over a bridge between hosts, where sums are formed in rank order, or between
+ * GPUs by NCCL. On a counting device nothing moves. A member that dies ends the others from outside, so no call fails.
  *
  * NULL is the team of one. Pointers are device memory, and a call takes its turn on STREAM_MAIN unless it names
  * another. No call may be recorded in a graph. */
@@ -11,6 +11,7 @@
 #include "compute/device.h"
 
 typedef struct team team;
+typedef struct bridge bridge;
 
 typedef struct {
     int rank, size;
@@ -21,12 +22,16 @@ typedef struct {
      * wait is for NCCL. It may be NULL. */
     void (*attend)(void *context, int awaited);
     void *context;
+    bridge *bridge; /* in place of `shared`, for one member on each host; it is borrowed */
 } team_settings;
 
 int64_t team_shared_bytes(int size);
 
 /* Waits for nobody. Returns NULL for a size of 1. */
 team *team_new(device *on, team_settings settings);
+/* Of all hosts' `near` teams, whose like ranks are joined by `far`. Both are borrowed. Member n of host h has the rank
+ * n x hosts + h, so each byte crosses between two hosts once. Its team_scatter_sums spoils `all`. */
+team *team_nest(team *near, team *far);
 /* From now on NCCL moves what lies on the device. All members call it, after nccl_find. */
 bool team_use_nccl(team *self, bool shares_gpu, error *err);
 void team_free(team *self);

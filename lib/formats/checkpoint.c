@@ -3,6 +3,8 @@
 #include <sys/stat.h>
 
 #include "base/hash.h"
+#include "formats/rank_piece.h"
+#include "formats/safetensors.h"
 
 static const char format_name[] = "gradpipe-checkpoint";
 
@@ -15,16 +17,75 @@ static file_path index_path(const char *folder) {
 
 bool checkpoint_is(const char *folder) {
     /* One that has lost its index must not pass for a plain model. */
-    return path_exists(index_path(folder).text) ||
-           (text_starts(path_name(folder), "step-") && path_exists(path_join(folder, "optimizer.safetensors").text));
+    return path_exists(index_path(folder).text) || (text_starts(path_name(folder), "step-") &&
+                                                    (path_exists(path_join(folder, "optimizer.safetensors").text) ||
+                                                     path_exists(path_format("%s/" CHECKPOINT_SHARD, folder, 0).text)));
 }
 
 json_t *checkpoint_file_entry(int64_t bytes, uint64_t hash) {
     return json_build("{sI ss}", "bytes", bytes, "xxh3", hash_hex(hash).text);
 }
 
+typedef struct {
+    rank_piece piece;
+    int64_t first, count;
+    const char *file;
+} part;
+
+static int compare_parts(const void *a, const void *b) {
+    const part *x = a, *y = b;
+    const int64_t apart = x->piece.start != y->piece.start ? x->piece.start - y->piece.start : x->first - y->first;
+    return (apart > 0) - (apart < 0);
+}
+
+/* In order, they must fill each piece, and the pieces their period. */
+static bool parts_tile(const part *parts, size_t count, int64_t elements) {
+    const int64_t period = parts[0].piece.period;
+    int64_t start = 0, first = 0;
+    for (const part *each = parts; each < parts + count; each++) {
+        if (period < 1 || each->piece.period != period || each->piece.start != start || each->first != first)
+            return false;
+        first += each->count;
+        if (first == elements / period * each->piece.length) {
+            start += each->piece.length;
+            first = 0;
+        }
+    }
+    return start == period && first == 0 && elements % period == 0;
+}
+
+bool checkpoint_place_parts(json_t *index, json_t *entry, const json_t *parts) {
+    const int64_t elements = shape_elements(json_object_get(entry, "shape"));
+    const size_t count = json_array_size(parts);
+    part *sorted = NEW_ARRAY(part, (int64_t)count + 1);
+    bool ok = count > 0;
+    for (size_t i = 0; ok && i < count; i++) {
+        part *each = &sorted[i];
+        each->piece = (rank_piece){elements, 0, elements};
+        ok = json_unpack(json_array_get(parts, i), "{ss sI sI s?[III!]}", "file", &each->file, "first", &each->first,
+                         "count", &each->count, "piece", &each->piece.period, &each->piece.start,
+                         &each->piece.length) == 0;
+    }
+    qsort(sorted, count, sizeof *sorted, compare_parts);
+    ok = ok && parts_tile(sorted, count, elements);
+    json_t *files = json_array(), *pieces = json_array();
+    for (const part *each = sorted; ok && each < sorted + count; each++) {
+        json_array_append_new(files, json_string(each->file));
+        json_array_append_new(
+            pieces, json_build("[IIII]", each->piece.period, each->piece.start, each->piece.length, each->first));
+    }
+    json_object_set_new(entry, "files", files);
+    if (ok && sorted->piece.period != elements) { /* else they lie end to end */
+        json_object_set(entry, "pieces", pieces);
+        json_object_set_new(index, "version", json_integer(2));
+    }
+    json_decref(pieces);
+    free(sorted);
+    return ok;
+}
+
 bool checkpoint_write_index(const char *folder, json_t *index, error *err) {
-    json_t *whole = json_build("{ss si}", "format", format_name, "version", CHECKPOINT_VERSION);
+    json_t *whole = json_build("{ss sI}", "format", format_name, "version", json_get_integer(index, "version", 1));
     json_object_update_missing(whole, index);
     json_object_del(whole, "index_xxh3");
     buffer text = {0};
@@ -70,7 +131,7 @@ bool checkpoint_read_index(const char *folder, json_t **index, error *err) {
     if (!*index)
         return false;
     int64_t version = json_get_integer(*index, "version", 0), step;
-    if (version != CHECKPOINT_VERSION)
+    if (version < 1 || version > CHECKPOINT_VERSION)
         error_set(err, ERR_INPUT, "%s has format version %" PRId64 ", and this gradpipe reads up to %d", path.text,
                   version, CHECKPOINT_VERSION);
     else if (json_take(*index, err, path.text, "{sI s{} s{} s{}}", "step", &step, "state", "files", "tensors"))

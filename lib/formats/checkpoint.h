@@ -5,7 +5,11 @@
 #include "base/file.h"
 #include "base/json.h"
 
-enum { CHECKPOINT_VERSION = 1 };
+/* The latest. An index has the least version that can describe it: 2 only if a tensor has `pieces`. */
+enum { CHECKPOINT_VERSION = 2 };
+
+/* The file of one trainer's part of the state, by its number among those of all hosts. */
+#define CHECKPOINT_SHARD "shard-%05d.safetensors"
 
 bool checkpoint_is(const char *folder);
 
@@ -17,6 +21,10 @@ bool checkpoint_read_index(const char *folder, json_t **index, error *err);
 bool checkpoint_is_newer(const char *folder);
 /* Checks every file against the index. */
 bool checkpoint_verify(const char *folder, const json_t *index, error *err);
+
+/* Says in a tensor's `entry` of the index where it lies, given its `parts` in any order: each has `file`, `first`,
+ * `count` and perhaps `piece`, as in a shard's snapshot. False unless they hold each element once. */
+bool checkpoint_place_parts(json_t *index, json_t *entry, const json_t *parts);
 
 /* The value of an entry in the index's `files`. */
 json_t *checkpoint_file_entry(int64_t bytes, uint64_t hash);

@@ -16,6 +16,14 @@ PORTABLE int64_t piece_index(const rank_piece *piece, int64_t own) {
     return piece->period ? own / piece->length * piece->period + piece->start + own % piece->length : own;
 }
 
+/* How many of the piece's elements lie before element `index` of the whole tensor. */
+PORTABLE int64_t piece_before(const rank_piece *piece, int64_t index) {
+    if (!piece->period)
+        return index;
+    const int64_t into = index % piece->period - piece->start;
+    return index / piece->period * piece->length + (into < 0 ? 0 : into < piece->length ? into : piece->length);
+}
+
 /* How many of the piece's elements [own, end) follow each other in the whole tensor too, from the first on. */
 PORTABLE int64_t piece_run(const rank_piece *piece, int64_t own, int64_t end) {
     const int64_t rest = piece->period ? piece->length - own % piece->length : end - own;

@@ -52,6 +52,22 @@ static bool add_piece(tensor_store *store, stored_tensor *tensor, const char *fi
     return true;
 }
 
+/* `placings` is an entry's `pieces`; without it they lie end to end. False unless they make up the tensor. */
+static bool place_pieces(stored_tensor *tensor, const json_t *placings) {
+    int64_t held = 0;
+    EACH (piece, &tensor->pieces) {
+        rank_piece *within = &piece->within;
+        held += piece->count;
+        if (placings && (json_unpack(json_array_get(placings, (size_t)(piece - tensor->pieces.items)), "[IIII!]",
+                                     &within->period, &within->start, &within->length, &piece->first) != 0 ||
+                         within->length < 1 || within->length > within->period || within->start < 0 ||
+                         within->start > within->period - within->length || piece->first < 0 ||
+                         piece->first > piece_before(within, tensor->elements) - piece->count))
+            return false;
+    }
+    return tensor->pieces.count > 0 && held == tensor->elements;
+}
+
 static bool open_checkpoint(tensor_store *store, error *err) {
     if (!checkpoint_read_index(store->folder, &store->index, err))
         return false;
@@ -66,8 +82,7 @@ static bool open_checkpoint(tensor_store *store, error *err) {
         json_array_foreach (files, at, file)
             if (!add_piece(store, tensor, json_string_value(file), err))
                 return false;
-        const tensor_piece *last = tensor->pieces.count ? &tensor->pieces.items[tensor->pieces.count - 1] : NULL;
-        if (!last || last->first + last->count != tensor->elements)
+        if (!place_pieces(tensor, json_object_get(entry, "pieces")))
             return fail(err, ERR_INPUT, "%s: the pieces of %s do not make up its shape", store->folder, name);
     }
     return true;
@@ -188,15 +203,17 @@ bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, i
     CHECK(first >= 0 && first + count <= tensor->elements);
     EACH (piece, &tensor->pieces) {
         const safetensors_file *file = &store->files.items[piece->file];
-        int64_t from = MAX(first, piece->first), to = MIN(first + count, piece->first + piece->count);
+        const int64_t from = MAX(piece_before(&piece->within, first), piece->first),
+                      to = MIN(piece_before(&piece->within, first + count), piece->first + piece->count);
         dtype type;
         if (tensor_is_counter(tensor) && text_equal(piece->type_name, "I64"))
             return !count || read_counter(file, tensor, out, err);
         if (!dtype_from_file_name(piece->type_name, &type))
             return fail(err, ERR_INPUT, "%s: %s is stored as %s; only F32, F16 and BF16 are supported", file->path,
                         tensor->name, piece->type_name);
-        if (from < to && !read_piece(file, piece, type, from, to - from, out + (from - first)))
-            return fail_errno(err, ERR_INPUT, "%s: reading %s", file->path, tensor->name);
+        EACH_RUN (own, run, &piece->within, from, to)
+            if (!read_piece(file, piece, type, own, run, out + (piece_index(&piece->within, own) - first)))
+                return fail_errno(err, ERR_INPUT, "%s: reading %s", file->path, tensor->name);
     }
     return true;
 }

@@ -2,13 +2,15 @@
  * checkpoint, where a tensor may lie in pieces in several files. Reading is safe from several threads. */
 #pragma once
 
+#include "formats/rank_piece.h"
 #include "formats/safetensors.h"
 
 typedef struct tensor_store tensor_store;
 
 typedef struct {
     size_t file;
-    int64_t first, count; /* the tensor's elements that it holds */
+    rank_piece within;    /* the part of the tensor that `first` and `count` are about */
+    int64_t first, count; /* the elements that it holds */
     int64_t offset;       /* in the file */
     const char *type_name;
 } tensor_piece;

@@ -41,6 +41,7 @@ struct stage {
     const char *name;    /* "trainer.0" */
     int rank, processes; /* on this host */
     int host_rank, hosts;
+    bool shards_across;      /* there are several hosts, and run.shard_across_hosts is on */
     const char *command;     /* what the user asked for: run, check, data or eval */
     const json_t *arguments; /* that command's own flags */
     const char *folder;      /* the run's; NULL under data and eval */

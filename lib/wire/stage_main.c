@@ -80,6 +80,7 @@ static void join_pipeline(stage *self) {
                  &self->generation);
     self->host_rank = (int)json_get_integer(json_object_get(self->hello, "hosts"), "rank", 0);
     self->hosts = (int)json_get_integer(json_object_get(self->hello, "hosts"), "count", 1);
+    self->shards_across = json_get_flag(json_object_get(self->hello, "hosts"), "shard_across");
     self->folder = json_get_text(self->hello, "folder");
     self->common = (segment){.descriptor = (int)json_get_integer(self->hello, "common_segment", -1)};
     self->was_finished = json_get_flag(self->hello, "was_finished");

@@ -122,6 +122,17 @@ static void answer_all(averager *self, const char *type, json_t *fields) {
     json_decref(message);
 }
 
+/* By host, and then by rank. */
+static json_t *gather_values(const json_t *of_hosts) {
+    json_t *values = json_array();
+    size_t host, rank;
+    const json_t *questions, *question;
+    json_array_foreach (of_hosts, host, questions)
+        json_array_foreach (questions, rank, question)
+            json_array_append(values, json_object_get(question, "value"));
+    return values;
+}
+
 static void answer_questions(averager *self, const json_t *of_hosts) {
     const json_t *of_leader = json_array_get(of_hosts, 0), *lead = json_array_get(of_leader, 0);
     json_t *total = merge_figures(self, of_hosts);
@@ -132,6 +143,8 @@ static void answer_questions(averager *self, const json_t *of_hosts) {
     } else if (message_is(lead, "tally")) {
         json_object_set(total, "split", json_object_get(lead, "split"));
         answer_all(self, "total", json_incref(total));
+    } else if (json_get_flag(lead, "gathers")) {
+        answer_all(self, "shared", json_build("{so}", "values", gather_values(of_hosts)));
     } else {
         const json_t *giver = json_array_get(of_leader, (size_t)json_get_integer(lead, "giver", 0));
         answer_all(self, "shared", json_build("{sO*}", "value", json_object_get(giver, "value")));

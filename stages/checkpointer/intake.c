@@ -220,6 +220,33 @@ bool intake_fill(intake *self, size_t index, safetensors_writer *file, error *er
     return flush(self, err);
 }
 
+json_t *intake_list_shard(intake *self, int rank) {
+    source *from = &self->sources[rank];
+    json_t *parts = json_array(), *leading;
+    size_t index;
+    for (size_t file = 0; file < json_array_size(json_object_get(self->header, "files")); file++) {
+        json_array_foreach (tensors_of(self->header, file), index, leading) {
+            json_t *entry = json_array_get(tensors_of(from->header, file), index);
+            begin_tensor(from, entry, leading, shape_elements(json_object_get(leading, "shape")));
+            if (from->end == from->next)
+                continue;
+            json_t *part = json_build("{s[I]}", "shape", from->end - from->next);
+            json_object_update_missing(part, entry);
+            json_array_append_new(parts, part);
+        }
+    }
+    return parts;
+}
+
+bool intake_fill_shard(intake *self, int rank, safetensors_writer *file, error *err) {
+    self->file = file;
+    if (!copy(self, rank, file->total_bytes - file->written_bytes, err))
+        return false;
+    if (self->sources[rank].used_bytes)
+        message_reject(json_array_get(self->sources[rank].inbox, 0), "it goes past the end of its file");
+    return flush(self, err);
+}
+
 void intake_answer(intake *self, const char *cause) {
     for (int rank = self->first; rank < self->end; rank++)
         answer(self, rank, cause);

@@ -16,5 +16,9 @@ intake *intake_new(stage *owner);
 const json_t *intake_next(intake *self);
 /* Appends the data of the header's file `index`; files come in order. */
 bool intake_fill(intake *self, size_t index, safetensors_writer *file, error *err);
+/* Instead, to keep the shards apart. The first gives a new list of what one trainer sends, in all files: its entries
+ * that are not empty, each with the `shape` of its `count`. The second appends their data. */
+json_t *intake_list_shard(intake *self, int rank);
+bool intake_fill_shard(intake *self, int rank, safetensors_writer *file, error *err);
 /* Tells every sender `saved`; or `failed`, if there is a cause. */
 void intake_answer(intake *self, const char *cause);

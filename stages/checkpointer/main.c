@@ -3,6 +3,7 @@
 #include "export.h"
 #include "formats/model_folder.h"
 #include "retention.h"
+#include "spread.h"
 #include "start.h"
 #include "wire/events.h"
 #include "writer.h"
@@ -89,6 +90,8 @@ static bool serve(stage *self, const companion_list *companions, error *err) {
         if (!saved)
             warn_of_failure(self, err);
         events_flush(self, -1); /* the trainer's last record must follow ours */
+        if (self->shards_across)
+            spread_settle(self, header, saved ? NULL : err->text);
         intake_answer(source, saved ? NULL : err->text);
         stage_progress(self, step, "waiting for a snapshot");
     }
@@ -97,6 +100,11 @@ static bool serve(stage *self, const companion_list *companions, error *err) {
 
 static bool run(stage *self, error *err) {
     static companion_list companions;
+    if (self->host_rank > 0) {
+        stage_ready(self, NULL);
+        spread_follow(self);
+        return true;
+    }
     json_t *damaged = self->restarted ? json_deep_copy(json_object_get(self->kept, "damaged")) : json_array();
     stage_publish(self, "saving",
                   json_build("{ss sb sb}", "every", json_get_text(self->values, "every"), "not_at_end",
@@ -123,6 +131,7 @@ int main(int argc, char **argv) {
         .commands = "run|check",
         .facts = "start|saving",
         .restarts_in_place = true,
+        .spans_hosts = true,
         .tools = (const stage_tool[]){{"export", export_main}, {0}},
         .run = run,
     };

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "formats/checkpoint.h"
+#include "spread.h"
 #include "wire/events.h"
 
 static void index_tensors(const json_t *header, const json_t *tensors, const char *file, const char *role,
@@ -19,6 +20,7 @@ static void index_tensors(const json_t *header, const json_t *tensors, const cha
     }
 }
 
+/* Without a source, it only enters the file's tensors in the index. */
 static bool take_file(intake *source, const json_t *header, size_t at, const char *draft, json_t *index, error *err) {
     const json_t *listed = json_array_get(json_object_get(header, "files"), at);
     const char *name = json_get_text(listed, "name"), *role = json_get_text(listed, "role");
@@ -26,6 +28,8 @@ static bool take_file(intake *source, const json_t *header, size_t at, const cha
     if (!name || !role || strchr(name, '/'))
         message_reject(header, "each file needs a plain name and a role");
     index_tensors(header, tensors, name, role, index);
+    if (!source)
+        return true;
     safetensors_writer file;
     uint64_t hash;
     if (!safetensors_create(&file, path_join(draft, name).text, tensors, DTYPE_F32, err) ||
@@ -45,7 +49,8 @@ bool writer_take_snapshot(stage *self, intake *source, const json_t *header, con
                                self->identity, "files", "tensors");
     bool ok = folder_make(draft, err);
     for (size_t at = 0; at < json_array_size(files); at++)
-        ok = ok && take_file(source, header, at, draft, index, err);
+        ok = ok && take_file(self->shards_across ? NULL : source, header, at, draft, index, err);
+    ok = ok && (!self->shards_across || spread_gather(self, source, header, draft, index, err));
     ok = ok && companions_write(companions, draft, json_object_get(index, "files"), err) &&
          checkpoint_write_index(draft, index, err);
     *bytes = 0;

@@ -154,6 +154,12 @@ static bool offer_less_state(advice *self, plan_subject subject, const char *mor
         if (offer(self, &subject, zero.text, more_keys))
             return true;
     }
+    plan_subject spread = subject;
+    spread.shape = layout_across(subject.shape);
+    spread.shape.sharding.zero = 3;
+    if (subject.shape.hosts > 1 && !subject.shape.across &&
+        offer(self, &spread, "trainer.zero=3 run.shard_across_hosts=true", more_keys))
+        return true;
     const char *whole = state->offload_blocks ? " trainer.offload_blocks=all" : "";
     state->offload -= state->offload_blocks > 0;
     state->offload_blocks = 0;

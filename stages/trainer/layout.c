@@ -3,6 +3,8 @@
 #include <math.h>
 #include <unistd.h>
 
+#include "collective/bridge.h"
+
 #define AT(field) OPTION_AT(layout_settings, field)
 const option layout_options[] = {
     {"zero", AT(zero), .fallback = "0", .max = 3, .resume = RESUME_FREE,
@@ -58,9 +60,17 @@ bool layout_sums_itself(const layout_shape *shape) {
     return s->offload != OFFLOAD_NONE || shape->tensor.size > 1 || (s->zero > 0 && s->replica.size > 1);
 }
 
+layout_shape layout_across(layout_shape shape) {
+    shape.across = true;
+    shape.sharding.replica.rank *= shape.hosts; /* as team_nest has them */
+    shape.sharding.replica.size *= shape.hosts;
+    return shape;
+}
+
 json_t *layout_describe(const layout_shape *shape) {
-    return json_build("{si si ss sb}", "tensor_parallel", shape->tensor.size, "zero", shape->sharding.zero, "offload",
-                      layout_offload_name(shape->sharding.offload), "recompute", shape->recomputes);
+    return json_build("{si si ss sb so*}", "tensor_parallel", shape->tensor.size, "zero", shape->sharding.zero,
+                      "offload", layout_offload_name(shape->sharding.offload), "recompute", shape->recomputes,
+                      "shard_across_hosts", shape->across ? json_true() : NULL);
 }
 
 static void attend(void *context, int awaited) {
@@ -74,23 +84,24 @@ static void attend(void *context, int awaited) {
 }
 
 /* Otherwise one team serves as two. */
-static bool is_grid(const layout_shape *shape) {
-    return shape->sharding.replica.size > 1 && shape->tensor.size > 1;
+static bool is_grid(const layout *self) {
+    return self->replica.size > 1 && self->shape.tensor.size > 1;
 }
 
 /* The `index`th of the teams of this size that lie from `shared` on. */
 static team *join(layout *self, device *on, team_members *members, tensor_place place, char *shared, int index) {
     members->layout = self;
-    return team_new(on,
-                    (team_settings){place.rank, place.size,
-                                    shared ? shared + index * team_shared_bytes(place.size) : NULL, attend, members});
+    PUSH(&self->teams, team_new(on, (team_settings){place.rank, place.size,
+                                                    shared ? shared + index * team_shared_bytes(place.size) : NULL,
+                                                    attend, .context = members}));
+    return self->teams.items[self->teams.count - 1];
 }
 
 static bool open_teams(layout *self, device *on, error *err) {
     stage *owner = self->stage;
-    const tensor_place replica = self->shape.sharding.replica, tensor = self->shape.tensor;
+    const tensor_place replica = self->replica, tensor = self->shape.tensor;
     const int64_t each_bytes = round_up(team_shared_bytes(owner->processes), 4096);
-    self->team_bytes = is_grid(&self->shape) ? 3 * each_bytes : each_bytes;
+    self->team_bytes = is_grid(self) ? 3 * each_bytes : each_bytes;
     if (!on->counting && !(segment_size(&owner->common, self->team_bytes, err) &&
                            segment_reserve(&owner->common, 0, self->team_bytes, err)))
         return false;
@@ -99,8 +110,8 @@ static bool open_teams(layout *self, device *on, error *err) {
     char *shared = on->counting ? NULL : owner->common.base;
     self->members[0] = (team_members){.stride = 1};
     self->everyone = join(self, on, &self->members[0], (tensor_place){owner->rank, owner->processes}, shared, 0);
-    self->peers = self->everyone;
-    if (!is_grid(&self->shape)) {
+    self->peers = self->here = self->everyone;
+    if (!is_grid(self)) {
         *(tensor.size > 1 ? &self->tensor_team : &self->replicas) = self->everyone;
         return true;
     }
@@ -112,6 +123,27 @@ static bool open_teams(layout *self, device *on, error *err) {
     return true;
 }
 
+static team *nest(layout *self, team *near, team *far) {
+    PUSH(&self->nests, team_nest(near, far));
+    return self->nests.items[self->nests.count - 1];
+}
+
+static void extend_teams(layout *self, device *on) {
+    const stage *owner = self->stage;
+    self->members[3] = (team_members){self, (int)self->names.count, 1};
+    for (int host = 0; host < owner->hosts; host++)
+        PUSH(&self->names, text_format("host %d", host));
+    team_settings settings = {owner->host_rank, owner->hosts, NULL, attend, &self->members[3], NULL};
+    settings.bridge = self->bridge = bridge_new(settings);
+    team *far = team_new(on, settings);
+    PUSH(&self->teams, far);
+    self->peers = nest(self, self->here, far);
+    if (self->shape.across) {
+        self->everyone = self->peers;
+        self->replicas = nest(self, self->replicas, far);
+    }
+}
+
 bool layout_open(layout *self, stage *owner, const layout_settings *settings, device *on, bool tracks, error *err) {
     const int width = (int)settings->tensor_parallel;
     const bool plans = settings->offload == OFFLOAD_AUTO;
@@ -120,10 +152,21 @@ bool layout_open(layout *self, stage *owner, const layout_settings *settings, de
                             plans ? OFFLOAD_NONE : (offload_level)settings->offload,
                             MAX(settings->offload_blocks, 0)};
     *self = (layout){owner,
-                     {state, {owner->rank % width, width}, settings->recompute},
+                     {state, {owner->rank % width, width}, settings->recompute, .hosts = owner->hosts},
+                     .replica = state.replica,
                      .speaks = owner->rank == 0 && owner->host_rank == 0,
                      .tracks = tracks};
-    return owner->processes == 1 || !(plans || tracks || layout_sums_itself(&self->shape)) || open_teams(self, on, err);
+    if (owner->shards_across && settings->zero == 0)
+        return fail_key(err, "run.shard_across_hosts", "needs trainer.zero, which says what is shared out");
+    if (owner->shards_across) {
+        self->shape = layout_across(self->shape);
+        self->shape.sharding.replica.rank += owner->host_rank;
+    }
+    if (owner->processes > 1 && (plans || tracks || layout_sums_itself(&self->shape)) && !open_teams(self, on, err))
+        return false;
+    if (owner->hosts > 1 && (tracks || self->shape.across) && stage_command_is(owner, "run"))
+        extend_teams(self, on);
+    return true;
 }
 
 void layout_settle(layout *self, const layout_settings *settings, sharding chosen) {
@@ -145,16 +188,15 @@ bool layout_use_nccl(layout *self, bool shares_gpu, error *err) {
     return team_use_nccl(self->replicas, shares_gpu, err) && team_use_nccl(self->tensor_team, shares_gpu, err);
 }
 
-static bool peers_are_apart(const layout *self) {
-    return self->peers != self->replicas && self->peers != self->tensor_team;
-}
-
 void layout_close(layout *self) {
-    if (peers_are_apart(self))
-        team_free(self->peers);
-    team_free(self->replicas);
-    team_free(self->tensor_team);
-    self->everyone = self->peers = self->replicas = self->tensor_team = NULL;
+    EACH (each, &self->nests)
+        team_free(*each);
+    EACH (each, &self->teams)
+        team_free(*each);
+    bridge_free(self->bridge);
+    self->nests.count = self->teams.count = 0;
+    self->bridge = NULL;
+    self->here = self->everyone = self->peers = self->replicas = self->tensor_team = NULL;
 }
 
 void layout_meet(layout *self) {
@@ -178,9 +220,9 @@ uint64_t layout_sum_bits(layout *self, uint64_t term) {
 }
 
 int64_t layout_greatest(layout *self, int64_t value) {
-    int64_t values[team_size(self->everyone)];
-    team_gather_host(self->everyone, &value, values, sizeof value);
-    for (int rank = 0; rank < team_size(self->everyone); rank++)
+    int64_t values[team_size(self->here)];
+    team_gather_host(self->here, &value, values, sizeof value);
+    for (int rank = 0; rank < team_size(self->here); rank++)
         value = MAX(value, values[rank]);
     return value;
 }
@@ -202,7 +244,8 @@ void layout_count_once(const layout *self, json_t *sums) {
 
 double layout_take_waited_seconds(layout *self) {
     const double before = self->waited_seconds;
-    self->waited_seconds = team_waited_seconds(self->replicas) + team_waited_seconds(self->tensor_team) +
-                           (peers_are_apart(self) ? team_waited_seconds(self->peers) : 0);
+    self->waited_seconds = 0;
+    EACH (each, &self->teams)
+        self->waited_seconds += team_waited_seconds(*each);
     return self->waited_seconds - before;
 }

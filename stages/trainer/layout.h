@@ -25,11 +25,22 @@ typedef struct {
     sharding sharding;
     tensor_place tensor;
     bool recomputes;
+    int hosts;
+    bool across; /* `sharding` is over the replicas of all of them */
 } layout_shape;
 
-static inline int layout_processes(const layout_shape *shape) {
-    return shape->sharding.replica.size * shape->tensor.size;
+/* How many hosts hold one copy of the state between them. */
+static inline int layout_sharing_hosts(const layout_shape *shape) {
+    return shape->across ? shape->hosts : 1;
 }
+
+/* On this host. */
+static inline int layout_processes(const layout_shape *shape) {
+    return shape->sharding.replica.size / layout_sharing_hosts(shape) * shape->tensor.size;
+}
+
+/* Host 0's shape under run.shard_across_hosts, from that without. */
+layout_shape layout_across(layout_shape shape);
 
 /* Whether the trainers sum their gradients among themselves, so that the averager sees only figures. */
 bool layout_sums_itself(const layout_shape *shape);
@@ -40,21 +51,27 @@ json_t *layout_describe(const layout_shape *shape);
 /* Whom a member of a team waits for. */
 typedef struct {
     struct layout *layout;
-    int first, stride;
+    int first, stride; /* among `names` */
 } team_members;
 
 typedef struct layout {
     stage *stage;
     layout_shape shape;
-    bool speaks; /* for the run: its records, warnings and clocks */
-    /* NULL where there is nobody else, and all of them if the averager sums. */
+    bool speaks;          /* for the run: its records, warnings and clocks */
+    tensor_place replica; /* among this host's */
+    /* NULL where there is nobody else, and all of them if the averager sums. The first two are of all who hold one copy
+     * of the state between them. */
     team *everyone, *replicas, *tensor_team;
-    team *peers; /* `everyone`; or, where the averager sums, what is kept of it for a model that `tracks` */
+    team *peers; /* the trainers of all hosts, for a model that `tracks`; else `everyone` */
     bool tracks;
     int64_t team_bytes; /* of the common segment, from its start */
 
-    team_members members[3];
-    text_list names;
+    bridge *bridge; /* to this rank on the other hosts, if a team needs one */
+
+    team *here; /* this host's trainers */
+    VECTOR(team *) teams, nests;
+    team_members members[4];
+    text_list names; /* of this host's trainers, and then of the hosts */
     double waited_seconds;
 } layout;
 
@@ -74,11 +91,12 @@ static inline bool layout_holds_state(const layout *self) {
 
 /* This trainer's replica among those of all hosts, each of which has the same shape. */
 static inline tensor_place layout_replica_in_run(const layout *self) {
-    const tensor_place here = self->shape.sharding.replica;
+    const tensor_place here = self->replica;
     return (tensor_place){self->stage->host_rank * here.size + here.rank, self->stage->hosts * here.size};
 }
 
-/* Each of these returns once all trainers have called it. The sums are in rank order. */
+/* Each of these returns once `everyone` has called it. The sums are in rank order. The last is about this host alone,
+ * so it can be used before go. */
 void layout_meet(layout *self);
 double layout_sum(layout *self, double term);
 uint64_t layout_sum_bits(layout *self, uint64_t term);

@@ -13,7 +13,7 @@ const option placement_options[] = {
     {"replicas", AT(replicas), .fallback = "auto", .min = 1, .max = MOST_PROCESSES, .word = "auto",
      .resume = RESUME_FREE,
      .help = "Data-parallel copies on this host, each of tensor_parallel processes; auto is as many as the GPUs hold, "
-             "or else 1. More processes than there are GPUs share them."},
+             "or else 1. More than there are GPUs share them; under zero or tensor_parallel only if reduce is set."},
     {"threads", AT(threads), .fallback = "auto", .min = 1, .max = 1024, .word = "auto", .resume = RESUME_FREE,
      .per_host = true, .help = "CPU threads of each process; auto shares out the cores."},
     {"precision", AT(precision), .fallback = "auto", .choices = PRECISION_CHOICES,
@@ -92,6 +92,7 @@ static bool choose_device(stage *owner, const placement_settings *settings, devi
     }
     if (wanted != DEVICE_CPU && open_gpu(gpu, owner->rank, &gpus, &out->device, &out->why_not_gpu)) {
         out->device->gpu->describe(out->device, &out->gpu);
+        out->gpus = gpus;
         out->sharers = (int)divide_up(owner->processes, gpus);
         return true;
     }

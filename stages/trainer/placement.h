@@ -25,7 +25,7 @@ bool placement_check(const placement_settings *settings, const layout_settings *
 typedef struct {
     device *device;      /* a counting one when planning for a GPU that is not here */
     gpu_facts gpu;       /* zeroed unless it is a real GPU */
-    int sharers;         /* trainers on the fullest GPU */
+    int gpus, sharers;   /* on this host; and trainers on the fullest */
     error why_not_gpu;   /* under auto */
     int64_t limit_bytes; /* of the device's memory, or 0 */
 } placement;

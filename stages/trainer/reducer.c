@@ -1,6 +1,7 @@
 #include "reducer.h"
 
 #include "base/clock.h"
+#include "collective/bridge.h"
 #include "collective/verdict.h"
 #include "wire/events.h"
 
@@ -46,14 +47,25 @@ static bool choose_route(reducer *self, reduce_route wanted, const placement *wh
     return true;
 }
 
+static bool is_on_one_machine(const stage *owner) {
+    return owner->hosts == 1 || text_starts(json_get_text(json_object_get(owner->hello, "hosts"), "address"), "127.");
+}
+
 bool reducer_init(reducer *self, layout *laid_out, reduce_route wanted, const placement *where, error *err) {
     *self =
         (reducer){laid_out->stage, laid_out, ROUTE_ALONE, .shares_gpu = where->sharers > 1, .unanswered = json_array()};
     const layout_shape *shape = &laid_out->shape;
     if (!choose_route(self, wanted, where, err))
         return false;
+    if (stage_command_is(self->stage, "check") || is_on_one_machine(self->stage))
+        nccl_keep_to_loopback();
     if (!layout_sums_itself(shape))
         return true;
+    if (self->shares_gpu && wanted == ROUTE_AUTO && (shape->tensor.size > 1 || shape->sharding.zero > 0))
+        return fail_key(err, shape->tensor.size > 1 ? "tensor_parallel" : "replicas",
+                        "the layout has %d processes and this host %d GPU%s, and sharding on one GPU saves nothing; "
+                        "with trainer.reduce = host they share them all the same",
+                        self->stage->processes, where->gpus, where->gpus == 1 ? "" : "s");
     if (self->averager && !averager_takes_figures(self->stage))
         return fail_key(err,
                         shape->tensor.size > 1    ? "tensor_parallel"
@@ -125,6 +137,34 @@ static json_t *share(reducer *self, const char *value, int giver) {
     return exchange(self, "share", "shared", self->step, json_build("{ss* si}", "value", value, "giver", giver));
 }
 
+bool reducer_bridge_hosts(reducer *self, error *err) {
+    stage *owner = self->stage;
+    bridge *far = self->layout->bridge;
+    if (!far)
+        return true;
+    const char *session, *key_path, *address;
+    link_key key;
+    int port_number;
+    message_take(owner->hello, "{s{ss ss ss}}", "hosts", "session", &session, "key", &key_path, "address", &address);
+    if (!link_key_read(key_path, &key, err) ||
+        !bridge_listen(far, &key, path_format("%s.%d", session, owner->rank).text, address, &port_number, err))
+        return false;
+    json_t *answer = exchange(self, "share", "shared", 0, json_build("{si sb}", "value", port_number, "gathers", true));
+    bool ok = true;
+    for (int host = 0; ok && host < owner->hosts; host++) {
+        const char *averager = json_string_value(json_array_get(stage_fact(owner, "endpoints"), (size_t)host));
+        const json_t *port_there =
+            json_array_get(json_object_get(answer, "values"), (size_t)host * owner->processes + owner->rank);
+        if (!json_is_integer(port_there))
+            message_reject(answer, "it needs `values`, with every trainer's");
+        const file_path endpoint = path_format("%.*s:%d", (int)(strrchr(averager, ':') - averager), averager,
+                                               (int)json_integer_value(port_there));
+        ok = host == owner->host_rank || bridge_dial(far, host, endpoint.text, err);
+    }
+    json_decref(answer);
+    return ok;
+}
+
 static void attend(void *context) {
     stage_attend(context);
 }
@@ -181,7 +221,7 @@ void reducer_join(reducer *self) {
         join_nccl(self,
                   &(tensor_place){owner->host_rank * owner->processes + owner->rank, owner->hosts * owner->processes},
                   0);
-    if (self->route == ROUTE_TEAM && owner->hosts > 1)
+    if (self->route == ROUTE_TEAM && owner->hosts > 1 && !owner->shards_across)
         join_like_ranks(self);
 }
 
@@ -280,7 +320,7 @@ static void sum_over_hosts(reducer *self) {
 /* After the wait each rank's planes hold its range of this host's sum, and nothing has read them yet. */
 static void end_in_team(reducer *self) {
     layout_await(self->layout);
-    if (self->stage->hosts > 1)
+    if (self->stage->hosts > 1 && !self->stage->shards_across)
         sum_over_hosts(self);
     *self->fetched_square_sum = layout_sum(self->layout, parameters_square_sum(&self->engine->model->parameters));
 }

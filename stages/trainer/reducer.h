@@ -36,7 +36,7 @@ typedef struct {
     json_t *unanswered;                      /* this round's messages, for an averager that restarts */
     double *square_sum, *fetched_square_sum; /* on the device, and on the host */
     nccl_group *nccl;                        /* all trainers of all hosts; under ROUTE_TEAM, those of this rank */
-    shards shards;                           /* under ROUTE_TEAM, with several hosts */
+    shards shards;                           /* under ROUTE_TEAM, with several hosts that each hold the whole state */
     VECTOR(pending_bucket) pending;          /* this step's, on their way from a GPU to the segment */
     size_t announced;
     const float *sum; /* the averager's, once it is known */
@@ -48,7 +48,9 @@ typedef struct {
 bool reducer_init(reducer *self, layout *laid_out, reduce_route wanted, const placement *where, error *err);
 /* Where the gradient must live: in *shared, or on the device if that is NULL. */
 bool reducer_prepare(reducer *self, engine *of, float **shared, error *err);
-/* After go, and after the last verdict. */
+/* After go, before any team is used: the trainers learn through the averagers where their like listen. */
+bool reducer_bridge_hosts(reducer *self, error *err);
+/* After that, and after the last verdict. */
 void reducer_join(reducer *self);
 void reducer_leave(reducer *self);
 

@@ -30,7 +30,7 @@ typedef struct {
 struct snapshots {
     stage *stage;
     const state_table *state;
-    int senders; /* 1, or every rank */
+    int senders; /* on this host: 1, or every rank */
     int64_t slot_count;
     int start_signal, progress_signal; /* eventfds: to the thread, and from it */
     job next;                          /* handed over by raising `begun` */
@@ -49,6 +49,10 @@ struct snapshots {
 
 static device *device_of(const snapshots *self) {
     return self->state->model->parameters.device;
+}
+
+static bool sends_shard(const snapshots *self) {
+    return snapshots_are_sharded(self->state->model->config);
 }
 
 static int64_t short_ring_slots(int senders) {
@@ -90,7 +94,7 @@ static void settle(snapshots *self, const json_t *answer) {
 
 /* The checkpointer that died may have answered only some ranks. The new one passes that answer on to the others. */
 static void repeat_last_answer(snapshots *self) {
-    if (self->senders > 1 && self->answered > 0)
+    if (sends_shard(self) && self->answered > 0)
         port_send(self->checkpointer, 0,
                   message_new("settled", 0,
                               json_build("{sI ss*}", "shard_number", (int64_t)self->answered, "cause", self->failure)));
@@ -274,7 +278,7 @@ bool snapshots_check(stage *owner, const model_config *config, error *err) {
 bool snapshots_new(stage *owner, const state_table *state, bool periodic, snapshots **out, error *err) {
     const int senders = snapshots_are_sharded(state->model->config) ? owner->processes : 1;
     *out = NULL;
-    if (owner->rank >= senders)
+    if (owner->rank >= senders || (owner->host_rank > 0 && !owner->shards_across)) /* host 0 has the same */
         return true;
     port *checkpointer = stage_port(owner, "snapshots");
     int64_t state_bytes = span_floats(state, (file_span){0, state->tensors.count}) * (int64_t)sizeof(float);
@@ -302,7 +306,7 @@ static json_t *describe_tensor(const snapshots *self, const state_tensor *entry)
     json_t *described = json_build("{ss so}", "name", entry->name, "shape", view_shape(entry->view));
     const element_range own = own_range(self->state, entry);
     const rank_piece *piece = &entry->view->piece;
-    if (self->senders > 1)
+    if (sends_shard(self))
         json_object_update_new(
             described,
             json_build("{sI sI so*}", "first", own.first, "count", own.count, "piece",
@@ -339,7 +343,7 @@ void snapshots_begin(snapshots *self, snapshot_request request, const char *weig
                                           !request.must_succeed, "weights_only", request.weights_only, "weights_hash",
                                           weights_hash, "valid_loss", valid_loss, "state", state_scalars(state),
                                           "records", events_mark(self->stage), "files", files));
-    if (self->senders > 1)
+    if (sends_shard(self))
         json_object_set_new(next->header, "shard_number", json_integer(self->begun + 1));
     self->begun++;
     eventfd_write(self->start_signal, 1);

@@ -198,8 +198,7 @@ static bool prepare_training(trainer *self, error *err) {
         loss_scale_settle(&self->settings.loss_scale, &run->scaling);
     else
         run->scaling = (loss_scale){0};
-    return self->stage->host_rank > 0 || /* every host has the whole state, and the first saves it */
-           snapshots_new(self->stage, &self->state, self->save_every.unit != EVERY_NEVER, &self->snapshots, err);
+    return snapshots_new(self->stage, &self->state, self->save_every.unit != EVERY_NEVER, &self->snapshots, err);
 }
 
 static bool load_state(trainer *self, bool training, error *err) {
@@ -245,6 +244,8 @@ bool trainer_start(trainer *self, error *err) {
     if (!load_state(self, training, err))
         return false;
     stage_ready(owner, NULL);
+    if (!reducer_bridge_hosts(&self->reducer, err))
+        return false;
     if (self->reducer.teams_use_nccl && !layout_use_nccl(&self->layout, self->reducer.shares_gpu, err))
         return false;
     engine_spread_weights(self->engine);

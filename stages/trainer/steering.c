@@ -69,7 +69,8 @@ static void take_orders(steering *self) {
 }
 
 static bool retry_is_due(const steering *self) {
-    return self->stage->rank == 0 && self->retry_time > 0 && clock_seconds() >= self->retry_time;
+    return self->stage->rank == 0 && self->stage->host_rank == 0 && self->retry_time > 0 &&
+           clock_seconds() >= self->retry_time;
 }
 
 void steering_vote(steering *self, step_orders due, json_t *sums) {

@@ -32,13 +32,16 @@ def test_an_overflow_halves_the_scale_on_both(tmp_path):
     assert json.loads((run.checkpoint(12) / "index.json").read_text())["state"]["updates"] == 12 - skipped
 
 
-def test_the_death_of_a_peer_ends_the_run_and_it_resumes_bit_for_bit(tmp_path):
+def test_the_death_of_a_peer_rolls_both_back_and_changes_no_bit(tmp_path):
     run = Run(tmp_path, run__steps=100000, trainer__schedule="constant", checkpointer__every=2).start(*NCCL)
     wait_until(run.wait_for_step(3).checkpoints, "a checkpoint")
     pids = run.pids()
     os.kill(pids["trainer.1"], signal.SIGKILL)
-    assert "trainer.1" in run.end(1).splitlines()[-1]
+    wait_until(lambda: len(run.records("start")) == 2, "the rollback")
+    assert [record["stage"] for record in run.records("restart")] == ["trainer.1"]
     assert not any(map(is_alive, pids.values()))
+    run.process.terminate()
+    run.end(75)
     steps = f"run.steps={run.checkpoints()[-1] + 2}"
     unbroken = Run(tmp_path, "unbroken", trainer__schedule="constant").run(*NCCL, steps)
     assert run.run(*NCCL, steps).weights_hash() == unbroken.weights_hash()

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import TINY_LLAMA, Run, gradpipe, write_json
+from group import Group, Network
+from harness import TINY_LLAMA, Run, gradpipe, refused, write_json
 
 MIB = 1 << 20
 
@@ -20,13 +21,13 @@ def nccl(monkeypatch, tmp_path):
         monkeypatch.setenv("HOST_RUNNER_GPUS", "4")
 
 
-def short_run(base, name, **settings):
+def short_run(base, name, kind=Run, **settings):
     """Three rows, so that two replicas have unequal numbers of passes."""
     model = write_json(base / "config.json", TINY_LLAMA | {"vocab_size": 61, "attention_dropout": 0.1})
     usual = {"run__model": model, "run__tokenizer": None, "run__steps": 3, "checkpointer__every": 2}
     usual |= {"loader__data": "synthetic", "loader__batch": 3, "loader__micro_batch": 1, "loader__seq_len": 8}
     usual |= {"trainer__optimizer": "sgd", "trainer__momentum": 0.9, "trainer__lr": 0.5, "trainer__clip": 0.5}
-    return Run(base, name, **usual | settings)
+    return kind(base, name, **usual | settings)
 
 
 @pytest.mark.usefixtures("nccl")
@@ -54,6 +55,33 @@ def test_a_layout_follows_one_cpu_process(tmp_path, layout, tune, precision, tol
     assert there.series("grad_norm")[3] == pytest.approx(here.series("grad_norm")[3], rel=tolerance)
 
 
+@pytest.mark.usefixtures("nccl")
+@pytest.mark.parametrize(
+    ("layout", "across"),
+    [
+        ("replicas=2 reduce=nccl", "false"),
+        ("replicas=2 zero=2 reduce=nccl", "false"),
+        ("replicas=2 zero=3 reduce=nccl", "true"),
+        ("replicas=2 zero=1 offload=optimizer reduce=host", "true"),
+        pytest.param("replicas=1 reduce=host", "false", marks=pytest.mark.long),
+        pytest.param("replicas=2 zero=3 offload=all reduce=nccl", "false", marks=pytest.mark.long),
+        pytest.param("replicas=1 zero=2 offload=all reduce=nccl", "true", marks=pytest.mark.long),
+        pytest.param("replicas=2 tensor_parallel=2 zero=3 reduce=nccl", "true", marks=pytest.mark.long),
+    ],
+)
+def test_the_gpus_of_two_hosts_follow_one_cpu_process(tmp_path, layout, across):
+    """Each host has a loopback of its own, so NCCL must not be kept to that."""
+    here = short_run(tmp_path, "cpu").run("run.device=cpu")
+    keys = ["run.device=cuda", "trainer.precision=fp32", *(f"trainer.{key}" for key in layout.split())]
+    with Network(2) as network:
+        there = short_run(tmp_path, "cuda", Group, leader="tcp://10.0.0.1:7000", entries=network.entries)
+        there.run(*keys, f"run.shard_across_hosts={across}")
+    assert not there.records("restart")
+    here.run("run.device=cpu", "run.steps=4"), Run.run(there, "run.device=cpu", "run.steps=4", "run.hosts=1")
+    for field in ("loss", "grad_norm"):
+        assert there.series(field) == pytest.approx(here.series(field), rel=1e-4)
+
+
 def test_graphs_do_not_change_a_bit_under_recomputation_and_offload(tmp_path, monkeypatch, host_runner):
     host_runner(log=1)
     keys = ["run.device=cuda", "trainer.recompute=true", "trainer.offload=optimizer"]
@@ -78,7 +106,9 @@ def test_auto_counts_the_gpus_and_a_resumed_run_keeps_its_offload(tmp_path, host
     assert chosen[0] == chosen[1] and chosen[0][0] == "optimizer"
 
 
-def test_sharding_on_one_gpu_is_warned_of(tmp_path, host_runner):
-    host_runner(gpus=1)
-    done = gradpipe("check", short_run(tmp_path, "run").manifest, "trainer.replicas=2", "trainer.zero=3")
-    assert "2 processes share a GPU" in done.stderr
+@pytest.mark.parametrize("layout", ["trainer.replicas=4 trainer.zero=3", "trainer.replicas=2 trainer.tensor_parallel=2"])
+def test_sharding_over_more_processes_than_gpus_is_refused_unless_insisted_on(tmp_path, host_runner, layout):
+    host_runner(gpus=3)
+    run = short_run(tmp_path, "run")
+    refused("run", run.manifest, *layout.split(), naming=["4 processes", "3 GPUs", "trainer.reduce"])
+    assert "2 processes share a GPU" in gradpipe("check", run.manifest, *layout.split(), "trainer.reduce=host").stderr

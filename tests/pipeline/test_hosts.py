@@ -12,19 +12,11 @@ import pytest
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from group import ENDLESS, Group, Network, assert_stopped_as_undisturbed, with_dropout
+from group import ENDLESS, Group, Network, assert_same_maths, assert_stopped_as_undisturbed, uneven, with_dropout
 from harness import GRADPIPE, PATIENCE_SECONDS, STORIES, Run, gradpipe, refused
+from resnets import resnet_run
 
 LONG = pytest.mark.long
-
-
-def assert_same_maths(run, single):
-    for field in ("loss", "grad_norm"):
-        assert run.series(field) == pytest.approx(single.series(field), rel=1e-4)
-    for field in ("step", "rows", "targets"):
-        assert run.series(field) == single.series(field)
-    evaluations = [[record["loss"] for record in each.records("eval")] for each in (run, single)]
-    assert evaluations[0] == pytest.approx(evaluations[1], rel=1e-4) and len(evaluations[0]) == 2
 
 
 @pytest.mark.parametrize(
@@ -41,11 +33,7 @@ def assert_same_maths(run, single):
     ],
 )
 def test_hosts_compute_what_one_process_does_and_either_resumes_the_other(tmp_path, hosts, layout, tune):
-    """Five rows, so that shares are uneven and some are empty; and a clip that bites."""
-    settings = {"run__model": with_dropout(tmp_path), "loader__batch": 5, "loader__micro_batch": 1}
-    settings |= {"loader__valid": tmp_path / "valid.txt", "trainer__tune": tune, "trainer__schedule": "constant"}
-    settings |= {"trainer__optimizer": "sgd", "trainer__momentum": 0.9, "trainer__lr": 0.5, "trainer__clip": 0.005}
-    (tmp_path / "valid.txt").write_text(STORIES.read_text()[:150])
+    settings = uneven(tmp_path, tune)
     keys = [f"trainer.{key}" for key in layout.split()]
     single, group = Run(tmp_path, **settings).run(), Group(tmp_path, hosts=hosts, **settings).run(*keys)
     assert_same_maths(group, single)
@@ -54,6 +42,17 @@ def test_hosts_compute_what_one_process_does_and_either_resumes_the_other(tmp_pa
     group.run(*keys, f"run.dir={single.folder}", "run.steps=8"), single.run(f"run.dir={group.folder}", "run.steps=8")
     assert single.series("loss")[6:] == pytest.approx(group.series("loss")[6:], rel=1e-4)
     assert single.series("step") == list(range(1, 9))
+
+
+@pytest.mark.parametrize("layout", ["trainer.zero=0", "trainer.zero=3 run.shard_across_hosts=true"])
+def test_batch_norm_pools_its_statistics_over_hosts_as_over_replicas(tmp_path, layout):
+    settings = {"loader__valid": tmp_path / "photos", "loader__batch": 7, "trainer__optimizer": "sgd"}
+    single, group = resnet_run(tmp_path, **settings).run("trainer.replicas=2"), Group(tmp_path)
+    place = ["run.hosts=2", f"run.leader={group.leader}", f"run.key={group.key}", f"run.dir={group.folder}"]
+    group.manifest = single.manifest
+    assert_same_maths(group.run(*place, *layout.split()), single)
+    reports = [gradpipe("eval", each.folder, f"loader.valid={tmp_path / 'photos'}", "--json") for each in (group, single)]
+    assert json.loads(reports[0].stdout)["loss"] == pytest.approx(json.loads(reports[1].stdout)["loss"], rel=1e-4)
 
 
 def test_a_finished_run_ends_at_once_and_keeps_its_key_to_itself(tmp_path):

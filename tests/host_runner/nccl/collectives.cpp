@@ -1,10 +1,13 @@
 /* NCCL's collectives between host runners, through files in the folder HOST_RUNNER_NCCL. Like all queued work they run
  * as late as they may. They check what NCCL leaves undefined: device pointers, overlap only in place, the same calls on
- * all ranks, and no call while the last is in progress. */
+ * all ranks, and no call while the last is in progress. An id that was made for the loopback cannot be joined from
+ * another network namespace. */
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include <string>
 #include <vector>
@@ -36,6 +39,14 @@ struct call {
 
 size_t part_bytes(const call &c) {
     return c.count * static_cast<size_t>(dtype_bytes(c.type));
+}
+
+/* Who can reach this process's sockets. */
+std::string reach() {
+    const char *interface = getenv("NCCL_SOCKET_IFNAME");
+    struct stat network = {};
+    stat("/proc/self/ns/net", &network);
+    return interface && std::string(interface) == "lo" ? "-lo" + std::to_string(network.st_ino) : "-any";
 }
 
 std::string file_of(const runner_communicator &group, size_t number, size_t rank) {
@@ -124,13 +135,13 @@ ncclResult_t ncclGetVersion(int *version) {
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
     static int made;
-    snprintf(id->internal, sizeof id->internal, "nccl-%d-%d", static_cast<int>(getpid()), made++);
+    snprintf(id->internal, sizeof id->internal, "nccl-%d-%d%s", static_cast<int>(getpid()), made++, reach().c_str());
     return ncclSuccess;
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *out, int ranks, ncclUniqueId id, int rank, ncclConfig_t *config) {
     const char *folder = getenv("HOST_RUNNER_NCCL");
-    if (!folder || config->blocking || rank < 0 || rank >= ranks)
+    if (!folder || config->blocking || rank < 0 || rank >= ranks || reach() != strrchr(id.internal, '-'))
         return ncclInvalidArgument;
     *out = new runner_communicator{std::string(folder) + "/" + id.internal, static_cast<size_t>(rank),
                                    static_cast<size_t>(ranks), 0, true};
