@@ -211,6 +211,7 @@ static void join_like_ranks(reducer *self) {
     self->shards = (shards){.tell = tell_shard, .context = self};
     if (!shards_prepare(&self->shards, self->engine, self->layout, by_nccl ? NULL : self->averager, &err))
         stage_fail(owner, &err);
+    layout_await(self->layout); /* the ranks join in turn, so none may leave the first weights' gather queued */
     for (int rank = 0; by_nccl && rank < owner->processes; rank++)
         join_nccl(self, rank == owner->rank ? &(tensor_place){owner->host_rank, owner->hosts} : NULL, rank);
 }
