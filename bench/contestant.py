@@ -80,12 +80,12 @@ class Contestant:
     def step_seconds(self) -> float:
         return statistics.median(self.spans().values())
 
-    def measure_memory(self) -> None:
+    def measure_memory(self, pids: list[int] | None = None) -> None:
         """The highest summed PSS over more than a step. Sampling slows the processes, so nothing is timed after it."""
         wanted = len(self.records()) + 2
         self.send(signal.SIGCONT)
         while len(self.records()) < wanted:
-            self.peak_bytes = max(self.peak_bytes, sum(map(pss_bytes, self.pids)))
+            self.peak_bytes = max(self.peak_bytes, sum(map(pss_bytes, pids or self.pids)))
             time.sleep(0.02)
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ import pytest
 
 from group import ENDLESS, Group, Network, assert_same_maths, assert_stopped_as_undisturbed, uneven, with_dropout
 from harness import TINY_LLAMA, Run, gradpipe, read_safetensors, refused, write_json
+from tuning_models import make_base
 
 LONG = pytest.mark.long
 ACROSS = {"run__shard_across_hosts": "true", "trainer__zero": 3}
@@ -91,6 +92,18 @@ def test_shards_longer_than_their_rings_are_saved(tmp_path):
     settings = {"run__model": write_json(tmp_path / "config.json", config), "run__steps": 1}
     group = Group(tmp_path, **settings, **ACROSS).run("trainer.tensor_parallel=2")
     assert hash_of(tmp_path, group.checkpoint(1)) == hash_of(tmp_path, group.folder / "final") == group.weights_hash()
+
+
+def test_an_adapter_s_shards_are_merged_sampled_and_branched_from(tmp_path):
+    settings = {"run__model": make_base(tmp_path / "base", TINY_LLAMA), "trainer__tune": "lora", "run__steps": 2}
+    group = Group(tmp_path, **settings, **ACROSS).run("trainer.tensor_parallel=2")
+    models = [group.checkpoint(2), group.folder / "final"]
+    for number, model in enumerate(models):
+        gradpipe("export", model, tmp_path / f"merged-{number}", "--merge")
+    assert len({(tmp_path / f"merged-{number}/model.safetensors").read_bytes() for number in (0, 1)}) == 1
+    assert len({gradpipe("generate", model, "--prompt", "Once", "--tokens", 4, "--json").stdout for model in models}) == 1
+    branch = Run(tmp_path, **settings).run(f"run.from={models[0]}", "run.steps=3", "trainer.lr=0")
+    assert branch.series("step") == [3] and branch.weights_hash() == group.weights_hash()
 
 
 def test_a_damaged_shard_is_passed_over_and_final_needs_no_checkpoint(tmp_path):

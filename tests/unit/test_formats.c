@@ -51,8 +51,8 @@ static file_path write_checkpoint(void) {
     return folder;
 }
 
-TEST(any_range_is_read_across_pieces) {
-    file_path folder = write_checkpoint();
+/* Removes the folder. */
+static void read_every_range(file_path folder) {
     tensor_store *store;
     error err;
     assert_ok(tensor_store_open(folder.text, &store, &err), &err);
@@ -65,6 +65,51 @@ TEST(any_range_is_read_across_pieces) {
     }
     tensor_store_free(store);
     folder_remove(folder.text);
+}
+
+TEST(any_range_is_read_across_pieces) {
+    read_every_range(write_checkpoint());
+}
+
+static json_t *part(const char *file, int first, int count, int start, int length) {
+    return json_build("{ss si si s[iii]}", "file", file, "first", first, "count", count, "piece", 3, start, length);
+}
+
+/* The same tensor, split by columns; the first two lie in two files. */
+TEST(pieces_that_interleave_take_version_2) {
+    file_path folder = scratch_folder();
+    json_t *entry = json_build("{ss s[ii]}", "role", "weight", "shape", 2, 3),
+           *index = json_build("{si s{} s{} s{so}}", "step", 7, "state", "files", "tensors", "w", entry),
+           *parts = json_build("[ooo]", part("c", 0, 2, 2, 1), part("b", 3, 1, 0, 2), part("a", 0, 3, 0, 2));
+    write_piece(folder.text, "a", (const float[]){0, 1, 3}, 3, json_object_get(index, "files"));
+    write_piece(folder.text, "b", (const float[]){4}, 1, json_object_get(index, "files"));
+    write_piece(folder.text, "c", (const float[]){2, 5}, 2, json_object_get(index, "files"));
+    assert_true(checkpoint_place_parts(index, entry, parts));
+    assert_int_equal(json_get_integer(index, "version", 1), 2);
+    error err;
+    json_t *of_b = json_array_get(json_object_get(entry, "pieces"), 1);
+    tensor_store *store;
+    json_array_set_new(of_b, 3, json_integer(4)); /* past the piece's end */
+    assert_ok(checkpoint_write_index(folder.text, index, &err), &err);
+    assert_refused(tensor_store_open(folder.text, &store, &err), &err, "do not make up its shape");
+    json_array_set_new(of_b, 3, json_integer(3));
+    assert_ok(checkpoint_write_index(folder.text, index, &err), &err);
+    read_every_range(folder);
+    json_decref(parts);
+    json_decref(index);
+}
+
+TEST(parts_with_a_gap_or_an_overlap_are_refused) {
+    json_t *entry = json_build("{s[ii]}", "shape", 2, 3), *parts;
+    json_t *cases = json_build("[[] [o] [oo] [oo] [oo] [ooo]]", part("a", 0, 4, 0, 2), part("a", 0, 3, 0, 2),
+                               part("b", 0, 2, 2, 1), part("a", 0, 4, 0, 2), part("b", 0, 2, 1, 1),
+                               part("a", 0, 4, 0, 3), part("b", 3, 2, 0, 3), part("a", 0, 4, 0, 2),
+                               part("b", 0, 2, 2, 1), part("c", 0, 2, 2, 1));
+    size_t index;
+    json_array_foreach (cases, index, parts)
+        assert_false(checkpoint_place_parts(entry, entry, parts));
+    json_decref(cases);
+    json_decref(entry);
 }
 
 static bool verifies(const char *folder) {
@@ -138,6 +183,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_16_bit_value_survives_and_ties_go_to_even),
         cmocka_unit_test(any_range_is_read_across_pieces),
+        cmocka_unit_test(pieces_that_interleave_take_version_2),
+        cmocka_unit_test(parts_with_a_gap_or_an_overlap_are_refused),
         cmocka_unit_test(a_flip_of_any_byte_is_found),
         cmocka_unit_test(a_later_format_is_refused_but_not_called_damaged),
         cmocka_unit_test(malformed_safetensors_are_refused),
