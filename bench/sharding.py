@@ -40,7 +40,10 @@ def measure(gradpipe: str, folder: Path, hosts: int, layout: str) -> tuple[int, 
         keys += [f"run.key={folder / 'key'}", f"run.leader=tcp://127.0.0.1:{probe.getsockname()[1]}"]
     commands = [[gradpipe, "run", *keys, f"run.host_rank={rank}"] for rank in range(hosts)]
     with ExitStack() as stack:
-        runs = [stack.enter_context(closing(Contestant(layout, each, {}, folder / "run/metrics.jsonl"))) for each in commands]
+        runs = [
+            stack.enter_context(closing(Contestant(layout, each, {}, folder / "run/metrics.jsonl")))
+            for each in commands
+        ]
         runs[0].warm_up(1)
         trainers = [pid for run in runs for pid in family(run.process.pid) if is_trainer(pid)]
         runs[0].measure_memory(trainers)

@@ -30,7 +30,12 @@ def uneven(base, tune):
     (base / "valid.txt").write_text(STORIES.read_text()[:150])
     settings = {"run__model": with_dropout(base), "loader__batch": 5, "loader__micro_batch": 1}
     settings |= {"loader__valid": base / "valid.txt", "trainer__tune": tune, "trainer__schedule": "constant"}
-    return settings | {"trainer__optimizer": "sgd", "trainer__momentum": 0.9, "trainer__lr": 0.5, "trainer__clip": 0.005}
+    return settings | {
+        "trainer__optimizer": "sgd",
+        "trainer__momentum": 0.9,
+        "trainer__lr": 0.5,
+        "trainer__clip": 0.005,
+    }
 
 
 def assert_same_maths(run, single):

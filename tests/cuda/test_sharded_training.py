@@ -106,7 +106,9 @@ def test_auto_counts_the_gpus_and_a_resumed_run_keeps_its_offload(tmp_path, host
     assert chosen[0] == chosen[1] and chosen[0][0] == "optimizer"
 
 
-@pytest.mark.parametrize("layout", ["trainer.replicas=4 trainer.zero=3", "trainer.replicas=2 trainer.tensor_parallel=2"])
+@pytest.mark.parametrize(
+    "layout", ["trainer.replicas=4 trainer.zero=3", "trainer.replicas=2 trainer.tensor_parallel=2"]
+)
 def test_sharding_over_more_processes_than_gpus_is_refused_unless_insisted_on(tmp_path, host_runner, layout):
     host_runner(gpus=3)
     run = short_run(tmp_path, "run")

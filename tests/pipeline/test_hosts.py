@@ -51,7 +51,9 @@ def test_batch_norm_pools_its_statistics_over_hosts_as_over_replicas(tmp_path, l
     place = ["run.hosts=2", f"run.leader={group.leader}", f"run.key={group.key}", f"run.dir={group.folder}"]
     group.manifest = single.manifest
     assert_same_maths(group.run(*place, *layout.split()), single)
-    reports = [gradpipe("eval", each.folder, f"loader.valid={tmp_path / 'photos'}", "--json") for each in (group, single)]
+    reports = [
+        gradpipe("eval", each.folder, f"loader.valid={tmp_path / 'photos'}", "--json") for each in (group, single)
+    ]
     assert json.loads(reports[0].stdout)["loss"] == pytest.approx(json.loads(reports[1].stdout)["loss"], rel=1e-4)
 
 

@@ -101,7 +101,9 @@ def test_an_adapter_s_shards_are_merged_sampled_and_branched_from(tmp_path):
     for number, model in enumerate(models):
         gradpipe("export", model, tmp_path / f"merged-{number}", "--merge")
     assert len({(tmp_path / f"merged-{number}/model.safetensors").read_bytes() for number in (0, 1)}) == 1
-    assert len({gradpipe("generate", model, "--prompt", "Once", "--tokens", 4, "--json").stdout for model in models}) == 1
+    assert (
+        len({gradpipe("generate", model, "--prompt", "Once", "--tokens", 4, "--json").stdout for model in models}) == 1
+    )
     branch = Run(tmp_path, **settings).run(f"run.from={models[0]}", "run.steps=3", "trainer.lr=0")
     assert branch.series("step") == [3] and branch.weights_hash() == group.weights_hash()
 

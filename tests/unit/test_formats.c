@@ -101,10 +101,10 @@ TEST(pieces_that_interleave_take_version_2) {
 
 TEST(parts_with_a_gap_or_an_overlap_are_refused) {
     json_t *entry = json_build("{s[ii]}", "shape", 2, 3), *parts;
-    json_t *cases = json_build("[[] [o] [oo] [oo] [oo] [ooo]]", part("a", 0, 4, 0, 2), part("a", 0, 3, 0, 2),
-                               part("b", 0, 2, 2, 1), part("a", 0, 4, 0, 2), part("b", 0, 2, 1, 1),
-                               part("a", 0, 4, 0, 3), part("b", 3, 2, 0, 3), part("a", 0, 4, 0, 2),
-                               part("b", 0, 2, 2, 1), part("c", 0, 2, 2, 1));
+    json_t *cases =
+        json_build("[[] [o] [oo] [oo] [oo] [ooo]]", part("a", 0, 4, 0, 2), part("a", 0, 3, 0, 2), part("b", 0, 2, 2, 1),
+                   part("a", 0, 4, 0, 2), part("b", 0, 2, 1, 1), part("a", 0, 4, 0, 3), part("b", 3, 2, 0, 3),
+                   part("a", 0, 4, 0, 2), part("b", 0, 2, 2, 1), part("c", 0, 2, 2, 1));
     size_t index;
     json_array_foreach (cases, index, parts)
         assert_false(checkpoint_place_parts(entry, entry, parts));
