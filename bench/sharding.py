@@ -8,7 +8,7 @@ import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from contestant import Contestant, family, pss_bytes
+from contestant import Contestant, family
 
 PARAMETERS = 134_105_856
 WORK = ["speedtest-llama", "run.model=share:models/llama-134m/config.json", "run.device=cpu", "run.steps=1000"]

@@ -60,7 +60,7 @@ bool member_lists(const member *self, const char *list, const char *word) {
 }
 
 file_path option_full_name(const member *owner, const char *key) {
-    return text_starts(key, "run.") ? path_format("%s", key) : path_format("%s.%s", owner->name, key);
+    return !owner || text_starts(key, "run.") ? path_format("%s", key) : path_format("%s.%s", owner->name, key);
 }
 
 static manifest_entry *entry_of(const pipeline *self, const member *owner, const char *key) {

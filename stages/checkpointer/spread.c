@@ -20,8 +20,8 @@ static file_path receipt_path(const char *draft, int host) {
 
 static bool write_shard(intake *source, int rank, const char *path, json_t *receipt, error *err) {
     json_t *parts = intake_list_shard(source, rank), *part, *by_tensor = json_object_get(receipt, "parts");
-    safetensors_writer file;
-    uint64_t hash;
+    safetensors_writer file = {0};
+    uint64_t hash = 0;
     const bool ok = !json_array_size(parts) ||
                     (safetensors_create(&file, path, parts, DTYPE_F32, err) &&
                      intake_fill_shard(source, rank, &file, err) && safetensors_finish(&file, &hash, err));
