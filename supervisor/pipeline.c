@@ -64,8 +64,8 @@ file_path option_full_name(const member *owner, const char *key) {
 }
 
 static manifest_entry *entry_of(const pipeline *self, const member *owner, const char *key) {
-    return text_starts(key, "run.") ? manifest_find(&self->manifest, "run", key + strlen("run."))
-                                    : manifest_find(&self->manifest, owner->name, key);
+    return !owner || text_starts(key, "run.") ? manifest_find(&self->manifest, "run", key + strlen("run."))
+                                              : manifest_find(&self->manifest, owner->name, key);
 }
 
 void pipeline_locate_error(const pipeline *self, const member *owner, const char *key, error *err) {
