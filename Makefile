@@ -1,6 +1,5 @@
-# Builds gradpipe into build/bin. The targets that test and measure it are in tests/tests.mk.
+# Builds gradpipe into build/bin. install.mk installs and packs it, and tests/tests.mk tests and measures it.
 BUILD  ?= build
-PREFIX ?= /usr/local
 CFLAGS ?= -O2 -g
 # CI sets STRICT=1, which makes each compiler's warnings errors.
 WERROR := $(if $(STRICT),-Werror)
@@ -25,7 +24,7 @@ VECTORED := $(foreach isa,$(ISAS),$(patsubst %.c,$(BUILD)/obj/%.$(isa).o,$(wildc
 LIBRARY  := $(BUILD)/libgradpipe.a
 SHIPPED  := $(patsubst share/%,%,$(shell find share pipelines -type f))
 
-.PHONY: all install demo clean
+.PHONY: all demo clean
 .SECONDARY:
 .DELETE_ON_ERROR:
 .DEFAULT_GOAL := all
@@ -66,12 +65,6 @@ $(BUILD)/share/gradpipe/pipelines/%: pipelines/%
 $(BUILD)/share/gradpipe/%: share/%
 	@install -D -m 644 $< $@
 
-install: all
-	install -D -t "$(DESTDIR)$(PREFIX)/bin" $(PROGRAMS)
-	$(if $(PLUGINS),install -D -t "$(DESTDIR)$(PREFIX)/lib/gradpipe" $(PLUGINS))
-	for file in $(SHIPPED); do \
-	    install -D -m 644 $(BUILD)/share/gradpipe/$$file "$(DESTDIR)$(PREFIX)/share/gradpipe/$$file" || exit; done
-
 # The plug-ins take minutes to build, which the demo spends only where they can run.
 demo: $(PROGRAMS) $(SHIPPED:%=$(BUILD)/share/gradpipe/%) $(if $(shell command -v nvidia-smi),$(PLUGINS))
 	$(BUILD)/bin/gradpipe run pipelines/pretrain.pipe run.dir=runs/demo
@@ -80,6 +73,7 @@ demo: $(PROGRAMS) $(SHIPPED:%=$(BUILD)/share/gradpipe/%) $(if $(shell command -v
 clean:
 	rm -rf $(BUILD)
 
+include install.mk
 include tests/tests.mk
 include node.mk
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

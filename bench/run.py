@@ -37,14 +37,14 @@ class Work:
 WORKS = {
     "small": Work(HERE.parent / "share/models/small/config.json", 8, 256, warm_steps=10, turns=20),
     "gpt2-124m": Work(HERE / "gpt2-124m.json", 4, 64, warm_steps=3, turns=30),
-    "smollm2-135m": Work(HERE / "smollm2-135m.json", 2, 512, warm_steps=3, turns=60),
-    "lora": Work(HERE / "smollm2-135m.json", 2, 512, warm_steps=3, turns=60, lora=True),
+    "smollm2-135m": Work(HERE / "smollm2-135m.json", 2, 512, warm_steps=3, turns=30),
+    "lora": Work(HERE / "smollm2-135m.json", 2, 512, warm_steps=3, turns=30, lora=True),
 }
 PARALLEL = {"DDP": ["trainer.replicas=2"], "FSDP2": ["trainer.replicas=2", "trainer.zero=3"]}
 WORKS |= {name.lower(): replace(WORKS["small"], parallel=name) for name in PARALLEL}
 LORA = ["trainer.tune=lora", "trainer.lora_r=8", "trainer.lora_alpha=16", "trainer.lora_targets=q_proj,v_proj"]
 ENDLESS = ["run.steps=1000000", "trainer.lr=3e-4", "trainer.warmup=0", "checkpointer.every=never"]
-RECORDS_A_STEP, RECORDS_TURNS = 8, 120
+RECORDS_A_STEP, RECORDS_TURNS = 8, 60
 
 
 def start_gradpipe(build: Path, scratch: Path, *overrides: str) -> Contestant:

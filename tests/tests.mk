@@ -134,7 +134,7 @@ $(BUILD)/tidy/%.cxx.ok: % $(filter %.h,$(C_FILES)) .clang-tidy
 lint: tools $(TIDIED)
 	clang-format --dry-run -Werror $(C_FILES) $(CXX_FILES)
 	scripts/check-includes
-	shellcheck $$(grep -l '^#!/bin/sh' scripts/* .ci/run)
+	shellcheck $$(grep -l '^#!/bin/sh' scripts/* .ci/run) scripts/completion.bash
 	$(TOOLS)/bin/ruff check -q .
 	$(TOOLS)/bin/ruff format -q --check .
 	$(TOOLS)/bin/mypy bench scripts examples
