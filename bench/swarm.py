@@ -63,14 +63,15 @@ def report_faults(base: Path, text: Path) -> None:
     print("rows by peer:", [sum(peer.series("own_rows")) for peer in swarm.peers])
     print("states taken by peer:", [peer.log().count("took the state") for peer in swarm.peers])
     single = alone(base, text, rows)
-    print(f"{len(hashes)} weights_hash; {rows} rows; loss {loss:.4f}, one process {single:.4f}: {loss / single - 1:+.1%}")
+    print(
+        f"{len(hashes)} weights_hash; {rows} rows; loss {loss:.4f}, one process {single:.4f}: {loss / single - 1:+.1%}"
+    )
 
 
 def report_compression(base: Path, text: Path) -> None:
     diloco = {"averager__mode": "diloco", "averager__compress": "int8"}
     variants: dict[str, Settings] = {
         "none": SWARM,
-        "fp16": SWARM | {"averager__compress": "fp16"},
         "int8": SWARM | {"averager__compress": "int8"},
         "diloco-20": diloco | {"averager__local_steps": 20},
         "diloco-50": diloco | {"averager__local_steps": 50},
@@ -88,7 +89,11 @@ def report_compression(base: Path, text: Path) -> None:
 
 
 def report_waiting(base: Path, text: Path) -> None:
-    for peers, model, rows, compress in [(2, "tiny", 2048, "int8"), (4, "tiny", 2048, "int8"), (2, "small", 1024, "int8")]:
+    for peers, model, rows, compress in [
+        (2, "tiny", 4096, "int8"),
+        (4, "tiny", 4096, "int8"),
+        (2, "small", 1024, "int8"),
+    ]:
         settings = usual(text) | SWARM | {"run__model": f"share:models/{model}/config.json", "run__steps": 4}
         settings |= {"loader__seq_len": 128, "loader__split": None, "loader__batch": 8}
         settings |= {"averager__target_batch": rows, "averager__compress": compress}

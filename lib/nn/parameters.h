@@ -21,7 +21,14 @@
 typedef struct parameter_group parameter_group;
 
 /* Master weights, the gradient summed over the replicas, the optimizer's state, and that of DiLoCo's outer one. */
-typedef enum { PLANE_WEIGHTS, PLANE_GRADIENT, PLANE_FIRST_MOMENT, PLANE_SECOND_MOMENT, PLANE_OUTER_MOMENTUM, PLANE_COUNT } plane;
+typedef enum {
+    PLANE_WEIGHTS,
+    PLANE_GRADIENT,
+    PLANE_FIRST_MOMENT,
+    PLANE_SECOND_MOMENT,
+    PLANE_OUTER_MOMENTUM,
+    PLANE_COUNT
+} plane;
 
 /* A process's place in its tensor team, or among the replicas. Zeroed, it is alone. */
 typedef struct {
@@ -52,7 +59,8 @@ typedef struct {
     parameter_group *group;
     bool of_matrices, split;
     dtype type; /* of the values */
-    int64_t count, used; /* the second, which is the same under any number of replicas, leaves out the padding at its end */
+    int64_t count,
+        used; /* the second, which is the same under any number of replicas, leaves out the padding at its end */
     int64_t flat_offset; /* of its gradient, among those that do not stream */
     /* Whole, on the device. What streams is there only while its block runs. */
     void *values;

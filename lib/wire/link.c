@@ -190,7 +190,7 @@ void link_send(host_link *self, const link_caller *to, json_t *message, const vo
 }
 
 int64_t link_send_copy(host_link *self, const link_caller *to, json_t *message, const void *payload,
-                    size_t payload_bytes) {
+                       size_t payload_bytes) {
     const size_t bytes = send_message(self, to, message, payload_bytes);
     if (bytes && payload_bytes)
         send_copy(self, payload, payload_bytes, false);

@@ -75,7 +75,8 @@ const plan_member *plan_find(const round_plan *self, int64_t id) {
 void chain_extend(chain *self, commit next) {
     CHECK(next.plan.parent == self->head.hash);
     const uint64_t hash = json_hash(hash_bytes(0, next.result, (size_t)next.bytes), next.plan.written);
-    next.head = (chain_head){next.plan.step, MIN(self->head.targets + next.plan.targets, INT64_MAX / 2), swarm_id(hash)};
+    next.head =
+        (chain_head){next.plan.step, MIN(self->head.targets + next.plan.targets, INT64_MAX / 2), swarm_id(hash)};
     self->head = next.head;
     self->made_by = next.plan.id;
     self->log_bytes += next.bytes;

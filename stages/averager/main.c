@@ -18,7 +18,7 @@ typedef struct {
     double square_sum;
     across others;
     swarm_peer *peer; /* NULL outside a swarm */
-    bool meets; /* the front of the queues has been put to the other hosts */
+    bool meets;       /* the front of the queues has been put to the other hosts */
 } averager;
 
 static const json_t *front(const averager *self, int rank) {

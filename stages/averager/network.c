@@ -16,6 +16,7 @@ typedef struct {
     char *endpoint; /* NULL for the one that listens */
     host_link link;
     link_watch *watch;
+    bool is_forgotten; /* which can happen while its parcels are being handed over */
 } line;
 
 typedef struct {
@@ -113,11 +114,11 @@ static void send_on(network *self, line *via, const link_caller *to, json_t *mes
 
 void network_greet(network *self, const char *endpoint, json_t *message, bool afresh) {
     line *via = NULL;
-    for (size_t i = self->lines.count; i-- > 0;) {
-        if (text_equal(self->lines.items[i]->endpoint, endpoint) && afresh)
-            remove_line(self, &self->lines.items[i], 0);
-        else if (text_equal(self->lines.items[i]->endpoint, endpoint))
-            via = self->lines.items[i];
+    EACH (each, &self->lines) {
+        if (!text_equal((*each)->endpoint, endpoint))
+            continue;
+        (*each)->is_forgotten |= afresh;
+        via = (*each)->is_forgotten ? via : *each;
     }
     host_link link = {0};
     if (message && !via && link_dial(&link, self->hub, &self->key, endpoint, MOST_QUEUED, &(error){0}))
@@ -221,8 +222,12 @@ static void attend_line(network *self, line *via, swarm *to) {
 }
 
 void network_deliver(network *self, swarm *to) {
-    for (size_t i = 0; i < self->lines.count; i++)
-        attend_line(self, self->lines.items[i], to);
+    for (size_t i = self->lines.count; i-- > 0;) {
+        if (self->lines.items[i]->is_forgotten)
+            remove_line(self, &self->lines.items[i], 0);
+        else
+            attend_line(self, self->lines.items[i], to);
+    }
     const double now = clock_seconds();
     for (size_t i = self->connections.count; i-- > 0;)
         if (now > self->connections.items[i].heard_time + FORGOTTEN_SECONDS)

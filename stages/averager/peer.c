@@ -82,7 +82,8 @@ static char *make_room(void *context, bool wanted) {
 bool peer_new(stage *owner, const averager_settings *settings, swarm_peer **out, error *err) {
     link_key key = {0};
     if (owner->hosts > 1)
-        return fail_key(err, "mode", "a swarm's peer is one host, so it does not go with run.hosts or several srun tasks");
+        return fail_key(err, "mode",
+                        "a swarm's peer is one host, so it does not go with run.hosts or several srun tasks");
     if (settings->key && !link_key_read(path_expand(settings->key).text, &key, err))
         return blame(err, "run.key");
     swarm_peer *self = *out = NEW(swarm_peer);
@@ -211,7 +212,8 @@ bool peer_attend(swarm_peer *self, error *err) {
 
 static const void *view_at(swarm_peer *self, const json_t *question, const char *field, int64_t bytes) {
     const json_t *offset = json_object_get(question, field);
-    const void *view = offset ? segment_view(&self->trainers->peers[0].memory, json_integer_value(offset), bytes) : NULL;
+    const void *view =
+        offset ? segment_view(&self->trainers->peers[0].memory, json_integer_value(offset), bytes) : NULL;
     if (offset && (!view || json_integer_value(offset) % 4))
         message_reject(question, "its `%s` lies outside its segment", field);
     return view;

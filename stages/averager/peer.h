@@ -14,7 +14,8 @@ void peer_free(swarm_peer *self);
 
 /* Takes in what the others have sent. False when this peer has to give up. */
 bool peer_attend(swarm_peer *self, error *err);
-/* Call it with rank 0's `next`, and the `total` of all ranks' figures, until *order is the answer and no longer NULL. */
+/* Call it with rank 0's `next`, and the `total` of all ranks' figures, until *order is the answer and no longer NULL.
+ */
 bool peer_answer(swarm_peer *self, const json_t *question, const json_t *total, json_t **order, error *err);
 /* As stage_wait. */
 void peer_wait(swarm_peer *self);

@@ -117,20 +117,19 @@ bool settings_check(averager_settings *self, error *err) {
 }
 
 json_t *settings_fact(const averager_settings *self, bool in_swarm) {
-    json_t *keys = !in_swarm ? NULL
-                    : self->mode == MODE_SWARM
-                        ? json_build("{sI}", "target_batch", self->target_batch)
-                        : json_build("{sI sf sf}", "local_steps", self->local_steps, "outer_lr", self->outer_lr,
-                                     "outer_momentum", self->outer_momentum);
+    json_t *keys = !in_swarm                  ? NULL
+                   : self->mode == MODE_SWARM ? json_build("{sI}", "target_batch", self->target_batch)
+                                              : json_build("{sI sf sf}", "local_steps", self->local_steps, "outer_lr",
+                                                           self->outer_lr, "outer_momentum", self->outer_momentum);
     return json_build("{sb sb so*}", "changes_gradients", in_swarm && self->mode == MODE_SWARM, "shares", true, "swarm",
                       keys);
 }
 
 void settings_add_terms(const averager_settings *self, json_t *terms) {
     static const char *const formats[] = {"none", "fp16", "int8"};
-    json_object_update_new(terms, json_build("{ss ss ss}", "averager.mode", self->mode == MODE_SWARM ? "swarm" : "diloco",
-                                             "averager.compress", formats[self->compress], "run.steps",
-                                             figure_count(self->steps).text));
+    json_object_update_new(terms, json_build("{ss ss ss}", "averager.mode",
+                                             self->mode == MODE_SWARM ? "swarm" : "diloco", "averager.compress",
+                                             formats[self->compress], "run.steps", figure_count(self->steps).text));
     json_object_set_new(terms, "averager.peer_timeout", json_string(figure_seconds(self->peer_timeout.length).text));
     json_t *fact = settings_fact(self, true), *value;
     const char *name;

@@ -30,8 +30,8 @@ static bool read_beacon(const swarm *self, const letter *got, beacon *out) {
             return false;
     }
     memcpy(out, fields, sizeof fields);
-    const int64_t counts[] = {out->batch, out->all_batches, out->rows,  out->targets, out->brings,
-                              out->speed, out->seats, out->seat,    out->grant};
+    const int64_t counts[] = {out->batch, out->all_batches, out->rows, out->targets, out->brings,
+                              out->speed, out->seats,       out->seat, out->grant};
     for (size_t i = 0; i < COUNT(counts); i++)
         if (counts[i] > MOST_ROWS)
             return false;
@@ -116,9 +116,8 @@ static void tell(swarm *self, peer *to, const beacon *told, bool is_heartbeat) {
         to->told_directory = self->directory;
     }
     if (told->held && !told->attempt)
-        json_object_update_new(fields,
-                               json_build("{so so}", "links", list_linked(self, false), "sums",
-                                          json_deep_copy(self->share.sums)));
+        json_object_update_new(
+            fields, json_build("{so so}", "links", list_linked(self, false), "sums", json_deep_copy(self->share.sums)));
     const round_plan *plan = &self->round.plan;
     if (plan->leader == self->settings.id && plan_find(plan, to->id) && to->said.attempt != plan->id &&
         is_at_head(self, &to->said))

@@ -1,5 +1,5 @@
-/* Following a better chain: commit by commit from a peer's log, or, where that does not reach or the chains have forked,
- * by its whole state first. */
+/* Following a better chain: commit by commit from a peer's log, or, where that does not reach or the chains have
+ * forked, by its whole state first. */
 #include "base/random.h"
 #include "swarm_state.h"
 

@@ -39,7 +39,8 @@ static bool has_room(swarm *self) {
 endpoint *joining_learn(swarm *self, const char *text) {
     endpoint *known = find_endpoint(self, text);
     link_endpoint parts;
-    if (known || !text || !link_endpoint_parse(text, &parts, &(error){0}) || text_equal(parts.host, ANY_ADDRESS) || !has_room(self))
+    if (known || !text || !link_endpoint_parse(text, &parts, &(error){0}) || text_equal(parts.host, ANY_ADDRESS) ||
+        !has_room(self))
         return known;
     PUSH(&self->endpoints, (endpoint){text_copy(text), .is_own = text_equal(text, self->settings.endpoint),
                                       .greeted_time = -INFINITY, .opened_time = -INFINITY, .heard_time = self->now});
@@ -162,8 +163,8 @@ static void watch_joining(swarm *self) {
         return;
     bool is_refused = false;
     EACH (each, &self->endpoints) /* a member that is just ending hangs up too, but only once */
-        is_refused |= each->is_seed && each->outcome == CALL_KEY_REFUSED &&
-                      self->now > each->outcome_time + fmin(timeout / 4, 3);
+        is_refused |=
+            each->is_seed && each->outcome == CALL_KEY_REFUSED && self->now > each->outcome_time + fmin(timeout / 4, 3);
     char *trouble = joining_trouble(self);
     if (is_refused)
         swarm_give_up(self, ERR_INPUT, "run.key", "cannot join the swarm: %s", trouble);

@@ -42,7 +42,8 @@ void leading_elect(swarm *self) {
     const voice *first = NULL;
     EACH_VOICE (each, &all)
         if (takes_part(each->said) && (is_at_head(self, each->said) || is_finishing(self, each->said)) &&
-            (!first || (each->said->reachable != first->said->reachable ? each->said->reachable : each->id < first->id)))
+            (!first ||
+             (each->said->reachable != first->said->reachable ? each->said->reachable : each->id < first->id)))
             first = each;
     self->own.leader = first && takes_part(&self->own) ? first->id : 0;
 }
@@ -207,9 +208,9 @@ static json_t *write_plan(swarm *self, const voices *members) {
     json_t *listed = json_array(), *total = json_build("{s{}}", "sums");
     EACH_VOICE (each, members) {
         const bool counts = each->said->weights == agreed && each->said->rows > 0;
-        json_array_append_new(listed, json_build("[IIIIb]", each->id, counts ? each->said->rows : 0,
-                                                 counts ? each->said->targets : 0, each->said->speed,
-                                                 can_own(each, members)));
+        json_array_append_new(listed,
+                              json_build("[IIIIb]", each->id, counts ? each->said->rows : 0,
+                                         counts ? each->said->targets : 0, each->said->speed, can_own(each, members)));
         if (counts)
             add_sums(total, each->record ? each->record->sums : self->share.sums);
         if (shares_seat(each, members))

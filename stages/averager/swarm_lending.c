@@ -1,5 +1,5 @@
-/* Serving those who are behind: from the log, and from one copy of the trainers' state, the *loan*, which stays as it is
- * while the log holds every commit after it. */
+/* Serving those who are behind: from the log, and from one copy of the trainers' state, the *loan*, which stays as it
+ * is while the log holds every commit after it. */
 #include "swarm_state.h"
 
 enum { MOST_COMMITS = 64, FEWEST_COMMITS = 4, LEAST_LOG_BYTES = 256 << 20 };

@@ -54,8 +54,13 @@ peer *members_add(swarm *self, int64_t id) {
         forget(self, silent);
     }
     added = NEW(peer);
-    *added = (peer){id, .heard_time = self->now, .told_time = -INFINITY, .refused_until = -INFINITY,
-                    .window = FIRST_WINDOW_BYTES, .credit = MOST_CREDIT, .credit_time = self->now};
+    *added = (peer){id,
+                    .heard_time = self->now,
+                    .told_time = -INFINITY,
+                    .refused_until = -INFINITY,
+                    .window = FIRST_WINDOW_BYTES,
+                    .credit = MOST_CREDIT,
+                    .credit_time = self->now};
     PUSH(&self->peers, added);
     return added;
 }

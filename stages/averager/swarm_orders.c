@@ -1,7 +1,7 @@
 /* This peer's own part: what its trainers do next, and how long the others should wait for them.
  *
- * Once a round has rows enough, a batch that is under way gets a *grace* to arrive in. Each peer judges that for itself,
- * from the pace of its own batches. In DiLoCo a peer that is too slow hands over what it has by then. */
+ * Once a round has rows enough, a batch that is under way gets a *grace* to arrive in. Each peer judges that for
+ * itself, from the pace of its own batches. In DiLoCo a peer that is too slow hands over what it has by then. */
 #include <math.h>
 
 #include "base/hash.h"
@@ -177,9 +177,8 @@ void orders_take_stock(swarm *self) {
 /* Takes over the fields. */
 static void give(swarm *self, const char *order, json_t *fields) {
     self->trainer.order = fields ? fields : json_object();
-    json_object_update_new(self->trainer.order,
-                           json_build("{ss sb sI}", "order", order, "keeps_loan", self->loan.state != NULL, "peers",
-                                      members_count(self)));
+    json_object_update_new(self->trainer.order, json_build("{ss sb sI}", "order", order, "keeps_loan",
+                                                           self->loan.state != NULL, "peers", members_count(self)));
     json_decref(self->trainer.question);
     self->trainer.question = NULL;
     self->trainer.order_time = self->now;
@@ -187,7 +186,8 @@ static void give(swarm *self, const char *order, json_t *fields) {
 
 static void order_update(swarm *self, const commit *next) {
     const plan_member *own = plan_find(&next->plan, self->settings.id);
-    json_t *total = json_build("{so s{}}", "sums", json_deep_copy(json_object_get(next->plan.written, "sums")), "peaks");
+    json_t *total =
+        json_build("{so s{}}", "sums", json_deep_copy(json_object_get(next->plan.written, "sums")), "peaks");
     int64_t rows = 0;
     EACH (each, &next->plan.members)
         rows += each->rows;

@@ -1,6 +1,6 @@
 /* One attempt at a round. Each owner fetches its part of every contribution and sums it; every member fetches each part
- * from its owner, piece by piece as the sums become complete. Whoever has them all commits. Nothing changes before that,
- * so an attempt can be abandoned at any point. */
+ * from its owner, piece by piece as the sums become complete. Whoever has them all commits. Nothing changes before
+ * that, so an attempt can be abandoned at any point. */
 #include "swarm_state.h"
 
 int64_t round_next_step(const swarm *self, int64_t step) {

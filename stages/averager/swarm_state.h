@@ -4,9 +4,9 @@
  * heartbeat, and acts on the last beacons that it has. So no message of that kind needs an answer. Bytes move only when
  * their receiver asks for them, and it asks again for what does not come.
  *
- * swarm_joining.c finds peers, swarm_members.c loses them, swarm_beacons.c keeps them informed, swarm_leading.c calls a round and
- * swarm_round.c carries it out, swarm_transfer.c moves bytes, swarm_catch_up.c follows a better chain, swarm_lending.c
- * serves those who do, swarm_orders.c directs the trainers, and swarm_view.c tells the user. */
+ * swarm_joining.c finds peers, swarm_members.c loses them, swarm_beacons.c keeps them informed, swarm_leading.c calls a
+ * round and swarm_round.c carries it out, swarm_transfer.c moves bytes, swarm_catch_up.c follows a better chain,
+ * swarm_lending.c serves those who do, swarm_orders.c directs the trainers, and swarm_view.c tells the user. */
 #pragma once
 
 #include "swarm.h"
@@ -43,13 +43,13 @@ typedef struct {
     int64_t held;  /* it will add no more rows */
     int64_t fills; /* its contribution completes a round, whatever its rows */
     /* A change in these alone waits for the next beacon; in the first, unless it is large. */
-    int64_t brings; /* its rows, with those that are worth waiting for */
+    int64_t brings;      /* its rows, with those that are worth waiting for */
     int64_t all_batches; /* `batch`, summed over the peers that it knows to take part */
     int64_t speed, oldest_step;
 } beacon;
 
-/* What is fetched, and by which key: a contributor's share of an owner's part, and the owner's sum, by the plan; a whole
- * commit, by its parent; a state, by a number of the receiver's own. */
+/* What is fetched, and by which key: a contributor's share of an owner's part, and the owner's sum, by the plan; a
+ * whole commit, by its parent; a state, by a number of the receiver's own. */
 typedef enum { BLOB_PART, BLOB_RESULT, BLOB_COMMIT, BLOB_STATE, BLOB_KINDS } blob_kind;
 
 typedef struct {
@@ -154,8 +154,8 @@ struct swarm {
         bool has_drifted;
         int64_t donor, key, have;
         char *room;
-        json_t *about;   /* of the state that is coming, */
-        json_t *adopted; /* and of one that the trainers have yet to get */
+        json_t *about;                          /* of the state that is coming, */
+        json_t *adopted;                        /* and of one that the trainers have yet to get */
         double download_time, download_seconds; /* since when; how long the last took */
         int futile; /* downloads in this spell behind, from the first that the swarm could not wait for */
         int64_t from_step, commits; /* of this spell behind */
@@ -171,8 +171,8 @@ struct swarm {
     double served_time;
 };
 
-#define EACH_LINKED(each, self)                                                                  \
-    for (size_t each##_index = 0; each##_index < (self)->peers.count; each##_index++)            \
+#define EACH_LINKED(each, self)                                                       \
+    for (size_t each##_index = 0; each##_index < (self)->peers.count; each##_index++) \
         for (peer *each = (self)->peers.items[each##_index]; each && each->linked; each = NULL)
 
 static inline bool is_at_head(const swarm *self, const beacon *said) {

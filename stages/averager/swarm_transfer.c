@@ -142,8 +142,8 @@ static void ask(swarm *self, peer *from, blob_kind kind) {
     }
     it->asked_time = self->now;
     swarm_send(self, from, "want",
-               json_build("{si sI sI sI sI sb so*}", "kind", (int)kind, "key", it->key, "have", it->have, "to", it->asked,
-                          "end", it->end, "anew", it->is_new, "overdue", is_overdue ? json_true() : NULL));
+               json_build("{si sI sI sI sI sb so*}", "kind", (int)kind, "key", it->key, "have", it->have, "to",
+                          it->asked, "end", it->end, "anew", it->is_new, "overdue", is_overdue ? json_true() : NULL));
     it->is_new = false;
 }
 

@@ -239,7 +239,8 @@ static void open_lane(const loader *self, lane *opened, const json_t *message) {
                      index_field(message, "replica", opened->peer, self->replicas),
                      message_step(message),
                      json_incref(json_object_get(message, "cursor")),
-                     .is_new = true, .seat = index_field(message, "seat", 0, INT64_MAX)};
+                     .is_new = true,
+                     .seat = index_field(message, "seat", 0, INT64_MAX)};
 }
 
 /* A peer that has opened reads nothing of a predecessor's any more. */

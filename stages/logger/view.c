@@ -243,7 +243,8 @@ static void describe(const view *self, const json_t *record, bool bar, buffer *o
                      whole(record, "peers"), whole(record, "peers") == 1 ? "" : "s",
                      figure_count(whole(record, "rows")).text, json_get_figure(record, "loss"),
                      figure_bytes(whole(record, "sent_bytes")).text);
-    else if (is(record, "peer") || is(record, "resync") || is(record, "redo") || is(record, "left_out") || is(record, "waiting"))
+    else if (is(record, "peer") || is(record, "resync") || is(record, "redo") || is(record, "left_out") ||
+             is(record, "waiting"))
         buffer_print(out, "swarm: %s", text_of(record, "message"));
     else
         json_append(out, record, 0);

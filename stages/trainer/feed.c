@@ -23,9 +23,10 @@ static void ask_ahead(feed *self, data_split split) {
 }
 
 static void open_at_cursor(feed *self) {
-    port_send(
-        self->loader, 0,
-        message_new("open", self->done, json_build("{sO? sI so*}", "cursor", self->cursor, "replica", self->replica, "seat", self->seat ? json_integer(self->seat) : NULL)));
+    port_send(self->loader, 0,
+              message_new("open", self->done,
+                          json_build("{sO? sI so*}", "cursor", self->cursor, "replica", self->replica, "seat",
+                                     self->seat ? json_integer(self->seat) : NULL)));
 }
 
 /* A new loader may lay its segment out otherwise, so the old one's answers go too. */

@@ -19,8 +19,8 @@ void member_start(trainer *t) {
     self->recorded_step = run->step;
     member_note_weights(self, &t->state);
     json_t *described = member_describe_layout(&t->state);
-    json_object_update_new(described, json_build("{sO so}", "batch", json_object_get(t->feed.data, "batch"), "terms",
-                                              member_terms(t)));
+    json_object_update_new(
+        described, json_build("{sO so}", "batch", json_object_get(t->feed.data, "batch"), "terms", member_terms(t)));
     self->news = json_build("{so}", "layout", described);
 }
 
@@ -80,7 +80,8 @@ static void contribute(trainer *t) {
         json_object_del(json_object_get(self->own, "sums"), "host_bytes"); /* the last one's counts */
         summary_merge(self->own, verdict);
     }
-    json_object_update_new(sums, json_build("{si sO?}", "batches", 1, "square_sum", json_object_get(verdict, "square_sum")));
+    json_object_update_new(sums,
+                           json_build("{si sO?}", "batches", 1, "square_sum", json_object_get(verdict, "square_sum")));
     add_news(self, json_build("{s{sO sb ss*}}", "contribution", "sums", sums, "ends_epoch", batch.ends_epoch,
                               "left_out", left_out));
     feed_release(&t->feed, &batch);

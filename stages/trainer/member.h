@@ -24,8 +24,8 @@ typedef struct {
     json_t *own;       /* the figures of this peer's batches, as a summary */
     step_facts facts;
     double seconds, turn_time; /* spent in earlier orders, and when the present one was asked for */
-    fed_batch epoch_end; /* the last batch that ended one, for its figures */
-    json_t *held_record; /* DiLoCo's last, which gets the hash that its round leads to */
+    fed_batch epoch_end;       /* the last batch that ended one, for its figures */
+    json_t *held_record;       /* DiLoCo's last, which gets the hash that its round leads to */
 
     int64_t recorded_step;
     step_orders due;

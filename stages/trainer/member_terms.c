@@ -19,7 +19,8 @@ bool member_check(const trainer *t, error *err) {
         return fail_key(err, layout_sharding_key(shape),
                         "does not go with a swarm, whose peers hold the whole state on each device");
     if (t->config.images)
-        return fail_key(err, "run.model", "a swarm cannot train a %s, since it does not average batch norm's statistics",
+        return fail_key(err, "run.model",
+                        "a swarm cannot train a %s, since it does not average batch norm's statistics",
                         t->config.family->type);
     return json_get_integer(t->feed.data, "batch", 0) > 0 ||
            fail(err, ERR_INPUT, "a swarm needs a loader that gives `batch` in its fact `data`");
@@ -31,10 +32,10 @@ static void add_term(json_t *terms, const char *name, const char *value) {
 
 json_t *member_terms(const trainer *t) {
     static const char *const of_run[] = {"run.model", "run.tokenizer", "run.task"};
-    static const char *const own[] = {"tune",     "adapter",    "lora_r",    "lora_alpha",   "rslora",     "prompt_len",
-                                      "optimizer", "lr",         "betas",     "eps",          "momentum",   "nesterov",
-                                      "clip",     "weight_decay", "schedule", "warmup", "decay_steps", "min_lr_ratio",
-                                      "base_batch"};
+    static const char *const own[] = {"tune",       "adapter",     "lora_r",       "lora_alpha",   "rslora",
+                                      "prompt_len", "optimizer",   "lr",           "betas",        "eps",
+                                      "momentum",   "nesterov",    "clip",         "weight_decay", "schedule",
+                                      "warmup",     "decay_steps", "min_lr_ratio", "base_batch"};
     const json_t *identity = t->stage->identity;
     json_t *terms = json_object();
     for (size_t i = 0; i < COUNT(of_run); i++)

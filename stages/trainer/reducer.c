@@ -237,8 +237,9 @@ void reducer_leave(reducer *self) {
 }
 
 static void announce(reducer *self, const parameter_group *group) {
-    say(self,
-        message_new("bucket", self->step, json_build("{sI sI sI}", "first", group->flat_offset, "count", group->count, "extent", self->engine->model->parameters.flat_count)));
+    say(self, message_new("bucket", self->step,
+                          json_build("{sI sI sI}", "first", group->flat_offset, "count", group->count, "extent",
+                                     self->engine->model->parameters.flat_count)));
 }
 
 static void announce_copied(reducer *self, bool wait) {

@@ -31,7 +31,7 @@ typedef struct {
     bool shares_gpu, teams_use_nccl;
     bool contributes; /* to a swarm, so the sum behind a verdict is of no use to it */
     bool is_lone;     /* there, so it takes the norm as it would outside one */
-    port *averager; /* NULL when alone */
+    port *averager;   /* NULL when alone */
     engine *engine;
     int64_t step;
     int64_t round;                           /* the averager's answers so far */

@@ -239,7 +239,8 @@ bool trainer_start(trainer *self, error *err) {
     if (!learn_of_data(self, err) || (training && !scale_to_batch(self, err)))
         return false;
     trainer_settle_layout(self);
-    if (!member_check(self, err) || !reducer_init(&self->reducer, &self->layout, (reduce_route)settings->reduce, &self->placement, err) ||
+    if (!member_check(self, err) ||
+        !reducer_init(&self->reducer, &self->layout, (reduce_route)settings->reduce, &self->placement, err) ||
         (training && !snapshots_check(owner, &self->config, err)))
         return false;
     self->reducer.contributes = self->member.settings && !self->member.is_diloco;

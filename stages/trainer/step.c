@@ -55,13 +55,12 @@ static batch_place place_of(const trainer *t, const fed_batch *batch, int64_t st
 
 /* Forward, backward and the sum over replicas. Nothing that lasts changes before the verdict. */
 json_t *step_reach_verdict(trainer *t, const fed_batch *batch, step_facts *facts) {
-    const engine_job job = {
-        t->micro_rows,
-        true,
-        facts->loss_scale > 0 ? facts->loss_scale : 1,
-        place_of(t, batch, facts->step),
-        reducer_begin(&t->reducer, facts->step),
-        t->settings.label_smoothing};
+    const engine_job job = {t->micro_rows,
+                            true,
+                            facts->loss_scale > 0 ? facts->loss_scale : 1,
+                            place_of(t, batch, facts->step),
+                            reducer_begin(&t->reducer, facts->step),
+                            t->settings.label_smoothing};
     engine_run(t->engine, &batch->tokens, &job);
     reducer_end(&t->reducer);
     engine_collect(t->engine, &batch->tokens);
@@ -75,7 +74,8 @@ json_t *step_reach_verdict(trainer *t, const fed_batch *batch, step_facts *facts
 }
 
 void step_inspect(trainer *t, double targets, const float *gradient, int64_t step) {
-    json_t *tensors = inspect_tensors(&t->engine->model->parameters, t->layout.everyone, gradient, targets, &t->frozen_figures);
+    json_t *tensors =
+        inspect_tensors(&t->engine->model->parameters, t->layout.everyone, gradient, targets, &t->frozen_figures);
     trainer_record(t, "inspect", json_build("{sI so}", "step", step, "tensors", tensors));
     t->inspected_time = clock_seconds();
 }

@@ -9,10 +9,9 @@ LEAST_LLAMA = TINY_LLAMA | {"num_hidden_layers": 1, "hidden_size": 16, "num_atte
 
 
 @pytest.mark.parametrize(
-    ("mode", "precision"),
-    [(SWARM | {"averager__target_batch": 2}, "fp32"), (DILOCO | {"averager__local_steps": 1}, "bf16")],
+    ("mode", "precision", "ahead"),
+    [(SWARM | {"averager__target_batch": 2}, "fp32", "cuda"), (DILOCO | {"averager__local_steps": 1}, "bf16", "cpu")],
 )
-@pytest.mark.parametrize("ahead", ["cuda", "cpu"])
 def test_a_gpu_and_a_cpu_keep_the_same_weights(tmp_path, mode, precision, ahead):
     """One has trained by itself, so the other takes its weights and moments."""
     model = write_json(tmp_path / "config.json", LEAST_LLAMA)

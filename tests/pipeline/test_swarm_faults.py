@@ -107,7 +107,7 @@ def test_a_member_that_misbehaves_is_refused_and_the_others_go_on(tmp_path):
     assert set(first.series("peers")) == {2} and 5 <= len(first.records("warning")) < 10
 
 
-@pytest.mark.parametrize("mode", [SWARM | {"averager__compress": "int8"}, DILOCO])
+@pytest.mark.parametrize("mode", [SWARM | {"averager__compress": "int8"}, pytest.param(DILOCO, marks=pytest.mark.long)])
 def test_a_peer_comes_back_from_the_death_of_any_process(tmp_path, mode):
     swarm = Swarm(tmp_path, **mode | ENDLESS, averager__min_peers=2, checkpointer__every=6)
     founder, second = swarm.add().start(), swarm.add(trainer__replicas=2, listens=False).start()
@@ -127,7 +127,7 @@ def test_a_peer_comes_back_from_the_death_of_any_process(tmp_path, mode):
     assert all(peer.series("step") == sorted(set(peer.series("step"))) for peer in swarm.peers)
 
 
-@pytest.mark.parametrize("mode", [SWARM, DILOCO])
+@pytest.mark.parametrize("mode", [pytest.param(SWARM, marks=pytest.mark.long), DILOCO])
 def test_a_peer_is_steered_and_frozen_while_the_other_goes_on(tmp_path, mode):
     swarm = Swarm(tmp_path, **mode | ENDLESS | HASTY, averager__min_peers=2, loader__split="99.9/0.1")
     first, second = swarm.add().start(), swarm.add().start()

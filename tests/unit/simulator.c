@@ -133,7 +133,9 @@ static figure hash_of(const node *it) {
  * next the targets of one node. */
 static void make_gradient(node *it, float rows, float *out) {
     for (int i = 0; i < it->world->weights; i++)
-        out[i] = rows * (i == 0 || i == 1 + index_of(it) ? 1 : i > MOST_NODES ? floorf(9 * (float)world_draw(it->world)) : 0);
+        out[i] = rows * (i == 0 || i == 1 + index_of(it) ? 1
+                         : i > MOST_NODES                ? floorf(9 * (float)world_draw(it->world))
+                                                         : 0);
 }
 
 static json_t *contribution(int64_t rows, bool is_spoilt) {
@@ -313,7 +315,8 @@ void world_free(world *self) {
 static void report_stall(const world *self) {
     for (const node *it = self->nodes; it < self->nodes + self->count; it++) {
         char *doing = it->swarm ? swarm_doing(it->swarm) : text_copy(it->has_ended ? "ended" : it->failure.text);
-        print_error("seed %" PRIu64 ", node %d, step %" PRId64 ": %s\n", self->settings.seed, index_of(it), it->step, doing);
+        print_error("seed %" PRIu64 ", node %d, step %" PRId64 ": %s\n", self->settings.seed, index_of(it), it->step,
+                    doing);
         free(doing);
     }
 }

@@ -1,7 +1,7 @@
 /* A swarm in one process: the real state machines, with made-up trainers, network and clocks, all decided by a seed.
  *
- * It checks as it goes that peers with one head have the same weights, and that each uncompressed sum is exactly that of
- * the contributions which its plan counts. */
+ * It checks as it goes that peers with one head have the same weights, and that each uncompressed sum is exactly that
+ * of the contributions which its plan counts. */
 #pragma once
 
 #include "stages/averager/swarm.h"
@@ -12,7 +12,7 @@ typedef struct {
     uint64_t seed;
     int64_t steps, target_rows, local_steps, min_peers;
     codec format;
-    int64_t blocks; /* of weights; 6 unless set */
+    int64_t blocks;         /* of weights; 6 unless set */
     double latency, jitter; /* one way */
     double loss, repeats;   /* shares of all messages */
     int64_t padding_bytes;  /* of the state, which do not shrink */
@@ -20,8 +20,8 @@ typedef struct {
 
 typedef struct {
     bool is_outbound;
-    int seed;             /* the node that it dials, unless that is itself */
-    double batch_seconds; /* of 4 rows */
+    int seed;                /* the node that it dials, unless that is itself */
+    double batch_seconds;    /* of 4 rows */
     double bytes_per_second; /* towards it; 0 is no limit */
 } node_settings;
 

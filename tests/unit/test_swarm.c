@@ -1,5 +1,5 @@
-/* The swarm's state machine under seeded faults. SIMULATOR_SEEDS asks for more seeds and peers, and SIMULATOR_TRACE for every
- * record. */
+/* The swarm's state machine under seeded faults. SIMULATOR_SEEDS asks for more seeds and peers, and SIMULATOR_TRACE for
+ * every record. */
 #include "unit.h"
 
 #include <math.h>
@@ -283,7 +283,8 @@ TEST(so_do_64_of_them) {
 /* Heartbeats included. Nor does any peer send more than two gradients a round. */
 TEST(a_peers_messages_grow_no_faster_than_the_swarm) {
     for (int count = 4; count <= 64; count *= seeds(0) ? 2 : 4) {
-        world *all = gather((world_settings){10, .steps = 6, .target_rows = 16 * (int64_t)count, .blocks = 64}, count, 0.25);
+        world *all =
+            gather((world_settings){10, .steps = 6, .target_rows = 16 * (int64_t)count, .blocks = 64}, count, 0.25);
         world_run_to_step(all, all->nodes, 2);
         for (int i = 0; i < count; i++)
             all->nodes[i].messages = all->nodes[i].bytes = 0;
