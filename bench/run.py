@@ -12,6 +12,7 @@ from pathlib import Path
 
 import decoding
 import gsm8k
+import images
 import recovery
 from contestant import Contestant, Record
 
@@ -145,7 +146,7 @@ def report_start(build: Path, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=HERE.parent / "build")
-    parser.add_argument("--only", choices=[*WORKS, "decoding", "gsm8k", "recovery"])
+    parser.add_argument("--only", choices=[*WORKS, *images.WORKS, "decoding", "gsm8k", "recovery"])
     parser.add_argument("--turns", type=int, help="instead of each work's own number")
     gsm8k.add_options(parser)
     arguments = parser.parse_args()
@@ -157,6 +158,7 @@ def main() -> None:
         for name, work in WORKS.items():
             if arguments.only in (None, name):
                 race(name, replace(work, turns=arguments.turns or work.turns), *folders, peak_gflops)
+        images.race(*folders, arguments.only, arguments.turns)
         if arguments.only in (None, "decoding"):
             decoding.race(*folders, arguments.turns or decoding.TURNS)
         if arguments.only in (None, "recovery"):
