@@ -1,4 +1,4 @@
-"""Trains in bf16 on one GPU, with gradpipe and then with transformers under torch.compile.
+"""Trains in bf16 on one GPU, with gradpipe and then with transformers or torchvision under torch.compile.
 
 Speed is the median time from one step's record to the next. Memory is what the driver says is in use after the last
 step, less what was before: both sides keep what they have taken. With GRADPIPE_PLUGINS naming the host runner's folder
@@ -24,9 +24,11 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
+import images
 from contestant import Record, family
 
 HERE = Path(__file__).resolve().parent
+MODELS = HERE.parent / "share/models"
 REHEARSAL = "GRADPIPE_PLUGINS" in os.environ
 PEER = "PyTorch, compiled"
 STEP_SECONDS, COMPILE_SECONDS = 120, 900  # a run that hangs must leave time for the others
@@ -43,14 +45,19 @@ class Work:
     batch: int = 512
     micro_batch: int = 32
     seq_len: int = 1024
+    image_size: int = 0  # of a ResNet's images, which count as one token each
 
 
 WORKS = {
     "qwen2.5-0.5b": Work(HERE / "qwen2.5-0.5b.json", seconds=180),
     "gpt2-124m": Work(HERE / "gpt2-124m.json", seconds=80),
+    "resnet-50": Work(MODELS / "resnet-50/config.json", 150, batch=1024, micro_batch=256, seq_len=1, image_size=224),
     "qwen2.5-1.5b": Work(HERE / "qwen2.5-1.5b.json", seconds=300, peer_bytes=100e9),
 }
-TINY = {"tiny": Work(HERE / "rehearsal.json", seconds=0, batch=4, micro_batch=2, seq_len=16)}
+TINY = {
+    "tiny": Work(HERE / "rehearsal.json", seconds=0, batch=4, micro_batch=2, seq_len=16),
+    "tiny-resnet": Work(HERE / "rehearsal-resnet.json", seconds=0, batch=2, micro_batch=2, seq_len=1, image_size=8),
+}
 
 
 @dataclass
@@ -144,12 +151,14 @@ class Bench:
 
     def gradpipe(self, work: Work, deterministic: bool, micro_batch: int) -> Entry:
         folder = self.new_folder("gradpipe")
+        rows = [f"image_size={work.image_size}", "classes=10" if REHEARSAL else "classes=1000"] if work.image_size else [f"seq_len={work.seq_len}"]
         sections = {
             "run": [f"dir={folder}", f"model={work.config}", "steps=1000000", "device=cuda"],
-            "loader": ["data=synthetic", "split=", f"batch={work.batch}", f"seq_len={work.seq_len}"],
+            "loader": ["data=synthetic", "split=", f"batch={work.batch}", *rows],
             "trainer": ["replicas=1", "precision=bf16", f"deterministic={str(deterministic).lower()}", "lr=3e-4"],
         }
-        command = [str(self.arguments.build / "bin/gradpipe"), "run", "pretrain"]
+        command = [str(self.arguments.build / "bin/gradpipe"), "run"]
+        command += ["resnet50", *images.PLAIN_RUN] if work.image_size else ["pretrain"]
         command += [f"{section}.{setting}" for section, settings in sections.items() for setting in settings]
         command += [f"loader.micro_batch={micro_batch}", "trainer.warmup=0", "checkpointer.every=never"]
         libraries = os.environ.get("GRADPIPE_TEST_LIBRARIES")
@@ -158,9 +167,13 @@ class Bench:
 
     def peer(self, work: Work, micro_batch: int) -> Entry:
         folder = self.new_folder("pytorch")
-        command = [sys.executable, str(HERE / "torch_train.py"), str(work.config), str(folder / "metrics.jsonl")]
-        command += [f"--batch={work.batch}", f"--micro-batch={micro_batch}", f"--seq-len={work.seq_len}", "--threads=1"]
-        command += ["--compile", "--autocast", "--no-mask", f"--device={'cpu' if REHEARSAL else 'cuda'}"]
+        if work.image_size:
+            command = images.peer_command(folder, f"--image-size={work.image_size}", *["--small"] * REHEARSAL)
+        else:
+            command = [sys.executable, str(HERE / "torch_train.py"), str(work.config), str(folder / "metrics.jsonl")]
+            command += [f"--seq-len={work.seq_len}", "--no-mask"]
+        command += [f"--batch={work.batch}", f"--micro-batch={micro_batch}", "--threads=1"]
+        command += ["--compile", "--autocast", f"--device={'cpu' if REHEARSAL else 'cuda'}"]
         # The compiler's cache goes with TMPDIR unless it is named, and a second run should not pay for it again.
         cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/gradpipe-inductor-{os.getuid()}")
         return self.measure(Entry(PEER, micro_batch), command, folder, {"TORCHINDUCTOR_CACHE_DIR": cache})
@@ -192,8 +205,9 @@ def tabulate(name: str, work: Work, entries: list[Entry]) -> str:
     """Both sides' MFU counts FLOPs as gradpipe's records do."""
     peer = next((entry for entry in entries if entry.name == PEER and not entry.problem), None)
     busy = [entry.last["mfu"] * entry.last["step_seconds"] for entry in entries if "mfu" in entry.last]
-    title = f"{name}, {work.batch} x {work.seq_len}"
-    lines = [f"{title:<26}{'micro':>6}{'tokens/s':>10}{'ratio':>7}{'MFU':>7}{'memory':>10}{'in tensors':>12}"]
+    title = f"{name}, {work.batch} x {work.image_size or work.seq_len}"
+    unit = "images/s" if work.image_size else "tokens/s"
+    lines = [f"{title:<26}{'micro':>6}{unit:>10}{'ratio':>7}{'MFU':>7}{'memory':>10}{'in tensors':>12}"]
     for entry in entries:
         line = f"  {entry.name:<24}{entry.micro_batch:>6}"
         if entry.problem:
@@ -226,7 +240,6 @@ def main() -> int:
     works = TINY if REHEARSAL else WORKS
     arguments = parse_arguments(works)
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as nvidia-smi counts them
-    has_peer = all(map(importlib.util.find_spec, ("torch", "transformers")))
     results: list[Record] = []
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         bench = Bench(arguments, Path(scratch))
@@ -236,9 +249,11 @@ def main() -> int:
                 summary = f"{name}: skipped for lack of time; `make bench-gpu BENCH='--only {name}'` runs it"
             else:
                 print(f"{name}:", flush=True)
+                library = "torchvision" if work.image_size else "transformers"
+                has_peer = all(map(importlib.util.find_spec, ("torch", library)))
                 entries = bench.race(work, has_peer and not arguments.no_peer)
                 summary = tabulate(name, work, entries)
-                summary += "" if has_peer else f"\n  no peer: {sys.executable} lacks PyTorch or transformers"
+                summary += "" if has_peer else f"\n  no peer: {sys.executable} lacks PyTorch or {library}"
             summary += "\n  rehearsed on the CPU: NOT a GPU result" if REHEARSAL else ""
             print(summary, flush=True)
             # Only the first work has to fit in the time and in the GPU.

@@ -18,15 +18,11 @@ FASHION, FASHION_BATCH, FASHION_MARK = Path("/usr/share/datasets/fashion-mnist")
 # An allocator that keeps its pages, and no idle compiler processes to count against it.
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 WORKS = ["resnet-50", "fashion-mnist"]
-
-
-def endless_run(batch: int, micro_batch: int, size: int) -> list[str]:
-    """Overrides for resnet50.pipe: one replica on random images, which never saves."""
-    loader = ["data=synthetic", "classes=1000", "split=", "augment=", f"image_size={size}"]
-    loader += [f"batch={batch}", f"micro_batch={micro_batch}"]
-    trainer = ["replicas=1", "zero=0", "lr=3e-4", "warmup=0", "label_smoothing=0", "eval_every="]
-    keys = [*(f"loader.{each}" for each in loader), *(f"trainer.{each}" for each in trainer)]
-    return [*keys, "run.steps=1000000", "checkpointer.every=never"]
+# Overrides for resnet50.pipe: what the peer does, and then one that runs on random images and never saves.
+PLAIN_RUN = ["loader.augment=", "trainer.zero=0", "trainer.label_smoothing=0", "trainer.eval_every="]
+ENDLESS_RUN = [*PLAIN_RUN, "loader.data=synthetic", "loader.classes=1000", "loader.split=", "trainer.replicas=1"]
+ENDLESS_RUN += [f"loader.batch={BATCH}", f"loader.micro_batch={BATCH}", f"loader.image_size={SIZE}"]
+ENDLESS_RUN += ["run.steps=1000000", "trainer.lr=3e-4", "trainer.warmup=0", "checkpointer.every=never"]
 
 
 def gradpipe_command(build: Path, folder: Path, manifest: str, *overrides: str) -> list[str]:
@@ -43,7 +39,7 @@ def race_resnet(build: Path, scratch: Path, turns: int) -> None:
         for name in ("gradpipe", "torchvision, eager", "torchvision, compiled"):
             folder = Path(tempfile.mkdtemp(dir=scratch))
             if name == "gradpipe":
-                command = gradpipe_command(build, folder, "resnet50", *endless_run(BATCH, BATCH, SIZE))
+                command = gradpipe_command(build, folder, "resnet50", *ENDLESS_RUN)
                 environment = {"TMPDIR": str(scratch)}
             else:
                 command = peer_command(folder, f"--batch={BATCH}", f"--image-size={SIZE}", f"--threads={CORES}")

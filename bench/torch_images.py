@@ -76,8 +76,9 @@ class Trainer:
 def train_forever(trainer: Trainer) -> None:
     batch, side, device = trainer.arguments.batch, trainer.arguments.image_size, trainer.arguments.device
     pixels = torch.randint(256, (batch, side, side, 3), dtype=torch.uint8, device=device)
+    classes = 10 if trainer.arguments.small else 1000
     for step in itertools.count(1):
-        trainer.step(step, 3e-4, pixels, torch.randint(10, (batch,), device=device))
+        trainer.step(step, 3e-4, pixels, torch.randint(classes, (batch,), device=device))
 
 
 def read_idx(folder: Path, name: str) -> tuple[Any, Any]:

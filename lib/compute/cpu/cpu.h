@@ -20,6 +20,23 @@ KERNELS(DECLARE)
 int64_t NAMED(attention_workspace_floats)(const device *on, const attention_shape *shape, bool gradient);
 int64_t NAMED(convolution_workspace_floats)(const device *on, const window_shape *shape);
 
+/* A convolution, or its input's gradient: each pixel of a destination sums some pixels of a source, times matrices. */
+typedef struct {
+    const window_shape *shape;
+    bool backward, accumulates;
+    const float *source;
+    const void *weights;
+    dtype weight_type;
+    float *destination;
+    int64_t depth, width; /* the channels of the source, and of the destination */
+} window_sweep;
+
+/* For the shapes that it suits. */
+bool NAMED(winograd_suits)(const window_shape *shape);
+int64_t NAMED(winograd_workspace_floats)(const device *on, const window_shape *shape);
+void NAMED(winograd_sweep)(const device *on, const window_sweep *sweep, float *workspace);
+void NAMED(winograd_weight_grad)(const device *on, const convolve_weight_grad_args *args);
+
 /* A right operand that exists only as it is packed: `depth` rows from `first` on, as tile.h's panels. */
 typedef struct {
     void (*pack)(const void *context, float *panels, int64_t first, int64_t depth, int64_t left, int64_t columns);
