@@ -19,18 +19,18 @@ def png(side, pixels):
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
 
 
-def write_classes(folder, names="abc", each=4, side=16):
+def write_classes(folder, names="abc", each=4, side=16, contrast=64):
     """Noise, in which each class has one channel brighter than the others."""
     draw = random.Random(0)
     for number, name in enumerate(names):
         (folder / name).mkdir(parents=True, exist_ok=True)
         for index in range(each):
-            pixels = bytes(draw.randrange(192) + 64 * (at % 3 == number % 3) for at in range(3 * side * side))
+            pixels = bytes(draw.randrange(192) + contrast * (at % 3 == number % 3) for at in range(3 * side * side))
             (folder / name / f"{index}.png").write_bytes(png(side, pixels))
     return folder
 
 
-def resnet_run(base, name="run", config=BASIC, **settings):
+def resnet_run(base, name="run", config=BASIC, kind=Run, **settings):
     usual = {
         "run__model": write_json(base / "resnet/config.json", config),
         "run__tokenizer": None,
@@ -41,4 +41,4 @@ def resnet_run(base, name="run", config=BASIC, **settings):
         "loader__batch": 6,
         "loader__workers": 1,
     }
-    return Run(base, name, **usual | settings)
+    return kind(base, name, **usual | settings)

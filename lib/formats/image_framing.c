@@ -80,12 +80,20 @@ image_view image_framing_view(const image_framing *framing, int width, int heigh
                         framing->filter, .flips = false};
 }
 
+/* In Pillow's order, whole and upright before it is resized: the loader's short cuts change a few levels, which can swap
+ * two classes that are nearly level. */
 static bool render_framed(image_file file, const image_framing *framing, uint8_t *out, error *err) {
     int width, height;
-    if (!image_verify(file, err) || !image_measure(file, &width, &height, err))
+    if (!image_measure(file, &width, &height, err))
         return false;
-    const image_view view = image_framing_view(framing, width, height);
-    return image_render(file, &view, out, err);
+    const image_view whole = {{0, width, width, 0, width}, {0, height, height, 0, height}, .filter = IMAGE_BILINEAR};
+    const image_view framed = image_framing_view(framing, width, height);
+    uint8_t *upright = allocate((size_t)width * (size_t)height, 3);
+    const bool ok = image_render(file, &whole, upright, err);
+    if (ok)
+        image_render_raster((image_raster){upright, width, height, 3}, &framed, out);
+    free(upright);
+    return ok;
 }
 
 bool image_load(const char *path, const image_framing *framing, uint8_t *out, error *err) {

@@ -148,7 +148,9 @@ static bool read_folder(model *self, const char *folder, bool of_adapter, bool w
         const stored_tensor *stored = name ? model_find_tensor(self->config, files, name) : NULL;
         if (stored)
             used[stored - tensor_store_at(files, 0)] = true;
-        if (ok && stored && (with_head || !view->optional))
+        if (view->optional && !with_head)
+            continue;
+        if (ok && stored)
             ok = weights_read_view(&self->parameters, view, PLANE_WEIGHTS, files, stored, err);
         else if (ok && name && !may_be_absent(self->config, view))
             ok = fail(err, ERR_INPUT, "the weights in %s lack %s, which the %s's config needs", folder, name,

@@ -9,6 +9,7 @@ static const struct {
 } step_fields[] = {
     {"train", "loss"},
     {"train", "accuracy"},
+    {"train", "top5_accuracy"},
     {"train", "grad_norm"},
     {"train", "lr"},
     {"train", "epoch"},
@@ -19,6 +20,7 @@ static const struct {
     {"data", "real_share"},
     {"data", "target_share"},
     {"speed", "tokens_per_second"},
+    {"speed", "images_per_second"},
     {"speed", "tflops"},
     {"speed", "mfu"},
     {"time", "step_seconds"},
@@ -29,7 +31,7 @@ static const struct {
     {"memory", "host_bytes"},
 };
 static const char *const step_objects[] = {"task_loss", "wait_seconds", "phase_bytes"}; /* charted as FIELD/KEY */
-static const char *const eval_fields[] = {"loss", "perplexity", "accuracy"};
+static const char *const eval_fields[] = {"loss", "perplexity", "accuracy", "top5_accuracy"};
 static const char *const tensor_fields[] = {"max", "min", "std", "mean", "grad_std", "grad_mean"};
 
 /* A null is charted, as NaN: that a run diverged must show. */

@@ -101,6 +101,7 @@ double history_seconds(const history *self) {
 
 static void take_timing(history *self, const step_line *line) {
     double seconds = amount(line->step_seconds), kept = exp(-seconds / fading_seconds);
+    self->of_images |= line->images_per_second > 0;
     self->tokens += amount(line->tokens);
     self->step_seconds += seconds;
     self->forward_seconds += amount(line->forward_seconds);

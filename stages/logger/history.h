@@ -68,6 +68,7 @@ typedef struct {
     double best_valid_loss; /* NaN without one */
     int64_t best_valid_step;
 
+    bool of_images; /* each of which counts as a token */
     double tokens, step_seconds, forward_seconds, backward_seconds, optimizer_seconds; /* sums */
     double recent_tokens, recent_seconds;          /* sums in which a step fades over the next seconds of training */
     double earlier_seconds, start_time, last_time; /* see history_seconds */

@@ -119,6 +119,10 @@ static void add_result_tiles(buffer *out, const history *past) {
                      : "");
 }
 
+static const char *speed_unit(const history *past) {
+    return past->of_images ? "images a second" : "tokens a second";
+}
+
 static void add_summary(buffer *out, const history *past) {
     buffer_print(out, "<dl id=summary>\n");
     add_tile(out, "Step", figure_count(past->step),
@@ -126,8 +130,8 @@ static void add_summary(buffer *out, const history *past) {
     add_result_tiles(out, past);
     if (past->step_seconds > 0) {
         add_tile(out, "Time", figure_seconds(history_seconds(past)),
-                 path_format("%s tokens", figure_in(past->tokens, UNIT_COUNT).text).text);
-        add_tile(out, "Throughput", figure_in(past->tokens / past->step_seconds, UNIT_COUNT), "tokens a second");
+                 path_format("%s %s", figure_in(past->tokens, UNIT_COUNT).text, past->of_images ? "images" : "tokens").text);
+        add_tile(out, "Throughput", figure_in(past->tokens / past->step_seconds, UNIT_COUNT), speed_unit(past));
     }
     int64_t spikes = past->notes[NOTE_SPIKE].marks.count, skips = past->notes[NOTE_SKIP].marks.count;
     add_tile(out, "Restarts", figure_count(past->notes[NOTE_RESTART].marks.count),
@@ -230,7 +234,7 @@ static void add_speed(buffer *out, const report *self) {
     buffer_print(out, "<div class=charts>\n");
     report_chart(out, past,
                  &(chart){"throughput", "Throughput", UNIT_COUNT, AXIS_FROM_ZERO,
-                          .lines = {{"tokens a second", &curves[CURVE_THROUGHPUT], .colour = 0}}});
+                          .lines = {{speed_unit(past), &curves[CURVE_THROUGHPUT], .colour = 0}}});
     report_chart(out, past,
                  &(chart){"memory", "Trainers’ memory", UNIT_BYTES, AXIS_FROM_ZERO,
                           .lines = {{"device", &curves[CURVE_DEVICE_BYTES], .colour = 0},

@@ -68,6 +68,7 @@ static const struct {
       {"loss", "loss", .of = UNIT_PLAIN},
       {"perplexity", "perplexity", .of = UNIT_PLAIN},
       {"accuracy", "accuracy", .of = UNIT_SHARE},
+      {"top-5", "top5_accuracy", .of = UNIT_SHARE},
       {"rows", "rows", .of = UNIT_COUNT}}},
     {NOTE_CHECKPOINT,
      "checkpoints",

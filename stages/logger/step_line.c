@@ -24,6 +24,7 @@ static const struct {
     FIELD(forward_seconds),
     FIELD(backward_seconds),
     FIELD(optimizer_seconds),
+    FIELD(images_per_second),
 };
 
 enum { MOST_DEPTH = 32 };

@@ -16,7 +16,7 @@ typedef VECTOR(named_figure) named_figures;
  * in their last bit. */
 typedef struct {
     double step, time, epoch, loss, accuracy, lr, grad_norm, tokens, tokens_per_second, device_bytes, host_bytes;
-    double step_seconds, forward_seconds, backward_seconds, optimizer_seconds;
+    double step_seconds, forward_seconds, backward_seconds, optimizer_seconds, images_per_second;
     named_figures task_loss, wait_seconds; /* the names last as long as the line, and until the next call */
     json_t *unescaped;
 } step_line;

@@ -99,7 +99,7 @@ static void put_figures(frame *out, const top *self, bool roomy) {
     put_curve_field(out, "valid ", INK_WARNING, &curves[CURVE_VALID_LOSS], UNIT_PLAIN);
     put_curve_field(out, "valid accuracy ", INK_WARNING, &curves[CURVE_VALID_ACCURACY], UNIT_SHARE);
     if (isfinite(speed))
-        put_field(out, "", INK_PLAIN, figure_in(speed, UNIT_COUNT).text, " tokens/s");
+        put_field(out, "", INK_PLAIN, figure_in(speed, UNIT_COUNT).text, past->of_images ? " images/s" : " tokens/s");
     put_curve_field(out, "lr ", INK_PLAIN, &curves[CURVE_RATE], UNIT_PLAIN);
     if (roomy) {
         put_curve_field(out, "grad norm ", INK_PLAIN, &curves[CURVE_GRAD_NORM], UNIT_PLAIN);

@@ -89,9 +89,24 @@ static void add_timing(const json_t *record, buffer *out) {
                      100 * json_get_figure(record, "optimizer_seconds") / seconds, 100 * waited / seconds);
 }
 
+static void add_accuracies(const json_t *record, buffer *out) {
+    add_percentage(record, "accuracy", "accuracy", out);
+    add_percentage(record, "top5_accuracy", "top-5", out);
+}
+
+static void add_throughput(const json_t *record, buffer *out) {
+    const double images = json_get_figure(record, "images_per_second");
+    if (!json_object_get(record, "images_per_second"))
+        buffer_print(out, "  %s tokens/s", figure_count(whole(record, "tokens_per_second")).text);
+    else if (images < 100)
+        buffer_print(out, "  %.1f images/s", images);
+    else
+        buffer_print(out, "  %s images/s", figure_count(whole(record, "images_per_second")).text);
+}
+
 /* The most telling come first, since a live line is cut to the terminal's width. */
 static void add_step_details(const json_t *record, buffer *out) {
-    add_percentage(record, "accuracy", "accuracy", out);
+    add_accuracies(record, out);
     add_task_losses(record, out);
     if (json_object_get(record, "loss_scale"))
         buffer_print(out, "  loss scale %.10g", json_get_figure(record, "loss_scale"));
@@ -116,8 +131,8 @@ static void describe_step(const view *self, const json_t *record, bool bar, buff
     buffer_print(out, "step %" PRId64, step);
     if (known)
         buffer_print(out, "/%" PRId64, self->steps);
-    buffer_print(out, "  loss %.4f  %s tokens/s", json_get_figure(record, "loss"),
-                 figure_count(whole(record, "tokens_per_second")).text);
+    buffer_print(out, "  loss %.4f", json_get_figure(record, "loss"));
+    add_throughput(record, out);
     if (known)
         buffer_print(out, "  %s left", figure_seconds((double)(self->steps - step) * self->seconds_a_step).text);
     buffer_print(out, "  lr %.2e  grad norm %.3g  epoch %" PRId64, json_get_figure(record, "lr"),
@@ -161,9 +176,9 @@ static void describe_start(const json_t *record, buffer *out) {
 static void describe_evaluation(const json_t *record, buffer *out) {
     buffer_print(out, "step %" PRId64 "  %s loss %.4f", whole(record, "step"), text_of(record, "split"),
                  json_get_figure(record, "loss"));
-    if (json_object_get(record, "perplexity"))
+    if (json_object_get(record, "perplexity") && !json_object_get(record, "top5_accuracy"))
         buffer_print(out, "  perplexity %.2f", json_get_figure(record, "perplexity"));
-    add_percentage(record, "accuracy", "accuracy", out);
+    add_accuracies(record, out);
     add_task_losses(record, out);
 }
 
@@ -259,8 +274,9 @@ static void add_spike_records(const json_t *records, buffer *out) {
 
 static void add_speed_details(const json_t *record, buffer *out) {
     char *formula = shortened(text_of(record, "flops_formula"), PATH_BYTES);
-    buffer_print(out, "\n  %s tokens/s  %.4g TFLOPS", figure_count(whole(record, "tokens_per_second")).text,
-                 json_get_figure(record, "tflops"));
+    buffer_print(out, "\n");
+    add_throughput(record, out);
+    buffer_print(out, "  %.4g TFLOPS", json_get_figure(record, "tflops"));
     add_percentage(record, "mfu", "mfu", out);
     buffer_print(out, "  device %s  host %s\n  FLOPs = %s", figure_bytes(whole(record, "device_bytes")).text,
                  figure_bytes(whole(record, "host_bytes")).text, formula);

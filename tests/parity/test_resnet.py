@@ -14,7 +14,11 @@ from image_data import encoded, picture, write_tar
 from resnets import BASIC, BOTTLENECK, resnet_run
 
 CLASSES = list("abcdefg")
-SIDE, IMAGES, BATCH, STEPS = 37, 21, 8, 4  # the third step is short
+SIDE, IMAGES, BATCH, STEPS = 27, 21, 8, 4  # the third step is short
+# Where a ReLU's input is within rounding of zero, or the pool's two greatest of each other, float32 may go the other way
+# than the reference's float64, and the gradient then differs by a thousandth. Each case's pictures are the first that
+# keep the reference this far from that; the test checks that they do.
+LEAST_MARGIN = 1e-5
 PREPROCESSOR = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.2, 0.3, 0.4], "size": SIDE}
 NESTEROV = {"optimizer": "sgd", "lr": 0.02, "momentum": 0.9, "nesterov": "true", "weight_decay": 0.01}
 ADAMW = {"optimizer": "adamw", "lr": 1e-3, "eps": 1e-3, "weight_decay": 0.1}
@@ -25,6 +29,7 @@ CASES = {
         ADAMW,
         {"loader__micro_batch": 5, "trainer__kernels": "onednn"},
     ),
+    "wide-enough-for-winograd": (BASIC | {"embedding_size": 32, "hidden_sizes": [32, 64]}, NESTEROV, {}),
     "bottleneck": (BOTTLENECK, ADAMW, {"trainer__replicas": 2}),
     "bottleneck-early-sharded": (
         BOTTLENECK | {"downsample_in_first_stage": True, "downsample_in_bottleneck": True},
@@ -32,6 +37,7 @@ CASES = {
         {"trainer__replicas": 2, "trainer__zero": 3, "trainer__recompute": "true"},
     ),
 }
+SEEDS = {'basic': 2, 'basic-halved-grey': 0, 'wide-enough-for-winograd': 1, 'bottleneck': 1, 'bottleneck-early-sharded': 1}
 
 
 def load(folder):
@@ -53,8 +59,8 @@ def make_model(folder, config):
     return model.double()
 
 
-def make_data(path, channels):
-    pictures = [picture(SIDE, SIDE, seed) for seed in range(IMAGES)]
+def make_data(path, channels, seed):
+    pictures = [picture(SIDE, SIDE, seed * IMAGES + number) for number in range(IMAGES)]
     labels = [3 * number % len(CLASSES) for number in range(IMAGES)]
     members = {}
     for number, image in enumerate(pictures):
@@ -93,6 +99,37 @@ def take_step(model, pixels, labels, replicas, micro_batch, smoothing):
     return loss
 
 
+def watch_margins(model):
+    """Returns a list that gets the least margin of each call to a ReLU or the pool, in training."""
+    margins = []
+
+    def watch(module, inputs):
+        (x,) = inputs
+        if isinstance(module, torch.nn.MaxPool2d):
+            windows = torch.nn.functional.unfold(x.flatten(0, 1)[:, None], 3, padding=1, stride=2)
+            first, second = windows.topk(2, dim=1).values.unbind(1)
+            x = (first - second)[first > 0]
+        if module.training:
+            margins.append(x.abs().min().item())
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.ReLU | torch.nn.MaxPool2d):
+            module.register_forward_pre_hook(watch)
+    return margins
+
+
+def follow_steps(model, pixels, labels, keys, layout):
+    """Each step's loss and gradient norm, and the least margin of all."""
+    optimizer, margins, figures = make_optimizer(model.train(), keys), watch_margins(model), []
+    passes = layout.get("trainer__replicas", 1), layout.get("loader__micro_batch", BATCH)
+    for rows in (2 * torch.arange(IMAGES).split(BATCH))[:STEPS]:
+        loss = take_step(model, pixels[rows], labels[rows], *passes, keys.get("label_smoothing", 0))
+        figures.append((loss, torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()))
+        optimizer.step()
+        optimizer.zero_grad()
+    return figures, min(margins)
+
+
 def assert_same_evaluation(record, model, pixels, labels):
     with torch.no_grad():
         logits = model.eval()(pixels).logits
@@ -107,7 +144,7 @@ def test_training_follows_transformers(tmp_path, name):
     model = make_model(tmp_path / "model", config)
     first = copy.deepcopy(model.state_dict())
     data = tmp_path / "data.tar"
-    pixels, labels = make_data(data, model.config.num_channels)
+    pixels, labels = make_data(data, model.config.num_channels, SEEDS[name])
     loader = {"data": data, "valid": data, "classes": ",".join(CLASSES), "shuffle": "false", "batch": BATCH}
     settings = {f"loader__{key}": value for key, value in (loader | {"image_size": SIDE}).items()}
     settings |= {f"trainer__{key}": value for key, value in (keys | {"schedule": "constant", "warmup": 0}).items()}
@@ -115,14 +152,10 @@ def test_training_follows_transformers(tmp_path, name):
     assert not run.records("warning")
 
     assert_same_evaluation(run.records("eval")[0], model, pixels, labels)
-    optimizer = make_optimizer(model.train(), keys)
-    passes = layout.get("trainer__replicas", 1), layout.get("loader__micro_batch", BATCH)
-    for record, rows in zip(run.records("step"), (2 * torch.arange(IMAGES).split(BATCH))[:STEPS], strict=True):
-        loss = take_step(model, pixels[rows], labels[rows], *passes, keys.get("label_smoothing", 0))
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()
-        optimizer.step()
-        optimizer.zero_grad()
-        assert (record["loss"], record["grad_norm"]) == pytest.approx((loss, norm), rel=1e-4)
+    figures, margin = follow_steps(model, pixels, labels, keys, layout)
+    assert margin > LEAST_MARGIN
+    for record, expected in zip(run.records("step"), figures, strict=True):
+        assert (record["loss"], record["grad_norm"]) == pytest.approx(expected, rel=1e-4)
     assert_same_evaluation(run.records("eval")[-1], model, pixels, labels)
 
     final = load(run.folder / "final")
@@ -163,8 +196,8 @@ def test_random_weights_are_drawn_as_transformers_does_and_exported_with_a_prepr
 @pytest.mark.long
 def test_resnet_50_names_photographs_as_transformers_does():
     folder = hub_model("microsoft/resnet-50")
-    names = ("jpeg-baseline-rgb.jpg", "jpeg-progressive.jpg", "jpeg-exif-6-rotated.jpg", "jpeg-grayscale.jpg")
-    files = [shared_file(f"images/{name}") for name in names]
+    files = sorted(shared_file("images").glob("*.jpg"))
+    assert len(files) == 6
     ours, expected = predicted_logits("microsoft/resnet-50", files), reference_logits(folder, files)
     assert ours.topk(5).indices.tolist() == expected.topk(5).indices.tolist()
     assert torch.allclose(ours.softmax(1), expected.softmax(1), atol=0.01)

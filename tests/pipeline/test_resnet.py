@@ -3,11 +3,13 @@
 import json
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from harness import ROOT, Run, assert_same_run, gradpipe, read_safetensors, refused, write_json
+from group import ENDLESS, Group, assert_stopped_as_undisturbed
+from harness import ROOT, Run, gradpipe, read_safetensors, refused, wait_until, write_json
 from resnets import BASIC, BOTTLENECK, resnet_run, write_classes
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -17,6 +19,13 @@ SAVING = {"checkpointer__every": 1, "checkpointer__keep": "all"}
 def running_statistics(run, step):
     tensors = read_safetensors(run.checkpoint(step) / "model.safetensors")
     return {name: values for name, (_, values) in tensors.items() if "running_" in name or "num_batches" in name}
+
+
+def safetensors_bytes(path):
+    raw = path.read_bytes()
+    start = 8 + int.from_bytes(raw[:8], "little")
+    header = json.loads(raw[8:start])
+    return {name: raw[start:][slice(*each["data_offsets"])] for name, each in header.items() if "data_offsets" in each}
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +52,40 @@ def test_it_learns_and_eval_and_predict_agree(trained):
     assert [float(line.split()[-1]) for line in lines[:2]] == pytest.approx(likeliest, abs=1e-4)
 
 
+def test_the_views_speak_of_images(trained):
+    assert "images/s" in trained.output.stdout and "top-5 100.0%" in trained.output.stdout
+    gradpipe("report", trained.folder)
+    report = (trained.folder / "report.html").read_text()
+    assert "images a second" in report and "top-5" in report and "tokens" not in report + trained.output.stdout
+    charted = b"".join(path.read_bytes() for path in (trained.folder / "tensorboard").iterdir())
+    assert b"valid/top5_accuracy" in charted and b"speed/images_per_second" in charted
+
+
+def test_the_shipped_manifest_validates_keeps_the_best_and_tests_once(tmp_path):
+    """The images are all alike, so there is nothing to learn but the training rows' noise."""
+    photos = write_classes(tmp_path / "photos", each=20, side=8, contrast=0)
+    (photos / ".DS_Store").write_text("stray")
+    (photos / "b/cut.png").write_bytes((photos / "b/0.png").read_bytes()[:60])
+    run = resnet_run(tmp_path)
+    run.manifest = ROOT / "pipelines/resnet50.pipe"
+    keys = [f"run.dir={run.folder}", f"run.model={tmp_path}/resnet/config.json", f"loader.data={photos}"]
+    refused("check", run.manifest, *keys, naming=["b/cut.png", "cut short"])
+    keys += ["loader.on_bad_record=skip", "loader.image_size=8", "loader.batch=20", "run.epochs=20", "trainer.lr=0.02"]
+    run.run(*keys, "checkpointer.keep=1")
+    assert [Path(each["file"]).name for each in run.records("bad_record")] == ["cut.png"]
+    assert run.series("rows") == [20, 20, 11] * 20 and run.records("start")[0]["zero"] == 3
+    *valid, test = run.records("eval")
+    assert [(each["split"], each["step"], each["rows"]) for each in valid] == [("valid", 3 * n, 6) for n in range(21)]
+    assert (test["split"], test["step"], test["rows"]) == ("test", 60, 3)
+
+    best = min(valid[1:], key=lambda each: each["loss"])
+    assert run.checkpoints() == [best["step"], 60]
+    gradpipe("export", run.folder, tmp_path / "best", "--step", "best")
+    assert (tmp_path / "best/preprocessor_config.json").exists()
+    exported, saved = (safetensors_bytes(each / "model.safetensors") for each in (tmp_path / "best", run.checkpoint(best["step"])))
+    assert all(exported[name] == saved[name] for name in saved if "num_batches" not in name)
+
+
 def test_other_classes_get_a_new_head(tmp_path, trained):
     final, other = trained.folder / "final", write_classes(tmp_path / "other", "wxyz")
     same = resnet_run(tmp_path, "same", run__model=final, run__steps=1).run()
@@ -52,7 +95,7 @@ def test_other_classes_get_a_new_head(tmp_path, trained):
     assert list(json.loads((run.folder / "final/config.json").read_text())["id2label"].values()) == list("wxyz")
     assert {values[0] for name, values in running_statistics(run, 1).items() if "num_batches" in name} == {41}
     branch = resnet_run(tmp_path, "branch", run__model=None, run__from=run.folder)
-    refused("check", branch.manifest, naming=["run.from", "other classes"])
+    assert "run.from: was trained on other classes" in gradpipe("check", branch.manifest, code=2).stderr
 
 
 def test_no_layout_changes_the_bits_and_a_resumed_run_ends_the_same(tmp_path):
@@ -66,14 +109,43 @@ def test_no_layout_changes_the_bits_and_a_resumed_run_ends_the_same(tmp_path):
     assert running_statistics(run, 4) == running_statistics(plain, 4) != running_statistics(plain, 3)
 
 
-def test_a_killed_averager_or_trainer_changes_nothing(tmp_path):
-    settings = {"run__steps": 600, "trainer__replicas": 2, "checkpointer__every": 100}
-    run = resnet_run(tmp_path, **settings).start()
-    for step, victim in ((20, "averager"), (120, "trainer.1")):
-        os.kill(run.wait_for_step(step).pids()[victim], signal.SIGKILL)
-    run.end(0)
-    assert [each["rollback"] for each in run.records("restart")] == [False, True]
-    assert_same_run(run, resnet_run(tmp_path, "unbroken", **settings).run())
+def trains_again(run, restarts):
+    events = [record["event"] for record in run.records()]
+    return events.count("restart") == restarts and events[::-1][: events[::-1].index("restart")].count("step") > 8
+
+
+def test_a_killed_loader_averager_or_trainer_changes_nothing(tmp_path):
+    settings = ENDLESS | {"trainer__replicas": 2, "loader__augment": "imagenet"}
+    run = resnet_run(tmp_path, **settings).start().wait_for_step(7)
+    for count, victim in enumerate(["loader", "averager", "trainer.1"], 1):
+        os.kill(run.pids()[victim], signal.SIGKILL)
+        wait_until(partial(trains_again, run, count), f"steps after the end of {victim}")
+    run.process.send_signal(signal.SIGTERM)
+    run.end(75)
+    assert [each["rollback"] for each in run.records("restart")] == [False, False, True]
+    assert_stopped_as_undisturbed(run, resnet_run(tmp_path, "unbroken", **settings))
+
+
+@pytest.mark.parametrize(("hosts", "layout"), [(2, ["replicas=2", "zero=3"]), (3, ["replicas=1"])])
+def test_hosts_pool_their_running_statistics_as_replicas_do(tmp_path, hosts, layout):
+    """The shares are uneven, and in the second step some are empty. Each host evaluates its share of the rows."""
+    settings = {"loader__batch": 10, "loader__valid": tmp_path / "photos", "run__steps": 3, **SAVING}
+    settings |= {"trainer__optimizer": "sgd", "loader__data": write_classes(tmp_path / "photos")}
+    group = resnet_run(tmp_path, "group", kind=Group, hosts=hosts, **settings).run(*(f"trainer.{each}" for each in layout))
+    single = resnet_run(tmp_path, trainer__replicas=hosts * int(layout[0][-1]), **settings).run()
+    for name, values in running_statistics(single, 3).items():
+        assert running_statistics(group, 3)[name] == pytest.approx(values, rel=1e-4, abs=1e-6)
+    assert group.records("eval")[-1]["loss"] == pytest.approx(single.records("eval")[-1]["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("victim", ["trainer.0", pytest.param("averager", marks=pytest.mark.long)])
+def test_a_kill_on_another_host_changes_nothing(tmp_path, victim):
+    """Host 0's statistics are the ones saved, so this fails unless host 1 had the very same."""
+    group = resnet_run(tmp_path, "group", kind=Group, **ENDLESS).start().wait_for_generation(0)
+    os.kill(group.pid(1, victim), signal.SIGKILL)
+    group.wait_for_generation(1).hosts[0].send_signal(signal.SIGTERM)
+    group.end(75)
+    assert_stopped_as_undisturbed(group, resnet_run(tmp_path, "unbroken", kind=Group, **ENDLESS))
 
 
 def test_a_skipped_step_leaves_the_running_statistics(tmp_path):
@@ -101,7 +173,8 @@ def test_16_bits_follow_fp32(tmp_path, precision):
 @pytest.mark.parametrize("layout", [[], ["trainer.recompute=true", "trainer.kernels=onednn"]])
 def test_the_plan_is_what_a_run_takes(tmp_path, layout):
     run = resnet_run(tmp_path, loader__batch=5)
-    assert set(run.run(*layout).series("device_bytes")) == {run.check(*layout)["device_bytes"]}
+    square_sum_bytes = 8  # the reducer's, which no plan counts
+    assert set(run.run(*layout).series("device_bytes")) == {run.check(*layout)["device_bytes"] + square_sum_bytes}
 
 
 @pytest.mark.parametrize(
@@ -143,6 +216,18 @@ def test_the_shipped_configs_have_torchvisions_sizes(tmp_path, depth, parameters
     overrides += [f"loader.data={write_classes(tmp_path / 'photos', each=20, side=4)}"]
     overrides += ["loader.classes=" + ",".join([*"abc", *(f"class {number}" for number in range(997))])]
     assert json.loads(gradpipe("check", "resnet50", *overrides, "--json").stdout)["parameters"] == parameters
+
+
+@pytest.mark.parametrize(
+    ("kind", "depths", "parameters"),
+    [("basic", [3, 4, 6, 3], 21_797_672), ("bottleneck", [3, 8, 36, 3], 60_192_808)],
+    ids=["34", "152"],
+)
+def test_deeper_configs_have_torchvisions_sizes(tmp_path, kind, depths, parameters):
+    widths = [(64 if kind == "basic" else 256) << stage for stage in range(4)]
+    config = {"model_type": "resnet", "layer_type": kind, "depths": depths, "hidden_sizes": widths}
+    run = resnet_run(tmp_path, config=config, loader__data="synthetic", loader__classes=1000)
+    assert run.check()["parameters"] == parameters
 
 
 @pytest.mark.long
