@@ -151,7 +151,11 @@ class Bench:
 
     def gradpipe(self, work: Work, deterministic: bool, micro_batch: int) -> Entry:
         folder = self.new_folder("gradpipe")
-        rows = [f"image_size={work.image_size}", "classes=10" if REHEARSAL else "classes=1000"] if work.image_size else [f"seq_len={work.seq_len}"]
+        rows = (
+            [f"image_size={work.image_size}", "classes=10" if REHEARSAL else "classes=1000"]
+            if work.image_size
+            else [f"seq_len={work.seq_len}"]
+        )
         sections = {
             "run": [f"dir={folder}", f"model={work.config}", "steps=1000000", "device=cuda"],
             "loader": ["data=synthetic", "split=", f"batch={work.batch}", *rows],

@@ -44,7 +44,9 @@ def race_resnet(build: Path, scratch: Path, turns: int) -> None:
             else:
                 command = peer_command(folder, f"--batch={BATCH}", f"--image-size={SIZE}", f"--threads={CORES}")
                 command, environment = command + ["--compile"] * name.endswith("compiled"), TUNED
-            contestants.append(stack.enter_context(closing(Contestant(name, command, environment, folder / "metrics.jsonl"))))
+            contestants.append(
+                stack.enter_context(closing(Contestant(name, command, environment, folder / "metrics.jsonl")))
+            )
             contestants[-1].warm_up(WARM_STEPS)
         while turns > 0 or not all(each.spans() for each in contestants):
             for each in contestants:

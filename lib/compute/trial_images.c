@@ -17,10 +17,11 @@ void try_normalize_pixels(trial *t) {
 static window_shape make_window(const trial *t) {
     static const window_shape usual[] = {{2, 3, 70, 35, 3, 1}, {2, 9, 16, 24, 3, 2}, {2, 26, 3, 8, 7, 2},
                                          {3, 5, 24, 17, 1, 2}, {2, 4, 16, 40, 1, 1}, {1, 2, 64, 130, 3, 1},
-{2, 7, 32, 64, 3, 1}};
+                                         {2, 7, 32, 64, 3, 1}};
     /* Too slow for the host runner, which stops at earlier seeds: several rounds of Winograd's, and sums in parts. */
     enum { FIRST_LARGE = 52 };
-    static const window_shape large[] = {{15, 11, 32, 32, 3, 1}, {3, 53, 3, 7, 3, 2}, {2, 33, 16, 9, 1, 1}, {2, 33, 5, 9, 1, 1}};
+    static const window_shape large[] = {
+        {15, 11, 32, 32, 3, 1}, {3, 53, 3, 7, 3, 2}, {2, 33, 16, 9, 1, 1}, {2, 33, 5, 9, 1, 1}};
     static const int64_t channels[] = {1, 3, 7, 8, 16, 17};
     if (t->seed < COUNT(usual))
         return usual[t->seed];

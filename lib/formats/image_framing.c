@@ -80,8 +80,8 @@ image_view image_framing_view(const image_framing *framing, int width, int heigh
                         framing->filter, .flips = false};
 }
 
-/* In Pillow's order, whole and upright before it is resized: the loader's short cuts change a few levels, which can swap
- * two classes that are nearly level. */
+/* In Pillow's order, whole and upright before it is resized: the loader's short cuts change a few levels, which can
+ * swap two classes that are nearly level. */
 static bool render_framed(image_file file, const image_framing *framing, uint8_t *out, error *err) {
     int width, height;
     if (!image_measure(file, &width, &height, err))

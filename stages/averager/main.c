@@ -15,7 +15,7 @@ typedef struct {
     const float **parts;
     double square_sum;
     across others;
-    bool meets; /* the front of the queues has been put to the other hosts */
+    bool meets;    /* the front of the queues has been put to the other hosts */
     float *addend; /* of this round's `share`, on its way to being a sum; or NULL */
     int64_t addend_count;
 } averager;

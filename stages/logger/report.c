@@ -129,8 +129,9 @@ static void add_summary(buffer *out, const history *past) {
              past->view.steps ? path_format("of %s", figure_count(past->view.steps).text).text : "");
     add_result_tiles(out, past);
     if (past->step_seconds > 0) {
-        add_tile(out, "Time", figure_seconds(history_seconds(past)),
-                 path_format("%s %s", figure_in(past->tokens, UNIT_COUNT).text, past->of_images ? "images" : "tokens").text);
+        add_tile(
+            out, "Time", figure_seconds(history_seconds(past)),
+            path_format("%s %s", figure_in(past->tokens, UNIT_COUNT).text, past->of_images ? "images" : "tokens").text);
         add_tile(out, "Throughput", figure_in(past->tokens / past->step_seconds, UNIT_COUNT), speed_unit(past));
     }
     int64_t spikes = past->notes[NOTE_SPIKE].marks.count, skips = past->notes[NOTE_SKIP].marks.count;

@@ -49,8 +49,9 @@ static void add_shares(json_t *record, const step_facts *facts, const json_t *ve
     if (is_of_images(verdict)) {
         json_object_set_new(record, "images_per_second", rounded(sum_of(verdict, "rows") / facts->seconds));
     } else {
-    json_object_set_new(record, "real_share", rounded(tokens / sum_of(verdict, "rows") / (double)facts->row_tokens));
-    json_object_set_new(record, "target_share", rounded(sum_of(verdict, "targets") / tokens));
+        json_object_set_new(record, "real_share",
+                            rounded(tokens / sum_of(verdict, "rows") / (double)facts->row_tokens));
+        json_object_set_new(record, "target_share", rounded(sum_of(verdict, "targets") / tokens));
     }
     if (facts->peak_flops > 0)
         json_object_set_new(record, "mfu", rounded(sum_of(verdict, "flops") / facts->seconds / facts->peak_flops));

@@ -2,10 +2,11 @@
 
 static const char *const names[SPEED_FIGURES] = {
     "step_seconds", "forward_seconds", "backward_seconds", "optimizer_seconds", "tokens_per_second", "tflops",
-    "mfu",          "device_bytes",    "host_bytes", "images_per_second"};
+    "mfu",          "device_bytes",    "host_bytes",       "images_per_second"};
 
-static const char image_formula[] = "6 x weights x the pixels of their layer's result, padding included (4 x for the first layer); "
-"without what is recomputed";
+static const char image_formula[] =
+    "6 x weights x the pixels of their layer's result, padding included (4 x for the first layer); "
+    "without what is recomputed";
 static const char formula[] =
     "6 x matmul weights x tokens (targets, for the head) + 12 x layers x heads x head width x pairs "
     "that attention sees; less for what is frozen, and without what is recomputed";
@@ -35,6 +36,7 @@ json_t *speed_record(speed_meter *self, int64_t step) {
     for (size_t i = 0; i < COUNT(names); i++)
         if (self->figures[i].count)
             json_object_set_new(record, names[i], json_figure(median(self->figures[i].items, self->figures[i].count)));
-    json_object_set_new(record, "flops_formula", json_string(json_object_get(record, "images_per_second") ? image_formula : formula));
+    json_object_set_new(record, "flops_formula",
+                        json_string(json_object_get(record, "images_per_second") ? image_formula : formula));
     return record;
 }

@@ -37,7 +37,13 @@ CASES = {
         {"trainer__replicas": 2, "trainer__zero": 3, "trainer__recompute": "true"},
     ),
 }
-SEEDS = {'basic': 2, 'basic-halved-grey': 0, 'wide-enough-for-winograd': 1, 'bottleneck': 1, 'bottleneck-early-sharded': 1}
+SEEDS = {
+    "basic": 2,
+    "basic-halved-grey": 0,
+    "wide-enough-for-winograd": 1,
+    "bottleneck": 1,
+    "bottleneck-early-sharded": 1,
+}
 
 
 def load(folder):

@@ -82,7 +82,9 @@ def test_the_shipped_manifest_validates_keeps_the_best_and_tests_once(tmp_path):
     assert run.checkpoints() == [best["step"], 60]
     gradpipe("export", run.folder, tmp_path / "best", "--step", "best")
     assert (tmp_path / "best/preprocessor_config.json").exists()
-    exported, saved = (safetensors_bytes(each / "model.safetensors") for each in (tmp_path / "best", run.checkpoint(best["step"])))
+    exported, saved = (
+        safetensors_bytes(each / "model.safetensors") for each in (tmp_path / "best", run.checkpoint(best["step"]))
+    )
     assert all(exported[name] == saved[name] for name in saved if "num_batches" not in name)
 
 
@@ -131,7 +133,9 @@ def test_hosts_pool_their_running_statistics_as_replicas_do(tmp_path, hosts, lay
     """The shares are uneven, and in the second step some are empty. Each host evaluates its share of the rows."""
     settings = {"loader__batch": 10, "loader__valid": tmp_path / "photos", "run__steps": 3, **SAVING}
     settings |= {"trainer__optimizer": "sgd", "loader__data": write_classes(tmp_path / "photos")}
-    group = resnet_run(tmp_path, "group", kind=Group, hosts=hosts, **settings).run(*(f"trainer.{each}" for each in layout))
+    group = resnet_run(tmp_path, "group", kind=Group, hosts=hosts, **settings).run(
+        *(f"trainer.{each}" for each in layout)
+    )
     single = resnet_run(tmp_path, trainer__replicas=hosts * int(layout[0][-1]), **settings).run()
     for name, values in running_statistics(single, 3).items():
         assert running_statistics(group, 3)[name] == pytest.approx(values, rel=1e-4, abs=1e-6)

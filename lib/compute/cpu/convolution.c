@@ -31,8 +31,8 @@ static run run_at(const sweep *s, int64_t place) {
     const int64_t kernel = s->of.shape->kernel;
     run found = {place, .count = 1};
     for (int64_t tap = kernel - 1; tap >= 0; tap--) {
-        const int64_t source =
-            s->of.backward ? window_reader(s->of.shape, place, kernel - 1 - tap) : window_source(s->of.shape, place, tap);
+        const int64_t source = s->of.backward ? window_reader(s->of.shape, place, kernel - 1 - tap)
+                                              : window_source(s->of.shape, place, tap);
         if (source >= 0)
             found.taps |= 1U << tap, found.source = source;
     }
@@ -74,7 +74,8 @@ INLINE void pack_typed(const sweep *s, const weight_block *b, dtype type) {
                     if (type == DTYPE_F32)
                         to[lane] = ((const float *)s->of.weights)[from + lane * column_stride + tap];
                     else
-                        dtype_widen(type, typed_at(type, s->of.weights, from + lane * column_stride + tap), to + lane, 1);
+                        dtype_widen(type, typed_at(type, s->of.weights, from + lane * column_stride + tap), to + lane,
+                                    1);
         }
     }
 }
@@ -133,7 +134,8 @@ INLINE void take_strip(const sweep *s, const region *r, pixel_cursor *at, strip 
         const int64_t own_row = at->image * s->side + r->down->first + at->y * s->step;
         out->sources[row] =
             s->of.source + (source_row * s->source_side + r->across->source + at->x * s->source_step) * s->of.depth;
-        out->destinations[row] = s->of.destination + (own_row * s->side + r->across->first + at->x * s->step) * s->of.width;
+        out->destinations[row] =
+            s->of.destination + (own_row * s->side + r->across->first + at->x * s->step) * s->of.width;
         if (at->left == 0 || --at->left == 0 || ++at->x < r->across->count)
             continue;
         at->x = 0;
@@ -217,7 +219,8 @@ static void sweep_region(const sweep *s, const weight_block *b, region *r, int p
 }
 
 static void sweep_columns(const sweep *s, int64_t left, int64_t right, int part, int parts, float *workspace) {
-    const int64_t taps = s->of.shape->kernel * s->of.shape->kernel, depth = even_piece(s->of.depth, BLOCK_DEPTH / taps, 1);
+    const int64_t taps = s->of.shape->kernel * s->of.shape->kernel,
+                  depth = even_piece(s->of.depth, BLOCK_DEPTH / taps, 1);
     const int64_t columns = even_piece(right - left, B_BLOCK_FLOATS / (taps * depth), TILE_COLUMNS);
     for (int64_t column = left; column < right; column += columns) {
         for (int64_t first = 0; first < s->of.depth; first += depth) {
@@ -266,7 +269,9 @@ KERNEL(convolve) {
     if (is_pointwise(shape))
         NAMED(matmul)(on, &product);
     else
-        sweep_windows(on, &args->of, (window_sweep){shape, false, false, args->x, args->weights, on->settings.precision, args->out, shape->inputs, shape->outputs});
+        sweep_windows(on, &args->of,
+                      (window_sweep){shape, false, false, args->x, args->weights, on->settings.precision, args->out,
+                                     shape->inputs, shape->outputs});
 }
 
 KERNEL(convolve_input_grad) {
@@ -275,5 +280,7 @@ KERNEL(convolve_input_grad) {
     if (is_pointwise(shape))
         NAMED(matmul)(on, &product);
     else
-        sweep_windows(on, &args->of, (window_sweep){shape, true, args->accumulate, args->out_grad, args->weights, on->settings.precision, args->x_grad, shape->outputs, shape->inputs});
+        sweep_windows(on, &args->of,
+                      (window_sweep){shape, true, args->accumulate, args->out_grad, args->weights,
+                                     on->settings.precision, args->x_grad, shape->outputs, shape->inputs});
 }

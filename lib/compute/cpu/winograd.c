@@ -124,8 +124,9 @@ static grid pixels_of(const window_shape *shape, const float *images, int64_t ch
                       int64_t margin) {
     const int64_t across = squares_across(shape), side = shape->side, image = square / (across * across);
     const int64_t y = square / across % across * SQUARE - margin, x = square % across * SQUARE - margin;
-    return (grid){(float *)images, ((image * side + y) * side + x) * channels, side * channels, channels, -y, side - y,
-                  -x, side - x};
+    return (grid){
+        (float *)images, ((image * side + y) * side + x) * channels, side * channels, channels, -y, side - y, -x,
+        side - x};
 }
 
 /* A matrix for each point, whose columns are channels: plain, or cut into tile.h's panels. */
@@ -181,7 +182,8 @@ static void take_filters(const window_sweep *s, matrices to, int64_t column) {
             for (int64_t tap = 0; tap < taps; tap++)
                 gathered[tap][lane] = ((const float *)from)[tap];
         }
-        const grid filters = s->backward ? whole_grid(gathered[taps - 1], TAPS, -LANES) : whole_grid(gathered[0], TAPS, LANES);
+        const grid filters =
+            s->backward ? whole_grid(gathered[taps - 1], TAPS, -LANES) : whole_grid(gathered[0], TAPS, LANES);
         along_both_axes(filter_to_points, filters, TAPS, points_at(&to, row, column), PATCH, false);
     }
 }
@@ -197,7 +199,8 @@ INLINE void multiply(const matrices *left, bool transposed, const matrices *righ
             float *to = element_at(out, point, row, column);
             for (int64_t at = 0; at < ahead; at += LINE_FLOATS, next += LINE_FLOATS)
                 __builtin_prefetch(next, 0, 2);
-            tile t = tile_product(element_at(left, point, 0, 0) + row * row_stride, row_stride, depth_stride, panel, depth);
+            tile t =
+                tile_product(element_at(left, point, 0, 0) + row * row_stride, row_stride, depth_stride, panel, depth);
             if (adds)
                 tile_add(&t, to, out->row_floats);
             tile_store(&t, to, out->row_floats);
@@ -265,8 +268,8 @@ typedef struct {
 
 static gradient_room lay_out_gradient(const window_shape *shape, float *workspace) {
     const int64_t rows = MIN(square_count(shape), SHARED_SQUARES);
-    gradient_room room = {plain_matrices(NULL, shape->outputs, shape->inputs), panel_matrices(NULL, rows, shape->inputs),
-                          plain_matrices(NULL, rows, shape->outputs), 0};
+    gradient_room room = {plain_matrices(NULL, shape->outputs, shape->inputs),
+                          panel_matrices(NULL, rows, shape->inputs), plain_matrices(NULL, rows, shape->outputs), 0};
     matrices *const all[] = {&room.sums, &room.patches, &room.squares};
     for (size_t i = 0; i < COUNT(all); room.floats += POINTS * all[i++]->point_floats)
         all[i]->start = workspace ? workspace + room.floats : NULL;
