@@ -111,6 +111,8 @@ bool trial_matches(const trial *got, const trial *expected, bool same_bits, erro
         const float tolerance = tolerances[got->on->settings.precision];
         for (int64_t i = 0; want->storage != AS_SCRATCH && i < want->count; i++) {
             const float *a = &have->result[i], *b = &want->result[i];
+            if (expected->exact && !same_bits && want->storage == AS_ACTIVATION && isnan(*a) && isnan(*b))
+                continue; /* a GPU gives every NaN that it rounds the same bits */
             if (exact ? bits_of(a) != bits_of(b) : !(fabsf(*a - *b) <= tolerance * (1 + fabsf(*b))))
                 return fail(err, ERR_SYSTEM, "%s, seed %" PRIu64 ": element %" PRId64 " of array %zu is %.9g, not %.9g",
                             name, got->seed, i, which, *a, *b);
