@@ -13,7 +13,7 @@ from contestant import Contestant
 
 HERE = Path(__file__).resolve().parent
 CORES = len(os.sched_getaffinity(0))
-BATCH, SIZE, WARM_STEPS, TURNS = 16, 224, 3, 40
+BATCH, SIZE, WARM_STEPS, TURNS = 16, 224, 3, 20
 FASHION, FASHION_BATCH, FASHION_MARK = Path("/usr/share/datasets/fashion-mnist"), 128, 0.905
 # An allocator that keeps its pages, and no idle compiler processes to count against it.
 TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "TORCHINDUCTOR_COMPILE_THREADS": "1"}

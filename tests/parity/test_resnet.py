@@ -15,9 +15,9 @@ from resnets import BASIC, BOTTLENECK, resnet_run
 
 CLASSES = list("abcdefg")
 SIDE, IMAGES, BATCH, STEPS = 27, 21, 8, 4  # the third step is short
-# Where a ReLU's input is within rounding of zero, or the pool's two greatest of each other, float32 may go the other way
-# than the reference's float64, and the gradient then differs by a thousandth. Each case's pictures are the first that
-# keep the reference this far from that; the test checks that they do.
+# Where a ReLU's input is within rounding of zero, or the pool's two greatest of each other, float32 may go the other
+# way than the reference's float64, and the gradient then differs by a thousandth. SEEDS has, for each case, the first
+# pictures that keep the reference this far from that; the test checks that they do.
 LEAST_MARGIN = 1e-5
 PREPROCESSOR = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.2, 0.3, 0.4], "size": SIDE}
 NESTEROV = {"optimizer": "sgd", "lr": 0.02, "momentum": 0.9, "nesterov": "true", "weight_decay": 0.01}
