@@ -6,11 +6,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 from contestant import Contestant
 
+Turns = Callable[[list[Contestant]], None]
 HERE = Path(__file__).resolve().parent
 CORES = len(os.sched_getaffinity(0))
 BATCH, SIZE, WARM_STEPS, TURNS = 16, 224, 3, 20
@@ -33,7 +35,7 @@ def peer_command(folder: Path, *options: str) -> list[str]:
     return [sys.executable, str(HERE / "torch_images.py"), str(folder / "metrics.jsonl"), *options]
 
 
-def race_resnet(build: Path, scratch: Path, turns: int) -> None:
+def race_resnet(build: Path, scratch: Path, take_turns: Turns) -> None:
     contestants: list[Contestant] = []
     with ExitStack() as stack:
         for name in ("gradpipe", "torchvision, eager", "torchvision, compiled"):
@@ -48,10 +50,7 @@ def race_resnet(build: Path, scratch: Path, turns: int) -> None:
                 stack.enter_context(closing(Contestant(name, command, environment, folder / "metrics.jsonl")))
             )
             contestants[-1].warm_up(WARM_STEPS)
-        while turns > 0 or not all(each.spans() for each in contestants):
-            for each in contestants:
-                each.take_turn(1)
-            turns -= 1
+        take_turns(contestants)
         seconds = {each: each.step_seconds() for each in contestants}
         ours, *peers = contestants
         slower, faster = sorted(peers, key=lambda peer: -seconds[peer])
@@ -93,8 +92,8 @@ def race_fashion(build: Path, scratch: Path) -> None:
     print(f"  {theirs / ours:.2f} times as soon")
 
 
-def race(build: Path, scratch: Path, only: str | None, turns: int | None) -> None:
+def race(build: Path, scratch: Path, only: str | None, take_turns: Turns) -> None:
     if only in (None, "resnet-50"):
-        race_resnet(build, scratch, turns or TURNS)
+        race_resnet(build, scratch, take_turns)
     if only in (None, "fashion-mnist"):
         race_fashion(build, scratch)
