@@ -23,6 +23,10 @@ static const option own_options[] = {
      .help = "A time after which a silent host counts as lost."},
     {"run.rejoin_timeout", AT(rejoin_timeout), .fallback = "10m", .resume = RESUME_FREE, .training_only = true,
      .help = "How long the others wait for a host that is lost, or has yet to join."},
+    {"run.shard_across_hosts", AT(shard_across_hosts), .fallback = "false", .resume = RESUME_FREE,
+     .training_only = true,
+     .help = "With several hosts, trainer.zero shares the state out over the replicas of all, and each host saves its "
+             "part. Otherwise each host holds a whole copy."},
     {0},
 };
 
@@ -56,12 +60,12 @@ bool member_lists(const member *self, const char *list, const char *word) {
 }
 
 file_path option_full_name(const member *owner, const char *key) {
-    return text_starts(key, "run.") ? path_format("%s", key) : path_format("%s.%s", owner->name, key);
+    return !owner || text_starts(key, "run.") ? path_format("%s", key) : path_format("%s.%s", owner->name, key);
 }
 
 static manifest_entry *entry_of(const pipeline *self, const member *owner, const char *key) {
-    return text_starts(key, "run.") ? manifest_find(&self->manifest, "run", key + strlen("run."))
-                                    : manifest_find(&self->manifest, owner->name, key);
+    return !owner || text_starts(key, "run.") ? manifest_find(&self->manifest, "run", key + strlen("run."))
+                                              : manifest_find(&self->manifest, owner->name, key);
 }
 
 void pipeline_locate_error(const pipeline *self, const member *owner, const char *key, error *err) {

@@ -114,7 +114,7 @@ static void update(trainer *t, const json_t *verdict, const fed_batch *batch, st
     const optimizer_step step = {facts->lr, json_get_figure(verdict, "scale"), run->updates,
                                  reducer_gradient(&t->reducer)};
     if (!skipped)
-        tracking_pool(&t->engine->model->parameters, batch->tokens.row_count, t->layout.peers,
+        tracking_pool(&t->engine->model->parameters, batch->tokens.row_count, t->layout.here,
                       t->stage->hosts > 1 ? reducer_sum_over_hosts : NULL, &t->reducer);
     engine_update(t->engine, &t->settings.optimizer, skipped ? NULL : &step);
     if (skipped)
