@@ -21,38 +21,26 @@ void tracking_begin(const parameter_store *store) {
     device_copy(store->device, STREAM_MAIN, group->advanced, group->banks[0].values, tracked_bytes(store));
 }
 
-static void sum_over_team(team *replicas, float *own, int64_t count) {
+void tracking_pool(const parameter_store *store, team *replicas, int64_t rows) {
+    if (!store->tracked || !replicas)
+        return;
     const int size = team_size(replicas);
-    float *all = NEW_ARRAY(float, size *count);
-    team_gather_host(replicas, own, all, count * (int64_t)sizeof(float));
-    for (int64_t i = 0; i < count; i++) {
+    const int64_t count = store->tracked->banks[0].count;
+    int64_t rows_of[size], all_rows = 0;
+    float *all = NEW_ARRAY(float, (size + 1) * count), *own = all + size * count;
+    device_read(store->device, own, store->tracked->advanced, tracked_bytes(store));
+    team_gather_host(replicas, &rows, rows_of, sizeof rows);
+    team_gather_host(replicas, own, all, tracked_bytes(store));
+    for (int rank = 0; rank < size; rank++)
+        all_rows += rows_of[rank];
+    for (int64_t i = 0; i < count && all_rows > 0; i++) {
         double sum = 0;
         for (int rank = 0; rank < size; rank++)
-            sum += all[rank * count + i];
-        own[i] = (float)sum;
+            sum += (double)all[rank * count + i] * (double)rows_of[rank];
+        own[i] = (float)(sum / (double)all_rows);
     }
+    device_write(store->device, store->tracked->advanced, own, tracked_bytes(store));
     free(all);
-}
-
-void tracking_pool(const parameter_store *store, int64_t rows, team *replicas, host_summer *sum_over_hosts,
-                   void *context) {
-    if (!store->tracked || !(replicas || sum_over_hosts))
-        return;
-    const int64_t count = store->tracked->banks[0].count;
-    float *terms = NEW_ARRAY(float, count + 1); /* the last is the weight of the others */
-    device_read(store->device, terms, store->tracked->advanced, tracked_bytes(store));
-    terms[count] = 1;
-    for (int64_t i = 0; i <= count; i++)
-        terms[i] *= (float)rows;
-    if (replicas)
-        sum_over_team(replicas, terms, count + 1);
-    if (sum_over_hosts)
-        sum_over_hosts(context, terms, count + 1);
-    for (int64_t i = 0; i < count; i++)
-        terms[i] /= terms[count];
-    if (terms[count] > 0)
-        device_write(store->device, store->tracked->advanced, terms, tracked_bytes(store));
-    free(terms);
 }
 
 void tracking_adopt(const parameter_store *store) {

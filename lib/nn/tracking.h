@@ -11,10 +11,6 @@ parameter_group *tracking_group(parameter_store *store);
 
 /* Before a step's first pass. */
 void tracking_begin(const parameter_store *store);
-/* Turns a host's values into the sum of all hosts', with the same bits on each. */
-typedef void host_summer(void *context, float *values, int64_t count);
-/* Before its update, on all replicas of all hosts: each copy becomes the mean of all, weighted by the rows that made
- * them. `replicas` are this host's; `sum_over_hosts` is NULL if there is no other. */
-void tracking_pool(const parameter_store *store, int64_t rows, team *replicas, host_summer *sum_over_hosts,
-                   void *context);
+/* After its last, on all replicas: each copy becomes the mean of all, weighted by the rows that made them. */
+void tracking_pool(const parameter_store *store, team *replicas, int64_t rows);
 void tracking_adopt(const parameter_store *store);

@@ -5,7 +5,6 @@
 #include "collective/reduce.h"
 #include "collective/verdict.h"
 #include "wire/events.h"
-#include "wire/floats.h"
 
 typedef struct {
     stage *stage;
@@ -15,9 +14,7 @@ typedef struct {
     const float **parts;
     double square_sum;
     across others;
-    bool meets;    /* the front of the queues has been put to the other hosts */
-    float *addend; /* of this round's `share`, on its way to being a sum; or NULL */
-    int64_t addend_count;
+    bool meets; /* the front of the queues has been put to the other hosts */
 } averager;
 
 static const json_t *front(const averager *self, int rank) {
@@ -150,29 +147,14 @@ static void answer_questions(averager *self, const json_t *of_hosts) {
         answer_all(self, "shared", json_build("{so}", "values", gather_values(of_hosts)));
     } else {
         const json_t *giver = json_array_get(of_leader, (size_t)json_get_integer(lead, "giver", 0));
-        json_t *sum = self->addend ? floats_as_text(self->addend, self->addend_count) : NULL;
-        answer_all(self, "shared", json_build("{sO* so*}", "value", json_object_get(giver, "value"), "sum", sum));
-        free(self->addend);
-        self->addend = NULL;
+        answer_all(self, "shared", json_build("{sO*}", "value", json_object_get(giver, "value")));
     }
     self->square_sum = 0;
     json_decref(total);
 }
 
-/* It travels as an array of the round, and not with the question. */
-static void take_addend(averager *self) {
-    json_t *lead = json_array_get(self->queues[0], 0);
-    if (!message_is(lead, "share") || !json_object_get(lead, "addend"))
-        return;
-    self->addend = floats_take(lead, "addend", &self->addend_count);
-    json_object_del(lead, "addend");
-    if (self->others.mesh)
-        mesh_add(self->others.mesh, self->addend, self->addend, self->addend_count);
-}
-
 /* What all hosts ask in this round, or NULL until that is known. */
 static json_t *meet(averager *self) {
-    take_addend(self);
     if (!self->others.mesh)
         return json_build("[o]", gather_questions(self));
     if (!self->meets) {

@@ -4,7 +4,6 @@
 #include "collective/bridge.h"
 #include "collective/verdict.h"
 #include "wire/events.h"
-#include "wire/floats.h"
 
 /* It runs only while every rank is known to have started the same work. */
 static const double NCCL_PATIENCE_SECONDS = 300;
@@ -371,21 +370,6 @@ json_t *reducer_verdict(reducer *self, json_t *summary, double clip) {
 json_t *reducer_total(reducer *self, int64_t step, const char *split, json_t *summary) {
     json_object_set_new(summary, "split", json_string(split));
     return self->averager ? exchange_sums(self, "tally", "total", step, summary) : summary;
-}
-
-void reducer_sum_over_hosts(void *context, float *values, int64_t count) {
-    reducer *self = context;
-    const double start = clock_seconds();
-    json_t *addend = self->stage->rank == 0 ? floats_as_text(values, count) : NULL;
-    json_t *answer = exchange(self, "share", "shared", self->step, json_build("{so*}", "addend", addend));
-    int64_t answered;
-    float *sum = floats_take(answer, "sum", &answered);
-    if (answered != count)
-        message_reject(answer, "its sum has %" PRId64 " values, and the addend had %" PRId64, answered, count);
-    memcpy(values, sum, (size_t)count * sizeof(float));
-    free(sum);
-    json_decref(answer);
-    self->waited_seconds += clock_seconds() - start;
 }
 
 const float *reducer_gradient(const reducer *self) {

@@ -63,8 +63,5 @@ void reducer_end(reducer *self);
 json_t *reducer_verdict(reducer *self, json_t *summary, double clip);
 json_t *reducer_total(reducer *self, int64_t step, const char *split, json_t *summary);
 
-/* A host_summer (nn/tracking.h) whose context is the reducer. After a verdict, on all trainers of several hosts. */
-void reducer_sum_over_hosts(void *context, float *values, int64_t count);
-
 /* The summed gradient on the device, flat, from the verdict until the update; NULL if it lies in the store's planes. */
 const float *reducer_gradient(const reducer *self);

@@ -52,6 +52,7 @@ static json_t *reach_verdict(trainer *t, const fed_batch *batch, step_facts *fac
     engine_run(t->engine, &batch->tokens, &job);
     reducer_end(&t->reducer);
     engine_collect(t->engine, &batch->tokens);
+    tracking_pool(&t->engine->model->parameters, t->layout.peers, batch->tokens.row_count);
     facts->own = engine_take_tally(t->engine);
     json_t *summary = summary_from_tally(&facts->own), *sums = json_object_get(summary, "sums");
     tasks_add_sums(&t->tasks, t->engine, &batch->tokens, sums);
@@ -113,9 +114,6 @@ static void update(trainer *t, const json_t *verdict, const fed_batch *batch, st
     run->skipped += skipped != NULL;
     const optimizer_step step = {facts->lr, json_get_figure(verdict, "scale"), run->updates,
                                  reducer_gradient(&t->reducer)};
-    if (!skipped)
-        tracking_pool(&t->engine->model->parameters, batch->tokens.row_count, t->layout.here,
-                      t->stage->hosts > 1 ? reducer_sum_over_hosts : NULL, &t->reducer);
     engine_update(t->engine, &t->settings.optimizer, skipped ? NULL : &step);
     if (skipped)
         trainer_record(t, "skip",
