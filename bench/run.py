@@ -14,6 +14,7 @@ import averaging
 import decoding
 import growth
 import gsm8k
+import images
 import recovery
 import tokenizing
 from contestant import Contestant, Record
@@ -177,7 +178,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=HERE.parent / "build")
     parser.add_argument(
-        "--only", choices=[*WORKS, "averaging", "decoding", "growth", "gsm8k", "recovery", "tokenizing"]
+        "--only", choices=[*WORKS, *images.WORKS, "averaging", "decoding", "growth", "gsm8k", "recovery", "tokenizing"]
     )
     parser.add_argument("--turns", type=int, help="instead of each work's own number")
     gsm8k.add_options(parser)
@@ -190,6 +191,7 @@ def main() -> None:
         for name, work in WORKS.items():
             if arguments.only in (None, name):
                 race(name, replace(work, turns=arguments.turns or work.turns), *folders, peak_gflops)
+        images.race(*folders, arguments.only, partial(take_turns, turns=arguments.turns or images.TURNS))
         if arguments.only in (None, "tokenizing"):
             tokenizing.race(*folders)
         if arguments.only in (None, "growth"):
