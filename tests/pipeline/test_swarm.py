@@ -93,9 +93,12 @@ def test_diloco_takes_a_nesterov_step_on_the_weighted_change(tmp_path):
         start = peers[0].checkpoint(step)
         got, ends = read_safetensors(start / "model.safetensors"), [run.weights() for run in inner]
         before, after, first, second = (flat({name: each[name] for name in outer}) for each in (outer, got, *ends))
-        change = [w - (a * shares[0] + b * shares[1]) / sum(shares) for w, a, b in zip(before, first, second)]
-        momentum = [0.9 * m + c for m, c in zip(momentum or [0] * len(change), change)]
-        assert after == pytest.approx([w - 0.7 * (c + 0.9 * m) for w, c, m in zip(before, change, momentum)], abs=1e-5)
+        change = [
+            w - (a * shares[0] + b * shares[1]) / sum(shares) for w, a, b in zip(before, first, second, strict=True)
+        ]
+        momentum = [0.9 * m + c for m, c in zip(momentum or [0] * len(change), change, strict=True)]
+        expected = [w - 0.7 * (c + 0.9 * m) for w, c, m in zip(before, change, momentum, strict=True)]
+        assert after == pytest.approx(expected, abs=1e-5)
 
 
 def test_compression_sends_less_and_learns_alike(tmp_path):

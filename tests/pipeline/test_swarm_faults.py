@@ -180,7 +180,7 @@ def test_four_hosts_agree_after_joins_kills_and_a_partition(tmp_path):
         before = [len(peer.records("resync")) for peer in swarm.peers]
         internet.mend()
         step = meet(second, third, hidden)
-        resyncs = [each for peer, old in zip(swarm.peers, before) for each in peer.records("resync")[old:]]
+        resyncs = [each for peer, old in zip(swarm.peers, before, strict=True) for each in peer.records("resync")[old:]]
         assert any("losing side of a partition" in each["message"] for each in resyncs)
         founder.start()
         assert meet(*swarm.peers) > step
