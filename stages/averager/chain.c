@@ -92,8 +92,10 @@ void chain_forget_oldest(chain *self) {
 }
 
 void chain_restart(chain *self, chain_head at) {
-    while (self->log.count)
-        chain_forget_oldest(self);
+    EACH (each, &self->log) {
+        plan_free(&each->plan);
+        free(each->result);
+    }
     free(self->log.items);
     *self = (chain){.head = at};
 }

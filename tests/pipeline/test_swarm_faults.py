@@ -124,7 +124,7 @@ def test_a_peer_comes_back_from_the_death_of_any_process(tmp_path, mode):
     founder.start("averager.min_peers=").wait_for(lambda: founder.last_update()["step"] > step, "its return")
     meet(founder, second)
     assert founder.records("resync")[-1]["step"] >= step
-    assert all(peer.series("step") == sorted(set(peer.series("step"))) for peer in swarm.peers)
+    assert all(steps == sorted(set(steps)) for steps in (peer.series("step") for peer in swarm.peers))
 
 
 @pytest.mark.parametrize("mode", [pytest.param(SWARM, marks=pytest.mark.long), DILOCO])

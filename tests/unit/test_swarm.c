@@ -8,7 +8,8 @@
 #include "simulator.h"
 
 static uint64_t seeds(uint64_t usual) {
-    return getenv("SIMULATOR_SEEDS") ? strtoull(getenv("SIMULATOR_SEEDS"), NULL, 10) : usual;
+    const char *asked = getenv("SIMULATOR_SEEDS");
+    return asked ? strtoull(asked, NULL, 10) : usual;
 }
 
 static world *gather(world_settings settings, int count, double batch_seconds) {
