@@ -67,24 +67,6 @@ bool mesh_dial(mesh *self, int host, const char *endpoint, error *err) {
     return link_dial(&self->hosts[host].link, self->hub, self->settings.key, endpoint, 0, err);
 }
 
-void mesh_free(mesh *self) {
-    for (mesh_host *each = self->hosts; each < self->hosts + self->settings.size; each++) {
-        link_close(&each->link, 1);
-        EACH (part, &each->parts)
-            parcel_free(*part);
-        free(each->parts.items);
-        free(each->pieces.items);
-        json_decref(each->meetings);
-    }
-    link_close(&self->inbox, 0);
-    link_hub_free(self->hub);
-    json_decref(self->value);
-    free(self->hosts);
-    free(self->terms);
-    free(self->scratch);
-    free(self);
-}
-
 void mesh_add(mesh *self, const float *own, float *sum, int64_t count) {
     const int64_t even = round_up(divide_up(count, PIECE_FLOATS), self->settings.size);
     const int64_t each = count ? MAX(round_up(divide_up(count, even), 16), LEAST_PIECE_FLOATS) : 0;

@@ -25,8 +25,6 @@ typedef struct {
 bool mesh_open(mesh_settings settings, const char *address, int *port_number, mesh **out, error *err);
 /* For each other host, before anything else. */
 bool mesh_dial(mesh *self, int host, const char *endpoint, error *err);
-/* Waits a moment for what is yet to be sent. */
-void mesh_free(mesh *self);
 
 /* `own` and `sum` may be the same. Both are the mesh's until the round is over. */
 void mesh_add(mesh *self, const float *own, float *sum, int64_t count);

@@ -7,12 +7,16 @@
 
 #include "base/pulse.h"
 #include "formats/run_folder.h"
+#include "step_line.h"
 
 typedef struct {
     int64_t kept_step, last_step;
 } rollback;
 
 static bool is_kept(const char *line, size_t size, rollback to) {
+    static step_line quick; /* nearly all lines are of this kind */
+    if (line[size - 1] == '\n' && step_line_read(&quick, line, size))
+        return !(quick.step > (double)to.kept_step);
     static const char *const repeated[] = {"step", "eval", "skip", "inspect", "spike", "bad_record", "speed"};
     json_t *record = line[size - 1] == '\n' ? json_loadb(line, size, JSON_ALLOW_NUL, NULL) : NULL;
     const char *event = json_get_text(record, "event");

@@ -1,5 +1,6 @@
 /* gradpipe-logger: the record of the run, and every view of it. */
 #include "base/clock.h"
+#include "base/pulse.h"
 #include "display.h"
 #include "journal.h"
 #include "report.h"
@@ -22,6 +23,8 @@ static const option options[] = {
 };
 
 static const double RETRY_SECONDS = 0.5;
+/* Charting a long run's past leaves the cores to the stages that are starting. */
+static const double CHARTING_DELAY_SECONDS = 1;
 
 typedef struct {
     stage *stage;
@@ -66,13 +69,27 @@ static void complain(logger *self, const error *cause, const char *consequence) 
     json_decref(record);
 }
 
+static void stop_charts(logger *self, const error *err) {
+    self->charts_on = false;
+    complain(self, err, "TensorBoard's files stand still until the next start");
+}
+
 static void chart(logger *self, const json_t *record) {
     error err;
-    if (!self->charts_on || (record ? tensorboard_append(&self->charts, record, &err)
+    if (self->charts_on && !(record ? tensorboard_append(&self->charts, record, &err)
                                     : tensorboard_open(&self->charts, self->stage->folder, &err)))
-        return;
-    self->charts_on = false;
-    complain(self, &err, "TensorBoard's files stand still until the next start");
+        stop_charts(self, &err);
+}
+
+static bool charts_are_behind(const logger *self) {
+    return self->charts_on && self->charts.behind;
+}
+
+static void chart_the_past(logger *self) {
+    error err;
+    pulse();
+    if (!tensorboard_catch_up(&self->charts, &err))
+        stop_charts(self, &err);
 }
 
 /* Nothing may follow the run's last record. */
@@ -176,15 +193,18 @@ static bool run(stage *owner, error *err) {
     stage_ready(owner, NULL);
     self.display.view.steps = json_get_integer(stage_fact(owner, "data"), "steps", 0);
     self.kept_step = resumes ? json_get_integer(start, "step", 0) : -1;
+    const double charting_time = clock_seconds() + CHARTING_DELAY_SECONDS;
     work(&self);
     for (;;) {
         json_t *message = stage_take_order(owner);
         if (message || (message = port_receive(self.senders, NULL)))
             take(&self, message);
+        else if (charts_are_behind(&self) && (owner->finishing || clock_seconds() > charting_time))
+            chart_the_past(&self), stage_attend(owner);
         else if (owner->finishing)
             break;
         else
-            stage_wait(owner, self.senders, -1, self.retry_time == 0 ? -1 : RETRY_SECONDS);
+            stage_wait(owner, self.senders, -1, self.retry_time != 0 || charts_are_behind(&self) ? RETRY_SECONDS : -1);
         work(&self);
     }
     display_close(&self.display);

@@ -8,12 +8,11 @@
 #include "base/clock.h"
 #include "charts.h"
 #include "event_file.h"
-#include "formats/run_folder.h"
 
 #define NAME_START "events.out.tfevents."
 #define NAME_END ".gradpipe"
 
-enum { EMPTIED_KEPT_SECONDS = 3600, REPLAY_PIECE_BYTES = 1 << 20 };
+enum { EMPTIED_KEPT_SECONDS = 3600, RECORDS_AT_ONCE = 200 };
 
 /* A TensorBoard that is reading the file would never move on if it vanished, so it is emptied now, and removed by a
  * later start. */
@@ -60,22 +59,24 @@ static bool flush(tensorboard *self, error *err) {
     return ok;
 }
 
-static bool replay(tensorboard *self, const char *metrics, error *err) {
-    FILE *from = fopen(metrics, "re");
-    if (!from)
-        return fail_errno(err, ERR_SYSTEM, "reading %s", metrics);
-    char *line = NULL;
-    size_t capacity = 0;
-    bool ok = true;
-    for (ssize_t size; ok && (size = getline(&line, &capacity, from)) > 0;) {
-        json_t *record = json_loadb(line, (size_t)size, JSON_ALLOW_NUL, NULL);
+bool tensorboard_catch_up(tensorboard *self, error *err) {
+    if (follower_is_stale(&self->earlier)) { /* the journal has been written anew */
+        follower fresh = follower_new(path_folder(self->earlier.path.text).text);
+        fresh.offset = self->earlier.offset;
+        follower_free(&self->earlier);
+        self->earlier = fresh;
+    }
+    for (int count = 0; self->behind && count < RECORDS_AT_ONCE; count++) {
+        size_t size;
+        const char *line = follower_next(&self->earlier, &size);
+        json_t *record = line ? json_loadb(line, size, JSON_ALLOW_NUL, NULL) : NULL;
         add_record(self, record);
         json_decref(record);
-        ok = self->unwritten.count < REPLAY_PIECE_BYTES || flush(self, err);
+        self->behind = line != NULL;
     }
-    ok = ok && (!ferror(from) || fail_errno(err, ERR_SYSTEM, "reading %s", metrics)) && flush(self, err);
-    free(line);
-    fclose(from);
+    const bool ok = follower_check(&self->earlier, err) && flush(self, err);
+    if (!self->behind)
+        follower_free(&self->earlier);
     return ok;
 }
 
@@ -91,10 +92,13 @@ bool tensorboard_open(tensorboard *self, const char *run_folder, error *err) {
         return fail_errno(err, ERR_SYSTEM, "creating %s", self->path.text);
     event_file_add_header(&self->unwritten, now);
     event_file_add_restart(&self->unwritten, now);
-    return replay(self, path_join(run_folder, RUN_METRICS).text, err);
+    self->earlier = follower_new(run_folder);
+    self->behind = true;
+    return tensorboard_catch_up(self, err);
 }
 
 bool tensorboard_append(tensorboard *self, const json_t *record, error *err) {
-    add_record(self, record);
+    if (!self->behind)
+        add_record(self, record);
     return flush(self, err);
 }

@@ -9,7 +9,7 @@ import pytest
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from harness import Run, gradpipe
+from harness import Run, gradpipe, wait_until
 
 STATISTICS = {"max": 2, "min": -1.5, "std": 0.25, "mean": 1e-5, "grad_std": 0.125, "grad_mean": None}
 HOSTILE = "a\033[31m\nstep 9 <b>"
@@ -73,6 +73,14 @@ def test_each_step_stands_once_after_a_rollback(tmp_path):
     events = [event for path in event_files(run) for event in LegacyEventFileLoader(str(path)).Load()]
     steps = [event.step for event in events for value in event.summary.value if value.tag == "train/loss"]
     assert steps == run.series("step")
+
+
+def test_a_long_past_is_charted_in_order_while_the_run_goes_on(tmp_path):
+    run = Run(tmp_path, run__steps=700, loader__batch=1).run().run("run.steps=720")
+    assert points(read(run), "train/loss") == recorded(run, "step", "loss")
+    run.start("run.steps=1000000").wait_for_step(730).ctl("pause")
+    wait_until(lambda: points(read(run), "train/loss") == recorded(run, "step", "loss"), "the charts")
+    run.ctl("stop")
 
 
 def test_it_can_be_turned_on_later_and_spares_other_files(tmp_path):
