@@ -290,3 +290,11 @@ def test_under_srun_nothing_needs_setting(tmp_path):
     alone = Run(tmp_path)
     gradpipe("run", alone.manifest, env=os.environ | batch_script)
     assert "hosts" not in alone.records("start")[0]
+
+
+def test_the_shipped_manifest_runs(tmp_path):
+    group = Group(tmp_path)
+    group.manifest = "multi-host"
+    joined = ["run.hosts=2", f"run.leader={group.leader}", f"run.key={group.key}", f"run.dir={group.folder}"]
+    group.run(*joined, "run.steps=2", "loader.seq_len=16", "loader.split=", "trainer.threads=1")
+    assert (group.series("step"), group.records("start")[0]["hosts"]) == ([1, 2], 2)

@@ -234,6 +234,15 @@ def test_deeper_configs_have_torchvisions_sizes(tmp_path, kind, depths, paramete
     assert run.check()["parameters"] == parameters
 
 
+@pytest.mark.parametrize(("name", "split"), [("resnet50", []), ("fashion-mnist", ["classes=", "test=photos"])])
+def test_the_shipped_manifests_run(tmp_path, name, split):
+    write_classes(tmp_path / "photos", each=20)
+    loader = [f"loader.{each}" for each in ("data=photos", "image_size=16", *split)]
+    model = write_json(tmp_path / "config.json", BOTTLENECK)
+    gradpipe("run", name, "run.dir=run", f"run.model={model}", "run.steps=2", *loader, cwd=tmp_path)
+    assert (Run(tmp_path).series("step"), Run(tmp_path).records("eval")[-1]["split"]) == ([1, 2], "test")
+
+
 @pytest.mark.long
 @pytest.mark.skipif(not FASHION.exists(), reason="Debian's dataset-fashion-mnist is not installed")
 def test_fashion_mnist_is_learned(tmp_path):
