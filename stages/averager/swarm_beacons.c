@@ -74,6 +74,7 @@ void beacons_hear(swarm *self, peer *from, const letter *got) {
 static beacon beacon_for(const swarm *self, const peer *to) {
     beacon told = self->own;
     told.grant = to->grant;
+    told.all_batches = told.leader == self->settings.id ? told.all_batches : 0;
     if (to->id == told.leader)
         return told;
     told.weights = told.head.step == self->settings.steps ? told.weights : 0;

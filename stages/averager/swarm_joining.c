@@ -115,7 +115,7 @@ bool joining_hear(swarm *self, const letter *got) {
         view_record(self, "warning", NULL, "refused a peer at %s: a swarm has at most %d", got->address, MOST_PEERS);
         return false;
     }
-    self->own.reachable |= !got->dialled;
+    it->has_called |= !got->dialled;
     it->in_touch = true;
     it->heard_time = self->now;
     it->told_time = -INFINITY;

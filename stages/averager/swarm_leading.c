@@ -94,7 +94,8 @@ static int64_t count_rows(const swarm *self, const voices *all, bool ready_only)
     int64_t rows = 0;
     EACH_VOICE (each, all) {
         const beacon *said = each->said;
-        if (!ready_only && is_finishing(self, said))
+        const bool is_about_to_follow = takes_part(said) && is_at_head(self, said) && !follows(self, said);
+        if (!ready_only && (is_finishing(self, said) || is_about_to_follow))
             rows += said->batch;
         if (ready_only ? !is_ready(self, said) || said->weights != agreed
                        : !follows(self, said) || (said->weights && said->weights != agreed))

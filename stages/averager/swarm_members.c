@@ -77,6 +77,7 @@ static void record_change(swarm *self, const peer *it, const char *change, const
 
 void members_link(swarm *self, peer *it) {
     it->linked = true;
+    self->own.reachable |= it->has_called; /* no sooner, or it might lead a round that leaves its caller out */
     it->waited_seconds = 0;
     self->directory += it->listens;
     record_change(self, it, "joined", it->said_number ? "is back" : "is here");

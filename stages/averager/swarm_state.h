@@ -34,7 +34,8 @@ typedef struct {
     int64_t seats;     /* given out so far */
     int64_t leader, batch;
     int64_t lends, donor, log_is_full;
-    int64_t call; /* as the leader */
+    int64_t call;        /* as the leader */
+    int64_t all_batches; /* `batch`, summed over the peers that it knows to take part */
     /* The rest matters only between a peer and its leader; `weights` to all, after the last step. */
     int64_t weights; /* the hash of its trainers', if they are at its head; else 0 */
     int64_t attempt, failed;
@@ -43,8 +44,7 @@ typedef struct {
     int64_t held;  /* it will add no more rows */
     int64_t fills; /* its contribution completes a round, whatever its rows */
     /* A change in these alone waits for the next beacon; in the first, unless it is large. */
-    int64_t brings;      /* its rows, with those that are worth waiting for */
-    int64_t all_batches; /* `batch`, summed over the peers that it knows to take part */
+    int64_t brings; /* its rows, with those that are worth waiting for */
     int64_t speed, oldest_step;
 } beacon;
 
@@ -68,7 +68,7 @@ typedef struct {
 typedef struct {
     int64_t id;
     char *address; /* its endpoint, or else its host; NULL for one that only plans have named */
-    bool listens;
+    bool listens, has_called;
     bool in_touch; /* something has come from it lately, */
     bool linked;   /* and a beacon too */
     bool has_left;
