@@ -4,6 +4,8 @@
 
 #include "base/file.h"
 
+enum { MANIFEST_LIMIT_BYTES = 1 << 20, MOST_PARTS = 10000 };
+
 static const char *const standard_wiring[] = {"loader -> trainer", "trainer <-> averager", "trainer -> checkpointer",
                                               "* -> logger"};
 
@@ -19,6 +21,12 @@ static bool is_name(const char *text) {
         if (!isalnum((unsigned char)text[i]) && text[i] != '_' && text[i] != '-')
             return false;
     return size > 0 && size <= 40;
+}
+
+/* Each part is compared with all before it. */
+static bool check_room(const manifest *self, error *err) {
+    return self->entries.count + self->stages.count + self->edges.count < MOST_PARTS ||
+           fail(err, ERR_INPUT, "a manifest may have %s keys, stages and edges", figure_count(MOST_PARTS).text);
 }
 
 static void add_stage(manifest *self, const char *name, const char *origin) {
@@ -119,7 +127,7 @@ static bool parse_edges(manifest *self, const char *line, const char *origin, er
         arrow = strstr(line, "->");
         bool next_both_ways = arrow && arrow > line && arrow[-1] == '<';
         char *name = text_trimmed(line, arrow ? (size_t)(arrow - line) - next_both_ways : strlen(line));
-        ok = !from || add_edge(self, from, name, both_ways, origin, err);
+        ok = !from || (check_room(self, err) && add_edge(self, from, name, both_ways, origin, err));
         free(from);
         from = name;
         both_ways = next_both_ways;
@@ -150,7 +158,9 @@ static bool parse_line(parser *p, const char *line, error *err) {
     const char *section = p->sections.count ? p->sections.items[p->sections.count - 1] : NULL;
     char *bare = text_trimmed(line, before_comment(line));
     bool ok = true;
-    if (*bare == '[')
+    if (*bare && !check_room(p->manifest, err))
+        ok = false;
+    else if (*bare == '[')
         ok = parse_section(p, bare, err);
     else if (*bare && !section)
         ok = fail(err, ERR_INPUT, "\"%.80s\" stands before any [section]", bare);
@@ -209,7 +219,8 @@ bool manifest_read(manifest *self, const char *typed, error *err) {
         }
     }
     buffer text = {0};
-    bool ok = file_read_text(path.text, &text, err) && manifest_parse(self, path.text, text.items, text.count, err);
+    bool ok = file_check_size(path.text, MANIFEST_LIMIT_BYTES, err) && file_read_text(path.text, &text, err) &&
+              manifest_parse(self, path.text, text.items, text.count, err);
     free(text.items);
     return ok;
 }

@@ -1,5 +1,6 @@
 #include "pipeline.h"
 
+#include "secrets.h"
 #include "wire/message.h"
 
 enum { MOST_PROCESSES = 1024 };
@@ -260,7 +261,7 @@ static bool declares(const member *owner, const char *name) {
 
 bool pipeline_replace(pipeline *self, member *owner, const char *command, json_t *dropped, error *err) {
     member next = {owner->name, text_copy(command), "the new command", .fingerprints = json_object()};
-    if (!describe(&next, err) || !check_options(self, &next, err))
+    if (!secrets_check_value(next.origin, command, err) || !describe(&next, err) || !check_options(self, &next, err))
         return false;
     if (!member_lists(&next, "commands", "run"))
         return fail(err, ERR_INPUT, "the new %s does not list `run` among its commands", owner->name);
@@ -274,7 +275,7 @@ bool pipeline_replace(pipeline *self, member *owner, const char *command, json_t
 
 bool pipeline_assemble(pipeline *self, error *err) {
     self->folder = run_folder(&self->manifest);
-    if (!read_own_keys(self, err))
+    if (!secrets_check_manifest(&self->manifest, err) || !read_own_keys(self, err))
         return false;
     EACH (stage, &self->manifest.stages)
         if (!add_member(self, stage, err))

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/secret.h"
 #include "wire/lifeline.h"
 
 enum { ANSWER_SECONDS = 120, ANSWER_LIMIT_BYTES = 1 << 20 };
@@ -109,6 +110,7 @@ static size_t read_tail(int errors, int64_t offset, char *tail, size_t room) {
         end > start && descriptor_read_at(errors, tail, (size_t)(end - start), start) ? (size_t)(end - start) : 0;
     while (size && tail[size - 1] == '\n')
         size--;
+    secret_hide(tail, size);
     return size;
 }
 

@@ -31,6 +31,8 @@ $(BUILD)/obj/tests/%.o: COMPILE += -I.
 $(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(LIBRARY)
 	$(call link,$(LIBRARY) $(LINK) -lcmocka)
 
+include tests/fuzz/fuzz.mk
+
 # The CUDA plug-in's own sources, compiled for the CPU; see tests/host_runner/fibers.h.
 HOST_RUNNER := $(BUILD)/host-runner/cuda.so
 RUNNER_CXX  := -Itests/host_runner $(COMPILE_CXX) -mf16c -ffp-contract=off -fno-strict-aliasing -Wno-unknown-pragmas

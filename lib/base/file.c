@@ -61,8 +61,23 @@ bool path_is_folder(const char *path) {
     return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
 }
 
+bool file_check_regular(const char *path, error *err) {
+    struct stat info;
+    return stat(path, &info) != 0 || S_ISREG(info.st_mode) || S_ISDIR(info.st_mode) ||
+           fail(err, ERR_INPUT, "%s is a device or a pipe, not a file", path);
+}
+
+bool file_check_size(const char *path, int64_t most_bytes, error *err) {
+    struct stat info;
+    return stat(path, &info) != 0 || info.st_size <= most_bytes ||
+           fail(err, ERR_INPUT, "%s has %s bytes, and such a file may have %s", path, figure_count(info.st_size).text,
+                figure_bytes(most_bytes).text);
+}
+
 bool file_read(const char *path, buffer *out, error *err) {
     enum { PIECE_BYTES = 1 << 16, LIMIT_BYTES = 1 << 30 };
+    if (!file_check_size(path, LIMIT_BYTES, err))
+        return false;
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0)
         return fail_errno(err, ERR_INPUT, "%s", path);

@@ -23,6 +23,13 @@ file_path path_programs(void);
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
 
+/* Refuses a device or a pipe, which may never end or never answer. Any other fault is left to whoever opens the file.
+ */
+bool file_check_regular(const char *path, error *err);
+/* Refuses a file of more than `most_bytes`, without reading it. */
+bool file_check_size(const char *path, int64_t most_bytes, error *err);
+
+/* Of at most 1 GiB. */
 bool file_read(const char *path, buffer *out, error *err);
 /* As file_read, through a text_decoder. */
 bool file_read_text(const char *path, buffer *out, error *err);

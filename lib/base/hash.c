@@ -5,9 +5,12 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "base/file.h"
 #include "base/pulse.h"
 
 bool hash_file(const char *path, uint64_t *hash, error *err) {
+    if (!file_check_regular(path, err))
+        return false;
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0)
         return fail_errno(err, ERR_INPUT, "%s", path);

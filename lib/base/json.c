@@ -68,7 +68,7 @@ bool json_read_file(const char *path, json_t **out, error *err) {
     buffer text = {0};
     json_error_t problem;
     *out = NULL;
-    bool ok = file_read_text(path, &text, err);
+    bool ok = file_check_regular(path, err) && file_read_text(path, &text, err);
     if (ok)
         *out = json_loadb(text.items, text.count, JSON_ALLOW_NUL, &problem);
     free(text.items);

@@ -41,7 +41,7 @@ bool checkpoint_write_index(const char *folder, json_t *index, error *err) {
 static json_t *read_sealed(const char *path, error *err) {
     buffer text = {0};
     json_t *index = NULL;
-    if (file_read(path, &text, err)) {
+    if (file_check_regular(path, err) && file_read(path, &text, err)) {
         index = json_loadb(text.items, text.count, 0, NULL);
         const char *seal = strstr(text.items, seal_label);
         if (!seal || !text_equal(json_get_text(index, "format"), format_name) ||

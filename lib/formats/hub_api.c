@@ -3,7 +3,7 @@
 #include "formats/hub_owner.h"
 #include "formats/hub_settings.h"
 
-enum { ATTEMPTS = 3, MOST_PAGES = 2000, ANSWER_LIMIT_BYTES = 64 << 20 };
+enum { ATTEMPTS = 3, MOST_PAGES = 2000, ANSWER_LIMIT_BYTES = 64 << 20, LISTING_LIMIT_BYTES = 1 << 30 };
 static const int64_t LARGEST_FILE_BYTES = INT64_C(1) << 42; /* so that a listing's sizes can be added up */
 
 /* Puts the refusals that a user can mend into words. Any other keeps the message that it has. */
@@ -32,9 +32,9 @@ static bool take_answer(void *context, const hub_reply *reply, const char *bytes
            fail(err, ERR_SYSTEM, "the hub's answer runs on for over %s", figure_bytes(ANSWER_LIMIT_BYTES).text);
 }
 
-/* `*answer` is NULL if what came is not JSON. */
-static bool get_json(const hub_snapshot *snapshot, const char *url, bool insists, json_t **answer, hub_reply *reply,
-                     error *err) {
+/* `*answer` is NULL if what came is not JSON. Its size is added to `total_bytes`. */
+static bool get_json(const hub_snapshot *snapshot, const char *url, bool insists, json_t **answer, size_t *total_bytes,
+                     hub_reply *reply, error *err) {
     hub_owner_progress(path_format("asking the hub about %s", snapshot->name.id).text, 0, 0);
     buffer body = {0};
     const hub_request request = {url, .take = take_answer, .context = &body};
@@ -46,6 +46,7 @@ static bool get_json(const hub_snapshot *snapshot, const char *url, bool insists
         hub_http_back_off(reply, failures);
     }
     *answer = ok && body.count ? json_loadb(body.items, body.count, 0, NULL) : NULL;
+    *total_bytes += body.count;
     free(body.items);
     return ok || explain(snapshot, reply, err);
 }
@@ -64,7 +65,7 @@ bool hub_api_resolve(hub_snapshot *snapshot, bool insists, error *err) {
     json_t *answer;
     hub_reply reply;
     file_path url = api_url(&snapshot->name, "revision", snapshot->name.revision, "");
-    if (!get_json(snapshot, url.text, insists, &answer, &reply, err))
+    if (!get_json(snapshot, url.text, insists, &answer, &(size_t){0}, &reply, err))
         return false;
     const char *commit = json_get_text(answer, "sha");
     bool ok = hub_is_hash(commit, HUB_COMMIT_DIGITS) || not_a_hub("a commit", err);
@@ -87,12 +88,14 @@ static void add_page(const json_t *page, json_t *listing) {
 
 static bool add_pages(const hub_snapshot *snapshot, bool insists, json_t *listing, error *err) {
     file_path url = api_url(&snapshot->name, "tree", snapshot->commit, "?recursive=true&expand=false");
+    size_t bytes = 0;
     for (int pages = 0; *url.text; pages++) {
         json_t *page;
         hub_reply reply;
-        if (pages == MOST_PAGES)
-            return fail(err, ERR_SYSTEM, "the list of its files runs on for over %d pages", MOST_PAGES);
-        if (!get_json(snapshot, url.text, insists, &page, &reply, err))
+        if (pages == MOST_PAGES || bytes > LISTING_LIMIT_BYTES)
+            return fail(err, ERR_SYSTEM, "the list of its files runs on for over %d pages or %s", MOST_PAGES,
+                        figure_bytes(LISTING_LIMIT_BYTES).text);
+        if (!get_json(snapshot, url.text, insists, &page, &bytes, &reply, err))
             return false;
         bool is_list = json_is_array(page);
         add_page(page, listing);

@@ -5,10 +5,11 @@
 #include <curl/curl.h>
 #include <dlfcn.h>
 
+#include "base/secret.h"
 #include "formats/hub_owner.h"
 #include "formats/hub_settings.h"
 
-enum { MOST_REDIRECTS = 10, LONGEST_RETRY_SECONDS = 60 };
+enum { MOST_REDIRECTS = 10, LONGEST_RETRY_SECONDS = 60, IDLE_LIMIT_BYTES = 1 << 20 };
 
 /* clang-format off */
 #define CURL_FUNCTIONS(F) \
@@ -26,7 +27,9 @@ typedef struct {
     const hub_request *request;
     hub_reply *reply;
     error *err;
-    bool refused; /* by request->take, which has filled `err` */
+    const char *token;
+    size_t idle_bytes; /* of headers, and of a body that nobody takes */
+    bool refused;      /* `err` has been filled */
     char cause[CURL_ERROR_SIZE];
 } exchange;
 
@@ -77,13 +80,25 @@ static void take_next_page(const char *links, hub_reply *reply) {
         reply->next_page = path_format("%.*s", (int)strcspn(start + 1, ">"), start + 1);
 }
 
+static bool pass_over(exchange *self, size_t size) {
+    self->idle_bytes += size;
+    self->refused = self->idle_bytes > IDLE_LIMIT_BYTES;
+    return !self->refused || fail(self->err, ERR_SYSTEM, "the hub's headers, or its error page, run on for over %s",
+                                  figure_bytes(IDLE_LIMIT_BYTES).text);
+}
+
 static size_t on_header(char *line, size_t one, size_t size, void *context) {
-    hub_reply *reply = ((exchange *)context)->reply;
+    exchange *self = context;
+    hub_reply *reply = self->reply;
+    if (!pass_over(self, size))
+        return 0;
     const char *colon = memchr(line, ':', size);
     if (!colon)
         return one * size;
     char *name = text_trimmed(line, (size_t)(colon - line));
     char *value = text_trimmed(colon + 1, (size_t)(line + size - colon - 1));
+    if (strcasecmp(name, "Link") != 0) /* a proxy may quote the request in its complaint */
+        secret_hide_known(value, self->token);
     if (strcasecmp(name, "X-Error-Code") == 0)
         snprintf(reply->code, sizeof reply->code, "%s", value);
     else if (strcasecmp(name, "X-Error-Message") == 0)
@@ -102,6 +117,8 @@ static size_t on_body(char *bytes, size_t one, size_t size, void *context) {
     curl.easy_getinfo(curl.handle, CURLINFO_RESPONSE_CODE, &self->reply->status);
     if (self->reply->status / 100 == 2 && self->request->take)
         self->refused = !self->request->take(self->request->context, self->reply, bytes, size, self->err);
+    else
+        pass_over(self, size);
     return self->refused ? 0 : one * size;
 }
 
@@ -150,7 +167,7 @@ static bool is_transient(CURLcode code) {
 /* True if a whole reply came, of any status. */
 static bool ask(const hub_request *request, const char *url, const char *token, hub_reply *reply, error *err) {
     *reply = (hub_reply){.had_token = token != NULL};
-    exchange self = {request, reply, .err = err};
+    exchange self = {request, reply, .err = err, .token = token};
     struct curl_slist *headers = token ? add_header(NULL, text_format("Authorization: Bearer %s", token)) : NULL;
     if (request->offset) /* not CURLOPT_RESUME_FROM, which fails where a server sends the whole file */
         headers = add_header(headers, text_format("Range: bytes=%" PRId64 "-", request->offset));

@@ -6,6 +6,7 @@
 #include "formats/checkpoint.h"
 #include "formats/hub.h"
 #include "formats/hub_name.h"
+#include "formats/model_file.h"
 #include "formats/run_folder.h"
 
 static bool latest_weights(const char *run, file_path *out, error *err) {
@@ -167,7 +168,8 @@ bool model_folder_write_config(json_t *config, const char *folder, dtype type, e
 
 static bool export_config(const char *source, const char *out, dtype type, error *err) {
     json_t *config;
-    if (!json_read_file(path_join(source, "config.json").text, &config, err))
+    if (!model_file_check(source, "config.json", err) ||
+        !json_read_file(path_join(source, "config.json").text, &config, err))
         return false;
     bool ok = model_folder_write_config(config, out, type, err);
     json_decref(config);
@@ -176,7 +178,7 @@ static bool export_config(const char *source, const char *out, dtype type, error
 
 bool model_folder_copy(const char *from, const char *name, const char *to, error *err) {
     buffer content = {0};
-    bool ok = file_read(path_join(from, name).text, &content, err) &&
+    bool ok = model_file_check(from, name, err) && file_read(path_join(from, name).text, &content, err) &&
               file_replace(path_join(to, name).text, content.items, content.count, true, err);
     free(content.items);
     return ok;

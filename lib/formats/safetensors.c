@@ -85,6 +85,9 @@ static bool check_layout(const safetensors_file *file, int64_t data_bytes, error
 }
 
 bool safetensors_open(const char *path, safetensors_file *out, error *err) {
+    *out = (safetensors_file){.descriptor = -1};
+    if (!file_check_regular(path, err))
+        return false;
     *out = (safetensors_file){text_copy(path), .descriptor = open(path, O_RDONLY | O_CLOEXEC)};
     struct stat info;
     if (out->descriptor < 0 || fstat(out->descriptor, &info) != 0)

@@ -30,6 +30,11 @@ static stored_tensor *add_tensor(tensor_store *store, const char *name, const js
     return &store->tensors.items[store->tensors.count - 1];
 }
 
+static int64_t elements_in_pieces(const stored_tensor *tensor) {
+    const tensor_piece *last = tensor->pieces.count ? &tensor->pieces.items[tensor->pieces.count - 1] : NULL;
+    return last ? last->first + last->count : 0;
+}
+
 /* Adds the next piece: the entry of the tensor's name in that file. A tensor without a shape takes the piece's. */
 static bool add_piece(tensor_store *store, stored_tensor *tensor, const char *file_name, error *err) {
     tensor_piece piece = {0};
@@ -43,8 +48,7 @@ static bool add_piece(tensor_store *store, stored_tensor *tensor, const char *fi
         tensor->shape = shape;
         tensor->elements = shape_elements(shape);
     }
-    EACH (earlier, &tensor->pieces)
-        piece.first += earlier->count;
+    piece.first = elements_in_pieces(tensor);
     piece.count = shape_elements(shape);
     piece.offset = file->data_start + json_integer_value(json_array_get(json_object_get(entry, "data_offsets"), 0));
     piece.type_name = json_get_text(entry, "dtype");
@@ -64,10 +68,10 @@ static bool open_checkpoint(tensor_store *store, error *err) {
         stored_tensor *tensor = add_tensor(store, name, shape, text_equal(role, "weight"));
         size_t at;
         json_array_foreach (files, at, file)
-            if (!add_piece(store, tensor, json_string_value(file), err))
+            if (elements_in_pieces(tensor) <= tensor->elements /* so that the sum cannot overflow */ &&
+                !add_piece(store, tensor, json_string_value(file), err))
                 return false;
-        const tensor_piece *last = tensor->pieces.count ? &tensor->pieces.items[tensor->pieces.count - 1] : NULL;
-        if (!last || last->first + last->count != tensor->elements)
+        if (!tensor->pieces.count || elements_in_pieces(tensor) != tensor->elements)
             return fail(err, ERR_INPUT, "%s: the pieces of %s do not make up its shape", store->folder, name);
     }
     return true;

@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "formats/image_framing.h"
+#include "formats/model_file.h"
 
 typedef struct {
     double rescale, mean[PIXEL_CHANNELS], deviation[PIXEL_CHANNELS];
@@ -38,7 +39,8 @@ static normalization read_normalization(config_reader *reader, const model_confi
 
 bool preprocessor_read(const char *folder, model_config *config, error *err) {
     const file_path path = path_join(folder, PREPROCESSOR_FILE);
-    if (path_exists(path.text) && !json_read_file(path.text, &config->preprocessor, err))
+    if (!model_file_check(folder, path_name(path.text), err) ||
+        (path_exists(path.text) && !json_read_file(path.text, &config->preprocessor, err)))
         return false;
     config_reader reader = {path.text, .err = err};
     const normalization found = read_normalization(&reader, config);

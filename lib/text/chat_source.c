@@ -1,5 +1,6 @@
 #include "text/chat_source.h"
 
+#include "formats/model_file.h"
 #include "text/pipeline.h"
 
 /* Plain words, since a base model has learnt no marks for turns. An export is known to carry this template by its very
@@ -66,7 +67,7 @@ static bool read_template_file(template_source *out, const tokenizer *tokens, co
         return true;
     out->name = text_copy(path.text);
     buffer_append(&out->text, "", 0);
-    return file_read(path.text, &out->text, err);
+    return model_file_check(tokens->folder, name, err) && file_read(path.text, &out->text, err);
 }
 
 static void take_template(template_source *out, const char *path, const char *label, const json_t *text) {

@@ -1,5 +1,6 @@
 /* The files that go with a tokenizer.json: what they say of the end-of-text token, and which a model folder needs. */
 #include "base/file.h"
+#include "formats/model_file.h"
 #include "text/pipeline.h"
 
 static const char *const companion_names[] = {
@@ -28,7 +29,7 @@ static bool companion_read(const tokenizer *self, const char *name, companion *f
     file_path path = companion_path(self, name);
     if (!path_exists(path.text))
         return true;
-    if (!file_read_text(path.text, &file->text, err))
+    if (!file_check_regular(path.text, err) || !file_read_text(path.text, &file->text, err))
         return false;
     json_error_t problem;
     file->root = json_loadb(file->text.items, file->text.count, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &problem);
@@ -153,6 +154,9 @@ static bool settle_end_and_config(tokenizer *self, const companion *config, erro
 }
 
 bool companions_read(tokenizer *self, error *err) {
+    for (size_t i = 0; self->folder && i < COUNT(companion_names); i++)
+        if (!model_file_check(self->folder, companion_names[i], err))
+            return false;
     companion config = {0};
     bool ok = companion_read(self, "tokenizer_config.json", &config, err) && settle_end_and_config(self, &config, err);
     companion_free(&config);

@@ -121,7 +121,47 @@ static bool check_envelope(const json_t *message, error *err) {
            fail(err, ERR_INPUT, "a message has protocol version %" PRId64 ", not %d", version, PROTOCOL_VERSION);
 }
 
+typedef struct {
+    uint64_t bytes;   /* of the value itself, without its members */
+    uint64_t members; /* the keys count too */
+} value_extent;
+
+static value_extent measure_value(const uint8_t *at, size_t left) {
+    /* Of the types from 0xc0 to 0xdf: the bytes of the length that follows, and those that follow whatever it is. */
+    static const uint8_t length_bytes[32] = {[4] = 1, 2, 4, 1, 2, 4, [0x19] = 1, 2, 4, 2, 4, 2, 4};
+    static const uint8_t fixed_bytes[32] = {[7] = 1, 1, 1, 4, 8, 1, 2, 4, 8, 1, 2, 4, 8, 2, 3, 5, 9, 17};
+    const uint64_t type = *at;
+    if (type < 0x80 || type >= 0xe0)
+        return (value_extent){1, 0};
+    if (type < 0xa0)
+        return (value_extent){1, (type & 15) * (type < 0x90 ? 2 : 1)};
+    if (type < 0xc0)
+        return (value_extent){1 + (type & 31), 0};
+    uint64_t length = 0;
+    for (size_t i = 1; i <= length_bytes[type & 31] && i < left; i++)
+        length = length << 8 | at[i];
+    const uint64_t head = 1 + length_bytes[type & 31] + fixed_bytes[type & 31];
+    return type < 0xdc ? (value_extent){head + length, 0} : (value_extent){head, length * (type < 0xde ? 1 : 2)};
+}
+
+/* How many values the headers announce. msgpack-c allocates for those before it has seen any of them. */
+static uint64_t count_announced(const uint8_t *bytes, size_t size) {
+    uint64_t announced = 1;
+    for (uint64_t at = 0, seen = 0; at < size && seen < announced && announced <= MESSAGE_MOST_VALUES; seen++) {
+        const value_extent extent = measure_value(bytes + at, size - at);
+        at += extent.bytes;
+        announced += extent.members;
+    }
+    return announced;
+}
+
 bool message_decode(const void *bytes, size_t size, json_t **out, error *err) {
+    *out = NULL;
+    const uint64_t values = count_announced(bytes, size);
+    if (values > size)
+        return fail(err, ERR_INPUT, "a message is not one msgpack value");
+    if (values > MESSAGE_MOST_VALUES)
+        return fail(err, ERR_INPUT, "a message has more than %s values", figure_count(MESSAGE_MOST_VALUES).text);
     msgpack_unpacked unpacked;
     msgpack_unpacked_init(&unpacked);
     size_t used = 0;

@@ -3,7 +3,7 @@
 
 #include "base/json.h"
 
-enum { EXIT_PROTOCOL_BROKEN = 76, PROTOCOL_VERSION = 1, MESSAGE_LIMIT_BYTES = 64 << 20 };
+enum { EXIT_PROTOCOL_BROKEN = 76, PROTOCOL_VERSION = 1, MESSAGE_LIMIT_BYTES = 64 << 20, MESSAGE_MOST_VALUES = 1 << 22 };
 
 /* A message of `type` about `step`, with the fields of `fields` (taken over; may be NULL). */
 json_t *message_new(const char *type, int64_t step, json_t *fields);

@@ -2,6 +2,7 @@
 
 #include "base/hash.h"
 #include "formats/checkpoint.h"
+#include "formats/model_file.h"
 
 static void add_json(companion_list *out, const char *name, json_t *value) {
     companion file = {.name = text_copy(name)};
@@ -73,7 +74,8 @@ static bool add_generation_settings(companion_list *out, const json_t *model, co
         settings = json_object();
         for (size_t i = 0; i < COUNT(inherited); i++)
             json_object_set(settings, inherited[i], json_object_get(config, inherited[i]));
-    } else if (!json_read_file(path.text, &settings, err)) {
+    } else if (!model_file_check(json_get_text(model, "folder"), path_name(path.text), err) ||
+               !json_read_file(path.text, &settings, err)) {
         return false;
     }
     adopt_token_ids(settings, tokenizer);

@@ -9,6 +9,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/secret.h"
 
 enum { READ_BYTES = 1 << 16, LINE_LIMIT_BYTES = 512 << 20, LAST_WORDS_BYTES = 1000 };
 static const double NAP_SECONDS = 0.1, EXIT_NAP_SECONDS = 0.002;
@@ -67,6 +68,7 @@ static file_path last_words(const command *self) {
         end > from && descriptor_read_at(STDERR_FILENO, tail, (size_t)(end - from), from) ? (size_t)(end - from) : 0;
     while (size && tail[size - 1] == '\n')
         size--;
+    secret_hide(tail, size);
     const char *newline = memrchr(tail, '\n', size), *last = newline ? newline + 1 : tail;
     return path_format("%s%.*s", size ? ": " : "", (int)(tail + size - last), last);
 }

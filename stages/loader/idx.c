@@ -101,7 +101,10 @@ bool idx_read(const char *path, idx_set *out, error *err) {
         return false;
     }
     const int64_t *sizes = images.sizes;
-    *out = (idx_set){sizes[0], {images.values, (int)sizes[2], (int)sizes[1], (int)sizes[3]}, labels.values};
+    *out = (idx_set){sizes[0],
+                     {images.values, (int)sizes[2], (int)sizes[1], (int)sizes[3]},
+                     labels.values,
+                     {images.content.items, labels.content.items}};
     return true;
 }
 

@@ -27,7 +27,7 @@ TEST(messages_survive_the_wire_and_damage_is_an_error) {
     for (uint64_t round = 0; round < 3000; round++) {
         size_t at = random_bits(1, round) % bytes.count;
         char kept = bytes.items[at];
-        bytes.items[at] = (char)(random_bits(2, round) % 0xdd); /* not the headers that claim billions of items */
+        bytes.items[at] = (char)random_bits(2, round);
         assert_true(message_decode(bytes.items, bytes.count, &got, &err) ? json_get_text(got, "type") != NULL
                                                                          : got == NULL);
         json_decref(got);
@@ -39,6 +39,26 @@ TEST(messages_survive_the_wire_and_damage_is_an_error) {
     assert_refused(message_decode(bytes.items, bytes.count, &got, &err), &err, "protocol version 2");
     json_decref(sent);
     free(bytes.items);
+}
+
+static bool decodes_with_nulls(uint32_t announced, size_t present, error *err) {
+    static const char head[] = "\x84\xa1v\x01\xa4type\xa1t\xa4step\x01\xa1z\xdd";
+    const size_t size = strlen(head) + 4 + present;
+    char *bytes = memset(NEW_ARRAY(char, size), 0xc0, size);
+    memcpy(mempcpy(bytes, head, strlen(head)), &(uint32_t){__builtin_bswap32(announced)}, 4);
+    json_t *got;
+    const bool ok = message_decode(bytes, size, &got, err);
+    json_decref(got);
+    free(bytes);
+    return ok;
+}
+
+TEST(a_message_gets_no_memory_for_values_that_it_only_announces) {
+    const uint32_t room = MESSAGE_MOST_VALUES - 9; /* the map, four keys and their values */
+    error err;
+    assert_ok(decodes_with_nulls(room, room, &err), &err);
+    assert_refused(decodes_with_nulls(room + 1, room + 1, &err), &err, "more than 4,194,304 values");
+    assert_refused(decodes_with_nulls(UINT32_MAX, 3, &err), &err, "not one msgpack value");
 }
 
 TEST(a_lifeline_never_blocks_and_keeps_the_last_words) {
@@ -118,6 +138,7 @@ TEST(ports_name_the_sender_and_drop_other_generations) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(messages_survive_the_wire_and_damage_is_an_error),
+        cmocka_unit_test(a_message_gets_no_memory_for_values_that_it_only_announces),
         cmocka_unit_test(a_lifeline_never_blocks_and_keeps_the_last_words),
         cmocka_unit_test(a_segment_is_shared_and_bounded),
         cmocka_unit_test(ports_name_the_sender_and_drop_other_generations),

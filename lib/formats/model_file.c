@@ -1,0 +1,36 @@
+#include "formats/model_file.h"
+
+#include "formats/adapter.h"
+
+static bool is_named_by_hash(const char *name) {
+    enum { FEWEST_DIGITS = 30 };
+    for (; *name; name++)
+        if (strspn(name, "0123456789abcdef") >= FEWEST_DIGITS)
+            return true;
+    return false;
+}
+
+static bool is_model_folder(const char *folder) {
+    static const char *const marks[] = {"tokenizer.json", "model.safetensors", "model.safetensors.index.json",
+                                        ADAPTER_WEIGHTS};
+    for (size_t i = 0; i < COUNT(marks); i++)
+        if (path_exists(path_join(folder, marks[i]).text))
+            return true;
+    return false;
+}
+
+bool model_file_check(const char *folder, const char *name, error *err) {
+    const file_path path = path_join(folder, name);
+    char home[PATH_MAX], target[PATH_MAX];
+    if (!path_exists(path.text))
+        return true;
+    if (!realpath(folder, home) || !realpath(path.text, target))
+        return fail_errno(err, ERR_INPUT, "%s", path.text);
+    if (!file_check_regular(path.text, err))
+        return false;
+    return text_starts(target, path_join(home, "").text) || is_named_by_hash(path_name(target)) ||
+           is_model_folder(path_folder(target).text) ||
+           fail(err, ERR_INPUT,
+                "%s is a link to %s, outside the model's folder; if that file belongs to the model, copy it there",
+                path.text, target);
+}

@@ -1,0 +1,29 @@
+# `make fuzz` runs every target in turn under libFuzzer, and `make fuzz-NAME` one. It needs clang and its runtimes.
+# What a run has learnt stays in build/fuzz/corpus for the next, and an input that fails goes to build/fuzz/found.
+FUZZ_SECONDS ?= 120
+FUZZ_NAMES   := $(notdir $(wildcard tests/fuzz/seeds/*))
+FUZZED       := $(call objects,tests/fuzz/fuzz.c tests/fuzz/mutate.c tests/fuzz/targets/*.c supervisor/manifest.c \
+                               stages/loader/idx.c stages/loader/stream.c stages/logger/step_line.c)
+
+$(BUILD)/tests/test_fuzz: $(FUZZED)
+
+$(BUILD)/parsers.a: $(call objects,lib/base/*.c lib/wire/*.c lib/formats/*.c lib/text/*.c)
+	@rm -f $@
+	@$(AR) qcs $@ $^
+
+$(BUILD)/fuzzer: $(call objects,tests/fuzz/entry.c) $(FUZZED) $(BUILD)/parsers.a
+	$(CC) $(CFLAGS) -fsanitize=fuzzer $^ $(filter-out -fopenmp,$(LINK)) -o $@
+
+.PHONY: fuzz fuzzer $(FUZZ_NAMES:%=fuzz-%)
+fuzz: $(FUZZ_NAMES:%=fuzz-%)
+
+# clang warns of structs that are initialised only in part, and of loops that it cannot vectorise once instrumented.
+fuzzer:
+	+$(MAKE) --no-print-directory BUILD=build/fuzz CC=clang NVCC= build/fuzz/fuzzer \
+	    CFLAGS='$(SANITIZE) -fsanitize=fuzzer-no-link -Wno-missing-field-initializers -Wno-pass-failed'
+
+$(FUZZ_NAMES:%=fuzz-%): fuzz-%: fuzzer
+	@mkdir -p build/fuzz/corpus/$* build/fuzz/found
+	FUZZ_TARGET=$* build/fuzz/fuzzer -max_total_time=$(FUZZ_SECONDS) -max_len=4096 -timeout=30 -print_final_stats=1 \
+	    $(addprefix -dict=,$(wildcard tests/fuzz/$*.dict)) -artifact_prefix=build/fuzz/found/$*- \
+	    build/fuzz/corpus/$* tests/fuzz/seeds/$*

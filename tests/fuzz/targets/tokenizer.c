@@ -1,0 +1,45 @@
+/* A tokenizer.json, with two keys of the target's own: `config`, its tokenizer_config.json, and `text`, to encode.
+ * Every id must lie in the vocabulary, and a cut must change none. */
+#include "text/tokenizer.h"
+
+#include "tests/fuzz/fuzz.h"
+#include "text/chat.h"
+
+static void use_tokenizer(const tokenizer *self, const char *text, size_t size) {
+    token_encoder *encoder = token_encoder_new(self);
+    token_list whole = {0}, pieces = {0};
+    buffer decoded = {0};
+    token_encode(encoder, text, size, false, &whole);
+    EACH (id, &whole)
+        CHECK(*id >= 0 && *id < tokenizer_size(self));
+    const size_t cut = tokenizer_cut(self, text, size - size / 3);
+    token_encode(encoder, text, cut, false, &pieces);
+    token_encode(encoder, text + cut, size - cut, cut > 0, &pieces);
+    CHECK(pieces.count == whole.count);
+    CHECK(!whole.count || memcmp(pieces.items, whole.items, whole.count * sizeof *whole.items) == 0);
+    for (int32_t id = -1; id < 32; id++)
+        PUSH(&whole, id);
+    tokenizer_decode(self, whole.items, whole.count, &decoded);
+    free(decoded.items);
+    free(pieces.items);
+    free(whole.items);
+    token_encoder_free(encoder);
+}
+
+void fuzz_tokenizer(const char *data, size_t size) {
+    json_t *root = json_loadb(data, size, JSON_ALLOW_NUL, NULL), *empty = json_object();
+    const json_t *config = json_object_get(root, "config"), *text = json_object_get(root, "text");
+    fuzz_write_json("tokenizer", "tokenizer_config.json", config ? config : empty);
+    tokenizer *self;
+    chat_template *chat;
+    error err = {0};
+    if (fuzz_accepted(tokenizer_open(fuzz_write("tokenizer", "tokenizer.json", data, size).text, &self, &err), &err)) {
+        use_tokenizer(self, json_is_string(text) ? json_string_value(text) : "", json_string_length(text));
+        json_decref(tokenizer_files(self));
+        if (fuzz_accepted(chat_open(self, &chat, &err), &err))
+            chat_free(chat);
+        tokenizer_free(self);
+    }
+    json_decref(empty);
+    json_decref(root);
+}
