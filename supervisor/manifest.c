@@ -4,6 +4,8 @@
 
 #include "base/file.h"
 
+#define NO_BREAK_SPACE "\u00a0"
+
 enum { MANIFEST_LIMIT_BYTES = 1 << 20, MOST_PARTS = 10000 };
 
 static const char *const standard_wiring[] = {"loader -> trainer", "trainer <-> averager", "trainer -> checkpointer",
@@ -77,7 +79,7 @@ static char *read_value(const char *equals) {
 void manifest_write_entry(buffer *out, const char *key, const char *value) {
     size_t size = strlen(value);
     bool padded = size && (isspace((unsigned char)value[0]) || isspace((unsigned char)value[size - 1]));
-    if (!padded && *value != '"' && before_comment(value) == size) {
+    if (!padded && !strstr(value, NO_BREAK_SPACE) && *value != '"' && before_comment(value) == size) {
         buffer_print(out, "%s = %s\n", key, value);
         return;
     }
@@ -154,6 +156,20 @@ static bool parse_section(parser *p, const char *line, error *err) {
     return !repeated || fail(err, ERR_INPUT, "the section [%s] is repeated", name);
 }
 
+/* Text pasted from a web page has no-break spaces. Up to where a value starts they become plain ones. */
+static char *line_with_plain_spaces(const char *text, size_t size) {
+    char *line = text_trimmed(text, size);
+    bool after_equals = false;
+    for (char *at = line; *at; at++) {
+        if (text_starts(at, NO_BREAK_SPACE))
+            memset(at, ' ', strlen(NO_BREAK_SPACE));
+        if (after_equals && *at != ' ' && *at != '\t')
+            break;
+        after_equals |= *at == '=';
+    }
+    return line;
+}
+
 static bool parse_line(parser *p, const char *line, error *err) {
     const char *section = p->sections.count ? p->sections.items[p->sections.count - 1] : NULL;
     char *bare = text_trimmed(line, before_comment(line));
@@ -178,7 +194,7 @@ bool manifest_parse(manifest *self, const char *path, const char *text, size_t s
     for (size_t at = 0, number = 1; ok && at < size; number++) {
         const char *newline = memchr(text + at, '\n', size - at);
         size_t length = newline ? (size_t)(newline - text) - at : size - at;
-        char *origin = text_format("%s:%zu", path, number), *line = text_trimmed(text + at, length);
+        char *origin = text_format("%s:%zu", path, number), *line = line_with_plain_spaces(text + at, length);
         p.origin = origin;
         if (memchr(text + at, '\0', length) || text_valid_utf8(text + at, length) < length)
             ok = fail(err, ERR_INPUT, "%s: the line is not UTF-8 text", origin);

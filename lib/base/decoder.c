@@ -34,6 +34,7 @@ static bool convert(text_decoder *decoder, bool last, buffer *out, error *err) {
         char *to = out->items + out->count;
         bool stopped = iconv(decoder->converter, &from, &left, &to, &room) == (size_t)-1;
         out->count = (size_t)(to - out->items);
+        *to = '\0';
         if (stopped && (errno != EINVAL || last))
             return fail(err, ERR_INPUT, "the text starts as UTF-16 or UTF-32 but is damaged or cut short");
     } else {

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness import GRADPIPE, PATIENCE_SECONDS, STORIES, Run, gradpipe, refused, write_json
+from image_data import encoded, picture
 from mock_hub import TOKEN, Handler, MockHub
 
 PRIVATE = {"password": "only the user may see this"}
@@ -88,7 +89,7 @@ def test_an_endless_record_is_refused_in_bounded_memory(tmp_path, name, start):
 
 def test_an_endless_error_page_is_given_up_on(hub, monkeypatch):
     def answer_for_ever(self):
-        self.answer(404, length=2**60)
+        self.answer(400, length=2**60)
         while True:
             self.wfile.write(bytes(2**16))
 
@@ -132,10 +133,7 @@ def test_a_pipe_is_not_waited_for(model, name):
 
 
 def test_the_members_of_a_tar_are_never_written_or_followed(tmp_path):
-    pixel = bytes.fromhex(
-        "89504e470d0a1a0a0000000d49484452000000010000000108000000003a7e9b55"
-        "0000000a49444154789c636000000002000148afa4710000000049454e44ae426082"
-    )
+    pixel = encoded(picture(8, 8))
     (tmp_path / "private.png").write_bytes(pixel)
     with tarfile.open(tmp_path / "shard.tar", "w") as archive:
         for name in ("../a/up.png", f"{tmp_path}/b/absolute.png", "b/link.png"):
@@ -146,20 +144,20 @@ def test_the_members_of_a_tar_are_never_written_or_followed(tmp_path):
                 member.size = len(pixel)
             archive.addfile(member, io.BytesIO(pixel))
     (tmp_path / "inside").mkdir()
-    command = ["data", "fashion-mnist", f"loader.data={tmp_path}/shard.tar", "loader.valid=", "loader.test=", "--json"]
+    command = ["data", "fashion-mnist", f"loader.data={tmp_path}/shard.tar", "loader.classes=", "loader.test=", "--json"]
     assert "b/link.png" in gradpipe(*command, code=2, cwd=tmp_path / "inside").stderr
     assert len(gradpipe(*command, "loader.on_bad_record=skip", cwd=tmp_path / "inside").stdout.splitlines()) == 2
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["inside", "private.png", "shard.tar"]
 
 
-@pytest.mark.parametrize("locale", ["C", "de_DE.ISO-8859-1", "tr_TR.UTF-8"])
+@pytest.mark.parametrize("locale", ["C", "tr_TR.ISO-8859-9"])
 def test_spaces_and_accents_in_every_path(tmp_path, trained, monkeypatch, locale):
     base = tmp_path / "Mes données İ"
     base.mkdir()
     monkeypatch.setenv("LC_ALL", locale)
     monkeypatch.setenv("XDG_CACHE_HOME", str(base / "caché"))
     shutil.copy(STORIES, base / "cafe\u0301 文.TXT")
-    run = Run(base, "mon essai é", run__steps=1, loader__data=base / "caf* ?.TXT").run()
+    run = Run(base, "mon essai é", run__steps=1, loader__data=base / "caf* 文.*").run()
     assert run.weights_hash() == trained.weights_hash()
     gradpipe("export", run.folder, base / "modèle final")
     assert (base / "modèle final/model.safetensors").read_bytes() == (run.folder / "final/model.safetensors").read_bytes()

@@ -54,6 +54,15 @@ TEST(the_standard_wiring_applies_without_a_section) {
     manifest_free(&none);
 }
 
+TEST(no_break_spaces_count_as_spaces_up_to_the_value) {
+    static const char text[] = "\u00a0[run]\u00a0\n\u00a0\n\u00a0 dir\u00a0=\u00a0a\u00a0b\n";
+    manifest read = {0};
+    error err;
+    assert_ok(manifest_parse(&read, "a.pipe", text, strlen(text), &err), &err);
+    assert_string_equal(manifest_value(&read, "run", "dir"), "a\u00a0b");
+    manifest_free(&read);
+}
+
 TEST(an_override_is_taken_as_typed) {
     manifest parsed = parse(sample);
     error err;
@@ -122,6 +131,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(entries_stages_and_edges_keep_their_lines),
         cmocka_unit_test(the_standard_wiring_applies_without_a_section),
+        cmocka_unit_test(no_break_spaces_count_as_spaces_up_to_the_value),
         cmocka_unit_test(an_override_is_taken_as_typed),
         cmocka_unit_test(any_value_reads_back_as_it_was_written),
         cmocka_unit_test(mutated_text_is_read_or_refused_with_its_line),
