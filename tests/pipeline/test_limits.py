@@ -72,7 +72,9 @@ def test_nesting(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"text": "'), ("a.json", '[{"text": "'), ("a.csv", 'text\n"')])
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.jsonl", '{"text": "'), ("a.json", '[{"text": "'), ("a.csv", 'text\n"')]
+)
 def test_an_endless_record_is_refused_in_bounded_memory(tmp_path, name, start):
     """8 GiB of text in an 8 MB file."""
     data = tmp_path / f"{name}.gz"
@@ -101,7 +103,9 @@ def test_an_endless_error_page_is_given_up_on(hub, monkeypatch):
 # ---- Folders ----
 
 
-@pytest.mark.parametrize("name", ["merges.txt", "chat_template.jinja", "tokenizer_config.json", "generation_config.json"])
+@pytest.mark.parametrize(
+    "name", ["merges.txt", "chat_template.jinja", "tokenizer_config.json", "generation_config.json"]
+)
 def test_a_link_brings_no_private_file_into_a_run(tmp_path, model, name):
     link(model / name, write_json(tmp_path / "private" / name, PRIVATE))
     run = Run(tmp_path, run__model=model, run__tokenizer=None)
@@ -144,7 +148,14 @@ def test_the_members_of_a_tar_are_never_written_or_followed(tmp_path):
                 member.size = len(pixel)
             archive.addfile(member, io.BytesIO(pixel))
     (tmp_path / "inside").mkdir()
-    command = ["data", "fashion-mnist", f"loader.data={tmp_path}/shard.tar", "loader.classes=", "loader.test=", "--json"]
+    command = [
+        "data",
+        "fashion-mnist",
+        f"loader.data={tmp_path}/shard.tar",
+        "loader.classes=",
+        "loader.test=",
+        "--json",
+    ]
     assert "b/link.png" in gradpipe(*command, code=2, cwd=tmp_path / "inside").stderr
     assert len(gradpipe(*command, "loader.on_bad_record=skip", cwd=tmp_path / "inside").stdout.splitlines()) == 2
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["inside", "private.png", "shard.tar"]
@@ -160,7 +171,9 @@ def test_spaces_and_accents_in_every_path(tmp_path, trained, monkeypatch, locale
     run = Run(base, "mon essai é", run__steps=1, loader__data=base / "caf* 文.*").run()
     assert run.weights_hash() == trained.weights_hash()
     gradpipe("export", run.folder, base / "modèle final")
-    assert (base / "modèle final/model.safetensors").read_bytes() == (run.folder / "final/model.safetensors").read_bytes()
+    assert (base / "modèle final/model.safetensors").read_bytes() == (
+        run.folder / "final/model.safetensors"
+    ).read_bytes()
 
 
 # ---- Secrets ----

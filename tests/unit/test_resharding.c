@@ -37,8 +37,9 @@ static void add_parameter(parameter_store *store, parameter_group *group, uint64
 
 /* The same tensors for the same key, as one process of the layout holds them. */
 static parameter_store random_store(device *on, uint64_t key, layout of, int process) {
-    parameter_store store = {on, {process % of.tensor_ranks, of.tensor_ranks},
-                             .sharding = {{process / of.tensor_ranks, of.replicas}, of.zero, of.offload}};
+    parameter_store store = {on,
+                             {process % of.tensor_ranks, of.tensor_ranks},
+                             .sharding = {{process / of.tensor_ranks, of.replicas}, of.zero, .offload = of.offload}};
     for (int groups = 1 + draw(&key, 3); groups > 0; groups--) {
         parameter_group *group = parameters_add_group(&store);
         for (int members = 1 + draw(&key, 3); members > 0; members--)
