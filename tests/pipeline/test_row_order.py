@@ -24,7 +24,7 @@ def test_each_step_has_the_same_rows_under_any_layout(tmp_path, seed):
     records = [{"input_ids": draw.choices(range(256), k=draw.randint(2, 16))} for _ in range(draw.randint(20, 30))]
     settings = {
         "run__seed": seed,
-        "run__steps": 9,
+        "run__steps": 12,
         "loader__data": write_records(tmp_path / "data.jsonl", records),
         "loader__batch": draw.randint(3, 7),
         "loader__pack": draw.choice(["true", "false"]),
