@@ -294,7 +294,7 @@ def test_under_srun_nothing_needs_setting(tmp_path):
 
 def test_the_shipped_manifest_runs(tmp_path):
     group = Group(tmp_path)
-    group.manifest = "multi-host"
+    group.manifest.write_text(gradpipe("new", "multi-host").stdout)
     joined = ["run.hosts=2", f"run.leader={group.leader}", f"run.key={group.key}", f"run.dir={group.folder}"]
     group.run(*joined, "run.steps=2", "loader.seq_len=16", "loader.split=", "trainer.threads=1")
     assert (group.series("step"), group.records("start")[0]["hosts"]) == ([1, 2], 2)
