@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-STAGES = ["loader", "trainer", "averager", "checkpointer", "logger"]
+STAGES = ["loader", "trainer", "averager", "checkpointer", "logger", "server"]
 RESUME = {"fixed": "must stay", "free": "may change", "length": "may change", "content": "same content"}
 PREFACE = """\
 # Options

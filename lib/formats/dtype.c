@@ -25,6 +25,13 @@ const char *dtype_torch_name(dtype type) {
     return types[type].torch_name;
 }
 
+bool dtype_from_name(const char *name, dtype *out) {
+    for (*out = 0; *out < COUNT(types); ++*out)
+        if (text_equal(name, types[*out].name))
+            return true;
+    return false;
+}
+
 bool dtype_from_file_name(const char *name, dtype *out) {
     for (*out = 0; *out < COUNT(types); ++*out)
         if (text_equal(name, types[*out].file_name))

@@ -13,6 +13,7 @@ int64_t dtype_bytes(dtype type);
 const char *dtype_name(dtype type);       /* fp32 */
 const char *dtype_file_name(dtype type);  /* F32 */
 const char *dtype_torch_name(dtype type); /* float32 */
+bool dtype_from_name(const char *name, dtype *out);
 bool dtype_from_file_name(const char *name, dtype *out);
 
 void dtype_widen(dtype type, const void *from, float *to, int64_t count);

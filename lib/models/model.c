@@ -141,6 +141,16 @@ int64_t model_outputs(const model_config *config) {
     return config->classes ? (int64_t)json_array_size(config->classes) : config->vocabulary;
 }
 
+static void give_away_blocks(model *self) {
+    const model_config *config = self->config;
+    if (config->layers_are_remote)
+        span_give_away(&self->blocks, self->first_layer, self->first_layer + (size_t)config->layers);
+    if (config->served.end) {
+        span_give_away(&self->blocks, 0, self->first_layer + (size_t)config->served.first);
+        span_give_away(&self->blocks, self->first_layer + (size_t)config->served.end, self->blocks.count);
+    }
+}
+
 model *model_new(const model_config *config, device *on, int64_t positions, frozen_home frozen) {
     model *self = NEW(model);
     *self =
@@ -149,6 +159,7 @@ model *model_new(const model_config *config, device *on, int64_t positions, froz
     tuning_apply(self);
     for (int64_t layer = 0; layer < config->layers; layer++)
         self->blocks.items[self->first_layer + (size_t)layer].recomputed = config->recomputes;
+    give_away_blocks(self);
     span_assign_homes(&self->blocks, &config->sharding);
     if (config->images) /* convolutions read the precision's type */
         frozen.type = DTYPE_F32;

@@ -19,6 +19,11 @@ typedef struct {
     void (*build)(model *self, int64_t positions);
 } model_family;
 
+/* Layers `first` to `end` - 1, which users write as first:end. */
+typedef struct {
+    int64_t first, end;
+} layer_range;
+
 struct model_config {
     const model_family *family;
     json_t *json; /* as an export writes it */
@@ -43,6 +48,9 @@ struct model_config {
     tensor_place place;
     sharding sharding; /* the tape then needs its `traffic` */
     bool recomputes;   /* its layers */
+    /* Under remote blocks a client has all but the layers, and a server only the layers that it has `served`. */
+    bool layers_are_remote;
+    layer_range served;
 };
 
 bool model_config_read(const char *path, model_config *out, error *err);

@@ -78,6 +78,7 @@ typedef struct {
 struct parameter_group {
     bool frozen;
     bool tracked; /* frozen to the optimizer, yet part of the state: see nn/tracking.h */
+    bool absent;  /* another process has it: its views keep their names and shapes, and nothing is stored */
     offload_level offload;
     bool stays; /* blocks that do not list it use it too, so it cannot stream */
     VECTOR(parameter *) members;

@@ -135,6 +135,31 @@ void ragged_load_text(ragged_batch *rows, device *on, const int32_t *ids, int64_
     upload(rows, on);
 }
 
+void ragged_load_outline(ragged_batch *rows, device *on, const int32_t *offsets, int64_t records,
+                         const uint32_t *token_keys, int64_t prompt_rows) {
+    rows->shape = (ragged_shape){offsets[records], .records = records};
+    CHECK(rows->shape.tokens <= rows->capacity.tokens && prompt_rows <= rows->capacity.prompt_rows);
+    for (int64_t record = 0; record < records; record++) {
+        for (int32_t token = offsets[record], position = 0; token < offsets[record + 1]; token++, position++) {
+            staged(rows, POSITIONS)[token] = position;
+            staged(rows, PROMPT_PLACES)[token] = position < prompt_rows ? position : -1;
+            staged(rows, TOKEN_KEYS)[token] = token_keys ? (int32_t)token_keys[token] : 0;
+        }
+        staged(rows, OFFSETS)[record + 1] = offsets[record + 1];
+        rows->shape.longest_record = MAX(rows->shape.longest_record, offsets[record + 1] - offsets[record]);
+    }
+    CHECK(rows->shape.longest_record <= rows->capacity.record_tokens);
+    upload(rows, on);
+}
+
+const int32_t *ragged_offsets(const ragged_batch *rows) {
+    return staged(rows, OFFSETS);
+}
+
+const uint32_t *ragged_token_keys(const ragged_batch *rows) {
+    return (const uint32_t *)staged(rows, TOKEN_KEYS);
+}
+
 int64_t ragged_visible_pairs(const ragged_batch *rows, int64_t window) {
     const int32_t *starts = staged(rows, OFFSETS);
     int64_t pairs = 0;

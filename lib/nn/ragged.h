@@ -59,6 +59,14 @@ int64_t ragged_load(ragged_batch *rows, device *on, const token_batch *batch, ba
 /* One record of `count` ids, whose only target is whatever follows it. The first `known` went through the last pass. */
 void ragged_load_text(ragged_batch *rows, device *on, const int32_t *ids, int64_t count, int64_t known);
 
+/* Records without ids or targets, for a process that runs only layers. `offsets` has records + 1 rising entries from 0,
+ * and each record starts with `prompt_rows`, if the capacity has any. `token_keys` may be NULL. */
+void ragged_load_outline(ragged_batch *rows, device *on, const int32_t *offsets, int64_t records,
+                         const uint32_t *token_keys, int64_t prompt_rows);
+/* On the host: those two arrays of what is loaded. */
+const int32_t *ragged_offsets(const ragged_batch *rows);
+const uint32_t *ragged_token_keys(const ragged_batch *rows);
+
 /* `count` images; `labels` may be NULL. */
 void ragged_load_images(ragged_batch *rows, device *on, const uint8_t *pixels, const int32_t *labels, int64_t count);
 

@@ -33,21 +33,47 @@ static tensor *forward_and_forget(tape *t, const block *of, tensor *x) {
     return s.out;
 }
 
-void span_forward(span *blocks, tape *t) {
-    tensor *x = NULL;
-    EACH (each, blocks) {
-        each->first_node = t->nodes.count;
-        traffic_visit(t->traffic, (size_t)(each - blocks->items), false);
-        if (!t->rows->shape.targets)
-            continue;
+tensor *span_run(span *blocks, tape *t, size_t first, size_t end, tensor *x) {
+    for (const block *each = blocks->items + first; each < blocks->items + end; each++) {
         if (each->prompt)
             op_add_rows(t, x, each->prompt, 0, &t->rows->prompt_places);
+        if (each->remote)
+            continue;
         if (each->deep_prompts)
             op_add_rows(t, x, each->deep_prompts, each->deep_prompt_row, &t->rows->prompt_places);
         x = each->recomputed && t->recording ? forward_and_forget(t, each, x) : each->forward(t, each->weights, x);
         if (!t->recording)
             tape_forget(t, x);
     }
+    return x;
+}
+
+void span_forward(span *blocks, tape *t) {
+    tensor *x = NULL;
+    for (size_t index = 0; index < blocks->count; index++) {
+        blocks->items[index].first_node = t->nodes.count;
+        traffic_visit(t->traffic, index, false);
+        if (t->rows->shape.targets)
+            x = span_run(blocks, t, index, index + 1, x);
+    }
+}
+
+typedef struct {
+    tensor *x;
+    activation **gradient;
+} entry_saved;
+
+static void entry_backward(tape *t, const void *saved) {
+    const entry_saved *s = saved;
+    (void)t;
+    *s->gradient = s->x->grad;
+    s->x->grad = NULL;
+}
+
+tensor *span_enter(tape *t, int64_t width, activation **gradient) {
+    const entry_saved s = {tape_tensor(t, t->rows->shape.tokens, width), gradient};
+    RECORD(t, true, s.x, entry_backward, s);
+    return s.x;
 }
 
 bool span_is_first_user(const span *blocks, size_t index, const parameter_group *group) {
@@ -58,15 +84,34 @@ bool span_is_first_user(const span *blocks, size_t index, const parameter_group 
     return true;
 }
 
+static void announce_block(const span *blocks, size_t index, const gradient_listener *listener) {
+    EACH_GROUP (group, &blocks->items[index])
+        if (listener && !(*group)->frozen && span_is_first_user(blocks, index, *group))
+            listener->group_done(listener->context, *group);
+}
+
 void span_backward(const span *blocks, tape *t, const gradient_listener *listener) {
     for (size_t index = blocks->count; index-- > 0;) {
-        const block *current = &blocks->items[index];
         traffic_visit(t->traffic, index, true);
-        tape_unwind(t, current->first_node);
-        EACH_GROUP (group, current)
-            if (listener && !(*group)->frozen && span_is_first_user(blocks, index, *group))
-                listener->group_done(listener->context, *group);
+        tape_unwind(t, blocks->items[index].first_node);
+        announce_block(blocks, index, listener);
     }
+}
+
+void span_announce(const span *blocks, const gradient_listener *listener) {
+    for (size_t index = blocks->count; index-- > 0;)
+        announce_block(blocks, index, listener);
+}
+
+void span_give_away(span *blocks, size_t first, size_t end) {
+    for (block *each = blocks->items + first; each < blocks->items + end; each++) {
+        each->remote = true;
+        EACH_GROUP (group, each)
+            (*group)->absent = true;
+    }
+    EACH (each, blocks)
+        EACH_GROUP (group, each)
+            (*group)->absent &= each->remote;
 }
 
 void span_assign_homes(const span *blocks, const sharding *layout) {

@@ -22,6 +22,8 @@ typedef struct {
     bool only_looks_up;      /* so backward reads no weight */
     /* Only its input is kept, and backward runs it again. It must leave that input as it is. */
     bool recomputed;
+    /* Another process runs it, with its deep prompts. Here its input gets the prompt, and passes through. */
+    bool remote;
 } block;
 
 typedef VECTOR(block) span;
@@ -39,6 +41,17 @@ typedef struct {
 /* Without targets, these two only keep in step with the other replicas and tell the listener, which may be NULL. */
 void span_forward(span *blocks, tape *t);
 void span_backward(const span *blocks, tape *t, const gradient_listener *listener);
+
+/* Where a pass goes from one process to another, each runs blocks [first, end) of it. `x` is from span_enter, or NULL
+ * before the first block. For backward, write the result's tape_grad and unwind the tape. */
+tensor *span_run(span *blocks, tape *t, size_t first, size_t end, tensor *x);
+/* A tensor for the caller to fill. Unwinding the tape leaves its gradient in *gradient, to be released as a block of
+ * the tensor's `bytes`. */
+tensor *span_enter(tape *t, int64_t width, activation **gradient);
+/* Tells the listener, which may be NULL, of all groups at once, in span_backward's order. */
+void span_announce(const span *blocks, const gradient_listener *listener);
+/* Before parameters_place: leaves blocks [first, end) to other processes, with the groups that no other block uses. */
+void span_give_away(span *blocks, size_t first, size_t end);
 
 /* Whether no earlier block uses the group, so that backward is done with it after this one. */
 bool span_is_first_user(const span *blocks, size_t index, const parameter_group *group);

@@ -49,7 +49,7 @@ static void form_banks(parameter_store *store, parameter_group *group) {
         p->bank = bank_for(store, p);
         p->type = p->bank->type;
         p->offset = p->bank->count;
-        p->bank->count += padded_elements(p);
+        p->bank->count += group->absent ? 0 : padded_elements(p);
     }
     group->flat_offset = store->flat_count;
     EACH_BANK (each, group) {

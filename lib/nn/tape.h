@@ -30,6 +30,7 @@ struct tape {
     device *device;
     ragged_batch *rows;    /* what the pass is about */
     bool recording;        /* false in evaluation, which also has no dropout */
+    bool masks;            /* dropout applies though nothing is recorded, since backward will run it all again */
     bool repeating;        /* a block runs again for backward, so nothing may be counted twice */
     float label_smoothing; /* for op_classify */
     /* The activations' gradients are those of this times the summed loss; parameters' are of the plain sum. */
@@ -91,5 +92,6 @@ typedef struct {
 } dropout_site;
 
 static inline dropout_mask tape_mask(const tape *t, dropout_site at) {
-    return (dropout_mask){t->recording ? at.rate : 0, at.site, t->rows->token_keys, at.first_part, at.first_column};
+    return (dropout_mask){t->recording || t->masks ? at.rate : 0, at.site, t->rows->token_keys, at.first_part,
+                          at.first_column};
 }

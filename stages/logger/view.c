@@ -200,8 +200,41 @@ static void describe_speed(const json_t *record, buffer *out) {
     }
 }
 
+static void describe_serving(const json_t *record, buffer *out) {
+    buffer_print(out, "serving layers %s of %" PRId64 " at %s: %s tokens/s forward, %s kernels, %s",
+                 text_of(record, "layers"), whole(record, "model_layers"), text_of(record, "endpoint"),
+                 figure_count(whole(record, "tokens_per_second")).text, text_of(record, "kernels"),
+                 text_of(record, "precision"));
+}
+
+static void describe_served(const json_t *record, buffer *out) {
+    const double seconds = json_get_figure(record, "seconds");
+    buffer_print(out, "in %s: %s calls  %s tokens  %s refusals  busy %.0f%%  host %s", figure_seconds(seconds).text,
+                 figure_count(whole(record, "calls")).text, figure_count(whole(record, "tokens")).text,
+                 figure_count(whole(record, "refusals")).text, 100 * json_get_figure(record, "busy_seconds") / seconds,
+                 figure_bytes(whole(record, "host_bytes")).text);
+}
+
+/* The records of remote blocks; false for any other. */
+static bool describe_remote(const json_t *record, buffer *out) {
+    if (is(record, "serving"))
+        describe_serving(record, out);
+    else if (is(record, "served"))
+        describe_served(record, out);
+    else if (is(record, "server"))
+        buffer_print(out, "found the server %s, with layers %s", text_of(record, "endpoint"),
+                     text_of(record, "layers"));
+    else if (is(record, "stopped") && !json_object_get(record, "weights_hash"))
+        buffer_print(out, "stopped");
+    else
+        return false;
+    return true;
+}
+
 static void describe(const view *self, const json_t *record, bool bar, buffer *out) {
     int64_t step = whole(record, "step");
+    if (describe_remote(record, out))
+        return;
     if (is(record, "step"))
         describe_step(self, record, bar, out);
     else if (is(record, "start"))
@@ -262,6 +295,10 @@ static void add_speed_details(const json_t *record, buffer *out) {
     buffer_print(out, "\n  %s tokens/s  %.4g TFLOPS", figure_count(whole(record, "tokens_per_second")).text,
                  json_get_figure(record, "tflops"));
     add_percentage(record, "mfu", "mfu", out);
+    if (json_object_get(record, "forward_tokens_per_second"))
+        buffer_print(out, "  forward %s tokens/s  backward %s tokens/s",
+                     figure_count(whole(record, "forward_tokens_per_second")).text,
+                     figure_count(whole(record, "backward_tokens_per_second")).text);
     buffer_print(out, "  device %s  host %s\n  FLOPs = %s", figure_bytes(whole(record, "device_bytes")).text,
                  figure_bytes(whole(record, "host_bytes")).text, formula);
     free(formula);

@@ -15,7 +15,7 @@ bool asking_open(asking *self, const char *typed, const asking_settings *setting
 
 bool asking_load(asking *self, const asking_settings *settings, int64_t most_ids, bool caching, error *err) {
     device *on;
-    return placement_open_alone(settings->device, settings->precision, &on, err) &&
+    return device_open_chosen(settings->device, settings->precision, 0, &on, err) &&
            inference_load(&self->model, on, most_ids, caching, err);
 }
 

@@ -1,6 +1,7 @@
 #include "engine.h"
 
 #include "base/clock.h"
+#include "flights.h"
 #include "nn/loss_scale.h"
 #include "nn/tracking.h"
 
@@ -64,17 +65,29 @@ static void end_phase(engine *self, phase which) {
     self->tally.peak_bytes[which] = MAX(self->tally.peak_bytes[which], on->peak_bytes);
 }
 
-/* Over the rows that are loaded. */
-static void run_pass(engine *self, const engine_job *job, const gradient_listener *listener) {
+void engine_prepare_tape(engine *self, const engine_job *job) {
     tape *t = &self->tape;
     const int64_t targets = self->rows.shape.targets;
     t->recording = job->trains;
     t->label_smoothing = (float)job->label_smoothing;
     t->gradient_scale = self->device->settings.precision == DTYPE_F32 ? 1 : loss_scale_factor(job->loss_scale, targets);
+}
+
+void engine_fetch_statistics(engine *self) {
+    const int64_t targets = self->rows.shape.targets;
+    device_fetch(self->device, STREAM_MAIN, self->statistics + self->statistics_count, self->rows.statistics,
+                 targets * (int64_t)sizeof *self->statistics);
+    self->statistics_count += targets;
+}
+
+/* Over the rows that are loaded. */
+static void run_pass(engine *self, const engine_job *job, const gradient_listener *listener) {
+    tape *t = &self->tape;
+    engine_prepare_tape(self, job);
     const double flops_before = t->flops;
     /* What a listener, a team or a transfer does is no launch, and cannot be recorded. */
     const bool only_launches = !listener && !t->tensor_team && !traffic_is_busy(t->traffic);
-    replay *same = only_launches && targets ? replay_find(&self->replays, t) : NULL;
+    replay *same = only_launches && self->rows.shape.targets ? replay_find(&self->replays, t) : NULL;
     const phase last = job->trains ? PHASE_BACKWARD : PHASE_FORWARD;
     for (phase which = PHASE_FORWARD; which <= last; which++) {
         begin_phase(self, which);
@@ -90,9 +103,7 @@ static void run_pass(engine *self, const engine_job *job, const gradient_listene
         end_phase(self, which);
     }
     self->replays.last_flops = t->flops - flops_before;
-    device_fetch(self->device, STREAM_MAIN, self->statistics + self->statistics_count, self->rows.statistics,
-                 targets * (int64_t)sizeof *self->statistics);
-    self->statistics_count += targets;
+    engine_fetch_statistics(self);
 }
 
 static int64_t first_record(const token_batch *batch, int64_t row) {
@@ -116,10 +127,15 @@ void engine_run(engine *self, const token_batch *batch, const engine_job *job) {
     for (bool last = false; !last;) { /* also without rows, for the listener's and the other replicas' sake */
         if (record == first_record(batch, row))
             row = MIN(row + job->micro_rows, batch->row_count);
+        const int64_t first = record;
         record = ragged_load(&self->rows, self->device, batch, job->place, record, first_record(batch, row));
         last = traffic_begin_pass(self->tape.traffic, job->trains, record < batch->record_count);
-        run_pass(self, job, last ? job->listener : NULL);
+        if (self->flights)
+            flights_add(self->flights, batch, job, first, record);
+        else
+            run_pass(self, job, last ? job->listener : NULL);
     }
+    self->tally.abandoned |= self->flights && !flights_finish(self->flights, job);
 }
 
 static double summed_loss(const softmax_statistics *targets, int64_t count) {
@@ -158,6 +174,10 @@ void engine_collect(engine *self, const token_batch *batch) {
     collect_timings(self);
     const softmax_statistics *next = self->statistics;
     self->results.count = 0;
+    while (self->tally.abandoned && (int64_t)self->results.count < batch->record_count)
+        PUSH(&self->results, (record_result){0});
+    if (self->tally.abandoned)
+        return;
     for (int64_t record = 0; record < batch->record_count; record++) {
         int64_t targets = batch->classes != NULL;
         if (batch->classes)

@@ -15,7 +15,10 @@ typedef struct {
     int64_t images, top5_hits;
     double seconds[PHASE_COUNT];
     int64_t peak_bytes[PHASE_COUNT];
+    bool abandoned; /* remote layers were waited for in vain, so the rest is void, and so is the gradient */
 } engine_tally;
+
+typedef struct flights flights;
 
 typedef struct {
     double loss; /* summed */
@@ -36,6 +39,7 @@ typedef struct {
     VECTOR(record_result) results; /* of the batch that was last collected */
     float *gradient;
     team *replicas;
+    flights *flights; /* if its layers are remote. Without, a pass leaves them out, which serves to plan memory */
 
     softmax_statistics *statistics; /* on the host: of the batch under way, target by target */
     int64_t statistics_room, statistics_count;
@@ -65,6 +69,9 @@ typedef struct {
 
 /* Queues a batch, in micro-batches. */
 void engine_run(engine *self, const token_batch *batch, const engine_job *job);
+/* Around the ops of a pass over the rows that are loaded. */
+void engine_prepare_tape(engine *self, const engine_job *job);
+void engine_fetch_statistics(engine *self);
 /* Waits for the device, and counts that batch's losses. */
 void engine_collect(engine *self, const token_batch *batch);
 engine_tally engine_take_tally(engine *self);

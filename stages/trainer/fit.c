@@ -2,6 +2,9 @@
 
 #include "formats/image_framing.h"
 
+/* With remote layers: short enough that a step is several passes to keep in flight, and long enough for the matmuls. */
+enum { REMOTE_PASS_TOKENS = 512 };
+
 /* Beside the plan, a GPU holds the libraries' kernels, which are loaded as they are first used, and NCCL's buffers. */
 static const int64_t GPU_MARGIN_BYTES = INT64_C(1) << 30;
 
@@ -70,6 +73,7 @@ int64_t fit_pass_tokens(plan_subject subject, const placement *where, int64_t ea
     /* Beyond the greatest sizes a pass is no faster, and only costs memory. */
     const bool is_gpu = where->device->is_gpu;
     int64_t tokens = is_gpu ? 32768 : usual_cpu_pass_tokens(subject.config, subject.frozen_type);
+    tokens = subject.config->layers_are_remote ? REMOTE_PASS_TOKENS : tokens;
     const int64_t least = is_gpu ? 64 : 8, least_fast = is_gpu ? 4096 : 512;
     for (tokens = earlier > 0 ? MIN(earlier, tokens) : tokens; tokens > least; tokens /= 2) {
         if (fits_device(with_tokens(&subject, tokens), where))
@@ -168,6 +172,8 @@ static bool offer_less_state(advice *self, plan_subject subject, const char *mor
 }
 
 static void offer_layouts(advice *self, plan_subject subject, const char *fewest) {
+    if (subject.config->layers_are_remote)
+        return;
     plan_subject recomputed = subject;
     recomputed.shape.recomputes = true;
     const bool may_recompute = subject.optimizer && !subject.shape.recomputes;

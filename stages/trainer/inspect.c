@@ -87,7 +87,7 @@ json_t *inspect_tensors(const parameter_store *store, team *everyone, const floa
         if (view_trains(view))
             json_array_append_new(all, inspect_view(store, everyone, view, gradient, targets));
     EACH (view, &store->views) {
-        if (view->owner->group->tracked)
+        if (view->owner->group->tracked || view->owner->group->absent)
             continue;
         if (!view_trains(view) && !json_object_get(*frozen, view->name))
             json_object_set_new(*frozen, view->name, inspect_view(store, everyone, view, NULL, 1));

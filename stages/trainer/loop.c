@@ -10,6 +10,7 @@
 
 enum { MOST_FAILED_IN_A_ROW = 20 };
 
+/* NULL if it was abandoned. */
 static json_t *evaluate(trainer *t, data_split split) {
     int64_t batches = t->held_out_batches[split], step = t->state.run.step;
     json_t *of_tasks = json_object();
@@ -28,22 +29,29 @@ static json_t *evaluate(trainer *t, data_split split) {
     json_t *summary = summary_from_tally(&tally);
     json_object_update_new(json_object_get(summary, "sums"), of_tasks);
     layout_count_once(&t->layout, json_object_get(summary, "sums"));
+    remote_vote(&t->remote, json_object_get(summary, "sums"));
+    remote_drop_figures(&t->remote);
     json_t *total = reducer_total(&t->reducer, step, split_names[split], summary);
-    json_t *fields = record_of_evaluation(step, split, total, t->config.classes != NULL,
-                                          tasks_losses(&t->tasks, json_object_get(total, "sums")));
+    json_t *fields = remote_read_votes(&t->remote, json_object_get(total, "sums"))
+                         ? NULL
+                         : record_of_evaluation(step, split, total, t->config.classes != NULL,
+                                                tasks_losses(&t->tasks, json_object_get(total, "sums")));
     json_decref(total);
     t->feed.waited_seconds = t->reducer.waited_seconds = 0; /* not a step's */
     layout_take_waited_seconds(&t->layout);
     return fields;
 }
 
-void trainer_evaluate_only(trainer *self) {
+bool trainer_evaluate_only(trainer *self, error *err) {
     if (self->layout.shape.tensor.size > 1) /* no step is asked for, but the loader learns whose rows these are */
         feed_start_training(&self->feed, 0, NULL, 0);
     json_t *report = evaluate(self, SPLIT_VALID);
+    if (!remote_check_outcome(&self->remote, err))
+        return false;
     json_object_del(report, "step");
     json_object_del(report, "split");
     stage_tell(self->stage, message_new("end", 0, json_build("{ss so}", "outcome", "finished", "report", report)));
+    return true;
 }
 
 /* Returns whether the loss is the best of any trained step so far. */
@@ -52,6 +60,8 @@ static bool validate(trainer *t, bool trained) {
     if (!t->held_out_batches[SPLIT_VALID] || run->valid_step == run->step)
         return false;
     json_t *fields = evaluate(t, SPLIT_VALID);
+    if (!fields)
+        return false;
     run->valid_step = run->step;
     run->valid_loss = json_get_figure(fields, "loss");
     trainer_record(t, "eval", fields);
@@ -107,18 +117,19 @@ static void report_speed(trainer *t) {
                    t->speed.steps_seen);
 }
 
-static void finish(trainer *t) {
+static void take_last_measures(trainer *t) {
     run_state *run = &t->state.run;
     if (run->failed_in_a_row && t->layout.speaks)
         event_warn(t->stage, "the last %" PRId64 " steps were not finite and were skipped; the run may have diverged",
                    run->failed_in_a_row);
     validate(t, true);
-    if (t->held_out_batches[SPLIT_TEST] && run->test_step != run->step) {
-        trainer_record(t, "eval", evaluate(t, SPLIT_TEST));
+    json_t *test = t->held_out_batches[SPLIT_TEST] && run->test_step != run->step ? evaluate(t, SPLIT_TEST) : NULL;
+    if (test) {
+        trainer_record(t, "eval", test);
         run->test_step = run->step;
     }
-    report_speed(t);
-    save_and_end(t, true);
+    if (!t->remote.abandoned)
+        report_speed(t);
 }
 
 static void announce(trainer *t) {
@@ -136,12 +147,24 @@ static void announce(trainer *t) {
     trainer_record(t, "start", fields);
 }
 
-static bool diverged(trainer *t, error *err) {
-    /* Any replica's failure ends the run at once, so all wait until the last good checkpoint is on disk. */
+/* Any replica's failure ends the run at once, so all wait until the last good checkpoint is on disk. */
+static void prepare_to_fail(trainer *t) {
     if (t->snapshots)
         snapshots_await_saved(t->snapshots);
     events_flush(t->stage, -1);
     json_decref(reducer_total(&t->reducer, t->state.run.step, "end", json_build("{s{}}", "sums")));
+}
+
+/* Nothing changes before a verdict, so the steps that are done can be saved. */
+static bool lost_its_servers(trainer *t, error *err) {
+    if (t->snapshots && t->state.run.step > 0)
+        save_last(t, false, NULL);
+    prepare_to_fail(t);
+    return remote_check_outcome(&t->remote, err);
+}
+
+static bool diverged(trainer *t, error *err) {
+    prepare_to_fail(t);
     return fail(err, ERR_SYSTEM,
                 "the loss or the gradient was not finite for %d steps in a row, up to step %" PRId64
                 "; the run has diverged, so try a lower trainer.lr in another run.dir, with run.from for an "
@@ -223,9 +246,10 @@ bool trainer_train(trainer *t, error *err) {
         carry_out(t, given);
         stops = given.stop || (given.pause && pause_here(t));
     }
-    if (stops)
-        save_and_end(t, false);
-    else
-        finish(t);
+    if (!stops)
+        take_last_measures(t);
+    if (t->remote.timed_out)
+        return lost_its_servers(t, err);
+    save_and_end(t, !stops && !t->remote.abandoned);
     return true;
 }

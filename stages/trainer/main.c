@@ -43,6 +43,7 @@ static bool check(int64_t *processes, error *err) {
         return fail_key(err, "run.model", "is needed: a model's folder, or a config.json for random weights");
     return optimizer_check(&self.settings.optimizer, err) && loss_scale_check(&self.settings.loss_scale, err) &&
            layout_check(&self.settings.layout, err) &&
+           remote_check(&self.settings.remote, &self.settings.layout, err) &&
            placement_check(&self.settings.placement, &self.settings.layout, processes, err);
 }
 
@@ -52,8 +53,7 @@ static bool run(stage *owner, error *err) {
         return false;
     if (!stage_command_is(owner, "eval"))
         return trainer_train(&self, err);
-    trainer_evaluate_only(&self);
-    return true;
+    return trainer_evaluate_only(&self, err);
 }
 
 int main(int argc, char **argv) {
@@ -64,6 +64,7 @@ int main(int argc, char **argv) {
                                           {placement_options, &self.settings.placement},
                                           {layout_options, &self.settings.layout},
                                           {tune_options, &self.settings.tune},
+                                          {remote_options, &self.settings.remote},
                                           {schedule_options, &self.settings.schedule},
                                           {optimizer_options, &self.settings.optimizer},
                                           {loss_scale_options, &self.settings.loss_scale},

@@ -54,43 +54,16 @@ bool placement_check(const placement_settings *settings, const layout_settings *
                     width, *processes, MOST_PROCESSES);
 }
 
-static dtype precision_on(bool gpu, int choice) {
-    return choice != PRECISION_AUTO ? (dtype)(choice - 1) : gpu ? DTYPE_BF16 : DTYPE_F32;
-}
-
-static device_settings on_gpu(device_settings settings, int precision_choice) {
-    settings.table = "cuda";
-    settings.precision = precision_on(true, precision_choice);
-    return settings;
-}
-
-/* *gpus is how many the driver offers, also when it fails. */
-static bool open_gpu(device_settings settings, int rank, int *gpus, device **out, error *err) {
-    const gpu_backend *backend;
-    if (!gpu_find(&backend, gpus, err))
-        return false;
-    settings.ordinal = rank % *gpus;
-    return device_open(settings, out, err);
-}
-
-bool placement_open_alone(int device_choice, int precision_choice, device **out, error *err) {
-    const device_settings cpu = {"auto", device_host_cores(), .precision = precision_on(false, precision_choice)};
-    int gpus;
-    if (device_choice != DEVICE_CPU && open_gpu(on_gpu(cpu, precision_choice), 0, &gpus, out, err))
-        return true;
-    return device_choice != DEVICE_CUDA && device_open(cpu, out, err);
-}
-
 static bool choose_device(stage *owner, const placement_settings *settings, device_settings cpu, placement *out,
                           error *err) {
     const int wanted = stage_command_is(owner, "data") ? DEVICE_CPU : wanted_device(settings);
-    const device_settings gpu = on_gpu(cpu, settings->precision);
+    const device_settings gpu = settings_on_gpu(cpu, settings->precision);
     int gpus = 0;
     if (wanted == DEVICE_CUDA && out->limit_bytes && stage_command_is(owner, "check")) { /* whatever is here */
         out->device = device_open_counting(gpu);
         return true;
     }
-    if (wanted != DEVICE_CPU && open_gpu(gpu, owner->rank, &gpus, &out->device, &out->why_not_gpu)) {
+    if (wanted != DEVICE_CPU && device_open_gpu(gpu, owner->rank, &gpus, &out->device, &out->why_not_gpu)) {
         out->device->gpu->describe(out->device, &out->gpu);
         out->sharers = (int)divide_up(owner->processes, gpus);
         return true;

@@ -2,14 +2,8 @@
 #pragma once
 
 #include "base/file.h"
-#include "compute/device.h"
+#include "compute/choice.h"
 #include "layout.h"
-
-enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
-enum { PRECISION_AUTO }; /* then each dtype */
-
-#define DEVICE_CHOICES "auto|cpu|cuda"
-#define PRECISION_CHOICES "auto|" DTYPE_CHOICES
 
 typedef struct {
     int device, kernels, precision;
@@ -33,7 +27,5 @@ typedef struct {
 /* Opens this trainer's device, and resolves the options. */
 bool placement_open(stage *owner, placement_settings *settings, const layout_settings *laid_out, placement *out,
                     error *err);
-/* For a tool: one process, on all cores. */
-bool placement_open_alone(int device_choice, int precision_choice, device **out, error *err);
 /* For people: the device, and why. */
 file_path placement_describe(const placement *self);

@@ -1,8 +1,16 @@
 #include "speed.h"
 
-static const char *const names[SPEED_FIGURES] = {
-    "step_seconds", "forward_seconds", "backward_seconds", "optimizer_seconds", "tokens_per_second", "tflops",
-    "mfu",          "device_bytes",    "host_bytes"};
+static const char *const names[SPEED_FIGURES] = {"step_seconds",
+                                                 "forward_seconds",
+                                                 "backward_seconds",
+                                                 "optimizer_seconds",
+                                                 "tokens_per_second",
+                                                 "tflops",
+                                                 "mfu",
+                                                 "device_bytes",
+                                                 "host_bytes",
+                                                 "forward_tokens_per_second",
+                                                 "backward_tokens_per_second"};
 
 static const char formula[] =
     "6 x matmul weights x tokens (targets, for the head) + 12 x layers x heads x head width x pairs "

@@ -4,7 +4,7 @@
 #include "base/json.h"
 #include "base/memory.h"
 
-enum { SPEED_FIGURES = 9 };
+enum { SPEED_FIGURES = 11 };
 
 /* Ready when zeroed. */
 typedef struct {

@@ -242,7 +242,8 @@ bool trainer_start(trainer *self, error *err) {
     trainer_publish_export(self);
     if (stage_command_is(owner, "check"))
         return report_plan(self, err);
-    if (!load_state(self, training, err))
+    if (!load_state(self, training, err) ||
+        !remote_connect(&self->remote, owner, &settings->remote, &self->source, settings->seed, self->engine, err))
         return false;
     stage_ready(owner, NULL);
     if (self->reducer.teams_use_nccl && !layout_use_nccl(&self->layout, self->reducer.shares_gpu, err))

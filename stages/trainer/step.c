@@ -58,6 +58,7 @@ static json_t *reach_verdict(trainer *t, const fed_batch *batch, step_facts *fac
     tasks_add_sums(&t->tasks, t->engine, &batch->tokens, sums);
     layout_count_once(&t->layout, sums);
     add_votes(t, sums, facts->step, batch);
+    remote_vote(&t->remote, sums);
     return reducer_verdict(&t->reducer, summary, t->settings.optimizer.clip);
 }
 
@@ -152,6 +153,10 @@ step_orders trainer_step(trainer *t) {
                         .row_tokens = t->feed.longest_row,
                         .classifies = t->config.classes != NULL};
     json_t *verdict = reach_verdict(t, &batch, &facts), *sums = json_object_get(verdict, "sums");
+    if (remote_read_votes(&t->remote, sums)) {
+        json_decref(verdict);
+        return (step_orders){.stop = true};
+    }
     inspect(t, sums, step);
     update(t, verdict, &batch, &facts);
     feed_release(&t->feed, &batch);
@@ -170,6 +175,7 @@ step_orders trainer_step(trainer *t) {
     json_t *record = record_of_step(&facts, verdict, tasks_losses(&t->tasks, sums));
     json_object_set_new(record, "host_bytes",
                         json_integer(json_get_integer(record, "host_bytes", 0) / t->stage->hosts));
+    remote_add_figures(&t->remote, record);
     if (t->settings.speed_warmup != OPTION_UNSET)
         speed_note(&t->speed, record, t->settings.speed_warmup);
     trainer_record(t, "step", record);

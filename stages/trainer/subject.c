@@ -95,7 +95,8 @@ bool trainer_read_model(trainer *self, error *err) {
         return *err->key ? false : blame(err, key_at_fault(self));
     if (settings->from && !follow_checkpoint(self, err))
         return blame(err, "run.from");
-    if (!tune_settle(owner, &self->settings.tune, &self->config, err))
+    if (!tune_settle(owner, &self->settings.tune, &self->config, err) ||
+        !remote_settle(&self->remote, owner, &settings->remote, &self->config, err))
         return false;
     if (settings->label_smoothing > 0 && !self->config.images)
         return fail_key(err, "label_smoothing", "is for image models, and this is a %s", self->config.family->type);

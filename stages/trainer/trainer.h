@@ -6,6 +6,7 @@
 #include "fit.h"
 #include "models/load.h"
 #include "nn/schedule.h"
+#include "remote.h"
 #include "snapshots.h"
 #include "speed.h"
 #include "steering.h"
@@ -23,6 +24,7 @@ typedef struct {
     placement_settings placement;
     layout_settings layout;
     tune_settings tune;
+    remote_settings remote;
     optimizer_settings optimizer;
     schedule_settings schedule;
     loss_scale_settings loss_scale;
@@ -41,6 +43,7 @@ typedef struct {
     state_table state;
     feed feed;
     reducer reducer;
+    remote_client remote;
     snapshots *snapshots; /* NULL on a rank that another saves for */
 
     /* From the other stages. */
@@ -80,4 +83,4 @@ void trainer_record(trainer *self, const char *event, json_t *fields);
 
 bool trainer_train(trainer *self, error *err);
 /* For `gradpipe eval`. */
-void trainer_evaluate_only(trainer *self);
+bool trainer_evaluate_only(trainer *self, error *err);

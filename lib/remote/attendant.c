@@ -1,0 +1,96 @@
+#include "remote/attendant.h"
+
+#include <stdarg.h>
+#include <sys/eventfd.h>
+
+#include "base/clock.h"
+#include "wire/events.h"
+
+enum { MOST_RECORDS = 256 };
+static const double TABLE_SECONDS = 0.5;
+
+static void *attend_for_ever(void *context) {
+    attendant *self = context;
+    for (;;) {
+        poll_list wakers = {0};
+        eventfd_read(self->bell, &(eventfd_t){0});
+        PUSH(&wakers, (zmq_pollitem_t){.fd = self->bell, .events = ZMQ_POLLIN});
+        pthread_mutex_lock(&self->lock);
+        self->attend(self->context, &wakers);
+        pthread_mutex_unlock(&self->lock);
+        poll_list_wait(&wakers, ATTENDANT_TICK_SECONDS);
+    }
+    return NULL;
+}
+
+void attendant_start(attendant *self) {
+    self->bell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    self->news = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    self->records = json_array();
+    pthread_t thread;
+    if (self->bell < 0 || self->news < 0 || pthread_mutex_init(&self->lock, NULL) != 0 ||
+        pthread_create(&thread, NULL, attend_for_ever, self) != 0)
+        die("cannot start the thread for the network");
+}
+
+void attendant_enter(attendant *self) {
+    pthread_mutex_lock(&self->lock);
+}
+
+void attendant_leave(attendant *self, bool changed) {
+    pthread_mutex_unlock(&self->lock);
+    if (changed)
+        eventfd_write(self->bell, 1);
+}
+
+/* The first process speaks for all of a stage's. */
+static void pass_on(stage *owner, const char *event, json_t *fields) {
+    const char *warning = text_equal(event, "warning") ? json_get_text(fields, "message") : NULL;
+    if (warning)
+        text_print_line(stderr, "%s", warning);
+    if (owner->rank > 0 || owner->host_rank > 0)
+        return;
+    if (warning)
+        event_warn(owner, "%s", warning);
+    else
+        event_send(owner, event, json_incref(fields));
+}
+
+void attendant_wait(attendant *self, double seconds) {
+    stage_wait(self->owner, NULL, self->news, seconds);
+    eventfd_read(self->news, &(eventfd_t){0});
+    attendant_enter(self);
+    json_t *records = self->records, *record;
+    self->records = json_array();
+    const bool is_due = json_array_size(records) || clock_seconds() >= self->table_time + TABLE_SECONDS;
+    json_t *table = is_due && self->owner->rank == 0 ? self->table(self->context) : NULL;
+    attendant_leave(self, false);
+    if (table) {
+        stage_show_table(self->owner, table);
+        self->table_time = clock_seconds();
+    }
+    size_t index;
+    json_array_foreach (records, index, record)
+        pass_on(self->owner, json_get_text(record, "event"), json_object_get(record, "fields"));
+    json_decref(records);
+}
+
+void attendant_tell(attendant *self) {
+    eventfd_write(self->news, 1);
+}
+
+void attendant_record(attendant *self, const char *event, json_t *fields) {
+    if (json_array_size(self->records) == MOST_RECORDS) /* the run is paused, or its logger is stuck */
+        json_array_remove(self->records, 0);
+    json_array_append_new(self->records, json_build("{ss so}", "event", event, "fields", fields));
+    attendant_tell(self);
+}
+
+void attendant_warn(attendant *self, const char *format, ...) {
+    char text[2048];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    attendant_record(self, "warning", json_build("{so}", "message", json_text(text)));
+}

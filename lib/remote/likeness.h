@@ -1,0 +1,24 @@
+/* Whether two processes have the same layers. The hashes are of values, so the files' type and sharding do not count.
+ * They find mistakes and damage, and do not resist forgery. */
+#pragma once
+
+#include "models/load.h"
+
+typedef struct {
+    json_t *config;   /* config.json, without what no layer depends on */
+    int64_t seed;     /* of random weights; -1 for those from files */
+    uint64_t model;   /* of the config, and of a sample of each tensor of every layer */
+    uint64_t *layers; /* for each layer, of all its weights; 0 until it is hashed */
+} likeness;
+
+/* `seed` is the run's. It reads little. */
+bool likeness_sample(const model_config *config, const model_source *source, int64_t seed, likeness *out, error *err);
+/* Reads these layers' weights, piece by piece. */
+bool likeness_hash(likeness *self, const model_config *config, const model_source *source, layer_range layers,
+                   error *err);
+uint64_t likeness_of(const likeness *self, layer_range layers);
+
+/* What a server says of its model. */
+json_t *likeness_describe(const likeness *self);
+/* Whether that is this model, as far as samples tell. The error goes on from the server's name. */
+bool likeness_check(const likeness *self, const json_t *described, error *err);

@@ -1,0 +1,213 @@
+/* gradpipe-server: some frozen layers of a model, forward and backward, for trainers elsewhere. */
+#include "base/clock.h"
+#include "compute/choice.h"
+#include "desk.h"
+#include "formats/hub.h"
+#include "settings.h"
+#include "wire/events.h"
+#include "worker.h"
+
+static const double PEERS_SECONDS = 10, REPORT_SECONDS = 60, WAIT_SECONDS = 0.5;
+
+typedef struct {
+    int64_t calls, tokens;
+    double start_time, busy_seconds;
+} served_tally;
+
+typedef struct {
+    stage *stage;
+    server_settings settings;
+    link_key key;
+    model_source source;
+    model_config config;
+    likeness likeness;
+    device *device;
+    dtype frozen_type;
+    desk desk;
+    worker *worker;
+    int64_t calls;
+    served_tally tally; /* since the last record of it */
+} server;
+
+static server self;
+
+static ragged_capacity capacity(void) {
+    return (ragged_capacity){self.settings.max_tokens, self.settings.max_tokens, self.settings.max_prompt_len, 0};
+}
+
+static bool read_model(error *err) {
+    model_config *config = &self.config;
+    hub_join(self.stage);
+    if (!model_source_open(self.settings.model, NULL, true, &self.source, config, err))
+        return blame(err, "run.model");
+    if (config->images)
+        return fail_key(err, "run.model", "is a %s, and only language models are served", config->family->type);
+    if (*self.source.adapter_folder.text)
+        return fail_key(err, "run.model", "is an adapter; serve its base, %s", self.source.base_name.text);
+    if (self.settings.span.end > config->layers)
+        return fail_key(err, "blocks", "is %s, and the model has %" PRId64 " layers", self.settings.blocks,
+                        config->layers);
+    if (config->saved_classes)
+        model_config_classify(config, config->saved_classes);
+    config->frozen = true;
+    config->recomputes = self.settings.recompute;
+    config->served = self.settings.span;
+    self.frozen_type = model_source_type(&self.source);
+    return likeness_sample(config, &self.source, self.settings.seed, &self.likeness, err) || blame(err, "run.model");
+}
+
+/* All layers are of one size, so it does not matter which it will take. */
+static bool check_fit(int64_t *bytes, error *err) {
+    device *on = self.device;
+    gpu_facts gpu = {0};
+    if (on->gpu)
+        on->gpu->describe(on, &gpu);
+    const int64_t room = on->gpu ? gpu.free_bytes + on->held_bytes : memory_total_bytes();
+    *bytes = worker_plan_bytes(&self.config, on->settings, capacity(), self.frozen_type);
+    return *bytes <= room ||
+           fail_key(err, "blocks",
+                    "%" PRId64 " layers need %s, and %s has %s; take fewer, or lower server.max_tokens%s",
+                    layer_count(self.settings.span), figure_bytes(*bytes).text, on->gpu ? gpu.name : "this machine",
+                    figure_bytes(room).text, self.settings.recompute ? "" : ", or set server.recompute = true");
+}
+
+static bool open_desk(error *err) {
+    const server_settings *settings = &self.settings;
+    const desk_settings wanted = {&self.key,         settings->listen, settings->announce,
+                                  &settings->peers,  &self.likeness,   self.config.layers,
+                                  self.config.width, settings->queue,  layer_count(settings->span)};
+    const server_card card = {.state = settings->chooses ? SERVER_CHOOSING : SERVER_LOADING,
+                              settings->chooses ? (layer_range){0} : settings->span,
+                              settings->max_tokens,
+                              settings->max_prompt_len,
+                              .precision = self.device->settings.precision};
+    return desk_open(&self.desk, self.stage, &wanted, card, err);
+}
+
+static layer_range choose_layers(void) {
+    const double deadline = clock_seconds() + PEERS_SECONDS;
+    bool alone = true;
+    EACH (peer, &self.settings.peers)
+        alone &= text_equal(*peer, self.settings.announce);
+    for (;; attendant_wait(&self.desk.thread, ATTENDANT_TICK_SECONDS)) {
+        stage_progress(self.stage, 0, "asking the other servers which layers they have");
+        const layer_range chosen =
+            desk_try_to_choose(&self.desk, layer_count(self.settings.span), alone || clock_seconds() > deadline);
+        if (chosen.end)
+            return chosen;
+    }
+}
+
+static bool load(error *err) {
+    const layer_range layers = self.config.served;
+    stage_progress(self.stage, 0, "loading layers %s", layers_text(layers).text);
+    self.worker = worker_new(&self.config, self.device, capacity(), self.frozen_type);
+    return (model_start(self.worker->model, &self.source, self.settings.seed, err) &&
+            likeness_hash(&self.likeness, &self.config, &self.source, layers, err)) ||
+           blame(err, "run.model");
+}
+
+static void announce(double speed) {
+    const device_settings *on = &self.device->settings;
+    const layer_range layers = self.config.served;
+    event_send(self.stage, "serving",
+               json_build("{ss ss sI ss ss sf}", "endpoint", self.settings.announce, "layers", layers_text(layers).text,
+                          "model_layers", self.config.layers, "kernels", on->table, "precision",
+                          dtype_name(on->precision), "tokens_per_second", speed / (double)layer_count(layers)));
+}
+
+static void report(void) {
+    const served_tally *tally = &self.tally;
+    const double now = clock_seconds();
+    const int64_t refusals = desk_take_refusals(&self.desk);
+    if (tally->calls || refusals)
+        event_send(self.stage, "served",
+                   json_build("{sf sI sI sI sf sI sI}", "seconds", now - tally->start_time, "calls", tally->calls,
+                              "tokens", tally->tokens, "refusals", refusals, "busy_seconds", tally->busy_seconds,
+                              "device_bytes", self.device->peak_bytes, "host_bytes", memory_resident_bytes()));
+    self.tally = (served_tally){.start_time = now};
+}
+
+static void answer(call_slot *slot) {
+    const double start = clock_seconds();
+    const call_body body = call_body_new(call_answer_bytes(&slot->shape));
+    const double flops = worker_answer(self.worker, &slot->shape, slot->body.bytes, body.bytes);
+    self.calls++;
+    self.tally.calls++;
+    self.tally.tokens += slot->shape.tokens;
+    self.tally.busy_seconds += clock_seconds() - start;
+    desk_answer(&self.desk, slot, body, flops);
+    for (char *notice; self.device->gpu && (notice = self.device->gpu->take_notice(self.device)); free(notice))
+        event_warn(self.stage, "%s", notice);
+}
+
+/* A client does a call that was cut short again elsewhere, so there is nothing to wind down. */
+static void serve(void) {
+    stage *owner = self.stage;
+    self.tally.start_time = clock_seconds();
+    while (!owner->stop_requested && !owner->finishing) {
+        call_slot *slot = desk_take_call(&self.desk);
+        if (slot)
+            answer(slot);
+        stage_progress(owner, 0, "serving layers %s; %s calls so far", layers_text(self.config.served).text,
+                       figure_count(self.calls).text);
+        if (clock_seconds() >= self.tally.start_time + REPORT_SECONDS)
+            report();
+        attendant_wait(&self.desk.thread, slot ? 0 : WAIT_SECONDS);
+    }
+    report();
+    if (owner->finishing)
+        return;
+    event_send_once(owner, "stopped", json_build("{si}", "step", 0), EVENT_LAST);
+    events_flush(owner, -1);
+    stage_tell(owner, message_new("end", 0, json_build("{ss}", "outcome", "stopped")));
+}
+
+static bool run(stage *owner, error *err) {
+    const server_settings *settings = &self.settings;
+    int64_t bytes;
+    self.stage = owner;
+    if (!link_key_read(path_expand(settings->key).text, &self.key, err))
+        return blame(err, "run.key");
+    if (!device_open_chosen(settings->device, settings->precision, (int)settings->threads, &self.device, err))
+        return blame(err, "run.device");
+    if (!read_model(err) || !check_fit(&bytes, err))
+        return false;
+    if (stage_command_is(owner, "check")) /* no go follows */
+        stage_ready(owner, json_build("{sI sI sI}", "layers", layer_count(settings->span), "model_layers",
+                                      self.config.layers, "device_bytes", bytes));
+    if (!open_desk(err))
+        return false;
+    if (settings->chooses)
+        self.config.served = choose_layers();
+    if (!load(err))
+        return false;
+    const double speed = settings->speed == OPTION_UNSET ? worker_measure_speed(self.worker) : (double)settings->speed;
+    stage_resolve(owner, "run.device", self.device->is_gpu ? "cuda" : "cpu");
+    stage_resolve(owner, "threads", "%d", self.device->settings.threads);
+    stage_resolve(owner, "precision", "%s", dtype_name(self.device->settings.precision));
+    stage_ready(owner, NULL);
+    desk_begin_serving(&self.desk, speed, likeness_of(&self.likeness, self.config.served));
+    announce(speed);
+    serve();
+    return true;
+}
+
+static bool check(int64_t *processes, error *err) {
+    (void)processes;
+    return server_check(&self.settings, err);
+}
+
+int main(int argc, char **argv) {
+    const stage_spec spec = {
+        .name = "server",
+        .summary = "Serves some frozen layers of a model, forward and backward, to trainers that have `remote` set.",
+        .options = (const option_group[]){{server_options, &self.settings}, {0}},
+        .ports = (const port_spec[]){EVENTS_PORT, {0}},
+        .commands = "run|check",
+        .restarts_in_place = true,
+        .check = check,
+        .run = run,
+    };
+    return stage_main(argc, argv, &spec);
+}

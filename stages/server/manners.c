@@ -1,0 +1,25 @@
+#include "manners.h"
+
+#include "base/hash.h"
+
+/* 0 if all places are taken by others. */
+static int64_t count(tally_place *places, uint64_t key, double now, double period_seconds) {
+    tally_place *spare = NULL;
+    for (tally_place *each = places; each < places + MANNERS_PLACES; each++) {
+        if (!each->count || now - each->since >= period_seconds)
+            spare = each;
+        else if (each->key == key)
+            return ++each->count;
+    }
+    if (spare)
+        *spare = (tally_place){key, now, 1};
+    return spare != NULL;
+}
+
+int64_t manners_count_idle(manners *self, const link_caller *caller, double now) {
+    return count(self->idle, hash_bytes(0, caller->bytes, caller->size), now, 1);
+}
+
+bool manners_may_log(manners *self, const char *kind, const char *address, double now) {
+    return count(self->logged, hash_text(hash_text(0, kind), address), now, 60) == 1;
+}

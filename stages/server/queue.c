@@ -1,0 +1,86 @@
+#include "queue.h"
+
+void queue_init(call_queue *self, int64_t room) {
+    *self = (call_queue){0};
+    for (int64_t i = 0; i < room; i++)
+        PUSH(&self->slots, (call_slot){0});
+}
+
+static int64_t held_by(const call_queue *self, const link_caller *caller) {
+    int64_t held = 0;
+    EACH (each, &self->slots)
+        held += slot_is_of(each, caller);
+    return held;
+}
+
+call_slot *queue_find_room(call_queue *self, const link_caller *caller) {
+    EACH (each, &self->slots)
+        if (each->state == SLOT_FREE)
+            return each;
+    call_slot *found = NULL;
+    int64_t most = held_by(self, caller) + 2;
+    EACH (each, &self->slots) {
+        const int64_t held = held_by(self, &each->caller);
+        if (each->state == SLOT_WORKING || each->state == SLOT_ANSWERED || held < most)
+            continue;
+        if (!found || held > most || each->turn > found->turn)
+            found = each;
+        most = held;
+    }
+    return found;
+}
+
+void queue_admit(call_queue *self, call_slot *slot, const link_caller *caller, int64_t number,
+                 const call_shape *shape) {
+    CHECK(slot->state == SLOT_FREE);
+    int64_t turn = self->turn;
+    EACH (each, &self->slots)
+        turn = slot_is_of(each, caller) ? MAX(turn, each->turn) : turn;
+    *slot = (call_slot){SLOT_RECEIVING, *caller,          .number = number,
+                        *shape,         .turn = turn + 1, .body = call_body_new(call_body_bytes(shape))};
+}
+
+void queue_release(call_slot *slot) {
+    free(slot->body.bytes);
+    *slot = (call_slot){0};
+}
+
+call_slot *queue_find(call_queue *self, const link_caller *caller, int64_t number, slot_state state) {
+    EACH (each, &self->slots)
+        if (each->state == state && each->number == number && slot_is_of(each, caller))
+            return each;
+    return NULL;
+}
+
+call_slot *queue_take_up(call_queue *self) {
+    call_slot *next = NULL;
+    EACH (each, &self->slots)
+        if (each->state == SLOT_WAITING && (!next || each->turn < next->turn))
+            next = each;
+    if (next) {
+        next->state = SLOT_WORKING;
+        self->turn = MAX(self->turn, next->turn);
+    }
+    return next;
+}
+
+bool queue_is_callers_first(const call_queue *self, const call_slot *slot) {
+    for (const call_slot *earlier = self->slots.items; earlier < slot; earlier++)
+        if (slot_is_of(earlier, &slot->caller))
+            return false;
+    return slot->state != SLOT_FREE;
+}
+
+queue_view queue_seen_by(const call_queue *self, const link_caller *caller) {
+    queue_view view = {.held = held_by(self, caller)};
+    EACH (each, &self->slots) {
+        if (slot_is_of(each, caller)) {
+            view.unanswered += each->state != SLOT_SENT;
+            continue;
+        }
+        view.callers += queue_is_callers_first(self, each);
+        view.work += each->state != SLOT_FREE && each->state < SLOT_ANSWERED ? call_work(&each->shape) : 0;
+    }
+    view.window = MAX((int64_t)self->slots.count / (view.callers + 1), 1);
+    return view;
+}

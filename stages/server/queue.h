@@ -1,0 +1,54 @@
+/* The calls that a server holds, from their first byte until their callers have the answers. There is room for a fixed
+ * number, whoever calls, and that bounds the server's memory. Callers share the room equally and are served in turn.
+ * No I/O and no clock. */
+#pragma once
+
+#include "remote/call.h"
+
+typedef enum { SLOT_FREE, SLOT_RECEIVING, SLOT_WAITING, SLOT_WORKING, SLOT_ANSWERED, SLOT_SENT } slot_state;
+
+typedef struct {
+    slot_state state;
+    link_caller caller;
+    figure address;
+    int64_t number; /* the caller's */
+    call_shape shape;
+    int64_t turn;
+    double time;    /* of its last movement */
+    call_body body; /* the call's; from SLOT_ANSWERED on, the answer's */
+    double flops;
+} call_slot;
+
+typedef struct {
+    VECTOR(call_slot) slots;
+    int64_t turn; /* of the call that was last taken up */
+} call_queue;
+
+void queue_init(call_queue *self, int64_t room);
+
+/* The place for one more call: a free one, or else one that the caller with most must give up, if that has two more
+ * than this one. NULL if there is none. */
+call_slot *queue_find_room(call_queue *self, const link_caller *caller);
+/* Makes a free slot that caller's, SLOT_RECEIVING. */
+void queue_admit(call_queue *self, call_slot *slot, const link_caller *caller, int64_t number, const call_shape *shape);
+void queue_release(call_slot *slot);
+call_slot *queue_find(call_queue *self, const link_caller *caller, int64_t number, slot_state state);
+/* The waiting call whose turn has come, now SLOT_WORKING; or NULL. */
+call_slot *queue_take_up(call_queue *self);
+
+typedef struct {
+    int64_t held, unanswered; /* of one caller's calls */
+    int64_t window;           /* its share of the room */
+    int64_t callers;          /* the others */
+    double work;              /* that the others' calls still need, in tokens times layers */
+} queue_view;
+
+queue_view queue_seen_by(const call_queue *self, const link_caller *caller);
+
+static inline bool slot_is_of(const call_slot *slot, const link_caller *caller) {
+    return slot->state != SLOT_FREE && slot->caller.size == caller->size &&
+           memcmp(slot->caller.bytes, caller->bytes, caller->size) == 0;
+}
+
+/* Whether no earlier slot is the same caller's. */
+bool queue_is_callers_first(const call_queue *self, const call_slot *slot);

@@ -1,0 +1,221 @@
+#include "flights.h"
+
+#include "base/clock.h"
+
+typedef struct {
+    trip trip;
+    int64_t first, end; /* of its records */
+    double leg_time;    /* when it set out, forward or backward */
+} flight;
+
+struct flights {
+    engine *engine;
+    relay *relay;
+    dtype type;
+    const parameter *deep_prompts; /* or NULL */
+    flight *ring;
+    int64_t most;
+
+    /* The batch under way. */
+    const token_batch *batch; /* NULL between batches */
+    const engine_job *job;
+    int64_t launched, turned, landed;
+    char *prompts;           /* packed */
+    float *prompt_gradients; /* the step's sums so far */
+    double start_time, leg_seconds[2];
+};
+
+flights *flights_new(engine *of, relay *by, int64_t most, dtype travel_type) {
+    flights *self = NEW(flights);
+    *self = (flights){of,
+                      by,
+                      travel_type,
+                      of->model->blocks.items[of->model->first_layer].deep_prompts,
+                      NEW_ARRAY(flight, most),
+                      .most = most};
+    return self;
+}
+
+static const model_config *config_of(const flights *self) {
+    return self->engine->model->config;
+}
+
+static call_shape shape_of_loaded(const flights *self) {
+    const ragged_batch *rows = &self->engine->rows;
+    return (call_shape){.trains = self->job->trains,
+                        self->type,
+                        config_of(self)->width,
+                        rows->shape.tokens,
+                        rows->shape.records,
+                        self->deep_prompts ? rows->capacity.prompt_rows : 0};
+}
+
+static char *packed(const flights *self, const tensor *like, activation *data) {
+    const call_shape shape = shape_of_loaded(self);
+    char *bytes = allocate(1, (size_t)call_tensor_bytes(&shape));
+    call_pack(tensor_array(self->engine->device, like, data), self->type, bytes);
+    return bytes;
+}
+
+static int64_t deep_prompt_bytes(const flights *self) {
+    return parameter_elements(self->deep_prompts) * (int64_t)sizeof(float);
+}
+
+static void begin_batch(flights *self, const token_batch *batch, const engine_job *job) {
+    *self = (flights){self->engine, self->relay, self->type, self->deep_prompts,           self->ring,
+                      self->most,   batch,       job,        .start_time = clock_seconds()};
+    device *on = self->engine->device;
+    on->peak_bytes = on->used_bytes;
+    const parameter *deep = self->deep_prompts;
+    if (!deep)
+        return;
+    const call_shape shape = shape_of_loaded(self);
+    const int64_t count = shape.prompt_rows * shape.width;
+    self->prompts = allocate((size_t)config_of(self)->layers, (size_t)call_prompt_bytes(&shape));
+    for (int64_t layer = 0; layer < config_of(self)->layers; layer++)
+        call_pack((device_array){on, (char *)parameter_values(deep) + layer * count * dtype_bytes(deep->type),
+                                 deep->type, count},
+                  self->type, self->prompts + layer * call_prompt_bytes(&shape));
+    if (!job->trains)
+        return;
+    self->prompt_gradients = allocate(1, (size_t)deep_prompt_bytes(self));
+    device_read(on, self->prompt_gradients, parameter_gradient(deep), deep_prompt_bytes(self));
+}
+
+static tape *load(flights *self, const flight *one) {
+    engine *of = self->engine;
+    ragged_load(&of->rows, of->device, self->batch, self->job->place, one->first, one->end);
+    engine_prepare_tape(of, self->job);
+    return &of->tape;
+}
+
+/* The first layer's block is among them, for the prompt that comes before it. */
+static tensor *run_front(flights *self) {
+    model *of = self->engine->model;
+    return span_run(&of->blocks, &self->engine->tape, 0, of->first_layer + 1, NULL);
+}
+
+static void launch(flights *self, flight *one) {
+    tape *t = load(self, one);
+    const call_shape shape = shape_of_loaded(self);
+    int32_t *outline = allocate(1, (size_t)call_outline_bytes(&shape));
+    memcpy(outline, ragged_offsets(t->rows), (size_t)(shape.records + 1) * sizeof *outline);
+    if (shape.trains)
+        memcpy(outline + shape.records + 1, ragged_token_keys(t->rows), (size_t)shape.tokens * sizeof *outline);
+    one->trip = (trip){shape, outline, .prompts = self->prompts};
+    t->masks = t->recording;
+    t->recording = false;
+    const tensor *x = run_front(self);
+    PUSH(&one->trip.cuts, (cut){0, packed(self, x, x->data)});
+    tape_forget(t, NULL);
+    t->masks = false;
+    one->leg_time = clock_seconds();
+    relay_send(self->relay, &one->trip);
+}
+
+static void end_leg(flights *self, flight *one, phase which) {
+    const double now = clock_seconds();
+    self->leg_seconds[which] += now - one->leg_time;
+    one->leg_time = now;
+}
+
+/* Runs the head, and sends the gradient back. */
+static void turn(flights *self, flight *one) {
+    tape *t = load(self, one);
+    model *of = self->engine->model;
+    trip *way = &one->trip;
+    activation *gradient = NULL;
+    tensor *x = span_enter(t, config_of(self)->width, &gradient);
+    const tensor like = *x;
+    char *output = way->cuts.items[--way->cuts.count].input;
+    call_unpack(output, self->type, tensor_array(t->device, x, x->data));
+    free(output);
+    span_run(&of->blocks, t, of->first_layer + (size_t)config_of(self)->layers, of->blocks.count, x);
+    engine_fetch_statistics(self->engine);
+    end_leg(self, one, PHASE_FORWARD);
+    if (!self->job->trains)
+        return;
+    tape_unwind(t, 0);
+    way->gradient = packed(self, &like, gradient);
+    device_release(t->device, gradient, like.bytes);
+    way->reached = config_of(self)->layers;
+    if (self->deep_prompts)
+        way->prompt_gradients = allocate((size_t)way->reached, (size_t)call_prompt_bytes(&way->shape));
+    relay_send(self->relay, way);
+}
+
+static void run_front_backward(flights *self, flight *one) {
+    tape *t = load(self, one);
+    const trip *way = &one->trip;
+    tensor *x = run_front(self);
+    call_unpack(way->gradient, self->type, tensor_array(t->device, x, tape_grad(t, x, &(bool){0})));
+    tape_unwind(t, 0);
+    const int64_t count = way->shape.prompt_rows * way->shape.width;
+    for (int64_t layer = 0; count && layer < config_of(self)->layers; layer++)
+        call_accumulate(way->prompt_gradients + layer * call_prompt_bytes(&way->shape), self->type, count,
+                        tape_unscale(t), self->prompt_gradients + layer * count);
+    end_leg(self, one, PHASE_BACKWARD);
+}
+
+static void land(flights *self, flight *one) {
+    if (self->job->trains)
+        run_front_backward(self, one);
+    self->engine->tape.flops += one->trip.flops;
+    trip_clear(&one->trip);
+}
+
+/* Until at most `staying` are in flight. Turning comes first, since it gives the servers work. */
+static void land_until(flights *self, int64_t staying) {
+    while (!self->relay->gave_up && self->launched - self->landed > staying) {
+        flight *out = self->turned < self->launched ? &self->ring[self->turned % self->most] : NULL,
+               *back = self->landed < self->turned ? &self->ring[self->landed % self->most] : NULL;
+        const trip *arrived = relay_await(self->relay, out ? &out->trip : NULL, back ? &back->trip : NULL);
+        if (out && arrived == &out->trip) {
+            turn(self, out);
+            self->turned++;
+        } else if (back && arrived) {
+            land(self, back);
+            self->landed++;
+        }
+    }
+}
+
+void flights_add(flights *self, const token_batch *batch, const engine_job *job, int64_t first, int64_t end) {
+    if (!self->engine->rows.shape.targets)
+        return;
+    if (!self->batch)
+        begin_batch(self, batch, job);
+    land_until(self, self->most - 1);
+    if (self->relay->gave_up)
+        return;
+    flight *one = &self->ring[self->launched++ % self->most];
+    *one = (flight){.first = first, .end = end};
+    launch(self, one);
+}
+
+/* Forward and backward overlap, so the time is shared out by how long the micro-batches were on each way. */
+static void end_batch(flights *self) {
+    engine *of = self->engine;
+    const double seconds = clock_seconds() - self->start_time, legs = self->leg_seconds[0] + self->leg_seconds[1];
+    for (phase which = PHASE_FORWARD; legs > 0 && which <= PHASE_BACKWARD; which++) {
+        of->tally.seconds[which] += seconds * self->leg_seconds[which] / legs;
+        of->tally.peak_bytes[which] = MAX(of->tally.peak_bytes[which], of->device->peak_bytes);
+    }
+    if (self->prompt_gradients)
+        device_write(of->device, parameter_gradient(self->deep_prompts), self->prompt_gradients,
+                     deep_prompt_bytes(self));
+    for (int64_t i = 0; i < self->most; i++)
+        trip_clear(&self->ring[i].trip);
+    free(self->prompts);
+    free(self->prompt_gradients);
+    self->batch = NULL;
+}
+
+bool flights_finish(flights *self, const engine_job *job) {
+    if (self->batch) {
+        land_until(self, 0);
+        end_batch(self);
+    }
+    span_announce(&self->engine->model->blocks, job->listener);
+    return !self->relay->gave_up;
+}

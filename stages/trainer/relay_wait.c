@@ -1,0 +1,84 @@
+/* Waiting for trips, and what becomes of a wait for layers that nobody serves. */
+#include "base/clock.h"
+#include "relay.h"
+
+/* A gap is not reported before this, since a server that was lost is often back at once. */
+static const double QUIET_SECONDS = 0.5;
+enum { MOST_NAMED = 3 };
+
+static void add_causes(const directory *servers, standing of, const char *joint, buffer *text, int *named) {
+    EACH (each, &servers->servers)
+        if ((*each)->standing == of && (*named)++ < MOST_NAMED)
+            buffer_print(text, "; %s%s%s", (*each)->endpoint, joint, (*each)->cause);
+}
+
+/* Nothing but a change of settings would help. */
+static bool all_are_refused(const directory *servers) {
+    EACH (each, &servers->servers)
+        if ((*each)->standing != STANDING_REFUSED)
+            return false;
+    return true;
+}
+
+static void give_up(relay *self, const char *gaps, bool is_hopeless) {
+    buffer causes = {0};
+    int named = 0;
+    buffer_print(&causes, "%s", "");
+    add_causes(&self->servers, STANDING_REFUSED, " ", &causes, &named);
+    add_causes(&self->servers, STANDING_ABSENT, ": ", &causes, &named);
+    if (is_hopeless)
+        error_set(&self->cause, ERR_INPUT, "no server suits this run%s", causes.items);
+    else
+        error_set(&self->cause, ERR_SYSTEM, "no server has had layers %s for %s (trainer.remote_wait)%s", gaps,
+                  figure_seconds(self->settings.wait_seconds).text, causes.items);
+    error_set_key(&self->cause, is_hopeless ? "remote" : "");
+    free(causes.items);
+    self->gave_up = self->timed_out = true;
+}
+
+/* Under the lock. Returns the layers that trips are stranded for, to be freed; or NULL. */
+static char *attend_gaps(relay *self) {
+    holder_list serving = directory_holders(&self->servers, SERVER_SERVING);
+    char *gaps = self->stranded_time > 0 ? route_gaps(&serving, self->settings.layers) : NULL;
+    free(serving.items);
+    const double waited = clock_seconds() - self->stranded_time;
+    if (!gaps)
+        return NULL;
+    const bool is_hopeless = !self->has_arrived && all_are_refused(&self->servers);
+    if (is_hopeless || waited > self->settings.wait_seconds) {
+        give_up(self, gaps, is_hopeless);
+    } else if (waited > QUIET_SECONDS && self->warned_time != self->stranded_time &&
+               directory_is_settled(&self->servers)) {
+        attendant_warn(&self->thread, "no server has layers %s; waiting up to %s for one (trainer.remote_wait)", gaps,
+                       figure_seconds(self->settings.wait_seconds).text);
+        self->warned_time = self->stranded_time;
+    }
+    self->gave_up |= self->thread.owner->stop_requested && waited > QUIET_SECONDS;
+    return gaps;
+}
+
+trip *relay_await(relay *self, trip *one, trip *other) {
+    stage *owner = self->thread.owner;
+    const double start = clock_seconds();
+    for (double seconds = 0;; seconds = ATTENDANT_TICK_SECONDS) {
+        attendant_wait(&self->thread, seconds);
+        attendant_enter(&self->thread);
+        trip *arrived = one && !one->travels ? one : other && !other->travels ? other : NULL;
+        char *gaps = arrived || self->gave_up ? NULL : attend_gaps(self);
+        const double left = self->stranded_time + self->settings.wait_seconds - clock_seconds();
+        if (self->gave_up)
+            self->trips.count = 0;
+        if (arrived || self->gave_up)
+            self->tally.waited_seconds += clock_seconds() - start;
+        attendant_leave(&self->thread, false);
+        if (gaps)
+            stage_progress(owner, owner->progress_step, "waiting for a server of layers %s; %s left", gaps,
+                           figure_seconds(MAX(left, 0)).text);
+        else if (clock_seconds() - start > 1) /* the servers show signs of life, and that counts for this run */
+            stage_progress(owner, owner->progress_step, "waiting for the servers' answers");
+        free(gaps);
+        self->has_arrived |= arrived != NULL;
+        if (arrived || self->gave_up)
+            return arrived;
+    }
+}

@@ -1,0 +1,137 @@
+#include "remote.h"
+
+#include "compute/choice.h"
+#include "wire/events.h"
+
+enum { USUAL_IN_FLIGHT = 16 };
+static const double USUAL_TIMEOUT_SECONDS = 20, USUAL_WAIT_SECONDS = 300;
+
+/* None has a fallback, so that a run without servers has none of them in its run.pipe. */
+#define AT(field) OPTION_AT(remote_settings, field), .resume = RESUME_FREE
+const option remote_options[] = {
+    {"run.key", AT(key), .per_host = true, .help = "A file from `gradpipe keygen`, the same as the servers'."},
+    {"remote", AT(endpoints), .uses = "run.key",
+     .help = "Endpoints of block servers, which then run the layers. One that is up leads to the rest."},
+    {"remote_dtype", AT(type), .choices = DTYPE_CHOICES,
+     .help = "The type in which activations and their gradients travel; unless set, that of `precision`."},
+    {"remote_in_flight", AT(in_flight), .min = 1, .max = 1024,
+     .help = "How many micro-batches may be on their way at once; 16 unless set."},
+    {"remote_timeout", AT(timeout), .help = "A time after which a silent server counts as lost; 20s unless set."},
+    {"remote_wait", AT(wait),
+     .help = "How long to wait for a server of layers that have none, before the run saves and fails; 5m unless set."},
+    {0},
+};
+
+static const char *layout_at_odds(const layout_settings *laid_out) {
+    if (laid_out->zero || laid_out->tensor_parallel > 1)
+        return laid_out->zero ? "zero" : "tensor_parallel";
+    return laid_out->offload ? "offload" : laid_out->recompute ? "recompute" : NULL;
+}
+
+static bool check_time(const json_t *values, const char *key, interval time, error *err) {
+    return !json_get_text(values, key) || (time.unit == EVERY_SECONDS && time.length >= 1) ||
+           fail_key(err, key, "must be a time of 1s or more, such as 30s or 5m");
+}
+
+bool remote_check(const remote_settings *settings, const layout_settings *laid_out, error *err) {
+    if (!settings->endpoints.count)
+        return true;
+    if (!directory_check_endpoints(&settings->endpoints, err))
+        return blame(err, "remote");
+    if (!settings->key)
+        return fail_key(err, "run.key", "is needed with trainer.remote: the servers' file from `gradpipe keygen`");
+    return !layout_at_odds(laid_out) ||
+           fail_key(err, layout_at_odds(laid_out),
+                    "does not go with trainer.remote, under which the layers are not here");
+}
+
+static void warn_of_idle_keys(stage *owner) {
+    for (const option *row = remote_options; row->name; row++)
+        if (text_starts(row->name, "remote_") && json_get_text(owner->values, row->name) && owner->rank == 0)
+            event_warn(owner, "trainer.%s has no effect without trainer.remote", row->name);
+}
+
+bool remote_settle(remote_client *self, stage *owner, const remote_settings *settings, model_config *config,
+                   error *err) {
+    if (!settings->endpoints.count) {
+        warn_of_idle_keys(owner);
+        return true;
+    }
+    const adapter_kind kind = config->adapter.kind;
+    if (config->images)
+        return fail_key(err, "remote", "is for language models, and this is a %s", config->family->type);
+    if (kind == ADAPTER_LORA || (kind == ADAPTER_NONE && !stage_command_is(owner, "eval")))
+        return fail_key(err, "tune",
+                        "is %s, which changes the layers, and with trainer.remote those are frozen on servers; it may "
+                        "be prompt or deep_prompt",
+                        adapter_kind_name(kind));
+    config->layers_are_remote = true;
+    return check_time(owner->values, "remote_timeout", settings->timeout, err) &&
+           check_time(owner->values, "remote_wait", settings->wait, err) &&
+           (link_key_read(path_expand(settings->key).text, &self->key, err) || blame(err, "run.key"));
+}
+
+static double seconds_or(interval time, double usual) {
+    return time.unit == EVERY_SECONDS ? time.length : usual;
+}
+
+bool remote_connect(remote_client *self, stage *owner, const remote_settings *settings, const model_source *source,
+                    int64_t seed, engine *of, error *err) {
+    const model_config *config = of->model->config;
+    if (!config->layers_are_remote)
+        return true;
+    stage_progress(owner, 0, "hashing the layers' weights, to tell the servers' by");
+    if (!likeness_sample(config, source, seed, &self->model, err) ||
+        !likeness_hash(&self->model, config, source, (layer_range){0, config->layers}, err))
+        return blame(err, "run.model");
+    const dtype precision = of->device->settings.precision;
+    const dtype type = json_get_text(owner->values, "remote_dtype") ? (dtype)settings->type : precision;
+    const int64_t in_flight = settings->in_flight == OPTION_UNSET ? USUAL_IN_FLIGHT : settings->in_flight;
+    const ragged_capacity *capacity = &of->rows.capacity;
+    const call_shape largest = {.tokens = capacity->tokens,
+                                .prompt_rows = config->adapter.kind == ADAPTER_DEEP_PROMPT ? capacity->prompt_rows : 0};
+    self->relay =
+        relay_new(owner, &(relay_settings){&self->key, &settings->endpoints, &self->model, config->layers, largest,
+                                           precision, seconds_or(settings->timeout, USUAL_TIMEOUT_SECONDS),
+                                           seconds_or(settings->wait, USUAL_WAIT_SECONDS)});
+    of->flights = flights_new(of, self->relay, in_flight, type);
+    return true;
+}
+
+void remote_add_figures(remote_client *self, json_t *record) {
+    if (!self->relay)
+        return;
+    const relay_tally tally = relay_take_tally(self->relay);
+    const double tokens = json_get_figure(record, "tokens");
+    json_object_update_new(record, json_build("{so so s{sI sI sI sI sf}}", "forward_tokens_per_second",
+                                              json_figure(tokens / json_get_figure(record, "forward_seconds")),
+                                              "backward_tokens_per_second",
+                                              json_figure(tokens / json_get_figure(record, "backward_seconds")),
+                                              "remote", "calls", tally.calls, "repeated_calls", tally.repeated_calls,
+                                              "sent_bytes", tally.sent_bytes, "received_bytes", tally.received_bytes,
+                                              "waited_seconds", tally.waited_seconds));
+}
+
+void remote_drop_figures(remote_client *self) {
+    if (self->relay)
+        relay_take_tally(self->relay);
+}
+
+void remote_vote(const remote_client *self, json_t *sums) {
+    if (self->relay && self->relay->gave_up)
+        json_object_update_new(sums, json_build("{si si}", "abandoned", 1, "timed_out", self->relay->timed_out));
+}
+
+bool remote_read_votes(remote_client *self, const json_t *sums) {
+    self->timed_out |= json_get_figure(sums, "timed_out") > 0;
+    return self->abandoned |= json_get_figure(sums, "abandoned") > 0;
+}
+
+bool remote_check_outcome(const remote_client *self, error *err) {
+    if (!self->timed_out)
+        return true;
+    if (!self->relay->timed_out)
+        return fail(err, ERR_SYSTEM, "another trainer has waited in vain for a server; its log names the layers");
+    *err = self->relay->cause;
+    return false;
+}
