@@ -205,7 +205,6 @@ int main(int argc, char **argv) {
         .options = (const option_group[]){{server_options, &self.settings}, {0}},
         .ports = (const port_spec[]){EVENTS_PORT, {0}},
         .commands = "run|check",
-        .restarts_in_place = true,
         .check = check,
         .run = run,
     };

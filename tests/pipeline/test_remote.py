@@ -196,7 +196,7 @@ def test_a_frozen_server_is_left_and_a_killed_one_comes_back(tmp_path):
     run.end(75)
     local = client(tmp_path, model, "local").run(f"run.steps={run.series('step')[-1]}", "trainer.schedule=constant")
     assert run.series("loss")[:200] == pytest.approx(local.series("loss")[:200], rel=1e-4)
-    assert not run.records("restart") and not quick.records("restart")[0]["rollback"]
+    assert not run.records("restart") and len(quick.records("restart")) == 1
 
 
 @pytest.mark.parametrize(
@@ -287,7 +287,8 @@ def test_what_does_not_go_with_remote_layers_is_refused_by_name(tmp_path):
         ("trainer.remote=", ["run.key", "trainer.remote"]),
     ]:
         refused("run", run.manifest, "trainer.prompt_len=", override, naming=words)
-    images = Run(tmp_path, run__model="share:models/resnet-8/config.json", run__tokenizer=None, loader__seq_len=None)
+    resnet = "share:models/resnet-8/config.json"
+    images = Run(tmp_path, "images", run__model=resnet, run__tokenizer=None, loader__seq_len=None)
     refused("run", images.manifest, f"run.key={key}", f"trainer.remote={new_endpoint()}", naming=["language models"])
     run.run("trainer.remote=", "run.key=", "trainer.remote_in_flight=2")
     assert warnings(run) == ["trainer.remote_in_flight has no effect without trainer.remote"]
