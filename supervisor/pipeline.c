@@ -17,7 +17,7 @@ static const option own_options[] = {
      .help = "Which of them this is, from 0. Unset, it is srun's."},
     {"run.leader", AT(leader), .resume = RESUME_FREE, .training_only = true,
      .help = "Where host 0 listens for the others, as tcp://HOST:PORT. Under srun it may be unset."},
-    {"run.key", AT(key), .resume = RESUME_FREE,
+    {"run.key", AT(key), .resume = RESUME_FREE, .training_only = true,
      .help = "A file from `gradpipe keygen`; only its holders may join. Under srun it may be unset."},
     {"run.host_timeout", AT(host_timeout), .fallback = "30s", .resume = RESUME_FREE, .training_only = true,
      .help = "A time after which a silent host counts as lost."},
@@ -52,16 +52,6 @@ bool member_lists(const member *self, const char *list, const char *word) {
     json_array_foreach (json_object_get(self->description, list), index, each)
         if (text_equal(json_string_value(each), word))
             return true;
-    return false;
-}
-
-bool pipeline_uses(const pipeline *self, const char *key) {
-    const json_t *declared;
-    EACH (owner, &self->members)
-        EACH_DECLARED (declared, owner)
-            if (text_equal(json_get_text(declared, "uses"), key) &&
-                json_get_text(owner->values, json_get_text(declared, "name")))
-                return true;
     return false;
 }
 
@@ -306,8 +296,6 @@ bool pipeline_check_evaluation(const pipeline *self, error *err) {
     for (const option *row = own_options; row->name; row++)
         if (row->training_only && manifest_value(&self->manifest, "run", own_key(row)))
             return fail(err, ERR_INPUT, "%s has no effect on eval", row->name);
-    if (self->settings.key && !pipeline_uses(self, "run.key"))
-        return fail(err, ERR_INPUT, "run.key has no effect on eval");
     const json_t *declared;
     EACH (owner, &self->members) {
         EACH_DECLARED (declared, owner) {

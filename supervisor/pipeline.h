@@ -54,9 +54,6 @@ member *pipeline_member(const pipeline *self, const char *name);
 /* Whether a list in the member's description, such as "commands" or "facts", has the word. */
 bool member_lists(const member *self, const char *list, const char *word);
 
-/* Whether an option that is set `uses` this key of [run]. */
-bool pipeline_uses(const pipeline *self, const char *key);
-
 /* That port of its description, or NULL. */
 const json_t *member_port(const member *self, const char *type, const char *direction);
 
