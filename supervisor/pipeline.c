@@ -17,7 +17,7 @@ static const option own_options[] = {
      .help = "Which of them this is, from 0. Unset, it is srun's."},
     {"run.leader", AT(leader), .resume = RESUME_FREE, .training_only = true,
      .help = "Where host 0 listens for the others, as tcp://HOST:PORT. Under srun it may be unset."},
-    {"run.key", AT(key), .resume = RESUME_FREE, .training_only = true,
+    {"run.key", AT(key), .resume = RESUME_FREE,
      .help = "A file from `gradpipe keygen`; only its holders may join. Under srun it may be unset."},
     {"run.host_timeout", AT(host_timeout), .fallback = "30s", .resume = RESUME_FREE, .training_only = true,
      .help = "A time after which a silent host counts as lost."},
@@ -53,6 +53,13 @@ bool member_lists(const member *self, const char *list, const char *word) {
         if (text_equal(json_string_value(each), word))
             return true;
     return false;
+}
+
+bool pipeline_key_is_idle(const pipeline *self) {
+    EACH (each, &self->members)
+        if (each->uses_key)
+            return false;
+    return self->settings.key != NULL;
 }
 
 file_path option_full_name(const member *owner, const char *key) {
@@ -297,6 +304,8 @@ bool pipeline_check_evaluation(const pipeline *self, error *err) {
     for (const option *row = own_options; row->name; row++)
         if (row->training_only && manifest_value(&self->manifest, "run", own_key(row)))
             return fail(err, ERR_INPUT, "%s has no effect on eval", row->name);
+    if (pipeline_key_is_idle(self))
+        return fail(err, ERR_INPUT, "run.key has no effect on eval");
     const json_t *declared;
     EACH (owner, &self->members) {
         EACH_DECLARED (declared, owner) {

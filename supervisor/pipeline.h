@@ -55,6 +55,9 @@ member *pipeline_member(const pipeline *self, const char *name);
 /* Whether a list in the member's description, such as "commands" or "facts", has the word. */
 bool member_lists(const member *self, const char *list, const char *word);
 
+/* Whether run.key is set, and no stage has a use of its own for it. */
+bool pipeline_key_is_idle(const pipeline *self);
+
 /* That port of its description, or NULL. */
 const json_t *member_port(const member *self, const char *type, const char *direction);
 

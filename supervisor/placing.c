@@ -46,13 +46,6 @@ static bool settle_rank(const run_settings *keys, bool under_srun, host_place *o
                                          rank, out->count, out->count - 1);
 }
 
-static bool key_is_idle(const pipeline *line) {
-    EACH (each, &line->members)
-        if (each->uses_key)
-            return false;
-    return line->settings.key != NULL;
-}
-
 static bool settle(const pipeline *line, bool is_run, host_place *out, error *err) {
     const run_settings *keys = &line->settings;
     const bool under_srun = is_under_srun();
@@ -66,8 +59,9 @@ static bool settle(const pipeline *line, bool is_run, host_place *out, error *er
         return false;
     if (out->count == 1 && keys->host_rank > 0)
         return fail_key(err, "run.host_rank", "is %" PRId64 ", but there is one host; set run.hosts", keys->host_rank);
-    if (out->count == 1 && keys->hosts == OPTION_UNSET && !under_srun && (keys->leader || key_is_idle(line)))
-        return fail_key(err, keys->leader ? "run.leader" : "run.key", "joins several hosts; set run.hosts");
+    if (out->count == 1 && keys->hosts == OPTION_UNSET && !under_srun && (keys->leader || pipeline_key_is_idle(line)))
+        return fail_key(err, keys->leader ? "run.leader" : "run.key", "joins several hosts; set run.hosts%s",
+                        keys->leader ? "" : ", or a key that uses it, such as trainer.remote");
     if (out->count == 1 || !is_run)
         return true;
     if (!settle_rank(keys, under_srun, out, err))

@@ -25,6 +25,7 @@ UNIT_TESTS := $(patsubst tests/unit/%.c,$(BUILD)/tests/%,$(wildcard tests/unit/t
 # A test of a stage's own code names the objects that it needs.
 $(BUILD)/tests/test_manifest: $(call objects,supervisor/manifest.c)
 $(BUILD)/tests/test_rows: $(call objects,$(addprefix stages/loader/,rows.c order.c corpus.c token_cache.c))
+$(BUILD)/tests/test_remote: $(call objects,stages/server/queue.c stages/server/manners.c)
 $(BUILD)/tests/test_budget: $(call objects,supervisor/budget.c)
 $(BUILD)/obj/tests/%.o: COMPILE += -I.
 $(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(LIBRARY)
@@ -108,6 +109,10 @@ $(BUILD)/bench/%: $(BUILD)/obj/bench/%.o $(LIBRARY)
 bench: $(BUILD)/bench/image_sink $(BUILD)/bench/gradient_source
 bench: all reference-env $(BUILD)/bench/peak
 	$(REFERENCE)/bin/python bench/run.py --build $(BUILD) $(BENCH)
+
+.PHONY: bench-remote
+bench-remote: all tools $(BUILD)/tests/relay
+	GRADPIPE_BIN=$(BUILD)/bin PYTHONPATH=tests $(TOOLS)/bin/python bench/remote.py $(BENCH)
 
 docs: all
 	python3 scripts/option_reference.py $(BUILD)/bin >docs/options.md

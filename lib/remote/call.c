@@ -71,6 +71,12 @@ int64_t call_answer_bytes(const call_shape *shape) {
     return call_tensor_bytes(shape) + (shape->backward ? layer_count(shape->layers) * call_prompt_bytes(shape) : 0);
 }
 
+link_hub *call_hub_new(void) {
+    link_hub *hub = link_hub_new(1);
+    link_hub_limit_frames(hub, 2 * CALL_PIECE_BYTES);
+    return hub;
+}
+
 void call_send_pieces(host_link *on, const link_caller *to, int64_t number, const void *bytes, int64_t size) {
     for (int64_t at = 0; at < size; at += CALL_PIECE_BYTES)
         link_send_copy(on, to, message_new("piece", number, NULL), (const char *)bytes + at,

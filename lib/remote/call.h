@@ -39,6 +39,8 @@ int64_t call_prompt_bytes(const call_shape *shape);
 int64_t call_body_bytes(const call_shape *shape);
 int64_t call_answer_bytes(const call_shape *shape);
 
+/* For links that take no frame much larger than a piece. */
+link_hub *call_hub_new(void);
 /* Sends some of the body that belongs to the message numbered `number`. */
 void call_send_pieces(host_link *on, const link_caller *to, int64_t number, const void *bytes, int64_t size);
 

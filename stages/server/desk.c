@@ -98,6 +98,7 @@ static void on_call(desk *self, const parcel *got) {
     queue_release(slot);
     queue_admit(&self->queue, slot, &got->caller, message_step(got->message), &call);
     slot->address = got->address;
+    slot->connection = got->connection;
     slot->time = clock_seconds();
 }
 
@@ -167,8 +168,22 @@ static void attend_slots(desk *self) {
     }
 }
 
+/* Whoever hangs up has no more use for its calls. */
+static void on_incident(desk *self, const link_incident *incident) {
+    if (incident->kind == LINK_KEY_REFUSED)
+        complain(self, "a connection", incident->address.text, "it does not have this run.key");
+    if (incident->kind == LINK_CUT_OFF)
+        complain(self, "a frame", incident->address.text, "it is oversized or not sealed, so the connection is closed");
+    EACH (slot, &self->queue.slots)
+        if ((incident->kind == LINK_CUT_OFF || incident->kind == LINK_CLOSED) &&
+            slot->connection == incident->connection && slot->state != SLOT_WORKING)
+            queue_release(slot);
+}
+
 static void attend(void *context, poll_list *wakers) {
     desk *self = context;
+    for (link_incident incident; link_watch_next(self->watch, &incident);)
+        on_incident(self, &incident);
     for (int count = 0; count < PARCELS_AT_A_TIME; count++) {
         parcel *got = link_receive(&self->link);
         if (!got)
@@ -176,12 +191,6 @@ static void attend(void *context, poll_list *wakers) {
         on_parcel(self, got);
         parcel_free(got);
     }
-    for (link_incident incident; link_watch_next(self->watch, &incident);)
-        if (incident.kind == LINK_KEY_REFUSED)
-            complain(self, "a connection", incident.address.text, "it does not have this run.key");
-        else if (incident.kind == LINK_CUT_OFF)
-            complain(self, "a frame", incident.address.text,
-                     "it is oversized or not sealed, so the connection is closed");
     attend_slots(self);
     directory_attend(&self->others, wakers);
     PUSH(wakers, (zmq_pollitem_t){self->link.socket, .events = ZMQ_POLLIN});
@@ -207,7 +216,7 @@ bool desk_open(desk *self, stage *owner, const desk_settings *settings, server_c
         return fail_errno(err, ERR_SYSTEM, "drawing the server's id");
     self->card.id = (self->card.id & ((INT64_C(1) << 52) - 1)) + 1;
     self->others =
-        (directory){&self->thread,    link_hub_new(1),      settings->key, settings->model,
+        (directory){&self->thread,    call_hub_new(),       settings->key, settings->model,
                     settings->layers, PEER_SILENCE_SECONDS, &self->card,   .own_endpoint = settings->announce};
     link_endpoint at;
     if (!link_endpoint_parse(settings->listen, &at, err) ||

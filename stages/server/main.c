@@ -198,6 +198,10 @@ static bool check(int64_t *processes, error *err) {
     return server_check(&self.settings, err);
 }
 
+static bool uses_key(void) {
+    return true;
+}
+
 int main(int argc, char **argv) {
     const stage_spec spec = {
         .name = "server",
@@ -206,6 +210,7 @@ int main(int argc, char **argv) {
         .ports = (const port_spec[]){EVENTS_PORT, {0}},
         .commands = "run|check",
         .check = check,
+        .uses_key = uses_key,
         .run = run,
     };
     return stage_main(argc, argv, &spec);

@@ -11,6 +11,7 @@ typedef struct {
     slot_state state;
     link_caller caller;
     figure address;
+    int connection;
     int64_t number; /* the caller's */
     call_shape shape;
     int64_t turn;

@@ -47,6 +47,10 @@ static bool check(int64_t *processes, error *err) {
            placement_check(&self.settings.placement, &self.settings.layout, processes, err);
 }
 
+static bool uses_key(void) {
+    return self.settings.remote.endpoints.count > 0;
+}
+
 static bool run(stage *owner, error *err) {
     self.stage = owner;
     if (!trainer_start(&self, err))
@@ -83,6 +87,7 @@ int main(int argc, char **argv) {
         .tools =
             (const stage_tool[]){{"generate", generate_main}, {"predict", predict_main}, {"doctor", doctor_main}, {0}},
         .check = check,
+        .uses_key = uses_key,
         .run = run,
     };
     return stage_main(argc, argv, &spec);

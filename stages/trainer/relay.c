@@ -210,7 +210,7 @@ static json_t *table(void *context) {
 relay *relay_new(stage *owner, const relay_settings *settings) {
     relay *self = NEW(relay);
     *self = (relay){{owner, attend, table, .context = self}, .settings = *settings};
-    self->servers = (directory){&self->thread,   link_hub_new(1),        settings->key,
+    self->servers = (directory){&self->thread,   call_hub_new(),         settings->key,
                                 settings->model, settings->layers,       settings->silence_seconds,
                                 .suits = suits,  .on_parcel = on_parcel, .on_loss = on_loss};
     EACH (endpoint, settings->endpoints)

@@ -10,7 +10,7 @@ static const double USUAL_TIMEOUT_SECONDS = 20, USUAL_WAIT_SECONDS = 300;
 #define AT(field) OPTION_AT(remote_settings, field), .resume = RESUME_FREE
 const option remote_options[] = {
     {"run.key", AT(key), .per_host = true, .help = "A file from `gradpipe keygen`, the same as the servers'."},
-    {"remote", AT(endpoints), .uses = "run.key",
+    {"remote", AT(endpoints),
      .help = "Endpoints of block servers, which then run the layers. One that is up leads to the rest."},
     {"remote_dtype", AT(type), .choices = DTYPE_CHOICES,
      .help = "The type in which activations and their gradients travel; unless set, that of `precision`."},

@@ -78,7 +78,7 @@ def test_bad_calls_are_refused_and_logged(tmp_path, model):
         caller.call(body=struct.pack("<2i", 0, 4) + packed([float("nan")] * 4 * 32)).answer()
         assert caller.call().answer() == expected
         with Caller(server) as other:
-            other.socket.send_multipart([message("piece"), bytes(17 << 20)])
+            other.socket.send_multipart([message("piece"), bytes(1 << 20)])
             wait_for_warning(server, "refused a frame from 127.0.0.1", "oversized")
         assert caller.call().answer() == expected
     kinds = [text.split(" from ")[0] for text in warnings(server)]
