@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 import socket
+import statistics
 import subprocess
 import tempfile
 import time
@@ -21,6 +22,7 @@ GRADPIPE = str(Path(os.environ.get("GRADPIPE_BIN", "build/bin")).resolve() / "gr
 SMALL = {"model_type": "llama", "vocab_size": 2048, "hidden_size": 192, "intermediate_size": 512}
 SMALL |= {"num_attention_heads": 3, "num_key_value_heads": 1, "tie_word_embeddings": True}
 ENDLESS = ["run.steps=1000000", "trainer.speed_warmup=", "checkpointer.every=never"]
+WAYS = ["", "forward_", "backward_"]
 LOCAL = ["trainer.remote=", "run.key=", "trainer.recompute=true"]
 
 
@@ -44,18 +46,18 @@ class Bench:
         return self.stack.enter_context(closing(Contestant(manifest, command, {}, folder / "metrics.jsonl")))
 
     def serve(self, endpoints: Sequence[str], entries: Sequence[Sequence[str]] = ()) -> list[Contestant]:
-        """Equal spans, of one thread each."""
+        """Equal spans."""
         servers = []
         for index, endpoint in enumerate(endpoints):
             span = ":".join(str(self.layers * place // len(endpoints)) for place in (index, index + 1))
-            keys = [f"server.listen={endpoint}", f"server.blocks={span}", "server.threads=1"]
+            keys = [f"server.listen={endpoint}", f"server.blocks={span}", f"server.peers={endpoints[0]}"]
             servers.append(self.start("serve-blocks", keys, entries[index] if entries else ()))
-        while not all(server.records("serving") for server in servers):
+        while not all(server.records("serving") and len(server.records("server")) >= len(servers) - 1 for server in servers):
             time.sleep(0.1)
         return servers
 
     def train(self, endpoints: Sequence[str], *overrides: str, entry: Sequence[str] = ()) -> Contestant:
-        where = ["trainer.remote=" + ",".join(endpoints), "trainer.threads=1"] if endpoints else LOCAL
+        where = ["trainer.remote=" + ",".join(endpoints)] if endpoints else LOCAL
         return self.start("remote-prompt-tune", [*ENDLESS, *where, *overrides], entry)
 
 
@@ -75,10 +77,6 @@ def steps_of(run: Contestant, count: int) -> list[Record]:
     while len(run.records()) < count:
         time.sleep(0.05)
     return run.records()[:count]
-
-
-def tokens_per_second(steps: Sequence[Record], part: str = "step") -> float:
-    return float(sum(step["tokens"] for step in steps) / sum(step[f"{part}_seconds"] for step in steps))
 
 
 def report_loopback(model: str | None, steps: int, overrides: list[str]) -> None:
@@ -114,7 +112,7 @@ def report_round_trip(model: str | None, steps: int, overrides: list[str]) -> No
             keys = [f"trainer.remote_in_flight={in_flight}", f"trainer.remote_dtype={dtype}", *overrides]
             with closing(runs.train(endpoints, *keys, entry=net.entries[3])) as run:
                 measured = steps_of(run, 1 + steps)[1:]
-            speeds = [tokens_per_second(measured, part) for part in ("step", "forward", "backward")]
+            speeds = [statistics.median(step[f"{way}tokens_per_second"] for step in measured) for way in WAYS]
             print(f"  {name:<14}{dtype:<20}" + "".join(f"{speed:>10,.0f}" for speed in speeds), flush=True)
 
 

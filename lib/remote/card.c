@@ -8,19 +8,20 @@ const char *server_state_name(server_state state) {
 }
 
 json_t *card_describe(const server_card *card) {
-    return json_build("{sI ss sI sI sI sI ss sf ss sI sI sf}", "id", card->id, "state", server_state_name(card->state),
-                      "first", card->layers.first, "end", card->layers.end, "max_tokens", card->most_tokens,
-                      "max_prompt_rows", card->most_prompt_rows, "precision", dtype_name(card->precision), "speed",
-                      card->speed, "weights", card->weights.text, "window", card->window, "held", card->held,
-                      "backlog_seconds", card->backlog_seconds);
+    return json_build("{sI sI ss sI sI sI sI ss sf ss sI sI sf}", "id", card->id, "cores", card->cores, "state",
+                      server_state_name(card->state), "first", card->layers.first, "end", card->layers.end,
+                      "max_tokens", card->most_tokens, "max_prompt_rows", card->most_prompt_rows, "precision",
+                      dtype_name(card->precision), "speed", card->speed, "weights", card->weights.text, "window",
+                      card->window, "held", card->held, "backlog_seconds", card->backlog_seconds);
 }
 
 bool card_read(const json_t *message, server_card *out, error *err) {
     const char *state, *precision, *weights;
-    if (!json_take(message, err, "its card", "{sI ss sI sI sI sI ss sF ss sI sI sF}", "id", &out->id, "state", &state,
-                   "first", &out->layers.first, "end", &out->layers.end, "max_tokens", &out->most_tokens,
-                   "max_prompt_rows", &out->most_prompt_rows, "precision", &precision, "speed", &out->speed, "weights",
-                   &weights, "window", &out->window, "held", &out->held, "backlog_seconds", &out->backlog_seconds))
+    if (!json_take(message, err, "its card", "{sI sI ss sI sI sI sI ss sF ss sI sI sF}", "id", &out->id, "cores",
+                   &out->cores, "state", &state, "first", &out->layers.first, "end", &out->layers.end, "max_tokens",
+                   &out->most_tokens, "max_prompt_rows", &out->most_prompt_rows, "precision", &precision, "speed",
+                   &out->speed, "weights", &weights, "window", &out->window, "held", &out->held, "backlog_seconds",
+                   &out->backlog_seconds))
         return false;
     snprintf(out->weights.text, sizeof out->weights.text, "%s", weights);
     for (out->state = SERVER_CHOOSING; !text_equal(state, server_state_name(out->state)); out->state++)

@@ -11,6 +11,7 @@ typedef struct {
     layer_range layers; /* once it has chosen */
     int64_t most_tokens, most_prompt_rows;
     dtype precision;
+    int64_t cores; /* stands for the machine and the CPU cores that it computes on; 0 on a GPU */
     /* Once it serves. */
     double speed;   /* as a holder's */
     figure weights; /* likeness_of its layers */

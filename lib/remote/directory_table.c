@@ -7,7 +7,7 @@ static json_t *row_of_card(const char *endpoint, const server_card *card, const 
         json_object_update_new(row, json_build("{ss ss}", "layers", layers_text(card->layers).text, "precision",
                                                dtype_name(card->precision)));
     if (card->state == SERVER_SERVING)
-        json_object_set_new(row, "tokens_per_second", json_figure(card->speed / (double)layer_count(card->layers)));
+        json_object_set_new(row, "tokens/s", json_figure(card->speed / (double)layer_count(card->layers)));
     return row;
 }
 
@@ -18,7 +18,7 @@ static json_t *row_of_server(const known_server *server) {
     json_t *row = row_of_card(server->endpoint, &server->card,
                               is_present ? server_state_name(server->card.state) : standings[server->standing]);
     if (server->heard_time > 0)
-        json_object_update_new(row, json_build("{sf sf}", "round_trip_ms", 1000 * server->round_trip, "last_contact",
+        json_object_update_new(row, json_build("{sf sf}", "ping_ms", 1000 * server->round_trip, "last_contact",
                                                clock_seconds() - server->heard_time));
     if (server->cause)
         json_object_set_new(row, "note", json_text(server->cause));
@@ -53,6 +53,6 @@ json_t *directory_table(const directory *self) {
     free(gaps);
     free(serving.items);
     return json_build("{s[{ss} {ss} {ss} {ss} {ss} {ss} {ss ss} {ss}] so}", "columns", "name", "server", "name",
-                      "layers", "name", "state", "name", "precision", "name", "tokens_per_second", "name",
-                      "round_trip_ms", "name", "last_contact", "unit", "seconds", "name", "note", "rows", rows);
+                      "layers", "name", "state", "name", "precision", "name", "tokens/s", "name",
+                      "ping_ms", "name", "last_contact", "unit", "seconds", "name", "note", "rows", rows);
 }

@@ -87,6 +87,8 @@ static bottleneck judge_waits(const history *past, const roster *now, const blue
         or_else = ", or a filter after it,";
     else if (text_equal(out.stage, "averager") && json_get_integer(past->start, "replicas", 1) > 1)
         or_else = ", or a slower replica,";
+    else if (text_equal(out.stage, "server"))
+        or_else = ", or the way to it,";
     SAY(&out, "%s%s %s the run back: the trainers %s for it %.0f%% of the step time", out.stage, or_else,
         now ? "holds" : "held", now ? "wait" : "waited", 100 * most);
     return out;

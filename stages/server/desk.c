@@ -279,6 +279,15 @@ void desk_answer(desk *self, call_slot *slot, call_body answer, double flops) {
     attendant_leave(&self->thread, true);
 }
 
+int desk_count_sharers(desk *self) {
+    int sharers = 1;
+    attendant_enter(&self->thread);
+    EACH (each, &self->others.servers)
+        sharers += (*each)->standing == STANDING_PRESENT && self->card.cores && (*each)->card.cores == self->card.cores;
+    attendant_leave(&self->thread, false);
+    return sharers;
+}
+
 int64_t desk_take_refusals(desk *self) {
     attendant_enter(&self->thread);
     const int64_t refusals = self->refusals;

@@ -41,5 +41,7 @@ void desk_begin_serving(desk *self, double speed, uint64_t weights);
 call_slot *desk_take_call(desk *self);
 /* Takes over the answer's bytes. */
 void desk_answer(desk *self, call_slot *slot, call_body answer, double flops);
+/* How many servers, this one included, compute on its cores. */
+int desk_count_sharers(desk *self);
 /* Since it was last asked. */
 int64_t desk_take_refusals(desk *self);

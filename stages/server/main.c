@@ -1,5 +1,8 @@
 /* gradpipe-server: some frozen layers of a model, forward and backward, for trainers elsewhere. */
+#include <sched.h>
+
 #include "base/clock.h"
+#include "base/hash.h"
 #include "compute/choice.h"
 #include "desk.h"
 #include "formats/hub.h"
@@ -71,6 +74,35 @@ static bool check_fit(int64_t *bytes, error *err) {
                     figure_bytes(room).text, self.settings.recompute ? "" : ", or set server.recompute = true");
 }
 
+static bool is_loopback(const char *endpoint) {
+    return text_starts(endpoint, "tcp://127.") || text_starts(endpoint, "tcp://localhost:");
+}
+
+static void warn_if_out_of_reach(void) {
+    bool has_distant_peer = false;
+    EACH (peer, &self.settings.peers)
+        has_distant_peer |= !is_loopback(*peer);
+    if (has_distant_peer && is_loopback(self.settings.announce))
+        event_warn(self.stage, "other machines cannot dial %s; set server.listen to an address that they reach",
+                   self.settings.announce);
+}
+
+static int64_t name_of_cores(void) {
+    buffer boot = {0};
+    cpu_set_t cores = {0};
+    const bool is_known = file_read("/proc/sys/kernel/random/boot_id", &boot, &(error){0}) &&
+                          sched_getaffinity(0, sizeof cores, &cores) == 0;
+    const uint64_t name = hash_bytes(hash_bytes(0, boot.items, boot.count), &cores, sizeof cores);
+    free(boot.items);
+    return is_known && !self.device->is_gpu ? (int64_t)(name >> 12) : 0;
+}
+
+/* Threads that outnumber the cores wait for each other, and servers come and go. Buffers are sized for all cores. */
+static void share_cores(void) {
+    if (self.settings.threads == OPTION_UNSET)
+        self.device->settings.threads = MAX(device_host_cores() / desk_count_sharers(&self.desk), 1);
+}
+
 static bool open_desk(error *err) {
     const server_settings *settings = &self.settings;
     const desk_settings wanted = {&self.key,         settings->listen, settings->announce,
@@ -80,7 +112,8 @@ static bool open_desk(error *err) {
                               settings->chooses ? (layer_range){0} : settings->span,
                               settings->max_tokens,
                               settings->max_prompt_len,
-                              .precision = self.device->settings.precision};
+                              self.device->settings.precision,
+                              .cores = name_of_cores()};
     return desk_open(&self.desk, self.stage, &wanted, card, err);
 }
 
@@ -122,15 +155,17 @@ static void report(void) {
     const int64_t refusals = desk_take_refusals(&self.desk);
     if (tally->calls || refusals)
         event_send(self.stage, "served",
-                   json_build("{sf sI sI sI sf sI sI}", "seconds", now - tally->start_time, "calls", tally->calls,
-                              "tokens", tally->tokens, "refusals", refusals, "busy_seconds", tally->busy_seconds,
-                              "device_bytes", self.device->peak_bytes, "host_bytes", memory_resident_bytes()));
+                   json_build("{si sf sI sI sI sf sI sI}", "threads", self.device->settings.threads, "seconds",
+                              now - tally->start_time, "calls", tally->calls, "tokens", tally->tokens, "refusals",
+                              refusals, "busy_seconds", tally->busy_seconds, "device_bytes", self.device->peak_bytes,
+                              "host_bytes", memory_resident_bytes()));
     self.tally = (served_tally){.start_time = now};
 }
 
 static void answer(call_slot *slot) {
     const double start = clock_seconds();
     const call_body body = call_body_new(call_answer_bytes(&slot->shape));
+    share_cores();
     const double flops = worker_answer(self.worker, &slot->shape, slot->body.bytes, body.bytes);
     self.calls++;
     self.tally.calls++;
@@ -173,6 +208,7 @@ static bool run(stage *owner, error *err) {
         return blame(err, "run.device");
     if (!read_model(err) || !check_fit(&bytes, err))
         return false;
+    warn_if_out_of_reach();
     if (stage_command_is(owner, "check")) /* no go follows */
         stage_ready(owner, json_build("{sI sI sI}", "layers", layer_count(settings->span), "model_layers",
                                       self.config.layers, "device_bytes", bytes));
@@ -184,7 +220,6 @@ static bool run(stage *owner, error *err) {
         return false;
     const double speed = settings->speed == OPTION_UNSET ? worker_measure_speed(self.worker) : (double)settings->speed;
     stage_resolve(owner, "run.device", self.device->is_gpu ? "cuda" : "cpu");
-    stage_resolve(owner, "threads", "%d", self.device->settings.threads);
     stage_resolve(owner, "precision", "%s", dtype_name(self.device->settings.precision));
     stage_ready(owner, NULL);
     desk_begin_serving(&self.desk, speed, likeness_of(&self.likeness, self.config.served));

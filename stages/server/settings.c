@@ -17,7 +17,7 @@ const option server_options[] = {
     {"blocks", AT(blocks),
      .help = "A:B for layers A to B-1; or a count, to take that many where the served throughput is least."},
     {"threads", AT(threads), .fallback = "auto", .min = 1, .max = 1024, .word = "auto",
-     .help = "CPU threads; auto is one for each core."},
+     .help = "CPU threads; auto shares out the cores among the servers that run on them."},
     {"precision", AT(precision), .fallback = "auto", .choices = PRECISION_CHOICES,
      .help =
          "The type of activations and matmuls; auto is bf16 on a GPU, else fp32. fp16 serves only clients in fp16."},

@@ -23,6 +23,8 @@ struct flights {
     char *prompts;           /* packed */
     float *prompt_gradients; /* the step's sums so far */
     double start_time, leg_seconds[2];
+
+    double way_seconds[2]; /* of the last batch */
 };
 
 flights *flights_new(engine *of, relay *by, int64_t most, dtype travel_type) {
@@ -62,8 +64,11 @@ static int64_t deep_prompt_bytes(const flights *self) {
 }
 
 static void begin_batch(flights *self, const token_batch *batch, const engine_job *job) {
-    *self = (flights){self->engine, self->relay, self->type, self->deep_prompts,           self->ring,
-                      self->most,   batch,       job,        .start_time = clock_seconds()};
+    self->batch = batch;
+    self->job = job;
+    self->launched = self->turned = self->landed = 0;
+    self->start_time = clock_seconds();
+    self->leg_seconds[0] = self->leg_seconds[1] = 0;
     device *on = self->engine->device;
     on->peak_bytes = on->used_bytes;
     const parameter *deep = self->deep_prompts;
@@ -164,6 +169,12 @@ static void land(flights *self, flight *one) {
     trip_clear(&one->trip);
 }
 
+static void work_on(flights *self, flight *one, void (*work)(flights *, flight *), phase which) {
+    const double start = clock_seconds();
+    work(self, one);
+    self->engine->tally.seconds[which] += clock_seconds() - start;
+}
+
 /* Until at most `staying` are in flight. Turning comes first, since it gives the servers work. */
 static void land_until(flights *self, int64_t staying) {
     while (!self->relay->gave_up && self->launched - self->landed > staying) {
@@ -171,10 +182,10 @@ static void land_until(flights *self, int64_t staying) {
                *back = self->landed < self->turned ? &self->ring[self->landed % self->most] : NULL;
         const trip *arrived = relay_await(self->relay, out ? &out->trip : NULL, back ? &back->trip : NULL);
         if (out && arrived == &out->trip) {
-            turn(self, out);
+            work_on(self, out, turn, PHASE_FORWARD);
             self->turned++;
         } else if (back && arrived) {
-            land(self, back);
+            work_on(self, back, land, PHASE_BACKWARD);
             self->landed++;
         }
     }
@@ -190,15 +201,14 @@ void flights_add(flights *self, const token_batch *batch, const engine_job *job,
         return;
     flight *one = &self->ring[self->launched++ % self->most];
     *one = (flight){.first = first, .end = end};
-    launch(self, one);
+    work_on(self, one, launch, PHASE_FORWARD);
 }
 
-/* Forward and backward overlap, so the time is shared out by how long the micro-batches were on each way. */
 static void end_batch(flights *self) {
     engine *of = self->engine;
     const double seconds = clock_seconds() - self->start_time, legs = self->leg_seconds[0] + self->leg_seconds[1];
     for (phase which = PHASE_FORWARD; legs > 0 && which <= PHASE_BACKWARD; which++) {
-        of->tally.seconds[which] += seconds * self->leg_seconds[which] / legs;
+        self->way_seconds[which] = seconds * self->leg_seconds[which] / legs;
         of->tally.peak_bytes[which] = MAX(of->tally.peak_bytes[which], of->device->peak_bytes);
     }
     if (self->prompt_gradients)
@@ -208,6 +218,8 @@ static void end_batch(flights *self) {
         trip_clear(&self->ring[i].trip);
     free(self->prompts);
     free(self->prompt_gradients);
+    self->prompts = NULL;
+    self->prompt_gradients = NULL;
     self->batch = NULL;
 }
 
@@ -215,7 +227,13 @@ bool flights_finish(flights *self, const engine_job *job) {
     if (self->batch) {
         land_until(self, 0);
         end_batch(self);
+    } else {
+        self->way_seconds[0] = self->way_seconds[1] = 0;
     }
     span_announce(&self->engine->model->blocks, job->listener);
     return !self->relay->gave_up;
+}
+
+double flights_way_seconds(const flights *self, phase which) {
+    return self->way_seconds[which];
 }

@@ -94,7 +94,7 @@ bool remote_connect(remote_client *self, stage *owner, const remote_settings *se
         relay_new(owner, &(relay_settings){&self->key, &settings->endpoints, &self->model, config->layers, largest,
                                            precision, seconds_or(settings->timeout, USUAL_TIMEOUT_SECONDS),
                                            seconds_or(settings->wait, USUAL_WAIT_SECONDS)});
-    of->flights = flights_new(of, self->relay, in_flight, type);
+    of->flights = self->flights = flights_new(of, self->relay, in_flight, type);
     return true;
 }
 
@@ -103,13 +103,14 @@ void remote_add_figures(remote_client *self, json_t *record) {
         return;
     const relay_tally tally = relay_take_tally(self->relay);
     const double tokens = json_get_figure(record, "tokens");
-    json_object_update_new(record, json_build("{so so s{sI sI sI sI sf}}", "forward_tokens_per_second",
-                                              json_figure(tokens / json_get_figure(record, "forward_seconds")),
-                                              "backward_tokens_per_second",
-                                              json_figure(tokens / json_get_figure(record, "backward_seconds")),
-                                              "remote", "calls", tally.calls, "repeated_calls", tally.repeated_calls,
-                                              "sent_bytes", tally.sent_bytes, "received_bytes", tally.received_bytes,
-                                              "waited_seconds", tally.waited_seconds));
+    json_object_set_new(record, "forward_tokens_per_second",
+                        json_figure(tokens / flights_way_seconds(self->flights, PHASE_FORWARD)));
+    json_object_set_new(record, "backward_tokens_per_second",
+                        json_figure(tokens / flights_way_seconds(self->flights, PHASE_BACKWARD)));
+    json_object_set_new(json_object_get(record, "wait_seconds"), "server", json_figure(tally.waited_seconds));
+    json_object_set_new(record, "remote",
+                        json_build("{sI sI sI sI}", "calls", tally.calls, "repeated_calls", tally.repeated_calls,
+                                   "sent_bytes", tally.sent_bytes, "received_bytes", tally.received_bytes));
 }
 
 void remote_drop_figures(remote_client *self) {

@@ -20,6 +20,7 @@ typedef struct {
     link_key key;
     likeness model;
     relay *relay; /* NULL while the layers are here */
+    flights *flights;
     /* Some replica has abandoned a batch, so the run ends before the next update: for a stop, unless it `timed_out`. */
     bool abandoned, timed_out;
 } remote_client;
@@ -31,7 +32,7 @@ bool remote_settle(remote_client *self, stage *owner, const remote_settings *set
 bool remote_connect(remote_client *self, stage *owner, const remote_settings *settings, const model_source *source,
                     int64_t seed, engine *of, error *err);
 
-/* Adds the speed in each direction, and the traffic, to a step's record. */
+/* Adds the speed in each direction, the wait and the traffic to a step's record. */
 void remote_add_figures(remote_client *self, json_t *record);
 /* Leaves the traffic so far out of the next. */
 void remote_drop_figures(remote_client *self);

@@ -1,5 +1,6 @@
 """A block server by itself: where it places itself, what it shows, and what it does with bad callers."""
 
+import os
 import struct
 
 import pytest
@@ -38,6 +39,16 @@ def test_a_count_goes_where_the_throughput_is_least(tmp_path, model):
     wait_for_warning(first, "has another model: its config's num_hidden_layers is 5, not 6")
     wait_for(first, lambda: len(first.records("server")) == 2, "the others")
     assert Server(tmp_path, model, 3, server__peers=first.endpoint).start().serving() == "2:5"
+
+
+def test_servers_on_one_machine_share_its_cores(tmp_path, model):
+    cores = len(os.sched_getaffinity(0))
+    for spans in (["0:6"], ["0:1", "1:6"]):
+        servers = serve(tmp_path, model, *spans, server__threads=None)
+        with Caller(servers[0]) as caller:
+            caller.call().answer()
+        servers[0].stop()
+        assert servers[0].records("served")[0]["threads"] == max(cores // len(spans), 1)
 
 
 def test_it_loads_only_its_layers(tmp_path, model):
