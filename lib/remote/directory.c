@@ -21,8 +21,10 @@ void directory_add(directory *self, const char *endpoint, bool given) {
         known_server *each = *at;
         if (!text_equal(each->endpoint, endpoint))
             continue;
-        if (each->standing == STANDING_ABSENT && each->awaited_time == 0)
+        if (each->standing == STANDING_ABSENT && each->awaited_time == 0) {
             each->awaited_time = each->next_time = now;
+            each->has_called = false;
+        }
         return;
     }
     if (!endpoint || text_equal(endpoint, self->own_endpoint) || self->servers.count == DIRECTORY_MOST_SERVERS ||
@@ -31,6 +33,12 @@ void directory_add(directory *self, const char *endpoint, bool given) {
     known_server *added = NEW(known_server);
     *added = (known_server){text_copy(endpoint), given, .known_time = now, .awaited_time = now};
     PUSH(&self->servers, added);
+}
+
+void directory_meet(directory *self, const char *endpoint) {
+    directory_add(self, endpoint, false);
+    EACH (each, &self->servers)
+        (*each)->has_called |= text_equal((*each)->endpoint, endpoint);
 }
 
 /* Returns whether that is news. */
@@ -213,9 +221,13 @@ void directory_attend(directory *self, poll_list *wakers) {
         attend_server(self, self->servers.items[i], wakers);
 }
 
+static bool is_awaited(const known_server *server) {
+    return server->awaited_time > 0 && clock_seconds() - server->awaited_time < GREETING_SECONDS;
+}
+
 bool directory_is_settled(const directory *self) {
     EACH (each, &self->servers)
-        if ((*each)->awaited_time > 0 && clock_seconds() - (*each)->awaited_time < GREETING_SECONDS)
+        if (is_awaited(*each))
             return false;
     return true;
 }
@@ -230,10 +242,10 @@ holder_list directory_holders(const directory *self, server_state least) {
     return found;
 }
 
-json_t *directory_present_endpoints(const directory *self) {
+json_t *directory_endpoints(const directory *self) {
     json_t *endpoints = json_array();
     EACH (each, &self->servers)
-        if ((*each)->standing == STANDING_PRESENT)
+        if ((*each)->standing == STANDING_PRESENT || ((*each)->has_called && is_awaited(*each)))
             json_array_append_new(endpoints, json_string((*each)->endpoint));
     return endpoints;
 }

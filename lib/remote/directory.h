@@ -33,6 +33,7 @@ typedef struct {
 
     double known_time, heard_time, asked_time, next_time; /* the last is when to ask or dial again */
     double awaited_time; /* since when it is said to be there and has not answered; else 0 */
+    bool has_called;     /* itself, in that time */
     bool owes_card, is_banned;
     double redial_seconds;
     link_watch *watch;
@@ -62,6 +63,8 @@ typedef struct {
 bool directory_check_endpoints(const text_list *endpoints, error *err);
 /* One that is no endpoint, or would be one too many, is left out. One that is known and absent is tried again. */
 void directory_add(directory *self, const char *endpoint, bool given);
+/* The same for one that has called, and named itself. */
+void directory_meet(directory *self, const char *endpoint);
 void directory_attend(directory *self, poll_list *wakers);
 
 /* Closes its link, and dials it again after a while. */
@@ -73,6 +76,7 @@ void directory_ban(directory *self, known_server *server, const char *cause);
 bool directory_is_settled(const directory *self);
 /* The spans of those that are present and have got as far as `least`, this process's among them. */
 holder_list directory_holders(const directory *self, server_state least);
-json_t *directory_present_endpoints(const directory *self);
+/* Of those that are present, or have just called: two that join at once must learn of each other. */
+json_t *directory_endpoints(const directory *self);
 /* A row for each server, and one for the layers that nobody serves. */
 json_t *directory_table(const directory *self);

@@ -53,6 +53,6 @@ json_t *directory_table(const directory *self) {
     free(gaps);
     free(serving.items);
     return json_build("{s[{ss} {ss} {ss} {ss} {ss} {ss} {ss ss} {ss}] so}", "columns", "name", "server", "name",
-                      "layers", "name", "state", "name", "precision", "name", "tokens/s", "name",
-                      "ping_ms", "name", "last_contact", "unit", "seconds", "name", "note", "rows", rows);
+                      "layers", "name", "state", "name", "precision", "name", "tokens/s", "name", "ping_ms", "name",
+                      "last_contact", "unit", "seconds", "name", "note", "rows", rows);
 }

@@ -51,7 +51,7 @@ static void refuse_held(desk *self, call_slot *slot, const char *what, bool retr
 static void on_describe(desk *self, const parcel *got) {
     if (!deserves_reply(self, got))
         return;
-    directory_add(&self->others, json_get_text(got->message, "endpoint"), false);
+    directory_meet(&self->others, json_get_text(got->message, "endpoint"));
     const queue_view view = queue_seen_by(&self->queue, &got->caller);
     server_card card = self->card;
     card.window = view.window;
@@ -59,7 +59,7 @@ static void on_describe(desk *self, const parcel *got) {
     card.backlog_seconds = card.speed > 0 ? view.work / card.speed : 0;
     json_t *fields = card_describe(&card);
     json_object_update_new(fields, json_build("{so so}", "model", likeness_describe(self->others.model), "servers",
-                                              directory_present_endpoints(&self->others)));
+                                              directory_endpoints(&self->others)));
     link_send(&self->link, &got->caller, message_new("card", message_step(got->message), fields), NULL, 0);
 }
 

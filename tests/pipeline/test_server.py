@@ -1,6 +1,7 @@
 """A block server by itself: where it places itself, what it shows, and what it does with bad callers."""
 
 import os
+import socket
 import struct
 
 import pytest
@@ -28,6 +29,21 @@ def test_servers_that_start_together_share_the_layers_out(tmp_path, model):
     servers[0].kill()  # the one that the others were told of
     wait_for(last, lambda: {"layers": gap, "state": "missing"} in table(last), "the gap")
     assert Server(tmp_path, model, 2, server__peers=last.endpoint).start().serving() == gap
+
+
+def test_a_newcomer_is_passed_on_before_it_has_answered(tmp_path, model):
+    with socket.create_server(("127.0.0.1", 0)) as silent, Caller(serve(tmp_path, model, "0:1")[0]) as caller:
+        endpoint = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
+        for named in (f"ipc://{tmp_path}/no-endpoint", endpoint):
+            caller.socket.send(message("describe", endpoint=named))
+            listed = caller.receive("card")[0]["servers"]
+        assert listed == [endpoint]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("attempt", range(10))
+def test_six_that_start_together_never_collide(tmp_path, model, attempt):
+    assert len({server.serving() for server in serve(tmp_path, model, *[1] * 6)}) == 6
 
 
 def test_a_count_goes_where_the_throughput_is_least(tmp_path, model):
