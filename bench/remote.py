@@ -23,6 +23,12 @@ SMALL = {"model_type": "llama", "vocab_size": 2048, "hidden_size": 192, "interme
 SMALL |= {"num_attention_heads": 3, "num_key_value_heads": 1, "tie_word_embeddings": True}
 ENDLESS = ["run.steps=1000000", "trainer.speed_warmup=", "checkpointer.every=never"]
 WAYS = ["", "forward_", "backward_"]
+TRIALS = [
+    ("one by one", 1, "fp32", 1),
+    ("in flight", 16, "fp32", 1),
+    ("in flight", 16, "bf16", 1),
+    ("two clients, summed", 16, "bf16", 2),
+]
 LOCAL = ["trainer.remote=", "run.key=", "trainer.recompute=true"]
 
 
@@ -79,6 +85,10 @@ def steps_of(run: Contestant, count: int) -> list[Record]:
     return run.records()[:count]
 
 
+def median_of(steps: Sequence[Record], field: str) -> float:
+    return float(statistics.median(step[field] for step in steps))
+
+
 def report_loopback(model: str | None, steps: int, overrides: list[str]) -> None:
     """The two take turns on the cores, since a shared machine's speed drifts."""
     with bench(model) as runs:
@@ -104,16 +114,18 @@ def report_loopback(model: str | None, steps: int, overrides: list[str]) -> None
 
 
 def report_round_trip(model: str | None, steps: int, overrides: list[str]) -> None:
-    with import_module("internet").Internet(4, round_trip=0.1, bits_per_second=1e8) as net, bench(model) as runs:
+    with import_module("internet").Internet(5, round_trip=0.1, bits_per_second=1e8) as net, bench(model) as runs:
         endpoints = [f"tcp://{address}:7400" for address in net.addresses[:3]]
         runs.serve(endpoints, net.entries)
         print(f"\n{'100 ms, 100 Mbit/s':<36}{'tokens/s':>10}{'forward':>10}{'backward':>10}")
-        for name, in_flight, dtype in (("one by one", 1, "fp32"), ("in flight", 16, "fp32"), ("", 16, "bf16")):
+        for name, in_flight, dtype, clients in TRIALS:
             keys = [f"trainer.remote_in_flight={in_flight}", f"trainer.remote_dtype={dtype}", *overrides]
-            with closing(runs.train(endpoints, *keys, entry=net.entries[3])) as run:
-                measured = steps_of(run, 1 + steps)[1:]
-            speeds = [statistics.median(step[f"{way}tokens_per_second"] for step in measured) for way in WAYS]
-            print(f"  {name:<14}{dtype:<20}" + "".join(f"{speed:>10,.0f}" for speed in speeds), flush=True)
+            started = [runs.train(endpoints, *keys, entry=entry) for entry in net.entries[3 : 3 + clients]]
+            measured = [steps_of(run, 1 + steps)[1:] for run in started]
+            for run in started:
+                run.close()
+            speeds = [sum(median_of(each, f"{way}tokens_per_second") for each in measured) for way in WAYS]
+            print(f"  {name:<26}{dtype:<8}" + "".join(f"{speed:>10,.0f}" for speed in speeds), flush=True)
 
 
 def peak_mib(run: Contestant, stage: str) -> float:

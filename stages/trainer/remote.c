@@ -68,7 +68,7 @@ bool remote_settle(remote_client *self, stage *owner, const remote_settings *set
     config->layers_are_remote = true;
     return check_time(owner->values, "remote_timeout", settings->timeout, err) &&
            check_time(owner->values, "remote_wait", settings->wait, err) &&
-           (link_key_read(path_expand(settings->key).text, &self->key, err) || blame(err, "run.key"));
+           (stage_command_is(owner, "data") || link_key_read(path_expand(settings->key).text, &self->key, err) || blame(err, "run.key"));
 }
 
 static double seconds_or(interval time, double usual) {
