@@ -55,11 +55,14 @@ bool member_lists(const member *self, const char *list, const char *word) {
     return false;
 }
 
-bool pipeline_key_is_idle(const pipeline *self) {
-    EACH (each, &self->members)
-        if (each->uses_key)
-            return false;
-    return self->settings.key != NULL;
+bool pipeline_uses(const pipeline *self, const char *key) {
+    const json_t *declared;
+    EACH (owner, &self->members)
+        EACH_DECLARED (declared, owner)
+            if (text_equal(json_get_text(declared, "uses"), key) &&
+                json_get_text(owner->values, json_get_text(declared, "name")))
+                return true;
+    return false;
 }
 
 file_path option_full_name(const member *owner, const char *key) {
@@ -228,7 +231,6 @@ static bool check_options(const pipeline *self, member *owner, error *err) {
     }
     int64_t processes = json_get_integer(answer, "processes", 1);
     owner->processes = (int)processes;
-    owner->uses_key = json_get_flag(answer, "uses_key");
     owner->values = json_object();
     json_object_update(owner->values, json_object_get(answer, "values"));
     json_decref(answer);
@@ -304,7 +306,7 @@ bool pipeline_check_evaluation(const pipeline *self, error *err) {
     for (const option *row = own_options; row->name; row++)
         if (row->training_only && manifest_value(&self->manifest, "run", own_key(row)))
             return fail(err, ERR_INPUT, "%s has no effect on eval", row->name);
-    if (pipeline_key_is_idle(self))
+    if (self->settings.key && !pipeline_uses(self, "run.key"))
         return fail(err, ERR_INPUT, "run.key has no effect on eval");
     const json_t *declared;
     EACH (owner, &self->members) {

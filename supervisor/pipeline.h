@@ -16,7 +16,6 @@ typedef struct {
     json_t *description;
     text_list flags;
     int processes;
-    bool uses_key;        /* run.key, for links of its own */
     json_t *values;       /* by declared, canonical; resolved ones replace `auto` */
     json_t *fingerprints; /* by declared */
 } member;
@@ -55,8 +54,8 @@ member *pipeline_member(const pipeline *self, const char *name);
 /* Whether a list in the member's description, such as "commands" or "facts", has the word. */
 bool member_lists(const member *self, const char *list, const char *word);
 
-/* Whether run.key is set, and no stage has a use of its own for it. */
-bool pipeline_key_is_idle(const pipeline *self);
+/* Whether an option that is set `uses` this key of [run]. */
+bool pipeline_uses(const pipeline *self, const char *key);
 
 /* That port of its description, or NULL. */
 const json_t *member_port(const member *self, const char *type, const char *direction);

@@ -233,10 +233,6 @@ static bool check(int64_t *processes, error *err) {
     return server_check(&self.settings, err);
 }
 
-static bool uses_key(void) {
-    return true;
-}
-
 int main(int argc, char **argv) {
     const stage_spec spec = {
         .name = "server",
@@ -245,7 +241,6 @@ int main(int argc, char **argv) {
         .ports = (const port_spec[]){EVENTS_PORT, {0}},
         .commands = "run|check",
         .check = check,
-        .uses_key = uses_key,
         .run = run,
     };
     return stage_main(argc, argv, &spec);

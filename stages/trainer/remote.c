@@ -10,7 +10,7 @@ static const double USUAL_TIMEOUT_SECONDS = 20, USUAL_WAIT_SECONDS = 300;
 #define AT(field) OPTION_AT(remote_settings, field), .resume = RESUME_FREE
 const option remote_options[] = {
     {"run.key", AT(key), .per_host = true, .help = "A file from `gradpipe keygen`, the same as the servers'."},
-    {"remote", AT(endpoints),
+    {"remote", AT(endpoints), .uses = "run.key",
      .help = "Endpoints of block servers, which then run the layers. One that is up leads to the rest."},
     {"remote_dtype", AT(type), .choices = DTYPE_CHOICES,
      .help = "The type in which activations and their gradients travel; unless set, that of `precision`."},
@@ -68,7 +68,8 @@ bool remote_settle(remote_client *self, stage *owner, const remote_settings *set
     config->layers_are_remote = true;
     return check_time(owner->values, "remote_timeout", settings->timeout, err) &&
            check_time(owner->values, "remote_wait", settings->wait, err) &&
-           (stage_command_is(owner, "data") || link_key_read(path_expand(settings->key).text, &self->key, err) || blame(err, "run.key"));
+           (stage_command_is(owner, "data") || link_key_read(path_expand(settings->key).text, &self->key, err) ||
+            blame(err, "run.key"));
 }
 
 static double seconds_or(interval time, double usual) {
