@@ -58,7 +58,9 @@ class Bench:
             span = ":".join(str(self.layers * place // len(endpoints)) for place in (index, index + 1))
             keys = [f"server.listen={endpoint}", f"server.blocks={span}", f"server.peers={endpoints[0]}"]
             servers.append(self.start("serve-blocks", keys, entries[index] if entries else ()))
-        while not all(server.records("serving") and len(server.records("server")) >= len(servers) - 1 for server in servers):
+        while not all(
+            server.records("serving") and len(server.records("server")) >= len(servers) - 1 for server in servers
+        ):
             time.sleep(0.1)
         return servers
 

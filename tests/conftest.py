@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "group", "servers", "internet", "cases", "chaos", "stored_reference", "image_data")
+pytest.register_assert_rewrite(
+    "harness", "group", "servers", "internet", "cases", "chaos", "stored_reference", "image_data"
+)
 
 from harness import Run  # noqa: E402
 

@@ -169,6 +169,8 @@ class GoBetween(threading.Thread):
     """A server that all reach through this thread. `meddle` sees each message in either direction, with its frames,
     and returns the frames to pass on. Once it has called `vanish`, the server and its address are gone."""
 
+    was_called = False
+
     def __init__(self, base, model, blocks, meddle, **settings):
         super().__init__(daemon=True)
         self.server = Server(base, model, blocks, server__announce=new_endpoint(), **settings)
@@ -177,6 +179,8 @@ class GoBetween(threading.Thread):
     def __enter__(self):
         self.front, self.backs = curve_socket(zmq.ROUTER, self.key), {}
         self.front.bind(self.endpoint)
+        self.unlocked = threading.Event()
+        self.unlocked.set()
         self.server.start().serving()
         self.start()
         return self
@@ -189,7 +193,22 @@ class GoBetween(threading.Thread):
         self.server.kill()
         self.ended = True
 
+    def run_with_spares(self, run, others, spares):
+        """The spares start once the run has called this server, which answers once the run knows of them."""
+        self.unlocked.clear()
+        run.start(*through(self, *others, *spares), "trainer.remote_timeout=5m")
+        wait_for(run, lambda: self.was_called, "a call")
+        for spare in spares:
+            spare.start()
+        wait_for(run, lambda: len(run.records("server")) == 1 + len(others) + len(spares), "the spares")
+        self.unlocked.set()
+        run.end(0)
+        return run
+
     def pass_on(self, frames, to, *envelope):
+        if msgpack.unpackb(frames[0])["type"] == "call":
+            self.was_called = True
+            self.unlocked.wait(PATIENCE_SECONDS)
         if (frames := self.meddle(self, msgpack.unpackb(frames[0]), frames)) and not self.ended:
             to.send_multipart([*envelope, *frames])
 

@@ -4,7 +4,7 @@
 #include "wire/link_endpoint.h"
 
 static const double ASK_SECONDS = 2, EAGER_ASK_SECONDS = 0.2, FIRST_REDIAL_SECONDS = 0.1, LONGEST_REDIAL_SECONDS = 2;
-static const double GREETING_SECONDS = 5, FORGET_SECONDS = 600;
+static const double FORGET_SECONDS = 600;
 enum { PARCELS_AT_A_TIME = 64 };
 
 bool directory_check_endpoints(const text_list *endpoints, error *err) {
@@ -222,7 +222,7 @@ void directory_attend(directory *self, poll_list *wakers) {
 }
 
 static bool is_awaited(const known_server *server) {
-    return server->awaited_time > 0 && clock_seconds() - server->awaited_time < GREETING_SECONDS;
+    return server->awaited_time > 0 && clock_seconds() - server->awaited_time < DIRECTORY_GREETING_SECONDS;
 }
 
 bool directory_is_settled(const directory *self) {

@@ -11,7 +11,7 @@
 #include "remote/likeness.h"
 #include "wire/link_watch.h"
 
-enum { DIRECTORY_MOST_SERVERS = 128 };
+enum { DIRECTORY_MOST_SERVERS = 128, DIRECTORY_GREETING_SECONDS = 5 };
 
 typedef enum {
     STANDING_UNHEARD,
@@ -72,7 +72,7 @@ void directory_lose(directory *self, known_server *server, const char *cause);
 /* Refuses it until another process answers there. The cause goes on from its name. */
 void directory_ban(directory *self, known_server *server, const char *cause);
 
-/* Whether all have answered or had their time to. */
+/* Whether all have answered or had DIRECTORY_GREETING_SECONDS to. */
 bool directory_is_settled(const directory *self);
 /* The spans of those that are present and have got as far as `least`, this process's among them. */
 holder_list directory_holders(const directory *self, server_state least);

@@ -25,6 +25,7 @@ typedef struct {
     model_config config;
     likeness likeness;
     device *device;
+    int cores; /* the threads that the device was opened with */
     dtype frozen_type;
     desk desk;
     worker *worker;
@@ -100,7 +101,7 @@ static int64_t name_of_cores(void) {
 /* Threads that outnumber the cores wait for each other, and servers come and go. Buffers are sized for all cores. */
 static void share_cores(void) {
     if (self.settings.threads == OPTION_UNSET)
-        self.device->settings.threads = MAX(device_host_cores() / desk_count_sharers(&self.desk), 1);
+        self.device->settings.threads = MAX(self.cores / desk_count_sharers(&self.desk), 1);
 }
 
 static bool open_desk(error *err) {
@@ -206,6 +207,7 @@ static bool run(stage *owner, error *err) {
         return blame(err, "run.key");
     if (!device_open_chosen(settings->device, settings->precision, (int)settings->threads, &self.device, err))
         return blame(err, "run.device");
+    self.cores = self.device->settings.threads;
     if (!read_model(err) || !check_fit(&bytes, err))
         return false;
     warn_if_out_of_reach();

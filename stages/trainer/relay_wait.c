@@ -45,10 +45,10 @@ static char *attend_gaps(relay *self) {
     if (!gaps)
         return NULL;
     const bool is_hopeless = !self->has_arrived && all_are_refused(&self->servers);
-    if (is_hopeless || waited > self->settings.wait_seconds) {
+    const bool is_settled = directory_is_settled(&self->servers);
+    if (is_hopeless || waited > self->settings.wait_seconds + (is_settled ? 0 : DIRECTORY_GREETING_SECONDS)) {
         give_up(self, gaps, is_hopeless);
-    } else if (waited > QUIET_SECONDS && self->warned_time != self->stranded_time &&
-               directory_is_settled(&self->servers)) {
+    } else if (waited > QUIET_SECONDS && self->warned_time != self->stranded_time && is_settled) {
         attendant_warn(&self->thread, "no server has layers %s; waiting up to %s for one (trainer.remote_wait)", gaps,
                        figure_seconds(self->settings.wait_seconds).text);
         self->warned_time = self->stranded_time;

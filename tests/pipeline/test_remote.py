@@ -4,14 +4,34 @@ import json
 import os
 import random
 import signal
+import subprocess
 
 import pytest
 
 from cases import CASES, write_model
-from harness import ROOT, TINY_LLAMA, Run, gradpipe, read_safetensors, refused, write_json, write_records
-from harness import write_safetensors
-from servers import GoBetween, Server, make_key, new_endpoint, serve, table, through, wait_for, wait_for_warning
-from servers import warnings
+from harness import (
+    ROOT,
+    TINY_LLAMA,
+    Run,
+    gradpipe,
+    read_safetensors,
+    refused,
+    write_json,
+    write_records,
+    write_safetensors,
+)
+from servers import (
+    GoBetween,
+    Server,
+    make_key,
+    new_endpoint,
+    serve,
+    table,
+    through,
+    wait_for,
+    wait_for_warning,
+    warnings,
+)
 from tuning_models import BLOOM, GPT2, adapter_weights, answer, tuning
 
 LLAMA = TINY_LLAMA | {"num_hidden_layers": 4, "attention_dropout": 0.1, "initializer_range": 0.2}
@@ -58,8 +78,9 @@ def test_three_servers_give_the_local_losses(tmp_path, family):
         assert_like(run, local)
         assert kind != "prompt" or run.weights_hash() == local.weights_hash()
         assert remote_sum(run, "calls") == 6 * 4 * 3 * 2 and not warnings(run)
-        work = [[step["tflops"] * step["step_seconds"] for step in each.records("step")] for each in (run, local)]
-        assert work[0] == pytest.approx(work[1], rel=0.2)
+        for steps in zip(run.records("step"), local.records("step"), strict=True):
+            work, expected = (step["tflops"] * step["step_seconds"] for step in steps)
+            assert abs(work - expected) <= 1e-2 * expected + 1e-6 * sum(step["step_seconds"] for step in steps)
     assert [server.stop() for server in servers] == [2 * (6 * 4 * 2 + 2 * 4)] * 3
 
 
@@ -108,14 +129,13 @@ def test_a_server_is_killed_between_forward_and_backward(tmp_path, spares):
         return between.vanish() if len(backward_calls) == 10 else frames
 
     ends = serve(tmp_path, model, "0:1", "3:4", server__speed=10**9)
-    spares = serve(tmp_path, model, *spares, server__speed=1)
+    spares = [Server(tmp_path, model, span, server__speed=1) for span in spares]
     with GoBetween(tmp_path, model, "1:3", meddle, server__speed=10**9) as doomed:
-        run = client(tmp_path, model, "run").run(*through(doomed, *ends, *spares))
+        run = doomed.run_with_spares(client(tmp_path, model, "run"), ends, spares)
     assert_like(run, client(tmp_path, model, "local").run())
-    assert not run.records("restart") and f"lost the server {doomed.endpoint} (layers 1:3)" in warnings(run)[0]
+    assert not run.records("restart") and f"lost the server {doomed.endpoint} (layers 1:3)" in warnings(run)[-1]
     assert [figures["repeated_calls"] > 0 for figures in run.series("remote")] == [False] * 2 + [True] + [False] * 3
-    # Only that span was done again. The first evaluation may have begun before all had answered.
-    assert all(6 * 4 * 2 + 4 <= server.stop() <= 6 * 4 * 2 + 2 * 4 for server in ends)
+    assert [server.stop() for server in ends] == [6 * 4 * 2 + 2 * 4] * 2  # only that span was done again
 
 
 def test_the_route_and_the_calls_in_flight_do_not_change_a_bit(tmp_path):
@@ -149,7 +169,7 @@ def test_micro_batches_are_in_flight_together(tmp_path):
 def test_it_names_missing_layers_and_goes_on_when_a_server_appears(tmp_path):
     model = config(tmp_path)
     first, down = serve(tmp_path, model, "1:2")[0], new_endpoint()
-    run = client(tmp_path, model, "run", run__stall_timeout="2s")
+    run = client(tmp_path, model, "run")
     run.start(f"run.key={first.key}", f"trainer.remote={down},{first.endpoint}")
     wait_for_warning(run, "no server has layers 0:1, 2:4; waiting up to 5m")
     wait_for_warning(run, down, "nothing listens")
@@ -161,7 +181,22 @@ def test_it_names_missing_layers_and_goes_on_when_a_server_appears(tmp_path):
     assert_like(run, client(tmp_path, model, "local").run())
 
 
-@pytest.mark.parametrize(("ending", "replicas"), [("timeout", 1), ("stop", 1), ("timeout", 2)])
+@pytest.mark.long
+def test_it_waits_over_a_minute_and_is_not_taken_for_stuck(tmp_path):
+    model = config(tmp_path)
+    first = serve(tmp_path, model, "0:2", run__stall_timeout="20s")[0]
+    run = client(tmp_path, model, "run", run__stall_timeout="20s").start(*through(first))
+    wait_for_warning(run, "no server has layers 2:4")
+    with pytest.raises(subprocess.TimeoutExpired):
+        run.process.wait(65)
+    Server(tmp_path, model, 2, server__peers=first.endpoint).start()
+    run.end(0)
+    assert not run.records("restart") and not first.records("restart")
+
+
+@pytest.mark.parametrize(
+    ("ending", "replicas"), [("timeout", 1), ("stop", 1), pytest.param("timeout", 2, marks=pytest.mark.long)]
+)
 def test_a_wait_in_vain_saves_what_is_done(tmp_path, ending, replicas):
     model = config(tmp_path)
     first, second = serve(tmp_path, model, "0:3", "3:4")
@@ -212,9 +247,9 @@ def test_a_faulty_server_is_left_for_another(tmp_path, fault, words):
             return frames
         return {"long": [frames[0], frames[1] + b"1234"], "dropped": None, "garbled": [b"\xc1"]}[fault]
 
-    spare = serve(tmp_path, model, "0:4", server__speed=1)[0]
+    spare = Server(tmp_path, model, "0:4", server__speed=1)
     with GoBetween(tmp_path, model, "0:4", meddle, server__speed=10**9) as faulty:
-        run = client(tmp_path, model, "run").run(*through(faulty, spare))
+        run = faulty.run_with_spares(client(tmp_path, model, "run"), [], [spare])
     assert any(faulty.endpoint in text and words in text for text in warnings(run))
     assert_like(run, client(tmp_path, model, "local").run())
 

@@ -7,8 +7,21 @@ import struct
 import pytest
 
 from harness import TINY_LLAMA, gradpipe, refused, write_json
-from servers import Caller, Server, make_key, message, new_endpoint, packed, peak_resident_bytes, serve, table
-from servers import through, wait_for, wait_for_warning, warnings
+from servers import (
+    Caller,
+    Server,
+    make_key,
+    message,
+    new_endpoint,
+    packed,
+    peak_resident_bytes,
+    serve,
+    table,
+    through,
+    wait_for,
+    wait_for_warning,
+    warnings,
+)
 from tuning_models import tuning
 
 
