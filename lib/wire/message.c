@@ -121,11 +121,36 @@ static bool check_envelope(const json_t *message, error *err) {
            fail(err, ERR_INPUT, "a message has protocol version %" PRId64 ", not %d", version, PROTOCOL_VERSION);
 }
 
+/* msgpack reserves room for all that a list or a map declares before it reads any, so five bytes could ask for 100 GB.
+ */
+static bool holds_what_it_declares(const uint8_t *bytes, size_t size) {
+    /* By first byte, from 0xc0 on: the size of its length, and of what follows besides. */
+    static const uint8_t length_bytes[32] = {[4] = 1, 2, 4, 1, 2, 4, [25] = 1, 2, 4, 2, 4, 2, 4},
+                         fixed_bytes[32] = {[7] = 1, 1, 1, 4, 8, 1, 2, 4, 8, 1, 2, 4, 8, 2, 3, 5, 9, 17};
+    for (uint64_t at = 0, owed = 1; owed > 0; owed--) {
+        if (at + owed > size)
+            return false;
+        const uint8_t first = bytes[at++];
+        const bool is_long = first >= 0xc0 && first < 0xe0;
+        uint64_t length = first >= 0x80 && first < 0xc0 ? first & (first < 0xa0 ? 15 : 31) : 0;
+        for (int i = 0; is_long && i < length_bytes[first - 0xc0] && at < size; i++)
+            length = length << 8 | bytes[at++];
+        if ((first >= 0x80 && first < 0x90) || first == 0xde || first == 0xdf)
+            owed += 2 * length;
+        else if ((first >= 0x90 && first < 0xa0) || first == 0xdc || first == 0xdd)
+            owed += length;
+        else
+            at += length + (is_long ? fixed_bytes[first - 0xc0] : 0);
+    }
+    return true;
+}
+
 bool message_decode(const void *bytes, size_t size, json_t **out, error *err) {
     msgpack_unpacked unpacked;
     msgpack_unpacked_init(&unpacked);
     size_t used = 0;
-    bool whole = msgpack_unpack_next(&unpacked, bytes, size, &used) == MSGPACK_UNPACK_SUCCESS && used == size;
+    bool whole = holds_what_it_declares(bytes, size) &&
+                 msgpack_unpack_next(&unpacked, bytes, size, &used) == MSGPACK_UNPACK_SUCCESS && used == size;
     *out = whole ? unpack(&unpacked.data) : NULL;
     msgpack_unpacked_destroy(&unpacked);
     if (whole ? check_envelope(*out, err) : fail(err, ERR_INPUT, "a message is not one msgpack value"))
