@@ -26,6 +26,7 @@ UNIT_TESTS := $(patsubst tests/unit/%.c,$(BUILD)/tests/%,$(wildcard tests/unit/t
 # A test of a stage's own code names the objects that it needs.
 $(BUILD)/tests/test_manifest: $(call objects,supervisor/manifest.c)
 $(BUILD)/tests/test_rows: $(call objects,$(addprefix stages/loader/,rows.c order.c corpus.c token_cache.c))
+$(BUILD)/tests/test_remote: $(call objects,stages/server/queue.c stages/server/manners.c)
 $(BUILD)/tests/test_budget: $(call objects,supervisor/budget.c)
 $(BUILD)/obj/tests/%.o: COMPILE += -I.
 $(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(LIBRARY)
@@ -68,13 +69,16 @@ $(BUILD)/tests/fail_nth.so: tests/fail_nth.c
 	@mkdir -p $(@D)
 	$(CC) $(COMPILE) -O1 -fPIC -shared $< -ldl -o $@
 
+$(BUILD)/tests/relay: $(BUILD)/obj/tests/relay.o $(LIBRARY)
+	$(call link)
+
 chaos: all tools
 	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python tests/chaos.py $(CHAOS)
 
 sanitized-checks:
-	+$(SANITIZED) all unit unit-cuda
+	+$(SANITIZED) all unit unit-cuda build/sanitized/tests/relay
 
-test: all tools $(BUILD)/tests/fail_nth.so unit sanitized-checks build/duckdb
+test: all tools $(BUILD)/tests/fail_nth.so $(BUILD)/tests/relay unit sanitized-checks build/duckdb
 	$(PYTEST) tests/pipeline
 	$(PYTEST_SANITIZED) tests/cuda
 
@@ -94,7 +98,7 @@ reference-env:
 parity: all reference-env
 	GRADPIPE_BIN=$(BUILD)/bin OMP_NUM_THREADS=1 $(REFERENCE)/bin/python -m pytest $(WORKERS) tests/parity
 
-test-long: all tools $(BUILD)/tests/fail_nth.so reference-env host-runner $(BUILD)/tests/test_sharding
+test-long: all tools $(BUILD)/tests/fail_nth.so $(BUILD)/tests/relay reference-env host-runner $(BUILD)/tests/test_sharding
 	GRADPIPE_PLUGINS=$(BUILD)/host-runner $(BUILD)/tests/test_sharding cuda
 	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest -m long tests/pipeline
 	GRADPIPE_BIN=$(BUILD)/bin $(REFERENCE)/bin/python -m pytest -m long tests/parity
@@ -108,6 +112,10 @@ $(BUILD)/bench/%: $(BUILD)/obj/bench/%.o $(LIBRARY)
 bench: $(BUILD)/bench/image_sink $(BUILD)/bench/gradient_source $(BUILD)/bench/tokenizer
 bench: all reference-env $(BUILD)/bench/peak
 	$(REFERENCE)/bin/python bench/run.py --build $(BUILD) $(BENCH)
+
+.PHONY: bench-remote
+bench-remote: all tools $(BUILD)/tests/relay
+	GRADPIPE_BIN=$(BUILD)/bin PYTHONPATH=tests $(TOOLS)/bin/python bench/remote.py $(BENCH)
 
 docs: all
 	python3 scripts/option_reference.py $(BUILD)/bin >docs/options.md

@@ -14,6 +14,7 @@ struct link_hub {
     void *gate; /* where ZeroMQ asks whether to admit a caller; NULL until a link listens */
     pthread_t gatekeeper;
     uint8_t admitted[LINK_KEY_BYTES];
+    int64_t frame_limit_bytes;
 };
 
 static void require(bool ok, const char *action) {
@@ -32,6 +33,7 @@ static void set_number(void *socket, int name, int value) {
 link_hub *link_hub_new(int threads) {
     link_hub *hub = NEW(link_hub);
     hub->context = zmq_ctx_new();
+    hub->frame_limit_bytes = LINK_FRAME_LIMIT_BYTES;
     require(hub->context && zmq_ctx_set(hub->context, ZMQ_IO_THREADS, threads) == 0, "preparing");
     return hub;
 }
@@ -41,6 +43,14 @@ void link_hub_free(link_hub *hub) {
     if (hub->gate)
         pthread_join(hub->gatekeeper, NULL);
     free(hub);
+}
+
+void link_hub_limit_frames(link_hub *hub, int64_t bytes) {
+    hub->frame_limit_bytes = bytes;
+}
+
+void *link_hub_context(const link_hub *hub) {
+    return hub->context;
 }
 
 static bool frame_is(zmq_msg_t *frame, const void *bytes, size_t size) {
@@ -100,8 +110,7 @@ static void open_gate(link_hub *hub, const link_key *key) {
 static void *socket_new(link_hub *hub, int type, const link_key *key, int most_queued) {
     void *socket = zmq_socket(hub->context, type);
     require(socket != NULL, "creating");
-    const int64_t limit = LINK_FRAME_LIMIT_BYTES;
-    set_bytes(socket, ZMQ_MAXMSGSIZE, &limit, sizeof limit);
+    set_bytes(socket, ZMQ_MAXMSGSIZE, &hub->frame_limit_bytes, sizeof hub->frame_limit_bytes);
     set_bytes(socket, ZMQ_CURVE_SECRETKEY, key->secret_half, LINK_KEY_BYTES);
     set_number(socket, ZMQ_SNDHWM, most_queued);
     set_number(socket, ZMQ_RCVHWM, most_queued);
@@ -161,17 +170,29 @@ static bool send_copy(host_link *self, const void *bytes, size_t size, bool more
     return sent;
 }
 
-void link_send(host_link *self, const link_caller *to, json_t *message, const void *payload, size_t payload_bytes) {
+/* Whether the payload is to follow. */
+static bool send_message(host_link *self, const link_caller *to, json_t *message, size_t payload_bytes) {
     buffer bytes = {0};
     message_encode(message, &bytes);
     json_decref(message);
     if (bytes.count >= LINK_FRAME_LIMIT_BYTES || payload_bytes >= LINK_FRAME_LIMIT_BYTES)
         die("a message for another host has %s or more", figure_bytes(LINK_FRAME_LIMIT_BYTES).text);
-    if ((!self->listens || send_copy(self, to->bytes, to->size, true)) &&
-        send_copy(self, bytes.items, bytes.count, payload_bytes > 0) && payload_bytes > 0)
+    const bool sent = (!self->listens || send_copy(self, to->bytes, to->size, true)) &&
+                      send_copy(self, bytes.items, bytes.count, payload_bytes > 0);
+    free(bytes.items);
+    return sent && payload_bytes > 0;
+}
+
+void link_send(host_link *self, const link_caller *to, json_t *message, const void *payload, size_t payload_bytes) {
+    if (send_message(self, to, message, payload_bytes))
         require(TEMP_FAILURE_RETRY(zmq_send_const(self->socket, payload, payload_bytes, ZMQ_DONTWAIT)) >= 0,
                 "sending on");
-    free(bytes.items);
+}
+
+void link_send_copy(host_link *self, const link_caller *to, json_t *message, const void *payload,
+                    size_t payload_bytes) {
+    if (send_message(self, to, message, payload_bytes))
+        send_copy(self, payload, payload_bytes, false);
 }
 
 static bool receive_frame(host_link *self, zmq_msg_t *frame) {
@@ -195,6 +216,7 @@ parcel *link_receive(host_link *self) {
     }
     const char *address = zmq_msg_gets(frame, "Peer-Address");
     snprintf(got->address.text, sizeof got->address.text, "%s", address ? address : "");
+    got->connection = zmq_msg_get(frame, ZMQ_SRCFD);
     if (!message_decode(zmq_msg_data(frame), zmq_msg_size(frame), &got->message, &(error){0}))
         got->message = NULL;
     if (!zmq_msg_more(frame)) {
