@@ -1,5 +1,6 @@
 #include "identity.h"
 
+#include "base/secret.h"
 #include "formats/run_folder.h"
 
 static bool resumes_as(const json_t *declared, const char *kind) {
@@ -94,6 +95,7 @@ bool identity_write_manifest(const pipeline *line, error *err) {
     buffer_print(&text, "\n[wiring]\n");
     EACH (edge, &line->manifest.edges)
         buffer_print(&text, "%s %s %s\n", edge->from, edge->both_ways ? "<->" : "->", edge->to);
+    secret_hide(text.items, text.count);
     bool ok = file_replace(path_join(line->folder.text, RUN_MANIFEST).text, text.items, text.count, true, err);
     free(text.items);
     return ok;

@@ -7,6 +7,7 @@
 #include "base/options.h"
 #include "formats/run_folder.h"
 #include "formats/status_table.h"
+#include "secrets.h"
 
 json_t *status_read(const char *folder) {
     json_t *status;
@@ -60,7 +61,7 @@ json_t *status_build(const char *state, int64_t step, const crew *processes, con
                                                  waits_for ? each->waited : 0.0, "queue",
                                                  queued < 0 ? json_null() : json_integer(queued), "restarts",
                                                  json_get_integer(restarts, each->name, 0), "command",
-                                                 json_text(each->command)));
+                                                 secrets_starred(each->command)));
         if (each->alive && each->table)
             json_object_set(stage, "table", each->table);
         json_array_append_new(stages, stage);

@@ -5,6 +5,7 @@
 
 #include "base/hash.h"
 #include "formats/run_folder.h"
+#include "secrets.h"
 
 /* Changes when the folder is copied, or another user opens it; not when it is renamed. */
 static figure folder_mark(const char *folder) {
@@ -26,7 +27,7 @@ bool swap_file_add(const char *folder, const member *swapped, const char *replac
     file = file ? file : json_build("{s[]}", "swaps");
     json_array_append_new(json_object_get(file, "swaps"),
                           json_build("{ss so so sI ss}", "stage", swapped->name, "command", json_text(swapped->command),
-                                     "replaces", json_text(replaced), "step", step, "folder",
+                                     "replaces", secrets_starred(replaced), "step", step, "folder",
                                      folder_mark(folder).text));
     ok = ok && json_write_file(path_join(folder, RUN_SWAPS).text, file, true, err);
     json_decref(file);
@@ -38,11 +39,11 @@ static const json_t *last_swap(const json_t *swaps, const member *owner) {
     const json_t *each, *last = NULL;
     size_t index;
     json_array_foreach (swaps, index, each) {
-        const char *replaces = json_get_text(each, "replaces"),
-                   *now = last ? json_get_text(last, "command") : owner->command;
+        json_t *now = secrets_starred(last ? json_get_text(last, "command") : owner->command);
         if (text_equal(json_get_text(each, "stage"), owner->name) && json_get_text(each, "command") &&
-            (replaces == now || text_equal(replaces, now)))
+            json_equal(json_object_get(each, "replaces"), now))
             last = each;
+        json_decref(now);
     }
     return last;
 }

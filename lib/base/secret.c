@@ -50,9 +50,15 @@ void secret_hide_known(char *text, const char *secret) {
     hide_each(text, strlen(text), secret, secret ? strlen(secret) : 0);
 }
 
+char *secret_hidden(const char *text) {
+    char *hidden = text ? text_copy(text) : NULL;
+    if (hidden)
+        secret_hide(hidden, strlen(hidden));
+    return hidden;
+}
+
 bool secret_is_in(const char *text) {
-    char *hidden = text_copy(text);
-    secret_hide(hidden, strlen(hidden));
+    char *hidden = secret_hidden(text);
     const bool differs = !text_equal(hidden, text);
     free(hidden);
     return differs;

@@ -185,11 +185,26 @@ def test_a_secret_in_a_value_is_refused_and_not_shown(tmp_path, monkeypatch):
     for secret, override in [
         ("0123456789abcdefghij", "loader.source=cat --key {}"),
         ("hf_" + "aB" * 17, "loader.source=cat --token={}"),
-        ("f00d" * 10, "logger.command=WANDB_API_KEY='{}' python logger.py"),
         ("rq:rM>}U?@Lns47E1%kR.o@n%FcmmsL/@{H8]yf7", "run.key={}"),
     ]:
         assert secret not in refused("run", run.manifest, override.format(secret), naming=[override.split("=")[0]])
     assert not run.folder.exists()
+
+
+def test_a_secret_in_a_stages_command_is_used_and_starred_out(tmp_path):
+    secret = "f00d" * 10
+    command = f"""WANDB_API_KEY='{secret}' sh -c 'echo $WANDB_API_KEY >{tmp_path}/got; exec gradpipe-loader "$@"' -"""
+    run = Run(tmp_path, loader__command=command, run__steps=10**6).start().wait_for_step(1)
+    run.ctl("swap", "loader", "env gradpipe-loader")
+    run.ctl("stop")
+    run.end(75)
+    assert (tmp_path / "got").read_text().strip() == secret and not holding(run.folder, secret)
+    assert f"WANDB_API_KEY='{'*' * 40}'" in (run.folder / "swaps.json").read_text()
+    (tmp_path / "got").unlink()
+    run.stop_after(run.checkpoints()[-1] + 1)
+    assert run.status()["stages"][0]["command"] == "env gradpipe-loader"
+    Run(tmp_path, "plain", loader__command=command).run()
+    assert not holding(tmp_path / "plain", secret)
 
 
 def test_a_secret_that_a_command_prints_stays_out_of_the_records(tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 """Run folders as earlier releases wrote them, one for each format version. Never write them again with a later build.
 
-Each has its manifest and inputs, a run that finished at step 4, and `unbroken.json`, that release's own first ten steps.
+Each has its manifest and inputs, a run that finished at step 4, and that release's first ten steps in unbroken.json.
 format-2 was written by two hosts with ZeRO-3 across them and tensor parallelism.
 """
 
