@@ -28,6 +28,7 @@ $(BUILD)/tests/test_manifest: $(call objects,supervisor/manifest.c)
 $(BUILD)/tests/test_rows: $(call objects,$(addprefix stages/loader/,rows.c order.c corpus.c token_cache.c))
 $(BUILD)/tests/test_remote: $(call objects,stages/server/queue.c stages/server/manners.c)
 $(BUILD)/tests/test_budget: $(call objects,supervisor/budget.c)
+$(BUILD)/tests/test_swarm: $(call objects,$(addprefix stages/averager/,swarm*.c chain.c pool.c codec.c) tests/unit/simulator.c)
 $(BUILD)/obj/tests/%.o: COMPILE += -I.
 $(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(LIBRARY)
 	$(call link,$(LIBRARY) $(LINK) -lcmocka)
@@ -98,8 +99,10 @@ reference-env:
 parity: all reference-env
 	GRADPIPE_BIN=$(BUILD)/bin OMP_NUM_THREADS=1 $(REFERENCE)/bin/python -m pytest $(WORKERS) tests/parity
 
-test-long: all tools $(BUILD)/tests/fail_nth.so $(BUILD)/tests/relay reference-env host-runner $(BUILD)/tests/test_sharding
+test-long: all tools $(BUILD)/tests/fail_nth.so $(BUILD)/tests/relay reference-env host-runner $(BUILD)/tests/test_sharding \
+           $(BUILD)/tests/test_swarm
 	GRADPIPE_PLUGINS=$(BUILD)/host-runner $(BUILD)/tests/test_sharding cuda
+	SIMULATOR_SEEDS=300 $(BUILD)/tests/test_swarm
 	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest -m long tests/pipeline
 	GRADPIPE_BIN=$(BUILD)/bin $(REFERENCE)/bin/python -m pytest -m long tests/parity
 
@@ -112,6 +115,10 @@ $(BUILD)/bench/%: $(BUILD)/obj/bench/%.o $(LIBRARY)
 bench: $(BUILD)/bench/image_sink $(BUILD)/bench/gradient_source $(BUILD)/bench/tokenizer
 bench: all reference-env $(BUILD)/bench/peak
 	$(REFERENCE)/bin/python bench/run.py --build $(BUILD) $(BENCH)
+
+.PHONY: bench-swarm
+bench-swarm: all tools $(BUILD)/tests/relay
+	GRADPIPE_BIN=$(BUILD)/bin PYTHONPATH=tests $(TOOLS)/bin/python bench/swarm.py $(BENCH)
 
 .PHONY: bench-remote
 bench-remote: all tools $(BUILD)/tests/relay

@@ -17,7 +17,7 @@ static bool is_kept(const char *line, size_t size, rollback to) {
     static step_line quick; /* nearly all lines are of this kind */
     if (line[size - 1] == '\n' && step_line_read(&quick, line, size))
         return !(quick.step > (double)to.kept_step);
-    static const char *const repeated[] = {"step", "eval", "skip", "inspect", "spike", "bad_record", "speed"};
+    static const char *const repeated[] = {"step", "eval", "skip", "inspect", "spike", "bad_record", "speed", "round"};
     json_t *record = line[size - 1] == '\n' ? json_loadb(line, size, JSON_ALLOW_NUL, NULL) : NULL;
     const char *event = json_get_text(record, "event");
     const int64_t step = json_get_integer(record, "step", 0);
