@@ -4,6 +4,10 @@
 
 #include "base/file.h"
 
+#define NO_BREAK_SPACE "\u00a0"
+
+enum { MANIFEST_LIMIT_BYTES = 1 << 20, MOST_PARTS = 10000 };
+
 static const char *const standard_wiring[] = {"loader -> trainer", "trainer <-> averager", "trainer -> checkpointer",
                                               "* -> logger"};
 
@@ -19,6 +23,12 @@ static bool is_name(const char *text) {
         if (!isalnum((unsigned char)text[i]) && text[i] != '_' && text[i] != '-')
             return false;
     return size > 0 && size <= 40;
+}
+
+/* Each part is compared with all before it. */
+static bool check_room(const manifest *self, error *err) {
+    return self->entries.count + self->stages.count + self->edges.count < MOST_PARTS ||
+           fail(err, ERR_INPUT, "a manifest may have %s keys, stages and edges", figure_count(MOST_PARTS).text);
 }
 
 static void add_stage(manifest *self, const char *name, const char *origin) {
@@ -69,7 +79,7 @@ static char *read_value(const char *equals) {
 void manifest_write_entry(buffer *out, const char *key, const char *value) {
     size_t size = strlen(value);
     bool padded = size && (isspace((unsigned char)value[0]) || isspace((unsigned char)value[size - 1]));
-    if (!padded && *value != '"' && before_comment(value) == size) {
+    if (!padded && !strstr(value, NO_BREAK_SPACE) && *value != '"' && before_comment(value) == size) {
         buffer_print(out, "%s = %s\n", key, value);
         return;
     }
@@ -119,7 +129,7 @@ static bool parse_edges(manifest *self, const char *line, const char *origin, er
         arrow = strstr(line, "->");
         bool next_both_ways = arrow && arrow > line && arrow[-1] == '<';
         char *name = text_trimmed(line, arrow ? (size_t)(arrow - line) - next_both_ways : strlen(line));
-        ok = !from || add_edge(self, from, name, both_ways, origin, err);
+        ok = !from || (check_room(self, err) && add_edge(self, from, name, both_ways, origin, err));
         free(from);
         from = name;
         both_ways = next_both_ways;
@@ -146,11 +156,27 @@ static bool parse_section(parser *p, const char *line, error *err) {
     return !repeated || fail(err, ERR_INPUT, "the section [%s] is repeated", name);
 }
 
+/* Text pasted from a web page has no-break spaces. Up to where a value starts they become plain ones. */
+static char *line_with_plain_spaces(const char *text, size_t size) {
+    char *line = text_trimmed(text, size);
+    bool after_equals = false;
+    for (char *at = line; *at; at++) {
+        if (text_starts(at, NO_BREAK_SPACE))
+            memset(at, ' ', strlen(NO_BREAK_SPACE));
+        if (after_equals && *at != ' ' && *at != '\t')
+            break;
+        after_equals |= *at == '=';
+    }
+    return line;
+}
+
 static bool parse_line(parser *p, const char *line, error *err) {
     const char *section = p->sections.count ? p->sections.items[p->sections.count - 1] : NULL;
     char *bare = text_trimmed(line, before_comment(line));
     bool ok = true;
-    if (*bare == '[')
+    if (*bare && !check_room(p->manifest, err))
+        ok = false;
+    else if (*bare == '[')
         ok = parse_section(p, bare, err);
     else if (*bare && !section)
         ok = fail(err, ERR_INPUT, "\"%.80s\" stands before any [section]", bare);
@@ -168,7 +194,7 @@ bool manifest_parse(manifest *self, const char *path, const char *text, size_t s
     for (size_t at = 0, number = 1; ok && at < size; number++) {
         const char *newline = memchr(text + at, '\n', size - at);
         size_t length = newline ? (size_t)(newline - text) - at : size - at;
-        char *origin = text_format("%s:%zu", path, number), *line = text_trimmed(text + at, length);
+        char *origin = text_format("%s:%zu", path, number), *line = line_with_plain_spaces(text + at, length);
         p.origin = origin;
         if (memchr(text + at, '\0', length) || text_valid_utf8(text + at, length) < length)
             ok = fail(err, ERR_INPUT, "%s: the line is not UTF-8 text", origin);
@@ -209,7 +235,8 @@ bool manifest_read(manifest *self, const char *typed, error *err) {
         }
     }
     buffer text = {0};
-    bool ok = file_read_text(path.text, &text, err) && manifest_parse(self, path.text, text.items, text.count, err);
+    bool ok = file_check_size(path.text, MANIFEST_LIMIT_BYTES, err) && file_read_text(path.text, &text, err) &&
+              manifest_parse(self, path.text, text.items, text.count, err);
     free(text.items);
     return ok;
 }

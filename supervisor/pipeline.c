@@ -1,5 +1,6 @@
 #include "pipeline.h"
 
+#include "secrets.h"
 #include "wire/message.h"
 
 enum { MOST_PROCESSES = 1024 };
@@ -17,7 +18,7 @@ static const option own_options[] = {
      .help = "Which of them this is, from 0. Unset, it is srun's."},
     {"run.leader", AT(leader), .resume = RESUME_FREE, .training_only = true,
      .help = "Where host 0 listens for the others, as tcp://HOST:PORT. Under srun it may be unset."},
-    {"run.key", AT(key), .resume = RESUME_FREE, .training_only = true,
+    {"run.key", AT(key), .resume = RESUME_FREE,
      .help = "A file from `gradpipe keygen`; only its holders may join. Under srun it may be unset."},
     {"run.host_timeout", AT(host_timeout), .fallback = "30s", .resume = RESUME_FREE, .training_only = true,
      .help = "A time after which a silent host counts as lost."},
@@ -274,7 +275,7 @@ static bool declares(const member *owner, const char *name) {
 
 bool pipeline_replace(pipeline *self, member *owner, const char *command, json_t *dropped, error *err) {
     member next = {owner->name, text_copy(command), "the new command", .fingerprints = json_object()};
-    if (!describe(&next, err) || !check_options(self, &next, err))
+    if (!secrets_check_value(next.origin, command, err) || !describe(&next, err) || !check_options(self, &next, err))
         return false;
     if (!member_lists(&next, "commands", "run"))
         return fail(err, ERR_INPUT, "the new %s does not list `run` among its commands", owner->name);
@@ -288,7 +289,7 @@ bool pipeline_replace(pipeline *self, member *owner, const char *command, json_t
 
 bool pipeline_assemble(pipeline *self, error *err) {
     self->folder = run_folder(&self->manifest);
-    if (!read_own_keys(self, err))
+    if (!secrets_check_manifest(&self->manifest, err) || !read_own_keys(self, err))
         return false;
     EACH (stage, &self->manifest.stages)
         if (!add_member(self, stage, err))
@@ -310,6 +311,8 @@ bool pipeline_check_evaluation(const pipeline *self, error *err) {
     for (const option *row = own_options; row->name; row++)
         if (row->training_only && manifest_value(&self->manifest, "run", own_key(row)))
             return fail(err, ERR_INPUT, "%s has no effect on eval", row->name);
+    if (self->settings.key && !pipeline_uses(self, "run.key"))
+        return fail(err, ERR_INPUT, "run.key has no effect on eval");
     const json_t *declared;
     EACH (owner, &self->members) {
         EACH_DECLARED (declared, owner) {

@@ -26,11 +26,14 @@ UNIT_TESTS := $(patsubst tests/unit/%.c,$(BUILD)/tests/%,$(wildcard tests/unit/t
 # A test of a stage's own code names the objects that it needs.
 $(BUILD)/tests/test_manifest: $(call objects,supervisor/manifest.c)
 $(BUILD)/tests/test_rows: $(call objects,$(addprefix stages/loader/,rows.c order.c corpus.c token_cache.c))
+$(BUILD)/tests/test_remote: $(call objects,stages/server/queue.c stages/server/manners.c)
 $(BUILD)/tests/test_budget: $(call objects,supervisor/budget.c)
 $(BUILD)/tests/test_swarm: $(call objects,$(addprefix stages/averager/,swarm*.c chain.c pool.c codec.c) tests/unit/simulator.c)
 $(BUILD)/obj/tests/%.o: COMPILE += -I.
 $(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(LIBRARY)
 	$(call link,$(LIBRARY) $(LINK) -lcmocka)
+
+include tests/fuzz/fuzz.mk
 
 # The CUDA plug-in's own sources, compiled for the CPU; see tests/host_runner/fibers.h.
 HOST_RUNNER := $(BUILD)/host-runner/cuda.so
@@ -116,6 +119,10 @@ bench: all reference-env $(BUILD)/bench/peak
 .PHONY: bench-swarm
 bench-swarm: all tools $(BUILD)/tests/relay
 	GRADPIPE_BIN=$(BUILD)/bin PYTHONPATH=tests $(TOOLS)/bin/python bench/swarm.py $(BENCH)
+
+.PHONY: bench-remote
+bench-remote: all tools $(BUILD)/tests/relay
+	GRADPIPE_BIN=$(BUILD)/bin PYTHONPATH=tests $(TOOLS)/bin/python bench/remote.py $(BENCH)
 
 docs: all
 	python3 scripts/option_reference.py $(BUILD)/bin >docs/options.md

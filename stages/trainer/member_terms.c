@@ -18,6 +18,8 @@ bool member_check(const trainer *t, error *err) {
     if (layout_sums_itself(shape))
         return fail_key(err, layout_sharding_key(shape),
                         "does not go with a swarm, whose peers hold the whole state on each device");
+    if (t->settings.remote.endpoints.count)
+        return fail_key(err, "remote", "does not go with a swarm, whose peers compute every layer themselves");
     if (t->config.images)
         return fail_key(err, "run.model",
                         "a swarm cannot train a %s, since it does not average batch norm's statistics",

@@ -1,8 +1,17 @@
 #include "speed.h"
 
-static const char *const names[SPEED_FIGURES] = {
-    "step_seconds", "forward_seconds", "backward_seconds", "optimizer_seconds", "tokens_per_second", "tflops",
-    "mfu",          "device_bytes",    "host_bytes",       "images_per_second"};
+static const char *const names[SPEED_FIGURES] = {"step_seconds",
+                                                 "forward_seconds",
+                                                 "backward_seconds",
+                                                 "optimizer_seconds",
+                                                 "tokens_per_second",
+                                                 "tflops",
+                                                 "mfu",
+                                                 "device_bytes",
+                                                 "host_bytes",
+                                                 "images_per_second",
+                                                 "forward_tokens_per_second",
+                                                 "backward_tokens_per_second"};
 
 static const char image_formula[] =
     "6 x weights x the pixels of their layer's result, padding included (4 x for the first layer); "

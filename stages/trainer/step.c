@@ -70,6 +70,7 @@ json_t *step_reach_verdict(trainer *t, const fed_batch *batch, step_facts *facts
     tasks_add_sums(&t->tasks, t->engine, &batch->tokens, sums);
     layout_count_once(&t->layout, sums);
     add_votes(t, sums, facts->step, batch);
+    remote_vote(&t->remote, sums);
     return reducer_verdict(&t->reducer, summary, t->settings.optimizer.clip);
 }
 
@@ -175,6 +176,7 @@ json_t *step_record(trainer *t, step_facts *facts, const json_t *verdict, double
     json_t *record = record_of_step(facts, verdict, tasks_losses(&t->tasks, json_object_get(verdict, "sums")));
     json_object_set_new(record, "host_bytes",
                         json_integer(json_get_integer(record, "host_bytes", 0) / t->stage->hosts));
+    remote_add_figures(&t->remote, record);
     if (t->settings.speed_warmup != OPTION_UNSET)
         speed_note(&t->speed, record, t->settings.speed_warmup);
     return record;
@@ -186,6 +188,10 @@ step_orders trainer_step(trainer *t) {
     const fed_batch batch = feed_take(&t->feed, SPLIT_TRAIN, t->feed.done + 1);
     step_facts facts = step_begin(t, step, batch.epoch);
     json_t *verdict = step_reach_verdict(t, &batch, &facts), *sums = json_object_get(verdict, "sums");
+    if (remote_read_votes(&t->remote, sums)) {
+        json_decref(verdict);
+        return (step_orders){.stop = true};
+    }
     if (json_get_figure(sums, "inspect") > 0 && layout_holds_state(&t->layout))
         step_inspect(t, json_get_figure(sums, "targets"), reducer_gradient(&t->reducer), step);
     update(t, verdict, &batch, &facts);

@@ -7,6 +7,7 @@
 #include "member.h"
 #include "models/load.h"
 #include "nn/schedule.h"
+#include "remote.h"
 #include "snapshots.h"
 #include "speed.h"
 #include "steering.h"
@@ -25,6 +26,7 @@ typedef struct {
     placement_settings placement;
     layout_settings layout;
     tune_settings tune;
+    remote_settings remote;
     optimizer_settings optimizer;
     schedule_settings schedule;
     loss_scale_settings loss_scale;
@@ -43,6 +45,7 @@ typedef struct {
     state_table state;
     feed feed;
     reducer reducer;
+    remote_client remote;
     snapshots *snapshots; /* NULL on a rank that another saves for */
 
     /* From the other stages. */
@@ -103,4 +106,4 @@ void trainer_record(trainer *self, const char *event, json_t *fields);
 
 bool trainer_train(trainer *self, error *err);
 /* For `gradpipe eval`. */
-void trainer_evaluate_only(trainer *self);
+bool trainer_evaluate_only(trainer *self, error *err);

@@ -169,6 +169,7 @@ def test_a_peer_reads_a_stream_and_another_has_a_filter(tmp_path):
         ("averager.peer_timeout=never", ["averager.peer_timeout", "1s or more"]),
         ("trainer.replicas=2 trainer.zero=1", ["trainer.zero", "swarm"]),
         ("trainer.tensor_parallel=2", ["trainer.tensor_parallel", "swarm"]),
+        ("trainer.tune=prompt trainer.prompt_len=2 trainer.remote=tcp://127.0.0.1:1", ["trainer.remote", "swarm"]),
         ("trainer.offload=optimizer", ["trainer.offload", "swarm"]),
         ("run.hosts=2 run.host_rank=0 run.leader=tcp://127.0.0.1:1", ["averager.mode", "run.hosts"]),
     ],
