@@ -27,9 +27,14 @@ void directory_add(directory *self, const char *endpoint, bool given) {
         }
         return;
     }
-    if (!endpoint || text_equal(endpoint, self->own_endpoint) || self->servers.count == DIRECTORY_MOST_SERVERS ||
+    if (!endpoint || text_equal(endpoint, self->own_endpoint) ||
         !link_endpoint_parse(endpoint, &(link_endpoint){0}, &(error){0}))
         return;
+    if (self->servers.count == DIRECTORY_MOST_SERVERS) {
+        if (self->newcomers.count < DIRECTORY_MOST_SERVERS)
+            PUSH(&self->newcomers, text_copy(endpoint));
+        return;
+    }
     known_server *added = NEW(known_server);
     *added = (known_server){text_copy(endpoint), given, .known_time = now, .awaited_time = now};
     PUSH(&self->servers, added);
@@ -203,6 +208,45 @@ static void attend_server(directory *self, known_server *server, poll_list *wake
     PUSH(wakers, (zmq_pollitem_t){.fd = link_watch_descriptor(server->watch), .events = ZMQ_POLLIN});
 }
 
+static bool is_awaited(const known_server *server) {
+    return server->awaited_time > 0 && clock_seconds() - server->awaited_time < DIRECTORY_GREETING_SECONDS;
+}
+
+static void forget(known_server *server) {
+    link_watch_free(server->watch);
+    link_close(&server->link, 0);
+    free(server->endpoint);
+    free(server->cause);
+    free(server);
+}
+
+/* Forgets the oldest that was not given, has had its chance to answer, and never has. */
+static bool make_room(directory *self) {
+    EACH (at, &self->servers) {
+        if ((*at)->given || (*at)->heard_time > 0 || ((*at)->standing == STANDING_UNHEARD && is_awaited(*at)))
+            continue;
+        forget(*at);
+        self->servers.count--;
+        memmove(at, at + 1, (self->servers.count - (size_t)(at - self->servers.items)) * sizeof(known_server *));
+        return true;
+    }
+    return false;
+}
+
+/* Not in directory_add, which may run when the link that would close is already among the wakers. */
+static void admit_newcomers(directory *self) {
+    EACH (each, &self->newcomers) {
+        if (self->servers.count < DIRECTORY_MOST_SERVERS || make_room(self)) {
+            directory_add(self, *each, false);
+        } else if (!self->warned_of_crowd) {
+            attendant_warn(self->thread, "left out the server %s, since %d are known", *each, DIRECTORY_MOST_SERVERS);
+            self->warned_of_crowd = true;
+        }
+        free(*each);
+    }
+    self->newcomers.count = 0;
+}
+
 void directory_attend(directory *self, poll_list *wakers) {
     size_t kept = 0;
     EACH (at, &self->servers) {
@@ -212,17 +256,12 @@ void directory_attend(directory *self, poll_list *wakers) {
             self->servers.items[kept++] = each;
             continue;
         }
-        free(each->endpoint);
-        free(each->cause);
-        free(each);
+        forget(each);
     }
     self->servers.count = kept;
+    admit_newcomers(self);
     for (size_t i = 0; i < self->servers.count; i++) /* a card may add more */
         attend_server(self, self->servers.items[i], wakers);
-}
-
-static bool is_awaited(const known_server *server) {
-    return server->awaited_time > 0 && clock_seconds() - server->awaited_time < DIRECTORY_GREETING_SECONDS;
 }
 
 bool directory_is_settled(const directory *self) {

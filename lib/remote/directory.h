@@ -57,11 +57,14 @@ typedef struct {
     void (*on_loss)(void *context, known_server *lost);                /* nothing that was sent will be answered */
 
     VECTOR(known_server *) servers;
+    VECTOR(char *) newcomers; /* that found it full */
+    bool warned_of_crowd;
 } directory;
 
 /* For those that a user gives. */
 bool directory_check_endpoints(const text_list *endpoints, error *err);
-/* One that is no endpoint, or would be one too many, is left out. One that is known and absent is tried again. */
+/* One that is no endpoint is left out. One too many takes the place of the oldest that was neither given nor ever heard
+ * from, at the next directory_attend. One that is known and absent is tried again. */
 void directory_add(directory *self, const char *endpoint, bool given);
 /* The same for one that has called, and named itself. */
 void directory_meet(directory *self, const char *endpoint);

@@ -225,8 +225,12 @@ parcel *link_receive(host_link *self) {
         zmq_msg_close(frame);
         zmq_msg_init(frame);
     }
-    while (zmq_msg_more(frame) && receive_frame(self, frame))
-        continue;
+    for (int64_t payloads = 0; zmq_msg_more(frame) && receive_frame(self, frame); payloads++) {
+        if (payloads == 1) {
+            json_decref(got->message);
+            got->message = NULL;
+        }
+    }
     return got;
 }
 

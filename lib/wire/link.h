@@ -57,7 +57,8 @@ void link_send(host_link *self, const link_caller *to, json_t *message, const vo
 /* The same with a copy of the payload. Returns the bytes of both that were queued. */
 int64_t link_send_copy(host_link *self, const link_caller *to, json_t *message, const void *payload,
                        size_t payload_bytes);
-/* The next parcel, or NULL. One that cannot be read, as from another protocol version, has no message. */
+/* The next parcel, or NULL. One that cannot be read, as from another protocol version or with a second payload, has no
+ * message. */
 parcel *link_receive(host_link *self);
 void parcel_free(parcel *self);
 

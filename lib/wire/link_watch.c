@@ -110,6 +110,13 @@ bool link_watch_next(link_watch *self, link_incident *out) {
     return false;
 }
 
+bool link_watch_is_open(const link_watch *self, int number) {
+    EACH (each, &self->connections)
+        if (each->number == number)
+            return true;
+    return false;
+}
+
 int link_watch_descriptor(const link_watch *self) {
     return link_descriptor(&self->events);
 }

@@ -28,3 +28,5 @@ void link_watch_free(link_watch *self);
  * dropped stays open until then. */
 bool link_watch_next(link_watch *self, link_incident *out);
 int link_watch_descriptor(const link_watch *self);
+/* Whether that connection has begun, and no incident has told of its end. */
+bool link_watch_is_open(const link_watch *self, int number);

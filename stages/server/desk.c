@@ -48,6 +48,13 @@ static void refuse_held(desk *self, call_slot *slot, const char *what, bool retr
     queue_release(slot);
 }
 
+/* Frees the place of an answer that has had no receipt. */
+static void release_sent(desk *self, call_slot *slot) {
+    if (link_watch_is_open(self->watch, slot->connection))
+        debts_add(&self->debts, slot);
+    queue_release(slot);
+}
+
 static void on_describe(desk *self, const parcel *got) {
     if (!deserves_reply(self, got))
         return;
@@ -87,27 +94,39 @@ static void on_call(desk *self, const parcel *got) {
         refuse(self, got, "an oversized call", false, path_format("the server %s", err.text).text);
         return;
     }
-    call_slot *slot = queue_find_room(&self->queue, &got->caller);
+    if (!debts_allow_call(&self->debts, &got->caller)) {
+        refuse(self, got, "a call", true, "too many answers have been sent and not taken");
+        return;
+    }
+    call_slot *room = queue_find_room(&self->queue, &got->caller);
+    call_slot *slot = room ? room : queue_find_laggard(&self->queue, &got->caller, clock_seconds());
     const char *full = "the queue is full (server.queue), and it has had its share";
     if (!slot) {
         refuse(self, got, "a call", true, full);
         return;
     }
-    if (slot->state != SLOT_FREE && slot->state != SLOT_SENT)
+    if (!room)
+        refuse_held(self, slot, "an unfinished call", true, "its body comes too slowly, and others wait");
+    else if (slot->state == SLOT_SENT)
+        release_sent(self, slot);
+    else if (slot->state != SLOT_FREE)
         refuse_held(self, slot, "a call", true, full);
-    queue_release(slot);
     queue_admit(&self->queue, slot, &got->caller, message_step(got->message), &call);
     slot->address = got->address;
     slot->connection = got->connection;
-    slot->time = clock_seconds();
+    slot->start_time = slot->time = clock_seconds();
 }
 
-/* The pieces of a call that was refused have no slot. */
+/* The pieces of a call that was refused have no slot, and must not make a flood of an honest caller's. */
 static void on_piece(desk *self, parcel *got) {
     call_slot *slot = queue_find(&self->queue, &got->caller, message_step(got->message), SLOT_RECEIVING);
     error err;
-    if (!slot)
+    if (!slot) {
+        if (zmq_msg_size(&got->payload) != CALL_PIECE_BYTES &&
+            !manners_excuse_stray(&self->manners, &got->caller, clock_seconds()))
+            deserves_reply(self, got);
         return;
+    }
     slot->time = clock_seconds();
     if (!call_body_add(&slot->body, got)) {
         error_set(&err, ERR_INPUT, "its pieces do not make the %" PRId64 " bytes that its shape has", slot->body.size);
@@ -136,7 +155,8 @@ static void on_parcel(desk *self, parcel *got) {
         on_piece(self, got);
     else if (received)
         queue_release(received);
-    else
+    else if (!message_is(got->message, "receipt") ||
+             !debts_settle(&self->debts, &got->caller, message_step(got->message)))
         deserves_reply(self, got);
 }
 
@@ -162,7 +182,7 @@ static void attend_slots(desk *self) {
         if (slot->state == SLOT_ANSWERED)
             send_answer(self, slot);
         else if (slot->state == SLOT_SENT && now - slot->time > RECEIPT_SECONDS)
-            queue_release(slot);
+            release_sent(self, slot);
         else if (slot->state == SLOT_RECEIVING && now - slot->time > PIECE_SECONDS)
             refuse_held(self, slot, "an unfinished call", true, "the rest of its body did not come");
     }
@@ -174,9 +194,13 @@ static void on_incident(desk *self, const link_incident *incident) {
         complain(self, "a connection", incident->address.text, "it does not have this run.key");
     if (incident->kind == LINK_CUT_OFF)
         complain(self, "a frame", incident->address.text, "it is oversized or not sealed, so the connection is closed");
+    if (incident->kind != LINK_CUT_OFF && incident->kind != LINK_CLOSED)
+        return;
+    debts_drop_connection(&self->debts, incident->connection);
     EACH (slot, &self->queue.slots)
-        if ((incident->kind == LINK_CUT_OFF || incident->kind == LINK_CLOSED) &&
-            slot->connection == incident->connection && slot->state != SLOT_WORKING)
+        if (slot->connection == incident->connection && slot->state == SLOT_WORKING)
+            slot->connection = -1; /* the number will pass to another */
+        else if (slot->connection == incident->connection)
             queue_release(slot);
 }
 
@@ -201,13 +225,20 @@ static json_t *table(void *context) {
     return directory_table(&((desk *)context)->others);
 }
 
+call_shape desk_largest_call(int64_t layers, int64_t width, int64_t most_tokens, int64_t most_prompt_rows) {
+    return (call_shape){{0, layers}, true, true, DTYPE_F32, width, most_tokens, most_tokens, most_prompt_rows};
+}
+
+/* A place holds a body or its smaller answer. Beside the debts, one answer is being made, one is being copied into
+ * pieces, and one has just lost its place. */
+int64_t desk_plan_bytes(const call_shape *largest, int64_t room) {
+    return room * call_body_bytes(largest) + (DEBTS_HARD_FACTOR * room + 3) * call_answer_bytes(largest);
+}
+
 /* All that one caller may be owed. ZeroMQ learns late of what has left, hence twice as much. */
-static int most_queued(const desk *self, const desk_settings *settings) {
-    const call_shape largest = {
-        {0, settings->own_span},    true, true, DTYPE_F32, self->width, self->card.most_tokens, 1,
-        self->card.most_prompt_rows};
-    const int64_t parcels = 2 + call_answer_bytes(&largest) / CALL_PIECE_BYTES;
-    return (int)MIN(2 * (settings->room * parcels + MANNERS_MOST_A_SECOND), INT32_MAX);
+static int most_queued(const call_shape *largest, int64_t room) {
+    const int64_t parcels = 2 + call_answer_bytes(largest) / CALL_PIECE_BYTES;
+    return (int)MIN(2 * (room * parcels + MANNERS_MOST_A_SECOND), INT32_MAX);
 }
 
 bool desk_open(desk *self, stage *owner, const desk_settings *settings, server_card card, error *err) {
@@ -218,10 +249,13 @@ bool desk_open(desk *self, stage *owner, const desk_settings *settings, server_c
     self->others =
         (directory){&self->thread,    call_hub_new(),       settings->key, settings->model,
                     settings->layers, PEER_SILENCE_SECONDS, &self->card,   .own_endpoint = settings->announce};
+    const call_shape largest =
+        desk_largest_call(settings->own_span, self->width, card.most_tokens, card.most_prompt_rows);
+    self->debts.bound_bytes = settings->room * call_answer_bytes(&largest);
     link_endpoint at;
     if (!link_endpoint_parse(settings->listen, &at, err) ||
         !link_listen(&self->link, self->others.hub, settings->key, link_listen_address(at.host), &at.port,
-                     most_queued(self, settings), err))
+                     most_queued(&largest, settings->room), err))
         return blame(err, "listen");
     self->watch = link_watch_new(self->others.hub, &self->link);
     queue_init(&self->queue, settings->room);

@@ -2,6 +2,7 @@
  * the other servers. All that runs on the attendant's thread; the functions here are for the main one. */
 #pragma once
 
+#include "debts.h"
 #include "manners.h"
 #include "queue.h"
 #include "remote/directory.h"
@@ -14,6 +15,7 @@ typedef struct {
     host_link link;
     link_watch *watch;
     call_queue queue;
+    debts debts;
     manners manners;
     double alive_time;
     int64_t refusals;
@@ -28,6 +30,11 @@ typedef struct {
     int64_t room;     /* for calls */
     int64_t own_span; /* how many layers it is to serve */
 } desk_settings;
+
+/* The call with the most bytes that a server of so many `layers` takes. */
+call_shape desk_largest_call(int64_t layers, int64_t width, int64_t most_tokens, int64_t most_prompt_rows);
+/* The most host memory that calls and answers take, with `room` for such calls. */
+int64_t desk_plan_bytes(const call_shape *largest, int64_t room);
 
 /* Listens, and starts the thread. `card` is how it begins; the id is drawn here. */
 bool desk_open(desk *self, stage *owner, const desk_settings *settings, server_card card, error *err);

@@ -60,6 +60,13 @@ static bool read_model(error *err) {
     return likeness_sample(config, &self.source, self.settings.seed, &self.likeness, err) || blame(err, "run.model");
 }
 
+static int64_t host_bytes(void) {
+    const server_settings *settings = &self.settings;
+    const call_shape largest = desk_largest_call(layer_count(settings->span), self.config.width, settings->max_tokens,
+                                                 settings->max_prompt_len);
+    return desk_plan_bytes(&largest, settings->queue);
+}
+
 /* All layers are of one size, so it does not matter which it will take. */
 static bool check_fit(int64_t *bytes, error *err) {
     device *on = self.device;
@@ -68,11 +75,17 @@ static bool check_fit(int64_t *bytes, error *err) {
         on->gpu->describe(on, &gpu);
     const int64_t room = on->gpu ? gpu.free_bytes + on->held_bytes : memory_total_bytes();
     *bytes = worker_plan_bytes(&self.config, on->settings, capacity(), self.frozen_type);
-    return *bytes <= room ||
-           fail_key(err, "blocks",
-                    "%" PRId64 " layers need %s, and %s has %s; take fewer, or lower server.max_tokens%s",
-                    layer_count(self.settings.span), figure_bytes(*bytes).text, on->gpu ? gpu.name : "this machine",
-                    figure_bytes(room).text, self.settings.recompute ? "" : ", or set server.recompute = true");
+    if (*bytes > room)
+        return fail_key(err, "blocks",
+                        "%" PRId64 " layers need %s, and %s has %s; take fewer, or lower server.max_tokens%s",
+                        layer_count(self.settings.span), figure_bytes(*bytes).text, on->gpu ? gpu.name : "this machine",
+                        figure_bytes(room).text, self.settings.recompute ? "" : ", or set server.recompute = true");
+    const int64_t left = memory_total_bytes() - (on->gpu ? 0 : *bytes);
+    return host_bytes() <= left ||
+           fail_key(err, "queue",
+                    "%" PRId64 " calls and their answers need %s, and this machine has %s for them; "
+                    "lower it, or server.max_tokens",
+                    self.settings.queue, figure_bytes(host_bytes()).text, figure_bytes(left).text);
 }
 
 static bool is_loopback(const char *endpoint) {
@@ -212,8 +225,8 @@ static bool run(stage *owner, error *err) {
         return false;
     warn_if_out_of_reach();
     if (stage_command_is(owner, "check")) /* no go follows */
-        stage_ready(owner, json_build("{sI sI sI}", "layers", layer_count(settings->span), "model_layers",
-                                      self.config.layers, "device_bytes", bytes));
+        stage_ready(owner, json_build("{sI sI sI sI}", "layers", layer_count(settings->span), "model_layers",
+                                      self.config.layers, "device_bytes", bytes, "host_bytes", host_bytes()));
     if (!open_desk(err))
         return false;
     if (settings->chooses)

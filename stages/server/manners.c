@@ -20,6 +20,11 @@ int64_t manners_count_idle(manners *self, const link_caller *caller, double now)
     return count(self->idle, hash_bytes(0, caller->bytes, caller->size), now, 1);
 }
 
+bool manners_excuse_stray(manners *self, const link_caller *caller, double now) {
+    return count(self->strays, hash_bytes(0, caller->bytes, caller->size), now, 1) <=
+           INT64_C(4) * MANNERS_MOST_A_SECOND;
+}
+
 bool manners_may_log(manners *self, const char *kind, const char *address, double now) {
     return count(self->logged, hash_text(hash_text(0, kind), address), now, 60) == 1;
 }

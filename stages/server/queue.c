@@ -30,6 +30,20 @@ call_slot *queue_find_room(call_queue *self, const link_caller *caller) {
     return found;
 }
 
+call_slot *queue_find_laggard(call_queue *self, const link_caller *caller, double now) {
+    call_slot *found = NULL;
+    double earliest = now;
+    EACH (each, &self->slots) {
+        const double due =
+            each->start_time + QUEUE_GRACE_SECONDS + (double)each->body.filled / QUEUE_LEAST_BYTES_A_SECOND;
+        if (each->state == SLOT_RECEIVING && due < earliest) {
+            found = each;
+            earliest = due;
+        }
+    }
+    return held_by(self, caller) ? NULL : found;
+}
+
 void queue_admit(call_queue *self, call_slot *slot, const link_caller *caller, int64_t number,
                  const call_shape *shape) {
     CHECK(slot->state == SLOT_FREE);

@@ -5,6 +5,8 @@
 
 #include "remote/call.h"
 
+enum { QUEUE_GRACE_SECONDS = 10, QUEUE_LEAST_BYTES_A_SECOND = 32 << 10 };
+
 typedef enum { SLOT_FREE, SLOT_RECEIVING, SLOT_WAITING, SLOT_WORKING, SLOT_ANSWERED, SLOT_SENT } slot_state;
 
 typedef struct {
@@ -15,8 +17,8 @@ typedef struct {
     int64_t number; /* the caller's */
     call_shape shape;
     int64_t turn;
-    double time;    /* of its last movement */
-    call_body body; /* the call's; from SLOT_ANSWERED on, the answer's */
+    double start_time, time; /* of its admission, and of its last movement */
+    call_body body;          /* the call's; from SLOT_ANSWERED on, the answer's */
     double flops;
 } call_slot;
 
@@ -30,6 +32,9 @@ void queue_init(call_queue *self, int64_t room);
 /* The place for one more call: a free one, or else one that the caller with most must give up, if that has two more
  * than this one. NULL if there is none. */
 call_slot *queue_find_room(call_queue *self, const link_caller *caller);
+/* For a caller that holds none: the call that is furthest behind in sending its body, at QUEUE_LEAST_BYTES_A_SECOND
+ * after QUEUE_GRACE_SECONDS. NULL if none is behind. */
+call_slot *queue_find_laggard(call_queue *self, const link_caller *caller, double now);
 /* Makes a free slot that caller's, SLOT_RECEIVING. */
 void queue_admit(call_queue *self, call_slot *slot, const link_caller *caller, int64_t number, const call_shape *shape);
 void queue_release(call_slot *slot);
@@ -46,9 +51,12 @@ typedef struct {
 
 queue_view queue_seen_by(const call_queue *self, const link_caller *caller);
 
+static inline bool callers_equal(const link_caller *one, const link_caller *other) {
+    return one->size == other->size && memcmp(one->bytes, other->bytes, one->size) == 0;
+}
+
 static inline bool slot_is_of(const call_slot *slot, const link_caller *caller) {
-    return slot->state != SLOT_FREE && slot->caller.size == caller->size &&
-           memcmp(slot->caller.bytes, caller->bytes, caller->size) == 0;
+    return slot->state != SLOT_FREE && callers_equal(&slot->caller, caller);
 }
 
 /* Whether no earlier slot is the same caller's. */

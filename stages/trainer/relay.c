@@ -108,6 +108,9 @@ static void take_answer(relay *self, trip *one) {
     char *answer = one->answer.bytes;
     link_send(&one->at->link, NULL, message_new("receipt", one->number, NULL), NULL, 0);
     one->at->busy_seconds = 0;
+    EACH (each, &self->trips)
+        if (*each == one || (*each)->refuser == one->at)
+            (*each)->refuser = NULL;
     self->tally.received_bytes += one->answer.size;
     one->flops += shape->backward || !one->gradient ? one->answer_flops : 0; /* the model's work, not the route's */
     end_call(self, one);
@@ -138,6 +141,10 @@ static void on_refusal(relay *self, trip *one, const json_t *message) {
     if (now >= server->busy_time)
         server->busy_seconds = MIN(MAX(2 * server->busy_seconds, FIRST_BACKOFF_SECONDS), LONGEST_BACKOFF_SECONDS);
     server->busy_time = now + server->busy_seconds;
+    one->first_refusal_time = one->refuser ? one->first_refusal_time : now;
+    one->last_refusal_time = now;
+    one->refuser = server;
+    self->refusal = path_format("%.300s: %.300s", server->endpoint, cause ? cause : "?");
     recall(self, one);
 }
 

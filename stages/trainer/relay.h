@@ -29,6 +29,9 @@ typedef struct {
     double sent_time;
     call_body answer;
     double answer_flops;
+    /* Who last told it to try again, if that server has answered no trip since; else NULL. Only to be compared. */
+    const known_server *refuser;
+    double first_refusal_time, last_refusal_time;
 } trip;
 
 /* Since they were last taken. */
@@ -57,10 +60,12 @@ typedef struct {
     bool may_move; /* something has happened since trips were last dispatched */
     double dispatch_time;
     double stranded_time; /* since when some trip has had no route; else 0 */
+    file_path refusal;    /* the last with `retry`: its server and its cause */
 
     /* The main thread's. */
-    double warned_time; /* the stranded_time that has been reported */
-    bool has_arrived;   /* any trip, ever */
+    double warned_time;      /* the stranded_time that has been reported */
+    bool warned_of_refusals; /* which still go on */
+    bool has_arrived;        /* any trip, ever */
     bool gave_up, timed_out;
     error cause; /* if it timed out */
 } relay;
@@ -70,7 +75,7 @@ relay *relay_new(stage *owner, const relay_settings *settings);
 /* Forward from its one cut, or backward if it has a gradient. */
 void relay_send(relay *self, trip *one);
 /* Waits for the first of two trips to arrive; either may be NULL. Returns NULL if it gives up, which it does for good:
- * when layers have had no server for too long, or have none when the run is to stop. */
+ * when layers have had no server, or a trip has been turned away, for too long or while the run is to stop. */
 trip *relay_await(relay *self, trip *one, trip *other);
 /* Frees its buffers, once it has arrived or the relay has given up. */
 void trip_clear(trip *self);

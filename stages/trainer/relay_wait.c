@@ -1,9 +1,11 @@
-/* Waiting for trips, and what becomes of a wait for layers that nobody serves. */
+/* Waiting for trips, and what becomes of a wait for layers that nobody serves, or for room at a server. */
 #include "base/clock.h"
 #include "relay.h"
 
 /* A gap is not reported before this, since a server that was lost is often back at once. */
 static const double QUIET_SECONDS = 0.5;
+/* A busy server turns calls away now and then. */
+static const double BUSY_SECONDS = 10;
 enum { MOST_NAMED = 3 };
 
 static void add_causes(const directory *servers, standing of, const char *joint, buffer *text, int *named) {
@@ -57,6 +59,26 @@ static char *attend_gaps(relay *self) {
     return gaps;
 }
 
+/* Under the lock. Time counts up to the last refusal only: a call that was let in may wait long for its answer. */
+static void attend_refusals(relay *self) {
+    const double most = self->settings.wait_seconds;
+    double waited = 0;
+    EACH (each, &self->trips)
+        if ((*each)->refuser)
+            waited = MAX(waited, (*each)->last_refusal_time - (*each)->first_refusal_time);
+    const bool is_long = waited > MIN(BUSY_SECONDS, most / 10);
+    if (is_long && !self->warned_of_refusals)
+        attendant_warn(&self->thread, "calls are turned away by %s; trying for up to %s (trainer.remote_wait)",
+                       self->refusal.text, figure_seconds(most).text);
+    self->warned_of_refusals = is_long;
+    if (waited > most) {
+        error_set(&self->cause, ERR_SYSTEM, "calls have been turned away for %s (trainer.remote_wait); %s",
+                  figure_seconds(most).text, self->refusal.text);
+        self->gave_up = self->timed_out = true;
+    }
+    self->gave_up |= self->thread.owner->stop_requested && waited > QUIET_SECONDS;
+}
+
 trip *relay_await(relay *self, trip *one, trip *other) {
     stage *owner = self->thread.owner;
     const double start = clock_seconds();
@@ -65,6 +87,8 @@ trip *relay_await(relay *self, trip *one, trip *other) {
         attendant_enter(&self->thread);
         trip *arrived = one && !one->travels ? one : other && !other->travels ? other : NULL;
         char *gaps = arrived || self->gave_up ? NULL : attend_gaps(self);
+        if (!arrived && !self->gave_up)
+            attend_refusals(self);
         const double left = self->stranded_time + self->settings.wait_seconds - clock_seconds();
         if (self->gave_up)
             self->trips.count = 0;

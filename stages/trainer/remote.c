@@ -18,7 +18,7 @@ const option remote_options[] = {
      .help = "How many micro-batches may be on their way at once; 16 unless set."},
     {"remote_timeout", AT(timeout), .help = "A time after which a silent server counts as lost; 20s unless set."},
     {"remote_wait", AT(wait),
-     .help = "How long to wait for a server of layers that have none, before the run saves and fails; 5m unless set."},
+     .help = "How long to wait for a server, or for room at one, before the run saves and fails; 5m unless set."},
     {0},
 };
 

@@ -24,6 +24,7 @@ from servers import (
     GoBetween,
     Server,
     make_key,
+    message,
     new_endpoint,
     serve,
     table,
@@ -214,6 +215,30 @@ def test_a_wait_in_vain_saves_what_is_done(tmp_path, ending, replicas):
     second.start()
     keys = [*through(first), f"run.steps={done + 2}", "trainer.schedule=constant"]
     assert run.run(*keys).weights_hash() == unbroken.run(*keys).weights_hash()
+
+
+@pytest.mark.parametrize("ending", ["timeout", "stop"])
+def test_endless_refusals_are_named_and_what_is_done_is_saved(tmp_path, ending):
+    model, answers = config(tmp_path), []
+
+    def turn_away(between, fields, frames):
+        answers.extend([fields] * (fields["type"] == "answer"))
+        if fields["type"] != "answer" or len(answers) <= 4 + 4 * 2 + 4:  # an evaluation and 1.5 steps
+            return frames
+        for back in between.backs.values():
+            back.send(message("receipt", fields["step"]))
+        return [message("refusal", fields["step"], retry=True, cause="no room today", window=4)]
+
+    with GoBetween(tmp_path, model, "0:4", turn_away) as busy:
+        run = client(tmp_path, model, "run", trainer__remote_wait="1s" if ending == "timeout" else "20s")
+        run.start(*through(busy), *ENDLESS)
+        if ending == "stop":
+            wait_for_warning(run, "turned away")
+            run.ctl("stop")
+        last_line = run.end(1 if ending == "timeout" else 75).splitlines()[-1]
+    assert ending == "stop" or "turned away for 1" in last_line and f"{busy.endpoint}: no room today" in last_line
+    assert sum(f"turned away by {busy.endpoint}: no room today" in text for text in warnings(run)) == 1
+    assert run.checkpoints() == run.series("step") == [1]
 
 
 def test_a_frozen_server_is_left_and_a_killed_one_comes_back(tmp_path):

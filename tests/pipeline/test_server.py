@@ -1,5 +1,6 @@
 """A block server by itself: where it places itself, what it shows, and what it does with bad callers."""
 
+import contextlib
 import os
 import socket
 import struct
@@ -87,6 +88,77 @@ def test_it_loads_only_its_layers(tmp_path, model):
     assert Server(tmp_path, model, 4).check("server.recompute=true")["device_bytes"] < plans[2]["device_bytes"]
 
 
+def test_its_plan_counts_the_calls_that_it_holds(tmp_path, model):
+    server, tensor = Server(tmp_path, model, 2, server__max_prompt_len=1), 512 * 32 * 4
+    few, many = (server.check(f"server.queue={queue}")["host_bytes"] for queue in (1, 11))
+    assert many - few == pytest.approx(10 * 4 * tensor, rel=0.05)  # an input, a gradient and two answers each
+
+
+@pytest.mark.long
+def test_a_call_that_trickles_in_gives_way(tmp_path, model):
+    server = serve(tmp_path, model, "0:1", server__queue=1)[0]
+    with Caller(server) as slow, Caller(server) as other:
+        card_of(slow.call(body=b"1"))
+        assert other.call().refusal()["retry"]
+        wait_for(server, lambda: other.call().receive("refusal", "answer")[0]["type"] == "answer", "an answer")
+        assert "too slowly" in slow.refusal()["cause"]
+
+
+def test_dead_endpoints_make_room_for_a_server(tmp_path, model):
+    first = serve(tmp_path, model, "0:1")[0]
+    with contextlib.ExitStack() as stack, Caller(first) as caller:
+        for _ in range(128):
+            deaf = stack.enter_context(socket.socket())
+            deaf.bind(("127.0.0.1", 0))
+            caller.socket.send(message("describe", endpoint=f"tcp://127.0.0.1:{deaf.getsockname()[1]}"))
+            caller.receive("card")
+        second = Server(tmp_path, model, "1:2", server__peers=first.endpoint).start()
+        assert wait_for(first, lambda: first.records("server"), "the second")[0]["endpoint"] == second.endpoint
+
+
+def test_stray_pieces_are_a_flood(tmp_path, model):
+    server = serve(tmp_path, model, "0:1")[0]
+    with Caller(server) as caller:
+
+        def flood():
+            for _ in range(1100):
+                caller.socket.send_multipart([message("piece", 7), b"1"])
+            return caller.socket.poll(100)
+
+        wait_for(server, flood, "a refusal")
+        assert "bring no work" in caller.refusal()["cause"]
+
+
+def test_answers_that_are_not_taken_count_until_their_connection_closes(tmp_path, model):
+    """Each newcomer takes the place of one of the first caller's answers."""
+    server = serve(tmp_path, model, "0:1", server__queue=2, server__max_tokens=4, server__max_prompt_len=1)[0]
+    with Caller(server) as other:
+
+        def leave_one_owed(debtor):
+            debtor.call().receive("piece")
+            other.call().answer()
+            card_of(other)  # so its receipt has come
+
+        with Caller(server) as debtor:
+            debtor.call().receive("piece")
+            for _ in range(3):
+                leave_one_owed(debtor)
+            refusal = debtor.call().refusal()
+            assert refusal["retry"] and "not taken" in refusal["cause"]
+            debtor.socket.send(message("receipt", 2))
+            leave_one_owed(debtor)
+        with Caller(server) as debtor:
+            wait_for(server, lambda: card_of(debtor)["window"] == 2, "the hang-up")
+            debtor.call().receive("piece")
+            for _ in range(3):
+                leave_one_owed(debtor)
+
+
+def card_of(caller):
+    caller.socket.send(message("describe"))
+    return caller.receive("card")[0]
+
+
 def test_bad_calls_are_refused_and_logged(tmp_path, model):
     server = serve(tmp_path, model, "1:3")[0]
     values = packed([0.5] * 4 * 32)
@@ -114,6 +186,8 @@ def test_bad_calls_are_refused_and_logged(tmp_path, model):
             assert words in refusal["cause"] and refusal["step"] == caller.number and not refusal["retry"]
         caller.socket.send(b"\xdd\xff\xff\xff\xff")
         assert "cannot be read" in caller.refusal()["cause"]
+        caller.socket.send_multipart([message("describe"), b"one", b"too many"])
+        assert "cannot be read" in caller.receive("refusal", "card")[0]["cause"]
         caller.socket.send(message("unheard of"))
         caller.call(body=struct.pack("<2i", 0, 4) + packed([float("nan")] * 4 * 32)).answer()
         assert caller.call().answer() == expected
@@ -124,7 +198,7 @@ def test_bad_calls_are_refused_and_logged(tmp_path, model):
     kinds = [text.split(" from ")[0] for text in warnings(server)]
     assert kinds == ["refused an oversized call", "refused a misshapen call", "refused a message", "refused a frame"]
     server.stop()
-    assert server.records("served")[0]["refusals"] == 17
+    assert server.records("served")[0]["refusals"] == 18
 
 
 def test_a_flood_is_refused_and_the_others_go_on(tmp_path, model):

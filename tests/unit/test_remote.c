@@ -5,6 +5,7 @@
 
 #include "base/random.h"
 #include "remote/card.h"
+#include "stages/server/debts.h"
 #include "stages/server/manners.h"
 #include "stages/server/queue.h"
 
@@ -196,6 +197,44 @@ TEST(a_call_that_is_being_worked_on_keeps_its_place) {
     free(queue.slots.items);
 }
 
+TEST(a_call_that_trickles_in_yields_to_a_caller_with_none) {
+    call_queue queue;
+    const link_caller a = caller_named('a'), d = caller_named('d');
+    queue_init(&queue, 3);
+    offer_calls(&queue, "abc");
+    call_slot *slots = queue.slots.items;
+    assert_null(queue_find_laggard(&queue, &d, 1000)); /* all have come whole */
+    slots[1].state = slots[2].state = SLOT_RECEIVING;
+    slots[1].body.filled = INT64_C(5) * QUEUE_LEAST_BYTES_A_SECOND;
+    slots[2].body.filled = 1;
+    assert_null(queue_find_laggard(&queue, &d, QUEUE_GRACE_SECONDS - 1));
+    assert_ptr_equal(queue_find_laggard(&queue, &d, QUEUE_GRACE_SECONDS + 6), &slots[2]);
+    assert_null(queue_find_laggard(&queue, &a, QUEUE_GRACE_SECONDS + 6));
+    queue_release(&slots[2]);
+    assert_null(queue_find_laggard(&queue, &d, QUEUE_GRACE_SECONDS + 4));
+    assert_ptr_equal(queue_find_laggard(&queue, &d, QUEUE_GRACE_SECONDS + 6), &slots[1]);
+    queue_release(&slots[1]);
+    assert_served_in_order(&queue, "a");
+    free(queue.slots.items);
+}
+
+TEST(answers_that_are_not_taken_stop_their_callers_and_then_all) {
+    const link_caller a = caller_named('a'), b = caller_named('b'), c = caller_named('c');
+    const call_shape shape = {{0, 1}, .width = 8, 8, 1};
+    debts owed = {.bound_bytes = 2 * call_answer_bytes(&shape)};
+    for (int number = 0; number < 4; number++) {
+        assert_int_equal(debts_allow_call(&owed, &a), number < 2);
+        assert_true(debts_allow_call(&owed, &c));
+        debts_add(&owed, &(call_slot){.caller = number < 2 ? a : b, .connection = number / 2, number, shape});
+    }
+    assert_false(debts_allow_call(&owed, &c));
+    assert_false(debts_settle(&owed, &b, 0));
+    assert_true(debts_settle(&owed, &a, 0) && debts_allow_call(&owed, &c) && !debts_allow_call(&owed, &a));
+    debts_drop_connection(&owed, 1);
+    assert_true(debts_allow_call(&owed, &a) && owed.owed.count == 1);
+    free(owed.owed.items);
+}
+
 TEST(the_log_is_not_flooded) {
     manners limits = {0};
     assert_true(manners_may_log(&limits, "a call", "x", 100));
@@ -219,6 +258,8 @@ int main(void) {
         cmocka_unit_test(an_impossible_card_is_refused),
         cmocka_unit_test(callers_share_the_room_and_take_turns),
         cmocka_unit_test(a_call_that_is_being_worked_on_keeps_its_place),
+        cmocka_unit_test(a_call_that_trickles_in_yields_to_a_caller_with_none),
+        cmocka_unit_test(answers_that_are_not_taken_stop_their_callers_and_then_all),
         cmocka_unit_test(the_log_is_not_flooded),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
