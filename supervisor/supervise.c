@@ -109,6 +109,24 @@ static bool write_pins(const supervisor *self, error *err) {
            json_write_file(path_join(self->line->folder.text, RUN_PINS).text, self->pins, true, err);
 }
 
+static void go(supervisor *self) {
+    error err;
+    if (self->is_run && !self->identity && !hosts_follows(self) &&
+        !(identity_write_manifest(self->line, &err) && write_pins(self, &err))) {
+        supervisor_fail(self, &err);
+        return;
+    }
+    self->going = true;
+    json_decref(self->identity);
+    self->identity = identity_of(self->line);
+    swap_on_go(self);
+    control_repeat_orders(self);
+    EACH (each, &self->processes)
+        supervisor_say_go(self, *each);
+    supervisor_publish_status(self);
+    detach_complete(self->line->folder.text, self->logs.text);
+}
+
 void supervisor_on_all_ready(supervisor *self) {
     meter_clear(&self->bar);
     error err;
@@ -122,21 +140,8 @@ void supervisor_on_all_ready(supervisor *self) {
             json_object_update(self->outcome->report, (*each)->report);
         self->concluded = true;
         supervisor_begin_end(self, FINISH_SECONDS);
-    } else if (!hosts_agree_to_go(self)) {
-        return;
-    } else if (self->is_run && !self->identity && !hosts_follows(self) &&
-               !(identity_write_manifest(self->line, &err) && write_pins(self, &err))) {
-        supervisor_fail(self, &err);
-    } else {
-        self->going = true;
-        json_decref(self->identity);
-        self->identity = identity_of(self->line);
-        swap_on_go(self);
-        control_repeat_orders(self);
-        EACH (each, &self->processes)
-            supervisor_say_go(self, *each);
-        supervisor_publish_status(self);
-        detach_complete(self->line->folder.text, self->logs.text);
+    } else if (hosts_agree_to_go(self)) {
+        go(self);
     }
 }
 

@@ -167,6 +167,8 @@ class Run:
     def start(self, *overrides):
         command = [GRADPIPE, "run", self.manifest, *map(str, overrides)]
         self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, encoding="utf-8")
+        # On busy cores it could otherwise end before the test has acted.
+        os.setpriority(os.PRIO_PROCESS, self.process.pid, min(os.nice(0) + 5, 19))
         Run.started.append(self.process)
         return self
 

@@ -4,8 +4,8 @@ REFERENCE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gradpipe/reference
 SANITIZE  := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 SANITIZED := $(MAKE) --no-print-directory BUILD=build/sanitized CFLAGS='$(SANITIZE)' NVCC=
 WORKERS   := -n $(shell nproc | awk '{print ($$1 > 8 ? 8 : $$1)}')
-# These tests spend half their time waiting for the disk or for a timer.
-PYTEST    := GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest -n $(shell nproc | awk '{print ($$1 > 4 ? 8 : 2 * $$1)}')
+# These tests spend some of their time waiting for the disk or for a timer.
+PYTEST    := GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest -n $(shell nproc | awk '{print ($$1 > 7 ? 8 : $$1 + 1)}')
 # A stage ends without freeing, so leaks are left to the unit tests.
 PYTEST_SANITIZED := ASAN_OPTIONS=detect_leaks=0 GRADPIPE_BIN=build/sanitized/bin $(TOOLS)/bin/python -m pytest $(WORKERS)
 

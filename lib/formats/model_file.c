@@ -1,5 +1,7 @@
 #include "formats/model_file.h"
 
+#include <unistd.h>
+
 #include "formats/adapter.h"
 
 static bool is_named_by_hash(const char *name) {
@@ -24,10 +26,12 @@ bool model_file_check(const char *folder, const char *name, error *err) {
     char home[PATH_MAX], target[PATH_MAX];
     if (!path_exists(path.text))
         return true;
-    if (!realpath(folder, home) || !realpath(path.text, target))
-        return fail_errno(err, ERR_INPUT, "%s", path.text);
     if (!file_check_regular(path.text, err))
         return false;
+    if (readlink(path.text, target, sizeof target) < 0 && !strchr(name, '/'))
+        return true;
+    if (!realpath(folder, home) || !realpath(path.text, target))
+        return fail_errno(err, ERR_INPUT, "%s", path.text);
     return text_starts(target, path_join(home, "").text) || is_named_by_hash(path_name(target)) ||
            is_model_folder(path_folder(target).text) ||
            fail(err, ERR_INPUT,

@@ -6,7 +6,7 @@
 
 #define AT(field) OPTION_AT(averager_settings, field)
 const option averager_options[] = {
-    {"run.key", AT(key), .resume = RESUME_FREE, .training_only = true, .per_host = true,
+    {"run.key", AT(key), .resume = RESUME_FREE, .per_host = true,
      .help = "A file from `gradpipe keygen`; only its holders may join."},
     {"run.steps", AT(steps), .min = 1, .max = 1e12, .clears = "run.epochs", .resume = RESUME_LENGTH,
      .help = "The run's length."},

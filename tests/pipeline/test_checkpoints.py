@@ -58,7 +58,14 @@ def test_a_run_stopped_twice_ends_as_an_unbroken_one(tmp_path, settings):
     assert_same_run(run, Run(tmp_path, "unbroken", **settings).run())
 
 
-@pytest.mark.parametrize("victim", ["supervisor", "loader", "trainer.1", "averager", "checkpointer", "logger"])
+@pytest.mark.parametrize(
+    "victim",
+    [
+        "supervisor",
+        "trainer.1",
+        *(pytest.param(each, marks=pytest.mark.long) for each in ("loader", "averager", "checkpointer", "logger")),
+    ],
+)
 def test_a_killed_run_resumes_to_the_same_end(tmp_path, victim):
     settings = {**LONG, "run__steps": 600, "trainer__replicas": 2, "checkpointer__every": 25, "run__max_restarts": 0}
     run = Run(tmp_path, **settings).start().wait_for_step(60)

@@ -125,6 +125,7 @@ def test_deaths_in_the_middle_of_a_save_change_no_bit(tmp_path):
         late, doomed = group.pid(1, "checkpointer"), victim and group.pid(*victim)
         group.ctl("pause")
         group.ctl("save")  # so that none is under way
+        group.ctl("eval", code=1)  # a vote, which a trainer casts only once it has heard the end of that save
         os.kill(late, signal.SIGSTOP)
         saved = group.checkpoints()
         group.ctl("continue")

@@ -97,7 +97,7 @@ def test_a_hash_inside_a_value_and_commas_outside_lists():
         (PLAIN.replace("[trainer]", "[trainr]"), ["my.pipe:6:", "`trainr`", "did you mean `trainer`"]),
         (PLAIN.replace("[run]", "[Run]"), ["my.pipe:1:", "did you mean `run`"]),
         (PLAIN + "[wirring]\n", ["my.pipe:8:", "did you mean `wiring`"]),
-        (PLAIN + "[server]\n", ["my.pipe:8:", "no stage `server`", "`command`"]),
+        (PLAIN + "[mailer]\n", ["my.pipe:8:", "no stage `mailer`", "`command`"]),
     ],
 )
 def test_faults_of_syntax(text, naming):

@@ -1,5 +1,6 @@
 """Deaths and freezes: what restarts in place, what rolls back, and when the supervisor gives up."""
 
+import json
 import os
 import random
 import signal
@@ -40,7 +41,8 @@ def unbroken(tmp_path_factory):
 
 
 def strike(run, name, number=signal.SIGKILL):
-    pid = run.pids()[name]
+    stages = json.loads((run.folder / "status.json").read_text())["stages"]  # quicker than `gradpipe status`
+    (pid,) = (stage["pid"] for stage in stages if stage["name"] == name)
     os.kill(pid, number)
     return pid
 
