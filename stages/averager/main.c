@@ -149,6 +149,8 @@ static void answer_questions(averager *self, const json_t *of_hosts) {
         answer_all(self, "verdict", verdict_decide(total, self->square_sum, json_get_figure(lead, "clip")));
     } else if (message_is(lead, "tally")) {
         json_object_set(total, "split", json_object_get(lead, "split"));
+        if (self->peer)
+            peer_hear_votes(self->peer, total);
         answer_all(self, "total", json_incref(total));
     } else if (json_get_flag(lead, "gathers")) {
         answer_all(self, "shared", json_build("{so}", "values", gather_values(of_hosts)));

@@ -234,6 +234,16 @@ static void ask(swarm_peer *self, const json_t *question, const json_t *sums) {
     json_decref(asked);
 }
 
+static void end_records(swarm_peer *self) {
+    self->may_end = true;
+    events_flush(self->stage, 5);
+}
+
+void peer_hear_votes(swarm_peer *self, const json_t *total) {
+    if (json_get_figure(json_object_get(total, "sums"), "stop") > 0)
+        end_records(self);
+}
+
 bool peer_answer(swarm_peer *self, const json_t *question, const json_t *total, json_t **order, error *err) {
     if (!self->swarm && !join(self, question, err))
         return false;
@@ -247,9 +257,9 @@ bool peer_answer(swarm_peer *self, const json_t *question, const json_t *total, 
     if (!*order)
         return true;
     json_object_update(*order, (json_t *)total);
-    self->may_end = votes_to_rest(json_object_get(total, "sums")) || text_equal(json_get_text(*order, "order"), "end");
-    if (self->may_end)
-        events_flush(self->stage, 5);
+    peer_hear_votes(self, total);
+    if (text_equal(json_get_text(*order, "order"), "end"))
+        end_records(self);
     if (text_equal(json_get_text(*order, "order"), "adopt"))
         json_object_set_new(*order, "state_at", json_integer(self->flat_bytes));
     if (text_equal(json_get_text(*order, "order"), "apply")) {

@@ -19,3 +19,5 @@ bool peer_attend(swarm_peer *self, error *err);
 bool peer_answer(swarm_peer *self, const json_t *question, const json_t *total, json_t **order, error *err);
 /* As stage_wait. */
 void peer_wait(swarm_peer *self);
+/* Before the trainers get a total that may have their vote to stop, as in a pause. */
+void peer_hear_votes(swarm_peer *self, const json_t *total);

@@ -19,8 +19,11 @@ swarm *swarm_new(const swarm_settings *settings, swarm_io io, double now) {
         CHECK(added);
         added->is_seed = true;
     }
-    EACH (text, &settings->remembered)
-        joining_learn(self, *text);
+    EACH (text, &settings->remembered) {
+        endpoint *added = joining_learn(self, *text);
+        if (added)
+            added->is_remembered = true;
+    }
     return self;
 }
 

@@ -83,14 +83,23 @@ static bool take_commit(swarm *self, peer *from, json_t *about, const char *byte
     return true;
 }
 
-static void end_download(swarm *self) {
+static void end_download(swarm *self, bool is_whole) {
     self->behind.donor = 0;
     self->behind.download_seconds = self->now - self->behind.download_time;
-    self->behind.futile += self->behind.futile || self->behind.download_seconds > patience_seconds(self);
+    self->behind.futile += is_whole || self->behind.futile || self->behind.download_seconds > patience_seconds(self);
 }
 
 static void give_up_downloading(swarm *self) {
     const double megabits = 8e-6 * (double)self->settings.state_bytes;
+    if (self->behind.download_seconds <= patience_seconds(self)) {
+        swarm_give_up(
+            self, ERR_SYSTEM, "",
+            "cannot catch up: the swarm's state comes at %.3g Mbit/s, but the swarm has twice moved on faster "
+            "than this peer could replay its rounds; it needs a faster link or device, or all peers longer "
+            "rounds or a greater averager.peer_timeout",
+            8e-6 * (double)self->behind.have / self->behind.download_seconds);
+        return;
+    }
     swarm_give_up(self, ERR_SYSTEM, "",
                   "cannot catch up: the swarm's state of %s comes at %.3g Mbit/s, and the swarm has twice moved on "
                   "before it was here; %.3g Mbit/s would be enough, or a greater averager.peer_timeout on all peers",
@@ -139,7 +148,7 @@ static void adopt(swarm *self, const peer *from, chain_head head) {
     self->behind.adopted = self->behind.about;
     self->behind.about = NULL;
     self->behind.has_drifted = false;
-    end_download(self);
+    end_download(self, true);
     self->behind.commits = self->behind.lacking_at = 0;
     self->behind.from_step = head.step;
     orders_open_round(self, false);
@@ -169,7 +178,7 @@ bool catch_up_take(swarm *self, peer *from, blob_kind kind, json_t *about, const
 
 void catch_up_hear_gone(swarm *self, peer *from, blob_kind kind) {
     if (kind == BLOB_STATE) {
-        end_download(self);
+        end_download(self, false);
         return;
     }
     const bool is_first = self->behind.lacking_at != self->chain.head.hash;
@@ -219,6 +228,7 @@ static peer_phase settle_in(swarm *self) {
             view_record(self, "warning", NULL, "none of the peers that it knew answers, so this peer goes on alone");
     }
     self->joined = true;
+    self->gathered |= self->settings.was_member && self->chain.head.step > 0;
     self->gathered |= MAX(count, known) >= self->settings.min_peers;
     self->own.count = self->own.running ? 0 : count;
     return self->gathered ? PEER_CURRENT : PEER_GATHERING;
@@ -234,17 +244,39 @@ static peer_phase find_phase(swarm *self) {
     const bool goes_on_downloading = self->own.phase == PEER_DOWNLOADING && self->behind.donor;
     if ((self->behind.has_drifted || goes_on_downloading) && !trainers_need_room && download(self))
         return PEER_DOWNLOADING;
-    if (!is_behind)
+    const bool is_full = lending_log_is_full(self); /* even at the head, or it would grow while the trainers pause */
+    if (!is_behind && !is_full)
         return settle_in(self);
     self->behind.from_step = self->behind.from_step < 0 ? self->chain.head.step : self->behind.from_step;
-    if (lending_log_is_full(self))
+    if (is_full)
         return PEER_RESTING;
     if (replay(self))
         return PEER_REPLAYING;
     return !trainers_need_room && download(self) ? PEER_DOWNLOADING : PEER_RESTING;
 }
 
+static void note_unreached(swarm *self) {
+    chain_head *best = &self->behind.unreached;
+    EACH_LINKED (each, self)
+        if (is_ahead(self, each) && head_is_better(each->said.head, *best))
+            *best = each->said.head;
+    if (best->hash == self->chain.head.hash)
+        *best = (chain_head){0};
+}
+
+void catch_up_warn_if_apart(swarm *self) {
+    if (self->behind.unreached.hash)
+        view_record(self, "warning", NULL,
+                    "this peer's final weights may not be the swarm's: it never caught up with a peer that was ahead, "
+                    "at step %" PRId64,
+                    self->behind.unreached.step);
+    else if (self->is_cut_off)
+        view_record(self, "warning", NULL,
+                    "this peer's final weights may not be the swarm's: it lost the others, who may have gone on");
+}
+
 void catch_up_attend(swarm *self) {
+    note_unreached(self);
     const peer_phase phase = find_phase(self);
     if (phase != PEER_REPLAYING) {
         cancel(self, BLOB_COMMIT);

@@ -70,7 +70,8 @@ static char *compare_terms(const swarm *self, const json_t *message) {
 
 static bool accepts_terms(swarm *self, const letter *got, const endpoint *dialled) {
     char *difference = compare_terms(self, got->message);
-    if (difference && dialled && dialled->is_seed && !self->joined && members_count(self) == 1)
+    const bool is_its_swarm = dialled && (dialled->is_seed || (dialled->is_remembered && !self->settings.was_member));
+    if (difference && is_its_swarm && !self->joined && members_count(self) == 1)
         swarm_give_up(self, ERR_INPUT, "", "cannot join the swarm at %s: %s", dialled->text, difference);
     else if (difference)
         view_record(self, "warning", NULL, "refused a peer at %s: %s", dialled ? dialled->text : got->address,

@@ -76,7 +76,8 @@ static void record_change(swarm *self, const peer *it, const char *change, const
 }
 
 void members_link(swarm *self, peer *it) {
-    it->linked = true;
+    it->linked = self->has_met = true;
+    self->is_cut_off = false;
     self->own.reachable |= it->has_called; /* no sooner, or it might lead a round that leaves its caller out */
     it->waited_seconds = 0;
     self->directory += it->listens;
@@ -94,6 +95,7 @@ void members_lose(swarm *self, peer *it, const char *how) {
     memset(it->offers, 0, sizeof it->offers);
     if (!was_linked)
         return;
+    self->is_cut_off = members_count(self) == 1 && !it->has_left && !self->trainer.end_time;
     if (members_count(self) == 1 && !it->has_left)
         self->lonely_time = self->now;
     record_change(self, it, it->has_left ? "left" : "lost", how);

@@ -47,6 +47,13 @@ static int64_t count_of(const json_t *sums, const char *name) {
     return count > 0 && count < (double)MOST_ROWS ? (int64_t)count : 0;
 }
 
+/* As in ordinary training. But by short steps a peer with little data would outrun a swarm that it is cut off from. */
+static bool epoch_may_end_short(const swarm *self) {
+    const swarm_settings *own = &self->settings;
+    return !self->has_met && !own->seeds.count && !own->remembered.count &&
+           (own->batch >= own->target_rows || !own->endpoint);
+}
+
 static void take_contribution(swarm *self, json_t *given, const float *change) {
     const json_t *sums = json_object_get(given, "sums");
     const int64_t rows = count_of(sums, "rows"), targets = count_of(sums, "targets");
@@ -58,8 +65,7 @@ static void take_contribution(swarm *self, json_t *given, const float *change) {
         return;
     }
     self->share.tried = true;
-    /* An epoch's last step may be short, as in ordinary training. */
-    self->own.fills |= change || (json_get_flag(given, "ends_epoch") && members_count(self) == 1);
+    self->own.fills |= change || (json_get_flag(given, "ends_epoch") && epoch_may_end_short(self));
     if (json_get_text(given, "left_out") || (change && !pool_is_finite(&self->pool, change))) {
         self->own.fills = change != NULL;
         report_left_out(self, rows, change ? "their change is not finite" : json_get_text(given, "left_out"));
@@ -263,16 +269,26 @@ static void order_work(swarm *self) {
     self->share.open_time = self->share.open_time > 0 ? self->share.open_time : self->now;
 }
 
+static bool is_known_to_drift(const swarm *self) {
+    const bool is_last = self->chain.head.step == self->settings.steps && trainers_are_at_head(self);
+    return self->behind.has_drifted || (is_last && leading_agreed_weights(self) != self->trainer.weights);
+}
+
+static void order_end(swarm *self) {
+    catch_up_warn_if_apart(self);
+    give(self, "end", NULL);
+}
+
 void orders_decide(swarm *self) {
     if (!self->trainer.question)
         return;
     if (json_get_flag(self->trainer.question, "votes")) {
-        give(self, "none", NULL);
+        give(self, "none", json_build("{sb}", "drifted", is_known_to_drift(self)));
     } else if (!bring_to_head(self)) {
         if (self->loan.is_wanted)
             give(self, "lend", NULL);
         else if (self->chain.head.step == self->settings.steps && self->own.phase == PEER_CURRENT && may_end(self))
-            give(self, "end", NULL);
+            order_end(self);
         else if (self->chain.head.step < self->settings.steps && may_compute(self))
             order_work(self);
     }

@@ -89,7 +89,7 @@ typedef struct {
 
 typedef struct {
     char *text;
-    bool is_seed, is_own;
+    bool is_seed, is_remembered, is_own;
     int64_t peer; /* who last answered there */
     call_outcome outcome;
     double outcome_time, greeted_time, opened_time, heard_time;
@@ -115,6 +115,7 @@ struct swarm {
     VECTOR(endpoint) endpoints;
     int64_t directory, beacons; /* count the changes to the first, and the second that were sent */
     bool joined, gathered;
+    bool has_met, is_cut_off;         /* any peer, ever; its last one went without a word */
     double lonely_time, unheard_time; /* when it lost its last peer; since when a newcomer has had none */
     double complained_time, recent_targets;
 
@@ -151,13 +152,14 @@ struct swarm {
         int64_t source, lacking[2]; /* whom it replays from; who lack the commit after `lacking_at` */
         int64_t lacking_at;
         commit coming;
+        chain_head unreached; /* the best that it has heard of, until it is there */
         bool has_drifted;
         int64_t donor, key, have;
         char *room;
         json_t *about;                          /* of the state that is coming, */
         json_t *adopted;                        /* and of one that the trainers have yet to get */
         double download_time, download_seconds; /* since when; how long the last took */
-        int futile; /* downloads in this spell behind, from the first that the swarm could not wait for */
+        int futile;                 /* downloads in this spell behind, from the first that was whole or too slow */
         int64_t from_step, commits; /* of this spell behind */
     } behind;
 
@@ -271,6 +273,8 @@ bool catch_up_take(swarm *self, peer *from, blob_kind kind, json_t *about, const
 void catch_up_hear_gone(swarm *self, peer *from, blob_kind kind);
 /* The trainers' weights are not the swarm's. Returns whether there is anyone to take them from. */
 bool catch_up_on_drift(swarm *self);
+/* At the end. */
+void catch_up_warn_if_apart(swarm *self);
 
 /* ---- swarm_lending.c ---- */
 

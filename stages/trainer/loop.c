@@ -237,11 +237,11 @@ bool trainer_train(trainer *t, error *err) {
         validate(t, false);
     /* A run that was paused when it rolled back is paused still. */
     bool stops = run->step < t->steps && vote_without_a_step(t).pause && pause_here(t);
-    while (!stops && run->step < t->steps) {
+    while (!stops && (run->step < t->steps || member_has_drifted(t))) {
         const step_orders given = t->member.settings ? member_work(t) : trainer_step(t);
         if (run->failed_in_a_row >= MOST_FAILED_IN_A_ROW)
             return diverged(t, err);
-        if (run->step == t->steps)
+        if (run->step == t->steps && !member_has_drifted(t))
             break;
         carry_out(t, given);
         stops = given.stop || (given.pause && pause_here(t));

@@ -1,6 +1,7 @@
 #include "base/clock.h"
 #include "collective/verdict.h"
 #include "trainer.h"
+#include "wire/events.h"
 
 static int64_t local_steps(const trainer *t) {
     return t->state.run.step - t->member.step;
@@ -166,6 +167,7 @@ static void adopt(trainer *t, const json_t *order) {
     arrive(t, order);
     run->valid_step = MIN(run->valid_step, run->step - 1); /* that was of other weights */
     json_object_clear(run->task_losses);
+    json_object_del(run->swarm, "drifted");
     open_next_round(&t->member);
 }
 
@@ -241,6 +243,8 @@ static json_t *ask(trainer *t) {
     steering_vote(&t->steering, self->due, sums);
     if (local_steps(t) > 0 || self->step == t->steps)
         json_object_update_new(sums, json_build("{si si si}", "save", 0, "save_was_asked", 0, "evaluate", 0));
+    if (self->step == t->steps)
+        json_object_set_new(sums, "pause", json_integer(0));
     json_object_update(question, t->state.run.swarm);
     json_object_update_new(question, json_build("{so ss sI sf}", "sums", sums, "weights_hash", self->weights_hash.text,
                                                 "local_steps", local_steps(t), "clip",
@@ -264,6 +268,27 @@ static bool obey(trainer *t, const json_t *order) {
     return text_equal(json_get_text(order, "order"), "end");
 }
 
+bool member_has_drifted(const trainer *t) {
+    return t->member.settings && json_get_flag(t->state.run.swarm, "drifted");
+}
+
+/* Only the order `end` says that the last weights were compared with the others'. */
+static void judge_last_weights(trainer *t, const json_t *order, bool stops) {
+    const bool was_drifted = member_has_drifted(t), ends = text_equal(json_get_text(order, "order"), "end");
+    const char *doubt = NULL;
+    if (ends) {
+        json_object_del(t->state.run.swarm, "drifted");
+        doubt = was_drifted ? "were not the swarm's, and no peer is left to take those from; it keeps its own" : NULL;
+    } else if (stops && (was_drifted || json_get_flag(order, "drifted"))) {
+        json_object_set_new(t->state.run.swarm, "drifted", json_true());
+        doubt = "are not the swarm's, so it has not finished; start it again to take those";
+    } else if (stops && t->member.peers > 1) {
+        doubt = "are unconfirmed, since it was stopped before all had compared them";
+    }
+    if (doubt && t->layout.speaks)
+        event_warn(t->stage, "this peer's last weights %s", doubt);
+}
+
 step_orders member_work(trainer *t) {
     swarm_member *self = &t->member;
     step_orders given = {0};
@@ -272,6 +297,8 @@ step_orders member_work(trainer *t) {
         json_t *order = ask(t);
         given = steering_read_votes(json_object_get(order, "sums"));
         ends = obey(t, order) || t->state.run.failed_in_a_row >= MOST_FAILED_IN_A_ROW;
+        if (self->step == t->steps)
+            judge_last_weights(t, order, given.stop);
         json_decref(order);
         self->seconds += clock_seconds() - self->turn_time;
         self->facts.averager_wait += t->reducer.waited_seconds;

@@ -32,6 +32,16 @@ static void add_term(json_t *terms, const char *name, const char *value) {
     json_object_set_new(terms, name, json_string(value ? value : "unset"));
 }
 
+/* Without what a checkpoint changes in it. */
+static figure hash_config(const json_t *config) {
+    json_t *kept = json_copy((json_t *)config);
+    json_object_del(kept, "dtype");
+    json_object_del(kept, "torch_dtype");
+    const figure hash = hash_hex(json_hash(0, kept));
+    json_decref(kept);
+    return hash;
+}
+
 json_t *member_terms(const trainer *t) {
     static const char *const of_run[] = {"run.model", "run.tokenizer", "run.task"};
     static const char *const own[] = {"tune",       "adapter",     "lora_r",       "lora_alpha",   "rslora",
@@ -42,6 +52,7 @@ json_t *member_terms(const trainer *t) {
     json_t *terms = json_object();
     for (size_t i = 0; i < COUNT(of_run); i++)
         add_term(terms, of_run[i], json_get_text(identity, of_run[i]));
+    add_term(terms, "the model of run.from", t->settings.model ? NULL : hash_config(t->config.json).text);
     const int section = (int)strcspn(t->stage->name, ".");
     for (size_t i = 0; i < COUNT(own); i++)
         add_term(terms, path_format("trainer.%s", own[i]).text,

@@ -98,6 +98,8 @@ json_t *member_terms(const trainer *t);
 void member_start(trainer *t);
 /* In place of trainer_step. Returns when a vote calls for something, or after the last step. */
 step_orders member_work(trainer *t);
+/* It was stopped at the last step with other weights than the swarm's, so it has not finished. */
+bool member_has_drifted(const trainer *t);
 /* Takes over the record of an inner step of DiLoCo. */
 void member_note_step(trainer *t, json_t *record, const json_t *verdict, const fed_batch *batch);
 

@@ -8,7 +8,7 @@ import msgpack
 import pytest
 import zmq
 
-from harness import PATIENCE_SECONDS, TINY_LLAMA, write_json, write_records
+from harness import PATIENCE_SECONDS, TINY_LLAMA, Run, write_json, write_records
 from internet import Internet
 from peers import DILOCO, ENDLESS, PATIENT, SWARM, Swarm, assert_agree
 
@@ -134,14 +134,41 @@ def test_a_peer_is_steered_and_frozen_while_the_other_goes_on(tmp_path, mode):
     meet(first, second)
     second.ctl("eval"), second.ctl("save"), second.ctl("pause")
     assert second.checkpoints()[0] in second.hashes() and second.records("eval")[-1]["step"] in second.hashes()
-    first.wait_for_step(second.last_update()["step"] + 300)  # past the log
+    first.wait_for_step(second.last_update()["step"] + 450)  # past its own log and the other one
+    resyncs = len(second.records("resync"))
     second.ctl("continue")
     meet(first, second)
+    assert "state" in [record["took"] for record in second.records("resync")[resyncs:]]
     frozen = second.stage("averager")["pid"]
     os.kill(frozen, signal.SIGSTOP)
     first.wait_for_words("nothing came from it for 1").wait_for_share(1)
     os.kill(frozen, signal.SIGCONT)
     meet(first, second)
+
+
+def test_a_paused_peer_keeps_its_records_and_one_stopped_at_the_last_step_is_unconfirmed(tmp_path):
+    swarm = Swarm(tmp_path, **SWARM | PATIENT, averager__min_peers=2)
+    paused = swarm.add().start().wait_for_words("waiting for peers: 1 of")
+    paused.ctl("pause")
+    second = swarm.add().start().wait_for_step(6)
+    paused.wait_for(lambda: paused.records("peer"), "the record of its peer")
+    second.process.send_signal(signal.SIGINT)
+    second.end()
+    assert "unconfirmed" in second.records("warning")[-1]["message"]
+    paused.ctl("stop")
+    paused.end(75)
+    assert paused.records()[-1]["event"] == "stopped"
+
+
+@pytest.mark.long
+def test_branches_of_different_models_do_not_join(tmp_path):
+    other = write_json(tmp_path / "other/config.json", TINY_LLAMA | {"rms_norm_eps": 0.01})
+    trunks = [Run(tmp_path, "first").run(), Run(tmp_path, "second", run__model=other).run()]
+    swarm = Swarm(tmp_path, **SWARM | ENDLESS, run__model=None, averager__min_peers=2)
+    founder = swarm.add(run__from=trunks[0].checkpoint(6)).start()
+    assert "the model of run.from differs" in swarm.add(run__from=trunks[1].checkpoint(6)).start().end(2)
+    swarm.add(run__from=trunks[0].checkpoint(6)).start().wait_for_share(2)
+    founder.wait_for_share(2)
 
 
 def test_contributions_that_are_not_finite_are_left_out_and_reported(tmp_path):

@@ -151,6 +151,8 @@ static void compute(node *it) {
     }
     make_gradient(it, it->spoils_next ? NAN : BATCH, it->flat);
     json_object_update_new(it->question, contribution(BATCH, it->spoils_next));
+    json_object_set_new(json_object_get(it->question, "contribution"), "ends_epoch",
+                        json_boolean(it->settings.has_one_batch));
     it->spoils_next = false;
 }
 
@@ -191,6 +193,7 @@ static void obey(node *it, const json_t *order) {
     const char *name = json_get_text(order, "order");
     it->question = json_object();
     it->ready_time = it->world->now;
+    it->was_told_of_drift |= json_get_flag(order, "drifted");
     if (!json_get_flag(order, "keeps_loan"))
         memset(it->lent, 0, (size_t)it->world->weights * sizeof(float));
     if (text_equal(name, "compute")) {
@@ -219,6 +222,7 @@ static void ask(node *it) {
     it->question = NULL;
     json_object_update_new(question, json_build("{sI sO* ss sI sf}", "step", it->step, "head", it->head, "weights_hash",
                                                 hash_of(it).text, "local_steps", it->local_steps, "clip", 0.0));
+    json_object_set_new(question, "votes", json_boolean(it->votes));
     const bool hands_over = it->own.local_steps && json_object_get(question, "contribution");
     swarm_ask(it->swarm, question, json_object_get(question, "lent") ? it->lent : NULL, hands_over ? it->change : NULL,
               clock_of(it));
@@ -258,7 +262,8 @@ node *world_add(world *self, node_settings settings) {
     *it = (node){self, settings, .clock_offset = 1 + 7200 * world_draw(self), .records = json_array()};
     it->own = (swarm_settings){swarm_id(random_bits(all->seed, self->draws++)),
                                settings.is_outbound ? NULL : text_copy(endpoint_of(index_of(it)).text),
-                               .terms = json_build("{ss}", "run.model", "one"),
+                               .terms = json_build("{ss}", "run.model", settings.model ? settings.model : "one"),
+                               .was_member = settings.was_member,
                                .steps = all->steps,
                                .min_peers = all->min_peers,
                                .batch = BATCH,
@@ -272,6 +277,9 @@ node *world_add(world *self, node_settings settings) {
     PUSH(&it->own.ranges, (block_range){0, self->weights / BLOCK_FLOATS});
     if (settings.seed != index_of(it))
         PUSH(&it->own.seeds, text_copy(endpoint_of(settings.seed).text));
+    if (settings.remembers_first)
+        PUSH(&it->own.remembered, text_copy(endpoint_of(0).text));
+    it->step = settings.step;
     it->state = NEW_ARRAY(char, it->own.state_bytes);
     it->lent = NEW_ARRAY(char, it->own.state_bytes);
     for (int64_t i = self->weights * (int64_t)sizeof(float); i < it->own.state_bytes; i++)
@@ -302,6 +310,7 @@ void world_free(world *self) {
         for (size_t i = 0; i < COUNT(values); i++)
             json_decref(values[i]);
         text_list_free(&it->own.seeds);
+        text_list_free(&it->own.remembered);
     }
     EACH (each, &self->packets) {
         json_decref((*each)->message);

@@ -23,6 +23,10 @@ typedef struct {
     int seed;                /* the node that it dials, unless that is itself */
     double batch_seconds;    /* of 4 rows */
     double bytes_per_second; /* towards it; 0 is no limit */
+    bool has_one_batch;      /* so each ends an epoch */
+    const char *model;       /* a term, if it is not the usual one */
+    int64_t step;            /* that it resumes from */
+    bool remembers_first, was_member;
 } node_settings;
 
 typedef struct node {
@@ -41,6 +45,7 @@ typedef struct node {
     json_t *head, *question;
     int64_t step, local_steps;
     double ready_time;
+    bool votes, was_told_of_drift;
     bool spoils_next; /* its next batch is not finite */
 
     int64_t messages, bytes, rows, commits, fewest_rows, most_members;

@@ -189,6 +189,98 @@ TEST(peers_that_cannot_reach_each_other_still_agree) {
     }
 }
 
+TEST(a_paused_peer_keeps_no_more_than_a_log) {
+    world *all = gather((world_settings){11, .steps = 200, .target_rows = 8, .latency = 0.01}, 2, 0.05);
+    node *paused = &all->nodes[1];
+    world_run_to_step(all, paused, 3);
+    paused->ready_time = INFINITY;
+    world_run_to_step(all, all->nodes, 150);
+    paused->ready_time = 0;
+    world_run_to_end(all);
+    assert_true(paused->has_ended && paused->commits < 150);
+    assert_int_equal(node_count_records(paused, "resync", "took the state"), 1);
+    assert_int_equal(count_all(all, "warning", ""), 0);
+    world_free(all);
+}
+
+TEST(a_peer_with_little_data_does_not_outrun_the_swarm_when_cut_off) {
+    world *all = gather((world_settings){12, .steps = 100, .target_rows = 80}, 3, 0.1);
+    world_run_to_step(all, all->nodes, 3);
+    all->nodes[0].side = 1;
+    all->nodes[0].settings.has_one_batch = true;
+    world_run(all, 20);
+    all->nodes[0].side = 0;
+    world_run_to_end(all);
+    assert_true(all->nodes[0].fewest_rows >= 80);
+    for (int i = 0; i < 3; i++)
+        assert_int_equal(node_count_records(&all->nodes[i], "resync", "took the state"), i == 0);
+    world_free(all);
+}
+
+TEST(a_peer_that_votes_after_the_last_step_is_told_that_it_has_drifted) {
+    world *all = gather((world_settings){5, .steps = 6, .target_rows = 12}, 3, 0.1);
+    for (int ended = 0; ended < 3; ended = all->nodes[0].votes + all->nodes[1].votes + all->nodes[2].votes) {
+        world_run(all, 0.01);
+        for (node *it = all->nodes; it < all->nodes + 3; it++) {
+            ((float *)it->state)[200] += it == all->nodes && it->step == 6 && !it->votes ? 1 : 0;
+            it->ready_time = it->step == 6 ? INFINITY : it->ready_time;
+            it->votes = it->step == 6;
+        }
+    }
+    all->nodes[1].ready_time = all->nodes[2].ready_time = 0;
+    world_run(all, 1);
+    all->nodes[0].ready_time = 0;
+    world_run(all, 1);
+    for (int i = 0; i < 3; i++)
+        assert_int_equal(all->nodes[i].was_told_of_drift, i == 0);
+    world_free(all);
+}
+
+TEST(a_newcomer_that_downloads_in_time_but_replays_too_slowly_gives_up) {
+    world *all = gather((world_settings){13, .steps = 900, .target_rows = 8, .blocks = 64, .latency = 0.01}, 1, 0.05);
+    world_run_to_step(all, all->nodes, 70);
+    const node *late = world_add(all, (node_settings){.batch_seconds = 0.05, .bytes_per_second = 6e3});
+    world_run_to_end(all);
+    assert_non_null(strstr(late->failure.text, "could replay"));
+    world_free(all);
+}
+
+TEST(a_peer_that_ends_apart_from_the_swarm_says_so) {
+    for (int is_paused = 0; is_paused < 2; is_paused++) {
+        world *all = gather((world_settings){14, .steps = 100, .target_rows = 8, .latency = 0.01}, 3, 0.05);
+        node *apart = &all->nodes[2];
+        world_run_to_step(all, apart, 3);
+        apart->side = !is_paused;
+        apart->ready_time = INFINITY;
+        while (all->nodes[0].swarm || all->nodes[1].swarm)
+            world_run(all, 1);
+        apart->ready_time = 0;
+        while (apart->swarm)
+            world_run(all, 1);
+        assert_true(apart->has_ended && count_all(all, "warning", "may not be the swarm's") == 1);
+        assert_int_equal(node_count_records(apart, "warning", is_paused ? "never caught up" : "lost the others"), 1);
+        world_free(all);
+    }
+}
+
+TEST(min_peers_does_not_hold_up_a_restart_in_mid_run) {
+    for (int64_t step = 0; step < 2; step++) {
+        world *all = world_new((world_settings){15, .steps = 3, .target_rows = 4, .min_peers = 2});
+        const node *it = world_add(all, (node_settings){.batch_seconds = 0.1, .step = step, .was_member = true});
+        world_run(all, 20);
+        assert_int_equal(it->has_ended, step > 0);
+        world_free(all);
+    }
+}
+
+TEST(a_founder_that_returns_with_other_terms_is_told_which) {
+    world *all = gather((world_settings){16, .steps = 20, .target_rows = 4}, 1, 0.1);
+    const node *back = world_add(all, (node_settings){.seed = 1, .model = "two", .remembers_first = true});
+    world_run_to_end(all);
+    assert_true(back->failure.kind == ERR_INPUT && strstr(back->failure.text, "run.model differs") && !back->step);
+    world_free(all);
+}
+
 static int mischief;
 
 static void tamper(node *from, json_t *message, char *payload, size_t *bytes) {
@@ -356,6 +448,13 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_newcomer_that_cannot_keep_up_is_told_the_bandwidth),
         cmocka_unit_test(a_newcomer_that_reaches_nobody_does_not_train),
         cmocka_unit_test(peers_that_cannot_reach_each_other_still_agree),
+        cmocka_unit_test(a_paused_peer_keeps_no_more_than_a_log),
+        cmocka_unit_test(a_peer_with_little_data_does_not_outrun_the_swarm_when_cut_off),
+        cmocka_unit_test(a_peer_that_votes_after_the_last_step_is_told_that_it_has_drifted),
+        cmocka_unit_test(a_newcomer_that_downloads_in_time_but_replays_too_slowly_gives_up),
+        cmocka_unit_test(a_peer_that_ends_apart_from_the_swarm_says_so),
+        cmocka_unit_test(min_peers_does_not_hold_up_a_restart_in_mid_run),
+        cmocka_unit_test(a_founder_that_returns_with_other_terms_is_told_which),
         cmocka_unit_test(a_peer_that_breaks_the_protocol_is_refused_and_the_others_go_on),
         cmocka_unit_test(survivors_agree_after_loss_joins_kills_freezes_and_partitions),
         cmocka_unit_test(so_do_64_of_them),
