@@ -278,7 +278,7 @@ static void judge_last_weights(trainer *t, const json_t *order, bool stops) {
     const char *doubt = NULL;
     if (ends) {
         json_object_del(t->state.run.swarm, "drifted");
-        doubt = was_drifted ? "were not the swarm's, and no peer is left to take those from; it keeps its own" : NULL;
+        doubt = was_drifted ? "were not the swarm's, and it has found no others to take; it keeps its own" : NULL;
     } else if (stops && (was_drifted || json_get_flag(order, "drifted"))) {
         json_object_set_new(t->state.run.swarm, "drifted", json_true());
         doubt = "are not the swarm's, so it has not finished; start it again to take those";
