@@ -39,7 +39,10 @@ class Contestant:
 
     def __init__(self, name: str, command: list[str], environment: dict[str, str], path: Path) -> None:
         self.name, self.path, self.launched = name, path, time.time()
-        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env={**os.environ, **environment})
+        # In our group, a frozen process would get all of us SIGHUP when the shell that started us exits.
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, env={**os.environ, **environment}, start_new_session=True
+        )
         self.pids: list[int] = []
         self.turns: list[tuple[float, float]] = []
         self.peak_bytes = 0
