@@ -43,7 +43,7 @@ def unbroken(tmp_path_factory):
 def strike(run, name, number=signal.SIGKILL):
     stages = json.loads((run.folder / "status.json").read_text())["stages"]  # quicker than `gradpipe status`
     (pid,) = (stage["pid"] for stage in stages if stage["name"] == name)
-    os.kill(pid, number)
+    os.killpg(pid, number)  # or a command would go on behind its shell
     return pid
 
 
