@@ -66,7 +66,9 @@ def make_model(arguments: argparse.Namespace) -> Any:
 
 def spread(model: Any, parallel: str | None) -> Any:
     if parallel == "DDP":
-        return torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, forward_sync_buffers=False)
+        return torch.nn.parallel.DistributedDataParallel(
+            model, gradient_as_bucket_view=True, forward_sync_buffers=False
+        )
     if parallel == "FSDP2":
         from torch.distributed.fsdp import fully_shard
 
