@@ -7,6 +7,7 @@
 #include "compute/cpu/cpu.h"
 #include "compute/cpu/tile.h"
 #include "compute/pointwise.h"
+#include "compute/shares.h"
 
 /* A strip of this depth stays in L1. */
 enum { BLOCK_DEPTH = 576 };
@@ -195,7 +196,7 @@ static void multiply_strip(const weight_block *b, const region *r, const strip *
 /* The earlier taps' pixels are in the cache from the rows above. */
 static void fetch_last_tap(const weight_block *b, const region *r, const strip *pixels) {
     const stretch *last = &r->stretches[r->stretch_count - 1];
-    for (int64_t at = last->depth - b->depth; at < last->depth; at += 64 / sizeof(float))
+    for (int64_t at = last->depth - b->depth; at < last->depth; at += LINE_FLOATS)
         EACH_TILE_ROW __builtin_prefetch(pixels->sources[row] + last->source + at, 0, 2);
 }
 
@@ -244,7 +245,7 @@ static void run_sweep(const device *on, sweep *s) {
 #pragma omp parallel num_threads(threads_for(on, strips *panels * s->of.depth))
     {
         const int thread = omp_get_thread_num(),
-                  down = row_parts(strips, panels, packing_strips, omp_get_num_threads());
+                  down = shares_down(strips, panels, packing_strips, omp_get_num_threads());
         const int across = omp_get_num_threads() / down, i = thread / across, j = thread % across;
         const int64_t left = part_start(panels, j, across) * TILE_COLUMNS;
         const int64_t right = MIN(part_start(panels, j + 1, across) * TILE_COLUMNS, s->of.width);

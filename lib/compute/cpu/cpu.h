@@ -47,7 +47,7 @@ typedef struct {
 void NAMED(matmul_gathering)(device *on, const matmul_args *args, const gatherer *b);
 
 /* What matmul packs into: a block of B that stays in L2, and a band of a transposed A. */
-enum { B_BLOCK_FLOATS = 72 << 10, MOST_DEPTH = 288, A_BAND_ROWS = 48 };
+enum { B_BLOCK_FLOATS = 81 << 10, MOST_DEPTH = 288, A_BAND_ROWS = 48 };
 enum { THREAD_WORKSPACE_FLOATS = B_BLOCK_FLOATS + MOST_DEPTH * A_BAND_ROWS };
 
 /* Waking the team costs about as much as passing over this many elements. */
@@ -63,22 +63,6 @@ static inline int64_t part_start(int64_t count, int64_t part, int64_t parts) {
 /* The size of the fewest equal pieces of at most `most`, in whole units. */
 static inline int64_t even_piece(int64_t count, int64_t most, int64_t unit) {
     return round_up(divide_up(count, divide_up(count, most / unit * unit)), unit);
-}
-
-/* How many ways to cut the rows, the columns taking the rest of the team, so that the busiest thread does least.
- * Packing B costs as much as `packing_strips` more strips, and reading A as one more panel. */
-static inline int row_parts(int64_t strips, int64_t panels, int64_t packing_strips, int team) {
-    const int64_t reading_panels = 1;
-    int best = 1;
-    int64_t least = INT64_MAX;
-    for (int parts = 1; parts <= team; parts++) {
-        int64_t work = (divide_up(strips, parts) + packing_strips) * (divide_up(panels, team / parts) + reading_panels);
-        if (work < least) {
-            least = work;
-            best = parts;
-        }
-    }
-    return best;
 }
 
 /* What dropout multiplies the columns from `first` on by. */

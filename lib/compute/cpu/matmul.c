@@ -1,8 +1,9 @@
-/* Each thread owns a rectangle of the result and packs what it needs by itself, so there is no barrier inside a
- * product. A block of B stays in L2 while strips of A pass over it; an A that is not transposed is read where it lies.
- * In bf16, where the processor has the instruction, both operands are packed as pairs, which halves the depth. */
+/* Each thread packs what its share of the result needs by itself, so there is no barrier inside a product. A block of B
+ * stays in L2 while bands of A pass over it; an A that is not transposed is read where it lies. In bf16, where the
+ * processor has the instruction, both operands are packed as pairs, which halves the depth. */
 #include "compute/cpu/cpu.h"
 #include "compute/cpu/tile.h"
+#include "compute/shares.h"
 
 /* The product of some rows of A with one packed block of B. */
 typedef struct {
@@ -32,11 +33,17 @@ typedef struct {
 } lookahead;
 
 INLINE void fetch_ahead(lookahead *ahead) {
-    const int64_t line = 64 / sizeof(float);
     for (int64_t i = 0; i < ahead->rows_per_tile && ahead->rows_left > 0; i++, ahead->rows_left--) {
-        for (int64_t at = 0; at < ahead->width + line - 1; at += line)
-            __builtin_prefetch(ahead->next + at, 0, 2);
+        row_prefetch(ahead->next, ahead->width + LINE_FLOATS - 1); /* it may start within a line */
         ahead->next += ahead->stride;
+    }
+}
+
+/* A line that a row shares with the tile before it came with that one. */
+INLINE void fetch_tile(const float *first, int64_t stride) {
+    EACH_TILE_ROW {
+        for (int64_t last = TILE_COLUMNS - 1; last > 0; last -= LINE_FLOATS)
+            __builtin_prefetch(first + row * stride + last);
     }
 }
 
@@ -44,11 +51,9 @@ INLINE void multiply_strip(const block *b, const float *a, int64_t row_stride, i
                            int64_t rows, lookahead *ahead) {
     for (int64_t column = 0; column < b->columns; column += TILE_COLUMNS) {
         int64_t at = first_row * b->stride + column;
-        EACH_TILE_ROW {
-            __builtin_prefetch(b->out + at + row * b->stride + TILE_COLUMNS - 1);
-            if (b->addend && b->addend != b->out)
-                __builtin_prefetch(b->addend + at + row * b->stride + TILE_COLUMNS - 1);
-        }
+        fetch_tile(b->out + at, b->stride);
+        if (b->addend && b->addend != b->out)
+            fetch_tile(b->addend + at, b->stride);
         fetch_ahead(ahead);
         const float *panel = b->panels + column * b->depth;
         tile t = MAY_PAIR && b->pairs ? tile_product_of(true, a, row_stride, depth_stride, panel, b->depth)
@@ -69,7 +74,9 @@ INLINE void multiply_strip(const block *b, const float *a, int64_t row_stride, i
     }
 }
 
-static void multiply_rows(const block *b, const float *a, int64_t stride, int64_t rows, float *spare) {
+/* `following` rows come after these, and are likely to be asked for next. */
+static void multiply_rows(const block *b, const float *a, int64_t stride, int64_t rows, int64_t following,
+                          float *spare) {
     for (int64_t row = 0; row < rows; row += TILE_ROWS) {
         const float *strip = a + row * stride;
         int64_t strip_stride = stride, live = MIN(TILE_ROWS, rows - row);
@@ -82,7 +89,8 @@ static void multiply_rows(const block *b, const float *a, int64_t stride, int64_
             strip = spare;
             strip_stride = b->depth;
         }
-        lookahead ahead = {a + (row + live) * stride, stride, b->depth + partner, MIN(TILE_ROWS, rows - row - live), 1};
+        lookahead ahead = {a + (row + live) * stride, stride, b->depth + partner,
+                           MIN(TILE_ROWS, rows + following - row - live), 1};
         multiply_strip(b, strip, strip_stride, 1, row, live, &ahead);
     }
 }
@@ -102,18 +110,15 @@ static void pack_band(float *band, const float *a, int64_t stride, int64_t depth
     }
 }
 
-/* a is [depth, rows], and is copied band by band: its long strides would map a strip onto a few cache sets. */
-static void multiply_columns(const block *b, const float *a, int64_t stride, int64_t rows, float *band) {
-    int64_t band_tiles = A_BAND_ROWS / TILE_ROWS * divide_up(b->columns, TILE_COLUMNS);
-    for (int64_t first = 0; first < rows; first += A_BAND_ROWS) {
-        int64_t live = MIN(A_BAND_ROWS, rows - first);
-        pack_band(band, a + first, stride, b->depth, live, b->pairs);
-        const int64_t depth = b->depth * (1 + b->pairs);
-        lookahead ahead = {a + first + live, stride, A_BAND_ROWS, first + live < rows ? depth : 0,
-                           divide_up(depth, band_tiles)};
-        for (int64_t row = 0; row < live; row += TILE_ROWS)
-            multiply_strip(b, band + row * b->depth, 1, TILE_ROWS, first + row, MIN(TILE_ROWS, live - row), &ahead);
-    }
+/* As multiply_rows, with a as [depth, rows]. It is copied: its long strides would map a strip onto a few cache sets. */
+static void multiply_columns(const block *b, const float *a, int64_t stride, int64_t rows, int64_t following,
+                             float *band) {
+    const int64_t tiles = A_BAND_ROWS / TILE_ROWS * divide_up(b->columns, TILE_COLUMNS),
+                  depth = b->depth * (1 + b->pairs);
+    pack_band(band, a, stride, b->depth, rows, b->pairs);
+    lookahead ahead = {a + rows, stride, A_BAND_ROWS, following ? depth : 0, divide_up(depth, tiles)};
+    for (int64_t row = 0; row < rows; row += TILE_ROWS)
+        multiply_strip(b, band + row * b->depth, 1, TILE_ROWS, row, MIN(TILE_ROWS, rows - row), &ahead);
 }
 
 INLINE void pack_typed(float *panels, dtype type, bool pairs, const matmul_operand *b, int64_t p, int64_t column,
@@ -139,53 +144,64 @@ static void pack_block(float *panels, const matmul_args *args, int64_t p, int64_
         pack_typed(panels, DTYPE_F16, false, &args->b, p, column, part);
 }
 
-static void multiply_rectangle(const matmul_args *args, const gatherer *b, bool pairs, int64_t top, int64_t bottom,
-                               int64_t left, int64_t right, float *workspace) {
+/* The sum over k is cut into layers of `depth` terms, or pairs of them. An odd last term has no partner, and is a layer
+ * of its own. */
+typedef struct {
+    const matmul_args *args;
+    const gatherer *b;
+    int64_t unit, depth; /* the terms in a unit, and the units in a layer */
+} plan;
+
+static void multiply_band(const plan *of, const share_cells *cells, bool is_packed, float *workspace) {
+    const matmul_args *args = of->args;
+    const int64_t paired = args->k / of->unit * of->unit, p = MIN(cells->layer * of->depth * of->unit, paired);
+    const int64_t top = cells->top * TILE_ROWS, bottom = MIN(cells->bottom * TILE_ROWS, args->m);
+    const int64_t left = cells->left * TILE_COLUMNS, at = top * args->out_stride + left;
     const float *a = args->a.data, *addend = args->addend;
-    const int64_t a_stride = args->a.stride, depth = even_piece(args->k / (1 + pairs), MOST_DEPTH, LANES);
-    int64_t columns = even_piece(right - left, B_BLOCK_FLOATS / depth, TILE_COLUMNS);
-    for (int64_t column = left; column < right; column += columns) {
-        for (int64_t p = 0, unit, units; p < args->k; p += units * unit) {
-            unit = pairs && p + 1 < args->k ? 2 : 1; /* an odd last term has no partner */
-            units = MIN(depth, (args->k - p) / unit);
-            int64_t at = top * args->out_stride + column;
-            block part = {workspace,
-                          units,
-                          MIN(columns, right - column),
-                          args->out_stride,
-                          .out = (float *)args->out + at,
-                          .factor = args->factor,
-                          .pairs = unit == 2};
-            part.addend = p ? part.out : addend ? addend + at : NULL;
-            part.bias = !p && args->bias ? args->bias + column : NULL;
-            if (b)
-                b->pack(b->context, workspace, p, part.depth, column, part.columns);
-            else
-                pack_block(workspace, args, p, column, &part);
-            if (args->a.transposed)
-                multiply_columns(&part, a + p * a_stride + top, a_stride, bottom - top, workspace + B_BLOCK_FLOATS);
-            else
-                multiply_rows(&part, a + top * a_stride + p, a_stride, bottom - top, workspace + B_BLOCK_FLOATS);
-        }
-    }
+    block part = {workspace,
+                  p < paired ? MIN(of->depth, (paired - p) / of->unit) : 1,
+                  MIN(cells->right * TILE_COLUMNS, args->n) - left,
+                  args->out_stride,
+                  .out = (float *)args->out + at,
+                  .factor = args->factor,
+                  .pairs = of->unit == 2 && p < paired};
+    part.addend = p ? part.out : addend ? addend + at : NULL;
+    part.bias = !p && args->bias ? args->bias + left : NULL;
+    if (!is_packed && of->b)
+        of->b->pack(of->b->context, workspace, p, part.depth, left, part.columns);
+    else if (!is_packed)
+        pack_block(workspace, args, p, left, &part);
+    float *spare = workspace + B_BLOCK_FLOATS;
+    if (args->a.transposed)
+        multiply_columns(&part, a + p * args->a.stride + top, args->a.stride, bottom - top, args->m - bottom, spare);
+    else
+        multiply_rows(&part, a + top * args->a.stride + p, args->a.stride, bottom - top, args->m - bottom, spare);
+}
+
+static void multiply_share(const plan *of, const shares *all, int own, float *workspace) {
+    for (share_cells band, last = {0}; shares_next(all, own, &band); last = band)
+        multiply_band(of, &band, share_same_block(&band, &last), workspace);
 }
 
 void NAMED(matmul_gathering)(device *on, const matmul_args *args, const gatherer *b) {
-    const int64_t packing_strips = 4;
     const bool pairs =
         MAY_PAIR && __builtin_cpu_supports("avx512bf16") && on->settings.precision == DTYPE_BF16 && !b && args->k > 1;
-    int64_t strips = divide_up(args->m, TILE_ROWS), panels = divide_up(args->n, TILE_COLUMNS);
-#pragma omp parallel num_threads(threads_for(on, strips *panels * args->k))
-    {
-        int thread = omp_get_thread_num(), down = row_parts(strips, panels, packing_strips, omp_get_num_threads());
-        int across = omp_get_num_threads() / down, i = thread / across, j = thread % across;
-        int64_t top = part_start(strips, i, down) * TILE_ROWS, left = part_start(panels, j, across) * TILE_COLUMNS;
-        int64_t bottom = MIN(part_start(strips, i + 1, down) * TILE_ROWS, args->m);
-        int64_t right = MIN(part_start(panels, j + 1, across) * TILE_COLUMNS, args->n);
-        if (top < bottom && left < right)
-            multiply_rectangle(args, b, pairs, top, bottom, left, right,
-                               on->workspace + (int64_t)thread * THREAD_WORKSPACE_FLOATS);
-    }
+    const int64_t unit = 1 + pairs;
+    const plan whole = {args, b, unit, even_piece(args->k / unit, MOST_DEPTH, LANES)};
+    const share_grid grid = {.strips = divide_up(args->m, TILE_ROWS),
+                             .panels = divide_up(args->n, TILE_COLUMNS),
+                             .layers = divide_up(args->k / unit, whole.depth) + args->k % unit,
+                             .block_panels = B_BLOCK_FLOATS / whole.depth / TILE_COLUMNS,
+                             .band_strips = A_BAND_ROWS / TILE_ROWS,
+                             .packing_strips = 4};
+    const int team = threads_for(on, grid.strips * grid.panels * args->k);
+    share each[team];
+    const shares all = {grid, team, each};
+    shares_start(&all);
+#pragma omp parallel for num_threads(team)
+    for (int own = 0; own < team; own++)
+        multiply_share(&whole, &all, own, on->workspace + (int64_t)omp_get_thread_num() * THREAD_WORKSPACE_FLOATS);
+    shares_end(&all);
 }
 
 KERNEL(matmul) {

@@ -81,7 +81,7 @@ INLINE void panels_from_rows(float *panels, int64_t panel_floats, unpacked from,
         for (; column + TILE_COLUMNS <= columns; column += TILE_COLUMNS, to += panel_floats) {
 #pragma GCC unroll 2
             for (int64_t at = 0; at < TILE_COLUMNS; at += LANES) {
-                if (at % 16 == 0)
+                if (at % LINE_FLOATS == 0)
                     prefetch_paired(type, typed_at(type, row, 4 * from.stride + column + at), partner);
                 vec_store(to + at, vec_load_paired(type, typed_at(type, row, column + at), partner, LANES), LANES);
             }

@@ -245,6 +245,15 @@ INLINE void vec_transpose(vec rows[LANES]) {
 
 /* Operations on whole rows that several kernels share. */
 
+/* The floats in a line of the cache. A stride that is longer by this keeps rows off the same cache sets. */
+enum { LINE_FLOATS = 16 };
+
+/* For short runs a long way apart, which the processor does not fetch by itself. */
+INLINE void row_prefetch(const float *x, int64_t count) {
+    for (int64_t at = 0; at < count; at += LINE_FLOATS)
+        __builtin_prefetch(x + at, 0, 2);
+}
+
 INLINE float row_dot(const float *a, const float *b, int64_t count) {
     vec sum = {0};
     LANEWISE(count, sum = vec_fma(vec_load(a + i, n), vec_load(b + i, n), sum););

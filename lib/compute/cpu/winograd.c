@@ -9,8 +9,6 @@
 enum { TAPS = 3, SQUARE = 4, PATCH = 6, POINTS = PATCH * PATCH, CHANNEL_UNIT = 32 };
 /* Squares at a time: for one thread, whose points stay in its cache; and for all together, in the weights' gradient. */
 enum { OWN_SQUARES = 48, SHARED_SQUARES = 128 };
-/* Added to strides, to keep rows off the same cache sets. */
-enum { LINE_FLOATS = 16 };
 
 #define NEAR 0.625F
 #define FAR 1.5F
