@@ -2,6 +2,8 @@
  * a GPU's, or the host runner's. */
 #include "unit.h"
 
+#include <omp.h>
+
 #include "base/random.h"
 #include "compute/trials.h"
 
@@ -73,8 +75,73 @@ static void try_large_frozen_matrix(trial *t) {
 }
 
 TEST(a_16_bit_matrix_may_be_larger_than_the_workspace) {
-
     check_table(&(kernel_trial){"matmul", try_large_frozen_matrix}, "cuda", DTYPE_F32, 2);
+}
+
+/* Few heads of long records, which a large team has to cut up. */
+static void try_long_attention(trial *t) {
+    static const int64_t windows[] = {0, 0, 7, 50, 96, 200};
+    const int32_t first = 190 + (int32_t)trial_pick(t, 0, 300), records = 1 + (int32_t)trial_pick(t, 1, 2);
+    const int32_t offsets[] = {0, first, first + 1 + (int32_t)trial_pick(t, 2, 150)};
+    const attention_layout layout = {1 + trial_pick(t, 3, 2),  1, 20, windows[t->seed % COUNT(windows)], .scale = 0.2F,
+                                     .alibi = t->seed % 5 == 0};
+    const int64_t tokens = offsets[records], outputs = tokens * layout.heads * layout.head_width;
+    const int64_t past = records == 1 && t->seed % 4 == 3 ? 31 : 0, inputs = tokens * attention_qkv_width(&layout);
+    attention_args args = {{layout, tokens, records, first, past},
+                           trial_copy(t, AS_BITS, 3, offsets),
+                           .qkv = trial_random(t, AS_ACTIVATION, inputs, 1),
+                           .out =
+                               trial_random(t, AS_ACTIVATION, outputs - past * layout.heads * layout.head_width, NAN),
+                           .log_sum = trial_random(t, AS_FLOAT, (tokens - past) * layout.heads, NAN)};
+    args.workspace_floats = t->on->kernels.attention_workspace_floats(t->on, &args.shape, true);
+    args.workspace = trial_random(t, AS_SCRATCH, args.workspace_floats, NAN);
+    t->on->kernels.attention(t->on, &args);
+    if (!past)
+        LAUNCH(t->on, attention_grad, args, trial_random(t, AS_ACTIVATION, outputs, 1),
+               trial_random(t, AS_ACTIVATION, inputs, NAN));
+}
+
+/* Several layers and blocks, with an odd last term. */
+static void try_large_matmul(trial *t) {
+    const int64_t m = 100 + trial_pick(t, 0, 300), n = 30 + trial_pick(t, 1, 900), k = 1 + 2 * trial_pick(t, 2, 600);
+    const bool a_turned = t->seed & 1, b_turned = t->seed & 2;
+    const void *a = trial_random(t, AS_ACTIVATION, m * k, 0.1F), *b = trial_random(t, AS_ACTIVATION, k * n, 1);
+    void *out = trial_random(t, AS_ACTIVATION, m * n, 1);
+    LAUNCH(t->on, matmul, m, n, k, {a, a_turned ? m : k, a_turned}, {b, b_turned ? k : n, b_turned}, DTYPE_F32, 1, out,
+           n, false, out, trial_random(t, AS_FLOAT, n, 1));
+}
+
+/* Without `at_once` a kernel gets one thread where it asked for a team, so the first share takes over from all. */
+static void check_teams(const kernel_trial *kernel, const char *table, dtype precision, uint64_t seeds, bool at_once) {
+    static const int teams[] = {2, 5, 16};
+    device *single = open_table(table, 1, precision);
+    for (uint64_t seed = 0; single && seed < seeds; seed++) {
+        device *several = open_table(table, teams[seed / 2 % COUNT(teams)], precision);
+        trial *expected = trial_run(kernel, single, seed);
+        omp_set_max_active_levels(at_once);
+        trial *got = trial_run(kernel, several, seed);
+        omp_set_max_active_levels(1);
+        assert_matches(got, expected, true);
+        trial_free(got);
+        trial_free(expected);
+        device_free(several);
+    }
+    device_free(single);
+}
+
+TEST(heads_that_are_cut_up_keep_their_bits) {
+    const kernel_trial kernel = {"attention", try_long_attention};
+    check_table(&kernel, "auto", DTYPE_F32, 4);
+    check_teams(&kernel, "auto", DTYPE_F32, 36, true);
+    check_teams(&kernel, "sse2", DTYPE_F32, 18, true);
+}
+
+TEST(work_that_is_taken_over_keeps_its_bits) {
+    const kernel_trial kernel = {"matmul", try_large_matmul};
+    for (int at_once = 0; at_once < 2; at_once++) {
+        check_teams(&kernel, "auto", DTYPE_BF16, 4, at_once);
+        check_teams(&kernel, "avx2", DTYPE_F32, 4, at_once);
+    }
 }
 
 TEST(rows_are_ordered_by_index_then_by_place) {
@@ -96,6 +163,10 @@ int main(int argc, char **argv) {
     size_t count = 1;
     if (on_cuda)
         tests[count++] = (struct CMUnitTest)cmocka_unit_test(a_16_bit_matrix_may_be_larger_than_the_workspace);
+    if (!on_cuda) {
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test(heads_that_are_cut_up_keep_their_bits);
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test(work_that_is_taken_over_keeps_its_bits);
+    }
     for (const kernel_trial *kernel = kernel_trials; kernel->name; kernel++)
         tests[count++] = (struct CMUnitTest){kernel->name, kernel_matches_ref, .initial_state = (void *)kernel};
     return _cmocka_run_group_tests("kernels", tests, count, NULL, NULL);

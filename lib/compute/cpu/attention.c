@@ -1,5 +1,8 @@
 /* A task is one head of one record. Its keys and values are packed once; then strips of queries pass over the keys
- * that they can see, so the scores of one strip are all that ever exists, and masked tiles are never computed. */
+ * that they can see, so the scores of one strip are all that ever exists, and masked tiles are never computed.
+ *
+ * Heads that would leave threads idle are cut into parts, each with some of the queries. In the gradient, the keys' and
+ * values' are then parts of their own, which work the scores out again, so that every sum keeps its order. */
 #include "compute/cpu/cpu.h"
 #include "compute/cpu/tile.h"
 
@@ -64,6 +67,11 @@ int64_t NAMED(attention_workspace_floats)(const device *on, const attention_shap
     return on->settings.threads * thread_floats(shape, gradient) + (gradient ? shared_floats(shape) : 0);
 }
 
+/* Tokens [from, to) of a record. */
+typedef struct {
+    int64_t from, to;
+} range;
+
 typedef struct {
     const attention_layout *layout;
     const dropout_mask *mask;
@@ -71,10 +79,12 @@ typedef struct {
     int64_t stride, query_at, key_at, value_at; /* in qkv */
     int64_t out_stride, out_at, log_sum_at;     /* of the record's first token, were it a query */
     float scale, slope;
+    range queries, keys;        /* the pairs to look at */
+    bool for_queries, for_keys; /* whose results it gives */
     scratch s;
 } task;
 
-static task task_at(const attention_args *args, int64_t index, bool gradient) {
+static task head_task(const attention_args *args, int64_t index, bool gradient) {
     const attention_shape *shape = &args->shape;
     const attention_layout *layout = &shape->layout;
     const int64_t record = index / layout->heads, head = index % layout->heads, start = args->offsets[record];
@@ -89,27 +99,77 @@ static task task_at(const attention_args *args, int64_t index, bool gradient) {
     t.log_sum_at = head * (shape->tokens - shape->past) + start - shape->past;
     t.scale = layout->scale;
     t.slope = attention_slope(layout, head);
+    t.queries = (range){shape->past, t.length};
+    t.keys = (range){0, t.length};
+    t.for_queries = t.for_keys = true;
     float *own = args->workspace + omp_get_thread_num() * thread_floats(shape, gradient);
     CHECK(own);
     t.s = scratch_at(own, shape, t.length, gradient);
     return t;
 }
 
+/* The first `whole` tasks are heads; each other head is `parts` tasks. */
+typedef struct {
+    int threads;
+    int64_t whole, parts, tasks;
+} division;
+
+static division divide(const device *on, const attention_shape *shape, bool gradient) {
+    const int64_t heads = shape->records * shape->layout.heads, sides = 1 + gradient;
+    const int threads = threads_for(on, shape->tokens * shape->layout.heads * shape->layout.head_width * 4);
+    const int64_t over = heads % threads, strips = divide_up(shape->longest_record - shape->past, STRIP);
+    /* Of a head's time: what each part repeats, and the keys' side of the gradient, which is four products of five. */
+    const double repeated = 0.06, side = gradient ? 0.8 : 1;
+    int64_t parts = 1;
+    double least = 1 + repeated;
+    for (int64_t cuts = 1; over && cuts <= MIN(strips, threads); cuts++) {
+        const double time = (double)divide_up(over * cuts * sides, threads) * (side / (double)cuts + repeated);
+        if (time < least)
+            least = time, parts = cuts * sides;
+    }
+    return (division){threads, heads - over, parts, heads - over + over * parts};
+}
+
+/* The strip at which part `part` starts, where each strip is more work than the one before it. */
+static int64_t rising_part_start(int64_t strips, int64_t part, int64_t parts) {
+    return llround((double)strips * sqrt((double)part / (double)parts));
+}
+
+static task task_at(const attention_args *args, const division *of, int64_t index, bool gradient) {
+    const int64_t cut = index - of->whole;
+    if (cut < 0 || of->parts == 1)
+        return head_task(args, index, gradient);
+    task t = head_task(args, of->whole + cut / of->parts, gradient);
+    const int64_t parts = of->parts / (1 + gradient), part = cut % parts, first = t.queries.from;
+    const int64_t strips = divide_up(t.length - first, STRIP);
+    const int64_t from = rising_part_start(strips, part, parts), to = rising_part_start(strips, part + 1, parts);
+    t.for_keys = gradient && cut % of->parts < parts;
+    t.for_queries = !t.for_keys;
+    if (t.for_keys) { /* the first keys are seen most */
+        t.keys = (range){MIN((strips - to) * STRIP, t.length), MIN((strips - from) * STRIP, t.length)};
+        t.queries.from = from < to ? t.keys.from : t.length;
+    } else {
+        t.queries = (range){first + from * STRIP, MIN(first + to * STRIP, t.length)};
+        t.keys.to = from < to ? t.queries.to : 0;
+    }
+    return t;
+}
+
+/* The task's keys, or their values. */
 static void pack_across(const task *t, float *panels, const float *from) {
-    panels_from_columns(panels, (unpacked){from, t->stride, .type = DTYPE_F32}, t->s.width, t->length);
+    const int64_t first = t->keys.from;
+    panels_from_columns(panels + first * t->s.width, (unpacked){from + first * t->stride, t->stride, .type = DTYPE_F32},
+                        t->s.width, t->keys.to - first);
 }
 
 static void pack_along(const task *t, float *panels, int64_t room, const float *from, int64_t stride, int64_t tokens) {
     panels_from_rows(panels, room * TILE_COLUMNS, (unpacked){from, stride, .type = DTYPE_F32}, tokens, t->s.width);
 }
 
-/* The keys [from, to) that any of `rows` queries from `query` on can see. */
-typedef struct {
-    int64_t from, to;
-} key_range;
-
-static key_range keys_seen(const task *t, int64_t query, int64_t rows) {
-    return (key_range){attention_first_key(t->layout, query), MIN(query + rows, t->length)};
+/* Those of the task's keys that any of `rows` queries from `query` on can see. */
+static range keys_seen(const task *t, int64_t query, int64_t rows) {
+    const int64_t to = MIN(query + rows, t->keys.to);
+    return (range){MIN(MAX(attention_first_key(t->layout, query), t->keys.from), to), to};
 }
 
 /* Copies a strip's rows, scaled, and pads them with zeros to whole tiles. */
@@ -124,10 +184,10 @@ static void load_strip(const scratch *s, float *to, const float *from, int64_t s
 static void dot_products(const task *t, float *out, const float *strip, const float *across, int64_t first,
                          int64_t rows) {
     const scratch *s = &t->s;
-    key_range all = keys_seen(t, first, rows);
+    range all = keys_seen(t, first, rows);
     for (int64_t key = all.from / TILE_COLUMNS * TILE_COLUMNS; key < all.to; key += TILE_COLUMNS) {
         for (int64_t row = 0; row < rows; row += TILE_ROWS) {
-            key_range seen = keys_seen(t, first + row, TILE_ROWS);
+            range seen = keys_seen(t, first + row, TILE_ROWS);
             if (key >= seen.to || key + TILE_COLUMNS <= seen.from)
                 continue;
             tile sums =
@@ -142,7 +202,7 @@ static void mix_keys(const task *t, const float *weights, const float *along, in
     const scratch *s = &t->s;
     for (int64_t column = 0; column < s->padded_width; column += TILE_COLUMNS) {
         for (int64_t row = 0; row < rows; row += TILE_ROWS) {
-            key_range seen = keys_seen(t, first + row, TILE_ROWS);
+            range seen = keys_seen(t, first + row, TILE_ROWS);
             tile sums = tile_product(weights + row * s->score_stride + seen.from, s->score_stride, 1,
                                      along + column * s->tokens + seen.from * TILE_COLUMNS, seen.to - seen.from);
             tile_store(&sums, s->mixed + row * s->padded_width + column, s->padded_width);
@@ -154,7 +214,7 @@ static void mix_keys(const task *t, const float *weights, const float *along, in
 static void mix_queries(const task *t, float *grads, const float *weights, const float *along, int64_t first,
                         int64_t rows) {
     const scratch *s = &t->s;
-    key_range seen = keys_seen(t, first, rows);
+    range seen = keys_seen(t, first, rows);
     for (int64_t key = seen.from / TILE_ROWS * TILE_ROWS; key < seen.to; key += TILE_ROWS) {
         int64_t row = MAX(key - first, 0); /* earlier queries do not see these keys */
         for (int64_t column = 0; column < s->padded_width; column += TILE_COLUMNS) {
@@ -169,23 +229,23 @@ static void mix_queries(const task *t, float *grads, const float *weights, const
 /* Zeroes the masked weights that mix_keys and mix_queries read: those within a tile of the diagonal, and those before
  * a query's window. Rows that only fill a tile keep what they hold, since their results are dropped. */
 static void mask_strip(const task *t, float *weights, int64_t first, int64_t rows) {
-    int64_t earliest = attention_first_key(t->layout, first) / TILE_ROWS * TILE_ROWS;
+    int64_t earliest = keys_seen(t, first, 1).from / TILE_ROWS * TILE_ROWS;
     for (int64_t row = 0; row < rows; row++, weights += t->s.score_stride) {
-        key_range seen = keys_seen(t, first + row, 1);
+        range seen = keys_seen(t, first + row, 1);
         for (int64_t key = earliest; key < seen.from; key++)
             weights[key] = 0;
         memset(weights + seen.to, 0, TILE_ROWS * sizeof(float));
     }
 }
 
-static void add_distances(const task *t, float *scores, int64_t query, key_range seen) {
+static void add_distances(const task *t, float *scores, int64_t query, range seen) {
     for (int64_t key = seen.from; t->slope != 0 && key < seen.to; key += LANES) {
         vec distances = __builtin_convertvector(vec_lane_numbers() + (int32_t)(key - query), vec);
         vec_store(scores + key, vec_fma(distances, vec_of(t->slope), vec_load(scores + key, LANES)), LANES);
     }
 }
 
-static void drop_weights(const task *t, float *weights, int64_t query, key_range seen) {
+static void drop_weights(const task *t, float *weights, int64_t query, range seen) {
     const dropout_mask mask = *t->mask;
     const uint32_t row_key = dropout_row_key(&mask, t->start + query, t->head);
     for (int64_t key = seen.from; mask.rate > 0 && key < seen.to; key += LANES)
@@ -195,16 +255,18 @@ static void drop_weights(const task *t, float *weights, int64_t query, key_range
 static void attend(const attention_args *args, const task *t) {
     const scratch *s = &t->s;
     pack_across(t, s->keys_across, args->qkv + t->key_at);
-    pack_along(t, s->values_along, s->tokens, args->qkv + t->value_at, t->stride, t->length);
-    for (int64_t first = args->shape.past; first < t->length; first += STRIP) {
+    pack_along(t, s->values_along, s->tokens, args->qkv + t->value_at, t->stride, t->keys.to);
+    for (int64_t first = t->queries.from; first < t->queries.to; first += STRIP) {
         int64_t rows = MIN(STRIP, t->length - first);
         float inverse_sums[STRIP];
         load_strip(s, s->queries, args->qkv + t->query_at + first * t->stride, t->stride, rows, t->scale);
         dot_products(t, s->scores, s->queries, s->keys_across, first, rows);
         for (int64_t row = 0; row < rows; row++) {
             float *scores = s->scores + row * s->score_stride;
-            key_range seen = keys_seen(t, first + row, 1);
+            range seen = keys_seen(t, first + row, 1);
             int64_t count = round_up(seen.to - seen.from, LANES);
+            row_prefetch(args->qkv + t->query_at + (first + STRIP + row) * t->stride, s->width);
+            row_prefetch(args->out + (t->out_at + (first + row) * t->out_stride), s->width);
             add_distances(t, scores, first + row, seen);
             vec_store(scores + seen.to, vec_of(-INFINITY), LANES);
             float highest = row_highest(scores + seen.from, count), sum = row_exp(scores + seen.from, highest, count);
@@ -220,27 +282,34 @@ static void attend(const attention_args *args, const task *t) {
     }
 }
 
-static int attention_threads(const device *on, const attention_shape *shape) {
-    return threads_for(on, shape->tokens * shape->layout.heads * shape->layout.head_width * 4);
-}
-
 KERNEL(attention) {
-#pragma omp parallel for schedule(dynamic) num_threads(attention_threads(on, &args->shape))
-    for (int64_t index = 0; index < args->shape.records * args->shape.layout.heads; index++) {
-        task t = task_at(args, index, false);
+    const division all = divide(on, &args->shape, false);
+#pragma omp parallel for schedule(dynamic) num_threads(all.threads)
+    for (int64_t index = 0; index < all.tasks; index++) {
+        task t = task_at(args, &all, index, false);
         attend(args, &t);
     }
 }
 
+/* What the next strip reads, and this one writes, of a token. */
+static void prefetch_token(const attention_grad_args *args, const task *t, int64_t token) {
+    const int64_t width = t->s.width, next_out = t->out_at + (token + STRIP) * t->out_stride;
+    row_prefetch(args->forward.qkv + t->query_at + (token + STRIP) * t->stride, width);
+    row_prefetch(args->forward.out + next_out, width);
+    row_prefetch(args->out_grad + next_out, width);
+    row_prefetch(args->qkv_grad + t->query_at + token * t->stride, width);
+}
+
 /* Turns a strip's scores into weights, and the gradients of its weights into those of its scores. */
-static void softmax_backward(const attention_args *args, const task *t, int64_t first, int64_t rows) {
+static void softmax_backward(const attention_grad_args *args, const task *t, int64_t first, int64_t rows) {
     const scratch *s = &t->s;
     for (int64_t row = 0; row < rows; row++) {
-        key_range seen = keys_seen(t, first + row, 1);
+        range seen = keys_seen(t, first + row, 1);
         float *scores = s->scores + row * s->score_stride, *grads = s->score_grads + row * s->score_stride;
-        float log_sum = args->log_sum[t->log_sum_at + first + row];
+        prefetch_token(args, t, first + row);
+        float log_sum = args->forward.log_sum[t->log_sum_at + first + row];
         float expected = row_dot(s->out_grads + row * s->padded_width,
-                                 args->out + t->out_at + (first + row) * t->out_stride, s->width);
+                                 args->forward.out + t->out_at + (first + row) * t->out_stride, s->width);
         add_distances(t, scores, first + row, seen);
         drop_weights(t, grads, first + row, seen);
         for (int64_t key = seen.from; key < seen.to; key += LANES) {
@@ -254,35 +323,53 @@ static void softmax_backward(const attention_args *args, const task *t, int64_t 
     mask_strip(t, s->score_grads, first, rows);
 }
 
+static void store_query_grads(const attention_grad_args *args, const task *t, int64_t first, int64_t rows) {
+    const scratch *s = &t->s;
+    mix_keys(t, s->score_grads, s->keys_along, first, rows);
+    for (int64_t row = 0; row < rows; row++)
+        row_scale(args->qkv_grad + t->query_at + (first + row) * t->stride, s->mixed + row * s->padded_width, t->scale,
+                  s->width);
+}
+
+static void add_key_grads(const task *t, int64_t first, int64_t rows) {
+    const scratch *s = &t->s;
+    pack_along(t, s->queries_along, STRIP, s->queries, s->padded_width, rows);
+    pack_along(t, s->out_grads_along, STRIP, s->out_grads, s->padded_width, rows);
+    mix_queries(t, s->key_grads, s->score_grads, s->queries_along, first, rows);
+    mix_queries(t, s->value_grads, s->scores, s->out_grads_along, first, rows);
+}
+
 static void attend_grad(const attention_grad_args *args, const task *t) {
     const scratch *s = &t->s;
     const float *qkv = args->forward.qkv;
     pack_across(t, s->keys_across, qkv + t->key_at);
     pack_across(t, s->values_across, qkv + t->value_at);
-    pack_along(t, s->keys_along, s->tokens, qkv + t->key_at, t->stride, t->length);
-    memset(s->key_grads, 0, (size_t)(s->tokens * s->padded_width) * sizeof(float));
-    memset(s->value_grads, 0, (size_t)(s->tokens * s->padded_width) * sizeof(float));
-    for (int64_t first = 0; first < t->length; first += STRIP) {
-        int64_t rows = MIN(STRIP, t->length - first), query_at = t->query_at + first * t->stride;
-        load_strip(s, s->queries, qkv + query_at, t->stride, rows, t->scale);
+    if (t->for_queries)
+        pack_along(t, s->keys_along, s->tokens, qkv + t->key_at, t->stride, t->keys.to);
+    if (t->for_keys) {
+        const size_t bytes = (size_t)(round_up(t->keys.to - t->keys.from, TILE_ROWS) * s->padded_width) * sizeof(float);
+        memset(s->key_grads + t->keys.from * s->padded_width, 0, bytes);
+        memset(s->value_grads + t->keys.from * s->padded_width, 0, bytes);
+    }
+    for (int64_t first = t->queries.from; first < t->queries.to; first += STRIP) {
+        const int64_t rows = MIN(STRIP, t->length - first);
+        if (attention_first_key(t->layout, first) >= t->keys.to)
+            break;
+        load_strip(s, s->queries, qkv + t->query_at + first * t->stride, t->stride, rows, t->scale);
         load_strip(s, s->out_grads, args->out_grad + t->out_at + first * t->out_stride, t->out_stride, rows, 1);
         dot_products(t, s->scores, s->queries, s->keys_across, first, rows);
         dot_products(t, s->score_grads, s->out_grads, s->values_across, first, rows);
-        softmax_backward(&args->forward, t, first, rows);
-        mix_keys(t, s->score_grads, s->keys_along, first, rows);
-        for (int64_t row = 0; row < rows; row++)
-            row_scale(args->qkv_grad + query_at + row * t->stride, s->mixed + row * s->padded_width, t->scale,
-                      s->width);
-        pack_along(t, s->queries_along, STRIP, s->queries, s->padded_width, rows);
-        pack_along(t, s->out_grads_along, STRIP, s->out_grads, s->padded_width, rows);
-        mix_queries(t, s->key_grads, s->score_grads, s->queries_along, first, rows);
-        mix_queries(t, s->value_grads, s->scores, s->out_grads_along, first, rows);
+        softmax_backward(args, t, first, rows);
+        if (t->for_queries)
+            store_query_grads(args, t, first, rows);
+        if (t->for_keys)
+            add_key_grads(t, first, rows);
     }
 }
 
 static void store_key_grads(const task *t, float *keys, float *values, int64_t stride) {
     const scratch *s = &t->s;
-    for (int64_t key = 0; key < t->length; key++) {
+    for (int64_t key = t->keys.from; t->for_keys && key < t->keys.to; key++) {
         memcpy(keys + key * stride, s->key_grads + key * s->padded_width, (size_t)s->width * sizeof(float));
         memcpy(values + key * stride, s->value_grads + key * s->padded_width, (size_t)s->width * sizeof(float));
     }
@@ -308,11 +395,12 @@ KERNEL(attention_grad) {
     const int64_t width = layout->head_width, apart_stride = layout->heads * 2 * width;
     float *apart =
         shared_floats(shape) ? args->forward.workspace + on->settings.threads * thread_floats(shape, true) : NULL;
-#pragma omp parallel num_threads(attention_threads(on, shape))
+    const division all = divide(on, shape, true);
+#pragma omp parallel num_threads(all.threads)
     {
 #pragma omp for schedule(dynamic)
-        for (int64_t index = 0; index < shape->records * layout->heads; index++) {
-            task t = task_at(&args->forward, index, true);
+        for (int64_t index = 0; index < all.tasks; index++) {
+            task t = task_at(&args->forward, &all, index, true);
             attend_grad(args, &t);
             if (apart) {
                 float *keys = apart + t.start * apart_stride + t.head * 2 * width;
