@@ -75,6 +75,10 @@ def start_torch(scratch: Path, work: Work, compiled: bool, *options: str) -> Con
     return Contestant(name, command, tuned, path)
 
 
+def measure_peak(build: Path) -> float:
+    return float(subprocess.check_output([build / "bench/peak"]))
+
+
 def report_phases(steps: list[Record]) -> None:
     total = sum(step["step_seconds"] for step in steps)
     phases = ("forward", "backward", "optimizer")
@@ -110,7 +114,8 @@ def variants(work: Work, build: Path, scratch: Path) -> dict[str, list[str]]:
     return entries
 
 
-def race(name: str, work: Work, build: Path, scratch: Path, peak_gflops: float) -> None:
+def race(name: str, work: Work, build: Path, scratch: Path) -> None:
+    peak_gflops = measure_peak(build)
     with ExitStack() as stack:
         ours, peers, unbroken = [], [], []
         for entry, overrides in variants(work, build, scratch).items():
@@ -121,6 +126,7 @@ def race(name: str, work: Work, build: Path, scratch: Path, peak_gflops: float) 
             peers.append(stack.enter_context(closing(start_torch(scratch, work, compiled))))
             peers[-1].warm_up(work.warm_steps)
         take_turns([*ours, *peers], work.turns)
+        peak_gflops = max(peak_gflops, measure_peak(build))  # on a shared machine, one reading may be far too low
         seconds = {contestant: contestant.step_seconds() for contestant in [*ours, *peers]}
         slower, faster = sorted(peers, key=lambda peer: -seconds[peer])
         for contestant in (slower, faster, *reversed(ours)):  # in this order, since they share their libraries' pages
@@ -129,7 +135,7 @@ def race(name: str, work: Work, build: Path, scratch: Path, peak_gflops: float) 
 
     flops = unbroken[0][0]["tflops"] * 1e12 * unbroken[0][0]["step_seconds"]
     title = f"{name}, {work.batch} x {work.seq_len}"
-    print(f"\n{title:<31}tokens/s  of peak   memory   against the faster peer")
+    print(f"\n{title:<31}tokens/s  of {peak_gflops:>4.0f}   memory   against the faster peer")
     for contestant, step in seconds.items():
         speed, share = work.batch * work.seq_len / step, flops / step / 1e9 / peak_gflops
         ratios = f"{seconds[faster] / step:.2f} times, in {contestant.peak_bytes / faster.peak_bytes:.3f} of its memory"
@@ -177,21 +183,21 @@ def report_start(build: Path, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=HERE.parent / "build")
-    parser.add_argument(
-        "--only", choices=[*WORKS, *images.WORKS, "averaging", "decoding", "growth", "gsm8k", "recovery", "tokenizing"]
-    )
+    others = ["averaging", "decoding", "growth", "gsm8k", "matmul", "recovery", "tokenizing"]
+    parser.add_argument("--only", choices=[*WORKS, *images.WORKS, *others])
     parser.add_argument("--turns", type=int, help="instead of each work's own number")
     gsm8k.add_options(parser)
     arguments = parser.parse_args()
-    peak_gflops = float(subprocess.check_output([arguments.build / "bench/peak"]))
-    print(f"{CORES} cores, with a measured FMA peak of {peak_gflops:.0f} GFLOP/s")
+    print(f"{CORES} cores, with a measured FMA peak of {measure_peak(arguments.build):.0f} GFLOP/s")
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
         folders = arguments.build, Path(scratch)
         report_start(*folders)
         for name, work in WORKS.items():
             if arguments.only in (None, name):
-                race(name, replace(work, turns=arguments.turns or work.turns), *folders, peak_gflops)
+                race(name, replace(work, turns=arguments.turns or work.turns), *folders)
         images.race(*folders, arguments.only, partial(take_turns, turns=arguments.turns or images.TURNS))
+        if arguments.only in (None, "matmul"):
+            subprocess.run([arguments.build / "bench/matmul"], check=True)
         if arguments.only in (None, "tokenizing"):
             tokenizing.race(*folders)
         if arguments.only in (None, "growth"):

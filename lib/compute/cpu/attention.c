@@ -265,8 +265,6 @@ static void attend(const attention_args *args, const task *t) {
             float *scores = s->scores + row * s->score_stride;
             range seen = keys_seen(t, first + row, 1);
             int64_t count = round_up(seen.to - seen.from, LANES);
-            row_prefetch(args->qkv + t->query_at + (first + STRIP + row) * t->stride, s->width);
-            row_prefetch(args->out + (t->out_at + (first + row) * t->out_stride), s->width);
             add_distances(t, scores, first + row, seen);
             vec_store(scores + seen.to, vec_of(-INFINITY), LANES);
             float highest = row_highest(scores + seen.from, count), sum = row_exp(scores + seen.from, highest, count);
@@ -291,25 +289,15 @@ KERNEL(attention) {
     }
 }
 
-/* What the next strip reads, and this one writes, of a token. */
-static void prefetch_token(const attention_grad_args *args, const task *t, int64_t token) {
-    const int64_t width = t->s.width, next_out = t->out_at + (token + STRIP) * t->out_stride;
-    row_prefetch(args->forward.qkv + t->query_at + (token + STRIP) * t->stride, width);
-    row_prefetch(args->forward.out + next_out, width);
-    row_prefetch(args->out_grad + next_out, width);
-    row_prefetch(args->qkv_grad + t->query_at + token * t->stride, width);
-}
-
 /* Turns a strip's scores into weights, and the gradients of its weights into those of its scores. */
-static void softmax_backward(const attention_grad_args *args, const task *t, int64_t first, int64_t rows) {
+static void softmax_backward(const attention_args *args, const task *t, int64_t first, int64_t rows) {
     const scratch *s = &t->s;
     for (int64_t row = 0; row < rows; row++) {
         range seen = keys_seen(t, first + row, 1);
         float *scores = s->scores + row * s->score_stride, *grads = s->score_grads + row * s->score_stride;
-        prefetch_token(args, t, first + row);
-        float log_sum = args->forward.log_sum[t->log_sum_at + first + row];
+        float log_sum = args->log_sum[t->log_sum_at + first + row];
         float expected = row_dot(s->out_grads + row * s->padded_width,
-                                 args->forward.out + t->out_at + (first + row) * t->out_stride, s->width);
+                                 args->out + t->out_at + (first + row) * t->out_stride, s->width);
         add_distances(t, scores, first + row, seen);
         drop_weights(t, grads, first + row, seen);
         for (int64_t key = seen.from; key < seen.to; key += LANES) {
@@ -359,7 +347,7 @@ static void attend_grad(const attention_grad_args *args, const task *t) {
         load_strip(s, s->out_grads, args->out_grad + t->out_at + first * t->out_stride, t->out_stride, rows, 1);
         dot_products(t, s->scores, s->queries, s->keys_across, first, rows);
         dot_products(t, s->score_grads, s->out_grads, s->values_across, first, rows);
-        softmax_backward(args, t, first, rows);
+        softmax_backward(&args->forward, t, first, rows);
         if (t->for_queries)
             store_query_grads(args, t, first, rows);
         if (t->for_keys)

@@ -8,7 +8,8 @@ KERNEL(rope) {
         const float *angles = args->table + args->positions[r] * args->head_width;
         for (int64_t head = 0; head < args->heads; head++) {
             float *x = args->x + r * args->stride + head * args->head_width;
-            row_prefetch(x + rows_ahead * args->stride, args->head_width);
+            if (r + rows_ahead < args->rows)
+                row_prefetch(x + rows_ahead * args->stride, args->head_width);
             LANEWISE(half, {
                 vec cosine = vec_load(angles + i, n), sine = vec_load(angles + half + i, n) * turn;
                 vec first = vec_load(x + i, n), second = vec_load(x + half + i, n);
