@@ -18,46 +18,12 @@ struct device_memory {
     }
 KERNELS(COUNTING_KERNEL)
 
-static bool has_avx2(void) {
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-}
-
-static bool has_avx512(void) {
-    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
-}
-
-static const kernel_table *settle_table(device_settings *settings) {
-    static const kernel_table absent_gpu = {.resting_workspace_floats = GPU_WORKSPACE_BYTES / sizeof(float),
-                                            .attention_workspace_floats = gpu_attention_workspace_floats,
-                                            .convolution_workspace_floats = gpu_convolution_workspace_floats};
-    static kernel_table with_onednn;
-    with_onednn = avx2_kernels;
-    with_onednn.matmul = onednn_matmul;
-    with_onednn.convolve = onednn_convolve;
-    with_onednn.convolve_input_grad = onednn_convolve_input_grad;
-    with_onednn.convolve_weight_grad = onednn_convolve_weight_grad;
-    with_onednn.convolution_workspace_floats = onednn_convolution_workspace_floats;
-    const struct {
-        const char *name;
-        const kernel_table *kernels;
-    } tables[] = {{"ref", &ref_kernels},       {"sse2", &sse2_kernels},  {"avx2", &avx2_kernels},
-                  {"avx512", &avx512_kernels}, {"onednn", &with_onednn}, {"cuda", &absent_gpu}};
-    if (text_equal(settings->table, "auto"))
-        settings->table = has_avx512() ? "avx512" : has_avx2() ? "avx2" : "sse2";
-    size_t i = 0;
-    while (!text_equal(settings->table, tables[i].name))
-        CHECK(++i < COUNT(tables));
-    settings->table = tables[i].name;
-    if (tables[i].kernels == &ref_kernels)
-        settings->threads = 1;
-    return tables[i].kernels;
-}
-
 static device *device_new(device_settings settings) {
+    const named_table table = table_named(settings.table);
+    settings.table = table.name;
+    settings.threads = table.kernels == &ref_kernels ? 1 : settings.threads;
     device *self = NEW(device);
-    const kernel_table *table = settle_table(&settings);
-    *self = (device){settings, *table, table, .is_gpu = text_equal(settings.table, "cuda")};
+    *self = (device){settings, *table.kernels, table.kernels, .is_gpu = text_equal(table.name, "cuda")};
     self->activation_type = self->is_gpu ? settings.precision : DTYPE_F32;
     self->memory = NEW(device_memory);
     return self;
@@ -79,8 +45,7 @@ static bool connect_gpu(device *self, error *err) {
 }
 
 static bool prepare_processor(device *self, error *err) {
-    const bool runs_anywhere = self->unrounded == &ref_kernels || self->unrounded == &sse2_kernels;
-    if (!runs_anywhere && !(self->unrounded == &avx512_kernels ? has_avx512() : has_avx2()))
+    if (!table_named(self->settings.table).runs_here)
         return fail(err, ERR_INPUT, "this processor cannot run the %s kernels", self->settings.table);
     if (self->settings.precision != DTYPE_F32)
         rounding_wrap(&self->kernels);

@@ -209,7 +209,7 @@ static void run_plan(plan *p, const convolution *of, const void *x, const void *
 }
 
 static void add_scaled(const device *on, float *to, const float *x, float factor, int64_t count) {
-#pragma omp parallel for simd num_threads(on->settings.threads) if (parallel : count > 16384)
+#pragma omp parallel for simd num_threads(threads_for(on, count))
     for (int64_t i = 0; i < count; i++)
         to[i] += x[i] * factor;
 }

@@ -5,14 +5,14 @@
 #include "compute/tables.h"
 
 static void round_rows(const device *on, float *x, int64_t rows, int64_t width, int64_t stride) {
-#pragma omp parallel for num_threads(on->settings.threads) if (rows * width > 16384)
+#pragma omp parallel for num_threads(threads_for(on, rows *width))
     for (int64_t row = 0; row < rows; row++)
         dtype_round(on->settings.precision, x + row * stride, width);
 }
 
 static void round_flat(const device *on, float *x, int64_t count) {
     const int64_t piece = 4096;
-#pragma omp parallel for num_threads(on->settings.threads) if (count > 16384)
+#pragma omp parallel for num_threads(threads_for(on, count))
     for (int64_t at = 0; at < count; at += piece)
         dtype_round(on->settings.precision, x + at, MIN(piece, count - at));
 }
@@ -28,7 +28,7 @@ static void round_tokens(const device *on, float *x, const attention_shape *shap
 /* Each kernel that stores activations, and which they are. */
 #define STORES(S)                                                                                                     \
     S(matmul, round_rows(on, args->out, args->float_out ? 0 : args->m, args->n, args->out_stride))                    \
-    S(add, round_rows(on, args->out, 1, args->count, 0))                                                              \
+    S(add, round_flat(on, args->out, args->count))                                                                    \
     S(gather_rows, round_rows(on, args->out, args->rows, args->width, args->width))                                   \
     S(dropout, round_rows(on, args->out, args->rows, args->width, args->width))                                       \
     S(normalize, round_norm(on, args->out, &args->shape))                                                             \

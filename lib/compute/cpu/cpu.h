@@ -6,7 +6,7 @@
 
 #define FLOAT_ACTIVATIONS
 #include "compute/cpu/vec.h"
-#include "compute/device.h"
+#include "compute/tables.h"
 
 #define JOIN(a, b) a##_##b
 #define JOIN_EXPANDED(a, b) JOIN(a, b)
@@ -49,11 +49,6 @@ void NAMED(matmul_gathering)(device *on, const matmul_args *args, const gatherer
 /* What matmul packs into: a block of B that stays in L2, and a band of a transposed A. */
 enum { B_BLOCK_FLOATS = 81 << 10, MOST_DEPTH = 288, A_BAND_ROWS = 48 };
 enum { THREAD_WORKSPACE_FLOATS = B_BLOCK_FLOATS + MOST_DEPTH * A_BAND_ROWS };
-
-/* Waking the team costs about as much as passing over this many elements. */
-static inline int threads_for(const device *on, int64_t elements) {
-    return elements < 16384 ? 1 : on->settings.threads;
-}
 
 /* Where part `part` of `parts` near-equal parts of `count` starts. */
 static inline int64_t part_start(int64_t count, int64_t part, int64_t parts) {

@@ -1,5 +1,4 @@
 #include "compute/cpu/cpu.h"
-#include "compute/tables.h"
 
 static float exp_sum(const float *x, float shift, int64_t count) {
     vec sum = {0};

@@ -1,5 +1,4 @@
 #include "compute/cpu/cpu.h"
-#include "compute/tables.h"
 
 #define ENTRY(name) .name = NAMED(name),
 const kernel_table NAMED(kernels) = {.resting_workspace_floats = THREAD_WORKSPACE_FLOATS,

@@ -1,5 +1,4 @@
 #include "compute/cpu/cpu.h"
-#include "compute/tables.h"
 
 enum { PIECE = 4096 };
 
