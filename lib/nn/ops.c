@@ -71,20 +71,27 @@ static void gate_backward(tape *t, const void *saved) {
     tape_give_grad(t, s->x, &s->x->data);
 }
 
-static tensor *gate(tape *t, void (*kernel)(device *, const swiglu_args *), gate_saved s) {
-    kernel(t->device, &(swiglu_args){s.out->rows, s.out->width, s.x->data, s.out->data});
+static void run_swiglu(tape *t, const tensor *out) {
+    LAUNCH(t->device, swiglu, out->rows, out->width, out->recipe.x->data, out->data);
+}
+
+static void run_gelu(tape *t, const tensor *out) {
+    LAUNCH(t->device, gelu, out->rows, out->width, out->recipe.x->data, out->data);
+}
+
+static tensor *gate(tape *t, void (*run)(tape *, const tensor *), gate_saved s) {
     s.out->read_once = true;
+    s.out->recipe = (tensor_recipe){run, .x = s.x};
+    run(t, s.out);
     RECORD(t, s.x->tracked, s.out, gate_backward, s);
     return s.out;
 }
 
 tensor *op_swiglu(tape *t, tensor *gate_up) {
-    const kernel_table *kernels = &t->device->kernels;
-    return gate(t, kernels->swiglu,
-                (gate_saved){kernels->swiglu_grad, gate_up, tape_tensor(t, gate_up->rows, gate_up->width / 2)});
+    tensor *out = tape_tensor(t, gate_up->rows, gate_up->width / 2);
+    return gate(t, run_swiglu, (gate_saved){t->device->kernels.swiglu_grad, gate_up, out});
 }
 
 tensor *op_gelu(tape *t, tensor *x) {
-    const kernel_table *kernels = &t->device->kernels;
-    return gate(t, kernels->gelu, (gate_saved){kernels->gelu_grad, x, tape_tensor(t, x->rows, x->width)});
+    return gate(t, run_gelu, (gate_saved){t->device->kernels.gelu_grad, x, tape_tensor(t, x->rows, x->width)});
 }

@@ -59,9 +59,31 @@ static void low_rank_backward(tape *t, const low_rank *part, const tensor *x, te
     device_release(t->device, dropped, x->bytes);
 }
 
+static bool layer_trains(const linear_layer *layer) {
+    return parameter_trains(layer->weight) || layer->low_rank_count > 0;
+}
+
+/* Only the weights' gradients read x again. The results of norms and gates are a third of what a layer would keep, and
+ * a CPU makes them anew in about a hundredth of a step. */
+static void release_input(tape *t, const linear_layer *layer, tensor *x) {
+    const bool may_remake = x->recipe.run && !t->device->is_gpu;
+    if (!x->read_once || (layer_trains(layer) && !may_remake))
+        return;
+    device_release(t->device, x->data, x->bytes);
+    x->data = NULL;
+}
+
+static void restore_input(tape *t, const linear_layer *layer, tensor *x) {
+    if (x->data || !layer_trains(layer))
+        return;
+    x->data = device_take(t->device, x->bytes);
+    x->recipe.run(t, x);
+}
+
 static void linear_backward(tape *t, const void *saved) {
     const linear_saved *s = saved;
     const product p = product_of(s->layer->weight, s->layer->transposed, s->x->rows);
+    restore_input(t, s->layer, s->x);
     product_weight_grad(t, &p, s->x->data, s->out->grad);
     bias_backward(t, s->layer->bias, s->out);
     team *sharers = linear_splits_outputs(s->layer) ? split_team(t, s->layer->weight) : NULL;
@@ -99,12 +121,8 @@ tensor *op_linear(tape *t, tensor *x, const linear_layer *layer, tensor *residua
         s.lowered[i] = low_rank_forward(t, &layer->low_ranks[i], x, s.out);
     if (sharers && layer != t->unread)
         sum_outputs(t, sharers, s.out, residual);
-    bool trains = parameter_trains(layer->weight) || layer->low_rank_count > 0;
-    if (x->read_once && !trains) {
-        device_release(t->device, x->data, x->bytes);
-        x->data = NULL;
-    }
-    RECORD(t, trains || x->tracked || (residual && residual->tracked), s.out, linear_backward, s);
+    release_input(t, layer, x);
+    RECORD(t, layer_trains(layer) || x->tracked || (residual && residual->tracked), s.out, linear_backward, s);
     return s.out;
 }
 

@@ -18,13 +18,24 @@ static norm_shape part_shape(const norm_part *part, const tensor *x) {
     return (norm_shape){x->rows, part->groups, part->layer->weight->rows, x->width, part->layer->bias != NULL};
 }
 
+static void run_part(device *on, const norm_part *part, const tensor *x, const tensor *out) {
+    const norm_layer *layer = part->layer;
+    LAUNCH(on, normalize, part_shape(part, x), layer->epsilon, activation_at(on, x->data, part->column),
+           parameter_values(layer->weight), parameter_values(layer->bias), activation_at(on, out->data, part->column),
+           part->statistics);
+}
+
 static norm_part part_forward(tape *t, const norm_saved *s, const norm_layer *layer, int64_t column, int64_t groups) {
-    device *on = t->device;
-    norm_part part = {layer, column, groups, tape_scratch(t, groups * (int64_t)sizeof(norm_statistics))};
-    LAUNCH(on, normalize, part_shape(&part, s->x), layer->epsilon, activation_at(on, s->x->data, column),
-           parameter_values(layer->weight), parameter_values(layer->bias), activation_at(on, s->out->data, column),
-           part.statistics);
+    const norm_part part = {layer, column, groups, tape_scratch(t, groups * (int64_t)sizeof(norm_statistics))};
+    run_part(t->device, &part, s->x, s->out);
     return part;
+}
+
+static void repeat_norm(tape *t, const tensor *out) {
+    const int64_t bytes = t->rows->capacity.tokens * (int64_t)sizeof(norm_statistics);
+    const norm_part whole = {out->recipe.layer, 0, 1, device_take(t->device, bytes)};
+    run_part(t->device, &whole, out->recipe.x, out);
+    device_release(t->device, whole.statistics, bytes);
 }
 
 static void part_backward(tape *t, const norm_saved *s, const norm_part *part, bool accumulate) {
@@ -51,6 +62,7 @@ tensor *op_norm(tape *t, tensor *x, const norm_layer *layer) {
     norm_saved s = {.x = x, .out = tape_tensor(t, x->rows, x->width)};
     s.parts[0] = part_forward(t, &s, layer, 0, 1);
     s.out->read_once = true;
+    s.out->recipe = (tensor_recipe){repeat_norm, x, layer};
     RECORD(t, x->tracked || parameter_trains(layer->weight), s.out, norm_backward, s);
     return s.out;
 }

@@ -6,18 +6,28 @@
 
 #include "nn/ragged.h"
 
+typedef struct tape tape;
+typedef struct tensor tensor;
+
+/* How to compute a tensor's data again, from what its own op keeps for backward anyway. */
 typedef struct {
+    void (*run)(tape *t, const tensor *out);
+    const tensor *x;
+    const void *layer;
+} tensor_recipe;
+
+struct tensor {
     int64_t rows, width;
     activation *data;
     activation *grad; /* NULL until something flows back */
     int64_t bytes;
-    int64_t side;      /* of the square image that each row is; else 0 */
-    bool tracked;      /* something that trains went into it, so it needs a gradient */
-    bool read_once;    /* only the next op reads the data, and may release it */
-    const void *maker; /* the linear layer whose output it is, or NULL */
-} tensor;
+    int64_t side;         /* of the square image that each row is; else 0 */
+    bool tracked;         /* something that trains went into it, so it needs a gradient */
+    bool read_once;       /* only the next op reads the data, and may release it */
+    tensor_recipe recipe; /* or zeroed */
+    const void *maker;    /* the linear layer whose output it is, or NULL */
+};
 
-typedef struct tape tape;
 typedef struct traffic traffic;
 
 typedef struct {

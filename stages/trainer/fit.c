@@ -39,7 +39,7 @@ static const plan_subject *with_tokens(plan_subject *subject, int64_t tokens) {
 
 static int64_t usual_cpu_pass_tokens(const model_config *config, dtype frozen_type) {
     plan_subject plain = {config, {"sse2", .threads = 1}, frozen_type, &(optimizer_settings){0}, .rows = 1, 2048};
-    while (plain.row_tokens > 512 && plan_memory(&plain).activation_bytes > INT64_C(1) << 30)
+    while (plain.row_tokens > 512 && plan_memory(&plain).activation_bytes > INT64_C(700) << 20)
         plain.row_tokens /= 2;
     return plain.row_tokens;
 }
