@@ -160,7 +160,7 @@ model *model_new(const model_config *config, device *on, int64_t positions, froz
     for (int64_t layer = 0; layer < config->layers; layer++)
         self->blocks.items[self->first_layer + (size_t)layer].recomputed = config->recomputes;
     give_away_blocks(self);
-    span_assign_homes(&self->blocks, &config->sharding);
+    span_settle_groups(&self->blocks, &config->sharding);
     if (config->images) /* convolutions read the precision's type */
         frozen.type = DTYPE_F32;
     parameters_place(&self->parameters, frozen);

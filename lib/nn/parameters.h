@@ -88,7 +88,8 @@ struct parameter_group {
     bool tracked; /* frozen to the optimizer, yet part of the state: see nn/tracking.h */
     bool absent;  /* another process has it: its views keep their names and shapes, and nothing is stored */
     offload_level offload;
-    bool stays; /* blocks that do not list it use it too, so it cannot stream */
+    size_t first_user; /* of the blocks that list it; backward is done with it after that one */
+    bool stays;        /* blocks that do not list it use it too, so it cannot stream */
     VECTOR(parameter *) members;
     /* From parameters_place on. */
     bank banks[4]; /* matrices and vectors, split and replicated */
@@ -99,7 +100,8 @@ struct parameter_group {
     float *advanced;            /* a tracked group's copy, on the device */
 };
 
-#define EACH_BANK(each, group) for (bank *each = (group)->banks; each < (group)->banks + (group)->bank_count; each++)
+#define EACH_BANK(each, group) \
+    for (__typeof__(&(group)->banks[0]) each = (group)->banks; each < (group)->banks + (group)->bank_count; each++)
 
 typedef enum {
     INIT_NORMAL, /* with the model's deviation, times `gain` */

@@ -76,17 +76,9 @@ tensor *span_enter(tape *t, int64_t width, activation **gradient) {
     return s.x;
 }
 
-bool span_is_first_user(const span *blocks, size_t index, const parameter_group *group) {
-    for (const block *earlier = blocks->items; earlier < blocks->items + index; earlier++)
-        EACH_GROUP (each, earlier)
-            if (*each == group)
-                return false;
-    return true;
-}
-
 static void announce_block(const span *blocks, size_t index, const gradient_listener *listener) {
     EACH_GROUP (group, &blocks->items[index])
-        if (listener && !(*group)->frozen && span_is_first_user(blocks, index, *group))
+        if (listener && !(*group)->frozen && (*group)->first_user == index)
             listener->group_done(listener->context, *group);
 }
 
@@ -114,7 +106,10 @@ void span_give_away(span *blocks, size_t first, size_t end) {
             (*group)->absent &= each->remote;
 }
 
-void span_assign_homes(const span *blocks, const sharding *layout) {
+void span_settle_groups(const span *blocks, const sharding *layout) {
+    for (size_t index = blocks->count; index-- > 0;)
+        EACH_GROUP (group, &blocks->items[index])
+            (*group)->first_user = index;
     EACH (each, blocks) {
         const bool is_beyond = layout->offload_blocks > 0 && each - blocks->items >= layout->offload_blocks;
         const offload_level level = layout->offload - (is_beyond && layout->offload > OFFLOAD_NONE);

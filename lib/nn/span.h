@@ -3,7 +3,6 @@
 #pragma once
 
 #include "nn/parameters.h"
-
 #include "nn/tape.h"
 
 /* The first block gets no x, and the last returns none. */
@@ -53,7 +52,6 @@ void span_announce(const span *blocks, const gradient_listener *listener);
 /* Before parameters_place: leaves blocks [first, end) to other processes, with the groups that no other block uses. */
 void span_give_away(span *blocks, size_t first, size_t end);
 
-/* Whether no earlier block uses the group, so that backward is done with it after this one. */
-bool span_is_first_user(const span *blocks, size_t index, const parameter_group *group);
-/* Before parameters_place: says which groups are offloaded, and which must stay on the device. */
-void span_assign_homes(const span *blocks, const sharding *layout);
+/* Once all blocks are listed, before parameters_place: tells each group its first user, whether it is offloaded, and
+ * whether it must stay on the device. */
+void span_settle_groups(const span *blocks, const sharding *layout);

@@ -174,7 +174,7 @@ static void send_gradient(traffic *self, bank *b, bool complete) {
 static void leave(traffic *self, visit at) {
     EACH_GROUP (each, block_of(self, at)) {
         parameter_group *group = *each;
-        const bool complete = self->last && span_is_first_user(self->blocks, index_of(self, at), group);
+        const bool complete = self->last && group->first_user == index_of(self, at);
         EACH_BANK (b, group) {
             if (makes_gradients(self, at) && !group->frozen && (group->streams_gradient || complete))
                 send_gradient(self, b, complete);

@@ -203,6 +203,13 @@ engine_tally engine_take_tally(engine *self) {
     return tally;
 }
 
+void engine_tally_add_costs(engine_tally *total, const engine_tally *more) {
+    for (phase which = 0; which < PHASE_COUNT; which++) {
+        total->seconds[which] += more->seconds[which];
+        total->peak_bytes[which] = MAX(total->peak_bytes[which], more->peak_bytes[which]);
+    }
+}
+
 void engine_update(engine *self, const optimizer_settings *optimizer, const optimizer_step *step) {
     begin_phase(self, PHASE_OPTIMIZER);
     parameter_store *store = &self->model->parameters;

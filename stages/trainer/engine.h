@@ -58,6 +58,10 @@ void engine_spread_weights(engine *self);
 /* Adds the gradient, in `shared` if that is given, and the optimizer's state. */
 void engine_prepare_training(engine *self, const optimizer_settings *optimizer, float *shared);
 
+static inline int64_t engine_gradient_bytes(const engine *self) {
+    return self->model->parameters.flat_count * (int64_t)sizeof(float);
+}
+
 typedef struct {
     int64_t micro_rows;
     bool trains; /* also run backward, adding to the gradient */
@@ -75,6 +79,8 @@ void engine_fetch_statistics(engine *self);
 /* Waits for the device, and counts that batch's losses. */
 void engine_collect(engine *self, const token_batch *batch);
 engine_tally engine_take_tally(engine *self);
+/* Takes in the times and peaks of `more`, and none of its counts. */
+void engine_tally_add_costs(engine_tally *total, const engine_tally *more);
 
 /* Applies the gradient and clears it; with no `step`, only clears it. The CPU's time for this is tallied at once, a
  * GPU's by the next engine_collect. */

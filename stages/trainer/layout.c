@@ -3,6 +3,7 @@
 #include <math.h>
 #include <unistd.h>
 
+#include "base/file.h"
 #include "collective/bridge.h"
 
 #define AT(field) OPTION_AT(layout_settings, field)
@@ -182,6 +183,35 @@ void layout_settle(layout *self, const layout_settings *settings, sharding chose
         self->everyone = self->replicas = NULL;
     else
         layout_close(self);
+}
+
+bool layout_bridge_hosts(layout *self, dialogue *averagers, error *err) {
+    stage *owner = self->stage;
+    bridge *far = self->bridge;
+    if (!far)
+        return true;
+    const char *session, *key_path, *address;
+    link_key key;
+    int port_number;
+    message_take(owner->hello, "{s{ss ss ss}}", "hosts", "session", &session, "key", &key_path, "address", &address);
+    if (!link_key_read(key_path, &key, err) ||
+        !bridge_listen(far, &key, path_format("%s.%d", session, owner->rank).text, address, &port_number, err))
+        return false;
+    json_t *answer =
+        dialogue_ask(averagers, "share", "shared", 0, json_build("{si sb}", "value", port_number, "gathers", true));
+    bool ok = true;
+    for (int host = 0; ok && host < owner->hosts; host++) {
+        const char *averager = json_string_value(json_array_get(stage_fact(owner, "endpoints"), (size_t)host));
+        const json_t *port_there =
+            json_array_get(json_object_get(answer, "values"), (size_t)host * owner->processes + owner->rank);
+        if (!json_is_integer(port_there))
+            message_reject(answer, "it needs `values`, with every trainer's");
+        const file_path endpoint = path_format("%.*s:%d", (int)(strrchr(averager, ':') - averager), averager,
+                                               (int)json_integer_value(port_there));
+        ok = host == owner->host_rank || bridge_dial(far, host, endpoint.text, err);
+    }
+    json_decref(answer);
+    return ok;
 }
 
 bool layout_use_nccl(layout *self, bool shares_gpu, error *err) {

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "collective/team.h"
+#include "dialogue.h"
 #include "nn/parameters.h"
-#include "wire/stage.h"
 
 enum { OFFLOAD_AUTO = OFFLOAD_ALL + 1 };
 
@@ -85,6 +85,8 @@ typedef struct layout {
 bool layout_open(layout *self, stage *owner, const layout_settings *settings, device *on, bool tracks, error *err);
 /* Once the offload is known: resolves the options, and drops the teams if they are not needed. */
 void layout_settle(layout *self, const layout_settings *settings, sharding chosen);
+/* After go, before any team is used. With the first, the trainers learn where their like on other hosts listen. */
+bool layout_bridge_hosts(layout *self, dialogue *averagers, error *err);
 bool layout_use_nccl(layout *self, bool shares_gpu, error *err);
 void layout_close(layout *self);
 
@@ -92,6 +94,11 @@ void layout_close(layout *self);
  */
 static inline bool layout_holds_state(const layout *self) {
     return self->everyone || self->stage->rank == 0;
+}
+
+/* Whether there are other hosts, each of which holds the whole state too. */
+static inline bool layout_has_other_copies(const layout *self) {
+    return self->shape.hosts > 1 && !self->shape.across;
 }
 
 /* This trainer's replica among those of all hosts, each of which has the same shape. */

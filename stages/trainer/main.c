@@ -1,8 +1,10 @@
 /* gradpipe-trainer: the model, the optimizer and the step. It reads no data file and writes nothing to disk. */
 #include "doctor.h"
+#include "evaluation.h"
 #include "generate.h"
+#include "member.h"
 #include "predict.h"
-#include "trainer.h"
+#include "startup.h"
 #include "wire/events.h"
 
 static trainer self;
@@ -21,8 +23,7 @@ static const option options[] = {
              "GPUs. auto takes NCCL when each process has a GPU to itself, and neither for a lone one."},
     {"base_batch", AT(base_batch), .min = 1, .training_only = true,
      .help = "The batch that lr, eps and betas were tuned for. With k = loader.batch / base_batch, they become lr x "
-             "sqrt(k), "
-             "eps / sqrt(k) and 1 - k (1 - beta)."},
+             "sqrt(k), eps / sqrt(k) and 1 - k (1 - beta)."},
     {"eval_every", AT(eval_every), .fallback = "never", .resume = RESUME_FREE, .training_only = true,
      .help = "How often to validate, besides before the first step and after the last."},
     {"inspect_every", AT(inspect_every), .fallback = "never", .resume = RESUME_FREE, .training_only = true,
@@ -51,9 +52,9 @@ static bool run(stage *owner, error *err) {
     self.stage = owner;
     if (!trainer_start(&self, err))
         return false;
-    if (!stage_command_is(owner, "eval"))
-        return trainer_train(&self, err);
-    return trainer_evaluate_only(&self, err);
+    if (stage_command_is(owner, "eval"))
+        return evaluation_command(&self, err);
+    return loop_train(&self, self.member ? &swarm_course : &fixed_group_course, err);
 }
 
 int main(int argc, char **argv) {

@@ -1,15 +1,23 @@
-/* The trainers of a swarm's peer. The averager directs them: they ask `next` and carry out its order, over and over.
- * member.c has that loop, member_state.c moves the state to and from shared memory, and member_terms.c settles what can
- * join a swarm. */
+/* The trainers of a swarm's peer. The averager directs them: they ask `next` and carry out its order, over and over. */
 #pragma once
 
-#include "feed.h"
+#include "loop.h"
 #include "records.h"
-#include "state.h"
-#include "steering.h"
 
-typedef struct {
-    const json_t *settings; /* `swarm` in the fact `averaging`; NULL outside a swarm */
+extern const course swarm_course; /* member.c */
+
+/* ---- member_terms.c: what can join a swarm. The first three also serve outside one. ---- */
+
+/* Makes t->member, if the fact `averaging` has `swarm`. */
+void member_read_settings(trainer *t);
+bool member_check(const trainer *t, error *err);
+/* How many rows go into an update, where the loader deals `batch`. */
+int64_t member_step_rows(const trainer *t, int64_t batch);
+/* What all peers must have in common, by the names that a refusal gives. */
+json_t *member_terms(const trainer *t);
+
+typedef struct swarm_member {
+    const json_t *settings; /* `swarm` in the fact `averaging` */
     bool is_diloco;
     segment memory; /* this trainer's own: the gradient, DiLoCo's change, the state that is lent */
     bool has_lent;
@@ -20,8 +28,7 @@ typedef struct {
     int64_t peers;
 
     /* Since the last update. */
-    int64_t first_row; /* of the next batch among this peer's, which keys dropout */
-    json_t *own;       /* the figures of this peer's batches, as a summary */
+    json_t *own; /* the figures of this peer's batches, as a summary */
     step_facts facts;
     double seconds, turn_time; /* spent in earlier orders, and when the present one was asked for */
     fed_batch epoch_end;       /* the last batch that ended one, for its figures */
@@ -31,7 +38,15 @@ typedef struct {
     step_orders due;
 } swarm_member;
 
-/* ---- member_state.c. Only rank 0 writes to its segment. ---- */
+/* ---- member_records.c ---- */
+
+/* Takes over the record of an inner step of DiLoCo, and holds it until the second is called. */
+void member_hold_record(trainer *t, json_t *record);
+void member_send_held_record(trainer *t);
+/* Once an order `apply` has been carried out: the `step` record, or DiLoCo's `round`. */
+void member_record_update(trainer *t, const json_t *order, step_facts *facts);
+
+/* ---- member_state.c: the state to and from shared memory. Only rank 0 writes to its segment. ---- */
 
 /* The question's `layout`, without the terms. */
 json_t *member_describe_layout(const state_table *state);

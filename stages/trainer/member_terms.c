@@ -1,19 +1,25 @@
 #include "base/hash.h"
-#include "trainer.h"
+#include "member.h"
 
 void member_read_settings(trainer *t) {
-    swarm_member *self = &t->member;
-    self->settings = json_object_get(stage_fact(t->stage, "averaging"), "swarm");
-    self->is_diloco = json_object_get(self->settings, "local_steps");
-    if (self->is_diloco) {
-        t->settings.optimizer.outer_lr = json_get_figure(self->settings, "outer_lr");
-        t->settings.optimizer.outer_momentum = json_get_figure(self->settings, "outer_momentum");
+    const json_t *settings = json_object_get(stage_fact(t->stage, "averaging"), "swarm");
+    if (!settings)
+        return;
+    t->member = NEW(swarm_member);
+    *t->member = (swarm_member){settings, .is_diloco = json_object_get(settings, "local_steps")};
+    if (t->member->is_diloco) {
+        t->settings.optimizer.outer_lr = json_get_figure(settings, "outer_lr");
+        t->settings.optimizer.outer_momentum = json_get_figure(settings, "outer_momentum");
     }
+}
+
+int64_t member_step_rows(const trainer *t, int64_t batch) {
+    return t->member ? json_get_integer(t->member->settings, "target_batch", batch) : batch;
 }
 
 bool member_check(const trainer *t, error *err) {
     const layout_shape *shape = &t->layout.shape;
-    if (!t->member.settings)
+    if (!t->member)
         return true;
     if (layout_sums_itself(shape))
         return fail_key(err, layout_sharding_key(shape),

@@ -50,7 +50,7 @@ memory_plan plan_memory(const plan_subject *subject) {
                         .frozen_bytes = store->frozen_bytes};
     if (subject->optimizer) {
         engine_prepare_training(counter, subject->optimizer, NULL);
-        plan.gradient_bytes = store->flat_count * (int64_t)sizeof(float);
+        plan.gradient_bytes = engine_gradient_bytes(counter);
         plan.state_bytes = store->tracked ? store->tracked->banks[0].count * (int64_t)sizeof(float) : 0;
         for (plane which = 0; which < PLANE_COUNT; which++)
             if (which == PLANE_WEIGHTS || optimizer_plane_name(subject->optimizer, which))

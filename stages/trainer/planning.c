@@ -1,6 +1,6 @@
 /* From the options and the machine to a layout that fits. */
 #include "formats/checkpoint.h"
-#include "trainer.h"
+#include "startup.h"
 #include "wire/events.h"
 
 /* What the run that is resumed chose for its GPU; else 0. */
@@ -59,11 +59,11 @@ bool trainer_check_fit(trainer *self, error *err) {
     return true;
 }
 
-json_t *trainer_plan_report(const trainer *self) {
+json_t *trainer_describe_plan(const trainer *self) {
     const memory_plan plan = plan_memory(&self->subject);
     const int64_t host_bytes =
         fit_host_bytes(&self->subject, &plan, self->reducer.route == ROUTE_HOST) +
-        (self->save_every.unit == EVERY_NEVER ? 0 : plan.state_bytes / layout_sharing_hosts(&self->layout.shape));
+        (self->saving.every.unit == EVERY_NEVER ? 0 : plan.state_bytes / layout_sharing_hosts(&self->layout.shape));
     json_t *report =
         json_build("{sI sI sI sI sI}", "parameters", plan.parameters, "trainable", plan.trainable, "device_bytes",
                    plan.device_bytes, "host_bytes", host_bytes, "checkpoint_bytes", plan.state_bytes);

@@ -2,31 +2,16 @@
 
 static const int64_t UNIT = sizeof(float);
 
-static size_t first_user(const shards *self, const parameter_group *group) {
-    const span *blocks = &self->engine->model->blocks;
-    for (size_t index = 0;; index++)
-        EACH_GROUP (each, &blocks->items[index])
-            if (*each == group)
-                return index;
+static void list_group(void *context, const parameter_group *group) {
+    shards *self = context;
+    PUSH(&self->order, group);
+    EACH_BANK (each, group)
+        self->count += each->held.count;
 }
 
-static void list_groups(shards *self) {
-    const span *blocks = &self->engine->model->blocks;
-    for (size_t index = blocks->count; index-- > 0;) {
-        EACH_GROUP (group, &blocks->items[index]) {
-            if ((*group)->frozen || !span_is_first_user(blocks, index, *group))
-                continue;
-            PUSH(&self->order, *group);
-            EACH_BANK (each, *group)
-                self->count += each->held.count;
-        }
-    }
-}
-
-bool shards_prepare(shards *self, engine *of, layout *laid_out, port *averager, error *err) {
-    self->engine = of;
-    self->averager = averager;
-    list_groups(self);
+bool shards_prepare(shards *self, engine *of, layout *laid_out, dialogue *averager, error *err) {
+    *self = (shards){of, .dialogue = averager};
+    span_announce(&of->model->blocks, &(gradient_listener){list_group, self});
     if (!averager)
         return true;
     const layout_shape *shape = &laid_out->shape;
@@ -35,40 +20,43 @@ bool shards_prepare(shards *self, engine *of, layout *laid_out, port *averager, 
     self->sends = all_differ || shape->sharding.replica.rank == 0;
     self->place = greatest * (all_differ ? laid_out->stage->rank : shape->tensor.rank);
     self->extent = greatest * (all_differ ? laid_out->stage->processes : shape->tensor.size);
-    return !self->sends || (segment_size(&averager->memory, self->count * UNIT, err) &&
-                            segment_reserve(&averager->memory, 0, self->count * UNIT, err));
+    segment *own = &dialogue_port(averager)->memory;
+    return !self->sends ||
+           (segment_size(own, self->count * UNIT, err) && segment_reserve(own, 0, self->count * UNIT, err));
 }
 
-static void send_next(shards *self) {
+static void send_next(shards *self, int64_t step) {
     const parameter_group *group = self->order.items[self->sent++];
     const int64_t first = self->sent_count;
     for (const bank *each = group->banks; self->sends && each < group->banks + group->bank_count; each++) {
-        device_read(group->keeper, self->averager->memory.base + self->sent_count * UNIT, each->planes[PLANE_GRADIENT],
-                    each->held.count * UNIT);
+        device_read(group->keeper, dialogue_port(self->dialogue)->memory.base + self->sent_count * UNIT,
+                    each->planes[PLANE_GRADIENT], each->held.count * UNIT);
         self->sent_count += each->held.count;
     }
-    self->tell(self->context, json_build("{sI sI sI sI}", "first", first, "count", self->sent_count - first, "place",
-                                         self->place + first, "extent", self->extent));
+    dialogue_say(self->dialogue, "shard", step,
+                 json_build("{sI sI sI sI}", "first", first, "count", self->sent_count - first, "place",
+                            self->place + first, "extent", self->extent));
 }
 
 /* A block's gradient is summed over the host when the next block is visited. */
-void shards_send_before(shards *self, const parameter_group *group) {
-    while (self->sent < self->order.count && first_user(self, self->order.items[self->sent]) > first_user(self, group))
-        send_next(self);
+void shards_send_before(shards *self, int64_t step, const parameter_group *group) {
+    while (self->sent < self->order.count && self->order.items[self->sent]->first_user > group->first_user)
+        send_next(self, step);
 }
 
-void shards_send_rest(shards *self) {
+void shards_send_rest(shards *self, int64_t step) {
     device_wait(self->engine->device, STREAM_MAIN); /* for what is on its way to an offloaded plane */
     while (self->sent < self->order.count)
-        send_next(self);
+        send_next(self, step);
 }
 
 void shards_take_sums(shards *self) {
-    const float *sum = segment_view(&self->averager->peers[0].memory, self->place * UNIT, self->count * UNIT);
+    const float *sum =
+        segment_view(&dialogue_port(self->dialogue)->peers[0].memory, self->place * UNIT, self->count * UNIT);
     if (!sum)
         protocol_broken("the averager's segment is too small for the sums of the shards");
     EACH (group, &self->order) {
-        for (const bank *each = (*group)->banks; each < (*group)->banks + (*group)->bank_count; each++) {
+        EACH_BANK (each, *group) {
             device_write((*group)->keeper, each->planes[PLANE_GRADIENT], sum, each->held.count * UNIT);
             sum += each->held.count;
         }
@@ -79,7 +67,7 @@ void shards_take_sums(shards *self) {
 
 bool shards_queue_sums(const shards *self, nccl_group *like_ranks, error *err) {
     EACH (group, &self->order)
-        for (const bank *each = (*group)->banks; each < (*group)->banks + (*group)->bank_count; each++)
+        EACH_BANK (each, *group)
             if (!nccl_sum(like_ranks, each->planes[PLANE_GRADIENT], each->held.count, err))
                 return false;
     return true;

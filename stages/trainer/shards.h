@@ -7,14 +7,9 @@
 #include "engine.h"
 #include "layout.h"
 
-/* Takes over the fields of a `shard` message. */
-typedef void shard_teller(void *context, json_t *fields);
-
 typedef struct {
     engine *engine;
-    port *averager; /* NULL if NCCL sums */
-    shard_teller *tell;
-    void *context;
+    dialogue *dialogue; /* NULL if NCCL sums */
     /* Replicas that hold the same leave the sending to the first. */
     bool sends;
     int64_t count, place, extent; /* in floats: the shard, where its sum lies in the averager's segment, and that */
@@ -24,12 +19,12 @@ typedef struct {
 } shards;
 
 /* Lists the groups; and given an averager, sizes the segment, for which it waits for this host's other trainers. */
-bool shards_prepare(shards *self, engine *of, layout *laid_out, port *averager, error *err);
+bool shards_prepare(shards *self, engine *of, layout *laid_out, dialogue *averager, error *err);
 
 /* For a CPU's gradient_listener: sends what this host has finished summing, now that backward is done with `group`. */
-void shards_send_before(shards *self, const parameter_group *group);
+void shards_send_before(shards *self, int64_t step, const parameter_group *group);
 /* Once the planes hold this host's sums. */
-void shards_send_rest(shards *self);
+void shards_send_rest(shards *self, int64_t step);
 /* Once the averager has answered a question that followed them. */
 void shards_take_sums(shards *self);
 

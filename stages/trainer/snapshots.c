@@ -1,5 +1,6 @@
 #include "snapshots.h"
 
+#include <errno.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <sys/eventfd.h>
@@ -301,7 +302,7 @@ bool snapshots_new(stage *owner, const state_table *state, bool periodic, snapsh
                         .checkpointer = checkpointer};
     pthread_t thread;
     return (self->start_signal >= 0 && self->progress_signal >= 0 &&
-            pthread_create(&thread, NULL, copy_snapshots, self) == 0) ||
+            (errno = pthread_create(&thread, NULL, copy_snapshots, self)) == 0) ||
            fail_errno(err, ERR_SYSTEM, "starting the thread that copies snapshots");
 }
 
@@ -364,11 +365,11 @@ static double await_count(snapshots *self, const atomic_long *count) {
 }
 
 double snapshots_await_copy(snapshots *self) {
-    return await_count(self, &self->copied);
+    return self ? await_count(self, &self->copied) : 0;
 }
 
 double snapshots_await_saved(snapshots *self) {
-    return await_count(self, &self->settled);
+    return self ? await_count(self, &self->settled) : 0;
 }
 
 bool snapshots_in_flight(const snapshots *self) {

@@ -33,7 +33,7 @@ typedef struct {
 /* Starts a copy of the state as it is, once the last one is copied. The tensors must not change until
  * snapshots_await_copy has returned. */
 void snapshots_begin(snapshots *self, snapshot_request request, const char *weights_hash);
-/* Both return the seconds waited. */
+/* Both take NULL, and return the seconds waited. */
 double snapshots_await_copy(snapshots *self);
 double snapshots_await_saved(snapshots *self);
 /* Whether the checkpointer is still writing one. */

@@ -1,7 +1,8 @@
+/* What is trained: the model and the adapter as the user named them, and the facts that tell the other stages. */
 #include "formats/hub.h"
 #include "models/preprocessor.h"
 #include "models/tuning.h"
-#include "trainer.h"
+#include "startup.h"
 
 /* Of the weights in `folder`, unless that is NULL, and of their config. */
 static bool fingerprint(const char *folder, const char *config_path, uint64_t *out, error *err) {

@@ -1,8 +1,8 @@
 /* The loss of each named task, and spikes: a task's loss over three times its last. Data without named tasks is one. */
 #pragma once
 
+#include "dialogue.h"
 #include "engine.h"
-#include "reducer.h"
 
 typedef struct {
     const json_t *names, *files; /* the loader's lists; either may be NULL */
@@ -15,5 +15,7 @@ json_t *tasks_losses(const task_list *tasks, const json_t *sums);
 
 /* The fields of each `spike` record, found alike by every replica. Updates `last`, an object of losses by task. */
 json_t *tasks_find_spikes(const task_list *tasks, const json_t *sums, json_t *last);
-/* Adds to a spike the records that did most for it, of all replicas, each of which must call this. */
-void tasks_blame_records(const task_list *tasks, reducer *peers, const token_batch *batch, json_t *spike);
+/* Adds to a spike, which has its `step`, the records that did most for it, of all replicas, each of which must call
+ * this. */
+void tasks_blame_records(const task_list *tasks, const engine *from, const token_batch *batch, dialogue *averager,
+                         json_t *spike);

@@ -1,12 +1,33 @@
-/* What the trainer's files share: subject.c settles what is trained, planning.c how it is laid out, startup.c makes a
- * trainer, step.c takes a step, and loop.c does all that lies between steps. */
+/* A trainer, and the map of its files. Read loop.c and step.c first.
+ *
+ * These have the whole trainer:
+ *   startup.h      from the options to go
+ *   loop.h         the steps, and what lies between them; evaluation.h and ending.h are parts of that
+ *   step.h         one step
+ *   reporting.h    what the logger is told
+ *   member.h       a swarm's course, in place of one step after another
+ *
+ * These are its parts, and know nothing of it:
+ *   engine.h       passes and the update; replay.h has its CUDA graphs
+ *   feed.h, dialogue.h, snapshots.h, steering.h
+ *                  its dealings with the loader, the averager, the checkpointer and the user
+ *   reducer.h      the gradient's way to the sum; with shards.h
+ *   state.h        all that outlives a step
+ *   placement.h, layout.h, plan.h, fit.h
+ *                  its device, its teams, the memory that they need, and what fits
+ *   tune.h         the adapter's options
+ *   remote.h       layers on servers; with flights.h and relay.h
+ *   chore.h, tasks.h, records.h, inspect.h, speed.h
+ *                  what is due, and the figures
+ *
+ * generate.h, predict.h and doctor.h are commands of their own, outside any pipeline. */
 #pragma once
 
-#include "feed.h"
+#include "chore.h"
 #include "fit.h"
-#include "member.h"
 #include "models/load.h"
 #include "nn/schedule.h"
+#include "reducer.h"
 #include "remote.h"
 #include "snapshots.h"
 #include "speed.h"
@@ -44,6 +65,7 @@ typedef struct {
     engine *engine;
     state_table state;
     feed feed;
+    dialogue dialogue;
     reducer reducer;
     remote_client remote;
     snapshots *snapshots; /* NULL on a rank that another saves for */
@@ -51,61 +73,14 @@ typedef struct {
     /* From the other stages. */
     int64_t steps, micro_rows;
     int64_t held_out_batches[SPLIT_COUNT];
-    interval save_every;
     bool saves_at_end;
     task_list tasks;
 
     /* While it trains. */
     steering steering;
-    swarm_member member;
+    struct swarm_member *member; /* NULL outside a swarm */
     speed_meter speed;
-    double saved_time, evaluated_time, inspected_time;
+    chore saving, evaluating, inspecting;
     double logger_wait, checkpointer_wait; /* since the last step's record */
     json_t *frozen_figures;                /* see inspect.h */
 } trainer;
-
-/* Reads the model's config and the adapter's, and settles the options that depend on them. */
-bool trainer_read_model(trainer *self, error *err);
-/* The facts `model`, and once the classes are known, `export`. */
-void trainer_publish_model(trainer *self);
-void trainer_publish_export(trainer *self);
-
-/* In this order: the first before the fact `model`, and the others once the data is known. */
-void trainer_plan_passes(trainer *self, bool training);
-void trainer_settle_layout(trainer *self);
-bool trainer_check_fit(trainer *self, error *err);
-/* For `gradpipe check`. */
-json_t *trainer_plan_report(const trainer *self);
-
-/* Trades facts with the other stages, plans, and loads the state. Returns at go. */
-bool trainer_start(trainer *self, error *err);
-
-step_orders trainer_step(trainer *self);
-/* Its pieces, of which a swarm makes another. */
-step_facts step_begin(const trainer *t, int64_t step, int64_t epoch);
-json_t *step_reach_verdict(trainer *t, const fed_batch *batch, step_facts *facts);
-const char *step_judge(trainer *t, const json_t *verdict, const fed_batch *batch, int64_t step);
-/* What the schedules call for on the way from one step to a later one, whose last batch was this. */
-step_orders step_find_due(trainer *t, int64_t before, int64_t step, const fed_batch *batch);
-bool step_inspects(const trainer *t, int64_t step, const fed_batch *batch);
-void step_inspect(trainer *t, double targets, const float *gradient, int64_t step);
-json_t *step_record(trainer *t, step_facts *facts, const json_t *verdict, double start_time);
-
-/* member.h. In this order; all but the first two only in a swarm. */
-void member_read_settings(trainer *t);
-bool member_check(const trainer *t, error *err);
-json_t *member_terms(const trainer *t);
-void member_start(trainer *t);
-/* In place of trainer_step. Returns when a vote calls for something, or after the last step. */
-step_orders member_work(trainer *t);
-/* It was stopped at the last step with other weights than the swarm's, so it has not finished. */
-bool member_has_drifted(const trainer *t);
-/* Takes over the record of an inner step of DiLoCo. */
-void member_note_step(trainer *t, json_t *record, const json_t *verdict, const fed_batch *batch);
-
-/* Takes over the fields. Rank 0 speaks for all. */
-void trainer_record(trainer *self, const char *event, json_t *fields);
-
-bool trainer_train(trainer *self, error *err);
-/* For `gradpipe eval`. */
-bool trainer_evaluate_only(trainer *self, error *err);

@@ -1,0 +1,105 @@
+/* Taking in the loader's fact `data`. A loader may be anyone's program, so nothing in it is trusted. */
+#include "startup.h"
+#include "wire/events.h"
+
+static const int64_t MOST_BATCHES = INT64_MAX / 4;
+
+static bool is_list_of_texts(const json_t *list) {
+    bool texts = json_array_size(list) > 0;
+    for (size_t i = 0; i < json_array_size(list); i++)
+        texts &= json_is_string(json_array_get(list, i));
+    return !list || texts;
+}
+
+static bool settle_head(trainer *self, error *err) {
+    const model_config *config = &self->config;
+    const bool replaces = model_config_replaces_head(config);
+    if (!replaces && config->saved_classes)
+        return true;
+    if (self->settings.from)
+        return fail_key(err, "run.from", "was trained on other classes; to give it a new head, name it as run.model");
+    if (stage_command_is(self->stage, "eval"))
+        return !self->source.base.has_weights ||
+               fail(err, ERR_INPUT, "the model has no head for the data's %zu classes",
+                    json_array_size(config->classes));
+    if (replaces && self->source.base.has_weights && self->layout.speaks &&
+        !json_get_text(stage_fact(self->stage, "start"), "checkpoint"))
+        event_warn(self->stage,
+                   "the data's %zu classes are not the model's %zu, so it gets a new head with random weights",
+                   json_array_size(config->classes), json_array_size(config->saved_classes));
+    return true;
+}
+
+static bool learn_of_images(trainer *self, const json_t *data, error *err) {
+    const int64_t size = json_get_integer(data, "image_size", 0);
+    if (!self->config.images)
+        return !size || fail(err, ERR_INPUT, "the loader deals images, and a %s reads text", self->config.family->type);
+    if (size < 1 || size > LARGEST_IMAGE_SIZE || !self->config.classes || self->subject.row_tokens != 1)
+        return fail(err, ERR_INPUT,
+                    "a %s reads images, so the loader's fact `data` needs classes, a longest_row of 1 and an "
+                    "image_size of up to %d",
+                    self->config.family->type, LARGEST_IMAGE_SIZE);
+    self->subject.image_size = self->feed.image_size = size;
+    return settle_head(self, err);
+}
+
+static bool read_counts(trainer *self, const json_t *data, error *err) {
+    int64_t longest, *held_out = self->held_out_batches;
+    if (!json_take(data, err, "the loader's fact `data`", "{sI sI sI s?I s?I}", "steps", &self->steps, "micro_batch",
+                   &self->micro_rows, "longest_row", &longest, "valid_batches", &held_out[SPLIT_VALID], "test_batches",
+                   &held_out[SPLIT_TEST]))
+        return false;
+    if (MIN(self->steps, MIN(held_out[SPLIT_VALID], held_out[SPLIT_TEST])) < 0 || self->steps > MOST_BATCHES)
+        return fail(err, ERR_INPUT, "the loader's fact `data`: steps, valid_batches and test_batches must be counts");
+    const int64_t prompt_rows = adapter_prompt_rows(&self->config.adapter);
+    if (self->micro_rows < 1 || longest < 1 || longest > INT32_MAX ||
+        self->micro_rows > INT32_MAX / (longest + prompt_rows))
+        return fail(err, ERR_INPUT, "a micro-batch of %" PRId64 " rows of %" PRId64 " tokens is impossible",
+                    self->micro_rows, longest);
+    if (self->config.learns_positions && longest + prompt_rows > self->config.max_positions)
+        return fail(err, ERR_INPUT,
+                    "rows of %" PRId64 " tokens%s pass the model's %" PRId64 " positions; lower loader.seq_len",
+                    longest, prompt_rows ? " and the prompt" : "", self->config.max_positions);
+    self->subject.rows = self->micro_rows;
+    self->subject.row_tokens = longest;
+    return true;
+}
+
+static bool read_lists(trainer *self, const json_t *data, error *err) {
+    const json_t *classes = json_object_get(data, "classes");
+    self->tasks = (task_list){json_object_get(data, "tasks"), json_object_get(data, "files")};
+    if (!is_list_of_texts(classes) || !is_list_of_texts(self->tasks.names) || !is_list_of_texts(self->tasks.files))
+        return fail(err, ERR_INPUT, "the loader's fact `data`: classes, tasks and files must be lists of texts");
+    if (classes)
+        model_config_classify(&self->config, classes);
+    return true;
+}
+
+/* The options that ask something of the loader or its data. */
+static bool check_options(const trainer *self, const json_t *data, error *err) {
+    if (self->settings.eval_every.unit != EVERY_NEVER && !self->held_out_batches[SPLIT_VALID])
+        return fail_key(err, "eval_every", "there is nothing to evaluate on; set loader.split or loader.valid");
+    if (self->layout.shape.tensor.size > 1 && !json_get_flag(data, "reads_replica"))
+        return fail_key(err, "tensor_parallel",
+                        "needs a loader that gives all processes of a replica the same rows, and this one's fact "
+                        "`data` lacks reads_replica");
+    if (self->stage->hosts > 1 && !json_get_flag(data, "reads_replica"))
+        return fail_key(err, "run.hosts",
+                        "needs a loader that gives each host rows of its own, and this one's fact `data` lacks "
+                        "reads_replica");
+    return self->settings.speed_warmup < self->steps || stage_command_is(self->stage, "eval") ||
+           fail_key(err, "speed_warmup", "leaves none of the run's %" PRId64 " steps to measure", self->steps);
+}
+
+bool trainer_learn_of_data(trainer *self, error *err) {
+    const json_t *data = stage_fact(self->stage, "data");
+    if (!read_counts(self, data, err) || !read_lists(self, data, err) || !check_options(self, data, err))
+        return false;
+    self->feed = (feed){self->stage,
+                        stage_port(self->stage, "batches"),
+                        self->config.vocabulary,
+                        self->subject.row_tokens,
+                        .data = data,
+                        .replica = layout_replica_in_run(&self->layout).rank};
+    return learn_of_images(self, data, err);
+}

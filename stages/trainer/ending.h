@@ -1,0 +1,9 @@
+/* How a run ends. Each of these is called by all trainers alike, and returns what the stage's `run` should. */
+#pragma once
+
+#include "trainer.h"
+
+/* After the last step, or when it `stops` before that: the last measures, the last save and the last record. */
+bool ending_conclude(trainer *t, bool stops, error *err);
+/* After MOST_FAILED_IN_A_ROW steps that were not finite. */
+bool ending_diverge(trainer *t, error *err);

@@ -1,0 +1,99 @@
+/* Making the engine, and giving it its state: from the model's files, at random, or from a checkpoint. */
+#include <sys/mman.h>
+
+#include "startup.h"
+#include "wire/events.h"
+
+static bool load_first_weights(const trainer *self, model *into, error *err) {
+    const model_source *source = &self->source;
+    if (!self->settings.tune.adapter)
+        return model_start(into, source, self->settings.seed, err) || blame(err, "run.model");
+    return (model_start_frozen(into, source, self->settings.seed, err) || blame(err, "run.model")) &&
+           (model_load_trained(into, source->adapter_folder.text, err) || blame(err, "adapter"));
+}
+
+bool trainer_report_plan(trainer *self, error *err) {
+    engine *counter = engine_new(&self->config, device_open_counting(self->subject.device),
+                                 (ragged_capacity){.tokens = 1, 1}, (frozen_home){0});
+    const bool ok = load_first_weights(self, counter->model, err) && trainer_check_fit(self, err);
+    engine_free(counter);
+    if (ok) /* no go follows */
+        stage_ready(self->stage, trainer_describe_plan(self));
+    return ok;
+}
+
+/* CPU replicas read one copy, which rank 0 fills before it is ready. */
+static bool house_frozen(trainer *self, frozen_home *home, error *err) {
+    stage *owner = self->stage;
+    const int64_t bytes = plan_memory(&self->subject).frozen_bytes, offset = self->layout.team_bytes;
+    *home = (frozen_home){.type = self->subject.frozen_type};
+    if (bytes == 0 || !plan_shares_frozen(&self->subject))
+        return true;
+    if (!segment_size(&owner->common, offset + bytes, err) ||
+        (owner->rank == 0 && !segment_reserve(&owner->common, offset, bytes, err)))
+        return false;
+    home->shared = owner->common.base + offset;
+    home->read_only = owner->rank > 0;
+    return !home->read_only || mprotect(home->shared, (size_t)bytes, PROT_READ) == 0 ||
+           fail_errno(err, ERR_SYSTEM, "protecting the frozen weights");
+}
+
+static bool restore(trainer *self, const json_t *start, error *err) {
+    run_state *run = &self->state.run;
+    bool same_optimizer, branch = json_get_flag(start, "branch"), speaks = self->layout.speaks;
+    if (!model_start_frozen(self->engine->model, &self->source, self->settings.seed, err))
+        return blame(err, "run.model");
+    if (!state_restore(&self->state, json_get_text(start, "checkpoint"), &same_optimizer, err))
+        return blame(err, branch ? "run.from" : "");
+    if (speaks && !same_optimizer)
+        event_warn(self->stage,
+                   "the checkpoint was trained with another optimizer or head, so the optimizer's state starts afresh");
+    const schedule_settings *schedule = &self->settings.schedule;
+    if (speaks && !branch && run->steps != self->steps)
+        event_warn(self->stage,
+                   "the length changed from %" PRId64 " to %" PRId64 " steps, so the schedule moves: step %" PRId64
+                   " gets the rate %.3g, not %.3g",
+                   run->steps, self->steps, run->step + 1, schedule_rate(schedule, run->step + 1, self->steps),
+                   schedule_rate(schedule, run->step + 1, run->steps));
+    if (branch) { /* it keeps its own record, perhaps on other data */
+        run->best_loss = NAN;
+        run->valid_step = run->test_step = -1;
+        json_object_clear(run->task_losses);
+        json_decref(run->swarm);
+        run->swarm = NULL;
+    }
+    return true;
+}
+
+static bool prepare_training(trainer *self, error *err) {
+    float *shared;
+    if (!reducer_prepare(&self->reducer, self->engine, &shared, err))
+        return false;
+    engine_prepare_training(self->engine, &self->settings.optimizer, shared);
+    state_init(&self->state, self->engine->model, &self->settings.optimizer);
+    const json_t *start = stage_fact(self->stage, "start");
+    if (!(json_get_text(start, "checkpoint") ? restore(self, start, err)
+                                             : load_first_weights(self, self->engine->model, err)))
+        return false;
+    run_state *run = &self->state.run;
+    const device *on = self->engine->device;
+    run->steps = self->steps;
+    run->gpu_pass_tokens = on->is_gpu ? self->pass_tokens : 0;
+    run->gpu_offload_rung = self->gpu_offload_rung;
+    if (on->settings.precision == DTYPE_F16)
+        loss_scale_settle(&self->settings.loss_scale, &run->scaling);
+    else
+        run->scaling = (loss_scale){0};
+    return snapshots_new(self->stage, &self->state, self->saving.every.unit != EVERY_NEVER, &self->snapshots, err);
+}
+
+bool trainer_load_state(trainer *self, bool training, error *err) {
+    frozen_home frozen;
+    if (!trainer_check_fit(self, err) || !house_frozen(self, &frozen, err))
+        return false;
+    stage_progress(self->stage, 0, "loading the weights");
+    self->placement.device->limit_bytes = self->placement.limit_bytes;
+    self->engine = engine_new(&self->config, self->placement.device, plan_capacity(&self->subject), frozen);
+    engine_connect(self->engine, self->layout.replicas, self->layout.tensor_team, training);
+    return training ? prepare_training(self, err) : load_first_weights(self, self->engine->model, err);
+}

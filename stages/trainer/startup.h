@@ -1,0 +1,36 @@
+/* From the options to a trainer that is ready for its first step. */
+#pragma once
+
+#include "trainer.h"
+
+/* Trades facts with the other stages, plans, and loads the state. Returns at go. It calls the rest of these, in about
+ * this order. */
+bool trainer_start(trainer *self, error *err);
+
+/* ---- subject.c: what is trained ---- */
+
+/* Reads the model's config and the adapter's, and settles the options that depend on them. */
+bool trainer_read_model(trainer *self, error *err);
+/* The facts `model`, and once the classes are known, `export`. */
+void trainer_publish_model(trainer *self);
+void trainer_publish_export(trainer *self);
+
+/* ---- data_fact.c: on what ---- */
+
+/* Waits for the fact `data`, and holds it against the model and the options. */
+bool trainer_learn_of_data(trainer *self, error *err);
+
+/* ---- planning.c: how it is laid out ---- */
+
+/* The first comes before the fact `model`, and the others once the data is known. */
+void trainer_plan_passes(trainer *self, bool training);
+void trainer_settle_layout(trainer *self);
+bool trainer_check_fit(trainer *self, error *err);
+json_t *trainer_describe_plan(const trainer *self);
+
+/* ---- loading.c: its state ---- */
+
+bool trainer_load_state(trainer *self, bool training, error *err);
+/* In its place, for `gradpipe check`: finds missing and misshapen tensors without holding the model, reports the plan,
+ * and ends the process. */
+bool trainer_report_plan(trainer *self, error *err);
