@@ -213,15 +213,14 @@ struct tiled_launch {
 template <class T>
 tiled_launch plan_tiles(const attention_args &a, int64_t heads, int slice, int own_tiles, int other_rows,
                         std::initializer_list<const void *> arrays) {
-    const size_t most_bytes = 97 << 10; /* with the static part, what every GPU from sm_80 on grants */
     const attention_layout &layout = a.shape.layout;
     constexpr int N = 16 / sizeof(T);
     const int width = static_cast<int>(layout.head_width), padded = static_cast<int>(round_up(width, 16));
     int rows = MOST_WARPS * WARP_ROWS;
     auto bytes = [&] { return static_cast<size_t>(own_tiles * rows + other_rows) * (padded + N) * sizeof(T); };
-    while (rows > WARP_ROWS && (bytes() > most_bytes || rows / 2 >= a.shape.longest_record - a.shape.past))
+    while (rows > WARP_ROWS && (bytes() > MOST_SHARED_BYTES || rows / 2 >= a.shape.longest_record - a.shape.past))
         rows /= 2;
-    CHECK(bytes() <= most_bytes);
+    CHECK(bytes() <= MOST_SHARED_BYTES);
     const unsigned per_record = blocks_for(a.shape.longest_record - a.shape.past, rows);
     const tiling t = {width,
                       padded,

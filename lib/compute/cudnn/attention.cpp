@@ -1,5 +1,4 @@
 #include <cudnn_frontend.h>
-#include <dlfcn.h>
 
 #include <cstdio>
 #include <list>
@@ -8,6 +7,7 @@
 #include <unordered_map>
 
 #include "compute/cudnn/convolution_library.h"
+#include "compute/cudnn/installation.h"
 
 namespace fe = cudnn_frontend;
 using tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
@@ -129,25 +129,13 @@ void close_library(fused_handle *self) {
     delete self;
 }
 
-void require_whole_library() {
-    /* cuDNN loads its parts as it needs them, and aborts the process if one is missing. */
-    for (const std::string part : {"graph", "heuristic", "engines_precompiled", "engines_runtime_compiled"})
-        if (!dlopen(("libcudnn_" + part + ".so." + std::to_string(CUDNN_MAJOR)).c_str(), RTLD_LAZY))
-            throw std::runtime_error(dlerror());
-    /* Earlier ones read a stale workspace in the ragged backward, or copy from the host inside a CUDA graph. Neither
-     * shows in a plan's first result. */
-    if (cudnnGetVersion() < 91801)
-        throw std::runtime_error("cuDNN " + std::to_string(cudnnGetVersion()) + " is older than 9.18.1");
-}
-
 fused_handle *open_library(void *stream, fused_cause &why) {
     auto *self = new fused_handle();
     auto connect = [&] {
-        require_whole_library();
         require(cudnnCreate(&self->cudnn));
         require(cudnnSetStream(self->cudnn, static_cast<cudaStream_t>(stream)));
     };
-    if (attempt(why, connect))
+    if (cudnn_is_usable(why) && attempt(why, connect))
         return self;
     close_library(self);
     return nullptr;
