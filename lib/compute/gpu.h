@@ -64,6 +64,9 @@ double gpu_peak_flops(const char *name);
 
 /* The sizes below are the plug-in's, and stand here so that a plan can be made where there is no GPU. */
 
+/* What fits the tiles of our own attention into shared memory, in every precision. */
+enum { GPU_WIDEST_HEAD = 256 };
+
 /* For cuBLASLt, then as much for partial sums and converted operands. */
 enum { GPU_LIBRARY_BYTES = 32 << 20, GPU_WORKSPACE_BYTES = 2 * GPU_LIBRARY_BYTES };
 

@@ -71,10 +71,11 @@ int64_t config_size(config_reader *reader, const json_t *object, const char *key
 
 double config_real(config_reader *reader, const json_t *object, const char *key, double fallback) {
     const json_t *value = config_get(object, key);
-    if (json_is_number(value) && json_number_value(value) >= 0)
-        return json_number_value(value);
+    const double real = json_number_value(value);
+    if (json_is_number(value) && (real == 0 || (real >= 1e-30 && real <= 1e30))) /* it will be a float */
+        return real;
     if (value)
-        config_refuse(reader, key, "must be a number that is not negative");
+        config_refuse(reader, key, "must be 0, or a number from 1e-30 to 1e30");
     return fallback;
 }
 

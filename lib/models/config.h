@@ -14,7 +14,8 @@ void config_refuse(config_reader *reader, const char *key, const char *format, .
 
 /* Each gives the fallback when the key is missing or null. */
 int64_t config_size(config_reader *reader, const json_t *object, const char *key, int64_t fallback); /* at least 1 */
-double config_real(config_reader *reader, const json_t *object, const char *key, double fallback);   /* not negative */
+double config_real(config_reader *reader, const json_t *object, const char *key,
+                   double fallback); /* 0, or 1e-30 to 1e30 */
 bool config_flag(config_reader *reader, const json_t *object, const char *key, bool fallback);
 const char *config_text(config_reader *reader, const json_t *object, const char *key, const char *fallback);
 
@@ -23,7 +24,8 @@ int64_t config_bounded(config_reader *reader, const json_t *object, const char *
 float config_rate(config_reader *reader, const json_t *object, const char *key, double fallback); /* of dropout */
 
 /* Far beyond any real model, and small enough that no count of bytes overflows. */
-enum { MOST_LAYERS = 4096, MOST_WIDTH = 1 << 20, MOST_POSITIONS = 1 << 24 };
+enum { MOST_LAYERS = 4096, MOST_HEADS = 4096, MOST_WIDTH = 1 << 20, MOST_POSITIONS = 1 << 24, MOST_LABELS = 1 << 16 };
+#define MOST_PARAMETERS (INT64_C(1) << 44)
 
 /* The value, or NULL when the key is missing or null. */
 json_t *config_get(const json_t *object, const char *key);

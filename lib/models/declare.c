@@ -122,7 +122,7 @@ void declare_head(const scope *in, norm_layer norm, parameter *embedding) {
     if (self->config->classes) { /* in a group of its own, since it trains beside an adapter */
         const scope own = scope_new(self, "%s", "");
         w->weight = declare_table(&own, "score", model_outputs(self->config));
-        last_view(self)->optional = true;
+        last_view(self)->of_classifier = true;
     } else if (!self->config->tied_source) {
         w->weight = declare_vocabulary(&(scope){self, in->group, ""}, "lm_head");
     }

@@ -64,7 +64,7 @@ static void declare_layer(model *self, int64_t index) {
     const gpt_traits *names = config->family->traits;
     const gpt_shape *s = config->shape;
     const scope in = scope_new(self, "transformer.h.%" PRId64 ".", index);
-    const int64_t width = config->width, head_width = width / config->heads;
+    const int64_t width = config->width, head_width = config->head_width;
     const float scale =
         (s->scales_by_width ? 1 / sqrtf((float)head_width) : 1) / (s->scales_by_layer ? (float)index + 1 : 1);
     const float residual_gain = names->is_bloom ? 1 : 1 / sqrtf(2 * (float)config->layers);

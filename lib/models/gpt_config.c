@@ -15,6 +15,7 @@ static gpt_shape *read_common(config_reader *reader, model_config *config, const
                       config->width);
     s->norm_epsilon = (float)config_real(reader, config->json, "layer_norm_epsilon", 1e-5);
     config->kv_heads = config->heads;
+    config->head_width = config->width / config->heads;
     config->base_prefix = "transformer.";
     config->tied_source = config_flag(reader, config->json, "tie_word_embeddings", true) ? tied_source : NULL;
     return s;
@@ -26,7 +27,7 @@ static void *gpt2_read(config_reader *reader, model_config *config) {
     config->max_positions = either_size(reader, json, "max_position_embeddings", "n_positions", 1024, MOST_POSITIONS);
     config->width = either_size(reader, json, "hidden_size", "n_embd", 768, MOST_WIDTH);
     config->layers = either_size(reader, json, "num_hidden_layers", "n_layer", 12, MOST_LAYERS);
-    config->heads = either_size(reader, json, "num_attention_heads", "n_head", 12, MOST_WIDTH);
+    config->heads = either_size(reader, json, "num_attention_heads", "n_head", 12, MOST_HEADS);
     config->learns_positions = true;
     gpt_shape *s = read_common(reader, config, "n_head", "transformer.wte.weight");
     config->mlp_width = config_bounded(reader, json, "n_inner", 4 * config->width, 4 * MOST_WIDTH);
@@ -51,7 +52,7 @@ static void *bloom_read(config_reader *reader, model_config *config) {
     config->max_positions = MOST_POSITIONS; /* ALiBi has no limit */
     config->width = either_size(reader, json, "n_embed", "hidden_size", 64, MOST_WIDTH);
     config->layers = either_size(reader, json, "num_hidden_layers", "n_layer", 2, MOST_LAYERS);
-    config->heads = either_size(reader, json, "num_attention_heads", "n_head", 8, MOST_WIDTH);
+    config->heads = either_size(reader, json, "num_attention_heads", "n_head", 8, MOST_HEADS);
     gpt_shape *s = read_common(reader, config, "n_head", "transformer.word_embeddings.weight");
     config->mlp_width = 4 * config->width;
     s->attention_dropout = config_rate(reader, json, "attention_dropout", 0);

@@ -16,11 +16,29 @@ int64_t inference_context(const inference *self) {
     return self->config.max_positions - adapter_prompt_rows(&self->config.adapter);
 }
 
+static bool check_fit(const inference *self, frozen_home frozen, error *err) {
+    device *on = self->device, *counter = device_open_counting(on->settings);
+    model_free(model_new(&self->config, counter, 1, frozen));
+    const int64_t needed = counter->peak_bytes;
+    device_free(counter);
+    gpu_facts gpu;
+    if (on->gpu)
+        on->gpu->describe(on, &gpu);
+    const int64_t room = on->gpu ? gpu.free_bytes + on->held_bytes : memory_total_bytes();
+    return needed <= room ||
+           fail(err, ERR_INPUT, "the model's weights need %s of memory, and %s has %s", figure_bytes(needed).text,
+                on->gpu ? gpu.name : "this machine", figure_bytes(room).text);
+}
+
 bool inference_load(inference *self, device *on, int64_t most_ids, bool caching, error *err) {
     const int64_t prompt_rows = adapter_prompt_rows(&self->config.adapter), tokens = prompt_rows + most_ids;
     self->device = on;
     self->config.frozen = true;
-    self->model = model_new(&self->config, on, tokens, (frozen_home){.type = model_source_type(&self->source)});
+    const frozen_home frozen = {.type = model_source_type(&self->source)};
+    if (!on->counting && !(model_check_device(&self->config, on, err) &&
+                           model_check_base(&self->config, &self->source, err) && check_fit(self, frozen, err)))
+        return false;
+    self->model = model_new(&self->config, on, tokens, frozen);
     ragged_init(&self->rows, on, (ragged_capacity){tokens, tokens, prompt_rows, self->framing.size});
     self->rows.caching = caching;
     self->rows.logits = device_take(on, model_outputs(&self->config) * (int64_t)sizeof(float));

@@ -20,7 +20,8 @@ typedef struct {
 bool inference_open(inference *self, const char *typed, error *err);
 /* The most ids that the model takes at once. */
 int64_t inference_context(const inference *self);
-/* Takes over the device. With `caching`, a text can be continued without going over it again. */
+/* Takes over the device, and refuses a model that it cannot hold. With `caching`, a text can be continued without going
+ * over it again. */
 bool inference_load(inference *self, device *on, int64_t most_ids, bool caching, error *err);
 /* Opens and loads on a counting device, which checks every name, shape and type and reads no weight. */
 bool inference_outline(inference *self, const char *typed, error *err);

@@ -28,10 +28,10 @@ static void declare_layer(model *self, int64_t index, const float *rope) {
     const model_config *config = self->config;
     const scope in = scope_new(self, "model.layers.%" PRId64 ".", index);
     const int64_t width = config->width, heads = config->heads;
-    const int64_t queries = heads * s->head_width, keys = config->kv_heads * s->head_width;
+    const int64_t queries = heads * config->head_width, keys = config->kv_heads * config->head_width;
     layer_weights *w = NEW(layer_weights);
-    w->layout = declare_heads(self, (attention_layout){heads, config->kv_heads, s->head_width, s->windows[index],
-                                                       .scale = 1 / sqrtf((float)s->head_width)});
+    w->layout = declare_heads(self, (attention_layout){heads, config->kv_heads, config->head_width, s->windows[index],
+                                                       .scale = 1 / sqrtf((float)config->head_width)});
     w->rope = rope;
     w->attention_dropout = declare_dropout(&in, "self_attn", s->attention_dropout);
     w->attention_norm = declare_norm(&in, "input_layernorm", width, s->norm_epsilon, false);
@@ -39,8 +39,8 @@ static void declare_layer(model *self, int64_t index, const float *rope) {
         &in, &w->qkv, SHARE_OUTPUTS, width, s->qkv_bias,
         MODULES({"self_attn.q_proj", queries, 0}, {"self_attn.k_proj", keys, 0}, {"self_attn.v_proj", keys, 0}));
     if (s->head_norms) {
-        w->query_norm = declare_norm(&in, "self_attn.q_norm", s->head_width, s->norm_epsilon, false);
-        w->key_norm = declare_norm(&in, "self_attn.k_norm", s->head_width, s->norm_epsilon, false);
+        w->query_norm = declare_norm(&in, "self_attn.q_norm", config->head_width, s->norm_epsilon, false);
+        w->key_norm = declare_norm(&in, "self_attn.k_norm", config->head_width, s->norm_epsilon, false);
     }
     declare_linear(&in, &w->output, SHARE_INPUTS, queries, s->output_bias, MODULES({"self_attn.o_proj", width, 0}));
     w->mlp_norm = declare_norm(&in, "post_attention_layernorm", width, s->norm_epsilon, false);
@@ -53,7 +53,7 @@ static void declare_layer(model *self, int64_t index, const float *rope) {
 void llama_build(model *self, int64_t positions) {
     const llama_shape *s = self->config->shape;
     parameter *embedding = declare_embedding(self, "embed_tokens", s->padding_id);
-    const float *rope = rope_table(&s->rope, self->parameters.device, s->head_width, positions);
+    const float *rope = rope_table(&s->rope, self->parameters.device, self->config->head_width, positions);
     self->first_layer = self->blocks.count;
     for (int64_t index = 0; index < self->config->layers; index++)
         declare_layer(self, index, rope);

@@ -8,7 +8,6 @@
 extern const model_family llama_family, mistral_family, qwen2_family, qwen3_family;
 
 typedef struct {
-    int64_t head_width;
     int32_t padding_id; /* or -1 */
     float norm_epsilon, attention_dropout;
     bool qkv_bias, output_bias, mlp_bias, head_norms;

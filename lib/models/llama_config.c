@@ -36,10 +36,10 @@ static void read_windows(config_reader *reader, const model_config *config, llam
 static void read_heads(config_reader *reader, model_config *config, llama_shape *s) {
     const llama_traits *traits = config->family->traits;
     const json_t *json = config->json;
-    config->heads = config_size(reader, json, "num_attention_heads", 32);
+    config->heads = config_bounded(reader, json, "num_attention_heads", 32, MOST_HEADS);
     bool derived = !traits->kv_heads || config_is_null(json, "num_key_value_heads");
     config->kv_heads = config_size(reader, json, "num_key_value_heads", derived ? config->heads : traits->kv_heads);
-    s->head_width =
+    config->head_width =
         config_size(reader, json, "head_dim", traits->head_width ? traits->head_width : config->width / config->heads);
     if (!traits->head_width && !config_get(json, "head_dim") && config->width % config->heads)
         config_refuse(reader, "hidden_size", "%" PRId64 " is no multiple of the %" PRId64 " attention heads",
@@ -47,10 +47,10 @@ static void read_heads(config_reader *reader, model_config *config, llama_shape 
     if (config->heads % config->kv_heads)
         config_refuse(reader, "num_key_value_heads", "%" PRId64 " does not divide the %" PRId64 " attention heads",
                       config->kv_heads, config->heads);
-    if (config->heads * s->head_width > MOST_WIDTH)
+    if (config->heads * config->head_width > MOST_WIDTH)
         config_refuse(reader, "num_attention_heads", "times the head's width is over the limit of %d", MOST_WIDTH);
-    if (s->head_width % 2)
-        config_refuse(reader, "head_dim", "is %" PRId64 ", but RoPE needs an even width", s->head_width);
+    if (config->head_width % 2)
+        config_refuse(reader, "head_dim", "is %" PRId64 ", but RoPE needs an even width", config->head_width);
     s->output_bias = traits->reads_attention_bias && config_flag(reader, json, "attention_bias", false);
     s->qkv_bias = s->output_bias || traits->has_qkv_bias;
     s->head_norms = traits->has_head_norms;
@@ -73,7 +73,8 @@ static void *llama_read(config_reader *reader, model_config *config) {
     config->layers = config_bounded(reader, json, "num_hidden_layers", 32, MOST_LAYERS);
     llama_shape *s = allocate(1, sizeof *s + (size_t)config->layers * sizeof *s->windows);
     config->vocabulary = config_size(reader, json, "vocab_size", traits->vocabulary);
-    config->max_positions = config_size(reader, json, "max_position_embeddings", traits->max_positions);
+    config->max_positions =
+        config_bounded(reader, json, "max_position_embeddings", traits->max_positions, MOST_POSITIONS);
     config->width = config_bounded(reader, json, "hidden_size", 4096, MOST_WIDTH);
     config->mlp_width = config_bounded(reader, json, "intermediate_size", traits->mlp_width, MOST_WIDTH);
     s->mlp_bias = traits->reads_mlp_bias && config_flag(reader, json, "mlp_bias", false);

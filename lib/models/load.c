@@ -38,37 +38,58 @@ static bool open_adapter(const char *typed, model_source *out, adapter_settings 
     return true;
 }
 
+/* Whether `typed` names an adapter. A repository may hold a whole model beside one, and only its weights tell. */
+static bool find_kind(const char *typed, bool *is_adapter, error *err) {
+    model_location named;
+    if (!model_locate_config(typed, &named, err))
+        return false;
+    const bool may_be = !text_ends(typed, ".json") && adapter_folder_is(named.folder.text);
+    if (may_be && !named.has_weights && !model_locate(typed, &named, err))
+        return false;
+    *is_adapter = may_be && adapter_folder_is(named.folder.text);
+    return true;
+}
+
+static bool open_named_base(const char *typed, const adapter_settings *settings, bool with_weights, model_source *out,
+                            model_config *config, error *err) {
+    file_path base;
+    if (!adapter_base(settings, &base, err))
+        return wrap(err, "%s", typed);
+    if (!open_base(base.text, with_weights, out, config, err))
+        return wrap(err, "the base model of %s", typed);
+    if (has_tokenizer(out->adapter_folder.text))
+        out->companions = out->adapter_folder;
+    return true;
+}
+
+static bool fit_adapter(const model_source *source, model_config *config, error *err) {
+    const adapter_settings *settings = &config->adapter;
+    const bool base_names_them =
+        settings->lacks_labels && json_array_size(config->saved_classes) == json_array_size(settings->classes);
+    if (settings->classes && !base_names_them)
+        model_config_set_saved_classes(config, settings->classes);
+    return tuning_check(config, err) || wrap(err, "%s", source->adapter_folder.text);
+}
+
 bool model_source_open(const char *typed, const char *adapter, bool with_weights, model_source *out,
                        model_config *config, error *err) {
     adapter_settings settings = {0};
-    model_location named;
+    bool is_adapter;
     *out = (model_source){.base_seed = -1};
-    if (!model_locate_config(typed, &named, err))
+    *config = (model_config){0};
+    if (!find_kind(typed, &is_adapter, err))
         return false;
-    /* A repository may hold a whole model beside an adapter, and only its weights tell. */
-    if (!named.has_weights && !text_ends(typed, ".json") && adapter_folder_is(named.folder.text) &&
-        !model_locate(typed, &named, err))
-        return false;
-    bool is_adapter = !text_ends(typed, ".json") && adapter_folder_is(named.folder.text);
     if (is_adapter && adapter)
         return fail(err, ERR_INPUT, "%s is an adapter itself, so it cannot be the base of %s", typed, adapter);
     if ((is_adapter || adapter) && !open_adapter(is_adapter ? typed : adapter, out, &settings, err))
         return is_adapter ? false : blame(err, "adapter");
-    file_path base = path_format("%s", typed);
-    if (is_adapter && !adapter_base(&settings, &base, err))
-        return wrap(err, "%s", typed);
-    if (!open_base(base.text, with_weights, out, config, err))
-        return is_adapter ? wrap(err, "the base model of %s", typed) : false;
-    if (is_adapter && has_tokenizer(out->adapter_folder.text))
-        out->companions = out->adapter_folder;
+    const bool has_base = is_adapter ? open_named_base(typed, &settings, with_weights, out, config, err)
+                                     : open_base(typed, with_weights, out, config, err);
     config->adapter = settings;
-    bool base_names_them =
-        settings.lacks_labels && json_array_size(config->saved_classes) == json_array_size(settings.classes);
-    if (settings.classes && !base_names_them) {
-        json_decref(config->saved_classes);
-        config->saved_classes = json_incref(settings.classes);
-    }
-    return !*out->adapter_folder.text || tuning_check(config, err) || wrap(err, "%s", out->adapter_folder.text);
+    if (has_base && (!*out->adapter_folder.text || fit_adapter(out, config, err)))
+        return true;
+    model_config_free(config);
+    return false;
 }
 
 dtype model_source_type(const model_source *source) {
@@ -116,67 +137,87 @@ static bool check_tied_copy(const model_config *config, const tensor_store *file
                 tensor_store_file(files, copy), copy->name, source->name);
 }
 
+typedef struct {
+    const char *folder;
+    bool of_adapter;   /* else of a base model */
+    bool skips_head;   /* a classifier's, which is replaced */
+    bool headers_only; /* so no hash is verified either */
+} reading;
+
 static bool check_leftover(const model_config *config, const tensor_store *files, const stored_tensor *stored,
-                           bool of_adapter, error *err) {
+                           const reading *how, error *err) {
     for (size_t i = 0; i < COUNT(config->buffer_suffixes); i++)
         if (config->buffer_suffixes[i] && text_ends(stored->name, config->buffer_suffixes[i]))
             return true;
     bool is_head = text_equal(stored->name, language_head);
     if (!stored->is_weight || (is_head && config->classes))
         return true;
-    if (is_head && config->tied_source && !of_adapter)
-        return check_tied_copy(config, files, stored, err);
+    if (is_head && config->tied_source && !how->of_adapter)
+        return how->headers_only || check_tied_copy(config, files, stored, err);
     return fail(err, ERR_INPUT, "%s holds %s, for which %s has no place%s", tensor_store_file(files, stored),
-                stored->name, of_adapter ? "this adapter" : "the model's config",
+                stored->name, how->of_adapter ? "this adapter" : "the model's config",
                 text_ends(stored->name, "score.weight") ? "; it is a classifier's, so set run.task = classify" : "");
 }
 
 static bool may_be_absent(const model_config *config, const tensor_view *view) {
-    return view->is_counter || (view->optional && !(config->images && config->saved_classes));
+    return view->is_counter || (view->of_classifier && !(config->images && config->saved_classes));
 }
 
-/* Reads a base model's tensors, or an adapter's. One that is missing, misshapen or left over is an error. */
-static bool read_folder(model *self, const char *folder, bool of_adapter, bool with_head, error *err) {
+/* A tensor that is missing, misshapen or left over is an error. */
+static bool read_folder(model *self, const reading *how, error *err) {
+    const char *folder = how->folder;
     tensor_store *files;
     /* The hashes take every byte, of which a rank may need few. A failure of the first one's fails them all. */
-    const bool verifies = self->parameters.place.rank == 0 && self->parameters.sharding.replica.rank == 0;
+    const bool verifies =
+        !how->headers_only && self->parameters.place.rank == 0 && self->parameters.sharding.replica.rank == 0;
     if ((verifies && !model_folder_verify(folder, err)) || !tensor_store_open(folder, &files, err))
         return false;
     bool ok = true, *used = NEW_ARRAY(bool, tensor_store_count(files));
     EACH (view, &self->parameters.views) {
-        const char *name = !of_adapter ? view->base_name : view_trains(view) ? view->name : NULL;
+        const char *name = !how->of_adapter ? view->base_name : view_trains(view) ? view->name : NULL;
         const stored_tensor *stored = name ? model_find_tensor(self->config, files, name) : NULL;
         if (stored)
             used[stored - tensor_store_at(files, 0)] = true;
-        if (view->optional && !with_head)
+        if (view->of_classifier && how->skips_head)
             continue;
         if (ok && stored)
             ok = weights_read_view(&self->parameters, view, PLANE_WEIGHTS, files, stored, err);
         else if (ok && name && !may_be_absent(self->config, view))
             ok = fail(err, ERR_INPUT, "the weights in %s lack %s, which the %s's config needs", folder, name,
-                      of_adapter ? "adapter" : "model");
+                      how->of_adapter ? "adapter" : "model");
     }
     for (size_t i = 0; ok && i < tensor_store_count(files); i++)
-        ok = used[i] || check_leftover(self->config, files, tensor_store_at(files, i), of_adapter, err);
+        ok = used[i] || check_leftover(self->config, files, tensor_store_at(files, i), how, err);
     free(used);
     tensor_store_free(files);
     return ok;
 }
 
+static bool read_base(model *self, const model_source *source, bool headers_only, error *err) {
+    const reading how = {source->base.folder.text, false, model_config_replaces_head(self->config), headers_only};
+    return !source->base.has_weights || read_folder(self, &how, err);
+}
+
+bool model_check_base(const model_config *config, const model_source *source, error *err) {
+    model *outline = model_outline(config);
+    const bool ok = read_base(outline, source, true, err);
+    model_free(outline);
+    return ok;
+}
+
 static bool start_from_base(model *self, const model_source *source, int64_t seed, error *err) {
     EACH (view, &self->parameters.views) {
-        bool of_base = view->base_name && !view->optional;
+        bool of_base = view->base_name && !view->of_classifier;
         if (!of_base || !source->base.has_weights)
             weights_randomize(&self->parameters, view, of_base && source->base_seed >= 0 ? source->base_seed : seed,
                               self->config->init_deviation);
     }
-    return !source->base.has_weights ||
-           read_folder(self, source->base.folder.text, false, !model_config_replaces_head(self->config), err);
+    return read_base(self, source, false, err);
 }
 
 bool model_start(model *self, const model_source *source, int64_t seed, error *err) {
     return start_from_base(self, source, seed, err) &&
-           (!*source->adapter_folder.text || read_folder(self, source->adapter_folder.text, true, true, err));
+           (!*source->adapter_folder.text || model_load_trained(self, source->adapter_folder.text, err));
 }
 
 bool model_start_frozen(model *self, const model_source *source, int64_t seed, error *err) {
@@ -184,5 +225,5 @@ bool model_start_frozen(model *self, const model_source *source, int64_t seed, e
 }
 
 bool model_load_trained(model *self, const char *folder, error *err) {
-    return read_folder(self, folder, self->config->adapter.kind != ADAPTER_NONE, true, err);
+    return read_folder(self, &(reading){folder, .of_adapter = self->config->adapter.kind != ADAPTER_NONE}, err);
 }

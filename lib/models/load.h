@@ -14,7 +14,7 @@ typedef struct {
 } model_source;
 
 /* Reads the config, with the settings of the adapter if there is one. `adapter` is NULL, or names an adapter for the
- * whole model `typed`. Without `with_weights`, a hub's are not fetched. */
+ * whole model `typed`. Without `with_weights`, a hub's are not fetched. A failure leaves nothing to free. */
 bool model_source_open(const char *typed, const char *adapter, bool with_weights, model_source *out,
                        model_config *config, error *err);
 /* The type in which the base's files have all their matrices; else fp32. */
@@ -22,6 +22,9 @@ dtype model_source_type(const model_source *source);
 
 /* The tensor in `files` that is the model's `name`, however they spell it; or NULL. */
 const stored_tensor *model_find_tensor(const model_config *config, const tensor_store *files, const char *name);
+
+/* Before any memory is taken: holds the names, shapes and types in the base's files against the config. */
+bool model_check_base(const model_config *config, const model_source *source, error *err);
 
 /* Gives every weight its first value: from the files, and at random where they have none. */
 bool model_start(model *self, const model_source *source, int64_t seed, error *err);

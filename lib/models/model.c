@@ -36,20 +36,30 @@ static json_t *read_classes(config_reader *reader, const json_t *json) {
         !(text_ends(architecture, "ForSequenceClassification") || text_ends(architecture, "ForImageClassification")))
         return NULL;
     const json_t *labels = config_get(json, "id2label");
-    int64_t count =
-        labels ? (int64_t)json_object_size(labels) : config_bounded(reader, json, "num_labels", 2, MOST_WIDTH);
+    const int64_t count =
+        labels ? (int64_t)json_object_size(labels) : config_bounded(reader, json, "num_labels", 2, MOST_LABELS);
+    if (count > MOST_LABELS)
+        config_refuse(reader, "id2label", "is over the limit of %d", MOST_LABELS);
     const char *problem = config_text(reader, json, "problem_type", "single_label_classification");
     if (count < 2 || !text_equal(problem, "single_label_classification"))
         config_refuse(reader, count < 2 ? "id2label" : "problem_type",
                       "must be that of a choice among two or more classes");
     json_t *classes = json_array();
-    for (int64_t id = 0; id < count; id++) {
-        const char *name = json_get_text(labels, id_text((int64_t)id).text);
+    for (int64_t id = 0; id < count && !reader->failed; id++) {
+        const char *name = json_get_text(labels, id_text(id).text);
         if (labels && !name)
             config_refuse(reader, "id2label", "has no text for the id %" PRId64, id);
         json_array_append_new(classes, name ? json_string(name) : json_sprintf("LABEL_%" PRId64, id));
     }
     return classes;
+}
+
+static bool check_size(const char *path, const model_config *config, error *err) {
+    model *outline = model_outline(config);
+    const int64_t count = parameters_count(&outline->parameters, true);
+    model_free(outline);
+    return count <= MOST_PARAMETERS || fail(err, ERR_INPUT, "%s: the model has %s parameters, over the limit of %s",
+                                            path, figure_count(count).text, figure_count(MOST_PARAMETERS).text);
 }
 
 bool model_config_read(const char *path, model_config *out, error *err) {
@@ -66,9 +76,10 @@ bool model_config_read(const char *path, model_config *out, error *err) {
         out->saved_classes = read_classes(&reader, out->json);
         json_object_set_new(out->json, "architectures", json_build("[s]", out->family->architecture));
     }
-    if (reader.failed)
-        model_config_free(out);
-    return !reader.failed;
+    if (!reader.failed && check_size(path, out, err))
+        return true;
+    model_config_free(out);
+    return false;
 }
 
 void model_config_free(model_config *config) {
@@ -79,6 +90,12 @@ void model_config_free(model_config *config) {
     adapter_free(&config->adapter);
     free(config->shape);
     *config = (model_config){0};
+}
+
+void model_config_set_saved_classes(model_config *config, json_t *classes) {
+    json_incref(classes);
+    json_decref(config->saved_classes);
+    config->saved_classes = classes;
 }
 
 void model_config_classify(model_config *config, const json_t *classes) {
@@ -137,6 +154,13 @@ bool model_check_split(const model_config *config, int64_t ranks, error *err) {
     return blame(err, "tensor_parallel");
 }
 
+bool model_check_device(const model_config *config, const device *on, error *err) {
+    return !on->is_gpu || config->head_width <= GPU_WIDEST_HEAD ||
+           fail(err, ERR_INPUT,
+                "the model's attention heads are %" PRId64 " wide, and a GPU takes up to %d; the CPU takes any",
+                config->head_width, GPU_WIDEST_HEAD);
+}
+
 int64_t model_outputs(const model_config *config) {
     return config->classes ? (int64_t)json_array_size(config->classes) : config->vocabulary;
 }
@@ -167,6 +191,13 @@ model *model_new(const model_config *config, device *on, int64_t positions, froz
     return self;
 }
 
+model *model_outline(const model_config *config) {
+    device *counter = device_open_counting((device_settings){.table = "ref"});
+    model *self = model_new(config, counter, 1, (frozen_home){0});
+    self->own_device = counter;
+    return self;
+}
+
 void model_free(model *self) {
     EACH (each, &self->blocks)
         free(each->weights);
@@ -175,5 +206,6 @@ void model_free(model *self) {
     free(self->blocks.items);
     free(self->modules.items);
     parameters_free(&self->parameters);
+    device_free(self->own_device);
     free(self);
 }

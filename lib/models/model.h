@@ -27,7 +27,7 @@ typedef struct {
 struct model_config {
     const model_family *family;
     json_t *json; /* as an export writes it */
-    int64_t vocabulary, max_positions, width, layers, heads, kv_heads, mlp_width;
+    int64_t vocabulary, max_positions, width, layers, heads, kv_heads, head_width, mlp_width;
     bool learns_positions; /* so max_positions cannot be passed */
     float init_deviation;
     const char *base_prefix;        /* that files of the model without its head leave out of their names */
@@ -55,6 +55,8 @@ struct model_config {
 
 bool model_config_read(const char *path, model_config *out, error *err);
 void model_config_free(model_config *config);
+/* Keeps a reference; `classes` may be NULL. */
+void model_config_set_saved_classes(model_config *config, json_t *classes);
 /* Asks for a classification head with these labels. */
 void model_config_classify(model_config *config, const json_t *classes);
 
@@ -64,6 +66,9 @@ bool model_config_replaces_head(const model_config *config);
 /* Whether the model can be split over this many processes; if not, the error has the numbers and the sizes that work.
  */
 bool model_check_split(const model_config *config, int64_t ranks, error *err);
+
+/* Whether the device's kernels can run it. */
+bool model_check_device(const model_config *config, const device *on, error *err);
 
 /* A linear layer as the files know it: some outputs of one of ours. */
 typedef struct {
@@ -80,10 +85,13 @@ struct model {
     span blocks;
     VECTOR(linear_module) modules;
     size_t first_layer; /* among the blocks */
+    device *own_device; /* an outline's; else NULL */
 };
 
 /* The weights are allocated and zero. The config and the device must outlive the model. */
 model *model_new(const model_config *config, device *on, int64_t positions, frozen_home frozen);
+/* Its names, shapes and blocks, on a counting device of its own, so with no memory behind them. */
+model *model_outline(const model_config *config);
 void model_free(model *self);
 /* How many logits the head gives. */
 int64_t model_outputs(const model_config *config);

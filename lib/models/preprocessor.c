@@ -47,6 +47,9 @@ bool preprocessor_read(const char *folder, model_config *config, error *err) {
     for (int64_t i = 0; i < config->pixels.channels && !reader.failed; i++) {
         config->pixels.scale[i] = (float)(found.rescale / found.deviation[i]);
         config->pixels.shift[i] = (float)(-found.mean[i] / found.deviation[i]);
+        if (!isfinite(config->pixels.scale[i] * UINT8_MAX + fabsf(config->pixels.shift[i])))
+            config_refuse(&reader, "image_std",
+                          "with image_mean and rescale_factor takes pixels out of a float's range");
     }
     return !reader.failed &&
            (image_framing_read(config->preprocessor, 0, &(image_framing){0}, err) || wrap(err, "%s", folder));

@@ -102,9 +102,9 @@ static void declare_classifier(model *self) {
     linear_layer *w = NEW(linear_layer);
     w->weight = parameters_add(group, width);
     w->bias = parameters_add(group, 0);
-    parameters_add_view(store, w->weight, classes, INIT_UNIFORM, "classifier.1.weight")->optional = true;
+    parameters_add_view(store, w->weight, classes, INIT_UNIFORM, "classifier.1.weight")->of_classifier = true;
     tensor_view *bias = parameters_add_view(store, w->bias, classes, INIT_UNIFORM, "classifier.1.bias");
-    bias->optional = true;
+    bias->of_classifier = true;
     bias->gain = 1 / sqrtf((float)width);
     PUSH(&self->blocks, (block){head_forward, w, .groups = {group}});
 }

@@ -47,13 +47,19 @@ static double yarn_amplitude(double factor, double strength) {
     return factor <= 1 ? 1 : 0.1 * strength * log(factor) + 1;
 }
 
+/* As in transformers, 0 is the same as none. */
+static double nonzero(config_reader *reader, const json_t *merged, const char *key, double fallback) {
+    const double value = config_real(reader, merged, key, 0);
+    return value != 0 ? value : fallback;
+}
+
 static void read_yarn(config_reader *reader, const json_t *merged, rope_settings *rope) {
     double scale = config_real(reader, merged, "mscale", 0), all = config_real(reader, merged, "mscale_all_dim", 0);
     double usual = scale != 0 && all != 0 ? yarn_amplitude(rope->factor, scale) / yarn_amplitude(rope->factor, all)
                                           : yarn_amplitude(rope->factor, 1);
     rope->amplitude = config_real(reader, merged, "attention_factor", usual);
-    rope->beta_fast = config_real(reader, merged, "beta_fast", 32);
-    rope->beta_slow = config_real(reader, merged, "beta_slow", 1);
+    rope->beta_fast = nonzero(reader, merged, "beta_fast", 32);
+    rope->beta_slow = nonzero(reader, merged, "beta_slow", 1);
     rope->truncate = config_flag(reader, merged, "truncate", true);
 }
 

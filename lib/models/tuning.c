@@ -29,25 +29,6 @@ static bool list_has(const json_t *list, const char *text) {
     return false;
 }
 
-/* The model's names, with no memory behind them. */
-typedef struct {
-    model_config config;
-    model *model;
-} outline;
-
-static void outline_open(outline *self, const model_config *config) {
-    self->config = *config;
-    self->config.adapter.kind = ADAPTER_NONE;
-    self->model =
-        model_new(&self->config, device_open_counting((device_settings){.table = "ref"}), 1, (frozen_home){0});
-}
-
-static void outline_close(outline *self) {
-    device *counter = self->model->parameters.device;
-    model_free(self->model);
-    device_free(counter);
-}
-
 static json_t *module_kinds(const model *of) {
     json_t *kinds = json_array();
     EACH (module, &of->modules)
@@ -81,23 +62,21 @@ bool tuning_check(const model_config *config, error *err) {
     if (adapter_prompt_rows(adapter) >= config->max_positions)
         return fail(err, ERR_INPUT, "a prompt of %" PRId64 " rows leaves none of the model's %" PRId64 " positions",
                     adapter->prompt_rows, config->max_positions);
-    outline plain;
-    outline_open(&plain, config);
+    model *outline = model_outline(config);
     bool ok = true;
     EACH (target, &adapter->targets)
-        ok = ok && (adapter->kind != ADAPTER_LORA || check_target(plain.model, *target, err));
-    outline_close(&plain);
+        ok = ok && (adapter->kind != ADAPTER_LORA || check_target(outline, *target, err));
+    model_free(outline);
     return ok;
 }
 
 bool tuning_targets_agree(const model_config *config, const text_list *targets) {
     const adapter_settings other = {.targets = *targets};
-    outline plain;
-    outline_open(&plain, config);
+    model *outline = model_outline(config);
     bool agree = true;
-    EACH (module, &plain.model->modules)
+    EACH (module, &outline->modules)
         agree &= is_target(&config->adapter, module) == is_target(&other, module);
-    outline_close(&plain);
+    model_free(outline);
     return agree;
 }
 
@@ -162,9 +141,8 @@ void tuning_apply(model *self) {
     if (adapter->kind == ADAPTER_NONE && !self->config->frozen)
         return;
     EACH (view, &self->parameters.views) {
-        bool is_classifier = view->optional;
-        view->owner->group->frozen = !is_classifier;
-        if (is_classifier && adapter->kind != ADAPTER_NONE) {
+        view->owner->group->frozen = !view->of_classifier;
+        if (view->of_classifier && adapter->kind != ADAPTER_NONE) {
             free(view->name);
             view->name = text_copy(adapter_classifier_name(adapter->kind));
         }
@@ -178,17 +156,16 @@ void tuning_apply(model *self) {
 
 static json_t *lora_config(const model_config *config) {
     const adapter_settings *adapter = &config->adapter;
-    outline plain;
-    outline_open(&plain, config);
+    model *outline = model_outline(config);
     json_t *targets = json_array();
     EACH (target, &adapter->targets)
         json_array_append_new(targets, json_string(*target));
     if (list_has(targets, ADAPTER_ALL_LINEAR)) {
         json_decref(targets);
-        targets = module_kinds(plain.model);
+        targets = module_kinds(outline);
     }
-    bool transposed = plain.model->modules.items[0].layer->transposed;
-    outline_close(&plain);
+    bool transposed = outline->modules.items[0].layer->transposed;
+    model_free(outline);
     json_t *alpha =
         adapter->alpha == floor(adapter->alpha) ? json_integer((json_int_t)adapter->alpha) : json_real(adapter->alpha);
     return json_build("{sI so sf so sb sb ss}", "r", adapter->rank, "lora_alpha", alpha, "lora_dropout",

@@ -112,9 +112,9 @@ typedef enum {
 } view_init;
 
 typedef struct {
-    char *name;      /* under which it is saved */
-    char *base_name; /* in the files of the model that training starts from; NULL for an adapter's tensor */
-    bool optional;   /* those files may lack it */
+    char *name;         /* under which it is saved */
+    char *base_name;    /* in the files of the model that training starts from; NULL for an adapter's tensor */
+    bool of_classifier; /* a classification head's, which those files may lack, and which trains beside an adapter */
     parameter *owner;
     int64_t first_row, rows;
     int64_t slabs;   /* if not 0, the shape is [slabs, rows / slabs, columns] */

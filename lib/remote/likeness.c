@@ -27,15 +27,12 @@ static bool inventory_open(inventory *self, const model_config *config, const mo
     *self = (inventory){.config = *config};
     if (source->base.has_weights && !tensor_store_open(source->base.folder.text, &self->files, err))
         return false;
-    self->model =
-        model_new(&self->config, device_open_counting((device_settings){.table = "ref"}), 1, (frozen_home){0});
+    self->model = model_outline(&self->config);
     return true;
 }
 
 static void inventory_close(inventory *self) {
-    device *counter = self->model->parameters.device;
     model_free(self->model);
-    device_free(counter);
     tensor_store_free(self->files);
 }
 

@@ -6,8 +6,8 @@
 #include "formats/checkpoint.h"
 #include "formats/hub.h"
 #include "formats/run_folder.h"
-#include "models/merge.h"
-#include "models/probe.h"
+#include "merge.h"
+#include "probe.h"
 
 typedef struct {
     const char *step;

@@ -70,6 +70,8 @@ static int64_t host_bytes(void) {
 /* All layers are of one size, so it does not matter which it will take. */
 static bool check_fit(int64_t *bytes, error *err) {
     device *on = self.device;
+    if (!model_check_device(&self.config, on, err))
+        return blame(err, "run.device");
     gpu_facts gpu = {0};
     if (on->gpu)
         on->gpu->describe(on, &gpu);

@@ -37,7 +37,7 @@ static json_t *evaluate(trainer *t, data_split split) {
 bool evaluation_command(trainer *t, error *err) {
     if (t->layout.shape.tensor.size > 1) /* no step is asked for, but the loader learns whose rows these are */
         feed_start_training(&t->feed, 0, NULL, 0);
-    json_t *figures = evaluate(t, SPLIT_VALID);
+    json_t *figures = evaluate(t, SPLIT_VALID); /* this command is never told to stop, so only a timeout abandons it */
     if (!remote_check_outcome(&t->remote, err))
         return false;
     json_object_del(figures, "step");

@@ -86,22 +86,35 @@ int64_t fit_pass_tokens(plan_subject subject, const placement *where, int64_t ea
     return tokens;
 }
 
-sharding fit_offload_at(const plan_subject *subject, int64_t rung) {
-    const int64_t blocks = plan_blocks(subject);
-    sharding at = subject->shape.sharding;
+static int64_t count_blocks(const plan_subject *subject) {
+    model *outline = model_outline(subject->config);
+    const int64_t blocks = (int64_t)outline->blocks.count;
+    model_free(outline);
+    return blocks;
+}
+
+static sharding at_rung(sharding at, int64_t blocks, int64_t rung) {
     at.offload = (offload_level)MIN(divide_up(rung, blocks), OFFLOAD_ALL);
     at.offload_blocks = rung < 2 * blocks ? rung % blocks : 0;
     return at;
 }
 
+sharding fit_offload_at(const plan_subject *subject, int64_t rung) {
+    return at_rung(subject->shape.sharding, count_blocks(subject), rung);
+}
+
+/* A block that leaves frees at least what its window then takes, so no rung needs more than the one below. */
 int64_t fit_offload_rung(plan_subject subject, const placement *where, int64_t least) {
-    const int64_t top = 2 * plan_blocks(&subject);
-    for (int64_t rung = MAX(least, 0); rung < top; rung++) {
-        subject.shape.sharding = fit_offload_at(&subject, rung);
+    const int64_t blocks = count_blocks(&subject);
+    int64_t low = MAX(least, 0), high = 2 * blocks;
+    for (int64_t rung = low; low < high; rung = (low + high) / 2) {
+        subject.shape.sharding = at_rung(subject.shape.sharding, blocks, rung);
         if (fits_device(&subject, where))
-            return rung;
+            high = rung;
+        else
+            low = rung + 1;
     }
-    return top;
+    return high;
 }
 
 int64_t fit_host_bytes(const plan_subject *subject, const memory_plan *plan, bool through_host) {

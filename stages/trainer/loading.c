@@ -13,10 +13,9 @@ static bool load_first_weights(const trainer *self, model *into, error *err) {
 }
 
 bool trainer_report_plan(trainer *self, error *err) {
-    engine *counter = engine_new(&self->config, device_open_counting(self->subject.device),
-                                 (ragged_capacity){.tokens = 1, 1}, (frozen_home){0});
-    const bool ok = load_first_weights(self, counter->model, err) && trainer_check_fit(self, err);
-    engine_free(counter);
+    model *outline = model_outline(&self->config);
+    const bool ok = load_first_weights(self, outline, err) && trainer_check_fit(self, err);
+    model_free(outline);
     if (ok) /* no go follows */
         stage_ready(self->stage, trainer_describe_plan(self));
     return ok;
@@ -87,9 +86,16 @@ static bool prepare_training(trainer *self, error *err) {
     return snapshots_new(self->stage, &self->state, self->saving.every.unit != EVERY_NEVER, &self->snapshots, err);
 }
 
+/* A checkpoint of every weight stands in for the base, which is then not read. */
+static bool check_base(trainer *self, bool training, error *err) {
+    const bool is_unread = training && self->config.adapter.kind == ADAPTER_NONE &&
+                           json_get_text(stage_fact(self->stage, "start"), "checkpoint");
+    return is_unread || model_check_base(&self->config, &self->source, err) || blame(err, "run.model");
+}
+
 bool trainer_load_state(trainer *self, bool training, error *err) {
     frozen_home frozen;
-    if (!trainer_check_fit(self, err) || !house_frozen(self, &frozen, err))
+    if (!check_base(self, training, err) || !trainer_check_fit(self, err) || !house_frozen(self, &frozen, err))
         return false;
     stage_progress(self->stage, 0, "loading the weights");
     self->placement.device->limit_bytes = self->placement.limit_bytes;

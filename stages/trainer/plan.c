@@ -17,14 +17,6 @@ static void run_any_batch(engine *counter, const plan_subject *subject) {
     engine_run(counter, &batch, &(engine_job){1, subject->optimizer != NULL, .loss_scale = 1});
 }
 
-int64_t plan_blocks(const plan_subject *subject) {
-    engine *counter = engine_new(subject->config, device_open_counting(subject->device),
-                                 (ragged_capacity){.tokens = 1, 1}, (frozen_home){0});
-    const int64_t blocks = (int64_t)counter->model->blocks.count;
-    engine_free(counter);
-    return blocks;
-}
-
 bool plan_shares_frozen(const plan_subject *subject) {
     const sharding *state = &subject->shape.sharding;
     return !text_equal(subject->device.table, "cuda") && state->replica.size > 1 && subject->shape.tensor.size == 1 &&

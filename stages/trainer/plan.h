@@ -26,7 +26,6 @@ typedef struct {
 } memory_plan;
 
 ragged_capacity plan_capacity(const plan_subject *subject);
-int64_t plan_blocks(const plan_subject *subject);
 /* Whether the trainers read one copy of the frozen weights. */
 bool plan_shares_frozen(const plan_subject *subject);
 memory_plan plan_memory(const plan_subject *subject);

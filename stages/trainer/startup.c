@@ -35,8 +35,11 @@ static bool settle_model(trainer *self, bool training, error *err) {
     trainer_settings *settings = &self->settings;
     settle_warmup(self);
     if (!trainer_read_model(self, err) || !model_check_split(&self->config, settings->layout.tensor_parallel, err) ||
-        !placement_open(self->stage, &settings->placement, &settings->layout, &self->placement, err) ||
-        !layout_open(&self->layout, self->stage, &settings->layout, self->placement.device,
+        !placement_open(self->stage, &settings->placement, &settings->layout, &self->placement, err))
+        return false;
+    if (!model_check_device(&self->config, self->placement.device, err))
+        return blame(err, "run.device");
+    if (!layout_open(&self->layout, self->stage, &settings->layout, self->placement.device,
                      training && self->config.images, err))
         return false;
     self->config.frozen = !training;

@@ -45,12 +45,6 @@ static const char *branch_source(trainer *self) {
     return json_get_flag(start, "finished") ? self->stage->folder : self->settings.from;
 }
 
-static void replace_saved_classes(model_config *config, json_t *classes) {
-    json_incref(classes);
-    json_decref(config->saved_classes);
-    config->saved_classes = classes;
-}
-
 /* Whatever run.model says, a branch's weights mean what they did in its checkpoint: the adapter's shape and scale, the
  * order of the classes, and the seed of a random base. */
 static bool follow_checkpoint(trainer *self, error *err) {
@@ -64,7 +58,7 @@ static bool follow_checkpoint(trainer *self, error *err) {
             return false;
         self->source.base_seed = config->adapter.base_seed;
         if (config->adapter.classes)
-            replace_saved_classes(config, config->adapter.classes);
+            model_config_set_saved_classes(config, config->adapter.classes);
         return tuning_check(config, err);
     }
     if (config->adapter.config || tune_asks_for_adapter(self->stage, &self->settings.tune))
@@ -73,7 +67,7 @@ static bool follow_checkpoint(trainer *self, error *err) {
                     self->settings.from);
     if (!model_config_read(saved.config_path.text, &whole, err))
         return false;
-    replace_saved_classes(config, whole.saved_classes);
+    model_config_set_saved_classes(config, whole.saved_classes);
     model_config_free(&whole);
     return true;
 }

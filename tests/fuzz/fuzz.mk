@@ -7,20 +7,24 @@ FUZZED       := $(call objects,tests/fuzz/fuzz.c tests/fuzz/mutate.c tests/fuzz/
 
 $(BUILD)/tests/test_fuzz: $(FUZZED)
 
-$(BUILD)/parsers.a: $(call objects,lib/base/*.c lib/wire/*.c lib/formats/*.c lib/text/*.c)
+$(BUILD)/parsers.a: $(call objects,lib/base/*.c lib/wire/*.c lib/formats/*.c lib/text/*.c lib/nn/*.c lib/models/*.c \
+                                   lib/compute/device.c)
 	@rm -f $@
 	@$(AR) qcs $@ $^
 
+# No kernel runs, so those come from the plain build.
 $(BUILD)/fuzzer: $(call objects,tests/fuzz/entry.c) $(FUZZED) $(BUILD)/parsers.a
-	$(CC) $(CFLAGS) -fsanitize=fuzzer $^ $(filter-out -fopenmp,$(LINK)) -o $@
+	$(CC) $(CFLAGS) -fsanitize=fuzzer $^ $(PLAIN_LIBRARY) $(filter-out -fopenmp,$(LINK)) -l:libgomp.so.1 -o $@
 
 .PHONY: fuzz fuzzer $(FUZZ_NAMES:%=fuzz-%)
 fuzz: $(FUZZ_NAMES:%=fuzz-%)
 
-# clang warns of structs that are initialised only in part, and of loops that it cannot vectorise once instrumented.
-fuzzer:
-	+$(MAKE) --no-print-directory BUILD=build/fuzz CC=clang NVCC= build/fuzz/fuzzer \
-	    CFLAGS='$(SANITIZE) -fsanitize=fuzzer-no-link -Wno-missing-field-initializers -Wno-pass-failed'
+# clang warns of structs that are initialised only in part, of loops that it cannot vectorise once instrumented, and of
+# parameters that only OpenMP reads.
+fuzzer: $(LIBRARY)
+	+$(MAKE) --no-print-directory BUILD=build/fuzz CC=clang NVCC= PLAIN_LIBRARY=$< build/fuzz/fuzzer \
+	    CFLAGS='$(SANITIZE) -fsanitize=fuzzer-no-link -fno-openmp -Wno-missing-field-initializers -Wno-pass-failed \
+	            -Wno-unused-parameter'
 
 $(FUZZ_NAMES:%=fuzz-%): fuzz-%: fuzzer
 	@mkdir -p build/fuzz/corpus/$* build/fuzz/found

@@ -236,6 +236,10 @@ def test_damaged_configs(content, cause):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, '"dynamic", which is not supported'),
         ({"rope_parameters": {"rope_type": "made-up"}}, '"made-up", which is not supported'),
         ({"rope_theta": 500, "rope_parameters": {"rope_theta": 1000}}, "conflict"),
+        ({"rms_norm_eps": 1e300}, "from 1e-30 to 1e30"),
+        ({"max_position_embeddings": 2**24 + 1}, "over the limit"),
+        ({"num_attention_heads": 4098, "head_dim": 2}, "over the limit"),
+        ({"num_labels": 2**16 + 1, "architectures": ["LlamaForSequenceClassification"]}, "over the limit"),
     ],
     ids=str,
 )
@@ -251,6 +255,7 @@ def test_unsupported_configs(changes, cause):
         ({"rope_scaling": {"type": "linear", "rope_type": "yarn", "factor": 2}}, "rope_type is given twice"),
         ({"rope_scaling": {"type": "linear", "factor": 2}, "rope_parameters": {"factor": 4}}, "factor is given twice"),
         ({"rope_scaling": {"type": "linear"}}, "factor must be given"),
+        ({"rope_scaling": {"type": "linear", "factor": 1e-300}}, "factor must be 0, or a number from"),
     ],
 )
 def test_rope_that_conflicts_or_is_incomplete(changes, cause):

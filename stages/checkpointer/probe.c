@@ -1,4 +1,4 @@
-#include "models/probe.h"
+#include "probe.h"
 
 #include <sys/mman.h>
 

@@ -1,4 +1,4 @@
-#include "models/merge.h"
+#include "merge.h"
 
 #include "models/inference.h"
 

@@ -1,0 +1,82 @@
+/* A config.json, with keys of the target's own: `preprocessor`, its preprocessor_config.json; `adapter`, an
+ * adapter_config.json, with `module`, the layer that has its one tensor; and `ranks`, to split it over. What is
+ * accepted is declared, and run forward and backward on a device that only counts. */
+#include "models/load.h"
+#include "models/preprocessor.h"
+#include "models/tuning.h"
+#include "nn/tracking.h"
+#include "tests/fuzz/fuzz.h"
+
+/* More would only take longer. */
+enum { MOST_RUN_LAYERS = 64 };
+
+static file_path write_adapter(const json_t *config, const char *module) {
+    json_t *header = json_build("{s{ss s[i] s[ii]}}", adapter_low_rank_name(module ? module : "q_proj", 'A').text,
+                                "dtype", "F32", "shape", 0, "data_offsets", 0, 0);
+    buffer file = {0};
+    buffer_append(&file, &(uint64_t){0}, sizeof(uint64_t));
+    json_append(&file, header, 0);
+    memcpy(file.items, &(uint64_t){file.count - sizeof(uint64_t)}, sizeof(uint64_t));
+    fuzz_write("adapter", ADAPTER_WEIGHTS, file.items, file.count);
+    free(file.items);
+    json_decref(header);
+    return path_folder(fuzz_write_json("adapter", ADAPTER_CONFIG, config).text);
+}
+
+static void run_pass(model *outline) {
+    const model_config *config = outline->config;
+    device *on = outline->parameters.device;
+    const int64_t prompt_rows = adapter_prompt_rows(&config->adapter);
+    ragged_batch rows;
+    ragged_init(&rows, on, (ragged_capacity){prompt_rows + 1, prompt_rows + 1, prompt_rows, config->images ? 7 : 0});
+    if (config->images)
+        ragged_load_images(&rows, on, NULL, NULL, 1);
+    else
+        ragged_load_text(&rows, on, &(int32_t){0}, 1, 0);
+    tape t = {on, &rows, .recording = true, .gradient_scale = 1};
+    parameters_allocate(&outline->parameters, PLANE_GRADIENT, NULL);
+    tracking_begin(&outline->parameters);
+    span_forward(&outline->blocks, &t);
+    span_backward(&outline->blocks, &t, NULL);
+    CHECK(on->peak_bytes > 0);
+    tape_free(&t);
+    ragged_free(&rows);
+}
+
+static void use_config(model_config *config, int64_t ranks) {
+    error err = {0};
+    for (int64_t i = 0; i < config->pixels.channels; i++)
+        CHECK(isfinite(config->pixels.scale[i]) && isfinite(config->pixels.shift[i]));
+    CHECK(isfinite(config->init_deviation));
+    if (config->saved_classes)
+        model_config_classify(config, config->saved_classes);
+    if (config->images)
+        json_decref(preprocessor_export(config, 32));
+    if (config->adapter.kind != ADAPTER_NONE)
+        json_decref(tuning_peft_config(config, "base"));
+    if (ranks > 1 && ranks <= 128 && fuzz_accepted(model_check_split(config, ranks, &err), &err))
+        config->place = (tensor_place){(int)ranks - 1, (int)ranks};
+    model *outline = model_outline(config);
+    CHECK(parameters_count(&outline->parameters, true) > 0);
+    if (!config->place.size && config->layers <= MOST_RUN_LAYERS)
+        run_pass(outline);
+    model_free(outline);
+}
+
+void fuzz_model(const char *data, size_t size) {
+    json_t *root = json_loadb(data, size, 0, NULL), *empty = json_object();
+    const json_t *preprocessor = json_object_get(root, "preprocessor"), *adapter = json_object_get(root, "adapter");
+    const file_path folder = adapter ? write_adapter(adapter, json_get_text(root, "module")) : (file_path){""};
+    fuzz_write_json("model", PREPROCESSOR_FILE, preprocessor ? preprocessor : empty);
+    const file_path path = fuzz_write("model", "config.json", data, size);
+    model_source source;
+    model_config config;
+    error err = {0};
+    if (fuzz_accepted(model_source_open(path.text, adapter ? folder.text : NULL, false, &source, &config, &err),
+                      &err)) {
+        use_config(&config, json_get_integer(root, "ranks", 1));
+        model_config_free(&config);
+    }
+    json_decref(empty);
+    json_decref(root);
+}
