@@ -2,8 +2,6 @@
 #include "startup.h"
 #include "wire/events.h"
 
-static const int64_t MOST_BATCHES = INT64_MAX / 4;
-
 static bool is_list_of_texts(const json_t *list) {
     bool texts = json_array_size(list) > 0;
     for (size_t i = 0; i < json_array_size(list); i++)
@@ -49,7 +47,7 @@ static bool read_counts(trainer *self, const json_t *data, error *err) {
                    &self->micro_rows, "longest_row", &longest, "valid_batches", &held_out[SPLIT_VALID], "test_batches",
                    &held_out[SPLIT_TEST]))
         return false;
-    if (MIN(self->steps, MIN(held_out[SPLIT_VALID], held_out[SPLIT_TEST])) < 0 || self->steps > MOST_BATCHES)
+    if (MIN(self->steps, MIN(held_out[SPLIT_VALID], held_out[SPLIT_TEST])) < 0 || self->steps > MOST_STEPS)
         return fail(err, ERR_INPUT, "the loader's fact `data`: steps, valid_batches and test_batches must be counts");
     const int64_t prompt_rows = adapter_prompt_rows(&self->config.adapter);
     if (self->micro_rows < 1 || longest < 1 || longest > INT32_MAX ||

@@ -28,7 +28,7 @@ static void start(trainer *t) {
         described, json_build("{sO so}", "batch", json_object_get(t->feed.data, "batch"), "terms", member_terms(t)));
     self->news = json_build("{so}", "layout", described);
     t->reducer.leaves_sum = !self->is_diloco;
-    feed_start_training(&t->feed, run->step, run->cursor, INT64_MAX / 2); /* a step takes any number of batches */
+    feed_start_training(&t->feed, run->step, run->cursor, MOST_STEPS); /* a step takes any number of batches */
 }
 
 static void take_inner_step(trainer *t, open_step *step) {

@@ -79,6 +79,19 @@ static void restore_scalars(run_state *run, const json_t *saved) {
     }
 }
 
+/* A checkpoint may be anyone's, and its hash says only that it is whole. */
+static bool check_counts(const run_state *run, const char *checkpoint, error *err) {
+    for (size_t i = 0; i < COUNT(scalars); i++) {
+        const void *field = (const char *)run + scalars[i].offset;
+        const int64_t least = field == &run->valid_step || field == &run->test_step ? -1 : 0;
+        const int64_t count = scalars[i].is_real ? 0 : *(const int64_t *)field;
+        if (count < least || count > MOST_STEPS)
+            return fail(err, ERR_INPUT, "%s: its state has %s = %" PRId64 ", which is no count", checkpoint,
+                        scalars[i].name, count);
+    }
+    return true;
+}
+
 static bool restore_moments(state_table *state, const tensor_store *files, bool *same_optimizer, error *err) {
     *same_optimizer = tensor_store_count(files) == state->tensors.count;
     EACH (entry, &state->tensors)
@@ -101,8 +114,8 @@ bool state_restore(state_table *state, const char *checkpoint, bool *same_optimi
     restore_scalars(&state->run, json_object_get(index, "state"));
     json_decref(index);
     tensor_store *files = NULL;
-    bool ok = model_load_trained(state->model, checkpoint, err) && tensor_store_open(checkpoint, &files, err) &&
-              restore_moments(state, files, same_optimizer, err);
+    bool ok = check_counts(&state->run, checkpoint, err) && model_load_trained(state->model, checkpoint, err) &&
+              tensor_store_open(checkpoint, &files, err) && restore_moments(state, files, same_optimizer, err);
     tensor_store_free(files);
     return ok;
 }

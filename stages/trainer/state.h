@@ -6,6 +6,9 @@
 #include "nn/loss_scale.h"
 #include "nn/optimizer.h"
 
+/* So that a count of steps or batches can always go on. */
+#define MOST_STEPS (INT64_MAX / 2)
+
 typedef struct {
     int64_t step;                  /* the last one done */
     int64_t steps;                 /* the length that the schedule was laid over */
