@@ -1,57 +1,6 @@
-/* A task is one head of one record. Its keys and values are packed once; then strips of queries pass over the keys
- * that they can see, so the scores of one strip are all that ever exists, and masked tiles are never computed. */
-#include "compute/cpu/cpu.h"
-#include "compute/cpu/tile.h"
-
-/* A whole number of tiles in both directions. */
-enum { STRIP = TILE_COLUMNS > 16 ? 96 : 48 };
-
-/* A thread's scratch space. Keys and values are packed "across" (a panel holds some tokens' whole vectors, for dot
- * products) or "along" (a panel holds some columns of every token, for weighted sums). */
-typedef struct {
-    int64_t width, padded_width; /* of a head */
-    int64_t tokens;              /* room, padded */
-    int64_t score_stride;
-    float *keys_across, *values_along, *queries, *scores, *mixed;
-    /* for the gradient */
-    float *keys_along, *values_across, *out_grads, *score_grads, *queries_along, *out_grads_along;
-    float *key_grads, *value_grads;
-    int64_t floats;
-} scratch;
-
-static float *carve(scratch *s, float *base, int64_t floats) {
-    float *part = base ? base + s->floats : NULL;
-    s->floats += round_up(floats, TILE_COLUMNS);
-    return part;
-}
-
-static scratch scratch_at(float *base, const attention_shape *shape, int64_t length, bool gradient) {
-    const int64_t width = shape->layout.head_width;
-    scratch s = {width, round_up(width, TILE_COLUMNS), .tokens = round_up(length, STRIP)};
-    s.score_stride = s.tokens + TILE_COLUMNS;
-    int64_t whole = s.tokens * s.padded_width, strip = STRIP * s.padded_width;
-    s.keys_across = carve(&s, base, whole);
-    s.queries = carve(&s, base, strip);
-    s.mixed = carve(&s, base, strip);
-    s.scores = carve(&s, base, STRIP * s.score_stride);
-    if (!gradient) {
-        s.values_along = carve(&s, base, whole);
-        return s;
-    }
-    s.keys_along = carve(&s, base, whole);
-    s.values_across = carve(&s, base, whole);
-    s.key_grads = carve(&s, base, whole);
-    s.value_grads = carve(&s, base, whole);
-    s.out_grads = carve(&s, base, strip);
-    s.queries_along = carve(&s, base, strip);
-    s.out_grads_along = carve(&s, base, strip);
-    s.score_grads = carve(&s, base, STRIP * s.score_stride);
-    return s;
-}
-
-static int64_t thread_floats(const attention_shape *shape, bool gradient) {
-    return scratch_at(NULL, shape, shape->longest_record, gradient).floats;
-}
+/* A task's keys and values are packed once. Then strips of queries pass over the keys that they can see, so the scores
+ * of one strip are all that ever exists, and masked tiles are never computed. */
+#include "compute/cpu/attention_task.h"
 
 /* Heads that share keys leave their key and value gradients apart, [tokens, heads, 2, head_width], to be added in
  * order. */
@@ -64,52 +13,21 @@ int64_t NAMED(attention_workspace_floats)(const device *on, const attention_shap
     return on->settings.threads * thread_floats(shape, gradient) + (gradient ? shared_floats(shape) : 0);
 }
 
-typedef struct {
-    const attention_layout *layout;
-    const dropout_mask *mask;
-    int64_t head, start, length;
-    int64_t stride, query_at, key_at, value_at; /* in qkv */
-    int64_t out_stride, out_at, log_sum_at;     /* of the record's first token, were it a query */
-    float scale, slope;
-    scratch s;
-} task;
-
-static task task_at(const attention_args *args, int64_t index, bool gradient) {
-    const attention_shape *shape = &args->shape;
-    const attention_layout *layout = &shape->layout;
-    const int64_t record = index / layout->heads, head = index % layout->heads, start = args->offsets[record];
-    const head_columns columns = attention_columns(layout, head);
-    task t = {
-        layout, &args->mask, head, start, args->offsets[record + 1] - start, .stride = attention_qkv_width(layout)};
-    t.query_at = start * t.stride + columns.query;
-    t.key_at = start * t.stride + columns.key;
-    t.value_at = start * t.stride + columns.value;
-    t.out_stride = layout->heads * layout->head_width;
-    t.out_at = (start - shape->past) * t.out_stride + head * layout->head_width;
-    t.log_sum_at = head * (shape->tokens - shape->past) + start - shape->past;
-    t.scale = layout->scale;
-    t.slope = attention_slope(layout, head);
-    float *own = args->workspace + omp_get_thread_num() * thread_floats(shape, gradient);
-    CHECK(own);
-    t.s = scratch_at(own, shape, t.length, gradient);
-    return t;
-}
-
+/* The task's keys, or their values. */
 static void pack_across(const task *t, float *panels, const float *from) {
-    panels_from_columns(panels, (unpacked){from, t->stride, .type = DTYPE_F32}, t->s.width, t->length);
+    const int64_t first = t->keys.from;
+    panels_from_columns(panels + first * t->s.width, (unpacked){from + first * t->stride, t->stride, .type = DTYPE_F32},
+                        t->s.width, t->keys.to - first);
 }
 
 static void pack_along(const task *t, float *panels, int64_t room, const float *from, int64_t stride, int64_t tokens) {
     panels_from_rows(panels, room * TILE_COLUMNS, (unpacked){from, stride, .type = DTYPE_F32}, tokens, t->s.width);
 }
 
-/* The keys [from, to) that any of `rows` queries from `query` on can see. */
-typedef struct {
-    int64_t from, to;
-} key_range;
-
-static key_range keys_seen(const task *t, int64_t query, int64_t rows) {
-    return (key_range){attention_first_key(t->layout, query), MIN(query + rows, t->length)};
+/* Those of the task's keys that any of `rows` queries from `query` on can see. */
+static range keys_seen(const task *t, int64_t query, int64_t rows) {
+    const int64_t to = MIN(query + rows, t->keys.to);
+    return (range){MIN(MAX(attention_first_key(t->layout, query), t->keys.from), to), to};
 }
 
 /* Copies a strip's rows, scaled, and pads them with zeros to whole tiles. */
@@ -124,10 +42,10 @@ static void load_strip(const scratch *s, float *to, const float *from, int64_t s
 static void dot_products(const task *t, float *out, const float *strip, const float *across, int64_t first,
                          int64_t rows) {
     const scratch *s = &t->s;
-    key_range all = keys_seen(t, first, rows);
+    range all = keys_seen(t, first, rows);
     for (int64_t key = all.from / TILE_COLUMNS * TILE_COLUMNS; key < all.to; key += TILE_COLUMNS) {
         for (int64_t row = 0; row < rows; row += TILE_ROWS) {
-            key_range seen = keys_seen(t, first + row, TILE_ROWS);
+            range seen = keys_seen(t, first + row, TILE_ROWS);
             if (key >= seen.to || key + TILE_COLUMNS <= seen.from)
                 continue;
             tile sums =
@@ -142,7 +60,7 @@ static void mix_keys(const task *t, const float *weights, const float *along, in
     const scratch *s = &t->s;
     for (int64_t column = 0; column < s->padded_width; column += TILE_COLUMNS) {
         for (int64_t row = 0; row < rows; row += TILE_ROWS) {
-            key_range seen = keys_seen(t, first + row, TILE_ROWS);
+            range seen = keys_seen(t, first + row, TILE_ROWS);
             tile sums = tile_product(weights + row * s->score_stride + seen.from, s->score_stride, 1,
                                      along + column * s->tokens + seen.from * TILE_COLUMNS, seen.to - seen.from);
             tile_store(&sums, s->mixed + row * s->padded_width + column, s->padded_width);
@@ -154,7 +72,7 @@ static void mix_keys(const task *t, const float *weights, const float *along, in
 static void mix_queries(const task *t, float *grads, const float *weights, const float *along, int64_t first,
                         int64_t rows) {
     const scratch *s = &t->s;
-    key_range seen = keys_seen(t, first, rows);
+    range seen = keys_seen(t, first, rows);
     for (int64_t key = seen.from / TILE_ROWS * TILE_ROWS; key < seen.to; key += TILE_ROWS) {
         int64_t row = MAX(key - first, 0); /* earlier queries do not see these keys */
         for (int64_t column = 0; column < s->padded_width; column += TILE_COLUMNS) {
@@ -169,23 +87,23 @@ static void mix_queries(const task *t, float *grads, const float *weights, const
 /* Zeroes the masked weights that mix_keys and mix_queries read: those within a tile of the diagonal, and those before
  * a query's window. Rows that only fill a tile keep what they hold, since their results are dropped. */
 static void mask_strip(const task *t, float *weights, int64_t first, int64_t rows) {
-    int64_t earliest = attention_first_key(t->layout, first) / TILE_ROWS * TILE_ROWS;
+    int64_t earliest = keys_seen(t, first, 1).from / TILE_ROWS * TILE_ROWS;
     for (int64_t row = 0; row < rows; row++, weights += t->s.score_stride) {
-        key_range seen = keys_seen(t, first + row, 1);
+        range seen = keys_seen(t, first + row, 1);
         for (int64_t key = earliest; key < seen.from; key++)
             weights[key] = 0;
         memset(weights + seen.to, 0, TILE_ROWS * sizeof(float));
     }
 }
 
-static void add_distances(const task *t, float *scores, int64_t query, key_range seen) {
+static void add_distances(const task *t, float *scores, int64_t query, range seen) {
     for (int64_t key = seen.from; t->slope != 0 && key < seen.to; key += LANES) {
         vec distances = __builtin_convertvector(vec_lane_numbers() + (int32_t)(key - query), vec);
         vec_store(scores + key, vec_fma(distances, vec_of(t->slope), vec_load(scores + key, LANES)), LANES);
     }
 }
 
-static void drop_weights(const task *t, float *weights, int64_t query, key_range seen) {
+static void drop_weights(const task *t, float *weights, int64_t query, range seen) {
     const dropout_mask mask = *t->mask;
     const uint32_t row_key = dropout_row_key(&mask, t->start + query, t->head);
     for (int64_t key = seen.from; mask.rate > 0 && key < seen.to; key += LANES)
@@ -195,15 +113,15 @@ static void drop_weights(const task *t, float *weights, int64_t query, key_range
 static void attend(const attention_args *args, const task *t) {
     const scratch *s = &t->s;
     pack_across(t, s->keys_across, args->qkv + t->key_at);
-    pack_along(t, s->values_along, s->tokens, args->qkv + t->value_at, t->stride, t->length);
-    for (int64_t first = args->shape.past; first < t->length; first += STRIP) {
+    pack_along(t, s->values_along, s->tokens, args->qkv + t->value_at, t->stride, t->keys.to);
+    for (int64_t first = t->queries.from; first < t->queries.to; first += STRIP) {
         int64_t rows = MIN(STRIP, t->length - first);
         float inverse_sums[STRIP];
         load_strip(s, s->queries, args->qkv + t->query_at + first * t->stride, t->stride, rows, t->scale);
         dot_products(t, s->scores, s->queries, s->keys_across, first, rows);
         for (int64_t row = 0; row < rows; row++) {
             float *scores = s->scores + row * s->score_stride;
-            key_range seen = keys_seen(t, first + row, 1);
+            range seen = keys_seen(t, first + row, 1);
             int64_t count = round_up(seen.to - seen.from, LANES);
             add_distances(t, scores, first + row, seen);
             vec_store(scores + seen.to, vec_of(-INFINITY), LANES);
@@ -220,14 +138,11 @@ static void attend(const attention_args *args, const task *t) {
     }
 }
 
-static int attention_threads(const device *on, const attention_shape *shape) {
-    return threads_for(on, shape->tokens * shape->layout.heads * shape->layout.head_width * 4);
-}
-
 KERNEL(attention) {
-#pragma omp parallel for schedule(dynamic) num_threads(attention_threads(on, &args->shape))
-    for (int64_t index = 0; index < args->shape.records * args->shape.layout.heads; index++) {
-        task t = task_at(args, index, false);
+    const division all = divide(on, &args->shape, false);
+#pragma omp parallel for schedule(dynamic) num_threads(all.threads)
+    for (int64_t index = 0; index < all.tasks; index++) {
+        task t = task_at(args, &all, index, false);
         attend(args, &t);
     }
 }
@@ -236,7 +151,7 @@ KERNEL(attention) {
 static void softmax_backward(const attention_args *args, const task *t, int64_t first, int64_t rows) {
     const scratch *s = &t->s;
     for (int64_t row = 0; row < rows; row++) {
-        key_range seen = keys_seen(t, first + row, 1);
+        range seen = keys_seen(t, first + row, 1);
         float *scores = s->scores + row * s->score_stride, *grads = s->score_grads + row * s->score_stride;
         float log_sum = args->log_sum[t->log_sum_at + first + row];
         float expected = row_dot(s->out_grads + row * s->padded_width,
@@ -254,35 +169,53 @@ static void softmax_backward(const attention_args *args, const task *t, int64_t 
     mask_strip(t, s->score_grads, first, rows);
 }
 
+static void store_query_grads(const attention_grad_args *args, const task *t, int64_t first, int64_t rows) {
+    const scratch *s = &t->s;
+    mix_keys(t, s->score_grads, s->keys_along, first, rows);
+    for (int64_t row = 0; row < rows; row++)
+        row_scale(args->qkv_grad + t->query_at + (first + row) * t->stride, s->mixed + row * s->padded_width, t->scale,
+                  s->width);
+}
+
+static void add_key_grads(const task *t, int64_t first, int64_t rows) {
+    const scratch *s = &t->s;
+    pack_along(t, s->queries_along, STRIP, s->queries, s->padded_width, rows);
+    pack_along(t, s->out_grads_along, STRIP, s->out_grads, s->padded_width, rows);
+    mix_queries(t, s->key_grads, s->score_grads, s->queries_along, first, rows);
+    mix_queries(t, s->value_grads, s->scores, s->out_grads_along, first, rows);
+}
+
 static void attend_grad(const attention_grad_args *args, const task *t) {
     const scratch *s = &t->s;
     const float *qkv = args->forward.qkv;
     pack_across(t, s->keys_across, qkv + t->key_at);
     pack_across(t, s->values_across, qkv + t->value_at);
-    pack_along(t, s->keys_along, s->tokens, qkv + t->key_at, t->stride, t->length);
-    memset(s->key_grads, 0, (size_t)(s->tokens * s->padded_width) * sizeof(float));
-    memset(s->value_grads, 0, (size_t)(s->tokens * s->padded_width) * sizeof(float));
-    for (int64_t first = 0; first < t->length; first += STRIP) {
-        int64_t rows = MIN(STRIP, t->length - first), query_at = t->query_at + first * t->stride;
-        load_strip(s, s->queries, qkv + query_at, t->stride, rows, t->scale);
+    if (t->for_queries)
+        pack_along(t, s->keys_along, s->tokens, qkv + t->key_at, t->stride, t->keys.to);
+    if (t->for_keys) {
+        const size_t bytes = (size_t)(round_up(t->keys.to - t->keys.from, TILE_ROWS) * s->padded_width) * sizeof(float);
+        memset(s->key_grads + t->keys.from * s->padded_width, 0, bytes);
+        memset(s->value_grads + t->keys.from * s->padded_width, 0, bytes);
+    }
+    for (int64_t first = t->queries.from; first < t->queries.to; first += STRIP) {
+        const int64_t rows = MIN(STRIP, t->length - first);
+        if (attention_first_key(t->layout, first) >= t->keys.to)
+            break;
+        load_strip(s, s->queries, qkv + t->query_at + first * t->stride, t->stride, rows, t->scale);
         load_strip(s, s->out_grads, args->out_grad + t->out_at + first * t->out_stride, t->out_stride, rows, 1);
         dot_products(t, s->scores, s->queries, s->keys_across, first, rows);
         dot_products(t, s->score_grads, s->out_grads, s->values_across, first, rows);
         softmax_backward(&args->forward, t, first, rows);
-        mix_keys(t, s->score_grads, s->keys_along, first, rows);
-        for (int64_t row = 0; row < rows; row++)
-            row_scale(args->qkv_grad + query_at + row * t->stride, s->mixed + row * s->padded_width, t->scale,
-                      s->width);
-        pack_along(t, s->queries_along, STRIP, s->queries, s->padded_width, rows);
-        pack_along(t, s->out_grads_along, STRIP, s->out_grads, s->padded_width, rows);
-        mix_queries(t, s->key_grads, s->score_grads, s->queries_along, first, rows);
-        mix_queries(t, s->value_grads, s->scores, s->out_grads_along, first, rows);
+        if (t->for_queries)
+            store_query_grads(args, t, first, rows);
+        if (t->for_keys)
+            add_key_grads(t, first, rows);
     }
 }
 
 static void store_key_grads(const task *t, float *keys, float *values, int64_t stride) {
     const scratch *s = &t->s;
-    for (int64_t key = 0; key < t->length; key++) {
+    for (int64_t key = t->keys.from; t->for_keys && key < t->keys.to; key++) {
         memcpy(keys + key * stride, s->key_grads + key * s->padded_width, (size_t)s->width * sizeof(float));
         memcpy(values + key * stride, s->value_grads + key * s->padded_width, (size_t)s->width * sizeof(float));
     }
@@ -308,11 +241,12 @@ KERNEL(attention_grad) {
     const int64_t width = layout->head_width, apart_stride = layout->heads * 2 * width;
     float *apart =
         shared_floats(shape) ? args->forward.workspace + on->settings.threads * thread_floats(shape, true) : NULL;
-#pragma omp parallel num_threads(attention_threads(on, shape))
+    const division all = divide(on, shape, true);
+#pragma omp parallel num_threads(all.threads)
     {
 #pragma omp for schedule(dynamic)
-        for (int64_t index = 0; index < shape->records * layout->heads; index++) {
-            task t = task_at(&args->forward, index, true);
+        for (int64_t index = 0; index < all.tasks; index++) {
+            task t = task_at(&args->forward, &all, index, true);
             attend_grad(args, &t);
             if (apart) {
                 float *keys = apart + t.start * apart_stride + t.head * 2 * width;
