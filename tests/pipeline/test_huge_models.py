@@ -1,6 +1,5 @@
 """A config may ask for any amount of memory. It is refused before that is taken."""
 
-
 import pytest
 
 from harness import TINY_LLAMA, Run, refused, write_json
