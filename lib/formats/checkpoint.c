@@ -3,7 +3,6 @@
 #include <sys/stat.h>
 
 #include "base/hash.h"
-#include "formats/rank_piece.h"
 #include "formats/safetensors.h"
 
 static const char format_name[] = "gradpipe-checkpoint";
@@ -26,50 +25,52 @@ json_t *checkpoint_file_entry(int64_t bytes, uint64_t hash) {
     return json_build("{sI ss}", "bytes", bytes, "xxh3", hash_hex(hash).text);
 }
 
-typedef struct {
-    rank_piece piece;
-    int64_t first, count;
-    const char *file;
-} part;
+static int compare_numbers(int64_t a, int64_t b) {
+    return (a > b) - (a < b);
+}
 
 static int compare_parts(const void *a, const void *b) {
-    const part *x = a, *y = b;
-    const int64_t apart = x->piece.start != y->piece.start ? x->piece.start - y->piece.start : x->first - y->first;
-    return (apart > 0) - (apart < 0);
+    const checkpoint_part *x = a, *y = b;
+    return x->piece.start != y->piece.start ? compare_numbers(x->piece.start, y->piece.start)
+                                            : compare_numbers(x->first, y->first);
 }
 
 /* In order, they must fill each piece, and the pieces their period. */
-static bool parts_tile(const part *parts, size_t count, int64_t elements) {
-    const int64_t period = parts[0].piece.period;
+bool checkpoint_parts_tile(checkpoint_part *parts, size_t count, int64_t elements) {
+    const int64_t period = count ? parts->piece.period : 0;
+    if (period < 1 || elements < 1 || elements % period != 0)
+        return false;
+    qsort(parts, count, sizeof *parts, compare_parts);
     int64_t start = 0, first = 0;
-    for (const part *each = parts; each < parts + count; each++) {
-        if (period < 1 || each->piece.period != period || each->piece.start != start || each->first != first)
+    for (const checkpoint_part *each = parts; each < parts + count; each++) {
+        const int64_t length = each->piece.length;
+        if (each->piece.period != period || each->piece.start != start || length < 1 || length > period - start ||
+            (first > 0 && length != each[-1].piece.length))
             return false;
-        first += each->count;
-        if (first == elements / period * each->piece.length) {
-            start += each->piece.length;
-            first = 0;
-        }
+        const int64_t in_piece = elements / period * length;
+        if (each->first != first || each->count < 1 || each->count > in_piece - first)
+            return false;
+        first = (first + each->count) % in_piece;
+        start += first == 0 ? length : 0;
     }
-    return start == period && first == 0 && elements % period == 0;
+    return start == period;
 }
 
 bool checkpoint_place_parts(json_t *index, json_t *entry, const json_t *parts) {
     const int64_t elements = shape_elements(json_object_get(entry, "shape"));
     const size_t count = json_array_size(parts);
-    part *sorted = NEW_ARRAY(part, (int64_t)count + 1);
-    bool ok = count > 0;
+    checkpoint_part *sorted = NEW_ARRAY(checkpoint_part, count);
+    bool ok = true;
     for (size_t i = 0; ok && i < count; i++) {
-        part *each = &sorted[i];
+        checkpoint_part *each = &sorted[i];
         each->piece = (rank_piece){elements, 0, elements};
         ok = json_unpack(json_array_get(parts, i), "{ss sI sI s?[III!]}", "file", &each->file, "first", &each->first,
                          "count", &each->count, "piece", &each->piece.period, &each->piece.start,
                          &each->piece.length) == 0;
     }
-    qsort(sorted, count, sizeof *sorted, compare_parts);
-    ok = ok && parts_tile(sorted, count, elements);
+    ok = ok && checkpoint_parts_tile(sorted, count, elements);
     json_t *files = json_array(), *pieces = json_array();
-    for (const part *each = sorted; ok && each < sorted + count; each++) {
+    for (const checkpoint_part *each = sorted; ok && each < sorted + count; each++) {
         json_array_append_new(files, json_string(each->file));
         json_array_append_new(
             pieces, json_build("[IIII]", each->piece.period, each->piece.start, each->piece.length, each->first));

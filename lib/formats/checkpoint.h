@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "base/json.h"
+#include "formats/rank_piece.h"
 
 /* The latest. An index has the least version that can describe it: 2 only if a tensor has `pieces`. */
 enum { CHECKPOINT_VERSION = 2 };
@@ -21,6 +22,16 @@ bool checkpoint_read_index(const char *folder, json_t **index, error *err);
 bool checkpoint_is_newer(const char *folder);
 /* Checks every file against the index. */
 bool checkpoint_verify(const char *folder, const json_t *index, error *err);
+
+/* What one file holds of a tensor: `count` elements of the piece, from its element `first` on. */
+typedef struct {
+    rank_piece piece;
+    int64_t first, count;
+    const char *file;
+} checkpoint_part;
+
+/* Whether the parts, whose figures may be any, hold each of a tensor's `elements` once. It sorts them. */
+bool checkpoint_parts_tile(checkpoint_part *parts, size_t count, int64_t elements);
 
 /* Says in a tensor's `entry` of the index where it lies, given its `parts` in any order: each has `file`, `first`,
  * `count` and perhaps `piece`, as in a shard's snapshot. False unless they hold each element once. */

@@ -56,20 +56,22 @@ static bool add_piece(tensor_store *store, stored_tensor *tensor, const char *fi
     return true;
 }
 
-/* `placings` is an entry's `pieces`; without it they lie end to end. False unless they make up the tensor. */
+/* `placings` is an entry's `pieces`; without it they lie end to end. False unless they hold each element once. */
 static bool place_pieces(stored_tensor *tensor, const json_t *placings) {
-    int64_t held = 0;
-    EACH (piece, &tensor->pieces) {
-        rank_piece *within = &piece->within;
-        held += piece->count;
-        if (placings && (json_unpack(json_array_get(placings, (size_t)(piece - tensor->pieces.items)), "[IIII!]",
-                                     &within->period, &within->start, &within->length, &piece->first) != 0 ||
-                         within->length < 1 || within->length > within->period || within->start < 0 ||
-                         within->start > within->period - within->length || piece->first < 0 ||
-                         piece->first > piece_before(within, tensor->elements) - piece->count))
-            return false;
+    const size_t count = tensor->pieces.count;
+    if (!placings)
+        return count > 0 && elements_in_pieces(tensor) == tensor->elements;
+    checkpoint_part *parts = NEW_ARRAY(checkpoint_part, count);
+    bool ok = json_array_size(placings) == count;
+    for (size_t i = 0; ok && i < count; i++) {
+        tensor_piece *piece = &tensor->pieces.items[i];
+        ok = json_unpack(json_array_get(placings, i), "[IIII!]", &piece->within.period, &piece->within.start,
+                         &piece->within.length, &piece->first) == 0;
+        parts[i] = (checkpoint_part){piece->within, piece->first, .count = piece->count};
     }
-    return tensor->pieces.count > 0 && held == tensor->elements;
+    ok = ok && checkpoint_parts_tile(parts, count, tensor->elements);
+    free(parts);
+    return ok;
 }
 
 static bool open_checkpoint(tensor_store *store, error *err) {
@@ -88,7 +90,7 @@ static bool open_checkpoint(tensor_store *store, error *err) {
                 !add_piece(store, tensor, json_string_value(file), err))
                 return false;
         if (!place_pieces(tensor, json_object_get(entry, "pieces")))
-            return fail(err, ERR_INPUT, "%s: the pieces of %s do not make up its shape", store->folder, name);
+            return fail(err, ERR_INPUT, "%s: the pieces of %s overlap or leave a gap", store->folder, name);
     }
     return true;
 }

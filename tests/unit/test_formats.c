@@ -87,16 +87,39 @@ TEST(pieces_that_interleave_take_version_2) {
     assert_true(checkpoint_place_parts(index, entry, parts));
     assert_int_equal(json_get_integer(index, "version", 1), 2);
     error err;
-    json_t *of_b = json_array_get(json_object_get(entry, "pieces"), 1);
-    tensor_store *store;
-    json_array_set_new(of_b, 3, json_integer(4)); /* past the piece's end */
-    assert_ok(checkpoint_write_index(folder.text, index, &err), &err);
-    assert_refused(tensor_store_open(folder.text, &store, &err), &err, "do not make up its shape");
-    json_array_set_new(of_b, 3, json_integer(3));
     assert_ok(checkpoint_write_index(folder.text, index, &err), &err);
     read_every_range(folder);
     json_decref(parts);
     json_decref(index);
+}
+
+/* Files of 4 and 2 elements for a tensor of [2, 3]. In every case the counts add up. */
+TEST(an_index_whose_pieces_overlap_or_leave_a_gap_is_refused) {
+    static const char *const cases[] = {
+        "[[3, 0, 2, 0], [3, 1, 1, 0]]",                                     /* column 1 twice, and column 2 never */
+        "[[6, 0, 6, 0], [6, 0, 6, 3]]",                                     /* element 3 twice */
+        "[[6, 0, 6, 2], [6, 0, 6, 2]]",                                     /* the start is missing */
+        "[[3, 0, 2, 0], [6, 0, 2, 0]]",                                     /* under two periods */
+        "[[3, 0, 2, 0], [3, 2, 1, 1]]",                                     /* past the piece's end */
+        "[[4, 0, 2, 0], [4, 1, 1, 0]]",                                     /* a period that does not divide it */
+        "[[3, 0, 2, 0]]",                                                   /* one file has no place */
+        "[[3, 0, 2, 0], [3, 2, 1, 0], [3, 2, 1, 0]]",                       /* one place has no file */
+        "[[0, 0, 0, 0], [0, 0, 0, 4]]",                                     /* no period */
+        "[[3, 0, 9223372036854775807, 0], [3, -9223372036854775808, 1, 0]]" /* sums that would overflow */
+    };
+    file_path folder = write_checkpoint();
+    json_t *index;
+    tensor_store *store;
+    error err;
+    assert_ok(checkpoint_read_index(folder.text, &index, &err), &err);
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        json_t *entry = json_object_get(json_object_get(index, "tensors"), "w");
+        assert_int_equal(json_object_set_new(entry, "pieces", json_loads(cases[i], 0, NULL)), 0);
+        assert_ok(checkpoint_write_index(folder.text, index, &err), &err);
+        assert_refused(tensor_store_open(folder.text, &store, &err), &err, "the pieces of w overlap or leave a gap");
+    }
+    json_decref(index);
+    folder_remove(folder.text);
 }
 
 TEST(parts_with_a_gap_or_an_overlap_are_refused) {
@@ -184,6 +207,7 @@ int main(void) {
         cmocka_unit_test(every_16_bit_value_survives_and_ties_go_to_even),
         cmocka_unit_test(any_range_is_read_across_pieces),
         cmocka_unit_test(pieces_that_interleave_take_version_2),
+        cmocka_unit_test(an_index_whose_pieces_overlap_or_leave_a_gap_is_refused),
         cmocka_unit_test(parts_with_a_gap_or_an_overlap_are_refused),
         cmocka_unit_test(a_flip_of_any_byte_is_found),
         cmocka_unit_test(a_later_format_is_refused_but_not_called_damaged),
