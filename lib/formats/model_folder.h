@@ -1,4 +1,4 @@
-/* Hugging Face model folders: finding one from what a user typed, and writing one. */
+/* Hugging Face model folders: finding one from what a user typed. model_export.h writes them. */
 #pragma once
 
 #include "formats/tensor_store.h"
@@ -26,16 +26,3 @@ const char *model_folder_weights(const char *folder);
 
 /* Checks the hashes of a folder that is a checkpoint; any other passes. */
 bool model_folder_verify(const char *folder, error *err);
-
-/* Has `fill` write into a draft folder, which then becomes `out`; so that appears whole or not at all. */
-bool model_folder_write(const char *out, bool (*fill)(void *context, const char *draft, error *err), void *context,
-                        error *err);
-/* Names `type` in the config, and writes it as the folder's config.json. */
-bool model_folder_write_config(json_t *config, const char *folder, dtype type, error *err);
-/* Copies one small file between folders. */
-bool model_folder_copy(const char *from, const char *name, const char *to, error *err);
-
-/* Writes the weights of `source`, a checkpoint or a model or adapter folder, to the new folder `out` as one model of
- * type `type`, with its config and tokenizer. It streams, and `out` appears whole or not at all. `stamp`, unless NULL,
- * is added as gradpipe.json. */
-bool model_folder_export(const char *source, const char *out, dtype type, const json_t *stamp, error *err);

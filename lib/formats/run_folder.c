@@ -3,11 +3,8 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
-#include <math.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-#include "formats/checkpoint.h"
 
 bool run_folder_is(const char *folder) {
     return path_exists(path_join(folder, RUN_STATUS).text) ||
@@ -123,24 +120,6 @@ step_list run_checkpoint_steps(const char *folder) {
     if (steps.count)
         qsort(steps.items, steps.count, sizeof *steps.items, compare_steps);
     return steps;
-}
-
-int64_t run_best_step(const char *folder) {
-    int64_t best = -1;
-    double least = INFINITY;
-    step_list steps = run_checkpoint_steps(folder);
-    EACH (step, &steps) {
-        json_t *index;
-        error ignored;
-        if (checkpoint_read_index(run_checkpoint_path(folder, *step).text, &index, &ignored) &&
-            json_get_figure(index, "valid_loss") < least) {
-            least = json_get_figure(index, "valid_loss");
-            best = *step;
-        }
-        json_decref(index);
-    }
-    free(steps.items);
-    return best;
 }
 
 json_t *run_final_stamp(const char *folder) {

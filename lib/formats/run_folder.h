@@ -44,8 +44,6 @@ file_path run_draft_path(const char *folder, int64_t step);
 void run_sweep_drafts(const char *folder);
 /* Removes the files that a killed supervisor was writing. */
 void run_sweep_own_files(const char *folder);
-/* The step of the checkpoint with the least validation loss, the earliest of equals; -1 if none was evaluated. */
-int64_t run_best_step(const char *folder);
 
 /* final/'s stamp, or NULL. */
 json_t *run_final_stamp(const char *folder);

@@ -106,6 +106,13 @@ void safetensors_close(safetensors_file *file) {
     *file = (safetensors_file){.descriptor = -1};
 }
 
+void safetensors_discard(safetensors_writer *writer) {
+    if (writer->hash && writer->descriptor >= 0)
+        close(writer->descriptor);
+    XXH3_freeState(writer->hash);
+    writer->hash = NULL;
+}
+
 static bool abandon(safetensors_writer *writer, error *err) {
     int cause = errno;
     struct statvfs space;
@@ -115,9 +122,7 @@ static bool abandon(safetensors_writer *writer, error *err) {
                   figure_bytes((int64_t)(space.f_bavail * space.f_frsize) + writer->written_bytes).text);
     else
         error_set(err, ERR_SYSTEM, "writing %s: %s", writer->path.text, strerror(cause));
-    if (writer->descriptor >= 0)
-        close(writer->descriptor);
-    XXH3_freeState(writer->hash);
+    safetensors_discard(writer);
     return false;
 }
 
@@ -185,6 +190,6 @@ bool safetensors_finish(safetensors_writer *writer, uint64_t *hash, error *err) 
     if (status != 0)
         return abandon(writer, err);
     *hash = XXH3_64bits_digest(writer->hash);
-    XXH3_freeState(writer->hash);
+    safetensors_discard(writer);
     return true;
 }

@@ -28,7 +28,7 @@ typedef struct {
     file_path path;
     int descriptor;
     int64_t written_bytes, total_bytes;
-    XXH3_state_t *hash;
+    XXH3_state_t *hash; /* NULL once it is closed */
 } safetensors_writer;
 
 /* `tensors` lists objects with a name and a shape, in the order in which their data will come; one with a true
@@ -37,3 +37,5 @@ bool safetensors_create(safetensors_writer *writer, const char *path, const json
 bool safetensors_append(safetensors_writer *writer, const void *bytes, int64_t size, error *err);
 /* Syncs and closes. `hash` is that of the whole file. */
 bool safetensors_finish(safetensors_writer *writer, uint64_t *hash, error *err);
+/* Closes it unless it is closed: for a caller whose data has failed to come. The file stays. */
+void safetensors_discard(safetensors_writer *writer);

@@ -1,5 +1,6 @@
 #include "models/merge.h"
 
+#include "formats/model_export.h"
 #include "models/inference.h"
 
 enum { PIECE_FLOATS = 1 << 16 };
@@ -124,7 +125,7 @@ static void adopt_token_ids(json_t *config, const json_t *generation) {
 static bool carry(const merger *self, const char *name, const char *fallback, const char *draft, error *err) {
     const char *own = self->subject.source.adapter_folder.text;
     const char *from = path_exists(path_join(own, name).text) ? own : fallback;
-    return !path_exists(path_join(from, name).text) || model_folder_copy(from, name, draft, err);
+    return !path_exists(path_join(from, name).text) || model_export_copy(from, name, draft, err);
 }
 
 static bool write_companions(const merger *self, const char *draft, error *err) {
@@ -140,7 +141,7 @@ static bool write_companions(const merger *self, const char *draft, error *err) 
     ok = ok && (!path_exists(own.text) || json_read_file(own.text, &generation, err));
     adopt_token_ids(self->subject.config.json, generation);
     json_decref(generation);
-    return ok && model_folder_write_config(self->subject.config.json, draft, self->type, err);
+    return ok && model_export_config(self->subject.config.json, draft, self->type, err);
 }
 
 static bool fill_draft(void *context, const char *draft, error *err) {
@@ -172,7 +173,7 @@ bool merge_write(const char *folder, const char *out, dtype type, error *err) {
     bool ok = check_kind(folder, err) && inference_outline(&self.subject, folder, err) && check_base(source, err) &&
               tensor_store_open(source->base.folder.text, &self.base, err) &&
               tensor_store_open(source->adapter_folder.text, &self.adapter, err) &&
-              model_folder_write(out, fill_draft, &self, err);
+              model_export_with(out, fill_draft, &self, err);
     tensor_store_free(self.base);
     tensor_store_free(self.adapter);
     inference_close(&self.subject);

@@ -12,12 +12,15 @@ static void add_json(companion_list *out, const char *name, json_t *value) {
     PUSH(out, file);
 }
 
+static bool check_name(const char *fact, const char *name, error *err) {
+    return !strchr(name, '/') ||
+           fail(err, ERR_INPUT, "%s names the file %s, which would lie outside the model's folder", fact, name);
+}
+
 /* `source` is {"path": FILE} or {"text": CONTENT}. */
 static bool add_file(companion_list *out, const char *name, const json_t *source, error *err) {
-    if (strchr(name, '/'))
-        return fail(err, ERR_INPUT,
-                    "the loader's fact `tokenizer` names the file %s, which would lie outside the model's folder",
-                    name);
+    if (!check_name("the loader's fact `tokenizer`", name, err))
+        return false;
     PUSH(out, (companion){.name = text_copy(name)});
     buffer *content = &out->items[out->count - 1].content;
     const json_t *text = json_object_get(source, "text");
@@ -99,10 +102,8 @@ bool companions_gather(const json_t *model, const json_t *export, const json_t *
         add_json(out, "config.json", config);
     }
     json_object_foreach (json_object_get(export, "files"), name, source) {
-        if (strchr(name, '/'))
-            return fail(err, ERR_INPUT,
-                        "the trainer's fact `export` names the file %s, which would lie outside the model's folder",
-                        name);
+        if (!check_name("the trainer's fact `export`", name, err))
+            return false;
         add_json(out, name, json_incref(source));
     }
     json_object_foreach (json_object_get(tokenizer, "files"), name, source)

@@ -12,7 +12,7 @@ typedef struct {
 
 typedef VECTOR(companion) companion_list;
 
-/* From the facts `model` and `tokenizer`. */
+/* From the facts `model`, `export` and `tokenizer`; the last two may be NULL. */
 bool companions_gather(const json_t *model, const json_t *export, const json_t *tokenizer, companion_list *out,
                        error *err);
 /* Adds each to `files`, the index's table of that name. */

@@ -5,9 +5,11 @@
 #include "base/options.h"
 #include "formats/checkpoint.h"
 #include "formats/hub.h"
+#include "formats/model_export.h"
 #include "formats/run_folder.h"
 #include "models/merge.h"
 #include "models/probe.h"
+#include "retention.h"
 
 typedef struct {
     const char *step;
@@ -52,7 +54,7 @@ static bool find_source(const char *run, const char *wanted, file_path *out, err
     if (!run_folder_require(run, err))
         return false;
     char *end = "";
-    int64_t step = text_equal(wanted, "best") ? run_best_step(run) : strtoll(wanted, &end, 10);
+    int64_t step = text_equal(wanted, "best") ? retention_best_step(run) : strtoll(wanted, &end, 10);
     json_t *stamp = run_final_stamp(run);
     bool is_final = stamp && json_get_integer(stamp, "step", 0) == step;
     json_decref(stamp);
@@ -86,7 +88,7 @@ static bool report_merge(const char *source, const char *out, error *err) {
 static bool write_export(const export_settings *settings, const char *source, const char *out, error *err) {
     if (settings->merge
             ? !merge_write(source, out, settings->dtype, err)
-            : !model_folder_verify(source, err) || !model_folder_export(source, out, settings->dtype, NULL, err))
+            : !model_folder_verify(source, err) || !model_export(source, out, settings->dtype, NULL, err))
         return false;
     text_print_line(stdout, "%s %s to %s", settings->merge ? "merged" : "exported", source, out);
     fflush(stdout);

@@ -1,7 +1,7 @@
 /* gradpipe-checkpointer: snapshots to durable folders, retention, and final/. */
 #include "base/clock.h"
 #include "export.h"
-#include "formats/model_folder.h"
+#include "formats/model_export.h"
 #include "retention.h"
 #include "spread.h"
 #include "start.h"
@@ -28,8 +28,7 @@ static const option options[] = {
              "leaves final/ alone; a stopped one still saves."},
     {"at_end", AT(at_end), .fallback = "true", .resume = RESUME_FREE,
      .help = "Save when the run finishes or is stopped. With false there is no final/, and the same command starts "
-             "again from the "
-             "last scheduled checkpoint, or from the beginning."},
+             "again from the last scheduled checkpoint, or from the beginning."},
     {"keep", AT(keep), .fallback = "3", .min = 1, .word = "all", .resume = RESUME_FREE,
      .help = "How many of the newest checkpoints stay, beside the best."},
     {"dtype", AT(dtype), .fallback = "fp32", .choices = DTYPE_CHOICES, .resume = RESUME_FREE,
@@ -42,12 +41,13 @@ static bool write_final(stage *self, const json_t *header, const char *source, e
         json_build("{sI ss sO? sO}", "step", message_step(header), "dtype", json_get_text(self->values, "dtype"),
                    "weights_hash", json_object_get(header, "weights_hash"), "identity", self->identity);
     stage_progress(self, message_step(header), "writing " RUN_FINAL);
-    bool ok = model_folder_export(source, path_join(self->folder, RUN_FINAL).text, settings.dtype, stamp, err);
+    bool ok = model_export(source, path_join(self->folder, RUN_FINAL).text, settings.dtype, stamp, err);
     json_decref(stamp);
     return ok;
 }
 
 static bool save(stage *self, intake *source, const json_t *header, const companion_list *companions, error *err) {
+    static standings earlier;
     double start = clock_seconds();
     int64_t step = message_step(header), bytes;
     file_path folder = run_checkpoint_path(self->folder, step);
@@ -63,7 +63,7 @@ static bool save(stage *self, intake *source, const json_t *header, const compan
                                    json_object_get(header, "reason"), "bytes", bytes, "seconds",
                                    clock_seconds() - start),
                         path_format("%s checkpoint %" PRId64, json_get_text(header, "reason"), step).text);
-        retention_prune(self->folder, settings.keep);
+        retention_prune(&earlier, self->folder, step, settings.keep);
     }
     if (ok && text_equal(json_get_text(header, "reason"), "final"))
         ok = write_final(self, header, kept ? folder.text : draft.text, err);
@@ -105,7 +105,7 @@ static bool run(stage *self, error *err) {
         spread_follow(self);
         return true;
     }
-    json_t *damaged = self->restarted ? json_deep_copy(json_object_get(self->kept, "damaged")) : json_array();
+    json_t *damaged = json_array();
     stage_publish(self, "saving",
                   json_build("{ss sb sb}", "every", json_get_text(self->values, "every"), "not_at_end",
                              !settings.at_end, "merges", true));
@@ -113,8 +113,11 @@ static bool run(stage *self, error *err) {
         !companions_gather(stage_fact(self, "model"), stage_fact(self, "export"), stage_fact(self, "tokenizer"),
                            &companions, err))
         return false;
-    stage_keep(self, "damaged", json_incref(damaged));
+    if (!self->restarted) /* in case this process dies before it has tidied */
+        stage_keep(self, "damaged", json_incref(damaged));
     stage_ready(self, NULL);
+    if (self->restarted) /* another program in this place will have left none */
+        json_array_extend(damaged, json_object_get(self->kept, "damaged"));
     if (!start_tidy(self, damaged, err))
         return false;
     json_array_clear(damaged);

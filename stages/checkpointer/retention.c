@@ -6,42 +6,68 @@
 #include "formats/checkpoint.h"
 #include "formats/run_folder.h"
 
-/* One whose index cannot be read just now may be the best, so it stays. */
-static json_t *read_indices(const char *run_folder, const step_list *steps, size_t *best) {
-    json_t *indices = json_array();
-    double least = INFINITY;
-    *best = steps->count;
-    for (size_t i = 0; i < steps->count; i++) {
-        json_t *index;
-        checkpoint_read_index(run_checkpoint_path(run_folder, steps->items[i]).text, &index, &(error){0});
-        if (json_get_figure(index, "valid_loss") < least) {
-            least = json_get_figure(index, "valid_loss");
-            *best = i;
-        }
-        json_array_append_new(indices,
-                              index ? json_build("{sO?}", "reason", json_object_get(index, "reason")) : json_null());
-        json_decref(index);
-    }
-    return indices;
+static standing read_standing(const char *run_folder, int64_t step) {
+    json_t *index;
+    const bool is_read = checkpoint_read_index(run_checkpoint_path(run_folder, step).text, &index, &(error){0});
+    const standing found = {step, is_read, text_equal(json_get_text(index, "reason"), "best"),
+                            json_get_figure(index, "valid_loss")};
+    json_decref(index);
+    return found;
 }
 
-void retention_prune(const char *run_folder, int64_t keep) {
+/* Brings `known` up to date with the folder. `saved_step` may have replaced an earlier checkpoint of that step. */
+static void survey(standings *known, const char *run_folder, int64_t saved_step) {
     step_list steps = run_checkpoint_steps(run_folder);
-    size_t best;
-    json_t *indices = read_indices(run_folder, &steps, &best);
-    int64_t counted = 0;
-    for (size_t i = steps.count; i-- > 0;) {
-        const json_t *index = json_array_get(indices, i);
-        const bool within = json_is_null(index) ||
-                            (!text_equal(json_get_text(index, "reason"), "best") && (keep < 0 || counted++ < keep));
-        if (within || i == best || i + 1 == steps.count)
-            continue;
-        const file_path folder = run_checkpoint_path(run_folder, steps.items[i]);
-        /* Moved out first, so that checkpoints/ never holds half of one. */
-        file_path doomed = run_draft_path(run_folder, steps.items[i]);
-        if (rename(folder.text, doomed.text) == 0)
-            folder_remove(doomed.text);
+    standings now = {0};
+    size_t at = 0;
+    EACH (step, &steps) {
+        while (at < known->count && known->items[at].step < *step)
+            at++;
+        const bool is_known = at < known->count && known->items[at].step == *step && known->items[at].is_read;
+        PUSH(&now, is_known && *step != saved_step ? known->items[at] : read_standing(run_folder, *step));
     }
-    json_decref(indices);
     free(steps.items);
+    free(known->items);
+    *known = now;
+}
+
+static int64_t best_step(const standings *known) {
+    int64_t best = -1;
+    double least = INFINITY;
+    EACH (each, known) {
+        if (each->valid_loss < least) {
+            least = each->valid_loss;
+            best = each->step;
+        }
+    }
+    return best;
+}
+
+/* It is moved out first, so that checkpoints/ never holds half of one. */
+static void remove_checkpoint(const char *run_folder, int64_t step) {
+    const file_path doomed = run_draft_path(run_folder, step);
+    if (rename(run_checkpoint_path(run_folder, step).text, doomed.text) == 0)
+        folder_remove(doomed.text);
+}
+
+void retention_prune(standings *known, const char *run_folder, int64_t saved_step, int64_t keep) {
+    survey(known, run_folder, saved_step);
+    const int64_t best = best_step(known);
+    int64_t counted = 0;
+    for (size_t i = known->count; i-- > 0;) {
+        const standing *each = &known->items[i];
+        if (!each->is_read) /* it may be the best */
+            continue;
+        const bool is_recent = !each->only_as_best && (keep < 0 || counted++ < keep);
+        if (!is_recent && each->step != best && i + 1 < known->count)
+            remove_checkpoint(run_folder, each->step);
+    }
+}
+
+int64_t retention_best_step(const char *run_folder) {
+    standings known = {0};
+    survey(&known, run_folder, -1);
+    const int64_t best = best_step(&known);
+    free(known.items);
+    return best;
 }

@@ -93,6 +93,14 @@ def test_a_stage_is_swapped_while_the_trainers_stay(tmp_path, stage):
     assert (tmp_path / "said").exists(), "the resumed run must use the stage that was swapped in"
 
 
+def test_the_shipped_checkpointer_takes_over_from_another(tmp_path):
+    other = f"{sys.executable} {Path(__file__).with_name('python_checkpointer.py')}"
+    run = Run(tmp_path, checkpointer__command=other, **ENDLESS).start().wait_for_step(1)
+    run.ctl("swap", "checkpointer", "gradpipe-checkpointer")
+    run.ctl("stop")
+    assert run.records("swap")[0]["in_place"] and run.checkpoints() == [last_step(run)]
+
+
 def test_the_trainer_is_swapped_without_losing_a_step(tmp_path):
     run = Run(tmp_path, **STEADY, **ENDLESS).start().wait_for_step(5)
     assert "all stages started again" in run.ctl("swap", "trainer", "env gradpipe-trainer")
