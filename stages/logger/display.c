@@ -6,9 +6,10 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "terminal.h"
 
 display display_new(void) {
-    return (display){.terminal = isatty(STDOUT_FILENO) && !text_equal(getenv("TERM"), "dumb"), .shown_time = -1e9};
+    return (display){.terminal = terminal_is_capable(), .shown_time = -1e9};
 }
 
 /* What fits in PIPE_BUF does not block once poll has found room. */

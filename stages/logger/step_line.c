@@ -1,30 +1,16 @@
 #include "step_line.h"
 
+#include <float.h>
 #include <math.h>
 #include <string.h>
 
-#define FIELD(name) \
-    { #name, sizeof #name - 1, offsetof(step_line, name) }
 static const struct {
     const char *name;
     size_t name_bytes, offset;
 } fields[] = {
-    FIELD(step),
-    FIELD(time),
-    FIELD(epoch),
-    FIELD(loss),
-    FIELD(accuracy),
-    FIELD(lr),
-    FIELD(grad_norm),
-    FIELD(tokens),
-    FIELD(device_bytes),
-    FIELD(host_bytes),
-    FIELD(tokens_per_second),
-    FIELD(step_seconds),
-    FIELD(forward_seconds),
-    FIELD(backward_seconds),
-    FIELD(optimizer_seconds),
-    FIELD(images_per_second),
+#define FIELD(name) {#name, sizeof #name - 1, offsetof(step_line, name)},
+    STEP_FIGURES(FIELD)
+#undef FIELD
 };
 
 enum { MOST_DEPTH = 32 };
@@ -76,9 +62,24 @@ static bool scan_text(scanner *self, named_figure *out) {
     return true;
 }
 
-static double scan_number(scanner *self) {
+/* digits / 10^decimals, rounded as strtod would; false where that is in doubt. Both are exact as long doubles, so only
+ * a quotient that has been rounded to half way between two doubles can then go the wrong way. */
+static bool divide_exactly(uint64_t digits, ptrdiff_t decimals, double *out) {
+    _Static_assert(LDBL_MANT_DIG >= 64, "a long double holds any 19 digits");
     static const double powers[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,  1e8,  1e9,
                                     1e10, 1e11, 1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18, 1e19};
+    if (digits <= UINT64_C(1) << DBL_MANT_DIG) {
+        *out = (double)digits / powers[decimals];
+        return true;
+    }
+    const long double quotient = (long double)digits / powers[decimals];
+    *out = (double)quotient;
+    const long double mirrored = quotient + (quotient - *out);
+    return quotient == *out || mirrored != (double)mirrored;
+}
+
+static double scan_number(scanner *self) {
+    enum { MOST_DIGITS = 19 };
     const char *start = self->at, *point = NULL, *at = start;
     uint64_t digits = 0;
     for (; is_digit(*at) || (*at == '.' && !point); at++) {
@@ -87,12 +88,14 @@ static double scan_number(scanner *self) {
         else
             digits = digits * 10 + (uint64_t)(*at - '0');
     }
-    if (at > start && at - start - (point != NULL) < (ptrdiff_t)COUNT(powers) && *at != 'e' && *at != 'E') {
+    double value;
+    if (at > start && at - start - (point != NULL) <= MOST_DIGITS && *at != 'e' && *at != 'E' &&
+        divide_exactly(digits, point ? at - point - 1 : 0, &value)) {
         self->at = at;
-        return (double)digits / powers[point ? at - point - 1 : 0];
+        return value;
     }
     char *end;
-    double value = strtod(start, &end);
+    value = strtod(start, &end);
     self->at = end;
     return value;
 }
@@ -137,6 +140,28 @@ static double *field_at(step_line *self, size_t index) {
     return (double *)((char *)self + fields[index].offset);
 }
 
+static size_t slot_of(const char *name, size_t size) {
+    return size ? (uint8_t)(size * 29 + (size_t)(uint8_t)name[0] * 7 + (uint8_t)name[size - 1]) : 0;
+}
+
+/* NULL for a key that is none of the figures. Searching the list for each key would take a third of the time. */
+static double *find_field(step_line *self, const named_figure *key) {
+    static uint8_t slots[256]; /* a hash table of indices into `fields`, from 1 */
+    static size_t entered;
+    for (; entered < COUNT(fields); entered++) {
+        uint8_t at = (uint8_t)slot_of(fields[entered].name, fields[entered].name_bytes);
+        while (slots[at])
+            at++;
+        slots[at] = (uint8_t)(entered + 1);
+    }
+    for (uint8_t at = (uint8_t)slot_of(key->name, key->name_bytes); slots[at]; at++) {
+        const size_t index = slots[at] - 1U;
+        if (key->name_bytes == fields[index].name_bytes && memcmp(key->name, fields[index].name, key->name_bytes) == 0)
+            return field_at(self, index);
+    }
+    return NULL;
+}
+
 static bool scan_field(scanner *self, bool *is_step) {
     named_figure key;
     if (!scan_text(self, &key) || !accept(self, ':'))
@@ -146,10 +171,8 @@ static bool scan_field(scanner *self, bool *is_step) {
     named_figures *members = is_named(&key, "task_loss")      ? &self->out->task_loss
                              : is_named(&key, "wait_seconds") ? &self->out->wait_seconds
                                                               : NULL;
-    for (size_t i = 0; i < COUNT(fields); i++)
-        if (key.name_bytes == fields[i].name_bytes && memcmp(key.name, fields[i].name, key.name_bytes) == 0)
-            return scan_value(self, 0, field_at(self->out, i), NULL);
-    return scan_value(self, 0, &key.value, members);
+    double *figure = find_field(self->out, &key);
+    return scan_value(self, 0, figure ? figure : &key.value, members);
 }
 
 bool step_line_read(step_line *self, const char *line, size_t size) {
@@ -169,6 +192,21 @@ bool step_line_read(step_line *self, const char *line, size_t size) {
             return false;
     } while (accept(&scan, ','));
     return is_step && accept(&scan, '}') && peek(&scan) == '\n';
+}
+
+static void take_members(named_figures *members, json_t *object) {
+    const char *name;
+    json_t *value;
+    members->count = 0;
+    json_object_foreach (object, name, value)
+        PUSH(members, (named_figure){name, strlen(name), json_is_number(value) ? json_number_value(value) : NAN});
+}
+
+void step_line_take(step_line *self, const json_t *record) {
+    for (size_t i = 0; i < COUNT(fields); i++)
+        *field_at(self, i) = json_get_figure(record, fields[i].name);
+    take_members(&self->task_loss, json_object_get(record, "task_loss"));
+    take_members(&self->wait_seconds, json_object_get(record, "wait_seconds"));
 }
 
 void step_line_free(step_line *self) {

@@ -1,5 +1,6 @@
 #include "tail.h"
 
+#include <errno.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -7,7 +8,7 @@
 #include "base/options.h"
 #include "follower.h"
 #include "formats/run_folder.h"
-#include "step_line.h"
+#include "step_text.h"
 #include "view.h"
 
 typedef struct {
@@ -28,20 +29,34 @@ typedef struct {
     file_path run;
     follower lines;
     step_line step;
+    buffer text;
     view view;
 } tail;
 
-static void print_line(tail *self, const char *line, size_t size) {
-    const bool is_copied = self->settings.json && step_line_read(&self->step, line, size); /* far quicker to check */
-    json_t *record = is_copied ? NULL : json_loadb(line, size, JSON_ALLOW_NUL, NULL);
+static void print_step(tail *self) {
+    view_follow_step(&self->view, self->step.time, self->step.step_seconds);
+    self->text.count = 0;
+    step_text_add(&self->text, &self->step, self->view.steps, self->view.seconds_a_step, false);
+    puts(self->text.items);
+}
+
+static void print_record(tail *self, const json_t *record) {
     view_follow(&self->view, record);
-    if (is_copied || (record && self->settings.json)) {
+    char *text = view_text(&self->view, record, false);
+    puts(text);
+    free(text);
+}
+
+/* A line that is no record is passed over. */
+static void print_line(tail *self, const char *line, size_t size) {
+    const bool is_step = step_line_read(&self->step, line, size);
+    json_t *record = is_step ? NULL : json_loadb(line, size, JSON_ALLOW_NUL, NULL);
+    if (self->settings.json && (is_step || record))
         fwrite(line, size, 1, stdout);
-    } else if (record) {
-        char *text = view_text(&self->view, record, false);
-        puts(text);
-        free(text);
-    }
+    else if (is_step)
+        print_step(self);
+    else if (record)
+        print_record(self, record);
     json_decref(record);
 }
 
@@ -119,6 +134,11 @@ static void catch_up(tail *self) {
     }
 }
 
+/* A reader that has had enough, as `head` does, is no failure. */
+static bool check_output(error *err) {
+    return !ferror(stdout) || errno == EPIPE || fail_errno(err, ERR_SYSTEM, "writing the output");
+}
+
 int tail_main(int argc, char **argv) {
     static tail self;
     text_list words = options_command(argc, argv, "RUN", "Prints a run's records.", options, &self.settings);
@@ -139,7 +159,7 @@ int tail_main(int argc, char **argv) {
         /* Asked first, so that the last records are not missed. */
         bool goes_on = self.settings.follow && run_folder_is_held(self.run.text);
         catch_up(&self);
-        if (!follower_check(&self.lines, &err))
+        if (!check_output(&err) || !follower_check(&self.lines, &err))
             return error_print("gradpipe tail", &err);
         if (!goes_on || ferror(stdout))
             return 0;

@@ -193,23 +193,6 @@ static frame draw(const top *self, frame_style style, int rows, int verdict_rows
     return out;
 }
 
-/* In status.json a restarted process moves to the end; here each keeps its row. */
-static void order_as_in_manifest(roster *now, const blueprint *plan) {
-    roster_entry *all = now->entries.items;
-    size_t placed = 0;
-    const char *stage;
-    json_t *keys;
-    json_object_foreach (plan->sections, stage, keys) {
-        for (size_t i = placed; i < now->entries.count; i++) {
-            roster_entry found = all[i];
-            if (!process_is_of(found.name, stage))
-                continue;
-            memmove(all + placed + 1, all + placed, (i - placed) * sizeof found);
-            all[placed++] = found;
-        }
-    }
-}
-
 static void look_at_processes(top *self) {
     roster earlier = self->now;
     self->now = roster_read(self->run.text);
@@ -217,7 +200,6 @@ static void look_at_processes(top *self) {
     roster_free(&earlier);
     blueprint_free(&self->plan);
     self->plan = blueprint_read(self->run.text);
-    order_as_in_manifest(&self->now, &self->plan);
 }
 
 static bool print_once(top *self, error *err) {
@@ -269,8 +251,6 @@ int top_main(int argc, char **argv) {
     text_list words = options_command(argc, argv, "RUN", "Shows a run as it goes; q quits.", options, &settings);
     self.run = path_expand(words.items[0]);
     text_list_free(&words);
-    for (size_t size = strlen(self.run.text); size > 1 && self.run.text[size - 1] == '/';)
-        self.run.text[--size] = '\0';
     error err;
     if (!run_folder_require(self.run.text, &err))
         return error_print("gradpipe top", &err);

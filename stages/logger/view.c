@@ -3,9 +3,10 @@
 #include <math.h>
 
 #include "base/text.h"
+#include "step_text.h"
 
 /* These keep a record's text within what display.c writes at once. metrics.jsonl has the rest. */
-enum { SHOWN_TASKS = 8, SHOWN_TENSORS = 12, SHOWN_RECORDS = 5, NAME_BYTES = 64, PATH_BYTES = 400 };
+enum { SHOWN_TENSORS = 12, SHOWN_RECORDS = 5, PATH_BYTES = 400 };
 
 static bool is(const json_t *record, const char *event) {
     return text_equal(json_get_text(record, "event"), event);
@@ -17,8 +18,7 @@ static const char *text_of(const json_t *record, const char *key) {
 }
 
 static int64_t whole(const json_t *record, const char *key) {
-    double value = json_get_figure(record, key);
-    return fabs(value) < 0x1p62 ? (int64_t)value : 0;
+    return whole_number(json_get_figure(record, key));
 }
 
 void view_follow_step(view *self, double time, double step_seconds) {
@@ -38,109 +38,19 @@ void view_follow(view *self, const json_t *record) {
         self->last_time = NAN; /* this gap says nothing about the steps to come */
 }
 
-/* Keeps the end of a long name, where names differ. */
-static char *shortened(const char *text, size_t most_bytes) {
-    char *safe = text_printable(text, strlen(text), false);
-    size_t size = strlen(safe);
-    if (size <= most_bytes)
-        return safe;
-    const char *end = safe + size - (most_bytes - strlen("..."));
-    while (*end && !text_valid_utf8(end, strlen(end)))
-        end++;
-    char *brief = text_format("...%s", end);
-    free(safe);
-    return brief;
+static void add_name(const json_t *record, const char *key, size_t most_bytes, buffer *out) {
+    add_shortened(out, text_of(record, key), strlen(text_of(record, key)), most_bytes);
 }
 
-static void add_percentage(const json_t *record, const char *key, const char *label, buffer *out) {
-    double share = json_get_figure(record, key);
-    if (!isnan(share))
-        buffer_print(out, "  %s %.1f%%", label, 100 * share);
+/* For a record that has some of a step's figures. */
+static void add_as_of_step(void (*add)(buffer *out, const step_line *line), const json_t *record, buffer *out) {
+    step_line figures = {0};
+    step_line_take(&figures, record);
+    add(out, &figures);
+    step_line_free(&figures);
 }
 
-static void add_task_losses(const json_t *record, buffer *out) {
-    const char *task;
-    json_t *losses = json_object_get(record, "task_loss"), *loss;
-    size_t count = 0;
-    json_object_foreach (losses, task, loss) {
-        if (!json_is_number(loss) || count++ >= SHOWN_TASKS)
-            continue;
-        char *name = shortened(task, NAME_BYTES);
-        buffer_print(out, "  %s loss %.4f", name, json_number_value(loss));
-        free(name);
-    }
-    if (count > SHOWN_TASKS)
-        buffer_print(out, "  and %zu more tasks", count - SHOWN_TASKS);
-}
-
-static void add_timing(const json_t *record, buffer *out) {
-    double seconds = json_get_figure(record, "step_seconds"), waited = 0;
-    if (!(seconds > 0))
-        return;
-    const char *stage;
-    json_t *wait;
-    json_object_foreach (json_object_get(record, "wait_seconds"), stage, wait)
-        waited += json_number_value(wait);
-    buffer_print(out, seconds < 1 ? "  %.1f ms" : "  %.2f s", seconds < 1 ? 1000 * seconds : seconds);
-    if (json_object_get(record, "forward_seconds"))
-        buffer_print(out, " (forward %.0f%%, backward %.0f%%, optimizer %.0f%%, waiting %.0f%%)",
-                     100 * json_get_figure(record, "forward_seconds") / seconds,
-                     100 * json_get_figure(record, "backward_seconds") / seconds,
-                     100 * json_get_figure(record, "optimizer_seconds") / seconds, 100 * waited / seconds);
-}
-
-static void add_accuracies(const json_t *record, buffer *out) {
-    add_percentage(record, "accuracy", "accuracy", out);
-    add_percentage(record, "top5_accuracy", "top-5", out);
-}
-
-static void add_throughput(const json_t *record, buffer *out) {
-    const double images = json_get_figure(record, "images_per_second");
-    if (!json_object_get(record, "images_per_second"))
-        buffer_print(out, "  %s tokens/s", figure_count(whole(record, "tokens_per_second")).text);
-    else if (images < 100)
-        buffer_print(out, "  %.1f images/s", images);
-    else
-        buffer_print(out, "  %s images/s", figure_count(whole(record, "images_per_second")).text);
-}
-
-/* The most telling come first, since a live line is cut to the terminal's width. */
-static void add_step_details(const json_t *record, buffer *out) {
-    add_accuracies(record, out);
-    add_task_losses(record, out);
-    if (json_object_get(record, "loss_scale"))
-        buffer_print(out, "  loss scale %.10g", json_get_figure(record, "loss_scale"));
-    add_percentage(record, "mfu", "mfu", out);
-    add_percentage(record, "real_share", "real", out);
-    add_percentage(record, "target_share", "targets", out);
-    if (whole(record, "device_bytes"))
-        buffer_print(out, "  device %s", figure_bytes(whole(record, "device_bytes")).text);
-    if (whole(record, "host_bytes"))
-        buffer_print(out, "  host %s", figure_bytes(whole(record, "host_bytes")).text);
-    add_timing(record, out);
-}
-
-static void describe_step(const view *self, const json_t *record, bool bar, buffer *out) {
-    enum { BAR_WIDTH = 10 };
-    int64_t step = whole(record, "step");
-    bool known = step <= self->steps && self->steps > 0;
-    if (bar && known) {
-        int filled = (int)((double)step / (double)self->steps * BAR_WIDTH);
-        buffer_print(out, "[%.*s%*s] ", filled, "##########", BAR_WIDTH - filled, "");
-    }
-    buffer_print(out, "step %" PRId64, step);
-    if (known)
-        buffer_print(out, "/%" PRId64, self->steps);
-    buffer_print(out, "  loss %.4f", json_get_figure(record, "loss"));
-    add_throughput(record, out);
-    if (whole(record, "peers"))
-        buffer_print(out, "  %" PRId64 " peer%s", whole(record, "peers"), whole(record, "peers") == 1 ? "" : "s");
-    if (known)
-        buffer_print(out, "  %s left", figure_seconds((double)(self->steps - step) * self->seconds_a_step).text);
-    buffer_print(out, "  lr %.2e  grad norm %.3g  epoch %" PRId64, json_get_figure(record, "lr"),
-                 json_get_figure(record, "grad_norm"), whole(record, "epoch"));
-    add_step_details(record, out);
-}
+/* ---- A record's first line ---- */
 
 static void add_parameters(const json_t *record, buffer *out) {
     int64_t all = whole(record, "parameters"), trainable = whole(record, "trainable");
@@ -180,8 +90,7 @@ static void describe_evaluation(const json_t *record, buffer *out) {
                  json_get_figure(record, "loss"));
     if (json_object_get(record, "perplexity") && !json_object_get(record, "top5_accuracy"))
         buffer_print(out, "  perplexity %.2f", json_get_figure(record, "perplexity"));
-    add_accuracies(record, out);
-    add_task_losses(record, out);
+    add_as_of_step(step_text_add_scores, record, out);
 }
 
 static void describe_spike(const json_t *record, buffer *out) {
@@ -232,102 +141,89 @@ static void describe_served(const json_t *record, buffer *out) {
                  figure_bytes(whole(record, "host_bytes")).text);
 }
 
-/* The records of remote blocks; false for any other. */
-static bool describe_remote(const json_t *record, buffer *out) {
-    if (is(record, "serving"))
-        describe_serving(record, out);
-    else if (is(record, "served"))
-        describe_served(record, out);
-    else if (is(record, "server"))
-        buffer_print(out, "found the server %s, with layers %s", text_of(record, "endpoint"),
-                     text_of(record, "layers"));
-    else if (is(record, "stopped") && !json_object_get(record, "weights_hash"))
-        buffer_print(out, "stopped");
-    else
-        return false;
-    return true;
+static void describe_server(const json_t *record, buffer *out) {
+    buffer_print(out, "found the server %s, with layers %s", text_of(record, "endpoint"), text_of(record, "layers"));
 }
 
-static void describe(const view *self, const json_t *record, bool bar, buffer *out) {
-    int64_t step = whole(record, "step");
-    if (describe_remote(record, out))
-        return;
-    if (is(record, "step"))
-        describe_step(self, record, bar, out);
-    else if (is(record, "start"))
-        describe_start(record, out);
-    else if (is(record, "eval"))
-        describe_evaluation(record, out);
-    else if (is(record, "spike"))
-        describe_spike(record, out);
-    else if (is(record, "restart"))
-        describe_restart(record, out);
-    else if (is(record, "swap"))
-        describe_swap(record, out);
-    else if (is(record, "pause") || is(record, "continue"))
-        buffer_print(out, "step %" PRId64 "  %s", step, is(record, "pause") ? "paused" : "continued");
-    else if (is(record, "rollback"))
-        buffer_print(out, "back to step %" PRId64 "; the steps after it will come again", step);
-    else if (is(record, "speed"))
-        describe_speed(record, out);
-    else if (is(record, "inspect"))
-        buffer_print(out, "step %" PRId64 "  inspected %zu tensors", step,
-                     json_array_size(json_object_get(record, "tensors")));
-    else if (is(record, "checkpoint"))
-        buffer_print(out, "step %" PRId64 "  saved %s (%s, %s)", step, text_of(record, "path"),
-                     text_of(record, "reason"), figure_bytes(whole(record, "bytes")).text);
-    else if (is(record, "skip"))
-        buffer_print(out, "step %" PRId64 "  skipped: %s", step, text_of(record, "reason"));
-    else if (is(record, "bad_record"))
-        buffer_print(out, "bad record: %s:%" PRId64 ": %s", text_of(record, "file"), whole(record, "line"),
-                     text_of(record, "cause"));
-    else if (is(record, "warning"))
-        buffer_print(out, "warning: %s", text_of(record, "message"));
-    else if (is(record, "done") || is(record, "stopped"))
-        buffer_print(out, "%s at step %" PRId64 "; weights_hash %s", text_of(record, "event"), step,
-                     text_of(record, "weights_hash"));
-    else if (is(record, "round"))
-        buffer_print(out, "step %" PRId64 "  round of %" PRId64 " peer%s: %s rows, loss %.4f, sent %s", step,
-                     whole(record, "peers"), whole(record, "peers") == 1 ? "" : "s",
-                     figure_count(whole(record, "rows")).text, json_get_figure(record, "loss"),
-                     figure_bytes(whole(record, "sent_bytes")).text);
-    else if (is(record, "peer") || is(record, "resync") || is(record, "redo") || is(record, "left_out") ||
-             is(record, "waiting"))
-        buffer_print(out, "swarm: %s", text_of(record, "message"));
+static void describe_pause(const json_t *record, buffer *out) {
+    buffer_print(out, "step %" PRId64 "  %s", whole(record, "step"), is(record, "pause") ? "paused" : "continued");
+}
+
+static void describe_rollback(const json_t *record, buffer *out) {
+    buffer_print(out, "back to step %" PRId64 "; the steps after it will come again", whole(record, "step"));
+}
+
+static void describe_inspection(const json_t *record, buffer *out) {
+    buffer_print(out, "step %" PRId64 "  inspected %zu tensors", whole(record, "step"),
+                 json_array_size(json_object_get(record, "tensors")));
+}
+
+static void describe_checkpoint(const json_t *record, buffer *out) {
+    buffer_print(out, "step %" PRId64 "  saved %s (%s, %s)", whole(record, "step"), text_of(record, "path"),
+                 text_of(record, "reason"), figure_bytes(whole(record, "bytes")).text);
+}
+
+static void describe_skip(const json_t *record, buffer *out) {
+    buffer_print(out, "step %" PRId64 "  skipped: %s", whole(record, "step"), text_of(record, "reason"));
+}
+
+static void describe_bad_record(const json_t *record, buffer *out) {
+    buffer_print(out, "bad record: %s:%" PRId64 ": %s", text_of(record, "file"), whole(record, "line"),
+                 text_of(record, "cause"));
+}
+
+static void describe_warning(const json_t *record, buffer *out) {
+    buffer_print(out, "warning: %s", text_of(record, "message"));
+}
+
+static void describe_ending(const json_t *record, buffer *out) {
+    if (is(record, "stopped") && !json_object_get(record, "weights_hash")) /* a block server's */
+        buffer_print(out, "stopped");
     else
-        json_append(out, record, 0);
+        buffer_print(out, "%s at step %" PRId64 "; weights_hash %s", text_of(record, "event"), whole(record, "step"),
+                     text_of(record, "weights_hash"));
+}
+
+static void describe_round(const json_t *record, buffer *out) {
+    buffer_print(out, "step %" PRId64 "  round of %" PRId64 " peer%s: %s rows, loss %.4f, sent %s",
+                 whole(record, "step"), whole(record, "peers"), whole(record, "peers") == 1 ? "" : "s",
+                 figure_count(whole(record, "rows")).text, json_get_figure(record, "loss"),
+                 figure_bytes(whole(record, "sent_bytes")).text);
+}
+
+static void describe_swarm(const json_t *record, buffer *out) {
+    buffer_print(out, "swarm: %s", text_of(record, "message"));
 }
 
 /* ---- The lines under a record's first. Each name in them has been made printable. ---- */
 
-static void add_spike_records(const json_t *records, buffer *out) {
+static void add_spike_records(const json_t *record, buffer *out) {
+    const json_t *records = json_object_get(record, "records");
     size_t count = json_array_size(records);
     for (size_t i = 0; i < MIN(count, SHOWN_RECORDS); i++) {
         const json_t *each = json_array_get(records, i);
-        char *file = shortened(text_of(each, "file"), PATH_BYTES);
-        buffer_print(out, "\n  %s", file);
+        buffer_print(out, "\n  ");
+        add_name(each, "file", PATH_BYTES, out);
         if (whole(each, "line"))
             buffer_print(out, ":%" PRId64, whole(each, "line"));
         buffer_print(out, "  loss %.4f", json_get_figure(each, "loss"));
-        free(file);
     }
     if (count > SHOWN_RECORDS)
         buffer_print(out, "\n  and %zu more in metrics.jsonl", count - SHOWN_RECORDS);
 }
 
 static void add_speed_details(const json_t *record, buffer *out) {
-    char *formula = shortened(text_of(record, "flops_formula"), PATH_BYTES);
     buffer_print(out, "\n");
-    add_throughput(record, out);
+    add_as_of_step(step_text_add_throughput, record, out);
     buffer_print(out, "  %.4g TFLOPS", json_get_figure(record, "tflops"));
-    add_percentage(record, "mfu", "mfu", out);
+    step_text_add_share(out, "mfu", json_get_figure(record, "mfu"));
     if (json_object_get(record, "forward_tokens_per_second"))
         buffer_print(out, "  forward %s tokens/s  backward %s tokens/s",
                      figure_count(whole(record, "forward_tokens_per_second")).text,
                      figure_count(whole(record, "backward_tokens_per_second")).text);
-    buffer_print(out, "  device %s  host %s\n  FLOPs = %s", figure_bytes(whole(record, "device_bytes")).text,
-                 figure_bytes(whole(record, "host_bytes")).text, formula);
-    free(formula);
+    buffer_print(out, "  device %s  host %s\n  FLOPs = ", figure_bytes(whole(record, "device_bytes")).text,
+                 figure_bytes(whole(record, "host_bytes")).text);
+    add_name(record, "flops_formula", PATH_BYTES, out);
 }
 
 static figure shape_of(const json_t *tensor) {
@@ -344,24 +240,26 @@ static figure shape_of(const json_t *tensor) {
 static const char *const tensor_figures[] = {"max", "min", "std", "mean", "grad_std", "grad_mean"};
 
 static void add_tensor_row(const json_t *tensor, int name_width, buffer *out) {
-    char *name = shortened(text_of(tensor, "name"), NAME_BYTES);
-    buffer_print(out, "\n  %-*s %12s", name_width, name, shape_of(tensor).text);
+    buffer name = {0};
+    add_name(tensor, "name", SHOWN_NAME_BYTES, &name);
+    buffer_print(out, "\n  %-*s %12s", name_width, name.items, shape_of(tensor).text);
     for (size_t i = 0; i < COUNT(tensor_figures); i++) {
         if (json_object_get(tensor, tensor_figures[i]))
             buffer_print(out, " %9.3g", json_get_figure(tensor, tensor_figures[i]));
         else
             buffer_print(out, " %9s", "-");
     }
-    free(name);
+    free(name.items);
 }
 
 /* Of a long list, the two ends: the embedding and first layer, and the last layer and head. */
-static void add_tensor_table(const json_t *tensors, buffer *out) {
+static void add_tensor_table(const json_t *record, buffer *out) {
+    const json_t *tensors = json_object_get(record, "tensors");
     size_t count = json_array_size(tensors), hidden = count > SHOWN_TENSORS ? count - SHOWN_TENSORS : 0, index;
     size_t name_width = strlen("tensor");
     const json_t *tensor;
     json_array_foreach (tensors, index, tensor)
-        name_width = MAX(name_width, MIN(strlen(text_of(tensor, "name")), NAME_BYTES));
+        name_width = MAX(name_width, MIN(strlen(text_of(tensor, "name")), SHOWN_NAME_BYTES));
     buffer_print(out, "\n  %-*s %12s", (int)name_width, "tensor", "shape");
     for (size_t i = 0; i < COUNT(tensor_figures); i++)
         buffer_print(out, " %9s", tensor_figures[i]);
@@ -373,17 +271,71 @@ static void add_tensor_table(const json_t *tensors, buffer *out) {
     }
 }
 
+/* ---- Each kind of record but `step`. One that is not listed shows as its JSON. ---- */
+
+typedef struct {
+    const char *event;
+    void (*first_line)(const json_t *record, buffer *out);
+    void (*more_lines)(const json_t *record, buffer *out); /* or NULL */
+} wording;
+
+static const wording wordings[] = {
+    {"start", .first_line = describe_start},
+    {"eval", .first_line = describe_evaluation},
+    {"spike", describe_spike, add_spike_records},
+    {"speed", describe_speed, add_speed_details},
+    {"inspect", describe_inspection, add_tensor_table},
+    {"checkpoint", .first_line = describe_checkpoint},
+    {"skip", .first_line = describe_skip},
+    {"bad_record", .first_line = describe_bad_record},
+    {"warning", .first_line = describe_warning},
+    {"restart", .first_line = describe_restart},
+    {"rollback", .first_line = describe_rollback},
+    {"swap", .first_line = describe_swap},
+    {"pause", .first_line = describe_pause},
+    {"continue", .first_line = describe_pause},
+    {"done", .first_line = describe_ending},
+    {"stopped", .first_line = describe_ending},
+    {"server", .first_line = describe_server},
+    {"serving", .first_line = describe_serving},
+    {"served", .first_line = describe_served},
+    {"round", .first_line = describe_round},
+    {"peer", .first_line = describe_swarm},
+    {"resync", .first_line = describe_swarm},
+    {"redo", .first_line = describe_swarm},
+    {"left_out", .first_line = describe_swarm},
+    {"waiting", .first_line = describe_swarm},
+};
+
+static const wording *wording_of(const json_t *record) {
+    for (size_t i = 0; i < COUNT(wordings); i++)
+        if (is(record, wordings[i].event))
+            return &wordings[i];
+    return NULL;
+}
+
+static char *step_text(const view *self, const json_t *record, bool bar) {
+    step_line figures = {0};
+    buffer text = {0};
+    step_line_take(&figures, record);
+    step_text_add(&text, &figures, self->steps, self->seconds_a_step, bar);
+    step_line_free(&figures);
+    return text.items;
+}
+
 char *view_text(const view *self, const json_t *record, bool bar) {
+    if (is(record, "step"))
+        return step_text(self, record, bar);
+    const wording *known = wording_of(record);
     buffer line = {0}, text = {0};
-    describe(self, record, bar, &line);
+    if (known)
+        known->first_line(record, &line);
+    else
+        json_append(&line, record, 0);
     char *safe = text_printable(line.items, line.count, false);
     buffer_append(&text, safe, strlen(safe));
-    if (is(record, "spike"))
-        add_spike_records(json_object_get(record, "records"), &text);
-    if (is(record, "speed"))
-        add_speed_details(record, &text);
-    if (is(record, "inspect"))
-        add_tensor_table(json_object_get(record, "tensors"), &text);
+    if (known && known->more_lines)
+        known->more_lines(record, &text);
     free(safe);
     free(line.items);
     return text.items;

@@ -3,8 +3,10 @@
 import contextlib
 import fcntl
 import json
+import math
 import os
 import pty
+import random
 import re
 import select
 import shutil
@@ -304,6 +306,26 @@ def test_tail_words_the_records_of_recovery(tmp_path):
         "step 6  paused",
         "step 6  continued",
     ]
+
+
+def test_tail_writes_figures_as_printf_does(tmp_path):
+    """It has a quick reader and a quick writer of its own, which must agree with Python's at and beside every tie."""
+    draw = random.Random(0)
+    ties = [(draw.randrange(10 ** draw.randint(1, 14)) + 0.5) / 10_000 for _ in range(1000)]
+    ties += [number / 32 for number in range(1, 200, 2)]
+    losses = [each for tie in ties for each in (math.nextafter(tie, 0), tie, math.nextafter(tie, math.inf))]
+    losses += [0.0, -0.0, -1.5, 0.99995, 9.99996, 1e-7, 1e300]
+    files = RunFiles(tmp_path, [step(1, loss=loss, accuracy=loss) for loss in losses])
+    shown = re.findall(r"  loss (\S+) .*  accuracy (\S+)%", gradpipe("tail", files.folder).stdout)
+    assert shown == [(f"{loss:.4f}", f"{100 * loss:.1f}") for loss in losses]
+
+
+def test_tail_says_when_it_cannot_write(tmp_path):
+    folder = RunFiles(tmp_path, [START, step(1)]).folder
+    for options in ([], ["--json"]):
+        with open("/dev/full", "w") as full:
+            done = subprocess.run([GRADPIPE, "tail", folder, *options], stdout=full, stderr=subprocess.PIPE, text=True)
+        assert done.returncode == 1 and "writing the output: No space left" in done.stderr
 
 
 def test_tail_prints_each_record_once_across_rollbacks(tmp_path):

@@ -1,4 +1,4 @@
-/* A line of metrics.jsonl. Where Jansson finds a `step` record, the quick reader must find it too, with its loss. */
+/* A line of metrics.jsonl. Where Jansson finds a `step` record, the quick reader must find it too, and its figures. */
 #include "stages/logger/step_line.h"
 
 #include <math.h>
@@ -10,6 +10,10 @@ static size_t count_brackets(const char *text, size_t size) {
     for (size_t i = 0; i < size; i++)
         count += text[i] == '[' || text[i] == '{';
     return count;
+}
+
+static bool is_same(double a, double b) {
+    return isnan(a) ? isnan(b) : a == b;
 }
 
 void fuzz_step_line(const char *data, size_t size) {
@@ -24,9 +28,9 @@ void fuzz_step_line(const char *data, size_t size) {
     const bool is_step = step_line_read(&figures, line, size + 1);
     json_t *record = memchr(line, '\0', size) ? NULL : json_loadb(line, size, JSON_REJECT_DUPLICATES, NULL);
     if (record && count_brackets(line, size) <= SURELY_SHALLOW) {
-        const double loss = json_get_figure(record, "loss");
         CHECK(is_step == text_equal(json_get_text(record, "event"), "step"));
-        CHECK(!is_step || (isnan(loss) ? isnan(figures.loss) : fabs(figures.loss - loss) <= 0x1p-51 * fabs(loss)));
+#define SAME(name) CHECK(!is_step || is_same(figures.name, json_get_figure(record, #name)));
+        STEP_FIGURES(SAME)
     }
     json_decref(record);
     step_line_free(&figures);
