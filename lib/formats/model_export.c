@@ -106,7 +106,7 @@ static bool export_companions(const char *source, const char *out, error *err) {
 }
 
 bool model_export_with(const char *out, bool (*fill)(void *context, const char *draft, error *err), void *context,
-                        error *err) {
+                       error *err) {
     file_path draft = path_format("%s/.%s.draft", path_folder(out).text, path_name(out));
     folder_remove(draft.text);
     bool ok = folder_make(draft.text, err) && fill(context, draft.text, err) && folder_publish(draft.text, out, err);

@@ -99,7 +99,7 @@ void run_sweep_drafts(const char *folder) {
 }
 
 void run_sweep_own_files(const char *folder) {
-    sweep(folder, "@(" RUN_MANIFEST "|" RUN_STATUS "|" RUN_PINS "|" RUN_SWAPS ").+([0-9]).tmp");
+    sweep(folder, "@(" RUN_MANIFEST "|" RUN_STATUS "|" RUN_PINS "|" RUN_SWAPS "|" RUN_BOOKMARKS ").+([0-9]).tmp");
 }
 
 static int compare_steps(const void *a, const void *b) {

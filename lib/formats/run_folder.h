@@ -9,6 +9,7 @@
 #define RUN_MANIFEST "run.pipe"
 #define RUN_STATUS "status.json"
 #define RUN_METRICS "metrics.jsonl"
+#define RUN_BOOKMARKS "metrics.bookmarks.json"
 #define RUN_PINS "pins.json"
 #define RUN_SWAPS "swaps.json"
 #define RUN_LEADER "leader.json"
@@ -42,7 +43,7 @@ file_path run_checkpoint_path(const char *folder, int64_t step);
 file_path run_draft_path(const char *folder, int64_t step);
 /* Removes what an interrupted save left. */
 void run_sweep_drafts(const char *folder);
-/* Removes the files that a killed supervisor was writing. */
+/* Removes the files that a killed supervisor or logger was writing. */
 void run_sweep_own_files(const char *folder);
 
 /* final/'s stamp, or NULL. */

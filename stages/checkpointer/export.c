@@ -86,9 +86,8 @@ static bool report_merge(const char *source, const char *out, error *err) {
 }
 
 static bool write_export(const export_settings *settings, const char *source, const char *out, error *err) {
-    if (settings->merge
-            ? !merge_write(source, out, settings->dtype, err)
-            : !model_folder_verify(source, err) || !model_export(source, out, settings->dtype, NULL, err))
+    if (settings->merge ? !merge_write(source, out, settings->dtype, err)
+                        : !model_folder_verify(source, err) || !model_export(source, out, settings->dtype, NULL, err))
         return false;
     text_print_line(stdout, "%s %s to %s", settings->merge ? "merged" : "exported", source, out);
     fflush(stdout);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/file.h"
+#include "rollback.h"
 #include "wire/stage.h"
 
 typedef struct {
@@ -10,18 +11,18 @@ typedef struct {
     file_path path;
     int descriptor;
     int64_t bytes;
-    json_t *written; /* by source: the `incarnation`, `sequence` and `once` of its last record */
-    bool torn;       /* a write failed, and may have left part of a line */
-    bool spoiled;    /* a sync failed, so only a new copy can be trusted */
+    int64_t highest_step; /* no line has a greater rollback_step_of */
+    json_t *written;      /* by source: the `incarnation`, `sequence` and `once` of its last record */
+    bool torn;            /* a write failed, and may have left part of a line */
+    bool spoiled;         /* a sync failed, so only a new copy can be trusted */
 } journal;
 
 /* The source of the supervisor's own records, whose numbers go on across rollbacks. */
 #define SUPERVISOR_SOURCE "the supervisor"
 
 /* For a zeroed journal, or one that failed to open. Cuts a torn last line. Unless it carries on from a predecessor, it
- * also drops, in one step, the records of steps after `kept_step`, which are about to be done again (-1 drops those of
- * step 0 too), and a `done` at `last_step`. */
-bool journal_open(journal *self, stage *owner, int64_t kept_step, int64_t last_step, error *err);
+ * also rolls the file back. */
+bool journal_open(journal *self, stage *owner, rollback to, error *err);
 
 /* Whether the source's records are written up to the `incarnation` and `sequence` of `place`. */
 bool journal_has(const journal *self, const char *source, const json_t *place);

@@ -25,17 +25,20 @@ static const option options[] = {
 static const double RETRY_SECONDS = 0.5;
 /* Charting a long run's past leaves the cores to the stages that are starting. */
 static const double CHARTING_DELAY_SECONDS = 1;
+/* Reading this much again costs less than a bookmark does. */
+enum { BOOKMARK_SPACING_BYTES = 64 << 10 };
 
 typedef struct {
     stage *stage;
     port *senders;
     journal journal;
     bool journal_is_open;
-    int64_t kept_step;
-    json_t *backlog;   /* `event` messages that are not yet written; one without `from` is the supervisor's */
-    json_t *waiters;   /* `secure` messages that have no answer yet */
-    size_t shown;      /* of the backlog, which is shown while the disk is failing */
-    double retry_time; /* 0 unless it is */
+    rollback start;
+    int64_t marked_bytes; /* of the journal, at this process's last bookmark */
+    json_t *backlog;      /* `event` messages that are not yet written; one without `from` is the supervisor's */
+    json_t *waiters;      /* `secure` messages that have no answer yet */
+    size_t shown;         /* of the backlog, which is shown while the disk is failing */
+    double retry_time;    /* 0 unless it is */
     error blockage;
     bool charts_on;
     tensorboard charts;
@@ -76,8 +79,7 @@ static void stop_charts(logger *self, const error *err) {
 
 static void chart(logger *self, const json_t *record) {
     error err;
-    if (self->charts_on && !(record ? tensorboard_append(&self->charts, record, &err)
-                                    : tensorboard_open(&self->charts, self->stage->folder, &err)))
+    if (self->charts_on && !tensorboard_append(&self->charts, record, &err))
         stop_charts(self, &err);
 }
 
@@ -106,10 +108,24 @@ static bool comes_too_late(const logger *self, const json_t *message) {
 static bool open_journal(logger *self, error *err) {
     if (self->journal_is_open)
         return true;
-    self->journal_is_open = journal_open(&self->journal, self->stage, self->kept_step, self->display.view.steps, err);
-    if (self->journal_is_open)
-        chart(self, NULL);
-    return self->journal_is_open;
+    if (!journal_open(&self->journal, self->stage, self->start, err))
+        return false;
+    self->journal_is_open = true;
+    error cause;
+    if (self->charts_on && !tensorboard_open(&self->charts, self->stage->folder, &cause))
+        stop_charts(self, &cause);
+    return true;
+}
+
+/* Call it when the journal has just been synced. */
+static void leave_bookmark(logger *self) {
+    bookmark mark = {prefix_of(self->journal.path.text, self->journal.bytes),
+                     .highest_step = self->journal.highest_step};
+    error err;
+    if (self->charts_on && !tensorboard_sync(&self->charts, &mark.charts, &err))
+        stop_charts(self, &err);
+    bookmarks_add(self->stage->folder, &mark);
+    self->marked_bytes = self->journal.bytes;
 }
 
 static bool write_backlog(logger *self, error *err) {
@@ -143,6 +159,8 @@ static bool answer_waiters(logger *self, error *err) {
             return false;
         answer(self, waiter, "secured", json_object());
         json_array_remove(self->waiters, i);
+        if (self->journal.bytes - self->marked_bytes >= BOOKMARK_SPACING_BYTES)
+            leave_bookmark(self);
     }
     return true;
 }
@@ -192,7 +210,7 @@ static bool run(stage *owner, error *err) {
     const bool resumes = json_get_text(start, "checkpoint") && !json_get_flag(start, "branch");
     stage_ready(owner, NULL);
     self.display.view.steps = json_get_integer(stage_fact(owner, "data"), "steps", 0);
-    self.kept_step = resumes ? json_get_integer(start, "step", 0) : -1;
+    self.start = (rollback){resumes ? json_get_integer(start, "step", 0) : -1, self.display.view.steps};
     const double charting_time = clock_seconds() + CHARTING_DELAY_SECONDS;
     work(&self);
     for (;;) {
@@ -208,7 +226,10 @@ static bool run(stage *owner, error *err) {
         work(&self);
     }
     display_close(&self.display);
-    return write_backlog(&self, err) && journal_sync(&self.journal, err);
+    if (!write_backlog(&self, err) || !journal_sync(&self.journal, err))
+        return false;
+    leave_bookmark(&self);
+    return true;
 }
 
 int main(int argc, char **argv) {

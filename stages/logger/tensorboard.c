@@ -27,16 +27,20 @@ static bool retire(const char *path, error *err) {
     return true;
 }
 
-/* Readers take files in the order of their names, so `stamp` is moved past those of the earlier ones. */
-static bool retire_earlier_files(const char *folder, int64_t *stamp, error *err) {
+static file_path event_file_path(const char *folder, int64_t stamp) {
+    return path_format("%s/" NAME_START "%010" PRId64 NAME_END, folder, stamp);
+}
+
+/* Retires all of ours but the newest, whose stamp it gives; -1 if there is none. */
+static bool retire_older_files(const char *folder, int64_t *newest, error *err) {
     text_list names = {0};
     bool ok = folder_list(folder, &names, err);
+    *newest = -1;
     EACH (name, &names) {
         if (fnmatch(NAME_START "[0-9][0-9][0-9][0-9][0-9][0-9][0-9][0-9][0-9][0-9]" NAME_END, *name, 0) != 0)
             continue;
-        int64_t earlier = strtoll(*name + strlen(NAME_START), NULL, 10);
-        *stamp = MAX(*stamp, earlier + 1);
-        ok = ok && retire(path_join(folder, *name).text, err);
+        ok = ok && (*newest < 0 || retire(event_file_path(folder, *newest).text, err));
+        *newest = strtoll(*name + strlen(NAME_START), NULL, 10);
     }
     text_list_free(&names);
     return ok;
@@ -80,19 +84,53 @@ bool tensorboard_catch_up(tensorboard *self, error *err) {
     return ok;
 }
 
-bool tensorboard_open(tensorboard *self, const char *run_folder, error *err) {
-    file_path folder = path_join(run_folder, "tensorboard");
-    double now = clock_unix_seconds();
-    int64_t stamp = (int64_t)now;
-    if (!folder_make(folder.text, err) || !retire_earlier_files(folder.text, &stamp, err))
+/* The newest that vouches for the start of this event file; else an empty one. */
+static bookmark find_bookmark(const char *run_folder, const char *path) {
+    const bookmark_list marks = bookmarks_read(run_folder);
+    for (size_t i = 0; i < marks.count; i++)
+        if (prefix_is_of(&marks.items[i].charts, path))
+            return marks.items[i];
+    return (bookmark){0};
+}
+
+static bool open_file(tensorboard *self, file_path path, int flags, error *err) {
+    self->path = path;
+    self->descriptor = open(path.text, O_WRONLY | O_APPEND | O_CLOEXEC | flags, 0666);
+    return self->descriptor >= 0 || fail_errno(err, ERR_SYSTEM, "opening %s", path.text);
+}
+
+/* A reader cannot be told to go back within a file, so a new one takes the place of `last`, with its first
+ * `kept_bytes`. Every file starts by having the reader forget the earlier ones. */
+static bool start_file(tensorboard *self, file_path path, const char *last, int64_t kept_bytes, error *err) {
+    if (kept_bytes == 0) {
+        event_file_add_header(&self->unwritten, clock_unix_seconds());
+        event_file_add_restart(&self->unwritten, clock_unix_seconds());
+        return retire(last, err) && open_file(self, path, O_CREAT | O_EXCL, err);
+    }
+    if (!open_file(self, path, O_CREAT | O_EXCL, err))
         return false;
-    self->path = path_format("%s/" NAME_START "%010" PRId64 NAME_END, folder.text, stamp);
-    self->descriptor = open(self->path.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    if (self->descriptor < 0)
-        return fail_errno(err, ERR_SYSTEM, "creating %s", self->path.text);
-    event_file_add_header(&self->unwritten, now);
-    event_file_add_restart(&self->unwritten, now);
+    if (!prefix_copy(last, kept_bytes, self->descriptor) || fdatasync(self->descriptor) != 0)
+        return fail_errno(err, ERR_SYSTEM, "writing %s", path.text);
+    return retire(last, err);
+}
+
+bool tensorboard_open(tensorboard *self, const char *run_folder, error *err) {
+    const file_path folder = path_join(run_folder, "tensorboard");
+    int64_t stamp;
+    if (!folder_make(folder.text, err) || !retire_older_files(folder.text, &stamp, err))
+        return false;
+    const int64_t now = (int64_t)clock_unix_seconds();
+    /* Readers take files in the order of their names. */
+    const file_path last = event_file_path(folder.text, stamp),
+                    next = event_file_path(folder.text, MAX(now, stamp + 1));
+    const bookmark known = find_bookmark(run_folder, last.text);
+    struct stat info;
+    const bool carries_on = known.charts.bytes > 0 && lstat(last.text, &info) == 0 && S_ISREG(info.st_mode) &&
+                            info.st_size == known.charts.bytes;
+    if (!(carries_on ? open_file(self, last, 0, err) : start_file(self, next, last.text, known.charts.bytes, err)))
+        return false;
     self->earlier = follower_new(run_folder);
+    self->earlier.offset = known.records.bytes;
     self->behind = true;
     return tensorboard_catch_up(self, err);
 }
@@ -101,4 +139,14 @@ bool tensorboard_append(tensorboard *self, const json_t *record, error *err) {
     if (!self->behind)
         add_record(self, record);
     return flush(self, err);
+}
+
+bool tensorboard_sync(tensorboard *self, file_prefix *synced, error *err) {
+    *synced = (file_prefix){0};
+    if (self->behind)
+        return true;
+    if (fdatasync(self->descriptor) != 0)
+        return fail_errno(err, ERR_SYSTEM, "writing %s", self->path.text);
+    *synced = prefix_of(self->path.text, lseek(self->descriptor, 0, SEEK_END));
+    return true;
 }

@@ -1,9 +1,12 @@
-/* RUN/tensorboard/: a view of metrics.jsonl for TensorBoard. Every start makes it anew from that file, so whatever a
- * crash or a rollback did, each step stands once, and nothing here needs to be synced. */
+/* RUN/tensorboard/: a view of metrics.jsonl for TensorBoard. A start trusts the last event file only as far as a
+ * bookmark vouches for it, and makes the rest anew from the records. So each step stands once, whatever a crash or a
+ * rollback did.
+ */
 #pragma once
 
 #include "base/file.h"
 #include "base/json.h"
+#include "bookmarks.h"
 #include "follower.h"
 
 typedef struct {
@@ -19,3 +22,5 @@ bool tensorboard_open(tensorboard *self, const char *run_folder, error *err);
 /* Takes in some more of a long run's records, for a few milliseconds. */
 bool tensorboard_catch_up(tensorboard *self, error *err);
 bool tensorboard_append(tensorboard *self, const json_t *record, error *err);
+/* For a bookmark: syncs the file, which shows all records so far. While it is behind, `synced` is none. */
+bool tensorboard_sync(tensorboard *self, file_prefix *synced, error *err);

@@ -4,12 +4,13 @@ import json
 import math
 import os
 import shutil
+import signal
 
 import pytest
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from harness import Run, gradpipe, wait_until
+from harness import Run, gradpipe, is_alive, wait_until
 
 STATISTICS = {"max": 2, "min": -1.5, "std": 0.25, "mean": 1e-5, "grad_std": 0.125, "grad_mean": None}
 HOSTILE = "a\033[31m\nstep 9 <b>"
@@ -44,6 +45,16 @@ def event_files(run):
     return sorted((run.folder / "tensorboard").iterdir())
 
 
+def bookmarks(run):
+    return run.folder / "metrics.bookmarks.json"
+
+
+def charted_steps(run):
+    """Without the forgetting that a reader does at the start of a file."""
+    events = [event for path in event_files(run) for event in LegacyEventFileLoader(str(path)).Load()]
+    return [event.step for event in events for value in event.summary.value if value.tag == "train/loss"]
+
+
 def add_records(run, records):
     with (run.folder / "metrics.jsonl").open("a") as metrics:
         metrics.writelines(json.dumps({"time": 1e9, **each}, separators=(",", ":")) + "\n" for each in records)
@@ -70,14 +81,81 @@ def test_each_step_stands_once_after_a_rollback(tmp_path):
     assert run.series("step") == [1, 2, 3, 4, 5, 6] and not run.records("inspect") and not run.records("spike")
     assert points(read(run), "train/loss") == recorded(run, "step", "loss")
     assert [each.wall_time for each in watching.Reload().Tensors("train/loss")] == run.series("time")
-    events = [event for path in event_files(run) for event in LegacyEventFileLoader(str(path)).Load()]
-    steps = [event.step for event in events for value in event.summary.value if value.tag == "train/loss"]
-    assert steps == run.series("step")
+    assert charted_steps(run) == run.series("step")
+
+
+def spoil_step_one(run):
+    """Far before any bookmark's hash. A logger that read the line again would drop it."""
+    path = run.folder / "metrics.jsonl"
+    path.write_bytes(path.read_bytes().replace(b'{"event":"step"', b'?"event":"step"', 1))
+
+
+def mend_step_one(run):
+    path = run.folder / "metrics.jsonl"
+    assert b'\n?"event":"step"' in path.read_bytes(), "the start of the file was read again"
+    path.write_bytes(path.read_bytes().replace(b'?"event":"step"', b'{"event":"step"', 1))
+
+
+def test_a_resume_reads_only_the_end_of_the_record_and_goes_on_in_its_event_file(tmp_path):
+    run = Run(tmp_path, run__steps=30).run()
+    watching = plugin_event_accumulator.EventAccumulator(str(run.folder / "tensorboard")).Reload()
+    files = event_files(run)
+    spoil_step_one(run)
+    mend_step_one(run.run("run.steps=33"))
+    assert event_files(run) == files and charted_steps(run) == run.series("step") == list(range(1, 34))
+    assert [each.wall_time for each in watching.Reload().Tensors("train/loss")] == run.series("time")
+
+
+def test_a_rollback_starts_from_a_bookmark_before_its_checkpoint(tmp_path):
+    run = Run(tmp_path, run__steps=30, checkpointer__every=2, checkpointer__keep="all").run().run("run.steps=36")
+    watching = plugin_event_accumulator.EventAccumulator(str(run.folder / "tensorboard")).Reload()
+    for lost in (run.folder / "final", run.checkpoint(36), run.checkpoint(34)):
+        shutil.rmtree(lost)
+    spoil_step_one(run)
+    mend_step_one(run.run("run.steps=36"))
+    assert charted_steps(run) == run.series("step") == list(range(1, 37))
+    assert [each["step"] for each in run.records("done")] == [30, 36]
+    assert [each.wall_time for each in watching.Reload().Tensors("train/loss")] == run.series("time")
+
+
+def test_saves_leave_bookmarks_that_outlast_a_logger_and_a_supervisor(tmp_path):
+    run = Run(tmp_path, run__steps=10_000_000, loader__batch=1, checkpointer__keep="all").start().wait_for_step(200)
+    run.ctl("pause")
+    os.kill(run.pids()["logger"], signal.SIGKILL)
+    wait_until(lambda: run.records("restart") and charted_steps(run) == run.series("step"), "the next logger")
+    run.ctl("save")
+    (saved,) = run.checkpoints()
+    wait_until(bookmarks(run).exists, "the bookmark")
+    assert json.loads(bookmarks(run).read_text())["bookmarks"][0]["highest_step"] == saved
+    run.ctl("continue")
+    pids = run.wait_for_step(saved + 5).pids()
+    run.process.kill()
+    wait_until(lambda: not any(map(is_alive, pids.values())), "the stages' end")
+    spoil_step_one(run)
+    mend_step_one(run.run(f"run.steps={saved + 2}"))
+    assert run.series("step") == list(range(1, saved + 3))
+    assert [each for each in charted_steps(run) if each > 1] == run.series("step")[1:]  # they may have been behind
+
+
+def test_a_bookmark_does_not_vouch_for_a_file_that_has_changed(tmp_path):
+    run = Run(tmp_path).run()
+    metrics, ahead = run.folder / "metrics.jsonl", {"event": "bad_record", "time": 1, "step": 7}
+    metrics.write_text(json.dumps(ahead) + "\n" + metrics.read_text())
+    assert not run.run("run.steps=8").records("bad_record")
+    assert charted_steps(run) == run.series("step")
+
+
+@pytest.mark.parametrize("damage", ["", '{"bookmarks": [7, {"records": {"bytes": -1}}, {"records": {"bytes": 9}}]}'])
+def test_damaged_bookmarks_are_passed_over(tmp_path, damage):
+    run = Run(tmp_path).run()
+    bookmarks(run).write_text(damage)
+    assert charted_steps(run.run("run.steps=7")) == run.series("step") == list(range(1, 8))
 
 
 def test_a_long_past_is_charted_in_order_while_the_run_goes_on(tmp_path):
-    run = Run(tmp_path, run__steps=700, loader__batch=1).run().run("run.steps=720")
+    run = Run(tmp_path, run__steps=700, loader__batch=1).run("logger.tensorboard=false").run("run.steps=720")
     assert points(read(run), "train/loss") == recorded(run, "step", "loss")
+    shutil.rmtree(run.folder / "tensorboard")
     run.start("run.steps=1000000").wait_for_step(730).ctl("pause")
     wait_until(lambda: points(read(run), "train/loss") == recorded(run, "step", "loss"), "the charts")
     run.ctl("stop")
@@ -90,11 +168,12 @@ def test_it_can_be_turned_on_later_and_spares_other_files(tmp_path):
     (first,) = event_files(run)
     foreign = first.with_name("events.out.tfevents.1000000000.laptop")
     foreign.write_bytes(b"x" * 100)
+    bookmarks(run).unlink()  # so that a new file is begun
     run.run("run.steps=8")
     for path in (first, foreign):
         os.utime(path, (0, 0))
     run.run("run.steps=9")
-    assert foreign.read_bytes() == b"x" * 100 and not first.exists() and len(event_files(run)) == 3
+    assert foreign.read_bytes() == b"x" * 100 and not first.exists() and len(event_files(run)) == 2
 
 
 def test_the_records_of_fine_tuning_are_charted(tmp_path):

@@ -1,0 +1,38 @@
+/* Places in metrics.jsonl, each with what the logger knows of all that lies before it, so that a start reads only what
+ * follows. They only save time: one that is missing, damaged or overtaken by a rollback is passed over. */
+#pragma once
+
+#include "base/file.h"
+
+/* The start of a file that grows only at its end, known again by a hash of its last few kilobytes. Those hold the
+ * times of records, so no other file has them in that place. */
+typedef struct {
+    int64_t bytes; /* 0 for none */
+    figure hash;
+} file_prefix;
+
+/* None if the file is shorter, or cannot be read. */
+file_prefix prefix_of(const char *path, int64_t bytes);
+bool prefix_is_of(const file_prefix *self, const char *path);
+/* Writes the first `bytes` of the file to a descriptor. On failure it sets errno. */
+bool prefix_copy(const char *path, int64_t bytes, int to);
+
+/* Both prefixes were synced before it was written. */
+typedef struct {
+    file_prefix records;  /* of metrics.jsonl: whole lines */
+    int64_t highest_step; /* of those that a rollback could drop; -1 without any */
+    file_prefix charts;   /* of TensorBoard's file, which shows just those records; or none */
+} bookmark;
+
+/* Training goes on during a save, so the bookmark that suits a checkpoint is seldom the newest. */
+enum { MOST_BOOKMARKS = 8 };
+
+typedef struct {
+    size_t count;
+    bookmark items[MOST_BOOKMARKS]; /* the newest first */
+} bookmark_list;
+
+/* Those whose `records` are still the start of metrics.jsonl. */
+bookmark_list bookmarks_read(const char *run_folder);
+/* A failure is ignored. */
+void bookmarks_add(const char *run_folder, const bookmark *newest);
