@@ -8,8 +8,12 @@
 
 enum { SHOWN_TASKS = 8, BAR_WIDTH = 10 };
 
+/* Unlike buffer_append, this compiles to a few moves for a literal. */
 static inline void add(buffer *out, const char *text) {
-    buffer_append(out, text, strlen(text));
+    const size_t size = strlen(text);
+    RESERVE(out, size + 1);
+    memcpy(out->items + out->count, text, size + 1);
+    out->count += size;
 }
 
 /* `digits` / 10^decimals. */
@@ -30,24 +34,84 @@ static inline void add_whole(buffer *out, const char *before, int64_t value) {
     add_digits(out, (uint64_t)llabs(value), 0);
 }
 
-/* As %.*f, with up to 4 decimals. What the scaling may have moved across a tie is left to printf. */
+/* Rounds the product of a value and an exact power of ten. False where that is a tie, since the value may be none. */
+static inline bool round_surely(double scaled, uint64_t *digits) {
+    if (signbit(scaled) || !(scaled < 1e15))
+        return false;
+    const int64_t below = (int64_t)scaled;
+    const double rest = scaled - (double)below;
+    *digits = (uint64_t)below + (rest > 0.5);
+    return rest != 0.5;
+}
+
+/* As %.*f, with up to 4 decimals. */
 static inline void add_fixed(buffer *out, const char *before, double value, int decimals) {
     static const double powers[] = {1, 10, 100, 1000, 10000};
-    const double scaled = value * powers[decimals];
-    const bool is_small = !signbit(value) && scaled < 1e9;
-    const int64_t below = is_small ? (int64_t)scaled : 0;
-    const double rest = scaled - (double)below;
+    uint64_t digits;
     add(out, before);
-    if (is_small && rest != 0.5)
-        add_digits(out, (uint64_t)below + (rest > 0.5), decimals);
+    if (round_surely(value * powers[decimals], &digits))
+        add_digits(out, digits, decimals);
     else
         buffer_print(out, "%.*f", decimals, value);
+}
+
+/* The first three digits of a usual value, rounded, and the exponent of the first. False leaves it to printf. */
+static bool three_digits(double value, uint64_t *digits, int *exponent) {
+    if (!(value >= 1e-12 && value < 999))
+        return false;
+    double scale = 1; /* stays exact */
+    for (*exponent = 2; value * scale < 100; --*exponent)
+        scale *= 10;
+    return round_surely(value * scale, digits) && *digits < 1000;
+}
+
+/* As %.2e. */
+static void add_scientific(buffer *out, const char *before, double value) {
+    uint64_t digits;
+    int exponent;
+    add(out, before);
+    if (!three_digits(value, &digits, &exponent)) {
+        buffer_print(out, "%.2e", value);
+        return;
+    }
+    add_digits(out, digits, 2);
+    add(out, exponent < 0 ? "e-" : "e+");
+    add_whole(out, abs(exponent) < 10 ? "0" : "", abs(exponent));
+}
+
+/* As %.3g. */
+static void add_brief(buffer *out, const char *before, double value) {
+    uint64_t digits;
+    int exponent;
+    add(out, before);
+    if (!three_digits(value, &digits, &exponent) || exponent < -4) {
+        buffer_print(out, "%.3g", value);
+        return;
+    }
+    int decimals = 2 - exponent;
+    for (; decimals > 0 && digits % 10 == 0; decimals--)
+        digits /= 10;
+    add_digits(out, digits, decimals);
 }
 
 static inline void add_figure(buffer *out, const char *before, figure value, const char *after) {
     add(out, before);
     add(out, value.text);
     add(out, after);
+}
+
+typedef struct {
+    int64_t bytes;
+    figure text;
+} worded_bytes;
+
+/* Nothing for 0. Memory is mostly as it was a step ago, so `last` saves wording it again. */
+static void add_memory(buffer *out, const char *before, double value, worded_bytes *last) {
+    const int64_t bytes = whole_number(value);
+    if (bytes != last->bytes)
+        *last = (worded_bytes){bytes, figure_bytes(bytes)};
+    if (bytes)
+        add_figure(out, before, last->text, "");
 }
 
 void add_shortened(buffer *out, const char *name, size_t size, size_t most_bytes) {
@@ -118,16 +182,15 @@ static void add_timing(buffer *out, const step_line *line) {
 }
 
 static void add_details(buffer *out, const step_line *line) {
+    static worded_bytes device, host;
     step_text_add_scores(out, line);
     if (!isnan(line->loss_scale))
         buffer_print(out, "  loss scale %.10g", line->loss_scale);
     step_text_add_share(out, "mfu", line->mfu);
     step_text_add_share(out, "real", line->real_share);
     step_text_add_share(out, "targets", line->target_share);
-    if (whole_number(line->device_bytes))
-        add_figure(out, "  device ", figure_bytes(whole_number(line->device_bytes)), "");
-    if (whole_number(line->host_bytes))
-        add_figure(out, "  host ", figure_bytes(whole_number(line->host_bytes)), "");
+    add_memory(out, "  device ", line->device_bytes, &device);
+    add_memory(out, "  host ", line->host_bytes, &host);
     add_timing(out, line);
 }
 
@@ -150,9 +213,8 @@ void step_text_add(buffer *out, const step_line *line, int64_t steps, double sec
     }
     if (has_length)
         add_figure(out, "  ", figure_seconds((double)(steps - step) * seconds_a_step), " left");
-    char rates[64];
-    snprintf(rates, sizeof rates, "  lr %.2e  grad norm %.3g", line->lr, line->grad_norm);
-    add(out, rates);
+    add_scientific(out, "  lr ", line->lr);
+    add_brief(out, "  grad norm ", line->grad_norm);
     add_whole(out, "  epoch ", whole_number(line->epoch));
     add_details(out, line);
 }

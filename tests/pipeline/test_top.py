@@ -312,12 +312,14 @@ def test_tail_writes_figures_as_printf_does(tmp_path):
     """It has a quick reader and a quick writer of its own, which must agree with Python's at and beside every tie."""
     draw = random.Random(0)
     ties = [(draw.randrange(10 ** draw.randint(1, 14)) + 0.5) / 10_000 for _ in range(1000)]
+    ties += [float(f"{draw.randrange(100, 1000)}.5e{draw.randint(-16, 2)}") for _ in range(1000)]
+    ties += [float(f"{start}e{exponent}") for start in (1, 9.995, 1.2) for exponent in range(-14, 5)]
     ties += [number / 32 for number in range(1, 200, 2)]
-    losses = [each for tie in ties for each in (math.nextafter(tie, 0), tie, math.nextafter(tie, math.inf))]
-    losses += [0.0, -0.0, -1.5, 0.99995, 9.99996, 1e-7, 1e300]
-    files = RunFiles(tmp_path, [step(1, loss=loss, accuracy=loss) for loss in losses])
-    shown = re.findall(r"  loss (\S+) .*  accuracy (\S+)%", gradpipe("tail", files.folder).stdout)
-    assert shown == [(f"{loss:.4f}", f"{100 * loss:.1f}") for loss in losses]
+    values = [each for tie in ties for each in (math.nextafter(tie, 0), tie, math.nextafter(tie, math.inf))]
+    values += [draw.random() * 10 ** draw.randint(-13, 4) for _ in range(1000)] + [0.0, -0.0, -1.5, 0.99995, 1e300]
+    files = RunFiles(tmp_path, [step(1, loss=each, lr=each, grad_norm=each, accuracy=each) for each in values])
+    shown = re.findall(r"  (?:loss|lr|grad norm|accuracy) ([^ %]+)", gradpipe("tail", files.folder).stdout)
+    assert shown == [text for x in values for text in (f"{x:.4f}", f"{x:.2e}", f"{x:.3g}", f"{100 * x:.1f}")]
 
 
 def test_tail_says_when_it_cannot_write(tmp_path):
