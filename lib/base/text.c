@@ -152,7 +152,7 @@ figure figure_count(int64_t count) {
 }
 
 figure figure_seconds(double seconds) {
-    int whole = (int)MIN(seconds + 0.5, 2e9);
+    int whole = (int)MAX(MIN(seconds + 0.5, 2e9), 0);
     figure out;
     if (whole < 60)
         snprintf(out.text, sizeof out.text, "%.*fs", seconds < 10 ? 1 : 0, seconds);
