@@ -45,8 +45,11 @@ jinja_value jinja_apply(jinja_run *run, const jinja_builtin *builtin, jinja_valu
     for (size_t i = 0; i < builtin->required; i++)
         if (!jinja_is_given(given[i]))
             return jinja_refuse(run, "`%s` needs the argument `%s`", builtin->name, builtin->parameters[i]);
-    /* Entering bounds the filters that call filters. */
-    if (!jinja_spend(run, subject.kind == VALUE_STRING ? subject.text.size / JINJA_STEP_BYTES : 0) || !jinja_enter(run))
+    /* map and select come here for each item, with arguments that were paid for only once. */
+    for (size_t i = 0; i < JINJA_PARAMETER_LIMIT; i++)
+        jinja_pay_to_read(run, given[i]);
+    jinja_pay_to_read(run, subject);
+    if (!jinja_enter(run)) /* which bounds the filters that call filters */
         return jinja_none();
     jinja_value result =
         builtin->apply_any ? builtin->apply_any(run, subject, arguments) : builtin->apply(run, subject, given);

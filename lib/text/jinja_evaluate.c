@@ -201,9 +201,7 @@ jinja_value jinja_evaluate(jinja_run *run, jinja_scope *scope, const jinja_node 
     int outer_line = run->line;
     run->line = expression->line;
     jinja_value value = evaluators[expression->kind](run, scope, expression);
-    /* Paying for each string here pays for whatever reads it once. */
-    if (value.kind == VALUE_STRING)
-        jinja_spend(run, value.text.size / JINJA_STEP_BYTES);
+    jinja_pay_to_read(run, value); /* for whatever reads it once */
     run->line = outer_line;
     jinja_leave(run);
     return run->failed ? jinja_none() : value;

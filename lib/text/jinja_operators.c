@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/text.h"
 #include "text/jinja_value.h"
 
 static jinja_value mismatch(jinja_run *run, text_span sign, jinja_value left, jinja_value right) {
@@ -68,7 +69,7 @@ static jinja_value calculate_integers(jinja_run *run, text_span sign, int64_t le
 
 static jinja_value join_texts(jinja_run *run, text_span left, text_span right) {
     if (left.size + right.size > JINJA_TEXT_BYTES)
-        return jinja_refuse(run, "the text grows beyond %d MiB", JINJA_TEXT_BYTES >> 20);
+        return jinja_refuse(run, "the text grows beyond %s", figure_bytes(JINJA_TEXT_BYTES).text);
     char *text = jinja_allocate(run, left.size + right.size);
     memcpy(text, left.text, left.size);
     memcpy(text + left.size, right.text, right.size);

@@ -7,9 +7,13 @@
 #include "text/jinja.h"
 #include "text/spans.h"
 
+/* A step is an expression, a statement, an item, or JINJA_STEP_BYTES of text. The fuzzer's build allows fewer. */
+#ifndef JINJA_STEP_LIMIT
+#define JINJA_STEP_LIMIT 20000000
+#endif
+
 enum {
-    JINJA_DEPTH_LIMIT = 600,     /* of expressions, blocks, macro calls and values, all together */
-    JINJA_STEP_LIMIT = 20000000, /* a step is an expression, a statement, an item, or JINJA_STEP_BYTES of text */
+    JINJA_DEPTH_LIMIT = 600, /* of expressions, blocks, macro calls and values, all together */
     JINJA_STEP_BYTES = 32,
     JINJA_RANGE_LIMIT = 100000, /* as in Jinja's sandbox */
     JINJA_SOURCE_BYTES = 1 << 20,

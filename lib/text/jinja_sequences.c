@@ -19,15 +19,21 @@ static jinja_value path_step(text_span step) {
     return step.size ? jinja_integer(index) : jinja_string(step);
 }
 
+/* An index into a string costs a pass over it. */
+static jinja_value look_into(jinja_run *run, jinja_value item, jinja_value key) {
+    jinja_pay_to_read(run, item);
+    return jinja_subscript(run, item, key);
+}
+
 /* `path` is unset, an index, or steps such as "function.name". `fallback`, if set, replaces each that is undefined. */
 static jinja_value follow(jinja_run *run, jinja_value item, jinja_value path, jinja_value fallback) {
     if (path.kind != VALUE_STRING)
-        return jinja_is_set(path) ? jinja_subscript(run, item, path) : item;
+        return jinja_is_set(path) ? look_into(run, item, path) : item;
     for (size_t start = 0, end; start <= path.text.size && !run->failed; start = end + 1) {
         const char *dot = memchr(path.text.text + start, '.', path.text.size - start);
         end = dot ? (size_t)(dot - path.text.text) : path.text.size;
-        jinja_spend(run, 1 + (end - start + (item.kind == VALUE_STRING ? item.text.size : 0)) / JINJA_STEP_BYTES);
-        item = jinja_subscript(run, item, path_step(span_slice(path.text, start, end)));
+        jinja_spend(run, 1 + (end - start) / JINJA_STEP_BYTES);
+        item = look_into(run, item, path_step(span_slice(path.text, start, end)));
         if (item.kind == VALUE_UNDEFINED && jinja_is_set(fallback))
             item = fallback;
     }

@@ -104,6 +104,12 @@ static inline bool jinja_is_set(jinja_value argument) {
     return jinja_is_given(argument) && argument.kind != VALUE_NONE;
 }
 
+/* Spends what one pass over a string costs. Other values are paid for item by item. */
+static inline void jinja_pay_to_read(jinja_run *run, jinja_value value) {
+    if (value.kind == VALUE_STRING)
+        jinja_spend(run, value.text.size / JINJA_STEP_BYTES);
+}
+
 /* jinja_value.c */
 
 jinja_value jinja_import(jinja_run *run, const json_t *value);
