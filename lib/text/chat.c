@@ -81,18 +81,31 @@ static bool check_chat(const json_t *messages, const json_t *tools, error *err) 
 }
 
 /* Each of the default template's turns ends with the closing, which gives way to the id. */
-static void encode_inserting_ends(const chat_template *self, token_encoder *encoder, text_span text,
+static bool encode_inserting_ends(const chat_template *self, token_encoder *encoder, text_span text,
                                   const range_list *turns, token_list *ids, target_list *targets) {
     size_t done = 0;
     EACH (turn, turns) {
         size_t end = MAX(turn->end - self->plain.closing.count, turn->start);
         byte_range answer = {turn->start - done, end - done};
-        coverage_encode(self->tokens, encoder, span_slice(text, done, end), done > 0, &answer, 1, ids, targets);
+        if (!coverage_encode(self->tokens, encoder, span_slice(text, done, end), done > 0, &answer, 1, ids, targets))
+            return false;
         PUSH(ids, tokenizer_end_id(self->tokens));
         PUSH(targets, true);
         done = turn->end;
     }
-    coverage_encode(self->tokens, encoder, span_slice(text, done, text.size), done > 0, NULL, 0, ids, targets);
+    return coverage_encode(self->tokens, encoder, span_slice(text, done, text.size), done > 0, NULL, 0, ids, targets);
+}
+
+static bool encode_rendered(const chat_template *self, token_encoder *encoder, text_span text, const range_list *turns,
+                            token_list *ids, target_list *targets, error *err) {
+    const size_t id_count = ids->count, target_count = targets->count;
+    if (self->inserts_end
+            ? encode_inserting_ends(self, encoder, text, turns, ids, targets)
+            : coverage_encode(self->tokens, encoder, text, false, turns->items, turns->count, ids, targets))
+        return true;
+    ids->count = id_count;
+    targets->count = target_count;
+    return token_encoder_refuse(encoder, err);
 }
 
 static bool encode(const chat_template *self, token_encoder *encoder, chat_input chat, bool prompts, token_list *ids,
@@ -107,10 +120,7 @@ static bool encode(const chat_template *self, token_encoder *encoder, chat_input
     range_list turns = {0};
     bool ok = chat_render(format, &chat, json_array_size(chat.messages), prompts, &whole, err) &&
               ((prompts && !self->inserts_end) || chat_find_targets(format, &chat, &whole, &turns, err));
-    if (ok && self->inserts_end)
-        encode_inserting_ends(self, encoder, span_of(&whole.text), &turns, ids, targets);
-    else if (ok)
-        coverage_encode(self->tokens, encoder, span_of(&whole.text), false, turns.items, turns.count, ids, targets);
+    ok = ok && encode_rendered(self, encoder, span_of(&whole.text), &turns, ids, targets, err);
     jinja_output_free(&whole);
     free(turns.items);
     return ok;

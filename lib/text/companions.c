@@ -187,10 +187,7 @@ json_t *tokenizer_files(const tokenizer *self) {
                 list_file(files, companion_names[i], "path", path.text);
         }
     } else {
-        buffer text = {0};
-        builtin_tokenizer_text(&text);
-        list_file(files, "tokenizer.json", "text", text.items);
-        free(text.items);
+        list_file(files, "tokenizer.json", "text", builtin_tokenizer_text().text);
         if (self->folder && path_exists(companion_path(self, "chat_template.jinja").text))
             list_file(files, "chat_template.jinja", "path", companion_path(self, "chat_template.jinja").text);
     }

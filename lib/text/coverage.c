@@ -26,13 +26,14 @@ typedef struct {
     bool continues;
     token_list *ids;
     size_t done, width; /* the bytes that `ids` stand for so far, and their width */
+    bool gave_up;
 } walk;
 
 /* Appends the ids of the bytes from `done` to `end`, and gives their width. */
-static size_t encode_to(const walk *self, size_t end) {
+static size_t encode_to(walk *self, size_t end) {
     size_t first = self->ids->count, width = 0;
-    token_encode(self->encoder, self->text.text + self->done, end - self->done, self->continues || self->done,
-                 self->ids);
+    self->gave_up = self->gave_up || !token_encode(self->encoder, self->text.text + self->done, end - self->done,
+                                                   self->continues || self->done, self->ids);
     for (size_t i = first; i < self->ids->count; i++)
         width += token_width(self->tokens, self->ids->items[i]);
     return width;
@@ -48,7 +49,7 @@ static size_t width_before(walk *self, size_t offset) {
     return self->width + rest;
 }
 
-void coverage_encode(const tokenizer *tokens, token_encoder *encoder, text_span text, bool continues,
+bool coverage_encode(const tokenizer *tokens, token_encoder *encoder, text_span text, bool continues,
                      const byte_range *ranges, size_t range_count, token_list *ids, target_list *covered) {
     walk self = {.tokens = tokens, .encoder = encoder, .text = text, .continues = continues, .ids = ids};
     size_t first = ids->count, count = 0;
@@ -59,6 +60,8 @@ void coverage_encode(const tokenizer *tokens, token_encoder *encoder, text_span 
         count += measured[count].start < measured[count].end;
     }
     encode_to(&self, text.size);
+    if (self.gave_up)
+        ids->count = first;
     for (size_t i = first, width = 0, next = 0; i < ids->count; i++) {
         while (next < count && measured[next].end <= width)
             next++;
@@ -66,4 +69,5 @@ void coverage_encode(const tokenizer *tokens, token_encoder *encoder, text_span 
         PUSH(covered, next < count && measured[next].start < width);
     }
     free(measured);
+    return !self.gave_up;
 }

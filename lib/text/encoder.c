@@ -5,7 +5,7 @@
 #include "base/hash.h"
 #include "text/pipeline.h"
 
-enum { CACHE_WORDS = 1 << 16, CACHED_BYTES = 30, CACHED_IDS = 8 };
+enum { FEWEST_CACHED_WORDS = 1 << 4, MOST_CACHED_WORDS = 1 << 16, CACHED_BYTES = 30, CACHED_IDS = 8 };
 
 /* 64 bytes. */
 typedef struct {
@@ -17,7 +17,9 @@ typedef struct {
 struct token_encoder {
     const tokenizer *tokenizer;
     token_list *out; /* of the present call */
+    bool gave_up;    /* likewise: a regular expression has */
     cached_word *cache;
+    size_t cache_words, seen_bytes; /* the first is a power of two */
     buffer normalized[2], rewritten[PRETOKENIZER_STEP_LIMIT];
     bpe_scratch scratch;
 };
@@ -25,7 +27,6 @@ struct token_encoder {
 token_encoder *token_encoder_new(const tokenizer *self) {
     token_encoder *encoder = NEW(token_encoder);
     encoder->tokenizer = self;
-    encoder->cache = NEW_ARRAY(cached_word, CACHE_WORDS);
     return encoder;
 }
 
@@ -72,14 +73,15 @@ static void encode_word(token_encoder *encoder, size_t index, text_span word) {
     }
     token_list *out = encoder->out;
     size_t first = out->count;
-    cached_word *entry = &encoder->cache[hash_bytes(0, word.text, word.size) % CACHE_WORDS];
+    cached_word *entry = &encoder->cache[hash_bytes(0, word.text, word.size) & (encoder->cache_words - 1)];
     if (entry->size == word.size && memcmp(entry->text, word.text, word.size) == 0) {
         RESERVE(out, CACHED_IDS);
         memcpy(out->items + first, entry->ids, sizeof entry->ids); /* a fixed size makes this two instructions */
         out->count += entry->id_count;
     } else {
         encode_new_word(encoder, index, word);
-        remember(entry, word, out, first);
+        if (!encoder->gave_up)
+            remember(entry, word, out, first);
     }
 }
 
@@ -117,7 +119,8 @@ static void run_step(token_encoder *encoder, size_t index, text_span piece, piec
     } else if (step->kind == STEP_SPELL) {
         encode_word(encoder, index, piece);
     } else if (step->kind == STEP_SPLIT) {
-        splitter_run(&step->split, piece, take_piece, &(next_step){encoder, index + 1});
+        if (!encoder->gave_up && !splitter_run(&step->split, piece, take_piece, &(next_step){encoder, index + 1}))
+            encoder->gave_up = true;
     } else {
         buffer *marked = &encoder->rewritten[index];
         marked->count = 0;
@@ -156,12 +159,33 @@ static void encode_bytes(const char *text, size_t size, token_list *out) {
     out->count += size;
 }
 
-void token_encode(token_encoder *encoder, const char *text, size_t size, bool continues, token_list *out) {
+/* The cache grows with the text, so that an encoder for a few words costs next to nothing. */
+static void fit_cache(token_encoder *encoder, size_t more_bytes) {
+    size_t words = MAX(encoder->cache_words, FEWEST_CACHED_WORDS);
+    encoder->seen_bytes += more_bytes;
+    while (words < MIN(encoder->seen_bytes, MOST_CACHED_WORDS))
+        words *= 4;
+    if (words == encoder->cache_words)
+        return;
+    free(encoder->cache);
+    encoder->cache = NEW_ARRAY(cached_word, words);
+    encoder->cache_words = words;
+}
+
+bool token_encode(token_encoder *encoder, const char *text, size_t size, bool continues, token_list *out) {
     const tokenizer *self = encoder->tokenizer;
     encoder->out = out;
-    if (!self->path)
+    encoder->gave_up = false;
+    if (!self->path) {
         encode_bytes(text, size, out);
-    else if (size)
+    } else if (size) {
+        fit_cache(encoder, size);
         encode_around(encoder, &self->added.raw, (text_span){text, size},
                       continues ? PIECE_FOLLOWS_CUT : PIECE_OPENS_TEXT, encode_raw);
+    }
+    return !encoder->gave_up;
+}
+
+bool token_encoder_refuse(const token_encoder *encoder, error *err) {
+    return fail(err, ERR_INPUT, "a regular expression in %s takes too long on this text", encoder->tokenizer->path);
 }

@@ -23,8 +23,8 @@ struct tokenizer {
     char *config; /* the text of a tokenizer_config.json, or NULL when the one beside `path` serves */
 };
 
-/* Appends the tokenizer.json of `bytes`. */
-void builtin_tokenizer_text(buffer *out);
+/* The tokenizer.json of `bytes`. A NUL follows it, and it lasts as long as the process. */
+text_span builtin_tokenizer_text(void);
 enum { BUILTIN_END_ID = 256 };
 
 /* Sets end_id and config from the files beside `path`, once all else is read. */

@@ -95,25 +95,17 @@ static void find_characters(split_run *run) {
             add_match(run, at, end);
 }
 
-static bool search_regex(const split_run *run, size_t from, OnigRegion *found) {
-    if (run->text.size > INT32_MAX)
-        die("the tokenizer's regular expression cannot search %zu bytes at once", run->text.size);
-    const OnigUChar *text = (const OnigUChar *)run->text.text, *end = text + run->text.size;
-    int status = onig_search(run->rule->regex, text, end, text + from, end, found, ONIG_OPTION_NONE);
-    if (status < 0 && status != ONIG_MISMATCH) {
-        OnigUChar message[ONIG_MAX_ERROR_MESSAGE_LEN];
-        onig_error_code_to_str(message, status, &(OnigErrorInfo){0});
-        die("the tokenizer's regular expression gave up: %s", message);
-    }
-    return status >= 0;
-}
-
 /* An empty match counts, except directly after another match. */
-static void find_regex(split_run *run) {
+static bool find_regex(split_run *run) {
+    if (run->text.size > INT32_MAX) /* Oniguruma's offsets are ints */
+        return false;
+    const OnigUChar *text = (const OnigUChar *)run->text.text, *text_end = text + run->text.size;
     OnigRegion found;
     onig_region_init(&found);
     bool matched = false;
-    for (size_t from = 0; search_regex(run, from, &found);) {
+    int status;
+    for (size_t from = 0; (status = onig_search(run->rule->regex, text, text_end, text + from, text_end, &found,
+                                                ONIG_OPTION_NONE)) >= 0;) {
         size_t start = (size_t)found.beg[0], end = (size_t)found.end[0];
         if (!matched || end > run->end) {
             add_match(run, start, end);
@@ -126,19 +118,21 @@ static void find_regex(split_run *run) {
         }
     }
     onig_region_free(&found, 0);
+    return status >= 0 || status == ONIG_MISMATCH;
 }
 
-void splitter_run(const splitter *self, text_span text, piece_taker *take, void *context) {
+bool splitter_run(const splitter *self, text_span text, piece_taker *take, void *context) {
     split_run run = {.rule = self, .text = text, .take = take, .context = context};
     if (self->pattern)
         find_pattern(&run);
-    else if (self->regex)
-        find_regex(&run);
-    else
+    else if (!self->regex)
         find_characters(&run);
+    else if (!find_regex(&run))
+        return false;
     if (run.end < text.size)
         add_stretch(&run, text.size, false);
     finish_piece(&run);
+    return true;
 }
 
 seam_verdict splitter_judge(const splitter *self, const seam *place) {

@@ -20,8 +20,9 @@ typedef struct {
 bool splitter_seek(splitter *self, text_span sought, bool literal, error *err);
 void splitter_free(splitter *self);
 
-/* Hands each piece to `take`, in order. None is empty. */
+/* Hands each piece to `take`, in order. None is empty. False if a regex gives up, as it does past Oniguruma's limit on
+ * backtracking. */
 typedef void piece_taker(void *context, text_span piece);
-void splitter_run(const splitter *self, text_span text, piece_taker *take, void *context);
+bool splitter_run(const splitter *self, text_span text, piece_taker *take, void *context);
 
 seam_verdict splitter_judge(const splitter *self, const seam *place);

@@ -30,8 +30,12 @@ static int32_t short_hash(text_span text) {
 }
 
 void vocabulary_add(vocabulary *self, text_span text, int32_t id) {
-    while (self->entries.count <= (size_t)id)
-        PUSH(&self->entries, (vocabulary_entry){0});
+    if (self->entries.count <= (size_t)id) {
+        const size_t more = (size_t)id + 1 - self->entries.count;
+        RESERVE(&self->entries, more);
+        memset(self->entries.items + self->entries.count, 0, more * sizeof *self->entries.items);
+        self->entries.count += more;
+    }
     self->entries.items[id] = (vocabulary_entry){(uint32_t)self->texts.count, (uint32_t)text.size, true};
     buffer_append(&self->texts, text.text, text.size);
     int32_t hash = short_hash(text), earlier = 0;

@@ -60,8 +60,8 @@ static bool read_file(tokenizer *self, const char *path, error *err) {
     return ok;
 }
 
-static bool read_builtin(tokenizer *self, const buffer *text, error *err) {
-    json_t *root = json_loadb(text->items, text->count, 0, NULL);
+static bool read_builtin(tokenizer *self, text_span text, error *err) {
+    json_t *root = json_loadb(text.text, text.size, 0, NULL);
     CHECK(root);
     bool ok = read_pipeline(self, root, err);
     json_decref(root);
@@ -69,16 +69,14 @@ static bool read_builtin(tokenizer *self, const buffer *text, error *err) {
 }
 
 static bool read_source(tokenizer *self, const char *source, error *err) {
-    buffer builtin = {0};
-    builtin_tokenizer_text(&builtin);
-    uint64_t builtin_hash = hash_bytes(0, builtin.items, builtin.count), hash = builtin_hash;
+    const text_span builtin = builtin_tokenizer_text();
+    uint64_t builtin_hash = hash_bytes(0, builtin.text, builtin.size), hash = builtin_hash;
     file_path path = path_is_folder(source) ? path_join(source, "tokenizer.json") : path_format("%s", source);
     self->folder = text_equal(source, "bytes") ? NULL : absolute_folder(path.text);
     bool ok = (!self->folder || hash_file(path.text, &hash, err)) &&
-              (hash == builtin_hash ? read_builtin(self, &builtin, err) : read_file(self, path.text, err)) &&
+              (hash == builtin_hash ? read_builtin(self, builtin, err) : read_file(self, path.text, err)) &&
               companions_read(self, err);
     self->fingerprint = hash_number(hash, (uint64_t)self->end_id);
-    free(builtin.items);
     return ok;
 }
 

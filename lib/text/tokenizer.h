@@ -28,13 +28,16 @@ uint64_t tokenizer_fingerprint(const tokenizer *self);
  * there gives an end id to a tokenizer that has none. */
 json_t *tokenizer_files(const tokenizer *self);
 
-/* An encoder borrows its tokenizer. It holds a 4 MiB cache of words, so keep it from one text to the next. */
+/* An encoder borrows its tokenizer. It gathers a cache of words, up to 4 MiB, so keep it from one text to the next. */
 token_encoder *token_encoder_new(const tokenizer *self);
 void token_encoder_free(token_encoder *encoder);
 
 /* Appends the ids of `text`, which is valid UTF-8 and may hold NULs. No special tokens are added.
- * `continues` says that the text follows a place chosen by tokenizer_cut. */
-void token_encode(token_encoder *encoder, const char *text, size_t size, bool continues, token_list *out);
+ * `continues` says that the text follows a place chosen by tokenizer_cut. False if a regular expression of the
+ * tokenizer's gives up on this text; what was appended then means nothing, and the encoder is still good. */
+bool token_encode(token_encoder *encoder, const char *text, size_t size, bool continues, token_list *out);
+/* Puts that failure into words, and is false. */
+bool token_encoder_refuse(const token_encoder *encoder, error *err);
 
 /* Lets a long document be encoded in pieces, on many threads. `text` is part of one, from its start or an earlier cut
  * up to any byte, and is not yet validated. Returns a late offset at which cutting changes no id, whatever follows;

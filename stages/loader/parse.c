@@ -2,15 +2,13 @@
 
 #include "record.h"
 
-/* After record_add_text failed on many lines at once: moves to the first that has an id outside the vocabulary by
- * itself. */
-static void find_foreign_line(parser *p, const char *text, size_t size) {
+/* After record_add_text failed on many lines at once: moves to the first that fails by itself. */
+static void find_failing_line(parser *p, const char *text, size_t size) {
     token_list ids = {0};
     for (int64_t line = p->line; p->encoder && size; line++, ids.count = 0) {
         const char *newline = memchr(text, '\n', size);
         size_t length = newline ? (size_t)(newline + 1 - text) : size;
-        token_encode(p->encoder, text, length, true, &ids);
-        if (record_foreign_id(p, &ids, 0) >= 0) {
+        if (!token_encode(p->encoder, text, length, true, &ids) || record_foreign_id(p, &ids, 0) >= 0) {
             p->line = line;
             break;
         }
@@ -25,13 +23,12 @@ static bool parse_text(parser *p, const file_piece *piece, error *err) {
     if (valid < size && p->rules->tokenizer) { /* without one, a piece may end inside a character */
         for (size_t i = 0; i < valid; i++)
             p->line += text[i] == '\n';
-        p->hopeless = !(piece->first && piece->last); /* a file that came in pieces cannot be taken back */
         return fail(err, ERR_INPUT, "the byte 0x%02x is not valid UTF-8; save the file as UTF-8",
                     (unsigned char)text[valid]);
     }
     if ((piece->first && piece->last && !size) || record_add_text(p, text, size, piece->first, piece->last, err))
         return true;
-    find_foreign_line(p, text, size);
+    find_failing_line(p, text, size);
     return false;
 }
 
@@ -139,7 +136,9 @@ bool parse_piece(const parse_rules *rules, token_encoder *encoder, const char *p
                     path);
     if (piece->kind == FILE_SHARD)
         return parse_shard(&p, piece, err) || wrap(err, "%s: token %" PRId64, path, p.line);
-    bool ok = piece->kind == FILE_TEXT         ? parse_text(&p, piece, err) || skip_record(&p, &(parsed_piece){0}, err)
+    bool is_whole = piece->first && piece->last; /* a text that came in pieces cannot be taken back */
+    bool ok = piece->kind == FILE_TEXT
+                  ? parse_text(&p, piece, err) || (is_whole && skip_record(&p, &(parsed_piece){0}, err))
               : piece->kind == FILE_JSON_LINES ? parse_lines(&p, piece, err)
                                                : parse_records(&p, piece, err);
     return ok || wrap(err, "%s:%" PRId64, path, p.line);

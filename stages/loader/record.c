@@ -56,7 +56,8 @@ static bool encode_text(parser *p, const char *text, size_t size, bool first, bo
                           "the tokenizer names no end-of-text token; set eos_token in its tokenizer_config.json");
     if (first && tokenizer_begin_id(words) >= 0)
         PUSH(ids, tokenizer_begin_id(words));
-    token_encode(p->encoder, text, size, !first, ids);
+    if (!token_encode(p->encoder, text, size, !first, ids))
+        return token_encoder_refuse(p->encoder, err);
     if (last)
         PUSH(ids, tokenizer_end_id(words));
     record_label_as_is(p->out);

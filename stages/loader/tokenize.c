@@ -4,6 +4,7 @@
 
 #include "formats/model_folder.h"
 #include "text/chat.h"
+#include "wire/batch.h"
 
 static const char usage[] = "Usage: gradpipe tokenize TOKENIZER [--chat]\n"
                             "\n"
@@ -17,8 +18,6 @@ static const char usage[] = "Usage: gradpipe tokenize TOKENIZER [--chat]\n"
                             "the chat template and is printed as `input_ids` and `labels`, which are -100 where an\n"
                             "id is no target. With \"add_generation_prompt\": true there are no labels.\n";
 
-enum { IGNORED_LABEL = -100 };
-
 typedef struct {
     token_encoder *encoder;
     const chat_template *chat; /* NULL for plain text */
@@ -28,15 +27,17 @@ typedef struct {
 static void print_ids(const token_list *ids, const target_list *targets) {
     putchar('[');
     for (size_t i = 0; i < ids->count; i++)
-        printf("%s%" PRId32, i ? "," : "", !targets || targets->items[i] ? ids->items[i] : IGNORED_LABEL);
+        printf("%s%" PRId32, i ? "," : "", !targets || targets->items[i] ? ids->items[i] : LABEL_IGNORED);
     putchar(']');
 }
 
-static void answer_text(token_encoder *encoder, const json_t *text) {
+static bool answer_text(token_encoder *encoder, const json_t *text, error *err) {
     token_list ids = {0};
-    token_encode(encoder, json_string_value(text), json_string_length(text), false, &ids);
-    print_ids(&ids, NULL);
+    bool ok = token_encode(encoder, json_string_value(text), json_string_length(text), false, &ids);
+    if (ok)
+        print_ids(&ids, NULL);
     free(ids.items);
+    return ok || token_encoder_refuse(encoder, err);
 }
 
 static bool answer_chat(const line_encoder *self, const json_t *record, error *err) {
@@ -67,10 +68,7 @@ static bool answer_value(const line_encoder *self, const char *text, size_t size
     bool ok = (self->chat ? json_is_object(value) : json_is_string(value)) ||
               fail(err, ERR_INPUT, "expected a JSON %s%s%s", self->chat ? "object" : "string", value ? "" : ": ",
                    value ? "" : problem.text);
-    if (ok && self->chat)
-        ok = answer_chat(self, value, err);
-    else if (ok)
-        answer_text(self->encoder, value);
+    ok = ok && (self->chat ? answer_chat(self, value, err) : answer_text(self->encoder, value, err));
     json_decref(value);
     return ok;
 }

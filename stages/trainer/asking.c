@@ -32,6 +32,7 @@ bool asking_encode(asking *self, const char *text, size_t size, token_list *ids,
         return fail(err, ERR_INPUT, "the prompt is not valid UTF-8");
     if (tokenizer_begin_id(self->tokenizer) >= 0)
         PUSH(ids, tokenizer_begin_id(self->tokenizer));
-    token_encode(self->encoder, text, size, false, ids);
+    if (!token_encode(self->encoder, text, size, false, ids))
+        return token_encoder_refuse(self->encoder, err);
     return asking_check_ids(self, ids, err);
 }
