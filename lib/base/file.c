@@ -75,7 +75,7 @@ bool file_check_size(const char *path, int64_t most_bytes, error *err) {
 }
 
 bool file_read(const char *path, buffer *out, error *err) {
-    enum { PIECE_BYTES = 1 << 16, LIMIT_BYTES = 1 << 30 };
+    enum { LEAST_ROOM_BYTES = 1 << 12, PIECE_BYTES = 1 << 16, LIMIT_BYTES = 1 << 30 };
     if (!file_check_size(path, LIMIT_BYTES, err))
         return false;
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
@@ -83,8 +83,9 @@ bool file_read(const char *path, buffer *out, error *err) {
         return fail_errno(err, ERR_INPUT, "%s", path);
     ssize_t got;
     do {
-        RESERVE(out, PIECE_BYTES + 1);
-        got = TEMP_FAILURE_RETRY(read(descriptor, out->items + out->count, PIECE_BYTES));
+        RESERVE(out, LEAST_ROOM_BYTES);
+        const size_t room = MIN(out->capacity - out->count - 1, PIECE_BYTES);
+        got = TEMP_FAILURE_RETRY(read(descriptor, out->items + out->count, room));
         out->count += (size_t)MAX(got, 0);
     } while (got > 0 && out->count <= LIMIT_BYTES);
     out->items[out->count] = '\0';

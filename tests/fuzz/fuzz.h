@@ -9,7 +9,7 @@
 #include "base/json.h"
 
 #define FUZZ_TARGETS(T) \
-    T(manifest) T(message) T(safetensors) T(checkpoint) T(tokenizer) T(chat) T(idx) T(exif) T(step_line)
+    T(manifest) T(message) T(safetensors) T(checkpoint) T(tokenizer) T(chat) T(data) T(idx) T(exif) T(step_line)
 
 /* `data` has no NUL after it. */
 #define DECLARE_TARGET(name) void fuzz_##name(const char *data, size_t size);

@@ -3,7 +3,9 @@
 FUZZ_SECONDS ?= 120
 FUZZ_NAMES   := $(notdir $(wildcard tests/fuzz/seeds/*))
 FUZZED       := $(call objects,tests/fuzz/fuzz.c tests/fuzz/mutate.c tests/fuzz/targets/*.c supervisor/manifest.c \
-                               stages/loader/idx.c stages/loader/stream.c stages/logger/step_line.c)
+                               stages/logger/step_line.c \
+                               $(addprefix stages/loader/,idx.c stream.c reader.c table.c parse.c record.c fields.c \
+                                                          classes.c conversation.c))
 
 $(BUILD)/tests/test_fuzz: $(FUZZED)
 
@@ -18,9 +20,11 @@ $(BUILD)/fuzzer: $(call objects,tests/fuzz/entry.c) $(FUZZED) $(BUILD)/parsers.a
 fuzz: $(FUZZ_NAMES:%=fuzz-%)
 
 # clang warns of structs that are initialised only in part, and of loops that it cannot vectorise once instrumented.
+# Instrumented, a template that runs into the real limit on steps takes many seconds, and its mutants do the same.
 fuzzer:
 	+$(MAKE) --no-print-directory BUILD=build/fuzz CC=clang NVCC= build/fuzz/fuzzer \
-	    CFLAGS='$(SANITIZE) -fsanitize=fuzzer-no-link -Wno-missing-field-initializers -Wno-pass-failed'
+	    CFLAGS='$(SANITIZE) -fsanitize=fuzzer-no-link -Wno-missing-field-initializers -Wno-pass-failed \
+	            -DJINJA_STEP_LIMIT=20000'
 
 $(FUZZ_NAMES:%=fuzz-%): fuzz-%: fuzzer
 	@mkdir -p build/fuzz/corpus/$* build/fuzz/found
