@@ -108,15 +108,15 @@ static bool read_more(command *self) {
     return true;
 }
 
-static stream_state take_line(command *self, size_t end, buffer *line) {
+static source_state take_line(command *self, size_t end, buffer *line) {
     *line = (buffer){self->unread.items + self->taken, .count = end - self->taken};
     self->taken = self->searched = end;
-    return STREAM_READY;
+    return SOURCE_READY;
 }
 
-stream_state command_next_line(command *self, buffer *line, error *err) {
+source_state command_next_line(command *self, buffer *line, error *err) {
     if (!self->started && !start(self, err))
-        return STREAM_FAILED;
+        return SOURCE_FAILED;
     do {
         const buffer *unread = &self->unread;
         size_t fresh = unread->count - self->searched;
@@ -126,14 +126,14 @@ stream_state command_next_line(command *self, buffer *line, error *err) {
         self->searched = unread->count;
         if (unread->count - self->taken > LINE_LIMIT_BYTES) {
             error_set(err, ERR_INPUT, "a line runs on for over %s", figure_bytes(LINE_LIMIT_BYTES).text);
-            return STREAM_FAILED;
+            return SOURCE_FAILED;
         }
     } while (read_more(self));
     if (!check_exit(self, err)) /* first, since a crash may have cut the last line short */
-        return STREAM_FAILED;
+        return SOURCE_FAILED;
     if (!self->output_ended || !self->exited)
-        return STREAM_LATER;
-    return self->taken < self->unread.count ? take_line(self, self->unread.count, line) : STREAM_ENDED;
+        return SOURCE_LATER;
+    return self->taken < self->unread.count ? take_line(self, self->unread.count, line) : SOURCE_ENDED;
 }
 
 void command_wait(command *self, stage *owner, const port *watched) {

@@ -7,9 +7,9 @@
 
 #include "wire/stage.h"
 
-/* How something that depends on the command stands. After STREAM_LATER, wait; after STREAM_BUSY, just ask again.
- * STREAM_FAILED fills the error. */
-typedef enum { STREAM_READY, STREAM_LATER, STREAM_BUSY, STREAM_ENDED, STREAM_FAILED } stream_state;
+/* How something that depends on the command stands. After SOURCE_LATER, wait; after SOURCE_BUSY, just ask again.
+ * SOURCE_FAILED fills the error. */
+typedef enum { SOURCE_READY, SOURCE_LATER, SOURCE_BUSY, SOURCE_ENDED, SOURCE_FAILED } source_state;
 
 /* Set the first two fields, and zero the rest. */
 typedef struct {
@@ -26,10 +26,10 @@ typedef struct {
 
 /* Ends the last run of it, if any. The next line will be the first of a new one. */
 void command_rewind(command *self);
-/* The line is valid until the next call. STREAM_ENDED needs exit code 0. If the command was killed with SIGKILL, so is
- * the loader, since a restart may mend that. */
-stream_state command_next_line(command *self, buffer *line, error *err);
+/* The line is valid until the next call. SOURCE_ENDED needs exit code 0. If the command was killed with SIGKILL, the
+ * loader dies too, since a restart may mend that. */
+source_state command_next_line(command *self, buffer *line, error *err);
 bool command_has_failed(const command *self);
-/* After STREAM_LATER: sleeps until there may be more, or `watched` (or NULL) has a message. Once the command has been
+/* After SOURCE_LATER: sleeps until there may be more, or `watched` (or NULL) has a message. Once the command has been
  * silent for `patience_seconds`, the loader dies, as a frozen stage would. */
 void command_wait(command *self, stage *owner, const port *watched);

@@ -1,61 +1,13 @@
-/* From the loader's settings to the rows of each split. */
+/* From the corpora to the rows of each split, and the order of the training rows. */
 #include <omp.h>
-#include <unistd.h>
 
 #include "base/hash.h"
-#include "base/random.h"
-#include "formats/model_folder.h"
 #include "loader.h"
 #include "row_cache.h"
-
-const char *const source_keys[SPLIT_COUNT] = {"data", "valid", "test"};
-
-bool sources_are_synthetic(const text_list *sources) {
-    return sources->count == 1 && text_equal(sources->items[0], "synthetic");
-}
 
 bool loader_is_endless(const loader *self) {
     return self->source || (sources_are_synthetic(&self->settings.sources[SPLIT_TRAIN]) &&
                             self->settings.synthetic_rows == OPTION_UNSET);
-}
-
-static bool open_tokenizer(loader *self, error *err) {
-    const char *typed = self->settings.tokenizer, *folder = json_get_text(stage_fact(self->stage, "model"), "folder");
-    file_path source;
-    if (typed && !(model_locate_tokenizer(typed, &source, err) && tokenizer_open(source.text, &self->tokenizer, err)))
-        return blame(err, "run.tokenizer");
-    if (!typed && !self->framing.size && folder && path_exists(path_join(folder, "tokenizer.json").text) &&
-        !tokenizer_open(folder, &self->tokenizer, err))
-        return false;
-    const tokenizer *words = self->tokenizer;
-    stage_fingerprint(self->stage, "run.tokenizer", words ? tokenizer_fingerprint(words) : 0);
-    if (words && !chat_open(words, &self->chat, &self->no_chat))
-        self->chat = NULL;
-    return true;
-}
-
-/* After the data is read, since an export needs a chat's template and end only if it was trained on chats. */
-static void publish_tokenizer(const loader *self) {
-    const tokenizer *words = self->tokenizer;
-    json_t *fact = words ? json_build("{so si si}", "files", tokenizer_files(words), "begin_id",
-                                      tokenizer_begin_id(words), "end_id", tokenizer_end_id(words))
-                         : json_object();
-    if (self->has_chats && chat_is_default(self->chat))
-        json_object_set_new(json_object_get(fact, "files"), "chat_template.jinja",
-                            json_build("{so}", "text", json_text(chat_text(self->chat))));
-    if (self->has_chats && chat_end_id(self->chat) >= 0)
-        json_object_set_new(fact, "stop_ids", json_build("[i]", chat_end_id(self->chat)));
-    stage_publish(self->stage, "tokenizer", fact);
-}
-
-static file_path cache_folder(const loader_settings *settings) {
-    const char *shared = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
-    if (settings->cache)
-        return path_expand(settings->cache);
-    if (shared && *shared)
-        return path_join(shared, "gradpipe/tokens");
-    return home && *home ? path_join(home, ".cache/gradpipe/tokens")
-                         : path_format("/tmp/gradpipe-%d-tokens", (int)getuid());
 }
 
 static void settle_sizes(loader *self) {
@@ -69,124 +21,27 @@ static void settle_sizes(loader *self) {
     stage_resolve(self->stage, "workers", "%" PRId64, settings->workers);
 }
 
-static int32_t task_index(text_list *tasks, const char *name) {
-    EACH (task, tasks)
-        if (text_equal(*task, name))
-            return (int32_t)(task - tasks->items);
-    PUSH(tasks, text_copy(name));
-    return (int32_t)tasks->count - 1;
-}
-
-/* Where any task is named, sources without a name are the task that their option is called. */
-static bool find_parts(loader *self, error *err) {
-    bool are_named = false;
-    for (data_split key = 0; key < SPLIT_COUNT; key++) {
-        if (!parts_find(&self->settings.sources[key], key == SPLIT_TRAIN && self->settings.mix.count, &self->parts[key],
-                        err))
-            return blame(err, source_keys[key]);
-        EACH (part, &self->parts[key])
-            are_named |= part->name != NULL;
-    }
-    if (are_named && self->settings.source)
-        self->source_task = task_index(&self->tasks, SOURCE_NAME);
-    for (data_split key = 0; are_named && key < SPLIT_COUNT; key++)
-        EACH (part, &self->parts[key])
-            part->task = task_index(&self->tasks, part->name ? part->name : source_keys[key]);
-    return true;
-}
-
-static bool has_several_parts(const loader *self) {
-    return self->tasks.count > 1 || self->parts[SPLIT_TRAIN].count > 1;
-}
-
-static parse_rules rules_of(const loader *self) {
-    const loader_settings *settings = &self->settings;
-    return (parse_rules){
-        .tokenizer = self->tokenizer,
-        .chat = self->chat,
-        .no_chat_cause = self->no_chat.text,
-        .renders = self->chat ? conversation_try_tools(self->chat, self->tokenizer) : (tool_support){0},
-        .fields = {settings->text_field, settings->label_field, settings->prompt_field, settings->response_field,
-                   settings->task == TASK_CLASSIFY, has_several_parts(self)},
-        .classes = &self->classes,
-        .vocabulary = self->vocabulary,
-        .skips_bad_records = settings->on_bad_record == BAD_RECORD_SKIP,
-    };
-}
-
-static bool read_part(loader *self, data_split key, data_part *part, error *err) {
-    const loader_settings *settings = &self->settings;
-    if (sources_are_synthetic(&settings->sources[key])) {
-        int64_t rows = settings->synthetic_rows == OPTION_UNSET ? (INT64_C(1) << 52) / settings->seq_len
-                                                                : settings->synthetic_rows;
-        part->input.corpus = corpus_synthetic(random_bits(random_key(settings->seed, "synthetic"), key), rows,
-                                              settings->seq_len, self->vocabulary);
-        PUSH(&part->input.paths, text_copy("synthetic"));
-    } else if (settings->task == TASK_IMAGE) {
-        if (!loader_read_images(self, key, cache_folder(settings).text, part, err))
-            return blame(err, source_keys[key]);
-    } else {
-        const ingest_settings how = {rules_of(self), cache_folder(settings), (int)settings->workers, self->stage};
-        if (!ingest(&how, &part->patterns, &part->input, err))
-            return blame(err, source_keys[key]);
-    }
-    part->first_file = (int32_t)self->files.count;
-    EACH (path, &part->input.paths)
-        PUSH(&self->files, *path);
-    self->has_chats |= part->input.has_chats;
-    return true;
-}
-
-/* That of one part without labels is its corpus's, as released checkpoints have it. */
-static uint64_t fingerprint_of(const part_list *parts) {
-    uint64_t all = 0;
-    EACH (part, parts) {
-        uint64_t one = part->input.corpus.fingerprint;
-        for (size_t i = 0; i < json_array_size(part->input.labels); i++)
-            one = hash_text(one, json_get_text(json_array_get(part->input.labels, i), "label"));
-        all = part == parts->items ? one : hash_number(all, one);
-    }
-    return all;
-}
-
-static bool read_parts(loader *self, data_split key, error *err) {
-    part_list *parts = &self->parts[key];
-    if (parts->items[0].input.corpus.fingerprint) /* for another split */
-        return true;
-    EACH (part, parts)
-        if (!read_part(self, key, part, err))
-            return false;
-    stage_fingerprint(self->stage, source_keys[key], fingerprint_of(parts));
-    if (self->settings.task == TASK_CAUSAL_LM)
-        return true;
-    if (!loader_find_classes(self, key, err))
-        return false;
-    EACH (part, parts)
-        loader_number_labels(self, part);
-    return true;
-}
-
 /* A split has its own files, or is cut from the training data. */
 static data_split input_of(const loader *self, data_split split) {
     return self->settings.sources[split].count ? split : SPLIT_TRAIN;
 }
 
 static bool refuse_rows(const loader *self, data_split split, const data_part *part, const row_set *set, error *err) {
-    const char *key = source_keys[input_of(self, split)], *source = part->patterns.items[0];
+    const char *key = split_keys[input_of(self, split)], *source = part->patterns.items[0];
     if (set->over_long.count && self->settings.too_long == TOO_LONG_STOP)
         return fail_key(err, "too_long", "%s: the record is longer than loader.seq_len, %" PRId64 " tokens",
-                        loader_record_place(part, set->over_long.first_record).text, set->seq_len);
+                        part_record_place(part, set->over_long.first_record).text, set->seq_len);
     if (set->has_targets)
         return true;
     if (set->left_bare.count || set->over_long.count)
         return fail_key(
             err, key, "%s: no record keeps a target within loader.seq_len, %" PRId64 " tokens",
-            loader_record_place(part, set->left_bare.count ? set->left_bare.first_record : set->over_long.first_record)
+            part_record_place(part, set->left_bare.count ? set->left_bare.first_record : set->over_long.first_record)
                 .text,
             set->seq_len);
     const json_t *bad = json_array_get(part->input.bad_records, 0);
     if (!set->data->tokens && bad)
-        return fail_key(err, key, "every record is bad; the first is %s: %s", loader_note_place(bad).text,
+        return fail_key(err, key, "every record is bad; the first is %s: %s", ingested_note_place(bad).text,
                         json_get_text(bad, "cause"));
     if (!set->data->tokens)
         return fail_key(err, key, "%s holds no usable record", source);
@@ -209,7 +64,7 @@ static bool add_rows(loader *self, data_split split, bool is_cut, const data_par
     if (cuts_tokens && !corpus_is_synthetic(data) && (classifies || rules.keeps_prompts)) /* half an example is none */
         return fail_key(err, "split", "%s is too small for it: it has %" PRId64 " records", part->patterns.items[0],
                         data->records);
-    row_set set = row_cache_get(self->stage, cache_folder(settings).text, data, &selection, &rules);
+    row_set set = row_cache_get(self->stage, loader_cache_folder(self).text, data, &selection, &rules);
     split_rows_add(&self->splits[split], part, set);
     self->shape.longest_row = MAX(self->shape.longest_row, set.shape.longest_row);
     self->shape.most_records = MAX(self->shape.most_records, set.shape.most_records);
@@ -225,7 +80,7 @@ static bool make_split(loader *self, data_split split, error *err) {
         return true;
     if (!self->parts[input_of(self, split)].count)
         return fail_key(err, "split", "has no loader.data to cut from");
-    if (!read_parts(self, input_of(self, split), err))
+    if (!loader_read_parts(self, input_of(self, split), err))
         return false;
     EACH (part, &self->parts[input_of(self, split)])
         if (!add_rows(self, split, is_cut, part, err))
@@ -251,35 +106,18 @@ static bool make_order(loader *self, const int64_t *weights, error *err) {
     const split_rows *train = &self->splits[SPLIT_TRAIN];
     const int64_t deciding[] = {train->count, train->tokens,  settings->seq_len,
                                 self->packs,  settings->seed, settings->shuffle};
-    self->order = (row_order){
-        train->count,        settings->batch,
-        settings->seed,      settings->shuffle,
-        settings->drop_last, .name = hash_bytes(fingerprint_of(&self->parts[SPLIT_TRAIN]), deciding, sizeof deciding)};
+    self->order =
+        (row_order){train->count,
+                    settings->batch,
+                    settings->seed,
+                    settings->shuffle,
+                    settings->drop_last,
+                    .name = hash_bytes(parts_fingerprint(&self->parts[SPLIT_TRAIN]), deciding, sizeof deciding)};
     if (settings->mix.count)
         mix_order(&self->order, train, weights);
     if (settings->drop_last && self->order.rows < settings->batch)
         return fail_key(err, "drop_last", "leaves nothing: the data has %" PRId64 " rows and a batch %" PRId64,
                         self->order.rows, settings->batch);
-    return true;
-}
-
-/* Among several tasks a record need not have the fields that the settings name, but some record must. */
-static bool check_named_fields(const loader *self, error *err) {
-    const loader_settings *settings = &self->settings;
-    const struct {
-        const char *key, *name;
-        named_field which;
-    } named[] = {{"text_field", settings->text_field, NAMED_TEXT},
-                 {"label_field", settings->label_field, NAMED_LABEL},
-                 {"prompt_field", settings->prompt_field, NAMED_PROMPT},
-                 {"response_field", settings->response_field, NAMED_RESPONSE}};
-    int found = has_several_parts(self) ? 0 : NAMED_TEXT; /* there, only text files and token ids get by without it */
-    for (data_split key = 0; key < SPLIT_COUNT; key++)
-        EACH (part, &self->parts[key])
-            found |= part->input.named_fields;
-    for (size_t i = 0; i < COUNT(named); i++)
-        if (named[i].name && !(found & (int)named[i].which))
-            return fail_key(err, named[i].key, "no record is read by a field `%s`", named[i].name);
     return true;
 }
 
@@ -293,7 +131,7 @@ static bool open_source(loader *self, error *err) {
     *self->source =
         (source_steps){self->stage,
                        {{settings->source, .patience_seconds = json_get_figure(self->stage->hello, "stall_seconds")},
-                        rules_of(self),
+                        loader_parse_rules(self),
                         .rules = {settings->seq_len, .too_long = settings->too_long, .classifies = classifies}},
                        settings->batch,
                        .drop_last = settings->drop_last};
@@ -322,7 +160,7 @@ static bool make_training_rows(loader *self, error *err) {
     bool ok = !self->settings.mix.count || parts_weigh(parts, &self->settings.mix, weights, err) || blame(err, "mix");
     for (data_split split = 0; split < SPLIT_COUNT; split++)
         ok = ok && make_split(self, split, err);
-    ok = ok && check_named_fields(self, err) && make_order(self, weights, err);
+    ok = ok && loader_check_named_fields(self, err) && make_order(self, weights, err);
     free(weights);
     return ok;
 }
@@ -343,11 +181,11 @@ static void bound_files(text_list *files) {
 
 bool loader_read_data(loader *self, error *err) {
     settle_sizes(self);
-    if (!open_tokenizer(self, err) || !find_parts(self, err) ||
+    if (!loader_find_inputs(self, err) ||
         (self->settings.task != TASK_CAUSAL_LM && !loader_take_known_classes(self, err)) ||
         !(stage_command_is(self->stage, "eval") ? make_evaluation_rows(self, err) : make_training_rows(self, err)))
         return false;
     bound_files(&self->files);
-    publish_tokenizer(self);
+    loader_publish_tokenizer(self);
     return true;
 }

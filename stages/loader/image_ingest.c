@@ -4,7 +4,6 @@
 #include "image_sources.h"
 #include "wire/events.h"
 
-enum { NAMED_BAD_IMAGES = 100 };
 /* Past the named ones, at most one in so many is skipped. More is a fault of the whole set. */
 enum { IMAGES_FOR_A_BAD_ONE = 10 };
 /* Loose files are surveyed about a folder at a time, so that mending one does not cost a survey of all. */
@@ -25,11 +24,10 @@ static json_t *note_of(const gathering *self, corpus_record record, const char *
 }
 
 static bool note_bad_image(gathering *self, corpus_record record, const char *cause, error *err) {
-    const char *path = self->out->paths.items[record.file];
     if (!self->settings->skips_bad_records)
         return fail(err, ERR_INPUT, "%s: %s; loader.on_bad_record=skip would pass over it",
-                    record.line ? path_format("%s:%" PRId64, path, record.line).text : path, cause);
-    if (self->out->bad_record_count++ < NAMED_BAD_IMAGES)
+                    ingested_record_place(self->out, record).text, cause);
+    if (self->out->bad_record_count++ < NOTED_BAD_RECORDS)
         json_array_append_new(self->out->bad_records, note_of(self, record, "cause", cause));
     return true;
 }
@@ -192,7 +190,7 @@ static bool drop_unknown_classes(gathering *self, error *err) {
 static bool check_share_of_bad(const gathering *self, error *err) {
     const int64_t bad = self->out->bad_record_count, all = bad + (int64_t)self->records.count;
     const json_t *first = json_array_get(self->out->bad_records, 0);
-    return bad <= MAX(NAMED_BAD_IMAGES, all / IMAGES_FOR_A_BAD_ONE) ||
+    return bad <= MAX(NOTED_BAD_RECORDS, all / IMAGES_FOR_A_BAD_ONE) ||
            fail(err, ERR_INPUT, "%s of %s images are bad, which is too many to skip; the first is in %s: %s",
                 figure_count(bad).text, figure_count(all).text, json_get_text(first, "file"),
                 json_get_text(first, "cause"));

@@ -2,9 +2,11 @@
  * the order of rows are those of text. A record's `line` is its number in a tar or IDX file, from 1. */
 #pragma once
 
+#include "classes.h"
 #include "idx.h"
 #include "image_survey.h"
-#include "ingest.h"
+#include "ingested.h"
+#include "wire/stage.h"
 
 /* Where the pixels of a corpus's records are. */
 struct image_set {

@@ -40,6 +40,6 @@ bool loader_show_image(const loader *self, int64_t index, int32_t label, error *
     text_print_line(stdout, "row %" PRId64 ": label %s (class %d)%s%s, from %s", index + 1,
                     self->classes.names.items[label], label, self->tasks.count ? ", task " : "",
                     self->tasks.count ? self->tasks.items[row.part->task] : "",
-                    loader_record_place(row.part, row.record).text);
+                    part_record_place(row.part, row.record).text);
     return true;
 }

@@ -4,7 +4,7 @@
 
 #include "base/pulse.h"
 #include "idx.h"
-#include "sources.h"
+#include "paths.h"
 
 typedef enum { SORT_IMAGE, SORT_TAR, SORT_IDX, SORT_IDX_LABELS, SORT_PACKED, SORT_STRAY, SORT_COUNT } file_sort;
 
@@ -72,8 +72,8 @@ static bool expand(const char *typed, text_list *paths, error *err) {
     char *patterns[] = {(char *)typed, of_idx.text};
     error ignored;
     const bool is_absent = !path_exists(path_expand(typed).text) && !strpbrk(typed, "*?[:");
-    return (is_absent && sources_expand(&(text_list){patterns + 1, 1, 1}, paths, &ignored)) ||
-           sources_expand(&(text_list){patterns, 1, 1}, paths, err);
+    return (is_absent && paths_expand(&(text_list){patterns + 1, 1, 1}, paths, &ignored)) ||
+           paths_expand(&(text_list){patterns, 1, 1}, paths, err);
 }
 
 static bool sort_files(finding *found, error *err) {

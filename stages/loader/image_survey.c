@@ -6,7 +6,7 @@
 
 #include "base/hash.h"
 #include "image_tar.h"
-#include "sources.h"
+#include "stamps.h"
 
 /* Raise it when the layout changes, or what counts as a bad image. */
 enum { SURVEY_VERSION = 1 };
@@ -147,7 +147,7 @@ static bool list_files(char *const *paths, size_t count, image_survey *out, erro
 
 static bool survey(const survey_settings *settings, char *const *paths, size_t count, bool is_tar, image_survey *out,
                    error *err) {
-    const source_stamp stamp = sources_stamp(paths, count);
+    const file_stamp stamp = stamp_of_files(paths, count);
     const uint64_t name = hash_number(hash_number(stamp.identity, SURVEY_VERSION), is_tar);
     const file_path kept = path_format("%s/%s.images", settings->cache_folder, hash_hex(name).text);
     if (recall(kept.text, out))

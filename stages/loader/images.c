@@ -1,5 +1,4 @@
-/* What is settled otherwise when the model takes images: the keys that apply, the size, and where rows come from. */
-#include "image_ingest.h"
+/* What is settled otherwise when the model takes images: the keys that apply, and the size. */
 #include "loader.h"
 
 /* A key at its default passes, since run.pipe states those too. */
@@ -51,23 +50,4 @@ bool loader_settle_images(loader *self, const json_t *model, error *err) {
     self->pass_tokens = MAX(MIN(json_get_integer(model, "pass_images", 1), INT32_MAX), 1) * USUAL_IMAGE_SIZE *
                         USUAL_IMAGE_SIZE / (self->framing.size * self->framing.size);
     return true;
-}
-
-bool loader_read_images(loader *self, data_split key, const char *cache_folder, data_part *part, error *err) {
-    const image_ingest_settings how = {self->stage,
-                                       {cache_folder, (int)self->settings.workers},
-                                       &self->classes,
-                                       .matches_by_place = stage_command_is(self->stage, "eval"),
-                                       .is_held_out = key != SPLIT_TRAIN,
-                                       .skips_bad_records = self->settings.on_bad_record == BAD_RECORD_SKIP};
-    return image_ingest(&how, &part->patterns, &part->input, err);
-}
-
-void loader_report_images(const loader *self, json_t *report) {
-    json_object_del(report, "tokens");
-    json_object_del(report, "longest_row");
-    json_object_del(report, "truncated_records");
-    json_object_set(report, "images", json_object_get(report, "usable_records"));
-    json_object_del(report, "usable_records");
-    json_object_set_new(report, "image_size", json_integer(self->framing.size));
 }

@@ -4,11 +4,12 @@
 #include <sys/stat.h>
 
 #include "base/hash.h"
-#include "sources.h"
+#include "paths.h"
+#include "stamps.h"
 #include "token_cache.h"
 #include "trust.h"
 
-enum { NOTED_BAD_RECORDS = 100, WAVE_BYTES_A_WORKER = 2 << 20, WAVE_PIECES = 4096 };
+enum { WAVE_BYTES_A_WORKER = 2 << 20, WAVE_PIECES = 4096 };
 
 typedef struct {
     int32_t file;
@@ -21,6 +22,7 @@ typedef struct {
 typedef struct {
     const ingest_settings *settings;
     const text_list *paths;
+    uint64_t *identities, *contents; /* by file: its stamp, and the hash that was taken after that */
     token_cache_writer *writer;
     token_encoder **encoders; /* by thread */
     VECTOR(job) wave;
@@ -116,6 +118,17 @@ static int64_t file_bytes(const char *path) {
     return stat(path, &info) == 0 ? info.st_size : 0;
 }
 
+/* Its tokens would be kept under the hash of other content. */
+static bool check_unchanged(const builder *self, int32_t file, error *err) {
+    const char *path = self->paths->items[file];
+    uint64_t content;
+    if (stamp_identity(path) == self->identities[file])
+        return true;
+    return hash_file(path, &content, err) &&
+           (content == self->contents[file] ||
+            fail(err, ERR_INPUT, "%s changed while it was being read; start again once it is complete", path));
+}
+
 static bool read_file(builder *self, int32_t file, error *err) {
     file_reader reader;
     const parse_rules *rules = &self->settings->rules;
@@ -135,7 +148,7 @@ static bool read_file(builder *self, int32_t file, error *err) {
     }
     self->read_bytes += file_bytes(self->paths->items[file]);
     reader_close(&reader);
-    return ok;
+    return ok && check_unchanged(self, file, err);
 }
 
 static bool build(builder *self, error *err) {
@@ -157,8 +170,7 @@ static bool build(builder *self, error *err) {
     json_decref(notes);
     json_decref(self->label_numbers);
     for (int i = 0; i < self->settings->workers; i++)
-        if (self->encoders[i])
-            token_encoder_free(self->encoders[i]);
+        token_encoder_free(self->encoders[i]);
     free(self->encoders);
     free(self->wave.items);
     return ok;
@@ -175,11 +187,12 @@ static bool find_cache_path(builder *self, file_path *out, error *err) {
     EACH (name, &rules->classes->names)
         key = hash_text(key, *name);
     const text_list *paths = self->paths;
-    uint64_t *contents = NEW_ARRAY(uint64_t, paths->count);
-    bool ok = sources_hash(paths->items, paths->count, settings->cache_folder.text, settings->stage, contents, err);
     for (size_t i = 0; i < paths->count; i++)
-        key = hash_number(hash_number(key, contents[i]), file_kind_of_name(paths->items[i]));
-    free(contents);
+        self->identities[i] = stamp_identity(paths->items[i]);
+    bool ok = stamp_hash_contents(paths->items, paths->count, settings->cache_folder.text, settings->stage,
+                                  self->contents, err);
+    for (size_t i = 0; i < paths->count; i++)
+        key = hash_number(hash_number(key, self->contents[i]), file_kind_of_name(paths->items[i]));
     *out = path_format("%s/%s.tokens", settings->cache_folder.text, hash_hex(key).text);
     return ok;
 }
@@ -207,33 +220,39 @@ static void take_notes(ingested *out, json_t *notes) {
     name_file(out, out->remark);
 }
 
+static bool open_or_build(builder *self, const char *path, ingested *out, error *err) {
+    stage *owner = self->settings->stage;
+    json_t *notes;
+    for (bool built = false; !token_cache_open(path, trust_is_inherited(owner, path), &out->corpus, &notes);) {
+        if (built)
+            return fail(err, ERR_SYSTEM, "the token cache %s cannot be read back", path);
+        bool ok = token_cache_create(path, &self->writer, err) && (!self->writer || build(self, err));
+        built = self->writer != NULL;
+        token_cache_writer_free(self->writer);
+        if (!ok)
+            return false;
+        if (!built) {
+            stage_progress(owner, 0, "waiting for another run that is tokenizing the same data");
+            stage_wait(owner, NULL, -1, 0.1);
+        }
+    }
+    trust_bequeath(owner, path);
+    take_notes(out, notes);
+    return true;
+}
+
 bool ingest(const ingest_settings *settings, const text_list *patterns, ingested *out, error *err) {
-    builder self = {settings, .paths = &out->paths};
-    file_path path;
-    if (!sources_expand(patterns, &out->paths, err))
+    if (!paths_expand(patterns, &out->paths, err))
         return false;
     if (!folder_make(settings->cache_folder.text, err)) {
         err->kind = ERR_INPUT; /* as for run.dir: trying again cannot help */
         return wrap(err, "the token cache (loader.cache moves it)");
     }
-    if (!find_cache_path(&self, &path, err))
-        return false;
-    json_t *notes;
-    for (bool built = false;
-         !token_cache_open(path.text, trust_is_inherited(settings->stage, path.text), &out->corpus, &notes);) {
-        if (built)
-            return fail(err, ERR_SYSTEM, "the token cache %s cannot be read back", path.text);
-        bool ok = token_cache_create(path.text, &self.writer, err) && (!self.writer || build(&self, err));
-        built = self.writer != NULL;
-        token_cache_writer_free(self.writer);
-        if (!ok)
-            return false;
-        if (!built) {
-            stage_progress(settings->stage, 0, "waiting for another run that is tokenizing the same data");
-            stage_wait(settings->stage, NULL, -1, 0.1);
-        }
-    }
-    trust_bequeath(settings->stage, path.text);
-    take_notes(out, notes);
-    return true;
+    builder self = {settings, &out->paths, NEW_ARRAY(uint64_t, out->paths.count),
+                    .contents = NEW_ARRAY(uint64_t, out->paths.count)};
+    file_path path;
+    bool ok = find_cache_path(&self, &path, err) && open_or_build(&self, path.text, out, err);
+    free(self.identities);
+    free(self.contents);
+    return ok;
 }

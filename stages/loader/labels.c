@@ -1,20 +1,9 @@
 /* Settles a classifier's classes: the model's, those of loader.classes, or those that the training data holds. */
 #include "loader.h"
 
-/* What loader.classes counts; 0 if it lists names, or is unset. */
-static int64_t counted_classes(const loader_settings *settings) {
-    return settings->classes.count == 1 ? MAX(label_number(settings->classes.items[0]), 0) : 0;
-}
-
-bool loader_check_classes(const loader_settings *settings, error *err) {
-    int64_t count = counted_classes(settings);
-    return settings->classes.count != 1 || (count >= 2 && count <= MOST_CLASSES) ||
-           fail_key(err, "classes", "must be a number from 2 to %d, or a list of names", MOST_CLASSES);
-}
-
 static bool agrees_with_model(const loader *self, error *err) {
     const text_list *typed = &self->settings.classes, *names = &self->classes.names;
-    int64_t count = typed->count == 1 ? counted_classes(&self->settings) : (int64_t)typed->count;
+    int64_t count = typed->count == 1 ? settings_class_count(&self->settings) : (int64_t)typed->count;
     if (count && count != (int64_t)names->count)
         return fail_key(err, "classes", "has %" PRId64 " classes, and the model's head %zu", count, names->count);
     for (size_t i = 0; typed->count > 1 && i < typed->count; i++)
@@ -49,7 +38,7 @@ bool loader_take_known_classes(loader *self, error *err) {
 
 bool loader_require_classes(loader *self, error *err) {
     if (!self->classes.names.count)
-        classes_add_numbers(&self->classes, counted_classes(&self->settings));
+        classes_add_numbers(&self->classes, settings_class_count(&self->settings));
     return self->classes.names.count ||
            fail_key(err, "classes", "is needed with loader.source, since the model has no classification head");
 }
@@ -87,29 +76,29 @@ static label_survey survey_labels(const part_list *parts) {
 }
 
 static bool adopt_labels(loader *self, const label_survey *seen, data_split key, error *err) {
-    int64_t counted = counted_classes(&self->settings), greatest = entry_number(seen->greatest);
+    int64_t counted = settings_class_count(&self->settings), greatest = entry_number(seen->greatest);
     bool are_ids = !seen->are_names && !seen->first_word && greatest < MOST_CLASSES;
     if (!seen->are_names && seen->first_word && seen->greatest) /* one n/a among 0 and 1 would become a class */
-        return fail_key(err, source_keys[key],
+        return fail_key(err, split_keys[key],
                         "%s: the label \"%s\" is no number, and that of %s is; list the classes in loader.classes, "
                         "and any other label is a bad record",
-                        loader_note_place(seen->first_word).text, json_get_text(seen->first_word, "label"),
-                        loader_note_place(seen->greatest).text);
+                        ingested_note_place(seen->first_word).text, json_get_text(seen->first_word, "label"),
+                        ingested_note_place(seen->greatest).text);
     if (are_ids && counted && greatest >= counted)
         return fail_key(err, "classes", "%s: the label %" PRId64 " is outside 0 to %" PRId64,
-                        loader_note_place(seen->greatest).text, greatest, counted - 1);
+                        ingested_note_place(seen->greatest).text, greatest, counted - 1);
     if (are_ids)
         classes_add_numbers(&self->classes, MAX(counted, greatest + 1));
     for (size_t i = 0; !are_ids && i < seen->labels.count; i++)
         if ((i == 0 || !text_equal(seen->labels.items[i], seen->labels.items[i - 1])) &&
             !classes_add(&self->classes, seen->labels.items[i]))
-            return fail_key(err, source_keys[key], "the class \"%s\" is another's name in a second spelling",
+            return fail_key(err, split_keys[key], "the class \"%s\" is another's name in a second spelling",
                             seen->labels.items[i]);
     int64_t count = (int64_t)self->classes.names.count;
     if (counted && counted != count)
         return fail_key(err, "classes", "is %" PRId64 ", and the data has %" PRId64 " labels; list the names instead",
                         counted, count);
-    return count != 1 || fail_key(err, source_keys[key],
+    return count != 1 || fail_key(err, split_keys[key],
                                   "every record has the label %s, and a classifier needs two; "
                                   "loader.classes lists those that the data lacks",
                                   self->classes.names.items[0]);
@@ -130,13 +119,13 @@ static bool settle_classes(loader *self, const label_survey *seen, data_split ke
     class_list head = {0};
     if (!read_model_classes(self, &head, err))
         return false;
-    if (head_fits(&head, seen, counted_classes(&self->settings))) {
+    if (head_fits(&head, seen, settings_class_count(&self->settings))) {
         self->classes = head;
         return true;
     }
     text_list_free(&head.names);
     json_decref(head.ids);
-    if (sources_are_synthetic(&self->settings.sources[key]) && !counted_classes(&self->settings))
+    if (sources_are_synthetic(&self->settings.sources[key]) && !settings_class_count(&self->settings))
         return fail_key(err, "classes", "is needed for synthetic rows, since the model has no classification head");
     return adopt_labels(self, seen, key, err);
 }

@@ -1,29 +1,12 @@
-/* What the loader's files share: dataset.c makes the rows, labels.c settles the classes, report.c tells of the data,
- * serve.c deals the rows to trainers and show.c prints them. source_steps.h streams them from a command instead.
- * images.c has what differs when the rows are images. */
+/* The loader's state, and what its top files do with it, in the order in which main.c calls them. The modules below
+ * them have headers of their own, and know nothing of this one. */
 #pragma once
 
 #include "image_pool.h"
 #include "order.h"
 #include "parts.h"
+#include "settings.h"
 #include "source_steps.h"
-
-enum { TASK_CAUSAL_LM, TASK_CLASSIFY, TASK_IMAGE };
-enum { PACK_AUTO, PACK_TRUE, PACK_FALSE };
-enum { BAD_RECORD_STOP, BAD_RECORD_SKIP };
-
-typedef struct {
-    text_list sources[SPLIT_COUNT], mix, classes;
-    const char *tokenizer, *text_field, *label_field, *prompt_field, *response_field, *cache, *source;
-    int64_t seed, steps, epochs, synthetic_rows, batch, micro_batch, seq_len, workers, image_size;
-    number_list split;
-    bool shuffle, drop_last;
-    int task, pack, too_long, on_bad_record, augment;
-} loader_settings;
-
-/* The option that names each split's files. */
-extern const char *const source_keys[SPLIT_COUNT];
-bool sources_are_synthetic(const text_list *sources);
 
 typedef struct {
     stage *stage;
@@ -48,19 +31,34 @@ typedef struct {
     int64_t ring_offset, ring_bytes; /* the part of its segment that it has reserved */
 } loader;
 
-/* Or of unknown length. */
+/* Whether the training rows have no end, or none that is known. */
 bool loader_is_endless(const loader *self);
+
+/* ---- images.c ---- */
+
+/* Refuses the keys of the other kind of model, and fills in `framing`. */
+bool loader_settle_images(loader *self, const json_t *model, error *err);
+
+/* ---- dataset.c ---- */
 
 /* Fills in everything from the tokenizer on, and publishes the fact `tokenizer`. */
 bool loader_read_data(loader *self, error *err);
 
-/* Refuses the keys of the other kind of model, and fills in `framing`. */
-bool loader_settle_images(loader *self, const json_t *model, error *err);
-bool loader_read_images(loader *self, data_split key, const char *cache_folder, data_part *part, error *err);
-/* Puts the figures for `gradpipe check` in terms of images. */
-void loader_report_images(const loader *self, json_t *report);
+/* ---- inputs.c ---- */
 
-bool loader_check_classes(const loader_settings *settings, error *err);
+/* Fills in `tokenizer` and `chat`, and `parts` and `tasks` without reading any data yet. */
+bool loader_find_inputs(loader *self, error *err);
+/* Reads the parts of `key`, unless that has been done for another split. */
+bool loader_read_parts(loader *self, data_split key, error *err);
+/* After the data is read, since an export needs a chat's template and end only if it was trained on chats. */
+void loader_publish_tokenizer(const loader *self);
+/* Among several tasks a record need not have the fields that the settings name, but some record must. */
+bool loader_check_named_fields(const loader *self, error *err);
+parse_rules loader_parse_rules(const loader *self);
+file_path loader_cache_folder(const loader *self);
+
+/* ---- labels.c ---- */
+
 /* Before any data is read: the classes that the model or the settings name, if they do. */
 bool loader_take_known_classes(loader *self, error *err);
 /* Otherwise, once the parts of `key` are read: the labels that they hold. */
@@ -70,18 +68,22 @@ bool loader_require_classes(loader *self, error *err);
 /* Lets the part's rows give class ids. */
 void loader_number_labels(const loader *self, data_part *part);
 
-/* FILE:LINE of a note that has `file` and `line`, or of a part's record. */
-file_path loader_note_place(const json_t *note);
-file_path loader_record_place(const data_part *part, int64_t index);
-/* Figures for `gradpipe check`, over all splits. */
-json_t *loader_count_records(const loader *self);
+/* ---- report.c ---- */
+
 /* Records of what was skipped or cut, or may not be as was meant. */
 void loader_warn(loader *self);
+/* New figures for `gradpipe check`. */
+json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch);
+
+/* ---- serve.c ---- */
 
 /* The most rows that one trainer gets in a step. */
 int64_t loader_share(const loader *self);
 bool loader_prepare_ring(loader *self, error *err);
+/* Until the run is over. */
 bool loader_serve(loader *self, error *err);
+
+/* ---- show.c and image_show.c ---- */
 
 bool loader_show(const loader *self, error *err);
 /* The `index`th row of the first epoch, whose class is `label`. */

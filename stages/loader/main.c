@@ -1,5 +1,4 @@
 /* gradpipe-loader: files to rows. It never touches the model's weights. */
-#include <math.h>
 #include <unistd.h>
 
 #include "formats/hub.h"
@@ -78,65 +77,9 @@ static const option options[] = {
     {0},
 };
 
-static bool check_split(const loader_settings *settings, error *err) {
-    const number_list *split = &settings->split;
-    if (!split->count)
-        return true;
-    if (fabs(split->items[0] + split->items[1] + split->items[2] - 100) > 1e-6 || split->items[0] == 0)
-        return fail_key(err, "split", "the percentages must add up to 100, and leave some for training");
-    for (int each = SPLIT_VALID; each < split->count; each++)
-        if (settings->sources[each].count && split->items[each] > 0)
-            return fail_key(err, source_keys[each], "is also cut from the data by loader.split; keep one of them");
-    return true;
-}
-
-static bool check_synthetic(const loader_settings *settings, error *err) {
-    bool any = false, endless = settings->synthetic_rows == OPTION_UNSET;
-    for (data_split each = 0; each < SPLIT_COUNT; each++) {
-        if (!sources_are_synthetic(&settings->sources[each]))
-            continue;
-        any = true;
-        if (endless && (each != SPLIT_TRAIN || settings->split.count))
-            return fail_key(err, each == SPLIT_TRAIN ? "split" : source_keys[each],
-                            "endless synthetic rows cannot be held out; set loader.rows");
-        if (endless && settings->steps == OPTION_UNSET)
-            return fail_key(err, "data", "synthetic rows are endless; set run.steps or loader.rows");
-    }
-    return any || endless || fail_key(err, "rows", "counts synthetic rows, and the data is not synthetic");
-}
-
-static bool check_source(const loader_settings *settings, error *err) {
-    if (!settings->source)
-        return true;
-    if (settings->sources[SPLIT_TRAIN].count)
-        return fail_key(err, "source", "loader.data is set too; keep one of them");
-    if (settings->split.count)
-        return fail_key(err, "split",
-                        "cannot cut loader.source; clear it with loader.split=, and hold files out with loader.valid");
-    if (settings->mix.count)
-        return fail_key(err, "mix", "cannot weigh loader.source, which is one stream");
-    return settings->steps != OPTION_UNSET ||
-           fail_key(err, "source", "needs run.steps, since its length cannot be known beforehand");
-}
-
-static bool check_task(const loader_settings *settings, error *err) {
-    if (settings->task == TASK_CAUSAL_LM)
-        return !(settings->label_field || settings->classes.count) ||
-               fail_key(err, settings->label_field ? "label_field" : "classes", "needs run.task=classify");
-    if (settings->prompt_field || settings->response_field)
-        return fail_key(err, settings->prompt_field ? "prompt_field" : "response_field",
-                        "is for chats; a classifier has loader.text_field and loader.label_field");
-    if (settings->pack == PACK_TRUE)
-        return fail_key(err, "pack", "a classifier's record is a row, and cannot be packed");
-    return loader_check_classes(settings, err);
-}
-
 static bool check(int64_t *processes, error *err) {
     *processes = 1;
-    if (self.settings.steps != OPTION_UNSET && self.settings.epochs != OPTION_UNSET)
-        return fail_key(err, "run.epochs", "run.steps is set too; keep one of them");
-    return check_source(&self.settings, err) && check_split(&self.settings, err) &&
-           check_synthetic(&self.settings, err);
+    return settings_check(&self.settings, err);
 }
 
 /* The fact `start`, with our own cursor: each filter that has a state wraps its cursor round that. */
@@ -203,26 +146,14 @@ static void publish_data(int64_t steps, int64_t micro_batch) {
     stage_publish(self.stage, "data", fact);
 }
 
-static json_t *make_report(int64_t steps, int64_t micro_batch) {
-    const split_rows *splits = self.splits;
-    json_t *report = loader_is_endless(&self)
-                         ? json_build("{sn sn}", "rows", "tokens")
-                         : json_build("{sI sI}", "rows", self.order.rows, "tokens", splits[SPLIT_TRAIN].tokens);
-    json_object_update_new(report, json_build("{sI sI sI sI sI}", "steps", steps, "micro_batch", micro_batch,
-                                              "longest_row", self.shape.longest_row, "valid_rows",
-                                              splits[SPLIT_VALID].count, "test_rows", splits[SPLIT_TEST].count));
-    json_object_update_new(report, loader_count_records(&self));
-    if (self.classes.names.count)
-        json_object_set_new(report, "classes", json_integer((json_int_t)self.classes.names.count));
-    if (self.framing.size)
-        loader_report_images(&self, report);
-    return report;
-}
-
 static bool read_model(const json_t *model, error *err) {
     if (!json_take(model, err, "the trainer's fact `model`", "{sI sI sI sI}", "vocabulary", &self.vocabulary,
                    "max_positions", &self.max_positions, "pass_tokens", &self.pass_tokens, "replicas", &self.replicas))
         return false;
+    const int64_t least_vocabulary = json_get_flag(model, "images") ? 0 : 1;
+    if (self.replicas < 1 || self.replicas > INT32_MAX || self.vocabulary < least_vocabulary ||
+        self.vocabulary > INT32_MAX)
+        return fail(err, ERR_INPUT, "the trainer's fact `model`: replicas and vocabulary must be from 1 to 2^31 - 1");
     self.reserved_positions = json_get_integer(model, "reserved_positions", 0);
     self.max_positions -= self.reserved_positions;
     if (!json_get_text(self.stage->values, "run.task")) {
@@ -238,7 +169,7 @@ static bool read_model(const json_t *model, error *err) {
         !json_object_get(model, "classes"))
         return fail_key(err, "run.task", "is %s, and the model has no classification head to measure",
                         self.framing.size ? "image" : "classify");
-    return check_task(&self.settings, err);
+    return settings_check_task(&self.settings, err);
 }
 
 static bool check_positions(const json_t *model, error *err) {
@@ -278,7 +209,7 @@ static bool load_and_serve(stage *owner, error *err) {
         !(stage_command_is(owner, "data") ? loader_show(&self, err)
                                           : stage_command_is(owner, "check") || loader_prepare_ring(&self, err)))
         return false;
-    stage_ready(owner, make_report(steps, micro_batch));
+    stage_ready(owner, loader_report(&self, steps, micro_batch));
     events_flush(owner, -1); /* so that these come before the first step's record */
     return loader_serve(&self, err);
 }

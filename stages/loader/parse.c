@@ -55,10 +55,16 @@ static bool parse_json(parser *p, const char *text, size_t size, bool spans_line
                 code == json_error_premature_end_of_input ? "the record is cut short" : "invalid JSON", problem.text);
 }
 
+bool parse_is_blank(const char *line, size_t size) {
+    while (size && (*line == ' ' || *line == '\t' || *line == '\r' || *line == '\n'))
+        line++, size--;
+    return size == 0;
+}
+
 static bool parse_line(parser *p, const char *line, size_t size, error *err) {
     if (size >= 3 && memcmp(line, "\xef\xbb\xbf", 3) == 0) /* where files with a byte-order mark were joined */
         line += 3, size -= 3;
-    return strspn(line, " \t\r") >= size || parse_json(p, line, size, false, err);
+    return parse_is_blank(line, size) || parse_json(p, line, size, false, err);
 }
 
 /* Takes back what a bad record added after `before`, if the rules allow it. */

@@ -27,6 +27,9 @@ typedef struct {
     bool has_whole_records, has_chats;
 } parsed_piece;
 
+/* Whether a line holds nothing but white space, and so no record. */
+bool parse_is_blank(const char *line, size_t size);
+
 /* Errors name `path` and the line. Free the result even on failure. */
 bool parse_piece(const parse_rules *rules, token_encoder *encoder, const char *path, const file_piece *piece,
                  parsed_piece *out, error *err);

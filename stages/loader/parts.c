@@ -3,6 +3,12 @@
 #include <glob.h>
 #include <math.h>
 
+#include "base/hash.h"
+
+file_path part_record_place(const data_part *part, int64_t index) {
+    return ingested_record_place(&part->input, corpus_record_at(&part->input.corpus, index));
+}
+
 static bool starts_on_disk(const char *source) {
     glob_t found;
     file_path first = path_format("%.*s", (int)strcspn(source, "/"), source);
@@ -41,6 +47,18 @@ bool parts_find(const text_list *sources, bool each_apart, part_list *out, error
         PUSH(&part->patterns, text_trimmed(path, strlen(path)));
     }
     return true;
+}
+
+/* That of one part without labels is its corpus's, as released checkpoints have it. */
+uint64_t parts_fingerprint(const part_list *parts) {
+    uint64_t all = 0;
+    EACH (part, parts) {
+        uint64_t one = part->input.corpus.fingerprint;
+        for (size_t i = 0; i < json_array_size(part->input.labels); i++)
+            one = hash_text(one, json_get_text(json_array_get(part->input.labels, i), "label"));
+        all = part == parts->items ? one : hash_number(all, one);
+    }
+    return all;
 }
 
 /* In millionths, so that the order needs no floating point. */

@@ -2,7 +2,7 @@
  * all of its parts. A part is a task: the sources written NAME=path with one name, or those that have none. */
 #pragma once
 
-#include "ingest.h"
+#include "ingested.h"
 #include "rows.h"
 
 typedef struct {
@@ -15,9 +15,15 @@ typedef struct {
 
 typedef VECTOR(data_part) part_list;
 
+/* FILE:LINE of its `index`th record. */
+file_path part_record_place(const data_part *part, int64_t index);
+
 /* In the order of first mention. Under `each_apart`, every source without a name is a part of its own. What starts
  * with the name of an existing file or folder, such as year=2024/a.jsonl, is a path and names no task. */
 bool parts_find(const text_list *sources, bool each_apart, part_list *out, error *err);
+
+/* Of their content, once they are read. */
+uint64_t parts_fingerprint(const part_list *parts);
 
 /* loader.mix, as a whole number for each part: weights in the parts' order ("3, 1" or "75/25") or by name ("a=3, b=1").
  */

@@ -5,20 +5,8 @@
 #include "loader.h"
 #include "wire/events.h"
 
-static file_path place_of(const char *path, int64_t line) {
-    return line ? path_format("%s:%" PRId64, path, line) : path_format("%s", path);
-}
-
-file_path loader_note_place(const json_t *note) {
-    return place_of(json_get_text(note, "file"), json_get_integer(note, "line", 0));
-}
-
-file_path loader_record_place(const data_part *part, int64_t index) {
-    corpus_record record = corpus_record_at(&part->input.corpus, index);
-    return place_of(part->input.paths.items[record.file], record.line);
-}
-
-json_t *loader_count_records(const loader *self) {
+/* Over all splits. */
+static json_t *count_records(const loader *self) {
     int64_t read = 0, bad = 0, truncated = 0, dropped = 0;
     bool truncates = self->settings.too_long == TOO_LONG_TRUNCATE;
     for (data_split split = 0; split < SPLIT_COUNT; split++) {
@@ -36,6 +24,31 @@ json_t *loader_count_records(const loader *self) {
                       truncated, "dropped_records", dropped + bad);
 }
 
+static void put_in_terms_of_images(const loader *self, json_t *report) {
+    json_object_del(report, "tokens");
+    json_object_del(report, "longest_row");
+    json_object_del(report, "truncated_records");
+    json_object_set(report, "images", json_object_get(report, "usable_records"));
+    json_object_del(report, "usable_records");
+    json_object_set_new(report, "image_size", json_integer(self->framing.size));
+}
+
+json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch) {
+    const split_rows *splits = self->splits;
+    json_t *report = loader_is_endless(self)
+                         ? json_build("{sn sn}", "rows", "tokens")
+                         : json_build("{sI sI}", "rows", self->order.rows, "tokens", splits[SPLIT_TRAIN].tokens);
+    json_object_update_new(report, json_build("{sI sI sI sI sI}", "steps", steps, "micro_batch", micro_batch,
+                                              "longest_row", self->shape.longest_row, "valid_rows",
+                                              splits[SPLIT_VALID].count, "test_rows", splits[SPLIT_TEST].count));
+    json_object_update_new(report, count_records(self));
+    if (self->classes.names.count)
+        json_object_set_new(report, "classes", json_integer((json_int_t)self->classes.names.count));
+    if (self->framing.size)
+        put_in_terms_of_images(self, report);
+    return report;
+}
+
 static void report_input(loader *self, const ingested *input) {
     size_t index;
     json_t *bad;
@@ -44,10 +57,11 @@ static void report_input(loader *self, const ingested *input) {
     const json_t *first = json_array_get(input->bad_records, 0);
     if (first)
         event_warn(self->stage, "skipped %s bad records; the first is %s: %s",
-                   figure_count(input->bad_record_count).text, loader_note_place(first).text,
+                   figure_count(input->bad_record_count).text, ingested_note_place(first).text,
                    json_get_text(first, "cause"));
     if (input->remark)
-        event_warn(self->stage, "%s: %s", loader_note_place(input->remark).text, json_get_text(input->remark, "cause"));
+        event_warn(self->stage, "%s: %s", ingested_note_place(input->remark).text,
+                   json_get_text(input->remark, "cause"));
 }
 
 static void report_long_records(loader *self, data_split split, const data_part *part, record_tally tally,
@@ -55,7 +69,7 @@ static void report_long_records(loader *self, data_split split, const data_part 
     if (tally.count)
         event_warn(self->stage, "%s records of the %s split are longer than %" PRId64 " tokens and %s; the first is %s",
                    figure_count(tally.count).text, split_names[split], self->settings.seq_len, fate,
-                   loader_record_place(part, tally.first_record).text);
+                   part_record_place(part, tally.first_record).text);
 }
 
 static void report_absent_classes(loader *self) {

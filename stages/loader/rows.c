@@ -49,13 +49,21 @@ static void count_record(record_tally *tally, int64_t record) {
         tally->first_record = record;
 }
 
-/* Applies too_long, and returns the length that is left. `target` is where the record's first target is. */
+record_fate row_rules_judge(const row_rules *rules, int64_t length, int64_t target) {
+    if (length <= rules->seq_len || (rules->pack && !(rules->keeps_prompts && target > 1)))
+        return RECORD_FITS;
+    if (rules->too_long != TOO_LONG_TRUNCATE)
+        return RECORD_REFUSED;
+    return target >= rules->seq_len && target < length ? RECORD_LEFT_BARE : RECORD_TRUNCATED;
+}
+
+/* Returns the length that is left. */
 static int64_t fit_record(row_set *set, const row_rules *rules, int64_t record, int64_t length, int64_t target) {
-    if (length <= rules->seq_len)
+    const record_fate fate = row_rules_judge(rules, length, target);
+    if (fate == RECORD_FITS)
         return length;
-    bool left_bare = rules->too_long == TOO_LONG_TRUNCATE && target >= rules->seq_len && target < length;
-    count_record(left_bare ? &set->left_bare : &set->over_long, record);
-    return left_bare || rules->too_long != TOO_LONG_TRUNCATE ? 0 : rules->seq_len;
+    count_record(fate == RECORD_LEFT_BARE ? &set->left_bare : &set->over_long, record);
+    return fate == RECORD_TRUNCATED ? rules->seq_len : 0;
 }
 
 /* Notes a packed record that starts in `row`, or ends there. A row may also start with the rest of an earlier one. */
@@ -84,8 +92,7 @@ static void add_record(row_set *set, const row_selection *selection, const row_r
     int64_t start = MAX(record.start, selection->first_token);
     int64_t length = MIN(corpus_record_at(data, index + 1).start, selection->end_token) - start;
     int64_t target = rules->classifies ? 0 : MAX(record.start + record.first_target - start, 1);
-    if (!rules->pack || (rules->keeps_prompts && target > 1))
-        length = fit_record(set, rules, index, length, target);
+    length = fit_record(set, rules, index, length, target);
     if (length <= 0)
         return;
     set->has_targets |= target < length;
@@ -133,37 +140,6 @@ void row_set_free(row_set *set) {
     free(set->starts.items);
 }
 
-int64_t batch_builder_bytes(int64_t rows, row_shape shape) {
-    return (rows * (2 * shape.longest_row + 5 * shape.most_records + 1) + 2) * (int64_t)sizeof(int32_t);
-}
-
-static int32_t *take_array(int32_t **free_space, int64_t count) {
-    *free_space += count;
-    return *free_space - count;
-}
-
-batch_builder batch_builder_in(void *memory, int64_t rows, row_shape shape) {
-    int32_t *at = memory;
-    int64_t records = rows * shape.most_records;
-    batch_builder batch = {0};
-    batch.input_ids = take_array(&at, rows * shape.longest_row);
-    batch.labels = take_array(&at, rows * shape.longest_row);
-    batch.records = take_array(&at, records + 1);
-    batch.rows = take_array(&at, rows + 1);
-    batch.classes = take_array(&at, records);
-    batch.tasks = take_array(&at, records);
-    batch.files = take_array(&at, records);
-    batch.lines = take_array(&at, records);
-    batch.records[0] = batch.rows[0] = 0;
-    return batch;
-}
-
-token_batch batch_builder_view(const batch_builder *batch) {
-    return (token_batch){batch->token_count, batch->record_count, batch->row_count, batch->input_ids,
-                         batch->labels,      batch->records,      batch->rows,      batch->classes,
-                         batch->tasks,       batch->files,        batch->lines,     .pixels = NULL};
-}
-
 static const stretch *stretch_holding(const row_set *set, int64_t position) {
     size_t low = 0, high = set->stretches.count;
     while (high - low > 1) {
@@ -181,17 +157,6 @@ int64_t row_set_first_record(const row_set *set, int64_t row) {
     return corpus_record_holding(set->data, holder->corpus_start + row_start(set, row) - holder->stream_start);
 }
 
-/* Takes in the `length` tokens that have just been read. */
-static void end_record(batch_builder *batch, corpus_record record, int64_t length) {
-    for (int64_t i = 0; i < (record.label ? length : 1); i++)
-        batch->labels[batch->token_count + i] = LABEL_IGNORED;
-    batch->classes[batch->record_count] = record.label - 1;
-    batch->files[batch->record_count] = record.file;
-    batch->lines[batch->record_count] = record.line <= INT32_MAX ? (int32_t)record.line : 0;
-    batch->token_count += length;
-    batch->records[++batch->record_count] = (int32_t)batch->token_count;
-}
-
 bool row_set_append(const row_set *set, int64_t row, batch_builder *batch, error *err) {
     CHECK(row >= 0 && row < set->count);
     int64_t end = row_start(set, row + 1);
@@ -204,8 +169,9 @@ bool row_set_append(const row_set *set, int64_t row, batch_builder *batch, error
         if (!corpus_read(set->data, start, length, batch->input_ids + batch->token_count,
                          batch->labels + batch->token_count, err))
             return false;
-        end_record(batch, corpus_record_at(set->data, index), length);
+        const corpus_record record = corpus_record_at(set->data, index);
+        batch_builder_end_record(batch, length, (record_origin){record.label - 1, .file = record.file, record.line});
     }
-    batch->rows[++batch->row_count] = (int32_t)batch->record_count;
+    batch_builder_end_row(batch);
     return true;
 }

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "base/options.h"
+#include "batch_builder.h"
 #include "corpus.h"
-#include "wire/batch.h"
 
 enum { TOO_LONG_TRUNCATE, TOO_LONG_SKIP, TOO_LONG_STOP };
 
@@ -19,10 +19,15 @@ typedef struct {
     bool keeps_prompts; /* a record that starts with a prompt is never cut into rows, which would lose that */
 } row_rules;
 
-/* Bounds on any one row. */
-typedef struct {
-    int64_t longest_row, most_records;
-} row_shape;
+typedef enum {
+    RECORD_FITS, /* or is packed, and may be cut into rows */
+    RECORD_TRUNCATED,
+    RECORD_LEFT_BARE, /* dropped, since truncation would leave it no target */
+    RECORD_REFUSED,   /* under TOO_LONG_SKIP or TOO_LONG_STOP */
+} record_fate;
+
+/* What seq_len does to a record of `length` tokens whose first target is the one at `target`. */
+record_fate row_rules_judge(const row_rules *rules, int64_t length, int64_t target);
 
 /* Which records, and which of their tokens, belong to a split. */
 typedef struct {
@@ -63,16 +68,6 @@ void row_set_free(row_set *set);
 
 /* The index in the corpus of the record with which a row starts. */
 int64_t row_set_first_record(const row_set *set, int64_t row);
-
-/* Arrays with room for a batch, and how much of them is filled. batch.h describes them. */
-typedef struct {
-    int32_t *input_ids, *labels, *records, *rows, *classes, *tasks, *files, *lines;
-    int64_t token_count, record_count, row_count;
-} batch_builder;
-
-int64_t batch_builder_bytes(int64_t rows, row_shape shape);
-batch_builder batch_builder_in(void *memory, int64_t rows, row_shape shape);
-token_batch batch_builder_view(const batch_builder *batch);
 
 /* Gives each record the corpus's own file and label, and no task. */
 bool row_set_append(const row_set *set, int64_t row, batch_builder *batch, error *err);

@@ -122,13 +122,13 @@ static bool has_pending_images(const loader *self) {
 }
 
 /* Waits for the oldest batch. It is not asleep meanwhile, so a worker that hangs silences the heartbeat. */
-static stream_state send_images(loader *self, port *trainers, error *err) {
+static bool send_images(loader *self, port *trainers, error *err) {
     image_job done;
     if (!image_pool_take(self->pool, &done, err))
-        return STREAM_FAILED;
+        return false;
     port_send(trainers, done.peer, done.message);
     stage_attend(self->stage);
-    return STREAM_READY;
+    return true;
 }
 
 static bool answer_from_files(loader *self, const lane *asker, int slot, data_split split, int64_t number, error *err) {
@@ -179,12 +179,12 @@ static lane *most_behind(const lane_list *lanes, int *slot) {
     return found;
 }
 
-/* Does a little of what the lanes wait for. STREAM_ENDED when that is nothing. */
-static stream_state serve_source(loader *self, const lane_list *lanes, error *err) {
+/* Does a little of what the lanes wait for. SOURCE_ENDED when that is nothing. */
+static source_state serve_source(loader *self, const lane_list *lanes, error *err) {
     int slot = 0;
     lane *asker = most_behind(lanes, &slot);
     if (!asker)
-        return STREAM_ENDED;
+        return SOURCE_ENDED;
     if (asker->is_new || source_has_passed(self->source, asker->awaited[slot]))
         source_seek(self->source, asker->step, asker->cursor);
     asker->is_new = false;
@@ -193,7 +193,7 @@ static stream_state serve_source(loader *self, const lane_list *lanes, error *er
         return source_advance(self->source, err);
     answer_from_source(self, asker, slot, made);
     asker->awaited[slot] = 0;
-    return STREAM_READY;
+    return SOURCE_READY;
 }
 
 static bool take_want(loader *self, lane *asker, const json_t *request, error *err) {
@@ -258,7 +258,7 @@ static bool take_requests(loader *self, port *trainers, lane_list *lanes, error 
     for (json_t *message; ok && (message = port_receive(trainers, &peer)); json_decref(message)) {
         if (message_is(message, "open")) {
             while (ok && has_pending_images(self)) /* lest they be written over what is asked for next */
-                ok = send_images(self, trainers, err) != STREAM_FAILED;
+                ok = send_images(self, trainers, err);
             open_lane(self, lane_of(lanes, peer, message), message);
             ok = ok && reserve_lanes(self, 1, err);
             free_old_rings(self, trainers, lanes);
@@ -272,19 +272,19 @@ static bool take_requests(loader *self, port *trainers, lane_list *lanes, error 
 bool loader_serve(loader *self, error *err) {
     port *trainers = stage_port(self->stage, "batches");
     lane_list lanes = {0};
-    stream_state state = STREAM_ENDED;
-    while (state != STREAM_FAILED && !self->stage->finishing) {
-        bool was_waiting = state == STREAM_LATER || state == STREAM_BUSY;
-        state = take_requests(self, trainers, &lanes, err) ? serve_source(self, &lanes, err) : STREAM_FAILED;
-        if (state == STREAM_ENDED && has_pending_images(self))
-            state = send_images(self, trainers, err);
-        if (state == STREAM_LATER || state == STREAM_BUSY)
+    source_state state = SOURCE_ENDED;
+    while (state != SOURCE_FAILED && !self->stage->finishing) {
+        bool was_waiting = state == SOURCE_LATER || state == SOURCE_BUSY;
+        state = take_requests(self, trainers, &lanes, err) ? serve_source(self, &lanes, err) : SOURCE_FAILED;
+        if (state == SOURCE_ENDED && has_pending_images(self))
+            state = send_images(self, trainers, err) ? SOURCE_READY : SOURCE_FAILED;
+        if (state == SOURCE_LATER || state == SOURCE_BUSY)
             source_wait(self->source, state, trainers);
-        else if (state == STREAM_ENDED)
+        else if (state == SOURCE_ENDED)
             stage_wait(self->stage, trainers, -1, -1);
         else if (was_waiting)
             stage_progress(self->stage, 0, "dealing rows");
     }
     free(lanes.items);
-    return state != STREAM_FAILED;
+    return state != SOURCE_FAILED;
 }

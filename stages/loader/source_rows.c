@@ -1,8 +1,9 @@
 #include "source_rows.h"
 
 #include "base/hash.h"
+#include "ingested.h"
 
-enum { NOTED_BAD_RECORDS = 100, MOST_UNUSABLE_IN_A_ROW = 100000, LINES_AT_A_TIME = 1024 };
+enum { MOST_UNUSABLE_IN_A_ROW = 100000, LINES_AT_A_TIME = 1024 };
 
 void source_row_free(source_row *row) {
     free(row->ids.items);
@@ -15,15 +16,9 @@ void source_row_free(source_row *row) {
 void source_row_append(const source_row *row, int32_t task, batch_builder *batch) {
     memcpy(batch->input_ids + batch->token_count, row->ids.items, row->ids.count * sizeof *row->ids.items);
     memcpy(batch->labels + batch->token_count, row->labels.items, row->ids.count * sizeof *row->labels.items);
-    EACH (part, &row->parts) {
-        batch->classes[batch->record_count] = row->class_id;
-        batch->tasks[batch->record_count] = task;
-        batch->files[batch->record_count] = 0;
-        batch->lines[batch->record_count] = part->line;
-        batch->records[++batch->record_count] = (int32_t)batch->token_count + part->end;
-    }
-    batch->token_count += (int64_t)row->ids.count;
-    batch->rows[++batch->row_count] = (int32_t)batch->record_count;
+    EACH (part, &row->parts)
+        batch_builder_end_record(batch, part->length, (record_origin){row->class_id, task, .line = part->line});
+    batch_builder_end_row(batch);
 }
 
 static void drop_record(source_rows *self) {
@@ -45,6 +40,7 @@ void source_rows_seek(source_rows *self, source_place place) {
     self->wanted = place;
     self->unusable_in_a_row = 0;
     self->differs = false;
+    self->has_targets = place.records > 0;
 }
 
 static void note(source_rows *self, const char *cause, bool is_bad) {
@@ -55,27 +51,31 @@ static void note(source_rows *self, const char *cause, bool is_bad) {
                               json_build("{sI so sb}", "line", self->line, "cause", json_text(cause), "bad", is_bad));
 }
 
+static int64_t first_target(const source_rows *self) {
+    return self->rules.classifies ? 0 : self->record.records.items[0].first_target;
+}
+
 static bool fit_record(source_rows *self, error *err) {
-    const row_rules *rules = &self->rules;
+    static const char *const fates[] = {
+        [RECORD_TRUNCATED] = "a record longer than loader.seq_len was truncated",
+        [RECORD_LEFT_BARE] = "a record longer than loader.seq_len was dropped, since truncation left it no target",
+        [RECORD_REFUSED] = "a record longer than loader.seq_len was skipped",
+    };
     parsed_piece *record = &self->record;
-    int64_t length = (int64_t)record->ids.count, target = rules->classifies ? 0 : record->records.items[0].first_target;
-    if (record->has_chats && !rules->keeps_prompts)
+    row_rules rules = self->rules;
+    if (record->has_chats && !rules.keeps_prompts)
         note(self, "this is a chat and the first record is none, so an export will lack the token that ends a turn",
              false);
-    bool is_whole = !rules->pack || ((rules->keeps_prompts || record->has_chats) && target > 1);
-    if (length <= rules->seq_len || !is_whole)
+    rules.keeps_prompts |= record->has_chats;
+    const record_fate fate = row_rules_judge(&rules, (int64_t)record->ids.count, first_target(self));
+    if (fate == RECORD_FITS)
         return true;
-    if (rules->too_long == TOO_LONG_STOP)
+    if (rules.too_long == TOO_LONG_STOP)
         return fail_key(err, "too_long",
                         SOURCE_NAME ":%" PRId64 ": the record is longer than loader.seq_len, %" PRId64 " tokens",
-                        self->line, rules->seq_len);
-    bool left_bare = target >= rules->seq_len && target < length;
-    note(self,
-         rules->too_long == TOO_LONG_SKIP ? "a record longer than loader.seq_len was skipped"
-         : left_bare ? "a record longer than loader.seq_len was dropped, since truncation left it no target"
-                     : "a record longer than loader.seq_len was truncated",
-         false);
-    record->ids.count = rules->too_long == TOO_LONG_SKIP || left_bare ? 0 : (size_t)rules->seq_len;
+                        self->line, rules.seq_len);
+    note(self, fates[fate], false);
+    record->ids.count = fate == RECORD_TRUNCATED ? (size_t)rules.seq_len : 0;
     return true;
 }
 
@@ -94,51 +94,51 @@ static bool parse_line(source_rows *self, buffer line, error *err) {
     return true;
 }
 
-static stream_state refuse_difference(source_rows *self, error *err) {
+static source_state refuse_difference(source_rows *self, error *err) {
     self->differs = true;
     error_set(err, ERR_INPUT,
               "the command does not repeat itself: %s %s records that it printed before, so the run cannot go on from "
               "there; make it print the same lines each time, or branch with run.from",
               self->read.records < self->wanted.records ? "it ended before the" : "these are not the first",
               figure_count(self->wanted.records).text);
-    return STREAM_FAILED;
+    return SOURCE_FAILED;
 }
 
-static stream_state take_line(source_rows *self, buffer line, error *err) {
+static source_state take_line(source_rows *self, buffer line, error *err) {
     self->line++;
-    if (strspn(line.items, " \t\r\n") >= line.count)
-        return STREAM_READY;
+    if (parse_is_blank(line.items, line.count))
+        return SOURCE_READY;
     self->read.records++;
     self->read.hash = hash_bytes(self->read.hash, line.items, line.count);
     if (self->read.records < self->wanted.records)
-        return STREAM_READY;
+        return SOURCE_READY;
     if (self->read.records > self->wanted.records)
-        return parse_line(self, line, err) ? STREAM_READY : STREAM_FAILED;
+        return parse_line(self, line, err) ? SOURCE_READY : SOURCE_FAILED;
     if (self->read.hash != self->wanted.hash)
         return refuse_difference(self, err);
     self->read.bad_records = self->wanted.bad_records;
     if (self->wanted.tokens && !parse_line(self, line, err))
-        return STREAM_FAILED;
+        return SOURCE_FAILED;
     self->used = (size_t)self->wanted.tokens;
-    return STREAM_READY;
+    return SOURCE_READY;
 }
 
-stream_state source_rows_peek(source_rows *self, error *err) {
+source_state source_rows_peek(source_rows *self, error *err) {
     for (int count = 0; self->used >= self->record.ids.count; count++) {
         buffer line;
-        stream_state state = count < LINES_AT_A_TIME ? command_next_line(&self->command, &line, err) : STREAM_BUSY;
-        if (state == STREAM_ENDED && self->read.records < self->wanted.records)
+        source_state state = count < LINES_AT_A_TIME ? command_next_line(&self->command, &line, err) : SOURCE_BUSY;
+        if (state == SOURCE_ENDED && self->read.records < self->wanted.records)
             return refuse_difference(self, err);
         int64_t before = MAX(self->read.records, self->wanted.records);
-        if (state != STREAM_READY || (state = take_line(self, line, err)) != STREAM_READY)
+        if (state != SOURCE_READY || (state = take_line(self, line, err)) != SOURCE_READY)
             return state;
         if (self->read.records > before && ++self->unusable_in_a_row > MOST_UNUSABLE_IN_A_ROW) {
-            error_set(err, ERR_INPUT, "none of the %s records up to line %" PRId64 " is usable",
+            error_set(err, ERR_INPUT, "none of the %s records up to line %" PRId64 " is usable and has a target",
                       figure_count(MOST_UNUSABLE_IN_A_ROW).text, self->line);
-            return STREAM_FAILED;
+            return SOURCE_FAILED;
         }
     }
-    return STREAM_READY;
+    return SOURCE_READY;
 }
 
 /* Moves as much of the record into the open row as that has room for. */
@@ -146,15 +146,17 @@ static void extend_row(source_rows *self) {
     source_row *row = &self->open;
     const parsed_piece *record = &self->record;
     size_t count = MIN(record->ids.count - self->used, (size_t)self->rules.seq_len - row->ids.count);
-    for (size_t i = 0; i < count; i++) {
-        PUSH(&row->ids, record->ids.items[self->used + i]);
-        PUSH(&row->labels, i == 0 || self->rules.classifies ? LABEL_IGNORED : record->labels.items[self->used + i]);
+    for (size_t i = self->used; i < self->used + count; i++) {
+        PUSH(&row->ids, record->ids.items[i]);
+        PUSH(&row->labels, record->labels.items[i]);
     }
-    PUSH(&row->parts, (row_part){(int32_t)row->ids.count, self->line <= INT32_MAX ? (int32_t)self->line : 0});
-    if (self->rules.classifies)
-        row->class_id = classes_find(self->parsing.classes, record->label_texts.items[0]);
+    PUSH(&row->parts, (row_part){(int64_t)count, self->line});
+    row->class_id = self->rules.classifies ? classes_find(self->parsing.classes, record->label_texts.items[0]) : -1;
     self->used += count;
-    self->unusable_in_a_row = 0;
+    if (first_target(self) < (int64_t)record->ids.count) {
+        self->has_targets = true;
+        self->unusable_in_a_row = 0;
+    }
     row->after = self->read;
     row->after.tokens = self->used < record->ids.count ? (int64_t)self->used : 0;
     if (!row->notes)
@@ -164,26 +166,26 @@ static void extend_row(source_rows *self) {
     self->notes = NULL;
 }
 
-stream_state source_rows_next(source_rows *self, source_row *row, error *err) {
+source_state source_rows_next(source_rows *self, source_row *row, error *err) {
     const size_t room = (size_t)self->rules.seq_len;
     source_row *open = &self->open;
     while (open->ids.count < (self->rules.pack ? room : 1)) {
-        stream_state state = source_rows_peek(self, err);
-        if (state == STREAM_ENDED && open->ids.count > (self->cuts_text ? 1 : 0)) /* one token has nothing to predict */
+        source_state state = source_rows_peek(self, err);
+        if (state == SOURCE_ENDED && open->ids.count > (self->cuts_text ? 1 : 0)) /* one token has nothing to predict */
             break;
-        if (state != STREAM_READY)
+        if (state != SOURCE_READY)
             return state;
         if (!self->used && !fit_record(self, err))
-            return STREAM_FAILED;
+            return SOURCE_FAILED;
         bool stays_whole = !self->cuts_text || self->record.has_whole_records;
         if (stays_whole && open->ids.count && open->ids.count + self->record.ids.count > room)
             break;
         if (self->record.ids.count)
             extend_row(self);
         else if (self->read.records % LINES_AT_A_TIME == 0)
-            return STREAM_BUSY;
+            return SOURCE_BUSY;
     }
     *row = *open;
     *open = (source_row){0};
-    return STREAM_READY;
+    return SOURCE_READY;
 }

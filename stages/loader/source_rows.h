@@ -16,13 +16,13 @@ typedef struct {
 } source_place;
 
 typedef struct {
-    int32_t end, line;
+    int64_t length, line;
 } row_part;
 
 typedef struct {
     token_list ids, labels;
     VECTOR(row_part) parts;
-    int32_t class_id;
+    int32_t class_id; /* -1 if it has none */
     source_place after;
     json_t *notes; /* on the lines that it used or passed over, or NULL: [{line, cause}], with `bad` for a bad record */
 } source_row;
@@ -40,7 +40,8 @@ typedef struct {
     token_encoder *encoder;
     int64_t line, unusable_in_a_row;
     source_place read, wanted; /* `wanted` is ahead while it skips */
-    bool differs;              /* from what `wanted` says: the reason for STREAM_FAILED */
+    bool differs;              /* from what `wanted` says: the reason for SOURCE_FAILED */
+    bool has_targets;          /* some row of this run of the command, or one that was skipped */
     parsed_piece record;       /* the last one read, cut to what is kept of it */
     size_t used;               /* of its tokens */
     source_row open;
@@ -50,5 +51,5 @@ typedef struct {
 /* The next row will be the one after `place`. The command runs again unless that lies ahead. */
 void source_rows_seek(source_rows *self, source_place place);
 /* Reads until `record` has tokens that no row has used. */
-stream_state source_rows_peek(source_rows *self, error *err);
-stream_state source_rows_next(source_rows *self, source_row *row, error *err);
+source_state source_rows_peek(source_rows *self, error *err);
+source_state source_rows_next(source_rows *self, source_row *row, error *err);

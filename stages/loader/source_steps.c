@@ -57,8 +57,11 @@ void source_seek(source_steps *self, int64_t step, const json_t *cursor) {
             ? cursors_equal(made->cursor, cursor)
             : step == self->base_step && !source_has_passed(self, step + 1) && cursors_equal(self->base_cursor, cursor))
         return;
-    bool is_at_start = !cursor && !self->base_cursor && self->last_step == self->base_step;
-    if (!is_at_start)
+    /* A run of the command from which no step has been made serves for any epoch. */
+    const bool is_unused = self->last_step == self->base_step && !place_of(self->base_cursor).records;
+    if (is_unused && !place_of(cursor).records)
+        self->epoch = json_get_integer(cursor, "epoch", 1);
+    else
         enter_epoch(self, json_get_integer(cursor, "epoch", 1), place_of(cursor));
     self->base_step = self->last_step = step;
     json_decref(self->base_cursor);
@@ -98,8 +101,10 @@ static void report_step(source_steps *self, const source_step *made) {
         json_array_extend(notes, row->notes);
     for (size_t i = 0; made->ends_epoch && i < self->ahead.count; i++)
         json_array_extend(notes, self->ahead.items[i].notes);
-    if (made->ends_epoch)
+    if (made->ends_epoch) {
+        json_array_extend(notes, self->rows.open.notes);
         json_array_extend(notes, self->rows.notes);
+    }
     self->reported_step = self->last_step;
     if (report_notes(self, notes, self->last_step)) {
         events_flush(self->stage, 1);
@@ -125,7 +130,7 @@ static void make_step(source_steps *self, bool ends_epoch) {
     report_step(self, made);
 }
 
-static stream_state refuse_emptiness(const source_steps *self, error *err) {
+static source_state refuse_emptiness(const source_steps *self, error *err) {
     const json_t *first = json_array_get(self->rows.notes, 0);
     if (self->ahead.count)
         error_set(err, ERR_INPUT, "loader.drop_last leaves nothing: it gave %zu rows and a batch has %" PRId64,
@@ -136,48 +141,52 @@ static stream_state refuse_emptiness(const source_steps *self, error *err) {
     else
         error_set(err, ERR_INPUT, "the command printed no usable record in epoch %" PRId64 "%s", self->epoch,
                   self->epoch > 1 ? "; it must print them all each time that it is run" : "");
-    return STREAM_FAILED;
+    return SOURCE_FAILED;
 }
 
-static stream_state blamed(stream_state state, error *err) {
-    if (state == STREAM_FAILED && !err->key[0])
+static source_state blamed(source_state state, error *err) {
+    if (state == SOURCE_FAILED && !err->key[0])
         error_set_key(err, "source");
     return state;
 }
 
-stream_state source_advance(source_steps *self, error *err) {
+source_state source_advance(source_steps *self, error *err) {
     const size_t least = self->drop_last ? (size_t)self->batch : 1;
-    stream_state state = STREAM_READY;
+    source_state state = SOURCE_READY;
     source_row row;
     while (self->ahead.count < (size_t)self->batch + least &&
-           (state = source_rows_next(&self->rows, &row, err)) == STREAM_READY)
+           (state = source_rows_next(&self->rows, &row, err)) == SOURCE_READY)
         PUSH(&self->ahead, row);
-    if (state != STREAM_READY && state != STREAM_ENDED)
+    if (state != SOURCE_READY && state != SOURCE_ENDED)
         return blamed(state, err);
     bool has_step = self->ahead.count >= least;
     if (!has_step && self->epoch_is_fresh)
         return blamed(refuse_emptiness(self, err), err);
+    if (state == SOURCE_ENDED && !self->rows.has_targets) {
+        error_set(err, ERR_INPUT, "the command printed no record with a target");
+        return blamed(SOURCE_FAILED, err);
+    }
     if (has_step)
-        make_step(self, state == STREAM_ENDED);
-    if (state == STREAM_ENDED)
+        make_step(self, state == SOURCE_ENDED);
+    if (state == SOURCE_ENDED)
         enter_epoch(self, self->epoch + 1, (source_place){0});
-    return has_step ? STREAM_READY : STREAM_BUSY;
+    return has_step ? SOURCE_READY : SOURCE_BUSY;
 }
 
-void source_wait(source_steps *self, stream_state state, const port *watched) {
+void source_wait(source_steps *self, source_state state, const port *watched) {
     const source_rows *rows = &self->rows;
     if (rows->read.records < rows->wanted.records)
         stage_progress(self->stage, 0, "skipping what loader.source printed before, %" PRId64 "%% of %s records",
                        100 * rows->read.records / rows->wanted.records, figure_count(rows->wanted.records).text);
     else
         stage_progress(self->stage, 0, "waiting for line %" PRId64 " of loader.source", rows->line + 1);
-    if (state == STREAM_LATER)
+    if (state == SOURCE_LATER)
         command_wait(&self->rows.command, self->stage, watched);
 }
 
-static stream_state await_record(source_steps *self, error *err) {
-    stream_state state;
-    while ((state = source_rows_peek(&self->rows, err)) == STREAM_LATER || state == STREAM_BUSY)
+static source_state await_record(source_steps *self, error *err) {
+    source_state state;
+    while ((state = source_rows_peek(&self->rows, err)) == SOURCE_LATER || state == SOURCE_BUSY)
         source_wait(self, state, NULL);
     return blamed(state, err);
 }
@@ -186,15 +195,15 @@ bool source_open(source_steps *self, error *err) {
     self->warned = json_object();
     self->reported_step = json_get_integer(self->stage->kept, "reported_step", 0);
     enter_epoch(self, 1, (source_place){0});
-    stream_state state = await_record(self, err);
-    return (state == STREAM_ENDED ? blamed(refuse_emptiness(self, err), err) : state) == STREAM_READY;
+    source_state state = await_record(self, err);
+    return (state == SOURCE_ENDED ? blamed(refuse_emptiness(self, err), err) : state) == SOURCE_READY;
 }
 
 bool source_resume(source_steps *self, const json_t *start, error *err) {
     const json_t *cursor = json_object_get(start, "cursor");
     int64_t step = json_get_integer(start, "step", 0);
     source_seek(self, step, cursor);
-    bool ok = await_record(self, err) != STREAM_FAILED;
+    bool ok = await_record(self, err) != SOURCE_FAILED;
     if (!ok && !(self->rows.differs && json_get_flag(start, "branch")))
         return false;
     if (ok && (own_cursor(self, cursor) || !json_is_object(cursor)))
@@ -206,9 +215,9 @@ bool source_resume(source_steps *self, const json_t *start, error *err) {
 }
 
 bool source_await_step(source_steps *self, const source_step **out, error *err) {
-    stream_state state;
-    while ((state = source_advance(self, err)) == STREAM_LATER || state == STREAM_BUSY)
+    source_state state;
+    while ((state = source_advance(self, err)) == SOURCE_LATER || state == SOURCE_BUSY)
         source_wait(self, state, NULL);
     *out = source_step_at(self, self->last_step);
-    return state == STREAM_READY;
+    return state == SOURCE_READY;
 }

@@ -45,10 +45,10 @@ void source_seek(source_steps *self, int64_t step, const json_t *cursor);
 bool source_has_passed(const source_steps *self, int64_t step);
 /* NULL unless it is kept. */
 const source_step *source_step_at(const source_steps *self, int64_t step);
-/* Works on the step after last_step. Never STREAM_ENDED. */
-stream_state source_advance(source_steps *self, error *err);
+/* Works on the step after last_step. Never SOURCE_ENDED. */
+source_state source_advance(source_steps *self, error *err);
 
-/* After STREAM_LATER or STREAM_BUSY: says what it is doing, and sleeps if there is nothing to do. */
-void source_wait(source_steps *self, stream_state state, const port *watched);
+/* After SOURCE_LATER or SOURCE_BUSY: says what it is doing, and sleeps if there is nothing to do. */
+void source_wait(source_steps *self, source_state state, const port *watched);
 /* Waits for the next step; for commands that serve nobody. */
 bool source_await_step(source_steps *self, const source_step **out, error *err);

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "formats/model_folder.h"
+#include "parse.h"
 #include "text/chat.h"
 #include "wire/batch.h"
 
@@ -76,7 +77,7 @@ static bool answer_value(const line_encoder *self, const char *text, size_t size
 static bool answer_line(const line_encoder *self, const char *line, size_t size, int64_t number, error *err) {
     static const char byte_order_mark[] = "\xef\xbb\xbf";
     size_t start = number == 1 && text_starts(line, byte_order_mark) ? strlen(byte_order_mark) : 0;
-    if (start + strspn(line + start, " \t\r\n") == size)
+    if (parse_is_blank(line + start, size - start))
         return true;
     if (!answer_value(self, line + start, size - start, err))
         return wrap(err, "line %" PRId64, number);

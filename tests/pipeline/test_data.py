@@ -1,6 +1,7 @@
 """The rows that the loader makes of files: formats, splits, packing, order and the token cache."""
 
 import bz2
+import fcntl
 import gzip
 import json
 import lzma
@@ -18,7 +19,9 @@ from harness import (
     Run,
     gradpipe,
     numbered_records,
+    refused,
     shared_file,
+    wait_until,
     write_json,
     write_records,
 )
@@ -181,13 +184,22 @@ def test_synthetic_rows(tmp_path):
     ],
 )
 def test_files_folders_and_globs(tmp_path, monkeypatch, pattern, found):
-    for name in ["d/b.txt", "d/a.txt", "d/Z.txt", "d/sub/c.txt", "d/sub/deep/d.txt", "d/.x.txt", "d/.git/y.txt"]:
+    for name in ["d/b.txt", "d/a.txt", "d/Z.txt", "d/sub/c.txt", "d/sub/d[e]ep*\\/d.txt", "d/.x.txt", "d/.git/y.txt"]:
         write(tmp_path / name, name[-5])
     write(tmp_path / "d/sub/e.jsonl", '{"text": "e"}')
     write(tmp_path / "d/empty.txt", "")
     write(tmp_path / "mes données/é [1].txt", "f")
     monkeypatch.chdir(tmp_path)
     assert stream(loading(tmp_path, pattern).rows()) == documents(*found)
+
+
+@pytest.mark.parametrize("pattern", ["d", "d/**/*.txt"])
+@pytest.mark.parametrize("links", ["a", "ab"])
+def test_a_loop_of_links_is_refused_and_not_read_round_and_round(tmp_path, pattern, links):
+    write(tmp_path / "d/x.txt", "text")
+    for name in links:
+        (tmp_path / "d" / name).symlink_to(".")
+    refused("check", loading(tmp_path, tmp_path / pattern).manifest, naming=["loop of links"])
 
 
 @pytest.mark.parametrize("ending", COMPRESSORS)
@@ -447,6 +459,35 @@ def test_runs_that_start_together_share_one_cache_file(tmp_path):
     reports = [json.loads(process.communicate(timeout=PATIENCE_SECONDS)[0]) for process in started]
     assert [report["tokens"] for report in reports] == [len(text) + (len(text) % 16 != 0)] * 3
     assert [path.suffix for path in cache_files(tmp_path)] == [".tokens"]
+
+
+def test_a_file_that_changes_while_it_is_read_is_not_cached_under_its_old_content(tmp_path):
+    run = cached(tmp_path, "first")
+    run.rows()
+    (path,) = cache_files(tmp_path)
+    path.unlink()
+    with open(f"{path}.draft", "w") as draft:  # as another run would, which holds this one after it has hashed the file
+        fcntl.flock(draft, fcntl.LOCK_EX)
+        run.start()
+        status = [GRADPIPE, "status", run.folder]
+        wait_until(lambda: b"another run" in subprocess.run(status, capture_output=True).stdout, "the loader to wait")
+        write(tmp_path / "a.txt", "another")
+    assert f"{tmp_path}/a.txt changed while it was being read" in run.end(2)
+    write(tmp_path / "a.txt", "first")
+    assert stream(run.rows()) == documents("first")
+
+
+def test_a_text_on_which_the_tokenizers_regex_gives_up_is_a_bad_record(tmp_path):
+    split = {"type": "Split", "pattern": {"Regex": r"(a*)*\1b"}, "behavior": "Isolated"}
+    model = {"vocab": {"a": 0, "b": 1}, "merges": []}
+    tokenizer = {"pre_tokenizer": split, "model": model, "added_tokens": [{"content": "</s>"}]}
+    tokenizer = write_json(tmp_path / "words/tokenizer.json", tokenizer)
+    hard = "a" * 40 + ".b"
+    data = write_records(tmp_path / "a.jsonl", [{"text": "ab"}, {"text": hard}, {"prompt": hard, "completion": "b"}])
+    run = loading(tmp_path, data, run__tokenizer=tokenizer)
+    refused("check", run.manifest, naming=[f"{data}:2", tokenizer, "regular expression"])
+    assert run.check("loader.on_bad_record=skip")["dropped_records"] == 2
+    assert "line 1: a regular expression" in gradpipe("tokenize", tokenizer, input=json.dumps(hard), code=2).stderr
 
 
 def test_rows_that_cannot_be_written_are_an_error(tmp_path):

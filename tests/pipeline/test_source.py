@@ -1,11 +1,10 @@
-"""loader.source, and what a restarted loader need not read again."""
+"""loader.source: rows from the lines that a command prints."""
 
 import json
 import os
 import random
 import signal
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -137,6 +136,21 @@ def test_endless_bad_records_do_not_hang_it():
     refused("check", streamed("yes 1", loader__on_bad_record="skip").manifest, naming=["none of the 100,000 records"])
 
 
+@pytest.mark.parametrize(
+    ("command", "naming"), [("cat a.jsonl", "no record with a target"), ('yes "$(cat a.jsonl)"', "none of the 100,000")]
+)
+def test_records_without_a_target_are_not_trained_on_for_ever(command, naming):
+    write_records(Path("a.jsonl"), [{"input_ids": [1, 2], "labels": [1, -100]}])
+    run = streamed(command, loader__pack="true", loader__seq_len=64, loader__batch=4000)
+    refused("check", run.manifest, naming=["loader.source", naming])
+
+
+def test_a_bad_record_is_named_though_the_row_after_it_is_too_short_to_keep():
+    write_records(Path("a.jsonl"), [{"text": "x" * 15}, {"text": None}, {"text": ""}])
+    run = streamed(loader__on_bad_record="skip", run__steps=1).run()
+    assert [each["line"] for each in run.records("bad_record")] == [2]
+
+
 def test_each_skipped_record_is_named_once():
     lines = write_data(count=12).read_text().splitlines()
     lines[1:1], lines[10:10] = ["", "{"], ['{"text": 1}']
@@ -179,6 +193,12 @@ def test_a_burst_is_trained_on_while_the_next_is_awaited():
     Path("more").touch()
     run.end(0)
     assert run.weights_hash() == from_file(**settings).run().weights_hash()
+
+
+def test_a_resume_between_epochs_starts_it_once():
+    write_data(count=8)
+    run = streamed("echo >>starts; cat a.jsonl", loader__pack="false", run__steps=2).run().run("run.steps=4")
+    assert run.series("epoch") == [1, 1, 2, 2] and Path("starts").read_text() == "\n" * 2
 
 
 def test_a_silent_one_does_not_hang_the_run():
@@ -251,38 +271,3 @@ def test_a_peer_may_ask_for_any_replica_and_open_again_anywhere(make, monkeypatc
     for step, replica, first_row, ids in answers:
         first, end = [(0, 2), (2, 4), (4, 5)][replica]
         assert (first_row, ids) == (first, sum(rows[5 * (step - 1) :][first:end], []))
-
-
-# ---- Starting again over a large corpus ----
-
-
-def test_unchanged_files_are_not_read_again_and_changed_ones_are():
-    Path("many").mkdir()
-    for number in range(300):
-        write_records(Path(f"many/{number}.jsonl"), [{"text": "x" * 3, "padding": "y" * 10**5}])
-    time.sleep(0.05)  # a file that has only just been written is not remembered
-    run = Run(Path.cwd(), loader__data="many", loader__pack="false", run__steps=10**7)
-    run.check()
-    loader = run.start().wait_for_step(1).pids()["loader"]
-    assert int(Path(f"/proc/{loader}/io").read_text().split()[1]) < 10**7  # of 30 MB
-    run.process.terminate()
-    run.end(75)
-    before = os.stat("many/7.jsonl")
-    write_records(Path("many/7.jsonl"), [{"text": "z" * 3, "padding": "y" * 10**5}])
-    os.utime("many/7.jsonl", ns=(before.st_atime_ns, before.st_mtime_ns))
-    refused("run", run.manifest, naming=["loader.data", "cannot resume"])
-
-
-def test_the_rows_of_many_records_are_kept_and_checked():
-    Path("a.jsonl").write_text("".join(f'{{"text": "{number}"}}\n' for number in range(100_000)))
-    run = Run(Path.cwd(), loader__data="a.jsonl", loader__split="90/10", loader__pack="false", loader__cache="cache")
-    rows, report = run.rows("--rows", 200), run.check()
-    kept = {path: (path.stat().st_ino, path.read_bytes()) for path in Path("cache").glob("*.rows")}
-    assert len(kept) == 2 and run.rows("--rows", 200) == rows
-    assert all(path.stat().st_ino == inode for path, (inode, _) in kept.items())
-    for (path, (_, raw)), damage in zip(
-        kept.items(), (lambda raw: raw[:-8], lambda raw: raw[:-8] + bytes(8)), strict=True
-    ):
-        path.write_bytes(damage(raw))
-    assert run.check() == report and all(path.read_bytes() == raw for path, (_, raw) in kept.items())
-    assert run.rows("--rows", 200, "run.seed=1") != rows and len(list(Path("cache").glob("*.rows"))) == 4

@@ -208,6 +208,11 @@ def test_batches_say_where_their_records_came_from(shown_to_trainer):
     assert not {"tasks", "classes", "label", "stop_ids"} & {*seen["data"], *seen["arrays"], *seen["tokenizer"]}
 
 
+@pytest.mark.parametrize("fact", [{"replicas": 0}, {"vocabulary": 0}])
+def test_a_trainers_impossible_model_is_refused(shown_to_trainer, fact):
+    assert "fact `model`" in shown_to_trainer("data = synthetic\nrows = 4", code=2, **fact)["said"]
+
+
 def test_a_head_keeps_its_classes(shown_to_trainer):
     labelled("neg", "pos")
     labelled(2, name="b.jsonl")

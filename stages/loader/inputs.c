@@ -1,0 +1,166 @@
+/* From the loader's settings to its tokenizer, and to a corpus for each part of the data. */
+#include <unistd.h>
+
+#include "base/random.h"
+#include "formats/model_folder.h"
+#include "image_ingest.h"
+#include "ingest.h"
+#include "loader.h"
+
+static bool open_tokenizer(loader *self, error *err) {
+    const char *typed = self->settings.tokenizer, *folder = json_get_text(stage_fact(self->stage, "model"), "folder");
+    file_path source;
+    if (typed && !(model_locate_tokenizer(typed, &source, err) && tokenizer_open(source.text, &self->tokenizer, err)))
+        return blame(err, "run.tokenizer");
+    if (!typed && !self->framing.size && folder && path_exists(path_join(folder, "tokenizer.json").text) &&
+        !tokenizer_open(folder, &self->tokenizer, err))
+        return false;
+    const tokenizer *words = self->tokenizer;
+    stage_fingerprint(self->stage, "run.tokenizer", words ? tokenizer_fingerprint(words) : 0);
+    if (words)
+        chat_open(words, &self->chat, &self->no_chat); /* a failure matters only to chats */
+    return true;
+}
+
+void loader_publish_tokenizer(const loader *self) {
+    const tokenizer *words = self->tokenizer;
+    json_t *fact = words ? json_build("{so si si}", "files", tokenizer_files(words), "begin_id",
+                                      tokenizer_begin_id(words), "end_id", tokenizer_end_id(words))
+                         : json_object();
+    if (self->has_chats && chat_is_default(self->chat))
+        json_object_set_new(json_object_get(fact, "files"), "chat_template.jinja",
+                            json_build("{so}", "text", json_text(chat_text(self->chat))));
+    if (self->has_chats && chat_end_id(self->chat) >= 0)
+        json_object_set_new(fact, "stop_ids", json_build("[i]", chat_end_id(self->chat)));
+    stage_publish(self->stage, "tokenizer", fact);
+}
+
+file_path loader_cache_folder(const loader *self) {
+    const char *shared = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
+    if (self->settings.cache)
+        return path_expand(self->settings.cache);
+    if (shared && *shared)
+        return path_join(shared, "gradpipe/tokens");
+    return home && *home ? path_join(home, ".cache/gradpipe/tokens")
+                         : path_format("/tmp/gradpipe-%d-tokens", (int)getuid());
+}
+
+static int32_t task_index(text_list *tasks, const char *name) {
+    EACH (task, tasks)
+        if (text_equal(*task, name))
+            return (int32_t)(task - tasks->items);
+    PUSH(tasks, text_copy(name));
+    return (int32_t)tasks->count - 1;
+}
+
+/* Where any task is named, sources without a name are the task that their option is called. */
+static bool find_parts(loader *self, error *err) {
+    bool are_named = false;
+    for (data_split key = 0; key < SPLIT_COUNT; key++) {
+        if (!parts_find(&self->settings.sources[key], key == SPLIT_TRAIN && self->settings.mix.count, &self->parts[key],
+                        err))
+            return blame(err, split_keys[key]);
+        EACH (part, &self->parts[key])
+            are_named |= part->name != NULL;
+    }
+    if (are_named && self->settings.source)
+        self->source_task = task_index(&self->tasks, SOURCE_NAME);
+    for (data_split key = 0; are_named && key < SPLIT_COUNT; key++)
+        EACH (part, &self->parts[key])
+            part->task = task_index(&self->tasks, part->name ? part->name : split_keys[key]);
+    return true;
+}
+
+bool loader_find_inputs(loader *self, error *err) {
+    return open_tokenizer(self, err) && find_parts(self, err);
+}
+
+static bool has_several_parts(const loader *self) {
+    return self->tasks.count > 1 || self->parts[SPLIT_TRAIN].count > 1;
+}
+
+parse_rules loader_parse_rules(const loader *self) {
+    const loader_settings *settings = &self->settings;
+    return (parse_rules){
+        .tokenizer = self->tokenizer,
+        .chat = self->chat,
+        .no_chat_cause = self->no_chat.text,
+        .renders = self->chat ? conversation_try_tools(self->chat, self->tokenizer) : (tool_support){0},
+        .fields = {settings->text_field, settings->label_field, settings->prompt_field, settings->response_field,
+                   settings->task == TASK_CLASSIFY, has_several_parts(self)},
+        .classes = &self->classes,
+        .vocabulary = self->vocabulary,
+        .skips_bad_records = settings->on_bad_record == BAD_RECORD_SKIP,
+    };
+}
+
+static bool read_images(loader *self, data_split key, data_part *part, error *err) {
+    const file_path cache_folder = loader_cache_folder(self);
+    const image_ingest_settings how = {self->stage,
+                                       {cache_folder.text, (int)self->settings.workers},
+                                       &self->classes,
+                                       .matches_by_place = stage_command_is(self->stage, "eval"),
+                                       .is_held_out = key != SPLIT_TRAIN,
+                                       .skips_bad_records = self->settings.on_bad_record == BAD_RECORD_SKIP};
+    return image_ingest(&how, &part->patterns, &part->input, err);
+}
+
+static bool read_part(loader *self, data_split key, data_part *part, error *err) {
+    const loader_settings *settings = &self->settings;
+    if (sources_are_synthetic(&settings->sources[key])) {
+        int64_t rows = settings->synthetic_rows == OPTION_UNSET ? (INT64_C(1) << 52) / settings->seq_len
+                                                                : settings->synthetic_rows;
+        part->input.corpus = corpus_synthetic(random_bits(random_key(settings->seed, "synthetic"), key), rows,
+                                              settings->seq_len, self->vocabulary);
+        PUSH(&part->input.paths, text_copy("synthetic"));
+    } else if (settings->task == TASK_IMAGE) {
+        if (!read_images(self, key, part, err))
+            return blame(err, split_keys[key]);
+    } else {
+        const ingest_settings how = {loader_parse_rules(self), loader_cache_folder(self), (int)settings->workers,
+                                     self->stage};
+        if (!ingest(&how, &part->patterns, &part->input, err))
+            return blame(err, split_keys[key]);
+    }
+    part->first_file = (int32_t)self->files.count;
+    EACH (path, &part->input.paths)
+        PUSH(&self->files, *path);
+    self->has_chats |= part->input.has_chats;
+    return true;
+}
+
+bool loader_read_parts(loader *self, data_split key, error *err) {
+    part_list *parts = &self->parts[key];
+    if (parts->items[0].input.paths.count)
+        return true;
+    EACH (part, parts)
+        if (!read_part(self, key, part, err))
+            return false;
+    stage_fingerprint(self->stage, split_keys[key], parts_fingerprint(parts));
+    if (self->settings.task == TASK_CAUSAL_LM)
+        return true;
+    if (!loader_find_classes(self, key, err))
+        return false;
+    EACH (part, parts)
+        loader_number_labels(self, part);
+    return true;
+}
+
+bool loader_check_named_fields(const loader *self, error *err) {
+    const loader_settings *settings = &self->settings;
+    const struct {
+        const char *key, *name;
+        named_field which;
+    } named[] = {{"text_field", settings->text_field, NAMED_TEXT},
+                 {"label_field", settings->label_field, NAMED_LABEL},
+                 {"prompt_field", settings->prompt_field, NAMED_PROMPT},
+                 {"response_field", settings->response_field, NAMED_RESPONSE}};
+    int found = has_several_parts(self) ? 0 : NAMED_TEXT; /* there, only text files and token ids get by without it */
+    for (data_split key = 0; key < SPLIT_COUNT; key++)
+        EACH (part, &self->parts[key])
+            found |= part->input.named_fields;
+    for (size_t i = 0; i < COUNT(named); i++)
+        if (named[i].name && !(found & (int)named[i].which))
+            return fail_key(err, named[i].key, "no record is read by a field `%s`", named[i].name);
+    return true;
+}

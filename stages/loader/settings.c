@@ -1,0 +1,80 @@
+#include "settings.h"
+
+#include <math.h>
+
+#include "classes.h"
+
+const char *const split_keys[SPLIT_COUNT] = {"data", "valid", "test"};
+
+bool sources_are_synthetic(const text_list *sources) {
+    return sources->count == 1 && text_equal(sources->items[0], "synthetic");
+}
+
+int64_t settings_class_count(const loader_settings *settings) {
+    return settings->classes.count == 1 ? MAX(label_number(settings->classes.items[0]), 0) : 0;
+}
+
+static bool check_classes(const loader_settings *settings, error *err) {
+    int64_t count = settings_class_count(settings);
+    return settings->classes.count != 1 || (count >= 2 && count <= MOST_CLASSES) ||
+           fail_key(err, "classes", "must be a number from 2 to %d, or a list of names", MOST_CLASSES);
+}
+
+static bool check_split(const loader_settings *settings, error *err) {
+    const number_list *split = &settings->split;
+    if (!split->count)
+        return true;
+    if (fabs(split->items[0] + split->items[1] + split->items[2] - 100) > 1e-6 || split->items[0] == 0)
+        return fail_key(err, "split", "the percentages must add up to 100, and leave some for training");
+    for (int each = SPLIT_VALID; each < split->count; each++)
+        if (settings->sources[each].count && split->items[each] > 0)
+            return fail_key(err, split_keys[each], "is also cut from the data by loader.split; keep one of them");
+    return true;
+}
+
+static bool check_synthetic(const loader_settings *settings, error *err) {
+    bool any = false, endless = settings->synthetic_rows == OPTION_UNSET;
+    for (data_split each = 0; each < SPLIT_COUNT; each++) {
+        if (!sources_are_synthetic(&settings->sources[each]))
+            continue;
+        any = true;
+        if (endless && (each != SPLIT_TRAIN || settings->split.count))
+            return fail_key(err, each == SPLIT_TRAIN ? "split" : split_keys[each],
+                            "endless synthetic rows cannot be held out; set loader.rows");
+        if (endless && settings->steps == OPTION_UNSET)
+            return fail_key(err, "data", "synthetic rows are endless; set run.steps or loader.rows");
+    }
+    return any || endless || fail_key(err, "rows", "counts synthetic rows, and the data is not synthetic");
+}
+
+static bool check_source(const loader_settings *settings, error *err) {
+    if (!settings->source)
+        return true;
+    if (settings->sources[SPLIT_TRAIN].count)
+        return fail_key(err, "source", "loader.data is set too; keep one of them");
+    if (settings->split.count)
+        return fail_key(err, "split",
+                        "cannot cut loader.source; clear it with loader.split=, and hold files out with loader.valid");
+    if (settings->mix.count)
+        return fail_key(err, "mix", "cannot weigh loader.source, which is one stream");
+    return settings->steps != OPTION_UNSET ||
+           fail_key(err, "source", "needs run.steps, since its length cannot be known beforehand");
+}
+
+bool settings_check_task(const loader_settings *settings, error *err) {
+    if (settings->task == TASK_CAUSAL_LM)
+        return !(settings->label_field || settings->classes.count) ||
+               fail_key(err, settings->label_field ? "label_field" : "classes", "needs run.task=classify");
+    if (settings->prompt_field || settings->response_field)
+        return fail_key(err, settings->prompt_field ? "prompt_field" : "response_field",
+                        "is for chats; a classifier has loader.text_field and loader.label_field");
+    if (settings->pack == PACK_TRUE)
+        return fail_key(err, "pack", "a classifier's record is a row, and cannot be packed");
+    return check_classes(settings, err);
+}
+
+bool settings_check(const loader_settings *settings, error *err) {
+    if (settings->steps != OPTION_UNSET && settings->epochs != OPTION_UNSET)
+        return fail_key(err, "run.epochs", "run.steps is set too; keep one of them");
+    return check_source(settings, err) && check_split(settings, err) && check_synthetic(settings, err);
+}

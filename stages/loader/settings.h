@@ -1,0 +1,29 @@
+/* The loader's options, whose table is in main.c, and the rules for which of them go together. */
+#pragma once
+
+#include "base/options.h"
+#include "wire/batch.h"
+
+enum { TASK_CAUSAL_LM, TASK_CLASSIFY, TASK_IMAGE };
+enum { PACK_AUTO, PACK_TRUE, PACK_FALSE };
+enum { BAD_RECORD_STOP, BAD_RECORD_SKIP };
+
+typedef struct {
+    text_list sources[SPLIT_COUNT], mix, classes;
+    const char *tokenizer, *text_field, *label_field, *prompt_field, *response_field, *cache, *source;
+    int64_t seed, steps, epochs, synthetic_rows, batch, micro_batch, seq_len, workers, image_size;
+    number_list split;
+    bool shuffle, drop_last;
+    int task, pack, too_long, on_bad_record, augment;
+} loader_settings;
+
+/* The option that names each split's files. */
+extern const char *const split_keys[SPLIT_COUNT];
+bool sources_are_synthetic(const text_list *sources);
+
+/* What loader.classes counts; 0 if it lists names, or is unset. */
+int64_t settings_class_count(const loader_settings *settings);
+
+/* All that can be judged without the model; and the rest, once that has settled `task`. */
+bool settings_check(const loader_settings *settings, error *err);
+bool settings_check_task(const loader_settings *settings, error *err);
