@@ -28,6 +28,6 @@ fuzzer:
 
 $(FUZZ_NAMES:%=fuzz-%): fuzz-%: fuzzer
 	@mkdir -p build/fuzz/corpus/$* build/fuzz/found
-	FUZZ_TARGET=$* build/fuzz/fuzzer -max_total_time=$(FUZZ_SECONDS) -max_len=4096 -timeout=30 -print_final_stats=1 \
-	    $(addprefix -dict=,$(wildcard tests/fuzz/$*.dict)) -artifact_prefix=build/fuzz/found/$*- \
+	FUZZ_TARGET=$* build/fuzz/fuzzer -max_total_time=$(FUZZ_SECONDS) -max_len=4096 -len_control=100 -timeout=30 \
+	    -print_final_stats=1 $(addprefix -dict=,$(wildcard tests/fuzz/$*.dict)) -artifact_prefix=build/fuzz/found/$*- \
 	    build/fuzz/corpus/$* tests/fuzz/seeds/$*

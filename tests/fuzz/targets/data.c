@@ -15,6 +15,7 @@ typedef struct {
 /* These last as long as the process. */
 static parse_rules usual;
 static token_encoder *encoder;
+static class_list known_classes;
 
 static void prepare(void) {
     static const class_list unknown;
@@ -24,6 +25,8 @@ static void prepare(void) {
     CHECK(tokenizer_open("bytes", &tokens, &err) && chat_open(tokens, &chat, &err));
     usual = (parse_rules){tokens, chat, .renders = {true, true}, .classes = &unknown, .vocabulary = VOCABULARY};
     encoder = token_encoder_new(tokens);
+    classes_add(&known_classes, "no");
+    classes_add(&known_classes, "yes");
 }
 
 static const char *file_name(char letter) {
@@ -33,7 +36,7 @@ static const char *file_name(char letter) {
 static field_rules task_fields(char letter) {
     if (letter == 'n')
         return (field_rules){.text = "body", .prompt = "q", .response = "a", .names_are_optional = true};
-    return (field_rules){.classifies = letter == 'c'};
+    return (field_rules){.classifies = letter == 'c' || letter == 'k'};
 }
 
 static void check_piece(const parse_rules *rules, const parsed_piece *parsed, reading *out) {
@@ -80,6 +83,7 @@ void fuzz_data(const char *data, size_t size) {
     const file_path path = fuzz_write("data", file_name(data[0]), data + HEADING_BYTES, size - HEADING_BYTES);
     parse_rules rules = usual;
     rules.fields = task_fields(data[1]);
+    rules.classes = data[1] == 'k' ? &known_classes : usual.classes;
     reading stopping = {0}, skipping = {0};
     const bool is_clean = read_records(path.text, &rules, &stopping);
     rules.skips_bad_records = true;
