@@ -26,7 +26,7 @@ static bool check_split(const loader_settings *settings, error *err) {
         return true;
     if (fabs(split->items[0] + split->items[1] + split->items[2] - 100) > 1e-6 || split->items[0] == 0)
         return fail_key(err, "split", "the percentages must add up to 100, and leave some for training");
-    for (int each = SPLIT_VALID; each < split->count; each++)
+    for (int each = SPLIT_VALID; each < SPLIT_COUNT; each++) /* a share that is left out is 0 */
         if (settings->sources[each].count && split->items[each] > 0)
             return fail_key(err, split_keys[each], "is also cut from the data by loader.split; keep one of them");
     return true;
