@@ -3,7 +3,9 @@
 FUZZ_SECONDS ?= 120
 FUZZ_NAMES   := $(notdir $(wildcard tests/fuzz/seeds/*))
 FUZZED       := $(call objects,tests/fuzz/fuzz.c tests/fuzz/mutate.c tests/fuzz/targets/*.c supervisor/manifest.c \
-                               stages/loader/idx.c stages/loader/stream.c stages/logger/step_line.c)
+                               stages/logger/step_line.c \
+                               $(addprefix stages/loader/,idx.c stream.c reader.c table.c parse.c record.c fields.c \
+                                                          classes.c conversation.c))
 
 $(BUILD)/tests/test_fuzz: $(FUZZED)
 
@@ -21,13 +23,14 @@ fuzz: $(FUZZ_NAMES:%=fuzz-%)
 
 # clang warns of structs that are initialised only in part, of loops that it cannot vectorise once instrumented, and of
 # parameters that only OpenMP reads.
+# Instrumented, a template that runs into the real limit on steps takes many seconds, and its mutants do the same.
 fuzzer: $(LIBRARY)
 	+$(MAKE) --no-print-directory BUILD=build/fuzz CC=clang NVCC= PLAIN_LIBRARY=$< build/fuzz/fuzzer \
 	    CFLAGS='$(SANITIZE) -fsanitize=fuzzer-no-link -fno-openmp -Wno-missing-field-initializers -Wno-pass-failed \
-	            -Wno-unused-parameter'
+	            -Wno-unused-parameter -DJINJA_STEP_LIMIT=20000'
 
 $(FUZZ_NAMES:%=fuzz-%): fuzz-%: fuzzer
 	@mkdir -p build/fuzz/corpus/$* build/fuzz/found
-	FUZZ_TARGET=$* build/fuzz/fuzzer -max_total_time=$(FUZZ_SECONDS) -max_len=4096 -timeout=30 -print_final_stats=1 \
-	    $(addprefix -dict=,$(wildcard tests/fuzz/$*.dict)) -artifact_prefix=build/fuzz/found/$*- \
+	FUZZ_TARGET=$* build/fuzz/fuzzer -max_total_time=$(FUZZ_SECONDS) -max_len=4096 -len_control=100 -timeout=30 \
+	    -print_final_stats=1 $(addprefix -dict=,$(wildcard tests/fuzz/$*.dict)) -artifact_prefix=build/fuzz/found/$*- \
 	    build/fuzz/corpus/$* tests/fuzz/seeds/$*
