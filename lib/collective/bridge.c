@@ -3,7 +3,7 @@
 #include <poll.h>
 
 #include "base/clock.h"
-#include "wire/link.h"
+#include "collective/numbered_links.h"
 
 /* A payload is sent from where it lies. As in slots.c, the one of four rounds ago has been read by all. */
 enum { OWN_SLOTS = 4 };
@@ -11,18 +11,13 @@ enum { OWN_SLOTS = 4 };
 static const double BEAT_SECONDS = 0.5, NAP_SECONDS = 0.1;
 
 typedef struct {
-    host_link link;
-    int64_t sent_parcels, heard_parcels;
     VECTOR(parcel *) waiting; /* for their rounds, of which it can be three ahead */
     char *slot;
 } far_member;
 
 struct bridge {
     team_settings settings;
-    link_key key;
-    char *session;
-    link_hub *hub;
-    host_link inbox;
+    numbered_links links;
     far_member *members;
     char *own_slots;
     uint32_t round;
@@ -39,61 +34,49 @@ bridge *bridge_new(team_settings settings) {
 
 bool bridge_listen(bridge *self, const link_key *key, const char *session, const char *address, int *port_number,
                    error *err) {
-    self->key = *key;
-    self->session = text_copy(session);
-    self->hub = link_hub_new(2); /* one can encrypt while the other decrypts */
-    *port_number = 0;
-    return link_listen(&self->inbox, self->hub, &self->key, address, port_number, 0, err);
+    const numbered_settings settings = {self->settings.rank, self->settings.size, session, key,
+                                        .threads = 2}; /* one can encrypt while the other decrypts */
+    return numbered_listen(&self->links, settings, address, port_number, err);
 }
 
 bool bridge_dial(bridge *self, int host, const char *endpoint, error *err) {
-    return link_dial(&self->members[host].link, self->hub, &self->key, endpoint, 0, err);
+    return numbered_dial(&self->links, host, endpoint, err);
 }
 
 void bridge_free(bridge *self) {
     if (!self)
         return;
     for (far_member *each = self->members; each < self->members + self->settings.size; each++) {
-        link_close(&each->link, 0);
         EACH (got, &each->waiting)
             parcel_free(*got);
         free(each->waiting.items);
         free(each->slot);
     }
-    link_close(&self->inbox, 0);
-    if (self->hub)
-        link_hub_free(self->hub);
+    numbered_close(&self->links);
     free(self->members);
     free(self->own_slots);
-    free(self->session);
     free(self);
 }
 
 /* A parcel without a payload is a beat. Host h gets `bytes` from `stride` times h on. */
 static void send_to_all(bridge *self, const char *payload, int64_t stride, int64_t bytes) {
-    for (int host = 0; host < self->settings.size; host++) {
-        far_member *to = &self->members[host];
+    for (int host = 0; host < self->settings.size; host++)
         if (host != self->settings.rank)
-            link_send(&to->link, NULL,
-                      message_new(bytes ? "slot" : "beat", 0,
-                                  json_build("{ss si sI}", "session", self->session, "host", self->settings.rank,
-                                             "sequence", ++to->sent_parcels)),
-                      payload + host * stride, (size_t)bytes);
-    }
+            numbered_send(&self->links, host, bytes ? "slot" : "beat", NULL, payload + host * stride, (size_t)bytes);
 }
 
 static void take_parcels(bridge *self) {
-    for (parcel *got; (got = link_receive(&self->inbox));) {
-        const int64_t host = json_get_integer(got->message, "host", -1);
-        const bool belongs = text_equal(json_get_text(got->message, "session"), self->session) && host >= 0 &&
-                             host < self->settings.size && host != self->settings.rank;
-        if (belongs && json_get_integer(got->message, "sequence", 0) != ++self->members[host].heard_parcels)
-            die("the link from host %" PRId64 " broke, and lost a message", host);
-        if (belongs && message_is(got->message, "slot"))
+    parcel *got;
+    error err;
+    for (int host; numbered_receive(&self->links, &got, &host, &err);) {
+        if (!got)
+            return;
+        if (message_is(got->message, "slot"))
             PUSH(&self->members[host].waiting, got);
         else
             parcel_free(got);
     }
+    die("%s", err.text);
 }
 
 /* Returns the seconds waited. */
@@ -103,8 +86,8 @@ static double await(bridge *self, int host) {
     double beat_time = start;
     bool attended = false;
     for (take_parcels(self); !self->members[host].waiting.count; take_parcels(self)) {
-        if (!link_has_news(&self->inbox))
-            poll(&(struct pollfd){link_descriptor(&self->inbox), POLLIN, 0}, 1, (int)(NAP_SECONDS * 1000));
+        if (!link_has_news(&self->links.inbox))
+            poll(&(struct pollfd){link_descriptor(&self->links.inbox), POLLIN, 0}, 1, (int)(NAP_SECONDS * 1000));
         const double now = clock_seconds();
         if (now > beat_time + BEAT_SECONDS) {
             send_to_all(self, self->own_slots, 0, 0);
@@ -143,7 +126,7 @@ static const char *unpack(bridge *self, int host, int64_t offset, int64_t bytes)
 }
 
 double bridge_exchange(bridge *self, const slot_exchange *job, bool by_rows) {
-    CHECK(self->hub);
+    CHECK(self->links.hub);
     const int own = self->settings.rank;
     const char *slot_of_rank[self->settings.size];
     double waited_seconds = 0;

@@ -1,7 +1,7 @@
 /* The averager's dealings with its like on the other hosts: finding them, and telling when one is lost. */
 #pragma once
 
-#include "collective/mesh.h"
+#include "mesh.h"
 #include "wire/stage.h"
 
 typedef struct {

@@ -92,7 +92,7 @@ bool peer_new(stage *owner, const averager_settings *settings, swarm_peer **out,
     return self->trainers->peer_count > 0 || fail_key(err, "mode", "needs `trainer <-> averager` in the wiring");
 }
 
-void peer_free(swarm_peer *self) {
+void peer_leave(swarm_peer *self) {
     if (self->swarm)
         swarm_leave(self->swarm);
     network_free(self->network);

@@ -9,13 +9,12 @@ typedef struct swarm_peer swarm_peer;
 
 /* Before go. It joins the swarm at the trainers' first question. */
 bool peer_new(stage *owner, const averager_settings *settings, swarm_peer **out, error *err);
-/* Says goodbye. */
-void peer_free(swarm_peer *self);
+/* Says goodbye and closes the sockets, before the process ends. */
+void peer_leave(swarm_peer *self);
 
 /* Takes in what the others have sent. False when this peer has to give up. */
 bool peer_attend(swarm_peer *self, error *err);
-/* Call it with rank 0's `next`, and the `total` of all ranks' figures, until *order is the answer and no longer NULL.
- */
+/* `question` is rank 0's `next`, and `total` has all ranks' figures. Call it again while *order is NULL. */
 bool peer_answer(swarm_peer *self, const json_t *question, const json_t *total, json_t **order, error *err);
 /* As stage_wait. */
 void peer_wait(swarm_peer *self);

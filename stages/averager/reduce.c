@@ -1,5 +1,5 @@
 #define FLOAT_ACTIVATIONS
-#include "collective/reduce.h"
+#include "reduce.h"
 
 void reduce_in_order(device *host, const float *const *parts, int part_count, int64_t count, float *out,
                      double *square_sum) {

@@ -1,4 +1,4 @@
-/* Summing the gradients of the replicas on one host, which lie in shared memory. */
+/* Adding arrays in a fixed order: the gradients of one host's replicas, or the hosts' parts of a piece. */
 #pragma once
 
 #include "compute/device.h"

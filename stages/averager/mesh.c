@@ -1,8 +1,9 @@
-#include "collective/mesh.h"
+#include "mesh.h"
 
 #include "base/clock.h"
 #include "base/pulse.h"
-#include "collective/reduce.h"
+#include "collective/numbered_links.h"
+#include "reduce.h"
 
 /* A piece stays in cache while it is encrypted, and a smaller one than the least is not worth a message. */
 enum { PIECE_FLOATS = 1 << 16, LEAST_PIECE_FLOATS = 1 << 12 };
@@ -17,9 +18,6 @@ typedef struct {
 } piece;
 
 typedef struct {
-    host_link link;
-    int64_t sent_parcels, heard_parcels;
-    double sent_time, heard_time;
     VECTOR(piece) pieces; /* of this round, that it owns */
     size_t sent, summed;  /* how many of them */
     VECTOR(parcel *) parts;
@@ -28,8 +26,7 @@ typedef struct {
 
 struct mesh {
     mesh_settings settings;
-    link_hub *hub;
-    host_link inbox;
+    numbered_links links;
     mesh_host *hosts, *own;
     size_t window;
     int next_owner;
@@ -50,21 +47,20 @@ static int rank_of(const mesh *self, const mesh_host *host) {
 bool mesh_open(mesh_settings settings, const char *address, int *port_number, mesh **out, error *err) {
     CHECK(settings.size > 1);
     mesh *self = *out = NEW(mesh);
-    *self = (mesh){settings,
-                   link_hub_new(MIN(2 * (settings.size - 1), 4)),
-                   .hosts = NEW_ARRAY(mesh_host, settings.size),
+    *self = (mesh){settings, .hosts = NEW_ARRAY(mesh_host, settings.size),
                    .window = (size_t)MAX(WINDOW_PIECES / (settings.size - 1), LEAST_WINDOW_PIECES),
                    .terms = NEW_ARRAY(const float *, settings.size),
                    .scratch = NEW_ARRAY(float, (int64_t)settings.size *PIECE_FLOATS)};
     self->own = &self->hosts[settings.rank];
     for (int host = 0; host < settings.size; host++)
         self->hosts[host].meetings = json_array();
-    *port_number = 0;
-    return link_listen(&self->inbox, self->hub, settings.key, address, port_number, 0, err);
+    const numbered_settings links = {settings.rank, settings.size, settings.session, settings.key,
+                                     .threads = MIN(2 * (settings.size - 1), 4)};
+    return numbered_listen(&self->links, links, address, port_number, err);
 }
 
 bool mesh_dial(mesh *self, int host, const char *endpoint, error *err) {
-    return link_dial(&self->hosts[host].link, self->hub, self->settings.key, endpoint, 0, err);
+    return numbered_dial(&self->links, host, endpoint, err);
 }
 
 void mesh_add(mesh *self, const float *own, float *sum, int64_t count) {
@@ -83,11 +79,7 @@ void mesh_meet(mesh *self, json_t *value) {
 
 /* Takes over the fields. */
 static void send_to(mesh *self, mesh_host *to, const char *type, json_t *fields, const float *floats, int64_t count) {
-    json_t *message = message_new(type, 0, fields);
-    json_object_update_new(message, json_build("{ss si sI}", "session", self->settings.session, "host",
-                                               self->settings.rank, "sequence", ++to->sent_parcels));
-    link_send(&to->link, NULL, message, floats, (size_t)count * sizeof *floats);
-    to->sent_time = clock_seconds();
+    numbered_send(&self->links, rank_of(self, to), type, fields, floats, (size_t)count * sizeof *floats);
 }
 
 static bool check_size(const mesh *self, const mesh_host *from, parcel *got, const piece *expected, error *err) {
@@ -105,39 +97,24 @@ static bool take_sum(mesh *self, mesh_host *from, parcel *got, error *err) {
     return true;
 }
 
-static mesh_host *sender_of(const mesh *self, const json_t *message) {
-    const int64_t host = json_get_integer(message, "host", -1);
-    const bool belongs = text_equal(json_get_text(message, "session"), self->settings.session) && host >= 0 &&
-                         host < self->settings.size && host != self->settings.rank;
-    return belongs ? &self->hosts[host] : NULL;
-}
-
 /* Takes over the parcel. */
-static bool take_parcel(mesh *self, parcel *got, error *err) {
-    mesh_host *from = sender_of(self, got->message);
-    bool ok = true;
-    if (from && json_get_integer(got->message, "sequence", 0) != ++from->heard_parcels) {
-        ok = fail(err, ERR_SYSTEM, "the link from host %d broke, and lost a message", rank_of(self, from));
-    } else if (from) {
-        from->heard_time = clock_seconds();
-        if (message_is(got->message, "part")) {
-            PUSH(&from->parts, got);
-            return from->parts.count <= self->window ||
-                   fail(err, ERR_INPUT, "host %d sent more than it had credit for", rank_of(self, from));
-        }
-        if (message_is(got->message, "meet"))
-            json_array_append(from->meetings, got->message);
-        if (message_is(got->message, "sum"))
-            ok = take_sum(self, from, got, err);
+static bool take_parcel(mesh *self, mesh_host *from, parcel *got, error *err) {
+    if (message_is(got->message, "part")) {
+        PUSH(&from->parts, got);
+        return from->parts.count <= self->window ||
+               fail(err, ERR_INPUT, "host %d sent more than it had credit for", rank_of(self, from));
     }
+    if (message_is(got->message, "meet"))
+        json_array_append(from->meetings, got->message);
+    const bool ok = !message_is(got->message, "sum") || take_sum(self, from, got, err);
     parcel_free(got);
     return ok;
 }
 
 static const mesh_host *first_without_part(const mesh *self) {
-    EACH_OTHER(other, self)
-    if (!other->parts.count)
-        return other;
+    EACH_OTHER (other, self)
+        if (!other->parts.count)
+            return other;
     return NULL;
 }
 
@@ -150,14 +127,14 @@ static const float *term_of(mesh *self, int host, const void *bytes, const piece
 
 static bool sum_piece(mesh *self, const piece *next, error *err) {
     self->terms[self->settings.rank] = term_of(self, self->settings.rank, next->own, next);
-    EACH_OTHER(other, self) {
+    EACH_OTHER (other, self) {
         parcel *part = other->parts.items[0];
         if (!check_size(self, other, part, next, err))
             return false;
         self->terms[rank_of(self, other)] = term_of(self, rank_of(self, other), zmq_msg_data(&part->payload), next);
     }
     reduce_in_order(self->settings.host, self->terms, self->settings.size, next->count, next->sum, &self->square_sum);
-    EACH_OTHER(other, self) {
+    EACH_OTHER (other, self) {
         send_to(self, other, "sum", NULL, next->sum, next->count);
         parcel_free(other->parts.items[0]);
         memmove(other->parts.items, other->parts.items + 1, --other->parts.count * sizeof(parcel *));
@@ -167,10 +144,10 @@ static bool sum_piece(mesh *self, const piece *next, error *err) {
 
 static bool advance(mesh *self, error *err) {
     mesh_host *own = self->own;
-    EACH_OTHER(other, self)
-    for (; other->sent < MIN(other->pieces.count, other->summed + self->window); other->sent++)
-        send_to(self, other, "part", NULL, other->pieces.items[other->sent].own,
-                other->pieces.items[other->sent].count);
+    EACH_OTHER (other, self)
+        for (; other->sent < MIN(other->pieces.count, other->summed + self->window); other->sent++)
+            send_to(self, other, "part", NULL, other->pieces.items[other->sent].own,
+                    other->pieces.items[other->sent].count);
     for (; own->summed < own->pieces.count && !first_without_part(self); own->summed++)
         if (!sum_piece(self, &own->pieces.items[own->summed], err))
             return false;
@@ -188,29 +165,34 @@ static const mesh_host *first_with_pieces(const mesh *self) {
 static void say_value(mesh *self) {
     json_t *fields = json_build("{so so}", "value", self->value, "square_sum", json_figure(self->square_sum));
     self->value = NULL;
-    EACH_OTHER(other, self)
-    send_to(self, other, "meet", json_copy(fields), NULL, 0);
+    EACH_OTHER (other, self)
+        send_to(self, other, "meet", json_copy(fields), NULL, 0);
     json_array_append_new(self->own->meetings, fields);
 }
 
 bool mesh_attend(mesh *self, error *err) {
-    if (!advance(self, err))
-        return false;
-    for (parcel *got; (got = link_receive(&self->inbox));)
-        if (!take_parcel(self, got, err) || !advance(self, err))
+    for (;;) {
+        parcel *got;
+        int host;
+        if (!advance(self, err) || !numbered_receive(&self->links, &got, &host, err))
             return false;
+        if (!got)
+            break;
+        if (!take_parcel(self, &self->hosts[host], got, err))
+            return false;
+    }
     if (self->value && !first_with_pieces(self))
         say_value(self);
-    EACH_OTHER(other, self)
-    if (clock_seconds() - other->sent_time >= BEAT_SECONDS)
-        send_to(self, other, "beat", NULL, NULL, 0);
+    EACH_OTHER (other, self)
+        if (clock_seconds() - self->links.hosts[rank_of(self, other)].sent_time >= BEAT_SECONDS)
+            send_to(self, other, "beat", NULL, NULL, 0);
     return true;
 }
 
 static const mesh_host *first_without_value(const mesh *self) {
-    EACH_OTHER(other, self)
-    if (!json_array_size(other->meetings))
-        return other;
+    EACH_OTHER (other, self)
+        if (!json_array_size(other->meetings))
+            return other;
     return NULL;
 }
 
@@ -232,7 +214,7 @@ json_t *mesh_take_meeting(mesh *self, double *square_sum) {
 }
 
 int mesh_descriptor(const mesh *self) {
-    return link_descriptor(&self->inbox);
+    return link_descriptor(&self->links.inbox);
 }
 
 int mesh_awaited(const mesh *self) {
@@ -244,5 +226,5 @@ int mesh_awaited(const mesh *self) {
 }
 
 double mesh_heard_time(const mesh *self, int host) {
-    return self->hosts[host].heard_time;
+    return self->links.hosts[host].heard_time;
 }
