@@ -96,6 +96,18 @@ bool call_body_add(call_body *self, parcel *piece) {
     return true;
 }
 
+answer_progress call_take_answer(const call_shape *call, parcel *got, call_body *body, double *flops) {
+    if (message_is(got->message, "answer") && !body->bytes) {
+        *body = call_body_new(call_answer_bytes(call));
+        *flops = fmin(fmax(json_get_figure(got->message, "flops"), 0), 1e30);
+    }
+    if (!message_is(got->message, "piece"))
+        return ANSWER_UNDER_WAY;
+    if (!call_body_add(body, got))
+        return ANSWER_MISSHAPEN;
+    return body->filled == body->size ? ANSWER_WHOLE : ANSWER_UNDER_WAY;
+}
+
 /* Leaves the greatest element just below 2^15, and returns the factor that undoes that. */
 static float fit_half(float *values, int64_t count) {
     float greatest = 0;

@@ -54,6 +54,12 @@ call_body call_body_new(int64_t size);
 /* False if the piece does not fit. */
 bool call_body_add(call_body *self, parcel *piece);
 
+typedef enum { ANSWER_UNDER_WAY, ANSWER_WHOLE, ANSWER_MISSHAPEN } answer_progress;
+
+/* For a caller: takes a parcel with the number of its `call`. The message `answer` allocates `body`, which starts
+ * zeroed, and gives `flops`; the pieces fill it. Any other is ignored. */
+answer_progress call_take_answer(const call_shape *call, parcel *got, call_body *body, double *flops);
+
 /* Elements on a device. */
 typedef struct {
     device *on;

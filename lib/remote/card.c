@@ -32,7 +32,7 @@ bool card_read(const json_t *message, server_card *out, error *err) {
         dtype_from_name(precision, &out->precision) && layers.first >= 0 && layers.end <= MOST_LAYERS &&
         layers.first <= layers.end && (layers.first == layers.end) == (out->state == SERVER_CHOOSING) &&
         (out->speed >= 1e-9 || (out->speed == 0 && out->state != SERVER_SERVING)) && out->speed <= 1e18 &&
-        out->window >= 1 && out->backlog_seconds >= 0 && out->backlog_seconds <= 1e18;
+        out->id > 0 && out->held >= 0 && out->window >= 1 && out->backlog_seconds >= 0 && out->backlog_seconds <= 1e18;
     return is_sound || fail(err, ERR_INPUT, "its card has impossible layers, figures or precision");
 }
 

@@ -150,20 +150,28 @@ static void file_card(directory *self, known_server *server, const json_t *messa
         directory_add(self, json_string_value(endpoint), false);
 }
 
+void directory_hear(directory *self, known_server *from, parcel *got) {
+    from->heard_time = clock_seconds();
+    if (!got->message) {
+        mark_absent(self, from, "it speaks another version of the protocol", true);
+        return;
+    }
+    if (message_is(got->message, "card")) {
+        if (!from->owes_card)
+            return;
+        file_card(self, from, got->message);
+    }
+    if (self->on_parcel)
+        self->on_parcel(self->thread->context, from, got);
+}
+
 /* Returns whether it has read them all. */
 static bool read_parcels(directory *self, known_server *server) {
     for (int count = 0; count < PARCELS_AT_A_TIME; count++) {
         parcel *got = server->link.socket ? link_receive(&server->link) : NULL;
         if (!got)
             return true;
-        server->heard_time = clock_seconds();
-        const bool is_card = message_is(got->message, "card"), is_unasked = is_card && !server->owes_card;
-        if (!got->message)
-            mark_absent(self, server, "it speaks another version of the protocol", true);
-        else if (is_card && !is_unasked)
-            file_card(self, server, got->message);
-        if (got->message && !is_unasked && self->on_parcel)
-            self->on_parcel(self->thread->context, server, got);
+        directory_hear(self, server, got);
         parcel_free(got);
     }
     return false;
@@ -218,6 +226,14 @@ static void forget(known_server *server) {
     free(server->endpoint);
     free(server->cause);
     free(server);
+}
+
+void directory_clear(directory *self) {
+    EACH (each, &self->servers)
+        forget(*each);
+    free(self->servers.items);
+    memset(&self->servers, 0, sizeof self->servers);
+    text_list_free(&self->newcomers);
 }
 
 /* Forgets the oldest that was not given, has had its chance to answer, and never has. */

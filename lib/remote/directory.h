@@ -57,7 +57,7 @@ typedef struct {
     void (*on_loss)(void *context, known_server *lost);                /* nothing that was sent will be answered */
 
     VECTOR(known_server *) servers;
-    VECTOR(char *) newcomers; /* that found it full */
+    text_list newcomers; /* that found it full */
     bool warned_of_crowd;
 } directory;
 
@@ -68,7 +68,12 @@ bool directory_check_endpoints(const text_list *endpoints, error *err);
 void directory_add(directory *self, const char *endpoint, bool given);
 /* The same for one that has called, and named itself. */
 void directory_meet(directory *self, const char *endpoint);
+/* Dials, asks, reads and forgets, as is due, and lists what should wake it again. */
 void directory_attend(directory *self, poll_list *wakers);
+/* What that does with each parcel that it reads. It opens no socket. */
+void directory_hear(directory *self, known_server *from, parcel *got);
+/* Forgets all, and closes their links. */
+void directory_clear(directory *self);
 
 /* Closes its link, and dials it again after a while. */
 void directory_lose(directory *self, known_server *server, const char *cause);

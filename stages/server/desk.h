@@ -1,24 +1,16 @@
-/* A server's side of the network: it hands out cards, takes calls in or refuses them, sends answers, and keeps up with
- * the other servers. All that runs on the attendant's thread; the functions here are for the main one. */
+/* A server's side of the network: the state machine of reception.h and the directory of the other servers, joined to
+ * the sockets and the clock. Both run on the attendant's thread; the functions here are for the main one. */
 #pragma once
 
-#include "debts.h"
-#include "manners.h"
-#include "queue.h"
+#include "reception.h"
 #include "remote/directory.h"
 
 typedef struct {
     attendant thread;
     directory others;
-    server_card card;
-    int64_t width;
+    reception reception;
     host_link link;
     link_watch *watch;
-    call_queue queue;
-    debts debts;
-    manners manners;
-    double alive_time;
-    int64_t refusals;
 } desk;
 
 typedef struct {
@@ -26,15 +18,10 @@ typedef struct {
     const char *listen, *announce;
     const text_list *peers;
     const likeness *model;
-    int64_t layers, width;
-    int64_t room;     /* for calls */
-    int64_t own_span; /* how many layers it is to serve */
+    int64_t layers;     /* of the model */
+    call_shape largest; /* that it takes */
+    int64_t room;       /* for calls */
 } desk_settings;
-
-/* The call with the most bytes that a server of so many `layers` takes. */
-call_shape desk_largest_call(int64_t layers, int64_t width, int64_t most_tokens, int64_t most_prompt_rows);
-/* The most host memory that calls and answers take, with `room` for such calls. */
-int64_t desk_plan_bytes(const call_shape *largest, int64_t room);
 
 /* Listens, and starts the thread. `card` is how it begins; the id is drawn here. */
 bool desk_open(desk *self, stage *owner, const desk_settings *settings, server_card card, error *err);

@@ -60,11 +60,15 @@ static bool read_model(error *err) {
     return likeness_sample(config, &self.source, self.settings.seed, &self.likeness, err) || blame(err, "run.model");
 }
 
-static int64_t host_bytes(void) {
+static call_shape largest_call(void) {
     const server_settings *settings = &self.settings;
-    const call_shape largest = desk_largest_call(layer_count(settings->span), self.config.width, settings->max_tokens,
-                                                 settings->max_prompt_len);
-    return desk_plan_bytes(&largest, settings->queue);
+    return reception_largest_call(layer_count(settings->span), self.config.width, settings->max_tokens,
+                                  settings->max_prompt_len);
+}
+
+static int64_t host_bytes(void) {
+    const call_shape largest = largest_call();
+    return reception_plan_bytes(&largest, self.settings.queue);
 }
 
 /* All layers are of one size, so it does not matter which it will take. */
@@ -119,9 +123,14 @@ static void share_cores(void) {
 
 static bool open_desk(error *err) {
     const server_settings *settings = &self.settings;
-    const desk_settings wanted = {&self.key,         settings->listen, settings->announce,
-                                  &settings->peers,  &self.likeness,   self.config.layers,
-                                  self.config.width, settings->queue,  layer_count(settings->span)};
+    const desk_settings wanted = {.key = &self.key,
+                                  .listen = settings->listen,
+                                  .announce = settings->announce,
+                                  .peers = &settings->peers,
+                                  .model = &self.likeness,
+                                  .layers = self.config.layers,
+                                  .largest = largest_call(),
+                                  .room = settings->queue};
     const server_card card = {.state = settings->chooses ? SERVER_CHOOSING : SERVER_LOADING,
                               settings->chooses ? (layer_range){0} : settings->span,
                               settings->max_tokens,

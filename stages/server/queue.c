@@ -6,6 +6,10 @@ void queue_init(call_queue *self, int64_t room) {
         PUSH(&self->slots, (call_slot){0});
 }
 
+static bool slot_is_of(const call_slot *slot, const link_caller *caller) {
+    return slot->state != SLOT_FREE && callers_equal(&slot->caller, caller);
+}
+
 static int64_t held_by(const call_queue *self, const link_caller *caller) {
     int64_t held = 0;
     EACH (each, &self->slots)
@@ -78,6 +82,14 @@ call_slot *queue_take_up(call_queue *self) {
     return next;
 }
 
+void queue_answer(call_slot *slot, call_body answer, double flops) {
+    CHECK(slot->state == SLOT_WORKING);
+    free(slot->body.bytes);
+    slot->body = answer;
+    slot->flops = flops;
+    slot->state = SLOT_ANSWERED;
+}
+
 bool queue_is_callers_first(const call_queue *self, const call_slot *slot) {
     for (const call_slot *earlier = self->slots.items; earlier < slot; earlier++)
         if (slot_is_of(earlier, &slot->caller))
@@ -86,15 +98,16 @@ bool queue_is_callers_first(const call_queue *self, const call_slot *slot) {
 }
 
 queue_view queue_seen_by(const call_queue *self, const link_caller *caller) {
-    queue_view view = {.held = held_by(self, caller)};
+    queue_view view = {0};
+    int64_t callers = 1;
     EACH (each, &self->slots) {
         if (slot_is_of(each, caller)) {
             view.unanswered += each->state != SLOT_SENT;
             continue;
         }
-        view.callers += queue_is_callers_first(self, each);
+        callers += queue_is_callers_first(self, each);
         view.work += each->state != SLOT_FREE && each->state < SLOT_ANSWERED ? call_work(&each->shape) : 0;
     }
-    view.window = MAX((int64_t)self->slots.count / (view.callers + 1), 1);
+    view.window = MAX((int64_t)self->slots.count / callers, 1);
     return view;
 }

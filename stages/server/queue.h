@@ -41,22 +41,19 @@ void queue_release(call_slot *slot);
 call_slot *queue_find(call_queue *self, const link_caller *caller, int64_t number, slot_state state);
 /* The waiting call whose turn has come, now SLOT_WORKING; or NULL. */
 call_slot *queue_take_up(call_queue *self);
+/* Makes it SLOT_ANSWERED, and takes over the answer in place of its body. */
+void queue_answer(call_slot *slot, call_body answer, double flops);
 
 typedef struct {
-    int64_t held, unanswered; /* of one caller's calls */
-    int64_t window;           /* its share of the room */
-    int64_t callers;          /* the others */
-    double work;              /* that the others' calls still need, in tokens times layers */
+    int64_t unanswered; /* of one caller's calls */
+    int64_t window;     /* its share of the room */
+    double work;        /* that the others' calls still need, in tokens times layers */
 } queue_view;
 
 queue_view queue_seen_by(const call_queue *self, const link_caller *caller);
 
 static inline bool callers_equal(const link_caller *one, const link_caller *other) {
     return one->size == other->size && memcmp(one->bytes, other->bytes, one->size) == 0;
-}
-
-static inline bool slot_is_of(const call_slot *slot, const link_caller *caller) {
-    return slot->state != SLOT_FREE && callers_equal(&slot->caller, caller);
 }
 
 /* Whether no earlier slot is the same caller's. */

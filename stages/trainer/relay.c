@@ -151,16 +151,13 @@ static void on_refusal(relay *self, trip *one, const json_t *message) {
 static void on_reply(relay *self, trip *one, parcel *got) {
     const json_t *message = got->message;
     one->at->card.window = MAX(json_get_integer(message, "window", one->at->card.window), 1);
-    if (message_is(message, "refusal")) {
+    const answer_progress progress = call_take_answer(&one->shape, got, &one->answer, &one->answer_flops);
+    if (message_is(message, "refusal"))
         on_refusal(self, one, message);
-    } else if (message_is(message, "answer") && !one->answer.bytes) {
-        one->answer = call_body_new(call_answer_bytes(&one->shape));
-        one->answer_flops = fmin(fmax(json_get_figure(message, "flops"), 0), 1e30);
-    } else if (message_is(message, "piece") && !call_body_add(&one->answer, got)) {
+    else if (progress == ANSWER_MISSHAPEN)
         directory_ban(&self->servers, one->at, "sent an answer of the wrong size");
-    } else if (message_is(message, "piece") && one->answer.filled == one->answer.size) {
+    else if (progress == ANSWER_WHOLE)
         take_answer(self, one);
-    }
 }
 
 /* A card is written after the calls that went before its question, and comes after the answers that it leaves out. */

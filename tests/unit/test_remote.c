@@ -4,7 +4,7 @@
 #include <math.h>
 
 #include "base/random.h"
-#include "remote/card.h"
+#include "remote/directory.h"
 #include "stages/server/debts.h"
 #include "stages/server/manners.h"
 #include "stages/server/queue.h"
@@ -129,7 +129,8 @@ TEST(an_impossible_card_is_refused) {
     const server_card sound = {7, SERVER_SERVING, {1, 3}, 64, 8, DTYPE_BF16, 0, 10, {"abc"}, .window = 1};
     const char *const faults[] = {"{\"first\": -1}",   "{\"end\": 1}",          "{\"end\": 99999}",
                                   "{\"speed\": 0}",    "{\"speed\": null}",     "{\"window\": 0}",
-                                  "{\"state\": \"\"}", "{\"precision\": \"\"}", "{\"backlog_seconds\": -1}"};
+                                  "{\"state\": \"\"}", "{\"precision\": \"\"}", "{\"backlog_seconds\": -1}",
+                                  "{\"id\": 0}",       "{\"held\": -1}"};
     for (size_t i = 0; i < COUNT(faults); i++) {
         json_t *message = card_describe(&sound);
         server_card read;
@@ -139,6 +140,18 @@ TEST(an_impossible_card_is_refused) {
         assert_refused(card_read(message, &read, &err), &err, "its card");
         json_decref(message);
     }
+}
+
+/* Or a few of them would make this server's own card too large for a frame. */
+TEST(an_endpoint_that_is_passed_on_is_short) {
+    directory known = {0};
+    directory_meet(&known, path_format("tcp://server:%04000d", 7400).text);
+    directory_meet(&known, "tcp://server:65535");
+    json_t *listed = directory_endpoints(&known);
+    assert_int_equal(json_array_size(listed), 1);
+    assert_string_equal(json_string_value(json_array_get(listed, 0)), "tcp://server:65535");
+    json_decref(listed);
+    directory_clear(&known);
 }
 
 static link_caller caller_named(char name) {
@@ -256,6 +269,7 @@ int main(void) {
         cmocka_unit_test(a_server_goes_where_the_throughput_is_least),
         cmocka_unit_test(fp16_keeps_what_lies_outside_its_range),
         cmocka_unit_test(an_impossible_card_is_refused),
+        cmocka_unit_test(an_endpoint_that_is_passed_on_is_short),
         cmocka_unit_test(callers_share_the_room_and_take_turns),
         cmocka_unit_test(a_call_that_is_being_worked_on_keeps_its_place),
         cmocka_unit_test(a_call_that_trickles_in_yields_to_a_caller_with_none),
