@@ -13,8 +13,8 @@ json_t *head_write(chain_head head) {
 bool head_read(const json_t *written, chain_head *out) {
     *out = (chain_head){json_get_integer(written, "step", -1), json_get_integer(written, "targets", -1),
                         json_get_integer(written, "hash", -1)};
-    return out->step >= 0 && out->step <= MOST_ROWS && out->targets >= 0 && out->targets <= INT64_MAX / 2 &&
-           out->hash > 0 && out->hash <= INT64_MAX / 2;
+    return out->step >= 0 && out->step <= MOST_ROWS && out->targets >= 0 && out->targets <= MOST_NUMBER &&
+           is_swarm_id(out->hash);
 }
 
 static bool is_count(int64_t value) {
@@ -28,7 +28,7 @@ static bool read_members(const json_t *members, round_plan *out, int64_t *owners
         int owns;
         if (json_unpack(json_array_get(members, i), "[IIIIb]", &read.id, &read.rows, &read.targets, &read.speed,
                         &owns) != 0 ||
-            read.id <= 0 || !is_count(read.rows) || !is_count(read.targets) || !is_count(read.speed) ||
+            !is_swarm_id(read.id) || !is_count(read.rows) || !is_count(read.targets) || !is_count(read.speed) ||
             i == MOST_PEERS || plan_find(out, read.id))
             return false;
         read.part.count = owns;
@@ -46,7 +46,7 @@ bool plan_read(json_t *written, int64_t blocks, round_plan *out) {
     if (json_unpack(written, "{sI sI sI sI sI sI so s{}}", "id", &out->id, "leader", &out->leader, "parent",
                     &out->parent, "step", &out->step, "weights", &out->weights, "format", &format, "members", &members,
                     "sums") != 0 ||
-        out->id <= 0 || format < 0 || format >= CODEC_COUNT || !read_members(members, out, &owners)) {
+        !is_swarm_id(out->id) || format < 0 || format >= CODEC_COUNT || !read_members(members, out, &owners)) {
         plan_free(out);
         return false;
     }
@@ -75,8 +75,7 @@ const plan_member *plan_find(const round_plan *self, int64_t id) {
 void chain_extend(chain *self, commit next) {
     CHECK(next.plan.parent == self->head.hash);
     const uint64_t hash = json_hash(hash_bytes(0, next.result, (size_t)next.bytes), next.plan.written);
-    next.head =
-        (chain_head){next.plan.step, MIN(self->head.targets + next.plan.targets, INT64_MAX / 2), swarm_id(hash)};
+    next.head = (chain_head){next.plan.step, MIN(self->head.targets + next.plan.targets, MOST_NUMBER), swarm_id(hash)};
     self->head = next.head;
     self->made_by = next.plan.id;
     self->log_bytes += next.bytes;

@@ -9,7 +9,14 @@
 
 enum { MOST_PEERS = 128 };
 
-static const int64_t MOST_ROWS = INT64_C(1) << 48;
+/* What a peer may repeat to others must be within these when it hears it, or they would refuse it for another's fault.
+ */
+static const int64_t MOST_ROWS = INT64_C(1) << 48; /* and any other count */
+static const int64_t MOST_NUMBER = INT64_MAX / 2;  /* of an id, a hash, or a chain's targets */
+
+static inline bool is_swarm_id(int64_t value) {
+    return value > 0 && value <= MOST_NUMBER;
+}
 
 static inline int64_t swarm_id(uint64_t bits) {
     return (int64_t)(bits >> 2 | 1);

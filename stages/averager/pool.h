@@ -34,9 +34,9 @@ void pool_empty(pool *self);
 /* This peer's sum, for the owner of these blocks. */
 void pool_encode(const pool *self, codec format, block_range range, char *out);
 
-/* The part starts as this peer's own sum; another peer's is added, unless it is not finite; and it is encoded for all.
- */
+/* Starts the part as this peer's own sum. */
 void pool_own(pool *self, block_range owned);
+/* Adds another peer's. False if that is not finite, which spoils the part. */
 bool pool_add_to_part(pool *self, codec format, block_range range, const char *bytes);
 void pool_encode_part(const pool *self, codec format, block_range range, char *out);
 

@@ -7,7 +7,7 @@
 
 swarm *swarm_new(const swarm_settings *settings, swarm_io io, double now) {
     swarm *self = NEW(swarm);
-    *self = (swarm){*settings, io, now, now, now, .pool = pool_new(settings->ranges)};
+    *self = (swarm){*settings, io, .now = now, .attended_time = now, .pool = pool_new(settings->ranges)};
     self->scratch = NEW_ARRAY(char, PIECE_BYTES);
     self->packed = NEW_ARRAY(char, PIECE_BYTES);
     self->unheard_time = self->complained_time = now;

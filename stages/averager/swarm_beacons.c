@@ -26,7 +26,7 @@ static bool read_beacon(const swarm *self, const letter *got, beacon *out) {
                 return false;
             fields[i] |= (uint64_t)(*at++ & 127) << shift;
         }
-        if (fields[i] > INT64_MAX / 2)
+        if (fields[i] > (uint64_t)MOST_NUMBER)
             return false;
     }
     memcpy(out, fields, sizeof fields);

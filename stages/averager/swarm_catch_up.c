@@ -10,8 +10,8 @@ static bool is_ahead(const swarm *self, const peer *it) {
 }
 
 static bool can_replay(const swarm *self, const peer *it) {
-    const bool lacks = self->behind.lacking_at == self->chain.head.hash &&
-                       (self->behind.lacking[1] || self->behind.lacking[0] == it->id);
+    const bool lacks = self->behind.lacking.parent == self->chain.head.hash &&
+                       (self->behind.lacking.twice || self->behind.lacking.peer == it->id);
     return !lacks && it->said.head.step > self->chain.head.step && it->said.oldest_step <= self->chain.head.step;
 }
 
@@ -21,18 +21,20 @@ static bool can_lend(const swarm *self, const peer *it) {
 }
 
 /* Of equals, each peer takes another, so that no one carries all who are behind. */
+static bool serves_better(const swarm *self, const peer *one, const peer *other) {
+    if (one->said.lends != other->said.lends)
+        return one->said.lends > other->said.lends;
+    if (one->said.head.hash != other->said.head.hash)
+        return head_is_better(one->said.head, other->said.head);
+    const uint64_t key = (uint64_t)self->settings.id;
+    return random_bits(key, (uint64_t)one->id) < random_bits(key, (uint64_t)other->id);
+}
+
 static peer *choose(const swarm *self, bool (*suits)(const swarm *, const peer *)) {
     peer *best = NULL;
-    const uint64_t key = (uint64_t)self->settings.id;
-    EACH_LINKED (each, self) {
-        if (!suits(self, each))
-            continue;
-        if (!best || (each->said.lends != best->said.lends ? each->said.lends > best->said.lends
-                      : each->said.head.hash != best->said.head.hash
-                          ? head_is_better(each->said.head, best->said.head)
-                          : random_bits(key, (uint64_t)each->id) < random_bits(key, (uint64_t)best->id)))
+    EACH_LINKED (each, self)
+        if (suits(self, each) && (!best || serves_better(self, each, best)))
             best = each;
-    }
     return best;
 }
 
@@ -149,7 +151,7 @@ static void adopt(swarm *self, const peer *from, chain_head head) {
     self->behind.about = NULL;
     self->behind.has_drifted = false;
     end_download(self, true);
-    self->behind.commits = self->behind.lacking_at = 0;
+    self->behind.commits = self->behind.lacking.parent = 0;
     self->behind.from_step = head.step;
     orders_open_round(self, false);
 }
@@ -181,10 +183,9 @@ void catch_up_hear_gone(swarm *self, peer *from, blob_kind kind) {
         end_download(self, false);
         return;
     }
-    const bool is_first = self->behind.lacking_at != self->chain.head.hash;
-    self->behind.lacking_at = self->chain.head.hash;
-    self->behind.lacking[0] = is_first ? from->id : self->behind.lacking[0];
-    self->behind.lacking[1] = is_first ? 0 : from->id;
+    self->behind.lacking.twice = self->behind.lacking.parent == self->chain.head.hash;
+    self->behind.lacking.parent = self->chain.head.hash;
+    self->behind.lacking.peer = from->id;
 }
 
 bool catch_up_on_drift(swarm *self) {

@@ -103,7 +103,7 @@ bool joining_hear(swarm *self, const letter *got) {
     const int64_t id = json_get_integer(got->message, "id", 0);
     const peer *known = members_find(self, id);
     endpoint *dialled = find_endpoint(self, got->dialled);
-    if (id <= 0 || id > INT64_MAX / 2 || (known && (known->has_left || self->now < known->refused_until)))
+    if (!is_swarm_id(id) || (known && (known->has_left || self->now < known->refused_until)))
         return false;
     if (message_is(got->message, "hello"))
         self->io.send(self->io.context, id, introduction(self, "welcome"), NULL, 0);

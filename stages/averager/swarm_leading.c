@@ -88,28 +88,39 @@ static bool is_ready(const swarm *self, const beacon *said) {
     return follows(self, said) && said->held && !said->attempt;
 }
 
-/* Those whose weights have drifted count for nothing. */
-static int64_t count_rows(const swarm *self, const voices *all, bool ready_only) {
+static int64_t rows_of(const swarm *self, const beacon *said, int64_t rows) {
+    return said->fills ? self->settings.target_rows : rows;
+}
+
+/* What a round would have now. Here and below, those whose weights have drifted count for nothing. */
+static int64_t count_ready_rows(const swarm *self, const voices *all) {
+    const int64_t agreed = leading_agreed_weights(self);
+    int64_t rows = 0;
+    EACH_VOICE (each, all)
+        if (is_ready(self, each->said) && each->said->weights == agreed)
+            rows += rows_of(self, each->said, each->said->rows);
+    return rows;
+}
+
+/* With the rows that are worth waiting for, and a batch from each peer that is about to follow. */
+static int64_t count_coming_rows(const swarm *self, const voices *all) {
     const int64_t agreed = leading_agreed_weights(self);
     int64_t rows = 0;
     EACH_VOICE (each, all) {
         const beacon *said = each->said;
-        const bool is_about_to_follow = takes_part(said) && is_at_head(self, said) && !follows(self, said);
-        if (!ready_only && (is_finishing(self, said) || is_about_to_follow))
+        if (is_finishing(self, said) || (takes_part(said) && is_at_head(self, said) && !follows(self, said)))
             rows += said->batch;
-        if (ready_only ? !is_ready(self, said) || said->weights != agreed
-                       : !follows(self, said) || (said->weights && said->weights != agreed))
-            continue;
-        rows += said->fills ? self->settings.target_rows : ready_only ? said->rows : said->brings;
+        if (follows(self, said) && (!said->weights || said->weights == agreed))
+            rows += rows_of(self, said, said->brings);
     }
     return rows;
 }
 
 static void grant_seat(swarm *self, const voice *to) {
-    if (to->record && !to->record->grant)
-        to->record->grant = ++self->own.seats;
-    else if (!to->record)
-        self->own.seat = ++self->own.seats;
+    if (to->record && to->record->grant)
+        return;
+    self->own.seats = MIN(self->own.seats + 1, MOST_ROWS);
+    *(to->record ? &to->record->grant : &self->own.seat) = self->own.seats;
 }
 
 void leading_call(swarm *self) {
@@ -125,7 +136,7 @@ void leading_call(swarm *self) {
     }
     if (!leads(self) || self->own.phase != PEER_CURRENT)
         self->own.call = LEADER_OPEN;
-    else if (self->round.plan.id || count_rows(self, &all, false) >= self->settings.target_rows)
+    else if (self->round.plan.id || count_coming_rows(self, &all) >= self->settings.target_rows)
         self->own.call = LEADER_CLOSING;
     else
         self->own.call = any_holds || self->own.call != LEADER_OPEN ? LEADER_SHORT : LEADER_OPEN;
@@ -235,7 +246,7 @@ void leading_plan(swarm *self) {
     const bool hesitates = members_count(self) == 1 && self->now < self->lonely_time + 2 * heartbeat_seconds(self);
     voices all, members = {.count = 0};
     gather_voices(self, &all);
-    if (hesitates || leading_awaited(self) || count_rows(self, &all, true) < self->settings.target_rows)
+    if (hesitates || leading_awaited(self) || count_ready_rows(self, &all) < self->settings.target_rows)
         return;
     EACH_VOICE (each, &all)
         if (is_ready(self, each->said))

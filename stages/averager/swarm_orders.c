@@ -137,15 +137,18 @@ static double grace_seconds(const swarm *self) {
     return fmax(fmax(heartbeat_seconds(self), half_a_batch), open_seconds / (is_diloco(self) ? 2 : 4));
 }
 
+/* How many batches the trainers have to finish before this peer has something for the round. */
+static int batches_to_go(const swarm *self) {
+    if (self->trainer.doing == TRAINER_COMPUTING)
+        return trainers_are_at_head(self) ? 1 : 2; /* the one under way is stale */
+    return self->trainer.doing == TRAINER_HANDING_OVER || self->trainer.local_steps ? 0 : 1;
+}
+
 /* Whether what the trainers compute now, or else their first batch, will come in time. */
 static bool is_timely(const swarm *self) {
-    const bool computes = self->trainer.doing == TRAINER_COMPUTING;
-    const double begun = computes ? self->trainer.order_time : self->now;
-    const int batches = self->trainer.doing == TRAINER_HANDING_OVER || (!computes && self->trainer.local_steps) ? 0
-                        : computes && !trainers_are_at_head(self)                                               ? 2
-                                                                                                                : 1;
+    const double begun = self->trainer.doing == TRAINER_COMPUTING ? self->trainer.order_time : self->now;
     const double deadline = self->share.deadline > 0 ? self->share.deadline : self->now + grace_seconds(self);
-    return !self->trainer.is_late && begun + batches * self->trainer.pace <= deadline;
+    return !self->trainer.is_late && begun + batches_to_go(self) * self->trainer.pace <= deadline;
 }
 
 /* For a batch that takes a little longer than the last. */

@@ -111,13 +111,18 @@ supply round_supply(swarm *self, blob_kind kind, const offer *asked) {
 
 bool round_take(swarm *self, peer *from, blob_kind kind, int64_t offset, const char *bytes, int64_t size) {
     const int64_t unit = unit_bytes(self);
-    if (size % unit)
+    if (size % unit) {
         members_refuse(self, from, "it sent a piece of the wrong shape");
-    else if (kind == BLOB_RESULT)
-        return memcpy(self->round.result + offset, bytes, (size_t)size);
-    else if (!pool_add_to_part(&self->pool, self->round.plan.format, (block_range){offset / unit, size / unit}, bytes))
-        members_refuse(self, from, "its contribution is not finite");
-    return from->linked;
+        return false;
+    }
+    if (kind == BLOB_RESULT) {
+        memcpy(self->round.result + offset, bytes, (size_t)size);
+        return true;
+    }
+    if (pool_add_to_part(&self->pool, self->round.plan.format, (block_range){offset / unit, size / unit}, bytes))
+        return true;
+    members_refuse(self, from, "its contribution is not finite");
+    return false;
 }
 
 void round_commit(swarm *self, commit made) {

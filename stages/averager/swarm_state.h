@@ -4,6 +4,8 @@
  * heartbeat, and acts on the last beacons that it has. So no message of that kind needs an answer. Bytes move only when
  * their receiver asks for them, and it asks again for what does not come.
  *
+ * The leader gives each peer a *seat*, a number of its own, by which loaders with the same data deal different rows.
+ *
  * swarm_joining.c finds peers, swarm_members.c loses them, swarm_beacons.c keeps them informed, swarm_leading.c calls a
  * round and swarm_round.c carries it out, swarm_transfer.c moves bytes, swarm_catch_up.c follows a better chain,
  * swarm_lending.c serves those who do, swarm_orders.c directs the trainers, and swarm_view.c tells the user. */
@@ -53,14 +55,16 @@ typedef struct {
 typedef enum { BLOB_PART, BLOB_RESULT, BLOB_COMMIT, BLOB_STATE, BLOB_KINDS } blob_kind;
 
 typedef struct {
-    int64_t key; /* 0 if nothing is being fetched */
-    int64_t have, asked, end;
-    bool is_new, asked_again;
+    int64_t key;              /* 0 if nothing is being fetched */
+    int64_t have, asked, end; /* offsets in the blob */
+    bool is_new;              /* the next want starts over from `have` */
+    bool asked_again;         /* for a piece that was missed, so the strays behind it ask no more */
     double moved_time, asked_time, retry_seconds;
     int64_t timed_end; /* of the window that is being timed, */
     double timed_time; /* and when it was asked for */
 } fetch;
 
+/* The holder's side of a fetch. */
 typedef struct {
     int64_t key, next, allowed, end;
 } offer;
@@ -68,21 +72,24 @@ typedef struct {
 typedef struct {
     int64_t id;
     char *address; /* its endpoint, or else its host; NULL for one that only plans have named */
-    bool listens, has_called;
-    bool in_touch; /* something has come from it lately, */
-    bool linked;   /* and a beacon too */
+    bool listens;
+    bool has_called; /* this peer, which is therefore reachable */
+    bool in_touch;   /* something has come from it lately, */
+    bool linked;     /* and a beacon too */
     bool has_left;
     double heard_time, told_time, refused_until;
     double credit, credit_time; /* for messages */
-    beacon said, told;
-    int64_t said_number, told_directory, beats;
-    json_t *links, *sums; /* that it gave its leader, once held */
+    beacon said, told;          /* the last from it, and the last to it */
+    int64_t said_number;        /* of the first; 0 before any */
+    int64_t told_directory;     /* the swarm's `directory` as it last got it; -1 if it must get it at once */
+    int64_t beats;              /* heartbeats sent to it */
+    json_t *links, *sums;       /* that it gave its leader, once held */
     fetch fetches[BLOB_KINDS];
     offer offers[BLOB_KINDS];
-    int64_t window; /* how many bytes it may have under way for a fetch */
-    int64_t borrowed_key, borrowed_loan;
-    int64_t grant;
-    double waited_seconds; /* by this peer as the leader, since it was last in a plan */
+    int64_t window;                      /* how many bytes it may have under way for a fetch */
+    int64_t borrowed_key, borrowed_loan; /* its key for the state that it downloads, and that loan's number */
+    int64_t grant;                       /* a seat from this peer as the leader, until it says that it has it */
+    double waited_seconds;               /* by this peer as the leader, since it was last in a plan */
     double recent_targets;
     int64_t speed;
 } peer;
@@ -106,17 +113,21 @@ typedef struct {
 struct swarm {
     swarm_settings settings;
     swarm_io io;
-    double now, start_time, attended_time;
+    double now, attended_time;
     int64_t drawn;
     error failure;
     bool has_failed;
 
     VECTOR(peer *) peers;
     VECTOR(endpoint) endpoints;
-    int64_t directory, beacons; /* count the changes to the first, and the second that were sent */
-    bool joined, gathered;
-    bool has_met, is_cut_off;         /* any peer, ever; its last one went without a word */
-    double lonely_time, unheard_time; /* when it lost its last peer; since when a newcomer has had none */
+    int64_t directory;   /* counts the changes to the list of listening peers that it passes on */
+    int64_t beacons;     /* sent so far */
+    bool joined;         /* it has met a member, or founded the swarm */
+    bool gathered;       /* min_peers no longer holds it up */
+    bool has_met;        /* any peer, ever */
+    bool is_cut_off;     /* its last peer went without a word */
+    double lonely_time;  /* when that was */
+    double unheard_time; /* since when a newcomer has had no peer */
     double complained_time, recent_targets;
 
     beacon own;
@@ -149,8 +160,12 @@ struct swarm {
     } round;
 
     struct {
-        int64_t source, lacking[2]; /* whom it replays from; who lack the commit after `lacking_at` */
-        int64_t lacking_at;
+        int64_t source; /* whom it replays from */
+        struct {
+            int64_t parent; /* of a commit that was asked for in vain, */
+            int64_t peer;   /* from this one, */
+            bool twice;     /* and from another, after which it takes a state instead */
+        } lacking;
         commit coming;
         chain_head unreached; /* the best that it has heard of, until it is there */
         bool has_drifted;
