@@ -29,6 +29,10 @@ file_path fuzz_write_json(const char *folder, const char *name, const json_t *va
     return path;
 }
 
+int64_t fuzz_count(const json_t *object, const char *key, int64_t most) {
+    return (int64_t)((uint64_t)json_get_integer(object, key, 0) % (uint64_t)(most + 1));
+}
+
 bool fuzz_accepted(bool ok, const error *err) {
     CHECK(ok || (err->kind == ERR_INPUT && *err->text));
     return ok;

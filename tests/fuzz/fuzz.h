@@ -9,7 +9,8 @@
 #include "base/json.h"
 
 #define FUZZ_TARGETS(T) \
-    T(manifest) T(message) T(safetensors) T(checkpoint) T(tokenizer) T(chat) T(idx) T(exif) T(step_line)
+    T(manifest)         \
+    T(message) T(safetensors) T(checkpoint) T(tokenizer) T(chat) T(idx) T(exif) T(step_line) T(swarm) T(call) T(reply)
 
 /* `data` has no NUL after it. */
 #define DECLARE_TARGET(name) void fuzz_##name(const char *data, size_t size);
@@ -26,6 +27,9 @@ extern const fuzz_target fuzz_targets[];
 /* Writes a file into the scratch folder of that name, which is removed at exit, and returns its path. */
 file_path fuzz_write(const char *folder, const char *name, const void *bytes, size_t size);
 file_path fuzz_write_json(const char *folder, const char *name, const json_t *value);
+
+/* An integer field of an input, brought into 0 to `most`; 0 if there is none. */
+int64_t fuzz_count(const json_t *object, const char *key, int64_t most);
 
 /* Passes `ok` on, after checking that a refusal blames the input and says something. */
 bool fuzz_accepted(bool ok, const error *err);

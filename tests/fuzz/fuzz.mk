@@ -4,23 +4,27 @@ FUZZ_SECONDS ?= 120
 FUZZ_NAMES   := $(notdir $(wildcard tests/fuzz/seeds/*))
 FUZZED       := $(call objects,tests/fuzz/fuzz.c tests/fuzz/mutate.c tests/fuzz/targets/*.c supervisor/manifest.c \
                                stages/loader/idx.c stages/loader/stream.c stages/logger/step_line.c)
+FUZZED       += $(SIMULATED) $(call objects,$(addprefix stages/server/,reception.c queue.c debts.c manners.c worker.c))
 
 $(BUILD)/tests/test_fuzz: $(FUZZED)
 
-$(BUILD)/parsers.a: $(call objects,lib/base/*.c lib/wire/*.c lib/formats/*.c lib/text/*.c)
+$(BUILD)/parsers.a: $(call objects,lib/base/*.c lib/wire/*.c lib/formats/*.c lib/text/*.c lib/remote/*.c \
+                                   lib/collective/verdict.c lib/nn/*.c lib/models/*.c lib/compute/ref/*.c)
 	@rm -f $@
 	@$(AR) qcs $@ $^
 
-$(BUILD)/fuzzer: $(call objects,tests/fuzz/entry.c) $(FUZZED) $(BUILD)/parsers.a
-	$(CC) $(CFLAGS) -fsanitize=fuzzer $^ $(filter-out -fopenmp,$(LINK)) -o $@
+# What else a device needs comes from the ordinary build's library, and is not instrumented.
+$(BUILD)/fuzzer: $(call objects,tests/fuzz/entry.c) $(FUZZED) $(BUILD)/parsers.a $(PLAIN_LIBRARY)
+	$(CC) $(CFLAGS) -fsanitize=fuzzer $(filter %.o,$^) -Wl,--start-group $(filter %.a,$^) -Wl,--end-group \
+	    $(filter-out -fopenmp,$(LINK)) -lgomp -lcmocka -o $@
 
 .PHONY: fuzz fuzzer $(FUZZ_NAMES:%=fuzz-%)
 fuzz: $(FUZZ_NAMES:%=fuzz-%)
 
 # clang warns of structs that are initialised only in part, and of loops that it cannot vectorise once instrumented.
-fuzzer:
-	+$(MAKE) --no-print-directory BUILD=build/fuzz CC=clang NVCC= build/fuzz/fuzzer \
-	    CFLAGS='$(SANITIZE) -fsanitize=fuzzer-no-link -Wno-missing-field-initializers -Wno-pass-failed'
+fuzzer: $(LIBRARY)
+	+$(MAKE) --no-print-directory BUILD=build/fuzz CC=clang NVCC= PLAIN_LIBRARY=$(LIBRARY) build/fuzz/fuzzer \
+	    CFLAGS='$(SANITIZE) -fsanitize=fuzzer-no-link -fno-openmp -Wno-missing-field-initializers -Wno-pass-failed'
 
 $(FUZZ_NAMES:%=fuzz-%): fuzz-%: fuzzer
 	@mkdir -p build/fuzz/corpus/$* build/fuzz/found

@@ -40,13 +40,19 @@ double world_draw(world *self) {
 
 static void post(node *from, node *to, json_t *message, const void *payload, size_t size) {
     world *all = from->world;
+    buffer changed = {0};
+    message = all->tamper ? json_deep_copy(message) : json_incref(message);
+    if (message && all->tamper) {
+        buffer_append(&changed, payload ? payload : "", size);
+        all->tamper(from, to, message, &changed);
+        payload = changed.items;
+        size = changed.count;
+    }
     packet *it = allocate(1, sizeof *it + size);
-    *it = (packet){all->now + all->settings.latency + all->settings.jitter * world_draw(all), from, to,
-                   json_incref(message), size};
+    *it = (packet){all->now + all->settings.latency + all->settings.jitter * world_draw(all), from, to, message, size};
     if (size)
         memcpy(it->payload, payload, size);
-    if (message && all->tamper)
-        all->tamper(from, message, it->payload, &it->size);
+    free(changed.items);
     if (to->settings.bytes_per_second > 0 && size > 1000) /* the small ones of other connections slip past */
         it->time = to->line_time = fmax(to->line_time, it->time) + (double)size / to->settings.bytes_per_second;
     it->time = from->arrival[index_of(to)] = fmax(it->time, from->arrival[index_of(to)]);
@@ -64,21 +70,31 @@ static void transmit(node *from, node *to, json_t *message, const void *payload,
     json_decref(message);
 }
 
+/* A peer calls only those that listen, and sends only where there is a connection, unless it has been lied to. */
+static void misdirect(const node *from, json_t *message) {
+    assert_true(from->world->settings.has_liar);
+    json_decref(message);
+}
+
 static void greet(void *context, const char *endpoint, json_t *message, bool afresh) {
     (void)afresh;
-    node *from = context, *to = &from->world->nodes[strtol(endpoint + strlen("tcp://n"), NULL, 10)];
-    if (!message || !to->world)
+    node *from = context, *to = from->world->nodes, *end = to + from->world->count;
+    while (to < end && !text_equal(endpoint, endpoint_of(index_of(to)).text))
+        to++;
+    if (!message || to == end)
         return json_decref(message);
-    assert_false(to->settings.is_outbound);
+    if (to->settings.is_outbound)
+        return misdirect(from, message);
     from->dialled[index_of(to)] = true;
     transmit(from, to, message, NULL, 0);
 }
 
 static void send_to(void *context, int64_t id, json_t *message, const void *payload, size_t size) {
-    node *from = context, *to = from->world->nodes;
-    while (to->own.id != id)
-        assert_true(++to < from->world->nodes + from->world->count);
-    assert_true(from->dialled[index_of(to)] || to->dialled[index_of(from)]);
+    node *from = context, *to = from->world->nodes, *end = to + from->world->count;
+    while (to < end && to->own.id != id)
+        to++;
+    if (to == end || !(from->dialled[index_of(to)] || to->dialled[index_of(from)]))
+        return misdirect(from, message);
     transmit(from, to, message, payload, size);
 }
 
@@ -171,8 +187,9 @@ static void arrive(node *it, const json_t *order) {
 static void apply(node *it, const json_t *order) {
     const json_t *verdict = json_object_get(order, "verdict");
     const int64_t rows = json_get_integer(json_object_get(verdict, "sums"), "rows", 0);
-    assert_true(json_get_flag(verdict, "apply"));
-    if (it->own.format == CODEC_NONE) {
+    const bool has_liar = it->world->settings.has_liar;
+    assert_true(has_liar || json_get_flag(verdict, "apply"));
+    if (!has_liar && it->own.format == CODEC_NONE) {
         assert_int_equal((int64_t)it->flat[0], rows);
         assert_int_equal((int64_t)it->flat[1 + index_of(it)], json_get_integer(order, "own_rows", -1));
     }
@@ -251,7 +268,7 @@ world *world_new(world_settings settings) {
     world *self = NEW(world);
     self->settings = settings;
     self->weights = BLOCK_FLOATS * (settings.blocks ? (int)settings.blocks : 6);
-    self->weights_by_head = json_object();
+    self->weights_by_head = settings.has_liar ? NULL : json_object();
     return self;
 }
 
@@ -260,6 +277,8 @@ node *world_add(world *self, node_settings settings) {
     assert_true(self->count < MOST_NODES);
     node *it = &self->nodes[self->count++];
     *it = (node){self, settings, .clock_offset = 1 + 7200 * world_draw(self), .records = json_array()};
+    it->flat = NEW_ARRAY(float, self->weights);
+    it->change = NEW_ARRAY(float, self->weights);
     it->own = (swarm_settings){swarm_id(random_bits(all->seed, self->draws++)),
                                settings.is_outbound ? NULL : text_copy(endpoint_of(index_of(it)).text),
                                .terms = json_build("{ss}", "run.model", settings.model ? settings.model : "one"),
@@ -281,6 +300,7 @@ node *world_add(world *self, node_settings settings) {
         PUSH(&it->own.remembered, text_copy(endpoint_of(0).text));
     it->step = settings.step;
     it->state = NEW_ARRAY(char, it->own.state_bytes);
+    *(float *)it->state = settings.has_other_weights;
     it->lent = NEW_ARRAY(char, it->own.state_bytes);
     for (int64_t i = self->weights * (int64_t)sizeof(float); i < it->own.state_bytes; i++)
         it->state[i] = (char)random_bits(1, (uint64_t)i);
@@ -303,7 +323,8 @@ void world_kill(world *self, node *it, bool is_noticed) {
 void world_free(world *self) {
     for (node *it = self->nodes; it < self->nodes + self->count; it++) {
         world_kill(self, it, false);
-        void *blocks[] = {it->state, it->room, it->lent, (char *)it->own.endpoint, it->own.ranges.items};
+        void *blocks[] = {it->state,           it->room, it->lent, it->flat, it->change, (char *)it->own.endpoint,
+                          it->own.ranges.items};
         for (size_t i = 0; i < COUNT(blocks); i++)
             free(blocks[i]);
         json_t *values[] = {it->head, it->question, it->records, it->own.terms};

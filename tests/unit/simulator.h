@@ -6,7 +6,7 @@
 
 #include "stages/averager/swarm.h"
 
-enum { MOST_NODES = 80, MOST_WEIGHTS = 64 * BLOCK_FLOATS };
+enum { MOST_NODES = 80 };
 
 typedef struct {
     uint64_t seed;
@@ -16,6 +16,7 @@ typedef struct {
     double latency, jitter; /* one way */
     double loss, repeats;   /* shares of all messages */
     int64_t padding_bytes;  /* of the state, which do not shrink */
+    bool has_liar;          /* so sums and weights are not checked, and messages for nobody are dropped */
 } world_settings;
 
 typedef struct {
@@ -26,6 +27,7 @@ typedef struct {
     bool has_one_batch;      /* so each ends an epoch */
     const char *model;       /* a term, if it is not the usual one */
     int64_t step;            /* that it resumes from */
+    bool has_other_weights;  /* at the start */
     bool remembers_first, was_member;
 } node_settings;
 
@@ -41,7 +43,7 @@ typedef struct node {
 
     /* The trainers. */
     char *state, *room, *lent; /* each starts with the weights */
-    float flat[MOST_WEIGHTS], change[MOST_WEIGHTS];
+    float *flat, *change;
     json_t *head, *question;
     int64_t step, local_steps;
     double ready_time;
@@ -63,8 +65,8 @@ typedef struct world {
     int count;
     json_t *weights_by_head; /* NULL to let weights drift */
     VECTOR(struct packet *) packets;
-    /* Sees each message before it is sent, and may change it or the first `*bytes` of its payload. Optional. */
-    void (*tamper)(node *from, json_t *message, char *payload, size_t *bytes);
+    /* Sees a copy of each message before it is sent, and may change it and its payload. Optional. */
+    void (*tamper)(node *from, const node *to, json_t *message, buffer *payload);
 } world;
 
 world *world_new(world_settings settings);

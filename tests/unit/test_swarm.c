@@ -283,18 +283,19 @@ TEST(a_founder_that_returns_with_other_terms_is_told_which) {
 
 static int mischief;
 
-static void tamper(node *from, json_t *message, char *payload, size_t *bytes) {
+static void tamper(node *from, const node *to, json_t *message, buffer *payload) {
+    (void)to;
     if (from != from->world->nodes + 2 || from->step < 2)
         return;
-    const bool is_part = *bytes && json_get_integer(message, "kind", -1) == 0;
+    const bool is_part = payload->count && json_get_integer(message, "kind", -1) == 0;
     if (mischief == 0 && is_part)
-        *bytes -= 4;
+        payload->count -= 4;
     if (mischief == 1 && is_part)
-        memcpy(payload, &(float){INFINITY}, sizeof(float));
+        memcpy(payload->items, &(float){INFINITY}, sizeof(float));
     if (mischief == 2 && is_part)
         json_object_set_new(message, "key", json_integer(1));
     if (mischief == 3 && json_object_get(message, "number"))
-        *bytes -= 1;
+        payload->count -= 1;
     if (mischief == 4 && json_object_get(message, "end"))
         json_object_set_new(message, "end", json_integer(INT64_MAX));
 }
