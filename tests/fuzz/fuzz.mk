@@ -5,18 +5,22 @@ FUZZ_NAMES   := $(notdir $(wildcard tests/fuzz/seeds/*))
 FUZZED       := $(call objects,tests/fuzz/fuzz.c tests/fuzz/mutate.c tests/fuzz/targets/*.c supervisor/manifest.c \
                                stages/logger/step_line.c \
                                $(addprefix stages/loader/,idx.c stream.c reader.c table.c parse.c record.c fields.c \
-                                                          classes.c conversation.c))
+                                                          classes.c conversation.c csv_row.c json_stream.c parquet.c \
+                                                          duckdb.c))
+FUZZED       += $(SIMULATED) $(call objects,$(addprefix stages/server/,reception.c queue.c debts.c manners.c worker.c))
 
 $(BUILD)/tests/test_fuzz: $(FUZZED)
 
-$(BUILD)/parsers.a: $(call objects,lib/base/*.c lib/wire/*.c lib/formats/*.c lib/text/*.c lib/nn/*.c lib/models/*.c \
-                                   lib/compute/device.c)
+$(BUILD)/parsers.a: $(call objects,lib/base/*.c lib/wire/*.c lib/formats/*.c lib/text/*.c lib/remote/*.c \
+                                   lib/collective/verdict.c lib/nn/*.c lib/models/*.c lib/compute/device.c \
+                                   lib/compute/ref/*.c)
 	@rm -f $@
 	@$(AR) qcs $@ $^
 
-# No kernel runs, so those come from the plain build.
-$(BUILD)/fuzzer: $(call objects,tests/fuzz/entry.c) $(FUZZED) $(BUILD)/parsers.a
-	$(CC) $(CFLAGS) -fsanitize=fuzzer $^ $(PLAIN_LIBRARY) $(filter-out -fopenmp,$(LINK)) -l:libgomp.so.1 -o $@
+# What else a device needs comes from the ordinary build's library, and is not instrumented.
+$(BUILD)/fuzzer: $(call objects,tests/fuzz/entry.c) $(FUZZED) $(BUILD)/parsers.a $(PLAIN_LIBRARY)
+	$(CC) $(CFLAGS) -fsanitize=fuzzer $(filter %.o,$^) -Wl,--start-group $(filter %.a,$^) -Wl,--end-group \
+	    $(filter-out -fopenmp,$(LINK)) -lgomp -lcmocka -o $@
 
 .PHONY: fuzz fuzzer $(FUZZ_NAMES:%=fuzz-%)
 fuzz: $(FUZZ_NAMES:%=fuzz-%)
