@@ -1,6 +1,7 @@
 """The stage protocol of docs/protocol.md, for the examples beside this file. It needs pyzmq, msgpack and numpy."""
 
 import json
+import math
 import mmap
 import os
 import signal
@@ -52,6 +53,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
 def pack(kind: str, step: int, fields: Message) -> bytes:
     return bytes(msgpack.packb({**fields, "v": 1, "type": kind, "step": step}))
 
@@ -78,21 +83,25 @@ class Segment:
 
     def get(self, arrays: Message) -> dict[str, NDArray[Any]]:
         """Views of a batch's `arrays`."""
-        return {name: self.view(each["dtype"], each["offset"], each["shape"][0]) for name, each in arrays.items()}
+        return {
+            name: self.view(each["dtype"], each["offset"], math.prod(each["shape"])).reshape(each["shape"])
+            for name, each in arrays.items()
+        }
 
     def put(self, slot: object, arrays: dict[str, Any]) -> Message:
         """Overwrites the slot's last batch, and returns `arrays` for the message. New room is taken from the end, since
         a trainer may still be reading what a predecessor wrote."""
-        needed = 4 * sum(map(len, arrays.values()))
+        typed = {name: np.asarray(each, "uint8" if name == "pixels" else "int32") for name, each in arrays.items()}
+        needed = sum(round_up(each.nbytes, 4) for each in typed.values())
         offset, room = self.places.get(slot, (0, 0))
         if needed > room:
-            offset, room = self.places[slot] = -(-self.size() // 64) * 64, 2 * needed
+            offset, room = self.places[slot] = round_up(self.size(), 64), 2 * needed
             self.reserve(offset, room)
         described = {}
-        for name, values in arrays.items():
-            self.view("int32", offset, len(values))[:] = values
-            described[name] = {"dtype": "int32", "shape": [len(values)], "offset": offset}
-            offset += 4 * len(values)
+        for name, values in typed.items():
+            self.view(values.dtype.name, offset, values.size)[:] = values.ravel()
+            described[name] = {"dtype": values.dtype.name, "shape": list(values.shape), "offset": offset}
+            offset += round_up(values.nbytes, 4)
         return described
 
 
@@ -145,6 +154,7 @@ class Stage:
         self.lifeline.set_inheritable(False)
         self.facts: Message = {}
         self.identity: Message = {}
+        self.kept: Message = {}  # from go on: what this stage's predecessors sent with `keep`
         self.going = self.finishing = False
         self.spoke = time.monotonic()
         self.signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -172,7 +182,7 @@ class Stage:
         if message["type"] == "fact":
             self.facts[message["name"]] = message["value"]
         if message["type"] == "go":
-            self.going, self.identity = True, message["identity"]
+            self.going, self.identity, self.kept = True, message["identity"], message.get("kept", {})
         self.finishing |= message["type"] == "finish"
         if self.finishing and not self.going:
             sys.exit(0)
@@ -187,8 +197,8 @@ class Stage:
         """Attends to the supervisor for a moment, and returns what is readable."""
         watched: list[Any] = [self.lifeline.fileno(), self.signals, *links]
         readable: list[Any] = zmq.select(watched, [], [], self.hello["heartbeat_seconds"] / 2)[0]
-        if self.signals in readable:
-            self.tell("signal", number=os.read(self.signals, 1)[0])
+        if self.signals in readable and (number := os.read(self.signals, 1)[0]) in SIGNALS:
+            self.tell("signal", number=number)
         if self.lifeline.fileno() in readable:
             self.hear()
         self.beat(idle=not readable)

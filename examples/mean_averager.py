@@ -73,7 +73,7 @@ def settle(stage: Stage, trainers: Port, questions: list[Message], buckets: list
 def run(stage: Stage) -> None:
     stage.publish("averaging", {"changes_gradients": CHANGES_GRADIENTS, "shares": True})
     stage.ready()
-    answer = stage.hello.get("kept", {}).get("answer", {"round": -1})
+    answer = stage.kept.get("answer", {"round": -1})
     questions: dict[int, Message] = {}
     buckets: list[Message] = []
     for trainers, rank, message in stage.messages():

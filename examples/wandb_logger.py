@@ -86,9 +86,8 @@ def run(stage: Stage) -> None:
             port.send(peer, "written", 0, {key: message[key] for key in ("incarnation", "sequence")})
         elif message["type"] == "secure":
             questions[peer] = message
-        for asker, question in list(
-            questions.items()
-        ):  # so that no rollback passes over figures that are still to come
+        # An answer waits for the records that it is about, so that no rollback passes over figures still to come.
+        for asker, question in list(questions.items()):
             source = question["source"]
             is_owed = source in forwarder.written or (source in port.peers and not hello["restarted"])
             if not is_owed or forwarder.written.get(source, [0, 0]) >= mark_of(question):

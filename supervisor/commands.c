@@ -9,8 +9,6 @@
 #include "supervise.h"
 #include "swap_file.h"
 
-enum { EXIT_STOPPED = 75 };
-
 typedef struct {
     bool json, detach;
     int64_t rows;
@@ -39,8 +37,7 @@ static bool conduct(const char *command, text_list words, json_t *arguments, out
     for (size_t i = 1; ok && i < words.count; i++)
         ok = manifest_override(&line.manifest, words.items[i], err);
     ok = ok && pipeline_assemble(&line, err) && (!text_equal(command, "run") || swap_file_apply(&line, err)) &&
-         (!text_equal(command, "eval") || pipeline_check_evaluation(&line, err)) &&
-         supervise(&line, command, arguments, result, err);
+         pipeline_check_command(&line, command, err) && supervise(&line, command, arguments, result, err);
     text_list_free(&words);
     json_decref(arguments);
     return ok;

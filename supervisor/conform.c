@@ -64,21 +64,18 @@ static void interrupt(int number) {
 
 /* The runs keep their sockets in the folder too, so one that had to be killed leaves nothing elsewhere. */
 static bool set_up(candidate *stage, error *err) {
-    const char *temporary = getenv("TMPDIR"), *path = getenv("PATH");
-    stage->folder = path_join(temporary && *temporary == '/' ? temporary : "/tmp", "conform-XXXXXX");
-    if (!mkdtemp(stage->folder.text))
-        return fail_errno(err, ERR_SYSTEM, "creating %s", stage->folder.text);
-    char *search = text_format("%s:%s", path_programs().text, path ? path : "/usr/bin:/bin");
-    setenv("PATH", search, 1);
-    free(search);
-    setenv("TMPDIR", stage->folder.text, 1);
+    const char *temporary = getenv("TMPDIR");
+    stage->bench.folder = path_join(temporary && *temporary == '/' ? temporary : "/tmp", "conform-XXXXXX");
+    if (!mkdtemp(stage->bench.folder.text))
+        return fail_errno(err, ERR_SYSTEM, "creating %s", stage->bench.folder.text);
+    setenv("TMPDIR", stage->bench.folder.text, 1);
     setenv(CONFORM_COMMAND, stage->command, 1);
     signal(SIGINT, interrupt);
     signal(SIGTERM, interrupt);
-    stage->deadline = clock_seconds() + MAX(stage->timeout_seconds, 60);
+    stage->bench.deadline = clock_seconds() + MAX(stage->bench.timeout_seconds, 60);
     if (candidate_prepare(stage, err))
         return true;
-    folder_remove(stage->folder.text);
+    folder_remove(stage->bench.folder.text);
     return false;
 }
 
@@ -91,7 +88,7 @@ static json_t *examine(examination *self, const conform_settings *settings, int 
             continue;
         error err;
         self->skipped = has_basis ? NULL : "an earlier check must pass first";
-        self->stage.deadline = clock_seconds() + settings->timeout;
+        self->stage.bench.deadline = clock_seconds() + settings->timeout;
         bool ok = !has_basis || check->run(self, &err);
         has_basis &= ok || !check->is_basis;
         *failures += !ok;
@@ -112,15 +109,15 @@ static json_t *examine(examination *self, const conform_settings *settings, int 
 static int conclude(const candidate *stage, json_t *reports, int failures, bool as_json) {
     bool passed = !failures && !conform_interrupted, keeps = failures && !conform_interrupted;
     if (!keeps)
-        folder_remove(stage->folder.text);
+        folder_remove(stage->bench.folder.text);
     json_t *report = json_build("{ss sb so so}", "stage", stage->name, "passed", passed, "checks", reports, "folder",
-                                json_text(keeps ? stage->folder.text : NULL));
+                                json_text(keeps ? stage->bench.folder.text : NULL));
     if (as_json)
         json_print(report);
     json_decref(report);
     if (keeps)
         text_print_line(stderr, "gradpipe conform: the %s failed %d check%s; the runs and their logs are in %s",
-                        stage->name, failures, failures > 1 ? "s" : "", stage->folder.text);
+                        stage->name, failures, failures > 1 ? "s" : "", stage->bench.folder.text);
     else if (!passed)
         text_print_line(stderr, "gradpipe conform: interrupted");
     return passed ? 0 : ERR_SYSTEM;
@@ -140,7 +137,7 @@ int conform_main(int argc, char **argv) {
         (candidate){words.items[0],
                     words.items[1],
                     {words.items + 2, .count = words.count - 2},
-                    .timeout_seconds = settings.timeout,
+                    .bench.timeout_seconds = settings.timeout,
                     .replicas = text_equal(words.items[0], "averager") ? 2 : 1}; /* a lone trainer goes round it */
     error err;
     if (!check_usage(&self.stage, &settings.only, &err) || !set_up(&self.stage, &err))

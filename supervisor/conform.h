@@ -1,5 +1,6 @@
-/* `gradpipe conform`: tests a user's stage in real, tiny pipelines. conform_checks.c has the checks, conform_trial.c
- * runs the pipelines, and this program also plays two parts in them: the witness and the relay. */
+/* `gradpipe conform`: tests a user's stage in real, tiny pipelines. conform_checks.c has the checks,
+ * conform_candidate.c the pipelines' settings, and conform_trial.c runs them. This program also plays two parts in
+ * them: the witness and the relay. */
 #pragma once
 
 int conform_main(int argc, char **argv);

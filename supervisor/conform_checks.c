@@ -3,10 +3,11 @@
 #include <math.h>
 #include <unistd.h>
 
+#include "commands.h"
+#include "description.h"
 #include "formats/run_folder.h"
-#include "wire/message.h"
 
-enum { EXIT_STOPPED = 75, SIGNAL_MICROSECONDS = 100000 };
+enum { SIGNAL_MICROSECONDS = 100000 };
 static const double ROUNDING = 1e-4;
 
 typedef struct {
@@ -51,78 +52,47 @@ static bool skip(examination *self, const char *reason) {
 /* ---- Before a run ---- */
 
 static bool ask(const candidate *stage, const char *mode, const text_list *flags, json_t **answer, error *err) {
-    char *script = text_format("%s \"$@\"", stage->command);
-    const char **words = NEW_ARRAY(const char *, flags->count + 6);
-    memcpy(words, (const char *[]){"/bin/sh", "-c", script, stage->name, mode}, 5 * sizeof *words);
+    const char **arguments = NEW_ARRAY(const char *, flags->count + 2);
+    arguments[0] = mode;
     for (size_t i = 0; i < flags->count; i++)
-        words[5 + i] = flags->items[i];
-    child asked = child_start(stage, mode + strlen("--"), words);
-    free(words);
-    free(script);
-    if (!child_wait(stage, &asked, err))
+        arguments[1 + i] = flags->items[i];
+    child asked = child_start(&stage->bench, mode + strlen("--"), stage->command, arguments);
+    free(arguments);
+    if (!child_wait(&stage->bench, &asked, err))
         return false;
     *answer = child_answer(&asked);
     const char *key = json_get_text(*answer, "key"), *cause = json_get_text(*answer, "cause");
-    if (asked.code == ERR_INPUT && cause)
+    if (child_exited_with(&asked, ERR_INPUT) && cause)
         return fail(err, ERR_SYSTEM, "it refused %s: %s; options go after the command, as %s.KEY=VALUE",
                     key && *key ? key : "its options", cause, stage->name);
-    return (*answer && asked.code == 0) || fail(err, ERR_SYSTEM, "it %s one JSON object, and %s",
-                                                *answer ? "printed" : "did not print", child_describe_end(&asked).text);
-}
-
-static bool lists(const json_t *description, const char *list, const char *word) {
-    size_t index;
-    const json_t *each;
-    json_array_foreach (json_object_get(description, list), index, each)
-        if (text_equal(json_string_value(each), word))
-            return true;
-    return false;
+    return (*answer && child_exited_with(&asked, 0)) ||
+           fail(err, ERR_SYSTEM, "it %s one JSON object, and %s", *answer ? "printed" : "did not print",
+                child_describe_end(&asked).text);
 }
 
 static bool has_port(const json_t *description, const needed_port *needed, error *err) {
-    size_t index;
-    const json_t *port;
-    json_array_foreach (json_object_get(description, "ports"), index, port)
-        if (text_equal(json_get_text(port, "type"), needed->type) &&
-            text_equal(json_get_text(port, "direction"), needed->direction) &&
-            json_get_flag(port, "serves") == needed->serves && json_get_flag(port, "segment") >= needed->segment)
-            return true;
+    const json_t *port = description_port(description, needed->type, needed->direction);
+    if (port && json_get_flag(port, "serves") == needed->serves && (json_get_flag(port, "segment") || !needed->segment))
+        return true;
     return fail(err, ERR_SYSTEM, "`ports` needs one of type %s and direction %s, %s `serves`%s", needed->type,
                 needed->direction, needed->serves ? "with" : "without", needed->segment ? ", with `segment`" : "");
 }
 
-static bool describes_options(const json_t *description, error *err) {
-    size_t index;
-    const json_t *option;
-    json_array_foreach (json_object_get(description, "options"), index, option) {
-        const char *name, *resume = "fixed";
-        if (!json_take(option, err, "an entry of `options`", "{ss s?s}", "name", &name, "resume", &resume))
-            return false;
-        if (!strstr("|fixed|free|length|content|", path_format("|%s|", resume).text))
-            return fail(err, ERR_SYSTEM, "the `resume` of %s is %s, not fixed, free, length or content", name, resume);
-    }
-    return true;
-}
-
 static bool check_describe(examination *self, error *err) {
     candidate *stage = &self->stage;
-    int64_t protocol;
     if (!ask(stage, "--describe", &(text_list){0}, &stage->description, err) ||
-        !json_take(stage->description, err, "its description", "{sI s[] s[] s[]}", "protocol", &protocol, "commands",
-                   "options", "ports"))
+        !description_check(stage->description, err))
         return false;
-    if (protocol != PROTOCOL_VERSION)
-        return fail(err, ERR_SYSTEM, "`protocol` is %" PRId64 ", not %d", protocol, PROTOCOL_VERSION);
-    if (!lists(stage->description, "commands", "run"))
+    if (!description_lists(stage->description, "commands", "run"))
         return fail(err, ERR_SYSTEM, "`commands` lacks run");
     const char *fact = roles[role_of(stage->name)].fact;
-    if (fact && !lists(stage->description, "facts", fact))
+    if (fact && !description_lists(stage->description, "facts", fact))
         return fail(err, ERR_SYSTEM, "`facts` lacks %s, which the other stages need of a %s", fact, stage->name);
     const needed_port *ports = roles[role_of(stage->name)].ports;
     for (size_t i = 0; i < COUNT(roles[0].ports) && ports[i].type; i++)
         if (!has_port(stage->description, &ports[i], err))
             return false;
-    return describes_options(stage->description, err);
+    return true;
 }
 
 /* Adds a flag for each value that is set. */
@@ -213,16 +183,17 @@ static bool check_runs(examination *self, error *err) {
 }
 
 static bool final_loss(const candidate *stage, const char *run, double *loss, error *err) {
-    const file_path final = path_format("%s/%s/" RUN_FINAL, stage->folder.text, run);
-    child asked = child_start(stage, "eval",
-                              (const char *[]){"gradpipe", "eval", final.text, "loader.valid=synthetic",
-                                               "loader.rows=4", "loader.seq_len=16", "run.device=cpu", "--json", NULL});
-    if (!child_wait(stage, &asked, err))
+    const file_path final = path_format("%s/%s/" RUN_FINAL, stage->bench.folder.text, run);
+    child asked = child_start(&stage->bench, "eval", GRADPIPE_COMMAND,
+                              (const char *[]){"eval", final.text, "loader.valid=synthetic", "loader.rows=4",
+                                               "loader.seq_len=16", "run.device=cpu", "--json", NULL});
+    if (!child_wait(&stage->bench, &asked, err))
         return false;
     json_t *report = child_answer(&asked);
     *loss = json_get_figure(report, "loss");
     json_decref(report);
-    return asked.code == 0 || fail(err, ERR_SYSTEM, "`gradpipe eval` of final/ %s", child_describe_end(&asked).text);
+    return child_exited_with(&asked, 0) ||
+           fail(err, ERR_SYSTEM, "`gradpipe eval` of final/ %s", child_describe_end(&asked).text);
 }
 
 static bool check_results(examination *self, error *err) {
@@ -274,12 +245,16 @@ static bool check_resumes(examination *self, error *err) {
     pid_t pid;
     if (!start_held(self, &stopped, &pid, err))
         return false;
-    kill(stopped.supervisor.pid, SIGTERM);
+    kill(stopped.supervisor.process.pid, SIGTERM);
     if (!trial_end(&self->stage, &stopped, EXIT_STOPPED, err))
         return wrap(err, "told to stop");
     trial_release(&stopped);
     trial_start(&self->stage, &stopped);
-    return ends_alike(self, &stopped, err) || wrap(err, "resumed");
+    if (!ends_alike(self, &stopped, err))
+        return wrap(err, "resumed");
+    /* That would end with the same weights too. */
+    return trial_read(&stopped).beginnings == 1 ||
+           fail(err, ERR_SYSTEM, "the run started again from the beginning, and not from a checkpoint");
 }
 
 /* A stage need not report them, so the supervisor is told too, as under a scheduler. */
@@ -292,7 +267,7 @@ static bool check_signals(examination *self, error *err) {
     kill(-pid, SIGTERM);
     kill(-pid, SIGINT);
     usleep(SIGNAL_MICROSECONDS);
-    kill(signalled.supervisor.pid, SIGTERM);
+    kill(signalled.supervisor.process.pid, SIGTERM);
     return trial_end(&self->stage, &signalled, EXIT_STOPPED, err);
 }
 
@@ -314,11 +289,11 @@ static bool check_swap(examination *self, error *err) {
     pid_t pid;
     if (!start_held(self, &swapped, &pid, err))
         return false;
-    child order = child_start(
-        stage, "ctl",
-        (const char *[]){"gradpipe", "ctl", swapped.folder.text, "swap", stage->name, stage->command, NULL});
-    bool ok = child_wait(stage, &order, err) &&
-              (order.code == 0 || fail(err, ERR_SYSTEM, "`gradpipe ctl` %s", child_describe_end(&order).text));
+    child order = child_start(&stage->bench, "ctl", GRADPIPE_COMMAND,
+                              (const char *[]){"ctl", swapped.folder.text, "swap", stage->name, stage->command, NULL});
+    bool ok =
+        child_wait(&stage->bench, &order, err) &&
+        (child_exited_with(&order, 0) || fail(err, ERR_SYSTEM, "`gradpipe ctl` %s", child_describe_end(&order).text));
     trial_release(&swapped);
     ok = ok && ends_alike(self, &swapped, err);
     child_kill(&swapped.supervisor);

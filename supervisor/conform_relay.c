@@ -1,3 +1,4 @@
+/* The relay of `gradpipe conform`, which conform.h describes: it starts the stage, and passes its messages on. */
 #include <fcntl.h>
 #include <signal.h>
 #include <sys/socket.h>

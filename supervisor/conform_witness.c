@@ -1,3 +1,5 @@
+/* The witness of `gradpipe conform`: a second logger, through which the checks see a run whatever its own logger does.
+ */
 #include "base/file.h"
 #include "conform.h"
 #include "wire/stage.h"

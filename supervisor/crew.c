@@ -4,7 +4,6 @@
 #include <poll.h>
 #include <signal.h>
 #include <sys/socket.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "detach.h"
@@ -33,31 +32,23 @@ bool crew_add(crew *self, const wiring *wires, process wanted, json_t *hello, co
                        rank,
                        wanted.role,
                        .line = {.descriptor = -1},
-                       .errors = -1,
-                       .tether = -1};
+                       .errors = -1};
     PUSH(self, added);
-    int ends[2], tether[2];
+    int ends[2];
     if (!open_errors(added, log_folder, err))
         return false;
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0 || pipe2(tether, O_CLOEXEC) != 0)
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
         return fail_errno(err, ERR_SYSTEM, "creating the lifeline of %s", added->name);
-    spawn_request request = {owner->name,
-                             owner->command,
-                             NULL,
-                             &owner->flags,
-                             log_folder ? detach_output(log_folder) : -1,
-                             added->errors,
-                             .lifeline = ends[1],
-                             .tether = tether[0]};
+    spawn_request request = {
+        owner->name,   owner->command,     NULL, &owner->flags, log_folder ? detach_output(log_folder) : -1,
+        added->errors, .lifeline = ends[1]};
     json_object_update_new(hello,
                            json_build("{ss si si}", "name", added->name, "rank", rank, "processes", owner->processes));
     wiring_describe(wires, owner, rank, hello, &request.inherited);
     if (wanted.role == ROLE_UNDERSTUDY)
         wiring_withhold_loggers(wires, hello);
-    added->alive = spawn(&request, &added->pid, err);
+    added->alive = spawn(&request, &added->child, err);
     close(ends[1]);
-    close(tether[0]);
-    added->tether = tether[1];
     added->line = (lifeline){.descriptor = ends[0]};
     process_tell(added, message_new("hello", 0, json_incref(hello)));
     free(request.inherited.items);
@@ -72,7 +63,6 @@ void crew_remove(crew *self, process *ended) {
     memmove(self->items + at, self->items + at + 1, (--self->count - at) * sizeof(process *));
     lifeline_close(&ended->line);
     close(ended->errors);
-    close(ended->tether);
     json_decref(ended->report);
     json_decref(ended->queues);
     json_decref(ended->table);
@@ -110,7 +100,7 @@ void process_finish(process *self) {
 
 void process_kill(const process *self) {
     if (self->alive)
-        kill(-self->pid, SIGKILL);
+        kill(-self->child.pid, SIGKILL);
 }
 
 void crew_wait(crew *self, const descriptor_list *others, double seconds) {
@@ -131,14 +121,9 @@ void crew_wait(crew *self, const descriptor_list *others, double seconds) {
 process *crew_reap(crew *self) {
     EACH (at, self) {
         process *each = *at;
-        siginfo_t ended = {0};
-        /* Until it is reaped, its id cannot go to another process, so the group is still ours to kill. */
-        if (!each->alive || waitid(P_PID, (id_t)each->pid, &ended, WEXITED | WNOHANG | WNOWAIT) != 0 || !ended.si_pid)
+        if (!each->alive || !spawn_has_ended(each->child.pid))
             continue;
-        process_kill(each);
-        waitpid(each->pid, &each->exit_status, 0);
-        while (waitpid(-each->pid, NULL, 0) > 0) /* its orphans are ours, and one may be the stage's writer */
-            continue;
+        each->exit_status = spawn_reap(&each->child);
         each->alive = false;
         return each;
     }

@@ -17,13 +17,12 @@ typedef struct {
     bool beats;
     int rank;
     process_role role;
-    pid_t pid;
+    spawned child;
     bool alive;
     int exit_status;
     lifeline line;
     int errors; /* its standard error */
     int64_t errors_offset;
-    int tether;
 
     bool ready, going;
     bool may_exit;  /* it has said `end`, or was told to finish */

@@ -1,4 +1,4 @@
-/* What stages say. A handler returns false if the message lacks a field. */
+/* Takes in what stages say on their lifelines. A handler returns false if the message lacks a field. */
 #include <signal.h>
 #include <unistd.h>
 
@@ -13,10 +13,15 @@ static void hold_against(supervisor *self, const process *from, const error *cau
         supervisor_fail(self, cause);
 }
 
+static void hold_breach_against(supervisor *self, const process *from, error *breach) {
+    breach->kind = ERR_SYSTEM;
+    error_prefix(breach, "%s broke the protocol", from->name);
+    hold_against(self, from, breach);
+}
+
 static void check_identity(supervisor *self, const process *from) {
     error err;
-    if ((self->saved_identity && !identity_check(self->line, self->saved_identity, false, &err)) ||
-        (self->identity && !identity_check(self->line, self->identity, false, &err)))
+    if (!generation_check_identity(self, false, &err))
         hold_against(self, from, &err);
 }
 
@@ -79,7 +84,26 @@ static bool on_resume(supervisor *self, process *from, json_t *message) {
     return true;
 }
 
+/* Others would wait for one that is missing for ever. A process that joins a run which goes on need not repeat them,
+ * and on a host that follows, the checkpointer's are host 0's to publish. */
+static bool check_facts_are_out(const supervisor *self, const process *from, error *err) {
+    if (from->role != ROLE_REGULAR || from->rank > 0 || (hosts_follows(self) && member_takes_snapshots(from->owner)))
+        return true;
+    size_t index;
+    const json_t *name;
+    json_array_foreach (json_object_get(from->owner->description, "facts"), index, name)
+        if (!json_object_get(self->facts, json_string_value(name)))
+            return fail(err, ERR_SYSTEM, "it said `ready` without publishing the fact `%s`, which it declares",
+                        json_string_value(name));
+    return true;
+}
+
 static bool on_ready(supervisor *self, process *from, json_t *message) {
+    error err;
+    if (!check_facts_are_out(self, from, &err)) {
+        hold_breach_against(self, from, &err);
+        return true;
+    }
     bool all = !from->ready && from->role == ROLE_REGULAR;
     from->ready = true;
     free(from->doing);
@@ -89,7 +113,7 @@ static bool on_ready(supervisor *self, process *from, json_t *message) {
     EACH (each, &self->processes)
         all &= (*each)->ready;
     if (all)
-        supervisor_on_all_ready(self);
+        generation_on_all_ready(self);
     return true;
 }
 
@@ -178,11 +202,19 @@ static bool on_warning(supervisor *self, process *from, json_t *message) {
 
 static bool on_reported_signal(supervisor *self, process *from, json_t *message) {
     (void)from;
-    supervisor_on_signal(self, (int)json_get_integer(message, "number", SIGTERM));
+    const int64_t number = json_get_integer(message, "number", SIGTERM);
+    if (number == SIGTERM || number == SIGINT || number == SIGUSR1) /* any other is the stage's own affair */
+        supervisor_on_signal(self, (int)number);
     return true;
 }
 
 static bool on_end(supervisor *self, process *from, json_t *message) {
+    error err;
+    if (wiring_is_dialled(&self->wires, from->owner)) { /* or a loader that ran dry would pass for a finished run */
+        error_set(&err, ERR_SYSTEM, "it said `end`, but a stage that serves others cannot end the run");
+        hold_breach_against(self, from, &err);
+        return true;
+    }
     from->may_exit = true;
     if (hosts_follows(self)) /* the run ends when host 0 has saved it */
         return true;
@@ -244,10 +276,7 @@ void hearing_listen(supervisor *self, process *from) {
         json_decref(message);
         self->status_stale = true;
         from->line.closed |= !ok;
-        if (!ok && !from->dismissed) {
-            err.kind = ERR_SYSTEM;
-            error_prefix(&err, "%s broke the protocol", from->name);
-            hold_against(self, from, &err);
-        }
+        if (!ok && !from->dismissed)
+            hold_breach_against(self, from, &err);
     }
 }

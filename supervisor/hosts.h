@@ -25,7 +25,7 @@ void hosts_attend(supervisor *self);
 /* With no process left here: whether all start the next generation now. */
 bool hosts_agree_to_start(supervisor *self);
 void hosts_add_to_hello(const supervisor *self, json_t *hello);
-/* With all ready here. If it says no, supervisor_on_all_ready is called again once it would say yes. */
+/* With all ready here. If it says no, generation_on_all_ready is called again once it would say yes. */
 bool hosts_agree_to_go(supervisor *self);
 
 /* For a follower: passes an order on to the leader's trainer, and returns its ticket. */

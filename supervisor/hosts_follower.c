@@ -154,7 +154,7 @@ static void follow_generation(supervisor *self, const json_t *state) {
         group_give_endpoints(self, json_object_get(state, "listeners"), group->following->host.text);
     group->may_go = json_get_flag(state, "going");
     if (group->may_go && group->holds_go)
-        supervisor_on_all_ready(self);
+        generation_on_all_ready(self);
 }
 
 static void take_answers(supervisor *self, const json_t *state) {

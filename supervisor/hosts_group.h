@@ -1,4 +1,4 @@
-/* What hosts.c, hosts_leader.c and hosts_follower.c share.
+/* What the leader's and the followers' sides share, and what hosts.c asks of each.
  *
  * Supervisors send no commands, only their whole state: when it changes, and a few times a second. So a message may be
  * lost or repeated, and a silent link can simply be closed and opened again. docs/protocol.md lists the fields. */

@@ -65,8 +65,8 @@ bool leader_open(supervisor *self, error *err) {
         json_build("{ss si so}", "instance", group->instance.text, "port", port_number, "addresses",
                    self->place.leader_host ? json_build("[s]", self->place.leader_host) : placing_own_addresses()),
         .refused = json_object()};
-    EACH_SEAT(each, self)
-    each->heard_time = self->now;
+    EACH_SEAT (each, self)
+        each->heard_time = self->now;
     return post_notice(self, err);
 }
 
@@ -99,7 +99,7 @@ static void watch_seats(supervisor *self) {
     const figure wait = figure_seconds(keys->rejoin_timeout.length);
     const bool tells_whom = !self->group->leading->has_said_whom && self->now > 1 + FIRST_NOTICE_SECONDS;
     self->group->leading->has_said_whom |= tells_whom;
-    EACH_SEAT(each, self) {
+    EACH_SEAT (each, self) {
         const double silence = self->now - each->heard_time;
         if (each->present && silence > keys->host_timeout.length) {
             const file_path how = path_format("has been silent for %s (run.host_timeout)",
@@ -274,11 +274,11 @@ static bool hear(supervisor *self, const parcel *from) {
 /* ---- A generation's start ---- */
 
 bool leader_agrees_to_start(supervisor *self) {
-    EACH_SEAT(each, self)
-    if (!each->present || !json_get_flag(each->state, "idle"))
-        return false;
-    EACH_SEAT(each, self)
-    self->group->next_generation = MAX(self->group->next_generation, json_get_integer(each->state, "next", 0));
+    EACH_SEAT (each, self)
+        if (!each->present || !json_get_flag(each->state, "idle"))
+            return false;
+    EACH_SEAT (each, self)
+        self->group->next_generation = MAX(self->group->next_generation, json_get_integer(each->state, "next", 0));
     return true;
 }
 
@@ -298,7 +298,7 @@ static const char *address_of(const seat *which) {
 static json_t *gather_listeners(const supervisor *self) {
     json_t *listeners = json_build("[{sI}]", "port", group_listening_port(self));
     bool complete = group_listening_port(self) > 0;
-    EACH_SEAT(each, self) {
+    EACH_SEAT (each, self) {
         const int64_t port_number = json_integer_value(current(self, each, "port"));
         complete &= port_number > 0;
         json_array_append_new(listeners, json_build("{sI ss*}", "port", port_number, "address", address_of(each)));
@@ -311,10 +311,10 @@ static json_t *gather_listeners(const supervisor *self) {
 static void consider_going(supervisor *self) {
     if (!self->group->holds_go)
         return;
-    EACH_SEAT(each, self)
-    if (!current(self, each, "terms"))
-        return;
-    EACH_SEAT(each, self) {
+    EACH_SEAT (each, self)
+        if (!current(self, each, "terms"))
+            return;
+    EACH_SEAT (each, self) {
         error err;
         if (!group_check_terms(self, current(self, each, "terms"), name_of(self, each).text, &err)) {
             supervisor_fail(self, &err);
@@ -322,7 +322,7 @@ static void consider_going(supervisor *self) {
         }
     }
     self->group->may_go = true;
-    supervisor_on_all_ready(self);
+    generation_on_all_ready(self);
 }
 
 /* ---- What the leader says ---- */
@@ -338,9 +338,9 @@ static json_t *gather_facts(const supervisor *self) {
 
 static json_t *own_state(const supervisor *self) {
     json_t *state = group_state(self, "lead"), *lost = json_object();
-    EACH_SEAT(each, self)
-    if (!each->present && each->state && !self->concluded)
-        json_object_set_new(lost, name_of(self, each).text, json_true());
+    EACH_SEAT (each, self)
+        if (!each->present && each->state && !self->concluded)
+            json_object_set_new(lost, name_of(self, each).text, json_true());
     json_object_update_new(state, json_build("{sb sb so sO*}", "going", self->going, "paused", self->paused, "lost",
                                              lost, "draft", group_fact(self, "draft")));
     if (!self->going)
@@ -356,7 +356,7 @@ static json_t *own_state(const supervisor *self) {
 
 static void tell_all(supervisor *self, bool worked) {
     json_t *common = own_state(self);
-    EACH_SEAT(each, self) {
+    EACH_SEAT (each, self) {
         each->box.worked |= worked;
         if (!each->present)
             continue;
@@ -385,17 +385,17 @@ void leader_attend(supervisor *self) {
     json_decref(listeners);
     if (group_is_running(self))
         consider_going(self);
-    EACH_SEAT(each, self)
-    if (group_is_running(self))
-        group_renew_fact(self, path_format("shards.%d", rank_of(self, each)).text, current(self, each, "shards"));
+    EACH_SEAT (each, self)
+        if (group_is_running(self))
+            group_renew_fact(self, path_format("shards.%d", rank_of(self, each)).text, current(self, each, "shards"));
     tell_all(self, worked);
 }
 
 json_t *leader_describe(const supervisor *self) {
     json_t *hosts = json_build("[{si sO sb}]", "rank", 0, "name", self->group->name, "present", true);
-    EACH_SEAT(each, self)
-    json_array_append_new(hosts, json_build("{si sO? sb}", "rank", rank_of(self, each), "name",
-                                            json_object_get(each->state, "name"), "present", each->present));
+    EACH_SEAT (each, self)
+        json_array_append_new(hosts, json_build("{si sO? sb}", "rank", rank_of(self, each), "name",
+                                                json_object_get(each->state, "name"), "present", each->present));
     return hosts;
 }
 

@@ -3,14 +3,9 @@
 #include "base/secret.h"
 #include "formats/run_folder.h"
 
-static bool resumes_as(const json_t *declared, const char *kind) {
-    const char *stated = json_get_text(declared, "resume");
-    return text_equal(stated ? stated : "fixed", kind);
-}
-
 /* NULL while it is unset. */
 static const char *identifying_text(const member *owner, const json_t *declared) {
-    return json_get_text(resumes_as(declared, "content") ? owner->fingerprints : owner->values,
+    return json_get_text(option_resumes_as(declared, "content") ? owner->fingerprints : owner->values,
                          json_get_text(declared, "name"));
 }
 
@@ -19,7 +14,7 @@ static json_t *gather(const pipeline *line, const char *kind, json_t *found) {
     EACH (owner, &line->members) {
         EACH_DECLARED (declared, owner) {
             const char *text = identifying_text(owner, declared);
-            if (resumes_as(declared, kind))
+            if (option_resumes_as(declared, kind))
                 json_object_set_new(found, option_full_name(owner, json_get_text(declared, "name")).text,
                                     json_text(text));
         }
@@ -38,7 +33,7 @@ json_t *identity_length(const pipeline *line) {
 static bool refuse_change(const pipeline *line, const member *owner, const json_t *declared, const char *before,
                           error *err) {
     const char *name = json_get_text(declared, "name"), *now = json_get_text(owner->values, name);
-    char *change = resumes_as(declared, "content")
+    char *change = option_resumes_as(declared, "content")
                        ? text_format("%s is not what it was trained with", now ? now : "what it finds now")
                        : text_format("it was trained with %s, not %s", before ? before : "none", now ? now : "none");
     error_set(err, ERR_INPUT,
@@ -56,7 +51,7 @@ bool identity_check(const pipeline *line, const json_t *saved, bool complete, er
             const json_t *before =
                 json_object_get(saved, option_full_name(owner, json_get_text(declared, "name")).text);
             const char *now = identifying_text(owner, declared);
-            bool binding = resumes_as(declared, "fixed") || resumes_as(declared, "content");
+            bool binding = option_resumes_as(declared, "fixed") || option_resumes_as(declared, "content");
             bool settled = complete || (now && !text_equal(now, "auto"));
             bool same = now ? text_equal(now, json_string_value(before)) : json_is_null(before);
             if (before && binding && settled && !same)

@@ -42,8 +42,7 @@ bool inquiry_begin(inquiry *self, pipeline *line, member *owner, const char *com
 }
 
 bool inquiry_is_over(const inquiry *self) {
-    siginfo_t ended = {0};
-    return !self->child || waitid(P_PID, (id_t)self->child, &ended, WEXITED | WNOHANG | WNOWAIT) != 0 || ended.si_pid;
+    return !self->child || spawn_has_ended(self->child);
 }
 
 void inquiry_cancel(inquiry *self) {

@@ -44,7 +44,7 @@ static void probe_silent(supervisor *self, double timeout) {
         process *each = *at;
         if (!each->alive || each->beats)
             continue;
-        const group_state state = probe_group(each->pid);
+        const group_state state = probe_group(each->child.pid);
         if (state.ticks - each->ticks > 1)
             self->work_time = self->now;
         each->ticks = state.ticks;

@@ -1,9 +1,8 @@
 #include "pipeline.h"
 
 #include "secrets.h"
-#include "wire/message.h"
 
-enum { MOST_PROCESSES = 1024 };
+enum { MOST_PROCESSES = 1024, ANSWER_SECONDS = 120 };
 
 #define AT(field) OPTION_AT(run_settings, field)
 static const option own_options[] = {
@@ -35,29 +34,11 @@ json_t *pipeline_describe_own_keys(void) {
     return options_describe((const option_group[]){{own_options, NULL}, {0}});
 }
 
-const json_t *member_port(const member *self, const char *type, const char *direction) {
-    size_t index;
-    const json_t *port;
-    json_array_foreach (json_object_get(self->description, "ports"), index, port)
-        if (text_equal(json_get_text(port, "type"), type) && text_equal(json_get_text(port, "direction"), direction))
-            return port;
-    return NULL;
-}
-
 member *pipeline_member(const pipeline *self, const char *name) {
     EACH (each, &self->members)
         if (text_equal(each->name, name))
             return each;
     return NULL;
-}
-
-bool member_lists(const member *self, const char *list, const char *word) {
-    size_t index;
-    const json_t *each;
-    json_array_foreach (json_object_get(self->description, list), index, each)
-        if (text_equal(json_string_value(each), word))
-            return true;
-    return false;
 }
 
 bool pipeline_uses(const pipeline *self, const char *key) {
@@ -115,30 +96,12 @@ static bool refuse_stage(const pipeline *self, const char *name, const char *ori
     return false;
 }
 
-static bool check_description(const json_t *description, error *err) {
-    int64_t protocol;
-    json_t *options, *ports, *each;
-    const char *text;
-    size_t index;
-    if (!json_take(description, err, "its description", "{sI so so s[]}", "protocol", &protocol, "options", &options,
-                   "ports", &ports, "commands"))
-        return false;
-    if (protocol != PROTOCOL_VERSION)
-        return fail(err, ERR_INPUT, "it speaks protocol version %" PRId64 ", not %d", protocol, PROTOCOL_VERSION);
-    json_array_foreach (options, index, each)
-        if (!json_take(each, err, "an option in its description", "{ss}", "name", &text))
-            return false;
-    json_array_foreach (ports, index, each)
-        if (!json_take(each, err, "a port in its description", "{ss ss}", "type", &text, "direction", &text))
-            return false;
-    return true;
-}
-
 static bool describe(member *owner, error *err) {
     int code;
-    if (!spawn_ask((spawn_request){owner->name, owner->command, .mode = "--describe"}, &owner->description, &code, err))
+    if (!spawn_ask((spawn_request){owner->name, owner->command, .mode = "--describe"}, ANSWER_SECONDS,
+                   &owner->description, &code, err))
         return wrap(err, "%s", owner->origin);
-    return check_description(owner->description, err) || wrap(err, "%s: %s", owner->origin, owner->name);
+    return description_check(owner->description, err) || wrap(err, "%s: %s", owner->origin, owner->name);
 }
 
 static bool add_member(pipeline *self, const manifest_stage *stage, error *err) {
@@ -223,8 +186,8 @@ static bool check_options(const pipeline *self, member *owner, error *err) {
     }
     json_t *answer;
     int code;
-    if (!spawn_ask((spawn_request){owner->name, owner->command, "--check", .flags = &owner->flags}, &answer, &code,
-                   err))
+    if (!spawn_ask((spawn_request){owner->name, owner->command, "--check", .flags = &owner->flags}, ANSWER_SECONDS,
+                   &answer, &code, err))
         return wrap(err, "%s", owner->origin);
     if (code != 0) {
         const char *key = json_get_text(answer, "key"), *cause = json_get_text(answer, "cause");
@@ -239,6 +202,8 @@ static bool check_options(const pipeline *self, member *owner, error *err) {
     owner->values = json_object();
     json_object_update(owner->values, json_object_get(answer, "values"));
     json_decref(answer);
+    if (!description_check_values(owner->values, err))
+        return wrap(err, "%s: %s", owner->origin, owner->name);
     return (processes >= 1 && processes <= MOST_PROCESSES) ||
            fail(err, ERR_INPUT, "%s: %s asks for %" PRId64 " processes; it may have 1 to %d", owner->origin,
                 owner->name, processes, MOST_PROCESSES);
@@ -265,23 +230,22 @@ static bool read_own_keys(pipeline *self, error *err) {
     return false;
 }
 
-static bool declares(const member *owner, const char *name) {
-    const json_t *declared;
-    EACH_DECLARED (declared, owner)
-        if (text_equal(json_get_text(declared, "name"), name))
-            return true;
-    return false;
+static bool check_takes_part(const member *owner, const char *command, error *err) {
+    return member_lists(owner, "commands", command) ||
+           fail(err, ERR_INPUT, "%s: %s does not list `%s` among the `commands` in its description", owner->origin,
+                owner->name, command);
 }
 
 bool pipeline_replace(pipeline *self, member *owner, const char *command, json_t *dropped, error *err) {
     member next = {owner->name, text_copy(command), "the new command", .fingerprints = json_object()};
-    if (!secrets_check_value(next.origin, command, err) || !describe(&next, err) || !check_options(self, &next, err))
+    if (strchr(command, '\n')) /* run.pipe could not hold it */
+        return fail(err, ERR_INPUT, "%s must be one line", next.origin);
+    if (!secrets_check_value(next.origin, command, err) || !describe(&next, err) || !check_options(self, &next, err) ||
+        !check_takes_part(&next, "run", err))
         return false;
-    if (!member_lists(&next, "commands", "run"))
-        return fail(err, ERR_INPUT, "the new %s does not list `run` among its commands", owner->name);
     EACH (entry, &self->manifest.entries)
         if (text_equal(entry->section, owner->name) && *entry->value && !text_equal(entry->key, "command") &&
-            !declares(&next, entry->key))
+            !description_option(next.description, entry->key))
             json_array_append_new(dropped, json_text(option_full_name(owner, entry->key).text));
     *owner = next;
     return true;
@@ -307,7 +271,7 @@ bool pipeline_assemble(pipeline *self, error *err) {
     return true;
 }
 
-bool pipeline_check_evaluation(const pipeline *self, error *err) {
+static bool check_evaluation(const pipeline *self, error *err) {
     for (const option *row = own_options; row->name; row++)
         if (row->training_only && manifest_value(&self->manifest, "run", own_key(row)))
             return fail(err, ERR_INPUT, "%s has no effect on eval", row->name);
@@ -324,4 +288,17 @@ bool pipeline_check_evaluation(const pipeline *self, error *err) {
         }
     }
     return true;
+}
+
+bool pipeline_check_command(const pipeline *self, const char *command, error *err) {
+    bool any = false;
+    EACH (owner, &self->members) {
+        const bool is_needed = text_equal(command, "run") || member_lists(owner, "facts", "data");
+        if (is_needed && !check_takes_part(owner, command, err))
+            return false;
+        any |= member_lists(owner, "commands", command);
+    }
+    if (!any)
+        return fail(err, ERR_INPUT, "%s: none of its stages takes part in `%s`", self->manifest.path, command);
+    return !text_equal(command, "eval") || check_evaluation(self, err);
 }

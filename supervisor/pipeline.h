@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "base/options.h"
+#include "description.h"
 #include "manifest.h"
 #include "spawn.h"
 
@@ -16,8 +17,8 @@ typedef struct {
     json_t *description;
     text_list flags;
     int processes;
-    json_t *values;       /* by declared, canonical; resolved ones replace `auto` */
-    json_t *fingerprints; /* by declared */
+    json_t *values;       /* by option's name, canonical; resolved ones replace `auto` */
+    json_t *fingerprints; /* by option's name */
 } member;
 
 /* The keys of [run] that are the supervisor's own. */
@@ -48,18 +49,31 @@ bool pipeline_assemble(pipeline *self, error *err);
  * to the array `dropped`. On failure it stays as it was. */
 bool pipeline_replace(pipeline *self, member *owner, const char *command, json_t *dropped, error *err);
 
-/* For `gradpipe eval`: refuses an override that it would ignore. */
-bool pipeline_check_evaluation(const pipeline *self, error *err);
+/* Refuses a command that a stage which it needs takes no part in: `run` needs all, and the others the loader. For
+ * `eval`, also an override that it would ignore. */
+bool pipeline_check_command(const pipeline *self, const char *command, error *err);
 
 member *pipeline_member(const pipeline *self, const char *name);
-/* Whether a list in the member's description, such as "commands" or "facts", has the word. */
-bool member_lists(const member *self, const char *list, const char *word);
+
+static inline bool member_lists(const member *self, const char *list, const char *word) {
+    return description_lists(self->description, list, word);
+}
+
+static inline const json_t *member_port(const member *self, const char *type, const char *direction) {
+    return description_port(self->description, type, direction);
+}
+
+/* The stages that write to the run folder: a checkpointer, and a logger. */
+static inline bool member_takes_snapshots(const member *self) {
+    return member_port(self, "snapshots", "in");
+}
+
+static inline bool member_writes_the_run(const member *self) {
+    return member_takes_snapshots(self) || member_port(self, "events", "in");
+}
 
 /* Whether an option that is set `uses` this key of [run]. */
 bool pipeline_uses(const pipeline *self, const char *key);
-
-/* That port of its description, or NULL. */
-const json_t *member_port(const member *self, const char *type, const char *direction);
 
 /* Sets `declared`, a const json_t *, to each option that a member declares. */
 #define EACH_DECLARED(declared, owner)                                                                               \

@@ -15,15 +15,12 @@ void recovery_roll_back(supervisor *self, double delay_seconds) {
     self->rolling_back = true;
     self->start_time = self->now + delay_seconds;
     self->ender = NULL;
-    if (self->stopping) { /* so none will start again */
-        self->outcome->kind = OUTCOME_STOPPED;
-        self->outcome->unsaved = self->swap.phase != SWAP_RESTARTING;
-    }
+    if (self->stopping) /* so none will start again */
+        supervisor_forgo_save(self);
     EACH (at, &self->processes) {
         process *each = *at;
-        const bool writes = member_port(each->owner, "snapshots", "in") || process_keeps_records(each);
         each->dismissed = each->replaced = true;
-        each->leave_time = self->now + (each->going && writes ? ROLLBACK_SECONDS : 0);
+        each->leave_time = self->now + (each->going && member_writes_the_run(each->owner) ? ROLLBACK_SECONDS : 0);
     }
     supervisor_begin_end(self, ROLLBACK_SECONDS);
 }
@@ -80,12 +77,10 @@ static void restart(supervisor *self, process *ended, const error *cause, double
     supervisor_record(self, "restart",
                       json_build("{ss so sI sb sI}", "stage", ended->name, "cause", json_text(cause->text), "step",
                                  self->budget.highest_step, "rollback", !in_place, "count", self->budget.total));
-    if (in_place) {
+    if (in_place)
         restart_in_place(self, ended->owner, delay_seconds);
-        return;
-    }
-
-    recovery_roll_back(self, delay_seconds);
+    else
+        recovery_roll_back(self, delay_seconds);
 }
 
 void recovery_on_exit(supervisor *self, process *ended) {
@@ -123,7 +118,7 @@ void recovery_on_exit(supervisor *self, process *ended) {
 bool recovery_start_joined(supervisor *self, const member *owner, process_role role, error *err) {
     wiring_prepare_endpoints(&self->wires, owner);
     EACH (other, &self->line->members)
-        if (wiring_are_joined(&self->wires, owner, other) && !supervisor_start(self, other, role, err))
+        if (wiring_are_joined(&self->wires, owner, other) && !generation_start_stage(self, other, role, err))
             return false;
     return true;
 }
@@ -162,7 +157,7 @@ void recovery_put_in(supervisor *self, const member *owner, process_role role) {
             tell_each(*each, redials);
         } else if ((*each)->role == role && !(*each)->dismissed) {
             tell_each(*each, process_keeps_records(*each) ? NULL : loggers);
-            supervisor_say_go(self, *each);
+            generation_say_go(self, *each);
         }
     }
     json_decref(redials);

@@ -10,11 +10,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/file.h"
 #include "base/secret.h"
 #include "wire/lifeline.h"
 
-enum { ANSWER_SECONDS = 120, ANSWER_LIMIT_BYTES = 1 << 20 };
+enum { ANSWER_LIMIT_BYTES = 1 << 20 };
 
 static text_list command_line(const spawn_request *request) {
     text_list words = {0};
@@ -49,10 +50,11 @@ static void shield_wrappers(void) {
     signal(SIGUSR1, SIG_IGN);
 }
 
-/* The supervisor has one thread, so the child may call anything. The signals that the supervisor has blocked stay
- * blocked, so one sent to the whole job cannot kill a stage that is just starting. */
-static _Noreturn void become(const spawn_request *request, pid_t parent) {
+/* The supervisor's only other threads are ZeroMQ's, and they hold no lock that is needed here. The signals that it has
+ * blocked stay blocked, so one sent to the whole job cannot kill a stage that is just starting. */
+static _Noreturn void become(const spawn_request *request, pid_t parent, int tether) {
     setpgid(0, 0);
+    tie_group(tether);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != parent)
         _exit(1);
@@ -69,7 +71,6 @@ static _Noreturn void become(const spawn_request *request, pid_t parent) {
     if (request->lifeline >= 0 && request->command)
         shield_wrappers();
     if (request->lifeline >= 0) {
-        tie_group(request->tether);
         dup2(request->lifeline, LIFELINE_DESCRIPTOR);
         fcntl(LIFELINE_DESCRIPTOR, F_SETFD, 0);
         setenv("GRADPIPE_LIFELINE", text_format("%d", LIFELINE_DESCRIPTOR), 1);
@@ -85,15 +86,38 @@ static _Noreturn void become(const spawn_request *request, pid_t parent) {
     die("cannot run %s: %s", words.items[0], strerror(errno));
 }
 
-bool spawn(const spawn_request *request, pid_t *pid, error *err) {
-    pid_t parent = getpid();
-    *pid = fork();
-    if (*pid == 0)
-        become(request, parent);
-    if (*pid < 0)
+bool spawn(const spawn_request *request, spawned *out, error *err) {
+    const pid_t parent = getpid();
+    int tether[2];
+    if (pipe2(tether, O_CLOEXEC) != 0)
         return fail_errno(err, ERR_SYSTEM, "starting %s", request->stage);
-    setpgid(*pid, *pid); /* here too, so that the group exists before anything is sent to it */
+    const pid_t pid = fork();
+    if (pid == 0)
+        become(request, parent, tether[0]);
+    const bool ok = pid > 0 || fail_errno(err, ERR_SYSTEM, "starting %s", request->stage);
+    close(tether[0]);
+    if (!ok) {
+        close(tether[1]);
+        return false;
+    }
+    setpgid(pid, pid); /* here too, so that the group exists before anything is sent to it */
+    *out = (spawned){pid, tether[1]};
     return true;
+}
+
+bool spawn_has_ended(pid_t child) {
+    siginfo_t ended = {0};
+    return waitid(P_PID, (id_t)child, &ended, WEXITED | WNOHANG | WNOWAIT) != 0 || ended.si_pid;
+}
+
+int spawn_reap(const spawned *process) {
+    int status = 0;
+    kill(-process->pid, SIGKILL);
+    TEMP_FAILURE_RETRY(waitpid(process->pid, &status, 0));
+    while (waitpid(-process->pid, NULL, 0) > 0) /* a supervisor adopts the orphans, and one may be a stage's writer */
+        continue;
+    close(process->tether);
+    return status;
 }
 
 int spawn_scratch_file(void) {
@@ -125,7 +149,7 @@ void spawn_show_errors(int errors, int64_t offset) {
 }
 
 char *spawn_describe_end(int status, int errors, int64_t offset) {
-    char tail[1024];
+    char tail[4096];
     const size_t size = read_tail(errors, offset, tail, sizeof tail);
     const char *newline = memrchr(tail, '\n', size), *last = newline ? newline + 1 : tail;
     int length = (int)(tail + size - last);
@@ -135,42 +159,67 @@ char *spawn_describe_end(int status, int errors, int64_t offset) {
     return text_format("exited with code %d%s%.*s", WEXITSTATUS(status), length ? ": " : "", length, last);
 }
 
-/* False if the writer neither finishes in time nor stops talking. */
-static bool read_answer(int descriptor, buffer *out) {
-    char piece[4096];
-    while (out->count < ANSWER_LIMIT_BYTES &&
-           poll(&(struct pollfd){.fd = descriptor, .events = POLLIN}, 1, ANSWER_SECONDS * 1000) == 1) {
-        ssize_t got = read(descriptor, piece, sizeof piece);
-        if (got <= 0)
+/* The end of the output is not the end of the program, nor the other way round: it may close its output and hang, or
+ * leave a helper behind that holds the pipe. */
+static bool read_answer(int descriptor, pid_t writer, double seconds, buffer *out, error *err) {
+    enum { LOOK_MS = 20, EXIT_LOOK_MS = 1 };
+    struct pollfd output = {.fd = descriptor, .events = POLLIN};
+    for (const double deadline = clock_seconds() + seconds; clock_seconds() < deadline;) {
+        const bool has_ended = spawn_has_ended(writer);
+        char piece[4096];
+        if (poll(&output, 1, has_ended ? 0 : output.fd < 0 ? EXIT_LOOK_MS : LOOK_MS) == 1) {
+            const ssize_t got = read(descriptor, piece, sizeof piece);
+            buffer_append(out, piece, (size_t)MAX(got, 0));
+            output.fd = got > 0 ? descriptor : -1;
+        } else if (has_ended) {
             return true;
-        buffer_append(out, piece, (size_t)got);
+        }
+        if (out->count > ANSWER_LIMIT_BYTES)
+            return fail(err, ERR_SYSTEM, "printed more than %s", figure_bytes(ANSWER_LIMIT_BYTES).text);
     }
+    return fail(err, ERR_SYSTEM, "was still running after %s", figure_seconds(seconds).text);
+}
+
+/* A stray line before the JSON is the commonest slip, so the first is quoted. */
+static bool parse_answer(buffer *text, int status, int errors, json_t **answer, error *err) {
+    *answer = text->count ? json_loadb(text->items, text->count, 0, NULL) : NULL;
+    if (json_is_object(*answer))
+        return true;
+    json_decref(*answer);
+    char *end = spawn_describe_end(status, errors, 0);
+    if (text->count) {
+        secret_hide(text->items, text->count);
+        error_set(err, ERR_SYSTEM, "%s; its output begins \"%.*s\"", end, (int)MIN(strcspn(text->items, "\n"), 60),
+                  text->items);
+    } else {
+        error_set(err, ERR_SYSTEM, "%s", end);
+    }
+    free(end);
     return false;
 }
 
-bool spawn_ask(spawn_request request, json_t **answer, int *code, error *err) {
-    int ends[2], status = 0;
+bool spawn_ask(spawn_request request, double seconds, json_t **answer, int *code, error *err) {
+    int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0)
         return fail_errno(err, ERR_SYSTEM, "creating a pipe");
     request.output = ends[1];
     request.errors = spawn_scratch_file();
     request.lifeline = -1;
-    pid_t pid;
+    spawned asked;
     buffer text = {0};
-    bool ok = spawn(&request, &pid, err);
+    bool ok = spawn(&request, &asked, err);
     close(ends[1]);
-    if (ok && !read_answer(ends[0], &text))
-        kill(-pid, SIGKILL);
-    if (ok)
-        waitpid(pid, &status, 0);
-    *code = WIFEXITED(status) ? WEXITSTATUS(status) : -1;
-    *answer = text.count ? json_loadb(text.items, text.count, 0, NULL) : NULL;
-    if (ok && !json_is_object(*answer)) {
-        spawn_show_errors(request.errors, 0);
-        char *end = spawn_describe_end(status, request.errors, 0);
-        ok = fail(err, request.command ? ERR_INPUT : ERR_SYSTEM, "%s did not answer %s with a JSON object, and %s",
-                  request.stage, request.mode, end);
-        free(end);
+    if (ok) {
+        error cause;
+        ok = read_answer(ends[0], asked.pid, seconds, &text, &cause);
+        const int status = spawn_reap(&asked);
+        *code = WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+        ok = ok && parse_answer(&text, status, request.errors, answer, &cause);
+        if (!ok) {
+            spawn_show_errors(request.errors, 0);
+            error_set(err, request.command ? ERR_INPUT : ERR_SYSTEM, "%s did not answer %s with a JSON object, and %s",
+                      request.stage, request.mode, cause.text);
+        }
     }
     free(text.items);
     close(ends[0]);

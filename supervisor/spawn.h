@@ -1,4 +1,5 @@
-/* Starting a stage's program. Each process leads a process group of its own, and dies with the supervisor. */
+/* Starting a stage's program. Each process leads a process group of its own, and the whole group dies with this
+ * process. */
 #pragma once
 
 #include <sys/types.h>
@@ -15,14 +16,22 @@ typedef struct {
     const text_list *flags;
     int output, errors; /* descriptors; -1 keeps standard output */
     int lifeline;       /* or -1 */
-    int tether;         /* with a lifeline: a pipe's reading end. When its writing end closes, the group is killed */
     descriptor_list inherited;
 } spawn_request;
 
-bool spawn(const spawn_request *request, pid_t *pid, error *err);
+typedef struct {
+    pid_t pid;
+    int tether; /* a pipe's writing end. When it closes, the kernel kills the group */
+} spawned;
 
-/* Runs the program to its end and returns the JSON object that it prints, with its exit code. */
-bool spawn_ask(spawn_request request, json_t **answer, int *code, error *err);
+bool spawn(const spawn_request *request, spawned *out, error *err);
+/* Whether this child has ended. Until it is reaped its id cannot go to another process, so it is still ours to kill. */
+bool spawn_has_ended(pid_t child);
+/* Kills what is left of its group, waits for it, and returns its wait status. */
+int spawn_reap(const spawned *process);
+
+/* Runs the program to its end, for at most `seconds`, and gives the JSON object that it prints, with its exit code. */
+bool spawn_ask(spawn_request request, double seconds, json_t **answer, int *code, error *err);
 
 /* An unnamed file that holds a stage's standard error. */
 int spawn_scratch_file(void);

@@ -1,3 +1,4 @@
+/* The supervisor's loop, from taking the run folder to the last status, and the ways in which a run is ended. */
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -6,7 +7,6 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "detach.h"
 #include "formats/run_folder.h"
 #include "hosts.h"
 #include "identity.h"
@@ -14,7 +14,6 @@
 #include "supervisor.h"
 
 static const double STATUS_SECONDS = 0.2, TICK_SECONDS = 0.2, HURRIED_TICK_SECONDS = 0.01;
-static const double FINISH_SECONDS = 60, FAILED_FINISH_SECONDS = 2;
 
 void supervisor_begin_end(supervisor *self, double seconds) {
     if (self->deadline == 0 || self->now + seconds < self->deadline)
@@ -49,6 +48,12 @@ void supervisor_notice(supervisor *self, const char *format, ...) {
     text_print_line(stderr, "gradpipe: %s", text);
 }
 
+/* No step is lost before the run's first go, nor in a swap, which has just saved. */
+void supervisor_forgo_save(supervisor *self) {
+    self->outcome->kind = OUTCOME_STOPPED;
+    self->outcome->unsaved = self->identity && self->swap.phase != SWAP_RESTARTING;
+}
+
 void supervisor_stop(supervisor *self, const char *by) {
     if (self->stopping || self->concluded || self->failed)
         return;
@@ -59,8 +64,7 @@ void supervisor_stop(supervisor *self, const char *by) {
         if (isatty(STDERR_FILENO))
             supervisor_notice(self, "stopping after this step; a second Ctrl-C stops without saving");
     } else { /* there is nothing that could be saved */
-        self->outcome->kind = OUTCOME_STOPPED;
-        self->outcome->unsaved = self->identity && self->swap.phase != SWAP_RESTARTING;
+        supervisor_forgo_save(self);
         supervisor_begin_end(self, self->rolling_back ? FINISH_SECONDS : 0);
     }
 }
@@ -90,140 +94,6 @@ void supervisor_record(supervisor *self, const char *event, json_t *fields) {
     EACH (each, &self->processes)
         if ((*each)->going && !(*each)->may_exit && process_keeps_records(*each))
             process_tell(*each, json_incref(message));
-}
-
-void supervisor_say_go(supervisor *self, process *to) {
-    to->going = true;
-    to->role = ROLE_REGULAR;
-    process_tell(to, message_new("go", 0,
-                                 json_build("{sO sO*}", "identity", self->identity, "kept",
-                                            json_object_get(self->kept, to->name))));
-    for (size_t i = 0; process_keeps_records(to) && i < json_array_size(self->records); i++)
-        process_tell(to, json_incref(json_array_get(self->records, i)));
-    self->status_time = 0;
-    self->work_time = self->now;
-}
-
-static bool write_pins(const supervisor *self, error *err) {
-    return !json_object_size(self->pins) ||
-           json_write_file(path_join(self->line->folder.text, RUN_PINS).text, self->pins, true, err);
-}
-
-static void go(supervisor *self) {
-    error err;
-    if (self->is_run && !self->identity && !hosts_follows(self) &&
-        !(identity_write_manifest(self->line, &err) && write_pins(self, &err))) {
-        supervisor_fail(self, &err);
-        return;
-    }
-    self->going = true;
-    json_decref(self->identity);
-    self->identity = identity_of(self->line);
-    swap_on_go(self);
-    control_repeat_orders(self);
-    EACH (each, &self->processes)
-        supervisor_say_go(self, *each);
-    supervisor_publish_status(self);
-    detach_complete(self->line->folder.text, self->logs.text);
-}
-
-void supervisor_on_all_ready(supervisor *self) {
-    meter_clear(&self->bar);
-    error err;
-    if ((self->saved_identity && !identity_check(self->line, self->saved_identity, true, &err)) ||
-        (self->identity && !identity_check(self->line, self->identity, true, &err))) {
-        supervisor_fail(self, &err);
-    } else if (self->deadline != 0) {
-        return;
-    } else if (self->is_run ? self->outcome->kind == OUTCOME_WAS_FINISHED : !text_equal(self->command, "eval")) {
-        EACH (each, &self->processes)
-            json_object_update(self->outcome->report, (*each)->report);
-        self->concluded = true;
-        supervisor_begin_end(self, FINISH_SECONDS);
-    } else if (hosts_agree_to_go(self)) {
-        go(self);
-    }
-}
-
-/* ---- A generation's start ---- */
-
-/* `eval` has no folder of its own, and follows the run that it measures. */
-static json_t *earlier_pins(const supervisor *self) {
-    const char *model = manifest_value(&self->line->manifest, "run", "model");
-    return run_pins(model && text_equal(self->command, "eval") ? path_expand(model).text : self->line->folder.text);
-}
-
-static bool has_folder(const supervisor *self) {
-    return self->is_run || text_equal(self->command, "check");
-}
-
-static json_t *make_hello(const supervisor *self, const char *name, process_role role) {
-    const json_t *finished = self->identity ? NULL : json_object_get(self->previous_status, "finished_length");
-    bool was_finished = json_equal(json_object_get(finished, "written"), self->length) ||
-                        json_equal(json_object_get(finished, "resolved"), self->length);
-    json_t *facts = json_array(), *kept = json_object_get(self->kept, name), *fact;
-    const char *key;
-    json_object_foreach (self->facts, key, fact)
-        json_array_append_new(facts, json_string(key));
-    EACH (owner, &self->line->members)
-        if (role == ROLE_REGULAR && member_lists(owner, "commands", self->command))
-            json_array_extend(facts, json_object_get(owner->description, "facts"));
-    json_t *hello = json_build("{ss sO so so sb so}", "command", self->command, "arguments", self->arguments, "facts",
-                               facts, "folder", json_text(has_folder(self) ? self->line->folder.text : NULL),
-                               "was_finished", was_finished, "pins", earlier_pins(self));
-    json_object_update_new(hello,
-                           json_build("{sI sI sb so sf}", "generation", self->generation, "incarnation",
-                                      role == ROLE_REGULAR ? 0 : self->incarnations, "restarted", role != ROLE_REGULAR,
-                                      "kept", kept ? json_incref(kept) : json_object(), "heartbeat_seconds",
-                                      MIN(self->line->settings.stall_timeout.length / 5, 0.25)));
-    json_object_set_new(hello, "stall_seconds", json_real(self->line->settings.stall_timeout.length));
-    hosts_add_to_hello(self, hello);
-    return hello;
-}
-
-bool supervisor_start(supervisor *self, member *owner, process_role role, error *err) {
-    self->incarnations += role != ROLE_REGULAR;
-    for (int rank = 0; member_lists(owner, "commands", self->command) && rank < owner->processes; rank++) {
-        json_t *hello = make_hello(self, process_name(owner, rank).text, role), *fact;
-        const bool ok = crew_add(&self->processes, &self->wires, (process){.owner = owner, .rank = rank, .role = role},
-                                 hello, self->is_run ? self->logs.text : NULL, err);
-        json_decref(hello);
-        process *added = self->processes.items[self->processes.count - 1];
-
-        added->heard_time = self->work_time = self->now;
-        const char *key;
-        json_object_foreach (self->facts, key, fact)
-            process_tell(added, json_incref(fact));
-        if (!ok)
-            return false;
-    }
-    self->status_stale = true;
-    return true;
-}
-
-static void start_generation(supervisor *self) {
-    while (self->processes.count) {
-        process *old = self->processes.items[0];
-        if (!process_keeps_records(old)) /* an averager's last answer would be taken for one of the new steps' */
-            json_object_del(self->kept, old->name);
-        crew_remove(&self->processes, old);
-    }
-    wiring_close(&self->wires);
-    swap_on_restart(self);
-    json_object_clear(self->facts);
-    json_object_clear(self->pins);
-    self->generation += self->rolling_back;
-    self->going = self->rolling_back = false;
-    self->ender = NULL;
-    self->deadline = 0;
-    self->outcome->step = 0;
-    error cause;
-    bool ok = wiring_match(&self->wires, self->line, &cause) &&
-              wiring_open(&self->wires, self->command, self->sockets.text, &cause);
-    EACH (owner, &self->line->members)
-        ok = ok && supervisor_start(self, owner, ROLE_REGULAR, &cause);
-    if (!ok)
-        supervisor_fail(self, &cause);
 }
 
 /* ---- The loop ---- */
@@ -293,7 +163,7 @@ static bool goes_on(supervisor *self) {
     if (self->stopping)
         return false;
     if (self->now >= self->start_time && hosts_agree_to_start(self))
-        start_generation(self);
+        generation_start(self);
     return true;
 }
 
@@ -353,6 +223,7 @@ bool supervise(pipeline *line, const char *command, const json_t *arguments, out
                         command,
                         arguments,
                         text_equal(command, "run"),
+                        .has_folder = text_equal(command, "run") || text_equal(command, "check"),
                         .now = 1,
                         .length = identity_length(line),
                         .kept = json_object(),
@@ -368,7 +239,7 @@ bool supervise(pipeline *line, const char *command, const json_t *arguments, out
     if (!wiring_match(&self.wires, line, err) || !hosts_prepare(&self, err) ||
         (self.is_run && !claim_folder(folder, self.logs.text, err)))
         return false;
-    self.previous_status = has_folder(&self) ? status_read(folder) : NULL;
+    self.previous_status = self.has_folder ? status_read(folder) : NULL;
     if (self.is_run)
         run_sweep_own_files(folder);
     self.signals = catch_signals();
@@ -378,7 +249,7 @@ bool supervise(pipeline *line, const char *command, const json_t *arguments, out
         (self.is_run && !control_open(&self, &cause)) || !hosts_open(&self, &cause))
         supervisor_fail(&self, &cause);
     else if (!self.group)
-        start_generation(&self);
+        generation_start(&self);
     watch(&self);
     meter_clear(&self.bar);
     wiring_close(&self.wires);

@@ -1,6 +1,6 @@
-/* What the supervisor's files share. supervise.c has the loop, and a generation's start and end; hearing.c takes in
- * what stages say; recovery.c answers deaths; liveness.c finds what is frozen; control.c serves `gradpipe ctl`, and
- * swap.c its longest request; hosts.h joins several hosts. */
+/* The state of a supervised run, and what the files that work on it ask of each other. supervise.c has the loop;
+ * generation.c starts the stages; hearing.c takes in what they say; recovery.c answers deaths; liveness.c finds what is
+ * frozen; control.c serves `gradpipe ctl`, and swap.c its longest request; hosts.h joins several hosts. */
 #pragma once
 
 #include "base/meter.h"
@@ -9,6 +9,9 @@
 #include "inquiry.h"
 #include "placing.h"
 #include "supervise.h"
+
+/* How long stages get to exit after `finish`. */
+enum { FINISH_SECONDS = 60, FAILED_FINISH_SECONDS = 2 };
 
 typedef struct host_group host_group;
 
@@ -45,6 +48,7 @@ typedef struct {
     const char *command;
     const json_t *arguments;
     bool is_run;
+    bool has_folder; /* `check` looks at the run folder too */
     int signals;
     file_path sockets, logs;
     double now; /* counts only the time in which the supervisor itself ran */
@@ -99,15 +103,25 @@ void supervisor_fail(supervisor *self, const error *cause);
 void supervisor_begin_end(supervisor *self, double seconds);
 void supervisor_on_signal(supervisor *self, int number);
 void supervisor_stop(supervisor *self, const char *by);
-void supervisor_on_all_ready(supervisor *self);
-/* Starts all of a stage's processes. */
-bool supervisor_start(supervisor *self, member *owner, process_role role, error *err);
-void supervisor_say_go(supervisor *self, process *to);
+/* Makes the outcome that of a stop which gets no checkpoint of its own. */
+void supervisor_forgo_save(supervisor *self);
 /* Takes over the fields. */
 void supervisor_record(supervisor *self, const char *event, json_t *fields);
 /* A line on standard error, beside the logger's live one. */
 void supervisor_notice(supervisor *self, const char *format, ...) PRINTF_LIKE(2);
 void supervisor_publish_status(supervisor *self);
+
+/* ---- generation.c ---- */
+
+/* Once no process of the last one is alive. */
+void generation_start(supervisor *self);
+/* Starts all of a stage's processes. */
+bool generation_start_stage(supervisor *self, member *owner, process_role role, error *err);
+/* identity_check, against both the checkpoint that is resumed and the run so far. */
+bool generation_check_identity(const supervisor *self, bool complete, error *err);
+/* Says go, or concludes a command that needs no more than `ready`. */
+void generation_on_all_ready(supervisor *self);
+void generation_say_go(supervisor *self, process *to);
 
 /* ---- hearing.c ---- */
 

@@ -57,7 +57,7 @@ bool swap_abandon(supervisor *self, const error *cause) {
 static void commit(supervisor *self) {
     stage_swap *swap = &self->swap;
     error err;
-    if (!swap_file_add(self->line->folder.text, swap->target, swap->other.command, swap->step, &err) ||
+    if (!swap_file_add(self->line, swap->target, swap->other.command, swap->step, &err) ||
         !identity_write_manifest(self->line, &err))
         supervisor_notice(self, "warning: %s; a resumed run may not know of the swap", err.text);
     supervisor_record(self, "swap",
@@ -152,7 +152,8 @@ static bool rehearse(supervisor *self, error *err) {
     wiring trial = {0};
     const bool ok = wiring_match(&trial, self->line, err);
     wiring_close(&trial);
-    swap->in_place = ok && could && wiring_still_fits(&self->wires, swap->target) &&
+    const bool keeps_name = text_equal(process_name(swap->target, 0).text, process_name(&swap->other, 0).text);
+    swap->in_place = ok && could && keeps_name && wiring_still_fits(&self->wires, swap->target) &&
                      wiring_restarts_in_place(&self->wires, swap->target);
     if (ok && !swap->in_place)
         swap_give_up_place(self);
@@ -174,7 +175,7 @@ void swap_attend(supervisor *self) {
         swap->step = self->outcome->step;
         if (!identity_check(self->line, self->identity, true, &err))
             swap_abandon(self, &err);
-        else if (member_port(swap->target, "events", "in") || member_port(swap->target, "snapshots", "in"))
+        else if (member_writes_the_run(swap->target))
             relieve(self);
         else
             order(self, SWAP_PAUSING, "pause");

@@ -118,9 +118,12 @@ static bool add_segment(descriptor_list *segments, error *err) {
     int made;
     if (!segment_create(&made, err))
         return false;
-    PUSH(segments, fcntl(made, F_DUPFD_CLOEXEC, LIFELINE_DESCRIPTOR + 1));
+    const int kept = fcntl(made, F_DUPFD_CLOEXEC, LIFELINE_DESCRIPTOR + 1); /* a stage gets it under this number */
+    const bool ok = kept >= 0 || fail_errno(err, ERR_SYSTEM, "creating shared memory");
     close(made);
-    return true;
+    if (ok)
+        PUSH(segments, kept);
+    return ok;
 }
 
 static bool open_segments(plug *end, error *err) {
@@ -238,6 +241,13 @@ void wiring_describe(const wiring *self, const member *owner, int rank, json_t *
         json_object_set_new(hello, "common_segment", json_integer(*common));
         PUSH(inherited, *common);
     }
+}
+
+bool wiring_is_dialled(const wiring *self, const member *owner) {
+    EACH (each, &self->connections)
+        if (self->plugs.items[each->server].owner == owner)
+            return true;
+    return false;
 }
 
 static bool serves_anything(const wiring *self, const member *owner) {

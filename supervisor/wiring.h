@@ -42,6 +42,9 @@ file_path process_name(const member *owner, int rank);
 /* Adds `ports` and `common_segment` to one process's hello, and lists the descriptors that it must inherit for them. */
 void wiring_describe(const wiring *self, const member *owner, int rank, json_t *hello, descriptor_list *inherited);
 
+/* Whether another stage dials it, once the wiring is open. */
+bool wiring_is_dialled(const wiring *self, const member *owner);
+
 /* ---- Replacing a stage in place ---- */
 
 /* Whether the two restart together, as a loader and the filters behind it do. True of a stage and itself. */

@@ -28,6 +28,7 @@ $(BUILD)/tests/test_manifest: $(call objects,supervisor/manifest.c)
 $(BUILD)/tests/test_rows: $(call objects,$(addprefix stages/loader/,rows.c order.c corpus.c token_cache.c))
 $(BUILD)/tests/test_remote: $(call objects,stages/server/debts.c stages/server/queue.c stages/server/manners.c)
 $(BUILD)/tests/test_budget: $(call objects,supervisor/budget.c)
+$(BUILD)/tests/test_spawn: $(call objects,supervisor/spawn.c)
 $(BUILD)/tests/test_swarm: $(call objects,$(addprefix stages/averager/,swarm*.c chain.c pool.c codec.c) tests/unit/simulator.c)
 $(BUILD)/obj/tests/%.o: COMPILE += -I.
 $(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(LIBRARY)

@@ -86,6 +86,7 @@ bool file_read(const char *path, buffer *out, error *err) {
         RESERVE(out, PIECE_BYTES + 1);
         got = TEMP_FAILURE_RETRY(read(descriptor, out->items + out->count, PIECE_BYTES));
         out->count += (size_t)MAX(got, 0);
+        pulse();
     } while (got > 0 && out->count <= LIMIT_BYTES);
     out->items[out->count] = '\0';
     if (got > 0)

@@ -110,7 +110,7 @@ static void append_shortened(buffer *out, const char *text) {
             end++;
         } else if (strchr("-0123456789", *text)) {
             end = text + strspn(text, "+-.eE0123456789");
-            if (strcspn(text, ".eE") < (size_t)(end - text)) {
+            if (text + strspn(text, "-0123456789") < end) { /* no integer */
                 figure real = figure_exact(strtod(text, NULL));
                 buffer_print(out, "%s%s", real.text, strpbrk(real.text, ".e") ? "" : ".0");
                 continue;

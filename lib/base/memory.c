@@ -3,7 +3,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-#include <unistd.h>
 
 void *allocate(size_t count, size_t item_bytes) {
     void *memory = calloc(MAX(count, 1), item_bytes);
@@ -47,41 +46,4 @@ void buffer_drop_front(buffer *out, size_t size) {
     out->count -= size;
     memmove(out->items, out->items + size, out->count);
     out->items[out->count] = '\0';
-}
-
-/* The number after `label` on the first line of `path` that starts with it, or -1. */
-static int64_t read_figure(const char *path, const char *label) {
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return -1;
-    int64_t figure = -1;
-    for (char line[256]; fgets(line, sizeof line, file);) {
-        if (strncmp(line, label, strlen(label)) != 0)
-            continue;
-        char *end;
-        int64_t value = strtoll(line + strlen(label), &end, 10);
-        figure = end > line + strlen(label) ? value : -1;
-        break;
-    }
-    fclose(file);
-    return figure;
-}
-
-int64_t memory_total_bytes(void) {
-    int64_t machine = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    int64_t limit = read_figure("/sys/fs/cgroup/memory.max", "");
-    return limit > 0 ? MIN(machine, limit) : machine;
-}
-
-int64_t memory_available_bytes(void) {
-    int64_t machine = read_figure("/proc/meminfo", "MemAvailable:") * 1024;
-    int64_t pinned = MAX(read_figure("/sys/fs/cgroup/memory.stat", "anon "), 0) +
-                     MAX(read_figure("/sys/fs/cgroup/memory.stat", "shmem "), 0);
-    int64_t group = memory_total_bytes() - pinned;
-    return MAX(MIN(machine, group), 0);
-}
-
-int64_t memory_resident_bytes(void) {
-    int64_t kibibytes = read_figure("/proc/self/status", "VmRSS:");
-    return MAX(kibibytes, 0) * 1024;
 }

@@ -54,7 +54,7 @@ void buffer_append(buffer *out, const void *bytes, size_t size);
 void buffer_print(buffer *out, const char *format, ...) PRINTF_LIKE(2);
 void buffer_drop_front(buffer *out, size_t size);
 
-/* What the machine, or this process's control group if that is less, has in all and has left. */
+/* What the machine has in all and has left, or the tightest of this process's control groups if that is less. */
 int64_t memory_total_bytes(void);
 int64_t memory_available_bytes(void);
 int64_t memory_resident_bytes(void);

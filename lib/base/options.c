@@ -35,7 +35,8 @@ bool interval_parse(const char *text, interval *out) {
     for (size_t i = 0; i < COUNT(units); i++)
         if (text_equal(suffix, units[i].suffix))
             *out = (interval){units[i].each.unit, count * units[i].each.length};
-    return out->unit != EVERY_NEVER && count > 0 && (out->unit == EVERY_SECONDS || is_whole(count));
+    return out->unit != EVERY_NEVER && count > 0 && isfinite(out->length) &&
+           (out->unit == EVERY_SECONDS || is_whole(count));
 }
 
 static bool in_range(const option *row, double value) {

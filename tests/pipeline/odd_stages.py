@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 
 import mean_averager  # noqa: E402
 import repeats_filter  # noqa: E402
-from gradpipe_stage import Option, Port, Stage, main  # noqa: E402
+from gradpipe_stage import Option, Port, Stage, main, pack  # noqa: E402
 
 FLAW = sys.argv[1]
 FROM_STEP = 3
@@ -32,11 +32,18 @@ def before(owner, name):
 def spoil_batch(port, peer, kind, step, fields):
     if kind != "batch" or fields["split"] != "train" or step < FROM_STEP:
         return
-    ids = port.segment.get(fields["arrays"])["input_ids"]
+    ids = port.segment.get(fields["arrays"]).get("input_ids")
     if FLAW == "crashes":
         raise RuntimeError("out of cheese")
     elif FLAW == "leaves":
         sys.exit(0)
+    elif FLAW == "says_end":
+        raw = pack("end", step, {"outcome": "finished"})
+        os.write(3, len(raw).to_bytes(4, "little") + raw)
+        sys.exit(0)
+    elif FLAW == "has_a_timer":
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.raise_signal(signal.SIGALRM)
     elif FLAW == "garbles":
         port.sockets[0].send_multipart([port.peers[peer].encode(), b"\xc1 is no msgpack"])
     elif FLAW == "garbles_lifeline":
@@ -99,6 +106,8 @@ def spoil_stage():
         before(Stage, "ready")(lambda stage: (Path(stage.hello["folder"]) / "notes.txt").touch())
     elif FLAW == "dies_of_signals":
         before(Stage, "ready")(lambda _: signal.signal(signal.SIGUSR1, signal.SIG_DFL))
+    elif FLAW == "copies_pixels":
+        repeats_filter.change = lambda arrays, _: {**arrays, "pixels": arrays["pixels"][:, :15, :15, :3].copy()}
     elif FLAW == "is_mute":
         Stage.beat = lambda *_, **__: None
     elif FLAW == "hangs":
@@ -112,9 +121,11 @@ def spoil_stage():
 
 if FLAW == "roaming":
     main(roam, commands=["run"], ports=[{"type": "batches", "direction": "in"}], facts=["model"])
-elif FLAW in ("unweighted", "forgets_verdict"):
+elif FLAW in ("unweighted", "forgets_verdict", "forgets_fact"):
     if FLAW == "unweighted":
         mean_averager.combine = lambda gradients, _: gradients[0]
+    elif FLAW == "forgets_fact":
+        Stage.publish = lambda *_: None
     else:
         before(Port, "send")(lambda port, peer, kind, step, fields: fields.pop("scale", None))
     port = {"type": "gradients", "direction": "both", "serves": True, "segment": True}

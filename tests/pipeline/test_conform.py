@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 from harness import Run, gradpipe, refused
+from resnets import resnet_run
 
 ODD = f"{sys.executable} {Path(__file__).with_name('odd_stages.py')}"
+FORGETFUL = 'forgets() { gradpipe-checkpointer "$@" --every=never --at_end=false; }; forgets'
 BASIS = ["describe", "options", "runs"]
 FILTERED = "[wiring]\nloader -> odd -> trainer <-> averager\ntrainer -> checkpointer\n* -> logger\n"
 
@@ -21,8 +23,8 @@ def with_result(report, result):
     return {check["name"]: check["reason"] for check in report["checks"] if check["result"] == result}
 
 
-def filtered(base, flaw, name="run", **settings):
-    run = Run(base, name, odd__command=f"{ODD} {flaw}", **settings)
+def filtered(base, flaw, name="run", kind=Run, **settings):
+    run = kind(base, name, odd__command=f"{ODD} {flaw}", **settings)
     run.manifest.write_text(run.manifest.read_text() + FILTERED)
     return run
 
@@ -70,6 +72,7 @@ def test_bad_usage_is_refused(arguments, naming):
         pytest.param("filter", f"{ODD} sees_layout", "replicas", "with one replica fewer", marks=pytest.mark.long),
         pytest.param("filter", f"{ODD} is_strict", "unknown", "KeyError", marks=pytest.mark.long),
         pytest.param("filter", f"{ODD} counts", "resumes", "in the first run", marks=pytest.mark.long),
+        ("checkpointer", FORGETFUL, "resumes", "from the beginning"),
         ("filter", f"{ODD} counts", "kill", "in the first run"),
         pytest.param("filter", f"{ODD} dies_of_signals", "signals", "filter", marks=pytest.mark.long),
         ("filter", f"{ODD} writes_early", "folder", "notes.txt"),
@@ -89,6 +92,12 @@ def test_a_broken_stage_fails_the_right_check(stage, command, check, reason):
         assert [each["step"] <= 10 for each in map(json.loads, lines) if each["event"] == "restart"] == [True]
 
 
+def test_a_secret_in_a_stages_last_words_is_starred_out(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "abcdefghijklmnopqrstuvwxyz")
+    reason = with_result(conform("logger", "echo bad $MY_TOKEN >&2; false", code=1), "failed")["describe"]
+    assert reason.endswith("bad " + "*" * 26)
+
+
 def test_a_check_has_a_deadline():
     report = conform("logger", "sleep 600; true", "--timeout", 0.3, code=1)
     assert with_result(report, "failed") == {"describe": "no end after 0.3 seconds (--timeout)"}
@@ -106,6 +115,7 @@ def test_a_run_that_hangs_meets_the_deadline():
     [
         ("crashes", "exited with code 1: RuntimeError: out of cheese"),
         ("leaves", "exited with code 0"),
+        ("says_end", "cannot end the run"),
         ("garbles", "msgpack"),
         ("garbles_lifeline", "msgpack"),
         ("omits", "cursor"),
@@ -124,6 +134,23 @@ def test_a_stage_that_breaks_down_fails_the_run_and_is_named(tmp_path, flaw, nam
 def test_a_verdict_that_lacks_a_field_fails_the_run(tmp_path):
     run = Run(tmp_path, averager__command=f"{ODD} forgets_verdict", trainer__replicas=2).run(code=1)
     assert all(word in run.output.stderr.splitlines()[-1] for word in ("averager", "verdict", "scale"))
+
+
+def test_a_fact_that_is_declared_and_never_published_fails_the_run(tmp_path):
+    """The trainers would wait for it for ever."""
+    run = Run(tmp_path, averager__command=f"{ODD} forgets_fact", trainer__replicas=2).run(code=1)
+    assert all(word in run.output.stderr for word in ("averager", "`averaging`", "`ready`"))
+
+
+def test_a_signal_that_a_stage_uses_itself_does_not_stop_the_run(tmp_path):
+    assert filtered(tmp_path, "has_a_timer", run__steps=20).run().series("step")[-1] == 20
+
+
+def test_images_pass_through_a_filter(tmp_path):
+    """Their bytes are no multiple of four, and the labels lie behind them."""
+    sizes = {"loader__image_size": 15, "loader__batch": 5}
+    run = filtered(tmp_path, "copies_pixels", kind=resnet_run, **sizes).run()
+    assert run.weights_hash() == resnet_run(tmp_path, "plain", **sizes).run().weights_hash()
 
 
 def test_a_filter_may_wrap_the_cursor(tmp_path):

@@ -72,6 +72,7 @@ def test_orders_that_cannot_be_carried_out(tmp_path):
     refused("ctl", run.folder, "paws", naming=["paws"])
     refused("ctl", run.folder, "swap", "loader", naming=["its new command"])
     refused("ctl", run.folder, "swap", "lodger", "true", naming=["no stage `lodger`", "loader"])
+    refused("ctl", run.folder, "swap", "loader", "true\ngradpipe-loader", naming=["one line"])
     run.ctl("stop")
     refused("ctl", run.folder, "save", naming=["is not running"])
     refused("ctl", tmp_path, "save", naming=["not a run folder"])
@@ -150,6 +151,25 @@ def test_a_swap_holds_across_a_kill_but_not_in_a_copy_of_the_folder(tmp_path):
     assert (tmp_path / "said").exists()
 
 
+def test_a_command_in_the_manifest_wins_over_a_swap_that_once_replaced_it(tmp_path):
+    run = Run(tmp_path, **ENDLESS).start().wait_for_step(1)
+    first = f"echo >>{tmp_path}/said; gradpipe-logger"
+    run.ctl("swap", "logger", first)
+    run.ctl("swap", "logger", "gradpipe-logger")
+    run.ctl("stop")
+    run.run(f"run.steps={last_step(run) + 1}", f"logger.command={first}")
+    assert f"command = {first}" in (run.folder / "run.pipe").read_text()
+
+
+def test_a_stage_whose_process_has_another_name_is_swapped_by_a_restart(tmp_path):
+    """Its peers would never dial it."""
+    run = Run(tmp_path, **ENDLESS).start().wait_for_step(1)
+    script = tmp_path / "stage.sh"
+    script.write_text("""gradpipe-loader "$@" | sed 's/"ranked":false/"ranked":true/'""")
+    assert "all stages started again" in run.ctl("swap", "loader", f"sh {script}")
+    assert "loader.0" in run.wait_for_step(last_step(run) + 20).pids()
+
+
 def test_swapping_a_busy_logger_doubles_no_record(tmp_path):
     run = Run(tmp_path, **ENDLESS).start().wait_for_step(1)
     for _ in range(8):
@@ -164,7 +184,7 @@ def test_a_swap_that_hangs_holds_nothing_up_and_can_be_called_off(tmp_path, hang
     script, pid = tmp_path / "stage.sh", tmp_path / "pid"
     answers = 'case $1 in --describe|--check) exec gradpipe-checkpointer "$@";; esac' * (hangs_in != "--describe")
     script.write_text(f"{answers}\necho $$ >{pid}\nexec sleep 1000")
-    with subprocess.Popen([GRADPIPE, "ctl", run.folder, "swap", "checkpointer", f"exec sh {script}"]) as swap:
+    with subprocess.Popen([GRADPIPE, "ctl", run.folder, "swap", "checkpointer", f'sh {script} "$@"; true']) as swap:
         stuck = int(wait_until(lambda: pid.exists() and pid.read_text(), "the new stage"))
         run.wait_for_step(last_step(run) + 500)
         swap.kill()

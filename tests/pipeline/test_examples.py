@@ -165,6 +165,7 @@ def test_wandb_gets_each_step_once_through_a_kill_a_swap_and_a_rollback(thorough
         ["filter", FILTER],
         ["averager", AVERAGER],
         ["loader", LOADER, "loader.path=set", "loader.valid=validation"],
+        ["loader", LOADER, "loader.path=set", "--only", "resumes,kill"],  # as in the manual: its `split` is not ours
         ["logger", LOGGER],
     ],
     ids=lambda arguments: arguments[0],

@@ -267,12 +267,40 @@ def test_impossible_wiring(edges, overrides, naming):
     assert not Path("runs").exists()
 
 
+BATCHES = {"type": "batches", "direction": "out", "serves": True, "segment": True}
+
+
+def answering(**fields):
+    """A command that gives one answer to both --describe and --check."""
+    answer = {"protocol": 1, "commands": ["run", "check"], "options": [], "ports": [BATCHES], **fields}
+    return f"echo '{json.dumps(answer)}' && true"
+
+
+@pytest.mark.parametrize(("command", "listed"), [("run", "check"), ("check", "run"), ("data", "run")])
+def test_a_command_is_refused_if_the_loader_takes_no_part_in_it(command, listed):
+    path = manifest(f"[loader]\ncommand = {answering(commands=[listed], facts=['data'])}\n[run]\nmodel = config.json\n")
+    refused(command, path, naming=["my.pipe:2:", "loader", f"`{command}`", "commands"])
+
+
+def test_a_command_is_refused_if_no_stage_takes_part_in_it():
+    path = manifest(f"[mine]\ncommand = {answering(ports=[])}\n[wiring]\n")
+    refused("data", path, naming=["my.pipe", "none of its stages", "`data`"])
+
+
 @pytest.mark.parametrize(
     ("command", "naming"),
     [
         ("./absent", ["did not answer --describe", "not found"]),
         ("true", ["did not answer --describe"]),
         ("echo {} && true", ["its description", "protocol"]),
+        ("echo Loading; gradpipe-loader", ["did not answer --describe", 'its output begins "Loading"']),
+        (answering(ports={}), ["its description", "array"]),
+        (answering(ports=[{**BATCHES, "direction": "output"}]), ["direction", "output"]),
+        (answering(ports=[BATCHES, BATCHES]), ["two ports", "batches"]),
+        (answering(facts="data"), ["`facts`", "list of texts"]),
+        (answering(options=[{"name": "size", "resume": "Fixed"}]), ["resume", "size", "Fixed"]),
+        (answering(options=[{"name": "command"}]), ["`command`", "option"]),
+        (answering(options=[{"name": "size"}], values={"size": 8}), ["--check", "size", "as text"]),
     ],
 )
 def test_a_command_that_is_no_stage(command, naming):

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/decoder.h"
+#include "base/memory_limit.h"
 #include "base/options.h"
 #include "base/random.h"
 
@@ -54,10 +55,10 @@ TEST(options_have_one_canonical_spelling) {
 }
 
 TEST(bad_values_are_refused_by_key) {
-    static const char *const bad[] = {"count=0",     "count=1.5", "count=2e6",  "count=0x10",   "count=1,000",
-                                      "rate=-1",     "rate=nan",  "rate=1e999", "rate=0,1",     "flag=maybe",
-                                      "kind=c",      "pair=0.5",  "pair=0,0,0", "pair=0,2",     "amount=1.5",
-                                      "amount=101%", "every=0",   "every=1.5",  "every=5weeks", "every=-1s"};
+    static const char *const bad[] = {
+        "count=0",    "count=1.5",   "count=2e6",  "count=0x10", "count=1,000",  "rate=-1",    "rate=nan",
+        "rate=1e999", "rate=0,1",    "flag=maybe", "kind=c",     "pair=0.5",     "pair=0,0,0", "pair=0,2",
+        "amount=1.5", "amount=101%", "every=0",    "every=1.5",  "every=5weeks", "every=-1s",  "every=1e308d"};
     for (size_t i = 0; i < COUNT(bad); i++) {
         sample read = {0};
         error err;
@@ -142,6 +143,39 @@ TEST(publishing_replaces_a_folder_whole) {
     folder_remove(base.text);
 }
 
+static void put(const file_path *base, const char *name, const char *text) {
+    const file_path path = path_join(base->text, name);
+    error err;
+    assert_ok(folder_make(path_folder(path.text).text, &err) &&
+                  file_replace(path.text, text, strlen(text), false, &err),
+              &err);
+}
+
+static void assert_limit(const file_path *base, const char *membership, int64_t total_bytes, int64_t left_bytes) {
+    put(base, "membership", membership);
+    const memory_limit limit = memory_limit_read(path_join(base->text, "membership").text, base->text);
+    assert_int_equal(limit.total_bytes, total_bytes);
+    assert_int_equal(limit.left_bytes, left_bytes);
+}
+
+TEST(the_tightest_control_group_limits_memory) {
+    const file_path base = scratch_folder();
+    put(&base, "job/step/memory.max", "max\n");
+    assert_limit(&base, "0::/job/step\n", INT64_MAX, INT64_MAX);
+    put(&base, "job/memory.max", "1000\n"); /* as Slurm sets it */
+    put(&base, "job/memory.stat", "anon 300\nfile 500\nanon_thp 7\nshmem 50\n");
+    assert_limit(&base, "0::/job/step\n", 1000, 650);
+    put(&base, "memory.max", "900\n"); /* as a container sees it */
+    assert_limit(&base, "0::/job/step\n", 900, 650);
+    assert_limit(&base, "0::/\n", 900, 900);
+    put(&base, "memory/memory.limit_in_bytes", "9223372036854771712\n");
+    put(&base, "memory/job/memory.limit_in_bytes", "800\n");
+    put(&base, "memory/job/memory.stat", "rss 1\ntotal_rss 200\ntotal_shmem 100\n");
+    assert_limit(&base, "5:cpu:/other\n4:memory:/job/step\n", 800, 500);
+    assert_limit(&base, "4:memory:/\n", INT64_MAX, INT64_MAX);
+    folder_remove(base.text);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(options_have_one_canonical_spelling),
@@ -152,6 +186,7 @@ int main(void) {
         cmocka_unit_test(normals_are_normal_and_can_be_drawn_in_any_pieces),
         cmocka_unit_test(random_numbers_never_change),
         cmocka_unit_test(publishing_replaces_a_folder_whole),
+        cmocka_unit_test(the_tightest_control_group_limits_memory),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
