@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-STAGES = ["loader", "trainer", "averager", "checkpointer", "logger", "server"]
+FIRST_STAGES = ["loader", "trainer", "averager", "checkpointer", "logger", "server"]
 RESUME = {"fixed": "must stay", "free": "may change", "length": "may change", "content": "same content"}
 PREFACE = """\
 # Options
@@ -26,7 +26,8 @@ def table(options: list[dict[str, Any]]) -> str:
 
 def main() -> None:
     folder = Path(sys.argv[1])
-    stages = {name: json.loads(subprocess.check_output([folder / f"gradpipe-{name}", "--describe"])) for name in STAGES}
+    names = dict.fromkeys(FIRST_STAGES + sorted(path.name.partition("-")[2] for path in folder.glob("gradpipe-*")))
+    stages = {name: json.loads(subprocess.check_output([folder / f"gradpipe-{name}", "--describe"])) for name in names}
     own = json.loads(subprocess.check_output([folder / "gradpipe", "--describe"]))
     declared = [option for stage in [own, *stages.values()] for option in stage["options"]]
     shared: dict[str, dict[str, Any]] = {}

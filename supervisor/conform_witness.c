@@ -2,17 +2,11 @@
  */
 #include "base/file.h"
 #include "conform.h"
-#include "wire/stage.h"
+#include "wire/events.h"
 
 static bool write_line(FILE *to, const json_t *record, error *err) {
     return (json_dumpf(record, to, JSON_COMPACT) == 0 && fputc('\n', to) != EOF && fflush(to) == 0) ||
            fail_errno(err, ERR_SYSTEM, "writing what the run said");
-}
-
-static json_t *answer_to(const json_t *message, const char *type) {
-    return message_new(type, 0,
-                       json_build("{sO* sO*}", "sequence", json_object_get(message, "sequence"), "incarnation",
-                                  json_object_get(message, "incarnation")));
 }
 
 static bool serve(stage *self, FILE *seen, error *err) {
@@ -20,12 +14,10 @@ static bool serve(stage *self, FILE *seen, error *err) {
     bool ok = true;
     int peer;
     for (json_t *message; ok && (message = stage_receive(self, senders, &peer)); json_decref(message)) {
-        if (message_is(message, "secure"))
-            port_send(senders, peer, answer_to(message, "secured"));
-        if (!message_is(message, "event"))
-            continue;
-        ok = write_line(seen, json_object_get(message, "record"), err);
-        port_send(senders, peer, answer_to(message, "written"));
+        if (message_is(message, "event"))
+            ok = write_line(seen, json_object_get(message, "record"), err);
+        if (message_is(message, "event") || message_is(message, "secure"))
+            port_send(senders, peer, events_answer(message));
     }
     return ok;
 }

@@ -146,6 +146,12 @@ bool events_confirm(stage *self, error *err) {
     return await_loggers(self, 1, -1, false, err);
 }
 
+json_t *events_answer(const json_t *message) {
+    return message_new(message_is(message, "secure") ? "secured" : "written", message_step(message),
+                       json_build("{sO* sO*}", "sequence", json_object_get(message, "sequence"), "incarnation",
+                                  json_object_get(message, "incarnation")));
+}
+
 json_t *events_mark(const stage *self) {
     return json_build("{ss sI sI}", "source", self->name, "incarnation", self->events->last_incarnation, "sequence",
                       self->events->sent);

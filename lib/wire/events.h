@@ -30,6 +30,9 @@ void events_flush(stage *self, double seconds);
 /* The same without a limit, and it fails unless all is written. */
 bool events_confirm(stage *self, error *err);
 
+/* For a logger that promises nothing about the disk: its `written` to an `event`, or `secured` to a `secure`. */
+json_t *events_answer(const json_t *message);
+
 /* Names the records that this stage has sent so far, for another stage's events_secure. */
 json_t *events_mark(const stage *self);
 /* Waits until the records up to `mark` are on disk for good. */
