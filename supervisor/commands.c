@@ -134,8 +134,10 @@ int data_main(int argc, char **argv) {
 static bool shapes_rows(const manifest *run, const manifest_entry *entry) {
     if (text_equal(entry->section, "run"))
         return text_equal(entry->key, "seed") || text_equal(entry->key, "steps") || text_equal(entry->key, "task");
-    return text_equal(entry->section, "loader") && !manifest_value(run, "loader", "command") &&
-           !text_equal(entry->key, "cache");
+    const char *command = manifest_value(run, "loader", "command");
+    const bool is_ours = !command || text_ends(command, "gradpipe-loader"); /* wrapped, or swapped back in */
+    return is_ours && text_equal(entry->section, "loader") && !text_equal(entry->key, "cache") &&
+           !text_equal(entry->key, "command");
 }
 
 /* A run brings the settings that cut its rows, and no others: looking at somebody else's folder must not run a command

@@ -80,6 +80,10 @@ static process *find_culprit(const supervisor *self) {
     EACH (each, &self->processes)
         if ((*each)->alive && !(*each)->beats && (!(*each)->ready || (*each)->may_exit))
             return *each;
+    /* A user's stage may wait for a fact that waits for its own. With several hosts, it may wait for one of those. */
+    EACH (each, &self->processes)
+        if (!culprit && !self->group && (*each)->alive && (*each)->command && !(*each)->ready)
+            culprit = *each;
     return culprit;
 }
 

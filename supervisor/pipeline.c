@@ -238,8 +238,8 @@ static bool check_takes_part(const member *owner, const char *command, error *er
 
 bool pipeline_replace(pipeline *self, member *owner, const char *command, json_t *dropped, error *err) {
     member next = {owner->name, text_copy(command), "the new command", .fingerprints = json_object()};
-    if (strchr(command, '\n')) /* run.pipe could not hold it */
-        return fail(err, ERR_INPUT, "%s must be one line", next.origin);
+    if (!*command || strchr(command, '\n')) /* run.pipe could not hold it */
+        return fail(err, ERR_INPUT, "%s must be one line, and not empty", next.origin);
     if (!secrets_check_value(next.origin, command, err) || !describe(&next, err) || !check_options(self, &next, err) ||
         !check_takes_part(&next, "run", err))
         return false;

@@ -108,6 +108,8 @@ def spoil_stage():
         before(Stage, "ready")(lambda _: signal.signal(signal.SIGUSR1, signal.SIG_DFL))
     elif FLAW == "copies_pixels":
         repeats_filter.change = lambda arrays, _: {**arrays, "pixels": arrays["pixels"][:, :15, :15, :3].copy()}
+    elif FLAW == "is_never_ready":
+        before(Stage, "ready")(lambda stage: [stage.wait() for _ in range(10**6)])
     elif FLAW == "is_mute":
         Stage.beat = lambda *_, **__: None
     elif FLAW == "hangs":

@@ -142,6 +142,19 @@ def test_a_fact_that_is_declared_and_never_published_fails_the_run(tmp_path):
     assert all(word in run.output.stderr for word in ("averager", "`averaging`", "`ready`"))
 
 
+@pytest.mark.long
+def test_a_stage_that_beats_but_never_gets_ready_is_found(tmp_path):
+    run = filtered(tmp_path, "is_never_ready", run__stall_timeout="1s", run__max_restarts=0).run(code=1)
+    assert "odd " in run.output.stderr and "run.stall_timeout" in run.output.stderr
+
+
+def test_eval_takes_a_runs_split_though_its_loader_is_wrapped(tmp_path):
+    run = Run(tmp_path, loader__command=f"echo >>{tmp_path}/said; gradpipe-loader", loader__split="99/1").run()
+    (tmp_path / "said").unlink()
+    report = json.loads(gradpipe("eval", run.folder, "--json").stdout)
+    assert report["loss"] == pytest.approx(run.records("eval")[-1]["loss"]) and not (tmp_path / "said").exists()
+
+
 def test_a_signal_that_a_stage_uses_itself_does_not_stop_the_run(tmp_path):
     assert filtered(tmp_path, "has_a_timer", run__steps=20).run().series("step")[-1] == 20
 

@@ -282,6 +282,12 @@ def test_a_command_is_refused_if_the_loader_takes_no_part_in_it(command, listed)
     refused(command, path, naming=["my.pipe:2:", "loader", f"`{command}`", "commands"])
 
 
+def test_a_value_that_is_no_text_is_refused():
+    """A resume could change it unnoticed."""
+    path = manifest(f"[loader]\ncommand = {answering(options=[{'name': 'size'}], values={'size': 8})}\n")
+    refused("check", path, "run.model=config.json", naming=["my.pipe:2:", "--check", "size", "as text"])
+
+
 def test_a_command_is_refused_if_no_stage_takes_part_in_it():
     path = manifest(f"[mine]\ncommand = {answering(ports=[])}\n[wiring]\n")
     refused("data", path, naming=["my.pipe", "none of its stages", "`data`"])
@@ -300,7 +306,6 @@ def test_a_command_is_refused_if_no_stage_takes_part_in_it():
         (answering(facts="data"), ["`facts`", "list of texts"]),
         (answering(options=[{"name": "size", "resume": "Fixed"}]), ["resume", "size", "Fixed"]),
         (answering(options=[{"name": "command"}]), ["`command`", "option"]),
-        (answering(options=[{"name": "size"}], values={"size": 8}), ["--check", "size", "as text"]),
     ],
 )
 def test_a_command_that_is_no_stage(command, naming):
