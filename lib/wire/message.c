@@ -60,11 +60,16 @@ void message_encode(const json_t *message, buffer *out) {
 
 static json_t *unpack(const msgpack_object *object);
 
+/* Keys are read as C strings, so with a NUL in it one would pass for another. */
+static bool is_key(const msgpack_object *key) {
+    return key->type == MSGPACK_OBJECT_STR && !(key->via.str.size && memchr(key->via.str.ptr, 0, key->via.str.size));
+}
+
 static json_t *unpack_map(const msgpack_object_map *map) {
     json_t *value = json_object();
     for (uint32_t i = 0; i < map->size; i++) {
         const msgpack_object *key = &map->ptr[i].key;
-        if (key->type != MSGPACK_OBJECT_STR ||
+        if (!is_key(key) ||
             json_object_setn_new(value, key->via.str.ptr, key->via.str.size, unpack(&map->ptr[i].val)) != 0) {
             json_decref(value);
             return NULL;
@@ -114,7 +119,7 @@ static bool check_envelope(const json_t *message, error *err) {
     const char *type;
     if (!message)
         return fail(err, ERR_INPUT,
-                    "a message holds binary data, invalid UTF-8, a key that is not text or an integer over 2^63");
+                    "a message holds binary data, invalid UTF-8, a key that is not plain text or an integer over 2^63");
     if (!json_take(message, err, "a message's envelope", "{sI ss sI}", "v", &version, "type", &type, "step", &step))
         return false;
     return version == PROTOCOL_VERSION ||
