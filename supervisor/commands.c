@@ -9,8 +9,6 @@
 #include "supervise.h"
 #include "swap_file.h"
 
-enum { EXIT_STOPPED = 75 };
-
 typedef struct {
     bool json, detach;
     int64_t rows;
@@ -39,8 +37,7 @@ static bool conduct(const char *command, text_list words, json_t *arguments, out
     for (size_t i = 1; ok && i < words.count; i++)
         ok = manifest_override(&line.manifest, words.items[i], err);
     ok = ok && pipeline_assemble(&line, err) && (!text_equal(command, "run") || swap_file_apply(&line, err)) &&
-         (!text_equal(command, "eval") || pipeline_check_evaluation(&line, err)) &&
-         supervise(&line, command, arguments, result, err);
+         pipeline_check_command(&line, command, err) && supervise(&line, command, arguments, result, err);
     text_list_free(&words);
     json_decref(arguments);
     return ok;
@@ -137,8 +134,10 @@ int data_main(int argc, char **argv) {
 static bool shapes_rows(const manifest *run, const manifest_entry *entry) {
     if (text_equal(entry->section, "run"))
         return text_equal(entry->key, "seed") || text_equal(entry->key, "steps") || text_equal(entry->key, "task");
-    return text_equal(entry->section, "loader") && !manifest_value(run, "loader", "command") &&
-           !text_equal(entry->key, "cache");
+    const char *command = manifest_value(run, "loader", "command");
+    const bool is_ours = !command || text_ends(command, "gradpipe-loader"); /* wrapped, or swapped back in */
+    return is_ours && text_equal(entry->section, "loader") && !text_equal(entry->key, "cache") &&
+           !text_equal(entry->key, "command");
 }
 
 /* A run brings the settings that cut its rows, and no others: looking at somebody else's folder must not run a command

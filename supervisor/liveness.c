@@ -44,7 +44,7 @@ static void probe_silent(supervisor *self, double timeout) {
         process *each = *at;
         if (!each->alive || each->beats)
             continue;
-        const group_state state = probe_group(each->pid);
+        const group_state state = probe_group(each->child.pid);
         if (state.ticks - each->ticks > 1)
             self->work_time = self->now;
         each->ticks = state.ticks;
@@ -80,6 +80,10 @@ static process *find_culprit(const supervisor *self) {
     EACH (each, &self->processes)
         if ((*each)->alive && !(*each)->beats && (!(*each)->ready || (*each)->may_exit))
             return *each;
+    /* A user's stage may wait for a fact that waits for its own. With several hosts, it may wait for one of those. */
+    EACH (each, &self->processes)
+        if (!culprit && !self->group && (*each)->alive && (*each)->command && !(*each)->ready)
+            culprit = *each;
     return culprit;
 }
 

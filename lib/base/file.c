@@ -87,6 +87,7 @@ bool file_read(const char *path, buffer *out, error *err) {
         const size_t room = MIN(out->capacity - out->count - 1, PIECE_BYTES);
         got = TEMP_FAILURE_RETRY(read(descriptor, out->items + out->count, room));
         out->count += (size_t)MAX(got, 0);
+        pulse();
     } while (got > 0 && out->count <= LIMIT_BYTES);
     out->items[out->count] = '\0';
     if (got > 0)
