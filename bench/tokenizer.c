@@ -22,7 +22,7 @@ int main(int argc, char **argv) {
     for (const char *line = text.items, *end; (end = memchr(line, '\n', text.count - (size_t)(line - text.items)));
          line = end + 1) {
         ids.count = 0;
-        token_encode(encoder, line, (size_t)(end + 1 - line), false, &ids);
+        CHECK(token_encode(encoder, line, (size_t)(end + 1 - line), false, &ids));
         count += (int64_t)ids.count;
         EACH (id, &ids)
             sum += *id;

@@ -43,7 +43,7 @@ typedef struct {
 static void dropout_backward(tape *t, const void *saved) {
     const dropout_saved *s = saved;
     tensor *x = s->x;
-    bool passes_on = s->residual && s->residual->tracked;
+    bool passes_on = s->residual && s->residual->needs_grad;
     activation *masked = passes_on ? device_take(t->device, x->bytes) : x->grad;
     LAUNCH(t->device, dropout, x->rows, x->width, s->mask, x->grad, NULL, masked);
     if (passes_on)
@@ -56,7 +56,7 @@ void op_dropout(tape *t, tensor *x, dropout_site dropout, tensor *residual) {
     if (s.mask.rate == 0 && !residual)
         return;
     LAUNCH(t->device, dropout, x->rows, x->width, s.mask, x->data, residual ? residual->data : NULL, x->data);
-    RECORD(t, x->tracked || (residual && residual->tracked), x, dropout_backward, s);
+    RECORD(t, x->needs_grad || (residual && residual->needs_grad), x, dropout_backward, s);
 }
 
 typedef struct {
@@ -83,7 +83,7 @@ static tensor *gate(tape *t, void (*run)(tape *, const tensor *), gate_saved s) 
     s.out->read_once = true;
     s.out->recipe = (tensor_recipe){run, .x = s.x};
     run(t, s.out);
-    RECORD(t, s.x->tracked, s.out, gate_backward, s);
+    RECORD(t, s.x->needs_grad, s.out, gate_backward, s);
     return s.out;
 }
 

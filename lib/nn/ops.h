@@ -9,7 +9,7 @@
 /* LoRA: some of a layer's outputs gain scale * dropout(x) down^T up^T. */
 typedef struct {
     parameter *down, *up; /* [rank, in] and [outputs, rank] */
-    int64_t first_output;
+    int64_t first_output; /* of a fused layer: the column at which this module's outputs start */
     float scale;
     dropout_site dropout;
 } low_rank;

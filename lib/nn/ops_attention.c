@@ -20,7 +20,7 @@ static void rope_backward(tape *t, const void *saved) {
 void op_rope(tape *t, tensor *qkv, const attention_layout *layout, const float *table) {
     rope_saved s = {layout, table, qkv};
     rotate(t, &s, qkv->data, false);
-    RECORD(t, qkv->tracked, qkv, rope_backward, s);
+    RECORD(t, qkv->needs_grad, qkv, rope_backward, s);
 }
 
 typedef struct {
@@ -81,6 +81,6 @@ tensor *op_attention(tape *t, tensor *qkv, const attention_layout *layout, dropo
         args.qkv = extend_cache(t, qkv);
     t->device->kernels.attention(t->device, &args);
     end_attention(t, &args);
-    RECORD(t, qkv->tracked, s.out, attention_backward, s);
+    RECORD(t, qkv->needs_grad, s.out, attention_backward, s);
     return s.out;
 }

@@ -71,12 +71,12 @@ static void convolution_backward(tape *t, const void *saved) {
     s->out->data = NULL;
     LAUNCH(on, convolve_weight_grad, of, s->x->data, convolved_grad, tape_unscale(t),
            parameter_gradient(layer->filters));
-    if (s->x->tracked) {
+    if (s->x->needs_grad) {
         bool accumulate;
         activation *x_grad = tape_grad(t, s->x, &accumulate);
         LAUNCH(on, convolve_input_grad, of, convolved_grad, parameter_values(layer->filters), x_grad, accumulate);
     }
-    convolution_end(t, &of, 1 + s->x->tracked);
+    convolution_end(t, &of, 1 + s->x->needs_grad);
 }
 
 static void measure(tape *t, const channel_batch *of, const parameter *running) {
@@ -135,7 +135,7 @@ tensor *op_max_pool(tape *t, tensor *x, int64_t kernel, int64_t stride) {
     s.choice = image_tensor(t, window_out_side(&s.shape), s.shape.outputs);
     s.out = image_tensor(t, window_out_side(&s.shape), s.shape.outputs);
     LAUNCH(t->device, max_pool, s.shape, x->data, s.out->data, s.choice->data);
-    RECORD(t, x->tracked, s.out, max_pool_backward, s);
+    RECORD(t, x->needs_grad, s.out, max_pool_backward, s);
     return s.out;
 }
 
@@ -148,7 +148,7 @@ static void average_pool_backward(tape *t, const void *saved) {
 tensor *op_average_pool(tape *t, tensor *x) {
     const pool_saved s = {.x = x, .out = image_tensor(t, 1, channels_of(x))};
     LAUNCH(t->device, average_pool, x->rows, x->side * x->side, s.out->width, x->data, s.out->data);
-    RECORD(t, x->tracked, s.out, average_pool_backward, s);
+    RECORD(t, x->needs_grad, s.out, average_pool_backward, s);
     return s.out;
 }
 

@@ -52,9 +52,9 @@ static void low_rank_backward(tape *t, const low_rank *part, const tensor *x, te
     product_input_grad(t, &up, out_grad, lowered_grad, false);
     product_weight_grad(t, &down, dropped ? dropped : x->data, lowered_grad);
     partial_gradient_end(t, replicated_factor(part));
-    if (x->tracked)
+    if (x->needs_grad)
         product_input_grad(t, &down, lowered_grad, dropped ? dropped : x->grad, !dropped);
-    if (x->tracked && dropped)
+    if (x->needs_grad && dropped)
         LAUNCH(t->device, dropout, x->rows, x->width, tape_mask(t, part->dropout), dropped, x->grad, x->grad);
     device_release(t->device, dropped, x->bytes);
 }
@@ -87,7 +87,7 @@ static void linear_backward(tape *t, const void *saved) {
     product_weight_grad(t, &p, s->x->data, s->out->grad);
     bias_backward(t, s->layer->bias, s->out);
     team *sharers = linear_splits_outputs(s->layer) ? split_team(t, s->layer->weight) : NULL;
-    if (s->x->tracked) {
+    if (s->x->needs_grad) {
         bool accumulate;
         activation *x_grad = tape_grad(t, s->x, &accumulate);
         /* What x's gradient holds by now is whole on every rank, and must enter the sum once. */
@@ -95,9 +95,9 @@ static void linear_backward(tape *t, const void *saved) {
     }
     for (int i = 0; i < s->layer->low_rank_count; i++)
         low_rank_backward(t, &s->layer->low_ranks[i], s->x, s->lowered[i], s->out);
-    if (s->x->tracked)
+    if (s->x->needs_grad)
         team_sum_activations(sharers, s->x->grad, s->x->rows * s->x->width);
-    if (s->residual && s->residual->tracked)
+    if (s->residual && s->residual->needs_grad)
         tape_give_grad(t, s->residual, &s->out->grad);
 }
 
@@ -122,7 +122,7 @@ tensor *op_linear(tape *t, tensor *x, const linear_layer *layer, tensor *residua
     if (sharers && layer != t->unread)
         sum_outputs(t, sharers, s.out, residual);
     release_input(t, layer, x);
-    RECORD(t, layer_trains(layer) || x->tracked || (residual && residual->tracked), s.out, linear_backward, s);
+    RECORD(t, layer_trains(layer) || x->needs_grad || (residual && residual->needs_grad), s.out, linear_backward, s);
     return s.out;
 }
 

@@ -63,7 +63,7 @@ tensor *op_norm(tape *t, tensor *x, const norm_layer *layer) {
     s.parts[0] = part_forward(t, &s, layer, 0, 1);
     s.out->read_once = true;
     s.out->recipe = (tensor_recipe){repeat_norm, x, layer};
-    RECORD(t, x->tracked || parameter_trains(layer->weight), s.out, norm_backward, s);
+    RECORD(t, x->needs_grad || parameter_trains(layer->weight), s.out, norm_backward, s);
     return s.out;
 }
 
@@ -92,6 +92,6 @@ tensor *op_head_norm(tape *t, tensor *qkv, const attention_layout *layout, const
     s.parts[0] = part_forward(t, &s, query_norm, 0, layout->heads);
     s.parts[1] = part_forward(t, &s, key_norm, layout->heads * layout->head_width, layout->kv_heads);
     copy_values(t, &s, qkv->data, s.out->data);
-    RECORD(t, qkv->tracked || parameter_trains(query_norm->weight), s.out, head_norm_backward, s);
+    RECORD(t, qkv->needs_grad || parameter_trains(query_norm->weight), s.out, head_norm_backward, s);
     return s.out;
 }

@@ -29,7 +29,7 @@ static tensor *forward_and_forget(tape *t, const block *of, tensor *x) {
     const tape_mark before = tape_here(t);
     const recomputed_saved s = {of, x, of->forward(t, of->weights, x)};
     tape_rewind(t, before, s.out);
-    RECORD(t, s.out->tracked, s.out, recompute_backward, s);
+    RECORD(t, s.out->needs_grad, s.out, recompute_backward, s);
     return s.out;
 }
 

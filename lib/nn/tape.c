@@ -40,7 +40,7 @@ void tape_record(tape *t, bool needed, tensor *out, void (*backward)(tape *, con
     if (!t->recording || !needed)
         return;
     if (out)
-        out->tracked = true;
+        out->needs_grad = true;
     tape_node node = {backward, t->claimed, {0}};
     CHECK(size <= sizeof node.saved);
     memcpy(node.saved, saved, size);

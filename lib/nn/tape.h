@@ -22,7 +22,7 @@ struct tensor {
     activation *grad; /* NULL until something flows back */
     int64_t bytes;
     int64_t side;         /* of the square image that each row is; else 0 */
-    bool tracked;         /* something that trains went into it, so it needs a gradient */
+    bool needs_grad;      /* something that trains went into it */
     bool read_once;       /* only the next op reads the data, and may release it */
     tensor_recipe recipe; /* or zeroed */
     const void *maker;    /* the linear layer whose output it is, or NULL */
@@ -62,8 +62,8 @@ void *tape_scratch(tape *t, int64_t row_bytes);
 /* The same, with `bytes` in all. */
 void *tape_block(tape *t, int64_t bytes);
 
-/* Ends an op, and marks `out` (which may be NULL) as tracked. It records nothing unless a gradient is `needed`.
- * `saved` is copied; the tensors made since the last record are this one's. */
+/* Ends an op, and marks `out` (which may be NULL) as needing a gradient. It records nothing unless a gradient is
+ * `needed`. `saved` is copied; the tensors made since the last record are this one's. */
 void tape_record(tape *t, bool needed, tensor *out, void (*backward)(tape *, const void *), const void *saved,
                  size_t size);
 #define RECORD(t, needed, out, backward, saved) tape_record(t, needed, out, backward, &(saved), sizeof(saved))

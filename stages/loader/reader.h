@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/decoder.h"
-#include "formats/json_stream.h"
-#include "formats/parquet.h"
+#include "json_stream.h"
+#include "parquet.h"
 #include "stream.h"
 #include "table.h"
 #include "text/tokenizer.h"

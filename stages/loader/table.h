@@ -1,8 +1,8 @@
 /* CSV and TSV as people save them: finds the separator, the quoting and the header, and makes each row a record. */
 #pragma once
 
+#include "csv_row.h"
 #include "fields.h"
-#include "formats/csv_row.h"
 
 typedef struct {
     csv_dialect dialect;

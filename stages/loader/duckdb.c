@@ -1,4 +1,4 @@
-#include "formats/duckdb.h"
+#include "duckdb.h"
 
 #include <dlfcn.h>
 #include <pthread.h>

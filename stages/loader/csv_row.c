@@ -1,4 +1,4 @@
-#include "formats/csv_row.h"
+#include "csv_row.h"
 
 #include <csv.h>
 #include <string.h>

@@ -1,11 +1,11 @@
-#include "formats/parquet.h"
+#include "parquet.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/file.h"
-#include "formats/duckdb.h"
+#include "duckdb.h"
 
 /* One vector of a chunk, with those nested in it. */
 typedef struct column {

@@ -1,4 +1,4 @@
-#include "formats/json_stream.h"
+#include "json_stream.h"
 
 #include <string.h>
 
