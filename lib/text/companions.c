@@ -3,15 +3,7 @@
 #include "formats/model_file.h"
 #include "text/pipeline.h"
 
-static const char *const companion_names[] = {
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
-};
+static const char *const companion_names[] = {TOKENIZER_COMPANIONS};
 
 typedef struct {
     buffer text;

@@ -1,6 +1,7 @@
 #include "merge.h"
 
 #include "formats/model_export.h"
+#include "formats/model_file.h"
 #include "models/inference.h"
 
 enum { PIECE_FLOATS = 1 << 16 };
@@ -129,9 +130,7 @@ static bool carry(const merger *self, const char *name, const char *fallback, co
 }
 
 static bool write_companions(const merger *self, const char *draft, error *err) {
-    static const char *const tokenizer_names[] = {
-        "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json",
-        "merges.txt",     "tokenizer.model",       "chat_template.jinja"};
+    static const char *const tokenizer_names[] = {"tokenizer.json", TOKENIZER_COMPANIONS};
     const model_source *source = &self->subject.source;
     bool ok = carry(self, "generation_config.json", source->base.folder.text, draft, err);
     for (size_t i = 0; ok && i < COUNT(tokenizer_names); i++)
