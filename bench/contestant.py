@@ -39,6 +39,9 @@ class Contestant:
 
     def __init__(self, name: str, command: list[str], environment: dict[str, str], path: Path) -> None:
         self.name, self.path, self.launched = name, path, time.time()
+        # Dying at once, we would leave it running or frozen for ever; an exit closes it on the way.
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
         # In our group, a frozen process would get all of us SIGHUP when the shell that started us exits.
         self.process = subprocess.Popen(
             command, stdout=subprocess.DEVNULL, env={**os.environ, **environment}, start_new_session=True
