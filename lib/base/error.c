@@ -21,17 +21,19 @@ void error_set(error *err, error_kind kind, const char *format, ...) {
     vsnprintf(err->text, sizeof err->text, format, arguments);
     va_end(arguments);
     err->kind = kind;
+    err->system_cause = 0;
     err->key[0] = '\0';
 }
 
 void error_set_errno(error *err, error_kind kind, const char *format, ...) {
-    const char *cause = strerror(errno);
+    const int cause = errno;
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(err->text, sizeof err->text, format, arguments);
     va_end(arguments);
-    append(err, cause);
+    append(err, strerror(cause));
     err->kind = kind;
+    err->system_cause = cause;
     err->key[0] = '\0';
 }
 

@@ -179,13 +179,16 @@ bool folder_list(const char *path, text_list *names, error *err) {
     DIR *folder = opendir(path);
     if (!folder)
         return fail_errno(err, ERR_INPUT, "%s", path);
-    for (const struct dirent *entry; (entry = readdir(folder));)
+    for (const struct dirent *entry; errno = 0, (entry = readdir(folder));)
         if (!text_equal(entry->d_name, ".") && !text_equal(entry->d_name, ".."))
             PUSH(names, text_copy(entry->d_name));
+    const bool ok = errno == 0 || fail_errno(err, ERR_INPUT, "%s", path);
     closedir(folder);
+    if (!ok)
+        text_list_free(names);
     if (names->count)
         qsort(names->items, names->count, sizeof *names->items, compare_names);
-    return true;
+    return ok;
 }
 
 static int remove_entry(const char *path, const struct stat *info, int type, struct FTW *walk) {

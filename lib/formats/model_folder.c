@@ -7,7 +7,9 @@
 #include "formats/run_folder.h"
 
 static bool latest_weights(const char *run, file_path *out, error *err) {
-    step_list steps = run_checkpoint_steps(run);
+    step_list steps;
+    if (!run_list_checkpoints(run, &steps, err))
+        return false;
     json_t *stamp = run_final_stamp(run);
     int64_t newest = steps.count ? steps.items[steps.count - 1] : -1, final = json_get_integer(stamp, "step", -1);
     free(steps.items);

@@ -106,19 +106,25 @@ static int compare_steps(const void *a, const void *b) {
     return (*(const int64_t *)a > *(const int64_t *)b) - (*(const int64_t *)a < *(const int64_t *)b);
 }
 
-step_list run_checkpoint_steps(const char *folder) {
-    step_list steps = {0};
+bool run_list_checkpoints(const char *folder, step_list *steps, error *err) {
+    *steps = (step_list){0};
     text_list names = {0};
-    error ignored;
-    folder_list(path_join(folder, RUN_CHECKPOINTS).text, &names, &ignored);
+    if (!folder_list(path_join(folder, RUN_CHECKPOINTS).text, &names, err))
+        return err->system_cause == ENOENT || err->system_cause == ENOTDIR;
     EACH (name, &names) {
         int64_t step = text_starts(*name, "step-") ? strtoll(*name + strlen("step-"), NULL, 10) : -1;
         if (step >= 0 && text_equal(*name, path_name(run_checkpoint_path("", step).text)))
-            PUSH(&steps, step);
+            PUSH(steps, step);
     }
     text_list_free(&names);
-    if (steps.count)
-        qsort(steps.items, steps.count, sizeof *steps.items, compare_steps);
+    if (steps->count)
+        qsort(steps->items, steps->count, sizeof *steps->items, compare_steps);
+    return true;
+}
+
+step_list run_checkpoint_steps(const char *folder) {
+    step_list steps;
+    run_list_checkpoints(folder, &steps, &(error){0});
     return steps;
 }
 

@@ -37,6 +37,8 @@ file_path run_host_folder(const char *folder, int64_t rank);
 typedef VECTOR(int64_t) step_list;
 
 /* The steps that have a checkpoint, rising. */
+bool run_list_checkpoints(const char *folder, step_list *steps, error *err);
+/* The same, where it does no harm to take a folder that cannot be read for an empty one. */
 step_list run_checkpoint_steps(const char *folder);
 file_path run_checkpoint_path(const char *folder, int64_t step);
 /* Where that checkpoint lies while it is being written or removed. */

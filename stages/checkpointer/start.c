@@ -1,10 +1,14 @@
 #include "start.h"
 
+#include <errno.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "formats/checkpoint.h"
 #include "formats/model_folder.h"
 #include "wire/events.h"
+
+enum { READ_ATTEMPTS = 3, READ_PAUSE_US = 200000 };
 
 static void announce_resume(stage *self, const json_t *saved, bool finished) {
     stage_tell(self, message_new(
@@ -24,25 +28,50 @@ static bool verify(stage *self, const char *folder, const json_t *index, error *
     return checkpoint_verify(folder, index, err);
 }
 
+/* Whether a failure to read lies in the checkpoint or the disk under it, and not in this process or the way there. */
+static bool is_damage(const error *err) {
+    static const int causes[] = {0, ENOENT, ENOTDIR, EISDIR, ELOOP, ENAMETOOLONG, EFBIG, EIO, EBADMSG, EUCLEAN};
+    for (size_t i = 0; i < COUNT(causes); i++)
+        if (err->system_cause == causes[i])
+            return true;
+    return false;
+}
+
+static bool try_checkpoint(stage *self, const char *folder, error *err) {
+    json_t *index;
+    if (!checkpoint_read_index(folder, &index, err))
+        return false;
+    announce_resume(self, index, false); /* a damaged checkpoint still says whose run this is */
+    const bool is_whole = verify(self, folder, index, err);
+    if (is_whole)
+        publish_checkpoint(self, folder, index, false);
+    json_decref(index);
+    return is_whole;
+}
+
+/* A network's file system may fail a read and then serve it, and to give up too soon costs the steps since the last. */
+static bool resume_from(stage *self, const char *folder, error *err) {
+    for (int attempt = 1; !try_checkpoint(self, folder, err); attempt++) {
+        if (attempt == READ_ATTEMPTS || err->system_cause == 0 || err->system_cause == ENOENT)
+            return false;
+        usleep(READ_PAUSE_US);
+    }
+    return true;
+}
+
 /* *found is the step of the newest whole checkpoint, or stays -1. */
 static bool resume(stage *self, json_t *damaged, int64_t *found, error *err) {
-    step_list steps = run_checkpoint_steps(self->folder);
-    bool ok = true;
+    step_list steps;
+    bool ok = run_list_checkpoints(self->folder, &steps, err);
     for (size_t i = steps.count; ok && *found < 0 && i-- > 0;) {
-        file_path folder = run_checkpoint_path(self->folder, steps.items[i]);
-        json_t *index;
-        bool readable = checkpoint_read_index(folder.text, &index, err);
-        if (readable) /* a damaged checkpoint still says whose run this is */
-            announce_resume(self, index, false);
-        if (readable && verify(self, folder.text, index, err)) {
+        const file_path folder = run_checkpoint_path(self->folder, steps.items[i]);
+        if (resume_from(self, folder.text, err))
             *found = steps.items[i];
-            publish_checkpoint(self, folder.text, index, false);
-        } else {
-            ok = !checkpoint_is_newer(folder.text);
+        else if (is_damage(err) && !checkpoint_is_newer(folder.text))
             json_array_append_new(damaged,
                                   json_build("{sI so}", "step", steps.items[i], "cause", json_text(err->text)));
-        }
-        json_decref(index);
+        else
+            ok = false;
     }
     free(steps.items);
     return ok;

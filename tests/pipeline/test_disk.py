@@ -71,6 +71,33 @@ def test_the_loggers_nth_file_operation_fails_and_no_record_is_lost_or_doubled(t
     assert survived >= 8
 
 
+def test_a_read_that_fails_once_costs_no_checkpoint(tmp_path):
+    saved, note, seen = Run(tmp_path, "saved", **SHORT).run(), tmp_path / "note", set()
+    for nth in range(1, 10):  # on the index and the first file; the others are read alike
+        run = Run(tmp_path, **SHORT)
+        shutil.rmtree(run.folder, ignore_errors=True)
+        shutil.copytree(saved.folder, run.folder)
+        run.run("run.steps=3", failing("checkpointer", run, note, nth, f"FAIL_UNDER={run.checkpoint(2)}"))
+        assert run.records("start")[-1]["step"] == 2 and not (run.folder / "rejected").exists(), note.read_text()
+        seen.add(note.read_text().split()[0])
+        note.unlink()
+    assert seen >= {"open", "read"}
+
+
+@pytest.mark.parametrize("closed", ["", "step-000002/index.json", "step-000002/model.safetensors"])
+def test_a_checkpoint_that_may_not_be_read_is_not_taken_for_damaged(tmp_path, closed):
+    run = Run(tmp_path, **SHORT).run()
+    path = run.folder / "checkpoints" / closed
+    mode = path.stat().st_mode
+    path.chmod(0)
+    humbly = "setpriv --bounding-set=-dac_override,-dac_read_search --inh-caps=-all" if os.getuid() == 0 else ""
+    run.start("run.steps=3", f"checkpointer.command={humbly} {BIN}/gradpipe-checkpointer")
+    assert f"{path}: Permission denied" in run.end(2).splitlines()[-1]
+    path.chmod(mode)
+    assert run.checkpoints() == [2] and run.series("step") == [1, 2]
+    assert run.run("run.steps=3").records("start")[-1]["step"] == 2
+
+
 def test_a_failed_save_is_named_and_tried_again_while_training_goes_on(tmp_path):
     run = Run(tmp_path, **ENDLESS).start().wait_for_step(1)
     run.ctl("save")
