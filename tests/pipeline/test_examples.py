@@ -148,6 +148,7 @@ def test_wandb_gets_each_step_once_through_a_kill_a_swap_and_a_rollback(thorough
     if thorough:
         os.kill(run.pids()["trainer.1"], signal.SIGKILL)
         wait_until(lambda: len(run.records("start")) == 2, "the rollback")
+        run.wait_for_step(run.records("restart")[-1]["step"])  # W&B takes no step back
     stop(go_on(run, 8))
     files = sorted(run.folder.glob("wandb/wandb/offline-run-*/*.wandb"), key=os.path.getmtime)
     assert {path.name for path in files} == {f"run-{(run.folder / 'wandb/id').read_text()}.wandb"}
