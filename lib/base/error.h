@@ -17,7 +17,7 @@ typedef enum { ERR_SYSTEM = 1, ERR_INPUT = 2 } error_kind;
 typedef struct {
     error_kind kind;
     int system_cause; /* the errno of a call that failed; or 0 */
-    char key[64]; /* the option at fault, so that the supervisor can add its file and line; or empty */
+    char key[64];     /* the option at fault, so that the supervisor can add its file and line; or empty */
     char text[1536];
 } error;
 
