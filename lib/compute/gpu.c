@@ -14,18 +14,6 @@ bool gpu_find(const gpu_backend **backend, int *gpus, error *err) {
     return plugin_load("cuda", (const void **)backend, err) && (*backend)->count(gpus, err);
 }
 
-double gpu_peak_flops(const char *name) {
-    static const struct {
-        const char *part;
-        double teraflops;
-    } models[] = {{"H100 80GB HBM3", 989}, {"H100 PCIe", 756},   {"H100 NVL", 835}, {"H200 NVL", 835},
-                  {"H200", 989},           {"NVIDIA A100", 312}, {"L40S", 362}};
-    for (size_t i = 0; i < COUNT(models); i++)
-        if (strstr(name, models[i].part) && !strstr(name, "MIG"))
-            return models[i].teraflops * 1e12;
-    return 0;
-}
-
 int64_t gpu_attention_workspace_floats(const device *on, const attention_shape *shape, bool gradient) {
     const attention_layout *layout = &shape->layout;
     if (on->settings.precision == DTYPE_F32 || layout->alibi)

@@ -59,9 +59,6 @@ typedef struct {
 /* Loads the plug-in and counts the GPUs. The error says what is missing. */
 bool gpu_find(const gpu_backend **backend, int *gpus, error *err);
 
-/* Dense 16-bit operations a second, as the maker states them; 0 for a model that is not listed. */
-double gpu_peak_flops(const char *name);
-
 /* The sizes below are the plug-in's, and stand here so that a plan can be made where there is no GPU. */
 
 /* What fits the tiles of our own attention into shared memory, in every precision. */

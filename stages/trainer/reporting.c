@@ -1,6 +1,7 @@
 #include "reporting.h"
 
 #include "base/clock.h"
+#include "compute/gpu_peak.h"
 #include "inspect.h"
 #include "wire/events.h"
 
