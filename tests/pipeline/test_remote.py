@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from callers import GoBetween, message
 from cases import CASES, write_model
 from harness import (
     ROOT,
@@ -21,10 +22,8 @@ from harness import (
     write_safetensors,
 )
 from servers import (
-    GoBetween,
     Server,
     make_key,
-    message,
     new_endpoint,
     serve,
     table,

@@ -7,14 +7,12 @@ import struct
 
 import pytest
 
+from callers import Caller, message, packed
 from harness import TINY_LLAMA, gradpipe, refused, write_json
 from servers import (
-    Caller,
     Server,
     make_key,
-    message,
     new_endpoint,
-    packed,
     peak_resident_bytes,
     serve,
     table,
