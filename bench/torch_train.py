@@ -17,11 +17,13 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import gloo_group
+from gsm8k import Row
 
 Batch = dict[str, Any]  # a model's keyword arguments
+Step = tuple[list[Batch], dict[str, int]]  # the micro-batches, and the counts for the step's record
 
 
-def padded(rows: list[dict[str, list[int]]]) -> Batch:
+def padded(rows: list[Row]) -> Batch:
     """On the right, to the longest of these rows."""
     longest = max(len(row["input_ids"]) for row in rows)
 
@@ -32,24 +34,57 @@ def padded(rows: list[dict[str, list[int]]]) -> Batch:
     return {"input_ids": column("input_ids", 0), "labels": column("labels", -100), "attention_mask": mask}
 
 
-def steps(arguments: argparse.Namespace, vocabulary: int) -> Iterator[list[Batch]]:
-    """Each step's micro-batches."""
-    if arguments.rows:
-        rows = itertools.cycle(map(json.loads, arguments.rows.read_text().splitlines()))
-        while True:
-            yield [padded(list(itertools.islice(rows, arguments.batch)))]
+def cut(rows: list[Row], size: int) -> list[list[Row]]:
+    return [rows[at : at + size] for at in range(0, len(rows), size)]
+
+
+def given_steps(arguments: argparse.Namespace) -> Iterator[Step]:
+    """All lie on the device before the first is taken, so that loading costs the peer nothing."""
+    steps = cut(list(map(json.loads, arguments.rows.read_text().splitlines())), arguments.batch)
+    micro_batch = arguments.micro_batch or arguments.batch
+    if arguments.flatten:
+        from flat_rows import flatten
+
+        passes = flatten(steps, micro_batch)
+    else:
+        passes = [list(map(padded, cut(rows, micro_batch))) for rows in steps]
+
+    def placed(batch: Batch) -> Batch:
+        return {key: value.to(arguments.device) if torch.is_tensor(value) else value for key, value in batch.items()}
+
+    def counts(rows: list[Row]) -> dict[str, int]:
+        targets = sum(label != -100 for row in rows for label in row["labels"][1:])
+        return {"tokens": sum(len(row["input_ids"]) for row in rows), "targets": targets}
+
+    ready = [(list(map(placed, batches)), counts(rows)) for batches, rows in zip(passes, steps, strict=True)]
+    return itertools.cycle(ready)
+
+
+def random_steps(arguments: argparse.Namespace, vocabulary: int) -> Iterator[Step]:
     while True:
         ids = torch.randint(vocabulary, (arguments.batch, arguments.seq_len), device=arguments.device)
         parts = [part.clone() for part in ids.split(arguments.micro_batch or arguments.batch)]
-        yield [{"input_ids": part, "labels": part} for part in parts]
+        yield [{"input_ids": part, "labels": part} for part in parts], {"tokens": ids.numel()}
+
+
+def attention_name(arguments: argparse.Namespace) -> str:
+    """Under torch.compile transformers spells out the causal mask, which bars SDPA's flash kernels on a GPU. It makes
+    no mask for an implementation that it does not know, and SDPA is then simply told that the rows are causal."""
+    if arguments.flatten:
+        from flat_rows import attention
+
+        AttentionInterface.register("maskless", attention)
+    elif arguments.no_mask:
+        AttentionInterface.register("maskless", sdpa_attention_forward)
+    else:
+        return "sdpa"
+    return "maskless"
 
 
 def make_model(arguments: argparse.Namespace) -> Any:
     config = AutoConfig.from_pretrained(arguments.model, use_cache=False)
-    # Under torch.compile transformers spells out the causal mask, which bars SDPA's flash kernels on a GPU. It makes no
-    # mask for an implementation that it does not know, and SDPA is then simply told that the rows are causal.
-    AttentionInterface.register("causal_only", sdpa_attention_forward)
-    options = {"attn_implementation": "causal_only" if arguments.no_mask else "sdpa", "dtype": torch.float32}
+    dtype = torch.bfloat16 if arguments.bf16_weights else torch.float32
+    options = {"attn_implementation": attention_name(arguments), "dtype": dtype}
     if arguments.model.is_dir():
         model = AutoModelForCausalLM.from_pretrained(arguments.model, config=config, **options)
     else:
@@ -59,7 +94,8 @@ def make_model(arguments: argparse.Namespace) -> Any:
     if arguments.lora:
         from peft import LoraConfig, get_peft_model
 
-        lora = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules=["q_proj", "v_proj"])
+        targets = "all-linear" if arguments.all_linear else ["q_proj", "v_proj"]
+        lora = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules=targets)
         model = get_peft_model(model, lora)
     return model.to(arguments.device).train()
 
@@ -91,6 +127,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--autocast", action="store_true", help="to bf16")
     parser.add_argument("--no-mask", action="store_true", help="for full rows of a model that has no window")
     parser.add_argument("--lora", action="store_true", help="of rank 8, on q and v")
+    parser.add_argument("--all-linear", action="store_true", help="LoRA is on every linear layer but the head")
+    parser.add_argument("--bf16-weights", action="store_true", help="for a frozen base; LoRA's stay in float32")
+    parser.add_argument("--flatten", action="store_true", help="join --rows instead of padding them")
     parser.add_argument("--parallel", choices=["DDP", "FSDP2"], help="two ranks, each with --batch and --threads")
     return parser.parse_args()
 
@@ -110,9 +149,10 @@ def main() -> None:
     ]
     optimizer = torch.optim.AdamW(groups, lr=3e-4, betas=(0.9, 0.95), fused=True)
     forward = torch.compile(model) if arguments.compile else model
+    steps = given_steps(arguments) if arguments.rows else random_steps(arguments, config.vocab_size)
 
     with open(os.devnull if rank else arguments.records, "w") as records:
-        for step, batches in enumerate(steps(arguments, config.vocab_size), 1):
+        for step, (batches, counts) in enumerate(steps, 1):
             losses = []
             for batch in batches:
                 with torch.autocast(arguments.device, torch.bfloat16, enabled=arguments.autocast):
@@ -123,12 +163,9 @@ def main() -> None:
             optimizer.step()
             optimizer.zero_grad()
             record = {"event": "step", "step": step, "loss": torch.stack(losses).sum().item()}  # waits for a GPU
-            if arguments.rows:
-                record["tokens"] = int(batches[0]["attention_mask"].sum())
-                record["targets"] = int((batches[0]["labels"][:, 1:] != -100).sum())
             if arguments.device == "cuda":
                 record["device_bytes"] = torch.cuda.max_memory_allocated()
-            print(json.dumps({**record, "time": time.time()}), file=records, flush=True)
+            print(json.dumps({**record, **counts, "time": time.time()}), file=records, flush=True)
 
 
 if __name__ == "__main__":
