@@ -1,5 +1,5 @@
 # The Makefile of the archive that `make bundle` packs. Nothing needs building; `./gpu-check --help` has the options.
-CHECK_OPTIONS = $(if $(LOGS),--logs "$(LOGS)") $(if $(STEPS),--steps "$(STEPS)") $(CHECK)
+CHECK_OPTIONS = $(if $(LOGS),--logs "$(LOGS)") $(if $(PARTS),--parts "$(PARTS)") $(if $(STEPS),--steps "$(STEPS)") $(CHECK)
 
 .PHONY: gpu-check bench-gpu
 
@@ -7,4 +7,4 @@ gpu-check:
 	@./gpu-check $(CHECK_OPTIONS)
 
 bench-gpu:
-	@./gpu-check --steps bench --seconds 1800 --bench="$(BENCH)" $(CHECK_OPTIONS)
+	@./gpu-check --steps bench --seconds 1800 --bench="--only all $(BENCH)" $(CHECK_OPTIONS)

@@ -1,20 +1,16 @@
-"""The CUDA back end against this machine's PyTorch, on the same GPU. A step of `make gpu-check`.
-
-Without GRADPIPE_TEST_GPU it rehearses, with the host runner and PyTorch on the CPU.
-"""
+"""Whole trainings on the CUDA back end against this machine's PyTorch, on the same GPU."""
 
 import math
-import os
 import random
 
 import pytest
 import torch
 
 from cases import BATCH, CASES, STEPS, TOLERANCE, VOCABULARY, Case, gradpipe_run, step_records
-from harness import BIN, write_records
+from harness import write_records
+from node_runs import ON_GPU, assert_libraries_served
 from torch_reference import batch_loss, load_strictly, make_optimizer, rate
 
-ON_GPU = "GRADPIPE_TEST_GPU" in os.environ
 DEVICE = "cuda" if ON_GPU else "cpu"
 BF16_TOLERANCES = {"loss": 0.02, "grad_norm": 0.05}
 
@@ -22,24 +18,9 @@ pytestmark = pytest.mark.skipif(ON_GPU and not torch.cuda.is_available(), reason
 
 
 @pytest.fixture(autouse=True)
-def surroundings(monkeypatch):
+def surroundings():
     torch.set_num_threads(1)
     torch.set_float32_matmul_precision("highest")  # no TF32
-    if "GRADPIPE_TEST_LIBRARIES" in os.environ:  # too late for this process, as it should be
-        monkeypatch.setenv("LD_LIBRARY_PATH", os.environ["GRADPIPE_TEST_LIBRARIES"])
-    if not ON_GPU and "GRADPIPE_PLUGINS" not in os.environ:
-        monkeypatch.setenv("GRADPIPE_PLUGINS", str(BIN.parent / "host-runner"))
-
-
-@pytest.fixture(scope="module")
-def seen(record_testsuite_property):
-    """What gpu-check shows in its table."""
-    seen = {"fp32": [], "bf16": [], "on cuDNN": []}
-    yield seen
-    for precision in ("fp32", "bf16"):
-        if seen[precision]:
-            record_testsuite_property("figure", f"{precision} within {max(seen[precision]):.1e}")
-    record_testsuite_property("figure", f"all attention on cuDNN in {sum(seen['on cuDNN'])} of {len(seen['on cuDNN'])}")
 
 
 def train_peer(folder, settings, steps, autocast):
@@ -62,12 +43,11 @@ def train_peer(folder, settings, steps, autocast):
     return series
 
 
-def compare(run, expected, tolerances, errors):
+def compare(run, expected, tolerances):
     assert run.records("start")[0]["kernels"] == "cuda"
     for field, tolerance in tolerances.items():
-        pairs = zip(run.series(field), expected[field], strict=True)
-        errors.extend(math.inf if ours is None else abs(ours / theirs - 1) for ours, theirs in pairs)
         assert run.series(field) == pytest.approx(expected[field], rel=tolerance), field
+    assert_libraries_served(run)
 
 
 def full_rows():
@@ -77,16 +57,16 @@ def full_rows():
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mistral-window", "llama-packed"] if ON_GPU else ["qwen2"])
-def test_fp32(tmp_path, seen, name):
+def test_fp32(tmp_path, name):
     case = CASES[name]
     run = gradpipe_run(tmp_path, case).run("run.device=cuda", "trainer.replicas=1", "trainer.precision=fp32")
     expected = train_peer(tmp_path / "model", case.trainer, step_records(case.pack), autocast=False)
-    compare(run, expected, {"loss": TOLERANCE, "grad_norm": TOLERANCE}, seen["fp32"])
+    compare(run, expected, {"loss": TOLERANCE, "grad_norm": TOLERANCE})
 
 
 @pytest.mark.parametrize("deterministic", ["true", "false"] if ON_GPU else ["true"])
 @pytest.mark.parametrize("rows", ["equal", "ragged"])
-def test_bf16_against_autocast(tmp_path, seen, rows, deterministic):
+def test_bf16_against_autocast(tmp_path, rows, deterministic):
     """Heads of width 64, which cuDNN takes: by its dense path for equal rows."""
     case = Case({"model_type": "qwen2", "head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1})
     steps = full_rows() if rows == "equal" else step_records(False)
@@ -94,7 +74,5 @@ def test_bf16_against_autocast(tmp_path, seen, rows, deterministic):
     data = write_records(tmp_path / "chosen.jsonl", [record for step in steps for record in step])
     settings = ["trainer.replicas=1", "trainer.precision=bf16", f"trainer.deterministic={deterministic}"]
     run.run("run.device=cuda", f"loader.data={data}", *settings)
-    notices = [record["message"] for record in run.records("warning") if "cuDNN" in record["message"]]
-    seen["on cuDNN"].append(not notices)
-    compare(run, train_peer(tmp_path / "model", case.trainer, steps, autocast=True), BF16_TOLERANCES, seen["bf16"])
-    assert not [notice for notice in notices if "is not used" in notice]
+    compare(run, train_peer(tmp_path / "model", case.trainer, steps, autocast=True), BF16_TOLERANCES)
+    assert not [record for record in run.records("warning") if "is not used" in record["message"]]

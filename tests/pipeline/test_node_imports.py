@@ -41,6 +41,7 @@ def packages_needed(paths, helpers):
         ("tests/cuda/*.py", "tests", ON_A_NODE | THEIR_NEEDS),
         ("tests/node/*.py", "tests", ON_A_NODE | THEIR_NEEDS),
         ("bench/torch_train.py", "bench", ON_A_NODE | THEIR_NEEDS),
+        ("scripts/gpu_check/*.py", "scripts", set()),
         ("bench/gpu.py", "bench", {"huggingface_hub"}),
     ],
 )
