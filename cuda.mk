@@ -1,7 +1,6 @@
 # The plug-ins that hold all NVIDIA code. cuda.so is built where nvcc is found; cudnn.so and nccl.so where their
 # headers are too. `make NVCC=` leaves them all out.
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
-CUDA_ARCHS ?= 80 89 90
 # cuDNN's frontend is a set of headers that NVIDIA ships in a Python package. This may name a copy, or be empty.
 CUDNN_FRONTEND ?= build/cudnn-frontend/include
 
@@ -19,11 +18,15 @@ endif
 
 ifneq ($(NVCC),)
 CUDA_HOME ?= $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
-# Where cuDNN and NCCL are looked for, as folders with include/ and lib/ or lib64/.
+# Code for sm_86 also serves sm_89. CUDA knows the last two from 12.8 on.
+ifndef CUDA_ARCHS
+CUDA_ARCHS := $(filter $(patsubst sm_%,%,$(shell $(NVCC) --list-gpu-code)),80 86 90 100 120)
+endif
+# Where cuDNN and NCCL are looked for, as folders with include/ and lib/ or lib64/. The plug-ins remember them.
 NVIDIA_ROOTS ?= $(CUDA_HOME)
 NVIDIA_INCLUDES := $(addprefix -isystem ,$(filter-out /usr/include,$(NVIDIA_ROOTS:%=%/include)))
 NVIDIA_LINK := -shared -Wl,--enable-new-dtags \
-               $(foreach folder,$(wildcard $(NVIDIA_ROOTS:%=%/lib64) $(NVIDIA_ROOTS:%=%/lib)),-L$(folder) -Wl,-rpath,$(folder))
+               $(foreach folder,$(wildcard $(NVIDIA_ROOTS:%=%/lib64) $(NVIDIA_ROOTS:%=%/lib)),-L$(folder) -Wl,-rpath,$(abspath $(folder)))
 has_header = $(shell $(CXX) $(NVIDIA_INCLUDES) -include $(1) -E -x c++ /dev/null >/dev/null 2>&1 && echo yes)
 PLUGINS := $(PLUGIN_DIR)/cuda.so $(if $(and $(CUDNN_FRONTEND),$(call has_header,cudnn_version.h)),$(PLUGIN_DIR)/cudnn.so) \
            $(if $(call has_header,nccl.h),$(PLUGIN_DIR)/nccl.so)
