@@ -72,7 +72,7 @@ $(BUILD)/tests/fail_nth.so: tests/fail_nth.c
 	@mkdir -p $(@D)
 	$(CC) $(COMPILE) -O1 -fPIC -shared $< -ldl -o $@
 
-$(BUILD)/tests/relay: $(BUILD)/obj/tests/relay.o $(LIBRARY)
+$(BUILD)/tests/relay $(BUILD)/tests/load_plugins: $(BUILD)/tests/%: $(BUILD)/obj/tests/%.o $(LIBRARY)
 	$(call link)
 
 chaos: all tools
@@ -81,11 +81,12 @@ chaos: all tools
 sanitized-checks:
 	+$(SANITIZED) all unit unit-cuda build/sanitized/tests/relay
 
-test: all tools $(BUILD)/tests/fail_nth.so $(BUILD)/tests/relay unit sanitized-checks build/duckdb
+test: all tools $(BUILD)/tests/fail_nth.so $(BUILD)/tests/relay $(BUILD)/tests/load_plugins unit sanitized-checks build/duckdb
 	$(PYTEST) tests/pipeline
 	$(PYTEST_SANITIZED) tests/cuda
 
 test-sanitized: tools sanitized-checks
+	+$(SANITIZED) build/sanitized/tests/load_plugins
 	$(PYTEST_SANITIZED) tests/pipeline
 
 build/slurm/unpacked:

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include "base/file.h"
+#include "compute/library_choice.h"
 
 bool plugin_load(const char *name, const void **table, error *err) {
     const char *folder = getenv(PLUGIN_FOLDER_VARIABLE);
@@ -11,10 +12,11 @@ bool plugin_load(const char *name, const void **table, error *err) {
     if (!path_exists(path.text))
         return fail(err, ERR_INPUT, "this build has no %s plug-in, %s; `make` builds it where it finds nvcc and %s.h",
                     name, path.text, name);
+    if (!library_choice_load(path.text, err))
+        return false;
     void *library = dlopen(path.text, RTLD_NOW);
     *table = library ? dlsym(library, "gradpipe_plugin") : NULL;
-    return *table || fail(err, ERR_INPUT, "the %s plug-in does not load: %s%s", name, dlerror(),
-                          library ? "" : "; LD_LIBRARY_PATH can name the folder of a missing library");
+    return *table || fail(err, ERR_INPUT, "the %s plug-in does not load: %s", name, dlerror());
 }
 
 bool plugin_feature_is_off(const char *feature) {

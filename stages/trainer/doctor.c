@@ -4,6 +4,7 @@
 #include <zmq.h>
 
 #include "collective/nccl.h"
+#include "compute/library_choice.h"
 #include "compute/trials.h"
 #include "placement.h"
 
@@ -138,6 +139,17 @@ static char *library_versions(void) {
                        dnnl->patch, jansson_version_str());
 }
 
+static json_t *report_nvidia_libraries(void) {
+    json_t *libraries = json_object();
+    EACH (library, library_choice_loaded()) {
+        json_object_set_new(
+            libraries, library->name,
+            json_build("{ss so}", "version", library->version.text, "folder", json_text(library->folder)));
+        show(library->name, text_format("%s from %s", library->version.text, library->folder));
+    }
+    return libraries;
+}
+
 int doctor_main(int argc, char **argv) {
     text_list words = options_command(
         argc, argv, "", "Names this machine's devices and libraries, and runs each kernel against the reference.",
@@ -162,6 +174,7 @@ int doctor_main(int argc, char **argv) {
     if (found)
         say(report, "nccl", "nccl",
             nccl_find(&version, &absence) ? text_copy(version.text) : text_format("none: %s", absence.text));
+    json_object_set_new(report, "nvidia_libraries", report_nvidia_libraries());
     json_object_set_new(report, "ok", json_boolean(failures == 0));
     if (settings.json)
         json_print(report);

@@ -7,7 +7,6 @@
 #include <unordered_map>
 
 #include "compute/cudnn/convolution_library.h"
-#include "compute/cudnn/installation.h"
 
 namespace fe = cudnn_frontend;
 using tensor = std::shared_ptr<fe::graph::Tensor_attributes>;
@@ -135,7 +134,7 @@ fused_handle *open_library(void *stream, fused_cause &why) {
         require(cudnnCreate(&self->cudnn));
         require(cudnnSetStream(self->cudnn, static_cast<cudaStream_t>(stream)));
     };
-    if (cudnn_is_usable(why) && attempt(why, connect))
+    if (attempt(why, connect))
         return self;
     close_library(self);
     return nullptr;

@@ -6,7 +6,6 @@
 #include <list>
 
 #include "compute/cudnn/convolution_library.h"
-#include "compute/cudnn/installation.h"
 
 struct convolution_plan {
     convolution_request request;
@@ -44,8 +43,7 @@ void close_library(convolution_handle *self) {
 
 convolution_handle *open_library(void *stream, fused_cause &why) {
     auto *self = new convolution_handle();
-    if (cudnn_is_usable(why) && cudnn_has_parts({"ops", "cnn"}, why) && CUDNN(cudnnCreate, &self->cudnn) &&
-        CUDNN(cudnnSetStream, self->cudnn, static_cast<cudaStream_t>(stream)))
+    if (CUDNN(cudnnCreate, &self->cudnn) && CUDNN(cudnnSetStream, self->cudnn, static_cast<cudaStream_t>(stream)))
         return self;
     close_library(self);
     return nullptr;
