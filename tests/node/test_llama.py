@@ -15,18 +15,19 @@ from harness import Run, write_records
 from node_runs import LONGEST, ON_GPU, assert_libraries_served, calls_by_path, llama, step_rows
 
 DEVICE = "cuda" if ON_GPU else "cpu"
-STEPS, RATE = 4, 0.05
+STEPS, RATE = 4, 0.01
 TOLERANCES = {"loss": 2e-3, "gradient norm": 2e-2, "worst tensor": 5e-2}
 
 pytestmark = pytest.mark.skipif(ON_GPU and not torch.cuda.is_available(), reason="this PyTorch cannot use the GPU")
 
 
 def saved_model(folder, config, tune):
-    """Its weights are exact in bf16, as a published model's are."""
+    """A frozen base is in bf16, as a published one is. Weights that train are not: from values that are exact in bf16,
+    the first small updates would all be rounded away, and the errors would be larger than in any later step."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**config)
-    model = transformers.AutoModelForCausalLM.from_config(config).to(torch.bfloat16)
-    model.save_pretrained(folder / "model")
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.to(torch.float32 if tune == "full" else torch.bfloat16).save_pretrained(folder / "model")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model", dtype=torch.float32)
     if tune == "full":
         return model
