@@ -189,12 +189,12 @@ class Runner:
         print(f"  {entry.name}: {entry.problem or f'{entry.tokens_per_second:,.0f} a second'}", flush=True)
         return entry
 
-    def new_folder(self, side: str) -> Path:
-        return Path(tempfile.mkdtemp(prefix=f"{side}-", dir=self.logs))
+    def new_folder(self, work: Work, side: str) -> Path:
+        return Path(tempfile.mkdtemp(prefix=f"{work.config.stem}-{work.kind}-{side}-", dir=self.logs))
 
     def gradpipe(self, work: Work, rows: Path | None, deterministic: bool, micro_batch: int) -> Entry:
         """The deterministic run, which is what a user gets, profiles the step after the timed ones."""
-        folder = self.new_folder("gradpipe")
+        folder = self.new_folder(work, "gradpipe")
         sections = {
             "run": [f"dir={folder}", f"model={work.config}", "steps=1000000", "device=cuda"],
             "loader": ["split=", f"batch={work.batch}", f"micro_batch={micro_batch or 'auto'}"],
@@ -209,7 +209,7 @@ class Runner:
         return self.measure(entry, work, command, folder, {}, extra_steps=2 if deterministic else 0)
 
     def peer(self, work: Work, rows: Path | None, micro_batch: int) -> Entry:
-        folder = self.new_folder("pytorch")
+        folder = self.new_folder(work, "pytorch")
         command = [*peer_command(work, rows, folder), f"--batch={work.batch}", f"--micro-batch={micro_batch}"]
         command += ["--threads=1", "--autocast", f"--device={'cpu' if REHEARSAL else 'cuda'}"]
         # The compiler's cache goes with TMPDIR unless it is named, and a second run should not pay for it again.

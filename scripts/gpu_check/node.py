@@ -48,7 +48,7 @@ class Node:
         self.stopping, self.lock = threading.Event(), threading.Lock()
         self.environment = environment_without_secrets()
         self.environment |= {"GRADPIPE_BIN": str(self.build / "bin"), "HF_HUB_OFFLINE": "1", "LC_ALL": "C.UTF-8"}
-        self.environment |= {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+        self.environment["PYTHONUNBUFFERED"] = "1"
         # Plug-ins that happen to be installed beside pytest are slow to load, and may not load at all.
         self.environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
         if REHEARSAL:
