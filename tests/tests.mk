@@ -27,6 +27,7 @@ UNIT_TESTS := $(patsubst tests/unit/%.c,$(BUILD)/tests/%,$(wildcard tests/unit/t
 $(BUILD)/tests/test_manifest: $(call objects,supervisor/manifest.c)
 $(BUILD)/tests/test_rows: $(call objects,$(addprefix stages/loader/,rows.c batch_builder.c order.c corpus.c token_cache.c))
 $(BUILD)/tests/test_remote: $(call objects,stages/server/debts.c stages/server/queue.c stages/server/manners.c)
+$(BUILD)/tests/test_replay: $(call objects,stages/trainer/replay.c)
 $(BUILD)/tests/test_budget: $(call objects,supervisor/budget.c)
 $(BUILD)/tests/test_spawn: $(call objects,supervisor/spawn.c)
 SIMULATED := $(call objects,$(addprefix stages/averager/,swarm*.c chain.c pool.c codec.c) tests/unit/simulator.c)
@@ -49,15 +50,19 @@ $(HOST_RUNNER): $(patsubst %,$(BUILD)/obj/%.runner.o,$(CUDA_SOURCES) $(wildcard 
 	@mkdir -p $(@D)
 	$(CXX) $(CFLAGS) -shared $^ -o $@
 
+RUNNER_CUDNN := $(BUILD)/host-runner/cudnn.so
+$(RUNNER_CUDNN): $(BUILD)/obj/tests/host_runner/cudnn/plug_in.cpp.runner.o $(HOST_RUNNER)
+	$(CXX) $(CFLAGS) -shared $< -L$(@D) -l:cuda.so -Wl,-rpath,'$$ORIGIN' -o $@
+
 # The same, in a folder that also has the NCCL plug-in, over a stand-in.
 RUNNER_NCCL := $(BUILD)/host-runner/with-nccl/nccl.so
 RUNNER_CXX  += -Itests/host_runner/nccl
 $(RUNNER_NCCL): $(patsubst %,$(BUILD)/obj/%.runner.o,lib/collective/nccl/library.cpp tests/host_runner/nccl/collectives.cpp) $(HOST_RUNNER)
 	@mkdir -p $(@D)
-	ln -sf ../cuda.so $(@D)/cuda.so
+	ln -sf ../cuda.so ../cudnn.so $(@D)
 	$(CXX) $(CFLAGS) -shared $(filter %.o,$^) -L$(@D) -l:cuda.so -Wl,-rpath,'$$ORIGIN' -o $@
 
-host-runner: $(HOST_RUNNER) $(RUNNER_NCCL)
+host-runner: $(HOST_RUNNER) $(RUNNER_CUDNN) $(RUNNER_NCCL)
 
 # A test program's report is shown when it fails.
 $(BUILD)/tests/%.passed: $(BUILD)/tests/%
@@ -65,7 +70,7 @@ $(BUILD)/tests/%.passed: $(BUILD)/tests/%
 	@echo "$<: $$(tail -1 $@.log)"
 unit: $(UNIT_TESTS:%=%.passed)
 
-unit-cuda: $(BUILD)/tests/test_kernels $(HOST_RUNNER) $(RUNNER_NCCL)
+unit-cuda: $(BUILD)/tests/test_kernels host-runner
 	GRADPIPE_PLUGINS=$(BUILD)/host-runner $< cuda
 
 $(BUILD)/tests/fail_nth.so: tests/fail_nth.c
@@ -103,8 +108,9 @@ parity: all reference-env
 	GRADPIPE_BIN=$(BUILD)/bin OMP_NUM_THREADS=1 $(REFERENCE)/bin/python -m pytest $(WORKERS) tests/parity
 
 test-long: all tools $(BUILD)/tests/fail_nth.so $(BUILD)/tests/relay reference-env host-runner $(BUILD)/tests/test_sharding \
-           $(BUILD)/tests/test_swarm
+           $(BUILD)/tests/test_swarm $(BUILD)/tests/test_kernels
 	GRADPIPE_PLUGINS=$(BUILD)/host-runner $(BUILD)/tests/test_sharding cuda
+	GRADPIPE_PLUGINS=$(BUILD)/host-runner LONG_BATCHES=24 $(BUILD)/tests/test_kernels cuda 'long_*'
 	SIMULATOR_SEEDS=300 $(BUILD)/tests/test_swarm
 	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest -m long tests/pipeline
 	GRADPIPE_BIN=$(BUILD)/bin $(REFERENCE)/bin/python -m pytest -m long tests/parity
@@ -134,7 +140,7 @@ C_FILES   := $(shell find lib stages supervisor tests bench -name '*.[ch]')
 CXX_FILES := $(shell find lib tests -name '*.cu' -o -name '*.cpp')
 # The sources that need NVIDIA's own headers are left to the compilers' warnings.
 TIDIED := $(patsubst %.c,$(BUILD)/tidy/%.ok,$(filter %.c,$(C_FILES))) \
-          $(patsubst %,$(BUILD)/tidy/%.cxx.ok,$(CUDA_SOURCES) $(wildcard tests/host_runner/*.cpp tests/host_runner/nccl/*.cpp))
+          $(patsubst %,$(BUILD)/tidy/%.cxx.ok,$(CUDA_SOURCES) $(wildcard tests/host_runner/*.cpp tests/host_runner/*/*.cpp))
 
 # The analyser follows a function for this many steps; at its own limit the lint takes four times as long.
 ANALYSER := -Xclang -analyzer-config -Xclang max-nodes=20000

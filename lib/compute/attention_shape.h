@@ -19,8 +19,9 @@ typedef struct {
 
 typedef struct {
     attention_layout layout;
-    int64_t tokens, records, longest_record;
-    int64_t past; /* for one record: its first tokens that are keys and values only */
+    int64_t tokens, records;
+    int64_t longest_record; /* on a GPU it may be rounded up */
+    int64_t past;           /* for one record: its first tokens that are keys and values only */
 } attention_shape;
 
 PORTABLE int64_t attention_qkv_width(const attention_layout *layout) {
@@ -32,10 +33,14 @@ typedef struct {
     int64_t query, key, value;
 } head_columns;
 
+PORTABLE int64_t attention_query_column(const attention_layout *layout, int64_t head) {
+    return head * layout->head_width * (layout->interleaved ? 3 : 1);
+}
+
 PORTABLE head_columns attention_columns(const attention_layout *layout, int64_t head) {
     const int64_t width = layout->head_width;
     head_columns at;
-    at.query = head * width * (layout->interleaved ? 3 : 1);
+    at.query = attention_query_column(layout, head);
     at.key =
         layout->interleaved ? at.query + width : (layout->heads + head / (layout->heads / layout->kv_heads)) * width;
     at.value = at.key + (layout->interleaved ? 1 : layout->kv_heads) * width;

@@ -63,11 +63,17 @@ bool device_open(device_settings settings, device **out, error *err) {
     return true;
 }
 
+kernel_table device_mute(device *self) {
+    const kernel_table before = self->kernels;
+#define REPLACE(name) self->kernels.name = count_##name;
+    KERNELS(REPLACE)
+    return before;
+}
+
 device *device_open_counting(device_settings settings) {
     device *self = device_new(settings);
     self->counting = true;
-#define REPLACE(name) self->kernels.name = count_##name;
-    KERNELS(REPLACE)
+    device_mute(self);
     take_workspace(self);
     return self;
 }
@@ -81,6 +87,27 @@ void device_free(device *self) {
     free(self->memory->released.items);
     free(self->memory);
     free(self);
+}
+
+void device_note_call(device *self, kernel_path path) {
+    path_log *log = &self->paths;
+    log->calls.of[path]++;
+    log->last = path;
+    log->last_slow = NULL;
+}
+
+void device_note_slow_call(device *self, kernel_path path, slow_kind kind, const char *cause, const char *cure) {
+    device_note_call(self, path);
+    path_log *log = &self->paths;
+    slow_path *found = log->slow, *end = log->slow + log->slow_count;
+    while (found < end && !(found->path == path && found->kind == kind && text_equal(found->cure, cure)))
+        found++;
+    if (found == end) {
+        CHECK(log->slow_count++ < (int)COUNT(log->slow));
+        *found = (slow_path){path, kind, .cure = cure};
+        snprintf(found->cause, sizeof found->cause, "%s", cause);
+    }
+    log->last_slow = found;
 }
 
 int device_host_cores(void) {
@@ -188,6 +215,15 @@ void device_write(device *self, void *to, const void *host, int64_t bytes) {
         self->gpu->write(self, to, host, bytes);
     else if (!self->counting && bytes)
         memcpy(to, host, (size_t)bytes);
+}
+
+void device_reserve_writes(device *self, int64_t bytes) {
+    const int64_t more = round_up(bytes, GPU_UPLOAD_SLOT_BYTES) - GPU_UPLOAD_BYTES;
+    if (!self->is_gpu || more <= 0)
+        return;
+    void *landing = device_take(self, more);
+    if (self->gpu)
+        self->gpu->add_upload_room(self, landing, more);
 }
 
 void device_read(device *self, void *host, const void *from, int64_t bytes) {

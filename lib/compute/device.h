@@ -12,6 +12,7 @@
 #include "base/pulse.h"
 #include "compute/gpu.h"
 #include "compute/kernels.h"
+#include "compute/paths.h"
 
 typedef struct {
     /* "ref", "sse2", "avx2", "avx512", "onednn" (avx2 with oneDNN's products), "auto" for this processor's fastest, or
@@ -19,8 +20,9 @@ typedef struct {
     const char *table;
     int threads;
     dtype precision;
-    int ordinal;   /* which GPU */
-    bool may_vary; /* lets a GPU's libraries add in any order */
+    int ordinal;    /* which GPU */
+    bool may_vary;  /* lets a GPU's libraries add in any order */
+    int capability; /* 90 for sm_90, from when a GPU is opened; else 0 */
 } device_settings;
 
 typedef struct device_memory device_memory;
@@ -39,12 +41,21 @@ struct device {
     int64_t held_bytes;  /* taken from the system: released blocks serve only their own size */
     int64_t limit_bytes; /* if above 0, passing it ends the process: with held_bytes on a GPU, else used_bytes */
     device_memory *memory;
+    path_log paths;
+    struct profile *profile; /* while one is taken */
 };
 
 bool device_open(device_settings settings, device **out, error *err);
 /* Needs neither the hardware nor the plug-in that the settings name. */
 device *device_open_counting(device_settings settings);
 void device_free(device *self); /* with all its memory */
+
+/* Replaces the kernels by ones that do nothing, and returns the table to put back. */
+kernel_table device_mute(device *self);
+
+/* Counts a call in `paths`, once it has been queued. The cure is static. */
+void device_note_call(device *self, kernel_path path);
+void device_note_slow_call(device *self, kernel_path path, slow_kind kind, const char *cause, const char *cure);
 
 /* The cores that this process may use. */
 int device_host_cores(void);
@@ -60,6 +71,8 @@ void device_zero_on(device *self, device_stream stream, void *to, int64_t bytes)
 void device_copy(device *self, device_stream stream, void *to, const void *from, int64_t bytes);
 /* `host` may be reused at once. Several threads may write at a time. */
 void device_write(device *self, void *to, const void *host, int64_t bytes);
+/* Lets writes of `bytes` in all be queued before one has to wait for the device. Once for a device. */
+void device_reserve_writes(device *self, int64_t bytes);
 /* Waits for all that is queued. */
 void device_read(device *self, void *host, const void *from, int64_t bytes);
 

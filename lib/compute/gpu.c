@@ -14,20 +14,36 @@ bool gpu_find(const gpu_backend **backend, int *gpus, error *err) {
     return plugin_load("cuda", (const void **)backend, err) && (*backend)->count(gpus, err);
 }
 
+/* Each query head, key head and value head has a sum in floats, and 8 more words hold its facts and turns. */
+static int64_t own_gradient_floats(const attention_shape *shape) {
+    const attention_layout *layout = &shape->layout;
+    return shape->tokens * (layout->heads + 2 * layout->kv_heads) * (round_up(layout->head_width, 16) + 8) + 4;
+}
+
+int64_t gpu_cudnn_usual_floats(const attention_shape *shape, bool gradient) {
+    const attention_layout *layout = &shape->layout;
+    const int64_t fixed_floats = 4 << 20, tokens = gpu_token_bucket(shape->tokens);
+    const int64_t floats = fixed_floats + tokens * (8 * layout->heads + 16);
+    if (!gradient || layout->heads == layout->kv_heads)
+        return floats;
+    /* The keys' and values' gradients, for each query head and summed. */
+    return floats + tokens * (2 * layout->heads + layout->kv_heads) * layout->head_width;
+}
+
 int64_t gpu_attention_workspace_floats(const device *on, const attention_shape *shape, bool gradient) {
     const attention_layout *layout = &shape->layout;
-    if (on->settings.precision == DTYPE_F32 || layout->alibi)
-        return gradient ? shape->tokens * layout->heads : 0;
-    const int64_t longest_scores = 8192, fixed_floats = 4 << 20, tokens = gpu_size_bucket(shape->tokens);
-    int64_t floats = fixed_floats + tokens * (8 * layout->heads + 16);
-    if (!gradient)
-        return floats;
-    if (layout->heads > layout->kv_heads) /* the keys' and values' gradients, for each query head and summed */
-        floats += tokens * (2 * layout->heads + layout->kv_heads) * layout->head_width;
-    /* Then the queries' gradient in floats; or, to add in a fixed order, every score's in 16 bits. */
-    const int64_t length = MIN(gpu_length_bucket(shape->longest_record), longest_scores);
-    const int64_t scores = on->settings.may_vary ? 0 : MAX(tokens, length) * layout->heads * length / 2;
-    return floats + MAX(tokens * attention_qkv_width(layout), scores);
+    const bool keeps_order = gradient && !on->settings.may_vary;
+    const int64_t own = gradient ? own_gradient_floats(shape) : 0;
+    if (on->settings.precision == DTYPE_F32 || layout->alibi ||
+        (keeps_order && !gpu_has_hopper_backward(on->settings.capability)))
+        return own;
+    const int64_t tokens = gpu_token_bucket(shape->tokens), sums = gradient ? tokens * attention_qkv_width(layout) : 0;
+    /* The scores grow with the square of the length. Past 1 GiB, records go a few at a time or take another way. */
+    const int64_t most_scores = 1 << 28, length = gpu_length_bucket(shape->longest_record);
+    /* Ragged records all count as the longest, and their number is rounded up. */
+    const int64_t wanted = MAX(2 * MAX(tokens, length) * layout->heads * length / 2, 1 << 20);
+    const int64_t scores = keeps_order ? MIN(wanted, most_scores) : 0;
+    return MAX(own, gpu_cudnn_usual_floats(shape, gradient) + MAX(sums, scores));
 }
 
 int64_t gpu_convolution_workspace_floats(const device *on, const window_shape *shape) {

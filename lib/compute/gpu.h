@@ -13,9 +13,7 @@ typedef struct gpu_graph gpu_graph; /* recorded launches */
 typedef struct {
     char name[256];
     char libraries[512]; /* with their versions, or why one is not used */
-    int capability;      /* 90 for sm_90 */
     int64_t total_bytes, free_bytes;
-    int fused_trusted, fused_declined, fused_wrong; /* cuDNN's plans so far */
 } gpu_facts;
 
 typedef struct {
@@ -23,7 +21,7 @@ typedef struct {
     bool (*open)(device *, error *err);
     void (*close)(device *);
     void (*describe)(device *, gpu_facts *out);
-    /* The oldest unread remark about a slower path that had to be taken, for the caller to free; or NULL. */
+    /* The oldest unread remark about something that makes copies slower, for the caller to free; or NULL. */
     char *(*take_notice)(device *);
     const kernel_table *kernels;
 
@@ -38,6 +36,7 @@ typedef struct {
     void (*order)(device *, device_stream earlier, device_stream later);
     void *(*host_take)(device *, int64_t bytes);
     void (*host_release)(device *, void *host);
+    void (*add_upload_room)(device *, void *landing, int64_t bytes); /* whole slots */
 
     /* Pins whole pages until close, if the driver lets it. Copies work either way. */
     void (*pin)(device *, const void *host, int64_t bytes, bool read_only);
@@ -48,12 +47,16 @@ typedef struct {
     double (*mark_seconds)(device *, gpu_mark *from, gpu_mark *to); /* both have passed */
     void (*mark_release)(device *, gpu_mark *);
 
-    /* False while a library's plan is still on trial. */
+    /* False if, since it was last asked, a library's plan was used that will be compared with our kernel again. */
+    bool (*take_settled)(device *);
+    /* Has each plan for ragged records compared again, at its next call outside a graph. */
+    void (*recheck_plans)(device *);
     bool (*may_record)(device *);
     /* Between these two, kernels and zero are recorded and not run. */
     void (*record_begin)(device *);
-    gpu_graph *(*record_end)(device *); /* until close */
+    gpu_graph *(*record_end)(device *); /* until release, or close */
     void (*replay)(device *, gpu_graph *);
+    void (*graph_release)(device *, gpu_graph *);
 } gpu_backend;
 
 /* Loads the plug-in and counts the GPUs. The error says what is missing. */
@@ -67,20 +70,32 @@ enum { GPU_WIDEST_HEAD = 256 };
 /* For cuBLASLt, then as much for partial sums and converted operands. */
 enum { GPU_LIBRARY_BYTES = 32 << 20, GPU_WORKSPACE_BYTES = 2 * GPU_LIBRARY_BYTES };
 
+/* Beside the plan, a GPU holds the libraries' kernels, which are loaded as they are first used, NCCL's buffers, and
+ * graphs. */
+enum { GPU_MARGIN_BYTES = 1 << 30 };
+
+/* Writes pass through a ring of slots, which starts with this many bytes. */
+enum { GPU_UPLOAD_SLOT_BYTES = 1 << 20, GPU_UPLOAD_BYTES = 16 * GPU_UPLOAD_SLOT_BYTES };
+
 /* What the driver takes for a block. */
 static inline int64_t gpu_block_bytes(int64_t bytes) {
     return round_up(bytes, bytes > 1 << 20 ? 2 << 20 : 512);
 }
 
-/* Rounds a size up by less than a half, so that a few library plans serve all batches. */
-static inline int64_t gpu_size_bucket(int64_t size) {
-    int64_t unit = 128;
+/* ---- Rounding a ragged pass's sizes up, so that a few graphs and library plans serve all batches ---- */
+
+/* The least of 2^k and 3 x 2^(k - 1) times `unit` that is enough: less than a half more. */
+static inline int64_t gpu_size_bucket(int64_t size, int64_t unit) {
     while (4 * unit < size)
         unit *= 2;
     return round_up(size, unit);
 }
 
-/* The same for a record's length, more coarsely: each plan takes seconds to build. */
+static inline int64_t gpu_record_bucket(int64_t records) {
+    return gpu_size_bucket(records, 1);
+}
+
+/* More coarsely, since each of cuDNN's plans takes seconds to build. */
 static inline int64_t gpu_length_bucket(int64_t length) {
     int64_t bucket = 128;
     while (bucket < length)
@@ -88,7 +103,37 @@ static inline int64_t gpu_length_bucket(int64_t length) {
     return bucket;
 }
 
-/* Room for cuDNN's usual needs. A plan that wants more is not used. */
+/* For cuDNN's workspace. The sixteenth more holds the fillers of a pass whose real tokens are a power of two. */
+static inline int64_t gpu_token_bucket(int64_t tokens) {
+    return gpu_size_bucket(divide_up(tokens * 16, 17), 128) / 16 * 17;
+}
+
+/* Tokens and targets cost work, so these go up by little: to a multiple of 16 in a short pass, and of 256 from 2,048
+ * on. */
+static inline int64_t gpu_row_bucket(int64_t rows) {
+    int64_t unit = 16;
+    while (16 * unit <= rows && unit < 256)
+        unit *= 2;
+    return round_up(rows, unit);
+}
+
+/* Whether records go to cuDNN as a plain array. Each such length costs a plan, and a lone record may have any. The
+ * frontend puts one float for each token and head before the library's workspace, which must stay aligned. */
+static inline bool gpu_records_are_dense(int64_t tokens, int64_t records, int64_t longest) {
+    return tokens == records * longest && (longest % 128 == 0 || (records > 1 && tokens % 64 == 0));
+}
+
+/* ---- Attention's workspace, which is linear in the tokens ---- */
+
+/* Whether cuDNN has the backward kernels of Hopper and sm_100, which take ragged records and can add in a fixed order.
+ * Ampere, Ada and sm_120 get its older ones. A capability of 0 is unknown, and may be any. */
+static inline bool gpu_has_hopper_backward(int capability) {
+    return capability / 10 != 8 && capability / 10 != 12;
+}
+
+/* What cuDNN needs beside the queries' gradient in floats, or the scores that it keeps in place of that. */
+int64_t gpu_cudnn_usual_floats(const attention_shape *shape, bool gradient);
+/* Room for our kernels, and for cuDNN's where they can run. A plan that wants more is not used. */
 int64_t gpu_attention_workspace_floats(const device *on, const attention_shape *shape, bool gradient);
 
 /* A convolution's workspace starts with its weights, or their gradient, with the channels last. */

@@ -187,7 +187,7 @@ typedef struct {
 typedef swiglu_args gelu_args;
 typedef swiglu_grad_args gelu_grad_args;
 
-/* The loss has two phases, so that a vocabulary split over processes can combine the statistics between them. */
+/* The loss can run in two phases, so that a vocabulary split over processes can combine the statistics between them. */
 typedef struct {
     float highest, sum; /* the sum of exp(logit - highest) */
     float label_logit;  /* 0 if another process holds the label's column */
@@ -220,6 +220,9 @@ typedef struct {
     softmax_sums_args of;
     float scale;
 } softmax_grad_args;
+
+/* softmax_sums and softmax_grad in one pass over the logits, for a vocabulary that is not split. */
+typedef softmax_grad_args cross_entropy_args;
 
 /* *out += the sum of x's squares. */
 typedef struct {
@@ -271,7 +274,8 @@ typedef struct {
 #define KERNELS(K) \
     K(matmul) K(column_sum) K(add) K(copy_columns) K(gather_rows) K(scatter_rows) K(dropout) K(normalize) \
     K(normalize_grad) K(rope) K(attention) K(attention_grad) K(swiglu) K(swiglu_grad) K(gelu) K(gelu_grad) \
-    K(softmax_sums) K(softmax_merge) K(softmax_grad) K(square_sum) K(adamw) K(sgd) K(hash_sum) IMAGE_KERNELS(K)
+    K(softmax_sums) K(softmax_merge) K(softmax_grad) K(cross_entropy) K(square_sum) K(adamw) K(sgd) K(hash_sum) \
+    IMAGE_KERNELS(K)
 /* clang-format on */
 
 #define KERNEL_FIELD(name) void (*name)(device *, const name##_args *);

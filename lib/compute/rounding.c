@@ -42,6 +42,7 @@ static void round_tokens(const device *on, float *x, const attention_shape *shap
     S(gelu, round_rows(on, args->out, args->rows, args->width, args->width))                                          \
     S(gelu_grad, round_rows(on, args->x_grad, args->rows, args->width, args->width))                                  \
     S(softmax_grad, round_rows(on, args->of.logits, args->of.rows, args->of.width, args->of.stride))                  \
+    S(cross_entropy, round_rows(on, args->of.logits, args->of.rows, args->of.width, args->of.stride))                 \
     S(normalize_pixels, round_flat(on, args->out, args->count * args->rule.channels))                                 \
     S(convolve, round_flat(on, args->out, window_out_pixels(&args->of.shape) * args->of.shape.outputs))               \
     S(convolve_input_grad, round_flat(on, args->x_grad, window_in_pixels(&args->of.shape) * args->of.shape.inputs))   \

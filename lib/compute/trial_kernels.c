@@ -232,12 +232,17 @@ static void show_best(trial *t, const softmax_statistics *statistics) {
     free(rows);
 }
 
-static softmax_sums_args run_softmax_sums(trial *t) {
+static softmax_sums_args make_logits(trial *t) {
     softmax_sums_args args = {t->a, t->b * 5, .stride = round_up(t->b * 5, pick(t, 1, 2) ? 8 : 1)};
     args.first = (int32_t)(pick(t, 2, 2) * t->b);
     args.labels = indices(t, t->a, 0, args.width + 2 * (int64_t)args.first, NULL);
     args.logits = trial_random(t, AS_ACTIVATION, args.rows * args.stride, (float[]){2, 200, 0}[pick(t, 0, 3)]);
     args.statistics = trial_random(t, AS_FLOAT, 4 * t->a, NAN);
+    return args;
+}
+
+static softmax_sums_args run_softmax_sums(trial *t) {
+    const softmax_sums_args args = make_logits(t);
     t->on->kernels.softmax_sums(t->on, &args);
     show_best(t, args.statistics);
     return args;
@@ -264,6 +269,14 @@ static void try_softmax_merge(trial *t) {
 
 static void try_softmax_grad(trial *t) {
     LAUNCH(t->on, softmax_grad, run_softmax_sums(t), 4);
+}
+
+static void try_cross_entropy(trial *t) {
+    if (t->seed == 1 || t->seed == 2) /* vocabularies too large for any GPU's shared memory */
+        t->a = 2, t->b = 25000 + (int64_t)t->seed;
+    const softmax_sums_args logits = make_logits(t);
+    LAUNCH(t->on, cross_entropy, logits, 4);
+    show_best(t, logits.statistics);
 }
 
 static void try_square_sum(trial *t) {

@@ -16,7 +16,7 @@ static int64_t stored_bytes(const trial *self, const trial_array *array) {
 
 /* Few sizes, so that the device can use its blocks again. */
 static int64_t block_bytes(const trial *self, const trial_array *array) {
-    return gpu_size_bucket(stored_bytes(self, array) + GUARD_BYTES);
+    return gpu_size_bucket(stored_bytes(self, array) + GUARD_BYTES, 128);
 }
 
 int64_t trial_pick(const trial *self, uint64_t site, int64_t count) {

@@ -13,6 +13,9 @@ typedef struct {
 
 /* One for each kernel, then a zeroed one. */
 extern const kernel_trial kernel_trials[];
+/* At USUAL_SEED, calls like a real model's: a library that declines one of them is at fault. */
+extern const kernel_trial usual_trials[];
+enum { USUAL_SEED = 1 };
 
 /* The seed picks the sizes and the data, which are the same on every device of one precision. Seed 0 is the largest. */
 trial *trial_run(const kernel_trial *kernel, device *on, uint64_t seed);
@@ -48,6 +51,9 @@ int64_t trial_pick(const trial *self, uint64_t site, int64_t count);
 /* Each gives device memory. All but scratch is compared afterwards, so an input must stay as it is. */
 void *trial_copy(trial *self, trial_storage storage, int64_t count, const void *words);
 void *trial_random(trial *self, trial_storage storage, int64_t count, float deviation);
+
+/* Attention forward and backward, over records that start at `offsets` [records + 1]. */
+void trial_attend(trial *t, attention_layout layout, const int32_t *offsets, int64_t records);
 
 /* In trial_images.c. */
 #define DECLARE_TRIAL(name) void try_##name(trial *t);

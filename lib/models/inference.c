@@ -39,7 +39,7 @@ bool inference_load(inference *self, device *on, int64_t most_ids, bool caching,
                            model_check_base(&self->config, &self->source, err) && check_fit(self, frozen, err)))
         return false;
     self->model = model_new(&self->config, on, tokens, frozen);
-    ragged_init(&self->rows, on, (ragged_capacity){tokens, tokens, prompt_rows, self->framing.size});
+    ragged_init(&self->rows, on, (ragged_capacity){tokens, tokens, prompt_rows, .image_size = self->framing.size});
     self->rows.caching = caching;
     self->rows.logits = device_take(on, model_outputs(&self->config) * (int64_t)sizeof(float));
     self->logits = NEW_ARRAY(float, model_outputs(&self->config));

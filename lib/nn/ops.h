@@ -8,7 +8,7 @@
 
 /* LoRA: some of a layer's outputs gain scale * dropout(x) down^T up^T. */
 typedef struct {
-    parameter *down, *up; /* [rank, in] and [outputs, rank] */
+    parameter *up;        /* [outputs, rank] */
     int64_t first_output; /* of a fused layer: the column at which this module's outputs start */
     float scale;
     dropout_site dropout;
@@ -20,6 +20,7 @@ typedef struct {
     parameter *weight; /* [out, in] */
     parameter *bias;   /* or NULL */
     bool transposed;   /* the weight is [in, out], as GPT-2's files have it */
+    parameter *downs;  /* [low_rank_count * rank, in]: one product serves all modules that see the same x */
     int low_rank_count;
     low_rank low_ranks[MOST_LOW_RANKS];
 } linear_layer;

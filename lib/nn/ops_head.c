@@ -26,6 +26,27 @@ static void merge_statistics(tape *t, team *sharers, const softmax_sums_args *so
     device_release(t->device, all, bytes);
 }
 
+static product chunk_product(const tape *t, const parameter *weight, int64_t first, int64_t rows) {
+    product p = product_of(t, weight, false, rows);
+    p.out_stride = parameter_padded_rows(weight);
+    p.outputs = t->device->is_gpu ? p.out_stride : weight->rows;
+    p.fillers = MIN(MAX(first + rows - (t->rows->shape.targets - t->rows->fillers.targets), 0), rows);
+    return p;
+}
+
+/* Leaves the statistics of the whole vocabulary and, when recording, turns the logits into their gradient. */
+static void take_softmax(tape *t, const parameter *weight, const softmax_sums_args *softmax, int64_t most_rows) {
+    if (t->recording && !is_split(weight)) {
+        LAUNCH(t->device, cross_entropy, *softmax, t->gradient_scale);
+        return;
+    }
+    t->device->kernels.softmax_sums(t->device, softmax);
+    if (is_split(weight))
+        merge_statistics(t, t->tensor_team, softmax, most_rows);
+    if (t->recording)
+        LAUNCH(t->device, softmax_grad, *softmax, t->gradient_scale);
+}
+
 /* When recording, `picked` ends up holding its own gradient, or this rank's term of it. */
 static void chunked_softmax(tape *t, tensor *picked, const parameter *weight) {
     device *on = t->device;
@@ -36,8 +57,7 @@ static void chunked_softmax(tape *t, tensor *picked, const parameter *weight) {
         MIN(most, round_up(divide_up(picked->rows, MAX(divide_up(picked->rows, most), 1)), on->is_gpu ? 128 : 1));
     activation *logits = device_take(on, logit_bytes);
     for (int64_t first = 0; first < picked->rows; first += chunk) {
-        const product p = {weight, false, MIN(chunk, picked->rows - first), on->is_gpu ? stride : weight->rows,
-                           stride, 1};
+        const product p = chunk_product(t, weight, first, MIN(chunk, picked->rows - first));
         const softmax_sums_args softmax = {p.rows,
                                            weight->rows,
                                            stride,
@@ -47,12 +67,9 @@ static void chunked_softmax(tape *t, tensor *picked, const parameter *weight) {
                                            split_rows(t, weight).first};
         activation *x = activation_at(on, picked->data, first * picked->width);
         product_forward(t, &p, x, NULL, NULL, logits);
-        on->kernels.softmax_sums(on, &softmax);
-        if (is_split(weight))
-            merge_statistics(t, t->tensor_team, &softmax, most);
+        take_softmax(t, weight, &softmax, most);
         if (!t->recording)
             continue;
-        LAUNCH(on, softmax_grad, softmax, t->gradient_scale);
         product_weight_grad(t, &p, x, logits);
         product_input_grad(t, &p, logits, x, false);
     }
@@ -61,11 +78,11 @@ static void chunked_softmax(tape *t, tensor *picked, const parameter *weight) {
 
 static void whole_logits(tape *t, const tensor *picked, const parameter *weight) {
     CHECK(!is_split(weight));
-    const product p = product_of(weight, false, picked->rows);
+    const product p = product_of(t, weight, false, picked->rows);
     matmul_args args = product_forward_args(&p, picked->data);
     args.out = t->rows->logits;
     args.float_out = true;
-    product_run(t, &args);
+    product_run(t, &p, &args);
 }
 
 typedef struct {

@@ -154,10 +154,10 @@ tensor *op_average_pool(tape *t, tensor *x) {
 
 void op_classify(tape *t, tensor *x, const linear_layer *layer) {
     if (t->rows->logits) {
-        const product p = product_of(layer->weight, false, x->rows);
+        const product p = product_of(t, layer->weight, false, x->rows);
         matmul_args args = product_forward_args(&p, x->data);
         args.out = t->rows->logits, args.float_out = true, args.bias = parameter_values(layer->bias);
-        product_run(t, &args);
+        product_run(t, &p, &args);
         return;
     }
     tensor *logits = op_linear(t, x, layer, NULL);

@@ -6,24 +6,33 @@
 
 typedef struct {
     const parameter *weight;
-    bool transposed;       /* W is stored as [in, out] */
-    int64_t rows, outputs; /* of x, and of W */
-    int64_t out_stride;    /* of out and of its gradient */
+    bool transposed;               /* W is stored as [in, out] */
+    int64_t rows, outputs;         /* of x, and of W */
+    int64_t fillers;               /* the last of those rows, which are not the model's work */
+    int64_t first_output;          /* where W starts among the parameter's rows, unless it is transposed */
+    int64_t in_stride, out_stride; /* of x and of out, and of their gradients */
     float factor;
 } product;
 
-static inline product product_of(const parameter *weight, bool transposed, int64_t rows) {
-    int64_t outputs = transposed ? weight->columns : weight->rows;
-    return (product){weight, transposed, rows, outputs, outputs, 1};
+/* Over all of the pass's tokens. */
+static inline product product_of(const tape *t, const parameter *weight, bool transposed, int64_t rows) {
+    const int64_t outputs = transposed ? weight->columns : weight->rows,
+                  inputs = transposed ? weight->rows : weight->columns;
+    return (product){weight, transposed, rows, outputs, t->rows->fillers.tokens, 0, inputs, outputs, 1};
 }
 
 static inline int64_t product_inputs(const product *p) {
     return p->transposed ? p->weight->rows : p->weight->columns;
 }
 
-static inline void product_run(tape *t, const matmul_args *args) {
+static inline matmul_operand product_weight(const product *p, bool transposed) {
+    const int64_t skipped = p->first_output * p->weight->columns * dtype_bytes(p->weight->type);
+    return (matmul_operand){(const char *)parameter_values(p->weight) + skipped, p->weight->columns, transposed};
+}
+
+static inline void product_run(tape *t, const product *p, const matmul_args *args) {
     t->device->kernels.matmul(t->device, args);
-    t->flops += 2 * (double)args->m * (double)args->n * (double)args->k;
+    t->flops += 2 * (double)(p->rows - p->fillers) * (double)p->outputs * (double)product_inputs(p);
 }
 
 /* Without a destination, for the caller to complete. */
@@ -31,8 +40,8 @@ static inline matmul_args product_forward_args(const product *p, const activatio
     return (matmul_args){p->rows,
                          p->outputs,
                          product_inputs(p),
-                         .a = {x, product_inputs(p), false},
-                         .b = {parameter_values(p->weight), p->weight->columns, !p->transposed},
+                         .a = {x, p->in_stride, false},
+                         .b = product_weight(p, !p->transposed),
                          .b_type = p->weight->type,
                          .factor = p->factor,
                          .out_stride = p->out_stride};
@@ -43,29 +52,32 @@ static inline void product_forward(tape *t, const product *p, const activation *
                                    const float *bias, activation *out) {
     matmul_args args = product_forward_args(p, x);
     args.out = out, args.addend = addend, args.bias = bias;
-    product_run(t, &args);
+    product_run(t, p, &args);
 }
 
 /* Adds to W's gradient, if it has one. */
 static inline void product_weight_grad(tape *t, const product *p, const activation *x, const activation *out_grad) {
     float *grad = parameter_gradient(p->weight);
-    matmul_operand first = {out_grad, p->out_stride, true}, second = {x, product_inputs(p), false};
+    if (!grad)
+        return;
+    grad += p->first_output * p->weight->columns;
+    matmul_operand first = {out_grad, p->out_stride, true}, second = {x, p->in_stride, false};
     if (p->transposed) {
-        first = (matmul_operand){x, product_inputs(p), true};
+        first = (matmul_operand){x, p->in_stride, true};
         second = (matmul_operand){out_grad, p->out_stride, false};
     }
-    if (grad)
-        product_run(t, &(matmul_args){p->transposed ? p->weight->rows : p->outputs, p->weight->columns, p->rows, first,
-                                      second, t->device->activation_type, p->factor * tape_unscale(t), grad,
-                                      p->weight->columns, .float_out = true, .addend = grad});
+    product_run(t, p,
+                &(matmul_args){p->transposed ? p->weight->rows : p->outputs, p->weight->columns, p->rows, first, second,
+                               t->device->activation_type, p->factor * tape_unscale(t), grad, p->weight->columns,
+                               .float_out = true, .addend = grad});
 }
 
 static inline void product_input_grad(tape *t, const product *p, const activation *out_grad, activation *x_grad,
                                       bool accumulate) {
-    product_run(t, &(matmul_args){p->rows, product_inputs(p), p->outputs, .a = {out_grad, p->out_stride, false},
-                                  .b = {parameter_values(p->weight), p->weight->columns, p->transposed},
-                                  .b_type = p->weight->type, .factor = p->factor, .out = x_grad,
-                                  .out_stride = product_inputs(p), .addend = accumulate ? x_grad : NULL});
+    product_run(t, p,
+                &(matmul_args){p->rows, product_inputs(p), p->outputs, .a = {out_grad, p->out_stride, false},
+                               .b = product_weight(p, p->transposed), .b_type = p->weight->type, .factor = p->factor,
+                               .out = x_grad, .out_stride = p->in_stride, .addend = accumulate ? x_grad : NULL});
 }
 
 /* Adds to a bias's gradient, if it has one. */

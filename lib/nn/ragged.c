@@ -1,5 +1,7 @@
 #include "nn/ragged.h"
 
+#include <string.h>
+
 #include "base/random.h"
 
 /* The arrays lie in one block, on the host and on the device, so that one copy moves them all. Each row_index is
@@ -36,6 +38,14 @@ static int64_t image_bytes(const ragged_batch *rows) {
     return rows->capacity.image_size * rows->capacity.image_size * PIXEL_CHANNELS;
 }
 
+/* Enough to round any pass whose records have 64 tokens or more on average. */
+ragged_capacity ragged_with_fillers(ragged_capacity real) {
+    ragged_capacity capacity = real;
+    capacity.tokens = gpu_row_bucket(real.tokens + real.tokens / 128 + 16);
+    capacity.filler_tokens = capacity.tokens - real.tokens;
+    return capacity;
+}
+
 void ragged_init(ragged_batch *rows, device *on, ragged_capacity capacity) {
     *rows = (ragged_batch){.capacity = capacity};
     rows->staging = allocate(1, (size_t)block_bytes(rows));
@@ -51,6 +61,9 @@ void ragged_init(ragged_batch *rows, device *on, ragged_capacity capacity) {
     rows->statistics = device_take(on, capacity.tokens * (int64_t)sizeof *rows->statistics);
     if (capacity.image_size)
         rows->pixels = device_take(on, capacity.tokens * image_bytes(rows));
+    /* The next pass's rows arrive while this one's may still wait. */
+    device_reserve_writes(on, 2 * (round_up(block_bytes(rows), GPU_UPLOAD_SLOT_BYTES) +
+                                   round_up(capacity.tokens * image_bytes(rows), GPU_UPLOAD_SLOT_BYTES)));
 }
 
 void ragged_free(ragged_batch *rows) {
@@ -83,6 +96,50 @@ static void stage_target(ragged_batch *rows, int64_t from_end, int32_t label) {
     staged(rows, TARGET_PLACES)[token] = (int32_t)place;
 }
 
+static void stage_filler_records(ragged_batch *rows, int64_t records, int64_t tokens) {
+    ragged_shape *shape = &rows->shape;
+    const int32_t *longest = staged(rows, OFFSETS);
+    while (longest[1] - longest[0] < shape->longest_record)
+        longest++;
+    for (int64_t record = 0; record < records; record++) {
+        const int64_t length = (tokens + record) / records;
+        for (int which = IDS; which <= TOKEN_KEYS; which += 2)
+            memcpy(staged(rows, which) + shape->tokens, staged(rows, which) + *longest,
+                   (size_t)length * sizeof(int32_t));
+        for (int64_t position = 0; position < length; position++)
+            staged(rows, TARGET_PLACES)[shape->tokens++] = -1;
+        staged(rows, OFFSETS)[++shape->records] = (int32_t)shape->tokens;
+    }
+    rows->fillers.records = records;
+    rows->fillers.tokens = tokens;
+}
+
+/* Adds the fewest records that round both counts. None is empty, or longer than the longest. */
+static void round_records(ragged_batch *rows) {
+    ragged_shape *shape = &rows->shape;
+    for (int64_t records = gpu_record_bucket(shape->records);; records = gpu_record_bucket(records + 1)) {
+        const int64_t more = records - shape->records, tokens = gpu_row_bucket(shape->tokens + more);
+        if (tokens > rows->capacity.tokens)
+            break;
+        if (tokens - shape->tokens <= more * shape->longest_record) {
+            stage_filler_records(rows, more, tokens - shape->tokens);
+            break;
+        }
+    }
+    shape->longest_record = MIN(gpu_length_bucket(shape->longest_record), rows->capacity.record_tokens);
+}
+
+static void round_sizes(ragged_batch *rows) {
+    ragged_shape *shape = &rows->shape;
+    if (!gpu_records_are_dense(shape->tokens, shape->records, shape->longest_record))
+        round_records(rows);
+    rows->fillers.targets = gpu_row_bucket(shape->targets) - shape->targets;
+    for (int64_t i = 0; i < rows->fillers.targets; i++) {
+        staged(rows, TARGET_ROWS)[shape->targets] = -1;
+        staged(rows, TARGET_LABELS)[shape->targets++] = 0;
+    }
+}
+
 static void upload(ragged_batch *rows, device *on) {
     for (int which = IDS; which <= (rows->capacity.prompt_rows ? PROMPT_PLACES : POSITIONS); which += 2)
         row_order(staged(rows, which), rows->shape.tokens, staged(rows, which + 1));
@@ -91,7 +148,7 @@ static void upload(ragged_batch *rows, device *on) {
 }
 
 void ragged_load_images(ragged_batch *rows, device *on, const uint8_t *pixels, const int32_t *labels, int64_t count) {
-    rows->shape = (ragged_shape){0};
+    rows->shape = rows->fillers = (ragged_shape){0};
     for (int64_t image = 0; image < count; image++) {
         stage_record(rows, &(int32_t){0}, 1, 0);
         stage_target(rows, 1, labels ? labels[image] : 0);
@@ -106,11 +163,12 @@ int64_t ragged_load(ragged_batch *rows, device *on, const token_batch *batch, ba
         ragged_load_images(rows, on, batch->pixels + first * image_bytes(rows), batch->classes + first, end - first);
         return end;
     }
-    rows->shape = (ragged_shape){0};
+    rows->shape = rows->fillers = (ragged_shape){0};
+    const int64_t room = rows->capacity.tokens - rows->capacity.filler_tokens;
     int64_t record = first;
     for (int64_t row = 0; record < end; record++) {
         const int64_t start = batch->records[record], count = batch->records[record + 1] - start;
-        if (record > first && rows->shape.tokens + rows->capacity.prompt_rows + count > rows->capacity.tokens)
+        if (record > first && rows->shape.tokens + rows->capacity.prompt_rows + count > room)
             break;
         while (batch->rows[row + 1] <= record)
             row++;
@@ -123,6 +181,8 @@ int64_t ragged_load(ragged_batch *rows, device *on, const token_batch *batch, ba
             if (batch->labels[start + at] >= 0)
                 stage_target(rows, count - at + 1, batch->labels[start + at]);
     }
+    if (rows->capacity.filler_tokens && rows->shape.targets)
+        round_sizes(rows);
     upload(rows, on);
     return record;
 }
@@ -163,7 +223,7 @@ const uint32_t *ragged_token_keys(const ragged_batch *rows) {
 int64_t ragged_visible_pairs(const ragged_batch *rows, int64_t window) {
     const int32_t *starts = staged(rows, OFFSETS);
     int64_t pairs = 0;
-    for (int64_t record = 0; record < rows->shape.records; record++) {
+    for (int64_t record = 0; record < rows->shape.records - rows->fillers.records; record++) {
         int64_t length = starts[record + 1] - starts[record], ramp = window ? MIN(window, length) : length;
         pairs += ramp * (ramp + 1) / 2 + (length - ramp) * ramp;
     }

@@ -1,6 +1,10 @@
 /* A micro-batch on the device: the tokens of its records end to end, with no padding, and the positions that have a
  * target. Records cannot see each other, and each counts its positions from 0. Where a prompt is tuned, each record
- * starts with its rows, which have no id and are no target. An image counts as a record of one token. */
+ * starts with its rows, which have no id and are no target. An image counts as a record of one token.
+ *
+ * For a GPU the sizes are rounded up, so that a few graphs and library plans serve all batches. *Filler* records repeat
+ * the start of the longest record, so their activations are as finite as its own. They have no target, and filler
+ * targets have no token, so both add exact zeros to every gradient. The rounding follows from the rows alone. */
 #pragma once
 
 #include "compute/device.h"
@@ -11,7 +15,10 @@ typedef struct {
     int64_t record_tokens; /* in one record */
     int64_t prompt_rows;   /* of each record; the other two count them */
     int64_t image_size;    /* or 0 */
+    int64_t filler_tokens; /* of `tokens`, those that no real record may take; with 0, nothing is rounded */
 } ragged_capacity;
+
+ragged_capacity ragged_with_fillers(ragged_capacity real);
 
 /* For each token a row of some table, or -1; and the tokens in the order that scatter_rows wants. */
 typedef struct {
@@ -27,6 +34,7 @@ typedef struct {
 typedef struct {
     ragged_capacity capacity;
     ragged_shape shape;
+    ragged_shape fillers;                    /* how many of its last tokens, records and targets are */
     row_index ids, positions, prompt_places; /* [tokens] */
     uint32_t *token_keys;                    /* [tokens], for dropout */
     int32_t *offsets;                        /* [records + 1] */
@@ -70,5 +78,5 @@ const uint32_t *ragged_token_keys(const ragged_batch *rows);
 /* `count` images; `labels` may be NULL. */
 void ragged_load_images(ragged_batch *rows, device *on, const uint8_t *pixels, const int32_t *labels, int64_t count);
 
-/* How many (query, key) pairs causal attention has to score; a `window` of 0 is none. */
+/* How many (query, key) pairs causal attention has to score in real records; a `window` of 0 is none. */
 int64_t ragged_visible_pairs(const ragged_batch *rows, int64_t window);

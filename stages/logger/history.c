@@ -211,7 +211,7 @@ static void take_record(history *self, json_t *record, const char *event) {
     if (text_equal(event, "eval")) {
         take_evaluation(self, record, step);
         pass_time(self, json_get_figure(record, "time"));
-    } else if (!text_equal(event, "inspect")) {
+    } else if (!text_equal(event, "inspect") && !text_equal(event, "profile")) {
         json_array_append(self->latest, record);
         if (json_array_size(self->latest) > HISTORY_LATEST)
             json_array_remove(self->latest, 0);

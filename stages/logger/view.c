@@ -6,7 +6,7 @@
 #include "step_text.h"
 
 /* These keep a record's text within what display.c writes at once. metrics.jsonl has the rest. */
-enum { SHOWN_TENSORS = 12, SHOWN_RECORDS = 5, PATH_BYTES = 400 };
+enum { SHOWN_TENSORS = 12, SHOWN_KERNELS = 12, SHOWN_RECORDS = 5, PATH_BYTES = 400 };
 
 static bool is(const json_t *record, const char *event) {
     return text_equal(json_get_text(record, "event"), event);
@@ -158,6 +158,16 @@ static void describe_inspection(const json_t *record, buffer *out) {
                  json_array_size(json_object_get(record, "tensors")));
 }
 
+static void describe_profile(const json_t *record, buffer *out) {
+    buffer_print(out, "step %" PRId64 "  %.1f ms in kernels", whole(record, "step"),
+                 1000 * json_get_figure(record, "seconds"));
+}
+
+static void describe_slow_path(const json_t *record, buffer *out) {
+    buffer_print(out, "step %" PRId64 "  slow path: %s, %.0f%% of the step", whole(record, "step"),
+                 text_of(record, "kernel"), 100 * json_get_figure(record, "share"));
+}
+
 static void describe_checkpoint(const json_t *record, buffer *out) {
     buffer_print(out, "step %" PRId64 "  saved %s (%s, %s)", whole(record, "step"), text_of(record, "path"),
                  text_of(record, "reason"), figure_bytes(whole(record, "bytes")).text);
@@ -226,6 +236,23 @@ static void add_speed_details(const json_t *record, buffer *out) {
     add_name(record, "flops_formula", PATH_BYTES, out);
 }
 
+static void add_kernel_table(const json_t *record, buffer *out) {
+    const json_t *kernels = json_object_get(record, "kernels");
+    for (size_t i = 0; i < MIN(json_array_size(kernels), SHOWN_KERNELS); i++) {
+        const json_t *kernel = json_array_get(kernels, i);
+        const double seconds = json_get_figure(kernel, "seconds");
+        buffer_print(out, "\n  %5.1f%% %10.2f ms %8s calls  ", 100 * seconds / json_get_figure(record, "seconds"),
+                     1000 * seconds, figure_count(whole(kernel, "calls")).text);
+        add_name(kernel, "name", SHOWN_NAME_BYTES, out);
+        if (json_object_get(kernel, "path")) {
+            buffer_print(out, ", ");
+            add_name(kernel, "path", SHOWN_NAME_BYTES, out);
+        }
+    }
+    if (json_array_size(kernels) > SHOWN_KERNELS)
+        buffer_print(out, "\n  and %zu more in metrics.jsonl", json_array_size(kernels) - SHOWN_KERNELS);
+}
+
 static figure shape_of(const json_t *tensor) {
     figure shape = {"-"};
     size_t index, used = 0;
@@ -285,6 +312,8 @@ static const wording wordings[] = {
     {"spike", describe_spike, add_spike_records},
     {"speed", describe_speed, add_speed_details},
     {"inspect", describe_inspection, add_tensor_table},
+    {"profile", describe_profile, add_kernel_table},
+    {"slow_path", .first_line = describe_slow_path},
     {"checkpoint", .first_line = describe_checkpoint},
     {"skip", .first_line = describe_skip},
     {"bad_record", .first_line = describe_bad_record},

@@ -36,7 +36,8 @@ typedef struct {
 static server self;
 
 static ragged_capacity capacity(void) {
-    return (ragged_capacity){self.settings.max_tokens, self.settings.max_tokens, self.settings.max_prompt_len, 0};
+    return (ragged_capacity){self.settings.max_tokens, self.settings.max_tokens,
+                             .prompt_rows = self.settings.max_prompt_len};
 }
 
 static bool read_model(error *err) {

@@ -18,7 +18,8 @@ typedef struct {
 static const option options[] = {
     {"device", AT(device), .fallback = "auto", .choices = DEVICE_CHOICES,
      .help = "What to test; auto is the CPU and every GPU. With cuda, having none is an error."},
-    {"trials", AT(trials), .fallback = "6", .min = 1, .max = 1000, .help = "How many sizes each kernel is tried at."},
+    {"trials", AT(trials), .fallback = "6", .max = 1000,
+     .help = "How many sizes each kernel is tried at; with 0, only a GPU's libraries are tried."},
     {"json", AT(json), .fallback = "false", .help = "Print one JSON object."},
     {0},
 };
@@ -49,27 +50,61 @@ static char *processor_name(void) {
     return name;
 }
 
-static bool kernel_agrees(const kernel_trial *kernel, device *on, device *ref, error *err) {
-    bool ok = true;
-    for (uint64_t seed = 0; ok && seed < (uint64_t)settings.trials; seed++) {
-        trial *expected = trial_run(kernel, ref, seed), *got = trial_run(kernel, on, seed);
-        ok = trial_matches(got, expected, false, err);
-        trial_free(got);
-        trial_free(expected);
-    }
-    return ok;
+static bool trial_agrees(const kernel_trial *kernel, uint64_t seed, device *on, device *ref, error *err) {
+    trial *expected = trial_run(kernel, ref, seed), *got = trial_run(kernel, on, seed);
+    const bool agrees = trial_matches(got, expected, false, err);
+    trial_free(got);
+    trial_free(expected);
+    return agrees;
 }
 
-static void report_cudnn(device *on, json_t *report, buffer *line) {
-    gpu_facts facts;
-    on->gpu->describe(on, &facts);
-    failures += facts.fused_wrong;
-    json_object_set_new(report, "cudnn_plans",
-                        json_build("{si si si}", "trusted", facts.fused_trusted, "declined", facts.fused_declined,
-                                   "wrong", facts.fused_wrong));
-    buffer_print(line, "; cuDNN's plans: %d trusted, %d declined", facts.fused_trusted, facts.fused_declined);
-    if (facts.fused_wrong)
-        buffer_print(line, ", %d WRONG", facts.fused_wrong);
+static void add_failure(json_t *list, const char *label, char *text) {
+    failures++;
+    json_array_append_new(list, json_text(text));
+    show(label, text);
+}
+
+/* Takes the slow paths so far out of the device's log; those of the kind `least` or worse are failures. */
+static void take_slow_paths(device *on, slow_kind least, json_t *unserved) {
+    for (const slow_path *slow = on->paths.slow; slow < on->paths.slow + on->paths.slow_count; slow++) {
+        char *text = text_format("%s: %s. Cure: %s.", kernel_path_kernel(slow->path), slow->cause, slow->cure);
+        if (slow->kind >= least)
+            add_failure(unserved, "  SLOW", text);
+        else if (slow->kind == SLOW_BY_SETTING && least == SLOW_DECLINED)
+            show("  note", text);
+        else
+            free(text);
+    }
+    on->paths = (path_log){0};
+}
+
+static char *describe_calls(const path_counts *calls) {
+    buffer line = {0};
+    for (kernel_path path = 0; path < PATH_COUNT; path++)
+        if (calls->of[path])
+            buffer_print(&line, "%s%s %s %" PRId64,
+                         line.count ? ", " : "calls like a model's: ", kernel_path_kernel(path), kernel_path_name(path),
+                         calls->of[path]);
+    return line.items;
+}
+
+/* The libraries may decline the trials' odd sizes. They must serve usual ones, in a fixed order and in any. */
+static void try_libraries(device *on, device *ref, json_t *report) {
+    json_t *unserved = json_array();
+    take_slow_paths(on, SLOW_WRONG, unserved);
+    const bool is_fp32 = on->settings.precision == DTYPE_F32; /* in which only the first, cuBLASLt's, is tried */
+    for (const kernel_trial *usual = usual_trials; usual->name && (usual == usual_trials || !is_fp32); usual++) {
+        for (int may_vary = 0; may_vary < 2; may_vary++) {
+            error err;
+            on->settings.may_vary = may_vary;
+            if (!trial_agrees(usual, USUAL_SEED, on, ref, &err))
+                add_failure(json_object_get(report, "wrong"), "  WRONG", text_copy(err.text));
+        }
+    }
+    json_object_set_new(report, "kernel_calls", path_counts_json(&on->paths.calls));
+    show("", describe_calls(&on->paths.calls));
+    take_slow_paths(on, SLOW_DECLINED, unserved);
+    json_object_set_new(report, "unserved", unserved);
 }
 
 static json_t *try_kernels(device *on) {
@@ -79,21 +114,18 @@ static json_t *try_kernels(device *on) {
     json_t *wrong = json_array(),
            *report = json_build("{ss so}", "precision", dtype_name(on->settings.precision), "wrong", wrong);
     int count = 0;
-    for (const kernel_trial *kernel = kernel_trials; kernel->name; kernel++, count++) {
-        if (kernel_agrees(kernel, on, ref, &err))
-            continue;
-        failures++;
-        json_array_append_new(wrong, json_text(err.text));
-        show("  WRONG", text_copy(err.text));
+    for (const kernel_trial *kernel = kernel_trials; kernel->name && settings.trials; kernel++, count++) {
+        bool agrees = true;
+        for (uint64_t seed = 0; agrees && seed < (uint64_t)settings.trials; seed++)
+            agrees = trial_agrees(kernel, seed, on, ref, &err);
+        if (!agrees)
+            add_failure(wrong, "  WRONG", text_copy(err.text));
     }
-    buffer line = {0};
-    buffer_print(&line, "%d of %d kernels agree with ref", count - (int)json_array_size(wrong), count);
-    if (on->gpu && on->settings.precision != DTYPE_F32)
-        report_cudnn(on, report, &line);
-    show(path_format("  %s", dtype_name(on->settings.precision)).text, line.items);
-    for (char *notice; on->gpu && (notice = on->gpu->take_notice(on));)
-        show("  note", notice);
+    show(path_format("  %s", dtype_name(on->settings.precision)).text,
+         text_format("%d of %d kernels agree with ref", count - (int)json_array_size(wrong), count));
     json_object_set_new(report, "kernels", json_integer(count));
+    if (on->gpu)
+        try_libraries(on, ref, report);
     device_free(ref);
     return report;
 }
@@ -109,7 +141,7 @@ static char *device_title(device *on, json_t *report) {
     gpu_facts facts;
     on->gpu->describe(on, &facts);
     json_object_set_new(report, "name", json_text(facts.name));
-    return text_format("%s, sm_%d, %s free of %s; %s", facts.name, facts.capability,
+    return text_format("%s, sm_%d, %s free of %s; %s", facts.name, on->settings.capability,
                        figure_bytes(facts.free_bytes).text, figure_bytes(facts.total_bytes).text, facts.libraries);
 }
 
@@ -151,9 +183,11 @@ static json_t *report_nvidia_libraries(void) {
 }
 
 int doctor_main(int argc, char **argv) {
-    text_list words = options_command(
-        argc, argv, "", "Names this machine's devices and libraries, and runs each kernel against the reference.",
-        options, &settings);
+    text_list words =
+        options_command(argc, argv, "",
+                        "Names this machine's devices and libraries, and runs each kernel against the reference. It "
+                        "fails if a kernel is wrong, or if cuBLASLt or cuDNN should serve and does not.",
+                        options, &settings);
     text_list_free(&words);
     const gpu_backend *backend;
     int gpus = 0;

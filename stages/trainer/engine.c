@@ -74,7 +74,7 @@ void engine_prepare_tape(engine *self, const engine_job *job) {
 }
 
 void engine_fetch_statistics(engine *self) {
-    const int64_t targets = self->rows.shape.targets;
+    const int64_t targets = self->rows.shape.targets - self->rows.fillers.targets;
     device_fetch(self->device, STREAM_MAIN, self->statistics + self->statistics_count, self->rows.statistics,
                  targets * (int64_t)sizeof *self->statistics);
     self->statistics_count += targets;
@@ -84,25 +84,22 @@ void engine_fetch_statistics(engine *self) {
 static void run_pass(engine *self, const engine_job *job, const gradient_listener *listener) {
     tape *t = &self->tape;
     engine_prepare_tape(self, job);
-    const double flops_before = t->flops;
     /* What a listener, a team or a transfer does is no launch, and cannot be recorded. */
-    const bool only_launches = !listener && !t->tensor_team && !traffic_is_busy(t->traffic);
-    replay *same = only_launches && self->rows.shape.targets ? replay_find(&self->replays, t) : NULL;
+    replay_begin_pass(&self->replays, t, !listener && !t->tensor_team && !traffic_is_busy(t->traffic));
     const phase last = job->trains ? PHASE_BACKWARD : PHASE_FORWARD;
     for (phase which = PHASE_FORWARD; which <= last; which++) {
         begin_phase(self, which);
-        if (replay_begin(same, t, (int)which)) {
-            if (which == PHASE_BACKWARD)
-                span_backward(&self->model->blocks, t, listener);
-            else
-                span_forward(&self->model->blocks, t);
-        }
-        replay_end(same, t, (int)which);
+        replay_begin_phase(&self->replays, self->device, (int)which);
+        if (which == PHASE_BACKWARD)
+            span_backward(&self->model->blocks, t, listener);
+        else
+            span_forward(&self->model->blocks, t);
+        replay_end_phase(&self->replays, self->device, (int)which);
         if (which == last)
             traffic_end_pass(t->traffic);
         end_phase(self, which);
     }
-    self->replays.last_flops = t->flops - flops_before;
+    replay_end_pass(&self->replays, t);
     engine_fetch_statistics(self);
 }
 
@@ -198,12 +195,15 @@ void engine_collect(engine *self, const token_batch *batch) {
 engine_tally engine_take_tally(engine *self) {
     engine_tally tally = self->tally;
     tally.flops = self->tape.flops;
+    tally.calls = self->device->paths.calls;
+    self->device->paths.calls = (path_counts){0};
     self->tally = (engine_tally){0};
     self->tape.flops = 0;
     return tally;
 }
 
 void engine_tally_add_costs(engine_tally *total, const engine_tally *more) {
+    path_counts_add(&total->calls, &more->calls, 1);
     for (phase which = 0; which < PHASE_COUNT; which++) {
         total->seconds[which] += more->seconds[which];
         total->peak_bytes[which] = MAX(total->peak_bytes[which], more->peak_bytes[which]);

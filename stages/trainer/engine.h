@@ -15,6 +15,7 @@ typedef struct {
     int64_t images, top5_hits;
     double seconds[PHASE_COUNT];
     int64_t peak_bytes[PHASE_COUNT];
+    path_counts calls;
     bool abandoned; /* remote layers were waited for in vain, so the rest is void, and so is the gradient */
 } engine_tally;
 
@@ -79,7 +80,7 @@ void engine_fetch_statistics(engine *self);
 /* Waits for the device, and counts that batch's losses. */
 void engine_collect(engine *self, const token_batch *batch);
 engine_tally engine_take_tally(engine *self);
-/* Takes in the times and peaks of `more`, and none of its counts. */
+/* Takes in the times, peaks and calls of `more`, and nothing about its rows. */
 void engine_tally_add_costs(engine_tally *total, const engine_tally *more);
 
 /* Applies the gradient and clears it; with no `step`, only clears it. The CPU's time for this is tallied at once, a

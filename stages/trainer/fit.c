@@ -1,12 +1,10 @@
 #include "fit.h"
 
+#include "advice.h"
 #include "formats/image_framing.h"
 
 /* With remote layers: short enough that a step is several passes to keep in flight, and long enough for the matmuls. */
 enum { REMOTE_PASS_TOKENS = 512 };
-
-/* Beside the plan, a GPU holds the libraries' kernels, which are loaded as they are first used, and NCCL's buffers. */
-static const int64_t GPU_MARGIN_BYTES = INT64_C(1) << 30;
 
 int64_t fit_device_bytes(const memory_plan *plan, const placement *where) {
     return where->device->is_gpu ? plan->held_bytes + GPU_MARGIN_BYTES : plan->device_bytes;
@@ -19,15 +17,15 @@ static int64_t gpu_free_bytes(const placement *where) {
     return MIN(where->gpu.free_bytes + where->device->held_bytes, where->gpu.total_bytes / where->sharers);
 }
 
-static int64_t device_room(const placement *where) {
+int64_t fit_device_room(const placement *where) {
     return MIN(gpu_free_bytes(where), where->limit_bytes ? where->limit_bytes : INT64_MAX);
 }
 
 static bool fits_device(const plan_subject *subject, const placement *where) {
-    if (device_room(where) == INT64_MAX)
+    if (fit_device_room(where) == INT64_MAX)
         return true;
     const memory_plan plan = plan_memory(subject);
-    return fit_device_bytes(&plan, where) <= device_room(where);
+    return fit_device_bytes(&plan, where) <= fit_device_room(where);
 }
 
 /* As long rows as the model takes, which is the worst case. */
@@ -44,10 +42,45 @@ static int64_t usual_cpu_pass_tokens(const model_config *config, dtype frozen_ty
     return plain.row_tokens;
 }
 
+bool fit_keeps_results(plan_subject subject, const placement *where) {
+    subject.keeps_results = true;
+    return where->device->is_gpu && fits_device(&subject, where);
+}
+
+/* Of tokens or images. */
+static bool pass_fits(plan_subject subject, const placement *where, int64_t size) {
+    if (!subject.config->images)
+        return fits_device(with_tokens(&subject, size), where);
+    subject.rows = size;
+    subject.row_tokens = 1;
+    subject.image_size = USUAL_IMAGE_SIZE;
+    return fits_device(&subject, where);
+}
+
+/* Eight sizes to each halving: close to the most that fits, yet a little more or less free memory seldom changes it. A
+ * CPU's pass gains nothing from its last few rows. */
+static int64_t next_smaller(const placement *where, int64_t size) {
+    int64_t unit = 1;
+    while (16 * unit < size)
+        unit *= 2;
+    return where->device->is_gpu ? (size - 1) / unit * unit : size / 2;
+}
+
+/* The greatest size that fits, or else `least`. From `may_offload_from` down, it is enough to fit with offload. */
+static int64_t largest_pass(const plan_subject *subject, const placement *where, int64_t size, int64_t least,
+                            int64_t may_offload_from) {
+    plan_subject offloaded = *subject;
+    offloaded.shape.sharding.offload = OFFLOAD_ALL;
+    while (size > least && !pass_fits(*subject, where, size) &&
+           !(size <= may_offload_from && pass_fits(offloaded, where, size)))
+        size = next_smaller(where, size);
+    return size;
+}
+
 /* Batch norm wants some 16 images in a pass, so only a device that cannot hold them gets fewer. */
-static int64_t fit_pass_images(plan_subject subject, const placement *where, int64_t earlier, bool may_offload) {
+static int64_t fit_pass_images(const plan_subject *subject, const placement *where, int64_t earlier, bool may_offload) {
     const int64_t least_good = 16;
-    plan_subject plain = {subject.config,
+    plan_subject plain = {subject->config,
                           {"sse2", .threads = 1},
                           .optimizer = &(optimizer_settings){0},
                           .rows = 64,
@@ -55,35 +88,26 @@ static int64_t fit_pass_images(plan_subject subject, const placement *where, int
                           .image_size = USUAL_IMAGE_SIZE};
     while (!where->device->is_gpu && plain.rows > least_good && plan_memory(&plain).activation_bytes > INT64_C(2) << 30)
         plain.rows /= 2;
-    subject.rows = MIN(where->device->is_gpu ? 256 : plain.rows, earlier > 0 ? earlier : INT64_MAX);
-    subject.row_tokens = 1;
-    subject.image_size = USUAL_IMAGE_SIZE;
-    for (; subject.rows > 1; subject.rows /= 2) {
-        if (may_offload && subject.rows <= least_good)
-            subject.shape.sharding.offload = OFFLOAD_ALL;
-        if (fits_device(&subject, where))
-            break;
-    }
-    return subject.rows;
+    const int64_t most = MIN(where->device->is_gpu ? 256 : plain.rows, earlier > 0 ? earlier : INT64_MAX);
+    return largest_pass(subject, where, most, 1, may_offload ? least_good : 0);
 }
 
 int64_t fit_pass_tokens(plan_subject subject, const placement *where, int64_t earlier, bool may_offload) {
     if (subject.config->images)
-        return fit_pass_images(subject, where, earlier, may_offload);
+        return fit_pass_images(&subject, where, earlier, may_offload);
     /* Beyond the greatest sizes a pass is no faster, and only costs memory. */
     const bool is_gpu = where->device->is_gpu;
     int64_t tokens = is_gpu ? 32768 : usual_cpu_pass_tokens(subject.config, subject.frozen_type);
     tokens = subject.config->layers_are_remote ? REMOTE_PASS_TOKENS : tokens;
     const int64_t least = is_gpu ? 64 : 8, least_fast = is_gpu ? 4096 : 512;
-    for (tokens = earlier > 0 ? MIN(earlier, tokens) : tokens; tokens > least; tokens /= 2) {
-        if (fits_device(with_tokens(&subject, tokens), where))
-            break;
-        plan_subject offloaded = subject;
-        offloaded.shape.sharding.offload = OFFLOAD_ALL;
-        if (may_offload && tokens <= least_fast && fits_device(&offloaded, where))
-            break;
+    if (earlier > 0) {
+        tokens = MIN(earlier, tokens);
+    } else if (is_gpu) { /* past this size, a longer pass gains less than making results again costs */
+        plan_subject keeping = subject;
+        keeping.keeps_results = true;
+        tokens = largest_pass(&keeping, where, tokens, 2 * least_fast, 0);
     }
-    return tokens;
+    return largest_pass(&subject, where, tokens, least, may_offload ? least_fast : 0);
 }
 
 static int64_t count_blocks(const plan_subject *subject) {
@@ -128,129 +152,25 @@ int64_t fit_host_bytes(const plan_subject *subject, const memory_plan *plan, boo
     return processes * (plan->offloaded_bytes + plan->device_bytes - plan->frozen_bytes) + plan->frozen_bytes + sum;
 }
 
-/* The remedies that have been found. Each is planned, and named only if it is enough. */
-typedef struct {
-    const placement *where;
-    bool through_host;
-    buffer text;
-} advice;
-
-/* The host of a GPU that is not here is not this machine either. */
-static bool helps(const advice *self, const plan_subject *subject) {
-    const memory_plan plan = plan_memory(subject);
-    return fit_device_bytes(&plan, self->where) <= device_room(self->where) &&
-           (self->where->device->counting ||
-            fit_host_bytes(subject, &plan, self->through_host) <= memory_total_bytes());
-}
-
-static bool offer(advice *self, const plan_subject *subject, const char *keys, const char *more_keys) {
-    const bool enough = helps(self, subject);
-    if (enough)
-        buffer_print(&self->text, "%s%s%s", self->text.count ? ", or " : "", keys, more_keys);
-    return enough;
-}
-
-/* Returns whether a smaller micro-batch is enough. */
-static bool offer_smaller_passes(advice *self, plan_subject subject) {
-    while (subject.rows > 1 && !helps(self, &subject))
-        subject.rows = subject.rows * 3 / 4;
-    if (offer(self, &subject, path_format("loader.micro_batch=%" PRId64, subject.rows).text, ""))
-        return true;
-    while (subject.row_tokens >= 128 && !helps(self, &subject))
-        subject.row_tokens /= 2;
-    offer(self, &subject, path_format("loader.micro_batch=1 loader.seq_len=%" PRId64, subject.row_tokens).text, "");
-    return false;
-}
-
-/* The mildest that is enough: more ZeRO, then more offload with it. */
-static bool offer_less_state(advice *self, plan_subject subject, const char *more_keys) {
-    sharding *state = &subject.shape.sharding;
-    file_path zero = {""};
-    while (state->replica.size > 1 && state->zero < 3) {
-        zero = path_format("trainer.zero=%d", ++state->zero);
-        if (offer(self, &subject, zero.text, more_keys))
-            return true;
-    }
-    plan_subject spread = subject;
-    spread.shape = layout_across(subject.shape);
-    spread.shape.sharding.zero = 3;
-    if (subject.shape.hosts > 1 && !subject.shape.across &&
-        offer(self, &spread, "trainer.zero=3 run.shard_across_hosts=true", more_keys))
-        return true;
-    const char *whole = state->offload_blocks ? " trainer.offload_blocks=all" : "";
-    state->offload -= state->offload_blocks > 0;
-    state->offload_blocks = 0;
-    while (state->offload < OFFLOAD_ALL) {
-        const char *level = ++state->offload == OFFLOAD_ALL ? "all" : "optimizer";
-        if (offer(self, &subject,
-                  path_format("%s%strainer.offload=%s%s", zero.text, *zero.text ? " " : "", level, whole).text,
-                  more_keys))
-            return true;
-    }
-    return false;
-}
-
-static void offer_layouts(advice *self, plan_subject subject, const char *fewest) {
-    if (subject.config->layers_are_remote)
-        return;
-    plan_subject recomputed = subject;
-    recomputed.shape.recomputes = true;
-    const bool may_recompute = subject.optimizer && !subject.shape.recomputes;
-    const bool enough = may_recompute && offer(self, &recomputed, "trainer.recompute=true", fewest);
-    if (!offer_less_state(self, subject, fewest) && may_recompute && !enough)
-        offer_less_state(self, recomputed, path_format(" trainer.recompute=true%s", fewest).text);
-}
-
-static void offer_other_maths(advice *self, plan_subject subject, const char *fewest) {
-    plan_subject narrow = subject;
-    narrow.device.precision = DTYPE_BF16;
-    if (self->where->device->is_gpu && subject.device.precision == DTYPE_F32)
-        offer(self, &narrow, "trainer.precision=bf16", fewest);
-    if (!subject.optimizer || subject.config->adapter.kind != ADAPTER_NONE || subject.config->images)
-        return;
-    model_config adapted = *subject.config;
-    adapted.adapter = (adapter_settings){ADAPTER_LORA, 8, 16, .targets = {(char *[]){ADAPTER_ALL_LINEAR}, 1, 1}};
-    subject.config = &adapted;
-    offer(self, &subject, "trainer.tune=lora", fewest);
-}
-
-/* Ends the refusal that `err` begins. */
-static bool advise(plan_subject subject, const placement *where, bool through_host, error *err) {
-    advice found = {where, .through_host = through_host};
-    const char *fewest = "";
-    if (!offer_smaller_passes(&found, subject) && subject.rows > 1) {
-        subject.rows = 1;
-        fewest = " loader.micro_batch=1";
-    }
-    offer_layouts(&found, subject, fewest);
-    offer_other_maths(&found, subject, fewest);
-    const error begun = *err;
-    error_set(err, ERR_INPUT, "%s; %s%s", begun.text,
-              found.text.count ? "it fits with "
-                               : "no micro_batch, seq_len, recompute, zero, offload, precision or tune makes it fit",
-              found.text.count ? found.text.items : "");
-    free(found.text.items);
-    return false;
-}
-
 bool fit_check_device(const plan_subject *subject, const placement *where, error *err) {
     const memory_plan plan = plan_memory(subject);
-    const int64_t needed = fit_device_bytes(&plan, where), have = device_room(where);
+    const int64_t needed = fit_device_bytes(&plan, where), have = fit_device_room(where);
     if (needed <= have)
         return true;
     const bool limited = have == where->limit_bytes;
     const file_path holder =
         limited ? path_format("trainer.device_memory allows") : path_format("%s has", where->gpu.name);
-    error_set(
-        err, ERR_INPUT,
-        "%s needs %s (%" PRId64 " bytes) of %s memory, and %s %s (%" PRId64 " bytes)%s%s; "
-        "%s of that is for a micro-batch of %" PRId64 " %s",
-        subject->shape.tensor.size > 1 ? "each process" : "a replica", figure_bytes(needed).text, needed,
-        where->device->is_gpu ? "GPU" : "device", holder.text, figure_bytes(have).text, have, limited ? "" : " free",
-        !limited && where->sharers > 1 ? path_format(" for each of the %d that share it", where->sharers).text : "",
-        figure_bytes(plan.activation_bytes).text, subject->rows,
-        subject->image_size ? "images" : path_format("x %" PRId64 " tokens", subject->row_tokens).text);
-    return advise(*subject, where, false, err);
+    error_set(err, ERR_INPUT,
+              "%s needs %s (%" PRId64 " bytes) of %s memory in %s, and %s %s (%" PRId64 " bytes)%s%s; "
+              "%s of that is for a micro-batch of %" PRId64 " %s",
+              subject->shape.tensor.size > 1 ? "each process" : "a replica", figure_bytes(needed).text, needed,
+              where->device->is_gpu ? "GPU" : "CPU", dtype_name(subject->device.precision), holder.text,
+              figure_bytes(have).text, have, limited ? "" : " free",
+              !limited && where->sharers > 1 ? path_format(" for each of the %d that share it", where->sharers).text
+                                             : "",
+              figure_bytes(plan.activation_bytes).text, subject->rows,
+              subject->image_size ? "images" : path_format("x %" PRId64 " tokens", subject->row_tokens).text);
+    return advice_add(*subject, where, false, err);
 }
 
 bool fit_check_host(const plan_subject *subject, const placement *where, bool through_host, error *err) {
@@ -273,5 +193,5 @@ bool fit_check_host(const plan_subject *subject, const placement *where, bool th
                   figure_bytes(needed).text, figure_bytes(have).text, layout_processes(&subject->shape),
                   figure_bytes(plan.device_bytes + plan.offloaded_bytes).text, figure_bytes(plan.activation_bytes).text,
                   subject->image_size ? "image_size" : "seq_len");
-    return !where->device->counting && advise(*subject, where, through_host, err);
+    return !where->device->counting && advice_add(*subject, where, through_host, err);
 }

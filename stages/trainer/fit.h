@@ -10,6 +10,11 @@
  * be fast. */
 int64_t fit_pass_tokens(plan_subject subject, const placement *where, int64_t earlier, bool may_offload);
 
+/* Whether to keep the results of norms and gates for backward. Making them again gives the same bits in a third less
+ * memory, for about 1% of a CPU's step and an estimated 2 to 3% of a GPU's. So only a GPU that has the room keeps them.
+ * All other functions here plan without. */
+bool fit_keeps_results(plan_subject subject, const placement *where);
+
 /* offload = auto climbs a ladder from rung 0, none: the optimizer's state leaves block by block, and then the rest.
  * The first gives the lowest rung from `least` on at which the subject fits, or else the top one. */
 int64_t fit_offload_rung(plan_subject subject, const placement *where, int64_t least);
@@ -20,6 +25,8 @@ sharding fit_offload_at(const plan_subject *subject, int64_t rung);
 int64_t fit_host_bytes(const plan_subject *subject, const memory_plan *plan, bool through_host);
 /* What counts against the device's memory. */
 int64_t fit_device_bytes(const memory_plan *plan, const placement *where);
+/* What there is of it; INT64_MAX if nothing bounds it. */
+int64_t fit_device_room(const placement *where);
 
 /* The errors have the bytes needed and free, and the options that would make it fit. */
 bool fit_check_device(const plan_subject *subject, const placement *where, error *err);

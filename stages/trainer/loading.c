@@ -100,6 +100,7 @@ bool trainer_load_state(trainer *self, bool training, error *err) {
     stage_progress(self->stage, 0, "loading the weights");
     self->placement.device->limit_bytes = self->placement.limit_bytes;
     self->engine = engine_new(&self->config, self->placement.device, plan_capacity(&self->subject), frozen);
+    self->engine->tape.keeps_results = self->subject.keeps_results;
     engine_connect(self->engine, self->layout.replicas, self->layout.tensor_team, training);
     return training ? prepare_training(self, err) : load_first_weights(self, self->engine->model, err);
 }

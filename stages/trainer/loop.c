@@ -62,6 +62,7 @@ bool loop_train(trainer *t, const course *way, error *err) {
     chore_restart(&t->saving);
     chore_restart(&t->evaluating);
     chore_restart(&t->inspecting);
+    chore_restart(&t->profiling.asked);
     t->steering = steering_new(t->stage, run, t->snapshots);
     report_start(t);
     way->start(t);

@@ -28,6 +28,8 @@ static const option options[] = {
      .help = "How often to validate, besides before the first step and after the last."},
     {"inspect_every", AT(inspect_every), .fallback = "never", .resume = RESUME_FREE, .training_only = true,
      .help = "How often to record the statistics of each tensor and of its gradient."},
+    {"profile_every", AT(profile_every), .fallback = "never", .resume = RESUME_FREE, .training_only = true,
+     .help = "How often to record a step's time by kernel. Such a step is a little slower, and has the same result."},
     {"speed_warmup", AT(speed_warmup), .resume = RESUME_FREE, .training_only = true,
      .help = "If set, the run ends with a `speed` record: the medians of time, memory and throughput over the steps "
              "after this many."},

@@ -84,6 +84,7 @@ static bool choose_device(stage *owner, const placement_settings *settings, devi
     /* Replicas must not end up on devices of different kinds. */
     if (wanted == DEVICE_CUDA || (gpus > 0 && owner->processes > 1))
         return fail_key(err, "run.device", "%s", out->why_not_gpu.text);
+    out->might_plan_for_gpu = wanted == DEVICE_AUTO && out->limit_bytes && stage_command_is(owner, "check");
     return device_open(cpu, &out->device, err) || blame(err, "kernels");
 }
 

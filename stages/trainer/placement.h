@@ -17,11 +17,12 @@ bool placement_check(const placement_settings *settings, const layout_settings *
                      error *err);
 
 typedef struct {
-    device *device;      /* a counting one when planning for a GPU that is not here */
-    gpu_facts gpu;       /* zeroed unless it is a real GPU */
-    int gpus, sharers;   /* on this host; and trainers on the fullest */
-    error why_not_gpu;   /* under auto */
-    int64_t limit_bytes; /* of the device's memory, or 0 */
+    device *device;          /* a counting one when planning for a GPU that is not here */
+    gpu_facts gpu;           /* zeroed unless it is a real GPU */
+    int gpus, sharers;       /* on this host; and trainers on the fullest */
+    error why_not_gpu;       /* under auto */
+    int64_t limit_bytes;     /* of the device's memory, or 0 */
+    bool might_plan_for_gpu; /* `check` has a limit, and took the CPU only because there is no GPU here */
 } placement;
 
 /* Opens this trainer's device, and resolves the options. */

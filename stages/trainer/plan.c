@@ -3,7 +3,10 @@
 ragged_capacity plan_capacity(const plan_subject *subject) {
     const int64_t prompt_rows = adapter_prompt_rows(&subject->config->adapter),
                   record = prompt_rows + subject->row_tokens;
-    return (ragged_capacity){subject->rows * record, record, prompt_rows, subject->image_size};
+    const ragged_capacity capacity = {subject->rows * record, record, prompt_rows, .image_size = subject->image_size};
+    const bool rounds =
+        text_equal(subject->device.table, "cuda") && !subject->image_size && !subject->config->layers_are_remote;
+    return rounds ? ragged_with_fillers(capacity) : capacity;
 }
 
 /* Buffers are sized for the capacity, so the least batch with a target takes as much as the fullest. */
@@ -35,6 +38,7 @@ memory_plan plan_memory(const plan_subject *subject) {
     config.recomputes = shape->recomputes;
     device *on = device_open_counting(subject->device);
     engine *counter = engine_new(&config, on, plan_capacity(subject), (frozen_home){.type = subject->frozen_type});
+    counter->tape.keeps_results = subject->keeps_results;
     team *replicas = counting_team(on, config.sharding.replica), *tensor_team = counting_team(on, config.place);
     engine_connect(counter, replicas, tensor_team, subject->optimizer != NULL);
     const parameter_store *store = &counter->model->parameters;

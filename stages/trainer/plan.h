@@ -13,6 +13,7 @@ typedef struct {
     int64_t rows, row_tokens;            /* of a micro-batch */
     layout_shape shape;                  /* its ranks are not read: the plan is that of the fullest trainer */
     int64_t image_size;                  /* for a vision model, whose rows count as one token each */
+    bool keeps_results;                  /* as the tape has it */
 } plan_subject;
 
 typedef struct {

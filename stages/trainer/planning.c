@@ -41,6 +41,7 @@ void trainer_settle_layout(trainer *self) {
         event_warn(self->stage, "%d processes share a GPU, so sharding among them saves none of its memory",
                    self->placement.sharers);
     self->subject.shape = *shape;
+    self->subject.keeps_results = fit_keeps_results(self->subject, &self->placement);
     self->config.place = shape->tensor;
     self->config.sharding = shape->sharding;
     self->config.recomputes = shape->recomputes;
@@ -68,6 +69,11 @@ json_t *trainer_describe_plan(const trainer *self) {
         json_build("{sI sI sI sI sI}", "parameters", plan.parameters, "trainable", plan.trainable, "device_bytes",
                    plan.device_bytes, "host_bytes", host_bytes, "checkpoint_bytes", plan.state_bytes);
     const sharding *state = &self->layout.shape.sharding;
+    const device *on = self->placement.device;
+    json_object_update_new(report, json_build("{ss ss}", "device", on->is_gpu ? "cuda" : "cpu", "precision",
+                                              dtype_name(on->settings.precision)));
+    if (on->is_gpu)
+        json_object_set_new(report, "remakes", json_boolean(!self->subject.keeps_results));
     if (plans_offload(self))
         json_object_update_new(report,
                                json_build("{ss so*}", "offload", layout_offload_name(state->offload), "offload_blocks",

@@ -83,6 +83,8 @@ json_t *record_of_step(const step_facts *facts, const json_t *verdict, json_t *t
                                               count_of(verdict, "sums", "host_bytes")));
     if (facts->trainers_wait >= 0)
         json_object_set_new(json_object_get(record, "wait_seconds"), "trainers", rounded(facts->trainers_wait));
+    if (facts->on_gpu)
+        json_object_set_new(record, "kernel_calls", path_counts_json(&own->calls));
     add_shares(record, facts, verdict);
     add_results(record, verdict, facts->classifies, task_losses);
     return record;

@@ -11,7 +11,7 @@ typedef struct {
     double lr, seconds;
     double loss_scale, peak_flops; /* 0 where there is none */
     int64_t row_tokens;            /* the most */
-    bool classifies;
+    bool classifies, on_gpu;
     engine_tally own;
     double loader_wait, averager_wait, checkpointer_wait, logger_wait;
     double trainers_wait; /* negative if they exchange nothing among themselves */

@@ -5,46 +5,84 @@
 /* Some 30 ms on an H100. The launches of a deep model take a third of that. */
 static const double MOST_FLOPS = 1.5e13;
 
+/* Recording costs as much as several passes, so a shape gives up its place only after this many without it. */
+enum { IDLE_PASSES = 1000 };
+
 static bool same_key(const replay_key *a, const replay_key *b) {
     return memcmp(&a->shape, &b->shape, sizeof a->shape) == 0 && a->trains == b->trains &&
            a->gradient_scale == b->gradient_scale && a->resting_bytes == b->resting_bytes;
 }
 
-replay *replay_find(replay_cache *cache, const tape *t) {
-    const replay_key key = {t->rows->shape, t->recording, t->gradient_scale, t->device->used_bytes};
-    if (!t->device->gpu)
-        return NULL;
-    for (replay *each = cache->kept; each < cache->kept + cache->count; each++)
-        if (same_key(&each->key, &key))
+/* NULL if it is new and there is no room. */
+static replay *place_of(replay_cache *cache, device *on, const replay_key *key) {
+    replay *idlest = cache->kept;
+    for (replay *each = cache->kept; each < cache->kept + cache->count; each++) {
+        if (same_key(&each->key, key))
             return each;
-    /* The pass before has built the libraries' plans and taken the memory, neither of which a graph may do. */
-    bool repeats = same_key(&cache->last, &key);
-    cache->last = key;
-    if (!repeats || cache->last_flops > MOST_FLOPS || cache->count == COUNT(cache->kept) ||
-        !t->device->gpu->may_record(t->device))
-        return NULL;
-    cache->kept[cache->count] = (replay){.key = key};
-    return &cache->kept[cache->count++];
-}
-
-bool replay_begin(replay *self, tape *t, int phase) {
-    if (!self || self->phases[phase].graph)
-        return !self;
-    self->phases[phase].flops = t->flops;
-    t->device->gpu->record_begin(t->device);
-    return true;
-}
-
-void replay_end(replay *self, tape *t, int phase) {
-    if (!self)
-        return;
-    device *on = t->device;
-    replay_phase *part = &self->phases[phase];
-    if (part->graph) {
-        t->flops += part->flops;
-        on->peak_bytes = part->peak_bytes;
-    } else {
-        *part = (replay_phase){on->gpu->record_end(on), t->flops - part->flops, on->peak_bytes};
+        idlest = each->last_pass < idlest->last_pass ? each : idlest;
     }
-    on->gpu->replay(on, part->graph);
+    if (cache->count < COUNT(cache->kept))
+        idlest = &cache->kept[cache->count++];
+    else if (cache->passes - idlest->last_pass < IDLE_PASSES)
+        return NULL;
+    for (size_t phase = 0; phase < COUNT(idlest->phases); phase++)
+        if (idlest->phases[phase].graph)
+            on->gpu->graph_release(on, idlest->phases[phase].graph);
+    *idlest = (replay){.key = *key};
+    return idlest;
+}
+
+/* Passes 4, 16, 64 and so on. */
+static bool rechecks_plans(int64_t pass) {
+    return pass > 1 && (pass & (pass - 1)) == 0 && __builtin_ctzll((uint64_t)pass) % 2 == 0;
+}
+
+void replay_begin_pass(replay_cache *cache, const tape *t, bool only_launches) {
+    device *on = t->device;
+    cache->current = NULL;
+    cache->mode = REPLAY_LAUNCHES;
+    cache->flops_before = t->flops;
+    if (!on->gpu || !t->rows->shape.targets)
+        return;
+    const bool rechecks = rechecks_plans(++cache->passes);
+    if (rechecks)
+        on->gpu->recheck_plans(on);
+    const replay_key key = {t->rows->shape, t->recording, t->gradient_scale, on->used_bytes};
+    replay *same = cache->current = only_launches ? place_of(cache, on, &key) : NULL;
+    if (same)
+        same->last_pass = cache->passes;
+    if (same && same->may_record && !rechecks && !on->profile)
+        cache->mode = same->phases[0].graph     ? REPLAY_REPLAYS
+                      : on->gpu->may_record(on) ? REPLAY_RECORDS
+                                                : REPLAY_LAUNCHES;
+    device_note_call(on, cache->mode == REPLAY_LAUNCHES ? PATH_PASS_LAUNCHED : PATH_PASS_GRAPH);
+}
+
+void replay_end_pass(replay_cache *cache, const tape *t) {
+    const bool settled = t->device->gpu && t->device->gpu->take_settled(t->device);
+    if (cache->current && cache->mode == REPLAY_LAUNCHES)
+        cache->current->may_record = settled && t->flops - cache->flops_before <= MOST_FLOPS;
+}
+
+void replay_begin_phase(replay_cache *cache, device *on, int phase) {
+    if (cache->mode == REPLAY_RECORDS) {
+        cache->calls_before = on->paths.calls;
+        on->gpu->record_begin(on);
+    } else if (cache->mode == REPLAY_REPLAYS) {
+        const replay_phase *part = &cache->current->phases[phase];
+        on->gpu->replay(on, part->graph);
+        path_counts_add(&on->paths.calls, &part->calls, 1);
+        cache->kernels = device_mute(on);
+    }
+}
+
+void replay_end_phase(replay_cache *cache, device *on, int phase) {
+    if (cache->mode == REPLAY_RECORDS) {
+        replay_phase *part = &cache->current->phases[phase];
+        *part = (replay_phase){on->gpu->record_end(on), on->paths.calls};
+        path_counts_add(&part->calls, &cache->calls_before, -1);
+        on->gpu->replay(on, part->graph);
+    } else if (cache->mode == REPLAY_REPLAYS) {
+        on->kernels = cache->kernels;
+    }
 }

@@ -1,6 +1,7 @@
 /* CUDA graphs, for passes so short that launching their kernels would take longer than running them. When such a pass
- * comes twice in a row with one shape, its launches are recorded, and from then on replayed without the ops. Whatever
- * differs between such passes lies in device memory, so the results are the same bit for bit. */
+ * comes a second time with one shape, its launches are recorded, and from then on replayed. Ragged passes have few
+ * shapes, since theirs are rounded (nn/ragged.h). Whatever differs between passes of one shape lies in device memory,
+ * so the results are the same bit for bit. */
 #pragma once
 
 #include "nn/tape.h"
@@ -14,25 +15,33 @@ typedef struct {
 
 typedef struct {
     gpu_graph *graph;
-    double flops;
-    int64_t peak_bytes;
+    path_counts calls;
 } replay_phase;
 
 typedef struct {
     replay_key key;
+    int64_t last_pass;
+    bool may_record; /* a pass has built the libraries' plans and taken the memory, neither of which a graph may do */
     replay_phase phases[2];
 } replay;
 
+/* Ready when zeroed. */
 typedef struct {
-    replay kept[16];
+    replay kept[128];
     size_t count;
-    replay_key last;
-    double last_flops; /* of the last pass; for the owner to set */
+    int64_t passes;
+    /* Of the pass under way. */
+    replay *current; /* or NULL */
+    enum { REPLAY_LAUNCHES, REPLAY_RECORDS, REPLAY_REPLAYS } mode;
+    double flops_before;
+    path_counts calls_before;
+    kernel_table kernels; /* while the device's are muted */
 } replay_cache;
 
-/* For the pass that the tape is about to run; NULL if it is to be launched as usual. */
-replay *replay_find(replay_cache *cache, const tape *t);
+/* Around a pass over the tape's rows. Unless it is `only_launches`, it is launched as usual. */
+void replay_begin_pass(replay_cache *cache, const tape *t, bool only_launches);
+void replay_end_pass(replay_cache *cache, const tape *t);
 
-/* Around each phase; both take NULL. The ops must run between them if the first is true. */
-bool replay_begin(replay *self, tape *t, int phase);
-void replay_end(replay *self, tape *t, int phase);
+/* Around the ops of each phase. Under a replay they launch nothing, and only count their work and their memory. */
+void replay_begin_phase(replay_cache *cache, device *on, int phase);
+void replay_end_phase(replay_cache *cache, device *on, int phase);

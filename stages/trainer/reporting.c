@@ -22,6 +22,8 @@ void report_start(trainer *t) {
                    layout_replica_in_run(&t->layout).size, "threads", on->threads, "kernels", on->table, "precision",
                    dtype_name(on->precision), "device", json_text(placement_describe(&t->placement).text));
     json_object_update_new(fields, layout_describe(shape));
+    if (t->engine->device->is_gpu)
+        json_object_set_new(fields, "remakes", json_boolean(!t->subject.keeps_results));
     if (t->stage->hosts > 1)
         json_object_set_new(fields, "hosts", json_integer(t->stage->hosts));
     report(t, "start", fields);
@@ -60,6 +62,9 @@ static double take(double *seconds) {
 
 json_t *report_step_fields(trainer *t, step_facts *facts, const json_t *verdict, double start_time) {
     pass_on_notices(t);
+    if (t->layout.speaks)
+        profiling_end(&t->profiling, t->engine->device, t->stage, facts->step);
+    facts->on_gpu = t->engine->device->is_gpu;
     if (t->engine->device->settings.precision != DTYPE_F32)
         facts->peak_flops =
             gpu_peak_flops(t->placement.gpu.name) * t->stage->hosts * t->stage->processes / t->placement.sharers;

@@ -54,6 +54,7 @@ static bool settle_chores(trainer *self, error *err) {
     const char *every = json_get_text(saving, "every");
     self->evaluating.every = self->settings.eval_every;
     self->inspecting.every = self->settings.inspect_every;
+    self->profiling.asked.every = self->settings.profile_every;
     self->saves_at_end = !json_get_flag(saving, "not_at_end");
     return !every || interval_parse(every, &self->saving.every) ||
            fail(err, ERR_INPUT, "the checkpointer's fact `saving` has no valid interval");

@@ -50,6 +50,8 @@ static void compute_gradient(trainer *t, open_step *step) {
                             .place = dropout_place(t, step),
                             .listener = reducer_begin(&t->reducer, step->facts.step),
                             .label_smoothing = t->settings.label_smoothing};
+    if (t->layout.speaks)
+        profiling_begin(&t->profiling, t->engine->device, step->facts.step, &step->batch);
     engine_run(t->engine, rows, &job);
     reducer_end(&t->reducer);
     engine_collect(t->engine, rows);

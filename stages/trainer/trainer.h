@@ -13,11 +13,11 @@
  *                  its dealings with the loader, the averager, the checkpointer and the user
  *   reducer.h      the gradient's way to the sum; with shards.h
  *   state.h        all that outlives a step
- *   placement.h, layout.h, plan.h, fit.h
+ *   placement.h, layout.h, plan.h, fit.h, advice.h
  *                  its device, its teams, the memory that they need, and what fits
  *   tune.h         the adapter's options
  *   remote.h       layers on servers; with flights.h and relay.h
- *   chore.h, tasks.h, records.h, inspect.h, speed.h
+ *   chore.h, tasks.h, records.h, inspect.h, profiling.h, speed.h
  *                  what is due, and the figures
  *
  * generate.h, predict.h and doctor.h are commands of their own, outside any pipeline. */
@@ -27,6 +27,7 @@
 #include "fit.h"
 #include "models/load.h"
 #include "nn/schedule.h"
+#include "profiling.h"
 #include "reducer.h"
 #include "remote.h"
 #include "snapshots.h"
@@ -43,7 +44,7 @@ typedef struct {
     int64_t seed, base_batch, speed_warmup;
     double label_smoothing;
     int reduce, on_spike;
-    interval eval_every, inspect_every;
+    interval eval_every, inspect_every, profile_every;
     placement_settings placement;
     layout_settings layout;
     tune_settings tune;
@@ -80,6 +81,7 @@ typedef struct {
     steering steering;
     struct swarm_member *member; /* NULL outside a swarm */
     speed_meter speed;
+    profiling profiling;
     chore saving, evaluating, inspecting;
     double logger_wait, checkpointer_wait; /* since the last step's record */
     json_t *frozen_figures;                /* see inspect.h */

@@ -10,6 +10,9 @@ from harness import TINY_LLAMA, Run, gradpipe, refused, write_json
 MIB = 1 << 20
 WIDE = {**TINY_LLAMA, "hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8}
 WIDE |= {"max_position_embeddings": 1024, "vocab_size": 32000}
+LLAMA_8B = {**TINY_LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
+LLAMA_8B |= {"max_position_embeddings": 131072, "tie_word_embeddings": False}
 
 
 def wide_run(tmp_path, **settings):
@@ -82,6 +85,63 @@ def test_too_little_memory_is_refused_before_step_1_with_what_would_fit(tmp_path
         assert "GPU memory" not in gradpipe("check", run.manifest, *advice.split()).stderr
 
 
+def test_auto_takes_nearly_all_the_rows_that_fit(tmp_path):
+    run = wide_run(tmp_path, run__device="cuda")
+    needed = (80 << 30) - run.check("trainer.device_memory=80G", "loader.micro_batch=12")["spare_bytes"]
+    plan = run.check(f"trainer.device_memory={needed}", "loader.batch=48")
+    assert (plan["micro_batch"], plan["remakes"]) == (12, False)
+
+
+def test_results_are_made_again_only_where_memory_is_short_and_with_the_same_bits(tmp_path):
+    model = write_json(tmp_path / "config.json", TINY_LLAMA | {"intermediate_size": 256})
+    settings = {"run__model": model, "run__steps": 2, "run__device": "cuda", "loader__micro_batch": 4}
+    roomy, tight = (Run(tmp_path, name, trainer__replicas=1, **settings) for name in ("roomy", "tight"))
+    needed = (8 << 30) - roomy.check("trainer.device_memory=8G")["spare_bytes"]
+    roomy.run(), tight.run(f"trainer.device_memory={needed - 1}")
+    assert [run.records("start")[0]["remakes"] for run in (roomy, tight)] == [False, True]
+    assert tight.series("device_bytes")[0] < roomy.series("device_bytes")[0]
+    assert tight.weights_hash() == roomy.weights_hash()
+
+
+def eight_billion_run(tmp_path, **settings):
+    model = write_json(tmp_path / "config.json", LLAMA_8B)
+    return Run(tmp_path, run__model=model, loader__data="synthetic", trainer__tune="lora", **settings)
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_fixed_order_costs_little_memory_at_32768_tokens(tmp_path, rows, recompute):
+    run = eight_billion_run(
+        tmp_path,
+        run__device="cuda",
+        loader__batch=rows,
+        loader__micro_batch=rows,
+        loader__seq_len=32768 // rows,
+        trainer__recompute=str(recompute).lower(),
+        trainer__device_memory="1000G",
+    )
+    fixed, free = run.check(), run.check("trainer.deterministic=false")
+    assert fixed["device_bytes"] <= 1.1 * free["device_bytes"]
+    assert (1000 << 30) - fixed["spare_bytes"] <= 1.1 * ((1000 << 30) - free["spare_bytes"])
+
+
+def test_no_scores_are_reserved_where_cudnn_keeps_no_order(tmp_path, host_runner):
+    planned = {}
+    for major in (8, 9):
+        host_runner(major=major, bytes=80000 * MIB)
+        planned[major] = wide_run(tmp_path, loader__micro_batch=32).check("trainer.device_memory=64G")
+    assert planned[8]["spare_bytes"] > planned[9]["spare_bytes"] + 256 * MIB
+
+
+def test_a_plan_without_a_gpu_says_so_and_finds_what_fits_one(tmp_path, host_runner):
+    host_runner(gpus=0)
+    run = eight_billion_run(tmp_path, loader__batch=8, loader__seq_len=4096, trainer__device_memory="24G")
+    line = refused("check", run.manifest, naming=["of CPU memory in fp32", "trainer.recompute=true run.device=cuda"])
+    for advice in line.partition("it fits with ")[2].split(", or "):
+        plan = run.check(*advice.split())
+        assert plan["fits"] and (plan["device"] == "cuda") == ("run.device=cuda" in advice)
+
+
 def test_heads_that_are_too_wide_are_refused(tmp_path):
     def run(width):
         model = write_json(tmp_path / "config.json", TINY_LLAMA | {"head_dim": width, "num_hidden_layers": 1})
@@ -94,6 +154,8 @@ def test_heads_that_are_too_wide_are_refused(tmp_path):
 def test_doctor_tries_each_kernel_in_each_precision():
     report = json.loads(gradpipe("doctor", "--device", "cuda", "--trials", 1, "--json").stdout)
     assert report["ok"] and "cuBLASLt" in report["devices"][0]["summary"]
+    calls = report["devices"][0]["precisions"][1]["kernel_calls"]
+    assert list(calls["matmul"]) == ["cublaslt"] and calls["attention"]["cudnn"] and calls["attention_grad"]["cudnn"]
     assert [(each["precision"], each["wrong"]) for each in report["devices"][0]["precisions"]] == [
         ("fp32", []),
         ("bf16", []),

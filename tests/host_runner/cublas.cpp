@@ -1,5 +1,7 @@
 /* A naive column-major matmul that holds its caller to cuBLASLt's rules: shapes, types, alignments and the sizes of
- * attributes. It has no algorithm for a bias of odd length, so that the plug-in's own matmul runs too. */
+ * attributes. It has no algorithm for a bias of odd length, so that the plug-in's own matmul runs too;
+ * with HOST_RUNNER_CUBLAS set, it has none at all. */
+#include <cstdlib>
 #include <vector>
 
 #include "cublasLt.h"
@@ -138,7 +140,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
                                               cublasLtMatmulHeuristicResult_t *results, int *count) {
     const bool flip_a = operation->transposes[0], flip_b = operation->transposes[1];
     *count = 0;
-    if (operation->epilogue == CUBLASLT_EPILOGUE_BIAS && d->rows % 2)
+    if (getenv("HOST_RUNNER_CUBLAS") || (operation->epilogue == CUBLASLT_EPILOGUE_BIAS && d->rows % 2))
         return CUBLAS_STATUS_NOT_SUPPORTED;
     *count = 1;
     results->algo = *wishes;

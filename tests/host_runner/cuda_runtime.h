@@ -53,6 +53,7 @@ template <class T> T __shfl_sync(unsigned, T value, unsigned source, unsigned wi
 /* clang-format off */
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
+inline int atomicAdd(int *to, int more) { return (*to += more) - more; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fsub_rn(float a, float b) { return a - b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
@@ -91,6 +92,8 @@ using cudaGraphExec_t = struct runner_graph *;
 struct cudaDeviceProp {
     char name[256];
     int major, minor;
+    size_t sharedMemPerBlockOptin;
+    int multiProcessorCount;
 };
 
 struct cudaLaunchConfig_t {
@@ -104,7 +107,7 @@ cudaError_t cudaGetLastError();
 cudaError_t cudaDriverGetVersion(int *version);
 cudaError_t cudaRuntimeGetVersion(int *version);
 cudaError_t cudaGetDeviceCount(int *count);
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int ordinal);
+RUNNER_EXPORT cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int ordinal);
 cudaError_t cudaSetDevice(int ordinal);
 cudaError_t cudaSetDeviceFlags(unsigned flags);
 cudaError_t cudaDeviceSynchronize();

@@ -1,9 +1,12 @@
 #include "fibers.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <map>
+#include <utility>
 #include <vector>
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
@@ -57,10 +60,31 @@ alignas(64) char stacks[MOST_THREADS][STACK_BYTES];
 void *scheduler;
 const std::function<void()> *kernel;
 char *shared_memory;
-unsigned long blocks_run;
+unsigned long blocks_run, pauses;
+
+struct handed_pair {
+    float *to;
+    float low, high;
+};
+
+/* On their way from one block to another: since the giver's last barrier, before it, behind a count, and awaited. */
+std::vector<handed_pair> stored, settled, awaited;
+std::map<const int *, std::vector<handed_pair>> published;
+
+void move_pairs(std::vector<handed_pair> &from, std::vector<handed_pair> &to) {
+    to.insert(to.end(), from.begin(), from.end());
+    from.clear();
+}
+
+void pass_barrier() {
+    move_pairs(stored, settled);
+    for (const handed_pair &each : std::exchange(awaited, {}))
+        each.to[0] = each.low, each.to[1] = each.high;
+}
 
 void pause(waits reason) {
     current->waiting = reason;
+    pauses++;
     host_runner_switch(&current->stack_pointer, scheduler);
 }
 
@@ -121,7 +145,11 @@ void run_block(size_t threads) {
             waiting += fibers[i].waiting == waits::BLOCK;
         if (waiting > 0 && waiting < threads)
             misuse("only a part of a block reached __syncthreads");
+        if (waiting > 0)
+            pass_barrier();
     }
+    if (!stored.empty() || !settled.empty() || !awaited.empty())
+        misuse("a block ended in the middle of a handover");
 }
 
 } // namespace
@@ -145,8 +173,13 @@ void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<vo
             }
         }
     }
+    published.clear();
     kernel = nullptr;
     shared_memory = nullptr;
+}
+
+unsigned long threads_resumed() {
+    return pauses;
 }
 
 void block_barrier() {
@@ -172,6 +205,22 @@ void finish_copies() {
     for (const copy &each : current->copies)
         memcpy(each.to, each.from, each.bytes);
     current->copies.clear();
+}
+
+void store_handed_pair(float *to, float low, float high) {
+    to[0] = to[1] = NAN;
+    stored.push_back({to, low, high});
+}
+
+void publish_count(int *counter, int count) {
+    *counter = count;
+    move_pairs(settled, published[counter]);
+}
+
+void await_count(const int *counter, int count) {
+    if (*counter != count)
+        misuse("a block waits for one that has not started, which can hang a GPU");
+    move_pairs(published[counter], awaited);
 }
 
 } // namespace host_runner

@@ -21,6 +21,9 @@ constexpr int LANES = 32;
 
 void run_grid(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()> &thread);
 
+/* How often a thread has been resumed, which stands for the time that kernels take. */
+unsigned long threads_resumed();
+
 /* Inside a kernel. */
 void block_barrier();
 /* Waits for the whole warp. `combine` is then called once, with each lane's `own`. */
@@ -29,6 +32,11 @@ char *dynamic_shared();
 /* The destination holds NaN until this thread finishes its copies. */
 void start_copy(void *to, const void *from, size_t bytes);
 void finish_copies();
+/* The destination holds NaN until this block has passed a barrier and published a count, and another has awaited that
+ * count and passed a barrier. Blocks run one after another, so a count that is not there yet would never come. */
+void store_handed_pair(float *to, float low, float high);
+void publish_count(int *counter, int count);
+void await_count(const int *counter, int count);
 
 /* The stand-in for NCCL is a plug-in of its own. */
 #define RUNNER_EXPORT __attribute__((visibility("default")))

@@ -1,12 +1,12 @@
 /* Memory, streams, events and graphs. Work is done as late as the rules allow, when something waits for it, so a
- * missing wait gives a wrong result. Device memory is readable only while that work runs.
+ * missing wait gives a wrong result. Device memory is readable only while that work runs. Events count work, not
+ * time, so the shares in a profile are the same in every run.
  *
- * HOST_RUNNER_GPUS and HOST_RUNNER_BYTES set how many devices there seem to be, and their memory. With
- * HOST_RUNNER_LOG, each wait for a whole stream and each graph launch adds a line to standard error. */
+ * HOST_RUNNER_GPUS, _BYTES, _MAJOR and _MULTIPROCESSORS set how many devices there seem to be, and what they are like.
+ * With HOST_RUNNER_LOG, each wait for a whole stream and each graph launch adds a line to standard error. */
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
-#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
@@ -52,6 +52,7 @@ std::map<const void *, size_t> shared_limits;
 char *arena;
 size_t arena_used, allocated;
 int open_depth;
+unsigned long works_done;
 
 size_t setting(const char *name, size_t fallback) {
     return getenv(name) ? strtoull(getenv(name), nullptr, 10) : fallback;
@@ -59,6 +60,15 @@ size_t setting(const char *name, size_t fallback) {
 
 size_t capacity() {
     return setting("HOST_RUNNER_BYTES", size_t(4) << 30);
+}
+
+int major() {
+    return static_cast<int>(setting("HOST_RUNNER_MAJOR", 9));
+}
+
+/* As on the data centre's cards, or on GeForce's. */
+size_t most_shared_bytes() {
+    return (major() == 9 || major() == 10 ? 227 : 99) << 10;
 }
 
 void log(const char *what) {
@@ -110,6 +120,7 @@ void run_until(runner_stream *stream, size_t place) {
         const work next = std::move(stream->waiting.front());
         stream->waiting.pop_front();
         stream->done++;
+        works_done++;
         next();
     }
 }
@@ -139,7 +150,7 @@ bool host_runner::is_device_memory(const void *start, size_t bytes) {
 cudaError_t host_runner::allow_shared_bytes(const void *kernel, int bytes) {
     LOCKED;
     shared_limits[kernel] = static_cast<size_t>(bytes);
-    return bytes <= 99 << 10 ? cudaSuccess : cudaErrorInvalidValue;
+    return static_cast<size_t>(bytes) <= most_shared_bytes() ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 cudaError_t host_runner::launch(const cudaLaunchConfig_t &config, const void *kernel, const work &thread) {
@@ -189,7 +200,8 @@ cudaError_t cudaSetDevice(int ordinal) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int ordinal) {
-    *properties = {"host runner (not a GPU)", static_cast<int>(setting("HOST_RUNNER_MAJOR", 9)), 0};
+    *properties = {"host runner (not a GPU)", major(), 0, most_shared_bytes(),
+                   static_cast<int>(setting("HOST_RUNNER_MULTIPROCESSORS", 2))};
     return cudaSetDevice(ordinal);
 }
 
@@ -342,7 +354,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
         return cudaErrorStreamCaptureUnsupported;
     auto when = std::make_shared<double>();
     host_runner::enqueue(stream, [when] {
-        *when = std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now().time_since_epoch()).count();
+        *when = static_cast<double>(works_done) * 1e-3 + static_cast<double>(host_runner::threads_resumed()) * 1e-5;
     });
     *event = {event->timed, stream, stream->done + stream->waiting.size(), 0, when};
     return cudaSuccess;

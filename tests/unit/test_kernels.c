@@ -5,9 +5,15 @@
 #include <omp.h>
 
 #include "base/random.h"
+#include "base/text.h"
+#include "compute/plugin.h"
 #include "compute/trials.h"
 
 static bool on_cuda;
+
+static bool on_host_runner(void) {
+    return getenv(PLUGIN_FOLDER_VARIABLE) != NULL;
+}
 
 /* NULL if this processor cannot run the table. */
 static device *open_table(const char *table, int threads, dtype precision) {
@@ -32,7 +38,7 @@ static void check_table(const kernel_trial *kernel, const char *table, dtype pre
     for (uint64_t seed = 0; several && seed < seeds; seed++) {
         trial *expected = trial_run(kernel, ref, seed), *got = trial_run(kernel, several, seed);
         assert_matches(got, expected, false);
-        if (!on_cuda || seed % 8 == 1) {
+        if (!on_cuda || !on_host_runner() || seed % 8 == 1) {
             trial *again = trial_run(kernel, single, seed);
             assert_matches(again, got, !text_equal(table, "onednn"));
             trial_free(again);
@@ -45,11 +51,24 @@ static void check_table(const kernel_trial *kernel, const char *table, dtype pre
     device_free(ref);
 }
 
+/* Or cuDNN would serve the usual shapes, and our own kernels would meet only the odd ones. */
+static void check_without_cudnn(const kernel_trial *kernel, dtype precision, uint64_t seeds) {
+    char *before = text_copy(getenv("GRADPIPE_CUDA_OFF") ? getenv("GRADPIPE_CUDA_OFF") : "");
+    setenv("GRADPIPE_CUDA_OFF", "cudnn", 1);
+    check_table(kernel, "cuda", precision, seeds);
+    setenv("GRADPIPE_CUDA_OFF", before, 1);
+    free(before);
+}
+
 static void kernel_matches_ref(void **state) {
     const kernel_trial *kernel = *state;
     const bool is_matmul = text_equal(kernel->name, "matmul");
-    for (dtype precision = DTYPE_F32; on_cuda && precision <= DTYPE_F16; precision++)
-        check_table(kernel, "cuda", precision, is_matmul ? 56 : 18);
+    const bool has_cudnn = text_starts(kernel->name, "attention") || text_starts(kernel->name, "convolve");
+    for (dtype precision = DTYPE_F32; on_cuda && precision <= DTYPE_F16; precision++) {
+        check_without_cudnn(kernel, precision, is_matmul ? 56 : 18);
+        if (has_cudnn && (precision == DTYPE_BF16 || !on_host_runner()))
+            check_table(kernel, "cuda", precision, on_host_runner() ? 2 : 18);
+    }
     if (on_cuda)
         return;
     check_table(kernel, "sse2", DTYPE_F32, is_matmul ? 140 : 56);
@@ -76,6 +95,101 @@ static void try_large_frozen_matrix(trial *t) {
 
 TEST(a_16_bit_matrix_may_be_larger_than_the_workspace) {
     check_table(&(kernel_trial){"matmul", try_large_frozen_matrix}, "cuda", DTYPE_F32, 2);
+}
+
+/* Records that add up to `tokens`: one of them, a long one among short ones, or all of any length. */
+static void attend_ragged(trial *t, int32_t tokens) {
+    static const int64_t widths[] = {64, 128, 64, 40, 128, 192}, groups[] = {2, 1, 4, 3},
+                         windows[] = {0, 0, 0, 150, 31};
+    const attention_layout layout = {groups[t->seed % COUNT(groups)], 1, widths[t->seed % COUNT(widths)],
+                                     windows[t->seed % COUNT(windows)], .scale = 0.1F};
+    const int32_t first = t->seed % 3 == 0 ? tokens : t->seed % 3 == 1 ? tokens * 3 / 4 : 1;
+    const int32_t most = t->seed % 3 == 1 ? tokens / 16 : tokens / 2;
+    int32_t *offsets = NEW_ARRAY(int32_t, tokens + 1), records = 0;
+    for (; offsets[records] < tokens; records++) {
+        const int32_t length = records == 0 ? first : 1 + (int32_t)trial_pick(t, 100 + (uint64_t)records, most);
+        offsets[records + 1] = MIN(offsets[records] + length, tokens);
+    }
+    trial_attend(t, layout, offsets, records);
+    free(offsets);
+}
+
+static void try_several_blocks(trial *t) {
+    attend_ragged(t, 290);
+}
+
+static void try_2048_tokens(trial *t) {
+    attend_ragged(t, 2048);
+}
+
+/* The GPU's shared memory and its number of multiprocessors decide the blocks, the buffers and the heads in a block. */
+static void check_kinds_of_gpu(const kernel_trial *kernel, dtype precision, uint64_t seeds) {
+    for (int small = 0; small < 1 + on_host_runner(); small++) {
+        setenv("HOST_RUNNER_MAJOR", small ? "8" : "9", 1);
+        setenv("HOST_RUNNER_MULTIPROCESSORS", small ? "1" : "132", 1);
+        check_without_cudnn(kernel, precision, seeds);
+    }
+    unsetenv("HOST_RUNNER_MAJOR");
+    unsetenv("HOST_RUNNER_MULTIPROCESSORS");
+}
+
+TEST(blocks_of_keys_take_turns_at_the_gradients) {
+    check_kinds_of_gpu(&(kernel_trial){"attention", try_several_blocks}, DTYPE_BF16, 6);
+}
+
+/* On a GPU each batch is also run twice, and this many blocks would show an order that varies. */
+TEST(long_ragged_batches_agree_with_ref_and_repeat) {
+    const kernel_trial kernel = {"attention", try_2048_tokens};
+    const uint64_t batches = getenv("LONG_BATCHES") ? strtoull(getenv("LONG_BATCHES"), NULL, 10) : 4;
+    check_kinds_of_gpu(&kernel, DTYPE_BF16, batches);
+    check_without_cudnn(&kernel, DTYPE_F16, divide_up(batches, 4));
+    check_without_cudnn(&kernel, DTYPE_F32, divide_up(batches, 8));
+    check_table(&kernel, "cuda", DTYPE_BF16, divide_up(batches, 2));
+}
+
+/* Its seed is the number of records, which are equal if that is even. Each counts as 128 x 128 scores. */
+static void try_many_short_records(trial *t) {
+    int32_t offsets[65] = {0};
+    for (uint64_t record = 0; record < t->seed; record++)
+        offsets[record + 1] = offsets[record] + (t->seed % 2 ? 1 + (int32_t)(record % 5) : 4);
+    trial_attend(t, (attention_layout){4, 2, 8, .scale = 0.3F}, offsets, (int64_t)t->seed);
+}
+
+static void assert_backward_path(const char *version, uint64_t records, kernel_path path) {
+    setenv("HOST_RUNNER_CUDNN_VERSION", version, 1);
+    const kernel_trial kernel = {"attention", try_many_short_records};
+    device *ref = open_table("ref", 1, DTYPE_BF16), *on = open_table("cuda", 1, DTYPE_BF16);
+    trial *expected = trial_run(&kernel, ref, records), *got = trial_run(&kernel, on, records);
+    assert_matches(got, expected, false);
+    assert_int_equal(on->paths.calls.of[path], 1);
+    trial_free(got);
+    trial_free(expected);
+    device_free(on);
+    device_free(ref);
+    unsetenv("HOST_RUNNER_CUDNN_VERSION");
+}
+
+TEST(scores_that_do_not_fit_and_empty_records_need_a_recent_cudnn) {
+    assert_backward_path("91900", 64, PATH_ATTENTION_GRAD_CUDNN); /* in two groups */
+    assert_backward_path("91900", 5, PATH_ATTENTION_GRAD_OWN);
+    assert_backward_path("92500", 5, PATH_ATTENTION_GRAD_CUDNN);
+    assert_backward_path("92500", 47, PATH_ATTENTION_GRAD_CUDNN);
+}
+
+/* The host runner does nothing until something waits for it. */
+TEST(a_pass_of_images_is_written_without_waiting_for_the_last) {
+    const int64_t bytes = 40 << 20;
+    device *on = open_table("cuda", 1, DTYPE_BF16);
+    device_reserve_writes(on, bytes);
+    char *images = allocate(1, (size_t)bytes), last = 0, *to = device_take(on, bytes);
+    images[bytes - 1] = 7;
+    gpu_mark *before = on->gpu->mark(on, STREAM_MAIN);
+    device_write(on, to, images, bytes);
+    assert_false(on->gpu->mark_passed(on, before, false));
+    device_read(on, &last, to + bytes - 1, 1);
+    assert_int_equal(last, 7);
+    free(images);
+    device_free(on);
 }
 
 /* Few heads of long records, which a large team has to cut up. */
@@ -161,8 +275,17 @@ int main(int argc, char **argv) {
         cmocka_set_test_filter(argv[2]);
     struct CMUnitTest tests[64] = {cmocka_unit_test(rows_are_ordered_by_index_then_by_place)};
     size_t count = 1;
-    if (on_cuda)
+    if (on_cuda) {
         tests[count++] = (struct CMUnitTest)cmocka_unit_test(a_16_bit_matrix_may_be_larger_than_the_workspace);
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test(blocks_of_keys_take_turns_at_the_gradients);
+    }
+    if (on_cuda && on_host_runner()) {
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test(a_pass_of_images_is_written_without_waiting_for_the_last);
+        tests[count++] =
+            (struct CMUnitTest)cmocka_unit_test(scores_that_do_not_fit_and_empty_records_need_a_recent_cudnn);
+    }
+    if (on_cuda && (!on_host_runner() || getenv("LONG_BATCHES")))
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test(long_ragged_batches_agree_with_ref_and_repeat);
     if (!on_cuda) {
         tests[count++] = (struct CMUnitTest)cmocka_unit_test(heads_that_are_cut_up_keep_their_bits);
         tests[count++] = (struct CMUnitTest)cmocka_unit_test(work_that_is_taken_over_keeps_its_bits);

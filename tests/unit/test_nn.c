@@ -224,9 +224,37 @@ TEST(the_verdict_weighs_by_targets) {
     }
 }
 
+/* Returns the model's work. */
+static double train_once(fixture *f, float gradient[][512]) {
+    summed_loss(f, ids, offsets, 2, true);
+    EACH (view, &f->model->parameters.views)
+        if (view_trains(view))
+            view_fetch(&f->model->parameters, STREAM_MAIN, view, PLANE_GRADIENT, 0, view_elements(view), *gradient++);
+    return f->tape.flops;
+}
+
+TEST(fillers_add_nothing_to_a_gradient_or_to_the_count_of_work) {
+    static float plain[100][512], rounded[100][512];
+    for (size_t i = 0; i < COUNT(variants); i++) {
+        const adapter_kind kind = (adapter_kind[]){ADAPTER_LORA, ADAPTER_DEEP_PROMPT, ADAPTER_NONE}[i % 3];
+        fixture *f = fixture_tuned("ref", variants[i], kind, i == 2),
+                *g = fixture_tuned("ref", variants[i], kind, i == 2);
+        ragged_free(&g->rows);
+        ragged_init(&g->rows, g->on, ragged_with_fillers(f->rows.capacity));
+        assert_true(f->model->parameters.views.count <= COUNT(plain));
+        assert_true(train_once(f, plain) == train_once(g, rounded));
+        assert_true(g->rows.fillers.tokens > 0 && g->rows.fillers.targets > 0);
+        for (size_t at = 0; at < COUNT(plain) * COUNT(*plain); at++)
+            assert_true(plain[at / 512][at % 512] == rounded[at / 512][at % 512]);
+        fixture_free(f);
+        fixture_free(g);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gradients_match_finite_differences),
+        cmocka_unit_test(fillers_add_nothing_to_a_gradient_or_to_the_count_of_work),
         cmocka_unit_test(the_cache_gives_the_logits_of_the_whole_text),
         cmocka_unit_test(packed_records_do_not_see_each_other),
         cmocka_unit_test(a_step_gives_back_all_it_takes),

@@ -3,6 +3,8 @@
 
 namespace cuda_plugin {
 
+constexpr int MOST_WARPS = 4;
+
 /* For the lane's two rows. `sum` is only this lane's share until the end. */
 struct running_rows {
     float highest[2] = {-INFINITY, -INFINITY}, sum[2] = {0, 0};
@@ -16,12 +18,12 @@ struct running_rows {
             top[i] = fmaxf(top[i], __shfl_xor_sync(ALL_LANES, top[i], 1));
             top[i] = fmaxf(top[i], __shfl_xor_sync(ALL_LANES, top[i], 2));
             shift[i] = top[i] == -INFINITY ? 0 : top[i]; /* a row whose window has not begun */
-            shrink[i] = exp2f(highest[i] - shift[i]);
+            shrink[i] = power_of_two(highest[i] - shift[i]);
             sum[i] *= shrink[i];
             highest[i] = top[i];
         }
         EACH_IN_FRAGMENT (KEYS)
-            sum[e / 2] += scores.at[part][e] = exp2f(scores.at[part][e] - shift[e / 2]);
+            sum[e / 2] += scores.at[part][e] = power_of_two(scores.at[part][e] - shift[e / 2]);
         EACH_IN_FRAGMENT (SLICE)
             mixed.at[part][e] *= shrink[e / 2];
     }
@@ -30,7 +32,8 @@ struct running_rows {
 template <class T, int SLICE, int KEYS>
 __global__ void __launch_bounds__(MOST_WARPS *WARP) attention_kernel(const attention_args a, const tiling t) {
     const attention_layout &layout = a.shape.layout;
-    const owned own(a, t, true);
+    /* Blocks start in the order of their numbers, and the longest should: late queries see most keys. */
+    const owned own(a, t, static_cast<int>(gridDim.x - 1 - blockIdx.x));
     if (own.first >= own.length)
         return;
     const int head = static_cast<int>(blockIdx.y);
@@ -55,9 +58,13 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP) attention_kernel(const atten
         await_tiles();
         load_tile(t, values, record + at.value, stride, key, KEYS, own.length);
         fragment<KEYS> weights = dot_products<KEYS>(t, queries, keys);
-        EACH_IN_FRAGMENT (KEYS)
-            weights.at[part][e] =
-                score(t, weights.at[part][e], own.warp_first + fragment_row(e), key + fragment_column(part, e));
+        if (!layout.alibi && t.sees_all(own.warp_first, WARP_ROWS, key, KEYS))
+            EACH_IN_FRAGMENT (KEYS)
+                weights.at[part][e] *= score.scale;
+        else
+            EACH_IN_FRAGMENT (KEYS)
+                weights.at[part][e] =
+                    score(t, weights.at[part][e], own.warp_first + fragment_row(e), key + fragment_column(part, e));
         rows.absorb(weights, mixed);
         if (a.mask.rate > 0)
             EACH_IN_FRAGMENT (KEYS)
@@ -76,17 +83,25 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP) attention_kernel(const atten
             a.log_sum[head * (a.shape.tokens - a.shape.past) + out_row + fragment_row(2 * i)] =
                 (rows.highest[i] + log2f(rows.sum[i])) * LN_2;
     }
-    store_slice(t, reinterpret_cast<T *>(a.out) + out_row * out_stride + head * t.width, out_stride, live, mixed,
-                1 / rows.sum[0], 1 / rows.sum[1]);
+    store_fragment(t, reinterpret_cast<T *>(a.out) + out_row * out_stride + head * t.width, out_stride, live,
+                   slice_start<SLICE>(), mixed, 1 / rows.sum[0], 1 / rows.sum[1]);
 }
 
 void tiled_attention(device *on, const attention_args *args) {
     with_slice(on, args->shape.layout, [&](auto chosen) {
         using T = typename decltype(chosen)::T;
         constexpr int SLICE = decltype(chosen)::N, KEYS = sizeof(T) == 2 ? 64 : 32;
-        const tiled_launch plan =
-            plan_tiles<T>(*args, args->shape.layout.heads, SLICE, 1, 2 * KEYS, {args->qkv, args->out});
-        launch(on, attention_kernel<T, SLICE, KEYS>, plan.size, *args, plan.t);
+        const attention_shape &shape = args->shape;
+        tiling t = tiling_for<T>(shape, {args->qkv, args->out});
+        int rows = MOST_WARPS * WARP_ROWS;
+        auto bytes = [&] { return static_cast<size_t>(rows + 2 * KEYS) * t.pitch * sizeof(T); };
+        while (rows > WARP_ROWS &&
+               (bytes() > limits_of(on).shared_bytes || rows / 2 >= shape.longest_record - shape.past))
+            rows /= 2;
+        extents size = block_for_each_slot(shape, t, rows, SLICE);
+        size.grid.y = blocks_for(shape.layout.heads, 1);
+        size.shared_bytes = bytes();
+        launch(on, attention_kernel<T, SLICE, KEYS>, size, *args, t);
     });
 }
 

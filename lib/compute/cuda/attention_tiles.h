@@ -1,4 +1,4 @@
-/* What the three attention kernels share.
+/* What attention's forward and backward kernels share.
  *
  * A block owns some tokens of one record, 16 for each warp, and the other side passes through shared memory in tiles.
  * A warp's products lie in registers as the tensor cores leave them: of each 8 columns, a lane holds two neighbours in
@@ -10,7 +10,7 @@
 
 namespace cuda_plugin {
 
-constexpr int WARP_ROWS = 16, MOST_WARPS = 4;
+constexpr int WARP_ROWS = 16;
 constexpr float LOG2_E = 1.4426950408889634F, LN_2 = 0.6931471805599453F;
 
 template <int COLUMNS> struct fragment { float at[COLUMNS / 8][4]; };
@@ -42,13 +42,22 @@ DEVICE int fragment_column(int part, int e) {
 struct tiling {
     int width, padded; /* of a head; padded with zeros to a multiple of 16 */
     int pitch;         /* 16 bytes more, which spreads a tile's rows over the banks */
-    int per_record;    /* blocks */
+    int row_bits;      /* a block owns 1 << row_bits tokens */
     int window;
     bool aligned; /* for 16-byte copies */
 
     /* Positions count from the record's start. */
     DEVICE bool sees(int query, int key) const { return key <= query && query - key < window; }
+
+    /* Whether a tile lies clear of the diagonal and of the window's edge, and so needs no mask. */
+    DEVICE bool sees_all(int query, int queries, int key, int keys) const {
+        return key + keys - 1 <= query && query + queries - 1 - key < window;
+    }
 };
+
+template <int SLICE> DEVICE int slice_start() {
+    return static_cast<int>(blockIdx.z) * SLICE;
+}
 
 /* Starts to copy rows [first, first + count) of a record, with zeros from `length` on. */
 template <class T>
@@ -127,7 +136,7 @@ DEVICE void mix_floats(const tiling &t, fragment<SLICE> &sums, const fragment<RO
 /* sums += weights[16, ROWS] times this block's slice of tile[ROWS, head]. */
 template <int SLICE, int ROWS, class T>
 DEVICE void mix_rows(const tiling &t, fragment<SLICE> &sums, const fragment<ROWS> &weights, const T *tile) {
-    const int left = static_cast<int>(blockIdx.z) * SLICE, live = t.padded - left;
+    const int left = slice_start<SLICE>(), live = t.padded - left;
     if constexpr (std::is_same_v<T, float>) {
         mix_floats(t, sums, weights, tile + left, live);
     } else {
@@ -150,40 +159,55 @@ DEVICE void mix_rows(const tiling &t, fragment<SLICE> &sums, const fragment<ROWS
     }
 }
 
-/* Stores the warp's first `rows` rows, the upper eight and the lower eight each with their factor. */
-template <int SLICE, class T>
-DEVICE void store_slice(const tiling &t, T *to, int64_t stride, int rows, const fragment<SLICE> &sums, float upper,
-                        float lower) {
-    EACH_IN_FRAGMENT (SLICE) {
-        const int column = static_cast<int>(blockIdx.z) * SLICE + fragment_column(part, e);
+template <class T> DEVICE void store_pair(T *to, float low, float high) {
+    if constexpr (std::is_same_v<T, float>)
+        store<float, 2>(to, 0, {{low, high}});
+    else
+        *reinterpret_cast<uint32_t *>(to) = narrow_pair<T>(low, high);
+}
+
+/* Stores the first `rows` rows from a head's column `left` on, the upper eight and the lower eight each with their
+ * factor. */
+template <int COLUMNS, class T>
+DEVICE void store_fragment(const tiling &t, T *to, int64_t stride, int rows, int left, const fragment<COLUMNS> &sums,
+                           float upper, float lower) {
+    EACH_IN_FRAGMENT (COLUMNS) {
+        const int column = left + fragment_column(part, e);
         if (e % 2 || fragment_row(e) >= rows || column >= t.width)
             continue;
-        const float factor = e < 2 ? upper : lower;
-        const pack<2> pair = {{sums.at[part][e] * factor, sums.at[part][e | 1] * factor}};
-        const int64_t at = fragment_row(e) * stride + column;
+        const float factor = e < 2 ? upper : lower, low = sums.at[part][e] * factor,
+                    high = sums.at[part][e | 1] * factor;
+        T *at = to + fragment_row(e) * stride + column;
         if (t.aligned) {
-            store<T, 2>(to, at, pair);
+            store_pair(at, low, high);
             continue;
         }
-        to[at] = narrow<T>(pair.at[0]);
+        at[0] = narrow<T>(low);
         if (column + 1 < t.width)
-            to[at + 1] = narrow<T>(pair.at[1]);
+            at[1] = narrow<T>(high);
     }
 }
 
-/* The tokens that a block owns. */
+/* The tokens that a block owns. Record r has the *slots* from offsets[r] / rows + r on: one for each block that it
+ * needs and at most one more, so that the grid follows from the numbers of tokens and records alone. */
 struct owned {
     int64_t start; /* of the record */
     int length;
-    int first, warp_first; /* positions in the record */
+    int first, warp_first; /* positions in the record; past its end in a spare slot */
 
-    /* Blocks start in the order of their numbers, and the longest should: late queries see most keys. */
-    DEVICE owned(const attention_args &a, const tiling &t, bool late_first) {
-        const int record = static_cast<int>(blockIdx.x) / t.per_record;
-        const int place = static_cast<int>(blockIdx.x) % t.per_record;
-        start = a.offsets[record];
-        length = a.offsets[record + 1] - a.offsets[record];
-        first = static_cast<int>(a.shape.past) + (late_first ? t.per_record - 1 - place : place) * block_rows();
+    DEVICE owned(const attention_args &a, const tiling &t, int slot) {
+        int record = 0;
+        for (int beyond = static_cast<int>(a.shape.records); beyond - record > 1;) {
+            const int middle = (record + beyond) / 2;
+            if ((a.offsets[middle] >> t.row_bits) + middle <= slot)
+                record = middle;
+            else
+                beyond = middle;
+        }
+        const int offset = a.offsets[record];
+        start = offset;
+        length = a.offsets[record + 1] - offset;
+        first = static_cast<int>(a.shape.past) + (slot - (offset >> t.row_bits) - record) * block_rows();
         warp_first = first + warp_first_row();
     }
 
@@ -204,32 +228,24 @@ struct scoring {
 
 /* ---- On the host ---- */
 
-struct tiled_launch {
-    tiling t;
-    extents size;
-};
-
-/* Shared memory holds `own_tiles` of the block's rows, and `other_rows` more. */
-template <class T>
-tiled_launch plan_tiles(const attention_args &a, int64_t heads, int slice, int own_tiles, int other_rows,
-                        std::initializer_list<const void *> arrays) {
-    const attention_layout &layout = a.shape.layout;
+/* All but its row_bits. */
+template <class T> tiling tiling_for(const attention_shape &shape, std::initializer_list<const void *> arrays) {
     constexpr int N = 16 / sizeof(T);
-    const int width = static_cast<int>(layout.head_width), padded = static_cast<int>(round_up(width, 16));
-    int rows = MOST_WARPS * WARP_ROWS;
-    auto bytes = [&] { return static_cast<size_t>(own_tiles * rows + other_rows) * (padded + N) * sizeof(T); };
-    while (rows > WARP_ROWS && (bytes() > MOST_SHARED_BYTES || rows / 2 >= a.shape.longest_record - a.shape.past))
-        rows /= 2;
-    CHECK(bytes() <= MOST_SHARED_BYTES);
-    const unsigned per_record = blocks_for(a.shape.longest_record - a.shape.past, rows);
-    const tiling t = {width,
-                      padded,
-                      padded + N,
-                      static_cast<int>(per_record),
-                      static_cast<int>(layout.window ? std::min<int64_t>(layout.window, INT32_MAX / 2) : INT32_MAX / 2),
-                      alignment{{width}, arrays}.allows(N)};
-    const dim3 grid(per_record * blocks_for(a.shape.records, 1), blocks_for(heads, 1), blocks_for(width, slice));
-    return {t, {grid, static_cast<unsigned>(rows / WARP_ROWS * WARP), bytes()}};
+    const int width = static_cast<int>(shape.layout.head_width), padded = static_cast<int>(round_up(width, 16));
+    const int64_t window = shape.layout.window ? shape.layout.window : INT64_MAX;
+    return {width,
+            padded,
+            padded + N,
+            0,
+            static_cast<int>(std::min<int64_t>(window, INT32_MAX / 2)),
+            alignment{{width}, arrays}.allows(N)};
+}
+
+/* For one head, with `rows` tokens to a block: a power of two. */
+inline extents block_for_each_slot(const attention_shape &shape, tiling &t, int rows, int slice) {
+    t.row_bits = __builtin_ctz(static_cast<unsigned>(rows));
+    const auto slots = static_cast<unsigned>((shape.tokens - shape.past) / rows + shape.records);
+    return {dim3(slots, 1, blocks_for(t.width, slice)), static_cast<unsigned>(rows / WARP_ROWS * WARP)};
 }
 
 /* Calls `body` with the element type and, as its N, the slice. Floats leave too few registers for wide slices. */

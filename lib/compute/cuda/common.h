@@ -15,6 +15,13 @@ namespace cuda_plugin {
 
 cudaStream_t main_stream(const device *on);
 
+struct gpu_limits {
+    size_t shared_bytes; /* of a block's dynamic shared memory; 1 KiB more is left for its static part */
+    int multiprocessors;
+};
+
+gpu_limits limits_of(const device *on);
+
 /* The half of the workspace that is not cuBLASLt's. It is free again after each kernel of the table. */
 template <class T> T *scratch(const device *on) {
     return reinterpret_cast<T *>(reinterpret_cast<char *>(on->workspace) + GPU_LIBRARY_BYTES);

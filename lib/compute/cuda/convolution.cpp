@@ -3,10 +3,10 @@
 #include "compute/cuda/convolution.h"
 
 #include <array>
-#include <cmath>
 #include <cstring>
 #include <map>
 
+#include "compute/cuda/comparison.h"
 #include "compute/cuda/state.h"
 #include "compute/cudnn/convolution_library.h"
 
@@ -31,8 +31,9 @@ struct call {
 };
 
 struct known_convolution {
-    const convolution_plan *plan; /* NULL if declined or wrong */
-    bool trusted;
+    const convolution_plan *plan;
+    obstacle why_not; /* if it has a cure, the plan is not used */
+    plan_trust trust;
 };
 
 } // namespace
@@ -40,9 +41,8 @@ struct known_convolution {
 struct convolution_plans {
     const convolution_library *library;
     convolution_handle *handle; /* NULL without cuDNN */
-    std::string absence;
+    obstacle absence;
     std::map<std::array<int64_t, sizeof(convolution_request) / sizeof(int64_t)>, known_convolution> known;
-    int trusted, declined, wrong;
 };
 
 static convolution_plans &plans_of(device *on) {
@@ -55,7 +55,7 @@ static convolution_plans &plans_of(device *on) {
     self->library = plug_in ? plug_in->convolutions : nullptr;
     self->handle = plug_in ? self->library->open(main_stream(on), why) : nullptr;
     if (plug_in && !self->handle)
-        self->absence = why;
+        self->absence = cudnn_is_missing(why);
     return *self;
 }
 
@@ -63,14 +63,6 @@ void convolution_plans_free(convolution_plans *plans) {
     if (plans && plans->handle)
         plans->library->close(plans->handle);
     delete plans;
-}
-
-void convolution_describe(const device *on, gpu_facts *facts) {
-    if (const convolution_plans *self = state_of(on).convolutions) {
-        facts->fused_trusted += self->trusted;
-        facts->fused_declined += self->declined;
-        facts->fused_wrong += self->wrong;
-    }
 }
 
 /* For the images of `part`, whose x and out these are. */
@@ -122,46 +114,20 @@ static target target_of(const call &c) {
 }
 
 static std::vector<char> fetch_target(const call &c, dtype type) {
-    std::vector<char> copy(static_cast<size_t>(target_of(c).count * dtype_bytes(type)));
-    CUDA(cudaMemcpyAsync(copy.data(), target_of(c).array, copy.size(), cudaMemcpyDeviceToHost, main_stream(c.on)));
-    CUDA(cudaStreamSynchronize(main_stream(c.on)));
-    return copy;
+    return fetch_bytes(c.on, target_of(c).array, target_of(c).count * dtype_bytes(type));
 }
 
-/* With no `content`, it is spoilt with NaN, so that what the library leaves unwritten does not pass for right. */
+/* With no `content`, it is spoilt. */
 static void reset_target(const call &c, const std::vector<char> &content) {
     const target to = target_of(c);
     if (content.empty())
-        CUDA(cudaMemsetAsync(to.array, 0xff, static_cast<size_t>(activation_bytes(c.on, to.count)), main_stream(c.on)));
+        spoil_bytes(c.on, to.array, activation_bytes(c.on, to.count));
     else
         c.on->gpu->write(c.on, to.array, content.data(), static_cast<int64_t>(content.size()));
 }
 
 static dtype our_type(const call &c) {
     return c.direction == CONVOLUTION_WEIGHT_GRAD ? DTYPE_F32 : c.on->activation_type;
-}
-
-/* The relative distance; NaN if ours is no evidence, being zero or out of the type's range. */
-static double distance(const call &c, const std::vector<char> &ours, const std::vector<char> &theirs) {
-    constexpr int64_t PIECE = 4096;
-    const dtype type = c.on->activation_type;
-    const int64_t count = target_of(c).count;
-    double size = 0, error = 0, largest = 0;
-    for (int64_t first = 0; first < count; first += PIECE) {
-        float want[PIECE], have[PIECE];
-        const int64_t live = std::min(PIECE, count - first);
-        dtype_widen(our_type(c), ours.data() + first * dtype_bytes(our_type(c)), want, live);
-        dtype_widen(type, theirs.data() + first * dtype_bytes(type), have, live);
-        for (int64_t i = 0; i < live; i++) {
-            size += double(want[i]) * want[i];
-            error += double(have[i] - want[i]) * (have[i] - want[i]);
-            largest = std::max(largest, double(fabsf(want[i])));
-        }
-    }
-    const bool in_range = type != DTYPE_F16 || (size > 1e-12 * double(count) && largest < 6e4);
-    if (!(size > 0 && std::isfinite(size) && in_range))
-        return NAN;
-    return std::isnan(error) ? INFINITY : sqrt(error / size);
 }
 
 static std::string name_of(const call &c) {
@@ -171,29 +137,26 @@ static std::string name_of(const call &c) {
            " convolution from " + std::to_string(s.inputs) + " to " + std::to_string(s.outputs) + " channels";
 }
 
-/* Leaves a right result whatever it finds, and returns whether that is cuDNN's. */
-static bool run_on_trial(const call &c, known_convolution &entry) {
-    const double tolerance = 0.1; /* rounding gives about 0.01, a wrong layout about 1 */
-    convolution_plans &self = plans_of(c.on);
-    fused_cause why = "its result differs from ours";
-    const std::vector<char> before = c.at.accumulate ? fetch_target(c, c.on->activation_type) : std::vector<char>();
+/* Leaves cuDNN's result, or ours if the two differ. */
+static void run_checked(const call &c, known_convolution &entry) {
+    const convolution_plans &self = plans_of(c.on);
+    const dtype type = c.on->activation_type;
+    fused_cause why = "its result differs from that of our own kernels";
+    const std::vector<char> before = c.at.accumulate ? fetch_target(c, type) : std::vector<char>();
+    c.on->paths.last_prepared = true;
     run_ours(c);
     const std::vector<char> ours = fetch_target(c, our_type(c));
     reset_target(c, before);
-    const double found = self.library->run(self.handle, entry.plan, c.at, why)
-                             ? distance(c, ours, fetch_target(c, c.on->activation_type))
-                             : INFINITY;
-    entry.trusted = found <= tolerance;
-    self.trusted += entry.trusted;
-    state_of(c.on).unsettled |= std::isnan(found);
-    if (!entry.trusted)
-        reset_target(c, ours);
-    if (found > tolerance) {
-        entry.plan = nullptr;
-        self.wrong++;
-        add_notice(c.on, "cuDNN's plan for " + name_of(c) + " is not used: " + why);
+    finding found = finding::DIFFERENT;
+    if (self.library->run(self.handle, entry.plan, c.at, why))
+        found = judge_parts(type, {measure_discrepancy(our_type(c), ours.data(), type, fetch_target(c, type).data(),
+                                                       target_of(c).count)});
+    if (found != finding::DIFFERENT) {
+        entry.trust.note(c.on, found);
+        return;
     }
-    return entry.trusted;
+    reset_target(c, ours);
+    entry.why_not = cudnn_plan_failed(SLOW_WRONG, name_of(c), why);
 }
 
 static known_convolution &plan_for(const call &c) {
@@ -205,13 +168,15 @@ static known_convolution &plan_for(const call &c) {
     decltype(self.known)::key_type key;
     memcpy(key.data(), &request, sizeof request);
     auto [place, is_new] = self.known.try_emplace(key);
+    known_convolution &entry = place->second;
     if (!is_new)
-        return place->second;
+        return entry;
     fused_cause why;
-    place->second.plan = self.handle ? self.library->plan(self.handle, request, why) : nullptr;
-    if (!place->second.plan && self.declined++ == 0)
-        add_notice(c.on, name_of(c) + " runs on our own kernels, not cuDNN's: " + (self.handle ? why : self.absence));
-    return place->second;
+    c.on->paths.last_prepared = true;
+    entry.plan = self.handle ? self.library->plan(self.handle, request, why) : nullptr;
+    if (!entry.plan)
+        entry.why_not = self.handle ? cudnn_plan_failed(SLOW_DECLINED, name_of(c), why) : self.absence;
+    return entry;
 }
 
 /* Returns whether cuDNN did it. */
@@ -219,15 +184,14 @@ static bool run(const call &c) {
     known_convolution &entry = plan_for(c);
     const convolution_plans &self = plans_of(c.on);
     fused_cause why;
-    if (!entry.plan) {
+    if (entry.why_not.cure)
         run_ours(c);
-        return false;
-    }
-    if (!entry.trusted)
-        return run_on_trial(c, entry);
-    if (!self.library->run(self.handle, entry.plan, c.at, why))
+    else if (!entry.trust.trusted)
+        run_checked(c, entry);
+    else if (!self.library->run(self.handle, entry.plan, c.at, why))
         die("cuDNN: %s", why);
-    return true;
+    note_path(c.on, entry.why_not.cure ? PATH_CONVOLUTION_OWN : PATH_CONVOLUTION_CUDNN, entry.why_not);
+    return !entry.why_not.cure;
 }
 
 /* Without `weights`, the filters are the result. */

@@ -1,6 +1,7 @@
 /* The plug-in's table, and all of it that is not a kernel: memory, streams, marks and graphs. */
 #include <cstdio>
 #include <cstring>
+#include <utility>
 
 #include "compute/cuda/state.h"
 
@@ -10,15 +11,27 @@ cudaStream_t main_stream(const device *on) {
     return state_of(on).streams[STREAM_MAIN];
 }
 
-void add_notice(const device *on, const std::string &text) {
-    std::lock_guard<std::mutex> held(state_of(on).lock);
-    state_of(on).notices.push_back(text);
+gpu_limits limits_of(const device *on) {
+    const cudaDeviceProp &properties = state_of(on).properties;
+    return {properties.sharedMemPerBlockOptin - 1024, properties.multiProcessorCount};
+}
+
+void note_path(device *on, kernel_path path, const obstacle &met) {
+    if (met.cure)
+        device_note_slow_call(on, path, met.kind, met.cause.c_str(), met.cure);
+    else
+        device_note_call(on, path);
+}
+
+std::string library_version(size_t number) {
+    return std::to_string(number / 10000) + "." + std::to_string(number / 100 % 100) + "." +
+           std::to_string(number % 100);
 }
 
 namespace {
 
-constexpr int OLDEST_CAPABILITY = 80, UPLOAD_SLOTS = 16;
-constexpr int64_t UPLOAD_BYTES = 1 << 20;
+constexpr int OLDEST_CAPABILITY = 80;
+constexpr int64_t SLOT_BYTES = GPU_UPLOAD_SLOT_BYTES;
 
 /* For what other threads may call: the current device is a thread's own setting. */
 state &enter(const device *on) {
@@ -75,6 +88,15 @@ void host_release(device *, void *host) {
         CUDA(cudaFreeHost(host));
 }
 
+void add_upload_room(device *on, void *landing, int64_t bytes) {
+    state &self = state_of(on);
+    std::lock_guard<std::mutex> held(self.lock);
+    char *pinned = static_cast<char *>(self.upload_blocks.emplace_back(host_take(on, bytes)));
+    for (int64_t at = 0; at < bytes; at += SLOT_BYTES)
+        self.uploads.push_back({pinned + at, static_cast<char *>(landing) + at, new_event(self, cudaEventDisableTiming),
+                                new_event(self, cudaEventDisableTiming)});
+}
+
 void make_queues(device *on, state &self) {
     int lowest, highest;
     CUDA(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
@@ -84,11 +106,7 @@ void make_queues(device *on, state &self) {
         self.orderings[stream] = new_event(self, cudaEventDisableTiming);
     }
     CUDA(cudaStreamCreateWithPriority(&self.upload_stream, cudaStreamNonBlocking, lowest));
-    char *pinned = static_cast<char *>(host_take(on, UPLOAD_SLOTS * UPLOAD_BYTES));
-    char *landing = static_cast<char *>(allocate_block(on, UPLOAD_SLOTS * UPLOAD_BYTES));
-    for (int64_t at = 0; at < UPLOAD_SLOTS * UPLOAD_BYTES; at += UPLOAD_BYTES)
-        self.uploads.push_back({pinned + at, landing + at, new_event(self, cudaEventDisableTiming),
-                                new_event(self, cudaEventDisableTiming)});
+    add_upload_room(on, allocate_block(on, GPU_UPLOAD_BYTES), GPU_UPLOAD_BYTES);
 }
 
 bool open_device(device *on, error *err) {
@@ -107,6 +125,7 @@ bool open_device(device *on, error *err) {
     state *self = new state();
     on->gpu_state = self;
     self->properties = properties;
+    on->settings.capability = capability(properties);
     make_queues(on, *self);
     self->matmuls = matmul_plans_new();
     return true;
@@ -122,7 +141,8 @@ void close_device(device *on) {
     matmul_plans_free(self.matmuls);
     for (void *range : self.pinned)
         CUDA(cudaHostUnregister(range));
-    host_release(on, self.uploads[0].pinned);
+    for (void *block : self.upload_blocks)
+        host_release(on, block);
     for (void *block : self.blocks)
         CUDA(cudaFree(block));
     for (cudaEvent_t event : self.events)
@@ -140,10 +160,8 @@ std::string cuda_version(int number) {
 void describe(device *on, gpu_facts *out) {
     const state &self = enter(on);
     int driver, runtime;
-    std::string fused;
+    const std::string fused = fused_describe(on);
     *out = {};
-    fused_describe(on, out, &fused);
-    convolution_describe(on, out);
     CUDA(cudaDriverGetVersion(&driver));
     CUDA(cudaRuntimeGetVersion(&runtime));
     size_t free_bytes, total_bytes;
@@ -151,7 +169,6 @@ void describe(device *on, gpu_facts *out) {
     snprintf(out->name, sizeof out->name, "%s", self.properties.name);
     snprintf(out->libraries, sizeof out->libraries, "driver for CUDA %s, runtime %s, %s, %s",
              cuda_version(driver).c_str(), cuda_version(runtime).c_str(), matmul_library().c_str(), fused.c_str());
-    out->capability = capability(self.properties);
     out->total_bytes = static_cast<int64_t>(total_bytes);
     out->free_bytes = static_cast<int64_t>(free_bytes);
 }
@@ -177,9 +194,9 @@ void copy(device *on, device_stream stream, void *to, const void *from, int64_t 
 void upload(device *on, void *to, const void *host, int64_t bytes) {
     state &self = enter(on);
     std::lock_guard<std::mutex> held(self.lock);
-    for (int64_t at = 0; at < bytes; at += UPLOAD_BYTES) {
-        const upload_slot &slot = self.uploads[self.next_upload++ % UPLOAD_SLOTS];
-        const size_t size = static_cast<size_t>(std::min(UPLOAD_BYTES, bytes - at));
+    for (int64_t at = 0; at < bytes; at += SLOT_BYTES) {
+        const upload_slot &slot = self.uploads[self.next_upload++ % self.uploads.size()];
+        const size_t size = static_cast<size_t>(std::min(SLOT_BYTES, bytes - at));
         CUDA(cudaEventSynchronize(slot.free));
         memcpy(slot.pinned, static_cast<const char *>(host) + at, size);
         CUDA(cudaMemcpyAsync(slot.landing, slot.pinned, size, cudaMemcpyHostToDevice, self.upload_stream));
@@ -265,21 +282,31 @@ void mark_release(device *on, gpu_mark *mark) {
     state_of(on).spare_events.push_back(event_of(mark));
 }
 
-bool may_record(device *on) {
-    state &self = state_of(on);
-    bool settled = !self.unsettled;
-    self.unsettled = false;
-    return settled && !plugin_feature_is_off("graphs");
+bool take_settled(device *on) {
+    return !std::exchange(state_of(on).unsettled, false);
+}
+
+void recheck_plans(device *on) {
+    state_of(on).check_round++;
+}
+
+/* A graph takes some of the GPU's memory, which no plan counts. */
+bool may_record(device *) {
+    size_t free_bytes, total_bytes;
+    CUDA(cudaMemGetInfo(&free_bytes, &total_bytes));
+    return free_bytes >= GPU_MARGIN_BYTES / 2 && !plugin_feature_is_off("graphs");
 }
 
 void record_begin(device *on) {
     /* Relaxed, since the thread that copies snapshots goes on waiting for its own stream. */
     CUDA(cudaStreamBeginCapture(main_stream(on), cudaStreamCaptureModeRelaxed));
+    state_of(on).recording = true;
 }
 
 gpu_graph *record_end(device *on) {
     cudaGraph_t graph;
     cudaGraphExec_t runnable;
+    state_of(on).recording = false;
     CUDA(cudaStreamEndCapture(main_stream(on), &graph));
     CUDA(cudaGraphInstantiateWithFlags(&runnable, graph, 0));
     CUDA(cudaGraphDestroy(graph));
@@ -289,6 +316,13 @@ gpu_graph *record_end(device *on) {
 
 void replay(device *on, gpu_graph *graph) {
     CUDA(cudaGraphLaunch(reinterpret_cast<cudaGraphExec_t>(graph), main_stream(on)));
+}
+
+/* The driver lets a launch that is under way end first. */
+void graph_release(device *on, gpu_graph *graph) {
+    std::vector<cudaGraphExec_t> &graphs = state_of(on).graphs;
+    graphs.erase(std::find(graphs.begin(), graphs.end(), reinterpret_cast<cudaGraphExec_t>(graph)));
+    CUDA(cudaGraphExecDestroy(reinterpret_cast<cudaGraphExec_t>(graph)));
 }
 
 #define ENTRY(name) cuda_##name,
@@ -314,16 +348,20 @@ extern "C" PLUGIN_EXPORT const gpu_backend gradpipe_plugin = {
     .order = order,
     .host_take = host_take,
     .host_release = host_release,
+    .add_upload_room = add_upload_room,
     .pin = pin,
     .native_stream = native_stream,
     .mark = mark,
     .mark_passed = mark_passed,
     .mark_seconds = mark_seconds,
     .mark_release = mark_release,
+    .take_settled = take_settled,
+    .recheck_plans = recheck_plans,
     .may_record = may_record,
     .record_begin = record_begin,
     .record_end = record_end,
     .replay = replay,
+    .graph_release = graph_release,
 };
 
 } // namespace cuda_plugin

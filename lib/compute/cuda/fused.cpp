@@ -1,7 +1,9 @@
 /* Chooses between cuDNN's attention and our own. The choice follows from the shape alone, so a resumed run repeats it.
- * A plan's first result is compared with our kernel's, and a plan that differs is never used again. */
+ * A plan's first result is compared with our kernel's, and a plan that differs is never used. A plan for ragged records
+ * is compared again now and then, since each batch brings other lengths. */
+#include <unistd.h>
+
 #include <array>
-#include <cmath>
 #include <cstring>
 #include <map>
 
@@ -10,10 +12,16 @@
 
 namespace cuda_plugin {
 
+/* From this version on, a ragged call may be padded with empty records, and Hopper can add in a fixed order without
+ * keeping every score. */
+constexpr size_t CUDNN_9_25 = 92500;
+
 struct known_plan {
-    fused_plan *plan; /* NULL if declined or wrong */
+    fused_plan *plan;
+    obstacle why_not; /* if it has a cure, the plan is not used */
     int64_t workspace_bytes;
-    bool trusted;
+    plan_trust trust;
+    int64_t checked_round;
 };
 
 /* A plan that is run on several groups of records earns its trust apart. */
@@ -28,18 +36,28 @@ static plan_key key_of(const fused_call &call) {
 struct fused_plans {
     const fused_library *library;
     fused_handle *handle; /* NULL without cuDNN */
-    std::string absence;
+    obstacle absence;
     std::map<plan_key, known_plan> known;
-    int trusted, declined, wrong;
 };
 
-const fused_library *cudnn_plug_in(std::string *absence) {
+obstacle cudnn_is_missing(const char *cause) {
+    return {SLOW_DECLINED, std::string("cuDNN cannot be used: ") + cause,
+            "install cuDNN 9.18.1 or later, by pip or conda; `gradpipe doctor` shows which libraries are found"};
+}
+
+obstacle cudnn_plan_failed(slow_kind kind, const std::string &name, const char *cause) {
+    return {kind,
+            (kind == SLOW_WRONG ? "cuDNN's plan for " + name + " is wrong: " : "cuDNN declines " + name + ": ") + cause,
+            "try a newer cuDNN, and report it with the file that gpu-check writes"};
+}
+
+const fused_library *cudnn_plug_in(obstacle *absence) {
     error err;
     const void *table = nullptr;
     if (plugin_feature_is_off("cudnn"))
-        *absence = "GRADPIPE_CUDA_OFF names it";
+        *absence = {SLOW_BY_SETTING, "GRADPIPE_CUDA_OFF names cudnn", "unset GRADPIPE_CUDA_OFF"};
     else if (!plugin_load("cudnn", &table, &err))
-        *absence = err.text;
+        *absence = cudnn_is_missing(err.text);
     return static_cast<const fused_library *>(table);
 }
 
@@ -49,11 +67,10 @@ static fused_plans &plans_of(device *on) {
         return *self;
     self = new fused_plans();
     self->library = cudnn_plug_in(&self->absence);
-    if (self->library) {
-        fused_cause why;
-        self->handle = self->library->open(main_stream(on), why);
-        self->absence = self->handle ? "" : why;
-    }
+    fused_cause why;
+    self->handle = self->library ? self->library->open(main_stream(on), why) : nullptr;
+    if (self->library && !self->handle)
+        self->absence = cudnn_is_missing(why);
     return *self;
 }
 
@@ -63,81 +80,9 @@ void fused_plans_free(fused_plans *plans) {
     delete plans;
 }
 
-void fused_describe(device *on, gpu_facts *facts, std::string *library) {
+std::string fused_describe(device *on) {
     const fused_plans &self = plans_of(on);
-    const size_t version = self.handle ? self.library->version() : 0;
-    *library = !self.handle ? "no cuDNN (" + self.absence + ")"
-                            : "cuDNN " + std::to_string(version / 10000) + "." + std::to_string(version / 100 % 100) +
-                                  "." + std::to_string(version % 100);
-    facts->fused_trusted = self.trusted;
-    facts->fused_declined = self.declined;
-    facts->fused_wrong = self.wrong;
-}
-
-static void run_ours(const fused_call &call) {
-    if (call.g)
-        tiled_attention_grad(call.on, call.g);
-    else
-        tiled_attention(call.on, &call.a);
-}
-
-/* What a call writes, on the host. */
-struct results {
-    std::vector<uint16_t> rows;
-    std::vector<float> log_sum;
-};
-
-template <class T> static std::vector<T> take_array(const device *on, void *array, int64_t count, bool spoil) {
-    std::vector<T> copy(static_cast<size_t>(count));
-    CUDA(cudaMemcpyAsync(copy.data(), array, copy.size() * sizeof(T), cudaMemcpyDeviceToHost, main_stream(on)));
-    if (spoil) /* with NaN, so that what the library leaves unwritten does not pass for right */
-        CUDA(cudaMemsetAsync(array, 0xff, copy.size() * sizeof(T), main_stream(on)));
-    CUDA(cudaStreamSynchronize(main_stream(on)));
-    return copy;
-}
-
-static results take_results(const fused_call &call, bool spoil) {
-    const attention_shape &shape = call.a.shape;
-    if (call.g)
-        return {
-            take_array<uint16_t>(call.on, call.g->qkv_grad, shape.tokens * attention_qkv_width(&shape.layout), spoil),
-            {}};
-    return {
-        take_array<uint16_t>(call.on, call.a.out, shape.tokens * shape.layout.heads * shape.layout.head_width, spoil),
-        take_array<float>(call.on, call.a.log_sum, shape.tokens * shape.layout.heads, spoil)};
-}
-
-enum class finding { SAME, DIFFERENT, NO_EVIDENCE };
-
-/* Head by head, so that one wrong head, or a small but wrong gradient of the keys, is not lost in the rest. */
-static finding compare(const fused_call &call, const results &ours, const results &theirs) {
-    const double tolerance = 0.1, noise_share = 0.05; /* rounding gives about 0.01, a wrong layout about 1 */
-    const size_t width = static_cast<size_t>(call.request.head_width);
-    const size_t heads = ours.rows.size() / static_cast<size_t>(call.a.shape.tokens) / width;
-    std::vector<double> sizes(heads), errors(heads);
-    std::vector<float> want(width), have(width);
-    double total = 0;
-    for (size_t run = 0; run < ours.rows.size() / width; run++) {
-        dtype_widen(call.on->activation_type, &ours.rows[run * width], want.data(), call.request.head_width);
-        dtype_widen(call.on->activation_type, &theirs.rows[run * width], have.data(), call.request.head_width);
-        for (size_t i = 0; i < width; i++) {
-            const double value = want[i], difference = have[i] - value;
-            sizes[run % heads] += value * value;
-            errors[run % heads] += difference * difference;
-            total += value * value;
-        }
-    }
-    /* fp16 keeps too few bits of a tiny gradient to compare. */
-    const double least = call.request.is_bf16 ? 0 : 1e-12 * static_cast<double>(ours.rows.size());
-    if (!(total > least && std::isfinite(total)))
-        return finding::NO_EVIDENCE;
-    for (size_t head = 0; head < heads; head++)
-        if (!(sqrt(errors[head]) <= tolerance * sqrt(sizes[head] + noise_share * total / static_cast<double>(heads))))
-            return finding::DIFFERENT;
-    for (size_t i = 0; i < ours.log_sum.size(); i++)
-        if (!(fabsf(theirs.log_sum[i] - ours.log_sum[i]) <= 1e-2F * (1 + fabsf(ours.log_sum[i]))))
-            return finding::DIFFERENT;
-    return finding::SAME;
+    return self.handle ? "cuDNN " + library_version(self.library->version()) : self.absence.cause;
 }
 
 static std::string name_of(const fused_request &r) {
@@ -145,25 +90,42 @@ static std::string name_of(const fused_request &r) {
            (r.ragged ? " ragged" : " equal") + " records of " + std::to_string(r.length) + " tokens";
 }
 
-/* Leaves a right result whatever it finds. */
-static void run_on_trial(const fused_call &call, known_plan &entry) {
-    fused_plans &self = plans_of(call.on);
-    fused_cause why = "its result differs from ours";
-    run_ours(call);
-    const results ours = take_results(call, true);
-    const finding found = fused_run(call, *self.library, self.handle, entry.plan, why)
-                              ? compare(call, ours, take_results(call, false))
-                              : finding::DIFFERENT;
-    entry.trusted = found == finding::SAME;
-    self.trusted += entry.trusted;
-    state_of(call.on).unsettled |= found == finding::NO_EVIDENCE;
-    if (!entry.trusted)
-        run_ours(call);
-    if (found != finding::DIFFERENT)
-        return;
-    entry.plan = nullptr;
-    self.wrong++;
-    add_notice(call.on, "cuDNN's plan for " + name_of(call.request) + " is not used: " + why);
+/* Where it has none, ours is the usual path, and no setting brings a faster one. */
+static bool cudnn_has_kernel(const fused_call &call) {
+    const attention_shape &shape = call.a.shape;
+    const int major = call.on->settings.capability / 10;
+    if (call.on->activation_type == DTYPE_F32 || shape.layout.alibi || shape.layout.interleaved || shape.past > 0 ||
+        shape.longest_record == 1 || shape.layout.head_width % 8 || shape.layout.head_width > (major == 9 ? 256 : 128))
+        return false;
+    /* sm_120 takes no ragged rows of packed queries, keys and values. The older kernels misread a ragged log_sum. */
+    return !call.request.ragged || (major != 12 && (!call.g || gpu_has_hopper_backward(call.on->settings.capability)));
+}
+
+/* What is known without building a plan, which takes seconds. */
+static obstacle find_obstacle(const fused_call &call) {
+    const fused_request &r = call.request;
+    const int capability = call.on->settings.capability;
+    if (call.a.mask.rate > 0)
+        return {SLOW_BY_SETTING, "the model has attention dropout, and cuDNN's masks would differ with the layout",
+                "to train without it, set attention_dropout (attn_pdrop for GPT-2) to 0 in the model's config.json"};
+    if (r.deterministic && !gpu_has_hopper_backward(capability))
+        return {SLOW_BY_SETTING, "on sm_" + std::to_string(capability) + " cuDNN cannot add in a fixed order",
+                "trainer.deterministic = false allows it, but a run then no longer repeats bit for bit"};
+    const fused_plans &self = plans_of(call.on);
+    if (!self.handle)
+        return self.absence;
+    const bool is_recent = self.library->version() >= CUDNN_9_25;
+    if (r.records > call.a.shape.records && !is_recent)
+        return {SLOW_BY_SETTING, "the call would be padded with empty records, which this cuDNN is not known to take",
+                "install cuDNN 9.25 or later"};
+    if (r.deterministic && fused_score_bytes(r) > r.score_room_bytes && !(is_recent && capability / 10 == 9))
+        return {SLOW_BY_SETTING,
+                "to add in a fixed order, cuDNN would keep " +
+                    std::to_string(divide_up(fused_score_bytes(r), 1 << 20)) + " MiB of scores for " + name_of(r),
+                capability / 10 == 9
+                    ? "install cuDNN 9.25 or later, which needs none"
+                    : "trainer.deterministic = false needs none, but a run then no longer repeats bit for bit"};
+    return {};
 }
 
 static known_plan &plan_for(const fused_call &call) {
@@ -172,44 +134,76 @@ static known_plan &plan_for(const fused_call &call) {
     known_plan &entry = place->second;
     if (!is_new)
         return entry;
+    call.on->paths.last_prepared = true;
     fused_cause why;
-    if (self.handle)
-        entry.plan = self.library->plan(self.handle, call.request, entry.workspace_bytes, why);
-    else
-        snprintf(why, sizeof why, "%s", self.absence.c_str());
-    if (entry.plan && entry.workspace_bytes > call.room_bytes)
-        snprintf(why, sizeof why, "it needs a workspace of %" PRId64 " MiB", entry.workspace_bytes >> 20);
-    else if (entry.plan)
-        return entry;
-    if (self.declined++ == 0)
-        add_notice(
-            call.on,
-            name_of(call.request) + " runs on our own kernel, not cuDNN's: " + why +
-                (self.handle && call.request.deterministic ? "; trainer.deterministic = false may allow it" : ""));
+    entry.plan = self.library->plan(self.handle, call.request, entry.workspace_bytes, why);
+    if (!entry.plan)
+        entry.why_not = cudnn_plan_failed(SLOW_DECLINED, name_of(call.request), why);
     return entry;
 }
 
-/* On the others cuDNN has no fixed order, and misreads the packed log_sum without saying so. */
-static bool has_ragged_backward(const device *on) {
-    const int major = state_of(on).properties.major;
-    return major != 8 && major != 12;
+static obstacle lack_of_room(const fused_call &call, const known_plan &entry) {
+    const std::string cause = "it wants a workspace of " + std::to_string(entry.workspace_bytes >> 20) +
+                              " MiB, and has " + std::to_string(call.room_bytes >> 20);
+    return cudnn_plan_failed(SLOW_DECLINED, name_of(call.request), cause.c_str());
+}
+
+/* Steps that used the plan unchecked may be wrong. The exit code is one that the supervisor does not restart on. */
+[[noreturn]] static void stop_for_late_fault(const obstacle &found) {
+    error err;
+    error_set(&err, ERR_INPUT,
+              "%s. It was right at first, so earlier steps may be wrong too: train afresh with "
+              "GRADPIPE_CUDA_OFF=cudnn, or %s",
+              found.cause.c_str(), found.cure);
+    _exit(error_print("attention", &err));
+}
+
+/* Returns whether cuDNN's result stands. */
+static bool run_checked(const fused_call &call, known_plan &entry) {
+    const fused_plans &self = plans_of(call.on);
+    fused_cause why;
+    call.on->paths.last_prepared = true;
+    entry.checked_round = state_of(call.on).check_round;
+    const finding found = fused_check(call, *self.library, self.handle, entry.plan, why);
+    if (found != finding::DIFFERENT) {
+        entry.trust.note(call.on, found);
+        return true;
+    }
+    entry.why_not = cudnn_plan_failed(SLOW_WRONG, name_of(call.request), why);
+    if (entry.trust.trusted)
+        stop_for_late_fault(entry.why_not);
+    return false;
+}
+
+/* Returns why it did not run; or one without a cure. */
+static obstacle try_cudnn(const fused_call &call) {
+    obstacle found = find_obstacle(call);
+    if (found.cure)
+        return found;
+    known_plan &entry = plan_for(call);
+    if (entry.why_not.cure)
+        return entry.why_not;
+    if (entry.workspace_bytes > call.room_bytes)
+        return lack_of_room(call, entry);
+    const state &gpu = state_of(call.on);
+    if (!entry.trust.trusted || (call.request.ragged && entry.checked_round < gpu.check_round && !gpu.recording))
+        return run_checked(call, entry) ? obstacle() : entry.why_not;
+    fused_cause why;
+    if (!fused_run(call, *plans_of(call.on).library, plans_of(call.on).handle, entry.plan, why))
+        die("cuDNN: %s", why);
+    return {};
 }
 
 static void attend(device *on, const attention_args &a, const attention_grad_args *g) {
-    const attention_layout &layout = a.shape.layout;
     const fused_call call = fused_call_for(on, a, g);
-    /* cuDNN draws dropout from a generator of its own, which would differ with the layout. */
-    const bool suits = on->activation_type != DTYPE_F32 && layout.head_width % 8 == 0 && !layout.alibi &&
-                       !layout.interleaved && a.mask.rate == 0 && a.shape.past == 0 && a.shape.longest_record > 1 &&
-                       call.groups <= MOST_GROUPS && !(g && call.request.ragged && !has_ragged_backward(on));
-    known_plan *entry = suits ? &plan_for(call) : nullptr;
-    fused_cause why;
-    if (!entry || !entry->plan || entry->workspace_bytes > call.room_bytes)
-        run_ours(call);
-    else if (!entry->trusted)
-        run_on_trial(call, *entry);
-    else if (!fused_run(call, *plans_of(on).library, plans_of(on).handle, entry->plan, why))
-        die("cuDNN: %s", why);
+    const bool has_kernel = cudnn_has_kernel(call);
+    const obstacle found = has_kernel ? try_cudnn(call) : obstacle();
+    if (has_kernel && !found.cure) {
+        note_path(on, g ? PATH_ATTENTION_GRAD_CUDNN : PATH_ATTENTION_CUDNN);
+        return;
+    }
+    fused_run_ours(call);
+    note_path(on, g ? PATH_ATTENTION_GRAD_OWN : PATH_ATTENTION_OWN, found);
 }
 
 KERNEL(attention) {

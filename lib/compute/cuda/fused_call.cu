@@ -4,43 +4,40 @@
 
 namespace cuda_plugin {
 
-static bool is_dense(const attention_shape &shape) {
-    /* Each dense length costs a plan, and a lone record may have any. The frontend puts one float for each token and
-     * head before the library's workspace, which must stay aligned. */
-    return shape.tokens == shape.records * shape.longest_record &&
-           (shape.longest_record % 128 == 0 || (shape.records > 1 && shape.tokens * shape.layout.heads % 64 == 0));
-}
-
 static fused_request request_for(const device *on, const attention_shape &shape, bool gradient) {
     const attention_layout &layout = shape.layout;
     fused_request r = {};
     r.gradient = gradient;
     r.deterministic = gradient && !on->settings.may_vary;
     r.is_bf16 = on->activation_type == DTYPE_BF16;
-    r.ragged = !is_dense(shape);
+    r.ragged = !gpu_records_are_dense(shape.tokens, shape.records, shape.longest_record);
     r.heads = layout.heads;
     r.kv_heads = layout.kv_heads;
     r.head_width = layout.head_width;
     r.window = layout.window < shape.longest_record ? layout.window : 0;
     r.scale = layout.scale;
     r.length = r.ragged ? gpu_length_bucket(shape.longest_record) : shape.longest_record;
-    r.tokens = r.ragged && gradient ? gpu_size_bucket(shape.tokens) : 0;
-    r.records = r.ragged ? 16 : shape.records;
-    while (r.records < shape.records)
-        r.records *= 4;
-    /* A fixed order keeps length x length scores for each record, however short, so those go a few at a time. */
-    if (r.ragged && r.deterministic)
-        r.records = std::max<int64_t>(r.tokens / r.length, 1);
+    r.tokens = r.ragged && gradient ? gpu_token_bucket(shape.tokens) : 0;
+    r.records = r.ragged ? gpu_record_bucket(shape.records) : shape.records;
     return r;
 }
 
-/* Between the tables of two groups. */
-PORTABLE int64_t table_pitch(const fused_request &r) {
-    return (r.records + 64) / 64 * 64;
+/* A fixed order keeps length x length scores for each record, so equal records go as many at a time as those fit. */
+static void form_groups(fused_request &r) {
+    fused_request part = r;
+    while (part.records > 0 && (r.records % part.records || fused_score_bytes(part) > r.score_room_bytes ||
+                                !gpu_records_are_dense(part.records * r.length, part.records, r.length)))
+        part.records--;
+    r.records = part.records ? part.records : r.records;
 }
 
 fused_call fused_call_for(device *on, const attention_args &a, const attention_grad_args *g) {
-    const fused_request r = request_for(on, a.shape, g != nullptr);
+    fused_request r = request_for(on, a.shape, g != nullptr);
+    if (r.deterministic)
+        r.score_room_bytes =
+            (a.workspace_floats - gpu_cudnn_usual_floats(&a.shape, true)) * static_cast<int64_t>(sizeof(float));
+    if (r.deterministic && !r.ragged)
+        form_groups(r);
     fused_call call = {on, a, g, r, divide_up(a.shape.records, r.records), {}, 0};
     auto next = reinterpret_cast<uintptr_t>(a.workspace);
     auto take = [&](auto *&pointer, int64_t count) {
@@ -48,7 +45,7 @@ fused_call fused_call_for(device *on, const attention_args &a, const attention_g
             reinterpret_cast<std::remove_reference_t<decltype(pointer)>>(next); // NOLINT(performance-no-int-to-ptr)
         next += static_cast<uintptr_t>(round_up(count * static_cast<int64_t>(sizeof *pointer), 256));
     };
-    const int64_t tokens = gpu_size_bucket(a.shape.tokens), entries = call.groups * table_pitch(r);
+    const int64_t tokens = gpu_token_bucket(a.shape.tokens), entries = r.ragged ? r.records + 1 : 0;
     fused_buffers &b = call.buffers;
     b.qkv = const_cast<activation *>(a.qkv);
     b.out = a.out;
@@ -69,16 +66,15 @@ fused_call fused_call_for(device *on, const attention_args &a, const attention_g
 }
 
 static __global__ void ragged_tables_kernel(const attention_args a, const fused_request r, const fused_buffers b) {
-    const int64_t place = thread_in_grid(), record = blockIdx.y * r.records + place,
-                  at = blockIdx.y * table_pitch(r) + place;
-    if (place > r.records)
+    const int64_t record = thread_in_grid();
+    if (record > r.records)
         return;
     const int64_t start = record < a.shape.records ? a.offsets[record] : a.shape.tokens;
-    b.qkv_starts[at] = start * attention_qkv_width(&a.shape.layout);
-    b.out_starts[at] = start * r.heads * r.head_width;
-    b.key_starts[at] = start * r.kv_heads * r.head_width;
-    b.log_sum_starts[at] = start * r.heads;
-    b.lengths[at] = record < a.shape.records ? a.offsets[record + 1] - a.offsets[record] : 0;
+    b.qkv_starts[record] = start * attention_qkv_width(&a.shape.layout);
+    b.out_starts[record] = start * r.heads * r.head_width;
+    b.key_starts[record] = start * r.kv_heads * r.head_width;
+    b.log_sum_starts[record] = start * r.heads;
+    b.lengths[record] = record < a.shape.records ? a.offsets[record + 1] - a.offsets[record] : 0;
 }
 
 /* log_sum keeps our layout, so that either side can take either direction. */
@@ -105,24 +101,41 @@ struct return_keys_op : fused_buffers {
     }
 };
 
+static fused_buffers buffers_of_group(const fused_call &call, int64_t group) {
+    const fused_request &r = call.request;
+    const int64_t first = group * r.records * r.length;
+    auto row = [&](void *array, int64_t width) {
+        return array ? static_cast<uint16_t *>(array) + first * width : nullptr;
+    };
+    fused_buffers b = call.buffers;
+    b.qkv = row(b.qkv, attention_qkv_width(&call.a.shape.layout));
+    b.qkv_grad = row(b.qkv_grad, attention_qkv_width(&call.a.shape.layout));
+    b.out = row(b.out, r.heads * r.head_width);
+    b.out_grad = row(b.out_grad, r.heads * r.head_width);
+    b.log_sum += first * r.heads;
+    return b;
+}
+
+void fused_run_ours(const fused_call &call) {
+    if (call.g)
+        tiled_attention_grad(call.on, call.g);
+    else
+        tiled_attention(call.on, &call.a);
+}
+
 bool fused_run(const fused_call &call, const fused_library &library, fused_handle *handle, fused_plan *plan,
                fused_cause &why) {
     const fused_request &r = call.request;
     const attention_shape &shape = call.a.shape;
     const extents each_log_sum = {dim3(blocks_for(shape.tokens, 256), blocks_for(r.heads, 1)), 256};
-    fused_buffers b = call.buffers;
+    const fused_buffers &b = call.buffers;
     if (r.ragged)
-        launch(call.on, ragged_tables_kernel, {dim3(blocks_for(r.records + 1, 256), blocks_for(call.groups, 1)), 256},
-               call.a, r, b);
+        launch(call.on, ragged_tables_kernel, {blocks_for(r.records + 1, 256), 256}, call.a, r, b);
     if (r.gradient)
         launch(call.on, move_log_sums_kernel, each_log_sum, call.a, r, b.log_sum);
-    for (int64_t group = 0; group < call.groups; group++) {
-        if (!library.run(handle, plan, b, why))
+    for (int64_t group = 0; group < call.groups; group++)
+        if (!library.run(handle, plan, buffers_of_group(call, group), why))
             return false;
-        b.lengths += table_pitch(r);
-        for (int64_t **starts : {&b.qkv_starts, &b.out_starts, &b.key_starts, &b.log_sum_starts})
-            *starts += table_pitch(r);
-    }
     if (!r.gradient)
         launch(call.on, move_log_sums_kernel, each_log_sum, call.a, r, b.log_sum);
     const int64_t width = r.kv_heads * r.head_width;

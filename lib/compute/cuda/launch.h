@@ -89,9 +89,6 @@ inline unsigned blocks_for(int64_t count, int64_t each) {
     return static_cast<unsigned>(divide_up(count, each));
 }
 
-/* Of dynamic shared memory: with the static part, what every GPU from sm_80 on grants. */
-constexpr int MOST_SHARED_BYTES = 97 << 10;
-
 struct extents {
     dim3 grid, block;
     size_t shared_bytes = 0;
@@ -104,7 +101,8 @@ void launch(const device *on, void (*kernel)(Parameters...), extents size, const
     /* With its static share, a block may pass the 48 KiB that it gets unasked. The limit is the kernel's and not the
      * launch's, so it never falls: a graph may hold a launch that needs more than this one. */
     if (size.shared_bytes > 32 << 10)
-        CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, MOST_SHARED_BYTES));
+        CUDA(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  static_cast<int>(limits_of(on).shared_bytes)));
     cudaLaunchConfig_t config = {};
     config.gridDim = size.grid;
     config.blockDim = size.block;

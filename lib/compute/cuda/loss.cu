@@ -1,6 +1,6 @@
 #include <cfloat>
 
-#include "compute/cuda/launch.h"
+#include "compute/cuda/ptx.h"
 
 namespace cuda_plugin {
 
@@ -17,6 +17,25 @@ struct running_softmax {
         highest = top;
     }
 
+    /* Logits from `column` on, of which those from `width` on are padding. */
+    template <int N> DEVICE void absorb(pack<N> logits, int column, int width) {
+        if (column + N > width)
+            EACH_OF (N)
+                logits.at[i] = column + i < width ? logits.at[i] : -INFINITY;
+        float top = highest, added = 0;
+        EACH_OF (N)
+            top = fmaxf(top, logits.at[i]);
+        if (top > highest) {
+            EACH_OF (N)
+                best = logits.at[N - 1 - i] == top ? column + N - 1 - i : best;
+            sum *= __expf(highest - top);
+            highest = top;
+        }
+        EACH_OF (N)
+            added += __expf(logits.at[i] - top);
+        sum += added;
+    }
+
     DEVICE void merge_lanes() {
 #pragma unroll
         for (int distance = WARP / 2; distance; distance /= 2) {
@@ -25,53 +44,94 @@ struct running_softmax {
             merge(other_highest, other_sum, __shfl_xor_sync(ALL_LANES, best, distance));
         }
     }
+
+    /* Every thread gets the same result. Once a kernel. */
+    DEVICE void merge_block() {
+        __shared__ softmax_statistics of_warps[WARP];
+        merge_lanes();
+        if (threadIdx.x % WARP == 0)
+            of_warps[threadIdx.x / WARP] = {highest, sum, 0, best};
+        __syncthreads();
+        *this = {};
+        if (threadIdx.x % WARP < blockDim.x / WARP) {
+            const softmax_statistics of = of_warps[threadIdx.x % WARP];
+            *this = {of.highest, of.sum, of.best};
+        }
+        merge_lanes();
+        sum = __shfl_sync(ALL_LANES, sum, 0, WARP); /* a fused multiply-add rounds each lane's differently */
+    }
 };
 
-/* A block takes a row, and reads it once. */
-template <class T, int N> __global__ void softmax_sums_kernel(const softmax_sums_args a) {
-    const int64_t start = blockIdx.x * a.stride;
-    const int width = static_cast<int>(a.width);
-    running_softmax own;
-#pragma unroll 4
-    for (int column = static_cast<int>(threadIdx.x) * N; column < width; column += static_cast<int>(blockDim.x) * N) {
-        pack<N> logits = load<T, N>(a.logits, start + column);
-        if (column + N > width)
-            EACH_OF (N)
-                logits.at[i] = column + i < width ? logits.at[i] : -INFINITY;
-        float top = own.highest;
+/* What turns one row's logits into their gradient. */
+struct row_gradient {
+    float highest, share, scale;
+    int width, label;
+
+    DEVICE row_gradient(const softmax_grad_args &a, int64_t row, float row_highest, float sum)
+        : highest(row_highest), share(a.scale / sum), scale(a.scale), width(static_cast<int>(a.of.width)),
+          label(softmax_label_column(&a.of, row)) {}
+
+    template <int N> DEVICE pack<N> of(pack<N> logits, int column) const {
         EACH_OF (N)
-            top = fmaxf(top, logits.at[i]);
-        if (top > own.highest) {
-            EACH_OF (N)
-                own.best = logits.at[N - 1 - i] == top ? column + N - 1 - i : own.best;
-            own.sum *= __expf(own.highest - top);
-            own.highest = top;
-        }
-        float sum = 0;
-        EACH_OF (N)
-            sum += __expf(logits.at[i] - top);
-        own.sum += sum;
+            logits.at[i] =
+                i < width - column ? __expf(logits.at[i] - highest) * share - (i == label - column ? scale : 0) : 0;
+        return logits;
     }
-    __shared__ softmax_statistics of_warps[WARP];
-    own.merge_lanes();
-    if (threadIdx.x % WARP == 0)
-        of_warps[threadIdx.x / WARP] = {own.highest, own.sum, 0, own.best};
-    __syncthreads();
-    if (threadIdx.x > 0)
+};
+
+/* A block takes a row. With `kept` above 0 it goes on to the gradient: that many columns wait in shared memory, and any
+ * more are the last that it read, which it finds in the cache. So device memory is read once. */
+template <class T, int N> __global__ void __launch_bounds__(1024) softmax_kernel(const softmax_grad_args a, int kept) {
+    constexpr int IN_FLIGHT = 4;
+    T *row = reinterpret_cast<T *>(a.of.logits) + blockIdx.x * a.of.stride;
+    auto *waiting = reinterpret_cast<stored<T, N> *>(dynamic_shared_memory());
+    const int stride = static_cast<int>(a.of.stride), first = static_cast<int>(threadIdx.x) * N;
+    const int step = static_cast<int>(blockDim.x) * N, label = softmax_label_column(&a.of, blockIdx.x);
+    const float label_logit = threadIdx.x == 0 && label >= 0 ? widen(row[label]) : 0;
+    running_softmax own;
+    for (int start = first; start < stride; start += IN_FLIGHT * step) {
+        stored<T, N> raw[IN_FLIGHT] = {};
+        EACH_OF (IN_FLIGHT)
+            if (start + i * step < stride)
+                raw[i] = *reinterpret_cast<const stored<T, N> *>(row + start + i * step);
+        EACH_OF (IN_FLIGHT) {
+            const int column = start + i * step;
+            if (column < kept)
+                waiting[column / N] = raw[i];
+            if (column < stride)
+                own.absorb(load<T, N>(&raw[i], 0), column, static_cast<int>(a.of.width));
+        }
+    }
+    own.merge_block();
+    if (threadIdx.x == 0)
+        a.of.statistics[blockIdx.x] = {own.highest, own.sum, label_logit, a.of.first + own.best};
+    if (kept == 0)
         return;
-    for (unsigned warp = 1; warp < blockDim.x / WARP; warp++)
-        own.merge(of_warps[warp].highest, of_warps[warp].sum, of_warps[warp].best);
-    const int32_t label = softmax_label_column(&a, blockIdx.x);
-    a.statistics[blockIdx.x] = {own.highest, own.sum, label < 0 ? 0 : load<T, 1>(a.logits, start + label).at[0],
-                                a.first + own.best};
+    const row_gradient gradient(a, blockIdx.x, own.highest, own.sum);
+    for (int column = kept + first; column < stride; column += step)
+        store<T, N>(row, column, gradient.of(load<T, N>(row, column), column));
+    for (int column = first; column < kept; column += step)
+        store<T, N>(row, column, gradient.of(load<T, N>(waiting, column), column));
+}
+
+static void launch_softmax(const device *on, const softmax_grad_args &args, bool with_gradient) {
+    with_access(on->activation_type, {{args.of.stride}, {args.of.logits}}, [&](auto chosen) {
+        using A = decltype(chosen);
+        using T = typename A::T;
+        const unsigned warps = std::min(blocks_for(args.of.width, 4 * WARP * A::N), 32U);
+        const size_t kept =
+            with_gradient ? std::min(static_cast<size_t>(args.of.stride), limits_of(on).shared_bytes / sizeof(T)) : 0;
+        launch(on, softmax_kernel<T, A::N>, {blocks_for(args.of.rows, 1), warps * WARP, kept * sizeof(T)}, args,
+               static_cast<int>(kept));
+    });
 }
 
 KERNEL(softmax_sums) {
-    with_access(on->activation_type, {{args->stride}, {args->logits}}, [&](auto chosen) {
-        using A = decltype(chosen);
-        const unsigned warps = std::min(blocks_for(args->width, 4 * WARP * A::N), 16U);
-        launch(on, softmax_sums_kernel<typename A::T, A::N>, {blocks_for(args->rows, 1), warps * WARP}, *args);
-    });
+    launch_softmax(on, {*args, 0}, false);
+}
+
+KERNEL(cross_entropy) {
+    launch_softmax(on, *args, true);
 }
 
 static __global__ void softmax_merge_kernel(const softmax_merge_args a) {
@@ -95,13 +155,9 @@ KERNEL(softmax_merge) {
 
 struct softmax_grad_op : softmax_grad_args {
     template <class T, int N> DEVICE void apply(int64_t row, int64_t column) const {
-        const float highest = of.statistics[row].highest, share = scale / of.statistics[row].sum;
-        const int live = static_cast<int>(of.width - column),
-                  label = static_cast<int>(of.labels[row] - of.first - column);
-        pack<N> logits = load<T, N>(of.logits, row * of.stride + column);
-        EACH_OF (N)
-            logits.at[i] = i < live ? __expf(logits.at[i] - highest) * share - (i == label ? scale : 0) : 0;
-        store<T, N>(of.logits, row * of.stride + column, logits);
+        const row_gradient gradient(*this, row, of.statistics[row].highest, of.statistics[row].sum);
+        const int64_t at = row * of.stride + column;
+        store<T, N>(of.logits, at, gradient.of(load<T, N>(of.logits, at), static_cast<int>(column)));
     }
 };
 

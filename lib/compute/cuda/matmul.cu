@@ -51,9 +51,7 @@ void matmul_plans_free(matmul_plans *plans) {
 }
 
 std::string matmul_library() {
-    const size_t version = cublasLtGetVersion();
-    return "cuBLASLt " + std::to_string(version / 10000) + "." + std::to_string(version / 100 % 100) + "." +
-           std::to_string(version % 100);
+    return "cuBLASLt " + library_version(cublasLtGetVersion());
 }
 
 static cudaDataType_t library_type(dtype type) {
@@ -190,6 +188,14 @@ struct narrow_op {
     }
 };
 
+static obstacle cublas_declined(const matmul_args &args) {
+    return {SLOW_DECLINED,
+            "cuBLASLt has no algorithm for " + std::to_string(args.m) + " x " + std::to_string(args.k) + " times " +
+                std::to_string(args.k) + " x " + std::to_string(args.n) + ", and our own matmul uses no tensor cores",
+            "keep the model's widths and lora_r to multiples of 8; if they are, report it with the file that gpu-check "
+            "writes"};
+}
+
 /* The bias goes to the start of the scratch space. */
 static void multiply(device *on, const matmul_args &args) {
     const matmul_plan &plan = plan_for(on, args);
@@ -199,6 +205,7 @@ static void multiply(device *on, const matmul_args &args) {
             launch(on, args.float_out ? any_matmul_kernel<T, float> : any_matmul_kernel<T, T>,
                    {blocks_for(args.m, TILE) * blocks_for(args.n, TILE), dim3(TILE, TILE)}, args);
         });
+        note_path(on, PATH_MATMUL_OWN, cublas_declined(args));
         return;
     }
     if (args.bias) /* the library wants it aligned, and in the result's type */
@@ -207,6 +214,7 @@ static void multiply(device *on, const matmul_args &args) {
     CUBLAS(cublasLtMatmul(state_of(on).matmuls->handle, plan.operation, &args.factor, args.b.data, plan.first,
                           args.a.data, plan.second, &beta, args.addend ? args.addend : args.out, plan.result, args.out,
                           plan.result, &plan.choice.algo, on->workspace, GPU_LIBRARY_BYTES, main_stream(on)));
+    note_path(on, PATH_MATMUL_CUBLASLT);
 }
 
 struct widen_op {

@@ -64,4 +64,39 @@ DEVICE void finish_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+/* One instruction, where exp2f spends three more on subnormal results. */
+DEVICE float power_of_two(float exponent) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+    return power;
+}
+
+/* The rest hands floats from one block to another while both run. The giver stores them, passes a barrier, and has one
+ * thread publish a count. The taker has one thread await that count, passes a barrier, and loads them. The floats skip
+ * the multiprocessors' own caches. */
+
+DEVICE void store_handed_pair(float *to, float low, float high) {
+    asm volatile("st.global.cg.v2.f32 [%0], {%1, %2};" : : "l"(to), "f"(low), "f"(high) : "memory");
+}
+
+DEVICE void load_handed_pair(const float *from, float &low, float &high) {
+    asm volatile("ld.global.cg.v2.f32 {%0, %1}, [%2];" : "=f"(low), "=f"(high) : "l"(from) : "memory");
+}
+
+DEVICE void publish_count(int *counter, int count) {
+    asm volatile("st.release.gpu.global.s32 [%0], %1;" : : "l"(counter), "r"(count) : "memory");
+}
+
+/* A count that has not come after a minute or so is a bug, which fails the kernel rather than hang the GPU. */
+DEVICE void await_count(const int *counter, int count) {
+#pragma unroll 1
+    for (int polls = 0; polls < 1 << 28; polls++) {
+        int found;
+        asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(found) : "l"(counter) : "memory");
+        if (found == count)
+            return;
+    }
+    __trap();
+}
+
 } // namespace cuda_plugin

@@ -29,10 +29,13 @@ struct state {
     matmul_plans *matmuls;
     fused_plans *fused;
     convolution_plans *convolutions;
-    bool unsettled; /* something had to wait for the device and will again, which a graph cannot */
+    bool unsettled;      /* something had to wait for the device and will again, which a graph cannot */
+    bool recording;      /* a graph */
+    int64_t check_round; /* how often the libraries' plans have been asked to prove themselves again */
 
     std::mutex lock; /* over the uploads, the pinned ranges and the notices */
     std::vector<upload_slot> uploads;
+    std::vector<void *> upload_blocks; /* pinned */
     size_t next_upload;
     std::vector<void *> pinned;
     std::deque<std::string> notices;
@@ -47,19 +50,28 @@ inline state &state_of(const device *on) {
     return *static_cast<state *>(on->gpu_state);
 }
 
-void add_notice(const device *on, const std::string &text);
+/* Why a library does not serve a call. Without a cure, there is none to speak of. */
+struct obstacle {
+    slow_kind kind = SLOW_BY_SETTING;
+    std::string cause;
+    const char *cure = nullptr;
+};
+
+/* Counts a call, once it has been queued. */
+void note_path(device *on, kernel_path path, const obstacle &met = {});
+std::string library_version(size_t number);
 
 matmul_plans *matmul_plans_new();
 void matmul_plans_free(matmul_plans *plans);
 std::string matmul_library();
 
 /* NULL if it cannot be used, and then *absence says why. */
-const fused_library *cudnn_plug_in(std::string *absence);
+const fused_library *cudnn_plug_in(obstacle *absence);
+obstacle cudnn_is_missing(const char *cause);
+obstacle cudnn_plan_failed(slow_kind kind, const std::string &name, const char *cause);
 void fused_plans_free(fused_plans *plans);
-void fused_describe(device *on, gpu_facts *facts, std::string *library);
+std::string fused_describe(device *on);
 
 void convolution_plans_free(convolution_plans *plans);
-/* Adds its plans to the counts. */
-void convolution_describe(const device *on, gpu_facts *facts);
 
 } // namespace cuda_plugin

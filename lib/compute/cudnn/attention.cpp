@@ -1,6 +1,7 @@
 #include <cudnn_frontend.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <list>
 #include <memory>
 #include <stdexcept>
@@ -148,6 +149,9 @@ fused_plan *make_plan(fused_handle *self, const fused_request &request, int64_t 
         graph.set_io_data_type(request.is_bf16 ? fe::DataType_t::BFLOAT16 : fe::DataType_t::HALF)
             .set_intermediate_data_type(fe::DataType_t::FLOAT)
             .set_compute_data_type(fe::DataType_t::FLOAT);
+        if (request.deterministic) /* the frontend's only switch for its way with no scores kept */
+            setenv("CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT",
+                   fused_score_bytes(request) > request.score_room_bytes ? "0" : "-1", 1);
         if (request.gradient)
             builder(plan).backward();
         else

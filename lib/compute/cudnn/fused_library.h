@@ -12,8 +12,15 @@ struct fused_request {
     int64_t ragged;                  /* else every record has `length` tokens */
     int64_t records, length, tokens; /* for ragged rows, upper bounds; the last only backward */
     int64_t heads, kv_heads, head_width, window;
+    int64_t score_room_bytes; /* for a fixed order. With too little, cuDNN takes a slower way if it has one */
     double scale;
 };
+
+/* To add in a fixed order, cuDNN usually keeps every score's gradient, in 16 bits. */
+inline int64_t fused_score_bytes(const fused_request &r) {
+    const int64_t side = (r.length + 127) / 128 * 128;
+    return r.records * r.heads * side * side * 2;
+}
 
 /* cuDNN sizes its float gradients for every query head by the stride of the keys' gradient. With ours that is
  * gigabytes, so it gets arrays of their own, [tokens, kv_heads * head_width]. */

@@ -41,6 +41,11 @@ KERNEL(softmax_grad) {
     }
 }
 
+KERNEL(cross_entropy) {
+    ref_softmax_sums(on, &args->of);
+    ref_softmax_grad(on, args);
+}
+
 KERNEL(class_loss) {
     const double spread = args->smoothing / (double)args->width, kept = 1 - (double)args->smoothing;
     for (int64_t r = 0; r < args->rows; r++) {

@@ -28,7 +28,8 @@ static void run_pass(model *outline) {
     device *on = outline->parameters.device;
     const int64_t prompt_rows = adapter_prompt_rows(&config->adapter);
     ragged_batch rows;
-    ragged_init(&rows, on, (ragged_capacity){prompt_rows + 1, prompt_rows + 1, prompt_rows, config->images ? 7 : 0});
+    ragged_init(&rows, on,
+                (ragged_capacity){prompt_rows + 1, prompt_rows + 1, prompt_rows, .image_size = config->images ? 7 : 0});
     if (config->images)
         ragged_load_images(&rows, on, NULL, NULL, 1);
     else

@@ -57,8 +57,8 @@ static worker *worker_of(int64_t family) {
     it->config.frozen = true;
     it->config.recomputes = family == 2;
     it->config.served = (layer_range){1, LAYERS};
-    it->worker =
-        worker_new(&it->config, on, (ragged_capacity){MOST_TOKENS, MOST_TOKENS, MOST_PROMPT_ROWS, 0}, DTYPE_F32);
+    it->worker = worker_new(&it->config, on,
+                            (ragged_capacity){MOST_TOKENS, MOST_TOKENS, .prompt_rows = MOST_PROMPT_ROWS}, DTYPE_F32);
     return it->worker;
 }
 

@@ -5,7 +5,10 @@
 
 namespace cuda_plugin {
 
+using host_runner::await_count;
 using host_runner::finish_copies;
+using host_runner::publish_count;
+using host_runner::store_handed_pair;
 
 inline char *dynamic_shared_memory() {
     return host_runner::dynamic_shared();
@@ -78,6 +81,14 @@ inline void start_copy(void *to, const void *from) {
     require_16_bytes(to);
     require_16_bytes(from);
     host_runner::start_copy(to, from, 16);
+}
+
+inline float power_of_two(float exponent) {
+    return exponent < -126 ? 0 : exp2f(exponent);
+}
+
+inline void load_handed_pair(const float *from, float &low, float &high) {
+    low = from[0], high = from[1];
 }
 
 } // namespace cuda_plugin

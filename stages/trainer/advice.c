@@ -1,0 +1,129 @@
+#include "advice.h"
+
+/* The remedies that have been found. Each is planned, and named only if it is enough. */
+typedef struct {
+    const placement *where;
+    bool through_host;
+    buffer text;
+} advice;
+
+/* The host of a GPU that is not here is not this machine either. */
+static bool helps(const advice *self, const plan_subject *subject) {
+    const memory_plan plan = plan_memory(subject);
+    return fit_device_bytes(&plan, self->where) <= fit_device_room(self->where) &&
+           (self->where->device->counting ||
+            fit_host_bytes(subject, &plan, self->through_host) <= memory_total_bytes());
+}
+
+static bool offer(advice *self, const plan_subject *subject, const char *keys, const char *more_keys) {
+    const bool enough = helps(self, subject);
+    if (enough)
+        buffer_print(&self->text, "%s%s%s", self->text.count ? ", or " : "", keys, more_keys);
+    return enough;
+}
+
+/* Returns whether a smaller micro-batch is enough. */
+static bool offer_smaller_passes(advice *self, plan_subject subject) {
+    while (subject.rows > 1 && !helps(self, &subject))
+        subject.rows = subject.rows * 3 / 4;
+    if (offer(self, &subject, path_format("loader.micro_batch=%" PRId64, subject.rows).text, ""))
+        return true;
+    while (subject.row_tokens >= 128 && !helps(self, &subject))
+        subject.row_tokens /= 2;
+    offer(self, &subject, path_format("loader.micro_batch=1 loader.seq_len=%" PRId64, subject.row_tokens).text, "");
+    return false;
+}
+
+/* The mildest that is enough: more ZeRO, then more offload with it. */
+static bool offer_less_state(advice *self, plan_subject subject, const char *more_keys) {
+    sharding *state = &subject.shape.sharding;
+    file_path zero = {""};
+    while (state->replica.size > 1 && state->zero < 3) {
+        zero = path_format("trainer.zero=%d", ++state->zero);
+        if (offer(self, &subject, zero.text, more_keys))
+            return true;
+    }
+    plan_subject spread = subject;
+    spread.shape = layout_across(subject.shape);
+    spread.shape.sharding.zero = 3;
+    if (subject.shape.hosts > 1 && !subject.shape.across &&
+        offer(self, &spread, "trainer.zero=3 run.shard_across_hosts=true", more_keys))
+        return true;
+    const char *whole = state->offload_blocks ? " trainer.offload_blocks=all" : "";
+    state->offload -= state->offload_blocks > 0;
+    state->offload_blocks = 0;
+    while (state->offload < OFFLOAD_ALL) {
+        const char *level = ++state->offload == OFFLOAD_ALL ? "all" : "optimizer";
+        if (offer(self, &subject,
+                  path_format("%s%strainer.offload=%s%s", zero.text, *zero.text ? " " : "", level, whole).text,
+                  more_keys))
+            return true;
+    }
+    return false;
+}
+
+static void offer_layouts(advice *self, plan_subject subject, const char *fewest) {
+    if (subject.config->layers_are_remote)
+        return;
+    plan_subject recomputed = subject;
+    recomputed.shape.recomputes = true;
+    const bool may_recompute = subject.optimizer && !subject.shape.recomputes;
+    const bool enough = may_recompute && offer(self, &recomputed, "trainer.recompute=true", fewest);
+    if (!offer_less_state(self, subject, fewest) && may_recompute && !enough)
+        offer_less_state(self, recomputed, path_format(" trainer.recompute=true%s", fewest).text);
+}
+
+/* The keys that change the maths, and the subject under them. */
+static void offer_variant(advice *self, plan_subject subject, const char *keys, const char *fewest, bool with_layouts) {
+    if (!offer(self, &subject, keys, fewest) && with_layouts)
+        offer_layouts(self, subject, path_format(" %s%s", keys, fewest).text);
+}
+
+/* Each with the layouts that it needs, if nothing milder has been found. */
+static void offer_other_maths(advice *self, plan_subject subject, const char *fewest) {
+    const size_t milder = self->text.count;
+    const bool may_narrow = self->where->device->is_gpu && subject.device.precision == DTYPE_F32;
+    plan_subject narrow = subject;
+    narrow.device.precision = DTYPE_BF16;
+    if (may_narrow)
+        offer_variant(self, narrow, "trainer.precision=bf16", fewest, !milder);
+    if (!subject.optimizer || subject.config->adapter.kind != ADAPTER_NONE || subject.config->images)
+        return;
+    model_config adapted = *subject.config;
+    adapted.adapter = (adapter_settings){ADAPTER_LORA, 8, 16, .targets = {(char *[]){ADAPTER_ALL_LINEAR}, 1, 1}};
+    subject.config = narrow.config = &adapted;
+    offer_variant(self, subject, "trainer.tune=lora", fewest, !milder);
+    if (may_narrow && !self->text.count)
+        offer_variant(self, narrow, "trainer.tune=lora trainer.precision=bf16", fewest, true);
+}
+
+/* Whoever gives device_memory on a machine without a GPU probably has one in mind. */
+static void offer_gpu(advice *self, plan_subject subject, const char *fewest) {
+    const placement *here = self->where;
+    subject.device = settings_on_gpu(subject.device, PRECISION_AUTO);
+    const placement there = {device_open_counting(subject.device), .sharers = 1, .limit_bytes = here->limit_bytes};
+    self->where = &there;
+    offer_variant(self, subject, "run.device=cuda trainer.precision=bf16", fewest, true);
+    self->where = here;
+    device_free(there.device);
+}
+
+bool advice_add(plan_subject subject, const placement *where, bool through_host, error *err) {
+    advice found = {where, .through_host = through_host};
+    const char *fewest = "";
+    if (!offer_smaller_passes(&found, subject) && subject.rows > 1) {
+        subject.rows = 1;
+        fewest = " loader.micro_batch=1";
+    }
+    offer_layouts(&found, subject, fewest);
+    offer_other_maths(&found, subject, fewest);
+    if (where->might_plan_for_gpu)
+        offer_gpu(&found, subject, fewest);
+    const error begun = *err;
+    error_set(err, ERR_INPUT, "%s; %s%s", begun.text,
+              found.text.count ? "it fits with "
+                               : "no micro_batch, seq_len, recompute, zero, offload, precision or tune makes it fit",
+              found.text.count ? found.text.items : "");
+    free(found.text.items);
+    return false;
+}
