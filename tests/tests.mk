@@ -3,14 +3,19 @@ TOOLS     := build/tools
 REFERENCE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gradpipe/reference
 SANITIZE  := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 SANITIZED := $(MAKE) --no-print-directory BUILD=build/sanitized CFLAGS='$(SANITIZE)' NVCC=
-WORKERS   := -n $(shell nproc | awk '{print ($$1 > 8 ? 8 : $$1)}')
+WORKERS   := --dist worksteal -n $(shell nproc | awk '{print ($$1 > 8 ? 8 : $$1)}')
 # These tests spend some of their time waiting for the disk or for a timer.
-PYTEST    := GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest -n $(shell nproc | awk '{print ($$1 > 7 ? 8 : $$1 + 1)}')
+WAITING   := --dist worksteal -n $(shell nproc | awk '{print ($$1 > 6 ? 8 : $$1 + 2)}')
+PYTEST    := GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python -m pytest $(WAITING)
 # A stage ends without freeing, so leaks are left to the unit tests.
-PYTEST_SANITIZED := ASAN_OPTIONS=detect_leaks=0 GRADPIPE_BIN=build/sanitized/bin $(TOOLS)/bin/python -m pytest $(WORKERS)
+PYTEST_SANITIZED := ASAN_OPTIONS=detect_leaks=0 GRADPIPE_BIN=build/sanitized/bin $(TOOLS)/bin/python -m pytest $(WAITING)
+# No test spends its time in these, and under the sanitizers they compile in half the time without optimisation.
+# Their warnings are left to the plain build.
+UNOPTIMISED := supervisor stages/checkpointer stages/logger stages/server stages/trainer
+$(foreach folder,$(UNOPTIMISED),build/sanitized/obj/$(folder)/%): override CFLAGS += -O0 -w
 
 .PHONY: tools test unit host-runner unit-cuda sanitized-checks test-sanitized test-long parity reference-env reference-values \
-        bench chaos docs lint format
+        bench chaos docs tidy style lint format
 
 tools: $(TOOLS)/installed
 $(TOOLS)/installed: tests/requirements.txt
@@ -83,10 +88,12 @@ $(BUILD)/tests/relay $(BUILD)/tests/load_plugins: $(BUILD)/tests/%: $(BUILD)/obj
 chaos: all tools
 	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python tests/chaos.py $(CHAOS)
 
+# Here and below the long jobs are named first, so that no core waits for one at the end.
 sanitized-checks:
-	+$(SANITIZED) all unit unit-cuda build/sanitized/tests/relay
+	+$(SANITIZED) unit-cuda unit all build/sanitized/tests/relay
 
-test: all tools $(BUILD)/tests/fail_nth.so $(BUILD)/tests/relay $(BUILD)/tests/load_plugins unit sanitized-checks build/duckdb
+test: tools build/duckdb sanitized-checks $(PLUGINS) unit all \
+      $(BUILD)/tests/fail_nth.so $(BUILD)/tests/relay $(BUILD)/tests/load_plugins
 	$(PYTEST) tests/pipeline
 	$(PYTEST_SANITIZED) tests/cuda
 
@@ -147,17 +154,19 @@ ANALYSER := -Xclang -analyzer-config -Xclang max-nodes=20000
 $(BUILD)/tidy/lib/compute/cpu/%.ok: COMPILE += $(FLAGS_avx512) -DISA=avx512
 $(BUILD)/tidy/%.ok: %.c $(filter %.h,$(C_FILES)) .clang-tidy
 	@mkdir -p $(@D)
-	@clang-tidy --quiet $< -- $(COMPILE) -I. $(ANALYSER) >$@.log 2>&1 || { cat $@.log; exit 1; }
+	@clang-tidy --quiet $< -- $(COMPILE) -I. $(ANALYSER) -Wreserved-identifier >$@.log 2>&1 || { cat $@.log; exit 1; }
 	@touch $@
 
-# CUDA's own names start with underscores.
+# CUDA's own names start with underscores, so reserved ones are let through.
 $(BUILD)/tidy/%.cxx.ok: % $(filter %.h,$(C_FILES)) .clang-tidy
 	@mkdir -p $(@D)
-	@clang-tidy --quiet --checks='-clang-analyzer-*,-bugprone-reserved-identifier' $< -- -x c++ $(RUNNER_CXX) \
+	@clang-tidy --quiet --checks='-clang-analyzer-*' $< -- -x c++ $(RUNNER_CXX) \
 	    -Wno-unknown-attributes >$@.log 2>&1 || { cat $@.log; exit 1; }
 	@touch $@
 
-lint: tools $(TIDIED)
+lint: tidy style
+tidy: $(TIDIED)
+style: tools
 	clang-format --dry-run -Werror $(C_FILES) $(CXX_FILES)
 	scripts/check-includes
 	shellcheck $$(grep -l '^#!/bin/sh' scripts/* .ci/run) scripts/completion.bash

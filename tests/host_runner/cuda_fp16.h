@@ -1,18 +1,19 @@
 /* Stands in for CUDA's half, with the processor's own conversions. */
 #pragma once
 
-#include <immintrin.h>
-
 #include <cstdint>
 
 struct __half {
     uint16_t bits;
 };
 
+/* The compilers' own F16C functions, since reading <immintrin.h> takes longer than the rest of a kernel's file. */
 inline float __half2float(__half x) {
-    return _cvtsh_ss(x.bits);
+    using halves = short __attribute__((vector_size(16)));
+    return __builtin_ia32_vcvtph2ps(halves{static_cast<short>(x.bits)})[0];
 }
 
 inline __half __float2half_rn(float x) {
-    return {_cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)};
+    using floats = float __attribute__((vector_size(16)));
+    return {static_cast<uint16_t>(__builtin_ia32_vcvtps2ph(floats{x}, 0)[0])};
 }

@@ -2,7 +2,11 @@
  * only vec_fma may round differently from one set to another. */
 #pragma once
 
+#ifdef __AVX2__
 #include <immintrin.h>
+#else
+#include <emmintrin.h> /* which compiles in a tenth of the time */
+#endif
 #include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
