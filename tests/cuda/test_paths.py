@@ -1,13 +1,15 @@
 """Which kernels serve a run, what it says when slow ones do, and graphs over ragged rows."""
 
 import json
+import os
 import random
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
-from harness import BIN, TINY_LLAMA, Run, gradpipe, write_json, write_records
+from harness import TINY_LLAMA, Run, gradpipe, write_json, write_records
 
 # Attention is most of its work.
 MODEL = {**TINY_LLAMA, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 16}
@@ -142,7 +144,7 @@ def test_doctor_fails_when_a_library_should_serve_and_does_not(host_runner, brok
 
 
 def test_doctor_fails_without_cudnn_unless_it_is_turned_off(tmp_path, host_runner, monkeypatch):
-    shutil.copy(BIN.parent / "host-runner/cuda.so", tmp_path)
+    shutil.copy(Path(os.environ["GRADPIPE_PLUGINS"], "cuda.so"), tmp_path)
     monkeypatch.setenv("GRADPIPE_PLUGINS", str(tmp_path))
     assert "install cuDNN" in gradpipe("doctor", "--device", "cuda", "--trials", 0, code=1).stdout
     monkeypatch.setenv("GRADPIPE_CUDA_OFF", "cudnn")
