@@ -44,8 +44,8 @@ static const option options[] = {
     {"batch", AT(batch), .fallback = "16", .min = 1, .max = 1 << 24, .help = "Rows in a step, over all replicas."},
     {"micro_batch", AT(micro_batch), .fallback = "auto", .min = 1, .word = "auto", .resume = RESUME_FREE,
      .per_host = true,
-     .help =
-         "Rows in a forward pass; auto makes up to 2,048 tokens on a CPU, and up to 32,768 on a GPU, as many as fit."},
+     .help = "Rows in a forward pass; auto makes up to 2,048 tokens on a CPU, and up to 32,768 on a GPU, as many as "
+             "fit. A GPU takes more rows if they are short enough to fit the same memory."},
     {"seq_len", AT(seq_len), .fallback = "auto", .min = 2, .max = 1 << 24, .word = "auto",
      .help = "The most tokens in a row; auto is 2,048, or the model's limit, less a learned prompt, if that is less."},
     {"pack", AT(pack), .fallback = "auto", .choices = "auto|true|false",

@@ -120,10 +120,13 @@ void engine_run(engine *self, const token_batch *batch, const engine_job *job) {
         self->statistics = device_host_take(self->device, self->statistics_room * (int64_t)sizeof *self->statistics);
     }
     self->statistics_count = 0;
+    /* The buffers hold micro_rows of the longest row. A GPU wants them full, however short the rows are. */
+    const bool fills_buffers = self->device->is_gpu && !batch->pixels && !self->flights;
+    const int64_t most_rows = fills_buffers ? batch->row_count : job->micro_rows;
     int64_t row = 0, record = 0;
     for (bool last = false; !last;) { /* also without rows, for the listener's and the other replicas' sake */
         if (record == first_record(batch, row))
-            row = MIN(row + job->micro_rows, batch->row_count);
+            row = MIN(row + most_rows, batch->row_count);
         const int64_t first = record;
         record = ragged_load(&self->rows, self->device, batch, job->place, record, first_record(batch, row));
         last = traffic_begin_pass(self->tape.traffic, job->trains, record < batch->record_count);

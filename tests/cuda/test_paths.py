@@ -151,6 +151,14 @@ def test_doctor_fails_without_cudnn_unless_it_is_turned_off(tmp_path, host_runne
     assert "GRADPIPE_CUDA_OFF names cudnn" in gradpipe("doctor", "--device", "cuda", "--trials", 0).stdout
 
 
+def test_short_rows_fill_the_room_of_long_ones(tmp_path):
+    lengths = [60] + [10] * 7
+    settings = {"loader__batch": 8, "loader__micro_batch": 2, "trainer__precision": "fp32", "run__steps": 1}
+    filled, plain = run_on(tmp_path, lengths, **settings).run(), run_on(tmp_path, lengths, "cpu", **settings)
+    assert filled.series("kernel_calls")[0]["pass"] == {"launched": 2}
+    assert filled.series("grad_norm") == pytest.approx(plain.run("run.device=cpu").series("grad_norm"), rel=1e-5)
+
+
 def test_a_profile_has_every_call_and_changes_nothing(tmp_path):
     plain, timed = (
         run_on(tmp_path, EQUAL, "plain").run(),
