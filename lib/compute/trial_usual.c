@@ -18,7 +18,7 @@ static void try_linear(trial *t) {
            grad, INPUTS, true, .addend = grad);
 }
 
-void trial_attend(trial *t, attention_layout layout, const int32_t *offsets, int64_t records) {
+void trial_attend(trial *t, attention_layout layout, const int32_t *offsets, int64_t records, float grad_deviation) {
     attention_shape shape = {layout, offsets[records], .records = records};
     for (int64_t record = 0; record < records; record++)
         shape.longest_record = MAX(shape.longest_record, offsets[record + 1] - offsets[record]);
@@ -34,18 +34,18 @@ void trial_attend(trial *t, attention_layout layout, const int32_t *offsets, int
     t->on->kernels.attention(t->on, &args);
     /* The devices' own outputs differ in their last bits, which the gradient would magnify. Its formula takes any. */
     args.out = trial_random(t, AS_ACTIVATION, outputs, 0.3F);
-    const activation *out_grad = trial_random(t, AS_ACTIVATION, outputs, 1);
+    const activation *out_grad = trial_random(t, AS_ACTIVATION, outputs, grad_deviation);
     LAUNCH(t->on, attention_grad, args, out_grad, trial_random(t, AS_ACTIVATION, inputs, NAN));
 }
 
 static const attention_layout grouped_heads = {2, 1, 64, .scale = 0.125F};
 
 static void try_equal_records(trial *t) {
-    trial_attend(t, grouped_heads, (const int32_t[]){0, 32, 64}, 2);
+    trial_attend(t, grouped_heads, (const int32_t[]){0, 32, 64}, 2, 1);
 }
 
 static void try_ragged_records(trial *t) {
-    trial_attend(t, grouped_heads, (const int32_t[]){0, 47, 48, 64}, 3);
+    trial_attend(t, grouped_heads, (const int32_t[]){0, 47, 48, 64}, 3, 1);
 }
 
 const kernel_trial usual_trials[] = {{"a linear layer", try_linear},

@@ -53,7 +53,7 @@ void *trial_copy(trial *self, trial_storage storage, int64_t count, const void *
 void *trial_random(trial *self, trial_storage storage, int64_t count, float deviation);
 
 /* Attention forward and backward, over records that start at `offsets` [records + 1]. */
-void trial_attend(trial *t, attention_layout layout, const int32_t *offsets, int64_t records);
+void trial_attend(trial *t, attention_layout layout, const int32_t *offsets, int64_t records, float grad_deviation);
 
 /* In trial_images.c. */
 #define DECLARE_TRIAL(name) void try_##name(trial *t);

@@ -126,15 +126,6 @@ def test_a_ragged_plan_that_goes_wrong_later_ends_the_run(tmp_path, host_runner)
     assert not run.records("restart") and not (run.folder / "final").exists()
 
 
-def test_a_comparison_without_evidence_does_not_change_a_resumed_run(tmp_path):
-    """At so small a loss scale, fp16 keeps too little of a gradient to judge cuDNN's by."""
-    settings = {"trainer__precision": "fp16", "trainer__loss_scale": 0.25, "trainer__loss_scale_steps": 1}
-    settings |= {"trainer__schedule": "constant", "trainer__warmup": 0, "run__steps": 6}
-    whole = run_on(tmp_path, RAGGED, "whole", **settings).run()
-    parts = run_on(tmp_path, RAGGED, "parts", **settings).run("run.steps=2").run("run.steps=6")
-    assert parts.weights_hash() == whole.weights_hash()
-
-
 @pytest.mark.parametrize(("broken", "cause"), [("cublas", "cuBLASLt has no algorithm"), ("cudnn", "cuDNN declines")])
 def test_doctor_fails_when_a_library_should_serve_and_does_not(host_runner, broken, cause):
     host_runner(**{broken: "declines"})

@@ -110,7 +110,7 @@ static void attend_ragged(trial *t, int32_t tokens) {
         const int32_t length = records == 0 ? first : 1 + (int32_t)trial_pick(t, 100 + (uint64_t)records, most);
         offsets[records + 1] = MIN(offsets[records] + length, tokens);
     }
-    trial_attend(t, layout, offsets, records);
+    trial_attend(t, layout, offsets, records, 1);
     free(offsets);
 }
 
@@ -152,7 +152,7 @@ static void try_many_short_records(trial *t) {
     int32_t offsets[65] = {0};
     for (uint64_t record = 0; record < t->seed; record++)
         offsets[record + 1] = offsets[record] + (t->seed % 2 ? 1 + (int32_t)(record % 5) : 4);
-    trial_attend(t, (attention_layout){4, 2, 8, .scale = 0.3F}, offsets, (int64_t)t->seed);
+    trial_attend(t, (attention_layout){4, 2, 8, .scale = 0.3F}, offsets, (int64_t)t->seed, 1);
 }
 
 static void assert_backward_path(const char *version, uint64_t records, kernel_path path) {
@@ -174,6 +174,25 @@ TEST(scores_that_do_not_fit_and_empty_records_need_a_recent_cudnn) {
     assert_backward_path("91900", 5, PATH_ATTENTION_GRAD_OWN);
     assert_backward_path("92500", 5, PATH_ATTENTION_GRAD_CUDNN);
     assert_backward_path("92500", 47, PATH_ATTENTION_GRAD_CUDNN);
+}
+
+/* At seed 1, fp16 keeps too little of the gradient to judge cuDNN's by. */
+static void try_small_gradient(trial *t) {
+    trial_attend(t, (attention_layout){2, 1, 64, .scale = 0.125F}, (const int32_t[]){0, 32, 64}, 2,
+                 t->seed ? 1e-5F : 1);
+}
+
+TEST(a_resumed_run_gets_the_bits_of_one_that_trusts_cudnn) {
+    const kernel_trial kernel = {"attention", try_small_gradient};
+    device *unbroken = open_table("cuda", 1, DTYPE_F16), *resumed = open_table("cuda", 1, DTYPE_F16);
+    trial_free(trial_run(&kernel, unbroken, 0));
+    trial *expected = trial_run(&kernel, unbroken, 1), *got = trial_run(&kernel, resumed, 1);
+    assert_true(unbroken->gpu->take_settled(unbroken) && !resumed->gpu->take_settled(resumed));
+    assert_matches(got, expected, true);
+    trial_free(got);
+    trial_free(expected);
+    device_free(resumed);
+    device_free(unbroken);
 }
 
 /* The host runner does nothing until something waits for it. */
@@ -280,6 +299,7 @@ int main(int argc, char **argv) {
         tests[count++] = (struct CMUnitTest)cmocka_unit_test(blocks_of_keys_take_turns_at_the_gradients);
     }
     if (on_cuda && on_host_runner()) {
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test(a_resumed_run_gets_the_bits_of_one_that_trusts_cudnn);
         tests[count++] = (struct CMUnitTest)cmocka_unit_test(a_pass_of_images_is_written_without_waiting_for_the_last);
         tests[count++] =
             (struct CMUnitTest)cmocka_unit_test(scores_that_do_not_fit_and_empty_records_need_a_recent_cudnn);
