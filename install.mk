@@ -17,6 +17,8 @@ install: all $(BUILD)/gradpipe.1
 	install -D -m 644 -t "$(TOP)/share/man/man1" $(BUILD)/gradpipe.1
 	install -D -m 644 scripts/completion.bash "$(TOP)/share/bash-completion/completions/gradpipe"
 	install -D -m 644 -t "$(TOP)/share/doc/gradpipe" README.md LICENSE
+	$(if $(filter %/cudnn.so,$(PLUGINS)),find $(CUDNN_FRONTEND)/.. -maxdepth 2 -type f \( -name 'LICENSE*' -o -name NOTICE \) \
+	    -exec install -D -m 644 -t "$(TOP)/share/doc/gradpipe/cudnn-frontend" {} +)
 	install -D -m 644 -t "$(TOP)/share/doc/gradpipe/docs" $(wildcard docs/*.md)
 	install -D -m 644 -t "$(TOP)/share/doc/gradpipe/examples" $(wildcard examples/*.*)
 
