@@ -21,9 +21,8 @@ from contestant import Record, family
 from gpu_works import HERE, REHEARSAL, Work
 
 STEP_SECONDS, COMPILE_SECONDS = 120, 900  # a run that hangs must leave time for the others
-DOES_NOT_FIT = re.compile(
-    r"out of (GPU )?memory|OutOfMemoryError|ALLOC_FAILED|it fits with|makes it fit", re.IGNORECASE
-)
+PEER_DOES_NOT_FIT = re.compile(r"out of memory|OutOfMemoryError|ALLOC_FAILED", re.IGNORECASE)
+PLAN_DOES_NOT_FIT = re.compile(r"it fits with|makes it fit")  # to run out after the plan said that it fits is a fault
 
 
 @dataclass
@@ -47,8 +46,12 @@ class Entry:
 
     @property
     def unserved(self) -> list[Record]:
-        """The slow paths that ran where a library should have served."""
-        return [each for each in self.slow_paths if each["fault"]]
+        """The kernels that fell back where a library should have served. A cheap one has no record of its cause."""
+        faults = {each["kernel"]: each for each in self.slow_paths if each["fault"]}
+        for kernel, paths in self.kernel_calls.items():
+            if "fallback" in paths:
+                faults.setdefault(kernel, {"kernel": kernel, "cause": f"{paths['fallback']} calls fell back"})
+        return list(faults.values())
 
 
 def driver_bytes(figure: str) -> int | None:
@@ -172,7 +175,7 @@ class Runner:
         entry.device = next((record["device"] for record in read_records(path, "start")), "")
         if code is not None:
             text = log.read_text(errors="replace").strip()
-            entry.too_large = bool(DOES_NOT_FIT.search(text))
+            entry.too_large = bool((PEER_DOES_NOT_FIT if entry.is_peer else PLAN_DOES_NOT_FIT).search(text))
             entry.problem = "does not fit" if entry.too_large else f"exit {code}: {text.rpartition(chr(10))[2][:200]}"
             print(text[-600 if entry.too_large else -4000 :], file=sys.stderr)
         elif stalled:

@@ -44,7 +44,7 @@ def tiny(work: Work) -> Work:
 
 WORKS = {
     "qwen2.5-0.5b": Work(QWEN, 150, ratio_mark=1.1, h100_mark=160_000),
-    "lora": Work(QWEN, 70, "lora", batch=16, micro_batch=16, seq_len=2048, steps=100, ratio_mark=1.5),
+    "lora": Work(QWEN, 110, "lora", batch=16, micro_batch=16, seq_len=2048, steps=300, ratio_mark=1.5),
     "ragged": Work(QWEN, 150, "ragged", batch=768, micro_batch=192, seq_len=2048, steps=12, ratio_mark=1.1),
     "gpt2-124m": Work(HERE / "gpt2-124m.json", 80, batch=256, ratio_mark=1.1, h100_mark=500_000),
     "resnet-50": Work(HERE.parent / "share/models/resnet-50/config.json", 150, "images", 1024, 256, seq_len=224),

@@ -57,5 +57,5 @@ def calls_by_path(run):
 
 
 def assert_libraries_served(run):
-    faults = [f"{each['kernel']}: {each['cause']}" for each in run.records("slow_path") if each["fault"]]
-    assert not faults, f"no library served {faults[0]}"
+    causes = [each["message"] for each in run.records("warning")]
+    assert "fallback" not in calls_by_path(run), f"no library served some of: {calls_by_path(run)}; {causes}"

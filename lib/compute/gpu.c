@@ -20,6 +20,12 @@ static int64_t own_gradient_floats(const attention_shape *shape) {
     return shape->tokens * (layout->heads + 2 * layout->kv_heads) * (round_up(layout->head_width, 16) + 8) + 4;
 }
 
+bool gpu_cudnn_takes_heads(const device *on, const attention_layout *layout) {
+    const int64_t widest = on->settings.capability == 0 || on->settings.capability / 10 == 9 ? 256 : 128;
+    return on->settings.precision != DTYPE_F32 && !layout->alibi && !layout->interleaved &&
+           layout->head_width % 8 == 0 && layout->head_width <= widest;
+}
+
 int64_t gpu_cudnn_usual_floats(const attention_shape *shape, bool gradient) {
     const attention_layout *layout = &shape->layout;
     const int64_t fixed_floats = 4 << 20, tokens = gpu_token_bucket(shape->tokens);
@@ -34,14 +40,13 @@ int64_t gpu_attention_workspace_floats(const device *on, const attention_shape *
     const attention_layout *layout = &shape->layout;
     const bool keeps_order = gradient && !on->settings.may_vary;
     const int64_t own = gradient ? own_gradient_floats(shape) : 0;
-    if (on->settings.precision == DTYPE_F32 || layout->alibi ||
-        (keeps_order && !gpu_has_hopper_backward(on->settings.capability)))
+    if (!gpu_cudnn_takes_heads(on, layout) || (keeps_order && !gpu_has_hopper_backward(on->settings.capability)))
         return own;
     const int64_t tokens = gpu_token_bucket(shape->tokens), sums = gradient ? tokens * attention_qkv_width(layout) : 0;
     /* The scores grow with the square of the length. Past 1 GiB, records go a few at a time or take another way. */
     const int64_t most_scores = 1 << 28, length = gpu_length_bucket(shape->longest_record);
-    /* Ragged records all count as the longest, and their number is rounded up. */
-    const int64_t wanted = MAX(2 * MAX(tokens, length) * layout->heads * length / 2, 1 << 20);
+    /* Two go into a float. Ragged records all count as the longest, so there is room for twice the tokens. */
+    const int64_t wanted = MAX(MAX(tokens, length) * layout->heads * length, 1 << 20);
     const int64_t scores = keeps_order ? MIN(wanted, most_scores) : 0;
     return MAX(own, gpu_cudnn_usual_floats(shape, gradient) + MAX(sums, scores));
 }

@@ -21,7 +21,7 @@ typedef struct {
     bool (*open)(device *, error *err);
     void (*close)(device *);
     void (*describe)(device *, gpu_facts *out);
-    /* The oldest unread remark about something that makes copies slower, for the caller to free; or NULL. */
+    /* The oldest unread warning, such as that a library's result was wrong, for the caller to free; or NULL. */
     char *(*take_notice)(device *);
     const kernel_table *kernels;
 
@@ -131,6 +131,8 @@ static inline bool gpu_has_hopper_backward(int capability) {
     return capability / 10 != 8 && capability / 10 != 12;
 }
 
+/* Whether cuDNN has any kernel for such heads, in the device's precision. */
+bool gpu_cudnn_takes_heads(const device *on, const attention_layout *layout);
 /* What cuDNN needs beside the queries' gradient in floats, or the scores that it keeps in place of that. */
 int64_t gpu_cudnn_usual_floats(const attention_shape *shape, bool gradient);
 /* Room for our kernels, and for cuDNN's where they can run. A plan that wants more is not used. */

@@ -5,12 +5,16 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+/* `fallback` is our own kernel where the library should have served. */
 /* clang-format off */
 #define KERNEL_PATHS(P) \
-    P(MATMUL_CUBLASLT, "matmul", "cublaslt") P(MATMUL_OWN, "matmul", "own") \
+    P(MATMUL_CUBLASLT, "matmul", "cublaslt") P(MATMUL_FALLBACK, "matmul", "fallback") \
     P(ATTENTION_CUDNN, "attention", "cudnn") P(ATTENTION_OWN, "attention", "own") \
+    P(ATTENTION_FALLBACK, "attention", "fallback") \
     P(ATTENTION_GRAD_CUDNN, "attention_grad", "cudnn") P(ATTENTION_GRAD_OWN, "attention_grad", "own") \
+    P(ATTENTION_GRAD_FALLBACK, "attention_grad", "fallback") \
     P(CONVOLUTION_CUDNN, "convolution", "cudnn") P(CONVOLUTION_OWN, "convolution", "own") \
+    P(CONVOLUTION_FALLBACK, "convolution", "fallback") \
     P(PASS_GRAPH, "pass", "graph") P(PASS_LAUNCHED, "pass", "launched")
 /* clang-format on */
 

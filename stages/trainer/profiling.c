@@ -37,15 +37,16 @@ static json_t *record_of_profile(const profile_table *table, int64_t step) {
 /* Our attention is within a small factor of cuDNN's, so what a setting causes must take more to be worth a word. */
 static void report_if_costly(stage *owner, slow_path *slow, double share, int64_t step) {
     const bool fault = slow->kind != SLOW_BY_SETTING;
-    if (slow->reported || !(share >= (fault ? 0.02 : 0.1) || slow->kind == SLOW_WRONG))
+    if (slow->reported || !(share >= (fault ? 0.02 : 0.1)))
         return;
     slow->reported = true;
     event_send(owner, "slow_path",
                json_build("{sI ss so so ss sb}", "step", step, "kernel", kernel_path_kernel(slow->path), "share",
                           json_figure(round(share * 1e4) / 1e4), "cause", json_text(slow->cause), "cure", slow->cure,
                           "fault", fault));
-    event_warn(owner, "%s runs on a slower kernel of our own. Cause: %s. Cure: %s.", kernel_path_kernel(slow->path),
-               slow->cause, slow->cure);
+    if (slow->kind != SLOW_WRONG) /* the device has warned of that */
+        event_warn(owner, "%s runs on a slower kernel of our own. Cause: %s. Cure: %s.", kernel_path_kernel(slow->path),
+                   slow->cause, slow->cure);
 }
 
 void profiling_end(profiling *self, device *on, stage *owner, int64_t step) {

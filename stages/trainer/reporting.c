@@ -23,7 +23,8 @@ void report_start(trainer *t) {
                    dtype_name(on->precision), "device", json_text(placement_describe(&t->placement).text));
     json_object_update_new(fields, layout_describe(shape));
     if (t->engine->device->is_gpu)
-        json_object_set_new(fields, "remakes", json_boolean(!t->subject.keeps_results));
+        json_object_update_new(fields, json_build("{sb so}", "remakes", !t->subject.keeps_results, "libraries",
+                                                  json_text(t->placement.gpu.libraries)));
     if (t->stage->hosts > 1)
         json_object_set_new(fields, "hosts", json_integer(t->stage->hosts));
     report(t, "start", fields);

@@ -2,6 +2,7 @@
 
 import json
 import os
+import os
 import random
 import shutil
 from collections import Counter
@@ -15,6 +16,7 @@ from harness import TINY_LLAMA, Run, gradpipe, write_json, write_records
 MODEL = {**TINY_LLAMA, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 16}
 MODEL |= {"num_hidden_layers": 1, "max_position_embeddings": 256}
 ONE_STEP = ["run.steps=1"]
+ROUNDING = 1e-4 if "GRADPIPE_TEST_GPU" in os.environ else 1e-5  # a GPU's exponentials are approximate
 
 
 def run_on(tmp_path, lengths, name="run", config=MODEL, **settings):
@@ -101,9 +103,9 @@ def test_a_costly_slow_path_is_named_once(tmp_path, host_runner, machine, kernel
     run = run_on(tmp_path, [64] * 10, loader__batch=2).run("run.steps=5")
     (said,) = [each for each in run.records("slow_path") if each["kernel"] == kernel]
     assert cause in said["cause"] and cure in said["cure"] and (said["fault"], said["step"]) == (fault, 2)
-    assert sum(each["message"].startswith(f"{kernel} runs") for each in run.records("warning")) == 1
+    assert sum(said["cause"] in each["message"] for each in run.records("warning")) == 1
     assert said["cure"] in run.output.stdout + run.output.stderr
-    assert paths(run)[kernel] == {"own"}
+    assert paths(run)[kernel] == {"fallback" if fault else "own"}
 
 
 def test_a_cheap_slow_path_is_only_counted(tmp_path, host_runner):
@@ -112,11 +114,12 @@ def test_a_cheap_slow_path_is_only_counted(tmp_path, host_runner):
     assert paths(run)["attention_grad"] == {"own"} and not run.records("slow_path") and not run.records("warning")
 
 
-def test_a_wrong_plan_leaves_the_result_of_our_own_kernel(tmp_path, host_runner, monkeypatch):
+def test_a_wrong_plan_is_named_at_once_and_leaves_our_own_result(tmp_path, host_runner, monkeypatch):
     host_runner(cudnn="wrong")
-    misled = run_on(tmp_path, RAGGED, "misled").run()
+    misled = run_on(tmp_path, RAGGED, "misled").run(*ONE_STEP)
+    assert "is wrong" in misled.records("warning")[0]["message"]
     monkeypatch.setenv("GRADPIPE_CUDA_OFF", "cudnn")
-    assert misled.weights_hash() == run_on(tmp_path, RAGGED, "own").run().weights_hash()
+    assert misled.weights_hash() == run_on(tmp_path, RAGGED, "own").run(*ONE_STEP).weights_hash()
 
 
 def test_a_ragged_plan_that_goes_wrong_later_ends_the_run(tmp_path, host_runner):
@@ -147,7 +150,7 @@ def test_short_rows_fill_the_room_of_long_ones(tmp_path):
     settings = {"loader__batch": 8, "loader__micro_batch": 2, "trainer__precision": "fp32", "run__steps": 1}
     filled, plain = run_on(tmp_path, lengths, **settings).run(), run_on(tmp_path, lengths, "cpu", **settings)
     assert filled.series("kernel_calls")[0]["pass"] == {"launched": 2}
-    assert filled.series("grad_norm") == pytest.approx(plain.run("run.device=cpu").series("grad_norm"), rel=1e-5)
+    assert filled.series("grad_norm") == pytest.approx(plain.run("run.device=cpu").series("grad_norm"), rel=ROUNDING)
 
 
 def test_a_profile_has_every_call_and_changes_nothing(tmp_path):
@@ -174,6 +177,6 @@ def test_graphs_serve_ragged_rows_and_fillers_change_nothing(tmp_path, monkeypat
     assert passes["graph"] >= 6 > len(shapes) - len(set(shapes))
     unrounded = run_on(tmp_path, RAGGED, "cpu", config, **settings).run("run.device=cpu")
     for field in ("loss", "grad_norm"):
-        assert replayed.series(field) == pytest.approx(unrounded.series(field), rel=1e-5)
+        assert replayed.series(field) == pytest.approx(unrounded.series(field), rel=ROUNDING)
     monkeypatch.setenv("GRADPIPE_CUDA_OFF", "graphs")
     assert run_on(tmp_path, RAGGED, "launched", config, **settings).run().weights_hash() == replayed.weights_hash()

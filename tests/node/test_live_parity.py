@@ -75,4 +75,3 @@ def test_bf16_against_autocast(tmp_path, rows, deterministic):
     settings = ["trainer.replicas=1", "trainer.precision=bf16", f"trainer.deterministic={deterministic}"]
     run.run("run.device=cuda", f"loader.data={data}", *settings)
     compare(run, train_peer(tmp_path / "model", case.trainer, steps, autocast=True), BF16_TOLERANCES)
-    assert not [record for record in run.records("warning") if "is not used" in record["message"]]

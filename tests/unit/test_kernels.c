@@ -31,8 +31,8 @@ static void assert_matches(const trial *got, const trial *expected, bool same_bi
               &err);
 }
 
-/* A second run, on other threads, must give the same bits. */
-static void check_table(const kernel_trial *kernel, const char *table, dtype precision, uint64_t seeds) {
+/* A second run, on other threads, must give the same bits. Returns a GPU's calls. */
+static path_counts check_table(const kernel_trial *kernel, const char *table, dtype precision, uint64_t seeds) {
     device *ref = open_table("ref", 1, precision), *several = open_table(table, 3, precision);
     device *single = on_cuda ? several : open_table(table, 1, precision);
     for (uint64_t seed = 0; several && seed < seeds; seed++) {
@@ -46,9 +46,15 @@ static void check_table(const kernel_trial *kernel, const char *table, dtype pre
         trial_free(got);
         trial_free(expected);
     }
+    /* Where cuDNN is wrong our own result is used, which is all that the comparisons above have seen. */
+    for (int i = 0; several && i < several->paths.slow_count; i++)
+        if (several->paths.slow[i].kind == SLOW_WRONG)
+            assert_string_equal(several->paths.slow[i].cause, "");
+    const path_counts calls = several ? several->paths.calls : (path_counts){0};
     device_free(on_cuda ? NULL : single);
     device_free(several);
     device_free(ref);
+    return calls;
 }
 
 /* Or cuDNN would serve the usual shapes, and our own kernels would meet only the odd ones. */
@@ -144,7 +150,23 @@ TEST(long_ragged_batches_agree_with_ref_and_repeat) {
     check_kinds_of_gpu(&kernel, DTYPE_BF16, batches);
     check_without_cudnn(&kernel, DTYPE_F16, divide_up(batches, 4));
     check_without_cudnn(&kernel, DTYPE_F32, divide_up(batches, 8));
-    check_table(&kernel, "cuda", DTYPE_BF16, divide_up(batches, 2));
+    const path_counts calls = check_table(&kernel, "cuda", DTYPE_BF16, divide_up(batches, 2));
+    device *on = open_table("cuda", 1, DTYPE_BF16);
+    assert_true(calls.of[PATH_ATTENTION_GRAD_CUDNN] > 0 || !gpu_has_hopper_backward(on->settings.capability) ||
+                plugin_feature_is_off("cudnn"));
+    device_free(on);
+}
+
+/* Many times the blocks that a large GPU runs at once, and enough that heads share them. */
+static void try_many_chats(trial *t) {
+    int32_t offsets[101] = {0};
+    for (uint64_t record = 0; record < 100; record++)
+        offsets[record + 1] = offsets[record] + 100 + (int32_t)trial_pick(t, 100 + record, 41);
+    trial_attend(t, (attention_layout){16, 4, 64, .scale = 0.125F}, offsets, 100, 1);
+}
+
+TEST(long_queues_of_blocks_agree_with_ref_and_repeat) {
+    check_without_cudnn(&(kernel_trial){"attention", try_many_chats}, DTYPE_BF16, 1);
 }
 
 /* Its seed is the number of records, which are equal if that is even. Each counts as 128 x 128 scores. */
@@ -174,6 +196,10 @@ TEST(scores_that_do_not_fit_and_empty_records_need_a_recent_cudnn) {
     assert_backward_path("91900", 5, PATH_ATTENTION_GRAD_OWN);
     assert_backward_path("92500", 5, PATH_ATTENTION_GRAD_CUDNN);
     assert_backward_path("92500", 47, PATH_ATTENTION_GRAD_CUDNN);
+    setenv("HOST_RUNNER_CUDNN", "greedy", 1);
+    assert_backward_path("91900", 3, PATH_ATTENTION_GRAD_OWN);
+    assert_backward_path("92500", 3, PATH_ATTENTION_GRAD_CUDNN);
+    unsetenv("HOST_RUNNER_CUDNN");
 }
 
 /* At seed 1, fp16 keeps too little of the gradient to judge cuDNN's by. */
@@ -304,8 +330,10 @@ int main(int argc, char **argv) {
         tests[count++] =
             (struct CMUnitTest)cmocka_unit_test(scores_that_do_not_fit_and_empty_records_need_a_recent_cudnn);
     }
-    if (on_cuda && (!on_host_runner() || getenv("LONG_BATCHES")))
+    if (on_cuda && (!on_host_runner() || getenv("LONG_BATCHES"))) {
         tests[count++] = (struct CMUnitTest)cmocka_unit_test(long_ragged_batches_agree_with_ref_and_repeat);
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test(long_queues_of_blocks_agree_with_ref_and_repeat);
+    }
     if (!on_cuda) {
         tests[count++] = (struct CMUnitTest)cmocka_unit_test(heads_that_are_cut_up_keep_their_bits);
         tests[count++] = (struct CMUnitTest)cmocka_unit_test(work_that_is_taken_over_keeps_its_bits);

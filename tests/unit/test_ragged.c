@@ -23,25 +23,30 @@ static void assert_fillers_are_harmless(const ragged_batch *rows) {
         assert_true((rows->target_rows[target] == -1) == (target >= all->targets - rows->fillers.targets));
 }
 
-/* Loads records of `least` to `most` tokens, in a capacity that they fill at their longest. Returns the shape. */
+/* Loads records of `least` to `most` tokens, of which a quarter to a half are a prompt, in a capacity that they fill at
+ * their longest. Returns the shape. */
 static ragged_shape load_rounded(uint64_t seed, int32_t records, int32_t least, int32_t most) {
-    static int32_t ids[MOST_RECORDS * LONGEST];
+    static int32_t ids[MOST_RECORDS * LONGEST], labels[MOST_RECORDS * LONGEST];
+    int64_t targets = 0;
     int32_t offsets[MOST_RECORDS + 1] = {0}, row_starts[MOST_RECORDS + 1] = {0};
     for (int32_t i = 0; i < records; i++) {
         offsets[i + 1] = offsets[i] + least + (int32_t)(random_bits(seed, (uint64_t)i) % (uint64_t)(most - least + 1));
         row_starts[i + 1] = i + 1;
+        const int32_t length = offsets[i + 1] - offsets[i];
+        const int32_t prompt = MAX((int32_t)(length * (1 + random_uniform(~seed, (uint64_t)i)) / 4), 1);
+        for (int32_t at = 0; at < length; at++)
+            ids[offsets[i] + at] = 7, labels[offsets[i] + at] = at < prompt ? -100 : 7;
+        targets += length - prompt;
     }
-    for (int32_t i = 0; i < offsets[records]; i++)
-        ids[i] = 7;
     device *on;
     error err;
     assert_ok(device_open((device_settings){"ref", .threads = 1}, &on, &err), &err);
     ragged_batch rows;
     ragged_init(&rows, on, ragged_with_fillers((ragged_capacity){(int64_t)records * most, .record_tokens = most}));
-    const token_batch batch = {offsets[records], records, records, ids, ids, offsets, .rows = row_starts};
+    const token_batch batch = {offsets[records], records, records, ids, labels, offsets, .rows = row_starts};
     assert_int_equal(ragged_load(&rows, on, &batch, (batch_place){0}, 0, records), records);
     assert_int_equal(rows.shape.tokens - rows.fillers.tokens, offsets[records]);
-    assert_int_equal(rows.shape.targets - rows.fillers.targets, offsets[records] - records);
+    assert_int_equal(rows.shape.targets - rows.fillers.targets, targets);
     assert_true(MAX(rows.shape.tokens, rows.shape.targets) <= rows.capacity.tokens);
     assert_fillers_are_harmless(&rows);
     const ragged_shape shape = rows.shape;
@@ -70,7 +75,7 @@ TEST(full_records_of_64_tokens_or_more_always_have_room_to_be_rounded) {
 }
 
 TEST(a_few_shapes_serve_a_thousand_batches_of_chats) {
-    ragged_shape shapes[16];
+    ragged_shape shapes[32];
     size_t count = 0;
     for (uint64_t seed = 0; seed < 1000; seed++) {
         const ragged_shape got = load_rounded(seed, 8, 120, 250);

@@ -2,30 +2,27 @@
 
 #include <cmath>
 
-#include "compute/cuda/state.h"
-
 namespace cuda_plugin {
 
 void discrepancy::operator+=(const discrepancy &more) {
     size += more.size;
     error += more.error;
     count += more.count;
-    overflowed |= more.overflowed;
+    ours_overflowed |= more.ours_overflowed;
+    theirs_overflowed |= more.theirs_overflowed;
     unwritten |= more.unwritten;
 }
 
-/* In fp16 either side may overflow on the way. That is safe, since the step is then skipped. */
 static void add_element(discrepancy &sum, dtype type, double ours, double theirs) {
-    if (!(fabs(ours) < (type == DTYPE_F16 ? 6e4 : 3e38))) {
-        sum.overflowed = true;
-    } else if (!std::isfinite(theirs)) {
-        const bool is_spoilt = std::isnan(theirs) && std::signbit(theirs);
-        (type == DTYPE_F16 && !is_spoilt ? sum.overflowed : sum.unwritten) = true;
-    } else {
-        sum.size += ours * ours;
-        sum.error += (theirs - ours) * (theirs - ours);
-        sum.count++;
-    }
+    const bool ours_fits = fabs(ours) < (type == DTYPE_F16 ? 6e4 : 3e38), theirs_fits = std::isfinite(theirs);
+    sum.ours_overflowed |= !ours_fits;
+    sum.theirs_overflowed |= !theirs_fits;
+    sum.unwritten |= ours_fits && std::isnan(theirs) && std::signbit(theirs);
+    if (!ours_fits || !theirs_fits)
+        return;
+    sum.size += ours * ours;
+    sum.error += (theirs - ours) * (theirs - ours);
+    sum.count++;
 }
 
 discrepancy measure_discrepancy(dtype our_type, const void *ours, dtype type, const void *theirs, int64_t count) {
@@ -53,15 +50,12 @@ finding judge_parts(dtype type, const std::vector<discrepancy> &parts) {
         if (part.error >
             tolerance * tolerance * (part.size + (noise_share * mean + floor) * static_cast<double>(part.count)))
             return finding::DIFFERENT;
-    if (all.overflowed)
-        return finding::INCONCLUSIVE;
-    return all.unwritten ? finding::DIFFERENT : mean > floor ? finding::SAME : finding::INCONCLUSIVE;
-}
-
-void plan_trust::note(const device *on, finding found) {
-    constexpr int ENOUGH = 64; /* or a run whose gradients are always tiny would do everything twice */
-    trusted |= found == finding::SAME || ++inconclusive >= ENOUGH;
-    state_of(on).unsettled |= !trusted;
+    /* In fp16 one side alone may overflow on the way. That is safe, since the step is then skipped. */
+    if (type != DTYPE_F16 && all.ours_overflowed != all.theirs_overflowed)
+        return finding::DIFFERENT;
+    if (all.unwritten && !all.ours_overflowed)
+        return finding::DIFFERENT;
+    return mean > floor && !all.ours_overflowed && !all.theirs_overflowed ? finding::SAME : finding::INCONCLUSIVE;
 }
 
 std::vector<char> fetch_bytes(const device *on, const void *array, int64_t bytes) {

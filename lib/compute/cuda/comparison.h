@@ -11,8 +11,8 @@ namespace cuda_plugin {
 struct discrepancy {
     double size = 0, error = 0; /* sums of squares */
     int64_t count = 0;
-    bool overflowed = false; /* in some, which are left out */
-    bool unwritten = false;  /* or not finite without cause */
+    /* These elements are left out of the sums. */
+    bool ours_overflowed = false, theirs_overflowed = false, unwritten = false;
 
     void operator+=(const discrepancy &more);
 };
@@ -25,16 +25,6 @@ enum class finding { SAME, INCONCLUSIVE, DIFFERENT };
 
 /* Part by part, so that one wrong part is not lost in the rest. The parts cover the result once. */
 finding judge_parts(dtype type, const std::vector<discrepancy> &parts);
-
-/* How far a library's plan is trusted. While it agrees, cuDNN's result is the one that is used, trusted or not: a
- * resumed run starts to compare afresh, and must get the same bits. */
-struct plan_trust {
-    int inconclusive = 0;
-    bool trusted = false;
-
-    /* For any finding but DIFFERENT. */
-    void note(const device *on, finding found);
-};
 
 /* A copy on the host, when all that is queued has run. */
 std::vector<char> fetch_bytes(const device *on, const void *array, int64_t bytes);

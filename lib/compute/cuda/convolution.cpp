@@ -6,8 +6,7 @@
 #include <cstring>
 #include <map>
 
-#include "compute/cuda/comparison.h"
-#include "compute/cuda/state.h"
+#include "compute/cuda/cudnn_use.h"
 #include "compute/cudnn/convolution_library.h"
 
 extern "C" {
@@ -152,11 +151,11 @@ static void run_checked(const call &c, known_convolution &entry) {
         found = judge_parts(type, {measure_discrepancy(our_type(c), ours.data(), type, fetch_target(c, type).data(),
                                                        target_of(c).count)});
     if (found != finding::DIFFERENT) {
-        entry.trust.note(c.on, found);
+        entry.trust.note_agreement(c.on, found);
         return;
     }
     reset_target(c, ours);
-    entry.why_not = cudnn_plan_failed(SLOW_WRONG, name_of(c), why);
+    entry.why_not = entry.trust.note_difference(name_of(c), why);
 }
 
 static known_convolution &plan_for(const call &c) {
@@ -186,11 +185,14 @@ static bool run(const call &c) {
     fused_cause why;
     if (entry.why_not.cure)
         run_ours(c);
-    else if (!entry.trust.trusted)
+    else if (entry.trust.needs_check(c.on, false))
         run_checked(c, entry);
     else if (!self.library->run(self.handle, entry.plan, c.at, why))
         die("cuDNN: %s", why);
-    note_path(c.on, entry.why_not.cure ? PATH_CONVOLUTION_OWN : PATH_CONVOLUTION_CUDNN, entry.why_not);
+    if (entry.why_not.cure)
+        note_own_call(c.on, PATH_CONVOLUTION_OWN, PATH_CONVOLUTION_FALLBACK, entry.why_not);
+    else
+        device_note_call(c.on, PATH_CONVOLUTION_CUDNN);
     return !entry.why_not.cure;
 }
 

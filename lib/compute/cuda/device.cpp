@@ -16,11 +16,17 @@ gpu_limits limits_of(const device *on) {
     return {properties.sharedMemPerBlockOptin - 1024, properties.multiProcessorCount};
 }
 
-void note_path(device *on, kernel_path path, const obstacle &met) {
+void note_own_call(device *on, kernel_path own, kernel_path fallback, const obstacle &met) {
+    const int known = on->paths.slow_count;
     if (met.cure)
-        device_note_slow_call(on, path, met.kind, met.cause.c_str(), met.cure);
+        device_note_slow_call(on, met.kind == SLOW_BY_SETTING ? own : fallback, met.kind, met.cause.c_str(), met.cure);
     else
-        device_note_call(on, path);
+        device_note_call(on, own);
+    if (met.kind != SLOW_WRONG || on->paths.slow_count == known)
+        return;
+    /* This is news whatever it costs, and in whichever process. */
+    std::lock_guard<std::mutex> held(state_of(on).lock);
+    state_of(on).notices.push_back(met.cause + ". Our own kernel runs in its place. Cure: " + met.cure + ".");
 }
 
 std::string library_version(size_t number) {

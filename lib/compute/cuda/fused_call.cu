@@ -23,9 +23,9 @@ static fused_request request_for(const device *on, const attention_shape &shape,
 }
 
 /* A fixed order keeps length x length scores for each record, so equal records go as many at a time as those fit. */
-static void form_groups(fused_request &r) {
+static void form_groups(fused_request &r, int64_t room_bytes) {
     fused_request part = r;
-    while (part.records > 0 && (r.records % part.records || fused_score_bytes(part) > r.score_room_bytes ||
+    while (part.records > 0 && (r.records % part.records || fused_score_bytes(part) > room_bytes ||
                                 !gpu_records_are_dense(part.records * r.length, part.records, r.length)))
         part.records--;
     r.records = part.records ? part.records : r.records;
@@ -33,12 +33,11 @@ static void form_groups(fused_request &r) {
 
 fused_call fused_call_for(device *on, const attention_args &a, const attention_grad_args *g) {
     fused_request r = request_for(on, a.shape, g != nullptr);
-    if (r.deterministic)
-        r.score_room_bytes =
-            (a.workspace_floats - gpu_cudnn_usual_floats(&a.shape, true)) * static_cast<int64_t>(sizeof(float));
+    const int64_t score_room_bytes =
+        (a.workspace_floats - gpu_cudnn_usual_floats(&a.shape, true)) * static_cast<int64_t>(sizeof(float));
     if (r.deterministic && !r.ragged)
-        form_groups(r);
-    fused_call call = {on, a, g, r, divide_up(a.shape.records, r.records), {}, 0};
+        form_groups(r, score_room_bytes);
+    fused_call call = {on, a, g, r, divide_up(a.shape.records, r.records), {}, 0, score_room_bytes};
     auto next = reinterpret_cast<uintptr_t>(a.workspace);
     auto take = [&](auto *&pointer, int64_t count) {
         pointer =

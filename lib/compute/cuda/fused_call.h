@@ -11,9 +11,10 @@ struct fused_call {
     const attention_args &a;
     const attention_grad_args *g; /* NULL forward */
     fused_request request;
-    int64_t groups;        /* of request.records equal records, one run each */
-    fused_buffers buffers; /* of the first group */
-    int64_t room_bytes;    /* left for the library; negative if the workspace is not meant for it */
+    int64_t groups;           /* of request.records equal records, one run each */
+    fused_buffers buffers;    /* of the first group */
+    int64_t room_bytes;       /* left for the library; negative if the workspace is not meant for it */
+    int64_t score_room_bytes; /* of that, for the scores that a fixed order keeps */
 };
 
 fused_call fused_call_for(device *on, const attention_args &a, const attention_grad_args *g);

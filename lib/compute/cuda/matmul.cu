@@ -123,7 +123,7 @@ static matmul_plan make_plan(const device *on, const matmul_args &args) {
     return plan;
 }
 
-static const matmul_plan &plan_for(const device *on, const matmul_args &args) {
+static const matmul_plan &plan_for(device *on, const matmul_args &args) {
     const size_t most_plans = 4096; /* ragged batches bring new sizes for ever */
     auto &known = state_of(on).matmuls->known;
     const std::array<int64_t, 15> key = {args.m,
@@ -146,6 +146,7 @@ static const matmul_plan &plan_for(const device *on, const matmul_args &args) {
         return found->second;
     if (known.size() >= most_plans)
         forget_plans(state_of(on).matmuls);
+    on->paths.last_prepared = true;
     return known[key] = make_plan(on, args);
 }
 
@@ -205,7 +206,7 @@ static void multiply(device *on, const matmul_args &args) {
             launch(on, args.float_out ? any_matmul_kernel<T, float> : any_matmul_kernel<T, T>,
                    {blocks_for(args.m, TILE) * blocks_for(args.n, TILE), dim3(TILE, TILE)}, args);
         });
-        note_path(on, PATH_MATMUL_OWN, cublas_declined(args));
+        note_own_call(on, PATH_MATMUL_FALLBACK, PATH_MATMUL_FALLBACK, cublas_declined(args));
         return;
     }
     if (args.bias) /* the library wants it aligned, and in the result's type */
@@ -214,7 +215,7 @@ static void multiply(device *on, const matmul_args &args) {
     CUBLAS(cublasLtMatmul(state_of(on).matmuls->handle, plan.operation, &args.factor, args.b.data, plan.first,
                           args.a.data, plan.second, &beta, args.addend ? args.addend : args.out, plan.result, args.out,
                           plan.result, &plan.choice.algo, on->workspace, GPU_LIBRARY_BYTES, main_stream(on)));
-    note_path(on, PATH_MATMUL_CUBLASLT);
+    device_note_call(on, PATH_MATMUL_CUBLASLT);
 }
 
 struct widen_op {

@@ -8,8 +8,6 @@
 
 #include "compute/cuda/common.h"
 
-struct fused_library;
-
 namespace cuda_plugin {
 
 struct matmul_plans;
@@ -57,18 +55,14 @@ struct obstacle {
     const char *cure = nullptr;
 };
 
-/* Counts a call, once it has been queued. */
-void note_path(device *on, kernel_path path, const obstacle &met = {});
+/* Counts a call of our own kernel, once it has been queued: as `fallback` if the library was at fault. */
+void note_own_call(device *on, kernel_path own, kernel_path fallback, const obstacle &met);
 std::string library_version(size_t number);
 
 matmul_plans *matmul_plans_new();
 void matmul_plans_free(matmul_plans *plans);
 std::string matmul_library();
 
-/* NULL if it cannot be used, and then *absence says why. */
-const fused_library *cudnn_plug_in(obstacle *absence);
-obstacle cudnn_is_missing(const char *cause);
-obstacle cudnn_plan_failed(slow_kind kind, const std::string &name, const char *cause);
 void fused_plans_free(fused_plans *plans);
 std::string fused_describe(device *on);
 

@@ -2,6 +2,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <list>
 #include <memory>
 #include <stdexcept>
@@ -122,6 +123,20 @@ class builder {
     }
 };
 
+/* The frontend's only switch for keeping no scores is this variable. It is put into the environment once, and then
+ * changed in place. */
+char score_limit[] = "CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT=-1";
+
+/* The frontend only prefers the engine that then keeps the order, and would go on to others that do not. */
+void build_ordered_engine(fe::graph::Graph &graph) {
+    int64_t engine = 0;
+    std::unordered_map<fe::KnobType_t, int64_t> knobs;
+    require(graph.get_engine_and_knobs_at_index(0, engine, knobs));
+    if (engine != 6 || knobs[fe::KnobType_t::STAGES] != 4)
+        throw std::runtime_error("it has no engine that adds in a fixed order and keeps no scores");
+    require(graph.build_plan_at_index(0));
+}
+
 void close_library(fused_handle *self) {
     self->plans.clear();
     if (self->cudnn && cudnnDestroy(self->cudnn) != CUDNN_STATUS_SUCCESS)
@@ -130,6 +145,7 @@ void close_library(fused_handle *self) {
 }
 
 fused_handle *open_library(void *stream, fused_cause &why) {
+    putenv(score_limit);
     auto *self = new fused_handle();
     auto connect = [&] {
         require(cudnnCreate(&self->cudnn));
@@ -149,9 +165,7 @@ fused_plan *make_plan(fused_handle *self, const fused_request &request, int64_t 
         graph.set_io_data_type(request.is_bf16 ? fe::DataType_t::BFLOAT16 : fe::DataType_t::HALF)
             .set_intermediate_data_type(fe::DataType_t::FLOAT)
             .set_compute_data_type(fe::DataType_t::FLOAT);
-        if (request.deterministic) /* the frontend's only switch for its way with no scores kept */
-            setenv("CUDNN_FRONTEND_ATTN_DP_WORKSPACE_LIMIT",
-                   fused_score_bytes(request) > request.score_room_bytes ? "0" : "-1", 1);
+        snprintf(strchr(score_limit, '=') + 1, 3, "%s", request.keeps_no_scores ? "0" : "-1");
         if (request.gradient)
             builder(plan).backward();
         else
@@ -160,7 +174,10 @@ fused_plan *make_plan(fused_handle *self, const fused_request &request, int64_t 
         require(graph.build_operation_graph(self->cudnn));
         require(graph.create_execution_plans({fe::HeurMode_t::A}));
         require(graph.check_support(self->cudnn));
-        require(graph.build_plans(self->cudnn));
+        if (request.keeps_no_scores)
+            build_ordered_engine(graph);
+        else
+            require(graph.build_plans(self->cudnn));
         require(graph.get_workspace_size(workspace_bytes));
     };
     if (attempt(why, build))

@@ -12,7 +12,7 @@ struct fused_request {
     int64_t ragged;                  /* else every record has `length` tokens */
     int64_t records, length, tokens; /* for ragged rows, upper bounds; the last only backward */
     int64_t heads, kv_heads, head_width, window;
-    int64_t score_room_bytes; /* for a fixed order. With too little, cuDNN takes a slower way if it has one */
+    int64_t keeps_no_scores; /* Hopper's slower way to a fixed order, from cuDNN 9.25 on */
     double scale;
 };
 

@@ -3,7 +3,7 @@
  * sources rule out for the GPU or the version.
  *
  * HOST_RUNNER_CUDNN_VERSION sets the version. HOST_RUNNER_CUDNN makes it misbehave: it `declines` all, is `wrong` in
- * the first record or image, is so only `later`, or adds in a `varying` order. */
+ * the first record or image, is so only `later`, adds in a `varying` order, or is `greedy` for scores. */
 #include <cstdio>
 #include <cstdlib>
 #include <list>
@@ -205,9 +205,11 @@ fused_plan *plan_attention(fused_handle *self, const fused_request &r, int64_t &
     const bool is_older = gpu.major == 8 || gpu.major == 12;
     if ((is_older && r.gradient && (r.ragged || r.deterministic)) || (gpu.major == 12 && r.ragged))
         misuse("cuDNN is not safe for this attention on this GPU");
-    const bool is_linear = gpu.major == 9 && version() >= 92500 && fused_score_bytes(r) > r.score_room_bytes;
+    if (r.keeps_no_scores && (gpu.major != 9 || version() < 92500))
+        misuse("only Hopper's cuDNN, from 9.25 on, keeps an order without the scores");
+    const int64_t scores = fused_score_bytes(r) * (is_told("greedy") ? 1000 : 1);
     const int64_t sums = (r.ragged ? r.tokens : r.records * r.length) * r.heads * r.head_width * 4;
-    workspace_bytes = 256 + (!r.gradient ? 0 : r.deterministic && !is_linear ? fused_score_bytes(r) : sums);
+    workspace_bytes = 256 + (!r.gradient ? 0 : r.deterministic && !r.keeps_no_scores ? scores : sums);
     return declines(why) ? nullptr : &self->plans.emplace_back(fused_plan{r, workspace_bytes, 0});
 }
 
