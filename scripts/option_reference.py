@@ -12,7 +12,8 @@ PREFACE = """\
 # Options
 
 `make docs` generates this page from the stages' option tables. [manifests.md](manifests.md) has the syntax.
-The last column says what a resumed run may do with the key."""
+The last column says what a resumed run may do with the key. One that it leaves unset
+[keeps the run's value](training.md#resuming)."""
 
 
 def table(options: list[dict[str, Any]]) -> str:
@@ -20,7 +21,8 @@ def table(options: list[dict[str, Any]]) -> str:
     for option in options:
         default = f"`{option['default']}`" if option["default"] else ""
         key = option["name"].removeprefix("run.")
-        lines.append(f"| `{key}` | {option['expects']} | {default} | {option['help']} | {RESUME[option['resume']]} |")
+        resume = RESUME[option["resume"]] + ("; local" if option["local"] else "")
+        lines.append(f"| `{key}` | {option['expects']} | {default} | {option['help']} | {resume} |")
     return "\n".join(lines)
 
 

@@ -36,8 +36,10 @@ static bool conduct(const char *command, text_list words, json_t *arguments, out
     bool ok = true;
     for (size_t i = 1; ok && i < words.count; i++)
         ok = manifest_override(&line.manifest, words.items[i], err);
-    ok = ok && pipeline_assemble(&line, err) && (!text_equal(command, "run") || swap_file_apply(&line, err)) &&
-         pipeline_check_command(&line, command, err) && supervise(&line, command, arguments, result, err);
+    const bool is_run = text_equal(command, "run");
+    ok = ok && pipeline_assemble(&line, is_run || text_equal(command, "check"), err) &&
+         (!is_run || swap_file_apply(&line, err)) && pipeline_check_command(&line, command, err) &&
+         supervise(&line, command, arguments, result, err);
     text_list_free(&words);
     json_decref(arguments);
     return ok;

@@ -3,6 +3,7 @@
 #include "formats/run_folder.h"
 #include "hosts.h"
 #include "identity.h"
+#include "inheritance.h"
 
 /* `eval` has no folder of its own, and follows the run that it measures. */
 static json_t *earlier_pins(const supervisor *self) {
@@ -103,7 +104,7 @@ static bool write_pins(const supervisor *self, error *err) {
 static void go(supervisor *self) {
     error err;
     if (self->is_run && !self->identity && !hosts_follows(self) &&
-        !(identity_write_manifest(self->line, &err) && write_pins(self, &err))) {
+        !(identity_write_manifest(self->line, &err) && inheritance_save(self->line, &err) && write_pins(self, &err))) {
         supervisor_fail(self, &err);
         return;
     }

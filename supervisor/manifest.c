@@ -97,7 +97,7 @@ static bool parse_entry(parser *p, const char *section, const char *line, error 
     const manifest_entry *earlier = manifest_find(p->manifest, section, key);
     if (is_name(key) && !earlier) {
         PUSH(&p->manifest->entries,
-             (manifest_entry){text_copy(section), key, read_value(equals), text_copy(p->origin), false});
+             (manifest_entry){text_copy(section), key, read_value(equals), text_copy(p->origin), .overridden = false});
         return true;
     }
     if (earlier)
@@ -241,6 +241,16 @@ bool manifest_read(manifest *self, const char *typed, error *err) {
     return ok;
 }
 
+void manifest_set(manifest *self, manifest_entry entry) {
+    manifest_entry *earlier = manifest_find(self, entry.section, entry.key);
+    if (earlier) {
+        free(earlier->section), free(earlier->key), free(earlier->value), free(earlier->origin);
+        *earlier = entry;
+    } else {
+        PUSH(&self->entries, entry);
+    }
+}
+
 bool manifest_override(manifest *self, const char *assignment, error *err) {
     const char *equals = strchr(assignment, '='),
                *dot = equals ? memchr(assignment, '.', (size_t)(equals - assignment)) : NULL;
@@ -248,16 +258,10 @@ bool manifest_override(manifest *self, const char *assignment, error *err) {
         return fail(err, ERR_INPUT, "expected an override such as trainer.lr=1e-3, not \"%.200s\"", assignment);
     if (strchr(assignment, '\n') || text_valid_utf8(assignment, strlen(assignment)) < strlen(assignment))
         return fail(err, ERR_INPUT, "the override \"%.200s\" is not one line of UTF-8 text", assignment);
-    manifest_entry added = {
-        text_trimmed(assignment, (size_t)(dot - assignment)), text_trimmed(dot + 1, (size_t)(equals - dot - 1)),
-        text_trimmed(equals + 1, strlen(equals + 1)), text_copy("the command line"), .overridden = true};
-    manifest_entry *earlier = manifest_find(self, added.section, added.key);
-    if (earlier) {
-        free(earlier->section), free(earlier->key), free(earlier->value), free(earlier->origin);
-        *earlier = added;
-    } else {
-        PUSH(&self->entries, added);
-    }
+    manifest_set(self, (manifest_entry){text_trimmed(assignment, (size_t)(dot - assignment)),
+                                        text_trimmed(dot + 1, (size_t)(equals - dot - 1)),
+                                        text_trimmed(equals + 1, strlen(equals + 1)), text_copy("the command line"),
+                                        .overridden = true});
     return true;
 }
 

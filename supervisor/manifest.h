@@ -9,6 +9,7 @@ typedef struct {
     char *value;  /* empty means the default */
     char *origin; /* "FILE:LINE", or "the command line" */
     bool overridden;
+    bool inherited; /* from the run that is resumed */
 } manifest_entry;
 
 typedef struct {
@@ -35,6 +36,8 @@ bool manifest_parse(manifest *self, const char *path, const char *text, size_t s
 bool manifest_read(manifest *self, const char *typed, error *err);
 void manifest_free(manifest *self);
 
+/* Takes over the entry's texts. It replaces one of the same key. */
+void manifest_set(manifest *self, manifest_entry entry);
 /* Applies one `section.key=value`. */
 bool manifest_override(manifest *self, const char *assignment, error *err);
 

@@ -1,5 +1,6 @@
 #include "pipeline.h"
 
+#include "inheritance.h"
 #include "secrets.h"
 
 enum { MOST_PROCESSES = 1024, ANSWER_SECONDS = 120 };
@@ -17,7 +18,7 @@ static const option own_options[] = {
      .help = "Which of them this is, from 0. Unset, it is srun's."},
     {"run.leader", AT(leader), .resume = RESUME_FREE, .training_only = true,
      .help = "Where host 0 listens for the others, as tcp://HOST:PORT. Under srun it may be unset."},
-    {"run.key", AT(key), .resume = RESUME_FREE,
+    {"run.key", AT(key), .resume = RESUME_FREE, .per_host = true, .local = true,
      .help = "A file from `gradpipe keygen`; only its holders may join. Under srun it may be unset."},
     {"run.host_timeout", AT(host_timeout), .fallback = "30s", .resume = RESUME_FREE, .training_only = true,
      .help = "A time after which a silent host counts as lost."},
@@ -63,7 +64,9 @@ static manifest_entry *entry_of(const pipeline *self, const member *owner, const
 void pipeline_locate_error(const pipeline *self, const member *owner, const char *key, error *err) {
     const manifest_entry *entry = entry_of(self, owner, key);
     error_prefix(err, "%s", option_full_name(owner, key).text);
-    if (!entry || !entry->overridden)
+    if (entry && entry->inherited)
+        error_prefix(err, "kept from %s", entry->origin);
+    else if (!entry || !entry->overridden)
         error_prefix(err, "%s", entry ? entry->origin : self->manifest.path);
 }
 
@@ -244,14 +247,14 @@ bool pipeline_replace(pipeline *self, member *owner, const char *command, json_t
         !check_takes_part(&next, "run", err))
         return false;
     EACH (entry, &self->manifest.entries)
-        if (text_equal(entry->section, owner->name) && *entry->value && !text_equal(entry->key, "command") &&
-            !description_option(next.description, entry->key))
+        if (text_equal(entry->section, owner->name) && *entry->value && !entry->inherited &&
+            !text_equal(entry->key, "command") && !description_option(next.description, entry->key))
             json_array_append_new(dropped, json_text(option_full_name(owner, entry->key).text));
     *owner = next;
     return true;
 }
 
-bool pipeline_assemble(pipeline *self, error *err) {
+bool pipeline_assemble(pipeline *self, bool resumes, error *err) {
     self->folder = run_folder(&self->manifest);
     if (!secrets_check_manifest(&self->manifest, err) || !read_own_keys(self, err))
         return false;
@@ -265,6 +268,8 @@ bool pipeline_assemble(pipeline *self, error *err) {
             return false;
     EACH (owner, &self->members)
         clear_rivals(self, owner);
+    if (resumes && !(inheritance_apply(self, err) && read_own_keys(self, err)))
+        return false;
     EACH (owner, &self->members)
         if (!check_options(self, owner, err))
             return false;

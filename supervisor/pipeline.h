@@ -42,8 +42,9 @@ typedef struct {
     VECTOR(member) members;
 } pipeline;
 
-/* From self->manifest, overrides applied. It starts nothing that outlives the call and touches no file. */
-bool pipeline_assemble(pipeline *self, error *err);
+/* From self->manifest, overrides applied. It starts nothing that outlives the call and writes no file. If it `resumes`,
+ * the keys that are unset take the values of the run in its folder. */
+bool pipeline_assemble(pipeline *self, bool resumes, error *err);
 
 /* Makes `owner` the stage that `command` is, with those of the manifest's keys that it declares; the others' names go
  * to the array `dropped`. On failure it stays as it was. */

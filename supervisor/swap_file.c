@@ -1,18 +1,7 @@
 #include "swap_file.h"
 
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include "base/hash.h"
 #include "formats/run_folder.h"
 #include "secrets.h"
-
-/* Changes when the folder is copied, or another user opens it; not when it is renamed. */
-static figure folder_mark(const char *folder) {
-    struct stat info = {0};
-    stat(folder, &info);
-    return hash_hex(hash_number(info.st_ino, info.st_uid == getuid() ? getuid() : UINT64_MAX));
-}
 
 static bool read_swaps(const char *folder, json_t **file, error *err) {
     const file_path path = path_join(folder, RUN_SWAPS);
@@ -34,7 +23,7 @@ bool swap_file_add(const pipeline *line, const member *swapped, const char *repl
                           json_build("{ss so so so sI ss}", "stage", swapped->name, "command",
                                      json_text(swapped->command), "replaces", secrets_starred(replaced), "manifest",
                                      manifests_command(line, swapped), "step", step, "folder",
-                                     folder_mark(folder).text));
+                                     run_folder_mark(folder).text));
     ok = ok && json_write_file(path_join(folder, RUN_SWAPS).text, file, true, err);
     json_decref(file);
     return ok;
@@ -62,7 +51,7 @@ static bool swap_again(pipeline *line, member *owner, const json_t *swap, error 
     const char *command = json_get_text(swap, "command");
     json_t *dropped = json_array();
     bool ok =
-        text_equal(json_get_text(swap, "folder"), folder_mark(line->folder.text).text)
+        text_equal(json_get_text(swap, "folder"), run_folder_mark(line->folder.text).text)
             ? pipeline_replace(line, owner, command, dropped, err)
             : fail(err, ERR_INPUT,
                    "the folder is a copy, so that is not run unasked; set %s.command, or remove the file", owner->name);

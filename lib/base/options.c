@@ -235,11 +235,11 @@ json_t *options_describe(const option_group *groups) {
     json_t *list = json_array();
     EACH_OPTION (group, row, groups) {
         char *expected = expectation(row);
-        json_array_append_new(list, json_build("{ss ss ss ss? ss ss* ss* sb sb ss}", "name", row->name, "type",
+        json_array_append_new(list, json_build("{ss ss ss ss? ss ss* ss* sb sb sb ss}", "name", row->name, "type",
                                                types[row->place.type].name, "expects", expected, "default",
                                                row->fallback, "resume", resumes[row->resume], "clears", row->clears,
                                                "uses", row->uses, "training_only", row->training_only, "per_host",
-                                               row->per_host, "help", row->help));
+                                               row->per_host, "local", row->local, "help", row->help));
         free(expected);
     }
     return list;

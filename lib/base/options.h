@@ -68,6 +68,8 @@ typedef struct {
     option_resume resume;
     bool training_only; /* `gradpipe eval` refuses it */
     bool per_host;      /* the hosts of one run may differ in it */
+    bool local;         /* a resume keeps it only if it was given, and not in a copy of the run folder: it concerns this
+                           machine, or names a program, a folder to write to or an address */
     const char *help;
 } option;
 

@@ -6,6 +6,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/hash.h"
+
 bool run_folder_is(const char *folder) {
     return path_exists(path_join(folder, RUN_STATUS).text) ||
            (path_exists(path_join(folder, RUN_MANIFEST).text) && path_exists(path_join(folder, RUN_METRICS).text));
@@ -27,8 +29,13 @@ static bool find_holder(int descriptor, pid_t *holder) {
 
 /* A folder that no run has used must hold nothing that one would overwrite or hide. */
 static bool check_unclaimed(const char *folder, error *err) {
-    static const char *const names[] = {RUN_MANIFEST, RUN_STATUS,          RUN_METRICS,
-                                        RUN_PINS,     "model.safetensors", "model.safetensors.index.json"};
+    static const char *const names[] = {RUN_MANIFEST,
+                                        RUN_STATUS,
+                                        RUN_METRICS,
+                                        RUN_PINS,
+                                        RUN_LOCAL,
+                                        "model.safetensors",
+                                        "model.safetensors.index.json"};
     json_t *status;
     bool used = json_read_file(path_join(folder, RUN_STATUS).text, &status, err) && json_object_get(status, "stages");
     json_decref(status);
@@ -66,6 +73,12 @@ bool run_folder_is_held(const char *folder) {
     return held;
 }
 
+figure run_folder_mark(const char *folder) {
+    struct stat info = {0};
+    stat(folder, &info);
+    return hash_hex(hash_number(info.st_ino, info.st_uid == getuid() ? getuid() : UINT64_MAX));
+}
+
 file_path run_host_folder(const char *folder, int64_t rank) {
     return rank ? path_format("%s/" RUN_HOSTS "/%" PRId64, folder, rank) : path_format("%s", folder);
 }
@@ -99,7 +112,8 @@ void run_sweep_drafts(const char *folder) {
 }
 
 void run_sweep_own_files(const char *folder) {
-    sweep(folder, "@(" RUN_MANIFEST "|" RUN_STATUS "|" RUN_PINS "|" RUN_SWAPS "|" RUN_BOOKMARKS ").+([0-9]).tmp");
+    sweep(folder,
+          "@(" RUN_MANIFEST "|" RUN_STATUS "|" RUN_PINS "|" RUN_LOCAL "|" RUN_SWAPS "|" RUN_BOOKMARKS ").+([0-9]).tmp");
 }
 
 static int compare_steps(const void *a, const void *b) {

@@ -11,6 +11,7 @@
 #define RUN_METRICS "metrics.jsonl"
 #define RUN_BOOKMARKS "metrics.bookmarks.json"
 #define RUN_PINS "pins.json"
+#define RUN_LOCAL "local.json"
 #define RUN_SWAPS "swaps.json"
 #define RUN_LEADER "leader.json"
 #define RUN_KEY "hosts.key"
@@ -30,6 +31,9 @@ bool run_folder_require(const char *folder, error *err);
 bool run_folder_lock(const char *folder, error *err);
 /* Whether another process holds it. */
 bool run_folder_is_held(const char *folder);
+
+/* Changes when the folder is copied, or another user opens it; not when it is renamed. */
+figure run_folder_mark(const char *folder);
 
 /* Where a host keeps its lock, status and logs. For host 0 it is the run folder itself. */
 file_path run_host_folder(const char *folder, int64_t rank);

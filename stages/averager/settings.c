@@ -6,19 +6,19 @@
 
 #define AT(field) OPTION_AT(averager_settings, field)
 const option averager_options[] = {
-    {"run.key", AT(key), .resume = RESUME_FREE, .per_host = true,
+    {"run.key", AT(key), .resume = RESUME_FREE, .per_host = true, .local = true,
      .help = "A file from `gradpipe keygen`; only its holders may join."},
     {"run.steps", AT(steps), .min = 1, .max = 1e12, .clears = "run.epochs", .resume = RESUME_LENGTH,
      .help = "The run's length."},
     {"mode", AT(mode), .fallback = "sync", .choices = "sync|swarm|diloco", .training_only = true,
      .help = "sync is one fixed group. In a swarm, peers come and go, and average their gradients at every step; under "
              "diloco, their changes after local_steps. The other keys are for these two."},
-    {"listen", AT(listen), .resume = RESUME_FREE, .training_only = true,
+    {"listen", AT(listen), .resume = RESUME_FREE, .training_only = true, .local = true,
      .help = "Where this peer takes connections, as tcp://HOST:PORT; 0.0.0.0 is every address. Unset, it only calls "
              "others."},
-    {"announce", AT(announce), .resume = RESUME_FREE, .training_only = true,
+    {"announce", AT(announce), .resume = RESUME_FREE, .training_only = true, .local = true,
      .help = "What others dial to reach it, if that is not listen, as behind a forwarded port."},
-    {"peers", AT(peers), .resume = RESUME_FREE, .training_only = true,
+    {"peers", AT(peers), .resume = RESUME_FREE, .training_only = true, .local = true,
      .help = "Endpoints of any members. It does not train until one answers, unless its own is among them. Unset, it "
              "founds the swarm."},
     {"min_peers", AT(min_peers), .min = 1, .max = MOST_PEERS, .resume = RESUME_FREE, .training_only = true,

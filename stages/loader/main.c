@@ -24,7 +24,7 @@ static const option options[] = {
     {"data", AT(sources[SPLIT_TRAIN]), .clears = "source", .resume = RESUME_CONTENT,
      .help = "Files, folders, globs or hf://datasets/OWNER/NAME/GLOB to train on, each optionally NAME=path to name "
              "its task; or synthetic, for random rows of full length."},
-    {"source", AT(source), .clears = "data", .resume = RESUME_CONTENT, .training_only = true,
+    {"source", AT(source), .clears = "data", .resume = RESUME_CONTENT, .training_only = true, .local = true,
      .help = "Instead of data: a command that prints JSON lines. It needs run.steps, is not shuffled or split, and is "
              "run again for each epoch and on resume, so it must repeat itself."},
     {"valid", AT(sources[SPLIT_VALID]), .clears = "split", .resume = RESUME_CONTENT,
@@ -43,7 +43,7 @@ static const option options[] = {
      .help = "How many synthetic rows there are. Unset, they are endless."},
     {"batch", AT(batch), .fallback = "16", .min = 1, .max = 1 << 24, .help = "Rows in a step, over all replicas."},
     {"micro_batch", AT(micro_batch), .fallback = "auto", .min = 1, .word = "auto", .resume = RESUME_FREE,
-     .per_host = true,
+     .per_host = true, .local = true,
      .help =
          "Rows in a forward pass; auto makes up to 2,048 tokens on a CPU, and up to 32,768 on a GPU, as many as fit."},
     {"seq_len", AT(seq_len), .fallback = "auto", .min = 2, .max = 1 << 24, .word = "auto",
@@ -69,11 +69,11 @@ static const option options[] = {
          "are; crop_flip then pads, crops and flips; imagenet is a random resized crop and a flip. Unset, it is none."},
     {"on_bad_record", AT(on_bad_record), .fallback = "stop", .choices = "stop|skip",
      .help = "Either way the record is named by file and line."},
-    {"cache", AT(cache), .resume = RESUME_FREE, .per_host = true,
+    {"cache", AT(cache), .resume = RESUME_FREE, .per_host = true, .local = true,
      .help =
          "The token cache's folder, shared between runs. Unset, it is gradpipe/tokens in $XDG_CACHE_HOME or ~/.cache."},
     {"workers", AT(workers), .fallback = "auto", .min = 1, .max = 1024, .word = "auto", .resume = RESUME_FREE,
-     .per_host = true, .help = "Threads that tokenize, or decode images; auto is one a core."},
+     .per_host = true, .local = true, .help = "Threads that tokenize, or decode images; auto is one a core."},
     {0},
 };
 

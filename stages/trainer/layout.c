@@ -22,7 +22,7 @@ const option layout_options[] = {
     {"offload_blocks", AT(offload_blocks), .fallback = "all", .min = 1, .word = "all", .resume = RESUME_FREE,
      .help = "How many blocks, from the embedding on, take offload = optimizer or all. The others take the level "
              "below."},
-    {"device_memory", AT(device_memory), .resume = RESUME_FREE, .per_host = true,
+    {"device_memory", AT(device_memory), .resume = RESUME_FREE, .per_host = true, .local = true,
      .help = "The most memory that each process may take on its device, such as 12G. `check` plans for a device of "
              "this size."},
     {0},

@@ -19,6 +19,7 @@ static const option options[] = {
              "and the place in the data if that is the same."},
     {"run.seed", AT(seed), .fallback = "0", .help = "Decides the random weights, the split and the order of the rows."},
     {"reduce", AT(reduce), .fallback = "auto", .choices = ROUTE_CHOICES, .resume = RESUME_FREE, .training_only = true,
+     .local = true,
      .help = "How gradients and shards pass between trainers: through the host's shared memory, or by NCCL between "
              "GPUs. auto takes NCCL when each process has a GPU to itself, and neither for a lone one."},
     {"base_batch", AT(base_batch), .min = 1, .training_only = true,

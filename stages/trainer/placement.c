@@ -8,14 +8,14 @@ enum { MOST_PROCESSES = 128 };
 
 #define AT(field) OPTION_AT(placement_settings, field)
 const option placement_options[] = {
-    {"run.device", AT(device), .fallback = "auto", .choices = DEVICE_CHOICES, .resume = RESUME_FREE,
+    {"run.device", AT(device), .fallback = "auto", .choices = DEVICE_CHOICES, .resume = RESUME_FREE, .local = true,
      .help = "Where to compute; auto takes an NVIDIA GPU if one is usable, and says why if it does not."},
     {"replicas", AT(replicas), .fallback = "auto", .min = 1, .max = MOST_PROCESSES, .word = "auto",
-     .resume = RESUME_FREE,
+     .resume = RESUME_FREE, .local = true,
      .help = "Data-parallel copies on this host, each of tensor_parallel processes; auto is as many as the GPUs hold, "
              "or else 1. More than there are GPUs share them; under zero or tensor_parallel only if reduce is set."},
     {"threads", AT(threads), .fallback = "auto", .min = 1, .max = 1024, .word = "auto", .resume = RESUME_FREE,
-     .per_host = true, .help = "CPU threads of each process; auto shares out the cores."},
+     .per_host = true, .local = true, .help = "CPU threads of each process; auto shares out the cores."},
     {"precision", AT(precision), .fallback = "auto", .choices = PRECISION_CHOICES,
      .help = "The type of activations and matmuls; auto is bf16 on a GPU, else fp32. Master weights and gradients are "
              "fp32."},
@@ -23,6 +23,7 @@ const option placement_options[] = {
      .help = "With false a GPU's libraries may add in any order, which can be faster, and a run no longer repeats bit "
              "for bit."},
     {"kernels", AT(kernels), .fallback = "auto", .choices = KERNEL_CHOICES, .resume = RESUME_FREE, .per_host = true,
+     .local = true,
      .help = "The kernel table, which implies its device. On a CPU auto takes the widest that runs; onednn is "
              "avx2 with oneDNN's matmul and convolutions, and ref is the slow specification."},
     {0},

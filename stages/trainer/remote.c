@@ -9,8 +9,9 @@ static const double USUAL_TIMEOUT_SECONDS = 20, USUAL_WAIT_SECONDS = 300;
 /* None has a fallback, so that a run without servers has none of them in its run.pipe. */
 #define AT(field) OPTION_AT(remote_settings, field), .resume = RESUME_FREE
 const option remote_options[] = {
-    {"run.key", AT(key), .per_host = true, .help = "A file from `gradpipe keygen`, the same as the servers'."},
-    {"remote", AT(endpoints), .uses = "run.key",
+    {"run.key", AT(key), .per_host = true, .local = true,
+     .help = "A file from `gradpipe keygen`, the same as the servers'."},
+    {"remote", AT(endpoints), .uses = "run.key", .local = true,
      .help = "Endpoints of block servers, which then run the layers. One that is up leads to the rest."},
     {"remote_dtype", AT(type), .choices = DTYPE_CHOICES,
      .help = "The type in which activations and their gradients travel; unless set, that of `precision`."},

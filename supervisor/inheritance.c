@@ -1,0 +1,129 @@
+#include "inheritance.h"
+
+#include "formats/run_folder.h"
+
+/* What the earlier starts left in the run folder. */
+typedef struct {
+    manifest resolved;
+    json_t *local; /* by full key */
+    bool had_hosts;
+} earlier_keys;
+
+typedef struct {
+    const char *section, *key;
+} key_place;
+
+static key_place place_of(const member *owner, const char *name) {
+    return text_starts(name, "run.") ? (key_place){"run", name + strlen("run.")} : (key_place){owner->name, name};
+}
+
+static const char *value_in(const manifest *keys, const member *owner, const char *name) {
+    const key_place at = place_of(owner, name);
+    return manifest_value(keys, at.section, at.key);
+}
+
+/* These say how this one start is spread over hosts, or where the run is. */
+static bool is_of_one_start(const char *name) {
+    return text_equal(name, "run.dir") || text_equal(name, "run.hosts") || text_equal(name, "run.host_rank") ||
+           text_equal(name, "run.leader");
+}
+
+static const char *earlier_value(const earlier_keys *earlier, const member *owner, const json_t *declared) {
+    const char *name = json_get_text(declared, "name");
+    if (is_of_one_start(name) || (earlier->had_hosts && json_get_flag(declared, "per_host"))) /* it would be host 0's */
+        return NULL;
+    return json_get_flag(declared, "local") ? json_get_text(earlier->local, option_full_name(owner, name).text)
+                                            : value_in(&earlier->resolved, owner, name);
+}
+
+/* As a new `epochs` displaces the run's `steps`. */
+static bool is_displaced(const pipeline *line, const earlier_keys *earlier, const member *owner, const char *name) {
+    const json_t *rival;
+    EACH (other, &line->members) {
+        EACH_DECLARED (rival, other) {
+            if (!text_equal(json_get_text(rival, "clears"), name) || (other != owner && !text_starts(name, "run.")))
+                continue;
+            const char *given = value_in(&line->manifest, other, json_get_text(rival, "name"));
+            if (given && !text_equal(given, value_in(&earlier->resolved, other, json_get_text(rival, "name"))))
+                return true;
+        }
+    }
+    return false;
+}
+
+/* `key=` on the command line asks for the default. `auto` for a key that must stay was settled by the first start. */
+static bool is_left_open(const manifest_entry *entry, const json_t *declared) {
+    return !entry || (!*entry->value && !entry->overridden) ||
+           (text_equal(entry->value, "auto") && option_resumes_as(declared, "fixed"));
+}
+
+static void inherit(pipeline *line, const earlier_keys *earlier, const member *owner, const json_t *declared) {
+    const char *name = json_get_text(declared, "name"), *value = earlier_value(earlier, owner, declared);
+    const key_place at = place_of(owner, name);
+    const manifest_entry *entry = manifest_find(&line->manifest, at.section, at.key);
+    if (!value || !is_left_open(entry, declared) || (!entry && text_equal(value, json_get_text(declared, "default"))) ||
+        is_displaced(line, earlier, owner, name))
+        return;
+    manifest_set(&line->manifest, (manifest_entry){text_copy(at.section), text_copy(at.key), text_copy(value),
+                                                   text_copy(earlier->resolved.path), .inherited = true});
+}
+
+static member own_keys(void) {
+    return (member){"run", .description = json_build("{so}", "options", pipeline_describe_own_keys())};
+}
+
+/* Without saved work the run starts again, and is held to nothing. */
+static bool is_resumed(const char *folder) {
+    step_list steps = run_checkpoint_steps(folder);
+    free(steps.items);
+    return path_exists(path_join(folder, RUN_MANIFEST).text) &&
+           (steps.count || path_exists(path_join(folder, RUN_FINAL "/" FINAL_STAMP).text));
+}
+
+bool inheritance_apply(pipeline *line, error *err) {
+    const char *folder = line->folder.text;
+    if (!is_resumed(folder))
+        return true;
+    earlier_keys earlier = {.had_hosts = path_exists(path_join(folder, RUN_LEADER).text)};
+    const file_path local_path = path_join(folder, RUN_LOCAL);
+    json_t *local = NULL;
+    const bool ok = manifest_read(&earlier.resolved, path_join(folder, RUN_MANIFEST).text, err) &&
+                    (!path_exists(local_path.text) || json_read_file(local_path.text, &local, err));
+    if (text_equal(json_get_text(local, "folder"), run_folder_mark(folder).text))
+        earlier.local = json_object_get(local, "keys");
+    const member own = own_keys();
+    const json_t *declared;
+    if (ok) {
+        EACH_DECLARED (declared, &own)
+            inherit(line, &earlier, &own, declared);
+        EACH (owner, &line->members)
+            EACH_DECLARED (declared, owner)
+                inherit(line, &earlier, owner, declared);
+    }
+    json_decref(own.description);
+    json_decref(local);
+    manifest_free(&earlier.resolved);
+    return ok;
+}
+
+static void gather_local(const pipeline *line, const member *owner, json_t *keys) {
+    const json_t *declared;
+    EACH_DECLARED (declared, owner) {
+        const char *name = json_get_text(declared, "name"), *given = value_in(&line->manifest, owner, name);
+        if (given && json_get_flag(declared, "local"))
+            json_object_set_new(keys, option_full_name(owner, name).text, json_text(given));
+    }
+}
+
+bool inheritance_save(const pipeline *line, error *err) {
+    json_t *keys = json_object();
+    const member own = own_keys();
+    gather_local(line, &own, keys);
+    EACH (owner, &line->members)
+        gather_local(line, owner, keys);
+    json_t *file = json_build("{ss so}", "folder", run_folder_mark(line->folder.text).text, "keys", keys);
+    const bool ok = json_write_file(path_join(line->folder.text, RUN_LOCAL).text, file, true, err);
+    json_decref(file);
+    json_decref(own.description);
+    return ok;
+}

@@ -1,0 +1,15 @@
+/* A key that a resume leaves unset keeps the run's value, whatever its default has become since.
+ *
+ * The value is the one in run.pipe. An option that is declared `local` concerns this machine, or names a program, a
+ * folder or an address. What a stage chose for it is chosen again at each start. What the user gave it is kept in
+ * local.json, and counts only in the folder where it was given, since a copy may be somebody else's. */
+#pragma once
+
+#include "pipeline.h"
+
+/* Adds the run's values to the manifest, if the folder holds a checkpoint or a final/. The members must have described
+ * themselves. */
+bool inheritance_apply(pipeline *line, error *err);
+
+/* Writes local.json. */
+bool inheritance_save(const pipeline *line, error *err);

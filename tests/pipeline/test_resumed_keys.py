@@ -1,0 +1,52 @@
+"""A key that a resume leaves unset keeps the run's value."""
+
+import configparser
+import shutil
+
+from harness import Run, assert_same_run, refused
+
+
+def resolved(run):
+    keys = configparser.ConfigParser(allow_no_value=True, interpolation=None)
+    keys.read(run.folder / "run.pipe")
+    return {f"{section}.{key}": value for section in keys for key, value in keys[section].items()}
+
+
+def test_overrides_of_every_kind_need_not_be_repeated(tmp_path):
+    given = ["checkpointer.every=1", "checkpointer.keep=all", "trainer.clip=0.01", "trainer.schedule=constant"]
+    given += ["loader.split=90/10", "run.seed=7", "run.max_restarts=4", "loader.micro_batch=1"]
+    run = Run(tmp_path, run__steps=None).run("run.steps=5", *given)
+    before = resolved(run)
+    assert "already finished at step 5" in run.run().output.stdout
+    assert run.check()["steps"] == 5
+    run.run("run.steps=6")
+    assert resolved(run) == {**before, "run.steps": "6"}
+    assert run.checkpoints() == [1, 2, 3, 4, 5, 6]
+    assert run.weights_hash() == Run(tmp_path, "unbroken").run(*given).weights_hash()
+
+    refused("run", run.manifest, "trainer.clip=", naming=["trainer.clip", "trained with 0.01"])
+    assert run.check("run.epochs=1")["steps"] > 6  # it displaces the run's `steps`
+    assert run.run("run.steps=7", "checkpointer.keep=").checkpoints()[-3:] == [5, 6, 7]
+    assert resolved(run)["checkpointer.keep"] == "3"
+
+
+def test_auto_for_a_key_that_must_stay_is_what_the_run_has(tmp_path):
+    run = Run(tmp_path, loader__seq_len="auto", trainer__schedule="constant").run("loader.seq_len=16", "run.steps=3")
+    assert_same_run(run.run(), Run(tmp_path, "unbroken", trainer__schedule="constant").run())
+
+
+def test_what_was_chosen_for_this_machine_is_chosen_again(tmp_path):
+    run = Run(tmp_path).run(f"loader.cache={tmp_path / 'mine'}")
+    assert resolved(run)["loader.micro_batch"] == "4"
+    keys = resolved(run.run("run.steps=7", "trainer.replicas=2"))
+    assert (keys["loader.micro_batch"], keys["loader.cache"]) == ("2", str(tmp_path / "mine"))
+
+    copy = Run(tmp_path, "copy")
+    shutil.copytree(run.folder, copy.folder)
+    keys = resolved(copy.run("run.steps=8"))
+    assert (keys["trainer.replicas"], keys.get("loader.cache")) == ("1", None)
+
+
+def test_a_run_that_saved_nothing_is_held_to_nothing(tmp_path):
+    run = Run(tmp_path).run("checkpointer.at_end=false", "run.seed=7")
+    assert resolved(run.run())["run.seed"] == "0"
