@@ -138,7 +138,7 @@ static bool shapes_rows(const manifest *run, const manifest_entry *entry) {
         return text_equal(entry->key, "seed") || text_equal(entry->key, "steps") || text_equal(entry->key, "task");
     const char *command = manifest_value(run, "loader", "command");
     const bool is_ours = !command || text_ends(command, "gradpipe-loader"); /* wrapped, or swapped back in */
-    return is_ours && text_equal(entry->section, "loader") && !text_equal(entry->key, "cache") &&
+    return is_ours && text_equal(entry->section, "loader") && !text_starts(entry->key, "cache") &&
            !text_equal(entry->key, "command");
 }
 

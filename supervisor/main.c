@@ -31,6 +31,7 @@ static const struct {
     {"predict", "classify texts with a model", .stage = "trainer"},
     {"export", "write a model folder from a checkpoint", .stage = "checkpointer"},
     {"tokenize", "turn JSON strings into token ids", .stage = "loader"},
+    {"cache", "list the token cache, or clear it", .stage = "loader"},
     {"keygen", "make a key that lets hosts join one run", .main = keygen_main},
     {"conform", "test a stage of your own", .main = conform_main},
     {"doctor", "test this machine's devices and libraries", .stage = "trainer"},

@@ -20,6 +20,19 @@ static bool is_whole(double value) {
     return value == floor(value) && fabs(value) < 0x1p53;
 }
 
+bool size_parse(const char *text, int64_t *bytes) {
+    static const char units[] = "KMGT";
+    char *end;
+    double size = strtod(text, &end);
+    const bool is_decimal = end > text && strspn(text, "0123456789.") == (size_t)(end - text);
+    end += strspn(end, " ");
+    const char *unit = *end ? strchr(units, *end & ~0x20) : NULL;
+    if (unit && *unit)
+        size = ldexp(size, 10 * (int)(unit - units + 1)), end += 1 + text_equal(end + 1, "iB");
+    *bytes = size >= 1 && size < 0x1p62 ? (int64_t)size : 0;
+    return is_decimal && *bytes > 0 && (!*end || text_equal(end, "B"));
+}
+
 bool interval_parse(const char *text, interval *out) {
     static const struct {
         const char *suffix;

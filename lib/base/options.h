@@ -31,6 +31,8 @@ typedef struct {
 } interval;
 
 bool interval_parse(const char *text, interval *out);
+/* A number of bytes, or of K, M, G or T, which are powers of 1024 and may be followed by B or iB. */
+bool size_parse(const char *text, int64_t *bytes);
 
 typedef enum {
     OPTION_INTEGER,

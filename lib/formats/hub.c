@@ -195,21 +195,41 @@ static bool fail_to_match(const hub_repository *from, const char *glob, error *e
     return false;
 }
 
-bool hub_fetch_data(const char *typed, text_list *paths, error *err) {
+static bool open_data(const char *typed, hub_repository **out, const char **glob, error *err) {
     hub_name name;
+    return hub_name_of_data(typed, &name, glob, err) && hub_repository_open(&name, out, err);
+}
+
+bool hub_list_data(const char *typed, file_path *folder, const char **glob, text_list *paths, error *err) {
+    hub_repository *from;
+    if (!open_data(typed, &from, glob, err))
+        return false;
+    *folder = hub_cache_folder(&from->snapshot);
+    text_list files = **glob ? matching_files(from, *glob) : (text_list){0};
+    bool ok = files.count || fail_to_match(from, *glob, err);
+    if (ok && from->lists_only_present && !hub_repository_lists(from, *glob))
+        ok = fail(err, from->cause.kind,
+                  "%s matches %zu cached files, and the hub may have more, but %s; read it once with the hub in reach, "
+                  "or name the cached files, which are in %s",
+                  typed, files.count, from->cause.text, folder->text);
+    EACH (file, &files)
+        PUSH(paths, text_copy(path_join(folder->text, *file).text));
+    text_list_free(&files);
+    return ok;
+}
+
+bool hub_fetch_data(const char *typed, const text_list *paths, error *err) {
     hub_repository *from;
     const char *glob;
-    if (!hub_name_of_data(typed, &name, &glob, err) || !hub_repository_open(&name, &from, err))
+    if (!open_data(typed, &from, &glob, err))
         return false;
-    text_list files = *glob ? matching_files(from, glob) : (text_list){0};
-    bool ok = files.count ? hub_repository_fetch(from, &files, &(text_list){0}, err) : fail_to_match(from, glob, err);
-    if (ok) {
+    const size_t folder_bytes = strlen(path_join(hub_cache_folder(&from->snapshot).text, "").text);
+    text_list files = {0};
+    EACH (path, paths)
+        PUSH(&files, *path + folder_bytes);
+    const bool ok = hub_repository_fetch(from, &files, &(text_list){0}, err);
+    if (ok)
         hub_repository_settle(from, true);
-        if (from->lists_only_present && !hub_repository_lists(from, glob))
-            hub_owner_warn("%s matches %zu cached files; the hub may have more", typed, files.count);
-        EACH (file, &files)
-            PUSH(paths, text_copy(path_join(hub_cache_folder(&from->snapshot).text, *file).text));
-    }
-    text_list_free(&files);
+    free(files.items);
     return ok;
 }

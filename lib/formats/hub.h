@@ -31,6 +31,9 @@ bool hub_fetch_folder(const char *typed, hub_extent extent, file_path *out, erro
 
 /* Whether a source of data is the hub's: it starts with hf://. */
 bool hub_is_address(const char *typed);
-/* Appends the paths of the files that hf://datasets/OWNER/NAME[@REVISION]/GLOB names, in byte order. The glob reads as
- * a local one does. Finding nothing is an error. */
-bool hub_fetch_data(const char *typed, text_list *paths, error *err);
+/* Appends, in byte order, the paths in `folder` that the files of hf://datasets/OWNER/NAME[@REVISION]/GLOB have once
+ * they are fetched. `glob` borrows from `typed`, and reads as a local one does. Finding nothing is an error, and so is
+ * not knowing whether the hub has more. */
+bool hub_list_data(const char *typed, file_path *folder, const char **glob, text_list *paths, error *err);
+/* Fetches some of the paths that were listed for `typed`. */
+bool hub_fetch_data(const char *typed, const text_list *paths, error *err);

@@ -118,6 +118,8 @@ static bool find_regex(split_run *run) {
         }
     }
     onig_region_free(&found, 0);
+    if (status == ONIGERR_MEMORY) /* which is no fault of the text */
+        die("out of memory while splitting a text of %zu bytes", run->text.size);
     return status >= 0 || status == ONIG_MISMATCH;
 }
 

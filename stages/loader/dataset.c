@@ -2,6 +2,7 @@
 #include <omp.h>
 
 #include "base/hash.h"
+#include "cache_folder.h"
 #include "loader.h"
 #include "row_cache.h"
 
@@ -185,6 +186,7 @@ bool loader_read_data(loader *self, error *err) {
         (self->settings.task != TASK_CAUSAL_LM && !loader_take_known_classes(self, err)) ||
         !(stage_command_is(self->stage, "eval") ? make_evaluation_rows(self, err) : make_training_rows(self, err)))
         return false;
+    cache_folder_trim(loader_cache_folder(self).text, self->settings.cache_limit_bytes);
     bound_files(&self->files);
     loader_publish_tokenizer(self);
     return true;

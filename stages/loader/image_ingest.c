@@ -1,6 +1,8 @@
 #include "image_ingest.h"
 
 #include "base/hash.h"
+#include "file_choice.h"
+#include "file_names.h"
 #include "image_sources.h"
 #include "wire/events.h"
 
@@ -14,6 +16,8 @@ typedef struct {
     image_sources sources;
     VECTOR(corpus_record) records;
     json_t *label_numbers; /* from a label's text to a record's `label` */
+    const json_t *held_out;
+    size_t held_out_count; /* of the images that were passed over for that */
     image_set *images;
     ingested *out;
 } gathering;
@@ -32,8 +36,17 @@ static bool note_bad_image(gathering *self, corpus_record record, const char *ca
     return true;
 }
 
+static void ignore(const gathering *self, const char *place, const char *cause) {
+    json_object_set_new_nocheck(self->settings->ignored, place, json_text(cause));
+}
+
 static bool add_image(gathering *self, corpus_record record, image_place place, const char *label, error *err) {
     json_t *labels = self->out->labels;
+    if (json_object_get(self->held_out, hash_hex(place.hash).text)) {
+        self->held_out_count++;
+        ignore(self, ingested_record_place(self->out, record).text, "the same image is held out");
+        return true;
+    }
     record.label = (int32_t)json_get_integer(self->label_numbers, label, 0);
     if (!record.label) {
         if (json_array_size(labels) == MOST_CLASSES)
@@ -49,10 +62,10 @@ static bool add_image(gathering *self, corpus_record record, image_place place, 
 }
 
 /* How many files from `first` on are surveyed together. */
-static size_t count_loose_files(const gathering *self, size_t first) {
-    const image_source *files = self->sources.files.items + first;
+static size_t count_loose_files(const image_sources *sources, size_t first) {
+    const image_source *files = sources->files.items + first;
     size_t count = 1;
-    while (count < MIN(self->sources.files.count - first, MOST_SURVEYED) && files[count].kind == HOLDS_ONE_IMAGE &&
+    while (count < MIN(sources->files.count - first, MOST_SURVEYED) && files[count].kind == HOLDS_ONE_IMAGE &&
            (count < FEWEST_SURVEYED || text_equal(files[count].label, files[count - 1].label)))
         count++;
     return count;
@@ -72,11 +85,35 @@ static bool add_loose_files(gathering *self, size_t first, size_t count, error *
     return ok;
 }
 
+/* A tar may hold the folders of several splits. The split that `key` then reads of it, or else NAMES_NO_SPLIT. */
+static int choose_members(const image_survey *survey, data_split key) {
+    bool has[SPLIT_COUNT + 1] = {0};
+    EACH (image, &survey->images)
+        has[name_split_of_image(survey_text(survey, image->name))] = true;
+    const int named = held_out_choice(key == SPLIT_TRAIN ? SPLIT_VALID : key, has);
+    if (named == NAMES_NO_SPLIT || (key == SPLIT_TRAIN && !has[SPLIT_TRAIN] && !has[NAMES_NO_SPLIT]))
+        return NAMES_NO_SPLIT;
+    return key == SPLIT_TRAIN ? SPLIT_TRAIN : named;
+}
+
+static bool is_chosen(const image_survey *survey, const surveyed_image *image, int chosen) {
+    const int split = name_split_of_image(survey_text(survey, image->name));
+    return chosen == NAMES_NO_SPLIT || split == chosen || (chosen == SPLIT_TRAIN && split == NAMES_NO_SPLIT);
+}
+
 static bool add_tar(gathering *self, size_t file, error *err) {
     image_survey survey = {0};
     bool ok = survey_tar(&self->settings->survey, self->out->paths.items[file], &survey, err);
+    const int chosen = choose_members(&survey, self->settings->key);
     for (size_t i = 0; ok && i < survey.images.count; i++) {
         const surveyed_image *image = &survey.images.items[i];
+        if (!is_chosen(&survey, image, chosen)) {
+            const file_path folder = path_folder(survey_text(&survey, image->name));
+            if (chosen == SPLIT_TRAIN)
+                ignore(self, path_format("%s:%s", self->out->paths.items[file], folder.text).text,
+                       "its name says that it is held out, so it is not trained on");
+            continue;
+        }
         const corpus_record record = {.line = (int64_t)i + 1, .file = (int32_t)file};
         const char *name = survey_text(&survey, image->name), *fault = survey_text(&survey, image->fault);
         ok = fault ? note_bad_image(self, record, path_format("%s: %s", name, fault).text, err)
@@ -109,7 +146,7 @@ static bool add_files(gathering *self, error *err) {
     bool ok = true;
     for (size_t file = 0, count; ok && file < self->sources.files.count; file += count) {
         const image_source *source = &self->sources.files.items[file];
-        count = source->kind == HOLDS_ONE_IMAGE ? count_loose_files(self, file) : 1;
+        count = source->kind == HOLDS_ONE_IMAGE ? count_loose_files(&self->sources, file) : 1;
         stage_progress(self->settings->stage, 0, "checking images: file %s of %s, %s",
                        figure_count((int64_t)file + 1).text, figure_count((int64_t)self->sources.files.count).text,
                        source->path);
@@ -197,7 +234,6 @@ static bool check_share_of_bad(const gathering *self, error *err) {
 }
 
 static void finish(gathering *self) {
-    const text_list *strays = &self->sources.strays;
     uint64_t fingerprint = hash_text(0, "images");
     for (size_t i = 0; i < self->records.count; i++) {
         corpus_record *record = &self->records.items[i];
@@ -206,27 +242,57 @@ static void finish(gathering *self) {
             hash_number(hash_number(fingerprint, self->images->places.items[i].hash), (uint64_t)record->label);
     }
     self->out->corpus = corpus_listed(self->records.items, (int64_t)self->records.count, fingerprint);
-    if (strays->count)
-        self->out->remark = json_build(
-            "{so so}", "file", json_text(strays->items[0]), "cause",
-            json_text(
-                path_format("passed over, since it is no image of a class; files like that: %zu", strays->count).text));
+    EACH (path, &self->sources.strays)
+        ignore(self, *path, "it is no image of a class");
 }
 
-bool image_ingest(const image_ingest_settings *settings, const text_list *patterns, ingested *out, error *err) {
-    gathering self = {settings, .label_numbers = json_object(), .images = NEW(image_set), .out = out};
+bool image_note_held_out(const image_ingest_settings *settings, data_split key, const source_list *sources,
+                         bool repeats_training, json_t *held_out, error *err) {
+    image_sources found = {0};
+    bool ok = image_sources_find(sources, &found, err);
+    text_list paths = {0};
+    EACH (source, &found.files)
+        PUSH(&paths, source->path);
+    for (size_t file = 0, count; ok && file < paths.count; file += count) {
+        const image_holder kind = found.files.items[file].kind;
+        image_survey survey = {0};
+        count = kind == HOLDS_ONE_IMAGE ? count_loose_files(&found, file) : 1;
+        stage_progress(settings->stage, 0, "checking held-out images: %s", paths.items[file]);
+        ok = kind == HOLDS_TAR
+                 ? survey_tar(&settings->survey, paths.items[file], &survey, err)
+                 : kind == HOLDS_IDX || survey_files(&settings->survey, paths.items + file, count, &survey, err);
+        const int chosen = kind == HOLDS_TAR ? choose_members(&survey, key) : NAMES_NO_SPLIT;
+        const bool holds_out =
+            !repeats_training || (kind == HOLDS_TAR && choose_members(&survey, SPLIT_TRAIN) == SPLIT_TRAIN);
+        EACH (image, &survey.images)
+            if (holds_out && !image->fault && (kind != HOLDS_TAR || is_chosen(&survey, image, chosen)))
+                json_object_set_new(held_out, hash_hex(image->place.hash).text, json_true());
+        survey_free(&survey);
+    }
+    free(paths.items);
+    image_sources_free(&found);
+    return ok;
+}
+
+static bool check_some_left(const gathering *self, error *err) {
+    return self->records.count || !self->held_out_count ||
+           fail(err, ERR_INPUT, "each image, such as the first in %s, is also in loader.valid or loader.test",
+                self->out->paths.items[0]);
+}
+
+bool image_ingest(const image_ingest_settings *settings, const source_list *sources, const json_t *held_out,
+                  ingested *out, error *err) {
+    gathering self = {settings, .label_numbers = json_object(), .held_out = held_out, .images = NEW(image_set),
+                      .out = out};
     *out = (ingested){.bad_records = json_array(), .labels = json_array(), .images = self.images};
-    bool ok = image_sources_find(patterns, settings->is_held_out, &self.sources, err) && add_files(&self, err) &&
+    bool ok = image_sources_find(sources, &self.sources, err) && add_files(&self, err) && check_some_left(&self, err) &&
               (!settings->classes->names.count || match_by_place(&self) || drop_unknown_classes(&self, err)) &&
               check_share_of_bad(&self, err);
     if (ok)
         finish(&self);
     else
         free(self.records.items);
-    EACH (source, &self.sources.files)
-        free(source->label);
-    free(self.sources.files.items);
-    text_list_free(&self.sources.strays);
+    image_sources_free(&self.sources);
     json_decref(self.label_numbers);
     return ok;
 }

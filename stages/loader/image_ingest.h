@@ -6,6 +6,8 @@
 #include "idx.h"
 #include "image_survey.h"
 #include "ingested.h"
+#include "paths.h"
+#include "wire/batch.h"
 #include "wire/stage.h"
 
 /* Where the pixels of a corpus's records are. */
@@ -19,7 +21,15 @@ typedef struct {
     survey_settings survey;
     const class_list *classes; /* unless it is empty, an image of another class is bad */
     bool matches_by_place;     /* as many folders as classes, with none of their names, are those in sorted order */
-    bool is_held_out, skips_bad_records;
+    data_split key;
+    json_t *ignored; /* takes {place: cause} of what is passed over */
+    bool skips_bad_records;
 } image_ingest_settings;
 
-bool image_ingest(const image_ingest_settings *settings, const text_list *patterns, ingested *out, error *err);
+/* Adds to `held_out` the hash of each image that `key` reads from loose files and tars. Where it `repeats_training`,
+ * only a split's folder in a tar is held out. */
+bool image_note_held_out(const image_ingest_settings *settings, data_split key, const source_list *sources,
+                         bool repeats_training, json_t *held_out, error *err);
+/* An image that has the bytes of one in `held_out` is passed over. */
+bool image_ingest(const image_ingest_settings *settings, const source_list *sources, const json_t *held_out,
+                  ingested *out, error *err);

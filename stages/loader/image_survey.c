@@ -5,16 +5,16 @@
 #include <unistd.h>
 
 #include "base/hash.h"
+#include "cache_folder.h"
 #include "image_tar.h"
 #include "stamps.h"
 
 /* Raise it when the layout changes, or what counts as a bad image. */
-enum { SURVEY_VERSION = 1 };
+enum { SURVEY_VERSION = 2 };
 
 /* A cache file is the images, the texts, and this. */
 typedef struct {
     uint64_t images, text_bytes;
-    uint64_t hash; /* of all before it */
 } survey_trailer;
 
 int64_t survey_add_text(image_survey *self, const char *text) {
@@ -103,13 +103,12 @@ static bool examine_all(int workers, char *const *paths, size_t path_count, imag
 static bool recall(const char *path, image_survey *out) {
     buffer kept = {0};
     survey_trailer end = {0};
-    error ignored;
-    bool ok = file_read(path, &kept, &ignored) && kept.count >= sizeof end;
+    bool ok = cache_entry_read(path, &kept) && kept.count >= sizeof end;
     if (ok)
         memcpy(&end, kept.items + kept.count - sizeof end, sizeof end);
     const size_t image_bytes = end.images * sizeof(surveyed_image);
-    ok = ok && end.hash == hash_bytes(0, kept.items, kept.count - sizeof end.hash) && end.images < kept.count &&
-         end.text_bytes < kept.count && image_bytes + end.text_bytes + sizeof end == kept.count;
+    ok = ok && end.images < kept.count && end.text_bytes < kept.count &&
+         image_bytes + end.text_bytes + sizeof end == kept.count;
     if (ok) {
         RESERVE(&out->images, end.images + 1);
         memcpy(out->images.items, kept.items, image_bytes);
@@ -128,10 +127,7 @@ static void keep(const char *path, const image_survey *survey) {
     if (survey->texts.count)
         buffer_append(&all, survey->texts.items, survey->texts.count);
     buffer_append(&all, counts, sizeof counts);
-    buffer_append(&all, &(uint64_t){hash_bytes(0, all.items, all.count)}, sizeof(uint64_t));
-    error ignored;
-    if (folder_make(path_folder(path).text, &ignored))
-        file_replace(path, all.items, all.count, false, &ignored);
+    cache_entry_keep(path, all.items, all.count);
     free(all.items);
 }
 
@@ -149,7 +145,7 @@ static bool survey(const survey_settings *settings, char *const *paths, size_t c
                    error *err) {
     const file_stamp stamp = stamp_of_files(paths, count);
     const uint64_t name = hash_number(hash_number(stamp.identity, SURVEY_VERSION), is_tar);
-    const file_path kept = path_format("%s/%s.images", settings->cache_folder, hash_hex(name).text);
+    const file_path kept = cache_entry_path(settings->cache_folder, name, ".images");
     if (recall(kept.text, out))
         return true;
     if (!(is_tar ? tar_list_images(paths[0], out, err) : list_files(paths, count, out, err)) ||

@@ -6,7 +6,7 @@
 
 #include "base/pulse.h"
 #include "classes.h"
-#include "image_sources.h"
+#include "file_names.h"
 
 enum { READ_BYTES = 4096 /* little, since most is skipped */, LABEL_BYTES = 1024 };
 
@@ -15,7 +15,6 @@ typedef struct {
     int64_t bytes;
     struct archive *archive;
     json_t *labels; /* from KEY to what KEY.cls holds; to null once an image has taken that */
-    bool has_archives;
     image_survey *out;
 } tar_listing;
 
@@ -30,7 +29,11 @@ static bool take_label(tar_listing *self, const char *name, error *err) {
     la_ssize_t got = 1;
     for (size_t size = 0; got > 0 && size < LABEL_BYTES; size += (size_t)got)
         got = archive_read_data(self->archive, text + size, LABEL_BYTES - size);
-    json_object_setn_new_nocheck(self->labels, name, strlen(name) - strlen(".cls"), json_text(text));
+    const size_t key_bytes = strlen(name) - strlen(".cls");
+    if (json_object_getn(self->labels, name, key_bytes))
+        return fail(err, ERR_INPUT, "%s has two members %s; if it was joined from shards, keep them apart", self->path,
+                    name);
+    json_object_setn_new_nocheck(self->labels, name, key_bytes, json_text(text));
     return got >= 0 || refuse_tar(self, err);
 }
 
@@ -44,7 +47,9 @@ static bool take_member(tar_listing *self, struct archive_entry *entry, error *e
         return true;
     if (text_ends(name, ".cls"))
         return take_label(self, name, err);
-    self->has_archives |= text_ends(name, ".tar");
+    if (text_ends(name, ".tgz") || text_equal(name_ending(name).text, ".tar") || text_ends(name, ".zip"))
+        return fail(err, ERR_INPUT, "%s holds the archive %s; unpack the archives inside it into class folders",
+                    self->path, name);
     if (!name_is_of_image(name))
         return true;
     surveyed_image image = {place, .name = survey_add_text(self->out, name)};
@@ -89,8 +94,28 @@ static void label_images(const tar_listing *self) {
     }
 }
 
+/* Its image has a name or a format that is not known, and would be lost unnoticed. */
+static void add_unused_labels(const tar_listing *self) {
+    const char *key;
+    json_t *label;
+    json_object_foreach (self->labels, key, label)
+        if (json_is_string(label))
+            PUSH(&self->out->images,
+                 (surveyed_image){.name = survey_add_text(self->out, path_format("%s.cls", key).text),
+                                  .fault = survey_add_text(self->out, "no member of its key has an image's name")});
+}
+
+/* A tar ends with blocks of zeros. libarchive takes a file that stops between two members for a whole one. */
+static bool check_end(const tar_listing *self, error *err) {
+    enum { BLOCK_BYTES = 512 };
+    return self->bytes - archive_read_header_position(self->archive) >= BLOCK_BYTES ||
+           fail(err, ERR_INPUT, "%s is truncated: it stops after a member, without the zeros that end a tar",
+                self->path);
+}
+
 static bool list_members(tar_listing *self, error *err) {
     archive_read_support_format_tar(self->archive);
+    archive_read_set_format_option(self->archive, "tar", "read_concatenated_archives", "1");
     if (archive_read_open_filename(self->archive, self->path, READ_BYTES) != ARCHIVE_OK)
         return refuse_tar(self, err);
     struct archive_entry *entry;
@@ -101,9 +126,8 @@ static bool list_members(tar_listing *self, error *err) {
         if (!take_member(self, entry, err))
             return false;
     }
-    return self->out->images.count ||
-           fail(err, ERR_INPUT, "%s holds no member with an image's name%s", self->path,
-                self->has_archives ? "; unpack the tar files inside it into class folders" : "");
+    return check_end(self, err) &&
+           (self->out->images.count || fail(err, ERR_INPUT, "%s holds no member with an image's name", self->path));
 }
 
 bool tar_list_images(const char *path, image_survey *out, error *err) {
@@ -112,8 +136,10 @@ bool tar_list_images(const char *path, image_survey *out, error *err) {
         return fail_errno(err, ERR_INPUT, "%s", path);
     tar_listing self = {path, info.st_size, archive_read_new(), json_object(), .out = out};
     bool ok = list_members(&self, err);
-    if (ok)
+    if (ok) {
         label_images(&self);
+        add_unused_labels(&self);
+    }
     archive_read_free(self.archive);
     json_decref(self.labels);
     return ok;

@@ -4,7 +4,7 @@
 #include <sys/stat.h>
 
 #include "base/hash.h"
-#include "paths.h"
+#include "cache_folder.h"
 #include "stamps.h"
 #include "token_cache.h"
 #include "trust.h"
@@ -193,7 +193,7 @@ static bool find_cache_path(builder *self, file_path *out, error *err) {
                                   self->contents, err);
     for (size_t i = 0; i < paths->count; i++)
         key = hash_number(hash_number(key, self->contents[i]), file_kind_of_name(paths->items[i]));
-    *out = path_format("%s/%s.tokens", settings->cache_folder.text, hash_hex(key).text);
+    *out = cache_entry_path(settings->cache_folder.text, key, ".tokens");
     return ok;
 }
 
@@ -220,39 +220,86 @@ static void take_notes(ingested *out, json_t *notes) {
     name_file(out, out->remark);
 }
 
-static bool open_or_build(builder *self, const char *path, ingested *out, error *err) {
-    stage *owner = self->settings->stage;
-    json_t *notes;
-    for (bool built = false; !token_cache_open(path, trust_is_inherited(owner, path), &out->corpus, &notes);) {
-        if (built)
-            return fail(err, ERR_SYSTEM, "the token cache %s cannot be read back", path);
-        bool ok = token_cache_create(path, &self->writer, err) && (!self->writer || build(self, err));
-        built = self->writer != NULL;
-        token_cache_writer_free(self->writer);
+/* All that it takes to build one cache file, kept for as long as that is read. */
+typedef struct {
+    ingest_settings settings;
+    class_list classes; /* as they were known at the time */
+    text_list paths;
+    uint64_t *identities, *contents;
+    file_path cache_path;
+} recipe;
+
+static builder builder_of(const recipe *how) {
+    return (builder){&how->settings, &how->paths, how->identities, .contents = how->contents};
+}
+
+static bool open_held(const recipe *how, corpus *out, json_t **notes) {
+    stage *owner = how->settings.stage;
+    const char *path = how->cache_path.text;
+    const bool is_trusted = trust_is_inherited(owner, path);
+    if (!cache_entry_hold(path) || !token_cache_open(path, is_trusted, out, notes))
+        return false;
+    if (!is_trusted)
+        cache_entry_touch(path);
+    trust_bequeath(owner, path);
+    return true;
+}
+
+static bool open_or_build(const recipe *how, corpus *out, json_t **notes, error *err) {
+    enum { MOST_BUILDS = 2 }; /* another process may trim the cache just before the first is held */
+    stage *owner = how->settings.stage;
+    for (int builds = 0; !open_held(how, out, notes);) {
+        if (builds == MOST_BUILDS)
+            return fail(err, ERR_SYSTEM, "the token cache %s cannot be read back", how->cache_path.text);
+        builder self = builder_of(how);
+        const bool ok =
+            token_cache_create(how->cache_path.text, &self.writer, err) && (!self.writer || build(&self, err));
+        const bool built = self.writer != NULL;
+        token_cache_writer_free(self.writer);
         if (!ok)
             return false;
+        builds += built;
         if (!built) {
             stage_progress(owner, 0, "waiting for another run that is tokenizing the same data");
             stage_wait(owner, NULL, -1, 0.1);
         }
     }
-    trust_bequeath(owner, path);
-    take_notes(out, notes);
     return true;
 }
 
-bool ingest(const ingest_settings *settings, const text_list *patterns, ingested *out, error *err) {
-    if (!paths_expand(patterns, &out->paths, err))
+static bool rebuild(void *context, error *err) {
+    const recipe *how = context;
+    corpus fresh;
+    json_t *notes;
+    if (!folder_make(how->settings.cache_folder.text, err) || !open_or_build(how, &fresh, &notes, err))
         return false;
-    if (!folder_make(settings->cache_folder.text, err)) {
-        err->kind = ERR_INPUT; /* as for run.dir: trying again cannot help */
-        return wrap(err, "the token cache (loader.cache moves it)");
-    }
-    builder self = {settings, &out->paths, NEW_ARRAY(uint64_t, out->paths.count),
+    token_cache_close(fresh.cache);
+    json_decref(notes);
+    stage_progress(how->settings.stage, 0, "dealing rows");
+    return true;
+}
+
+static void recipe_free(recipe *how) {
+    free(how->identities);
+    free(how->contents);
+    free(how);
+}
+
+bool ingest(const ingest_settings *settings, const source_list *sources, ingested *out, error *err) {
+    EACH (source, sources)
+        EACH (path, &source->paths)
+            PUSH(&out->paths, *path);
+    recipe *how = NEW(recipe);
+    *how = (recipe){*settings, *settings->rules.classes, out->paths, NEW_ARRAY(uint64_t, out->paths.count),
                     .contents = NEW_ARRAY(uint64_t, out->paths.count)};
-    file_path path;
-    bool ok = find_cache_path(&self, &path, err) && open_or_build(&self, path.text, out, err);
-    free(self.identities);
-    free(self.contents);
-    return ok;
+    how->settings.rules.classes = &how->classes;
+    builder finder = builder_of(how);
+    json_t *notes;
+    if (!find_cache_path(&finder, &how->cache_path, err) || !open_or_build(how, &out->corpus, &notes, err)) {
+        recipe_free(how);
+        return false;
+    }
+    token_cache_mend_by(out->corpus.cache, rebuild, how);
+    take_notes(out, notes);
+    return true;
 }

@@ -4,6 +4,7 @@
 
 #include "ingested.h"
 #include "parse.h"
+#include "paths.h"
 #include "wire/stage.h"
 
 typedef struct {
@@ -13,4 +14,5 @@ typedef struct {
     stage *stage; /* is told of progress */
 } ingest_settings;
 
-bool ingest(const ingest_settings *settings, const text_list *patterns, ingested *out, error *err);
+/* What the settings point to must last, since a cache file that is damaged later is built again from them. */
+bool ingest(const ingest_settings *settings, const source_list *sources, ingested *out, error *err);

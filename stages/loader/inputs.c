@@ -1,7 +1,7 @@
 /* From the loader's settings to its tokenizer, and to a corpus for each part of the data. */
-#include <unistd.h>
-
 #include "base/random.h"
+#include "cache_folder.h"
+#include "data_files.h"
 #include "formats/model_folder.h"
 #include "image_ingest.h"
 #include "ingest.h"
@@ -36,13 +36,7 @@ void loader_publish_tokenizer(const loader *self) {
 }
 
 file_path loader_cache_folder(const loader *self) {
-    const char *shared = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
-    if (self->settings.cache)
-        return path_expand(self->settings.cache);
-    if (shared && *shared)
-        return path_join(shared, "gradpipe/tokens");
-    return home && *home ? path_join(home, ".cache/gradpipe/tokens")
-                         : path_format("/tmp/gradpipe-%d-tokens", (int)getuid());
+    return cache_folder_path(self->settings.cache);
 }
 
 static int32_t task_index(text_list *tasks, const char *name) {
@@ -71,8 +65,19 @@ static bool find_parts(loader *self, error *err) {
     return true;
 }
 
+static bool find_files(loader *self, error *err) {
+    const loader_settings *settings = &self->settings;
+    const file_path cache_folder = loader_cache_folder(self);
+    const data_files_settings how = {settings, stage_command_is(self->stage, "eval"), cache_folder.text, self->stage};
+    for (data_split key = 0; key < SPLIT_COUNT; key++)
+        if (settings->sources[key].count && !sources_are_synthetic(&settings->sources[key]) &&
+            !cache_folder_prepare(settings->cache, err))
+            return blame(err, settings->cache ? "cache" : split_keys[key]);
+    return data_files_find(&how, self->parts, &self->ignored, err);
+}
+
 bool loader_find_inputs(loader *self, error *err) {
-    return open_tokenizer(self, err) && find_parts(self, err);
+    return open_tokenizer(self, err) && find_parts(self, err) && find_files(self, err);
 }
 
 static bool has_several_parts(const loader *self) {
@@ -100,9 +105,19 @@ static bool read_images(loader *self, data_split key, data_part *part, error *er
                                        {cache_folder.text, (int)self->settings.workers},
                                        &self->classes,
                                        .matches_by_place = stage_command_is(self->stage, "eval"),
-                                       .is_held_out = key != SPLIT_TRAIN,
+                                       .key = key,
+                                       .ignored = self->ignored.notable,
                                        .skips_bad_records = self->settings.on_bad_record == BAD_RECORD_SKIP};
-    return image_ingest(&how, &part->patterns, &part->input, err);
+    json_t *held_out = json_object();
+    bool ok = true;
+    for (data_split other = SPLIT_VALID; key == SPLIT_TRAIN && other < SPLIT_COUNT; other++)
+        EACH (each, &self->parts[other])
+            ok = ok && (image_note_held_out(&how, other, &each->sources,
+                                            data_files_repeat_training(&self->settings, other), held_out, err) ||
+                        blame(err, split_keys[other]));
+    ok = ok && (image_ingest(&how, &part->sources, held_out, &part->input, err) || blame(err, split_keys[key]));
+    json_decref(held_out);
+    return ok;
 }
 
 static bool read_part(loader *self, data_split key, data_part *part, error *err) {
@@ -115,11 +130,11 @@ static bool read_part(loader *self, data_split key, data_part *part, error *err)
         PUSH(&part->input.paths, text_copy("synthetic"));
     } else if (settings->task == TASK_IMAGE) {
         if (!read_images(self, key, part, err))
-            return blame(err, split_keys[key]);
+            return false;
     } else {
         const ingest_settings how = {loader_parse_rules(self), loader_cache_folder(self), (int)settings->workers,
                                      self->stage};
-        if (!ingest(&how, &part->patterns, &part->input, err))
+        if (!ingest(&how, &part->sources, &part->input, err))
             return blame(err, split_keys[key]);
     }
     part->first_file = (int32_t)self->files.count;

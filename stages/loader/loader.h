@@ -2,6 +2,7 @@
  * them have headers of their own, and know nothing of this one. */
 #pragma once
 
+#include "file_choice.h"
 #include "image_pool.h"
 #include "order.h"
 #include "parts.h"
@@ -17,8 +18,9 @@ typedef struct {
     chat_template *chat;                       /* NULL if there is none, which `no_chat` explains */
     error no_chat;
     part_list parts[SPLIT_COUNT]; /* by the option that names them */
-    class_list classes;           /* empty unless it classifies */
-    text_list tasks, files;       /* by a batch's indices; either may be empty, and then batches have no such array */
+    ignored_files ignored;
+    class_list classes;     /* empty unless it classifies */
+    text_list tasks, files; /* by a batch's indices; either may be empty, and then batches have no such array */
     split_rows splits[SPLIT_COUNT];
     row_shape shape; /* over all splits */
     bool packs;      /* some training rows */

@@ -1,6 +1,8 @@
 /* gradpipe-loader: files to rows. It never touches the model's weights. */
 #include <unistd.h>
 
+#include "cache_command.h"
+#include "cache_folder.h"
 #include "formats/hub.h"
 #include "loader.h"
 #include "tokenize.h"
@@ -72,6 +74,9 @@ static const option options[] = {
     {"cache", AT(cache), .resume = RESUME_FREE, .per_host = true, .local = true,
      .help =
          "The token cache's folder, shared between runs. Unset, it is gradpipe/tokens in $XDG_CACHE_HOME or ~/.cache."},
+    {"cache_limit", AT(cache_limit), .fallback = CACHE_USUAL_LIMIT, .resume = RESUME_FREE, .per_host = true,
+     .local = true,
+     .help = "Past this size the cache loses the entries that were used longest ago, but none that a live run uses."},
     {"workers", AT(workers), .fallback = "auto", .min = 1, .max = 1024, .word = "auto", .resume = RESUME_FREE,
      .per_host = true, .local = true, .help = "Threads that tokenize, or decode images; auto is one a core."},
     {0},
@@ -79,7 +84,9 @@ static const option options[] = {
 
 static bool check(int64_t *processes, error *err) {
     *processes = 1;
-    return settings_check(&self.settings, err);
+    return settings_check(&self.settings, err) &&
+           (size_parse(self.settings.cache_limit, &self.settings.cache_limit_bytes) ||
+            fail_key(err, "cache_limit", "must be a size above 0, such as 200G"));
 }
 
 /* The fact `start`, with our own cursor: each filter that has a state wraps its cursor round that. */
@@ -191,8 +198,17 @@ static bool position_source(const json_t *start, error *err) {
     return (self.stage->restarted && !json_get_flag(start, "branch")) || source_resume(self.source, start, err);
 }
 
+/* Jansson reports a lack of memory as invalid JSON, and that verdict on a record would be cached. */
+static void *allocate_for_json(size_t bytes) {
+    void *memory = malloc(bytes);
+    if (!memory)
+        die("out of memory: wanted %zu bytes for JSON", bytes);
+    return memory;
+}
+
 static bool load_and_serve(stage *owner, error *err) {
     self.stage = owner;
+    json_set_alloc_funcs(allocate_for_json, free);
     hub_join(owner);
     const json_t *model = stage_fact(owner, "model");
     if (!read_model(model, err) || !loader_read_data(&self, err) || !check_positions(model, err))
@@ -236,7 +252,7 @@ int main(int argc, char **argv) {
         .commands = "run|check|data|eval",
         .facts = "tokenizer|data",
         .restarts_in_place = true,
-        .tools = (const stage_tool[]){{"tokenize", tokenize_main}, {0}},
+        .tools = (const stage_tool[]){{"tokenize", tokenize_main}, {"cache", cache_main}, {0}},
         .check = check,
         .run = run,
     };

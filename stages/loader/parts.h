@@ -3,11 +3,13 @@
 #pragma once
 
 #include "ingested.h"
+#include "paths.h"
 #include "rows.h"
 
 typedef struct {
     char *name; /* NULL if it has none */
     text_list patterns;
+    source_list sources; /* by pattern: the files that are read for it */
     ingested input;
     int32_t task, first_file; /* among those of the `data` fact */
     int32_t *class_ids;       /* by a record's `label` less 1; NULL if that is the id */

@@ -2,6 +2,7 @@
  */
 #include <ctype.h>
 
+#include "data_files.h"
 #include "loader.h"
 #include "wire/events.h"
 
@@ -33,6 +34,26 @@ static void put_in_terms_of_images(const loader *self, json_t *report) {
     json_object_set_new(report, "image_size", json_integer(self->framing.size));
 }
 
+/* The files that may hold data come first, since only so many are named. */
+static void list_ignored_files(const loader *self, json_t *report) {
+    enum { MOST_NAMED = 200 };
+    json_t *const kinds[] = {self->ignored.notable, self->ignored.plain}, *named = json_object(), *cause;
+    const size_t count = json_object_size(kinds[0]) + json_object_size(kinds[1]);
+    const char *path;
+    for (size_t i = 0; i < COUNT(kinds); i++)
+        json_object_foreach (kinds[i], path, cause) {
+            if (json_object_size(named) == MOST_NAMED)
+                break;
+            json_t *printable = json_text(path);
+            json_object_set(named, json_string_value(printable), cause);
+            json_decref(printable);
+        }
+    if (count)
+        json_object_update_new(report,
+                               json_build("{sI sO}", "ignored_file_count", (int64_t)count, "ignored_files", named));
+    json_decref(named);
+}
+
 json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch) {
     const split_rows *splits = self->splits;
     json_t *report = loader_is_endless(self)
@@ -42,6 +63,7 @@ json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch) {
                                               "longest_row", self->shape.longest_row, "valid_rows",
                                               splits[SPLIT_VALID].count, "test_rows", splits[SPLIT_TEST].count));
     json_object_update_new(report, count_records(self));
+    list_ignored_files(self, report);
     if (self->classes.names.count)
         json_object_set_new(report, "classes", json_integer((json_int_t)self->classes.names.count));
     if (self->framing.size)
@@ -148,7 +170,22 @@ static void report_frozen_turn_end(loader *self) {
     free(token.items);
 }
 
+static void report_files(loader *self) {
+    void *first = json_object_iter(self->ignored.notable);
+    const size_t count = json_object_size(self->ignored.notable);
+    if (first)
+        event_warn(self->stage, "%s is passed over, since %s%s", json_object_iter_key(first),
+                   json_string_value(json_object_iter_value(first)),
+                   count > 1 ? path_format("; `gradpipe check` lists %zu more", count - 1).text : "");
+    for (data_split key = SPLIT_VALID; key < SPLIT_COUNT && !stage_command_is(self->stage, "eval"); key++)
+        if (data_files_repeat_training(&self->settings, key) &&
+            parts_fingerprint(&self->parts[key]) == parts_fingerprint(&self->parts[SPLIT_TRAIN]))
+            event_warn(self->stage, "loader.%s is loader.data, so its loss is that of the training data",
+                       split_keys[key]);
+}
+
 void loader_warn(loader *self) {
+    report_files(self);
     for (data_split split = 0; split < SPLIT_COUNT; split++) {
         EACH (part, &self->parts[split])
             report_input(self, &part->input);

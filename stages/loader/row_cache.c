@@ -7,6 +7,7 @@
 
 #include "base/file.h"
 #include "base/hash.h"
+#include "cache_folder.h"
 #include "trust.h"
 
 /* The version is part of a file's key. Raise it when the layout, or the rows that some corpus gives, change. */
@@ -27,7 +28,7 @@ static file_path path_of(const char *folder, const corpus *data, const row_selec
                                 data->has_whole_records, rules->seq_len,    rules->pack,
                                 rules->too_long,         rules->classifies, rules->keeps_prompts};
     uint64_t key = hash_bytes(hash_bytes(data->fingerprint, deciding, sizeof deciding), selection, sizeof *selection);
-    return path_format("%s/%s.rows", folder, hash_hex(key).text);
+    return cache_entry_path(folder, key, ".rows");
 }
 
 static uint64_t hash_of(const header *head, const row_set *set) {
@@ -55,7 +56,7 @@ static bool take_mapped(header *head, size_t bytes, bool is_trusted, row_set *se
 }
 
 static bool map_rows(stage *owner, const char *path, row_set *set) {
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    int descriptor = cache_entry_hold(path) ? open(path, O_RDONLY | O_CLOEXEC) : -1;
     if (descriptor < 0)
         return false;
     struct stat info;
@@ -64,9 +65,11 @@ static bool map_rows(stage *owner, const char *path, row_set *set) {
     close(descriptor);
     if (mapped == MAP_FAILED)
         return false;
-    bool ok = take_mapped(mapped, bytes, trust_is_inherited(owner, path), set);
+    const bool is_trusted = trust_is_inherited(owner, path), ok = take_mapped(mapped, bytes, is_trusted, set);
     if (!ok)
         munmap(mapped, bytes);
+    else if (!is_trusted)
+        cache_entry_touch(path);
     return ok;
 }
 
@@ -82,17 +85,10 @@ static bool write_rows(const char *path, const row_set *set) {
                    set->stretches.count,
                    set->starts.count};
     head.hash = hash_of(&head, set);
-    file_path draft = path_format("%s.%d", path, (int)getpid());
-    int descriptor = open(draft.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    if (descriptor < 0)
-        return false;
-    bool ok = descriptor_write(descriptor, &head, sizeof head) &&
-              descriptor_write(descriptor, set->stretches.items, set->stretches.count * sizeof(stretch)) &&
-              descriptor_write(descriptor, set->starts.items, set->starts.count * sizeof(int64_t));
-    ok = close(descriptor) == 0 && ok && rename(draft.text, path) == 0;
-    if (!ok)
-        unlink(draft.text);
-    return ok;
+    const cache_bytes pieces[] = {{&head, sizeof head},
+                                  {set->stretches.items, set->stretches.count * sizeof(stretch)},
+                                  {set->starts.items, set->starts.count * sizeof(int64_t)}};
+    return cache_entry_write(path, pieces, COUNT(pieces));
 }
 
 row_set row_cache_get(stage *owner, const char *folder, const corpus *data, const row_selection *selection,

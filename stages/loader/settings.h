@@ -12,6 +12,8 @@ typedef struct {
     text_list sources[SPLIT_COUNT], mix, classes;
     const char *tokenizer, *text_field, *label_field, *prompt_field, *response_field, *cache, *source;
     int64_t seed, steps, epochs, synthetic_rows, batch, micro_batch, seq_len, workers, image_size;
+    const char *cache_limit;
+    int64_t cache_limit_bytes;
     number_list split;
     bool shuffle, drop_last;
     int task, pack, too_long, on_bad_record, augment;

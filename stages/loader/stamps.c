@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/hash.h"
 #include "base/pulse.h"
+#include "cache_folder.h"
 
 enum { REMEMBERED_FROM_BYTES = 32 << 20, REMEMBERED_FROM_FILES = 256 };
 
@@ -41,8 +42,7 @@ file_stamp stamp_of_files(char *const *paths, size_t count) {
 
 static bool recall(const char *memo, uint64_t *hashes, size_t count) {
     buffer remembered = {0};
-    error ignored;
-    bool known = file_read(memo, &remembered, &ignored) && remembered.count == count * sizeof *hashes;
+    const bool known = cache_entry_read(memo, &remembered) && remembered.count == count * sizeof *hashes;
     if (known)
         memcpy(hashes, remembered.items, remembered.count);
     free(remembered.items);
@@ -52,7 +52,7 @@ static bool recall(const char *memo, uint64_t *hashes, size_t count) {
 bool stamp_hash_contents(char *const *paths, size_t count, const char *memo_folder, stage *told, uint64_t *hashes,
                          error *err) {
     const file_stamp before = stamp_of_files(paths, count);
-    const file_path memo = path_format("%s/%s.hash", memo_folder, hash_hex(before.identity).text);
+    const file_path memo = cache_entry_path(memo_folder, before.identity, ".hash");
     bool is_large = before.bytes >= REMEMBERED_FROM_BYTES || count >= REMEMBERED_FROM_FILES;
     if (is_large && recall(memo.text, hashes, count))
         return true;
@@ -62,8 +62,7 @@ bool stamp_hash_contents(char *const *paths, size_t count, const char *memo_fold
         if (!(count == 1 ? hash_file(paths[0], hashes, err)
                          : stamp_hash_contents(paths + i, 1, memo_folder, told, hashes + i, err)))
             return false;
-    error ignored; /* without it the next start is only slower */
-    if (is_large && before.is_sound)
-        file_replace(memo.text, hashes, count * sizeof *hashes, true, &ignored);
+    if (is_large && before.is_sound) /* without it the next start is only slower */
+        cache_entry_keep(memo.text, hashes, count * sizeof *hashes);
     return true;
 }

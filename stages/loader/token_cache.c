@@ -11,6 +11,7 @@
 
 #include "base/file.h"
 #include "base/hash.h"
+#include "cache_folder.h"
 
 enum { BLOCK_TOKENS = 4096, PLANES = 8, BLOCK_BYTES = BLOCK_TOKENS * PLANES };
 
@@ -37,6 +38,8 @@ struct token_cache {
     size_t mapped_bytes;
     const corpus_record *records;
     const block_entry *blocks;
+    token_cache_mender *rebuild;
+    void *rebuild_context;
     int64_t loaded_block;
     block_planes planes;
 };
@@ -87,19 +90,44 @@ const corpus_record *token_cache_records(const token_cache *cache) {
     return cache->records;
 }
 
+void token_cache_mend_by(token_cache *cache, token_cache_mender *rebuild, void *context) {
+    cache->rebuild = rebuild;
+    cache->rebuild_context = context;
+}
+
 /* Blocks are read, not mapped, so that the loader's memory does not grow with the corpus. */
+static bool read_block(token_cache *cache, const block_entry *entry) {
+    char packed[LZ4_COMPRESSBOUND(BLOCK_BYTES)];
+    return descriptor_read_at(cache->descriptor, packed, (size_t)entry->bytes, entry->offset) &&
+           hash_bytes(0, packed, (size_t)entry->bytes) == entry->hash &&
+           LZ4_decompress_safe(packed, (char *)cache->planes, (int)entry->bytes, BLOCK_BYTES) == BLOCK_BYTES;
+}
+
+/* The same data gives the same blocks, so the tables stay, and their hashes vouch for the new file. */
+static bool replace_file(token_cache *cache, error *err) {
+    struct stat held, named;
+    if (fstat(cache->descriptor, &held) == 0 && stat(cache->path, &named) == 0 && held.st_ino == named.st_ino)
+        unlink(cache->path); /* otherwise another run has replaced it already */
+    if (!cache->rebuild)
+        return true;
+    if (!cache->rebuild(cache->rebuild_context, err))
+        return wrap(err, "rebuilding the damaged token cache %s", cache->path);
+    close(cache->descriptor);
+    cache->descriptor = open(cache->path, O_RDONLY | O_CLOEXEC);
+    return true;
+}
+
 static bool load_block(token_cache *cache, int64_t index, error *err) {
     const block_entry *entry = &cache->blocks[index];
-    char packed[LZ4_COMPRESSBOUND(BLOCK_BYTES)];
     if (cache->loaded_block == index)
         return true;
-    if (!descriptor_read_at(cache->descriptor, packed, (size_t)entry->bytes, entry->offset))
-        return fail_errno(err, ERR_SYSTEM, "reading the token cache %s", cache->path);
-    if (hash_bytes(0, packed, (size_t)entry->bytes) != entry->hash ||
-        LZ4_decompress_safe(packed, (char *)cache->planes, (int)entry->bytes, BLOCK_BYTES) != BLOCK_BYTES) {
-        unlink(cache->path);
-        return fail(err, ERR_SYSTEM, "the token cache %s was damaged and has been removed; run again to rebuild it",
-                    cache->path);
+    cache->loaded_block = -1;
+    if (!read_block(cache, entry)) {
+        if (!replace_file(cache, err))
+            return false;
+        if (!read_block(cache, entry))
+            return fail(err, ERR_SYSTEM,
+                        "the token cache %s is damaged as soon as it is written; loader.cache moves it", cache->path);
     }
     cache->loaded_block = index;
     return true;
@@ -138,7 +166,7 @@ static bool write_failed(const token_cache_writer *writer, error *err) {
 
 /* The draft's lock makes one builder of a file at a time, and lets the next reuse what a killed one left. */
 static int lock_draft(const char *draft) {
-    int descriptor = open(draft, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    int descriptor = open(draft, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, CACHE_ENTRY_MODE);
     struct stat held, named;
     if (descriptor < 0)
         return -1;
@@ -166,7 +194,8 @@ bool token_cache_create(const char *path, token_cache_writer **out, error *err) 
     }
     file_path spool = path_format("%s.records", path);
     writer->file = fdopen(descriptor, "w+");
-    writer->spool = fopen(spool.text, "w+e");
+    const int spooled = open(spool.text, O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC | O_NOFOLLOW, CACHE_ENTRY_MODE);
+    writer->spool = spooled < 0 ? NULL : fdopen(spooled, "w+");
     unlink(spool.text);
     *out = writer;
     return (writer->file && writer->spool && ftruncate(descriptor, 0) == 0) || write_failed(writer, err);

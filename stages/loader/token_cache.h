@@ -13,7 +13,9 @@ bool token_cache_open(const char *path, bool is_trusted, corpus *out, json_t **n
 void token_cache_close(token_cache *cache);
 
 const corpus_record *token_cache_records(const token_cache *cache);
-/* A damaged block is an error, and removes the file, so that the next start rebuilds it. */
+/* Writes the file anew, once a damaged block has been found and the file removed. */
+typedef bool token_cache_mender(void *context, error *err);
+void token_cache_mend_by(token_cache *cache, token_cache_mender *rebuild, void *context);
 bool token_cache_read(token_cache *cache, int64_t first, int64_t count, int32_t *ids, int32_t *labels, error *err);
 
 typedef struct token_cache_writer token_cache_writer;

@@ -33,22 +33,8 @@ const char *layout_offload_name(offload_level level) {
     return names[level];
 }
 
-/* A number of bytes, or of K, M, G or T, which are powers of 1024 and may be followed by B or iB. */
-static bool parse_size(const char *text, int64_t *bytes) {
-    static const char units[] = "KMGT";
-    char *end;
-    double size = strtod(text, &end);
-    const bool is_decimal = end > text && strspn(text, "0123456789.") == (size_t)(end - text);
-    end += strspn(end, " ");
-    const char *unit = *end ? strchr(units, *end & ~0x20) : NULL;
-    if (unit && *unit)
-        size = ldexp(size, 10 * (int)(unit - units + 1)), end += 1 + text_equal(end + 1, "iB");
-    *bytes = size >= 1 && size < 0x1p62 ? (int64_t)size : 0;
-    return is_decimal && *bytes > 0 && (!*end || text_equal(end, "B"));
-}
-
 bool layout_check(layout_settings *settings, error *err) {
-    if (settings->device_memory && !parse_size(settings->device_memory, &settings->limit_bytes))
+    if (settings->device_memory && !size_parse(settings->device_memory, &settings->limit_bytes))
         return fail_key(err, "device_memory", "must be a size above 0, such as 12G, 512M or a number of bytes");
     if (settings->offload_blocks != OPTION_UNSET &&
         (settings->offload == OFFLOAD_NONE || settings->offload == OFFLOAD_AUTO))

@@ -181,6 +181,7 @@ def test_synthetic_rows(tmp_path):
         ("d/**/**/*", "Zabcde"),
         ("mes données/é [1].txt", "f"),
         ("mes données", "f"),
+        ("mes donn?es/*", "f"),
     ],
 )
 def test_files_folders_and_globs(tmp_path, monkeypatch, pattern, found):
@@ -442,14 +443,13 @@ def test_a_cache_with_damaged_tables_is_rebuilt(tmp_path, damage):
     assert run.rows() == rows
 
 
-def test_a_damaged_block_never_becomes_rows(tmp_path):
-    run = cached(tmp_path, "some text")
+def test_a_damaged_block_is_built_again_when_it_is_met(tmp_path):
+    run = cached(tmp_path, STORIES.read_bytes()[:9000].decode(errors="ignore"))
     rows = run.rows()
     (path,) = cache_files(tmp_path)
-    path.write_bytes(flipped(path.read_bytes(), 3))
-    done = gradpipe("data", run.manifest, code=1)
-    assert (done.stdout, f"{path} was damaged" in done.stderr) == ("", True)
-    assert run.rows() == rows
+    whole = path.read_bytes()
+    path.write_bytes(flipped(whole, len(whole) // 2))
+    assert run.rows() == rows and path.read_bytes() == whole
 
 
 def test_runs_that_start_together_share_one_cache_file(tmp_path):

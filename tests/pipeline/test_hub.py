@@ -186,7 +186,7 @@ def test_a_run_keeps_its_commits_when_main_moves(hub, files):
 
 
 def test_data_globs_read_as_local_ones_do(hub):
-    names = ["a.jsonl", "data/.b.jsonl", "data/deep/c #1.jsonl", "data/test-0.jsonl", "data/train-0.jsonl"]
+    names = ["a.jsonl", "data/.b.jsonl", "data/more-train/c #1.jsonl", "data/test-0.jsonl", "data/train-0.jsonl"]
     content = {name: row(number) for number, name in enumerate([*names, "data/train-1.jsonl"])}
     hub.push("datasets/acme/rows", content)
     hub.push("datasets/acme/rows", {"a.jsonl": row(9)}, branch="refs/convert/parquet")
@@ -199,8 +199,9 @@ def test_data_globs_read_as_local_ones_do(hub):
         return [each["input_ids"][0] for each in run.rows(f"loader.data={source}")]
 
     assert first_ids(f"{DATA}/data/train-*.jsonl") == [4, 5] and len(hub.sent) == 2
-    for glob, expected in {"*.jsonl": [0], "data/": [2, 3, 4, 5], "**/*.jsonl": [0, 2, 3, 4, 5]}.items():
+    for glob, expected in {"*.jsonl": [0], "data/": [2, 4, 5], "**/train*.jsonl": [4, 5]}.items():
         assert first_ids(f"{DATA}/{glob}") == first_ids(f"local/{glob}") == expected
+    assert len(hub.sent) == 4  # the held-out file is not even downloaded
     assert first_ids(f"{DATA}@refs/convert/parquet/a.jsonl,{DATA}@refs%2Fconvert%2Fparquet/*") == [9, 9]
     refused("data", run.manifest, f"loader.data={DATA}/*.csv", naming=["loader.data", "*.csv", "data/test-0.jsonl"])
     refused("data", run.manifest, f"loader.data={DATA}", naming=["which files", "a.jsonl"])
@@ -229,7 +230,8 @@ def test_a_cache_without_a_listing_serves_offline_and_is_completed_online(hub, m
         shutil.rmtree(listings)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert generate().stdout == generate(trained).stdout
-    assert "the hub may have more" in gradpipe("data", run.manifest, f"loader.data={DATA}/*.jsonl").stderr
+    assert len(run.rows()) == 1
+    refused("data", run.manifest, f"loader.data={DATA}/*.jsonl", naming=["matches 1 cached", "the hub may have more"])
     monkeypatch.delenv("HF_HUB_OFFLINE")
     assert len(run.rows(f"loader.data={DATA}/*.jsonl")) == 2
 

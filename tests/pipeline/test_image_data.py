@@ -31,9 +31,10 @@ def labelled(rows):
     return [(int(row["pixels"][0, 0, 0]), row["label"], row["class"]) for row in rows]
 
 
-def class_folders(folder, names, each=1):
+def class_folders(folder, names, each=1, first=0):
     return write_files(
-        folder, {f"{name}/{i:03}.png": plain(at * each + i) for at, name in enumerate(names) for i in range(each)}
+        folder,
+        {f"{name}/{i:03}.png": plain(first + at * each + i) for at, name in enumerate(names) for i in range(each)},
     )
 
 
@@ -47,11 +48,13 @@ def test_class_folders_are_sorted_and_stray_files_passed_over(tmp_path):
     files = {name: plain(number) for name, number in images.items()} | dict.fromkeys(strays, b"\0\1junk")
     run = ImageRun(tmp_path, write_files(tmp_path / "data", files | {"cover.png": plain(9)}))
     assert labelled(run.rows()) == [(1, 0, "10"), (2, 1, "2"), (3, 1, "2"), (4, 2, "Zebra"), (5, 3, "ant é")]
-    assert "cover.png: passed over" in run.output.stderr and "like that: 4" in run.output.stderr
+    assert "cover.png is passed over" in run.output.stderr
     shown = gradpipe(*run.command("data", data=f"{tmp_path}/data/[1Z]*/*.png")).stdout.splitlines()
     assert shown[1] == f"row 2: label Zebra (class 1), from {tmp_path}/data/Zebra/c.png"
     report = run.check(data=f"{tmp_path}/data/", batch=2)
     assert [report[key] for key in ("images", "rows", "classes", "steps", "image_size")] == [5, 5, 4, 3, 8]
+    listed = {str(Path(path).relative_to(tmp_path / "data")) for path in report["ignored_files"]}
+    assert listed == {*strays, "cover.png", ".cache"} - {".cache/x.png"}
 
 
 def test_tar_shards_are_labelled_by_key_or_by_folder(tmp_path):
@@ -136,7 +139,7 @@ TWO_IMAGES, TWO_LABELS = idx(np.zeros((2, 4, 4))), idx(np.arange(2))
     [
         ({"notes.txt": b"words"}, ["holds no image"]),
         ({"a.png": plain(1), "b.png": plain(2)}, ["needs two"]),
-        ({"train/a/1.png": plain(1), "val/a/1.png": plain(2)}, ["holds splits", "data/train"]),
+        ({"train/a/1.png": plain(1), "val/a/1.png": plain(2), "more/a/1.png": plain(3)}, ["more/a/1.png", "neither"]),
         ({"0.tar.gz": b""}, ["0.tar.gz", "plain .tar"]),
         ({"0.tar": b"junk" * 300}, ["0.tar", "not a plain tar"]),
         ({IMAGES: TWO_IMAGES}, [IMAGES, LABELS]),
@@ -157,7 +160,7 @@ def test_a_tar_that_is_cut_short_is_refused(tmp_path):
 
 def test_held_out_classes_are_matched_by_name(tmp_path):
     valid = class_folders(tmp_path / "valid", ["dog", "emu", "fox"])
-    run = ImageRun(tmp_path, class_folders(tmp_path / "train", ["cat", "dog", "fox"]), valid=valid)
+    run = ImageRun(tmp_path, class_folders(tmp_path / "train", ["cat", "dog", "fox"], first=9), valid=valid)
     run.refused("loader.valid", valid / "emu/000.png", "none of the 3 classes")
     (batch,) = run.deal([("valid", 0)], on_bad_record="skip")["batches"]
     assert batch["label"].tolist() == [1, 2] and numbers(batch["pixels"]) == [0, 2]
@@ -233,10 +236,11 @@ def test_batches_are_the_same_for_any_workers_replicas_and_resume(tmp_path, augm
     files = {
         f"{'ab'[i % 2]}/{i}.jpg": encoded(picture(90 + i, 140 - i, i), "JPEG") if i % 5 else b"" for i in range(17)
     }
+    same_pixels = {name: raw + b"\0" for name, raw in files.items() if raw and name.startswith("a/")}
     run = ImageRun(
         tmp_path,
         write_files(tmp_path / "data", files),
-        valid=tmp_path / "data/a",
+        valid=write_files(tmp_path / "valid", same_pixels),
         augment=augment,
         image_size=64,
         batch=4,

@@ -31,11 +31,11 @@ def safetensors_bytes(path):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     base = tmp_path_factory.mktemp("trained")
-    return resnet_run(base, run__steps=40, loader__valid=base / "photos").run()
+    return resnet_run(base, run__steps=40, loader__valid=write_classes(base / "others", contrast=63)).run()
 
 
 def test_it_learns_and_eval_and_predict_agree(trained):
-    last, photos, final = trained.records("eval")[-1], trained.folder.parent / "photos", trained.folder / "final"
+    last, photos, final = trained.records("eval")[-1], trained.folder.parent / "others", trained.folder / "final"
     assert last["accuracy"] == last["top5_accuracy"] == 1 and last["loss"] < trained.records("eval")[0]["loss"] / 2
     assert trained.records("step")[-1]["images_per_second"] > 0
     names = {"config.json", "gradpipe.json", "model.safetensors", "preprocessor_config.json"}

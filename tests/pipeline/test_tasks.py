@@ -216,8 +216,9 @@ def test_a_trainers_impossible_model_is_refused(shown_to_trainer, fact):
 def test_a_head_keeps_its_classes(shown_to_trainer):
     labelled("neg", "pos")
     labelled(2, name="b.jsonl")
+    labelled("pos", name="c.jsonl")
     seen = shown_to_trainer(
-        "data = x=a.jsonl, y=b.jsonl\nvalid = z=a.jsonl", "classify", classes=["pos", "neg", "so-so"]
+        "data = x=a.jsonl, y=b.jsonl\nvalid = z=c.jsonl", "classify", classes=["pos", "neg", "so-so"]
     )
     assert (seen["data"]["classes"], seen["data"]["tasks"]) == (["pos", "neg", "so-so"], ["x", "y", "z"])
     arrays = seen["arrays"]
