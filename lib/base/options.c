@@ -202,7 +202,7 @@ static bool assign(const option_group *group, const option *row, const char *tex
 
 /* Reads the flag at arguments[*at], and its value if that is the next word. */
 static bool read_argument(const option_group *groups, int count, char **arguments, int *at, json_t *values,
-                          error *err) {
+                          json_t *seen, error *err) {
     const char *word = arguments[*at], *name = word + strspn(word, "-"), *equals = strchrnul(name, '=');
     char key[64];
     snprintf(key, sizeof key, "%.*s", (int)(equals - name), name);
@@ -211,6 +211,9 @@ static bool read_argument(const option_group *groups, int count, char **argument
         nearest_offer(&nearest, row->name);
         if (!text_equal(row->name, key) && !(word[1] != '-' && !key[1] && key[0] == row->name[0]))
             continue;
+        if (json_object_get(seen, row->name))
+            return fail_key(err, row->name, "is given twice");
+        json_object_set_new(seen, row->name, json_true());
         if (*equals)
             return assign(group, row, equals[1] ? equals + 1 : row->fallback, values, err);
         if (row->place.type == OPTION_FLAG)
@@ -224,18 +227,20 @@ static bool read_argument(const option_group *groups, int count, char **argument
 
 bool options_parse(const option_group *groups, int count, char **arguments, text_list *words, json_t **values,
                    error *err) {
-    json_t *canonical = json_object();
+    /* A stage's later option overrides an earlier one, but on a command line one of the two would be lost. */
+    json_t *canonical = json_object(), *seen = words ? json_object() : NULL;
     EACH_OPTION (group, row, groups)
         CHECK(assign(group, row, row->fallback, canonical, err));
     bool ok = true;
     for (int at = 0; ok && at < count; at++) {
         if (arguments[at][0] == '-' && arguments[at][1])
-            ok = read_argument(groups, count, arguments, &at, canonical, err);
+            ok = read_argument(groups, count, arguments, &at, canonical, seen, err);
         else if (words)
             PUSH(words, text_copy(arguments[at]));
         else
             ok = fail(err, ERR_INPUT, "unexpected argument \"%s\"", arguments[at]);
     }
+    json_decref(seen);
     if (ok && values)
         *values = canonical;
     else
@@ -271,6 +276,11 @@ void options_print_help(const option_group *groups) {
 
 text_list options_command(int argc, char **argv, const char *operands, const char *summary, const option *rows,
                           void *values) {
+    return options_command_values(argc, argv, operands, summary, rows, values, NULL);
+}
+
+text_list options_command_values(int argc, char **argv, const char *operands, const char *summary, const option *rows,
+                                 void *values, json_t **spelled) {
     const option_group groups[] = {{rows, values}, {0}};
     char usage[256];
     snprintf(usage, sizeof usage, "usage: gradpipe %s%s%s%s", argv[0], *operands ? " " : "", operands,
@@ -288,7 +298,7 @@ text_list options_command(int argc, char **argv, const char *operands, const cha
         wanted += **slot && **slot != '[';
     text_list_free(&slots);
     error err;
-    if (options_parse(groups, argc - 1, argv + 1, &words, NULL, &err)) {
+    if (options_parse(groups, argc - 1, argv + 1, &words, spelled, &err)) {
         if (words.count == wanted || (words.count > wanted && strstr(operands, "...")))
             return words;
         error_set(&err, ERR_INPUT, "%s", usage);

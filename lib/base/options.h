@@ -90,6 +90,7 @@ typedef struct {
 } option_group;
 
 /* Reads `--name=value`, `--name value` and bare flags. Other words go to `words`, or are refused if that is NULL.
+ * With `words`, an option that is given twice is refused.
  * `values`, unless NULL, gets an object with every option's value in one canonical spelling (null if unset).
  * Texts borrow from the arguments. */
 bool options_parse(const option_group *groups, int count, char **arguments, text_list *words, json_t **values,
@@ -102,3 +103,6 @@ void options_print_help(const option_group *groups);
  * ends in "...". On anything else it prints why and exits. argv[0] is the command's name. */
 text_list options_command(int argc, char **argv, const char *operands, const char *summary, const option *rows,
                           void *values);
+/* The same, for a command that must know which options were given: `spelled` is options_parse's `values`. */
+text_list options_command_values(int argc, char **argv, const char *operands, const char *summary, const option *rows,
+                                 void *values, json_t **spelled);

@@ -38,3 +38,27 @@ bool model_file_check(const char *folder, const char *name, error *err) {
                 "%s is a link to %s, outside the model's folder; if that file belongs to the model, copy it there",
                 path.text, target);
 }
+
+bool model_file_is_template(const char *name) {
+    return text_equal(name, path_join(CHAT_TEMPLATES_FOLDER, path_name(name)).text) && text_ends(name, ".jinja");
+}
+
+bool model_file_content(const json_t *source, buffer *out, error *err) {
+    const char *path = json_get_text(source, "path");
+    json_t *text = json_object_get(source, "text"), *changes = json_object_get(source, "changes"), *whole;
+    buffer_append(out, json_string_value(text), json_string_length(text));
+    if (!path || !changes)
+        return !path || file_read(path, out, err);
+    if (!json_read_file(path, &whole, err))
+        return false;
+    json_object_update(whole, changes);
+    json_append(out, whole, 0);
+    json_decref(whole);
+    return true;
+}
+
+bool model_file_write(const char *folder, const char *name, const buffer *content, error *err) {
+    const file_path path = path_join(folder, name);
+    return (!strchr(name, '/') || folder_make(path_folder(path.text).text, err)) &&
+           file_replace(path.text, content->items, content->count, true, err);
+}

@@ -33,6 +33,7 @@ static bool check_fit(const inference *self, frozen_home frozen, error *err) {
 bool inference_load(inference *self, device *on, int64_t most_ids, bool caching, error *err) {
     const int64_t prompt_rows = adapter_prompt_rows(&self->config.adapter), tokens = prompt_rows + most_ids;
     self->device = on;
+    self->most_ids = most_ids;
     self->config.frozen = true;
     const frozen_home frozen = {.type = model_source_type(&self->source)};
     if (!on->counting && !(model_check_device(&self->config, on, err) &&
@@ -47,20 +48,38 @@ bool inference_load(inference *self, device *on, int64_t most_ids, bool caching,
     return model_start(self->model, &self->source, 0, err);
 }
 
+static void unload(inference *self) {
+    tape_free(&self->tape);
+    ragged_free(&self->rows);
+    model_free(self->model);
+    free(self->logits);
+    self->model = NULL;
+}
+
+bool inference_make_room(inference *self, int64_t most_ids, error *err) {
+    if (most_ids <= self->most_ids)
+        return true;
+    /* A device keeps its memory until it is closed. */
+    const device_settings settings = self->device->settings;
+    const bool caching = self->rows.caching;
+    unload(self);
+    device_free(self->device);
+    self->device = NULL;
+    device *on;
+    return device_open(settings, &on, err) &&
+           inference_load(self, on, MIN(2 * most_ids, inference_context(self)), caching, err);
+}
+
 bool inference_outline(inference *self, const char *typed, error *err) {
     return inference_open(self, typed, err) &&
            inference_load(self, device_open_counting((device_settings){.table = "ref", .threads = 1}), 1, false, err);
 }
 
 void inference_close(inference *self) {
-    if (self->model) {
-        tape_free(&self->tape);
-        ragged_free(&self->rows);
-        model_free(self->model);
-    }
+    if (self->model)
+        unload(self);
     device_free(self->device);
     model_config_free(&self->config);
-    free(self->logits);
 }
 
 static const float *run_loaded(inference *self) {

@@ -10,6 +10,7 @@ typedef struct {
     image_framing framing; /* of a vision model, to which an image is one id */
     /* From inference_load on. */
     device *device;
+    int64_t most_ids;
     model *model;
     ragged_batch rows;
     tape tape;
@@ -23,6 +24,8 @@ int64_t inference_context(const inference *self);
 /* Takes over the device, and refuses a model that it cannot hold. With `caching`, a text can be continued without going
  * over it again. */
 bool inference_load(inference *self, device *on, int64_t most_ids, bool caching, error *err);
+/* Loads it again if `most_ids` is more than it has room for. What it had cached is then lost. */
+bool inference_make_room(inference *self, int64_t most_ids, error *err);
 /* Opens and loads on a counting device, which checks every name, shape and type and reads no weight. */
 bool inference_outline(inference *self, const char *typed, error *err);
 void inference_close(inference *self);

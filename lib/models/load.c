@@ -57,8 +57,6 @@ static bool open_named_base(const char *typed, const adapter_settings *settings,
         return wrap(err, "%s", typed);
     if (!open_base(base.text, with_weights, out, config, err))
         return wrap(err, "the base model of %s", typed);
-    if (has_tokenizer(out->adapter_folder.text))
-        out->companions = out->adapter_folder;
     return true;
 }
 
@@ -86,10 +84,17 @@ bool model_source_open(const char *typed, const char *adapter, bool with_weights
     const bool has_base = is_adapter ? open_named_base(typed, &settings, with_weights, out, config, err)
                                      : open_base(typed, with_weights, out, config, err);
     config->adapter = settings;
+    if (*out->adapter_folder.text && has_tokenizer(out->adapter_folder.text))
+        out->companions = out->adapter_folder;
     if (has_base && (!*out->adapter_folder.text || fit_adapter(out, config, err)))
         return true;
     model_config_free(config);
     return false;
+}
+
+const char *model_source_generation_folder(const model_source *source) {
+    const char *own = source->adapter_folder.text;
+    return *own && path_exists(path_join(own, "generation_config.json").text) ? own : source->base.folder.text;
 }
 
 dtype model_source_type(const model_source *source) {

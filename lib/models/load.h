@@ -9,7 +9,7 @@ typedef struct {
     model_location base;
     file_path base_name;      /* as an adapter that is made from it should name it */
     file_path adapter_folder; /* empty if there is none */
-    file_path companions;     /* the folder with the tokenizer and the generation settings */
+    file_path companions;     /* the folder with the tokenizer.json: the adapter's if that has one */
     int64_t base_seed;        /* of a base with random weights, if an adapter states it; else -1 */
 } model_source;
 
@@ -17,6 +17,8 @@ typedef struct {
  * whole model `typed`. Without `with_weights`, a hub's are not fetched. A failure leaves nothing to free. */
 bool model_source_open(const char *typed, const char *adapter, bool with_weights, model_source *out,
                        model_config *config, error *err);
+/* The folder whose generation_config.json counts, if there is one: the adapter's, else the base's. */
+const char *model_source_generation_folder(const model_source *source);
 /* The type in which the base's files have all their matrices; else fp32. */
 dtype model_source_type(const model_source *source);
 

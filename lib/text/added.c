@@ -4,7 +4,7 @@ enum { TRIE_END = 256, ANY_CHARACTER = 0x110000 };
 
 static bool read_token(added_tokens *self, const json_t *entry, const vocabulary *known, int32_t *next_id, error *err) {
     text_span content = part_span(json_object_get(entry, "content"));
-    added_token token = {.normalized = !json_get_flag(entry, "special")};
+    added_token token = {.normalized = !json_get_flag(entry, "special"), .special = json_get_flag(entry, "special")};
     if (!content.text)
         return fail(err, ERR_INPUT, "content must be a string");
     if (!part_flag(entry, "single_word", &token.single_word, err) || !part_flag(entry, "lstrip", &token.lstrip, err) ||
@@ -103,6 +103,13 @@ void added_free(added_tokens *self) {
     matcher_free(&self->normalized);
 }
 
+bool added_has_special(const added_tokens *self) {
+    EACH (token, &self->tokens)
+        if (token->special)
+            return true;
+    return false;
+}
+
 int32_t added_id(const added_tokens *self, text_span content) {
     int32_t index = vocabulary_id(&self->contents, content);
     return index < 0 ? -1 : self->tokens.items[index].id;
@@ -133,7 +140,7 @@ static bool touches_word(text_span text, size_t start, size_t end) {
            (end < text.size && (unicode_classes[unicode_at(text.text, end)] & UNICODE_WORD));
 }
 
-/* The token found ends at scan->searched. One that fails single_word still hides those that overlap it. */
+/* The token found ends at scan->searched. One that is passed over still hides those that overlap it. */
 static const added_token *search(added_scan *scan) {
     for (size_t at = scan->searched; scan->matcher->trie.count && at < scan->text.size; at++) {
         if (!scan->matcher->first_bytes[(unsigned char)scan->text.text[at]])
@@ -142,7 +149,8 @@ static const added_token *search(added_scan *scan) {
         if (!token)
             continue;
         scan->searched = at + token->pattern.count;
-        if (!token->single_word || !touches_word(scan->text, at, scan->searched))
+        if (!(token->special && scan->added->splits_special) &&
+            (!token->single_word || !touches_word(scan->text, at, scan->searched)))
             return token;
         at = scan->searched - 1;
     }

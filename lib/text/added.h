@@ -7,7 +7,7 @@
 
 typedef struct {
     int32_t id;
-    bool single_word, lstrip, rstrip, normalized;
+    bool single_word, lstrip, rstrip, normalized, special;
     buffer pattern; /* the content, normalized if the token asks for that */
 } added_token;
 
@@ -23,12 +23,15 @@ typedef struct {
     vocabulary contents; /* to indexes into `tokens` */
     pair_table by_id;    /* (id, 0) to the same */
     added_matcher raw, normalized;
+    bool splits_special; /* so special tokens are ordinary text */
 } added_tokens;
 
-/* `self` starts zeroed, and is to be freed after a failure too. As in the reference, a token has the id of its content
- * in `known`, or else the next one after those; the id that the file states plays no part. */
+/* `self` starts zeroed but for splits_special, and is to be freed after a failure too. As in the reference, a token has
+ * the id of its content in `known`, or else the next one after those; the id that the file states plays no part. */
 bool added_read(added_tokens *self, const json_t *root, const vocabulary *known, const normalizer *rules, error *err);
 void added_free(added_tokens *self);
+
+bool added_has_special(const added_tokens *self);
 
 /* -1, or a span whose `text` is NULL, when there is no such token. */
 int32_t added_id(const added_tokens *self, text_span content);

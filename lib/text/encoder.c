@@ -176,7 +176,7 @@ bool token_encode(token_encoder *encoder, const char *text, size_t size, bool co
     const tokenizer *self = encoder->tokenizer;
     encoder->out = out;
     encoder->gave_up = false;
-    if (!self->path) {
+    if (self->is_bytes) {
         encode_bytes(text, size, out);
     } else if (size) {
         fit_cache(encoder, size);

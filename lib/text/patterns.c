@@ -138,11 +138,11 @@ const known_pattern pattern_gpt2 = {
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+", true, match_gpt2,
     separates_kinds};
 static const known_pattern llama3 = {GROUPING_DIGITS("\\p{N}{1,3}"), true, match_llama3, separates_kinds};
-static const known_pattern qwen = {GROUPING_DIGITS("\\p{N}"), true, match_qwen, separates_kinds};
+const known_pattern pattern_qwen = {GROUPING_DIGITS("\\p{N}"), true, match_qwen, separates_kinds};
 static const known_pattern bloom = {" ?[^(\\s|[.,!?…。，、\u0964\u06D4\u060C])]+", false, match_bloom, separates_bloom};
 
 const known_pattern *pattern_find(text_span regex) {
-    static const known_pattern *const patterns[] = {&pattern_gpt2, &llama3, &qwen, &bloom};
+    static const known_pattern *const patterns[] = {&pattern_gpt2, &llama3, &pattern_qwen, &bloom};
     for (size_t i = 0; i < COUNT(patterns); i++)
         if (strlen(patterns[i]->regex) == regex.size && memcmp(patterns[i]->regex, regex.text, regex.size) == 0)
             return patterns[i];

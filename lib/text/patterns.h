@@ -16,6 +16,7 @@ typedef struct {
 
 /* The one built into ByteLevel. */
 extern const known_pattern pattern_gpt2;
+extern const known_pattern pattern_qwen;
 
 /* NULL when `regex` is not known. */
 const known_pattern *pattern_find(text_span regex);

@@ -5,27 +5,35 @@
 #include "base/hash.h"
 #include "text/pipeline.h"
 
-static bool read_begin_token(tokenizer *self, const json_t *special, error *err) {
-    const json_t *ids = json_object_get(special, "ids"), *id = json_array_get(ids, 0);
-    if (self->begin_id >= 0 || json_array_size(ids) > 1)
+static bool read_special_ids(tokenizer *self, const json_t *special, bool closes, error *err) {
+    const json_t *ids = json_object_get(special, "ids");
+    if (!closes && (self->begin_id >= 0 || json_array_size(ids) > 1))
         return fail(err, ERR_INPUT, "more than one token before the text is not supported");
-    if (!json_is_integer(id) || json_integer_value(id) < 0 || json_integer_value(id) >= self->size)
-        return fail(err, ERR_INPUT, "the token before the text has no id in the vocabulary");
-    self->begin_id = (int32_t)json_integer_value(id);
+    for (size_t i = 0; i < MAX(json_array_size(ids), 1); i++) {
+        const json_t *id = json_array_get(ids, i);
+        if (!json_is_integer(id) || json_integer_value(id) < 0 || json_integer_value(id) >= self->size)
+            return fail(err, ERR_INPUT, "the token %s the text has no id in the vocabulary",
+                        closes ? "after" : "before");
+        if (closes)
+            PUSH(&self->closing_ids, (int32_t)json_integer_value(id));
+        else
+            self->begin_id = (int32_t)json_integer_value(id);
+    }
     return true;
 }
 
 static bool read_template(void *target, const json_t *part, error *err) {
     const json_t *items = json_object_get(part, "single"), *specials = json_object_get(part, "special_tokens");
+    bool has_text = false;
     for (size_t i = 0; i < json_array_size(items); i++) {
         const json_t *item = json_array_get(items, i);
-        if (json_object_get(item, "Sequence"))
-            return true;
         const char *name = json_get_text(json_object_get(item, "SpecialToken"), "id");
-        if (!read_begin_token(target, name ? json_object_get(specials, name) : NULL, err))
+        if (!has_text && json_object_get(item, "Sequence"))
+            has_text = true;
+        else if (!read_special_ids(target, name ? json_object_get(specials, name) : NULL, has_text, err))
             return false;
     }
-    return fail(err, ERR_INPUT, "single has no place for the text");
+    return has_text || fail(err, ERR_INPUT, "single has no place for the text");
 }
 
 static bool read_pipeline(tokenizer *self, const json_t *root, error *err) {
@@ -50,40 +58,44 @@ static char *absolute_folder(const char *path) {
     return folder ? folder : text_copy(path_folder(path).text);
 }
 
-static bool read_file(tokenizer *self, const char *path, error *err) {
-    json_t *root;
-    if (!json_read_file(path, &root, err))
+static bool read_json(tokenizer *self, const char *path, json_t **out, error *err) {
+    const text_span builtin = builtin_tokenizer_text();
+    const uint64_t builtin_hash = self->file_hash = hash_bytes(0, builtin.text, builtin.size);
+    if (!self->path) {
+        *out = json_loadb(builtin.text, builtin.size, 0, NULL);
+        CHECK(*out);
+    } else if (!hash_file(path, &self->file_hash, err) || !json_read_file(path, out, err)) {
         return false;
-    self->path = text_copy(path_join(self->folder, path_name(path)).text);
-    bool ok = read_pipeline(self, root, err) || wrap(err, "%s", path);
-    json_decref(root);
-    return ok;
-}
-
-static bool read_builtin(tokenizer *self, text_span text, error *err) {
-    json_t *root = json_loadb(text.text, text.size, 0, NULL);
-    CHECK(root);
-    bool ok = read_pipeline(self, root, err);
-    json_decref(root);
-    return ok;
+    }
+    self->is_bytes = self->file_hash == builtin_hash;
+    return true;
 }
 
 static bool read_source(tokenizer *self, const char *source, error *err) {
-    const text_span builtin = builtin_tokenizer_text();
-    uint64_t builtin_hash = hash_bytes(0, builtin.text, builtin.size), hash = builtin_hash;
-    file_path path = path_is_folder(source) ? path_join(source, "tokenizer.json") : path_format("%s", source);
-    self->folder = text_equal(source, "bytes") ? NULL : absolute_folder(path.text);
-    bool ok = (!self->folder || hash_file(path.text, &hash, err)) &&
-              (hash == builtin_hash ? read_builtin(self, builtin, err) : read_file(self, path.text, err)) &&
-              companions_read(self, err);
-    self->fingerprint = hash_number(hash, (uint64_t)self->end_id);
+    const file_path path = path_is_folder(source) ? path_join(source, "tokenizer.json") : path_format("%s", source);
+    if (!text_equal(source, "bytes")) {
+        self->folder = absolute_folder(path.text);
+        self->path = text_copy(path_join(self->folder, path_name(path.text)).text);
+    }
+    json_t *root = NULL;
+    const bool ok = read_json(self, path.text, &root, err) && companions_apply(self, root, err) &&
+                    (read_pipeline(self, root, err) || wrap(err, "%s", path.text)) && companions_find_end(self, err);
+    json_decref(root);
+    amendments_number_tokens(self);
+    self->is_bytes &= !json_object_size(self->amendments);
     return ok;
 }
 
 bool tokenizer_open(const char *source, tokenizer **out, error *err) {
+    return tokenizer_open_adapted(source, NULL, out, err);
+}
+
+bool tokenizer_open_adapted(const char *source, const char *adapter_folder, tokenizer **out, error *err) {
     unicode_prepare();
     tokenizer *self = NEW(tokenizer);
     self->begin_id = -1;
+    self->amendments = json_object();
+    self->adapter_folder = adapter_folder ? realpath(adapter_folder, NULL) : NULL;
     bool ok = read_source(self, source, err);
     if (!ok)
         tokenizer_free(self);
@@ -100,7 +112,10 @@ void tokenizer_free(tokenizer *self) {
     bpe_free(&self->model);
     free(self->path);
     free(self->folder);
-    free(self->config);
+    free(self->adapter_folder);
+    free(self->closing_ids.items);
+    json_decref(self->settings);
+    json_decref(self->amendments);
     free(self);
 }
 
@@ -116,8 +131,29 @@ int32_t tokenizer_end_id(const tokenizer *self) {
     return self->end_id;
 }
 
+const token_list *tokenizer_closing_ids(const tokenizer *self) {
+    return &self->closing_ids;
+}
+
+int32_t tokenizer_named_id(const tokenizer *self, const char *key) {
+    return companion_named_id(self, self->settings, key);
+}
+
+const json_t *tokenizer_setting(const tokenizer *self, const char *key) {
+    return json_object_get(self->settings, key);
+}
+
+uint64_t tokenizer_file_fingerprint(const tokenizer *self) {
+    return hash_number(self->file_hash, (uint64_t)self->end_id);
+}
+
 uint64_t tokenizer_fingerprint(const tokenizer *self) {
-    return self->fingerprint;
+    uint64_t hash = tokenizer_file_fingerprint(self);
+    if (json_object_size(self->amendments))
+        hash = json_hash(hash, self->amendments);
+    if (self->closing_ids.count)
+        hash = hash_bytes(hash, self->closing_ids.items, self->closing_ids.count * sizeof *self->closing_ids.items);
+    return self->added.splits_special && added_has_special(&self->added) ? hash_text(hash, "split") : hash;
 }
 
 static bool seam_is_safe(const tokenizer *self, seam place) {

@@ -1,4 +1,5 @@
-/* Text to token ids and back, exactly as the `tokenizers` library does it for a tokenizer.json.
+/* Text to token ids and back, exactly as the `tokenizers` library does it for a tokenizer.json, with the
+ * tokens and settings that transformers takes from the files beside it.
  *
  * A tokenizer is immutable once open and may be shared between threads; each thread encodes with its own encoder. */
 #pragma once
@@ -12,6 +13,8 @@ typedef VECTOR(int32_t) token_list;
 /* `source` is "bytes", a tokenizer.json, or a folder that holds one. A part that is not supported is refused by
  * name, with the file. docs/tokenizer.md lists the parts. */
 bool tokenizer_open(const char *source, tokenizer **out, error *err);
+/* The same, with the settings or the chat templates that an adapter's folder has, unless that is NULL or empty. */
+bool tokenizer_open_adapted(const char *source, const char *adapter_folder, tokenizer **out, error *err);
 void tokenizer_free(tokenizer *self);
 
 /* The highest id plus one. */
@@ -20,13 +23,31 @@ int32_t tokenizer_size(const tokenizer *self);
 int32_t tokenizer_begin_id(const tokenizer *self);
 /* The end-of-text id, or -1 when the files do not tell. */
 int32_t tokenizer_end_id(const tokenizer *self);
-/* Changes whenever the ids of any text, or the two ids above, could: it hashes the file's bytes and the end id. */
-uint64_t tokenizer_fingerprint(const tokenizer *self);
+/* The ids that the tokenizer itself puts after a text. */
+const token_list *tokenizer_closing_ids(const tokenizer *self);
+/* The id of the token that a setting such as pad_token names, or -1. */
+int32_t tokenizer_named_id(const tokenizer *self, const char *key);
+/* Whether naming it as the padding would leave the ids of every text as they are. */
+bool tokenizer_can_pad_with(const tokenizer *self, int32_t id);
+/* A setting such as model_max_length, or NULL. */
+const json_t *tokenizer_setting(const tokenizer *self, const char *key);
 
-/* What a model folder needs so that transformers loads this tokenizer: a new object from file name to
- * {"path": FILE} or {"text": CONTENT}. A folder made of these opens with the same fingerprint, unless a config.json
- * there gives an end id to a tokenizer that has none. */
-json_t *tokenizer_files(const tokenizer *self);
+/* Changes whenever the ids of any text, or the ids above, could. */
+uint64_t tokenizer_fingerprint(const tokenizer *self);
+/* Of tokenizer.json and the end id alone. For most tokenizers it is the fingerprint too. */
+uint64_t tokenizer_file_fingerprint(const tokenizer *self);
+
+/* The model that a tokenizer is exported with. */
+typedef struct {
+    const char *model_type;    /* or NULL */
+    int64_t classified_tokens; /* the most that a classifier reads of a text; 0 for a language model */
+    int32_t pad_id;            /* a classifier's, or -1 */
+    bool drops_closing;        /* the classifier reads its texts without the closing ids */
+} tokenizer_use;
+
+/* What a model folder needs so that AutoTokenizer gives this tokenizer's ids: a new object from file name to what
+ * model_file_content takes. */
+json_t *tokenizer_files(const tokenizer *self, const tokenizer_use *use);
 
 /* An encoder borrows its tokenizer. It gathers a cache of words, up to 4 MiB, so keep it from one text to the next. */
 token_encoder *token_encoder_new(const tokenizer *self);

@@ -13,19 +13,15 @@ static void add_json(companion_list *out, const char *name, json_t *value) {
 }
 
 static bool check_name(const char *fact, const char *name, error *err) {
-    return !strchr(name, '/') ||
+    return !strchr(name, '/') || model_file_is_template(name) ||
            fail(err, ERR_INPUT, "%s names the file %s, which would lie outside the model's folder", fact, name);
 }
 
-/* `source` is {"path": FILE} or {"text": CONTENT}. */
 static bool add_file(companion_list *out, const char *name, const json_t *source, error *err) {
     if (!check_name("the loader's fact `tokenizer`", name, err))
         return false;
     PUSH(out, (companion){.name = text_copy(name)});
-    buffer *content = &out->items[out->count - 1].content;
-    const json_t *text = json_object_get(source, "text");
-    buffer_append(content, json_string_value(text), json_string_length(text));
-    return !json_get_text(source, "path") || file_read(json_get_text(source, "path"), content, err);
+    return model_file_content(source, &out->items[out->count - 1].content, err);
 }
 
 static json_t *token_id(const json_t *tokenizer, const char *key) {
@@ -70,15 +66,34 @@ static void add_stop_ids(json_t *settings, const json_t *tokenizer) {
 
 static bool add_generation_settings(companion_list *out, const json_t *model, const json_t *config,
                                     const json_t *tokenizer, error *err) {
-    static const char *const inherited[] = {"bos_token_id", "eos_token_id", "pad_token_id"};
-    file_path path = path_join(json_get_text(model, "folder"), "generation_config.json");
+    /* Without the file, transformers takes these from the config. */
+    static const char *const inherited[] = {"bos_token_id",
+                                            "eos_token_id",
+                                            "pad_token_id",
+                                            "do_sample",
+                                            "temperature",
+                                            "top_k",
+                                            "top_p",
+                                            "min_p",
+                                            "typical_p",
+                                            "repetition_penalty",
+                                            "no_repeat_ngram_size",
+                                            "num_beams",
+                                            "bad_words_ids",
+                                            "suppress_tokens",
+                                            "begin_suppress_tokens",
+                                            "min_length",
+                                            "max_length",
+                                            "min_new_tokens",
+                                            "max_new_tokens"};
+    const char *own = json_get_text(model, "generation_folder"), *folder = own ? own : json_get_text(model, "folder");
+    file_path path = path_join(folder, "generation_config.json");
     json_t *settings;
     if (!path_exists(path.text)) {
         settings = json_object();
         for (size_t i = 0; i < COUNT(inherited); i++)
             json_object_set(settings, inherited[i], json_object_get(config, inherited[i]));
-    } else if (!model_file_check(json_get_text(model, "folder"), path_name(path.text), err) ||
-               !json_read_file(path.text, &settings, err)) {
+    } else if (!model_file_check(folder, path_name(path.text), err) || !json_read_file(path.text, &settings, err)) {
         return false;
     }
     adopt_token_ids(settings, tokenizer);
@@ -98,6 +113,7 @@ bool companions_gather(const json_t *model, const json_t *export, const json_t *
     if (json_is_object(config)) { /* an adapter has none, or transformers would take it for a whole model */
         config = json_deep_copy(config);
         adopt_token_ids(config, tokenizer);
+        json_object_set(config, "pad_token_id", json_object_get(tokenizer, "pad_id"));
         json_object_update_new(config, json_build("{ss ss}", "dtype", "float32", "torch_dtype", "float32"));
         add_json(out, "config.json", config);
     }
@@ -115,7 +131,7 @@ bool companions_gather(const json_t *model, const json_t *export, const json_t *
 bool companions_write(const companion_list *companions, const char *folder, json_t *files, error *err) {
     EACH (file, companions) {
         const buffer *content = &file->content;
-        if (!file_replace(path_join(folder, file->name).text, content->items, content->count, true, err))
+        if (!model_file_write(folder, file->name, content, err))
             return false;
         json_object_set_new(
             files, file->name,

@@ -33,6 +33,9 @@ token_batch batch_builder_view(const batch_builder *batch) {
 
 void batch_builder_end_record(batch_builder *batch, int64_t length, record_origin origin) {
     const int64_t record = batch->record_count++;
+    while (batch->ending.loses_padding && length > 1 &&
+           batch->input_ids[batch->token_count + length - 1] == batch->ending.pad_id)
+        length--;
     for (int64_t i = 0; i < (origin.class_id >= 0 ? length : 1); i++)
         batch->labels[batch->token_count + i] = LABEL_IGNORED;
     batch->classes[record] = origin.class_id;

@@ -8,10 +8,18 @@ typedef struct {
     int64_t longest_row, most_records;
 } row_shape;
 
+/* How a record that has a class ends. */
+typedef struct {
+    int64_t closing_count; /* of ids that the tokenizer puts after a text, which a cut leaves in place */
+    int32_t pad_id;
+    bool loses_padding; /* at its end */
+} classified_ending;
+
 /* Arrays with room for a batch, and how much of them is filled. */
 typedef struct {
     int32_t *input_ids, *labels, *records, *rows, *classes, *tasks, *files, *lines;
     int64_t token_count, record_count, row_count;
+    classified_ending ending;
 } batch_builder;
 
 int64_t batch_builder_bytes(int64_t rows, row_shape shape);

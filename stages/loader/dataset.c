@@ -147,6 +147,7 @@ static bool open_source(loader *self, error *err) {
     self->has_chats = rows->rules.keeps_prompts = first->has_chats;
     self->shape = (row_shape){settings->seq_len, self->packs ? settings->seq_len : 1};
     rows->rules.pack = self->packs;
+    rows->closing_count = self->ending.closing_count;
     rows->cuts_text = self->packs && !first->has_whole_records;
     return true;
 }

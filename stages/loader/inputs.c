@@ -13,10 +13,16 @@ static bool open_tokenizer(loader *self, error *err) {
     if (typed && !(model_locate_tokenizer(typed, &source, err) && tokenizer_open(source.text, &self->tokenizer, err)))
         return blame(err, "run.tokenizer");
     if (!typed && !self->framing.size && folder && path_exists(path_join(folder, "tokenizer.json").text) &&
-        !tokenizer_open(folder, &self->tokenizer, err))
+        !tokenizer_open_adapted(folder, json_get_text(stage_fact(self->stage, "model"), "adapter_folder"),
+                                &self->tokenizer, err))
         return false;
     const tokenizer *words = self->tokenizer;
-    stage_fingerprint(self->stage, "run.tokenizer", words ? tokenizer_fingerprint(words) : 0);
+    /* The fingerprint of data files is that of their ids, so it tells whether a setting matters to this run. */
+    stage_fingerprint(self->stage, "run.tokenizer",
+                      !words                  ? 0
+                      : self->settings.source ? tokenizer_fingerprint(words)
+                                              : tokenizer_file_fingerprint(words));
+    loader_settle_padding(self);
     if (words)
         chat_open(words, &self->chat, &self->no_chat); /* a failure matters only to chats */
     return true;
@@ -24,9 +30,15 @@ static bool open_tokenizer(loader *self, error *err) {
 
 void loader_publish_tokenizer(const loader *self) {
     const tokenizer *words = self->tokenizer;
-    json_t *fact = words ? json_build("{so si si}", "files", tokenizer_files(words), "begin_id",
+    const json_t *config = json_object_get(stage_fact(self->stage, "model"), "config");
+    const tokenizer_use use = {json_get_text(config, "model_type"),
+                               self->settings.task == TASK_CLASSIFY ? self->settings.seq_len : 0, self->ending.pad_id,
+                               self->drops_closing};
+    json_t *fact = words ? json_build("{so si si}", "files", tokenizer_files(words, &use), "begin_id",
                                       tokenizer_begin_id(words), "end_id", tokenizer_end_id(words))
                          : json_object();
+    if (words && use.pad_id >= 0)
+        json_object_set_new(fact, "pad_id", json_integer(use.pad_id));
     if (self->has_chats && chat_is_default(self->chat))
         json_object_set_new(json_object_get(fact, "files"), "chat_template.jinja",
                             json_build("{so}", "text", json_text(chat_text(self->chat))));

@@ -25,6 +25,8 @@ typedef struct {
     row_shape shape; /* over all splits */
     bool packs;      /* some training rows */
     bool has_chats;
+    classified_ending ending;
+    bool drops_closing; /* so the exported tokenizer puts nothing after a text */
     row_order order;
     source_steps *source; /* in place of the training split and its order, or NULL */
     int32_t source_task;
@@ -58,6 +60,12 @@ void loader_publish_tokenizer(const loader *self);
 bool loader_check_named_fields(const loader *self, error *err);
 parse_rules loader_parse_rules(const loader *self);
 file_path loader_cache_folder(const loader *self);
+
+/* ---- padding.c ---- */
+
+/* Fills in `ending` and `drops_closing`, once the tokenizer is open. */
+void loader_settle_padding(loader *self);
+batch_builder loader_batch_builder(const loader *self, void *memory, int64_t rows);
 
 /* ---- labels.c ---- */
 

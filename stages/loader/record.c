@@ -60,6 +60,9 @@ static bool encode_text(parser *p, const char *text, size_t size, bool first, bo
         return token_encoder_refuse(p->encoder, err);
     if (last)
         PUSH(ids, tokenizer_end_id(words));
+    if (p->rules->fields.classifies)
+        EACH (id, tokenizer_closing_ids(words))
+            PUSH(ids, *id);
     record_label_as_is(p->out);
     return check_vocabulary(p, from, err);
 }
@@ -70,8 +73,7 @@ bool record_add_text(parser *p, const char *text, size_t size, bool first, bool 
     return encode_text(p, text, size, first, last, err);
 }
 
-/* A classifier's text gets no end-of-text: it is read at its last token, and transformers adds none when it predicts.
- */
+/* A classifier's text gets no end-of-text, only what the tokenizer itself appends when transformers predicts. */
 static bool add_text_field(parser *p, field text, error *err) {
     bool classifies = p->rules->fields.classifies;
     const char *value = json_string_value(text.value);

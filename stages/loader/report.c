@@ -140,7 +140,8 @@ static bool lists_id(const json_t *ids, int32_t id) {
 
 /* A model that was tuned for chat lists the end of its turn among the ids at which it stops. */
 static bool model_stops_at(const loader *self, const json_t *model, int32_t id) {
-    const char *folder = json_get_text(model, "folder");
+    const char *folder =
+        json_get_text(model, json_get_text(model, "generation_folder") ? "generation_folder" : "folder");
     const json_t *of_config = json_object_get(json_object_get(model, "config"), "eos_token_id");
     json_t *generation = NULL;
     error ignored; /* the checkpointer judges this file */

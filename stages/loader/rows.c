@@ -169,6 +169,12 @@ bool row_set_append(const row_set *set, int64_t row, batch_builder *batch, error
         if (!corpus_read(set->data, start, length, batch->input_ids + batch->token_count,
                          batch->labels + batch->token_count, err))
             return false;
+        const int64_t closing = batch->ending.closing_count, whole_end = corpus_record_at(set->data, index + 1).start,
+                      closing_at = batch->token_count + length - closing;
+        if (closing && closing < length && start + length < whole_end &&
+            !corpus_read(set->data, whole_end - closing, closing, batch->input_ids + closing_at,
+                         batch->labels + closing_at, err))
+            return false;
         const corpus_record record = corpus_record_at(set->data, index);
         batch_builder_end_record(batch, length, (record_origin){record.label - 1, .file = record.file, record.line});
     }

@@ -98,7 +98,7 @@ static portion portion_of(loader *self, const lane *asker, int slot, int64_t row
     char *start = trainers->memory.base + slot_offset(self, trainers, asker, slot);
     return (portion){divide_up(rows * asker->replica, self->replicas),
                      divide_up(rows * (asker->replica + 1), self->replicas),
-                     batch_builder_in(start, loader_share(self), self->shape), (uint8_t *)start + builder_bytes(self),
+                     loader_batch_builder(self, start, loader_share(self)), (uint8_t *)start + builder_bytes(self),
                      self->pool ? NEW_ARRAY(image_row, loader_share(self)) : NULL};
 }
 

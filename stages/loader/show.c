@@ -118,7 +118,7 @@ static bool show_source(const loader *self, void *memory, error *err) {
         if (!source_await_step(self->source, &made, err))
             return false;
         for (size_t i = 0; i < made->rows.count && index < wanted; i++) {
-            batch_builder row = batch_builder_in(memory, 1, self->shape);
+            batch_builder row = loader_batch_builder(self, memory, 1);
             source_row_append(&made->rows.items[i], self->source_task, &row);
             print_row(self, &row, index++);
         }
@@ -136,7 +136,7 @@ static bool show_files(const loader *self, void *memory, error *err) {
                                       : loader_is_endless(self) ? order->batch
                                                                 : in_epoch);
     for (int64_t index = 0; ok && index < MIN(wanted, in_epoch) && !ferror(stdout); index++) {
-        batch_builder row = batch_builder_in(memory, 1, self->shape);
+        batch_builder row = loader_batch_builder(self, memory, 1);
         ok = split_rows_append(&self->splits[SPLIT_TRAIN], order_row(order, (order_place){1, 0}, index), &row, err);
         if (ok && self->framing.size)
             ok = loader_show_image(self, index, row.classes[0], err);

@@ -75,6 +75,10 @@ static bool fit_record(source_rows *self, error *err) {
                         SOURCE_NAME ":%" PRId64 ": the record is longer than loader.seq_len, %" PRId64 " tokens",
                         self->line, rules.seq_len);
     note(self, fates[fate], false);
+    const size_t closing = (size_t)self->closing_count;
+    if (closing < (size_t)rules.seq_len)
+        memmove(record->ids.items + rules.seq_len - closing, record->ids.items + record->ids.count - closing,
+                closing * sizeof *record->ids.items);
     record->ids.count = fate == RECORD_TRUNCATED ? (size_t)rules.seq_len : 0;
     return true;
 }

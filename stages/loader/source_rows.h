@@ -35,7 +35,8 @@ typedef struct {
     command command;
     parse_rules parsing;
     row_rules rules;
-    bool cuts_text; /* wherever a row ends, rather than starting a new one */
+    bool cuts_text;        /* wherever a row ends, rather than starting a new one */
+    int64_t closing_count; /* of ids at a record's end that truncation keeps */
 
     token_encoder *encoder;
     int64_t line, unusable_in_a_row;

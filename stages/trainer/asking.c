@@ -7,7 +7,8 @@ bool asking_open(asking *self, const char *typed, const asking_settings *setting
         return !settings->tokenizer || fail(err, ERR_INPUT, "--tokenizer: %s reads images", typed);
     file_path source = self->model.source.companions;
     if ((settings->tokenizer && !model_locate_tokenizer(settings->tokenizer, &source, err)) ||
-        !tokenizer_open(source.text, &self->tokenizer, err))
+        !tokenizer_open_adapted(source.text, settings->tokenizer ? NULL : self->model.source.adapter_folder.text,
+                                &self->tokenizer, err))
         return false;
     self->encoder = token_encoder_new(self->tokenizer);
     return true;
@@ -35,4 +36,21 @@ bool asking_encode(asking *self, const char *text, size_t size, token_list *ids,
     if (!token_encode(self->encoder, text, size, false, ids))
         return token_encoder_refuse(self->encoder, err);
     return asking_check_ids(self, ids, err);
+}
+
+bool asking_each_line(bool (*answer)(const char *text, size_t size, error *err), int64_t *count, error *err) {
+    static const char byte_order_mark[] = "\xef\xbb\xbf";
+    char *line = NULL;
+    size_t room = 0;
+    bool ok = true;
+    *count = 0;
+    for (ssize_t size; ok && (size = getline(&line, &room, stdin)) >= 0;) {
+        const char *text = line + (++*count == 1 && text_starts(line, byte_order_mark) ? strlen(byte_order_mark) : 0),
+                   *end = line + size;
+        while (end > text && (end[-1] == '\n' || end[-1] == '\r'))
+            end--;
+        ok = answer(text, (size_t)(end - text), err) || wrap(err, "line %" PRId64, *count);
+    }
+    free(line);
+    return ok && (feof(stdin) || fail_errno(err, ERR_INPUT, "reading standard input"));
 }

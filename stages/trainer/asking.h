@@ -33,3 +33,6 @@ bool asking_load(asking *self, const asking_settings *settings, int64_t most_ids
 /* Appends the id that opens a text, if the tokenizer has one, and the text's. */
 bool asking_encode(asking *self, const char *text, size_t size, token_list *ids, error *err);
 bool asking_check_ids(const asking *self, const token_list *ids, error *err);
+
+/* Hands each line of standard input to `answer`, without its ending, and counts them. */
+bool asking_each_line(bool (*answer)(const char *text, size_t size, error *err), int64_t *count, error *err);

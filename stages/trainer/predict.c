@@ -1,6 +1,10 @@
 #include "predict.h"
 
 #include "asking.h"
+#include "formats/checkpoint.h"
+#include "formats/run_folder.h"
+
+enum { USUAL_TEXT_TOKENS = 2048 };
 
 typedef struct {
     const char *text, *prompt;
@@ -13,8 +17,10 @@ typedef struct {
 static const option options[] = {
     {"text", AT(text), .help = "The text to classify. Without it, each line of standard input is one."},
     {"prompt", AT(prompt), .help = "The same as --text."},
-    {"seq-len", AT(most_tokens), .fallback = "2048", .min = 1, .max = 1 << 24,
-     .help = "A longer text loses its end, as does one over the model's limit."},
+    {"seq-len", AT(most_tokens), .min = 1, .max = 1 << 24,
+     .help =
+         "A longer text is cut, as is one over the model's limit. Unless set, it is the length that the classifier was "
+         "trained at."},
     {"top", AT(top), .fallback = "1", .min = 1,
      .help = "How many labels to print, the likeliest first. --json has them all."},
     {"json", AT(json), .fallback = "false",
@@ -30,13 +36,16 @@ static const char *class_name(size_t id) {
     return json_string_value(json_array_get(asked.model.config.classes, id));
 }
 
-/* The likeliest class that comes after `last`, which is -1 for none. */
-static size_t next_likeliest(const float *logits, int64_t last) {
-    int64_t best = -1;
-    for (int64_t id = 0; id < model_outputs(&asked.model.config); id++)
-        if ((last < 0 || class_precedes(logits[last], last, logits[id], id)) && (best < 0 || logits[id] > logits[best]))
-            best = id;
-    return (size_t)MAX(best, 0);
+static int likeliest_first(const void *a, const void *b, void *context) {
+    const float *logits = context;
+    const int64_t x = *(const int64_t *)a, y = *(const int64_t *)b;
+    if (isnan(logits[x]) || isnan(logits[y]))
+        return isnan(logits[x]) == isnan(logits[y]) ? (x > y) - (x < y) : isnan(logits[x]) ? 1 : -1;
+    return class_precedes(logits[y], y, logits[x], x) - class_precedes(logits[x], x, logits[y], y);
+}
+
+static bool flush_answer(error *err) {
+    return fflush(stdout) == 0 || fail_errno(err, ERR_SYSTEM, "writing standard output");
 }
 
 static void print_json(const char *file, const float *logits, size_t best, double sum) {
@@ -58,18 +67,21 @@ static void print_json(const char *file, const float *logits, size_t best, doubl
 /* `file` is NULL for a text. */
 static bool print_answer(const char *file, const float *logits, error *err) {
     const int64_t classes = model_outputs(&asked.model.config);
-    const size_t best = next_likeliest(logits, -1);
+    int64_t *ranked = NEW_ARRAY(int64_t, classes);
+    for (int64_t id = 0; id < classes; id++)
+        ranked[id] = id;
+    qsort_r(ranked, (size_t)classes, sizeof *ranked, likeliest_first, (void *)logits);
+    const size_t best = (size_t)ranked[0];
     double sum = 0;
     for (int64_t id = 0; id < classes; id++)
         sum += exp((double)logits[id] - logits[best]);
     if (settings.json)
         print_json(file, logits, best, sum);
-    size_t id = best;
-    for (int64_t shown = 0; !settings.json && shown < MIN(settings.top, classes);
-         shown++, id = next_likeliest(logits, (int64_t)id))
-        text_print_line(stdout, "%s%s%s  %.4f", file ? file : "", file ? ": " : "", class_name(id),
-                        exp((double)logits[id] - logits[best]) / sum);
-    return fflush(stdout) == 0 || fail_errno(err, ERR_SYSTEM, "writing standard output");
+    for (int64_t place = 0; !settings.json && place < MIN(settings.top, classes); place++)
+        text_print_line(stdout, "%s%s%s  %.4f", file ? file : "", file ? ": " : "", class_name((size_t)ranked[place]),
+                        exp((double)logits[ranked[place]] - logits[best]) / sum);
+    free(ranked);
+    return flush_answer(err);
 }
 
 static bool answer_image(const char *path, error *err) {
@@ -81,34 +93,67 @@ static bool answer_image(const char *path, error *err) {
     return ok;
 }
 
-static bool answer(const char *text, size_t size, error *err) {
-    if (asked.model.config.images)
-        return answer_image(path_format("%.*s", (int)MIN(size, PATH_MAX), text).text, err);
+/* Cuts the text between the ids that the tokenizer puts around it, and takes off the padding, which transformers does
+ * not read. Behind a learned prompt, peft reads the last position whatever it holds. */
+static void fit_text(token_list *ids) {
+    const model_config *config = &asked.model.config;
+    const token_list *closing = tokenizer_closing_ids(asked.tokenizer);
+    const size_t most = (size_t)settings.most_tokens, opening = tokenizer_begin_id(asked.tokenizer) >= 0,
+                 kept = most > closing->count ? most - closing->count : most;
+    if (ids->count > kept &&
+        text_equal(json_string_value(tokenizer_setting(asked.tokenizer, "truncation_side")), "left"))
+        memmove(ids->items + opening, ids->items + ids->count - (kept - opening),
+                (kept - opening) * sizeof *ids->items);
+    ids->count = MIN(ids->count, kept);
+    EACH (id, closing)
+        if (ids->count < most)
+            PUSH(ids, *id);
+    const int64_t pad_id =
+        adapter_prompt_rows(&config->adapter) ? -1 : json_get_integer(config->json, "pad_token_id", -1);
+    while (ids->count > 1 && ids->items[ids->count - 1] == pad_id)
+        ids->count--;
+}
+
+static bool answer_text(const char *text, size_t size, error *err) {
     token_list ids = {0};
     bool ok =
         asking_encode(&asked, text, size, &ids, err) && (ids.count > 0 || fail(err, ERR_INPUT, "the text is empty"));
-    ok = ok &&
-         print_answer(NULL, inference_logits(&asked.model, ids.items, MIN((int64_t)ids.count, settings.most_tokens), 0),
-                      err);
+    if (ok)
+        fit_text(&ids);
+    ok = ok && asking_check_ids(&asked, &ids, err) && inference_make_room(&asked.model, (int64_t)ids.count, err) &&
+         print_answer(NULL, inference_logits(&asked.model, ids.items, (int64_t)ids.count, 0), err);
     free(ids.items);
     return ok;
 }
 
-/* Blank lines are passed over. */
+/* An empty line gets as many lines as any other, so that the answers stay beside their texts. */
+static bool answer_line(const char *text, size_t size, error *err) {
+    if (size && asked.model.config.images)
+        return answer_image(path_format("%.*s", (int)MIN(size, PATH_MAX), text).text, err);
+    if (size)
+        return answer_text(text, size, err);
+    for (int64_t line = 0; line < (settings.json ? 1 : MIN(settings.top, model_outputs(&asked.model.config))); line++)
+        puts(settings.json ? "{\"label\":null,\"probabilities\":null,\"logits\":null}" : "");
+    return flush_answer(err);
+}
+
 static bool answer_lines(error *err) {
-    static const char byte_order_mark[] = "\xef\xbb\xbf";
-    char *line = NULL;
-    size_t room = 0;
-    bool ok = true;
-    for (int64_t number = 1, size; ok && (size = getline(&line, &room, stdin)) >= 0; number++) {
-        const char *text = line + (number == 1 && text_starts(line, byte_order_mark) ? strlen(byte_order_mark) : 0),
-                   *end = line + size;
-        while (end > text && (end[-1] == '\n' || end[-1] == '\r'))
-            end--;
-        ok = end == text || answer(text, (size_t)(end - text), err) || wrap(err, "line %" PRId64, number);
-    }
-    free(line);
-    return ok;
+    return asking_each_line(answer_line, &(int64_t){0}, err);
+}
+
+/* The run's seq_len, which an export has as its tokenizer's model_max_length; else no limit. */
+static int64_t trained_length(void) {
+    const model_source *source = &asked.model.source;
+    const char *folder = *source->adapter_folder.text ? source->adapter_folder.text : source->base.folder.text;
+    json_t *saved = NULL;
+    if (!(checkpoint_is(folder) ? checkpoint_read_index(folder, &saved, &(error){0})
+                                : json_read_file(path_join(folder, FINAL_STAMP).text, &saved, &(error){0})))
+        saved = NULL;
+    const char *of_run = json_get_text(json_object_get(saved, "identity"), "loader.seq_len");
+    const int64_t length =
+        of_run ? strtoll(of_run, NULL, 10) : json_integer_value(tokenizer_setting(asked.tokenizer, "model_max_length"));
+    json_decref(saved);
+    return length > 0 ? length : INT64_MAX;
 }
 
 /* Without files, each line of standard input names one. */
@@ -134,10 +179,12 @@ static bool predict(const text_list *words, error *err) {
         return predict_images(words, err);
     if (words->count > 1)
         return fail(err, ERR_INPUT, "%s reads text, not image files; give it with --text", typed);
+    if (settings.most_tokens == OPTION_UNSET)
+        settings.most_tokens = trained_length();
     settings.most_tokens = MIN(settings.most_tokens, inference_context(&asked.model));
     const char *text = settings.text ? settings.text : settings.prompt;
-    return asking_load(&asked, &settings.asking, settings.most_tokens, false, err) &&
-           (text ? answer(text, strlen(text), err) : answer_lines(err));
+    return asking_load(&asked, &settings.asking, MIN(settings.most_tokens, USUAL_TEXT_TOKENS), false, err) &&
+           (text ? answer_text(text, strlen(text), err) : answer_lines(err));
 }
 
 int predict_main(int argc, char **argv) {

@@ -110,6 +110,10 @@ void trainer_publish_model(trainer *self) {
                               "folder", json_text(self->source.companions.text), "config", config->json, "classes",
                               config->saved_classes, "trains_vocabulary", config->adapter.kind == ADAPTER_NONE,
                               "learns_positions", config->learns_positions);
+    if (*self->source.adapter_folder.text)
+        json_object_update_new(fact, json_build("{so so}", "adapter_folder",
+                                                json_text(self->source.adapter_folder.text), "generation_folder",
+                                                json_text(model_source_generation_folder(&self->source))));
     if (config->images)
         json_object_update_new(fact, json_build("{sb sI sO*}", "images", true, "pass_images", self->pass_tokens,
                                                 "preprocessor", config->preprocessor));

@@ -104,7 +104,7 @@ def test_predict_takes_texts_as_people_give_them(tmp_path, bases):
     folder = classifier(tmp_path, bases["gpt2"], "prompt", examples(48), examples(12), run__steps=2).run().folder
     one, other = (gradpipe("predict", folder, "--text", text).stdout for text in ("ab", "xyz"))
     assert one.split()[0] in LETTERS and one != other
-    assert gradpipe("predict", folder, input="\ufeffab\r\n\nxyz").stdout == one + other
+    assert gradpipe("predict", folder, input="\ufeffab\r\n\nxyz").stdout == one + "\n" + other
     assert gradpipe("predict", folder, "--text", "abxyz", "--seq-len", 2).stdout == one
     assert answer("predict", folder, "--text", "a" * 61 + "x" * 99) == answer("predict", folder, "--text", "a" * 61)
     refused("predict", folder, "--text", "", naming=["empty"])

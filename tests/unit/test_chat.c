@@ -29,7 +29,7 @@ static model model_folder(bool has_added_tokens) {
     tokenizer *bytes;
     error err;
     assert_ok(tokenizer_open("bytes", &bytes, &err), &err);
-    json_t *files = tokenizer_files(bytes), *file;
+    json_t *files = tokenizer_files(bytes, &(tokenizer_use){0}), *file;
     const char *name;
     json_object_foreach (files, name, file)
         put(&self, name, json_get_text(file, "text"));

@@ -1,19 +1,16 @@
 /* What a tokenizer's files give: the end-of-text id, the files for a model folder, and refusals. */
+#include "formats/model_file.h"
 #include "tokenizers.h"
 
 /* Also checks that a folder made from the files opens as the same tokenizer. */
 static json_t *exported_files(const tokenizer *self) {
     error err;
     file_path copy = scratch_folder();
-    json_t *files = tokenizer_files(self), *file;
+    json_t *files = tokenizer_files(self, &(tokenizer_use){0}), *file;
     const char *name;
     json_object_foreach (files, name, file) {
         buffer content = {0};
-        if (json_get_text(file, "path"))
-            assert_ok(file_read(json_get_text(file, "path"), &content, &err), &err);
-        else
-            buffer_print(&content, "%s", json_get_text(file, "text"));
-        assert_ok(file_replace(path_join(copy.text, name).text, content.items, content.count, false, &err), &err);
+        assert_ok(model_file_content(file, &content, &err) && model_file_write(copy.text, name, &content, &err), &err);
         free(content.items);
     }
     tokenizer *reopened = open_source(copy.text);
@@ -44,14 +41,19 @@ TEST(the_end_id_comes_from_the_best_source_and_survives_export) {
     assert_end_id(-1, "text");
     write_json("tokenizer.json", llama);
     assert_end_id(8, "text");
-    write_json("config.json", "{`eos_token_id`: [5, 8]}");
-    assert_end_id(5, "text");
-    write_json("tokenizer_config.json", "{`tokenizer_class`: `LlamaTokenizer`, `eos_token`: null}");
-    assert_end_id(5, "text");
+    write_json("config.json", "{`eos_token_id`: [7, 8]}");
+    assert_end_id(7, "text");
+    write_json("tokenizer_config.json", "{`tokenizer_class`: `LlamaTokenizer`, `unk_token`: null, `eos_token`: null}");
+    assert_end_id(7, "text");
+    write_json("tokenizer_config.json", "{`tokenizer_class`: `LlamaTokenizer`, `unk_token`: null}");
+    assert_end_id(8, "text");
+    write_json("tokenizer_config.json", "{`eos_token`: `</s>`, `model_max_length`: 1000000000000000019884624838656}");
     write_json("special_tokens_map.json", "{`eos_token`: {`content`: `<s>`}}");
-    assert_end_id(7, "path");
-    write_json("tokenizer_config.json", "{`eos_token`: `a`, `model_max_length`: 1000000000000000019884624838656}");
-    assert_end_id(4, "text");
+    assert_end_id(7, "text");
+    write_json("tokenizer_config.json",
+               "{`tokenizer_class`: `TokenizersBackend`, `eos_token`: `</s>`, `added_tokens_decoder`: {"
+               "`7`: {`content`: `<s>`, `special`: true}, `8`: {`content`: `</s>`, `special`: true}}}");
+    assert_end_id(8, "path");
 }
 
 TEST(the_fingerprint_follows_the_end_id) {

@@ -1,0 +1,134 @@
+"""A folder's tokenizer against AutoTokenizer, as it is read and as it is exported."""
+
+import json
+
+import pytest
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+
+from harness import TINY_LLAMA, Run, gradpipe, hub_model, shared_file, write_json, write_records
+from tiny_tokenizers import END, PAD, added, byte_level, gpt2_like, llama_like, qwen_like, smollm_like, write_tokenizer
+
+TEXTS = [
+    "a 12  123",
+    " a<think> a</think> <b> a",
+    f"a{END} a {PAD}<img>",
+    "<s>a </s>  a<unk>",
+    "e\u0301 a<b>a ab",
+    "12",
+]
+GENERIC, GPT2, QWEN, LLAMA = (
+    {"tokenizer_class": name}
+    for name in ("PreTrainedTokenizerFast", "GPT2TokenizerFast", "Qwen2Tokenizer", "LlamaTokenizer")
+)
+THINKING = {"259": added(END), "261": added("</think>", False), "260": added("<think>", False)}
+
+# A tokenizer.json, its tokenizer_config.json, and other files.
+FOLDERS = {
+    "decoder": (qwen_like(), QWEN | {"added_tokens_decoder": THINKING}, {"config": {"model_type": "qwen3"}}),
+    "decoder-with-a-gap": (
+        gpt2_like(),
+        GENERIC | {"eos_token": END, "added_tokens_decoder": {"290": added("<b>")}},
+        {},
+    ),
+    "decoder-changes-flags": (gpt2_like(), GPT2 | {"added_tokens_decoder": {"259": added(END, rstrip=True)}}, {}),
+    "added-tokens-file": (gpt2_like(), GPT2, {"added_tokens": {"<b>": 261, "<think>": 260, END: 259}}),
+    "files-that-a-new-folder-ignores": (
+        gpt2_like(),
+        GPT2 | {"added_tokens_decoder": THINKING},
+        {"added_tokens": {"<b>": 262}, "special_tokens_map": {"eos_token": "<think>", "pad_token": PAD}},
+    ),
+    "extra-list": (gpt2_like(), GPT2 | {"extra_special_tokens": ["<b>", "<think>"], "pad_token": PAD}, {}),
+    "extra-object": (gpt2_like(), GPT2 | {"extra_special_tokens": {"image_token": "<img>"}, "b_token": "<b>"}, {}),
+    "additional": (gpt2_like(), GPT2 | {"additional_special_tokens": ["<think>", "12"]}, {}),
+    "old-end-of-text": (
+        gpt2_like([END, "</s>"]),
+        GPT2 | {"eos_token": END},
+        {
+            "special_tokens_map": {
+                "eos_token": "</s>",
+                "additional_special_tokens": ["<b>"],
+                "pad_token": added(PAD, lstrip=True),
+            }
+        },
+    ),
+    "assumed-by-the-class": (gpt2_like() | {"added_tokens": []}, {}, {"config": {"model_type": "gpt2"}}),
+    "prefix": (gpt2_like(), GPT2 | {"add_prefix_space": True}, {}),
+    "prefix-of-qwen": (qwen_like(), QWEN | {"add_prefix_space": True}, {}),
+    "prefix-off": (gpt2_like(pre_tokenizer=byte_level(add_prefix_space=True)), GPT2 | {"add_prefix_space": False}, {}),
+    "prefix-that-the-generic-class-ignores": (gpt2_like(), GENERIC | {"eos_token": END, "add_prefix_space": True}, {}),
+    "prefix-off-in-llama": (llama_like(), LLAMA | {"add_prefix_space": False}, {}),
+    "prefix-off-in-metaspace": (llama_like("first"), LLAMA | {"add_prefix_space": False}, {}),
+    "legacy": (llama_like("first"), LLAMA | {"legacy": True}, {}),
+    "legacy-that-mistral-ignores": (
+        llama_like("first"),
+        LLAMA | {"legacy": True, "eos_token": "</s>"},
+        {"config": {"model_type": "mistral"}},
+    ),
+    "split": (qwen_like(), QWEN | {"added_tokens_decoder": THINKING, "split_special_tokens": True}, {}),
+}
+
+
+def our_ids(folder):
+    lines = "".join(json.dumps(text) + "\n" for text in TEXTS)
+    return [json.loads(line) for line in gradpipe("tokenize", folder, input=lines).stdout.splitlines()]
+
+
+def auto_ids(folder):
+    return AutoTokenizer.from_pretrained(folder)(TEXTS, add_special_tokens=False).input_ids
+
+
+def assert_export_gives_the_rows(tmp_path, tokenizer, model_type="llama", vocabulary=300):
+    model = write_json(
+        tmp_path / "model/config.json", TINY_LLAMA | {"model_type": model_type, "vocab_size": vocabulary}
+    )
+    data = write_records(tmp_path / "texts.jsonl", [{"text": text} for text in TEXTS])
+    settings = {"run__steps": 1, "loader__seq_len": 64, "loader__pack": "false", "loader__shuffle": "false"}
+    run = Run(tmp_path, run__model=model, run__tokenizer=tokenizer, loader__data=data, **settings)
+    final = run.run().folder / "final"
+    exported = AutoTokenizer.from_pretrained(final)
+    assert [row["input_ids"] for row in run.rows()] == [
+        [*ids, exported.eos_token_id] for ids in exported(TEXTS).input_ids
+    ]
+    assert our_ids(final) == our_ids(tokenizer)
+    return final, exported
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_settings_beside_the_file(tmp_path, name):
+    tokenizer, config, files = FOLDERS[name]
+    folder = write_tokenizer(tmp_path / "source", tokenizer, tokenizer_config=config, **files)
+    assert our_ids(folder) == auto_ids(folder)
+    final, exported = assert_export_gives_the_rows(tmp_path, folder)
+    assert exported.eos_token_id == AutoTokenizer.from_pretrained(folder).eos_token_id
+    if name != "split":
+        alone = Tokenizer.from_file(str(final / "tokenizer.json"))
+        assert [each.ids for each in alone.encode_batch(TEXTS, add_special_tokens=False)] == our_ids(folder)
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "config", "model_type"),
+    [
+        (smollm_like(), GPT2, "llama"),
+        (llama_like(), LLAMA | {"legacy": False}, "llama"),
+        (llama_like(), LLAMA, "qwen2"),
+        (gpt2_like([END, PAD]), GPT2 | {"added_tokens_decoder": {"259": added(END)}}, "mistral"),
+        (gpt2_like([END, PAD]), GPT2 | {"added_tokens_decoder": {"259": added(END)}}, "qwen3"),
+    ],
+)
+def test_an_export_overrules_a_class_that_leaves_the_file(tmp_path, tokenizer, config, model_type):
+    folder = write_tokenizer(tmp_path / "source", tokenizer, tokenizer_config=config)
+    assert our_ids(folder) != auto_ids(folder)
+    assert_export_gives_the_rows(tmp_path, folder, model_type)
+
+
+def test_bytes_under_the_class_that_qwen2_imposes(tmp_path):
+    assert_export_gives_the_rows(tmp_path, "bytes", "qwen2")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["smollm2", "llama2"])
+def test_exports_of_real_tokenizers(tmp_path, name):
+    folder = hub_model("HuggingFaceTB/SmolLM2-135M") if name == "smollm2" else shared_file("tokenizers/llama2")
+    assert our_ids(folder) != auto_ids(folder)
+    assert_export_gives_the_rows(tmp_path, folder, vocabulary=49152)
