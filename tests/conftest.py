@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 pytest.register_assert_rewrite(
-    "harness", "group", "servers", "internet", "peers", "cases", "chaos", "stored_reference", "image_data"
+    "harness", "group", "servers", "internet", "peers", "cases", "chats", "chaos", "stored_reference", "image_data"
 )
 
 from harness import Run  # noqa: E402

@@ -4,7 +4,7 @@
 #include "text/chat_turns.h"
 
 /* Part of the fingerprint. Raise it with any change to how chats are rendered or their targets found. */
-enum { CHAT_RULES_VERSION = 1 };
+enum { CHAT_RULES_VERSION = 2 };
 
 struct chat_template {
     const tokenizer *tokens;
@@ -57,6 +57,18 @@ int32_t chat_end_id(const chat_template *self) {
     return self->inserts_end ? tokenizer_end_id(self->tokens) : self->plain.closing_id;
 }
 
+const chat_format *chat_plain_format(const chat_template *self) {
+    return &self->plain;
+}
+
+const tokenizer *chat_tokenizer(const chat_template *self) {
+    return self->tokens;
+}
+
+chat_places chat_places_of(const chat_template *self, bool has_tools) {
+    return has_tools && self->source.with_tools.name ? self->with_tools.places : self->plain.places;
+}
+
 uint64_t chat_fingerprint(const chat_template *self) {
     const chat_source *source = &self->source;
     uint64_t hash = hash_number(tokenizer_fingerprint(self->tokens), CHAT_RULES_VERSION);
@@ -80,28 +92,50 @@ static bool check_chat(const json_t *messages, const json_t *tools, error *err) 
     return true;
 }
 
+const chat_format *chat_choose_format(const chat_template *self, const chat_input *chat, error *err) {
+    if (!check_chat(chat->messages, chat->tools, err))
+        return NULL;
+    if (chat->tools && self->tools_failure.text[0]) {
+        error_set(err, ERR_INPUT, "%s", self->tools_failure.text);
+        return NULL;
+    }
+    return chat->tools && self->source.with_tools.name ? &self->with_tools : &self->plain;
+}
+
+static bool is_wanted(const chat_target *target, const bool *wanted) {
+    return !wanted || target->message < 0 || wanted[target->message];
+}
+
 /* Each of the default template's turns ends with the closing, which gives way to the id. */
-static bool encode_inserting_ends(const chat_template *self, token_encoder *encoder, text_span text,
-                                  const range_list *turns, token_list *ids, target_list *targets) {
+static bool encode_inserting_ends(const chat_template *self, token_encoder *encoder, const chat_rendering *rendering,
+                                  const bool *wanted, token_list *ids, target_list *targets) {
+    const text_span text = span_of(&rendering->whole.text);
     size_t done = 0;
-    EACH (turn, turns) {
-        size_t end = MAX(turn->end - self->plain.closing.count, turn->start);
-        byte_range answer = {turn->start - done, end - done};
-        if (!coverage_encode(self->tokens, encoder, span_slice(text, done, end), done > 0, &answer, 1, ids, targets))
+    EACH (turn, &rendering->targets) {
+        size_t end = MAX(turn->bytes.end - self->plain.closing.count, turn->bytes.start);
+        byte_range answer = {turn->bytes.start - done, end - done};
+        if (!coverage_encode(self->tokens, encoder, span_slice(text, done, end), done > 0, &answer,
+                             is_wanted(turn, wanted), ids, targets))
             return false;
         PUSH(ids, tokenizer_end_id(self->tokens));
-        PUSH(targets, true);
-        done = turn->end;
+        PUSH(targets, is_wanted(turn, wanted));
+        done = turn->bytes.end;
     }
     return coverage_encode(self->tokens, encoder, span_slice(text, done, text.size), done > 0, NULL, 0, ids, targets);
 }
 
-static bool encode_rendered(const chat_template *self, token_encoder *encoder, text_span text, const range_list *turns,
-                            token_list *ids, target_list *targets, error *err) {
+bool chat_encode_rendering(const chat_template *self, token_encoder *encoder, const chat_rendering *rendering,
+                           const bool *wanted, token_list *ids, target_list *targets, error *err) {
     const size_t id_count = ids->count, target_count = targets->count;
-    if (self->inserts_end
-            ? encode_inserting_ends(self, encoder, text, turns, ids, targets)
-            : coverage_encode(self->tokens, encoder, text, false, turns->items, turns->count, ids, targets))
+    range_list ranges = {0};
+    EACH (target, &rendering->targets)
+        if (is_wanted(target, wanted))
+            PUSH(&ranges, target->bytes);
+    bool ok = self->inserts_end ? encode_inserting_ends(self, encoder, rendering, wanted, ids, targets)
+                                : coverage_encode(self->tokens, encoder, span_of(&rendering->whole.text), false,
+                                                  ranges.items, ranges.count, ids, targets);
+    free(ranges.items);
+    if (ok)
         return true;
     ids->count = id_count;
     targets->count = target_count;
@@ -111,18 +145,12 @@ static bool encode_rendered(const chat_template *self, token_encoder *encoder, t
 static bool encode(const chat_template *self, token_encoder *encoder, chat_input chat, bool prompts, token_list *ids,
                    target_list *targets, error *err) {
     chat.tools = json_is_null(chat.tools) ? NULL : chat.tools;
-    if (!check_chat(chat.messages, chat.tools, err))
-        return false;
-    if (chat.tools && self->tools_failure.text[0])
-        return fail(err, ERR_INPUT, "%s", self->tools_failure.text);
-    const chat_format *format = chat.tools && self->source.with_tools.name ? &self->with_tools : &self->plain;
-    jinja_output whole = {0};
-    range_list turns = {0};
-    bool ok = chat_render(format, &chat, json_array_size(chat.messages), prompts, &whole, err) &&
-              ((prompts && !self->inserts_end) || chat_find_targets(format, &chat, &whole, &turns, err));
-    ok = ok && encode_rendered(self, encoder, span_of(&whole.text), &turns, ids, targets, err);
-    jinja_output_free(&whole);
-    free(turns.items);
+    const chat_format *format = chat_choose_format(self, &chat, err);
+    chat_rendering rendering = {0};
+    bool ok = format && chat_render(format, &chat, json_array_size(chat.messages), prompts, &rendering.whole, err) &&
+              ((prompts && !self->inserts_end) || chat_find_targets(format, &chat, &rendering, err)) &&
+              chat_encode_rendering(self, encoder, &rendering, NULL, ids, targets, err);
+    chat_rendering_free(&rendering);
     return ok;
 }
 

@@ -26,6 +26,17 @@ int32_t chat_end_id(const chat_template *self);
 /* Changes whenever the ids or targets of any chat could. It covers tokenizer_fingerprint. */
 uint64_t chat_fingerprint(const chat_template *self);
 
+/* What a template has a place for, and in which form. Many leave out the rest without a word. */
+typedef struct {
+    bool tools, calls;
+    bool arguments_as_text; /* a call's arguments must be JSON text, and not an object */
+    bool null_content;      /* a turn that only calls must have null for its content, and not "" */
+    const char *reasoning;  /* the field of a message that it writes as reasoning, or NULL */
+    bool strips_reasoning;  /* it cuts what precedes </think> even from the last turn */
+} chat_places;
+
+chat_places chat_places_of(const chat_template *self, bool has_tools);
+
 /* `messages` is an array of objects, each with a `role`; `tools` is an array, null or NULL. Appends the chat's ids,
  * which are complete (add no BOS or end-of-text), and a flag for each: true for the assistant's text, reasoning and
  * tool calls and for the token that ends its turn. A chat may have no target. A failure appends nothing and is

@@ -86,6 +86,8 @@ static bool try_chat(chat_format *self, const tokenizer *tokens, bool has_system
     bool ok = chat_render(self, &run.chat, json_array_size(messages), false, &run.whole, err);
     if (ok && chat_find_turn(self, &run.chat, &run.whole, run.index, &run.turn, &(error){0}))
         learn(self, tokens, &run);
+    if (ok && !goes_on)
+        chat_learn_places(self, &run.chat);
     jinja_output_free(&run.whole);
     json_decref(messages);
     json_decref(tools);
@@ -105,8 +107,10 @@ bool chat_format_open(chat_format *self, const tokenizer *tokens, const template
         if (!try_chat(self, tokens, has_system, has_tools, false, attempt ? &later : err))
             continue;
         /* Some models stop at the mark of the next turn. */
-        if (!self->closing.count)
+        if (!self->closing.count) {
             try_chat(self, tokens, has_system, has_tools, true, &later);
+            self->closes_late = self->closing.count;
+        }
         return true;
     }
     return false;
@@ -116,4 +120,5 @@ void chat_format_free(chat_format *self) {
     jinja_free(self->template);
     free(self->header.items);
     free(self->closing.items);
+    free(self->prompt_ending.items);
 }

@@ -5,7 +5,7 @@
 
 enum { SOUGHT_HEADER_BYTES = 64 };
 
-static json_t *first_messages(const json_t *messages, size_t count) {
+json_t *chat_first_messages(const json_t *messages, size_t count) {
     json_t *first = json_array();
     for (size_t i = 0; i < count; i++)
         json_array_append(first, json_array_get(messages, i));
@@ -14,7 +14,7 @@ static json_t *first_messages(const json_t *messages, size_t count) {
 
 bool chat_render(const chat_format *self, const chat_input *chat, size_t count, bool prompts, jinja_output *out,
                  error *err) {
-    json_t *first = count < json_array_size(chat->messages) ? first_messages(chat->messages, count) : NULL, *token;
+    json_t *first = count < json_array_size(chat->messages) ? chat_first_messages(chat->messages, count) : NULL, *token;
     const json_t *messages = first ? first : chat->messages;
     VECTOR(jinja_variable) variables = {0};
     PUSH(&variables, (jinja_variable){"messages", messages});
@@ -161,7 +161,7 @@ static size_t target_end(const chat_format *self, const jinja_output *whole, byt
     return closing.size && !is_block ? trimmed : range.end;
 }
 
-static bool is_assistant(const chat_input *chat, size_t index) {
+bool chat_is_assistant(const chat_input *chat, size_t index) {
     return text_equal(json_get_text(json_array_get(chat->messages, index), "role"), "assistant");
 }
 
@@ -169,65 +169,94 @@ static bool is_assistant(const chat_input *chat, size_t index) {
 static void skip_headers(const chat_format *self, const chat_input *chat, const jinja_output *whole,
                          byte_range *turns) {
     size_t count = json_array_size(chat->messages), first = 1;
-    while (first < count && !(is_assistant(chat, first) && turns[first].end))
+    while (first < count && !(chat_is_assistant(chat, first) && turns[first].end))
         first++;
     buffer own = {0};
     bool has_own =
         first < count && !self->header_is_fixed && chat_find_header(self, chat, whole, first, turns[first], &own);
     text_span header = span_of(has_own ? &own : &self->header);
-    if (is_assistant(chat, 0))
+    if (chat_is_assistant(chat, 0))
         turns[0].start += preamble_size(header, text_in(whole, turns[0]));
-    for (size_t i = 0; i < count; i++)
-        if (is_assistant(chat, i))
-            turns[i].start += header_size(header, text_in(whole, turns[i]));
+    for (size_t i = 0; i < count; i++) {
+        if (!chat_is_assistant(chat, i))
+            continue;
+        size_t size = header_size(header, text_in(whole, turns[i]));
+        buffer other = {0}; /* DeepSeek opens a turn in another way after a tool's result */
+        if (!size && header.size && has_own && i > first && chat_find_header(self, chat, whole, i, turns[i], &other))
+            size = header_size(span_of(&other), text_in(whole, turns[i]));
+        turns[i].start += size;
+        free(other.items);
+    }
     free(own.items);
 }
 
-static void add_target(const chat_format *self, const jinja_output *whole, byte_range range, bool is_block,
-                       range_list *out) {
+static void add_target(const chat_format *self, chat_rendering *rendering, byte_range range, int64_t message) {
     if (range.end)
-        PUSH(out, (byte_range){range.start, target_end(self, whole, range, is_block)});
+        PUSH(&rendering->targets,
+             (chat_target){{range.start, target_end(self, &rendering->whole, range, rendering->has_blocks)}, message});
 }
 
 static int compare_starts(const void *a, const void *b) {
-    const byte_range *left = a, *right = b;
-    return (left->start > right->start) - (left->start < right->start);
+    const chat_target *left = a, *right = b;
+    return (left->bytes.start > right->bytes.start) - (left->bytes.start < right->bytes.start);
 }
 
-static void put_in_order(range_list *ranges) {
-    if (ranges->count)
-        qsort(ranges->items, ranges->count, sizeof *ranges->items, compare_starts);
+static void put_in_order(chat_rendering *rendering) {
+    if (rendering->targets.count)
+        qsort(rendering->targets.items, rendering->targets.count, sizeof(chat_target), compare_starts);
     size_t kept = 0, end = 0;
-    EACH (range, ranges) {
-        if (range->end <= MAX(range->start, end))
+    EACH (target, &rendering->targets) {
+        if (target->bytes.end <= MAX(target->bytes.start, end))
             continue;
-        byte_range apart = {MAX(range->start, end), range->end};
-        ranges->items[kept++] = apart;
-        end = apart.end;
+        target->bytes.start = MAX(target->bytes.start, end);
+        end = target->bytes.end;
+        rendering->targets.items[kept++] = *target;
     }
-    ranges->count = kept;
+    rendering->targets.count = kept;
 }
 
-bool chat_find_targets(const chat_format *self, const chat_input *chat, const jinja_output *whole, range_list *out,
-                       error *err) {
+/* Blocks that no loop ties to a message are the assistant's turns in order, if there are as many. */
+static void trace_blocks(const chat_input *chat, chat_rendering *rendering) {
+    size_t count = json_array_size(chat->messages), answers = 0, untraced = 0;
+    for (size_t i = 0; i < count; i++)
+        answers += chat_is_assistant(chat, i);
+    EACH (target, &rendering->targets)
+        untraced += target->message < 0;
+    if (untraced != answers || untraced != rendering->targets.count)
+        return;
+    for (size_t i = 0, next = 0; i < count; i++) {
+        if (chat_is_assistant(chat, i)) {
+            rendering->turns[i] = rendering->targets.items[next].bytes;
+            rendering->targets.items[next++].message = (int64_t)i;
+        }
+    }
+}
+
+bool chat_find_targets(const chat_format *self, const chat_input *chat, chat_rendering *rendering, error *err) {
+    const jinja_output *whole = &rendering->whole;
     size_t count = json_array_size(chat->messages);
-    byte_range *turns = longest_passes(chat, whole);
-    bool has_blocks = false, ok = true;
+    byte_range *turns = rendering->turns = longest_passes(chat, whole);
     EACH (region, &whole->regions)
-        has_blocks |= region->generation;
-    for (size_t i = 0; ok && !has_blocks && i < count; i++)
-        ok = turns[i].end || !is_assistant(chat, i) || find_added_text(self, chat, whole, i, &turns[i], err);
-    if (ok)
-        skip_headers(self, chat, whole, turns);
-    for (size_t i = 0; ok && !has_blocks && i < count; i++)
-        if (is_assistant(chat, i))
-            add_target(self, whole, turns[i], false, out);
+        rendering->has_blocks |= region->generation;
+    for (size_t i = 0; !rendering->has_blocks && i < count; i++)
+        if (!turns[i].end && chat_is_assistant(chat, i) && !find_added_text(self, chat, whole, i, &turns[i], err))
+            return false;
+    skip_headers(self, chat, whole, turns);
+    for (size_t i = 0; !rendering->has_blocks && i < count; i++)
+        if (chat_is_assistant(chat, i))
+            add_target(self, rendering, turns[i], (int64_t)i);
     EACH (region, &whole->regions) {
         size_t start = MAX(region->start, region->item < 0 ? 0 : turns[region->item].start);
         if (region->generation && start <= region->end)
-            add_target(self, whole, (byte_range){start, region->end}, true, out);
+            add_target(self, rendering, (byte_range){start, region->end}, region->item);
     }
-    put_in_order(out);
-    free(turns);
-    return ok;
+    put_in_order(rendering);
+    trace_blocks(chat, rendering);
+    return true;
+}
+
+void chat_rendering_free(chat_rendering *rendering) {
+    jinja_output_free(&rendering->whole);
+    free(rendering->turns);
+    free(rendering->targets.items);
 }

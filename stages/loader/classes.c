@@ -1,6 +1,7 @@
 #include "classes.h"
 
 #include <math.h>
+#include <utf8proc.h>
 
 #include "base/file.h"
 
@@ -27,10 +28,28 @@ int64_t label_number(const char *label) {
     return digits && digits <= 15 && !label[digits] ? strtoll(label, NULL, 10) : -1;
 }
 
+char *label_likeness(const char *label) {
+    char *folded = (char *)utf8proc_NFKC_Casefold((const utf8proc_uint8_t *)label);
+    char *likeness = folded ? text_trimmed(folded, strlen(folded)) : text_copy(label); /* a folder's may be no UTF-8 */
+    free(folded);
+    size_t kept = 0;
+    for (const char *at = likeness; *at; at++)
+        if (*at != ' ' || at[1] != ' ')
+            likeness[kept++] = *at;
+    likeness[kept] = '\0';
+    return respelled(likeness);
+}
+
 bool classes_add(class_list *self, const char *name) {
     char *label = respelled(text_trimmed(name, strlen(name)));
-    if (!self->ids)
+    if (!self->ids) {
         self->ids = json_object();
+        self->by_likeness = json_object();
+    }
+    char *likeness = label_likeness(label);
+    const json_int_t only = json_object_get(self->by_likeness, likeness) ? -1 : (json_int_t)self->names.count;
+    json_object_set_new_nocheck(self->by_likeness, likeness, json_integer(only));
+    free(likeness);
     bool is_new = !json_object_get(self->ids, label);
     if (is_new)
         json_object_set_new_nocheck(self->ids, label, json_integer((json_int_t)self->names.count));
@@ -46,8 +65,13 @@ void classes_add_numbers(class_list *self, int64_t count) {
 }
 
 int32_t classes_find(const class_list *self, const char *label) {
-    int64_t number = self->has_numbers ? -1 : label_number(label);
-    return (int32_t)json_get_integer(self->ids, label, number < (int64_t)self->names.count ? number : -1);
+    if (json_object_get(self->ids, label))
+        return (int32_t)json_get_integer(self->ids, label, -1);
+    char *likeness = label_likeness(label);
+    const int64_t number = self->has_numbers ? -1 : label_number(label);
+    const int64_t id = json_get_integer(self->by_likeness, likeness, number < (int64_t)self->names.count ? number : -1);
+    free(likeness);
+    return (int32_t)id;
 }
 
 int32_t classes_find_name(const class_list *self, const char *name) {
@@ -68,10 +92,25 @@ static bool refuse_unknown(const class_list *known, const char *label, error *er
     return false;
 }
 
+/* As JSON, Python or NumPy write one into a cell. A name such as [other] is none. */
+static bool spells_list(const char *label) {
+    const size_t size = strlen(label);
+    if (!((*label == '[' && label[size - 1] == ']') || (*label == '(' && label[size - 1] == ')') ||
+          (*label == '{' && label[size - 1] == '}')))
+        return false;
+    const char *first = label + 1 + strspn(label + 1, " ");
+    return *first == '\'' || *first == '"' || (*label == '[' && (strchr("]0123456789", *first) || strchr(label, ',')));
+}
+
 static bool check_label(const char *name, const char *label, const class_list *known, error *err) {
     double value = decimal_value(label);
     if (!*label)
         return fail(err, ERR_INPUT, "`%s` is empty", name);
+    if (spells_list(label) && !json_object_get(known->ids, label))
+        return fail(err, ERR_INPUT,
+                    "`%s` is a list of labels, %.100s, and a record has one label; loader.label_field names another "
+                    "field",
+                    name, label);
     if (known->names.count)
         return classes_find(known, label) >= 0 || refuse_unknown(known, label, err);
     if (strlen(label) > LONGEST_LABEL_BYTES)

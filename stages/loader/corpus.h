@@ -6,7 +6,8 @@
 
 typedef struct {
     int64_t start;        /* among the corpus's tokens */
-    int64_t first_target; /* within the record; its length or more if it has none */
+    int32_t first_target; /* within the record; its length or more if it has none */
+    int32_t earlier_rows; /* a chat may be several records, which a split must keep together */
     int64_t line;         /* 0 for a text file or a shard */
     int32_t file;
     int32_t label; /* from 1, in the order in which the labels first appear; 0 if it has none */

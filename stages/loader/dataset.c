@@ -2,6 +2,7 @@
 #include <omp.h>
 
 #include "base/hash.h"
+#include "base/pulse.h"
 #include "cache_folder.h"
 #include "loader.h"
 #include "row_cache.h"
@@ -13,12 +14,11 @@ bool loader_is_endless(const loader *self) {
 
 static void settle_sizes(loader *self) {
     loader_settings *settings = &self->settings;
+    self->seq_len_may_grow = settings->seq_len == OPTION_UNSET;
     if (settings->seq_len == OPTION_UNSET)
         settings->seq_len = MAX(MIN(2048, self->max_positions), 2);
     if (settings->workers == OPTION_UNSET)
         settings->workers = omp_get_num_procs();
-    if (!self->framing.size)
-        stage_resolve(self->stage, "seq_len", "%" PRId64, settings->seq_len);
     stage_resolve(self->stage, "workers", "%" PRId64, settings->workers);
 }
 
@@ -27,11 +27,24 @@ static data_split input_of(const loader *self, data_split split) {
     return self->settings.sources[split].count ? split : SPLIT_TRAIN;
 }
 
+static bool refuse_length(const loader *self, const data_part *part, const row_set *set, error *err) {
+    const bool model_has_room = set->longest_record <= self->max_positions;
+    return fail_key(err, "too_long",
+                    "%s: the record is longer than %s, %" PRId64 " tokens; %s of %s are, and the longest has %" PRId64
+                    ". Set %s%s%sloader.too_long=skip to leave them out, or loader.too_long=truncate to learn them "
+                    "without their ends",
+                    part_record_place(part, set->refused.first_record).text,
+                    set->seq_len == self->max_positions ? "the model's limit" : "loader.seq_len", set->seq_len,
+                    figure_count(set->refused.count).text, figure_count(set->data->records).text, set->longest_record,
+                    model_has_room ? "loader.seq_len=" : "",
+                    model_has_room ? path_format("%" PRId64, set->longest_record).text : "",
+                    model_has_room ? " to hold them, " : "");
+}
+
 static bool refuse_rows(const loader *self, data_split split, const data_part *part, const row_set *set, error *err) {
     const char *key = split_keys[input_of(self, split)], *source = part->patterns.items[0];
-    if (set->over_long.count && self->settings.too_long == TOO_LONG_STOP)
-        return fail_key(err, "too_long", "%s: the record is longer than loader.seq_len, %" PRId64 " tokens",
-                        part_record_place(part, set->over_long.first_record).text, set->seq_len);
+    if (set->refused.count)
+        return refuse_length(self, part, set, err);
     if (set->has_targets)
         return true;
     if (set->left_bare.count || set->over_long.count)
@@ -52,12 +65,22 @@ static bool refuse_rows(const loader *self, data_split split, const data_part *p
     return fail_key(err, key, "%s: no row of the %s split has a target", source, split_names[split]);
 }
 
+static row_rules rules_of(const loader *self, const data_part *part) {
+    const loader_settings *settings = &self->settings;
+    const bool classifies = settings->task != TASK_CAUSAL_LM;
+    const bool packs = settings->pack == PACK_AUTO ? !part->input.corpus.has_whole_records && !classifies
+                                                   : settings->pack == PACK_TRUE;
+    /* Where nobody chose a length, nobody asked to lose a text's tail. A classifier loses no target with it. */
+    const bool stops = settings->too_long == TOO_LONG_AUTO && self->seq_len_may_grow && !classifies && !packs;
+    return (row_rules){settings->seq_len, packs, stops ? TOO_LONG_STOP : settings->too_long, classifies,
+                       part->input.has_chats};
+}
+
 static bool add_rows(loader *self, data_split split, bool is_cut, const data_part *part, error *err) {
     const loader_settings *settings = &self->settings;
     const corpus *data = &part->input.corpus;
-    bool classifies = settings->task != TASK_CAUSAL_LM;
-    bool packs = settings->pack == PACK_AUTO ? !data->has_whole_records && !classifies : settings->pack == PACK_TRUE;
-    const row_rules rules = {settings->seq_len, packs, settings->too_long, classifies, part->input.has_chats};
+    const row_rules rules = rules_of(self, part);
+    const bool classifies = rules.classifies, packs = rules.pack;
     row_selection selection =
         is_cut ? selection_of_split(data, &settings->split, split, settings->seed, packs && !rules.keeps_prompts)
                : selection_of_all(data);
@@ -71,6 +94,31 @@ static bool add_rows(loader *self, data_split split, bool is_cut, const data_par
     self->shape.most_records = MAX(self->shape.most_records, set.shape.most_records);
     self->packs |= split == SPLIT_TRAIN && packs;
     return refuse_rows(self, split, part, &set, err);
+}
+
+/* seq_len = auto holds the longest record that cannot be cut into rows, as far as the model does. */
+static bool grow_seq_len(loader *self, data_split key, error *err) {
+    if (!self->seq_len_may_grow || self->framing.size || self->settings.source || !self->parts[key].count ||
+        sources_are_synthetic(&self->settings.sources[key]) || self->settings.seq_len >= self->max_positions)
+        return true;
+    if (!loader_read_parts(self, key, err))
+        return false;
+    EACH (part, &self->parts[key]) {
+        const corpus *data = &part->input.corpus;
+        const row_rules rules = rules_of(self, part);
+        if (rules.pack && !data->has_whole_records)
+            continue;
+        for (int64_t index = 0; index < data->records; index++) {
+            const corpus_record record = corpus_record_at(data, index);
+            const int64_t length = corpus_record_at(data, index + 1).start - record.start;
+            if (row_rules_judge(&rules, length, record.first_target) != RECORD_FITS)
+                self->settings.seq_len =
+                    MAX(self->settings.seq_len, MIN(length, MIN(self->max_positions, MOST_SEQ_LEN)));
+            if (index % (1 << 16) == 0)
+                pulse();
+        }
+    }
+    return true;
 }
 
 static bool make_split(loader *self, data_split split, error *err) {
@@ -160,6 +208,8 @@ static bool make_training_rows(loader *self, error *err) {
         return fail_key(err, "data", "is needed: files, folders or globs to train on, or synthetic; or loader.source");
     int64_t *weights = NEW_ARRAY(int64_t, parts->count);
     bool ok = !self->settings.mix.count || parts_weigh(parts, &self->settings.mix, weights, err) || blame(err, "mix");
+    for (data_split key = 0; key < SPLIT_COUNT; key++)
+        ok = ok && grow_seq_len(self, key, err);
     for (data_split split = 0; split < SPLIT_COUNT; split++)
         ok = ok && make_split(self, split, err);
     ok = ok && loader_check_named_fields(self, err) && make_order(self, weights, err);
@@ -168,7 +218,7 @@ static bool make_training_rows(loader *self, error *err) {
 }
 
 static bool make_evaluation_rows(loader *self, error *err) {
-    return make_split(self, SPLIT_VALID, err) &&
+    return grow_seq_len(self, input_of(self, SPLIT_VALID), err) && make_split(self, SPLIT_VALID, err) &&
            (self->splits[SPLIT_VALID].count || fail_key(err, "valid", "is needed: add loader.valid=FILE"));
 }
 
@@ -187,6 +237,8 @@ bool loader_read_data(loader *self, error *err) {
         (self->settings.task != TASK_CAUSAL_LM && !loader_take_known_classes(self, err)) ||
         !(stage_command_is(self->stage, "eval") ? make_evaluation_rows(self, err) : make_training_rows(self, err)))
         return false;
+    if (!self->framing.size)
+        stage_resolve(self->stage, "seq_len", "%" PRId64, self->settings.seq_len);
     cache_folder_trim(loader_cache_folder(self).text, self->settings.cache_limit_bytes);
     bound_files(&self->files);
     loader_publish_tokenizer(self);

@@ -4,12 +4,16 @@
 
 #include "base/hash.h"
 
-#define ID_NAMES "input_ids|labels|attention_mask"
+#define ID_NAMES "input_ids|labels|attention_mask|" TARGET_MASK_NAMES
 #define TURN_NAMES "messages|conversations|conversation"
 #define PROMPT_NAMES "prompt|question|instruction|input"
 #define RESPONSE_NAMES "completion|answer|output|response"
 #define SENTENCE_NAMES "text|sentence"
 #define LABEL_NAMES "label|labels|category|class|target|sentiment|intent"
+#define SQUAD_ANSWER "answers.text.0"
+
+/* Part of a cache file's key. Raise it with any change to what a record becomes. */
+enum { READING_VERSION = 2 };
 
 static const struct {
     const char *prompt, *responses;
@@ -24,113 +28,195 @@ typedef struct {
     bool takes_null;
 } search;
 
-static field find_name(const search *in, const char *name, size_t size) {
-    field found = {0};
+json_t *fields_prepare(const field_rules *rules, const json_t *record) {
+    json_t *prepared = rules->ignored.count && json_is_object(record) ? json_object() : json_incref((json_t *)record);
     const char *key;
     json_t *value;
-    json_object_foreach ((json_t *)in->record, key, value)
-        if (strncasecmp(key, name, size) == 0 && !key[size] && (!found.value || strncmp(key, name, size) == 0))
-            found = (field){key, value};
-    return json_is_null(found.value) && !in->takes_null ? (field){0} : found;
+    json_object_foreach (prepared == record ? NULL : (json_t *)record, key, value)
+        if (!field_is_listed(&rules->ignored, key))
+            json_object_set(prepared, key, value);
+    const text_list *lists[] = {&rules->text, &rules->prompt, &rules->response, &rules->reasoning};
+    for (size_t i = 0; i < COUNT(lists); i++)
+        EACH (path, lists[i])
+            field_open_cell(&prepared, *path);
+    if (rules->label)
+        field_open_cell(&prepared, rules->label);
+    return prepared;
+}
+
+static bool is_there(const search *in, field found) {
+    return found.value && (in->takes_null || !json_is_null(found.value));
 }
 
 static field find_any(const search *in, const char *names) {
-    for (size_t size;; names += size + 1) {
+    for (size_t size; *names; names += size + (names[size] == '|')) {
         size = strcspn(names, "|");
-        field found = find_name(in, names, size);
-        if (found.value || !names[size])
+        field found = field_named(in->record, names, size);
+        if (is_there(in, found) && !field_is_listed(&in->rules->ignored, found.name))
             return found;
     }
+    return (field){0};
 }
 
-field field_find(const json_t *record, const char *names) {
-    return find_any(&(search){.record = record}, names);
+static field_group group_of(field only) {
+    return (field_group){{only}, only.value != NULL};
 }
 
-/* The field that the user named; or, where that is allowed, one of the usual ones. */
-static field find_named(const search *in, const char *named, named_field which, const char *usual, record_fields *out) {
-    field found = named ? find_name(in, named, strlen(named)) : (field){0};
-    out->named |= found.value ? (int)which : 0;
-    return found.value || (named && !in->rules->names_are_optional) ? found : find_any(in, usual);
+/* `lacking` gets the first name that the record does not have, if there is one. */
+static field_group find_listed(const json_t *record, const text_list *list, const char **lacking) {
+    field_group group = {0};
+    for (size_t index = 0; index < list->count && group.count < MOST_JOINED_FIELDS;) {
+        const char *name = list->items[index];
+        const field found = field_listed(record, list, &index);
+        if (found.value)
+            group.items[group.count++] = found;
+        else if (!*lacking)
+            *lacking = name;
+    }
+    return group;
 }
 
-static bool take(record_fields *out, record_form form, field body) {
+field_group fields_listed(const json_t *record, const text_list *list) {
+    return find_listed(record, list, &(const char *){NULL});
+}
+
+/* The fields that the user named; or, where that is allowed, one of the usual ones. */
+static field_group find_named(const search *in, const text_list *named, named_field which, const char *usual,
+                              record_fields *out) {
+    const char *lacking = NULL;
+    const field_group group = find_listed(in->record, named, &lacking);
+    bool any = false;
+    for (size_t i = 0; i < group.count; i++)
+        any |= is_there(in, group.items[i]);
+    if (any && !lacking) {
+        out->named |= (int)which;
+        return group;
+    }
+    return group_of(named->count && !in->rules->names_are_optional ? (field){0} : find_any(in, usual));
+}
+
+static bool take(record_fields *out, record_form form, field_group body) {
     out->form = form;
     out->body = body;
-    return body.value != NULL;
+    return body.count;
 }
 
-/* A named text comes before ids, and the usual one after them. */
-static bool detect_ids_or_text(const search *in, const char *usual, record_fields *out) {
-    field text = find_named(in, in->rules->text, NAMED_TEXT, usual, out);
-    if (!(out->named & NAMED_TEXT) && take(out, FORM_IDS, find_any(in, "input_ids")))
-        return true;
-    bool holds_turns = (out->named & NAMED_TEXT) && !in->rules->classifies && json_is_array(text.value);
+static bool is_turn(const json_t *value) {
+    const char *role = json_string_value(field_find(value, "role|from").value);
+    return role && field_is_among(role, "system|developer|user|human|assistant|gpt|chatgpt|bot|model|tool") &&
+           field_find(value, "content|value|tool_calls|function_call").value;
+}
+
+bool fields_hold_turns(const json_t *value) {
+    const char *text = json_string_value(value);
+    if (!text)
+        return json_is_array(value) || is_turn(value);
+    text += strspn(text, " \t\r\n");
+    if (text_starts(text, "[{'")) /* in Python's quoting, which is refused when it is read */
+        return strstr(text, "'role': ") || strstr(text, "'from': ");
+    json_t *inner = *text == '[' || *text == '{' ? field_decoded((json_t *)value) : NULL;
+    const bool holds = is_turn(json_is_array(inner) ? json_array_get(inner, 0) : inner);
+    json_decref(inner);
+    return holds;
+}
+
+static bool take_text(const search *in, field_group text, record_fields *out) {
+    const json_t *first = text.items[0].value;
+    const bool holds_turns = !in->rules->classifies && text.count == 1 &&
+                             ((out->named & NAMED_TEXT) || json_is_string(first)) && fields_hold_turns(first);
     return take(out, holds_turns ? FORM_TURNS : FORM_TEXT, text);
 }
 
 static bool guess_text(const search *in, record_fields *out) {
+    const field_rules *rules = in->rules;
     const char *key;
     json_t *value;
-    if (json_object_size(in->record) != 2 || (in->rules->text && !in->rules->names_are_optional))
-        return false;
-    json_object_foreach ((json_t *)in->record, key, value)
+    size_t count = 0;
+    field text = {0};
+    json_object_foreach ((json_t *)in->record, key, value) {
+        if (field_is_listed(&rules->ignored, key))
+            continue;
+        count++;
         if (key != out->label.name && json_is_string(value) && strcasecmp(key, "id") != 0)
-            out->is_guessed = take(out, FORM_TEXT, (field){key, value});
+            text = (field){key, value};
+    }
+    out->is_guessed =
+        count == 2 && (!rules->text.count || rules->names_are_optional) && take(out, FORM_TEXT, group_of(text));
     return out->is_guessed;
 }
 
-static bool detect_labelled(const search *in, record_fields *out) {
-    /* A null label must not make way for another column. */
-    out->label = find_named(&(search){in->rules, in->record, true}, in->rules->label, NAMED_LABEL, LABEL_NAMES, out);
-    return out->label.value && (detect_ids_or_text(in, SENTENCE_NAMES, out) || guess_text(in, out));
+/* A null label must not make way for another column. */
+static field find_label(const field_rules *rules, const json_t *record, record_fields *out) {
+    const field named = rules->label ? field_at(record, rules->label) : (field){0};
+    out->named |= named.value ? NAMED_LABEL : 0;
+    return named.value || (rules->label && !rules->names_are_optional)
+               ? named
+               : find_any(&(search){rules, record, true}, LABEL_NAMES);
 }
 
 static bool detect_named_pair(const search *in, record_fields *out) {
-    field prompt = find_named(in, in->rules->prompt, NAMED_PROMPT, PROMPT_NAMES, out);
-    out->response = find_named(in, in->rules->response, NAMED_RESPONSE, RESPONSE_NAMES, out);
-    if (out->named && out->response.value && out->response.name != prompt.name && take(out, FORM_PAIR, prompt))
+    const field_group prompt = find_named(in, &in->rules->prompt, NAMED_PROMPT, PROMPT_NAMES, out);
+    out->response = find_named(in, &in->rules->response, NAMED_RESPONSE, RESPONSE_NAMES, out);
+    if (out->named && out->response.count && out->response.items[0].name != prompt.items[0].name &&
+        take(out, FORM_PAIR, prompt))
         return true;
     *out = (record_fields){0};
     return false;
 }
 
 static bool detect_chat(const search *in, record_fields *out) {
-    if (take(out, FORM_TURNS, find_any(in, TURN_NAMES)))
+    if (take(out, FORM_TURNS, group_of(find_any(in, TURN_NAMES))))
         return true;
     for (size_t i = 0; i < COUNT(pairs); i++) {
-        out->response = find_any(in, pairs[i].responses);
-        if (out->response.value && take(out, FORM_PAIR, find_any(in, pairs[i].prompt)))
+        out->response = group_of(find_any(in, pairs[i].responses));
+        if (out->response.count && take(out, FORM_PAIR, group_of(find_any(in, pairs[i].prompt))))
             return true;
     }
-    return false;
+    const field answer =
+        json_is_object(find_any(in, "answers").value) ? field_at(in->record, SQUAD_ANSWER) : (field){0};
+    out->response = group_of(is_there(in, answer) ? answer : (field){0});
+    return out->response.count && take(out, FORM_PAIR, group_of(find_any(in, "question")));
 }
 
+/* A named text comes first, then ids, a chat and the usual text. */
 static bool detect(const search *in, record_fields *out) {
     const field_rules *rules = in->rules;
-    bool names_pair = rules->prompt || rules->response;
+    const bool names_pair = rules->prompt.count || rules->response.count;
     *out = (record_fields){0};
-    if (rules->classifies)
-        return detect_labelled(in, out);
+    if (rules->classifies && !(out->label = find_label(rules, in->record, out)).value)
+        return false;
     if (names_pair && detect_named_pair(in, out))
         return true;
-    if (names_pair && !rules->text && !rules->names_are_optional)
+    if (names_pair && !rules->text.count && !rules->names_are_optional)
         return false;
-    return detect_ids_or_text(in, "text", out) || ((!rules->text || rules->names_are_optional) && detect_chat(in, out));
+    const field_group text = find_named(in, &rules->text, NAMED_TEXT, rules->classifies ? SENTENCE_NAMES : "text", out);
+    if (out->named & NAMED_TEXT)
+        return take_text(in, text, out);
+    if (take(out, FORM_IDS, group_of(find_any(in, "input_ids"))))
+        return true;
+    if (rules->classifies)
+        return take_text(in, text, out) || guess_text(in, out);
+    if ((!rules->text.count || rules->names_are_optional) && detect_chat(in, out) &&
+        (!text.count || !field_is_empty(out->body.items[0].value) || !field_is_empty(out->response.items[0].value)))
+        return true;
+    out->response = (field_group){0};
+    return take_text(in, text, out);
 }
 
 static void explain_lack(const field_rules *rules, const json_t *record, buffer *lack, const char **advice) {
-    const search in = {rules, record, true};
-    record_fields unused = {0};
-    const char *named[] = {rules->label, rules->prompt, rules->response, rules->text};
-    const char *keys[] = {"label_field", "prompt_field", "response_field", "text_field"};
-    for (size_t i = 0; i < COUNT(named) && !rules->names_are_optional; i++) {
-        if (named[i] && !find_name(&in, named[i], strlen(named[i])).value) {
-            buffer_print(lack, "`%s`, which loader.%s names", named[i], keys[i]);
-            return;
-        }
+    const text_list *named[] = {&rules->prompt, &rules->response, &rules->text};
+    const char *keys[] = {"prompt_field", "response_field", "text_field"};
+    const char *lacking = rules->label && !field_at(record, rules->label).value ? rules->label : NULL;
+    const char *key = "label_field";
+    for (size_t i = 0; !lacking && i < COUNT(named); i++) {
+        find_listed(record, named[i], &lacking);
+        key = keys[i];
     }
-    bool has_label = find_named(&in, rules->label, NAMED_LABEL, LABEL_NAMES, &unused).value;
+    if (lacking && !rules->names_are_optional) {
+        buffer_print(lack, "`%s`, which loader.%s names", lacking, key);
+        return;
+    }
+    bool has_label = find_label(rules, record, &(record_fields){0}).value;
     buffer_print(lack, !rules->classifies ? "known form" : has_label ? "`text`" : "`label`");
     if (rules->classifies)
         *advice = has_label ? "; loader.text_field names another field" : "; loader.label_field names another field";
@@ -160,57 +246,82 @@ static bool refuse(const field_rules *rules, const json_t *record, error *err) {
     return false;
 }
 
+/* `rejected` is never to be learned by mistake, and `chosen` never to be passed over. */
+static bool check_no_preference(const field_rules *rules, const json_t *record, error *err) {
+    const search in = {rules, record, false};
+    const field chosen = find_any(&in, "chosen|chosen_response|response_chosen|chosen_ids");
+    const field rejected = find_any(&in, "rejected|rejected_response|response_rejected|rejected_ids");
+    if (rules->classifies || rules->text.count || rules->response.count || !chosen.value || !rejected.value ||
+        json_is_boolean(chosen.value) || json_is_number(chosen.value))
+        return true;
+    const field turns = field_find(record, TURN_NAMES);
+    const bool has_prompt = field_find(record, PROMPT_NAMES).value;
+    const bool is_whole = !has_prompt && (!turns.value || json_array_size(chosen.value) > 1);
+    return fail(
+        err, ERR_INPUT,
+        "this is preference data, with `%s` and `%s`, and run.task has no objective for it; to learn the chosen "
+        "answers alone, set loader.%s=%s%s%s loader.ignore_fields=%s",
+        chosen.name, rejected.name, is_whole ? "text_field" : "response_field", chosen.name,
+        is_whole || has_prompt ? "" : " loader.prompt_field=", is_whole || has_prompt ? "" : turns.name, rejected.name);
+}
+
 bool fields_detect(const field_rules *rules, const json_t *record, record_fields *out, error *err) {
     if (!json_is_object(record))
         return fail(err, ERR_INPUT, "expected a JSON object");
-    return detect(&(search){rules, record, false}, out) || detect(&(search){rules, record, true}, out) ||
-           refuse(rules, record, err);
+    return check_no_preference(rules, record, err) &&
+           (detect(&(search){rules, record, false}, out) || detect(&(search){rules, record, true}, out) ||
+            refuse(rules, record, err));
 }
 
-char *fields_other_reading(const field_rules *rules, const json_t *record, const record_fields *found) {
-    record_fields other = {0};
-    if (rules->classifies || found->named || (found->form != FORM_TEXT && found->form != FORM_IDS))
-        return NULL;
-    if (field_find(record, "label").value)
-        return text_format("`%s` is learned as running text and `label` is not used; to learn the label, set "
-                           "run.task=classify",
-                           found->body.name);
-    if (found->form == FORM_IDS || !detect_chat(&(search){rules, record, false}, &other))
-        return NULL;
-    if (other.form == FORM_TURNS)
-        return text_format("`%s` is learned as running text and `%s` is not used; to learn the chat, set "
-                           "loader.text_field=%s",
-                           found->body.name, other.body.name, other.body.name);
-    return text_format("`%s` is learned as running text and `%s` is not used; to learn that alone, set "
-                       "loader.response_field=%s",
-                       found->body.name, other.response.name, other.response.name);
+/* A number is text too: a spreadsheet or a data frame makes one of the answer 42. */
+bool fields_append_text(buffer *text, field source, error *err) {
+    buffer_append(text, "\n\n", text->count ? 2 : 0);
+    if (json_is_string(source.value))
+        buffer_append(text, json_string_value(source.value), json_string_length(source.value));
+    else if (json_is_number(source.value) || json_is_boolean(source.value))
+        json_append(text, source.value, 0);
+    else if (json_is_array(source.value) || json_is_object(source.value))
+        return fail(err, ERR_INPUT, "`%s` is not a string; a path such as %s.%s reaches into it", source.name,
+                    source.name,
+                    json_object_size(source.value) ? json_object_iter_key(json_object_iter(source.value)) : "0");
+    else
+        return fail(err, ERR_INPUT, "`%s` is null%s", source.name,
+                    source.value && !strchr(source.name, '.') ? "" : " or missing");
+    return true;
 }
 
-static bool is_among(const char *name, const char *names) {
-    for (size_t size; *names; names += size + (names[size] == '|')) {
-        size = strcspn(names, "|");
-        if (strncasecmp(name, names, size) == 0 && !name[size])
-            return true;
-    }
-    return false;
+bool fields_join(buffer *text, const field_group *group, error *err) {
+    buffer_append(text, "", 0);
+    for (size_t i = 0; i < group->count; i++)
+        if ((group->count == 1 || !field_is_empty(group->items[i].value)) &&
+            !fields_append_text(text, group->items[i], err))
+            return false;
+    return true;
 }
 
 bool fields_know(const field_rules *rules, const char *name) {
-    const char *named[] = {rules->text, rules->label, rules->prompt, rules->response};
+    const text_list *named[] = {&rules->text, &rules->prompt, &rules->response, &rules->reasoning};
     for (size_t i = 0; i < COUNT(named); i++)
-        if (named[i] && strcasecmp(name, named[i]) == 0)
+        if (field_is_listed(named[i], name))
             return true;
-    return is_among(name, rules->classifies ? ID_NAMES "|" SENTENCE_NAMES "|" LABEL_NAMES
-                                            : ID_NAMES "|text|" TURN_NAMES "|" PROMPT_NAMES "|" RESPONSE_NAMES);
+    return (rules->label && strcasecmp(name, rules->label) == 0) ||
+           field_is_among(name, rules->classifies ? ID_NAMES "|" SENTENCE_NAMES "|" LABEL_NAMES
+                                                  : ID_NAMES "|text|context|" TURN_NAMES "|" PROMPT_NAMES
+                                                             "|" RESPONSE_NAMES);
 }
 
 bool fields_hold_ids(const char *name) {
-    return is_among(name, ID_NAMES);
+    return field_is_among(name, ID_NAMES);
 }
 
 uint64_t field_rules_hash(uint64_t seed, const field_rules *rules) {
-    const char *named[] = {rules->text, rules->label, rules->prompt, rules->response};
-    for (size_t i = 0; i < COUNT(named); i++)
-        seed = hash_text(seed, named[i] ? named[i] : "");
+    const text_list *lists[] = {&rules->text, &rules->prompt, &rules->response, &rules->reasoning, &rules->ignored};
+    seed = hash_number(seed, READING_VERSION);
+    for (size_t i = 0; i < COUNT(lists); i++) {
+        seed = hash_number(seed, lists[i]->count);
+        EACH (name, lists[i])
+            seed = hash_text(seed, *name);
+    }
+    seed = hash_text(seed, rules->label ? rules->label : "");
     return hash_number(hash_number(seed, rules->classifies), rules->names_are_optional);
 }

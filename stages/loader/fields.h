@@ -1,42 +1,63 @@
 /* Tells a record's form by the names of its fields, in any letter case. docs/data.md lists the forms. */
 #pragma once
 
-#include "base/json.h"
-#include "base/text.h"
+#include "field_paths.h"
+
+enum { MOST_JOINED_FIELDS = 16, MOST_IGNORED_FIELDS = 100 /* that are listed */ };
 
 typedef struct {
-    const char *text, *label, *prompt, *response; /* as the user named them, or NULL */
+    text_list text, prompt, response, reasoning, ignored; /* as the user named them; each may be empty */
+    const char *label;                                    /* or NULL */
     bool classifies;
     bool names_are_optional; /* a record without the named fields is detected as usual, since tasks differ */
 } field_rules;
 
-typedef struct {
-    const char *name;
-    json_t *value; /* NULL if there is no such field */
-} field;
-
 typedef enum { FORM_IDS, FORM_TEXT, FORM_TURNS, FORM_PAIR } record_form;
 
-typedef enum { NAMED_TEXT = 1, NAMED_LABEL = 2, NAMED_PROMPT = 4, NAMED_RESPONSE = 8 } named_field;
+typedef enum {
+    NAMED_TEXT = 1,
+    NAMED_LABEL = 2,
+    NAMED_PROMPT = 4,
+    NAMED_RESPONSE = 8,
+    NAMED_REASONING = 16
+} named_field;
+
+/* Fields whose texts are joined by a blank line. */
+typedef struct {
+    field items[MOST_JOINED_FIELDS];
+    size_t count;
+} field_group;
 
 typedef struct {
     record_form form;
-    field body; /* the ids, the text, the turns or the prompt */
-    field response, label;
+    field_group body; /* the ids, the text, the turns or the prompt */
+    field_group response;
+    field label;
     int named;       /* the named_fields that it was found by */
     bool is_guessed; /* the text is just the one field beside the label */
 } record_fields;
 
+/* A new reference to the record as it is to be read: without the fields that are ignored, and with JSON text decoded
+ * where a path goes into it. */
+json_t *fields_prepare(const field_rules *rules, const json_t *record);
+
 /* Judges names alone, and passes over a null where another form fits. The error lists what the record has. */
 bool fields_detect(const field_rules *rules, const json_t *record, record_fields *out, error *err);
-/* For a record that was read as plain text or ids by default: new words on what else it could be, or NULL. */
-char *fields_other_reading(const field_rules *rules, const json_t *record, const record_fields *found);
+/* Those of the list that the record has. */
+field_group fields_listed(const json_t *record, const text_list *list);
 
-/* The first of the names in "a|b" that the record has and that is not null. */
-field field_find(const json_t *record, const char *names);
+/* Whether the value is a list of turns, one turn, or the JSON text of either. */
+bool fields_hold_turns(const json_t *value);
+/* Appends a text or a number, after a blank line if `text` has something already. */
+bool fields_append_text(buffer *text, field source, error *err);
+/* The same for each of the group. Among several, those that are null or empty are passed over. */
+bool fields_join(buffer *text, const field_group *group, error *err);
 
 /* Whether a field of this name can decide how a record is read; whether it is a list with an entry for each token. */
 bool fields_know(const field_rules *rules, const char *name);
 bool fields_hold_ids(const char *name);
+
+/* Each has 0 for a token that is no target. */
+#define TARGET_MASK_NAMES "assistant_masks|assistant_mask|assistant_tokens_mask|completion_mask|response_mask|loss_mask"
 
 uint64_t field_rules_hash(uint64_t seed, const field_rules *rules);

@@ -10,11 +10,13 @@ static bool refuse_text_keys(const loader_settings *settings, error *err) {
                 {"source", settings->source},
                 {"seq_len", settings->seq_len != OPTION_UNSET},
                 {"pack", settings->pack != PACK_AUTO},
-                {"too_long", settings->too_long != TOO_LONG_TRUNCATE},
-                {"text_field", settings->text_field},
+                {"too_long", settings->too_long == TOO_LONG_SKIP || settings->too_long == TOO_LONG_STOP},
+                {"text_field", settings->text_field.count},
                 {"label_field", settings->label_field},
-                {"prompt_field", settings->prompt_field},
-                {"response_field", settings->response_field}};
+                {"prompt_field", settings->prompt_field.count},
+                {"response_field", settings->response_field.count},
+                {"reasoning_field", settings->reasoning_field.count},
+                {"ignore_fields", settings->ignore_fields.count}};
     for (size_t i = 0; i < COUNT(keys); i++)
         if (keys[i].is_set)
             return fail_key(err, keys[i].key, "is for text, and the model takes images");

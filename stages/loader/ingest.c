@@ -30,7 +30,7 @@ typedef struct {
     int64_t read_bytes, total_bytes;
     json_t *bad_records;
     int64_t bad_record_count;
-    json_t *remark, *labels;
+    json_t *remarks, *ignored_fields, *labels;
     json_t *label_numbers; /* from a label's text to a record's `label` */
     int named_fields;
     bool has_whole_records, has_chats;
@@ -73,10 +73,13 @@ static void note_findings(builder *self, const parsed_piece *parsed, int32_t fil
         if (self->bad_record_count++ < NOTED_BAD_RECORDS)
             json_array_append(self->bad_records, bad);
     }
-    if (parsed->remark && !self->remark) {
-        self->remark = json_incref(parsed->remark);
-        json_object_set_new(self->remark, "file", json_integer(file));
-    }
+    const char *cause;
+    json_t *line;
+    json_object_foreach (parsed->remarks, cause, line)
+        if (!json_object_get(self->remarks, cause))
+            json_object_set_new(self->remarks, cause, json_build("{si sO}", "file", file, "line", line));
+    if (parsed->ignored_fields && json_object_size(self->ignored_fields) < MOST_IGNORED_FIELDS)
+        json_object_update(self->ignored_fields, parsed->ignored_fields);
     self->named_fields |= parsed->named_fields;
     self->has_whole_records |= parsed->has_whole_records;
     self->has_chats |= parsed->has_chats;
@@ -154,6 +157,8 @@ static bool read_file(builder *self, int32_t file, error *err) {
 static bool build(builder *self, error *err) {
     self->encoders = NEW_ARRAY(token_encoder *, self->settings->workers);
     self->bad_records = json_array();
+    self->remarks = json_object();
+    self->ignored_fields = json_object();
     self->labels = json_array();
     self->label_numbers = json_object();
     EACH (path, self->paths)
@@ -163,9 +168,10 @@ static bool build(builder *self, error *err) {
         read = read_file(self, (int32_t)file, err);
     /* Also after a failed read, so that the fault that comes first in the data is the one reported. */
     bool ok = finish_wave(self, err) && read;
-    json_t *notes = json_build("{so sI so* so si sb}", "bad_records", self->bad_records, "bad_record_count",
-                               self->bad_record_count, "remark", self->remark, "labels", self->labels, "named_fields",
-                               self->named_fields, "has_chats", self->has_chats);
+    json_t *notes =
+        json_build("{so sI so so so si sb}", "bad_records", self->bad_records, "bad_record_count",
+                   self->bad_record_count, "remarks", self->remarks, "ignored_fields", self->ignored_fields, "labels",
+                   self->labels, "named_fields", self->named_fields, "has_chats", self->has_chats);
     ok = ok && token_cache_commit(self->writer, self->has_whole_records, notes, err);
     json_decref(notes);
     json_decref(self->label_numbers);
@@ -206,7 +212,8 @@ static void name_file(const ingested *input, json_t *note) {
 static void take_notes(ingested *out, json_t *notes) {
     out->bad_records = json_incref(json_object_get(notes, "bad_records"));
     out->bad_record_count = json_get_integer(notes, "bad_record_count", 0);
-    out->remark = json_incref(json_object_get(notes, "remark"));
+    out->remarks = json_incref(json_object_get(notes, "remarks"));
+    out->ignored_fields = json_incref(json_object_get(notes, "ignored_fields"));
     out->labels = json_incref(json_object_get(notes, "labels"));
     out->named_fields = (int)json_get_integer(notes, "named_fields", 0);
     out->has_chats = json_get_flag(notes, "has_chats");
@@ -217,7 +224,9 @@ static void take_notes(ingested *out, json_t *notes) {
         name_file(out, note);
     json_array_foreach (out->labels, index, note)
         name_file(out, note);
-    name_file(out, out->remark);
+    const char *cause;
+    json_object_foreach (out->remarks, cause, note)
+        name_file(out, note);
 }
 
 /* All that it takes to build one cache file, kept for as long as that is read. */

@@ -1,4 +1,5 @@
 /* From the loader's settings to its tokenizer, and to a corpus for each part of the data. */
+#include "base/hash.h"
 #include "base/random.h"
 #include "cache_folder.h"
 #include "data_files.h"
@@ -39,10 +40,12 @@ void loader_publish_tokenizer(const loader *self) {
                          : json_object();
     if (words && use.pad_id >= 0)
         json_object_set_new(fact, "pad_id", json_integer(use.pad_id));
-    if (self->has_chats && chat_is_default(self->chat))
+    /* Any later line of a source may be a chat. */
+    const bool chats = self->has_chats || (self->source && self->chat && self->settings.task == TASK_CAUSAL_LM);
+    if (chats && chat_is_default(self->chat))
         json_object_set_new(json_object_get(fact, "files"), "chat_template.jinja",
                             json_build("{so}", "text", json_text(chat_text(self->chat))));
-    if (self->has_chats && chat_end_id(self->chat) >= 0)
+    if (chats && chat_end_id(self->chat) >= 0)
         json_object_set_new(fact, "stop_ids", json_build("[i]", chat_end_id(self->chat)));
     stage_publish(self->stage, "tokenizer", fact);
 }
@@ -102,9 +105,9 @@ parse_rules loader_parse_rules(const loader *self) {
         .tokenizer = self->tokenizer,
         .chat = self->chat,
         .no_chat_cause = self->no_chat.text,
-        .renders = self->chat ? conversation_try_tools(self->chat, self->tokenizer) : (tool_support){0},
-        .fields = {settings->text_field, settings->label_field, settings->prompt_field, settings->response_field,
-                   settings->task == TASK_CLASSIFY, has_several_parts(self)},
+        .fields = {settings->text_field, settings->prompt_field, settings->response_field, settings->reasoning_field,
+                   settings->ignore_fields, settings->label_field, settings->task == TASK_CLASSIFY,
+                   has_several_parts(self)},
         .classes = &self->classes,
         .vocabulary = self->vocabulary,
         .skips_bad_records = settings->on_bad_record == BAD_RECORD_SKIP,
@@ -156,6 +159,23 @@ static bool read_part(loader *self, data_split key, data_part *part, error *err)
     return true;
 }
 
+/* The supervisor would say only that the data is not the same. A run that was started before loader.reasoning_field
+ * existed read records by other rules, so its files may not have changed at all. */
+static bool check_same_reading(loader *self, data_split key, uint64_t fingerprint, error *err) {
+    const json_t *identity = json_object_get(stage_fact(self->stage, "start"), "identity");
+    const char *before = json_get_text(identity, path_format("loader.%s", split_keys[key]).text);
+    if (!before || json_object_get(identity, "loader.reasoning_field") ||
+        text_equal(before, hash_hex(fingerprint).text))
+        return true;
+    const char *folder = self->stage->folder;
+    return fail_key(
+        err, split_keys[key],
+        "cannot resume %s: the rows are not those that it was trained with. An earlier version of gradpipe "
+        "started it, and this one reads some records and files differently, or else the files have changed. "
+        "To go on from its checkpoint with today's rows, set run.from=%s run.dir=%s-continued",
+        folder, folder, folder);
+}
+
 bool loader_read_parts(loader *self, data_split key, error *err) {
     part_list *parts = &self->parts[key];
     if (parts->items[0].input.paths.count)
@@ -163,6 +183,8 @@ bool loader_read_parts(loader *self, data_split key, error *err) {
     EACH (part, parts)
         if (!read_part(self, key, part, err))
             return false;
+    if (!check_same_reading(self, key, parts_fingerprint(parts), err))
+        return false;
     stage_fingerprint(self->stage, split_keys[key], parts_fingerprint(parts));
     if (self->settings.task == TASK_CAUSAL_LM)
         return true;
@@ -173,15 +195,20 @@ bool loader_read_parts(loader *self, data_split key, error *err) {
     return true;
 }
 
+static const char *first_name(const text_list *names) {
+    return names->count ? names->items[0] : NULL;
+}
+
 bool loader_check_named_fields(const loader *self, error *err) {
     const loader_settings *settings = &self->settings;
     const struct {
         const char *key, *name;
         named_field which;
-    } named[] = {{"text_field", settings->text_field, NAMED_TEXT},
+    } named[] = {{"text_field", first_name(&settings->text_field), NAMED_TEXT},
                  {"label_field", settings->label_field, NAMED_LABEL},
-                 {"prompt_field", settings->prompt_field, NAMED_PROMPT},
-                 {"response_field", settings->response_field, NAMED_RESPONSE}};
+                 {"prompt_field", first_name(&settings->prompt_field), NAMED_PROMPT},
+                 {"response_field", first_name(&settings->response_field), NAMED_RESPONSE},
+                 {"reasoning_field", first_name(&settings->reasoning_field), NAMED_REASONING}};
     int found = has_several_parts(self) ? 0 : NAMED_TEXT; /* there, only text files and token ids get by without it */
     for (data_split key = 0; key < SPLIT_COUNT; key++)
         EACH (part, &self->parts[key])

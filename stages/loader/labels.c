@@ -75,6 +75,83 @@ static label_survey survey_labels(const part_list *parts) {
     return seen;
 }
 
+static bool is_among(const label_survey *seen, const char *label) {
+    return bsearch(&label, seen->labels.items, seen->labels.count, sizeof *seen->labels.items, compare_labels);
+}
+
+/* Such as "delay, dirt", where both are labels by themselves. */
+static bool joins_labels(const label_survey *seen, const char *label) {
+    const char *separator = strpbrk(label, ",;|");
+    text_list pieces = separator ? text_split(label, *separator) : (text_list){0};
+    bool joins = separator;
+    EACH (piece, &pieces)
+        joins = joins && is_among(seen, *piece);
+    text_list_free(&pieces);
+    return joins;
+}
+
+/* Every character beyond ASCII as its bytes, so that two that look alike can be told apart. */
+static file_path spelled_out(const char *label) {
+    buffer text = {0};
+    for (const char *at = label; *at && text.count < 200; at++)
+        buffer_print(&text, (unsigned char)*at < 0x80 ? "%c" : "\\x%02x", (unsigned char)*at);
+    const file_path spelled = path_format("%s", text.items ? text.items : "");
+    free(text.items);
+    return spelled;
+}
+
+static bool check_distinct(const label_survey *seen, data_split key, error *err) {
+    json_t *by_likeness = json_object();
+    bool ok = true;
+    for (size_t i = 0; ok && i < seen->labels.count; i++) {
+        const char *label = seen->labels.items[i];
+        char *likeness = label_likeness(label);
+        const char *twin = json_get_text(by_likeness, likeness);
+        if (twin && !text_equal(twin, label))
+            ok = fail_key(err, split_keys[key],
+                          "the labels \"%s\" and \"%s\" differ only in letter case, spaces or Unicode form; list the "
+                          "classes in loader.classes, with one of these to make them one class, or with both",
+                          spelled_out(twin).text, spelled_out(label).text);
+        else if (joins_labels(seen, label))
+            ok = fail_key(err, split_keys[key],
+                          "the label \"%.200s\" is a list of other labels, and a record has one label; if it is a "
+                          "class of its own, list the classes in loader.classes",
+                          label);
+        json_object_set_new_nocheck(by_likeness, likeness, json_stringn_nocheck(label, strlen(label)));
+        free(likeness);
+    }
+    json_decref(by_likeness);
+    return ok;
+}
+
+static int compare_numbers(const void *a, const void *b) {
+    const int64_t left = label_number(*(const char *const *)a), right = label_number(*(const char *const *)b);
+    return (left > right) - (left < right);
+}
+
+/* Numbers with gaps, such as 1 to 5, are names and not ids. They are settled as loader.classes, so that a run without
+ * that key is known to have been trained with a class for every id. */
+static bool adopt_sparse_numbers(loader *self, const label_survey *seen, int64_t counted) {
+    const char **labels = NEW_ARRAY(const char *, seen->labels.count);
+    size_t count = 0;
+    EACH (label, &seen->labels)
+        if (!count || !text_equal(*label, labels[count - 1]))
+            labels[count++] = *label;
+    qsort(labels, count, sizeof *labels, compare_numbers);
+    const int64_t greatest = entry_number(seen->greatest);
+    const bool adopts = count > 1 && greatest >= (int64_t)count && (!counted || counted == (int64_t)count);
+    buffer names = {0};
+    for (size_t i = 0; adopts && i < count; i++) {
+        classes_add(&self->classes, labels[i]);
+        buffer_print(&names, "%s%s", i ? ", " : "", labels[i]);
+    }
+    if (adopts && !counted)
+        stage_resolve(self->stage, "classes", "%s", names.items);
+    free(names.items);
+    free(labels);
+    return adopts;
+}
+
 static bool adopt_labels(loader *self, const label_survey *seen, data_split key, error *err) {
     int64_t counted = settings_class_count(&self->settings), greatest = entry_number(seen->greatest);
     bool are_ids = !seen->are_names && !seen->first_word && greatest < MOST_CLASSES;
@@ -84,6 +161,14 @@ static bool adopt_labels(loader *self, const label_survey *seen, data_split key,
                         "and any other label is a bad record",
                         ingested_note_place(seen->first_word).text, json_get_text(seen->first_word, "label"),
                         ingested_note_place(seen->greatest).text);
+    /* A run that is under way keeps the classes that its head was made for. */
+    const json_t *identity = json_object_get(stage_fact(self->stage, "start"), "identity");
+    const bool is_free =
+        self->settings.task == TASK_CLASSIFY && !json_is_null(json_object_get(identity, "loader.classes"));
+    if (is_free && are_ids && adopt_sparse_numbers(self, seen, counted))
+        return true;
+    if (is_free && !are_ids && !check_distinct(seen, key, err))
+        return false;
     if (are_ids && counted && greatest >= counted)
         return fail_key(err, "classes", "%s: the label %" PRId64 " is outside 0 to %" PRId64,
                         ingested_note_place(seen->greatest).text, greatest, counted - 1);
@@ -125,6 +210,7 @@ static bool settle_classes(loader *self, const label_survey *seen, data_split ke
     }
     text_list_free(&head.names);
     json_decref(head.ids);
+    json_decref(head.by_likeness);
     if (sources_are_synthetic(&self->settings.sources[key]) && !settings_class_count(&self->settings))
         return fail_key(err, "classes", "is needed for synthetic rows, since the model has no classification head");
     return adopt_labels(self, seen, key, err);

@@ -25,6 +25,7 @@ typedef struct {
     row_shape shape; /* over all splits */
     bool packs;      /* some training rows */
     bool has_chats;
+    bool seq_len_may_grow; /* it was auto */
     classified_ending ending;
     bool drops_closing; /* so the exported tokenizer puts nothing after a text */
     row_order order;
@@ -82,6 +83,8 @@ void loader_number_labels(const loader *self, data_part *part);
 
 /* Records of what was skipped or cut, or may not be as was meant. */
 void loader_warn(loader *self);
+/* Refuses a run that could not learn the token with which its chats end a turn. */
+bool loader_check_turn_end(const loader *self, error *err);
 /* New figures for `gradpipe check`. */
 json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch);
 

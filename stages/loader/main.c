@@ -48,20 +48,27 @@ static const option options[] = {
      .per_host = true, .local = true,
      .help =
          "Rows in a forward pass; auto makes up to 2,048 tokens on a CPU, and up to 32,768 on a GPU, as many as fit."},
-    {"seq_len", AT(seq_len), .fallback = "auto", .min = 2, .max = 1 << 24, .word = "auto",
-     .help = "The most tokens in a row; auto is 2,048, or the model's limit, less a learned prompt, if that is less."},
+    {"seq_len", AT(seq_len), .fallback = "auto", .min = 2, .max = MOST_SEQ_LEN, .word = "auto",
+     .help = "The most tokens in a row; auto is 2,048 or the longest record that is not packed, and at most the "
+             "model's limit, less a learned prompt."},
     {"pack", AT(pack), .fallback = "auto", .choices = "auto|true|false",
      .help = "Fill rows with several records, which do not see each other; auto packs plain text and text records."},
-    {"too_long", AT(too_long), .fallback = "truncate", .choices = "truncate|skip|stop",
-     .help = "What happens to a chat, or any unpacked record, of more than seq_len tokens."},
+    {"too_long", AT(too_long), .fallback = "auto", .choices = "auto|truncate|skip|stop",
+     .help = "What happens to a chat, or any unpacked record, of more than seq_len tokens; auto stops, but truncates a "
+             "classifier's text, and a record without a prompt if seq_len is a number."},
     {"shuffle", AT(shuffle), .fallback = "true", .help = "A new order of the rows each epoch; false is file order."},
     {"drop_last", AT(drop_last), .fallback = "false", .training_only = true,
      .help = "Leave out an epoch's last step if it would be short."},
     {"text_field", AT(text_field),
-     .help = "The field or column that holds a record's text, or a chat's turns, where detection is not enough."},
-    {"label_field", AT(label_field), .help = "The same, for a classifier's label."},
+     .help = "The field or column that holds a record's text, or a chat's turns, where detection is not enough. "
+             "Several are joined by a blank line, and a.b.0 reaches into a value."},
     {"prompt_field", AT(prompt_field), .help = "The same, for what the user says."},
     {"response_field", AT(response_field), .help = "The same, for the assistant's answer."},
+    {"reasoning_field", AT(reasoning_field), .help = "The same, for the assistant's reasoning before its answer."},
+    {"label_field", AT(label_field), .help = "The field that holds a classifier's label."},
+    {"ignore_fields", AT(ignore_fields), .resume = RESUME_FREE,
+     .help = "Fields that mean nothing to this run; messages.note is a field of each turn. Any other that is neither "
+             "used nor plainly metadata stops the run."},
     {"image_size", AT(image_size), .min = 1, .max = LARGEST_IMAGE_SIZE,
      .help =
          "The side of the square that each image becomes. Unset, it is that of the model's preprocessor file, or 224."},
@@ -216,6 +223,8 @@ static bool load_and_serve(stage *owner, error *err) {
     const json_t *start = own_start(owner);
     int64_t steps = 0;
     if (!stage_command_is(owner, "eval") && !count_steps(start, &steps, err))
+        return false;
+    if (!json_get_integer(start, "step", 0) && !loader_check_turn_end(&self, err))
         return false;
     if (!json_get_integer(start, "step", 0) || json_get_flag(start, "branch")) /* a resumed run has said it */
         loader_warn(&self);

@@ -156,5 +156,6 @@ void parsed_piece_free(parsed_piece *parsed) {
     free(parsed->records.items);
     text_list_free(&parsed->label_texts);
     json_decref(parsed->bad_records);
-    json_decref(parsed->remark);
+    json_decref(parsed->remarks);
+    json_decref(parsed->ignored_fields);
 }

@@ -2,15 +2,14 @@
 #pragma once
 
 #include "classes.h"
-#include "conversation.h"
 #include "corpus.h"
 #include "reader.h"
+#include "text/chat.h"
 
 typedef struct {
     const tokenizer *tokenizer; /* NULL if there is none */
     const chat_template *chat;  /* NULL if there is none, which `no_chat_cause` explains */
     const char *no_chat_cause;
-    tool_support renders;
     field_rules fields;
     const class_list *classes; /* empty while they are still to be found in the data */
     int64_t vocabulary;
@@ -21,7 +20,8 @@ typedef struct {
     token_list ids, labels;
     VECTOR(corpus_record) records; /* those that start here; `start` counts from this piece's first token */
     json_t *bad_records;           /* [{line, cause}] that were skipped, or NULL */
-    json_t *remark;                /* {line, cause} of a record that may not be read as was meant, or NULL */
+    json_t *remarks;               /* from a cause to the first line that may not be read as was meant, or NULL */
+    json_t *ignored_fields;        /* an object whose keys are their paths, or NULL */
     text_list label_texts;         /* by record, for a classifier */
     int named_fields;              /* those that a record had */
     bool has_whole_records, has_chats;

@@ -25,19 +25,19 @@ int32_t record_foreign_id(const parser *p, const token_list *ids, size_t from) {
     return -1;
 }
 
-static bool fail_setup(parser *p, error *err, const char *cause) {
+bool record_fail_setup(parser *p, error *err, const char *cause) {
     p->hopeless = true;
     return fail(err, ERR_INPUT, "%s", cause);
 }
 
-static bool need_tokenizer(parser *p, error *err) {
+bool record_need_tokenizer(parser *p, error *err) {
     return p->rules->tokenizer ||
-           fail_setup(
+           record_fail_setup(
                p, err,
                "text needs a tokenizer, and the model has no tokenizer.json; set run.tokenizer, for example to bytes");
 }
 
-static bool check_vocabulary(parser *p, size_t from, error *err) {
+bool record_check_vocabulary(parser *p, size_t from, error *err) {
     int32_t foreign = record_foreign_id(p, &p->out->ids, from);
     p->hopeless = foreign >= 0;
     return foreign < 0 ||
@@ -45,26 +45,45 @@ static bool check_vocabulary(parser *p, size_t from, error *err) {
                 foreign, p->rules->vocabulary);
 }
 
+/* Whether nothing but white space follows an end-of-text among the last few ids. */
+static bool ends_text(const tokenizer *words, const token_list *ids, size_t from) {
+    enum { MOST_BLANK_TOKENS = 4 };
+    size_t end = ids->count;
+    while (end > from && ids->count - end <= MOST_BLANK_TOKENS && ids->items[end - 1] != tokenizer_end_id(words))
+        end--;
+    if (end == from || ids->items[end - 1] != tokenizer_end_id(words))
+        return false;
+    buffer rest = {0};
+    tokenizer_decode(words, ids->items + end, ids->count - end, &rest);
+    const bool is_blank = parse_is_blank(rest.items, rest.count);
+    free(rest.items);
+    return is_blank;
+}
+
+/* A text that carries the BOS or the end-of-text already gets no second one. */
 static bool encode_text(parser *p, const char *text, size_t size, bool first, bool last, error *err) {
     const tokenizer *words = p->rules->tokenizer;
     token_list *ids = &p->out->ids;
     size_t from = ids->count;
-    if (!need_tokenizer(p, err))
+    if (!record_need_tokenizer(p, err))
         return false;
     if (!p->rules->fields.classifies && tokenizer_end_id(words) < 0)
-        return fail_setup(p, err,
-                          "the tokenizer names no end-of-text token; set eos_token in its tokenizer_config.json");
-    if (first && tokenizer_begin_id(words) >= 0)
+        return record_fail_setup(
+            p, err, "the tokenizer names no end-of-text token; set eos_token in its tokenizer_config.json");
+    const bool begins = first && tokenizer_begin_id(words) >= 0;
+    if (begins)
         PUSH(ids, tokenizer_begin_id(words));
     if (!token_encode(p->encoder, text, size, !first, ids))
         return token_encoder_refuse(p->encoder, err);
-    if (last)
+    if (begins && ids->count > from + 1 && ids->items[from + 1] == ids->items[from])
+        memmove(ids->items + from, ids->items + from + 1, (--ids->count - from) * sizeof *ids->items);
+    if (last && !ends_text(words, ids, from + begins))
         PUSH(ids, tokenizer_end_id(words));
     if (p->rules->fields.classifies)
         EACH (id, tokenizer_closing_ids(words))
             PUSH(ids, *id);
     record_label_as_is(p->out);
-    return check_vocabulary(p, from, err);
+    return record_check_vocabulary(p, from, err);
 }
 
 bool record_add_text(parser *p, const char *text, size_t size, bool first, bool last, error *err) {
@@ -74,16 +93,28 @@ bool record_add_text(parser *p, const char *text, size_t size, bool first, bool 
 }
 
 /* A classifier's text gets no end-of-text, only what the tokenizer itself appends when transformers predicts. */
-static bool add_text_field(parser *p, field text, error *err) {
-    bool classifies = p->rules->fields.classifies;
-    const char *value = json_string_value(text.value);
-    size_t size = json_string_length(text.value);
-    if (!value)
-        return fail(err, ERR_INPUT, "`%s` is %s", text.name, json_is_null(text.value) ? "null" : "not a string");
-    if (!encode_text(p, value, size, true, !classifies, err))
-        return false;
-    return !classifies || (size && (int64_t)p->out->ids.count > open_record(p)->start) ||
-           fail(err, ERR_INPUT, "`%s` is empty", text.name);
+static bool add_text_fields(parser *p, const json_t *record, const record_fields *fields, field_account *account,
+                            error *err) {
+    const bool classifies = p->rules->fields.classifies;
+    const field first = fields->body.items[0];
+    if (fields->body.count == 1 && (json_is_number(first.value) || json_is_boolean(first.value)))
+        return fail(err, ERR_INPUT, "`%s` is not a string", first.name);
+    buffer joined = {0};
+    const bool is_as_written = fields->body.count == 1 && json_is_string(first.value); /* and may be very long */
+    bool ok = is_as_written || fields_join(&joined, &fields->body, err);
+    const text_span text =
+        is_as_written ? (text_span){json_string_value(first.value), json_string_length(first.value)} : span_of(&joined);
+    record_begin(p, p->line);
+    ok = ok && record_settle(p, account, record, fields, text, NULL, err) &&
+         encode_text(p, text.text, text.size, true, !classifies, err) &&
+         (!classifies || (text.size && (int64_t)p->out->ids.count > open_record(p)->start) ||
+          fail(err, ERR_INPUT, "`%s` is empty", first.name));
+    free(joined.items);
+    if (ok && !classifies && !fields->named && field_find(record, "label").value)
+        record_remark(p, text_format("`%s` is learned as running text and `label` is not used; to learn the label, set "
+                                     "run.task=classify",
+                                     first.name));
+    return ok;
 }
 
 static bool add_ids(const parser *p, field list, bool may_ignore, token_list *to, error *err) {
@@ -103,111 +134,119 @@ static bool add_ids(const parser *p, field list, bool may_ignore, token_list *to
     return true;
 }
 
-/* A record that was saved with its padding: the masked positions go. */
-static bool drop_padding(parsed_piece *out, const json_t *mask, size_t start, error *err) {
-    if (!mask)
-        return true;
-    if (!json_is_array(mask))
-        return fail(err, ERR_INPUT, "attention_mask must be a list of 0 and 1");
-    if (json_array_size(mask) != out->ids.count - start)
-        return fail(err, ERR_INPUT, "attention_mask has %zu entries and input_ids %zu", json_array_size(mask),
-                    out->ids.count - start);
-    size_t kept = start, index;
+static bool check_mask(field mask, size_t count, error *err) {
+    if (!json_is_array(mask.value))
+        return fail(err, ERR_INPUT, "%s must be a list of 0 and 1", mask.name);
+    if (json_array_size(mask.value) != count)
+        return fail(err, ERR_INPUT, "%s has %zu entries and input_ids %zu", mask.name, json_array_size(mask.value),
+                    count);
+    size_t index;
     const json_t *flag;
-    json_array_foreach (mask, index, flag) {
-        double value = json_is_boolean(flag) ? json_is_true(flag) : json_is_number(flag) ? json_number_value(flag) : -1;
-        if (value != 0 && value != 1)
-            return fail(err, ERR_INPUT, "attention_mask[%zu] is neither 0 nor 1", index);
-        out->ids.items[kept] = out->ids.items[start + index];
-        out->labels.items[kept] = out->labels.items[start + index];
-        kept += value == 1;
+    json_array_foreach (mask.value, index, flag)
+        if (!json_is_boolean(flag) &&
+            !(json_is_number(flag) && (json_number_value(flag) == 0 || json_number_value(flag) == 1)))
+            return fail(err, ERR_INPUT, "%s[%zu] is neither 0 nor 1", mask.name, index);
+    return true;
+}
+
+static bool is_set(field mask, size_t index) {
+    const json_t *flag = json_array_get(mask.value, index);
+    return json_is_true(flag) || json_number_value(flag) == 1;
+}
+
+static bool mask_targets(parsed_piece *out, const json_t *record, size_t start, field_account *account, error *err) {
+    const char *key;
+    json_t *value;
+    json_object_foreach ((json_t *)record, key, value) {
+        const field mask = {key, value};
+        if (!field_is_among(key, TARGET_MASK_NAMES) || json_is_null(value))
+            continue;
+        if (!check_mask(mask, out->ids.count - start, err))
+            return false;
+        account_use(account, mask);
+        bool any = false;
+        for (size_t i = start; i < out->ids.count; i++) {
+            any |= is_set(mask, i - start);
+            out->labels.items[i] = is_set(mask, i - start) ? out->labels.items[i] : LABEL_IGNORED;
+        }
+        if (!any)
+            return fail(err, ERR_INPUT,
+                        "%s leaves no target, as when the template that made it has no generation blocks", key);
+    }
+    return true;
+}
+
+/* A record that was saved with its padding: the masked positions go. */
+static bool drop_padding(parsed_piece *out, field mask, size_t start, error *err) {
+    if (!mask.value)
+        return true;
+    if (!check_mask(mask, out->ids.count - start, err))
+        return false;
+    size_t kept = start;
+    for (size_t i = start; i < out->ids.count; i++) {
+        out->ids.items[kept] = out->ids.items[i];
+        out->labels.items[kept] = out->labels.items[i];
+        kept += is_set(mask, i - start);
     }
     out->ids.count = out->labels.count = kept;
     return kept > start || fail(err, ERR_INPUT, "attention_mask leaves no token");
 }
 
-static void find_first_target(const parser *p) {
+bool record_find_first_target(const parser *p) {
     const token_list *labels = &p->out->labels;
     corpus_record *record = open_record(p);
     size_t target = (size_t)record->start + 1;
     while (target < labels->count && labels->items[target] == LABEL_IGNORED)
         target++;
-    record->first_target = (int64_t)target - record->start;
+    record->first_target = (int32_t)((int64_t)target - record->start);
+    return target < labels->count;
 }
 
-static bool add_id_fields(parser *p, const json_t *record, field ids, error *err) {
+static bool add_id_fields(parser *p, const json_t *record, const record_fields *fields, field_account *account,
+                          error *err) {
     parsed_piece *out = p->out;
-    size_t start = out->ids.count;
-    field labels = field_find(record, "labels");
-    if (!add_ids(p, ids, false, &out->ids, err))
+    const size_t start = out->ids.count;
+    const bool classifies = p->rules->fields.classifies;
+    const field labels = classifies ? (field){0} : field_find(record, "labels");
+    const field padding = field_find(record, "attention_mask");
+    record_begin(p, p->line);
+    if (!add_ids(p, fields->body.items[0], false, &out->ids, err))
         return false;
-    if (!labels.value || p->rules->fields.classifies)
+    if (!labels.value)
         record_label_as_is(out);
     else if (!add_ids(p, labels, true, &out->labels, err))
         return false;
     if (out->labels.count != out->ids.count)
         return fail(err, ERR_INPUT, "labels has %zu entries and input_ids %zu; they must be as long, and unshifted",
                     out->labels.count - start, out->ids.count - start);
-    if (!drop_padding(out, field_find(record, "attention_mask").value, start, err))
+    account_use(account, labels);
+    account_use(account, padding);
+    if ((!classifies && !mask_targets(out, record, start, account, err)) || !drop_padding(out, padding, start, err) ||
+        !record_settle(p, account, record, fields, (text_span){0}, NULL, err))
         return false;
-    find_first_target(p);
+    record_find_first_target(p);
     out->has_whole_records = true;
+    if (!classifies && field_find(record, "label").value)
+        record_remark(p,
+                      text_copy("`input_ids` is learned as running text and `label` is not used; to learn the label, "
+                                "set run.task=classify"));
     return true;
 }
 
-/* Takes over the text, which may be NULL. A piece keeps its first remark. */
-static void remark(parser *p, char *text) {
-    if (text && !p->out->remark)
-        p->out->remark = json_build("{sI so}", "line", p->line, "cause", json_text(text));
+void record_remark(parser *p, char *text) {
+    json_t *cause = json_text(text);
+    if (!p->out->remarks)
+        p->out->remarks = json_object();
+    if (!json_object_get(p->out->remarks, json_string_value(cause)))
+        json_object_set_new(p->out->remarks, json_string_value(cause), json_integer(p->line));
+    json_decref(cause);
     free(text);
 }
 
-/* Each of the assistant's turns is one run of targets. */
-static bool mask_context(const conversation *chat, target_list *targets, error *err) {
-    size_t runs = 0;
-    bool inside = false, masks = false;
-    EACH (learned, &chat->learned)
-        masks |= !*learned;
-    for (size_t i = 0; masks && i < targets->count; i++) {
-        runs += targets->items[i] && !inside;
-        inside = targets->items[i];
-        targets->items[i] = inside && runs <= chat->learned.count && chat->learned.items[runs - 1];
-    }
-    return !masks || runs == chat->learned.count ||
-           fail(err, ERR_INPUT,
-                "the chat template joins or drops turns, so those that are only context cannot be told apart");
-}
-
-static bool encode_chat(parser *p, const conversation *chat, error *err) {
-    parsed_piece *out = p->out;
-    size_t start = out->ids.count;
-    target_list targets = {0};
-    bool ok = chat_encode(p->rules->chat, p->encoder, chat->messages, chat->tools, &out->ids, &targets, err) &&
-              check_vocabulary(p, start, err) && mask_context(chat, &targets, err);
-    for (size_t i = 0; ok && i < targets.count; i++)
-        PUSH(&out->labels, targets.items[i] ? out->ids.items[start + i] : LABEL_IGNORED);
-    free(targets.items);
-    if (!ok)
-        return false;
-    find_first_target(p);
-    return (size_t)open_record(p)->first_target < out->ids.count - start ||
-           fail(err, ERR_INPUT, "the chat has no turn of the assistant's to learn from");
-}
-
-static bool add_chat(parser *p, const json_t *record, const record_fields *fields, error *err) {
-    const parse_rules *rules = p->rules;
-    conversation chat;
-    bool ok = conversation_read(record, fields, rules->renders.calls, &chat, err) && need_tokenizer(p, err) &&
-              (rules->chat || fail_setup(p, err, rules->no_chat_cause)) && encode_chat(p, &chat, err);
-    if (ok && ((chat.tools && !rules->renders.tools) || (chat.has_calls && !rules->renders.calls)))
-        remark(p, text_format("the chat template has no place for %s, so they are left out",
-                              chat.has_calls && !rules->renders.calls ? "tool calls" : "tools"));
-    if (ok && fields->form == FORM_PAIR && text_equal(json_string_value(fields->response.value), ""))
-        remark(p, text_format("`%s` is empty, which teaches the model to answer nothing", fields->response.name));
-    p->out->has_chats |= ok;
-    p->out->has_whole_records |= ok;
-    conversation_free(&chat);
-    return ok;
+bool record_settle(parser *p, field_account *account, const json_t *record, const record_fields *fields, text_span said,
+                   const json_t *messages, error *err) {
+    p->hopeless = !account_settle(account, record, fields, said, messages, err);
+    return !p->hopeless;
 }
 
 /* The label comes last, so that a record that is taken back has left none. */
@@ -221,19 +260,33 @@ static bool add_label(parser *p, field label, error *err) {
     return true;
 }
 
-bool record_add(parser *p, const json_t *record, error *err) {
-    const field_rules *rules = &p->rules->fields;
+static bool add_prepared(parser *p, const json_t *record, field_account *account, error *err) {
     record_fields found;
-    if (!fields_detect(rules, record, &found, err))
+    if (!fields_detect(account->rules, record, &found, err))
         return false;
-    record_begin(p, p->line);
-    bool ok = found.form == FORM_IDS    ? add_id_fields(p, record, found.body, err)
-              : found.form == FORM_TEXT ? add_text_field(p, found.body, err)
-                                        : add_chat(p, record, &found, err);
-    if (!ok || (rules->classifies && !add_label(p, found.label, err)))
+    account_use_group(account, &found.body);
+    account_use_group(account, &found.response);
+    account_use(account, found.label);
+    bool ok = found.form == FORM_IDS    ? add_id_fields(p, record, &found, account, err)
+              : found.form == FORM_TEXT ? add_text_fields(p, record, &found, account, err)
+                                        : record_add_chat(p, record, &found, account, err);
+    if (!ok || (account->rules->classifies && !add_label(p, found.label, err)))
         return false;
     p->out->named_fields |= found.named;
-    if (!p->out->remark && json_object_size(record) > 1)
-        remark(p, fields_other_reading(rules, record, &found));
     return true;
+}
+
+bool record_add(parser *p, const json_t *record, error *err) {
+    if (!p->out->ignored_fields)
+        p->out->ignored_fields = json_object();
+    field_account account = {&p->rules->fields, .ignored = p->out->ignored_fields};
+    json_t *prepared = fields_prepare(account.rules, record), *value;
+    const char *key;
+    json_object_foreach (prepared == record ? NULL : (json_t *)record, key, value)
+        if (!json_object_get(prepared, key))
+            account_ignore(&account, key);
+    bool ok = add_prepared(p, prepared, &account, err);
+    account_free(&account);
+    json_decref(prepared);
+    return ok;
 }

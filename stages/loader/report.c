@@ -1,7 +1,5 @@
 /* What the loader tells of its data: the counts for `gradpipe check`, and warnings of whatever was lost or looks wrong.
  */
-#include <ctype.h>
-
 #include "data_files.h"
 #include "loader.h"
 #include "wire/events.h"
@@ -9,7 +7,7 @@
 /* Over all splits. */
 static json_t *count_records(const loader *self) {
     int64_t read = 0, bad = 0, truncated = 0, dropped = 0;
-    bool truncates = self->settings.too_long == TOO_LONG_TRUNCATE;
+    bool truncates = self->settings.too_long != TOO_LONG_SKIP;
     for (data_split split = 0; split < SPLIT_COUNT; split++) {
         EACH (part, &self->parts[split]) {
             read += part->input.corpus.records;
@@ -23,6 +21,24 @@ static json_t *count_records(const loader *self) {
     return json_build("{so sI sI}", "usable_records",
                       loader_is_endless(self) ? json_null() : json_integer(MAX(read - dropped, 0)), "truncated_records",
                       truncated, "dropped_records", dropped + bad);
+}
+
+/* For a source, of the lines that have been read. */
+static void list_ignored_fields(const loader *self, json_t *report) {
+    json_t *all = json_object(), *value;
+    for (data_split split = 0; split < SPLIT_COUNT; split++)
+        EACH (part, &self->parts[split])
+            json_object_update(all, part->input.ignored_fields);
+    if (self->source)
+        json_object_update(all, self->source->rows.ignored_fields);
+    buffer names = {0};
+    const char *name;
+    json_object_foreach (all, name, value)
+        buffer_print(&names, "%s%.100s", names.count ? ", " : "", name);
+    if (names.count)
+        json_object_set_new(report, "ignored_fields", json_text(names.items));
+    free(names.items);
+    json_decref(all);
 }
 
 static void put_in_terms_of_images(const loader *self, json_t *report) {
@@ -64,6 +80,7 @@ json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch) {
                                               splits[SPLIT_VALID].count, "test_rows", splits[SPLIT_TEST].count));
     json_object_update_new(report, count_records(self));
     list_ignored_files(self, report);
+    list_ignored_fields(self, report);
     if (self->classes.names.count)
         json_object_set_new(report, "classes", json_integer((json_int_t)self->classes.names.count));
     if (self->framing.size)
@@ -81,9 +98,10 @@ static void report_input(loader *self, const ingested *input) {
         event_warn(self->stage, "skipped %s bad records; the first is %s: %s",
                    figure_count(input->bad_record_count).text, ingested_note_place(first).text,
                    json_get_text(first, "cause"));
-    if (input->remark)
-        event_warn(self->stage, "%s: %s", ingested_note_place(input->remark).text,
-                   json_get_text(input->remark, "cause"));
+    const char *cause;
+    json_t *place;
+    json_object_foreach (input->remarks, cause, place)
+        event_warn(self->stage, "%s: %s", ingested_note_place(place).text, cause);
 }
 
 static void report_long_records(loader *self, data_split split, const data_part *part, record_tally tally,
@@ -112,22 +130,6 @@ static void report_absent_classes(loader *self) {
     free(seen);
 }
 
-static void report_like_classes(loader *self) {
-    json_t *by_small_letters = json_object();
-    const char *twin = NULL;
-    for (size_t id = 0; !twin && id < self->classes.names.count; id++) {
-        char *name = self->classes.names.items[id], *small = text_copy(name);
-        for (char *at = small; *at; at++)
-            *at = (char)tolower((unsigned char)*at);
-        twin = json_get_text(by_small_letters, small);
-        if (twin)
-            event_warn(self->stage, "the labels %s and %s differ only in letter case, and are two classes", twin, name);
-        json_object_set_new(by_small_letters, small, json_text(name));
-        free(small);
-    }
-    json_decref(by_small_letters);
-}
-
 /* `ids` is one id or a list, as in a config. */
 static bool lists_id(const json_t *ids, int32_t id) {
     size_t index;
@@ -153,22 +155,25 @@ static bool model_stops_at(const loader *self, const json_t *model, int32_t id) 
     return stops;
 }
 
-static void report_frozen_turn_end(loader *self) {
+bool loader_check_turn_end(const loader *self, error *err) {
     const json_t *model = stage_fact(self->stage, "model");
     int32_t end = self->has_chats ? chat_end_id(self->chat) : -1;
-    if (end < 0 || !json_is_false(json_object_get(model, "trains_vocabulary")) || model_stops_at(self, model, end))
-        return;
+    if (end < 0 || stage_command_is(self->stage, "eval") || stage_command_is(self->stage, "data") ||
+        !json_is_false(json_object_get(model, "trains_vocabulary")) || model_stops_at(self, model, end))
+        return true;
     buffer token = {0};
     buffer_append(&token, "", 0);
     tokenizer_decode(self->tokenizer, &end, 1, &token);
-    event_warn(
-        self->stage,
+    error_set(
+        err, ERR_INPUT,
         "the chat template ends a turn with %s (id %d), which is not among the model's own stop ids; a base model "
         "has hardly learned that token, and with its embedding and head frozen it may never end its turn. Start "
         "from the instruct model, set trainer.tune=full, or use a chat_template.jinja that ends turns with the "
-        "model's end-of-text token",
-        token.items, end);
+        "model's end-of-text token. If the model does know it, list %d under eos_token_id in its "
+        "generation_config.json",
+        token.items, end, end);
     free(token.items);
+    return false;
 }
 
 static void report_files(loader *self) {
@@ -203,6 +208,4 @@ void loader_warn(loader *self) {
                    " positions that the model's config gives%s",
                    self->shape.longest_row, self->max_positions, self->reserved_positions ? " after its prompt" : "");
     report_absent_classes(self);
-    report_like_classes(self);
-    report_frozen_turn_end(self);
 }

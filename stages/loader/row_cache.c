@@ -11,14 +11,16 @@
 #include "trust.h"
 
 /* The version is part of a file's key. Raise it when the layout, or the rows that some corpus gives, change. */
-enum { ROW_CACHE_VERSION = 1, KEPT_FROM_RECORDS = 100000 };
+enum { ROW_CACHE_VERSION = 2, KEPT_FROM_RECORDS = 100000 };
 
 /* Starts the file. The stretches and the starts follow. */
 typedef struct {
     uint64_t hash; /* of all the rest */
     int64_t count, tokens, has_targets;
     row_shape shape;
-    record_tally over_long, left_bare;
+    record_tally over_long, refused;
+    int64_t longest_record;
+    record_tally left_bare;
     size_t stretches, starts;
 } header;
 
@@ -49,6 +51,8 @@ static bool take_mapped(header *head, size_t bytes, bool is_trusted, row_set *se
                      head->shape,
                      head->has_targets,
                      head->over_long,
+                     head->refused,
+                     head->longest_record,
                      head->left_bare,
                      .stretches = {stretches, .count = head->stretches},
                      .starts = {(int64_t *)(stretches + head->stretches), .count = head->starts}};
@@ -81,6 +85,8 @@ static bool write_rows(const char *path, const row_set *set) {
                    set->has_targets,
                    set->shape,
                    set->over_long,
+                   set->refused,
+                   set->longest_record,
                    set->left_bare,
                    set->stretches.count,
                    set->starts.count};

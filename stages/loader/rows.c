@@ -50,9 +50,12 @@ static void count_record(record_tally *tally, int64_t record) {
 }
 
 record_fate row_rules_judge(const row_rules *rules, int64_t length, int64_t target) {
-    if (length <= rules->seq_len || (rules->pack && !(rules->keeps_prompts && target > 1)))
+    const bool keeps_prompt = target > 1 && (rules->keeps_prompts || rules->too_long == TOO_LONG_AUTO);
+    if (length <= rules->seq_len || (rules->pack && !keeps_prompt))
         return RECORD_FITS;
-    if (rules->too_long != TOO_LONG_TRUNCATE)
+    if (rules->too_long == TOO_LONG_SKIP)
+        return RECORD_SKIPPED;
+    if (rules->too_long == TOO_LONG_STOP || (rules->too_long == TOO_LONG_AUTO && target > 1))
         return RECORD_REFUSED;
     return target >= rules->seq_len && target < length ? RECORD_LEFT_BARE : RECORD_TRUNCATED;
 }
@@ -62,7 +65,11 @@ static int64_t fit_record(row_set *set, const row_rules *rules, int64_t record, 
     const record_fate fate = row_rules_judge(rules, length, target);
     if (fate == RECORD_FITS)
         return length;
-    count_record(fate == RECORD_LEFT_BARE ? &set->left_bare : &set->over_long, record);
+    count_record(fate == RECORD_LEFT_BARE ? &set->left_bare
+                 : fate == RECORD_REFUSED ? &set->refused
+                                          : &set->over_long,
+                 record);
+    set->longest_record = MAX(set->longest_record, length);
     return fate == RECORD_TRUNCATED ? rules->seq_len : 0;
 }
 
@@ -83,12 +90,12 @@ static void make_room(row_set *set, int64_t length) {
 
 static void add_record(row_set *set, const row_selection *selection, const row_rules *rules, int64_t index) {
     const corpus *data = set->data;
+    corpus_record record = corpus_record_at(data, index);
     if (selection->end_place - selection->first_place < data->records) {
-        int64_t place = random_permute(selection->key, index, data->records);
+        int64_t place = random_permute(selection->key, index - record.earlier_rows, data->records);
         if (place < selection->first_place || place >= selection->end_place)
             return;
     }
-    corpus_record record = corpus_record_at(data, index);
     int64_t start = MAX(record.start, selection->first_token);
     int64_t length = MIN(corpus_record_at(data, index + 1).start, selection->end_token) - start;
     int64_t target = rules->classifies ? 0 : MAX(record.start + record.first_target - start, 1);

@@ -9,7 +9,8 @@
 #include "batch_builder.h"
 #include "corpus.h"
 
-enum { TOO_LONG_TRUNCATE, TOO_LONG_SKIP, TOO_LONG_STOP };
+/* The first is TRUNCATE for a plain text, and STOP for a record with a prompt, whose answer would lose its end. */
+enum { TOO_LONG_AUTO, TOO_LONG_TRUNCATE, TOO_LONG_SKIP, TOO_LONG_STOP };
 
 typedef struct {
     int64_t seq_len;
@@ -23,7 +24,8 @@ typedef enum {
     RECORD_FITS, /* or is packed, and may be cut into rows */
     RECORD_TRUNCATED,
     RECORD_LEFT_BARE, /* dropped, since truncation would leave it no target */
-    RECORD_REFUSED,   /* under TOO_LONG_SKIP or TOO_LONG_STOP */
+    RECORD_SKIPPED,
+    RECORD_REFUSED, /* and the run with it */
 } record_fate;
 
 /* What seq_len does to a record of `length` tokens whose first target is the one at `target`. */
@@ -56,13 +58,15 @@ typedef struct {
     row_shape shape;
     bool has_targets;
     record_tally over_long; /* truncated, or skipped, as the rules say */
+    record_tally refused;   /* too long, and in no row */
+    int64_t longest_record; /* of all those that did not fit; 0 if there is none */
     record_tally left_bare; /* dropped, because truncation left them no target */
     VECTOR(stretch) stretches;
     VECTOR(int64_t) starts;         /* of the rows in the stream; empty if they are regular */
     int64_t open_row, open_records; /* while it is made: the last row, and a bound on its records */
 } row_set;
 
-/* Under TOO_LONG_STOP it skips, and the caller finds `over_long`. */
+/* The caller stops if any record was `refused`. */
 row_set row_set_new(const corpus *data, const row_selection *selection, const row_rules *rules);
 void row_set_free(row_set *set);
 

@@ -65,16 +65,34 @@ bool settings_check_task(const loader_settings *settings, error *err) {
     if (settings->task == TASK_CAUSAL_LM)
         return !(settings->label_field || settings->classes.count) ||
                fail_key(err, settings->label_field ? "label_field" : "classes", "needs run.task=classify");
-    if (settings->prompt_field || settings->response_field)
-        return fail_key(err, settings->prompt_field ? "prompt_field" : "response_field",
+    if (settings->prompt_field.count || settings->response_field.count || settings->reasoning_field.count)
+        return fail_key(err,
+                        settings->prompt_field.count     ? "prompt_field"
+                        : settings->response_field.count ? "response_field"
+                                                         : "reasoning_field",
                         "is for chats; a classifier has loader.text_field and loader.label_field");
     if (settings->pack == PACK_TRUE)
         return fail_key(err, "pack", "a classifier's record is a row, and cannot be packed");
     return check_classes(settings, err);
 }
 
+static bool check_fields(const loader_settings *settings, error *err) {
+    const text_list *lists[] = {&settings->text_field, &settings->prompt_field, &settings->response_field,
+                                &settings->reasoning_field};
+    const char *const keys[] = {"text_field", "prompt_field", "response_field", "reasoning_field"};
+    for (size_t i = 0; i < COUNT(lists); i++) {
+        if (lists[i]->count > MOST_JOINED_FIELDS)
+            return fail_key(err, keys[i], "lists more than %d fields", MOST_JOINED_FIELDS);
+        EACH (name, lists[i])
+            if (field_is_listed(&settings->ignore_fields, *name))
+                return fail_key(err, "ignore_fields", "leaves out `%s`, which loader.%s names", *name, keys[i]);
+    }
+    return true;
+}
+
 bool settings_check(const loader_settings *settings, error *err) {
     if (settings->steps != OPTION_UNSET && settings->epochs != OPTION_UNSET)
         return fail_key(err, "run.epochs", "run.steps is set too; keep one of them");
-    return check_source(settings, err) && check_split(settings, err) && check_synthetic(settings, err);
+    return check_fields(settings, err) && check_source(settings, err) && check_split(settings, err) &&
+           check_synthetic(settings, err);
 }

@@ -5,12 +5,14 @@
 #include "wire/batch.h"
 
 enum { TASK_CAUSAL_LM, TASK_CLASSIFY, TASK_IMAGE };
+enum { MOST_SEQ_LEN = 1 << 24 };
 enum { PACK_AUTO, PACK_TRUE, PACK_FALSE };
 enum { BAD_RECORD_STOP, BAD_RECORD_SKIP };
 
 typedef struct {
     text_list sources[SPLIT_COUNT], mix, classes;
-    const char *tokenizer, *text_field, *label_field, *prompt_field, *response_field, *cache, *source;
+    text_list text_field, prompt_field, response_field, reasoning_field, ignore_fields;
+    const char *tokenizer, *label_field, *cache, *source;
     int64_t seed, steps, epochs, synthetic_rows, batch, micro_batch, seq_len, workers, image_size;
     const char *cache_limit;
     int64_t cache_limit_bytes;

@@ -51,35 +51,47 @@ static void note(source_rows *self, const char *cause, bool is_bad) {
                               json_build("{sI so sb}", "line", self->line, "cause", json_text(cause), "bad", is_bad));
 }
 
-static int64_t first_target(const source_rows *self) {
-    return self->rules.classifies ? 0 : self->record.records.items[0].first_target;
+/* The record of the line that the next token belongs to. */
+typedef struct {
+    size_t start, end;
+    int64_t first_target;
+} open_record;
+
+static open_record next_record(const source_rows *self) {
+    const parsed_piece *line = &self->record;
+    size_t index = line->records.count - 1, end = line->ids.count;
+    while ((size_t)line->records.items[index].start > self->used)
+        end = (size_t)line->records.items[index--].start;
+    const corpus_record *record = &line->records.items[index];
+    return (open_record){(size_t)record->start, end, self->rules.classifies ? 0 : record->first_target};
 }
 
-static bool fit_record(source_rows *self, error *err) {
+/* `*kept` is how many of the record's unused tokens go into rows. */
+static bool fit_record(source_rows *self, open_record record, size_t *kept, error *err) {
     static const char *const fates[] = {
         [RECORD_TRUNCATED] = "a record longer than loader.seq_len was truncated",
         [RECORD_LEFT_BARE] = "a record longer than loader.seq_len was dropped, since truncation left it no target",
-        [RECORD_REFUSED] = "a record longer than loader.seq_len was skipped",
+        [RECORD_SKIPPED] = "a record longer than loader.seq_len was skipped",
     };
-    parsed_piece *record = &self->record;
     row_rules rules = self->rules;
-    if (record->has_chats && !rules.keeps_prompts)
-        note(self, "this is a chat and the first record is none, so an export will lack the token that ends a turn",
-             false);
-    rules.keeps_prompts |= record->has_chats;
-    const record_fate fate = row_rules_judge(&rules, (int64_t)record->ids.count, first_target(self));
+    rules.keeps_prompts |= self->record.has_chats;
+    *kept = record.end - self->used;
+    const record_fate fate =
+        self->used > record.start ? RECORD_FITS : row_rules_judge(&rules, (int64_t)*kept, record.first_target);
     if (fate == RECORD_FITS)
         return true;
-    if (rules.too_long == TOO_LONG_STOP)
+    if (fate == RECORD_REFUSED)
         return fail_key(err, "too_long",
-                        SOURCE_NAME ":%" PRId64 ": the record is longer than loader.seq_len, %" PRId64 " tokens",
-                        self->line, rules.seq_len);
+                        SOURCE_NAME ":%" PRId64 ": the record is longer than loader.seq_len, %" PRId64
+                                    " tokens, and has %zu. Raise loader.seq_len, or set loader.too_long=skip to leave "
+                                    "such records out, or loader.too_long=truncate to learn them without their ends",
+                        self->line, rules.seq_len, *kept);
     note(self, fates[fate], false);
+    int32_t *ids = self->record.ids.items;
     const size_t closing = (size_t)self->closing_count;
     if (closing < (size_t)rules.seq_len)
-        memmove(record->ids.items + rules.seq_len - closing, record->ids.items + record->ids.count - closing,
-                closing * sizeof *record->ids.items);
-    record->ids.count = fate == RECORD_TRUNCATED ? (size_t)rules.seq_len : 0;
+        memmove(ids + record.start + rules.seq_len - closing, ids + record.end - closing, closing * sizeof *ids);
+    *kept = fate == RECORD_TRUNCATED ? (size_t)rules.seq_len : 0;
     return true;
 }
 
@@ -93,8 +105,14 @@ static bool parse_line(source_rows *self, buffer line, error *err) {
     const json_t *bad = json_array_get(self->record.bad_records, 0);
     if (bad && self->read.bad_records++ < NOTED_BAD_RECORDS)
         note(self, json_get_text(bad, "cause"), true);
-    if (self->record.remark)
-        note(self, json_get_text(self->record.remark, "cause"), false);
+    const char *cause;
+    json_t *place;
+    json_object_foreach (self->record.remarks, cause, place)
+        note(self, cause, false);
+    if (!self->ignored_fields)
+        self->ignored_fields = json_object();
+    if (json_object_size(self->ignored_fields) < MOST_IGNORED_FIELDS)
+        json_object_update(self->ignored_fields, self->record.ignored_fields);
     return true;
 }
 
@@ -145,19 +163,20 @@ source_state source_rows_peek(source_rows *self, error *err) {
     return SOURCE_READY;
 }
 
-/* Moves as much of the record into the open row as that has room for. */
-static void extend_row(source_rows *self) {
+/* Moves as many of the `kept` tokens into the open row as that has room for. */
+static void extend_row(source_rows *self, open_record next, size_t kept) {
     source_row *row = &self->open;
     const parsed_piece *record = &self->record;
-    size_t count = MIN(record->ids.count - self->used, (size_t)self->rules.seq_len - row->ids.count);
+    size_t count = MIN(kept, (size_t)self->rules.seq_len - row->ids.count);
     for (size_t i = self->used; i < self->used + count; i++) {
         PUSH(&row->ids, record->ids.items[i]);
         PUSH(&row->labels, record->labels.items[i]);
     }
     PUSH(&row->parts, (row_part){(int64_t)count, self->line});
     row->class_id = self->rules.classifies ? classes_find(self->parsing.classes, record->label_texts.items[0]) : -1;
-    self->used += count;
-    if (first_target(self) < (int64_t)record->ids.count) {
+    const bool has_target = next.first_target < (int64_t)(self->used + kept - next.start);
+    self->used = count == kept ? next.end : self->used + count;
+    if (has_target) {
         self->has_targets = true;
         self->unusable_in_a_row = 0;
     }
@@ -179,14 +198,19 @@ source_state source_rows_next(source_rows *self, source_row *row, error *err) {
             break;
         if (state != SOURCE_READY)
             return state;
-        if (!self->used && !fit_record(self, err))
+        const open_record next = next_record(self);
+        size_t kept;
+        if (!fit_record(self, next, &kept, err))
             return SOURCE_FAILED;
         bool stays_whole = !self->cuts_text || self->record.has_whole_records;
-        if (stays_whole && open->ids.count && open->ids.count + self->record.ids.count > room)
+        if (stays_whole && open->ids.count && open->ids.count + kept > room)
             break;
-        if (self->record.ids.count)
-            extend_row(self);
-        else if (self->read.records % LINES_AT_A_TIME == 0)
+        if (kept) {
+            extend_row(self, next, kept);
+            continue;
+        }
+        self->used = next.end;
+        if (self->read.records % LINES_AT_A_TIME == 0)
             return SOURCE_BUSY;
     }
     *row = *open;

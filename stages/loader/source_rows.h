@@ -43,8 +43,9 @@ typedef struct {
     source_place read, wanted; /* `wanted` is ahead while it skips */
     bool differs;              /* from what `wanted` says: the reason for SOURCE_FAILED */
     bool has_targets;          /* some row of this run of the command, or one that was skipped */
-    parsed_piece record;       /* the last one read, cut to what is kept of it */
-    size_t used;               /* of its tokens */
+    parsed_piece record;       /* the last line read, which may be several rows of one chat */
+    size_t used;               /* of its tokens, or passed over */
+    json_t *ignored_fields;    /* of all lines so far, or NULL */
     source_row open;
     json_t *notes; /* since the last record that went into a row */
 } source_rows;

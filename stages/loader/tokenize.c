@@ -2,9 +2,9 @@
 
 #include <stdio.h>
 
+#include "conversation.h"
 #include "formats/model_folder.h"
-#include "parse.h"
-#include "text/chat.h"
+#include "record.h"
 #include "wire/batch.h"
 
 static const char usage[] = "Usage: gradpipe tokenize TOKENIZER [--chat]\n"
@@ -15,20 +15,20 @@ static const char usage[] = "Usage: gradpipe tokenize TOKENIZER [--chat]\n"
                             "\n"
                             "  echo '\"Hello, world\"' | gradpipe tokenize bytes\n"
                             "\n"
-                            "With --chat each line is an object with `messages` and perhaps `tools`. It goes through\n"
-                            "the chat template and is printed as `input_ids` and `labels`, which are -100 where an\n"
-                            "id is no target. With \"add_generation_prompt\": true there are no labels.\n";
+                            "With --chat each line is a chat, in any form that training takes. Each of its rows\n"
+                            "is printed as a line of `input_ids` and `labels`, which are -100 where an id is no\n"
+                            "target. With \"add_generation_prompt\": true there are no labels.\n";
 
 typedef struct {
     token_encoder *encoder;
     const chat_template *chat; /* NULL for plain text */
+    const tokenizer *words;
 } line_encoder;
 
-/* With `targets`, as labels. */
-static void print_ids(const token_list *ids, const target_list *targets) {
+static void print_ids(const int32_t *ids, size_t count) {
     putchar('[');
-    for (size_t i = 0; i < ids->count; i++)
-        printf("%s%" PRId32, i ? "," : "", !targets || targets->items[i] ? ids->items[i] : LABEL_IGNORED);
+    for (size_t i = 0; i < count; i++)
+        printf("%s%" PRId32, i ? "," : "", ids[i]);
     putchar(']');
 }
 
@@ -36,30 +36,72 @@ static bool answer_text(token_encoder *encoder, const json_t *text, error *err) 
     token_list ids = {0};
     bool ok = token_encode(encoder, json_string_value(text), json_string_length(text), false, &ids);
     if (ok)
-        print_ids(&ids, NULL);
+        print_ids(ids.items, ids.count);
     free(ids.items);
     return ok || token_encoder_refuse(encoder, err);
 }
 
-static bool answer_chat(const line_encoder *self, const json_t *record, error *err) {
-    const json_t *messages = json_object_get(record, "messages"), *tools = json_object_get(record, "tools");
-    bool prompts = json_get_flag(record, "add_generation_prompt");
-    token_list ids = {0};
-    target_list targets = {0};
-    bool ok =
-        prompts ? chat_encode_prompt(self->chat, self->encoder, messages, tools, CHAT_TRAINING_UNIX_SECONDS, &ids, err)
-                : chat_encode(self->chat, self->encoder, messages, tools, &ids, &targets, err);
-    if (ok) {
-        fputs("{\"input_ids\":", stdout);
-        print_ids(&ids, NULL);
-        if (!prompts) {
-            fputs(",\"labels\":", stdout);
-            print_ids(&ids, &targets);
-        }
-        putchar('}');
+/* `labels` may be NULL. */
+static void print_row(const int32_t *ids, const int32_t *labels, size_t count) {
+    fputs("{\"input_ids\":", stdout);
+    print_ids(ids, count);
+    if (labels) {
+        fputs(",\"labels\":", stdout);
+        print_ids(labels, count);
     }
+    putchar('}');
+}
+
+static bool answer_as_in_training(const line_encoder *self, const parse_rules *rules, const json_t *record,
+                                  error *err) {
+    parsed_piece rows = {0};
+    const bool ok = record_add(&(parser){rules, self->encoder, .out = &rows}, record, err);
+    for (size_t i = 0; ok && i < rows.records.count; i++) {
+        const size_t start = (size_t)rows.records.items[i].start;
+        const size_t end = i + 1 < rows.records.count ? (size_t)rows.records.items[i + 1].start : rows.ids.count;
+        fputs(i ? "\n" : "", stdout);
+        print_row(rows.ids.items + start, rows.labels.items + start, end - start);
+    }
+    parsed_piece_free(&rows);
+    return ok;
+}
+
+/* A prompt, or a chat that has nothing to learn, which training would not take. */
+static bool answer_without_targets(const line_encoder *self, const conversation *chat, bool prompts, error *err) {
+    token_list ids = {0}, labels = {0};
+    target_list unused = {0};
+    const bool ok = prompts ? chat_encode_prompt(self->chat, self->encoder, chat->messages, chat->tools,
+                                                 CHAT_TRAINING_UNIX_SECONDS, &ids, err)
+                            : chat_encode(self->chat, self->encoder, chat->messages, chat->tools, &ids, &unused, err);
+    RESERVE(&labels, ids.count + 1);
+    while (labels.count < ids.count)
+        PUSH(&labels, LABEL_IGNORED);
+    if (ok)
+        print_row(ids.items, prompts ? NULL : labels.items, ids.count);
     free(ids.items);
-    free(targets.items);
+    free(labels.items);
+    free(unused.items);
+    return ok;
+}
+
+static bool answer_chat(const line_encoder *self, const json_t *record, error *err) {
+    const parse_rules rules = {self->words, self->chat, .vocabulary = tokenizer_size(self->words)};
+    const bool prompts = json_get_flag(record, "add_generation_prompt");
+    record_fields found;
+    if (!fields_detect(&rules.fields, record, &found, err))
+        return false;
+    if (found.form != FORM_TURNS && found.form != FORM_PAIR)
+        return fail(err, ERR_INPUT, "the record is no chat; it has neither `messages` nor a prompt and its response");
+    field_account account = {&rules.fields, .ignored = json_object()};
+    account_use_group(&account, &found.body);
+    account_use_group(&account, &found.response);
+    conversation chat;
+    const bool ok = conversation_read(record, &found, self->chat, &account, &chat, err) &&
+                    (prompts || !conversation_has_target(&chat) ? answer_without_targets(self, &chat, prompts, err)
+                                                                : answer_as_in_training(self, &rules, record, err));
+    conversation_free(&chat);
+    json_decref(account.ignored);
+    account_free(&account);
     return ok;
 }
 
@@ -108,7 +150,7 @@ static bool tokenize(int argc, char **argv, error *err) {
         return false;
     chat_template *chat = NULL;
     token_encoder *encoder = token_encoder_new(opened);
-    bool ok = (!chats || chat_open(opened, &chat, err)) && answer_lines(&(line_encoder){encoder, chat}, err);
+    bool ok = (!chats || chat_open(opened, &chat, err)) && answer_lines(&(line_encoder){encoder, chat, opened}, err);
     token_encoder_free(encoder);
     chat_free(chat);
     tokenizer_free(opened);

@@ -6,7 +6,8 @@ FUZZED       := $(call objects,tests/fuzz/fuzz.c tests/fuzz/mutate.c tests/fuzz/
                                stages/logger/step_line.c \
                                $(addprefix stages/loader/,idx.c stream.c reader.c table.c parse.c record.c fields.c \
                                                           classes.c conversation.c csv_row.c json_stream.c parquet.c \
-                                                          duckdb.c))
+                                                          duckdb.c record_chat.c turn.c field_paths.c metadata.c \
+                                                          unused_fields.c))
 FUZZED       += $(SIMULATED) $(call objects,$(addprefix stages/server/,reception.c queue.c debts.c manners.c worker.c))
 
 $(BUILD)/tests/test_fuzz: $(FUZZED)

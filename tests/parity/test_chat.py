@@ -205,12 +205,33 @@ def expected_record(reference, chat, pattern):
     }
 
 
+def loses_something(reference, chat):
+    """Whether transformers' text lacks part of the chat, or has its context only after the first answer."""
+    text = rendered(reference, chat, tokenize=False)
+    whole = json.dumps(chat)
+    if "Add them." in whole and text.count("Add them.") < whole.count("Add them."):
+        return True
+    if chat.get("add_generation_prompt"):
+        return False
+    first_answer = min((text.find(word) for word in ("Four.", "Zürich") if word in text), default=len(text))
+    lost_context = any(word in whole and word not in text[:first_answer] for word in ("Be brief", "Help.", "Looks up"))
+    counts = {"Zürich": whole.count("Z\\u00fcrich"), "sky": whole.count("sky"), "Both.": whole.count("Both.")}
+    return lost_context or any(text.count(word) < count for word, count in counts.items())
+
+
 def compare(folder, reference, pattern, chats):
+    """The chats that a template mangles get other rows, or none: tests/pipeline/test_chat_templates.py has those."""
     accepted, expected = [], []
-    for chat in chats:
+    for written in chats:
+        chat = written | {"messages": [turn | {"content": turn["content"] or ""} for turn in written["messages"]]}
+        chat |= {"tools": chat.get("tools") or None}
         try:
-            expected.append(expected_record(reference, chat, pattern))
-            accepted.append(chat)
+            wanted = expected_record(reference, chat, pattern)
+            if loses_something(reference, chat):
+                assert tokenize(folder, [written])[0] != [wanted], chat
+                continue
+            expected.append(wanted)
+            accepted.append(written)
         except (chat_template_utils.jinja2.TemplateError, TypeError) as cause:
             records, complaint = tokenize(folder, [chat])
             assert not records
@@ -246,6 +267,10 @@ def test_every_shared_template_is_listed():
 def test_template_shape(tmp_path, shape):
     template, pattern = SHAPES[shape]
     chats = [chat for chat in CHATS[:12] + PROMPTS if chat["messages"][0]["role"] != "assistant"]
+    if shape == "closed by the next turn":  # a last answer gets its end, which transformers does not write
+        chats = [chat | {"messages": [*chat["messages"], said("user", "More")]} for chat in chats[:9]]
+    if shape == "only the last is marked":  # any other answer gets a row of its own
+        chats = [chat for chat in chats if json.dumps(chat).count('"assistant"') < 2]
     compare(tmp_path, reference_with(template, "bytes", tmp_path), pattern, chats)
 
 
@@ -311,7 +336,7 @@ DATA = {
     "people": [{"name": "bo", "age": 3, "pet": {"kind": "cat"}}, {"name": "Al", "age": 40}, {"name": "Bo", "age": 3}],
     "table": {"b": 1, "A": [None, {}, []], "items": "shadowed", "c": "x"},
 }
-PRELUDE = "".join(f"{{% set {name} = messages[0].content.{name} %}}" for name in DATA)
+PRELUDE = "".join(f"{{% set {name} = messages[0].data.{name} %}}" for name in DATA)
 EXPRESSIONS = r"""
 text, odd, numbers, people, table, (), (1,), [nothing], none, nothing, 1_000, 1e3, 0.1 + 0.2, -0.0
 'a' "b" '\x41\u00e9\101\q\'\\', "}}", {'a': {'b': 1}}, {1: 'x', 1.0: 'y', none: 2}
@@ -415,7 +440,7 @@ def render(tmp_path_factory):
     backend = Tokenizer(models.BPE({letter: byte for byte, letter in bytes_to_unicode().items()}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.save(str(folder / "tokenizer.json"))
-    messages = [said("user", DATA)]
+    messages = [said("user", "", data=DATA)]
 
     def run(source):
         (folder / "chat_template.jinja").write_bytes(source.encode())
@@ -432,7 +457,7 @@ def render(tmp_path_factory):
 
 
 def with_data(source):
-    return "{% if messages[0].content is mapping %}" + PRELUDE + source + "{% endif %}"
+    return "{% if messages[0].data is mapping %}" + PRELUDE + source + "{% endif %}"
 
 
 def test_expressions_and_statements(render):

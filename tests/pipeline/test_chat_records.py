@@ -1,55 +1,20 @@
 """Every form of chat record becomes the same turns, of which the assistant's are the targets."""
 
-import itertools
 import json
 from pathlib import Path
 
 import pytest
 
-from harness import TINY_LLAMA, Run, gradpipe, refused, shared_file, write_json, write_records
+from chats import END, PLAIN_TEMPLATE, TEMPLATE, chatting, marked, turns
+from harness import gradpipe, refused, shared_file, write_records
 
-END, IGNORED = 256, -100
 CALL = {"name": "add", "arguments": {"a": 1}}
 FUNCTION = {"name": "add", "parameters": {}}
-TEMPLATE = (
-    "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<{{ m.role }}>{{ m.content }}"
-    "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}<assistant>{% endif %}"
-)
 
 
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def turns(*contents, keys=("role", "content"), roles=("user", "assistant")):
-    return [dict(zip(keys, turn, strict=True)) for turn in zip(itertools.cycle(roles), contents)]
-
-
-def chatting(*records, template=None, **settings):
-    """With a template, the tokenizer has a token for each character, end-of-text 256 and <|end|> 257."""
-    if template:
-        vocabulary = {chr(code): code for code in range(1, 256)} | {"\u0100": 0}
-        added = [
-            {"id": 256 + index, "content": name, "special": True} for index, name in enumerate(["</s>", "<|end|>"])
-        ]
-        write_json(
-            Path("m/tokenizer.json"),
-            {"added_tokens": added, "model": {"type": "BPE", "vocab": vocabulary, "merges": []}},
-        )
-        write_json(Path("m/tokenizer_config.json"), {"eos_token": "</s>", "chat_template": template})
-        model = write_json(Path("m/config.json"), TINY_LLAMA | {"vocab_size": 258, "eos_token_id": END})
-        settings |= {"run__model": model, "run__tokenizer": "m"}
-    usual = {"run__steps": None, "loader__shuffle": "false", "loader__seq_len": 400}
-    return Run(Path.cwd(), **usual | {"loader__data": write_records(Path("a.jsonl"), records)} | settings)
-
-
-def marked(row):
-    """Targets are in [], and the end of a turn is $."""
-    runs = itertools.groupby(zip(row["input_ids"], row["labels"], strict=True), lambda pair: pair[0] == pair[1])
-    pieces = [(learned, "".join(chr(id) if id < END else "$" for id, _ in run)) for learned, run in runs]
-    return "".join(f"[{text}]" if learned else text for learned, text in pieces)
 
 
 def warnings_of(run, *overrides):
@@ -60,7 +25,7 @@ def test_every_form_of_chat():
     one_round, two_rounds = "<user>q $<assistant>[a$]", "<user>p$<assistant>[b$]<user>q $<assistant>[a$]"
     context = two_rounds.replace("[b$]", "b$")
     cases = [
-        ({"messages": turns("q ", "a"), "prompt": "unused"}, one_round),
+        ({"messages": turns("q ", "a"), "prompt": "q"}, one_round),
         ({"messages": json.dumps(turns("q ", [{"type": "text", "text": "a"}])), "tools": ""}, one_round),
         ({"conversations": turns("p", "b", "q ", "a", keys=("from", "value"), roles=("human", "GPT"))}, two_rounds),
         ({"prompt": "q ", "completion": "a", "text": None}, one_round),
@@ -92,31 +57,30 @@ def test_tools_and_calls():
     expected = f"<user>q$<assistant>[{json.dumps(CALL)}$]<tool>2$<assistant>[a$]"
     run = chatting(*records, template=TEMPLATE)
     assert [marked(row) for row in run.rows()] == [json.dumps([tool]) + expected] * 2
-    assert "no place" not in warnings_of(run)
-    run = chatting(
-        records[1],
-        template="{% for m in messages %}<{{ m.role }}>{{ m.content }}<|end|>{% endfor %}"
-        "{% if add_generation_prompt %}<assistant>{% endif %}",
-    )
-    assert [marked(row) for row in run.rows()] == [expected]
-    assert "a.jsonl:1: the chat template has no place for tools" in warnings_of(run)
+    run = chatting(records[1], template=PLAIN_TEMPLATE)
+    refused("data", run.manifest, naming=["a.jsonl:1:", "no place for `tools`", "loader.ignore_fields=tools"])
+    assert [marked(row) for row in run.rows("loader.ignore_fields=tools")] == [expected]
 
 
 def test_naming_the_fields():
-    record = {"text": "t", "instruction": "q", "input": "i", "output": "a", "ask": "p", "dialogue": turns("d", "e")}
-    run = chatting(record, template=TEMPLATE)
-    assert "set loader.response_field=output" in warnings_of(run)
-    for override, expected in [
-        ("loader.response_field=output", "<user>q\n\ni$<assistant>[a$]"),
-        ("loader.prompt_field=ask", "<user>p$<assistant>[a$]"),
-        ("loader.text_field=dialogue", "<user>d$<assistant>[e$]"),
+    record = {"body": "t", "instruction": "q", "input": "i", "output": "a", "ask": "p", "dialogue": turns("d", "e")}
+    run = chatting(record | {"a, b": "c"}, template=TEMPLATE)
+    for named, ignored, expected in [
+        ("response_field=output", "body,dialogue", "<user>q\n\ni$<assistant>[a$]"),
+        ("prompt_field=ask", "body,dialogue,instruction,input", "<user>p$<assistant>[a$]"),
+        ("prompt_field=input,a, b,dialogue.1.content", "body,instruction", "<user>i\n\nc\n\ne$<assistant>[a$]"),
+        ("text_field=dialogue", "body,instruction,input,output", "<user>d$<assistant>[e$]"),
     ]:
-        assert [marked(row) for row in run.rows(override)] == [expected]
-    refused("data", run.manifest, "loader.prompt_field=aks", naming=["a.jsonl:1:", "no `aks`"])
+        assert [marked(row) for row in run.rows(f"loader.{named}", f"loader.ignore_fields={ignored}")] == [expected]
+    refused("data", run.manifest, "loader.prompt_field=ask,aks", naming=["a.jsonl:1:", "no `aks`"])
+    refused("data", run.manifest, "loader.prompt_field=ask", "loader.ignore_fields=ask", naming=["leaves out `ask`"])
+    write_records(Path("a.jsonl"), [{"ask": "p", "question": None, "answer": "a"}])
     write_records(Path("b.jsonl"), [{"question": "x", "answer": "y"}])
     both = "loader.data=a=a.jsonl,b=b.jsonl"
     assert [marked(row)[6] for row in run.rows(both, "loader.prompt_field=ask")] == ["p", "x"]
-    refused("data", run.manifest, both, "loader.prompt_field=aks", naming=["no record is read by a field `aks`"])
+    for key in ("response_field", "reasoning_field"):
+        keys = both, "loader.prompt_field=ask", f"loader.{key}=aks"
+        refused("data", run.manifest, *keys, naming=["no record is read by a field `aks`"])
 
 
 @pytest.mark.parametrize(
@@ -147,9 +111,10 @@ def test_a_template_that_cannot_be_rendered_stops_only_chats():
     refused("data", run.manifest, naming=["a.jsonl:2:", "made_up"])
 
 
-def test_long_chats_are_truncated_or_dropped_and_never_cut():
+def test_long_chats_are_truncated_or_dropped_on_request_and_never_cut():
     pairs = [("q", "a"), ("q", "b"), ("q" * 200, "a"), ("q", "a" * 200)]
-    run = chatting(*({"prompt": p, "completion": c} for p, c in pairs), template=TEMPLATE, loader__seq_len=64)
+    records = ({"prompt": p, "completion": c} for p, c in pairs)
+    run = chatting(*records, template=TEMPLATE, loader__seq_len=64, loader__too_long="truncate")
     report = run.check()
     assert [report[f"{kind}_records"] for kind in ("usable", "truncated", "dropped")] == [3, 1, 1]
     assert "left them no target; the first is a.jsonl:3" in warnings_of(run)

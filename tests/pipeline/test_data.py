@@ -127,8 +127,8 @@ def test_text_field(tmp_path):
     data = write_records(tmp_path / "a.jsonl", [{"text": "no", "body": "yes", "input_ids": [1, 2]}])
     run = loading(tmp_path, data)
     assert ids_of(run.rows()) == [[1, 2]]
-    assert ids_of(run.rows("loader.text_field=body")) == [documents("yes")]
-    assert ids_of(run.rows("loader.text_field=text")) == [documents("no")]
+    assert ids_of(run.rows("loader.text_field=body", "loader.ignore_fields=text")) == [documents("yes")]
+    assert ids_of(run.rows("loader.text_field=text,body")) == [documents("no\n\nyes")]
 
 
 def shard(magic, version, code, ids):
@@ -306,7 +306,8 @@ def test_too_long(tmp_path):
         {"input_ids": [3, 4]},
     ]
     data = write_records(tmp_path / "a.jsonl", records)
-    run = loading(tmp_path, data, loader__seq_len=4)
+    run = loading(tmp_path, data, loader__seq_len=4, loader__too_long="truncate")
+    refused("check", run.manifest, "loader.too_long=auto", naming=[f"{data}:3", "1 of 4", "loader.seq_len=5"])
     assert ids_of(run.rows()) == [[1, 2, 3, 4], [5, 6, 7, 8], [3, 4]]
     assert f"truncated; the first is {data}:2" in warnings_of(run)
     assert f"left them no target; the first is {data}:3" in warnings_of(run)

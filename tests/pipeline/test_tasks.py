@@ -37,7 +37,11 @@ def warnings_of(run, *overrides):
     ("labels", "classes", "ids", "count"),
     [
         (["pos", "neg", " pos ", "Other"], None, [2, 1, 2, 0], 3),
-        ([10, "2", 0.0, "1.0"], None, [10, 2, 0, 1], 11),
+        ([10, "2", 0.0, "1.0"], None, [3, 2, 0, 1], 4),
+        ([1, 2, 3, 4, 5], None, [0, 1, 2, 3, 4], 5),
+        ([2, 1], "2", [1, 0], 2),
+        (["Pos", "neg", "pos\u00a0", "cafe\u0301"], "pos, neg, caf\u00e9", [0, 1, 0, 2], 3),
+        (["a", "A", "[other]"], "A, a, [other]", [1, 0, 2], 3),
         ([True, False], None, [1, 0], 2),
         ([1, 1], "4", [1, 1], 4),
         (["pos", "neg", 2], "pos, neg, neutral", [0, 1, 2], 3),
@@ -58,7 +62,12 @@ def test_labels_become_class_ids(labels, classes, ids, count):
         ([0, [0, 1]], "loader.classes=", "a record has one label"),
         ([0, "n/a", 1], "loader.classes=", 'a.jsonl:2: the label "n/a" is no number, and that of a.jsonl:3 is'),
         (["a", "a"], "loader.classes=", "every record has the label a"),
-        ([0, 2], "loader.classes=2", "a.jsonl:2: the label 2 is outside 0 to 1"),
+        ([0, 2, 1], "loader.classes=2", "a.jsonl:2: the label 2 is outside 0 to 1"),
+        (["a", "['a', 'b']"], "loader.classes=", "a.jsonl:2: `label` is a list of labels"),
+        (["a", "b", "a|b"], "loader.classes=", 'the label "a|b" is a list of other labels'),
+        (["pos", "neg", "Pos"], "loader.classes=", '"Pos" and "pos" differ only in letter case'),
+        (["caf\u00e9", "cafe\u0301"], "loader.classes=", r'"cafe\xcc\x81" and "caf\xc3\xa9" differ only'),
+        (["tea", "tea\u00a0"], "loader.classes=", r'"tea" and "tea\xc2\xa0" differ only'),
         (["a", "b"], "loader.classes=3", "the data has 2 labels"),
         ([1, 0], "loader.classes=1,2", 'a.jsonl:2: the label "0" is none of the 2 classes: 1, 2'),
         ([0, 1], "loader.classes=a,a", "lists a twice"),
@@ -82,9 +91,8 @@ def test_held_out_labels_must_be_trained_ones():
 
 
 def test_doubtful_labels_are_pointed_out():
-    assert "1 of the 4 classes have no record in loader.data, such as 0" in warnings_of(labelled(1, 2, 3))
-    run = labelled("good", "bad", "Good")
-    assert "Good and good differ only in letter case" in warnings_of(run)
+    run = labelled(1, 2, 3)
+    assert "1 of the 4 classes have no record in loader.data, such as 0" in warnings_of(run, "loader.classes=4")
     assert "a.jsonl:1: `text` is learned as running text and `label` is not used" in warnings_of(run, "run.task=")
     refused("data", run.manifest, "run.task=", "loader.label_field=label", naming=["needs run.task=classify"])
 
@@ -98,7 +106,7 @@ def test_a_classifier_reads_a_record_as_a_row():
     write_records(Path("a.jsonl"), [*records, {"sentence": "too long", "idx": 3, "label": 1}])
     assert [(row["input_ids"], row["label"]) for row in run.rows()] == [([5, 256, 6], 1), ([7], 0), (list(b"too "), 1)]
     assert run.check()["truncated_records"] == 1
-    write_records(Path("a.jsonl"), [{"text": "no", "body": "yes", "label": 0, "kind": kind} for kind in "ba"])
+    write_records(Path("a.jsonl"), [{"text": "ye", "body": "yes", "label": 0, "kind": kind} for kind in "ba"])
     shown = gradpipe("data", run.manifest, "loader.text_field=body", "loader.label_field=kind", "--rows", 1).stdout
     assert shown == "=== row 1: 3 tokens, label b (class 1), from a.jsonl:1\nyes\n"
 
@@ -230,9 +238,9 @@ def test_a_head_keeps_its_classes(shown_to_trainer):
     assert "has neg where the model's head has pos" in said
 
 
-@pytest.mark.parametrize(("trains", "stops", "warns"), [(False, 0, True), (False, [0, 256], False), (None, 0, False)])
-def test_a_frozen_vocabulary_that_cannot_end_a_turn(shown_to_trainer, trains, stops, warns):
+@pytest.mark.parametrize(("trains", "stops", "code"), [(False, 0, 2), (False, [0, 256], 0), (None, 0, 0)])
+def test_a_frozen_vocabulary_that_cannot_end_a_turn(shown_to_trainer, trains, stops, code):
     write_records(Path("a.jsonl"), [{"prompt": "a", "completion": "b"}])
     model = {"config": {"eos_token_id": stops}} | ({} if trains is None else {"trains_vocabulary": trains})
-    seen = shown_to_trainer("data = a.jsonl", **model)
-    assert (seen["tokenizer"]["stop_ids"], "may never end its turn" in seen["said"]) == ([256], warns)
+    seen = shown_to_trainer("data = a.jsonl", code=code, **model)
+    assert "may never end its turn" in seen["said"] if code else seen["tokenizer"]["stop_ids"] == [256]

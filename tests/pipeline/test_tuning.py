@@ -235,13 +235,13 @@ def test_an_adapter_without_generation_settings_stops_where_its_base_does(tmp_pa
     assert answer(*asking)["stopped"]
 
 
-@pytest.mark.parametrize(("kind", "warns"), [("lora", True), ("prompt", True), ("full", False)])
-def test_a_base_model_that_cannot_end_its_turn(tmp_path, kind, warns):
+@pytest.mark.parametrize("kind", ["lora", "prompt"])
+def test_a_base_model_that_cannot_end_its_turn(tmp_path, kind):
     model = write_json(tmp_path / "m/config.json", {**TINY_LLAMA, "eos_token_id": 0})
     chats = write_records(tmp_path / "chats.jsonl", [{"prompt": "a", "completion": "b"}])
-    run = tuning(tmp_path, model, kind, run__tokenizer="bytes", loader__data=chats, loader__seq_len=40).run()
-    before = run.records()[: [record["event"] for record in run.records()].index("step")]
-    assert any("may never end its turn" in record.get("message", "") for record in before) == warns
+    run = tuning(tmp_path, model, kind, run__tokenizer="bytes", loader__data=chats, loader__seq_len=40)
+    refused("run", run.manifest, naming=["may never end its turn", "trainer.tune=full"])
+    run = tuning(tmp_path, model, "full", run__tokenizer="bytes", loader__data=chats, loader__seq_len=40).run()
     assert json.loads((run.folder / "final/generation_config.json").read_text())["eos_token_id"] in (256, [256])
 
 

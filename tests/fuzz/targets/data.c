@@ -23,7 +23,7 @@ static void prepare(void) {
     chat_template *chat;
     error err;
     CHECK(tokenizer_open("bytes", &tokens, &err) && chat_open(tokens, &chat, &err));
-    usual = (parse_rules){tokens, chat, .renders = {true, true}, .classes = &unknown, .vocabulary = VOCABULARY};
+    usual = (parse_rules){tokens, chat, .classes = &unknown, .vocabulary = VOCABULARY};
     encoder = token_encoder_new(tokens);
     classes_add(&known_classes, "no");
     classes_add(&known_classes, "yes");
@@ -34,8 +34,10 @@ static const char *file_name(char letter) {
 }
 
 static field_rules task_fields(char letter) {
+    static char *text[] = {"body"}, *prompt[] = {"q"}, *response[] = {"a"}, *ignored[] = {"messages.note"};
     if (letter == 'n')
-        return (field_rules){.text = "body", .prompt = "q", .response = "a", .names_are_optional = true};
+        return (field_rules){
+            {text, 1, 1}, {prompt, 1, 1}, {response, 1, 1}, .ignored = {ignored, 1, 1}, .names_are_optional = true};
     return (field_rules){.classifies = letter == 'c' || letter == 'k'};
 }
 

@@ -1,0 +1,215 @@
+"""Every field of a record is used, or is metadata that `check` lists, or stops the run with a key that settles it."""
+
+import csv
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from chats import TEMPLATE, chatting, marked, turns
+from harness import ROOT, Run, refused
+
+PROSE = "The lamp was lit at dusk, and burned all night."
+ROUND = {"question": "q", "answer": "a"}
+ONE_ROUND = "<user>q$<assistant>[a$]"
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def shown(run, *overrides):
+    return [marked(row) for row in run.rows(*overrides)]
+
+
+def test_what_a_record_says_reaches_its_row():
+    def asked(prompt):
+        return f"<user>{prompt}$<assistant>[a$]"
+
+    two_rounds = turns("p", "b", "q", "a")
+    only_last = "<user>p$<assistant>b$" + ONE_ROUND
+    squad = {"id": "7f", "title": "Lamp", "context": "c", "question": "q", "answers": {"text": ["a"], "start": [4]}}
+    cases = [
+        (ROUND | {"context": "c"}, asked("q\n\nc")),
+        (ROUND | {"context": ["c", "d"], "input": "i"}, asked("q\n\ni\n\nc\n\nd")),
+        ({"prompt": "q", "input": "i", "response": "a"}, asked("q\n\ni")),
+        ({"prompt": f"Shorten: {PROSE}", "input": PROSE, "response": "a"}, asked(f"Shorten: {PROSE}")),
+        (squad, asked("q\n\nc")),
+        (
+            {"instruction": "q", "input": "i", "output": "a", "text": "### Task:\nq\n### On:\ni\n### A:\na"},
+            asked("q\n\ni"),
+        ),
+        (ROUND | {"label": True}, ONE_ROUND),
+        *[
+            ({"messages": [two_rounds[0], two_rounds[1] | mark, *two_rounds[2:]]}, only_last)
+            for mark in ({"train": False}, {"masked": True}, {"loss_mask": 0})
+        ],
+        ({"prompt": json.dumps(turns("q")), "completion": json.dumps(turns("a", roles=["assistant"]))}, ONE_ROUND),
+        ({"question": "q", "answer": '{"from": "x", "value": 1}'}, '<user>q$<assistant>[{"from": "x", "value": 1}$]'),
+    ]
+    assert shown(chatting(*(record for record, _ in cases), template=TEMPLATE)) == [row for _, row in cases]
+
+
+def test_paths_and_turns_in_the_cells_of_a_table():
+    with open("a.csv", "w", newline="") as table:
+        csv.writer(table).writerows([("ask", "said"), (json.dumps(turns("q")), json.dumps({"best": ["a"], "n": 1}))])
+    run = chatting(template=TEMPLATE, loader__data="a.csv", loader__prompt_field="ask")
+    assert shown(run, "loader.response_field=said.best.0") == [ONE_ROUND]
+    refused("data", run.manifest, "loader.response_field=said.best.1", naming=["`said.best.1` is null or missing"])
+
+
+def test_metadata_needs_no_key_and_is_listed():
+    metadata = {
+        "id": "urn:uuid:0b6f3c1e-55aa-4c21-9d7e-3f2a1b0c9d8e",
+        "link": "https://example.org/a/very/long/path?with=" + "x" * 400,
+        "score": 0.25,
+        "checked": False,
+        "made": "Tue, 3 Mar 2026 10:00:00 GMT",
+        "tags": ["sea travel", "boats"],
+        "kind": "open question answering",
+        "title": "Who Was the Keeper of the Northern Light, and Why?",
+        "field": "海の旅",
+        "meta": json.dumps({"shard": 3, "site": "a.example.org"}),
+    }
+    chat = {"messages": [turns("q")[0] | {"name": "Ann"}, turns("q", "a")[1]], "prompt": "q", "note": None}
+    run = chatting(ROUND | metadata, chat, {"text": "t"} | metadata, template=TEMPLATE)
+    assert shown(run) == [ONE_ROUND, ONE_ROUND, "^[t$]"]
+    listed = {*metadata, "meta.shard", "meta.site", "messages.name", "prompt"} - {"meta"}
+    assert set(run.check()["ignored_fields"].split(", ")) == listed
+
+
+def in_answer(**fields):
+    return {"messages": [*turns("q"), {"role": "assistant", "content": "a"} | fields]}
+
+
+@pytest.mark.parametrize(
+    ("record", "name"),
+    [
+        (ROUND | {"choices": ["red", "green"]}, "choices"),
+        (ROUND | {"extra": {"notes": [PROSE]}}, "extra.notes"),
+        (ROUND | {"remark": "灯は夕暮れにともされ、一晩中燃えていた"}, "remark"),
+        (ROUND | {"text": PROSE}, "text"),
+        ({"messages": turns("s", "q", "a", roles=("system", "user", "assistant")), "system": "Other"}, "system"),
+        (in_answer(critique=PROSE), "messages.critique"),
+        (in_answer(content=[{"type": "text", "text": "a", "aside": PROSE}]), "messages.content.aside"),
+        ({"input_ids": [1, 2, 3], "is_answer": [0, 0, 1]}, "is_answer"),
+    ],
+)
+def test_any_other_field_stops_the_run_even_late_and_under_skip(record, name):
+    run = chatting(*[ROUND] * 40, record, template=TEMPLATE, loader__on_bad_record="skip")
+    line = refused("check", run.manifest, naming=["a.jsonl:41:", f"`{name}`"])
+    assert line.endswith(f"loader.ignore_fields={name}")
+    report = run.check(f"loader.ignore_fields={name}")
+    assert (report["rows"], report["ignored_fields"]) == (41, name)
+
+
+def test_a_field_that_first_appears_in_record_5000():
+    run = chatting(*[{"text": PROSE * 6}] * 4999, {"text": "t", "gloss": PROSE})
+    refused("check", run.manifest, naming=["a.jsonl:5000:", "`gloss`"])
+
+
+@pytest.mark.parametrize(
+    ("record", "rows"),
+    [
+        (
+            {"Question": "q", "Working": "Add them up.", "Response": "a"},
+            [
+                "<user>q\n\nAdd them up.$<assistant>[a$]",
+                "<user>q$<assistant>[<think>\nAdd them up.\n</think>\n\na$]",
+                ONE_ROUND,
+            ],
+        ),
+        ({"text": "q", "summary": "a"}, [ONE_ROUND, "^[q\n\na$]", "^[q$]"]),
+        ({"prompt": "q", "chosen": turns("q", "a"), "rejected": turns("q", "b")}, [ONE_ROUND]),
+        ({"chosen": turns("q", "a"), "rejected": turns("q", "b")}, [ONE_ROUND]),
+        (
+            {
+                "conversations": [{"from": "human", "value": "q"}],
+                "chosen": {"from": "gpt", "value": "a"},
+                "rejected": {"from": "gpt", "value": "b"},
+            },
+            [ONE_ROUND],
+        ),
+    ],
+)
+def test_each_way_out_of_a_refusal_works(record, rows):
+    run = chatting(record, template=TEMPLATE)
+    line = refused("data", run.manifest, naming=["preference data"] if "chosen" in record else [])
+    ways = re.findall(r"(?:loader\.\w+=[\w,]*\w ?)+", line.partition("a.jsonl:1:")[2])
+    assert [row for way in ways for row in shown(run, *way.split())] == rows
+
+
+def test_an_answer_that_is_labelled_bad_is_not_learned():
+    records = [{"prompt": "q", "completion": said, "label": said == "a"} for said in "ab"]
+    run = chatting(*records, template=TEMPLATE)
+    refused("data", run.manifest, naming=["a.jsonl:2:", "preference data", "loader.on_bad_record=skip"])
+    assert shown(run, "loader.on_bad_record=skip") == [ONE_ROUND]
+
+
+def test_masks_of_token_ids():
+    ids = {"input_ids": [5, 6, 7, 8], "attention_mask": [1, 1, 1, 0], "text": PROSE}
+    run = chatting(*(ids | {name: [0, 0, 1, 1]} for name in ("assistant_masks", "completion_mask")))
+    assert run.rows() == [{"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}] * 2
+    refused("data", chatting(ids | {"assistant_masks": [0] * 4}).manifest, naming=["assistant_masks leaves no target"])
+
+
+def test_special_tokens_are_added_once():
+    records = [
+        {"text": "<s>t</s>"},
+        {"text": "t</s>\n"},
+        {"question": "<s>q", "answer": "a<|end|>"},
+        {"prompt": "<s><user>q<|end|><assistant>", "completion": "a</s>"},
+        {"prompt": "<user>q<|end|><assistant>", "completion": "a"},
+    ]
+    run = chatting(*records, template="{{ bos_token }}" + TEMPLATE)
+    assert shown(run) == ["^[t$]", "^[t$\n]", *["^" + ONE_ROUND] * 3]
+
+
+def test_auto_holds_the_longest_chat_and_no_answer_loses_its_end():
+    long = {"question": "q", "answer": "a" * 3000}
+    run = chatting(ROUND, long, long, template=TEMPLATE, positions=4096, loader__seq_len=None)
+    assert shown(run)[1] == f"<user>q$<assistant>[{long['answer']}$]"
+    refused("check", run.manifest, "loader.seq_len=2048", naming=["a.jsonl:2:", "2 of 3", "loader.seq_len=3020"])
+    run = chatting(ROUND, long, long, template=TEMPLATE, positions=2500, loader__seq_len=None)
+    refused("check", run.manifest, naming=["the model's limit, 2500", "2 of 3", "too_long=skip", "too_long=truncate"])
+    assert shown(run, "loader.too_long=skip") == [ONE_ROUND]
+    source = "loader.source=cat a.jsonl", "run.steps=1"
+    refused("check", run.manifest, *source, naming=["source:2:", "has 3020", "too_long=skip"])
+
+
+@pytest.fixture
+def earlier(tmp_path):
+    """Two runs that the first release stopped at step 2; never write them again with a later build. That release left
+    out `context`, cut the long chat at 32 tokens, and made four classes of the labels 1 to 3."""
+    runs = {name: Run(tmp_path, name) for name in ("chats", "stars")}
+    shutil.copytree(ROOT / "tests/earlier_reading", tmp_path, dirs_exist_ok=True)
+    return runs
+
+
+def assert_follows_that_release(run):
+    unbroken = json.loads(Path("unbroken.json").read_text())[run.folder.name]
+    assert run.series("tokens") == [step["tokens"] for step in unbroken]
+    assert run.series("loss") == pytest.approx([step["loss"] for step in unbroken], rel=1e-5)
+
+
+def test_an_earlier_run_whose_rows_change_says_how_to_go_on(earlier):
+    run = earlier["chats"]
+    line = refused("run", run.manifest, naming=["reads some records and files differently"])
+    run.run(*re.findall(r"run\.(?:from|dir)=\S+", line), "loader.too_long=skip")
+    run.folder = Path("chats-continued")
+    assert run.series("step") == [3, 4]
+    assert "q\n\nc" in marked(run.rows("run.dir=other", "loader.too_long=skip")[0])
+
+
+def test_an_earlier_run_whose_rows_stay_resumes_as_it_was_trained(earlier):
+    assert_follows_that_release(earlier["chats"].run("loader.ignore_fields=context"))
+    assert_follows_that_release(earlier["stars"].run())
+
+
+def test_a_classifier_resumes_with_the_classes_that_it_found():
+    run = chatting(*({"text": f"t{stars}", "label": stars} for stars in (1, 2, 3)), run__task="classify")
+    config = json.loads((run.run("run.steps=1").run("run.steps=2").folder / "final/config.json").read_text())
+    assert config["id2label"] == {"0": "1", "1": "2", "2": "3"}
