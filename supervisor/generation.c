@@ -96,7 +96,9 @@ void generation_say_go(supervisor *self, process *to) {
     self->work_time = self->now;
 }
 
+/* Earlier ones stay, since a start that resumes a checkpoint does not resolve every name again. */
 static bool write_pins(const supervisor *self, error *err) {
+    json_object_update_missing_new(self->pins, run_pins(self->line->folder.text));
     return !json_object_size(self->pins) ||
            json_write_file(path_join(self->line->folder.text, RUN_PINS).text, self->pins, true, err);
 }

@@ -51,7 +51,7 @@ static bool on_resolve(supervisor *self, process *from, json_t *message) {
     if (key && from->rank == 0 && json_get_text(message, "value"))
         json_object_set(from->owner->values, key, json_object_get(message, "value"));
     if (key && from->rank == 0 && json_get_text(message, "fingerprint"))
-        json_object_set(from->owner->fingerprints, key, json_object_get(message, "fingerprint"));
+        json_object_set(from->owner->fingerprints, key, message);
     check_identity(self, from);
     return key != NULL;
 }

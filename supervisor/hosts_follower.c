@@ -131,10 +131,13 @@ static void watch_leader(supervisor *self) {
 static json_t *localize(const supervisor *self, const json_t *fact, const char *leaders_folder) {
     json_t *copy = json_deep_copy(fact);
     const char *path = json_get_text(fact, "checkpoint");
-    if (path && leaders_folder && text_starts(path, path_join(leaders_folder, RUN_CHECKPOINTS).text))
-        json_object_set_new(
-            copy, "checkpoint",
-            json_text(path_join(path_join(self->line->folder.text, RUN_CHECKPOINTS).text, path_name(path)).text));
+    static const char *const homes[] = {RUN_CHECKPOINTS "/", RUN_ORIGIN "/"};
+    for (size_t i = 0; path && leaders_folder && i < COUNT(homes); i++) {
+        const file_path there = path_join(leaders_folder, homes[i]),
+                        here = path_join(self->line->folder.text, homes[i]);
+        if (text_starts(path, there.text))
+            json_object_set_new(copy, "checkpoint", json_text(path_join(here.text, path + strlen(there.text)).text));
+    }
     return copy;
 }
 

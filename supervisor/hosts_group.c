@@ -42,7 +42,7 @@ json_t *group_terms(const supervisor *self) {
         EACH_DECLARED (declared, owner) {
             const char *name = json_get_text(declared, "name");
             const bool is_content = option_resumes_as(declared, "content");
-            const char *value = json_get_text(is_content ? owner->fingerprints : owner->values, name);
+            const char *value = is_content ? member_fingerprint(owner, name) : json_get_text(owner->values, name);
             if (!member_writes_the_run(owner) && !json_get_flag(declared, "per_host") && value)
                 json_object_set_new(terms, option_full_name(owner, name).text,
                                     json_build("{ss sb}", "value", value, "content", is_content));

@@ -5,8 +5,14 @@
 
 /* NULL while it is unset. */
 static const char *identifying_text(const member *owner, const json_t *declared) {
-    return json_get_text(option_resumes_as(declared, "content") ? owner->fingerprints : owner->values,
-                         json_get_text(declared, "name"));
+    const char *name = json_get_text(declared, "name");
+    return option_resumes_as(declared, "content") ? member_fingerprint(owner, name)
+                                                  : json_get_text(owner->values, name);
+}
+
+static bool is_former_fingerprint(const member *owner, const json_t *declared, const json_t *saved) {
+    return json_equal(saved,
+                      json_object_get(json_object_get(owner->fingerprints, json_get_text(declared, "name")), "former"));
 }
 
 static json_t *gather(const pipeline *line, const char *kind, json_t *found) {
@@ -54,7 +60,7 @@ bool identity_check(const pipeline *line, const json_t *saved, bool complete, er
             bool binding = option_resumes_as(declared, "fixed") || option_resumes_as(declared, "content");
             bool settled = complete || (now && !text_equal(now, "auto"));
             bool same = now ? text_equal(now, json_string_value(before)) : json_is_null(before);
-            if (before && binding && settled && !same)
+            if (before && binding && settled && !same && !is_former_fingerprint(owner, declared, before))
                 return refuse_change(line, owner, declared, json_string_value(before), err);
         }
     }

@@ -1,5 +1,6 @@
 #include "pipeline.h"
 
+#include "formats/run_folder.h"
 #include "inheritance.h"
 #include "secrets.h"
 
@@ -212,8 +213,12 @@ static bool check_options(const pipeline *self, member *owner, error *err) {
                 owner->name, processes, MOST_PROCESSES);
 }
 
+/* A run's own run.pipe stands for the folder that holds it, which may have been moved or copied since. */
 static file_path run_folder(const manifest *written) {
     const char *typed = manifest_value(written, "run", "dir"), *name = path_name(written->path);
+    const bool is_overridden = typed && manifest_find(written, "run", "dir")->overridden;
+    if (!is_overridden && text_equal(name, RUN_MANIFEST) && run_folder_is(path_folder(written->path).text))
+        return path_folder(written->path);
     if (typed)
         return path_expand(typed);
     return path_format("runs/%.*s", (int)(strlen(name) - (text_ends(name, ".pipe") ? strlen(".pipe") : 0)), name);

@@ -18,7 +18,7 @@ typedef struct {
     text_list flags;
     int processes;
     json_t *values;       /* by option's name, canonical; resolved ones replace `auto` */
-    json_t *fingerprints; /* by option's name */
+    json_t *fingerprints; /* by option's name: the `fingerprint` that was resolved, and any `former` one */
 } member;
 
 /* The keys of [run] that are the supervisor's own. */
@@ -58,6 +58,11 @@ member *pipeline_member(const pipeline *self, const char *name);
 
 static inline bool member_lists(const member *self, const char *list, const char *word) {
     return description_lists(self->description, list, word);
+}
+
+/* NULL while there is none. */
+static inline const char *member_fingerprint(const member *self, const char *key) {
+    return json_get_text(json_object_get(self->fingerprints, key), "fingerprint");
 }
 
 static inline const json_t *member_port(const member *self, const char *type, const char *direction) {

@@ -242,6 +242,8 @@ bool supervise(pipeline *line, const char *command, const json_t *arguments, out
     self.previous_status = self.has_folder ? status_read(folder) : NULL;
     if (self.is_run)
         run_sweep_own_files(folder);
+    if (self.is_run && self.place.rank == 0)
+        run_sweep_origins(folder);
     self.signals = catch_signals();
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     error cause;
@@ -255,6 +257,8 @@ bool supervise(pipeline *line, const char *command, const json_t *arguments, out
     wiring_close(&self.wires);
     if (*self.sockets.text)
         folder_remove(self.sockets.text);
+    if (self.is_run && self.place.rank == 0 && !self.identity)
+        run_sweep_origins(folder);
     if (self.is_run && !self.identity && self.previous_status)
         status_write(folder, self.previous_status);
     else if (self.is_run)

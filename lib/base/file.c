@@ -6,6 +6,7 @@
 #include <ftw.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -50,6 +51,13 @@ file_path path_expand(const char *typed) {
     for (size_t size = strlen(path.text); size > 1 && path.text[size - 1] == '/';)
         path.text[--size] = '\0';
     return path;
+}
+
+file_path path_in_cache(const char *name) {
+    const char *shared = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
+    if (shared && *shared)
+        return path_format("%s/%s", path_join(shared, "gradpipe").text, name);
+    return home && *home ? path_format("%s/%s", path_join(home, ".cache/gradpipe").text, name) : (file_path){""};
 }
 
 bool path_exists(const char *path) {
@@ -200,6 +208,43 @@ static int remove_entry(const char *path, const struct stat *info, int type, str
 
 void folder_remove(const char *path) {
     nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+}
+
+static bool copy_file(const char *from, const char *to, mode_t mode, error *err) {
+    const int source = open(from, O_RDONLY | O_CLOEXEC);
+    if (source < 0)
+        return fail_errno(err, ERR_INPUT, "%s", from);
+    const int copy = open(to, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode & 0666);
+    ssize_t sent = -1;
+    while (copy >= 0 && (sent = TEMP_FAILURE_RETRY(sendfile(copy, source, NULL, 1 << 24))) > 0)
+        pulse();
+    const bool ok = (sent == 0 && fsync(copy) == 0) || fail_errno(err, ERR_SYSTEM, "copying %s to %s", from, to);
+    if (copy >= 0)
+        close(copy);
+    close(source);
+    return ok;
+}
+
+/* A symbolic link stays one, so that whoever reads it can still tell that it leads elsewhere. */
+static bool link_entry(const char *from, const char *to, error *err) {
+    struct stat info;
+    char target[PATH_MAX];
+    if (lstat(from, &info) != 0)
+        return fail_errno(err, ERR_INPUT, "%s", from);
+    if (S_ISDIR(info.st_mode))
+        return folder_link(from, to, err);
+    if (S_ISLNK(info.st_mode))
+        return !realpath(from, target) || symlink(target, to) == 0 || fail_errno(err, ERR_SYSTEM, "creating %s", to);
+    return !S_ISREG(info.st_mode) || link(from, to) == 0 || copy_file(from, to, info.st_mode, err);
+}
+
+bool folder_link(const char *from, const char *to, error *err) {
+    text_list names = {0};
+    bool ok = folder_list(from, &names, err) && folder_make(to, err);
+    EACH (name, &names)
+        ok = ok && link_entry(path_join(from, *name).text, path_join(to, *name).text, err);
+    text_list_free(&names);
+    return ok && folder_sync(to, err);
 }
 
 bool folder_publish(const char *draft, const char *path, error *err) {

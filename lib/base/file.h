@@ -17,6 +17,8 @@ const char *path_name(const char *path);
 
 /* Where a path that a user typed leads: `share:PATH` is a shipped file and `~/` the home folder. */
 file_path path_expand(const char *typed);
+/* gradpipe/NAME in the user's cache; empty if the user has none. */
+file_path path_in_cache(const char *name);
 /* The folder of the running program. */
 file_path path_programs(void);
 
@@ -45,5 +47,8 @@ bool folder_make(const char *path, error *err); /* with its parents */
 bool folder_sync(const char *path, error *err);
 bool folder_list(const char *path, text_list *names, error *err); /* in byte order, without . and .. */
 void folder_remove(const char *path);                             /* as rm -rf */
+/* Makes the folder `to`, with hard links to the files of `from`, or copies where there can be no links. It is synced.
+ */
+bool folder_link(const char *from, const char *to, error *err);
 /* Syncs the finished folder `draft` and moves it to `path`, replacing what is there. */
 bool folder_publish(const char *draft, const char *path, error *err);

@@ -1,6 +1,7 @@
 #include "formats/adapter.h"
 
 #include <math.h>
+#include <stdio.h>
 
 #include "formats/tensor_store.h"
 
@@ -156,6 +157,9 @@ static bool read_extras(const char *folder, adapter_settings *out, error *err) {
     if (path_exists(path.text) && !json_read_file(path.text, &extras, err))
         return false;
     out->base_seed = json_get_integer(extras, "base_seed", -1);
+    if (json_get_text(extras, "base_hash"))
+        snprintf(out->base_hash.text, sizeof out->base_hash.text, "%s", json_get_text(extras, "base_hash"));
+    out->base_source = json_get_text(extras, "base_source") ? text_copy(json_get_text(extras, "base_source")) : NULL;
     out->classes =
         json_array_size(json_object_get(extras, "classes")) ? json_incref(json_object_get(extras, "classes")) : NULL;
     json_decref(extras);
@@ -181,5 +185,6 @@ void adapter_free(adapter_settings *self) {
     text_list_free(&self->targets);
     json_decref(self->config);
     json_decref(self->classes);
+    free(self->base_source);
     *self = (adapter_settings){0};
 }

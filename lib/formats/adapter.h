@@ -1,5 +1,5 @@
 /* PEFT's adapter folders: adapter_config.json and adapter_model.safetensors. What that config has no field for stands
- * in gradpipe_adapter.json: a classifier's labels, and the seed of a base with random weights. */
+ * in gradpipe_adapter.json: a classifier's labels, and what tells its base from any other. */
 #pragma once
 
 #include "base/file.h"
@@ -30,6 +30,8 @@ typedef struct {
     json_t *classes;   /* NULL without a classification head */
     bool lacks_labels; /* so the classes are only numbered */
     int64_t base_seed; /* or -1 */
+    figure base_hash;  /* of the weights that it was tuned on (weights_hash.h); empty if it does not say */
+    char *base_source; /* where a base that its run keeps came from (origin.h); or NULL */
 } adapter_settings;
 
 bool adapter_folder_is(const char *folder);

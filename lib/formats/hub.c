@@ -15,6 +15,7 @@ static const struct {
 } small_files[] = {
     {"config.json", HUB_TOKENIZER, HUB_CONFIG}, /* it may be the only one to name the end-of-text id */
     {"adapter_config.json", HUB_CONFIG, HUB_CONFIG},
+    {"gradpipe_adapter.json", HUB_CONFIG, HUB_CONFIG},
     {"preprocessor_config.json", HUB_CONFIG, HUB_CONFIG},
     {"generation_config.json", HUB_CONFIG, NEVER},
     {"tokenizer.json", HUB_TOKENIZER, NEVER},

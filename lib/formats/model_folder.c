@@ -4,6 +4,7 @@
 #include "formats/checkpoint.h"
 #include "formats/hub.h"
 #include "formats/hub_name.h"
+#include "formats/origin.h"
 #include "formats/run_folder.h"
 
 static bool latest_weights(const char *run, file_path *out, error *err) {
@@ -61,17 +62,17 @@ bool model_locate_on_disk(const char *typed, model_location *out, error *err) {
     return true;
 }
 
-/* A run's adapter fits the commit of the base that it was tuned on, also when a folder inside the run is named. */
-static void follow_run(const char *path) {
-    const char *way_up = checkpoint_is(path) ? "../.." : path_exists(path_join(path, FINAL_STAMP).text) ? ".." : ".";
-    hub_follow_run(path_join(path, way_up).text);
+/* Once a run is deleted, the name of its final/ could pass for a hub id. */
+bool model_names_the_hub(const char *typed) {
+    return hub_is_meant(typed) && !origin_is_pinned(typed);
 }
 
 static bool locate(const char *typed, hub_extent extent, model_location *out, error *err) {
-    if (!hub_is_meant(typed)) {
-        follow_run(path_expand(typed).text);
-        return model_locate_on_disk(typed, out, err) || mention_hub(typed, err);
-    }
+    file_path path;
+    origin_follow(path_expand(typed).text); /* a run's adapter fits the base that this run had */
+    if (!model_names_the_hub(typed))
+        return (origin_resolve(typed, &path, err) && model_locate_on_disk(path.text, out, err)) ||
+               mention_hub(typed, err);
     *out = (model_location){.has_weights = extent == HUB_WEIGHTS};
     if (!hub_fetch_folder(typed, extent, &out->folder, err))
         return false;
@@ -88,10 +89,16 @@ bool model_locate_config(const char *typed, model_location *out, error *err) {
 }
 
 bool model_locate_tokenizer(const char *typed, file_path *out, error *err) {
-    if (hub_is_meant(typed))
+    if (model_names_the_hub(typed))
         return hub_fetch_folder(typed, HUB_TOKENIZER, out, err);
     *out = path_expand(typed);
-    if (text_equal(typed, "bytes") || path_exists(out->text))
+    if (text_equal(typed, "bytes"))
+        return true;
+    if (!origin_resolve(typed, out, err))
+        return false;
+    if (run_folder_is(out->text))
+        return latest_weights(path_expand(typed).text, out, err);
+    if (path_exists(out->text))
         return true;
     error_set_errno(err, ERR_INPUT, "%s", out->text);
     return mention_hub(typed, err);

@@ -21,6 +21,9 @@ bool model_locate_on_disk(const char *typed, model_location *out, error *err);
  * takes. */
 bool model_locate_tokenizer(const char *typed, file_path *out, error *err);
 
+/* Whether these take `typed` for a hub id. */
+bool model_names_the_hub(const char *typed);
+
 /* The name of the file in which an export of this model or adapter has its weights. */
 const char *model_folder_weights(const char *folder);
 

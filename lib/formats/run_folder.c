@@ -116,6 +116,35 @@ void run_sweep_own_files(const char *folder) {
           "@(" RUN_MANIFEST "|" RUN_STATUS "|" RUN_PINS "|" RUN_LOCAL "|" RUN_SWAPS "|" RUN_BOOKMARKS ").+([0-9]).tmp");
 }
 
+static bool is_pinned(json_t *pins, const char *entry) {
+    const char *name;
+    json_t *value;
+    json_object_foreach (pins, name, value)
+        if (json_is_string(value) && text_starts(json_string_value(value), path_format(RUN_ORIGIN "/%s/", entry).text))
+            return true;
+    return false;
+}
+
+void run_sweep_origins(const char *folder) {
+    const file_path origins = path_join(folder, RUN_ORIGIN), pins_path = path_join(folder, RUN_PINS);
+    json_t *pins = NULL;
+    error ignored;
+    if (path_exists(pins_path.text) && !json_read_file(pins_path.text, &pins, &ignored))
+        return;
+    text_list names = {0};
+    folder_list(origins.text, &names, &ignored);
+    EACH (name, &names) {
+        const char *dash = strrchr(*name, '-');
+        const bool is_ours = dash && strspn(dash + 1, "0123456789abcdef") == 16 && (**name == '.' || !dash[17]);
+        if (is_ours && !is_pinned(pins, *name)) {
+            folder_remove(path_join(origins.text, *name).text);
+            rmdir(origins.text);
+        }
+    }
+    text_list_free(&names);
+    json_decref(pins);
+}
+
 static int compare_steps(const void *a, const void *b) {
     return (*(const int64_t *)a > *(const int64_t *)b) - (*(const int64_t *)a < *(const int64_t *)b);
 }

@@ -18,6 +18,7 @@
 #define RUN_PEERS "peers.json"
 #define RUN_HOSTS "hosts"
 #define RUN_CHECKPOINTS "checkpoints"
+#define RUN_ORIGIN "origin"
 #define RUN_FINAL "final"
 /* In final/: the step that it holds, and the identity of its run. */
 #define FINAL_STAMP "gradpipe.json"
@@ -51,6 +52,8 @@ file_path run_draft_path(const char *folder, int64_t step);
 void run_sweep_drafts(const char *folder);
 /* Removes the files that a killed supervisor or logger was writing. */
 void run_sweep_own_files(const char *folder);
+/* Removes what a start that never came to go has kept in origin/ (origin.h). */
+void run_sweep_origins(const char *folder);
 
 /* final/'s stamp, or NULL. */
 json_t *run_final_stamp(const char *folder);

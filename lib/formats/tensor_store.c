@@ -225,16 +225,12 @@ bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, i
     return true;
 }
 
-bool tensor_store_fingerprint(const tensor_store *store, uint64_t *out, error *err) {
-    float sample[1024];
-    *out = 0;
-    EACH (tensor, &store->tensors) {
-        int64_t count = MIN(tensor->elements, (int64_t)COUNT(sample));
-        if (!tensor->is_weight)
-            continue;
-        if (!tensor_store_read(store, tensor, (tensor->elements - count) / 2, count, sample, err))
-            return false;
-        *out += hash_bytes(hash_text(0, tensor->name), sample, (size_t)count * sizeof(float)); /* in any order */
+file_stamp tensor_store_stamp(const tensor_store *store) {
+    file_stamp stamp = {.identity = store->index ? json_hash(0, store->index) : 0, .is_sound = true};
+    EACH (file, &store->files) {
+        struct stat info = {0};
+        stamp.is_sound &= fstat(file->descriptor, &info) == 0;
+        stamp_add(&stamp, &info);
     }
-    return true;
+    return stamp;
 }

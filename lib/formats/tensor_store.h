@@ -2,6 +2,7 @@
  * checkpoint, where a tensor may lie in pieces in several files. Reading is safe from several threads. */
 #pragma once
 
+#include "base/stamp.h"
 #include "formats/rank_piece.h"
 #include "formats/safetensors.h"
 
@@ -37,5 +38,5 @@ bool tensor_is_counter(const stored_tensor *tensor);
 bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, int64_t first, int64_t count, float *out,
                        error *err);
 
-/* Tells one model's weights from another's by a sample of each tensor, without reading them all. */
-bool tensor_store_fingerprint(const tensor_store *store, uint64_t *out, error *err);
+/* Of the files that it has open, and of the index over them. */
+file_stamp tensor_store_stamp(const tensor_store *store);

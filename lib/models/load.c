@@ -1,5 +1,8 @@
 #include "models/load.h"
 
+#include "formats/origin.h"
+#include "formats/run_folder.h"
+#include "formats/weights_hash.h"
 #include "models/preprocessor.h"
 #include "models/tuning.h"
 #include "nn/weights.h"
@@ -10,14 +13,15 @@ static bool has_tokenizer(const char *folder) {
     return path_exists(path_join(folder, "tokenizer.json").text);
 }
 
-/* A hub id stays as it is. A path is made absolute, so that the adapter works from any folder. */
+/* A hub id gets its commit, which names the snapshot's folder. A path is made absolute, so that the adapter works from
+ * any folder. */
 static file_path lasting_name(const char *typed, const model_location *found) {
-    char absolute[PATH_MAX];
-    bool is_local = path_exists(path_expand(typed).text);
-    return path_format("%s",
-                       is_local && realpath(found->has_weights ? found->folder.text : found->config_path.text, absolute)
-                           ? absolute
-                           : typed);
+    file_path name;
+    if (model_names_the_hub(typed))
+        return path_format("%.*s@%s", (int)strcspn(typed, "@"), typed, path_name(found->folder.text));
+    return realpath(found->has_weights ? found->folder.text : found->config_path.text, name.text)
+               ? name
+               : path_format("%s", typed);
 }
 
 static bool open_base(const char *typed, bool with_weights, model_source *out, model_config *config, error *err) {
@@ -52,10 +56,11 @@ static bool find_kind(const char *typed, bool *is_adapter, error *err) {
 
 static bool open_named_base(const char *typed, const adapter_settings *settings, bool with_weights, model_source *out,
                             model_config *config, error *err) {
-    file_path base;
-    if (!adapter_base(settings, &base, err))
+    file_path named, base;
+    if (!adapter_base(settings, &named, err))
         return wrap(err, "%s", typed);
-    if (!open_base(base.text, with_weights, out, config, err))
+    if (!origin_resolve_base(out->adapter_folder.text, named.text, settings->base_source, &base, err) ||
+        !open_base(base.text, with_weights, out, config, err))
         return wrap(err, "the base model of %s", typed);
     return true;
 }
@@ -67,6 +72,26 @@ static bool fit_adapter(const model_source *source, model_config *config, error 
     if (settings->classes && !base_names_them)
         model_config_set_saved_classes(config, settings->classes);
     return tuning_check(config, err) || wrap(err, "%s", source->adapter_folder.text);
+}
+
+/* A base's name without what moves: the revision of a hub id, and which of a run's folders it is. */
+static file_path lineage_of(const char *name) {
+    file_path path;
+    if (*name != '/')
+        return path_format("%.*s", (int)strcspn(name, "@"), name);
+    if (!origin_source(name, &path))
+        path = path_format("%s", name);
+    const file_path above = path_folder(path.text);
+    if (text_equal(path_name(above.text), RUN_CHECKPOINTS))
+        return path_folder(above.text);
+    return run_folder_is(above.text) ? above : path;
+}
+
+/* A user who names the adapter's own base means the weights that it was tuned on. Any other name is a choice. */
+static bool names_own_base(const model_source *source, const adapter_settings *settings) {
+    const char *own =
+        settings->base_source ? settings->base_source : json_get_text(settings->config, "base_model_name_or_path");
+    return own && text_equal(lineage_of(own).text, lineage_of(source->base_name.text).text);
 }
 
 bool model_source_open(const char *typed, const char *adapter, bool with_weights, model_source *out,
@@ -86,6 +111,8 @@ bool model_source_open(const char *typed, const char *adapter, bool with_weights
     config->adapter = settings;
     if (*out->adapter_folder.text && has_tokenizer(out->adapter_folder.text))
         out->companions = out->adapter_folder;
+    if (has_base && (is_adapter || names_own_base(out, &settings)))
+        out->base_hash = settings.base_hash;
     if (has_base && (!*out->adapter_folder.text || fit_adapter(out, config, err)))
         return true;
     model_config_free(config);
@@ -168,13 +195,16 @@ static bool may_be_absent(const model_config *config, const tensor_view *view) {
     return view->is_counter || (view->of_classifier && !(config->images && config->saved_classes));
 }
 
+/* The hashes take every byte, of which a rank may need few. A failure of the first one's fails them all. */
+static bool checks_hashes(const model *self) {
+    return self->parameters.place.rank == 0 && self->parameters.sharding.replica.rank == 0;
+}
+
 /* A tensor that is missing, misshapen or left over is an error. */
 static bool read_folder(model *self, const reading *how, error *err) {
     const char *folder = how->folder;
     tensor_store *files;
-    /* The hashes take every byte, of which a rank may need few. A failure of the first one's fails them all. */
-    const bool verifies =
-        !how->headers_only && self->parameters.place.rank == 0 && self->parameters.sharding.replica.rank == 0;
+    const bool verifies = !how->headers_only && checks_hashes(self);
     if ((verifies && !model_folder_verify(folder, err)) || !tensor_store_open(folder, &files, err))
         return false;
     bool ok = true, *used = NEW_ARRAY(bool, tensor_store_count(files));
@@ -210,6 +240,21 @@ bool model_check_base(const model_config *config, const model_source *source, er
     return ok;
 }
 
+static bool check_base_hash(const model_source *source, error *err) {
+    weights_hash found = {0};
+    if (!*source->base_hash.text)
+        return true;
+    if (source->base.has_weights && !weights_hash_of(source->base.folder.text, &found, err))
+        return false;
+    file_path name = source->base_name;
+    origin_source(source->base_name.text, &name);
+    return text_equal(hash_hex(found.whole).text, source->base_hash.text) ||
+           fail(err, ERR_INPUT,
+                "%s does not hold the weights that the adapter was tuned on. Name those as run.model, and the adapter "
+                "as trainer.adapter; to put it on these instead, name an export of them",
+                name.text);
+}
+
 static bool start_from_base(model *self, const model_source *source, int64_t seed, error *err) {
     EACH (view, &self->parameters.views) {
         bool of_base = view->base_name && !view->of_classifier;
@@ -217,7 +262,7 @@ static bool start_from_base(model *self, const model_source *source, int64_t see
             weights_randomize(&self->parameters, view, of_base && source->base_seed >= 0 ? source->base_seed : seed,
                               self->config->init_deviation);
     }
-    return read_base(self, source, false, err);
+    return read_base(self, source, false, err) && (!checks_hashes(self) || check_base_hash(source, err));
 }
 
 bool model_start(model *self, const model_source *source, int64_t seed, error *err) {

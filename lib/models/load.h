@@ -7,10 +7,11 @@
 /* What a user named as a model: a whole one, or an adapter, which names its base. */
 typedef struct {
     model_location base;
-    file_path base_name;      /* as an adapter that is made from it should name it */
+    file_path base_name;      /* as an adapter that is made from it should name it; a hub id has its commit */
     file_path adapter_folder; /* empty if there is none */
     file_path companions;     /* the folder with the tokenizer.json: the adapter's if that has one */
     int64_t base_seed;        /* of a base with random weights, if an adapter states it; else -1 */
+    figure base_hash;         /* that loading requires of the base's weights; or empty */
 } model_source;
 
 /* Reads the config, with the settings of the adapter if there is one. `adapter` is NULL, or names an adapter for the

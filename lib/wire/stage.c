@@ -188,6 +188,12 @@ void stage_fingerprint(stage *self, const char *key, uint64_t fingerprint) {
                message_new("resolve", 0, json_build("{ss ss}", "key", key, "fingerprint", hash_hex(fingerprint).text)));
 }
 
+void stage_fingerprint_or_former(stage *self, const char *key, uint64_t fingerprint, uint64_t former) {
+    stage_tell(self, message_new("resolve", 0,
+                                 json_build("{ss ss ss}", "key", key, "fingerprint", hash_hex(fingerprint).text,
+                                            "former", hash_hex(former).text)));
+}
+
 void stage_ready(stage *self, json_t *report) {
     stage_tell(self, message_new("ready", 0, json_build("{so*}", "report", report)));
     while (!self->identity)

@@ -93,6 +93,8 @@ const json_t *stage_fact(stage *self, const char *name);
 void stage_resolve(stage *self, const char *key, const char *format, ...) PRINTF_LIKE(3);
 /* Settles a RESUME_CONTENT option. */
 void stage_fingerprint(stage *self, const char *key, uint64_t fingerprint);
+/* The same, where an earlier release would have saved `former` for this content. */
+void stage_fingerprint_or_former(stage *self, const char *key, uint64_t fingerprint, uint64_t former);
 
 /* Waits for go. If the command needs no more of this stage, the process ends here. Takes over `report`, figures for
  * `gradpipe check`, which may be NULL. */

@@ -6,6 +6,7 @@
 
 #include "formats/checkpoint.h"
 #include "formats/model_folder.h"
+#include "formats/origin.h"
 #include "wire/events.h"
 
 enum { READ_ATTEMPTS = 3, READ_PAUSE_US = 200000 };
@@ -80,11 +81,13 @@ static bool resume(stage *self, json_t *damaged, int64_t *found, error *err) {
 static bool branch(stage *self, const char *from, error *err) {
     model_location location;
     json_t *index;
-    if (!model_locate_on_disk(from, &location, err))
+    file_path kept;
+    origin_join(self);
+    if (!origin_resolve(from, &kept, err) || !model_locate_on_disk(kept.text, &location, err))
         return false;
     if (!checkpoint_is(location.folder.text))
         return fail(err, ERR_INPUT, "%s is not a checkpoint; to start from weights alone, use run.model",
-                    location.folder.text);
+                    origin_source(location.folder.text, &kept) ? kept.text : location.folder.text);
     bool ok =
         checkpoint_read_index(location.folder.text, &index, err) && verify(self, location.folder.text, index, err);
     if (ok)

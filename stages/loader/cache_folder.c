@@ -16,7 +16,7 @@ static const char *variable(const char *name) {
 }
 
 static bool has_home(void) {
-    return variable("XDG_CACHE_HOME") || variable("HOME");
+    return *path_in_cache("tokens").text;
 }
 
 file_path cache_folder_path(const char *typed) {
@@ -24,8 +24,7 @@ file_path cache_folder_path(const char *typed) {
         return path_expand(typed);
     if (!has_home())
         return path_format("%s/gradpipe-%d-tokens", variable("TMPDIR") ? variable("TMPDIR") : "/tmp", (int)geteuid());
-    return variable("XDG_CACHE_HOME") ? path_join(variable("XDG_CACHE_HOME"), "gradpipe/tokens")
-                                      : path_join(variable("HOME"), ".cache/gradpipe/tokens");
+    return path_in_cache("tokens");
 }
 
 /* Anybody may have made a name in the temporary folder first, also as a link. In a home folder a link is the user's

@@ -4,6 +4,7 @@
 #include "cache_command.h"
 #include "cache_folder.h"
 #include "formats/hub.h"
+#include "formats/origin.h"
 #include "loader.h"
 #include "tokenize.h"
 #include "wire/events.h"
@@ -217,6 +218,7 @@ static bool load_and_serve(stage *owner, error *err) {
     self.stage = owner;
     json_set_alloc_funcs(allocate_for_json, free);
     hub_join(owner);
+    origin_join(owner);
     const json_t *model = stage_fact(owner, "model");
     if (!read_model(model, err) || !loader_read_data(&self, err) || !check_positions(model, err))
         return false;

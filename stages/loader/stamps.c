@@ -1,44 +1,9 @@
 #include "stamps.h"
 
-#include <math.h>
-#include <sys/stat.h>
-
-#include "base/clock.h"
 #include "base/hash.h"
-#include "base/pulse.h"
 #include "cache_folder.h"
 
 enum { REMEMBERED_FROM_BYTES = 32 << 20, REMEMBERED_FROM_FILES = 256 };
-
-/* A write in the same tick of the file system's clock would leave a file's times as they are. */
-static bool is_settled(struct timespec changed) {
-    double tick_seconds = changed.tv_nsec ? 0.02 : 2;
-    return fabs(clock_unix_seconds() - ((double)changed.tv_sec + (double)changed.tv_nsec * 1e-9)) > tick_seconds;
-}
-
-static uint64_t hash_identity(uint64_t seed, const struct stat *info) {
-    const int64_t identity[] = {(int64_t)info->st_dev, (int64_t)info->st_ino, info->st_size,
-                                info->st_mtim.tv_sec,  info->st_mtim.tv_nsec, info->st_ctim.tv_sec,
-                                info->st_ctim.tv_nsec};
-    return hash_bytes(seed, identity, sizeof identity);
-}
-
-uint64_t stamp_identity(const char *path) {
-    struct stat info;
-    return stat(path, &info) == 0 ? hash_identity(0, &info) : 0;
-}
-
-file_stamp stamp_of_files(char *const *paths, size_t count) {
-    file_stamp found = {.is_sound = true};
-    for (size_t i = 0; i < count; i++) {
-        struct stat info = {0};
-        found.is_sound &= stat(paths[i], &info) == 0 && is_settled(info.st_ctim);
-        found.identity = hash_identity(found.identity, &info);
-        found.bytes += info.st_size;
-        pulse();
-    }
-    return found;
-}
 
 static bool recall(const char *memo, uint64_t *hashes, size_t count) {
     buffer remembered = {0};

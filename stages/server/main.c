@@ -6,6 +6,7 @@
 #include "compute/choice.h"
 #include "desk.h"
 #include "formats/hub.h"
+#include "formats/origin.h"
 #include "settings.h"
 #include "wire/events.h"
 #include "worker.h"
@@ -42,6 +43,7 @@ static ragged_capacity capacity(void) {
 static bool read_model(error *err) {
     model_config *config = &self.config;
     hub_join(self.stage);
+    origin_join(self.stage);
     if (!model_source_open(self.settings.model, NULL, true, &self.source, config, err))
         return blame(err, "run.model");
     if (config->images)

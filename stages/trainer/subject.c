@@ -1,40 +1,67 @@
 /* What is trained: the model and the adapter as the user named them, and the facts that tell the other stages. */
 #include "formats/hub.h"
+#include "formats/origin.h"
+#include "formats/weights_hash.h"
 #include "models/preprocessor.h"
 #include "models/tuning.h"
 #include "startup.h"
+#include "wire/events.h"
 
-/* Of the weights in `folder`, unless that is NULL, and of their config. */
-static bool fingerprint(const char *folder, const char *config_path, uint64_t *out, error *err) {
-    uint64_t weights = 0;
-    tensor_store *files = NULL;
-    bool ok = !folder || (tensor_store_open(folder, &files, err) && tensor_store_fingerprint(files, &weights, err));
-    tensor_store_free(files);
+/* Of weights and of their config. */
+static bool fingerprint(weights_hash weights, const char *config_path, weights_hash *out, error *err) {
     json_t *written;
-    if (!ok || !json_read_file(config_path, &written, err))
+    if (!json_read_file(config_path, &written, err))
         return false;
-    *out = json_hash(weights, written);
+    *out = (weights_hash){json_hash(weights.whole, written), json_hash(weights.sampled, written)};
     json_decref(written);
     return true;
 }
 
-/* A branch without run.model has only an adapter's base to tell by, since the rest is in its checkpoints. */
-static bool settle_fingerprints(trainer *self, error *err) {
+static bool hash_base(trainer *self, weights_hash *out, error *err) {
     const model_location *base = &self->source.base;
-    const char *folder = self->source.adapter_folder.text;
-    uint64_t of_base = 0, of_adapter = 0;
-    if (!self->settings.model && !*folder)
-        return true;
-    if (!fingerprint(base->has_weights ? base->folder.text : NULL, base->config_path.text, &of_base, err) ||
-        (self->settings.model && *folder &&
-         !fingerprint(folder, path_join(folder, ADAPTER_CONFIG).text, &of_adapter, err)))
+    weights_hash weights = {0};
+    stage_progress(self->stage, 0, "hashing the weights");
+    if ((base->has_weights && !weights_hash_of(base->folder.text, &weights, err)) ||
+        !fingerprint(weights, base->config_path.text, out, err))
         return false;
-    if (self->config.preprocessor)
-        of_base = json_hash(of_base, self->config.preprocessor);
-    if (self->settings.tune.adapter)
-        stage_fingerprint(self->stage, "adapter", of_adapter);
-    stage_fingerprint(self->stage, "run.model", self->settings.tune.adapter ? of_base : of_base ^ of_adapter);
+    if (base->has_weights)
+        self->base_hash = hash_hex(weights.whole);
+    const json_t *preprocessor = self->config.preprocessor;
+    if (preprocessor)
+        *out = (weights_hash){json_hash(out->whole, preprocessor), json_hash(out->sampled, preprocessor)};
     return true;
+}
+
+static bool hash_adapter(const char *folder, weights_hash *out, error *err) {
+    return weights_hash_of(folder, out, err) && fingerprint(*out, path_join(folder, ADAPTER_CONFIG).text, out, err);
+}
+
+/* A branch without run.model has only an adapter's base to tell by, since the rest is in its checkpoints. Only rank 0's
+ * word counts, and `data` compares nothing. */
+static bool settle_fingerprints(trainer *self, error *err) {
+    stage *owner = self->stage;
+    const char *folder = self->source.adapter_folder.text;
+    weights_hash of_base, of_adapter = {0};
+    if (owner->rank > 0 || (!self->settings.model && !*folder) || stage_command_is(owner, "data") ||
+        (stage_command_is(owner, "eval") && !self->settings.tune.adapter))
+        return true;
+    if (!hash_base(self, &of_base, err) || (self->settings.model && *folder && !hash_adapter(folder, &of_adapter, err)))
+        return false;
+    if (self->settings.tune.adapter)
+        stage_fingerprint_or_former(owner, "adapter", of_adapter.whole, of_adapter.sampled);
+    else
+        of_base = (weights_hash){of_base.whole ^ of_adapter.whole, of_base.sampled ^ of_adapter.sampled};
+    stage_fingerprint_or_former(owner, "run.model", of_base.whole, of_base.sampled);
+    return true;
+}
+
+/* The user has named both, so it may be meant; but a base that has only moved would be the same. */
+static void mention_other_base(trainer *self) {
+    const char *tuned_on = self->config.adapter.base_hash.text;
+    if (*tuned_on && *self->base_hash.text && !*self->source.base_hash.text &&
+        !text_equal(tuned_on, self->base_hash.text))
+        event_warn(self->stage, "%s was tuned on other weights than those of %s, and is put on these as asked",
+                   self->settings.tune.adapter, self->settings.model);
 }
 
 /* What a branch carries on from: at first its trunk's checkpoint, later its own. */
@@ -45,8 +72,17 @@ static const char *branch_source(trainer *self) {
     return json_get_flag(start, "finished") ? self->stage->folder : self->settings.from;
 }
 
+/* A branch without run.model reads its config and tokenizer where no pruning takes them from a stage that restarts. */
+static file_path model_name(trainer *self) {
+    if (self->settings.model)
+        return path_format("%s", self->settings.model);
+    file_path name = path_format("%s", branch_source(self));
+    origin_recall(self->settings.from, &name);
+    return name;
+}
+
 /* Whatever run.model says, a branch's weights mean what they did in its checkpoint: the adapter's shape and scale, the
- * order of the classes, and the seed of a random base. */
+ * order of the classes, and the base's weights or seed. */
 static bool follow_checkpoint(trainer *self, error *err) {
     model_config *config = &self->config, whole;
     model_location saved;
@@ -57,6 +93,7 @@ static bool follow_checkpoint(trainer *self, error *err) {
         if (!adapter_read(saved.folder.text, &config->adapter, err))
             return false;
         self->source.base_seed = config->adapter.base_seed;
+        self->source.base_hash = config->adapter.base_hash;
         if (config->adapter.classes)
             model_config_set_saved_classes(config, config->adapter.classes);
         return tuning_check(config, err);
@@ -83,13 +120,17 @@ bool trainer_read_model(trainer *self, error *err) {
     stage *owner = self->stage;
     const trainer_settings *settings = &self->settings;
     hub_join(owner);
+    origin_join(owner);
+    if (settings->from)
+        origin_follow(path_expand(settings->from).text);
     *err->key = '\0';
-    if (!model_source_open(settings->model ? settings->model : branch_source(self), settings->tune.adapter,
-                           !stage_command_is(owner, "data"), &self->source, &self->config, err) ||
+    if (!model_source_open(model_name(self).text, settings->tune.adapter, !stage_command_is(owner, "data"),
+                           &self->source, &self->config, err) ||
         !settle_fingerprints(self, err))
         return *err->key ? false : blame(err, key_at_fault(self));
     if (settings->from && !follow_checkpoint(self, err))
         return blame(err, "run.from");
+    mention_other_base(self);
     if (!tune_settle(owner, &self->settings.tune, &self->config, err) ||
         !remote_settle(&self->remote, owner, &settings->remote, &self->config, err))
         return false;
@@ -134,6 +175,11 @@ void trainer_publish_export(trainer *self) {
     if (!self->source.base.has_weights)
         json_object_set_new(extras, "base_seed",
                             json_integer(self->source.base_seed >= 0 ? self->source.base_seed : self->settings.seed));
+    if (*self->base_hash.text)
+        json_object_set_new(extras, "base_hash", json_string(self->base_hash.text));
+    file_path source;
+    if (origin_source(self->source.base_name.text, &source))
+        json_object_set_new(extras, "base_source", json_text(source.text));
     if (json_object_size(extras))
         json_object_set(files, ADAPTER_EXTRAS, extras);
     json_decref(extras);

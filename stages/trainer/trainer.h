@@ -57,6 +57,7 @@ typedef struct {
     stage *stage;
     trainer_settings settings;
     model_source source;
+    figure base_hash; /* of the base's weights, on rank 0; empty where nothing has needed it */
     model_config config;
     placement placement;
     layout layout;

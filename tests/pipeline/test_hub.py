@@ -185,6 +185,20 @@ def test_a_run_keeps_its_commits_when_main_moves(hub, files):
     refused("run", run.manifest, naming=["pins.json", f"no revision {hub.commit}"])
 
 
+def test_an_adapter_names_the_commit_of_its_base(hub, files):
+    run = hub_run(trainer__tune="lora").run()
+    gradpipe("export", run.folder, "out")
+    config = json.loads(Path("out/adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == (ID, hub.commit)
+    before = generate("out").stdout
+    hub.push(ID, files | {WEIGHTS: files[WEIGHTS][:-4] + bytes(4)})
+    assert generate("out").stdout == before
+    naming = ["does not hold the weights that the adapter was tuned on"]
+    refused("eval", ID, "trainer.adapter=out", f"loader.valid={STORIES}", naming=naming)
+    branch = hub_run("branch", run__from=run.folder, run__steps=7).run()
+    assert json.loads((branch.folder / "final/adapter_config.json").read_text())["revision"] == hub.commit
+
+
 def test_data_globs_read_as_local_ones_do(hub):
     names = ["a.jsonl", "data/.b.jsonl", "data/more-train/c #1.jsonl", "data/test-0.jsonl", "data/train-0.jsonl"]
     content = {name: row(number) for number, name in enumerate([*names, "data/train-1.jsonl"])}

@@ -45,7 +45,8 @@ def test_checkpoints_hold_only_what_trains(tuned, bases, kind):
     assert set(weights) == names and weights == adapter_weights(run.folder / "final")
     moments = read_safetensors(run.checkpoint(6) / "optimizer.safetensors")
     assert set(moments) == {f"{name}.{moment}" for name in names for moment in ("exp_avg", "exp_avg_sq")}
-    assert not {"model.safetensors", "config.json"} & {path.name for path in run.folder.glob("**/*")}
+    saved = [*run.folder.glob("checkpoints/*/*"), *run.folder.glob("final/*")]
+    assert not {"model.safetensors", "config.json"} & {path.name for path in saved}
     trainable = sum(len(values) for _, values in weights.values())
     frozen = sum(len(values) for _, values in read_safetensors(bases["gpt2"] / "model.safetensors").values())
     start = run.records("start")[0]
@@ -171,6 +172,8 @@ def test_training_goes_on_from_an_adapter(tmp_path, tuned, bases, as_model):
     run = tuning(tmp_path, final if as_model else bases["gpt2"], None, **settings).run()
     assert run.records("eval")[0]["loss"] == pytest.approx(tuned["lora"].records("eval")[-1]["loss"], rel=1e-6)
     before, after = (json.loads((each / "adapter_config.json").read_text()) for each in (final, run.folder / "final"))
+    assert Path(after.pop("base_model_name_or_path")).is_relative_to(run.folder / "origin")
+    del before["base_model_name_or_path"]
     assert after == before | {"lora_dropout": 0.5}
     gradpipe("run", run.folder / "run.pipe", "run.steps=7")
     assert run.series("step")[-1] == 7

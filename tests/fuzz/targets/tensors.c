@@ -1,6 +1,7 @@
 /* A safetensors file, and the two kinds of index over such files. Every tensor that is listed is then read. */
 #include "formats/checkpoint.h"
 #include "formats/tensor_store.h"
+#include "formats/weights_hash.h"
 #include "tests/fuzz/fuzz.h"
 
 enum { MOST_DATA_BYTES = 1 << 12 };
@@ -18,8 +19,8 @@ static void read_tensors(const char *folder) {
         fuzz_accepted(tensor_store_read(store, tensor, tensor->elements - count, count, values, &err), &err);
         free(values);
     }
-    fuzz_accepted(tensor_store_fingerprint(store, &(uint64_t){0}, &err), &err);
     tensor_store_free(store);
+    fuzz_accepted(weights_hash_of(folder, &(weights_hash){0}, &err), &err);
 }
 
 /* A whole file around `header`, with as many bytes of data as that asks for. */

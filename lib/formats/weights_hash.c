@@ -1,0 +1,69 @@
+#include "formats/weights_hash.h"
+
+#include <unistd.h>
+
+#include "formats/tensor_store.h"
+
+enum { PIECE_FLOATS = 1 << 14, SAMPLE_FLOATS = 1024, REMEMBERED_FROM_BYTES = 4 << 20 };
+
+/* Tensors add up, so their order does not count. */
+static bool add_tensor(const tensor_store *store, const stored_tensor *tensor, weights_hash *sum, error *err) {
+    float piece[PIECE_FLOATS];
+    const uint64_t of_name = hash_text(0, tensor->name);
+    uint64_t hash = json_hash(of_name, tensor->shape);
+    for (int64_t first = 0; first < tensor->elements; first += PIECE_FLOATS) {
+        const int64_t count = MIN(tensor->elements - first, (int64_t)PIECE_FLOATS);
+        if (!tensor_store_read(store, tensor, first, count, piece, err))
+            return false;
+        hash = hash_bytes(hash, piece, (size_t)count * sizeof *piece);
+    }
+    const int64_t count = MIN(tensor->elements, (int64_t)SAMPLE_FLOATS);
+    if (!tensor_store_read(store, tensor, (tensor->elements - count) / 2, count, piece, err))
+        return false;
+    sum->whole += hash;
+    sum->sampled += hash_bytes(of_name, piece, (size_t)count * sizeof *piece);
+    return true;
+}
+
+static bool read_all(const tensor_store *store, weights_hash *out, error *err) {
+    *out = (weights_hash){0};
+    for (size_t i = 0; i < tensor_store_count(store); i++)
+        if (tensor_store_at(store, i)->is_weight && !add_tensor(store, tensor_store_at(store, i), out, err))
+            return false;
+    return true;
+}
+
+static bool recall(const char *memo, weights_hash *out) {
+    buffer remembered = {0};
+    const bool known = file_read(memo, &remembered, &(error){0}) && remembered.count == sizeof *out;
+    if (known)
+        memcpy(out, remembered.items, sizeof *out);
+    free(remembered.items);
+    return known;
+}
+
+static bool recall_or_read(const tensor_store *store, weights_hash *out, error *err) {
+    file_stamp stamp = tensor_store_stamp(store);
+    if (stamp.bytes < REMEMBERED_FROM_BYTES)
+        return read_all(store, out, err);
+    if (!stamp.is_sound) { /* as when a run has just linked the files */
+        usleep((useconds_t)(STAMP_TICK_SECONDS * 1e6));
+        stamp = tensor_store_stamp(store);
+    }
+    const file_path memo = path_in_cache(path_format("weights/%s.hash", hash_hex(stamp.identity).text).text);
+    if (recall(memo.text, out))
+        return true;
+    if (!read_all(store, out, err))
+        return false;
+    error ignored; /* without it the next start is only slower */
+    if (stamp.is_sound && *memo.text && folder_make(path_folder(memo.text).text, &ignored))
+        file_replace(memo.text, out, sizeof *out, true, &ignored);
+    return true;
+}
+
+bool weights_hash_of(const char *folder, weights_hash *out, error *err) {
+    tensor_store *store;
+    const bool ok = tensor_store_open(folder, &store, err) && recall_or_read(store, out, err);
+    tensor_store_free(store);
+    return ok;
+}
