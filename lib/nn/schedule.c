@@ -4,12 +4,13 @@
 
 #define AT(field) OPTION_AT(schedule_settings, field)
 const option schedule_options[] = {
-    {"lr", AT(lr), .fallback = "3e-4", .training_only = true, .help = "The peak learning rate."},
+    {"lr", AT(lr), .training_only = true,
+     .help = "The peak learning rate. Unset, it follows the kind of tuning, the model's width and the run's length."},
     {"schedule", AT(kind), .fallback = "cosine", .choices = "constant|linear|cosine|wsd", .training_only = true,
      .help = "How the rate falls after the warm-up; wsd holds it, then falls linearly over the last fifth."},
     {"warmup", AT(warmup), .training_only = true,
      .help = "The rate rises linearly for this long; a percentage of the run is rounded up to whole steps. Unset, it "
-             "is 2%, or 0 for a constant schedule."},
+             "is 10% up to 100 steps and at least 2%, or 0 for a constant schedule."},
     {"decay_steps", AT(decay_steps), .fallback = "last", .min = 1, .word = "last", .training_only = true,
      .help = "The step at which the rate reaches its floor."},
     {"min_lr_ratio", AT(min_ratio), .fallback = "0.1", .max = 1, .training_only = true,
@@ -17,8 +18,9 @@ const option schedule_options[] = {
     {0},
 };
 
-step_amount schedule_usual_warmup(const schedule_settings *settings) {
-    return settings->kind == SCHEDULE_CONSTANT ? (step_amount){0, false} : (step_amount){2, true};
+int64_t schedule_warmup_steps(const schedule_settings *settings, int64_t steps) {
+    const step_amount warmup = settings->warmup;
+    return (int64_t)(warmup.percent ? ceil(warmup.value * (double)steps / 100) : warmup.value);
 }
 
 static double remaining_share(int kind, double progress) {
@@ -35,8 +37,7 @@ static double remaining_share(int kind, double progress) {
 }
 
 double schedule_rate(const schedule_settings *settings, int64_t step, int64_t steps) {
-    double warmup =
-        settings->warmup.percent ? ceil(settings->warmup.value * (double)steps / 100) : settings->warmup.value;
+    double warmup = (double)schedule_warmup_steps(settings, steps);
     double now = (double)step, end = (double)(settings->decay_steps == OPTION_UNSET ? steps : settings->decay_steps);
     if (now <= warmup)
         return settings->lr * now / warmup;

@@ -14,7 +14,6 @@ typedef struct {
 
 extern const option schedule_options[];
 
-/* The warm-up of a schedule that was given none. */
-step_amount schedule_usual_warmup(const schedule_settings *settings);
 /* `step` counts from 1; `steps` is the run's length. */
+int64_t schedule_warmup_steps(const schedule_settings *settings, int64_t steps);
 double schedule_rate(const schedule_settings *settings, int64_t step, int64_t steps);

@@ -169,6 +169,13 @@ const json_t *stage_fact(stage *self, const char *name) {
     return json_object_get(self->facts, name);
 }
 
+const char *stage_trained_with(stage *self, const char *key) {
+    const json_t *start = stage_fact(self, "start");
+    char name[256];
+    snprintf(name, sizeof name, "%.*s.%s", (int)strcspn(self->name, "."), self->name, key);
+    return json_get_text(json_object_get(start, json_get_flag(start, "branch") ? "parent_identity" : "identity"), name);
+}
+
 static json_t *format_text(const char *format, va_list arguments) {
     char text[4096];
     vsnprintf(text, sizeof text, format, arguments);

@@ -89,6 +89,8 @@ void stage_publish(stage *self, const char *name, json_t *value);
 /* Waits for a fact; NULL if no stage of this command publishes it. */
 const json_t *stage_fact(stage *self, const char *name);
 
+/* The value that an option of this stage had in the checkpoint that the run resumes or branches from; else NULL. */
+const char *stage_trained_with(stage *self, const char *key);
 /* Settles an option that was `auto` or unset, for run.pipe. */
 void stage_resolve(stage *self, const char *key, const char *format, ...) PRINTF_LIKE(3);
 /* Settles a RESUME_CONTENT option. */

@@ -21,7 +21,8 @@ static void publish_checkpoint(stage *self, const char *folder, const json_t *in
     stage_publish(self, "start",
                   json_build("{sI so sO? sb sO*}", "step", json_get_integer(index, "step", 0), "checkpoint",
                              json_text(folder), "cursor", json_object_get(json_object_get(index, "state"), "cursor"),
-                             "branch", branch, "identity", branch ? NULL : json_object_get(index, "identity")));
+                             "branch", branch, branch ? "parent_identity" : "identity",
+                             json_object_get(index, "identity")));
 }
 
 static bool verify(stage *self, const char *folder, const json_t *index, error *err) {

@@ -153,6 +153,7 @@ static void mix_order(row_order *order, const split_rows *train, const int64_t *
 static bool make_order(loader *self, const int64_t *weights, error *err) {
     const loader_settings *settings = &self->settings;
     const split_rows *train = &self->splits[SPLIT_TRAIN];
+    loader_settle_batch(self, train->count);
     const int64_t deciding[] = {train->count, train->tokens,  settings->seq_len,
                                 self->packs,  settings->seed, settings->shuffle};
     self->order =
@@ -176,6 +177,7 @@ static bool open_source(loader *self, error *err) {
     bool classifies = settings->task == TASK_CLASSIFY;
     if (classifies && !loader_require_classes(self, err))
         return false;
+    loader_settle_batch(self, INT64_MAX);
     self->source = NEW(source_steps);
     *self->source =
         (source_steps){self->stage,
@@ -218,6 +220,7 @@ static bool make_training_rows(loader *self, error *err) {
 }
 
 static bool make_evaluation_rows(loader *self, error *err) {
+    loader_settle_batch(self, INT64_MAX);
     return grow_seq_len(self, input_of(self, SPLIT_VALID), err) && make_split(self, SPLIT_VALID, err) &&
            (self->splits[SPLIT_VALID].count || fail_key(err, "valid", "is needed: add loader.valid=FILE"));
 }

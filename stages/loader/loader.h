@@ -49,6 +49,12 @@ bool loader_settle_images(loader *self, const json_t *model, error *err);
 /* Fills in everything from the tokenizer on, and publishes the fact `tokenizer`. */
 bool loader_read_data(loader *self, error *err);
 
+/* ---- defaults.c ---- */
+
+/* Each settles its key if that is unset: the batch for so many training rows, and the epochs once there is an order. */
+void loader_settle_batch(loader *self, int64_t rows);
+void loader_settle_epochs(loader *self);
+
 /* ---- inputs.c ---- */
 
 /* Fills in `tokenizer` and `chat`, and `parts` and `tasks` without reading any data yet. */

@@ -22,7 +22,8 @@ static const option options[] = {
     {"run.steps", AT(steps), .min = 1, .max = 1e12, .clears = "run.epochs", .resume = RESUME_LENGTH,
      .help = "The run's length, over as many epochs as that takes."},
     {"run.epochs", AT(epochs), .min = 1, .max = 1e6, .clears = "run.steps", .resume = RESUME_LENGTH,
-     .help = "The run's length in passes over the data; 1 if neither this nor steps is set."},
+     .help = "The run's length in passes over the data. With steps unset too, it is 1, or more for data that would "
+             "give too few steps."},
     {"run.seed", AT(seed), .fallback = "0", .help = "Decides the random weights, the split and the order of the rows."},
     {"data", AT(sources[SPLIT_TRAIN]), .clears = "source", .resume = RESUME_CONTENT,
      .help = "Files, folders, globs or hf://datasets/OWNER/NAME/GLOB to train on, each optionally NAME=path to name "
@@ -44,7 +45,8 @@ static const option options[] = {
              "labels in data."},
     {"rows", AT(synthetic_rows), .min = 1, .max = 1e11,
      .help = "How many synthetic rows there are. Unset, they are endless."},
-    {"batch", AT(batch), .fallback = "16", .min = 1, .max = 1 << 24, .help = "Rows in a step, over all replicas."},
+    {"batch", AT(batch), .min = 1, .max = MOST_BATCH_ROWS,
+     .help = "Rows in a step, over all replicas. Unset, it is 4 to 16, or 16 to 64 images, by the size of the data."},
     {"micro_batch", AT(micro_batch), .fallback = "auto", .min = 1, .word = "auto", .resume = RESUME_FREE,
      .per_host = true, .local = true,
      .help =
@@ -113,8 +115,7 @@ static bool count_steps(const json_t *start, int64_t *steps, error *err) {
     order_place place = {0};
     if (!self.source && !order_read_cursor(&self.order, json_object_get(start, "cursor"), &place))
         event_warn(self.stage, "the rows differ from those of the checkpoint, so they start from their beginning");
-    if (!by_steps && settings->epochs == OPTION_UNSET)
-        stage_resolve(self.stage, "run.epochs", "%" PRId64, settings->epochs = 1);
+    loader_settle_epochs(&self);
     *steps = by_steps ? settings->steps : done + order_steps_through(&self.order, place, settings->epochs);
     if (json_get_flag(start, "finished"))
         *steps = done;
@@ -153,6 +154,8 @@ static void publish_data(int64_t steps, int64_t micro_batch) {
     json_object_set_new(fact, "reads_replica", json_true());
     json_object_set_new(fact, "reads_lane", json_true());
     json_object_set_new(fact, "batch", json_integer(batch));
+    if (self.settings.epochs != OPTION_UNSET)
+        json_object_set_new(fact, "epochs", json_integer(self.settings.epochs));
     if (self.framing.size)
         json_object_set_new(fact, "image_size", json_integer(self.framing.size));
     add_names(fact, "classes", &self.classes.names);

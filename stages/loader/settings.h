@@ -8,6 +8,7 @@ enum { TASK_CAUSAL_LM, TASK_CLASSIFY, TASK_IMAGE };
 enum { MOST_SEQ_LEN = 1 << 24 };
 enum { PACK_AUTO, PACK_TRUE, PACK_FALSE };
 enum { BAD_RECORD_STOP, BAD_RECORD_SKIP };
+enum { MOST_BATCH_ROWS = 1 << 24 };
 
 typedef struct {
     text_list sources[SPLIT_COUNT], mix, classes;

@@ -197,6 +197,21 @@ static void describe_swarm(const json_t *record, buffer *out) {
 
 /* ---- The lines under a record's first. Each name in them has been made printable. ---- */
 
+static void add_schedule(const json_t *record, buffer *out) {
+    if (!json_object_get(record, "lr"))
+        return;
+    buffer_print(out, "\n  ");
+    if (whole(record, "epochs"))
+        buffer_print(out, "epochs = %" PRId64 ", ", whole(record, "epochs"));
+    if (whole(record, "batch"))
+        buffer_print(out, "batch = %" PRId64 ", ", whole(record, "batch"));
+    buffer_print(out, "lr = %g, warmup = %" PRId64, json_get_figure(record, "lr"), whole(record, "warmup"));
+    if (json_get_text(record, "eval_every")) {
+        buffer_print(out, ", eval_every = ");
+        add_name(record, "eval_every", SHOWN_NAME_BYTES, out);
+    }
+}
+
 static void add_spike_records(const json_t *record, buffer *out) {
     const json_t *records = json_object_get(record, "records");
     size_t count = json_array_size(records);
@@ -280,7 +295,7 @@ typedef struct {
 } wording;
 
 static const wording wordings[] = {
-    {"start", .first_line = describe_start},
+    {"start", describe_start, add_schedule},
     {"eval", .first_line = describe_evaluation},
     {"spike", describe_spike, add_spike_records},
     {"speed", describe_speed, add_speed_details},

@@ -16,9 +16,12 @@ bool trainer_report_plan(trainer *self, error *err) {
     model *outline = model_outline(&self->config);
     const bool ok = load_first_weights(self, outline, err) && trainer_check_fit(self, err);
     model_free(outline);
-    if (ok) /* no go follows */
-        stage_ready(self->stage, trainer_describe_plan(self));
-    return ok;
+    if (!ok)
+        return false;
+    json_t *report = trainer_describe_schedule(self);
+    json_object_update_new(report, trainer_describe_plan(self));
+    stage_ready(self->stage, report); /* no go follows */
+    return true;
 }
 
 /* CPU replicas read one copy, which rank 0 fills before it is ready. */

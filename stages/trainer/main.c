@@ -25,8 +25,9 @@ static const option options[] = {
     {"base_batch", AT(base_batch), .min = 1, .training_only = true,
      .help = "The batch that lr, eps and betas were tuned for. With k = loader.batch / base_batch, they become lr x "
              "sqrt(k), eps / sqrt(k) and 1 - k (1 - beta)."},
-    {"eval_every", AT(eval_every), .fallback = "never", .resume = RESUME_FREE, .training_only = true,
-     .help = "How often to validate, besides before the first step and after the last."},
+    {"eval_every", AT(eval_every), .resume = RESUME_FREE, .training_only = true,
+     .help = "How often to validate, besides before the first step and after the last. Unset, it is ten times in a "
+             "run, and at least every 1,000 steps, unless that would add over a quarter to its time."},
     {"inspect_every", AT(inspect_every), .fallback = "never", .resume = RESUME_FREE, .training_only = true,
      .help = "How often to record the statistics of each tensor and of its gradient."},
     {"speed_warmup", AT(speed_warmup), .resume = RESUME_FREE, .training_only = true,

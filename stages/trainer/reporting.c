@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "inspect.h"
+#include "startup.h"
 #include "wire/events.h"
 
 void report(trainer *t, const char *event, json_t *fields) {
@@ -21,6 +22,7 @@ void report_start(trainer *t) {
                    layout_replica_in_run(&t->layout).size, "threads", on->threads, "kernels", on->table, "precision",
                    dtype_name(on->precision), "device", json_text(placement_describe(&t->placement).text));
     json_object_update_new(fields, layout_describe(shape));
+    json_object_update_new(fields, trainer_describe_schedule(t));
     if (t->stage->hosts > 1)
         json_object_set_new(fields, "hosts", json_integer(t->stage->hosts));
     report(t, "start", fields);

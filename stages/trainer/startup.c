@@ -4,14 +4,6 @@
 #include "nn/square_root_rule.h"
 #include "wire/events.h"
 
-static void settle_warmup(trainer *self) {
-    schedule_settings *schedule = &self->settings.schedule;
-    if (json_get_text(self->stage->values, "warmup"))
-        return;
-    schedule->warmup = schedule_usual_warmup(schedule);
-    stage_resolve(self->stage, "warmup", "%g%s", schedule->warmup.value, schedule->warmup.percent ? "%" : "");
-}
-
 static void warn_of_idle_settings(trainer *self) {
     if (optimizer_has_idle_settings(&self->settings.optimizer))
         event_warn(self->stage, "trainer.betas and trainer.eps have no effect on optimizer = sgd");
@@ -33,7 +25,6 @@ static bool scale_to_batch(trainer *self, error *err) {
 /* All that needs nothing from the loader, which in turn waits for the fact `model`. */
 static bool settle_model(trainer *self, bool training, error *err) {
     trainer_settings *settings = &self->settings;
-    settle_warmup(self);
     if (!trainer_read_model(self, err) || !model_check_split(&self->config, settings->layout.tensor_parallel, err) ||
         !placement_open(self->stage, &settings->placement, &settings->layout, &self->placement, err))
         return false;
@@ -52,6 +43,7 @@ static bool settle_model(trainer *self, bool training, error *err) {
 static bool settle_chores(trainer *self, error *err) {
     const json_t *saving = stage_fact(self->stage, "saving");
     const char *every = json_get_text(saving, "every");
+    trainer_settle_validation(self);
     self->evaluating.every = self->settings.eval_every;
     self->inspecting.every = self->settings.inspect_every;
     self->saves_at_end = !json_get_flag(saving, "not_at_end");
@@ -63,7 +55,8 @@ static bool settle_chores(trainer *self, error *err) {
 static bool settle_run(trainer *self, bool training, error *err) {
     if (training && self->layout.speaks)
         warn_of_idle_settings(self);
-    if (!trainer_learn_of_data(self, err) || !settle_chores(self, err) || (training && !scale_to_batch(self, err)))
+    if (!trainer_learn_of_data(self, err) || !settle_chores(self, err) ||
+        (training && !(trainer_settle_schedule(self, err) && scale_to_batch(self, err))))
         return false;
     trainer_settle_layout(self);
     self->dialogue = dialogue_new(self->stage);
@@ -95,6 +88,8 @@ bool trainer_start(trainer *self, error *err) {
     if (!settle_model(self, training, err))
         return false;
     if (has_nothing_to_compute(owner)) {
+        if (!trainer_settle_schedule(self, err)) /* a finished run is held to its identity too */
+            return false;
         trainer_publish_export(self);
         stage_ready(owner, NULL); /* no go follows */
     }

@@ -20,6 +20,14 @@ void trainer_publish_export(trainer *self);
 /* Waits for the fact `data`, and holds it against the model and the options. */
 bool trainer_learn_of_data(trainer *self, error *err);
 
+/* ---- defaults.c: how fast, and how often it validates ---- */
+
+/* Both settle the keys that are unset, once the data is known. */
+bool trainer_settle_schedule(trainer *self, error *err);
+void trainer_settle_validation(trainer *self);
+/* The values in force, set or not, for the `start` record and `gradpipe check`. */
+json_t *trainer_describe_schedule(const trainer *self);
+
 /* ---- planning.c: how it is laid out ---- */
 
 /* The first comes before the fact `model`, and the others once the data is known. */

@@ -155,6 +155,8 @@ void trainer_publish_model(trainer *self) {
         json_object_update_new(fact, json_build("{so so}", "adapter_folder",
                                                 json_text(self->source.adapter_folder.text), "generation_folder",
                                                 json_text(model_source_generation_folder(&self->source))));
+    json_object_update_new(fact, json_build("{ss sb}", "tune", adapter_kind_name(config->adapter.kind), "pretrained",
+                                            self->source.base.has_weights));
     if (config->images)
         json_object_update_new(fact, json_build("{sb sI sO*}", "images", true, "pass_images", self->pass_tokens,
                                                 "preprocessor", config->preprocessor));

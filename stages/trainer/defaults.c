@@ -1,0 +1,90 @@
+/* The rate, the warm-up and the validation of a run that was given none. They follow what is trained and for how long,
+ * and nothing of the layout or the machine. docs/training.md has the same table, with its sources. */
+#include <math.h>
+
+#include "startup.h"
+
+enum { SHORT_RUN_STEPS = 100, USUAL_WARMUP_STEPS = 100, VALIDATIONS = 10, MOST_STEPS_UNVALIDATED = 1000 };
+
+/* LoRA's best rate hardly depends on its rank, and falls with the root of alpha. */
+static double lora_factor(const adapter_settings *lora) {
+    const double alpha = lora->stabilised ? lora->alpha * sqrt((double)lora->rank) : lora->alpha;
+    return fmin(1, sqrt(16 / alpha));
+}
+
+static double adamw_rate(const trainer *self) {
+    const model_config *config = &self->config;
+    const bool is_pretrained = self->source.base.has_weights;
+    if (config->images)
+        return is_pretrained ? 1e-4 : 1e-3;
+    /* A prompt's rows start at a deviation of 1, but a head or a layer's rows would not bear such a rate. */
+    if (adapter_prompt_rows(&config->adapter))
+        return config->classes ? 3e-3 : config->adapter.kind == ADAPTER_PROMPT ? 0.3 : 1e-2;
+    const double width = (double)config->width;
+    if (config->adapter.kind == ADAPTER_NONE)
+        return is_pretrained ? fmin(1e-4, 0.1 / width) : fmin(3e-3, 0.5 / width);
+    return fmin(1e-3, 1 / width) * lora_factor(&config->adapter) * (self->steps <= SHORT_RUN_STEPS ? 1.5 : 1);
+}
+
+static char *usual_rate(const trainer *self) {
+    const double rate = adamw_rate(self);
+    return text_format("%.2g", self->settings.optimizer.kind == OPTIMIZER_SGD ? fmin(100 * rate, 0.3) : rate);
+}
+
+static char *usual_warmup(const trainer *self) {
+    const int64_t steps = MAX(MIN(divide_up(self->steps, 10), USUAL_WARMUP_STEPS), divide_up(self->steps, 50));
+    return text_format("%" PRId64, self->settings.schedule.kind == SCHEDULE_CONSTANT ? 0 : steps);
+}
+
+/* Settles one key of the schedule. What a checkpoint was trained with comes first, if there is one and it `applies`. */
+static bool settle_key(trainer *self, const char *key, bool applies, char *(*usual)(const trainer *),
+                       schedule_settings *read, error *err) {
+    const char *given = json_get_text(self->stage->values, key), *earlier = stage_trained_with(self->stage, key);
+    char *text = given ? text_copy(given) : earlier && applies ? text_copy(earlier) : usual(self);
+    char *flag = text_format("--%s=%s", key, text);
+    json_t *values;
+    const bool ok = options_parse((const option_group[]){{schedule_options, read}, {0}}, 1, &flag, NULL, &values, err);
+    if (ok) {
+        stage_resolve(self->stage, key, "%s", json_get_text(values, key));
+        json_decref(values);
+    }
+    free(flag);
+    free(text);
+    return ok;
+}
+
+bool trainer_settle_schedule(trainer *self, error *err) {
+    schedule_settings rate = {0}, warmup = {0};
+    const bool same_optimizer =
+        text_equal(stage_trained_with(self->stage, "optimizer"), json_get_text(self->stage->values, "optimizer"));
+    if (!settle_key(self, "lr", same_optimizer, usual_rate, &rate, err) ||
+        !settle_key(self, "warmup", true, usual_warmup, &warmup, err))
+        return false;
+    self->settings.schedule.lr = rate.lr;
+    self->settings.schedule.warmup = warmup.warmup;
+    return true;
+}
+
+/* A validation batch costs up to half a step, so validating adds a quarter to the run at most. */
+void trainer_settle_validation(trainer *self) {
+    if (json_get_text(self->stage->values, "eval_every"))
+        return;
+    const int64_t batches = MIN(self->held_out_batches[SPLIT_VALID], MOST_STEPS);
+    const int64_t steps = MAX(MIN(divide_up(self->steps, VALIDATIONS), MOST_STEPS_UNVALIDATED), 2 * batches);
+    self->settings.eval_every = (interval){batches ? EVERY_STEPS : EVERY_NEVER, (double)steps};
+    stage_resolve(self->stage, "eval_every", "%s", batches ? path_format("%" PRId64, steps).text : "never");
+}
+
+json_t *trainer_describe_schedule(const trainer *self) {
+    const trainer_settings *settings = &self->settings;
+    const char *given = json_get_text(self->stage->values, "eval_every");
+    const file_path chosen = path_format("%.0f", settings->eval_every.length);
+    const int64_t batch = json_get_integer(self->feed.data, "batch", 0),
+                  epochs = json_get_integer(self->feed.data, "epochs", 0);
+    return json_build("{so* so* sf sI ss*}", "epochs", epochs > 0 ? json_integer(epochs) : NULL, "batch",
+                      batch > 0 ? json_integer(batch) : NULL, "lr", settings->schedule.lr, "warmup",
+                      schedule_warmup_steps(&settings->schedule, self->steps), "eval_every",
+                      settings->eval_every.unit == EVERY_NEVER ? NULL
+                      : given                                  ? given
+                                                               : chosen.text);
+}
