@@ -74,8 +74,8 @@ def report_compression(base: Path, text: Path) -> None:
         "none": SWARM,
         "int8": SWARM | {"averager__compress": "int8"},
         "diloco-20": diloco | {"averager__local_steps": 20},
-        "mean-20": diloco | {"averager__local_steps": 20, "averager__outer_lr": 1, "averager__outer_momentum": 0},
-        "diloco-50": diloco | {"averager__local_steps": 50},
+        "paper-20": diloco | {"averager__local_steps": 20, "averager__outer_momentum": 0.9},
+        "paper-50": diloco | {"averager__local_steps": 50, "averager__outer_momentum": 0.9},
     }
     figures = []
     for name, settings in variants.items():

@@ -8,6 +8,7 @@
 #include "formats/run_folder.h"
 #include "supervise.h"
 #include "swap_file.h"
+#include "translation.h"
 
 typedef struct {
     bool json, detach;
@@ -31,6 +32,19 @@ static const option data_options[] = {
 
 static pipeline line;
 
+/* As options_command, for a command that takes overrides: a word that is another tool's setting is answered with ours.
+ */
+static text_list read_command(int argc, char **argv, const char *operands, const char *summary, const option *rows,
+                              void *values) {
+    for (int i = 1; i < argc; i++) {
+        const char *advice = text_starts(argv[i], "--") || strchr(argv[i], '=') ? translation_advice(argv[i]) : NULL;
+        error err;
+        if (advice && !fail(&err, ERR_INPUT, "unknown setting %.*s; %s", (int)strcspn(argv[i], "="), argv[i], advice))
+            exit(error_print("gradpipe", &err));
+    }
+    return options_command(argc, argv, operands, summary, rows, values);
+}
+
 /* The manifest is in `line`; words after the first are overrides. Takes over the words and the arguments. */
 static bool conduct(const char *command, text_list words, json_t *arguments, outcome *result, error *err) {
     bool ok = true;
@@ -47,8 +61,8 @@ static bool conduct(const char *command, text_list words, json_t *arguments, out
 
 int run_main(int argc, char **argv) {
     command_settings settings;
-    text_list words = options_command(argc, argv, "PIPE [section.key=value]...",
-                                      "Runs a manifest. The same command again resumes it.", run_options, &settings);
+    text_list words = read_command(argc, argv, "PIPE [section.key=value]...",
+                                   "Runs a manifest. The same command again resumes it.", run_options, &settings);
     if (settings.detach)
         detach_begin();
     sigset_t held; /* a scheduler's signals wait until they can be answered */
@@ -107,9 +121,9 @@ static void print_report(const json_t *report, bool as_json) {
 
 int check_main(int argc, char **argv) {
     command_settings settings;
-    text_list words = options_command(argc, argv, "PIPE [section.key=value]...",
-                                      "Validates a manifest, reads its data and plans its memory, without training.",
-                                      json_options, &settings);
+    text_list words = read_command(argc, argv, "PIPE [section.key=value]...",
+                                   "Validates a manifest, reads its data and plans its memory, without training.",
+                                   json_options, &settings);
     outcome result;
     error err;
     if (!manifest_read(&line.manifest, words.items[0], &err) || !conduct("check", words, json_object(), &result, &err))
@@ -120,10 +134,10 @@ int check_main(int argc, char **argv) {
 
 int data_main(int argc, char **argv) {
     command_settings settings;
-    text_list words = options_command(argc, argv, "PIPE [section.key=value]...",
-                                      "Prints the first epoch's rows as the trainer gets them. Targets are green on a "
-                                      "terminal, and in [[ ]] elsewhere.",
-                                      data_options, &settings);
+    text_list words = read_command(argc, argv, "PIPE [section.key=value]...",
+                                   "Prints the first epoch's rows as the trainer gets them. Targets are green on a "
+                                   "terminal, and in [[ ]] elsewhere.",
+                                   data_options, &settings);
     json_t *arguments = json_build("{sb so*}", "json", settings.json, "rows",
                                    settings.rows == OPTION_UNSET ? NULL : json_integer(settings.rows));
     outcome result;
@@ -158,10 +172,10 @@ static bool read_eval_manifest(const char *target, error *err) {
 
 int eval_main(int argc, char **argv) {
     command_settings settings;
-    text_list words = options_command(
-        argc, argv, "MODEL_OR_RUN [loader.valid=FILE] [section.key=value]...",
-        "Measures the loss on loader.valid, without training. A run defaults to its own validation split.",
-        json_options, &settings);
+    text_list words =
+        read_command(argc, argv, "MODEL_OR_RUN [loader.valid=FILE] [section.key=value]...",
+                     "Measures the loss on loader.valid, without training. A run defaults to its own validation split.",
+                     json_options, &settings);
     outcome result;
     error err;
     if (!read_eval_manifest(words.items[0], &err) || !conduct("eval", words, json_object(), &result, &err))

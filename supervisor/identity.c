@@ -36,34 +36,82 @@ json_t *identity_length(const pipeline *line) {
     return gather(line, "length", json_object());
 }
 
-static bool refuse_change(const pipeline *line, const member *owner, const json_t *declared, const char *before,
-                          error *err) {
+/* Unless `complete`, a key that its stage may still resolve has not. */
+static bool has_changed(const member *owner, const json_t *declared, const json_t *saved, bool complete) {
+    const json_t *before = json_object_get(saved, option_full_name(owner, json_get_text(declared, "name")).text);
+    const char *now = identifying_text(owner, declared);
+    bool binding = option_resumes_as(declared, "fixed") || option_resumes_as(declared, "content");
+    bool settled = complete || (now && !text_equal(now, "auto"));
+    bool same = now ? text_equal(now, json_string_value(before)) : json_is_null(before);
+    return before && binding && settled && !same && !is_former_fingerprint(owner, declared, before);
+}
+
+/* All the keys at once, or following it would only lead to the next. Other content cannot be set back by a key. */
+static void advise_resume(const pipeline *line, const json_t *saved, bool complete, buffer *advice) {
+    json_t *keys = json_object(), *before;
+    bool same_content = true;
+    const json_t *declared;
+    EACH (owner, &line->members) {
+        EACH_DECLARED (declared, owner) {
+            const file_path key = option_full_name(owner, json_get_text(declared, "name"));
+            if (!has_changed(owner, declared, saved, complete))
+                continue;
+            same_content &= !option_resumes_as(declared, "content");
+            json_object_set(keys, key.text, json_object_get(saved, key.text));
+        }
+    }
+    const char *key, *lead = "; to resume, set";
+    json_object_foreach (same_content ? keys : NULL, key, before) {
+        buffer_print(advice, "%s `%s=%s`", lead, key, json_is_string(before) ? json_string_value(before) : "");
+        lead = "";
+    }
+    json_decref(keys);
+}
+
+/* A branch needs a checkpoint, weights that keep their meaning, and steps that are left to take. */
+static void advise_branch(const pipeline *line, const json_t *saved, bool complete, buffer *advice) {
+    const json_t *declared;
+    EACH (owner, &line->members)
+        EACH_DECLARED (declared, owner)
+            if (json_get_flag(declared, "defines_weights") && has_changed(owner, declared, saved, complete))
+                return;
+    step_list steps = run_checkpoint_steps(line->folder.text);
+    json_t *stamp = run_final_stamp(line->folder.text);
+    if (steps.count) {
+        const int64_t newest = steps.items[steps.count - 1];
+        const char *length = manifest_value(&line->manifest, "run", "steps");
+        buffer_print(advice, "; to branch, also set run.from=%s", line->folder.text);
+        if (length ? strtod(length, NULL) <= (double)newest : json_get_integer(stamp, "step", -1) >= newest)
+            buffer_print(advice, " and a run.steps above %" PRId64, newest);
+    }
+    json_decref(stamp);
+    free(steps.items);
+}
+
+static bool refuse_change(const pipeline *line, const member *owner, const json_t *declared, const json_t *saved,
+                          bool complete, error *err) {
     const char *name = json_get_text(declared, "name"), *now = json_get_text(owner->values, name);
-    char *change = option_resumes_as(declared, "content")
-                       ? text_format("%s is not what it was trained with", now ? now : "what it finds now")
-                       : text_format("it was trained with %s, not %s", before ? before : "none", now ? now : "none");
-    error_set(err, ERR_INPUT,
-              "cannot resume %s: %s; set another run.dir to start afresh, and also run.from=%s to branch",
-              line->folder.text, change, line->folder.text);
-    free(change);
+    const char *before = json_get_text(saved, option_full_name(owner, name).text);
+    buffer text = {0};
+    if (option_resumes_as(declared, "content"))
+        buffer_print(&text, "%s is not what it was trained with", now ? now : "what it finds now");
+    else
+        buffer_print(&text, "it was trained with %s, not %s", before ? before : "none", now ? now : "none");
+    advise_resume(line, saved, complete, &text);
+    buffer_print(&text, "; to start afresh, set another run.dir");
+    advise_branch(line, saved, complete, &text);
+    error_set(err, ERR_INPUT, "cannot resume %s: %s", line->folder.text, text.items);
+    free(text.items);
     pipeline_locate_error(line, owner, name, err);
     return false;
 }
 
 bool identity_check(const pipeline *line, const json_t *saved, bool complete, error *err) {
     const json_t *declared;
-    EACH (owner, &line->members) {
-        EACH_DECLARED (declared, owner) {
-            const json_t *before =
-                json_object_get(saved, option_full_name(owner, json_get_text(declared, "name")).text);
-            const char *now = identifying_text(owner, declared);
-            bool binding = option_resumes_as(declared, "fixed") || option_resumes_as(declared, "content");
-            bool settled = complete || (now && !text_equal(now, "auto"));
-            bool same = now ? text_equal(now, json_string_value(before)) : json_is_null(before);
-            if (before && binding && settled && !same && !is_former_fingerprint(owner, declared, before))
-                return refuse_change(line, owner, declared, json_string_value(before), err);
-        }
-    }
+    EACH (owner, &line->members)
+        EACH_DECLARED (declared, owner)
+            if (has_changed(owner, declared, saved, complete))
+                return refuse_change(line, owner, declared, saved, complete, err);
     return true;
 }
 

@@ -3,6 +3,7 @@
 #include "formats/run_folder.h"
 #include "inheritance.h"
 #include "secrets.h"
+#include "translation.h"
 
 enum { MOST_PROCESSES = 1024, ANSWER_SECONDS = 120 };
 
@@ -130,7 +131,8 @@ static bool is_own_key(const char *key) {
     return false;
 }
 
-/* Names the closest key of the same section; or the same key in another, since that is the commoner slip. */
+/* Names the same key in another section, which is the commonest slip; else ours for another tool's; else the closest.
+ */
 static bool refuse_key(const pipeline *self, const manifest_entry *entry, error *err) {
     bool in_run = text_equal(entry->section, "run");
     nearest_name nearest = {.wanted = entry->key};
@@ -149,6 +151,9 @@ static bool refuse_key(const pipeline *self, const manifest_entry *entry, error 
                 elsewhere = section;
         }
     }
+    const char *advice = elsewhere ? NULL : translation_advice(entry->key);
+    if (advice)
+        return fail(err, ERR_INPUT, "%s: unknown key %s.%s; %s", entry->origin, entry->section, entry->key, advice);
     if (!elsewhere && !nearest.best)
         return fail(err, ERR_INPUT, "%s: unknown key %s.%s", entry->origin, entry->section, entry->key);
     return fail(err, ERR_INPUT, "%s: unknown key %s.%s; did you mean %s.%s?", entry->origin, entry->section, entry->key,

@@ -135,7 +135,8 @@ def assert_same_run(run, unbroken):
 
 
 class Run:
-    """A manifest and its run folder. Settings are keywords, with __ for the dot: Run(tmp, trainer__lr=0.1)."""
+    """A manifest and its run folder. Settings are keywords, with __ for the dot: Run(tmp, trainer__lr=0.1).
+    None leaves a key unset. Unless told otherwise, a run without steps has one epoch, and none validates on the way."""
 
     started = []  # conftest.py ends these after each test
 
@@ -153,8 +154,13 @@ class Run:
             "trainer__lr": 0.01,
             "trainer__threads": 1,
         }
+        settings = usual | settings
+        if settings["run__steps"] is None:
+            settings.setdefault("run__epochs", 1)
+        if (settings.get("loader__split") or settings.get("loader__valid")) and "trainer__command" not in settings:
+            settings.setdefault("trainer__eval_every", "never")
         sections = {}
-        for key, value in {**usual, **settings}.items():
+        for key, value in settings.items():
             section, _, key = key.partition("__")
             if value is not None:
                 sections.setdefault(section, []).append(f"{key} = {value}\n")

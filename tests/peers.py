@@ -7,7 +7,8 @@ from group import free_port
 from harness import GRADPIPE, PATIENCE_SECONDS, Run, gradpipe, wait_until
 
 SWARM = {"averager__mode": "swarm", "averager__target_batch": 8}
-DILOCO = {"averager__mode": "diloco", "averager__local_steps": 3}
+# With a momentum, which is state that peers must hand over.
+DILOCO = {"averager__mode": "diloco", "averager__local_steps": 3, "averager__outer_momentum": 0.9}
 # Nobody is lost or late on a loaded machine.
 PATIENT = {"averager__peer_timeout": "10m"}
 # It goes on until it is stopped.

@@ -258,6 +258,8 @@ json_t *options_describe(const option_group *groups) {
                                                row->fallback, "resume", resumes[row->resume], "clears", row->clears,
                                                "uses", row->uses, "training_only", row->training_only, "per_host",
                                                row->per_host, "local", row->local, "help", row->help));
+        if (row->defines_weights)
+            json_object_set_new(json_array_get(list, json_array_size(list) - 1), "defines_weights", json_true());
         free(expected);
     }
     return list;

@@ -72,6 +72,7 @@ typedef struct {
     bool per_host;      /* the hosts of one run may differ in it */
     bool local;         /* a resume keeps it only if it was given, and not in a copy of the run folder: it concerns this
                            machine, or names a program, a folder to write to or an address */
+    bool defines_weights; /* a checkpoint means nothing under another value, so a branch cannot change it either */
     const char *help;
 } option;
 

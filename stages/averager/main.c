@@ -194,6 +194,8 @@ static bool run(stage *owner, error *err) {
     if (!device_open((device_settings){"auto", .threads = 1}, &host, err))
         return false;
     const bool in_swarm = settings.mode != MODE_SYNC && !stage_command_is(owner, "eval");
+    if (in_swarm && settings.mode == MODE_DILOCO)
+        settings_settle_outer_step(&settings, owner);
     if (in_swarm && !peer_new(owner, &settings, &self.peer, err))
         return false;
     stage_publish(owner, "averaging", settings_fact(&settings, in_swarm));

@@ -28,9 +28,10 @@ const option averager_options[] = {
     {"local_steps", AT(local_steps), .min = 1, .max = 1e9, .uses = "run.key", .training_only = true,
      .help = "mode = diloco: the steps that each peer takes by itself between rounds."},
     {"outer_lr", AT(outer_lr), .min = 1e-9, .training_only = true,
-     .help = "mode = diloco: the rate of the Nesterov step on the averaged change; 0.7 unless set."},
+     .help = "mode = diloco: the rate of the Nesterov step on the averaged change. Unset, it is 1, or 0.7 with a "
+             "momentum."},
     {"outer_momentum", AT(outer_momentum), .max = 0.999, .training_only = true,
-     .help = "mode = diloco: its momentum; 0.9 unless set."},
+     .help = "mode = diloco: its momentum. Unset, it is 0, which is plain averaging, or 0.9 if outer_lr is set."},
     {"compress", AT(compress), .fallback = "none", .choices = CODEC_CHOICES, .resume = RESUME_FREE,
      .training_only = true,
      .help = "How sums travel: in blocks of 128 with one scale; what rounding leaves out goes with the next round."},
@@ -110,10 +111,31 @@ bool settings_check(averager_settings *self, error *err) {
     if (!self->key && (self->listen || self->peers.count))
         return fail_key(err, "run.key", "is needed in a swarm: a file from `gradpipe keygen`, the same on all peers");
     self->min_peers = MAX(self->min_peers, 1);
-    self->outer_lr = self->outer_lr >= 0 ? self->outer_lr : 0.7;
-    self->outer_momentum = self->outer_momentum >= 0 ? self->outer_momentum : 0.9;
     return check_endpoints(self, err) && settle_time(&self->peer_timeout, 10, "peer_timeout", err) &&
            settle_time(&self->join_timeout, 120, "join_timeout", err);
+}
+
+/* The paper's momentum overshoots in a run of few rounds, and plain averaging has no such failure. */
+void settings_settle_outer_step(averager_settings *self, stage *owner) {
+    static const double PAPER_LR = 0.7, PAPER_MOMENTUM = 0.9;
+    const char *lr = stage_trained_with(owner, "outer_lr"), *momentum = stage_trained_with(owner, "outer_momentum");
+    const bool resumes = json_object_get(stage_fact(owner, "start"), "identity"); /* and must repeat that as it is */
+    const bool is_open = self->outer_lr < 0 && self->outer_momentum < 0;
+    if ((resumes || is_open) && text_equal(stage_trained_with(owner, "mode"), "diloco")) {
+        /* A checkpoint that names no value was trained with the paper's. */
+        if (self->outer_lr < 0)
+            self->outer_lr = lr ? strtod(lr, NULL) : PAPER_LR;
+        if (self->outer_momentum < 0)
+            self->outer_momentum = momentum ? strtod(momentum, NULL) : PAPER_MOMENTUM;
+    }
+    if (self->outer_momentum < 0)
+        self->outer_momentum = self->outer_lr >= 0 ? PAPER_MOMENTUM : 0;
+    if (self->outer_lr < 0)
+        self->outer_lr = self->outer_momentum > 0 ? PAPER_LR : 1;
+    if (lr || !resumes)
+        stage_resolve(owner, "outer_lr", "%s", figure_exact(self->outer_lr).text);
+    if (momentum || !resumes)
+        stage_resolve(owner, "outer_momentum", "%s", figure_exact(self->outer_momentum).text);
 }
 
 json_t *settings_fact(const averager_settings *self, bool in_swarm) {

@@ -1,7 +1,7 @@
 /* The averager's keys, all of which are about a swarm. */
 #pragma once
 
-#include "base/options.h"
+#include "wire/stage.h"
 
 enum { MODE_SYNC, MODE_SWARM, MODE_DILOCO };
 
@@ -18,8 +18,10 @@ typedef struct {
     { .outer_lr = -1, .outer_momentum = -1 }
 
 extern const option averager_options[];
-/* Also fills in the defaults of the mode. */
+/* Also fills in the defaults of the mode, but for DiLoCo's outer step. */
 bool settings_check(averager_settings *self, error *err);
+/* That follows the checkpoint, if the run starts from one. */
+void settings_settle_outer_step(averager_settings *self, stage *owner);
 
 /* The fact `averaging`. */
 json_t *settings_fact(const averager_settings *self, bool in_swarm);

@@ -13,10 +13,10 @@ static loader self;
 
 #define AT(field) OPTION_AT(loader_settings, field)
 static const option options[] = {
-    {"run.tokenizer", AT(tokenizer), .resume = RESUME_CONTENT,
+    {"run.tokenizer", AT(tokenizer), .defines_weights = true, .resume = RESUME_CONTENT,
      .help = "A folder, a hub id, a tokenizer.json, or bytes (ids 0-255 and end-of-text 256). Unset, it is the "
              "model's. Token ids need none."},
-    {"run.task", AT(task), .choices = "causal_lm|classify|image",
+    {"run.task", AT(task), .defines_weights = true, .choices = "causal_lm|classify|image",
      .help = "What is learned: each next token, a record's label, or an image's. Unless set it is the first, the "
              "second for a model that has a classification head, and the third for a vision model."},
     {"run.steps", AT(steps), .min = 1, .max = 1e12, .clears = "run.epochs", .resume = RESUME_LENGTH,
@@ -40,7 +40,7 @@ static const option options[] = {
     {"mix", AT(mix), .training_only = true,
      .help = "How often rows are drawn from each task or source of data: weights in their order, or NAME=WEIGHT. "
              "Unset, an epoch is each row once."},
-    {"classes", AT(classes),
+    {"classes", AT(classes), .defines_weights = true,
      .help = "A classifier's classes: how many, or their names in order. Unset, they are the model's, or else the "
              "labels in data."},
     {"rows", AT(synthetic_rows), .min = 1, .max = 1e11,

@@ -23,7 +23,8 @@ static double adamw_rate(const trainer *self) {
     const double width = (double)config->width;
     if (config->adapter.kind == ADAPTER_NONE)
         return is_pretrained ? fmin(1e-4, 0.1 / width) : fmin(3e-3, 0.5 / width);
-    return fmin(1e-3, 1 / width) * lora_factor(&config->adapter) * (self->steps <= SHORT_RUN_STEPS ? 1.5 : 1);
+    const bool is_short = self->steps <= SHORT_RUN_STEPS && !config->classes;
+    return fmin(1e-3, 1 / width) * lora_factor(&config->adapter) * (is_short ? 1.5 : 1);
 }
 
 static char *usual_rate(const trainer *self) {

@@ -11,7 +11,7 @@ static trainer self;
 
 #define AT(field) OPTION_AT(trainer_settings, field)
 static const option options[] = {
-    {"run.model", AT(model), .clears = "run.tokenizer", .resume = RESUME_CONTENT,
+    {"run.model", AT(model), .defines_weights = true, .clears = "run.tokenizer", .resume = RESUME_CONTENT,
      .help = "A Hugging Face model or adapter, as a folder or a hub id; a checkpoint or a run folder; a config.json "
              "means random weights."},
     {"run.from", AT(from), .training_only = true,

@@ -69,7 +69,7 @@ def weights_hash(folder):
 )
 def test_ways_to_write_one_manifest(text):
     report = check(manifest(text))
-    assert (report["rows"], report["steps"]) == (20, 5)
+    assert (report["rows"], report["batch"], report["steps"]) == (20, 4, 50)
 
 
 def test_a_hash_inside_a_value_and_commas_outside_lists():
@@ -111,7 +111,8 @@ def test_faults_of_syntax(text, naming):
     ("section", "line", "naming"),
     [
         ("loader", "seq_length = 8", ["unknown key loader.seq_length", "loader.seq_len?"]),
-        ("loader", "batch_size = 8", ["loader.batch?"]),
+        ("loader", "batch_size = 8", ["use loader.batch"]),
+        ("loader", "batch_rows = 8", ["loader.batch?"]),
         ("loader", "lr = 1", ["trainer.lr?"]),
         ("trainer", "steps = 1", ["run.steps?"]),
         ("trainer", "LR = 1", ["trainer.lr?"]),
@@ -150,9 +151,9 @@ def test_faults_of_keys_and_values(section, line, naming):
 
 
 def test_overrides_replace_and_restore():
-    assert check(manifest(), "loader.batch=7", "loader.batch=10")["steps"] == 2
-    assert check(manifest(), "loader.batch=", "run.epochs=3")["steps"] == 6
-    assert check(with_line("trainer", "lr = fast"), "trainer.lr=1")["steps"] == 5
+    assert check(manifest(), "loader.batch=7", "loader.batch=10")["batch"] == 10
+    assert check(with_line("trainer", "lr = 0.5"), "trainer.lr=")["lr"] == 3e-3
+    assert check(with_line("trainer", "lr = fast"), "trainer.lr=1")["lr"] == 1
 
 
 def test_an_override_clears_its_rival():
@@ -316,12 +317,12 @@ def test_a_command_that_is_no_stage(command, naming):
 
 
 def test_the_resolved_manifest_gives_the_same_run():
-    gradpipe("run", with_line("loader", "split = 80/20"), "trainer.lr=1e-2", "run.seed=3")
+    gradpipe("run", with_line("loader", "split = 80/20"), "trainer.lr=1e-2", "run.seed=3", "loader.batch=16")
     resolved = configparser.ConfigParser(interpolation=None, allow_no_value=True)
     resolved.read("runs/my/run.pipe")
-    assert (resolved["run"]["dir"], resolved["run"]["epochs"], resolved["run"]["device"]) == ("runs/my", "1", "cpu")
+    assert (resolved["run"]["dir"], resolved["run"]["epochs"], resolved["run"]["device"]) == ("runs/my", "10", "cpu")
     assert (resolved["loader"]["seq_len"], resolved["trainer"]["lr"]) == ("64", "0.01")
-    assert "finished at step 4" in gradpipe("run", "runs/my/run.pipe").stdout
+    assert "finished at step 10" in gradpipe("run", "runs/my/run.pipe").stdout
     gradpipe("run", "runs/my/run.pipe", "run.dir=again")
     assert weights_hash("again") == weights_hash("runs/my")
     assert Path("again/run.pipe").read_text() == Path("runs/my/run.pipe").read_text().replace("runs/my", "again")

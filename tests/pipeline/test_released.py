@@ -2,6 +2,9 @@
 
 Each has its manifest and inputs, a run that finished at step 4, and that release's first ten steps in unbroken.json.
 format-2 was written by two hosts with ZeRO-3 across them and tensor parallelism.
+
+Those in tests/stopped left their rate, length, batch and outer step to that release's defaults, and were stopped halfway.
+resumed.json has the steps with which it went on.
 """
 
 import json
@@ -51,3 +54,17 @@ def test_the_commands_read_it(run, tmp_path):
     assert loss == pytest.approx(run.records("eval")[-1]["loss"], rel=1e-5)
     gradpipe("export", "run", "out")
     assert read_safetensors(tmp_path / "out/model.safetensors") == run.weights()
+
+
+@pytest.mark.parametrize("name", ["one-epoch", "diloco"])
+def test_a_stopped_run_keeps_the_defaults_that_it_began_with(tmp_path, monkeypatch, name):
+    run = Run(tmp_path)
+    shutil.copytree(ROOT / "tests/stopped" / name, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    resumed = json.loads((tmp_path / "resumed.json").read_text())
+    assert 0 < len(run.series("step")) < len(resumed) - 2
+    run.run()
+    for field in resumed[0]:
+        assert run.series(field) == pytest.approx([step[field] for step in resumed], rel=1e-5)
+    assert [record["step"] for record in run.records("eval")] == [0, len(resumed)]
+    assert "already finished" in run.run().output.stdout
