@@ -5,7 +5,7 @@ CFLAGS ?= -O2 -g
 WERROR := $(if $(STRICT),-Werror)
 
 MSGPACK  := $(shell pkg-config --exists msgpack-c && echo msgpack-c || echo msgpack)
-PACKAGES := libzmq $(MSGPACK) jansson liblz4 libxxhash libarchive zlib oniguruma libutf8proc nettle libjpeg libpng
+PACKAGES := libzmq $(MSGPACK) jansson liblz4 libzstd libxxhash libarchive zlib oniguruma libutf8proc nettle libjpeg libpng
 # The optimizer is specified bit for bit, so the compiler may not fuse a multiply with an add on its own.
 COMPILE  := -std=c11 -D_GNU_SOURCE -Ilib -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes $(WERROR) \
             -fopenmp -ffp-contract=off -fno-math-errno $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES) libcurl))

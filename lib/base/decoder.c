@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <string.h>
+#include <strings.h>
 
 static const struct {
     const char *bytes, *encoding;
@@ -11,32 +12,43 @@ static const struct {
     {"\xff\xfe", "UTF-16LE", 2}, {"\xfe\xff", "UTF-16BE", 2},
 };
 
+bool text_encoding_is_known(const char *name) {
+    iconv_t converter = iconv_open("UTF-8", name);
+    return (intptr_t)converter != -1 && iconv_close(converter) == 0;
+}
+
 static bool read_mark(text_decoder *decoder, error *err) {
     for (size_t i = 0; i < COUNT(marks); i++) {
         if (decoder->undecoded.count < marks[i].size ||
             memcmp(decoder->undecoded.items, marks[i].bytes, marks[i].size) != 0)
             continue;
         buffer_drop_front(&decoder->undecoded, marks[i].size);
-        if (!marks[i].encoding)
-            break;
-        decoder->converter = iconv_open("UTF-8", marks[i].encoding);
-        decoder->converts = (intptr_t)decoder->converter != -1;
-        return decoder->converts || fail_errno(err, ERR_SYSTEM, "cannot convert from %s", marks[i].encoding);
+        decoder->encoding = marks[i].encoding;
+        break;
     }
-    return true;
+    if (!decoder->encoding || strcasecmp(decoder->encoding, "UTF-8") == 0 || strcasecmp(decoder->encoding, "UTF8") == 0)
+        return true;
+    decoder->converter = iconv_open("UTF-8", decoder->encoding);
+    decoder->converts = (intptr_t)decoder->converter != -1;
+    return decoder->converts || fail_errno(err, ERR_SYSTEM, "cannot convert from %s", decoder->encoding);
 }
 
 static bool convert(text_decoder *decoder, bool last, buffer *out, error *err) {
+    enum { MOST_GROWTH = 12 }; /* one byte of TSCII may be four characters */
     char *from = decoder->undecoded.items;
-    size_t left = decoder->undecoded.count, room = left * 2;
+    size_t left = decoder->undecoded.count, room = (left + 1) * MOST_GROWTH;
     if (decoder->converts) {
         RESERVE(out, room + 1);
         char *to = out->items + out->count;
         bool stopped = iconv(decoder->converter, &from, &left, &to, &room) == (size_t)-1;
+        stopped = stopped && (errno != EINVAL || last);
+        if (last) /* some converters hold a letter back until they know whether an accent follows */
+            iconv(decoder->converter, NULL, NULL, &to, &room);
         out->count = (size_t)(to - out->items);
         *to = '\0';
-        if (stopped && (errno != EINVAL || last))
-            return fail(err, ERR_INPUT, "the text starts as UTF-16 or UTF-32 but is damaged or cut short");
+        if (stopped)
+            return fail(err, ERR_INPUT, "the text is read as %s, and is damaged, cut short or in another encoding",
+                        decoder->encoding);
     } else {
         buffer_append(out, from, left);
         left = 0;

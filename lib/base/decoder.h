@@ -9,11 +9,14 @@
 
 /* Ready when zeroed. */
 typedef struct {
+    const char *encoding; /* of text without a mark, by iconv's name; NULL for UTF-8 */
     bool started, converts, lone_returns;
     iconv_t converter;
     buffer undecoded; /* a partial character */
     bool held_return; /* a CR at the end of the last piece */
 } text_decoder;
+
+bool text_encoding_is_known(const char *name);
 
 /* Appends to `out`. `last` marks the end of the input. */
 bool text_decode(text_decoder *decoder, const char *bytes, size_t size, bool last, buffer *out, error *err);

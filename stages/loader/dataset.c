@@ -186,6 +186,7 @@ static bool open_source(loader *self, error *err) {
                         .rules = {settings->seq_len, .too_long = settings->too_long, .classifies = classifies}},
                        settings->batch,
                        .drop_last = settings->drop_last};
+    self->source->rows.parsing.files = (file_rules){.encoding = "UTF-8"}; /* the keys are about files */
     PUSH(&self->files, text_copy(SOURCE_NAME));
     stage_fingerprint(self->stage, "source", 1); /* the cursor has the hash of what it prints */
     bool is_needed = !json_get_flag(stage_fact(self->stage, "start"), "finished");

@@ -77,6 +77,10 @@ enum {
     F(uint64_t *, vector_get_validity, duckdb_handle vector)                         \
     F(duckdb_handle, list_vector_get_child, duckdb_handle vector)                    \
     F(duckdb_handle, struct_vector_get_child, duckdb_handle vector, uint64_t index)  \
+    F(duckdb_handle, column_logical_type, duckdb_result *, uint64_t column)          \
+    F(duckdb_handle, list_type_child_type, duckdb_handle type)                       \
+    F(duckdb_handle, map_type_value_type, duckdb_handle type)                        \
+    F(duckdb_handle, struct_type_child_type, duckdb_handle type, uint64_t index)     \
     F(int, get_type_id, duckdb_handle type)                                          \
     F(uint64_t, struct_type_child_count, duckdb_handle type)                         \
     F(char *, struct_type_child_name, duckdb_handle type, uint64_t index)            \

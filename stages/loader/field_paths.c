@@ -2,6 +2,8 @@
 
 #include <strings.h>
 
+#include "json_records.h"
+
 field field_named(const json_t *object, const char *name, size_t size) {
     field found = {0};
     const char *key;
@@ -84,7 +86,8 @@ bool field_is_listed(const text_list *list, const char *path) {
 
 json_t *field_decoded(json_t *value) {
     const char *text = json_string_value(value);
-    json_t *inner = text ? json_loadb(text, json_string_length(value), JSON_ALLOW_NUL, NULL) : NULL;
+    const char *start = text ? text + strspn(text, " \t\r\n") : "";
+    json_t *inner = *start == '[' || *start == '{' ? json_records_load(text, json_string_length(value), NULL) : NULL;
     return inner ? inner : json_incref(value);
 }
 

@@ -135,7 +135,7 @@ static bool check_unchanged(const builder *self, int32_t file, error *err) {
 static bool read_file(builder *self, int32_t file, error *err) {
     file_reader reader;
     const parse_rules *rules = &self->settings->rules;
-    bool ok = reader_open(&reader, self->paths->items[file], rules->tokenizer, &rules->fields, err);
+    bool ok = reader_open(&reader, self->paths->items[file], rules->tokenizer, &rules->fields, &rules->files, err);
     for (file_piece piece = {0}; ok && !piece.last;) {
         ok = reader_next(&reader, &piece, err);
         if (!ok)
@@ -186,9 +186,14 @@ static bool build(builder *self, error *err) {
 static bool find_cache_path(builder *self, file_path *out, error *err) {
     const ingest_settings *settings = self->settings;
     const parse_rules *rules = &settings->rules;
-    const uint64_t choices[] = {TOKEN_CACHE_VERSION, rules->tokenizer ? tokenizer_fingerprint(rules->tokenizer) : 0,
-                                rules->chat ? chat_fingerprint(rules->chat) : 0, (uint64_t)rules->vocabulary,
-                                rules->skips_bad_records};
+    const uint64_t choices[] = {TOKEN_CACHE_VERSION,
+                                rules->tokenizer ? tokenizer_fingerprint(rules->tokenizer) : 0,
+                                rules->chat ? chat_fingerprint(rules->chat) : 0,
+                                (uint64_t)rules->vocabulary,
+                                rules->skips_bad_records,
+                                (uint64_t)rules->files.separator,
+                                rules->files.quoting,
+                                hash_text(0, rules->files.encoding ? rules->files.encoding : "")};
     uint64_t key = field_rules_hash(hash_bytes(0, choices, sizeof choices), &rules->fields);
     EACH (name, &rules->classes->names)
         key = hash_text(key, *name);

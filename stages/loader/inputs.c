@@ -108,6 +108,7 @@ parse_rules loader_parse_rules(const loader *self) {
         .fields = {settings->text_field, settings->prompt_field, settings->response_field, settings->reasoning_field,
                    settings->ignore_fields, settings->label_field, settings->task == TASK_CLASSIFY,
                    has_several_parts(self)},
+        .files = {settings->encoding, settings_separator(settings), (table_quoting)settings->quoting},
         .classes = &self->classes,
         .vocabulary = self->vocabulary,
         .skips_bad_records = settings->on_bad_record == BAD_RECORD_SKIP,

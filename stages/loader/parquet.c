@@ -1,6 +1,7 @@
 #include "parquet.h"
 
 #include <fcntl.h>
+#include <float.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -55,7 +56,22 @@ static json_t *string_at(const column *self, uint64_t row, size_t *bytes) {
     size_t size = string->inlined.length;
     json_t *value = json_stringn(size <= DUCKDB_INLINE_BYTES ? string->inlined.text : string->pointer.text, size);
     *bytes += size;
-    return value ? value : json_null();
+    /* Neither text nor missing: a record that has a picture must not pass for a whole one without it. */
+    return value ? value
+                 : json_build(
+                       "{ss}", "bytes",
+                       "binary data such as a picture or a sound, which is not valid UTF-8 and cannot be read as text");
+}
+
+/* The double with the float's shortest digits: 0.1, and not 0.10000000149. */
+static json_t *float_value(float value) {
+    char text[32];
+    for (int digits = FLT_DIG; digits <= FLT_DECIMAL_DIG; digits++) {
+        snprintf(text, sizeof text, "%.*g", digits, value);
+        if (strtof(text, NULL) == value)
+            break;
+    }
+    return json_figure(strtod(text, NULL));
 }
 
 static json_t *struct_at(const column *self, uint64_t row, bool keeps_nulls, size_t *bytes) {
@@ -108,9 +124,9 @@ static json_t *value_at(const column *self, uint64_t row, size_t *bytes) {
     case DUCKDB_UINT32:
         return json_integer(AS(uint32_t));
     case DUCKDB_UINT64:
-        return AS(uint64_t) <= INT64_MAX ? json_integer(AS(int64_t)) : json_figure((double)AS(uint64_t));
+        return AS(uint64_t) <= INT64_MAX ? json_integer(AS(int64_t)) : json_sprintf("%" PRIu64, AS(uint64_t));
     case DUCKDB_FLOAT:
-        return json_figure(AS(float));
+        return float_value(AS(float));
     case DUCKDB_DOUBLE:
         return json_figure(AS(double));
     case DUCKDB_VARCHAR:
@@ -122,7 +138,7 @@ static json_t *value_at(const column *self, uint64_t row, size_t *bytes) {
         return struct_at(self, row, false, bytes);
     case DUCKDB_MAP:
         return map_at(self, row, bytes);
-    default:
+    default: /* the query has cast every other type to text */
         return json_null();
     }
 #undef AS
@@ -160,22 +176,89 @@ static bool open_database(parquet_reader *reader, error *err) {
         ok = ok && duckdb.set_config(config, settings[i][0], settings[i][1]) == 0;
     ok = ok && duckdb.open_ext(NULL, &reader->database, config, &cause) == 0 &&
          duckdb.connect(reader->database, &reader->connection) == 0;
-    if (ok) /* it would keep what it has read in memory; releases before 1.3 have no such cache, and refuse this */
-        duckdb.query(reader->connection, "SET enable_external_file_cache = false", NULL);
-    else
+    /* It would keep what it has read in memory, and write times in this machine's zone. A build that has no such cache,
+     * or no zones, refuses these. */
+    static const char *const optional[] = {"SET enable_external_file_cache = false", "SET TimeZone = 'UTC'"};
+    for (size_t i = 0; ok && i < COUNT(optional); i++)
+        duckdb.query(reader->connection, optional[i], NULL);
+    if (!ok)
         error_set(err, ERR_SYSTEM, "%s: DuckDB does not start: %s", reader->path, cause ? cause : "no cause is given");
     duckdb.free(cause);
     duckdb.destroy_config(&config);
     return ok;
 }
 
+static void append_name(buffer *sql, const char *name) {
+    buffer_print(sql, "\"");
+    for (; *name; name++)
+        buffer_print(sql, *name == '"' ? "\"%c" : "%c", *name);
+    buffer_print(sql, "\"");
+}
+
+/* Appends the type with text in place of all that value_at does not read, and destroys it. True if that changes it. */
+static bool append_readable_type(buffer *sql, duckdb_handle type) {
+    static const char *const plain[] = {
+        [DUCKDB_BOOLEAN] = "BOOLEAN",  [DUCKDB_INT8] = "TINYINT",    [DUCKDB_INT16] = "SMALLINT",
+        [DUCKDB_INT32] = "INTEGER",    [DUCKDB_INT64] = "BIGINT",    [DUCKDB_UINT8] = "UTINYINT",
+        [DUCKDB_UINT16] = "USMALLINT", [DUCKDB_UINT32] = "UINTEGER", [DUCKDB_UINT64] = "UBIGINT",
+        [DUCKDB_FLOAT] = "FLOAT",      [DUCKDB_DOUBLE] = "DOUBLE",   [DUCKDB_VARCHAR] = "VARCHAR",
+        [DUCKDB_BLOB] = "BLOB"};
+    const int id = duckdb.get_type_id(type);
+    bool changes = false;
+    if (id == DUCKDB_LIST) {
+        changes = append_readable_type(sql, duckdb.list_type_child_type(type));
+        buffer_print(sql, "[]");
+    } else if (id == DUCKDB_MAP) {
+        buffer_print(sql, "MAP(VARCHAR, ");
+        append_readable_type(sql, duckdb.map_type_value_type(type));
+        buffer_print(sql, ")");
+        changes = true;
+    } else if (id == DUCKDB_STRUCT) {
+        for (uint64_t i = 0; i < duckdb.struct_type_child_count(type); i++) {
+            char *member = duckdb.struct_type_child_name(type, i);
+            buffer_print(sql, i ? ", " : "STRUCT(");
+            append_name(sql, member);
+            duckdb.free(member);
+            buffer_print(sql, " ");
+            changes |= append_readable_type(sql, duckdb.struct_type_child_type(type, i));
+        }
+        buffer_print(sql, ")");
+    } else {
+        changes = id < 0 || (size_t)id >= COUNT(plain) || !plain[id];
+        buffer_print(sql, "%s", changes ? "VARCHAR" : plain[id]);
+    }
+    duckdb.destroy_logical_type(&type);
+    return changes;
+}
+
 /* By descriptor, because DuckDB takes a path for a glob, and its folders for columns. */
-static bool start_query(parquet_reader *reader, error *err) {
-    file_path query = path_format("SELECT * FROM read_parquet('/proc/self/fd/%d')", reader->descriptor);
-    if (duckdb.prepare(reader->connection, query.text, &reader->statement) != 0)
+static bool run_query(parquet_reader *reader, const char *columns, const char *limit, error *err) {
+    char *query = text_format("SELECT %s FROM read_parquet('/proc/self/fd/%d') %s", columns, reader->descriptor, limit);
+    duckdb.destroy_result(&reader->result);
+    duckdb.destroy_prepare(&reader->statement);
+    const bool is_prepared = duckdb.prepare(reader->connection, query, &reader->statement) == 0;
+    free(query);
+    if (!is_prepared)
         return duckdb_failed(reader, duckdb.prepare_error(reader->statement), err);
     return duckdb.execute_prepared_streaming(reader->statement, &reader->result) == 0 ||
            duckdb_failed(reader, duckdb.result_error(&reader->result), err);
+}
+
+/* DuckDB writes dates, decimals and the like as text itself, however deep they lie. */
+static bool start_query(parquet_reader *reader, error *err) {
+    if (!run_query(reader, "*", "LIMIT 0", err))
+        return false;
+    buffer columns = {0}, type = {0};
+    for (uint64_t i = 0; i < duckdb.column_count(&reader->result); i++, type.count = 0) {
+        const bool is_cast = append_readable_type(&type, duckdb.column_logical_type(&reader->result, i));
+        buffer_print(&columns, "%s#%" PRIu64 "%s%s AS ", i ? ", " : "", i + 1, is_cast ? "::" : "",
+                     is_cast ? type.items : "");
+        append_name(&columns, duckdb.column_name(&reader->result, i));
+    }
+    const bool ok = run_query(reader, columns.count ? columns.items : "*", "", err);
+    free(columns.items);
+    free(type.items);
+    return ok;
 }
 
 bool parquet_open(const char *path, parquet_reader **out, error *err) {

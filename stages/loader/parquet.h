@@ -1,8 +1,8 @@
 /* Reads a Parquet file row by row, through DuckDB, which is kept from the network and from writing files.
  *
  * A row is a JSON object of its columns. Lists are arrays; structs and maps are objects, without their null members,
- * since a struct has every member that any row needs. Bytes are a string if they are UTF-8. What JSON has no word for
- * (other bytes, times, decimals, NaN) is null. */
+ * since a struct has every member that any row needs. Bytes are a string if they are UTF-8. Times, decimals and the
+ * like are their ordinary text, and so is an integer of 2^63 or more. NaN is null. */
 #pragma once
 
 #include "base/json.h"

@@ -1,5 +1,6 @@
 #include "parse.h"
 
+#include "json_records.h"
 #include "record.h"
 
 /* After record_add_text failed on many lines at once: moves to the first that fails by itself. */
@@ -17,14 +18,20 @@ static void find_failing_line(parser *p, const char *text, size_t size) {
     free(ids.items);
 }
 
+/* Unless the user has said that the file is UTF-8, it is more likely in another encoding, and skipping would drop just
+ * the records that have an accent. */
+static void note_misencoding(parser *p) {
+    p->hopeless = !p->rules->files.encoding;
+}
+
 static bool parse_text(parser *p, const file_piece *piece, error *err) {
     const char *text = piece->bytes.items;
     size_t size = piece->bytes.count, valid = text_valid_utf8(text, size);
     if (valid < size && p->rules->tokenizer) { /* without one, a piece may end inside a character */
         for (size_t i = 0; i < valid; i++)
             p->line += text[i] == '\n';
-        return fail(err, ERR_INPUT, "the byte 0x%02x is not valid UTF-8; save the file as UTF-8",
-                    (unsigned char)text[valid]);
+        note_misencoding(p);
+        return fail(err, ERR_INPUT, "the byte 0x%02x is not valid UTF-8; " ENCODING_ADVICE, (unsigned char)text[valid]);
     }
     if ((piece->first && piece->last && !size) || record_add_text(p, text, size, piece->first, piece->last, err))
         return true;
@@ -32,17 +39,10 @@ static bool parse_text(parser *p, const file_piece *piece, error *err) {
     return false;
 }
 
-static json_t *load_json(const char *text, size_t size, json_error_t *problem) {
-    json_t *value = json_loadb(text, size, JSON_DECODE_ANY | JSON_ALLOW_NUL, problem);
-    if (!value && json_error_code(problem) == json_error_numeric_overflow) /* a 64-bit hash in some other field */
-        value = json_loadb(text, size, JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, problem);
-    return value;
-}
-
 /* `spans_lines` says that the record's end was found by its brackets, which invalid JSON makes doubtful. */
 static bool parse_json(parser *p, const char *text, size_t size, bool spans_lines, error *err) {
     json_error_t problem;
-    json_t *record = load_json(text, size, &problem);
+    json_t *record = json_records_load(text, size, &problem);
     if (record) {
         bool ok = record_add(p, record, err);
         json_decref(record);
@@ -50,7 +50,13 @@ static bool parse_json(parser *p, const char *text, size_t size, bool spans_line
     }
     enum json_error_code code = json_error_code(&problem);
     p->line += MAX(problem.line - 1, 0);
-    p->hopeless = spans_lines && code != json_error_invalid_utf8 && !text_starts(problem.text, "invalid Unicode");
+    if (code == json_error_invalid_utf8) {
+        note_misencoding(p);
+        return fail(err, ERR_INPUT, "invalid JSON: %s%s", problem.text, p->hopeless ? "; " ENCODING_ADVICE : "");
+    }
+    p->hopeless = spans_lines && code != json_error_duplicate_key && !text_starts(problem.text, "invalid Unicode");
+    if (json_is_python_literal(text, size))
+        return fail(err, ERR_INPUT, "the record " PYTHON_LITERAL_ADVICE);
     return fail(err, ERR_INPUT, "%s: %s",
                 code == json_error_premature_end_of_input ? "the record is cut short" : "invalid JSON", problem.text);
 }
@@ -94,10 +100,12 @@ static bool parse_lines(parser *p, const file_piece *piece, error *err) {
 
 static bool parse_record(parser *p, const file_piece *piece, const file_record *record, error *err) {
     p->line = record->line;
+    if (record->is_misencoded)
+        note_misencoding(p);
     if (record->fault)
         return fail(err, ERR_INPUT, "%s", record->fault);
     if (record->value)
-        return record_add(p, record->value, err);
+        return record_add(p, record->value, err) || (record->number && wrap(err, "record %" PRId64, record->number));
     return parse_json(p, piece->bytes.items + record->span.start, record->span.end - record->span.start, true, err) ||
            wrap(err, "record %" PRId64, record->number);
 }

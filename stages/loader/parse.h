@@ -11,6 +11,7 @@ typedef struct {
     const chat_template *chat;  /* NULL if there is none, which `no_chat_cause` explains */
     const char *no_chat_cause;
     field_rules fields;
+    file_rules files;
     const class_list *classes; /* empty while they are still to be found in the data */
     int64_t vocabulary;
     bool skips_bad_records;

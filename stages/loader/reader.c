@@ -1,5 +1,8 @@
 #include "reader.h"
 
+#include "file_content.h"
+#include "json_records.h"
+
 enum { PIECE_BYTES = 256 << 10, PIECE_LIMIT_BYTES = 512 << 20, SHARD_HEADER_BYTES = 1024 };
 
 static const struct {
@@ -35,10 +38,18 @@ static bool is_table(file_kind kind) {
     return kind == FILE_CSV || kind == FILE_TSV;
 }
 
+static int64_t count_lines(const char *text, size_t size) {
+    int64_t lines = 0;
+    for (const char *at = text, *end = text + size; (at = memchr(at, '\n', (size_t)(end - at))); at++)
+        lines++;
+    return lines;
+}
+
 static bool take_in(file_reader *reader, const char *raw, size_t size, error *err) {
     if (reader->next.kind != FILE_SHARD)
         return text_decode(&reader->decoder, raw, size, reader->stream.exhausted, &reader->next.bytes, err) ||
-               wrap(err, "%s", reader->path);
+               wrap(err, "%s:%" PRId64, reader->path,
+                    reader->next.first_line + count_lines(reader->next.bytes.items, reader->next.bytes.count));
     buffer_append(&reader->next.bytes, raw, size);
     return true;
 }
@@ -57,19 +68,14 @@ static bool read_shard_header(file_reader *reader, const char *raw, size_t size)
     return false;
 }
 
-static int64_t count_lines(const char *text, size_t size) {
-    int64_t lines = 0;
-    for (const char *at = text, *end = text + size; (at = memchr(at, '\n', (size_t)(end - at))); at++)
-        lines++;
-    return lines;
-}
-
 static bool refuse_binary(const char *path, const char *raw, size_t size, int64_t line, error *err) {
     if (size >= 4 && memcmp(raw, "PAR1", 4) == 0)
-        return fail(err, ERR_INPUT, "%s is a Parquet file; it must be named .parquet, and not be compressed again",
-                    path);
+        return fail(err, ERR_INPUT, "%s is a Parquet file that was compressed again; decompress it", path);
     if (size >= 4 && ((raw[0] && !raw[1] && raw[2] && !raw[3]) || (!raw[0] && raw[1] && !raw[2] && raw[3])))
-        return fail(err, ERR_INPUT, "%s is a binary file, or UTF-16 without a byte-order mark; save it as UTF-8", path);
+        return fail(
+            err, ERR_INPUT,
+            "%s is a binary file, or UTF-16 without a byte-order mark; save it as UTF-8, or set loader.encoding=%s",
+            path, raw[0] ? "UTF-16LE" : "UTF-16BE");
     return fail(err, ERR_INPUT,
                 "%s is a binary file, not text, JSON, CSV, Parquet or an llm.c token shard: line %" PRId64
                 " has a NUL byte",
@@ -85,6 +91,18 @@ static bool read_until(file_reader *reader, size_t wanted, error *err) {
     return true;
 }
 
+static table_source table_source_of(const file_reader *reader) {
+    return (table_source){reader->path, reader->fields, reader->files, &reader->next.bytes};
+}
+
+/* Records that were learned as raw text would teach their braces and commas. */
+static file_kind kind_of_text(const file_reader *reader) {
+    const table_source as_table = table_source_of(reader);
+    return content_is_json(reader->fields, &reader->next.bytes) ? FILE_JSON_LINES
+           : table_layout_is_plain_to_see(&as_table)            ? FILE_CSV
+                                                                : FILE_TEXT;
+}
+
 static bool read_head(file_reader *reader, error *err) {
     char raw[STREAM_READ_BYTES];
     size_t size;
@@ -93,6 +111,11 @@ static bool read_head(file_reader *reader, error *err) {
     if (read_shard_header(reader, raw, size))
         return size >= SHARD_HEADER_BYTES ? take_in(reader, raw + SHARD_HEADER_BYTES, size - SHARD_HEADER_BYTES, err)
                                           : fail(err, ERR_INPUT, "%s is truncated inside its header", reader->path);
+    if (!content_check_format(reader->path, raw, size, err))
+        return false;
+    if (!reader->stream.is_compressed &&
+        (reader->next.kind == FILE_PARQUET || (size > 4 && memcmp(raw, "PAR1", 4) == 0 && memchr(raw, 0, size))))
+        return parquet_open(reader->path, &reader->parquet, err);
     if (reader->next.kind == FILE_SHARD)
         return fail(err, ERR_INPUT, "%s is a binary file, but not an llm.c token shard: it lacks their header",
                     reader->path);
@@ -101,23 +124,30 @@ static bool read_head(file_reader *reader, error *err) {
     const buffer *head = &reader->next.bytes;
     if (memchr(head->items, '\0', head->count))
         return refuse_binary(reader->path, raw, size, 1 + count_lines(head->items, strlen(head->items)), err);
+    if (reader->next.kind == FILE_TEXT)
+        reader->next.kind = kind_of_text(reader);
     if (reader->next.kind == FILE_JSON_LINES && json_stream_is_needed(head->items))
         reader->next.kind = FILE_JSON_STREAM;
     return true;
 }
 
 bool reader_open(file_reader *reader, const char *path, const tokenizer *cutter, const field_rules *fields,
-                 error *err) {
-    *reader = (file_reader){path, cutter, .next = {file_kind_of_name(path), .first_line = 1, .first = true}};
-    file_kind kind = reader->next.kind;
-    if (kind == FILE_PARQUET && !stream_is_named_compressed(path))
-        return parquet_open(path, &reader->parquet, err);
+                 const file_rules *files, error *err) {
+    const file_kind named = file_kind_of_name(path);
+    *reader = (file_reader){path,
+                            cutter,
+                            fields,
+                            files,
+                            .decoder = {.encoding = files->encoding},
+                            .next = {named, .first_line = 1, .first = true}};
     if (!stream_open(&reader->stream, path, err) || !read_head(reader, err))
         return false;
-    if (kind == FILE_PARQUET)
+    if (reader->parquet)
+        return true;
+    if (named == FILE_PARQUET)
         return fail(err, ERR_INPUT, "%s is not a Parquet file", path);
-    return !is_table(reader->next.kind) ||
-           table_open(&reader->table, path, kind == FILE_TSV ? '\t' : ',', fields, &reader->next.bytes, err);
+    const table_source source = table_source_of(reader);
+    return !is_table(reader->next.kind) || table_open(&reader->table, &source, named == FILE_TSV ? '\t' : ',', err);
 }
 
 static int64_t lines_in(const file_piece *piece) {
@@ -151,6 +181,7 @@ static size_t take_rows(file_reader *reader) {
                           &record.fault);
         if (!used)
             break;
+        record.is_misencoded = record.fault && text_valid_utf8(text + at, used) < used;
         if (record.value || record.fault)
             PUSH(&next->records, record);
     }
@@ -206,6 +237,38 @@ static void check_array_end(file_reader *reader) {
                                            .fault = text_copy("the file is cut short: its array has no closing ]")});
 }
 
+/* The span of the file's JSON, if that is a single value. */
+static bool find_only_value(const file_piece *whole, json_span *span) {
+    if (whole->kind == FILE_JSON_STREAM && whole->records.count == 1)
+        *span = whole->records.items[0].span;
+    if (whole->kind != FILE_JSON_LINES)
+        return whole->kind == FILE_JSON_STREAM && whole->records.count == 1;
+    const char *text = whole->bytes.items;
+    span->start = strspn(text, " \t\r\n");
+    span->end = span->start + strcspn(text + span->start, "\n");
+    return span->end + strspn(text + span->end, " \t\r\n") == whole->bytes.count;
+}
+
+static void unwrap_records(file_reader *reader) {
+    file_piece *whole = &reader->next;
+    json_span span;
+    if (!find_only_value(whole, &span))
+        return;
+    json_error_t problem;
+    json_t *value = json_records_load(whole->bytes.items + span.start, span.end - span.start, &problem), *record;
+    json_t *records = json_records_unwrap(reader->fields, value);
+    const int64_t line = 1 + count_lines(whole->bytes.items, span.start);
+    size_t index;
+    if (records) {
+        whole->kind = FILE_JSON_STREAM;
+        whole->records.count = 0;
+    }
+    json_array_foreach (records, index, record)
+        PUSH(&whole->records, (file_record){line, (int64_t)index + 1, .value = json_incref(record)});
+    json_decref(records);
+    json_decref(value);
+}
+
 bool reader_next(file_reader *reader, file_piece *out, error *err) {
     if (reader->parquet)
         return next_of_parquet(reader, out, err);
@@ -225,6 +288,8 @@ bool reader_next(file_reader *reader, file_piece *out, error *err) {
         return false;
     if (next->last)
         check_array_end(reader);
+    if (next->first && next->last)
+        unwrap_records(reader);
     *out = *next;
     *next = (file_piece){out->kind, .shard = out->shard};
     buffer_append(&next->bytes, out->bytes.items + cut, out->bytes.count - cut);

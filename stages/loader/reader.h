@@ -20,10 +20,11 @@ typedef struct {
 /* A record that the reader had to find, since a line is not one. It has a `span`, a `value` or a `fault`. */
 typedef struct {
     int64_t line;   /* where it starts; for Parquet, the number of the row */
-    int64_t number; /* in a JSON stream, where many may share a line; else 0 */
+    int64_t number; /* in JSON, where many may share a line; else 0 */
     json_span span; /* of JSON text among the piece's bytes */
     json_t *value;
     char *fault;
+    bool is_misencoded; /* the fault is a byte that is no UTF-8 */
 } file_record;
 
 typedef struct {
@@ -41,6 +42,8 @@ void file_piece_free(file_piece *piece);
 typedef struct {
     const char *path;
     const tokenizer *tokenizer; /* chooses where text is cut */
+    const field_rules *fields;
+    const file_rules *files;
     byte_stream stream;
     text_decoder decoder;
     file_piece next; /* what is read but not yet handed out */
@@ -50,11 +53,12 @@ typedef struct {
     parquet_reader *parquet;
 } file_reader;
 
-/* The kind that a name implies; its first bytes may still show a file to be a shard or a JSON stream. */
+/* The kind that a name implies; its first bytes may still show a file to be of another. */
 file_kind file_kind_of_name(const char *path);
 
 /* `fields` tell a table's header from the rows above it. Close the reader even if this fails. */
-bool reader_open(file_reader *reader, const char *path, const tokenizer *cutter, const field_rules *fields, error *err);
+bool reader_open(file_reader *reader, const char *path, const tokenizer *cutter, const field_rules *fields,
+                 const file_rules *files, error *err);
 /* The caller owns the piece. Call it until a piece is the last. */
 bool reader_next(file_reader *reader, file_piece *out, error *err);
 /* How far into the file on disk it has read; 0 if that is not known. */

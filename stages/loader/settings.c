@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "base/decoder.h"
 #include "classes.h"
 
 const char *const split_keys[SPLIT_COUNT] = {"data", "valid", "test"};
@@ -12,6 +13,33 @@ bool sources_are_synthetic(const text_list *sources) {
 
 int64_t settings_class_count(const loader_settings *settings) {
     return settings->classes.count == 1 ? MAX(label_number(settings->classes.items[0]), 0) : 0;
+}
+
+char settings_separator(const loader_settings *settings) {
+    static const char *const names[][2] = {{"tab", "\t"},      {"\\t", "\t"},  {"comma", ","},
+                                           {"semicolon", ";"}, {"space", " "}, {"pipe", "|"}};
+    const char *typed = settings->separator ? settings->separator : "";
+    for (size_t i = 0; i < COUNT(names); i++)
+        if (text_equal(typed, names[i][0]))
+            typed = names[i][1];
+    return (char)(strlen(typed) == 1 && !strchr("\"\r\n", *typed) ? *typed : '\0');
+}
+
+static bool check_file_keys(const loader_settings *settings, error *err) {
+    bool has_files = false;
+    for (data_split each = 0; each < SPLIT_COUNT; each++)
+        has_files |= settings->sources[each].count && !sources_are_synthetic(&settings->sources[each]);
+    const char *set = settings->encoding    ? "encoding"
+                      : settings->separator ? "separator"
+                      : settings->quoting   ? "quoting"
+                                            : NULL;
+    if (set && !has_files)
+        return fail_key(err, set, "says how files are written, and the run reads none");
+    if (settings->encoding && !text_encoding_is_known(settings->encoding))
+        return fail_key(err, "encoding", "%s is not among the encodings that `iconv -l` lists", settings->encoding);
+    return !settings->separator || settings_separator(settings) ||
+           fail_key(err, "separator",
+                    "must be one ASCII character other than a quote, or tab, comma, semicolon, space or pipe");
 }
 
 static bool check_classes(const loader_settings *settings, error *err) {
@@ -93,6 +121,6 @@ static bool check_fields(const loader_settings *settings, error *err) {
 bool settings_check(const loader_settings *settings, error *err) {
     if (settings->steps != OPTION_UNSET && settings->epochs != OPTION_UNSET)
         return fail_key(err, "run.epochs", "run.steps is set too; keep one of them");
-    return check_fields(settings, err) && check_source(settings, err) && check_split(settings, err) &&
-           check_synthetic(settings, err);
+    return check_file_keys(settings, err) && check_fields(settings, err) && check_source(settings, err) &&
+           check_split(settings, err) && check_synthetic(settings, err);
 }

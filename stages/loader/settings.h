@@ -15,16 +15,19 @@ typedef struct {
     text_list text_field, prompt_field, response_field, reasoning_field, ignore_fields;
     const char *tokenizer, *label_field, *cache, *source;
     int64_t seed, steps, epochs, synthetic_rows, batch, micro_batch, seq_len, workers, image_size;
-    const char *cache_limit;
+    const char *encoding, *separator, *cache_limit;
     int64_t cache_limit_bytes;
     number_list split;
     bool shuffle, drop_last;
-    int task, pack, too_long, on_bad_record, augment;
+    int quoting, task, pack, too_long, on_bad_record, augment;
 } loader_settings;
 
 /* The option that names each split's files. */
 extern const char *const split_keys[SPLIT_COUNT];
 bool sources_are_synthetic(const text_list *sources);
+
+/* The character that loader.separator names; 0 if it is unset, or names none. */
+char settings_separator(const loader_settings *settings);
 
 /* What loader.classes counts; 0 if it lists names, or is unset. */
 int64_t settings_class_count(const loader_settings *settings);

@@ -1,4 +1,4 @@
-/* The bytes of one data file, decompressed if need be. */
+/* The bytes of one data file, decompressed if need be. A compressed file is read to its last byte, or is an error. */
 #pragma once
 
 #include "base/file.h"
@@ -7,9 +7,8 @@ enum { STREAM_READ_BYTES = 1 << 16 };
 
 typedef struct {
     const char *path;
-    struct archive *archive;
-    struct gzFile_s *gzip; /* reads in its place, if set */
-    bool exhausted;
+    struct stream_source *source;
+    bool is_compressed, exhausted;
 } byte_stream;
 
 bool stream_is_named_compressed(const char *path);

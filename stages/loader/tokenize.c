@@ -4,6 +4,7 @@
 
 #include "conversation.h"
 #include "formats/model_folder.h"
+#include "json_records.h"
 #include "record.h"
 #include "wire/batch.h"
 
@@ -107,7 +108,7 @@ static bool answer_chat(const line_encoder *self, const json_t *record, error *e
 
 static bool answer_value(const line_encoder *self, const char *text, size_t size, error *err) {
     json_error_t problem;
-    json_t *value = json_loadb(text, size, JSON_DECODE_ANY | JSON_ALLOW_NUL, &problem);
+    json_t *value = json_records_load(text, size, &problem);
     bool ok = (self->chat ? json_is_object(value) : json_is_string(value)) ||
               fail(err, ERR_INPUT, "expected a JSON %s%s%s", self->chat ? "object" : "string", value ? "" : ": ",
                    value ? "" : problem.text);

@@ -214,6 +214,19 @@ def test_compressed_files(tmp_path, ending):
     assert stream(rows) == expected[: len(expected) - (len(expected) % 64 == 1)]
 
 
+@pytest.mark.parametrize("ending", COMPRESSORS)
+def test_a_damaged_later_member_is_refused(tmp_path, ending):
+    first, second = COMPRESSORS[ending](b"one\n"), COMPRESSORS[ending](b"two\n")
+    for rest in (b"?" + second[1:], second[:2]):
+        run = loading(tmp_path, write(tmp_path / f"a.txt.{ending}", first + rest), loader__on_bad_record="skip")
+        refused("data", run.manifest, naming=[f"a.txt.{ending} is truncated or damaged"])
+
+
+def test_zstd_with_a_long_window(tmp_path):
+    packed = subprocess.check_output(["zstd", "--long=31", "-c"], input=b"some text")
+    assert stream(loading(tmp_path, write(tmp_path / "a.txt.zst", packed)).rows()) == documents("some text")
+
+
 # ---- Files as people save them ----
 
 SAVED = {

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import math
 import os
 import subprocess
 import sys
@@ -69,6 +70,15 @@ SAVED = {
     "blank-rows.csv": table().replace("yes\n", "yes\n\n  \n,\n"),
     "pandas.csv": table([{"": index, **each} for index, each in enumerate(RECORDS)], ("", "text", "label")),
     "joined.csv": table(RECORDS[:2]) + "\ufeff" + table(RECORDS[2:]),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}, indent=1),
+    "columns.json": json.dumps({key: dict(enumerate(each[key] for each in RECORDS)) for key in RECORDS[0]}),
+    "lists.json": json.dumps({key: [each[key] for each in RECORDS] for key in RECORDS[0]}) + "\n",
+    "index.json": json.dumps(dict(enumerate(RECORDS))),
+    "split.json": json.dumps({"columns": list(RECORDS[0]), "data": [list(each.values()) for each in RECORDS]}),
+    "not-a-number.jsonl": "\n".join(json.dumps(each | {"score": math.nan, "max": -math.inf}) for each in RECORDS),
+    "lines.txt": "\n".join(map(json.dumps, RECORDS)),
+    "array": json.dumps(RECORDS, indent=1),
+    "table.dat": table(delimiter="\t"),
     "other-names.csv": table(header=("review", "sentiment")),
 }
 
@@ -87,6 +97,48 @@ def test_quotes_in_a_table_that_has_no_quoting(tmp_path):
     content = "sentence\tlabel\n" + "".join(f"{line}\t{index % 2}\n" for index, line in enumerate(lines))
     assert texts(classifying(tmp_path, "a.tsv", content)) == lines
     assert texts(classifying(tmp_path, "a.csv", 'text,label\na 5" disk,0\n"b",1\n')) == ['a 5" disk', "b"]
+
+
+def test_separator_and_quoting_overrule_the_guess(tmp_path):
+    run = classifying(tmp_path, "a.tsv", 'text\tlabel\n"a\t0\nb\t1\n5"\t1\nc\t0\n')
+    assert texts(run, "loader.quoting=false") == ['"a', "b", '5"', "c"]
+    assert texts(run, "loader.quoting=true", "loader.separator=tab") == ["a\t0\nb\t1\n5", "c"]
+    run = classifying(tmp_path, "a.txt", "text^label\na, b^0\nc^1\n")
+    assert texts(run, "loader.separator=^") == ["a, b", "c"]
+    refused("data", run.manifest, "loader.separator=ab", naming=["loader.separator", "one ASCII character"])
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_another_encoding_is_named_and_never_guessed(tmp_path, name):
+    records = [{"text": "café ’€’", "label": 0}, {"text": "tea", "label": 1}, {"text": "milk", "label": 0}]
+    content = table(records) if name == "a.csv" else "\n".join(json.dumps(each, ensure_ascii=False) for each in records)
+    run = classifying(tmp_path, name, content.encode("cp1252"), loader__on_bad_record="skip")
+    refused("data", run.manifest, naming=[name, "0xe9", "loader.encoding=windows-1252"])
+    assert texts(run, "loader.encoding=windows-1252") == ["café ’€’", "tea", "milk"]
+    assert texts(run, "loader.encoding=utf-8") == ["tea", "milk"]
+    refused("data", run.manifest, "loader.encoding=runes", naming=["loader.encoding", "iconv -l"])
+
+
+def answers(run):
+    """What is learned of each chat, without the default template's ending."""
+    learned = [bytes(label for label in row["labels"] if 0 <= label < 256).decode() for row in run.rows()]
+    return [text.strip() for text in learned]
+
+
+def test_a_huge_integer_leaves_every_value_as_written(tmp_path):
+    lines = [f'{{"id": {2**64}, "question": "NaN {2**64}", "answer": {each}}}' for each in (4, 2**63, -(10**30), 0.5)]
+    run = classifying(tmp_path, "a.jsonl", "\n".join(lines), run__task=None, loader__seq_len=200)
+    assert answers(run) == ["4", str(2**63), str(-(10**30)), "0.5"]
+    assert f"NaN {2**64}".encode() in bytes(id for id in run.rows()[0]["input_ids"] if id < 256)
+
+
+def test_text_that_only_looks_like_records_stays_text(tmp_path):
+    prose = ["text, as we know it, is old.\nIt has lasted.\n", '{"a": 1} is JSON.\n', "[1] A note\n", "{braces}\n"]
+    (tmp_path / "prose").mkdir()
+    for index, text in enumerate(prose):
+        (tmp_path / f"prose/{index}.txt").write_text(text)
+    run = classifying(tmp_path, "prose", run__task=None, loader__pack="false")
+    assert [bytes(row["input_ids"][:-1]).decode() for row in run.rows()] == prose
 
 
 def test_token_ids_in_a_table(tmp_path):
@@ -116,7 +168,12 @@ AMBIGUOUS = {
     "cut.json": (json.dumps(RECORDS, indent=1)[:-2], "its array has no closing ]"),
     "cut-record.json": (json.dumps(RECORDS, indent=1)[:60], ":7: record 2: the record is cut short"),
     "one-line.json": (json.dumps([*RECORDS, {"text": None, "label": 1}]), ":1: record 5: `text` is null"),
-    "wrapped.json": (json.dumps({"data": RECORDS}, indent=1), "only: data", "take them out"),
+    "splits.json": (json.dumps({"train": RECORDS, "test": RECORDS}), "only: train, test", "take them out"),
+    "late-class.csv": ("good,yes\n" * 20 + "a lesson,class\n" + "bad,no\nfine,yes\n", "has no header row"),
+    "first-class.csv": ("a lesson,class\nbad,no\na course,class\n", "has no header row", "one of its labels"),
+    "late-header.csv": ("good,yes\nbad,no\ntext,label\nfine,yes\n", "has no header row"),
+    "joining.tsv": ('text\tlabel\n"a\t0\nb\t1\n5"\t1\nc\t0\n', ":2: quotes join", "loader.quoting=false"),
+    "python.csv": ("text,label\n\"[{'role': 'user', 'content': 'a'}]\",0\n", ":2:", "Python's quoting"),
 }
 
 
@@ -179,7 +236,7 @@ def write_parquet(monkeypatch):
 
 def test_parquet_in_many_row_groups(tmp_path, write_parquet):
     query = """SELECT repeat('é', i % 20) || i AS Text, (i % 3)::TINYINT AS label, 'NaN'::DOUBLE AS score,
-               '\\xFF'::BLOB AS picture, DATE '2020-01-01' AS day FROM range(9000) AS numbers(i)"""
+               DATE '2020-01-01' AS day FROM range(9000) AS numbers(i)"""
     (tmp_path / "label=7").mkdir()
     write_parquet(tmp_path / "label=7/a [1].parquet", query, ", ROW_GROUP_SIZE 2048, COMPRESSION zstd")
     run = classifying(tmp_path, "label=7")
@@ -197,6 +254,25 @@ def test_parquet_lists_and_structs(tmp_path, write_parquet):
     )
     run = classifying(tmp_path, write_parquet(tmp_path / "a.parquet", query), run__task=None, loader__seq_len=200)
     assert run.rows() == run.rows(f"loader.data={same}")
+
+
+def test_parquet_values_are_their_ordinary_text(tmp_path, write_parquet, monkeypatch):
+    monkeypatch.setenv("TZ", "Asia/Tokyo")
+    values = {
+        "DATE '2024-02-29'": "2024-02-29",
+        "TIMESTAMP '2024-02-29 13:14:15'": "2024-02-29 13:14:15",
+        "TIMESTAMPTZ '2024-02-29 13:14:15+00'": "2024-02-29 13:14:15+00",
+        "12.50::DECIMAL(6, 2)": "12.50",
+        "0.1::FLOAT": "0.1",
+        f"{2**64 - 1}::UBIGINT": str(2**64 - 1),
+    }
+    (tmp_path / "d").mkdir()
+    for index, value in enumerate(values):
+        write_parquet(tmp_path / f"d/{index}.parquet", f"SELECT 'a' AS question, {value} AS answer")
+    turns = "[{role: 'user', content: DATE '2024-01-01', name: NULL}, {role: 'assistant', content: DATE '2024-01-02', name: NULL}]"
+    write_parquet(tmp_path / "d/unnamed", f"SELECT {turns} AS messages")
+    run = classifying(tmp_path, "d", run__task=None, loader__seq_len=200)
+    assert answers(run) == [*values.values(), "2024-01-02"]
 
 
 def test_bad_parquet(tmp_path, write_parquet):

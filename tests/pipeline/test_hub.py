@@ -216,7 +216,7 @@ def test_data_globs_read_as_local_ones_do(hub):
     for glob, expected in {"*.jsonl": [0], "data/": [2, 4, 5], "**/train*.jsonl": [4, 5]}.items():
         assert first_ids(f"{DATA}/{glob}") == first_ids(f"local/{glob}") == expected
     assert len(hub.sent) == 4  # the held-out file is not even downloaded
-    assert first_ids(f"{DATA}@refs/convert/parquet/a.jsonl,{DATA}@refs%2Fconvert%2Fparquet/*") == [9, 9]
+    assert first_ids(f"x={DATA}@refs/convert/parquet/a.jsonl,y={DATA}@refs%2Fconvert%2Fparquet/*") == [9, 9]
     refused("data", run.manifest, f"loader.data={DATA}/*.csv", naming=["loader.data", "*.csv", "data/test-0.jsonl"])
     refused("data", run.manifest, f"loader.data={DATA}", naming=["which files", "a.jsonl"])
     refused("data", run.manifest, "loader.data=hf://acme/rows/a.jsonl", naming=["hf://datasets/OWNER/NAME/GLOB"])

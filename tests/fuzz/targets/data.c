@@ -63,7 +63,7 @@ static void check_piece(const parse_rules *rules, const parsed_piece *parsed, re
 static bool read_records(const char *path, const parse_rules *rules, reading *out) {
     file_reader reader;
     error err = {0};
-    bool ok = reader_open(&reader, path, rules->tokenizer, &rules->fields, &err);
+    bool ok = reader_open(&reader, path, rules->tokenizer, &rules->fields, &rules->files, &err);
     for (file_piece piece = {0}; ok && !piece.last && (ok = reader_next(&reader, &piece, &err));) {
         parsed_piece parsed;
         ok = parse_piece(rules, encoder, path, &piece, &parsed, &err);
