@@ -222,6 +222,10 @@ bool conversation_read(const json_t *record, const record_fields *fields, const 
     out->has_named_reasoning = own_reasoning.count || self.turns.has_named_reasoning;
     const bool is_sharegpt = field_find(json_array_get(out->messages, 0), "from").value;
     add_system(&self);
+    if (tools.value && field_is_listed(&account->rules->ignored, "tools")) { /* under either name */
+        account_ignore(account, tools.name);
+        return true;
+    }
     if (!read_tools(out, tools, is_sharegpt || text_equal(tools.name, "functions"), err))
         return false;
     /* DeepSeek's template writes calls and never lists tools: its model meets them so, in transformers too. */

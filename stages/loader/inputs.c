@@ -7,6 +7,7 @@
 #include "image_ingest.h"
 #include "ingest.h"
 #include "loader.h"
+#include "wire/events.h"
 
 static bool open_tokenizer(loader *self, error *err) {
     const char *typed = self->settings.tokenizer, *folder = json_get_text(stage_fact(self->stage, "model"), "folder");
@@ -160,13 +161,27 @@ static bool read_part(loader *self, data_split key, data_part *part, error *err)
     return true;
 }
 
-/* The supervisor would say only that the data is not the same. A run that was started before loader.reasoning_field
- * existed read records by other rules, so its files may not have changed at all. */
+/* Its identity lacks a key that every run has had since records are read as they are today. */
+static bool was_read_by_earlier_rules(const json_t *identity) {
+    return json_object_get(identity, "loader.data") && !json_object_get(identity, "loader.reasoning_field");
+}
+
+/* A source's lines are compared, but its rows have no fingerprint. */
+void loader_warn_of_earlier_reading(loader *self) {
+    const json_t *start = stage_fact(self->stage, "start");
+    if (self->source && !json_get_flag(start, "finished") &&
+        was_read_by_earlier_rules(json_object_get(start, "identity")))
+        event_warn(
+            self->stage,
+            "an earlier version of gradpipe started this run. It goes on from the same line of loader.source, but "
+            "a record with a context, a mask, reasoning or special tokens now gives other rows than it did");
+}
+
+/* The supervisor would say only that the data is not the same, though the files may not have changed at all. */
 static bool check_same_reading(loader *self, data_split key, uint64_t fingerprint, error *err) {
     const json_t *identity = json_object_get(stage_fact(self->stage, "start"), "identity");
     const char *before = json_get_text(identity, path_format("loader.%s", split_keys[key]).text);
-    if (!before || json_object_get(identity, "loader.reasoning_field") ||
-        text_equal(before, hash_hex(fingerprint).text))
+    if (!before || !was_read_by_earlier_rules(identity) || text_equal(before, hash_hex(fingerprint).text))
         return true;
     const char *folder = self->stage->folder;
     return fail_key(

@@ -65,6 +65,7 @@ bool loader_read_parts(loader *self, data_split key, error *err);
 void loader_publish_tokenizer(const loader *self);
 /* Among several tasks a record need not have the fields that the settings name, but some record must. */
 bool loader_check_named_fields(const loader *self, error *err);
+void loader_warn_of_earlier_reading(loader *self);
 parse_rules loader_parse_rules(const loader *self);
 file_path loader_cache_folder(const loader *self);
 

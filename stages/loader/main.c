@@ -241,6 +241,7 @@ static bool load_and_serve(stage *owner, error *err) {
         return false;
     if (!json_get_integer(start, "step", 0) || json_get_flag(start, "branch")) /* a resumed run has said it */
         loader_warn(&self);
+    loader_warn_of_earlier_reading(&self);
     int64_t micro_batch = settle_micro_batch();
     publish_data(steps, micro_batch);
     if (!position_source(start, err) ||

@@ -1,5 +1,7 @@
 #include "metadata.h"
 
+#include <ctype.h>
+
 #include "field_paths.h"
 #include "text/spans.h"
 
@@ -52,7 +54,9 @@ static text_shape shape_of(text_span text) {
         shape.half_words += has_letter && !has_digit ? 2 : 0;
         shape.pieces++;
         shape.longest_piece_bytes = MAX(shape.longest_piece_bytes, at - start);
-        shape.ends_sentence = ends_sentence(last) && (shape.pieces > 1 || last > 0x7f);
+        const bool is_abbreviation =
+            last == '.' && at - start <= strlen("Corp.") && isupper((unsigned char)text.text[start]);
+        shape.ends_sentence = ends_sentence(last) && !is_abbreviation && (shape.pieces > 1 || last > 0x7f);
     }
     shape.has_break = memchr(text.text, '\n', span_trimmed_size(text));
     return shape;

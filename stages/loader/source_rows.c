@@ -84,7 +84,8 @@ static bool fit_record(source_rows *self, open_record record, size_t *kept, erro
         return fail_key(err, "too_long",
                         SOURCE_NAME ":%" PRId64 ": the record is longer than loader.seq_len, %" PRId64
                                     " tokens, and has %zu. Raise loader.seq_len, or set loader.too_long=skip to leave "
-                                    "such records out, or loader.too_long=truncate to learn them without their ends",
+                                    "such records out, or loader.too_long=truncate to learn them without their ends; "
+                                    "a run that has saved steps takes these as a branch, with run.from",
                         self->line, rules.seq_len, *kept);
     note(self, fates[fate], false);
     int32_t *ids = self->record.ids.items;

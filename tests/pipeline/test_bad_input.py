@@ -150,7 +150,7 @@ def test_skipping_every_record():
 def test_nothing_is_left_to_train_on():
     record = {"input_ids": [1] * 20, "labels": [-100] * 19 + [1]}
     data = write("a.jsonl", json.dumps(record).encode())
-    refuse("a.jsonl:1:", "no record keeps a target", loader__data=data)
+    refuse("a.jsonl:1:", "no record keeps a target", loader__data=data, loader__too_long="truncate")
     refuse("a.jsonl:1:", "longer than loader.seq_len, 16", loader__data=data, loader__too_long="stop")
     refuse("loader.drop_last", "1 rows", loader__data=data, loader__seq_len=20, loader__drop_last="true")
 

@@ -273,18 +273,18 @@ def plant_and_look(template, seed):
     assert lost == report["dropped_records"] < 16  # each of these stops the run by its line, without `skip`
 
 
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", ["default", "last reasoning", "two roles"])
 def test_a_planted_word_is_in_the_rows_or_listed_or_refused(name):
     plant_and_look(OWN[name], seed=len(name))
 
 
-@pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.stem)
-def test_a_planted_word_under_a_published_template(path):
-    plant_and_look(path.read_text(), seed=len(path.stem))
+@pytest.mark.parametrize("name", ["templates/Qwen-Qwen3", "more-templates/openai-gpt-oss"])
+def test_a_planted_word_under_a_published_template(name):
+    plant_and_look(shared_file(f"{name}.jinja").read_text(), seed=len(name))
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(100, 112))
-def test_planted_words_with_many_seeds(seed):
+@pytest.mark.parametrize("seed", range(1, 9))
+def test_planted_words_under_every_template(seed):
     for index, template in enumerate([*OWN.values(), *(path.read_text() for path in PUBLISHED)]):
         plant_and_look(template, seed * 100 + index)

@@ -72,6 +72,7 @@ def test_metadata_needs_no_key_and_is_listed():
         "kind": "open question answering",
         "title": "Who Was the Keeper of the Northern Light, and Why?",
         "field": "海の旅",
+        "maker": "Harbour Lamps Ltd.",
         "meta": json.dumps({"shard": 3, "site": "a.example.org"}),
     }
     chat = {"messages": [turns("q")[0] | {"name": "Ann"}, turns("q", "a")[1]], "prompt": "q", "note": None}
@@ -182,9 +183,9 @@ def test_auto_holds_the_longest_chat_and_no_answer_loses_its_end():
 
 @pytest.fixture
 def earlier(tmp_path):
-    """Two runs that the first release stopped at step 2; never write them again with a later build. That release left
+    """Runs that the first release stopped at step 2; never write them again with a later build. That release left
     out `context`, cut the long chat at 32 tokens, and made four classes of the labels 1 to 3."""
-    runs = {name: Run(tmp_path, name) for name in ("chats", "stars")}
+    runs = {name: Run(tmp_path, name) for name in ("chats", "stars", "stream")}
     shutil.copytree(ROOT / "tests/earlier_reading", tmp_path, dirs_exist_ok=True)
     return runs
 
@@ -207,6 +208,12 @@ def test_an_earlier_run_whose_rows_change_says_how_to_go_on(earlier):
 def test_an_earlier_run_whose_rows_stay_resumes_as_it_was_trained(earlier):
     assert_follows_that_release(earlier["chats"].run("loader.ignore_fields=context"))
     assert_follows_that_release(earlier["stars"].run())
+
+
+def test_an_earlier_run_from_a_source_is_told_that_rows_may_differ(earlier):
+    said = earlier["stream"].run().output
+    assert "now gives other rows" in said.stdout + said.stderr
+    assert earlier["stream"].series("step") == [1, 2, 3, 4]
 
 
 def test_a_classifier_resumes_with_the_classes_that_it_found():

@@ -58,7 +58,7 @@ def descendants(pid):
         ("text", {"loader__drop_last": "true", "loader__batch": 5}),
         ("ids", {"loader__too_long": "skip"}),
         ("ids", {"loader__pack": "true"}),
-        ("chat", {"loader__seq_len": 56}),
+        ("chat", {"loader__seq_len": 56, "loader__too_long": "truncate"}),
         ("chat", {"loader__seq_len": 64, "loader__pack": "true", "loader__too_long": "skip"}),
         ("label", {"run__task": "classify", "loader__classes": "yes, no"}),
     ],
@@ -86,7 +86,7 @@ def test_it_trains_as_that_file_does_over_epochs_and_resumes(settings):
 
 def test_an_export_knows_of_its_chats():
     write_data("chat")
-    settings = {"loader__seq_len": 64, "run__steps": 1}
+    settings = {"loader__seq_len": 200, "run__steps": 1}
     ours, theirs = (one.run().folder / "final" for one in (streamed(**settings), from_file(**settings)))
     for name in ("chat_template.jinja", "generation_config.json"):
         assert (ours / name).read_text() == (theirs / name).read_text()
