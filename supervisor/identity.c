@@ -123,6 +123,16 @@ static void write_values(buffer *out, const json_t *values, bool of_run) {
             manifest_write_entry(out, of_run ? name + strlen("run.") : name, json_string_value(value));
 }
 
+/* A changed value lives on in the new text, but a comment would not. */
+static bool keep_users_manifest(const char *folder, error *err) {
+    buffer text = {0};
+    const bool is_users = file_read(path_join(folder, RUN_MANIFEST).text, &text, &(error){0}) &&
+                          (!text_starts(text.items, RUN_MANIFEST_HEADING) ||
+                           manifest_has_comment(text.items + strlen(RUN_MANIFEST_HEADING)));
+    free(text.items);
+    return !is_users || run_keep_file(folder, RUN_MANIFEST, err);
+}
+
 bool identity_write_manifest(const pipeline *line, error *err) {
     buffer text = {0};
     json_t *shared = json_copy(line->own_values), *value;
@@ -132,7 +142,7 @@ bool identity_write_manifest(const pipeline *line, error *err) {
         json_object_foreach (owner->values, name, value)
             if (json_is_string(value))
                 json_object_set(shared, name, value);
-    buffer_print(&text, "# This run's manifest, with every value resolved. Keys that are absent are unset.\n[run]\n");
+    buffer_print(&text, RUN_MANIFEST_HEADING "[run]\n");
     write_values(&text, shared, true);
     json_decref(shared);
     EACH (owner, &line->members) {
@@ -145,7 +155,8 @@ bool identity_write_manifest(const pipeline *line, error *err) {
     EACH (edge, &line->manifest.edges)
         buffer_print(&text, "%s %s %s\n", edge->from, edge->both_ways ? "<->" : "->", edge->to);
     secret_hide(text.items, text.count);
-    bool ok = file_replace(path_join(line->folder.text, RUN_MANIFEST).text, text.items, text.count, true, err);
+    bool ok = keep_users_manifest(line->folder.text, err) &&
+              file_replace(path_join(line->folder.text, RUN_MANIFEST).text, text.items, text.count, true, err);
     free(text.items);
     return ok;
 }

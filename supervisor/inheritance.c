@@ -1,5 +1,7 @@
 #include "inheritance.h"
 
+#include <errno.h>
+
 #include "formats/run_folder.h"
 
 /* What the earlier starts left in the run folder. */
@@ -85,10 +87,13 @@ bool inheritance_apply(pipeline *line, error *err) {
     if (!is_resumed(folder))
         return true;
     earlier_keys earlier = {.had_hosts = path_exists(path_join(folder, RUN_LEADER).text)};
-    const file_path local_path = path_join(folder, RUN_LOCAL);
-    json_t *local = NULL;
-    const bool ok = manifest_read(&earlier.resolved, path_join(folder, RUN_MANIFEST).text, err) &&
-                    (!path_exists(local_path.text) || json_read_file(local_path.text, &local, err));
+    json_t *local;
+    error cause;
+    bool ok = manifest_read(&earlier.resolved, path_join(folder, RUN_MANIFEST).text, err);
+    /* The first release wrote none, and one that is no JSON is the user's. */
+    if (!json_read_file(path_join(folder, RUN_LOCAL).text, &local, &cause) && cause.system_cause != 0 &&
+        cause.system_cause != ENOENT)
+        ok = fail(err, ERR_INPUT, "%s", cause.text);
     if (text_equal(json_get_text(local, "folder"), run_folder_mark(folder).text))
         earlier.local = json_object_get(local, "keys");
     const member own = own_keys();

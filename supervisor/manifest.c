@@ -76,6 +76,19 @@ static char *read_value(const char *equals) {
     return value;
 }
 
+bool manifest_has_comment(const char *text) {
+    text_list lines = text_split(text, '\n');
+    bool found = false;
+    EACH (line, &lines) {
+        const char *equals = memchr(*line, '=', before_comment(*line)),
+                   *value = equals ? equals + 1 + strspn(equals + 1, " \t") : "",
+                   *close = *value == '"' ? closing_quote(value) : NULL, *rest = close ? close : *line;
+        found |= rest[before_comment(rest)] == '#';
+    }
+    text_list_free(&lines);
+    return found;
+}
+
 void manifest_write_entry(buffer *out, const char *key, const char *value) {
     size_t size = strlen(value);
     bool padded = size && (isspace((unsigned char)value[0]) || isspace((unsigned char)value[size - 1]));

@@ -45,6 +45,8 @@ manifest_entry *manifest_find(const manifest *self, const char *section, const c
 /* NULL if the key is absent or empty. */
 const char *manifest_value(const manifest *self, const char *section, const char *key);
 
+bool manifest_has_comment(const char *text);
+
 /* Appends `key = value` so that it reads back the same. */
 void manifest_write_entry(buffer *out, const char *key, const char *value);
 

@@ -37,8 +37,7 @@ static void restart_in_place(supervisor *self, const member *owner, double delay
 }
 
 static bool was_killed(const process *ended) {
-    const int status = ended->exit_status; /* a shell reports its child's signal as a code */
-    return WIFSIGNALED(status) ? WTERMSIG(status) == SIGKILL : WEXITSTATUS(status) == 128 + SIGKILL;
+    return spawn_was_killed(ended->exit_status);
 }
 
 static error describe_end(const process *ended) {

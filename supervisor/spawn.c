@@ -15,7 +15,7 @@
 #include "base/secret.h"
 #include "wire/lifeline.h"
 
-enum { ANSWER_LIMIT_BYTES = 1 << 20 };
+enum { ANSWER_LIMIT_BYTES = 1 << 20, ASK_ATTEMPTS = 5 };
 
 static text_list command_line(const spawn_request *request) {
     text_list words = {0};
@@ -198,7 +198,13 @@ static bool parse_answer(buffer *text, int status, int errors, json_t **answer, 
     return false;
 }
 
-bool spawn_ask(spawn_request request, double seconds, json_t **answer, int *code, error *err) {
+bool spawn_was_killed(int status) {
+    /* A shell reports its child's signal as a code. */
+    return WIFSIGNALED(status) ? WTERMSIG(status) == SIGKILL : WEXITSTATUS(status) == 128 + SIGKILL;
+}
+
+/* *killed says that somebody else ended it, so that asking again may help. */
+static bool ask_once(spawn_request request, double seconds, json_t **answer, int *code, bool *killed, error *err) {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0)
         return fail_errno(err, ERR_SYSTEM, "creating a pipe");
@@ -214,15 +220,26 @@ bool spawn_ask(spawn_request request, double seconds, json_t **answer, int *code
         ok = read_answer(ends[0], asked.pid, seconds, &text, &cause);
         const int status = spawn_reap(&asked);
         *code = WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+        *killed = ok && spawn_was_killed(status);
+        text.count *= !*killed; /* without its exit code, an answer to --check means nothing */
         ok = ok && parse_answer(&text, status, request.errors, answer, &cause);
         if (!ok) {
             spawn_show_errors(request.errors, 0);
-            error_set(err, request.command ? ERR_INPUT : ERR_SYSTEM, "%s did not answer %s with a JSON object, and %s",
-                      request.stage, request.mode, cause.text);
+            error_set(err, request.command && !*killed ? ERR_INPUT : ERR_SYSTEM,
+                      "%s did not answer %s with a JSON object, and %s", request.stage, request.mode, cause.text);
         }
     }
     free(text.items);
     close(ends[0]);
     close(request.errors);
     return ok;
+}
+
+bool spawn_ask(spawn_request request, double seconds, json_t **answer, int *code, error *err) {
+    for (int attempt = 1;; attempt++) {
+        bool killed = false;
+        const bool ok = ask_once(request, seconds, answer, code, &killed, err);
+        if (!killed || attempt == ASK_ATTEMPTS)
+            return ok;
+    }
 }

@@ -30,7 +30,11 @@ bool spawn_has_ended(pid_t child);
 /* Kills what is left of its group, waits for it, and returns its wait status. */
 int spawn_reap(const spawned *process);
 
-/* Runs the program to its end, for at most `seconds`, and gives the JSON object that it prints, with its exit code. */
+/* Whether a wait status is that of SIGKILL. */
+bool spawn_was_killed(int status);
+
+/* Runs the program to its end, for at most `seconds`, and gives the JSON object that it prints, with its exit code. One
+ * that is killed is asked again, a few times. */
 bool spawn_ask(spawn_request request, double seconds, json_t **answer, int *code, error *err);
 
 /* An unnamed file that holds a stage's standard error. */

@@ -209,7 +209,8 @@ static int catch_signals(void) {
 }
 
 static bool claim_folder(const char *folder, const char *logs, error *err) {
-    if (folder_make(folder, err) && run_folder_lock(folder, err) && folder_make(logs, err))
+    if (folder_make(folder, err) && run_folder_lock(folder, err) && run_keep_users_files(folder, err) &&
+        folder_make(logs, err))
         return true;
     err->kind = ERR_INPUT;
     return false;

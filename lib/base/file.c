@@ -64,6 +64,11 @@ bool path_exists(const char *path) {
     return access(path, F_OK) == 0;
 }
 
+bool path_is_taken(const char *path) {
+    struct stat info;
+    return lstat(path, &info) == 0 || (errno != ENOENT && errno != ENOTDIR && errno != ENAMETOOLONG && errno != EACCES);
+}
+
 bool path_is_folder(const char *path) {
     struct stat info;
     return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
@@ -139,9 +144,20 @@ bool descriptor_read_at(int descriptor, void *bytes, size_t size, int64_t offset
     return true;
 }
 
+int file_open_draft(const char *path, file_path *draft) {
+    *draft = path_format("%s.%d.tmp", path, (int)getpid());
+    struct stat info;
+    const bool replaces = stat(path, &info) == 0;
+    const int descriptor =
+        open(draft->text, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, replaces ? 0600 : 0666);
+    if (descriptor >= 0 && replaces)
+        fchmod(descriptor, info.st_mode & ACCESSPERMS);
+    return descriptor;
+}
+
 bool file_replace(const char *path, const void *bytes, size_t size, bool durable, error *err) {
-    file_path draft = path_format("%s.%d.tmp", path, (int)getpid());
-    int descriptor = open(draft.text, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    file_path draft;
+    int descriptor = file_open_draft(path, &draft);
     if (descriptor < 0)
         return fail_errno(err, ERR_SYSTEM, "writing %s", path);
     bool ok = descriptor_write(descriptor, bytes, size) && (!durable || fsync(descriptor) == 0);
@@ -245,21 +261,4 @@ bool folder_link(const char *from, const char *to, error *err) {
         ok = ok && link_entry(path_join(from, *name).text, path_join(to, *name).text, err);
     text_list_free(&names);
     return ok && folder_sync(to, err);
-}
-
-bool folder_publish(const char *draft, const char *path, error *err) {
-    if (!folder_sync(draft, err))
-        return false;
-    file_path old = path_format("%s", draft);
-    if (path_exists(path) && renameat2(AT_FDCWD, draft, AT_FDCWD, path, RENAME_EXCHANGE) != 0) {
-        /* This file system cannot swap two names, so `path` is absent for a moment. */
-        old = path_format("%s.old", draft);
-        if (rename(path, old.text) != 0)
-            return fail_errno(err, ERR_SYSTEM, "replacing %s", path);
-    }
-    if (!path_exists(path) && rename(draft, path) != 0)
-        return fail_errno(err, ERR_SYSTEM, "creating %s", path);
-    bool ok = folder_sync(path_folder(path).text, err);
-    folder_remove(old.text);
-    return ok;
 }

@@ -23,6 +23,8 @@ file_path path_in_cache(const char *name);
 file_path path_programs(void);
 
 bool path_exists(const char *path);
+/* Whether something may have that name: also a link that leads nowhere, or what a failing disk does not show. */
+bool path_is_taken(const char *path);
 bool path_is_folder(const char *path);
 
 /* Refuses a device or a pipe, which may never end or never answer. Any other fault is left to whoever opens the file.
@@ -40,6 +42,9 @@ bool file_read_text(const char *path, buffer *out, error *err);
 bool descriptor_write(int descriptor, const void *bytes, size_t size);
 bool descriptor_read_at(int descriptor, void *bytes, size_t size, int64_t offset);
 
+/* Creates a file that is to be renamed to `path`, with the permissions that `path` has. Returns -1 and sets errno on
+ * failure. */
+int file_open_draft(const char *path, file_path *draft);
 /* Replaces `path` in one step. A durable write also survives a power cut. */
 bool file_replace(const char *path, const void *bytes, size_t size, bool durable, error *err);
 
@@ -50,5 +55,3 @@ void folder_remove(const char *path);                             /* as rm -rf *
 /* Makes the folder `to`, with hard links to the files of `from`, or copies where there can be no links. It is synced.
  */
 bool folder_link(const char *from, const char *to, error *err);
-/* Syncs the finished folder `draft` and moves it to `path`, replacing what is there. */
-bool folder_publish(const char *draft, const char *path, error *err);

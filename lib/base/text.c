@@ -67,10 +67,14 @@ size_t text_valid_utf8(const char *text, size_t size) {
     return at;
 }
 
-/* The marks that reorder the text around them, and Unicode's own line breaks. */
+/* These reverse the text that follows them. */
+static bool overrides_direction(int32_t code) {
+    return (code >= 0x202a && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
+}
+
+/* The marks of direction that running text has, and Unicode's own line breaks. */
 static bool rearranges_line(int32_t code) {
-    return code == 0x61c || code == 0x200e || code == 0x200f || (code >= 0x2028 && code <= 0x202e) ||
-           (code >= 0x2066 && code <= 0x2069);
+    return code == 0x61c || code == 0x200e || code == 0x200f || code == 0x2028 || code == 0x2029;
 }
 
 char *text_printable(const char *text, size_t size, bool keep_lines) {
@@ -79,7 +83,8 @@ char *text_printable(const char *text, size_t size, bool keep_lines) {
     for (size_t at = 0; at < size;) {
         int32_t code = 0;
         ssize_t length = next_character(text + at, size - at, &code);
-        bool control = code < 0x20 || (code >= 0x7f && code < 0xa0) || (!keep_lines && rearranges_line(code));
+        bool control = code < 0x20 || (code >= 0x7f && code < 0xa0) || overrides_direction(code) ||
+                       (!keep_lines && rearranges_line(code));
         if (length > 0 && (!control || (keep_lines && (code == '\n' || code == '\t')))) {
             buffer_append(&out, text + at, (size_t)length);
             at += (size_t)length;

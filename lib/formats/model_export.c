@@ -6,6 +6,8 @@
 #include "formats/checkpoint.h"
 #include "formats/model_file.h"
 #include "formats/model_folder.h"
+#include "formats/new_folder.h"
+#include "formats/own_folder.h"
 #include "formats/run_folder.h"
 
 static bool stream_counter(const tensor_store *store, const stored_tensor *tensor, safetensors_writer *writer,
@@ -33,7 +35,8 @@ static bool stream_tensor(const tensor_store *store, const stored_tensor *tensor
     return ok;
 }
 
-static bool export_weights(const char *source, const char *out, dtype type, error *err) {
+/* Enters the file in `files`, as a stamp lists it. */
+static bool export_weights(const char *source, const char *out, dtype type, json_t *files, error *err) {
     tensor_store *store;
     if (!tensor_store_open(source, &store, err))
         return false;
@@ -53,6 +56,8 @@ static bool export_weights(const char *source, const char *out, dtype type, erro
         ok = ok && stream_tensor(store, tensor_store_find(store, json_get_text(entry, "name")), type, &writer, err);
     uint64_t hash;
     ok = ok && safetensors_finish(&writer, &hash, err);
+    if (ok)
+        json_object_set_new(files, model_folder_weights(source), checkpoint_file_entry(writer.total_bytes, hash));
     safetensors_discard(&writer);
     json_decref(list);
     tensor_store_free(store);
@@ -60,6 +65,7 @@ static bool export_weights(const char *source, const char *out, dtype type, erro
 }
 
 bool model_export_config(json_t *config, const char *folder, dtype type, error *err) {
+    json_object_del(config, "_name_or_path"); /* where somebody once had the model on their disk */
     json_object_set_new(config, "dtype", json_string(dtype_torch_name(type)));
     json_object_set_new(config, "torch_dtype", json_string(dtype_torch_name(type)));
     return json_write_file(path_join(folder, "config.json").text, config, true, err);
@@ -83,34 +89,31 @@ bool model_export_copy(const char *from, const char *name, const char *to, error
     return ok;
 }
 
-/* A folder from elsewhere may hold the weights again in any number of formats, and a trainer's state. */
-static bool is_companion(const char *name, bool of_run) {
-    static const char *const endings[] = {".json", ".txt", ".jinja", ".model", ".md"};
-    bool known = of_run || text_starts(name, "LICENSE") || text_starts(name, "NOTICE");
-    for (size_t i = 0; i < COUNT(endings); i++)
-        known |= text_ends(name, endings[i]);
-    return known && !strstr(name, ".safetensors") && !text_ends(name, "index.json") &&
-           !text_equal(name, "config.json") && !text_equal(name, FINAL_STAMP);
+/* A folder may also hold data, results, a trainer's state, or the weights again in any number of formats. */
+static bool is_companion(const char *name, const json_t *listed) {
+    static const char *const known[] = {
+        "tokenizer.json", TOKENIZER_COMPANIONS, "generation_config.json", "preprocessor_config.json", ADAPTER_CONFIG,
+        ADAPTER_EXTRAS,   "README.md"};
+    bool found =
+        text_starts(name, "LICENSE") || text_starts(name, "NOTICE") ||
+        (json_object_get(listed, name) && !text_ends(name, ".safetensors") && !text_equal(name, "config.json"));
+    for (size_t i = 0; i < COUNT(known); i++)
+        found |= text_equal(name, known[i]);
+    return found;
 }
 
-/* The tokenizer, the chat template and the generation settings. */
-static bool export_companions(const char *source, const char *out, error *err) {
-    const bool of_run = checkpoint_is(source) || path_exists(path_join(source, FINAL_STAMP).text);
+/* The tokenizer, the chat template, the generation settings, the model card and the licence. A stamped folder gets only
+ * what the run wrote, since the stamp makes a file gradpipe's to remove. */
+static bool export_companions(const char *source, const char *out, bool is_stamped, error *err) {
+    json_t *listed = own_folder_files(source);
     text_list names = {0};
     bool ok = folder_list(source, &names, err);
     EACH (name, &names)
-        if (is_companion(*name, of_run) && !path_is_folder(path_join(source, *name).text))
+        if (is_companion(*name, listed) && !(is_stamped && listed && !json_object_get(listed, *name)) &&
+            !path_is_folder(path_join(source, *name).text))
             ok = ok && model_export_copy(source, *name, out, err);
     text_list_free(&names);
-    return ok;
-}
-
-bool model_export_with(const char *out, bool (*fill)(void *context, const char *draft, error *err), void *context,
-                       error *err) {
-    file_path draft = path_format("%s/.%s.draft", path_folder(out).text, path_name(out));
-    folder_remove(draft.text);
-    bool ok = folder_make(draft.text, err) && fill(context, draft.text, err) && folder_publish(draft.text, out, err);
-    folder_remove(draft.text);
+    json_decref(listed);
     return ok;
 }
 
@@ -120,14 +123,35 @@ typedef struct {
     const json_t *stamp;
 } export_order;
 
+static bool write_stamp(const json_t *stamp, json_t *files, const char *draft, error *err) {
+    json_t *whole = json_deep_copy(stamp);
+    json_object_set(whole, "files", files);
+    const bool ok =
+        own_folder_list(draft, files, err) && json_write_file(path_join(draft, FINAL_STAMP).text, whole, true, err);
+    json_decref(whole);
+    return ok;
+}
+
 static bool fill_export(void *context, const char *draft, error *err) {
     const export_order *order = context;
-    return export_weights(order->source, draft, order->type, err) &&
-           (adapter_folder_is(order->source) || carry_config(order->source, draft, order->type, err)) &&
-           export_companions(order->source, draft, err) &&
-           (!order->stamp || json_write_file(path_join(draft, FINAL_STAMP).text, order->stamp, true, err));
+    json_t *files = json_object();
+    const bool ok = export_weights(order->source, draft, order->type, files, err) &&
+                    (adapter_folder_is(order->source) || carry_config(order->source, draft, order->type, err)) &&
+                    export_companions(order->source, draft, order->stamp != NULL, err) &&
+                    (!order->stamp || write_stamp(order->stamp, files, draft, err));
+    json_decref(files);
+    return ok;
 }
 
 bool model_export(const char *source, const char *out, dtype type, const json_t *stamp, error *err) {
-    return model_export_with(out, fill_export, &(export_order){source, type, stamp}, err);
+    export_order order = {source, type, stamp};
+    if (!stamp)
+        return new_folder_write(out, fill_export, &order, err);
+    const file_path draft = path_format("%s/.%s.draft", path_folder(out).text, path_name(out));
+    if (!own_folder_discard(draft.text, out, err))
+        return false;
+    const bool ok = folder_make(draft.text, err) && fill_export(&order, draft.text, err) &&
+                    own_folder_publish(draft.text, out, err);
+    own_folder_discard(draft.text, out, &(error){0});
+    return ok;
 }

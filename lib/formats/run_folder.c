@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/hash.h"
+#include "formats/own_folder.h"
 
 bool run_folder_is(const char *folder) {
     return path_exists(path_join(folder, RUN_STATUS).text) ||
@@ -27,27 +28,34 @@ static bool find_holder(int descriptor, pid_t *holder) {
     return held;
 }
 
+static bool has_been_used(const char *folder) {
+    json_t *status;
+    buffer manifest = {0};
+    const bool used = (json_read_file(path_join(folder, RUN_STATUS).text, &status, &(error){0}) &&
+                       json_object_get(status, "stages")) ||
+                      (path_exists(path_join(folder, "lock").text) &&
+                       file_read(path_join(folder, RUN_MANIFEST).text, &manifest, &(error){0}) &&
+                       text_starts(manifest.items, RUN_MANIFEST_HEADING));
+    json_decref(status);
+    free(manifest.items);
+    return used;
+}
+
 /* A folder that no run has used must hold nothing that one would overwrite or hide. */
 static bool check_unclaimed(const char *folder, error *err) {
-    static const char *const names[] = {RUN_MANIFEST,
-                                        RUN_STATUS,
-                                        RUN_METRICS,
-                                        RUN_PINS,
-                                        RUN_LOCAL,
-                                        "model.safetensors",
-                                        "model.safetensors.index.json"};
-    json_t *status;
-    bool used = json_read_file(path_join(folder, RUN_STATUS).text, &status, err) && json_object_get(status, "stages");
-    json_decref(status);
-    for (size_t i = 0; !used && i < COUNT(names); i++)
-        if (path_exists(path_join(folder, names[i]).text))
-            return fail(err, ERR_INPUT, "%s holds a %s that no run wrote; choose another run.dir", folder, names[i]);
+    static const char *const names[] = {RUN_MANIFEST, RUN_STATUS,          RUN_METRICS,
+                                        RUN_PINS,     "model.safetensors", "model.safetensors.index.json"};
+    struct stat info; /* a power cut may leave a status empty */
+    for (size_t i = 0; i < COUNT(names); i++)
+        if (stat(path_join(folder, names[i]).text, &info) == 0 && info.st_size > 0)
+            return has_been_used(folder) ||
+                   fail(err, ERR_INPUT, "%s holds a %s that no run wrote; choose another run.dir", folder, names[i]);
     return true;
 }
 
 bool run_folder_lock(const char *folder, error *err) {
     file_path path = path_join(folder, "lock");
-    if (!path_exists(path.text) && !check_unclaimed(folder, err))
+    if (!check_unclaimed(folder, err))
         return false;
     int descriptor = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     if (descriptor < 0)
@@ -95,25 +103,62 @@ file_path run_draft_path(const char *folder, int64_t step) {
     return path_format("%s/.step-%06" PRId64 ".draft", apart ? checkpoints.text : folder, step);
 }
 
-static void sweep(const char *folder, const char *pattern) {
+/* `.NAME.draft` is that of `home`/NAME. */
+static bool discard_drafts(const char *folder, const char *names_pattern, const char *home, error *err) {
+    const file_path pattern = path_format(".%s.draft?(.old)", names_pattern);
     text_list names = {0};
-    error ignored;
-    folder_list(folder, &names, &ignored);
-    EACH (name, &names)
-        if (fnmatch(pattern, *name, FNM_EXTMATCH) == 0)
-            folder_remove(path_join(folder, *name).text);
+    bool ok = true;
+    folder_list(folder, &names, &(error){0});
+    EACH (name, &names) {
+        const int length = (int)strcspn(*name + 1, ".");
+        if (ok && fnmatch(pattern.text, *name, FNM_EXTMATCH) == 0)
+            ok = own_folder_discard(path_format("%s/.%.*s.draft", folder, length, *name + 1).text,
+                                    path_format("%s/%.*s", home, length, *name + 1).text, err);
+    }
     text_list_free(&names);
+    return ok;
 }
 
-void run_sweep_drafts(const char *folder) {
-    const char *pattern = ".@(step-+([0-9])|" RUN_FINAL ").draft?(.old)";
-    sweep(folder, pattern);
-    sweep(path_join(folder, RUN_CHECKPOINTS).text, pattern);
+bool run_sweep_drafts(const char *folder, error *err) {
+    const file_path checkpoints = path_join(folder, RUN_CHECKPOINTS);
+    return discard_drafts(folder, "@(" RUN_FINAL "|best)", folder, err) &&
+           discard_drafts(folder, "step-+([0-9])", checkpoints.text, err) &&
+           discard_drafts(checkpoints.text, "step-+([0-9])", checkpoints.text, err);
 }
 
 void run_sweep_own_files(const char *folder) {
-    sweep(folder,
-          "@(" RUN_MANIFEST "|" RUN_STATUS "|" RUN_PINS "|" RUN_LOCAL "|" RUN_SWAPS "|" RUN_BOOKMARKS ").+([0-9]).tmp");
+    const char *pattern = "@(" RUN_MANIFEST "|" RUN_STATUS "|" RUN_PINS "|" RUN_LOCAL "|" RUN_SWAPS "|" RUN_METRICS
+                          "|" RUN_BOOKMARKS ").+([0-9]).tmp";
+    text_list names = {0};
+    folder_list(folder, &names, &(error){0});
+    EACH (name, &names)
+        if (fnmatch(pattern, *name, FNM_EXTMATCH) == 0)
+            unlink(path_join(folder, *name).text);
+    text_list_free(&names);
+}
+
+bool run_keep_file(const char *folder, const char *name, error *err) {
+    const file_path path = path_join(folder, name);
+    file_path moved;
+    if (!own_folder_set_aside(path.text, path_join(folder, RUN_KEPT).text, &moved, err))
+        return false;
+    text_print_line(stderr, "gradpipe: %s is not as gradpipe wrote it, so it is now %s", path.text, moved.text);
+    return true;
+}
+
+bool run_keep_users_files(const char *folder, error *err) {
+    static const struct {
+        const char *name, *field; /* which gradpipe's has */
+    } files[] = {{RUN_LOCAL, "keys"}, {RUN_PEERS, "endpoints"}, {RUN_LEADER, "instance"}, {RUN_BOOKMARKS, "bookmarks"}};
+    for (size_t i = 0; i < COUNT(files); i++) {
+        json_t *content;
+        const bool is_read = json_read_file(path_join(folder, files[i].name).text, &content, err);
+        const bool is_users = is_read ? !json_object_get(content, files[i].field) : err->system_cause == 0;
+        json_decref(content);
+        if (is_users && !run_keep_file(folder, files[i].name, err))
+            return false;
+    }
+    return true;
 }
 
 static bool is_pinned(json_t *pins, const char *entry) {

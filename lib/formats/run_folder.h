@@ -7,6 +7,7 @@
 #include "base/json.h"
 
 #define RUN_MANIFEST "run.pipe"
+#define RUN_MANIFEST_HEADING "# This run's manifest, with every value resolved. Keys that are absent are unset.\n"
 #define RUN_STATUS "status.json"
 #define RUN_METRICS "metrics.jsonl"
 #define RUN_BOOKMARKS "metrics.bookmarks.json"
@@ -20,7 +21,10 @@
 #define RUN_CHECKPOINTS "checkpoints"
 #define RUN_ORIGIN "origin"
 #define RUN_FINAL "final"
-/* In final/: the step that it holds, and the identity of its run. */
+#define RUN_REPORT "report.html"
+/* For the user's files that stood in the way. */
+#define RUN_KEPT "kept"
+/* In final/: the step that it holds, the identity of its run, and its files. */
 #define FINAL_STAMP "gradpipe.json"
 
 bool run_folder_is(const char *folder);
@@ -48,12 +52,17 @@ step_list run_checkpoint_steps(const char *folder);
 file_path run_checkpoint_path(const char *folder, int64_t step);
 /* Where that checkpoint lies while it is being written or removed. */
 file_path run_draft_path(const char *folder, int64_t step);
-/* Removes what an interrupted save left. */
-void run_sweep_drafts(const char *folder);
+/* Discards what an interrupted save left. */
+bool run_sweep_drafts(const char *folder, error *err);
 /* Removes the files that a killed supervisor or logger was writing. */
 void run_sweep_own_files(const char *folder);
 /* Removes what a start that never came to go has kept in origin/ (origin.h). */
 void run_sweep_origins(const char *folder);
+
+/* Moves the file `name` to kept/, and says so on standard error. */
+bool run_keep_file(const char *folder, const char *name, error *err);
+/* The same for every file that is the user's, under a name that a run may come to write. */
+bool run_keep_users_files(const char *folder, error *err);
 
 /* final/'s stamp, or NULL. */
 json_t *run_final_stamp(const char *folder);

@@ -6,6 +6,7 @@
 #include "formats/checkpoint.h"
 #include "formats/hub.h"
 #include "formats/model_export.h"
+#include "formats/new_folder.h"
 #include "formats/run_folder.h"
 #include "merge.h"
 #include "probe.h"
@@ -64,14 +65,6 @@ static bool find_source(const char *run, const char *wanted, file_path *out, err
     return (!*end && path_exists(out->text)) || refuse_step(run, wanted, err);
 }
 
-static bool check_vacant(const char *out, error *err) {
-    text_list names = {0};
-    bool ok = !path_exists(out) || folder_list(out, &names, err);
-    size_t count = names.count;
-    text_list_free(&names);
-    return ok && (count == 0 || fail(err, ERR_INPUT, "%s already holds files; remove it, or name a new folder", out));
-}
-
 static bool report_merge(const char *source, const char *out, error *err) {
     probe_result probe;
     if (!probe_compare(source, out, &probe, err))
@@ -102,11 +95,8 @@ int export_main(int argc, char **argv) {
         options, &settings);
     file_path run = path_expand(words.items[0]), out = path_expand(words.items[1]), source;
     text_list_free(&words);
-    char resolved[PATH_MAX];
-    if (realpath(out.text, resolved)) /* a link to an empty folder is followed, not replaced */
-        out = path_format("%s", resolved);
     error err;
-    if (!find_source(run.text, settings.step, &source, &err) || !check_vacant(out.text, &err) ||
+    if (!find_source(run.text, settings.step, &source, &err) || !new_folder_check_vacant(out.text, &err) ||
         !write_export(&settings, source.text, out.text, &err))
         return error_print("gradpipe export", &err);
     return 0;

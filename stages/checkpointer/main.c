@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "export.h"
 #include "formats/model_export.h"
+#include "formats/own_folder.h"
 #include "retention.h"
 #include "spread.h"
 #include "start.h"
@@ -46,6 +47,13 @@ static bool write_final(stage *self, const json_t *header, const char *source, e
     return ok;
 }
 
+static void tell_of_kept_files(stage *self) {
+    text_list paths = own_folder_take_kept();
+    EACH (path, &paths)
+        event_warn(self, "a file that gradpipe did not write was in the way, and is now %s", *path);
+    text_list_free(&paths);
+}
+
 static bool save(stage *self, intake *source, const json_t *header, const companion_list *companions, error *err) {
     static standings earlier;
     double start = clock_seconds();
@@ -53,10 +61,10 @@ static bool save(stage *self, intake *source, const json_t *header, const compan
     file_path folder = run_checkpoint_path(self->folder, step);
     file_path draft = run_draft_path(self->folder, step);
     bool kept = !json_get_flag(header, "weights_only");
-    bool ok = writer_check_room(header, draft.text, err) &&
+    bool ok = own_folder_discard(draft.text, folder.text, err) && writer_check_room(header, draft.text, err) &&
               writer_take_snapshot(self, source, header, companions, draft.text, &bytes, err);
     if (ok && kept)
-        ok = folder_make(path_folder(folder.text).text, err) && folder_publish(draft.text, folder.text, err);
+        ok = folder_make(path_folder(folder.text).text, err) && own_folder_publish(draft.text, folder.text, err);
     if (ok && kept) {
         event_send_once(self, "checkpoint",
                         json_build("{sI so sO sI sf}", "step", step, "path", json_text(folder.text), "reason",
@@ -67,7 +75,8 @@ static bool save(stage *self, intake *source, const json_t *header, const compan
     }
     if (ok && text_equal(json_get_text(header, "reason"), "final"))
         ok = write_final(self, header, kept ? folder.text : draft.text, err);
-    folder_remove(draft.text);
+    own_folder_discard(draft.text, folder.text, &(error){0});
+    tell_of_kept_files(self);
     return ok || wrap(err, "saving step %" PRId64, step);
 }
 
@@ -120,6 +129,7 @@ static bool run(stage *self, error *err) {
         json_array_extend(damaged, json_object_get(self->kept, "damaged"));
     if (!start_tidy(self, damaged, err))
         return false;
+    tell_of_kept_files(self);
     json_array_clear(damaged);
     stage_keep(self, "damaged", damaged);
     return serve(self, &companions, err);

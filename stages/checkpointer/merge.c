@@ -2,6 +2,7 @@
 
 #include "formats/model_export.h"
 #include "formats/model_file.h"
+#include "formats/new_folder.h"
 #include "models/inference.h"
 
 enum { PIECE_FLOATS = 1 << 16 };
@@ -172,7 +173,7 @@ bool merge_write(const char *folder, const char *out, dtype type, error *err) {
     bool ok = check_kind(folder, err) && inference_outline(&self.subject, folder, err) && check_base(source, err) &&
               tensor_store_open(source->base.folder.text, &self.base, err) &&
               tensor_store_open(source->adapter_folder.text, &self.adapter, err) &&
-              model_export_with(out, fill_draft, &self, err);
+              new_folder_write(out, fill_draft, &self, err);
     tensor_store_free(self.base);
     tensor_store_free(self.adapter);
     inference_close(&self.subject);

@@ -2,8 +2,10 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <sys/stat.h>
 
 #include "formats/checkpoint.h"
+#include "formats/own_folder.h"
 #include "formats/run_folder.h"
 
 static standing read_standing(const char *run_folder, int64_t step) {
@@ -43,11 +45,12 @@ static int64_t best_step(const standings *known) {
     return best;
 }
 
-/* It is moved out first, so that checkpoints/ never holds half of one. */
+/* It is moved out first, so that checkpoints/ never holds half of one. A link is the user's. */
 static void remove_checkpoint(const char *run_folder, int64_t step) {
-    const file_path doomed = run_draft_path(run_folder, step);
-    if (rename(run_checkpoint_path(run_folder, step).text, doomed.text) == 0)
-        folder_remove(doomed.text);
+    const file_path path = run_checkpoint_path(run_folder, step), doomed = run_draft_path(run_folder, step);
+    struct stat info;
+    if (lstat(path.text, &info) == 0 && S_ISDIR(info.st_mode) && rename(path.text, doomed.text) == 0)
+        own_folder_discard(doomed.text, path.text, &(error){0});
 }
 
 void retention_prune(standings *known, const char *run_folder, int64_t saved_step, int64_t keep) {

@@ -7,6 +7,7 @@
 #include "formats/checkpoint.h"
 #include "formats/model_folder.h"
 #include "formats/origin.h"
+#include "formats/own_folder.h"
 #include "wire/events.h"
 
 enum { READ_ATTEMPTS = 3, READ_PAUSE_US = 200000 };
@@ -142,20 +143,18 @@ bool start_find(stage *self, const char *from, json_t *damaged, error *err) {
 }
 
 bool start_tidy(stage *self, const json_t *damaged, error *err) {
-    run_sweep_drafts(self->folder);
-    file_path aside = path_join(self->folder, "rejected");
+    if (!run_sweep_drafts(self->folder, err))
+        event_warn(self, "%s", err->text);
     size_t index;
     const json_t *each;
     json_array_foreach (damaged, index, each) {
         file_path folder = run_checkpoint_path(self->folder, json_get_integer(each, "step", 0));
         if (!path_exists(folder.text)) /* this process's predecessor got this far */
             continue;
-        file_path moved = path_join(aside.text, path_name(folder.text));
-        if (!folder_make(aside.text, err))
+        /* Beside the drafts, which is on the checkpoints' file system. */
+        file_path aside = path_join(path_folder(run_draft_path(self->folder, 0).text).text, "rejected"), moved;
+        if (!own_folder_set_aside(folder.text, aside.text, &moved, err))
             return false;
-        folder_remove(moved.text);
-        if (rename(folder.text, moved.text) != 0)
-            return fail_errno(err, ERR_SYSTEM, "moving %s aside", folder.text);
         event_warn(self, "passed over a checkpoint, which is now in %s: %s", moved.text, json_get_text(each, "cause"));
     }
     return true;

@@ -12,8 +12,37 @@ static void append_escaped(buffer *out, const char *printable, size_t size) {
     }
 }
 
+/* The last slash of the absolute path that starts here, or NULL. A folder's name may have spaces in it. */
+static const char *end_of_folders(const char *at) {
+    const char *last = NULL;
+    for (const char *next = at + 1; *at == '/' && *next && !strchr(",;:\"'<>=()", *next); next++) {
+        if (*next == ' ' && (next == at + 1 || next[1] == '/'))
+            break;
+        if (*next == '/' && next[1] && next[1] != ' ')
+            last = next;
+    }
+    return last;
+}
+
+/* A page is passed on to others, who need not learn the names of the user's folders. */
+static char *presentable(const char *text, size_t size) {
+    char *printable = text_printable(text, size, false);
+    buffer out = {0};
+    buffer_append(&out, "", 0);
+    for (const char *at = printable; *at; at++) {
+        const char *last = at == printable || strchr(" =,\"'`(<>", at[-1]) ? end_of_folders(at) : NULL;
+        if (last) {
+            buffer_print(&out, "…");
+            at = last;
+        }
+        buffer_append(&out, at, 1);
+    }
+    free(printable);
+    return out.items;
+}
+
 void html_text_cut(buffer *out, const char *text, size_t most_bytes) {
-    char *safe = text_printable(text, strlen(text), false);
+    char *safe = presentable(text, strlen(text));
     size_t size = text_valid_utf8(safe, MIN(strlen(safe), most_bytes));
     append_escaped(out, safe, size);
     if (safe[size])
@@ -29,7 +58,7 @@ void html_lines(buffer *out, const char *text, size_t size) {
     for (size_t at = 0; at < size;) {
         const char *end = memchr(text + at, '\n', size - at);
         size_t length = end ? (size_t)(end - text) - at : size - at;
-        char *safe = text_printable(text + at, length, false);
+        char *safe = presentable(text + at, length);
         append_escaped(out, safe, strlen(safe));
         buffer_append(out, "\n", 1);
         free(safe);

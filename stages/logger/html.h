@@ -4,7 +4,7 @@
 #include "base/text.h"
 
 /* Appends it so that it stays text, in an element or in a quoted attribute. Control characters, stray bytes and marks
- * that reorder text show as \xNN. */
+ * that reorder text show as \xNN. Of an absolute path only the last name shows. */
 void html_text(buffer *out, const char *text);
 /* The same, cut to about `most_bytes` with an ellipsis. */
 void html_text_cut(buffer *out, const char *text, size_t most_bytes);

@@ -13,6 +13,8 @@
 #include "report_graph.h"
 #include "report_tables.h"
 
+#define PAGE_START "<!doctype html>\n<html lang=en><meta charset=utf-8>\n"
+
 typedef struct {
     const char *out;
 } report_settings;
@@ -34,10 +36,10 @@ typedef struct {
 enum { FIRST_WAIT_COLOUR = 3, WAIT_COLOURS = 5 };
 
 static void add_head(buffer *out, const report *self) {
-    buffer_print(out, "<!doctype html>\n<html lang=en><meta charset=utf-8>\n"
-                      "<meta name=viewport content='width=device-width,initial-scale=1'>\n"
-                      "<meta http-equiv=Content-Security-Policy content=\"default-src 'none'; img-src data:; "
-                      "style-src 'unsafe-inline'; script-src 'unsafe-inline'\">\n<link rel=icon href='data:,'><title>");
+    buffer_print(out, PAGE_START
+                 "<meta name=viewport content='width=device-width,initial-scale=1'>\n"
+                 "<meta http-equiv=Content-Security-Policy content=\"default-src 'none'; img-src data:; "
+                 "style-src 'unsafe-inline'; script-src 'unsafe-inline'\">\n<link rel=icon href='data:,'><title>");
     html_text(out, self->name);
     buffer_print(out, " · gradpipe</title>\n<style>\n%s</style>\n<body>\n", report_style);
 }
@@ -300,6 +302,15 @@ static bool write_page(const char *path, const buffer *page, error *err) {
     return (to && fclose(to) == 0 && written) || fail_errno(err, ERR_SYSTEM, "writing %s", path);
 }
 
+static bool keep_users_page(const char *run, error *err) {
+    const file_path path = path_join(run, RUN_REPORT);
+    buffer text = {0};
+    const bool is_users =
+        file_check_regular(path.text, err) && file_read(path.text, &text, err) && !text_starts(text.items, PAGE_START);
+    free(text.items);
+    return !is_users || run_keep_file(run, RUN_REPORT, err);
+}
+
 int report_main(int argc, char **argv) {
     report_settings settings;
     text_list words = options_command(argc, argv, "RUN", "Writes a run's report as one HTML page.", options, &settings);
@@ -313,8 +324,9 @@ int report_main(int argc, char **argv) {
     history_update(self.past, INFINITY);
     buffer page = {0};
     add_page(&page, &self);
-    file_path path = settings.out ? path_expand(settings.out) : path_join(run.text, "report.html");
-    bool ok = follower_check(&self.past->lines, &err) && write_page(path.text, &page, &err);
+    file_path path = settings.out ? path_expand(settings.out) : path_join(run.text, RUN_REPORT);
+    bool ok = follower_check(&self.past->lines, &err) && (settings.out || keep_users_page(run.text, &err)) &&
+              write_page(path.text, &page, &err);
     free(page.items);
     history_free(self.past);
     roster_free(&self.now);

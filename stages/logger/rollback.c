@@ -56,8 +56,9 @@ static bool copy_the_rest(sifter *self, FILE *to) {
 
 /* The new file has the first `kept_bytes`, and then what stays of the lines that are not yet read. */
 static bool replace(sifter *self, int64_t kept_bytes, error *err) {
-    const file_path draft = path_format("%s.tmp", self->path.text);
-    FILE *to = fopen(draft.text, "we");
+    file_path draft;
+    const int descriptor = file_open_draft(self->path.text, &draft);
+    FILE *to = descriptor < 0 ? NULL : fdopen(descriptor, "w");
     const bool ok = (to && prefix_copy(self->path.text, kept_bytes, fileno(to)) && copy_the_rest(self, to) &&
                      fsync(fileno(to)) == 0 && rename(draft.text, self->path.text) == 0) ||
                     fail_errno(err, ERR_SYSTEM, "rewriting %s", self->path.text);

@@ -96,7 +96,7 @@ def test_a_real_run(tmp_path):
     assert not page.named.keys() & {"accuracy", "task-loss", "restarts", "cause"}
     assert sum(float(row[-1].removesuffix("%")) for row in page["time"].rows()) == pytest.approx(100, abs=0.5)
     assert ["loader", command, "0"] in page["stages"].rows() and "trainer ×2" in page["graph"].text()
-    assert page["manifest"].all("pre")[0].text() == (run.folder / "run.pipe").read_text()
+    assert page["manifest"].all("pre")[0].text() == re.sub(r"= /.*/", "= …/", (run.folder / "run.pipe").read_text())
     assert run.weights_hash() in page.root.text()
     assert re.findall(r"(?:href|src)=\S+?>|url\(.*?\)|@import|//", page.source.replace("url(#arrow)", "")) == [
         "href='data:,'>"

@@ -131,18 +131,6 @@ TEST(random_numbers_never_change) {
     assert_int_equal(random_permute(random_key(1, "order"), 5, 1000003), 79945);
 }
 
-TEST(publishing_replaces_a_folder_whole) {
-    file_path base = scratch_folder(), draft = path_join(base.text, "a/draft"), final = path_join(base.text, "a/final");
-    error err;
-    for (const char *name = "xy"; *name; name++)
-        assert_ok(folder_make(draft.text, &err) && file_replace(path_join(draft.text, name).text, "1", 1, true, &err) &&
-                      folder_publish(draft.text, final.text, &err),
-                  &err);
-    assert_true(path_exists(path_join(final.text, "y").text) && !path_exists(path_join(final.text, "xy").text) &&
-                !path_exists(draft.text));
-    folder_remove(base.text);
-}
-
 static void put(const file_path *base, const char *name, const char *text) {
     const file_path path = path_join(base->text, name);
     error err;
@@ -185,7 +173,6 @@ int main(void) {
         cmocka_unit_test(decoding_does_not_depend_on_the_pieces),
         cmocka_unit_test(normals_are_normal_and_can_be_drawn_in_any_pieces),
         cmocka_unit_test(random_numbers_never_change),
-        cmocka_unit_test(publishing_replaces_a_folder_whole),
         cmocka_unit_test(the_tightest_control_group_limits_memory),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
