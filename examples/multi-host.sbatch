@@ -13,10 +13,11 @@
 # Leave enough seconds before the limit for a step and a checkpoint.
 #SBATCH --signal=TERM@300
 
-srun gradpipe run "$@"
+# After `gradpipe ctl stop` the job ends with 3, and stays stopped.
+srun gradpipe run --ctl-stop-code=3 "$@"
 code=$?
 
-# 75: it saved and stopped early. A preemption or an scancel ends this script too, and Slurm decides what follows.
+# 75: a signal stopped it, and it saved. A preemption or an scancel ends this script too, and Slurm decides what follows.
 if [ "$code" = 75 ]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi

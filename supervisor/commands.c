@@ -6,13 +6,14 @@
 #include "base/options.h"
 #include "detach.h"
 #include "formats/run_folder.h"
+#include "placing.h"
 #include "supervise.h"
 #include "swap_file.h"
 #include "translation.h"
 
 typedef struct {
     bool json, detach;
-    int64_t rows;
+    int64_t rows, ctl_stop_code;
 } command_settings;
 
 #define AT(field) OPTION_AT(command_settings, field)
@@ -20,6 +21,8 @@ static const option json_options[] = {{"json", AT(json), .fallback = "false", .h
 static const option run_options[] = {
     {"detach", AT(detach), .fallback = "false",
      .help = "Return once training has begun, and leave the run going; its output goes to logs/supervisor.log."},
+    {"ctl-stop-code", AT(ctl_stop_code), .fallback = "75", .max = 125,
+     .help = "The exit code after `gradpipe ctl stop`, for a script that starts the run again only after a signal."},
     {0},
 };
 static const option data_options[] = {
@@ -52,8 +55,8 @@ static bool conduct(const char *command, text_list words, json_t *arguments, out
         ok = manifest_override(&line.manifest, words.items[i], err);
     const bool is_run = text_equal(command, "run");
     ok = ok && pipeline_assemble(&line, is_run || text_equal(command, "check"), err) &&
-         (!is_run || swap_file_apply(&line, err)) && pipeline_check_command(&line, command, err) &&
-         supervise(&line, command, arguments, result, err);
+         (!is_run || (swap_file_apply(&line, err) && pipeline_settle_recorder(&line, err))) &&
+         pipeline_check_command(&line, command, err) && supervise(&line, command, arguments, result, err);
     text_list_free(&words);
     json_decref(arguments);
     return ok;
@@ -63,6 +66,7 @@ int run_main(int argc, char **argv) {
     command_settings settings;
     text_list words = read_command(argc, argv, "PIPE [section.key=value]...",
                                    "Runs a manifest. The same command again resumes it.", run_options, &settings);
+    placing_is_in_srun_shell();
     if (settings.detach)
         detach_begin();
     sigset_t held; /* a scheduler's signals wait until they can be answered */
@@ -79,7 +83,7 @@ int run_main(int argc, char **argv) {
         text_print_line(stderr, "gradpipe: stopped by %s at step %" PRId64 "%s; the same command resumes %s",
                         result.stopped_by ? result.stopped_by : "a stage", result.step,
                         result.unsaved ? ", without saving, since a process died" : "", folder);
-        return EXIT_STOPPED;
+        return text_equal(result.stopped_by, STOPPED_BY_CTL) ? (int)settings.ctl_stop_code : EXIT_STOPPED;
     }
     const file_path final = path_join(folder, RUN_FINAL);
     const bool has_model = path_exists(final.text);

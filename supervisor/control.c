@@ -74,7 +74,7 @@ void control_repeat_orders(supervisor *self) {
 static void serve(supervisor *self, client *asker) {
     const char *type = json_get_text(asker->request, "type");
     if (text_equal(type, "stop")) {
-        supervisor_stop(self, "gradpipe ctl");
+        supervisor_stop(self, STOPPED_BY_CTL);
         return;
     }
     if (asker->ticket || !self->going || self->deadline != 0 || self->stopping || self->swap.phase != SWAP_NONE)

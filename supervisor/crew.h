@@ -24,10 +24,12 @@ typedef struct {
     int errors; /* its standard error */
     int64_t errors_offset;
 
+    const char *kept_name; /* of its notes with the supervisor */
     bool ready, going;
     bool may_exit;  /* it has said `end`, or was told to finish */
     bool dismissed; /* it is on its way out, and neither its words nor its death matter */
     bool replaced;  /* and another will take its place */
+    bool spared;    /* but not before the trainers have saved */
     json_t *report; /* that came with `ready` */
 
     /* What it last said of itself. Times are the supervisor's own. */

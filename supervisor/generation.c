@@ -11,11 +11,16 @@ static json_t *earlier_pins(const supervisor *self) {
     return run_pins(model && text_equal(self->command, "eval") ? path_expand(model).text : self->line->folder.text);
 }
 
-static json_t *make_hello(const supervisor *self, const char *name, process_role role) {
+/* Whoever keeps the record succeeds whoever kept it before, under any name. */
+static const char *kept_name_of(const member *owner, const char *name) {
+    return json_get_flag(owner->description, "keeps_record") ? "the record" : name;
+}
+
+static json_t *make_hello(const supervisor *self, const char *kept_name, process_role role) {
     const json_t *finished = self->identity ? NULL : json_object_get(self->previous_status, "finished_length");
     bool was_finished = json_equal(json_object_get(finished, "written"), self->length) ||
                         json_equal(json_object_get(finished, "resolved"), self->length);
-    json_t *facts = json_array(), *kept = json_object_get(self->kept, name), *fact;
+    json_t *facts = json_array(), *kept = json_object_get(self->kept, kept_name), *fact;
     const char *key;
     json_object_foreach (self->facts, key, fact)
         json_array_append_new(facts, json_string(key));
@@ -38,11 +43,12 @@ static json_t *make_hello(const supervisor *self, const char *name, process_role
 bool generation_start_stage(supervisor *self, member *owner, process_role role, error *err) {
     self->incarnations += role != ROLE_REGULAR;
     for (int rank = 0; member_lists(owner, "commands", self->command) && rank < owner->processes; rank++) {
-        json_t *hello = make_hello(self, process_name(owner, rank).text, role), *fact;
+        json_t *hello = make_hello(self, kept_name_of(owner, process_name(owner, rank).text), role), *fact;
         const bool ok = crew_add(&self->processes, &self->wires, (process){.owner = owner, .rank = rank, .role = role},
                                  hello, self->is_run ? self->logs.text : NULL, err);
         json_decref(hello);
         process *added = self->processes.items[self->processes.count - 1];
+        added->kept_name = kept_name_of(owner, added->name);
         added->heard_time = self->work_time = self->now;
         const char *key;
         json_object_foreach (self->facts, key, fact)
@@ -71,7 +77,8 @@ void generation_start(supervisor *self) {
     self->deadline = 0;
     self->outcome->step = 0;
     error cause;
-    bool ok = wiring_match(&self->wires, self->line, &cause) &&
+    bool ok = (!self->is_run || pipeline_settle_recorder(self->line, &cause)) &&
+              wiring_match(&self->wires, self->line, &cause) &&
               wiring_open(&self->wires, self->command, self->sockets.text, &cause);
     EACH (owner, &self->line->members)
         ok = ok && generation_start_stage(self, owner, ROLE_REGULAR, &cause);
@@ -89,7 +96,7 @@ void generation_say_go(supervisor *self, process *to) {
     to->role = ROLE_REGULAR;
     process_tell(to, message_new("go", 0,
                                  json_build("{sO sO*}", "identity", self->identity, "kept",
-                                            json_object_get(self->kept, to->name))));
+                                            json_object_get(self->kept, to->kept_name))));
     for (size_t i = 0; process_keeps_records(to) && i < json_array_size(self->records); i++)
         process_tell(to, json_incref(json_array_get(self->records, i)));
     self->status_time = 0;
@@ -111,6 +118,7 @@ static void go(supervisor *self) {
         return;
     }
     self->going = true;
+    self->rescue.has_saved = false;
     json_decref(self->identity);
     self->identity = identity_of(self->line);
     swap_on_go(self);

@@ -179,9 +179,9 @@ static bool on_keep(supervisor *self, process *from, json_t *message) {
         return false;
     if (from->role == ROLE_UNDERSTUDY) /* its predecessor is still at work */
         return true;
-    if (!json_object_get(self->kept, from->name))
-        json_object_set_new(self->kept, from->name, json_object());
-    json_object_update(json_object_get(self->kept, from->name), json_object_get(message, "value"));
+    if (!json_object_get(self->kept, from->kept_name))
+        json_object_set_new(self->kept, from->kept_name, json_object());
+    json_object_update(json_object_get(self->kept, from->kept_name), json_object_get(message, "value"));
     return true;
 }
 
@@ -267,6 +267,8 @@ void hearing_listen(supervisor *self, process *from) {
         if (ok && !message)
             return;
         from->heard_time = self->now;
+        if (from->spared)
+            rescue_hear(self, from, message);
         if (!message_is(message, "table") && !(message_is(message, "alive") && json_get_flag(message, "idle")))
             self->work_time = self->now;
         for (size_t i = 0; ok && !self->failed && i < COUNT(handlers); i++)

@@ -3,6 +3,7 @@
 
 #include "formats/run_folder.h"
 #include "hosts_group.h"
+#include "wire/link_endpoint.h"
 
 /* A seat's holder that has been silent for this long gives way to a newcomer. */
 static const double VACANT_SECONDS = 1;
@@ -53,12 +54,18 @@ static bool post_notice(const supervisor *self, error *err) {
 bool leader_open(supervisor *self, error *err) {
     host_group *group = self->group;
     int port_number = self->place.leader_port;
-    group->address = placing_leader_address(&self->place);
+    static figure address = {"*"};
+    group->address = address.text;
     group->leader_instance = group->instance.text;
-    if (!link_listen(&group->link, group->hub, &group->key, group->address, &port_number, MOST_QUEUED, err)) {
+    const char *host = self->place.leader_host;
+    if ((host && !link_listen_address(host, &address, err)) ||
+        !link_listen(&group->link, group->hub, &group->key, group->address, &port_number, MOST_QUEUED, err)) {
         pipeline_locate_error(self->line, NULL, "run.leader", err);
         return false;
     }
+    if (host && text_starts(address.text, "127.") && !text_starts(host, "127.") && !text_equal(host, "localhost"))
+        supervisor_notice(self, "%s is %s here, which no other machine reaches; give run.leader an address", host,
+                          address.text);
     group->leading = NEW(leader);
     *group->leading = (leader){
         NEW_ARRAY(seat, self->place.count),

@@ -42,7 +42,9 @@ static bool has_changed(const member *owner, const json_t *declared, const json_
     const char *now = identifying_text(owner, declared);
     bool binding = option_resumes_as(declared, "fixed") || option_resumes_as(declared, "content");
     bool settled = complete || (now && !text_equal(now, "auto"));
-    bool same = now ? text_equal(now, json_string_value(before)) : json_is_null(before);
+    bool same = now ? text_equal(now, json_string_value(before)) ||
+                          text_equal(run_stamped_value(now).text, json_string_value(before))
+                    : json_is_null(before);
     return before && binding && settled && !same && !is_former_fingerprint(owner, declared, before);
 }
 
@@ -56,7 +58,8 @@ static void advise_resume(const pipeline *line, const json_t *saved, bool comple
             const file_path key = option_full_name(owner, json_get_text(declared, "name"));
             if (!has_changed(owner, declared, saved, complete))
                 continue;
-            same_content &= !option_resumes_as(declared, "content");
+            const char *was = json_get_text(saved, key.text);
+            same_content &= !option_resumes_as(declared, "content") && !(was && text_starts(was, STAMPED_PATH));
             json_object_set(keys, key.text, json_object_get(saved, key.text));
         }
     }
@@ -146,6 +149,8 @@ bool identity_write_manifest(const pipeline *line, error *err) {
     write_values(&text, shared, true);
     json_decref(shared);
     EACH (owner, &line->members) {
+        if (owner->is_recorder)
+            continue;
         buffer_print(&text, "\n[%s]\n", owner->name);
         if (owner->command)
             manifest_write_entry(&text, "command", owner->command);

@@ -39,7 +39,7 @@ json_t *pipeline_describe_own_keys(void) {
 
 member *pipeline_member(const pipeline *self, const char *name) {
     EACH (each, &self->members)
-        if (text_equal(each->name, name))
+        if (text_equal(each->name, name) && !each->is_recorder)
             return each;
     return NULL;
 }
@@ -283,6 +283,36 @@ bool pipeline_assemble(pipeline *self, bool resumes, error *err) {
     EACH (owner, &self->members)
         if (!check_options(self, owner, err))
             return false;
+    RESERVE(&self->members, 1); /* for a recorder */
+    return true;
+}
+
+bool pipeline_needs_recorder(const pipeline *self) {
+    EACH (each, &self->members)
+        if (!each->is_recorder && json_get_flag(each->description, "keeps_record"))
+            return false;
+    const member *logger = pipeline_member(self, "logger");
+    return logger && member_port(logger, "events", "in");
+}
+
+bool pipeline_has_recorder(const pipeline *self) {
+    return self->members.items[self->members.count - 1].is_recorder;
+}
+
+bool pipeline_settle_recorder(pipeline *self, error *err) {
+    static char charts[] = "--tensorboard=false", terminal[] = "--terminal=false", *flags[] = {charts, terminal};
+    static member recorder = {.name = "logger.record",
+                              .command = "exec gradpipe-logger",
+                              .flags = {flags, .count = COUNT(flags)},
+                              .origin = "the shipped logger",
+                              .processes = 1,
+                              .is_recorder = true};
+    self->members.count -= pipeline_has_recorder(self) && !pipeline_needs_recorder(self);
+    if (pipeline_has_recorder(self) || !pipeline_needs_recorder(self))
+        return true;
+    if (!recorder.description && !describe(&recorder, err))
+        return false;
+    PUSH(&self->members, recorder);
     return true;
 }
 

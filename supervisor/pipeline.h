@@ -19,6 +19,7 @@ typedef struct {
     int processes;
     json_t *values;       /* by option's name, canonical; resolved ones replace `auto` */
     json_t *fingerprints; /* by option's name: the `fingerprint` that was resolved, and any `former` one */
+    bool is_recorder;     /* see pipeline_settle_recorder */
 } member;
 
 /* The keys of [run] that are the supervisor's own. */
@@ -49,6 +50,12 @@ bool pipeline_assemble(pipeline *self, bool resumes, error *err);
 /* Makes `owner` the stage that `command` is, with those of the manifest's keys that it declares; the others' names go
  * to the array `dropped`. On failure it stays as it was. */
 bool pipeline_replace(pipeline *self, member *owner, const char *command, json_t *dropped, error *err);
+
+/* A logger of the user's that does not keep the run's record gets the shipped one beside it, as the last member, with
+ * the same edges. This adds or removes that *recorder*. The other members stay where they are. */
+bool pipeline_needs_recorder(const pipeline *self);
+bool pipeline_has_recorder(const pipeline *self);
+bool pipeline_settle_recorder(pipeline *self, error *err);
 
 /* Refuses a command that a stage which it needs takes no part in: `run` needs all, and the others the loader. For
  * `eval`, also an override that it would ignore. */

@@ -1,6 +1,7 @@
 #include "placing.h"
 
 #include <arpa/inet.h>
+#include <fcntl.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <unistd.h>
@@ -15,11 +16,23 @@ static int64_t environment_number(const char *name) {
     return end && *end ? -1 : number;
 }
 
+/* A job that is submitted from such a shell inherits the variable, but has no terminal. */
+bool placing_is_in_srun_shell(void) {
+    static int known = -1;
+    if (known < 0) {
+        const int terminal = getenv("SLURM_PTY_PORT") ? open("/dev/tty", O_RDONLY | O_CLOEXEC) : -1;
+        known = terminal >= 0;
+        if (known)
+            close(terminal);
+    }
+    return known;
+}
+
 /* A batch script has ranks in its environment too, but no step. A shell that salloc or `srun --pty` gave has a step,
  * but nobody runs the same command beside it. */
 static bool is_under_srun(void) {
     const int64_t step = environment_number("SLURM_STEP_ID"), first_special_step = 0xfffffff0;
-    return step >= 0 && step < first_special_step && !getenv("SLURM_PTY_PORT") &&
+    return step >= 0 && step < first_special_step && !placing_is_in_srun_shell() &&
            environment_number("SLURM_STEP_NUM_TASKS") > 0 && environment_number("SLURM_PROCID") >= 0;
 }
 
@@ -83,10 +96,6 @@ bool placing_settle(const pipeline *line, const char *command, host_place *out, 
         return true;
     pipeline_locate_error(line, NULL, path_format("%s", err->key).text, err);
     return false;
-}
-
-const char *placing_leader_address(const host_place *place) {
-    return link_listen_address(place->leader_host);
 }
 
 json_t *placing_own_addresses(void) {

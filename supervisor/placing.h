@@ -14,8 +14,9 @@ typedef struct {
 /* Only `run` needs more than the count. Touches no file. */
 bool placing_settle(const pipeline *line, const char *command, host_place *out, error *err);
 
-/* Where host 0 listens: one address, or "*". */
-const char *placing_leader_address(const host_place *place);
+/* Whether this is a command in the shell that `srun --pty` gave. The first answer stands, so ask before detaching. */
+bool placing_is_in_srun_shell(void);
+
 /* This host's IPv4 addresses, those first that the others are likeliest to reach. */
 json_t *placing_own_addresses(void);
 json_t *placing_own_name(void);

@@ -12,6 +12,7 @@ static bool is_joined(const supervisor *self, const process *each, const member 
 }
 
 void recovery_roll_back(supervisor *self, double delay_seconds) {
+    rescue_begin(self);
     self->rolling_back = true;
     self->start_time = self->now + delay_seconds;
     self->ender = NULL;

@@ -30,8 +30,9 @@ void supervisor_fail(supervisor *self, const error *cause) {
     }
     self->failed = true;
     *self->err = *cause;
+    rescue_begin(self);
     EACH (each, &self->processes)
-        if (!process_keeps_records(*each))
+        if (!process_keeps_records(*each) && !(*each)->spared)
             process_kill(*each);
     supervisor_begin_end(self, FAILED_FINISH_SECONDS);
 }
@@ -51,7 +52,7 @@ void supervisor_notice(supervisor *self, const char *format, ...) {
 /* No step is lost before the run's first go, nor in a swap, which has just saved. */
 void supervisor_forgo_save(supervisor *self) {
     self->outcome->kind = OUTCOME_STOPPED;
-    self->outcome->unsaved = self->identity && self->swap.phase != SWAP_RESTARTING;
+    self->outcome->unsaved = self->identity && self->swap.phase != SWAP_RESTARTING && !self->rescue.has_saved;
 }
 
 void supervisor_stop(supervisor *self, const char *by) {
@@ -79,6 +80,7 @@ void supervisor_on_signal(supervisor *self, int number) {
         error_set(&err, ERR_SYSTEM, "interrupted%s", self->is_run ? " again, so it stopped without saving" : "");
         swap_abandon(self, &err);
         supervisor_fail(self, &err);
+        rescue_end(self);
     } else {
         supervisor_stop(self, "a signal");
     }
@@ -110,6 +112,8 @@ static bool wind_down(supervisor *self) {
         supervisor_begin_end(self, FINISH_SECONDS);
     EACH (at, &self->processes) {
         process *each = *at;
+        if (each->spared)
+            continue;
         if (self->deadline != 0 && !(senders_alive && process_keeps_records(each)))
             process_finish(each);
         if ((self->deadline != 0 && self->now >= self->deadline) || (each->dismissed && self->now >= each->leave_time))
@@ -186,6 +190,7 @@ static void watch(supervisor *self) {
             if (self->processes.items[i]->alive && !self->processes.items[i]->line.closed)
                 hearing_listen(self, self->processes.items[i]);
         liveness_attend(self);
+        rescue_attend(self);
         recovery_attend(self);
         control_attend(self);
         swap_attend(self);

@@ -6,10 +6,12 @@
 
 typedef enum { OUTCOME_FINISHED, OUTCOME_WAS_FINISHED, OUTCOME_STOPPED } outcome_kind;
 
+#define STOPPED_BY_CTL "gradpipe ctl"
+
 typedef struct {
     outcome_kind kind;
     int64_t step;
-    const char *stopped_by; /* "a signal" or "gradpipe ctl" */
+    const char *stopped_by; /* "a signal" or STOPPED_BY_CTL */
     bool unsaved;           /* a process died before the stop's checkpoint was written */
     json_t *report;         /* the stages' reports, merged */
 } outcome;

@@ -1,6 +1,7 @@
 /* The state of a supervised run, and what the files that work on it ask of each other. supervise.c has the loop;
- * generation.c starts the stages; hearing.c takes in what they say; recovery.c answers deaths; liveness.c finds what is
- * frozen; control.c serves `gradpipe ctl`, and swap.c its longest request; hosts.h joins several hosts. */
+ * generation.c starts the stages; hearing.c takes in what they say; recovery.c answers deaths; rescue.c saves what the
+ * trainers hold first; liveness.c finds what is frozen; control.c serves `gradpipe ctl`, and swap.c its longest
+ * request; hosts.h joins several hosts. */
 #pragma once
 
 #include "base/meter.h"
@@ -44,6 +45,13 @@ typedef struct {
 } stage_swap;
 
 typedef struct {
+    bool is_on;
+    bool has_saved;   /* and no step has been taken since */
+    size_t left;      /* how many of the spared processes were alive when they were last told */
+    double work_time; /* when any of them last did more than wait */
+} rescue_state;
+
+typedef struct {
     pipeline *line;
     const char *command;
     const json_t *arguments;
@@ -80,6 +88,7 @@ typedef struct {
     double start_time;   /* of the next generation, in a rollback */
     double work_time;    /* when any process last did more than wait */
     double probe_time;
+    rescue_state rescue;
 
     int listener;
     VECTOR(client *) clients;
@@ -139,6 +148,16 @@ bool recovery_start_joined(supervisor *self, const member *owner, process_role r
 bool recovery_are_ready(const supervisor *self, const member *owner, process_role role);
 /* Once their predecessors are gone. */
 void recovery_put_in(supervisor *self, const member *owner, process_role role);
+
+/* ---- rescue.c ---- */
+
+/* Just before a failure or a rollback. It does nothing unless a trainer and the checkpointer can still save. */
+void rescue_begin(supervisor *self);
+/* Takes a message of a process that is spared. */
+void rescue_hear(supervisor *self, const process *from, const json_t *message);
+/* Ends a rescue that is over, and begins one for a stop that is held up. */
+void rescue_attend(supervisor *self);
+void rescue_end(supervisor *self);
 
 /* ---- liveness.c ---- */
 

@@ -57,8 +57,15 @@ bool swap_abandon(supervisor *self, const error *cause) {
 static void commit(supervisor *self) {
     stage_swap *swap = &self->swap;
     error err;
-    if (!swap_file_add(self->line, swap->target, swap->other.command, swap->step, &err) ||
-        !identity_write_manifest(self->line, &err))
+    const bool is_noted = swap_file_add(self->line, swap->target, swap->other.command, swap->step, &err);
+    /* A resume would otherwise go on, unasked, with the old stage from steps that the new one had a part in. */
+    if (!is_noted && !member_writes_the_run(swap->target)) {
+        error_prefix(&err, "the swap cannot be recorded, so the run ends at its checkpoint");
+        conclude(self, json_build("{so}", "cause", json_text(err.text)));
+        supervisor_fail(self, &err);
+        return;
+    }
+    if (!is_noted || !identity_write_manifest(self->line, &err))
         supervisor_notice(self, "warning: %s; a resumed run may not know of the swap", err.text);
     supervisor_record(self, "swap",
                       json_build("{ss so sI sb}", "stage", swap->target->name, "command",
@@ -153,8 +160,9 @@ static bool rehearse(supervisor *self, error *err) {
     const bool ok = wiring_match(&trial, self->line, err);
     wiring_close(&trial);
     const bool keeps_name = text_equal(process_name(swap->target, 0).text, process_name(&swap->other, 0).text);
-    swap->in_place = ok && could && keeps_name && wiring_still_fits(&self->wires, swap->target) &&
-                     wiring_restarts_in_place(&self->wires, swap->target);
+    swap->in_place =
+        ok && could && keeps_name && pipeline_needs_recorder(self->line) == pipeline_has_recorder(self->line) &&
+        wiring_still_fits(&self->wires, swap->target) && wiring_restarts_in_place(&self->wires, swap->target);
     if (ok && !swap->in_place)
         swap_give_up_place(self);
     return ok && (!swap->in_place || recovery_start_joined(self, swap->target, ROLE_UNDERSTUDY, err));
@@ -189,7 +197,8 @@ void swap_attend(supervisor *self) {
 static bool refuse_name(const supervisor *self, const char *name, error *err) {
     buffer names = {0};
     EACH (each, &self->line->members)
-        buffer_print(&names, "%s%s", names.count ? ", " : "", each->name);
+        if (!each->is_recorder)
+            buffer_print(&names, "%s%s", names.count ? ", " : "", each->name);
     error_set(err, ERR_INPUT, "the run has no stage `%s`; it has %s", name ? name : "", names.items);
     free(names.items);
     return false;

@@ -51,7 +51,7 @@ static bool match_edge(wiring *self, const manifest_edge *edge, error *err) {
     bool matched = false, other_arrow = false, reversed = false;
     EACH (from, &self->plugs) {
         EACH (to, &self->plugs) {
-            if (!text_equal(to->owner->name, edge->to) ||
+            if (!text_equal(to->owner->is_recorder ? "logger" : to->owner->name, edge->to) ||
                 !(text_equal(edge->from, "*") || text_equal(from->owner->name, edge->from)))
                 continue;
             other_arrow |= fits(from, to, !edge->both_ways);

@@ -227,3 +227,8 @@ json_t *run_pins(const char *folder) {
     error ignored;
     return json_read_file(path_join(folder, RUN_PINS).text, &pins, &ignored) ? pins : json_object();
 }
+
+file_path run_stamped_value(const char *value) {
+    return *value == '/' ? path_format(STAMPED_PATH "%s", hash_hex(hash_text(0, value)).text)
+                         : path_format("%s", value);
+}

@@ -64,6 +64,10 @@ bool run_keep_file(const char *folder, const char *name, error *err);
 /* The same for every file that is the user's, under a name that a run may come to write. */
 bool run_keep_users_files(const char *folder, error *err);
 
+/* A value of the run's identity as a stamp has it. final/ is passed on to others, so an absolute path is only hashed.
+ */
+#define STAMPED_PATH "the path whose hash is "
+file_path run_stamped_value(const char *value);
 /* final/'s stamp, or NULL. */
 json_t *run_final_stamp(const char *folder);
 /* What the names that can move, such as a branch on the hub, stood for when the run began. It may be empty. */

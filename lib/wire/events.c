@@ -69,9 +69,12 @@ void events_add_to_poll(const event_sender *sender, poll_list *list) {
 }
 
 /* A logger that owes at least this many records, or an answer to `secure`; else -1. */
-static int find_debtor(const event_sender *sender, size_t records) {
+static int find_debtor(const stage *self, size_t records) {
+    const event_sender *sender = self->events;
     for (int i = 0; i < sender->loggers->peer_count; i++)
-        if (json_array_size(sender->links[i].unwritten) >= records || (sender->secure && sender->links[i].owes_secured))
+        if ((json_array_size(sender->links[i].unwritten) >= records ||
+             (sender->secure && sender->links[i].owes_secured)) &&
+            !stage_has_lost(self, sender->loggers->peers[i].name))
             return i;
     return -1;
 }
@@ -82,7 +85,7 @@ static bool await_loggers(stage *self, size_t records, double seconds, bool pati
     double deadline = seconds < 0 ? 1e300 : clock_seconds() + seconds;
     events_attend(sender);
     bool ok = true;
-    for (int debtor; ok && (debtor = find_debtor(sender, records)) >= 0;) {
+    for (int debtor; ok && (debtor = find_debtor(self, records)) >= 0;) {
         const char *name = sender->loggers->peers[debtor].name, *blockage = sender->links[debtor].blockage;
         if (self->finishing)
             deadline = MIN(deadline, clock_seconds() + FINISHING_SECONDS);
@@ -113,7 +116,7 @@ double event_send_once(stage *self, const char *event, json_t *fields, const cha
     }
     json_decref(message);
     events_attend(sender);
-    if (find_debtor(sender, EVENTS_IN_FLIGHT) < 0)
+    if (find_debtor(self, EVENTS_IN_FLIGHT) < 0)
         return 0;
     const double start = clock_seconds();
     await_loggers(self, EVENTS_IN_FLIGHT, -1, true, &(error){0});

@@ -1,8 +1,7 @@
 #include "wire/link_endpoint.h"
 
 #include <arpa/inet.h>
-
-#include "base/text.h"
+#include <netdb.h>
 
 bool link_endpoint_parse(const char *text, link_endpoint *out, error *err) {
     const char *host = text_starts(text, "tcp://") ? text + strlen("tcp://") : "";
@@ -17,8 +16,14 @@ bool link_endpoint_parse(const char *text, link_endpoint *out, error *err) {
     return true;
 }
 
-const char *link_listen_address(const char *host) {
-    if (text_equal(host, "localhost"))
-        return "127.0.0.1";
-    return host && inet_pton(AF_INET, host, &(struct in_addr){0}) ? host : "*";
+bool link_listen_address(const char *host, figure *address, error *err) {
+    struct addrinfo *found;
+    const int status =
+        getaddrinfo(host, NULL, &(struct addrinfo){.ai_family = AF_INET, .ai_socktype = SOCK_STREAM}, &found);
+    if (status != 0)
+        return fail(err, ERR_INPUT, "cannot listen at %s: %s; 0.0.0.0 is every address of this host", host,
+                    gai_strerror(status));
+    inet_ntop(AF_INET, &((struct sockaddr_in *)found->ai_addr)->sin_addr, address->text, sizeof address->text);
+    freeaddrinfo(found);
+    return true;
 }

@@ -98,10 +98,21 @@ static void obey(stage *self, json_t *message) {
         start_going(self, json_incref(message));
     else if (message_is(message, "redial"))
         redial(self, message);
+    else if (message_is(message, "rescue"))
+        json_decref(self->rescue), self->rescue = json_incref(message);
     else if (is_order(self, message))
         json_array_append(self->orders, message);
-    self->stop_requested |= message_is(message, "stop");
+    self->stop_requested |= message_is(message, "stop") || self->rescue;
     self->finishing |= message_is(message, "finish");
+}
+
+bool stage_has_lost(const stage *self, const char *name) {
+    size_t index;
+    const json_t *each;
+    json_array_foreach (json_object_get(self->rescue, "left"), index, each)
+        if (text_equal(json_string_value(each), name))
+            return false;
+    return self->rescue != NULL;
 }
 
 void stage_attend(stage *self) {
@@ -150,7 +161,9 @@ json_t *stage_receive(stage *self, port *from, int *peer) {
     while (!(message = port_receive(from, peer)) && !self->finishing) {
         if (!from->socket)
             stage_waits_for(self, from->peers[0].name);
-        stage_wait(self, from, -1, -1);
+        if (self->on_wait)
+            self->on_wait(self->wait_context);
+        stage_wait(self, from, -1, self->on_wait ? 0.25 : -1);
     }
     stage_waits_for(self, NULL);
     return message;

@@ -27,6 +27,7 @@ typedef struct {
     const char *orders;     /* the supervisor's messages that it wants from stage_take_order */
     bool restarts_in_place; /* docs/protocol.md says what that takes */
     bool spans_hosts;       /* likewise */
+    bool keeps_record;      /* it writes metrics.jsonl */
     bool ranked;            /* its processes are named STAGE.RANK even when there is only one */
     bool common_segment;    /* all its processes share one */
     const stage_tool *tools;
@@ -52,9 +53,14 @@ struct stage {
     int64_t generation;      /* counts the rollbacks */
     bool stop_requested;
     bool finishing;   /* the run is over: return from the loop */
+    json_t *rescue;   /* that message, once it has come: the run ends as soon as the trainers have saved */
     json_t *identity; /* from go on: what a resumed run must repeat */
 
     segment common; /* if the spec asks for it */
+
+    /* Optional: called a few times a second while stage_receive waits. */
+    void (*on_wait)(void *wait_context);
+    void *wait_context;
 
     /* The skeleton's own. */
     const stage_spec *spec;
@@ -119,6 +125,9 @@ json_t *stage_take_order(stage *self);
 /* From now until it is called with NULL, the stage waits for this process, and counts as alive however long that takes.
  * The name must outlive the wait. */
 void stage_waits_for(stage *self, const char *name);
+
+/* Whether that process is gone for good, so that nothing is to be awaited from it. */
+bool stage_has_lost(const stage *self, const char *name);
 
 /* Takes in what the supervisor has said, and passes signals on to it. Never blocks. */
 void stage_attend(stage *self);

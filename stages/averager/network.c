@@ -85,9 +85,10 @@ static void remove_line(network *self, line **at, double linger_seconds) {
 
 bool network_listen(network *self, const char *endpoint, error *err) {
     link_endpoint at;
+    figure address;
     host_link link;
-    if (!link_endpoint_parse(endpoint, &at, err) ||
-        !link_listen(&link, self->hub, &self->key, link_listen_address(at.host), &at.port, MOST_QUEUED, err))
+    if (!link_endpoint_parse(endpoint, &at, err) || !link_listen_address(at.host, &address, err) ||
+        !link_listen(&link, self->hub, &self->key, address.text, &at.port, MOST_QUEUED, err))
         return false;
     add_line(self, NULL, link);
     return true;

@@ -37,10 +37,19 @@ static const option options[] = {
     {0},
 };
 
+static json_t *stamped_identity(const stage *self) {
+    json_t *identity = json_copy(self->identity), *value;
+    const char *key;
+    json_object_foreach (self->identity, key, value)
+        if (json_is_string(value) && *json_string_value(value) == '/')
+            json_object_set_new(identity, key, json_text(run_stamped_value(json_string_value(value)).text));
+    return identity;
+}
+
 static bool write_final(stage *self, const json_t *header, const char *source, error *err) {
     json_t *stamp =
-        json_build("{sI ss sO? sO}", "step", message_step(header), "dtype", json_get_text(self->values, "dtype"),
-                   "weights_hash", json_object_get(header, "weights_hash"), "identity", self->identity);
+        json_build("{sI ss sO? so}", "step", message_step(header), "dtype", json_get_text(self->values, "dtype"),
+                   "weights_hash", json_object_get(header, "weights_hash"), "identity", stamped_identity(self));
     stage_progress(self, message_step(header), "writing " RUN_FINAL);
     bool ok = model_export(source, path_join(self->folder, RUN_FINAL).text, settings.dtype, stamp, err);
     json_decref(stamp);

@@ -10,7 +10,7 @@
 #include "wire/events.h"
 
 typedef struct {
-    bool tensorboard;
+    bool tensorboard, terminal;
 } logger_settings;
 
 static logger_settings settings;
@@ -19,6 +19,8 @@ static logger_settings settings;
 static const option options[] = {
     {"tensorboard", AT(tensorboard), .fallback = "true", .resume = RESUME_FREE,
      .help = "Write event files for TensorBoard to tensorboard/ in the run folder."},
+    {"terminal", AT(terminal), .fallback = "true", .resume = RESUME_FREE,
+     .help = "Show the run's progress on standard output."},
     {0},
 };
 
@@ -60,6 +62,11 @@ static void answer(logger *self, const json_t *message, const char *type, json_t
         port_send(self->senders, peer, message_new(type, message_step(message), fields));
     else
         json_decref(fields);
+}
+
+static void show(logger *self, const json_t *record) {
+    if (settings.terminal)
+        display_show(&self->display, record);
 }
 
 /* Only on the terminal and in the log, since it is the disk that fails. */
@@ -142,7 +149,7 @@ static bool write_backlog(logger *self, error *err) {
         if (self->shown)
             self->shown--;
         else if (fresh)
-            display_show(&self->display, json_object_get(message, "record"));
+            show(self, json_object_get(message, "record"));
         answer(self, message, "written", json_object());
     }
     return true;
@@ -177,7 +184,7 @@ static void work(logger *self) {
         return;
     stage_progress(self->stage, 0, "%s", self->blockage.text);
     for (const json_t *held; (held = json_array_get(self->backlog, self->shown)); self->shown++) {
-        display_show(&self->display, json_object_get(held, "record"));
+        show(self, json_object_get(held, "record"));
         answer(self, held, "blocked", json_build("{so}", "cause", json_text(self->blockage.text)));
     }
     for (const json_t *waiter; (waiter = json_array_get(self->waiters, 0)); json_array_remove(self->waiters, 0))
@@ -241,6 +248,7 @@ int main(int argc, char **argv) {
         .commands = "run",
         .orders = "record",
         .restarts_in_place = true,
+        .keeps_record = true,
         .tools = (const stage_tool[]){{"tail", tail_main}, {"top", top_main}, {"report", report_main}, {0}},
         .run = run,
     };

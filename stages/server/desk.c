@@ -78,8 +78,9 @@ bool desk_open(desk *self, stage *owner, const desk_settings *settings, server_c
                                .own = &self->reception.card,
                                .own_endpoint = settings->announce};
     link_endpoint at;
-    if (!link_endpoint_parse(settings->listen, &at, err) ||
-        !link_listen(&self->link, self->others.hub, settings->key, link_listen_address(at.host), &at.port,
+    figure address;
+    if (!link_endpoint_parse(settings->listen, &at, err) || !link_listen_address(at.host, &address, err) ||
+        !link_listen(&self->link, self->others.hub, settings->key, address.text, &at.port,
                      most_queued(&settings->largest, settings->room), err))
         return blame(err, "listen");
     self->watch = link_watch_new(self->others.hub, &self->link);

@@ -12,6 +12,7 @@ static void save_last(trainer *t, bool finished, const char *weights_hash) {
     enum { ATTEMPTS = 3 };
     snapshot_request request = {finished ? "final" : "stop", finished && t->saving.every.unit == EVERY_NEVER,
                                 .last = true};
+    t->steering.saved_step = t->state.run.step; /* so that a rescue does not save it again */
     if (!t->saves_at_end)
         snapshots_await_saved(t->snapshots);
     for (int attempt = 1; t->saves_at_end && (attempt == 1 || snapshots_failure(t->snapshots)); attempt++) {
@@ -22,6 +23,21 @@ static void save_last(trainer *t, bool finished, const char *weights_hash) {
         snapshots_begin(t->snapshots, request, weights_hash);
         snapshots_await_saved(t->snapshots);
     }
+}
+
+void ending_rescue(trainer *t) {
+    const int64_t step = t->state.run.step;
+    snapshots_await_saved(t->snapshots);
+    if (step != t->steering.saved_step || snapshots_failure(t->snapshots))
+        save_last(t, false, NULL);
+    if (t->layout.speaks && json_get_flag(t->stage->rescue, "stops")) {
+        const bool is_whole = !snapshots_are_sharded(&t->config);
+        const figure hash = hash_hex(is_whole ? parameters_hash(&t->engine->model->parameters) : 0);
+        event_send_once(t->stage, "stopped",
+                        json_build("{sI ss?}", "step", step, "weights_hash", is_whole ? hash.text : NULL), EVENT_LAST);
+    }
+    events_flush(t->stage, -1);
+    stage_tell(t->stage, message_new("end", step, json_build("{ss}", "outcome", "stopped")));
 }
 
 static void meet_at_end(trainer *t) {
@@ -49,6 +65,7 @@ static void save_and_end(trainer *t, bool finished) {
 
 /* Any replica's failure ends the run at once, so all wait until the last good checkpoint is on disk. */
 static void prepare_to_fail(trainer *t) {
+    t->stage->on_wait = NULL;
     snapshots_await_saved(t->snapshots);
     events_flush(t->stage, -1);
     meet_at_end(t);
@@ -62,21 +79,34 @@ static bool lost_its_servers(trainer *t, error *err) {
     return remote_check_outcome(&t->remote, err);
 }
 
-bool ending_diverge(trainer *t, error *err) {
+/* `steps` says which were not finite. */
+static bool fail_as_diverged(trainer *t, const char *steps, error *err) {
     prepare_to_fail(t);
     return fail(err, ERR_SYSTEM,
-                "the loss or the gradient was not finite for %d steps in a row, up to step %" PRId64
+                "the loss or the gradient was not finite for %s, up to step %" PRId64
                 "; the run has diverged, so try a lower trainer.lr in another run.dir, with run.from for an "
                 "early checkpoint%s",
-                MOST_FAILED_IN_A_ROW, t->state.run.step,
+                steps, t->state.run.step,
                 t->state.run.scaling.scale > 0 ? "; or the model may pass fp16's range, which bf16 would hold" : "");
 }
 
+bool ending_diverge(trainer *t, error *err) {
+    return fail_as_diverged(t, path_format("%d steps in a row", MOST_FAILED_IN_A_ROW).text, err);
+}
+
+/* One last step that fails may be its rows' fault. With more, the weights are not to pass for a trained model. */
+static bool check_last_steps(trainer *t, error *err) {
+    const run_state *run = &t->state.run;
+    const int64_t failed = __builtin_popcountll((uint64_t)run->recent_failures),
+                  recent = MAX(MIN(run->step, RECENT_STEPS), failed);
+    if (run->failed_in_a_row < 2 && 2 * failed <= recent)
+        return true;
+    return fail_as_diverged(t, path_format("%" PRId64 " of the last %" PRId64 " steps", failed, recent).text, err);
+}
+
 static void take_last_measures(trainer *t) {
-    const int64_t failed = t->state.run.failed_in_a_row;
-    if (failed && t->layout.speaks)
-        event_warn(t->stage, "the last %" PRId64 " steps were not finite and were skipped; the run may have diverged",
-                   failed);
+    if (t->state.run.failed_in_a_row && t->layout.speaks)
+        event_warn(t->stage, "the last step was not finite and was skipped; the run may have diverged");
     evaluation_validate(t, true);
     evaluation_test(t);
     if (!t->remote.abandoned)
@@ -84,6 +114,8 @@ static void take_last_measures(trainer *t) {
 }
 
 bool ending_conclude(trainer *t, bool stops, error *err) {
+    if (!stops && !check_last_steps(t, err))
+        return false;
     if (!stops)
         take_last_measures(t);
     if (t->remote.timed_out)

@@ -68,6 +68,8 @@ static void attend(void *context, int awaited) {
     stage_attend(owner);
     if (owner->finishing) /* the run is over, and the others may be gone */
         _exit(0);
+    if (owner->on_wait && awaited >= 0)
+        owner->on_wait(owner->wait_context);
 }
 
 /* Otherwise one team serves as two. */

@@ -3,9 +3,10 @@
 #include "ending.h"
 #include "evaluation.h"
 #include "reporting.h"
+#include "rescue.h"
 #include "step.h"
 
-static void save(trainer *t, const char *reason) {
+void loop_save(trainer *t, const char *reason) {
     if (!t->snapshots)
         return;
     /* Whoever asked for the last one is waiting to hear how it went. */
@@ -18,15 +19,17 @@ static void save(trainer *t, const char *reason) {
 
 /* All but stopping and pausing. */
 static void carry_out(trainer *t, step_orders given) {
-    const run_state *run = &t->state.run;
+    run_state *run = &t->state.run;
+    run->owes_evaluation = given.evaluate; /* for a checkpoint that is taken in the middle of it */
     const bool best = given.evaluate && evaluation_validate(t, true);
+    run->owes_evaluation = given.evaluate && t->remote.abandoned;
     steering_evaluated(&t->steering, t->held_out_batches[SPLIT_VALID] > 0);
     if (given.stop)
         return;
     /* While updates fail the weights stand still, and saving them would only push older checkpoints out. */
     given.save &= run->failed_in_a_row == 0 || given.save_was_asked;
     if (given.save || (best && t->saving.every.unit != EVERY_NEVER))
-        save(t, given.save ? "scheduled" : "best");
+        loop_save(t, given.save ? "scheduled" : "best");
     if (given.save)
         chore_restart(&t->saving);
 }
@@ -49,6 +52,7 @@ static bool pause_here(trainer *t) {
     while (given.pause && !given.stop) {
         snapshots_await_saved(t->snapshots);
         steering_await_order(&t->steering);
+        rescue_if_asked(t);
         given = vote_without_a_step(t);
         carry_out(t, given);
     }
@@ -65,9 +69,12 @@ bool loop_train(trainer *t, const course *way, error *err) {
     t->steering = steering_new(t->stage, run, t->snapshots);
     report_start(t);
     way->start(t);
+    rescue_prepare(t);
     reducer_join(&t->reducer);
     if (run->valid_step < 0)
         evaluation_validate(t, false);
+    if (run->owes_evaluation)
+        carry_out(t, (step_orders){.evaluate = true});
     /* A run that was paused when it rolled back is paused still. */
     bool stops = run->step < t->steps && vote_without_a_step(t).pause && pause_here(t);
     while (!stops && !way->is_finished(t)) {
@@ -77,6 +84,7 @@ bool loop_train(trainer *t, const course *way, error *err) {
         if (way->is_finished(t)) /* the ending evaluates and saves anyway */
             break;
         carry_out(t, given);
+        rescue_if_asked(t);
         stops = given.stop || (given.pause && pause_here(t));
     }
     return ending_conclude(t, stops, err);

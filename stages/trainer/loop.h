@@ -13,4 +13,7 @@ typedef struct {
 
 extern const course fixed_group_course;
 
+/* Begins a save of the state as it is. */
+void loop_save(trainer *t, const char *reason);
+
 bool loop_train(trainer *t, const course *way, error *err);

@@ -79,7 +79,7 @@ int main(int argc, char **argv) {
                                      {0}},
         .commands = "run|check|data|eval",
         .facts = "model|export",
-        .orders = "save|evaluate|pause|continue",
+        .orders = "save|evaluate|pause|continue|rescue",
         .spans_hosts = true,
         .ranked = true,
         .common_segment = true,

@@ -217,6 +217,15 @@ static void judge_last_weights(trainer *t, const json_t *order, bool stops) {
         event_warn(t->stage, "this peer's last weights %s", doubt);
 }
 
+void member_return_to_shared_weights(trainer *t) {
+    member_send_held_record(t);
+    if (local_steps(t) > 0) {
+        snapshots_await_copy(t->snapshots);
+        member_revert_weights(t->member, &t->state);
+        open_next_round(t->member);
+    }
+}
+
 static step_orders work(trainer *t) {
     swarm_member *self = t->member;
     step_orders given = {0};
@@ -233,12 +242,7 @@ static step_orders work(trainer *t) {
         t->dialogue.waited_seconds = 0;
     }
     self->due = given.save || given.evaluate ? (step_orders){0} : self->due;
-    member_send_held_record(t);
-    if (local_steps(t) > 0) {
-        snapshots_await_copy(t->snapshots);
-        member_revert_weights(self, &t->state);
-        open_next_round(self);
-    }
+    member_return_to_shared_weights(t);
     return given;
 }
 

@@ -61,3 +61,6 @@ int64_t member_lend(swarm_member *self, stage *owner, const state_table *state);
 void member_end_loan(swarm_member *self, const state_table *state);
 void member_adopt(state_table *state, const float *tensors);
 int64_t member_state_bytes(const state_table *state);
+
+/* Drops DiLoCo's inner steps since the last round, since only the weights that all peers share are saved. */
+void member_return_to_shared_weights(trainer *t);

@@ -17,6 +17,8 @@ static const struct {
                SCALAR(steps),
                SCALAR(updates),
                SCALAR(failed_in_a_row),
+               SCALAR(recent_failures),
+               SCALAR(owes_evaluation),
                SCALAR(valid_step),
                SCALAR(test_step),
                SCALAR(valid_loss),
@@ -47,6 +49,11 @@ void state_init(state_table *state, model *of, const optimizer_settings *optimiz
             if (suffix && view_trains(view))
                 PUSH(&state->tensors, (state_tensor){text_format("%s.%s", view->name, suffix), view, which});
     }
+}
+
+void state_note_step(run_state *run, bool failed) {
+    run->failed_in_a_row = failed ? run->failed_in_a_row + 1 : 0;
+    run->recent_failures = (run->recent_failures * 2 + failed) % (1 << RECENT_STEPS);
 }
 
 json_t *state_scalars(const state_table *state) {

@@ -9,12 +9,16 @@
 /* So that a count of steps or batches can always go on. */
 #define MOST_STEPS (INT64_MAX / 2)
 
+enum { RECENT_STEPS = 10 };
+
 typedef struct {
     int64_t step;                  /* the last one done */
     int64_t steps;                 /* the length that the schedule was laid over */
     int64_t updates;               /* applied, which is Adam's count */
     int64_t skipped;               /* updates that were not applied */
     int64_t failed_in_a_row;       /* steps with a gradient that was not finite */
+    int64_t recent_failures;       /* a bit for each of the last RECENT_STEPS, set if it was such a step */
+    int64_t owes_evaluation;       /* 1 while this step's validation is due and not done */
     int64_t valid_step, test_step; /* last evaluated, or -1 */
     double valid_loss, best_loss;  /* NaN before the first */
     loss_scale scaling;
@@ -40,6 +44,9 @@ typedef struct {
 
 /* The state before step 1. */
 void state_init(state_table *state, model *of, const optimizer_settings *optimizer);
+
+/* Counts a step that had targets. It `failed` if its loss or gradient was not finite. */
+void state_note_step(run_state *run, bool failed);
 
 json_t *state_scalars(const state_table *state);
 

@@ -8,6 +8,7 @@ steering steering_new(stage *owner, const run_state *run, snapshots *saves) {
     return (steering){owner,
                       run,
                       saves,
+                      .saved_step = run->step,
                       .to_save = json_array(),
                       .saving = json_array(),
                       .to_evaluate = json_array(),
@@ -66,6 +67,11 @@ static void take_orders(steering *self) {
             answer(self, order, json_build("{sb}", "paused", false));
         }
     }
+}
+
+bool steering_save_is_asked(steering *self) {
+    take_orders(self);
+    return json_array_size(self->to_save) > 0;
 }
 
 static bool retry_is_due(const steering *self) {

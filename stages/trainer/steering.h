@@ -18,7 +18,7 @@ typedef struct {
     bool pausing;
     json_t *to_save, *saving, *to_evaluate, *to_pause; /* orders that have no answer yet */
     bool save_begun;
-    int64_t saved_step;
+    int64_t saved_step; /* of the last save that was begun, or else the step that this process started from */
     double retry_time, retry_seconds; /* 0 unless the last save failed */
 } steering;
 
@@ -29,6 +29,8 @@ void steering_vote(steering *self, step_orders due, json_t *sums);
 step_orders steering_read_votes(const json_t *sums);
 /* An averager has the last word on saving, evaluating and stopping. */
 step_orders steering_read_verdict(const json_t *verdict);
+
+bool steering_save_is_asked(steering *self);
 
 /* Once a vote's evaluation is over, or was not possible. */
 void steering_evaluated(steering *self, bool possible);

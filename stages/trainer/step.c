@@ -110,13 +110,13 @@ const char *step_judge(trainer *t, const open_step *step) {
         return "no row has a target";
     const bool rescaled = run->scaling.scale > 0 && loss_scale_advance(&t->settings.loss_scale, &run->scaling, !finite);
     if (finite) {
-        run->failed_in_a_row = 0;
+        state_note_step(run, false);
         return spiked ? "the loss spiked" : NULL;
     }
     const bool loss_is_finite = isfinite(json_get_figure(sums, "loss"));
     if (rescaled && loss_is_finite) /* the scale's search for its level, which is no failure */
         return "the gradient overflowed fp16, so the loss scale is halved";
-    run->failed_in_a_row++;
+    state_note_step(run, true);
     return "the loss or the gradient is not finite";
 }
 
@@ -135,6 +135,7 @@ void step_update(trainer *t, optimizer_step update, const char *skipped, step_fa
 json_t *step_commit(trainer *t, open_step *step) {
     run_state *run = &t->state.run;
     step_facts *facts = &step->facts;
+    t->state_is_changing = true;
     const json_t *sums = json_object_get(step->verdict, "sums");
     const optimizer_step update = {facts->lr, json_get_figure(step->verdict, "scale"),
                                    .gradient = reducer_gradient(&t->reducer)};
@@ -146,5 +147,7 @@ json_t *step_commit(trainer *t, open_step *step) {
     json_decref(run->cursor);
     run->cursor = json_incref(step->batch.cursor);
     feed_release(&t->feed, &step->batch);
-    return report_step_fields(t, facts, step->verdict, step->start_time);
+    json_t *fields = report_step_fields(t, facts, step->verdict, step->start_time);
+    t->state_is_changing = false;
+    return fields;
 }

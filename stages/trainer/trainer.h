@@ -2,7 +2,7 @@
  *
  * These have the whole trainer:
  *   startup.h      from the options to go
- *   loop.h         the steps, and what lies between them; evaluation.h and ending.h are parts of that
+ *   loop.h         the steps, and what lies between them; evaluation.h, ending.h and rescue.h are parts of that
  *   step.h         one step
  *   reporting.h    what the logger is told
  *   member.h       a swarm's course, in place of one step after another
@@ -79,6 +79,7 @@ typedef struct {
 
     /* While it trains. */
     steering steering;
+    bool state_is_changing;      /* from a verdict to the end of its update */
     struct swarm_member *member; /* NULL outside a swarm */
     speed_meter speed;
     chore saving, evaluating, inspecting;

@@ -116,9 +116,19 @@ def test_a_logger_of_the_earlier_protocol_is_swapped_in(tmp_path):
     copy = tmp_path / "copy.jsonl"
     said = run.ctl("swap", "logger", f"{sys.executable} {Path(__file__).with_name('python_logger.py')} --path={copy}")
     assert "has no use for logger.tensorboard" in said
+    run.wait_for_step(last_step(run) + 5).ctl("swap", "logger", "gradpipe-logger")
+    assert "logger.record" not in run.pids()
     run.ctl("stop")
+    first, second = (record["step"] for record in run.records("swap"))
     theirs = [record["step"] for record in map(json.loads, copy.open()) if record["event"] == "step"]
-    assert run.series("step") + theirs == list(range(1, run.checkpoints()[-1] + 1))
+    assert theirs == list(range(first + 1, second + 1))
+    assert run.series("step") == list(range(1, run.checkpoints()[-1] + 1))
+
+
+def test_the_record_is_kept_beside_a_logger_that_the_manifest_names(tmp_path):
+    run = Run(tmp_path, logger__command=f"{sys.executable} {Path(__file__).with_name('python_logger.py')}")
+    assert "loss" not in run.run(f"logger.path={tmp_path / 'copy.jsonl'}").output.stdout
+    assert run.series("step") == [1, 2, 3, 4, 5, 6] and "logger.record" not in (run.folder / "run.pipe").read_text()
 
 
 CRASHES = 'case $1 in --describe|--check) exec gradpipe-STAGE "$@";; esac; echo no cheese >&2; exit 3'

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from group import ENDLESS, Group, Network, assert_same_maths, assert_stopped_as_undisturbed, uneven, with_dropout
-from harness import GRADPIPE, PATIENCE_SECONDS, STORIES, Run, gradpipe, refused
+from harness import BIN, GRADPIPE, PATIENCE_SECONDS, ROOT, STORIES, Run, gradpipe, refused, wait_until
 from resnets import resnet_run
 
 LONG = pytest.mark.long
@@ -290,6 +291,50 @@ def test_under_srun_nothing_needs_setting(tmp_path):
     alone = Run(tmp_path)
     gradpipe("run", alone.manifest, env=os.environ | batch_script)
     assert "hosts" not in alone.records("start")[0]
+
+
+SRUN = """#!/bin/sh
+export SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2
+SLURM_PROCID=1 "$@" &
+SLURM_PROCID=0 "$@"
+first=$?
+wait $!
+second=$?
+exit $((first > second ? first : second))
+"""
+
+
+def test_the_batch_script_is_requeued_after_a_signal_and_not_after_ctl_stop(tmp_path):
+    """The job comes from a shell of `srun --pty`, whose variable it inherits."""
+    for name, text in {"srun": SRUN, "scontrol": f'#!/bin/sh\necho "$@" >>{tmp_path}/asked\n'}.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    slurm = {"PATH": f"{tmp_path}:{BIN}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_PTY_PORT": "40000"}
+    run = Group(tmp_path, run__hosts=None, **ENDLESS)
+    command = ["sh", ROOT / "examples/multi-host.sbatch", run.manifest]
+    for starts, code in enumerate([3, 75], 1):
+        with subprocess.Popen(
+            command, env=os.environ | slurm, stdout=subprocess.DEVNULL, start_new_session=True
+        ) as job:
+            try:
+                wait_until(lambda starts=starts: len(run.records("start")) == starts or job.poll(), "the start")
+                run.ctl("stop") if code == 3 else os.kill(run.status()["pid"], signal.SIGTERM)
+                assert job.wait(PATIENCE_SECONDS) == code
+            finally:
+                if job.poll() is None:
+                    os.killpg(job.pid, signal.SIGKILL)
+        assert (tmp_path / "asked").exists() == (code == 75)
+    assert (tmp_path / "asked").read_text() == "requeue 7\n"
+    assert [record["hosts"] for record in run.records("start")] == [2, 2]
+
+
+def test_a_command_in_a_shell_of_srun_runs_alone(tmp_path):
+    slurm = {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0", "SLURM_PTY_PORT": "40000"}
+    run, (screen, terminal) = Run(tmp_path, run__rejoin_timeout="1s"), os.openpty()
+    command = ["setsid", "--ctty", "--wait", GRADPIPE, "run", run.manifest]
+    subprocess.run(command, env=os.environ | slurm, stdin=terminal, capture_output=True, check=True)
+    os.close(screen), os.close(terminal)
+    assert "hosts" not in run.records("start")[0]
 
 
 def test_the_shipped_manifest_runs(tmp_path):

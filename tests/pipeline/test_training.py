@@ -100,6 +100,16 @@ def test_a_gradient_that_is_not_finite_is_skipped_but_not_for_ever(tmp_path, rep
     assert [record["step"] for record in run.records("skip")] == [1, *range(3, 23)]
     assert math.isfinite(run.series("grad_norm")[1])
     assert "not finite for 20 steps in a row" in run.output.stderr.splitlines()[-1]
+    if replicas > 1:
+        return
+    for number, (rows, failed) in enumerate(
+        [(".xxxxxxxxx", 9), ("..xxxxxxxxx.", 9), ("........xx", 2), ("x..x.....x", 0)]
+    ):
+        write_records(data, [poisoned if row == "x" else good for row in rows])
+        short = Run(tmp_path, f"short{number}", run__model=model, loader__data=data, loader__batch=1, run__steps=None)
+        short.run("loader.shuffle=false", "run.epochs=1", code=1 if failed else 0)
+        assert (short.folder / "final").exists() == (not failed)
+        assert not failed or f"not finite for {failed} of the last 10 steps" in short.output.stderr
 
 
 def test_the_plan_is_the_real_peak(tmp_path):

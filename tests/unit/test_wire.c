@@ -5,6 +5,7 @@
 
 #include "base/random.h"
 #include "wire/lifeline.h"
+#include "wire/link_endpoint.h"
 #include "wire/port.h"
 
 static json_t *sample_message(void) {
@@ -135,8 +136,19 @@ TEST(ports_name_the_sender_and_drop_other_generations) {
     folder_remove(folder.text);
 }
 
+/* 127.2 is no address to inet_pton, so it goes the way of a name, with no name server to ask. */
+TEST(a_listener_takes_the_address_of_its_hosts_name) {
+    figure address;
+    error err;
+    assert_ok(link_listen_address("127.2", &address, &err), &err);
+    assert_string_equal(address.text, "127.0.0.2");
+    assert_ok(link_listen_address("localhost", &address, &err), &err);
+    assert_string_equal(address.text, "127.0.0.1");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_listener_takes_the_address_of_its_hosts_name),
         cmocka_unit_test(messages_survive_the_wire_and_damage_is_an_error),
         cmocka_unit_test(a_message_gets_no_memory_for_values_that_it_only_announces),
         cmocka_unit_test(a_lifeline_never_blocks_and_keeps_the_last_words),
