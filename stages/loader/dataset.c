@@ -243,7 +243,8 @@ bool loader_read_data(loader *self, error *err) {
         return false;
     if (!self->framing.size)
         stage_resolve(self->stage, "seq_len", "%" PRId64, self->settings.seq_len);
-    cache_folder_trim(loader_cache_folder(self).text, self->settings.cache_limit_bytes);
+    if (settings_name_files(&self->settings))
+        cache_folder_trim(loader_cache_folder(self).text, self->settings.cache_limit_bytes);
     bound_files(&self->files);
     loader_publish_tokenizer(self);
     return true;

@@ -85,10 +85,8 @@ static bool find_files(loader *self, error *err) {
     const loader_settings *settings = &self->settings;
     const file_path cache_folder = loader_cache_folder(self);
     const data_files_settings how = {settings, stage_command_is(self->stage, "eval"), cache_folder.text, self->stage};
-    for (data_split key = 0; key < SPLIT_COUNT; key++)
-        if (settings->sources[key].count && !sources_are_synthetic(&settings->sources[key]) &&
-            !cache_folder_prepare(settings->cache, err))
-            return blame(err, settings->cache ? "cache" : split_keys[key]);
+    if (settings_name_files(settings) && !cache_folder_prepare(settings->cache, err))
+        return settings->cache ? blame(err, "cache") : false;
     return data_files_find(&how, self->parts, &self->ignored, err);
 }
 

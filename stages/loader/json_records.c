@@ -13,9 +13,12 @@ static bool is_too_large(const char *number) {
     return !number[strspn(number, "+-.eE" DIGITS)] && isinf(strtod(number, &end)) && !*end;
 }
 
-/* Copies the text with those numbers respelled. It keeps the lines, so that an error names the right one. */
+/* Copies the text with those numbers respelled. It keeps the lines, so that an error names the right one. A
+ * number in a tool call's arguments is left to fail, since a template would write its digits in quotes. */
 static buffer respell_numbers(const char *text, size_t size) {
     buffer out = {0}, word = {0};
+    int64_t argument_depth = 0;
+    bool follows_arguments = false;
     for (size_t at = 0, end; at < size; at = end) {
         end = at + 1;
         if (text[at] == '"') {
@@ -28,9 +31,13 @@ static buffer respell_numbers(const char *text, size_t size) {
         }
         word.count = 0;
         buffer_append(&word, text + at, end - at);
+        if (argument_depth || follows_arguments)
+            argument_depth += (text[at] == '{') - (argument_depth && text[at] == '}');
+        follows_arguments =
+            text_equal(word.items, "\"arguments\"") || (follows_arguments && strchr(": \t\n", text[at]));
         if (text_equal(word.items, "NaN") || text_equal(word.items + (*word.items == '-'), "Infinity"))
             buffer_print(&out, "null");
-        else if (is_too_large(word.items))
+        else if (!argument_depth && is_too_large(word.items))
             buffer_print(&out, "\"%s\"", word.items);
         else
             buffer_append(&out, word.items, word.count);
@@ -48,6 +55,13 @@ json_t *json_records_load(const char *text, size_t size, json_error_t *problem) 
     value = json_loadb(respelled.items, respelled.count, flags, problem);
     free(respelled.items);
     return value;
+}
+
+bool json_has_huge_number(const json_t *text) {
+    json_error_t problem;
+    json_t *value = json_is_string(text) ? json_loads(json_string_value(text), 0, &problem) : json_null();
+    json_decref(value);
+    return !value && json_error_code(&problem) == json_error_numeric_overflow;
 }
 
 bool json_is_python_literal(const char *text, size_t size) {

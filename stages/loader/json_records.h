@@ -8,6 +8,12 @@
  * error, since one value would be lost. */
 json_t *json_records_load(const char *text, size_t size, json_error_t *problem);
 
+/* Whether the value is JSON text that holds such a number. */
+bool json_has_huge_number(const json_t *text);
+#define HUGE_ARGUMENT_CAUSE                                                                                       \
+    "a tool call's arguments hold a number beyond 64 bits, which cannot be rendered as it is written; make it a " \
+    "string"
+
 /* For the only value of a file: a new array of the records that it holds, in any of pandas' layouts, as an object of
  * lists, or as its one list of objects. NULL if it is a record itself, or none of those. */
 json_t *json_records_unwrap(const field_rules *rules, json_t *value);

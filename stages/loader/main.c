@@ -62,13 +62,13 @@ static const option options[] = {
     {"shuffle", AT(shuffle), .fallback = "true", .help = "A new order of the rows each epoch; false is file order."},
     {"drop_last", AT(drop_last), .fallback = "false", .training_only = true,
      .help = "Leave out an epoch's last step if it would be short."},
-    {"encoding", AT(encoding),
+    {"encoding", AT(encoding), .resume = RESUME_FREE, /* as for the next two, the data's fingerprint guards the rows */
      .help = "The encoding of text files, by any name that iconv knows, such as windows-1252. Unset, it is UTF-8. A "
              "byte-order mark overrules it."},
-    {"separator", AT(separator),
+    {"separator", AT(separator), .resume = RESUME_FREE,
      .help = "What parts a table's cells: one character, or tab, comma, semicolon, space or pipe. Unset, it follows "
              "the file."},
-    {"quoting", AT(quoting), .fallback = "auto", .choices = "auto|true|false",
+    {"quoting", AT(quoting), .fallback = "auto", .choices = "auto|true|false", .resume = RESUME_FREE,
      .help = "Whether quotes in a table enclose cells, or are text like any other; auto follows the file."},
     {"text_field", AT(text_field),
      .help = "The field or column that holds a record's text, or a chat's turns, where detection is not enough. "

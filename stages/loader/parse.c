@@ -54,6 +54,8 @@ static bool parse_json(parser *p, const char *text, size_t size, bool spans_line
         note_misencoding(p);
         return fail(err, ERR_INPUT, "invalid JSON: %s%s", problem.text, p->hopeless ? "; " ENCODING_ADVICE : "");
     }
+    if (code == json_error_numeric_overflow)
+        return fail(err, ERR_INPUT, HUGE_ARGUMENT_CAUSE);
     p->hopeless = spans_lines && code != json_error_duplicate_key && !text_starts(problem.text, "invalid Unicode");
     if (json_is_python_literal(text, size))
         return fail(err, ERR_INPUT, "the record " PYTHON_LITERAL_ADVICE);

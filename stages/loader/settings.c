@@ -11,6 +11,13 @@ bool sources_are_synthetic(const text_list *sources) {
     return sources->count == 1 && text_equal(sources->items[0], "synthetic");
 }
 
+bool settings_name_files(const loader_settings *settings) {
+    bool names_files = false;
+    for (data_split each = 0; each < SPLIT_COUNT; each++)
+        names_files |= settings->sources[each].count && !sources_are_synthetic(&settings->sources[each]);
+    return names_files;
+}
+
 int64_t settings_class_count(const loader_settings *settings) {
     return settings->classes.count == 1 ? MAX(label_number(settings->classes.items[0]), 0) : 0;
 }
@@ -26,14 +33,11 @@ char settings_separator(const loader_settings *settings) {
 }
 
 static bool check_file_keys(const loader_settings *settings, error *err) {
-    bool has_files = false;
-    for (data_split each = 0; each < SPLIT_COUNT; each++)
-        has_files |= settings->sources[each].count && !sources_are_synthetic(&settings->sources[each]);
     const char *set = settings->encoding    ? "encoding"
                       : settings->separator ? "separator"
                       : settings->quoting   ? "quoting"
                                             : NULL;
-    if (set && !has_files)
+    if (set && !settings_name_files(settings))
         return fail_key(err, set, "says how files are written, and the run reads none");
     if (settings->encoding && !text_encoding_is_known(settings->encoding))
         return fail_key(err, "encoding", "%s is not among the encodings that `iconv -l` lists", settings->encoding);

@@ -25,6 +25,8 @@ typedef struct {
 /* The option that names each split's files. */
 extern const char *const split_keys[SPLIT_COUNT];
 bool sources_are_synthetic(const text_list *sources);
+/* Whether any split is read from files. */
+bool settings_name_files(const loader_settings *settings);
 
 /* The character that loader.separator names; 0 if it is unset, or names none. */
 char settings_separator(const loader_settings *settings);

@@ -120,11 +120,13 @@ static void seek_header(header_search *best, csv_row *row, char separator, const
 }
 
 static header_search seek_any_header(const table_source *source, char first, csv_row *row) {
-    header_search best = {.separator = source->files->separator ? source->files->separator : first};
-    const char tried = best.separator;
-    seek_header(&best, row, tried, source);
+    header_search best = {0};
+    if (source->files->separator)
+        first = source->files->separator;
+    best.separator = first;
+    seek_header(&best, row, first, source);
     for (const char *other = separators; *other && !source->files->separator; other++)
-        if (*other != tried)
+        if (*other != first)
             seek_header(&best, row, *other, source);
     return best;
 }

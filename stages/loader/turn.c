@@ -2,6 +2,8 @@
 
 #include <strings.h>
 
+#include "json_records.h"
+
 #define REASONING_NAMES "reasoning_content|thinking|reasoning"
 /* With false or 0, each of these makes a turn context. torchtune's `masked` does so with true. */
 #define LEARNED_NAMES "weight|train|training|trainable|learn|loss|has_loss|loss_mask|label"
@@ -119,6 +121,8 @@ static bool add_call(turn_reader *reader, json_t *calls, json_t *written, error 
         json_object_set(function, "arguments", json_object_get(function, "parameters"));
         json_object_del(function, "parameters");
     }
+    if (!reader->places.arguments_as_text && json_has_huge_number(json_object_get(function, "arguments")))
+        return fail(err, ERR_INPUT, HUGE_ARGUMENT_CAUSE);
     json_object_set_new(function, "arguments", arguments_for(&reader->places, json_object_get(function, "arguments")));
     leave_rest(reader, "tool_calls", call, "function|type|id");
     leave_rest(reader, "tool_calls.function", function, "name|arguments");

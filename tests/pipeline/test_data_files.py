@@ -132,6 +132,13 @@ def test_a_huge_integer_leaves_every_value_as_written(tmp_path):
     assert f"NaN {2**64}".encode() in bytes(id for id in run.rows()[0]["input_ids"] if id < 256)
 
 
+@pytest.mark.parametrize("arguments", [{"a": {"b": 1}, "n": 2**64}, json.dumps({"n": 2**64})], ids=["object", "text"])
+def test_a_huge_integer_never_gets_quotes_in_a_call(tmp_path, arguments):
+    call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}
+    content = json.dumps({"messages": [{"role": "user", "content": "a"}, call]})
+    refused("data", classifying(tmp_path, "a.jsonl", content, run__task=None).manifest, naming=["beyond 64 bits"])
+
+
 def test_text_that_only_looks_like_records_stays_text(tmp_path):
     prose = ["text, as we know it, is old.\nIt has lasted.\n", '{"a": 1} is JSON.\n', "[1] A note\n", "{braces}\n"]
     (tmp_path / "prose").mkdir()
@@ -269,7 +276,8 @@ def test_parquet_values_are_their_ordinary_text(tmp_path, write_parquet, monkeyp
     (tmp_path / "d").mkdir()
     for index, value in enumerate(values):
         write_parquet(tmp_path / f"d/{index}.parquet", f"SELECT 'a' AS question, {value} AS answer")
-    turns = "[{role: 'user', content: DATE '2024-01-01', name: NULL}, {role: 'assistant', content: DATE '2024-01-02', name: NULL}]"
+    turns = """[{role: 'user', content: DATE '2024-01-01', name: NULL},
+                {role: 'assistant', content: DATE '2024-01-02', name: NULL}]"""
     write_parquet(tmp_path / "d/unnamed", f"SELECT {turns} AS messages")
     run = classifying(tmp_path, "d", run__task=None, loader__seq_len=200)
     assert answers(run) == [*values.values(), "2024-01-02"]
