@@ -88,7 +88,7 @@ static bool branch(stage *self, const char *from, error *err) {
     if (!origin_resolve(from, &kept, err) || !model_locate_on_disk(kept.text, &location, err))
         return false;
     if (!checkpoint_is(location.folder.text))
-        return fail(err, ERR_INPUT, "%s is not a checkpoint; to start from weights alone, use run.model",
+        return fail(err, ERR_INPUT, "%s is not a checkpoint; to start from weights alone, name it as run.model, and unset run.from",
                     origin_source(location.folder.text, &kept) ? kept.text : location.folder.text);
     bool ok =
         checkpoint_read_index(location.folder.text, &index, err) && verify(self, location.folder.text, index, err);
@@ -107,7 +107,7 @@ static bool protect_final(stage *self, int64_t final_step, int64_t found, error 
     if (found < 0 ? self->was_finished || steps != final_step : steps < final_step)
         return fail(err, ERR_INPUT,
                     "%s finished at step %" PRId64
-                    " and has no whole checkpoint of that step; start a new run with run.model=%s",
+                    " and has no whole checkpoint of that step; start a new run in another run.dir, with run.model=%s",
                     self->folder, final_step, path_join(self->folder, RUN_FINAL).text);
     event_warn(self, "step %" PRId64 " has no whole checkpoint, so the steps after %" PRId64 " are trained again",
                final_step, MAX(found, 0));

@@ -121,7 +121,7 @@ static source_state refuse_difference(source_rows *self, error *err) {
     self->differs = true;
     error_set(err, ERR_INPUT,
               "the command does not repeat itself: %s %s records that it printed before, so the run cannot go on from "
-              "there; make it print the same lines each time, or branch with run.from",
+              "there; make it print the same lines each time, or branch into another run.dir with run.from",
               self->read.records < self->wanted.records ? "it ended before the" : "these are not the first",
               figure_count(self->wanted.records).text);
     return SOURCE_FAILED;

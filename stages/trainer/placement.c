@@ -39,7 +39,7 @@ bool placement_check(const placement_settings *settings, const layout_settings *
                      error *err) {
     const int wanted = wanted_device(settings);
     if (settings->kernels != KERNELS_AUTO && (settings->kernels == KERNELS_CUDA) != (wanted == DEVICE_CUDA))
-        return fail_key(err, "kernels", "is not a table of run.device = %s; leave it unset",
+        return fail_key(err, "kernels", "is not a table of run.device = %s; `trainer.kernels=` unsets it",
                         wanted == DEVICE_CUDA ? "cuda" : "cpu");
     const gpu_backend *backend;
     int gpus = 0;

@@ -100,7 +100,7 @@ static bool follow_checkpoint(trainer *self, error *err) {
     }
     if (config->adapter.config || tune_asks_for_adapter(self->stage, &self->settings.tune))
         return fail(err, ERR_INPUT,
-                    "%s trained every weight, and so does its branch; to adapt it, name it as run.model",
+                    "%s trained every weight, and so does its branch; to adapt it, name it as run.model, and unset run.from",
                     self->settings.from);
     if (!model_config_read(saved.config_path.text, &whole, err))
         return false;
