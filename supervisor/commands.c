@@ -87,9 +87,15 @@ int run_main(int argc, char **argv) {
     }
     const file_path final = path_join(folder, RUN_FINAL);
     const bool has_model = path_exists(final.text);
-    text_print_line(stdout, "%s at step %" PRId64 "; %s in %s",
+    json_t *best = has_model ? run_best_stamp(folder) : NULL;
+    char *better = best ? text_format("; step %" PRId64 " validated better, and is in %s",
+                                      json_get_integer(best, "step", 0), path_join(folder, RUN_BEST).text)
+                        : text_copy("");
+    text_print_line(stdout, "%s at step %" PRId64 "; %s in %s%s",
                     result.kind == OUTCOME_WAS_FINISHED ? "already finished" : "finished", result.step,
-                    has_model ? "the model is" : "the records are", has_model ? final.text : folder);
+                    has_model ? "the model is" : "the records are", has_model ? final.text : folder, better);
+    free(better);
+    json_decref(best);
     return 0;
 }
 

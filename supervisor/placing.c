@@ -71,11 +71,14 @@ static bool settle(const pipeline *line, bool is_run, host_place *out, error *er
     if (keys->leader && !read_leader(keys->leader, out, err))
         return false;
     if (out->count == 1 && keys->host_rank > 0)
-        return fail_key(err, "run.host_rank", "is %" PRId64 ", but there is one host; set run.hosts, with run.leader and run.key", keys->host_rank);
+        return fail_key(err, "run.host_rank",
+                        "is %" PRId64 ", but there is one host; set run.hosts, with run.leader and run.key",
+                        keys->host_rank);
     const bool key_is_idle = keys->key && !pipeline_uses(line, "run.key");
     if (out->count == 1 && keys->hosts == OPTION_UNSET && !under_srun && (keys->leader || key_is_idle))
         return fail_key(err, keys->leader ? "run.leader" : "run.key", "joins several hosts; set run.hosts%s",
-                        keys->leader ? " and run.key" : " and run.leader, or a key that uses it, such as trainer.remote");
+                        keys->leader ? " and run.key"
+                                     : " and run.leader, or a key that uses it, such as trainer.remote");
     if (out->count == 1 || !is_run)
         return true;
     if (!settle_rank(keys, under_srun, out, err))

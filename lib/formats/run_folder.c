@@ -121,7 +121,7 @@ static bool discard_drafts(const char *folder, const char *names_pattern, const 
 
 bool run_sweep_drafts(const char *folder, error *err) {
     const file_path checkpoints = path_join(folder, RUN_CHECKPOINTS);
-    return discard_drafts(folder, "@(" RUN_FINAL "|best)", folder, err) &&
+    return discard_drafts(folder, "@(" RUN_FINAL "|" RUN_BEST ")", folder, err) &&
            discard_drafts(folder, "step-+([0-9])", checkpoints.text, err) &&
            discard_drafts(checkpoints.text, "step-+([0-9])", checkpoints.text, err);
 }
@@ -220,6 +220,16 @@ json_t *run_final_stamp(const char *folder) {
     json_t *stamp;
     error ignored;
     return json_read_file(path_join(folder, RUN_FINAL "/" FINAL_STAMP).text, &stamp, &ignored) ? stamp : NULL;
+}
+
+json_t *run_best_stamp(const char *folder) {
+    json_t *stamp;
+    if (!json_read_file(path_join(folder, RUN_BEST "/" FINAL_STAMP).text, &stamp, &(error){0}))
+        return NULL;
+    if (json_is_number(json_object_get(stamp, "valid_loss")))
+        return stamp;
+    json_decref(stamp);
+    return NULL;
 }
 
 json_t *run_pins(const char *folder) {

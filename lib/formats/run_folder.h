@@ -21,6 +21,7 @@
 #define RUN_CHECKPOINTS "checkpoints"
 #define RUN_ORIGIN "origin"
 #define RUN_FINAL "final"
+#define RUN_BEST "best"
 #define RUN_REPORT "report.html"
 /* For the user's files that stood in the way. */
 #define RUN_KEPT "kept"
@@ -70,5 +71,7 @@ bool run_keep_users_files(const char *folder, error *err);
 file_path run_stamped_value(const char *value);
 /* final/'s stamp, or NULL. */
 json_t *run_final_stamp(const char *folder);
+/* best/'s, with its `step` and `valid_loss`; NULL also for a best/ that is the user's. */
+json_t *run_best_stamp(const char *folder);
 /* What the names that can move, such as a branch on the hub, stood for when the run began. It may be empty. */
 json_t *run_pins(const char *folder);

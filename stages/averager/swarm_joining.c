@@ -170,9 +170,10 @@ static void watch_joining(swarm *self) {
     if (is_refused)
         swarm_give_up(self, ERR_INPUT, "run.key", "cannot join the swarm: %s", trouble);
     if (self->now > self->unheard_time + self->settings.join_timeout && !joining_may_found(self))
-        swarm_give_up(self, ERR_SYSTEM, "",
-                      "could not join the swarm in %s (averager.join_timeout): %s; to go on without it, set `averager.peers=`",
-                      figure_seconds(self->settings.join_timeout).text, trouble);
+        swarm_give_up(
+            self, ERR_SYSTEM, "",
+            "could not join the swarm in %s (averager.join_timeout): %s; to go on without it, set `averager.peers=`",
+            figure_seconds(self->settings.join_timeout).text, trouble);
     if (self->now > self->complained_time + fmin(timeout / 2, 5)) {
         view_record(self, "warning", NULL, "this peer has not joined the swarm yet: %s", trouble);
         self->complained_time = self->now + 6 * timeout;

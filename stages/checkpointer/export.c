@@ -55,7 +55,7 @@ static bool find_source(const char *run, const char *wanted, file_path *out, err
     if (!run_folder_require(run, err))
         return false;
     char *end = "";
-    int64_t step = text_equal(wanted, "best") ? retention_best_step(run) : strtoll(wanted, &end, 10);
+    int64_t step = text_equal(wanted, "best") ? retention_best(run).step : strtoll(wanted, &end, 10);
     json_t *stamp = run_final_stamp(run);
     bool is_final = stamp && json_get_integer(stamp, "step", 0) == step;
     json_decref(stamp);

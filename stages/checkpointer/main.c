@@ -1,5 +1,6 @@
 /* gradpipe-checkpointer: snapshots to durable folders, retention, and final/. */
 #include "base/clock.h"
+#include "best.h"
 #include "export.h"
 #include "formats/model_export.h"
 #include "formats/own_folder.h"
@@ -33,7 +34,7 @@ static const option options[] = {
     {"keep", AT(keep), .fallback = "3", .min = 1, .word = "all", .resume = RESUME_FREE,
      .help = "How many of the newest checkpoints stay, beside the best."},
     {"dtype", AT(dtype), .fallback = "fp32", .choices = DTYPE_CHOICES, .resume = RESUME_FREE,
-     .help = "The type of the weights in final/."},
+     .help = "The type of the weights in final/ and best/."},
     {0},
 };
 
@@ -51,7 +52,8 @@ static bool write_final(stage *self, const json_t *header, const char *source, e
         json_build("{sI ss sO? so}", "step", message_step(header), "dtype", json_get_text(self->values, "dtype"),
                    "weights_hash", json_object_get(header, "weights_hash"), "identity", stamped_identity(self));
     stage_progress(self, message_step(header), "writing " RUN_FINAL);
-    bool ok = model_export(source, path_join(self->folder, RUN_FINAL).text, settings.dtype, stamp, err);
+    bool ok = best_write(self->folder, header, settings.dtype, err) &&
+              model_export(source, path_join(self->folder, RUN_FINAL).text, settings.dtype, stamp, err);
     json_decref(stamp);
     return ok;
 }
@@ -147,7 +149,8 @@ static bool run(stage *self, error *err) {
 int main(int argc, char **argv) {
     const stage_spec spec = {
         .name = "checkpointer",
-        .summary = "Writes checkpoints in the background, prunes them, finds where a run resumes, and writes final/.",
+        .summary = "Writes checkpoints in the background, prunes them, finds where a run resumes, and writes final/ "
+                   "and best/.",
         .options = (const option_group[]){{options, &settings}, {0}},
         .ports = (const port_spec[]){{"snapshots", PORT_IN, .serves = true}, EVENTS_PORT, {0}},
         .commands = "run|check",

@@ -33,15 +33,11 @@ static void survey(standings *known, const char *run_folder, int64_t saved_step)
     *known = now;
 }
 
-static int64_t best_step(const standings *known) {
-    int64_t best = -1;
-    double least = INFINITY;
-    EACH (each, known) {
-        if (each->valid_loss < least) {
-            least = each->valid_loss;
-            best = each->step;
-        }
-    }
+static standing best_of(const standings *known) {
+    standing best = {-1, .valid_loss = INFINITY};
+    EACH (each, known)
+        if (each->valid_loss < best.valid_loss)
+            best = *each;
     return best;
 }
 
@@ -55,7 +51,7 @@ static void remove_checkpoint(const char *run_folder, int64_t step) {
 
 void retention_prune(standings *known, const char *run_folder, int64_t saved_step, int64_t keep) {
     survey(known, run_folder, saved_step);
-    const int64_t best = best_step(known);
+    const int64_t best = best_of(known).step;
     int64_t counted = 0;
     for (size_t i = known->count; i-- > 0;) {
         const standing *each = &known->items[i];
@@ -67,10 +63,10 @@ void retention_prune(standings *known, const char *run_folder, int64_t saved_ste
     }
 }
 
-int64_t retention_best_step(const char *run_folder) {
+standing retention_best(const char *run_folder) {
     standings known = {0};
     survey(&known, run_folder, -1);
-    const int64_t best = best_step(&known);
+    const standing best = best_of(&known);
     free(known.items);
     return best;
 }

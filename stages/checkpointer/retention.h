@@ -20,5 +20,5 @@ typedef VECTOR(standing) standings;
  * newest always stays. */
 void retention_prune(standings *known, const char *run_folder, int64_t saved_step, int64_t keep);
 
-/* The step of the checkpoint with the least validation loss, the earliest of equals; -1 if none was evaluated. */
-int64_t retention_best_step(const char *run_folder);
+/* The checkpoint with the least validation loss, the earliest of equals; its step is -1 if none was evaluated. */
+standing retention_best(const char *run_folder);

@@ -88,7 +88,8 @@ static bool branch(stage *self, const char *from, error *err) {
     if (!origin_resolve(from, &kept, err) || !model_locate_on_disk(kept.text, &location, err))
         return false;
     if (!checkpoint_is(location.folder.text))
-        return fail(err, ERR_INPUT, "%s is not a checkpoint; to start from weights alone, name it as run.model, and unset run.from",
+        return fail(err, ERR_INPUT,
+                    "%s is not a checkpoint; to start from weights alone, name it as run.model, and unset run.from",
                     origin_source(location.folder.text, &kept) ? kept.text : location.folder.text);
     bool ok =
         checkpoint_read_index(location.folder.text, &index, err) && verify(self, location.folder.text, index, err);

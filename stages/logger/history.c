@@ -145,6 +145,8 @@ static void take_step(history *self, const step_line *line) {
 }
 
 static void take_evaluation(history *self, const json_t *record, int64_t step) {
+    if (json_object_get(record, "best_step")) /* not of this step's weights */
+        return;
     bool is_test = text_equal(json_get_text(record, "split"), "test");
     double loss = json_get_figure(record, "loss");
     series_add(&self->curves[is_test ? CURVE_TEST_LOSS : CURVE_VALID_LOSS], step, loss);

@@ -33,7 +33,8 @@ static bool line_stays(sifter *self, size_t size) {
     const bool is_step = step_line_read(&self->figures, self->line, size);
     json_t *record = is_step ? NULL : json_loadb(self->line, size, JSON_ALLOW_NUL, NULL);
     const int64_t step = is_step ? whole_number(self->figures.step) : rollback_step_of(record);
-    const bool is_done = text_equal(json_get_text(record, "event"), "done");
+    /* These follow the last checkpoint, so they come again if the run ends at that step again. */
+    const bool is_done = text_equal(json_get_text(record, "event"), "done") || json_object_get(record, "best_step");
     const bool stays = (is_step || record) && (is_done ? step != self->to.last_step : step <= self->to.kept_step);
     json_decref(record);
     self->highest_step = stays ? MAX(self->highest_step, step) : self->highest_step;

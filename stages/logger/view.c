@@ -86,8 +86,12 @@ static void describe_start(const json_t *record, buffer *out) {
 }
 
 static void describe_evaluation(const json_t *record, buffer *out) {
-    buffer_print(out, "step %" PRId64 "  %s loss %.4f", whole(record, "step"), text_of(record, "split"),
-                 json_get_figure(record, "loss"));
+    buffer_print(out, "step %" PRId64 "  ", whole(record, "step"));
+    if (json_object_get(record, "best_step"))
+        buffer_print(out, "test loss of step %" PRId64 ", the best,", whole(record, "best_step"));
+    else
+        buffer_print(out, "%s loss", text_of(record, "split"));
+    buffer_print(out, " %.4f", json_get_figure(record, "loss"));
     if (json_object_get(record, "perplexity") && !json_object_get(record, "top5_accuracy"))
         buffer_print(out, "  perplexity %.2f", json_get_figure(record, "perplexity"));
     add_as_of_step(step_text_add_scores, record, out);

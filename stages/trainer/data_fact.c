@@ -15,7 +15,9 @@ static bool settle_head(trainer *self, error *err) {
     if (!replaces && config->saved_classes)
         return true;
     if (self->settings.from)
-        return fail_key(err, "run.from", "was trained on other classes; to give it a new head, name it as run.model, and unset run.from");
+        return fail_key(
+            err, "run.from",
+            "was trained on other classes; to give it a new head, name it as run.model, and unset run.from");
     if (stage_command_is(self->stage, "eval"))
         return !self->source.base.has_weights ||
                fail(err, ERR_INPUT, "the model has no head for the data's %zu classes",

@@ -53,11 +53,13 @@ static void save_and_end(trainer *t, bool finished) {
     /* Should the checkpointer die now, a rank that has not had its answer needs the others to be there. */
     if (snapshots_are_sharded(&t->config))
         meet_at_end(t);
+    error err;
+    if (finished && t->saves_at_end && !evaluation_test_best(t, &err))
+        stage_fail(t->stage, &err);
     if (t->layout.speaks)
         event_send_once(t->stage, finished ? "done" : "stopped",
                         json_build("{sI ss}", "step", step, "weights_hash", hash.text), EVENT_LAST);
     reducer_leave(&t->reducer);
-    error err;
     if (!events_confirm(t->stage, &err))
         stage_fail(t->stage, &err);
     stage_tell(t->stage, message_new("end", step, json_build("{ss}", "outcome", finished ? "finished" : "stopped")));

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "formats/run_folder.h"
 #include "reporting.h"
 
 /* The fields of an `eval` record; NULL if remote layers were waited for in vain. */
@@ -70,4 +71,31 @@ void evaluation_test(trainer *t) {
         return;
     report(t, "eval", fields);
     run->test_step = run->step;
+}
+
+/* Rank 0 has heard from the checkpointer, so the others go by what it finds. 0 if there is no best/. */
+static int64_t agree_on_best_step(trainer *t) {
+    json_t *stamp = t->layout.speaks ? run_best_stamp(t->stage->folder) : NULL;
+    json_t *total = dialogue_total(&t->dialogue, t->state.run.step, "best",
+                                   json_build("{s{sI}}", "sums", "step", json_get_integer(stamp, "step", 0)));
+    const double step = json_get_figure(json_object_get(total, "sums"), "step");
+    json_decref(total);
+    json_decref(stamp);
+    return step > 0 && step < (double)t->state.run.step ? (int64_t)step : 0;
+}
+
+bool evaluation_test_best(trainer *t, error *err) {
+    const int64_t step = t->held_out_batches[SPLIT_TEST] ? agree_on_best_step(t) : 0;
+    if (!step)
+        return true;
+    t->stage->on_wait = NULL; /* nothing may save these weights as the last step's */
+    if (!model_load_trained(t->engine->model, path_join(t->stage->folder, RUN_BEST).text, err))
+        return wrap(err, "testing step %" PRId64 ", the best", step);
+    engine_spread_weights(t->engine);
+    json_t *fields = evaluate(t, SPLIT_TEST);
+    if (!fields)
+        return true;
+    json_object_update_new(fields, json_build("{ss sI}", "split", "best_test", "best_step", step));
+    report(t, "eval", fields);
+    return true;
 }

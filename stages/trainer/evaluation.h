@@ -8,6 +8,8 @@
  * which that of weights not yet `trained` never is. */
 bool evaluation_validate(trainer *t, bool trained);
 void evaluation_test(trainer *t);
+/* The same for best/, if there is one. It replaces the weights, so it comes after the last save. */
+bool evaluation_test_best(trainer *t, error *err);
 
 /* All of `gradpipe eval`. */
 bool evaluation_command(trainer *t, error *err);

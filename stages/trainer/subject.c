@@ -99,9 +99,10 @@ static bool follow_checkpoint(trainer *self, error *err) {
         return tuning_check(config, err);
     }
     if (config->adapter.config || tune_asks_for_adapter(self->stage, &self->settings.tune))
-        return fail(err, ERR_INPUT,
-                    "%s trained every weight, and so does its branch; to adapt it, name it as run.model, and unset run.from",
-                    self->settings.from);
+        return fail(
+            err, ERR_INPUT,
+            "%s trained every weight, and so does its branch; to adapt it, name it as run.model, and unset run.from",
+            self->settings.from);
     if (!model_config_read(saved.config_path.text, &whole, err))
         return false;
     model_config_set_saved_classes(config, whole.saved_classes);

@@ -24,7 +24,11 @@ def ways_on(message, folder):
     if "to start afresh, set another run.dir" in message:
         ways["afresh"] = [f"run.dir={folder}/afresh"]
     if found := re.search(r"to branch, also set (run\.from=\S+)(?: and a run\.steps above (\d+))?$", message):
-        ways["branch"] = [f"run.dir={folder}/branch", found[1], *([f"run.steps={int(found[2]) + 1}"] if found[2] else [])]
+        ways["branch"] = [
+            f"run.dir={folder}/branch",
+            found[1],
+            *([f"run.steps={int(found[2]) + 1}"] if found[2] else []),
+        ]
     return ways
 
 

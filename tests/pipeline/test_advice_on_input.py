@@ -100,7 +100,9 @@ def pack_photos():
 
 
 def case(command, advice, remedy=None, before=None):
-    return pytest.param(command, advice, remedy, before, id=re.sub(r"\W+", "-", f"{getattr(advice, 'pattern', advice)} {command}")[:70])
+    return pytest.param(
+        command, advice, remedy, before, id=re.sub(r"\W+", "-", f"{getattr(advice, 'pattern', advice)} {command}")[:70]
+    )
 
 
 LM, CLASSIFIER, RESNET = "check lm.pipe", "check classifier.pipe", "check resnet.pipe"
@@ -120,7 +122,9 @@ KEYS = [
     case(f"{LM} loader.data=synthetic loader.split=90/10", "set loader.rows", "loader.rows=100"),
     case(SOURCE, "needs run.steps", "run.steps=2"),
     case(f"{SOURCE} run.steps=2 loader.data=text.jsonl", "keep one of them", "loader.data="),
-    case(f"{SOURCE} run.steps=2 loader.split=90/10", "loader.split=, and hold", "loader.split= loader.valid=text.jsonl"),
+    case(
+        f"{SOURCE} run.steps=2 loader.split=90/10", "loader.split=, and hold", "loader.split= loader.valid=text.jsonl"
+    ),
     case(f"{LM} loader.data=a=text.jsonl,b=labelled.jsonl loader.mix=a=1,2", "NAME=WEIGHT", "loader.mix=a=1,b=2"),
     case(f"{LM} loader.data=labelled.jsonl loader.classes=a,b", "needs run.task=classify"),
     case(f"{LM} trainer.eval_every=2", "set loader.split", "loader.split=80/20"),
@@ -130,7 +134,7 @@ KEYS = [
     case(f"{LM} trainer.momentum=0.9", "belongs to optimizer = sgd", "trainer.optimizer=sgd"),
     case(f"{LM} trainer.optimizer=sgd trainer.nesterov=true", "needs a momentum", "trainer.momentum=0.9"),
     case(f"{LM} run.device=cpu trainer.kernels=cuda", "`trainer.kernels=` unsets it"),
-    case(f"{LM} trainer.tensor_parallel=3", re.compile("work.*2"), "trainer.tensor_parallel=2"),
+    case(f"{LM} trainer.tensor_parallel=3", re.compile("it can be 1.*2"), "trainer.tensor_parallel=2"),
     case(f"{RESNET} trainer.tensor_parallel=2", "trainer.zero", f"=> {RESNET} trainer.replicas=2 trainer.zero=3"),
     case(f"{LM} run.host_rank=1", "set run.hosts, with run.leader and run.key", HOSTS),
     case(f"{LM} run.leader=tcp://127.0.0.1:1", "set run.hosts and run.key", HOSTS),
@@ -155,7 +159,11 @@ DATA = [
         "the most is 64",
         "loader.seq_len=64",
     ),
-    case(f"{LM} loader.data=odd-names.jsonl", "loader.prompt_field and", "loader.prompt_field=asked loader.response_field=told"),
+    case(
+        f"{LM} loader.data=odd-names.jsonl",
+        "loader.prompt_field and",
+        "loader.prompt_field=asked loader.response_field=told",
+    ),
     case(f"{LM} loader.data=odd-names.jsonl", "name its fields with loader.text_field", "loader.text_field=asked,told"),
     case(f"{LM} loader.data=extra-field.jsonl", "loader.prompt_field=prompt,remark"),
     case(f"{LM} loader.data=extra-field.jsonl", "loader.reasoning_field=remark"),
@@ -169,14 +177,23 @@ DATA = [
     case(f"{LM} loader.data=long-chat.jsonl loader.seq_len=50", "loader.too_long=skip"),
     case(f"{LM} loader.data=long-chat.jsonl loader.seq_len=50", "loader.too_long=truncate"),
     case(f"{LM} loader.data=long-chat.jsonl loader.seq_len=50", re.compile(r"loader.seq_len=\d+")),
-    case(f"{LM} loader.data=tools.jsonl", "loader.ignore_fields=tools", before=write("base/final/chat_template.jinja", PLAIN_TEMPLATE)),
+    case(
+        f"{LM} loader.data=tools.jsonl",
+        "loader.ignore_fields=tools",
+        before=write("base/final/chat_template.jinja", PLAIN_TEMPLATE),
+    ),
     case(
         f"{LM} loader.data=tools.jsonl",
         "a chat_template.jinja that has one",
         write("base/final/chat_template.jinja", TEMPLATE),
         write("base/final/chat_template.jinja", PLAIN_TEMPLATE),
     ),
-    case(f"{LM} loader.data=set", "to train on one all the same, name it", "loader.data=set/test.txt", write("set/test.txt", PROSE)),
+    case(
+        f"{LM} loader.data=set",
+        "to train on one all the same, name it",
+        "loader.data=set/test.txt",
+        write("set/test.txt", PROSE),
+    ),
     case(f"{CLASSIFIER} loader.data=one-label.jsonl", "loader.classes lists those", "loader.classes=yes,no"),
     case(f"{CLASSIFIER} loader.data=named-labels.jsonl loader.classes=2", "list the names", "loader.classes=x,y,z"),
     case(f"{CLASSIFIER} loader.data=mixed-labels.jsonl", "list the classes", "loader.classes=0,1,other"),
@@ -217,12 +234,18 @@ MODELS = [
         "run.model=base/final trainer.adapter=lora/final",
         replace_base,
     ),
-    case(f"{LM} run.model=lora/final", "name an export of them", "run.model=out trainer.adapter=lora/final", replace_base),
+    case(
+        f"{LM} run.model=lora/final", "name an export of them", "run.model=out trainer.adapter=lora/final", replace_base
+    ),
 ]
 
 RUNS = [
-    case(f"{LM} run.from=unsaved/final", "name it as run.model, and unset run.from", "run.model=unsaved/final run.from="),
-    case(f"{LM} run.from=base trainer.tune=lora", "name it as run.model, and unset run.from", "run.model=base run.from="),
+    case(
+        f"{LM} run.from=unsaved/final", "name it as run.model, and unset run.from", "run.model=unsaved/final run.from="
+    ),
+    case(
+        f"{LM} run.from=base trainer.tune=lora", "name it as run.model, and unset run.from", "run.model=base run.from="
+    ),
     case(
         f"{RESNET} run.from=seer loader.data=other-photos",
         "name it as run.model, and unset run.from",
@@ -249,7 +272,12 @@ COMMANDS = [
     case("predict base --text a", "`gradpipe generate` continues a text", "=> generate base --prompt a --tokens 1"),
     case("predict seer --text a", "name their files", "=> predict seer photos/a/0.png"),
     case("predict labeller a", "give it with --text", "=> predict labeller --text a"),
-    case("generate base/final --prompt abc", "give --tokens", "--tokens 1", edit("base/final/generation_config.json", max_length=2)),
+    case(
+        "generate base/final --prompt abc",
+        "give --tokens",
+        "--tokens 1",
+        edit("base/final/generation_config.json", max_length=2),
+    ),
     case(
         "generate base/final --prompt a --tokens 1",
         "--ignore-generation-config goes without it",
@@ -303,7 +331,11 @@ def test_a_peer_that_cannot_join_goes_on_alone(here):
     gradpipe(*words)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        words += ["run.steps=4", f"averager.peers=tcp://127.0.0.1:{closed.getsockname()[1]}", "averager.join_timeout=1s"]
+        words += [
+            "run.steps=4",
+            f"averager.peers=tcp://127.0.0.1:{closed.getsockname()[1]}",
+            "averager.join_timeout=1s",
+        ]
         assert "`averager.peers=`" in gradpipe(*words, code=1).stderr
     assert "finished at step 4" in gradpipe(*words, "averager.peers=").stdout
 
