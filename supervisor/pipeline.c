@@ -186,6 +186,17 @@ static void clear_rivals(pipeline *self, const member *owner) {
     }
 }
 
+/* A value that was only kept from the run, and may change, gives way to a new key that it does not go with. */
+static bool drop_inherited(const pipeline *self, const member *owner, const char *key) {
+    const json_t *declared = description_option(owner->description, key);
+    manifest_entry *entry = declared && !text_starts(key, "run.") ? entry_of(self, owner, key) : NULL;
+    if (!entry || !entry->inherited || !option_resumes_as(declared, "free"))
+        return false;
+    *entry->value = '\0';
+    entry->inherited = false;
+    return true;
+}
+
 static bool check_options(const pipeline *self, member *owner, error *err) {
     const json_t *declared;
     EACH_DECLARED (declared, owner) {
@@ -200,6 +211,11 @@ static bool check_options(const pipeline *self, member *owner, error *err) {
         return wrap(err, "%s", owner->origin);
     if (code != 0) {
         const char *key = json_get_text(answer, "key"), *cause = json_get_text(answer, "cause");
+        if (drop_inherited(self, owner, key)) {
+            json_decref(answer);
+            text_list_free(&owner->flags);
+            return check_options(self, owner, err);
+        }
         error_set(err, ERR_INPUT, "%s", cause ? cause : "it refused its options");
         if (!key || !*key)
             return wrap(err, "%s: %s", owner->origin, owner->name);

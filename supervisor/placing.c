@@ -74,7 +74,8 @@ static bool settle(const pipeline *line, bool is_run, host_place *out, error *er
         return fail_key(err, "run.host_rank",
                         "is %" PRId64 ", but there is one host; set run.hosts, with run.leader and run.key",
                         keys->host_rank);
-    const bool key_is_idle = keys->key && !pipeline_uses(line, "run.key");
+    const bool key_is_idle =
+        keys->key && !pipeline_uses(line, "run.key") && !manifest_find(&line->manifest, "run", "key")->inherited;
     if (out->count == 1 && keys->hosts == OPTION_UNSET && !under_srun && (keys->leader || key_is_idle))
         return fail_key(err, keys->leader ? "run.leader" : "run.key", "joins several hosts; set run.hosts%s",
                         keys->leader ? " and run.key"

@@ -32,6 +32,9 @@ TINY_LLAMA = {
     "tie_word_embeddings": True,
 }
 
+# For a resume in one plain process, which would otherwise keep the run's layout.
+PLAIN_LAYOUT = [f"trainer.{key}=" for key in ("replicas", "tensor_parallel", "zero", "offload")]
+
 
 def shared_file(name):
     path = ROOT.parent / "shared/data" / name

@@ -19,10 +19,11 @@ static bool all_trainers_are_left(const stage *owner) {
     return true;
 }
 
+/* A GPU does nothing more once NCCL has lost a peer. */
 static bool has_something_to_save(const trainer *t) {
+    const bool needs_all = snapshots_are_sharded(&t->config) || t->reducer.nccl || t->reducer.teams_use_nccl;
     return t->snapshots && t->saves_at_end && !t->state_is_changing && t->state.run.failed_in_a_row == 0 &&
-           (!snapshots_are_sharded(&t->config) || all_trainers_are_left(t->stage)) &&
-           !(t->member && t->layout.everyone);
+           (!needs_all || all_trainers_are_left(t->stage));
 }
 
 static _Noreturn void save_and_exit(trainer *t) {

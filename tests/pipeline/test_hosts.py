@@ -14,7 +14,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from group import ENDLESS, Group, Network, assert_same_maths, assert_stopped_as_undisturbed, uneven, with_dropout
-from harness import BIN, GRADPIPE, PATIENCE_SECONDS, ROOT, STORIES, Run, gradpipe, refused, wait_until
+from harness import BIN, GRADPIPE, PATIENCE_SECONDS, PLAIN_LAYOUT, ROOT, STORIES, Run, gradpipe, refused, wait_until
 from resnets import resnet_run
 
 LONG = pytest.mark.long
@@ -40,7 +40,10 @@ def test_hosts_compute_what_one_process_does_and_either_resumes_the_other(tmp_pa
     assert_same_maths(group, single)
     assert min(single.series("grad_norm")) > 0.005 and group.records("start")[0]["hosts"] == hosts
 
-    group.run(*keys, f"run.dir={single.folder}", "run.steps=8"), single.run(f"run.dir={group.folder}", "run.steps=8")
+    (
+        group.run(*keys, f"run.dir={single.folder}", "run.steps=8"),
+        single.run(*PLAIN_LAYOUT, f"run.dir={group.folder}", "run.steps=8"),
+    )
     assert single.series("loss")[6:] == pytest.approx(group.series("loss")[6:], rel=1e-4)
     assert single.series("step") == list(range(1, 9))
 

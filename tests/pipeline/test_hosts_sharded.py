@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from group import ENDLESS, Group, Network, assert_same_maths, assert_stopped_as_undisturbed, uneven, with_dropout
-from harness import TINY_LLAMA, Run, gradpipe, read_safetensors, refused, write_json
+from harness import PLAIN_LAYOUT, TINY_LLAMA, Run, gradpipe, read_safetensors, refused, write_json
 from tuning_models import make_base
 
 LONG = pytest.mark.long
@@ -60,7 +60,10 @@ def test_hosts_compute_what_one_process_does_and_either_resumes_the_other(tmp_pa
     assert sorted(os.listdir(group.checkpoint(6))) == sorted([*index["files"], "index.json"])
     assert index["version"] == (2 if "tensor_parallel" in layout else 1)
 
-    group.run(*keys, f"run.dir={single.folder}", "run.steps=8"), single.run(f"run.dir={group.folder}", "run.steps=8")
+    (
+        group.run(*keys, f"run.dir={single.folder}", "run.steps=8"),
+        single.run(*PLAIN_LAYOUT, f"run.dir={group.folder}", "run.steps=8"),
+    )
     for field in ("loss", "grad_norm"):
         assert single.series(field)[6:] == pytest.approx(group.series(field)[6:], rel=1e-4)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from cases import CALM_ADAMW, CASES, SGD, TOLERANCE, Case, gradpipe_run
-from harness import read_safetensors, refused, write_json, write_records
+from harness import PLAIN_LAYOUT, read_safetensors, refused, write_json, write_records
 from stored_reference import assert_follows_reference
 from tuning_models import FAMILIES, answer, tuning
 
@@ -252,6 +252,6 @@ def test_what_four_ranks_save_resumes_on_one_two_and_three(tmp_path, unbroken, s
     for layout in FEWER_RANKS:
         for later in (run.folder / "final", run.checkpoint(10), run.checkpoint(12)):
             shutil.rmtree(later)
-        assert run.run(*layout).records("start")[-1]["step"] == 5
+        assert run.run(*PLAIN_LAYOUT, *layout).records("start")[-1]["step"] == 5
         assert_same_steps(run, single)
         assert_same_tensors(run.checkpoint(12), single.checkpoint(12), first)

@@ -50,3 +50,8 @@ def test_what_was_chosen_for_this_machine_is_chosen_again(tmp_path):
 def test_a_run_that_saved_nothing_is_held_to_nothing(tmp_path):
     run = Run(tmp_path).run("checkpointer.at_end=false", "run.seed=7")
     assert resolved(run.run())["run.seed"] == "0"
+
+
+def test_a_kept_value_gives_way_to_a_new_key_that_it_does_not_go_with(tmp_path):
+    run = Run(tmp_path).run("trainer.offload=optimizer", "trainer.offload_blocks=1")
+    assert run.check("trainer.offload=")["steps"] == 6
