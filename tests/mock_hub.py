@@ -44,11 +44,13 @@ class Handler(BaseHTTPRequestHandler):
         parts = [unquote(part) for part in urlsplit(self.path).path.split("/")[1:]]
         if hub.outage:
             return self.answer(*hub.outage)
+        if hub.rate_limits:
+            return self.answer(429, RateLimit=hub.rate_limits.pop())
         if self.server is hub.store:
             return self.send_file(parts[2], hub.blobs[parts[1]], X_Repo_Commit=parts[0], ETag=f'"{parts[1]}"')
         is_api = parts[0] == "api"
         parts = parts[1 + (parts[1] == "models") :] if is_api else parts
-        cut = 3 if parts[0] == "datasets" else 2
+        cut = 3 if parts[0] == "datasets" else 1 if parts[0] in hub.repositories else 2
         self.serve("/".join(parts[:cut]), parts[cut], parts[cut + 1], "/".join(parts[cut + 2 :]))
 
     do_HEAD = do_GET
@@ -131,11 +133,12 @@ class Server(ThreadingHTTPServer):
 
 class MockHub:
     """`faults` maps a path to what goes wrong on its next transfers: cut, hold (until `released`), busy, damage, pad,
-    or whole (Range is ignored). `outage` is the status and body of every answer. `sent` has each transfer's path."""
+    or whole (Range is ignored). `outage` is the status and body of every answer. `sent` has each transfer's path.
+    Each of `rate_limits` is the header with which one request is turned away."""
 
     def __init__(self):
         self.repositories, self.blobs, self.renamed, self.faults = {}, {}, {}, {}
-        self.requests, self.sent = [], []
+        self.requests, self.sent, self.rate_limits = [], [], []
         self.outage, self.released, self.after_resolve = None, threading.Event(), lambda: None
         self.front, self.store = Server(self), Server(self)
         self.url, self.store_url = (f"http://127.0.0.1:{each.server_port}" for each in (self.front, self.store))

@@ -1,8 +1,8 @@
 #include "compute/device.h"
 
-#include <omp.h>
 #include <sanitizer/asan_interface.h>
 
+#include "base/cores.h"
 #include "base/text.h"
 #include "compute/host_memory.h"
 #include "compute/tables.h"
@@ -84,7 +84,7 @@ void device_free(device *self) {
 }
 
 int device_host_cores(void) {
-    return omp_get_num_procs();
+    return cores_for_each(1);
 }
 
 static void enforce_limit(const device *self, int64_t bytes) {

@@ -3,6 +3,11 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "formats/adapter_targets.h"
+#include "formats/checkpoint.h"
+#include "formats/hub.h"
+#include "formats/hub_name.h"
+#include "formats/run_folder.h"
 #include "formats/tensor_store.h"
 
 static const char low_rank_prefix[] = "base_model.model.", low_rank_suffix[] = ".lora_A.weight";
@@ -34,10 +39,29 @@ const char *adapter_classifier_name(adapter_kind kind) {
     return kind == ADAPTER_LORA ? "base_model.model.score.weight" : "base_model.score.weight";
 }
 
+bool adapter_target_names(const char *target, const char *module, bool any_case) {
+    const size_t size = strlen(target), whole = strlen(module);
+    return text_ends(module, target) && (any_case || text_equal(module + whole - size, target)) &&
+           (size == whole || module[whole - size - 1] == '.');
+}
+
+bool adapter_folder_has(const char *folder) {
+    return path_exists(path_join(folder, ADAPTER_CONFIG).text);
+}
+
 bool adapter_folder_is(const char *folder) {
-    return path_exists(path_join(folder, ADAPTER_CONFIG).text) &&
-           !path_exists(path_join(folder, "model.safetensors").text) &&
-           !path_exists(path_join(folder, "model.safetensors.index.json").text);
+    const bool has_model = path_exists(path_join(folder, "config.json").text) &&
+                           (path_exists(path_join(folder, "model.safetensors").text) ||
+                            path_exists(path_join(folder, "model.safetensors.index.json").text));
+    return adapter_folder_has(folder) && (!has_model || hub_is_snapshot(folder));
+}
+
+/* To peft, a name that is no path is the hub's, though it have no owner or its owner be a folder here. */
+static const char *scheme_for(const char *base) {
+    hub_name name;
+    const bool is_hidden = !path_exists(base) && !hub_is_meant(base) && !text_ends(base, ".json") &&
+                           hub_name_of_model(path_format(HUB_SCHEME "%s", base).text, &name, &(error){0});
+    return is_hidden ? HUB_SCHEME : "";
 }
 
 bool adapter_base(const adapter_settings *self, file_path *out, error *err) {
@@ -46,7 +70,8 @@ bool adapter_base(const adapter_settings *self, file_path *out, error *err) {
     if (!base || !*base)
         return fail(err, ERR_INPUT,
                     "its " ADAPTER_CONFIG " names no base model; give that as run.model, and this as trainer.adapter");
-    *out = revision && !path_exists(base) ? path_format("%s@%s", base, revision) : path_format("%s", base);
+    *out = revision && !path_exists(base) ? path_format("%s%s@%s", scheme_for(base), base, revision)
+                                          : path_format("%s%s", scheme_for(base), base);
     return true;
 }
 
@@ -130,7 +155,7 @@ static json_t *numbered_classes(int64_t count) {
 
 static bool read_tensor_names(const char *folder, adapter_settings *out, error *err) {
     tensor_store *files;
-    if (!tensor_store_open(folder, &files, err))
+    if (!tensor_store_open_adapter(folder, &files, err))
         return false;
     for (size_t i = 0; i < tensor_store_count(files); i++) {
         const char *name = tensor_store_at(files, i)->name;
@@ -169,13 +194,22 @@ static bool read_extras(const char *folder, adapter_settings *out, error *err) {
     return true;
 }
 
+/* A run's own folders hold what it trained, in whatever case its targets were written. */
+static bool check_targets(const char *folder, const adapter_settings *self, error *err) {
+    const bool is_of_run = checkpoint_is(folder) || path_exists(path_join(folder, FINAL_STAMP).text);
+    EACH (module, &self->targets)
+        if (!adapter_check_target(self->config, *module, is_of_run, err))
+            return wrap(err, "%s", path_join(folder, ADAPTER_CONFIG).text);
+    return true;
+}
+
 bool adapter_read(const char *folder, adapter_settings *out, error *err) {
     file_path path = path_join(folder, ADAPTER_CONFIG);
     *out = (adapter_settings){0};
     if (!path_exists(path.text))
         return fail(err, ERR_INPUT, "%s is not an adapter's folder: it has no " ADAPTER_CONFIG, folder);
     bool ok = json_read_file(path.text, &out->config, err) && (read_settings(out, err) || wrap(err, "%s", path.text)) &&
-              read_extras(folder, out, err) && read_tensor_names(folder, out, err);
+              read_extras(folder, out, err) && read_tensor_names(folder, out, err) && check_targets(folder, out, err);
     if (!ok)
         adapter_free(out);
     return ok;

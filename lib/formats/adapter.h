@@ -34,13 +34,20 @@ typedef struct {
     char *base_source; /* where a base that its run keeps came from (origin.h); or NULL */
 } adapter_settings;
 
+/* Whether the folder has an adapter, alone or beside a model. */
+bool adapter_folder_has(const char *folder);
+/* Whether it stands for an adapter alone, on the base that this names. As in transformers, a model beside the adapter
+ * is its base instead, unless the folder is a repository of the hub. */
 bool adapter_folder_is(const char *folder);
 /* Refuses, by name, each setting that would change the maths and is not built. The targets are taken from the tensors,
- * so patterns and lists of layers work. */
+ * which the config must select. */
 bool adapter_read(const char *folder, adapter_settings *out, error *err);
 void adapter_free(adapter_settings *self);
 /* What model_locate takes. */
 bool adapter_base(const adapter_settings *self, file_path *out, error *err);
+
+/* As in PEFT, a target matches the end of a module's name, from a dot on. */
+bool adapter_target_names(const char *target, const char *module, bool any_case);
 
 double adapter_scale(const adapter_settings *self);
 int64_t adapter_prompt_rows(const adapter_settings *self); /* 0 for the other kinds */

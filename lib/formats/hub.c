@@ -3,6 +3,7 @@
 
 #include "formats/hub_owner.h"
 #include "formats/hub_repository.h"
+#include "formats/model_file.h"
 
 #define SHARD_INDEX "model.safetensors.index.json"
 
@@ -17,7 +18,7 @@ static const struct {
     {"adapter_config.json", HUB_CONFIG, HUB_CONFIG},
     {"gradpipe_adapter.json", HUB_CONFIG, HUB_CONFIG},
     {"preprocessor_config.json", HUB_CONFIG, HUB_CONFIG},
-    {"generation_config.json", HUB_CONFIG, NEVER},
+    {"generation_config.json", HUB_CONFIG, HUB_WEIGHTS},
     {"tokenizer.json", HUB_TOKENIZER, NEVER},
     {"tokenizer_config.json", HUB_TOKENIZER, NEVER},
     {"special_tokens_map.json", HUB_TOKENIZER, NEVER},
@@ -30,7 +31,8 @@ static const struct {
 };
 
 /* Without these, tokenizer.json would silently give other rows. */
-static const char *const tokenizer_essentials[] = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"};
+static const char *const tokenizer_essentials[] = {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+                                                   "added_tokens.json", "chat_template.jinja"};
 
 typedef struct {
     text_list needed, spare;
@@ -73,14 +75,31 @@ static bool lacks(const hub_repository *from, const char *what, error *err) {
     return fail(err, ERR_INPUT, "%s has no %s", id, what);
 }
 
+/* A cache that another program filled with the model alone still serves a run that brings its own tokenizer. An
+ * adapter's tokenizer is never spare, since the base's would silently take its place. */
+static bool uses_tokenizer(const hub_repository *from, hub_extent extent) {
+    return extent == HUB_TOKENIZER || hub_repository_lists(from, "adapter_config.json") ||
+           path_exists(path_join(hub_cache_folder(&from->snapshot).text, "tokenizer.json").text);
+}
+
 static bool reads_as_tokenizer(const hub_repository *from, hub_extent extent, const char *name) {
-    /* A cache that another program filled with the model alone still serves a run that brings its own tokenizer. */
-    bool is_used = extent == HUB_TOKENIZER ||
-                   path_exists(path_join(hub_cache_folder(&from->snapshot).text, "tokenizer.json").text);
-    for (size_t i = 0; is_used && i < COUNT(tokenizer_essentials); i++)
-        if (text_equal(name, tokenizer_essentials[i]))
-            return true;
-    return false;
+    bool is_essential = model_file_is_template(name);
+    for (size_t i = 0; i < COUNT(tokenizer_essentials); i++)
+        is_essential |= text_equal(name, tokenizer_essentials[i]);
+    return is_essential && uses_tokenizer(from, extent);
+}
+
+bool hub_is_snapshot(const char *folder) {
+    const file_path above = path_folder(folder);
+    return hub_is_hash(path_name(folder), HUB_COMMIT_DIGITS) && text_equal(path_name(above.text), "snapshots");
+}
+
+bool hub_check_complete(const char *folder, const char *name, error *err) {
+    return !hub_is_snapshot(folder) || !hub_cache_may_lack(folder, name) ||
+           fail(err, ERR_INPUT,
+                "%s is a partly cached repository, which may have a %s too; use its hub id once while the hub can be "
+                "reached",
+                folder, name);
 }
 
 static bool select_small_files(const hub_repository *from, hub_extent extent, selection *out, error *err) {
@@ -96,7 +115,14 @@ static bool select_small_files(const hub_repository *from, hub_extent extent, se
         if ((int)extent >= small_files[i].wanted && hub_repository_lists(from, name))
             PUSH(list, text_copy(name));
     }
-    return true;
+    const char *path;
+    json_t *entry;
+    json_object_foreach (from->listing, path, entry)
+        if (model_file_is_template(path))
+            PUSH(reads_as_tokenizer(from, extent, path) ? &out->needed : &out->spare, text_copy(path));
+    const bool may_lack_settings = from->lists_only_present && uses_tokenizer(from, extent) &&
+                                   hub_cache_may_lack(hub_cache_folder(&from->snapshot).text, "tokenizer_config.json");
+    return !may_lack_settings || lacks(from, "tokenizer_config.json", err);
 }
 
 static bool add_shard(const hub_repository *from, const char *shard, text_list *needed, error *err) {

@@ -29,6 +29,11 @@ typedef enum {
 /* Gives the folder that holds those files of the repository `typed`. It may hold others too. */
 bool hub_fetch_folder(const char *typed, hub_extent extent, file_path *out, error *err);
 
+/* Whether the folder is a repository's snapshot in a hub cache. */
+bool hub_is_snapshot(const char *folder);
+/* Before going on without a file: refuses a snapshot that may only not have fetched it. Any other folder passes. */
+bool hub_check_complete(const char *folder, const char *name, error *err);
+
 /* Whether a source of data is the hub's: it starts with hf://. */
 bool hub_is_address(const char *typed);
 /* Appends, in byte order, the paths in `folder` that the files of hf://datasets/OWNER/NAME[@REVISION]/GLOB have once

@@ -3,7 +3,13 @@
 #include "formats/hub_owner.h"
 #include "formats/hub_settings.h"
 
-enum { ATTEMPTS = 3, MOST_PAGES = 2000, ANSWER_LIMIT_BYTES = 64 << 20, LISTING_LIMIT_BYTES = 1 << 30 };
+enum {
+    ATTEMPTS = 3,
+    LIMITED_ATTEMPTS = 6,
+    MOST_PAGES = 2000,
+    ANSWER_LIMIT_BYTES = 64 << 20,
+    LISTING_LIMIT_BYTES = 1 << 30
+};
 static const int64_t LARGEST_FILE_BYTES = INT64_C(1) << 42; /* so that a listing's sizes can be added up */
 
 /* Puts the refusals that a user can mend into words. Any other keeps the message that it has. */
@@ -40,7 +46,7 @@ static bool get_json(const hub_snapshot *snapshot, const char *url, bool insists
     const hub_request request = {url, .take = take_answer, .context = &body};
     bool ok;
     for (int failures = 1; !(ok = hub_http_get(&request, reply, err)); failures++) {
-        if (!reply->transient || !insists || failures == ATTEMPTS)
+        if (!reply->transient || !insists || failures >= (reply->status == 429 ? LIMITED_ATTEMPTS : ATTEMPTS))
             break;
         body.count = 0;
         hub_http_back_off(reply, failures);

@@ -9,6 +9,8 @@
 enum { LISTING_VERSION = 1, DEEPEST_FOLDER = 32 };
 
 static file_path folder_name(const hub_name *name) {
+    if (!strchr(name->id, '/'))
+        return path_format("models--%s", name->id);
     return path_format("%s--%s--%s", name->is_data ? "datasets" : "models", path_folder(name->id).text,
                        path_name(name->id));
 }
@@ -62,10 +64,16 @@ static bool has_every_hash(const json_t *listing) {
     return json_is_object(listing);
 }
 
-static json_t *read_listing(const hub_snapshot *snapshot, const char *kind) {
+/* What the repository keeps of this kind for the same commit. */
+static file_path beside(const char *snapshot_folder, const char *kind) {
+    return path_format("%s/%s/%s", path_folder(path_folder(snapshot_folder).text).text, kind,
+                       path_name(snapshot_folder));
+}
+
+static json_t *read_listing(const char *snapshot_folder, const char *kind) {
     json_t *saved;
     error ignored;
-    if (!json_read_file(place(snapshot, kind, snapshot->commit, ".json").text, &saved, &ignored))
+    if (!json_read_file(path_format("%s.json", beside(snapshot_folder, kind).text).text, &saved, &ignored))
         return NULL;
     json_t *listing = json_object_get(saved, "files");
     bool usable = json_get_integer(saved, "format_version", 0) == LISTING_VERSION && has_every_hash(listing);
@@ -74,9 +82,23 @@ static json_t *read_listing(const hub_snapshot *snapshot, const char *kind) {
     return listing;
 }
 
+static json_t *read_either_listing(const char *snapshot_folder) {
+    json_t *own = read_listing(snapshot_folder, ".gradpipe");
+    return own ? own : read_listing(snapshot_folder, "trees");
+}
+
 json_t *hub_cache_read_listing(const hub_snapshot *snapshot) {
-    json_t *ours = read_listing(snapshot, ".gradpipe");
-    return ours ? ours : read_listing(snapshot, "trees");
+    return read_either_listing(hub_cache_folder(snapshot).text);
+}
+
+bool hub_cache_may_lack(const char *snapshot_folder, const char *path) {
+    if (path_exists(path_join(snapshot_folder, path).text) ||
+        path_exists(path_join(beside(snapshot_folder, ".no_exist").text, path).text))
+        return false;
+    json_t *listing = read_either_listing(snapshot_folder);
+    const bool may_have = !listing || json_object_get(listing, path);
+    json_decref(listing);
+    return may_have;
 }
 
 void hub_cache_write_listing(const hub_snapshot *snapshot, const json_t *listing) {

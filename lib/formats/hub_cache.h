@@ -4,6 +4,7 @@
  *                         blobs/HASH               a file's content; HASH.incomplete while it arrives
  *                         snapshots/COMMIT/PATH    a relative link to the blob
  *                         trees/COMMIT.json        huggingface_hub's listing, which is only read here
+ *                         .no_exist/COMMIT/PATH    its note that the repository has no such file
  *                         .gradpipe/COMMIT.json    ours, in the same form
  *     .locks/models--OWNER--NAME/HASH.lock
  *
@@ -26,6 +27,9 @@ json_t *hub_cache_read_listing(const hub_snapshot *snapshot);
 void hub_cache_write_listing(const hub_snapshot *snapshot, const json_t *listing);
 /* A listing, with sizes alone, of the files that happen to be here. */
 json_t *hub_cache_list_present(const hub_snapshot *snapshot);
+
+/* Whether the file is not in the snapshot, and nothing in the cache says that the repository has none. */
+bool hub_cache_may_lack(const char *snapshot_folder, const char *path);
 
 /* Whether the file is in the snapshot, with that size. */
 bool hub_cache_has(const hub_snapshot *snapshot, const char *path, int64_t bytes);

@@ -9,7 +9,7 @@
 #include "formats/hub_owner.h"
 #include "formats/hub_settings.h"
 
-enum { MOST_REDIRECTS = 10, LONGEST_RETRY_SECONDS = 60, IDLE_LIMIT_BYTES = 1 << 20 };
+enum { MOST_REDIRECTS = 10, LONGEST_RETRY_SECONDS = 3600, IDLE_LIMIT_BYTES = 1 << 20 };
 
 /* clang-format off */
 #define CURL_FUNCTIONS(F) \
@@ -80,6 +80,13 @@ static void take_next_page(const char *links, hub_reply *reply) {
         reply->next_page = path_format("%.*s", (int)strcspn(start + 1, ">"), start + 1);
 }
 
+/* As in "resolvers";r=0;t=55: no request is left, and more are allowed in 55 seconds. */
+static void take_rate_limit(const char *limit, hub_reply *reply) {
+    const char *left = strstr(limit, "r="), *wait = left ? strstr(left, "t=") : NULL;
+    if (wait && strtol(left + strlen("r="), NULL, 10) == 0)
+        reply->limit_seconds = MIN(strtol(wait + strlen("t="), NULL, 10), LONGEST_RETRY_SECONDS) + 1;
+}
+
 static bool pass_over(exchange *self, size_t size) {
     self->idle_bytes += size;
     self->refused = self->idle_bytes > IDLE_LIMIT_BYTES;
@@ -105,6 +112,8 @@ static size_t on_header(char *line, size_t one, size_t size, void *context) {
         snprintf(reply->message, sizeof reply->message, "%s", value);
     else if (strcasecmp(name, "Retry-After") == 0)
         reply->retry_seconds = strtol(value, NULL, 10);
+    else if (strcasecmp(name, "RateLimit") == 0)
+        take_rate_limit(value, reply);
     else if (strcasecmp(name, "Link") == 0)
         take_next_page(value, reply);
     free(name);
@@ -222,8 +231,13 @@ bool hub_http_get(const hub_request *request, hub_reply *reply, error *err) {
 }
 
 void hub_http_back_off(const hub_reply *reply, int failures) {
-    double asked = (double)MIN(reply->retry_seconds, LONGEST_RETRY_SECONDS);
-    hub_owner_pause(MAX(asked, 0.125 * (1 << failures)));
+    const long asked =
+        MIN(reply->status == 429 && reply->limit_seconds > 0 ? reply->limit_seconds : reply->retry_seconds,
+            LONGEST_RETRY_SECONDS);
+    if (asked > 0)
+        hub_owner_warn("the hub %s; waiting %ld s%s", reply->status == 429 ? "limits the rate of requests" : "is busy",
+                       asked, reply->status == 429 && !reply->had_token ? ". With HF_TOKEN set it allows more" : "");
+    hub_owner_pause(MAX((double)asked, 0.125 * (1 << failures)));
 }
 
 file_path hub_http_escape(const char *text, bool keep_slashes) {

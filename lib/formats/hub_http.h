@@ -9,6 +9,7 @@ typedef struct {
     char code[64], message[256]; /* the hub's own name and words for an error */
     file_path next_page;         /* or empty */
     long retry_seconds;          /* that the hub asks for, or 0 */
+    long limit_seconds;          /* until a rate limit that is used up starts anew, or 0 */
     bool had_token;
     bool transient; /* the failure may pass by itself */
 } hub_reply;
@@ -25,7 +26,7 @@ typedef struct {
 /* False unless a whole reply came with a status of 2xx. */
 bool hub_http_get(const hub_request *request, hub_reply *reply, error *err);
 
-/* Waits as long as is polite after that many failures in a row. */
+/* Waits as long as is polite after that many failures in a row, or as long as the hub asks, which it says. */
 void hub_http_back_off(const hub_reply *reply, int failures);
 
 /* Percent-encodes. */

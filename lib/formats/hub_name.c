@@ -31,14 +31,15 @@ static size_t word_length(const char *text) {
     return allowed ? size : 0;
 }
 
-/* Returns what follows OWNER/NAME, or NULL. */
-static const char *take_id(const char *text, hub_name *out) {
-    size_t owner = word_length(text), name = owner && text[owner] == '/' ? word_length(text + owner + 1) : 0;
-    if (!name)
+/* Returns what follows OWNER/NAME, or NULL. The hub's oldest models, such as gpt2, go by their name alone too. */
+static const char *take_id(const char *text, bool needs_owner, hub_name *out) {
+    size_t first = word_length(text), second = first && text[first] == '/' ? word_length(text + first + 1) : 0;
+    if (!first || (needs_owner && !second))
         return NULL;
-    snprintf(out->id, sizeof out->id, "%.*s", (int)(owner + 1 + name), text);
+    const size_t size = second ? first + 1 + second : first;
+    snprintf(out->id, sizeof out->id, "%.*s", (int)size, text);
     snprintf(out->revision, sizeof out->revision, "main");
-    return text + owner + 1 + name;
+    return text + size;
 }
 
 static bool take_revision(const char *text, size_t size, hub_name *out) {
@@ -56,7 +57,8 @@ static bool take_revision(const char *text, size_t size, hub_name *out) {
 
 bool hub_name_of_model(const char *typed, hub_name *out, error *err) {
     *out = (hub_name){0};
-    const char *rest = take_id(typed + (text_starts(typed, HUB_SCHEME) ? strlen(HUB_SCHEME) : 0), out);
+    const bool has_scheme = text_starts(typed, HUB_SCHEME);
+    const char *rest = take_id(typed + (has_scheme ? strlen(HUB_SCHEME) : 0), !has_scheme, out);
     return (rest && (!*rest || (*rest == '@' && take_revision(rest + 1, strlen(rest + 1), out)))) ||
            fail(err, ERR_INPUT, "%s is not a hub id, which is OWNER/NAME or OWNER/NAME@REVISION", typed);
 }
@@ -72,7 +74,7 @@ static size_t revision_length(const char *text) {
 bool hub_name_of_data(const char *typed, hub_name *out, const char **glob, error *err) {
     static const char start[] = HUB_SCHEME "datasets/";
     *out = (hub_name){.is_data = true};
-    const char *rest = text_starts(typed, start) ? take_id(typed + strlen(start), out) : NULL;
+    const char *rest = text_starts(typed, start) ? take_id(typed + strlen(start), true, out) : NULL;
     if (rest && *rest == '@') {
         size_t size = revision_length(rest + 1);
         rest = take_revision(rest + 1, size, out) ? rest + 1 + size : NULL;

@@ -1,13 +1,12 @@
 #include "formats/image_framing.h"
 
 #include "base/file.h"
+#include "formats/image_processor.h"
 #include "wire/batch.h"
 
 enum { PILLOW_BILINEAR = 2, PILLOW_BICUBIC = 3 };
 /* ResNets use ConvNeXT's preprocessor, which from this size on warps and does not crop. */
 enum { CONVNEXT_WARPS_FROM = 384 };
-
-#define FILE_NAME "preprocessor_config.json"
 
 static const json_t *stated(const json_t *preprocessor, const char *key) {
     const json_t *value = json_object_get(preprocessor, key);
@@ -22,56 +21,66 @@ static bool read_side(const json_t *preprocessor, const char *key, int64_t *side
     const int64_t height = json_get_integer(value, "height", 0);
     *side = json_is_integer(value) ? json_integer_value(value) : json_get_integer(value, "shortest_edge", height);
     return (*side >= 1 && *side <= LARGEST_IMAGE_SIZE && height == json_get_integer(value, "width", 0)) ||
-           fail(err, ERR_INPUT, FILE_NAME ": %s must be a square's side, from 1 to %d", key, LARGEST_IMAGE_SIZE);
-}
-
-static bool is_of_convnext(const json_t *preprocessor) {
-    const char *type = json_get_text(preprocessor, "image_processor_type");
-    type = type ? type : json_get_text(preprocessor, "feature_extractor_type");
-    return type && text_starts(type, "ConvNext");
+           fail(err, ERR_INPUT, PREPROCESSOR_FILE ": %s must be a square's side, from 1 to %d", key,
+                LARGEST_IMAGE_SIZE);
 }
 
 static bool read_filter(const json_t *preprocessor, image_filter *filter, error *err) {
     const json_t *given = stated(preprocessor, "resample");
-    const int64_t number = given                          ? json_integer_value(given)
-                           : is_of_convnext(preprocessor) ? PILLOW_BICUBIC
-                                                          : PILLOW_BILINEAR;
+    const int64_t number = given ? json_integer_value(given) : PILLOW_BILINEAR;
     *filter = number == PILLOW_BICUBIC ? IMAGE_BICUBIC : IMAGE_BILINEAR;
     return number == PILLOW_BILINEAR || number == PILLOW_BICUBIC ||
-           fail(err, ERR_INPUT, FILE_NAME ": resample must be 2 (bilinear) or 3 (bicubic)");
+           fail(err, ERR_INPUT, PREPROCESSOR_FILE ": resample must be 2 (bilinear) or 3 (bicubic)");
 }
 
-static bool read_crop_share(const json_t *preprocessor, image_framing *out, error *err) {
-    const double share = stated(preprocessor, "crop_pct") ? json_get_figure(preprocessor, "crop_pct") : 0.875;
+/* ConvNeXT's processor resizes to more than `side`, and crops to that. */
+static bool read_crop_share(const json_t *settings, int64_t side, image_framing *out, error *err) {
+    const double share = json_get_figure(settings, "crop_pct");
     if (!(share >= 0.1 && share <= 1))
-        return fail(err, ERR_INPUT, FILE_NAME ": crop_pct must be from 0.1 to 1");
-    out->warps = out->size >= CONVNEXT_WARPS_FROM;
-    out->resized = out->warps ? out->size : (int64_t)((double)out->size / share);
+        return fail(err, ERR_INPUT, PREPROCESSOR_FILE ": crop_pct must be from 0.1 to 1");
+    out->warps = side >= CONVNEXT_WARPS_FROM;
+    out->resized = out->warps ? side : (int64_t)((double)side / share);
     return true;
+}
+
+static bool read_framing(const json_t *settings, int64_t size, image_framing *out, error *err) {
+    int64_t resized = USUAL_IMAGE_SIZE;
+    *out = (image_framing){0};
+    if (!read_side(settings, "size", &resized, err) || !read_filter(settings, &out->filter, err))
+        return false;
+    int64_t cropped = resized;
+    const bool resizes = !json_is_false(stated(settings, "do_resize")),
+               crops = !json_is_false(stated(settings, "do_center_crop")) && stated(settings, "crop_size");
+    if (crops && !read_side(settings, "crop_size", &cropped, err))
+        return false;
+    if (resizes && cropped > resized)
+        return fail(err, ERR_INPUT, PREPROCESSOR_FILE ": crop_size is greater than size");
+    out->size = out->resized = size >= 1 ? size : cropped;
+    if (!resizes) {
+        out->keeps_scale = out->size == cropped;
+        out->crops = crops;
+        return true;
+    }
+    out->resized = out->size * resized / cropped;
+    out->warps = stated(stated(settings, "size"), "height") != NULL;
+    return !stated(settings, "crop_pct") || read_crop_share(settings, out->resized, out, err);
 }
 
 bool image_framing_read(const json_t *preprocessor, int64_t size, image_framing *out, error *err) {
-    int64_t resized = USUAL_IMAGE_SIZE;
-    if (!read_side(preprocessor, "size", &resized, err) || !read_filter(preprocessor, &out->filter, err))
-        return false;
-    int64_t cropped = resized;
-    if (!json_is_false(stated(preprocessor, "do_center_crop")) && !read_side(preprocessor, "crop_size", &cropped, err))
-        return false;
-    if (cropped > resized)
-        return fail(err, ERR_INPUT, FILE_NAME ": crop_size is greater than size");
-    out->size = out->resized = size >= 1 ? size : cropped;
-    out->warps = false;
-    if (json_is_false(stated(preprocessor, "do_resize"))) /* images of the right size pass as they are */
-        return true;
-    if (is_of_convnext(preprocessor) || stated(preprocessor, "crop_pct"))
-        return read_crop_share(preprocessor, out, err);
-    out->resized = out->size * resized / cropped;
-    out->warps = stated(stated(preprocessor, "size"), "height") != NULL;
-    return true;
+    json_t *settings;
+    const bool ok = image_processor_settings(preprocessor, &settings, err) && read_framing(settings, size, out, err);
+    json_decref(settings);
+    return ok;
+}
+
+static bool only_crops(const image_framing *framing, int short_side) {
+    return framing->keeps_scale && framing->crops && short_side >= framing->size;
 }
 
 static image_cut centre_cut(const image_framing *framing, int side, int short_side) {
-    const int64_t resized = framing->warps ? framing->resized : framing->resized * side / short_side;
+    const int64_t resized = only_crops(framing, short_side) ? side
+                            : framing->warps                ? framing->resized
+                                                            : framing->resized * side / short_side;
     return (image_cut){0, side, resized, (resized - framing->size) / 2, framing->size};
 }
 
@@ -86,6 +95,12 @@ static bool render_framed(image_file file, const image_framing *framing, uint8_t
     int width, height;
     if (!image_measure(file, &width, &height, err))
         return false;
+    if (framing->keeps_scale && !only_crops(framing, MIN(width, height)) &&
+        (width != framing->size || height != framing->size))
+        return fail(err, ERR_INPUT,
+                    "it has %d x %d pixels, and the model takes %" PRId64 " x %" PRId64 "; its " PREPROCESSOR_FILE
+                    " has do_resize false",
+                    width, height, framing->size, framing->size);
     const image_view whole = {{0, width, width, 0, width}, {0, height, height, 0, height}, .filter = IMAGE_BILINEAR};
     const image_view framed = image_framing_view(framing, width, height);
     uint8_t *upright = allocate((size_t)width * (size_t)height, 3);

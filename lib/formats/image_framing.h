@@ -11,6 +11,9 @@ typedef struct {
     int64_t size, resized;
     bool warps; /* the long side is resized to the same */
     image_filter filter;
+    /* Under do_resize: false. With `crops` the centre is cut from the image as it is. Any other image of another size
+     * is resized after all for training, and refused by image_load. */
+    bool keeps_scale, crops;
 } image_framing;
 
 /* A `size` below 1 is the file's own; another keeps the file's proportions. `preprocessor` may be NULL: then the size

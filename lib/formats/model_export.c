@@ -5,10 +5,9 @@
 #include "formats/adapter.h"
 #include "formats/checkpoint.h"
 #include "formats/model_file.h"
-#include "formats/model_folder.h"
-#include "formats/new_folder.h"
 #include "formats/own_folder.h"
 #include "formats/run_folder.h"
+#include "formats/tensor_store.h"
 
 static bool stream_counter(const tensor_store *store, const stored_tensor *tensor, safetensors_writer *writer,
                            error *err) {
@@ -36,9 +35,11 @@ static bool stream_tensor(const tensor_store *store, const stored_tensor *tensor
 }
 
 /* Enters the file in `files`, as a stamp lists it. */
-static bool export_weights(const char *source, const char *out, dtype type, json_t *files, error *err) {
+static bool export_weights(const char *source, bool of_adapter, const char *out, dtype type, json_t *files,
+                           error *err) {
     tensor_store *store;
-    if (!tensor_store_open(source, &store, err))
+    const char *name = of_adapter ? ADAPTER_WEIGHTS : "model.safetensors";
+    if (!(of_adapter ? tensor_store_open_adapter : tensor_store_open)(source, &store, err))
         return false;
     json_t *list = json_array(), *entry;
     for (size_t i = 0; i < tensor_store_count(store); i++) {
@@ -50,14 +51,14 @@ static bool export_weights(const char *source, const char *out, dtype type, json
                 json_build("{ss sO sb}", "name", tensor->name, "shape", tensor->shape, "is_counter", is_counter));
     }
     safetensors_writer writer;
-    bool ok = safetensors_create(&writer, path_join(out, model_folder_weights(source)).text, list, type, err);
+    bool ok = safetensors_create(&writer, path_join(out, name).text, list, type, err);
     size_t index;
     json_array_foreach (list, index, entry)
         ok = ok && stream_tensor(store, tensor_store_find(store, json_get_text(entry, "name")), type, &writer, err);
     uint64_t hash;
     ok = ok && safetensors_finish(&writer, &hash, err);
     if (ok)
-        json_object_set_new(files, model_folder_weights(source), checkpoint_file_entry(writer.total_bytes, hash));
+        json_object_set_new(files, name, checkpoint_file_entry(writer.total_bytes, hash));
     safetensors_discard(&writer);
     json_decref(list);
     tensor_store_free(store);
@@ -84,7 +85,7 @@ static bool carry_config(const char *source, const char *out, dtype type, error 
 bool model_export_copy(const char *from, const char *name, const char *to, error *err) {
     buffer content = {0};
     bool ok = model_file_check(from, name, err) && file_read(path_join(from, name).text, &content, err) &&
-              file_replace(path_join(to, name).text, content.items, content.count, true, err);
+              model_file_write(to, name, &content, err);
     free(content.items);
     return ok;
 }
@@ -95,7 +96,7 @@ static bool is_companion(const char *name, const json_t *listed) {
         "tokenizer.json", TOKENIZER_COMPANIONS, "generation_config.json", "preprocessor_config.json", ADAPTER_CONFIG,
         ADAPTER_EXTRAS,   "README.md"};
     bool found =
-        text_starts(name, "LICENSE") || text_starts(name, "NOTICE") ||
+        text_starts(name, "LICENSE") || text_starts(name, "NOTICE") || model_file_is_template(name) ||
         (json_object_get(listed, name) && !text_ends(name, ".safetensors") && !text_equal(name, "config.json"));
     for (size_t i = 0; i < COUNT(known); i++)
         found |= text_equal(name, known[i]);
@@ -108,6 +109,7 @@ static bool export_companions(const char *source, const char *out, bool is_stamp
     json_t *listed = own_folder_files(source);
     text_list names = {0};
     bool ok = folder_list(source, &names, err);
+    model_file_list_templates(source, &names);
     EACH (name, &names)
         if (is_companion(*name, listed) && !(is_stamped && listed && !json_object_get(listed, *name)) &&
             !path_is_folder(path_join(source, *name).text))
@@ -132,21 +134,24 @@ static bool write_stamp(const json_t *stamp, json_t *files, const char *draft, e
     return ok;
 }
 
-static bool fill_export(void *context, const char *draft, error *err) {
-    const export_order *order = context;
+static bool fill_export(const export_order *order, const char *draft, error *err) {
     json_t *files = json_object();
-    const bool ok = export_weights(order->source, draft, order->type, files, err) &&
-                    (adapter_folder_is(order->source) || carry_config(order->source, draft, order->type, err)) &&
+    const char *source = order->source;
+    const bool ok = (adapter_folder_is(source) || (export_weights(source, false, draft, order->type, files, err) &&
+                                                   carry_config(source, draft, order->type, err))) &&
+                    (!adapter_folder_has(source) || export_weights(source, true, draft, order->type, files, err)) &&
                     export_companions(order->source, draft, order->stamp != NULL, err) &&
                     (!order->stamp || write_stamp(order->stamp, files, draft, err));
     json_decref(files);
     return ok;
 }
 
+bool model_export_fill(const char *source, const char *draft, dtype type, error *err) {
+    return fill_export(&(export_order){source, type, NULL}, draft, err);
+}
+
 bool model_export(const char *source, const char *out, dtype type, const json_t *stamp, error *err) {
-    export_order order = {source, type, stamp};
-    if (!stamp)
-        return new_folder_write(out, fill_export, &order, err);
+    const export_order order = {source, type, stamp};
     const file_path draft = path_format("%s/.%s.draft", path_folder(out).text, path_name(out));
     if (!own_folder_discard(draft.text, out, err))
         return false;

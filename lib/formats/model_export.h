@@ -5,11 +5,13 @@
 #include "formats/dtype.h"
 
 /* Streams the weights of `source`, a checkpoint or a model or adapter folder, to the folder `out` as one model of
- * type `type`, with its config and tokenizer. With a `stamp`, which is added as gradpipe.json, `out` is a folder of a
- * run, and is replaced as own_folder.h says. Without one it is a new folder. */
+ * type `type`, with its config and tokenizer. `out` is a folder of a run, and is replaced as own_folder.h says; `stamp`
+ * is added as gradpipe.json. */
 bool model_export(const char *source, const char *out, dtype type, const json_t *stamp, error *err);
 
-/* For the `fill` of new_folder_write: names `type` in the config, and writes it as the folder's config.json. */
+/* For the `fill` of new_folder_write: the same, without a stamp. */
+bool model_export_fill(const char *source, const char *draft, dtype type, error *err);
+/* For a `fill`: names `type` in the config, and writes it as the folder's config.json. */
 bool model_export_config(json_t *config, const char *folder, dtype type, error *err);
 /* For a `fill`: copies one small file between folders, if model_file_check allows. */
 bool model_export_copy(const char *from, const char *name, const char *to, error *err);

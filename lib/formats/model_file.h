@@ -19,6 +19,8 @@ bool model_file_check(const char *folder, const char *name, error *err);
 #define CHAT_TEMPLATES_FOLDER "additional_chat_templates"
 /* Whether `name` is that of such a template, which is the only kind of a model's file that lies in a folder. */
 bool model_file_is_template(const char *name);
+/* Appends the names of those that the model's folder has. */
+void model_file_list_templates(const char *folder, text_list *names);
 
 /* Appends the content of a file that is given as {"text": CONTENT} or as {"path": FILE}. The second may have
  * `changes`, an object whose members replace those of the JSON in the file. */

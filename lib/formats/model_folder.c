@@ -43,7 +43,8 @@ static bool mention_hub(const char *typed, error *err) {
     if (hub_name_of_model(typed, &name, &ignored))
         return fail(err, ERR_INPUT, "%s (%s is a folder here; for the hub's repository, write " HUB_SCHEME "%s)",
                     plain.text, path_folder(name.id).text, typed);
-    return strchr(typed, '/') ? false : fail(err, ERR_INPUT, "%s (a hub id is OWNER/NAME)", plain.text);
+    return strchr(typed, '/') ? false
+                              : fail(err, ERR_INPUT, "%s (a hub id is OWNER/NAME, or " HUB_SCHEME "NAME)", plain.text);
 }
 
 bool model_locate_on_disk(const char *typed, model_location *out, error *err) {

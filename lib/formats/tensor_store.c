@@ -119,6 +119,11 @@ static bool open_single(tensor_store *store, const char *file, error *err) {
     return true;
 }
 
+static bool refuse_pickles(const char *folder, error *err) {
+    return fail(err, ERR_INPUT, "%s holds pickled weights, which are not supported; save the model as safetensors",
+                folder);
+}
+
 static bool open_folder(tensor_store *store, error *err) {
     const char *folder = store->folder;
     file_path shards = path_join(folder, "model.safetensors.index.json");
@@ -133,19 +138,40 @@ static bool open_folder(tensor_store *store, error *err) {
     if (path_exists(path_join(folder, "pytorch_model.bin").text) ||
         path_exists(path_join(folder, "pytorch_model.bin.index.json").text) ||
         path_exists(path_join(folder, "adapter_model.bin").text))
-        return fail(err, ERR_INPUT, "%s holds pickled weights, which are not supported; save the model as safetensors",
-                    folder);
+        return refuse_pickles(folder, err);
     return fail(err, ERR_INPUT, "%s has no model.safetensors; for random weights, name its config.json", folder);
 }
 
-bool tensor_store_open(const char *folder, tensor_store **out, error *err) {
+static bool open_adapter(tensor_store *store, error *err) {
+    const char *folder = store->folder;
+    if (checkpoint_is(folder))
+        return open_checkpoint(store, err);
+    if (path_exists(path_join(folder, ADAPTER_WEIGHTS).text))
+        return open_single(store, ADAPTER_WEIGHTS, err);
+    if (path_exists(path_join(folder, "adapter_model.bin").text))
+        return refuse_pickles(folder, err);
+    return fail(err, ERR_INPUT,
+                "%s has an " ADAPTER_CONFIG " but no " ADAPTER_WEIGHTS
+                "; if the adapter has been merged, remove its config",
+                folder);
+}
+
+static bool open_with(bool (*open_files)(tensor_store *, error *), const char *folder, tensor_store **out, error *err) {
     *out = NEW(tensor_store);
     **out = (tensor_store){.folder = folder, .places = json_object()};
-    if (open_folder(*out, err))
+    if (open_files(*out, err))
         return true;
     tensor_store_free(*out);
     *out = NULL;
     return false;
+}
+
+bool tensor_store_open(const char *folder, tensor_store **out, error *err) {
+    return open_with(open_folder, folder, out, err);
+}
+
+bool tensor_store_open_adapter(const char *folder, tensor_store **out, error *err) {
+    return open_with(open_adapter, folder, out, err);
 }
 
 void tensor_store_free(tensor_store *store) {

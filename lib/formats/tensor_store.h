@@ -25,6 +25,8 @@ typedef struct {
 } stored_tensor;
 
 bool tensor_store_open(const char *folder, tensor_store **out, error *err);
+/* The adapter's, also where a model lies beside it. */
+bool tensor_store_open_adapter(const char *folder, tensor_store **out, error *err);
 void tensor_store_free(tensor_store *store);
 
 size_t tensor_store_count(const tensor_store *store);

@@ -67,3 +67,10 @@ bool weights_hash_of(const char *folder, weights_hash *out, error *err) {
     tensor_store_free(store);
     return ok;
 }
+
+bool weights_hash_of_adapter(const char *folder, weights_hash *out, error *err) {
+    tensor_store *store;
+    const bool ok = tensor_store_open_adapter(folder, &store, err) && recall_or_read(store, out, err);
+    tensor_store_free(store);
+    return ok;
+}

@@ -13,3 +13,5 @@ typedef struct {
 /* `folder` is what tensor_store_open takes. Large files are read once: their hash is then remembered in the user's
  * cache, for as long as their stamps (base/stamp.h) stay the same. */
 bool weights_hash_of(const char *folder, weights_hash *out, error *err);
+/* The same for what tensor_store_open_adapter takes. */
+bool weights_hash_of_adapter(const char *folder, weights_hash *out, error *err);

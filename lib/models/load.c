@@ -42,16 +42,31 @@ static bool open_adapter(const char *typed, model_source *out, adapter_settings 
     return true;
 }
 
-/* Whether `typed` names an adapter. A repository may hold a whole model beside one, and only its weights tell. */
 static bool find_kind(const char *typed, bool *is_adapter, error *err) {
     model_location named;
     if (!model_locate_config(typed, &named, err))
         return false;
-    const bool may_be = !text_ends(typed, ".json") && adapter_folder_is(named.folder.text);
-    if (may_be && !named.has_weights && !model_locate(typed, &named, err))
-        return false;
-    *is_adapter = may_be && adapter_folder_is(named.folder.text);
+    *is_adapter = !text_ends(typed, ".json") && adapter_folder_has(named.folder.text);
     return true;
+}
+
+/* peft loads such a base with its adapter on, and then puts the other in its place, module by module. */
+static bool check_base_adapter(const model_source *source, const adapter_settings *settings, error *err) {
+    const char *folder = source->base.folder.text;
+    adapter_settings beneath;
+    if (!source->base.has_weights || !adapter_folder_has(folder))
+        return true;
+    if (!adapter_read(folder, &beneath, err))
+        return false;
+    bool is_replaced = beneath.kind == settings->kind;
+    EACH (module, &beneath.targets) {
+        bool found = false;
+        EACH (own, &settings->targets)
+            found |= text_equal(*own, *module);
+        is_replaced &= found;
+    }
+    adapter_free(&beneath);
+    return is_replaced || fail(err, ERR_INPUT, "%s has an adapter of its own, and only one applies at a time", folder);
 }
 
 static bool open_named_base(const char *typed, const adapter_settings *settings, bool with_weights, model_source *out,
@@ -71,7 +86,8 @@ static bool fit_adapter(const model_source *source, model_config *config, error 
         settings->lacks_labels && json_array_size(config->saved_classes) == json_array_size(settings->classes);
     if (settings->classes && !base_names_them)
         model_config_set_saved_classes(config, settings->classes);
-    return tuning_check(config, err) || wrap(err, "%s", source->adapter_folder.text);
+    return (check_base_adapter(source, settings, err) && tuning_check(config, err)) ||
+           wrap(err, "%s", source->adapter_folder.text);
 }
 
 /* A base's name without what moves: the revision of a hub id, and which of a run's folders it is. */
@@ -106,8 +122,9 @@ bool model_source_open(const char *typed, const char *adapter, bool with_weights
         return fail(err, ERR_INPUT, "%s is an adapter itself, so it cannot be the base of %s", typed, adapter);
     if ((is_adapter || adapter) && !open_adapter(is_adapter ? typed : adapter, out, &settings, err))
         return is_adapter ? false : blame(err, "adapter");
-    const bool has_base = is_adapter ? open_named_base(typed, &settings, with_weights, out, config, err)
-                                     : open_base(typed, with_weights, out, config, err);
+    const bool has_base = is_adapter && adapter_folder_is(out->adapter_folder.text)
+                              ? open_named_base(typed, &settings, with_weights, out, config, err)
+                              : open_base(typed, with_weights, out, config, err);
     config->adapter = settings;
     if (*out->adapter_folder.text && has_tokenizer(out->adapter_folder.text))
         out->companions = out->adapter_folder;
@@ -171,9 +188,9 @@ static bool check_tied_copy(const model_config *config, const tensor_store *file
 
 typedef struct {
     const char *folder;
-    bool of_adapter;   /* else of a base model */
-    bool skips_head;   /* a classifier's, which is replaced */
-    bool headers_only; /* so no hash is verified either */
+    bool of_adapter;    /* else of a base model */
+    bool replaces_head; /* a classifier's */
+    bool headers_only;  /* so no hash is verified either */
 } reading;
 
 static bool check_leftover(const model_config *config, const tensor_store *files, const stored_tensor *stored,
@@ -191,6 +208,23 @@ static bool check_leftover(const model_config *config, const tensor_store *files
                 text_ends(stored->name, "score.weight") ? "; it is a classifier's, so set run.task = classify" : "");
 }
 
+/* Of a head that is replaced, each class that the new one also has keeps its row. */
+static bool keep_known_classes(model *self, const tensor_view *view, const tensor_store *files,
+                               const stored_tensor *stored, error *err) {
+    const json_t *saved = self->config->saved_classes, *classes = self->config->classes;
+    json_t *rows = json_object();
+    for (size_t row = json_array_size(saved); row-- > 0;) /* of two with one name, the first is meant */
+        json_object_set_new(rows, json_string_value(json_array_get(saved, row)), json_integer((json_int_t)row));
+    int64_t *sources = NEW_ARRAY(int64_t, json_array_size(classes));
+    for (size_t id = 0; id < json_array_size(classes); id++)
+        sources[id] = json_get_integer(rows, json_string_value(json_array_get(classes, id)), -1);
+    const bool ok =
+        weights_read_rows(&self->parameters, view, files, stored, sources, (int64_t)json_array_size(saved), err);
+    free(sources);
+    json_decref(rows);
+    return ok;
+}
+
 static bool may_be_absent(const model_config *config, const tensor_view *view) {
     return view->is_counter || (view->of_classifier && !(config->images && config->saved_classes));
 }
@@ -205,7 +239,8 @@ static bool read_folder(model *self, const reading *how, error *err) {
     const char *folder = how->folder;
     tensor_store *files;
     const bool verifies = !how->headers_only && checks_hashes(self);
-    if ((verifies && !model_folder_verify(folder, err)) || !tensor_store_open(folder, &files, err))
+    if ((verifies && !model_folder_verify(folder, err)) ||
+        !(how->of_adapter ? tensor_store_open_adapter : tensor_store_open)(folder, &files, err))
         return false;
     bool ok = true, *used = NEW_ARRAY(bool, tensor_store_count(files));
     EACH (view, &self->parameters.views) {
@@ -213,9 +248,9 @@ static bool read_folder(model *self, const reading *how, error *err) {
         const stored_tensor *stored = name ? model_find_tensor(self->config, files, name) : NULL;
         if (stored)
             used[stored - tensor_store_at(files, 0)] = true;
-        if (view->of_classifier && how->skips_head)
-            continue;
-        if (ok && stored)
+        if (view->of_classifier && how->replaces_head)
+            ok = ok && (!stored || !self->config->classes || keep_known_classes(self, view, files, stored, err));
+        else if (ok && stored)
             ok = weights_read_view(&self->parameters, view, PLANE_WEIGHTS, files, stored, err);
         else if (ok && name && !may_be_absent(self->config, view))
             ok = fail(err, ERR_INPUT, "the weights in %s lack %s, which the %s's config needs", folder, name,

@@ -62,14 +62,32 @@ static bool check_size(const char *path, const model_config *config, error *err)
                                             path, figure_count(count).text, figure_count(MOST_PARAMETERS).text);
 }
 
+/* Keys that transformers heeds in the config of any family. */
+static void refuse_unbuilt(config_reader *reader, json_t *json) {
+    static const char *const unbuilt[] = {"per_layer_config", "configuration_files"};
+    if (config_get(json, "quantization_config"))
+        config_refuse(reader, "quantization_config", "is not supported: training needs the unquantized weights");
+    if (!config_flag(reader, json, "is_causal", !config_is_null(json, "is_causal")))
+        config_refuse(reader, "is_causal", "must be true: attention in both directions is not supported");
+    for (size_t i = 0; i < COUNT(unbuilt); i++)
+        if (json_object_size(config_get(json, unbuilt[i])) || json_array_size(config_get(json, unbuilt[i])))
+            config_refuse(reader, unbuilt[i], "is not supported");
+    const char *named = config_text(reader, json, "transformers_weights", NULL);
+    const bool is_whole = path_exists(path_join(path_folder(reader->path).text, "model.safetensors").text);
+    if (named && !text_equal(named, "model.safetensors") &&
+        (is_whole || !text_equal(named, "model.safetensors.index.json")))
+        config_refuse(reader, "transformers_weights", "names %s; that is not supported, so make it model.safetensors",
+                      named);
+    json_object_del(json, "transformers_weights"); /* an export has its own */
+}
+
 bool model_config_read(const char *path, model_config *out, error *err) {
     *out = (model_config){0};
     if (!json_read_file(path, &out->json, err))
         return false;
     config_reader reader = {path, .err = err};
     out->family = find_family(&reader, out->json);
-    if (config_get(out->json, "quantization_config"))
-        config_refuse(&reader, "quantization_config", "is not supported: training needs the unquantized weights");
+    refuse_unbuilt(&reader, out->json);
     if (out->family) {
         out->init_deviation = (float)config_real(&reader, out->json, "initializer_range", 0.02);
         out->shape = out->family->read(&reader, out);

@@ -60,7 +60,7 @@ void model_config_set_saved_classes(model_config *config, json_t *classes);
 /* Asks for a classification head with these labels. */
 void model_config_classify(model_config *config, const json_t *classes);
 
-/* Whether a vision model's files have a head for other classes than it is to tell apart, which is then left unread. */
+/* Whether a vision model's files have a head for other classes than it is to tell apart. */
 bool model_config_replaces_head(const model_config *config);
 
 /* Whether the model can be split over this many processes; if not, the error has the numbers and the sizes that work.

@@ -8,13 +8,14 @@ typedef struct {
     double rescale, mean[PIXEL_CHANNELS], deviation[PIXEL_CHANNELS];
 } normalization;
 
-/* A number, or one for each channel. */
-static void read_channels(config_reader *reader, const model_config *config, const char *key, bool positive,
-                          double *out) {
-    const json_t *given = config_get(config->preprocessor, key);
+/* A number, or one for each channel. A grey model takes the first of the three that a processor assumes. */
+static void read_channels(config_reader *reader, const model_config *config, const json_t *settings, const char *key,
+                          bool positive, double *out) {
+    const json_t *given = config_get(settings, key);
+    const bool is_list =
+        json_array_size(given) == (size_t)config->pixels.channels || !config_get(config->preprocessor, key);
     for (size_t i = 0; given && i < (size_t)config->pixels.channels; i++) {
-        const json_t *each =
-            json_array_size(given) == (size_t)config->pixels.channels ? json_array_get(given, i) : given;
+        const json_t *each = is_list ? json_array_get(given, i) : given;
         out[i] = json_number_value(each);
         if (!json_is_number(each) || (positive && out[i] <= 0))
             config_refuse(reader, key, "must be a number%s, or one for each of the model's %" PRId64 " channels",
@@ -22,26 +23,33 @@ static void read_channels(config_reader *reader, const model_config *config, con
     }
 }
 
+/* The framing has been read, so the file's class is known. */
 static normalization read_normalization(config_reader *reader, const model_config *config) {
     static const normalization colour = {1.0 / 255, {0.485, 0.456, 0.406}, {0.229, 0.224, 0.225}},
                                grey = {1.0 / 255, {0.449}, {0.226}}, none = {1, {0, 0, 0}, {1, 1, 1}};
-    const json_t *json = config->preprocessor;
+    json_t *json;
+    CHECK(image_processor_settings(config->preprocessor, &json, reader->err));
     const bool normalizes = config_flag(reader, json, "do_normalize", true);
     normalization found = !normalizes ? none : config->pixels.channels == 1 ? grey : colour;
     found.rescale =
         config_flag(reader, json, "do_rescale", true) ? config_real(reader, json, "rescale_factor", colour.rescale) : 1;
     if (normalizes) {
-        read_channels(reader, config, "image_mean", false, found.mean);
-        read_channels(reader, config, "image_std", true, found.deviation);
+        read_channels(reader, config, json, "image_mean", false, found.mean);
+        read_channels(reader, config, json, "image_std", true, found.deviation);
     }
+    json_decref(json);
     return found;
 }
 
 bool preprocessor_read(const char *folder, model_config *config, error *err) {
     const file_path path = path_join(folder, PREPROCESSOR_FILE);
+    json_decref(config->preprocessor);
+    config->preprocessor = NULL;
     if (!model_file_check(folder, path_name(path.text), err) ||
         (path_exists(path.text) && !json_read_file(path.text, &config->preprocessor, err)))
         return false;
+    if (!image_framing_read(config->preprocessor, 0, &(image_framing){0}, err))
+        return wrap(err, "%s", folder);
     config_reader reader = {path.text, .err = err};
     const normalization found = read_normalization(&reader, config);
     for (int64_t i = 0; i < config->pixels.channels && !reader.failed; i++) {
@@ -51,8 +59,7 @@ bool preprocessor_read(const char *folder, model_config *config, error *err) {
             config_refuse(&reader, "image_std",
                           "with image_mean and rescale_factor takes pixels out of a float's range");
     }
-    return !reader.failed &&
-           (image_framing_read(config->preprocessor, 0, &(image_framing){0}, err) || wrap(err, "%s", folder));
+    return !reader.failed;
 }
 
 static json_t *channel_list(const model_config *config, const double *values) {
@@ -73,13 +80,14 @@ json_t *preprocessor_export(const model_config *config, int64_t size) {
           image_framing_read(config->preprocessor, size, &used, &err));
     const bool states_figures =
         config_get(config->preprocessor, "image_mean") && config_get(config->preprocessor, "image_std");
-    if (states_figures && own.size == used.size)
+    if (states_figures && image_processor_name(config->preprocessor) && own.size == used.size &&
+        (!used.keeps_scale || used.crops))
         return json_incref(config->preprocessor);
     const normalization found = read_normalization(&(config_reader){"", .err = &err}, config);
     /* Of transformers' processors, this one does just what it is told at any size. */
     json_t *made =
         json_build("{ss sb sb so si sb so}", "image_processor_type", "BitImageProcessor", "do_convert_rgb",
-                   config->pixels.channels > 1, "do_resize", true, "size",
+                   config->pixels.channels > 1, "do_resize", !(used.keeps_scale && used.crops), "size",
                    used.warps ? square(used.resized) : json_build("{sI}", "shortest_edge", used.resized), "resample",
                    used.filter == IMAGE_BICUBIC ? 3 : 2, "do_center_crop", true, "crop_size", square(used.size));
     json_object_update_new(made, json_build("{sb sf sb so so}", "do_rescale", true, "rescale_factor", found.rescale,

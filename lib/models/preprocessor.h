@@ -1,11 +1,10 @@
 /* A vision model's preprocessor_config.json: how bytes become its input. formats/image_framing.h reads the rest. */
 #pragma once
 
+#include "formats/image_processor.h"
 #include "models/model.h"
 
-#define PREPROCESSOR_FILE "preprocessor_config.json"
-
-/* Fills in the config's `preprocessor` and `pixels`. What the folder does not state is ImageNet's. */
+/* Fills in the config's `preprocessor` and `pixels`. A folder without the file gets ImageNet's figures. */
 bool preprocessor_read(const char *folder, model_config *config, error *err);
 
 /* The file for a model that was trained at this size: its own if that says so, else one that makes transformers do

@@ -1,12 +1,10 @@
 #include "models/tuning.h"
 
 #include "base/hash.h"
+#include "formats/hub_name.h"
 
-/* As in PEFT, a target matches the end of a name, from a dot on. */
 static bool names(const char *target, const char *module) {
-    size_t size = strlen(target), whole = strlen(module);
-    return text_equal(target, ADAPTER_ALL_LINEAR) ||
-           (text_ends(module, target) && (size == whole || module[whole - size - 1] == '.'));
+    return text_equal(target, ADAPTER_ALL_LINEAR) || adapter_target_names(target, module, false);
 }
 
 static bool is_target(const adapter_settings *adapter, const linear_module *module) {
@@ -175,6 +173,8 @@ static json_t *lora_config(const model_config *config) {
 
 json_t *tuning_peft_config(const model_config *config, const char *base_name) {
     const adapter_settings *adapter = &config->adapter;
+    if (text_starts(base_name, HUB_SCHEME)) /* which peft does not know */
+        base_name += strlen(HUB_SCHEME);
     json_t *written = json_build("{ss ss so sn sb}", "peft_type", adapter_peft_type(adapter->kind), "task_type",
                                  config->classes ? "SEQ_CLS" : "CAUSAL_LM", "base_model_name_or_path",
                                  json_text(base_name), "revision", "inference_mode", true);

@@ -81,3 +81,25 @@ bool weights_read_view(parameter_store *store, const tensor_view *view, plane wh
     }
     return ok;
 }
+
+bool weights_read_rows(parameter_store *store, const tensor_view *view, const tensor_store *files,
+                       const stored_tensor *tensor, const int64_t *sources, int64_t source_rows, error *err) {
+    const int64_t columns = MAX(view->owner->columns, 1);
+    if (tensor->elements != source_rows * columns)
+        return fail(err, ERR_INPUT,
+                    "%s: %s does not have the %" PRId64 " rows of %" PRId64 " that the model's config needs",
+                    tensor_store_file(files, tensor), tensor->name, source_rows, columns);
+    const element_range filled = view_to_fill(store, view);
+    float *values = NEW_ARRAY(float, columns);
+    bool ok = true;
+    for (int64_t row = 0; ok && row < view->rows; row++) {
+        const int64_t first = MAX(row * columns, filled.first),
+                      count = MIN((row + 1) * columns, filled.first + filled.count) - first;
+        if (sources[row] < 0 || count <= 0)
+            continue;
+        ok = tensor_store_read(files, tensor, sources[row] * columns + first % columns, count, values, err);
+        view_write(store, view, PLANE_WEIGHTS, first, count, values);
+    }
+    free(values);
+    return ok;
+}

@@ -1,5 +1,6 @@
 #include "text/chat_source.h"
 
+#include "formats/hub.h"
 #include "formats/model_file.h"
 #include "text/pipeline.h"
 
@@ -67,7 +68,7 @@ static bool read_template_file(template_source *out, const tokenizer *tokens, co
         return true;
     out->name = text_copy(path.text);
     buffer_append(&out->text, "", 0);
-    return model_file_check(tokens->folder, name, err) && file_read(path.text, &out->text, err);
+    return model_file_check(companion_folder(tokens, name), name, err) && file_read(path.text, &out->text, err);
 }
 
 static void take_template(template_source *out, const char *path, const char *label, const json_t *text) {
@@ -98,12 +99,15 @@ static bool read_config_templates(chat_source *self, const char *path, const jso
 
 static bool read_templates(chat_source *self, const tokenizer *tokens, const json_t *config, error *err) {
     if (!read_template_file(&self->plain, tokens, "chat_template.jinja", err) ||
-        !read_template_file(&self->with_tools, tokens, "additional_chat_templates/tool_use.jinja", err))
+        !read_template_file(&self->with_tools, tokens, CHAT_TEMPLATES_FOLDER "/tool_use.jinja", err))
         return false;
     if (self->with_tools.name && !self->plain.name)
         return fail(err, ERR_INPUT, "%s has no chat_template.jinja to go with it", self->with_tools.name);
-    return self->plain.name || read_config_templates(self, companion_path(tokens, "tokenizer_config.json").text,
-                                                     json_object_get(config, "chat_template"), err);
+    if (!self->plain.name && !read_config_templates(self, companion_path(tokens, "tokenizer_config.json").text,
+                                                    json_object_get(config, "chat_template"), err))
+        return false;
+    return self->plain.name ||
+           hub_check_complete(companion_folder(tokens, "chat_template.jinja"), "chat_template.jinja", err);
 }
 
 static bool settle_default(chat_source *self, const tokenizer *tokens, error *err) {

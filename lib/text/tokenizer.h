@@ -49,6 +49,9 @@ typedef struct {
  * model_file_content takes. */
 json_t *tokenizer_files(const tokenizer *self, const tokenizer_use *use);
 
+/* Writes those files into `folder`. What a classifier needs stays as the settings have it. */
+bool tokenizer_write(const tokenizer *self, const char *model_type, const char *folder, error *err);
+
 /* An encoder borrows its tokenizer. It gathers a cache of words, up to 4 MiB, so keep it from one text to the next. */
 token_encoder *token_encoder_new(const tokenizer *self);
 void token_encoder_free(token_encoder *encoder);

@@ -4,17 +4,13 @@
 
 text_list tokenizer_file_names(const tokenizer *self) {
     static const char *const usual[] = {TOKENIZER_COMPANIONS};
-    text_list names = {0}, templates = {0};
+    text_list names = {0};
     if (!self->folder)
         return names;
     for (size_t i = 0; i < COUNT(usual); i++)
         if (path_exists(companion_path(self, usual[i]).text))
             PUSH(&names, text_copy(usual[i]));
-    folder_list(companion_path(self, CHAT_TEMPLATES_FOLDER).text, &templates, &(error){0});
-    EACH (name, &templates)
-        if (model_file_is_template(path_join(CHAT_TEMPLATES_FOLDER, *name).text))
-            PUSH(&names, text_format(CHAT_TEMPLATES_FOLDER "/%s", *name));
-    text_list_free(&templates);
+    model_file_list_templates(companion_folder(self, CHAT_TEMPLATES_FOLDER), &names);
     return names;
 }
 
@@ -157,4 +153,17 @@ json_t *tokenizer_files(const tokenizer *self, const tokenizer_use *use) {
         json_decref(config);
     }
     return files;
+}
+
+bool tokenizer_write(const tokenizer *self, const char *model_type, const char *folder, error *err) {
+    json_t *files = tokenizer_files(self, &(tokenizer_use){.model_type = model_type}), *source;
+    const char *name;
+    bool ok = true;
+    json_object_foreach (files, name, source) {
+        buffer content = {0};
+        ok = ok && model_file_content(source, &content, err) && model_file_write(folder, name, &content, err);
+        free(content.items);
+    }
+    json_decref(files);
+    return ok;
 }

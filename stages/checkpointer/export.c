@@ -11,6 +11,7 @@
 #include "merge.h"
 #include "probe.h"
 #include "retention.h"
+#include "text/tokenizer.h"
 
 typedef struct {
     const char *step;
@@ -78,9 +79,35 @@ static bool report_merge(const char *source, const char *out, error *err) {
     return true;
 }
 
+typedef struct {
+    const char *source;
+    dtype type;
+} plain_export;
+
+/* A run's folder may name a class under which AutoTokenizer gives other ids than were trained on. */
+static bool settle_tokenizer(const char *source, const char *draft, error *err) {
+    tokenizer *words;
+    json_t *config = NULL;
+    if (!(checkpoint_is(source) || path_exists(path_join(source, FINAL_STAMP).text)) ||
+        !tokenizer_open(source, &words, &(error){0}))
+        return true;
+    const bool ok =
+        (adapter_folder_is(source) || json_read_file(path_join(source, "config.json").text, &config, err)) &&
+        tokenizer_write(words, json_get_text(config, "model_type"), draft, err);
+    json_decref(config);
+    tokenizer_free(words);
+    return ok;
+}
+
+static bool fill_draft(void *context, const char *draft, error *err) {
+    const plain_export *order = context;
+    return model_export_fill(order->source, draft, order->type, err) && settle_tokenizer(order->source, draft, err);
+}
+
 static bool write_export(const export_settings *settings, const char *source, const char *out, error *err) {
     if (settings->merge ? !merge_write(source, out, settings->dtype, err)
-                        : !model_folder_verify(source, err) || !model_export(source, out, settings->dtype, NULL, err))
+                        : !model_folder_verify(source, err) ||
+                              !new_folder_write(out, fill_draft, &(plain_export){source, settings->dtype}, err))
         return false;
     text_print_line(stdout, "%s %s to %s", settings->merge ? "merged" : "exported", source, out);
     fflush(stdout);

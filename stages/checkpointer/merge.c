@@ -4,6 +4,7 @@
 #include "formats/model_file.h"
 #include "formats/new_folder.h"
 #include "models/inference.h"
+#include "text/tokenizer.h"
 
 enum { PIECE_FLOATS = 1 << 16 };
 
@@ -130,12 +131,32 @@ static bool carry(const merger *self, const char *name, const char *fallback, co
     return !path_exists(path_join(from, name).text) || model_export_copy(from, name, draft, err);
 }
 
-static bool write_companions(const merger *self, const char *draft, error *err) {
-    static const char *const tokenizer_names[] = {"tokenizer.json", TOKENIZER_COMPANIONS};
+/* A tokenizer that gradpipe cannot read is copied as it is. A classifier's config gets the padding that it names. */
+static bool write_tokenizer(const merger *self, const char *draft, error *err) {
+    static const char *const names[] = {"tokenizer.json", TOKENIZER_COMPANIONS};
     const model_source *source = &self->subject.source;
-    bool ok = carry(self, "generation_config.json", source->base.folder.text, draft, err);
-    for (size_t i = 0; ok && i < COUNT(tokenizer_names); i++)
-        ok = carry(self, tokenizer_names[i], source->companions.text, draft, err);
+    const model_config *config = &self->subject.config;
+    tokenizer *words;
+    bool ok = true;
+    if (!tokenizer_open_adapted(source->companions.text, source->adapter_folder.text, &words, &(error){0})) {
+        for (size_t i = 0; ok && i < COUNT(names); i++)
+            ok = carry(self, names[i], source->companions.text, draft, err);
+        return ok;
+    }
+    const int32_t pad_id = tokenizer_named_id(words, "pad_token");
+    const token_list *closing = tokenizer_closing_ids(words);
+    if (config->classes && !config_get(config->json, "pad_token_id") && pad_id >= 0 && pad_id < config->vocabulary &&
+        !(closing->count && closing->items[closing->count - 1] == pad_id))
+        json_object_set_new(config->json, "pad_token_id", json_integer(pad_id));
+    ok = tokenizer_write(words, config->family->type, draft, err);
+    tokenizer_free(words);
+    return ok;
+}
+
+static bool write_companions(const merger *self, const char *draft, error *err) {
+    const model_source *source = &self->subject.source;
+    bool ok = carry(self, "generation_config.json", source->base.folder.text, draft, err) &&
+              write_tokenizer(self, draft, err);
     const file_path own = path_join(source->adapter_folder.text, "generation_config.json");
     json_t *generation = NULL;
     ok = ok && (!path_exists(own.text) || json_read_file(own.text, &generation, err));
@@ -151,7 +172,7 @@ static bool fill_draft(void *context, const char *draft, error *err) {
 /* Before a hub's base is fetched. */
 static bool check_kind(const char *folder, error *err) {
     adapter_settings adapter;
-    if (!adapter_folder_is(folder))
+    if (!adapter_folder_has(folder))
         return fail(err, ERR_INPUT, "%s holds a whole model and no adapter, so there is nothing to merge", folder);
     if (!adapter_read(folder, &adapter, err))
         return false;
@@ -172,7 +193,7 @@ bool merge_write(const char *folder, const char *out, dtype type, error *err) {
     const model_source *source = &self.subject.source;
     bool ok = check_kind(folder, err) && inference_outline(&self.subject, folder, err) && check_base(source, err) &&
               tensor_store_open(source->base.folder.text, &self.base, err) &&
-              tensor_store_open(source->adapter_folder.text, &self.adapter, err) &&
+              tensor_store_open_adapter(source->adapter_folder.text, &self.adapter, err) &&
               new_folder_write(out, fill_draft, &self, err);
     tensor_store_free(self.base);
     tensor_store_free(self.adapter);

@@ -59,6 +59,20 @@ bool classes_add(class_list *self, const char *name) {
     return is_new;
 }
 
+bool classes_have_name(const class_list *self, const char *name) {
+    char *label = respelled(text_trimmed(name, strlen(name)));
+    const bool has = json_object_get(self->ids, label);
+    free(label);
+    return has;
+}
+
+void classes_add_alias(class_list *self, const char *name, int32_t id) {
+    char *label = respelled(text_trimmed(name, strlen(name)));
+    json_object_set_new_nocheck(self->ids, label, json_integer(id));
+    self->has_numbers |= label_number(label) >= 0;
+    free(label);
+}
+
 void classes_add_numbers(class_list *self, int64_t count) {
     for (int64_t id = 0; id < count; id++)
         classes_add(self, path_format("%" PRId64, id).text);

@@ -1,6 +1,5 @@
 /* From the corpora to the rows of each split, and the order of the training rows. */
-#include <omp.h>
-
+#include "base/cores.h"
 #include "base/hash.h"
 #include "base/pulse.h"
 #include "cache_folder.h"
@@ -18,7 +17,7 @@ static void settle_sizes(loader *self) {
     if (settings->seq_len == OPTION_UNSET)
         settings->seq_len = MAX(MIN(2048, self->max_positions), 2);
     if (settings->workers == OPTION_UNSET)
-        settings->workers = omp_get_num_procs();
+        settings->workers = cores_for_each(1);
     stage_resolve(self->stage, "workers", "%" PRId64, settings->workers);
 }
 

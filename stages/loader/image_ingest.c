@@ -161,34 +161,6 @@ static const char *label_at(const json_t *labels, size_t index) {
     return json_get_text(json_array_get(labels, index), "label");
 }
 
-static int compare_labels(const void *a, const void *b) {
-    return strcmp(json_get_text(*(json_t *const *)a, "label"), json_get_text(*(json_t *const *)b, "label"));
-}
-
-/* ImageNet's folders have WordNet's ids for names, and the models trained on it the words. */
-static bool match_by_place(const gathering *self) {
-    const class_list *classes = self->settings->classes;
-    const json_t *labels = self->out->labels;
-    const size_t count = json_array_size(labels);
-    bool matches = self->settings->matches_by_place && self->out->labels_are_names && count == classes->names.count;
-    for (size_t i = 0; matches && i < count; i++)
-        matches = classes_find_name(classes, label_at(labels, i)) < 0;
-    if (!matches)
-        return false;
-    json_t **sorted = NEW_ARRAY(json_t *, count);
-    for (size_t i = 0; i < count; i++)
-        sorted[i] = json_array_get(labels, i);
-    qsort(sorted, count, sizeof(json_t *), compare_labels);
-    for (size_t i = 0; i < count; i++)
-        json_object_set_new(sorted[i], "class", json_integer((json_int_t)i));
-    event_warn(
-        self->settings->stage,
-        "no class folder has the name of one of the model's classes, so they are matched in sorted order: %s is %s",
-        json_get_text(sorted[0], "label"), classes->names.items[0]);
-    free(sorted);
-    return true;
-}
-
 static bool note_unknown_class(gathering *self, corpus_record record, error *err) {
     json_t *text = json_object_get(json_array_get(self->out->labels, (size_t)record.label - 1), "label");
     char *label = NULL;
@@ -286,8 +258,7 @@ bool image_ingest(const image_ingest_settings *settings, const source_list *sour
                       .out = out};
     *out = (ingested){.bad_records = json_array(), .labels = json_array(), .images = self.images};
     bool ok = image_sources_find(sources, &self.sources, err) && add_files(&self, err) && check_some_left(&self, err) &&
-              (!settings->classes->names.count || match_by_place(&self) || drop_unknown_classes(&self, err)) &&
-              check_share_of_bad(&self, err);
+              (!settings->classes->names.count || drop_unknown_classes(&self, err)) && check_share_of_bad(&self, err);
     if (ok)
         finish(&self);
     else

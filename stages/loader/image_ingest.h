@@ -20,7 +20,6 @@ typedef struct {
     stage *stage; /* is told of progress, and warned */
     survey_settings survey;
     const class_list *classes; /* unless it is empty, an image of another class is bad */
-    bool matches_by_place;     /* as many folders as classes, with none of their names, are those in sorted order */
     data_split key;
     json_t *ignored; /* takes {place: cause} of what is passed over */
     bool skips_bad_records;

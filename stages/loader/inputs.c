@@ -119,7 +119,6 @@ static bool read_images(loader *self, data_split key, data_part *part, error *er
     const image_ingest_settings how = {self->stage,
                                        {cache_folder.text, (int)self->settings.workers},
                                        &self->classes,
-                                       .matches_by_place = stage_command_is(self->stage, "eval"),
                                        .key = key,
                                        .ignored = self->ignored.notable,
                                        .skips_bad_records = self->settings.on_bad_record == BAD_RECORD_SKIP};

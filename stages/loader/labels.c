@@ -12,6 +12,19 @@ static bool agrees_with_model(const loader *self, error *err) {
     return true;
 }
 
+/* ImageNet's folders have WordNet's ids for names, and the models trained on it the words. So to evaluate, a user may
+ * list the folders in the order of the model's classes. */
+static bool take_folder_names(loader *self) {
+    const text_list *typed = &self->settings.classes;
+    bool are_others =
+        self->settings.task == TASK_IMAGE && typed->count > 1 && typed->count == self->classes.names.count;
+    EACH (name, typed)
+        are_others = are_others && !classes_have_name(&self->classes, *name);
+    for (size_t id = 0; are_others && id < typed->count; id++)
+        classes_add_alias(&self->classes, typed->items[id], (int32_t)id);
+    return are_others;
+}
+
 static bool read_model_classes(const loader *self, class_list *out, error *err) {
     const json_t *of_model = json_object_get(stage_fact(self->stage, "model"), "classes"), *name;
     size_t index;
@@ -29,7 +42,7 @@ bool loader_take_known_classes(loader *self, error *err) {
         !read_model_classes(self, &self->classes, err))
         return false;
     if (self->classes.names.count)
-        return agrees_with_model(self, err);
+        return take_folder_names(self) || agrees_with_model(self, err);
     EACH (typed, &self->settings.classes)
         if (self->settings.classes.count > 1 && !classes_add(&self->classes, *typed))
             return fail_key(err, "classes", "lists %s twice", *typed);
@@ -234,8 +247,7 @@ void loader_number_labels(const loader *self, data_part *part) {
     }
     part->class_ids = NEW_ARRAY(int32_t, json_array_size(part->input.labels));
     json_array_foreach (part->input.labels, index, entry) {
-        part->class_ids[index] =
-            (int32_t)json_get_integer(entry, "class", classes_find_name(&self->classes, json_get_text(entry, "label")));
+        part->class_ids[index] = classes_find_name(&self->classes, json_get_text(entry, "label"));
         CHECK(part->class_ids[index] >= 0);
     }
 }

@@ -24,9 +24,11 @@ static bool settle_head(trainer *self, error *err) {
                     json_array_size(config->classes));
     if (replaces && self->source.base.has_weights && self->layout.speaks &&
         !json_get_text(stage_fact(self->stage, "start"), "checkpoint"))
-        event_warn(self->stage,
-                   "the data's %zu classes are not the model's %zu, so it gets a new head with random weights",
-                   json_array_size(config->classes), json_array_size(config->saved_classes));
+        event_warn(
+            self->stage,
+            "the data's %zu classes are not the model's %zu, so it gets a new head; a class of the same name keeps "
+            "its weights, and the others start at random",
+            json_array_size(config->classes), json_array_size(config->saved_classes));
     return true;
 }
 

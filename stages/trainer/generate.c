@@ -142,6 +142,10 @@ static bool open_model(generator *self, const char *typed, error *err) {
 
 static bool count_new_tokens(const generator *self, int64_t *out, error *err) {
     const sampling *rules = &self->rules;
+    const int64_t context = inference_context(&self->asked.model);
+    if ((int64_t)self->ids.count > context)
+        return fail(err, ERR_INPUT, "the prompt has %zu tokens, and the model reads at most %" PRId64, self->ids.count,
+                    context);
     *out = self->settings.tokens != OPTION_UNSET ? self->settings.tokens
            : rules->max_new_tokens               ? rules->max_new_tokens
            : rules->max_length                   ? rules->max_length - (int64_t)self->ids.count

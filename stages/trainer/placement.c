@@ -1,5 +1,6 @@
 #include "placement.h"
 
+#include "base/cores.h"
 #include "wire/events.h"
 
 #define KERNEL_CHOICES "auto|cuda|avx512|avx2|sse2|onednn|ref"
@@ -103,8 +104,7 @@ bool placement_open(stage *owner, placement_settings *settings, const layout_set
                     error *err) {
     if (settings->precision == PRECISION_AUTO)
         settings->precision = resumed_precision(owner);
-    const int64_t threads =
-        settings->threads == OPTION_UNSET ? MAX(device_host_cores() / owner->processes, 1) : settings->threads;
+    const int64_t threads = settings->threads == OPTION_UNSET ? cores_for_each(owner->processes) : settings->threads;
     const device_settings cpu = {settings->kernels == KERNELS_CUDA ? "auto" : json_get_text(owner->values, "kernels"),
                                  (int)threads, precision_on(false, settings->precision),
                                  .may_vary = !settings->deterministic};

@@ -33,7 +33,8 @@ static bool hash_base(trainer *self, weights_hash *out, error *err) {
 }
 
 static bool hash_adapter(const char *folder, weights_hash *out, error *err) {
-    return weights_hash_of(folder, out, err) && fingerprint(*out, path_join(folder, ADAPTER_CONFIG).text, out, err);
+    return weights_hash_of_adapter(folder, out, err) &&
+           fingerprint(*out, path_join(folder, ADAPTER_CONFIG).text, out, err);
 }
 
 /* A branch without run.model has only an adapter's base to tell by, since the rest is in its checkpoints. Only rank 0's
@@ -110,6 +111,14 @@ static bool follow_checkpoint(trainer *self, error *err) {
     return true;
 }
 
+/* A run goes on with the pixels that it began with, whatever a processor assumes by now. */
+static bool resume_preprocessor(trainer *self, error *err) {
+    const json_t *start = stage_fact(self->stage, "start");
+    const char *saved = json_get_flag(start, "branch") ? NULL : json_get_text(start, "checkpoint");
+    return !saved || !path_exists(path_join(saved, PREPROCESSOR_FILE).text) ||
+           preprocessor_read(saved, &self->config, err);
+}
+
 static const char *key_at_fault(const trainer *self) {
     const bool base_was_read = *self->source.base_name.text;
     if (self->settings.tune.adapter && base_was_read)
@@ -132,6 +141,8 @@ bool trainer_read_model(trainer *self, error *err) {
     if (settings->from && !follow_checkpoint(self, err))
         return blame(err, "run.from");
     mention_other_base(self);
+    if (self->config.images && !resume_preprocessor(self, err))
+        return false;
     if (!tune_settle(owner, &self->settings.tune, &self->config, err) ||
         !remote_settle(&self->remote, owner, &settings->remote, &self->config, err))
         return false;

@@ -1,5 +1,7 @@
 #include "tune.h"
 
+#include <ctype.h>
+
 #include "models/tuning.h"
 #include "wire/events.h"
 
@@ -34,7 +36,7 @@ bool tune_asks_for_adapter(const stage *owner, const tune_settings *settings) {
     return is_set(owner, "tune") && settings->kind != ADAPTER_NONE;
 }
 
-static adapter_settings from_options(const stage *owner, const tune_settings *settings) {
+static adapter_settings from_options(stage *owner, const tune_settings *settings) {
     adapter_settings made = {
         .kind = is_set(owner, "tune") ? (adapter_kind)settings->kind : ADAPTER_NONE,
         .rank = is_set(owner, "lora_r") ? settings->rank : 8,
@@ -45,6 +47,12 @@ static adapter_settings from_options(const stage *owner, const tune_settings *se
     };
     EACH (target, &settings->targets)
         PUSH(&made.targets, text_copy(*target));
+    /* A run that has begun has a matrix for each target, in whatever case it was written. */
+    const json_t *start = stage_fact(owner, "start");
+    if (json_get_flag(start, "finished") || (json_get_text(start, "checkpoint") && !json_get_flag(start, "branch")))
+        EACH (target, &made.targets)
+            for (char *letter = *target; *letter; letter++)
+                *letter = (char)tolower((unsigned char)*letter);
     if (!made.targets.count)
         PUSH(&made.targets, text_copy(ADAPTER_ALL_LINEAR));
     return made;
@@ -87,8 +95,18 @@ static bool check_room(const model_config *config, error *err) {
                     config->max_positions);
 }
 
+/* With `tune` forgotten, every weight would train in the place of the adapter that was described. */
+static bool check_kind_is_set(const stage *owner, error *err) {
+    for (const option *row = tune_options; row->name && !is_set(owner, "tune"); row++)
+        if (is_set(owner, row->name))
+            return fail_key(err, row->name, "describes an adapter; set trainer.tune to lora, prompt or deep_prompt");
+    return true;
+}
+
 bool tune_settle(stage *owner, const tune_settings *settings, model_config *config, error *err) {
     adapter_settings *adapter = &config->adapter;
+    if (!adapter->config && !check_kind_is_set(owner, err))
+        return false;
     if (adapter->config)
         override_dropout(owner, settings, adapter);
     else

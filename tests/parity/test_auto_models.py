@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from harness import TINY_LLAMA, Run, gradpipe, write_json, write_records
+from harness import TINY_LLAMA, Run, gradpipe, hub_model, write_json, write_records
 from tiny_tokenizers import END, PAD, gpt2_like, template, write_tokenizer
 
 GPT2 = {"model_type": "gpt2", "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64}
@@ -40,19 +40,20 @@ def test_a_classifier_is_read_at_the_same_token(tmp_path, name, tune):
     texts = ["a", "b 12 and", "more than the twelve tokens of a row", "c d"]
     if "pad_token_id" in config:
         texts += [f"a{PAD}{PAD}", f"b{END}"]
-    data = write_records(tmp_path / "rows.jsonl", [{"text": text, "label": at % 3} for at, text in enumerate(texts)])
+    records = [{"text": text, "label": at % 3} for at, text in enumerate(texts)]
+    data, valid = write_records(tmp_path / "a.jsonl", records * 2), write_records(tmp_path / "b.jsonl", records)
     usual = {"run__task": "classify", "run__steps": 2, "loader__seq_len": 12, "loader__too_long": "truncate"}
     run = Run(
         tmp_path,
         run__model=base,
         run__tokenizer=None,
         loader__data=data,
-        loader__valid=data,
+        loader__valid=valid,
         trainer__tune=tune,
         **usual,
     )
     final = run.run().folder / "final"
-    gradpipe("export", final, tmp_path / "export")
+    gradpipe("export", final, tmp_path / "export", *["--merge"] * (tune == "lora"))
     answers = gradpipe("predict", tmp_path / "export", "--json", input="\n".join(texts)).stdout.splitlines()
     ours = torch.tensor([list(json.loads(line)["logits"].values()) for line in answers])
 
@@ -65,6 +66,11 @@ def test_a_classifier_is_read_at_the_same_token(tmp_path, name, tune):
     together = model(**words(texts, truncation=True, padding=True, return_tensors="pt")).logits
     torch.testing.assert_close(alone, ours, atol=2e-5, rtol=0)
     torch.testing.assert_close(together, ours, atol=2e-5, rtol=0)
+    whole = AutoModelForSequenceClassification.from_pretrained(tmp_path / "export")
+    batch = AutoTokenizer.from_pretrained(tmp_path / "export")(
+        texts, truncation=True, padding=True, return_tensors="pt"
+    )
+    torch.testing.assert_close(whole(**batch).logits, ours, atol=2e-5, rtol=0)
     loss = torch.nn.functional.cross_entropy(together, torch.arange(len(texts)) % 3)
     assert run.records("eval")[-1]["loss"] == pytest.approx(loss.item(), abs=1e-5)
 
@@ -110,3 +116,28 @@ def test_tokens_are_drawn_among_the_same(base, settings):
     allowed = set(made.scores[0][0].isfinite().nonzero()[:, 0].tolist())
     assert 1 < len(allowed) < 8
     assert {our_ids(base, "--seed", seed)[0] for seed in range(40)} == allowed
+
+
+def test_a_folder_with_a_model_and_an_adapter(tmp_path):
+    folder = make_base(tmp_path / "both")
+    bare = AutoModelForCausalLM.from_pretrained(folder)
+    words, options = AutoTokenizer.from_pretrained(folder), {"max_new_tokens": 12}
+    plain = their_ids(bare, words, **options)
+    peft.get_peft_model(bare, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).save_pretrained(folder)
+    expected = their_ids(AutoModelForCausalLM.from_pretrained(folder), words, **options)
+    assert our_ids(folder, "--temperature", 0, "--tokens", 12) == expected != plain
+
+
+@pytest.mark.long
+def test_adapters_on_gpt2_by_its_old_name_load_in_both(tmp_path):
+    words = AutoTokenizer.from_pretrained(hub_model("gpt2"))
+    settings = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=1, fan_in_fan_out=True)
+    theirs = peft.get_peft_model(AutoModelForCausalLM.from_pretrained("gpt2"), settings).eval()
+    theirs.save_pretrained(tmp_path / "theirs")
+    options = ["--temperature", 0, "--tokens", 6]
+    assert our_ids(tmp_path / "theirs", *options) == their_ids(theirs, words, max_new_tokens=6)
+    run = Run(tmp_path, run__model="hf://gpt2", run__tokenizer=None, run__steps=1, trainer__tune="lora")
+    ours = run.run().folder / "final"
+    assert our_ids(ours, *options) == their_ids(
+        peft.AutoPeftModelForCausalLM.from_pretrained(ours), words, max_new_tokens=6
+    )

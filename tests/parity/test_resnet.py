@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageOps
 from transformers import AutoImageProcessor, ResNetConfig, ResNetForImageClassification
 
-from harness import gradpipe, hub_model, shared_file, write_json
+from harness import gradpipe, hub_model, refused, shared_file, write_json
 from image_data import encoded, picture, write_tar
 from resnets import BASIC, BOTTLENECK, resnet_run
 
@@ -197,6 +197,31 @@ def test_random_weights_are_drawn_as_transformers_does_and_exported_with_a_prepr
         assert ours.mean().item() == pytest.approx(expected.mean().item(), abs=1e-6 + expected.std().item() / 4), key
     picture(45, 30).save(file := tmp_path / "wide.png")
     assert torch.allclose(predicted_logits(final, [file]), reference_logits(final, [file]), atol=1e-3)
+
+
+def test_each_processor_has_its_own_defaults(tmp_path):
+    final = resnet_run(tmp_path, run__steps=1).run().folder / "final"
+    picture(45, 38).save(file := tmp_path / "wide.png")
+    for family, settings in [
+        ("ConvNext", {"size": 28}),
+        ("ConvNext", {"size": 28, "do_center_crop": True, "crop_size": 20, "image_std": [1, 2, 3]}),
+        ("Bit", {"size": 30, "crop_size": 24, "crop_pct": 0.5}),
+        ("CLIP", {"do_resize": False, "crop_size": 24}),
+        ("ViT", {"size": 20, "crop_size": 10}),
+        ("Beit", {"size": 20}),
+        ("DeiT", {"size": 30, "crop_size": 20}),
+        ("MobileNetV2", {"size": 30, "crop_size": 20}),
+    ]:
+        write_json(final / "preprocessor_config.json", {"image_processor_type": f"{family}ImageProcessor", **settings})
+        assert torch.allclose(predicted_logits(final, [file]), reference_logits(final, [file]), atol=1e-3), family
+    for settings, key in [
+        ({"image_processor_type": "EfficientNetImageProcessor"}, "image_processor_type"),
+        ({"image_processor_type": "BitImageProcessor", "do_center_crop": False}, "do_center_crop"),
+        ({"do_pad": True}, "do_pad"),
+        ({"do_resize": False}, "do_resize"),
+    ]:
+        write_json(final / "preprocessor_config.json", settings)
+        refused("predict", final, file, naming=["preprocessor_config.json", key])
 
 
 @pytest.mark.long

@@ -72,7 +72,7 @@ def test_accuracy_is_that_of_the_predictions(tmp_path, bases, family, kind, labe
 
 def test_a_row_is_read_at_its_end_not_at_an_end_of_text(tmp_path, bases):
     records = [{"input_ids": [5, 256, *[7] * gap, 10 + label], "label": label} for gap in range(6) for label in (0, 1)]
-    run = classifier(tmp_path, bases["gpt2"], "lora", records, records).run()
+    run = classifier(tmp_path, bases["gpt2"], "lora", records, records[::-1]).run()
     assert run.records("eval")[-1]["accuracy"] == 1
 
 

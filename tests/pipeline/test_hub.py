@@ -132,11 +132,45 @@ def test_shards_are_taken_from_the_index(hub, trained, files):
     refused("generate", ID, naming=[shard.name, "index"])
 
 
-def test_an_adapter_comes_with_its_repository(hub, files):
-    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
-    hub.push(ID, {**files, **adapter, "adapter_model.bin": b"pickle", "checkpoint-5/adapter_model.safetensors": b"old"})
+@pytest.mark.parametrize("base", [ID, "oldest"])
+def test_an_adapter_names_its_base_as_peft_does_and_a_model_beside_it_is_not_that(hub, files, base):
+    hub.push("oldest", files)
+    Path("acme").mkdir()
+    final = hub_run(run__model=f"hf://{base}", trainer__tune="lora", trainer__lr=0.1).run().folder / "final"
+    assert json.loads((final / "adapter_config.json").read_text())["base_model_name_or_path"] == base
+    adapter = {name: (final / name).read_bytes() for name in ("adapter_config.json", "adapter_model.safetensors")}
+    hub.push("other/tuned", {**changed(files), **adapter, "checkpoint-5/adapter_model.safetensors": b"old"})
+    assert generate("other/tuned").stdout == generate(final).stdout != generate(f"hf://{base}").stdout
+    assert "checkpoint-5/adapter_model.safetensors" not in hub.sent
+
+
+def test_a_partly_cached_model_is_refused_offline(hub, files, monkeypatch):
+    templates = {
+        "chat_template.jinja": b"{{ messages[0].content }}",
+        "additional_chat_templates/tool_use.jinja": b"{{ 1 }}",
+    }
+    snapshot = hub.folder / "snapshots" / hub.push(ID, files | templates)
     generate()
-    assert sorted(hub.sent) == sorted({**files, **adapter})
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    for name in [*templates, "generation_config.json"]:
+        (snapshot / name).rename(snapshot / "aside")
+        refused("generate", ID, "--chat", "a", naming=[name])
+        (snapshot / "aside").rename(snapshot / name)
+    shutil.rmtree(hub.folder / ".gradpipe")
+    shutil.rmtree(snapshot / "additional_chat_templates")
+    (snapshot / "chat_template.jinja").unlink()
+    refused("generate", ID, "--chat", "a", naming=["partly cached", "chat_template.jinja"])
+    absent = hub.folder / ".no_exist" / snapshot.name  # as huggingface_hub notes it
+    absent.mkdir(parents=True)
+    (absent / "chat_template.jinja").touch()
+    gradpipe("generate", ID, "--chat", "a", "--tokens", 1)
+    (snapshot / "tokenizer_config.json").unlink()
+    refused("generate", ID, "--prompt", "a", naming=["has no tokenizer_config.json"])
+
+
+def test_a_rate_limit_is_waited_out(hub):
+    hub.rate_limits = ['"resolvers";r=0;t=0']
+    assert "limits the rate of requests; waiting 1 s" in generate().stderr
 
 
 def test_revisions_and_renamed_repositories(hub, files):

@@ -100,6 +100,20 @@ def test_other_classes_get_a_new_head(tmp_path, trained):
     assert "run.from: was trained on other classes" in gradpipe("check", branch.manifest, code=2).stderr
 
 
+def test_known_classes_keep_their_rows_and_eval_refuses_unknown_folders(tmp_path, trained):
+    final, other = trained.folder / "final", write_classes(tmp_path / "other", ["0new", "a", "c"])
+    settings = {"loader__data": other, "trainer__lr": 1e-30, "trainer__replicas": 2, "trainer__zero": 3, **SAVING}
+    run = resnet_run(tmp_path, run__model=final, run__steps=1, **settings).run()
+    before, after = (safetensors_bytes(each / "model.safetensors") for each in (final, run.folder / "final"))
+    for name in ("classifier.1.weight", "classifier.1.bias"):
+        row = len(before[name]) // 3
+        assert after[name][row:] == before[name][:row] + before[name][2 * row :]
+        assert after[name][:row] not in before[name]
+    renamed = f"loader.valid={write_classes(tmp_path / 'renamed', 'zyx')}"
+    refused("eval", final, renamed, naming=["none of the 3 classes: a, b, c"])
+    assert json.loads(gradpipe("eval", final, renamed, "loader.classes=z,y,x", "--json").stdout)["accuracy"] == 1
+
+
 def test_no_layout_changes_the_bits_and_a_resumed_run_ends_the_same(tmp_path):
     settings = {"config": BOTTLENECK, "trainer__replicas": 2, "trainer__schedule": "constant", "trainer__clip": 0}
     settings |= {"loader__micro_batch": 3, "loader__augment": "crop_flip", "trainer__warmup": 0, **SAVING}

@@ -2,8 +2,8 @@
 
 #include <math.h>
 
+#include "base/control_group.h"
 #include "base/decoder.h"
-#include "base/memory_limit.h"
 #include "base/options.h"
 #include "base/random.h"
 
@@ -164,6 +164,28 @@ TEST(the_tightest_control_group_limits_memory) {
     folder_remove(base.text);
 }
 
+static void assert_cores(const file_path *base, const char *membership, int64_t cores) {
+    put(base, "membership", membership);
+    assert_int_equal(core_limit_read(path_join(base->text, "membership").text, base->text), cores);
+}
+
+TEST(the_tightest_control_group_limits_cores) {
+    const file_path base = scratch_folder();
+    put(&base, "pod/box/cpu.max", "max 100000\n");
+    assert_cores(&base, "0::/pod/box\n", INT64_MAX);
+    put(&base, "pod/cpu.max", "250000 100000\n");
+    assert_cores(&base, "0::/pod/box\n", 3);
+    put(&base, "cpu.max", "100000 50000\n"); /* as a container sees it */
+    assert_cores(&base, "0::/pod/box\n", 2);
+    put(&base, "cpu/cpu.cfs_quota_us", "-1\n");
+    put(&base, "cpu/cpu.cfs_period_us", "100000\n");
+    put(&base, "cpu/job/cpu.cfs_quota_us", "400000\n");
+    put(&base, "cpu/job/cpu.cfs_period_us", "100000\n");
+    assert_cores(&base, "4:cpu,cpuacct:/job/step\n", 4);
+    assert_cores(&base, "5:cpuset:/job\n4:cpu,cpuacct:/\n", INT64_MAX);
+    folder_remove(base.text);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(options_have_one_canonical_spelling),
@@ -174,6 +196,7 @@ int main(void) {
         cmocka_unit_test(normals_are_normal_and_can_be_drawn_in_any_pieces),
         cmocka_unit_test(random_numbers_never_change),
         cmocka_unit_test(the_tightest_control_group_limits_memory),
+        cmocka_unit_test(the_tightest_control_group_limits_cores),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,0 +1,17 @@
+#include "base/cores.h"
+
+#include <omp.h>
+
+#include "base/control_group.h"
+#include "base/memory.h"
+
+enum { MOST_THREADS = 1024 };
+
+int cores_for_each(int processes) {
+    const char *stated = getenv("OMP_NUM_THREADS");
+    const long threads = stated ? strtol(stated, NULL, 10) : 0; /* of a list, the first is for the outermost level */
+    if (threads > 0)
+        return (int)MIN(threads, MOST_THREADS);
+    const int64_t quota = core_limit_read("/proc/self/cgroup", "/sys/fs/cgroup");
+    return MAX((int)MIN(omp_get_num_procs(), quota) / processes, 1);
+}
