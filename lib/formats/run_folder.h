@@ -20,6 +20,7 @@
 #define RUN_HOSTS "hosts"
 #define RUN_CHECKPOINTS "checkpoints"
 #define RUN_ORIGIN "origin"
+#define RUN_REPLACED "replaced"
 #define RUN_FINAL "final"
 #define RUN_BEST "best"
 #define RUN_REPORT "report.html"

@@ -109,17 +109,19 @@ static void recall_peers(swarm_peer *self, swarm_settings *into) {
     for (size_t i = 0; i < json_array_size(endpoints); i++)
         if (json_is_string(json_array_get(endpoints, i)))
             PUSH(&into->remembered, text_copy(json_string_value(json_array_get(endpoints, i))));
+    into->remembered_history = json_get_integer(self->remembered, "history", 0);
     into->was_member = self->stage->restarted || self->stage->generation > 0;
 }
 
 static void remember_peers(swarm_peer *self) {
-    json_t *endpoints = swarm_endpoints(self->swarm);
-    if (endpoints && !json_equal(endpoints, json_object_get(self->remembered, "endpoints"))) {
+    json_t *known =
+        json_build("{so* sI}", "endpoints", swarm_endpoints(self->swarm), "history", swarm_history(self->swarm));
+    if (json_object_get(known, "endpoints") && !json_equal(known, self->remembered)) {
         json_decref(self->remembered);
-        self->remembered = json_build("{sO}", "endpoints", endpoints);
-        json_write_file(memory_path(self).text, self->remembered, false, &(error){0}); /* it only saves time */
+        self->remembered = json_incref(known);
+        json_write_file(memory_path(self).text, known, false, &(error){0}); /* a checkpoint has what matters more */
     }
-    json_decref(endpoints);
+    json_decref(known);
 }
 
 static void read_ranges(const json_t *question, const json_t *ranges, int64_t floats, range_list *out) {

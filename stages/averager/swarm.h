@@ -17,6 +17,7 @@ typedef struct {
     text_list seeds;      /* if there are any, it must meet a member before it trains, */
     bool was_member;      /* unless it was one a moment ago */
     text_list remembered; /* endpoints that it met earlier */
+    int64_t remembered_history; /* what swarm_history gave then, or 0 */
     json_t *terms;        /* by name: what all peers must have alike */
     int64_t steps, min_peers, batch;
     int64_t target_rows, local_steps; /* the second is 0 but for DiLoCo */
@@ -77,3 +78,5 @@ char *swarm_doing(const swarm *self);
 bool swarm_is_held_up(const swarm *self);
 /* The endpoints at which it has met members; NULL until it has joined. */
 json_t *swarm_endpoints(const swarm *self);
+/* The number by which its peers know each other from another experiment's; 0 before the first commit. */
+int64_t swarm_history(const swarm *self);

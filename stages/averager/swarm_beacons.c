@@ -35,7 +35,7 @@ static bool read_beacon(const swarm *self, const letter *got, beacon *out) {
     for (size_t i = 0; i < COUNT(counts); i++)
         if (counts[i] > MOST_ROWS)
             return false;
-    return out->phase < PEER_PHASES && out->head.step <= self->settings.steps;
+    return out->phase < PEER_PHASES && out->history_phase < HISTORY_PHASES && out->head.step <= self->settings.steps;
 }
 
 static void keep(json_t **held, const json_t *message, const char *name) {
@@ -50,7 +50,7 @@ void beacons_hear(swarm *self, peer *from, const letter *got) {
         members_refuse(self, from, "it sent a beacon of the wrong shape");
         return;
     }
-    if (number <= from->said_number)
+    if (number <= from->said_number || !history_admits(self, from, &said))
         return;
     if (!from->linked && !members_charge(self, from, 200)) /* each coming and going is a record */
         return;
@@ -98,7 +98,7 @@ static bool is_news(const swarm *self, const beacon *now, const beacon *before) 
 static json_t *list_linked(const swarm *self, bool endpoints) {
     json_t *list = json_array();
     EACH (each, &self->peers)
-        if (endpoints ? (*each)->in_touch && (*each)->listens : (*each)->linked)
+        if (endpoints ? (*each)->in_touch && (*each)->listens && !(*each)->is_stranger : (*each)->linked)
             json_array_append_new(list, endpoints ? json_text((*each)->address) : json_integer((*each)->id));
     return list;
 }

@@ -79,6 +79,7 @@ static bool take_commit(swarm *self, peer *from, json_t *about, const char *byte
     memcpy(coming->result + it->have, bytes, (size_t)size);
     if (it->have + size < it->end)
         return true;
+    history_take(self, from);
     round_commit(self, *coming);
     *coming = (commit){0};
     self->behind.commits++;
@@ -147,6 +148,7 @@ static void adopt(swarm *self, const peer *from, chain_head head) {
                 figure_seconds(self->now - self->behind.download_time).text, own.step, why);
     lending_end(self);
     chain_restart(&self->chain, head);
+    history_take(self, from);
     self->behind.adopted = self->behind.about;
     self->behind.about = NULL;
     self->behind.has_drifted = false;

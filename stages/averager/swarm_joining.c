@@ -6,7 +6,7 @@
 #include "wire/link_endpoint.h"
 #include "wire/message.h"
 
-enum { MOST_ENDPOINTS = MOST_PEERS + 32, SWARM_VERSION = 1 };
+enum { MOST_ENDPOINTS = MOST_PEERS + 32, SWARM_VERSION = 2 };
 
 static endpoint *find_endpoint(const swarm *self, const char *text) {
     EACH (each, &self->endpoints)
@@ -68,10 +68,21 @@ static char *compare_terms(const swarm *self, const json_t *message) {
     return NULL;
 }
 
+static bool is_sought(const swarm *self, const endpoint *it) {
+    return !self->joined && members_count(self) == 1 &&
+           (it->is_seed || (it->is_remembered && !self->settings.was_member));
+}
+
+const endpoint *joining_sought_at(const swarm *self, const peer *it) {
+    EACH (each, &self->endpoints)
+        if (each->peer == it->id && is_sought(self, each))
+            return each;
+    return NULL;
+}
+
 static bool accepts_terms(swarm *self, const letter *got, const endpoint *dialled) {
     char *difference = compare_terms(self, got->message);
-    const bool is_its_swarm = dialled && (dialled->is_seed || (dialled->is_remembered && !self->settings.was_member));
-    if (difference && is_its_swarm && !self->joined && members_count(self) == 1)
+    if (difference && dialled && is_sought(self, dialled))
         swarm_give_up(self, ERR_INPUT, "", "cannot join the swarm at %s: %s", dialled->text, difference);
     else if (difference)
         view_record(self, "warning", NULL, "refused a peer at %s: %s", dialled ? dialled->text : got->address,
@@ -198,8 +209,10 @@ void joining_attend(swarm *self) {
 
 json_t *swarm_endpoints(const swarm *self) {
     json_t *texts = self->joined ? json_array() : NULL;
-    EACH (each, &self->endpoints)
-        if (texts && each->peer && !each->is_own)
+    EACH (each, &self->endpoints) {
+        const peer *there = members_find(self, each->peer);
+        if (texts && each->peer && !each->is_own && !(there && there->is_stranger))
             json_array_append_new(texts, json_string(each->text));
+    }
     return texts;
 }

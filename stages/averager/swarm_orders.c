@@ -96,6 +96,8 @@ void swarm_ask(swarm *self, json_t *question, const char *lent, const float *cha
         self->trainer.at = (chain_head){json_get_integer(question, "step", 0), 0, self->trainer.weights};
     if (is_first) {
         chain_restart(&self->chain, self->trainer.at);
+        self->own.head = self->chain.head;
+        history_start(self, json_object_get(question, "head"));
         self->own.seats = self->own.seat = json_get_integer(question, "seat", -1) + 1;
     }
     if (self->trainer.doing == TRAINER_COMPUTING)
@@ -188,6 +190,8 @@ static void give(swarm *self, const char *order, json_t *fields) {
     self->trainer.order = fields ? fields : json_object();
     json_object_update_new(self->trainer.order, json_build("{ss sb sI}", "order", order, "keeps_loan",
                                                            self->loan.state != NULL, "peers", members_count(self)));
+    if (json_object_get(self->trainer.order, "head"))
+        history_mark(self, json_object_get(self->trainer.order, "head"));
     json_decref(self->trainer.question);
     self->trainer.question = NULL;
     self->trainer.order_time = self->now;
@@ -217,7 +221,7 @@ static void order_update(swarm *self, const commit *next) {
 /* Returns whether the trainers are busy with that, or must wait for it. */
 static bool bring_to_head(swarm *self) {
     if (self->behind.adopted) {
-        give(self, "adopt", json_copy(self->behind.adopted));
+        give(self, "adopt", json_deep_copy(self->behind.adopted));
         json_decref(self->behind.adopted);
         self->behind.adopted = NULL;
         self->trainer.doing = TRAINER_ADOPTING;

@@ -130,6 +130,7 @@ void round_commit(swarm *self, commit made) {
     const bool counted = own && own->rows;
     view_count_commit(self, &made.plan);
     chain_extend(&self->chain, made);
+    history_begin(self);
     self->own.running = true;
     EACH (each, &self->peers) /* more than the beacons of a round can cost */
         (*each)->credit += 100 + 64 * (double)self->peers.count;

@@ -6,7 +6,7 @@
  *
  * The leader gives each peer a *seat*, a number of its own, by which loaders with the same data deal different rows.
  *
- * swarm_joining.c finds peers, swarm_members.c loses them, swarm_beacons.c keeps them informed, swarm_leading.c calls a
+ * swarm_joining.c finds peers, swarm_history.c tells them from strangers, swarm_members.c loses them, swarm_beacons.c keeps them informed, swarm_leading.c calls a
  * round and swarm_round.c carries it out, swarm_transfer.c moves bytes, swarm_catch_up.c follows a better chain,
  * swarm_lending.c serves those who do, swarm_orders.c directs the trainers, and swarm_view.c tells the user. */
 #pragma once
@@ -24,6 +24,9 @@ typedef enum {
 } peer_phase;
 
 enum { LEADER_OPEN, LEADER_CLOSING, LEADER_SHORT /* the peers' own estimates stop them too soon */ };
+/* In the first two a peer has no commit yet. REMEMBERED: it had, but ended before it saved one. RESUMED: some peer of
+ * this history has started from a checkpoint of it. */
+enum { HISTORY_PROPOSED, HISTORY_REMEMBERED, HISTORY_BEGUN, HISTORY_RESUMED, HISTORY_PHASES };
 enum { LENDS_NOT, LENDS_LATE, LENDS_AT_ONCE };
 
 /* It travels as its integers, in order; a later release may add more. */
@@ -38,6 +41,7 @@ typedef struct {
     int64_t lends, donor, log_is_full;
     int64_t call;        /* as the leader */
     int64_t all_batches; /* `batch`, summed over the peers that it knows to take part */
+    int64_t history, history_phase;
     /* The rest matters only between a peer and its leader; `weights` to all, after the last step. */
     int64_t weights; /* the hash of its trainers', if they are at its head; else 0 */
     int64_t attempt, failed;
@@ -77,6 +81,7 @@ typedef struct {
     bool in_touch;   /* something has come from it lately, */
     bool linked;     /* and a beacon too */
     bool has_left;
+    bool is_stranger; /* its last beacon was of another history */
     double heard_time, told_time, refused_until;
     double credit, credit_time; /* for messages */
     beacon said, told;          /* the last from it, and the last to it */
@@ -239,6 +244,21 @@ void joining_attend(swarm *self);
 /* Whether it may train without having met anyone. */
 bool joining_may_found(const swarm *self);
 char *joining_trouble(const swarm *self);
+/* The endpoint of that peer, if this one has yet to join and looks for its swarm there; else NULL. */
+const endpoint *joining_sought_at(const swarm *self, const peer *it);
+
+/* ---- swarm_history.c ---- */
+
+/* `head` is that of the trainers' first question, or NULL. */
+void history_start(swarm *self, const json_t *head);
+/* Hears of a peer's history. False if it is a stranger, whose beacon then counts for nothing. */
+bool history_admits(swarm *self, peer *from, const beacon *said);
+/* With a commit or a state from that peer. */
+void history_take(swarm *self, const peer *from);
+/* With any commit. */
+void history_begin(swarm *self);
+/* Adds it to a head that the trainers will save. */
+void history_mark(const swarm *self, json_t *head);
 
 /* ---- swarm_beacons.c ---- */
 

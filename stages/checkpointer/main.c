@@ -66,11 +66,14 @@ static void tell_of_kept_files(stage *self) {
 }
 
 static bool save(stage *self, intake *source, const json_t *header, const companion_list *companions, error *err) {
-    static standings earlier;
+    static standings earlier, replaced;
+    /* What a swarm's state replaces lies apart, where no later checkpoint pushes it out. */
+    const bool is_replaced = text_equal(json_get_text(header, "reason"), "replaced");
+    const file_path home = is_replaced ? path_join(self->folder, RUN_REPLACED) : path_format("%s", self->folder);
     double start = clock_seconds();
     int64_t step = message_step(header), bytes;
-    file_path folder = run_checkpoint_path(self->folder, step);
-    file_path draft = run_draft_path(self->folder, step);
+    file_path folder = run_checkpoint_path(home.text, step);
+    file_path draft = run_draft_path(home.text, step);
     bool kept = !json_get_flag(header, "weights_only");
     bool ok = own_folder_discard(draft.text, folder.text, err) && writer_check_room(header, draft.text, err) &&
               writer_take_snapshot(self, source, header, companions, draft.text, &bytes, err);
@@ -82,7 +85,7 @@ static bool save(stage *self, intake *source, const json_t *header, const compan
                                    json_object_get(header, "reason"), "bytes", bytes, "seconds",
                                    clock_seconds() - start),
                         path_format("%s checkpoint %" PRId64, json_get_text(header, "reason"), step).text);
-        retention_prune(&earlier, self->folder, step, settings.keep);
+        retention_prune(is_replaced ? &replaced : &earlier, home.text, step, settings.keep);
     }
     if (ok && text_equal(json_get_text(header, "reason"), "final"))
         ok = write_final(self, header, kept ? folder.text : draft.text, err);

@@ -144,7 +144,7 @@ bool start_find(stage *self, const char *from, json_t *damaged, error *err) {
 }
 
 bool start_tidy(stage *self, const json_t *damaged, error *err) {
-    if (!run_sweep_drafts(self->folder, err))
+    if (!run_sweep_drafts(self->folder, err) || !run_sweep_drafts(path_join(self->folder, RUN_REPLACED).text, err))
         event_warn(self, "%s", err->text);
     size_t index;
     const json_t *each;

@@ -122,6 +122,17 @@ static void open_next_round(swarm_member *self) {
     self->epoch_end.ends_epoch = false;
 }
 
+/* What gives way to the swarm's state may hold work that the swarm never had. */
+static void save_replaced(trainer *t) {
+    if (!t->snapshots || t->member->step == 0 || (!t->saves_at_end && t->saving.every.unit == EVERY_NEVER))
+        return;
+    snapshots_await_saved(t->snapshots);
+    steering_follow_save(&t->steering);
+    if (local_steps(t) > 0)
+        member_revert_weights(t->member, &t->state);
+    snapshots_begin(t->snapshots, (snapshot_request){.reason = "replaced"}, NULL);
+}
+
 static void adopt(trainer *t, const json_t *order) {
     run_state *run = &t->state.run;
     const float *tensors = segment_view(&dialogue_port(&t->dialogue)->peers[0].memory,
@@ -129,6 +140,7 @@ static void adopt(trainer *t, const json_t *order) {
     if (!tensors)
         message_reject(order, "the state lies outside its segment");
     member_send_held_record(t);
+    save_replaced(t);
     snapshots_await_copy(t->snapshots);
     member_adopt(&t->state, tensors);
     engine_spread_weights(t->engine);

@@ -24,7 +24,7 @@ bool snapshots_check(stage *owner, const model_config *config, error *err);
 bool snapshots_new(stage *owner, const state_table *state, bool periodic, snapshots **out, error *err);
 
 typedef struct {
-    const char *reason; /* scheduled, best, stop or final */
+    const char *reason; /* scheduled, best, stop, final or replaced */
     bool weights_only;
     bool last;         /* nothing is left to overlap with, so a short ring will do */
     bool must_succeed; /* or the run fails */

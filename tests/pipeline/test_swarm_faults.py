@@ -52,6 +52,25 @@ def test_a_peer_that_cannot_join_says_why_and_never_trains(tmp_path):
     assert "stopped" in founder.end(75)
 
 
+def test_an_earlier_experiment_is_refused_and_what_a_state_replaces_is_kept(tmp_path):
+    swarm = Swarm(tmp_path, **SWARM | ENDLESS, checkpointer__every=20, checkpointer__keep=1)
+    live, old, member = swarm.add(), swarm.add(), swarm.add()
+    old.start("averager.peers=").wait_for_step(5).ctl("stop")
+    old.end(75)
+    live.start().wait_for_step(1)
+    assert "of another experiment; set another run.dir" in old.start().end(2)
+    assert not live.records("resync") and not old.records("resync")
+
+    member.start().wait_for_share(2)
+    member.ctl("stop")
+    member.end(75)
+    left = member.records("stopped")[-1]["step"]
+    weights = (member.checkpoint(left) / "model.safetensors").read_bytes()
+    live.wait_for_step(left + 100)  # past what its log holds
+    member.start().wait_for(lambda: left not in member.checkpoints(), "its own checkpoint to be pruned")
+    assert (member.folder / f"replaced/checkpoints/step-{left:06}/model.safetensors").read_bytes() == weights
+
+
 class Caller:
     """Has the swarm's key, and introduces itself as a member."""
 
@@ -61,8 +80,8 @@ class Caller:
         self.socket.curve_publickey = self.socket.curve_serverkey = zmq.curve_public(secret)
         self.socket.rcvtimeo, self.socket.linger, self.socket.sndhwm = 1000 * PATIENCE_SECONDS, 0, 0
         self.socket.connect(peer.endpoint)
-        self.send("hello", swarm=1)
-        self.send("hello", swarm=1, terms=self.receive("welcome")["terms"])
+        self.send("hello", swarm=2)
+        self.send("hello", swarm=2, terms=self.receive("welcome")["terms"])
         self.receive("beacon")
 
     def __enter__(self):

@@ -283,6 +283,7 @@ node *world_add(world *self, node_settings settings) {
                                settings.is_outbound ? NULL : text_copy(endpoint_of(index_of(it)).text),
                                .terms = json_build("{ss}", "run.model", settings.model ? settings.model : "one"),
                                .was_member = settings.was_member,
+.remembered_history = settings.remembered_history,
                                .steps = all->steps,
                                .min_peers = all->min_peers,
                                .batch = BATCH,
@@ -299,6 +300,7 @@ node *world_add(world *self, node_settings settings) {
     if (settings.remembers_first)
         PUSH(&it->own.remembered, text_copy(endpoint_of(0).text));
     it->step = settings.step;
+    it->head = json_deep_copy(settings.head);
     it->state = NEW_ARRAY(char, it->own.state_bytes);
     *(float *)it->state = settings.has_other_weights;
     it->lent = NEW_ARRAY(char, it->own.state_bytes);

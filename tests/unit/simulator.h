@@ -27,8 +27,10 @@ typedef struct {
     bool has_one_batch;      /* so each ends an epoch */
     const char *model;       /* a term, if it is not the usual one */
     int64_t step;            /* that it resumes from */
+    const json_t *head;      /* of the checkpoint of that step, if a swarm saved it */
     bool has_other_weights;  /* at the start */
     bool remembers_first, was_member;
+    int64_t remembered_history;
 } node_settings;
 
 typedef struct node {

@@ -123,6 +123,63 @@ TEST(after_a_partition_the_side_that_is_behind_takes_the_state_of_the_other) {
     world_free(all);
 }
 
+/* A checkpoint's head at step 500. Those of release 0.1 name no history. */
+static json_t *saved_head(int64_t history) {
+    return json_build("{si si si so*}", "step", 500, "targets", 9000, "hash", 77, "history",
+                      history ? json_integer(history) : NULL);
+}
+
+TEST(a_peer_of_another_experiment_is_refused_however_far_ahead) {
+    json_t *heads[] = {saved_head(12345), saved_head(0), NULL /* a branch of some run's checkpoint */};
+    for (size_t i = 0; i < COUNT(heads); i++) {
+        world *all = gather((world_settings){i, .steps = 1000, .target_rows = 16}, 2, 0.1);
+        world_run_to_step(all, all->nodes, 5);
+        const node *old = world_add(all, (node_settings){.batch_seconds = 0.1, .step = 500, .head = heads[i]});
+        world_run(all, 5);
+        assert_true(!old->swarm && !old->commits && old->failure.kind == ERR_INPUT);
+        assert_non_null(strstr(old->failure.text, "at step 500 of another experiment"));
+        assert_int_equal(node_count_records(all->nodes, "warning", "another experiment"), 1);
+        assert_true(all->nodes[0].step < 100 && all->nodes[0].step > 5 && !count_all(all, "resync", ""));
+        world_free(all);
+        json_decref(heads[i]);
+    }
+}
+
+TEST(a_peer_that_resumes_the_swarms_own_history_is_followed) {
+    for (int64_t history = 0; history <= 12345; history += 12345) {
+        json_t *ahead = saved_head(history), *behind = saved_head(history);
+        json_object_update_new(behind, json_build("{si si}", "step", 400, "hash", 55));
+        world *all = world_new((world_settings){1, .steps = 520, .target_rows = 16, .min_peers = 1, .latency = 0.05});
+        const node *first = world_add(all, (node_settings){.batch_seconds = 0.1, .step = 400, .head = behind});
+        world_run_to_step(all, first, 403);
+        world_add(all, (node_settings){.batch_seconds = 0.1, .step = 500, .head = ahead});
+        world_run_to_end(all);
+        assert_true(all->nodes[1].has_ended && node_count_records(first, "resync", "took the state"));
+        world_free(all);
+        json_decref(ahead);
+        json_decref(behind);
+    }
+}
+
+/* The one that calls was cut off at the start, or else the one that it calls has lost its steps since they met. */
+TEST(founders_that_began_apart_merge) {
+    for (int is_return = 0; is_return < 2; is_return++) {
+        json_t *head = is_return ? saved_head(12345) : NULL;
+        world *all = world_new((world_settings){1, .steps = 900, .target_rows = 16, .min_peers = 1, .latency = 0.05});
+        node *first = world_add(all, (node_settings){.batch_seconds = 0.1, .remembered_history = is_return ? 12345 : 0});
+        node *second = world_add(
+            all, (node_settings){.batch_seconds = 0.2, .was_member = true, .step = head ? 500 : 0, .head = head});
+        second->side = 1;
+        world_run(all, 20);
+        assert_true(first->commits && second->commits);
+        second->side = 0;
+        world_run_to_end(all);
+        assert_true(first->has_ended && second->has_ended && count_all(all, "resync", "took the state"));
+        world_free(all);
+        json_decref(head);
+    }
+}
+
 TEST(weights_that_drift_are_found_and_replaced) {
     for (int64_t step = 4; step <= 5; step++) { /* the second shows only after the last round */
         for (int drifter = 0; drifter < 3; drifter++) {
@@ -444,6 +501,9 @@ int main(int argc, char **argv) {
         cmocka_unit_test(a_contribution_that_is_not_finite_is_left_out),
         cmocka_unit_test(a_round_that_loses_a_peer_is_done_without_it),
         cmocka_unit_test(after_a_partition_the_side_that_is_behind_takes_the_state_of_the_other),
+        cmocka_unit_test(a_peer_of_another_experiment_is_refused_however_far_ahead),
+        cmocka_unit_test(a_peer_that_resumes_the_swarms_own_history_is_followed),
+        cmocka_unit_test(founders_that_began_apart_merge),
         cmocka_unit_test(weights_that_drift_are_found_and_replaced),
         cmocka_unit_test(a_newcomer_catches_up_though_the_download_outlasts_the_log_and_its_donor),
         cmocka_unit_test(a_newcomer_that_cannot_keep_up_is_told_the_bandwidth),
