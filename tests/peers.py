@@ -122,3 +122,16 @@ def assert_agree(*peers, since=0):
     hashes = [peer.hashes() for peer in peers]
     common = [step for step in set.intersection(*map(set, hashes)) if step >= since]
     assert common and all(len({each[step] for each in hashes}) == 1 for step in common)
+
+
+def meet(*peers):
+    """Until all share in an update, and have the same weights after it."""
+    step = max(peer.wait_for_share(len(peers)) for peer in peers)
+
+    def agree():
+        last = [peer.last_update() for peer in peers]
+        at = min(record["step"] for record in last)
+        hashes = {peer.hashes().get(at) for peer in peers} if at >= step else set()
+        return len(hashes) == 1 and None not in hashes and at
+
+    return peers[0].wait_for(agree, "one weights_hash")

@@ -60,7 +60,7 @@ static bool settle_run(trainer *self, bool training, error *err) {
         return false;
     trainer_settle_layout(self);
     self->dialogue = dialogue_new(self->stage);
-    return member_check(self, err) &&
+    return member_check(self, err) && (!training || trainer_check_norm_groups(self, err)) &&
            reducer_init(&self->reducer, &self->layout, &self->dialogue, (reduce_route)self->settings.reduce,
                         &self->placement, err) &&
            (!training || snapshots_check(self->stage, &self->config, err));

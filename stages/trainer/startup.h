@@ -36,6 +36,13 @@ void trainer_settle_layout(trainer *self);
 bool trainer_check_fit(trainer *self, error *err);
 json_t *trainer_describe_plan(const trainer *self);
 
+/* ---- norm_groups.c: the rows that batch norm takes together ---- */
+
+/* Refuses a resume that would change them. */
+bool trainer_check_norm_groups(trainer *self, error *err);
+/* Puts them into the state. */
+void trainer_note_norm_groups(trainer *self);
+
 /* ---- loading.c: its state ---- */
 
 bool trainer_load_state(trainer *self, bool training, error *err);

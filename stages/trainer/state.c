@@ -26,6 +26,8 @@ static const struct {
                SCALAR(skipped),
                SCALAR(gpu_pass_tokens),
                SCALAR(gpu_offload_rung),
+               SCALAR(norm_replicas),
+               SCALAR(norm_rows),
                NAMED("loss_scale", scaling.scale),
                NAMED("clean_steps", scaling.clean_steps)};
 

@@ -24,6 +24,7 @@ typedef struct {
     loss_scale scaling;
     int64_t gpu_pass_tokens;  /* what micro_batch = auto went by; 0 on a CPU */
     int64_t gpu_offload_rung; /* what offload = auto chose for the GPU's free memory; else 0 */
+    int64_t norm_replicas, norm_rows; /* the replicas and the micro-batch of a model with batch norm; else 0 */
     json_t *task_losses;      /* the last of each task, by name */
     json_t *cursor;           /* the loader's, after the last step trained on */
     json_t *swarm;            /* a peer's `head` of the chain of commits, and its `seat`; else NULL */

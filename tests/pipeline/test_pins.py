@@ -11,6 +11,7 @@ import pytest
 
 from group import Group
 from harness import TINY_LLAMA, Run, gradpipe, read_safetensors, refused, wait_until, write_safetensors
+from resnets import resnet_run
 from tuning_models import answer, make_base, tuning
 
 CONSTANT = {"trainer__schedule": "constant", "trainer__warmup": 0}
@@ -169,3 +170,12 @@ def test_a_parent_on_another_file_system_is_copied(tmp_path, trained):
 def test_a_runs_own_manifest_trains_the_folder_that_holds_it(parent, trained):
     gradpipe("run", parent.folder / "run.pipe", "run.steps=9")
     assert (parent.checkpoints(), trained.checkpoints()) == ([9], [6])
+
+
+def test_a_resume_keeps_the_groups_of_batch_norm(tmp_path):
+    run = resnet_run(tmp_path, run__steps=2).run("loader.micro_batch=2")
+    longer = ["run.steps=3", "loader.micro_batch=2"]
+    for change in ("loader.micro_batch=3", "loader.micro_batch=auto", "trainer.replicas=2"):
+        refused("check", run.manifest, *longer, change, naming=["loader.micro_batch=2", "trainer.replicas=1"])
+    run.check(*longer, "loader.micro_batch=3", f"run.dir={tmp_path / 'branch'}", f"run.from={run.folder}")
+    assert run.run(*longer, "trainer.replicas=1").series("step") == [1, 2, 3]

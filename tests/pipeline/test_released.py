@@ -1,7 +1,8 @@
 """Run folders as earlier releases wrote them, one for each format version. Never write them again with a later build.
 
 Each has its manifest and inputs, a run that finished at step 4, and that release's first ten steps in unbroken.json.
-format-2 was written by two hosts with ZeRO-3 across them and tensor parallelism.
+format-2 was written by two hosts with ZeRO-3 across them and tensor parallelism. `derived` has a LoRA run on format-1's
+final/, a branch of format-1 and a ResNet's run, each with the losses of that release's next steps.
 
 Those in tests/stopped left their rate, length, batch and outer step to that release's defaults, and were stopped halfway.
 resumed.json has the steps with which it went on.
@@ -12,9 +13,10 @@ import shutil
 
 import pytest
 
-from harness import ROOT, Run, gradpipe, read_safetensors
+from harness import ROOT, Run, gradpipe, read_safetensors, refused
+from resnets import write_classes
 
-FORMATS = sorted((ROOT / "tests/released").iterdir())
+FORMATS = sorted((ROOT / "tests/released").glob("format-*"))
 
 
 @pytest.fixture(params=FORMATS, ids=lambda path: path.name)
@@ -68,3 +70,37 @@ def test_a_stopped_run_keeps_the_defaults_that_it_began_with(tmp_path, monkeypat
         assert run.series(field) == pytest.approx([step[field] for step in resumed], rel=1e-5)
     assert [record["step"] for record in run.records("eval")] == [0, len(resumed)]
     assert "already finished" in run.run().output.stdout
+
+
+@pytest.fixture
+def derived(tmp_path, monkeypatch):
+    for name in ("format-1", "derived"):
+        shutil.copytree(ROOT / "tests/released" / name, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    write_classes(tmp_path / "photos")
+    return json.loads((tmp_path / "losses.json").read_text())
+
+
+def last_losses(folder):
+    records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [record["loss"] for record in records if record["event"] == "step"][-2:]
+
+
+@pytest.mark.parametrize("name", ["lora", "branch"])
+def test_what_began_from_another_run_resumes_and_is_pinned_from_then_on(derived, tmp_path, name):
+    gradpipe("run", f"{name}/run.pipe", "run.steps=7")
+    shutil.rmtree("run")
+    gradpipe("run", f"{name}/run.pipe", "run.steps=8")
+    assert last_losses(tmp_path / name) == pytest.approx(derived[name], rel=1e-5)
+
+
+def test_an_adapter_without_its_bases_hash_loads(derived):
+    loss = json.loads(gradpipe("eval", "run/final", "trainer.adapter=lora", "loader.valid=notes.txt", "--json").stdout)
+    assert loss != json.loads(gradpipe("eval", "run/final", "loader.valid=notes.txt", "--json").stdout)
+
+
+def test_a_resnet_keeps_the_groups_that_its_manifest_states(derived, tmp_path):
+    longer = ["resnet/run.pipe", "run.steps=8"]
+    refused("run", *longer, "loader.micro_batch=2", naming=["loader.micro_batch=3", "trainer.replicas=1"])
+    gradpipe("run", *longer)
+    assert last_losses(tmp_path / "resnet") == pytest.approx(derived["resnet"], rel=1e-4)

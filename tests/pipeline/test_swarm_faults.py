@@ -10,22 +10,9 @@ import zmq
 
 from harness import PATIENCE_SECONDS, TINY_LLAMA, Run, write_json, write_records
 from internet import Internet
-from peers import DILOCO, ENDLESS, PATIENT, SWARM, Swarm, assert_agree
+from peers import DILOCO, ENDLESS, PATIENT, SWARM, Swarm, assert_agree, meet
 
 HASTY = {"averager__peer_timeout": "1s"}
-
-
-def meet(*peers):
-    """Until all share in an update, and have the same weights after it."""
-    step = max(peer.wait_for_share(len(peers)) for peer in peers)
-
-    def agree():
-        last = [peer.last_update() for peer in peers]
-        at = min(record["step"] for record in last)
-        hashes = {peer.hashes().get(at) for peer in peers} if at >= step else set()
-        return len(hashes) == 1 and None not in hashes and at
-
-    return peers[0].wait_for(agree, "one weights_hash")
 
 
 def test_a_peer_that_cannot_join_says_why_and_never_trains(tmp_path):
