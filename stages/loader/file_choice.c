@@ -121,13 +121,19 @@ typedef struct {
 static bool refuse_unplaced(const path_matches *source, const split_survey *seen, const bool *is_held_out, error *err) {
     for (size_t i = 0; i < source->paths.count; i++) {
         const char *path = below_root(source, i), *ending;
+        if (seen->splits[i] != NAMES_NO_SPLIT || is_held_out[i])
+            continue;
+        bool is_doubtful =
+            !seen->has[SPLIT_TRAIN] && file_kind_of_name(path) != FILE_TEXT && name_is_of_whole_set(path);
         json_t *named;
         json_object_foreach (seen->training_kinds, ending, named)
-            if (seen->splits[i] == NAMES_NO_SPLIT && !is_held_out[i] && may_be_more_of(path, json_string_value(named)))
-                return fail(err, ERR_INPUT,
-                            "%s holds training and held-out files, and the name of %s tells neither; name the files to "
-                            "train on, one by one or by a glob",
-                            source->typed, source->paths.items[i]);
+            is_doubtful |= may_be_more_of(path, json_string_value(named));
+        if (is_doubtful)
+            return fail(
+                err, ERR_INPUT,
+                "%s holds files of splits, and the name of %s tells neither that it is for training nor that it "
+                "is held out; name the files to train on, one by one or by a glob",
+                source->typed, source->paths.items[i]);
     }
     return true;
 }

@@ -114,6 +114,14 @@ bool name_is_of_image(const char *name) {
                             "dcm|dng|cr2|nef|exr");
 }
 
+bool name_is_of_whole_set(const char *path) {
+    const char *name = path_name(path), *end = name + strlen(name);
+    for (size_t size; name < end; name += MAX(size, 1))
+        if (size = word_bytes(name, end), is_among(name, size, "all|full|combined|merged|everything"))
+            return true;
+    return false;
+}
+
 bool name_is_of_shard(const char *path) {
     return name_matches(path, "*-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9]*");
 }

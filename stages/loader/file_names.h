@@ -17,6 +17,8 @@ const char *name_below_split(const char *path);
 
 /* Whether the name promises an image, of any format. One that then cannot be decoded is bad, and not a stray file. */
 bool name_is_of_image(const char *name);
+/* Whether the file is called `all`, `full` or the like, as one is that holds every split. */
+bool name_is_of_whole_set(const char *path);
 /* NAME-00000-of-00004, which is how the hub names the shards of a split. */
 bool name_is_of_shard(const char *path);
 /* A README, a licence, or what a tool writes beside the data that it saves. */

@@ -92,6 +92,7 @@ def test_a_split_is_cut_from_each_file_once():
     ("files", "overrides", "naming"),
     [
         (["train.jsonl", "test.jsonl", "all.jsonl"], [], ["ds/all.jsonl", "tells neither"]),
+        (["test.jsonl", "data_all.jsonl"], [], ["ds/data_all.jsonl", "tells neither"]),
         (["test.jsonl"], [], ["ds/test.jsonl", "held out"]),
         (["README.md"], [], ["ds/README.md", "no data file"]),
         (["a.jsonl", "b.jsonl.part"], [], ["ds/b.jsonl.part", "not finished"]),

@@ -19,7 +19,7 @@ def test_unchanged_files_are_not_read_again_and_changed_ones_are():
     for number in range(300):
         write_records(Path(f"many/{number}.jsonl"), [{"text": "x" * 3, "padding": "y" * 10**5}])
     time.sleep(0.05)  # a file that has only just been written is not remembered
-    run = Run(Path.cwd(), loader__data="many", loader__pack="false", run__steps=10**7)
+    run = Run(Path.cwd(), loader__data="many", loader__ignore_fields="padding", loader__pack="false", run__steps=10**7)
     run.check()
     loader = run.start().wait_for_step(1).pids()["loader"]
     assert int(Path(f"/proc/{loader}/io").read_text().split()[1]) < 10**7  # of 30 MB
