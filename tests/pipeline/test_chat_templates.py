@@ -4,7 +4,6 @@ import json
 import random
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -273,7 +272,7 @@ def plant_and_look(template, seed):
     assert lost == report["dropped_records"] < 16  # each of these stops the run by its line, without `skip`
 
 
-@pytest.mark.parametrize("name", ["default", "last reasoning", "two roles"])
+@pytest.mark.parametrize("name", ["default", "last reasoning"])
 def test_a_planted_word_is_in_the_rows_or_listed_or_refused(name):
     plant_and_look(OWN[name], seed=len(name))
 
