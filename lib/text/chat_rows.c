@@ -240,6 +240,34 @@ static bool learn_from(job *self, const chat_input *chat, const chat_rendering *
     return ok;
 }
 
+/* Some templates look ahead, and write a tool's result within the turn that called it. The model does not write that.
+ */
+static void leave_out_results(const chat_input *chat, chat_rendering *rendering) {
+    const text_span whole = span_of(&rendering->whole.text);
+    for (size_t t = 0; t < rendering->targets.count; t++) {
+        const chat_target turn = rendering->targets.items[t];
+        size_t index = (size_t)turn.message + 1;
+        while (text_equal(json_get_text(json_array_get(chat->messages, index), "role"), "tool"))
+            index++;
+        for (size_t end = turn.bytes.end; turn.message >= 0 && --index > (size_t)turn.message;) {
+            const text_span result = content_of(json_array_get(chat->messages, index));
+            if (rendering->turns[index].end || !result.size)
+                continue;
+            while (end >= turn.bytes.start + result.size && !span_has_at(whole, end - result.size, result))
+                end--;
+            if (end < turn.bytes.start + result.size)
+                break;
+            PUSH(&rendering->targets, turn);
+            chat_target *before = &rendering->targets.items[t];
+            memmove(before + 1, before, (rendering->targets.count - 1 - t) * sizeof *before);
+            before[1].bytes.start = end;
+            before[0].bytes.end = end -= result.size;
+        }
+        while (t + 1 < rendering->targets.count && rendering->targets.items[t + 1].message == turn.message)
+            t++;
+    }
+}
+
 static bool learn_from_first(job *self, size_t count, error *err) {
     json_t *messages = chat_first_messages(self->messages, count);
     const chat_input chat = {messages, self->tools, CHAT_TRAINING_UNIX_SECONDS};
@@ -249,6 +277,8 @@ static bool learn_from_first(job *self, size_t count, error *err) {
     bool is_traced = true;
     EACH (target, &rendering.targets)
         is_traced &= target->message >= 0;
+    if (ok && !rendering.has_blocks)
+        leave_out_results(&chat, &rendering);
     if (ok) {
         find_context(self, &chat, &rendering, false, context_ends, err);
         ok = is_traced ? learn_from(self, &chat, &rendering, context_ends, err)

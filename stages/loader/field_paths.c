@@ -25,9 +25,10 @@ field field_find(const json_t *record, const char *names) {
 }
 
 bool field_is_among(const char *name, const char *names) {
+    const size_t length = strlen(name);
     for (size_t size; *names; names += size + (names[size] == '|')) {
         size = strcspn(names, "|");
-        if (strncasecmp(name, names, size) == 0 && !name[size])
+        if (size == length && strncasecmp(name, names, size) == 0)
             return true;
     }
     return false;

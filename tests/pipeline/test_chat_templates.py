@@ -40,6 +40,10 @@ CALLS_AS_TEXT = looping(
     "<{{ m.role }}>{% if m.content is none %}{% for call in m.tool_calls %}"
     "{{ call.function.name + call.function.arguments }}{% endfor %}{% else %}{{ m.content }}{% endif %}<|end|>"
 )
+RESULTS_IN_TURN = looping(
+    "{% if m.role != 'tool' %}<{{ m.role }}>{{ m.content }}{% for call in m.tool_calls or [] %}"
+    "{{ call.function.name ~ call.function.arguments.bay }}={{ messages[2].content }}{% endfor %}<|end|>{% endif %}"
+)
 NO_END = looping("<{{ m.role }}>{{ m.content }}")
 OWN = {
     "default": None,
@@ -89,13 +93,14 @@ def reasoned(name):
             {"messages": CALLING, "tools": TOOLS},
             ['<user>q$<assistant>[depth{"bay":  "Nord"}$]<tool>9$<assistant>[9 m$]'],
         ),
+        (RESULTS_IN_TURN, {"messages": CALLING}, ["<user>q$<assistant>[depthNord=]9[$]<assistant>[9 m$]"]),
         (
             NO_END,
             {"messages": turns("p", "b", "q", "a")},
             ["<user>p<assistant>[b$]", "<user>p<assistant>b<user>q<assistant>[a$]"],
         ),
     ],
-    ids=["no-place", "other-place", "last-reasoning", "no-reasoning", "system", "calls-as-text", "no-end"],
+    ids=["no-place", "other-place", "last-reasoning", "no-reasoning", "system", "calls-as-text", "result", "no-end"],
 )
 def test_each_turn_is_learned_as_the_model_will_meet_it(template, record, rows):
     run = chatting(record, template=template)
