@@ -320,7 +320,7 @@ def refusal(words):
 
 
 def test_a_run_that_diverged_goes_on_from_an_early_checkpoint(here):
-    words = "run lm.pipe run.from=base run.steps=40 trainer.optimizer=sgd trainer.clip=0".split()
+    words = ["run", "lm.pipe", "run.from=base", "run.steps=40", "trainer.optimizer=sgd", "trainer.clip=0"]
     said = gradpipe(*words, "trainer.lr=30000", code=1).stderr
     assert "a lower trainer.lr in another run.dir, with run.from for an early checkpoint" in said
     gradpipe(*words, "trainer.lr=1e-3", "run.dir=calmer")

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from harness import ROOT, TINY_LLAMA, Run, gradpipe, write_json, write_records
+from harness import ROOT, TINY_LLAMA, Run, write_json, write_records
 from peers import PATIENT, Swarm
 from resnets import resnet_run
 from tuning_models import make_base

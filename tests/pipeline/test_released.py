@@ -4,7 +4,7 @@ Each has its manifest and inputs, a run that finished at step 4, and that releas
 format-2 was written by two hosts with ZeRO-3 across them and tensor parallelism. `derived` has a LoRA run on format-1's
 final/, a branch of format-1 and a ResNet's run, each with the losses of that release's next steps.
 
-Those in tests/stopped left their rate, length, batch and outer step to that release's defaults, and were stopped halfway.
+Those in tests/stopped left their rate, length, batch and outer step to that release, and were stopped halfway.
 resumed.json has the steps with which it went on.
 """
 
