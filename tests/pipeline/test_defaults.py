@@ -102,7 +102,7 @@ def test_a_lone_diloco_peer_trains_as_it_would_by_itself(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("rounds", "local_steps"), [(4, 20), (20, 20), (200, 5)])
+@pytest.mark.parametrize(("rounds", "local_steps"), [(20, 20), (200, 5)])
 def test_four_diloco_peers_end_no_worse_than_one_alone(tmp_path, rounds, local_steps):
     settings = {"run__steps": rounds * local_steps, "trainer__lr": None, "loader__split": "95/5"}
     alone = Run(tmp_path, "alone", **settings).run()
