@@ -105,7 +105,7 @@ def cluster():
 
 
 def test_the_example_saves_and_requeues_at_the_time_limit_and_on_preemption(tmp_path, cluster):
-    keys = ["run.steps=60", "trainer.threads=1"]
+    keys = ["run.steps=60", "trainer.threads=1", "trainer.eval_every=never"]
     run, undisturbed = Group(tmp_path), Group(tmp_path, "undisturbed")
     job = cluster.ask(
         *("sbatch", "--parsable", f"--output={tmp_path}/job.out", ROOT / "examples/multi-host.sbatch"),

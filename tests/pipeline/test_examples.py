@@ -72,7 +72,7 @@ def stop(run):
 def test_the_loader_trains_as_ours_does_through_a_kill_a_swap_and_a_resume(swaps):
     write_set()
     model = Run(Path.cwd(), "model", run__steps=1).run().folder / "final"
-    shared = {**ENDLESS, "run__model": model, "run__tokenizer": None}
+    shared = {**ENDLESS, "run__model": model, "run__tokenizer": None, "trainer__eval_every": "never"}
     run = Run(Path.cwd(), loader__command=LOADER, loader__data=None, loader__path="set", **shared)
     kill_and_swap(run.start("loader.valid=validation").wait_for_step(3), "loader", swaps and LOADER)
     steps = f"run.steps={stop(run) + 12}"

@@ -61,7 +61,7 @@ def test_the_views_speak_of_images(trained):
     assert b"valid/top5_accuracy" in charted and b"speed/images_per_second" in charted
 
 
-def test_the_shipped_manifest_validates_keeps_the_best_and_tests_once(tmp_path):
+def test_the_shipped_manifest_validates_keeps_the_best_and_tests_at_the_end(tmp_path):
     """The images are all alike, so there is nothing to learn but the training rows' noise."""
     photos = write_classes(tmp_path / "photos", each=20, side=8, contrast=0)
     (photos / ".DS_Store").write_text("stray")
@@ -74,12 +74,12 @@ def test_the_shipped_manifest_validates_keeps_the_best_and_tests_once(tmp_path):
     run.run(*keys, "checkpointer.keep=1")
     assert [Path(each["file"]).name for each in run.records("bad_record")] == ["cut.png"]
     assert run.series("rows") == [20, 20, 11] * 20 and run.records("start")[0]["zero"] == 3
-    *valid, test = run.records("eval")
+    *valid, test, of_best = run.records("eval")
     assert [(each["split"], each["step"], each["rows"]) for each in valid] == [("valid", 3 * n, 6) for n in range(21)]
     assert (test["split"], test["step"], test["rows"]) == ("test", 60, 3)
 
     best = min(valid[1:], key=lambda each: each["loss"])
-    assert run.checkpoints() == [best["step"], 60]
+    assert run.checkpoints() == [best["step"], 60] and (of_best["best_step"], of_best["rows"]) == (best["step"], 3)
     gradpipe("export", run.folder, tmp_path / "best", "--step", "best")
     assert (tmp_path / "best/preprocessor_config.json").exists()
     exported, saved = (

@@ -135,6 +135,8 @@ def test_a_model_too_large_for_this_machine_is_planned_but_not_started(tmp_path)
 def test_it_learns_shakespeare(tmp_path):
     run = Run(tmp_path)
     run.manifest = ROOT / "pipelines/pretrain.pipe"
-    run.run(f"run.dir={run.folder}", f"loader.data={shared_file('text/tinyshakespeare.txt')}")
+    run.run(
+        f"run.dir={run.folder}", f"loader.data={shared_file('text/tinyshakespeare.txt')}", "trainer.eval_every=never"
+    )
     assert [record["step"] for record in run.records("eval")] == [0, 400]
     assert run.records("eval")[-1]["loss"] <= 1.95
