@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from chats import PLAIN_TEMPLATE, TEMPLATE, turns
-from harness import STORIES, TINY_LLAMA, gradpipe, write_json, write_records
+from harness import STORIES, TINY_LLAMA, Run, gradpipe, write_json, write_records
 from resnets import BASIC, write_classes
 from tuning_models import BLOOM, GPT2
 
@@ -92,8 +92,18 @@ def replace_base():
     gradpipe("export", "plain", "out")
 
 
-def pack_photos():
-    with tarfile.open("photos.tar", "w") as tar:
+def link_out():
+    Path("plain/tokenizer_config.json").rename("outside.json")
+    Path("plain/tokenizer_config.json").symlink_to(Path("outside.json").resolve())
+
+
+def pack_a_link():
+    Path("photos/a/link.png").symlink_to("0.png")
+    pack_photos()
+
+
+def pack_photos(dereference=False):
+    with tarfile.open("photos.tar", "w", dereference=dereference) as tar:
         for name in "abc":
             tar.add(f"photos/{name}", name)
     Path("photos.tar.gz").write_bytes(gzip.compress(Path("photos.tar").read_bytes()))
@@ -209,9 +219,16 @@ DATA = [
         f"=> {RESNET} loader.data=photos.tar",
         pack_photos,
     ),
+    case(f"{RESNET} loader.data=photos.tar", "with --dereference", lambda: pack_photos(dereference=True), pack_a_link),
 ]
 
 MODELS = [
+    case(
+        "export plain out",
+        "copy it there",
+        lambda: Path("outside.json").replace("plain/tokenizer_config.json"),
+        link_out,
+    ),
     case("check fresh.pipe run.model=llama run.tokenizer=bytes", "name its config.json", "run.model=llama/config.json"),
     case(
         "check fresh.pipe run.tokenizer=bytes",
@@ -346,3 +363,18 @@ def test_a_source_that_does_not_repeat_itself_goes_on_in_a_branch(here):
     write_records(Path("text.jsonl"), RECORDS["text"][::-1])
     assert "branch into another run.dir with run.from" in refusal([*words, "run.steps=4"])
     gradpipe(*words, "run.steps=4", "run.dir=branch", "run.from=runs/lm")
+
+
+def test_a_folder_that_is_in_use_is_free_once_its_run_is_stopped(tmp_path):
+    run = Run(tmp_path, run__steps=1000000, trainer__schedule="constant").start().wait_for_step(1)
+    assert "stop that, or choose another run.dir" in refusal(["run", run.manifest])
+    run.run(f"run.dir={tmp_path}/other", "run.steps=1").ctl("stop")
+    run.end(75)
+    run.run(f"run.steps={run.checkpoints()[-1] + 1}")
+
+
+def test_a_token_in_a_command_can_be_named_as_a_variable(here, monkeypatch):
+    token, words = "hf_" + "aB3" * 12, ["check", "lm.pipe", "run.steps=1"]
+    monkeypatch.setenv("HF_TOKEN", token)
+    assert "name it as $NAME" in refusal([*words, f"loader.source=test -n {token} && cat text.jsonl"])
+    gradpipe(*words, 'loader.source=test -n "$HF_TOKEN" && cat text.jsonl')

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from group import Group
 from harness import TINY_LLAMA, Run, gradpipe, read_safetensors, write_records
 from resnets import resnet_run, write_classes
 from tuning_models import make_base
@@ -12,14 +13,14 @@ from tuning_models import make_base
 LONG = pytest.mark.long
 
 
-def overfitting(folder, **settings):
+def overfitting(folder, kind=Run, **settings):
     """The held-out rows have the training rows' ids in another order, so they gain at first and then lose."""
     rows = {"data": [1, 2, 3, 4] * 2, "valid": [4, 3, 2, 1] * 2, "test": [4, 2, 1, 3] * 2}
     usual = {
         f"loader__{key}": write_records(folder / f"{key}.jsonl", [{"input_ids": ids}] * 4) for key, ids in rows.items()
     }
     usual |= {"run__steps": 30, "trainer__schedule": "constant", "trainer__lr": 0.03, "trainer__eval_every": 2}
-    return Run(folder, **usual | settings)
+    return kind(folder, **usual | settings)
 
 
 def evaluations(run, split):
@@ -84,6 +85,12 @@ def test_it_goes_once_the_last_step_is_better_and_a_users_file_stays(tmp_path):
 def test_any_layout_tests_it(tmp_path, layout):
     run = overfitting(tmp_path).run(*layout.split())
     assert_best_was_tested(run, tmp_path / "test.jsonl", *[key for key in layout.split() if "precision" in key])
+
+
+@LONG
+@pytest.mark.parametrize("layout", [[], ["trainer.zero=3", "run.shard_across_hosts=true"]])
+def test_several_hosts_test_it(tmp_path, layout):
+    assert_best_was_tested(overfitting(tmp_path, Group).run(*layout), tmp_path / "test.jsonl")
 
 
 @LONG

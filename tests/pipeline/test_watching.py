@@ -34,8 +34,9 @@ def test_the_records(tmp_path):
         (6, "valid", 6),
         (7, "valid", 6),
         (7, "test", 4),
+        (7, "best_test", 4),
     ]
-    assert [record["event"] for record in run.records()][-2:] == ["checkpoint", "done"]
+    assert [record["event"] for record in run.records()][-3:] == ["checkpoint", "eval", "done"]
     for step in run.records("step"):
         parts = [step[f"{phase}_seconds"] for phase in ("forward", "backward", "optimizer")]
         assert min(parts) > 0 and sum(parts) + sum(step["wait_seconds"].values()) <= step["step_seconds"] + 1e-5
