@@ -2,7 +2,7 @@
 
 import pytest
 
-from resnets import BOTTLENECK, resnet_run
+from resnets import BOTTLENECK, resnet_run, write_classes
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 2e-2)])
@@ -12,7 +12,7 @@ def test_a_resnet_follows_the_cpu(tmp_path, precision, tolerance):
         "config": BOTTLENECK | {"depths": [1, 1]},
         "run__steps": 3,
         "loader__batch": 4,
-        "loader__test": tmp_path / "photos/*/0.png",
+        "loader__test": write_classes(tmp_path / "others", each=1, contrast=63),
         "trainer__replicas": 1,
         "trainer__optimizer": "sgd",
         "trainer__precision": precision,

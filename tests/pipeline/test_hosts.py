@@ -15,7 +15,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from group import ENDLESS, Group, Network, assert_same_maths, assert_stopped_as_undisturbed, uneven, with_dropout
 from harness import BIN, GRADPIPE, PATIENCE_SECONDS, PLAIN_LAYOUT, ROOT, STORIES, Run, gradpipe, refused, wait_until
-from resnets import resnet_run
+from resnets import resnet_run, write_classes
 
 LONG = pytest.mark.long
 
@@ -50,14 +50,13 @@ def test_hosts_compute_what_one_process_does_and_either_resumes_the_other(tmp_pa
 
 @pytest.mark.parametrize("layout", ["trainer.zero=0", "trainer.zero=3 run.shard_across_hosts=true"])
 def test_batch_norm_pools_its_statistics_over_hosts_as_over_replicas(tmp_path, layout):
-    settings = {"loader__valid": tmp_path / "photos", "loader__batch": 7, "trainer__optimizer": "sgd"}
+    others = write_classes(tmp_path / "others", contrast=63)
+    settings = {"loader__valid": others, "loader__batch": 7, "trainer__optimizer": "sgd"}
     single, group = resnet_run(tmp_path, **settings).run("trainer.replicas=2"), Group(tmp_path)
     place = ["run.hosts=2", f"run.leader={group.leader}", f"run.key={group.key}", f"run.dir={group.folder}"]
     group.manifest = single.manifest
     assert_same_maths(group.run(*place, *layout.split()), single)
-    reports = [
-        gradpipe("eval", each.folder, f"loader.valid={tmp_path / 'photos'}", "--json") for each in (group, single)
-    ]
+    reports = [gradpipe("eval", each.folder, f"loader.valid={others}", "--json") for each in (group, single)]
     assert json.loads(reports[0].stdout)["loss"] == pytest.approx(json.loads(reports[1].stdout)["loss"], rel=1e-4)
 
 

@@ -248,9 +248,10 @@ def test_deeper_configs_have_torchvisions_sizes(tmp_path, kind, depths, paramete
     assert run.check()["parameters"] == parameters
 
 
-@pytest.mark.parametrize(("name", "split"), [("resnet50", []), ("fashion-mnist", ["classes=", "test=photos"])])
+@pytest.mark.parametrize(("name", "split"), [("resnet50", []), ("fashion-mnist", ["classes=", "test=others"])])
 def test_the_shipped_manifests_run(tmp_path, name, split):
     write_classes(tmp_path / "photos", each=20)
+    write_classes(tmp_path / "others", contrast=63)
     loader = [f"loader.{each}" for each in ("data=photos", "image_size=16", *split)]
     model = write_json(tmp_path / "config.json", BOTTLENECK)
     gradpipe("run", name, "run.dir=run", f"run.model={model}", "run.steps=2", *loader, cwd=tmp_path)
