@@ -75,7 +75,8 @@ static bool encode_text(parser *p, const char *text, size_t size, bool first, bo
         PUSH(ids, tokenizer_begin_id(words));
     if (!token_encode(p->encoder, text, size, !first, ids))
         return token_encoder_refuse(p->encoder, err);
-    if (begins && ids->count > from + 1 && ids->items[from + 1] == ids->items[from])
+    /* A classifier will be asked through a tokenizer that adds its own in any case. */
+    if (begins && !p->rules->fields.classifies && ids->count > from + 1 && ids->items[from + 1] == ids->items[from])
         memmove(ids->items + from, ids->items + from + 1, (--ids->count - from) * sizeof *ids->items);
     if (last && !ends_text(words, ids, from + begins))
         PUSH(ids, tokenizer_end_id(words));

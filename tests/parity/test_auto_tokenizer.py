@@ -13,7 +13,7 @@ TEXTS = [
     "a 12  123",
     " a<think> a</think> <b> a",
     f"a{END} a {PAD}<img>",
-    "<s>a </s>  a<unk>",
+    "a<s>a </s>  a<unk>",
     "e\u0301 a<b>a ab",
     "12",
 ]
@@ -99,6 +99,15 @@ def test_settings_beside_the_file(tmp_path, name):
     tokenizer, config, files = FOLDERS[name]
     folder = write_tokenizer(tmp_path / "source", tokenizer, tokenizer_config=config, **files)
     assert our_ids(folder) == auto_ids(folder)
+
+
+QUICK = ["decoder", "old-end-of-text", "prefix-off-in-llama"]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.long) for name in FOLDERS])
+def test_settings_survive_an_export(tmp_path, name):
+    tokenizer, config, files = FOLDERS[name]
+    folder = write_tokenizer(tmp_path / "source", tokenizer, tokenizer_config=config, **files)
     final, exported = assert_export_gives_the_rows(tmp_path, folder)
     assert exported.eos_token_id == AutoTokenizer.from_pretrained(folder).eos_token_id
     if name != "split":

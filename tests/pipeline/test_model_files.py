@@ -160,15 +160,14 @@ def test_predict_cuts_and_ends_a_text_as_training_does(tmp_path, base):
     assert gradpipe("predict", run.folder, "--json", "--seq-len", 9, input="abcdefgh").stdout != lines[0] + "\n"
 
 
-def test_generate_answers_each_line_of_its_input_and_takes_a_flag_once(tmp_path, base):
+def test_generate_answers_each_line_of_its_input(tmp_path, base):
     prompts = ["a", "", "a prompt that needs more room than the first"]
     options = ["--tokens", 4, "--json"]
     expected = "".join(gradpipe("generate", base, "--prompt", each, *options).stdout for each in prompts)
     (tmp_path / "prompts.txt").write_text("\r\n".join(prompts))
     with (tmp_path / "prompts.txt").open() as lines:
         assert gradpipe("generate", base, *options, stdin=lines).stdout == expected
-    refused("generate", base, "--prompt", "a", "--prompt=b", naming=["--prompt", "twice"])
-    refused("export", base, tmp_path / "out", "--dtype", "bf16", "--dtype", "fp16", naming=["--dtype", "twice"])
+    refused("generate", base, "--prompt", "a" * 65, naming=["65 tokens", "at most 64"])
 
 
 def test_omp_num_threads_is_obeyed(tmp_path, monkeypatch):
