@@ -96,7 +96,8 @@ static const option options[] = {
      .local = true,
      .help = "Past this size the cache loses the entries that were used longest ago, but none that a live run uses."},
     {"workers", AT(workers), .fallback = "auto", .min = 1, .max = 1024, .word = "auto", .resume = RESUME_FREE,
-     .per_host = true, .local = true, .help = "Threads that tokenize, or decode images; auto is one a core."},
+     .per_host = true, .local = true,
+     .help = "Threads that tokenize, or decode images; auto is OMP_NUM_THREADS, or one a core."},
     {0},
 };
 

@@ -16,7 +16,8 @@ const option placement_options[] = {
      .help = "Data-parallel copies on this host, each of tensor_parallel processes; auto is as many as the GPUs hold, "
              "or else 1. More than there are GPUs share them; under zero or tensor_parallel only if reduce is set."},
     {"threads", AT(threads), .fallback = "auto", .min = 1, .max = 1024, .word = "auto", .resume = RESUME_FREE,
-     .per_host = true, .local = true, .help = "CPU threads of each process; auto shares out the cores."},
+     .per_host = true, .local = true,
+     .help = "CPU threads of each process; auto is OMP_NUM_THREADS, or shares out the cores."},
     {"precision", AT(precision), .fallback = "auto", .choices = PRECISION_CHOICES,
      .help = "The type of activations and matmuls; auto is bf16 on a GPU, else fp32. Master weights and gradients are "
              "fp32."},

@@ -106,7 +106,13 @@ def test_generation_settings_are_the_defaults(base):
         assert our_ids(base) == their_ids(AutoModelForCausalLM.from_pretrained(base), words) != plain, settings
 
 
-@pytest.mark.parametrize("settings", [{"top_p": 0.1, "top_k": 20}, *(pytest.param(each, marks=pytest.mark.long) for each in [{"top_k": 3}, {"min_p": 0.8, "top_k": 0}])])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"top_p": 0.1, "top_k": 20},
+        *(pytest.param(each, marks=pytest.mark.long) for each in [{"top_k": 3}, {"min_p": 0.8, "top_k": 0}]),
+    ],
+)
 def test_tokens_are_drawn_among_the_same(base, settings):
     write_json(base / "generation_config.json", {"do_sample": True, "temperature": 3.0, "max_new_tokens": 1} | settings)
     prompt = AutoTokenizer.from_pretrained(base)(PROMPT, return_tensors="pt")

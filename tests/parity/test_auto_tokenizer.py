@@ -104,7 +104,9 @@ def test_settings_beside_the_file(tmp_path, name):
 QUICK = ["decoder", "old-end-of-text", "prefix-off-in-llama"]
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.long) for name in FOLDERS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.long) for name in FOLDERS]
+)
 def test_settings_survive_an_export(tmp_path, name):
     tokenizer, config, files = FOLDERS[name]
     folder = write_tokenizer(tmp_path / "source", tokenizer, tokenizer_config=config, **files)
