@@ -132,7 +132,8 @@ static void go(supervisor *self) {
 void generation_on_all_ready(supervisor *self) {
     meter_clear(&self->bar);
     error err;
-    if (!generation_check_identity(self, true, &err)) {
+    if (!generation_check_identity(self, true, &err) ||
+        (text_equal(self->command, "eval") && !identity_check_split(self->line, &err))) {
         supervisor_fail(self, &err);
     } else if (self->deadline != 0) {
         return;

@@ -1,6 +1,7 @@
 #include "identity.h"
 
 #include "base/secret.h"
+#include "formats/checkpoint.h"
 #include "formats/run_folder.h"
 
 /* NULL while it is unset. */
@@ -116,6 +117,44 @@ bool identity_check(const pipeline *line, const json_t *saved, bool complete, er
             if (has_changed(owner, declared, saved, complete))
                 return refuse_change(line, owner, declared, saved, complete, err);
     return true;
+}
+
+/* That of the run's newest checkpoint, or else of its final/; or NULL. */
+static json_t *read_saved_identity(const char *run) {
+    step_list steps = run_checkpoint_steps(run);
+    json_t *saved = NULL;
+    if (!steps.count ||
+        !checkpoint_read_index(run_checkpoint_path(run, steps.items[steps.count - 1]).text, &saved, &(error){0}))
+        saved = run_final_stamp(run);
+    json_t *identity = json_incref(json_object_get(saved, "identity"));
+    json_decref(saved);
+    free(steps.items);
+    return identity;
+}
+
+static bool asks_for_other_rows(const manifest *written) {
+    EACH (entry, &written->entries)
+        if (entry->overridden && (text_equal(entry->section, "loader") ||
+                                  (text_equal(entry->section, "run") && !text_equal(entry->key, "model") &&
+                                   !text_equal(entry->key, "device"))))
+            return true;
+    return false;
+}
+
+bool identity_check_split(const pipeline *line, error *err) {
+    const member *loader = pipeline_member(line, "loader");
+    const char *run = manifest_value(&line->manifest, "run", "model");
+    const char *now = loader ? member_fingerprint(loader, "data") : NULL;
+    if (!now || !run || !manifest_value(&line->manifest, "loader", "split") || asks_for_other_rows(&line->manifest))
+        return true;
+    json_t *saved = read_saved_identity(path_expand(run).text);
+    const char *before = json_get_text(saved, "loader.data");
+    const bool is_same = !before || text_equal(before, now);
+    json_decref(saved);
+    return is_same || fail(err, ERR_INPUT,
+                           "%s is not the data that %s was trained with, so its split could hold rows that were "
+                           "trained on; name the rows to measure as loader.valid",
+                           manifest_value(&line->manifest, "loader", "data"), run);
 }
 
 static void write_values(buffer *out, const json_t *values, bool of_run) {

@@ -13,4 +13,7 @@ json_t *identity_length(const pipeline *line);
  */
 bool identity_check(const pipeline *line, const json_t *saved, bool complete, error *err);
 
+/* For `eval` of a run on its own validation split: refuses data other than that which the run split. */
+bool identity_check_split(const pipeline *line, error *err);
+
 bool identity_write_manifest(const pipeline *line, error *err);

@@ -12,13 +12,13 @@ enum { SWARM_FRAME_LIMIT_BYTES = 1 << 20 };
 
 /* Borrowed for the swarm's lifetime. */
 typedef struct {
-    int64_t id;           /* new with each process */
-    const char *endpoint; /* for others to dial, or NULL; ANY_ADDRESS stands for the address that they see */
-    text_list seeds;      /* if there are any, it must meet a member before it trains, */
-    bool was_member;      /* unless it was one a moment ago */
-    text_list remembered; /* endpoints that it met earlier */
+    int64_t id;                 /* new with each process */
+    const char *endpoint;       /* for others to dial, or NULL; ANY_ADDRESS stands for the address that they see */
+    text_list seeds;            /* if there are any, it must meet a member before it trains, */
+    bool was_member;            /* unless it was one a moment ago */
+    text_list remembered;       /* endpoints that it met earlier */
     int64_t remembered_history; /* what swarm_history gave then, or 0 */
-    json_t *terms;        /* by name: what all peers must have alike */
+    json_t *terms;              /* by name: what all peers must have alike */
     int64_t steps, min_peers, batch;
     int64_t target_rows, local_steps; /* the second is 0 but for DiLoCo */
     codec format;

@@ -65,7 +65,8 @@ static void turn_away(swarm *self, peer *it, const beacon *said) {
                       swarm_at->text, said->head.step, self->chain.head.step);
     else if (!it->is_stranger)
         view_record(self, "warning", NULL,
-                    "refused %s: it is at step %" PRId64 " of another experiment, so one of the two needs another run.dir",
+                    "refused %s: it is at step %" PRId64
+                    " of another experiment, so one of the two needs another run.dir",
                     view_name(it).text, said->head.step);
 }
 

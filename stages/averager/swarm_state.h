@@ -6,9 +6,10 @@
  *
  * The leader gives each peer a *seat*, a number of its own, by which loaders with the same data deal different rows.
  *
- * swarm_joining.c finds peers, swarm_history.c tells them from strangers, swarm_members.c loses them, swarm_beacons.c keeps them informed, swarm_leading.c calls a
- * round and swarm_round.c carries it out, swarm_transfer.c moves bytes, swarm_catch_up.c follows a better chain,
- * swarm_lending.c serves those who do, swarm_orders.c directs the trainers, and swarm_view.c tells the user. */
+ * swarm_joining.c finds peers, swarm_history.c tells them from strangers, swarm_members.c loses them, swarm_beacons.c
+ * keeps them informed, swarm_leading.c calls a round and swarm_round.c carries it out, swarm_transfer.c moves bytes,
+ * swarm_catch_up.c follows a better chain, swarm_lending.c serves those who do, swarm_orders.c directs the trainers,
+ * and swarm_view.c tells the user. */
 #pragma once
 
 #include "swarm.h"

@@ -1,5 +1,5 @@
-/* Batch norm normalises each pass by itself, so for such a model the replicas and the micro-batch are part of the maths,
- * and a resume must keep them. */
+/* Batch norm normalises each pass by itself, so for such a model the replicas and the micro-batch are part of the
+ * maths, and a resume must keep them. */
 #include "formats/checkpoint.h"
 #include "formats/run_folder.h"
 #include "startup.h"

@@ -22,12 +22,12 @@ typedef struct {
     int64_t valid_step, test_step; /* last evaluated, or -1 */
     double valid_loss, best_loss;  /* NaN before the first */
     loss_scale scaling;
-    int64_t gpu_pass_tokens;  /* what micro_batch = auto went by; 0 on a CPU */
-    int64_t gpu_offload_rung; /* what offload = auto chose for the GPU's free memory; else 0 */
+    int64_t gpu_pass_tokens;          /* what micro_batch = auto went by; 0 on a CPU */
+    int64_t gpu_offload_rung;         /* what offload = auto chose for the GPU's free memory; else 0 */
     int64_t norm_replicas, norm_rows; /* the replicas and the micro-batch of a model with batch norm; else 0 */
-    json_t *task_losses;      /* the last of each task, by name */
-    json_t *cursor;           /* the loader's, after the last step trained on */
-    json_t *swarm;            /* a peer's `head` of the chain of commits, and its `seat`; else NULL */
+    json_t *task_losses;              /* the last of each task, by name */
+    json_t *cursor;                   /* the loader's, after the last step trained on */
+    json_t *swarm;                    /* a peer's `head` of the chain of commits, and its `seat`; else NULL */
 } run_state;
 
 typedef struct {

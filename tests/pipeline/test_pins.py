@@ -10,7 +10,17 @@ from pathlib import Path
 import pytest
 
 from group import Group
-from harness import TINY_LLAMA, Run, gradpipe, read_safetensors, refused, wait_until, write_safetensors
+from harness import (
+    TINY_LLAMA,
+    Run,
+    gradpipe,
+    numbered_records,
+    read_safetensors,
+    refused,
+    wait_until,
+    write_records,
+    write_safetensors,
+)
 from resnets import resnet_run
 from tuning_models import answer, make_base, tuning
 
@@ -179,3 +189,12 @@ def test_a_resume_keeps_the_groups_of_batch_norm(tmp_path):
         refused("check", run.manifest, *longer, change, naming=["loader.micro_batch=2", "trainer.replicas=1"])
     run.check(*longer, "loader.micro_batch=3", f"run.dir={tmp_path / 'branch'}", f"run.from={run.folder}")
     assert run.run(*longer, "trainer.replicas=1").series("step") == [1, 2, 3]
+
+
+def test_eval_does_not_split_other_data_than_the_run_did(tmp_path):
+    data = write_records(tmp_path / "rows.jsonl", numbered_records(20))
+    run = Run(tmp_path, run__steps=1, loader__data=data, loader__split="80/20").run()
+    assert answer("eval", run.folder)["loss"] == pytest.approx(run.records("eval")[-1]["loss"], rel=1e-6)
+    write_records(data, numbered_records(20)[::-1])
+    refused("eval", run.folder, naming=[data, "could hold rows that were trained on", "loader.valid"])
+    assert loss(run.folder, data) > 0

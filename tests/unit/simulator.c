@@ -283,7 +283,7 @@ node *world_add(world *self, node_settings settings) {
                                settings.is_outbound ? NULL : text_copy(endpoint_of(index_of(it)).text),
                                .terms = json_build("{ss}", "run.model", settings.model ? settings.model : "one"),
                                .was_member = settings.was_member,
-.remembered_history = settings.remembered_history,
+                               .remembered_history = settings.remembered_history,
                                .steps = all->steps,
                                .min_peers = all->min_peers,
                                .batch = BATCH,

@@ -166,7 +166,8 @@ TEST(founders_that_began_apart_merge) {
     for (int is_return = 0; is_return < 2; is_return++) {
         json_t *head = is_return ? saved_head(12345) : NULL;
         world *all = world_new((world_settings){1, .steps = 900, .target_rows = 16, .min_peers = 1, .latency = 0.05});
-        node *first = world_add(all, (node_settings){.batch_seconds = 0.1, .remembered_history = is_return ? 12345 : 0});
+        node *first =
+            world_add(all, (node_settings){.batch_seconds = 0.1, .remembered_history = is_return ? 12345 : 0});
         node *second = world_add(
             all, (node_settings){.batch_seconds = 0.2, .was_member = true, .step = head ? 500 : 0, .head = head});
         second->side = 1;
