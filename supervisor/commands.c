@@ -6,12 +6,14 @@
 #include "base/options.h"
 #include "detach.h"
 #include "formats/run_folder.h"
+#include "placing.h"
 #include "supervise.h"
 #include "swap_file.h"
+#include "translation.h"
 
 typedef struct {
     bool json, detach;
-    int64_t rows;
+    int64_t rows, ctl_stop_code;
 } command_settings;
 
 #define AT(field) OPTION_AT(command_settings, field)
@@ -19,6 +21,8 @@ static const option json_options[] = {{"json", AT(json), .fallback = "false", .h
 static const option run_options[] = {
     {"detach", AT(detach), .fallback = "false",
      .help = "Return once training has begun, and leave the run going; its output goes to logs/supervisor.log."},
+    {"ctl-stop-code", AT(ctl_stop_code), .fallback = "75", .max = 125,
+     .help = "The exit code after `gradpipe ctl stop`, for a script that starts the run again only after a signal."},
     {0},
 };
 static const option data_options[] = {
@@ -31,12 +35,27 @@ static const option data_options[] = {
 
 static pipeline line;
 
+/* As options_command, for a command that takes overrides: a word that is another tool's setting is answered with ours.
+ */
+static text_list read_command(int argc, char **argv, const char *operands, const char *summary, const option *rows,
+                              void *values) {
+    for (int i = 1; i < argc; i++) {
+        const char *advice = text_starts(argv[i], "--") || strchr(argv[i], '=') ? translation_advice(argv[i]) : NULL;
+        error err;
+        if (advice && !fail(&err, ERR_INPUT, "unknown setting %.*s; %s", (int)strcspn(argv[i], "="), argv[i], advice))
+            exit(error_print("gradpipe", &err));
+    }
+    return options_command(argc, argv, operands, summary, rows, values);
+}
+
 /* The manifest is in `line`; words after the first are overrides. Takes over the words and the arguments. */
 static bool conduct(const char *command, text_list words, json_t *arguments, outcome *result, error *err) {
     bool ok = true;
     for (size_t i = 1; ok && i < words.count; i++)
         ok = manifest_override(&line.manifest, words.items[i], err);
-    ok = ok && pipeline_assemble(&line, err) && (!text_equal(command, "run") || swap_file_apply(&line, err)) &&
+    const bool is_run = text_equal(command, "run");
+    ok = ok && pipeline_assemble(&line, is_run || text_equal(command, "check"), err) &&
+         (!is_run || (swap_file_apply(&line, err) && pipeline_settle_recorder(&line, err))) &&
          pipeline_check_command(&line, command, err) && supervise(&line, command, arguments, result, err);
     text_list_free(&words);
     json_decref(arguments);
@@ -45,8 +64,9 @@ static bool conduct(const char *command, text_list words, json_t *arguments, out
 
 int run_main(int argc, char **argv) {
     command_settings settings;
-    text_list words = options_command(argc, argv, "PIPE [section.key=value]...",
-                                      "Runs a manifest. The same command again resumes it.", run_options, &settings);
+    text_list words = read_command(argc, argv, "PIPE [section.key=value]...",
+                                   "Runs a manifest. The same command again resumes it.", run_options, &settings);
+    placing_is_in_srun_shell();
     if (settings.detach)
         detach_begin();
     sigset_t held; /* a scheduler's signals wait until they can be answered */
@@ -63,13 +83,19 @@ int run_main(int argc, char **argv) {
         text_print_line(stderr, "gradpipe: stopped by %s at step %" PRId64 "%s; the same command resumes %s",
                         result.stopped_by ? result.stopped_by : "a stage", result.step,
                         result.unsaved ? ", without saving, since a process died" : "", folder);
-        return EXIT_STOPPED;
+        return text_equal(result.stopped_by, STOPPED_BY_CTL) ? (int)settings.ctl_stop_code : EXIT_STOPPED;
     }
     const file_path final = path_join(folder, RUN_FINAL);
     const bool has_model = path_exists(final.text);
-    text_print_line(stdout, "%s at step %" PRId64 "; %s in %s",
+    json_t *best = has_model ? run_best_stamp(folder) : NULL;
+    char *better = best ? text_format("; step %" PRId64 " validated better, and is in %s",
+                                      json_get_integer(best, "step", 0), path_join(folder, RUN_BEST).text)
+                        : text_copy("");
+    text_print_line(stdout, "%s at step %" PRId64 "; %s in %s%s",
                     result.kind == OUTCOME_WAS_FINISHED ? "already finished" : "finished", result.step,
-                    has_model ? "the model is" : "the records are", has_model ? final.text : folder);
+                    has_model ? "the model is" : "the records are", has_model ? final.text : folder, better);
+    free(better);
+    json_decref(best);
     return 0;
 }
 
@@ -105,9 +131,9 @@ static void print_report(const json_t *report, bool as_json) {
 
 int check_main(int argc, char **argv) {
     command_settings settings;
-    text_list words = options_command(argc, argv, "PIPE [section.key=value]...",
-                                      "Validates a manifest, reads its data and plans its memory, without training.",
-                                      json_options, &settings);
+    text_list words = read_command(argc, argv, "PIPE [section.key=value]...",
+                                   "Validates a manifest, reads its data and plans its memory, without training.",
+                                   json_options, &settings);
     outcome result;
     error err;
     if (!manifest_read(&line.manifest, words.items[0], &err) || !conduct("check", words, json_object(), &result, &err))
@@ -118,10 +144,10 @@ int check_main(int argc, char **argv) {
 
 int data_main(int argc, char **argv) {
     command_settings settings;
-    text_list words = options_command(argc, argv, "PIPE [section.key=value]...",
-                                      "Prints the first epoch's rows as the trainer gets them. Targets are green on a "
-                                      "terminal, and in [[ ]] elsewhere.",
-                                      data_options, &settings);
+    text_list words = read_command(argc, argv, "PIPE [section.key=value]...",
+                                   "Prints the first epoch's rows as the trainer gets them. Targets are green on a "
+                                   "terminal, and in [[ ]] elsewhere.",
+                                   data_options, &settings);
     json_t *arguments = json_build("{sb so*}", "json", settings.json, "rows",
                                    settings.rows == OPTION_UNSET ? NULL : json_integer(settings.rows));
     outcome result;
@@ -136,7 +162,7 @@ static bool shapes_rows(const manifest *run, const manifest_entry *entry) {
         return text_equal(entry->key, "seed") || text_equal(entry->key, "steps") || text_equal(entry->key, "task");
     const char *command = manifest_value(run, "loader", "command");
     const bool is_ours = !command || text_ends(command, "gradpipe-loader"); /* wrapped, or swapped back in */
-    return is_ours && text_equal(entry->section, "loader") && !text_equal(entry->key, "cache") &&
+    return is_ours && text_equal(entry->section, "loader") && !text_starts(entry->key, "cache") &&
            !text_equal(entry->key, "command");
 }
 
@@ -156,10 +182,10 @@ static bool read_eval_manifest(const char *target, error *err) {
 
 int eval_main(int argc, char **argv) {
     command_settings settings;
-    text_list words = options_command(
-        argc, argv, "MODEL_OR_RUN [loader.valid=FILE] [section.key=value]...",
-        "Measures the loss on loader.valid, without training. A run defaults to its own validation split.",
-        json_options, &settings);
+    text_list words =
+        read_command(argc, argv, "MODEL_OR_RUN [loader.valid=FILE] [section.key=value]...",
+                     "Measures the loss on loader.valid, without training. A run defaults to its own validation split.",
+                     json_options, &settings);
     outcome result;
     error err;
     if (!read_eval_manifest(words.items[0], &err) || !conduct("eval", words, json_object(), &result, &err))

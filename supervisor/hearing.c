@@ -51,7 +51,7 @@ static bool on_resolve(supervisor *self, process *from, json_t *message) {
     if (key && from->rank == 0 && json_get_text(message, "value"))
         json_object_set(from->owner->values, key, json_object_get(message, "value"));
     if (key && from->rank == 0 && json_get_text(message, "fingerprint"))
-        json_object_set(from->owner->fingerprints, key, json_object_get(message, "fingerprint"));
+        json_object_set(from->owner->fingerprints, key, message);
     check_identity(self, from);
     return key != NULL;
 }
@@ -179,9 +179,9 @@ static bool on_keep(supervisor *self, process *from, json_t *message) {
         return false;
     if (from->role == ROLE_UNDERSTUDY) /* its predecessor is still at work */
         return true;
-    if (!json_object_get(self->kept, from->name))
-        json_object_set_new(self->kept, from->name, json_object());
-    json_object_update(json_object_get(self->kept, from->name), json_object_get(message, "value"));
+    if (!json_object_get(self->kept, from->kept_name))
+        json_object_set_new(self->kept, from->kept_name, json_object());
+    json_object_update(json_object_get(self->kept, from->kept_name), json_object_get(message, "value"));
     return true;
 }
 
@@ -267,6 +267,8 @@ void hearing_listen(supervisor *self, process *from) {
         if (ok && !message)
             return;
         from->heard_time = self->now;
+        if (from->spared)
+            rescue_hear(self, from, message);
         if (!message_is(message, "table") && !(message_is(message, "alive") && json_get_flag(message, "idle")))
             self->work_time = self->now;
         for (size_t i = 0; ok && !self->failed && i < COUNT(handlers); i++)

@@ -1,12 +1,19 @@
 #include "identity.h"
 
 #include "base/secret.h"
+#include "formats/checkpoint.h"
 #include "formats/run_folder.h"
 
 /* NULL while it is unset. */
 static const char *identifying_text(const member *owner, const json_t *declared) {
-    return json_get_text(option_resumes_as(declared, "content") ? owner->fingerprints : owner->values,
-                         json_get_text(declared, "name"));
+    const char *name = json_get_text(declared, "name");
+    return option_resumes_as(declared, "content") ? member_fingerprint(owner, name)
+                                                  : json_get_text(owner->values, name);
+}
+
+static bool is_former_fingerprint(const member *owner, const json_t *declared, const json_t *saved) {
+    return json_equal(saved,
+                      json_object_get(json_object_get(owner->fingerprints, json_get_text(declared, "name")), "former"));
 }
 
 static json_t *gather(const pipeline *line, const char *kind, json_t *found) {
@@ -30,35 +37,124 @@ json_t *identity_length(const pipeline *line) {
     return gather(line, "length", json_object());
 }
 
-static bool refuse_change(const pipeline *line, const member *owner, const json_t *declared, const char *before,
-                          error *err) {
+/* Unless `complete`, a key that its stage may still resolve has not. */
+static bool has_changed(const member *owner, const json_t *declared, const json_t *saved, bool complete) {
+    const json_t *before = json_object_get(saved, option_full_name(owner, json_get_text(declared, "name")).text);
+    const char *now = identifying_text(owner, declared);
+    bool binding = option_resumes_as(declared, "fixed") || option_resumes_as(declared, "content");
+    bool settled = complete || (now && !text_equal(now, "auto"));
+    bool same = now ? text_equal(now, json_string_value(before)) ||
+                          text_equal(run_stamped_value(now).text, json_string_value(before))
+                    : json_is_null(before);
+    return before && binding && settled && !same && !is_former_fingerprint(owner, declared, before);
+}
+
+/* All the keys at once, or following it would only lead to the next. Other content cannot be set back by a key. */
+static void advise_resume(const pipeline *line, const json_t *saved, bool complete, buffer *advice) {
+    json_t *keys = json_object(), *before;
+    bool same_content = true;
+    const json_t *declared;
+    EACH (owner, &line->members) {
+        EACH_DECLARED (declared, owner) {
+            const file_path key = option_full_name(owner, json_get_text(declared, "name"));
+            if (!has_changed(owner, declared, saved, complete))
+                continue;
+            const char *was = json_get_text(saved, key.text);
+            same_content &= !option_resumes_as(declared, "content") && !(was && text_starts(was, STAMPED_PATH));
+            json_object_set(keys, key.text, json_object_get(saved, key.text));
+        }
+    }
+    const char *key, *lead = "; to resume, set";
+    json_object_foreach (same_content ? keys : NULL, key, before) {
+        buffer_print(advice, "%s `%s=%s`", lead, key, json_is_string(before) ? json_string_value(before) : "");
+        lead = "";
+    }
+    json_decref(keys);
+}
+
+/* A branch needs a checkpoint, weights that keep their meaning, and steps that are left to take. */
+static void advise_branch(const pipeline *line, const json_t *saved, bool complete, buffer *advice) {
+    const json_t *declared;
+    EACH (owner, &line->members)
+        EACH_DECLARED (declared, owner)
+            if (json_get_flag(declared, "defines_weights") && has_changed(owner, declared, saved, complete))
+                return;
+    step_list steps = run_checkpoint_steps(line->folder.text);
+    json_t *stamp = run_final_stamp(line->folder.text);
+    if (steps.count) {
+        const int64_t newest = steps.items[steps.count - 1];
+        const char *length = manifest_value(&line->manifest, "run", "steps");
+        buffer_print(advice, "; to branch, also set run.from=%s", line->folder.text);
+        if (length ? strtod(length, NULL) <= (double)newest : json_get_integer(stamp, "step", -1) >= newest)
+            buffer_print(advice, " and a run.steps above %" PRId64, newest);
+    }
+    json_decref(stamp);
+    free(steps.items);
+}
+
+static bool refuse_change(const pipeline *line, const member *owner, const json_t *declared, const json_t *saved,
+                          bool complete, error *err) {
     const char *name = json_get_text(declared, "name"), *now = json_get_text(owner->values, name);
-    char *change = option_resumes_as(declared, "content")
-                       ? text_format("%s is not what it was trained with", now ? now : "what it finds now")
-                       : text_format("it was trained with %s, not %s", before ? before : "none", now ? now : "none");
-    error_set(err, ERR_INPUT,
-              "cannot resume %s: %s; set another run.dir to start afresh, and also run.from=%s to branch",
-              line->folder.text, change, line->folder.text);
-    free(change);
+    const char *before = json_get_text(saved, option_full_name(owner, name).text);
+    buffer text = {0};
+    if (option_resumes_as(declared, "content"))
+        buffer_print(&text, "%s is not what it was trained with", now ? now : "what it finds now");
+    else
+        buffer_print(&text, "it was trained with %s, not %s", before ? before : "none", now ? now : "none");
+    advise_resume(line, saved, complete, &text);
+    buffer_print(&text, "; to start afresh, set another run.dir");
+    advise_branch(line, saved, complete, &text);
+    error_set(err, ERR_INPUT, "cannot resume %s: %s", line->folder.text, text.items);
+    free(text.items);
     pipeline_locate_error(line, owner, name, err);
     return false;
 }
 
 bool identity_check(const pipeline *line, const json_t *saved, bool complete, error *err) {
     const json_t *declared;
-    EACH (owner, &line->members) {
-        EACH_DECLARED (declared, owner) {
-            const json_t *before =
-                json_object_get(saved, option_full_name(owner, json_get_text(declared, "name")).text);
-            const char *now = identifying_text(owner, declared);
-            bool binding = option_resumes_as(declared, "fixed") || option_resumes_as(declared, "content");
-            bool settled = complete || (now && !text_equal(now, "auto"));
-            bool same = now ? text_equal(now, json_string_value(before)) : json_is_null(before);
-            if (before && binding && settled && !same)
-                return refuse_change(line, owner, declared, json_string_value(before), err);
-        }
-    }
+    EACH (owner, &line->members)
+        EACH_DECLARED (declared, owner)
+            if (has_changed(owner, declared, saved, complete))
+                return refuse_change(line, owner, declared, saved, complete, err);
     return true;
+}
+
+/* That of the run's newest checkpoint, or else of its final/; or NULL. */
+static json_t *read_saved_identity(const char *run) {
+    step_list steps = run_checkpoint_steps(run);
+    json_t *saved = NULL;
+    if (!steps.count ||
+        !checkpoint_read_index(run_checkpoint_path(run, steps.items[steps.count - 1]).text, &saved, &(error){0}))
+        saved = run_final_stamp(run);
+    json_t *identity = json_incref(json_object_get(saved, "identity"));
+    json_decref(saved);
+    free(steps.items);
+    return identity;
+}
+
+static bool asks_for_other_rows(const manifest *written) {
+    EACH (entry, &written->entries)
+        if (entry->overridden && (text_equal(entry->section, "loader") ||
+                                  (text_equal(entry->section, "run") && !text_equal(entry->key, "model") &&
+                                   !text_equal(entry->key, "device"))))
+            return true;
+    return false;
+}
+
+bool identity_check_split(const pipeline *line, error *err) {
+    const member *loader = pipeline_member(line, "loader");
+    const char *run = manifest_value(&line->manifest, "run", "model");
+    const char *now = loader ? member_fingerprint(loader, "data") : NULL;
+    if (!now || !run || !manifest_value(&line->manifest, "loader", "split") || asks_for_other_rows(&line->manifest))
+        return true;
+    json_t *saved = read_saved_identity(path_expand(run).text);
+    const char *before = json_get_text(saved, "loader.data");
+    const bool is_same = !before || text_equal(before, now);
+    json_decref(saved);
+    return is_same || fail(err, ERR_INPUT,
+                           "%s is not the data that %s was trained with, so its split could hold rows that were "
+                           "trained on; name the rows to measure as loader.valid",
+                           manifest_value(&line->manifest, "loader", "data"), run);
 }
 
 static void write_values(buffer *out, const json_t *values, bool of_run) {
@@ -67,6 +163,16 @@ static void write_values(buffer *out, const json_t *values, bool of_run) {
     json_object_foreach ((json_t *)values, name, value)
         if (json_is_string(value) && text_starts(name, "run.") == of_run)
             manifest_write_entry(out, of_run ? name + strlen("run.") : name, json_string_value(value));
+}
+
+/* A changed value lives on in the new text, but a comment would not. */
+static bool keep_users_manifest(const char *folder, error *err) {
+    buffer text = {0};
+    const bool is_users = file_read(path_join(folder, RUN_MANIFEST).text, &text, &(error){0}) &&
+                          (!text_starts(text.items, RUN_MANIFEST_HEADING) ||
+                           manifest_has_comment(text.items + strlen(RUN_MANIFEST_HEADING)));
+    free(text.items);
+    return !is_users || run_keep_file(folder, RUN_MANIFEST, err);
 }
 
 bool identity_write_manifest(const pipeline *line, error *err) {
@@ -78,10 +184,12 @@ bool identity_write_manifest(const pipeline *line, error *err) {
         json_object_foreach (owner->values, name, value)
             if (json_is_string(value))
                 json_object_set(shared, name, value);
-    buffer_print(&text, "# This run's manifest, with every value resolved. Keys that are absent are unset.\n[run]\n");
+    buffer_print(&text, RUN_MANIFEST_HEADING "[run]\n");
     write_values(&text, shared, true);
     json_decref(shared);
     EACH (owner, &line->members) {
+        if (owner->is_recorder)
+            continue;
         buffer_print(&text, "\n[%s]\n", owner->name);
         if (owner->command)
             manifest_write_entry(&text, "command", owner->command);
@@ -91,7 +199,8 @@ bool identity_write_manifest(const pipeline *line, error *err) {
     EACH (edge, &line->manifest.edges)
         buffer_print(&text, "%s %s %s\n", edge->from, edge->both_ways ? "<->" : "->", edge->to);
     secret_hide(text.items, text.count);
-    bool ok = file_replace(path_join(line->folder.text, RUN_MANIFEST).text, text.items, text.count, true, err);
+    bool ok = keep_users_manifest(line->folder.text, err) &&
+              file_replace(path_join(line->folder.text, RUN_MANIFEST).text, text.items, text.count, true, err);
     free(text.items);
     return ok;
 }

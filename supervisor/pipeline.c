@@ -1,6 +1,9 @@
 #include "pipeline.h"
 
+#include "formats/run_folder.h"
+#include "inheritance.h"
 #include "secrets.h"
+#include "translation.h"
 
 enum { MOST_PROCESSES = 1024, ANSWER_SECONDS = 120 };
 
@@ -17,7 +20,7 @@ static const option own_options[] = {
      .help = "Which of them this is, from 0. Unset, it is srun's."},
     {"run.leader", AT(leader), .resume = RESUME_FREE, .training_only = true,
      .help = "Where host 0 listens for the others, as tcp://HOST:PORT. Under srun it may be unset."},
-    {"run.key", AT(key), .resume = RESUME_FREE,
+    {"run.key", AT(key), .resume = RESUME_FREE, .per_host = true, .local = true,
      .help = "A file from `gradpipe keygen`; only its holders may join. Under srun it may be unset."},
     {"run.host_timeout", AT(host_timeout), .fallback = "30s", .resume = RESUME_FREE, .training_only = true,
      .help = "A time after which a silent host counts as lost."},
@@ -36,7 +39,7 @@ json_t *pipeline_describe_own_keys(void) {
 
 member *pipeline_member(const pipeline *self, const char *name) {
     EACH (each, &self->members)
-        if (text_equal(each->name, name))
+        if (text_equal(each->name, name) && !each->is_recorder)
             return each;
     return NULL;
 }
@@ -63,7 +66,9 @@ static manifest_entry *entry_of(const pipeline *self, const member *owner, const
 void pipeline_locate_error(const pipeline *self, const member *owner, const char *key, error *err) {
     const manifest_entry *entry = entry_of(self, owner, key);
     error_prefix(err, "%s", option_full_name(owner, key).text);
-    if (!entry || !entry->overridden)
+    if (entry && entry->inherited)
+        error_prefix(err, "kept from %s", entry->origin);
+    else if (!entry || !entry->overridden)
         error_prefix(err, "%s", entry ? entry->origin : self->manifest.path);
 }
 
@@ -126,7 +131,8 @@ static bool is_own_key(const char *key) {
     return false;
 }
 
-/* Names the closest key of the same section; or the same key in another, since that is the commoner slip. */
+/* Names the same key in another section, which is the commonest slip; else ours for another tool's; else the closest.
+ */
 static bool refuse_key(const pipeline *self, const manifest_entry *entry, error *err) {
     bool in_run = text_equal(entry->section, "run");
     nearest_name nearest = {.wanted = entry->key};
@@ -145,6 +151,9 @@ static bool refuse_key(const pipeline *self, const manifest_entry *entry, error 
                 elsewhere = section;
         }
     }
+    const char *advice = elsewhere ? NULL : translation_advice(entry->key);
+    if (advice)
+        return fail(err, ERR_INPUT, "%s: unknown key %s.%s; %s", entry->origin, entry->section, entry->key, advice);
     if (!elsewhere && !nearest.best)
         return fail(err, ERR_INPUT, "%s: unknown key %s.%s", entry->origin, entry->section, entry->key);
     return fail(err, ERR_INPUT, "%s: unknown key %s.%s; did you mean %s.%s?", entry->origin, entry->section, entry->key,
@@ -177,6 +186,17 @@ static void clear_rivals(pipeline *self, const member *owner) {
     }
 }
 
+/* A value that was only kept from the run, and may change, gives way to a new key that it does not go with. */
+static bool drop_inherited(const pipeline *self, const member *owner, const char *key) {
+    const json_t *declared = description_option(owner->description, key);
+    manifest_entry *entry = declared && !text_starts(key, "run.") ? entry_of(self, owner, key) : NULL;
+    if (!entry || !entry->inherited || !option_resumes_as(declared, "free"))
+        return false;
+    *entry->value = '\0';
+    entry->inherited = false;
+    return true;
+}
+
 static bool check_options(const pipeline *self, member *owner, error *err) {
     const json_t *declared;
     EACH_DECLARED (declared, owner) {
@@ -191,6 +211,11 @@ static bool check_options(const pipeline *self, member *owner, error *err) {
         return wrap(err, "%s", owner->origin);
     if (code != 0) {
         const char *key = json_get_text(answer, "key"), *cause = json_get_text(answer, "cause");
+        if (drop_inherited(self, owner, key)) {
+            json_decref(answer);
+            text_list_free(&owner->flags);
+            return check_options(self, owner, err);
+        }
         error_set(err, ERR_INPUT, "%s", cause ? cause : "it refused its options");
         if (!key || !*key)
             return wrap(err, "%s: %s", owner->origin, owner->name);
@@ -209,8 +234,12 @@ static bool check_options(const pipeline *self, member *owner, error *err) {
                 owner->name, processes, MOST_PROCESSES);
 }
 
+/* A run's own run.pipe stands for the folder that holds it, which may have been moved or copied since. */
 static file_path run_folder(const manifest *written) {
     const char *typed = manifest_value(written, "run", "dir"), *name = path_name(written->path);
+    const bool is_overridden = typed && manifest_find(written, "run", "dir")->overridden;
+    if (!is_overridden && text_equal(name, RUN_MANIFEST) && run_folder_is(path_folder(written->path).text))
+        return path_folder(written->path);
     if (typed)
         return path_expand(typed);
     return path_format("runs/%.*s", (int)(strlen(name) - (text_ends(name, ".pipe") ? strlen(".pipe") : 0)), name);
@@ -244,14 +273,14 @@ bool pipeline_replace(pipeline *self, member *owner, const char *command, json_t
         !check_takes_part(&next, "run", err))
         return false;
     EACH (entry, &self->manifest.entries)
-        if (text_equal(entry->section, owner->name) && *entry->value && !text_equal(entry->key, "command") &&
-            !description_option(next.description, entry->key))
+        if (text_equal(entry->section, owner->name) && *entry->value && !entry->inherited &&
+            !text_equal(entry->key, "command") && !description_option(next.description, entry->key))
             json_array_append_new(dropped, json_text(option_full_name(owner, entry->key).text));
     *owner = next;
     return true;
 }
 
-bool pipeline_assemble(pipeline *self, error *err) {
+bool pipeline_assemble(pipeline *self, bool resumes, error *err) {
     self->folder = run_folder(&self->manifest);
     if (!secrets_check_manifest(&self->manifest, err) || !read_own_keys(self, err))
         return false;
@@ -265,9 +294,41 @@ bool pipeline_assemble(pipeline *self, error *err) {
             return false;
     EACH (owner, &self->members)
         clear_rivals(self, owner);
+    if (resumes && !(inheritance_apply(self, err) && read_own_keys(self, err)))
+        return false;
     EACH (owner, &self->members)
         if (!check_options(self, owner, err))
             return false;
+    RESERVE(&self->members, 1); /* for a recorder */
+    return true;
+}
+
+bool pipeline_needs_recorder(const pipeline *self) {
+    EACH (each, &self->members)
+        if (!each->is_recorder && json_get_flag(each->description, "keeps_record"))
+            return false;
+    const member *logger = pipeline_member(self, "logger");
+    return logger && member_port(logger, "events", "in");
+}
+
+bool pipeline_has_recorder(const pipeline *self) {
+    return self->members.items[self->members.count - 1].is_recorder;
+}
+
+bool pipeline_settle_recorder(pipeline *self, error *err) {
+    static char charts[] = "--tensorboard=false", terminal[] = "--terminal=false", *flags[] = {charts, terminal};
+    static member recorder = {.name = "logger.record",
+                              .command = "exec gradpipe-logger",
+                              .flags = {flags, .count = COUNT(flags)},
+                              .origin = "the shipped logger",
+                              .processes = 1,
+                              .is_recorder = true};
+    self->members.count -= pipeline_has_recorder(self) && !pipeline_needs_recorder(self);
+    if (pipeline_has_recorder(self) || !pipeline_needs_recorder(self))
+        return true;
+    if (!recorder.description && !describe(&recorder, err))
+        return false;
+    PUSH(&self->members, recorder);
     return true;
 }
 

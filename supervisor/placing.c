@@ -1,6 +1,7 @@
 #include "placing.h"
 
 #include <arpa/inet.h>
+#include <fcntl.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <unistd.h>
@@ -15,11 +16,23 @@ static int64_t environment_number(const char *name) {
     return end && *end ? -1 : number;
 }
 
+/* A job that is submitted from such a shell inherits the variable, but has no terminal. */
+bool placing_is_in_srun_shell(void) {
+    static int known = -1;
+    if (known < 0) {
+        const int terminal = getenv("SLURM_PTY_PORT") ? open("/dev/tty", O_RDONLY | O_CLOEXEC) : -1;
+        known = terminal >= 0;
+        if (known)
+            close(terminal);
+    }
+    return known;
+}
+
 /* A batch script has ranks in its environment too, but no step. A shell that salloc or `srun --pty` gave has a step,
  * but nobody runs the same command beside it. */
 static bool is_under_srun(void) {
     const int64_t step = environment_number("SLURM_STEP_ID"), first_special_step = 0xfffffff0;
-    return step >= 0 && step < first_special_step && !getenv("SLURM_PTY_PORT") &&
+    return step >= 0 && step < first_special_step && !placing_is_in_srun_shell() &&
            environment_number("SLURM_STEP_NUM_TASKS") > 0 && environment_number("SLURM_PROCID") >= 0;
 }
 
@@ -58,11 +71,15 @@ static bool settle(const pipeline *line, bool is_run, host_place *out, error *er
     if (keys->leader && !read_leader(keys->leader, out, err))
         return false;
     if (out->count == 1 && keys->host_rank > 0)
-        return fail_key(err, "run.host_rank", "is %" PRId64 ", but there is one host; set run.hosts", keys->host_rank);
-    const bool key_is_idle = keys->key && !pipeline_uses(line, "run.key");
+        return fail_key(err, "run.host_rank",
+                        "is %" PRId64 ", but there is one host; set run.hosts, with run.leader and run.key",
+                        keys->host_rank);
+    const bool key_is_idle =
+        keys->key && !pipeline_uses(line, "run.key") && !manifest_find(&line->manifest, "run", "key")->inherited;
     if (out->count == 1 && keys->hosts == OPTION_UNSET && !under_srun && (keys->leader || key_is_idle))
         return fail_key(err, keys->leader ? "run.leader" : "run.key", "joins several hosts; set run.hosts%s",
-                        keys->leader ? "" : ", or a key that uses it, such as trainer.remote");
+                        keys->leader ? " and run.key"
+                                     : " and run.leader, or a key that uses it, such as trainer.remote");
     if (out->count == 1 || !is_run)
         return true;
     if (!settle_rank(keys, under_srun, out, err))
@@ -83,10 +100,6 @@ bool placing_settle(const pipeline *line, const char *command, host_place *out, 
         return true;
     pipeline_locate_error(line, NULL, path_format("%s", err->key).text, err);
     return false;
-}
-
-const char *placing_leader_address(const host_place *place) {
-    return link_listen_address(place->leader_host);
 }
 
 json_t *placing_own_addresses(void) {

@@ -12,6 +12,7 @@ static bool is_joined(const supervisor *self, const process *each, const member 
 }
 
 void recovery_roll_back(supervisor *self, double delay_seconds) {
+    rescue_begin(self);
     self->rolling_back = true;
     self->start_time = self->now + delay_seconds;
     self->ender = NULL;
@@ -37,8 +38,7 @@ static void restart_in_place(supervisor *self, const member *owner, double delay
 }
 
 static bool was_killed(const process *ended) {
-    const int status = ended->exit_status; /* a shell reports its child's signal as a code */
-    return WIFSIGNALED(status) ? WTERMSIG(status) == SIGKILL : WEXITSTATUS(status) == 128 + SIGKILL;
+    return spawn_was_killed(ended->exit_status);
 }
 
 static error describe_end(const process *ended) {

@@ -6,6 +6,7 @@
 #include <ftw.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -52,8 +53,20 @@ file_path path_expand(const char *typed) {
     return path;
 }
 
+file_path path_in_cache(const char *name) {
+    const char *shared = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
+    if (shared && *shared)
+        return path_format("%s/%s", path_join(shared, "gradpipe").text, name);
+    return home && *home ? path_format("%s/%s", path_join(home, ".cache/gradpipe").text, name) : (file_path){""};
+}
+
 bool path_exists(const char *path) {
     return access(path, F_OK) == 0;
+}
+
+bool path_is_taken(const char *path) {
+    struct stat info;
+    return lstat(path, &info) == 0 || (errno != ENOENT && errno != ENOTDIR && errno != ENAMETOOLONG && errno != EACCES);
 }
 
 bool path_is_folder(const char *path) {
@@ -131,9 +144,20 @@ bool descriptor_read_at(int descriptor, void *bytes, size_t size, int64_t offset
     return true;
 }
 
+int file_open_draft(const char *path, file_path *draft) {
+    *draft = path_format("%s.%d.tmp", path, (int)getpid());
+    struct stat info;
+    const bool replaces = stat(path, &info) == 0;
+    const int descriptor =
+        open(draft->text, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, replaces ? 0600 : 0666);
+    if (descriptor >= 0 && replaces)
+        fchmod(descriptor, info.st_mode & ACCESSPERMS);
+    return descriptor;
+}
+
 bool file_replace(const char *path, const void *bytes, size_t size, bool durable, error *err) {
-    file_path draft = path_format("%s.%d.tmp", path, (int)getpid());
-    int descriptor = open(draft.text, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    file_path draft;
+    int descriptor = file_open_draft(path, &draft);
     if (descriptor < 0)
         return fail_errno(err, ERR_SYSTEM, "writing %s", path);
     bool ok = descriptor_write(descriptor, bytes, size) && (!durable || fsync(descriptor) == 0);
@@ -202,19 +226,39 @@ void folder_remove(const char *path) {
     nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
 }
 
-bool folder_publish(const char *draft, const char *path, error *err) {
-    if (!folder_sync(draft, err))
-        return false;
-    file_path old = path_format("%s", draft);
-    if (path_exists(path) && renameat2(AT_FDCWD, draft, AT_FDCWD, path, RENAME_EXCHANGE) != 0) {
-        /* This file system cannot swap two names, so `path` is absent for a moment. */
-        old = path_format("%s.old", draft);
-        if (rename(path, old.text) != 0)
-            return fail_errno(err, ERR_SYSTEM, "replacing %s", path);
-    }
-    if (!path_exists(path) && rename(draft, path) != 0)
-        return fail_errno(err, ERR_SYSTEM, "creating %s", path);
-    bool ok = folder_sync(path_folder(path).text, err);
-    folder_remove(old.text);
+static bool copy_file(const char *from, const char *to, mode_t mode, error *err) {
+    const int source = open(from, O_RDONLY | O_CLOEXEC);
+    if (source < 0)
+        return fail_errno(err, ERR_INPUT, "%s", from);
+    const int copy = open(to, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode & 0666);
+    ssize_t sent = -1;
+    while (copy >= 0 && (sent = TEMP_FAILURE_RETRY(sendfile(copy, source, NULL, 1 << 24))) > 0)
+        pulse();
+    const bool ok = (sent == 0 && fsync(copy) == 0) || fail_errno(err, ERR_SYSTEM, "copying %s to %s", from, to);
+    if (copy >= 0)
+        close(copy);
+    close(source);
     return ok;
+}
+
+/* A symbolic link stays one, so that whoever reads it can still tell that it leads elsewhere. */
+static bool link_entry(const char *from, const char *to, error *err) {
+    struct stat info;
+    char target[PATH_MAX];
+    if (lstat(from, &info) != 0)
+        return fail_errno(err, ERR_INPUT, "%s", from);
+    if (S_ISDIR(info.st_mode))
+        return folder_link(from, to, err);
+    if (S_ISLNK(info.st_mode))
+        return !realpath(from, target) || symlink(target, to) == 0 || fail_errno(err, ERR_SYSTEM, "creating %s", to);
+    return !S_ISREG(info.st_mode) || link(from, to) == 0 || copy_file(from, to, info.st_mode, err);
+}
+
+bool folder_link(const char *from, const char *to, error *err) {
+    text_list names = {0};
+    bool ok = folder_list(from, &names, err) && folder_make(to, err);
+    EACH (name, &names)
+        ok = ok && link_entry(path_join(from, *name).text, path_join(to, *name).text, err);
+    text_list_free(&names);
+    return ok && folder_sync(to, err);
 }

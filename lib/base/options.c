@@ -20,6 +20,19 @@ static bool is_whole(double value) {
     return value == floor(value) && fabs(value) < 0x1p53;
 }
 
+bool size_parse(const char *text, int64_t *bytes) {
+    static const char units[] = "KMGT";
+    char *end;
+    double size = strtod(text, &end);
+    const bool is_decimal = end > text && strspn(text, "0123456789.") == (size_t)(end - text);
+    end += strspn(end, " ");
+    const char *unit = *end ? strchr(units, *end & ~0x20) : NULL;
+    if (unit && *unit)
+        size = ldexp(size, 10 * (int)(unit - units + 1)), end += 1 + text_equal(end + 1, "iB");
+    *bytes = size >= 1 && size < 0x1p62 ? (int64_t)size : 0;
+    return is_decimal && *bytes > 0 && (!*end || text_equal(end, "B"));
+}
+
 bool interval_parse(const char *text, interval *out) {
     static const struct {
         const char *suffix;
@@ -189,7 +202,7 @@ static bool assign(const option_group *group, const option *row, const char *tex
 
 /* Reads the flag at arguments[*at], and its value if that is the next word. */
 static bool read_argument(const option_group *groups, int count, char **arguments, int *at, json_t *values,
-                          error *err) {
+                          json_t *seen, error *err) {
     const char *word = arguments[*at], *name = word + strspn(word, "-"), *equals = strchrnul(name, '=');
     char key[64];
     snprintf(key, sizeof key, "%.*s", (int)(equals - name), name);
@@ -198,6 +211,9 @@ static bool read_argument(const option_group *groups, int count, char **argument
         nearest_offer(&nearest, row->name);
         if (!text_equal(row->name, key) && !(word[1] != '-' && !key[1] && key[0] == row->name[0]))
             continue;
+        if (json_object_get(seen, row->name))
+            return fail_key(err, row->name, "is given twice");
+        json_object_set_new(seen, row->name, json_true());
         if (*equals)
             return assign(group, row, equals[1] ? equals + 1 : row->fallback, values, err);
         if (row->place.type == OPTION_FLAG)
@@ -211,18 +227,20 @@ static bool read_argument(const option_group *groups, int count, char **argument
 
 bool options_parse(const option_group *groups, int count, char **arguments, text_list *words, json_t **values,
                    error *err) {
-    json_t *canonical = json_object();
+    /* A stage's later option overrides an earlier one, but on a command line one of the two would be lost. */
+    json_t *canonical = json_object(), *seen = words ? json_object() : NULL;
     EACH_OPTION (group, row, groups)
         CHECK(assign(group, row, row->fallback, canonical, err));
     bool ok = true;
     for (int at = 0; ok && at < count; at++) {
         if (arguments[at][0] == '-' && arguments[at][1])
-            ok = read_argument(groups, count, arguments, &at, canonical, err);
+            ok = read_argument(groups, count, arguments, &at, canonical, seen, err);
         else if (words)
             PUSH(words, text_copy(arguments[at]));
         else
             ok = fail(err, ERR_INPUT, "unexpected argument \"%s\"", arguments[at]);
     }
+    json_decref(seen);
     if (ok && values)
         *values = canonical;
     else
@@ -235,11 +253,13 @@ json_t *options_describe(const option_group *groups) {
     json_t *list = json_array();
     EACH_OPTION (group, row, groups) {
         char *expected = expectation(row);
-        json_array_append_new(list, json_build("{ss ss ss ss? ss ss* ss* sb sb ss}", "name", row->name, "type",
+        json_array_append_new(list, json_build("{ss ss ss ss? ss ss* ss* sb sb sb ss}", "name", row->name, "type",
                                                types[row->place.type].name, "expects", expected, "default",
                                                row->fallback, "resume", resumes[row->resume], "clears", row->clears,
                                                "uses", row->uses, "training_only", row->training_only, "per_host",
-                                               row->per_host, "help", row->help));
+                                               row->per_host, "local", row->local, "help", row->help));
+        if (row->defines_weights)
+            json_object_set_new(json_array_get(list, json_array_size(list) - 1), "defines_weights", json_true());
         free(expected);
     }
     return list;
@@ -258,6 +278,11 @@ void options_print_help(const option_group *groups) {
 
 text_list options_command(int argc, char **argv, const char *operands, const char *summary, const option *rows,
                           void *values) {
+    return options_command_values(argc, argv, operands, summary, rows, values, NULL);
+}
+
+text_list options_command_values(int argc, char **argv, const char *operands, const char *summary, const option *rows,
+                                 void *values, json_t **spelled) {
     const option_group groups[] = {{rows, values}, {0}};
     char usage[256];
     snprintf(usage, sizeof usage, "usage: gradpipe %s%s%s%s", argv[0], *operands ? " " : "", operands,
@@ -275,7 +300,7 @@ text_list options_command(int argc, char **argv, const char *operands, const cha
         wanted += **slot && **slot != '[';
     text_list_free(&slots);
     error err;
-    if (options_parse(groups, argc - 1, argv + 1, &words, NULL, &err)) {
+    if (options_parse(groups, argc - 1, argv + 1, &words, spelled, &err)) {
         if (words.count == wanted || (words.count > wanted && strstr(operands, "...")))
             return words;
         error_set(&err, ERR_INPUT, "%s", usage);

@@ -31,6 +31,8 @@ typedef struct {
 } interval;
 
 bool interval_parse(const char *text, interval *out);
+/* A number of bytes, or of K, M, G or T, which are powers of 1024 and may be followed by B or iB. */
+bool size_parse(const char *text, int64_t *bytes);
 
 typedef enum {
     OPTION_INTEGER,
@@ -68,6 +70,9 @@ typedef struct {
     option_resume resume;
     bool training_only; /* `gradpipe eval` refuses it */
     bool per_host;      /* the hosts of one run may differ in it */
+    bool local;         /* a resume keeps it only if it was given, and not in a copy of the run folder: it concerns this
+                           machine, or names a program, a folder to write to or an address */
+    bool defines_weights; /* a checkpoint means nothing under another value, so a branch cannot change it either */
     const char *help;
 } option;
 
@@ -86,6 +91,7 @@ typedef struct {
 } option_group;
 
 /* Reads `--name=value`, `--name value` and bare flags. Other words go to `words`, or are refused if that is NULL.
+ * With `words`, an option that is given twice is refused.
  * `values`, unless NULL, gets an object with every option's value in one canonical spelling (null if unset).
  * Texts borrow from the arguments. */
 bool options_parse(const option_group *groups, int count, char **arguments, text_list *words, json_t **values,
@@ -98,3 +104,6 @@ void options_print_help(const option_group *groups);
  * ends in "...". On anything else it prints why and exits. argv[0] is the command's name. */
 text_list options_command(int argc, char **argv, const char *operands, const char *summary, const option *rows,
                           void *values);
+/* The same, for a command that must know which options were given: `spelled` is options_parse's `values`. */
+text_list options_command_values(int argc, char **argv, const char *operands, const char *summary, const option *rows,
+                                 void *values, json_t **spelled);

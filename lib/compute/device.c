@@ -1,8 +1,8 @@
 #include "compute/device.h"
 
-#include <omp.h>
 #include <sanitizer/asan_interface.h>
 
+#include "base/cores.h"
 #include "base/text.h"
 #include "compute/host_memory.h"
 #include "compute/tables.h"
@@ -111,7 +111,7 @@ void device_note_slow_call(device *self, kernel_path path, slow_kind kind, const
 }
 
 int device_host_cores(void) {
-    return omp_get_num_procs();
+    return cores_for_each(1);
 }
 
 static void enforce_limit(const device *self, int64_t bytes) {

@@ -3,6 +3,7 @@
 
 #include "formats/hub_owner.h"
 #include "formats/hub_repository.h"
+#include "formats/model_file.h"
 
 #define SHARD_INDEX "model.safetensors.index.json"
 
@@ -15,8 +16,9 @@ static const struct {
 } small_files[] = {
     {"config.json", HUB_TOKENIZER, HUB_CONFIG}, /* it may be the only one to name the end-of-text id */
     {"adapter_config.json", HUB_CONFIG, HUB_CONFIG},
+    {"gradpipe_adapter.json", HUB_CONFIG, HUB_CONFIG},
     {"preprocessor_config.json", HUB_CONFIG, HUB_CONFIG},
-    {"generation_config.json", HUB_CONFIG, NEVER},
+    {"generation_config.json", HUB_CONFIG, HUB_WEIGHTS},
     {"tokenizer.json", HUB_TOKENIZER, NEVER},
     {"tokenizer_config.json", HUB_TOKENIZER, NEVER},
     {"special_tokens_map.json", HUB_TOKENIZER, NEVER},
@@ -29,7 +31,8 @@ static const struct {
 };
 
 /* Without these, tokenizer.json would silently give other rows. */
-static const char *const tokenizer_essentials[] = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"};
+static const char *const tokenizer_essentials[] = {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+                                                   "added_tokens.json", "chat_template.jinja"};
 
 typedef struct {
     text_list needed, spare;
@@ -72,14 +75,31 @@ static bool lacks(const hub_repository *from, const char *what, error *err) {
     return fail(err, ERR_INPUT, "%s has no %s", id, what);
 }
 
+/* A cache that another program filled with the model alone still serves a run that brings its own tokenizer. An
+ * adapter's tokenizer is never spare, since the base's would silently take its place. */
+static bool uses_tokenizer(const hub_repository *from, hub_extent extent) {
+    return extent == HUB_TOKENIZER || hub_repository_lists(from, "adapter_config.json") ||
+           path_exists(path_join(hub_cache_folder(&from->snapshot).text, "tokenizer.json").text);
+}
+
 static bool reads_as_tokenizer(const hub_repository *from, hub_extent extent, const char *name) {
-    /* A cache that another program filled with the model alone still serves a run that brings its own tokenizer. */
-    bool is_used = extent == HUB_TOKENIZER ||
-                   path_exists(path_join(hub_cache_folder(&from->snapshot).text, "tokenizer.json").text);
-    for (size_t i = 0; is_used && i < COUNT(tokenizer_essentials); i++)
-        if (text_equal(name, tokenizer_essentials[i]))
-            return true;
-    return false;
+    bool is_essential = model_file_is_template(name);
+    for (size_t i = 0; i < COUNT(tokenizer_essentials); i++)
+        is_essential |= text_equal(name, tokenizer_essentials[i]);
+    return is_essential && uses_tokenizer(from, extent);
+}
+
+bool hub_is_snapshot(const char *folder) {
+    const file_path above = path_folder(folder);
+    return hub_is_hash(path_name(folder), HUB_COMMIT_DIGITS) && text_equal(path_name(above.text), "snapshots");
+}
+
+bool hub_check_complete(const char *folder, const char *name, error *err) {
+    return !hub_is_snapshot(folder) || !hub_cache_may_lack(folder, name) ||
+           fail(err, ERR_INPUT,
+                "%s is a partly cached repository, which may have a %s too; use its hub id once while the hub can be "
+                "reached",
+                folder, name);
 }
 
 static bool select_small_files(const hub_repository *from, hub_extent extent, selection *out, error *err) {
@@ -95,7 +115,14 @@ static bool select_small_files(const hub_repository *from, hub_extent extent, se
         if ((int)extent >= small_files[i].wanted && hub_repository_lists(from, name))
             PUSH(list, text_copy(name));
     }
-    return true;
+    const char *path;
+    json_t *entry;
+    json_object_foreach (from->listing, path, entry)
+        if (model_file_is_template(path))
+            PUSH(reads_as_tokenizer(from, extent, path) ? &out->needed : &out->spare, text_copy(path));
+    const bool may_lack_settings = from->lists_only_present && uses_tokenizer(from, extent) &&
+                                   hub_cache_may_lack(hub_cache_folder(&from->snapshot).text, "tokenizer_config.json");
+    return !may_lack_settings || lacks(from, "tokenizer_config.json", err);
 }
 
 static bool add_shard(const hub_repository *from, const char *shard, text_list *needed, error *err) {
@@ -195,21 +222,41 @@ static bool fail_to_match(const hub_repository *from, const char *glob, error *e
     return false;
 }
 
-bool hub_fetch_data(const char *typed, text_list *paths, error *err) {
+static bool open_data(const char *typed, hub_repository **out, const char **glob, error *err) {
     hub_name name;
+    return hub_name_of_data(typed, &name, glob, err) && hub_repository_open(&name, out, err);
+}
+
+bool hub_list_data(const char *typed, file_path *folder, const char **glob, text_list *paths, error *err) {
+    hub_repository *from;
+    if (!open_data(typed, &from, glob, err))
+        return false;
+    *folder = hub_cache_folder(&from->snapshot);
+    text_list files = **glob ? matching_files(from, *glob) : (text_list){0};
+    bool ok = files.count || fail_to_match(from, *glob, err);
+    if (ok && from->lists_only_present && !hub_repository_lists(from, *glob))
+        ok = fail(err, from->cause.kind,
+                  "%s matches %zu cached files, and the hub may have more, but %s; read it once with the hub in reach, "
+                  "or name the cached files, which are in %s",
+                  typed, files.count, from->cause.text, folder->text);
+    EACH (file, &files)
+        PUSH(paths, text_copy(path_join(folder->text, *file).text));
+    text_list_free(&files);
+    return ok;
+}
+
+bool hub_fetch_data(const char *typed, const text_list *paths, error *err) {
     hub_repository *from;
     const char *glob;
-    if (!hub_name_of_data(typed, &name, &glob, err) || !hub_repository_open(&name, &from, err))
+    if (!open_data(typed, &from, &glob, err))
         return false;
-    text_list files = *glob ? matching_files(from, glob) : (text_list){0};
-    bool ok = files.count ? hub_repository_fetch(from, &files, &(text_list){0}, err) : fail_to_match(from, glob, err);
-    if (ok) {
+    const size_t folder_bytes = strlen(path_join(hub_cache_folder(&from->snapshot).text, "").text);
+    text_list files = {0};
+    EACH (path, paths)
+        PUSH(&files, *path + folder_bytes);
+    const bool ok = hub_repository_fetch(from, &files, &(text_list){0}, err);
+    if (ok)
         hub_repository_settle(from, true);
-        if (from->lists_only_present && !hub_repository_lists(from, glob))
-            hub_owner_warn("%s matches %zu cached files; the hub may have more", typed, files.count);
-        EACH (file, &files)
-            PUSH(paths, text_copy(path_join(hub_cache_folder(&from->snapshot).text, *file).text));
-    }
-    text_list_free(&files);
+    free(files.items);
     return ok;
 }

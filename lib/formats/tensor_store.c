@@ -119,6 +119,11 @@ static bool open_single(tensor_store *store, const char *file, error *err) {
     return true;
 }
 
+static bool refuse_pickles(const char *folder, error *err) {
+    return fail(err, ERR_INPUT, "%s holds pickled weights, which are not supported; save the model as safetensors",
+                folder);
+}
+
 static bool open_folder(tensor_store *store, error *err) {
     const char *folder = store->folder;
     file_path shards = path_join(folder, "model.safetensors.index.json");
@@ -133,19 +138,40 @@ static bool open_folder(tensor_store *store, error *err) {
     if (path_exists(path_join(folder, "pytorch_model.bin").text) ||
         path_exists(path_join(folder, "pytorch_model.bin.index.json").text) ||
         path_exists(path_join(folder, "adapter_model.bin").text))
-        return fail(err, ERR_INPUT, "%s holds pickled weights, which are not supported; save the model as safetensors",
-                    folder);
+        return refuse_pickles(folder, err);
     return fail(err, ERR_INPUT, "%s has no model.safetensors; for random weights, name its config.json", folder);
 }
 
-bool tensor_store_open(const char *folder, tensor_store **out, error *err) {
+static bool open_adapter(tensor_store *store, error *err) {
+    const char *folder = store->folder;
+    if (checkpoint_is(folder))
+        return open_checkpoint(store, err);
+    if (path_exists(path_join(folder, ADAPTER_WEIGHTS).text))
+        return open_single(store, ADAPTER_WEIGHTS, err);
+    if (path_exists(path_join(folder, "adapter_model.bin").text))
+        return refuse_pickles(folder, err);
+    return fail(err, ERR_INPUT,
+                "%s has an " ADAPTER_CONFIG " but no " ADAPTER_WEIGHTS
+                "; if the adapter has been merged, remove its config",
+                folder);
+}
+
+static bool open_with(bool (*open_files)(tensor_store *, error *), const char *folder, tensor_store **out, error *err) {
     *out = NEW(tensor_store);
     **out = (tensor_store){.folder = folder, .places = json_object()};
-    if (open_folder(*out, err))
+    if (open_files(*out, err))
         return true;
     tensor_store_free(*out);
     *out = NULL;
     return false;
+}
+
+bool tensor_store_open(const char *folder, tensor_store **out, error *err) {
+    return open_with(open_folder, folder, out, err);
+}
+
+bool tensor_store_open_adapter(const char *folder, tensor_store **out, error *err) {
+    return open_with(open_adapter, folder, out, err);
 }
 
 void tensor_store_free(tensor_store *store) {
@@ -225,16 +251,12 @@ bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, i
     return true;
 }
 
-bool tensor_store_fingerprint(const tensor_store *store, uint64_t *out, error *err) {
-    float sample[1024];
-    *out = 0;
-    EACH (tensor, &store->tensors) {
-        int64_t count = MIN(tensor->elements, (int64_t)COUNT(sample));
-        if (!tensor->is_weight)
-            continue;
-        if (!tensor_store_read(store, tensor, (tensor->elements - count) / 2, count, sample, err))
-            return false;
-        *out += hash_bytes(hash_text(0, tensor->name), sample, (size_t)count * sizeof(float)); /* in any order */
+file_stamp tensor_store_stamp(const tensor_store *store) {
+    file_stamp stamp = {.identity = store->index ? json_hash(0, store->index) : 0, .is_sound = true};
+    EACH (file, &store->files) {
+        struct stat info = {0};
+        stamp.is_sound &= fstat(file->descriptor, &info) == 0;
+        stamp_add(&stamp, &info);
     }
-    return true;
+    return stamp;
 }

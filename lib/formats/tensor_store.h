@@ -2,6 +2,7 @@
  * checkpoint, where a tensor may lie in pieces in several files. Reading is safe from several threads. */
 #pragma once
 
+#include "base/stamp.h"
 #include "formats/rank_piece.h"
 #include "formats/safetensors.h"
 
@@ -24,6 +25,8 @@ typedef struct {
 } stored_tensor;
 
 bool tensor_store_open(const char *folder, tensor_store **out, error *err);
+/* The adapter's, also where a model lies beside it. */
+bool tensor_store_open_adapter(const char *folder, tensor_store **out, error *err);
 void tensor_store_free(tensor_store *store);
 
 size_t tensor_store_count(const tensor_store *store);
@@ -37,5 +40,5 @@ bool tensor_is_counter(const stored_tensor *tensor);
 bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, int64_t first, int64_t count, float *out,
                        error *err);
 
-/* Tells one model's weights from another's by a sample of each tensor, without reading them all. */
-bool tensor_store_fingerprint(const tensor_store *store, uint64_t *out, error *err);
+/* Of the files that it has open, and of the index over them. */
+file_stamp tensor_store_stamp(const tensor_store *store);

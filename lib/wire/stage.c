@@ -98,10 +98,21 @@ static void obey(stage *self, json_t *message) {
         start_going(self, json_incref(message));
     else if (message_is(message, "redial"))
         redial(self, message);
+    else if (message_is(message, "rescue"))
+        json_decref(self->rescue), self->rescue = json_incref(message);
     else if (is_order(self, message))
         json_array_append(self->orders, message);
-    self->stop_requested |= message_is(message, "stop");
+    self->stop_requested |= message_is(message, "stop") || self->rescue;
     self->finishing |= message_is(message, "finish");
+}
+
+bool stage_has_lost(const stage *self, const char *name) {
+    size_t index;
+    const json_t *each;
+    json_array_foreach (json_object_get(self->rescue, "left"), index, each)
+        if (text_equal(json_string_value(each), name))
+            return false;
+    return self->rescue != NULL;
 }
 
 void stage_attend(stage *self) {
@@ -150,7 +161,9 @@ json_t *stage_receive(stage *self, port *from, int *peer) {
     while (!(message = port_receive(from, peer)) && !self->finishing) {
         if (!from->socket)
             stage_waits_for(self, from->peers[0].name);
-        stage_wait(self, from, -1, -1);
+        if (self->on_wait)
+            self->on_wait(self->wait_context);
+        stage_wait(self, from, -1, self->on_wait ? 0.25 : -1);
     }
     stage_waits_for(self, NULL);
     return message;
@@ -167,6 +180,13 @@ const json_t *stage_fact(stage *self, const char *name) {
         while (text_equal(json_string_value(coming), name) && !json_object_get(self->facts, name))
             stage_wait(self, NULL, -1, -1);
     return json_object_get(self->facts, name);
+}
+
+const char *stage_trained_with(stage *self, const char *key) {
+    const json_t *start = stage_fact(self, "start");
+    char name[256];
+    snprintf(name, sizeof name, "%.*s.%s", (int)strcspn(self->name, "."), self->name, key);
+    return json_get_text(json_object_get(start, json_get_flag(start, "branch") ? "parent_identity" : "identity"), name);
 }
 
 static json_t *format_text(const char *format, va_list arguments) {
@@ -186,6 +206,12 @@ void stage_resolve(stage *self, const char *key, const char *format, ...) {
 void stage_fingerprint(stage *self, const char *key, uint64_t fingerprint) {
     stage_tell(self,
                message_new("resolve", 0, json_build("{ss ss}", "key", key, "fingerprint", hash_hex(fingerprint).text)));
+}
+
+void stage_fingerprint_or_former(stage *self, const char *key, uint64_t fingerprint, uint64_t former) {
+    stage_tell(self, message_new("resolve", 0,
+                                 json_build("{ss ss ss}", "key", key, "fingerprint", hash_hex(fingerprint).text,
+                                            "former", hash_hex(former).text)));
 }
 
 void stage_ready(stage *self, json_t *report) {

@@ -6,10 +6,12 @@
 #include "formats/checkpoint.h"
 #include "formats/hub.h"
 #include "formats/model_export.h"
+#include "formats/new_folder.h"
 #include "formats/run_folder.h"
 #include "merge.h"
 #include "probe.h"
 #include "retention.h"
+#include "text/tokenizer.h"
 
 typedef struct {
     const char *step;
@@ -54,7 +56,7 @@ static bool find_source(const char *run, const char *wanted, file_path *out, err
     if (!run_folder_require(run, err))
         return false;
     char *end = "";
-    int64_t step = text_equal(wanted, "best") ? retention_best_step(run) : strtoll(wanted, &end, 10);
+    int64_t step = text_equal(wanted, "best") ? retention_best(run).step : strtoll(wanted, &end, 10);
     json_t *stamp = run_final_stamp(run);
     bool is_final = stamp && json_get_integer(stamp, "step", 0) == step;
     json_decref(stamp);
@@ -62,14 +64,6 @@ static bool find_source(const char *run, const char *wanted, file_path *out, err
     if (is_final && !path_exists(out->text))
         *out = path_join(run, RUN_FINAL);
     return (!*end && path_exists(out->text)) || refuse_step(run, wanted, err);
-}
-
-static bool check_vacant(const char *out, error *err) {
-    text_list names = {0};
-    bool ok = !path_exists(out) || folder_list(out, &names, err);
-    size_t count = names.count;
-    text_list_free(&names);
-    return ok && (count == 0 || fail(err, ERR_INPUT, "%s already holds files; remove it, or name a new folder", out));
 }
 
 static bool report_merge(const char *source, const char *out, error *err) {
@@ -85,9 +79,35 @@ static bool report_merge(const char *source, const char *out, error *err) {
     return true;
 }
 
+typedef struct {
+    const char *source;
+    dtype type;
+} plain_export;
+
+/* A run's folder may name a class under which AutoTokenizer gives other ids than were trained on. */
+static bool settle_tokenizer(const char *source, const char *draft, error *err) {
+    tokenizer *words;
+    json_t *config = NULL;
+    if (!(checkpoint_is(source) || path_exists(path_join(source, FINAL_STAMP).text)) ||
+        !tokenizer_open(source, &words, &(error){0}))
+        return true;
+    const bool ok =
+        (adapter_folder_is(source) || json_read_file(path_join(source, "config.json").text, &config, err)) &&
+        tokenizer_write(words, json_get_text(config, "model_type"), draft, err);
+    json_decref(config);
+    tokenizer_free(words);
+    return ok;
+}
+
+static bool fill_draft(void *context, const char *draft, error *err) {
+    const plain_export *order = context;
+    return model_export_fill(order->source, draft, order->type, err) && settle_tokenizer(order->source, draft, err);
+}
+
 static bool write_export(const export_settings *settings, const char *source, const char *out, error *err) {
     if (settings->merge ? !merge_write(source, out, settings->dtype, err)
-                        : !model_folder_verify(source, err) || !model_export(source, out, settings->dtype, NULL, err))
+                        : !model_folder_verify(source, err) ||
+                              !new_folder_write(out, fill_draft, &(plain_export){source, settings->dtype}, err))
         return false;
     text_print_line(stdout, "%s %s to %s", settings->merge ? "merged" : "exported", source, out);
     fflush(stdout);
@@ -102,11 +122,8 @@ int export_main(int argc, char **argv) {
         options, &settings);
     file_path run = path_expand(words.items[0]), out = path_expand(words.items[1]), source;
     text_list_free(&words);
-    char resolved[PATH_MAX];
-    if (realpath(out.text, resolved)) /* a link to an empty folder is followed, not replaced */
-        out = path_format("%s", resolved);
     error err;
-    if (!find_source(run.text, settings.step, &source, &err) || !check_vacant(out.text, &err) ||
+    if (!find_source(run.text, settings.step, &source, &err) || !new_folder_check_vacant(out.text, &err) ||
         !write_export(&settings, source.text, out.text, &err))
         return error_print("gradpipe export", &err);
     return 0;

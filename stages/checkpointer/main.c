@@ -1,7 +1,9 @@
 /* gradpipe-checkpointer: snapshots to durable folders, retention, and final/. */
 #include "base/clock.h"
+#include "best.h"
 #include "export.h"
 #include "formats/model_export.h"
+#include "formats/own_folder.h"
 #include "retention.h"
 #include "spread.h"
 #include "start.h"
@@ -32,42 +34,63 @@ static const option options[] = {
     {"keep", AT(keep), .fallback = "3", .min = 1, .word = "all", .resume = RESUME_FREE,
      .help = "How many of the newest checkpoints stay, beside the best."},
     {"dtype", AT(dtype), .fallback = "fp32", .choices = DTYPE_CHOICES, .resume = RESUME_FREE,
-     .help = "The type of the weights in final/."},
+     .help = "The type of the weights in final/ and best/."},
     {0},
 };
 
+static json_t *stamped_identity(const stage *self) {
+    json_t *identity = json_copy(self->identity), *value;
+    const char *key;
+    json_object_foreach (self->identity, key, value)
+        if (json_is_string(value) && *json_string_value(value) == '/')
+            json_object_set_new(identity, key, json_text(run_stamped_value(json_string_value(value)).text));
+    return identity;
+}
+
 static bool write_final(stage *self, const json_t *header, const char *source, error *err) {
     json_t *stamp =
-        json_build("{sI ss sO? sO}", "step", message_step(header), "dtype", json_get_text(self->values, "dtype"),
-                   "weights_hash", json_object_get(header, "weights_hash"), "identity", self->identity);
+        json_build("{sI ss sO? so}", "step", message_step(header), "dtype", json_get_text(self->values, "dtype"),
+                   "weights_hash", json_object_get(header, "weights_hash"), "identity", stamped_identity(self));
     stage_progress(self, message_step(header), "writing " RUN_FINAL);
-    bool ok = model_export(source, path_join(self->folder, RUN_FINAL).text, settings.dtype, stamp, err);
+    bool ok = best_write(self->folder, header, settings.dtype, err) &&
+              model_export(source, path_join(self->folder, RUN_FINAL).text, settings.dtype, stamp, err);
     json_decref(stamp);
     return ok;
 }
 
+static void tell_of_kept_files(stage *self) {
+    text_list paths = own_folder_take_kept();
+    EACH (path, &paths)
+        event_warn(self, "a file that gradpipe did not write was in the way, and is now %s", *path);
+    text_list_free(&paths);
+}
+
 static bool save(stage *self, intake *source, const json_t *header, const companion_list *companions, error *err) {
-    static standings earlier;
+    static standings earlier, replaced;
+    /* What a swarm's state replaces lies apart, where no later checkpoint pushes it out. */
+    const bool is_replaced = text_equal(json_get_text(header, "reason"), "replaced");
+    const file_path home = is_replaced ? path_join(self->folder, RUN_REPLACED) : path_format("%s", self->folder);
     double start = clock_seconds();
     int64_t step = message_step(header), bytes;
-    file_path folder = run_checkpoint_path(self->folder, step);
-    file_path draft = run_draft_path(self->folder, step);
+    file_path folder = run_checkpoint_path(home.text, step);
+    file_path draft = run_draft_path(home.text, step);
     bool kept = !json_get_flag(header, "weights_only");
-    bool ok = writer_check_room(header, draft.text, err) &&
+    bool ok = own_folder_discard(draft.text, folder.text, err) && writer_check_room(header, draft.text, err) &&
               writer_take_snapshot(self, source, header, companions, draft.text, &bytes, err);
     if (ok && kept)
-        ok = folder_make(path_folder(folder.text).text, err) && folder_publish(draft.text, folder.text, err);
+        ok = folder_make(path_folder(folder.text).text, err) && own_folder_publish(draft.text, folder.text, err);
     if (ok && kept) {
         event_send_once(self, "checkpoint",
                         json_build("{sI so sO sI sf}", "step", step, "path", json_text(folder.text), "reason",
                                    json_object_get(header, "reason"), "bytes", bytes, "seconds",
                                    clock_seconds() - start),
                         path_format("%s checkpoint %" PRId64, json_get_text(header, "reason"), step).text);
-        retention_prune(&earlier, self->folder, step, settings.keep);
+        retention_prune(is_replaced ? &replaced : &earlier, home.text, step, settings.keep);
     }
     if (ok && text_equal(json_get_text(header, "reason"), "final"))
         ok = write_final(self, header, kept ? folder.text : draft.text, err);
-    folder_remove(draft.text);
+    own_folder_discard(draft.text, folder.text, &(error){0});
+    tell_of_kept_files(self);
     return ok || wrap(err, "saving step %" PRId64, step);
 }
 
@@ -120,6 +143,7 @@ static bool run(stage *self, error *err) {
         json_array_extend(damaged, json_object_get(self->kept, "damaged"));
     if (!start_tidy(self, damaged, err))
         return false;
+    tell_of_kept_files(self);
     json_array_clear(damaged);
     stage_keep(self, "damaged", damaged);
     return serve(self, &companions, err);
@@ -128,7 +152,8 @@ static bool run(stage *self, error *err) {
 int main(int argc, char **argv) {
     const stage_spec spec = {
         .name = "checkpointer",
-        .summary = "Writes checkpoints in the background, prunes them, finds where a run resumes, and writes final/.",
+        .summary = "Writes checkpoints in the background, prunes them, finds where a run resumes, and writes final/ "
+                   "and best/.",
         .options = (const option_group[]){{options, &settings}, {0}},
         .ports = (const port_spec[]){{"snapshots", PORT_IN, .serves = true}, EVENTS_PORT, {0}},
         .commands = "run|check",

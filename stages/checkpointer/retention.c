@@ -2,8 +2,10 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <sys/stat.h>
 
 #include "formats/checkpoint.h"
+#include "formats/own_folder.h"
 #include "formats/run_folder.h"
 
 static standing read_standing(const char *run_folder, int64_t step) {
@@ -31,28 +33,25 @@ static void survey(standings *known, const char *run_folder, int64_t saved_step)
     *known = now;
 }
 
-static int64_t best_step(const standings *known) {
-    int64_t best = -1;
-    double least = INFINITY;
-    EACH (each, known) {
-        if (each->valid_loss < least) {
-            least = each->valid_loss;
-            best = each->step;
-        }
-    }
+static standing best_of(const standings *known) {
+    standing best = {-1, .valid_loss = INFINITY};
+    EACH (each, known)
+        if (each->valid_loss < best.valid_loss)
+            best = *each;
     return best;
 }
 
-/* It is moved out first, so that checkpoints/ never holds half of one. */
+/* It is moved out first, so that checkpoints/ never holds half of one. A link is the user's. */
 static void remove_checkpoint(const char *run_folder, int64_t step) {
-    const file_path doomed = run_draft_path(run_folder, step);
-    if (rename(run_checkpoint_path(run_folder, step).text, doomed.text) == 0)
-        folder_remove(doomed.text);
+    const file_path path = run_checkpoint_path(run_folder, step), doomed = run_draft_path(run_folder, step);
+    struct stat info;
+    if (lstat(path.text, &info) == 0 && S_ISDIR(info.st_mode) && rename(path.text, doomed.text) == 0)
+        own_folder_discard(doomed.text, path.text, &(error){0});
 }
 
 void retention_prune(standings *known, const char *run_folder, int64_t saved_step, int64_t keep) {
     survey(known, run_folder, saved_step);
-    const int64_t best = best_step(known);
+    const int64_t best = best_of(known).step;
     int64_t counted = 0;
     for (size_t i = known->count; i-- > 0;) {
         const standing *each = &known->items[i];
@@ -64,10 +63,10 @@ void retention_prune(standings *known, const char *run_folder, int64_t saved_ste
     }
 }
 
-int64_t retention_best_step(const char *run_folder) {
+standing retention_best(const char *run_folder) {
     standings known = {0};
     survey(&known, run_folder, -1);
-    const int64_t best = best_step(&known);
+    const standing best = best_of(&known);
     free(known.items);
     return best;
 }

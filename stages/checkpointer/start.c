@@ -6,6 +6,8 @@
 
 #include "formats/checkpoint.h"
 #include "formats/model_folder.h"
+#include "formats/origin.h"
+#include "formats/own_folder.h"
 #include "wire/events.h"
 
 enum { READ_ATTEMPTS = 3, READ_PAUSE_US = 200000 };
@@ -20,7 +22,8 @@ static void publish_checkpoint(stage *self, const char *folder, const json_t *in
     stage_publish(self, "start",
                   json_build("{sI so sO? sb sO*}", "step", json_get_integer(index, "step", 0), "checkpoint",
                              json_text(folder), "cursor", json_object_get(json_object_get(index, "state"), "cursor"),
-                             "branch", branch, "identity", branch ? NULL : json_object_get(index, "identity")));
+                             "branch", branch, branch ? "parent_identity" : "identity",
+                             json_object_get(index, "identity")));
 }
 
 static bool verify(stage *self, const char *folder, const json_t *index, error *err) {
@@ -80,11 +83,14 @@ static bool resume(stage *self, json_t *damaged, int64_t *found, error *err) {
 static bool branch(stage *self, const char *from, error *err) {
     model_location location;
     json_t *index;
-    if (!model_locate_on_disk(from, &location, err))
+    file_path kept;
+    origin_join(self);
+    if (!origin_resolve(from, &kept, err) || !model_locate_on_disk(kept.text, &location, err))
         return false;
     if (!checkpoint_is(location.folder.text))
-        return fail(err, ERR_INPUT, "%s is not a checkpoint; to start from weights alone, use run.model",
-                    location.folder.text);
+        return fail(err, ERR_INPUT,
+                    "%s is not a checkpoint; to start from weights alone, name it as run.model, and unset run.from",
+                    origin_source(location.folder.text, &kept) ? kept.text : location.folder.text);
     bool ok =
         checkpoint_read_index(location.folder.text, &index, err) && verify(self, location.folder.text, index, err);
     if (ok)
@@ -102,7 +108,7 @@ static bool protect_final(stage *self, int64_t final_step, int64_t found, error 
     if (found < 0 ? self->was_finished || steps != final_step : steps < final_step)
         return fail(err, ERR_INPUT,
                     "%s finished at step %" PRId64
-                    " and has no whole checkpoint of that step; start a new run with run.model=%s",
+                    " and has no whole checkpoint of that step; start a new run in another run.dir, with run.model=%s",
                     self->folder, final_step, path_join(self->folder, RUN_FINAL).text);
     event_warn(self, "step %" PRId64 " has no whole checkpoint, so the steps after %" PRId64 " are trained again",
                final_step, MAX(found, 0));
@@ -138,20 +144,18 @@ bool start_find(stage *self, const char *from, json_t *damaged, error *err) {
 }
 
 bool start_tidy(stage *self, const json_t *damaged, error *err) {
-    run_sweep_drafts(self->folder);
-    file_path aside = path_join(self->folder, "rejected");
+    if (!run_sweep_drafts(self->folder, err) || !run_sweep_drafts(path_join(self->folder, RUN_REPLACED).text, err))
+        event_warn(self, "%s", err->text);
     size_t index;
     const json_t *each;
     json_array_foreach (damaged, index, each) {
         file_path folder = run_checkpoint_path(self->folder, json_get_integer(each, "step", 0));
         if (!path_exists(folder.text)) /* this process's predecessor got this far */
             continue;
-        file_path moved = path_join(aside.text, path_name(folder.text));
-        if (!folder_make(aside.text, err))
+        /* Beside the drafts, which is on the checkpoints' file system. */
+        file_path aside = path_join(path_folder(run_draft_path(self->folder, 0).text).text, "rejected"), moved;
+        if (!own_folder_set_aside(folder.text, aside.text, &moved, err))
             return false;
-        folder_remove(moved.text);
-        if (rename(folder.text, moved.text) != 0)
-            return fail_errno(err, ERR_SYSTEM, "moving %s aside", folder.text);
         event_warn(self, "passed over a checkpoint, which is now in %s: %s", moved.text, json_get_text(each, "cause"));
     }
     return true;

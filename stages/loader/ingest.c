@@ -4,7 +4,7 @@
 #include <sys/stat.h>
 
 #include "base/hash.h"
-#include "paths.h"
+#include "cache_folder.h"
 #include "stamps.h"
 #include "token_cache.h"
 #include "trust.h"
@@ -30,7 +30,7 @@ typedef struct {
     int64_t read_bytes, total_bytes;
     json_t *bad_records;
     int64_t bad_record_count;
-    json_t *remark, *labels;
+    json_t *remarks, *ignored_fields, *labels;
     json_t *label_numbers; /* from a label's text to a record's `label` */
     int named_fields;
     bool has_whole_records, has_chats;
@@ -73,10 +73,13 @@ static void note_findings(builder *self, const parsed_piece *parsed, int32_t fil
         if (self->bad_record_count++ < NOTED_BAD_RECORDS)
             json_array_append(self->bad_records, bad);
     }
-    if (parsed->remark && !self->remark) {
-        self->remark = json_incref(parsed->remark);
-        json_object_set_new(self->remark, "file", json_integer(file));
-    }
+    const char *cause;
+    json_t *line;
+    json_object_foreach (parsed->remarks, cause, line)
+        if (!json_object_get(self->remarks, cause))
+            json_object_set_new(self->remarks, cause, json_build("{si sO}", "file", file, "line", line));
+    if (parsed->ignored_fields && json_object_size(self->ignored_fields) < MOST_IGNORED_FIELDS)
+        json_object_update(self->ignored_fields, parsed->ignored_fields);
     self->named_fields |= parsed->named_fields;
     self->has_whole_records |= parsed->has_whole_records;
     self->has_chats |= parsed->has_chats;
@@ -132,7 +135,7 @@ static bool check_unchanged(const builder *self, int32_t file, error *err) {
 static bool read_file(builder *self, int32_t file, error *err) {
     file_reader reader;
     const parse_rules *rules = &self->settings->rules;
-    bool ok = reader_open(&reader, self->paths->items[file], rules->tokenizer, &rules->fields, err);
+    bool ok = reader_open(&reader, self->paths->items[file], rules->tokenizer, &rules->fields, &rules->files, err);
     for (file_piece piece = {0}; ok && !piece.last;) {
         ok = reader_next(&reader, &piece, err);
         if (!ok)
@@ -154,6 +157,8 @@ static bool read_file(builder *self, int32_t file, error *err) {
 static bool build(builder *self, error *err) {
     self->encoders = NEW_ARRAY(token_encoder *, self->settings->workers);
     self->bad_records = json_array();
+    self->remarks = json_object();
+    self->ignored_fields = json_object();
     self->labels = json_array();
     self->label_numbers = json_object();
     EACH (path, self->paths)
@@ -163,9 +168,10 @@ static bool build(builder *self, error *err) {
         read = read_file(self, (int32_t)file, err);
     /* Also after a failed read, so that the fault that comes first in the data is the one reported. */
     bool ok = finish_wave(self, err) && read;
-    json_t *notes = json_build("{so sI so* so si sb}", "bad_records", self->bad_records, "bad_record_count",
-                               self->bad_record_count, "remark", self->remark, "labels", self->labels, "named_fields",
-                               self->named_fields, "has_chats", self->has_chats);
+    json_t *notes =
+        json_build("{so sI so so so si sb}", "bad_records", self->bad_records, "bad_record_count",
+                   self->bad_record_count, "remarks", self->remarks, "ignored_fields", self->ignored_fields, "labels",
+                   self->labels, "named_fields", self->named_fields, "has_chats", self->has_chats);
     ok = ok && token_cache_commit(self->writer, self->has_whole_records, notes, err);
     json_decref(notes);
     json_decref(self->label_numbers);
@@ -180,9 +186,14 @@ static bool build(builder *self, error *err) {
 static bool find_cache_path(builder *self, file_path *out, error *err) {
     const ingest_settings *settings = self->settings;
     const parse_rules *rules = &settings->rules;
-    const uint64_t choices[] = {TOKEN_CACHE_VERSION, rules->tokenizer ? tokenizer_fingerprint(rules->tokenizer) : 0,
-                                rules->chat ? chat_fingerprint(rules->chat) : 0, (uint64_t)rules->vocabulary,
-                                rules->skips_bad_records};
+    const uint64_t choices[] = {TOKEN_CACHE_VERSION,
+                                rules->tokenizer ? tokenizer_fingerprint(rules->tokenizer) : 0,
+                                rules->chat ? chat_fingerprint(rules->chat) : 0,
+                                (uint64_t)rules->vocabulary,
+                                rules->skips_bad_records,
+                                (uint64_t)rules->files.separator,
+                                rules->files.quoting,
+                                hash_text(0, rules->files.encoding ? rules->files.encoding : "")};
     uint64_t key = field_rules_hash(hash_bytes(0, choices, sizeof choices), &rules->fields);
     EACH (name, &rules->classes->names)
         key = hash_text(key, *name);
@@ -193,7 +204,7 @@ static bool find_cache_path(builder *self, file_path *out, error *err) {
                                   self->contents, err);
     for (size_t i = 0; i < paths->count; i++)
         key = hash_number(hash_number(key, self->contents[i]), file_kind_of_name(paths->items[i]));
-    *out = path_format("%s/%s.tokens", settings->cache_folder.text, hash_hex(key).text);
+    *out = cache_entry_path(settings->cache_folder.text, key, ".tokens");
     return ok;
 }
 
@@ -206,7 +217,8 @@ static void name_file(const ingested *input, json_t *note) {
 static void take_notes(ingested *out, json_t *notes) {
     out->bad_records = json_incref(json_object_get(notes, "bad_records"));
     out->bad_record_count = json_get_integer(notes, "bad_record_count", 0);
-    out->remark = json_incref(json_object_get(notes, "remark"));
+    out->remarks = json_incref(json_object_get(notes, "remarks"));
+    out->ignored_fields = json_incref(json_object_get(notes, "ignored_fields"));
     out->labels = json_incref(json_object_get(notes, "labels"));
     out->named_fields = (int)json_get_integer(notes, "named_fields", 0);
     out->has_chats = json_get_flag(notes, "has_chats");
@@ -217,42 +229,91 @@ static void take_notes(ingested *out, json_t *notes) {
         name_file(out, note);
     json_array_foreach (out->labels, index, note)
         name_file(out, note);
-    name_file(out, out->remark);
+    const char *cause;
+    json_object_foreach (out->remarks, cause, note)
+        name_file(out, note);
 }
 
-static bool open_or_build(builder *self, const char *path, ingested *out, error *err) {
-    stage *owner = self->settings->stage;
-    json_t *notes;
-    for (bool built = false; !token_cache_open(path, trust_is_inherited(owner, path), &out->corpus, &notes);) {
-        if (built)
-            return fail(err, ERR_SYSTEM, "the token cache %s cannot be read back", path);
-        bool ok = token_cache_create(path, &self->writer, err) && (!self->writer || build(self, err));
-        built = self->writer != NULL;
-        token_cache_writer_free(self->writer);
+/* All that it takes to build one cache file, kept for as long as that is read. */
+typedef struct {
+    ingest_settings settings;
+    class_list classes; /* as they were known at the time */
+    text_list paths;
+    uint64_t *identities, *contents;
+    file_path cache_path;
+} recipe;
+
+static builder builder_of(const recipe *how) {
+    return (builder){&how->settings, &how->paths, how->identities, .contents = how->contents};
+}
+
+static bool open_held(const recipe *how, corpus *out, json_t **notes) {
+    stage *owner = how->settings.stage;
+    const char *path = how->cache_path.text;
+    const bool is_trusted = trust_is_inherited(owner, path);
+    if (!cache_entry_hold(path) || !token_cache_open(path, is_trusted, out, notes))
+        return false;
+    if (!is_trusted)
+        cache_entry_touch(path);
+    trust_bequeath(owner, path);
+    return true;
+}
+
+static bool open_or_build(const recipe *how, corpus *out, json_t **notes, error *err) {
+    enum { MOST_BUILDS = 2 }; /* another process may trim the cache just before the first is held */
+    stage *owner = how->settings.stage;
+    for (int builds = 0; !open_held(how, out, notes);) {
+        if (builds == MOST_BUILDS)
+            return fail(err, ERR_SYSTEM, "the token cache %s cannot be read back", how->cache_path.text);
+        builder self = builder_of(how);
+        const bool ok =
+            token_cache_create(how->cache_path.text, &self.writer, err) && (!self.writer || build(&self, err));
+        const bool built = self.writer != NULL;
+        token_cache_writer_free(self.writer);
         if (!ok)
             return false;
+        builds += built;
         if (!built) {
             stage_progress(owner, 0, "waiting for another run that is tokenizing the same data");
             stage_wait(owner, NULL, -1, 0.1);
         }
     }
-    trust_bequeath(owner, path);
-    take_notes(out, notes);
     return true;
 }
 
-bool ingest(const ingest_settings *settings, const text_list *patterns, ingested *out, error *err) {
-    if (!paths_expand(patterns, &out->paths, err))
+static bool rebuild(void *context, error *err) {
+    const recipe *how = context;
+    corpus fresh;
+    json_t *notes;
+    if (!folder_make(how->settings.cache_folder.text, err) || !open_or_build(how, &fresh, &notes, err))
         return false;
-    if (!folder_make(settings->cache_folder.text, err)) {
-        err->kind = ERR_INPUT; /* as for run.dir: trying again cannot help */
-        return wrap(err, "the token cache (loader.cache moves it)");
-    }
-    builder self = {settings, &out->paths, NEW_ARRAY(uint64_t, out->paths.count),
+    token_cache_close(fresh.cache);
+    json_decref(notes);
+    stage_progress(how->settings.stage, 0, "dealing rows");
+    return true;
+}
+
+static void recipe_free(recipe *how) {
+    free(how->identities);
+    free(how->contents);
+    free(how);
+}
+
+bool ingest(const ingest_settings *settings, const source_list *sources, ingested *out, error *err) {
+    EACH (source, sources)
+        EACH (path, &source->paths)
+            PUSH(&out->paths, *path);
+    recipe *how = NEW(recipe);
+    *how = (recipe){*settings, *settings->rules.classes, out->paths, NEW_ARRAY(uint64_t, out->paths.count),
                     .contents = NEW_ARRAY(uint64_t, out->paths.count)};
-    file_path path;
-    bool ok = find_cache_path(&self, &path, err) && open_or_build(&self, path.text, out, err);
-    free(self.identities);
-    free(self.contents);
-    return ok;
+    how->settings.rules.classes = &how->classes;
+    builder finder = builder_of(how);
+    json_t *notes;
+    if (!find_cache_path(&finder, &how->cache_path, err) || !open_or_build(how, &out->corpus, &notes, err)) {
+        recipe_free(how);
+        return false;
+    }
+    token_cache_mend_by(out->corpus.cache, rebuild, how);
+    take_notes(out, notes);
+    return true;
 }

@@ -1,11 +1,13 @@
 /* From the loader's settings to its tokenizer, and to a corpus for each part of the data. */
-#include <unistd.h>
-
+#include "base/hash.h"
 #include "base/random.h"
+#include "cache_folder.h"
+#include "data_files.h"
 #include "formats/model_folder.h"
 #include "image_ingest.h"
 #include "ingest.h"
 #include "loader.h"
+#include "wire/events.h"
 
 static bool open_tokenizer(loader *self, error *err) {
     const char *typed = self->settings.tokenizer, *folder = json_get_text(stage_fact(self->stage, "model"), "folder");
@@ -13,10 +15,16 @@ static bool open_tokenizer(loader *self, error *err) {
     if (typed && !(model_locate_tokenizer(typed, &source, err) && tokenizer_open(source.text, &self->tokenizer, err)))
         return blame(err, "run.tokenizer");
     if (!typed && !self->framing.size && folder && path_exists(path_join(folder, "tokenizer.json").text) &&
-        !tokenizer_open(folder, &self->tokenizer, err))
+        !tokenizer_open_adapted(folder, json_get_text(stage_fact(self->stage, "model"), "adapter_folder"),
+                                &self->tokenizer, err))
         return false;
     const tokenizer *words = self->tokenizer;
-    stage_fingerprint(self->stage, "run.tokenizer", words ? tokenizer_fingerprint(words) : 0);
+    /* The fingerprint of data files is that of their ids, so it tells whether a setting matters to this run. */
+    stage_fingerprint(self->stage, "run.tokenizer",
+                      !words                  ? 0
+                      : self->settings.source ? tokenizer_fingerprint(words)
+                                              : tokenizer_file_fingerprint(words));
+    loader_settle_padding(self);
     if (words)
         chat_open(words, &self->chat, &self->no_chat); /* a failure matters only to chats */
     return true;
@@ -24,25 +32,27 @@ static bool open_tokenizer(loader *self, error *err) {
 
 void loader_publish_tokenizer(const loader *self) {
     const tokenizer *words = self->tokenizer;
-    json_t *fact = words ? json_build("{so si si}", "files", tokenizer_files(words), "begin_id",
+    const json_t *config = json_object_get(stage_fact(self->stage, "model"), "config");
+    const tokenizer_use use = {json_get_text(config, "model_type"),
+                               self->settings.task == TASK_CLASSIFY ? self->settings.seq_len : 0, self->ending.pad_id,
+                               self->drops_closing};
+    json_t *fact = words ? json_build("{so si si}", "files", tokenizer_files(words, &use), "begin_id",
                                       tokenizer_begin_id(words), "end_id", tokenizer_end_id(words))
                          : json_object();
-    if (self->has_chats && chat_is_default(self->chat))
+    if (words && use.pad_id >= 0)
+        json_object_set_new(fact, "pad_id", json_integer(use.pad_id));
+    /* Any later line of a source may be a chat. */
+    const bool chats = self->has_chats || (self->source && self->chat && self->settings.task == TASK_CAUSAL_LM);
+    if (chats && chat_is_default(self->chat))
         json_object_set_new(json_object_get(fact, "files"), "chat_template.jinja",
                             json_build("{so}", "text", json_text(chat_text(self->chat))));
-    if (self->has_chats && chat_end_id(self->chat) >= 0)
+    if (chats && chat_end_id(self->chat) >= 0)
         json_object_set_new(fact, "stop_ids", json_build("[i]", chat_end_id(self->chat)));
     stage_publish(self->stage, "tokenizer", fact);
 }
 
 file_path loader_cache_folder(const loader *self) {
-    const char *shared = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
-    if (self->settings.cache)
-        return path_expand(self->settings.cache);
-    if (shared && *shared)
-        return path_join(shared, "gradpipe/tokens");
-    return home && *home ? path_join(home, ".cache/gradpipe/tokens")
-                         : path_format("/tmp/gradpipe-%d-tokens", (int)getuid());
+    return cache_folder_path(self->settings.cache);
 }
 
 static int32_t task_index(text_list *tasks, const char *name) {
@@ -71,8 +81,17 @@ static bool find_parts(loader *self, error *err) {
     return true;
 }
 
+static bool find_files(loader *self, error *err) {
+    const loader_settings *settings = &self->settings;
+    const file_path cache_folder = loader_cache_folder(self);
+    const data_files_settings how = {settings, stage_command_is(self->stage, "eval"), cache_folder.text, self->stage};
+    if (settings_name_files(settings) && !cache_folder_prepare(settings->cache, err))
+        return settings->cache ? blame(err, "cache") : false;
+    return data_files_find(&how, self->parts, &self->ignored, err);
+}
+
 bool loader_find_inputs(loader *self, error *err) {
-    return open_tokenizer(self, err) && find_parts(self, err);
+    return open_tokenizer(self, err) && find_parts(self, err) && find_files(self, err);
 }
 
 static bool has_several_parts(const loader *self) {
@@ -85,9 +104,10 @@ parse_rules loader_parse_rules(const loader *self) {
         .tokenizer = self->tokenizer,
         .chat = self->chat,
         .no_chat_cause = self->no_chat.text,
-        .renders = self->chat ? conversation_try_tools(self->chat, self->tokenizer) : (tool_support){0},
-        .fields = {settings->text_field, settings->label_field, settings->prompt_field, settings->response_field,
-                   settings->task == TASK_CLASSIFY, has_several_parts(self)},
+        .fields = {settings->text_field, settings->prompt_field, settings->response_field, settings->reasoning_field,
+                   settings->ignore_fields, settings->label_field, settings->task == TASK_CLASSIFY,
+                   has_several_parts(self)},
+        .files = {settings->encoding, settings_separator(settings), (table_quoting)settings->quoting},
         .classes = &self->classes,
         .vocabulary = self->vocabulary,
         .skips_bad_records = settings->on_bad_record == BAD_RECORD_SKIP,
@@ -99,10 +119,19 @@ static bool read_images(loader *self, data_split key, data_part *part, error *er
     const image_ingest_settings how = {self->stage,
                                        {cache_folder.text, (int)self->settings.workers},
                                        &self->classes,
-                                       .matches_by_place = stage_command_is(self->stage, "eval"),
-                                       .is_held_out = key != SPLIT_TRAIN,
+                                       .key = key,
+                                       .ignored = self->ignored.notable,
                                        .skips_bad_records = self->settings.on_bad_record == BAD_RECORD_SKIP};
-    return image_ingest(&how, &part->patterns, &part->input, err);
+    json_t *held_out = json_object();
+    bool ok = true;
+    for (data_split other = SPLIT_VALID; key == SPLIT_TRAIN && other < SPLIT_COUNT; other++)
+        EACH (each, &self->parts[other])
+            ok = ok && (image_note_held_out(&how, other, &each->sources,
+                                            data_files_repeat_training(&self->settings, other), held_out, err) ||
+                        blame(err, split_keys[other]));
+    ok = ok && (image_ingest(&how, &part->sources, held_out, &part->input, err) || blame(err, split_keys[key]));
+    json_decref(held_out);
+    return ok;
 }
 
 static bool read_part(loader *self, data_split key, data_part *part, error *err) {
@@ -115,11 +144,11 @@ static bool read_part(loader *self, data_split key, data_part *part, error *err)
         PUSH(&part->input.paths, text_copy("synthetic"));
     } else if (settings->task == TASK_IMAGE) {
         if (!read_images(self, key, part, err))
-            return blame(err, split_keys[key]);
+            return false;
     } else {
         const ingest_settings how = {loader_parse_rules(self), loader_cache_folder(self), (int)settings->workers,
                                      self->stage};
-        if (!ingest(&how, &part->patterns, &part->input, err))
+        if (!ingest(&how, &part->sources, &part->input, err))
             return blame(err, split_keys[key]);
     }
     part->first_file = (int32_t)self->files.count;
@@ -129,6 +158,37 @@ static bool read_part(loader *self, data_split key, data_part *part, error *err)
     return true;
 }
 
+/* Its identity lacks a key that every run has had since records are read as they are today. */
+static bool was_read_by_earlier_rules(const json_t *identity) {
+    return json_object_get(identity, "loader.data") && !json_object_get(identity, "loader.reasoning_field");
+}
+
+/* A source's lines are compared, but its rows have no fingerprint. */
+void loader_warn_of_earlier_reading(loader *self) {
+    const json_t *start = stage_fact(self->stage, "start");
+    if (self->source && !json_get_flag(start, "finished") &&
+        was_read_by_earlier_rules(json_object_get(start, "identity")))
+        event_warn(
+            self->stage,
+            "an earlier version of gradpipe started this run. It goes on from the same line of loader.source, but "
+            "a record with a context, a mask, reasoning or special tokens now gives other rows than it did");
+}
+
+/* The supervisor would say only that the data is not the same, though the files may not have changed at all. */
+static bool check_same_reading(loader *self, data_split key, uint64_t fingerprint, error *err) {
+    const json_t *identity = json_object_get(stage_fact(self->stage, "start"), "identity");
+    const char *before = json_get_text(identity, path_format("loader.%s", split_keys[key]).text);
+    if (!before || !was_read_by_earlier_rules(identity) || text_equal(before, hash_hex(fingerprint).text))
+        return true;
+    const char *folder = self->stage->folder;
+    return fail_key(
+        err, split_keys[key],
+        "cannot resume %s: the rows are not those that it was trained with. An earlier version of gradpipe "
+        "started it, and this one reads some records and files differently, or else the files have changed. "
+        "To go on from its checkpoint with today's rows, set run.from=%s run.dir=%s-continued",
+        folder, folder, folder);
+}
+
 bool loader_read_parts(loader *self, data_split key, error *err) {
     part_list *parts = &self->parts[key];
     if (parts->items[0].input.paths.count)
@@ -136,6 +196,8 @@ bool loader_read_parts(loader *self, data_split key, error *err) {
     EACH (part, parts)
         if (!read_part(self, key, part, err))
             return false;
+    if (!check_same_reading(self, key, parts_fingerprint(parts), err))
+        return false;
     stage_fingerprint(self->stage, split_keys[key], parts_fingerprint(parts));
     if (self->settings.task == TASK_CAUSAL_LM)
         return true;
@@ -146,15 +208,20 @@ bool loader_read_parts(loader *self, data_split key, error *err) {
     return true;
 }
 
+static const char *first_name(const text_list *names) {
+    return names->count ? names->items[0] : NULL;
+}
+
 bool loader_check_named_fields(const loader *self, error *err) {
     const loader_settings *settings = &self->settings;
     const struct {
         const char *key, *name;
         named_field which;
-    } named[] = {{"text_field", settings->text_field, NAMED_TEXT},
+    } named[] = {{"text_field", first_name(&settings->text_field), NAMED_TEXT},
                  {"label_field", settings->label_field, NAMED_LABEL},
-                 {"prompt_field", settings->prompt_field, NAMED_PROMPT},
-                 {"response_field", settings->response_field, NAMED_RESPONSE}};
+                 {"prompt_field", first_name(&settings->prompt_field), NAMED_PROMPT},
+                 {"response_field", first_name(&settings->response_field), NAMED_RESPONSE},
+                 {"reasoning_field", first_name(&settings->reasoning_field), NAMED_REASONING}};
     int found = has_several_parts(self) ? 0 : NAMED_TEXT; /* there, only text files and token ids get by without it */
     for (data_split key = 0; key < SPLIT_COUNT; key++)
         EACH (part, &self->parts[key])

@@ -2,6 +2,7 @@
  * them have headers of their own, and know nothing of this one. */
 #pragma once
 
+#include "file_choice.h"
 #include "image_pool.h"
 #include "order.h"
 #include "parts.h"
@@ -17,12 +18,16 @@ typedef struct {
     chat_template *chat;                       /* NULL if there is none, which `no_chat` explains */
     error no_chat;
     part_list parts[SPLIT_COUNT]; /* by the option that names them */
-    class_list classes;           /* empty unless it classifies */
-    text_list tasks, files;       /* by a batch's indices; either may be empty, and then batches have no such array */
+    ignored_files ignored;
+    class_list classes;     /* empty unless it classifies */
+    text_list tasks, files; /* by a batch's indices; either may be empty, and then batches have no such array */
     split_rows splits[SPLIT_COUNT];
     row_shape shape; /* over all splits */
     bool packs;      /* some training rows */
     bool has_chats;
+    bool seq_len_may_grow; /* it was auto */
+    classified_ending ending;
+    bool drops_closing; /* so the exported tokenizer puts nothing after a text */
     row_order order;
     source_steps *source; /* in place of the training split and its order, or NULL */
     int32_t source_task;
@@ -44,6 +49,12 @@ bool loader_settle_images(loader *self, const json_t *model, error *err);
 /* Fills in everything from the tokenizer on, and publishes the fact `tokenizer`. */
 bool loader_read_data(loader *self, error *err);
 
+/* ---- defaults.c ---- */
+
+/* Each settles its key if that is unset: the batch for so many training rows, and the epochs once there is an order. */
+void loader_settle_batch(loader *self, int64_t rows);
+void loader_settle_epochs(loader *self);
+
 /* ---- inputs.c ---- */
 
 /* Fills in `tokenizer` and `chat`, and `parts` and `tasks` without reading any data yet. */
@@ -54,8 +65,15 @@ bool loader_read_parts(loader *self, data_split key, error *err);
 void loader_publish_tokenizer(const loader *self);
 /* Among several tasks a record need not have the fields that the settings name, but some record must. */
 bool loader_check_named_fields(const loader *self, error *err);
+void loader_warn_of_earlier_reading(loader *self);
 parse_rules loader_parse_rules(const loader *self);
 file_path loader_cache_folder(const loader *self);
+
+/* ---- padding.c ---- */
+
+/* Fills in `ending` and `drops_closing`, once the tokenizer is open. */
+void loader_settle_padding(loader *self);
+batch_builder loader_batch_builder(const loader *self, void *memory, int64_t rows);
 
 /* ---- labels.c ---- */
 
@@ -72,6 +90,8 @@ void loader_number_labels(const loader *self, data_part *part);
 
 /* Records of what was skipped or cut, or may not be as was meant. */
 void loader_warn(loader *self);
+/* Refuses a run that could not learn the token with which its chats end a turn. */
+bool loader_check_turn_end(const loader *self, error *err);
 /* New figures for `gradpipe check`. */
 json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch);
 

@@ -1,7 +1,10 @@
 /* gradpipe-loader: files to rows. It never touches the model's weights. */
 #include <unistd.h>
 
+#include "cache_command.h"
+#include "cache_folder.h"
 #include "formats/hub.h"
+#include "formats/origin.h"
 #include "loader.h"
 #include "tokenize.h"
 #include "wire/events.h"
@@ -10,21 +13,22 @@ static loader self;
 
 #define AT(field) OPTION_AT(loader_settings, field)
 static const option options[] = {
-    {"run.tokenizer", AT(tokenizer), .resume = RESUME_CONTENT,
+    {"run.tokenizer", AT(tokenizer), .defines_weights = true, .resume = RESUME_CONTENT,
      .help = "A folder, a hub id, a tokenizer.json, or bytes (ids 0-255 and end-of-text 256). Unset, it is the "
              "model's. Token ids need none."},
-    {"run.task", AT(task), .choices = "causal_lm|classify|image",
+    {"run.task", AT(task), .defines_weights = true, .choices = "causal_lm|classify|image",
      .help = "What is learned: each next token, a record's label, or an image's. Unless set it is the first, the "
              "second for a model that has a classification head, and the third for a vision model."},
     {"run.steps", AT(steps), .min = 1, .max = 1e12, .clears = "run.epochs", .resume = RESUME_LENGTH,
      .help = "The run's length, over as many epochs as that takes."},
     {"run.epochs", AT(epochs), .min = 1, .max = 1e6, .clears = "run.steps", .resume = RESUME_LENGTH,
-     .help = "The run's length in passes over the data; 1 if neither this nor steps is set."},
+     .help = "The run's length in passes over the data. With steps unset too, it is 1, or more for data that would "
+             "give too few steps."},
     {"run.seed", AT(seed), .fallback = "0", .help = "Decides the random weights, the split and the order of the rows."},
     {"data", AT(sources[SPLIT_TRAIN]), .clears = "source", .resume = RESUME_CONTENT,
      .help = "Files, folders, globs or hf://datasets/OWNER/NAME/GLOB to train on, each optionally NAME=path to name "
              "its task; or synthetic, for random rows of full length."},
-    {"source", AT(source), .clears = "data", .resume = RESUME_CONTENT, .training_only = true,
+    {"source", AT(source), .clears = "data", .resume = RESUME_CONTENT, .training_only = true, .local = true,
      .help = "Instead of data: a command that prints JSON lines. It needs run.steps, is not shuffled or split, and is "
              "run again for each epoch and on resume, so it must repeat itself."},
     {"valid", AT(sources[SPLIT_VALID]), .clears = "split", .resume = RESUME_CONTENT,
@@ -36,30 +40,46 @@ static const option options[] = {
     {"mix", AT(mix), .training_only = true,
      .help = "How often rows are drawn from each task or source of data: weights in their order, or NAME=WEIGHT. "
              "Unset, an epoch is each row once."},
-    {"classes", AT(classes),
+    {"classes", AT(classes), .defines_weights = true,
      .help = "A classifier's classes: how many, or their names in order. Unset, they are the model's, or else the "
              "labels in data."},
     {"rows", AT(synthetic_rows), .min = 1, .max = 1e11,
      .help = "How many synthetic rows there are. Unset, they are endless."},
-    {"batch", AT(batch), .fallback = "16", .min = 1, .max = 1 << 24, .help = "Rows in a step, over all replicas."},
+    {"batch", AT(batch), .min = 1, .max = MOST_BATCH_ROWS,
+     .help = "Rows in a step, over all replicas. Unset, it is 4 to 16, or 16 to 64 images, by the size of the data."},
     {"micro_batch", AT(micro_batch), .fallback = "auto", .min = 1, .word = "auto", .resume = RESUME_FREE,
-     .per_host = true,
+     .per_host = true, .local = true,
      .help = "Rows in a forward pass; auto makes up to 2,048 tokens on a CPU, and up to 32,768 on a GPU, as many as "
              "fit. A GPU takes more rows if they are short enough to fit the same memory."},
-    {"seq_len", AT(seq_len), .fallback = "auto", .min = 2, .max = 1 << 24, .word = "auto",
-     .help = "The most tokens in a row; auto is 2,048, or the model's limit, less a learned prompt, if that is less."},
+    {"seq_len", AT(seq_len), .fallback = "auto", .min = 2, .max = MOST_SEQ_LEN, .word = "auto",
+     .help = "The most tokens in a row; auto is 2,048 or the longest record that is not packed, and at most the "
+             "model's limit, less a learned prompt."},
     {"pack", AT(pack), .fallback = "auto", .choices = "auto|true|false",
      .help = "Fill rows with several records, which do not see each other; auto packs plain text and text records."},
-    {"too_long", AT(too_long), .fallback = "truncate", .choices = "truncate|skip|stop",
-     .help = "What happens to a chat, or any unpacked record, of more than seq_len tokens."},
+    {"too_long", AT(too_long), .fallback = "auto", .choices = "auto|truncate|skip|stop",
+     .help = "What happens to a chat, or any unpacked record, of more than seq_len tokens; auto stops, but truncates a "
+             "classifier's text, and a record without a prompt if seq_len is a number."},
     {"shuffle", AT(shuffle), .fallback = "true", .help = "A new order of the rows each epoch; false is file order."},
     {"drop_last", AT(drop_last), .fallback = "false", .training_only = true,
      .help = "Leave out an epoch's last step if it would be short."},
+    {"encoding", AT(encoding), .resume = RESUME_FREE, /* as for the next two, the data's fingerprint guards the rows */
+     .help = "The encoding of text files, by any name that iconv knows, such as windows-1252. Unset, it is UTF-8. A "
+             "byte-order mark overrules it."},
+    {"separator", AT(separator), .resume = RESUME_FREE,
+     .help = "What parts a table's cells: one character, or tab, comma, semicolon, space or pipe. Unset, it follows "
+             "the file."},
+    {"quoting", AT(quoting), .fallback = "auto", .choices = "auto|true|false", .resume = RESUME_FREE,
+     .help = "Whether quotes in a table enclose cells, or are text like any other; auto follows the file."},
     {"text_field", AT(text_field),
-     .help = "The field or column that holds a record's text, or a chat's turns, where detection is not enough."},
-    {"label_field", AT(label_field), .help = "The same, for a classifier's label."},
+     .help = "The field or column that holds a record's text, or a chat's turns, where detection is not enough. "
+             "Several are joined by a blank line, and a.b.0 reaches into a value."},
     {"prompt_field", AT(prompt_field), .help = "The same, for what the user says."},
     {"response_field", AT(response_field), .help = "The same, for the assistant's answer."},
+    {"reasoning_field", AT(reasoning_field), .help = "The same, for the assistant's reasoning before its answer."},
+    {"label_field", AT(label_field), .help = "The field that holds a classifier's label."},
+    {"ignore_fields", AT(ignore_fields), .resume = RESUME_FREE,
+     .help = "Fields that mean nothing to this run; messages.note is a field of each turn. Any other that is neither "
+             "used nor plainly metadata stops the run."},
     {"image_size", AT(image_size), .min = 1, .max = LARGEST_IMAGE_SIZE,
      .help =
          "The side of the square that each image becomes. Unset, it is that of the model's preprocessor file, or 224."},
@@ -69,17 +89,23 @@ static const option options[] = {
          "are; crop_flip then pads, crops and flips; imagenet is a random resized crop and a flip. Unset, it is none."},
     {"on_bad_record", AT(on_bad_record), .fallback = "stop", .choices = "stop|skip",
      .help = "Either way the record is named by file and line."},
-    {"cache", AT(cache), .resume = RESUME_FREE, .per_host = true,
+    {"cache", AT(cache), .resume = RESUME_FREE, .per_host = true, .local = true,
      .help =
          "The token cache's folder, shared between runs. Unset, it is gradpipe/tokens in $XDG_CACHE_HOME or ~/.cache."},
+    {"cache_limit", AT(cache_limit), .fallback = CACHE_USUAL_LIMIT, .resume = RESUME_FREE, .per_host = true,
+     .local = true,
+     .help = "Past this size the cache loses the entries that were used longest ago, but none that a live run uses."},
     {"workers", AT(workers), .fallback = "auto", .min = 1, .max = 1024, .word = "auto", .resume = RESUME_FREE,
-     .per_host = true, .help = "Threads that tokenize, or decode images; auto is one a core."},
+     .per_host = true, .local = true,
+     .help = "Threads that tokenize, or decode images; auto is OMP_NUM_THREADS, or one a core."},
     {0},
 };
 
 static bool check(int64_t *processes, error *err) {
     *processes = 1;
-    return settings_check(&self.settings, err);
+    return settings_check(&self.settings, err) &&
+           (size_parse(self.settings.cache_limit, &self.settings.cache_limit_bytes) ||
+            fail_key(err, "cache_limit", "must be a size above 0, such as 200G"));
 }
 
 /* The fact `start`, with our own cursor: each filter that has a state wraps its cursor round that. */
@@ -98,8 +124,7 @@ static bool count_steps(const json_t *start, int64_t *steps, error *err) {
     order_place place = {0};
     if (!self.source && !order_read_cursor(&self.order, json_object_get(start, "cursor"), &place))
         event_warn(self.stage, "the rows differ from those of the checkpoint, so they start from their beginning");
-    if (!by_steps && settings->epochs == OPTION_UNSET)
-        stage_resolve(self.stage, "run.epochs", "%" PRId64, settings->epochs = 1);
+    loader_settle_epochs(&self);
     *steps = by_steps ? settings->steps : done + order_steps_through(&self.order, place, settings->epochs);
     if (json_get_flag(start, "finished"))
         *steps = done;
@@ -138,6 +163,8 @@ static void publish_data(int64_t steps, int64_t micro_batch) {
     json_object_set_new(fact, "reads_replica", json_true());
     json_object_set_new(fact, "reads_lane", json_true());
     json_object_set_new(fact, "batch", json_integer(batch));
+    if (self.settings.epochs != OPTION_UNSET)
+        json_object_set_new(fact, "epochs", json_integer(self.settings.epochs));
     if (self.framing.size)
         json_object_set_new(fact, "image_size", json_integer(self.framing.size));
     add_names(fact, "classes", &self.classes.names);
@@ -191,9 +218,19 @@ static bool position_source(const json_t *start, error *err) {
     return (self.stage->restarted && !json_get_flag(start, "branch")) || source_resume(self.source, start, err);
 }
 
+/* Jansson reports a lack of memory as invalid JSON, and that verdict on a record would be cached. */
+static void *allocate_for_json(size_t bytes) {
+    void *memory = malloc(bytes);
+    if (!memory)
+        die("out of memory: wanted %zu bytes for JSON", bytes);
+    return memory;
+}
+
 static bool load_and_serve(stage *owner, error *err) {
     self.stage = owner;
+    json_set_alloc_funcs(allocate_for_json, free);
     hub_join(owner);
+    origin_join(owner);
     const json_t *model = stage_fact(owner, "model");
     if (!read_model(model, err) || !loader_read_data(&self, err) || !check_positions(model, err))
         return false;
@@ -201,8 +238,11 @@ static bool load_and_serve(stage *owner, error *err) {
     int64_t steps = 0;
     if (!stage_command_is(owner, "eval") && !count_steps(start, &steps, err))
         return false;
+    if (!json_get_integer(start, "step", 0) && !loader_check_turn_end(&self, err))
+        return false;
     if (!json_get_integer(start, "step", 0) || json_get_flag(start, "branch")) /* a resumed run has said it */
         loader_warn(&self);
+    loader_warn_of_earlier_reading(&self);
     int64_t micro_batch = settle_micro_batch();
     publish_data(steps, micro_batch);
     if (!position_source(start, err) ||
@@ -236,7 +276,7 @@ int main(int argc, char **argv) {
         .commands = "run|check|data|eval",
         .facts = "tokenizer|data",
         .restarts_in_place = true,
-        .tools = (const stage_tool[]){{"tokenize", tokenize_main}, {0}},
+        .tools = (const stage_tool[]){{"tokenize", tokenize_main}, {"cache", cache_main}, {0}},
         .check = check,
         .run = run,
     };

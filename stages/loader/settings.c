@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "base/decoder.h"
 #include "classes.h"
 
 const char *const split_keys[SPLIT_COUNT] = {"data", "valid", "test"};
@@ -10,8 +11,39 @@ bool sources_are_synthetic(const text_list *sources) {
     return sources->count == 1 && text_equal(sources->items[0], "synthetic");
 }
 
+bool settings_name_files(const loader_settings *settings) {
+    bool names_files = false;
+    for (data_split each = 0; each < SPLIT_COUNT; each++)
+        names_files |= settings->sources[each].count && !sources_are_synthetic(&settings->sources[each]);
+    return names_files;
+}
+
 int64_t settings_class_count(const loader_settings *settings) {
     return settings->classes.count == 1 ? MAX(label_number(settings->classes.items[0]), 0) : 0;
+}
+
+char settings_separator(const loader_settings *settings) {
+    static const char *const names[][2] = {{"tab", "\t"},      {"\\t", "\t"},  {"comma", ","},
+                                           {"semicolon", ";"}, {"space", " "}, {"pipe", "|"}};
+    const char *typed = settings->separator ? settings->separator : "";
+    for (size_t i = 0; i < COUNT(names); i++)
+        if (text_equal(typed, names[i][0]))
+            typed = names[i][1];
+    return (char)(strlen(typed) == 1 && !strchr("\"\r\n", *typed) ? *typed : '\0');
+}
+
+static bool check_file_keys(const loader_settings *settings, error *err) {
+    const char *set = settings->encoding    ? "encoding"
+                      : settings->separator ? "separator"
+                      : settings->quoting   ? "quoting"
+                                            : NULL;
+    if (set && !settings_name_files(settings))
+        return fail_key(err, set, "says how files are written, and the run reads none");
+    if (settings->encoding && !text_encoding_is_known(settings->encoding))
+        return fail_key(err, "encoding", "%s is not among the encodings that `iconv -l` lists", settings->encoding);
+    return !settings->separator || settings_separator(settings) ||
+           fail_key(err, "separator",
+                    "must be one ASCII character other than a quote, or tab, comma, semicolon, space or pipe");
 }
 
 static bool check_classes(const loader_settings *settings, error *err) {
@@ -65,16 +97,34 @@ bool settings_check_task(const loader_settings *settings, error *err) {
     if (settings->task == TASK_CAUSAL_LM)
         return !(settings->label_field || settings->classes.count) ||
                fail_key(err, settings->label_field ? "label_field" : "classes", "needs run.task=classify");
-    if (settings->prompt_field || settings->response_field)
-        return fail_key(err, settings->prompt_field ? "prompt_field" : "response_field",
+    if (settings->prompt_field.count || settings->response_field.count || settings->reasoning_field.count)
+        return fail_key(err,
+                        settings->prompt_field.count     ? "prompt_field"
+                        : settings->response_field.count ? "response_field"
+                                                         : "reasoning_field",
                         "is for chats; a classifier has loader.text_field and loader.label_field");
     if (settings->pack == PACK_TRUE)
         return fail_key(err, "pack", "a classifier's record is a row, and cannot be packed");
     return check_classes(settings, err);
 }
 
+static bool check_fields(const loader_settings *settings, error *err) {
+    const text_list *lists[] = {&settings->text_field, &settings->prompt_field, &settings->response_field,
+                                &settings->reasoning_field};
+    const char *const keys[] = {"text_field", "prompt_field", "response_field", "reasoning_field"};
+    for (size_t i = 0; i < COUNT(lists); i++) {
+        if (lists[i]->count > MOST_JOINED_FIELDS)
+            return fail_key(err, keys[i], "lists more than %d fields", MOST_JOINED_FIELDS);
+        EACH (name, lists[i])
+            if (field_is_listed(&settings->ignore_fields, *name))
+                return fail_key(err, "ignore_fields", "leaves out `%s`, which loader.%s names", *name, keys[i]);
+    }
+    return true;
+}
+
 bool settings_check(const loader_settings *settings, error *err) {
     if (settings->steps != OPTION_UNSET && settings->epochs != OPTION_UNSET)
         return fail_key(err, "run.epochs", "run.steps is set too; keep one of them");
-    return check_source(settings, err) && check_split(settings, err) && check_synthetic(settings, err);
+    return check_file_keys(settings, err) && check_fields(settings, err) && check_source(settings, err) &&
+           check_split(settings, err) && check_synthetic(settings, err);
 }

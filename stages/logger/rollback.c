@@ -33,7 +33,8 @@ static bool line_stays(sifter *self, size_t size) {
     const bool is_step = step_line_read(&self->figures, self->line, size);
     json_t *record = is_step ? NULL : json_loadb(self->line, size, JSON_ALLOW_NUL, NULL);
     const int64_t step = is_step ? whole_number(self->figures.step) : rollback_step_of(record);
-    const bool is_done = text_equal(json_get_text(record, "event"), "done");
+    /* These follow the last checkpoint, so they come again if the run ends at that step again. */
+    const bool is_done = text_equal(json_get_text(record, "event"), "done") || json_object_get(record, "best_step");
     const bool stays = (is_step || record) && (is_done ? step != self->to.last_step : step <= self->to.kept_step);
     json_decref(record);
     self->highest_step = stays ? MAX(self->highest_step, step) : self->highest_step;
@@ -56,8 +57,9 @@ static bool copy_the_rest(sifter *self, FILE *to) {
 
 /* The new file has the first `kept_bytes`, and then what stays of the lines that are not yet read. */
 static bool replace(sifter *self, int64_t kept_bytes, error *err) {
-    const file_path draft = path_format("%s.tmp", self->path.text);
-    FILE *to = fopen(draft.text, "we");
+    file_path draft;
+    const int descriptor = file_open_draft(self->path.text, &draft);
+    FILE *to = descriptor < 0 ? NULL : fdopen(descriptor, "w");
     const bool ok = (to && prefix_copy(self->path.text, kept_bytes, fileno(to)) && copy_the_rest(self, to) &&
                      fsync(fileno(to)) == 0 && rename(draft.text, self->path.text) == 0) ||
                     fail_errno(err, ERR_SYSTEM, "rewriting %s", self->path.text);

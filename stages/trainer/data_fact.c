@@ -15,16 +15,20 @@ static bool settle_head(trainer *self, error *err) {
     if (!replaces && config->saved_classes)
         return true;
     if (self->settings.from)
-        return fail_key(err, "run.from", "was trained on other classes; to give it a new head, name it as run.model");
+        return fail_key(
+            err, "run.from",
+            "was trained on other classes; to give it a new head, name it as run.model, and unset run.from");
     if (stage_command_is(self->stage, "eval"))
         return !self->source.base.has_weights ||
                fail(err, ERR_INPUT, "the model has no head for the data's %zu classes",
                     json_array_size(config->classes));
     if (replaces && self->source.base.has_weights && self->layout.speaks &&
         !json_get_text(stage_fact(self->stage, "start"), "checkpoint"))
-        event_warn(self->stage,
-                   "the data's %zu classes are not the model's %zu, so it gets a new head with random weights",
-                   json_array_size(config->classes), json_array_size(config->saved_classes));
+        event_warn(
+            self->stage,
+            "the data's %zu classes are not the model's %zu, so it gets a new head; a class of the same name keeps "
+            "its weights, and the others start at random",
+            json_array_size(config->classes), json_array_size(config->saved_classes));
     return true;
 }
 

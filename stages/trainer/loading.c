@@ -16,9 +16,12 @@ bool trainer_report_plan(trainer *self, error *err) {
     model *outline = model_outline(&self->config);
     const bool ok = load_first_weights(self, outline, err) && trainer_check_fit(self, err);
     model_free(outline);
-    if (ok) /* no go follows */
-        stage_ready(self->stage, trainer_describe_plan(self));
-    return ok;
+    if (!ok)
+        return false;
+    json_t *report = trainer_describe_schedule(self);
+    json_object_update_new(report, trainer_describe_plan(self));
+    stage_ready(self->stage, report); /* no go follows */
+    return true;
 }
 
 /* CPU replicas read one copy, which rank 0 fills before it is ready. */
@@ -79,6 +82,7 @@ static bool prepare_training(trainer *self, error *err) {
     run->steps = self->steps;
     run->gpu_pass_tokens = on->is_gpu ? self->pass_tokens : 0;
     run->gpu_offload_rung = self->gpu_offload_rung;
+    trainer_note_norm_groups(self);
     if (on->settings.precision == DTYPE_F16)
         loss_scale_settle(&self->settings.loss_scale, &run->scaling);
     else

@@ -11,7 +11,7 @@ static trainer self;
 
 #define AT(field) OPTION_AT(trainer_settings, field)
 static const option options[] = {
-    {"run.model", AT(model), .clears = "run.tokenizer", .resume = RESUME_CONTENT,
+    {"run.model", AT(model), .defines_weights = true, .clears = "run.tokenizer", .resume = RESUME_CONTENT,
      .help = "A Hugging Face model or adapter, as a folder or a hub id; a checkpoint or a run folder; a config.json "
              "means random weights."},
     {"run.from", AT(from), .training_only = true,
@@ -19,13 +19,15 @@ static const option options[] = {
              "and the place in the data if that is the same."},
     {"run.seed", AT(seed), .fallback = "0", .help = "Decides the random weights, the split and the order of the rows."},
     {"reduce", AT(reduce), .fallback = "auto", .choices = ROUTE_CHOICES, .resume = RESUME_FREE, .training_only = true,
+     .local = true,
      .help = "How gradients and shards pass between trainers: through the host's shared memory, or by NCCL between "
              "GPUs. auto takes NCCL when each process has a GPU to itself, and neither for a lone one."},
     {"base_batch", AT(base_batch), .min = 1, .training_only = true,
      .help = "The batch that lr, eps and betas were tuned for. With k = loader.batch / base_batch, they become lr x "
              "sqrt(k), eps / sqrt(k) and 1 - k (1 - beta)."},
-    {"eval_every", AT(eval_every), .fallback = "never", .resume = RESUME_FREE, .training_only = true,
-     .help = "How often to validate, besides before the first step and after the last."},
+    {"eval_every", AT(eval_every), .resume = RESUME_FREE, .training_only = true,
+     .help = "How often to validate, besides before the first step and after the last. Unset, it is ten times in a "
+             "run, and at least every 1,000 steps, unless that would add over a quarter to its time."},
     {"inspect_every", AT(inspect_every), .fallback = "never", .resume = RESUME_FREE, .training_only = true,
      .help = "How often to record the statistics of each tensor and of its gradient."},
     {"profile_every", AT(profile_every), .fallback = "never", .resume = RESUME_FREE, .training_only = true,
@@ -79,7 +81,7 @@ int main(int argc, char **argv) {
                                      {0}},
         .commands = "run|check|data|eval",
         .facts = "model|export",
-        .orders = "save|evaluate|pause|continue",
+        .orders = "save|evaluate|pause|continue|rescue",
         .spans_hosts = true,
         .ranked = true,
         .common_segment = true,

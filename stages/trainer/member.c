@@ -122,6 +122,17 @@ static void open_next_round(swarm_member *self) {
     self->epoch_end.ends_epoch = false;
 }
 
+/* What gives way to the swarm's state may hold work that the swarm never had. */
+static void save_replaced(trainer *t) {
+    if (!t->snapshots || t->member->step == 0 || (!t->saves_at_end && t->saving.every.unit == EVERY_NEVER))
+        return;
+    snapshots_await_saved(t->snapshots);
+    steering_follow_save(&t->steering);
+    if (local_steps(t) > 0)
+        member_revert_weights(t->member, &t->state);
+    snapshots_begin(t->snapshots, (snapshot_request){.reason = "replaced"}, NULL);
+}
+
 static void adopt(trainer *t, const json_t *order) {
     run_state *run = &t->state.run;
     const float *tensors = segment_view(&dialogue_port(&t->dialogue)->peers[0].memory,
@@ -129,6 +140,7 @@ static void adopt(trainer *t, const json_t *order) {
     if (!tensors)
         message_reject(order, "the state lies outside its segment");
     member_send_held_record(t);
+    save_replaced(t);
     snapshots_await_copy(t->snapshots);
     member_adopt(&t->state, tensors);
     engine_spread_weights(t->engine);
@@ -217,6 +229,15 @@ static void judge_last_weights(trainer *t, const json_t *order, bool stops) {
         event_warn(t->stage, "this peer's last weights %s", doubt);
 }
 
+void member_return_to_shared_weights(trainer *t) {
+    member_send_held_record(t);
+    if (local_steps(t) > 0) {
+        snapshots_await_copy(t->snapshots);
+        member_revert_weights(t->member, &t->state);
+        open_next_round(t->member);
+    }
+}
+
 static step_orders work(trainer *t) {
     swarm_member *self = t->member;
     step_orders given = {0};
@@ -233,12 +254,7 @@ static step_orders work(trainer *t) {
         t->dialogue.waited_seconds = 0;
     }
     self->due = given.save || given.evaluate ? (step_orders){0} : self->due;
-    member_send_held_record(t);
-    if (local_steps(t) > 0) {
-        snapshots_await_copy(t->snapshots);
-        member_revert_weights(self, &t->state);
-        open_next_round(self);
-    }
+    member_return_to_shared_weights(t);
     return given;
 }
 

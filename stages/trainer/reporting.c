@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "compute/gpu_peak.h"
 #include "inspect.h"
+#include "startup.h"
 #include "wire/events.h"
 
 void report(trainer *t, const char *event, json_t *fields) {
@@ -22,6 +23,7 @@ void report_start(trainer *t) {
                    layout_replica_in_run(&t->layout).size, "threads", on->threads, "kernels", on->table, "precision",
                    dtype_name(on->precision), "device", json_text(placement_describe(&t->placement).text));
     json_object_update_new(fields, layout_describe(shape));
+    json_object_update_new(fields, trainer_describe_schedule(t));
     if (t->engine->device->is_gpu)
         json_object_update_new(fields, json_build("{sb so}", "remakes", !t->subject.keeps_results, "libraries",
                                                   json_text(t->placement.gpu.libraries)));

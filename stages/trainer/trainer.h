@@ -2,7 +2,7 @@
  *
  * These have the whole trainer:
  *   startup.h      from the options to go
- *   loop.h         the steps, and what lies between them; evaluation.h and ending.h are parts of that
+ *   loop.h         the steps, and what lies between them; evaluation.h, ending.h and rescue.h are parts of that
  *   step.h         one step
  *   reporting.h    what the logger is told
  *   member.h       a swarm's course, in place of one step after another
@@ -58,6 +58,7 @@ typedef struct {
     stage *stage;
     trainer_settings settings;
     model_source source;
+    figure base_hash; /* of the base's weights, on rank 0; empty where nothing has needed it */
     model_config config;
     placement placement;
     layout layout;
@@ -79,6 +80,7 @@ typedef struct {
 
     /* While it trains. */
     steering steering;
+    bool state_is_changing;      /* from a verdict to the end of its update */
     struct swarm_member *member; /* NULL outside a swarm */
     speed_meter speed;
     profiling profiling;

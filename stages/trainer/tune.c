@@ -1,26 +1,29 @@
 #include "tune.h"
 
+#include <ctype.h>
+
 #include "models/tuning.h"
 #include "wire/events.h"
 
 /* None has a fallback, since an adapter may bring its own value. */
 #define AT(field) OPTION_AT(tune_settings, field)
 const option tune_options[] = {
-    {"tune", AT(kind), .choices = ADAPTER_CHOICES, .training_only = true,
+    {"tune", AT(kind), .defines_weights = true, .choices = ADAPTER_CHOICES, .training_only = true,
      .help = "What trains: every weight (unless set), LoRA matrices, a prompt, or a prompt with rows for each layer."},
-    {"adapter", AT(adapter), .resume = RESUME_CONTENT,
+    {"adapter", AT(adapter), .defines_weights = true, .resume = RESUME_CONTENT,
      .help = "A PEFT folder, a hub id or a run to start from, on top of run.model. It brings its own settings."},
-    {"lora_r", AT(rank), .min = 1, .max = 1 << 16, .training_only = true, .help = "LoRA's rank; 8 unless set."},
-    {"lora_alpha", AT(alpha), .min = 1e-9, .max = 1e8, .training_only = true,
+    {"lora_r", AT(rank), .defines_weights = true, .min = 1, .max = 1 << 16, .training_only = true,
+     .help = "LoRA's rank; 8 unless set."},
+    {"lora_alpha", AT(alpha), .defines_weights = true, .min = 1e-9, .max = 1e8, .training_only = true,
      .help = "LoRA's change is scaled by this over the rank; 16 unless set."},
     {"lora_dropout", AT(dropout), .max = 0.999, .training_only = true,
      .help = "Dropout on the input of each LoRA matrix; 0 unless set."},
-    {"lora_targets", AT(targets), .training_only = true,
+    {"lora_targets", AT(targets), .defines_weights = true, .training_only = true,
      .help = "The linear layers that get LoRA, by the ends of their names as in PEFT; unless set, all-linear, which "
              "leaves out the head."},
-    {"rslora", AT(stabilised), .training_only = true,
+    {"rslora", AT(stabilised), .defines_weights = true, .training_only = true,
      .help = "Scale by the rank's square root instead; false unless set."},
-    {"prompt_len", AT(prompt_rows), .min = 1, .max = 1 << 20, .training_only = true,
+    {"prompt_len", AT(prompt_rows), .defines_weights = true, .min = 1, .max = 1 << 20, .training_only = true,
      .help = "The rows of a tuned prompt; 16 unless set."},
     {0},
 };
@@ -33,7 +36,7 @@ bool tune_asks_for_adapter(const stage *owner, const tune_settings *settings) {
     return is_set(owner, "tune") && settings->kind != ADAPTER_NONE;
 }
 
-static adapter_settings from_options(const stage *owner, const tune_settings *settings) {
+static adapter_settings from_options(stage *owner, const tune_settings *settings) {
     adapter_settings made = {
         .kind = is_set(owner, "tune") ? (adapter_kind)settings->kind : ADAPTER_NONE,
         .rank = is_set(owner, "lora_r") ? settings->rank : 8,
@@ -44,6 +47,12 @@ static adapter_settings from_options(const stage *owner, const tune_settings *se
     };
     EACH (target, &settings->targets)
         PUSH(&made.targets, text_copy(*target));
+    /* A run that has begun has a matrix for each target, in whatever case it was written. */
+    const json_t *start = stage_fact(owner, "start");
+    if (json_get_flag(start, "finished") || (json_get_text(start, "checkpoint") && !json_get_flag(start, "branch")))
+        EACH (target, &made.targets)
+            for (char *letter = *target; *letter; letter++)
+                *letter = (char)tolower((unsigned char)*letter);
     if (!made.targets.count)
         PUSH(&made.targets, text_copy(ADAPTER_ALL_LINEAR));
     return made;
@@ -86,8 +95,18 @@ static bool check_room(const model_config *config, error *err) {
                     config->max_positions);
 }
 
+/* With `tune` forgotten, every weight would train in the place of the adapter that was described. */
+static bool check_kind_is_set(const stage *owner, error *err) {
+    for (const option *row = tune_options; row->name && !is_set(owner, "tune"); row++)
+        if (is_set(owner, row->name))
+            return fail_key(err, row->name, "describes an adapter; set trainer.tune to lora, prompt or deep_prompt");
+    return true;
+}
+
 bool tune_settle(stage *owner, const tune_settings *settings, model_config *config, error *err) {
     adapter_settings *adapter = &config->adapter;
+    if (!adapter->config && !check_kind_is_set(owner, err))
+        return false;
     if (adapter->config)
         override_dropout(owner, settings, adapter);
     else

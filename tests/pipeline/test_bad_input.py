@@ -76,12 +76,13 @@ BAD_FILES = {
     "half-character.txt": ("é".encode()[:1], ":1: the byte 0xc3"),
     "cut-utf-16.txt": ("text".encode("utf-16")[:-1], "cut short"),
     "picture.txt": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "is a binary file"),
-    "sheet.xlsx": (b"PK\x03\x04\x14\0\0\0", "is a binary file"),
+    "sheet.xlsx": (b"PK\x03\x04\x14\0\0\0", "is an Excel workbook; save each sheet as CSV"),
     "packed.txt.gz": (gzip.compress(b"\0\1\2"), "is a binary file"),
     "unmarked.csv": ("text\nsome\n".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
     "cut.parquet": (b"PAR1\0\0\0\0\0", "is truncated"),
     "text.parquet": (b"text\nsome\n", "is not a Parquet file"),
-    "parquet.csv": (b"PAR1\0\0\0\0PAR1", "is a Parquet file"),
+    "parquet.csv.gz": (gzip.compress(b"PAR1\0\0\0\0PAR1"), "is a Parquet file"),
+    "pointer.txt": (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
     "no-targets.jsonl": (b'{"input_ids": [1]}\n{"input_ids": [1, 2], "labels": [1, -100]}', "has a target"),
     "weights.bin": (shard([1, 2], magic=20240326), "not an llm.c token shard"),
     "header.bin": (shard([1, 2])[:500], "truncated inside its header"),
@@ -103,7 +104,8 @@ def test_bad_files(name):
     [
         (b'{"text": "cut', "cut short"),
         (b'{"text": "a"} {"text": "b"}', "invalid JSON"),
-        (b"{'text': 'a'}", "invalid JSON"),
+        (b"{'text': 'a'}", "Python's quoting"),
+        (b'{"text": "a", "text": "b"}', "duplicate object key"),
         (b'{"text": "\\ud800"}', "\\uD800"),
         (b'{"text": "caf\xe9"}', "0xe9"),
         (b'{"text": null}', "`text` is null"),
@@ -148,7 +150,7 @@ def test_skipping_every_record():
 def test_nothing_is_left_to_train_on():
     record = {"input_ids": [1] * 20, "labels": [-100] * 19 + [1]}
     data = write("a.jsonl", json.dumps(record).encode())
-    refuse("a.jsonl:1:", "no record keeps a target", loader__data=data)
+    refuse("a.jsonl:1:", "no record keeps a target", loader__data=data, loader__too_long="truncate")
     refuse("a.jsonl:1:", "longer than loader.seq_len, 16", loader__data=data, loader__too_long="stop")
     refuse("loader.drop_last", "1 rows", loader__data=data, loader__seq_len=20, loader__drop_last="true")
 

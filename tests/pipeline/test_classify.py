@@ -72,7 +72,7 @@ def test_accuracy_is_that_of_the_predictions(tmp_path, bases, family, kind, labe
 
 def test_a_row_is_read_at_its_end_not_at_an_end_of_text(tmp_path, bases):
     records = [{"input_ids": [5, 256, *[7] * gap, 10 + label], "label": label} for gap in range(6) for label in (0, 1)]
-    run = classifier(tmp_path, bases["gpt2"], "lora", records, records).run()
+    run = classifier(tmp_path, bases["gpt2"], "lora", records, records[::-1]).run()
     assert run.records("eval")[-1]["accuracy"] == 1
 
 
@@ -104,7 +104,7 @@ def test_predict_takes_texts_as_people_give_them(tmp_path, bases):
     folder = classifier(tmp_path, bases["gpt2"], "prompt", examples(48), examples(12), run__steps=2).run().folder
     one, other = (gradpipe("predict", folder, "--text", text).stdout for text in ("ab", "xyz"))
     assert one.split()[0] in LETTERS and one != other
-    assert gradpipe("predict", folder, input="\ufeffab\r\n\nxyz").stdout == one + other
+    assert gradpipe("predict", folder, input="\ufeffab\r\n\nxyz").stdout == one + "\n" + other
     assert gradpipe("predict", folder, "--text", "abxyz", "--seq-len", 2).stdout == one
     assert answer("predict", folder, "--text", "a" * 61 + "x" * 99) == answer("predict", folder, "--text", "a" * 61)
     refused("predict", folder, "--text", "", naming=["empty"])

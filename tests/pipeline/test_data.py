@@ -127,8 +127,8 @@ def test_text_field(tmp_path):
     data = write_records(tmp_path / "a.jsonl", [{"text": "no", "body": "yes", "input_ids": [1, 2]}])
     run = loading(tmp_path, data)
     assert ids_of(run.rows()) == [[1, 2]]
-    assert ids_of(run.rows("loader.text_field=body")) == [documents("yes")]
-    assert ids_of(run.rows("loader.text_field=text")) == [documents("no")]
+    assert ids_of(run.rows("loader.text_field=body", "loader.ignore_fields=text")) == [documents("yes")]
+    assert ids_of(run.rows("loader.text_field=text,body")) == [documents("no\n\nyes")]
 
 
 def shard(magic, version, code, ids):
@@ -181,6 +181,7 @@ def test_synthetic_rows(tmp_path):
         ("d/**/**/*", "Zabcde"),
         ("mes données/é [1].txt", "f"),
         ("mes données", "f"),
+        ("mes donn?es/*", "f"),
     ],
 )
 def test_files_folders_and_globs(tmp_path, monkeypatch, pattern, found):
@@ -211,6 +212,19 @@ def test_compressed_files(tmp_path, ending):
     rows = loading(tmp_path, tmp_path / "d", loader__seq_len=64).rows()
     expected = documents(text, "one", "two")
     assert stream(rows) == expected[: len(expected) - (len(expected) % 64 == 1)]
+
+
+@pytest.mark.parametrize("ending", COMPRESSORS)
+def test_a_damaged_later_member_is_refused(tmp_path, ending):
+    first, second = COMPRESSORS[ending](b"one\n"), COMPRESSORS[ending](b"two\n")
+    for rest in (b"?" + second[1:], second[:2]):
+        run = loading(tmp_path, write(tmp_path / f"a.txt.{ending}", first + rest), loader__on_bad_record="skip")
+        refused("data", run.manifest, naming=[f"a.txt.{ending} is truncated or damaged"])
+
+
+def test_zstd_with_a_long_window(tmp_path):
+    packed = subprocess.check_output(["zstd", "--long=31", "-c"], input=b"some text")
+    assert stream(loading(tmp_path, write(tmp_path / "a.txt.zst", packed)).rows()) == documents("some text")
 
 
 # ---- Files as people save them ----
@@ -305,7 +319,8 @@ def test_too_long(tmp_path):
         {"input_ids": [3, 4]},
     ]
     data = write_records(tmp_path / "a.jsonl", records)
-    run = loading(tmp_path, data, loader__seq_len=4)
+    run = loading(tmp_path, data, loader__seq_len=4, loader__too_long="truncate")
+    refused("check", run.manifest, "loader.too_long=auto", naming=[f"{data}:3", "1 of 4", "loader.seq_len=5"])
     assert ids_of(run.rows()) == [[1, 2, 3, 4], [5, 6, 7, 8], [3, 4]]
     assert f"truncated; the first is {data}:2" in warnings_of(run)
     assert f"left them no target; the first is {data}:3" in warnings_of(run)
@@ -442,14 +457,13 @@ def test_a_cache_with_damaged_tables_is_rebuilt(tmp_path, damage):
     assert run.rows() == rows
 
 
-def test_a_damaged_block_never_becomes_rows(tmp_path):
-    run = cached(tmp_path, "some text")
+def test_a_damaged_block_is_built_again_when_it_is_met(tmp_path):
+    run = cached(tmp_path, STORIES.read_bytes()[:9000].decode(errors="ignore"))
     rows = run.rows()
     (path,) = cache_files(tmp_path)
-    path.write_bytes(flipped(path.read_bytes(), 3))
-    done = gradpipe("data", run.manifest, code=1)
-    assert (done.stdout, f"{path} was damaged" in done.stderr) == ("", True)
-    assert run.rows() == rows
+    whole = path.read_bytes()
+    path.write_bytes(flipped(whole, len(whole) // 2))
+    assert run.rows() == rows and path.read_bytes() == whole
 
 
 def test_runs_that_start_together_share_one_cache_file(tmp_path):

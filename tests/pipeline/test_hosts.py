@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,8 +14,8 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from group import ENDLESS, Group, Network, assert_same_maths, assert_stopped_as_undisturbed, uneven, with_dropout
-from harness import GRADPIPE, PATIENCE_SECONDS, STORIES, Run, gradpipe, refused
-from resnets import resnet_run
+from harness import BIN, GRADPIPE, PATIENCE_SECONDS, PLAIN_LAYOUT, ROOT, STORIES, Run, gradpipe, refused, wait_until
+from resnets import resnet_run, write_classes
 
 LONG = pytest.mark.long
 
@@ -39,21 +40,23 @@ def test_hosts_compute_what_one_process_does_and_either_resumes_the_other(tmp_pa
     assert_same_maths(group, single)
     assert min(single.series("grad_norm")) > 0.005 and group.records("start")[0]["hosts"] == hosts
 
-    group.run(*keys, f"run.dir={single.folder}", "run.steps=8"), single.run(f"run.dir={group.folder}", "run.steps=8")
+    (
+        group.run(*keys, f"run.dir={single.folder}", "run.steps=8"),
+        single.run(*PLAIN_LAYOUT, f"run.dir={group.folder}", "run.steps=8"),
+    )
     assert single.series("loss")[6:] == pytest.approx(group.series("loss")[6:], rel=1e-4)
     assert single.series("step") == list(range(1, 9))
 
 
 @pytest.mark.parametrize("layout", ["trainer.zero=0", "trainer.zero=3 run.shard_across_hosts=true"])
 def test_batch_norm_pools_its_statistics_over_hosts_as_over_replicas(tmp_path, layout):
-    settings = {"loader__valid": tmp_path / "photos", "loader__batch": 7, "trainer__optimizer": "sgd"}
+    others = write_classes(tmp_path / "others", contrast=63)
+    settings = {"loader__valid": others, "loader__batch": 7, "trainer__optimizer": "sgd"}
     single, group = resnet_run(tmp_path, **settings).run("trainer.replicas=2"), Group(tmp_path)
     place = ["run.hosts=2", f"run.leader={group.leader}", f"run.key={group.key}", f"run.dir={group.folder}"]
     group.manifest = single.manifest
     assert_same_maths(group.run(*place, *layout.split()), single)
-    reports = [
-        gradpipe("eval", each.folder, f"loader.valid={tmp_path / 'photos'}", "--json") for each in (group, single)
-    ]
+    reports = [gradpipe("eval", each.folder, f"loader.valid={others}", "--json") for each in (group, single)]
     assert json.loads(reports[0].stdout)["loss"] == pytest.approx(json.loads(reports[1].stdout)["loss"], rel=1e-4)
 
 
@@ -290,6 +293,50 @@ def test_under_srun_nothing_needs_setting(tmp_path):
     alone = Run(tmp_path)
     gradpipe("run", alone.manifest, env=os.environ | batch_script)
     assert "hosts" not in alone.records("start")[0]
+
+
+SRUN = """#!/bin/sh
+export SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2
+SLURM_PROCID=1 "$@" &
+SLURM_PROCID=0 "$@"
+first=$?
+wait $!
+second=$?
+exit $((first > second ? first : second))
+"""
+
+
+def test_the_batch_script_is_requeued_after_a_signal_and_not_after_ctl_stop(tmp_path):
+    """The job comes from a shell of `srun --pty`, whose variable it inherits."""
+    for name, text in {"srun": SRUN, "scontrol": f'#!/bin/sh\necho "$@" >>{tmp_path}/asked\n'}.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    slurm = {"PATH": f"{tmp_path}:{BIN}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_PTY_PORT": "40000"}
+    run = Group(tmp_path, run__hosts=None, **ENDLESS)
+    command = ["sh", ROOT / "examples/multi-host.sbatch", run.manifest]
+    for starts, code in enumerate([3, 75], 1):
+        with subprocess.Popen(
+            command, env=os.environ | slurm, stdout=subprocess.DEVNULL, start_new_session=True
+        ) as job:
+            try:
+                wait_until(lambda starts=starts: len(run.records("start")) == starts or job.poll(), "the start")
+                run.ctl("stop") if code == 3 else os.kill(run.status()["pid"], signal.SIGTERM)
+                assert job.wait(PATIENCE_SECONDS) == code
+            finally:
+                if job.poll() is None:
+                    os.killpg(job.pid, signal.SIGKILL)
+        assert (tmp_path / "asked").exists() == (code == 75)
+    assert (tmp_path / "asked").read_text() == "requeue 7\n"
+    assert [record["hosts"] for record in run.records("start")] == [2, 2]
+
+
+def test_a_command_in_a_shell_of_srun_runs_alone(tmp_path):
+    slurm = {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "0", "SLURM_PTY_PORT": "40000"}
+    run, (screen, terminal) = Run(tmp_path, run__rejoin_timeout="1s"), os.openpty()
+    command = ["setsid", "--ctty", "--wait", GRADPIPE, "run", run.manifest]
+    subprocess.run(command, env=os.environ | slurm, stdin=terminal, capture_output=True, check=True)
+    os.close(screen), os.close(terminal)
+    assert "hosts" not in run.records("start")[0]
 
 
 def test_the_shipped_manifest_runs(tmp_path):

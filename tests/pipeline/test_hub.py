@@ -132,11 +132,45 @@ def test_shards_are_taken_from_the_index(hub, trained, files):
     refused("generate", ID, naming=[shard.name, "index"])
 
 
-def test_an_adapter_comes_with_its_repository(hub, files):
-    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
-    hub.push(ID, {**files, **adapter, "adapter_model.bin": b"pickle", "checkpoint-5/adapter_model.safetensors": b"old"})
+@pytest.mark.parametrize("base", [ID, "oldest"])
+def test_an_adapter_names_its_base_as_peft_does_and_a_model_beside_it_is_not_that(hub, files, base):
+    hub.push("oldest", files)
+    Path("acme").mkdir()
+    final = hub_run(run__model=f"hf://{base}", trainer__tune="lora", trainer__lr=0.1).run().folder / "final"
+    assert json.loads((final / "adapter_config.json").read_text())["base_model_name_or_path"] == base
+    adapter = {name: (final / name).read_bytes() for name in ("adapter_config.json", "adapter_model.safetensors")}
+    hub.push("other/tuned", {**changed(files), **adapter, "checkpoint-5/adapter_model.safetensors": b"old"})
+    assert generate("other/tuned").stdout == generate(final).stdout != generate(f"hf://{base}").stdout
+    assert "checkpoint-5/adapter_model.safetensors" not in hub.sent
+
+
+def test_a_partly_cached_model_is_refused_offline(hub, files, monkeypatch):
+    templates = {
+        "chat_template.jinja": b"{{ messages[0].content }}",
+        "additional_chat_templates/tool_use.jinja": b"{{ 1 }}",
+    }
+    snapshot = hub.folder / "snapshots" / hub.push(ID, files | templates)
     generate()
-    assert sorted(hub.sent) == sorted({**files, **adapter})
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    for name in [*templates, "generation_config.json"]:
+        (snapshot / name).rename(snapshot / "aside")
+        refused("generate", ID, "--chat", "a", naming=[name])
+        (snapshot / "aside").rename(snapshot / name)
+    shutil.rmtree(hub.folder / ".gradpipe")
+    shutil.rmtree(snapshot / "additional_chat_templates")
+    (snapshot / "chat_template.jinja").unlink()
+    refused("generate", ID, "--chat", "a", naming=["partly cached", "chat_template.jinja"])
+    absent = hub.folder / ".no_exist" / snapshot.name  # as huggingface_hub notes it
+    absent.mkdir(parents=True)
+    (absent / "chat_template.jinja").touch()
+    gradpipe("generate", ID, "--chat", "a", "--tokens", 1)
+    (snapshot / "tokenizer_config.json").unlink()
+    refused("generate", ID, "--prompt", "a", naming=["has no tokenizer_config.json"])
+
+
+def test_a_rate_limit_is_waited_out(hub):
+    hub.rate_limits = ['"resolvers";r=0;t=0']
+    assert "limits the rate of requests; waiting 1 s" in generate().stderr
 
 
 def test_revisions_and_renamed_repositories(hub, files):
@@ -185,8 +219,22 @@ def test_a_run_keeps_its_commits_when_main_moves(hub, files):
     refused("run", run.manifest, naming=["pins.json", f"no revision {hub.commit}"])
 
 
+def test_an_adapter_names_the_commit_of_its_base(hub, files):
+    run = hub_run(trainer__tune="lora").run()
+    gradpipe("export", run.folder, "out")
+    config = json.loads(Path("out/adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == (ID, hub.commit)
+    before = generate("out").stdout
+    hub.push(ID, files | {WEIGHTS: files[WEIGHTS][:-4] + bytes(4)})
+    assert generate("out").stdout == before
+    naming = ["does not hold the weights that the adapter was tuned on"]
+    refused("eval", ID, "trainer.adapter=out", f"loader.valid={STORIES}", naming=naming)
+    branch = hub_run("branch", run__from=run.folder, run__steps=7).run()
+    assert json.loads((branch.folder / "final/adapter_config.json").read_text())["revision"] == hub.commit
+
+
 def test_data_globs_read_as_local_ones_do(hub):
-    names = ["a.jsonl", "data/.b.jsonl", "data/deep/c #1.jsonl", "data/test-0.jsonl", "data/train-0.jsonl"]
+    names = ["a.jsonl", "data/.b.jsonl", "data/more-train/c #1.jsonl", "data/test-0.jsonl", "data/train-0.jsonl"]
     content = {name: row(number) for number, name in enumerate([*names, "data/train-1.jsonl"])}
     hub.push("datasets/acme/rows", content)
     hub.push("datasets/acme/rows", {"a.jsonl": row(9)}, branch="refs/convert/parquet")
@@ -199,9 +247,10 @@ def test_data_globs_read_as_local_ones_do(hub):
         return [each["input_ids"][0] for each in run.rows(f"loader.data={source}")]
 
     assert first_ids(f"{DATA}/data/train-*.jsonl") == [4, 5] and len(hub.sent) == 2
-    for glob, expected in {"*.jsonl": [0], "data/": [2, 3, 4, 5], "**/*.jsonl": [0, 2, 3, 4, 5]}.items():
+    for glob, expected in {"*.jsonl": [0], "data/": [2, 4, 5], "**/train*.jsonl": [4, 5]}.items():
         assert first_ids(f"{DATA}/{glob}") == first_ids(f"local/{glob}") == expected
-    assert first_ids(f"{DATA}@refs/convert/parquet/a.jsonl,{DATA}@refs%2Fconvert%2Fparquet/*") == [9, 9]
+    assert len(hub.sent) == 4  # the held-out file is not even downloaded
+    assert first_ids(f"x={DATA}@refs/convert/parquet/a.jsonl,y={DATA}@refs%2Fconvert%2Fparquet/*") == [9, 9]
     refused("data", run.manifest, f"loader.data={DATA}/*.csv", naming=["loader.data", "*.csv", "data/test-0.jsonl"])
     refused("data", run.manifest, f"loader.data={DATA}", naming=["which files", "a.jsonl"])
     refused("data", run.manifest, "loader.data=hf://acme/rows/a.jsonl", naming=["hf://datasets/OWNER/NAME/GLOB"])
@@ -229,7 +278,8 @@ def test_a_cache_without_a_listing_serves_offline_and_is_completed_online(hub, m
         shutil.rmtree(listings)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert generate().stdout == generate(trained).stdout
-    assert "the hub may have more" in gradpipe("data", run.manifest, f"loader.data={DATA}/*.jsonl").stderr
+    assert len(run.rows()) == 1
+    refused("data", run.manifest, f"loader.data={DATA}/*.jsonl", naming=["matches 1 cached", "the hub may have more"])
     monkeypatch.delenv("HF_HUB_OFFLINE")
     assert len(run.rows(f"loader.data={DATA}/*.jsonl")) == 2
 

@@ -31,11 +31,11 @@ def safetensors_bytes(path):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     base = tmp_path_factory.mktemp("trained")
-    return resnet_run(base, run__steps=40, loader__valid=base / "photos").run()
+    return resnet_run(base, run__steps=40, loader__valid=write_classes(base / "others", contrast=63)).run()
 
 
 def test_it_learns_and_eval_and_predict_agree(trained):
-    last, photos, final = trained.records("eval")[-1], trained.folder.parent / "photos", trained.folder / "final"
+    last, photos, final = trained.records("eval")[-1], trained.folder.parent / "others", trained.folder / "final"
     assert last["accuracy"] == last["top5_accuracy"] == 1 and last["loss"] < trained.records("eval")[0]["loss"] / 2
     assert trained.records("step")[-1]["images_per_second"] > 0
     names = {"config.json", "gradpipe.json", "model.safetensors", "preprocessor_config.json"}
@@ -61,7 +61,7 @@ def test_the_views_speak_of_images(trained):
     assert b"valid/top5_accuracy" in charted and b"speed/images_per_second" in charted
 
 
-def test_the_shipped_manifest_validates_keeps_the_best_and_tests_once(tmp_path):
+def test_the_shipped_manifest_validates_keeps_the_best_and_tests_at_the_end(tmp_path):
     """The images are all alike, so there is nothing to learn but the training rows' noise."""
     photos = write_classes(tmp_path / "photos", each=20, side=8, contrast=0)
     (photos / ".DS_Store").write_text("stray")
@@ -74,12 +74,12 @@ def test_the_shipped_manifest_validates_keeps_the_best_and_tests_once(tmp_path):
     run.run(*keys, "checkpointer.keep=1")
     assert [Path(each["file"]).name for each in run.records("bad_record")] == ["cut.png"]
     assert run.series("rows") == [20, 20, 11] * 20 and run.records("start")[0]["zero"] == 3
-    *valid, test = run.records("eval")
+    *valid, test, of_best = run.records("eval")
     assert [(each["split"], each["step"], each["rows"]) for each in valid] == [("valid", 3 * n, 6) for n in range(21)]
     assert (test["split"], test["step"], test["rows"]) == ("test", 60, 3)
 
     best = min(valid[1:], key=lambda each: each["loss"])
-    assert run.checkpoints() == [best["step"], 60]
+    assert run.checkpoints() == [best["step"], 60] and (of_best["best_step"], of_best["rows"]) == (best["step"], 3)
     gradpipe("export", run.folder, tmp_path / "best", "--step", "best")
     assert (tmp_path / "best/preprocessor_config.json").exists()
     exported, saved = (
@@ -98,6 +98,20 @@ def test_other_classes_get_a_new_head(tmp_path, trained):
     assert {values[0] for name, values in running_statistics(run, 1).items() if "num_batches" in name} == {41}
     branch = resnet_run(tmp_path, "branch", run__model=None, run__from=run.folder)
     assert "run.from: was trained on other classes" in gradpipe("check", branch.manifest, code=2).stderr
+
+
+def test_known_classes_keep_their_rows_and_eval_refuses_unknown_folders(tmp_path, trained):
+    final, other = trained.folder / "final", write_classes(tmp_path / "other", ["0new", "a", "c"])
+    settings = {"loader__data": other, "trainer__lr": 1e-30, "trainer__replicas": 2, "trainer__zero": 3, **SAVING}
+    run = resnet_run(tmp_path, run__model=final, run__steps=1, **settings).run()
+    before, after = (safetensors_bytes(each / "model.safetensors") for each in (final, run.folder / "final"))
+    for name in ("classifier.1.weight", "classifier.1.bias"):
+        row = len(before[name]) // 3
+        assert after[name][row:] == before[name][:row] + before[name][2 * row :]
+        assert after[name][:row] not in before[name]
+    renamed = f"loader.valid={write_classes(tmp_path / 'renamed', 'zyx')}"
+    refused("eval", final, renamed, naming=["none of the 3 classes: a, b, c"])
+    assert json.loads(gradpipe("eval", final, renamed, "loader.classes=z,y,x", "--json").stdout)["accuracy"] == 1
 
 
 def test_no_layout_changes_the_bits_and_a_resumed_run_ends_the_same(tmp_path):
@@ -234,9 +248,10 @@ def test_deeper_configs_have_torchvisions_sizes(tmp_path, kind, depths, paramete
     assert run.check()["parameters"] == parameters
 
 
-@pytest.mark.parametrize(("name", "split"), [("resnet50", []), ("fashion-mnist", ["classes=", "test=photos"])])
+@pytest.mark.parametrize(("name", "split"), [("resnet50", []), ("fashion-mnist", ["classes=", "test=others"])])
 def test_the_shipped_manifests_run(tmp_path, name, split):
     write_classes(tmp_path / "photos", each=20)
+    write_classes(tmp_path / "others", contrast=63)
     loader = [f"loader.{each}" for each in ("data=photos", "image_size=16", *split)]
     model = write_json(tmp_path / "config.json", BOTTLENECK)
     gradpipe("run", name, "run.dir=run", f"run.model={model}", "run.steps=2", *loader, cwd=tmp_path)
