@@ -61,6 +61,7 @@ static void commit(supervisor *self) {
     /* A resume would otherwise go on, unasked, with the old stage from steps that the new one had a part in. */
     if (!is_noted && !member_writes_the_run(swap->target)) {
         error_prefix(&err, "the swap cannot be recorded, so the run ends at its checkpoint");
+        swap->paused_for_it = false; /* no step may follow */
         conclude(self, json_build("{so}", "cause", json_text(err.text)));
         supervisor_fail(self, &err);
         return;

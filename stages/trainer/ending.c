@@ -4,6 +4,7 @@
 
 #include "base/hash.h"
 #include "evaluation.h"
+#include "member.h"
 #include "reporting.h"
 #include "wire/events.h"
 
@@ -101,7 +102,8 @@ static bool check_last_steps(trainer *t, error *err) {
     const run_state *run = &t->state.run;
     const int64_t failed = __builtin_popcountll((uint64_t)run->recent_failures),
                   recent = MAX(MIN(run->step, RECENT_STEPS), failed);
-    if (run->failed_in_a_row < 2 && 2 * failed <= recent)
+    /* A swarm leaves such a batch out, and takes its step with other rows. */
+    if ((t->member && !t->member->is_diloco) || (run->failed_in_a_row < 2 && 2 * failed <= recent))
         return true;
     return fail_as_diverged(t, path_format("%" PRId64 " of the last %" PRId64 " steps", failed, recent).text, err);
 }

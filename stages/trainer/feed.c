@@ -96,6 +96,7 @@ static void await_answer(feed *self, data_split split, int64_t number) {
     if (self->slots[slot_of(self, split, number)].message)
         return;
     const double start = clock_seconds();
+    self->awaits_held_out = split != SPLIT_TRAIN;
     while (!self->slots[slot_of(self, split, number)].message) {
         json_t *answer = stage_receive(self->stage, self->loader, NULL);
         CHECK(answer);

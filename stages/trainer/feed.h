@@ -32,6 +32,7 @@ typedef struct {
         json_t *message;
     } slots[BATCH_SLOTS];
     double waited_seconds;
+    bool awaits_held_out; /* in the wait that is under way, or was last */
     int64_t image_size; /* 0 for tokens */
     int64_t seat;       /* in a swarm */
 } feed;

@@ -41,8 +41,9 @@ void rescue_if_asked(trainer *t) {
         save_and_exit(t);
 }
 
+/* Only of a training batch: a checkpoint from the middle of an evaluation that then goes on would have it repeated. */
 static bool is_starved(const trainer *t) {
-    return text_equal(t->stage->waits_for, t->feed.loader->peers[0].name) &&
+    return !t->feed.awaits_held_out && text_equal(t->stage->waits_for, t->feed.loader->peers[0].name) &&
            clock_seconds() - t->stage->wait_start > STARVED_SECONDS;
 }
 

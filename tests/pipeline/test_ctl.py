@@ -169,6 +169,13 @@ def test_a_swap_holds_across_a_kill_but_not_in_a_copy_of_the_folder(tmp_path):
     assert (tmp_path / "said").exists()
 
 
+def test_a_swap_that_cannot_be_recorded_ends_the_run_before_it_counts(tmp_path):
+    run = Run(tmp_path, **ENDLESS).start().wait_for_step(1)
+    (run.folder / "swaps.json").mkdir()
+    assert "cannot be recorded" in run.ctl("swap", "loader", "gradpipe-loader", code=1)
+    assert "swaps.json" in run.end(2) and run.checkpoints() == [last_step(run)]
+
+
 def test_a_command_in_the_manifest_wins_over_a_swap_that_once_replaced_it(tmp_path):
     run = Run(tmp_path, **ENDLESS).start().wait_for_step(1)
     first = f"echo >>{tmp_path}/said; gradpipe-logger"

@@ -15,7 +15,7 @@ def resolved(run):
 def test_overrides_of_every_kind_need_not_be_repeated(tmp_path):
     given = ["checkpointer.every=1", "checkpointer.keep=all", "trainer.clip=0.01", "trainer.schedule=constant"]
     given += ["loader.split=90/10", "run.seed=7", "run.max_restarts=4", "loader.micro_batch=1"]
-    run = Run(tmp_path, run__steps=None).run("run.steps=5", *given)
+    run = Run(tmp_path, run__steps=None, run__epochs=None).run("run.steps=5", *given)
     before = resolved(run)
     assert "already finished at step 5" in run.run().output.stdout
     assert run.check()["steps"] == 5
