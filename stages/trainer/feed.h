@@ -33,8 +33,8 @@ typedef struct {
     } slots[BATCH_SLOTS];
     double waited_seconds;
     bool awaits_held_out; /* in the wait that is under way, or was last */
-    int64_t image_size; /* 0 for tokens */
-    int64_t seat;       /* in a swarm */
+    int64_t image_size;   /* 0 for tokens */
+    int64_t seat;         /* in a swarm */
 } feed;
 
 /* Training batches are numbered by their step, or in a swarm just counted on; `cursor` is that after `done`. */

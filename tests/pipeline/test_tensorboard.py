@@ -153,7 +153,8 @@ def test_damaged_bookmarks_are_passed_over(tmp_path, damage):
 
 
 def test_a_long_past_is_charted_in_order_while_the_run_goes_on(tmp_path):
-    run = Run(tmp_path, run__steps=700, loader__batch=1).run("logger.tensorboard=false").run("run.steps=720")
+    run = Run(tmp_path, run__steps=700, loader__batch=1).run("logger.tensorboard=false")
+    run.run("run.steps=720", "logger.tensorboard=true")
     assert points(read(run), "train/loss") == recorded(run, "step", "loss")
     shutil.rmtree(run.folder / "tensorboard")
     run.start("run.steps=1000000").wait_for_step(730).ctl("pause")
@@ -164,7 +165,8 @@ def test_a_long_past_is_charted_in_order_while_the_run_goes_on(tmp_path):
 def test_it_can_be_turned_on_later_and_spares_other_files(tmp_path):
     run = Run(tmp_path).run("logger.tensorboard=false")
     assert not (run.folder / "tensorboard").exists()
-    assert points(read(run.run("run.steps=7")), "train/loss") == recorded(run, "step", "loss")
+    run.run("run.steps=7", "logger.tensorboard=true")
+    assert points(read(run), "train/loss") == recorded(run, "step", "loss")
     (first,) = event_files(run)
     foreign = first.with_name("events.out.tfevents.1000000000.laptop")
     foreign.write_bytes(b"x" * 100)
