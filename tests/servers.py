@@ -55,7 +55,8 @@ class Server(Run):
         self.listen = settings.get("server__listen") or new_endpoint()
         self.endpoint = settings.get("server__announce") or self.listen
         name = name or f"server-{self.listen.rpartition(':')[2]}"
-        others = ["run__tokenizer", "run__steps", "loader__data", "loader__batch", "loader__seq_len", "trainer__lr"]
+        others = ["run__tokenizer", "run__steps", "run__epochs", "loader__data", "loader__batch", "loader__seq_len"]
+        others.append("trainer__lr")
         usual = dict.fromkeys([*others, "trainer__threads"]) | {
             "run__model": model,
             "run__key": self.key,
