@@ -79,7 +79,12 @@ def test_a_source_that_fails_costs_no_step(tmp_path):
 
 @pytest.mark.parametrize(
     "victim, layout",
-    [("averager", {}), ("trainer.1", {}), ("second", {}), pytest.param("loader", SHARDED, marks=long)],
+    [
+        ("averager", {}),
+        ("trainer.1", {}),
+        pytest.param("second", {}, marks=long),
+        pytest.param("loader", SHARDED, marks=long),
+    ],
 )
 def test_a_run_that_uses_up_its_restarts_saves(tmp_path, victim, layout):
     """Each step is evaluated, so that the end mostly comes in the middle of an evaluation, which is then owed."""
@@ -112,3 +117,15 @@ def test_a_stage_that_is_killed_while_it_describes_itself_is_asked_again(tmp_pat
     command = f"case $1 in --describe|--check) {once};; esac; exec gradpipe-loader"
     assert Run(tmp_path, loader__command=command).check()["steps"] == 6
     assert (tmp_path / "--describe").exists() and (tmp_path / "--check").exists()
+
+
+@long
+def test_a_diloco_peer_saves_the_weights_of_its_last_round(tmp_path):
+    settings = {**source(tmp_path, "sleep 1000"), "averager__mode": "diloco", "averager__local_steps": 5}
+    run = Run(tmp_path, **settings).start()
+    step = starved(run)
+    run.process.terminate()
+    run.end(75)
+    last_round = run.records("round")[-1]
+    assert run.checkpoints() == [last_round["step"]] and step > last_round["step"]
+    assert run.records("stopped")[0]["weights_hash"] == last_round["weights_hash"]
