@@ -32,8 +32,9 @@ typedef struct {
         json_t *message;
     } slots[BATCH_SLOTS];
     double waited_seconds;
-    int64_t image_size; /* 0 for tokens */
-    int64_t seat;       /* in a swarm */
+    bool awaits_held_out; /* in the wait that is under way, or was last */
+    int64_t image_size;   /* 0 for tokens */
+    int64_t seat;         /* in a swarm */
 } feed;
 
 /* Training batches are numbered by their step, or in a swarm just counted on; `cursor` is that after `done`. */
