@@ -23,8 +23,8 @@ void trial_start(const candidate *of, trial *self) {
     PUSH(&words, text_format("run.dir=%s", self->folder.text));
     PUSH(&words, text_format("run.max_restarts=%d", self->may_restart));
     PUSH(&words, text_format("%s.command=%s", of->name, command_of(of, self)));
-    if (self->is_held && !text_equal(of->name, "trainer"))
-        PUSH(&words, text_copy("trainer.command=gradpipe conform --relay gate-shipped"));
+    if (!text_equal(of->name, "trainer")) /* a resume would keep the gate */
+        PUSH(&words, text_format("trainer.command=%s", self->is_held ? "gradpipe conform --relay gate-shipped" : ""));
     EACH (setting, &settings)
         PUSH(&words, *setting);
     free(settings.items);

@@ -82,6 +82,22 @@ static bool is_resumed(const char *folder) {
            (steps.count || path_exists(path_join(folder, RUN_FINAL "/" FINAL_STAMP).text));
 }
 
+void inheritance_apply_commands(pipeline *line) {
+    const char *folder = line->folder.text;
+    const file_path path = path_join(folder, RUN_LOCAL);
+    json_t *local; /* inheritance_apply says why it cannot be read */
+    if (!is_resumed(folder) || !json_read_file(path.text, &local, &(error){0}))
+        return;
+    const bool is_copy = !text_equal(json_get_text(local, "folder"), run_folder_mark(folder).text);
+    EACH (stage, &line->manifest.stages) {
+        const char *kept = json_get_text(json_object_get(local, "keys"), path_format("%s.command", stage->name).text);
+        if (kept && !is_copy && is_left_open(manifest_find(&line->manifest, stage->name, "command"), NULL))
+            manifest_set(&line->manifest, (manifest_entry){text_copy(stage->name), text_copy("command"), text_copy(kept),
+                                                           text_copy(path.text), .inherited = true});
+    }
+    json_decref(local);
+}
+
 bool inheritance_apply(pipeline *line, error *err) {
     const char *folder = line->folder.text;
     if (!is_resumed(folder))
@@ -124,8 +140,12 @@ bool inheritance_save(const pipeline *line, error *err) {
     json_t *keys = json_object();
     const member own = own_keys();
     gather_local(line, &own, keys);
-    EACH (owner, &line->members)
+    EACH (owner, &line->members) {
+        const char *command = manifest_value(&line->manifest, owner->name, "command");
+        if (command)
+            json_object_set_new(keys, option_full_name(owner, "command").text, json_text(command));
         gather_local(line, owner, keys);
+    }
     json_t *file = json_build("{ss so}", "folder", run_folder_mark(line->folder.text).text, "keys", keys);
     const bool ok = json_write_file(path_join(line->folder.text, RUN_LOCAL).text, file, true, err);
     json_decref(file);

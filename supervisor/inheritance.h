@@ -7,6 +7,8 @@
 
 #include "pipeline.h"
 
+/* A stage's `command` is kept as a local key is. Call this before the members describe themselves. */
+void inheritance_apply_commands(pipeline *line);
 /* Adds the run's values to the manifest, if the folder holds a checkpoint or a final/. The members must have described
  * themselves. */
 bool inheritance_apply(pipeline *line, error *err);

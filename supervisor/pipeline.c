@@ -284,6 +284,8 @@ bool pipeline_assemble(pipeline *self, bool resumes, error *err) {
     self->folder = run_folder(&self->manifest);
     if (!secrets_check_manifest(&self->manifest, err) || !read_own_keys(self, err))
         return false;
+    if (resumes)
+        inheritance_apply_commands(self);
     EACH (stage, &self->manifest.stages)
         if (!add_member(self, stage, err))
             return false;

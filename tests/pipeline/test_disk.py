@@ -64,7 +64,7 @@ def test_the_loggers_nth_file_operation_fails_and_no_record_is_lost_or_doubled(t
     for run, what in each_failure(tmp_path, "logger", itertools.count(1), how):
         if run.process.returncode:  # once the run is waiting for its last record
             assert not how and run.process.returncode == 1 and "logger" in run.process.stderr.read(), what
-            run.run()
+            run.run("logger.command=")
         survived += not run.process.returncode
         assert_same_run(run, unbroken)
         assert len(run.records("done")) == 1, what

@@ -47,6 +47,20 @@ def test_what_was_chosen_for_this_machine_is_chosen_again(tmp_path):
     assert (keys["trainer.replicas"], keys.get("loader.cache")) == ("1", None)
 
 
+def test_a_stages_command_is_kept_but_not_in_a_copy(tmp_path):
+    said = tmp_path / "said"
+    command = f"echo >>{said}; gradpipe-loader"
+    run, copy = Run(tmp_path).run(f"loader.command={command}"), Run(tmp_path, "copy")
+    assert resolved(run.run("run.steps=7"))["loader.command"] == command
+    said.unlink()
+    shutil.copytree(run.folder, copy.folder)
+    copy.check("run.steps=8")
+    run.check("run.steps=8", "loader.command=")
+    assert not said.exists()
+    run.check("run.steps=8")
+    assert said.exists()
+
+
 def test_a_run_that_saved_nothing_is_held_to_nothing(tmp_path):
     run = Run(tmp_path).run("checkpointer.at_end=false", "run.seed=7")
     assert resolved(run.run())["run.seed"] == "0"
