@@ -9,6 +9,18 @@
 
 _Static_assert(sizeof(json_int_t) == sizeof(int64_t), "\"I\" stands for int64_t");
 
+static void *allocate_for_json(size_t bytes) {
+    void *memory = malloc(bytes);
+    if (!memory)
+        die("out of memory: wanted %zu bytes for JSON", bytes);
+    return memory;
+}
+
+/* Jansson would report a lack of memory as invalid JSON. This runs before main in every program. */
+__attribute__((constructor)) static void set_json_allocator(void) {
+    json_set_alloc_funcs(allocate_for_json, free);
+}
+
 json_t *json_build(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);

@@ -1,9 +1,12 @@
 #include "unit.h"
 
 #include <math.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "base/control_group.h"
 #include "base/decoder.h"
+#include "base/json.h"
 #include "base/options.h"
 #include "base/random.h"
 
@@ -186,6 +189,22 @@ TEST(the_tightest_control_group_limits_cores) {
     folder_remove(base.text);
 }
 
+static void json_without_memory_ends_any_program(void **state) {
+    (void)state;
+    json_decref(json_text("links the module"));
+    json_malloc_t json_allocate;
+    json_get_alloc_funcs(&json_allocate, NULL);
+    const pid_t child = fork();
+    if (child == 0) {
+        close(STDERR_FILENO);
+        free(json_allocate(SIZE_MAX / 2));
+        _exit(0);
+    }
+    int status;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_true(WIFEXITED(status) && WEXITSTATUS(status) == 1);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(options_have_one_canonical_spelling),
@@ -197,6 +216,7 @@ int main(void) {
         cmocka_unit_test(random_numbers_never_change),
         cmocka_unit_test(the_tightest_control_group_limits_memory),
         cmocka_unit_test(the_tightest_control_group_limits_cores),
+        cmocka_unit_test(json_without_memory_ends_any_program),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
