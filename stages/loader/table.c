@@ -5,15 +5,26 @@
 #include "base/file.h"
 #include "json_records.h"
 
-static bool read_names(table *self, const table_source *source, error *err) {
-    for (size_t i = 0; i < self->row.ends.count; i++) {
-        char *name = table_cell_name(&self->row, i);
-        PUSH(&self->names, name);
-        for (size_t earlier = 0; earlier < i; earlier++)
-            if (strcasecmp(name, self->names.items[earlier]) == 0 && fields_know(source->fields, name))
-                return fail(err, ERR_INPUT, "%s: columns %zu and %zu are both named `%s`", source->path, earlier + 1,
-                            i + 1, name);
-    }
+static text_list cell_names(const csv_row *row) {
+    text_list names = {0};
+    for (size_t i = 0; i < row->ends.count; i++)
+        PUSH(&names, table_cell_name(row, i));
+    return names;
+}
+
+/* The first column of that name in any letter case, or else the number of columns. */
+static size_t find_name(const text_list *names, const char *name) {
+    size_t index = 0;
+    while (index < names->count && strcasecmp(name, names->items[index]) != 0)
+        index++;
+    return index;
+}
+
+static bool check_names(const text_list *names, const field_rules *fields, error *err) {
+    for (size_t i = 0; i < names->count; i++)
+        if (fields_know(fields, names->items[i]) && find_name(names, names->items[i]) < i)
+            return fail(err, ERR_INPUT, "columns %zu and %zu are both named `%s`",
+                        find_name(names, names->items[i]) + 1, i + 1, names->items[i]);
     return true;
 }
 
@@ -29,17 +40,82 @@ bool table_open(table *self, const table_source *source, char separator, error *
     csv_row_read(&self->row, &layout.dialect, source->head->items + layout.header_start,
                  source->head->count - layout.header_start, true);
     self->above_bytes = layout.header_start + self->row.used_bytes;
-    return read_names(self, source, err);
+    self->names = cell_names(&self->row);
+    return check_names(&self->names, self->fields, err) || wrap(err, "%s", source->path);
 }
 
-static bool repeats_header(const table *self) {
-    bool same = self->names.count > 1 && self->row.ends.count == self->names.count;
-    for (size_t i = 0; same && i < self->names.count; i++) {
+/* ---- Later headers, where tables were joined ---- */
+
+/* A quick test that nearly every row of data fails. */
+static bool may_be_header(const table *self) {
+    enum { LONGEST_NAME_BYTES = 256 };
+    bool may = false;
+    for (size_t i = 0, size; !may && self->row.ends.count > 1 && i < self->row.ends.count; i++) {
+        csv_row_cell(&self->row, i, &size);
+        if (!size || size > LONGEST_NAME_BYTES)
+            continue;
         char *name = table_cell_name(&self->row, i);
-        same = text_equal(name, self->names.items[i]);
+        may = fields_know(self->fields, name) || (i < self->names.count && text_equal(name, self->names.items[i]));
         free(name);
     }
-    return same;
+    return may;
+}
+
+/* Whether `names` has each column that records are read by. One word alone could be a text, so it takes two. */
+static bool has_same_fields(const table *self, const text_list *names) {
+    size_t shared = 0, shared_named = 0;
+    EACH (name, &self->names) {
+        const bool is_shared = find_name(names, *name) < names->count;
+        if (!is_shared && fields_know(self->fields, *name))
+            return false;
+        shared += is_shared;
+        shared_named += is_shared && **name;
+    }
+    return shared_named > 1 || (shared == self->names.count && shared == names->count);
+}
+
+static bool has_several_fields(const table *self, const text_list *names) {
+    size_t known = 0;
+    for (size_t i = 0; i < names->count; i++)
+        known += fields_know(self->fields, names->items[i]) && find_name(names, names->items[i]) == i;
+    return known > 1 && table_row_names_a_record(&self->row, self->fields);
+}
+
+/* Whether the row is a header of the same fields, whose order then holds for the rows below. A header of other fields
+ * could also be a row of data, so nothing below it can be read safely. */
+static bool take_header(table *self) {
+    if (!may_be_header(self))
+        return false;
+    text_list names = cell_names(&self->row);
+    error ignored;
+    const bool is_same = has_same_fields(self, &names) && check_names(&names, self->fields, &ignored);
+    self->is_below_other_header = !is_same && (self->is_below_other_header || has_several_fields(self, &names));
+    text_list_free(is_same ? &self->names : &names);
+    if (is_same)
+        self->names = names;
+    return is_same;
+}
+
+/* ---- Rows ---- */
+
+/* pandas reads a column without a name as `Unnamed: N`, and saves it so. Number 0 is its own index. */
+static bool is_unnamed(const char *name) {
+    return !*name || (text_starts(name, "Unnamed: ") && !text_starts(name, "Unnamed: 0"));
+}
+
+/* A separator that lacks its quotes moves the end of a text into the columns after the `named` ones. */
+static char *find_spill(const table *self, size_t named) {
+    for (size_t i = named, size; i < MIN(self->names.count, self->row.ends.count); i++) {
+        if (strspn(csv_row_cell(&self->row, i, &size), " \t\r") == size)
+            continue;
+        const file_path name =
+            *self->names.items[i] ? path_format("%s", self->names.items[i]) : path_format("column_%zu", i + 1);
+        if (!field_is_listed(&self->fields->ignored, name.text) && !fields_know(self->fields, name.text))
+            return text_format("cell %zu is filled, and its column has no name; a text that holds the separator must "
+                               "be in quotes. If the cell is no part of a text, add `%s` to loader.ignore_fields",
+                               i + 1, name.text);
+    }
+    return NULL;
 }
 
 /* What pandas makes of a list of turns when it writes a table. */
@@ -53,11 +129,14 @@ static bool holds_python_turns(const char *cell, size_t size) {
 static char *find_fault(const table *self) {
     const csv_row *row = &self->row;
     size_t valid = text_valid_utf8(row->cells.items, row->cells.count), named = self->names.count;
-    while (named && !*self->names.items[named - 1])
+    while (named && is_unnamed(self->names.items[named - 1]))
         named--;
     if (valid < row->cells.count)
         return text_format("the byte 0x%02x is not valid UTF-8; " ENCODING_ADVICE,
                            (unsigned char)row->cells.items[valid]);
+    if (self->is_below_other_header)
+        return text_copy("a second header names other fields than the first; keep each table in a file of its own. If "
+                         "that row is data, name the columns in keys such as loader.prompt_field");
     if (row->ends.count < named)
         return text_format("the row has %zu of the header's %zu cells", row->ends.count, named);
     if (!table_row_is_blank(row, self->names.count))
@@ -69,7 +148,7 @@ static char *find_fault(const table *self) {
         if (fields_know(self->fields, self->names.items[i]) && holds_python_turns(cell, size))
             return text_format("the list in `%s` " PYTHON_LITERAL_ADVICE, self->names.items[i]);
     }
-    return NULL;
+    return find_spill(self, named);
 }
 
 /* A cell has no type, so lists of token ids are written as JSON. */
@@ -105,7 +184,7 @@ size_t table_next(table *self, const char *text, size_t size, bool last, json_t 
     if (status == CSV_ROW_BAD_QUOTE)
         *fault = text_copy("a quoted cell is not closed, or holds a quote that is not doubled; if quotes are text in "
                            "this file, set loader.quoting=false");
-    else if (!table_row_is_blank(&self->row, 0) && !repeats_header(self) && !(*fault = find_fault(self)))
+    else if (!table_row_is_blank(&self->row, 0) && !take_header(self) && !(*fault = find_fault(self)))
         *record = make_record(self);
     return self->row.used_bytes;
 }

@@ -8,6 +8,7 @@ typedef struct {
     csv_dialect dialect;
     text_list names;    /* of the columns; empty for one that has none */
     size_t above_bytes; /* what is still to be passed over, up to the header's end */
+    bool is_below_other_header;
     csv_row row;
 } table;
 

@@ -42,6 +42,11 @@ static header_fit judge_header(const csv_row *row, const field_rules *rules, err
     return fit;
 }
 
+bool table_row_names_a_record(const csv_row *row, const field_rules *rules) {
+    error why_not;
+    return judge_header(row, rules, &why_not) == FITS_BY_NAME;
+}
+
 static size_t count_filled(const csv_row *row) {
     size_t filled = 0;
     for (size_t i = 0, size; i < row->ends.count; i++)

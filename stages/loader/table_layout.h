@@ -26,5 +26,7 @@ bool table_layout_is_plain_to_see(const table_source *source);
 
 /* A header's cell, trimmed and printable, for the caller to free. */
 char *table_cell_name(const csv_row *row, size_t index);
+/* Whether the row, as a header, would give records by their fields' names and not by a guess. */
+bool table_row_names_a_record(const csv_row *row, const field_rules *rules);
 /* Whether the cells from `from` on hold only spaces. */
 bool table_row_is_blank(const csv_row *row, size_t from);

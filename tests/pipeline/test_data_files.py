@@ -70,6 +70,11 @@ SAVED = {
     "blank-rows.csv": table().replace("yes\n", "yes\n\n  \n,\n"),
     "pandas.csv": table([{"": index, **each} for index, each in enumerate(RECORDS)], ("", "text", "label")),
     "joined.csv": table(RECORDS[:2]) + "\ufeff" + table(RECORDS[2:]),
+    "reordered.csv": table(RECORDS[:1])
+    + table([{"label": each["label"], "text": each["text"]} for each in RECORDS[1:2]], ("label", "text"))
+    + table(RECORDS[2:3], ("Text", "LABEL"))
+    + table([{"": 0, **RECORDS[3]}], ("", "text", "label")),
+    "spare-columns.csv": table([each | {"": " "} for each in RECORDS], ("text", "label", "", "")),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}, indent=1),
     "columns.json": json.dumps({key: dict(enumerate(each[key] for each in RECORDS)) for key in RECORDS[0]}),
     "lists.json": json.dumps({key: [each[key] for each in RECORDS] for key in RECORDS[0]}) + "\n",
@@ -125,6 +130,14 @@ def answers(run):
     return [text.strip() for text in learned]
 
 
+def test_no_answer_is_learned_cut_or_under_another_header(tmp_path):
+    content = "question,answer,\na,1,\nb,red, white\ncompletion,prompt\n2,c\nAnswer,Question\n3,d\nanswer,answer\n"
+    run = classifying(tmp_path, "a.csv", content, run__task=None, loader__seq_len=200, loader__on_bad_record="skip")
+    assert answers(run) == ["1", "3", "answer"]
+    ignoring = ["loader.on_bad_record=stop", "loader.ignore_fields=column_3"]
+    refused("data", run.manifest, *ignoring, naming=["a.csv:4", "a second header"])
+
+
 def test_a_huge_integer_leaves_every_value_as_written(tmp_path):
     lines = [f'{{"id": {2**64}, "question": "NaN {2**64}", "answer": {each}}}' for each in (4, 2**63, -(10**30), 0.5)]
     run = classifying(tmp_path, "a.jsonl", "\n".join(lines), run__task=None, loader__seq_len=200)
@@ -168,6 +181,8 @@ AMBIGUOUS = {
     "two-texts.csv": ("premise;hypothesis;label\na;b;1\n", "only: premise, hypothesis, label", "loader.text_field"),
     "twice.csv": ("text,label,Text\na,1,b\n", "columns 1 and 3 are both named"),
     "comma.csv": ('text,label\n"a\nb",0\nwell, no,1\n', ":4: the row has 3 cells and the header 2", "quotes"),
+    "spill.csv": ("label,text,\n0,a,\n1,red, white\n", ":3: cell 3 is filled", "quotes", "`column_3`"),
+    "spilt-number.csv": ("label,text,Unnamed: 2\n0,a,\n1,about 1,000\n", ":3: cell 3 is filled"),
     "short.csv": ("text,label\na,0\nb\n", ":3: the row has 1 of the header's 2 cells"),
     "unclosed.csv": ('text,label\na,0\n"b,1\nc,0\n"d",1\n', ":3: a quoted cell is not closed"),
     "latin.csv": (b"text,label\na,0\ncaf\xe9,1\n", ":3: the byte 0xe9 is not valid UTF-8"),
