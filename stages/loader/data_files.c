@@ -4,6 +4,7 @@
 
 #include "base/hash.h"
 #include "base/pulse.h"
+#include "file_copies.h"
 #include "stamps.h"
 
 typedef struct {
@@ -28,6 +29,7 @@ typedef struct {
     int64_t bytes;
     file_mark mark;
     size_t order;
+    bool is_of_other_split; /* its held-out key found none of its own */
 } file_use;
 
 typedef VECTOR(file_use) use_list;
@@ -83,18 +85,28 @@ static bool is_training_source(const finder *self, const char *typed) {
     return false;
 }
 
-static bool choose_files(finder *self, data_split key, const json_t *outright, path_matches *source, error *err) {
-    const file_choice choice = {
-        key,      takes_images(self), key != SPLIT_TRAIN && is_training_source(self, source->typed),
-        outright, self->ignored,      &self->named_held_out.paths};
-    if (!choose_data_files(&choice, source, err))
-        return false;
+/* For each path, whether it is a training file that loader.valid or loader.test reads. The caller frees it. */
+static bool *find_held_out(const finder *self, data_split key, const path_matches *source) {
     bool *is_held_out = NEW_ARRAY(bool, source->paths.count);
     int64_t bytes;
     for (size_t i = 0; key == SPLIT_TRAIN && json_object_size(self->held_out) && i < source->paths.count; i++)
         is_held_out[i] =
             json_object_get(self->held_out, mark_text(mark_of(source->paths.items[i], &bytes)).text) != NULL;
-    const bool ok = choose_split_files(&choice, source, is_held_out, err) && paths_fetch(source, err);
+    return is_held_out;
+}
+
+static bool choose_files(finder *self, data_split key, const json_t *outright, path_matches *source,
+                         bool *takes_other_split, error *err) {
+    const file_choice choice = {
+        key,      takes_images(self), key != SPLIT_TRAIN && is_training_source(self, source->typed),
+        outright, self->ignored,      &self->named_held_out.paths};
+    if (!choose_data_files(&choice, source, err))
+        return false;
+    bool *is_held_out = find_held_out(self, key, source);
+    bool ok = choose_split_files(&choice, source, is_held_out, takes_other_split, err) && paths_fetch(source, err);
+    free(is_held_out);
+    is_held_out = find_held_out(self, key, source); /* of the paths that are left */
+    ok = ok && drop_named_copies(&choice, source, is_held_out, self->how->cache_folder, err);
     free(is_held_out);
     return ok;
 }
@@ -122,9 +134,11 @@ static bool find_files_of(finder *self, data_split key, use_list *uses, error *e
     const bool holds_out = key != SPLIT_TRAIN && !data_files_repeat_training(settings, key);
     EACH (part, &self->parts[key])
         EACH (source, &part->sources) {
-            ok = ok && choose_files(self, key, outright, source, err);
+            bool takes_other_split = false;
+            ok = ok && choose_files(self, key, outright, source, &takes_other_split, err);
             for (size_t i = 0; ok && (holds_out || key == SPLIT_TRAIN) && i < source->paths.count; i++) {
-                file_use use = {key, part, source, .index = i, .order = uses->count};
+                file_use use = {
+                    key, part, source, .index = i, .order = uses->count, .is_of_other_split = takes_other_split};
                 use.mark = mark_of(path_of(&use), &use.bytes);
                 if (holds_out)
                     json_object_set_new_nocheck(self->held_out, mark_text(use.mark).text, json_true());
@@ -174,6 +188,8 @@ static bool settle_repeat(const finder *self, const file_use *use, const file_us
         return drop_held_out(self, use, first, err);
     if (!use->part)
         return true;
+    if (use->key != first->key && (use->is_of_other_split || first->is_of_other_split))
+        return refuse_shared_split(first->is_of_other_split ? first->key : use->key, path_of(use), err);
     if (use->part != first->part)
         return !cuts_split || have_same_sources(use->part, first->part) ||
                fail_key(err, "split", "would hold out records of %s that another task or source trains on, as %s",

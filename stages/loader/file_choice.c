@@ -4,6 +4,7 @@
 
 #include "file_names.h"
 #include "reader.h"
+#include "settings.h"
 
 bool source_is_outright(const path_matches *source) {
     return source->form == PATTERN_FILE ||
@@ -33,33 +34,22 @@ static const char *below_root(const path_matches *source, size_t index) {
 
 static const char notes_cause[] = "it describes the data";
 
-typedef struct {
-    bool has_records;
-    json_t *names; /* of all files but images */
-} neighbours;
-
 /* NULL for data. What lies among images is sorted by its content later. */
-static const char *why_no_data(const file_choice *choice, const neighbours *beside, const char *path) {
+static const char *why_no_data(const file_choice *choice, bool has_records, const char *path) {
     if (choice->takes_images && name_is_of_image(path))
         return NULL;
     if (name_is_of_notes(path))
         return notes_cause;
     if (name_is_of_backup(path))
         return "its name is that of a backup";
-    if (json_object_get(beside->names, name_of_original(path).text))
-        return "its name is that of a copy of the file beside it";
-    return beside->has_records && name_is_of_tooling(path) ? "it is a script, a log or the like, among records" : NULL;
+    return has_records && name_is_of_tooling(path) ? "it is a script, a log or the like, among records" : NULL;
 }
 
-static neighbours survey_neighbours(const path_matches *source) {
-    neighbours beside = {.names = json_object()};
-    for (size_t i = 0; i < source->paths.count; i++) {
-        const char *path = below_root(source, i);
-        beside.has_records |= file_kind_of_name(path) != FILE_TEXT && !name_is_of_notes(path);
-        if (!name_is_of_image(path))
-            json_object_set_new_nocheck(beside.names, path, json_true());
-    }
-    return beside;
+static bool holds_records(const path_matches *source) {
+    for (size_t i = 0; i < source->paths.count; i++)
+        if (file_kind_of_name(below_root(source, i)) != FILE_TEXT && !name_is_of_notes(below_root(source, i)))
+            return true;
+    return false;
 }
 
 bool choose_data_files(const file_choice *choice, path_matches *source, error *err) {
@@ -70,11 +60,11 @@ bool choose_data_files(const file_choice *choice, path_matches *source, error *e
     EACH (path, &source->paths)
         if (name_is_of_unfinished_download(*path))
             return fail(err, ERR_INPUT, "%s is a download that has not finished; complete it, or remove it", *path);
-    const neighbours beside = survey_neighbours(source);
+    const bool has_records = holds_records(source);
     const char **causes = NEW_ARRAY(const char *, source->paths.count);
     bool has_data = false;
     for (size_t i = 0; i < source->paths.count; i++)
-        has_data |= !(causes[i] = why_no_data(choice, &beside, below_root(source, i)));
+        has_data |= !(causes[i] = why_no_data(choice, has_records, below_root(source, i)));
     /* A glob that matches nothing else, such as one for every README, asks for just these. */
     const bool asks_for_them = source->form == PATTERN_GLOB && !text_ends(source->pattern, "*");
     const bool ok = has_data || asks_for_them ||
@@ -88,7 +78,6 @@ bool choose_data_files(const file_choice *choice, path_matches *source, error *e
                           causes[i]);
     source_compact(source);
     free(causes);
-    json_decref(beside.names);
     return ok;
 }
 
@@ -186,16 +175,28 @@ static split_survey survey_splits(const file_choice *choice, const path_matches 
     return seen;
 }
 
-bool choose_split_files(const file_choice *choice, path_matches *source, const bool *is_held_out, error *err) {
+bool refuse_shared_split(data_split key, const char *path, error *err) {
+    const data_split other = key == SPLIT_VALID ? SPLIT_TEST : SPLIT_VALID;
+    return fail_key(err, split_keys[key],
+                    "finds no %s split, and would read the %s split in %s, which loader.%s reads too; best/ would then "
+                    "be chosen on the test set. Leave one of the two keys out, or give each its own files",
+                    split_names[key], split_names[other], path, split_keys[other]);
+}
+
+bool choose_split_files(const file_choice *choice, path_matches *source, const bool *is_held_out,
+                        bool *takes_other_split, error *err) {
+    *takes_other_split = false;
     if (source_is_outright(source))
         return true;
     const split_survey seen = survey_splits(choice, source);
     bool ok = true;
-    if (choice->key == SPLIT_TRAIN)
+    const int wanted = held_out_choice(choice->key, seen.has);
+    if (choice->key == SPLIT_TRAIN) {
         ok = choose_training_files(choice, source, &seen, is_held_out, err);
-    else if (held_out_choice(choice->key, seen.has) != NAMES_NO_SPLIT)
-        keep_split(choice, source, &seen, held_out_choice(choice->key, seen.has),
-                   !seen.has[SPLIT_TRAIN] && !choice->is_also_training);
+    } else if (wanted != NAMES_NO_SPLIT) {
+        keep_split(choice, source, &seen, wanted, !seen.has[SPLIT_TRAIN] && !choice->is_also_training);
+        *takes_other_split = wanted != (int)choice->key;
+    }
     free(seen.splits);
     json_decref(seen.training_kinds);
     return ok;

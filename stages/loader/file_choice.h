@@ -26,8 +26,10 @@ bool source_is_outright(const path_matches *source);
 
 /* Each of these takes files out of the source's paths, and notes them in `ignored`. */
 bool choose_data_files(const file_choice *choice, path_matches *source, error *err);
-/* `is_held_out` says, for each path, that loader.valid or loader.test reads it, so that its name need not tell. */
-bool choose_split_files(const file_choice *choice, path_matches *source, const bool *is_held_out, error *err);
+/* `is_held_out` says, for each path, that loader.valid or loader.test reads it, so that its name need not tell.
+ * `takes_other_split` is set if a held-out key lacks its own split and reads the other. */
+bool choose_split_files(const file_choice *choice, path_matches *source, const bool *is_held_out,
+                        bool *takes_other_split, error *err);
 
 /* Frees the `index`th path and sets it to NULL. source_compact then closes the gaps. */
 void source_ignore(path_matches *source, size_t index, json_t *ignored, const char *cause);
@@ -36,3 +38,5 @@ void source_compact(path_matches *source);
 /* The split that a held-out key reads where `has` says which splits are named: its own, or else the other held-out one.
  * NAMES_NO_SPLIT if neither is. */
 int held_out_choice(data_split key, const bool has[SPLIT_COUNT]);
+/* The error for a `key` that took the other held-out split, in `path`, which the other key reads too. */
+bool refuse_shared_split(data_split key, const char *path, error *err);

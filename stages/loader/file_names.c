@@ -7,10 +7,16 @@
 #include "stream.h"
 
 static const char *const split_words[SPLIT_COUNT] = {
-    "train|training|trainset",
-    "validation|valid|val|dev|validationset|validset|valset|devset",
-    "test|testing|eval|evaluation|testset|evalset|devtest|holdout|heldout",
+    "train|training",
+    "validation|validations|validate|validating|valid|val|dev",
+    "test|tests|testing|eval|evals|evaluate|evaluation|evaluations|devtest|holdout|heldout",
 };
+
+/* What people join to a split's word without a mark, as in testdata and xtest. Any other letters make another word,
+ * such as testament or contest. */
+static const char joined_before[] = "data|dataset|my|new|final|full|mini|small|x|y";
+static const char joined_after[] = "data|dataset|set|sets|split|file|files|examples|samples|cases|records|rows|text|"
+                                   "texts|questions|prompts|pairs|corpus|images|labels";
 
 /* Whether the text is one of "a|b", in any letter case. */
 static bool is_among(const char *text, size_t size, const char *words) {
@@ -42,10 +48,19 @@ static bool has_folder(const char *path, const char *names) {
 }
 
 static int split_of_word(const char *word, size_t size) {
-    int split = 0;
-    while (split < SPLIT_COUNT && !is_among(word, size, split_words[split]))
-        split++;
-    return split;
+    enum { LONGEST_JOINED = 9, LONGEST_WORD = 32 };
+    for (size_t start = 0; size <= LONGEST_WORD && start < MIN(size, LONGEST_JOINED); start++) {
+        if (start && !is_among(word, start, joined_before))
+            continue;
+        for (size_t end = size; end > start; end--) {
+            if (end < size && !is_among(word + end, size - end, joined_after))
+                continue;
+            for (int split = 0; split < SPLIT_COUNT; split++)
+                if (is_among(word + start, end - start, split_words[split]))
+                    return split;
+        }
+    }
+    return NAMES_NO_SPLIT;
 }
 
 static bool is_letter(char c) {
@@ -65,15 +80,18 @@ static int combined(int outer, int inner) {
     return inner == NAMES_NO_SPLIT || (inner == SPLIT_TRAIN && outer != NAMES_NO_SPLIT) ? outer : inner;
 }
 
+/* MNIST's t10k, and held-out or hold-out with any mark between the words. */
+static bool starts_with_test_phrase(const char *text) {
+    return strncasecmp(text, "t10k", 4) == 0 || fnmatch("h[eo]ld[-_. ]out*", text, FNM_CASEFOLD) == 0;
+}
+
 /* A folder such as train_test_split holds both kinds, and so says nothing of one file. */
 static int split_of_part(const char *part, const char *end) {
     int split = NAMES_NO_SPLIT;
     bool has_train = false;
     for (size_t size; part < end; part += MAX(size, 1)) {
         size = word_bytes(part, end);
-        const bool is_two_words = strncasecmp(part, "t10k", 4) == 0 || strncasecmp(part, "held-out", 8) == 0 ||
-                                  strncasecmp(part, "held_out", 8) == 0;
-        const int named = is_two_words ? SPLIT_TEST : split_of_word(part, size);
+        const int named = starts_with_test_phrase(part) ? SPLIT_TEST : split_of_word(part, size);
         has_train |= named == SPLIT_TRAIN;
         split = combined(split, named);
     }

@@ -27,7 +27,7 @@ bool name_is_of_notes(const char *path);
 bool name_is_of_tooling(const char *path);
 bool name_is_of_unfinished_download(const char *path);
 bool name_is_of_backup(const char *path);
-/* The path of which this would be a copy, as `a copy.csv`, `a_old.csv` and `a.csv.gz` are of `a.csv`; or empty. */
+/* The path of which this may be a copy, as `a copy.csv`, `a_old.csv` and `a.csv.gz` are of `a.csv`; or empty. */
 file_path name_of_original(const char *path);
 
 /* The last ending with its dot, before any for compression; or empty. */

@@ -1,6 +1,7 @@
 #include "image_ingest.h"
 
 #include "base/hash.h"
+#include "base/stamp.h"
 #include "file_choice.h"
 #include "file_names.h"
 #include "image_sources.h"
@@ -101,10 +102,23 @@ static bool is_chosen(const image_survey *survey, const surveyed_image *image, i
     return chosen == NAMES_NO_SPLIT || split == chosen || (chosen == SPLIT_TRAIN && split == NAMES_NO_SPLIT);
 }
 
+static bool is_read_by(const part_list *parts, const char *path) {
+    const uint64_t identity = stamp_identity(path);
+    EACH (part, parts)
+        EACH (source, &part->sources)
+            EACH (other, &source->paths)
+                if (stamp_identity(*other) == identity)
+                    return true;
+    return false;
+}
+
 static bool add_tar(gathering *self, size_t file, error *err) {
     image_survey survey = {0};
     bool ok = survey_tar(&self->settings->survey, self->out->paths.items[file], &survey, err);
     const int chosen = choose_members(&survey, self->settings->key);
+    if (ok && chosen != NAMES_NO_SPLIT && chosen != (int)self->settings->key &&
+        is_read_by(&self->settings->parts[chosen], self->out->paths.items[file]))
+        ok = refuse_shared_split(self->settings->key, self->out->paths.items[file], err);
     for (size_t i = 0; ok && i < survey.images.count; i++) {
         const surveyed_image *image = &survey.images.items[i];
         if (!is_chosen(&survey, image, chosen)) {

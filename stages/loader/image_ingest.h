@@ -6,6 +6,7 @@
 #include "idx.h"
 #include "image_survey.h"
 #include "ingested.h"
+#include "parts.h"
 #include "paths.h"
 #include "wire/batch.h"
 #include "wire/stage.h"
@@ -21,7 +22,8 @@ typedef struct {
     survey_settings survey;
     const class_list *classes; /* unless it is empty, an image of another class is bad */
     data_split key;
-    json_t *ignored; /* takes {place: cause} of what is passed over */
+    const part_list *parts; /* by split */
+    json_t *ignored;        /* takes {place: cause} of what is passed over */
     bool skips_bad_records;
 } image_ingest_settings;
 

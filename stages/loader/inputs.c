@@ -120,6 +120,7 @@ static bool read_images(loader *self, data_split key, data_part *part, error *er
                                        {cache_folder.text, (int)self->settings.workers},
                                        &self->classes,
                                        .key = key,
+                                       .parts = self->parts,
                                        .ignored = self->ignored.notable,
                                        .skips_bad_records = self->settings.on_bad_record == BAD_RECORD_SKIP};
     json_t *held_out = json_object();

@@ -19,7 +19,8 @@ typedef struct {
     error no_chat;
     part_list parts[SPLIT_COUNT]; /* by the option that names them */
     ignored_files ignored;
-    class_list classes;     /* empty unless it classifies */
+    int64_t also_in_training[SPLIT_COUNT]; /* records of each held-out key; only `check` counts them */
+    class_list classes;                    /* empty unless it classifies */
     text_list tasks, files; /* by a batch's indices; either may be empty, and then batches have no such array */
     split_rows splits[SPLIT_COUNT];
     row_shape shape; /* over all splits */
@@ -92,6 +93,8 @@ void loader_number_labels(const loader *self, data_part *part);
 void loader_warn(loader *self);
 /* Refuses a run that could not learn the token with which its chats end a turn. */
 bool loader_check_turn_end(const loader *self, error *err);
+/* Fills in `also_in_training`. */
+bool loader_count_overlap(loader *self, error *err);
 /* New figures for `gradpipe check`. */
 json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch);
 

@@ -218,21 +218,14 @@ static bool position_source(const json_t *start, error *err) {
     return (self.stage->restarted && !json_get_flag(start, "branch")) || source_resume(self.source, start, err);
 }
 
-/* Jansson reports a lack of memory as invalid JSON, and that verdict on a record would be cached. */
-static void *allocate_for_json(size_t bytes) {
-    void *memory = malloc(bytes);
-    if (!memory)
-        die("out of memory: wanted %zu bytes for JSON", bytes);
-    return memory;
-}
-
 static bool load_and_serve(stage *owner, error *err) {
     self.stage = owner;
-    json_set_alloc_funcs(allocate_for_json, free);
     hub_join(owner);
     origin_join(owner);
     const json_t *model = stage_fact(owner, "model");
     if (!read_model(model, err) || !loader_read_data(&self, err) || !check_positions(model, err))
+        return false;
+    if (stage_command_is(owner, "check") && !loader_count_overlap(&self, err))
         return false;
     const json_t *start = own_start(owner);
     int64_t steps = 0;

@@ -2,6 +2,7 @@
  */
 #include "data_files.h"
 #include "loader.h"
+#include "overlap.h"
 #include "wire/events.h"
 
 /* Over all splits. */
@@ -70,6 +71,17 @@ static void list_ignored_files(const loader *self, json_t *report) {
     json_decref(named);
 }
 
+bool loader_count_overlap(loader *self, error *err) {
+    for (data_split key = SPLIT_VALID; key < SPLIT_COUNT; key++)
+        EACH (part, &self->parts[key]) {
+            int64_t count;
+            if (!overlap_count(&part->input.corpus, &self->parts[SPLIT_TRAIN], &count, err))
+                return false;
+            self->also_in_training[key] += count;
+        }
+    return true;
+}
+
 json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch) {
     const split_rows *splits = self->splits;
     json_t *report = loader_is_endless(self)
@@ -79,6 +91,10 @@ json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch) {
                                               "longest_row", self->shape.longest_row, "valid_rows",
                                               splits[SPLIT_VALID].count, "test_rows", splits[SPLIT_TEST].count));
     json_object_update_new(report, count_records(self));
+    for (data_split key = SPLIT_VALID; key < SPLIT_COUNT; key++)
+        if (self->also_in_training[key])
+            json_object_set_new(report, path_format("%s_records_in_data", split_keys[key]).text,
+                                json_integer(self->also_in_training[key]));
     list_ignored_files(self, report);
     list_ignored_fields(self, report);
     if (self->classes.names.count)

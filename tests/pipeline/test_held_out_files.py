@@ -42,10 +42,12 @@ def texts(run, *overrides):
 LAYOUTS = {  # the files to train on, and the others
     "plain": (["train.jsonl"], ["valid.jsonl", "test.jsonl", "README.md", "dataset_info.json", "labels.txt"]),
     "words": (["My Train2.jsonl"], ["sst2-dev.jsonl", "testData.jsonl", "a.eval.jsonl", "held-out.jsonl"]),
+    "joined": (["traindata.jsonl"], ["testdata.jsonl", "VALDATA.jsonl", "xtest.jsonl", "devsets.jsonl"]),
+    "forms": (["testament.jsonl", "values.jsonl"], ["validate.jsonl", "evals.jsonl", "tests.jsonl", "hold out.jsonl"]),
     "folders": (["train/1.jsonl", "train/2.jsonl"], ["val/1.jsonl", "train/test.jsonl", "test/train.jsonl"]),
     "shards": (["train-00000-of-00001.jsonl"], ["test-00000-of-00001.jsonl", "other-00000-of-00001.jsonl"]),
     "unnamed": (["contest.jsonl", "devices.jsonl"], ["test.jsonl", "prepare.py", "LICENSE"]),
-    "backups": (["a.jsonl", "b_old.jsonl"], ["a.jsonl~", "a.jsonl.bak", "a copy.jsonl", "backup/a.jsonl", ".a.jsonl"]),
+    "backups": (["a.jsonl", "b_old.jsonl"], ["a.jsonl~", "a.jsonl.bak", "backup/a.jsonl", ".a.jsonl"]),
     "unsplit": (["more.jsonl", "train.jsonl"], []),
 }
 
@@ -80,6 +82,24 @@ def test_a_held_out_file_is_known_under_any_name():
     assert texts(run) == ["ds/a.jsonl"]
 
 
+def test_a_file_is_a_copy_by_its_content():
+    folder("ds", "a.jsonl", "b.jsonl", "c.jsonl", "c_old.jsonl", "test.jsonl", "test_old.jsonl")
+    shutil.copy("ds/a.jsonl", "ds/a copy.jsonl")
+    write_files(Path("ds"), {f"{name}.jsonl.gz": gzip.compress(record(f"ds/{name}.jsonl")) for name in "ab"})
+    run = reading("ds, ds/c_old.jsonl", loader__valid="ds/b.jsonl.gz")
+    assert texts(run) == ["ds/a.jsonl", "ds/c.jsonl", "ds/c_old.jsonl"]
+    write_files(Path("ds"), {"a.jsonl.gz": gzip.compress(record("ds/a.jsonl") + record("more"))})
+    refused("check", run.manifest, naming=["ds/a.jsonl.gz", "contents differ", "one by one"])
+
+
+def test_check_counts_held_out_records_that_are_trained_on():
+    long = "x" * 5000
+    files = {"train": ["a", "a", "b", "c", long + "1"], "valid": ["a", "b", "b", "d", long + "2"], "test": [long + "1"]}
+    write_files(Path("ds"), {f"{name}.jsonl": b"".join(map(record, each)) for name, each in files.items()})
+    report = reading("ds", loader__valid="ds", loader__test="ds").check()
+    assert (report["valid_records_in_data"], report["test_records_in_data"]) == (3, 1)
+
+
 def test_a_split_is_cut_from_each_file_once():
     write_files(Path("ds"), {"a.jsonl": b"".join(record(str(number)) for number in range(20))})
     shutil.copy("ds/a.jsonl", "ds/b.jsonl")
@@ -94,6 +114,9 @@ def test_a_split_is_cut_from_each_file_once():
         (["train.jsonl", "test.jsonl", "all.jsonl"], [], ["ds/all.jsonl", "tells neither"]),
         (["test.jsonl", "data_all.jsonl"], [], ["ds/data_all.jsonl", "tells neither"]),
         (["test.jsonl"], [], ["ds/test.jsonl", "held out"]),
+        (["a.jsonl", "a_old.jsonl"], [], ["ds/a_old.jsonl", "contents differ"]),
+        (["train.jsonl", "test.jsonl"], ["loader.valid=ds", "loader.test=ds"], ["loader.valid", "no valid split"]),
+        (["train.jsonl", "dev.jsonl"], ["loader.valid=ds/dev.jsonl", "loader.test=ds"], ["no test split"]),
         (["README.md"], [], ["ds/README.md", "no data file"]),
         (["a.jsonl", "b.jsonl.part"], [], ["ds/b.jsonl.part", "not finished"]),
         (["a.jsonl"], ["loader.valid=ds"], ["nothing is left"]),
@@ -141,6 +164,7 @@ def test_images_in_folders_of_splits(tmp_path, as_tar):
     run = ImageRun(tmp_path, data, valid=data)
     assert labelled(run) == [(0, "cat"), (1, "test tube"), (2, "train")]
     assert run.check()["valid_rows"] == 2
+    run.refused("no test split", test=data)
 
 
 def test_shards_are_told_by_name_and_held_out_images_by_their_bytes(tmp_path):
