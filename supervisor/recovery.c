@@ -4,6 +4,9 @@
 
 #include "hosts.h"
 
+#include "base/suspect.h"
+#include "formats/run_folder.h"
+
 /* A checkpoint that is whole in shared memory is worth the wait. */
 static const double ROLLBACK_SECONDS = 600;
 
@@ -50,8 +53,11 @@ static error describe_end(const process *ended) {
         error_set(&cause, ERR_SYSTEM, "%s %s", ended->name, ended->frozen_note);
     else if (code == EXIT_PROTOCOL_BROKEN && last_words)
         error_set(&cause, ERR_SYSTEM, "%s%s", ended->name, last_words);
+    else if (code == EXIT_RESULTS_SUSPECT && last_words)
+        error_set(&cause, ERR_INPUT, "%s%s", ended->name, last_words);
     else
-        error_set(&cause, code == ERR_INPUT ? ERR_INPUT : ERR_SYSTEM, "%s %s", ended->name, end);
+        error_set(&cause, code == ERR_INPUT || code == EXIT_RESULTS_SUSPECT ? ERR_INPUT : ERR_SYSTEM, "%s %s",
+                  ended->name, end);
     free(end);
     return cause;
 }
@@ -83,10 +89,19 @@ static void restart(supervisor *self, process *ended, const error *cause, double
         recovery_roll_back(self, delay_seconds);
 }
 
+/* Or a script that runs the command again would finish the run, on top of those results. */
+static void mark_as_suspect(const supervisor *self, const process *ended) {
+    error cause = describe_end(ended), err;
+    if (!file_replace(path_join(self->line->folder.text, RUN_SUSPECT).text, cause.text, strlen(cause.text), true, &err))
+        error_print("gradpipe", &err);
+}
+
 void recovery_on_exit(supervisor *self, process *ended) {
     hearing_listen(self, ended); /* its last words may name the cause */
     lifeline_close(&ended->line);
     self->status_stale = true;
+    if (self->is_run && WIFEXITED(ended->exit_status) && WEXITSTATUS(ended->exit_status) == EXIT_RESULTS_SUSPECT)
+        mark_as_suspect(self, ended);
     if (self->failed || ended->dismissed || (ended->may_exit && ended->exit_status == 0) ||
         (self->stopping && !self->going))
         return;

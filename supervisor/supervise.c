@@ -213,6 +213,14 @@ static int catch_signals(void) {
     return signalfd(-1, &caught, SFD_NONBLOCK | SFD_CLOEXEC);
 }
 
+static bool check_not_suspect(const char *run_folder, error *err) {
+    const file_path path = path_join(run_folder, RUN_SUSPECT);
+    return !path_exists(path.text) || fail(err, ERR_INPUT,
+                                           "this run's steps may be wrong, as %s says. To start afresh, set another "
+                                           "run.dir; to go on from them all the same, delete that file",
+                                           path.text);
+}
+
 static bool claim_folder(const char *folder, const char *logs, error *err) {
     if (folder_make(folder, err) && run_folder_lock(folder, err) && run_keep_users_files(folder, err) &&
         folder_make(logs, err))
@@ -243,7 +251,7 @@ bool supervise(pipeline *line, const char *command, const json_t *arguments, out
                         .listener = -1,
                         .notice_time = 2};
     if (!wiring_match(&self.wires, line, err) || !hosts_prepare(&self, err) ||
-        (self.is_run && !claim_folder(folder, self.logs.text, err)))
+        (self.is_run && !(check_not_suspect(line->folder.text, err) && claim_folder(folder, self.logs.text, err))))
         return false;
     self.previous_status = self.has_folder ? status_read(folder) : NULL;
     if (self.is_run)

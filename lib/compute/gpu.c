@@ -11,7 +11,8 @@ bool gpu_find(const gpu_backend **backend, int *gpus, error *err) {
     /* Asked first, since the plug-in's libraries are large and most machines without a driver lack them too. */
     if (!getenv(PLUGIN_FOLDER_VARIABLE) && !dlopen("libcuda.so.1", RTLD_LAZY))
         return fail(err, ERR_INPUT, "no NVIDIA driver was found: libcuda.so.1 is missing");
-    return plugin_load("cuda", (const void **)backend, err) && (*backend)->count(gpus, err);
+    return plugin_check_features(err) && plugin_load("cuda", (const void **)backend, err) &&
+           (*backend)->count(gpus, err);
 }
 
 /* Each query head, key head and value head has a sum in floats, and 8 more words hold its facts and turns. */
@@ -46,7 +47,7 @@ int64_t gpu_attention_workspace_floats(const device *on, const attention_shape *
     /* The scores grow with the square of the length. Past 1 GiB, records go a few at a time or take another way. */
     const int64_t most_scores = 1 << 28, length = gpu_length_bucket(shape->longest_record);
     /* Two go into a float. Ragged records all count as the longest, so there is room for twice the tokens. */
-    const int64_t wanted = MAX(MAX(tokens, length) * layout->heads * length, 1 << 20);
+    const int64_t wanted = MAX(MAX(tokens, length) * layout->heads * length, 1 << 23);
     const int64_t scores = keeps_order ? MIN(wanted, most_scores) : 0;
     return MAX(own, gpu_cudnn_usual_floats(shape, gradient) + MAX(sums, scores));
 }

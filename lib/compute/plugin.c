@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include "base/file.h"
+#include "base/text.h"
 #include "compute/library_choice.h"
 
 bool plugin_load(const char *name, const void **table, error *err) {
@@ -19,7 +20,20 @@ bool plugin_load(const char *name, const void **table, error *err) {
     return *table || fail(err, ERR_INPUT, "the %s plug-in does not load: %s", name, dlerror());
 }
 
+#define FEATURES_VARIABLE "GRADPIPE_CUDA_OFF"
+
+bool plugin_check_features(error *err) {
+    text_list named = text_split(getenv(FEATURES_VARIABLE) ? getenv(FEATURES_VARIABLE) : "", ',');
+    bool ok = true;
+    EACH (name, &named)
+        ok = ok &&
+             (!**name || text_equal(*name, "graphs") || text_equal(*name, "cudnn") || text_equal(*name, "pinning") ||
+              fail(err, ERR_INPUT, FEATURES_VARIABLE " names `%s`, and takes graphs, cudnn and pinning", *name));
+    text_list_free(&named);
+    return ok;
+}
+
 bool plugin_feature_is_off(const char *feature) {
-    const char *list = getenv("GRADPIPE_CUDA_OFF");
+    const char *list = getenv(FEATURES_VARIABLE);
     return list && strstr(list, feature);
 }

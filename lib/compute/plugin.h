@@ -14,3 +14,5 @@ bool plugin_load(const char *name, const void **table, error *err);
 
 /* Whether GRADPIPE_CUDA_OFF, a list for narrowing down a fault, names `feature`. */
 bool plugin_feature_is_off(const char *feature);
+/* Whether it names nothing else. */
+bool plugin_check_features(error *err);

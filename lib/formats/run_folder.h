@@ -14,6 +14,7 @@
 #define RUN_PINS "pins.json"
 #define RUN_LOCAL "local.json"
 #define RUN_SWAPS "swaps.json"
+#define RUN_SUSPECT "suspect.txt"
 #define RUN_LEADER "leader.json"
 #define RUN_KEY "hosts.key"
 #define RUN_PEERS "peers.json"

@@ -28,9 +28,12 @@ static bool offer_smaller_passes(advice *self, plan_subject subject) {
         subject.rows = subject.rows * 3 / 4;
     if (offer(self, &subject, path_format("loader.micro_batch=%" PRId64, subject.rows).text, ""))
         return true;
+    if (self->where->resumes)
+        return false;
     while (subject.row_tokens >= 128 && !helps(self, &subject))
         subject.row_tokens /= 2;
-    offer(self, &subject, path_format("loader.micro_batch=1 loader.seq_len=%" PRId64, subject.row_tokens).text, "");
+    offer(self, &subject, path_format("loader.micro_batch=1 loader.seq_len=%" PRId64, subject.row_tokens).text,
+          " loader.too_long=skip");
     return false;
 }
 
@@ -38,7 +41,7 @@ static bool offer_smaller_passes(advice *self, plan_subject subject) {
 static bool offer_less_state(advice *self, plan_subject subject, const char *more_keys) {
     sharding *state = &subject.shape.sharding;
     file_path zero = {""};
-    while (state->replica.size > 1 && state->zero < 3) {
+    while (state->replica.size > 1 && state->zero < 3 && self->where->sharers == 1) {
         zero = path_format("trainer.zero=%d", ++state->zero);
         if (offer(self, &subject, zero.text, more_keys))
             return true;
@@ -116,13 +119,14 @@ bool advice_add(plan_subject subject, const placement *where, bool through_host,
         fewest = " loader.micro_batch=1";
     }
     offer_layouts(&found, subject, fewest);
-    offer_other_maths(&found, subject, fewest);
-    if (where->might_plan_for_gpu)
+    if (!where->resumes)
+        offer_other_maths(&found, subject, fewest);
+    if (where->might_plan_for_gpu && !where->resumes)
         offer_gpu(&found, subject, fewest);
     const error begun = *err;
     error_set(err, ERR_INPUT, "%s; %s%s", begun.text,
               found.text.count ? "it fits with "
-                               : "no micro_batch, seq_len, recompute, zero, offload, precision or tune makes it fit",
+                               : "no setting that this run can change makes it fit with rows this long",
               found.text.count ? found.text.items : "");
     free(found.text.items);
     return false;

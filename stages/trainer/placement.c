@@ -110,7 +110,9 @@ bool placement_open(stage *owner, placement_settings *settings, const layout_set
     const device_settings cpu = {settings->kernels == KERNELS_CUDA ? "auto" : json_get_text(owner->values, "kernels"),
                                  (int)threads, precision_on(false, settings->precision),
                                  .may_vary = !settings->deterministic};
-    *out = (placement){.sharers = 1, .limit_bytes = laid_out->limit_bytes};
+    *out = (placement){.sharers = 1,
+                       .limit_bytes = laid_out->limit_bytes,
+                       .resumes = json_object_get(stage_fact(owner, "start"), "identity") != NULL};
     if (!choose_device(owner, settings, cpu, out, err))
         return false;
     const device *on = out->device;

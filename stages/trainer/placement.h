@@ -22,6 +22,7 @@ typedef struct {
     int gpus, sharers;       /* on this host; and trainers on the fullest */
     error why_not_gpu;       /* under auto */
     int64_t limit_bytes;     /* of the device's memory, or 0 */
+    bool resumes;            /* so the keys that decide the maths must stay */
     bool might_plan_for_gpu; /* `check` has a limit, and took the CPU only because there is no GPU here */
 } placement;
 

@@ -47,11 +47,24 @@ void trainer_settle_layout(trainer *self) {
     self->config.recomputes = shape->recomputes;
 }
 
+/* The loader evens the passes out, so its choice is bound by pass_tokens if it is over half of that. */
+static void warn_of_shorter_passes(trainer *self) {
+    const int64_t earlier = earlier_choice(self, "gpu_pass_tokens"),
+                  taken = self->subject.rows * self->subject.row_tokens;
+    if (self->pass_tokens < earlier && 2 * taken > self->pass_tokens && self->layout.speaks)
+        event_warn(self->stage,
+                   "the GPU has less room than before, so micro_batch = auto goes by %" PRId64 " %s, not %" PRId64
+                   "; with shorter passes the run goes on the same up to rounding, but not bit for bit",
+                   self->pass_tokens, self->config.images ? "images" : "tokens", earlier);
+}
+
 bool trainer_check_fit(trainer *self, error *err) {
     const placement *where = &self->placement;
     const bool device_fits = fit_check_device(&self->subject, where, err);
-    if (device_fits && fit_check_host(&self->subject, where, self->reducer.route == ROUTE_HOST, err))
+    if (device_fits && fit_check_host(&self->subject, where, self->reducer.route == ROUTE_HOST, err)) {
+        warn_of_shorter_passes(self);
         return true;
+    }
     /* A plan may be for another machine, and only device_memory says what that has. */
     if (!stage_command_is(self->stage, "check") || (!device_fits && where->limit_bytes))
         return false;

@@ -66,11 +66,16 @@ def test_auto_picks_a_micro_batch_that_fits(tmp_path, host_runner):
 
 def test_a_resumed_run_keeps_its_micro_batch_on_a_larger_gpu(tmp_path, host_runner):
     run = Run(tmp_path, run__steps=1, loader__batch=9, loader__seq_len=64, loader__data="synthetic")
-    host_runner(bytes=(1024 + 16) * MIB + run.check("loader.micro_batch=9", "trainer.precision=fp32")["device_bytes"])
+    room = (1024 + 16) * MIB + run.check("loader.micro_batch=9", "trainer.precision=fp32")["device_bytes"]
+    host_runner(bytes=room)
     before = run.check("trainer.precision=fp32")["micro_batch"]
     run.run("trainer.precision=fp32")
     host_runner(bytes=80000 * MIB)
     assert run.check("run.steps=2")["micro_batch"] == before < 9
+    other = Run(tmp_path, "other", run__steps=1, loader__batch=9, loader__seq_len=64, loader__data="synthetic")
+    other.run("trainer.precision=fp32")
+    host_runner(bytes=room)
+    assert "not bit for bit" in gradpipe("check", other.manifest, "run.steps=2").stderr
 
 
 @pytest.mark.parametrize(("mebibytes", "remedy"), [(4000, "loader.micro_batch="), (1700, "trainer.tune=lora")])
@@ -140,6 +145,16 @@ def test_a_plan_without_a_gpu_says_so_and_finds_what_fits_one(tmp_path, host_run
     for advice in line.partition("it fits with ")[2].split(", or "):
         plan = run.check(*advice.split())
         assert plan["fits"] and (plan["device"] == "cuda") == ("run.device=cuda" in advice)
+
+
+def test_a_resumed_run_is_offered_only_what_it_may_change(tmp_path):
+    run = Run(tmp_path, run__steps=1, run__device="cuda", trainer__replicas=1, loader__micro_batch=4).run()
+    needed = (8 << 30) - run.check("run.steps=2", "trainer.device_memory=8G")["spare_bytes"]
+    tight = ["run.steps=2", f"trainer.device_memory={needed - 50000}"]
+    for advice in (
+        refused("check", run.manifest, *tight, naming=["it fits with"]).split("it fits with ")[1].split(", or ")
+    ):
+        assert run.check(*tight, *advice.split())["fits"]
 
 
 def test_heads_that_are_too_wide_are_refused(tmp_path):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import TINY_LLAMA, Run, gradpipe, write_json, write_records
+from harness import TINY_LLAMA, Run, gradpipe, refused, write_json, write_records
 
 # Attention is most of its work.
 MODEL = {**TINY_LLAMA, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 16}
@@ -127,6 +127,15 @@ def test_a_ragged_plan_that_goes_wrong_later_ends_the_run(tmp_path, host_runner)
     run = run_on(tmp_path, RAGGED).run("run.steps=20", code=2)
     assert "earlier steps may be wrong too" in run.output.stderr and "GRADPIPE_CUDA_OFF=cudnn" in run.output.stderr
     assert not run.records("restart") and not (run.folder / "final").exists()
+    host_runner(cudnn="mended")
+    refused("run", run.manifest, "run.steps=20", naming=["may be wrong", "suspect.txt"])
+    (run.folder / "suspect.txt").unlink()
+    assert run.run("run.steps=20").weights_hash()
+
+
+def test_a_misspelt_feature_is_not_taken_for_off(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADPIPE_CUDA_OFF", "cudnn,graph")
+    refused("run", run_on(tmp_path, EQUAL).manifest, naming=["GRADPIPE_CUDA_OFF", "`graph`", "graphs, cudnn"])
 
 
 @pytest.mark.parametrize(("broken", "cause"), [("cublas", "cuBLASLt has no algorithm"), ("cudnn", "cuDNN declines")])

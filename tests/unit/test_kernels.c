@@ -174,7 +174,7 @@ static void try_many_short_records(trial *t) {
     int32_t offsets[65] = {0};
     for (uint64_t record = 0; record < t->seed; record++)
         offsets[record + 1] = offsets[record] + (t->seed % 2 ? 1 + (int32_t)(record % 5) : 4);
-    trial_attend(t, (attention_layout){4, 2, 8, .scale = 0.3F}, offsets, (int64_t)t->seed, 1);
+    trial_attend(t, (attention_layout){24, 2, 8, .scale = 0.3F}, offsets, (int64_t)t->seed, 1);
 }
 
 static void assert_backward_path(const char *version, uint64_t records, kernel_path path) {

@@ -2,6 +2,10 @@
 
 #include <unistd.h>
 
+#include <cstdio>
+
+#include "base/suspect.h"
+
 namespace cuda_plugin {
 
 obstacle cudnn_is_missing(const char *cause) {
@@ -46,12 +50,11 @@ obstacle plan_trust::note_difference(const std::string &name, const char *cause)
     obstacle found = cudnn_plan_failed(SLOW_WRONG, name, cause);
     if (!serves_unchecked())
         return found;
-    error err; /* of the kind that the supervisor does not restart on */
-    error_set(
-        &err, ERR_INPUT,
-        "%s. It has been in use, so earlier steps may be wrong too: train afresh with GRADPIPE_CUDA_OFF=cudnn, or %s",
+    fprintf(
+        stderr,
+        "%s. It has been in use, so earlier steps may be wrong too: train afresh with GRADPIPE_CUDA_OFF=cudnn, or %s\n",
         found.cause.c_str(), found.cure);
-    _exit(error_print("CUDA", &err));
+    _exit(EXIT_RESULTS_SUSPECT);
 }
 
 } // namespace cuda_plugin
