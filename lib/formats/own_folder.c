@@ -5,7 +5,6 @@
 
 #include "base/hash.h"
 #include "formats/checkpoint.h"
-#include "formats/model_folder.h"
 #include "formats/run_folder.h"
 
 #define INDEX "index.json"
@@ -88,9 +87,8 @@ static bool successor_has_the_same(const leaving_folder *from, const char *name,
 }
 
 static bool file_is_as_written(const leaving_folder *from, const char *name, int64_t bytes) {
-    const json_t *files = json_object_get(from->list, "files"), *entry = json_object_get(files, name);
-    if (!files) /* a stamp of the first release */
-        return text_equal(name, model_folder_weights(from->folder));
+    /* A stamp of the first release lists no files, so it vouches for none. */
+    const json_t *entry = json_object_get(json_object_get(from->list, "files"), name);
     /* Reading a checkpoint's tensors again would double the cost of every save. */
     const bool goes_by_size = json_object_get(from->list, "tensors") && text_ends(name, ".safetensors");
     return json_get_integer(entry, "bytes", -1) == bytes &&
@@ -114,10 +112,15 @@ static bool may_be_removed(const leaving_folder *from, const char *name) {
     return all;
 }
 
+file_path own_folder_free_path(const char *wanted) {
+    file_path path = path_format("%s", wanted);
+    for (int number = 1; path_is_taken(path.text); number++)
+        path = path_format("%s.%d", wanted, number);
+    return path;
+}
+
 static bool move_under_free_name(const char *path, const char *folder, const char *name, file_path *moved, error *err) {
-    *moved = path_join(folder, name);
-    for (int number = 1; path_is_taken(moved->text); number++)
-        *moved = path_format("%s.%d", path_join(folder, name).text, number);
+    *moved = own_folder_free_path(path_join(folder, name).text);
     return folder_make(folder, err) &&
            (rename(path, moved->text) == 0 || fail_errno(err, ERR_SYSTEM, "moving %s to %s", path, moved->text));
 }
@@ -136,6 +139,10 @@ static bool keep(const char *path, const char *folder, const char *name, error *
         return false;
     PUSH(&kept_paths, text_copy(moved.text));
     return true;
+}
+
+bool own_folder_keep(const char *path, error *err) {
+    return keep(path, kept_folder(path).text, path_name(path), err);
 }
 
 /* kept/ is no more open to others than the folder that the file comes from. */

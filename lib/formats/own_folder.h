@@ -21,7 +21,11 @@ bool own_folder_publish(const char *draft, const char *path, error *err);
 /* Removes `draft`, if it is there. It was to become `path`, or has been that. */
 bool own_folder_discard(const char *draft, const char *path, error *err);
 
-/* Moves a file or folder into `folder`, which it creates. If its name is taken there, .1, .2 and so on is added. */
+/* Moves `path`, which is the user's, to the kept/ beside it. */
+bool own_folder_keep(const char *path, error *err);
+/* `wanted`; or if that is taken, with .1, .2 and so on added. */
+file_path own_folder_free_path(const char *wanted);
+/* Moves a file or folder to a free path in `folder`, which it creates. */
 bool own_folder_set_aside(const char *path, const char *folder, file_path *moved, error *err);
 /* Where this process has moved the user's files out of their place since the last call, so that it can say so. */
 text_list own_folder_take_kept(void);

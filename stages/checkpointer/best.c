@@ -28,9 +28,12 @@ bool best_write(const char *run_folder, const json_t *header, dtype type, error 
         return true;
     if (best.step < 0 || best.step >= message_step(header) || last_loss <= best.valid_loss)
         return !had_one || remove_best(run_folder, err);
+    const file_path path = path_join(run_folder, RUN_BEST);
+    /* A user's copy of a checkpoint or of final/ lists its files too, and would pass for ours. */
+    if (!had_one && path_is_taken(path.text) && !own_folder_keep(path.text, err))
+        return false;
     stamp = json_build("{sI ss sf}", "step", best.step, "dtype", dtype_name(type), "valid_loss", best.valid_loss);
-    const bool ok = model_export(run_checkpoint_path(run_folder, best.step).text, path_join(run_folder, RUN_BEST).text,
-                                 type, stamp, err);
+    const bool ok = model_export(run_checkpoint_path(run_folder, best.step).text, path.text, type, stamp, err);
     json_decref(stamp);
     return ok;
 }

@@ -45,6 +45,24 @@ static bool names_weights(const char *typed) {
            path_exists(path_join(typed, "config.json").text);
 }
 
+/* best/ counts too, since the checkpoint that it was made from may have been deleted. */
+static int64_t best_step(const char *run) {
+    const standing saved = retention_best(run);
+    json_t *stamp = run_best_stamp(run);
+    const int64_t step = stamp && json_get_figure(stamp, "valid_loss") <= saved.valid_loss
+                             ? json_get_integer(stamp, "step", -1)
+                             : saved.step;
+    json_decref(stamp);
+    return step;
+}
+
+/* Takes over the stamp. */
+static bool is_of_step(json_t *stamp, int64_t step) {
+    const bool is = stamp && json_get_integer(stamp, "step", 0) == step;
+    json_decref(stamp);
+    return is;
+}
+
 static bool find_source(const char *run, const char *wanted, file_path *out, error *err) {
     model_location latest;
     if (text_equal(wanted, "last")) {
@@ -56,13 +74,12 @@ static bool find_source(const char *run, const char *wanted, file_path *out, err
     if (!run_folder_require(run, err))
         return false;
     char *end = "";
-    int64_t step = text_equal(wanted, "best") ? retention_best(run).step : strtoll(wanted, &end, 10);
-    json_t *stamp = run_final_stamp(run);
-    bool is_final = stamp && json_get_integer(stamp, "step", 0) == step;
-    json_decref(stamp);
-    *out = run_checkpoint_path(run, step);
-    if (is_final && !path_exists(out->text))
+    int64_t step = text_equal(wanted, "best") ? best_step(run) : strtoll(wanted, &end, 10);
+    *out = run_checkpoint_path(run, step); /* it comes first, since the others may have been rounded */
+    if (!path_exists(out->text) && is_of_step(run_final_stamp(run), step))
         *out = path_join(run, RUN_FINAL);
+    if (!path_exists(out->text) && is_of_step(run_best_stamp(run), step))
+        *out = path_join(run, RUN_BEST);
     return (!*end && path_exists(out->text)) || refuse_step(run, wanted, err);
 }
 

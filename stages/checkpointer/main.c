@@ -61,18 +61,20 @@ static bool write_final(stage *self, const json_t *header, const char *source, e
 static void tell_of_kept_files(stage *self) {
     text_list paths = own_folder_take_kept();
     EACH (path, &paths)
-        event_warn(self, "a file that gradpipe did not write was in the way, and is now %s", *path);
+        event_warn(self, "a file that may be yours was in the way, and is now %s", *path);
     text_list_free(&paths);
 }
 
 static bool save(stage *self, intake *source, const json_t *header, const companion_list *companions, error *err) {
-    static standings earlier, replaced;
-    /* What a swarm's state replaces lies apart, where no later checkpoint pushes it out. */
+    static standings earlier;
+    /* What a swarm's state replaces lies apart, where nothing prunes or overwrites it. */
     const bool is_replaced = text_equal(json_get_text(header, "reason"), "replaced");
     const file_path home = is_replaced ? path_join(self->folder, RUN_REPLACED) : path_format("%s", self->folder);
     double start = clock_seconds();
     int64_t step = message_step(header), bytes;
     file_path folder = run_checkpoint_path(home.text, step);
+    if (is_replaced)
+        folder = own_folder_free_path(folder.text);
     file_path draft = run_draft_path(home.text, step);
     bool kept = !json_get_flag(header, "weights_only");
     bool ok = own_folder_discard(draft.text, folder.text, err) && writer_check_room(header, draft.text, err) &&
@@ -84,8 +86,9 @@ static bool save(stage *self, intake *source, const json_t *header, const compan
                         json_build("{sI so sO sI sf}", "step", step, "path", json_text(folder.text), "reason",
                                    json_object_get(header, "reason"), "bytes", bytes, "seconds",
                                    clock_seconds() - start),
-                        path_format("%s checkpoint %" PRId64, json_get_text(header, "reason"), step).text);
-        retention_prune(is_replaced ? &replaced : &earlier, home.text, step, settings.keep);
+                        path_format("%s checkpoint %s", json_get_text(header, "reason"), path_name(folder.text)).text);
+        if (!is_replaced)
+            retention_prune(&earlier, home.text, step, settings.keep);
     }
     if (ok && text_equal(json_get_text(header, "reason"), "final"))
         ok = write_final(self, header, kept ? folder.text : draft.text, err);

@@ -53,7 +53,14 @@ def test_it_is_written_named_and_tested(tmp_path):
     assert run.run().output.stdout.strip() == f"already {closing}"
     # The ending is done again, and recorded once.
     shutil.rmtree(run.folder / "final")
+    shutil.rmtree(run.folder / "best")
+    shutil.copytree(run.checkpoint(30), run.folder / "best")  # the user's own choice
     assert_best_was_tested(run.run(), tmp_path / "test.jsonl")
+    assert read_safetensors(run.folder / "kept/best/model.safetensors") == run.weights()
+    shutil.rmtree(run.checkpoint(step))
+    for wanted in ("best", str(step)):
+        gradpipe("export", run.folder, tmp_path / wanted, "--step", wanted)
+        assert read_safetensors(tmp_path / wanted / "model.safetensors") == weights
 
 
 def test_it_goes_once_the_last_step_is_better_and_a_users_file_stays(tmp_path):

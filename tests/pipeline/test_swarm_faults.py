@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 
 import msgpack
@@ -53,9 +54,12 @@ def test_an_earlier_experiment_is_refused_and_what_a_state_replaces_is_kept(tmp_
     member.end(75)
     left = member.records("stopped")[-1]["step"]
     weights = (member.checkpoint(left) / "model.safetensors").read_bytes()
+    replaced = member.folder / "replaced/checkpoints"
+    earlier = [shutil.copytree(member.checkpoint(left), replaced / f"step-{step:06}") for step in (0, left)]
     live.wait_for_step(left + 100)  # past what its log holds
     member.start().wait_for(lambda: left not in member.checkpoints(), "its own checkpoint to be pruned")
-    assert (member.folder / f"replaced/checkpoints/step-{left:06}/model.safetensors").read_bytes() == weights
+    for folder in (*earlier, replaced / f"step-{left:06}.1"):
+        assert (folder / "model.safetensors").read_bytes() == weights
 
 
 class Caller:

@@ -79,12 +79,14 @@ def test_a_replacement_that_was_cut_short_is_completed(run, left):
     stamp = json.loads((old / "gradpipe.json").read_text())
     write_json(old / "gradpipe.json", {key: value for key, value in stamp.items() if key != "files"})
     put(old / "README.md")
+    put(old / "model.safetensors", "my weights")
     if left.endswith(".old"):
         shutil.rmtree(run.folder / "final")
     put(run.checkpoint(2).rename(run.folder / ".step-000002.draft") / "notes.txt")
     run.run("run.steps=7")
     assert (run.folder / "final/README.md").read_text() == "mine"
-    assert texts(run.folder / "kept") == {"step-000002/notes.txt": "mine"} and not list(run.folder.glob(".*"))
+    assert texts(run.folder / "kept") == {"step-000002/notes.txt": "mine", "final/model.safetensors": "my weights"}
+    assert not list(run.folder.glob(".*"))
 
 
 def test_a_file_named_lock_does_not_make_a_folder_ours(tmp_path):
