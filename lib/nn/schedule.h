@@ -14,6 +14,6 @@ typedef struct {
 
 extern const option schedule_options[];
 
-/* `step` counts from 1; `steps` is the run's length. */
 int64_t schedule_warmup_steps(const schedule_settings *settings, int64_t steps);
+/* `step` counts from 1; `steps` is the run's length. */
 double schedule_rate(const schedule_settings *settings, int64_t step, int64_t steps);

@@ -1,5 +1,8 @@
 #include "asking.h"
 
+#include <sys/stat.h>
+#include <unistd.h>
+
 bool asking_open(asking *self, const char *typed, const asking_settings *settings, error *err) {
     if (!inference_open(&self->model, typed, err))
         return false;
@@ -53,4 +56,12 @@ bool asking_each_line(bool (*answer)(const char *text, size_t size, error *err),
     }
     free(line);
     return ok && (feof(stdin) || fail_errno(err, ERR_INPUT, "reading standard input"));
+}
+
+bool asking_refuse_input(const char *instead, error *err) {
+    struct stat info;
+    return fstat(STDIN_FILENO, &info) != 0 || !S_ISREG(info.st_mode) || info.st_size == 0 ||
+           lseek(STDIN_FILENO, 0, SEEK_CUR) != 0 ||
+           fail(err, ERR_INPUT, "the file on standard input would be ignored; leave out %s, or add </dev/null",
+                instead);
 }

@@ -36,3 +36,6 @@ bool asking_check_ids(const asking *self, const token_list *ids, error *err);
 
 /* Hands each line of standard input to `answer`, without its ending, and counts them. */
 bool asking_each_line(bool (*answer)(const char *text, size_t size, error *err), int64_t *count, error *err);
+/* For when `instead` takes the place of standard input: refuses a file there that nobody has begun to read. A pipe, or
+ * a file that is partly read, may belong to a script's loop, and is left alone. */
+bool asking_refuse_input(const char *instead, error *err);

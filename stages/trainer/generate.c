@@ -132,6 +132,8 @@ static bool open_model(generator *self, const char *typed, error *err) {
     const generate_settings *settings = &self->settings;
     if (settings->chat ? settings->prompt != NULL : settings->system != NULL)
         return fail(err, ERR_INPUT, settings->chat ? "give --prompt or --chat, not both" : "--system needs --chat");
+    if ((settings->chat || settings->prompt) && !asking_refuse_input(settings->chat ? "--chat" : "--prompt", err))
+        return false;
     if (!asking_open(&self->asked, typed, &settings->asking, err))
         return false;
     if (self->asked.model.config.images)

@@ -170,7 +170,11 @@ static bool predict(const text_list *words, error *err) {
     const char *typed = words->items[0];
     if (settings.text && settings.prompt)
         return fail(err, ERR_INPUT, "--text and --prompt are the same thing; give one");
-    if (!asking_open(&asked, typed, &settings.asking, err))
+    const char *given = settings.text      ? "--text"
+                        : settings.prompt  ? "--prompt"
+                        : words->count > 1 ? "the image files"
+                                           : NULL;
+    if ((given && !asking_refuse_input(given, err)) || !asking_open(&asked, typed, &settings.asking, err))
         return false;
     if (!asked.model.config.classes)
         return fail(err, ERR_INPUT, "%s has no classification head%s", typed,

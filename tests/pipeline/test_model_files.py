@@ -167,6 +167,18 @@ def test_generate_answers_each_line_of_its_input(tmp_path, base):
     (tmp_path / "prompts.txt").write_text("\r\n".join(prompts))
     with (tmp_path / "prompts.txt").open() as lines:
         assert gradpipe("generate", base, *options, stdin=lines).stdout == expected
+    with (tmp_path / "prompts.txt").open("rb", buffering=0) as lines:
+        for command, flag in [("generate", "--prompt"), ("generate", "--chat"), ("predict", "--text")]:
+            assert f"leave out {flag}," in gradpipe(command, base, flag, "a", stdin=lines, code=2).stderr
+        lines.readline()  # as `while read` does
+        assert expected.startswith(gradpipe("generate", base, "--prompt", "a", *options, stdin=lines).stdout)
+        assert lines.tell() == len("a\r\n")
+    reading, writing = os.pipe()
+    with open(reading, "rb", buffering=0) as pipe, open(writing, "wb", buffering=0) as loop:
+        loop.write(b"next\n")
+        gradpipe("generate", base, "--prompt", "a", *options, stdin=pipe)
+        loop.close()
+        assert pipe.read() == b"next\n"
     refused("generate", base, "--prompt", "a" * 65, naming=["65 tokens", "at most 64"])
 
 

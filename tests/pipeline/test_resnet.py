@@ -46,6 +46,8 @@ def test_it_learns_and_eval_and_predict_agree(trained):
     files = [photos / "c/0.png", photos / "a/1.png"]
     lines = gradpipe("predict", trained.folder, *files, "--top", 2).stdout.splitlines()
     assert [line.split()[:2] for line in lines[::2]] == [[f"{files[0]}:", "c"], [f"{files[1]}:", "a"]]
+    every = gradpipe("predict", final, files[0], "--top", 10**15).stdout.splitlines()
+    assert sorted(line.split()[-2] for line in every) == list("abc")
     answer = json.loads(gradpipe("predict", final, "--json", input=f"{files[0]}\n").stdout)
     assert (answer["file"], answer["label"]) == (str(files[0]), "c")
     likeliest = sorted(answer["probabilities"].values(), reverse=True)[:2]
