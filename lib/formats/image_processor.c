@@ -62,8 +62,9 @@ static bool check_square(const json_t *settings, error *err) {
            fail(err, ERR_INPUT, PREPROCESSOR_FILE ": do_center_crop must be true unless size has a height and a width");
 }
 
+static const char *const bounds[] = {"longest_edge", "max_height", "max_width"};
+
 static bool check_built(const json_t *preprocessor, error *err) {
-    static const char *const bounds[] = {"longest_edge", "max_height", "max_width"};
     for (size_t i = 0; i < COUNT(bounds); i++)
         if (json_is_number(json_object_get(json_object_get(preprocessor, "size"), bounds[i])))
             return fail(err, ERR_INPUT, PREPROCESSOR_FILE ": the %s of size is not supported", bounds[i]);
@@ -90,4 +91,36 @@ bool image_processor_settings(const json_t *preprocessor, json_t **out, error *e
     json_decref(*out);
     *out = NULL;
     return false;
+}
+
+static json_t *stated(json_t *preprocessor, const char *key) {
+    json_t *value = json_object_get(preprocessor, key);
+    return json_is_null(value) ? NULL : value;
+}
+
+/* It knew ConvNeXT's class alone, and resized every image. Under `crop_pct`, or without `do_resize`, it took the size
+ * of the crop for the size. */
+void image_processor_restate_first_release(json_t *preprocessor) {
+    const char *name = image_processor_name(preprocessor);
+    const bool is_convnext = name && text_starts(name, "ConvNext"),
+               resizes = !json_is_false(stated(preprocessor, "do_resize")),
+               crops = !json_is_false(stated(preprocessor, "do_center_crop")) && stated(preprocessor, "crop_size");
+    if (is_convnext && !stated(preprocessor, "resample"))
+        json_object_set_new(preprocessor, "resample", json_integer(3));
+    if (is_convnext && !stated(preprocessor, "crop_pct"))
+        json_object_set_new(preprocessor, "crop_pct", json_real(0.875));
+    const json_t *size = stated(preprocessor, crops ? "crop_size" : "size");
+    if (size && (!resizes || stated(preprocessor, "crop_pct")))
+        json_object_set_new(
+            preprocessor, "size",
+            json_integer(json_is_integer(size)
+                             ? json_integer_value(size)
+                             : json_get_integer(size, "shortest_edge", json_get_integer(size, "height", 0))));
+    if (!resizes)
+        json_object_del(preprocessor, "crop_pct");
+    static const char *const unread[] = {"image_processor_type", "feature_extractor_type", "do_resize", "do_pad"};
+    for (size_t i = 0; i < COUNT(unread); i++)
+        json_object_del(preprocessor, unread[i]);
+    for (size_t i = 0; i < COUNT(bounds); i++)
+        json_object_del(json_object_get(preprocessor, "size"), bounds[i]);
 }

@@ -1,10 +1,13 @@
 #include "models/inference.h"
 
+#include "models/preprocessor.h"
+
 bool inference_open(inference *self, const char *typed, error *err) {
     *self = (inference){0};
     if (!model_source_open(typed, NULL, true, &self->source, &self->config, err))
         return false;
-    if (self->config.images && !image_framing_read(self->config.preprocessor, 0, &self->framing, err))
+    if (self->config.images && !(preprocessor_read(self->source.base.folder.text, &self->config, err) &&
+                                 image_framing_read(self->config.preprocessor, 0, &self->framing, err)))
         return false;
     if (self->config.saved_classes)
         model_config_classify(&self->config, self->config.saved_classes);

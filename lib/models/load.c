@@ -1,9 +1,7 @@
 #include "models/load.h"
 
 #include "formats/origin.h"
-#include "formats/run_folder.h"
 #include "formats/weights_hash.h"
-#include "models/preprocessor.h"
 #include "models/tuning.h"
 #include "nn/weights.h"
 
@@ -30,7 +28,7 @@ static bool open_base(const char *typed, bool with_weights, model_source *out, m
         return false;
     out->base_name = lasting_name(typed, &out->base);
     out->companions = out->base.folder;
-    return !config->images || preprocessor_read(out->base.folder.text, config, err);
+    return true;
 }
 
 static bool open_adapter(const char *typed, model_source *out, adapter_settings *settings, error *err) {
@@ -90,26 +88,6 @@ static bool fit_adapter(const model_source *source, model_config *config, error 
            wrap(err, "%s", source->adapter_folder.text);
 }
 
-/* A base's name without what moves: the revision of a hub id, and which of a run's folders it is. */
-static file_path lineage_of(const char *name) {
-    file_path path;
-    if (*name != '/')
-        return path_format("%.*s", (int)strcspn(name, "@"), name);
-    if (!origin_source(name, &path))
-        path = path_format("%s", name);
-    const file_path above = path_folder(path.text);
-    if (text_equal(path_name(above.text), RUN_CHECKPOINTS))
-        return path_folder(above.text);
-    return run_folder_is(above.text) ? above : path;
-}
-
-/* A user who names the adapter's own base means the weights that it was tuned on. Any other name is a choice. */
-static bool names_own_base(const model_source *source, const adapter_settings *settings) {
-    const char *own =
-        settings->base_source ? settings->base_source : json_get_text(settings->config, "base_model_name_or_path");
-    return own && text_equal(lineage_of(own).text, lineage_of(source->base_name.text).text);
-}
-
 bool model_source_open(const char *typed, const char *adapter, bool with_weights, model_source *out,
                        model_config *config, error *err) {
     adapter_settings settings = {0};
@@ -128,8 +106,7 @@ bool model_source_open(const char *typed, const char *adapter, bool with_weights
     config->adapter = settings;
     if (*out->adapter_folder.text && has_tokenizer(out->adapter_folder.text))
         out->companions = out->adapter_folder;
-    if (has_base && (is_adapter || names_own_base(out, &settings)))
-        out->base_hash = settings.base_hash;
+    out->base_hash = settings.base_hash;
     if (has_base && (!*out->adapter_folder.text || fit_adapter(out, config, err)))
         return true;
     model_config_free(config);
@@ -286,7 +263,7 @@ static bool check_base_hash(const model_source *source, error *err) {
     return text_equal(hash_hex(found.whole).text, source->base_hash.text) ||
            fail(err, ERR_INPUT,
                 "%s does not hold the weights that the adapter was tuned on. Name those as run.model, and the adapter "
-                "as trainer.adapter; to put it on these instead, name an export of them",
+                "as trainer.adapter; to put it on other weights that you name so, set trainer.other_base=true",
                 name.text);
 }
 

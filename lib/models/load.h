@@ -15,7 +15,8 @@ typedef struct {
 } model_source;
 
 /* Reads the config, with the settings of the adapter if there is one. `adapter` is NULL, or names an adapter for the
- * whole model `typed`. Without `with_weights`, a hub's are not fetched. A failure leaves nothing to free. */
+ * whole model `typed`. Without `with_weights`, a hub's are not fetched. A failure leaves nothing to free.
+ * A vision model's config then needs preprocessor_read. */
 bool model_source_open(const char *typed, const char *adapter, bool with_weights, model_source *out,
                        model_config *config, error *err);
 /* The folder whose generation_config.json counts, if there is one: the adapter's, else the base's. */

@@ -1,8 +1,10 @@
 #include "models/preprocessor.h"
 
 #include "base/file.h"
+#include "formats/checkpoint.h"
 #include "formats/image_framing.h"
 #include "formats/model_file.h"
+#include "formats/run_folder.h"
 
 typedef struct {
     double rescale, mean[PIXEL_CHANNELS], deviation[PIXEL_CHANNELS];
@@ -41,6 +43,17 @@ static normalization read_normalization(config_reader *reader, const model_confi
     return found;
 }
 
+/* Its final/ lists no files, and its checkpoints do not state the groups of batch norm. */
+static bool is_of_first_release(const char *folder) {
+    json_t *saved = NULL;
+    const bool is = checkpoint_is(folder) ? checkpoint_read_index(folder, &saved, &(error){0}) &&
+                                                !json_object_get(json_object_get(saved, "state"), "norm_replicas")
+                                          : json_read_file(path_join(folder, FINAL_STAMP).text, &saved, &(error){0}) &&
+                                                !json_object_get(saved, "files");
+    json_decref(saved);
+    return is;
+}
+
 bool preprocessor_read(const char *folder, model_config *config, error *err) {
     const file_path path = path_join(folder, PREPROCESSOR_FILE);
     json_decref(config->preprocessor);
@@ -48,6 +61,8 @@ bool preprocessor_read(const char *folder, model_config *config, error *err) {
     if (!model_file_check(folder, path_name(path.text), err) ||
         (path_exists(path.text) && !json_read_file(path.text, &config->preprocessor, err)))
         return false;
+    if (config->preprocessor && is_of_first_release(folder))
+        image_processor_restate_first_release(config->preprocessor);
     if (!image_framing_read(config->preprocessor, 0, &(image_framing){0}, err))
         return wrap(err, "%s", folder);
     config_reader reader = {path.text, .err = err};

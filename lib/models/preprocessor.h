@@ -4,7 +4,8 @@
 #include "formats/image_processor.h"
 #include "models/model.h"
 
-/* Fills in the config's `preprocessor` and `pixels`. A folder without the file gets ImageNet's figures. */
+/* Fills in the config's `preprocessor` and `pixels`. A folder without the file gets ImageNet's figures. One that
+ * the first release wrote is read as it was trained. */
 bool preprocessor_read(const char *folder, model_config *config, error *err);
 
 /* The file for a model that was trained at this size: its own if that says so, else one that makes transformers do

@@ -1,11 +1,11 @@
 /* What is trained: the model and the adapter as the user named them, and the facts that tell the other stages. */
 #include "formats/hub.h"
 #include "formats/origin.h"
+#include "formats/run_folder.h"
 #include "formats/weights_hash.h"
 #include "models/preprocessor.h"
 #include "models/tuning.h"
 #include "startup.h"
-#include "wire/events.h"
 
 /* Of weights and of their config. */
 static bool fingerprint(weights_hash weights, const char *config_path, weights_hash *out, error *err) {
@@ -26,10 +26,8 @@ static bool hash_base(trainer *self, weights_hash *out, error *err) {
         return false;
     if (base->has_weights)
         self->base_hash = hash_hex(weights.whole);
-    const json_t *preprocessor = self->config.preprocessor;
-    if (preprocessor)
-        *out = (weights_hash){json_hash(out->whole, preprocessor), json_hash(out->sampled, preprocessor)};
-    return true;
+    const file_path preprocessor = path_join(base->folder.text, PREPROCESSOR_FILE);
+    return !self->config.images || !path_exists(preprocessor.text) || fingerprint(*out, preprocessor.text, out, err);
 }
 
 static bool hash_adapter(const char *folder, weights_hash *out, error *err) {
@@ -56,13 +54,13 @@ static bool settle_fingerprints(trainer *self, error *err) {
     return true;
 }
 
-/* The user has named both, so it may be meant; but a base that has only moved would be the same. */
-static void mention_other_base(trainer *self) {
-    const char *tuned_on = self->config.adapter.base_hash.text;
-    if (*tuned_on && *self->base_hash.text && !*self->source.base_hash.text &&
-        !text_equal(tuned_on, self->base_hash.text))
-        event_warn(self->stage, "%s was tuned on other weights than those of %s, and is put on these as asked",
-                   self->settings.tune.adapter, self->settings.model);
+static bool allow_other_base(trainer *self, error *err) {
+    const tune_settings *tune = &self->settings.tune;
+    if (!json_get_text(self->stage->values, "other_base"))
+        return true;
+    if (tune->other_base)
+        self->source.base_hash = (figure){0};
+    return tune->adapter || fail_key(err, "other_base", "needs trainer.adapter; `trainer.other_base=` unsets it");
 }
 
 /* What a branch carries on from: at first its trunk's checkpoint, later its own. */
@@ -111,12 +109,14 @@ static bool follow_checkpoint(trainer *self, error *err) {
     return true;
 }
 
-/* A run goes on with the pixels that it began with, whatever a processor assumes by now. */
-static bool resume_preprocessor(trainer *self, error *err) {
+/* A run, and a branch of it, go on with the pixels that it began with, whatever a processor assumes by now. */
+static bool read_preprocessor(trainer *self, error *err) {
     const json_t *start = stage_fact(self->stage, "start");
-    const char *saved = json_get_flag(start, "branch") ? NULL : json_get_text(start, "checkpoint");
-    return !saved || !path_exists(path_join(saved, PREPROCESSOR_FILE).text) ||
-           preprocessor_read(saved, &self->config, err);
+    const char *checkpoint = json_get_text(start, "checkpoint");
+    const file_path saved = json_get_flag(start, "finished") ? path_join(self->stage->folder, RUN_FINAL)
+                                                             : path_format("%s", checkpoint ? checkpoint : "");
+    const bool is_saved = *saved.text && path_exists(path_join(saved.text, PREPROCESSOR_FILE).text);
+    return preprocessor_read(is_saved ? saved.text : self->source.base.folder.text, &self->config, err);
 }
 
 static const char *key_at_fault(const trainer *self) {
@@ -136,13 +136,11 @@ bool trainer_read_model(trainer *self, error *err) {
     *err->key = '\0';
     if (!model_source_open(model_name(self).text, settings->tune.adapter, !stage_command_is(owner, "data"),
                            &self->source, &self->config, err) ||
+        !allow_other_base(self, err) || (self->config.images && !read_preprocessor(self, err)) ||
         !settle_fingerprints(self, err))
         return *err->key ? false : blame(err, key_at_fault(self));
     if (settings->from && !follow_checkpoint(self, err))
         return blame(err, "run.from");
-    mention_other_base(self);
-    if (self->config.images && !resume_preprocessor(self, err))
-        return false;
     if (!tune_settle(owner, &self->settings.tune, &self->config, err) ||
         !remote_settle(&self->remote, owner, &settings->remote, &self->config, err))
         return false;

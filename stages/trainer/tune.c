@@ -12,6 +12,8 @@ const option tune_options[] = {
      .help = "What trains: every weight (unless set), LoRA matrices, a prompt, or a prompt with rows for each layer."},
     {"adapter", AT(adapter), .defines_weights = true, .resume = RESUME_CONTENT,
      .help = "A PEFT folder, a hub id or a run to start from, on top of run.model. It brings its own settings."},
+    {"other_base", AT(other_base), .resume = RESUME_FREE,
+     .help = "Put trainer.adapter on run.model even if it was tuned on other weights; false unless set."},
     {"lora_r", AT(rank), .defines_weights = true, .min = 1, .max = 1 << 16, .training_only = true,
      .help = "LoRA's rank; 8 unless set."},
     {"lora_alpha", AT(alpha), .defines_weights = true, .min = 1e-9, .max = 1e8, .training_only = true,

@@ -10,7 +10,7 @@ typedef struct {
     int64_t rank, prompt_rows;
     double alpha, dropout;
     text_list targets;
-    bool stabilised;
+    bool stabilised, other_base;
 } tune_settings;
 
 extern const option tune_options[];

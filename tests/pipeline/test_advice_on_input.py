@@ -252,7 +252,10 @@ MODELS = [
         replace_base,
     ),
     case(
-        f"{LM} run.model=lora/final", "name an export of them", "run.model=out trainer.adapter=lora/final", replace_base
+        f"{LM} run.model=lora/final",
+        "set trainer.other_base=true",
+        "run.model=out trainer.adapter=lora/final trainer.other_base=true",
+        replace_base,
     ),
 ]
 

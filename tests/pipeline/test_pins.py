@@ -121,8 +121,10 @@ def test_one_changed_value_makes_another_base(tmp_path, trained):
     # The refusal's two pieces of advice.
     assert loss(same, rows, f"trainer.adapter={run.folder}") == before
     gradpipe("export", base, tmp_path / "other")
-    done = gradpipe("eval", tmp_path / "other", f"trainer.adapter={run.folder}", f"loader.valid={rows}")
-    assert "was tuned on other weights" in done.stderr
+    other = ["eval", tmp_path / "other", f"loader.valid={rows}"]
+    refused(*other, f"trainer.adapter={run.folder}", naming=[naming[1], "trainer.other_base=true"])
+    gradpipe(*other, f"trainer.adapter={run.folder}", "trainer.other_base=true")
+    refused(*other, "trainer.other_base=true", naming=["needs trainer.adapter"])
 
     group = Group(tmp_path, run__tokenizer=None).start_host(0, f"run.model={same}").start_host(1, f"run.model={base}")
     assert "run.model" in group.end_host(1, 2)

@@ -2,7 +2,7 @@
 
 Each has its manifest and inputs, a run that finished at step 4, and that release's first ten steps in unbroken.json.
 format-2 was written by two hosts with ZeRO-3 across them and tensor parallelism. `derived` has a LoRA run on format-1's
-final/, a branch of format-1 and a ResNet's run, each with the losses of that release's next steps.
+final/, a branch of format-1 and three ResNets' runs, each with the losses of that release's next steps.
 
 Those in tests/stopped left their rate, length, batch and outer step to that release, and were stopped halfway.
 resumed.json has the steps with which it went on.
@@ -104,3 +104,14 @@ def test_a_resnet_keeps_the_groups_that_its_manifest_states(derived, tmp_path):
     refused("run", *longer, "loader.micro_batch=2", naming=["loader.micro_batch=3", "trainer.replicas=1"])
     gradpipe("run", *longer)
     assert last_losses(tmp_path / "resnet") == pytest.approx(derived["resnet"], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["deit", "poolformer"])
+def test_a_resnet_and_its_branch_keep_their_pixels(derived, tmp_path, name):
+    """Today DeiT's class has other defaults, and PoolFormer's is refused."""
+    manifest = f"{name}/run.pipe"
+    assert "already finished" in gradpipe("run", manifest).stdout
+    gradpipe("run", manifest, "run.dir=fork", f"run.from={name}", "run.steps=4")
+    for steps in (3, 4):
+        gradpipe("run", manifest, f"run.steps={steps}")
+    assert last_losses(tmp_path / name) == last_losses(tmp_path / "fork") == pytest.approx(derived[name], rel=1e-5)

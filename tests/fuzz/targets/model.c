@@ -75,7 +75,8 @@ void fuzz_model(const char *data, size_t size) {
     error err = {0};
     if (fuzz_accepted(model_source_open(path.text, adapter ? folder.text : NULL, false, &source, &config, &err),
                       &err)) {
-        use_config(&config, json_get_integer(root, "ranks", 1));
+        if (!config.images || fuzz_accepted(preprocessor_read(source.base.folder.text, &config, &err), &err))
+            use_config(&config, json_get_integer(root, "ranks", 1));
         model_config_free(&config);
     }
     json_decref(empty);
