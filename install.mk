@@ -16,7 +16,7 @@ install: all $(BUILD)/gradpipe.1
 	    install -D -m 644 $(BUILD)/share/gradpipe/$$file "$(TOP)/share/gradpipe/$$file" || exit; done
 	install -D -m 644 -t "$(TOP)/share/man/man1" $(BUILD)/gradpipe.1
 	install -D -m 644 scripts/completion.bash "$(TOP)/share/bash-completion/completions/gradpipe"
-	install -D -m 644 -t "$(TOP)/share/doc/gradpipe" README.md LICENSE
+	install -D -m 644 -t "$(TOP)/share/doc/gradpipe" README.md CHANGELOG.md LICENSE
 	$(if $(filter %/cudnn.so,$(PLUGINS)),find $(CUDNN_FRONTEND)/.. -maxdepth 2 -type f \( -name 'LICENSE*' -o -name NOTICE \) \
 	    -exec install -D -m 644 -t "$(TOP)/share/doc/gradpipe/cudnn-frontend" {} +)
 	install -D -m 644 -t "$(TOP)/share/doc/gradpipe/docs" $(wildcard docs/*.md)
