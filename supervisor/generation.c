@@ -44,6 +44,7 @@ bool generation_start_stage(supervisor *self, member *owner, process_role role, 
     self->incarnations += role != ROLE_REGULAR;
     for (int rank = 0; member_lists(owner, "commands", self->command) && rank < owner->processes; rank++) {
         json_t *hello = make_hello(self, kept_name_of(owner, process_name(owner, rank).text), role), *fact;
+        json_object_set_new(hello, "inherited", inheritance_list(self->line, owner));
         const bool ok = crew_add(&self->processes, &self->wires, (process){.owner = owner, .rank = rank, .role = role},
                                  hello, self->is_run ? self->logs.text : NULL, err);
         json_decref(hello);

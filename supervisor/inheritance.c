@@ -127,6 +127,18 @@ bool inheritance_apply(pipeline *line, error *err) {
     return ok;
 }
 
+json_t *inheritance_list(const pipeline *line, const member *owner) {
+    json_t *names = json_array();
+    const json_t *declared;
+    EACH_DECLARED (declared, owner) {
+        const key_place at = place_of(owner, json_get_text(declared, "name"));
+        const manifest_entry *entry = manifest_find(&line->manifest, at.section, at.key);
+        if (entry && entry->inherited)
+            json_array_append(names, json_object_get(declared, "name"));
+    }
+    return names;
+}
+
 static void gather_local(const pipeline *line, const member *owner, json_t *keys) {
     const json_t *declared;
     EACH_DECLARED (declared, owner) {

@@ -13,5 +13,8 @@ void inheritance_apply_commands(pipeline *line);
  * themselves. */
 bool inheritance_apply(pipeline *line, error *err);
 
+/* The names of the member's options whose values were only kept from the run. */
+json_t *inheritance_list(const pipeline *line, const member *owner);
+
 /* Writes local.json. */
 bool inheritance_save(const pipeline *line, error *err);

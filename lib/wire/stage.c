@@ -182,6 +182,14 @@ const json_t *stage_fact(stage *self, const char *name) {
     return json_object_get(self->facts, name);
 }
 
+bool stage_inherited(const stage *self, const char *key) {
+    const json_t *names = json_object_get(self->hello, "inherited");
+    for (size_t i = 0; i < json_array_size(names); i++)
+        if (text_equal(json_string_value(json_array_get(names, i)), key))
+            return true;
+    return false;
+}
+
 const char *stage_trained_with(stage *self, const char *key) {
     const json_t *start = stage_fact(self, "start");
     char name[256];

@@ -97,6 +97,8 @@ const json_t *stage_fact(stage *self, const char *name);
 
 /* The value that an option of this stage had in the checkpoint that the run resumes or branches from; else NULL. */
 const char *stage_trained_with(stage *self, const char *key);
+/* Whether an option's value was only kept from the run that is resumed, and not given for this start. */
+bool stage_inherited(const stage *self, const char *key);
 /* Settles an option that was `auto` or unset, for run.pipe. */
 void stage_resolve(stage *self, const char *key, const char *format, ...) PRINTF_LIKE(3);
 /* Settles a RESUME_CONTENT option. */

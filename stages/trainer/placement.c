@@ -57,9 +57,17 @@ bool placement_check(const placement_settings *settings, const layout_settings *
                     width, *processes, MOST_PROCESSES);
 }
 
+/* A GPU that only an earlier start asked for is taken if it is usable, as under auto. */
+static int device_of_this_start(const stage *owner, const placement_settings *settings) {
+    const int wanted = wanted_device(settings);
+    const bool is_asked_for = (settings->device == DEVICE_CUDA && !stage_inherited(owner, "run.device")) ||
+                              (settings->kernels == KERNELS_CUDA && !stage_inherited(owner, "kernels"));
+    return wanted == DEVICE_CUDA && !is_asked_for ? DEVICE_AUTO : wanted;
+}
+
 static bool choose_device(stage *owner, const placement_settings *settings, device_settings cpu, placement *out,
                           error *err) {
-    const int wanted = stage_command_is(owner, "data") ? DEVICE_CPU : wanted_device(settings);
+    const int wanted = stage_command_is(owner, "data") ? DEVICE_CPU : device_of_this_start(owner, settings);
     const device_settings gpu = settings_on_gpu(cpu, settings->precision);
     int gpus = 0;
     if (wanted == DEVICE_CUDA && out->limit_bytes && stage_command_is(owner, "check")) { /* whatever is here */
@@ -88,7 +96,10 @@ static bool choose_device(stage *owner, const placement_settings *settings, devi
     if (wanted == DEVICE_CUDA || (gpus > 0 && owner->processes > 1))
         return fail_key(err, "run.device", "%s", out->why_not_gpu.text);
     out->might_plan_for_gpu = wanted == DEVICE_AUTO && out->limit_bytes && stage_command_is(owner, "check");
-    return device_open(cpu, &out->device, err) || blame(err, "kernels");
+    if (device_open(cpu, &out->device, err))
+        return true;
+    cpu.table = "auto"; /* in place of a table that was given for another processor */
+    return (stage_inherited(owner, "kernels") && device_open(cpu, &out->device, err)) || blame(err, "kernels");
 }
 
 /* A resumed run keeps its precision on any device. One that was saved without any was in fp32. */

@@ -21,8 +21,11 @@ static bool nccl_is_possible(stage *owner, const placement *where, error *err) {
 
 static bool choose_route(reducer *self, reduce_route wanted, const placement *where, error *err) {
     stage *owner = self->stage;
-    if (wanted == ROUTE_NCCL && !nccl_is_possible(owner, where, err))
-        return blame(err, "reduce");
+    if (wanted == ROUTE_NCCL && !nccl_is_possible(owner, where, err)) {
+        if (!stage_inherited(owner, "reduce"))
+            return blame(err, "reduce");
+        wanted = ROUTE_AUTO;
+    }
     if (wanted == ROUTE_AUTO && owner->processes * owner->hosts == 1 &&
         !json_get_flag(stage_fact(owner, "averaging"), "changes_gradients"))
         return true;

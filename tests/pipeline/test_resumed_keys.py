@@ -1,9 +1,10 @@
 """A key that a resume leaves unset keeps the run's value."""
 
 import configparser
+import json
 import shutil
 
-from harness import Run, assert_same_run, refused
+from harness import Run, assert_same_run, refused, write_json
 
 
 def resolved(run):
@@ -69,3 +70,15 @@ def test_a_run_that_saved_nothing_is_held_to_nothing(tmp_path):
 def test_a_kept_value_gives_way_to_a_new_key_that_it_does_not_go_with(tmp_path):
     run = Run(tmp_path).run("trainer.offload=optimizer", "trainer.offload_blocks=1")
     assert run.check("trainer.offload=")["steps"] == 6
+
+
+def test_what_was_given_for_a_gpu_gives_way_where_there_is_none(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    run = Run(tmp_path).run("trainer.replicas=2")
+    local = json.loads((run.folder / "local.json").read_text())
+    local["keys"] |= {"run.device": "cuda", "trainer.kernels": "cuda", "trainer.reduce": "nccl"}
+    write_json(run.folder / "local.json", local)
+    keys = resolved(run.run("run.steps=7"))
+    assert (keys["run.device"], keys["trainer.reduce"], keys["trainer.replicas"]) == ("cpu", "host", "2")
+    refused("run", run.manifest, "run.steps=8", "run.device=cuda", naming=["run.device"])
+    refused("run", run.manifest, "run.steps=8", "trainer.reduce=nccl", naming=["trainer.reduce", "needs GPUs"])
