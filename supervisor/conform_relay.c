@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "conform.h"
+#include "formats/run_folder.h"
 #include "wire/lifeline.h"
 #include "wire/port.h"
 
@@ -198,8 +199,11 @@ static json_t *watch_idle_stage(relay *self) {
             pass_on(&self->supervisor, message);
     text_list names = {0};
     folder_list(self->decoy.text, &names, &(error){0});
-    json_t *seen =
-        json_build("{sb so}", "beats", messages >= 2, "wrote", json_text(names.count ? names.items[0] : NULL));
+    const char *wrote = NULL;
+    EACH (name, &names)
+        if (!text_equal(*name, RUN_ORIGIN))
+            wrote = *name;
+    json_t *seen = json_build("{sb so}", "beats", messages >= 2, "wrote", json_text(wrote));
     text_list_free(&names);
     return seen;
 }
