@@ -99,7 +99,7 @@ def report_resuming(build: Path, scratch: Path) -> None:
     for repeat in range(1, 3 * REPEATS + 1):
         for name, step in places.items():
             launched = time.time()
-            gradpipe("run", f"run.dir={scratch}/{name}", f"run.steps={step + repeat}")
+            gradpipe("run", f"run.dir={scratch}/{name}", f"run.steps={step + repeat}", "logger.tensorboard=true")
             records = map(json.loads, (scratch / name / "metrics.jsonl").read_text().splitlines())
             times[name].append([each for each in records if each["event"] == "step"][-1]["time"] - launched)
     early, late = (statistics.median(each) for each in times.values())

@@ -1,5 +1,6 @@
 /* Preloaded into a stage, fails its Nth operation on a file under FAIL_UNDER, where N is FAIL_NTH; or with FAIL_KILLS
- * kills it there. It does so once: the file FAIL_NOTE then exists, and names the operation. */
+ * kills it there. It does so once: the file FAIL_NOTE then exists, and names the operation. With FAIL_NO_REPEATS an
+ * operation does not count if it is the same as one of the last two, as in a loop that reads or copies a file. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -16,11 +17,21 @@
 
 #define REAL(name) ((__typeof__(&(name)))dlsym(RTLD_NEXT, #name))
 
+static bool is_repeat(const char *operation, const char *path) {
+    static char last[2][PATH_MAX + 16];
+    static unsigned seen;
+    char this[sizeof *last];
+    snprintf(this, sizeof this, "%s %s", operation, path);
+    const bool repeats = strcmp(this, last[0]) == 0 || strcmp(this, last[1]) == 0;
+    memcpy(last[seen++ % 2], this, sizeof this);
+    return repeats;
+}
+
 static bool fails_on(const char *operation, const char *path) {
     static long count;
     const char *under = getenv("FAIL_UNDER"), *nth = getenv("FAIL_NTH"), *note = getenv("FAIL_NOTE");
     if (!under || !nth || !note || strncmp(path, under, strlen(under)) != 0 || strstr(path, "/logs/") ||
-        ++count != strtol(nth, NULL, 10))
+        (getenv("FAIL_NO_REPEATS") && is_repeat(operation, path)) || ++count != strtol(nth, NULL, 10))
         return false;
     const int descriptor = (int)syscall(SYS_openat, AT_FDCWD, note, O_WRONLY | O_CREAT | O_EXCL, 0666);
     if (descriptor < 0)

@@ -151,18 +151,20 @@ def test_training_follows_transformers(tmp_path, name):
     first = copy.deepcopy(model.state_dict())
     data = tmp_path / "data.tar"
     pixels, labels = make_data(data, model.config.num_channels, SEEDS[name])
-    loader = {"data": data, "valid": data, "classes": ",".join(CLASSES), "shuffle": "false", "batch": BATCH}
+    valid = tmp_path / "others.tar"
+    held_out = make_data(valid, model.config.num_channels, max(SEEDS.values()) + 1)
+    loader = {"data": data, "valid": valid, "classes": ",".join(CLASSES), "shuffle": "false", "batch": BATCH}
     settings = {f"loader__{key}": value for key, value in (loader | {"image_size": SIDE}).items()}
     settings |= {f"trainer__{key}": value for key, value in (keys | {"schedule": "constant", "warmup": 0}).items()}
     run = resnet_run(tmp_path, run__model=tmp_path / "model", run__steps=STEPS, **settings, **layout).run()
     assert not run.records("warning")
 
-    assert_same_evaluation(run.records("eval")[0], model, pixels, labels)
+    assert_same_evaluation(run.records("eval")[0], model, *held_out)
     figures, margin = follow_steps(model, pixels, labels, keys, layout)
     assert margin > LEAST_MARGIN
     for record, expected in zip(run.records("step"), figures, strict=True):
         assert (record["loss"], record["grad_norm"]) == pytest.approx(expected, rel=1e-4)
-    assert_same_evaluation(run.records("eval")[-1], model, pixels, labels)
+    assert_same_evaluation(run.records("eval")[-1], model, *held_out)
 
     final = load(run.folder / "final")
     assert list(final.config.id2label.values()) == CLASSES

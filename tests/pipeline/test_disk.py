@@ -39,7 +39,9 @@ def each_failure(tmp_path, stage, numbers, *more):
         note.unlink()
 
 
-@pytest.mark.parametrize("how", ["", pytest.param("FAIL_KILLS=1", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "how", ["FAIL_NO_REPEATS=1", *(pytest.param(how, marks=pytest.mark.long) for how in ("", "FAIL_KILLS=1"))]
+)
 @pytest.mark.parametrize("part", range(PARTS))
 def test_the_checkpointers_nth_file_operation_fails_for_every_n(tmp_path, part, how):
     unbroken, seen = Run(tmp_path, "unbroken", **SHORT).run(), set()
@@ -52,7 +54,7 @@ def test_the_checkpointers_nth_file_operation_fails_for_every_n(tmp_path, part, 
         steps = [each["step"] for each in run.records("checkpoint")]
         assert steps in ([1, 2], [2]), what
         operation = what.split()[0]
-        if not how and operation in ("write", "fsync", "rename", "mkdir") and steps == [2]:
+        if "KILLS" not in how and operation in ("write", "fsync", "rename", "mkdir") and steps == [2]:
             assert "tried again" in run.records("warning")[0]["message"], what
         seen.add(operation)
     assert seen >= {"open", "write", "fsync", "close", "rename"}

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import resource
 import signal
 import subprocess
 import sys
@@ -153,11 +154,13 @@ def test_deaths_in_the_middle_of_a_save_change_no_bit(tmp_path):
 def test_a_save_that_fails_on_one_host_fails_for_all_and_is_tried_again(tmp_path, blocked):
     group = Group(tmp_path, **ENDLESS | ACROSS | {"checkpointer__every": "1h"}).start()
     group.wait_for(lambda: group.records("step"), "a step")
-    step = int(group.ctl("pause").split()[-1])
-    (group.folder / f".step-{step:06}.draft/shard-{blocked:05}.safetensors").mkdir(parents=True)
+    group.ctl("pause")
+    checkpointer = group.pid(blocked, "checkpointer")
+    resource.prlimit(checkpointer, resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))
     line = group.ctl("save", code=1)
     assert f"shard-{blocked:05}" in line and ("host 1" in line) == (blocked == 1) and not group.checkpoints()
-    group.wait_for(group.checkpoints, "the second attempt")
+    resource.prlimit(checkpointer, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    group.wait_for(group.checkpoints, "the next attempt")
     group.ctl("stop"), group.end(75)
     assert not group.records("restart") and hash_of(tmp_path, group.folder) == group.records()[-1]["weights_hash"]
 

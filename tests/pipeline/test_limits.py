@@ -136,7 +136,8 @@ def test_a_pipe_is_not_waited_for(model, name):
     refused("generate", model, naming=[f"{name} is a device or a pipe"])
 
 
-def test_the_members_of_a_tar_are_never_written_or_followed(tmp_path):
+def test_the_members_of_a_tar_are_never_written_or_followed(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("tar")  # a member under the usual test_.../ would be held out
     pixel = encoded(picture(8, 8))
     (tmp_path / "private.png").write_bytes(pixel)
     with tarfile.open(tmp_path / "shard.tar", "w") as archive:

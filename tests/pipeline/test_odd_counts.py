@@ -34,5 +34,5 @@ def test_in_a_loaders_fact(tmp_path, odd):
     fact = json.dumps({"steps": 2, "micro_batch": 1, "longest_row": 4} | odd)
     loader = f"{sys.executable} {Path(__file__).with_name('python_claimant.py')} batches out data '{fact}'"
     unused = dict.fromkeys(["run__tokenizer", "run__steps", "loader__data", "loader__batch", "loader__seq_len"])
-    run = Run(tmp_path, loader__command=loader, **unused)
+    run = Run(tmp_path, loader__command=loader, run__epochs=None, **unused)
     refused("check", run.manifest, naming=["the loader's fact `data`", "must be counts"])

@@ -147,7 +147,8 @@ def test_a_killed_loader_averager_or_trainer_changes_nothing(tmp_path):
 @pytest.mark.parametrize(("hosts", "layout"), [(2, ["replicas=2", "zero=3"]), (3, ["replicas=1"])])
 def test_hosts_pool_their_running_statistics_as_replicas_do(tmp_path, hosts, layout):
     """The shares are uneven, and in the second step some are empty. Each host evaluates its share of the rows."""
-    settings = {"loader__batch": 10, "loader__valid": tmp_path / "photos", "run__steps": 3, **SAVING}
+    others = write_classes(tmp_path / "others", contrast=63)
+    settings = {"loader__batch": 10, "loader__valid": others, "run__steps": 3, **SAVING}
     settings |= {"trainer__optimizer": "sgd", "loader__data": write_classes(tmp_path / "photos")}
     group = resnet_run(tmp_path, "group", kind=Group, hosts=hosts, **settings).run(
         *(f"trainer.{each}" for each in layout)

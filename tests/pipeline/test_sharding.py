@@ -154,8 +154,10 @@ def test_four_ranks_of_zero_3_with_recomputation_need_at_most_two_fifths(tmp_pat
     ],
 )
 def test_the_bytes_of_a_parameter_are_the_manuals(tmp_path, layout, device, host):
-    """What more layers add, with passes so short that their activations do not count."""
-    run = Run(tmp_path, loader__data="synthetic", loader__seq_len=2, loader__micro_batch=1, run__tokenizer=None)
+    """What more layers add, with passes so short that their activations do not count. A GPU fills a pass up to
+    dozens of tokens, so each layer keeps only its input."""
+    short = {"loader__seq_len": 2, "loader__micro_batch": 1, "trainer__recompute": "true"}
+    run = Run(tmp_path, loader__data="synthetic", run__tokenizer=None, **short)
     plans = []
     for layers in (2, 4):
         model = write_json(tmp_path / "config.json", SEVEN_BILLION | {"num_hidden_layers": layers})
@@ -270,7 +272,7 @@ def test_an_averager_that_needs_the_gradients_is_refused(tmp_path, fact, layout,
 def test_a_loader_that_deals_by_peer_cannot_feed_a_split_model(tmp_path):
     fact = {"steps": 1, "micro_batch": 1, "longest_row": 4}
     unset = dict.fromkeys(["loader__data", "loader__batch", "loader__seq_len", "run__tokenizer", "run__steps"])
-    run = Run(tmp_path, loader__command=claimant("batches", "out", "data", fact), **unset)
+    run = Run(tmp_path, loader__command=claimant("batches", "out", "data", fact), run__epochs=None, **unset)
     gradpipe("check", run.manifest, *keys("replicas=2 zero=3"))
     refused("check", run.manifest, "trainer.tensor_parallel=2", naming=["trainer.tensor_parallel", "reads_replica"])
 

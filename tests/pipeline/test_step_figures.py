@@ -14,15 +14,22 @@ def said(run):
 
 def test_each_task_has_its_own_loss_under_any_layout(tmp_path):
     base = make_base(tmp_path / "base", FAMILIES["llama"])
-    files = {
-        "short": write_records(tmp_path / "short.jsonl", [{"input_ids": [index, 1, 2]} for index in range(3)]),
-        "long": write_records(tmp_path / "long.jsonl", [{"input_ids": [index] * 9} for index in range(2)]),
-    }
-    named = ", ".join(f"{task}={path}" for task, path in files.items())
-    settings = {"loader__data": named, "loader__valid": named, "loader__batch": 5, "trainer__lora_dropout": 0}
+
+    def write_tasks(first):
+        """Returns the loader's value for them, and the base's loss on each."""
+        short = [{"input_ids": [first + index, 1, 2]} for index in range(3)]
+        long = [{"input_ids": [first + index] * 9} for index in range(2)]
+        files = {
+            task: write_records(tmp_path / f"{task}-{first}.jsonl", records)
+            for task, records in (("short", short), ("long", long))
+        }
+        losses = {task: answer("eval", base, f"loader.valid={path}")["loss"] for task, path in files.items()}
+        return ", ".join(f"{task}={path}" for task, path in files.items()), losses
+
+    (data, trained_alone), (named, alone) = write_tasks(0), write_tasks(5)
+    settings = {"loader__data": data, "loader__valid": named, "loader__batch": 5, "trainer__lora_dropout": 0}
     run = tuning(tmp_path, base, trainer__replicas=3, **settings).run()
-    alone = {task: answer("eval", base, f"loader.valid={path}")["loss"] for task, path in files.items()}
-    assert run.series("task_loss")[0] == pytest.approx(alone, rel=1e-5)
+    assert run.series("task_loss")[0] == pytest.approx(trained_alone, rel=1e-5)
     assert run.records("eval")[0]["task_loss"] == pytest.approx(alone, rel=1e-5)
     for step in run.records("step"):
         assert step["loss"] == pytest.approx((6 * step["task_loss"]["short"] + 16 * step["task_loss"]["long"]) / 22)
