@@ -131,9 +131,9 @@ def test_dropout_stands_where_it_does_in_pytorch(tmp_path, monkeypatch, family, 
     assert_same_tensors(run.folder / "final", first, tuning.tensors(model))
 
 
-def byte_run(tmp_path, family, classify=False, **settings):
+def byte_run(tmp_path, family, classify=False, changes=None, **settings):
     """A short run on text, with no adapter to start from, so that gradpipe writes every setting itself."""
-    config = transformers.AutoConfig.for_model(**{**CASES[family].config, "vocab_size": 257})
+    config = transformers.AutoConfig.for_model(**{**CASES[family].config, "vocab_size": 257, **(changes or {})})
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
     if classify:
@@ -148,7 +148,8 @@ def byte_run(tmp_path, family, classify=False, **settings):
 def test_they_load_what_gradpipe_starts(tmp_path, family, tune, classify):
     run = byte_run(tmp_path, family, classify, trainer__tune=tune)
     model = load_tuned(run.folder / "final", classify)
-    ids = transformers.AutoTokenizer.from_pretrained(run.folder / "final")(TEXT).input_ids
+    # A classifier reads as much of a text as it was trained on, and its tokenizer says how much that is.
+    ids = transformers.AutoTokenizer.from_pretrained(run.folder / "final")(TEXT, truncation=classify).input_ids
     assert_same_answers(run.folder, model, ids)
     if classify and tune == "full":
         assert list(model.config.id2label.values()) == LABELS
@@ -250,9 +251,8 @@ def test_merging_equals_pefts(tmp_path, name):
 def test_a_merged_run_has_its_tokenizer_template_and_stop_ids(tmp_path):
     chat = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}
     data = write_records(tmp_path / "chats.jsonl", [chat] * 4)
-    run = byte_run(
-        tmp_path, "gpt2", trainer__tune="lora", loader__data=data, loader__seq_len=100, checkpointer__every=3
-    )
+    settings = {"trainer__tune": "lora", "loader__data": data, "loader__seq_len": 100, "checkpointer__every": 3}
+    run = byte_run(tmp_path, "gpt2", changes={"eos_token_id": None}, **settings)  # so that the tokenizer's ends a turn
     merge(run.folder, tmp_path / "merged", "--step", 3)
     carried = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"}
     assert {path.name for path in (tmp_path / "merged").iterdir()} == {"config.json", "model.safetensors", *carried}
@@ -269,7 +269,8 @@ def test_a_merged_classifier_has_its_head_and_labels(tmp_path):
     model = load_tuned(tmp_path / "merged", classify=True)
     assert model.config.architectures == ["Qwen2ForSequenceClassification"]
     assert list(model.config.id2label.values()) == LABELS
-    assert_same_answers(run.folder, model, list(TEXT.encode()))
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "merged")(TEXT, truncation=True).input_ids
+    assert_same_answers(run.folder, model, ids)
 
 
 def test_what_cannot_be_merged_is_refused(tmp_path):
