@@ -43,3 +43,9 @@ static inline size_t span_trimmed_size(text_span span) {
         at = earlier;
     return at;
 }
+
+/* Without the white space at either end. */
+static inline text_span span_trimmed(text_span span) {
+    span.size = span_trimmed_size(span);
+    return span_slice(span, span_skip_spaces(span, 0), span.size);
+}

@@ -18,10 +18,10 @@ typedef struct {
 
 /* False if there is one of that name already. */
 bool classes_add(class_list *self, const char *name);
-/* Classes named 0 to count - 1. */
 bool classes_have_name(const class_list *self, const char *name);
 /* Lets one more label stand for a class. */
 void classes_add_alias(class_list *self, const char *name, int32_t id);
+/* Classes named 0 to count - 1. */
 void classes_add_numbers(class_list *self, int64_t count);
 /* The class's id, or -1. */
 int32_t classes_find(const class_list *self, const char *label);

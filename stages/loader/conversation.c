@@ -2,6 +2,7 @@
 
 #include <strings.h>
 
+#include "json_records.h"
 #include "turn.h"
 
 /* A shorter input may stand in the prompt by chance. */
@@ -51,11 +52,8 @@ static bool add_turns(reading *self, field turns, bool learned, error *err) {
     bool ok = json_array_size(list);
     if (json_is_object(list) && fields_hold_turns(list))
         ok = add_turn(self, list, learned, err) || wrap(err, "%s", turns.name);
-    else if (text && text_starts(text + strspn(text, " \t\r\n"), "[{'"))
-        error_set(err, ERR_INPUT,
-                  "`%s` is a list in Python's quoting, and not JSON; write it with json.dumps, or save the table with "
-                  "to_json(orient=\"records\", lines=True)",
-                  turns.name);
+    else if (text && json_is_python_literal(text, strlen(text)))
+        error_set(err, ERR_INPUT, "the list in `%s` " PYTHON_LITERAL_ADVICE, turns.name);
     else if (!ok)
         error_set(err, ERR_INPUT, "`%s` must be a list of at least one turn", turns.name);
     json_array_foreach (list, index, turn)
@@ -81,8 +79,8 @@ static bool add_history(reading *self, error *err) {
     bool ok = field_is_empty(rounds) || json_is_array(rounds);
     json_array_foreach (rounds, index, round)
         ok = ok && json_array_size(round) == 2 &&
-             add_group(self->chat, "user", &(field_group){{{history.name, json_array_get(round, 0)}}, 1}, err) &&
-             add_group(self->chat, "assistant", &(field_group){{{history.name, json_array_get(round, 1)}}, 1}, err);
+             add_group(self->chat, "user", &(field_group){{{history.name, json_array_get(round, 0)}}, .count = 1}, err) &&
+             add_group(self->chat, "assistant", &(field_group){{{history.name, json_array_get(round, 1)}}, .count = 1}, err);
     json_decref(rounds);
     return ok || fail(err, ERR_INPUT, "`%s` must be a list of [prompt, response]", history.name);
 }
@@ -93,12 +91,7 @@ static bool append_input(buffer *prompt, field input, bool may_repeat, error *er
     if (!input.value || (may_repeat && size >= REPEATED_INPUT_BYTES &&
                          memmem(prompt->items, prompt->count, json_string_value(input.value), size)))
         return true;
-    size_t index;
-    json_t *passage;
-    json_array_foreach (input.value, index, passage)
-        if (!fields_append_text(prompt, (field){input.name, passage}, err))
-            return false;
-    return json_is_array(input.value) || fields_append_text(prompt, input, err);
+    return fields_append_texts(prompt, input, err);
 }
 
 static bool add_prompt(reading *self, error *err) {
@@ -143,8 +136,6 @@ static bool add_pair(reading *self, error *err) {
     const size_t prompt_turns = self->chat->learned.count;
     if (response->count > 1 || !fields_hold_turns(response->items[0].value))
         return add_group(self->chat, "assistant", response, err);
-    if (json_is_string(json_array_get(response->items[0].value, 0)))
-        return fields_append_text(&(buffer){0}, response->items[0], err);
     if (!add_turns(self, response->items[0], true, err))
         return false;
     drop_repeated_prompt(self->chat, prompt_turns);
@@ -162,7 +153,7 @@ static bool add_reasoning(reading *self, const field_group *named, error *err) {
     const char *place = self->turns.places.reasoning, *own = place ? json_get_text(message, place) : NULL;
     bool ok = true;
     for (size_t i = 0; i < named->count; i++)
-        ok = ok && (field_is_empty(named->items[i].value) || fields_append_text(&text, named->items[i], err));
+        ok = ok && (field_is_empty(named->items[i].value) || fields_append_texts(&text, named->items[i], err));
     if (text.count && own && !text_equal(own, text.items))
         buffer_print(&text, "\n\n%s", own);
     if (ok && message)

@@ -64,21 +64,21 @@ static bool refuse_rows(const loader *self, data_split split, const data_part *p
     return fail_key(err, key, "%s: no row of the %s split has a target", source, split_names[split]);
 }
 
-static row_rules rules_of(const loader *self, const data_part *part) {
+static row_rules rules_of(const loader *self, bool has_whole_records, bool has_chats) {
     const loader_settings *settings = &self->settings;
     const bool classifies = settings->task != TASK_CAUSAL_LM;
-    const bool packs = settings->pack == PACK_AUTO ? !part->input.corpus.has_whole_records && !classifies
+    const bool packs = settings->pack == PACK_AUTO ? !has_whole_records && !classifies
                                                    : settings->pack == PACK_TRUE;
     /* Where nobody chose a length, nobody asked to lose a text's tail. A classifier loses no target with it. */
     const bool stops = settings->too_long == TOO_LONG_AUTO && self->seq_len_may_grow && !classifies && !packs;
     return (row_rules){settings->seq_len, packs, stops ? TOO_LONG_STOP : settings->too_long, classifies,
-                       part->input.has_chats};
+has_chats};
 }
 
 static bool add_rows(loader *self, data_split split, bool is_cut, const data_part *part, error *err) {
     const loader_settings *settings = &self->settings;
     const corpus *data = &part->input.corpus;
-    const row_rules rules = rules_of(self, part);
+    const row_rules rules = rules_of(self, data->has_whole_records, part->input.has_chats);
     const bool classifies = rules.classifies, packs = rules.pack;
     row_selection selection =
         is_cut ? selection_of_split(data, &settings->split, split, settings->seed, packs && !rules.keeps_prompts)
@@ -104,7 +104,7 @@ static bool grow_seq_len(loader *self, data_split key, error *err) {
         return false;
     EACH (part, &self->parts[key]) {
         const corpus *data = &part->input.corpus;
-        const row_rules rules = rules_of(self, part);
+        const row_rules rules = rules_of(self, data->has_whole_records, part->input.has_chats);
         if (rules.pack && !data->has_whole_records)
             continue;
         for (int64_t index = 0; index < data->records; index++) {
@@ -173,8 +173,7 @@ static bool make_order(loader *self, const int64_t *weights, error *err) {
 /* What a whole file decides for its rows, the first usable record decides for a stream. */
 static bool open_source(loader *self, error *err) {
     const loader_settings *settings = &self->settings;
-    bool classifies = settings->task == TASK_CLASSIFY;
-    if (classifies && !loader_require_classes(self, err))
+    if (settings->task == TASK_CLASSIFY && !loader_require_classes(self, err))
         return false;
     loader_settle_batch(self, INT64_MAX);
     self->source = NEW(source_steps);
@@ -182,7 +181,7 @@ static bool open_source(loader *self, error *err) {
         (source_steps){self->stage,
                        {{settings->source, .patience_seconds = json_get_figure(self->stage->hello, "stall_seconds")},
                         loader_parse_rules(self),
-                        .rules = {settings->seq_len, .too_long = settings->too_long, .classifies = classifies}},
+                        .rules = rules_of(self, false, false)},
                        settings->batch,
                        .drop_last = settings->drop_last};
     self->source->rows.parsing.files = (file_rules){.encoding = "UTF-8"}; /* the keys are about files */
@@ -193,10 +192,10 @@ static bool open_source(loader *self, error *err) {
         return false;
     source_rows *rows = &self->source->rows;
     const parsed_piece *first = &rows->record;
-    self->packs = settings->pack == PACK_AUTO ? !first->has_whole_records && !classifies : settings->pack == PACK_TRUE;
-    self->has_chats = rows->rules.keeps_prompts = first->has_chats;
+    rows->rules = rules_of(self, first->has_whole_records, first->has_chats);
+    self->packs = rows->rules.pack;
+    self->has_chats = first->has_chats;
     self->shape = (row_shape){settings->seq_len, self->packs ? settings->seq_len : 1};
-    rows->rules.pack = self->packs;
     rows->closing_count = self->ending.closing_count;
     rows->cuts_text = self->packs && !first->has_whole_records;
     return true;

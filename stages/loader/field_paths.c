@@ -85,6 +85,20 @@ bool field_is_listed(const text_list *list, const char *path) {
     return false;
 }
 
+bool field_path_picks_from(const char *indexed, const char *path) {
+    bool has_index = false;
+    for (size_t size; *indexed; indexed += size) {
+        size = 1 + strcspn(indexed + 1, "."); /* a step with the dot before it */
+        if (*indexed == '.' && size > 1 && strspn(indexed + 1, "0123456789") == size - 1)
+            has_index = true;
+        else if (strncasecmp(indexed, path, size) == 0)
+            path += size;
+        else
+            return false;
+    }
+    return has_index && !*path;
+}
+
 json_t *field_decoded(json_t *value) {
     const char *text = json_string_value(value);
     const char *start = text ? text + strspn(text, " \t\r\n") : "";

@@ -22,6 +22,8 @@ field field_at(const json_t *record, const char *path);
 field field_listed(const json_t *record, const text_list *list, size_t *index);
 /* Whether the list has this path, which has no indices, or one that it lies within. */
 bool field_is_listed(const text_list *list, const char *path);
+/* Whether `indexed` has an index, and without its indices is `path`: as a.0.b is a.b. */
+bool field_path_picks_from(const char *indexed, const char *path);
 
 /* Tables, and many data sets, hold lists and objects as JSON text. A new reference to the decoded value, or to the
  * value itself if it is no such text. */

@@ -3,23 +3,26 @@
 #include <strings.h>
 
 #include "base/hash.h"
+#include "json_records.h"
 
 #define ID_NAMES "input_ids|labels|attention_mask|" TARGET_MASK_NAMES
 #define TURN_NAMES "messages|conversations|conversation"
-#define PROMPT_NAMES "prompt|question|instruction|input"
-#define RESPONSE_NAMES "completion|answer|output|response"
+#define PROMPT_NAMES "prompt|question|instruction|query|problem|input"
+#define RESPONSE_NAMES "completion|answer|output|response|solution"
 #define SENTENCE_NAMES "text|sentence"
 #define LABEL_NAMES "label|labels|category|class|target|sentiment|intent"
 #define SQUAD_ANSWER "answers.text.0"
 
 /* Part of a cache file's key. Raise it with any change to what a record becomes. */
-enum { READING_VERSION = 2 };
+enum { READING_VERSION = 3 };
 
 static const struct {
     const char *prompt, *responses;
 } pairs[] = {{"prompt", "completion|response"},
              {"question", "answer|response"},
              {"instruction", "output|response"},
+             {"query", "response|answer"},
+             {"problem", "solution|answer|response"},
              {"input", "output"}};
 
 typedef struct {
@@ -28,12 +31,22 @@ typedef struct {
     bool takes_null;
 } search;
 
+static bool is_entered_by_path(const field_rules *rules, const char *name) {
+    const text_list *lists[] = {&rules->text, &rules->prompt, &rules->response};
+    const size_t size = strlen(name);
+    for (size_t i = 0; i < COUNT(lists); i++)
+        EACH (path, lists[i])
+            if (strncasecmp(*path, name, size) == 0 && (*path)[size] == '.')
+                return true;
+    return false;
+}
+
 json_t *fields_prepare(const field_rules *rules, const json_t *record) {
     json_t *prepared = rules->ignored.count && json_is_object(record) ? json_object() : json_incref((json_t *)record);
     const char *key;
     json_t *value;
     json_object_foreach (prepared == record ? NULL : (json_t *)record, key, value)
-        if (!field_is_listed(&rules->ignored, key))
+        if (!field_is_listed(&rules->ignored, key) || is_entered_by_path(rules, key))
             json_object_set(prepared, key, value);
     const text_list *lists[] = {&rules->text, &rules->prompt, &rules->response, &rules->reasoning};
     for (size_t i = 0; i < COUNT(lists); i++)
@@ -59,12 +72,12 @@ static field find_any(const search *in, const char *names) {
 }
 
 static field_group group_of(field only) {
-    return (field_group){{only}, only.value != NULL};
+    return (field_group){{only}, .count = only.value != NULL};
 }
 
 /* `lacking` gets the first name that the record does not have, if there is one. */
 static field_group find_listed(const json_t *record, const text_list *list, const char **lacking) {
-    field_group group = {0};
+    field_group group = {.is_named = true};
     for (size_t index = 0; index < list->count && group.count < MOST_JOINED_FIELDS;) {
         const char *name = list->items[index];
         const field found = field_listed(record, list, &index);
@@ -110,9 +123,9 @@ static bool is_turn(const json_t *value) {
 bool fields_hold_turns(const json_t *value) {
     const char *text = json_string_value(value);
     if (!text)
-        return json_is_array(value) || is_turn(value);
+        return json_is_array(value) ? !fields_is_text(json_array_get(value, 0)) : is_turn(value);
     text += strspn(text, " \t\r\n");
-    if (text_starts(text, "[{'")) /* in Python's quoting, which is refused when it is read */
+    if (json_is_python_literal(text, strlen(text))) /* in Python's quoting, which is refused when it is read */
         return strstr(text, "'role': ") || strstr(text, "'from': ");
     json_t *inner = *text == '[' || *text == '{' ? field_decoded((json_t *)value) : NULL;
     const bool holds = is_turn(json_is_array(inner) ? json_array_get(inner, 0) : inner);
@@ -164,8 +177,20 @@ static bool detect_named_pair(const search *in, record_fields *out) {
     return false;
 }
 
+static bool ends_with_user(json_t *turns) {
+    json_t *list = field_decoded(turns);
+    const char *role = json_string_value(field_find(json_array_get(list, json_array_size(list) - 1), "role|from").value);
+    const bool ends = role && field_is_among(role, "user|human");
+    json_decref(list);
+    return ends;
+}
+
 static bool detect_chat(const search *in, record_fields *out) {
-    if (take(out, FORM_TURNS, group_of(find_any(in, TURN_NAMES))))
+    const field turns = find_any(in, TURN_NAMES);
+    const field reply = turns.value ? find_any(in, RESPONSE_NAMES) : (field){0};
+    if (!field_is_empty(reply.value) && ends_with_user(turns.value))
+        out->response = group_of(reply);
+    if (take(out, out->response.count ? FORM_PAIR : FORM_TURNS, group_of(turns)))
         return true;
     for (size_t i = 0; i < COUNT(pairs); i++) {
         out->response = group_of(find_any(in, pairs[i].responses));
@@ -233,8 +258,8 @@ static bool refuse(const field_rules *rules, const json_t *record, error *err) {
     explain_lack(rules, record, &lack, &advice);
     json_object_foreach ((json_t *)record, name, value) {
         buffer_print(&names, "%s%s", names.count ? ", " : "", name);
-        if (json_is_object(json_array_get(value, 0)) && json_array_size(value) > 1)
-            advice = "; if a field lists the records, take them out of it, as `jq -c '.FIELD[]'` does; "
+        if (json_is_object(json_array_get(value, 0)))
+            advice = "; if a field lists the records, flatten the file, as `jq -c '.FIELD[]'` does for one level; "
                      "loader.text_field names one that lists a chat's turns";
     }
     if (names.count)
@@ -273,14 +298,52 @@ bool fields_detect(const field_rules *rules, const json_t *record, record_fields
             refuse(rules, record, err));
 }
 
+bool fields_check_label(const field_rules *rules, const json_t *record, const record_fields *found, error *err) {
+    if (!rules->classifies) {
+        const field label = field_find(record, found->form == FORM_TEXT ? "label|labels" : "label");
+        bool is_lost = (found->form == FORM_TEXT || found->form == FORM_IDS) && fields_is_text(label.value) &&
+                       !field_is_empty(label.value);
+        for (size_t i = 0; is_lost && i < found->body.count; i++)
+            is_lost = found->body.items[i].name != label.name;
+        return !is_lost || fail(err, ERR_INPUT,
+                                "`%s` would not be used; learn it with run.task=classify, or learn `%.100s` as running "
+                                "text with loader.ignore_fields=%s",
+                                label.name, found->body.items[0].name, label.name);
+    }
+    if ((found->named & NAMED_LABEL) || field_is_among(found->label.name, "label|labels"))
+        return true;
+    const char *key;
+    json_t *value;
+    json_object_foreach ((json_t *)record, key, value)
+        if (key != found->label.name && key != found->body.items[0].name && !field_is_empty(value) &&
+            field_is_among(key, LABEL_NAMES "|stance|emotion|polarity"))
+            return fail(err, ERR_INPUT,
+                        "either `%s` or `%s` may be the label; set loader.label_field=%s or loader.label_field=%s",
+                        found->label.name, key, found->label.name, key);
+    return true;
+}
+
 /* A number is text too: a spreadsheet or a data frame makes one of the answer 42. */
+bool fields_is_text(const json_t *value) {
+    return json_is_string(value) || json_is_number(value) || json_is_boolean(value);
+}
+
 bool fields_append_text(buffer *text, field source, error *err) {
     buffer_append(text, "\n\n", text->count ? 2 : 0);
     if (json_is_string(source.value))
         buffer_append(text, json_string_value(source.value), json_string_length(source.value));
     else if (json_is_number(source.value) || json_is_boolean(source.value))
         json_append(text, source.value, 0);
-    else if (json_is_array(source.value) || json_is_object(source.value))
+    else if (fields_is_text(json_array_get(source.value, 0)))
+        return fail(err, ERR_INPUT,
+                    "`%s` is not a string; a field key that names it joins its items, and the path %s.0 takes the first",
+                    source.name, source.name);
+    else if (json_array_size(source.value))
+        return fail(err, ERR_INPUT, "`%s` is not a string or a list of strings; flatten the file so that it is one",
+                    source.name);
+    else if (json_is_array(source.value))
+        return fail(err, ERR_INPUT, "`%s` is an empty list", source.name);
+    else if (json_is_object(source.value))
         return fail(err, ERR_INPUT, "`%s` is not a string; a path such as %s.%s reaches into it", source.name,
                     source.name,
                     json_object_size(source.value) ? json_object_iter_key(json_object_iter(source.value)) : "0");
@@ -290,11 +353,22 @@ bool fields_append_text(buffer *text, field source, error *err) {
     return true;
 }
 
+bool fields_append_texts(buffer *text, field source, error *err) {
+    if (!fields_is_text(json_array_get(source.value, 0)))
+        return fields_append_text(text, source, err);
+    size_t index;
+    json_t *item;
+    json_array_foreach (source.value, index, item)
+        if (!fields_append_text(text, (field){source.name, item}, err))
+            return false;
+    return true;
+}
+
 bool fields_join(buffer *text, const field_group *group, error *err) {
     buffer_append(text, "", 0);
     for (size_t i = 0; i < group->count; i++)
         if ((group->count == 1 || !field_is_empty(group->items[i].value)) &&
-            !fields_append_text(text, group->items[i], err))
+            !(group->is_named ? fields_append_texts : fields_append_text)(text, group->items[i], err))
             return false;
     return true;
 }
@@ -312,6 +386,10 @@ bool fields_know(const field_rules *rules, const char *name) {
 
 bool fields_hold_ids(const char *name) {
     return field_is_among(name, ID_NAMES);
+}
+
+bool fields_is_prompt_name(const char *name) {
+    return field_is_among(name, PROMPT_NAMES);
 }
 
 uint64_t field_rules_hash(uint64_t seed, const field_rules *rules) {

@@ -26,6 +26,7 @@ typedef enum {
 typedef struct {
     field items[MOST_JOINED_FIELDS];
     size_t count;
+    bool is_named; /* by the user, so that a list among them is joined too */
 } field_group;
 
 typedef struct {
@@ -43,19 +44,26 @@ json_t *fields_prepare(const field_rules *rules, const json_t *record);
 
 /* Judges names alone, and passes over a null where another form fits. The error lists what the record has. */
 bool fields_detect(const field_rules *rules, const json_t *record, record_fields *out, error *err);
+/* Fails if a label would be dropped for want of run.task, or if another field is as likely to be the label. */
+bool fields_check_label(const field_rules *rules, const json_t *record, const record_fields *found, error *err);
 /* Those of the list that the record has. */
 field_group fields_listed(const json_t *record, const text_list *list);
 
 /* Whether the value is a list of turns, one turn, or the JSON text of either. */
 bool fields_hold_turns(const json_t *value);
+/* A string, a number or a flag. */
+bool fields_is_text(const json_t *value);
 /* Appends a text or a number, after a blank line if `text` has something already. */
 bool fields_append_text(buffer *text, field source, error *err);
+/* The same, but a list of them is joined. */
+bool fields_append_texts(buffer *text, field source, error *err);
 /* The same for each of the group. Among several, those that are null or empty are passed over. */
 bool fields_join(buffer *text, const field_group *group, error *err);
 
 /* Whether a field of this name can decide how a record is read; whether it is a list with an entry for each token. */
 bool fields_know(const field_rules *rules, const char *name);
 bool fields_hold_ids(const char *name);
+bool fields_is_prompt_name(const char *name);
 
 /* Each has 0 for a token that is no target. */
 #define TARGET_MASK_NAMES "assistant_masks|assistant_mask|assistant_tokens_mask|completion_mask|response_mask|loss_mask"

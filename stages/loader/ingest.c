@@ -30,7 +30,7 @@ typedef struct {
     int64_t read_bytes, total_bytes;
     json_t *bad_records;
     int64_t bad_record_count;
-    json_t *remarks, *ignored_fields, *labels;
+    json_t *split_marks, *ignored_fields, *labels;
     json_t *label_numbers; /* from a label's text to a record's `label` */
     int named_fields;
     bool has_whole_records, has_chats;
@@ -73,11 +73,11 @@ static void note_findings(builder *self, const parsed_piece *parsed, int32_t fil
         if (self->bad_record_count++ < NOTED_BAD_RECORDS)
             json_array_append(self->bad_records, bad);
     }
-    const char *cause;
+    const char *mark;
     json_t *line;
-    json_object_foreach (parsed->remarks, cause, line)
-        if (!json_object_get(self->remarks, cause))
-            json_object_set_new(self->remarks, cause, json_build("{si sO}", "file", file, "line", line));
+    json_object_foreach (parsed->split_marks, mark, line)
+        if (!json_object_get(self->split_marks, mark))
+            json_object_set_new(self->split_marks, mark, json_build("{si sO}", "file", file, "line", line));
     if (parsed->ignored_fields && json_object_size(self->ignored_fields) < MOST_IGNORED_FIELDS)
         json_object_update(self->ignored_fields, parsed->ignored_fields);
     self->named_fields |= parsed->named_fields;
@@ -157,7 +157,7 @@ static bool read_file(builder *self, int32_t file, error *err) {
 static bool build(builder *self, error *err) {
     self->encoders = NEW_ARRAY(token_encoder *, self->settings->workers);
     self->bad_records = json_array();
-    self->remarks = json_object();
+    self->split_marks = json_object();
     self->ignored_fields = json_object();
     self->labels = json_array();
     self->label_numbers = json_object();
@@ -170,7 +170,7 @@ static bool build(builder *self, error *err) {
     bool ok = finish_wave(self, err) && read;
     json_t *notes =
         json_build("{so sI so so so si sb}", "bad_records", self->bad_records, "bad_record_count",
-                   self->bad_record_count, "remarks", self->remarks, "ignored_fields", self->ignored_fields, "labels",
+                   self->bad_record_count, "split_marks", self->split_marks, "ignored_fields", self->ignored_fields, "labels",
                    self->labels, "named_fields", self->named_fields, "has_chats", self->has_chats);
     ok = ok && token_cache_commit(self->writer, self->has_whole_records, notes, err);
     json_decref(notes);
@@ -217,7 +217,7 @@ static void name_file(const ingested *input, json_t *note) {
 static void take_notes(ingested *out, json_t *notes) {
     out->bad_records = json_incref(json_object_get(notes, "bad_records"));
     out->bad_record_count = json_get_integer(notes, "bad_record_count", 0);
-    out->remarks = json_incref(json_object_get(notes, "remarks"));
+    out->split_marks = json_incref(json_object_get(notes, "split_marks"));
     out->ignored_fields = json_incref(json_object_get(notes, "ignored_fields"));
     out->labels = json_incref(json_object_get(notes, "labels"));
     out->named_fields = (int)json_get_integer(notes, "named_fields", 0);
@@ -229,8 +229,8 @@ static void take_notes(ingested *out, json_t *notes) {
         name_file(out, note);
     json_array_foreach (out->labels, index, note)
         name_file(out, note);
-    const char *cause;
-    json_object_foreach (out->remarks, cause, note)
+    const char *mark;
+    json_object_foreach (out->split_marks, mark, note)
         name_file(out, note);
 }
 

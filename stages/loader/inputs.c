@@ -7,6 +7,7 @@
 #include "image_ingest.h"
 #include "ingest.h"
 #include "loader.h"
+#include "split_marks.h"
 #include "wire/events.h"
 
 static bool open_tokenizer(loader *self, error *err) {
@@ -149,7 +150,7 @@ static bool read_part(loader *self, data_split key, data_part *part, error *err)
     } else {
         const ingest_settings how = {loader_parse_rules(self), loader_cache_folder(self), (int)settings->workers,
                                      self->stage};
-        if (!ingest(&how, &part->sources, &part->input, err))
+        if (!ingest(&how, &part->sources, &part->input, err) || !split_marks_check(part->input.split_marks, err))
             return blame(err, split_keys[key]);
     }
     part->first_file = (int32_t)self->files.count;

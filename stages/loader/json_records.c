@@ -154,7 +154,8 @@ static json_t *of_listed_columns(json_t *table) {
     return records;
 }
 
-/* {"version": 1, "data": [{...}, ...]}. What else the wrapper says, such as a system prompt, holds for each record. */
+/* {"version": 1, "data": [{...}, ...]}. What else the wrapper says, such as a system prompt, holds for each record,
+ * unless it describes the whole set. */
 static json_t *of_wrapper(json_t *wrapper) {
     json_t *records = json_array(), *list = NULL, *value, *record;
     const char *key;
@@ -168,7 +169,7 @@ static json_t *of_wrapper(json_t *wrapper) {
     size_t index;
     json_array_foreach (list, index, record)
         json_object_foreach (wrapper, key, value)
-            if (value != list && !json_is_number(value) && !text_equal(key, "schema") && !json_object_get(record, key))
+            if (value != list && !json_is_number(value) && !field_is_among(key, "schema|description|citation|info") && !json_object_get(record, key))
                 json_object_set(record, key, value);
     json_array_extend(records, list);
     return records;

@@ -2,22 +2,27 @@
 
 #include <ctype.h>
 
-#include "field_paths.h"
 #include "text/spans.h"
 
-/* Names under which a longer phrase still only describes the record. A title may even end as a sentence does. */
-#define TITLE_NAMES "title|name|author|authors|license|licence|publisher|journal|venue|user_agent|file_name|filename"
-#define DESCRIBING_NAMES                                                                                             \
+/* Under a name that ends with one of these words, a longer phrase still only describes the record. A title may even end
+ * as a sentence does. */
+#define TITLE_WORDS "title|name|author|authors|license|licence|publisher|journal|venue|filename|url"
+#define DESCRIBING_WORDS                                                                                             \
     "source|dataset|origin|domain|category|categories|subcategory|topic|topics|subject|tag|tags|keywords|type|task|" \
-    "genre|label|labels|label_text|label_name|section|path|file|file_path|meta|metadata|date|time|timestamp|location"
+    "genre|label|labels|section|path|file|meta|metadata|date|time|timestamp|location|id|ids|uid|uuid|hash|digest|"   \
+    "model|version"
 
-#define CONTENT_NAMES                                                                                            \
-    "text|sentence|content|body|prompt|question|instruction|input|query|context|passage|document|hint|choices|"  \
-    "options|"                                                                                                   \
-    "completion|answer|answers|output|response|solution|summary|translation|explanation|rationale|reasoning|"    \
-    "reasoning_content|thinking|thought|system|system_prompt|history|messages|conversations|conversation|tools|" \
-    "functions|tool_calls|function_call|refusal|premise|hypothesis|text_pair|sentence2|text2|seq_lengths|"       \
-    "train_detail|chosen|rejected"
+/* These make content of any name that ends with them, such as correct_answer. */
+#define CONTENT_WORDS                                                                                            \
+    "prompt|question|questions|instruction|instructions|passage|hint|hints|choice|choices|option|options|answer|" \
+    "answers|solution|solutions|explanation|rationale|distractor|distractors|equation"
+#define CONTENT_NAMES                                                                                               \
+    "text|sentence|content|body|input|inputs|query|problem|context|document|story|background|evidence|constraint|"  \
+    "persona|code|schema|table|formula|steps|completion|output|outputs|response|responses|result|target|targets|"   \
+    "answer_key|answerkey|ground_truth|ans|ending|endings|opa|opb|opc|opd|a|b|c|d|e|summary|translation|reasoning|" \
+    "reasoning_content|thinking|thought|cot|system|sys|system_message|history|messages|conversations|conversation|" \
+    "tools|functions|tool_calls|function_call|refusal|premise|hypothesis|text_pair|seq_lengths|train_detail|"       \
+    "chosen|rejected"
 #define MEDIA_NAMES "image|images|audio|audios|video|videos"
 
 enum { TAG_WORDS = 4, PHRASE_WORDS = 30, WORD_BYTES = 256, LINE_BYTES = 2048 };
@@ -67,6 +72,26 @@ static bool is_url(text_span text) {
     return mark && mark > text.text && !memchr(text.text, ' ', (size_t)(mark - text.text));
 }
 
+/* As in x=1, f(x) or {a; b}. The = that pads Base64 is none. */
+static bool has_code_punctuation(text_span text) {
+    while (text.size && text.text[text.size - 1] == '=')
+        text.size--;
+    for (size_t at = 0; at < text.size; at++)
+        if ((text.text[at] && strchr("={};`^", text.text[at])) ||
+            (at && (text.text[at] == '(' || text.text[at] == '[') && isalnum((unsigned char)text.text[at - 1])))
+            return true;
+    return false;
+}
+
+/* Of source_dataset, content-type or fileName. */
+static const char *last_word(const char *name) {
+    const char *word = name;
+    for (const char *at = name; *at; at++)
+        if (strchr("_- ", *at) || (islower((unsigned char)*at) && isupper((unsigned char)at[1])))
+            word = at + 1;
+    return word;
+}
+
 bool metadata_is_text(const char *name, text_span text) {
     unicode_prepare();
     if (is_url(text) && !memchr(text.text, ' ', text.size) && !memchr(text.text, '\n', span_trimmed_size(text)))
@@ -74,13 +99,52 @@ bool metadata_is_text(const char *name, text_span text) {
     if (text.size > LINE_BYTES)
         return !span_trimmed_size(text);
     const text_shape shape = shape_of(text);
-    const bool is_title = field_is_among(name, TITLE_NAMES) || text_ends(name, "_title") || text_ends(name, "_name") ||
-                          text_ends(name, "url");
-    const size_t most_words = is_title || field_is_among(name, DESCRIBING_NAMES) ? PHRASE_WORDS : TAG_WORDS;
+    const char *word = last_word(name);
+    const bool is_title = field_is_among(word, TITLE_WORDS) || field_is_among(name, "user_agent|user-agent");
+    const bool describes = is_title || field_is_among(word, DESCRIBING_WORDS) || field_is_among(name, "label_text");
+    const size_t most_words = describes ? PHRASE_WORDS : TAG_WORDS;
+    if (!describes && has_code_punctuation(text))
+        return false;
     return !shape.has_break && (is_title || !shape.ends_sentence) && shape.half_words <= 2 * most_words &&
            shape.pieces <= 2 * most_words && shape.longest_piece_bytes <= WORD_BYTES;
 }
 
-bool metadata_is_never(const char *name, bool in_chat) {
-    return field_is_among(name, CONTENT_NAMES) || (in_chat && field_is_among(name, MEDIA_NAMES));
+/* The bytes of the name without the number or letter of one among several, as in option1 or choice_b. */
+static size_t stem_bytes(const char *name) {
+    const char *word = last_word(name);
+    size_t size = strlen(name);
+    if (word > name && strlen(word) == 1)
+        size--;
+    while (size && strchr("0123456789_- ", name[size - 1]))
+        size--;
+    return size;
+}
+
+/* Such as "reasoning": "off", which tells how the answer was made. */
+static bool is_reasoning_switch(field item) {
+    const char *text = json_string_value(item.value);
+    return field_is_among(item.name, "reasoning|thinking|cot") &&
+           (json_is_boolean(item.value) ||
+            (text && field_is_among(text, "on|off|true|false|yes|no|none|low|medium|high")));
+}
+
+bool metadata_is_never(field item, bool in_chat) {
+    char stem[64];
+    snprintf(stem, sizeof stem, "%.*s", (int)stem_bytes(item.name), item.name);
+    const char *word = last_word(stem);
+    const bool counts_or_flags = word > stem && (json_is_boolean(item.value) || text_starts(stem, "num") ||
+                                                 text_starts(stem, "n_") || text_starts(stem, "is_") ||
+                                                 text_starts(stem, "has_"));
+    const bool is_numbered_letter = strlen(stem) == 1 && item.name[1]; /* c4 is no option */
+    return (field_is_among(word, CONTENT_WORDS) && !counts_or_flags) ||
+           (field_is_among(stem, CONTENT_NAMES) && !is_numbered_letter && !is_reasoning_switch(item)) ||
+           (in_chat && field_is_among(item.name, MEDIA_NAMES));
+}
+
+bool metadata_is_heading(const char *name) {
+    return field_is_among(name, "title|subject|headline|heading|review_title|review_headline|question_title");
+}
+
+bool metadata_is_aspect(const char *name) {
+    return field_is_among(name, "aspect|aspect_term|aspect_category|target|entity|term|claim");
 }

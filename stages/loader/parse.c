@@ -166,6 +166,6 @@ void parsed_piece_free(parsed_piece *parsed) {
     free(parsed->records.items);
     text_list_free(&parsed->label_texts);
     json_decref(parsed->bad_records);
-    json_decref(parsed->remarks);
+    json_decref(parsed->split_marks);
     json_decref(parsed->ignored_fields);
 }

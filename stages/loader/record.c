@@ -1,5 +1,6 @@
 #include "record.h"
 
+#include "split_marks.h"
 #include "wire/batch.h"
 
 void record_begin(parser *p, int64_t line) {
@@ -111,10 +112,6 @@ static bool add_text_fields(parser *p, const json_t *record, const record_fields
          (!classifies || (text.size && (int64_t)p->out->ids.count > open_record(p)->start) ||
           fail(err, ERR_INPUT, "`%s` is empty", first.name));
     free(joined.items);
-    if (ok && !classifies && !fields->named && field_find(record, "label").value)
-        record_remark(p, text_format("`%s` is learned as running text and `label` is not used; to learn the label, set "
-                                     "run.task=classify",
-                                     first.name));
     return ok;
 }
 
@@ -227,21 +224,7 @@ static bool add_id_fields(parser *p, const json_t *record, const record_fields *
         return false;
     record_find_first_target(p);
     out->has_whole_records = true;
-    if (!classifies && field_find(record, "label").value)
-        record_remark(p,
-                      text_copy("`input_ids` is learned as running text and `label` is not used; to learn the label, "
-                                "set run.task=classify"));
     return true;
-}
-
-void record_remark(parser *p, char *text) {
-    json_t *cause = json_text(text);
-    if (!p->out->remarks)
-        p->out->remarks = json_object();
-    if (!json_object_get(p->out->remarks, json_string_value(cause)))
-        json_object_set_new(p->out->remarks, json_string_value(cause), json_integer(p->line));
-    json_decref(cause);
-    free(text);
 }
 
 bool record_settle(parser *p, field_account *account, const json_t *record, const record_fields *fields, text_span said,
@@ -265,6 +248,10 @@ static bool add_prepared(parser *p, const json_t *record, field_account *account
     record_fields found;
     if (!fields_detect(account->rules, record, &found, err))
         return false;
+    if (!fields_check_label(account->rules, record, &found, err)) {
+        p->hopeless = true;
+        return false;
+    }
     account_use_group(account, &found.body);
     account_use_group(account, &found.response);
     account_use(account, found.label);
@@ -274,6 +261,7 @@ static bool add_prepared(parser *p, const json_t *record, field_account *account
     if (!ok || (account->rules->classifies && !add_label(p, found.label, err)))
         return false;
     p->out->named_fields |= found.named;
+    split_marks_add(&p->out->split_marks, record, account, p->line);
     return true;
 }
 

@@ -35,5 +35,3 @@ bool record_find_first_target(const parser *p);
 /* As account_settle. A field that would be lost is a fault of the settings, so no record is skipped for it. */
 bool record_settle(parser *p, field_account *account, const json_t *record, const record_fields *fields, text_span said,
                    const json_t *messages, error *err);
-/* Takes over the text. */
-void record_remark(parser *p, char *text);

@@ -29,6 +29,19 @@ static const json_t *content_at(const conversation *chat, size_t index) {
     return json_object_get(json_array_get(chat->messages, index), "content");
 }
 
+/* It would teach the model to answer nothing, and is most often a missing cell. */
+static bool check_no_empty_answer(const conversation *chat, const record_fields *fields, error *err) {
+    for (size_t i = 0; i < chat->learned.count; i++) {
+        if (!chat->learned.items[i] || json_string_length(content_at(chat, i)) ||
+            json_object_get(json_array_get(chat->messages, i), "tool_calls"))
+            continue;
+        if (fields->form == FORM_PAIR && i + 1 == chat->learned.count)
+            return fail(err, ERR_INPUT, "`%s` is empty", fields->response.items[0].name);
+        return fail(err, ERR_INPUT, "message %zu, the assistant's, is empty", i + 1);
+    }
+    return true;
+}
+
 static bool make_rows(const parser *p, const conversation *chat, const record_fields *fields, chat_rows *out,
                       error *err) {
     const chat_template *template = p->rules->chat;
@@ -59,7 +72,7 @@ bool record_add_chat(parser *p, const json_t *record, const record_fields *field
     conversation chat;
     chat_rows made = {0};
     bool ok = conversation_read(record, fields, p->rules->chat, account, &chat, err) &&
-              check_verdict(record, account, err) &&
+              check_verdict(record, account, err) && check_no_empty_answer(&chat, fields, err) &&
               (conversation_has_target(&chat) ||
                fail(err, ERR_INPUT, "the chat has no turn of the assistant's to learn from")) &&
               make_rows(p, &chat, fields, &made, err) &&
@@ -68,9 +81,6 @@ bool record_add_chat(parser *p, const json_t *record, const record_fields *field
         ok = add_row(p, &made.rows.items[i], (int32_t)i, err);
     if (ok && made.lacks_last_turns)
         account_ignore(account, "the turns after the last answer");
-    const field response = fields->response.items[0];
-    if (ok && fields->response.count == 1 && text_equal(json_string_value(response.value), ""))
-        record_remark(p, text_format("`%s` is empty, which teaches the model to answer nothing", response.name));
     p->out->named_fields |= ok && chat.has_named_reasoning ? NAMED_REASONING : 0;
     p->out->has_chats |= ok;
     p->out->has_whole_records |= ok;

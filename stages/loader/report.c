@@ -114,10 +114,6 @@ static void report_input(loader *self, const ingested *input) {
         event_warn(self->stage, "skipped %s bad records; the first is %s: %s",
                    figure_count(input->bad_record_count).text, ingested_note_place(first).text,
                    json_get_text(first, "cause"));
-    const char *cause;
-    json_t *place;
-    json_object_foreach (input->remarks, cause, place)
-        event_warn(self->stage, "%s: %s", ingested_note_place(place).text, cause);
 }
 
 static void report_long_records(loader *self, data_split split, const data_part *part, record_tally tally,
@@ -206,8 +202,19 @@ static void report_files(loader *self) {
                        split_keys[key]);
 }
 
+/* `check` has them in its report. */
+static void report_ignored_fields(loader *self) {
+    json_t *report = json_object();
+    list_ignored_fields(self, report);
+    const char *names = json_get_text(report, "ignored_fields");
+    if (names && stage_command_is(self->stage, "run"))
+        event_warn(self->stage, "these fields of the data are not used: %s", names);
+    json_decref(report);
+}
+
 void loader_warn(loader *self) {
     report_files(self);
+    report_ignored_fields(self);
     for (data_split split = 0; split < SPLIT_COUNT; split++) {
         EACH (part, &self->parts[split])
             report_input(self, &part->input);

@@ -115,8 +115,9 @@ static bool check_fields(const loader_settings *settings, error *err) {
     for (size_t i = 0; i < COUNT(lists); i++) {
         if (lists[i]->count > MOST_JOINED_FIELDS)
             return fail_key(err, keys[i], "lists more than %d fields", MOST_JOINED_FIELDS);
-        EACH (name, lists[i])
-            if (field_is_listed(&settings->ignore_fields, *name))
+        EACH (name, lists[i]) /* beside a.0, to ignore `a` is to ignore the rest of it */
+            if (field_is_listed(&settings->ignore_fields, *name) &&
+                (lists[i] == &settings->reasoning_field || !strchr(*name, '.')))
                 return fail_key(err, "ignore_fields", "leaves out `%s`, which loader.%s names", *name, keys[i]);
     }
     return true;

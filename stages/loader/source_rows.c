@@ -2,6 +2,7 @@
 
 #include "base/hash.h"
 #include "ingested.h"
+#include "split_marks.h"
 
 enum { MOST_UNUSABLE_IN_A_ROW = 100000, LINES_AT_A_TIME = 1024 };
 
@@ -106,15 +107,17 @@ static bool parse_line(source_rows *self, buffer line, error *err) {
     const json_t *bad = json_array_get(self->record.bad_records, 0);
     if (bad && self->read.bad_records++ < NOTED_BAD_RECORDS)
         note(self, json_get_text(bad, "cause"), true);
-    const char *cause;
-    json_t *place;
-    json_object_foreach (self->record.remarks, cause, place)
-        note(self, cause, false);
+    const char *mark;
+    json_t *number;
+    if (!self->split_marks)
+        self->split_marks = json_object();
+    json_object_foreach (self->record.split_marks, mark, number)
+        json_object_set_new(self->split_marks, mark, json_build("{ss sO}", "file", SOURCE_NAME, "line", number));
     if (!self->ignored_fields)
         self->ignored_fields = json_object();
     if (json_object_size(self->ignored_fields) < MOST_IGNORED_FIELDS)
         json_object_update(self->ignored_fields, self->record.ignored_fields);
-    return true;
+    return split_marks_check(self->split_marks, err);
 }
 
 static source_state refuse_difference(source_rows *self, error *err) {

@@ -45,6 +45,7 @@ typedef struct {
     bool has_targets;          /* some row of this run of the command, or one that was skipped */
     parsed_piece record;       /* the last line read, which may be several rows of one chat */
     size_t used;               /* of its tokens, or passed over */
+    json_t *split_marks;       /* of all lines so far, or NULL */
     json_t *ignored_fields;    /* of all lines so far, or NULL */
     source_row open;
     json_t *notes; /* since the last record that went into a row */

@@ -1,16 +1,13 @@
 #include "unused_fields.h"
 
+#include <ctype.h>
 #include <strings.h>
 
+#include "chat_repeat.h"
 #include "metadata.h"
 #include "text/spans.h"
 
-enum {
-    MOST_REFUSED = 8,
-    /* What a prompt format such as Alpaca's adds to a chat: an opening, and headings or marks for each turn. */
-    FORMAT_BYTES = 300,
-    FORMAT_BYTES_A_TURN = 80,
-};
+enum { MOST_REFUSED = 12 };
 
 void account_use(field_account *self, field used) {
     if (used.value)
@@ -53,43 +50,42 @@ void account_add_turn_field(field_account *self, const char *turns_path, field l
 
 typedef struct {
     field_account *account;
+    const json_t *record;
     const record_fields *found;
     text_span said;
     const json_t *messages;
     bool accepts_repeats;
     text_list refused;
+    const char *partial_path; /* one that takes an item of a list, whose other items are refused */
 } audit;
 
-static text_span trimmed(const json_t *text) {
-    text_span span = {json_string_value(text), json_string_length(text)};
-    span.size = span_trimmed_size(span);
-    return span_slice(span, span_skip_spaces(span, 0), span.size);
+static bool joins_words(text_span text, size_t at) {
+    return at && at < text.size && isalnum((unsigned char)text.text[at - 1]) && isalnum((unsigned char)text.text[at]);
 }
 
-static bool holds(text_span text, text_span part) {
-    return !part.size || (text.size && memmem(text.text, text.size, part.text, part.size));
-}
-
-/* As the `text` of many instruction data sets is. */
-static bool is_formatted_chat(text_span text, const json_t *messages) {
-    size_t covered = FORMAT_BYTES, index;
-    const json_t *message;
-    json_array_foreach (messages, index, message) {
-        const json_t *content = json_object_get(message, "content");
-        text_span rest = json_is_string(content) ? trimmed(content) : SPAN("");
-        covered += rest.size + FORMAT_BYTES_A_TURN;
-        while (rest.size) { /* by line, since a format puts a heading between the instruction and its input */
-            const char *end = memchr(rest.text, '\n', rest.size);
-            const size_t size = end ? (size_t)(end - rest.text) : rest.size;
-            if (!holds(text, span_slice(rest, 0, size)))
-                return false;
-            rest = span_slice(rest, MIN(size + 1, rest.size), rest.size);
-        }
+/* In a chat only whole words count, since a short option is part of many a longer word. */
+static bool is_repeat(const audit *self, text_span part) {
+    const text_span said = self->said;
+    const char *found;
+    for (size_t at = 0; at < said.size && (found = memmem(said.text + at, said.size - at, part.text, part.size)); at++) {
+        at = (size_t)(found - said.text);
+        if (!self->messages || (!joins_words(said, at) && !joins_words(said, at + part.size)))
+            return true;
     }
-    return messages && text.size <= covered;
+    return chat_is_repeated_by(self->messages, part);
+}
+
+/* The path that was read, such as qas.0.question, if `path` names the same place in the list's other items. */
+static const char *read_sibling(const audit *self, const char *path) {
+    EACH (used, &self->account->used)
+        if (field_path_picks_from(used->name, path))
+            return used->name;
+    return NULL;
 }
 
 static void refuse_path(audit *self, const char *path) {
+    if (!self->partial_path)
+        self->partial_path = read_sibling(self, path);
     if (self->refused.count < MOST_REFUSED && !field_is_listed(&self->refused, path))
         PUSH(&self->refused, text_copy(path));
 }
@@ -97,14 +93,14 @@ static void refuse_path(audit *self, const char *path) {
 static void judge(audit *self, const char *path, field item, bool is_content);
 
 static void judge_text(audit *self, const char *path, field item, bool is_content) {
-    const text_span text = trimmed(item.value);
+    const text_span text = span_trimmed((text_span){json_string_value(item.value), json_string_length(item.value)});
     if (!text.size)
         return;
     json_t *inner = *text.text == '[' || *text.text == '{' ? field_decoded(item.value) : NULL;
     if (inner && inner != item.value)
         judge(self, path, (field){item.name, inner}, is_content);
     else if ((!is_content && metadata_is_text(item.name, text)) ||
-             (self->accepts_repeats && (holds(self->said, text) || is_formatted_chat(text, self->messages))))
+             (self->accepts_repeats && is_repeat(self, text)))
         account_ignore(self->account, path);
     else
         refuse_path(self, path);
@@ -121,6 +117,7 @@ static void judge(audit *self, const char *path, field item, bool is_content) {
     size_t index;
     const char *key;
     json_t *inner;
+    is_content |= !json_is_object(item.value) && !json_is_array(item.value) && read_sibling(self, path);
     json_array_foreach (item.value, index, inner)
         judge(self, path, (field){item.name, inner}, is_content);
     json_object_foreach (item.value, key, inner) {
@@ -160,17 +157,20 @@ static bool may_mark_tokens(field item, const json_t *ids) {
 
 static void judge_field(audit *self, field item) {
     const record_fields *found = self->found;
-    const bool is_content =
-        metadata_is_never(item.name, self->messages) && !is_entered_by_path(self->account, item.name);
     if (field_is_empty(item.value) || account_has_used(self->account, item))
         return;
+    const bool classifies = self->account->rules->classifies;
+    const bool is_heading = classifies && metadata_is_heading(item.name);
+    const bool is_aspect = classifies && metadata_is_aspect(item.name);
+    const bool is_content = (is_heading || is_aspect || metadata_is_never(item, self->messages)) &&
+                            !is_entered_by_path(self->account, item.name);
     if (found->form == FORM_IDS && may_mark_tokens(item, found->body.items[0].value) && !is_content) {
         refuse_path(self, item.name);
     } else if (found->form == FORM_IDS && is_content && !json_is_number(json_array_get(item.value, 0))) {
         account_ignore(self->account, item.name); /* what the ids were made of */
     } else {
-        /* A summary or an answer that is taken from a text is no mere copy of it. */
-        self->accepts_repeats = !is_content || self->messages || (found->named & NAMED_TEXT);
+        /* A summary, an answer or an aspect that is taken from a text is no mere copy of it. */
+        self->accepts_repeats = !is_aspect && (!is_content || is_heading || self->messages || (found->named & NAMED_TEXT));
         judge(self, item.name, item, is_content);
     }
 }
@@ -180,38 +180,72 @@ static void print_names(buffer *out, const char *quote, const char *separator, c
         buffer_print(out, "%s%s%.100s%s", name > names->items ? separator : "", quote, *name, quote);
 }
 
+/* Whether a field key can name it, which it cannot within a list of objects. */
+static bool can_be_named(const audit *self, const char *path) {
+    json_t *record = json_incref((json_t *)self->record);
+    field_open_cell(&record, path);
+    const json_t *value = field_at(record, path).value;
+    const bool can = fields_is_text(json_is_array(value) ? json_array_get(value, 0) : value);
+    json_decref(record);
+    return can;
+}
+
+static void advise_keys(const audit *self, const char *body, const char *rest, buffer *out) {
+    const char *first = self->refused.items[0];
+    const bool is_one = self->refused.count == 1, asks = fields_is_prompt_name(first);
+    if (self->found->form == FORM_PAIR && is_one && text_ends(first, "_answer") && !self->found->named &&
+        !self->account->rules->ignored.count) { /* in the prompt it would give the answer away */
+        buffer_print(out, "learn it as the answer with loader.response_field=%s loader.ignore_fields=%s, ", rest,
+                     self->found->response.items[0].name);
+    } else if (self->found->form == FORM_PAIR) {
+        buffer_print(out, "put it in the prompt with loader.prompt_field=%s,%s, ", body, rest);
+        if (is_one)
+            buffer_print(out, "learn it as reasoning with loader.reasoning_field=%s, ", rest);
+    } else if (self->account->rules->classifies) {
+        buffer_print(out, "join it to the text with loader.text_field=%s,%s, ", body, rest);
+    } else {
+        buffer_print(out, "learn %s as the answer with loader.prompt_field=%s loader.response_field=%s, ",
+                     asks ? "the text" : "it", asks ? rest : body, asks ? body : rest);
+        buffer_print(out, "join it to the text with loader.text_field=%s,%s, ", asks ? rest : body, asks ? body : rest);
+    }
+}
+
 static void advise(const audit *self, buffer *out) {
     const record_fields *found = self->found;
-    const char *first = self->refused.items[0];
-    buffer body = {0};
+    buffer body = {0}, rest = {0};
     for (size_t i = 0; i < found->body.count; i++)
         buffer_print(&body, "%s%.100s", i ? "," : "", found->body.items[i].name);
-    if (found->form == FORM_PAIR)
-        buffer_print(out,
-                     "put it in the prompt with loader.prompt_field=%s,%.100s, learn it as reasoning with "
-                     "loader.reasoning_field=%.100s, or ",
-                     body.items, first, first);
-    if (found->form == FORM_TURNS)
-        buffer_print(
-            out, "learn it as reasoning with loader.reasoning_field=%.100s, move it into a turn's content, or ", first);
-    if (found->form == FORM_TEXT && !self->account->rules->classifies)
-        buffer_print(out, "learn it as the answer with loader.prompt_field=%s loader.response_field=%.100s, ",
-                     body.items, first);
-    if (found->form == FORM_TEXT)
-        buffer_print(out, "join it to the text with loader.text_field=%s,%.100s, or ", body.items, first);
-    if (found->form == FORM_IDS)
-        buffer_print(out, "say which tokens are targets with `labels` or `loss_mask`, or ");
+    print_names(&rest, "", ",", &self->refused);
+    bool are_nameable = true;
+    EACH (path, &self->refused)
+        are_nameable &= can_be_named(self, *path);
+    if (self->partial_path)
+        buffer_print(out, "flatten the file so that each item is a record of its own, %s",
+                     are_nameable ? "name a list without an index to join its items, " : "");
+    else if (found->form == FORM_IDS)
+        buffer_print(out, "say which tokens are targets with `labels` or `loss_mask`, ");
+    else if (found->form == FORM_TURNS)
+        buffer_print(out, "learn it as reasoning with loader.reasoning_field=%.100s, move it into a turn's content, ",
+                     self->refused.items[0]);
+    else if (are_nameable)
+        advise_keys(self, body.items, rest.items, out);
+    else
+        buffer_print(out, "flatten the file so that it is a text in a field of its own, ");
     free(body.items);
+    free(rest.items);
 }
 
 static bool refuse(const audit *self, error *err) {
     const text_list *ignored = &self->account->rules->ignored;
     buffer text = {0};
     print_names(&text, "`", " and ", &self->refused);
-    buffer_print(&text, " would not be used, and %s more than an id, a number, a URL, a date or a short tag; ",
-                 self->refused.count > 1 ? "may be" : "seems");
+    if (self->partial_path)
+        buffer_print(&text, " would not be used in full, since %.100s takes one item of a list; ", self->partial_path);
+    else
+        buffer_print(&text, " would not be used, and %s more than an id, a number, a URL, a date or a short tag; ",
+                     self->refused.count > 1 ? "may be" : "seems");
     advise(self, &text);
-    buffer_print(&text, "leave it out with loader.ignore_fields=");
+    buffer_print(&text, "or leave it out with loader.ignore_fields=");
     print_names(&text, "", ",", ignored);
     buffer_print(&text, "%s", ignored->count ? "," : "");
     print_names(&text, "", ",", &self->refused);
@@ -222,7 +256,7 @@ static bool refuse(const audit *self, error *err) {
 
 bool account_settle(field_account *self, const json_t *record, const record_fields *found, text_span said,
                     const json_t *messages, error *err) {
-    audit check = {self, found, .said = said, .messages = messages};
+    audit check = {self, record, found, .said = said, .messages = messages};
     const char *key;
     json_t *value;
     unicode_prepare();
@@ -231,7 +265,7 @@ bool account_settle(field_account *self, const json_t *record, const record_fiel
     check.accepts_repeats = true;
     EACH (left, &self->of_turns) {
         const field item = {strrchr(left->path, '.') + 1, left->value};
-        const bool is_content = metadata_is_never(item.name, true) || field_is_among(item.name, "mask");
+        const bool is_content = metadata_is_never(item, true) || field_is_among(item.name, "mask");
         judge(&check, left->path, item, is_content);
     }
     const bool ok = !check.refused.count || refuse(&check, err);

@@ -68,7 +68,7 @@ def test_naming_the_fields():
     for named, ignored, expected in [
         ("response_field=output", "body,dialogue", "<user>q\n\ni$<assistant>[a$]"),
         ("prompt_field=ask", "body,dialogue,instruction,input", "<user>p$<assistant>[a$]"),
-        ("prompt_field=input,a, b,dialogue.1.content", "body,instruction", "<user>i\n\nc\n\ne$<assistant>[a$]"),
+        ("prompt_field=input,a, b,dialogue.1.content", "body,instruction,dialogue", "<user>i\n\nc\n\ne$<assistant>[a$]"),
         ("text_field=dialogue", "body,instruction,input,output", "<user>d$<assistant>[e$]"),
     ]:
         assert [marked(row) for row in run.rows(f"loader.{named}", f"loader.ignore_fields={ignored}")] == [expected]
@@ -94,14 +94,12 @@ def test_naming_the_fields():
         ({"messages": turns("q", "a"), "tools": "[{"}, "`tools` must be a list"),
         ({"instruction": None, "input": "", "output": "a"}, "`input` is empty, and there is no `instruction`"),
         ({"question": "q", "answer": None}, "`answer` is null"),
+        ({"question": "q", "answer": ""}, "`answer` is empty"),
+        ({"messages": turns("p", "", "q", "a")}, "message 2, the assistant's, is empty"),
     ],
 )
 def test_bad_chats(record, cause):
     refused("data", chatting({"question": "q", "answer": "a"}, record).manifest, naming=["a.jsonl:2:", cause])
-
-
-def test_an_empty_answer_is_pointed_out():
-    assert "a.jsonl:1: `output` is empty" in warnings_of(chatting({"instruction": "q", "output": ""}))
 
 
 def test_a_template_that_cannot_be_rendered_stops_only_chats():

@@ -43,6 +43,12 @@ def test_what_a_record_says_reaches_its_row():
             asked("q\n\ni"),
         ),
         (ROUND | {"label": True}, ONE_ROUND),
+        ({"query": "q", "response": "a", "original_question": "q"}, ONE_ROUND),
+        ({"problem": "q", "solution": "a", "level": "Level 1"}, ONE_ROUND),
+        ({"messages": two_rounds[:3], "response": "a"}, only_last),
+        (ROUND | {"text": "<s>[INST] q [/INST] a </s>"}, ONE_ROUND),
+        (ROUND | {"text": "Below is an instruction that describes a task.\n\nUSER: q\nASSISTANT: a"}, ONE_ROUND),
+        (squad | {"context": "a b", "answers": {"text": ["a", "a", "a b"]}}, asked("q\n\na b")),
         *[
             ({"messages": [two_rounds[0], two_rounds[1] | mark, *two_rounds[2:]]}, only_last)
             for mark in ({"train": False}, {"masked": True}, {"loss_mask": 0})
@@ -66,6 +72,12 @@ def test_metadata_needs_no_key_and_is_listed():
         "id": "urn:uuid:0b6f3c1e-55aa-4c21-9d7e-3f2a1b0c9d8e",
         "link": "https://example.org/a/very/long/path?with=" + "x" * 400,
         "score": 0.25,
+        "source_dataset": "Harbour Logs of the North (second part)",
+        "thread_id": "Ask the keeper thread 12 reply 2",
+        "reasoning": "off",
+        "has_answer": True,
+        "num_choices": 4,
+        "split": "test",
         "checked": False,
         "made": "Tue, 3 Mar 2026 10:00:00 GMT",
         "tags": ["sea travel", "boats"],
@@ -107,6 +119,47 @@ def test_any_other_field_stops_the_run_even_late_and_under_skip(record, name):
     assert (report["rows"], report["ignored_fields"]) == (41, name)
 
 
+def test_short_content_is_no_tag():
+    content = {"B": "x", "option_c": "x", "choice2": "x", "opa": "x", "steps": ["x"], "final_answer": 4}
+    content |= {"call": "f(x)", "sum": "2+2=4", "hint": "use", "text": "Q: q\nWhy: it is lit\nA: a"}
+    line = refused("data", chatting(ROUND | content, template=TEMPLATE).manifest, naming=[])
+    assert line.endswith(f"loader.ignore_fields={','.join(content)}")
+
+
+def test_a_classifier_loses_no_heading_and_guesses_no_label():
+    fields = {"title": "Lamp", "text": "good oil", "aspect": "oil", "category": "c"}
+    run = chatting(*(fields | {"sentiment": label} for label in "ab"), run__task="classify")
+    refused("data", run.manifest, naming=["loader.label_field=category", "loader.label_field=sentiment"])
+    keys = "loader.label_field=sentiment", "loader.text_field=text,title,aspect"
+    refused("data", run.manifest, keys[0], naming=[keys[1]])
+    assert [bytes(row["input_ids"]) for row in run.rows(*keys)] == [b"good oil\n\nLamp\n\noil"] * 2
+
+
+def test_a_path_drops_no_other_item_of_its_list():
+    record = {"qas": [{"ask": "q", "id": "x1"}, {"ask": "p", "id": "x2"}], "said": ["a", "b"]}
+    run = chatting(record, template=TEMPLATE, loader__prompt_field="qas.0.ask", loader__response_field="said.0")
+    refused("data", run.manifest, naming=["flatten the file", "loader.ignore_fields=qas.ask,said"])
+    assert shown(run, "loader.ignore_fields=qas.ask,said") == [ONE_ROUND]
+
+
+def test_a_split_column_keeps_held_out_records_from_training():
+    run = chatting(ROUND | {"split": "train"}, ROUND | {"split": "Validation"}, template=TEMPLATE, loader__seq_len=64)
+    refused("data", run.manifest, "loader.on_bad_record=skip", naming=["a.jsonl:2: `split`", "a.jsonl:1"])
+    refused("data", run.manifest, "loader.source=cat a.jsonl", "run.steps=1", naming=["source:2: `split`"])
+    said = run.run("loader.ignore_fields=split", "run.steps=1").output
+    assert "these fields of the data are not used: split" in said.stdout + said.stderr
+
+
+def test_the_description_of_a_whole_set_needs_no_key():
+    Path("a.json").write_text(json.dumps({"description": PROSE, "data": [ROUND]}))
+    assert shown(chatting(template=TEMPLATE, loader__data="a.json")) == [ONE_ROUND]
+
+
+def test_a_source_truncates_nothing_unasked():
+    run = chatting({"input_ids": [5] * 70}, template=TEMPLATE, loader__seq_len=None)
+    refused("check", run.manifest, "loader.source=cat a.jsonl", "run.steps=1", naming=["source:1:", "has 70"])
+
+
 def test_a_field_that_first_appears_in_record_5000():
     run = chatting(*[{"text": PROSE * 6}] * 4999, {"text": "t", "gloss": PROSE})
     refused("check", run.manifest, naming=["a.jsonl:5000:", "`gloss`"])
@@ -123,6 +176,9 @@ def test_a_field_that_first_appears_in_record_5000():
                 ONE_ROUND,
             ],
         ),
+        ({"prompt": "q", "text": "a"}, [ONE_ROUND, "^[q\n\na$]", "^[a$]"]),
+        ({"question": "q", "answer": "b", "correct_answer": "a"}, [ONE_ROUND, "<user>q$<assistant>[b$]"]),
+        (ROUND | {"A": "x", "choices": ["y", "z"]}, ["<user>q\n\nx\n\ny\n\nz$<assistant>[a$]", ONE_ROUND]),
         ({"text": "q", "summary": "a"}, [ONE_ROUND, "^[q\n\na$]", "^[q$]"]),
         ({"prompt": "q", "chosen": turns("q", "a"), "rejected": turns("q", "b")}, [ONE_ROUND]),
         ({"chosen": turns("q", "a"), "rejected": turns("q", "b")}, [ONE_ROUND]),

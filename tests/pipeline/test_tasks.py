@@ -93,7 +93,8 @@ def test_held_out_labels_must_be_trained_ones():
 def test_doubtful_labels_are_pointed_out():
     run = labelled(1, 2, 3)
     assert "1 of the 4 classes have no record in loader.data, such as 0" in warnings_of(run, "loader.classes=4")
-    assert "a.jsonl:1: `text` is learned as running text and `label` is not used" in warnings_of(run, "run.task=")
+    refused("data", run.manifest, "run.task=", naming=["a.jsonl:1:", "run.task=classify", "loader.ignore_fields=label"])
+    assert run.check("run.task=", "loader.ignore_fields=label")["usable_records"] == 3
     refused("data", run.manifest, "run.task=", "loader.label_field=label", naming=["needs run.task=classify"])
 
 
