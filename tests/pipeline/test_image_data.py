@@ -114,7 +114,7 @@ def test_idx_files_are_found_with_their_labels(tmp_path):
         "t10k-labels.idx1-ubyte": idx(np.array([2, 1, 0])),
     }
     folder = write_files(tmp_path / "idx", files)
-    run = ImageRun(tmp_path, folder, valid=folder, test=folder / "t10k")
+    run = ImageRun(tmp_path, folder, valid=folder / "t10k", test=folder)
     seen = run.deal([1, ("valid", 0), ("test", 0)])
     train, valid, test = seen["batches"]
     assert seen["data"]["classes"] == ["0", "1", "2", "3"] and not run.records("warning")
