@@ -82,9 +82,11 @@ bool drop_named_copies(const file_choice *choice, path_matches *source, const bo
                                              : text_format("it has the content of %s", pair[1]);
     }
     for (size_t i = 0; i < count; i++) {
-        if (causes[i])
+        if (causes[i]) {
+            json_object_del(choice->ignored->notable, source->paths.items[i]); /* another key may have passed it over */
             source_ignore(source, i, choice->takes_images ? choice->ignored->plain : choice->ignored->notable,
                           causes[i]);
+        }
         free(causes[i]);
     }
     source_compact(source);
