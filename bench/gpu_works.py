@@ -75,6 +75,7 @@ def tokenize(build: Path, work: Work, source: Path, tokenizer: Path | None, scra
     command = [str(build / "bin/gradpipe"), "data", "pretrain", "--json", "--rows=20000", f"run.model={QWEN}"]
     command += [f"run.tokenizer={tokenizer or 'bytes'}", f"loader.data={source}", f"loader.cache={scratch}"]
     command += ["loader.split=", "loader.pack=false", f"loader.seq_len={2048 if REHEARSAL else work.seq_len}"]
+    command += ["loader.too_long=truncate"]
     return [json.loads(line) for line in subprocess.check_output(command).splitlines()]
 
 

@@ -35,7 +35,7 @@ def find(model: str, records: Path) -> tuple[Path, Path]:
 
 def settings(model: Path, records: Path, batch: int) -> list[str]:
     """Overrides for the manifest `pretrain`."""
-    loader = [f"data={records}", "split=", "pack=false", f"batch={batch}", f"seq_len={SEQ_LEN}"]
+    loader = [f"data={records}", "split=", "pack=false", f"batch={batch}", f"seq_len={SEQ_LEN}", "too_long=truncate"]
     return [f"run.model={model}", "run.tokenizer=", "run.device=cpu", *(f"loader.{each}" for each in loader)]
 
 

@@ -92,8 +92,8 @@ void inheritance_apply_commands(pipeline *line) {
     EACH (stage, &line->manifest.stages) {
         const char *kept = json_get_text(json_object_get(local, "keys"), path_format("%s.command", stage->name).text);
         if (kept && !is_copy && is_left_open(manifest_find(&line->manifest, stage->name, "command"), NULL))
-            manifest_set(&line->manifest, (manifest_entry){text_copy(stage->name), text_copy("command"), text_copy(kept),
-                                                           text_copy(path.text), .inherited = true});
+            manifest_set(&line->manifest, (manifest_entry){text_copy(stage->name), text_copy("command"),
+                                                           text_copy(kept), text_copy(path.text), .inherited = true});
     }
     json_decref(local);
 }
