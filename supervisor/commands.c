@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "base/options.h"
+#include "closing_line.h"
 #include "detach.h"
 #include "formats/run_folder.h"
 #include "placing.h"
@@ -85,17 +86,7 @@ int run_main(int argc, char **argv) {
                         result.unsaved ? ", without saving, since a process died" : "", folder);
         return text_equal(result.stopped_by, STOPPED_BY_CTL) ? (int)settings.ctl_stop_code : EXIT_STOPPED;
     }
-    const file_path final = path_join(folder, RUN_FINAL);
-    const bool has_model = path_exists(final.text);
-    json_t *best = has_model ? run_best_stamp(folder) : NULL;
-    char *better = best ? text_format("; step %" PRId64 " validated better, and is in %s",
-                                      json_get_integer(best, "step", 0), path_join(folder, RUN_BEST).text)
-                        : text_copy("");
-    text_print_line(stdout, "%s at step %" PRId64 "; %s in %s%s",
-                    result.kind == OUTCOME_WAS_FINISHED ? "already finished" : "finished", result.step,
-                    has_model ? "the model is" : "the records are", has_model ? final.text : folder, better);
-    free(better);
-    json_decref(best);
+    closing_line_print(folder, result.step, result.kind == OUTCOME_WAS_FINISHED);
     return 0;
 }
 

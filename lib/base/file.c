@@ -226,15 +226,30 @@ void folder_remove(const char *path) {
     nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
 }
 
-static bool copy_file(const char *from, const char *to, mode_t mode, error *err) {
+/* copy_file_range clones where it can, and most file systems refuse it for a file of another. */
+static ssize_t copy_piece(int source, int copy) {
+    const size_t most = 1 << 24;
+    const ssize_t copied = TEMP_FAILURE_RETRY(copy_file_range(source, NULL, copy, NULL, most, 0));
+    return copied > 0 ? copied : TEMP_FAILURE_RETRY(sendfile(copy, source, NULL, most));
+}
+
+/* What the original's group may do is not granted to another group. */
+static bool limit_group(const char *copy, const struct stat *original) {
+    struct stat info;
+    return stat(copy, &info) == 0 && (info.st_gid == original->st_gid || (original->st_mode & S_IROTH) ||
+                                      chmod(copy, info.st_mode & ALLPERMS & ~(mode_t)S_IRWXG) == 0);
+}
+
+static bool copy_file(const char *from, const char *to, const struct stat *info, error *err) {
     const int source = open(from, O_RDONLY | O_CLOEXEC);
     if (source < 0)
         return fail_errno(err, ERR_INPUT, "%s", from);
-    const int copy = open(to, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode & 0666);
+    const int copy = open(to, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, info->st_mode & 0666);
     ssize_t sent = -1;
-    while (copy >= 0 && (sent = TEMP_FAILURE_RETRY(sendfile(copy, source, NULL, 1 << 24))) > 0)
+    while (copy >= 0 && (sent = copy_piece(source, copy)) > 0)
         pulse();
-    const bool ok = (sent == 0 && fsync(copy) == 0) || fail_errno(err, ERR_SYSTEM, "copying %s to %s", from, to);
+    const bool ok = (sent == 0 && limit_group(to, info) && fsync(copy) == 0) ||
+                    fail_errno(err, ERR_SYSTEM, "copying %s to %s", from, to);
     if (copy >= 0)
         close(copy);
     close(source);
@@ -242,23 +257,26 @@ static bool copy_file(const char *from, const char *to, mode_t mode, error *err)
 }
 
 /* A symbolic link stays one, so that whoever reads it can still tell that it leads elsewhere. */
-static bool link_entry(const char *from, const char *to, error *err) {
+static bool copy_entry(const char *from, const char *to, link_rule *may_link, error *err) {
     struct stat info;
     char target[PATH_MAX];
     if (lstat(from, &info) != 0)
         return fail_errno(err, ERR_INPUT, "%s", from);
     if (S_ISDIR(info.st_mode))
-        return folder_link(from, to, err);
+        return (mkdir(to, (info.st_mode & ACCESSPERMS) | S_IRWXU) == 0 && limit_group(to, &info))
+                   ? folder_copy(from, to, may_link, err)
+                   : fail_errno(err, ERR_SYSTEM, "creating the folder %s", to);
     if (S_ISLNK(info.st_mode))
         return !realpath(from, target) || symlink(target, to) == 0 || fail_errno(err, ERR_SYSTEM, "creating %s", to);
-    return !S_ISREG(info.st_mode) || link(from, to) == 0 || copy_file(from, to, info.st_mode, err);
+    return !S_ISREG(info.st_mode) || (may_link && may_link(from, info.st_size) && link(from, to) == 0) ||
+           copy_file(from, to, &info, err);
 }
 
-bool folder_link(const char *from, const char *to, error *err) {
+bool folder_copy(const char *from, const char *to, link_rule *may_link, error *err) {
     text_list names = {0};
     bool ok = folder_list(from, &names, err) && folder_make(to, err);
     EACH (name, &names)
-        ok = ok && link_entry(path_join(from, *name).text, path_join(to, *name).text, err);
+        ok = ok && copy_entry(path_join(from, *name).text, path_join(to, *name).text, may_link, err);
     text_list_free(&names);
     return ok && folder_sync(to, err);
 }

@@ -52,6 +52,8 @@ bool folder_make(const char *path, error *err); /* with its parents */
 bool folder_sync(const char *path, error *err);
 bool folder_list(const char *path, text_list *names, error *err); /* in byte order, without . and .. */
 void folder_remove(const char *path);                             /* as rm -rf */
-/* Makes the folder `to`, with hard links to the files of `from`, or copies where there can be no links. It is synced.
- */
-bool folder_link(const char *from, const char *to, error *err);
+
+typedef bool link_rule(const char *path, int64_t bytes);
+/* Makes the folder `to`, with clones or copies of the files of `from`, and syncs it. A file that `may_link` accepts
+ * becomes a hard link where there can be one. `may_link` may be NULL. */
+bool folder_copy(const char *from, const char *to, link_rule *may_link, error *err);

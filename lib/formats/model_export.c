@@ -91,7 +91,7 @@ bool model_export_copy(const char *from, const char *name, const char *to, error
 }
 
 /* A folder may also hold data, results, a trainer's state, or the weights again in any number of formats. */
-static bool is_companion(const char *name, const json_t *listed) {
+bool model_export_is_companion(const char *name, const json_t *listed) {
     static const char *const known[] = {
         "tokenizer.json", TOKENIZER_COMPANIONS, "generation_config.json", "preprocessor_config.json", ADAPTER_CONFIG,
         ADAPTER_EXTRAS,   "README.md"};
@@ -111,7 +111,7 @@ static bool export_companions(const char *source, const char *out, bool is_stamp
     bool ok = folder_list(source, &names, err);
     model_file_list_templates(source, &names);
     EACH (name, &names)
-        if (is_companion(*name, listed) && !(is_stamped && listed && !json_object_get(listed, *name)) &&
+        if (model_export_is_companion(*name, listed) && !(is_stamped && listed && !json_object_get(listed, *name)) &&
             !path_is_folder(path_join(source, *name).text))
             ok = ok && model_export_copy(source, *name, out, err);
     text_list_free(&names);

@@ -9,6 +9,9 @@
  * is added as gradpipe.json. */
 bool model_export(const char *source, const char *out, dtype type, const json_t *stamp, error *err);
 
+/* Whether an export takes that file along with the weights and the config. `listed` is a folder's `files`, or NULL. */
+bool model_export_is_companion(const char *name, const json_t *listed);
+
 /* For the `fill` of new_folder_write: the same, without a stamp. */
 bool model_export_fill(const char *source, const char *draft, dtype type, error *err);
 /* For a `fill`: names `type` in the config, and writes it as the folder's config.json. */

@@ -17,7 +17,7 @@
 
 #define SOURCE_NOTE "source.txt"
 
-enum { MOST_ATTEMPTS = 20, LOCK_PAUSE_US = 5000 };
+enum { MOST_ATTEMPTS = 20, LOCK_PAUSE_US = 5000, LINKED_FROM_BYTES = 1 << 20 };
 
 static stage *joined;
 static text_list followed; /* run folders */
@@ -125,7 +125,31 @@ static bool is_same_file(const struct stat *one, const char *path) {
     return stat(path, &other) == 0 && one->st_dev == other.st_dev && one->st_ino == other.st_ino;
 }
 
-/* A run moves a folder away before it removes anything from it. So one that is still in its place afterwards was linked
+/* A link shares an edit. Nobody edits a checkpoint's tensors, and its index would tell. */
+static bool is_large_tensor_file(const char *path, int64_t bytes) {
+    return bytes >= LINKED_FROM_BYTES && text_ends(path, ".safetensors");
+}
+
+/* Closes `entry` to those who cannot reach `source`, a real path. The folders above both guard the entry already. */
+static bool restrict_as_source(const char *entry, file_path source, error *err) {
+    struct stat own, info;
+    file_path real;
+    if (stat(entry, &own) != 0 || !realpath(entry, real.text))
+        return fail_errno(err, ERR_SYSTEM, "%s", entry);
+    mode_t mode = own.st_mode & ALLPERMS;
+    for (; !text_starts(real.text, path_join(source.text, "").text); source = path_folder(source.text)) {
+        if (stat(source.text, &info) != 0)
+            return fail_errno(err, ERR_INPUT, "%s", source.text);
+        if (!(info.st_mode & S_IXOTH))
+            mode &= ~(mode_t)S_IRWXO;
+        if (!(info.st_mode & (info.st_gid == own.st_gid ? S_IXGRP : S_IXOTH)))
+            mode &= ~(mode_t)S_IRWXG;
+    }
+    return mode == (own.st_mode & ALLPERMS) || chmod(entry, mode) == 0 ||
+           fail_errno(err, ERR_SYSTEM, "making %s private", entry);
+}
+
+/* A run moves a folder away before it removes anything from it. So one that is still in its place afterwards was copied
  * whole; *has_moved says that it was not. */
 static bool fill_entry(const char *draft, const char *folder, bool *has_moved, error *err) {
     const int held = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC); /* so that its inode is not used again */
@@ -136,7 +160,9 @@ static bool fill_entry(const char *draft, const char *folder, bool *has_moved, e
     *has_moved = !ok && err->system_cause == ENOENT;
     if (ok) {
         const file_path note = path_format("%s\n", origin_source(real.text, &source) ? source.text : real.text);
-        ok = folder_link(folder, path_join(draft, path_name(real.text)).text, err) &&
+        ok = folder_copy(folder, path_join(draft, path_name(real.text)).text,
+                         checkpoint_is(folder) ? is_large_tensor_file : NULL, err) &&
+             restrict_as_source(draft, real, err) &&
              file_replace(path_join(draft, SOURCE_NOTE).text, note.text, strlen(note.text), true, err);
         *has_moved = !is_same_file(&before, folder);
     }

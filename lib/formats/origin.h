@@ -1,6 +1,7 @@
 /* What a run starts from, where that belongs to another run, which may train on, prune it or be deleted.
  *
- * The first stage to resolve such a name links the files into the run's own folder, or copies them where it cannot:
+ * The first stage to resolve such a name copies the files into the run's own folder, where they are no more open to
+ * others than they were. Only a checkpoint's large tensor files are hard links:
  *
  *     origin/NAME-HASH/step-000020/    the checkpoint, or final/
  *                      source.txt      where that was

@@ -204,11 +204,25 @@ static bool put_in_place(const char *draft, const char *path, error *err) {
     return rename(draft, path) == 0 || fail_errno(err, ERR_SYSTEM, "creating %s", path);
 }
 
+/* Gives `draft`, and all in it, the permissions of what has the same name at `path`. */
+static void inherit_permissions(const char *draft, const char *path) {
+    struct stat old, new;
+    if (lstat(path, &old) != 0 || lstat(draft, &new) != 0 || (old.st_mode & S_IFMT) != (new.st_mode & S_IFMT))
+        return;
+    chmod(draft, (old.st_mode & ALLPERMS) | (S_ISDIR(old.st_mode) ? S_IRWXU : S_IRUSR));
+    text_list names = {0};
+    if (S_ISDIR(old.st_mode))
+        folder_list(draft, &names, &(error){0});
+    EACH (name, &names)
+        inherit_permissions(path_join(draft, *name).text, path_join(path, *name).text);
+    text_list_free(&names);
+}
+
 bool own_folder_publish(const char *draft, const char *path, error *err) {
     struct stat info;
     const bool replaces = lstat(path, &info) == 0, is_own = replaces && S_ISDIR(info.st_mode) && list_name(path);
     if (is_own)
-        chmod(draft, (info.st_mode & ALLPERMS) | S_IRWXU);
+        inherit_permissions(draft, path);
     return folder_sync(draft, err) &&
            (!replaces || is_own || keep(path, kept_folder(draft).text, path_name(path), err)) &&
            put_in_place(draft, path, err) && folder_sync(path_folder(path).text, err) &&

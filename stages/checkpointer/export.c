@@ -4,10 +4,13 @@
 
 #include "base/options.h"
 #include "formats/checkpoint.h"
+#include "formats/final_files.h"
 #include "formats/hub.h"
 #include "formats/model_export.h"
 #include "formats/new_folder.h"
+#include "formats/origin.h"
 #include "formats/run_folder.h"
+#include "formats/weights_hash.h"
 #include "merge.h"
 #include "probe.h"
 #include "retention.h"
@@ -116,9 +119,40 @@ static bool settle_tokenizer(const char *source, const char *draft, error *err) 
     return ok;
 }
 
+/* peft checks no hash, so it must not be sent to other weights. */
+static bool is_tuned_on(const char *base, const json_t *extras) {
+    weights_hash found;
+    return weights_hash_of(base, &found, &(error){0}) &&
+           text_equal(hash_hex(found.whole).text, json_get_text(extras, "base_hash"));
+}
+
+/* A base in a run's origin/ moves with that run, so the export names it where it is now. */
+static bool settle_base(const char *source, const char *draft, error *err) {
+    const file_path path = path_join(draft, ADAPTER_CONFIG);
+    json_t *config, *extras = NULL;
+    if (!adapter_folder_is(source))
+        return true;
+    if (!json_read_file(path.text, &config, err))
+        return false;
+    json_read_file(path_join(draft, ADAPTER_EXTRAS).text, &extras, &(error){0});
+    const char *named = json_get_text(config, "base_model_name_or_path"), *from = json_get_text(extras, "base_source");
+    file_path found, real;
+    bool ok = true;
+    if (named && from && origin_resolve_base(source, named, from, &found, &(error){0}) &&
+        realpath(found.text, real.text) && !text_equal(real.text, named) &&
+        (!text_equal(found.text, from) || is_tuned_on(from, extras))) {
+        json_object_set_new(config, "base_model_name_or_path", json_text(real.text));
+        ok = json_write_file(path.text, config, true, err);
+    }
+    json_decref(extras);
+    json_decref(config);
+    return ok;
+}
+
 static bool fill_draft(void *context, const char *draft, error *err) {
     const plain_export *order = context;
-    return model_export_fill(order->source, draft, order->type, err) && settle_tokenizer(order->source, draft, err);
+    return model_export_fill(order->source, draft, order->type, err) && settle_tokenizer(order->source, draft, err) &&
+           settle_base(order->source, draft, err);
 }
 
 static bool write_export(const export_settings *settings, const char *source, const char *out, error *err) {
@@ -143,5 +177,6 @@ int export_main(int argc, char **argv) {
     if (!find_source(run.text, settings.step, &source, &err) || !new_folder_check_vacant(out.text, &err) ||
         !write_export(&settings, source.text, out.text, &err))
         return error_print("gradpipe export", &err);
+    final_files_mention_edits("gradpipe export", run.text, source.text);
     return 0;
 }

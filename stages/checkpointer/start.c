@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "formats/checkpoint.h"
+#include "formats/final_files.h"
 #include "formats/model_folder.h"
 #include "formats/origin.h"
 #include "formats/own_folder.h"
@@ -145,6 +146,8 @@ bool start_find(stage *self, const char *from, json_t *damaged, error *err) {
 
 bool start_tidy(stage *self, const json_t *damaged, error *err) {
     if (!run_sweep_drafts(self->folder, err) || !run_sweep_drafts(path_join(self->folder, RUN_REPLACED).text, err))
+        event_warn(self, "%s", err->text);
+    if (!final_files_complete_stamp(self->folder, err))
         event_warn(self, "%s", err->text);
     size_t index;
     const json_t *each;

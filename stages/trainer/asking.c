@@ -1,11 +1,16 @@
 #include "asking.h"
 
+#include "formats/final_files.h"
+
 #include <sys/stat.h>
 #include <unistd.h>
 
 bool asking_open(asking *self, const char *typed, const asking_settings *settings, error *err) {
     if (!inference_open(&self->model, typed, err))
         return false;
+    const model_source *found = &self->model.source;
+    final_files_mention_edits("gradpipe", typed,
+                              *found->adapter_folder.text ? found->adapter_folder.text : found->base.folder.text);
     if (self->model.config.images)
         return !settings->tokenizer || fail(err, ERR_INPUT, "--tokenizer: %s reads images", typed);
     file_path source = self->model.source.companions;

@@ -63,6 +63,15 @@ def test_it_is_written_named_and_tested(tmp_path):
         assert read_safetensors(tmp_path / wanted / "model.safetensors") == weights
 
 
+def test_a_start_that_validated_best_is_named(tmp_path):
+    parent = overfitting(tmp_path, name="parent").run()
+    step = best_of(parent)["step"]
+    assert "where the run started" not in parent.output.stdout
+    branch = overfitting(tmp_path, run__from=parent.checkpoint(step)).run()
+    closing = f"{branch.folder / 'best'}; step {step}, where the run started, validated best"
+    assert branch.output.stdout.splitlines()[-1].endswith(closing)
+
+
 def test_it_goes_once_the_last_step_is_better_and_a_users_file_stays(tmp_path):
     # The rate is too high until it has fallen.
     rate = {"trainer__schedule": "linear", "trainer__warmup": 0, "trainer__lr": 0.3, "trainer__decay_steps": 40}

@@ -105,6 +105,34 @@ def test_an_adapter_keeps_its_base_wherever_its_run_goes(tmp_path, parent):
     assert read_safetensors(Path(named["base_model_name_or_path"], "model.safetensors")) == weights
 
 
+def test_a_pinned_final_shares_neither_its_bytes_nor_its_privacy(tmp_path, parent):
+    parent.folder.chmod(0o700)
+    final, rows = parent.folder / "final", tmp_path / "rows.jsonl"
+    run = tuning(tmp_path, final).run("run.steps=2")
+    (entry,), before = (run.folder / "origin").iterdir(), loss(run.folder, rows)
+    assert entry.stat().st_mode & 0o777 == 0o700
+    edit_one_value(final)
+    (final / "config.json").write_text(json.dumps({**TINY_LLAMA, "rms_norm_eps": 0.1}))
+
+    # An export names the base where it is now.
+    moved = run.folder.rename(tmp_path / "moved")
+    gradpipe("export", moved, tmp_path / "out")
+    named = json.loads((tmp_path / "out/adapter_config.json").read_text())["base_model_name_or_path"]
+    assert Path(named) == moved / "origin" / entry.name / "final"
+    assert loss(tmp_path / "out", rows) == before
+
+
+def test_only_a_checkpoints_large_tensor_files_are_links(tmp_path, parent):
+    for folder in (parent.checkpoint(6), parent.folder / "final"):
+        for name in ("large.safetensors", "large.json"):
+            (folder / name).write_bytes(bytes(1 << 20))
+    run = Run(tmp_path, run__from=parent.folder, run__model=None, run__tokenizer=parent.folder / "final")
+    kept = list(run.run("run.steps=7").folder.glob("origin/*/*/*"))
+    assert {path.parent.name for path in kept} == {"step-000006", "final"}
+    assert [path.parts[-2:] for path in kept if path.stat().st_nlink > 1] == [("step-000006", "large.safetensors")]
+    assert {path.stat().st_mode for path in run.folder.glob("origin/*")} == {parent.folder.stat().st_mode}
+
+
 def test_one_changed_value_makes_another_base(tmp_path, trained):
     base, same = (shutil.copytree(trained.folder / "final", tmp_path / name) for name in ("base", "same"))
     run, rows = tuning(tmp_path, base).run(), tmp_path / "rows.jsonl"

@@ -46,6 +46,13 @@ def test_it_resumes_and_follows_that_release(run, tmp_path, layout):
         assert run.series(field) == pytest.approx(unbroken, rel=1e-5)
 
 
+def test_only_what_was_edited_in_its_final_is_kept(run):
+    (run.folder / "final/generation_config.json").write_text("{}")
+    assert "your changes to generation_config.json in" in gradpipe("export", "run", "out").stderr
+    run.run("run.steps=6", "checkpointer.every=1", "checkpointer.keep=1")
+    assert [path.name for path in run.folder.glob("kept/final/*")] == ["generation_config.json"]
+
+
 def test_the_commands_read_it(run, tmp_path):
     assert (run.status()["state"], run.status()["step"]) == ("finished", 4)
     assert "step 4/4" in gradpipe("tail", "run").stdout

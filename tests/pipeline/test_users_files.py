@@ -51,6 +51,7 @@ def test_a_longer_run_keeps_every_file_of_the_users(run, tmp_path):
     put(run.folder / "run.pipe", manifest)
     run.checkpoint(2).symlink_to(run.checkpoint(2).rename(tmp_path / "archived"))
     final.chmod(0o700)
+    (final / "model.safetensors").chmod(0o600)
     (run.folder / "metrics.jsonl").chmod(0o600)
     with open(run.folder / "metrics.jsonl", "a") as metrics:
         metrics.write("{torn")  # so that it is written anew
@@ -69,7 +70,24 @@ def test_a_longer_run_keeps_every_file_of_the_users(run, tmp_path):
     assert (run.folder / "rejected/step-000008.1/x").exists()
     assert sum("/kept/" in record["message"] for record in run.records("warning")) == 2
     assert [mode(final), mode(run.folder / "kept/final"), mode(run.folder / "metrics.jsonl")] == [0o700, 0o700, 0o600]
-    assert not list(run.folder.glob(".*"))
+    assert mode(final / "model.safetensors") == 0o600 and not list(run.folder.glob(".*"))
+
+
+def test_edits_in_final_that_are_passed_over_are_named(run, tmp_path):
+    final, asking = run.folder / "final", ["--prompt", "a", "--tokens", "1"]
+    put(final / "notes.txt")
+    assert "your changes" not in gradpipe("generate", run.folder, *asking).stderr
+    put(final / "generation_config.json", (final / "generation_config.json").read_text().replace("256", "255"))
+    put(final / "README.md")
+    line = f"using {run.checkpoint(6)}, without your changes to generation_config.json, README.md in {final};"
+    assert gradpipe("generate", run.folder, *asking).stderr.count(line) == 1
+    assert gradpipe("export", run.folder, tmp_path / "out").stderr.count(line) == 1
+    assert "your changes" not in gradpipe("export", final, tmp_path / "edited").stderr
+
+
+def test_the_closing_line_does_not_pass_off_an_earlier_final(run):
+    closing = run.run("run.steps=7", "checkpointer.at_end=false").output.stdout.splitlines()[-1]
+    assert closing == f"finished at step 7; the records are in {run.folder}; {run.folder / 'final'} still holds step 6"
 
 
 @pytest.mark.parametrize("left", [".final.draft", ".final.draft.old"])
