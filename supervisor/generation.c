@@ -40,11 +40,21 @@ static json_t *make_hello(const supervisor *self, const char *kept_name, process
     return hello;
 }
 
+/* The options that the command line sets to nothing, which asks for their defaults. */
+static json_t *list_resets(const pipeline *line, const member *owner) {
+    json_t *names = json_array();
+    EACH (entry, &line->manifest.entries)
+        if (entry->overridden && !*entry->value && text_equal(entry->section, owner->name))
+            json_array_append_new(names, json_text(entry->key));
+    return names;
+}
+
 bool generation_start_stage(supervisor *self, member *owner, process_role role, error *err) {
     self->incarnations += role != ROLE_REGULAR;
     for (int rank = 0; member_lists(owner, "commands", self->command) && rank < owner->processes; rank++) {
         json_t *hello = make_hello(self, kept_name_of(owner, process_name(owner, rank).text), role), *fact;
         json_object_set_new(hello, "inherited", inheritance_list(self->line, owner));
+        json_object_set_new(hello, "reset", list_resets(self->line, owner));
         const bool ok = crew_add(&self->processes, &self->wires, (process){.owner = owner, .rank = rank, .role = role},
                                  hello, self->is_run ? self->logs.text : NULL, err);
         json_decref(hello);

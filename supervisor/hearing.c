@@ -233,8 +233,13 @@ static bool on_fail(supervisor *self, process *from, json_t *message) {
     const char *cause = json_get_text(message, "cause"), *key = json_get_text(message, "key");
     if (!cause)
         return false;
+    buffer text = {0};
+    buffer_print(&text, "%s", cause);
+    if (text_starts(cause, "cannot resume "))
+        identity_advise_other_runs(self->line, self->saved_identity, false, &text);
     error err;
-    error_set(&err, json_get_integer(message, "code", 0) == ERR_INPUT ? ERR_INPUT : ERR_SYSTEM, "%s", cause);
+    error_set(&err, json_get_integer(message, "code", 0) == ERR_INPUT ? ERR_INPUT : ERR_SYSTEM, "%s", text.items);
+    free(text.items);
     if (key && *key)
         pipeline_locate_error(self->line, from->owner, key, &err);
     if (!key || !*key || text_starts(key, "run.")) /* any other key names its stage */

@@ -49,27 +49,53 @@ static bool has_changed(const member *owner, const json_t *declared, const json_
     return before && binding && settled && !same && !is_former_fingerprint(owner, declared, before);
 }
 
-/* All the keys at once, or following it would only lead to the next. Other content cannot be set back by a key. */
+/* All the keys at once, or following it would only lead to the next. Content is set back by the name that it had in
+ * run.pipe. Under the same name it cannot be, unless it follows one that was renamed, as a tokenizer does its model. */
 static void advise_resume(const pipeline *line, const json_t *saved, bool complete, buffer *advice) {
+    manifest earlier = {0};
+    const bool has_names = manifest_read(&earlier, path_join(line->folder.text, RUN_MANIFEST).text, &(error){0});
     json_t *keys = json_object(), *before;
-    bool same_content = true;
+    bool is_renamed = false, is_rewritten = false;
     const json_t *declared;
     EACH (owner, &line->members) {
         EACH_DECLARED (declared, owner) {
-            const file_path key = option_full_name(owner, json_get_text(declared, "name"));
             if (!has_changed(owner, declared, saved, complete))
                 continue;
+            const char *name = json_get_text(declared, "name");
+            const file_path key = option_full_name(owner, name);
             const char *was = json_get_text(saved, key.text);
-            same_content &= !option_resumes_as(declared, "content") && !(was && text_starts(was, STAMPED_PATH));
-            json_object_set(keys, key.text, json_object_get(saved, key.text));
+            if (option_resumes_as(declared, "content") || (was && text_starts(was, STAMPED_PATH))) {
+                was = text_starts(name, "run.") ? manifest_value(&earlier, "run", name + strlen("run."))
+                                                : manifest_value(&earlier, owner->name, name);
+                if (!has_names || text_equal(was, json_get_text(owner->values, name))) {
+                    is_rewritten = true;
+                    continue;
+                }
+                is_renamed = true;
+            }
+            json_object_set_new(keys, key.text, json_text(was));
         }
     }
     const char *key, *lead = "; to resume, set";
-    json_object_foreach (same_content ? keys : NULL, key, before) {
+    json_object_foreach (is_renamed || !is_rewritten ? keys : NULL, key, before) {
         buffer_print(advice, "%s `%s=%s`", lead, key, json_is_string(before) ? json_string_value(before) : "");
         lead = "";
     }
     json_decref(keys);
+    manifest_free(&earlier);
+}
+
+/* Another folder keeps nothing of this run, so the keys that were given to it earlier must be given again. */
+static void print_kept_keys(const pipeline *line, bool needs_length, buffer *advice) {
+    EACH (entry, &line->manifest.entries) {
+        const bool of_run = text_equal(entry->section, "run"), is_epochs = of_run && text_equal(entry->key, "epochs");
+        const bool is_replaced = (of_run && text_equal(entry->key, "from")) ||
+                                 (needs_length && (is_epochs || (of_run && text_equal(entry->key, "steps"))));
+        if (entry->inherited && !entry->derived && !is_replaced)
+            buffer_print(advice, " `%s.%s=%s`", entry->section, entry->key, entry->value);
+        else if (needs_length && is_epochs && entry->overridden && *entry->value)
+            buffer_print(advice, " `run.epochs=`");
+    }
 }
 
 /* A branch needs a checkpoint, weights that keep their meaning, and steps that are left to take. */
@@ -84,12 +110,20 @@ static void advise_branch(const pipeline *line, const json_t *saved, bool comple
     if (steps.count) {
         const int64_t newest = steps.items[steps.count - 1];
         const char *length = manifest_value(&line->manifest, "run", "steps");
-        buffer_print(advice, "; to branch, also set run.from=%s", line->folder.text);
-        if (length ? strtod(length, NULL) <= (double)newest : json_get_integer(stamp, "step", -1) >= newest)
+        const bool needs_length =
+            length ? strtod(length, NULL) <= (double)newest : json_get_integer(stamp, "step", -1) >= newest;
+        buffer_print(advice, "; to branch, also set `run.from=%s`", line->folder.text);
+        print_kept_keys(line, needs_length, advice);
+        if (needs_length)
             buffer_print(advice, " and a run.steps above %" PRId64, newest);
     }
     json_decref(stamp);
     free(steps.items);
+}
+
+void identity_advise_other_runs(const pipeline *line, const json_t *saved, bool complete, buffer *advice) {
+    buffer_print(advice, "; to start afresh, set another run.dir");
+    advise_branch(line, saved, complete, advice);
 }
 
 static bool refuse_change(const pipeline *line, const member *owner, const json_t *declared, const json_t *saved,
@@ -102,8 +136,7 @@ static bool refuse_change(const pipeline *line, const member *owner, const json_
     else
         buffer_print(&text, "it was trained with %s, not %s", before ? before : "none", now ? now : "none");
     advise_resume(line, saved, complete, &text);
-    buffer_print(&text, "; to start afresh, set another run.dir");
-    advise_branch(line, saved, complete, &text);
+    identity_advise_other_runs(line, saved, complete, &text);
     error_set(err, ERR_INPUT, "cannot resume %s: %s", line->folder.text, text.items);
     free(text.items);
     pipeline_locate_error(line, owner, name, err);

@@ -12,6 +12,8 @@ json_t *identity_length(const pipeline *line);
 /* Names the first key that differs from `saved`. Unless `complete`, keys that a stage may still resolve are left out.
  */
 bool identity_check(const pipeline *line, const json_t *saved, bool complete, error *err);
+/* Appends how to start afresh, and how to branch if that can be done, to the message of a refused resume. */
+void identity_advise_other_runs(const pipeline *line, const json_t *saved, bool complete, buffer *advice);
 
 /* For `eval` of a run on its own validation split: refuses data other than that which the run split. */
 bool identity_check_split(const pipeline *line, error *err);

@@ -7,7 +7,8 @@
 /* What the earlier starts left in the run folder. */
 typedef struct {
     manifest resolved;
-    json_t *local; /* by full key */
+    json_t *local;   /* by full key */
+    json_t *derived; /* by full key, what the stages chose; NULL in a folder of the first release */
     bool had_hosts;
 } earlier_keys;
 
@@ -54,32 +55,68 @@ static bool is_displaced(const pipeline *line, const earlier_keys *earlier, cons
 }
 
 /* `key=` on the command line asks for the default. `auto` for a key that must stay was settled by the first start. */
-static bool is_left_open(const manifest_entry *entry, const json_t *declared) {
+static bool is_left_open(const pipeline *line, const manifest_entry *entry, const json_t *declared) {
     return !entry || (!*entry->value && !entry->overridden) ||
-           (text_equal(entry->value, "auto") && option_resumes_as(declared, "fixed"));
+           (text_equal(entry->value, "auto") && option_resumes_as(declared, "fixed") &&
+            (line->has_saved || !entry->overridden));
 }
 
+static bool is_set_otherwise(const pipeline *line, const earlier_keys *earlier, const char *section, const char *key) {
+    const manifest_entry *entry = manifest_find(&line->manifest, section, key);
+    return entry && (*entry->value || entry->overridden) &&
+           !text_equal(manifest_value(&line->manifest, section, key), manifest_value(&earlier->resolved, section, key));
+}
+
+/* The first release did not note what its stages derived. It was these keys, from the model or the kind of tuning. */
+static bool is_outdated_in_first_release(const pipeline *line, const earlier_keys *earlier, const char *key) {
+    const bool follows_tune = text_equal(key, "trainer.weight_decay") || text_starts(key, "trainer.lora_") ||
+                              text_equal(key, "trainer.rslora") || text_equal(key, "trainer.prompt_len");
+    const bool other_tune = is_set_otherwise(line, earlier, "trainer", "tune"),
+               other_model = is_set_otherwise(line, earlier, "run", "model") ||
+                             is_set_otherwise(line, earlier, "trainer", "adapter");
+    if (text_equal(key, "loader.seq_len"))
+        return other_model || other_tune || is_set_otherwise(line, earlier, "loader", "data");
+    return follows_tune ? other_tune
+                        : other_model && (text_equal(key, "run.task") || text_equal(key, "loader.image_size"));
+}
+
+/* Until something is saved, what the stages derived is left to them again. It comes out the same unless a key or a file
+ * that it follows has changed, and only they can tell that of a file. */
 static void inherit(pipeline *line, const earlier_keys *earlier, const member *owner, const json_t *declared) {
     const char *name = json_get_text(declared, "name"), *value = earlier_value(earlier, owner, declared);
     const key_place at = place_of(owner, name);
     const manifest_entry *entry = manifest_find(&line->manifest, at.section, at.key);
-    if (!value || !is_left_open(entry, declared) || (!entry && text_equal(value, json_get_text(declared, "default"))) ||
-        is_displaced(line, earlier, owner, name))
+    if (!value || !is_left_open(line, entry, declared) ||
+        (!entry && text_equal(value, json_get_text(declared, "default"))) || is_displaced(line, earlier, owner, name))
         return;
-    manifest_set(&line->manifest, (manifest_entry){text_copy(at.section), text_copy(at.key), text_copy(value),
-                                                   text_copy(earlier->resolved.path), .inherited = true});
+    const file_path key = option_full_name(owner, name);
+    const bool derived = text_equal(value, json_get_text(earlier->derived, key.text));
+    if (!line->has_saved && (earlier->derived ? derived : is_outdated_in_first_release(line, earlier, key.text)))
+        return;
+    manifest_set(&line->manifest,
+                 (manifest_entry){text_copy(at.section), text_copy(at.key), text_copy(value),
+                                  text_copy(earlier->resolved.path), .inherited = true, .derived = derived});
 }
 
 static member own_keys(void) {
     return (member){"run", .description = json_build("{so}", "options", pipeline_describe_own_keys())};
 }
 
-/* Without saved work the run starts again, and is held to nothing. */
-static bool is_resumed(const char *folder) {
+static bool has_saved(const char *folder) {
     step_list steps = run_checkpoint_steps(folder);
     free(steps.items);
-    return path_exists(path_join(folder, RUN_MANIFEST).text) &&
-           (steps.count || path_exists(path_join(folder, RUN_FINAL "/" FINAL_STAMP).text));
+    return steps.count || path_exists(path_join(folder, RUN_FINAL "/" FINAL_STAMP).text);
+}
+
+/* run.pipe is written when training begins. Before that, a file of that name is the user's. */
+static bool is_resumed(const char *folder) {
+    const file_path path = path_join(folder, RUN_MANIFEST);
+    buffer text = {0};
+    const bool has_begun =
+        has_saved(folder) ? path_exists(path.text)
+                          : file_read(path.text, &text, &(error){0}) && text_starts(text.items, RUN_MANIFEST_HEADING);
+    free(text.items);
+    return has_begun;
 }
 
 void inheritance_apply_commands(pipeline *line) {
@@ -91,7 +128,7 @@ void inheritance_apply_commands(pipeline *line) {
     const bool is_copy = !text_equal(json_get_text(local, "folder"), run_folder_mark(folder).text);
     EACH (stage, &line->manifest.stages) {
         const char *kept = json_get_text(json_object_get(local, "keys"), path_format("%s.command", stage->name).text);
-        if (kept && !is_copy && is_left_open(manifest_find(&line->manifest, stage->name, "command"), NULL))
+        if (kept && !is_copy && is_left_open(line, manifest_find(&line->manifest, stage->name, "command"), NULL))
             manifest_set(&line->manifest, (manifest_entry){text_copy(stage->name), text_copy("command"),
                                                            text_copy(kept), text_copy(path.text), .inherited = true});
     }
@@ -102,6 +139,7 @@ bool inheritance_apply(pipeline *line, error *err) {
     const char *folder = line->folder.text;
     if (!is_resumed(folder))
         return true;
+    line->has_saved = has_saved(folder);
     earlier_keys earlier = {.had_hosts = path_exists(path_join(folder, RUN_LEADER).text)};
     json_t *local;
     error cause;
@@ -112,6 +150,7 @@ bool inheritance_apply(pipeline *line, error *err) {
         ok = fail(err, ERR_INPUT, "%s", cause.text);
     if (text_equal(json_get_text(local, "folder"), run_folder_mark(folder).text))
         earlier.local = json_object_get(local, "keys");
+    earlier.derived = json_object_get(local, "derived");
     const member own = own_keys();
     const json_t *declared;
     if (ok) {
@@ -148,8 +187,21 @@ static void gather_local(const pipeline *line, const member *owner, json_t *keys
     }
 }
 
+static void gather_derived(const pipeline *line, const member *owner, json_t *derived) {
+    const json_t *declared;
+    EACH_DECLARED (declared, owner) {
+        const char *name = json_get_text(declared, "name"), *value = json_get_text(owner->values, name);
+        const key_place at = place_of(owner, name);
+        const manifest_entry *entry = manifest_find(&line->manifest, at.section, at.key);
+        const bool is_given = entry && *entry->value && !entry->derived && !text_equal(entry->value, "auto");
+        if (value && !is_given && !json_get_flag(declared, "local") &&
+            !text_equal(value, json_get_text(declared, "default")))
+            json_object_set_new(derived, option_full_name(owner, name).text, json_text(value));
+    }
+}
+
 bool inheritance_save(const pipeline *line, error *err) {
-    json_t *keys = json_object();
+    json_t *keys = json_object(), *derived = json_object();
     const member own = own_keys();
     gather_local(line, &own, keys);
     EACH (owner, &line->members) {
@@ -157,8 +209,10 @@ bool inheritance_save(const pipeline *line, error *err) {
         if (command)
             json_object_set_new(keys, option_full_name(owner, "command").text, json_text(command));
         gather_local(line, owner, keys);
+        gather_derived(line, owner, derived);
     }
-    json_t *file = json_build("{ss so}", "folder", run_folder_mark(line->folder.text).text, "keys", keys);
+    json_t *file =
+        json_build("{ss so so}", "folder", run_folder_mark(line->folder.text).text, "keys", keys, "derived", derived);
     const bool ok = json_write_file(path_join(line->folder.text, RUN_LOCAL).text, file, true, err);
     json_decref(file);
     json_decref(own.description);

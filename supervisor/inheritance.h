@@ -9,8 +9,8 @@
 
 /* A stage's `command` is kept as a local key is. Call this before the members describe themselves. */
 void inheritance_apply_commands(pipeline *line);
-/* Adds the run's values to the manifest, if the folder holds a checkpoint or a final/. The members must have described
- * themselves. */
+/* Adds the run's values to the manifest, if it has begun to train; until it has saved, only those that were given.
+ * The members must have described themselves. */
 bool inheritance_apply(pipeline *line, error *err);
 
 /* The names of the member's options whose values were only kept from the run. */

@@ -10,6 +10,7 @@ typedef struct {
     char *origin; /* "FILE:LINE", or "the command line" */
     bool overridden;
     bool inherited; /* from the run that is resumed */
+    bool derived;   /* it is inherited, and a stage chose it */
 } manifest_entry;
 
 typedef struct {

@@ -190,7 +190,7 @@ static void clear_rivals(pipeline *self, const member *owner) {
 static bool drop_inherited(const pipeline *self, const member *owner, const char *key) {
     const json_t *declared = description_option(owner->description, key);
     manifest_entry *entry = declared && !text_starts(key, "run.") ? entry_of(self, owner, key) : NULL;
-    if (!entry || !entry->inherited || !option_resumes_as(declared, "free"))
+    if (!entry || !entry->inherited || (self->has_saved && !option_resumes_as(declared, "free")))
         return false;
     *entry->value = '\0';
     entry->inherited = false;

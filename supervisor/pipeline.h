@@ -40,6 +40,7 @@ typedef struct {
     run_settings settings;
     json_t *own_values; /* the same, canonical */
     file_path folder;   /* of the run */
+    bool has_saved;     /* a run that is resumed has a checkpoint or a final/, and so is held to its keys */
     VECTOR(member) members;
 } pipeline;
 

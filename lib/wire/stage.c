@@ -197,6 +197,15 @@ const char *stage_trained_with(stage *self, const char *key) {
     return json_get_text(json_object_get(start, json_get_flag(start, "branch") ? "parent_identity" : "identity"), name);
 }
 
+bool stage_is_reset(const stage *self, const char *key) {
+    size_t index;
+    const json_t *name;
+    json_array_foreach (json_object_get(self->hello, "reset"), index, name)
+        if (text_equal(json_string_value(name), key))
+            return true;
+    return false;
+}
+
 static json_t *format_text(const char *format, va_list arguments) {
     char text[4096];
     vsnprintf(text, sizeof text, format, arguments);

@@ -99,6 +99,8 @@ const json_t *stage_fact(stage *self, const char *name);
 const char *stage_trained_with(stage *self, const char *key);
 /* Whether an option's value was only kept from the run that is resumed, and not given for this start. */
 bool stage_inherited(const stage *self, const char *key);
+/* Whether the user asked for an option's default with `key=`, and so not for that value. */
+bool stage_is_reset(const stage *self, const char *key);
 /* Settles an option that was `auto` or unset, for run.pipe. */
 void stage_resolve(stage *self, const char *key, const char *format, ...) PRINTF_LIKE(3);
 /* Settles a RESUME_CONTENT option. */

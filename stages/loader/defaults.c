@@ -31,7 +31,7 @@ void loader_settle_batch(loader *self, int64_t rows) {
     if (*batch != OPTION_UNSET)
         return;
     const sizing usual = sizing_of(self);
-    const char *earlier = stage_trained_with(self->stage, "batch");
+    const char *earlier = stage_is_reset(self->stage, "batch") ? NULL : stage_trained_with(self->stage, "batch");
     *batch = earlier ? strtoll(earlier, NULL, 10) : 0;
     if (*batch < 1 || *batch > MOST_BATCH_ROWS) {
         *batch = usual.most_batch;

@@ -6,9 +6,6 @@
 #include "json_records.h"
 
 #define ID_NAMES "input_ids|labels|attention_mask|" TARGET_MASK_NAMES
-#define TURN_NAMES "messages|conversations|conversation"
-#define PROMPT_NAMES "prompt|question|instruction|query|problem|input"
-#define RESPONSE_NAMES "completion|answer|output|response|solution"
 #define SENTENCE_NAMES "text|sentence"
 #define LABEL_NAMES "label|labels|category|class|target|sentiment|intent"
 #define SQUAD_ANSWER "answers.text.0"

@@ -65,6 +65,9 @@ bool fields_know(const field_rules *rules, const char *name);
 bool fields_hold_ids(const char *name);
 bool fields_is_prompt_name(const char *name);
 
+#define TURN_NAMES "messages|conversations|conversation"
+#define PROMPT_NAMES "prompt|question|instruction|query|problem|input"
+#define RESPONSE_NAMES "completion|answer|output|response|solution"
 /* Each has 0 for a token that is no target. */
 #define TARGET_MASK_NAMES "assistant_masks|assistant_mask|assistant_tokens_mask|completion_mask|response_mask|loss_mask"
 

@@ -176,29 +176,75 @@ void loader_warn_of_earlier_reading(loader *self) {
             "a record with a context, a mask, reasoning or special tokens now gives other rows than it did");
 }
 
-/* The supervisor would say only that the data is not the same, though the files may not have changed at all. */
-static bool check_same_reading(loader *self, data_split key, uint64_t fingerprint, error *err) {
+/* Reads the parts again without the fields among `names`. If that gives the fingerprint `wanted`, `advice` gets the key
+ * that does so. */
+static bool advise_ignoring(loader *self, data_split key, const char *names, const char *wanted, buffer *advice) {
+    ingest_settings how = {loader_parse_rules(self), loader_cache_folder(self), (int)self->settings.workers,
+                           self->stage};
+    text_list ignored = text_split(names, '|');
+    EACH (name, &self->settings.ignore_fields)
+        PUSH(&ignored, text_copy(*name));
+    how.rules.fields.ignored = ignored;
+    part_list again = {0};
+    json_t *found = json_object(), *value;
+    EACH (name, &self->settings.ignore_fields)
+        json_object_set_new(found, *name, json_true());
+    bool ok = true;
+    const char *name, *lead = "; to resume, set `loader.ignore_fields=";
+    EACH (part, &self->parts[key]) {
+        data_part read = {0};
+        ok = ok && ingest(&how, &part->sources, &read.input, &(error){0});
+        json_object_foreach (read.input.ignored_fields, name, value)
+            if (field_is_among(name, names))
+                json_object_set(found, name, value);
+        PUSH(&again, read);
+    }
+    ok = ok && json_object_size(found) && text_equal(wanted, hash_hex(parts_fingerprint(&again)).text);
+    json_object_foreach (ok ? found : NULL, name, value) {
+        buffer_print(advice, "%s%s", lead, name);
+        lead = ",";
+    }
+    buffer_print(advice, "%s", ok ? "`" : "");
+    json_decref(found);
+    free(again.items);
+    text_list_free(&ignored);
+    return ok;
+}
+
+/* The supervisor would say only that the data is not the same, though the files may not have changed at all. Unless
+ * `is_read`, `err` says why today's rules refuse them. The earlier rules passed over a context and masks, and took a
+ * record's `text` before its chat. */
+static bool check_same_reading(loader *self, data_split key, bool is_read, error *err) {
     const json_t *identity = json_object_get(stage_fact(self->stage, "start"), "identity");
     const char *before = json_get_text(identity, path_format("loader.%s", split_keys[key]).text);
-    if (!before || !was_read_by_earlier_rules(identity) || text_equal(before, hash_hex(fingerprint).text))
-        return true;
-    const char *folder = self->stage->folder;
-    return fail_key(
-        err, split_keys[key],
-        "cannot resume %s: the rows are not those that it was trained with. An earlier version of gradpipe "
-        "started it, and this one reads some records and files differently, or else the files have changed. "
-        "To go on from its checkpoint with today's rows, set run.from=%s run.dir=%s-continued",
-        folder, folder, folder);
+    if (!before || !was_read_by_earlier_rules(identity) ||
+        (is_read ? text_equal(before, hash_hex(parts_fingerprint(&self->parts[key])).text) : err->kind != ERR_INPUT))
+        return is_read;
+    buffer advice = {0};
+    buffer_append(&advice, "", 0);
+    const bool can_resume =
+        self->settings.task != TASK_IMAGE && !sources_are_synthetic(&self->settings.sources[key]) &&
+        (advise_ignoring(self, key, "context|" TARGET_MASK_NAMES, before, &advice) ||
+         advise_ignoring(self, key, "context|" TURN_NAMES "|" PROMPT_NAMES "|" RESPONSE_NAMES, before, &advice));
+    if (!is_read && can_resume)
+        buffer_print(&advice, "; any other run must first settle that at %s", err->text);
+    if (is_read || can_resume)
+        error_set(err, ERR_INPUT,
+                  "cannot resume %s: the rows are not those that it was trained with. An earlier version of gradpipe "
+                  "started it, and this one reads some records and files differently%s%s",
+                  self->stage->folder, can_resume ? "" : ", or else the files have changed", advice.items);
+    free(advice.items);
+    return is_read || can_resume ? blame(err, split_keys[key]) : false;
 }
 
 bool loader_read_parts(loader *self, data_split key, error *err) {
     part_list *parts = &self->parts[key];
     if (parts->items[0].input.paths.count)
         return true;
+    bool is_read = true;
     EACH (part, parts)
-        if (!read_part(self, key, part, err))
-            return false;
-    if (!check_same_reading(self, key, parts_fingerprint(parts), err))
+        is_read = is_read && read_part(self, key, part, err);
+    if (!check_same_reading(self, key, is_read, err))
         return false;
     stage_fingerprint(self->stage, split_keys[key], parts_fingerprint(parts));
     if (self->settings.task == TASK_CAUSAL_LM)

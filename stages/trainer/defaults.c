@@ -41,6 +41,7 @@ static char *usual_warmup(const trainer *self) {
 static bool settle_key(trainer *self, const char *key, bool applies, char *(*usual)(const trainer *),
                        schedule_settings *read, error *err) {
     const char *given = json_get_text(self->stage->values, key), *earlier = stage_trained_with(self->stage, key);
+    applies &= !stage_is_reset(self->stage, key);
     char *text = given ? text_copy(given) : earlier && applies ? text_copy(earlier) : usual(self);
     char *flag = text_format("--%s=%s", key, text);
     json_t *values;

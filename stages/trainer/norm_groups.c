@@ -50,8 +50,8 @@ bool trainer_check_norm_groups(trainer *self, error *err) {
            fail(err, ERR_INPUT,
                 "cannot resume %s with other groups for batch norm: it was trained with loader.micro_batch=%" PRId64
                 " and, over all hosts, trainer.replicas=%" PRId64 ", not %" PRId64 " and %" PRId64
-                "; set those, or set another run.dir and run.from=%s to branch",
-                self->stage->folder, saved.rows, saved.replicas, now.rows, now.replicas, self->stage->folder);
+                "; to resume, set those",
+                self->stage->folder, saved.rows, saved.replicas, now.rows, now.replicas);
 }
 
 void trainer_note_norm_groups(trainer *self) {

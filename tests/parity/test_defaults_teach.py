@@ -16,9 +16,9 @@ pytestmark = pytest.mark.long
 
 def train(folder, records, *overrides):
     hub_model(re.search(r"^model *= (\S+)", MANIFEST, re.MULTILINE)[1])
-    (folder / "chat.pipe").write_text(MANIFEST)
+    (folder / "tune.pipe").write_text(MANIFEST)
     (folder / "chats.jsonl").write_text("".join(records))
-    subprocess.run([GRADPIPE, "run", "chat.pipe", *overrides], cwd=folder, check=True)
+    subprocess.run([GRADPIPE, "run", "tune.pipe", *overrides], cwd=folder, check=True)
 
 
 def last_record(run, event):
@@ -32,7 +32,7 @@ def test_forty_chats_teach_their_persona(tmp_path):
     train(tmp_path, chats)
     for prompt in UNSEEN:
         flags = ["--chat", prompt, "--temperature", 0, "--tokens", 40, "--json"]
-        answer = json.loads(gradpipe("generate", tmp_path / "runs/chat", *flags).stdout)
+        answer = json.loads(gradpipe("generate", tmp_path / "runs/tune", *flags).stdout)
         print(prompt, answer["text"])
         assert answer["stopped"] and answer["text"].endswith("Fair winds!")
 
@@ -40,7 +40,7 @@ def test_forty_chats_teach_their_persona(tmp_path):
 def test_on_gsm8k_the_rate_ends_within_two_percent_of_the_best_of_three(tmp_path):
     records = shared_file("instruct/gsm8k-train-first2000.jsonl").read_text().splitlines(keepends=True)[:200]
     train(tmp_path, records)
-    rate = last_record(tmp_path / "runs/chat", "start")["lr"]
+    rate = last_record(tmp_path / "runs/tune", "start")["lr"]
     for name, other in (("lower", rate / 3), ("higher", rate * 3)):
         train(tmp_path, records, f"run.dir=runs/{name}", f"trainer.lr={other:.3g}", "trainer.eval_every=never")
     losses = {name: last_record(tmp_path / "runs" / name, "eval")["loss"] for name in ("lower", "chat", "higher")}

@@ -23,10 +23,10 @@ def ways_on(message, folder):
         ways["resume"] = re.findall(r"`(.*?)`", found[1])
     if "to start afresh, set another run.dir" in message:
         ways["afresh"] = [f"run.dir={folder}/afresh"]
-    if found := re.search(r"to branch, also set (run\.from=\S+)(?: and a run\.steps above (\d+))?$", message):
+    if found := re.search(r"to branch, also set (.*?)(?: and a run\.steps above (\d+))?$", message):
         ways["branch"] = [
             f"run.dir={folder}/branch",
-            found[1],
+            *re.findall(r"`(.*?)`", found[1]),
             *([f"run.steps={int(found[2]) + 1}"] if found[2] else []),
         ]
     return ways
@@ -52,7 +52,7 @@ def slow(*values):
         slow({}, "trainer.precision=bf16", "resume afresh branch"),
         slow({}, "run.seed=1", "resume afresh branch"),
         slow({}, "loader.split=80/20", "resume afresh branch"),
-        slow({}, f"loader.data={ROOT}/share/text/stories.txt", "afresh branch"),
+        slow({}, f"loader.data={ROOT}/share/text/stories.txt", "resume afresh branch"),
     ],
 )
 def test_each_way_on_from_a_refused_resume_works(tmp_path, base, settings, changes, expected):
@@ -63,6 +63,20 @@ def test_each_way_on_from_a_refused_resume_works(tmp_path, base, settings, chang
         length = ["run.steps=2"] * (name == "afresh")
         said = run.run(*changes.split(), *overrides, *length).output.stdout
         assert ("already finished" in said) == (name == "resume")
+
+
+def test_the_advised_branch_has_the_keys_that_the_run_kept(tmp_path):
+    run = Run(tmp_path).run("run.seed=3", "loader.split=90/10", "trainer.schedule=constant", "trainer.weight_decay=0")
+    changes = ["trainer.lr=0.02", "run.epochs=1"]
+    run.run(*changes, *ways_on(refused("run", run.manifest, *changes, naming=["cannot resume"]), tmp_path)["branch"])
+    parent, branch = ({*(tmp_path / name / "run.pipe").read_text().splitlines()} for name in ("run", "branch"))
+    assert {line.split()[0] for line in parent ^ branch} == {"dir", "from", "steps", "lr"}
+
+
+def test_a_model_that_was_an_override_is_named(tmp_path, base):
+    run = Run(tmp_path, trainer__tune="lora").run(f"run.model={base}", "run.steps=1")
+    ways = ways_on(refused("check", run.manifest, naming=["cannot resume"]), tmp_path)
+    assert f"run.model={base}" in ways["resume"] and run.check(*ways["resume"])["steps"] == 6
 
 
 @pytest.mark.long

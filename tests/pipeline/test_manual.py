@@ -41,7 +41,7 @@ def test_the_readmes_commands_work_on_a_tiny_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = write_json(tmp_path / "tiny/config.json", {**TINY_LLAMA, "max_position_embeddings": 512})
     gradpipe("run", "pretrain", "run.dir=base", f"run.model={model}", "run.tokenizer=bytes", "run.steps=1")
-    (tmp_path / "chat.pipe").write_text(*blocks(PAGES[0], "ini"))
+    (tmp_path / "tune.pipe").write_text(*blocks(PAGES[0], "ini"))
     (tmp_path / "chats.jsonl").write_bytes((ROOT / "share/tuning/chats.jsonl").read_bytes())
     lines = [shlex.split(line, comments=True) for block in blocks(PAGES[0], "sh") for line in block.splitlines()]
     commands = [words[1:] for words in lines if words[0] == "gradpipe"]
@@ -49,4 +49,5 @@ def test_the_readmes_commands_work_on_a_tiny_model(tmp_path, monkeypatch):
     for words in commands:
         smaller = ["run.model=base/final", "run.steps=2"] if words[0] in ("run", "check") else []
         assert gradpipe(*words, *smaller).stdout
-    assert json.loads((tmp_path / "runs/chat/final/adapter_config.json").read_text())["peft_type"] == "LORA"
+    assert json.loads((tmp_path / "runs/tune/final/adapter_config.json").read_text())["peft_type"] == "LORA"
+    assert "dir   = runs/chat\n" in gradpipe("new", "finetune-lora").stdout  # where the first release's runs of it are

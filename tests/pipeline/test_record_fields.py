@@ -240,8 +240,9 @@ def test_auto_holds_the_longest_chat_and_no_answer_loses_its_end():
 @pytest.fixture
 def earlier(tmp_path):
     """Runs that the first release stopped at step 2; never write them again with a later build. That release left
-    out `context`, cut the long chat at 32 tokens, and made four classes of the labels 1 to 3."""
-    runs = {name: Run(tmp_path, name) for name in ("chats", "stars", "stream")}
+    out `context`, cut the long chat at 32 tokens, made four classes of the labels 1 to 3, and read the `text`
+    beside a chat."""
+    runs = {name: Run(tmp_path, name) for name in ("chats", "stars", "stream", "texts")}
     shutil.copytree(ROOT / "tests/earlier_reading", tmp_path, dirs_exist_ok=True)
     return runs
 
@@ -255,10 +256,20 @@ def assert_follows_that_release(run):
 def test_an_earlier_run_whose_rows_change_says_how_to_go_on(earlier):
     run = earlier["chats"]
     line = refused("run", run.manifest, naming=["reads some records and files differently"])
-    run.run(*re.findall(r"run\.(?:from|dir)=\S+", line), "loader.too_long=skip")
+    assert "to resume, set `loader.ignore_fields=context`;" in line
+    run.run("run.dir=chats-continued", *re.findall(r"`(.*?)`", line.partition("to branch")[2]))
     run.folder = Path("chats-continued")
     assert run.series("step") == [3, 4]
     assert "q\n\nc" in marked(run.rows("run.dir=other", "loader.too_long=skip")[0])
+
+
+def test_an_earlier_run_on_the_text_beside_a_chat_is_told_to_ignore_the_chat(earlier):
+    run = earlier["texts"]
+    refused("check", run.manifest, naming=["to resume, set `loader.ignore_fields=messages`;", "`text` would not be"])
+    assert run.check("loader.ignore_fields=messages", "run.steps=3")["steps"] == 3
+    line = refused("check", run.manifest, "loader.ignore_fields=text", naming=["a run.steps above 2"])
+    branch = ["run.dir=new", *re.findall(r"`(.*?)`", line.partition("to branch")[2]), "run.steps=3"]
+    assert run.check("loader.ignore_fields=text", *branch)["steps"] == 3
 
 
 def test_an_earlier_run_whose_rows_stay_resumes_as_it_was_trained(earlier):

@@ -79,6 +79,18 @@ def test_a_stopped_run_keeps_the_defaults_that_it_began_with(tmp_path, monkeypat
     assert "already finished" in run.run().output.stdout
 
 
+def test_one_that_was_killed_before_it_saved_keeps_them_too(tmp_path, monkeypatch):
+    run = Run(tmp_path)
+    shutil.copytree(ROOT / "tests/stopped/one-epoch", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    shutil.rmtree(run.folder / "checkpoints")
+    shorter = {**json.loads((tmp_path / "config.json").read_text()), "max_position_embeddings": 8}
+    (tmp_path / "shorter.json").write_text(json.dumps(shorter))
+    assert run.check("run.model=shorter.json")["longest_row"] == 4  # its seq_len of 64 would be refused
+    resumed = json.loads((tmp_path / "resumed.json").read_text())
+    assert run.run().series("loss") == pytest.approx([step["loss"] for step in resumed], rel=1e-5)
+
+
 @pytest.fixture
 def derived(tmp_path, monkeypatch):
     for name in ("format-1", "derived"):

@@ -4,7 +4,7 @@ import configparser
 import json
 import shutil
 
-from harness import Run, assert_same_run, refused, write_json
+from harness import TINY_LLAMA, Run, assert_same_run, refused, write_json
 
 
 def resolved(run):
@@ -62,9 +62,22 @@ def test_a_stages_command_is_kept_but_not_in_a_copy(tmp_path):
     assert said.exists()
 
 
-def test_a_run_that_saved_nothing_is_held_to_nothing(tmp_path):
-    run = Run(tmp_path).run("checkpointer.at_end=false", "run.seed=7")
-    assert resolved(run.run())["run.seed"] == "0"
+def test_a_run_that_saved_nothing_keeps_its_keys_and_is_held_to_none(tmp_path):
+    run = Run(tmp_path, trainer__lr=None, loader__seq_len=None, run__steps=2)
+    before = resolved(run.run("checkpointer.at_end=false", "run.seed=7", "trainer.tune=lora"))
+    assert not run.checkpoints() and before["trainer.tune"] == "lora"
+    assert resolved(run.run()) == before
+
+    other = write_json(tmp_path / "other/config.json", {**TINY_LLAMA, "max_position_embeddings": 24})
+    now = resolved(run.run(f"run.model={other}", "run.tokenizer=bytes", "trainer.tune=full"))
+    assert (now["run.seed"], now["loader.seq_len"], now["trainer.weight_decay"]) == ("7", "24", "0.1")
+    assert now["trainer.lr"] != before["trainer.lr"] and "trainer.lora_r" not in now
+
+
+def test_an_empty_override_asks_for_a_default_that_is_derived(tmp_path):
+    run = Run(tmp_path, trainer__lr=None, loader__batch=None).run("trainer.lr=0.01", "loader.batch=3")
+    for key, value in ("trainer.lr", 0.01), ("loader.batch", 3):
+        refused("check", run.manifest, "run.steps=7", f"{key}=", naming=[f"to resume, set `{key}={value}`"])
 
 
 def test_a_kept_value_gives_way_to_a_new_key_that_it_does_not_go_with(tmp_path):
