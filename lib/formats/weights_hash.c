@@ -1,5 +1,6 @@
 #include "formats/weights_hash.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "formats/tensor_store.h"
@@ -33,13 +34,34 @@ static bool read_all(const tensor_store *store, weights_hash *out, error *err) {
     return true;
 }
 
+typedef struct {
+    weights_hash hash;
+    uint64_t checksum;
+} memo_content;
+
+static memo_content memo_of(weights_hash hash) {
+    return (memo_content){hash, hash_bytes(0, &hash, sizeof hash)};
+}
+
 static bool recall(const char *memo, weights_hash *out) {
     buffer remembered = {0};
-    const bool known = file_read(memo, &remembered, &(error){0}) && remembered.count == sizeof *out;
-    if (known)
-        memcpy(out, remembered.items, sizeof *out);
+    memo_content content = {0};
+    const bool is_read = file_read(memo, &remembered, &(error){0}) && remembered.count == sizeof content;
+    if (is_read)
+        memcpy(&content, remembered.items, sizeof content);
     free(remembered.items);
-    return known;
+    *out = content.hash;
+    return is_read && content.checksum == memo_of(content.hash).checksum;
+}
+
+/* Without it the next start is only slower. */
+static void remember(const char *memo, weights_hash hash) {
+    const memo_content content = memo_of(hash);
+    const file_path folder = path_folder(memo);
+    if (folder_make(path_folder(folder.text).text, &(error){0}))
+        mkdir(folder.text, 0700);
+    if (file_replace(memo, &content, sizeof content, false, &(error){0}))
+        chmod(memo, 0600);
 }
 
 static bool recall_or_read(const tensor_store *store, weights_hash *out, error *err) {
@@ -50,14 +72,14 @@ static bool recall_or_read(const tensor_store *store, weights_hash *out, error *
         usleep((useconds_t)(STAMP_TICK_SECONDS * 1e6));
         stamp = tensor_store_stamp(store);
     }
-    const file_path memo = path_in_cache(path_format("weights/%s.hash", hash_hex(stamp.identity).text).text);
+    /* As an entry of the token cache, it is listed, trimmed and cleared with the others. */
+    const file_path memo = path_in_cache(path_format("tokens/%s.hash", hash_hex(stamp.identity).text).text);
     if (recall(memo.text, out))
         return true;
     if (!read_all(store, out, err))
         return false;
-    error ignored; /* without it the next start is only slower */
-    if (stamp.is_sound && *memo.text && folder_make(path_folder(memo.text).text, &ignored))
-        file_replace(memo.text, out, sizeof *out, true, &ignored);
+    if (stamp.is_sound && *memo.text)
+        remember(memo.text, *out);
     return true;
 }
 

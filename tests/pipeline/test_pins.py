@@ -169,14 +169,21 @@ def test_a_large_model_is_hashed_once_and_again_when_it_changes(tmp_path, monkey
     base = make_base(tmp_path / "made", TINY_LLAMA | {"vocab_size": 40000})
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     run = tuning(tmp_path, base, run__steps=1).run()
-    (memo,) = (tmp_path / "cache/gradpipe/weights").iterdir()
+    cache = tmp_path / "cache/gradpipe/tokens"
+    (memo,) = cache.glob("*.hash")
+    assert memo.stat().st_mode & 0o777 == 0o600
     remembered = memo.read_bytes()
-    memo.write_bytes(bytes(len(remembered)))  # which shows that the next start goes by it
-    refused("check", run.manifest, naming=["run.model", "is not what it was trained with"])
-    memo.write_bytes(remembered)
+    memo.write_bytes(bytes(len(remembered)))
     run.check()
+    assert memo.read_bytes() == remembered
     edit_one_value(base)
     refused("check", run.manifest, naming=["run.model", "is not what it was trained with"])
+    (other,) = set(cache.glob("*.hash")) - {memo}
+    other.write_bytes(remembered)  # which shows that the next start goes by it
+    run.check()
+    assert memo.name in gradpipe("cache").stdout
+    gradpipe("cache", "--clear")
+    assert not list(cache.glob("*.hash"))
 
 
 def test_a_name_that_has_moved_on_to_a_run_means_that_run(tmp_path, parent):
