@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "base/clock.h"
+#include "base/cores.h"
 #include "base/memory.h"
 #include "compute/device.h"
 
@@ -97,7 +98,7 @@ int main(void) {
                        {"avx512", .precision = DTYPE_BF16}};
     for (entry *each = entries; each < entries + COUNT(entries); each++) {
         error unsupported;
-        device_open((device_settings){each->table, device_host_cores(), .precision = each->precision}, &each->on,
+        device_open((device_settings){each->table, cores_for_each(1), .precision = each->precision}, &each->on,
                     &unsupported);
     }
     arrays in = {filled(entries[0].on), filled(entries[0].on), filled(entries[0].on), 0};

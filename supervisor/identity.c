@@ -1,7 +1,7 @@
 #include "identity.h"
 
 #include "base/secret.h"
-#include "formats/checkpoint.h"
+#include "formats/model_folder.h"
 #include "formats/run_folder.h"
 
 /* NULL while it is unset. */
@@ -155,9 +155,9 @@ bool identity_check(const pipeline *line, const json_t *saved, bool complete, er
 /* That of the run's newest checkpoint, or else of its final/; or NULL. */
 static json_t *read_saved_identity(const char *run) {
     step_list steps = run_checkpoint_steps(run);
-    json_t *saved = NULL;
-    if (!steps.count ||
-        !checkpoint_read_index(run_checkpoint_path(run, steps.items[steps.count - 1]).text, &saved, &(error){0}))
+    json_t *saved =
+        steps.count ? model_folder_record(run_checkpoint_path(run, steps.items[steps.count - 1]).text) : NULL;
+    if (!saved)
         saved = run_final_stamp(run);
     json_t *identity = json_incref(json_object_get(saved, "identity"));
     json_decref(saved);

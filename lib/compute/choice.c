@@ -1,5 +1,7 @@
 #include "compute/choice.h"
 
+#include "base/cores.h"
+
 dtype precision_on(bool gpu, int choice) {
     return choice != PRECISION_AUTO ? (dtype)(choice - 1) : gpu ? DTYPE_BF16 : DTYPE_F32;
 }
@@ -19,7 +21,7 @@ bool device_open_gpu(device_settings settings, int rank, int *gpus, device **out
 }
 
 bool device_open_chosen(int device_choice, int precision_choice, int threads, device **out, error *err) {
-    const device_settings cpu = {"auto", threads > 0 ? threads : device_host_cores(),
+    const device_settings cpu = {"auto", threads > 0 ? threads : cores_for_each(1),
                                  .precision = precision_on(false, precision_choice)};
     int gpus;
     if (device_choice != DEVICE_CPU && device_open_gpu(settings_on_gpu(cpu, precision_choice), 0, &gpus, out, err))

@@ -2,7 +2,6 @@
 
 #include <sanitizer/asan_interface.h>
 
-#include "base/cores.h"
 #include "base/text.h"
 #include "compute/host_memory.h"
 #include "compute/tables.h"
@@ -108,10 +107,6 @@ void device_note_slow_call(device *self, kernel_path path, slow_kind kind, const
         snprintf(found->cause, sizeof found->cause, "%s", cause);
     }
     log->last_slow = found;
-}
-
-int device_host_cores(void) {
-    return cores_for_each(1);
 }
 
 static void enforce_limit(const device *self, int64_t bytes) {

@@ -57,9 +57,6 @@ kernel_table device_mute(device *self);
 void device_note_call(device *self, kernel_path path);
 void device_note_slow_call(device *self, kernel_path path, slow_kind kind, const char *cause, const char *cure);
 
-/* The cores that this process may use. */
-int device_host_cores(void);
-
 /* Aligned for any kernel; the content is undefined. */
 void *device_take(device *self, int64_t bytes);
 void device_release(device *self, void *block, int64_t bytes);

@@ -116,3 +116,11 @@ bool model_folder_verify(const char *folder, error *err) {
     json_decref(index);
     return ok;
 }
+
+json_t *model_folder_record(const char *folder) {
+    json_t *record;
+    return (checkpoint_is(folder) ? checkpoint_read_index(folder, &record, &(error){0})
+                                  : json_read_file(path_join(folder, FINAL_STAMP).text, &record, &(error){0}))
+               ? record
+               : NULL;
+}

@@ -1,6 +1,7 @@
 /* Hugging Face model folders: finding one from what a user typed. model_export.h writes them. */
 #pragma once
 
+#include "base/json.h"
 #include "formats/tensor_store.h"
 
 typedef struct {
@@ -29,3 +30,6 @@ const char *model_folder_weights(const char *folder);
 
 /* Checks the hashes of a folder that is a checkpoint; any other passes. */
 bool model_folder_verify(const char *folder, error *err);
+
+/* What a run wrote down with these weights: a checkpoint's index, or the stamp of a final/ or best/; else NULL. */
+json_t *model_folder_record(const char *folder);

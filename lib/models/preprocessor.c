@@ -4,7 +4,7 @@
 #include "formats/checkpoint.h"
 #include "formats/image_framing.h"
 #include "formats/model_file.h"
-#include "formats/run_folder.h"
+#include "formats/model_folder.h"
 
 typedef struct {
     double rescale, mean[PIXEL_CHANNELS], deviation[PIXEL_CHANNELS];
@@ -45,11 +45,9 @@ static normalization read_normalization(config_reader *reader, const model_confi
 
 /* Its final/ lists no files, and its checkpoints do not state the groups of batch norm. */
 static bool is_of_first_release(const char *folder) {
-    json_t *saved = NULL;
-    const bool is = checkpoint_is(folder) ? checkpoint_read_index(folder, &saved, &(error){0}) &&
-                                                !json_object_get(json_object_get(saved, "state"), "norm_replicas")
-                                          : json_read_file(path_join(folder, FINAL_STAMP).text, &saved, &(error){0}) &&
-                                                !json_object_get(saved, "files");
+    json_t *saved = model_folder_record(folder);
+    const bool is = saved && !(checkpoint_is(folder) ? json_object_get(json_object_get(saved, "state"), "norm_replicas")
+                                                     : json_object_get(saved, "files"));
     json_decref(saved);
     return is;
 }

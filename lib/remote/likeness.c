@@ -1,5 +1,6 @@
 #include "remote/likeness.h"
 
+#include "base/cores.h"
 #include "base/hash.h"
 
 enum { SAMPLE_FLOATS = 1024, PIECE_FLOATS = 65536 };
@@ -40,7 +41,7 @@ static bool hash_elements(const tensor_store *files, const stored_tensor *stored
                           uint64_t *out, error *err) {
     uint64_t sum = 0;
     bool ok = true;
-#pragma omp parallel for num_threads(device_host_cores()) reduction(+ : sum) if (range.count > PIECE_FLOATS)
+#pragma omp parallel for num_threads(cores_for_each(1)) reduction(+ : sum) if (range.count > PIECE_FLOATS)
     for (int64_t at = 0; at < range.count; at += PIECE_FLOATS) {
         float piece[PIECE_FLOATS];
         const int64_t count = MIN(PIECE_FLOATS, range.count - at);

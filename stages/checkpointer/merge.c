@@ -1,5 +1,6 @@
 #include "merge.h"
 
+#include "base/cores.h"
 #include "formats/model_export.h"
 #include "formats/model_file.h"
 #include "formats/new_folder.h"
@@ -59,7 +60,7 @@ static bool read_change(const merger *self, const tensor_view *view, weight_chan
 /* The product is summed apart from the weight, against which its terms would be rounded one by one. */
 static void add_change(const weight_change *change, int64_t first_row, int64_t rows, float *weights) {
     const int64_t columns = change->columns;
-#pragma omp parallel for num_threads(device_host_cores()) if (rows * columns * change->rank > 1 << 20)
+#pragma omp parallel for num_threads(cores_for_each(1)) if (rows * columns * change->rank > 1 << 20)
     for (int64_t row = 0; row < rows; row++) {
         float *sums = NEW_ARRAY(float, columns);
         for (int64_t r = 0; r < change->rank; r++) {

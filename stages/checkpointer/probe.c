@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include "base/cores.h"
 #include "base/random.h"
 #include "models/inference.h"
 #include "nn/weights.h"
@@ -92,10 +93,9 @@ static bool run_probe(const char *folder, int64_t frozen_bytes, logit_list *out,
     if (frozen == MAP_FAILED)
         return fail_errno(err, ERR_SYSTEM, "mapping %s of addresses", figure_bytes(frozen_bytes).text);
     inference asked;
-    const bool ok =
-        inference_open(&asked, folder, err) &&
-        device_open((device_settings){.table = "auto", .threads = device_host_cores()}, &asked.device, err) &&
-        run_model(&asked, frozen, out, err);
+    const bool ok = inference_open(&asked, folder, err) &&
+                    device_open((device_settings){.table = "auto", .threads = cores_for_each(1)}, &asked.device, err) &&
+                    run_model(&asked, frozen, out, err);
     inference_close(&asked);
     munmap(frozen, (size_t)frozen_bytes);
     return ok;

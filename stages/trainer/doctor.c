@@ -3,6 +3,7 @@
 #include <dnnl.h>
 #include <zmq.h>
 
+#include "base/cores.h"
 #include "collective/nccl.h"
 #include "compute/library_choice.h"
 #include "compute/trials.h"
@@ -133,7 +134,7 @@ static json_t *try_kernels(device *on) {
 static char *device_title(device *on, json_t *report) {
     if (!on->gpu) {
         char *name = processor_name();
-        char *title = text_format("%s, %d cores, %s, %s kernels", name, device_host_cores(),
+        char *title = text_format("%s, %d cores, %s, %s kernels", name, cores_for_each(1),
                                   figure_bytes(memory_total_bytes()).text, on->settings.table);
         free(name);
         return title;
@@ -198,7 +199,7 @@ int doctor_main(int argc, char **argv) {
     json_t *devices = json_array(), *report = json_build("{so}", "devices", devices);
     say(report, "libraries", "libraries", library_versions());
     if (settings.device != DEVICE_CUDA)
-        json_array_append_new(devices, try_device((device_settings){"auto", .threads = device_host_cores()}, "cpu"));
+        json_array_append_new(devices, try_device((device_settings){"auto", .threads = cores_for_each(1)}, "cpu"));
     if (!found && settings.device != DEVICE_CPU)
         say(report, "gpu", "gpu", text_format("none: %s", absence.text));
     for (int ordinal = 0; ordinal < gpus; ordinal++)

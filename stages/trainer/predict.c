@@ -1,8 +1,6 @@
 #include "predict.h"
 
 #include "asking.h"
-#include "formats/checkpoint.h"
-#include "formats/run_folder.h"
 
 enum { USUAL_TEXT_TOKENS = 2048 };
 
@@ -145,10 +143,7 @@ static bool answer_lines(error *err) {
 static int64_t trained_length(void) {
     const model_source *source = &asked.model.source;
     const char *folder = *source->adapter_folder.text ? source->adapter_folder.text : source->base.folder.text;
-    json_t *saved = NULL;
-    if (!(checkpoint_is(folder) ? checkpoint_read_index(folder, &saved, &(error){0})
-                                : json_read_file(path_join(folder, FINAL_STAMP).text, &saved, &(error){0})))
-        saved = NULL;
+    json_t *saved = model_folder_record(folder);
     const char *of_run = json_get_text(json_object_get(saved, "identity"), "loader.seq_len");
     const int64_t length =
         of_run ? strtoll(of_run, NULL, 10) : json_integer_value(tokenizer_setting(asked.tokenizer, "model_max_length"));
