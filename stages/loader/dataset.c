@@ -13,9 +13,11 @@ bool loader_is_endless(const loader *self) {
 
 static void settle_sizes(loader *self) {
     loader_settings *settings = &self->settings;
-    self->seq_len_may_grow = settings->seq_len == OPTION_UNSET;
+    const int64_t usual = MAX(MIN(2048, self->max_positions), 2);
+    /* A resumed run has auto as a number, and must still stop at the line of a source that stopped it before. */
+    self->seq_len_may_grow = settings->seq_len == OPTION_UNSET || (settings->source && settings->seq_len == usual);
     if (settings->seq_len == OPTION_UNSET)
-        settings->seq_len = MAX(MIN(2048, self->max_positions), 2);
+        settings->seq_len = usual;
     if (settings->workers == OPTION_UNSET)
         settings->workers = cores_for_each(1);
     stage_resolve(self->stage, "workers", "%" PRId64, settings->workers);

@@ -157,7 +157,9 @@ def test_the_description_of_a_whole_set_needs_no_key():
 
 def test_a_source_truncates_nothing_unasked():
     run = chatting({"input_ids": [5] * 70}, template=TEMPLATE, loader__seq_len=None)
-    refused("check", run.manifest, "loader.source=cat a.jsonl", "run.steps=1", naming=["source:1:", "has 70"])
+    source = "loader.source=cat a.jsonl", "run.steps=1"
+    for length in ("auto", 64):  # a resume has the number
+        refused("check", run.manifest, *source, f"loader.seq_len={length}", naming=["source:1:", "has 70"])
 
 
 def test_a_field_that_first_appears_in_record_5000():
