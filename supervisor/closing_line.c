@@ -43,9 +43,7 @@ static void add_better_steps(buffer *line, const char *folder, int64_t step) {
 
 void closing_line_print(const char *folder, int64_t step, bool was_finished) {
     const file_path final = path_join(folder, RUN_FINAL);
-    json_t *stamp = run_final_stamp(folder);
-    const int64_t final_step = json_get_integer(stamp, "step", step);
-    json_decref(stamp);
+    const int64_t final_step = run_final_step(folder, step);
     buffer line = {0};
     buffer_print(&line, "%s at step %" PRId64 "; ", was_finished ? "already finished" : "finished", step);
     if (!path_exists(final.text)) {

@@ -122,11 +122,16 @@ static bool wind_down(supervisor *self) {
     return any_alive;
 }
 
+/* As under checkpointer.at_end = false. The next start must not take that final/ for the result of this length. */
+static bool has_earlier_final(const supervisor *self) {
+    return run_final_step(self->line->folder.text, self->outcome->step) < self->outcome->step;
+}
+
 static void write_status(supervisor *self, const char *state) {
     json_t *status = status_build(state, self->outcome->step, &self->processes, self->restarts), *length = NULL;
     if (!self->identity)
         length = json_incref(json_object_get(self->previous_status, "finished_length"));
-    else if (text_equal(state, "finished"))
+    else if (text_equal(state, "finished") && !has_earlier_final(self))
         length = json_build("{sO so}", "written", self->length, "resolved", identity_length(self->line));
     json_object_update_new(
         status, json_build("{sI sI so so* so*}", "generation", self->generation, "restarts", self->budget.total,

@@ -222,6 +222,13 @@ json_t *run_final_stamp(const char *folder) {
     return json_read_file(path_join(folder, RUN_FINAL "/" FINAL_STAMP).text, &stamp, &ignored) ? stamp : NULL;
 }
 
+int64_t run_final_step(const char *folder, int64_t fallback) {
+    json_t *stamp = run_final_stamp(folder);
+    const int64_t step = json_get_integer(stamp, "step", fallback);
+    json_decref(stamp);
+    return step;
+}
+
 json_t *run_best_stamp(const char *folder) {
     json_t *stamp;
     if (!json_read_file(path_join(folder, RUN_BEST "/" FINAL_STAMP).text, &stamp, &(error){0}))

@@ -73,6 +73,7 @@ bool run_keep_users_files(const char *folder, error *err);
 file_path run_stamped_value(const char *value);
 /* final/'s stamp, or NULL. */
 json_t *run_final_stamp(const char *folder);
+int64_t run_final_step(const char *folder, int64_t fallback);
 /* best/'s, with its `step` and `valid_loss`; NULL also for a best/ that is the user's. */
 json_t *run_best_stamp(const char *folder);
 /* What the names that can move, such as a branch on the hub, stood for when the run began. It may be empty. */

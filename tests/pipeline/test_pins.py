@@ -166,7 +166,7 @@ def test_the_hash_is_of_values_and_not_of_files(tmp_path, trained):
 
 
 def test_a_large_model_is_hashed_once_and_again_when_it_changes(tmp_path, monkeypatch):
-    base = make_base(tmp_path / "made", TINY_LLAMA | {"vocab_size": 40000})
+    base = make_base(tmp_path / "made", TINY_LLAMA | {"vocab_size": 40000}).rename(tmp_path / "base")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     run = tuning(tmp_path, base, run__steps=1).run()
     cache = tmp_path / "cache/gradpipe/tokens"

@@ -88,6 +88,8 @@ def test_edits_in_final_that_are_passed_over_are_named(run, tmp_path):
 def test_the_closing_line_does_not_pass_off_an_earlier_final(run):
     closing = run.run("run.steps=7", "checkpointer.at_end=false").output.stdout.splitlines()[-1]
     assert closing == f"finished at step 7; the records are in {run.folder}; {run.folder / 'final'} still holds step 6"
+    closing = run.run("run.steps=7", "checkpointer.at_end=true").output.stdout.splitlines()[-1]
+    assert closing == f"finished at step 7; the model is in {run.folder / 'final'}"
 
 
 @pytest.mark.parametrize("left", [".final.draft", ".final.draft.old"])
