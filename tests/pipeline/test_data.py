@@ -400,7 +400,7 @@ def test_steps_epochs_and_drop_last(tmp_path, overrides, rows, epochs):
 def test_the_cursor_and_fingerprint_are_those_of_released_checkpoints(tmp_path):
     write(tmp_path / "d/a.txt", "some text")
     write_records(tmp_path / "d/b.jsonl", [{"text": "more", "label": 1}, {"input_ids": [1, 2], "labels": [-100, 2]}])
-    run = loading(tmp_path, tmp_path / "d", loader__batch=1, run__steps=2).run()
+    run = loading(tmp_path, tmp_path / "d", loader__batch=1, run__steps=2).run("loader.ignore_fields=label")
     index = json.loads((run.checkpoint(2) / "index.json").read_text())
     assert (index["identity"]["loader.data"], index["state"]["cursor"]) == (
         "d87845689862cc3f",

@@ -190,7 +190,7 @@ AMBIGUOUS = {
     "cut.json": (json.dumps(RECORDS, indent=1)[:-2], "its array has no closing ]"),
     "cut-record.json": (json.dumps(RECORDS, indent=1)[:60], ":7: record 2: the record is cut short"),
     "one-line.json": (json.dumps([*RECORDS, {"text": None, "label": 1}]), ":1: record 5: `text` is null"),
-    "splits.json": (json.dumps({"train": RECORDS, "test": RECORDS}), "only: train, test", "take them out"),
+    "splits.json": (json.dumps({"train": RECORDS, "test": RECORDS}), "only: train, test", "flatten the file"),
     "late-class.csv": ("good,yes\n" * 20 + "a lesson,class\n" + "bad,no\nfine,yes\n", "has no header row"),
     "first-class.csv": ("a lesson,class\nbad,no\na course,class\n", "has no header row", "one of its labels"),
     "late-header.csv": ("good,yes\nbad,no\ntext,label\nfine,yes\n", "has no header row"),
