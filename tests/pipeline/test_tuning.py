@@ -333,4 +333,6 @@ def test_an_adapter_that_is_not_for_this_base(tmp_path, tuned, bases):
     refused("run", run.manifest, f"trainer.adapter={bases['gpt2']}", naming=["trainer.adapter", "not an adapter"])
     refused("run", run.manifest, f"trainer.adapter={lora}", f"run.model={lora}", naming=["an adapter itself"])
     wider = write_json(tmp_path / "wider/config.json", {**GPT2, "n_embd": 64})
-    refused("run", run.manifest, f"trainer.adapter={lora}", f"run.model={wider}", naming=["[8, 32]", "[8, 64]"])
+    on_wider = ["run", run.manifest, f"trainer.adapter={lora}", f"run.model={wider}"]
+    refused(*on_wider, naming=["does not hold the weights that the adapter was tuned on"])
+    refused(*on_wider, "trainer.other_base=true", naming=["[8, 32]", "[8, 64]"])
