@@ -182,12 +182,20 @@ const json_t *stage_fact(stage *self, const char *name) {
     return json_object_get(self->facts, name);
 }
 
-bool stage_inherited(const stage *self, const char *key) {
-    const json_t *names = json_object_get(self->hello, "inherited");
+static bool hello_lists(const stage *self, const char *list, const char *key) {
+    const json_t *names = json_object_get(self->hello, list);
     for (size_t i = 0; i < json_array_size(names); i++)
         if (text_equal(json_string_value(json_array_get(names, i)), key))
             return true;
     return false;
+}
+
+bool stage_inherited(const stage *self, const char *key) {
+    return hello_lists(self, "inherited", key);
+}
+
+bool stage_is_reset(const stage *self, const char *key) {
+    return hello_lists(self, "reset", key);
 }
 
 const char *stage_trained_with(stage *self, const char *key) {
@@ -195,15 +203,6 @@ const char *stage_trained_with(stage *self, const char *key) {
     char name[256];
     snprintf(name, sizeof name, "%.*s.%s", (int)strcspn(self->name, "."), self->name, key);
     return json_get_text(json_object_get(start, json_get_flag(start, "branch") ? "parent_identity" : "identity"), name);
-}
-
-bool stage_is_reset(const stage *self, const char *key) {
-    size_t index;
-    const json_t *name;
-    json_array_foreach (json_object_get(self->hello, "reset"), index, name)
-        if (text_equal(json_string_value(name), key))
-            return true;
-    return false;
 }
 
 static json_t *format_text(const char *format, va_list arguments) {

@@ -123,8 +123,8 @@ static bool parse_line(source_rows *self, buffer line, error *err) {
 static source_state refuse_difference(source_rows *self, error *err) {
     self->differs = true;
     error_set(err, ERR_INPUT,
-              "the command does not repeat itself: %s %s records that it printed before, so the run cannot go on from "
-              "there; make it print the same lines each time, or branch into another run.dir with run.from",
+              "cannot resume the run, since the command does not repeat itself: %s %s records that it printed before; "
+              "to resume, make it print the same lines each time",
               self->read.records < self->wanted.records ? "it ended before the" : "these are not the first",
               figure_count(self->wanted.records).text);
     return SOURCE_FAILED;

@@ -362,10 +362,10 @@ def test_a_peer_that_cannot_join_goes_on_alone(here):
 
 def test_a_source_that_does_not_repeat_itself_goes_on_in_a_branch(here):
     words = ["run", "lm.pipe", "loader.source=cat text.jsonl", "loader.batch=1", "loader.pack=false"]
-    gradpipe(*words, "run.steps=2")
+    gradpipe(*words, "run.steps=2", "run.seed=5")
     write_records(Path("text.jsonl"), RECORDS["text"][::-1])
-    assert "branch into another run.dir with run.from" in refusal([*words, "run.steps=4"])
-    gradpipe(*words, "run.steps=4", "run.dir=branch", "run.from=runs/lm")
+    assert "to branch, also set `run.from=runs/lm` `run.seed=5`" in refusal([*words, "run.steps=4"])
+    gradpipe(*words, "run.steps=4", "run.dir=branch", "run.from=runs/lm", "run.seed=5")
 
 
 def test_a_folder_that_is_in_use_is_free_once_its_run_is_stopped(tmp_path):
