@@ -207,7 +207,7 @@ static bool put_in_place(const char *draft, const char *path, error *err) {
 /* Gives `draft`, and all in it, the permissions of what has the same name at `path`. */
 static void inherit_permissions(const char *draft, const char *path) {
     struct stat old, new;
-    if (lstat(path, &old) != 0 || lstat(draft, &new) != 0 || (old.st_mode & S_IFMT) != (new.st_mode & S_IFMT))
+    if (lstat(path, &old) != 0 || lstat(draft, &new) != 0 || (old.st_mode & S_IFMT) != (new.st_mode &S_IFMT))
         return;
     chmod(draft, (old.st_mode & ALLPERMS) | (S_ISDIR(old.st_mode) ? S_IRWXU : S_IRUSR));
     text_list names = {0};

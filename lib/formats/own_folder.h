@@ -15,8 +15,8 @@ bool own_folder_list(const char *draft, json_t *files, error *err);
 /* The `files` of a folder's index or stamp; NULL if it has none that can be read. */
 json_t *own_folder_files(const char *folder);
 
-/* Moves the finished `draft` to `path`, with the permissions of the folder and files that it replaces. A `path` that gradpipe did
- * not write, or that is a link, moves to kept/ whole. */
+/* Moves the finished `draft` to `path`, with the permissions of the folder and files that it replaces. A `path` that
+ * gradpipe did not write, or that is a link, moves to kept/ whole. */
 bool own_folder_publish(const char *draft, const char *path, error *err);
 /* Removes `draft`, if it is there. It was to become `path`, or has been that. */
 bool own_folder_discard(const char *draft, const char *path, error *err);
