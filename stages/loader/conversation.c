@@ -79,8 +79,10 @@ static bool add_history(reading *self, error *err) {
     bool ok = field_is_empty(rounds) || json_is_array(rounds);
     json_array_foreach (rounds, index, round)
         ok = ok && json_array_size(round) == 2 &&
-             add_group(self->chat, "user", &(field_group){{{history.name, json_array_get(round, 0)}}, .count = 1}, err) &&
-             add_group(self->chat, "assistant", &(field_group){{{history.name, json_array_get(round, 1)}}, .count = 1}, err);
+             add_group(self->chat, "user", &(field_group){{{history.name, json_array_get(round, 0)}}, .count = 1},
+                       err) &&
+             add_group(self->chat, "assistant", &(field_group){{{history.name, json_array_get(round, 1)}}, .count = 1},
+                       err);
     json_decref(rounds);
     return ok || fail(err, ERR_INPUT, "`%s` must be a list of [prompt, response]", history.name);
 }

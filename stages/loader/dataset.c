@@ -69,12 +69,10 @@ static bool refuse_rows(const loader *self, data_split split, const data_part *p
 static row_rules rules_of(const loader *self, bool has_whole_records, bool has_chats) {
     const loader_settings *settings = &self->settings;
     const bool classifies = settings->task != TASK_CAUSAL_LM;
-    const bool packs = settings->pack == PACK_AUTO ? !has_whole_records && !classifies
-                                                   : settings->pack == PACK_TRUE;
+    const bool packs = settings->pack == PACK_AUTO ? !has_whole_records && !classifies : settings->pack == PACK_TRUE;
     /* Where nobody chose a length, nobody asked to lose a text's tail. A classifier loses no target with it. */
     const bool stops = settings->too_long == TOO_LONG_AUTO && self->seq_len_may_grow && !classifies && !packs;
-    return (row_rules){settings->seq_len, packs, stops ? TOO_LONG_STOP : settings->too_long, classifies,
-has_chats};
+    return (row_rules){settings->seq_len, packs, stops ? TOO_LONG_STOP : settings->too_long, classifies, has_chats};
 }
 
 static bool add_rows(loader *self, data_split split, bool is_cut, const data_part *part, error *err) {

@@ -15,12 +15,9 @@ enum { READING_VERSION = 3 };
 
 static const struct {
     const char *prompt, *responses;
-} pairs[] = {{"prompt", "completion|response"},
-             {"question", "answer|response"},
-             {"instruction", "output|response"},
-             {"query", "response|answer"},
-             {"problem", "solution|answer|response"},
-             {"input", "output"}};
+} pairs[] = {{"prompt", "completion|response"},       {"question", "answer|response"},
+             {"instruction", "output|response"},      {"query", "response|answer"},
+             {"problem", "solution|answer|response"}, {"input", "output"}};
 
 typedef struct {
     const field_rules *rules;
@@ -176,7 +173,8 @@ static bool detect_named_pair(const search *in, record_fields *out) {
 
 static bool ends_with_user(json_t *turns) {
     json_t *list = field_decoded(turns);
-    const char *role = json_string_value(field_find(json_array_get(list, json_array_size(list) - 1), "role|from").value);
+    const char *role =
+        json_string_value(field_find(json_array_get(list, json_array_size(list) - 1), "role|from").value);
     const bool ends = role && field_is_among(role, "user|human");
     json_decref(list);
     return ends;
@@ -332,9 +330,10 @@ bool fields_append_text(buffer *text, field source, error *err) {
     else if (json_is_number(source.value) || json_is_boolean(source.value))
         json_append(text, source.value, 0);
     else if (fields_is_text(json_array_get(source.value, 0)))
-        return fail(err, ERR_INPUT,
-                    "`%s` is not a string; a field key that names it joins its items, and the path %s.0 takes the first",
-                    source.name, source.name);
+        return fail(
+            err, ERR_INPUT,
+            "`%s` is not a string; a field key that names it joins its items, and the path %s.0 takes the first",
+            source.name, source.name);
     else if (json_array_size(source.value))
         return fail(err, ERR_INPUT, "`%s` is not a string or a list of strings; flatten the file so that it is one",
                     source.name);

@@ -170,8 +170,8 @@ static bool build(builder *self, error *err) {
     bool ok = finish_wave(self, err) && read;
     json_t *notes =
         json_build("{so sI so so so si sb}", "bad_records", self->bad_records, "bad_record_count",
-                   self->bad_record_count, "split_marks", self->split_marks, "ignored_fields", self->ignored_fields, "labels",
-                   self->labels, "named_fields", self->named_fields, "has_chats", self->has_chats);
+                   self->bad_record_count, "split_marks", self->split_marks, "ignored_fields", self->ignored_fields,
+                   "labels", self->labels, "named_fields", self->named_fields, "has_chats", self->has_chats);
     ok = ok && token_cache_commit(self->writer, self->has_whole_records, notes, err);
     json_decref(notes);
     json_decref(self->label_numbers);

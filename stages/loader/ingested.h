@@ -14,7 +14,7 @@ typedef struct {
     text_list paths;     /* by a record's `file` */
     json_t *bad_records; /* the first few that were skipped: [{file, line, cause}] */
     int64_t bad_record_count;
-    json_t *split_marks;        /* as split_marks.h has them, each with the {file, line} of its first record */
+    json_t *split_marks;    /* as split_marks.h has them, each with the {file, line} of its first record */
     json_t *ignored_fields; /* an object whose keys are their paths, or NULL */
     json_t *labels;         /* by a record's `label` less 1: [{label, file, line}], with where it first appears */
     int named_fields;       /* those that a record had */

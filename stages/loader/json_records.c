@@ -169,7 +169,8 @@ static json_t *of_wrapper(json_t *wrapper) {
     size_t index;
     json_array_foreach (list, index, record)
         json_object_foreach (wrapper, key, value)
-            if (value != list && !json_is_number(value) && !field_is_among(key, "schema|description|citation|info") && !json_object_get(record, key))
+            if (value != list && !json_is_number(value) && !field_is_among(key, "schema|description|citation|info") &&
+                !json_object_get(record, key))
                 json_object_set(record, key, value);
     json_array_extend(records, list);
     return records;

@@ -13,7 +13,7 @@
     "model|version"
 
 /* These make content of any name that ends with them, such as correct_answer. */
-#define CONTENT_WORDS                                                                                            \
+#define CONTENT_WORDS                                                                                             \
     "prompt|question|questions|instruction|instructions|passage|hint|hints|choice|choices|option|options|answer|" \
     "answers|solution|solutions|explanation|rationale|distractor|distractors|equation"
 #define CONTENT_NAMES                                                                                               \
@@ -132,9 +132,9 @@ bool metadata_is_never(field item, bool in_chat) {
     char stem[64];
     snprintf(stem, sizeof stem, "%.*s", (int)stem_bytes(item.name), item.name);
     const char *word = last_word(stem);
-    const bool counts_or_flags = word > stem && (json_is_boolean(item.value) || text_starts(stem, "num") ||
-                                                 text_starts(stem, "n_") || text_starts(stem, "is_") ||
-                                                 text_starts(stem, "has_"));
+    const bool counts_or_flags =
+        word > stem && (json_is_boolean(item.value) || text_starts(stem, "num") || text_starts(stem, "n_") ||
+                        text_starts(stem, "is_") || text_starts(stem, "has_"));
     const bool is_numbered_letter = strlen(stem) == 1 && item.name[1]; /* c4 is no option */
     return (field_is_among(word, CONTENT_WORDS) && !counts_or_flags) ||
            (field_is_among(stem, CONTENT_NAMES) && !is_numbered_letter && !is_reasoning_switch(item)) ||

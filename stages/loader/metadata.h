@@ -10,6 +10,7 @@ bool metadata_is_text(const char *name, text_span text);
 /* Whether the field's name says that it holds what a record says, however short its value is. */
 bool metadata_is_never(field item, bool in_chat);
 
-/* To a classifier these names are content too: a heading is part of the text, and an aspect is what the label is about. */
+/* To a classifier these names are content too: a heading is part of the text, and an aspect is what the label is about.
+ */
 bool metadata_is_heading(const char *name);
 bool metadata_is_aspect(const char *name);

@@ -21,7 +21,7 @@ typedef struct {
     token_list ids, labels;
     VECTOR(corpus_record) records; /* those that start here; `start` counts from this piece's first token */
     json_t *bad_records;           /* [{line, cause}] that were skipped, or NULL */
-    json_t *split_marks;               /* as split_marks.h has them, or NULL */
+    json_t *split_marks;           /* as split_marks.h has them, or NULL */
     json_t *ignored_fields;        /* an object whose keys are their paths, or NULL */
     text_list label_texts;         /* by record, for a classifier */
     int named_fields;              /* those that a record had */

@@ -67,7 +67,8 @@ static bool joins_words(text_span text, size_t at) {
 static bool is_repeat(const audit *self, text_span part) {
     const text_span said = self->said;
     const char *found;
-    for (size_t at = 0; at < said.size && (found = memmem(said.text + at, said.size - at, part.text, part.size)); at++) {
+    for (size_t at = 0; at < said.size && (found = memmem(said.text + at, said.size - at, part.text, part.size));
+         at++) {
         at = (size_t)(found - said.text);
         if (!self->messages || (!joins_words(said, at) && !joins_words(said, at + part.size)))
             return true;
@@ -99,8 +100,7 @@ static void judge_text(audit *self, const char *path, field item, bool is_conten
     json_t *inner = *text.text == '[' || *text.text == '{' ? field_decoded(item.value) : NULL;
     if (inner && inner != item.value)
         judge(self, path, (field){item.name, inner}, is_content);
-    else if ((!is_content && metadata_is_text(item.name, text)) ||
-             (self->accepts_repeats && is_repeat(self, text)))
+    else if ((!is_content && metadata_is_text(item.name, text)) || (self->accepts_repeats && is_repeat(self, text)))
         account_ignore(self->account, path);
     else
         refuse_path(self, path);
@@ -170,7 +170,8 @@ static void judge_field(audit *self, field item) {
         account_ignore(self->account, item.name); /* what the ids were made of */
     } else {
         /* A summary, an answer or an aspect that is taken from a text is no mere copy of it. */
-        self->accepts_repeats = !is_aspect && (!is_content || is_heading || self->messages || (found->named & NAMED_TEXT));
+        self->accepts_repeats =
+            !is_aspect && (!is_content || is_heading || self->messages || (found->named & NAMED_TEXT));
         judge(self, item.name, item, is_content);
     }
 }

@@ -2,7 +2,6 @@
 
 import json
 import os
-import os
 import random
 import shutil
 from collections import Counter

@@ -68,7 +68,11 @@ def test_naming_the_fields():
     for named, ignored, expected in [
         ("response_field=output", "body,dialogue", "<user>q\n\ni$<assistant>[a$]"),
         ("prompt_field=ask", "body,dialogue,instruction,input", "<user>p$<assistant>[a$]"),
-        ("prompt_field=input,a, b,dialogue.1.content", "body,instruction,dialogue", "<user>i\n\nc\n\ne$<assistant>[a$]"),
+        (
+            "prompt_field=input,a, b,dialogue.1.content",
+            "body,instruction,dialogue",
+            "<user>i\n\nc\n\ne$<assistant>[a$]",
+        ),
         ("text_field=dialogue", "body,instruction,input,output", "<user>d$<assistant>[e$]"),
     ]:
         assert [marked(row) for row in run.rows(f"loader.{named}", f"loader.ignore_fields={ignored}")] == [expected]
