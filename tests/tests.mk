@@ -169,7 +169,7 @@ tidy: $(TIDIED)
 style: tools
 	clang-format --dry-run -Werror $(C_FILES) $(CXX_FILES)
 	scripts/check-includes
-	shellcheck $$(grep -l '^#!/bin/sh' scripts/* .ci/run) scripts/completion.bash
+	shellcheck $$(grep -ls '^#!/bin/sh' scripts/* .ci/run) scripts/completion.bash
 	$(TOOLS)/bin/ruff check -q .
 	$(TOOLS)/bin/ruff format -q --check .
 	$(TOOLS)/bin/mypy bench scripts examples

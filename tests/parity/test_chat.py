@@ -68,7 +68,7 @@ CHATS = [
     {"messages": [said("system", " Be brief. "), *ROUND, *ROUND]},
     {"messages": [said("system", "Be brief. /no_think"), *ROUND, *ROUND]},
     {"messages": [said("user", "Ends in a space "), said("assistant", "\n\n  Cafe\u0301 中文 \U0001f600\0 \n")]},
-    {"messages": [said("user", "Silent"), said("assistant", ""), said("user", ""), said("assistant", "<table>")]},
+    {"messages": [said("user", "Silent"), said("assistant", "..."), said("user", ""), said("assistant", "<table>")]},
     {"messages": [said("user", QUOTED), said("assistant", f"It says {QUOTED} there."), *ROUND]},
     {"messages": [said("user", "A"), THOUGHT, said("user", "B"), THOUGHT]},
     {"messages": [said("user", "A"), said("assistant", "Six.", reasoning_content="Add them.")]},
