@@ -8,7 +8,7 @@ FUZZED       := $(call objects,tests/fuzz/fuzz.c tests/fuzz/mutate.c tests/fuzz/
                                                           classes.c conversation.c csv_row.c json_stream.c parquet.c \
                                                           duckdb.c record_chat.c turn.c field_paths.c metadata.c \
                                                           unused_fields.c json_records.c file_content.c table_layout.c \
-                                                          split_marks.c chat_repeat.c))
+                                                          split_marks.c chat_repeat.c file_names.c ingested.c))
 FUZZED       += $(SIMULATED) $(call objects,$(addprefix stages/server/,reception.c queue.c debts.c manners.c worker.c))
 
 $(BUILD)/tests/test_fuzz: $(FUZZED)

@@ -146,7 +146,8 @@ TEST(blocks_of_keys_take_turns_at_the_gradients) {
 /* On a GPU each batch is also run twice, and this many blocks would show an order that varies. */
 TEST(long_ragged_batches_agree_with_ref_and_repeat) {
     const kernel_trial kernel = {"attention", try_2048_tokens};
-    const uint64_t batches = getenv("LONG_BATCHES") ? strtoull(getenv("LONG_BATCHES"), NULL, 10) : 4;
+    const char *asked = getenv("LONG_BATCHES");
+    const int64_t batches = asked ? strtoll(asked, NULL, 10) : 4;
     check_kinds_of_gpu(&kernel, DTYPE_BF16, batches);
     check_without_cudnn(&kernel, DTYPE_F16, divide_up(batches, 4));
     check_without_cudnn(&kernel, DTYPE_F32, divide_up(batches, 8));
