@@ -2,6 +2,7 @@
 
 #include <errno.h>
 
+#include "base/secret.h"
 #include "formats/run_folder.h"
 
 /* What the earlier starts left in the run folder. */
@@ -135,6 +136,20 @@ void inheritance_apply_commands(pipeline *line) {
     json_decref(local);
 }
 
+/* Or the shipped stage would take over without a word. */
+static bool check_unstored_commands(const pipeline *line, const json_t *local, error *err) {
+    EACH (owner, &line->members) {
+        const file_path key = option_full_name(owner, "command");
+        if (json_is_null(json_object_get(local, key.text)) &&
+            is_left_open(line, manifest_find(&line->manifest, owner->name, "command"), NULL))
+            return fail(
+                err, ERR_INPUT,
+                "%s held a secret, so the run did not keep it; give it again, or set `%s=` for the shipped stage",
+                key.text, key.text);
+    }
+    return true;
+}
+
 bool inheritance_apply(pipeline *line, error *err) {
     const char *folder = line->folder.text;
     if (!is_resumed(folder))
@@ -151,6 +166,7 @@ bool inheritance_apply(pipeline *line, error *err) {
     if (text_equal(json_get_text(local, "folder"), run_folder_mark(folder).text))
         earlier.local = json_object_get(local, "keys");
     earlier.derived = json_object_get(local, "derived");
+    ok = ok && check_unstored_commands(line, earlier.local, err);
     const member own = own_keys();
     const json_t *declared;
     if (ok) {
@@ -206,8 +222,9 @@ bool inheritance_save(const pipeline *line, error *err) {
     gather_local(line, &own, keys);
     EACH (owner, &line->members) {
         const char *command = manifest_value(&line->manifest, owner->name, "command");
-        if (command)
-            json_object_set_new(keys, option_full_name(owner, "command").text, json_text(command));
+        if (command) /* one with a secret is not stored, and stands as null */
+            json_object_set_new(keys, option_full_name(owner, "command").text,
+                                secret_is_in(command) ? json_null() : json_text(command));
         gather_local(line, owner, keys);
         gather_derived(line, owner, derived);
     }

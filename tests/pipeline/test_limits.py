@@ -206,6 +206,8 @@ def test_a_secret_in_a_stages_command_is_used_and_starred_out(tmp_path):
     assert run.status()["stages"][0]["command"] == "env gradpipe-loader"
     Run(tmp_path, "plain", loader__command=command).run()
     assert not holding(tmp_path / "plain", secret)
+    refused("run", Run(tmp_path, "plain").manifest, naming=["loader.command held a secret"])
+    Run(tmp_path, "plain").run("loader.command=")
 
 
 def test_a_secret_that_a_command_prints_stays_out_of_the_records(tmp_path, monkeypatch):
