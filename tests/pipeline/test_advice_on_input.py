@@ -135,10 +135,14 @@ KEYS = [
     case(
         f"{SOURCE} run.steps=2 loader.split=90/10", "loader.split=, and hold", "loader.split= loader.valid=text.jsonl"
     ),
-    case(f"{LM} loader.data=a=text.jsonl,b=labelled.jsonl loader.mix=a=1,2", "NAME=WEIGHT", "loader.mix=a=1,b=2"),
+    case(
+        f"{LM} loader.data=a=text.jsonl,b=labelled.jsonl loader.ignore_fields=label loader.mix=a=1,2",
+        "NAME=WEIGHT",
+        "loader.mix=a=1,b=2",
+    ),
     case(f"{LM} loader.data=labelled.jsonl loader.classes=a,b", "needs run.task=classify"),
     case(f"{LM} trainer.eval_every=2", "set loader.split", "loader.split=80/20"),
-    case(f"{LM} trainer.eval_every=2", "or loader.valid", "loader.valid=labelled.jsonl"),
+    case(f"{LM} trainer.eval_every=2", "or loader.valid", "loader.valid=labelled.jsonl loader.ignore_fields=label"),
     case(f"{LM} trainer.base_batch=1 loader.batch=10", "use a batch of at most 9", "loader.batch=9"),
     case(f"{LM} trainer.base_batch=1 loader.batch=10", "a larger base_batch", "trainer.base_batch=2"),
     case(f"{LM} trainer.momentum=0.9", "belongs to optimizer = sgd", "trainer.optimizer=sgd"),
@@ -236,7 +240,11 @@ MODELS = [
         edit("llama/config.json", slow_but_exact=False),
         write("llama/config.json", json.dumps(BLOOM | {"slow_but_exact": True, "pretraining_tp": 2})),
     ),
-    case(f"{CLASSIFIER} run.model=labeller/final run.task=causal_lm", "set run.task = classify", "run.task=classify"),
+    case(
+        f"{CLASSIFIER} run.model=labeller/final run.task=causal_lm loader.ignore_fields=label",
+        "set run.task = classify",
+        "run.task=classify loader.ignore_fields=",
+    ),
     case(f"{LM} run.model=lora/final trainer.lora_r=4", "`trainer.lora_r=` unsets it"),
     case(f"{LM} run.model=lora/final trainer.lora_targets=q_proj", "`trainer.lora_targets=` unsets it"),
     case(
