@@ -7,7 +7,7 @@ WERROR := $(if $(STRICT),-Werror)
 MSGPACK  := $(shell pkg-config --exists msgpack-c && echo msgpack-c || echo msgpack)
 PACKAGES := libzmq $(MSGPACK) jansson liblz4 libzstd libxxhash libarchive zlib oniguruma libutf8proc nettle libjpeg libpng
 # The optimizer is specified bit for bit, so the compiler may not fuse a multiply with an add on its own.
-COMPILE  := -std=c11 -D_GNU_SOURCE -Ilib -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes $(WERROR) \
+COMPILE  := -std=c11 -D_GNU_SOURCE -Ilib -iquote . -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes $(WERROR) \
             -fopenmp -ffp-contract=off -fno-math-errno $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES) libcurl))
 LINK     := -fopenmp -Wl,--as-needed $(shell pkg-config --libs $(PACKAGES)) -ldnnl -lcsv -ldl -lm
 
@@ -20,6 +20,8 @@ FLAGS_avx512 := $(FLAGS_avx2) -mavx512f -mavx512vl -mavx512dq -mavx512bw
 STAGES   := $(notdir $(wildcard stages/*))
 PROGRAMS := $(BUILD)/bin/gradpipe $(STAGES:%=$(BUILD)/bin/gradpipe-%)
 objects   = $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard $(1)))
+# Those of all C files in the folders, at any depth.
+all_objects = $(call objects,$(sort $(shell find $(1) -name '*.c' ! -path 'lib/compute/cpu/*')))
 VECTORED := $(foreach isa,$(ISAS),$(patsubst %.c,$(BUILD)/obj/%.$(isa).o,$(wildcard lib/compute/cpu/*.c)))
 LIBRARY  := $(BUILD)/libgradpipe.a
 SHIPPED  := $(patsubst share/%,%,$(shell find share pipelines -type f))
@@ -43,7 +45,7 @@ endef
 $(foreach isa,$(ISAS),$(eval $(call isa_rule,$(isa))))
 
 # `ar q`, because files in different folders share names.
-$(LIBRARY): $(call objects,lib/*/*.c lib/compute/ref/*.c) $(VECTORED)
+$(LIBRARY): $(call all_objects,lib) $(VECTORED)
 	@rm -f $@
 	@$(AR) qcs $@ $^
 
@@ -52,11 +54,11 @@ define link
 $(CC) $(CFLAGS) $(LDFLAGS) $^ $(LINK) $(1) -Wl,--dynamic-list=lib/compute/plugin.symbols -o $@
 endef
 
-$(BUILD)/bin/gradpipe: $(call objects,supervisor/*.c) $(LIBRARY)
+$(BUILD)/bin/gradpipe: $(call all_objects,supervisor) $(LIBRARY)
 	$(call link)
 
 .SECONDEXPANSION:
-$(BUILD)/bin/gradpipe-%: $$(call objects,stages/$$*/*.c) $(LIBRARY)
+$(BUILD)/bin/gradpipe-%: $$(call all_objects,stages/$$*) $(LIBRARY)
 	$(call link)
 
 $(BUILD)/share/gradpipe/pipelines/%: pipelines/%

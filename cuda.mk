@@ -51,7 +51,7 @@ $(PLUGIN_DIR)/cuda.so: $(CUDA_SOURCES:%=$(BUILD)/obj/%.o)
 	@mkdir -p $(@D)
 	$(CXX) $^ $(NVIDIA_LINK) -lcublasLt -lcudart -o $@
 
-$(PLUGIN_DIR)/nccl.so: $(BUILD)/obj/lib/collective/nccl/library.cpp.o
+$(PLUGIN_DIR)/nccl.so: $(BUILD)/obj/lib/parallel/nccl/library.cpp.o
 	@mkdir -p $(@D)
 	$(CXX) $^ $(NVIDIA_LINK) -lnccl -o $@
 

@@ -13,7 +13,7 @@ from corpus import STORIES
 
 HERE = Path(__file__).resolve().parent
 REHEARSAL = "GRADPIPE_PLUGINS" in os.environ
-QWEN = HERE / "qwen2.5-0.5b.json"
+QWEN = HERE / "models/qwen2.5-0.5b.json"
 RECORDS = gsm8k.FOLDER / "gsm8k-train-first2000.jsonl"
 TOKENIZER = gsm8k.FOLDER.parent / "tokenizers/gpt2"
 
@@ -38,7 +38,7 @@ class Work:
 
 def tiny(work: Work) -> Work:
     """What stands for the work in a rehearsal."""
-    config, length = ("rehearsal-resnet.json", 8) if work.kind == "images" else ("rehearsal.json", 16)
+    config, length = ("models/rehearsal-resnet.json", 8) if work.kind == "images" else ("models/rehearsal.json", 16)
     return replace(work, config=HERE / config, seconds=0, batch=4, micro_batch=2, seq_len=length, steps=3)
 
 
@@ -46,9 +46,9 @@ WORKS = {
     "qwen2.5-0.5b": Work(QWEN, 150, ratio_mark=1.1, h100_mark=160_000),
     "lora": Work(QWEN, 110, "lora", batch=16, micro_batch=16, seq_len=2048, steps=300, ratio_mark=1.5),
     "ragged": Work(QWEN, 150, "ragged", batch=768, micro_batch=192, seq_len=2048, steps=12, ratio_mark=1.1),
-    "gpt2-124m": Work(HERE / "gpt2-124m.json", 80, batch=256, ratio_mark=1.1, h100_mark=500_000),
+    "gpt2-124m": Work(HERE / "models/gpt2-124m.json", 80, batch=256, ratio_mark=1.1, h100_mark=500_000),
     "resnet-50": Work(HERE.parent / "share/models/resnet-50/config.json", 150, "images", 1024, 256, seq_len=224),
-    "qwen2.5-1.5b": Work(HERE / "qwen2.5-1.5b.json", 240, ratio_mark=1.1, peer_bytes=100e9),
+    "qwen2.5-1.5b": Work(HERE / "models/qwen2.5-1.5b.json", 240, ratio_mark=1.1, peer_bytes=100e9),
 }
 
 

@@ -1,6 +1,6 @@
 """Remote blocks: speed on loopback and over a slow network, and memory. docs/remote.md explains the method.
 
-`make bench-remote` runs it, with tests/ on the path for its network namespaces.
+`make bench-remote` runs it, with tests/support on the path for its network namespaces.
 """
 
 import argparse

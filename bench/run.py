@@ -37,9 +37,9 @@ class Work:
 
 WORKS = {
     "small": Work(HERE.parent / "share/models/small/config.json", 8, 256, warm_steps=10, turns=10),
-    "gpt2-124m": Work(HERE / "gpt2-124m.json", 4, 64, warm_steps=2, turns=20),
-    "smollm2-135m": Work(HERE / "smollm2-135m.json", 2, 512, warm_steps=2, turns=20),
-    "lora": Work(HERE / "smollm2-135m.json", 2, 512, warm_steps=2, turns=20, lora=True),
+    "gpt2-124m": Work(HERE / "models/gpt2-124m.json", 4, 64, warm_steps=2, turns=20),
+    "smollm2-135m": Work(HERE / "models/smollm2-135m.json", 2, 512, warm_steps=2, turns=20),
+    "lora": Work(HERE / "models/smollm2-135m.json", 2, 512, warm_steps=2, turns=20, lora=True),
 }
 PARALLEL = {"DDP": ["trainer.replicas=2"], "FSDP2": ["trainer.replicas=2", "trainer.zero=3"]}
 WORKS |= {name.lower(): replace(WORKS["small"], parallel=name) for name in PARALLEL}

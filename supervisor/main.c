@@ -5,12 +5,12 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "commands.h"
-#include "conform.h"
-#include "ctl.h"
-#include "keygen.h"
-#include "pipeline.h"
-#include "status.h"
+#include "supervisor/commands/commands.h"
+#include "supervisor/commands/ctl.h"
+#include "supervisor/commands/keygen.h"
+#include "supervisor/conform/conform.h"
+#include "supervisor/manifest/pipeline.h"
+#include "supervisor/run/status.h"
 
 static const struct {
     const char *name, *summary;

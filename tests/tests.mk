@@ -26,20 +26,24 @@ $(TOOLS)/installed: tests/requirements.txt
 build/duckdb: # for the tests of Parquet, which skip without it
 	if command -v micromamba >/dev/null; then micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge libduckdb || rm -rf $@; fi
 
-UNIT_TESTS := $(patsubst tests/unit/%.c,$(BUILD)/tests/%,$(wildcard tests/unit/test_*.c))
+UNIT_SOURCES := $(shell find tests/unit -name 'test_*.c')
+UNIT_TESTS   := $(addprefix $(BUILD)/tests/,$(basename $(notdir $(UNIT_SOURCES))))
+$(foreach source,$(UNIT_SOURCES),$(eval $(BUILD)/tests/$(basename $(notdir $(source))): $(call objects,$(source))))
 
-# A test of a stage's own code names the objects that it needs.
-$(BUILD)/tests/test_manifest: $(call objects,supervisor/manifest.c)
-$(BUILD)/tests/test_rows: $(call objects,$(addprefix stages/loader/,rows.c batch_builder.c order.c corpus.c token_cache.c))
-$(BUILD)/tests/test_remote: $(call objects,stages/server/debts.c stages/server/queue.c stages/server/manners.c)
-$(BUILD)/tests/test_replay: $(call objects,stages/trainer/replay.c)
-$(BUILD)/tests/test_budget: $(call objects,supervisor/budget.c)
-$(BUILD)/tests/test_spawn: $(call objects,supervisor/spawn.c)
-SIMULATED := $(call objects,$(addprefix stages/averager/,swarm*.c chain.c pool.c codec.c) tests/unit/simulator.c)
+# A test of a program's own code takes what it needs from an archive of that program.
+$(BUILD)/obj/%.a: $$(call all_objects,$$*)
+	@rm -f $@
+	@$(AR) qcs $@ $^
+$(BUILD)/tests/test_manifest $(BUILD)/tests/test_budget $(BUILD)/tests/test_spawn: $(BUILD)/obj/supervisor.a
+$(BUILD)/tests/test_rows: $(BUILD)/obj/stages/loader.a
+$(BUILD)/tests/test_remote: $(BUILD)/obj/stages/server.a
+$(BUILD)/tests/test_replay: $(BUILD)/obj/stages/trainer.a
+SIMULATED := $(call objects,tests/unit/simulator.c) $(BUILD)/obj/stages/averager.a
 $(BUILD)/tests/test_swarm: $(SIMULATED)
-$(BUILD)/obj/tests/%.o: COMPILE += -I.
-$(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(LIBRARY)
-	$(call link,$(LIBRARY) $(LINK) -lcmocka)
+$(UNIT_TESTS): $(LIBRARY)
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) $(LDFLAGS) $(filter %.o,$^) $(filter-out %.o $(LIBRARY),$^) $(LIBRARY) $(LINK) -lcmocka \
+	    -Wl,--dynamic-list=lib/compute/plugin.symbols -o $@
 
 include tests/fuzz/fuzz.mk
 
@@ -62,7 +66,7 @@ $(RUNNER_CUDNN): $(BUILD)/obj/tests/host_runner/cudnn/plug_in.cpp.runner.o $(HOS
 # The same, in a folder that also has the NCCL plug-in, over a stand-in.
 RUNNER_NCCL := $(BUILD)/host-runner/with-nccl/nccl.so
 RUNNER_CXX  += -Itests/host_runner/nccl
-$(RUNNER_NCCL): $(patsubst %,$(BUILD)/obj/%.runner.o,lib/collective/nccl/library.cpp tests/host_runner/nccl/collectives.cpp) $(HOST_RUNNER)
+$(RUNNER_NCCL): $(patsubst %,$(BUILD)/obj/%.runner.o,lib/parallel/nccl/library.cpp tests/host_runner/nccl/collectives.cpp) $(HOST_RUNNER)
 	@mkdir -p $(@D)
 	ln -sf ../cuda.so ../cudnn.so $(@D)
 	$(CXX) $(CFLAGS) -shared $(filter %.o,$^) -L$(@D) -l:cuda.so -Wl,-rpath,'$$ORIGIN' -o $@
@@ -78,15 +82,15 @@ unit: $(UNIT_TESTS:%=%.passed)
 unit-cuda: $(BUILD)/tests/test_kernels host-runner
 	GRADPIPE_PLUGINS=$(BUILD)/host-runner $< cuda
 
-$(BUILD)/tests/fail_nth.so: tests/fail_nth.c
+$(BUILD)/tests/fail_nth.so: tests/support/fail_nth.c
 	@mkdir -p $(@D)
 	$(CC) $(COMPILE) -O1 -fPIC -shared $< -ldl -o $@
 
-$(BUILD)/tests/relay $(BUILD)/tests/load_plugins: $(BUILD)/tests/%: $(BUILD)/obj/tests/%.o $(LIBRARY)
+$(BUILD)/tests/relay $(BUILD)/tests/load_plugins: $(BUILD)/tests/%: $(BUILD)/obj/tests/support/%.o $(LIBRARY)
 	$(call link)
 
 chaos: all tools
-	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python tests/chaos.py $(CHAOS)
+	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python tests/support/chaos.py $(CHAOS)
 
 # Here and below the long jobs are named first, so that no core waits for one at the end.
 sanitized-checks:
@@ -123,7 +127,7 @@ test-long: all tools $(BUILD)/tests/fail_nth.so $(BUILD)/tests/relay reference-e
 	GRADPIPE_BIN=$(BUILD)/bin $(REFERENCE)/bin/python -m pytest -m long tests/parity
 
 reference-values: reference-env
-	PYTHONPATH=tests $(REFERENCE)/bin/python tests/torch_reference.py
+	PYTHONPATH=tests/support $(REFERENCE)/bin/python tests/support/torch_reference.py
 
 $(BUILD)/bench/%: $(BUILD)/obj/bench/%.o $(LIBRARY)
 	$(call link)
@@ -134,11 +138,11 @@ bench: all reference-env $(BUILD)/bench/peak
 
 .PHONY: bench-swarm
 bench-swarm: all tools $(BUILD)/tests/relay
-	GRADPIPE_BIN=$(BUILD)/bin PYTHONPATH=tests $(TOOLS)/bin/python bench/swarm.py $(BENCH)
+	GRADPIPE_BIN=$(BUILD)/bin PYTHONPATH=tests/support $(TOOLS)/bin/python bench/swarm.py $(BENCH)
 
 .PHONY: bench-remote
 bench-remote: all tools $(BUILD)/tests/relay
-	GRADPIPE_BIN=$(BUILD)/bin PYTHONPATH=tests $(TOOLS)/bin/python bench/remote.py $(BENCH)
+	GRADPIPE_BIN=$(BUILD)/bin PYTHONPATH=tests/support $(TOOLS)/bin/python bench/remote.py $(BENCH)
 
 docs: all
 	python3 scripts/option_reference.py $(BUILD)/bin >docs/options.md
@@ -154,7 +158,7 @@ ANALYSER := -Xclang -analyzer-config -Xclang max-nodes=20000
 $(BUILD)/tidy/lib/compute/cpu/%.ok: COMPILE += $(FLAGS_avx512) -DISA=avx512
 $(BUILD)/tidy/%.ok: %.c $(filter %.h,$(C_FILES)) .clang-tidy
 	@mkdir -p $(@D)
-	@clang-tidy --quiet $< -- $(COMPILE) -I. $(ANALYSER) -Wreserved-identifier >$@.log 2>&1 || { cat $@.log; exit 1; }
+	@clang-tidy --quiet $< -- $(COMPILE) $(ANALYSER) -Wreserved-identifier >$@.log 2>&1 || { cat $@.log; exit 1; }
 	@touch $@
 
 # CUDA's own names start with underscores, so reserved ones are let through.

@@ -4,7 +4,7 @@
 
 #include "base/file.h"
 #include "base/text.h"
-#include "compute/library_choice.h"
+#include "compute/nvidia/library_choice.h"
 
 bool plugin_load(const char *name, const void **table, error *err) {
     const char *folder = getenv(PLUGIN_FOLDER_VARIABLE);

@@ -9,7 +9,7 @@
 
 #define PLUGIN_EXPORT __attribute__((visibility("default")))
 
-/* It stays loaded, as do NVIDIA's libraries that library_choice.h picks for it. */
+/* It stays loaded, as do NVIDIA's libraries that nvidia/library_choice.h picks for it. */
 bool plugin_load(const char *name, const void **table, error *err);
 
 /* Whether GRADPIPE_CUDA_OFF, a list for narrowing down a fault, names `feature`. */

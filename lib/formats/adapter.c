@@ -4,11 +4,11 @@
 #include <stdio.h>
 
 #include "formats/adapter_targets.h"
-#include "formats/checkpoint.h"
-#include "formats/hub.h"
-#include "formats/hub_name.h"
-#include "formats/run_folder.h"
+#include "formats/run/checkpoint.h"
+#include "formats/run/run_folder.h"
 #include "formats/tensor_store.h"
+#include "hub/hub.h"
+#include "hub/name.h"
 
 static const char low_rank_prefix[] = "base_model.model.", low_rank_suffix[] = ".lora_A.weight";
 static const struct {

@@ -31,7 +31,7 @@ typedef struct {
     bool lacks_labels; /* so the classes are only numbered */
     int64_t base_seed; /* or -1 */
     figure base_hash;  /* of the weights that it was tuned on (weights_hash.h); empty if it does not say */
-    char *base_source; /* where a base that its run keeps came from (origin.h); or NULL */
+    char *base_source; /* where a base that its run keeps came from (run/origin.h); or NULL */
 } adapter_settings;
 
 /* Whether the folder has an adapter, alone or beside a model. */

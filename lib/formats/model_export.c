@@ -3,10 +3,10 @@
 #include <math.h>
 
 #include "formats/adapter.h"
-#include "formats/checkpoint.h"
 #include "formats/model_file.h"
-#include "formats/own_folder.h"
-#include "formats/run_folder.h"
+#include "formats/run/checkpoint.h"
+#include "formats/run/own_folder.h"
+#include "formats/run/run_folder.h"
 #include "formats/tensor_store.h"
 
 static bool stream_counter(const tensor_store *store, const stored_tensor *tensor, safetensors_writer *writer,

@@ -5,8 +5,8 @@
 #include "formats/dtype.h"
 
 /* Streams the weights of `source`, a checkpoint or a model or adapter folder, to the folder `out` as one model of
- * type `type`, with its config and tokenizer. `out` is a folder of a run, and is replaced as own_folder.h says; `stamp`
- * is added as gradpipe.json. */
+ * type `type`, with its config and tokenizer. `out` is a folder of a run, and is replaced as run/own_folder.h says;
+ * `stamp` is added as gradpipe.json. */
 bool model_export(const char *source, const char *out, dtype type, const json_t *stamp, error *err);
 
 /* Whether an export takes that file along with the weights and the config. `listed` is a folder's `files`, or NULL. */

@@ -1,11 +1,11 @@
 #include "formats/model_folder.h"
 
 #include "formats/adapter.h"
-#include "formats/checkpoint.h"
-#include "formats/hub.h"
-#include "formats/hub_name.h"
-#include "formats/origin.h"
-#include "formats/run_folder.h"
+#include "formats/run/checkpoint.h"
+#include "formats/run/origin.h"
+#include "formats/run/run_folder.h"
+#include "hub/hub.h"
+#include "hub/name.h"
 
 static bool latest_weights(const char *run, file_path *out, error *err) {
     step_list steps;

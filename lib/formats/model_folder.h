@@ -11,7 +11,7 @@ typedef struct {
 } model_location;
 
 /* `typed` is a model or adapter folder, a checkpoint, a run folder (its latest weights), a config file for random
- * weights, or a hub id, which is fetched (hub.h). */
+ * weights, or a hub id, which is fetched (hub/hub.h). */
 bool model_locate(const char *typed, model_location *out, error *err);
 /* The same, but the hub's weights are not fetched and do not count: a model can be refused before they are. */
 bool model_locate_config(const char *typed, model_location *out, error *err);

@@ -1,7 +1,7 @@
 #include "formats/tensor_store.h"
 
 #include "formats/adapter.h"
-#include "formats/checkpoint.h"
+#include "formats/run/checkpoint.h"
 
 struct tensor_store {
     const char *folder; /* while opening */

@@ -1,9 +1,9 @@
 #include "models/load.h"
 
-#include "formats/origin.h"
+#include "formats/run/origin.h"
 #include "formats/weights_hash.h"
-#include "models/tuning.h"
-#include "nn/weights.h"
+#include "models/adapters/tuning.h"
+#include "nn/store/weights.h"
 
 static const char language_head[] = "lm_head.weight";
 

@@ -1,9 +1,9 @@
 #include "models/model.h"
 
-#include "models/gpt.h"
-#include "models/llama.h"
-#include "models/resnet.h"
-#include "models/tuning.h"
+#include "models/adapters/tuning.h"
+#include "models/families/gpt.h"
+#include "models/families/llama.h"
+#include "models/families/resnet.h"
 
 static const model_family *const families[] = {&llama_family, &mistral_family, &qwen2_family, &qwen3_family,
                                                &gpt2_family,  &bloom_family,   &resnet_family};

@@ -3,8 +3,8 @@
 
 #include "formats/adapter.h"
 #include "models/config.h"
-#include "nn/ops.h"
-#include "nn/span.h"
+#include "nn/ops/ops.h"
+#include "nn/tape/span.h"
 
 typedef struct model model;
 typedef struct model_config model_config;

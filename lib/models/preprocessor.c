@@ -1,10 +1,10 @@
 #include "models/preprocessor.h"
 
 #include "base/file.h"
-#include "formats/checkpoint.h"
-#include "formats/image_framing.h"
 #include "formats/model_file.h"
 #include "formats/model_folder.h"
+#include "formats/run/checkpoint.h"
+#include "image/framing.h"
 
 typedef struct {
     double rescale, mean[PIXEL_CHANNELS], deviation[PIXEL_CHANNELS];

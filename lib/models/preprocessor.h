@@ -1,7 +1,7 @@
-/* A vision model's preprocessor_config.json: how bytes become its input. formats/image_framing.h reads the rest. */
+/* A vision model's preprocessor_config.json: how bytes become its input. image/framing.h reads the rest. */
 #pragma once
 
-#include "formats/image_processor.h"
+#include "image/processor.h"
 #include "models/model.h"
 
 /* Fills in the config's `preprocessor` and `pixels`. A folder without the file gets ImageNet's figures. One that

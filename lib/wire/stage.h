@@ -117,8 +117,8 @@ void stage_ready(stage *self, json_t *report);
 /* Says what the loop is doing. Cheap: while the format stays the same, it speaks a few times a second at most. */
 void stage_progress(stage *self, int64_t step, const char *format, ...) PRINTF_LIKE(3);
 
-/* Replaces the table that `status` and `top` show for this process; formats/status_table.h has its form. Takes it over.
- * Once a second is enough. */
+/* Replaces the table that `status` and `top` show for this process; formats/run/status_table.h has its form. Takes it
+ * over. Once a second is enough. */
 void stage_show_table(stage *self, json_t *table);
 
 /* Leaves a value, taken over, for this process's successors. It is safe once this returns. */

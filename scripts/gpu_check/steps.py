@@ -23,7 +23,12 @@ NO_GPU = "no usable GPU"
 def device(step: Step) -> Result:
     """One step of a small model, which takes far less time than doctor."""
     folder = step.folder / "run"
-    settings = [f"run.dir={folder}", "run.device=cuda", "run.steps=1", f"run.model={SOURCE}/bench/rehearsal.json"]
+    settings = [
+        f"run.dir={folder}",
+        "run.device=cuda",
+        "run.steps=1",
+        f"run.model={SOURCE}/bench/models/rehearsal.json",
+    ]
     settings += ["loader.data=synthetic", "loader.split=", "loader.batch=1", "loader.seq_len=2"]
     settings += ["trainer.replicas=1", "trainer.precision=fp32", "checkpointer.at_end=false"]
     done = step.run([step.build / "bin/gradpipe", "run", "pretrain", *settings])

@@ -4,8 +4,8 @@
 #include <stdio.h>
 
 #include "formats/model_export.h"
-#include "formats/own_folder.h"
-#include "formats/run_folder.h"
+#include "formats/run/own_folder.h"
+#include "formats/run/run_folder.h"
 #include "retention.h"
 #include "wire/message.h"
 

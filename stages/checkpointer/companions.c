@@ -1,8 +1,8 @@
 #include "companions.h"
 
 #include "base/hash.h"
-#include "formats/checkpoint.h"
 #include "formats/model_file.h"
+#include "formats/run/checkpoint.h"
 
 static void add_json(companion_list *out, const char *name, json_t *value) {
     companion file = {.name = text_copy(name)};

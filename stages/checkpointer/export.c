@@ -3,18 +3,18 @@
 #include <stdio.h>
 
 #include "base/options.h"
-#include "formats/checkpoint.h"
-#include "formats/final_files.h"
-#include "formats/hub.h"
 #include "formats/model_export.h"
 #include "formats/new_folder.h"
-#include "formats/origin.h"
-#include "formats/run_folder.h"
+#include "formats/run/checkpoint.h"
+#include "formats/run/final_files.h"
+#include "formats/run/origin.h"
+#include "formats/run/run_folder.h"
 #include "formats/weights_hash.h"
+#include "hub/hub.h"
 #include "merge.h"
 #include "probe.h"
 #include "retention.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 typedef struct {
     const char *step;

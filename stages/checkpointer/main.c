@@ -3,7 +3,7 @@
 #include "best.h"
 #include "export.h"
 #include "formats/model_export.h"
-#include "formats/own_folder.h"
+#include "formats/run/own_folder.h"
 #include "retention.h"
 #include "spread.h"
 #include "start.h"

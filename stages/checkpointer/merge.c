@@ -4,8 +4,8 @@
 #include "formats/model_export.h"
 #include "formats/model_file.h"
 #include "formats/new_folder.h"
-#include "models/inference.h"
-#include "text/tokenizer.h"
+#include "generate/inference.h"
+#include "text/tokenizer/tokenizer.h"
 
 enum { PIECE_FLOATS = 1 << 16 };
 

@@ -4,8 +4,8 @@
 
 #include "base/cores.h"
 #include "base/random.h"
-#include "models/inference.h"
-#include "nn/weights.h"
+#include "generate/inference.h"
+#include "nn/store/weights.h"
 
 enum { PROBE_IDS = 8, PROBE_TOKENS = PROBE_IDS * (PROBE_IDS + 1) / 2, MARGIN_BYTES = 256 << 20 };
 

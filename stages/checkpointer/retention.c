@@ -4,9 +4,9 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
-#include "formats/checkpoint.h"
-#include "formats/own_folder.h"
-#include "formats/run_folder.h"
+#include "formats/run/checkpoint.h"
+#include "formats/run/own_folder.h"
+#include "formats/run/run_folder.h"
 
 static standing read_standing(const char *run_folder, int64_t step) {
     json_t *index;

@@ -3,8 +3,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "formats/checkpoint.h"
-#include "formats/run_folder.h"
+#include "formats/run/checkpoint.h"
+#include "formats/run/run_folder.h"
 
 static int64_t number_of(const json_t *header) {
     int64_t number;

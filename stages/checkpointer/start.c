@@ -4,11 +4,11 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "formats/checkpoint.h"
-#include "formats/final_files.h"
 #include "formats/model_folder.h"
-#include "formats/origin.h"
-#include "formats/own_folder.h"
+#include "formats/run/checkpoint.h"
+#include "formats/run/final_files.h"
+#include "formats/run/origin.h"
+#include "formats/run/own_folder.h"
 #include "wire/events.h"
 
 enum { READ_ATTEMPTS = 3, READ_PAUSE_US = 200000 };

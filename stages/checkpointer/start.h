@@ -2,7 +2,7 @@
  * Nothing in the run folder changes before go, so a refused resume harms nothing. */
 #pragma once
 
-#include "formats/run_folder.h"
+#include "formats/run/run_folder.h"
 #include "wire/stage.h"
 
 /* Tells the supervisor what a resume must repeat, and publishes the fact `start`. `from` may be NULL. The `step`

@@ -3,7 +3,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#include "formats/checkpoint.h"
+#include "formats/run/checkpoint.h"
 #include "spread.h"
 #include "wire/events.h"
 

@@ -1,13 +1,13 @@
 /* From the loader's settings to its tokenizer, and to a corpus for each part of the data. */
 #include "base/hash.h"
 #include "base/random.h"
-#include "cache_folder.h"
-#include "data_files.h"
 #include "formats/model_folder.h"
-#include "image_ingest.h"
-#include "ingest.h"
 #include "loader.h"
-#include "split_marks.h"
+#include "stages/loader/cache/cache_folder.h"
+#include "stages/loader/cache/ingest.h"
+#include "stages/loader/files/data_files.h"
+#include "stages/loader/images/ingest.h"
+#include "stages/loader/records/split_marks.h"
 #include "wire/events.h"
 
 static bool open_tokenizer(loader *self, error *err) {

@@ -2,12 +2,12 @@
  * them have headers of their own, and know nothing of this one. */
 #pragma once
 
-#include "file_choice.h"
-#include "image_pool.h"
-#include "order.h"
-#include "parts.h"
 #include "settings.h"
-#include "source_steps.h"
+#include "stages/loader/files/file_choice.h"
+#include "stages/loader/images/pool.h"
+#include "stages/loader/order/order.h"
+#include "stages/loader/order/parts.h"
+#include "stages/loader/source/source_steps.h"
 
 typedef struct {
     stage *stage;
@@ -40,17 +40,17 @@ typedef struct {
 /* Whether the training rows have no end, or none that is known. */
 bool loader_is_endless(const loader *self);
 
-/* ---- images.c ---- */
+/* ---- images/images.c ---- */
 
 /* Refuses the keys of the other kind of model, and fills in `framing`. */
 bool loader_settle_images(loader *self, const json_t *model, error *err);
 
-/* ---- dataset.c ---- */
+/* ---- order/dataset.c ---- */
 
 /* Fills in everything from the tokenizer on, and publishes the fact `tokenizer`. */
 bool loader_read_data(loader *self, error *err);
 
-/* ---- defaults.c ---- */
+/* ---- order/defaults.c ---- */
 
 /* Each settles its key if that is unset: the batch for so many training rows, and the epochs once there is an order. */
 void loader_settle_batch(loader *self, int64_t rows);
@@ -106,7 +106,7 @@ bool loader_prepare_ring(loader *self, error *err);
 /* Until the run is over. */
 bool loader_serve(loader *self, error *err);
 
-/* ---- show.c and image_show.c ---- */
+/* ---- show.c and images/show.c ---- */
 
 bool loader_show(const loader *self, error *err);
 /* The `index`th row of the first epoch, whose class is `label`. */

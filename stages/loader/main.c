@@ -1,11 +1,11 @@
 /* gradpipe-loader: files to rows. It never touches the model's weights. */
 #include <unistd.h>
 
-#include "cache_command.h"
-#include "cache_folder.h"
-#include "formats/hub.h"
-#include "formats/origin.h"
+#include "formats/run/origin.h"
+#include "hub/hub.h"
 #include "loader.h"
+#include "stages/loader/cache/cache_command.h"
+#include "stages/loader/cache/cache_folder.h"
 #include "tokenize.h"
 #include "wire/events.h"
 

@@ -1,8 +1,8 @@
 /* What the loader tells of its data: the counts for `gradpipe check`, and warnings of whatever was lost or looks wrong.
  */
-#include "data_files.h"
 #include "loader.h"
-#include "overlap.h"
+#include "stages/loader/files/data_files.h"
+#include "stages/loader/files/overlap.h"
 #include "wire/events.h"
 
 /* Over all splits. */

@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "base/decoder.h"
-#include "classes.h"
+#include "stages/loader/records/classes.h"
 
 const char *const split_keys[SPLIT_COUNT] = {"data", "valid", "test"};
 

@@ -2,10 +2,10 @@
 
 #include <stdio.h>
 
-#include "conversation.h"
 #include "formats/model_folder.h"
-#include "json_records.h"
-#include "record.h"
+#include "stages/loader/readers/json_records.h"
+#include "stages/loader/records/conversation.h"
+#include "stages/loader/records/record.h"
 #include "wire/batch.h"
 
 static const char usage[] = "Usage: gradpipe tokenize TOKENIZER [--chat]\n"

@@ -1,12 +1,12 @@
 /* gradpipe-logger: the record of the run, and every view of it. */
 #include "base/clock.h"
 #include "base/pulse.h"
-#include "display.h"
-#include "journal.h"
-#include "report.h"
-#include "tail.h"
-#include "tensorboard.h"
-#include "top.h"
+#include "stages/logger/console/display.h"
+#include "stages/logger/console/tail.h"
+#include "stages/logger/journal/journal.h"
+#include "stages/logger/report/report.h"
+#include "stages/logger/tensorboard/tensorboard.h"
+#include "stages/logger/top/top.h"
 #include "wire/events.h"
 
 typedef struct {

@@ -1,10 +1,10 @@
 /* gradpipe-trainer: the model, the optimizer and the step. It reads no data file and writes nothing to disk. */
-#include "doctor.h"
-#include "evaluation.h"
-#include "generate.h"
-#include "member.h"
-#include "predict.h"
-#include "startup.h"
+#include "stages/trainer/commands/doctor.h"
+#include "stages/trainer/commands/generate.h"
+#include "stages/trainer/commands/predict.h"
+#include "stages/trainer/loop/evaluation.h"
+#include "stages/trainer/startup/startup.h"
+#include "stages/trainer/swarm/member.h"
 #include "wire/events.h"
 
 static trainer self;

@@ -1,40 +1,39 @@
-/* A trainer, and the map of its files. Read loop.c and step.c first.
+/* A trainer, and the map of its files. Read loop/loop.c and loop/step.c first.
  *
  * These have the whole trainer:
- *   startup.h      from the options to go
- *   loop.h         the steps, and what lies between them; evaluation.h, ending.h and rescue.h are parts of that
- *   step.h         one step
- *   reporting.h    what the logger is told
- *   member.h       a swarm's course, in place of one step after another
+ *   startup/startup.h      from the options to go
+ *   loop/loop.h         the steps, and what lies between them; loop/evaluation.h, loop/ending.h and loop/rescue.h are
+ * parts of that loop/step.h         one step records/reporting.h    what the logger is told swarm/member.h       a
+ * swarm's course, in place of one step after another
  *
  * These are its parts, and know nothing of it:
- *   engine.h       passes and the update; replay.h has its CUDA graphs
- *   feed.h, dialogue.h, snapshots.h, steering.h
+ *   loop/engine.h       passes and the update; loop/replay.h has its CUDA graphs
+ *   loop/feed.h, reduce/dialogue.h, loop/snapshots.h, loop/steering.h
  *                  its dealings with the loader, the averager, the checkpointer and the user
- *   reducer.h      the gradient's way to the sum; with shards.h
- *   state.h        all that outlives a step
- *   placement.h, layout.h, plan.h, fit.h, advice.h
+ *   reduce/reducer.h      the gradient's way to the sum; with reduce/shards.h
+ *   loop/state.h        all that outlives a step
+ *   startup/placement.h, startup/layout.h, memory/plan.h, memory/fit.h, memory/advice.h
  *                  its device, its teams, the memory that they need, and what fits
- *   tune.h         the adapter's options
- *   remote.h       layers on servers; with flights.h and relay.h
- *   chore.h, tasks.h, records.h, inspect.h, profiling.h, speed.h
+ *   startup/tune.h         the adapter's options
+ *   remote/remote.h       layers on servers; with remote/flights.h and remote/relay.h
+ *   loop/chore.h, records/tasks.h, records/records.h, records/inspect.h, records/profiling.h, records/speed.h
  *                  what is due, and the figures
  *
- * generate.h, predict.h and doctor.h are commands of their own, outside any pipeline. */
+ * commands/generate.h, commands/predict.h and commands/doctor.h are commands of their own, outside any pipeline. */
 #pragma once
 
-#include "chore.h"
-#include "fit.h"
 #include "models/load.h"
-#include "nn/schedule.h"
-#include "profiling.h"
-#include "reducer.h"
-#include "remote.h"
-#include "snapshots.h"
-#include "speed.h"
-#include "steering.h"
-#include "tasks.h"
-#include "tune.h"
+#include "nn/optim/schedule.h"
+#include "stages/trainer/loop/chore.h"
+#include "stages/trainer/loop/snapshots.h"
+#include "stages/trainer/loop/steering.h"
+#include "stages/trainer/memory/fit.h"
+#include "stages/trainer/records/profiling.h"
+#include "stages/trainer/records/speed.h"
+#include "stages/trainer/records/tasks.h"
+#include "stages/trainer/reduce/reducer.h"
+#include "stages/trainer/remote/remote.h"
+#include "stages/trainer/startup/tune.h"
 
 enum { SPIKE_LOG, SPIKE_SKIP };
 enum { MOST_FAILED_IN_A_ROW = 20 };
@@ -86,5 +85,5 @@ typedef struct {
     profiling profiling;
     chore saving, evaluating, inspecting;
     double logger_wait, checkpointer_wait; /* since the last step's record */
-    json_t *frozen_figures;                /* see inspect.h */
+    json_t *frozen_figures;                /* see records/inspect.h */
 } trainer;

@@ -2,20 +2,12 @@
 # What a run has learnt stays in build/fuzz/corpus for the next, and an input that fails goes to build/fuzz/found.
 FUZZ_SECONDS ?= 120
 FUZZ_NAMES   := $(notdir $(wildcard tests/fuzz/seeds/*))
-FUZZED       := $(call objects,tests/fuzz/fuzz.c tests/fuzz/mutate.c tests/fuzz/targets/*.c supervisor/manifest.c \
-                               stages/logger/step_line.c \
-                               $(addprefix stages/loader/,idx.c stream.c reader.c table.c parse.c record.c fields.c \
-                                                          classes.c conversation.c csv_row.c json_stream.c parquet.c \
-                                                          duckdb.c record_chat.c turn.c field_paths.c metadata.c \
-                                                          unused_fields.c json_records.c file_content.c table_layout.c \
-                                                          split_marks.c chat_repeat.c file_names.c ingested.c))
-FUZZED       += $(SIMULATED) $(call objects,$(addprefix stages/server/,reception.c queue.c debts.c manners.c worker.c))
+FUZZED       := $(call objects,tests/fuzz/fuzz.c tests/fuzz/mutate.c tests/fuzz/targets/*.c) $(SIMULATED) \
+                $(patsubst %,$(BUILD)/obj/%.a,supervisor stages/loader stages/logger stages/server)
 
 $(BUILD)/tests/test_fuzz: $(FUZZED)
 
-$(BUILD)/parsers.a: $(call objects,lib/base/*.c lib/wire/*.c lib/formats/*.c lib/text/*.c lib/remote/*.c \
-                                   lib/collective/verdict.c lib/nn/*.c lib/models/*.c lib/compute/device.c \
-                                   lib/compute/ref/*.c)
+$(BUILD)/parsers.a: $(call all_objects,$(filter-out lib/compute,$(wildcard lib/*)) lib/compute/device.c lib/compute/ref)
 	@rm -f $@
 	@$(AR) qcs $@ $^
 

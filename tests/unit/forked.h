@@ -7,7 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "collective/team.h"
+#include "parallel/team.h"
 
 /* Runs `member` in `size` processes, which use CHECK where a test would assert, and one thread each. */
 static inline void run_forked(int size, void (*member)(team_settings settings, const void *context),

@@ -4,7 +4,7 @@
  * of the contributions which its plan counts. */
 #pragma once
 
-#include "stages/averager/swarm.h"
+#include "stages/averager/swarm/swarm.h"
 
 enum { MOST_NODES = 80 };
 

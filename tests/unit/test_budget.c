@@ -1,6 +1,6 @@
 #include "unit.h"
 
-#include "supervisor/budget.h"
+#include "supervisor/run/budget.h"
 
 TEST(restarts_back_off_and_run_out) {
     restart_budget budget = {.most = 10};

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "formats/checkpoint.h"
+#include "formats/run/checkpoint.h"
 #include "formats/tensor_store.h"
 
 TEST(every_16_bit_value_survives_and_ties_go_to_even) {

@@ -2,7 +2,7 @@
 #include "unit.h"
 
 #include "base/random.h"
-#include "supervisor/manifest.h"
+#include "supervisor/manifest/manifest.h"
 
 static const char sample[] = "# a comment\n"
                              "[run]\n"

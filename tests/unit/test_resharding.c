@@ -2,7 +2,7 @@
 #include "unit.h"
 
 #include "base/random.h"
-#include "nn/weights.h"
+#include "nn/store/weights.h"
 
 enum { MOST_RANKS = 4 };
 

@@ -2,9 +2,9 @@
 #include "unit.h"
 
 #include "base/random.h"
-#include "stages/loader/order.h"
-#include "stages/loader/rows.h"
-#include "stages/loader/token_cache.h"
+#include "stages/loader/cache/token_cache.h"
+#include "stages/loader/order/order.h"
+#include "stages/loader/order/rows.h"
 
 enum { MOST_ROWS = 200, MOST_TOKENS = 20000, MOST_SEQ_LEN = 40 };
 

@@ -5,7 +5,7 @@
 #include <signal.h>
 #include <sys/prctl.h>
 
-#include "supervisor/spawn.h"
+#include "supervisor/run/spawn.h"
 
 enum { PATIENCE_SECONDS = 300 };
 

@@ -1,5 +1,5 @@
 /* A chat_template.jinja, which is opened and then given a chat with tools. Each id must get its flag. */
-#include "text/chat.h"
+#include "text/chat/chat.h"
 
 #include "tests/fuzz/fuzz.h"
 

@@ -1,7 +1,7 @@
 /* A data file, read up to its records. The input is a letter for the kind of file, a letter for the task, a newline,
  * and the file. The records must be sound, and on_bad_record = skip must change nothing unless there is a bad one. */
 #include "base/hash.h"
-#include "stages/loader/parse.h"
+#include "stages/loader/readers/parse.h"
 #include "tests/fuzz/fuzz.h"
 #include "wire/batch.h"
 

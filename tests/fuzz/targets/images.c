@@ -1,7 +1,7 @@
 /* The image formats that are read without a library. */
 #include "base/hash.h"
-#include "formats/image_codec.h"
-#include "stages/loader/idx.h"
+#include "image/codec.h"
+#include "stages/loader/images/idx.h"
 #include "tests/fuzz/fuzz.h"
 
 /* The input is a byte that gives the size of the file of labels, that file, and the file of images. */

@@ -1,5 +1,5 @@
 /* A manifest as an editor saved it. Each value that is read must read back the same from a run.pipe. */
-#include "supervisor/manifest.h"
+#include "supervisor/manifest/manifest.h"
 
 #include "base/decoder.h"
 #include "tests/fuzz/fuzz.h"

@@ -1,10 +1,10 @@
 /* A config.json, with keys of the target's own: `preprocessor`, its preprocessor_config.json; `adapter`, an
  * adapter_config.json, with `module`, the layer that has its one tensor; and `ranks`, to split it over. What is
  * accepted is declared, and run forward and backward on a device that only counts. */
+#include "models/adapters/tuning.h"
 #include "models/load.h"
 #include "models/preprocessor.h"
-#include "models/tuning.h"
-#include "nn/tracking.h"
+#include "nn/store/tracking.h"
 #include "tests/fuzz/fuzz.h"
 
 /* More would only take longer. */

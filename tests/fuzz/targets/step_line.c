@@ -1,5 +1,5 @@
 /* A line of metrics.jsonl. Where Jansson finds a `step` record, the quick reader must find it too, and its figures. */
-#include "stages/logger/step_line.h"
+#include "stages/logger/history/step_line.h"
 
 #include <math.h>
 

@@ -1,5 +1,5 @@
 /* A safetensors file, and the two kinds of index over such files. Every tensor that is listed is then read. */
-#include "formats/checkpoint.h"
+#include "formats/run/checkpoint.h"
 #include "formats/tensor_store.h"
 #include "formats/weights_hash.h"
 #include "tests/fuzz/fuzz.h"

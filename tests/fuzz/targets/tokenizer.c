@@ -1,11 +1,11 @@
 /* A tokenizer.json, with two keys of the target's own: `config`, its tokenizer_config.json, and `text`, to encode.
  * Every id must lie in the vocabulary, and a cut must change none. */
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 #include <oniguruma.h>
 
 #include "tests/fuzz/fuzz.h"
-#include "text/chat.h"
+#include "text/chat/chat.h"
 
 /* A thousandth of Oniguruma's own. */
 enum { MOST_REGEX_RETRIES = 10000 };

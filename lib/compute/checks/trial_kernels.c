@@ -1,0 +1,328 @@
+/* How each kernel is tried. Arrays are made in statements of their own, since their order picks their data. */
+#include "base/random.h"
+#include "compute/checks/trials.h"
+
+#define pick trial_pick
+#define input(t, count) trial_random(t, AS_ACTIVATION, count, 1)
+#define output(t, count) trial_random(t, AS_ACTIVATION, count, NAN)
+#define floats(t, count) trial_random(t, AS_FLOAT, count, 1)
+#define scratch(t, count) trial_random(t, AS_SCRATCH, count, NAN)
+
+/* From `lowest` to `below` - 1. `host` is NULL, or gets a copy. */
+static const int32_t *indices(trial *t, int64_t count, int32_t lowest, int64_t below, int32_t *host) {
+    int32_t *list = host ? host : NEW_ARRAY(int32_t, count);
+    for (int64_t i = 0; i < count; i++)
+        list[i] = lowest + (int32_t)pick(t, (uint64_t)i + 100, below - lowest);
+    const int32_t *copy = trial_copy(t, AS_BITS, count, list);
+    if (!host)
+        free(list);
+    return copy;
+}
+
+/* A type that weights may have on this device, and how to make them. */
+static dtype weight_type(const trial *t, uint64_t site) {
+    return t->on->settings.precision == DTYPE_F32 ? (dtype)(pick(t, site, 4) % 3) : t->on->settings.precision;
+}
+
+static dropout_mask make_mask(trial *t, int64_t tokens, float rate) {
+    return (dropout_mask){rate, 7, (const uint32_t *)indices(t, tokens, 0, INT32_MAX, NULL), (uint32_t)pick(t, 20, 3),
+                          (uint32_t)pick(t, 21, 3)};
+}
+
+/* All of a table's `rows`, or some in the middle. */
+static held_range make_held(const trial *t, int64_t rows) {
+    return pick(t, 22, 2) ? (held_range){(int32_t)rows / 3, (int32_t)divide_up(rows, 2)} : (held_range){0};
+}
+
+static void try_matmul(trial *t) {
+    matmul_args args = {t->a, t->b, t->c, .factor = pick(t, 4, 2) ? 1 : 0.5F, .float_out = pick(t, 5, 2)};
+    const bool b_is_weight = pick(t, 6, 3) > 0;
+    const int64_t m = args.m, n = args.n, k = args.k, spare = t->seed % 3 == 1 ? 8 : 1;
+    args.a = (matmul_operand){NULL, round_up(MAX(m, k) + 3, spare), pick(t, 0, 2)};
+    args.b = (matmul_operand){NULL, round_up(MAX(n, k) + 1, spare), pick(t, 1, 2)};
+    args.a.data =
+        trial_random(t, AS_ACTIVATION, args.a.transposed ? (k - 1) * args.a.stride + m : (m - 1) * args.a.stride + k,
+                     1 / sqrtf((float)k));
+    args.b_type = b_is_weight ? weight_type(t, 7) : t->on->activation_type;
+    args.b.data = trial_random(t, b_is_weight ? (trial_storage)args.b_type : AS_ACTIVATION,
+                               args.b.transposed ? (n - 1) * args.b.stride + k : (k - 1) * args.b.stride + n, 1);
+    args.out_stride = n + pick(t, 8, 2) * spare;
+    const int64_t adds = pick(t, 2, 3), count = (m - 1) * args.out_stride + n;
+    const trial_storage storage = args.float_out ? AS_FLOAT : AS_ACTIVATION;
+    args.out = trial_random(t, storage, count, adds == 1 || args.out_stride > n ? 1 : NAN);
+    args.addend = adds == 0 ? NULL : adds == 1 ? args.out : trial_random(t, storage, count, 1);
+    args.bias = pick(t, 3, 2) ? floats(t, n) : NULL;
+    t->on->kernels.matmul(t->on, &args);
+}
+
+static void try_column_sum(trial *t) {
+    const activation *x = trial_random(t, AS_ACTIVATION, t->a * t->b, 0.1F);
+    LAUNCH(t->on, column_sum, t->a, t->b, x, 0.5F, floats(t, t->b));
+}
+
+static void try_add(trial *t) {
+    const activation *a = input(t, t->a * t->b);
+    const activation *b = input(t, t->a * t->b);
+    t->exact = true;
+    LAUNCH(t->on, add, t->a * t->b, a, b, output(t, t->a * t->b));
+}
+
+static void try_copy_columns(trial *t) {
+    const activation *x = input(t, t->a * (t->b + 8));
+    t->exact = true;
+    LAUNCH(t->on, copy_columns, t->a, t->b, t->b + 8, x, input(t, t->a * (t->b + 8)));
+}
+
+static void try_gather_rows(trial *t) {
+    gather_rows_args args = {t->a, t->b, indices(t, t->a, -1, t->c, NULL), .table_type = weight_type(t, 0)};
+    args.table = trial_random(t, (trial_storage)args.table_type, t->c * t->b, 1);
+    args.addend = pick(t, 1, 2) ? input(t, t->a * t->b) : NULL;
+    args.out = args.addend && pick(t, 2, 2) ? (activation *)args.addend : output(t, t->a * t->b);
+    args.held = make_held(t, t->c);
+    t->exact = true;
+    t->on->kernels.gather_rows(t->on, &args);
+}
+
+static void try_scatter_rows(trial *t) {
+    int32_t *index = NEW_ARRAY(int32_t, 2 * t->a), *order = index + t->a;
+    scatter_rows_args args = {t->a, t->b, indices(t, t->a, -1, t->c, index), .factor = 0.3F};
+    row_order(index, t->a, order);
+    args.order = trial_copy(t, AS_BITS, t->a, order);
+    args.skipped = pick(t, 0, 2) ? index[0] : -1;
+    args.x = input(t, t->a * t->b);
+    args.table = floats(t, t->c * t->b);
+    args.held = make_held(t, t->c);
+    t->exact = true;
+    t->on->kernels.scatter_rows(t->on, &args);
+    free(index);
+}
+
+static void try_dropout(trial *t) {
+    dropout_args args = {t->a, t->b, .mask = make_mask(t, t->a, 0.3F)};
+    args.x = input(t, t->a * t->b);
+    args.addend = pick(t, 0, 2) ? input(t, t->a * t->b) : NULL;
+    args.out = pick(t, 1, 2) ? (activation *)args.x : output(t, t->a * t->b);
+    t->on->kernels.dropout(t->on, &args);
+}
+
+static normalize_args run_normalize(trial *t) {
+    int64_t groups = 1 + pick(t, 0, 3), stride = groups * t->b + 8 * pick(t, 1, 2);
+    normalize_args args = {{t->a, groups, t->b, stride, pick(t, 3, 2)}, .epsilon = 0.1F};
+    args.x = input(t, t->a * stride);
+    args.weight = floats(t, t->b);
+    args.bias = pick(t, 4, 2) ? floats(t, t->b) : NULL;
+    args.out = input(t, t->a * stride); /* what lies between the runs must stay */
+    args.statistics = trial_random(t, AS_FLOAT, 2 * t->a * groups, NAN);
+    t->on->kernels.normalize(t->on, &args);
+    return args;
+}
+
+static void try_normalize(trial *t) {
+    run_normalize(t);
+}
+
+static void try_normalize_grad(trial *t) {
+    const normalize_args forward = run_normalize(t);
+    normalize_grad_args args = {
+        forward.shape, forward.x, forward.weight, forward.statistics, .accumulate = pick(t, 2, 2), .factor = 0.5F};
+    args.out_grad = trial_random(t, AS_ACTIVATION, t->a * forward.shape.stride, 0.3F);
+    args.x_grad = input(t, t->a * forward.shape.stride);
+    args.weight_grad = pick(t, 5, 4) ? floats(t, t->b) : NULL;
+    args.workspace = scratch(t, SUM_PARTS * t->b);
+    t->on->kernels.normalize_grad(t->on, &args);
+}
+
+static void try_rope(trial *t) {
+    int64_t width = 2 * t->b, stride = 3 * width + 8;
+    const int32_t *positions = indices(t, t->a, 0, t->c, NULL);
+    const float *table = floats(t, t->c * width);
+    LAUNCH(t->on, rope, t->a, 3, width, stride, positions, table, pick(t, 0, 2), input(t, t->a * stride));
+}
+
+static attention_layout make_layout(const trial *t) {
+    static const int64_t widths[] = {64, 16, 6, 128, 20, 64, 3, 160, 80}, windows[] = {0, 0, 0, 1, 5, 17, 48, 60};
+    attention_layout layout = {.kv_heads = 1 + pick(t, 0, 2), .head_width = widths[t->seed % COUNT(widths)]};
+    layout.heads = layout.kv_heads * (1 + pick(t, 1, layout.head_width > 64 ? 2 : 3));
+    if (t->seed < 2) /* so that a short run covers grouped heads, over ragged and over equal records */
+        layout.heads = 4, layout.kv_heads = 2;
+    layout.window = t->seed ? windows[pick(t, 3, COUNT(windows))] : 0;
+    layout.scale = 0.9F / sqrtf((float)layout.head_width);
+    layout.alibi = t->seed % 5 == 2;
+    layout.heads_before = (int32_t)pick(t, 5, 4);
+    layout.heads_after = (int32_t)pick(t, 6, 4);
+    layout.interleaved = t->seed % 4 == 2 && layout.heads == layout.kv_heads;
+    return layout;
+}
+
+static void make_workspace(trial *t, attention_args *args, bool gradient) {
+    args->workspace_floats = t->on->kernels.attention_workspace_floats(t->on, &args->shape, gradient);
+    args->workspace = scratch(t, args->workspace_floats);
+}
+
+/* Three ragged records; or two of one length; or, where `may_resume`, one whose first tokens are past. */
+static attention_args run_attention(trial *t, bool may_resume) {
+    const int32_t first = t->seed == 1 ? 128 : (int32_t)MIN(t->a, 150), second = (int32_t)MIN(t->b, 100);
+    int32_t offsets[] = {0, first, first + 1, first + 1 + second};
+    attention_shape shape = {make_layout(t), offsets[3], 3, .longest_record = MAX(first, second)};
+    if (t->seed % 4 == 1)
+        shape = (attention_shape){shape.layout, offsets[2] = 2 * first, 2, first, 0};
+    if (may_resume && t->seed % 4 == 3)
+        shape = (attention_shape){shape.layout, first, 1, first, .past = first - 1 - pick(t, 4, 2) * (first / 2)};
+    attention_args args = {shape, .offsets = trial_copy(t, AS_BITS, 4, offsets)};
+    args.mask = make_mask(t, shape.tokens, t->seed % 5 == 4 ? 0.25F : 0);
+    args.qkv = input(t, shape.tokens * attention_qkv_width(&shape.layout));
+    args.out = output(t, (shape.tokens - shape.past) * shape.layout.heads * shape.layout.head_width);
+    args.log_sum = trial_random(t, AS_FLOAT, (shape.tokens - shape.past) * shape.layout.heads, NAN);
+    make_workspace(t, &args, false);
+    t->on->kernels.attention(t->on, &args);
+    return args;
+}
+
+static void try_attention(trial *t) {
+    run_attention(t, true);
+}
+
+static void try_attention_grad(trial *t) {
+    attention_grad_args args = {.forward = run_attention(t, false)};
+    const attention_shape *shape = &args.forward.shape;
+    const int64_t count = shape->tokens * shape->layout.heads * shape->layout.head_width;
+    /* The devices' own outputs differ in their last bits, which the gradient would magnify. Its formula takes any. */
+    args.forward.out = trial_random(t, AS_ACTIVATION, count, 0.3F);
+    args.out_grad = input(t, count);
+    args.qkv_grad = output(t, shape->tokens * attention_qkv_width(&shape->layout));
+    make_workspace(t, &args.forward, true);
+    t->on->kernels.attention_grad(t->on, &args);
+}
+
+/* `inputs` is how many elements give one result. */
+static void try_gate(trial *t, void (*kernel)(device *, const swiglu_args *), int64_t inputs) {
+    const activation *x = trial_random(t, AS_ACTIVATION, inputs * t->a * t->b, pick(t, 0, 2) ? 1 : 40);
+    kernel(t->on, &(swiglu_args){t->a, t->b, x, output(t, t->a * t->b)});
+}
+
+static void try_gate_grad(trial *t, void (*kernel)(device *, const swiglu_grad_args *), int64_t inputs) {
+    activation *x = trial_random(t, AS_ACTIVATION, inputs * t->a * t->b, 3);
+    const activation *out_grad = input(t, t->a * t->b);
+    kernel(t->on, &(swiglu_grad_args){t->a, t->b, x, out_grad, pick(t, 0, 2) ? x : output(t, inputs * t->a * t->b)});
+}
+
+static void try_swiglu(trial *t) {
+    try_gate(t, t->on->kernels.swiglu, 2);
+}
+
+static void try_swiglu_grad(trial *t) {
+    try_gate_grad(t, t->on->kernels.swiglu_grad, 2);
+}
+
+static void try_gelu(trial *t) {
+    try_gate(t, t->on->kernels.gelu, 1);
+}
+
+static void try_gelu_grad(trial *t) {
+    try_gate_grad(t, t->on->kernels.gelu_grad, 1);
+}
+
+/* As a float, `best` is too small to be seen. */
+static void show_best(trial *t, const softmax_statistics *statistics) {
+    softmax_statistics *rows = NEW_ARRAY(softmax_statistics, t->a);
+    device_read(t->on, rows, statistics, t->a * (int64_t)sizeof *rows);
+    for (int64_t r = 0; r < t->a; r++)
+        rows[r] = (softmax_statistics){.best = rows[r].best};
+    trial_copy(t, AS_BITS, 4 * t->a, rows);
+    free(rows);
+}
+
+static softmax_sums_args make_logits(trial *t) {
+    softmax_sums_args args = {t->a, t->b * 5, .stride = round_up(t->b * 5, pick(t, 1, 2) ? 8 : 1)};
+    args.first = (int32_t)(pick(t, 2, 2) * t->b);
+    args.labels = indices(t, t->a, 0, args.width + 2 * (int64_t)args.first, NULL);
+    args.logits = trial_random(t, AS_ACTIVATION, args.rows * args.stride, (float[]){2, 200, 0}[pick(t, 0, 3)]);
+    args.statistics = trial_random(t, AS_FLOAT, 4 * t->a, NAN);
+    return args;
+}
+
+static softmax_sums_args run_softmax_sums(trial *t) {
+    const softmax_sums_args args = make_logits(t);
+    t->on->kernels.softmax_sums(t->on, &args);
+    show_best(t, args.statistics);
+    return args;
+}
+
+static void try_softmax_sums(trial *t) {
+    run_softmax_sums(t);
+}
+
+/* With few different maxima, so that parts tie. */
+static void try_softmax_merge(trial *t) {
+    const int64_t parts = 2 + pick(t, 0, 3), count = parts * t->a;
+    const float spread = pick(t, 1, 2) ? 0.7F : 200;
+    softmax_statistics *rows = NEW_ARRAY(softmax_statistics, count);
+    for (int64_t i = 0; i < count; i++)
+        rows[i] = (softmax_statistics){(float)(pick(t, (uint64_t)i + 100, 4) - 2) * spread, 1 + (float)(i % 7),
+                                       i / t->a == i % t->a % parts ? -1.5F : 0, (int32_t)i};
+    softmax_merge_args args = {parts, t->a, .of_parts = trial_copy(t, AS_BITS, 4 * count, rows)};
+    args.out = trial_random(t, AS_FLOAT, 4 * t->a, NAN);
+    t->on->kernels.softmax_merge(t->on, &args);
+    show_best(t, args.out);
+    free(rows);
+}
+
+static void try_softmax_grad(trial *t) {
+    LAUNCH(t->on, softmax_grad, run_softmax_sums(t), 4);
+}
+
+static void try_cross_entropy(trial *t) {
+    if (t->seed == 1 || t->seed == 2) /* vocabularies too large for any GPU's shared memory */
+        t->a = 2, t->b = 25000 + (int64_t)t->seed;
+    const softmax_sums_args logits = make_logits(t);
+    LAUNCH(t->on, cross_entropy, logits, 4);
+    show_best(t, logits.statistics);
+}
+
+static void try_square_sum(trial *t) {
+    double sum = 3, *on_device = trial_copy(t, AS_SCRATCH, 2, &sum);
+    LAUNCH(t->on, square_sum, t->a * t->b * 3, floats(t, t->a * t->b * 3), on_device);
+    device_read(t->on, &sum, on_device, sizeof sum);
+    trial_copy(t, AS_FLOAT, 1, &(float){(float)sum});
+}
+
+static update_operands make_operands(trial *t) {
+    const dtype precision = t->on->settings.precision;
+    update_operands on = {.count = t->a * t->b, .gradient_scale = 0.37F};
+    float *gradient = trial_random(t, AS_FLOAT, on.count, pick(t, 0, 2) ? 1 : 1e-21F); /* whose squares are subnormal */
+    on.weights = floats(t, on.count);
+    on.gradient = gradient;
+    on.cleared = pick(t, 1, 2) ? gradient : trial_random(t, AS_FLOAT, on.count, NAN);
+    on.narrowed =
+        precision != DTYPE_F32 && pick(t, 4, 4) ? trial_random(t, (trial_storage)precision, on.count, NAN) : NULL;
+    t->exact = true;
+    return on;
+}
+
+static void try_adamw(trial *t) {
+    update_operands on = make_operands(t);
+    float *mean = floats(t, on.count), *variances = NEW_ARRAY(float, on.count);
+    for (int64_t i = 0; i < on.count; i++)
+        variances[i] = fmaxf((float)random_uniform(t->seed, (uint64_t)i) - 0.5F, 0);
+    LAUNCH(t->on, adamw, on, mean, trial_copy(t, AS_FLOAT, on.count, variances), 0.999F, 0.9F, 0.1F, 0.95F, 0.05F,
+           0.013F, 1.7F, 1e-8F);
+    free(variances);
+}
+
+static void try_sgd(trial *t) {
+    update_operands on = make_operands(t);
+    LAUNCH(t->on, sgd, on, pick(t, 2, 3) ? floats(t, on.count) : NULL, 0.03F, 0.01F, 0.9F, pick(t, 3, 2));
+}
+
+static void try_hash_sum(trial *t) {
+    int64_t count = t->a * t->b, cut = t->on->settings.threads > 1 ? count / 3 : 0; /* the parts must add up */
+    const float *x = floats(t, count);
+    uint64_t *sum = trial_copy(t, AS_BITS, 2, &(uint64_t){0});
+    const rank_piece piece = pick(t, 0, 2) ? (rank_piece){t->b + 5, 2, t->b} : (rank_piece){0};
+    LAUNCH(t->on, hash_sum, 0, cut, 7, x, sum, piece);
+    LAUNCH(t->on, hash_sum, cut, count - cut, 7, x + cut, sum, piece);
+}
+
+/* A kernel without a try_ function does not compile. */
+#define LISTED(name) {#name, try_##name},
+const kernel_trial kernel_trials[] = {KERNELS(LISTED){0}};

@@ -1,0 +1,36 @@
+/* A model that is only asked for logits, one text or image at a time. */
+#pragma once
+
+#include "image/framing.h"
+#include "models/load.h"
+
+typedef struct {
+    model_config config;
+    model_source source;
+    image_framing framing; /* of a vision model, to which an image is one id */
+    /* From inference_load on. */
+    device *device;
+    int64_t most_ids;
+    model *model;
+    ragged_batch rows;
+    tape tape;
+    float *logits; /* on the host, [model_outputs] */
+} inference;
+
+/* Reads the config of a model, an adapter or a run. A classifier keeps its head. */
+bool inference_open(inference *self, const char *typed, error *err);
+/* The most ids that the model takes at once. */
+int64_t inference_context(const inference *self);
+/* Takes over the device, and refuses a model that it cannot hold. With `caching`, a text can be continued without going
+ * over it again. */
+bool inference_load(inference *self, device *on, int64_t most_ids, bool caching, error *err);
+/* Loads it again if `most_ids` is more than it has room for. What it had cached is then lost. */
+bool inference_make_room(inference *self, int64_t most_ids, error *err);
+/* Opens and loads on a counting device, which checks every name, shape and type and reads no weight. */
+bool inference_outline(inference *self, const char *typed, error *err);
+void inference_close(inference *self);
+
+/* The logits after the last id. The first `known` ids are those of the call before. */
+const float *inference_logits(inference *self, const int32_t *ids, int64_t count, int64_t known);
+/* The same for an image, framed as `framing` says. */
+const float *inference_image_logits(inference *self, const uint8_t *pixels);

@@ -1,0 +1,171 @@
+#include "models/families/resnet.h"
+
+#include "formats/safetensors.h"
+#include "models/layers/declare.h"
+#include "nn/ops/image.h"
+#include "nn/store/tracking.h"
+
+enum { STEM_KERNEL = 7, POOL_KERNEL = 3, BOTTLENECK_REDUCTION = 4, MOST_STAGES = 16, MOST_CHANNELS = 1 << 16 };
+
+typedef struct {
+    const pixel_rule *pixels;
+    convolution_layer convolution;
+} stem_weights;
+
+static tensor *stem_forward(tape *t, const void *weights, tensor *x) {
+    const stem_weights *w = weights;
+    (void)x;
+    return op_max_pool(t, op_convolve(t, op_pixels(t, w->pixels), &w->convolution, NULL, true), POOL_KERNEL, 2);
+}
+
+typedef struct {
+    convolution_layer shortcut; /* without filters where the shape stays */
+    convolution_layer path[3];
+    int length;
+} layer_weights;
+
+static tensor *layer_forward(tape *t, const void *weights, tensor *x) {
+    const layer_weights *w = weights;
+    tensor *residual = w->shortcut.filters ? op_convolve(t, x, &w->shortcut, NULL, false) : x;
+    for (int i = 0; i < w->length; i++)
+        x = op_convolve(t, x, &w->path[i], i == w->length - 1 ? residual : NULL, true);
+    return x;
+}
+
+static tensor *head_forward(tape *t, const void *weights, tensor *x) {
+    op_classify(t, op_average_pool(t, x), weights);
+    return NULL;
+}
+
+/* The rest is the config, and the table from the files' tensors to these weights. */
+
+typedef struct {
+    int64_t stem_width, stages, widths[MOST_STAGES], depths[MOST_STAGES];
+    bool bottleneck, first_stage_halves, strides_early;
+} resnet_shape;
+
+/* `name` is a module with a `convolution` and a `normalization`. */
+static convolution_layer declare_convolution(const scope *in, const char *name, int64_t inputs, int64_t outputs,
+                                             int64_t kernel, int64_t stride) {
+    parameter_store *store = &in->model->parameters;
+    convolution_layer layer = {parameters_add(in->group, inputs * kernel * kernel), kernel, .stride = stride};
+    tensor_view *filters =
+        parameters_add_view(store, layer.filters, outputs, INIT_NORMAL, "%s%s.convolution.weight", in->prefix, name);
+    filters->kernel = kernel;
+    filters->gain = sqrtf(2 / (float)(outputs * kernel * kernel));
+    char *norm_name = text_format("%s.normalization", name);
+    const norm_layer norm = declare_norm(in, norm_name, outputs, 0, true);
+    layer.weight = norm.weight, layer.bias = norm.bias;
+    layer.running = parameters_add(tracking_group(store), 0);
+    parameters_add_view(store, layer.running, outputs, INIT_ZEROS, "%s%s.running_mean", in->prefix, norm_name);
+    parameters_add_view(store, layer.running, outputs, INIT_ONES, "%s%s.running_var", in->prefix, norm_name);
+    parameters_add_view(store, layer.running, 1, INIT_ZEROS, "%s%s." PASS_COUNTER_NAME, in->prefix, norm_name)
+        ->is_counter = true;
+    free(norm_name);
+    return layer;
+}
+
+static void declare_stem(model *self) {
+    const resnet_shape *s = self->config->shape;
+    const scope in = scope_new(self, "resnet.embedder.");
+    stem_weights *w = NEW(stem_weights);
+    w->pixels = &self->config->pixels;
+    w->convolution = declare_convolution(&in, "embedder", w->pixels->channels, s->stem_width, STEM_KERNEL, 2);
+    PUSH(&self->blocks, (block){stem_forward, w, .groups = {in.group}});
+}
+
+static void declare_layer(model *self, int64_t stage, int64_t index, int64_t inputs) {
+    const resnet_shape *s = self->config->shape;
+    const scope in = scope_new(self, "resnet.encoder.stages.%" PRId64 ".layers.%" PRId64 ".", stage, index);
+    const int64_t outputs = s->widths[stage], narrow = outputs / BOTTLENECK_REDUCTION;
+    const int64_t stride = index == 0 && (stage > 0 || s->first_stage_halves) ? 2 : 1;
+    const bool early = s->strides_early;
+    layer_weights *w = NEW(layer_weights);
+    if (inputs != outputs || stride > 1)
+        w->shortcut = declare_convolution(&in, "shortcut", inputs, outputs, 1, stride);
+    if (s->bottleneck) {
+        w->path[w->length++] = declare_convolution(&in, "layer.0", inputs, narrow, 1, early ? stride : 1);
+        w->path[w->length++] = declare_convolution(&in, "layer.1", narrow, narrow, 3, early ? 1 : stride);
+        w->path[w->length++] = declare_convolution(&in, "layer.2", narrow, outputs, 1, 1);
+    } else {
+        w->path[w->length++] = declare_convolution(&in, "layer.0", inputs, outputs, 3, stride);
+        w->path[w->length++] = declare_convolution(&in, "layer.1", outputs, outputs, 3, 1);
+    }
+    PUSH(&self->blocks, (block){layer_forward, w, .groups = {in.group}});
+}
+
+/* A plan may be made before the classes are known. */
+static void declare_classifier(model *self) {
+    parameter_store *store = &self->parameters;
+    parameter_group *group = parameters_add_group(store);
+    const int64_t classes = MAX(model_outputs(self->config), 2), width = self->config->width;
+    linear_layer *w = NEW(linear_layer);
+    w->weight = parameters_add(group, width);
+    w->bias = parameters_add(group, 0);
+    parameters_add_view(store, w->weight, classes, INIT_UNIFORM, "classifier.1.weight")->of_classifier = true;
+    tensor_view *bias = parameters_add_view(store, w->bias, classes, INIT_UNIFORM, "classifier.1.bias");
+    bias->of_classifier = true;
+    bias->gain = 1 / sqrtf((float)width);
+    PUSH(&self->blocks, (block){head_forward, w, .groups = {group}});
+}
+
+static void resnet_build(model *self, int64_t positions) {
+    const resnet_shape *s = self->config->shape;
+    (void)positions;
+    declare_stem(self);
+    self->first_layer = self->blocks.count;
+    for (int64_t stage = 0, inputs = s->stem_width; stage < s->stages; stage++)
+        for (int64_t index = 0; index < s->depths[stage]; index++, inputs = s->widths[stage])
+            declare_layer(self, stage, index, inputs);
+    declare_classifier(self);
+}
+
+/* Leaves `sizes` alone if the key is missing. Returns how many there are. */
+static int64_t read_sizes(config_reader *reader, const json_t *json, const char *key, int64_t least, int64_t most,
+                          int64_t *sizes) {
+    const json_t *list = config_get(json, key);
+    const size_t count = json_array_size(list);
+    bool valid = count >= 1 && count <= MOST_STAGES;
+    for (size_t i = 0; valid && i < count; i++) {
+        const int64_t size = json_integer_value(json_array_get(list, i));
+        valid = size >= least && size <= most;
+        sizes[i] = valid ? size : least;
+    }
+    if (list && !valid)
+        config_refuse(reader, key, "must list 1 to %d whole numbers from %" PRId64 " to %" PRId64, MOST_STAGES, least,
+                      most);
+    return valid ? (int64_t)count : 4;
+}
+
+static void *resnet_read(config_reader *reader, model_config *config) {
+    const json_t *json = config->json;
+    resnet_shape *s = NEW(resnet_shape);
+    *s = (resnet_shape){.widths = {256, 512, 1024, 2048}, .depths = {3, 4, 6, 3}};
+    const char *type = config_text(reader, json, "layer_type", "bottleneck");
+    s->bottleneck = text_equal(type, "bottleneck");
+    if (!s->bottleneck && !text_equal(type, "basic"))
+        config_refuse(reader, "layer_type", "\"%s\" is not supported; basic and bottleneck are", type);
+    const char *gate = config_text(reader, json, "hidden_act", "relu");
+    if (!text_equal(gate, "relu"))
+        config_refuse(reader, "hidden_act", "\"%s\" is not supported; relu is", gate);
+    config->pixels.channels = config_size(reader, json, "num_channels", PIXEL_CHANNELS);
+    if (config->pixels.channels != 1 && config->pixels.channels != PIXEL_CHANNELS)
+        config_refuse(reader, "num_channels", "must be 3 (RGB) or 1 (grey)");
+    s->stem_width = config_bounded(reader, json, "embedding_size", 64, MOST_CHANNELS);
+    s->stages =
+        read_sizes(reader, json, "hidden_sizes", s->bottleneck ? BOTTLENECK_REDUCTION : 1, MOST_CHANNELS, s->widths);
+    if (read_sizes(reader, json, "depths", 1, MOST_LAYERS / MOST_STAGES, s->depths) != s->stages)
+        config_refuse(reader, "depths", "must have a number for each of the %" PRId64 " hidden_sizes", s->stages);
+    s->first_stage_halves = config_flag(reader, json, "downsample_in_first_stage", false);
+    s->strides_early = config_flag(reader, json, "downsample_in_bottleneck", false);
+    for (int64_t stage = 0; stage < s->stages; stage++)
+        config->layers += s->depths[stage];
+    config->images = true;
+    config->width = s->widths[s->stages - 1];
+    config->init_deviation = 1; /* each tensor has its own gain */
+    config->base_prefix = "resnet.";
+    return s;
+}
+
+const model_family resnet_family = {
+    "resnet", "ResNetForImageClassification", "ResNetForImageClassification", NULL, resnet_read, resnet_build};

@@ -1,0 +1,131 @@
+#include "models/layers/declare.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "base/hash.h"
+
+scope scope_new(model *self, const char *prefix_format, ...) {
+    scope made = {self, .group = parameters_add_group(&self->parameters)};
+    va_list arguments;
+    va_start(arguments, prefix_format);
+    vsnprintf(made.prefix, sizeof made.prefix, prefix_format, arguments);
+    va_end(arguments);
+    return made;
+}
+
+static tensor_view *add_view(const scope *in, parameter *owner, int64_t rows, view_init init, const char *name,
+                             const char *part) {
+    return parameters_add_view(&in->model->parameters, owner, rows, init, "%s%s.%s", in->prefix, name, part);
+}
+
+void declare_linear(const scope *in, linear_layer *layer, linear_share share, int64_t inputs, bool bias,
+                    const module *modules) {
+    const parameter_store *store = &in->model->parameters;
+    const bool by_outputs = share != SHARE_INPUTS;
+    const int64_t sections = share == SHARE_THIRDS ? 3 : 1;
+    layer->weight =
+        parameters_add_split(store, in->group, layer->transposed ? modules->outputs : inputs,
+                             (parameter_split){by_outputs == layer->transposed ? SPLIT_COLUMNS : SPLIT_ROWS, sections});
+    layer->bias = bias ? parameters_add_split(store, in->group, 0,
+                                              (parameter_split){by_outputs ? SPLIT_ROWS : SPLIT_NONE, sections})
+                       : NULL;
+    for (; modules->name; modules++) {
+        tensor_view *weight = add_view(in, layer->weight, layer->transposed ? inputs : modules->outputs, INIT_NORMAL,
+                                       modules->name, "weight");
+        weight->gain = modules->gain != 0 ? modules->gain : 1;
+        PUSH(&in->model->modules, (linear_module){text_format("%s%s", in->prefix, modules->name), layer,
+                                                  weight->first_row, modules->outputs, in->model->blocks.count});
+        if (bias)
+            add_view(in, layer->bias, modules->outputs, INIT_ZEROS, modules->name, "bias");
+    }
+}
+
+norm_layer declare_norm(const scope *in, const char *name, int64_t width, float epsilon, bool bias) {
+    norm_layer layer = {parameters_add(in->group, 0), .epsilon = epsilon};
+    layer.bias = bias ? parameters_add(in->group, 0) : NULL;
+    add_view(in, layer.weight, width, INIT_ONES, name, "weight");
+    if (bias)
+        add_view(in, layer.bias, width, INIT_ZEROS, name, "bias");
+    return layer;
+}
+
+static tensor_view *last_view(const model *self) {
+    return &self->parameters.views.items[self->parameters.views.count - 1];
+}
+
+parameter *declare_table(const scope *in, const char *name, int64_t rows) {
+    parameter *table = parameters_add(in->group, in->model->config->width);
+    add_view(in, table, rows, INIT_NORMAL, name, "weight");
+    return table;
+}
+
+/* A table with a row for each token. */
+static parameter *declare_vocabulary(const scope *in, const char *name) {
+    const model_config *config = in->model->config;
+    parameter *table =
+        parameters_add_split(&in->model->parameters, in->group, config->width, (parameter_split){SPLIT_ROWS, 1});
+    add_view(in, table, config->vocabulary, INIT_NORMAL, name, "weight");
+    return table;
+}
+
+attention_layout declare_heads(const model *self, attention_layout whole) {
+    const tensor_place place = self->parameters.place;
+    attention_layout own = whole;
+    own.heads = place_share(place, whole.heads);
+    own.kv_heads = place_share(place, whole.kv_heads);
+    own.heads_before = (int32_t)place_first(place, whole.heads);
+    own.heads_after = (int32_t)(whole.heads - own.heads - own.heads_before);
+    CHECK(own.kv_heads * MAX(place.size, 1) == whole.kv_heads);
+    return own;
+}
+
+dropout_site declare_dropout(const scope *in, const char *name, float rate) {
+    return (dropout_site){rate, .site = (uint32_t)hash_text(hash_text(0, in->prefix), name)};
+}
+
+typedef struct {
+    parameter *table;
+    int32_t padding_id;
+} embedding_weights;
+
+static tensor *embedding_forward(tape *t, const void *weights, tensor *x) {
+    const embedding_weights *w = weights;
+    (void)x;
+    return op_embed(t, w->table, w->padding_id);
+}
+
+parameter *declare_embedding(model *self, const char *name, int32_t padding_id) {
+    const scope in = scope_new(self, "%s", self->config->base_prefix);
+    embedding_weights *w = NEW(embedding_weights);
+    *w = (embedding_weights){declare_vocabulary(&in, name), padding_id};
+    last_view(self)->zeroed_row = padding_id;
+    PUSH(&self->blocks, (block){embedding_forward, w, .groups = {in.group}, .only_looks_up = true});
+    return w->table;
+}
+
+typedef struct {
+    norm_layer norm;
+    parameter *weight;
+} head_weights;
+
+static tensor *head_forward(tape *t, const void *weights, tensor *x) {
+    const head_weights *w = weights;
+    op_head(t, op_norm(t, x, &w->norm), w->weight);
+    return NULL;
+}
+
+void declare_head(const scope *in, norm_layer norm, parameter *embedding) {
+    model *self = in->model;
+    head_weights *w = NEW(head_weights);
+    *w = (head_weights){norm, embedding};
+    if (self->config->classes) { /* in a group of its own, since it trains beside an adapter */
+        const scope own = scope_new(self, "%s", "");
+        w->weight = declare_table(&own, "score", model_outputs(self->config));
+        last_view(self)->of_classifier = true;
+    } else if (!self->config->tied_source) {
+        w->weight = declare_vocabulary(&(scope){self, in->group, ""}, "lm_head");
+    }
+    PUSH(&self->blocks,
+         (block){head_forward, w, .groups = {in->group, w->weight->group == in->group ? NULL : w->weight->group}});
+}

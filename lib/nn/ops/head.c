@@ -1,0 +1,111 @@
+#include "nn/ops/ops.h"
+#include "nn/ops/products.h"
+#include "nn/ops/split.h"
+
+/* Each chunk passes over the whole weight three times, so it should be tall; its logits should not be huge. A GPU needs
+ * thousands of rows to hide the pass over the float gradient. A frozen weight has none, and its run is one that memory
+ * matters to. */
+static int64_t chunk_rows(const tape *t, int64_t outputs, bool trains) {
+    const int64_t capacity = t->rows->capacity.tokens;
+    if (t->device->is_gpu)
+        return MIN(capacity, MAX(512, MIN(capacity / 4, (INT64_C(1) << 30) / outputs)));
+    return MIN(capacity, MAX(64, MIN(512, (32 << 20) / outputs) / (trains ? 1 : 2)));
+}
+
+/* The same on every rank, whose shares of the vocabulary may differ by one. */
+static int64_t widest_stride(const tape *t, const parameter *weight) {
+    return parameter_padded_rows(&(parameter){.rows = divide_up(weight->whole_rows, split_place(t, weight).size)});
+}
+
+/* From the statistics of this rank's logits to those of the whole vocabulary. */
+static void merge_statistics(tape *t, team *sharers, const softmax_sums_args *softmax, int64_t most_rows) {
+    const int64_t row_bytes = sizeof(softmax_statistics), bytes = team_size(sharers) * most_rows * row_bytes;
+    softmax_statistics *all = device_take(t->device, bytes);
+    team_gather(sharers, STREAM_MAIN, softmax->statistics, all, softmax->rows * row_bytes);
+    LAUNCH(t->device, softmax_merge, team_size(sharers), softmax->rows, all, softmax->statistics);
+    device_release(t->device, all, bytes);
+}
+
+static product chunk_product(const tape *t, const parameter *weight, int64_t first, int64_t rows) {
+    product p = product_of(t, weight, false, rows);
+    p.out_stride = parameter_padded_rows(weight);
+    p.outputs = t->device->is_gpu ? p.out_stride : weight->rows;
+    p.fillers = MIN(MAX(first + rows - (t->rows->shape.targets - t->rows->fillers.targets), 0), rows);
+    return p;
+}
+
+/* Leaves the statistics of the whole vocabulary and, when recording, turns the logits into their gradient. */
+static void take_softmax(tape *t, const parameter *weight, const softmax_sums_args *softmax, int64_t most_rows) {
+    if (t->recording && !is_split(weight)) {
+        LAUNCH(t->device, cross_entropy, *softmax, t->gradient_scale);
+        return;
+    }
+    t->device->kernels.softmax_sums(t->device, softmax);
+    if (is_split(weight))
+        merge_statistics(t, t->tensor_team, softmax, most_rows);
+    if (t->recording)
+        LAUNCH(t->device, softmax_grad, *softmax, t->gradient_scale);
+}
+
+/* When recording, `picked` ends up holding its own gradient, or this rank's term of it. */
+static void chunked_softmax(tape *t, tensor *picked, const parameter *weight) {
+    device *on = t->device;
+    const int64_t stride = parameter_padded_rows(weight),
+                  most = chunk_rows(t, widest_stride(t, weight), !weight->group->frozen);
+    const int64_t logit_bytes = activation_bytes(on, most * stride);
+    const int64_t chunk =
+        MIN(most, round_up(divide_up(picked->rows, MAX(divide_up(picked->rows, most), 1)), on->is_gpu ? 128 : 1));
+    activation *logits = device_take(on, logit_bytes);
+    for (int64_t first = 0; first < picked->rows; first += chunk) {
+        const product p = chunk_product(t, weight, first, MIN(chunk, picked->rows - first));
+        const softmax_sums_args softmax = {p.rows,
+                                           weight->rows,
+                                           stride,
+                                           t->rows->target_labels + first,
+                                           logits,
+                                           t->rows->statistics + first,
+                                           split_rows(t, weight).first};
+        activation *x = activation_at(on, picked->data, first * picked->width);
+        product_forward(t, &p, x, NULL, NULL, logits);
+        take_softmax(t, weight, &softmax, most);
+        if (!t->recording)
+            continue;
+        product_weight_grad(t, &p, x, logits);
+        product_input_grad(t, &p, logits, x, false);
+    }
+    device_release(on, logits, logit_bytes);
+}
+
+static void whole_logits(tape *t, const tensor *picked, const parameter *weight) {
+    CHECK(!is_split(weight));
+    const product p = product_of(t, weight, false, picked->rows);
+    matmul_args args = product_forward_args(&p, picked->data);
+    args.out = t->rows->logits;
+    args.float_out = true;
+    product_run(t, &p, &args);
+}
+
+typedef struct {
+    const parameter *weight;
+    tensor *x, *picked;
+} head_saved;
+
+static void head_backward(tape *t, const void *saved) {
+    const head_saved *s = saved;
+    team_sum_activations(split_team(t, s->weight), s->picked->data, s->picked->rows * s->picked->width);
+    bool accumulate;
+    activation *x_grad = tape_grad(t, s->x, &accumulate);
+    LAUNCH(t->device, gather_rows, s->x->rows, s->x->width, t->rows->target_places, s->picked->data,
+           t->device->activation_type, accumulate ? x_grad : NULL, .out = x_grad);
+}
+
+void op_head(tape *t, tensor *x, const parameter *weight) {
+    head_saved s = {weight, x, tape_tensor(t, t->rows->shape.targets, x->width)};
+    LAUNCH(t->device, gather_rows, s.picked->rows, x->width, t->rows->target_rows, x->data, t->device->activation_type,
+           NULL, .out = s.picked->data);
+    if (t->rows->logits)
+        whole_logits(t, s.picked, weight);
+    else
+        chunked_softmax(t, s.picked, weight);
+    RECORD(t, true, NULL, head_backward, s);
+}

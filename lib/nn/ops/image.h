@@ -1,0 +1,27 @@
+/* The ops of convolutional networks. A tensor has a row for each image: [side, side, channels]. */
+#pragma once
+
+#include "nn/ops/ops.h"
+
+/* A convolution, and the batch norm that follows it. */
+typedef struct {
+    parameter *filters; /* [outputs, inputs * kernel * kernel] */
+    int64_t kernel, stride;
+    parameter *weight, *bias;
+    parameter *running; /* in the store's tracked group: the means, the variances, and how many passes they have seen */
+} convolution_layer;
+
+/* The images of the tape's rows. */
+tensor *op_pixels(tape *t, const pixel_rule *rule);
+
+/* The norm of the convolution of x, + residual unless that is NULL, and ReLU if it `rectifies`. Without ReLU, the
+ * result may serve only as one residual. When recording it normalises by the pass's own statistics, and advances the
+ * store's copy of the running ones; otherwise by the running ones. */
+tensor *op_convolve(tape *t, tensor *x, const convolution_layer *layer, tensor *residual, bool rectifies);
+
+/* The input of these two may have no other use. The second leaves one pixel. */
+tensor *op_max_pool(tape *t, tensor *x, int64_t kernel, int64_t stride);
+tensor *op_average_pool(tape *t, tensor *x);
+
+/* The output layer and the loss of each row's label, which leaves class_loss's statistics in the tape's rows. */
+void op_classify(tape *t, tensor *x, const linear_layer *layer);

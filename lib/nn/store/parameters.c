@@ -1,0 +1,193 @@
+#include "nn/store/parameters.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "base/hash.h"
+
+parameter_group *parameters_add_group(parameter_store *store) {
+    parameter_group *group = NEW(parameter_group);
+    PUSH(&store->groups, group);
+    return group;
+}
+
+parameter *parameters_add(parameter_group *group, int64_t columns) {
+    parameter *added = NEW(parameter);
+    *added = (parameter){group, .columns = columns, .whole_columns = columns};
+    PUSH(&group->members, added);
+    return added;
+}
+
+parameter *parameters_add_split(const parameter_store *store, parameter_group *group, int64_t columns,
+                                parameter_split split) {
+    parameter *added = parameters_add(group, columns);
+    if (store->place.size > 1)
+        added->split = (parameter_split){split.axis, MAX(split.sections, 1)};
+    if (added->split.axis == SPLIT_COLUMNS)
+        added->columns = added->split.sections * place_share(store->place, columns / added->split.sections);
+    return added;
+}
+
+static rank_piece piece_of(tensor_place place, const parameter *owner, int64_t whole_rows) {
+    if (owner->split.axis == SPLIT_NONE)
+        return (rank_piece){0};
+    const bool by_rows = owner->split.axis == SPLIT_ROWS;
+    const int64_t section = (by_rows ? whole_rows : owner->whole_columns) / owner->split.sections;
+    const int64_t unit = by_rows ? MAX(owner->columns, 1) : 1;
+    CHECK(place_share(place, section) > 0);
+    return (rank_piece){section * unit, place_first(place, section) * unit, place_share(place, section) * unit};
+}
+
+tensor_view *parameters_add_view(parameter_store *store, parameter *owner, int64_t rows, view_init init,
+                                 const char *name_format, ...) {
+    char name[256];
+    va_list arguments;
+    va_start(arguments, name_format);
+    vsnprintf(name, sizeof name, name_format, arguments);
+    va_end(arguments);
+    const rank_piece piece = piece_of(store->place, owner, rows);
+    const int64_t own_rows =
+        owner->split.axis == SPLIT_ROWS ? owner->split.sections * piece.length / MAX(owner->columns, 1) : rows;
+    PUSH(&store->views, (tensor_view){text_copy(name), text_copy(name), false, owner, owner->rows, own_rows,
+                                      .init = init, .gain = 1, .zeroed_row = -1, .whole_rows = rows, .piece = piece});
+    owner->rows += own_rows;
+    owner->whole_rows += rows;
+    return &store->views.items[store->views.count - 1];
+}
+
+void parameters_free(parameter_store *store) {
+    EACH (group, &store->groups) {
+        EACH (member, &(*group)->members)
+            free(*member);
+        free((*group)->members.items);
+        free(*group);
+    }
+    EACH (view, &store->views) {
+        free(view->name);
+        free(view->base_name);
+    }
+    EACH (block, &store->pinned)
+        device_host_release(store->device, *block);
+    device_free(store->host);
+    free(store->pinned.items);
+    free(store->groups.items);
+    free(store->views.items);
+}
+
+int64_t parameters_count(const parameter_store *store, bool with_frozen) {
+    int64_t count = 0;
+    EACH (view, &store->views)
+        count += (with_frozen && !view->owner->group->tracked) || view_trains(view) ? view_whole_elements(view) : 0;
+    return count;
+}
+
+int64_t view_offset(const tensor_view *view) {
+    return view->owner->offset + view->first_row * MAX(view->owner->columns, 1);
+}
+
+/* Where an element of the view lies in the range of its bank that this rank holds. */
+static int64_t held_index(const tensor_view *view, int64_t first, int64_t count) {
+    const element_range held = view->owner->bank->held;
+    const int64_t index = view_offset(view) + first - held.first;
+    CHECK(index >= 0 && index + count <= held.count);
+    return index;
+}
+
+/* Eight bytes on a keeper, that kernels add to. */
+static void *total_new(device *keeper) {
+    void *total = device_take(keeper, sizeof(uint64_t));
+    device_zero(keeper, total, sizeof(uint64_t));
+    return total;
+}
+
+static void total_take(device *keeper, void *total, void *out) {
+    device_read(keeper, out, total, sizeof(uint64_t));
+    device_release(keeper, total, sizeof(uint64_t));
+}
+
+static uint64_t hash_on(const parameter_store *store, device *keeper) {
+    uint64_t *total = total_new(keeper), hash;
+    EACH (view, &store->views) {
+        const element_range own = view_own(store, view);
+        if (view_is_state(view) && own.count && view->owner->group->keeper == keeper)
+            LAUNCH(keeper, hash_sum, own.first, own.count, hash_text(0, view->name),
+                   view->owner->bank->planes[PLANE_WEIGHTS] + held_index(view, own.first, own.count), total,
+                   view->piece);
+    }
+    total_take(keeper, total, &hash);
+    return hash;
+}
+
+uint64_t parameters_hash(const parameter_store *store) {
+    return hash_on(store, store->device) + (store->host ? hash_on(store, store->host) : 0);
+}
+
+static double square_sum_on(const parameter_store *store, device *keeper) {
+    double *total = total_new(keeper), sum;
+    EACH (group, &store->groups)
+        EACH_BANK (each, *group)
+            if (!(*group)->frozen && (*group)->keeper == keeper && bank_is_own(store, each))
+                LAUNCH(keeper, square_sum, each->held.count, each->planes[PLANE_GRADIENT], total);
+    total_take(keeper, total, &sum);
+    return sum;
+}
+
+double parameters_square_sum(const parameter_store *store) {
+    const double on_device = square_sum_on(store, store->device); /* first, since it waits for the host's gradients */
+    return on_device + (store->host ? square_sum_on(store, store->host) : 0);
+}
+
+int64_t view_elements(const tensor_view *view) {
+    return view->rows * MAX(view->owner->columns, 1);
+}
+
+int64_t view_whole_elements(const tensor_view *view) {
+    return view->whole_rows * MAX(view->owner->whole_columns, 1);
+}
+
+json_t *view_shape(const tensor_view *view) {
+    const int64_t rows = view->whole_rows, columns = view->owner->whole_columns;
+    if (view->is_counter)
+        return json_array();
+    if (view->kernel)
+        return json_build("[IIII]", rows, columns / (view->kernel * view->kernel), view->kernel, view->kernel);
+    if (view->slabs)
+        return json_build("[III]", view->slabs, rows / view->slabs, columns);
+    return columns ? json_build("[II]", rows, columns) : json_build("[I]", rows);
+}
+
+static element_range view_held(const tensor_view *view) {
+    const element_range held = view->owner->bank->held;
+    const int64_t start = held.first - view_offset(view);
+    const int64_t first = MAX(start, 0), end = MIN(start + held.count, view_elements(view));
+    return end > first ? (element_range){first, end - first} : (element_range){0};
+}
+
+element_range view_to_fill(const parameter_store *store, const tensor_view *view) {
+    const bool fills = !store->device->counting && (view_is_state(view) || !store->frozen.read_only);
+    return fills ? view_held(view) : (element_range){0};
+}
+
+element_range view_own(const parameter_store *store, const tensor_view *view) {
+    return bank_is_own(store, view->owner->bank) ? view_held(view) : (element_range){0};
+}
+
+void view_fetch(const parameter_store *store, device_stream stream, const tensor_view *view, plane which, int64_t first,
+                int64_t count, float *host) {
+    CHECK(view_is_state(view));
+    device_fetch(view->owner->group->offload ? store->host : store->device, stream, host,
+                 view->owner->bank->planes[which] + held_index(view, first, count), count * (int64_t)sizeof(float));
+}
+
+void view_write(parameter_store *store, const tensor_view *view, plane which, int64_t first, int64_t count,
+                float *host) {
+    const bank *in = view->owner->bank;
+    device *keeper = in->group->offload ? store->host : store->device;
+    const int64_t index = held_index(view, first, count), unit = dtype_bytes(in->type);
+    if (view_trains(view))
+        device_write(keeper, in->planes[which] + index, host, count * (int64_t)sizeof(float));
+    if (which != PLANE_WEIGHTS || !in->rounded)
+        return;
+    dtype_narrow(in->type, host, host, count);
+    device_write(keeper, (char *)in->rounded + index * unit, host, count * unit);
+}

@@ -1,0 +1,242 @@
+/* A model's parameters.
+ *
+ * A *group* holds what one block uses, and is the unit of offload and of reduction. A *parameter* is a matrix or a
+ * vector in a group, as the ops see it; Q, K and V are one. A *view* is a tensor as the model's files name it: some
+ * rows of a parameter. Loading, saving, initialising and hashing all go by the views.
+ *
+ * A group's parameters of one kind lie end to end in a *bank*, a flat, padded array. The ops read its *values*, in the
+ * precision's type for matrices and as floats for vectors, and add to its float gradient. A bank that trains also has
+ * float *planes*, which its *keeper* holds and updates: the device, or the host if it is offloaded. Under ZeRO each
+ * replica *holds* only an equal range of them. nn/store/traffic.h moves what is not where the ops need it.
+ *
+ * Under tensor parallelism a parameter is either *split*, and each rank of the tensor team holds a piece of each of its
+ * views, or *replicated*. Sizes and offsets are those of this rank's piece unless they are called whole, so they differ
+ * between ranks. No gradient is left partial: where a replicated parameter serves split activations, the op itself sums
+ * its gradient over the team. So a replicated gradient is equal on all ranks, and counts once in the norm. */
+#pragma once
+
+#include "base/json.h"
+#include "compute/device.h"
+
+typedef struct parameter_group parameter_group;
+
+/* Master weights, the gradient summed over the replicas, the optimizer's state, and that of DiLoCo's outer one. */
+typedef enum {
+    PLANE_WEIGHTS,
+    PLANE_GRADIENT,
+    PLANE_FIRST_MOMENT,
+    PLANE_SECOND_MOMENT,
+    PLANE_OUTER_MOMENTUM,
+    PLANE_COUNT
+} plane;
+
+/* A process's place in its tensor team, or among the replicas. Zeroed, it is alone. */
+typedef struct {
+    int rank, size;
+} tensor_place;
+
+/* The axis is cut into equal `sections` (0 is 1), and each rank takes its share of each. A vector has only rows. */
+typedef struct {
+    enum { SPLIT_NONE, SPLIT_ROWS, SPLIT_COLUMNS } axis;
+    int64_t sections;
+} parameter_split;
+
+typedef enum { OFFLOAD_NONE, OFFLOAD_OPTIMIZER, OFFLOAD_ALL } offload_level;
+
+/* How the replicas and the host share a model's state. Zeroed, the device has all of it. */
+typedef struct {
+    tensor_place replica;
+    int zero;
+    offload_level offload;
+    int64_t offload_blocks; /* if above 0, the blocks after this many take the next lower level */
+} sharding;
+
+typedef struct {
+    int64_t first, count;
+} element_range;
+
+typedef struct {
+    parameter_group *group;
+    bool of_matrices, split;
+    dtype type; /* of the values */
+    int64_t count,
+        used; /* the second, which is the same under any number of replicas, leaves out the padding at its end */
+    int64_t flat_offset; /* of its gradient, among those that do not stream */
+    /* Whole, on the device. What streams is there only while its block runs. */
+    void *values;
+    float *gradient;
+    /* The rest is of the range that this rank holds. */
+    element_range held;
+    float *planes[PLANE_COUNT];
+    void *rounded;    /* on the keeper: the weights in `type`; NULL if that is their plane */
+    void *stored;     /* the values, where they last */
+    bool accumulated; /* PLANE_GRADIENT has what earlier passes of this step gave */
+} bank;
+
+typedef struct {
+    parameter_group *group;
+    bank *bank;
+    int64_t offset, rows;
+    int64_t columns;       /* 0 for a vector */
+    dtype type;            /* of what the ops read */
+    parameter_split split; /* SPLIT_NONE in a process that is alone */
+    int64_t whole_rows, whole_columns;
+} parameter;
+
+struct parameter_group {
+    bool frozen;
+    bool tracked; /* frozen to the optimizer, yet part of the state: see nn/store/tracking.h */
+    bool absent;  /* another process has it: its views keep their names and shapes, and nothing is stored */
+    offload_level offload;
+    size_t first_user; /* of the blocks that list it; backward is done with it after that one */
+    bool stays;        /* blocks that do not list it use it too, so it cannot stream */
+    VECTOR(parameter *) members;
+    /* From parameters_place on. */
+    bank banks[4]; /* matrices and vectors, split and replicated */
+    int bank_count;
+    bool sharded, streams_values, streams_gradient;
+    device *keeper;
+    int64_t count, flat_offset; /* of its banks' gradients together, unless they stream */
+    float *advanced;            /* a tracked group's copy, on the device */
+};
+
+#define EACH_BANK(each, group) \
+    for (__typeof__(&(group)->banks[0]) each = (group)->banks; each < (group)->banks + (group)->bank_count; each++)
+
+typedef enum {
+    INIT_NORMAL, /* with the model's deviation, times `gain` */
+    INIT_ZEROS,
+    INIT_ONES,
+    INIT_STANDARD_NORMAL,
+    INIT_UNIFORM, /* within `gain` / sqrt(columns) */
+} view_init;
+
+typedef struct {
+    char *name;         /* under which it is saved */
+    char *base_name;    /* in the files of the model that training starts from; NULL for an adapter's tensor */
+    bool of_classifier; /* a classification head's, which those files may lack, and which trains beside an adapter */
+    parameter *owner;
+    int64_t first_row, rows;
+    int64_t slabs;   /* if not 0, the shape is [slabs, rows / slabs, columns] */
+    int64_t kernel;  /* if not 0, it is [rows, columns / kernel^2, kernel, kernel] */
+    bool is_counter; /* it is [], and files may lack it */
+    view_init init;
+    float gain;
+    int64_t zeroed_row; /* of a padding token in the whole tensor, or -1 */
+    int64_t whole_rows;
+    rank_piece piece;
+} tensor_view;
+
+/* Where the frozen weights lie. */
+typedef struct {
+    dtype type;     /* of the matrices, under fp32; a 16-bit precision stores them in its own */
+    void *shared;   /* host memory of `frozen_bytes`, or NULL for the device's own */
+    bool read_only; /* another process fills it */
+} frozen_home;
+
+typedef struct {
+    device *device;
+    tensor_place place;
+    sharding sharding;
+    VECTOR(parameter_group *) groups;
+    VECTOR(tensor_view) views;
+    parameter_group *tracked; /* among the groups; or NULL */
+    /* From parameters_place on. */
+    frozen_home frozen;
+    device *host;         /* counts and updates what is offloaded; NULL if nothing is */
+    int64_t flat_count;   /* of the gradients that do not stream, with padding */
+    int64_t frozen_bytes; /* on the device */
+    VECTOR(void *) pinned;
+} parameter_store;
+
+/* Declaring. Everything belongs to the store. */
+parameter_group *parameters_add_group(parameter_store *store);
+/* A new parameter has no rows yet: each view adds its own. */
+parameter *parameters_add(parameter_group *group, int64_t columns);
+/* The same, split over the tensor team. `columns`, and the `rows` of its views, are the whole tensors'. */
+parameter *parameters_add_split(const parameter_store *store, parameter_group *group, int64_t columns,
+                                parameter_split split);
+tensor_view *parameters_add_view(parameter_store *store, parameter *owner, int64_t rows, view_init init,
+                                 const char *name_format, ...) PRINTF_LIKE(5);
+
+/* Ends the declaring, and allocates the weights as zeros. */
+void parameters_place(parameter_store *store, frozen_home frozen);
+/* Gives every bank that trains another zeroed plane, and returns where its part on the device starts. Unless something
+ * streams, that of the gradient is flat_count floats, which may be given as `flat`. */
+float *parameters_allocate(parameter_store *store, plane which, float *flat);
+/* For a step whose update is skipped. */
+void parameters_clear_gradient(parameter_store *store);
+void parameters_free(parameter_store *store);
+
+int64_t parameters_count(const parameter_store *store, bool with_frozen); /* of the whole model, without padding */
+/* This rank's terms of two sums over all of a host's trainers, which wait for the device. The first, modulo 2^64, is an
+ * opaque figure over the weights of the state, equal under any layout. The second is of PLANE_GRADIENT's squares. */
+uint64_t parameters_hash(const parameter_store *store);
+double parameters_square_sum(const parameter_store *store);
+
+/* Where this rank's share of `whole` things starts, and its size. Shares differ by at most one. */
+static inline int64_t place_first(tensor_place place, int64_t whole) {
+    return whole * place.rank / MAX(place.size, 1);
+}
+
+static inline int64_t place_share(tensor_place place, int64_t whole) {
+    return whole * (place.rank + 1) / MAX(place.size, 1) - place_first(place, whole);
+}
+
+/* Whether this rank answers for its range in a norm, a hash or a snapshot: of those that hold the same, the first. */
+static inline bool bank_is_own(const parameter_store *store, const bank *self) {
+    return (self->split || store->place.rank == 0) && (self->group->sharded || store->sharding.replica.rank == 0);
+}
+
+static inline bool bank_is_stored_on_host(const bank *self) {
+    return self->group->streams_values && self->group->offload == OFFLOAD_ALL;
+}
+
+static inline bool parameter_trains(const parameter *self) {
+    return self && !self->group->frozen;
+}
+
+static inline int64_t parameter_elements(const parameter *self) {
+    return self->rows * MAX(self->columns, 1);
+}
+
+/* A matrix is followed by rows of zeros up to this many, so that logits of any vocabulary have aligned rows. */
+static inline int64_t parameter_padded_rows(const parameter *self) {
+    return round_up(self->rows, self->rows < 1024 ? 8 : 64);
+}
+
+/* What the ops add to, and what they read, in `type`. Both are looked up at each use, never kept: a group's storage may
+ * move. NULL where there is none. */
+static inline float *parameter_gradient(const parameter *self) {
+    return parameter_trains(self) && self->bank->gradient ? self->bank->gradient + self->offset : NULL;
+}
+
+static inline const void *parameter_values(const parameter *self) {
+    return self ? (const char *)self->bank->values + self->offset * dtype_bytes(self->type) : NULL;
+}
+
+static inline bool view_trains(const tensor_view *view) {
+    return parameter_trains(view->owner);
+}
+
+/* Whether a checkpoint holds it. */
+static inline bool view_is_state(const tensor_view *view) {
+    return view_trains(view) || view->owner->group->tracked;
+}
+
+int64_t view_elements(const tensor_view *view);
+int64_t view_whole_elements(const tensor_view *view);
+json_t *view_shape(const tensor_view *view); /* of the whole tensor */
+/* Where the piece starts in its bank. */
+int64_t view_offset(const tensor_view *view);
+/* Two ranges of this rank's piece, which may be empty: what this process has to give values to, and what it answers
+ * for. The second, over all of a host's trainers, tiles the whole tensor. Both hold for every plane. */
+element_range view_to_fill(const parameter_store *store, const tensor_view *view);
+element_range view_own(const parameter_store *store, const tensor_view *view);
+
+/* Between the host and elements [first, first + count) of this rank's piece, which it must hold. Only state is
+ * fetched, as by device_fetch. Writing spoils `host`, and new weights reach the ops by traffic_spread. */
+void view_fetch(const parameter_store *store, device_stream stream, const tensor_view *view, plane which, int64_t first,
+                int64_t count, float *host);
+void view_write(parameter_store *store, const tensor_view *view, plane which, int64_t first, int64_t count,
+                float *host);

@@ -1,0 +1,235 @@
+#include "nn/store/traffic.h"
+
+static const device_stream SIDE = STREAM_REDUCE;
+
+/* Visits are numbered from 0. The last block's two are one, since it forms its gradients on the way forward. */
+typedef int64_t visit;
+enum { NO_VISIT = -1 };
+
+struct traffic {
+    device *on;
+    const span *blocks;
+    team *replicas;
+    bool streams[2], exchanges[2]; /* in every pass, to the window and with the replicas; by whether it trains */
+    char *window;
+    int64_t window_bytes;
+
+    /* The pass under way. */
+    bool trains, last;
+    visit current;
+};
+
+static visit turning_point(const traffic *self) {
+    return (visit)self->blocks->count - 1;
+}
+
+static size_t index_of(const traffic *self, visit at) {
+    return (size_t)(at <= turning_point(self) ? at : 2 * turning_point(self) - at);
+}
+
+/* Backward ends at the first block in which something trains. */
+static visit visit_count(const traffic *self) {
+    for (size_t index = 0; self->trains && index < self->blocks->count; index++)
+        EACH_GROUP (group, &self->blocks->items[index])
+            if (!(*group)->frozen)
+                return 2 * turning_point(self) - (visit)index + 1;
+    return turning_point(self) + 1;
+}
+
+static block *block_of(const traffic *self, visit at) {
+    return &self->blocks->items[index_of(self, at)];
+}
+
+static bool needs_values(const traffic *self, visit at, const parameter_group *group) {
+    return group->streams_values && (at <= turning_point(self) || !block_of(self, at)->only_looks_up);
+}
+
+static bool makes_gradients(const traffic *self, visit at) {
+    return self->trains && at >= turning_point(self);
+}
+
+static bool needs_gradient(const traffic *self, visit at, const parameter_group *group) {
+    return group->streams_gradient && makes_gradients(self, at);
+}
+
+static int64_t visit_bytes(const traffic *self, visit at) {
+    int64_t bytes = 0;
+    EACH_GROUP (group, block_of(self, at))
+        EACH_BANK (each, *group)
+            bytes += each->count * (needs_values(self, at, *group) * dtype_bytes(each->type) +
+                                    needs_gradient(self, at, *group) * (int64_t)sizeof(float));
+    return bytes;
+}
+
+static int64_t measure_window(const traffic *self) {
+    int64_t most = 0, before = 0;
+    for (visit at = 0, end = visit_count(self); at < end; at++) {
+        const int64_t bytes = visit_bytes(self, at);
+        most = MAX(most, bytes + (self->on->is_gpu ? before : 0));
+        before = bytes;
+    }
+    return most;
+}
+
+traffic *traffic_new(parameter_store *store, const span *blocks, team *replicas, bool trains) {
+    if (!replicas && !store->host)
+        return NULL;
+    traffic *self = NEW(traffic);
+    *self = (traffic){store->device, blocks, replicas, .trains = trains};
+    EACH (each, &store->groups) {
+        const parameter_group *group = *each;
+        CHECK(replicas || !group->sharded);
+        for (int training = 0; training < 2; training++) {
+            const bool streams = group->streams_values || (training && group->streams_gradient);
+            self->streams[training] |= streams;
+            self->exchanges[training] |= streams && group->sharded;
+        }
+    }
+    self->window_bytes = measure_window(self);
+    self->window = self->window_bytes ? device_take(self->on, self->window_bytes) : NULL;
+    return self;
+}
+
+void traffic_free(traffic *self) {
+    free(self);
+}
+
+bool traffic_begin_pass(traffic *self, bool trains, bool has_more) {
+    if (!self)
+        return !has_more;
+    if (self->exchanges[trains]) {
+        bool of_each[team_size(self->replicas)];
+        team_gather_host(self->replicas, &has_more, of_each, sizeof has_more);
+        for (int rank = 0; rank < team_size(self->replicas); rank++)
+            has_more |= of_each[rank];
+    }
+    self->trains = trains;
+    self->last = !has_more;
+    self->current = NO_VISIT;
+    return self->last;
+}
+
+bool traffic_is_busy(const traffic *self) {
+    return self && (self->streams[self->trains] || (self->trains && self->last));
+}
+
+static void *held_values(const bank *b) {
+    return (char *)b->values + b->held.first * dtype_bytes(b->type);
+}
+
+static void bring_values(traffic *self, const bank *b) {
+    const int64_t bytes = b->held.count * dtype_bytes(b->type);
+    if (bank_is_stored_on_host(b))
+        device_send(self->on, SIDE, held_values(b), b->stored, bytes);
+    if (b->group->sharded)
+        team_gather(self->replicas, SIDE, bank_is_stored_on_host(b) ? held_values(b) : b->stored, b->values, bytes);
+}
+
+/* It starts from what this rank has accumulated, so that the sum can simply replace that. */
+static void bring_gradient(traffic *self, const bank *b) {
+    const int64_t unit = sizeof(float), first = b->held.first, end = b->accumulated ? first + b->held.count : first;
+    device_zero_on(self->on, SIDE, b->gradient, first * unit);
+    device_zero_on(self->on, SIDE, b->gradient + end, (b->count - end) * unit);
+    if (b->accumulated)
+        (b->group->offload ? device_send : device_copy)(self->on, SIDE, b->gradient + first, b->planes[PLANE_GRADIENT],
+                                                        b->held.count * unit);
+}
+
+/* On a GPU, one visit after another takes the window's two ends. */
+static void bring(traffic *self, visit at) {
+    const bool at_end = self->on->is_gpu && at % 2;
+    char *next = self->window + (at_end ? self->window_bytes - visit_bytes(self, at) : 0);
+    EACH_GROUP (group, block_of(self, at)) {
+        EACH_BANK (each, *group) {
+            if (needs_values(self, at, *group)) {
+                each->values = next;
+                next += each->count * dtype_bytes(each->type);
+                bring_values(self, each);
+            }
+            if (needs_gradient(self, at, *group)) {
+                each->gradient = (float *)next;
+                next += each->count * (int64_t)sizeof(float);
+                bring_gradient(self, each);
+            }
+        }
+    }
+}
+
+static void send_gradient(traffic *self, bank *b, bool complete) {
+    const parameter_group *group = b->group;
+    float *held = b->gradient + b->held.first, *kept = b->planes[PLANE_GRADIENT];
+    if (group->sharded) {
+        team_scatter_sums(self->replicas, SIDE, b->gradient, group->offload ? held : kept, b->held.count);
+    } else if (self->replicas && complete) {
+        const int64_t share = b->count / team_size(self->replicas);
+        float *own = b->gradient + team_rank(self->replicas) * share;
+        team_scatter_sums(self->replicas, SIDE, b->gradient, own, share);
+        team_gather(self->replicas, SIDE, own, b->gradient, share * (int64_t)sizeof(float));
+    }
+    if (group->offload)
+        device_fetch(self->on, SIDE, kept, held, b->held.count * (int64_t)sizeof(float));
+    b->accumulated = !complete;
+}
+
+static void leave(traffic *self, visit at) {
+    EACH_GROUP (each, block_of(self, at)) {
+        parameter_group *group = *each;
+        const bool complete = self->last && group->first_user == index_of(self, at);
+        EACH_BANK (b, group) {
+            if (makes_gradients(self, at) && !group->frozen && (group->streams_gradient || complete))
+                send_gradient(self, b, complete);
+            b->values = group->streams_values ? NULL : b->values;
+            b->gradient = group->streams_gradient ? NULL : b->gradient;
+        }
+    }
+}
+
+void traffic_visit(traffic *self, size_t index, bool backward) {
+    if (!traffic_is_busy(self))
+        return;
+    const visit at = backward ? 2 * turning_point(self) - (visit)index : (visit)index, end = visit_count(self);
+    if (at == self->current || at >= end)
+        return;
+    CHECK(at == self->current + 1);
+    device *on = self->on;
+    if (on->is_gpu && at == 0) {
+        device_order(on, STREAM_MAIN, SIDE);
+        bring(self, at);
+    }
+    /* In this order the block waits for its own weights, and not for what is queued below. */
+    if (visit_bytes(self, at))
+        device_order(on, SIDE, STREAM_MAIN);
+    device_order(on, STREAM_MAIN, SIDE);
+    if (at > 0)
+        leave(self, self->current);
+    if (at + on->is_gpu < end)
+        bring(self, at + on->is_gpu);
+    self->current = at;
+}
+
+void traffic_end_pass(traffic *self) {
+    if (!traffic_is_busy(self))
+        return;
+    device_order(self->on, STREAM_MAIN, SIDE);
+    leave(self, self->current);
+    if (self->last)
+        device_order(self->on, SIDE, STREAM_MAIN);
+}
+
+void traffic_spread(traffic *self, parameter_group *group) {
+    if (!self || group->frozen)
+        return;
+    device_order(self->on, STREAM_MAIN, SIDE);
+    EACH_BANK (b, group) {
+        const int64_t bytes = b->held.count * dtype_bytes(b->type);
+        if (group->offload && !bank_is_stored_on_host(b))
+            device_send(self->on, SIDE, b->stored, b->rounded ? b->rounded : b->planes[PLANE_WEIGHTS], bytes);
+        if (group->sharded && !group->streams_values)
+            team_gather(self->replicas, SIDE, b->stored, b->values, bytes);
+    }
+}
+
+void traffic_end_spread(traffic *self) {
+    if (self)
+        device_order(self->on, SIDE, STREAM_MAIN);
+}

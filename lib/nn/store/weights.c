@@ -1,0 +1,105 @@
+#include "nn/store/weights.h"
+
+#include "base/random.h"
+
+enum { PIECE_FLOATS = 65536 };
+
+/* Elements [first, first + count) of the whole tensor. */
+static void randomize_run(const tensor_view *view, uint64_t key, float deviation, int64_t first, int64_t count,
+                          float *out) {
+    const int64_t columns = view->owner->whole_columns;
+    const double bound = view->gain / sqrt((double)MAX(columns, 1));
+    if (view->init == INIT_NORMAL || view->init == INIT_STANDARD_NORMAL)
+        random_normals(key, first, count, view->init == INIT_NORMAL ? deviation * view->gain : 1, out);
+    else if (view->init == INIT_UNIFORM)
+        for (int64_t i = 0; i < count; i++)
+            out[i] = (float)((2 * random_uniform(key, (uint64_t)(first + i)) - 1) * bound);
+    else
+        for (int64_t i = 0; i < count; i++)
+            out[i] = view->init == INIT_ONES ? 1.0F : 0.0F;
+    int64_t zeroed = view->zeroed_row * columns;
+    for (int64_t i = MAX(zeroed, first); i < MIN(zeroed + columns, first + count); i++)
+        out[i - first] = 0;
+}
+
+void weights_randomize(parameter_store *store, const tensor_view *view, int64_t seed, float deviation) {
+    uint64_t key = random_key(seed, view->name);
+    const element_range filled = view_to_fill(store, view);
+    const int64_t end = filled.first + filled.count;
+#pragma omp parallel for num_threads(store->device->settings.threads) if (filled.count > PIECE_FLOATS)
+    for (int64_t first = filled.first; first < end; first += PIECE_FLOATS) {
+        float piece[PIECE_FLOATS];
+        int64_t count = MIN(PIECE_FLOATS, end - first);
+        EACH_RUN (own, run, &view->piece, first, first + count)
+            randomize_run(view, key, deviation, piece_index(&view->piece, own), run, piece + (own - first));
+        view_write(store, view, PLANE_WEIGHTS, first, count, piece);
+    }
+}
+
+static bool check_shape(const tensor_view *view, const tensor_store *files, const stored_tensor *tensor, error *err) {
+    json_t *shape = view_shape(view);
+    bool same = json_equal(shape, tensor->shape);
+    if (!same) {
+        char *have = json_dumps(tensor->shape, 0), *want = json_dumps(shape, 0);
+        error_set(err, ERR_INPUT, "%s: %s has the shape %s, but the model's config needs %s",
+                  tensor_store_file(files, tensor), tensor->name, have, want);
+        free(have);
+        free(want);
+    }
+    json_decref(shape);
+    return same;
+}
+
+static bool read_runs(const tensor_view *view, const tensor_store *files, const stored_tensor *tensor, int64_t first,
+                      int64_t count, float *out, error *err) {
+    EACH_RUN (own, run, &view->piece, first, first + count)
+        if (!tensor_store_read(files, tensor, piece_index(&view->piece, own), run, out + (own - first), err))
+            return false;
+    return true;
+}
+
+bool weights_read_view(parameter_store *store, const tensor_view *view, plane which, const tensor_store *files,
+                       const stored_tensor *tensor, error *err) {
+    if (!check_shape(view, files, tensor, err))
+        return false;
+    const element_range filled = view_to_fill(store, view);
+    if (!filled.count)
+        return tensor_store_read(files, tensor, 0, 0, NULL, err); /* checks the type */
+    const int64_t end = filled.first + filled.count;
+    bool ok = true;
+#pragma omp parallel for num_threads(store->device->settings.threads) if (filled.count > PIECE_FLOATS)
+    for (int64_t first = filled.first; first < end; first += PIECE_FLOATS) {
+        float piece[PIECE_FLOATS];
+        int64_t count = MIN(PIECE_FLOATS, end - first);
+        error own;
+        if (read_runs(view, files, tensor, first, count, piece, &own)) {
+            view_write(store, view, which, first, count, piece);
+            continue;
+        }
+#pragma omp critical
+        *err = own, ok = false;
+    }
+    return ok;
+}
+
+bool weights_read_rows(parameter_store *store, const tensor_view *view, const tensor_store *files,
+                       const stored_tensor *tensor, const int64_t *sources, int64_t source_rows, error *err) {
+    const int64_t columns = MAX(view->owner->columns, 1);
+    if (tensor->elements != source_rows * columns)
+        return fail(err, ERR_INPUT,
+                    "%s: %s does not have the %" PRId64 " rows of %" PRId64 " that the model's config needs",
+                    tensor_store_file(files, tensor), tensor->name, source_rows, columns);
+    const element_range filled = view_to_fill(store, view);
+    float *values = NEW_ARRAY(float, columns);
+    bool ok = true;
+    for (int64_t row = 0; ok && row < view->rows; row++) {
+        const int64_t first = MAX(row * columns, filled.first),
+                      count = MIN((row + 1) * columns, filled.first + filled.count) - first;
+        if (sources[row] < 0 || count <= 0)
+            continue;
+        ok = tensor_store_read(files, tensor, sources[row] * columns + first % columns, count, values, err);
+        view_write(store, view, PLANE_WEIGHTS, first, count, values);
+    }
+    free(values);
+    return ok;
+}

@@ -1,0 +1,16 @@
+/* Filling parameters, from files or at random. The result does not depend on threads or layout. */
+#pragma once
+
+#include "formats/tensor_store.h"
+#include "nn/store/parameters.h"
+
+void weights_randomize(parameter_store *store, const tensor_view *view, int64_t seed, float deviation);
+
+/* Fills each row of a view that is not split from the row of `tensor` that `sources` gives for it, unless that is -1.
+ * The tensor must have `source_rows`. */
+bool weights_read_rows(parameter_store *store, const tensor_view *view, const tensor_store *files,
+                       const stored_tensor *tensor, const int64_t *sources, int64_t source_rows, error *err);
+
+/* Fills one plane of one view from `tensor`, whose shape must be the view's. Only this rank's piece is read. */
+bool weights_read_view(parameter_store *store, const tensor_view *view, plane which, const tensor_store *files,
+                       const stored_tensor *tensor, error *err);

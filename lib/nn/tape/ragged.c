@@ -1,0 +1,231 @@
+#include "nn/tape/ragged.h"
+
+#include <string.h>
+
+#include "base/random.h"
+
+/* The arrays lie in one block, on the host and on the device, so that one copy moves them all. Each row_index is
+ * followed by its order. */
+enum {
+    IDS,
+    POSITIONS = IDS + 2,
+    PROMPT_PLACES = POSITIONS + 2,
+    TOKEN_KEYS = PROMPT_PLACES + 2,
+    OFFSETS,
+    TARGET_ROWS,
+    TARGET_LABELS,
+    TARGET_PLACES,
+    ARRAYS
+};
+
+static int32_t *array_in(const ragged_batch *rows, int32_t *block, int which) {
+    return block + which * (rows->capacity.tokens + 1);
+}
+
+static int32_t *staged(const ragged_batch *rows, int which) {
+    return array_in(rows, rows->staging, which);
+}
+
+static int64_t block_bytes(const ragged_batch *rows) {
+    return ARRAYS * (rows->capacity.tokens + 1) * (int64_t)sizeof(int32_t);
+}
+
+static row_index index_in(const ragged_batch *rows, int32_t *block, int which) {
+    return (row_index){array_in(rows, block, which), array_in(rows, block, which + 1)};
+}
+
+static int64_t image_bytes(const ragged_batch *rows) {
+    return rows->capacity.image_size * rows->capacity.image_size * PIXEL_CHANNELS;
+}
+
+/* Enough to round any pass whose records have 64 tokens or more on average. */
+ragged_capacity ragged_with_fillers(ragged_capacity real) {
+    ragged_capacity capacity = real;
+    capacity.tokens = gpu_row_bucket(real.tokens + real.tokens / 128 + 16);
+    capacity.filler_tokens = capacity.tokens - real.tokens;
+    return capacity;
+}
+
+void ragged_init(ragged_batch *rows, device *on, ragged_capacity capacity) {
+    *rows = (ragged_batch){.capacity = capacity};
+    rows->staging = allocate(1, (size_t)block_bytes(rows));
+    int32_t *block = device_take(on, block_bytes(rows));
+    rows->ids = index_in(rows, block, IDS);
+    rows->positions = index_in(rows, block, POSITIONS);
+    rows->prompt_places = index_in(rows, block, PROMPT_PLACES);
+    rows->token_keys = (uint32_t *)array_in(rows, block, TOKEN_KEYS);
+    rows->offsets = array_in(rows, block, OFFSETS);
+    rows->target_rows = array_in(rows, block, TARGET_ROWS);
+    rows->target_labels = array_in(rows, block, TARGET_LABELS);
+    rows->target_places = array_in(rows, block, TARGET_PLACES);
+    rows->statistics = device_take(on, capacity.tokens * (int64_t)sizeof *rows->statistics);
+    if (capacity.image_size)
+        rows->pixels = device_take(on, capacity.tokens * image_bytes(rows));
+    /* The next pass's rows arrive while this one's may still wait. */
+    device_reserve_writes(on, 2 * (round_up(block_bytes(rows), GPU_UPLOAD_SLOT_BYTES) +
+                                   round_up(capacity.tokens * image_bytes(rows), GPU_UPLOAD_SLOT_BYTES)));
+}
+
+void ragged_free(ragged_batch *rows) {
+    free(rows->staging);
+    free(rows->cache.items);
+}
+
+/* Adds the prompt's rows and the ids, leaving out the positions before `past`. */
+static void stage_record(ragged_batch *rows, const int32_t *ids, int64_t count, uint64_t key) {
+    ragged_shape *shape = &rows->shape;
+    const int64_t prompt = rows->capacity.prompt_rows, length = prompt + count;
+    CHECK(length <= rows->capacity.record_tokens && shape->tokens + length - shape->past <= rows->capacity.tokens);
+    for (int64_t position = shape->past; position < length; position++) {
+        int64_t token = shape->tokens++;
+        staged(rows, IDS)[token] = position < prompt ? -1 : ids[position - prompt];
+        staged(rows, POSITIONS)[token] = (int32_t)position;
+        staged(rows, PROMPT_PLACES)[token] = position < prompt ? (int32_t)position : -1;
+        staged(rows, TOKEN_KEYS)[token] = (int32_t)(random_bits(key, (uint64_t)position) >> 32);
+        staged(rows, TARGET_PLACES)[token] = -1;
+    }
+    staged(rows, OFFSETS)[++shape->records] = (int32_t)(shape->past + shape->tokens);
+    shape->longest_record = MAX(shape->longest_record, length);
+}
+
+/* Predicted by the token that stands `from_end` before the end of what is staged. */
+static void stage_target(ragged_batch *rows, int64_t from_end, int32_t label) {
+    int64_t token = rows->shape.tokens - from_end, place = rows->shape.targets++;
+    staged(rows, TARGET_ROWS)[place] = (int32_t)token;
+    staged(rows, TARGET_LABELS)[place] = label;
+    staged(rows, TARGET_PLACES)[token] = (int32_t)place;
+}
+
+static void stage_filler_records(ragged_batch *rows, int64_t records, int64_t tokens) {
+    ragged_shape *shape = &rows->shape;
+    const int32_t *longest = staged(rows, OFFSETS);
+    while (longest[1] - longest[0] < shape->longest_record)
+        longest++;
+    for (int64_t record = 0; record < records; record++) {
+        const int64_t length = (tokens + record) / records;
+        for (int which = IDS; which <= TOKEN_KEYS; which += 2)
+            memcpy(staged(rows, which) + shape->tokens, staged(rows, which) + *longest,
+                   (size_t)length * sizeof(int32_t));
+        for (int64_t position = 0; position < length; position++)
+            staged(rows, TARGET_PLACES)[shape->tokens++] = -1;
+        staged(rows, OFFSETS)[++shape->records] = (int32_t)shape->tokens;
+    }
+    rows->fillers.records = records;
+    rows->fillers.tokens = tokens;
+}
+
+/* Adds the fewest records that round both counts. None is empty, or longer than the longest. */
+static void round_records(ragged_batch *rows) {
+    ragged_shape *shape = &rows->shape;
+    for (int64_t records = gpu_record_bucket(shape->records);; records = gpu_record_bucket(records + 1)) {
+        const int64_t more = records - shape->records, tokens = gpu_row_bucket(shape->tokens + more);
+        if (tokens > rows->capacity.tokens)
+            break;
+        if (tokens - shape->tokens <= more * shape->longest_record) {
+            stage_filler_records(rows, more, tokens - shape->tokens);
+            break;
+        }
+    }
+    shape->longest_record = MIN(gpu_length_bucket(shape->longest_record), rows->capacity.record_tokens);
+}
+
+static void round_sizes(ragged_batch *rows) {
+    ragged_shape *shape = &rows->shape;
+    if (!gpu_records_are_dense(shape->tokens, shape->records, shape->longest_record))
+        round_records(rows);
+    rows->fillers.targets = gpu_row_bucket(shape->targets) - shape->targets;
+    for (int64_t i = 0; i < rows->fillers.targets; i++) {
+        staged(rows, TARGET_ROWS)[shape->targets] = -1;
+        staged(rows, TARGET_LABELS)[shape->targets++] = 0;
+    }
+}
+
+static void upload(ragged_batch *rows, device *on) {
+    for (int which = IDS; which <= (rows->capacity.prompt_rows ? PROMPT_PLACES : POSITIONS); which += 2)
+        row_order(staged(rows, which), rows->shape.tokens, staged(rows, which + 1));
+    device_write(on, rows->ids.index, rows->staging, block_bytes(rows));
+    rows->next_cached = 0;
+}
+
+void ragged_load_images(ragged_batch *rows, device *on, const uint8_t *pixels, const int32_t *labels, int64_t count) {
+    rows->shape = rows->fillers = (ragged_shape){0};
+    for (int64_t image = 0; image < count; image++) {
+        stage_record(rows, &(int32_t){0}, 1, 0);
+        stage_target(rows, 1, labels ? labels[image] : 0);
+    }
+    upload(rows, on);
+    device_write(on, rows->pixels, pixels, count * image_bytes(rows));
+}
+
+int64_t ragged_load(ragged_batch *rows, device *on, const token_batch *batch, batch_place place, int64_t first,
+                    int64_t end) {
+    if (batch->pixels) {
+        ragged_load_images(rows, on, batch->pixels + first * image_bytes(rows), batch->classes + first, end - first);
+        return end;
+    }
+    rows->shape = rows->fillers = (ragged_shape){0};
+    const int64_t room = rows->capacity.tokens - rows->capacity.filler_tokens;
+    int64_t record = first;
+    for (int64_t row = 0; record < end; record++) {
+        const int64_t start = batch->records[record], count = batch->records[record + 1] - start;
+        if (record > first && rows->shape.tokens + rows->capacity.prompt_rows + count > room)
+            break;
+        while (batch->rows[row + 1] <= record)
+            row++;
+        uint64_t row_key = random_bits(place.step_key, (uint64_t)(place.first_row + row));
+        stage_record(rows, batch->input_ids + start, count,
+                     random_bits(row_key, (uint64_t)(record - batch->rows[row])));
+        if (batch->classes)
+            stage_target(rows, 1, batch->classes[record]);
+        for (int64_t at = 1; at < count && !batch->classes; at++)
+            if (batch->labels[start + at] >= 0)
+                stage_target(rows, count - at + 1, batch->labels[start + at]);
+    }
+    if (rows->capacity.filler_tokens && rows->shape.targets)
+        round_sizes(rows);
+    upload(rows, on);
+    return record;
+}
+
+void ragged_load_text(ragged_batch *rows, device *on, const int32_t *ids, int64_t count, int64_t known) {
+    CHECK(known < count && (rows->caching || known == 0));
+    rows->shape = (ragged_shape){.past = known ? rows->capacity.prompt_rows + known : 0};
+    stage_record(rows, ids, count, 0);
+    stage_target(rows, 1, 0);
+    upload(rows, on);
+}
+
+void ragged_load_outline(ragged_batch *rows, device *on, const int32_t *offsets, int64_t records,
+                         const uint32_t *token_keys, int64_t prompt_rows) {
+    rows->shape = (ragged_shape){offsets[records], .records = records};
+    CHECK(rows->shape.tokens <= rows->capacity.tokens && prompt_rows <= rows->capacity.prompt_rows);
+    for (int64_t record = 0; record < records; record++) {
+        for (int32_t token = offsets[record], position = 0; token < offsets[record + 1]; token++, position++) {
+            staged(rows, POSITIONS)[token] = position;
+            staged(rows, PROMPT_PLACES)[token] = position < prompt_rows ? position : -1;
+            staged(rows, TOKEN_KEYS)[token] = token_keys ? (int32_t)token_keys[token] : 0;
+        }
+        staged(rows, OFFSETS)[record + 1] = offsets[record + 1];
+        rows->shape.longest_record = MAX(rows->shape.longest_record, offsets[record + 1] - offsets[record]);
+    }
+    CHECK(rows->shape.longest_record <= rows->capacity.record_tokens);
+    upload(rows, on);
+}
+
+const int32_t *ragged_offsets(const ragged_batch *rows) {
+    return staged(rows, OFFSETS);
+}
+
+const uint32_t *ragged_token_keys(const ragged_batch *rows) {
+    return (const uint32_t *)staged(rows, TOKEN_KEYS);
+}
+
+int64_t ragged_visible_pairs(const ragged_batch *rows, int64_t window) {
+    const int32_t *starts = staged(rows, OFFSETS);
+    int64_t pairs = 0;
+    for (int64_t record = 0; record < rows->shape.records - rows->fillers.records; record++) {
+        int64_t length = starts[record + 1] - starts[record], ramp = window ? MIN(window, length) : length;
+        pairs += ramp * (ramp + 1) / 2 + (length - ramp) * ramp;
+    }
+    return pairs;
+}

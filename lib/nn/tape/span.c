@@ -1,0 +1,121 @@
+#include "nn/tape/span.h"
+
+#include "nn/ops/ops.h"
+#include "nn/store/traffic.h"
+
+typedef struct {
+    const block *of;
+    tensor *x, *out;
+} recomputed_saved;
+
+/* Dropout masks are pure functions, so the second run gives the first one's bits. */
+static void recompute_backward(tape *t, const void *saved) {
+    const recomputed_saved *s = saved;
+    const size_t node_count = t->nodes.count;
+    const double flops = t->flops;
+    device_release(t->device, s->out->data, s->out->bytes);
+    s->out->data = NULL;
+    t->unread = s->out->maker;
+    t->repeating = true;
+    tensor *again = s->of->forward(t, s->of->weights, s->x);
+    t->repeating = false;
+    t->unread = NULL;
+    t->flops = flops; /* they count the model's work, not the layout's */
+    tape_give_grad(t, again, &s->out->grad);
+    tape_unwind(t, node_count);
+}
+
+static tensor *forward_and_forget(tape *t, const block *of, tensor *x) {
+    const tape_mark before = tape_here(t);
+    const recomputed_saved s = {of, x, of->forward(t, of->weights, x)};
+    tape_rewind(t, before, s.out);
+    RECORD(t, s.out->needs_grad, s.out, recompute_backward, s);
+    return s.out;
+}
+
+tensor *span_run(span *blocks, tape *t, size_t first, size_t end, tensor *x) {
+    for (const block *each = blocks->items + first; each < blocks->items + end; each++) {
+        if (each->prompt)
+            op_add_rows(t, x, each->prompt, 0, &t->rows->prompt_places);
+        if (each->remote)
+            continue;
+        if (each->deep_prompts)
+            op_add_rows(t, x, each->deep_prompts, each->deep_prompt_row, &t->rows->prompt_places);
+        x = each->recomputed && t->recording ? forward_and_forget(t, each, x) : each->forward(t, each->weights, x);
+        if (!t->recording)
+            tape_forget(t, x);
+    }
+    return x;
+}
+
+void span_forward(span *blocks, tape *t) {
+    tensor *x = NULL;
+    for (size_t index = 0; index < blocks->count; index++) {
+        blocks->items[index].first_node = t->nodes.count;
+        traffic_visit(t->traffic, index, false);
+        if (t->rows->shape.targets)
+            x = span_run(blocks, t, index, index + 1, x);
+    }
+}
+
+typedef struct {
+    tensor *x;
+    activation **gradient;
+} entry_saved;
+
+static void entry_backward(tape *t, const void *saved) {
+    const entry_saved *s = saved;
+    (void)t;
+    *s->gradient = s->x->grad;
+    s->x->grad = NULL;
+}
+
+tensor *span_enter(tape *t, int64_t width, activation **gradient) {
+    const entry_saved s = {tape_tensor(t, t->rows->shape.tokens, width), gradient};
+    RECORD(t, true, s.x, entry_backward, s);
+    return s.x;
+}
+
+static void announce_block(const span *blocks, size_t index, const gradient_listener *listener) {
+    EACH_GROUP (group, &blocks->items[index])
+        if (listener && !(*group)->frozen && (*group)->first_user == index)
+            listener->group_done(listener->context, *group);
+}
+
+void span_backward(const span *blocks, tape *t, const gradient_listener *listener) {
+    for (size_t index = blocks->count; index-- > 0;) {
+        traffic_visit(t->traffic, index, true);
+        tape_unwind(t, blocks->items[index].first_node);
+        announce_block(blocks, index, listener);
+    }
+}
+
+void span_announce(const span *blocks, const gradient_listener *listener) {
+    for (size_t index = blocks->count; index-- > 0;)
+        announce_block(blocks, index, listener);
+}
+
+void span_give_away(span *blocks, size_t first, size_t end) {
+    for (block *each = blocks->items + first; each < blocks->items + end; each++) {
+        each->remote = true;
+        EACH_GROUP (group, each)
+            (*group)->absent = true;
+    }
+    EACH (each, blocks)
+        EACH_GROUP (group, each)
+            (*group)->absent &= each->remote;
+}
+
+void span_settle_groups(const span *blocks, const sharding *layout) {
+    for (size_t index = blocks->count; index-- > 0;)
+        EACH_GROUP (group, &blocks->items[index])
+            (*group)->first_user = index;
+    EACH (each, blocks) {
+        const bool is_beyond = layout->offload_blocks > 0 && each - blocks->items >= layout->offload_blocks;
+        const offload_level level = layout->offload - (is_beyond && layout->offload > OFFLOAD_NONE);
+        EACH_GROUP (group, each)
+            (*group)->offload = MAX((*group)->offload, level);
+        if (each->prompt) /* its group also holds the deep prompts */
+            each->prompt->group->stays = true;
+    }
+}

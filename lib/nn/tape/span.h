@@ -1,0 +1,57 @@
+/* A tape inside each block, a plain loop between blocks. A *block* is the embedding, one layer, or the head; a *span*
+ * runs consecutive ones. Whatever is applied to a model from outside happens in this loop. */
+#pragma once
+
+#include "nn/store/parameters.h"
+#include "nn/tape/tape.h"
+
+/* The first block gets no x, and the last returns none. */
+typedef tensor *block_forward(tape *t, const void *weights, tensor *x);
+
+enum { BLOCK_GROUPS = 3 };
+
+typedef struct {
+    block_forward *forward;
+    void *weights;                         /* owned */
+    parameter_group *groups[BLOCK_GROUPS]; /* those that it uses; a tied embedding is one group with two users */
+    /* Tuned rows that are added to each record's first positions before the block runs; or NULL. */
+    const parameter *prompt, *deep_prompts;
+    int64_t deep_prompt_row; /* this block's first */
+    size_t first_node;       /* on the tape */
+    bool only_looks_up;      /* so backward reads no weight */
+    /* Only its input is kept, and backward runs it again. It must leave that input as it is. */
+    bool recomputed;
+    /* Another process runs it, with its deep prompts. Here its input gets the prompt, and passes through. */
+    bool remote;
+} block;
+
+typedef VECTOR(block) span;
+
+#define EACH_GROUP(group, of)                                                                        \
+    for (parameter_group *const *group = (of)->groups; group < (of)->groups + BLOCK_GROUPS; group++) \
+        if (*group)
+
+/* Told, in a fixed order, when backward has made its last write to the gradient of a group that trains. */
+typedef struct {
+    void (*group_done)(void *context, const parameter_group *group);
+    void *context;
+} gradient_listener;
+
+/* Without targets, these two only keep in step with the other replicas and tell the listener, which may be NULL. */
+void span_forward(span *blocks, tape *t);
+void span_backward(const span *blocks, tape *t, const gradient_listener *listener);
+
+/* Where a pass goes from one process to another, each runs blocks [first, end) of it. `x` is from span_enter, or NULL
+ * before the first block. For backward, write the result's tape_grad and unwind the tape. */
+tensor *span_run(span *blocks, tape *t, size_t first, size_t end, tensor *x);
+/* A tensor for the caller to fill. Unwinding the tape leaves its gradient in *gradient, to be released as a block of
+ * the tensor's `bytes`. */
+tensor *span_enter(tape *t, int64_t width, activation **gradient);
+/* Tells the listener, which may be NULL, of all groups at once, in span_backward's order. */
+void span_announce(const span *blocks, const gradient_listener *listener);
+/* Before parameters_place: leaves blocks [first, end) to other processes, with the groups that no other block uses. */
+void span_give_away(span *blocks, size_t first, size_t end);
+
+/* Once all blocks are listed, before parameters_place: tells each group its first user, whether it is offloaded, and
+ * whether it must stay on the device. */
+void span_settle_groups(const span *blocks, const sharding *layout);

@@ -1,0 +1,97 @@
+#include "nn/tape/tape.h"
+
+#include <string.h>
+
+static tensor *add_tensor(tape *t, int64_t rows, int64_t width, int64_t bytes) {
+    CHECK(rows <= t->rows->capacity.tokens);
+    tensor *made = t->spare.count ? t->spare.items[--t->spare.count] : NEW(tensor);
+    *made = (tensor){rows, width, .bytes = bytes};
+    made->data = device_take(t->device, made->bytes);
+    PUSH(&t->tensors, made);
+    return made;
+}
+
+tensor *tape_tensor(tape *t, int64_t rows, int64_t width) {
+    return add_tensor(t, rows, width, activation_bytes(t->device, t->rows->capacity.tokens * width));
+}
+
+void *tape_scratch(tape *t, int64_t row_bytes) {
+    return tape_block(t, t->rows->capacity.tokens * row_bytes);
+}
+
+void *tape_block(tape *t, int64_t bytes) {
+    return add_tensor(t, 0, 0, bytes)->data;
+}
+
+static void release_from(tape *t, size_t first, const tensor *kept) {
+    while (t->tensors.count > first) {
+        tensor *last = t->tensors.items[--t->tensors.count];
+        if (last == kept)
+            continue;
+        device_release(t->device, last->data, last->bytes);
+        device_release(t->device, last->grad, last->bytes);
+        PUSH(&t->spare, last);
+    }
+    t->claimed = first;
+}
+
+void tape_record(tape *t, bool needed, tensor *out, void (*backward)(tape *, const void *), const void *saved,
+                 size_t size) {
+    if (!t->recording || !needed)
+        return;
+    if (out)
+        out->needs_grad = true;
+    tape_node node = {backward, t->claimed, {0}};
+    CHECK(size <= sizeof node.saved);
+    memcpy(node.saved, saved, size);
+    PUSH(&t->nodes, node);
+    t->claimed = t->tensors.count;
+}
+
+void tape_unwind(tape *t, size_t node_count) {
+    while (t->nodes.count > node_count) {
+        const tape_node node = t->nodes.items[--t->nodes.count]; /* a copy, since recomputation records more */
+        node.backward(t, node.saved);
+        release_from(t, node.first_tensor, NULL);
+    }
+}
+
+void tape_forget(tape *t, tensor *kept) {
+    CHECK(t->nodes.count == 0);
+    release_from(t, 0, kept);
+    if (kept)
+        PUSH(&t->tensors, kept);
+}
+
+void tape_rewind(tape *t, tape_mark mark, tensor *kept) {
+    t->nodes.count = mark.nodes;
+    release_from(t, mark.tensors, kept);
+    t->claimed = mark.claimed;
+    PUSH(&t->tensors, kept);
+}
+
+activation *tape_grad(tape *t, tensor *x, bool *accumulate) {
+    *accumulate = x->grad != NULL;
+    if (!x->grad)
+        x->grad = device_take(t->device, x->bytes);
+    return x->grad;
+}
+
+void tape_give_grad(tape *t, tensor *x, activation **grad) {
+    if (x->grad) {
+        LAUNCH(t->device, add, x->rows * x->width, x->grad, *grad, x->grad);
+        device_release(t->device, *grad, x->bytes);
+    } else {
+        x->grad = *grad;
+    }
+    *grad = NULL;
+}
+
+void tape_free(tape *t) {
+    release_from(t, 0, NULL);
+    EACH (spare, &t->spare)
+        free(*spare);
+    free(t->spare.items);
+    free(t->tensors.items);
+    free(t->nodes.items);
+}

@@ -1,0 +1,117 @@
+#include "parallel/nccl.h"
+
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "compute/plugin.h"
+
+static const nccl_library *library;
+
+struct nccl_group {
+    device *on;
+    nccl_settings settings;
+    nccl_communicator *communicator;
+};
+
+bool nccl_find(figure *version, error *err) {
+    if (!plugin_load("nccl", (const void **)&library, err))
+        return false;
+    int number = library->version();
+    snprintf(version->text, sizeof version->text, "%d.%d.%d", number / 10000, number / 100 % 100, number % 100);
+    return true;
+}
+
+void nccl_keep_to_loopback(void) {
+    setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+}
+
+/* NCCL takes its settings from the environment. The user's own stand, except where the design depends on one. */
+nccl_group *nccl_new(device *on, nccl_settings settings) {
+    CHECK(library && on->gpu);
+    unsetenv("NCCL_COMM_BLOCKING");
+    if (!on->settings.may_vary) /* a switch that sums promises no order */
+        setenv("NCCL_ALGO", "Ring", 0);
+    if (settings.shares_gpu) {            /* which it refuses, unless the ranks seem to be on different hosts */
+        char machine[64] = "", host[128]; /* one name for all of this process's groups */
+        gethostname(machine, sizeof machine - 1);
+        snprintf(host, sizeof host, "gradpipe-%s-%d", machine, (int)getpid());
+        setenv("NCCL_HOSTID", host, 1);
+        setenv("NCCL_IB_DISABLE", "1", 0);
+    }
+    nccl_group *self = NEW(nccl_group);
+    *self = (nccl_group){on, settings, NULL};
+    return self;
+}
+
+static bool give_up(nccl_group *self, const char *doing, const char *cause, error *err) {
+    error_set(err, ERR_SYSTEM,
+              "NCCL failed while %s: %s; trainer.reduce = host does without it, and NCCL_DEBUG=INFO shows more", doing,
+              cause);
+    if (self->communicator)
+        library->abort(self->communicator); /* the first cause is the one to report */
+    self->communicator = NULL;
+    return false;
+}
+
+/* Until the last call is set up, and `done`, unless NULL, has passed. */
+static bool await(nccl_group *self, gpu_mark *done, const char *doing, error *err) {
+    const double start = clock_seconds();
+    for (;;) {
+        int busy;
+        const char *cause = library->poll(self->communicator, &busy);
+        if (cause)
+            return give_up(self, doing, cause, err);
+        if (!busy && (!done || self->on->gpu->mark_passed(self->on, done, false)))
+            return true;
+        double waited = clock_seconds() - start;
+        if (waited > self->settings.patience_seconds)
+            return give_up(self, doing, "a peer did not answer in time", err);
+        self->settings.attend(self->settings.context);
+        usleep((useconds_t)MIN(20 + waited * 1e4, 10000)); /* oversleeps by a hundredth at most */
+    }
+}
+
+bool nccl_make_id(nccl_group *self, nccl_id *out, error *err) {
+    unsigned char bytes[NCCL_ID_BYTES];
+    const char *cause = library->make_id(bytes);
+    for (size_t i = 0; i < sizeof bytes; i++)
+        snprintf(out->text + 2 * i, 3, "%02x", bytes[i]);
+    return !cause || give_up(self, "making the group's id", cause, err);
+}
+
+bool nccl_join(nccl_group *self, const char *id, error *err) {
+    const char *doing = "joining the group";
+    unsigned char bytes[NCCL_ID_BYTES];
+    if (!id || strlen(id) != 2 * sizeof bytes || strspn(id, "0123456789abcdef") != 2 * sizeof bytes)
+        return give_up(self, doing, "the id that the averager handed out is malformed", err);
+    for (size_t i = 0; i < sizeof bytes; i++)
+        bytes[i] = (unsigned char)strtoul((char[]){id[2 * i], id[2 * i + 1], '\0'}, NULL, 16);
+    const char *cause = library->join(bytes, self->settings.rank, self->settings.ranks, &self->communicator);
+    return cause ? give_up(self, doing, cause, err) : await(self, NULL, doing, err);
+}
+
+bool nccl_queue(nccl_group *self, device_stream stream, const nccl_call *call, error *err) {
+    const char *doing = call->kind == NCCL_GATHER ? "starting a gather" : "starting a sum";
+    const char *cause = library->queue(self->communicator, call, self->on->gpu->native_stream(self->on, stream));
+    return cause ? give_up(self, doing, cause, err) : await(self, NULL, doing, err);
+}
+
+bool nccl_sum(nccl_group *self, float *data, int64_t count, error *err) {
+    device_order(self->on, STREAM_MAIN, STREAM_REDUCE);
+    return nccl_queue(self, STREAM_REDUCE, &(nccl_call){NCCL_SUM, DTYPE_F32, data, data, count}, err);
+}
+
+bool nccl_wait(nccl_group *self, error *err) {
+    gpu_mark *done = self->on->gpu->mark(self->on, STREAM_REDUCE);
+    bool ok = await(self, done, "summing the gradients", err);
+    self->on->gpu->mark_release(self->on, done);
+    return ok;
+}
+
+/* With nothing under way an abort loses nothing, and unlike a clean end it waits for no peer. */
+bool nccl_free(nccl_group *self, error *err) {
+    const char *cause = self->communicator ? library->abort(self->communicator) : NULL;
+    free(self);
+    return !cause || fail(err, ERR_SYSTEM, "NCCL failed while leaving the group: %s", cause);
+}

@@ -1,0 +1,168 @@
+#include "text/chat/chat.h"
+
+#include "base/hash.h"
+#include "text/chat/turns.h"
+
+/* Part of the fingerprint. Raise it with any change to how chats are rendered or their targets found. */
+enum { CHAT_RULES_VERSION = 2 };
+
+struct chat_template {
+    const tokenizer *tokens;
+    chat_source source;
+    chat_format plain, with_tools;
+    error tools_failure; /* of opening with_tools, which only a chat with tools is told; its text is empty if none */
+    bool inserts_end;    /* no text leads to the default template's end-of-text token, as with `bytes` */
+};
+
+static bool open_formats(chat_template *self, error *err) {
+    const chat_source *source = &self->source;
+    if (!chat_format_open(&self->plain, self->tokens, &source->plain, source->special_tokens, err))
+        return false;
+    error failure = {0};
+    if (source->with_tools.name &&
+        !chat_format_open(&self->with_tools, self->tokens, &source->with_tools, source->special_tokens, &failure))
+        self->tools_failure = failure;
+    self->inserts_end = source->has_default_text && self->plain.closing_id != tokenizer_end_id(self->tokens);
+    return true;
+}
+
+bool chat_open(const tokenizer *tokens, chat_template **out, error *err) {
+    chat_template *self = NEW(chat_template);
+    self->tokens = tokens;
+    bool ok = chat_source_read(&self->source, tokens, err) && open_formats(self, err);
+    if (!ok)
+        chat_free(self);
+    *out = ok ? self : NULL;
+    return ok;
+}
+
+void chat_free(chat_template *self) {
+    if (!self)
+        return;
+    chat_format_free(&self->plain);
+    chat_format_free(&self->with_tools);
+    chat_source_free(&self->source);
+    free(self);
+}
+
+bool chat_is_default(const chat_template *self) {
+    return self->source.is_default;
+}
+
+const char *chat_text(const chat_template *self) {
+    return self->source.plain.text.items;
+}
+
+int32_t chat_end_id(const chat_template *self) {
+    return self->inserts_end ? tokenizer_end_id(self->tokens) : self->plain.closing_id;
+}
+
+const chat_format *chat_plain_format(const chat_template *self) {
+    return &self->plain;
+}
+
+const tokenizer *chat_tokenizer(const chat_template *self) {
+    return self->tokens;
+}
+
+chat_places chat_places_of(const chat_template *self, bool has_tools) {
+    return has_tools && self->source.with_tools.name ? self->with_tools.places : self->plain.places;
+}
+
+uint64_t chat_fingerprint(const chat_template *self) {
+    const chat_source *source = &self->source;
+    uint64_t hash = hash_number(tokenizer_fingerprint(self->tokens), CHAT_RULES_VERSION);
+    hash = hash_bytes(hash, source->plain.text.items, source->plain.text.count);
+    if (source->with_tools.name)
+        hash = hash_bytes(hash, source->with_tools.text.items, source->with_tools.text.count);
+    return json_hash(hash_number(hash, CHAT_TRAINING_UNIX_SECONDS), source->special_tokens);
+}
+
+static bool check_chat(const json_t *messages, const json_t *tools, error *err) {
+    if (!json_array_size(messages))
+        return fail(err, ERR_INPUT, "messages must be a list that is not empty");
+    for (size_t i = 0; i < json_array_size(messages); i++)
+        if (!json_get_text(json_array_get(messages, i), "role"))
+            return fail(err, ERR_INPUT, "message %zu must be an object with a role", i + 1);
+    if (tools && !json_is_array(tools))
+        return fail(err, ERR_INPUT, "tools must be a list");
+    for (size_t i = 0; i < json_array_size(tools); i++)
+        if (!json_is_object(json_array_get(tools, i)))
+            return fail(err, ERR_INPUT, "tool %zu must be an object", i + 1);
+    return true;
+}
+
+const chat_format *chat_choose_format(const chat_template *self, const chat_input *chat, error *err) {
+    if (!check_chat(chat->messages, chat->tools, err))
+        return NULL;
+    if (chat->tools && self->tools_failure.text[0]) {
+        error_set(err, ERR_INPUT, "%s", self->tools_failure.text);
+        return NULL;
+    }
+    return chat->tools && self->source.with_tools.name ? &self->with_tools : &self->plain;
+}
+
+static bool is_wanted(const chat_target *target, const bool *wanted) {
+    return !wanted || target->message < 0 || wanted[target->message];
+}
+
+/* Each of the default template's turns ends with the closing, which gives way to the id. */
+static bool encode_inserting_ends(const chat_template *self, token_encoder *encoder, const chat_rendering *rendering,
+                                  const bool *wanted, token_list *ids, target_list *targets) {
+    const text_span text = span_of(&rendering->whole.text);
+    size_t done = 0;
+    EACH (turn, &rendering->targets) {
+        size_t end = MAX(turn->bytes.end - self->plain.closing.count, turn->bytes.start);
+        byte_range answer = {turn->bytes.start - done, end - done};
+        if (!coverage_encode(self->tokens, encoder, span_slice(text, done, end), done > 0, &answer,
+                             is_wanted(turn, wanted), ids, targets))
+            return false;
+        PUSH(ids, tokenizer_end_id(self->tokens));
+        PUSH(targets, is_wanted(turn, wanted));
+        done = turn->bytes.end;
+    }
+    return coverage_encode(self->tokens, encoder, span_slice(text, done, text.size), done > 0, NULL, 0, ids, targets);
+}
+
+bool chat_encode_rendering(const chat_template *self, token_encoder *encoder, const chat_rendering *rendering,
+                           const bool *wanted, token_list *ids, target_list *targets, error *err) {
+    const size_t id_count = ids->count, target_count = targets->count;
+    range_list ranges = {0};
+    EACH (target, &rendering->targets)
+        if (is_wanted(target, wanted))
+            PUSH(&ranges, target->bytes);
+    bool ok = self->inserts_end ? encode_inserting_ends(self, encoder, rendering, wanted, ids, targets)
+                                : coverage_encode(self->tokens, encoder, span_of(&rendering->whole.text), false,
+                                                  ranges.items, ranges.count, ids, targets);
+    free(ranges.items);
+    if (ok)
+        return true;
+    ids->count = id_count;
+    targets->count = target_count;
+    return token_encoder_refuse(encoder, err);
+}
+
+static bool encode(const chat_template *self, token_encoder *encoder, chat_input chat, bool prompts, token_list *ids,
+                   target_list *targets, error *err) {
+    chat.tools = json_is_null(chat.tools) ? NULL : chat.tools;
+    const chat_format *format = chat_choose_format(self, &chat, err);
+    chat_rendering rendering = {0};
+    bool ok = format && chat_render(format, &chat, json_array_size(chat.messages), prompts, &rendering.whole, err) &&
+              ((prompts && !self->inserts_end) || chat_find_targets(format, &chat, &rendering, err)) &&
+              chat_encode_rendering(self, encoder, &rendering, NULL, ids, targets, err);
+    chat_rendering_free(&rendering);
+    return ok;
+}
+
+bool chat_encode(const chat_template *self, token_encoder *encoder, const json_t *messages, const json_t *tools,
+                 token_list *ids, target_list *targets, error *err) {
+    return encode(self, encoder, (chat_input){messages, tools, CHAT_TRAINING_UNIX_SECONDS}, false, ids, targets, err);
+}
+
+bool chat_encode_prompt(const chat_template *self, token_encoder *encoder, const json_t *messages, const json_t *tools,
+                        int64_t unix_seconds, token_list *ids, error *err) {
+    target_list unused = {0};
+    bool ok = encode(self, encoder, (chat_input){messages, tools, unix_seconds}, true, ids, &unused, err);
+    free(unused.items);
+    return ok;
+}

@@ -1,0 +1,268 @@
+/* What a tokenizer's settings change in its tokenizer.json: more added tokens, and the space before a text. The changes
+ * are made to the JSON before it is read, so that an export can write the pipeline that was used. */
+#include "text/tokenizer/pipeline.h"
+
+static const char *const matching_flags[] = {"single_word", "lstrip", "rstrip", "normalized"};
+
+typedef struct {
+    tokenizer *owner;
+    json_t *root;
+    const json_t *vocabulary;
+    json_t *entries;    /* the added tokens */
+    json_t *by_content; /* the same */
+    bool splits_special;
+} amending;
+
+static void note_change(amending *self, const char *part) {
+    json_t *value = json_object_get(self->root, part);
+    json_object_set(self->owner->amendments, part, value ? value : json_null());
+}
+
+static json_t *find_by_text(const json_t *object, const json_t *text) {
+    return json_object_getn(object, json_string_value(text), json_string_length(text));
+}
+
+/* `token` is a text, or an object as transformers saves an AddedToken. */
+static json_t *entry_for(const json_t *token, bool special) {
+    json_t *entry = json_build("{si sO}", "id", 0, "content", companion_token_text(token));
+    for (size_t i = 0; i < COUNT(matching_flags); i++) {
+        const json_t *given = json_object_get(token, matching_flags[i]);
+        const bool usual = !special && text_equal(matching_flags[i], "normalized");
+        json_object_set_new(entry, matching_flags[i], json_boolean(given ? json_is_true(given) : usual));
+    }
+    json_object_set_new(entry, "special", json_boolean(special));
+    return entry;
+}
+
+static bool match_alike(const amending *self, const json_t *a, const json_t *b) {
+    bool same = !self->splits_special || json_get_flag(a, "special") == json_get_flag(b, "special");
+    for (size_t i = 0; i < COUNT(matching_flags); i++)
+        same &= json_get_flag(a, matching_flags[i]) == json_get_flag(b, matching_flags[i]);
+    return same;
+}
+
+static void index_entry(amending *self, json_t *entry) {
+    const json_t *content = json_object_get(entry, "content");
+    json_object_setn(self->by_content, json_string_value(content), json_string_length(content), entry);
+}
+
+/* Takes over the entry. */
+static void add_entry(amending *self, json_t *entry, bool replaces) {
+    const json_t *content = json_object_get(entry, "content");
+    json_t *known = find_by_text(self->by_content, content);
+    /* A special token that is never matched needs no entry if the vocabulary gives it an id. */
+    const bool is_idle = !json_string_length(content) || (self->splits_special && json_get_flag(entry, "special") &&
+                                                          find_by_text(self->vocabulary, content));
+    if (known ? replaces && !match_alike(self, known, entry) : !is_idle) {
+        if (known) {
+            json_object_update(known, entry);
+        } else {
+            json_array_append(self->entries, entry);
+            index_entry(self, entry);
+        }
+        json_object_set(self->root, "added_tokens", self->entries);
+        note_change(self, "added_tokens");
+    }
+    json_decref(entry);
+}
+
+/* A new list of the special tokens in the order in which transformers adds them. */
+static json_t *special_tokens(json_t *settings) {
+    static const char *const usual[] = {"bos_token", "eos_token", "unk_token", "sep_token",
+                                        "pad_token", "cls_token", "mask_token"};
+    json_t *tokens = json_array(), *value;
+    const char *key;
+    for (size_t i = 0; i < COUNT(usual); i++)
+        json_array_append(tokens, json_object_get(settings, usual[i]));
+    json_object_foreach (settings, key, value)
+        if (text_ends(key, "_token"))
+            json_array_append(tokens, value);
+    json_object_foreach (json_object_get(settings, "model_specific_special_tokens"), key, value)
+        json_array_append(tokens, value);
+    json_array_extend(tokens, json_object_get(settings, "extra_special_tokens"));
+    return tokens;
+}
+
+static bool is_among(const json_t *tokens, const json_t *content) {
+    size_t index;
+    const json_t *token;
+    json_array_foreach (tokens, index, token)
+        if (json_equal(companion_token_text(token), content))
+            return true;
+    return false;
+}
+
+typedef struct {
+    int64_t id;
+    json_t *entry;
+} numbered_entry;
+
+typedef VECTOR(numbered_entry) numbered_entries;
+
+static int lowest_id_first(const void *a, const void *b) {
+    const numbered_entry *x = a, *y = b;
+    return (x->id > y->id) - (x->id < y->id);
+}
+
+static bool list_decoder(json_t *decoder, numbered_entries *out, error *err) {
+    const char *key;
+    json_t *token;
+    if (decoder && !json_is_object(decoder))
+        return fail(err, ERR_INPUT, "added_tokens_decoder must be an object");
+    json_object_foreach (decoder, key, token) {
+        if (!*key || key[strspn(key, "0123456789")] || !json_get_text(token, "content"))
+            return fail(err, ERR_INPUT, "added_tokens_decoder must map each id to an object with a content");
+        PUSH(out, (numbered_entry){strtoll(key, NULL, 10), entry_for(token, json_get_flag(token, "special"))});
+    }
+    return true;
+}
+
+/* Where tokenizer.json has a token of the same id, that one counts. */
+static bool list_added_file(const amending *self, json_t *added, const json_t *specials, numbered_entries *out,
+                            error *err) {
+    const char *key;
+    json_t *id, *taken = json_object(), *entry;
+    size_t index;
+    json_array_foreach (self->entries, index, entry)
+        json_object_set(taken, figure_count(json_get_integer(entry, "id", -1)).text, entry);
+    bool ok = true;
+    json_object_foreach (added, key, id) {
+        json_t *content = json_string(key);
+        ok = ok && (json_is_integer(id) ||
+                    fail(err, ERR_INPUT, "added_tokens.json beside it gives \"%.60s\" no whole number", key));
+        if (ok && !json_object_get(taken, figure_count(json_integer_value(id)).text))
+            PUSH(out, (numbered_entry){json_integer_value(id), entry_for(content, is_among(specials, content))});
+        json_decref(content);
+    }
+    json_decref(taken);
+    return ok;
+}
+
+/* The ids that the files state only give the order: as in transformers, a new token gets the next free id. */
+static bool add_tokens(amending *self, json_t *added, error *err) {
+    json_t *settings = self->owner->settings, *specials = special_tokens(settings), *token;
+    numbered_entries listed = {0};
+    const bool ok = list_decoder(json_object_get(settings, "added_tokens_decoder"), &listed, err) &&
+                    list_added_file(self, added, specials, &listed, err);
+    if (listed.count)
+        qsort(listed.items, listed.count, sizeof *listed.items, lowest_id_first);
+    EACH (each, &listed)
+        add_entry(self, each->entry, true);
+    size_t index;
+    json_array_foreach (specials, index, token)
+        if (companion_token_text(token))
+            add_entry(self, entry_for(token, true), false);
+    free(listed.items);
+    json_decref(specials);
+    return ok;
+}
+
+/* One that the vocabulary lacks is left out, since no model has a row for it. */
+static void assume_tokens(amending *self, const tokenizer_class *class) {
+    tokenizer *owner = self->owner;
+    for (size_t i = 0; class->assumed[i].key; i++) {
+        const char *key = class->assumed[i].key, *token = class->assumed[i].token;
+        if (json_object_get(owner->settings, key) ||
+            !(json_object_get(self->vocabulary, token) || json_object_get(self->by_content, token)))
+            continue;
+        json_object_set_new(owner->settings, key, json_string(token));
+        owner->has_implied_settings = true;
+    }
+}
+
+/* The part of that type, alone or in a Sequence; or NULL. */
+static json_t *find_part(const amending *self, const char *name, const char *members, const char *type) {
+    json_t *part = json_object_get(self->root, name), *member;
+    size_t index;
+    json_array_foreach (json_object_get(part, members), index, member)
+        if (text_equal(json_get_text(member, "type"), type))
+            return member;
+    return text_equal(json_get_text(part, "type"), type) ? part : NULL;
+}
+
+static void remove_member(amending *self, const char *name, const char *members, const char *type) {
+    json_t *list = json_object_get(json_object_get(self->root, name), members);
+    for (size_t i = json_array_size(list); i-- > 0;) {
+        if (text_equal(json_get_text(json_array_get(list, i), "type"), type)) {
+            json_array_remove(list, i);
+            note_change(self, name);
+        }
+    }
+}
+
+static void set_byte_prefix(amending *self, bool prefixed) {
+    json_t *part = find_part(self, "pre_tokenizer", "pretokenizers", "ByteLevel");
+    if (!part || json_equal(json_object_get(part, "add_prefix_space"), json_boolean(prefixed)))
+        return;
+    json_object_set_new(part, "add_prefix_space", json_boolean(prefixed));
+    note_change(self, "pre_tokenizer");
+}
+
+/* A file of the older form, whose normalizer puts the mark before a text, keeps that form if the mark is wanted. */
+static void set_mark_prefix(amending *self, bool prefixed, bool legacy) {
+    const char *scheme = !prefixed ? "never" : legacy ? "always" : "first";
+    json_t *part = find_part(self, "pre_tokenizer", "pretokenizers", "Metaspace");
+    if (!part && !find_part(self, "normalizer", "normalizers", "Replace"))
+        return;
+    if (!prefixed) {
+        remove_member(self, "normalizer", "normalizers", "Prepend");
+        remove_member(self, "decoder", "decoders", "Strip");
+    }
+    if (part ? text_equal(json_get_text(part, "prepend_scheme"), scheme)
+             : !prefixed || find_part(self, "normalizer", "normalizers", "Prepend"))
+        return;
+    if (!part) {
+        part = json_build("{ss ss sb}", "type", "Metaspace", "replacement", "▁", "split", false);
+        json_object_set_new(self->root, "pre_tokenizer", part);
+    }
+    json_object_set_new(part, "prepend_scheme", json_string(scheme));
+    json_object_del(part, "add_prefix_space");
+    note_change(self, "pre_tokenizer");
+}
+
+/* The generic class ignores these keys, and so does any class that trust_remote_code holds to the file. */
+static bool set_prefix(amending *self, const tokenizer_class *class, error *err) {
+    const json_t *settings = self->owner->settings;
+    bool prefixed = !class->byte_level, legacy = false;
+    if (!part_flag(settings, "add_prefix_space", &prefixed, err) || !part_flag(settings, "legacy", &legacy, err))
+        return false;
+    if (json_get_flag(settings, "trust_remote_code"))
+        return true;
+    if (class->byte_level)
+        set_byte_prefix(self, prefixed);
+    else if (json_is_boolean(json_object_get(settings, "add_prefix_space")) ||
+             json_is_boolean(json_object_get(settings, "legacy")))
+        set_mark_prefix(self, prefixed, legacy);
+    return true;
+}
+
+bool amendments_make(tokenizer *owner, json_t *root, const tokenizer_class *class, json_t *added, error *err) {
+    json_t *entries = json_object_get(root, "added_tokens"), *entry;
+    if (!part_flag(owner->settings, "split_special_tokens", &owner->added.splits_special, err))
+        return false;
+    if (!part_is_null(entries) && !json_is_array(entries))
+        return true; /* reading the file refuses it */
+    amending self = {owner,
+                     root,
+                     json_object_get(json_object_get(root, "model"), "vocab"),
+                     json_is_array(entries) ? json_incref(entries) : json_array(),
+                     json_object(),
+                     owner->added.splits_special};
+    size_t index;
+    json_array_foreach (self.entries, index, entry)
+        index_entry(&self, entry);
+    if (class)
+        assume_tokens(&self, class);
+    const bool ok = add_tokens(&self, added, err) && (!class || set_prefix(&self, class, err));
+    json_decref(self.entries);
+    json_decref(self.by_content);
+    return ok;
+}
+
+void amendments_number_tokens(tokenizer *self) {
+    size_t index;
+    json_t *entry;
+    json_array_foreach (json_object_get(self->amendments, "added_tokens"), index, entry)
+        json_object_set_new(entry, "id",
+                            json_integer(added_id(&self->added, part_span(json_object_get(entry, "content")))));
+}

@@ -1,0 +1,152 @@
+/* Reads and checks the model of a tokenizer.json. */
+#include <stdio.h>
+
+#include "base/text.h"
+#include "text/tokenizer/bpe.h"
+#include "text/tokenizer/part.h"
+
+/* Tables are indexed by id, so this bounds what a small file can make them take. */
+enum { ID_LIMIT = 1 << 24 };
+
+bool bpe_check(const json_t *root, error *err) {
+    const json_t *model = json_object_get(root, "model");
+    static const char *const affixes[] = {"continuing_subword_prefix", "end_of_word_suffix"};
+    if (!json_is_object(model))
+        return fail(err, ERR_INPUT, "there is no model");
+    const char *type = json_get_text(model, "type");
+    if (type && !text_equal(type, "BPE"))
+        return fail(err, ERR_INPUT, "the model %.60s is not supported, only BPE", type);
+    if (!json_is_object(json_object_get(model, "vocab")) || !json_is_array(json_object_get(model, "merges")))
+        return fail(err, ERR_INPUT, "the model is not a BPE with a vocab object and a list of merges");
+    if (!part_is_null(json_object_get(model, "dropout")) && json_get_figure(model, "dropout") != 0)
+        return fail(err, ERR_INPUT, "the model's dropout is not supported");
+    for (size_t i = 0; i < COUNT(affixes); i++) {
+        const json_t *affix = json_object_get(model, affixes[i]);
+        if (!part_is_null(affix) && (!json_is_string(affix) || json_string_length(affix) > 0))
+            return fail(err, ERR_INPUT, "the model's %s is not supported", affixes[i]);
+    }
+    return true;
+}
+
+static bool read_vocabulary(bpe_model *self, json_t *entries, error *err) {
+    const char *key;
+    json_t *value;
+    json_object_foreach (entries, key, value) {
+        json_int_t id = json_is_integer(value) ? json_integer_value(value) : -1;
+        if (id < 0 || id >= ID_LIMIT)
+            return fail(err, ERR_INPUT, "the id of \"%s\" in vocab is not a whole number below %d", key, ID_LIMIT);
+        if (vocabulary_text(&self->vocabulary, (int32_t)id).text)
+            return fail(err, ERR_INPUT, "two entries of vocab have the id %d", (int)id);
+        text_span text = {key, strlen(key)};
+        vocabulary_add(&self->vocabulary, text, (int32_t)id);
+        if (unicode_only(text) >= 0)
+            pair_table_set(&self->characters, unicode_only(text), 0, (int32_t)id);
+    }
+    return self->vocabulary.entries.count > 0 || fail(err, ERR_INPUT, "vocab is empty");
+}
+
+static bool split_pair(const json_t *merge, text_span sides[2], error *err) {
+    sides[0] = part_span(json_array_get(merge, 0));
+    sides[1] = part_span(json_array_get(merge, 1));
+    return (json_array_size(merge) == 2 && sides[0].text && sides[1].text) ||
+           fail(err, ERR_INPUT, "expected a pair of strings");
+}
+
+static bool split_line(const json_t *merge, text_span sides[2], error *err) {
+    text_span line = part_span(merge);
+    const char *space = line.text ? memchr(line.text, ' ', line.size) : NULL;
+    if (!space || space != memrchr(line.text, ' ', line.size))
+        return fail(err, ERR_INPUT, "expected a string of two tokens with one space between them");
+    sides[0] = span_slice(line, 0, (size_t)(space - line.text));
+    sides[1] = span_slice(line, sides[0].size + 1, line.size);
+    return true;
+}
+
+static bool find_token(const bpe_model *self, text_span text, int32_t *id, error *err) {
+    *id = vocabulary_id(&self->vocabulary, text);
+    return *id >= 0 || fail(err, ERR_INPUT, "\"%.*s\" is not in vocab", (int)text.size, text.text);
+}
+
+static bool add_merge(bpe_model *self, const text_span sides[2], buffer *joined, error *err) {
+    int32_t left, right, made;
+    joined->count = 0;
+    buffer_append(joined, sides[0].text, sides[0].size);
+    buffer_append(joined, sides[1].text, sides[1].size);
+    if (!find_token(self, sides[0], &left, err) || !find_token(self, sides[1], &right, err) ||
+        !find_token(self, span_of(joined), &made, err))
+        return false;
+    pair_table_set(&self->ranks, left, right, (int32_t)self->merged.count);
+    PUSH(&self->merged, made);
+    if (sides[0].size && sides[1].size)
+        pair_table_set(&self->joints, unicode_before(sides[0].text, sides[0].size), unicode_at(sides[1].text, 0), 0);
+    return true;
+}
+
+static bool read_merges(bpe_model *self, const json_t *merges, error *err) {
+    bool as_pairs = json_is_array(json_array_get(merges, 0)), ok = true;
+    buffer joined = {0};
+    for (size_t i = 0; ok && i < json_array_size(merges); i++) {
+        const json_t *merge = json_array_get(merges, i);
+        if (!as_pairs && json_is_string(merge) && text_starts(json_string_value(merge), "#version"))
+            continue;
+        text_span sides[2];
+        ok = ((as_pairs ? split_pair : split_line)(merge, sides, err) && add_merge(self, sides, &joined, err)) ||
+             wrap(err, "merge %zu", i + 1);
+    }
+    free(joined.items);
+    return ok;
+}
+
+static bool occurs_in_utf8(int byte) {
+    return byte != 0xC0 && byte != 0xC1 && byte < 0xF5;
+}
+
+static void find_byte_tokens(bpe_model *self, bool byte_fallback) {
+    self->spells_all_bytes = true;
+    for (int byte = 0; byte < 256; byte++) {
+        char name[8];
+        text_span text = {name, (size_t)snprintf(name, sizeof name, "<0x%02X>", byte)};
+        self->byte_ids[byte] = byte_fallback ? vocabulary_id(&self->vocabulary, text) : -1;
+        self->spells_all_bytes &= self->byte_ids[byte] >= 0 || !occurs_in_utf8(byte);
+    }
+}
+
+static bool knows_alphabet(const bpe_model *self) {
+    for (int byte = 0; byte < 256; byte++)
+        if (occurs_in_utf8(byte) && pair_table_get(&self->characters, alphabet_character((unsigned char)byte), 0) < 0)
+            return false;
+    return true;
+}
+
+/* The reference minds an unk_token that is not in the vocabulary only once it needs one. */
+static bool read_unknown(bpe_model *self, const json_t *name, bool byte_level, error *err) {
+    self->unknown_id = -1;
+    if (part_is_null(name))
+        return true;
+    if (!json_is_string(name))
+        return fail(err, ERR_INPUT, "unk_token must be a string");
+    if (self->spells_all_bytes || (byte_level && knows_alphabet(self)))
+        return true;
+    return find_token(self, part_span(name), &self->unknown_id, err) || wrap(err, "unk_token");
+}
+
+bool bpe_read(bpe_model *self, const json_t *root, bool byte_level, error *err) {
+    const json_t *model = json_object_get(root, "model");
+    bool byte_fallback = false;
+    if (!part_flag(model, "byte_fallback", &byte_fallback, err) ||
+        !part_flag(model, "fuse_unk", &self->fuse_unknown, err) ||
+        !part_flag(model, "ignore_merges", &self->ignore_merges, err) ||
+        !read_vocabulary(self, json_object_get(model, "vocab"), err) ||
+        !read_merges(self, json_object_get(model, "merges"), err))
+        return false;
+    find_byte_tokens(self, byte_fallback);
+    return read_unknown(self, json_object_get(model, "unk_token"), byte_level, err);
+}
+
+void bpe_free(bpe_model *self) {
+    vocabulary_free(&self->vocabulary);
+    pair_table_free(&self->characters);
+    pair_table_free(&self->ranks);
+    pair_table_free(&self->joints);
+    free(self->merged.items);
+}

@@ -1,0 +1,150 @@
+#include "text/tokenizer/patterns.h"
+
+#include <string.h>
+
+/* Each character is of one kind. */
+enum { OTHER = 0, LETTER = UNICODE_LETTER, NUMBER = UNICODE_NUMBER, SPACE = UNICODE_SPACE };
+enum { KINDS = LETTER | NUMBER | SPACE };
+
+static int kind_of(int32_t code) {
+    return unicode_classes[code] & KINDS;
+}
+
+/* The end of the text counts as white space, with which no run of another kind can go on. */
+static int kind_at(text_span text, size_t at) {
+    return at < text.size ? kind_of(unicode_at(text.text, at)) : SPACE;
+}
+
+static bool is_line_end(int32_t code) {
+    return code == '\r' || code == '\n';
+}
+
+static int32_t next_letter(text_span text, size_t *at, bool any_case) {
+    enum { LONG_S = 0x17F };
+    int32_t code = *at < text.size ? unicode_next(text.text, at) : 0;
+    if (any_case && code >= 'A' && code <= 'Z')
+        return code - 'A' + 'a';
+    return any_case && code == LONG_S ? 's' : code;
+}
+
+/* s|t|re|ve|m|ll|d, or 0. */
+static size_t contraction_end(text_span text, size_t at, bool any_case) {
+    int32_t first = next_letter(text, &at, any_case);
+    if (first == 's' || first == 't' || first == 'm' || first == 'd')
+        return at;
+    int32_t second = next_letter(text, &at, any_case);
+    return ((first == 'r' || first == 'v') && second == 'e') || (first == 'l' && second == 'l') ? at : 0;
+}
+
+/* \s+(?!\S)|\s+ in the run of white space [start, end): the last of several is left for the next word. */
+static size_t spaces_end(text_span text, size_t start, size_t end) {
+    size_t last = end;
+    unicode_previous(text.text, &last);
+    return end < text.size && last > start ? last : end;
+}
+
+static size_t match_gpt2(text_span text, size_t start) {
+    size_t at = start, end;
+    int32_t first = unicode_next(text.text, &at);
+    if (first == '\'' && (end = contraction_end(text, at, false)))
+        return end;
+    int kind = first == ' ' ? kind_at(text, at) : kind_of(first);
+    end = unicode_run_end(text, at, KINDS, kind);
+    return kind == SPACE ? spaces_end(text, start, end) : end;
+}
+
+static size_t digits_end(text_span text, size_t at, int limit) {
+    for (; limit > 0 && kind_at(text, at) == NUMBER; limit--)
+        unicode_next(text.text, &at);
+    return at;
+}
+
+static size_t symbols_end(text_span text, size_t at) {
+    at = unicode_run_end(text, at, KINDS, OTHER);
+    while (at < text.size && is_line_end(text.text[at]))
+        at++;
+    return at;
+}
+
+/* \s*[\r\n]+|\s+(?!\S)|\s+ */
+static size_t lines_end(text_span text, size_t start) {
+    size_t end = unicode_run_end(text, start, KINDS, SPACE);
+    for (size_t at = end; at > start; at--)
+        if (is_line_end(text.text[at - 1]))
+            return at;
+    return spaces_end(text, start, end);
+}
+
+static size_t match_grouping_digits(text_span text, size_t start, int digits) {
+    size_t at = start, end;
+    int32_t first = unicode_next(text.text, &at);
+    if (first == '\'' && (end = contraction_end(text, at, true)))
+        return end;
+    int kind = kind_of(first), following = kind_at(text, at);
+    if (kind == NUMBER)
+        return digits_end(text, start, digits);
+    if (kind == LETTER || (following == LETTER && !is_line_end(first)))
+        return unicode_run_end(text, at, KINDS, LETTER);
+    if (kind == OTHER || (first == ' ' && following == OTHER))
+        return symbols_end(text, at);
+    return lines_end(text, start);
+}
+
+static size_t match_llama3(text_span text, size_t start) {
+    return match_grouping_digits(text, start, 3);
+}
+
+static size_t match_qwen(text_span text, size_t start) {
+    return match_grouping_digits(text, start, 1);
+}
+
+/* No alternative of the three patterns above goes on from a letter or a number to another kind, or from a symbol to
+ * white space other than a line end. None looks behind, and only white space looks ahead. */
+static bool separates_kinds(const seam *place) {
+    int before = kind_of(place->before), after = kind_of(place->after);
+    if (before == OTHER)
+        return after == SPACE && !is_line_end(place->after);
+    return before != SPACE && after != before;
+}
+
+static bool ends_bloom_word(int32_t code) {
+    static const int32_t marks[] = {U'(', U')',  U'|',  U'.',  U',',  U'!',  U'?',
+                                    U'…', U'。', U'，', U'、', 0x964, 0x6D4, 0x60C};
+    if (kind_of(code) != OTHER)
+        return kind_of(code) == SPACE;
+    for (size_t i = 0; i < COUNT(marks); i++)
+        if (code == marks[i])
+            return true;
+    return false;
+}
+
+static size_t match_bloom(text_span text, size_t start) {
+    size_t end = start;
+    for (size_t at = start + (text.text[start] == ' ');
+         at < text.size && !ends_bloom_word(unicode_next(text.text, &at));)
+        end = at;
+    return end;
+}
+
+static bool separates_bloom(const seam *place) {
+    return !ends_bloom_word(place->before) && ends_bloom_word(place->after);
+}
+
+#define GROUPING_DIGITS(digits)                                          \
+    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|" digits \
+    "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+
+const known_pattern pattern_gpt2 = {
+    "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+", true, match_gpt2,
+    separates_kinds};
+static const known_pattern llama3 = {GROUPING_DIGITS("\\p{N}{1,3}"), true, match_llama3, separates_kinds};
+const known_pattern pattern_qwen = {GROUPING_DIGITS("\\p{N}"), true, match_qwen, separates_kinds};
+static const known_pattern bloom = {" ?[^(\\s|[.,!?…。，、\u0964\u06D4\u060C])]+", false, match_bloom, separates_bloom};
+
+const known_pattern *pattern_find(text_span regex) {
+    static const known_pattern *const patterns[] = {&pattern_gpt2, &llama3, &pattern_qwen, &bloom};
+    for (size_t i = 0; i < COUNT(patterns); i++)
+        if (strlen(patterns[i]->regex) == regex.size && memcmp(patterns[i]->regex, regex.text, regex.size) == 0)
+            return patterns[i];
+    return NULL;
+}

@@ -1,0 +1,199 @@
+/* Opens a tokenizer, and does what needs no encoder. */
+#include <utf8proc.h>
+
+#include "base/file.h"
+#include "base/hash.h"
+#include "text/tokenizer/pipeline.h"
+
+static bool read_special_ids(tokenizer *self, const json_t *special, bool closes, error *err) {
+    const json_t *ids = json_object_get(special, "ids");
+    if (!closes && (self->begin_id >= 0 || json_array_size(ids) > 1))
+        return fail(err, ERR_INPUT, "more than one token before the text is not supported");
+    for (size_t i = 0; i < MAX(json_array_size(ids), 1); i++) {
+        const json_t *id = json_array_get(ids, i);
+        if (!json_is_integer(id) || json_integer_value(id) < 0 || json_integer_value(id) >= self->size)
+            return fail(err, ERR_INPUT, "the token %s the text has no id in the vocabulary",
+                        closes ? "after" : "before");
+        if (closes)
+            PUSH(&self->closing_ids, (int32_t)json_integer_value(id));
+        else
+            self->begin_id = (int32_t)json_integer_value(id);
+    }
+    return true;
+}
+
+static bool read_template(void *target, const json_t *part, error *err) {
+    const json_t *items = json_object_get(part, "single"), *specials = json_object_get(part, "special_tokens");
+    bool has_text = false;
+    for (size_t i = 0; i < json_array_size(items); i++) {
+        const json_t *item = json_array_get(items, i);
+        const char *name = json_get_text(json_object_get(item, "SpecialToken"), "id");
+        if (!has_text && json_object_get(item, "Sequence"))
+            has_text = true;
+        else if (!read_special_ids(target, name ? json_object_get(specials, name) : NULL, has_text, err))
+            return false;
+    }
+    return has_text || fail(err, ERR_INPUT, "single has no place for the text");
+}
+
+static bool read_pipeline(tokenizer *self, const json_t *root, error *err) {
+    static const part_reader processors[] = {{"ByteLevel", NULL}, {"TemplateProcessing", read_template}, {0}};
+    if (json_object_get(root, "version") && !text_equal(json_get_text(root, "version"), "1.0"))
+        return fail(err, ERR_INPUT, "only version 1.0 is supported");
+    if (!bpe_check(root, err) || !normalizer_read(&self->normalizer, root, err) ||
+        !pretokenizer_read(&self->pretokenizer, root, err) ||
+        !bpe_read(&self->model, root, self->pretokenizer.byte_level, err) ||
+        !added_read(&self->added, root, &self->model.vocabulary, &self->normalizer, err))
+        return false;
+    self->size = (int32_t)self->model.vocabulary.entries.count;
+    EACH (token, &self->added.tokens)
+        self->size = MAX(self->size, token->id + 1);
+    return part_read(root, "post_processor", "processors", processors, self, err) &&
+           detokenizer_read(&self->detokenizer, root, err);
+}
+
+/* Only the folder is resolved: in a hub cache the file is a link to a place without its companions. */
+static char *absolute_folder(const char *path) {
+    char *folder = realpath(path_folder(path).text, NULL);
+    return folder ? folder : text_copy(path_folder(path).text);
+}
+
+static bool read_json(tokenizer *self, const char *path, json_t **out, error *err) {
+    const text_span builtin = builtin_tokenizer_text();
+    const uint64_t builtin_hash = self->file_hash = hash_bytes(0, builtin.text, builtin.size);
+    if (!self->path) {
+        *out = json_loadb(builtin.text, builtin.size, 0, NULL);
+        CHECK(*out);
+    } else if (!hash_file(path, &self->file_hash, err) || !json_read_file(path, out, err)) {
+        return false;
+    }
+    self->is_bytes = self->file_hash == builtin_hash;
+    return true;
+}
+
+static bool read_source(tokenizer *self, const char *source, error *err) {
+    const file_path path = path_is_folder(source) ? path_join(source, "tokenizer.json") : path_format("%s", source);
+    if (!text_equal(source, "bytes")) {
+        self->folder = absolute_folder(path.text);
+        self->path = text_copy(path_join(self->folder, path_name(path.text)).text);
+    }
+    json_t *root = NULL;
+    const bool ok = read_json(self, path.text, &root, err) && companions_apply(self, root, err) &&
+                    (read_pipeline(self, root, err) || wrap(err, "%s", path.text)) && companions_find_end(self, err);
+    json_decref(root);
+    amendments_number_tokens(self);
+    self->is_bytes &= !json_object_size(self->amendments);
+    return ok;
+}
+
+bool tokenizer_open(const char *source, tokenizer **out, error *err) {
+    return tokenizer_open_adapted(source, NULL, out, err);
+}
+
+bool tokenizer_open_adapted(const char *source, const char *adapter_folder, tokenizer **out, error *err) {
+    unicode_prepare();
+    tokenizer *self = NEW(tokenizer);
+    self->begin_id = -1;
+    self->amendments = json_object();
+    self->adapter_folder = adapter_folder ? realpath(adapter_folder, NULL) : NULL;
+    bool ok = read_source(self, source, err);
+    if (!ok)
+        tokenizer_free(self);
+    *out = ok ? self : NULL;
+    return ok;
+}
+
+void tokenizer_free(tokenizer *self) {
+    if (!self)
+        return;
+    added_free(&self->added);
+    normalizer_free(&self->normalizer);
+    pretokenizer_free(&self->pretokenizer);
+    bpe_free(&self->model);
+    free(self->path);
+    free(self->folder);
+    free(self->adapter_folder);
+    free(self->closing_ids.items);
+    json_decref(self->settings);
+    json_decref(self->amendments);
+    free(self);
+}
+
+int32_t tokenizer_size(const tokenizer *self) {
+    return self->size;
+}
+
+int32_t tokenizer_begin_id(const tokenizer *self) {
+    return self->begin_id;
+}
+
+int32_t tokenizer_end_id(const tokenizer *self) {
+    return self->end_id;
+}
+
+const token_list *tokenizer_closing_ids(const tokenizer *self) {
+    return &self->closing_ids;
+}
+
+int32_t tokenizer_named_id(const tokenizer *self, const char *key) {
+    return companion_named_id(self, self->settings, key);
+}
+
+const json_t *tokenizer_setting(const tokenizer *self, const char *key) {
+    return json_object_get(self->settings, key);
+}
+
+uint64_t tokenizer_file_fingerprint(const tokenizer *self) {
+    return hash_number(self->file_hash, (uint64_t)self->end_id);
+}
+
+uint64_t tokenizer_fingerprint(const tokenizer *self) {
+    uint64_t hash = tokenizer_file_fingerprint(self);
+    if (json_object_size(self->amendments))
+        hash = json_hash(hash, self->amendments);
+    if (self->closing_ids.count)
+        hash = hash_bytes(hash, self->closing_ids.items, self->closing_ids.count * sizeof *self->closing_ids.items);
+    return self->added.splits_special && added_has_special(&self->added) ? hash_text(hash, "split") : hash;
+}
+
+static bool seam_is_safe(const tokenizer *self, seam place) {
+    if (!added_passes(&self->added.raw, &place) || !normalizer_passes(&self->normalizer, &place) ||
+        !added_passes(&self->added.normalized, &place))
+        return false;
+    seam_verdict verdict = pretokenizer_judge(&self->pretokenizer, &place);
+    return verdict == SEAM_SEPARATE ||
+           (verdict == SEAM_JOINED && bpe_separates(&self->model, place.before, place.after));
+}
+
+/* The character whose bytes are exactly [start, end), or -1. */
+static int32_t checked_character(const char *text, size_t start, size_t end) {
+    int32_t code;
+    utf8proc_ssize_t size = (utf8proc_ssize_t)(end - start);
+    return utf8proc_iterate((const utf8proc_uint8_t *)text + start, size, &code) == size ? code : -1;
+}
+
+size_t tokenizer_cut(const tokenizer *self, const char *text, size_t size) {
+    seam place = {-1, -1, -1};
+    for (size_t start = size, end = size; start-- > 0;) {
+        if (unicode_is_trail(text[start]))
+            continue;
+        place = (seam){checked_character(text, start, end), place.before, place.after};
+        if (place.before >= 0 && place.after >= 0 && place.next >= 0 && seam_is_safe(self, place))
+            return end;
+        end = start;
+    }
+    return 0;
+}
+
+void tokenizer_decode(const tokenizer *self, const int32_t *ids, size_t count, buffer *out) {
+    size_t start = out->count, decoded = 0;
+    buffer_append(out, "", 0);
+    for (size_t i = 0; i < count; i++) {
+        text_span name = added_pattern(&self->added, ids[i]);
+        if (!name.text)
+            name = vocabulary_text(&self->model.vocabulary, ids[i]);
+        if (name.text)
+            detokenizer_append(&self->detokenizer, name, decoded++ == 0, out);
+    }
+    detokenizer_strip(&self->detokenizer, out, start);
+}

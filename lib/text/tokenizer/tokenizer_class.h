@@ -1,0 +1,22 @@
+/* transformers' tokenizer classes. Each has special tokens that it assumes, and builds a pipeline of its own around the
+ * file's vocabulary; the generic class takes the file as it is. */
+#pragma once
+
+#include "text/tokenizer/tokenizer.h"
+
+#define GENERIC_TOKENIZER_CLASS "PreTrainedTokenizerFast"
+
+typedef struct {
+    const char *name;
+    bool byte_level; /* else it marks spaces, as SentencePiece does */
+    struct {
+        const char *key, *token;
+    } assumed[5]; /* ends with a zeroed row */
+    /* Whether its pipeline is this tokenizer's, but for the space before a text; NULL if that is never sure. */
+    bool (*builds)(const tokenizer *self);
+} tokenizer_class;
+
+/* The class that AutoTokenizer takes; NULL for the generic one, and for those that are not known here. Either argument
+ * may be NULL. */
+const tokenizer_class *tokenizer_class_for(const char *named, const char *model_type);
+bool tokenizer_class_is_generic(const char *named);

@@ -1,0 +1,401 @@
+#include "fields.h"
+
+#include <strings.h>
+
+#include "base/hash.h"
+#include "stages/loader/readers/json_records.h"
+
+#define ID_NAMES "input_ids|labels|attention_mask|" TARGET_MASK_NAMES
+#define SENTENCE_NAMES "text|sentence"
+#define LABEL_NAMES "label|labels|category|class|target|sentiment|intent"
+#define SQUAD_ANSWER "answers.text.0"
+
+/* Part of a cache file's key. Raise it with any change to what a record becomes. */
+enum { READING_VERSION = 3 };
+
+static const struct {
+    const char *prompt, *responses;
+} pairs[] = {{"prompt", "completion|response"},       {"question", "answer|response"},
+             {"instruction", "output|response"},      {"query", "response|answer"},
+             {"problem", "solution|answer|response"}, {"input", "output"}};
+
+typedef struct {
+    const field_rules *rules;
+    const json_t *record;
+    bool takes_null;
+} search;
+
+static bool is_entered_by_path(const field_rules *rules, const char *name) {
+    const text_list *lists[] = {&rules->text, &rules->prompt, &rules->response};
+    const size_t size = strlen(name);
+    for (size_t i = 0; i < COUNT(lists); i++)
+        EACH (path, lists[i])
+            if (strncasecmp(*path, name, size) == 0 && (*path)[size] == '.')
+                return true;
+    return false;
+}
+
+json_t *fields_prepare(const field_rules *rules, const json_t *record) {
+    json_t *prepared = rules->ignored.count && json_is_object(record) ? json_object() : json_incref((json_t *)record);
+    const char *key;
+    json_t *value;
+    json_object_foreach (prepared == record ? NULL : (json_t *)record, key, value)
+        if (!field_is_listed(&rules->ignored, key) || is_entered_by_path(rules, key))
+            json_object_set(prepared, key, value);
+    const text_list *lists[] = {&rules->text, &rules->prompt, &rules->response, &rules->reasoning};
+    for (size_t i = 0; i < COUNT(lists); i++)
+        EACH (path, lists[i])
+            field_open_cell(&prepared, *path);
+    if (rules->label)
+        field_open_cell(&prepared, rules->label);
+    return prepared;
+}
+
+static bool is_there(const search *in, field found) {
+    return found.value && (in->takes_null || !json_is_null(found.value));
+}
+
+static field find_any(const search *in, const char *names) {
+    for (size_t size; *names; names += size + (names[size] == '|')) {
+        size = strcspn(names, "|");
+        field found = field_named(in->record, names, size);
+        if (is_there(in, found) && !field_is_listed(&in->rules->ignored, found.name))
+            return found;
+    }
+    return (field){0};
+}
+
+static field_group group_of(field only) {
+    return (field_group){{only}, .count = only.value != NULL};
+}
+
+/* `lacking` gets the first name that the record does not have, if there is one. */
+static field_group find_listed(const json_t *record, const text_list *list, const char **lacking) {
+    field_group group = {.is_named = true};
+    for (size_t index = 0; index < list->count && group.count < MOST_JOINED_FIELDS;) {
+        const char *name = list->items[index];
+        const field found = field_listed(record, list, &index);
+        if (found.value)
+            group.items[group.count++] = found;
+        else if (!*lacking)
+            *lacking = name;
+    }
+    return group;
+}
+
+field_group fields_listed(const json_t *record, const text_list *list) {
+    return find_listed(record, list, &(const char *){NULL});
+}
+
+/* The fields that the user named; or, where that is allowed, one of the usual ones. */
+static field_group find_named(const search *in, const text_list *named, named_field which, const char *usual,
+                              record_fields *out) {
+    const char *lacking = NULL;
+    const field_group group = find_listed(in->record, named, &lacking);
+    bool any = false;
+    for (size_t i = 0; i < group.count; i++)
+        any |= is_there(in, group.items[i]);
+    if (any && !lacking) {
+        out->named |= (int)which;
+        return group;
+    }
+    return group_of(named->count && !in->rules->names_are_optional ? (field){0} : find_any(in, usual));
+}
+
+static bool take(record_fields *out, record_form form, field_group body) {
+    out->form = form;
+    out->body = body;
+    return body.count;
+}
+
+static bool is_turn(const json_t *value) {
+    const char *role = json_string_value(field_find(value, "role|from").value);
+    return role && field_is_among(role, "system|developer|user|human|assistant|gpt|chatgpt|bot|model|tool") &&
+           field_find(value, "content|value|tool_calls|function_call").value;
+}
+
+bool fields_hold_turns(const json_t *value) {
+    const char *text = json_string_value(value);
+    if (!text)
+        return json_is_array(value) ? !fields_is_text(json_array_get(value, 0)) : is_turn(value);
+    text += strspn(text, " \t\r\n");
+    if (json_is_python_literal(text, strlen(text))) /* in Python's quoting, which is refused when it is read */
+        return strstr(text, "'role': ") || strstr(text, "'from': ");
+    json_t *inner = *text == '[' || *text == '{' ? field_decoded((json_t *)value) : NULL;
+    const bool holds = is_turn(json_is_array(inner) ? json_array_get(inner, 0) : inner);
+    json_decref(inner);
+    return holds;
+}
+
+static bool take_text(const search *in, field_group text, record_fields *out) {
+    const json_t *first = text.items[0].value;
+    const bool holds_turns = !in->rules->classifies && text.count == 1 &&
+                             ((out->named & NAMED_TEXT) || json_is_string(first)) && fields_hold_turns(first);
+    return take(out, holds_turns ? FORM_TURNS : FORM_TEXT, text);
+}
+
+static bool guess_text(const search *in, record_fields *out) {
+    const field_rules *rules = in->rules;
+    const char *key;
+    json_t *value;
+    size_t count = 0;
+    field text = {0};
+    json_object_foreach ((json_t *)in->record, key, value) {
+        if (field_is_listed(&rules->ignored, key))
+            continue;
+        count++;
+        if (key != out->label.name && json_is_string(value) && strcasecmp(key, "id") != 0)
+            text = (field){key, value};
+    }
+    out->is_guessed =
+        count == 2 && (!rules->text.count || rules->names_are_optional) && take(out, FORM_TEXT, group_of(text));
+    return out->is_guessed;
+}
+
+/* A null label must not make way for another column. */
+static field find_label(const field_rules *rules, const json_t *record, record_fields *out) {
+    const field named = rules->label ? field_at(record, rules->label) : (field){0};
+    out->named |= named.value ? NAMED_LABEL : 0;
+    return named.value || (rules->label && !rules->names_are_optional)
+               ? named
+               : find_any(&(search){rules, record, true}, LABEL_NAMES);
+}
+
+static bool detect_named_pair(const search *in, record_fields *out) {
+    const field_group prompt = find_named(in, &in->rules->prompt, NAMED_PROMPT, PROMPT_NAMES, out);
+    out->response = find_named(in, &in->rules->response, NAMED_RESPONSE, RESPONSE_NAMES, out);
+    if (out->named && out->response.count && out->response.items[0].name != prompt.items[0].name &&
+        take(out, FORM_PAIR, prompt))
+        return true;
+    *out = (record_fields){0};
+    return false;
+}
+
+static bool ends_with_user(json_t *turns) {
+    json_t *list = field_decoded(turns);
+    const char *role =
+        json_string_value(field_find(json_array_get(list, json_array_size(list) - 1), "role|from").value);
+    const bool ends = role && field_is_among(role, "user|human");
+    json_decref(list);
+    return ends;
+}
+
+static bool detect_chat(const search *in, record_fields *out) {
+    const field turns = find_any(in, TURN_NAMES);
+    const field reply = turns.value ? find_any(in, RESPONSE_NAMES) : (field){0};
+    if (!field_is_empty(reply.value) && ends_with_user(turns.value))
+        out->response = group_of(reply);
+    if (take(out, out->response.count ? FORM_PAIR : FORM_TURNS, group_of(turns)))
+        return true;
+    for (size_t i = 0; i < COUNT(pairs); i++) {
+        out->response = group_of(find_any(in, pairs[i].responses));
+        if (out->response.count && take(out, FORM_PAIR, group_of(find_any(in, pairs[i].prompt))))
+            return true;
+    }
+    const field answer =
+        json_is_object(find_any(in, "answers").value) ? field_at(in->record, SQUAD_ANSWER) : (field){0};
+    out->response = group_of(is_there(in, answer) ? answer : (field){0});
+    return out->response.count && take(out, FORM_PAIR, group_of(find_any(in, "question")));
+}
+
+/* A named text comes first, then ids, a chat and the usual text. */
+static bool detect(const search *in, record_fields *out) {
+    const field_rules *rules = in->rules;
+    const bool names_pair = rules->prompt.count || rules->response.count;
+    *out = (record_fields){0};
+    if (rules->classifies && !(out->label = find_label(rules, in->record, out)).value)
+        return false;
+    if (names_pair && detect_named_pair(in, out))
+        return true;
+    if (names_pair && !rules->text.count && !rules->names_are_optional)
+        return false;
+    const field_group text = find_named(in, &rules->text, NAMED_TEXT, rules->classifies ? SENTENCE_NAMES : "text", out);
+    if (out->named & NAMED_TEXT)
+        return take_text(in, text, out);
+    if (take(out, FORM_IDS, group_of(find_any(in, "input_ids"))))
+        return true;
+    if (rules->classifies)
+        return take_text(in, text, out) || guess_text(in, out);
+    if ((!rules->text.count || rules->names_are_optional) && detect_chat(in, out) &&
+        (!text.count || !field_is_empty(out->body.items[0].value) || !field_is_empty(out->response.items[0].value)))
+        return true;
+    out->response = (field_group){0};
+    return take_text(in, text, out);
+}
+
+static void explain_lack(const field_rules *rules, const json_t *record, buffer *lack, const char **advice) {
+    const text_list *named[] = {&rules->prompt, &rules->response, &rules->text};
+    const char *keys[] = {"prompt_field", "response_field", "text_field"};
+    const char *lacking = rules->label && !field_at(record, rules->label).value ? rules->label : NULL;
+    const char *key = "label_field";
+    for (size_t i = 0; !lacking && i < COUNT(named); i++) {
+        find_listed(record, named[i], &lacking);
+        key = keys[i];
+    }
+    if (lacking && !rules->names_are_optional) {
+        buffer_print(lack, "`%s`, which loader.%s names", lacking, key);
+        return;
+    }
+    bool has_label = find_label(rules, record, &(record_fields){0}).value;
+    buffer_print(lack, !rules->classifies ? "known form" : has_label ? "`text`" : "`label`");
+    if (rules->classifies)
+        *advice = has_label ? "; loader.text_field names another field" : "; loader.label_field names another field";
+    else if (has_label)
+        *advice = "; to learn its label set run.task=classify, or else name its text with loader.text_field";
+    else
+        *advice = "; name its fields with loader.text_field, or loader.prompt_field and loader.response_field";
+}
+
+static bool refuse(const field_rules *rules, const json_t *record, error *err) {
+    buffer names = {0}, lack = {0};
+    const char *name, *advice = "";
+    json_t *value;
+    explain_lack(rules, record, &lack, &advice);
+    json_object_foreach ((json_t *)record, name, value) {
+        buffer_print(&names, "%s%s", names.count ? ", " : "", name);
+        if (json_is_object(json_array_get(value, 0)))
+            advice = "; if a field lists the records, flatten the file, as `jq -c '.FIELD[]'` does for one level; "
+                     "loader.text_field names one that lists a chat's turns";
+    }
+    if (names.count)
+        error_set(err, ERR_INPUT, "the record has no %s, only: %.300s%s", lack.items, names.items, advice);
+    else
+        error_set(err, ERR_INPUT, "the record has no fields");
+    free(names.items);
+    free(lack.items);
+    return false;
+}
+
+/* `rejected` is never to be learned by mistake, and `chosen` never to be passed over. */
+static bool check_no_preference(const field_rules *rules, const json_t *record, error *err) {
+    const search in = {rules, record, false};
+    const field chosen = find_any(&in, "chosen|chosen_response|response_chosen|chosen_ids");
+    const field rejected = find_any(&in, "rejected|rejected_response|response_rejected|rejected_ids");
+    if (rules->classifies || rules->text.count || rules->response.count || !chosen.value || !rejected.value ||
+        json_is_boolean(chosen.value) || json_is_number(chosen.value))
+        return true;
+    const field turns = field_find(record, TURN_NAMES);
+    const bool has_prompt = field_find(record, PROMPT_NAMES).value;
+    const bool is_whole = !has_prompt && (!turns.value || json_array_size(chosen.value) > 1);
+    return fail(
+        err, ERR_INPUT,
+        "this is preference data, with `%s` and `%s`, and run.task has no objective for it; to learn the chosen "
+        "answers alone, set loader.%s=%s%s%s loader.ignore_fields=%s",
+        chosen.name, rejected.name, is_whole ? "text_field" : "response_field", chosen.name,
+        is_whole || has_prompt ? "" : " loader.prompt_field=", is_whole || has_prompt ? "" : turns.name, rejected.name);
+}
+
+bool fields_detect(const field_rules *rules, const json_t *record, record_fields *out, error *err) {
+    if (!json_is_object(record))
+        return fail(err, ERR_INPUT, "expected a JSON object");
+    return check_no_preference(rules, record, err) &&
+           (detect(&(search){rules, record, false}, out) || detect(&(search){rules, record, true}, out) ||
+            refuse(rules, record, err));
+}
+
+bool fields_check_label(const field_rules *rules, const json_t *record, const record_fields *found, error *err) {
+    if (!rules->classifies) {
+        const field label = field_find(record, found->form == FORM_TEXT ? "label|labels" : "label");
+        bool is_lost = (found->form == FORM_TEXT || found->form == FORM_IDS) && fields_is_text(label.value) &&
+                       !field_is_empty(label.value);
+        for (size_t i = 0; is_lost && i < found->body.count; i++)
+            is_lost = found->body.items[i].name != label.name;
+        return !is_lost || fail(err, ERR_INPUT,
+                                "`%s` would not be used; learn it with run.task=classify, or learn `%.100s` as running "
+                                "text with loader.ignore_fields=%s",
+                                label.name, found->body.items[0].name, label.name);
+    }
+    if ((found->named & NAMED_LABEL) || field_is_among(found->label.name, "label|labels"))
+        return true;
+    const char *key;
+    json_t *value;
+    json_object_foreach ((json_t *)record, key, value)
+        if (key != found->label.name && key != found->body.items[0].name && !field_is_empty(value) &&
+            field_is_among(key, LABEL_NAMES "|stance|emotion|polarity"))
+            return fail(err, ERR_INPUT,
+                        "either `%s` or `%s` may be the label; set loader.label_field=%s or loader.label_field=%s",
+                        found->label.name, key, found->label.name, key);
+    return true;
+}
+
+/* A number is text too: a spreadsheet or a data frame makes one of the answer 42. */
+bool fields_is_text(const json_t *value) {
+    return json_is_string(value) || json_is_number(value) || json_is_boolean(value);
+}
+
+bool fields_append_text(buffer *text, field source, error *err) {
+    buffer_append(text, "\n\n", text->count ? 2 : 0);
+    if (json_is_string(source.value))
+        buffer_append(text, json_string_value(source.value), json_string_length(source.value));
+    else if (json_is_number(source.value) || json_is_boolean(source.value))
+        json_append(text, source.value, 0);
+    else if (fields_is_text(json_array_get(source.value, 0)))
+        return fail(
+            err, ERR_INPUT,
+            "`%s` is not a string; a field key that names it joins its items, and the path %s.0 takes the first",
+            source.name, source.name);
+    else if (json_array_size(source.value))
+        return fail(err, ERR_INPUT, "`%s` is not a string or a list of strings; flatten the file so that it is one",
+                    source.name);
+    else if (json_is_array(source.value))
+        return fail(err, ERR_INPUT, "`%s` is an empty list", source.name);
+    else if (json_is_object(source.value))
+        return fail(err, ERR_INPUT, "`%s` is not a string; a path such as %s.%s reaches into it", source.name,
+                    source.name,
+                    json_object_size(source.value) ? json_object_iter_key(json_object_iter(source.value)) : "0");
+    else
+        return fail(err, ERR_INPUT, "`%s` is null%s", source.name,
+                    source.value && !strchr(source.name, '.') ? "" : " or missing");
+    return true;
+}
+
+bool fields_append_texts(buffer *text, field source, error *err) {
+    if (!fields_is_text(json_array_get(source.value, 0)))
+        return fields_append_text(text, source, err);
+    size_t index;
+    json_t *item;
+    json_array_foreach (source.value, index, item)
+        if (!fields_append_text(text, (field){source.name, item}, err))
+            return false;
+    return true;
+}
+
+bool fields_join(buffer *text, const field_group *group, error *err) {
+    buffer_append(text, "", 0);
+    for (size_t i = 0; i < group->count; i++)
+        if ((group->count == 1 || !field_is_empty(group->items[i].value)) &&
+            !(group->is_named ? fields_append_texts : fields_append_text)(text, group->items[i], err))
+            return false;
+    return true;
+}
+
+bool fields_know(const field_rules *rules, const char *name) {
+    const text_list *named[] = {&rules->text, &rules->prompt, &rules->response, &rules->reasoning};
+    for (size_t i = 0; i < COUNT(named); i++)
+        if (field_is_listed(named[i], name))
+            return true;
+    return (rules->label && strcasecmp(name, rules->label) == 0) ||
+           field_is_among(name, rules->classifies ? ID_NAMES "|" SENTENCE_NAMES "|" LABEL_NAMES
+                                                  : ID_NAMES "|text|context|" TURN_NAMES "|" PROMPT_NAMES
+                                                             "|" RESPONSE_NAMES);
+}
+
+bool fields_hold_ids(const char *name) {
+    return field_is_among(name, ID_NAMES);
+}
+
+bool fields_is_prompt_name(const char *name) {
+    return field_is_among(name, PROMPT_NAMES);
+}
+
+uint64_t field_rules_hash(uint64_t seed, const field_rules *rules) {
+    const text_list *lists[] = {&rules->text, &rules->prompt, &rules->response, &rules->reasoning, &rules->ignored};
+    seed = hash_number(seed, READING_VERSION);
+    for (size_t i = 0; i < COUNT(lists); i++) {
+        seed = hash_number(seed, lists[i]->count);
+        EACH (name, lists[i])
+            seed = hash_text(seed, *name);
+    }
+    seed = hash_text(seed, rules->label ? rules->label : "");
+    return hash_number(hash_number(seed, rules->classifies), rules->names_are_optional);
+}

@@ -1,0 +1,110 @@
+#include "charts.h"
+
+#include "base/text.h"
+#include "event_file.h"
+#include "stages/logger/console/view.h"
+
+static const struct {
+    const char *group, *field;
+} step_fields[] = {
+    {"train", "loss"},
+    {"train", "accuracy"},
+    {"train", "top5_accuracy"},
+    {"train", "grad_norm"},
+    {"train", "lr"},
+    {"train", "epoch"},
+    {"train", "loss_scale"},
+    {"data", "rows"},
+    {"data", "tokens"},
+    {"data", "targets"},
+    {"data", "real_share"},
+    {"data", "target_share"},
+    {"speed", "tokens_per_second"},
+    {"speed", "images_per_second"},
+    {"speed", "tflops"},
+    {"speed", "mfu"},
+    {"time", "step_seconds"},
+    {"time", "forward_seconds"},
+    {"time", "backward_seconds"},
+    {"time", "optimizer_seconds"},
+    {"memory", "device_bytes"},
+    {"memory", "host_bytes"},
+};
+static const char *const step_objects[] = {"task_loss", "wait_seconds", "phase_bytes"}; /* charted as FIELD/KEY */
+static const char *const eval_fields[] = {"loss", "perplexity", "accuracy", "top5_accuracy"};
+static const char *const tensor_fields[] = {"max", "min", "std", "mean", "grad_std", "grad_mean"};
+
+/* A null is charted, as NaN: that a run diverged must show. */
+static void add_figure(buffer *summary, const char *group, const char *name, const json_t *object, const char *key) {
+    const json_t *value = json_object_get(object, key);
+    if (!group || !name || !(json_is_number(value) || json_is_null(value)))
+        return;
+    char *tag = text_format("%s/%s", group, name);
+    summary_add_scalar(summary, tag, json_get_figure(object, key));
+    free(tag);
+}
+
+static void add_members(buffer *summary, const char *group, json_t *object) {
+    const char *key;
+    json_t *value;
+    json_object_foreach (object, key, value)
+        if (json_is_number(value)) /* a task with no target in this step has no loss */
+            add_figure(summary, group, key, object, key);
+}
+
+static void add_step(buffer *summary, const json_t *record) {
+    for (size_t i = 0; i < COUNT(step_fields); i++)
+        add_figure(summary, step_fields[i].group, step_fields[i].field, record, step_fields[i].field);
+    for (size_t i = 0; i < COUNT(step_objects); i++)
+        add_members(summary, step_objects[i], json_object_get(record, step_objects[i]));
+}
+
+static void add_evaluation(buffer *summary, const json_t *record) {
+    const char *split = json_get_text(record, "split");
+    if (!split)
+        return;
+    for (size_t i = 0; i < COUNT(eval_fields); i++)
+        add_figure(summary, split, eval_fields[i], record, eval_fields[i]);
+    char *group = text_format("%s_task_loss", split);
+    add_members(summary, group, json_object_get(record, "task_loss"));
+    free(group);
+}
+
+static void add_inspection(buffer *summary, const json_t *record) {
+    for (size_t i = 0; i < COUNT(tensor_fields); i++) {
+        char *group = text_format("inspect_%s", tensor_fields[i]);
+        size_t index;
+        const json_t *tensor;
+        json_array_foreach (json_object_get(record, "tensors"), index, tensor)
+            add_figure(summary, group, json_get_text(tensor, "name"), tensor, tensor_fields[i]);
+        free(group);
+    }
+}
+
+/* The terminal's lines, as a block of code, so that a file's name is not read as Markdown. Of two values with one tag
+ * and step TensorBoard keeps the later, so each task has a tag of its own. */
+static void add_note(buffer *summary, const json_t *record) {
+    const char *task = json_get_text(record, "task");
+    char *tag = text_format("notes/%s%s%s", json_get_text(record, "event"), task ? "/" : "", task ? task : "");
+    char *lines = view_text(&(view){0}, record, false);
+    buffer block = {0};
+    buffer_print(&block, "    ");
+    for (const char *at = lines; *at; at++)
+        buffer_print(&block, "%c%s", *at, *at == '\n' ? "    " : "");
+    summary_add_text(summary, tag, block.items);
+    free(block.items);
+    free(lines);
+    free(tag);
+}
+
+static const struct {
+    const char *event;
+    void (*add)(buffer *summary, const json_t *record);
+} kinds[] = {{"step", add_step},  {"eval", add_evaluation}, {"inspect", add_inspection},
+             {"start", add_note}, {"spike", add_note},      {"skip", add_note}};
+
+void charts_add(buffer *summary, const json_t *record) {
+    for (size_t i = 0; i < COUNT(kinds); i++)
+        if (text_equal(json_get_text(record, "event"), kinds[i].event))
+            kinds[i].add(summary, record);
+}

@@ -1,0 +1,12 @@
+/* The table of processes in `top`, and the tables that they report. */
+#pragma once
+
+#include "frame.h"
+#include "stages/logger/history/roster.h"
+
+/* Adds at most `most_rows` rows, with the columns that fit. `slow` names the process to point at, or is NULL. */
+void top_stages_draw(frame *out, const roster *now, const char *slow, int most_rows);
+
+/* The rows that the stages' own tables would take; and at most `most_rows` of them. */
+int top_tables_height(const roster *now);
+void top_tables_draw(frame *out, const roster *now, int most_rows);

@@ -1,0 +1,245 @@
+#include "generate.h"
+
+#include <stdio.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "asking.h"
+#include "generate/sampling.h"
+#include "text/chat/chat.h"
+
+typedef struct {
+    const char *prompt, *chat, *system;
+    int64_t tokens, top_k, seed;
+    double temperature, top_p, min_p, repetition_penalty;
+    bool json, ignores_config;
+    asking_settings asking;
+} generate_settings;
+
+#define AT(field) OPTION_AT(generate_settings, field)
+static const option options[] = {
+    {"prompt", AT(prompt),
+     .help = "The text to continue. Without it or --chat, each line of a file or pipe on standard input is one."},
+    {"chat", AT(chat),
+     .help = "Instead, what a user says. It goes through the chat template, and the answer is printed."},
+    {"system", AT(system), .help = "With --chat, the system's message."},
+    {"tokens", AT(tokens), .min = 1, .max = 1 << 24,
+     .help = "The most tokens to add. The end of a text or turn stops it sooner. This and the next five default to the "
+             "model's generation_config.json; else it is 100, or with --chat 512."},
+    {"temperature", AT(temperature), .help = "0 always takes the likeliest token; 0.8 for a model without settings."},
+    {"top-k", AT(top_k), .min = 1, .word = "all", .help = "Draws among this many of the likeliest tokens; else 50."},
+    {"top-p", AT(top_p), .max = 1, .help = "Draws among the fewest tokens whose probabilities add up to this."},
+    {"min-p", AT(min_p), .max = 1,
+     .help = "Draws among the tokens with at least this share of the greatest probability."},
+    {"repetition-penalty", AT(repetition_penalty), .min = 0.01, .max = 100,
+     .help = "Above 1, makes the tokens of the text so far less likely."},
+    {"ignore-generation-config", AT(ignores_config), .fallback = "false",
+     .help = "Take only the stop ids from the model's generation settings."},
+    {"seed", AT(seed), .fallback = "0", .help = "The same seed gives the same sample."},
+    {"json", AT(json), .fallback = "false",
+     .help = "Print a JSON line for each prompt: the new text and ids, and whether the model stopped by itself."},
+    ASKING_OPTIONS(generate_settings),
+    {0},
+};
+
+typedef struct {
+    generate_settings settings;
+    asking asked;
+    sampling rules;
+    token_list ids;
+    size_t printed_bytes;
+} generator;
+
+static generator process;
+
+/* Prints what is new. The last few bytes are held back while they may be the start of a character. */
+static void print_new_text(generator *self, size_t first_id, bool last) {
+    buffer text = {0};
+    buffer_append(&text, "", 0);
+    tokenizer_decode(self->asked.tokenizer, self->ids.items + first_id, self->ids.count - first_id, &text);
+    const char *fresh = text.items + self->printed_bytes;
+    size_t size = text.count - self->printed_bytes, valid = text_valid_utf8(fresh, size);
+    if (!last && size - valid < 4)
+        size = valid;
+    char *shown = text_printable(fresh, size, true);
+    printf("%s%s", shown, last ? "\n" : "");
+    fflush(stdout);
+    self->printed_bytes += size;
+    free(shown);
+    free(text.items);
+}
+
+/* A flag that narrows the draw also turns it on. */
+static bool settle_rules(generator *self, const json_t *given, error *err) {
+    const generate_settings *settings = &self->settings;
+    const model_source *source = &self->asked.model.source;
+    const file_path path = path_join(model_source_generation_folder(source), "generation_config.json");
+    sampling *rules = &self->rules;
+    if (!sampling_read(path_exists(path.text) ? path.text : source->base.config_path.text, settings->ignores_config,
+                       rules, err))
+        return false;
+    PUSH(&rules->stop_ids, tokenizer_end_id(self->asked.tokenizer));
+    if (json_get_text(given, "top-k") || json_get_text(given, "top-p") || json_get_text(given, "min-p"))
+        rules->temperature = rules->stated_temperature;
+    if (json_get_text(given, "temperature"))
+        rules->temperature = settings->temperature;
+    if (json_get_text(given, "top-k"))
+        rules->top_k = settings->top_k == OPTION_UNSET ? 0 : settings->top_k;
+    if (json_get_text(given, "top-p"))
+        rules->top_p = settings->top_p;
+    if (json_get_text(given, "min-p"))
+        rules->min_p = settings->min_p;
+    if (json_get_text(given, "repetition-penalty"))
+        rules->repetition_penalty = settings->repetition_penalty;
+    return true;
+}
+
+static bool encode_chat(generator *self, error *err) {
+    const generate_settings *settings = &self->settings;
+    const char *const turns[][2] = {{"system", settings->system}, {"user", settings->chat}};
+    json_t *messages = json_array();
+    bool ok = true;
+    for (size_t i = 0; ok && i < COUNT(turns); i++)
+        if (turns[i][1] &&
+            json_array_append_new(messages, json_pack("{ss ss}", "role", turns[i][0], "content", turns[i][1])) != 0)
+            ok = fail(err, ERR_INPUT, "the %s's message is not valid UTF-8", turns[i][0]);
+    chat_template *chat = NULL;
+    ok = ok && chat_open(self->asked.tokenizer, &chat, err) &&
+         chat_encode_prompt(chat, self->asked.encoder, messages, NULL, time(NULL), &self->ids, err);
+    if (ok)
+        PUSH(&self->rules.stop_ids, chat_end_id(chat));
+    chat_free(chat);
+    json_decref(messages);
+    return ok && asking_check_ids(&self->asked, &self->ids, err);
+}
+
+/* *first_shown is where what is printed starts: after the id that opens a text, or after the whole chat. */
+static bool encode_prompt(generator *self, const char *prompt, size_t size, size_t *first_shown, error *err) {
+    const generate_settings *settings = &self->settings;
+    const tokenizer *tokens = self->asked.tokenizer;
+    if (!(settings->chat ? encode_chat(self, err) : asking_encode(&self->asked, prompt, size, &self->ids, err)))
+        return false;
+    *first_shown = settings->chat ? self->ids.count : tokenizer_begin_id(tokens) >= 0 || !self->ids.count;
+    if (!self->ids.count && tokenizer_end_id(tokens) >= 0)
+        PUSH(&self->ids, tokenizer_end_id(tokens));
+    return (self->ids.count > 0 ||
+            fail(err, ERR_INPUT, "this tokenizer has no token to start from; give a --prompt")) &&
+           asking_check_ids(&self->asked, &self->ids, err);
+}
+
+static bool open_model(generator *self, const char *typed, error *err) {
+    const generate_settings *settings = &self->settings;
+    if (settings->chat ? settings->prompt != NULL : settings->system != NULL)
+        return fail(err, ERR_INPUT, settings->chat ? "give --prompt or --chat, not both" : "--system needs --chat");
+    if ((settings->chat || settings->prompt) && !asking_refuse_input(settings->chat ? "--chat" : "--prompt", err))
+        return false;
+    if (!asking_open(&self->asked, typed, &settings->asking, err))
+        return false;
+    if (self->asked.model.config.images)
+        return fail(err, ERR_INPUT, "%s reads images and cannot generate; `gradpipe predict` asks it", typed);
+    return !self->asked.model.config.classes ||
+           fail(err, ERR_INPUT, "%s is a classifier; `gradpipe predict` asks it", typed);
+}
+
+static bool count_new_tokens(const generator *self, int64_t *out, error *err) {
+    const sampling *rules = &self->rules;
+    const int64_t context = inference_context(&self->asked.model);
+    if ((int64_t)self->ids.count > context)
+        return fail(err, ERR_INPUT, "the prompt has %zu tokens, and the model reads at most %" PRId64, self->ids.count,
+                    context);
+    *out = self->settings.tokens != OPTION_UNSET ? self->settings.tokens
+           : rules->max_new_tokens               ? rules->max_new_tokens
+           : rules->max_length                   ? rules->max_length - (int64_t)self->ids.count
+           : self->settings.chat                 ? 512
+                                                 : 100;
+    return *out > 0 ||
+           fail(err, ERR_INPUT,
+                "the prompt fills the max_length of the model's generation settings, %" PRId64 " tokens; give --tokens",
+                rules->max_length);
+}
+
+/* The weights are read only once a prompt has been accepted. */
+static bool make_room(generator *self, int64_t new_tokens, error *err) {
+    inference *asked = &self->asked.model;
+    const int64_t context = MIN(inference_context(asked), (int64_t)self->ids.count + new_tokens);
+    return asked->model ? inference_make_room(asked, context, err)
+                        : asking_load(&self->asked, &self->settings.asking, context, true, err);
+}
+
+/* Past the model's limit the positions shift with each token, so the end of the text is run again. */
+static int32_t next_token(generator *self, size_t first_new) {
+    inference *asked = &self->asked.model;
+    const int64_t count = (int64_t)self->ids.count, context = MIN(count, inference_context(asked));
+    const float *logits = inference_logits(asked, self->ids.items + count - context, context,
+                                           self->ids.count > first_new && context == count ? count - 1 : 0);
+    return sampling_draw(&self->rules, logits,
+                         (int32_t)MIN(asked->config.vocabulary, tokenizer_size(self->asked.tokenizer)), &self->ids,
+                         first_new, self->settings.seed);
+}
+
+static void print_json(const generator *self, size_t first_new, bool stopped) {
+    buffer text = {0};
+    json_t *ids = json_array();
+    buffer_append(&text, "", 0);
+    tokenizer_decode(self->asked.tokenizer, self->ids.items + first_new, self->ids.count - first_new, &text);
+    for (size_t i = first_new; i < self->ids.count; i++)
+        json_array_append_new(ids, json_integer(self->ids.items[i]));
+    json_t *whole = json_stringn(text.items, text.count); /* keeps a NUL, but takes only UTF-8 */
+    json_t *answer =
+        json_build("{so so sb}", "text", whole ? whole : json_text(text.items), "ids", ids, "stopped", stopped);
+    json_print(answer);
+    json_decref(answer);
+    free(text.items);
+}
+
+static bool answer(const char *prompt, size_t size, error *err) {
+    generator *self = &process;
+    size_t first_shown;
+    int64_t most;
+    self->ids.count = self->printed_bytes = 0;
+    if (!encode_prompt(self, prompt, size, &first_shown, err) || !count_new_tokens(self, &most, err) ||
+        !make_room(self, most, err))
+        return false;
+    const size_t first_new = self->ids.count;
+    bool stopped = false;
+    for (int64_t draw = 0; draw < most && !stopped; draw++) {
+        if (!self->settings.json)
+            print_new_text(self, first_shown, false);
+        int32_t id = next_token(self, first_new);
+        stopped = sampling_stops_at(&self->rules, id);
+        if (!stopped)
+            PUSH(&self->ids, id);
+    }
+    if (self->settings.json)
+        print_json(self, first_new, stopped);
+    else
+        print_new_text(self, first_shown, true);
+    return (fflush(stdout) == 0 && !ferror(stdout)) || fail_errno(err, ERR_SYSTEM, "writing standard output");
+}
+
+static bool input_is_redirected(void) {
+    struct stat info;
+    return fstat(STDIN_FILENO, &info) == 0 && (S_ISREG(info.st_mode) || S_ISFIFO(info.st_mode));
+}
+
+static bool answer_all(const generate_settings *settings, error *err) {
+    const char *prompt = settings->prompt ? settings->prompt : "";
+    int64_t lines = 0;
+    if (!settings->prompt && !settings->chat && input_is_redirected() && !asking_each_line(answer, &lines, err))
+        return false;
+    return lines > 0 || answer(prompt, strlen(prompt), err);
+}
+
+int generate_main(int argc, char **argv) {
+    json_t *given;
+    text_list words = options_command_values(argc, argv, "MODEL_OR_RUN",
+                                             "Prints the prompt and a sampled continuation, or the answer in a chat.",
+                                             options, &process.settings, &given);
+    error err;
+    const bool ok = open_model(&process, words.items[0], &err) && settle_rules(&process, given, &err) &&
+                    answer_all(&process.settings, &err);
+    text_list_free(&words);
+    json_decref(given);
+    return ok ? 0 : error_print("gradpipe generate", &err);
+}

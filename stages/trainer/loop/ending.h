@@ -1,0 +1,12 @@
+/* How a run ends. Each of these is called by all trainers alike, and returns what the stage's `run` should. */
+#pragma once
+
+#include "stages/trainer/trainer.h"
+
+/* For rescue.h: saves the last finished step unless that is done, needing no other process but the checkpointer. */
+void ending_rescue(trainer *t);
+
+/* After the last step, or when it `stops` before that: the last measures, the last save and the last record. */
+bool ending_conclude(trainer *t, bool stops, error *err);
+/* After MOST_FAILED_IN_A_ROW steps that were not finite. */
+bool ending_diverge(trainer *t, error *err);

@@ -1,0 +1,230 @@
+#include "engine.h"
+
+#include "base/clock.h"
+#include "nn/optim/loss_scale.h"
+#include "nn/store/tracking.h"
+#include "stages/trainer/remote/flights.h"
+
+engine *engine_new(const model_config *config, device *on, ragged_capacity capacity, frozen_home frozen) {
+    engine *self = NEW(engine);
+    self->device = on;
+    self->model = model_new(config, on, capacity.record_tokens, frozen);
+    self->tape = (tape){.device = on, .rows = &self->rows};
+    ragged_init(&self->rows, on, capacity);
+    return self;
+}
+
+void engine_free(engine *self) {
+    device_host_release(self->device, self->statistics);
+    free(self->results.items);
+    free(self->timings.items);
+    ragged_free(&self->rows);
+    traffic_free(self->tape.traffic);
+    tape_free(&self->tape);
+    model_free(self->model);
+    device_free(self->device);
+    free(self);
+}
+
+void engine_connect(engine *self, team *replicas, team *tensor_team, bool trains) {
+    self->replicas = replicas;
+    self->tape.tensor_team = tensor_team;
+    self->tape.traffic = traffic_new(&self->model->parameters, &self->model->blocks, replicas, trains);
+}
+
+void engine_spread_weights(engine *self) {
+    EACH (group, &self->model->parameters.groups)
+        traffic_spread(self->tape.traffic, *group);
+    traffic_end_spread(self->tape.traffic);
+}
+
+void engine_prepare_training(engine *self, const optimizer_settings *optimizer, float *shared) {
+    self->gradient = parameters_allocate(&self->model->parameters, PLANE_GRADIENT, shared);
+    optimizer_allocate(optimizer, &self->model->parameters);
+}
+
+/* It stands still while this process waits for another. */
+static double working_clock(const engine *self) {
+    return clock_seconds() - team_waited_seconds(self->replicas) - team_waited_seconds(self->tape.tensor_team);
+}
+
+static void begin_phase(engine *self, phase which) {
+    device *on = self->device;
+    on->peak_bytes = on->used_bytes;
+    self->phase_start = working_clock(self);
+    if (on->gpu)
+        PUSH(&self->timings, (timed_phase){which, on->gpu->mark(on, STREAM_MAIN), NULL});
+}
+
+static void end_phase(engine *self, phase which) {
+    device *on = self->device;
+    if (on->gpu)
+        self->timings.items[self->timings.count - 1].end = on->gpu->mark(on, STREAM_MAIN);
+    else
+        self->tally.seconds[which] += working_clock(self) - self->phase_start;
+    self->tally.peak_bytes[which] = MAX(self->tally.peak_bytes[which], on->peak_bytes);
+}
+
+void engine_prepare_tape(engine *self, const engine_job *job) {
+    tape *t = &self->tape;
+    const int64_t targets = self->rows.shape.targets;
+    t->recording = job->trains;
+    t->label_smoothing = (float)job->label_smoothing;
+    t->gradient_scale = self->device->settings.precision == DTYPE_F32 ? 1 : loss_scale_factor(job->loss_scale, targets);
+}
+
+void engine_fetch_statistics(engine *self) {
+    const int64_t targets = self->rows.shape.targets - self->rows.fillers.targets;
+    device_fetch(self->device, STREAM_MAIN, self->statistics + self->statistics_count, self->rows.statistics,
+                 targets * (int64_t)sizeof *self->statistics);
+    self->statistics_count += targets;
+}
+
+/* Over the rows that are loaded. */
+static void run_pass(engine *self, const engine_job *job, const gradient_listener *listener) {
+    tape *t = &self->tape;
+    engine_prepare_tape(self, job);
+    /* What a listener, a team or a transfer does is no launch, and cannot be recorded. */
+    replay_begin_pass(&self->replays, t, !listener && !t->tensor_team && !traffic_is_busy(t->traffic));
+    const phase last = job->trains ? PHASE_BACKWARD : PHASE_FORWARD;
+    for (phase which = PHASE_FORWARD; which <= last; which++) {
+        begin_phase(self, which);
+        replay_begin_phase(&self->replays, self->device, (int)which);
+        if (which == PHASE_BACKWARD)
+            span_backward(&self->model->blocks, t, listener);
+        else
+            span_forward(&self->model->blocks, t);
+        replay_end_phase(&self->replays, self->device, (int)which);
+        if (which == last)
+            traffic_end_pass(t->traffic);
+        end_phase(self, which);
+    }
+    replay_end_pass(&self->replays, t);
+    engine_fetch_statistics(self);
+}
+
+static int64_t first_record(const token_batch *batch, int64_t row) {
+    return batch->pixels ? row : batch->rows[row];
+}
+
+static int64_t token_count(const token_batch *batch) {
+    return batch->pixels ? batch->row_count : batch->token_count;
+}
+
+void engine_run(engine *self, const token_batch *batch, const engine_job *job) {
+    if (job->trains)
+        tracking_begin(&self->model->parameters);
+    if (token_count(batch) >= self->statistics_room) {
+        device_host_release(self->device, self->statistics);
+        self->statistics_room = 2 * token_count(batch) + 1;
+        self->statistics = device_host_take(self->device, self->statistics_room * (int64_t)sizeof *self->statistics);
+    }
+    self->statistics_count = 0;
+    /* The buffers hold micro_rows of the longest row. A GPU wants them full, however short the rows are. */
+    const bool fills_buffers = self->device->is_gpu && !batch->pixels && !self->flights;
+    const int64_t most_rows = fills_buffers ? batch->row_count : job->micro_rows;
+    int64_t row = 0, record = 0;
+    for (bool last = false; !last;) { /* also without rows, for the listener's and the other replicas' sake */
+        if (record == first_record(batch, row))
+            row = MIN(row + most_rows, batch->row_count);
+        const int64_t first = record;
+        record = ragged_load(&self->rows, self->device, batch, job->place, record, first_record(batch, row));
+        last = traffic_begin_pass(self->tape.traffic, job->trains, record < batch->record_count);
+        if (self->flights)
+            flights_add(self->flights, batch, job, first, record);
+        else
+            run_pass(self, job, last ? job->listener : NULL);
+    }
+    self->tally.abandoned |= self->flights && !flights_finish(self->flights, job);
+}
+
+static double summed_loss(const softmax_statistics *targets, int64_t count) {
+    /* A GPU stands idle meanwhile, so one logarithm serves many sums. Each is below 2^31. */
+    enum { FACTORS = 32 };
+    double loss = 0;
+    for (int64_t first = 0; first < count; first += FACTORS) {
+        double product = 1;
+        for (int64_t i = first; i < MIN(first + FACTORS, count); i++) {
+            product *= targets[i].sum;
+            loss += (double)targets[i].highest - targets[i].label_logit;
+        }
+        loss += log(product);
+    }
+    return loss;
+}
+
+static void collect_timings(engine *self) {
+    device *on = self->device;
+    EACH (timed, &self->timings) {
+        self->tally.seconds[timed->which] += on->gpu->mark_seconds(on, timed->start, timed->end);
+        on->gpu->mark_release(on, timed->start);
+        on->gpu->mark_release(on, timed->end);
+    }
+    self->timings.count = 0;
+}
+
+static void count_hits(engine_tally *tally, const token_batch *batch, int64_t record, const softmax_statistics *of) {
+    tally->hits += of->best == (batch->pixels ? 0 : batch->classes[record]); /* see class_loss_args */
+    tally->top5_hits += batch->pixels && of->best < 5;
+    tally->images += batch->pixels != NULL;
+}
+
+void engine_collect(engine *self, const token_batch *batch) {
+    device_wait(self->device, STREAM_MAIN);
+    collect_timings(self);
+    const softmax_statistics *next = self->statistics;
+    self->results.count = 0;
+    while (self->tally.abandoned && (int64_t)self->results.count < batch->record_count)
+        PUSH(&self->results, (record_result){0});
+    if (self->tally.abandoned)
+        return;
+    for (int64_t record = 0; record < batch->record_count; record++) {
+        int64_t targets = batch->classes != NULL;
+        if (batch->classes)
+            count_hits(&self->tally, batch, record, next);
+        else
+            for (int64_t at = batch->records[record] + 1; at < batch->records[record + 1]; at++)
+                targets += batch->labels[at] >= 0;
+        PUSH(&self->results, (record_result){summed_loss(next, targets), targets});
+        self->tally.loss += self->results.items[record].loss;
+        next += targets;
+    }
+    CHECK(next == self->statistics + self->statistics_count);
+    self->tally.targets += self->statistics_count;
+    self->tally.rows += batch->row_count;
+    self->tally.tokens += token_count(batch);
+}
+
+engine_tally engine_take_tally(engine *self) {
+    engine_tally tally = self->tally;
+    tally.flops = self->tape.flops;
+    tally.calls = self->device->paths.calls;
+    self->device->paths.calls = (path_counts){0};
+    self->tally = (engine_tally){0};
+    self->tape.flops = 0;
+    return tally;
+}
+
+void engine_tally_add_costs(engine_tally *total, const engine_tally *more) {
+    path_counts_add(&total->calls, &more->calls, 1);
+    for (phase which = 0; which < PHASE_COUNT; which++) {
+        total->seconds[which] += more->seconds[which];
+        total->peak_bytes[which] = MAX(total->peak_bytes[which], more->peak_bytes[which]);
+    }
+}
+
+void engine_update(engine *self, const optimizer_settings *optimizer, const optimizer_step *step) {
+    begin_phase(self, PHASE_OPTIMIZER);
+    parameter_store *store = &self->model->parameters;
+    if (step) {
+        EACH (group, &store->groups) { /* one group is on its way while the next is updated */
+            optimizer_update(optimizer, store, *group, step);
+            traffic_spread(self->tape.traffic, *group);
+        }
+        traffic_end_spread(self->tape.traffic);
+        tracking_adopt(store);
+    } else {
+        parameters_clear_gradient(store);
+    }
+    end_phase(self, PHASE_OPTIMIZER);
+}

@@ -1,0 +1,88 @@
+/* A model with the buffers to train it. The trainer and the memory plan run this same code. */
+#pragma once
+
+#include "models/model.h"
+#include "nn/optim/optimizer.h"
+#include "nn/store/traffic.h"
+#include "replay.h"
+
+typedef enum { PHASE_FORWARD, PHASE_BACKWARD, PHASE_OPTIMIZER, PHASE_COUNT } phase;
+
+/* What has been done since the tally was last taken. */
+typedef struct {
+    double loss, flops;
+    int64_t rows, tokens, targets, hits;
+    int64_t images, top5_hits;
+    double seconds[PHASE_COUNT];
+    int64_t peak_bytes[PHASE_COUNT];
+    path_counts calls;
+    bool abandoned; /* remote layers were waited for in vain, so the rest is void, and so is the gradient */
+} engine_tally;
+
+typedef struct flights flights;
+
+typedef struct {
+    double loss; /* summed */
+    int64_t targets;
+} record_result;
+
+typedef struct {
+    phase which;
+    gpu_mark *start, *end;
+} timed_phase;
+
+typedef struct {
+    device *device;
+    model *model;
+    tape tape;
+    ragged_batch rows;
+    engine_tally tally;
+    VECTOR(record_result) results; /* of the batch that was last collected */
+    float *gradient;
+    team *replicas;
+    flights *flights; /* if its layers are remote. Without, a pass leaves them out, which serves to plan memory */
+
+    softmax_statistics *statistics; /* on the host: of the batch under way, target by target */
+    int64_t statistics_room, statistics_count;
+    double phase_start;
+    VECTOR(timed_phase) timings; /* that a GPU has yet to report */
+    replay_cache replays;
+} engine;
+
+/* Takes over the device. */
+engine *engine_new(const model_config *config, device *on, ragged_capacity capacity, frozen_home frozen);
+void engine_free(engine *self);
+/* Gives it the teams that its config's `place` and `sharding` call for, which may be NULL. */
+void engine_connect(engine *self, team *replicas, team *tensor_team, bool trains);
+/* Once the weights are loaded, on all ranks: brings each one's part to where the ops read it. */
+void engine_spread_weights(engine *self);
+/* Adds the gradient, in `shared` if that is given, and the optimizer's state. */
+void engine_prepare_training(engine *self, const optimizer_settings *optimizer, float *shared);
+
+static inline int64_t engine_gradient_bytes(const engine *self) {
+    return self->model->parameters.flat_count * (int64_t)sizeof(float);
+}
+
+typedef struct {
+    int64_t micro_rows;
+    bool trains; /* also run backward, adding to the gradient */
+    double loss_scale;
+    batch_place place;
+    const gradient_listener *listener; /* told by the last micro-batch; or NULL */
+    double label_smoothing;
+} engine_job;
+
+/* Queues a batch, in micro-batches. */
+void engine_run(engine *self, const token_batch *batch, const engine_job *job);
+/* Around the ops of a pass over the rows that are loaded. */
+void engine_prepare_tape(engine *self, const engine_job *job);
+void engine_fetch_statistics(engine *self);
+/* Waits for the device, and counts that batch's losses. */
+void engine_collect(engine *self, const token_batch *batch);
+engine_tally engine_take_tally(engine *self);
+/* Takes in the times, peaks and calls of `more`, and nothing about its rows. */
+void engine_tally_add_costs(engine_tally *total, const engine_tally *more);
+
+/* Applies the gradient and clears it; with no `step`, only clears it. The CPU's time for this is tallied at once, a
+ * GPU's by the next engine_collect. */
+void engine_update(engine *self, const optimizer_settings *optimizer, const optimizer_step *step);

@@ -1,0 +1,101 @@
+#include "evaluation.h"
+
+#include <math.h>
+
+#include "formats/run/run_folder.h"
+#include "stages/trainer/records/reporting.h"
+
+/* The fields of an `eval` record; NULL if remote layers were waited for in vain. */
+static json_t *evaluate(trainer *t, data_split split) {
+    int64_t batches = t->held_out_batches[split], step = t->state.run.step;
+    json_t *of_tasks = json_object();
+    feed_start_held_out(&t->feed, split, batches);
+    for (int64_t number = 0; number < batches; number++) {
+        stage_progress(t->stage, step, "evaluating batch %" PRId64 " of %" PRId64, number + 1, batches);
+        fed_batch batch = feed_take(&t->feed, split, number);
+        layout_meet(&t->layout);
+        engine_run(t->engine, &batch.tokens, &(engine_job){t->micro_rows, .loss_scale = 1});
+        layout_await(&t->layout);
+        engine_collect(t->engine, &batch.tokens);
+        tasks_add_sums(&t->tasks, t->engine, &batch.tokens, of_tasks);
+        feed_release(&t->feed, &batch);
+    }
+    engine_tally tally = engine_take_tally(t->engine);
+    json_t *summary = summary_from_tally(&tally);
+    json_object_update_new(json_object_get(summary, "sums"), of_tasks);
+    layout_count_once(&t->layout, json_object_get(summary, "sums"));
+    remote_vote(&t->remote, json_object_get(summary, "sums"));
+    json_t *total = dialogue_total(&t->dialogue, step, split_names[split], summary);
+    json_t *fields = remote_read_votes(&t->remote, json_object_get(total, "sums"))
+                         ? NULL
+                         : record_of_evaluation(step, split, total, t->config.classes != NULL,
+                                                tasks_losses(&t->tasks, json_object_get(total, "sums")));
+    json_decref(total);
+    report_forget_waits(t);
+    return fields;
+}
+
+bool evaluation_command(trainer *t, error *err) {
+    if (t->layout.shape.tensor.size > 1) /* no step is asked for, but the loader learns whose rows these are */
+        feed_start_training(&t->feed, 0, NULL, 0);
+    json_t *figures = evaluate(t, SPLIT_VALID); /* this command is never told to stop, so only a timeout abandons it */
+    if (!remote_check_outcome(&t->remote, err))
+        return false;
+    json_object_del(figures, "step");
+    json_object_del(figures, "split");
+    stage_tell(t->stage, message_new("end", 0, json_build("{ss so}", "outcome", "finished", "report", figures)));
+    return true;
+}
+
+bool evaluation_validate(trainer *t, bool trained) {
+    run_state *run = &t->state.run;
+    if (!t->held_out_batches[SPLIT_VALID] || run->valid_step == run->step)
+        return false;
+    json_t *fields = evaluate(t, SPLIT_VALID);
+    if (!fields)
+        return false;
+    run->valid_step = run->step;
+    run->valid_loss = json_get_figure(fields, "loss");
+    report(t, "eval", fields);
+    chore_restart(&t->evaluating);
+    bool best = trained && isfinite(run->valid_loss) && !(run->valid_loss >= run->best_loss);
+    if (best)
+        run->best_loss = run->valid_loss;
+    return best;
+}
+
+void evaluation_test(trainer *t) {
+    run_state *run = &t->state.run;
+    json_t *fields = t->held_out_batches[SPLIT_TEST] && run->test_step != run->step ? evaluate(t, SPLIT_TEST) : NULL;
+    if (!fields)
+        return;
+    report(t, "eval", fields);
+    run->test_step = run->step;
+}
+
+/* Rank 0 has heard from the checkpointer, so the others go by what it finds. 0 if there is no best/. */
+static int64_t agree_on_best_step(trainer *t) {
+    json_t *stamp = t->layout.speaks ? run_best_stamp(t->stage->folder) : NULL;
+    json_t *total = dialogue_total(&t->dialogue, t->state.run.step, "best",
+                                   json_build("{s{sI}}", "sums", "step", json_get_integer(stamp, "step", 0)));
+    const double step = json_get_figure(json_object_get(total, "sums"), "step");
+    json_decref(total);
+    json_decref(stamp);
+    return step > 0 && step < (double)t->state.run.step ? (int64_t)step : 0;
+}
+
+bool evaluation_test_best(trainer *t, error *err) {
+    const int64_t step = t->held_out_batches[SPLIT_TEST] ? agree_on_best_step(t) : 0;
+    if (!step)
+        return true;
+    t->stage->on_wait = NULL; /* nothing may save these weights as the last step's */
+    if (!model_load_trained(t->engine->model, path_join(t->stage->folder, RUN_BEST).text, err))
+        return wrap(err, "testing step %" PRId64 ", the best", step);
+    engine_spread_weights(t->engine);
+    json_t *fields = evaluate(t, SPLIT_TEST);
+    if (!fields)
+        return true;
+    json_object_update_new(fields, json_build("{ss sI}", "split", "best_test", "best_step", step));
+    report(t, "eval", fields);
+    return true;
+}

@@ -1,0 +1,20 @@
+/* The training loop: steps, and between them whatever the vote calls for. Every replica runs it alike. */
+#pragma once
+
+#include "stages/trainer/trainer.h"
+
+/* How a run gets to its last step: as a fixed group that takes one step after another, or as a swarm's swarm/member.h.
+ */
+typedef struct {
+    void (*start)(trainer *); /* asks for the first batches */
+    /* Trains until a vote may call for something, and returns what it does. */
+    step_orders (*advance)(trainer *);
+    bool (*is_finished)(const trainer *);
+} course;
+
+extern const course fixed_group_course;
+
+/* Begins a save of the state as it is. */
+void loop_save(trainer *t, const char *reason);
+
+bool loop_train(trainer *t, const course *way, error *err);

@@ -1,0 +1,47 @@
+/* CUDA graphs, for passes so short that launching their kernels would take longer than running them. When such a pass
+ * comes a second time with one shape, its launches are recorded, and from then on replayed. Ragged passes have few
+ * shapes, since theirs are rounded (nn/tape/ragged.h). Whatever differs between passes of one shape lies in device
+ * memory, so the results are the same bit for bit. */
+#pragma once
+
+#include "nn/tape/tape.h"
+
+typedef struct {
+    ragged_shape shape;
+    bool trains;
+    float gradient_scale;
+    int64_t resting_bytes; /* with more, a block that the graph uses may have been given away */
+} replay_key;
+
+typedef struct {
+    gpu_graph *graph;
+    path_counts calls;
+} replay_phase;
+
+typedef struct {
+    replay_key key;
+    int64_t last_pass;
+    bool may_record; /* a pass has built the libraries' plans and taken the memory, neither of which a graph may do */
+    replay_phase phases[2];
+} replay;
+
+/* Ready when zeroed. */
+typedef struct {
+    replay kept[128];
+    size_t count;
+    int64_t passes;
+    /* Of the pass under way. */
+    replay *current; /* or NULL */
+    enum { REPLAY_LAUNCHES, REPLAY_RECORDS, REPLAY_REPLAYS } mode;
+    double flops_before;
+    path_counts calls_before;
+    kernel_table kernels; /* while the device's are muted */
+} replay_cache;
+
+/* Around a pass over the tape's rows. Unless it is `only_launches`, it is launched as usual. */
+void replay_begin_pass(replay_cache *cache, const tape *t, bool only_launches);
+void replay_end_pass(replay_cache *cache, const tape *t);
+
+/* Around the ops of each phase. Under a replay they launch nothing, and only count their work and their memory. */
+void replay_begin_phase(replay_cache *cache, device *on, int phase);
+void replay_end_phase(replay_cache *cache, device *on, int phase);

@@ -1,0 +1,32 @@
+/* The memory plan: the real step, run on a device that only counts. */
+#pragma once
+
+#include "stages/trainer/loop/engine.h"
+#include "stages/trainer/startup/layout.h"
+
+/* All that a step's memory depends on. */
+typedef struct {
+    const model_config *config;
+    device_settings device;
+    dtype frozen_type;
+    const optimizer_settings *optimizer; /* NULL for evaluation alone */
+    int64_t rows, row_tokens;            /* of a micro-batch */
+    layout_shape shape;                  /* its ranks are not read: the plan is that of the fullest trainer */
+    int64_t image_size;                  /* for a vision model, whose rows count as one token each */
+    bool keeps_results;                  /* as the tape has it */
+} plan_subject;
+
+typedef struct {
+    int64_t parameters, trainable;
+    int64_t gradient_bytes, frozen_bytes;
+    int64_t state_bytes;      /* weights and optimizer state, as a checkpoint holds them */
+    int64_t activation_bytes; /* what a pass adds at its peak */
+    int64_t device_bytes;     /* at that peak */
+    int64_t held_bytes;       /* what the device's owner, a driver, sees taken */
+    int64_t offloaded_bytes;  /* on the host */
+} memory_plan;
+
+ragged_capacity plan_capacity(const plan_subject *subject);
+/* Whether the trainers read one copy of the frozen weights. */
+bool plan_shares_frozen(const plan_subject *subject);
+memory_plan plan_memory(const plan_subject *subject);

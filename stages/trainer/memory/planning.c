@@ -1,0 +1,101 @@
+/* From the options and the machine to a layout that fits. */
+#include "formats/run/checkpoint.h"
+#include "stages/trainer/startup/startup.h"
+#include "wire/events.h"
+
+/* What the run that is resumed chose for its GPU; else 0. */
+static int64_t earlier_choice(trainer *self, const char *name) {
+    const json_t *start = self->placement.device->is_gpu ? stage_fact(self->stage, "start") : NULL;
+    json_t *index = NULL;
+    error ignored; /* restoring will say it */
+    if (json_get_text(start, "checkpoint") && !json_get_flag(start, "branch"))
+        checkpoint_read_index(json_get_text(start, "checkpoint"), &index, &ignored);
+    int64_t chosen = json_get_integer(json_object_get(index, "state"), name, 0);
+    json_decref(index);
+    return chosen;
+}
+
+static bool plans_offload(const trainer *self) {
+    return self->settings.layout.offload == OFFLOAD_AUTO;
+}
+
+void trainer_plan_passes(trainer *self, bool training) {
+    self->subject = (plan_subject){&self->config, self->placement.device->settings, model_source_type(&self->source),
+                                   training ? &self->settings.optimizer : NULL, .shape = self->layout.shape};
+    self->pass_tokens =
+        fit_pass_tokens(self->subject, &self->placement, earlier_choice(self, "gpu_pass_tokens"), plans_offload(self));
+}
+
+void trainer_settle_layout(trainer *self) {
+    sharding chosen = self->layout.shape.sharding;
+    if (plans_offload(self)) { /* GPUs may differ in what they have free, and that may differ from start to start */
+        const int64_t earlier = self->placement.limit_bytes ? 0 : earlier_choice(self, "gpu_offload_rung");
+        const int64_t rung = layout_greatest(&self->layout, fit_offload_rung(self->subject, &self->placement, earlier));
+        self->gpu_offload_rung = self->placement.device->is_gpu && !self->placement.limit_bytes ? rung : 0;
+        chosen = fit_offload_at(&self->subject, rung);
+    }
+    layout_settle(&self->layout, &self->settings.layout, chosen);
+    const layout_shape *shape = &self->layout.shape;
+    const bool is_sharded = shape->tensor.size > 1 || shape->sharding.zero > 0;
+    if (is_sharded && self->placement.sharers > 1 && self->layout.speaks)
+        event_warn(self->stage, "%d processes share a GPU, so sharding among them saves none of its memory",
+                   self->placement.sharers);
+    self->subject.shape = *shape;
+    self->subject.keeps_results = fit_keeps_results(self->subject, &self->placement);
+    self->config.place = shape->tensor;
+    self->config.sharding = shape->sharding;
+    self->config.recomputes = shape->recomputes;
+}
+
+/* The loader evens the passes out, so its choice is bound by pass_tokens if it is over half of that. */
+static void warn_of_shorter_passes(trainer *self) {
+    const int64_t earlier = earlier_choice(self, "gpu_pass_tokens"),
+                  taken = self->subject.rows * self->subject.row_tokens;
+    if (self->pass_tokens < earlier && 2 * taken > self->pass_tokens && self->layout.speaks)
+        event_warn(self->stage,
+                   "the GPU has less room than before, so micro_batch = auto goes by %" PRId64 " %s, not %" PRId64
+                   "; with shorter passes the run goes on the same up to rounding, but not bit for bit",
+                   self->pass_tokens, self->config.images ? "images" : "tokens", earlier);
+}
+
+bool trainer_check_fit(trainer *self, error *err) {
+    const placement *where = &self->placement;
+    const bool device_fits = fit_check_device(&self->subject, where, err);
+    if (device_fits && fit_check_host(&self->subject, where, self->reducer.route == ROUTE_HOST, err)) {
+        warn_of_shorter_passes(self);
+        return true;
+    }
+    /* A plan may be for another machine, and only device_memory says what that has. */
+    if (!stage_command_is(self->stage, "check") || (!device_fits && where->limit_bytes))
+        return false;
+    if (self->layout.speaks)
+        event_warn(self->stage, "%s", err->text);
+    return true;
+}
+
+json_t *trainer_describe_plan(const trainer *self) {
+    const memory_plan plan = plan_memory(&self->subject);
+    const int64_t host_bytes =
+        fit_host_bytes(&self->subject, &plan, self->reducer.route == ROUTE_HOST) +
+        (self->saving.every.unit == EVERY_NEVER ? 0 : plan.state_bytes / layout_sharing_hosts(&self->layout.shape));
+    json_t *report =
+        json_build("{sI sI sI sI sI}", "parameters", plan.parameters, "trainable", plan.trainable, "device_bytes",
+                   plan.device_bytes, "host_bytes", host_bytes, "checkpoint_bytes", plan.state_bytes);
+    const sharding *state = &self->layout.shape.sharding;
+    const device *on = self->placement.device;
+    json_object_update_new(report, json_build("{ss ss}", "device", on->is_gpu ? "cuda" : "cpu", "precision",
+                                              dtype_name(on->settings.precision)));
+    if (on->is_gpu)
+        json_object_set_new(report, "remakes", json_boolean(!self->subject.keeps_results));
+    if (plans_offload(self))
+        json_object_update_new(report,
+                               json_build("{ss so*}", "offload", layout_offload_name(state->offload), "offload_blocks",
+                                          state->offload_blocks ? json_integer(state->offload_blocks) : NULL));
+    if (plan.offloaded_bytes)
+        json_object_set_new(report, "offloaded_bytes", json_integer(plan.offloaded_bytes));
+    if (self->placement.limit_bytes)
+        json_object_update_new(
+            report, json_build("{sI sb}", "spare_bytes",
+                               self->placement.limit_bytes - fit_device_bytes(&plan, &self->placement), "fits", true));
+    return report;
+}

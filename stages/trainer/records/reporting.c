@@ -1,0 +1,94 @@
+#include "reporting.h"
+
+#include "base/clock.h"
+#include "compute/nvidia/gpu_peak.h"
+#include "inspect.h"
+#include "stages/trainer/startup/startup.h"
+#include "wire/events.h"
+
+void report(trainer *t, const char *event, json_t *fields) {
+    if (t->layout.speaks)
+        t->logger_wait += event_send(t->stage, event, fields);
+    else
+        json_decref(fields);
+}
+
+void report_start(trainer *t) {
+    const device_settings *on = &t->engine->device->settings;
+    const parameter_store *store = &t->engine->model->parameters;
+    const layout_shape *shape = &t->layout.shape;
+    json_t *fields =
+        json_build("{sI sI sI sI si si ss ss so}", "step", t->state.run.step, "steps", t->steps, "parameters",
+                   parameters_count(store, true), "trainable", parameters_count(store, false), "replicas",
+                   layout_replica_in_run(&t->layout).size, "threads", on->threads, "kernels", on->table, "precision",
+                   dtype_name(on->precision), "device", json_text(placement_describe(&t->placement).text));
+    json_object_update_new(fields, layout_describe(shape));
+    json_object_update_new(fields, trainer_describe_schedule(t));
+    if (t->engine->device->is_gpu)
+        json_object_update_new(fields, json_build("{sb so}", "remakes", !t->subject.keeps_results, "libraries",
+                                                  json_text(t->placement.gpu.libraries)));
+    if (t->stage->hosts > 1)
+        json_object_set_new(fields, "hosts", json_integer(t->stage->hosts));
+    report(t, "start", fields);
+}
+
+void report_speed(trainer *t) {
+    json_t *record = speed_record(&t->speed, t->state.run.step);
+    if (record)
+        report(t, "speed", record);
+    else if (t->speed.steps_seen && t->layout.speaks)
+        event_warn(t->stage, "no speed is reported: the %" PRId64 " steps since the run resumed were all warm-up",
+                   t->speed.steps_seen);
+}
+
+void report_tensors(trainer *t, int64_t step, const float *gradient, double targets) {
+    json_t *tensors =
+        inspect_tensors(&t->engine->model->parameters, t->layout.everyone, gradient, targets, &t->frozen_figures);
+    report(t, "inspect", json_build("{sI so}", "step", step, "tensors", tensors));
+    chore_restart(&t->inspecting);
+}
+
+static void pass_on_notices(trainer *t) {
+    device *on = t->engine->device;
+    for (char *notice; on->gpu && (notice = on->gpu->take_notice(on)); free(notice))
+        if (t->layout.speaks)
+            event_warn(t->stage, "%s", notice);
+        else
+            text_print_line(stderr, "%s", notice);
+}
+
+static double take(double *seconds) {
+    double taken = *seconds;
+    *seconds = 0;
+    return taken;
+}
+
+json_t *report_step_fields(trainer *t, step_facts *facts, const json_t *verdict, double start_time) {
+    pass_on_notices(t);
+    if (t->layout.speaks)
+        profiling_end(&t->profiling, t->engine->device, t->stage, facts->step);
+    facts->on_gpu = t->engine->device->is_gpu;
+    if (t->engine->device->settings.precision != DTYPE_F32)
+        facts->peak_flops =
+            gpu_peak_flops(t->placement.gpu.name) * t->stage->hosts * t->stage->processes / t->placement.sharers;
+    facts->loader_wait = take(&t->feed.waited_seconds);
+    facts->averager_wait = take(&t->dialogue.waited_seconds);
+    facts->trainers_wait = t->layout.peers ? layout_take_waited_seconds(&t->layout) : -1;
+    facts->logger_wait = take(&t->logger_wait);
+    const double earlier_save_wait = take(&t->checkpointer_wait);
+    facts->checkpointer_wait += earlier_save_wait;
+    facts->seconds = clock_seconds() - start_time + facts->logger_wait + earlier_save_wait;
+    json_t *record = record_of_step(facts, verdict, tasks_losses(&t->tasks, json_object_get(verdict, "sums")));
+    json_object_set_new(record, "host_bytes",
+                        json_integer(json_get_integer(record, "host_bytes", 0) / t->stage->hosts));
+    remote_add_figures(&t->remote, record);
+    if (t->settings.speed_warmup != OPTION_UNSET)
+        speed_note(&t->speed, record, t->settings.speed_warmup);
+    return record;
+}
+
+void report_forget_waits(trainer *t) {
+    t->feed.waited_seconds = t->dialogue.waited_seconds = 0;
+    layout_take_waited_seconds(&t->layout);
+    remote_drop_figures(&t->remote);
+}

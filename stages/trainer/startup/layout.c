@@ -1,0 +1,269 @@
+#include "layout.h"
+
+#include <math.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "parallel/bridge.h"
+
+#define AT(field) OPTION_AT(layout_settings, field)
+const option layout_options[] = {
+    {"zero", AT(zero), .fallback = "0", .max = 3, .resume = RESUME_FREE,
+     .help = "What the replicas share out: 1 the optimizer's state and master weights, 2 also the gradients, 3 also "
+             "the weights."},
+    {"tensor_parallel", AT(tensor_parallel), .fallback = "1", .min = 1, .max = 128, .resume = RESUME_FREE,
+     .help = "Processes of each replica, which split its attention heads, MLP and vocabulary."},
+    {"recompute", AT(recompute), .fallback = "false", .resume = RESUME_FREE, .training_only = true,
+     .help = "Keep only each layer's input, and run the layer again for backward."},
+    {"offload", AT(offload), .fallback = "none", .choices = "none|optimizer|all|auto", .clears = "offload_blocks",
+     .resume = RESUME_FREE,
+     .help = "What lies in the host's memory: master weights and the optimizer's state, which are then updated there; "
+             "all state, brought in block by block; or the least that makes the run fit."},
+    {"offload_blocks", AT(offload_blocks), .fallback = "all", .min = 1, .word = "all", .resume = RESUME_FREE,
+     .help = "How many blocks, from the embedding on, take offload = optimizer or all. The others take the level "
+             "below."},
+    {"device_memory", AT(device_memory), .resume = RESUME_FREE, .per_host = true, .local = true,
+     .help = "The most memory that each process may take on its device, such as 12G. `check` plans for a device of "
+             "this size."},
+    {0},
+};
+
+const char *layout_offload_name(offload_level level) {
+    static const char *const names[] = {"none", "optimizer", "all"};
+    return names[level];
+}
+
+bool layout_check(layout_settings *settings, error *err) {
+    if (settings->device_memory && !size_parse(settings->device_memory, &settings->limit_bytes))
+        return fail_key(err, "device_memory", "must be a size above 0, such as 12G, 512M or a number of bytes");
+    if (settings->offload_blocks != OPTION_UNSET &&
+        (settings->offload == OFFLOAD_NONE || settings->offload == OFFLOAD_AUTO))
+        return fail_key(err, "offload_blocks", "belongs to offload = optimizer or all");
+    return true;
+}
+
+bool layout_sums_itself(const layout_shape *shape) {
+    const sharding *s = &shape->sharding;
+    return s->offload != OFFLOAD_NONE || shape->tensor.size > 1 || (s->zero > 0 && s->replica.size > 1);
+}
+
+layout_shape layout_across(layout_shape shape) {
+    shape.across = true;
+    shape.sharding.replica.rank *= shape.hosts; /* as team_nest has them */
+    shape.sharding.replica.size *= shape.hosts;
+    return shape;
+}
+
+json_t *layout_describe(const layout_shape *shape) {
+    return json_build("{si si ss sb so*}", "tensor_parallel", shape->tensor.size, "zero", shape->sharding.zero,
+                      "offload", layout_offload_name(shape->sharding.offload), "recompute", shape->recomputes,
+                      "shard_across_hosts", shape->across ? json_true() : NULL);
+}
+
+static void attend(void *context, int awaited) {
+    const team_members *members = context;
+    stage *owner = members->layout->stage;
+    stage_waits_for(owner,
+                    awaited < 0 ? NULL : members->layout->names.items[members->first + awaited * members->stride]);
+    stage_attend(owner);
+    if (owner->finishing) /* the run is over, and the others may be gone */
+        _exit(0);
+    if (owner->on_wait && awaited >= 0)
+        owner->on_wait(owner->wait_context);
+}
+
+/* Otherwise one team serves as two. */
+static bool is_grid(const layout *self) {
+    return self->replica.size > 1 && self->shape.tensor.size > 1;
+}
+
+/* The `index`th of the teams of this size that lie from `shared` on. */
+static team *join(layout *self, device *on, team_members *members, tensor_place place, char *shared, int index) {
+    members->layout = self;
+    PUSH(&self->teams, team_new(on, (team_settings){place.rank, place.size,
+                                                    shared ? shared + index * team_shared_bytes(place.size) : NULL,
+                                                    attend, .context = members}));
+    return self->teams.items[self->teams.count - 1];
+}
+
+static bool open_teams(layout *self, device *on, error *err) {
+    stage *owner = self->stage;
+    const tensor_place replica = self->replica, tensor = self->shape.tensor;
+    const int64_t each_bytes = round_up(team_shared_bytes(owner->processes), 4096);
+    self->team_bytes = is_grid(self) ? 3 * each_bytes : each_bytes;
+    if (!on->counting && !(segment_size(&owner->common, self->team_bytes, err) &&
+                           segment_reserve(&owner->common, 0, self->team_bytes, err)))
+        return false;
+    for (int rank = 0; rank < owner->processes; rank++)
+        PUSH(&self->names, text_format("%.*s.%d", (int)strcspn(owner->name, "."), owner->name, rank));
+    char *shared = on->counting ? NULL : owner->common.base;
+    self->members[0] = (team_members){.stride = 1};
+    self->everyone = join(self, on, &self->members[0], (tensor_place){owner->rank, owner->processes}, shared, 0);
+    self->peers = self->here = self->everyone;
+    if (!is_grid(self)) {
+        *(tensor.size > 1 ? &self->tensor_team : &self->replicas) = self->everyone;
+        return true;
+    }
+    self->members[1] = (team_members){.first = tensor.rank, tensor.size};
+    self->members[2] = (team_members){.first = replica.rank * tensor.size, 1};
+    self->replicas = join(self, on, &self->members[1], replica, shared ? shared + each_bytes : NULL, tensor.rank);
+    self->tensor_team =
+        join(self, on, &self->members[2], tensor, shared ? shared + 2 * each_bytes : NULL, replica.rank);
+    return true;
+}
+
+static team *nest(layout *self, team *near, team *far) {
+    PUSH(&self->nests, team_nest(near, far));
+    return self->nests.items[self->nests.count - 1];
+}
+
+static void extend_teams(layout *self, device *on) {
+    const stage *owner = self->stage;
+    self->members[3] = (team_members){self, (int)self->names.count, 1};
+    for (int host = 0; host < owner->hosts; host++)
+        PUSH(&self->names, text_format("host %d", host));
+    team_settings settings = {owner->host_rank, owner->hosts, NULL, attend, &self->members[3], NULL};
+    settings.bridge = self->bridge = bridge_new(settings);
+    team *far = team_new(on, settings);
+    PUSH(&self->teams, far);
+    self->peers = nest(self, self->here, far);
+    if (self->shape.across) {
+        self->everyone = self->peers;
+        self->replicas = nest(self, self->replicas, far);
+    }
+}
+
+bool layout_open(layout *self, stage *owner, const layout_settings *settings, device *on, bool tracks, error *err) {
+    const int width = (int)settings->tensor_parallel;
+    const bool plans = settings->offload == OFFLOAD_AUTO;
+    const sharding state = {{owner->rank / width, owner->processes / width},
+                            (int)settings->zero,
+                            plans ? OFFLOAD_NONE : (offload_level)settings->offload,
+                            MAX(settings->offload_blocks, 0)};
+    *self = (layout){owner,
+                     {state, {owner->rank % width, width}, settings->recompute, .hosts = owner->hosts},
+                     .replica = state.replica,
+                     .speaks = owner->rank == 0 && owner->host_rank == 0,
+                     .tracks = tracks};
+    if (owner->shards_across && settings->zero == 0)
+        return fail_key(err, "run.shard_across_hosts", "needs trainer.zero, which says what is shared out");
+    if (owner->shards_across) {
+        self->shape = layout_across(self->shape);
+        self->shape.sharding.replica.rank += owner->host_rank;
+    }
+    if (owner->processes > 1 && (plans || tracks || layout_sums_itself(&self->shape)) && !open_teams(self, on, err))
+        return false;
+    if (owner->hosts > 1 && (tracks || self->shape.across) && stage_command_is(owner, "run"))
+        extend_teams(self, on);
+    return true;
+}
+
+void layout_settle(layout *self, const layout_settings *settings, sharding chosen) {
+    self->shape.sharding.offload = chosen.offload;
+    self->shape.sharding.offload_blocks = chosen.offload_blocks;
+    if (settings->offload == OFFLOAD_AUTO)
+        stage_resolve(self->stage, "offload", "%s", layout_offload_name(chosen.offload));
+    if (settings->offload == OFFLOAD_AUTO && chosen.offload_blocks)
+        stage_resolve(self->stage, "offload_blocks", "%" PRId64, chosen.offload_blocks);
+    if (layout_sums_itself(&self->shape))
+        return;
+    if (self->tracks)
+        self->everyone = self->replicas = NULL;
+    else
+        layout_close(self);
+}
+
+bool layout_bridge_hosts(layout *self, dialogue *averagers, error *err) {
+    stage *owner = self->stage;
+    bridge *far = self->bridge;
+    if (!far)
+        return true;
+    const char *session, *key_path, *address;
+    link_key key;
+    int port_number;
+    message_take(owner->hello, "{s{ss ss ss}}", "hosts", "session", &session, "key", &key_path, "address", &address);
+    if (!link_key_read(key_path, &key, err) ||
+        !bridge_listen(far, &key, path_format("%s.%d", session, owner->rank).text, address, &port_number, err))
+        return false;
+    json_t *answer =
+        dialogue_ask(averagers, "share", "shared", 0, json_build("{si sb}", "value", port_number, "gathers", true));
+    bool ok = true;
+    for (int host = 0; ok && host < owner->hosts; host++) {
+        const char *averager = json_string_value(json_array_get(stage_fact(owner, "endpoints"), (size_t)host));
+        const json_t *port_there =
+            json_array_get(json_object_get(answer, "values"), (size_t)host * owner->processes + owner->rank);
+        if (!json_is_integer(port_there))
+            message_reject(answer, "it needs `values`, with every trainer's");
+        const file_path endpoint = path_format("%.*s:%d", (int)(strrchr(averager, ':') - averager), averager,
+                                               (int)json_integer_value(port_there));
+        ok = host == owner->host_rank || bridge_dial(far, host, endpoint.text, err);
+    }
+    json_decref(answer);
+    return ok;
+}
+
+bool layout_use_nccl(layout *self, bool shares_gpu, error *err) {
+    return team_use_nccl(self->replicas, shares_gpu, err) && team_use_nccl(self->tensor_team, shares_gpu, err);
+}
+
+void layout_close(layout *self) {
+    EACH (each, &self->nests)
+        team_free(*each);
+    EACH (each, &self->teams)
+        team_free(*each);
+    bridge_free(self->bridge);
+    self->nests.count = self->teams.count = 0;
+    self->bridge = NULL;
+    self->here = self->everyone = self->peers = self->replicas = self->tensor_team = NULL;
+}
+
+void layout_meet(layout *self) {
+    layout_sum_bits(self, 0);
+}
+
+double layout_sum(layout *self, double term) {
+    double terms[team_size(self->everyone)], sum = 0;
+    team_gather_host(self->everyone, &term, terms, sizeof term);
+    for (int rank = 0; rank < team_size(self->everyone); rank++)
+        sum += terms[rank];
+    return sum;
+}
+
+uint64_t layout_sum_bits(layout *self, uint64_t term) {
+    uint64_t terms[team_size(self->everyone)], sum = 0;
+    team_gather_host(self->everyone, &term, terms, sizeof term);
+    for (int rank = 0; rank < team_size(self->everyone); rank++)
+        sum += terms[rank];
+    return sum;
+}
+
+int64_t layout_greatest(layout *self, int64_t value) {
+    int64_t values[team_size(self->here)];
+    team_gather_host(self->here, &value, values, sizeof value);
+    for (int rank = 0; rank < team_size(self->here); rank++)
+        value = MAX(value, values[rank]);
+    return value;
+}
+
+void layout_await(layout *self) {
+    layout_meet(self); /* a peer that is late is slow, not stuck: the deadline starts once all have queued */
+    team_wait(self->replicas);
+    team_wait(self->tensor_team);
+}
+
+void layout_count_once(const layout *self, json_t *sums) {
+    if (self->shape.tensor.rank == 0)
+        return;
+    json_t *own = json_build("{sO sO}", "flops", json_object_get(sums, "flops"), "host_bytes",
+                             json_object_get(sums, "host_bytes"));
+    json_object_clear(sums);
+    json_object_update_new(sums, own);
+}
+
+double layout_take_waited_seconds(layout *self) {
+    const double before = self->waited_seconds;
+    self->waited_seconds = 0;
+    EACH (each, &self->teams)
+        self->waited_seconds += team_waited_seconds(*each);
+    return self->waited_seconds - before;
+}

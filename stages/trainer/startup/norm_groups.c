@@ -1,0 +1,61 @@
+/* Batch norm normalises each pass by itself, so for such a model the replicas and the micro-batch are part of the
+ * maths, and a resume must keep them. */
+#include "formats/run/checkpoint.h"
+#include "formats/run/run_folder.h"
+#include "startup.h"
+
+typedef struct {
+    int64_t replicas, rows;
+} norm_groups;
+
+static norm_groups present_groups(const trainer *self) {
+    return (norm_groups){layout_replica_in_run(&self->layout).size, self->micro_rows};
+}
+
+static int64_t resolved_count(const char *manifest, const char *key, int64_t fallback) {
+    const file_path start = path_format("\n%s = ", key);
+    const char *line = strstr(manifest, start.text);
+    const int64_t count = line ? strtoll(line + strlen(start.text), NULL, 10) : 0;
+    return count > 0 && count <= INT32_MAX ? count : fallback;
+}
+
+/* The checkpoints of release 0.1 do not say, but the run.pipe beside them does. */
+static norm_groups read_resolved_groups(const trainer *self) {
+    norm_groups groups = present_groups(self);
+    buffer manifest = {0};
+    if (file_read(path_join(self->stage->folder, RUN_MANIFEST).text, &manifest, &(error){0})) {
+        groups.replicas = resolved_count(manifest.items, "replicas", 1) *
+                          resolved_count(manifest.items, "hosts", MAX(self->stage->hosts, 1));
+        const int64_t share = divide_up(resolved_count(manifest.items, "batch", INT32_MAX), groups.replicas);
+        groups.rows = MIN(resolved_count(manifest.items, "micro_batch", groups.rows), share);
+    }
+    free(manifest.items);
+    return groups;
+}
+
+bool trainer_check_norm_groups(trainer *self, error *err) {
+    const json_t *start = stage_fact(self->stage, "start");
+    json_t *index;
+    if (!self->config.images || self->stage->host_rank > 0 || !json_get_text(start, "checkpoint") ||
+        json_get_flag(start, "branch"))
+        return true;
+    if (!checkpoint_read_index(json_get_text(start, "checkpoint"), &index, err))
+        return false;
+    const json_t *state = json_object_get(index, "state");
+    norm_groups saved = {json_get_integer(state, "norm_replicas", 0), json_get_integer(state, "norm_rows", 0)};
+    json_decref(index);
+    saved = saved.replicas ? saved : read_resolved_groups(self);
+    const norm_groups now = present_groups(self);
+    return (saved.replicas == now.replicas && saved.rows == now.rows) ||
+           fail(err, ERR_INPUT,
+                "cannot resume %s with other groups for batch norm: it was trained with loader.micro_batch=%" PRId64
+                " and, over all hosts, trainer.replicas=%" PRId64 ", not %" PRId64 " and %" PRId64
+                "; to resume, set those",
+                self->stage->folder, saved.rows, saved.replicas, now.rows, now.replicas);
+}
+
+void trainer_note_norm_groups(trainer *self) {
+    const norm_groups groups = self->config.images ? present_groups(self) : (norm_groups){0};
+    self->state.run.norm_replicas = groups.replicas;
+    self->state.run.norm_rows = groups.rows;
+}

@@ -1,0 +1,107 @@
+#include "startup.h"
+
+#include "nn/optim/square_root_rule.h"
+#include "stages/trainer/swarm/member.h"
+#include "wire/events.h"
+
+static void warn_of_idle_settings(trainer *self) {
+    if (optimizer_has_idle_settings(&self->settings.optimizer))
+        event_warn(self->stage, "trainer.betas and trainer.eps have no effect on optimizer = sgd");
+    const dtype precision = self->placement.device->settings.precision;
+    if (precision != DTYPE_F16 && loss_scale_is_changed(&self->settings.loss_scale))
+        event_warn(self->stage, "the loss scale's keys have no effect on precision = %s", dtype_name(precision));
+}
+
+static bool scale_to_batch(trainer *self, error *err) {
+    trainer_settings *settings = &self->settings;
+    const int64_t batch = member_step_rows(self, json_get_integer(self->feed.data, "batch", 0));
+    if (settings->base_batch == OPTION_UNSET)
+        return true;
+    if (batch < 1)
+        return fail_key(err, "base_batch", "needs a loader that gives `batch` in its fact `data`");
+    return square_root_rule_apply(batch, settings->base_batch, &settings->optimizer, &settings->schedule, err);
+}
+
+/* All that needs nothing from the loader, which in turn waits for the fact `model`. */
+static bool settle_model(trainer *self, bool training, error *err) {
+    trainer_settings *settings = &self->settings;
+    if (!trainer_read_model(self, err) || !model_check_split(&self->config, settings->layout.tensor_parallel, err) ||
+        !placement_open(self->stage, &settings->placement, &settings->layout, &self->placement, err))
+        return false;
+    if (!model_check_device(&self->config, self->placement.device, err))
+        return blame(err, "run.device");
+    if (!layout_open(&self->layout, self->stage, &settings->layout, self->placement.device,
+                     training && self->config.images, err))
+        return false;
+    self->config.frozen = !training;
+    member_read_settings(self);
+    trainer_plan_passes(self, training);
+    trainer_publish_model(self);
+    return true;
+}
+
+static bool settle_chores(trainer *self, error *err) {
+    const json_t *saving = stage_fact(self->stage, "saving");
+    const char *every = json_get_text(saving, "every");
+    trainer_settle_validation(self);
+    self->evaluating.every = self->settings.eval_every;
+    self->inspecting.every = self->settings.inspect_every;
+    self->profiling.asked.every = self->settings.profile_every;
+    self->saves_at_end = !json_get_flag(saving, "not_at_end");
+    return !every || interval_parse(every, &self->saving.every) ||
+           fail(err, ERR_INPUT, "the checkpointer's fact `saving` has no valid interval");
+}
+
+/* All that depends on the other stages' facts. */
+static bool settle_run(trainer *self, bool training, error *err) {
+    if (training && self->layout.speaks)
+        warn_of_idle_settings(self);
+    if (!trainer_learn_of_data(self, err) || !settle_chores(self, err) ||
+        (training && !(trainer_settle_schedule(self, err) && scale_to_batch(self, err))))
+        return false;
+    trainer_settle_layout(self);
+    self->dialogue = dialogue_new(self->stage);
+    return member_check(self, err) && (!training || trainer_check_norm_groups(self, err)) &&
+           reducer_init(&self->reducer, &self->layout, &self->dialogue, (reduce_route)self->settings.reduce,
+                        &self->placement, err) &&
+           (!training || snapshots_check(self->stage, &self->config, err));
+}
+
+/* After go, when all trainers are there. */
+static bool join_the_others(trainer *self, error *err) {
+    if (!layout_bridge_hosts(&self->layout, &self->dialogue, err) ||
+        (self->reducer.teams_use_nccl && !layout_use_nccl(&self->layout, self->reducer.shares_gpu, err)))
+        return false;
+    engine_spread_weights(self->engine);
+    layout_take_waited_seconds(&self->layout); /* not a step's */
+    return true;
+}
+
+static bool has_nothing_to_compute(stage *owner) {
+    return stage_command_is(owner, "data") ||
+           (stage_command_is(owner, "run") && json_get_flag(stage_fact(owner, "start"), "finished"));
+}
+
+bool trainer_start(trainer *self, error *err) {
+    stage *owner = self->stage;
+    const trainer_settings *settings = &self->settings;
+    const bool training = !stage_command_is(owner, "eval");
+    if (!settle_model(self, training, err))
+        return false;
+    if (has_nothing_to_compute(owner)) {
+        if (!trainer_settle_schedule(self, err)) /* a finished run is held to its identity too */
+            return false;
+        trainer_publish_export(self);
+        stage_ready(owner, NULL); /* no go follows */
+    }
+    if (!settle_run(self, training, err))
+        return false;
+    trainer_publish_export(self);
+    if (stage_command_is(owner, "check"))
+        return trainer_report_plan(self, err);
+    if (!trainer_load_state(self, training, err) ||
+        !remote_connect(&self->remote, owner, &settings->remote, &self->source, settings->seed, self->engine, err))
+        return false;
+    stage_ready(owner, NULL);
+    return join_the_others(self, err);
+}

@@ -1,0 +1,199 @@
+/* What is trained: the model and the adapter as the user named them, and the facts that tell the other stages. */
+#include "formats/run/origin.h"
+#include "formats/run/run_folder.h"
+#include "formats/weights_hash.h"
+#include "hub/hub.h"
+#include "models/adapters/tuning.h"
+#include "models/preprocessor.h"
+#include "startup.h"
+
+/* Of weights and of their config. */
+static bool fingerprint(weights_hash weights, const char *config_path, weights_hash *out, error *err) {
+    json_t *written;
+    if (!json_read_file(config_path, &written, err))
+        return false;
+    *out = (weights_hash){json_hash(weights.whole, written), json_hash(weights.sampled, written)};
+    json_decref(written);
+    return true;
+}
+
+static bool hash_base(trainer *self, weights_hash *out, error *err) {
+    const model_location *base = &self->source.base;
+    weights_hash weights = {0};
+    stage_progress(self->stage, 0, "hashing the weights");
+    if ((base->has_weights && !weights_hash_of(base->folder.text, &weights, err)) ||
+        !fingerprint(weights, base->config_path.text, out, err))
+        return false;
+    if (base->has_weights)
+        self->base_hash = hash_hex(weights.whole);
+    const file_path preprocessor = path_join(base->folder.text, PREPROCESSOR_FILE);
+    return !self->config.images || !path_exists(preprocessor.text) || fingerprint(*out, preprocessor.text, out, err);
+}
+
+static bool hash_adapter(const char *folder, weights_hash *out, error *err) {
+    return weights_hash_of_adapter(folder, out, err) &&
+           fingerprint(*out, path_join(folder, ADAPTER_CONFIG).text, out, err);
+}
+
+/* A branch without run.model has only an adapter's base to tell by, since the rest is in its checkpoints. Only rank 0's
+ * word counts, and `data` compares nothing. */
+static bool settle_fingerprints(trainer *self, error *err) {
+    stage *owner = self->stage;
+    const char *folder = self->source.adapter_folder.text;
+    weights_hash of_base, of_adapter = {0};
+    if (owner->rank > 0 || (!self->settings.model && !*folder) || stage_command_is(owner, "data") ||
+        (stage_command_is(owner, "eval") && !self->settings.tune.adapter))
+        return true;
+    if (!hash_base(self, &of_base, err) || (self->settings.model && *folder && !hash_adapter(folder, &of_adapter, err)))
+        return false;
+    if (self->settings.tune.adapter)
+        stage_fingerprint_or_former(owner, "adapter", of_adapter.whole, of_adapter.sampled);
+    else
+        of_base = (weights_hash){of_base.whole ^ of_adapter.whole, of_base.sampled ^ of_adapter.sampled};
+    stage_fingerprint_or_former(owner, "run.model", of_base.whole, of_base.sampled);
+    return true;
+}
+
+static bool allow_other_base(trainer *self, error *err) {
+    const tune_settings *tune = &self->settings.tune;
+    if (!json_get_text(self->stage->values, "other_base"))
+        return true;
+    if (tune->other_base)
+        self->source.base_hash = (figure){0};
+    return tune->adapter || fail_key(err, "other_base", "needs trainer.adapter; `trainer.other_base=` unsets it");
+}
+
+/* What a branch carries on from: at first its trunk's checkpoint, later its own. */
+static const char *branch_source(trainer *self) {
+    const json_t *start = stage_fact(self->stage, "start");
+    if (json_get_text(start, "checkpoint"))
+        return json_get_text(start, "checkpoint");
+    return json_get_flag(start, "finished") ? self->stage->folder : self->settings.from;
+}
+
+/* A branch without run.model reads its config and tokenizer where no pruning takes them from a stage that restarts. */
+static file_path model_name(trainer *self) {
+    if (self->settings.model)
+        return path_format("%s", self->settings.model);
+    file_path name = path_format("%s", branch_source(self));
+    origin_recall(self->settings.from, &name);
+    return name;
+}
+
+/* Whatever run.model says, a branch's weights mean what they did in its checkpoint: the adapter's shape and scale, the
+ * order of the classes, and the base's weights or seed. */
+static bool follow_checkpoint(trainer *self, error *err) {
+    model_config *config = &self->config, whole;
+    model_location saved;
+    if (!model_locate_on_disk(branch_source(self), &saved, err))
+        return false;
+    if (adapter_folder_is(saved.folder.text)) {
+        adapter_free(&config->adapter);
+        if (!adapter_read(saved.folder.text, &config->adapter, err))
+            return false;
+        self->source.base_seed = config->adapter.base_seed;
+        self->source.base_hash = config->adapter.base_hash;
+        if (config->adapter.classes)
+            model_config_set_saved_classes(config, config->adapter.classes);
+        return tuning_check(config, err);
+    }
+    if (config->adapter.config || tune_asks_for_adapter(self->stage, &self->settings.tune))
+        return fail(
+            err, ERR_INPUT,
+            "%s trained every weight, and so does its branch; to adapt it, name it as run.model, and unset run.from",
+            self->settings.from);
+    if (!model_config_read(saved.config_path.text, &whole, err))
+        return false;
+    model_config_set_saved_classes(config, whole.saved_classes);
+    model_config_free(&whole);
+    return true;
+}
+
+/* A run, and a branch of it, go on with the pixels that it began with, whatever a processor assumes by now. */
+static bool read_preprocessor(trainer *self, error *err) {
+    const json_t *start = stage_fact(self->stage, "start");
+    const char *checkpoint = json_get_text(start, "checkpoint");
+    const file_path saved = json_get_flag(start, "finished") ? path_join(self->stage->folder, RUN_FINAL)
+                                                             : path_format("%s", checkpoint ? checkpoint : "");
+    const bool is_saved = *saved.text && path_exists(path_join(saved.text, PREPROCESSOR_FILE).text);
+    return preprocessor_read(is_saved ? saved.text : self->source.base.folder.text, &self->config, err);
+}
+
+static const char *key_at_fault(const trainer *self) {
+    const bool base_was_read = *self->source.base_name.text;
+    if (self->settings.tune.adapter && base_was_read)
+        return "adapter";
+    return self->settings.model ? "run.model" : "run.from";
+}
+
+bool trainer_read_model(trainer *self, error *err) {
+    stage *owner = self->stage;
+    const trainer_settings *settings = &self->settings;
+    hub_join(owner);
+    origin_join(owner);
+    if (settings->from)
+        origin_follow(path_expand(settings->from).text);
+    *err->key = '\0';
+    if (!model_source_open(model_name(self).text, settings->tune.adapter, !stage_command_is(owner, "data"),
+                           &self->source, &self->config, err) ||
+        !allow_other_base(self, err) || (self->config.images && !read_preprocessor(self, err)) ||
+        !settle_fingerprints(self, err))
+        return *err->key ? false : blame(err, key_at_fault(self));
+    if (settings->from && !follow_checkpoint(self, err))
+        return blame(err, "run.from");
+    if (!tune_settle(owner, &self->settings.tune, &self->config, err) ||
+        !remote_settle(&self->remote, owner, &settings->remote, &self->config, err))
+        return false;
+    if (settings->label_smoothing > 0 && !self->config.images)
+        return fail_key(err, "label_smoothing", "is for image models, and this is a %s", self->config.family->type);
+    if (!json_get_text(owner->values, "weight_decay")) {
+        self->settings.optimizer.weight_decay = self->config.adapter.kind == ADAPTER_NONE ? 0.1 : 0;
+        stage_resolve(owner, "weight_decay", "%s", figure_exact(self->settings.optimizer.weight_decay).text);
+    }
+    return true;
+}
+
+void trainer_publish_model(trainer *self) {
+    const model_config *config = &self->config;
+    json_t *fact = json_build("{sI sI sI sI si so sO sO* sb sb}", "vocabulary", config->vocabulary, "max_positions",
+                              config->max_positions, "reserved_positions", adapter_prompt_rows(&config->adapter),
+                              "pass_tokens", self->pass_tokens, "replicas", layout_replica_in_run(&self->layout).size,
+                              "folder", json_text(self->source.companions.text), "config", config->json, "classes",
+                              config->saved_classes, "trains_vocabulary", config->adapter.kind == ADAPTER_NONE,
+                              "learns_positions", config->learns_positions);
+    if (*self->source.adapter_folder.text)
+        json_object_update_new(fact, json_build("{so so}", "adapter_folder",
+                                                json_text(self->source.adapter_folder.text), "generation_folder",
+                                                json_text(model_source_generation_folder(&self->source))));
+    json_object_update_new(fact, json_build("{ss sb}", "tune", adapter_kind_name(config->adapter.kind), "pretrained",
+                                            self->source.base.has_weights));
+    if (config->images)
+        json_object_update_new(fact, json_build("{sb sI sO*}", "images", true, "pass_images", self->pass_tokens,
+                                                "preprocessor", config->preprocessor));
+    stage_publish(self->stage, "model", fact);
+}
+
+void trainer_publish_export(trainer *self) {
+    const model_config *config = &self->config;
+    if (config->adapter.kind == ADAPTER_NONE) {
+        json_t *files = config->images ? json_build("{so}", PREPROCESSOR_FILE,
+                                                    preprocessor_export(config, self->subject.image_size))
+                                       : NULL;
+        stage_publish(self->stage, "export", json_build("{sO so*}", "config", config->json, "files", files));
+        return;
+    }
+    json_t *files = json_build("{so}", ADAPTER_CONFIG, tuning_peft_config(config, self->source.base_name.text));
+    json_t *extras = json_build("{sO*}", "classes", config->classes);
+    if (!self->source.base.has_weights)
+        json_object_set_new(extras, "base_seed",
+                            json_integer(self->source.base_seed >= 0 ? self->source.base_seed : self->settings.seed));
+    if (*self->base_hash.text)
+        json_object_set_new(extras, "base_hash", json_string(self->base_hash.text));
+    file_path source;
+    if (origin_source(self->source.base_name.text, &source))
+        json_object_set_new(extras, "base_source", json_text(source.text));
+    if (json_object_size(extras))
+        json_object_set(files, ADAPTER_EXTRAS, extras);
+    json_decref(extras);
+    stage_publish(self->stage, "export", json_build("{sn so}", "config", "files", files));
+}

@@ -1,0 +1,130 @@
+#include "tune.h"
+
+#include <ctype.h>
+
+#include "models/adapters/tuning.h"
+#include "wire/events.h"
+
+/* None has a fallback, since an adapter may bring its own value. */
+#define AT(field) OPTION_AT(tune_settings, field)
+const option tune_options[] = {
+    {"tune", AT(kind), .defines_weights = true, .choices = ADAPTER_CHOICES, .training_only = true,
+     .help = "What trains: every weight (unless set), LoRA matrices, a prompt, or a prompt with rows for each layer."},
+    {"adapter", AT(adapter), .defines_weights = true, .resume = RESUME_CONTENT,
+     .help = "A PEFT folder, a hub id or a run to start from, on top of run.model. It brings its own settings."},
+    {"other_base", AT(other_base), .resume = RESUME_FREE,
+     .help = "Put trainer.adapter on run.model even if it was tuned on other weights; false unless set."},
+    {"lora_r", AT(rank), .defines_weights = true, .min = 1, .max = 1 << 16, .training_only = true,
+     .help = "LoRA's rank; 8 unless set."},
+    {"lora_alpha", AT(alpha), .defines_weights = true, .min = 1e-9, .max = 1e8, .training_only = true,
+     .help = "LoRA's change is scaled by this over the rank; 16 unless set."},
+    {"lora_dropout", AT(dropout), .max = 0.999, .training_only = true,
+     .help = "Dropout on the input of each LoRA matrix; 0 unless set."},
+    {"lora_targets", AT(targets), .defines_weights = true, .training_only = true,
+     .help = "The linear layers that get LoRA, by the ends of their names as in PEFT; unless set, all-linear, which "
+             "leaves out the head."},
+    {"rslora", AT(stabilised), .defines_weights = true, .training_only = true,
+     .help = "Scale by the rank's square root instead; false unless set."},
+    {"prompt_len", AT(prompt_rows), .defines_weights = true, .min = 1, .max = 1 << 20, .training_only = true,
+     .help = "The rows of a tuned prompt; 16 unless set."},
+    {0},
+};
+
+static bool is_set(const stage *owner, const char *key) {
+    return json_get_text(owner->values, key) != NULL;
+}
+
+bool tune_asks_for_adapter(const stage *owner, const tune_settings *settings) {
+    return is_set(owner, "tune") && settings->kind != ADAPTER_NONE;
+}
+
+static adapter_settings from_options(stage *owner, const tune_settings *settings) {
+    adapter_settings made = {
+        .kind = is_set(owner, "tune") ? (adapter_kind)settings->kind : ADAPTER_NONE,
+        .rank = is_set(owner, "lora_r") ? settings->rank : 8,
+        .alpha = is_set(owner, "lora_alpha") ? settings->alpha : 16,
+        .dropout = is_set(owner, "lora_dropout") ? settings->dropout : 0,
+        .stabilised = is_set(owner, "rslora") && settings->stabilised,
+        .prompt_rows = is_set(owner, "prompt_len") ? settings->prompt_rows : 16,
+    };
+    EACH (target, &settings->targets)
+        PUSH(&made.targets, text_copy(*target));
+    /* A run that has begun has a matrix for each target, in whatever case it was written. */
+    const json_t *start = stage_fact(owner, "start");
+    if (json_get_flag(start, "finished") || (json_get_text(start, "checkpoint") && !json_get_flag(start, "branch")))
+        EACH (target, &made.targets)
+            for (char *letter = *target; *letter; letter++)
+                *letter = (char)tolower((unsigned char)*letter);
+    if (!made.targets.count)
+        PUSH(&made.targets, text_copy(ADAPTER_ALL_LINEAR));
+    return made;
+}
+
+/* A value of NULL is that of a key which this kind of tuning has no use for. */
+static bool settle_key(stage *owner, const adapter_settings *adapter, const char *key, const char *value, error *err) {
+    const char *given = json_get_text(owner->values, key);
+    if (value && given && adapter->config && !text_equal(given, value))
+        return fail_key(err, key, "is %s, but the adapter has %s; `trainer.%s=` unsets it", given, value, key);
+    if (value)
+        stage_resolve(owner, key, "%s", value);
+    else if (given && owner->rank == 0)
+        event_warn(owner, "trainer.%s has no effect on tune = %s", key, adapter_kind_name(adapter->kind));
+    return true;
+}
+
+static bool settle_targets(stage *owner, const tune_settings *settings, const model_config *config, error *err) {
+    const adapter_settings *adapter = &config->adapter;
+    if (adapter->kind != ADAPTER_LORA)
+        return settle_key(owner, adapter, "lora_targets", NULL, err);
+    if (!adapter->config)
+        return settings->targets.count || settle_key(owner, adapter, "lora_targets", ADAPTER_ALL_LINEAR, err);
+    return !settings->targets.count || tuning_targets_agree(config, &settings->targets) ||
+           fail_key(err, "lora_targets", "are not the layers that the adapter has; `trainer.lora_targets=` unsets it");
+}
+
+/* The one setting that an adapter's weights do not depend on. */
+static void override_dropout(const stage *owner, const tune_settings *settings, adapter_settings *adapter) {
+    if (adapter->kind != ADAPTER_LORA || !is_set(owner, "lora_dropout"))
+        return;
+    adapter->dropout = settings->dropout;
+    json_object_set_new(adapter->config, "lora_dropout", json_real(settings->dropout));
+}
+
+static bool check_room(const model_config *config, error *err) {
+    const int64_t rows = adapter_prompt_rows(&config->adapter);
+    return !rows || config->max_positions - rows >= 2 ||
+           fail_key(err, "prompt_len", "leaves one of the model's %" PRId64 " positions, and a row needs two",
+                    config->max_positions);
+}
+
+/* With `tune` forgotten, every weight would train in the place of the adapter that was described. */
+static bool check_kind_is_set(const stage *owner, error *err) {
+    for (const option *row = tune_options; row->name && !is_set(owner, "tune"); row++)
+        if (is_set(owner, row->name))
+            return fail_key(err, row->name, "describes an adapter; set trainer.tune to lora, prompt or deep_prompt");
+    return true;
+}
+
+bool tune_settle(stage *owner, const tune_settings *settings, model_config *config, error *err) {
+    adapter_settings *adapter = &config->adapter;
+    if (!adapter->config && !check_kind_is_set(owner, err))
+        return false;
+    if (adapter->config)
+        override_dropout(owner, settings, adapter);
+    else
+        *adapter = from_options(owner, settings);
+    const bool lora = adapter->kind == ADAPTER_LORA, prompts = adapter_prompt_rows(adapter) > 0;
+    const char *stabilised = adapter->stabilised ? "true" : "false";
+    return settle_key(owner, adapter, "tune", adapter_kind_name(adapter->kind), err) &&
+           settle_key(owner, adapter, "lora_r", lora ? path_format("%" PRId64, adapter->rank).text : NULL, err) &&
+           settle_key(owner, adapter, "lora_alpha", lora ? figure_exact(adapter->alpha).text : NULL, err) &&
+           settle_key(owner, adapter, "lora_dropout", lora ? figure_exact(adapter->dropout).text : NULL, err) &&
+           settle_key(owner, adapter, "rslora", lora ? stabilised : NULL, err) &&
+           settle_key(owner, adapter, "prompt_len", prompts ? path_format("%" PRId64, adapter->prompt_rows).text : NULL,
+                      err) &&
+           settle_targets(owner, settings, config, err) &&
+           (tuning_check(config, err) || blame(err, config->images ? "tune"
+                                                    : lora         ? "lora_targets"
+                                                                   : "prompt_len")) &&
+           check_room(config, err);
+}

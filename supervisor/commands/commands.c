@@ -1,0 +1,206 @@
+#include "commands.h"
+
+#include <signal.h>
+#include <stdio.h>
+
+#include "base/options.h"
+#include "formats/run/run_folder.h"
+#include "supervisor/hosts/placing.h"
+#include "supervisor/manifest/translation.h"
+#include "supervisor/run/closing_line.h"
+#include "supervisor/run/detach.h"
+#include "supervisor/run/supervise.h"
+#include "supervisor/run/swap_file.h"
+
+typedef struct {
+    bool json, detach;
+    int64_t rows, ctl_stop_code;
+} command_settings;
+
+#define AT(field) OPTION_AT(command_settings, field)
+static const option json_options[] = {{"json", AT(json), .fallback = "false", .help = "Print one JSON object."}, {0}};
+static const option run_options[] = {
+    {"detach", AT(detach), .fallback = "false",
+     .help = "Return once training has begun, and leave the run going; its output goes to logs/supervisor.log."},
+    {"ctl-stop-code", AT(ctl_stop_code), .fallback = "75", .max = 125,
+     .help = "The exit code after `gradpipe ctl stop`, for a script that starts the run again only after a signal."},
+    {0},
+};
+static const option data_options[] = {
+    {"rows", AT(rows), .min = 1,
+     .help = "How many rows to print: 5 unless this is set, or with --json the whole epoch."},
+    {"json", AT(json), .fallback = "false",
+     .help = "Print JSON lines of input_ids and labels (unshifted), with lengths if packed."},
+    {0},
+};
+
+static pipeline line;
+
+/* As options_command, for a command that takes overrides: a word that is another tool's setting is answered with ours.
+ */
+static text_list read_command(int argc, char **argv, const char *operands, const char *summary, const option *rows,
+                              void *values) {
+    for (int i = 1; i < argc; i++) {
+        const char *advice = text_starts(argv[i], "--") || strchr(argv[i], '=') ? translation_advice(argv[i]) : NULL;
+        error err;
+        if (advice && !fail(&err, ERR_INPUT, "unknown setting %.*s; %s", (int)strcspn(argv[i], "="), argv[i], advice))
+            exit(error_print("gradpipe", &err));
+    }
+    return options_command(argc, argv, operands, summary, rows, values);
+}
+
+/* The manifest is in `line`; words after the first are overrides. Takes over the words and the arguments. */
+static bool conduct(const char *command, text_list words, json_t *arguments, outcome *result, error *err) {
+    bool ok = true;
+    for (size_t i = 1; ok && i < words.count; i++)
+        ok = manifest_override(&line.manifest, words.items[i], err);
+    const bool is_run = text_equal(command, "run");
+    ok = ok && pipeline_assemble(&line, is_run || text_equal(command, "check"), err) &&
+         (!is_run || (swap_file_apply(&line, err) && pipeline_settle_recorder(&line, err))) &&
+         pipeline_check_command(&line, command, err) && supervise(&line, command, arguments, result, err);
+    text_list_free(&words);
+    json_decref(arguments);
+    return ok;
+}
+
+int run_main(int argc, char **argv) {
+    command_settings settings;
+    text_list words = read_command(argc, argv, "PIPE [section.key=value]...",
+                                   "Runs a manifest. The same command again resumes it.", run_options, &settings);
+    placing_is_in_srun_shell();
+    if (settings.detach)
+        detach_begin();
+    sigset_t held; /* a scheduler's signals wait until they can be answered */
+    sigemptyset(&held);
+    sigaddset(&held, SIGTERM);
+    sigaddset(&held, SIGUSR1);
+    sigprocmask(SIG_BLOCK, &held, NULL);
+    outcome result;
+    error err;
+    if (!manifest_read(&line.manifest, words.items[0], &err) || !conduct("run", words, json_object(), &result, &err))
+        return error_print("gradpipe", &err);
+    const char *folder = line.folder.text;
+    if (result.kind == OUTCOME_STOPPED) {
+        text_print_line(stderr, "gradpipe: stopped by %s at step %" PRId64 "%s; the same command resumes %s",
+                        result.stopped_by ? result.stopped_by : "a stage", result.step,
+                        result.unsaved ? ", without saving, since a process died" : "", folder);
+        return text_equal(result.stopped_by, STOPPED_BY_CTL) ? (int)settings.ctl_stop_code : EXIT_STOPPED;
+    }
+    closing_line_print(folder, result.step, result.kind == OUTCOME_WAS_FINISHED);
+    return 0;
+}
+
+/* The members of an inner object are named OBJECT/MEMBER. */
+static void print_figures(const char *prefix, const json_t *figures) {
+    const char *key;
+    json_t *value;
+    json_object_foreach ((json_t *)figures, key, value) {
+        const file_path name = path_format("%s%s", prefix, key);
+        int64_t whole = json_integer_value(value);
+        if (json_is_object(value))
+            print_figures(path_format("%s/", name.text).text, value);
+        else if (json_is_integer(value))
+            text_print_line(stdout, "%-18s %s", name.text,
+                            (text_ends(key, "_bytes") ? figure_bytes(whole) : figure_count(whole)).text);
+        else if (json_is_string(value))
+            text_print_line(stdout, "%-18s %s", name.text, json_string_value(value));
+        else if (json_is_boolean(value))
+            text_print_line(stdout, "%-18s %s", name.text, json_is_true(value) ? "yes" : "no");
+        else if (json_is_real(value))
+            text_print_line(stdout, "%-18s %.6g", name.text, json_real_value(value));
+        else
+            text_print_line(stdout, "%-18s -", name.text);
+    }
+}
+
+static void print_report(const json_t *report, bool as_json) {
+    if (as_json)
+        json_print(report);
+    else
+        print_figures("", report);
+}
+
+int check_main(int argc, char **argv) {
+    command_settings settings;
+    text_list words = read_command(argc, argv, "PIPE [section.key=value]...",
+                                   "Validates a manifest, reads its data and plans its memory, without training.",
+                                   json_options, &settings);
+    outcome result;
+    error err;
+    if (!manifest_read(&line.manifest, words.items[0], &err) || !conduct("check", words, json_object(), &result, &err))
+        return error_print("gradpipe", &err);
+    print_report(result.report, settings.json);
+    return 0;
+}
+
+int data_main(int argc, char **argv) {
+    command_settings settings;
+    text_list words = read_command(argc, argv, "PIPE [section.key=value]...",
+                                   "Prints the first epoch's rows as the trainer gets them. Targets are green on a "
+                                   "terminal, and in [[ ]] elsewhere.",
+                                   data_options, &settings);
+    json_t *arguments = json_build("{sb so*}", "json", settings.json, "rows",
+                                   settings.rows == OPTION_UNSET ? NULL : json_integer(settings.rows));
+    outcome result;
+    error err;
+    if (!manifest_read(&line.manifest, words.items[0], &err) || !conduct("data", words, arguments, &result, &err))
+        return error_print("gradpipe", &err);
+    return 0;
+}
+
+static bool shapes_rows(const manifest *run, const manifest_entry *entry) {
+    if (text_equal(entry->section, "run"))
+        return text_equal(entry->key, "seed") || text_equal(entry->key, "steps") || text_equal(entry->key, "task");
+    const char *command = manifest_value(run, "loader", "command");
+    const bool is_ours = !command || text_ends(command, "gradpipe-loader"); /* wrapped, or swapped back in */
+    return is_ours && text_equal(entry->section, "loader") && !text_starts(entry->key, "cache") &&
+           !text_equal(entry->key, "command");
+}
+
+/* A run brings the settings that cut its rows, and no others: looking at somebody else's folder must not run a command
+ * of theirs, or write where they say. */
+static bool read_eval_manifest(const char *target, error *err) {
+    static manifest run;
+    file_path folder = path_expand(target);
+    if (!manifest_parse(&line.manifest, "eval", "", 0, err) ||
+        (run_folder_is(folder.text) && !manifest_read(&run, path_join(folder.text, RUN_MANIFEST).text, err)))
+        return false;
+    EACH (entry, &run.entries)
+        if (shapes_rows(&run, entry))
+            PUSH(&line.manifest.entries, *entry);
+    return manifest_override(&line.manifest, path_format("run.model=%s", target).text, err);
+}
+
+int eval_main(int argc, char **argv) {
+    command_settings settings;
+    text_list words =
+        read_command(argc, argv, "MODEL_OR_RUN [loader.valid=FILE] [section.key=value]...",
+                     "Measures the loss on loader.valid, without training. A run defaults to its own validation split.",
+                     json_options, &settings);
+    outcome result;
+    error err;
+    if (!read_eval_manifest(words.items[0], &err) || !conduct("eval", words, json_object(), &result, &err))
+        return error_print("gradpipe", &err);
+    print_report(result.report, settings.json);
+    return 0;
+}
+
+int new_main(int argc, char **argv) {
+    char *names = manifest_shipped_names();
+    file_path summary = path_format("Prints a shipped manifest, to start your own from: %s.", names);
+    text_list words = options_command(argc, argv, "NAME", summary.text, NULL, NULL);
+    const char *name = words.items[0];
+    file_path path =
+        path_expand(path_format("share:pipelines/%s%s", name, text_ends(name, ".pipe") ? "" : ".pipe").text);
+    buffer text = {0};
+    error err;
+    bool ok = path_exists(path.text)
+                  ? file_read(path.text, &text, &err)
+                  : fail(&err, ERR_INPUT, "there is no shipped manifest %s; there are: %s", name, names);
+    if (ok)
+        fputs(text.items, stdout);
+    free(text.items);
+    free(names);
+    text_list_free(&words);
+    return ok ? 0 : error_print("gradpipe", &err);
+}

@@ -1,0 +1,100 @@
+/* A manifest made concrete: each stage has described itself and accepted its options. The supervisor knows no option of
+ * any stage; a key is valid because a stage declares it. */
+#pragma once
+
+#include "base/file.h"
+#include "base/options.h"
+#include "description.h"
+#include "manifest.h"
+#include "supervisor/run/spawn.h"
+
+#define GRADPIPE_VERSION "0.1.0"
+
+typedef struct {
+    const char *name;
+    const char *command; /* NULL for the shipped program */
+    const char *origin;
+    json_t *description;
+    text_list flags;
+    int processes;
+    json_t *values;       /* by option's name, canonical; resolved ones replace `auto` */
+    json_t *fingerprints; /* by option's name: the `fingerprint` that was resolved, and any `former` one */
+    bool is_recorder;     /* see pipeline_settle_recorder */
+} member;
+
+/* The keys of [run] that are the supervisor's own. */
+typedef struct {
+    const char *dir;
+    int64_t max_restarts;
+    interval stall_timeout;
+    int64_t hosts, host_rank;
+    const char *leader, *key;
+    interval host_timeout, rejoin_timeout;
+    bool shard_across_hosts;
+} run_settings;
+
+json_t *pipeline_describe_own_keys(void);
+
+typedef struct {
+    manifest manifest;
+    run_settings settings;
+    json_t *own_values; /* the same, canonical */
+    file_path folder;   /* of the run */
+    bool has_saved;     /* a run that is resumed has a checkpoint or a final/, and so is held to its keys */
+    VECTOR(member) members;
+} pipeline;
+
+/* From self->manifest, overrides applied. It starts nothing that outlives the call and writes no file. If it `resumes`,
+ * the keys that are unset take the values of the run in its folder. */
+bool pipeline_assemble(pipeline *self, bool resumes, error *err);
+
+/* Makes `owner` the stage that `command` is, with those of the manifest's keys that it declares; the others' names go
+ * to the array `dropped`. On failure it stays as it was. */
+bool pipeline_replace(pipeline *self, member *owner, const char *command, json_t *dropped, error *err);
+
+/* A logger of the user's that does not keep the run's record gets the shipped one beside it, as the last member, with
+ * the same edges. This adds or removes that *recorder*. The other members stay where they are. */
+bool pipeline_needs_recorder(const pipeline *self);
+bool pipeline_has_recorder(const pipeline *self);
+bool pipeline_settle_recorder(pipeline *self, error *err);
+
+/* Refuses a command that a stage which it needs takes no part in: `run` needs all, and the others the loader. For
+ * `eval`, also an override that it would ignore. */
+bool pipeline_check_command(const pipeline *self, const char *command, error *err);
+
+member *pipeline_member(const pipeline *self, const char *name);
+
+static inline bool member_lists(const member *self, const char *list, const char *word) {
+    return description_lists(self->description, list, word);
+}
+
+/* NULL while there is none. */
+static inline const char *member_fingerprint(const member *self, const char *key) {
+    return json_get_text(json_object_get(self->fingerprints, key), "fingerprint");
+}
+
+static inline const json_t *member_port(const member *self, const char *type, const char *direction) {
+    return description_port(self->description, type, direction);
+}
+
+/* The stages that write to the run folder: a checkpointer, and a logger. */
+static inline bool member_takes_snapshots(const member *self) {
+    return member_port(self, "snapshots", "in");
+}
+
+static inline bool member_writes_the_run(const member *self) {
+    return member_takes_snapshots(self) || member_port(self, "events", "in");
+}
+
+/* Whether an option that is set `uses` this key of [run]. */
+bool pipeline_uses(const pipeline *self, const char *key);
+
+/* Sets `declared`, a const json_t *, to each option that a member declares. */
+#define EACH_DECLARED(declared, owner)                                                                               \
+    for (size_t index_ = 0; ((declared) = json_array_get(json_object_get((owner)->description, "options"), index_)); \
+         index_++)
+
+/* An option's name as a user writes it: "trainer.lr" for "lr", and "run.seed" as it is. */
+file_path option_full_name(const member *owner, const char *key);
+/* Puts the option's name, and the file and line that set it, before the message. */
+void pipeline_locate_error(const pipeline *self, const member *owner, const char *key, error *err);

@@ -1,0 +1,66 @@
+/* Matches the manifest's edges to the ports that stages describe, and then gives them sockets and segments. */
+#pragma once
+
+#include "pipeline.h"
+#include "supervisor/run/spawn.h"
+
+typedef struct {
+    const member *owner;
+    const json_t *port;          /* from its description */
+    descriptor_list segments;    /* by rank, once opened */
+    int endpoint, next_endpoint; /* if it serves: the numbers of where it listens, and where a replacement does */
+} plug;
+
+typedef struct {
+    size_t server, dialler; /* plugs */
+} connection;
+
+typedef struct {
+    VECTOR(plug) plugs;
+    VECTOR(connection) connections;
+    descriptor_list *common_segments; /* by member: one, if it asks for it */
+    int endpoints;                    /* given out so far */
+    const pipeline *line;
+    file_path socket_folder;
+} wiring;
+
+/* Refuses an edge that matches no ports, and a port that is left open or wired twice. */
+bool wiring_match(wiring *self, const pipeline *line, error *err);
+
+/* Creates the folder for a run's sockets. Its name derives from `run_folder`, if there is one, so that the next start
+ * sweeps what a killed supervisor left. */
+bool socket_folder_make(const char *run_folder, file_path *out, error *err);
+
+/* Drops the stages that take no part in `command`, and creates the segments. */
+bool wiring_open(wiring *self, const char *command, const char *socket_folder, error *err);
+/* Also for a wiring that was only matched. Leaves it empty. */
+void wiring_close(wiring *self);
+
+/* "trainer.0"; a stage that cannot have several processes goes by its own name. */
+file_path process_name(const member *owner, int rank);
+
+/* Adds `ports` and `common_segment` to one process's hello, and lists the descriptors that it must inherit for them. */
+void wiring_describe(const wiring *self, const member *owner, int rank, json_t *hello, descriptor_list *inherited);
+
+/* Whether another stage dials it, once the wiring is open. */
+bool wiring_is_dialled(const wiring *self, const member *owner);
+
+/* ---- Replacing a stage in place ---- */
+
+/* Whether the two restart together, as a loader and the filters behind it do. True of a stage and itself. */
+bool wiring_are_joined(const wiring *self, const member *a, const member *b);
+/* Whether it and those joined to it can be replaced while the others go on. */
+bool wiring_restarts_in_place(const wiring *self, const member *owner);
+/* Whether the stage's present description suits the plugs that it was wired with, so that it can start beside its
+ * predecessor. */
+bool wiring_still_fits(const wiring *self, const member *owner);
+
+/* Gives the stage new endpoints, which only its new processes and those joined to them are told of. */
+void wiring_prepare_endpoints(wiring *self, const member *owner);
+/* Makes them everyone's, and returns the `redial` messages that say so. */
+json_t *wiring_publish_endpoints(wiring *self, const member *owner);
+
+/* A second process of the same name would cut the first one's link to a logger. So its hello gets endpoints where
+ * nobody listens, and later these `redial` messages. */
+void wiring_withhold_loggers(const wiring *self, json_t *hello);
+json_t *wiring_redial_loggers(const wiring *self);

@@ -1,0 +1,65 @@
+/* The processes of a pipeline: starting them, talking to them, and making sure that none is left. */
+#pragma once
+
+#include "supervisor/manifest/wiring.h"
+#include "wire/lifeline.h"
+
+typedef enum {
+    ROLE_REGULAR,
+    ROLE_RELIEF,     /* starts in the place of one that died */
+    ROLE_UNDERSTUDY, /* starts beside one that is to be swapped out */
+} process_role;
+
+typedef struct {
+    char *name;
+    member *owner;
+    const char *command; /* the owner's when it started, as is the next */
+    bool beats;
+    int rank;
+    process_role role;
+    spawned child;
+    bool alive;
+    int exit_status;
+    lifeline line;
+    int errors; /* its standard error */
+    int64_t errors_offset;
+
+    const char *kept_name; /* of its notes with the supervisor */
+    bool ready, going;
+    bool may_exit;  /* it has said `end`, or was told to finish */
+    bool dismissed; /* it is on its way out, and neither its words nor its death matter */
+    bool replaced;  /* and another will take its place */
+    bool spared;    /* but not before the trainers have saved */
+    json_t *report; /* that came with `ready` */
+
+    /* What it last said of itself. Times are the supervisor's own. */
+    char *doing, *waits_for;
+    double waited, heard_time, leave_time, noticed_time;
+    json_t *queues, *table;
+    int64_t ticks;     /* of processor time, when liveness last looked */
+    double stop_time;  /* since when it has been seen stopped; else 0 */
+    char *frozen_note; /* why the supervisor killed it, if it did */
+} process;
+
+typedef VECTOR(process *) crew;
+
+/* Starts the process whose `owner`, `rank` and `role` are given. Its hello gets its own fields added. Standard error
+ * goes to a file in `log_folder`, unless that is NULL. It joins the crew even if this fails. */
+bool crew_add(crew *self, const wiring *wires, process wanted, json_t *hello, const char *log_folder, error *err);
+/* Forgets a process that has ended; those after it move up. */
+void crew_remove(crew *self, process *ended);
+process *crew_find(const crew *self, const char *name);
+
+/* Both take over the message. */
+void crew_tell_all(crew *self, json_t *message);
+void process_tell(process *self, json_t *message);
+void process_finish(process *self);
+void process_kill(const process *self);
+
+/* Sleeps until a lifeline or one of `others` is readable, or for `seconds`; sends what is waiting to be sent. */
+void crew_wait(crew *self, const descriptor_list *others, double seconds);
+/* A process that has just ended, or NULL. Whatever it left in its process group is killed, and gone. */
+process *crew_reap(crew *self);
+
+/* Whether it takes other stages' records, and so must be the last to go. */
+bool process_keeps_records(const process *self);

@@ -1,0 +1,218 @@
+/* `gradpipe ctl swap`. Where it can, the new stage starts beside the old one, and takes over once it is ready.
+ * Otherwise all stages start again. A stage that may change what is learned is swapped in a pause, at a checkpoint, so
+ * that no rollback crosses the swap. Until the new stage is ready, any failure puts the old one back. */
+#include "supervisor.h"
+#include "supervisor/manifest/identity.h"
+#include "swap_file.h"
+
+static const double LEAVE_SECONDS = 10;
+
+/* Between the stage that is in the pipeline and the other. */
+static void exchange(stage_swap *swap) {
+    const member present = *swap->target;
+    *swap->target = swap->other;
+    swap->other = present;
+    swap->installed = !swap->installed;
+}
+
+static void dismiss_understudies(supervisor *self) {
+    EACH (each, &self->processes) {
+        if ((*each)->role != ROLE_UNDERSTUDY)
+            continue;
+        (*each)->dismissed = true;
+        process_kill(*each);
+    }
+}
+
+static void conclude(supervisor *self, json_t *answer) {
+    if (self->swap.paused_for_it) {
+        self->paused = false;
+        if (self->going)
+            control_order(self, "continue");
+    }
+    supervisor_publish_status(self);
+    control_answer(self->swap.asker, answer);
+    json_decref(self->swap.dropped);
+    self->swap = (stage_swap){0};
+}
+
+bool swap_abandon(supervisor *self, const error *cause) {
+    stage_swap *swap = &self->swap;
+    if (swap->phase == SWAP_NONE)
+        return false;
+    dismiss_understudies(self);
+    inquiry_cancel(&swap->questions);
+    EACH (each, &self->processes) {
+        if (!(*each)->dismissed || (*each)->replaced || (*each)->role != ROLE_REGULAR)
+            continue;
+        (*each)->replaced = true; /* it was told to leave, and needs a relief after all */
+        (*each)->leave_time = self->now;
+    }
+    if (swap->installed)
+        exchange(swap);
+    conclude(self, json_build("{so si}", "cause", json_text(cause->text), "code", (int)cause->kind));
+    return true;
+}
+
+static void commit(supervisor *self) {
+    stage_swap *swap = &self->swap;
+    error err;
+    const bool is_noted = swap_file_add(self->line, swap->target, swap->other.command, swap->step, &err);
+    /* A resume would otherwise go on, unasked, with the old stage from steps that the new one had a part in. */
+    if (!is_noted && !member_writes_the_run(swap->target)) {
+        error_prefix(&err, "the swap cannot be recorded, so the run ends at its checkpoint");
+        swap->paused_for_it = false; /* no step may follow */
+        conclude(self, json_build("{so}", "cause", json_text(err.text)));
+        supervisor_fail(self, &err);
+        return;
+    }
+    if (!is_noted || !identity_write_manifest(self->line, &err))
+        supervisor_notice(self, "warning: %s; a resumed run may not know of the swap", err.text);
+    supervisor_record(self, "swap",
+                      json_build("{ss so sI sb}", "stage", swap->target->name, "command",
+                                 json_text(swap->target->command), "step", swap->step, "in_place", swap->in_place));
+    conclude(self, json_build("{sI sb sO}", "step", swap->step, "in_place", swap->in_place, "dropped", swap->dropped));
+}
+
+static void order(supervisor *self, swap_phase phase, const char *type) {
+    self->swap.phase = phase;
+    self->swap.ticket = control_order(self, type);
+    self->swap.paused_for_it |= phase == SWAP_PAUSING && self->swap.ticket && !self->paused;
+    error err;
+    if (!self->swap.ticket) {
+        error_set(&err, ERR_INPUT, "the swap needs a trainer that takes the order `%s`", type);
+        swap_abandon(self, &err);
+    }
+}
+
+static void relieve(supervisor *self) {
+    self->swap.phase = SWAP_RELIEVING;
+    EACH (at, &self->processes) {
+        process *each = *at;
+        if (each->role != ROLE_REGULAR || !wiring_are_joined(&self->wires, each->owner, self->swap.target))
+            continue;
+        process_finish(each);
+        each->dismissed = true;
+        each->leave_time = self->now + LEAVE_SECONDS;
+    }
+}
+
+void swap_give_up_place(supervisor *self) {
+    dismiss_understudies(self);
+    self->swap.in_place = false;
+    if (self->swap.installed)
+        exchange(&self->swap);
+    order(self, SWAP_PAUSING, "pause");
+}
+
+bool swap_on_did(supervisor *self, const json_t *message) {
+    stage_swap *swap = &self->swap;
+    if ((swap->phase != SWAP_PAUSING && swap->phase != SWAP_SAVING) ||
+        json_get_integer(message, "ticket", 0) != swap->ticket)
+        return false;
+    swap->step = message_step(message);
+    error err;
+    if (json_get_text(message, "cause")) {
+        error_set(&err, ERR_SYSTEM, "%s", json_get_text(message, "cause"));
+        swap_abandon(self, &err);
+    } else if (swap->phase == SWAP_PAUSING) {
+        order(self, SWAP_SAVING, "save");
+    } else if (swap->in_place) {
+        relieve(self);
+    } else {
+        swap->phase = SWAP_RESTARTING;
+        recovery_roll_back(self, 0);
+    }
+    return true;
+}
+
+void swap_on_restart(supervisor *self) {
+    if (self->swap.phase == SWAP_RESTARTING && !self->swap.installed)
+        exchange(&self->swap);
+}
+
+void swap_on_go(supervisor *self) {
+    if (self->swap.phase == SWAP_RESTARTING)
+        commit(self);
+}
+
+static bool predecessors_are_gone(const supervisor *self) {
+    EACH (each, &self->processes)
+        if ((*each)->alive && (*each)->dismissed && wiring_are_joined(&self->wires, (*each)->owner, self->swap.target))
+            return false;
+    return true;
+}
+
+static bool all_are_at_work(const supervisor *self) {
+    EACH (each, &self->processes)
+        if (!(*each)->going || (*each)->dismissed)
+            return false;
+    return true;
+}
+
+static bool rehearse(supervisor *self, error *err) {
+    stage_swap *swap = &self->swap;
+    if (!inquiry_take(&swap->questions, &swap->other, swap->dropped, err))
+        return false;
+    const bool could = wiring_restarts_in_place(&self->wires, swap->target);
+    swap->phase = SWAP_REHEARSING;
+    exchange(swap);
+    wiring trial = {0};
+    const bool ok = wiring_match(&trial, self->line, err);
+    wiring_close(&trial);
+    const bool keeps_name = text_equal(process_name(swap->target, 0).text, process_name(&swap->other, 0).text);
+    swap->in_place =
+        ok && could && keeps_name && pipeline_needs_recorder(self->line) == pipeline_has_recorder(self->line) &&
+        wiring_still_fits(&self->wires, swap->target) && wiring_restarts_in_place(&self->wires, swap->target);
+    if (ok && !swap->in_place)
+        swap_give_up_place(self);
+    return ok && (!swap->in_place || recovery_start_joined(self, swap->target, ROLE_UNDERSTUDY, err));
+}
+
+void swap_attend(supervisor *self) {
+    stage_swap *swap = &self->swap;
+    error err;
+    if (self->deadline != 0 || swap->phase == SWAP_NONE)
+        return;
+    if (swap->phase <= SWAP_PAUSING && (swap->asker->line.closed || self->stopping)) {
+        error_set(&err, ERR_SYSTEM, "the swap was called off, since the run is stopping");
+        swap_abandon(self, &err);
+    }
+    if (swap->phase == SWAP_ASKING && inquiry_is_over(&swap->questions) && !rehearse(self, &err))
+        swap_abandon(self, &err);
+    if (swap->phase == SWAP_REHEARSING && recovery_are_ready(self, swap->target, ROLE_UNDERSTUDY)) {
+        swap->step = self->outcome->step;
+        if (!identity_check(self->line, self->identity, true, &err))
+            swap_abandon(self, &err);
+        else if (member_writes_the_run(swap->target))
+            relieve(self);
+        else
+            order(self, SWAP_PAUSING, "pause");
+    }
+    if (swap->phase == SWAP_RELIEVING && predecessors_are_gone(self)) {
+        recovery_put_in(self, swap->target, ROLE_UNDERSTUDY);
+        commit(self);
+    }
+}
+
+static bool refuse_name(const supervisor *self, const char *name, error *err) {
+    buffer names = {0};
+    EACH (each, &self->line->members)
+        if (!each->is_recorder)
+            buffer_print(&names, "%s%s", names.count ? ", " : "", each->name);
+    error_set(err, ERR_INPUT, "the run has no stage `%s`; it has %s", name ? name : "", names.items);
+    free(names.items);
+    return false;
+}
+
+void swap_begin(supervisor *self, client *asker) {
+    if (!all_are_at_work(self)) /* a restart comes first */
+        return;
+    const char *name = json_get_text(asker->request, "stage"), *command = json_get_text(asker->request, "command");
+    stage_swap *swap = &self->swap;
+    *swap = (stage_swap){SWAP_ASKING, asker, .target = pipeline_member(self->line, name), .dropped = json_array()};
+    error err;
+    if (!(swap->target && command ? inquiry_begin(&swap->questions, self->line, swap->target, command, &err)
+                                  : refuse_name(self, name, &err)))
+        swap_abandon(self, &err);
+}

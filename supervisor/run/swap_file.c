@@ -1,0 +1,74 @@
+#include "swap_file.h"
+
+#include "formats/run/run_folder.h"
+#include "supervisor/manifest/secrets.h"
+
+static bool read_swaps(const char *folder, json_t **file, error *err) {
+    const file_path path = path_join(folder, RUN_SWAPS);
+    *file = NULL;
+    return !path_exists(path.text) ||
+           (json_read_file(path.text, file, err) && json_take(*file, err, path.text, "{s[]}", "swaps"));
+}
+
+static json_t *manifests_command(const pipeline *line, const member *owner) {
+    return secrets_starred(manifest_value(&line->manifest, owner->name, "command"));
+}
+
+bool swap_file_add(const pipeline *line, const member *swapped, const char *replaced, int64_t step, error *err) {
+    const char *folder = line->folder.text;
+    json_t *file;
+    bool ok = read_swaps(folder, &file, err);
+    file = file ? file : json_build("{s[]}", "swaps");
+    json_array_append_new(json_object_get(file, "swaps"),
+                          json_build("{ss so so so sI ss}", "stage", swapped->name, "command",
+                                     json_text(swapped->command), "replaces", secrets_starred(replaced), "manifest",
+                                     manifests_command(line, swapped), "step", step, "folder",
+                                     run_folder_mark(folder).text));
+    ok = ok && json_write_file(path_join(folder, RUN_SWAPS).text, file, true, err);
+    json_decref(file);
+    return ok;
+}
+
+/* The last of the swaps that lead on from the manifest's command, and were made under it; or NULL. Older files do not
+ * say the latter. */
+static const json_t *last_swap(const pipeline *line, const json_t *swaps, const member *owner) {
+    json_t *written = manifests_command(line, owner);
+    const json_t *each, *last = NULL;
+    size_t index;
+    json_array_foreach (swaps, index, each) {
+        json_t *now = secrets_starred(last ? json_get_text(last, "command") : owner->command);
+        const json_t *made_under = json_object_get(each, "manifest");
+        if (text_equal(json_get_text(each, "stage"), owner->name) && json_get_text(each, "command") &&
+            json_equal(json_object_get(each, "replaces"), now) && (!made_under || json_equal(made_under, written)))
+            last = each;
+        json_decref(now);
+    }
+    json_decref(written);
+    return last;
+}
+
+static bool swap_again(pipeline *line, member *owner, const json_t *swap, error *err) {
+    const char *command = json_get_text(swap, "command");
+    json_t *dropped = json_array();
+    bool ok =
+        text_equal(json_get_text(swap, "folder"), run_folder_mark(line->folder.text).text)
+            ? pipeline_replace(line, owner, command, dropped, err)
+            : fail(err, ERR_INPUT,
+                   "the folder is a copy, so that is not run unasked; set %s.command, or remove the file", owner->name);
+    json_decref(dropped);
+    return ok ||
+           wrap(err, "%s: at step %" PRId64 " the %s was swapped for `%s`",
+                path_join(line->folder.text, RUN_SWAPS).text, json_get_integer(swap, "step", 0), owner->name, command);
+}
+
+bool swap_file_apply(pipeline *line, error *err) {
+    json_t *file;
+    bool ok = read_swaps(line->folder.text, &file, err);
+    EACH (owner, &line->members) {
+        const json_t *swap = last_swap(line, json_object_get(file, "swaps"), owner);
+        ok = ok && (!swap || text_equal(json_get_text(swap, "command"), owner->command) ||
+                    swap_again(line, owner, swap, err));
+    }
+    json_decref(file);
+    return ok;
+}

@@ -1,0 +1,345 @@
+/* Every kernel of every table against `ref`, in every precision. With the argument `cuda` it takes that table instead:
+ * a GPU's, or the host runner's. */
+#include "tests/unit/unit.h"
+
+#include <omp.h>
+
+#include "base/random.h"
+#include "base/text.h"
+#include "compute/checks/trials.h"
+#include "compute/plugin.h"
+
+static bool on_cuda;
+
+static bool on_host_runner(void) {
+    return getenv(PLUGIN_FOLDER_VARIABLE) != NULL;
+}
+
+/* NULL if this processor cannot run the table. */
+static device *open_table(const char *table, int threads, dtype precision) {
+    device *on = NULL;
+    error err;
+    bool opened = device_open((device_settings){table, threads, .precision = precision}, &on, &err);
+    assert_ok(opened || !text_equal(table, "cuda"), &err);
+    return on;
+}
+
+static void assert_matches(const trial *got, const trial *expected, bool same_bits) {
+    error err;
+    assert_ok(trial_matches(got, expected, same_bits, &err) ||
+                  wrap(&err, "%s in %s", got->on->settings.table, dtype_name(got->on->settings.precision)),
+              &err);
+}
+
+/* A second run, on other threads, must give the same bits. Returns a GPU's calls. */
+static path_counts check_table(const kernel_trial *kernel, const char *table, dtype precision, uint64_t seeds) {
+    device *ref = open_table("ref", 1, precision), *several = open_table(table, 3, precision);
+    device *single = on_cuda ? several : open_table(table, 1, precision);
+    for (uint64_t seed = 0; several && seed < seeds; seed++) {
+        trial *expected = trial_run(kernel, ref, seed), *got = trial_run(kernel, several, seed);
+        assert_matches(got, expected, false);
+        if (!on_cuda || !on_host_runner() || seed % 8 == 1) {
+            trial *again = trial_run(kernel, single, seed);
+            assert_matches(again, got, !text_equal(table, "onednn"));
+            trial_free(again);
+        }
+        trial_free(got);
+        trial_free(expected);
+    }
+    /* Where cuDNN is wrong our own result is used, which is all that the comparisons above have seen. */
+    for (int i = 0; several && i < several->paths.slow_count; i++)
+        if (several->paths.slow[i].kind == SLOW_WRONG)
+            assert_string_equal(several->paths.slow[i].cause, "");
+    const path_counts calls = several ? several->paths.calls : (path_counts){0};
+    device_free(on_cuda ? NULL : single);
+    device_free(several);
+    device_free(ref);
+    return calls;
+}
+
+/* Or cuDNN would serve the usual shapes, and our own kernels would meet only the odd ones. */
+static void check_without_cudnn(const kernel_trial *kernel, dtype precision, uint64_t seeds) {
+    char *before = text_copy(getenv("GRADPIPE_CUDA_OFF") ? getenv("GRADPIPE_CUDA_OFF") : "");
+    setenv("GRADPIPE_CUDA_OFF", "cudnn", 1);
+    check_table(kernel, "cuda", precision, seeds);
+    setenv("GRADPIPE_CUDA_OFF", before, 1);
+    free(before);
+}
+
+static void kernel_matches_ref(void **state) {
+    const kernel_trial *kernel = *state;
+    const bool is_matmul = text_equal(kernel->name, "matmul");
+    const bool has_cudnn = text_starts(kernel->name, "attention") || text_starts(kernel->name, "convolve");
+    for (dtype precision = DTYPE_F32; on_cuda && precision <= DTYPE_F16; precision++) {
+        check_without_cudnn(kernel, precision, is_matmul ? 56 : 18);
+        if (has_cudnn && (precision == DTYPE_BF16 || !on_host_runner()))
+            check_table(kernel, "cuda", precision, on_host_runner() ? 2 : 18);
+    }
+    if (on_cuda)
+        return;
+    check_table(kernel, "sse2", DTYPE_F32, is_matmul ? 140 : 56);
+    check_table(kernel, "avx2", DTYPE_F32, is_matmul ? 280 : 56);
+    check_table(kernel, "avx512", DTYPE_F32, is_matmul ? 140 : 56);
+    if (is_matmul)
+        check_table(kernel, "onednn", DTYPE_F32, 140);
+    if (text_starts(kernel->name, "convolve"))
+        check_table(kernel, "onednn", DTYPE_F32, 16);
+    check_table(kernel, "auto", DTYPE_BF16, is_matmul ? 140 : 5);
+    check_table(kernel, "auto", DTYPE_F16, 5);
+}
+
+/* On a GPU it is widened in pieces, in either direction. */
+static void try_large_frozen_matrix(trial *t) {
+    enum { SIDE = 3000 };
+    const void *a = trial_random(t, AS_ACTIVATION, SIDE, 0.01F);
+    const void *b = trial_random(t, AS_BF16, SIDE * SIDE, 1);
+    const float *bias = trial_random(t, AS_FLOAT, SIDE, 1);
+    const void *addend = trial_random(t, AS_ACTIVATION, SIDE, 1);
+    LAUNCH(t->on, matmul, 1, SIDE, SIDE, {a, SIDE, false}, {b, SIDE, t->seed == 1}, DTYPE_BF16, 1,
+           trial_random(t, AS_ACTIVATION, SIDE, NAN), SIDE, false, addend, bias);
+}
+
+TEST(a_16_bit_matrix_may_be_larger_than_the_workspace) {
+    check_table(&(kernel_trial){"matmul", try_large_frozen_matrix}, "cuda", DTYPE_F32, 2);
+}
+
+/* Records that add up to `tokens`: one of them, a long one among short ones, or all of any length. */
+static void attend_ragged(trial *t, int32_t tokens) {
+    static const int64_t widths[] = {64, 128, 64, 40, 128, 192}, groups[] = {2, 1, 4, 3},
+                         windows[] = {0, 0, 0, 150, 31};
+    const attention_layout layout = {groups[t->seed % COUNT(groups)], 1, widths[t->seed % COUNT(widths)],
+                                     windows[t->seed % COUNT(windows)], .scale = 0.1F};
+    const int32_t first = t->seed % 3 == 0 ? tokens : t->seed % 3 == 1 ? tokens * 3 / 4 : 1;
+    const int32_t most = t->seed % 3 == 1 ? tokens / 16 : tokens / 2;
+    int32_t *offsets = NEW_ARRAY(int32_t, tokens + 1), records = 0;
+    for (; offsets[records] < tokens; records++) {
+        const int32_t length = records == 0 ? first : 1 + (int32_t)trial_pick(t, 100 + (uint64_t)records, most);
+        offsets[records + 1] = MIN(offsets[records] + length, tokens);
+    }
+    trial_attend(t, layout, offsets, records, 1);
+    free(offsets);
+}
+
+static void try_several_blocks(trial *t) {
+    attend_ragged(t, 290);
+}
+
+static void try_2048_tokens(trial *t) {
+    attend_ragged(t, 2048);
+}
+
+/* The GPU's shared memory and its number of multiprocessors decide the blocks, the buffers and the heads in a block. */
+static void check_kinds_of_gpu(const kernel_trial *kernel, dtype precision, uint64_t seeds) {
+    for (int small = 0; small < 1 + on_host_runner(); small++) {
+        setenv("HOST_RUNNER_MAJOR", small ? "8" : "9", 1);
+        setenv("HOST_RUNNER_MULTIPROCESSORS", small ? "1" : "132", 1);
+        check_without_cudnn(kernel, precision, seeds);
+    }
+    unsetenv("HOST_RUNNER_MAJOR");
+    unsetenv("HOST_RUNNER_MULTIPROCESSORS");
+}
+
+TEST(blocks_of_keys_take_turns_at_the_gradients) {
+    check_kinds_of_gpu(&(kernel_trial){"attention", try_several_blocks}, DTYPE_BF16, 6);
+}
+
+/* On a GPU each batch is also run twice, and this many blocks would show an order that varies. */
+TEST(long_ragged_batches_agree_with_ref_and_repeat) {
+    const kernel_trial kernel = {"attention", try_2048_tokens};
+    const char *asked = getenv("LONG_BATCHES");
+    const int64_t batches = asked ? strtoll(asked, NULL, 10) : 4;
+    check_kinds_of_gpu(&kernel, DTYPE_BF16, batches);
+    check_without_cudnn(&kernel, DTYPE_F16, divide_up(batches, 4));
+    check_without_cudnn(&kernel, DTYPE_F32, divide_up(batches, 8));
+    const path_counts calls = check_table(&kernel, "cuda", DTYPE_BF16, divide_up(batches, 2));
+    device *on = open_table("cuda", 1, DTYPE_BF16);
+    assert_true(calls.of[PATH_ATTENTION_GRAD_CUDNN] > 0 || !gpu_has_hopper_backward(on->settings.capability) ||
+                plugin_feature_is_off("cudnn"));
+    device_free(on);
+}
+
+/* Many times the blocks that a large GPU runs at once, and enough that heads share them. */
+static void try_many_chats(trial *t) {
+    int32_t offsets[101] = {0};
+    for (uint64_t record = 0; record < 100; record++)
+        offsets[record + 1] = offsets[record] + 100 + (int32_t)trial_pick(t, 100 + record, 41);
+    trial_attend(t, (attention_layout){16, 4, 64, .scale = 0.125F}, offsets, 100, 1);
+}
+
+TEST(long_queues_of_blocks_agree_with_ref_and_repeat) {
+    check_without_cudnn(&(kernel_trial){"attention", try_many_chats}, DTYPE_BF16, 1);
+}
+
+/* Its seed is the number of records, which are equal if that is even. Each counts as 128 x 128 scores. */
+static void try_many_short_records(trial *t) {
+    int32_t offsets[65] = {0};
+    for (uint64_t record = 0; record < t->seed; record++)
+        offsets[record + 1] = offsets[record] + (t->seed % 2 ? 1 + (int32_t)(record % 5) : 4);
+    trial_attend(t, (attention_layout){24, 2, 8, .scale = 0.3F}, offsets, (int64_t)t->seed, 1);
+}
+
+static void assert_backward_path(const char *version, uint64_t records, kernel_path path) {
+    setenv("HOST_RUNNER_CUDNN_VERSION", version, 1);
+    const kernel_trial kernel = {"attention", try_many_short_records};
+    device *ref = open_table("ref", 1, DTYPE_BF16), *on = open_table("cuda", 1, DTYPE_BF16);
+    trial *expected = trial_run(&kernel, ref, records), *got = trial_run(&kernel, on, records);
+    assert_matches(got, expected, false);
+    assert_int_equal(on->paths.calls.of[path], 1);
+    trial_free(got);
+    trial_free(expected);
+    device_free(on);
+    device_free(ref);
+    unsetenv("HOST_RUNNER_CUDNN_VERSION");
+}
+
+TEST(scores_that_do_not_fit_and_empty_records_need_a_recent_cudnn) {
+    assert_backward_path("91900", 64, PATH_ATTENTION_GRAD_CUDNN); /* in two groups */
+    assert_backward_path("91900", 5, PATH_ATTENTION_GRAD_OWN);
+    assert_backward_path("92500", 5, PATH_ATTENTION_GRAD_CUDNN);
+    assert_backward_path("92500", 47, PATH_ATTENTION_GRAD_CUDNN);
+    setenv("HOST_RUNNER_CUDNN", "greedy", 1);
+    assert_backward_path("91900", 3, PATH_ATTENTION_GRAD_OWN);
+    assert_backward_path("92500", 3, PATH_ATTENTION_GRAD_CUDNN);
+    unsetenv("HOST_RUNNER_CUDNN");
+}
+
+/* At seed 1, fp16 keeps too little of the gradient to judge cuDNN's by. */
+static void try_small_gradient(trial *t) {
+    trial_attend(t, (attention_layout){2, 1, 64, .scale = 0.125F}, (const int32_t[]){0, 32, 64}, 2,
+                 t->seed ? 1e-5F : 1);
+}
+
+TEST(a_resumed_run_gets_the_bits_of_one_that_trusts_cudnn) {
+    const kernel_trial kernel = {"attention", try_small_gradient};
+    device *unbroken = open_table("cuda", 1, DTYPE_F16), *resumed = open_table("cuda", 1, DTYPE_F16);
+    trial_free(trial_run(&kernel, unbroken, 0));
+    trial *expected = trial_run(&kernel, unbroken, 1), *got = trial_run(&kernel, resumed, 1);
+    assert_true(unbroken->gpu->take_settled(unbroken) && !resumed->gpu->take_settled(resumed));
+    assert_matches(got, expected, true);
+    trial_free(got);
+    trial_free(expected);
+    device_free(resumed);
+    device_free(unbroken);
+}
+
+/* The host runner does nothing until something waits for it. */
+TEST(a_pass_of_images_is_written_without_waiting_for_the_last) {
+    const int64_t bytes = 40 << 20;
+    device *on = open_table("cuda", 1, DTYPE_BF16);
+    device_reserve_writes(on, bytes);
+    char *images = allocate(1, (size_t)bytes), last = 0, *to = device_take(on, bytes);
+    images[bytes - 1] = 7;
+    gpu_mark *before = on->gpu->mark(on, STREAM_MAIN);
+    device_write(on, to, images, bytes);
+    assert_false(on->gpu->mark_passed(on, before, false));
+    device_read(on, &last, to + bytes - 1, 1);
+    assert_int_equal(last, 7);
+    free(images);
+    device_free(on);
+}
+
+/* Few heads of long records, which a large team has to cut up. */
+static void try_long_attention(trial *t) {
+    static const int64_t windows[] = {0, 0, 7, 50, 96, 200};
+    const int32_t first = 190 + (int32_t)trial_pick(t, 0, 300), records = 1 + (int32_t)trial_pick(t, 1, 2);
+    const int32_t offsets[] = {0, first, first + 1 + (int32_t)trial_pick(t, 2, 150)};
+    const attention_layout layout = {1 + trial_pick(t, 3, 2),  1, 20, windows[t->seed % COUNT(windows)], .scale = 0.2F,
+                                     .alibi = t->seed % 5 == 0};
+    const int64_t tokens = offsets[records], outputs = tokens * layout.heads * layout.head_width;
+    const int64_t past = records == 1 && t->seed % 4 == 3 ? 31 : 0, inputs = tokens * attention_qkv_width(&layout);
+    attention_args args = {{layout, tokens, records, first, past},
+                           trial_copy(t, AS_BITS, 3, offsets),
+                           .qkv = trial_random(t, AS_ACTIVATION, inputs, 1),
+                           .out =
+                               trial_random(t, AS_ACTIVATION, outputs - past * layout.heads * layout.head_width, NAN),
+                           .log_sum = trial_random(t, AS_FLOAT, (tokens - past) * layout.heads, NAN)};
+    args.workspace_floats = t->on->kernels.attention_workspace_floats(t->on, &args.shape, true);
+    args.workspace = trial_random(t, AS_SCRATCH, args.workspace_floats, NAN);
+    t->on->kernels.attention(t->on, &args);
+    if (!past)
+        LAUNCH(t->on, attention_grad, args, trial_random(t, AS_ACTIVATION, outputs, 1),
+               trial_random(t, AS_ACTIVATION, inputs, NAN));
+}
+
+/* Several layers and blocks, with an odd last term. */
+static void try_large_matmul(trial *t) {
+    const int64_t m = 100 + trial_pick(t, 0, 300), n = 30 + trial_pick(t, 1, 900), k = 1 + 2 * trial_pick(t, 2, 600);
+    const bool a_turned = t->seed & 1, b_turned = t->seed & 2;
+    const void *a = trial_random(t, AS_ACTIVATION, m * k, 0.1F), *b = trial_random(t, AS_ACTIVATION, k * n, 1);
+    void *out = trial_random(t, AS_ACTIVATION, m * n, 1);
+    LAUNCH(t->on, matmul, m, n, k, {a, a_turned ? m : k, a_turned}, {b, b_turned ? k : n, b_turned}, DTYPE_F32, 1, out,
+           n, false, out, trial_random(t, AS_FLOAT, n, 1));
+}
+
+/* Without `at_once` a kernel gets one thread where it asked for a team, so the first share takes over from all. */
+static void check_teams(const kernel_trial *kernel, const char *table, dtype precision, uint64_t seeds, bool at_once) {
+    static const int teams[] = {2, 5, 16};
+    device *single = open_table(table, 1, precision);
+    for (uint64_t seed = 0; single && seed < seeds; seed++) {
+        device *several = open_table(table, teams[seed / 2 % COUNT(teams)], precision);
+        trial *expected = trial_run(kernel, single, seed);
+        omp_set_max_active_levels(at_once);
+        trial *got = trial_run(kernel, several, seed);
+        omp_set_max_active_levels(1);
+        assert_matches(got, expected, true);
+        trial_free(got);
+        trial_free(expected);
+        device_free(several);
+    }
+    device_free(single);
+}
+
+TEST(heads_that_are_cut_up_keep_their_bits) {
+    const kernel_trial kernel = {"attention", try_long_attention};
+    check_table(&kernel, "auto", DTYPE_F32, 4);
+    check_teams(&kernel, "auto", DTYPE_F32, 36, true);
+    check_teams(&kernel, "sse2", DTYPE_F32, 18, true);
+}
+
+TEST(work_that_is_taken_over_keeps_its_bits) {
+    const kernel_trial kernel = {"matmul", try_large_matmul};
+    for (int at_once = 0; at_once < 2; at_once++) {
+        check_teams(&kernel, "auto", DTYPE_BF16, 4, at_once);
+        check_teams(&kernel, "avx2", DTYPE_F32, 4, at_once);
+    }
+}
+
+TEST(rows_are_ordered_by_index_then_by_place) {
+    enum { ROWS = 3000 };
+    int32_t index[ROWS], order[ROWS];
+    for (int row = 0; row < ROWS; row++)
+        index[row] = (int32_t)(random_bits(1, (uint64_t)row % 700) >> (33 + row % 31)) - 1;
+    row_order(index, ROWS, order);
+    for (int i = 1; i < ROWS; i++)
+        assert_true(index[order[i - 1]] < index[order[i]] ||
+                    (index[order[i - 1]] == index[order[i]] && order[i - 1] < order[i]));
+}
+
+int main(int argc, char **argv) {
+    on_cuda = argc > 1 && text_equal(argv[1], "cuda");
+    if (argc > 2)
+        cmocka_set_test_filter(argv[2]);
+    struct CMUnitTest tests[64] = {cmocka_unit_test(rows_are_ordered_by_index_then_by_place)};
+    size_t count = 1;
+    if (on_cuda) {
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test(a_16_bit_matrix_may_be_larger_than_the_workspace);
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test(blocks_of_keys_take_turns_at_the_gradients);
+    }
+    if (on_cuda && on_host_runner()) {
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test(a_resumed_run_gets_the_bits_of_one_that_trusts_cudnn);
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test(a_pass_of_images_is_written_without_waiting_for_the_last);
+        tests[count++] =
+            (struct CMUnitTest)cmocka_unit_test(scores_that_do_not_fit_and_empty_records_need_a_recent_cudnn);
+    }
+    if (on_cuda && (!on_host_runner() || getenv("LONG_BATCHES"))) {
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test(long_ragged_batches_agree_with_ref_and_repeat);
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test(long_queues_of_blocks_agree_with_ref_and_repeat);
+    }
+    if (!on_cuda) {
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test(heads_that_are_cut_up_keep_their_bits);
+        tests[count++] = (struct CMUnitTest)cmocka_unit_test(work_that_is_taken_over_keeps_its_bits);
+    }
+    for (const kernel_trial *kernel = kernel_trials; kernel->name; kernel++)
+        tests[count++] = (struct CMUnitTest){kernel->name, kernel_matches_ref, .initial_state = (void *)kernel};
+    return _cmocka_run_group_tests("kernels", tests, count, NULL, NULL);
+}

@@ -1,0 +1,265 @@
+/* Whole models on the tape: gradients against finite differences, records kept apart, and memory. */
+#include "tests/unit/unit.h"
+
+#include <math.h>
+
+#include "base/random.h"
+#include "models/model.h"
+#include "nn/store/weights.h"
+#include "parallel/verdict.h"
+
+typedef struct {
+    model_config config;
+    device *on;
+    model *model;
+    tape tape;
+    ragged_batch rows;
+} fixture;
+
+enum { CAPACITY = 12 };
+
+static const char llama_sizes[] = "\"intermediate_size\": 12, \"num_key_value_heads\": 1, \"head_dim\": 6";
+
+static fixture *fixture_tuned(const char *table, const char *keys, adapter_kind kind, bool classifies) {
+    file_path folder = scratch_folder(), path = path_join(folder.text, "config.json");
+    char *text =
+        text_format("{\"vocab_size\": 11, \"hidden_size\": 8, \"num_hidden_layers\": 2, \"num_attention_heads\": 2,"
+                    "\"max_position_embeddings\": 12, %s, %s}",
+                    llama_sizes, keys);
+    fixture *f = NEW(fixture);
+    error err;
+    assert_ok(file_replace(path.text, text, strlen(text), false, &err) &&
+                  model_config_read(path.text, &f->config, &err) &&
+                  device_open((device_settings){table, .threads = 2}, &f->on, &err),
+              &err);
+    folder_remove(folder.text);
+    free(text);
+    f->config.adapter = (adapter_settings){kind, .rank = 2, .alpha = 3, .dropout = 0.2, .prompt_rows = 2};
+    PUSH(&f->config.adapter.targets, text_copy(ADAPTER_ALL_LINEAR));
+    json_t *classes = json_build("[sss]", "a", "b", "c");
+    if (classifies)
+        model_config_classify(&f->config, classes);
+    json_decref(classes);
+    f->model = model_new(&f->config, f->on, CAPACITY, (frozen_home){0});
+    EACH (view, &f->model->parameters.views) {
+        view->init = view->init == INIT_ONES ? INIT_ONES : INIT_NORMAL; /* a zero would hide a wrong gradient */
+        weights_randomize(&f->model->parameters, view, 1, 0.4F);
+    }
+    parameters_allocate(&f->model->parameters, PLANE_GRADIENT, NULL);
+    f->tape = (tape){f->on, &f->rows, .gradient_scale = 4};
+    ragged_init(&f->rows, f->on,
+                (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&f->config.adapter)});
+    return f;
+}
+
+static fixture *fixture_new(const char *table, const char *keys) {
+    return fixture_tuned(table, keys, ADAPTER_NONE, false);
+}
+
+static void fixture_free(fixture *f) {
+    tape_free(&f->tape);
+    ragged_free(&f->rows);
+    model_free(f->model);
+    model_config_free(&f->config);
+    device_free(f->on);
+    free(f);
+}
+
+/* Training has dropout, and adds to the gradient. */
+static double summed_loss(fixture *f, const int32_t *ids, const int32_t *offsets, int64_t records, bool trains) {
+    static const int32_t rows[] = {0, 1, 2}, classes[] = {2, 0};
+    const token_batch batch = {
+        offsets[records], records, records, ids, ids, offsets, rows, .classes = f->config.classes ? classes : NULL};
+    f->tape.recording = trains;
+    assert_int_equal(ragged_load(&f->rows, f->on, &batch, (batch_place){5, 0}, 0, records), records);
+    span_forward(&f->model->blocks, &f->tape);
+    if (trains)
+        span_backward(&f->model->blocks, &f->tape, NULL);
+    double loss = 0;
+    for (const softmax_statistics *each = f->rows.statistics; each < f->rows.statistics + f->rows.shape.targets; each++)
+        loss += log((double)each->sum) + each->highest - each->label_logit;
+    return loss;
+}
+
+static const int32_t ids[] = {1, 2, 3, 4, 5, 6, 7, 8}, offsets[] = {0, 3, 8};
+
+/* Moves one tensor along a random direction, and returns the gradient's part along it. */
+static double nudge(fixture *f, const tensor_view *view, float distance) {
+    float direction[512], weights[512], gradient[512];
+    int64_t count = view_elements(view);
+    random_normals(random_key(0, view->name), 0, count, 1, direction);
+    view_fetch(&f->model->parameters, STREAM_MAIN, view, PLANE_WEIGHTS, 0, count, weights);
+    view_fetch(&f->model->parameters, STREAM_MAIN, view, PLANE_GRADIENT, 0, count, gradient);
+    double along = 0;
+    for (int64_t i = 0; i < count; i++) {
+        weights[i] += distance * direction[i];
+        along += (double)gradient[i] * direction[i];
+    }
+    view_write(&f->model->parameters, view, PLANE_WEIGHTS, 0, count, weights);
+    return along;
+}
+
+static const char *const variants[] = {
+    "\"model_type\": \"llama\", \"attention_bias\": true, \"mlp_bias\": true, \"attention_dropout\": 0.2",
+    "\"model_type\": \"mistral\", \"sliding_window\": 3",
+    "\"model_type\": \"qwen3\", \"tie_word_embeddings\": true",
+    "\"model_type\": \"gpt2\", \"scale_attn_by_inverse_layer_idx\": true",
+    "\"model_type\": \"bloom\", \"hidden_dropout\": 0.2, \"attention_dropout\": 0.1",
+    "\"model_type\": \"bloom\", \"apply_residual_connection_post_layernorm\": true",
+};
+
+static void assert_gradients_match(fixture *f) {
+    const float distance = 1e-3F;
+    EACH (view, &f->model->parameters.views) {
+        if (!view_trains(view))
+            continue;
+        parameters_clear_gradient(&f->model->parameters);
+        summed_loss(f, ids, offsets, 2, true);
+        double slope = nudge(f, view, distance), above = summed_loss(f, ids, offsets, 2, true);
+        nudge(f, view, -2 * distance);
+        double measured = (above - summed_loss(f, ids, offsets, 2, true)) / (2 * distance);
+        nudge(f, view, distance);
+        if (!(slope != 0 && fabs(measured - slope) <= 3e-3 * (1 + fabs(slope))))
+            print_error("%s: %g, not %g\n", view->name, slope, measured);
+        assert_true(slope != 0 && fabs(measured - slope) <= 3e-3 * (1 + fabs(slope)));
+    }
+}
+
+/* With dropout on, whose masks repeat; and with a loss scale, which must not show. */
+TEST(gradients_match_finite_differences) {
+    for (size_t i = 0; i < COUNT(variants); i++) {
+        for (adapter_kind kind = ADAPTER_NONE; kind <= ADAPTER_DEEP_PROMPT; kind++) {
+            fixture *f = fixture_tuned("ref", variants[i], kind, (i + kind) % 3 == 1);
+            int64_t resting = f->on->used_bytes;
+            assert_gradients_match(f);
+            assert_int_equal(f->on->used_bytes, resting);
+            fixture_free(f);
+        }
+    }
+}
+
+TEST(the_cache_gives_the_logits_of_the_whole_text) {
+    for (size_t i = 0; i < COUNT(variants); i++) {
+        fixture *f = fixture_tuned("auto", variants[i], i % 2 ? ADAPTER_DEEP_PROMPT : ADAPTER_LORA, false);
+        float whole[11], continued[11];
+        f->rows.logits = whole;
+        ragged_load_text(&f->rows, f->on, ids, 8, 0);
+        span_forward(&f->model->blocks, &f->tape);
+        f->rows.logits = continued;
+        f->rows.caching = true;
+        for (int64_t count = 3; count <= 8; count++) {
+            ragged_load_text(&f->rows, f->on, ids, count, count == 3 ? 0 : count - 1);
+            span_forward(&f->model->blocks, &f->tape);
+        }
+        for (size_t id = 0; id < COUNT(whole); id++)
+            assert_true(fabsf(whole[id] - continued[id]) <= 1e-5F);
+        fixture_free(f);
+    }
+}
+
+TEST(packed_records_do_not_see_each_other) {
+    fixture *f = fixture_new("auto", "\"model_type\": \"llama\"");
+    double apart = summed_loss(f, ids, offsets, 1, false) + summed_loss(f, ids, offsets + 1, 1, false);
+    assert_true(fabs(summed_loss(f, ids, offsets, 2, false) - apart) <= 1e-6 * apart);
+    assert_int_equal(f->rows.shape.targets, 6);
+    fixture_free(f);
+}
+
+TEST(a_step_gives_back_all_it_takes) {
+    fixture *f = fixture_new("auto", "\"model_type\": \"qwen3\"");
+    int64_t resting = f->on->used_bytes;
+    summed_loss(f, ids, offsets, 2, true);
+    int64_t peak = f->on->peak_bytes;
+    summed_loss(f, ids, offsets, 1, true);
+    summed_loss(f, ids, offsets, 2, false);
+    assert_int_equal(f->on->used_bytes, resting);
+    assert_int_equal(f->on->peak_bytes, peak);
+    fixture_free(f);
+}
+
+typedef VECTOR(const parameter_group *) group_list;
+
+static void note_group(void *context, const parameter_group *group) {
+    group_list *announced = context;
+    PUSH(announced, group);
+}
+
+TEST(a_tied_embedding_is_announced_once_and_last) {
+    fixture *f = fixture_new("auto", "\"model_type\": \"llama\", \"tie_word_embeddings\": true");
+    group_list announced = {0};
+    span_backward(&f->model->blocks, &f->tape, &(gradient_listener){note_group, &announced});
+    assert_int_equal(announced.count, 4);
+    for (size_t i = 0; i < announced.count; i++)
+        assert_ptr_equal(announced.items[i], f->model->parameters.groups.items[3 - i]);
+    free(announced.items);
+    fixture_free(f);
+}
+
+static json_t *verdict_of(double first_loss, double first_targets, double second_loss, double second_targets,
+                          double square_sum) {
+    json_t *total = json_object();
+    json_t *first = json_build("{s{so sf si} s{si}}", "sums", "loss", json_figure(first_loss), "targets", first_targets,
+                               "stop", 0, "peaks", "bytes", 7);
+    json_t *second = json_build("{s{so sf si} s{si}}", "sums", "loss", json_figure(second_loss), "targets",
+                                second_targets, "stop", 1, "peaks", "bytes", 5);
+    summary_merge(total, first);
+    summary_merge(total, second);
+    json_t *verdict = verdict_decide(total, square_sum, 1);
+    json_decref(first), json_decref(second), json_decref(total);
+    return verdict;
+}
+
+TEST(the_verdict_weighs_by_targets) {
+    json_t *verdict = verdict_of(4, 1, 9, 9, 400);
+    assert_true(json_get_flag(verdict, "apply") && json_get_flag(verdict, "stop") && !json_get_flag(verdict, "save"));
+    assert_true(json_get_figure(json_object_get(verdict, "sums"), "loss") == 13);
+    assert_true(json_get_figure(json_object_get(verdict, "peaks"), "bytes") == 7);
+    assert_true(json_get_figure(verdict, "grad_norm") == 2);
+    assert_true(fabs(json_get_figure(verdict, "scale") - 0.05) <= 1e-7);
+    json_decref(verdict);
+    json_t *refused[] = {verdict_of(0, 0, 0, 0, 0), verdict_of(NAN, 1, 9, 9, 1), verdict_of(4, 1, 9, 9, INFINITY)};
+    for (size_t i = 0; i < COUNT(refused); i++) {
+        assert_false(json_get_flag(refused[i], "apply"));
+        json_decref(refused[i]);
+    }
+}
+
+/* Returns the model's work. */
+static double train_once(fixture *f, float gradient[][512]) {
+    summed_loss(f, ids, offsets, 2, true);
+    EACH (view, &f->model->parameters.views)
+        if (view_trains(view))
+            view_fetch(&f->model->parameters, STREAM_MAIN, view, PLANE_GRADIENT, 0, view_elements(view), *gradient++);
+    return f->tape.flops;
+}
+
+TEST(fillers_add_nothing_to_a_gradient_or_to_the_count_of_work) {
+    static float plain[100][512], rounded[100][512];
+    for (size_t i = 0; i < COUNT(variants); i++) {
+        const adapter_kind kind = (adapter_kind[]){ADAPTER_LORA, ADAPTER_DEEP_PROMPT, ADAPTER_NONE}[i % 3];
+        fixture *f = fixture_tuned("ref", variants[i], kind, i == 2),
+                *g = fixture_tuned("ref", variants[i], kind, i == 2);
+        ragged_free(&g->rows);
+        ragged_init(&g->rows, g->on, ragged_with_fillers(f->rows.capacity));
+        assert_true(f->model->parameters.views.count <= COUNT(plain));
+        assert_true(train_once(f, plain) == train_once(g, rounded));
+        assert_true(g->rows.fillers.tokens > 0 && g->rows.fillers.targets > 0);
+        for (size_t at = 0; at < COUNT(plain) * COUNT(*plain); at++)
+            assert_true(plain[at / 512][at % 512] == rounded[at / 512][at % 512]);
+        fixture_free(f);
+        fixture_free(g);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(gradients_match_finite_differences),
+        cmocka_unit_test(fillers_add_nothing_to_a_gradient_or_to_the_count_of_work),
+        cmocka_unit_test(the_cache_gives_the_logits_of_the_whole_text),
+        cmocka_unit_test(packed_records_do_not_see_each_other),
+        cmocka_unit_test(a_step_gives_back_all_it_takes),
+        cmocka_unit_test(a_tied_embedding_is_announced_once_and_last),
+        cmocka_unit_test(the_verdict_weighs_by_targets),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

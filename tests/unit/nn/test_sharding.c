@@ -1,0 +1,182 @@
+/* ZeRO, offload and recomputation in the parameter store: forked replicas against a whole model of their own. */
+#include "tests/unit/unit.h"
+
+#include <math.h>
+
+#include "models/model.h"
+#include "nn/optim/optimizer.h"
+#include "nn/store/traffic.h"
+#include "nn/store/weights.h"
+#include "tests/unit/forked.h"
+
+typedef struct {
+    model_config config;
+    const char *table;
+    dtype precision;
+} trial;
+
+typedef struct {
+    model_config config;
+    model *model;
+    tape tape;
+    ragged_batch rows;
+} subject;
+
+enum { RECORDS = 4, LENGTH = 5, CAPACITY = LENGTH + 2, STEPS = 2 };
+
+static const optimizer_settings sgd = {OPTIMIZER_SGD, .momentum = 0.9, .weight_decay = 0.1};
+
+static model_config config_of(const char *keys, adapter_kind kind) {
+    file_path folder = scratch_folder(), path = path_join(folder.text, "config.json");
+    char *text = text_format("{\"vocab_size\": 37, \"hidden_size\": 24, \"num_hidden_layers\": 3, \"head_dim\": 6,"
+                             "\"num_attention_heads\": 4, \"intermediate_size\": 29, \"num_key_value_heads\": 2,"
+                             "\"n_positions\": 16, %s}",
+                             keys);
+    model_config config;
+    error err;
+    assert_ok(file_replace(path.text, text, strlen(text), false, &err) && model_config_read(path.text, &config, &err),
+              &err);
+    folder_remove(folder.text);
+    free(text);
+    config.adapter = (adapter_settings){kind, .rank = 2, .alpha = 3, .dropout = 0.2, .prompt_rows = 2};
+    PUSH(&config.adapter.targets, text_copy(ADAPTER_ALL_LINEAR));
+    return config;
+}
+
+static void spread(subject *self) {
+    EACH (group, &self->model->parameters.groups)
+        traffic_spread(self->tape.traffic, *group);
+    traffic_end_spread(self->tape.traffic);
+}
+
+static team *subject_open(subject *self, const trial *of, team_settings place) {
+    device *on;
+    error err;
+    CHECK(device_open((device_settings){of->table, .threads = 1, .precision = of->precision}, &on, &err));
+    self->config.sharding.replica = (tensor_place){place.rank, place.size};
+    self->model = model_new(&self->config, on, CAPACITY, (frozen_home){0});
+    parameter_store *store = &self->model->parameters;
+    team *replicas = team_new(on, place);
+    self->tape = (tape){on, &self->rows, true, .gradient_scale = 4,
+                        .traffic = traffic_new(store, &self->model->blocks, replicas, true)};
+    EACH (view, &store->views) {
+        view->init = view->init == INIT_ZEROS ? INIT_NORMAL : view->init; /* a zero would stop gradients */
+        weights_randomize(store, view, 1, 0.2F);
+    }
+    spread(self);
+    parameters_allocate(store, PLANE_GRADIENT, NULL);
+    optimizer_allocate(&sgd, store);
+    ragged_init(&self->rows, on,
+                (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&self->config.adapter)});
+    return replicas;
+}
+
+/* A pass for each of this replica's records, so that three replicas have unequal numbers. Returns the norm's term. */
+static double subject_step(subject *self, int64_t number) {
+    int32_t ids[RECORDS * LENGTH], records[RECORDS + 1], rows[RECORDS + 1];
+    for (int32_t i = 0; i < RECORDS * LENGTH; i++)
+        ids[i] = i * 7 % 37;
+    for (int32_t i = 0; i <= RECORDS; i++)
+        records[i] = i * LENGTH, rows[i] = i;
+    const token_batch batch = {records[RECORDS], RECORDS, RECORDS, ids, ids, records, .rows = rows};
+    parameter_store *store = &self->model->parameters;
+    int64_t next = place_first(store->sharding.replica, RECORDS);
+    const int64_t end = next + place_share(store->sharding.replica, RECORDS);
+    for (bool last = false; !last;) {
+        next = ragged_load(&self->rows, store->device, &batch, (batch_place){(uint64_t)number, 0}, next,
+                           MIN(next + 1, end));
+        last = traffic_begin_pass(self->tape.traffic, true, next < end);
+        span_forward(&self->model->blocks, &self->tape);
+        span_backward(&self->model->blocks, &self->tape, NULL);
+        traffic_end_pass(self->tape.traffic);
+    }
+    const double square_sum = parameters_square_sum(store);
+    EACH (group, &store->groups)
+        optimizer_update(&sgd, store, *group, &(optimizer_step){0.1, 0.05, .number = number});
+    spread(self);
+    return square_sum;
+}
+
+static double summed(team *replicas, double term) {
+    double terms[4], sum = 0;
+    team_gather_host(replicas, &term, terms, sizeof term);
+    for (int rank = 0; rank < team_size(replicas); rank++)
+        sum += terms[rank];
+    return sum;
+}
+
+/* Over what `part` answers for, which over all replicas must be everything, once. */
+static void check_plane(const subject *whole, const subject *part, team *replicas, plane which, double tolerance) {
+    const parameter_store *store = &part->model->parameters;
+    EACH (view, &store->views) {
+        const element_range own = view_own(store, view);
+        CHECK(summed(replicas, (double)own.count) == (double)view_elements(view));
+        if (!view_trains(view) || !own.count)
+            continue;
+        float *have = NEW_ARRAY(float, 2 * own.count), *want = have + own.count;
+        view_fetch(store, STREAM_MAIN, view, which, own.first, own.count, have);
+        view_fetch(&whole->model->parameters, STREAM_MAIN,
+                   whole->model->parameters.views.items + (view - store->views.items), which, own.first, own.count,
+                   want);
+        device_wait(store->device, STREAM_MAIN);
+        device_wait(whole->tape.device, STREAM_MAIN);
+        for (int64_t i = 0; i < own.count; i++)
+            CHECK(fabsf(have[i] - want[i]) <= tolerance);
+        free(have);
+    }
+}
+
+static void compare_with_whole(team_settings place, const void *context) {
+    const trial *of = context;
+    subject whole = {.config = of->config}, part = whole;
+    whole.config.sharding = (sharding){0};
+    whole.config.recomputes = false;
+    subject_open(&whole, of, (team_settings){.size = 1});
+    team *replicas = subject_open(&part, of, place);
+    /* A lone replica adds in the same order wherever its state lies. */
+    const double tolerance = place.size == 1 ? 0 : of->precision == DTYPE_F32 ? 1e-5 : 2e-2;
+    const int64_t resting = part.tape.device->used_bytes;
+    for (int64_t number = 1; number <= STEPS; number++) {
+        const double want = subject_step(&whole, number), have = summed(replicas, subject_step(&part, number));
+        CHECK(want > 0 && fabs(have - want) <= MAX(tolerance, 1e-6) * want);
+    }
+    check_plane(&whole, &part, replicas, PLANE_WEIGHTS, tolerance);
+    check_plane(&whole, &part, replicas, PLANE_FIRST_MOMENT, tolerance);
+    CHECK(part.tape.device->used_bytes == resting);
+    CHECK(place.size > 1 || (part.tape.flops == whole.tape.flops &&
+                             parameters_hash(&part.model->parameters) == parameters_hash(&whole.model->parameters)));
+}
+
+static const char *const variants[] = {
+    "\"model_type\": \"qwen3\", \"tie_word_embeddings\": true, \"attention_dropout\": 0.2",
+    "\"model_type\": \"gpt2\"",
+    "\"model_type\": \"bloom\", \"hidden_dropout\": 0.2, \"apply_residual_connection_post_layernorm\": true",
+    "\"model_type\": \"llama\", \"mlp_bias\": true",
+    "\"model_type\": \"qwen2\", \"tie_word_embeddings\": true",
+};
+
+static const char *table = "auto";
+
+/* The other settings take turns, on cycles of lengths that share no factor. */
+TEST(every_stage_and_offload_trains_as_one_process_does) {
+    size_t turn = 0;
+    for (int zero = 0; zero <= 3; zero++) {
+        for (offload_level offload = OFFLOAD_NONE; offload <= OFFLOAD_ALL; offload++) {
+            for (adapter_kind kind = ADAPTER_NONE; kind <= ADAPTER_DEEP_PROMPT; kind++, turn++) {
+                trial each = {config_of(variants[turn % COUNT(variants)], kind), table,
+                              turn % 7 < 3 ? (dtype)(turn % 7) : DTYPE_F32};
+                each.config.sharding = (sharding){.zero = zero, offload, turn % 3 == 1 ? 2 : 0};
+                each.config.recomputes = turn % 11 % 2;
+                run_forked(1 + (int)((turn + (size_t)zero) % 3), compare_with_whole, &each);
+                model_config_free(&each.config);
+            }
+        }
+    }
+}
+
+/* An argument names another kernel table. */
+int main(int argc, char **argv) {
+    table = argc > 1 ? argv[1] : table;
+    const struct CMUnitTest tests[] = {cmocka_unit_test(every_stage_and_offload_trains_as_one_process_does)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
