@@ -2,12 +2,13 @@
 
 #include "base/memory.h"
 
-int shares_down(int64_t strips, int64_t panels, int64_t packing_strips, int team) {
+int shares_down(int64_t strips, int64_t panels, int64_t packing_strips, int threads) {
     const int64_t reading_panels = 1; /* what a pass over the left operand costs */
     int best = 1;
     int64_t least = INT64_MAX;
-    for (int parts = 1; parts <= team; parts++) {
-        int64_t work = (divide_up(strips, parts) + packing_strips) * (divide_up(panels, team / parts) + reading_panels);
+    for (int parts = 1; parts <= threads; parts++) {
+        int64_t work =
+            (divide_up(strips, parts) + packing_strips) * (divide_up(panels, threads / parts) + reading_panels);
         if (work < least) {
             least = work;
             best = parts;

@@ -41,8 +41,8 @@ typedef struct {
     share *each; /* the caller's room for `count` */
 } shares;
 
-/* How many ways to cut the strips, the panels taking the rest of the team, so that the busiest thread does least. */
-int shares_down(int64_t strips, int64_t panels, int64_t packing_strips, int team);
+/* How many ways to cut the strips, the panels taking the rest of the threads, so that the busiest thread does least. */
+int shares_down(int64_t strips, int64_t panels, int64_t packing_strips, int threads);
 
 void shares_start(const shares *self);
 void shares_end(const shares *self);

@@ -14,7 +14,7 @@ typedef struct {
 /* By a name that device_settings allows. */
 named_table table_named(const char *name);
 
-/* Waking the team costs about as much as passing over this many elements. */
+/* Waking the threads costs about as much as passing over this many elements. */
 static inline int threads_for(const device *on, int64_t elements) {
     return elements < 16384 ? 1 : on->settings.threads;
 }

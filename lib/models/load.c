@@ -228,7 +228,7 @@ static bool read_folder(model *self, const reading *how, error *err) {
         if (view->of_classifier && how->replaces_head)
             ok = ok && (!stored || !self->config->classes || keep_known_classes(self, view, files, stored, err));
         else if (ok && stored)
-            ok = weights_read_view(&self->parameters, view, PLANE_WEIGHTS, files, stored, err);
+            ok = weights_read_view(&self->parameters, view, SLOT_WEIGHTS, files, stored, err);
         else if (ok && name && !may_be_absent(self->config, view))
             ok = fail(err, ERR_INPUT, "the weights in %s lack %s, which the %s's config needs", folder, name,
                       how->of_adapter ? "adapter" : "model");

@@ -44,9 +44,9 @@ struct model_config {
     json_t *classes; /* see model_config_classify; NULL for a language head */
     adapter_settings adapter;
     bool frozen; /* the base is never to train, adapter or not */
-    /* Under tensor parallelism, after model_check_split. The tape that runs the model then needs its `tensor_team`. */
-    tensor_place place;
-    sharding sharding; /* the tape then needs its `traffic` */
+    /* Under tensor parallelism, after model_check_split. The tape that runs the model then needs its `tensor_group`. */
+    parallel_rank place;
+    sharding sharding; /* the tape then needs its `shard_prefetch` */
     bool recomputes;   /* its layers */
     /* Under remote blocks a client has all but the layers, and a server only the layers that it has `served`. */
     bool layers_are_remote;

@@ -16,14 +16,14 @@ typedef struct {
 } far_member;
 
 struct bridge {
-    team_settings settings;
+    process_group_settings settings;
     numbered_links links;
     far_member *members;
     char *own_slots;
     uint32_t round;
 };
 
-bridge *bridge_new(team_settings settings) {
+bridge *bridge_new(process_group_settings settings) {
     bridge *self = NEW(bridge);
     *self = (bridge){settings, .members = NEW_ARRAY(far_member, settings.size),
                      .own_slots = NEW_ARRAY(char, (int64_t)OWN_SLOTS *SLOT_BYTES)};
@@ -81,7 +81,7 @@ static void take_parcels(bridge *self) {
 
 /* Returns the seconds waited. */
 static double await(bridge *self, int host) {
-    const team_settings *settings = &self->settings;
+    const process_group_settings *settings = &self->settings;
     const double start = clock_seconds();
     double beat_time = start;
     bool attended = false;

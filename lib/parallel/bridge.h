@@ -8,7 +8,7 @@
 #include "wire/link_key.h"
 
 /* Touches no socket. Its long waits call the settings' `attend`. */
-bridge *bridge_new(team_settings settings);
+bridge *bridge_new(process_group_settings settings);
 /* Listens at a free port of `address`. `session` tells this bridge's messages from any other's. */
 bool bridge_listen(bridge *self, const link_key *key, const char *session, const char *address, int *port_number,
                    error *err);

@@ -47,7 +47,7 @@ static void await(slots *self, int rank, uint32_t round) {
     member *peer = member_at(self, rank);
     if (has_posted(peer->posted, round))
         return;
-    const team_settings *settings = &self->settings;
+    const process_group_settings *settings = &self->settings;
     const struct timespec nap = {.tv_nsec = 100000000};
     const double start = clock_seconds();
     while (!has_posted(peer->posted, round) && clock_seconds() - start < SPIN_SECONDS)

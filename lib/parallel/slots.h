@@ -2,12 +2,12 @@
  * Each counter and slot has one writer, and a member that waits sleeps. */
 #pragma once
 
-#include "parallel/team.h"
+#include "parallel/process_group.h"
 
 enum { SLOT_BYTES = 256 << 10 };
 
 typedef struct {
-    team_settings settings;
+    process_group_settings settings;
     uint32_t round; /* the next */
     double waited_seconds;
 } slots;

@@ -14,7 +14,7 @@ typedef struct {
     int64_t cores; /* stands for the machine and the CPU cores that it computes on; 0 on a GPU */
     /* Once it serves. */
     double speed;   /* as a holder's */
-    figure weights; /* likeness_of its layers */
+    figure weights; /* fingerprint_of its layers */
     /* For the one who asked. */
     int64_t window;         /* calls that it may have there at a time */
     int64_t held;           /* its calls that are still to be answered */

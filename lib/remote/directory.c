@@ -53,7 +53,7 @@ static bool set_standing(directory *self, known_server *server, standing now, co
     free(server->cause);
     server->cause = cause ? text_copy(cause) : NULL;
     server->standing = now;
-    attendant_tell(self->thread);
+    io_thread_tell(self->thread);
     return true;
 }
 
@@ -74,10 +74,10 @@ static void mark_absent(directory *self, known_server *server, const char *cause
     const standing before = server->standing;
     const bool is_news = set_standing(self, server, STANDING_ABSENT, cause);
     if (before == STANDING_PRESENT)
-        attendant_warn(self->thread, "lost the server %s (layers %s): %s", server->endpoint,
+        io_thread_warn(self->thread, "lost the server %s (layers %s): %s", server->endpoint,
                        layers_text(server->card.layers).text, cause);
     else if (before == STANDING_UNHEARD || (is_news && is_grave))
-        attendant_warn(self->thread, "cannot reach the server %s: %s", server->endpoint, cause);
+        io_thread_warn(self->thread, "cannot reach the server %s: %s", server->endpoint, cause);
     hang_up(self, server);
 }
 
@@ -87,7 +87,7 @@ void directory_lose(directory *self, known_server *server, const char *cause) {
 
 static void refuse(directory *self, known_server *server, const char *cause) {
     if (set_standing(self, server, STANDING_REFUSED, cause))
-        attendant_warn(self->thread, "refused the server %s, which %s", server->endpoint, cause);
+        io_thread_warn(self->thread, "refused the server %s, which %s", server->endpoint, cause);
 }
 
 void directory_ban(directory *self, known_server *server, const char *cause) {
@@ -104,7 +104,7 @@ static bool is_alias(const directory *self, const known_server *server) {
 }
 
 static bool judge(const directory *self, const server_card *card, const json_t *message, error *err) {
-    return likeness_check(self->model, json_object_get(message, "model"), err) &&
+    return fingerprint_check(self->model, json_object_get(message, "model"), err) &&
            (card->layers.end <= self->layers ||
             fail(err, ERR_INPUT, "claims layers %s of %" PRId64, layers_text(card->layers).text, self->layers)) &&
            (!self->suits || card->state != SERVER_SERVING || self->suits(self->thread->context, card, err));
@@ -139,11 +139,11 @@ static void file_card(directory *self, known_server *server, const json_t *messa
     else if (!judge(self, &card, message, &err))
         refuse(self, server, err.text);
     else if ((set_standing(self, server, STANDING_PRESENT, NULL) || has_moved_on) && card.state == SERVER_SERVING)
-        attendant_record(self->thread, "server",
+        io_thread_record(self->thread, "server",
                          json_build("{ss ss sf}", "endpoint", server->endpoint, "layers", layers_text(card.layers).text,
                                     "round_trip_seconds", server->round_trip));
     if (has_moved_on)
-        attendant_tell(self->thread);
+        io_thread_tell(self->thread);
     size_t index;
     const json_t *endpoint;
     json_array_foreach (json_object_get(message, "servers"), index, endpoint)
@@ -255,7 +255,7 @@ static void admit_newcomers(directory *self) {
         if (self->servers.count < DIRECTORY_MOST_SERVERS || make_room(self)) {
             directory_add(self, *each, false);
         } else if (!self->warned_of_crowd) {
-            attendant_warn(self->thread, "left out the server %s, since %d are known", *each, DIRECTORY_MOST_SERVERS);
+            io_thread_warn(self->thread, "left out the server %s, since %d are known", *each, DIRECTORY_MOST_SERVERS);
             self->warned_of_crowd = true;
         }
         free(*each);

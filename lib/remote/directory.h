@@ -3,12 +3,12 @@
  * It asks each for its card every second or two. A card lists the servers that its writer is in touch with, and a
  * server that asks says where it listens, so one address leads to all. Only addresses are passed on, and all else is
  * heard from the server itself: nothing goes stale, and no clocks are compared. Everything here runs under the
- * attendant's lock. */
+ * I/O thread's lock. */
 #pragma once
 
-#include "remote/attendant.h"
 #include "remote/card.h"
-#include "remote/likeness.h"
+#include "remote/fingerprint.h"
+#include "remote/io_thread.h"
 #include "wire/link_watch.h"
 
 enum { DIRECTORY_MOST_SERVERS = 128, DIRECTORY_GREETING_SECONDS = 5 };
@@ -40,10 +40,10 @@ typedef struct {
 } known_server;
 
 typedef struct {
-    attendant *thread;
+    io_thread *thread;
     link_hub *hub;
     const link_key *key;
-    const likeness *model;
+    const fingerprint *model;
     int64_t layers;
     double silence_seconds; /* after which a server counts as absent */
 
@@ -51,7 +51,7 @@ typedef struct {
     const server_card *own;
     const char *own_endpoint;
 
-    /* A client's, with the attendant's context; NULL in a server. */
+    /* A client's, with the I/O thread's context; NULL in a server. */
     bool (*suits)(void *context, const server_card *card, error *err); /* the error goes on from the server's name */
     void (*on_parcel)(void *context, known_server *from, parcel *got); /* a card too, once it is filed */
     void (*on_loss)(void *context, known_server *lost);                /* nothing that was sent will be answered */

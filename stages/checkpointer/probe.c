@@ -61,7 +61,7 @@ static bool run_blocks(inference *self, error *err) {
     EACH (each, &self->model->blocks) {
         EACH (view, &store->views)
             if (ok && is_streamed_by(each, view))
-                ok = weights_read_view(store, view, PLANE_WEIGHTS, files,
+                ok = weights_read_view(store, view, SLOT_WEIGHTS, files,
                                        model_find_tensor(&self->config, files, view->base_name), err);
         x = ok ? each->forward(&self->tape, each->weights, x) : NULL;
         tape_forget(&self->tape, x);

@@ -4,10 +4,10 @@
 #include "base/clock.h"
 #include "base/hash.h"
 #include "compute/choice.h"
-#include "desk.h"
 #include "formats/run/origin.h"
 #include "hub/hub.h"
 #include "settings.h"
+#include "transport.h"
 #include "wire/events.h"
 #include "worker.h"
 
@@ -24,11 +24,11 @@ typedef struct {
     link_key key;
     model_source source;
     model_config config;
-    likeness likeness;
+    fingerprint fingerprint;
     device *device;
     int cores; /* the threads that the device was opened with */
     dtype frozen_type;
-    desk desk;
+    transport transport;
     worker *worker;
     int64_t calls;
     served_tally tally; /* since the last record of it */
@@ -60,18 +60,19 @@ static bool read_model(error *err) {
     config->recomputes = self.settings.recompute;
     config->served = self.settings.span;
     self.frozen_type = model_source_type(&self.source);
-    return likeness_sample(config, &self.source, self.settings.seed, &self.likeness, err) || blame(err, "run.model");
+    return fingerprint_sample(config, &self.source, self.settings.seed, &self.fingerprint, err) ||
+           blame(err, "run.model");
 }
 
 static call_shape largest_call(void) {
     const server_settings *settings = &self.settings;
-    return reception_largest_call(layer_count(settings->span), self.config.width, settings->max_tokens,
+    return admission_largest_call(layer_count(settings->span), self.config.width, settings->max_tokens,
                                   settings->max_prompt_len);
 }
 
 static int64_t host_bytes(void) {
     const call_shape largest = largest_call();
-    return reception_plan_bytes(&largest, self.settings.queue);
+    return admission_plan_bytes(&largest, self.settings.queue);
 }
 
 /* All layers are of one size, so it does not matter which it will take. */
@@ -123,26 +124,26 @@ static int64_t name_of_cores(void) {
 /* Threads that outnumber the cores wait for each other, and servers come and go. Buffers are sized for all cores. */
 static void share_cores(void) {
     if (self.settings.threads == OPTION_UNSET)
-        self.device->settings.threads = MAX(self.cores / desk_count_sharers(&self.desk), 1);
+        self.device->settings.threads = MAX(self.cores / transport_count_sharers(&self.transport), 1);
 }
 
-static bool open_desk(error *err) {
+static bool open_transport(error *err) {
     const server_settings *settings = &self.settings;
-    const desk_settings wanted = {.key = &self.key,
-                                  .listen = settings->listen,
-                                  .announce = settings->announce,
-                                  .peers = &settings->peers,
-                                  .model = &self.likeness,
-                                  .layers = self.config.layers,
-                                  .largest = largest_call(),
-                                  .room = settings->queue};
+    const transport_settings wanted = {.key = &self.key,
+                                       .listen = settings->listen,
+                                       .announce = settings->announce,
+                                       .peers = &settings->peers,
+                                       .model = &self.fingerprint,
+                                       .layers = self.config.layers,
+                                       .largest = largest_call(),
+                                       .room = settings->queue};
     const server_card card = {.state = settings->chooses ? SERVER_CHOOSING : SERVER_LOADING,
                               settings->chooses ? (layer_range){0} : settings->span,
                               settings->max_tokens,
                               settings->max_prompt_len,
                               self.device->settings.precision,
                               .cores = name_of_cores()};
-    return desk_open(&self.desk, self.stage, &wanted, card, err);
+    return transport_open(&self.transport, self.stage, &wanted, card, err);
 }
 
 static layer_range choose_layers(void) {
@@ -150,10 +151,10 @@ static layer_range choose_layers(void) {
     bool alone = true;
     EACH (peer, &self.settings.peers)
         alone &= text_equal(*peer, self.settings.announce);
-    for (;; attendant_wait(&self.desk.thread, ATTENDANT_TICK_SECONDS)) {
+    for (;; io_thread_wait(&self.transport.thread, IO_THREAD_TICK_SECONDS)) {
         stage_progress(self.stage, 0, "asking the other servers which layers they have");
-        const layer_range chosen =
-            desk_try_to_choose(&self.desk, layer_count(self.settings.span), alone || clock_seconds() > deadline);
+        const layer_range chosen = transport_try_to_choose(&self.transport, layer_count(self.settings.span),
+                                                           alone || clock_seconds() > deadline);
         if (chosen.end)
             return chosen;
     }
@@ -164,7 +165,7 @@ static bool load(error *err) {
     stage_progress(self.stage, 0, "loading layers %s", layers_text(layers).text);
     self.worker = worker_new(&self.config, self.device, capacity(), self.frozen_type);
     return (model_start(self.worker->model, &self.source, self.settings.seed, err) &&
-            likeness_hash(&self.likeness, &self.config, &self.source, layers, err)) ||
+            fingerprint_hash(&self.fingerprint, &self.config, &self.source, layers, err)) ||
            blame(err, "run.model");
 }
 
@@ -180,7 +181,7 @@ static void announce(double speed) {
 static void report(void) {
     const served_tally *tally = &self.tally;
     const double now = clock_seconds();
-    const int64_t refusals = desk_take_refusals(&self.desk);
+    const int64_t refusals = transport_take_refusals(&self.transport);
     if (tally->calls || refusals)
         event_send(self.stage, "served",
                    json_build("{si sf sI sI sI sf sI sI}", "threads", self.device->settings.threads, "seconds",
@@ -199,7 +200,7 @@ static void answer(call_slot *slot) {
     self.tally.calls++;
     self.tally.tokens += slot->shape.tokens;
     self.tally.busy_seconds += clock_seconds() - start;
-    desk_answer(&self.desk, slot, body, flops);
+    transport_answer(&self.transport, slot, body, flops);
     for (char *notice; self.device->gpu && (notice = self.device->gpu->take_notice(self.device)); free(notice))
         event_warn(self.stage, "%s", notice);
 }
@@ -209,14 +210,14 @@ static void serve(void) {
     stage *owner = self.stage;
     self.tally.start_time = clock_seconds();
     while (!owner->stop_requested && !owner->finishing) {
-        call_slot *slot = desk_take_call(&self.desk);
+        call_slot *slot = transport_take_call(&self.transport);
         if (slot)
             answer(slot);
         stage_progress(owner, 0, "serving layers %s; %s calls so far", layers_text(self.config.served).text,
                        figure_count(self.calls).text);
         if (clock_seconds() >= self.tally.start_time + REPORT_SECONDS)
             report();
-        attendant_wait(&self.desk.thread, slot ? 0 : WAIT_SECONDS);
+        io_thread_wait(&self.transport.thread, slot ? 0 : WAIT_SECONDS);
     }
     report();
     if (owner->finishing)
@@ -241,7 +242,7 @@ static bool run(stage *owner, error *err) {
     if (stage_command_is(owner, "check")) /* no go follows */
         stage_ready(owner, json_build("{sI sI sI sI}", "layers", layer_count(settings->span), "model_layers",
                                       self.config.layers, "device_bytes", bytes, "host_bytes", host_bytes()));
-    if (!open_desk(err))
+    if (!open_transport(err))
         return false;
     if (settings->chooses)
         self.config.served = choose_layers();
@@ -251,7 +252,7 @@ static bool run(stage *owner, error *err) {
     stage_resolve(owner, "run.device", self.device->is_gpu ? "cuda" : "cpu");
     stage_resolve(owner, "precision", "%s", dtype_name(self.device->settings.precision));
     stage_ready(owner, NULL);
-    desk_begin_serving(&self.desk, speed, likeness_of(&self.likeness, self.config.served));
+    transport_begin_serving(&self.transport, speed, fingerprint_of(&self.fingerprint, self.config.served));
     announce(speed);
     serve();
     return true;

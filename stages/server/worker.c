@@ -11,11 +11,10 @@ worker *worker_new(const model_config *config, device *on, ragged_capacity capac
     ragged_init(&self->rows, on, capacity);
     const dtype type = on->settings.precision;
     const int64_t rows = layer_count(config->served) * capacity.prompt_rows;
-    self->prompt_bank.values = device_take(on, rows * config->width * dtype_bytes(type));
-    self->prompt_bank.gradient = device_take(on, rows * config->width * (int64_t)sizeof(float));
-    self->prompts =
-        (parameter){&self->prompt_group,           &self->prompt_bank, 0, rows, config->width, type, .whole_rows = rows,
-                    .whole_columns = config->width};
+    self->prompt_flat_buffer.values = device_take(on, rows * config->width * dtype_bytes(type));
+    self->prompt_flat_buffer.gradient = device_take(on, rows * config->width * (int64_t)sizeof(float));
+    self->prompts = (parameter){&self->prompt_group, &self->prompt_flat_buffer,     0, rows, config->width, type,
+                                .whole_rows = rows,  .whole_columns = config->width};
     self->last_makers = NEW_ARRAY(const void *, config->layers);
     return self;
 }
@@ -32,7 +31,7 @@ void worker_free(worker *self) {
 static device_array prompt_array(const worker *self, const call_shape *call, int64_t index, bool gradient) {
     const dtype type = gradient ? DTYPE_F32 : self->prompts.type;
     const int64_t count = call->prompt_rows * call->width;
-    char *all = gradient ? (char *)self->prompt_bank.gradient : self->prompt_bank.values;
+    char *all = gradient ? (char *)self->prompt_flat_buffer.gradient : self->prompt_flat_buffer.values;
     return (device_array){self->tape.device, all + index * count * dtype_bytes(type), type, count};
 }
 
@@ -52,7 +51,7 @@ static void take_prompts(worker *self, const call_shape *call, const char *packe
 
 static void run_backward(worker *self, const call_shape *call, tensor *out, const char *packed_gradient) {
     tape *t = &self->tape;
-    device_zero(t->device, self->prompt_bank.gradient,
+    device_zero(t->device, self->prompt_flat_buffer.gradient,
                 layer_count(call->layers) * call->prompt_rows * call->width * (int64_t)sizeof(float));
     call_unpack(packed_gradient, call->type, tensor_array(t->device, out, tape_grad(t, out, &(bool){0})));
     t->flops = 0;

@@ -9,7 +9,7 @@ typedef struct {
     ragged_batch rows;
     /* The call's deep prompts, in the form that blocks take a parameter in. */
     parameter_group prompt_group;
-    bank prompt_bank;
+    flat_buffer prompt_flat_buffer;
     parameter prompts;
     const void **last_makers; /* by layer: what makes its output, which backward need not compute */
 } worker;

@@ -58,7 +58,7 @@ static bool run(stage *owner, error *err) {
         return false;
     if (stage_command_is(owner, "eval"))
         return evaluation_command(&self, err);
-    return loop_train(&self, self.member ? &swarm_course : &fixed_group_course, err);
+    return loop_train(&self, self.member ? &swarm_loop : &synchronous_loop, err);
 }
 
 int main(int argc, char **argv) {

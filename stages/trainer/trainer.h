@@ -4,19 +4,19 @@
  *   startup/startup.h      from the options to go
  *   loop/loop.h         the steps, and what lies between them; loop/evaluation.h, loop/ending.h and loop/rescue.h are
  * parts of that loop/step.h         one step records/reporting.h    what the logger is told swarm/member.h       a
- * swarm's course, in place of one step after another
+ * swarm's loop, in place of one step after another
  *
  * These are its parts, and know nothing of it:
  *   loop/engine.h       passes and the update; loop/replay.h has its CUDA graphs
- *   loop/feed.h, reduce/dialogue.h, loop/snapshots.h, loop/steering.h
+ *   loop/feed.h, reduce/averager client.h, loop/snapshots.h, loop/steering.h
  *                  its dealings with the loader, the averager, the checkpointer and the user
  *   reduce/reducer.h      the gradient's way to the sum; with reduce/shards.h
  *   loop/state.h        all that outlives a step
  *   startup/placement.h, startup/layout.h, memory/plan.h, memory/fit.h, memory/advice.h
- *                  its device, its teams, the memory that they need, and what fits
+ *                  its device, its process groups, the memory that they need, and what fits
  *   startup/tune.h         the adapter's options
- *   remote/remote.h       layers on servers; with remote/flights.h and remote/relay.h
- *   loop/chore.h, records/tasks.h, records/records.h, records/inspect.h, records/profiling.h, records/speed.h
+ *   remote/remote.h       layers on servers; with remote/remote_schedule.h and remote/relay.h
+ *   loop/periodic task.h, records/tasks.h, records/records.h, records/inspect.h, records/profiling.h, records/speed.h
  *                  what is due, and the figures
  *
  * commands/generate.h, commands/predict.h and commands/doctor.h are commands of their own, outside any pipeline. */
@@ -24,7 +24,7 @@
 
 #include "models/load.h"
 #include "nn/optim/schedule.h"
-#include "stages/trainer/loop/chore.h"
+#include "stages/trainer/loop/periodic_task.h"
 #include "stages/trainer/loop/snapshots.h"
 #include "stages/trainer/loop/steering.h"
 #include "stages/trainer/memory/fit.h"
@@ -66,7 +66,7 @@ typedef struct {
     engine *engine;
     state_table state;
     feed feed;
-    dialogue dialogue;
+    averager_client averager_client;
     reducer reducer;
     remote_client remote;
     snapshots *snapshots; /* NULL on a rank that another saves for */
@@ -83,7 +83,7 @@ typedef struct {
     struct swarm_member *member; /* NULL outside a swarm */
     speed_meter speed;
     profiling profiling;
-    chore saving, evaluating, inspecting;
+    periodic_task saving, evaluating, inspecting;
     double logger_wait, checkpointer_wait; /* since the last step's record */
     json_t *frozen_figures;                /* see records/inspect.h */
 } trainer;

@@ -97,7 +97,7 @@ void group_give_fact(supervisor *self, const char *name, json_t *value) {
     json_t *message = message_new("fact", 0, json_build("{ss so}", "name", name, "value", value));
     if (!json_object_get(self->facts, name)) {
         json_object_set(self->facts, name, message);
-        crew_tell_all(&self->processes, json_incref(message));
+        processes_tell_all(&self->processes, json_incref(message));
     }
     json_decref(message);
 }

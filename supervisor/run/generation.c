@@ -55,8 +55,9 @@ bool generation_start_stage(supervisor *self, member *owner, process_role role, 
         json_t *hello = make_hello(self, kept_name_of(owner, process_name(owner, rank).text), role), *fact;
         json_object_set_new(hello, "inherited", inheritance_list(self->line, owner));
         json_object_set_new(hello, "reset", list_resets(self->line, owner));
-        const bool ok = crew_add(&self->processes, &self->wires, (process){.owner = owner, .rank = rank, .role = role},
-                                 hello, self->is_run ? self->logs.text : NULL, err);
+        const bool ok =
+            processes_add(&self->processes, &self->wires, (process){.owner = owner, .rank = rank, .role = role}, hello,
+                          self->is_run ? self->logs.text : NULL, err);
         json_decref(hello);
         process *added = self->processes.items[self->processes.count - 1];
         added->kept_name = kept_name_of(owner, added->name);
@@ -76,7 +77,7 @@ void generation_start(supervisor *self) {
         process *old = self->processes.items[0];
         if (!process_keeps_records(old)) /* an averager's last answer would be taken for one of the new steps' */
             json_object_del(self->kept, old->name);
-        crew_remove(&self->processes, old);
+        processes_remove(&self->processes, old);
     }
     wiring_close(&self->wires);
     swap_on_restart(self);

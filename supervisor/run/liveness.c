@@ -61,8 +61,8 @@ static void put_down(process *frozen, const char *how, double timeout) {
 
 /* Follows the waits to a process that waits for nobody, or once round a circle. */
 static process *end_of_waits(const supervisor *self, process *from) {
-    for (size_t hops = 0; hops < self->processes.count && crew_find(&self->processes, from->waits_for); hops++)
-        from = crew_find(&self->processes, from->waits_for);
+    for (size_t hops = 0; hops < self->processes.count && processes_find(&self->processes, from->waits_for); hops++)
+        from = processes_find(&self->processes, from->waits_for);
     return from;
 }
 

@@ -97,7 +97,7 @@ static void mark_as_suspect(const supervisor *self, const process *ended) {
 }
 
 void recovery_on_exit(supervisor *self, process *ended) {
-    hearing_listen(self, ended); /* its last words may name the cause */
+    handle_lifeline(self, ended); /* its last words may name the cause */
     lifeline_close(&ended->line);
     self->status_stale = true;
     if (self->is_run && WIFEXITED(ended->exit_status) && WEXITSTATUS(ended->exit_status) == EXIT_RESULTS_SUSPECT)
@@ -113,7 +113,7 @@ void recovery_on_exit(supervisor *self, process *ended) {
     }
     error cause = describe_end(ended);
     double delay_seconds;
-    if (ended->role == ROLE_UNDERSTUDY && swap_abandon(self, &cause))
+    if (ended->role == ROLE_STANDBY && swap_abandon(self, &cause))
         return;
     if (may_help_to_restart(self, ended, &cause)) {
         if (budget_spend(&self->budget, !was_killed(ended), &delay_seconds)) {
@@ -154,7 +154,7 @@ static void forget_dismissed(supervisor *self, const member *owner) {
     for (size_t i = self->processes.count; i-- > 0;) {
         process *each = self->processes.items[i];
         if (is_joined(self, each, owner) && each->dismissed && !each->alive)
-            crew_remove(&self->processes, each);
+            processes_remove(&self->processes, each);
     }
 }
 
@@ -166,7 +166,7 @@ static void tell_each(process *to, const json_t *messages) {
 void recovery_put_in(supervisor *self, const member *owner, process_role role) {
     forget_dismissed(self, owner);
     json_t *redials = wiring_publish_endpoints(&self->wires, owner),
-           *loggers = role == ROLE_UNDERSTUDY ? wiring_redial_loggers(&self->wires) : NULL;
+           *loggers = role == ROLE_STANDBY ? wiring_redial_loggers(&self->wires) : NULL;
     EACH (each, &self->processes) {
         if (!is_joined(self, *each, owner)) {
             tell_each(*each, redials);
@@ -179,7 +179,7 @@ void recovery_put_in(supervisor *self, const member *owner, process_role role) {
     json_decref(loggers);
 }
 
-static bool relief_is_due(const supervisor *self, const member *owner) {
+static bool replacement_is_due(const supervisor *self, const member *owner) {
     bool due = false;
     EACH (each, &self->processes) {
         if (!is_joined(self, *each, owner))
@@ -194,19 +194,19 @@ static bool relief_is_due(const supervisor *self, const member *owner) {
 void recovery_attend(supervisor *self) {
     for (size_t i = self->processes.count; i-- > 0;) {
         process *each = self->processes.items[i];
-        if (each->role == ROLE_UNDERSTUDY && each->dismissed && !each->alive)
-            crew_remove(&self->processes, each);
+        if (each->role == ROLE_STANDBY && each->dismissed && !each->alive)
+            processes_remove(&self->processes, each);
     }
     if (self->deadline != 0 || !self->going)
         return;
     EACH (owner, &self->line->members) {
         error err;
-        if (recovery_are_ready(self, owner, ROLE_RELIEF))
-            recovery_put_in(self, owner, ROLE_RELIEF);
-        if (!relief_is_due(self, owner))
+        if (recovery_are_ready(self, owner, ROLE_REPLACEMENT))
+            recovery_put_in(self, owner, ROLE_REPLACEMENT);
+        if (!replacement_is_due(self, owner))
             continue;
         forget_dismissed(self, owner);
-        if (!recovery_start_joined(self, owner, ROLE_RELIEF, &err))
+        if (!recovery_start_joined(self, owner, ROLE_REPLACEMENT, &err))
             supervisor_fail(self, &err);
         self->status_time = 0;
     }

@@ -107,7 +107,7 @@ static bool stop_is_held_up(const supervisor *self) {
     EACH (each, &self->processes) {
         if (!is_at_work(*each) || !is_trainer(*each) || (*each)->waited < patience)
             continue;
-        const process *awaited = crew_find(&self->processes, (*each)->waits_for);
+        const process *awaited = processes_find(&self->processes, (*each)->waits_for);
         if (awaited && !is_needed(awaited) &&
             (member_port(awaited->owner, "batches", "out") || !awaited->going ||
              (awaited->beats && self->now - awaited->heard_time > patience)))

@@ -16,11 +16,11 @@ static const char *state_of(const process *self, bool run_is_over) {
     if (!self->alive)
         return self->replaced && !run_is_over ? "restarting" : "exited";
     if (!self->going)
-        return self->role == ROLE_RELIEF ? "restarting" : self->ready ? "ready" : "starting";
+        return self->role == ROLE_REPLACEMENT ? "restarting" : self->ready ? "ready" : "starting";
     return "running";
 }
 
-static int64_t queued_at(const process *self, const crew *processes) {
+static int64_t queued_at(const process *self, const process_list *processes) {
     int64_t queued = -1;
     EACH (other, processes)
         queued = MAX(queued, (*other)->alive ? json_get_integer((*other)->queues, self->name, -1) : -1);
@@ -37,16 +37,16 @@ static int compare_places(const void *a, const void *b) {
     return first->owner != second->owner ? (first->owner > second->owner ? 1 : -1) : first->rank - second->rank;
 }
 
-json_t *status_build(const char *state, int64_t step, const crew *processes, const json_t *restarts) {
+json_t *status_build(const char *state, int64_t step, const process_list *processes, const json_t *restarts) {
     json_t *stages = json_array();
-    crew ordered = {0};
+    process_list ordered = {0};
     EACH (each, processes)
         PUSH(&ordered, *each);
     if (ordered.count)
         qsort(ordered.items, ordered.count, sizeof(process *), compare_places);
     EACH (at, &ordered) {
         const process *each = *at;
-        if (each->role == ROLE_UNDERSTUDY)
+        if (each->role == ROLE_STANDBY)
             continue;
         const int64_t queued = queued_at(each, processes);
         const char *waits_for = each->alive && !text_equal(state, "paused") ? each->waits_for : NULL;

@@ -1,7 +1,7 @@
 /* status.json in the run folder, which the supervisor keeps current, and `gradpipe status`, which reads it. */
 #pragma once
 
-#include "crew.h"
+#include "processes.h"
 
 /* What the last supervisor of this folder wrote, or NULL. */
 json_t *status_read(const char *folder);
@@ -13,7 +13,7 @@ bool status_is_live(const char *state);
 file_path status_nearest_home(const char *folder);
 
 /* `restarts` counts them by process. */
-json_t *status_build(const char *state, int64_t step, const crew *processes, const json_t *restarts);
+json_t *status_build(const char *state, int64_t step, const process_list *processes, const json_t *restarts);
 /* Failing to write it is no reason to stop a run. */
 void status_write(const char *folder, const json_t *status);
 

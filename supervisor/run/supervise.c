@@ -61,7 +61,7 @@ void supervisor_stop(supervisor *self, const char *by) {
     self->stopping = true;
     self->outcome->stopped_by = by;
     if (self->going && !self->rolling_back) {
-        crew_tell_all(&self->processes, message_new("stop", 0, NULL));
+        processes_tell_all(&self->processes, message_new("stop", 0, NULL));
         if (isatty(STDERR_FILENO))
             supervisor_notice(self, "stopping after this step; a second Ctrl-C stops without saving");
     } else { /* there is nothing that could be saved */
@@ -74,7 +74,7 @@ void supervisor_on_signal(supervisor *self, int number) {
     if (number == SIGUSR1 && hosts_follows(self)) {
         hosts_forward_order(self, "save");
     } else if (number == SIGUSR1) {
-        crew_tell_all(&self->processes, message_new("save", 0, NULL));
+        processes_tell_all(&self->processes, message_new("save", 0, NULL));
     } else if (!self->is_run || self->interrupts > 1) {
         error err;
         error_set(&err, ERR_SYSTEM, "interrupted%s", self->is_run ? " again, so it stopped without saving" : "");
@@ -159,7 +159,7 @@ static void wait_for_news(supervisor *self) {
     control_add_descriptors(self, &others);
     const double seconds = hosts_prepare_wait(self, &others, hurried ? HURRIED_TICK_SECONDS : TICK_SECONDS);
     const double before = clock_seconds();
-    crew_wait(&self->processes, &others, seconds);
+    processes_wait(&self->processes, &others, seconds);
     self->now += MIN(clock_seconds() - before, 1.5 * TICK_SECONDS);
     free(others.items);
 }
@@ -189,11 +189,11 @@ static void watch(supervisor *self) {
                 supervisor_on_signal(self, (int)caught.ssi_signo);
         }
         /* Deaths first, since what the others say may only be their consequence. */
-        for (process *ended; any_ended && (ended = crew_reap(&self->processes));)
+        for (process *ended; any_ended && (ended = processes_reap(&self->processes));)
             recovery_on_exit(self, ended);
         for (size_t i = 0; i < self->processes.count; i++)
             if (self->processes.items[i]->alive && !self->processes.items[i]->line.closed)
-                hearing_listen(self, self->processes.items[i]);
+                handle_lifeline(self, self->processes.items[i]);
         liveness_attend(self);
         rescue_attend(self);
         recovery_attend(self);

@@ -1,12 +1,12 @@
 /* The state of a supervised run, and what the files that work on it ask of each other. supervise.c has the loop;
- * generation.c starts the stages; hearing.c takes in what they say; recovery.c answers deaths; rescue.c saves what the
- * trainers hold first; liveness.c finds what is frozen; control.c serves `gradpipe ctl`, and swap.c its longest
- * request; hosts/hosts.h joins several hosts. */
+ * generation.c starts the stages; lifeline_handlers.c takes in what they say; recovery.c answers deaths; rescue.c saves
+ * what the trainers hold first; liveness.c finds what is frozen; control.c serves `gradpipe ctl`, and swap.c its
+ * longest request; hosts/hosts.h joins several hosts. */
 #pragma once
 
 #include "base/meter.h"
 #include "budget.h"
-#include "crew.h"
+#include "processes.h"
 #include "supervise.h"
 #include "supervisor/hosts/placing.h"
 #include "supervisor/manifest/inquiry.h"
@@ -27,10 +27,10 @@ typedef struct {
 typedef enum {
     SWAP_NONE,
     SWAP_ASKING,     /* the new stage is describing itself */
-    SWAP_REHEARSING, /* understudies are starting */
+    SWAP_REHEARSING, /* standbys are starting */
     SWAP_PAUSING,
     SWAP_SAVING,
-    SWAP_RELIEVING,  /* the old processes are leaving */
+    SWAP_REPLACING,  /* the old processes are leaving */
     SWAP_RESTARTING, /* all start again, with the new stage */
 } swap_phase;
 
@@ -76,7 +76,7 @@ typedef struct {
 
     /* One generation, from start to end or rollback. */
     wiring wires;
-    crew processes;
+    process_list processes;
     json_t *facts;          /* the messages, by name */
     json_t *saved_identity; /* of the checkpoint that it resumes */
     json_t *pins;           /* that the stages have reported */
@@ -132,16 +132,16 @@ bool generation_check_identity(const supervisor *self, bool complete, error *err
 void generation_on_all_ready(supervisor *self);
 void generation_say_go(supervisor *self, process *to);
 
-/* ---- hearing.c ---- */
+/* ---- lifeline_handlers.c ---- */
 
-void hearing_listen(supervisor *self, process *from);
+void handle_lifeline(supervisor *self, process *from);
 
 /* ---- recovery.c ---- */
 
 void recovery_on_exit(supervisor *self, process *ended);
 /* Has all finish, and start again from the newest checkpoint after `delay_seconds`. */
 void recovery_roll_back(supervisor *self, double delay_seconds);
-/* Starts the reliefs that are due, and puts in those that are ready. */
+/* Starts the replacements that are due, and puts in those that are ready. */
 void recovery_attend(supervisor *self);
 /* For a stage and those joined to it. */
 bool recovery_start_joined(supervisor *self, const member *owner, process_role role, error *err);
@@ -185,7 +185,7 @@ void swap_begin(supervisor *self, client *asker);
 void swap_attend(supervisor *self);
 /* Whether that was the swap's order. */
 bool swap_on_did(supervisor *self, const json_t *message);
-/* An understudy has published a fact that is not its predecessor's, so all have to start again. */
+/* A standby has published a fact that is not its predecessor's, so all have to start again. */
 void swap_give_up_place(supervisor *self);
 /* Between two generations. */
 void swap_on_restart(supervisor *self);

@@ -15,9 +15,9 @@ static void exchange(stage_swap *swap) {
     swap->installed = !swap->installed;
 }
 
-static void dismiss_understudies(supervisor *self) {
+static void dismiss_standbys(supervisor *self) {
     EACH (each, &self->processes) {
-        if ((*each)->role != ROLE_UNDERSTUDY)
+        if ((*each)->role != ROLE_STANDBY)
             continue;
         (*each)->dismissed = true;
         process_kill(*each);
@@ -40,12 +40,12 @@ bool swap_abandon(supervisor *self, const error *cause) {
     stage_swap *swap = &self->swap;
     if (swap->phase == SWAP_NONE)
         return false;
-    dismiss_understudies(self);
+    dismiss_standbys(self);
     inquiry_cancel(&swap->questions);
     EACH (each, &self->processes) {
         if (!(*each)->dismissed || (*each)->replaced || (*each)->role != ROLE_REGULAR)
             continue;
-        (*each)->replaced = true; /* it was told to leave, and needs a relief after all */
+        (*each)->replaced = true; /* it was told to leave, and needs a replacement after all */
         (*each)->leave_time = self->now;
     }
     if (swap->installed)
@@ -85,8 +85,8 @@ static void order(supervisor *self, swap_phase phase, const char *type) {
     }
 }
 
-static void relieve(supervisor *self) {
-    self->swap.phase = SWAP_RELIEVING;
+static void replace_processes(supervisor *self) {
+    self->swap.phase = SWAP_REPLACING;
     EACH (at, &self->processes) {
         process *each = *at;
         if (each->role != ROLE_REGULAR || !wiring_are_joined(&self->wires, each->owner, self->swap.target))
@@ -98,7 +98,7 @@ static void relieve(supervisor *self) {
 }
 
 void swap_give_up_place(supervisor *self) {
-    dismiss_understudies(self);
+    dismiss_standbys(self);
     self->swap.in_place = false;
     if (self->swap.installed)
         exchange(&self->swap);
@@ -118,7 +118,7 @@ bool swap_on_did(supervisor *self, const json_t *message) {
     } else if (swap->phase == SWAP_PAUSING) {
         order(self, SWAP_SAVING, "save");
     } else if (swap->in_place) {
-        relieve(self);
+        replace_processes(self);
     } else {
         swap->phase = SWAP_RESTARTING;
         recovery_roll_back(self, 0);
@@ -166,7 +166,7 @@ static bool rehearse(supervisor *self, error *err) {
         wiring_still_fits(&self->wires, swap->target) && wiring_restarts_in_place(&self->wires, swap->target);
     if (ok && !swap->in_place)
         swap_give_up_place(self);
-    return ok && (!swap->in_place || recovery_start_joined(self, swap->target, ROLE_UNDERSTUDY, err));
+    return ok && (!swap->in_place || recovery_start_joined(self, swap->target, ROLE_STANDBY, err));
 }
 
 void swap_attend(supervisor *self) {
@@ -180,17 +180,17 @@ void swap_attend(supervisor *self) {
     }
     if (swap->phase == SWAP_ASKING && inquiry_is_over(&swap->questions) && !rehearse(self, &err))
         swap_abandon(self, &err);
-    if (swap->phase == SWAP_REHEARSING && recovery_are_ready(self, swap->target, ROLE_UNDERSTUDY)) {
+    if (swap->phase == SWAP_REHEARSING && recovery_are_ready(self, swap->target, ROLE_STANDBY)) {
         swap->step = self->outcome->step;
         if (!identity_check(self->line, self->identity, true, &err))
             swap_abandon(self, &err);
         else if (member_writes_the_run(swap->target))
-            relieve(self);
+            replace_processes(self);
         else
             order(self, SWAP_PAUSING, "pause");
     }
-    if (swap->phase == SWAP_RELIEVING && predecessors_are_gone(self)) {
-        recovery_put_in(self, swap->target, ROLE_UNDERSTUDY);
+    if (swap->phase == SWAP_REPLACING && predecessors_are_gone(self)) {
+        recovery_put_in(self, swap->target, ROLE_STANDBY);
         commit(self);
     }
 }

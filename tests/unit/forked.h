@@ -1,4 +1,4 @@
-/* A team of forked processes, for a test. Include it after unit.h. */
+/* A process group of forked processes, for a test. Include it after unit.h. */
 #pragma once
 
 #include <signal.h>
@@ -7,12 +7,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "parallel/team.h"
+#include "parallel/process_group.h"
 
 /* Runs `member` in `size` processes, which use CHECK where a test would assert, and one thread each. */
-static inline void run_forked(int size, void (*member)(team_settings settings, const void *context),
+static inline void run_forked(int size, void (*member)(process_group_settings settings, const void *context),
                               const void *context) {
-    const size_t bytes = (size_t)team_shared_bytes(size) + 1;
+    const size_t bytes = (size_t)process_group_shared_bytes(size) + 1;
     void *shared = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     assert_true(shared != MAP_FAILED);
     for (int rank = 0; rank < size; rank++) {
@@ -21,7 +21,7 @@ static inline void run_forked(int size, void (*member)(team_settings settings, c
         if (child > 0)
             continue;
         prctl(PR_SET_PDEATHSIG, SIGKILL); /* one that waits for a failed member goes with the test */
-        member((team_settings){rank, size, .shared = shared}, context);
+        member((process_group_settings){rank, size, .shared = shared}, context);
         _exit(0);
     }
     for (int ended = 0, status; ended < size; ended++)

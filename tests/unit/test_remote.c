@@ -5,9 +5,9 @@
 
 #include "base/random.h"
 #include "remote/directory.h"
-#include "stages/server/debts.h"
-#include "stages/server/manners.h"
 #include "stages/server/queue.h"
+#include "stages/server/rate_limit.h"
+#include "stages/server/unacked_replies.h"
 
 #define HOLDERS(...) (&(holder_list){(holder[]){__VA_ARGS__}, COUNT(((holder[]){__VA_ARGS__})), 0})
 
@@ -234,30 +234,31 @@ TEST(a_call_that_trickles_in_yields_to_a_caller_with_none) {
 TEST(answers_that_are_not_taken_stop_their_callers_and_then_all) {
     const link_caller a = caller_named('a'), b = caller_named('b'), c = caller_named('c');
     const call_shape shape = {{0, 1}, .width = 8, 8, 1};
-    debts owed = {.bound_bytes = 2 * call_answer_bytes(&shape)};
+    unacked_replies owed = {.bound_bytes = 2 * call_answer_bytes(&shape)};
     for (int number = 0; number < 4; number++) {
-        assert_int_equal(debts_allow_call(&owed, &a), number < 2);
-        assert_true(debts_allow_call(&owed, &c));
-        debts_add(&owed, &(call_slot){.caller = number < 2 ? a : b, .connection = number / 2, number, shape});
+        assert_int_equal(unacked_replies_allow_call(&owed, &a), number < 2);
+        assert_true(unacked_replies_allow_call(&owed, &c));
+        unacked_replies_add(&owed, &(call_slot){.caller = number < 2 ? a : b, .connection = number / 2, number, shape});
     }
-    assert_false(debts_allow_call(&owed, &c));
-    assert_false(debts_settle(&owed, &b, 0));
-    assert_true(debts_settle(&owed, &a, 0) && debts_allow_call(&owed, &c) && !debts_allow_call(&owed, &a));
-    debts_drop_connection(&owed, 1);
-    assert_true(debts_allow_call(&owed, &a) && owed.owed.count == 1);
+    assert_false(unacked_replies_allow_call(&owed, &c));
+    assert_false(unacked_replies_settle(&owed, &b, 0));
+    assert_true(unacked_replies_settle(&owed, &a, 0) && unacked_replies_allow_call(&owed, &c) &&
+                !unacked_replies_allow_call(&owed, &a));
+    unacked_replies_drop_connection(&owed, 1);
+    assert_true(unacked_replies_allow_call(&owed, &a) && owed.owed.count == 1);
     free(owed.owed.items);
 }
 
 TEST(the_log_is_not_flooded) {
-    manners limits = {0};
-    assert_true(manners_may_log(&limits, "a call", "x", 100));
-    assert_false(manners_may_log(&limits, "a call", "x", 159));
-    assert_true(manners_may_log(&limits, "a frame", "x", 159));
-    assert_true(manners_may_log(&limits, "a call", "x", 160));
+    rate_limit limits = {0};
+    assert_true(rate_limit_may_log(&limits, "a call", "x", 100));
+    assert_false(rate_limit_may_log(&limits, "a call", "x", 159));
+    assert_true(rate_limit_may_log(&limits, "a frame", "x", 159));
+    assert_true(rate_limit_may_log(&limits, "a call", "x", 160));
     int lines = 0;
     for (int address = 0; address < 1000; address++)
-        lines += manners_may_log(&limits, "a call", figure_count(address).text, 300);
-    assert_int_equal(lines, MANNERS_PLACES);
+        lines += rate_limit_may_log(&limits, "a call", figure_count(address).text, 300);
+    assert_int_equal(lines, RATE_LIMIT_PLACES);
 }
 
 int main(void) {

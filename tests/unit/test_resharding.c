@@ -46,7 +46,7 @@ static parameter_store random_store(device *on, uint64_t key, layout of, int pro
             add_parameter(&store, group, &key);
     }
     parameters_place(&store, (frozen_home){0});
-    parameters_allocate(&store, PLANE_FIRST_MOMENT, NULL);
+    parameters_allocate(&store, SLOT_FIRST_MOMENT, NULL);
     return store;
 }
 
@@ -73,7 +73,7 @@ static int64_t write_numbered(const parameter_store *whole, const char *folder) 
 }
 
 /* What the process would send to the checkpointer must be what belongs in that place. */
-static void assert_saves_in_place(const parameter_store *store, plane which, int *times_saved) {
+static void assert_saves_in_place(const parameter_store *store, state_slot which, int *times_saved) {
     int64_t start = 0;
     EACH (view, &store->views) {
         const element_range own = view_own(store, view);
@@ -92,23 +92,24 @@ static void assert_saves_in_place(const parameter_store *store, plane which, int
 
 /* Returns the hash of the weights. */
 static uint64_t load_and_save(device *on, uint64_t key, layout of, const tensor_store *files, int64_t total) {
-    static const plane planes[] = {PLANE_WEIGHTS, PLANE_FIRST_MOMENT};
+    static const state_slot state_slots[] = {SLOT_WEIGHTS, SLOT_FIRST_MOMENT};
     int *times_saved = NEW_ARRAY(int, total);
     uint64_t hash = 0;
     error err;
     for (int process = 0; process < of.tensor_ranks * of.replicas; process++) {
         parameter_store store = random_store(on, key, of, process);
-        for (size_t i = 0; i < COUNT(planes); i++) {
+        for (size_t i = 0; i < COUNT(state_slots); i++) {
             EACH (view, &store.views)
-                assert_ok(weights_read_view(&store, view, planes[i], files, tensor_store_find(files, view->name), &err),
-                          &err);
-            assert_saves_in_place(&store, planes[i], times_saved);
+                assert_ok(
+                    weights_read_view(&store, view, state_slots[i], files, tensor_store_find(files, view->name), &err),
+                    &err);
+            assert_saves_in_place(&store, state_slots[i], times_saved);
         }
         hash += parameters_hash(&store);
         parameters_free(&store);
     }
     for (int64_t i = 0; i < total; i++)
-        assert_int_equal(times_saved[i], COUNT(planes));
+        assert_int_equal(times_saved[i], COUNT(state_slots));
     free(times_saved);
     return hash;
 }

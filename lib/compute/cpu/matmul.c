@@ -194,12 +194,12 @@ void NAMED(matmul_gathering)(device *on, const matmul_args *args, const gatherer
                              .block_panels = B_BLOCK_FLOATS / whole.depth / TILE_COLUMNS,
                              .band_strips = A_BAND_ROWS / TILE_ROWS,
                              .packing_strips = 4};
-    const int team = threads_for(on, grid.strips * grid.panels * args->k);
-    share each[team];
-    const shares all = {grid, team, each};
+    const int threads = threads_for(on, grid.strips * grid.panels * args->k);
+    share each[threads];
+    const shares all = {grid, threads, each};
     shares_start(&all);
-#pragma omp parallel for num_threads(team)
-    for (int own = 0; own < team; own++)
+#pragma omp parallel for num_threads(threads)
+    for (int own = 0; own < threads; own++)
         multiply_share(&whole, &all, own, on->workspace + (int64_t)omp_get_thread_num() * THREAD_WORKSPACE_FLOATS);
     shares_end(&all);
 }

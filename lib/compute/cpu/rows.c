@@ -46,10 +46,10 @@ KERNEL(scatter_rows) {
 #pragma omp parallel num_threads(threads_for(on, args->rows * args->width))
     {
         /* Each row of the table belongs to one thread. */
-        int thread = omp_get_thread_num(), team = omp_get_num_threads();
+        int thread = omp_get_thread_num(), threads = omp_get_num_threads();
         for (int64_t r = 0; r < args->rows; r++) {
             int32_t index = held_place(args->held, args->index[r]);
-            if (index >= 0 && index % team == thread && args->index[r] != args->skipped)
+            if (index >= 0 && index % threads == thread && args->index[r] != args->skipped)
                 row_add_scaled(args->table + index * args->width, args->x + r * args->width, args->factor, args->width);
         }
     }

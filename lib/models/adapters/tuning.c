@@ -110,7 +110,7 @@ static void add_low_rank(model *self, const linear_module *module) {
     if (!layer->downs)
         layer->downs = parameters_add_split(store, group, inputs, by_inputs);
     part->up = parameters_add_split(store, group, adapter->rank, by_outputs);
-    part->dropout.first_column = linear_splits_inputs(layer) ? (uint32_t)place_first(store->place, inputs) : 0;
+    part->dropout.first_column = linear_splits_inputs(layer) ? (uint32_t)rank_first(store->place, inputs) : 0;
     add_tensor(self, layer->downs, adapter->rank, INIT_UNIFORM, adapter_low_rank_name(module->name, 'A').text);
     add_tensor(self, part->up, module->outputs, INIT_ZEROS, adapter_low_rank_name(module->name, 'B').text);
 }

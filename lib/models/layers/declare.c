@@ -70,11 +70,11 @@ static parameter *declare_vocabulary(const scope *in, const char *name) {
 }
 
 attention_layout declare_heads(const model *self, attention_layout whole) {
-    const tensor_place place = self->parameters.place;
+    const parallel_rank place = self->parameters.place;
     attention_layout own = whole;
-    own.heads = place_share(place, whole.heads);
-    own.kv_heads = place_share(place, whole.kv_heads);
-    own.heads_before = (int32_t)place_first(place, whole.heads);
+    own.heads = rank_share(place, whole.heads);
+    own.kv_heads = rank_share(place, whole.kv_heads);
+    own.heads_before = (int32_t)rank_first(place, whole.heads);
     own.heads_after = (int32_t)(whole.heads - own.heads - own.heads_before);
     CHECK(own.kv_heads * MAX(place.size, 1) == whole.kv_heads);
     return own;

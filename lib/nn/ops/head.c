@@ -18,11 +18,11 @@ static int64_t widest_stride(const tape *t, const parameter *weight) {
 }
 
 /* From the statistics of this rank's logits to those of the whole vocabulary. */
-static void merge_statistics(tape *t, team *sharers, const softmax_sums_args *softmax, int64_t most_rows) {
-    const int64_t row_bytes = sizeof(softmax_statistics), bytes = team_size(sharers) * most_rows * row_bytes;
+static void merge_statistics(tape *t, process_group *sharers, const softmax_sums_args *softmax, int64_t most_rows) {
+    const int64_t row_bytes = sizeof(softmax_statistics), bytes = process_group_size(sharers) * most_rows * row_bytes;
     softmax_statistics *all = device_take(t->device, bytes);
-    team_gather(sharers, STREAM_MAIN, softmax->statistics, all, softmax->rows * row_bytes);
-    LAUNCH(t->device, softmax_merge, team_size(sharers), softmax->rows, all, softmax->statistics);
+    all_gather(sharers, STREAM_MAIN, softmax->statistics, all, softmax->rows * row_bytes);
+    LAUNCH(t->device, softmax_merge, process_group_size(sharers), softmax->rows, all, softmax->statistics);
     device_release(t->device, all, bytes);
 }
 
@@ -42,7 +42,7 @@ static void take_softmax(tape *t, const parameter *weight, const softmax_sums_ar
     }
     t->device->kernels.softmax_sums(t->device, softmax);
     if (is_split(weight))
-        merge_statistics(t, t->tensor_team, softmax, most_rows);
+        merge_statistics(t, t->tensor_group, softmax, most_rows);
     if (t->recording)
         LAUNCH(t->device, softmax_grad, *softmax, t->gradient_scale);
 }
@@ -92,7 +92,7 @@ typedef struct {
 
 static void head_backward(tape *t, const void *saved) {
     const head_saved *s = saved;
-    team_sum_activations(split_team(t, s->weight), s->picked->data, s->picked->rows * s->picked->width);
+    all_reduce_activations(split_process_group(t, s->weight), s->picked->data, s->picked->rows * s->picked->width);
     bool accumulate;
     activation *x_grad = tape_grad(t, s->x, &accumulate);
     LAUNCH(t->device, gather_rows, s->x->rows, s->x->width, t->rows->target_places, s->picked->data,

@@ -134,24 +134,24 @@ static void linear_backward(tape *t, const void *saved) {
     restore_input(t, s->layer, s->x);
     product_weight_grad(t, &p, s->x->data, s->out->grad);
     bias_backward(t, s->layer->bias, s->out);
-    team *sharers = linear_splits_outputs(s->layer) ? split_team(t, s->layer->weight) : NULL;
+    process_group *sharers = linear_splits_outputs(s->layer) ? split_process_group(t, s->layer->weight) : NULL;
     if (s->x->needs_grad) {
         bool accumulate;
         activation *x_grad = tape_grad(t, s->x, &accumulate);
         /* What x's gradient holds by now is whole on every rank, and must enter the sum once. */
-        product_input_grad(t, &p, s->out->grad, x_grad, accumulate && team_rank(sharers) == 0);
+        product_input_grad(t, &p, s->out->grad, x_grad, accumulate && process_group_rank(sharers) == 0);
     }
     if (s->lowered)
         low_rank_backward(t, s);
     if (s->x->needs_grad)
-        team_sum_activations(sharers, s->x->grad, s->x->rows * s->x->width);
+        all_reduce_activations(sharers, s->x->grad, s->x->rows * s->x->width);
     if (s->residual && s->residual->needs_grad)
         tape_give_grad(t, s->residual, &s->out->grad);
 }
 
 /* The residual comes last, since each step of a sum in 16 bits would round at its magnitude. */
-static void sum_outputs(tape *t, team *sharers, tensor *out, const tensor *residual) {
-    team_sum_activations(sharers, out->data, out->rows * out->width);
+static void sum_outputs(tape *t, process_group *sharers, tensor *out, const tensor *residual) {
+    all_reduce_activations(sharers, out->data, out->rows * out->width);
     if (residual)
         LAUNCH(t->device, add, out->rows * out->width, out->data, residual->data, out->data);
 }
@@ -160,11 +160,11 @@ tensor *op_linear(tape *t, tensor *x, const linear_layer *layer, tensor *residua
     const product p = product_of(t, layer->weight, layer->transposed, x->rows);
     CHECK(x->width == product_inputs(&p));
     linear_saved s = {layer, x, residual, .out = tape_tensor(t, x->rows, p.outputs)};
-    team *sharers = linear_splits_inputs(layer) ? split_team(t, layer->weight) : NULL;
+    process_group *sharers = linear_splits_inputs(layer) ? split_process_group(t, layer->weight) : NULL;
     s.out->maker = layer;
     if (layer != t->unread)
         product_forward(t, &p, x->data, residual && !sharers ? residual->data : NULL,
-                        team_rank(sharers) == 0 ? parameter_values(layer->bias) : NULL, s.out->data);
+                        process_group_rank(sharers) == 0 ? parameter_values(layer->bias) : NULL, s.out->data);
     if (layer->low_rank_count)
         low_rank_forward(t, &s);
     if (sharers && layer != t->unread)

@@ -27,7 +27,7 @@ static void look_up(tape *t, lookup_saved s, const activation *addend) {
 tensor *op_embed(tape *t, const parameter *table, int32_t padding_id) {
     tensor *out = tape_tensor(t, t->rows->shape.tokens, table->columns);
     look_up(t, (lookup_saved){table, 0, &t->rows->ids, padding_id, out}, NULL);
-    team_sum_activations(split_team(t, table), out->data, out->rows * out->width);
+    all_reduce_activations(split_process_group(t, table), out->data, out->rows * out->width);
     return out;
 }
 

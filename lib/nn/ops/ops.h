@@ -1,6 +1,6 @@
 /* The ops that models are written in: coarse, fused, each with a hand-written gradient. Tensors are [tokens, width].
  * Parameters' gradients always accumulate. Nothing is computed or kept for what is frozen. An op whose parameter
- * is split does its own sums over the tensor team (split.h), so a model is written as for one process. */
+ * is split does its own sums over the tensor-parallel group (split.h), so a model is written as for one process. */
 #pragma once
 
 #include "nn/store/parameters.h"
@@ -25,7 +25,7 @@ typedef struct {
     low_rank low_ranks[MOST_LOW_RANKS];
 } linear_layer;
 
-/* Whether each rank of a tensor team has some of the layer's inputs, or some of its outputs. */
+/* Whether each rank of a tensor-parallel group has some of the layer's inputs, or some of its outputs. */
 static inline bool linear_splits_inputs(const linear_layer *layer) {
     return layer->weight->split.axis == (layer->transposed ? SPLIT_ROWS : SPLIT_COLUMNS);
 }

@@ -41,26 +41,26 @@ bool optimizer_has_idle_settings(const optimizer_settings *settings) {
             settings->betas.items[1] != usual.betas.items[1]);
 }
 
-const char *optimizer_plane_name(const optimizer_settings *settings, plane which) {
-    if (which == PLANE_OUTER_MOMENTUM)
+const char *optimizer_state_slot_name(const optimizer_settings *settings, state_slot which) {
+    if (which == SLOT_OUTER_MOMENTUM)
         return settings->outer_momentum != 0 ? "outer_momentum" : NULL;
     if (settings->kind == OPTIMIZER_ADAMW)
-        return which == PLANE_FIRST_MOMENT ? "exp_avg" : which == PLANE_SECOND_MOMENT ? "exp_avg_sq" : NULL;
-    return which == PLANE_FIRST_MOMENT && settings->momentum != 0 ? "momentum_buffer" : NULL;
+        return which == SLOT_FIRST_MOMENT ? "exp_avg" : which == SLOT_SECOND_MOMENT ? "exp_avg_sq" : NULL;
+    return which == SLOT_FIRST_MOMENT && settings->momentum != 0 ? "momentum_buffer" : NULL;
 }
 
 void optimizer_allocate(const optimizer_settings *settings, parameter_store *store) {
-    for (plane which = 0; which < PLANE_COUNT; which++)
-        if (optimizer_plane_name(settings, which))
+    for (state_slot which = 0; which < SLOT_COUNT; which++)
+        if (optimizer_state_slot_name(settings, which))
             parameters_allocate(store, which, NULL);
 }
 
-static void update_bank(const optimizer_settings *settings, const bank *b, const optimizer_step *step) {
-    device *on = b->group->keeper;
-    float *own_gradient = b->planes[PLANE_GRADIENT];
+static void update_flat_buffer(const optimizer_settings *settings, const flat_buffer *b, const optimizer_step *step) {
+    device *on = b->group->owner_device;
+    float *own_gradient = b->state_slots[SLOT_GRADIENT];
     const update_operands operands = {
         .count = b->held.count,
-        .weights = b->planes[PLANE_WEIGHTS],
+        .weights = b->state_slots[SLOT_WEIGHTS],
         .gradient = step->gradient ? step->gradient + b->flat_offset : own_gradient,
         .gradient_scale = (float)step->gradient_scale,
         .cleared = own_gradient,
@@ -69,13 +69,13 @@ static void update_bank(const optimizer_settings *settings, const bank *b, const
     double decay = b->of_matrices ? settings->weight_decay : 0, beta1 = settings->betas.items[0],
            beta2 = settings->betas.items[1];
     if (step->is_outer)
-        LAUNCH(on, sgd, operands, b->planes[PLANE_OUTER_MOMENTUM], (float)settings->outer_lr, 0,
+        LAUNCH(on, sgd, operands, b->state_slots[SLOT_OUTER_MOMENTUM], (float)settings->outer_lr, 0,
                (float)settings->outer_momentum, true);
     else if (settings->kind == OPTIMIZER_SGD)
-        LAUNCH(on, sgd, operands, settings->momentum != 0 ? b->planes[PLANE_FIRST_MOMENT] : NULL, (float)step->lr,
+        LAUNCH(on, sgd, operands, settings->momentum != 0 ? b->state_slots[SLOT_FIRST_MOMENT] : NULL, (float)step->lr,
                (float)decay, (float)settings->momentum, settings->nesterov);
     else
-        LAUNCH(on, adamw, operands, b->planes[PLANE_FIRST_MOMENT], b->planes[PLANE_SECOND_MOMENT],
+        LAUNCH(on, adamw, operands, b->state_slots[SLOT_FIRST_MOMENT], b->state_slots[SLOT_SECOND_MOMENT],
                .decay_factor = (float)(1 - step->lr * decay), .beta1 = (float)beta1, .rest1 = (float)(1 - beta1),
                .beta2 = (float)beta2, .rest2 = (float)(1 - beta2),
                .step_size = (float)(step->lr / (1 - pow(beta1, (double)step->number))),
@@ -87,8 +87,8 @@ void optimizer_update(const optimizer_settings *settings, const parameter_store 
                       const optimizer_step *step) {
     if (group->frozen)
         return;
-    EACH_BANK (each, group)
-        update_bank(settings, each, step);
-    if (group->count && (group->sharded || group->offload)) /* the kernel has cleared only the plane */
-        device_zero(store->device, group->banks[0].gradient, group->count * (int64_t)sizeof(float));
+    EACH_FLAT_BUFFER (each, group)
+        update_flat_buffer(settings, each, step);
+    if (group->count && (group->sharded || group->offload)) /* the kernel has cleared only the state slot */
+        device_zero(store->device, group->flat_buffers[0].gradient, group->count * (int64_t)sizeof(float));
 }

@@ -19,8 +19,8 @@ bool optimizer_check(const optimizer_settings *settings, error *err);
 /* Whether betas or eps were changed although SGD has no use for them. */
 bool optimizer_has_idle_settings(const optimizer_settings *settings);
 
-/* What PyTorch calls the state that this optimizer keeps in a plane; NULL if it keeps none there. */
-const char *optimizer_plane_name(const optimizer_settings *settings, plane which);
+/* What PyTorch calls the state that this optimizer keeps in a state slot; NULL if it keeps none there. */
+const char *optimizer_state_slot_name(const optimizer_settings *settings, state_slot which);
 void optimizer_allocate(const optimizer_settings *settings, parameter_store *store);
 
 typedef struct {
@@ -31,6 +31,6 @@ typedef struct {
     bool is_outer;         /* DiLoCo's Nesterov step, for which the gradient is the change of a round */
 } optimizer_step;
 
-/* Updates what this rank holds of a group, on its keeper, and clears the store's gradient in the same pass. */
+/* Updates what this rank holds of a group, on its owner device, and clears the store's gradient in the same pass. */
 void optimizer_update(const optimizer_settings *settings, const parameter_store *store, parameter_group *group,
                       const optimizer_step *step);

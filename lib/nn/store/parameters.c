@@ -24,18 +24,18 @@ parameter *parameters_add_split(const parameter_store *store, parameter_group *g
     if (store->place.size > 1)
         added->split = (parameter_split){split.axis, MAX(split.sections, 1)};
     if (added->split.axis == SPLIT_COLUMNS)
-        added->columns = added->split.sections * place_share(store->place, columns / added->split.sections);
+        added->columns = added->split.sections * rank_share(store->place, columns / added->split.sections);
     return added;
 }
 
-static rank_piece piece_of(tensor_place place, const parameter *owner, int64_t whole_rows) {
+static rank_piece piece_of(parallel_rank place, const parameter *owner, int64_t whole_rows) {
     if (owner->split.axis == SPLIT_NONE)
         return (rank_piece){0};
     const bool by_rows = owner->split.axis == SPLIT_ROWS;
     const int64_t section = (by_rows ? whole_rows : owner->whole_columns) / owner->split.sections;
     const int64_t unit = by_rows ? MAX(owner->columns, 1) : 1;
-    CHECK(place_share(place, section) > 0);
-    return (rank_piece){section * unit, place_first(place, section) * unit, place_share(place, section) * unit};
+    CHECK(rank_share(place, section) > 0);
+    return (rank_piece){section * unit, rank_first(place, section) * unit, rank_share(place, section) * unit};
 }
 
 tensor_view *parameters_add_view(parameter_store *store, parameter *owner, int64_t rows, view_init init,
@@ -85,36 +85,36 @@ int64_t view_offset(const tensor_view *view) {
     return view->owner->offset + view->first_row * MAX(view->owner->columns, 1);
 }
 
-/* Where an element of the view lies in the range of its bank that this rank holds. */
+/* Where an element of the view lies in the range of its flat buffer that this rank holds. */
 static int64_t held_index(const tensor_view *view, int64_t first, int64_t count) {
-    const element_range held = view->owner->bank->held;
+    const element_range held = view->owner->flat_buffer->held;
     const int64_t index = view_offset(view) + first - held.first;
     CHECK(index >= 0 && index + count <= held.count);
     return index;
 }
 
-/* Eight bytes on a keeper, that kernels add to. */
-static void *total_new(device *keeper) {
-    void *total = device_take(keeper, sizeof(uint64_t));
-    device_zero(keeper, total, sizeof(uint64_t));
+/* Eight bytes on a owner device, that kernels add to. */
+static void *total_new(device *owner_device) {
+    void *total = device_take(owner_device, sizeof(uint64_t));
+    device_zero(owner_device, total, sizeof(uint64_t));
     return total;
 }
 
-static void total_take(device *keeper, void *total, void *out) {
-    device_read(keeper, out, total, sizeof(uint64_t));
-    device_release(keeper, total, sizeof(uint64_t));
+static void total_take(device *owner_device, void *total, void *out) {
+    device_read(owner_device, out, total, sizeof(uint64_t));
+    device_release(owner_device, total, sizeof(uint64_t));
 }
 
-static uint64_t hash_on(const parameter_store *store, device *keeper) {
-    uint64_t *total = total_new(keeper), hash;
+static uint64_t hash_on(const parameter_store *store, device *owner_device) {
+    uint64_t *total = total_new(owner_device), hash;
     EACH (view, &store->views) {
         const element_range own = view_own(store, view);
-        if (view_is_state(view) && own.count && view->owner->group->keeper == keeper)
-            LAUNCH(keeper, hash_sum, own.first, own.count, hash_text(0, view->name),
-                   view->owner->bank->planes[PLANE_WEIGHTS] + held_index(view, own.first, own.count), total,
+        if (view_is_state(view) && own.count && view->owner->group->owner_device == owner_device)
+            LAUNCH(owner_device, hash_sum, own.first, own.count, hash_text(0, view->name),
+                   view->owner->flat_buffer->state_slots[SLOT_WEIGHTS] + held_index(view, own.first, own.count), total,
                    view->piece);
     }
-    total_take(keeper, total, &hash);
+    total_take(owner_device, total, &hash);
     return hash;
 }
 
@@ -122,13 +122,13 @@ uint64_t parameters_hash(const parameter_store *store) {
     return hash_on(store, store->device) + (store->host ? hash_on(store, store->host) : 0);
 }
 
-static double square_sum_on(const parameter_store *store, device *keeper) {
-    double *total = total_new(keeper), sum;
+static double square_sum_on(const parameter_store *store, device *owner_device) {
+    double *total = total_new(owner_device), sum;
     EACH (group, &store->groups)
-        EACH_BANK (each, *group)
-            if (!(*group)->frozen && (*group)->keeper == keeper && bank_is_own(store, each))
-                LAUNCH(keeper, square_sum, each->held.count, each->planes[PLANE_GRADIENT], total);
-    total_take(keeper, total, &sum);
+        EACH_FLAT_BUFFER (each, *group)
+            if (!(*group)->frozen && (*group)->owner_device == owner_device && flat_buffer_is_own(store, each))
+                LAUNCH(owner_device, square_sum, each->held.count, each->state_slots[SLOT_GRADIENT], total);
+    total_take(owner_device, total, &sum);
     return sum;
 }
 
@@ -157,7 +157,7 @@ json_t *view_shape(const tensor_view *view) {
 }
 
 static element_range view_held(const tensor_view *view) {
-    const element_range held = view->owner->bank->held;
+    const element_range held = view->owner->flat_buffer->held;
     const int64_t start = held.first - view_offset(view);
     const int64_t first = MAX(start, 0), end = MIN(start + held.count, view_elements(view));
     return end > first ? (element_range){first, end - first} : (element_range){0};
@@ -169,25 +169,26 @@ element_range view_to_fill(const parameter_store *store, const tensor_view *view
 }
 
 element_range view_own(const parameter_store *store, const tensor_view *view) {
-    return bank_is_own(store, view->owner->bank) ? view_held(view) : (element_range){0};
+    return flat_buffer_is_own(store, view->owner->flat_buffer) ? view_held(view) : (element_range){0};
 }
 
-void view_fetch(const parameter_store *store, device_stream stream, const tensor_view *view, plane which, int64_t first,
-                int64_t count, float *host) {
+void view_fetch(const parameter_store *store, device_stream stream, const tensor_view *view, state_slot which,
+                int64_t first, int64_t count, float *host) {
     CHECK(view_is_state(view));
     device_fetch(view->owner->group->offload ? store->host : store->device, stream, host,
-                 view->owner->bank->planes[which] + held_index(view, first, count), count * (int64_t)sizeof(float));
+                 view->owner->flat_buffer->state_slots[which] + held_index(view, first, count),
+                 count * (int64_t)sizeof(float));
 }
 
-void view_write(parameter_store *store, const tensor_view *view, plane which, int64_t first, int64_t count,
+void view_write(parameter_store *store, const tensor_view *view, state_slot which, int64_t first, int64_t count,
                 float *host) {
-    const bank *in = view->owner->bank;
-    device *keeper = in->group->offload ? store->host : store->device;
+    const flat_buffer *in = view->owner->flat_buffer;
+    device *owner_device = in->group->offload ? store->host : store->device;
     const int64_t index = held_index(view, first, count), unit = dtype_bytes(in->type);
     if (view_trains(view))
-        device_write(keeper, in->planes[which] + index, host, count * (int64_t)sizeof(float));
-    if (which != PLANE_WEIGHTS || !in->rounded)
+        device_write(owner_device, in->state_slots[which] + index, host, count * (int64_t)sizeof(float));
+    if (which != SLOT_WEIGHTS || !in->rounded)
         return;
     dtype_narrow(in->type, host, host, count);
-    device_write(keeper, (char *)in->rounded + index * unit, host, count * unit);
+    device_write(owner_device, (char *)in->rounded + index * unit, host, count * unit);
 }

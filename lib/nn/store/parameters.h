@@ -4,15 +4,17 @@
  * vector in a group, as the ops see it; Q, K and V are one. A *view* is a tensor as the model's files name it: some
  * rows of a parameter. Loading, saving, initialising and hashing all go by the views.
  *
- * A group's parameters of one kind lie end to end in a *bank*, a flat, padded array. The ops read its *values*, in the
- * precision's type for matrices and as floats for vectors, and add to its float gradient. A bank that trains also has
- * float *planes*, which its *keeper* holds and updates: the device, or the host if it is offloaded. Under ZeRO each
- * replica *holds* only an equal range of them. nn/store/traffic.h moves what is not where the ops need it.
+ * A group's parameters of one kind lie end to end in a *flat buffer*, a flat, padded array. The ops read its *values*,
+ * in the precision's type for matrices and as floats for vectors, and add to its float gradient. A flat buffer that
+ * trains also has float *state slots*, which its *owner device* holds and updates: the device, or the host if it is
+ * offloaded. Under ZeRO each replica *holds* only an equal range of them. nn/store/shard_prefetch.h moves what is not
+ * where the ops need it.
  *
- * Under tensor parallelism a parameter is either *split*, and each rank of the tensor team holds a piece of each of its
- * views, or *replicated*. Sizes and offsets are those of this rank's piece unless they are called whole, so they differ
- * between ranks. No gradient is left partial: where a replicated parameter serves split activations, the op itself sums
- * its gradient over the team. So a replicated gradient is equal on all ranks, and counts once in the norm. */
+ * Under tensor parallelism a parameter is either *split*, and each rank of the tensor-parallel group holds a piece of
+ * each of its views, or *replicated*. Sizes and offsets are those of this rank's piece unless they are called whole, so
+ * they differ between ranks. No gradient is left partial: where a replicated parameter serves split activations, the op
+ * itself sums its gradient over the process group. So a replicated gradient is equal on all ranks, and counts once in
+ * the norm. */
 #pragma once
 
 #include "base/json.h"
@@ -22,18 +24,18 @@ typedef struct parameter_group parameter_group;
 
 /* Master weights, the gradient summed over the replicas, the optimizer's state, and that of DiLoCo's outer one. */
 typedef enum {
-    PLANE_WEIGHTS,
-    PLANE_GRADIENT,
-    PLANE_FIRST_MOMENT,
-    PLANE_SECOND_MOMENT,
-    PLANE_OUTER_MOMENTUM,
-    PLANE_COUNT
-} plane;
+    SLOT_WEIGHTS,
+    SLOT_GRADIENT,
+    SLOT_FIRST_MOMENT,
+    SLOT_SECOND_MOMENT,
+    SLOT_OUTER_MOMENTUM,
+    SLOT_COUNT
+} state_slot;
 
-/* A process's place in its tensor team, or among the replicas. Zeroed, it is alone. */
+/* A process's place in its tensor-parallel group, or among the replicas. Zeroed, it is alone. */
 typedef struct {
     int rank, size;
-} tensor_place;
+} parallel_rank;
 
 /* The axis is cut into equal `sections` (0 is 1), and each rank takes its share of each. A vector has only rows. */
 typedef struct {
@@ -45,7 +47,7 @@ typedef enum { OFFLOAD_NONE, OFFLOAD_OPTIMIZER, OFFLOAD_ALL } offload_level;
 
 /* How the replicas and the host share a model's state. Zeroed, the device has all of it. */
 typedef struct {
-    tensor_place replica;
+    parallel_rank replica;
     int zero;
     offload_level offload;
     int64_t offload_blocks; /* if above 0, the blocks after this many take the next lower level */
@@ -67,15 +69,15 @@ typedef struct {
     float *gradient;
     /* The rest is of the range that this rank holds. */
     element_range held;
-    float *planes[PLANE_COUNT];
-    void *rounded;    /* on the keeper: the weights in `type`; NULL if that is their plane */
+    float *state_slots[SLOT_COUNT];
+    void *rounded;    /* on the owner device: the weights in `type`; NULL if that is their state slot */
     void *stored;     /* the values, where they last */
-    bool accumulated; /* PLANE_GRADIENT has what earlier passes of this step gave */
-} bank;
+    bool accumulated; /* SLOT_GRADIENT has what earlier passes of this step gave */
+} flat_buffer;
 
 typedef struct {
     parameter_group *group;
-    bank *bank;
+    flat_buffer *flat_buffer;
     int64_t offset, rows;
     int64_t columns;       /* 0 for a vector */
     dtype type;            /* of what the ops read */
@@ -92,16 +94,17 @@ struct parameter_group {
     bool stays;        /* blocks that do not list it use it too, so it cannot stream */
     VECTOR(parameter *) members;
     /* From parameters_place on. */
-    bank banks[4]; /* matrices and vectors, split and replicated */
-    int bank_count;
+    flat_buffer flat_buffers[4]; /* matrices and vectors, split and replicated */
+    int flat_buffer_count;
     bool sharded, streams_values, streams_gradient;
-    device *keeper;
-    int64_t count, flat_offset; /* of its banks' gradients together, unless they stream */
+    device *owner_device;
+    int64_t count, flat_offset; /* of its flat buffers' gradients together, unless they stream */
     float *advanced;            /* a tracked group's copy, on the device */
 };
 
-#define EACH_BANK(each, group) \
-    for (__typeof__(&(group)->banks[0]) each = (group)->banks; each < (group)->banks + (group)->bank_count; each++)
+#define EACH_FLAT_BUFFER(each, group)                                        \
+    for (__typeof__(&(group)->flat_buffers[0]) each = (group)->flat_buffers; \
+         each < (group)->flat_buffers + (group)->flat_buffer_count; each++)
 
 typedef enum {
     INIT_NORMAL, /* with the model's deviation, times `gain` */
@@ -136,7 +139,7 @@ typedef struct {
 
 typedef struct {
     device *device;
-    tensor_place place;
+    parallel_rank place;
     sharding sharding;
     VECTOR(parameter_group *) groups;
     VECTOR(tensor_view) views;
@@ -153,7 +156,7 @@ typedef struct {
 parameter_group *parameters_add_group(parameter_store *store);
 /* A new parameter has no rows yet: each view adds its own. */
 parameter *parameters_add(parameter_group *group, int64_t columns);
-/* The same, split over the tensor team. `columns`, and the `rows` of its views, are the whole tensors'. */
+/* The same, split over the tensor-parallel group. `columns`, and the `rows` of its views, are the whole tensors'. */
 parameter *parameters_add_split(const parameter_store *store, parameter_group *group, int64_t columns,
                                 parameter_split split);
 tensor_view *parameters_add_view(parameter_store *store, parameter *owner, int64_t rows, view_init init,
@@ -161,34 +164,34 @@ tensor_view *parameters_add_view(parameter_store *store, parameter *owner, int64
 
 /* Ends the declaring, and allocates the weights as zeros. */
 void parameters_place(parameter_store *store, frozen_home frozen);
-/* Gives every bank that trains another zeroed plane, and returns where its part on the device starts. Unless something
- * streams, that of the gradient is flat_count floats, which may be given as `flat`. */
-float *parameters_allocate(parameter_store *store, plane which, float *flat);
+/* Gives every flat buffer that trains another zeroed state slot, and returns where its part on the device starts.
+ * Unless something streams, that of the gradient is flat_count floats, which may be given as `flat`. */
+float *parameters_allocate(parameter_store *store, state_slot which, float *flat);
 /* For a step whose update is skipped. */
 void parameters_clear_gradient(parameter_store *store);
 void parameters_free(parameter_store *store);
 
 int64_t parameters_count(const parameter_store *store, bool with_frozen); /* of the whole model, without padding */
 /* This rank's terms of two sums over all of a host's trainers, which wait for the device. The first, modulo 2^64, is an
- * opaque figure over the weights of the state, equal under any layout. The second is of PLANE_GRADIENT's squares. */
+ * opaque figure over the weights of the state, equal under any layout. The second is of SLOT_GRADIENT's squares. */
 uint64_t parameters_hash(const parameter_store *store);
 double parameters_square_sum(const parameter_store *store);
 
 /* Where this rank's share of `whole` things starts, and its size. Shares differ by at most one. */
-static inline int64_t place_first(tensor_place place, int64_t whole) {
+static inline int64_t rank_first(parallel_rank place, int64_t whole) {
     return whole * place.rank / MAX(place.size, 1);
 }
 
-static inline int64_t place_share(tensor_place place, int64_t whole) {
-    return whole * (place.rank + 1) / MAX(place.size, 1) - place_first(place, whole);
+static inline int64_t rank_share(parallel_rank place, int64_t whole) {
+    return whole * (place.rank + 1) / MAX(place.size, 1) - rank_first(place, whole);
 }
 
 /* Whether this rank answers for its range in a norm, a hash or a snapshot: of those that hold the same, the first. */
-static inline bool bank_is_own(const parameter_store *store, const bank *self) {
+static inline bool flat_buffer_is_own(const parameter_store *store, const flat_buffer *self) {
     return (self->split || store->place.rank == 0) && (self->group->sharded || store->sharding.replica.rank == 0);
 }
 
-static inline bool bank_is_stored_on_host(const bank *self) {
+static inline bool flat_buffer_is_stored_on_host(const flat_buffer *self) {
     return self->group->streams_values && self->group->offload == OFFLOAD_ALL;
 }
 
@@ -208,11 +211,11 @@ static inline int64_t parameter_padded_rows(const parameter *self) {
 /* What the ops add to, and what they read, in `type`. Both are looked up at each use, never kept: a group's storage may
  * move. NULL where there is none. */
 static inline float *parameter_gradient(const parameter *self) {
-    return parameter_trains(self) && self->bank->gradient ? self->bank->gradient + self->offset : NULL;
+    return parameter_trains(self) && self->flat_buffer->gradient ? self->flat_buffer->gradient + self->offset : NULL;
 }
 
 static inline const void *parameter_values(const parameter *self) {
-    return self ? (const char *)self->bank->values + self->offset * dtype_bytes(self->type) : NULL;
+    return self ? (const char *)self->flat_buffer->values + self->offset * dtype_bytes(self->type) : NULL;
 }
 
 static inline bool view_trains(const tensor_view *view) {
@@ -227,16 +230,16 @@ static inline bool view_is_state(const tensor_view *view) {
 int64_t view_elements(const tensor_view *view);
 int64_t view_whole_elements(const tensor_view *view);
 json_t *view_shape(const tensor_view *view); /* of the whole tensor */
-/* Where the piece starts in its bank. */
+/* Where the piece starts in its flat buffer. */
 int64_t view_offset(const tensor_view *view);
 /* Two ranges of this rank's piece, which may be empty: what this process has to give values to, and what it answers
- * for. The second, over all of a host's trainers, tiles the whole tensor. Both hold for every plane. */
+ * for. The second, over all of a host's trainers, tiles the whole tensor. Both hold for every state slot. */
 element_range view_to_fill(const parameter_store *store, const tensor_view *view);
 element_range view_own(const parameter_store *store, const tensor_view *view);
 
 /* Between the host and elements [first, first + count) of this rank's piece, which it must hold. Only state is
- * fetched, as by device_fetch. Writing spoils `host`, and new weights reach the ops by traffic_spread. */
-void view_fetch(const parameter_store *store, device_stream stream, const tensor_view *view, plane which, int64_t first,
-                int64_t count, float *host);
-void view_write(parameter_store *store, const tensor_view *view, plane which, int64_t first, int64_t count,
+ * fetched, as by device_fetch. Writing spoils `host`, and new weights reach the ops by shard_prefetch_publish. */
+void view_fetch(const parameter_store *store, device_stream stream, const tensor_view *view, state_slot which,
+                int64_t first, int64_t count, float *host);
+void view_write(parameter_store *store, const tensor_view *view, state_slot which, int64_t first, int64_t count,
                 float *host);

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "nn/store/parameters.h"
-#include "parallel/team.h"
+#include "parallel/process_group.h"
 
 /* The store's one tracked group, which is added at the first call. It holds vectors only. */
 parameter_group *tracking_group(parameter_store *store);
@@ -12,5 +12,5 @@ parameter_group *tracking_group(parameter_store *store);
 /* Before a step's first pass. */
 void tracking_begin(const parameter_store *store);
 /* After its last, on all replicas: each copy becomes the mean of all, weighted by the rows that made them. */
-void tracking_pool(const parameter_store *store, team *replicas, int64_t rows);
+void tracking_pool(const parameter_store *store, process_group *replicas, int64_t rows);
 void tracking_adopt(const parameter_store *store);

@@ -32,7 +32,7 @@ void weights_randomize(parameter_store *store, const tensor_view *view, int64_t 
         int64_t count = MIN(PIECE_FLOATS, end - first);
         EACH_RUN (own, run, &view->piece, first, first + count)
             randomize_run(view, key, deviation, piece_index(&view->piece, own), run, piece + (own - first));
-        view_write(store, view, PLANE_WEIGHTS, first, count, piece);
+        view_write(store, view, SLOT_WEIGHTS, first, count, piece);
     }
 }
 
@@ -58,7 +58,7 @@ static bool read_runs(const tensor_view *view, const tensor_store *files, const 
     return true;
 }
 
-bool weights_read_view(parameter_store *store, const tensor_view *view, plane which, const tensor_store *files,
+bool weights_read_view(parameter_store *store, const tensor_view *view, state_slot which, const tensor_store *files,
                        const stored_tensor *tensor, error *err) {
     if (!check_shape(view, files, tensor, err))
         return false;
@@ -98,7 +98,7 @@ bool weights_read_rows(parameter_store *store, const tensor_view *view, const te
         if (sources[row] < 0 || count <= 0)
             continue;
         ok = tensor_store_read(files, tensor, sources[row] * columns + first % columns, count, values, err);
-        view_write(store, view, PLANE_WEIGHTS, first, count, values);
+        view_write(store, view, SLOT_WEIGHTS, first, count, values);
     }
     free(values);
     return ok;

@@ -11,6 +11,6 @@ void weights_randomize(parameter_store *store, const tensor_view *view, int64_t 
 bool weights_read_rows(parameter_store *store, const tensor_view *view, const tensor_store *files,
                        const stored_tensor *tensor, const int64_t *sources, int64_t source_rows, error *err);
 
-/* Fills one plane of one view from `tensor`, whose shape must be the view's. Only this rank's piece is read. */
-bool weights_read_view(parameter_store *store, const tensor_view *view, plane which, const tensor_store *files,
+/* Fills one state slot of one view from `tensor`, whose shape must be the view's. Only this rank's piece is read. */
+bool weights_read_view(parameter_store *store, const tensor_view *view, state_slot which, const tensor_store *files,
                        const stored_tensor *tensor, error *err);

@@ -1,7 +1,7 @@
 #include "nn/tape/span.h"
 
 #include "nn/ops/ops.h"
-#include "nn/store/traffic.h"
+#include "nn/store/shard_prefetch.h"
 
 typedef struct {
     const block *of;
@@ -52,7 +52,7 @@ void span_forward(span *blocks, tape *t) {
     tensor *x = NULL;
     for (size_t index = 0; index < blocks->count; index++) {
         blocks->items[index].first_node = t->nodes.count;
-        traffic_visit(t->traffic, index, false);
+        shard_prefetch_visit(t->shard_prefetch, index, false);
         if (t->rows->shape.targets)
             x = span_run(blocks, t, index, index + 1, x);
     }
@@ -84,7 +84,7 @@ static void announce_block(const span *blocks, size_t index, const gradient_list
 
 void span_backward(const span *blocks, tape *t, const gradient_listener *listener) {
     for (size_t index = blocks->count; index-- > 0;) {
-        traffic_visit(t->traffic, index, true);
+        shard_prefetch_visit(t->shard_prefetch, index, true);
         tape_unwind(t, blocks->items[index].first_node);
         announce_block(blocks, index, listener);
     }

@@ -28,7 +28,7 @@ struct tensor {
     const void *maker;    /* the linear layer whose output it is, or NULL */
 };
 
-typedef struct traffic traffic;
+typedef struct shard_prefetch shard_prefetch;
 
 typedef struct {
     void (*backward)(tape *t, const void *saved);
@@ -46,10 +46,11 @@ struct tape {
     float label_smoothing; /* for op_classify */
     /* The activations' gradients are those of this times the summed loss; parameters' are of the plain sum. */
     float gradient_scale;
-    double flops;             /* the matmuls' and attention's */
-    struct team *tensor_team; /* the ranks that share a split model, or NULL; all of them make the same passes */
-    traffic *traffic;         /* brings each block's weights; or NULL */
-    const void *unread;       /* a maker whose output nothing will read, and which need not compute it; or NULL */
+    double flops; /* the matmuls' and attention's */
+    struct process_group
+        *tensor_group;              /* the ranks that share a split model, or NULL; all of them make the same passes */
+    shard_prefetch *shard_prefetch; /* brings each block's weights; or NULL */
+    const void *unread;             /* a maker whose output nothing will read, and which need not compute it; or NULL */
     VECTOR(tape_node) nodes;
     VECTOR(tensor *) tensors, spare;
     size_t claimed; /* tensors that belong to a node */

@@ -3,7 +3,7 @@
 #include "base/clock.h"
 #include "nn/optim/loss_scale.h"
 #include "nn/store/tracking.h"
-#include "stages/trainer/remote/flights.h"
+#include "stages/trainer/remote/remote_schedule.h"
 
 engine *engine_new(const model_config *config, device *on, ragged_capacity capacity, frozen_home frozen) {
     engine *self = NEW(engine);
@@ -19,33 +19,34 @@ void engine_free(engine *self) {
     free(self->results.items);
     free(self->timings.items);
     ragged_free(&self->rows);
-    traffic_free(self->tape.traffic);
+    shard_prefetch_free(self->tape.shard_prefetch);
     tape_free(&self->tape);
     model_free(self->model);
     device_free(self->device);
     free(self);
 }
 
-void engine_connect(engine *self, team *replicas, team *tensor_team, bool trains) {
+void engine_connect(engine *self, process_group *replicas, process_group *tensor_group, bool trains) {
     self->replicas = replicas;
-    self->tape.tensor_team = tensor_team;
-    self->tape.traffic = traffic_new(&self->model->parameters, &self->model->blocks, replicas, trains);
+    self->tape.tensor_group = tensor_group;
+    self->tape.shard_prefetch = shard_prefetch_new(&self->model->parameters, &self->model->blocks, replicas, trains);
 }
 
 void engine_spread_weights(engine *self) {
     EACH (group, &self->model->parameters.groups)
-        traffic_spread(self->tape.traffic, *group);
-    traffic_end_spread(self->tape.traffic);
+        shard_prefetch_publish(self->tape.shard_prefetch, *group);
+    shard_prefetch_end_publish(self->tape.shard_prefetch);
 }
 
 void engine_prepare_training(engine *self, const optimizer_settings *optimizer, float *shared) {
-    self->gradient = parameters_allocate(&self->model->parameters, PLANE_GRADIENT, shared);
+    self->gradient = parameters_allocate(&self->model->parameters, SLOT_GRADIENT, shared);
     optimizer_allocate(optimizer, &self->model->parameters);
 }
 
 /* It stands still while this process waits for another. */
 static double working_clock(const engine *self) {
-    return clock_seconds() - team_waited_seconds(self->replicas) - team_waited_seconds(self->tape.tensor_team);
+    return clock_seconds() - process_group_waited_seconds(self->replicas) -
+           process_group_waited_seconds(self->tape.tensor_group);
 }
 
 static void begin_phase(engine *self, phase which) {
@@ -84,22 +85,23 @@ void engine_fetch_statistics(engine *self) {
 static void run_pass(engine *self, const engine_job *job, const gradient_listener *listener) {
     tape *t = &self->tape;
     engine_prepare_tape(self, job);
-    /* What a listener, a team or a transfer does is no launch, and cannot be recorded. */
-    replay_begin_pass(&self->replays, t, !listener && !t->tensor_team && !traffic_is_busy(t->traffic));
+    /* What a listener, a process group or a transfer does is no launch, and cannot be recorded. */
+    cuda_graph_begin_pass(&self->replays, t,
+                          !listener && !t->tensor_group && !shard_prefetch_is_busy(t->shard_prefetch));
     const phase last = job->trains ? PHASE_BACKWARD : PHASE_FORWARD;
     for (phase which = PHASE_FORWARD; which <= last; which++) {
         begin_phase(self, which);
-        replay_begin_phase(&self->replays, self->device, (int)which);
+        cuda_graph_begin_phase(&self->replays, self->device, (int)which);
         if (which == PHASE_BACKWARD)
             span_backward(&self->model->blocks, t, listener);
         else
             span_forward(&self->model->blocks, t);
-        replay_end_phase(&self->replays, self->device, (int)which);
+        cuda_graph_end_phase(&self->replays, self->device, (int)which);
         if (which == last)
-            traffic_end_pass(t->traffic);
+            shard_prefetch_end_pass(t->shard_prefetch);
         end_phase(self, which);
     }
-    replay_end_pass(&self->replays, t);
+    cuda_graph_end_pass(&self->replays, t);
     engine_fetch_statistics(self);
 }
 
@@ -121,7 +123,7 @@ void engine_run(engine *self, const token_batch *batch, const engine_job *job) {
     }
     self->statistics_count = 0;
     /* The buffers hold micro_rows of the longest row. A GPU wants them full, however short the rows are. */
-    const bool fills_buffers = self->device->is_gpu && !batch->pixels && !self->flights;
+    const bool fills_buffers = self->device->is_gpu && !batch->pixels && !self->remote_schedule;
     const int64_t most_rows = fills_buffers ? batch->row_count : job->micro_rows;
     int64_t row = 0, record = 0;
     for (bool last = false; !last;) { /* also without rows, for the listener's and the other replicas' sake */
@@ -129,13 +131,13 @@ void engine_run(engine *self, const token_batch *batch, const engine_job *job) {
             row = MIN(row + most_rows, batch->row_count);
         const int64_t first = record;
         record = ragged_load(&self->rows, self->device, batch, job->place, record, first_record(batch, row));
-        last = traffic_begin_pass(self->tape.traffic, job->trains, record < batch->record_count);
-        if (self->flights)
-            flights_add(self->flights, batch, job, first, record);
+        last = shard_prefetch_begin_pass(self->tape.shard_prefetch, job->trains, record < batch->record_count);
+        if (self->remote_schedule)
+            remote_schedule_add(self->remote_schedule, batch, job, first, record);
         else
             run_pass(self, job, last ? job->listener : NULL);
     }
-    self->tally.abandoned |= self->flights && !flights_finish(self->flights, job);
+    self->tally.abandoned |= self->remote_schedule && !remote_schedule_finish(self->remote_schedule, job);
 }
 
 static double summed_loss(const softmax_statistics *targets, int64_t count) {
@@ -219,9 +221,9 @@ void engine_update(engine *self, const optimizer_settings *optimizer, const opti
     if (step) {
         EACH (group, &store->groups) { /* one group is on its way while the next is updated */
             optimizer_update(optimizer, store, *group, step);
-            traffic_spread(self->tape.traffic, *group);
+            shard_prefetch_publish(self->tape.shard_prefetch, *group);
         }
-        traffic_end_spread(self->tape.traffic);
+        shard_prefetch_end_publish(self->tape.shard_prefetch);
         tracking_adopt(store);
     } else {
         parameters_clear_gradient(store);

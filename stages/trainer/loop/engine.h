@@ -1,10 +1,10 @@
 /* A model with the buffers to train it. The trainer and the memory plan run this same code. */
 #pragma once
 
+#include "cuda_graph.h"
 #include "models/model.h"
 #include "nn/optim/optimizer.h"
-#include "nn/store/traffic.h"
-#include "replay.h"
+#include "nn/store/shard_prefetch.h"
 
 typedef enum { PHASE_FORWARD, PHASE_BACKWARD, PHASE_OPTIMIZER, PHASE_COUNT } phase;
 
@@ -19,7 +19,7 @@ typedef struct {
     bool abandoned; /* remote layers were waited for in vain, so the rest is void, and so is the gradient */
 } engine_tally;
 
-typedef struct flights flights;
+typedef struct remote_schedule remote_schedule;
 
 typedef struct {
     double loss; /* summed */
@@ -39,21 +39,22 @@ typedef struct {
     engine_tally tally;
     VECTOR(record_result) results; /* of the batch that was last collected */
     float *gradient;
-    team *replicas;
-    flights *flights; /* if its layers are remote. Without, a pass leaves them out, which serves to plan memory */
+    process_group *replicas;
+    remote_schedule
+        *remote_schedule; /* if its layers are remote. Without, a pass leaves them out, which serves to plan memory */
 
     softmax_statistics *statistics; /* on the host: of the batch under way, target by target */
     int64_t statistics_room, statistics_count;
     double phase_start;
     VECTOR(timed_phase) timings; /* that a GPU has yet to report */
-    replay_cache replays;
+    cuda_graph_cache replays;
 } engine;
 
 /* Takes over the device. */
 engine *engine_new(const model_config *config, device *on, ragged_capacity capacity, frozen_home frozen);
 void engine_free(engine *self);
-/* Gives it the teams that its config's `place` and `sharding` call for, which may be NULL. */
-void engine_connect(engine *self, team *replicas, team *tensor_team, bool trains);
+/* Gives it the process groups that its config's `place` and `sharding` call for, which may be NULL. */
+void engine_connect(engine *self, process_group *replicas, process_group *tensor_group, bool trains);
 /* Once the weights are loaded, on all ranks: brings each one's part to where the ops read it. */
 void engine_spread_weights(engine *self);
 /* Adds the gradient, in `shared` if that is given, and the optimizer's state. */

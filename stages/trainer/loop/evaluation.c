@@ -25,7 +25,7 @@ static json_t *evaluate(trainer *t, data_split split) {
     json_object_update_new(json_object_get(summary, "sums"), of_tasks);
     layout_count_once(&t->layout, json_object_get(summary, "sums"));
     remote_vote(&t->remote, json_object_get(summary, "sums"));
-    json_t *total = dialogue_total(&t->dialogue, step, split_names[split], summary);
+    json_t *total = averager_client_total(&t->averager_client, step, split_names[split], summary);
     json_t *fields = remote_read_votes(&t->remote, json_object_get(total, "sums"))
                          ? NULL
                          : record_of_evaluation(step, split, total, t->config.classes != NULL,
@@ -57,7 +57,7 @@ bool evaluation_validate(trainer *t, bool trained) {
     run->valid_step = run->step;
     run->valid_loss = json_get_figure(fields, "loss");
     report(t, "eval", fields);
-    chore_restart(&t->evaluating);
+    periodic_task_restart(&t->evaluating);
     bool best = trained && isfinite(run->valid_loss) && !(run->valid_loss >= run->best_loss);
     if (best)
         run->best_loss = run->valid_loss;
@@ -76,8 +76,8 @@ void evaluation_test(trainer *t) {
 /* Rank 0 has heard from the checkpointer, so the others go by what it finds. 0 if there is no best/. */
 static int64_t agree_on_best_step(trainer *t) {
     json_t *stamp = t->layout.speaks ? run_best_stamp(t->stage->folder) : NULL;
-    json_t *total = dialogue_total(&t->dialogue, t->state.run.step, "best",
-                                   json_build("{s{sI}}", "sums", "step", json_get_integer(stamp, "step", 0)));
+    json_t *total = averager_client_total(&t->averager_client, t->state.run.step, "best",
+                                          json_build("{s{sI}}", "sums", "step", json_get_integer(stamp, "step", 0)));
     const double step = json_get_figure(json_object_get(total, "sums"), "step");
     json_decref(total);
     json_decref(stamp);

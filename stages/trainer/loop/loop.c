@@ -31,16 +31,17 @@ static void carry_out(trainer *t, step_orders given) {
     if (given.save || (best && t->saving.every.unit != EVERY_NEVER))
         loop_save(t, given.save ? "scheduled" : "best");
     if (given.save)
-        chore_restart(&t->saving);
+        periodic_task_restart(&t->saving);
 }
 
 static step_orders vote_without_a_step(trainer *t) {
     json_t *sums = json_object();
     steering_vote(&t->steering, (step_orders){0}, sums);
-    json_t *total = dialogue_total(&t->dialogue, t->state.run.step, "pause", json_build("{so}", "sums", sums));
+    json_t *total =
+        averager_client_total(&t->averager_client, t->state.run.step, "pause", json_build("{so}", "sums", sums));
     const step_orders given = steering_read_votes(json_object_get(total, "sums"));
     json_decref(total);
-    t->dialogue.waited_seconds = 0; /* not a step's */
+    t->averager_client.waited_seconds = 0; /* not a step's */
     return given;
 }
 
@@ -61,12 +62,12 @@ static bool pause_here(trainer *t) {
     return given.stop;
 }
 
-bool loop_train(trainer *t, const course *way, error *err) {
+bool loop_train(trainer *t, const training_loop *way, error *err) {
     const run_state *run = &t->state.run;
-    chore_restart(&t->saving);
-    chore_restart(&t->evaluating);
-    chore_restart(&t->inspecting);
-    chore_restart(&t->profiling.asked);
+    periodic_task_restart(&t->saving);
+    periodic_task_restart(&t->evaluating);
+    periodic_task_restart(&t->inspecting);
+    periodic_task_restart(&t->profiling.asked);
     t->steering = steering_new(t->stage, run, t->snapshots);
     report_start(t);
     way->start(t);
@@ -99,4 +100,4 @@ static bool took_last_step(const trainer *t) {
     return t->state.run.step >= t->steps;
 }
 
-const course fixed_group_course = {ask_for_batches, step_take, took_last_step};
+const training_loop synchronous_loop = {ask_for_batches, step_take, took_last_step};

@@ -10,11 +10,11 @@ typedef struct {
     /* Trains until a vote may call for something, and returns what it does. */
     step_orders (*advance)(trainer *);
     bool (*is_finished)(const trainer *);
-} course;
+} training_loop;
 
-extern const course fixed_group_course;
+extern const training_loop synchronous_loop;
 
 /* Begins a save of the state as it is. */
 void loop_save(trainer *t, const char *reason);
 
-bool loop_train(trainer *t, const course *way, error *err);
+bool loop_train(trainer *t, const training_loop *way, error *err);

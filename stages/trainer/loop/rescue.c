@@ -21,7 +21,7 @@ static bool all_trainers_are_left(const stage *owner) {
 
 /* A GPU does nothing more once NCCL has lost a peer. */
 static bool has_something_to_save(const trainer *t) {
-    const bool needs_all = snapshots_are_sharded(&t->config) || t->reducer.nccl || t->reducer.teams_use_nccl;
+    const bool needs_all = snapshots_are_sharded(&t->config) || t->reducer.nccl || t->reducer.process_groups_use_nccl;
     return t->snapshots && t->saves_at_end && !t->state_is_changing && t->state.run.failed_in_a_row == 0 &&
            (!needs_all || all_trainers_are_left(t->stage));
 }

@@ -43,10 +43,10 @@ void state_init(state_table *state, model *of, const optimizer_settings *optimiz
     };
     EACH (view, &of->parameters.views)
         if (view_is_state(view))
-            PUSH(&state->tensors, (state_tensor){text_copy(view->name), view, PLANE_WEIGHTS});
+            PUSH(&state->tensors, (state_tensor){text_copy(view->name), view, SLOT_WEIGHTS});
     state->weights = state->tensors.count;
-    for (plane which = 0; which < PLANE_COUNT; which++) {
-        const char *suffix = optimizer_plane_name(optimizer, which);
+    for (state_slot which = 0; which < SLOT_COUNT; which++) {
+        const char *suffix = optimizer_state_slot_name(optimizer, which);
         EACH (view, &of->parameters.views)
             if (suffix && view_trains(view))
                 PUSH(&state->tensors, (state_tensor){text_format("%s.%s", view->name, suffix), view, which});
@@ -110,8 +110,8 @@ static bool restore_moments(state_table *state, const tensor_store *files, bool 
         return true;
     }
     EACH (entry, &state->tensors)
-        if (entry->which != PLANE_WEIGHTS && !weights_read_view(&state->model->parameters, entry->view, entry->which,
-                                                                files, tensor_store_find(files, entry->name), err))
+        if (entry->which != SLOT_WEIGHTS && !weights_read_view(&state->model->parameters, entry->view, entry->which,
+                                                               files, tensor_store_find(files, entry->name), err))
             return false;
     return true;
 }

@@ -33,7 +33,7 @@ typedef struct {
 typedef struct {
     char *name;
     const tensor_view *view;
-    plane which;
+    state_slot which;
 } state_tensor;
 
 typedef struct {

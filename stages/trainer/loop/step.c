@@ -63,12 +63,12 @@ step_orders step_find_due(const trainer *t, int64_t before, int64_t step, const 
     if (!t->layout.speaks)
         return (step_orders){0};
     const bool is_put_off = t->saving.every.unit == EVERY_SECONDS && snapshots_in_flight(t->snapshots);
-    return (step_orders){.save = !is_put_off && chore_is_due(&t->saving, before, step, batch),
-                         .evaluate = chore_is_due(&t->evaluating, before, step, batch)};
+    return (step_orders){.save = !is_put_off && periodic_task_is_due(&t->saving, before, step, batch),
+                         .evaluate = periodic_task_is_due(&t->evaluating, before, step, batch)};
 }
 
 bool step_inspects(const trainer *t, int64_t step, const fed_batch *batch) {
-    return t->layout.speaks && chore_is_due(&t->inspecting, step - 1, step, batch);
+    return t->layout.speaks && periodic_task_is_due(&t->inspecting, step - 1, step, batch);
 }
 
 static void add_votes(trainer *t, const open_step *step, json_t *sums) {
@@ -97,7 +97,7 @@ static bool report_spikes(trainer *t, const open_step *step) {
     for (size_t i = 0; i < json_array_size(spikes); i++) {
         json_t *fields = json_build("{sI sb}", "step", step->facts.step, "skipped", skips);
         json_object_update(fields, json_array_get(spikes, i));
-        tasks_blame_records(&t->tasks, t->engine, &step->batch.tokens, &t->dialogue, fields);
+        tasks_blame_records(&t->tasks, t->engine, &step->batch.tokens, &t->averager_client, fields);
         report(t, "spike", fields);
     }
     json_decref(spikes);

@@ -8,7 +8,7 @@
 /* The whole of it. Returns what the vote calls for. */
 step_orders step_take(trainer *t);
 
-/* ---- Its pieces, for a course that puts them together in another way ---- */
+/* ---- Its pieces, for a training loop that puts them together in another way ---- */
 
 typedef struct {
     double start_time;
@@ -30,6 +30,6 @@ const char *step_judge(trainer *t, const open_step *step);
 /* Numbers and applies the update, or if there is a reason why it is `skipped`, records that. Clears the gradient. */
 void step_update(trainer *t, optimizer_step update, const char *skipped, step_facts *facts);
 
-/* This trainer's votes, as for chore_is_due. */
+/* This trainer's votes, as for periodic_task_is_due. */
 step_orders step_find_due(const trainer *t, int64_t before, int64_t step, const fed_batch *batch);
 bool step_inspects(const trainer *t, int64_t step, const fed_batch *batch);

@@ -26,30 +26,31 @@ bool plan_shares_frozen(const plan_subject *subject) {
            state->zero < 3 && state->offload < OFFLOAD_ALL;
 }
 
-static team *counting_team(device *on, tensor_place place) {
-    return team_new(on, (team_settings){place.rank, .size = MAX(place.size, 1)});
+static process_group *counting_process_group(device *on, parallel_rank place) {
+    return process_group_new(on, (process_group_settings){place.rank, .size = MAX(place.size, 1)});
 }
 
 memory_plan plan_memory(const plan_subject *subject) {
     const layout_shape *shape = &subject->shape;
     model_config config = *subject->config;
-    config.place = (tensor_place){MAX(shape->tensor.size - 1, 0), shape->tensor.size}; /* no share is larger */
+    config.place = (parallel_rank){MAX(shape->tensor.size - 1, 0), shape->tensor.size}; /* no share is larger */
     config.sharding = shape->sharding;
     config.recomputes = shape->recomputes;
     device *on = device_open_counting(subject->device);
     engine *counter = engine_new(&config, on, plan_capacity(subject), (frozen_home){.type = subject->frozen_type});
     counter->tape.keeps_results = subject->keeps_results;
-    team *replicas = counting_team(on, config.sharding.replica), *tensor_team = counting_team(on, config.place);
-    engine_connect(counter, replicas, tensor_team, subject->optimizer != NULL);
+    process_group *replicas = counting_process_group(on, config.sharding.replica),
+                  *tensor_group = counting_process_group(on, config.place);
+    engine_connect(counter, replicas, tensor_group, subject->optimizer != NULL);
     const parameter_store *store = &counter->model->parameters;
     memory_plan plan = {parameters_count(store, true), parameters_count(store, false),
                         .frozen_bytes = store->frozen_bytes};
     if (subject->optimizer) {
         engine_prepare_training(counter, subject->optimizer, NULL);
         plan.gradient_bytes = engine_gradient_bytes(counter);
-        plan.state_bytes = store->tracked ? store->tracked->banks[0].count * (int64_t)sizeof(float) : 0;
-        for (plane which = 0; which < PLANE_COUNT; which++)
-            if (which == PLANE_WEIGHTS || optimizer_plane_name(subject->optimizer, which))
+        plan.state_bytes = store->tracked ? store->tracked->flat_buffers[0].count * (int64_t)sizeof(float) : 0;
+        for (state_slot which = 0; which < SLOT_COUNT; which++)
+            if (which == SLOT_WEIGHTS || optimizer_state_slot_name(subject->optimizer, which))
                 plan.state_bytes += plan.trainable * (int64_t)sizeof(float);
     }
     int64_t resting_bytes = on->used_bytes;
@@ -59,7 +60,7 @@ memory_plan plan_memory(const plan_subject *subject) {
     plan.held_bytes = on->held_bytes;
     plan.offloaded_bytes = store->host ? store->host->used_bytes : 0;
     engine_free(counter);
-    team_free(replicas);
-    team_free(tensor_team);
+    process_group_free(replicas);
+    process_group_free(tensor_group);
     return plan;
 }

@@ -45,26 +45,27 @@ static double deviation(const statistics *of) {
 }
 
 static view_statistics measure_own(const parameter_store *store, const tensor_view *view, const float *gradient) {
-    const bank *in = view->owner->bank;
-    device *keeper = in->group->keeper;
+    const flat_buffer *in = view->owner->flat_buffer;
+    device *owner_device = in->group->owner_device;
     const element_range own = view_own(store, view);
     const int64_t first = view_offset(view) + own.first - in->held.first;
     if (!own.count)
         return (view_statistics){0};
     if (!view_trains(view))
-        return (view_statistics){.weights = measure(keeper, in->rounded, in->type, first, own.count)};
-    return (view_statistics){measure(keeper, in->planes[PLANE_WEIGHTS], DTYPE_F32, first, own.count),
-                             measure(keeper, gradient ? gradient + in->flat_offset : in->planes[PLANE_GRADIENT],
-                                     DTYPE_F32, first, own.count)};
+        return (view_statistics){.weights = measure(owner_device, in->rounded, in->type, first, own.count)};
+    return (view_statistics){measure(owner_device, in->state_slots[SLOT_WEIGHTS], DTYPE_F32, first, own.count),
+                             measure(owner_device,
+                                     gradient ? gradient + in->flat_offset : in->state_slots[SLOT_GRADIENT], DTYPE_F32,
+                                     first, own.count)};
 }
 
-static json_t *inspect_view(const parameter_store *store, team *everyone, const tensor_view *view,
+static json_t *inspect_view(const parameter_store *store, process_group *everyone, const tensor_view *view,
                             const float *gradient, double targets) {
     const view_statistics own = measure_own(store, view, gradient);
-    view_statistics parts[team_size(everyone)];
-    team_gather_host(everyone, &own, parts, sizeof own);
+    view_statistics parts[process_group_size(everyone)];
+    all_gather_host(everyone, &own, parts, sizeof own);
     statistics of = {0}, grad = {0};
-    for (int rank = 0; rank < team_size(everyone); rank++) {
+    for (int rank = 0; rank < process_group_size(everyone); rank++) {
         of = merge(of, parts[rank].weights);
         grad = merge(grad, parts[rank].gradient);
     }
@@ -78,7 +79,7 @@ static json_t *inspect_view(const parameter_store *store, team *everyone, const 
     return figures;
 }
 
-json_t *inspect_tensors(const parameter_store *store, team *everyone, const float *gradient, double targets,
+json_t *inspect_tensors(const parameter_store *store, process_group *everyone, const float *gradient, double targets,
                         json_t **frozen) {
     json_t *all = json_array();
     if (!*frozen)

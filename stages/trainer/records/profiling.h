@@ -3,11 +3,11 @@
 #pragma once
 
 #include "compute/device.h"
-#include "stages/trainer/loop/chore.h"
+#include "stages/trainer/loop/periodic_task.h"
 
 /* Ready when zeroed. */
 typedef struct {
-    chore asked;
+    periodic_task asked;
     bool is_asked;      /* the step under way */
     int slow_paths;     /* that had been taken when the last profile began */
     int64_t steps;      /* that this process has taken */

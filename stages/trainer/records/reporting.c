@@ -45,7 +45,7 @@ void report_tensors(trainer *t, int64_t step, const float *gradient, double targ
     json_t *tensors =
         inspect_tensors(&t->engine->model->parameters, t->layout.everyone, gradient, targets, &t->frozen_figures);
     report(t, "inspect", json_build("{sI so}", "step", step, "tensors", tensors));
-    chore_restart(&t->inspecting);
+    periodic_task_restart(&t->inspecting);
 }
 
 static void pass_on_notices(trainer *t) {
@@ -72,7 +72,7 @@ json_t *report_step_fields(trainer *t, step_facts *facts, const json_t *verdict,
         facts->peak_flops =
             gpu_peak_flops(t->placement.gpu.name) * t->stage->hosts * t->stage->processes / t->placement.sharers;
     facts->loader_wait = take(&t->feed.waited_seconds);
-    facts->averager_wait = take(&t->dialogue.waited_seconds);
+    facts->averager_wait = take(&t->averager_client.waited_seconds);
     facts->trainers_wait = t->layout.peers ? layout_take_waited_seconds(&t->layout) : -1;
     facts->logger_wait = take(&t->logger_wait);
     const double earlier_save_wait = take(&t->checkpointer_wait);
@@ -88,7 +88,7 @@ json_t *report_step_fields(trainer *t, step_facts *facts, const json_t *verdict,
 }
 
 void report_forget_waits(trainer *t) {
-    t->feed.waited_seconds = t->dialogue.waited_seconds = 0;
+    t->feed.waited_seconds = t->averager_client.waited_seconds = 0;
     layout_take_waited_seconds(&t->layout);
     remote_drop_figures(&t->remote);
 }

@@ -92,8 +92,8 @@ static suspect_list own_suspects(const task_list *tasks, const engine *from, con
 }
 
 /* They travel as peaks, named FILE:LINE for the excess and FILE:LINE:loss. */
-void tasks_blame_records(const task_list *tasks, const engine *from, const token_batch *batch, dialogue *averager,
-                         json_t *spike) {
+void tasks_blame_records(const task_list *tasks, const engine *from, const token_batch *batch,
+                         averager_client *averager, json_t *spike) {
     suspect_list suspects = own_suspects(tasks, from, batch, spike);
     json_t *peaks = json_object(), *excess, *records = json_array();
     for (size_t i = suspects.count; i-- > 0;) { /* the worst part of a record stands */
@@ -101,8 +101,8 @@ void tasks_blame_records(const task_list *tasks, const engine *from, const token
         json_object_set_new(peaks, path_format("%d:%d", each->file, each->line).text, json_figure(each->excess));
         json_object_set_new(peaks, path_format("%d:%d:loss", each->file, each->line).text, json_figure(each->loss));
     }
-    json_t *total = dialogue_total(averager, json_get_integer(spike, "step", 0), "spike",
-                                   json_build("{s{} so}", "sums", "peaks", peaks));
+    json_t *total = averager_client_total(averager, json_get_integer(spike, "step", 0), "spike",
+                                          json_build("{s{} so}", "sums", "peaks", peaks));
     peaks = json_object_get(total, "peaks");
     suspects.count = 0;
     const char *name;

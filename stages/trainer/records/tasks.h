@@ -2,7 +2,7 @@
 #pragma once
 
 #include "stages/trainer/loop/engine.h"
-#include "stages/trainer/reduce/dialogue.h"
+#include "stages/trainer/reduce/averager_client.h"
 
 typedef struct {
     const json_t *names, *files; /* the loader's lists; either may be NULL */
@@ -17,5 +17,5 @@ json_t *tasks_losses(const task_list *tasks, const json_t *sums);
 json_t *tasks_find_spikes(const task_list *tasks, const json_t *sums, json_t *last);
 /* Adds to a spike, which has its `step`, the records that did most for it, of all replicas, each of which must call
  * this. */
-void tasks_blame_records(const task_list *tasks, const engine *from, const token_batch *batch, dialogue *averager,
-                         json_t *spike);
+void tasks_blame_records(const task_list *tasks, const engine *from, const token_batch *batch,
+                         averager_client *averager, json_t *spike);

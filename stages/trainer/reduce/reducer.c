@@ -5,9 +5,9 @@
 #include "parallel/verdict.h"
 
 static void announce(reducer *self, const parameter_group *group) {
-    dialogue_say(self->dialogue, "bucket", self->step,
-                 json_build("{sI sI sI}", "first", group->flat_offset, "count", group->count, "extent",
-                            self->engine->model->parameters.flat_count));
+    averager_client_send(self->averager_client, "bucket", self->step,
+                         json_build("{sI sI sI}", "first", group->flat_offset, "count", group->count, "extent",
+                                    self->engine->model->parameters.flat_count));
 }
 
 static void announce_copied(reducer *self, bool wait) {
@@ -25,7 +25,7 @@ static void group_done(void *context, const parameter_group *group) {
     reducer *self = context;
     device *on = self->engine->device;
     error err;
-    if (self->route == ROUTE_TEAM) {
+    if (self->route == ROUTE_PROCESS_GROUP) {
         shards_send_before(&self->shards, self->step, group);
     } else if (self->route == ROUTE_NCCL) {
         if (!nccl_sum(self->nccl, self->engine->gradient + group->flat_offset, group->count, &err))
@@ -46,8 +46,8 @@ const gradient_listener *reducer_begin(reducer *self, int64_t step) {
     self->pending.count = self->announced = 0;
     self->listener = (gradient_listener){group_done, self};
     layout_meet(self->layout);
-    if (self->route == ROUTE_TEAM)
-        return self->shards.dialogue && !self->engine->device->gpu ? &self->listener : NULL;
+    if (self->route == ROUTE_PROCESS_GROUP)
+        return self->shards.averager_client && !self->engine->device->gpu ? &self->listener : NULL;
     return self->route == ROUTE_ALONE ? NULL : &self->listener;
 }
 
@@ -68,12 +68,12 @@ static void await_nccl(reducer *self) {
     device_order(on, STREAM_REDUCE, STREAM_MAIN);
     gpu_mark *summed = on->gpu->mark(on, STREAM_MAIN);
     /* A peer that waits for its loader or the disk is slow, not stuck: the deadline starts once all have queued. */
-    json_decref(dialogue_share(self->dialogue, self->step, NULL, 0));
+    json_decref(averager_client_share(self->averager_client, self->step, NULL, 0));
     error err;
     if (!nccl_wait(self->nccl, &err))
         reducer_fail_in_nccl(self, &err);
     on->gpu->mark_passed(on, summed, true);
-    self->dialogue->waited_seconds += on->gpu->mark_seconds(on, backward_done, summed);
+    self->averager_client->waited_seconds += on->gpu->mark_seconds(on, backward_done, summed);
     on->gpu->mark_release(on, backward_done);
     on->gpu->mark_release(on, summed);
 }
@@ -88,13 +88,13 @@ static void sum_over_hosts(reducer *self) {
     }
     shards_send_rest(&self->shards, self->step);
     const double start = clock_seconds();
-    json_decref(dialogue_share(self->dialogue, self->step, NULL, 0));
-    self->dialogue->waited_seconds += clock_seconds() - start;
+    json_decref(averager_client_share(self->averager_client, self->step, NULL, 0));
+    self->averager_client->waited_seconds += clock_seconds() - start;
     shards_take_sums(&self->shards);
 }
 
-/* After the wait each rank's planes hold its range of this host's sum, and nothing has read them yet. */
-static void end_in_team(reducer *self) {
+/* After the wait each rank's state slots hold its range of this host's sum, and nothing has read them yet. */
+static void end_in_process_group(reducer *self) {
     layout_await(self->layout);
     if (layout_has_other_copies(self->layout))
         sum_over_hosts(self);
@@ -102,8 +102,8 @@ static void end_in_team(reducer *self) {
 }
 
 void reducer_end(reducer *self) {
-    if (self->route == ROUTE_TEAM) {
-        end_in_team(self);
+    if (self->route == ROUTE_PROCESS_GROUP) {
+        end_in_process_group(self);
         return;
     }
     announce_copied(self, true);
@@ -119,8 +119,8 @@ static const float *sum_on_device(const reducer *self) {
 
 const float *reducer_take_sum(reducer *self) {
     device *on = self->engine->device;
-    const float *sum =
-        segment_view(&dialogue_port(self->dialogue)->peers[0].memory, 0, engine_gradient_bytes(self->engine));
+    const float *sum = segment_view(&averager_client_port(self->averager_client)->peers[0].memory, 0,
+                                    engine_gradient_bytes(self->engine));
     if (!sum)
         protocol_broken("the averager's segment is smaller than the gradient's %" PRId64 " bytes",
                         engine_gradient_bytes(self->engine));
@@ -141,7 +141,7 @@ json_t *reducer_verdict(reducer *self, json_t *summary, double clip) {
     json_object_set_new(summary, "clip", json_real(clip));
     if (takes_norm(self))
         json_object_set_new(summary, "square_sum", json_figure(*self->fetched_square_sum));
-    json_t *verdict = dialogue_ask_sums(self->dialogue, "summary", "verdict", self->step, summary);
+    json_t *verdict = averager_client_ask_sums(self->averager_client, "summary", "verdict", self->step, summary);
     message_take(verdict, "{sb sF}", "apply", &(int){0}, "scale", &(double){0});
     if (self->route == ROUTE_HOST && !self->leaves_sum)
         reducer_take_sum(self);
@@ -149,7 +149,7 @@ json_t *reducer_verdict(reducer *self, json_t *summary, double clip) {
 }
 
 const float *reducer_gradient(const reducer *self) {
-    if (self->route == ROUTE_TEAM)
+    if (self->route == ROUTE_PROCESS_GROUP)
         return NULL;
     return self->route == ROUTE_HOST ? sum_on_device(self) : self->engine->gradient;
 }

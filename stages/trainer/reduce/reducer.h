@@ -12,9 +12,9 @@ typedef enum {
     ROUTE_HOST,  /* the averager sums, in shared memory: where a CPU's gradient lives, and a GPU's is copied to */
     ROUTE_NCCL,  /* the trainers sum among themselves, and the averager sees only figures */
     ROUTE_ALONE, /* a lone trainer works the verdict out itself, and waits for nobody */
-    /* ZeRO, offload and tensor parallelism: nn/store/traffic.h sums into each owner's planes, and the averager, if
-     * there is one, sees only figures */
-    ROUTE_TEAM,
+    /* ZeRO, offload and tensor parallelism: nn/store/shard_prefetch.h sums into each owner's state slots, and the
+     * averager, if there is one, sees only figures */
+    ROUTE_PROCESS_GROUP,
 } reduce_route;
 
 #define ROUTE_CHOICES "auto|host|nccl"
@@ -27,13 +27,13 @@ typedef struct {
 typedef struct {
     stage *stage;
     layout *layout;
-    dialogue *dialogue;
+    averager_client *averager_client;
     reduce_route route;
-    bool shares_gpu, teams_use_nccl;
+    bool shares_gpu, process_groups_use_nccl;
     port *averager; /* NULL when alone */
     engine *engine;
-    nccl_group *nccl; /* all trainers of all hosts; under ROUTE_TEAM, those of this rank */
-    shards shards;    /* under ROUTE_TEAM, with several hosts that each hold the whole state */
+    nccl_group *nccl; /* all trainers of all hosts; under ROUTE_PROCESS_GROUP, those of this rank */
+    shards shards;    /* under ROUTE_PROCESS_GROUP, with several hosts that each hold the whole state */
 
     /* The owner's to set, under ROUTE_HOST. */
     bool leaves_sum;    /* no update follows a verdict, so the sum behind it is not fetched */
@@ -51,8 +51,8 @@ typedef struct {
 /* ---- reducer_setup.c ---- */
 
 /* Settles the route. */
-bool reducer_init(reducer *self, layout *laid_out, dialogue *averager, reduce_route wanted, const placement *where,
-                  error *err);
+bool reducer_init(reducer *self, layout *laid_out, averager_client *averager, reduce_route wanted,
+                  const placement *where, error *err);
 /* Where the gradient must live: in *shared, or on the device if that is NULL. */
 bool reducer_prepare(reducer *self, engine *of, float **shared, error *err);
 /* Before the first step, and after the last verdict. */
@@ -67,7 +67,8 @@ const gradient_listener *reducer_begin(reducer *self, int64_t step);
 void reducer_end(reducer *self);
 /* After engine_collect. Takes over this trainer's summary (parallel/verdict.h), and returns a new reference. */
 json_t *reducer_verdict(reducer *self, json_t *summary, double clip);
-/* The summed gradient on the device, flat, from the verdict until the update; NULL if it lies in the store's planes. */
+/* The summed gradient on the device, flat, from the verdict until the update; NULL if it lies in the store's state
+ * slots. */
 const float *reducer_gradient(const reducer *self);
 
 /* For a sum that comes with no verdict: brings it from the averager's segment to the device, and returns it there. */

@@ -47,8 +47,8 @@ static bool is_on_one_machine(const stage *owner) {
     return owner->hosts == 1 || text_starts(json_get_text(json_object_get(owner->hello, "hosts"), "address"), "127.");
 }
 
-bool reducer_init(reducer *self, layout *laid_out, dialogue *averager, reduce_route wanted, const placement *where,
-                  error *err) {
+bool reducer_init(reducer *self, layout *laid_out, averager_client *averager, reduce_route wanted,
+                  const placement *where, error *err) {
     *self = (reducer){laid_out->stage, laid_out, averager, ROUTE_ALONE, .shares_gpu = where->sharers > 1};
     const layout_shape *shape = &laid_out->shape;
     if (!choose_route(self, wanted, where, err))
@@ -67,15 +67,15 @@ bool reducer_init(reducer *self, layout *laid_out, dialogue *averager, reduce_ro
         return fail_key(err, layout_sharding_key(shape),
                         "leaves the averager only figures, and the stage `%s` needs to see the gradients",
                         self->averager->peers[0].name);
-    self->teams_use_nccl = self->route == ROUTE_NCCL;
-    self->route = ROUTE_TEAM;
+    self->process_groups_use_nccl = self->route == ROUTE_NCCL;
+    self->route = ROUTE_PROCESS_GROUP;
     return true;
 }
 
 bool reducer_prepare(reducer *self, engine *of, float **shared, error *err) {
     device *on = of->device;
     self->engine = of;
-    self->square_sum = self->route == ROUTE_TEAM ? NULL : device_take(on, sizeof(double));
+    self->square_sum = self->route == ROUTE_PROCESS_GROUP ? NULL : device_take(on, sizeof(double));
     self->fetched_square_sum = device_host_take(on, sizeof(double));
     *shared = NULL;
     if (self->route != ROUTE_HOST)
@@ -103,7 +103,7 @@ void reducer_fail_in_nccl(const reducer *self, const error *cause) {
 }
 
 /* All trainers call it for each group; those that are not in it pass no place. */
-static void join_nccl(reducer *self, const tensor_place *place, int giver) {
+static void join_nccl(reducer *self, const parallel_rank *place, int giver) {
     stage *owner = self->stage;
     nccl_id id = {""};
     error err;
@@ -113,12 +113,12 @@ static void join_nccl(reducer *self, const tensor_place *place, int giver) {
                                                                     NCCL_PATIENCE_SECONDS, attend, owner});
     if (place && place->rank == 0 && !nccl_make_id(self->nccl, &id, &err))
         stage_fail(owner, &err);
-    json_t *answer = dialogue_share(self->dialogue, self->step, id.text, giver);
+    json_t *answer = averager_client_share(self->averager_client, self->step, id.text, giver);
     /* NCCL connects at its first sum. Here, with the gradient still zero, no peer can be late for it. */
     if (place && !(nccl_join(self->nccl, json_get_text(answer, "value"), &err) &&
-                   (self->route == ROUTE_TEAM ? shards_queue_sums(&self->shards, self->nccl, &err)
-                                              : nccl_sum(self->nccl, self->engine->gradient,
-                                                         self->engine->model->parameters.flat_count, &err)) &&
+                   (self->route == ROUTE_PROCESS_GROUP ? shards_queue_sums(&self->shards, self->nccl, &err)
+                                                       : nccl_sum(self->nccl, self->engine->gradient,
+                                                                  self->engine->model->parameters.flat_count, &err)) &&
                    nccl_wait(self->nccl, &err)))
         reducer_fail_in_nccl(self, &err);
     json_decref(answer);
@@ -127,20 +127,20 @@ static void join_nccl(reducer *self, const tensor_place *place, int giver) {
 /* NCCL cannot reach what is offloaded. */
 static void join_like_ranks(reducer *self) {
     stage *owner = self->stage;
-    const bool by_nccl = self->teams_use_nccl && !self->layout->shape.sharding.offload;
+    const bool by_nccl = self->process_groups_use_nccl && !self->layout->shape.sharding.offload;
     error err;
-    if (!shards_prepare(&self->shards, self->engine, self->layout, by_nccl ? NULL : self->dialogue, &err))
+    if (!shards_prepare(&self->shards, self->engine, self->layout, by_nccl ? NULL : self->averager_client, &err))
         stage_fail(owner, &err);
     layout_await(self->layout); /* the ranks join in turn, so none may leave the first weights' gather queued */
     for (int rank = 0; by_nccl && rank < owner->processes; rank++)
-        join_nccl(self, rank == owner->rank ? &(tensor_place){owner->host_rank, owner->hosts} : NULL, rank);
+        join_nccl(self, rank == owner->rank ? &(parallel_rank){owner->host_rank, owner->hosts} : NULL, rank);
 }
 
 void reducer_join(reducer *self) {
-    const tensor_place in_run = layout_replica_in_run(self->layout);
+    const parallel_rank in_run = layout_replica_in_run(self->layout);
     if (self->route == ROUTE_NCCL)
         join_nccl(self, &in_run, 0);
-    if (self->route == ROUTE_TEAM && layout_has_other_copies(self->layout))
+    if (self->route == ROUTE_PROCESS_GROUP && layout_has_other_copies(self->layout))
         join_like_ranks(self);
 }
 

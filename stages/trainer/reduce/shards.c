@@ -5,12 +5,12 @@ static const int64_t UNIT = sizeof(float);
 static void list_group(void *context, const parameter_group *group) {
     shards *self = context;
     PUSH(&self->order, group);
-    EACH_BANK (each, group)
+    EACH_FLAT_BUFFER (each, group)
         self->count += each->held.count;
 }
 
-bool shards_prepare(shards *self, engine *of, layout *laid_out, dialogue *averager, error *err) {
-    *self = (shards){of, .dialogue = averager};
+bool shards_prepare(shards *self, engine *of, layout *laid_out, averager_client *averager, error *err) {
+    *self = (shards){of, .averager_client = averager};
     span_announce(&of->model->blocks, &(gradient_listener){list_group, self});
     if (!averager)
         return true;
@@ -20,7 +20,7 @@ bool shards_prepare(shards *self, engine *of, layout *laid_out, dialogue *averag
     self->sends = all_differ || shape->sharding.replica.rank == 0;
     self->place = greatest * (all_differ ? laid_out->stage->rank : shape->tensor.rank);
     self->extent = greatest * (all_differ ? laid_out->stage->processes : shape->tensor.size);
-    segment *own = &dialogue_port(averager)->memory;
+    segment *own = &averager_client_port(averager)->memory;
     return !self->sends ||
            (segment_size(own, self->count * UNIT, err) && segment_reserve(own, 0, self->count * UNIT, err));
 }
@@ -28,14 +28,16 @@ bool shards_prepare(shards *self, engine *of, layout *laid_out, dialogue *averag
 static void send_next(shards *self, int64_t step) {
     const parameter_group *group = self->order.items[self->sent++];
     const int64_t first = self->sent_count;
-    for (const bank *each = group->banks; self->sends && each < group->banks + group->bank_count; each++) {
-        device_read(group->keeper, dialogue_port(self->dialogue)->memory.base + self->sent_count * UNIT,
-                    each->planes[PLANE_GRADIENT], each->held.count * UNIT);
+    for (const flat_buffer *each = group->flat_buffers;
+         self->sends && each < group->flat_buffers + group->flat_buffer_count; each++) {
+        device_read(group->owner_device,
+                    averager_client_port(self->averager_client)->memory.base + self->sent_count * UNIT,
+                    each->state_slots[SLOT_GRADIENT], each->held.count * UNIT);
         self->sent_count += each->held.count;
     }
-    dialogue_say(self->dialogue, "shard", step,
-                 json_build("{sI sI sI sI}", "first", first, "count", self->sent_count - first, "place",
-                            self->place + first, "extent", self->extent));
+    averager_client_send(self->averager_client, "shard", step,
+                         json_build("{sI sI sI sI}", "first", first, "count", self->sent_count - first, "place",
+                                    self->place + first, "extent", self->extent));
 }
 
 /* A block's gradient is summed over the host when the next block is visited. */
@@ -45,19 +47,19 @@ void shards_send_before(shards *self, int64_t step, const parameter_group *group
 }
 
 void shards_send_rest(shards *self, int64_t step) {
-    device_wait(self->engine->device, STREAM_MAIN); /* for what is on its way to an offloaded plane */
+    device_wait(self->engine->device, STREAM_MAIN); /* for what is on its way to an offloaded state slot */
     while (self->sent < self->order.count)
         send_next(self, step);
 }
 
 void shards_take_sums(shards *self) {
-    const float *sum =
-        segment_view(&dialogue_port(self->dialogue)->peers[0].memory, self->place * UNIT, self->count * UNIT);
+    const float *sum = segment_view(&averager_client_port(self->averager_client)->peers[0].memory, self->place * UNIT,
+                                    self->count * UNIT);
     if (!sum)
         protocol_broken("the averager's segment is too small for the sums of the shards");
     EACH (group, &self->order) {
-        EACH_BANK (each, *group) {
-            device_write((*group)->keeper, each->planes[PLANE_GRADIENT], sum, each->held.count * UNIT);
+        EACH_FLAT_BUFFER (each, *group) {
+            device_write((*group)->owner_device, each->state_slots[SLOT_GRADIENT], sum, each->held.count * UNIT);
             sum += each->held.count;
         }
     }
@@ -67,8 +69,8 @@ void shards_take_sums(shards *self) {
 
 bool shards_queue_sums(const shards *self, nccl_group *like_ranks, error *err) {
     EACH (group, &self->order)
-        EACH_BANK (each, *group)
-            if (!nccl_sum(like_ranks, each->planes[PLANE_GRADIENT], each->held.count, err))
+        EACH_FLAT_BUFFER (each, *group)
+            if (!nccl_sum(like_ranks, each->state_slots[SLOT_GRADIENT], each->held.count, err))
                 return false;
     return true;
 }

@@ -100,7 +100,7 @@ static void arrive(relay *self, trip *one) {
             self->trips.items[kept++] = *each;
     self->trips.count = kept;
     one->travels = false;
-    attendant_tell(&self->thread);
+    io_thread_tell(&self->thread);
 }
 
 static void take_answer(relay *self, trip *one) {
@@ -186,7 +186,7 @@ static void on_loss(void *context, known_server *lost) {
 
 static bool suits(void *context, const server_card *card, error *err) {
     const relay_settings *settings = &((relay *)context)->settings;
-    if (!text_equal(card->weights.text, hash_hex(likeness_of(settings->model, card->layers)).text))
+    if (!text_equal(card->weights.text, hash_hex(fingerprint_of(settings->model, card->layers)).text))
         return fail(err, ERR_INPUT, "has other weights than run.model in layers %s", layers_text(card->layers).text);
     if (card->precision == DTYPE_F16 && settings->precision != DTYPE_F16)
         return fail(err, ERR_INPUT, "computes in fp16, and so needs the loss scale of trainer.precision = fp16");
@@ -219,15 +219,15 @@ relay *relay_new(stage *owner, const relay_settings *settings) {
                                 .suits = suits,  .on_parcel = on_parcel, .on_loss = on_loss};
     EACH (endpoint, settings->endpoints)
         directory_add(&self->servers, *endpoint, true);
-    attendant_start(&self->thread);
+    io_thread_start(&self->thread);
     return self;
 }
 
 void relay_send(relay *self, trip *one) {
-    attendant_enter(&self->thread);
+    io_thread_lock(&self->thread);
     one->travels = self->may_move = true;
     PUSH(&self->trips, one);
-    attendant_leave(&self->thread, true);
+    io_thread_unlock(&self->thread, true);
 }
 
 void trip_clear(trip *self) {
@@ -242,9 +242,9 @@ void trip_clear(trip *self) {
 }
 
 relay_tally relay_take_tally(relay *self) {
-    attendant_enter(&self->thread);
+    io_thread_lock(&self->thread);
     const relay_tally tally = self->tally;
     self->tally = (relay_tally){0};
-    attendant_leave(&self->thread, false);
+    io_thread_unlock(&self->thread, false);
     return tally;
 }

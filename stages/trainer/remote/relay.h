@@ -1,4 +1,4 @@
-/* A client's side of the network: it takes micro-batches through all layers, from server to server, on the attendant's
+/* A client's side of the network: it takes micro-batches through all layers, from server to server, on the I/O thread's
  * thread. It keeps the input of each span, so when a server fails only that span is done again elsewhere. The functions
  * here are for the main thread. */
 #pragma once
@@ -43,7 +43,7 @@ typedef struct {
 typedef struct {
     const link_key *key;
     const text_list *endpoints;
-    const likeness *model; /* with all layers hashed */
+    const fingerprint *model; /* with all layers hashed */
     int64_t layers;
     call_shape largest; /* that a server must take */
     dtype precision;    /* this process's own */
@@ -51,7 +51,7 @@ typedef struct {
 } relay_settings;
 
 typedef struct {
-    attendant thread;
+    io_thread thread;
     directory servers;
     relay_settings settings;
     VECTOR(trip *) trips; /* that travel, oldest first */

@@ -51,7 +51,7 @@ static char *attend_gaps(relay *self) {
     if (is_hopeless || waited > self->settings.wait_seconds + (is_settled ? 0 : DIRECTORY_GREETING_SECONDS)) {
         give_up(self, gaps, is_hopeless);
     } else if (waited > QUIET_SECONDS && self->warned_time != self->stranded_time && is_settled) {
-        attendant_warn(&self->thread, "no server has layers %s; waiting up to %s for one (trainer.remote_wait)", gaps,
+        io_thread_warn(&self->thread, "no server has layers %s; waiting up to %s for one (trainer.remote_wait)", gaps,
                        figure_seconds(self->settings.wait_seconds).text);
         self->warned_time = self->stranded_time;
     }
@@ -68,7 +68,7 @@ static void attend_refusals(relay *self) {
             waited = MAX(waited, (*each)->last_refusal_time - (*each)->first_refusal_time);
     const bool is_long = waited > MIN(BUSY_SECONDS, most / 10);
     if (is_long && !self->warned_of_refusals)
-        attendant_warn(&self->thread, "calls are turned away by %s; trying for up to %s (trainer.remote_wait)",
+        io_thread_warn(&self->thread, "calls are turned away by %s; trying for up to %s (trainer.remote_wait)",
                        self->refusal.text, figure_seconds(most).text);
     self->warned_of_refusals = is_long;
     if (waited > most) {
@@ -82,9 +82,9 @@ static void attend_refusals(relay *self) {
 trip *relay_await(relay *self, trip *one, trip *other) {
     stage *owner = self->thread.owner;
     const double start = clock_seconds();
-    for (double seconds = 0;; seconds = ATTENDANT_TICK_SECONDS) {
-        attendant_wait(&self->thread, seconds);
-        attendant_enter(&self->thread);
+    for (double seconds = 0;; seconds = IO_THREAD_TICK_SECONDS) {
+        io_thread_wait(&self->thread, seconds);
+        io_thread_lock(&self->thread);
         trip *arrived = one && !one->travels ? one : other && !other->travels ? other : NULL;
         char *gaps = arrived || self->gave_up ? NULL : attend_gaps(self);
         if (!arrived && !self->gave_up)
@@ -94,7 +94,7 @@ trip *relay_await(relay *self, trip *one, trip *other) {
             self->trips.count = 0;
         if (arrived || self->gave_up)
             self->tally.waited_seconds += clock_seconds() - start;
-        attendant_leave(&self->thread, false);
+        io_thread_unlock(&self->thread, false);
         if (gaps)
             stage_progress(owner, owner->progress_step, "waiting for a server of layers %s; %s left", gaps,
                            figure_seconds(MAX(left, 0)).text);

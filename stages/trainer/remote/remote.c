@@ -83,8 +83,8 @@ bool remote_connect(remote_client *self, stage *owner, const remote_settings *se
     if (!config->layers_are_remote)
         return true;
     stage_progress(owner, 0, "hashing the layers' weights, to tell the servers' by");
-    if (!likeness_sample(config, source, seed, &self->model, err) ||
-        !likeness_hash(&self->model, config, source, (layer_range){0, config->layers}, err))
+    if (!fingerprint_sample(config, source, seed, &self->model, err) ||
+        !fingerprint_hash(&self->model, config, source, (layer_range){0, config->layers}, err))
         return blame(err, "run.model");
     const dtype precision = of->device->settings.precision;
     const dtype type = json_get_text(owner->values, "remote_dtype") ? (dtype)settings->type : precision;
@@ -96,7 +96,7 @@ bool remote_connect(remote_client *self, stage *owner, const remote_settings *se
         relay_new(owner, &(relay_settings){&self->key, &settings->endpoints, &self->model, config->layers, largest,
                                            precision, seconds_or(settings->timeout, USUAL_TIMEOUT_SECONDS),
                                            seconds_or(settings->wait, USUAL_WAIT_SECONDS)});
-    of->flights = self->flights = flights_new(of, self->relay, in_flight, type);
+    of->remote_schedule = self->remote_schedule = remote_schedule_new(of, self->relay, in_flight, type);
     return true;
 }
 
@@ -106,9 +106,9 @@ void remote_add_figures(remote_client *self, json_t *record) {
     const relay_tally tally = relay_take_tally(self->relay);
     const double tokens = json_get_figure(record, "tokens");
     json_object_set_new(record, "forward_tokens_per_second",
-                        json_figure(tokens / flights_way_seconds(self->flights, PHASE_FORWARD)));
+                        json_figure(tokens / remote_schedule_way_seconds(self->remote_schedule, PHASE_FORWARD)));
     json_object_set_new(record, "backward_tokens_per_second",
-                        json_figure(tokens / flights_way_seconds(self->flights, PHASE_BACKWARD)));
+                        json_figure(tokens / remote_schedule_way_seconds(self->remote_schedule, PHASE_BACKWARD)));
     json_object_set_new(json_object_get(record, "wait_seconds"), "server", json_figure(tally.waited_seconds));
     json_object_set_new(record, "remote",
                         json_build("{sI sI sI sI}", "calls", tally.calls, "repeated_calls", tally.repeated_calls,

@@ -1,8 +1,8 @@
 /* trainer.remote: the keys, what they go with, and setting an engine up to use block servers. */
 #pragma once
 
-#include "flights.h"
 #include "models/load.h"
+#include "remote_schedule.h"
 #include "stages/trainer/startup/layout.h"
 
 typedef struct {
@@ -18,9 +18,9 @@ bool remote_check(const remote_settings *settings, const layout_settings *laid_o
 
 typedef struct {
     link_key key;
-    likeness model;
+    fingerprint model;
     relay *relay; /* NULL while the layers are here */
-    flights *flights;
+    remote_schedule *remote_schedule;
     /* Some replica has abandoned a batch, so the run ends before the next update: for a stop, unless it `timed_out`. */
     bool abandoned, timed_out;
 } remote_client;

@@ -49,7 +49,7 @@ bool layout_sums_itself(const layout_shape *shape) {
 
 layout_shape layout_across(layout_shape shape) {
     shape.across = true;
-    shape.sharding.replica.rank *= shape.hosts; /* as team_nest has them */
+    shape.sharding.replica.rank *= shape.hosts; /* as process_group_nest has them */
     shape.sharding.replica.size *= shape.hosts;
     return shape;
 }
@@ -61,7 +61,7 @@ json_t *layout_describe(const layout_shape *shape) {
 }
 
 static void attend(void *context, int awaited) {
-    const team_members *members = context;
+    const process_group_members *members = context;
     stage *owner = members->layout->stage;
     stage_waits_for(owner,
                     awaited < 0 ? NULL : members->layout->names.items[members->first + awaited * members->stride]);
@@ -72,60 +72,63 @@ static void attend(void *context, int awaited) {
         owner->on_wait(owner->wait_context);
 }
 
-/* Otherwise one team serves as two. */
+/* Otherwise one process group serves as two. */
 static bool is_grid(const layout *self) {
     return self->replica.size > 1 && self->shape.tensor.size > 1;
 }
 
-/* The `index`th of the teams of this size that lie from `shared` on. */
-static team *join(layout *self, device *on, team_members *members, tensor_place place, char *shared, int index) {
+/* The `index`th of the process groups of this size that lie from `shared` on. */
+static process_group *join(layout *self, device *on, process_group_members *members, parallel_rank place, char *shared,
+                           int index) {
     members->layout = self;
-    PUSH(&self->teams, team_new(on, (team_settings){place.rank, place.size,
-                                                    shared ? shared + index * team_shared_bytes(place.size) : NULL,
-                                                    attend, .context = members}));
-    return self->teams.items[self->teams.count - 1];
+    PUSH(&self->process_groups,
+         process_group_new(
+             on, (process_group_settings){place.rank, place.size,
+                                          shared ? shared + index * process_group_shared_bytes(place.size) : NULL,
+                                          attend, .context = members}));
+    return self->process_groups.items[self->process_groups.count - 1];
 }
 
-static bool open_teams(layout *self, device *on, error *err) {
+static bool open_process_groups(layout *self, device *on, error *err) {
     stage *owner = self->stage;
-    const tensor_place replica = self->replica, tensor = self->shape.tensor;
-    const int64_t each_bytes = round_up(team_shared_bytes(owner->processes), 4096);
-    self->team_bytes = is_grid(self) ? 3 * each_bytes : each_bytes;
-    if (!on->counting && !(segment_size(&owner->common, self->team_bytes, err) &&
-                           segment_reserve(&owner->common, 0, self->team_bytes, err)))
+    const parallel_rank replica = self->replica, tensor = self->shape.tensor;
+    const int64_t each_bytes = round_up(process_group_shared_bytes(owner->processes), 4096);
+    self->process_group_bytes = is_grid(self) ? 3 * each_bytes : each_bytes;
+    if (!on->counting && !(segment_size(&owner->common, self->process_group_bytes, err) &&
+                           segment_reserve(&owner->common, 0, self->process_group_bytes, err)))
         return false;
     for (int rank = 0; rank < owner->processes; rank++)
         PUSH(&self->names, text_format("%.*s.%d", (int)strcspn(owner->name, "."), owner->name, rank));
     char *shared = on->counting ? NULL : owner->common.base;
-    self->members[0] = (team_members){.stride = 1};
-    self->everyone = join(self, on, &self->members[0], (tensor_place){owner->rank, owner->processes}, shared, 0);
+    self->members[0] = (process_group_members){.stride = 1};
+    self->everyone = join(self, on, &self->members[0], (parallel_rank){owner->rank, owner->processes}, shared, 0);
     self->peers = self->here = self->everyone;
     if (!is_grid(self)) {
-        *(tensor.size > 1 ? &self->tensor_team : &self->replicas) = self->everyone;
+        *(tensor.size > 1 ? &self->tensor_group : &self->replicas) = self->everyone;
         return true;
     }
-    self->members[1] = (team_members){.first = tensor.rank, tensor.size};
-    self->members[2] = (team_members){.first = replica.rank * tensor.size, 1};
+    self->members[1] = (process_group_members){.first = tensor.rank, tensor.size};
+    self->members[2] = (process_group_members){.first = replica.rank * tensor.size, 1};
     self->replicas = join(self, on, &self->members[1], replica, shared ? shared + each_bytes : NULL, tensor.rank);
-    self->tensor_team =
+    self->tensor_group =
         join(self, on, &self->members[2], tensor, shared ? shared + 2 * each_bytes : NULL, replica.rank);
     return true;
 }
 
-static team *nest(layout *self, team *near, team *far) {
-    PUSH(&self->nests, team_nest(near, far));
+static process_group *nest(layout *self, process_group *near, process_group *far) {
+    PUSH(&self->nests, process_group_nest(near, far));
     return self->nests.items[self->nests.count - 1];
 }
 
-static void extend_teams(layout *self, device *on) {
+static void extend_process_groups(layout *self, device *on) {
     const stage *owner = self->stage;
-    self->members[3] = (team_members){self, (int)self->names.count, 1};
+    self->members[3] = (process_group_members){self, (int)self->names.count, 1};
     for (int host = 0; host < owner->hosts; host++)
         PUSH(&self->names, text_format("host %d", host));
-    team_settings settings = {owner->host_rank, owner->hosts, NULL, attend, &self->members[3], NULL};
+    process_group_settings settings = {owner->host_rank, owner->hosts, NULL, attend, &self->members[3], NULL};
     settings.bridge = self->bridge = bridge_new(settings);
-    team *far = team_new(on, settings);
-    PUSH(&self->teams, far);
+    process_group *far = process_group_new(on, settings);
+    PUSH(&self->process_groups, far);
     self->peers = nest(self, self->here, far);
     if (self->shape.across) {
         self->everyone = self->peers;
@@ -151,10 +154,11 @@ bool layout_open(layout *self, stage *owner, const layout_settings *settings, de
         self->shape = layout_across(self->shape);
         self->shape.sharding.replica.rank += owner->host_rank;
     }
-    if (owner->processes > 1 && (plans || tracks || layout_sums_itself(&self->shape)) && !open_teams(self, on, err))
+    if (owner->processes > 1 && (plans || tracks || layout_sums_itself(&self->shape)) &&
+        !open_process_groups(self, on, err))
         return false;
     if (owner->hosts > 1 && (tracks || self->shape.across) && stage_command_is(owner, "run"))
-        extend_teams(self, on);
+        extend_process_groups(self, on);
     return true;
 }
 
@@ -173,7 +177,7 @@ void layout_settle(layout *self, const layout_settings *settings, sharding chose
         layout_close(self);
 }
 
-bool layout_bridge_hosts(layout *self, dialogue *averagers, error *err) {
+bool layout_bridge_hosts(layout *self, averager_client *averagers, error *err) {
     stage *owner = self->stage;
     bridge *far = self->bridge;
     if (!far)
@@ -185,8 +189,8 @@ bool layout_bridge_hosts(layout *self, dialogue *averagers, error *err) {
     if (!link_key_read(key_path, &key, err) ||
         !bridge_listen(far, &key, path_format("%s.%d", session, owner->rank).text, address, &port_number, err))
         return false;
-    json_t *answer =
-        dialogue_ask(averagers, "share", "shared", 0, json_build("{si sb}", "value", port_number, "gathers", true));
+    json_t *answer = averager_client_ask(averagers, "share", "shared", 0,
+                                         json_build("{si sb}", "value", port_number, "gathers", true));
     bool ok = true;
     for (int host = 0; ok && host < owner->hosts; host++) {
         const char *averager = json_string_value(json_array_get(stage_fact(owner, "endpoints"), (size_t)host));
@@ -203,18 +207,19 @@ bool layout_bridge_hosts(layout *self, dialogue *averagers, error *err) {
 }
 
 bool layout_use_nccl(layout *self, bool shares_gpu, error *err) {
-    return team_use_nccl(self->replicas, shares_gpu, err) && team_use_nccl(self->tensor_team, shares_gpu, err);
+    return process_group_use_nccl(self->replicas, shares_gpu, err) &&
+           process_group_use_nccl(self->tensor_group, shares_gpu, err);
 }
 
 void layout_close(layout *self) {
     EACH (each, &self->nests)
-        team_free(*each);
-    EACH (each, &self->teams)
-        team_free(*each);
+        process_group_free(*each);
+    EACH (each, &self->process_groups)
+        process_group_free(*each);
     bridge_free(self->bridge);
-    self->nests.count = self->teams.count = 0;
+    self->nests.count = self->process_groups.count = 0;
     self->bridge = NULL;
-    self->here = self->everyone = self->peers = self->replicas = self->tensor_team = NULL;
+    self->here = self->everyone = self->peers = self->replicas = self->tensor_group = NULL;
 }
 
 void layout_meet(layout *self) {
@@ -222,33 +227,33 @@ void layout_meet(layout *self) {
 }
 
 double layout_sum(layout *self, double term) {
-    double terms[team_size(self->everyone)], sum = 0;
-    team_gather_host(self->everyone, &term, terms, sizeof term);
-    for (int rank = 0; rank < team_size(self->everyone); rank++)
+    double terms[process_group_size(self->everyone)], sum = 0;
+    all_gather_host(self->everyone, &term, terms, sizeof term);
+    for (int rank = 0; rank < process_group_size(self->everyone); rank++)
         sum += terms[rank];
     return sum;
 }
 
 uint64_t layout_sum_bits(layout *self, uint64_t term) {
-    uint64_t terms[team_size(self->everyone)], sum = 0;
-    team_gather_host(self->everyone, &term, terms, sizeof term);
-    for (int rank = 0; rank < team_size(self->everyone); rank++)
+    uint64_t terms[process_group_size(self->everyone)], sum = 0;
+    all_gather_host(self->everyone, &term, terms, sizeof term);
+    for (int rank = 0; rank < process_group_size(self->everyone); rank++)
         sum += terms[rank];
     return sum;
 }
 
 int64_t layout_greatest(layout *self, int64_t value) {
-    int64_t values[team_size(self->here)];
-    team_gather_host(self->here, &value, values, sizeof value);
-    for (int rank = 0; rank < team_size(self->here); rank++)
+    int64_t values[process_group_size(self->here)];
+    all_gather_host(self->here, &value, values, sizeof value);
+    for (int rank = 0; rank < process_group_size(self->here); rank++)
         value = MAX(value, values[rank]);
     return value;
 }
 
 void layout_await(layout *self) {
     layout_meet(self); /* a peer that is late is slow, not stuck: the deadline starts once all have queued */
-    team_wait(self->replicas);
-    team_wait(self->tensor_team);
+    process_group_wait(self->replicas);
+    process_group_wait(self->tensor_group);
 }
 
 void layout_count_once(const layout *self, json_t *sums) {
@@ -263,7 +268,7 @@ void layout_count_once(const layout *self, json_t *sums) {
 double layout_take_waited_seconds(layout *self) {
     const double before = self->waited_seconds;
     self->waited_seconds = 0;
-    EACH (each, &self->teams)
-        self->waited_seconds += team_waited_seconds(*each);
+    EACH (each, &self->process_groups)
+        self->waited_seconds += process_group_waited_seconds(*each);
     return self->waited_seconds - before;
 }

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "nn/store/parameters.h"
-#include "parallel/team.h"
-#include "stages/trainer/reduce/dialogue.h"
+#include "parallel/process_group.h"
+#include "stages/trainer/reduce/averager_client.h"
 
 enum { OFFLOAD_AUTO = OFFLOAD_ALL + 1 };
 
@@ -23,7 +23,7 @@ const char *layout_offload_name(offload_level level);
 /* What a memory plan needs to know of a layout. */
 typedef struct {
     sharding sharding;
-    tensor_place tensor;
+    parallel_rank tensor;
     bool recomputes;
     int hosts;
     bool across; /* `sharding` is over the replicas of all of them */
@@ -53,29 +53,29 @@ static inline const char *layout_sharding_key(const layout_shape *shape) {
 /* For the `start` record. */
 json_t *layout_describe(const layout_shape *shape);
 
-/* Whom a member of a team waits for. */
+/* Whom a member of a process group waits for. */
 typedef struct {
     struct layout *layout;
     int first, stride; /* among `names` */
-} team_members;
+} process_group_members;
 
 typedef struct layout {
     stage *stage;
     layout_shape shape;
-    bool speaks;          /* for the run: its records, warnings and clocks */
-    tensor_place replica; /* among this host's */
+    bool speaks;           /* for the run: its records, warnings and clocks */
+    parallel_rank replica; /* among this host's */
     /* NULL where there is nobody else, and all of them if the averager sums. The first two are of all who hold one copy
      * of the state between them. */
-    team *everyone, *replicas, *tensor_team;
-    team *peers; /* the trainers of all hosts, for a model that `tracks`; else `everyone` */
+    process_group *everyone, *replicas, *tensor_group;
+    process_group *peers; /* the trainers of all hosts, for a model that `tracks`; else `everyone` */
     bool tracks;
-    int64_t team_bytes; /* of the common segment, from its start */
+    int64_t process_group_bytes; /* of the common segment, from its start */
 
-    bridge *bridge; /* to this rank on the other hosts, if a team needs one */
+    bridge *bridge; /* to this rank on the other hosts, if a process group needs one */
 
-    team *here; /* this host's trainers */
-    VECTOR(team *) teams, nests;
-    team_members members[4];
+    process_group *here; /* this host's trainers */
+    VECTOR(process_group *) process_groups, nests;
+    process_group_members members[4];
     text_list names; /* of this host's trainers, and then of the hosts */
     double waited_seconds;
 } layout;
@@ -83,14 +83,16 @@ typedef struct layout {
 /* With offload = auto, the shape has no offload yet. Waits for nobody. A model that `tracks` running
  * statistics pools them among the trainers under any layout. */
 bool layout_open(layout *self, stage *owner, const layout_settings *settings, device *on, bool tracks, error *err);
-/* Once the offload is known: resolves the options, and drops the teams if they are not needed. */
+/* Once the offload is known: resolves the options, and drops the process groups if they are not needed. */
 void layout_settle(layout *self, const layout_settings *settings, sharding chosen);
-/* After go, before any team is used. With the first, the trainers learn where their like on other hosts listen. */
-bool layout_bridge_hosts(layout *self, dialogue *averagers, error *err);
+/* After go, before any process group is used. With the first, the trainers learn where their like on other hosts
+ * listen. */
+bool layout_bridge_hosts(layout *self, averager_client *averagers, error *err);
 bool layout_use_nccl(layout *self, bool shares_gpu, error *err);
 void layout_close(layout *self);
 
-/* Whether this process takes part in what is about the whole state, such as its hash: all of a team, or else the first.
+/* Whether this process takes part in what is about the whole state, such as its hash: all of a process group, or else
+ * the first.
  */
 static inline bool layout_holds_state(const layout *self) {
     return self->everyone || self->stage->rank == 0;
@@ -102,9 +104,9 @@ static inline bool layout_has_other_copies(const layout *self) {
 }
 
 /* This trainer's replica among those of all hosts, each of which has the same shape. */
-static inline tensor_place layout_replica_in_run(const layout *self) {
-    const tensor_place here = self->replica;
-    return (tensor_place){self->stage->host_rank * here.size + here.rank, self->stage->hosts * here.size};
+static inline parallel_rank layout_replica_in_run(const layout *self) {
+    const parallel_rank here = self->replica;
+    return (parallel_rank){self->stage->host_rank * here.size + here.rank, self->stage->hosts * here.size};
 }
 
 /* Each of these returns once `everyone` has called it. The sums are in rank order. The last is about this host alone,
@@ -113,7 +115,7 @@ void layout_meet(layout *self);
 double layout_sum(layout *self, double term);
 uint64_t layout_sum_bits(layout *self, uint64_t term);
 int64_t layout_greatest(layout *self, int64_t value);
-/* Also waits for what the teams have queued on a GPU, with a deadline. */
+/* Also waits for what the process groups have queued on a GPU, with a deadline. */
 void layout_await(layout *self);
 
 /* The ranks of a replica see the same rows, so all but the first drop the figures that are about those. */

@@ -27,7 +27,7 @@ bool trainer_report_plan(trainer *self, error *err) {
 /* CPU replicas read one copy, which rank 0 fills before it is ready. */
 static bool house_frozen(trainer *self, frozen_home *home, error *err) {
     stage *owner = self->stage;
-    const int64_t bytes = plan_memory(&self->subject).frozen_bytes, offset = self->layout.team_bytes;
+    const int64_t bytes = plan_memory(&self->subject).frozen_bytes, offset = self->layout.process_group_bytes;
     *home = (frozen_home){.type = self->subject.frozen_type};
     if (bytes == 0 || !plan_shares_frozen(&self->subject))
         return true;
@@ -105,6 +105,6 @@ bool trainer_load_state(trainer *self, bool training, error *err) {
     self->placement.device->limit_bytes = self->placement.limit_bytes;
     self->engine = engine_new(&self->config, self->placement.device, plan_capacity(&self->subject), frozen);
     self->engine->tape.keeps_results = self->subject.keeps_results;
-    engine_connect(self->engine, self->layout.replicas, self->layout.tensor_team, training);
+    engine_connect(self->engine, self->layout.replicas, self->layout.tensor_group, training);
     return training ? prepare_training(self, err) : load_first_weights(self, self->engine->model, err);
 }

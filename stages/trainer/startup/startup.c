@@ -40,7 +40,7 @@ static bool settle_model(trainer *self, bool training, error *err) {
     return true;
 }
 
-static bool settle_chores(trainer *self, error *err) {
+static bool settle_periodic_tasks(trainer *self, error *err) {
     const json_t *saving = stage_fact(self->stage, "saving");
     const char *every = json_get_text(saving, "every");
     trainer_settle_validation(self);
@@ -56,21 +56,21 @@ static bool settle_chores(trainer *self, error *err) {
 static bool settle_run(trainer *self, bool training, error *err) {
     if (training && self->layout.speaks)
         warn_of_idle_settings(self);
-    if (!trainer_learn_of_data(self, err) || !settle_chores(self, err) ||
+    if (!trainer_learn_of_data(self, err) || !settle_periodic_tasks(self, err) ||
         (training && !(trainer_settle_schedule(self, err) && scale_to_batch(self, err))))
         return false;
     trainer_settle_layout(self);
-    self->dialogue = dialogue_new(self->stage);
+    self->averager_client = averager_client_new(self->stage);
     return member_check(self, err) && (!training || trainer_check_norm_groups(self, err)) &&
-           reducer_init(&self->reducer, &self->layout, &self->dialogue, (reduce_route)self->settings.reduce,
+           reducer_init(&self->reducer, &self->layout, &self->averager_client, (reduce_route)self->settings.reduce,
                         &self->placement, err) &&
            (!training || snapshots_check(self->stage, &self->config, err));
 }
 
 /* After go, when all trainers are there. */
 static bool join_the_others(trainer *self, error *err) {
-    if (!layout_bridge_hosts(&self->layout, &self->dialogue, err) ||
-        (self->reducer.teams_use_nccl && !layout_use_nccl(&self->layout, self->reducer.shares_gpu, err)))
+    if (!layout_bridge_hosts(&self->layout, &self->averager_client, err) ||
+        (self->reducer.process_groups_use_nccl && !layout_use_nccl(&self->layout, self->reducer.shares_gpu, err)))
         return false;
     engine_spread_weights(self->engine);
     layout_take_waited_seconds(&self->layout); /* not a step's */

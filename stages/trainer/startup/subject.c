@@ -8,7 +8,7 @@
 #include "startup.h"
 
 /* Of weights and of their config. */
-static bool fingerprint(weights_hash weights, const char *config_path, weights_hash *out, error *err) {
+static bool hash_with_file(weights_hash weights, const char *config_path, weights_hash *out, error *err) {
     json_t *written;
     if (!json_read_file(config_path, &written, err))
         return false;
@@ -22,17 +22,17 @@ static bool hash_base(trainer *self, weights_hash *out, error *err) {
     weights_hash weights = {0};
     stage_progress(self->stage, 0, "hashing the weights");
     if ((base->has_weights && !weights_hash_of(base->folder.text, &weights, err)) ||
-        !fingerprint(weights, base->config_path.text, out, err))
+        !hash_with_file(weights, base->config_path.text, out, err))
         return false;
     if (base->has_weights)
         self->base_hash = hash_hex(weights.whole);
     const file_path preprocessor = path_join(base->folder.text, PREPROCESSOR_FILE);
-    return !self->config.images || !path_exists(preprocessor.text) || fingerprint(*out, preprocessor.text, out, err);
+    return !self->config.images || !path_exists(preprocessor.text) || hash_with_file(*out, preprocessor.text, out, err);
 }
 
 static bool hash_adapter(const char *folder, weights_hash *out, error *err) {
     return weights_hash_of_adapter(folder, out, err) &&
-           fingerprint(*out, path_join(folder, ADAPTER_CONFIG).text, out, err);
+           hash_with_file(*out, path_join(folder, ADAPTER_CONFIG).text, out, err);
 }
 
 /* A branch without run.model has only an adapter's base to tell by, since the rest is in its checkpoints. Only rank 0's

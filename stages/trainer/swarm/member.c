@@ -69,12 +69,12 @@ static void compute(trainer *t, const json_t *order) {
     json_object_set_new(t->state.run.swarm, "seat", json_integer(seat));
     feed_take_seat(&t->feed, seat);
     if (!self->facts.epoch) { /* the wait to join is no step's */
-        self->seconds = self->facts.averager_wait = t->dialogue.waited_seconds = 0;
+        self->seconds = self->facts.averager_wait = t->averager_client.waited_seconds = 0;
         self->facts.epoch = 1;
     }
     member_send_held_record(t);
     if (self->is_diloco)
-        t->dialogue.waited_seconds = 0; /* the round's record has that */
+        t->averager_client.waited_seconds = 0; /* the round's record has that */
     open_step step = step_open(t);
     step.batch.first_row += json_get_integer(order, "first_row", 0); /* among this peer's, which keys dropout */
     (self->is_diloco ? take_inner_step : contribute)(t, &step);
@@ -135,7 +135,7 @@ static void save_replaced(trainer *t) {
 
 static void adopt(trainer *t, const json_t *order) {
     run_state *run = &t->state.run;
-    const float *tensors = segment_view(&dialogue_port(&t->dialogue)->peers[0].memory,
+    const float *tensors = segment_view(&averager_client_port(&t->averager_client)->peers[0].memory,
                                         json_get_integer(order, "state_at", -1), member_state_bytes(&t->state));
     if (!tensors)
         message_reject(order, "the state lies outside its segment");
@@ -189,7 +189,7 @@ static json_t *ask(trainer *t) {
                                                 "local_steps", local_steps(t), "clip",
                                                 self->is_diloco ? 0 : t->settings.optimizer.clip));
     device_wait(t->engine->device, STREAM_MAIN); /* the answer may overwrite the last sum */
-    return dialogue_ask_sums(&t->dialogue, "next", "order", self->step, question);
+    return averager_client_ask_sums(&t->averager_client, "next", "order", self->step, question);
 }
 
 /* Returns whether the run is over. */
@@ -250,8 +250,8 @@ static step_orders work(trainer *t) {
             judge_last_weights(t, order, given.stop);
         json_decref(order);
         self->seconds += clock_seconds() - self->turn_time;
-        self->facts.averager_wait += t->dialogue.waited_seconds;
-        t->dialogue.waited_seconds = 0;
+        self->facts.averager_wait += t->averager_client.waited_seconds;
+        t->averager_client.waited_seconds = 0;
     }
     self->due = given.save || given.evaluate ? (step_orders){0} : self->due;
     member_return_to_shared_weights(t);
@@ -262,4 +262,4 @@ static bool is_finished(const trainer *t) {
     return t->state.run.step >= t->steps && !has_drifted(t);
 }
 
-const course swarm_course = {start, work, is_finished};
+const training_loop swarm_loop = {start, work, is_finished};

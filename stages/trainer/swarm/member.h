@@ -4,7 +4,7 @@
 #include "stages/trainer/loop/loop.h"
 #include "stages/trainer/records/records.h"
 
-extern const course swarm_course; /* member.c */
+extern const training_loop swarm_loop; /* member.c */
 
 /* ---- member_terms.c: what can join a swarm. The first three also serve outside one. ---- */
 

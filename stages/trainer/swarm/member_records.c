@@ -36,7 +36,7 @@ static json_t *record_swarm_step(trainer *t, const json_t *verdict, step_facts *
     json_object_update_missing_new(sums, json_build("{si sI}", "flops", 0, "host_bytes", memory_resident_bytes()));
     json_object_update(json_object_get(figures, "peaks"), json_object_get(self->own, "peaks"));
     engine_tally_add_costs(&facts->own, &self->facts.own);
-    t->dialogue.waited_seconds += self->facts.averager_wait;
+    t->averager_client.waited_seconds += self->facts.averager_wait;
     json_t *record = report_step_fields(t, facts, figures, self->turn_time - self->seconds);
     json_decref(figures);
     return record;
@@ -49,7 +49,7 @@ static json_t *record_round(trainer *t, const json_t *verdict) {
     if (json_get_integer(self->held_record, "step", 0) == self->step)
         mark_record(self, self->held_record, self->peers);
     member_send_held_record(t);
-    const double waited = t->dialogue.waited_seconds + self->facts.averager_wait;
+    const double waited = t->averager_client.waited_seconds + self->facts.averager_wait;
     return json_build("{sI so sO sO so sf}", "step", self->step, "loss",
                       json_figure(json_get_figure(sums, "loss") / targets), "rows", json_object_get(sums, "rows"),
                       "targets", json_object_get(sums, "targets"), "change_norm",

@@ -22,11 +22,11 @@ int64_t member_state_bytes(const state_table *state) {
     return floats_in(state, state->tensors.count) * (int64_t)sizeof(float);
 }
 
-/* A bank's padding depends on the number of replicas, and stays at home. */
+/* A flat buffer's padding depends on the number of replicas, and stays at home. */
 json_t *member_describe_layout(const state_table *state) {
     json_t *ranges = json_array();
     EACH (group, &store_of(state)->groups)
-        EACH_BANK (each, *group)
+        EACH_FLAT_BUFFER (each, *group)
             if (!(*group)->frozen)
                 json_array_append_new(ranges, json_build("[II]", each->flat_offset, each->used));
     return json_build("{sI so sI}", "floats", store_of(state)->flat_count, "ranges", ranges, "state_bytes",
@@ -87,7 +87,7 @@ int64_t member_hand_over(swarm_member *self, stage *owner, const state_table *st
     const float *outer = self->outer;
     for (size_t i = 0; i < state->weights; i++) {
         const tensor_view *view = state->tensors.items[i].view;
-        float *change = flat + view->owner->bank->flat_offset + view_offset(view);
+        float *change = flat + view->owner->flat_buffer->flat_offset + view_offset(view);
         fetch_tensors(state, i, i + 1, change);
         for (int64_t at = 0, count = view_elements(view); at < count; at++)
             change[at] = *outer++ - change[at];

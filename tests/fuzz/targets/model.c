@@ -35,7 +35,7 @@ static void run_pass(model *outline) {
     else
         ragged_load_text(&rows, on, &(int32_t){0}, 1, 0);
     tape t = {on, &rows, .recording = true, .gradient_scale = 1};
-    parameters_allocate(&outline->parameters, PLANE_GRADIENT, NULL);
+    parameters_allocate(&outline->parameters, SLOT_GRADIENT, NULL);
     tracking_begin(&outline->parameters);
     span_forward(&outline->blocks, &t);
     span_backward(&outline->blocks, &t, NULL);
@@ -56,7 +56,7 @@ static void use_config(model_config *config, int64_t ranks) {
     if (config->adapter.kind != ADAPTER_NONE)
         json_decref(tuning_peft_config(config, "base"));
     if (ranks > 1 && ranks <= 128 && fuzz_accepted(model_check_split(config, ranks, &err), &err))
-        config->place = (tensor_place){(int)ranks - 1, (int)ranks};
+        config->place = (parallel_rank){(int)ranks - 1, (int)ranks};
     model *outline = model_outline(config);
     CHECK(parameters_count(&outline->parameters, true) > 0);
     if (!config->place.size && config->layers <= MOST_RUN_LAYERS)

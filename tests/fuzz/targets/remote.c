@@ -1,7 +1,7 @@
 /* What a block server hears from its callers, and what a client hears from a server. Both inputs have `parcels`, each
  * with a `message` and a payload of its `ints`, as int32, and then `bytes` more, which all have the value `fill`. */
 #include "remote/directory.h"
-#include "stages/server/reception.h"
+#include "stages/server/admission.h"
 #include "stages/server/worker.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -86,7 +86,7 @@ static json_t *introduce(void *context, const char *endpoint) {
 }
 
 /* Nothing of a call may stay on the device. */
-static void work(reception *server, worker *by) {
+static void work(admission *server, worker *by) {
     call_slot *slot = queue_take_up(&server->queue);
     if (!slot)
         return;
@@ -97,14 +97,14 @@ static void work(reception *server, worker *by) {
     queue_answer(slot, answer, flops);
 }
 
-static void call_in(reception *server, const json_t *spec, int from, double now) {
+static void call_in(admission *server, const json_t *spec, int from, double now) {
     const link_caller caller = {{(unsigned char)from}, 1};
     const call_slot *slot =
         queue_find(&server->queue, &caller, message_step(json_object_get(spec, "message")), SLOT_RECEIVING);
     parcel *got = make_parcel(spec, slot ? slot->body.size - slot->body.filled : 0);
     got->caller = caller;
     got->connection = from;
-    reception_take_parcel(server, got, now);
+    admission_take_parcel(server, got, now);
     parcel_free(got);
 }
 
@@ -113,9 +113,9 @@ void fuzz_call(const char *data, size_t size) {
     const json_t *parcels = json_object_get(input, "parcels");
     worker *by = worker_of(fuzz_count(input, "family", 2));
     const server_card card = {1, SERVER_SERVING, {1, LAYERS}, MOST_TOKENS, MOST_PROMPT_ROWS, .speed = 1, {"w"}};
-    const call_shape largest = reception_largest_call(LAYERS - 1, WIDTH, MOST_TOKENS, MOST_PROMPT_ROWS);
-    reception *server = NEW(reception);
-    reception_init(server, (reception_io){NULL, check_reply, check_warning, is_open, introduce}, card, &largest, ROOM);
+    const call_shape largest = admission_largest_call(LAYERS - 1, WIDTH, MOST_TOKENS, MOST_PROMPT_ROWS);
+    admission *server = NEW(admission);
+    admission_init(server, (admission_io){NULL, check_reply, check_warning, is_open, introduce}, card, &largest, ROOM);
     double now = 1;
     for (size_t i = 0; i < MIN(json_array_size(parcels), (size_t)MOST_PARCELS); i++) {
         const json_t *spec = json_array_get(parcels, i);
@@ -125,17 +125,17 @@ void fuzz_call(const char *data, size_t size) {
         if (json_get_flag(spec, "work"))
             work(server, by);
         if (json_get_flag(spec, "hang_up"))
-            reception_take_incident(server, &(link_incident){LINK_CLOSED, .connection = from}, now);
-        reception_attend(server, now);
+            admission_take_incident(server, &(link_incident){LINK_CLOSED, .connection = from}, now);
+        admission_attend(server, now);
     }
     for (int round = 1; round <= ROOM + 1; round++) { /* with time, every place comes free */
         work(server, by);
-        reception_attend(server, now + 100 * round);
+        admission_attend(server, now + 100 * round);
     }
     EACH (slot, &server->queue.slots)
         CHECK(slot->state == SLOT_FREE);
     free(server->queue.slots.items);
-    free(server->debts.owed.items);
+    free(server->unacked_replies.owed.items);
     free(server);
     json_decref(input);
 }
@@ -175,7 +175,7 @@ static void on_parcel(void *context, known_server *from, parcel *got) {
 
 static bool suits(void *context, const server_card *card, error *err) {
     const client *self = context;
-    likeness_of(self->servers.model, card->layers);
+    fingerprint_of(self->servers.model, card->layers);
     return card_check_size(card, &self->call, err);
 }
 
@@ -194,10 +194,10 @@ static void use_cards(const directory *servers) {
 }
 
 static void hear_server(const json_t *parcels, call_shape call) {
-    const likeness alike = {json_build("{ss si}", "model_type", "llama", "hidden_size", WIDTH), -1, 1,
-                            NEW_ARRAY(uint64_t, LAYERS)};
+    const fingerprint alike = {json_build("{ss si}", "model_type", "llama", "hidden_size", WIDTH), -1, 1,
+                               NEW_ARRAY(uint64_t, LAYERS)};
     client self = {.call = call};
-    attendant thread = {.context = &self, .bell = -1, .news = -1, .records = json_array()}; /* it is never started */
+    io_thread thread = {.context = &self, .bell = -1, .news = -1, .records = json_array()}; /* it is never started */
     self.servers =
         (directory){.thread = &thread, .model = &alike, .layers = LAYERS, .suits = suits, .on_parcel = on_parcel};
     directory_add(&self.servers, "tcp://server:1", true);

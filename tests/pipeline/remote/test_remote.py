@@ -212,7 +212,7 @@ def test_a_wait_in_vain_saves_what_is_done(tmp_path, ending, replicas):
     done = run.series("step")[-1]
     assert run.checkpoints() == [done]
     second.start()
-    keys = [*through(first), f"run.steps={done + 2}", "trainer.schedule=constant"]
+    keys = [*through(first), f"run.steps={done + 2}", "trainer.schedule=constant", "trainer.remote_wait=1m"]
     assert run.run(*keys).weights_hash() == unbroken.run(*keys).weights_hash()
 
 

@@ -238,7 +238,7 @@ TEST(a_pass_of_images_is_written_without_waiting_for_the_last) {
     device_free(on);
 }
 
-/* Few heads of long records, which a large team has to cut up. */
+/* Few heads of long records, which a large process group has to cut up. */
 static void try_long_attention(trial *t) {
     static const int64_t windows[] = {0, 0, 7, 50, 96, 200};
     const int32_t first = 190 + (int32_t)trial_pick(t, 0, 300), records = 1 + (int32_t)trial_pick(t, 1, 2);
@@ -271,12 +271,14 @@ static void try_large_matmul(trial *t) {
            n, false, out, trial_random(t, AS_FLOAT, n, 1));
 }
 
-/* Without `at_once` a kernel gets one thread where it asked for a team, so the first share takes over from all. */
-static void check_teams(const kernel_trial *kernel, const char *table, dtype precision, uint64_t seeds, bool at_once) {
-    static const int teams[] = {2, 5, 16};
+/* Without `at_once` a kernel gets one thread where it asked for a process group, so the first share takes over from
+ * all. */
+static void check_process_groups(const kernel_trial *kernel, const char *table, dtype precision, uint64_t seeds,
+                                 bool at_once) {
+    static const int process_groups[] = {2, 5, 16};
     device *single = open_table(table, 1, precision);
     for (uint64_t seed = 0; single && seed < seeds; seed++) {
-        device *several = open_table(table, teams[seed / 2 % COUNT(teams)], precision);
+        device *several = open_table(table, process_groups[seed / 2 % COUNT(process_groups)], precision);
         trial *expected = trial_run(kernel, single, seed);
         omp_set_max_active_levels(at_once);
         trial *got = trial_run(kernel, several, seed);
@@ -292,15 +294,15 @@ static void check_teams(const kernel_trial *kernel, const char *table, dtype pre
 TEST(heads_that_are_cut_up_keep_their_bits) {
     const kernel_trial kernel = {"attention", try_long_attention};
     check_table(&kernel, "auto", DTYPE_F32, 4);
-    check_teams(&kernel, "auto", DTYPE_F32, 36, true);
-    check_teams(&kernel, "sse2", DTYPE_F32, 18, true);
+    check_process_groups(&kernel, "auto", DTYPE_F32, 36, true);
+    check_process_groups(&kernel, "sse2", DTYPE_F32, 18, true);
 }
 
 TEST(work_that_is_taken_over_keeps_its_bits) {
     const kernel_trial kernel = {"matmul", try_large_matmul};
     for (int at_once = 0; at_once < 2; at_once++) {
-        check_teams(&kernel, "auto", DTYPE_BF16, 4, at_once);
-        check_teams(&kernel, "avx2", DTYPE_F32, 4, at_once);
+        check_process_groups(&kernel, "auto", DTYPE_BF16, 4, at_once);
+        check_process_groups(&kernel, "avx2", DTYPE_F32, 4, at_once);
     }
 }
 

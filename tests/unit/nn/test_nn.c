@@ -45,7 +45,7 @@ static fixture *fixture_tuned(const char *table, const char *keys, adapter_kind 
         view->init = view->init == INIT_ONES ? INIT_ONES : INIT_NORMAL; /* a zero would hide a wrong gradient */
         weights_randomize(&f->model->parameters, view, 1, 0.4F);
     }
-    parameters_allocate(&f->model->parameters, PLANE_GRADIENT, NULL);
+    parameters_allocate(&f->model->parameters, SLOT_GRADIENT, NULL);
     f->tape = (tape){f->on, &f->rows, .gradient_scale = 4};
     ragged_init(&f->rows, f->on,
                 (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&f->config.adapter)});
@@ -88,14 +88,14 @@ static double nudge(fixture *f, const tensor_view *view, float distance) {
     float direction[512], weights[512], gradient[512];
     int64_t count = view_elements(view);
     random_normals(random_key(0, view->name), 0, count, 1, direction);
-    view_fetch(&f->model->parameters, STREAM_MAIN, view, PLANE_WEIGHTS, 0, count, weights);
-    view_fetch(&f->model->parameters, STREAM_MAIN, view, PLANE_GRADIENT, 0, count, gradient);
+    view_fetch(&f->model->parameters, STREAM_MAIN, view, SLOT_WEIGHTS, 0, count, weights);
+    view_fetch(&f->model->parameters, STREAM_MAIN, view, SLOT_GRADIENT, 0, count, gradient);
     double along = 0;
     for (int64_t i = 0; i < count; i++) {
         weights[i] += distance * direction[i];
         along += (double)gradient[i] * direction[i];
     }
-    view_write(&f->model->parameters, view, PLANE_WEIGHTS, 0, count, weights);
+    view_write(&f->model->parameters, view, SLOT_WEIGHTS, 0, count, weights);
     return along;
 }
 
@@ -229,7 +229,7 @@ static double train_once(fixture *f, float gradient[][512]) {
     summed_loss(f, ids, offsets, 2, true);
     EACH (view, &f->model->parameters.views)
         if (view_trains(view))
-            view_fetch(&f->model->parameters, STREAM_MAIN, view, PLANE_GRADIENT, 0, view_elements(view), *gradient++);
+            view_fetch(&f->model->parameters, STREAM_MAIN, view, SLOT_GRADIENT, 0, view_elements(view), *gradient++);
     return f->tape.flops;
 }
 

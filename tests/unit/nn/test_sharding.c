@@ -5,7 +5,7 @@
 
 #include "models/model.h"
 #include "nn/optim/optimizer.h"
-#include "nn/store/traffic.h"
+#include "nn/store/shard_prefetch.h"
 #include "nn/store/weights.h"
 #include "tests/unit/forked.h"
 
@@ -45,26 +45,26 @@ static model_config config_of(const char *keys, adapter_kind kind) {
 
 static void spread(subject *self) {
     EACH (group, &self->model->parameters.groups)
-        traffic_spread(self->tape.traffic, *group);
-    traffic_end_spread(self->tape.traffic);
+        shard_prefetch_publish(self->tape.shard_prefetch, *group);
+    shard_prefetch_end_publish(self->tape.shard_prefetch);
 }
 
-static team *subject_open(subject *self, const trial *of, team_settings place) {
+static process_group *subject_open(subject *self, const trial *of, process_group_settings place) {
     device *on;
     error err;
     CHECK(device_open((device_settings){of->table, .threads = 1, .precision = of->precision}, &on, &err));
-    self->config.sharding.replica = (tensor_place){place.rank, place.size};
+    self->config.sharding.replica = (parallel_rank){place.rank, place.size};
     self->model = model_new(&self->config, on, CAPACITY, (frozen_home){0});
     parameter_store *store = &self->model->parameters;
-    team *replicas = team_new(on, place);
+    process_group *replicas = process_group_new(on, place);
     self->tape = (tape){on, &self->rows, true, .gradient_scale = 4,
-                        .traffic = traffic_new(store, &self->model->blocks, replicas, true)};
+                        .shard_prefetch = shard_prefetch_new(store, &self->model->blocks, replicas, true)};
     EACH (view, &store->views) {
         view->init = view->init == INIT_ZEROS ? INIT_NORMAL : view->init; /* a zero would stop gradients */
         weights_randomize(store, view, 1, 0.2F);
     }
     spread(self);
-    parameters_allocate(store, PLANE_GRADIENT, NULL);
+    parameters_allocate(store, SLOT_GRADIENT, NULL);
     optimizer_allocate(&sgd, store);
     ragged_init(&self->rows, on,
                 (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&self->config.adapter)});
@@ -80,15 +80,15 @@ static double subject_step(subject *self, int64_t number) {
         records[i] = i * LENGTH, rows[i] = i;
     const token_batch batch = {records[RECORDS], RECORDS, RECORDS, ids, ids, records, .rows = rows};
     parameter_store *store = &self->model->parameters;
-    int64_t next = place_first(store->sharding.replica, RECORDS);
-    const int64_t end = next + place_share(store->sharding.replica, RECORDS);
+    int64_t next = rank_first(store->sharding.replica, RECORDS);
+    const int64_t end = next + rank_share(store->sharding.replica, RECORDS);
     for (bool last = false; !last;) {
         next = ragged_load(&self->rows, store->device, &batch, (batch_place){(uint64_t)number, 0}, next,
                            MIN(next + 1, end));
-        last = traffic_begin_pass(self->tape.traffic, true, next < end);
+        last = shard_prefetch_begin_pass(self->tape.shard_prefetch, true, next < end);
         span_forward(&self->model->blocks, &self->tape);
         span_backward(&self->model->blocks, &self->tape, NULL);
-        traffic_end_pass(self->tape.traffic);
+        shard_prefetch_end_pass(self->tape.shard_prefetch);
     }
     const double square_sum = parameters_square_sum(store);
     EACH (group, &store->groups)
@@ -97,16 +97,17 @@ static double subject_step(subject *self, int64_t number) {
     return square_sum;
 }
 
-static double summed(team *replicas, double term) {
+static double summed(process_group *replicas, double term) {
     double terms[4], sum = 0;
-    team_gather_host(replicas, &term, terms, sizeof term);
-    for (int rank = 0; rank < team_size(replicas); rank++)
+    all_gather_host(replicas, &term, terms, sizeof term);
+    for (int rank = 0; rank < process_group_size(replicas); rank++)
         sum += terms[rank];
     return sum;
 }
 
 /* Over what `part` answers for, which over all replicas must be everything, once. */
-static void check_plane(const subject *whole, const subject *part, team *replicas, plane which, double tolerance) {
+static void check_state_slot(const subject *whole, const subject *part, process_group *replicas, state_slot which,
+                             double tolerance) {
     const parameter_store *store = &part->model->parameters;
     EACH (view, &store->views) {
         const element_range own = view_own(store, view);
@@ -126,13 +127,13 @@ static void check_plane(const subject *whole, const subject *part, team *replica
     }
 }
 
-static void compare_with_whole(team_settings place, const void *context) {
+static void compare_with_whole(process_group_settings place, const void *context) {
     const trial *of = context;
     subject whole = {.config = of->config}, part = whole;
     whole.config.sharding = (sharding){0};
     whole.config.recomputes = false;
-    subject_open(&whole, of, (team_settings){.size = 1});
-    team *replicas = subject_open(&part, of, place);
+    subject_open(&whole, of, (process_group_settings){.size = 1});
+    process_group *replicas = subject_open(&part, of, place);
     /* A lone replica adds in the same order wherever its state lies. */
     const double tolerance = place.size == 1 ? 0 : of->precision == DTYPE_F32 ? 1e-5 : 2e-2;
     const int64_t resting = part.tape.device->used_bytes;
@@ -140,8 +141,8 @@ static void compare_with_whole(team_settings place, const void *context) {
         const double want = subject_step(&whole, number), have = summed(replicas, subject_step(&part, number));
         CHECK(want > 0 && fabs(have - want) <= MAX(tolerance, 1e-6) * want);
     }
-    check_plane(&whole, &part, replicas, PLANE_WEIGHTS, tolerance);
-    check_plane(&whole, &part, replicas, PLANE_FIRST_MOMENT, tolerance);
+    check_state_slot(&whole, &part, replicas, SLOT_WEIGHTS, tolerance);
+    check_state_slot(&whole, &part, replicas, SLOT_FIRST_MOMENT, tolerance);
     CHECK(part.tape.device->used_bytes == resting);
     CHECK(place.size > 1 || (part.tape.flops == whole.tape.flops &&
                              parameters_hash(&part.model->parameters) == parameters_hash(&whole.model->parameters)));

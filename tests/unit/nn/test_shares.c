@@ -23,26 +23,26 @@ static void advance_cells(int64_t *cells, const share_grid *grid, const share_ce
             assert_int_equal(cells[strip * grid->panels + panel]++, 2 * band->layer + finishing);
 }
 
-static worker *first_free(worker *team, int count) {
+static worker *first_free(worker *process_group, int count) {
     worker *first = NULL;
-    for (worker *each = team; each < team + count; each++)
+    for (worker *each = process_group; each < process_group + count; each++)
         if (!each->ended && (!first || each->busy_until < first->busy_until))
             first = each;
     return first;
 }
 
-/* Gives the time that the team takes, when a cell takes each worker its pace. */
-static int64_t play(share_grid grid, worker *team, int count) {
+/* Gives the time that the process group takes, when a cell takes each worker its pace. */
+static int64_t play(share_grid grid, worker *process_group, int count) {
     share each[MOST_THREADS];
     const shares all = {grid, count, each};
     int64_t *cells = calloc((size_t)(grid.strips * grid.panels + 1), sizeof *cells), now = 0;
     shares_start(&all);
-    for (worker *next; (next = first_free(team, count));) {
+    for (worker *next; (next = first_free(process_group, count));) {
         const share_cells last = next->band;
         share_cells *band = &next->band;
         now = next->busy_until;
         advance_cells(cells, &grid, &last, true);
-        if ((next->ended = !shares_next(&all, (int)(next - team), band)))
+        if ((next->ended = !shares_next(&all, (int)(next - process_group), band)))
             continue;
         assert_in_range(band->bottom - band->top, 1, grid.band_strips);
         assert_in_range(band->right - band->left, 1, grid.block_panels);
@@ -65,10 +65,11 @@ TEST(each_layer_of_each_cell_is_dealt_once_and_in_order) {
     for (uint64_t seed = 0; seed < 2000; seed++) {
         const share_grid grid = {draw(seed, 0, 90),     draw(seed, 1, 40),    1 + draw(seed, 2, 6),
                                  1 + draw(seed, 3, 18), 1 + draw(seed, 4, 8), draw(seed, 5, 5)};
-        worker team[MOST_THREADS];
+        worker process_group[MOST_THREADS];
         for (uint64_t i = 0; i < MOST_THREADS; i++)
-            team[i] = (worker){.pace = INT64_C(1) << draw(seed, 10 + i, 6), .busy_until = draw(seed, 20 + i, 500)};
-        play(grid, team, 1 + (int)draw(seed, 6, MOST_THREADS));
+            process_group[i] =
+                (worker){.pace = INT64_C(1) << draw(seed, 10 + i, 6), .busy_until = draw(seed, 20 + i, 500)};
+        play(grid, process_group, 1 + (int)draw(seed, 6, MOST_THREADS));
     }
 }
 

@@ -8,7 +8,7 @@
 
 #include "models/model.h"
 #include "nn/store/weights.h"
-#include "parallel/team.h"
+#include "parallel/process_group.h"
 
 typedef struct {
     const char *keys, *table;
@@ -42,19 +42,19 @@ static model_config config_of(const char *keys) {
     return config;
 }
 
-static void subject_open(subject *self, const model_config *config, const split_case *c, team_settings place) {
+static void subject_open(subject *self, const model_config *config, const split_case *c, process_group_settings place) {
     device *on;
     error err;
     CHECK(device_open((device_settings){c->table, .threads = 1, .precision = c->precision}, &on, &err));
     self->config = *config;
-    self->config.place = (tensor_place){place.rank, place.size};
+    self->config.place = (parallel_rank){place.rank, place.size};
     self->model = model_new(&self->config, on, CAPACITY, (frozen_home){0});
     EACH (view, &self->model->parameters.views) {
         view->init = view->init == INIT_ZEROS ? INIT_NORMAL : view->init; /* a zero would hide a bias added twice */
         weights_randomize(&self->model->parameters, view, 1, 0.2F);
     }
-    parameters_allocate(&self->model->parameters, PLANE_GRADIENT, NULL);
-    self->tape = (tape){on, &self->rows, true, .gradient_scale = 4, .tensor_team = team_new(on, place)};
+    parameters_allocate(&self->model->parameters, SLOT_GRADIENT, NULL);
+    self->tape = (tape){on, &self->rows, true, .gradient_scale = 4, .tensor_group = process_group_new(on, place)};
     ragged_init(&self->rows, on,
                 (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&config->adapter)});
 }
@@ -73,15 +73,15 @@ static void subject_train(subject *self) {
     }
 }
 
-static float *fetched(const subject *self, const tensor_view *view, plane which) {
+static float *fetched(const subject *self, const tensor_view *view, state_slot which) {
     float *values = NEW_ARRAY(float, view_elements(view));
     view_fetch(&self->model->parameters, STREAM_MAIN, view, which, 0, view_elements(view), values);
     return values;
 }
 
-static bool same_on_all_ranks(team *all, const void *own, int64_t bytes) {
-    char *theirs = NEW_ARRAY(char, team_size(all) * bytes);
-    team_gather_host(all, own, theirs, bytes);
+static bool same_on_all_ranks(process_group *all, const void *own, int64_t bytes) {
+    char *theirs = NEW_ARRAY(char, process_group_size(all) * bytes);
+    all_gather_host(all, own, theirs, bytes);
     const bool same = memcmp(theirs, own, (size_t)bytes) == 0;
     free(theirs);
     return same;
@@ -92,14 +92,14 @@ static bool gradients_agree(const subject *whole, const subject *part, size_t in
                       *own = &part->model->parameters.views.items[index];
     if (!view_trains(all))
         return true;
-    float *want = fetched(whole, all, PLANE_GRADIENT), *have = fetched(part, own, PLANE_GRADIENT);
+    float *want = fetched(whole, all, SLOT_GRADIENT), *have = fetched(part, own, SLOT_GRADIENT);
     double size = 0, distance = 0;
     for (int64_t i = 0; i < view_elements(all); i++)
         size += (double)want[i] * want[i];
     for (int64_t i = 0; i < view_elements(own); i++)
         distance += pow((double)have[i] - want[piece_index(&own->piece, i)], 2);
     bool agree = own->owner->split.axis != SPLIT_NONE ||
-                 same_on_all_ranks(part->tape.tensor_team, have, view_elements(own) * (int64_t)sizeof(float));
+                 same_on_all_ranks(part->tape.tensor_group, have, view_elements(own) * (int64_t)sizeof(float));
     agree &= size > 0 && sqrt(distance) <= tolerance * sqrt(size);
     if (!agree)
         fprintf(stderr, "%s: a gradient of %g is off by %g\n", all->name, sqrt(size), sqrt(distance));
@@ -112,9 +112,9 @@ static double loss_of(const softmax_statistics *target) {
     return log((double)target->sum) + target->highest - target->label_logit;
 }
 
-static bool rank_agrees(const model_config *config, const split_case *c, team_settings place) {
+static bool rank_agrees(const model_config *config, const split_case *c, process_group_settings place) {
     subject whole, part;
-    subject_open(&whole, config, c, (team_settings){.size = 1});
+    subject_open(&whole, config, c, (process_group_settings){.size = 1});
     subject_open(&part, config, c, place);
     const int64_t resting = part.tape.device->used_bytes;
     subject_train(&whole);
@@ -129,7 +129,7 @@ static bool rank_agrees(const model_config *config, const split_case *c, team_se
             fabs(loss_of(have) - loss_of(want)) <= tolerance && (c->precision != DTYPE_F32 || have->best == want->best);
     }
     uint64_t hashes[4], sum = 0;
-    team_gather_host(part.tape.tensor_team, &(uint64_t){parameters_hash(&part.model->parameters)}, hashes, sizeof sum);
+    all_gather_host(part.tape.tensor_group, &(uint64_t){parameters_hash(&part.model->parameters)}, hashes, sizeof sum);
     for (int rank = 0; rank < place.size; rank++)
         sum += hashes[rank];
     return agrees && sum == parameters_hash(&whole.model->parameters) &&
@@ -159,14 +159,14 @@ static void assert_split_agrees(split_case c) {
     if (c.classifies)
         model_config_classify(&config, classes);
     json_decref(classes);
-    const size_t bytes = (size_t)team_shared_bytes(c.ranks);
+    const size_t bytes = (size_t)process_group_shared_bytes(c.ranks);
     void *shared = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     pid_t ranks[4];
     for (int rank = 0; rank < c.ranks; rank++) {
         ranks[rank] = fork();
         assert_true(ranks[rank] >= 0);
         if (ranks[rank] == 0)
-            _exit(!rank_agrees(&config, &c, (team_settings){rank, c.ranks, .shared = shared}));
+            _exit(!rank_agrees(&config, &c, (process_group_settings){rank, c.ranks, .shared = shared}));
     }
     const bool ok = all_succeed(ranks, c.ranks);
     munmap(shared, bytes);

@@ -1,4 +1,4 @@
-#include "reception.h"
+#include "admission.h"
 
 #include "base/file.h"
 
@@ -6,72 +6,73 @@ static const double ALIVE_SECONDS = 0.25;
 /* How long a call's next piece, and the word that its answer has come, are waited for. */
 static const double PIECE_SECONDS = 60, RECEIPT_SECONDS = 10;
 
-call_shape reception_largest_call(int64_t layers, int64_t width, int64_t most_tokens, int64_t most_prompt_rows) {
+call_shape admission_largest_call(int64_t layers, int64_t width, int64_t most_tokens, int64_t most_prompt_rows) {
     return (call_shape){{0, layers}, true, true, DTYPE_F32, width, most_tokens, most_tokens, most_prompt_rows};
 }
 
-/* A place holds a body or its smaller answer. Beside the debts, one answer is being made, one is being copied into
- * pieces, and one has just lost its place. */
-int64_t reception_plan_bytes(const call_shape *largest, int64_t room) {
-    return room * call_body_bytes(largest) + (DEBTS_HARD_FACTOR * room + 3) * call_answer_bytes(largest);
+/* A place holds a body or its smaller answer. Beside the unacknowledged replies, one answer is being made, one is being
+ * copied into pieces, and one has just lost its place. */
+int64_t admission_plan_bytes(const call_shape *largest, int64_t room) {
+    return room * call_body_bytes(largest) + (UNACKED_REPLIES_HARD_FACTOR * room + 3) * call_answer_bytes(largest);
 }
 
-void reception_init(reception *self, reception_io io, server_card card, const call_shape *largest, int64_t room) {
-    *self = (reception){io, card, .width = largest->width, .debts.bound_bytes = room * call_answer_bytes(largest)};
+void admission_init(admission *self, admission_io io, server_card card, const call_shape *largest, int64_t room) {
+    *self = (admission){io, card, .width = largest->width,
+                        .unacked_replies.bound_bytes = room * call_answer_bytes(largest)};
     queue_init(&self->queue, room);
 }
 
 /* Takes over the fields. */
-static void reply(reception *self, const link_caller *to, const char *type, int64_t number, json_t *fields) {
+static void reply(admission *self, const link_caller *to, const char *type, int64_t number, json_t *fields) {
     self->io.send(self->io.context, to, message_new(type, number, fields), (call_body){0});
 }
 
-static void complain(reception *self, const char *what, const char *address, const char *cause) {
+static void complain(admission *self, const char *what, const char *address, const char *cause) {
     self->refusals++;
-    if (manners_may_log(&self->manners, what, address, self->now))
+    if (rate_limit_may_log(&self->rate_limit, what, address, self->now))
         self->io.warn(self->io.context,
                       path_format("refused %s from %s: %s", what, *address ? address : "a caller", cause).text);
 }
 
 /* With `retry`, nothing is wrong with the call but its time. */
-static void send_refusal(reception *self, const link_caller *to, int64_t number, bool retry, const char *cause) {
+static void send_refusal(admission *self, const link_caller *to, int64_t number, bool retry, const char *cause) {
     json_t *fields = json_build("{so sb sI}", "cause", json_text(cause), "retry", retry, "window",
                                 queue_seen_by(&self->queue, to).window);
     reply(self, to, "refusal", number, fields);
 }
 
 /* Counts a message that brought no work. Past the limit, its sender is told once a second and otherwise ignored. */
-static bool deserves_reply(reception *self, const parcel *got) {
+static bool deserves_reply(admission *self, const parcel *got) {
     static const char cause[] = "it sends too many messages that bring no work, and the rest are dropped";
-    const int64_t count = manners_count_idle(&self->manners, &got->caller, self->now);
-    if (count == MANNERS_MOST_A_SECOND + 1) {
+    const int64_t count = rate_limit_count_idle(&self->rate_limit, &got->caller, self->now);
+    if (count == RATE_LIMIT_MOST_A_SECOND + 1) {
         complain(self, "a flood", got->address.text, cause);
         send_refusal(self, &got->caller, message_step(got->message), true, cause);
     }
-    return count <= MANNERS_MOST_A_SECOND;
+    return count <= RATE_LIMIT_MOST_A_SECOND;
 }
 
-static void refuse(reception *self, const parcel *got, const char *what, bool retry, const char *cause) {
+static void refuse(admission *self, const parcel *got, const char *what, bool retry, const char *cause) {
     if (!deserves_reply(self, got))
         return;
     complain(self, what, got->address.text, cause);
     send_refusal(self, &got->caller, message_step(got->message), retry, cause);
 }
 
-static void refuse_held(reception *self, call_slot *slot, const char *what, bool retry, const char *cause) {
+static void refuse_held(admission *self, call_slot *slot, const char *what, bool retry, const char *cause) {
     complain(self, what, slot->address.text, cause);
     send_refusal(self, &slot->caller, slot->number, retry, cause);
     queue_release(slot);
 }
 
 /* Frees the place of an answer that has had no receipt. */
-static void release_sent(reception *self, call_slot *slot) {
+static void release_sent(admission *self, call_slot *slot) {
     if (self->io.is_open(self->io.context, slot->connection))
-        debts_add(&self->debts, slot);
+        unacked_replies_add(&self->unacked_replies, slot);
     queue_release(slot);
 }
 
-static void on_describe(reception *self, const parcel *got) {
+static void on_describe(admission *self, const parcel *got) {
     if (!deserves_reply(self, got))
         return;
     const queue_view view = queue_seen_by(&self->queue, &got->caller);
@@ -84,7 +85,7 @@ static void on_describe(reception *self, const parcel *got) {
     reply(self, &got->caller, "card", message_step(got->message), fields);
 }
 
-static bool check_fits(const reception *self, const call_shape *call, const json_t *message, error *err) {
+static bool check_fits(const admission *self, const call_shape *call, const json_t *message, error *err) {
     const server_card *own = &self->card;
     if (own->state != SERVER_SERVING)
         return fail(err, ERR_INPUT, "the server is still %s", server_state_name(own->state));
@@ -97,7 +98,7 @@ static bool check_fits(const reception *self, const call_shape *call, const json
            fail(err, ERR_INPUT, "its width is %" PRId64 ", and the model's is %" PRId64, call->width, self->width);
 }
 
-static void on_call(reception *self, const parcel *got) {
+static void on_call(admission *self, const parcel *got) {
     call_shape call;
     error err;
     if (!call_read(got->message, &call, &err) || !check_fits(self, &call, got->message, &err)) {
@@ -108,7 +109,7 @@ static void on_call(reception *self, const parcel *got) {
         refuse(self, got, "an oversized call", false, path_format("the server %s", err.text).text);
         return;
     }
-    if (!debts_allow_call(&self->debts, &got->caller)) {
+    if (!unacked_replies_allow_call(&self->unacked_replies, &got->caller)) {
         refuse(self, got, "a call", true, "too many answers have been sent and not taken");
         return;
     }
@@ -132,14 +133,14 @@ static void on_call(reception *self, const parcel *got) {
 }
 
 /* The pieces of a call that was refused have no slot, and must not make a flood of an honest caller's. */
-static void on_stray_piece(reception *self, parcel *got) {
+static void on_stray_piece(admission *self, parcel *got) {
     if (zmq_msg_size(&got->payload) != CALL_PIECE_BYTES &&
-        !manners_excuse_stray(&self->manners, &got->caller, self->now))
+        !rate_limit_excuse_stray(&self->rate_limit, &got->caller, self->now))
         deserves_reply(self, got);
 }
 
 /* Returns whether it was the last of a sound call. */
-static bool on_piece(reception *self, parcel *got) {
+static bool on_piece(admission *self, parcel *got) {
     call_slot *slot = queue_find(&self->queue, &got->caller, message_step(got->message), SLOT_RECEIVING);
     error err;
     if (!slot) {
@@ -159,15 +160,15 @@ static bool on_piece(reception *self, parcel *got) {
     return false;
 }
 
-static void on_receipt(reception *self, const parcel *got) {
+static void on_receipt(admission *self, const parcel *got) {
     call_slot *slot = queue_find(&self->queue, &got->caller, message_step(got->message), SLOT_SENT);
     if (slot)
         queue_release(slot);
-    else if (!debts_settle(&self->debts, &got->caller, message_step(got->message)))
+    else if (!unacked_replies_settle(&self->unacked_replies, &got->caller, message_step(got->message)))
         deserves_reply(self, got);
 }
 
-bool reception_take_parcel(reception *self, parcel *got, double now) {
+bool admission_take_parcel(admission *self, parcel *got, double now) {
     self->now = now;
     if (!got->message)
         refuse(self, got, "a message", false, "it cannot be read, or is of another version of the protocol");
@@ -184,7 +185,7 @@ bool reception_take_parcel(reception *self, parcel *got, double now) {
     return false;
 }
 
-static void send_answer(reception *self, call_slot *slot) {
+static void send_answer(admission *self, call_slot *slot) {
     json_t *fields =
         json_build("{sf sI}", "flops", slot->flops, "window", queue_seen_by(&self->queue, &slot->caller).window);
     self->io.send(self->io.context, &slot->caller, message_new("answer", slot->number, fields), slot->body);
@@ -195,7 +196,7 @@ static void send_answer(reception *self, call_slot *slot) {
 }
 
 /* A caller's own questions may wait long behind its calls, so it is told unasked that this server lives. */
-void reception_attend(reception *self, double now) {
+void admission_attend(admission *self, double now) {
     self->now = now;
     const bool says_alive = now >= self->alive_time + ALIVE_SECONDS;
     self->alive_time = says_alive ? now : self->alive_time;
@@ -212,7 +213,7 @@ void reception_attend(reception *self, double now) {
 }
 
 /* Whoever hangs up has no more use for its calls. */
-void reception_take_incident(reception *self, const link_incident *incident, double now) {
+void admission_take_incident(admission *self, const link_incident *incident, double now) {
     self->now = now;
     if (incident->kind == LINK_KEY_REFUSED)
         complain(self, "a connection", incident->address.text, "it does not have this run.key");
@@ -220,7 +221,7 @@ void reception_take_incident(reception *self, const link_incident *incident, dou
         complain(self, "a frame", incident->address.text, "it is oversized or not sealed, so the connection is closed");
     if (incident->kind != LINK_CUT_OFF && incident->kind != LINK_CLOSED)
         return;
-    debts_drop_connection(&self->debts, incident->connection);
+    unacked_replies_drop_connection(&self->unacked_replies, incident->connection);
     EACH (slot, &self->queue.slots)
         if (slot->connection == incident->connection && slot->state == SLOT_WORKING)
             slot->connection = -1; /* the number will pass to another */

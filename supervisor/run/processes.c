@@ -1,4 +1,4 @@
-#include "crew.h"
+#include "processes.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -21,7 +21,8 @@ static bool open_errors(process *self, const char *log_folder, error *err) {
     return true;
 }
 
-bool crew_add(crew *self, const wiring *wires, process wanted, json_t *hello, const char *log_folder, error *err) {
+bool processes_add(process_list *self, const wiring *wires, process wanted, json_t *hello, const char *log_folder,
+                   error *err) {
     member *owner = wanted.owner;
     const int rank = wanted.rank;
     process *added = NEW(process);
@@ -45,7 +46,7 @@ bool crew_add(crew *self, const wiring *wires, process wanted, json_t *hello, co
     json_object_update_new(hello,
                            json_build("{ss si si}", "name", added->name, "rank", rank, "processes", owner->processes));
     wiring_describe(wires, owner, rank, hello, &request.inherited);
-    if (wanted.role == ROLE_UNDERSTUDY)
+    if (wanted.role == ROLE_STANDBY)
         wiring_withhold_loggers(wires, hello);
     added->alive = spawn(&request, &added->child, err);
     close(ends[1]);
@@ -55,7 +56,7 @@ bool crew_add(crew *self, const wiring *wires, process wanted, json_t *hello, co
     return added->alive;
 }
 
-void crew_remove(crew *self, process *ended) {
+void processes_remove(process_list *self, process *ended) {
     CHECK(!ended->alive);
     size_t at = 0;
     while (self->items[at] != ended)
@@ -73,9 +74,9 @@ void crew_remove(crew *self, process *ended) {
     free(ended);
 }
 
-process *crew_find(const crew *self, const char *name) {
+process *processes_find(const process_list *self, const char *name) {
     EACH (each, self)
-        if ((*each)->alive && (*each)->role != ROLE_UNDERSTUDY && text_equal((*each)->name, name))
+        if ((*each)->alive && (*each)->role != ROLE_STANDBY && text_equal((*each)->name, name))
             return *each;
     return NULL;
 }
@@ -86,7 +87,7 @@ void process_tell(process *self, json_t *message) {
     json_decref(message);
 }
 
-void crew_tell_all(crew *self, json_t *message) {
+void processes_tell_all(process_list *self, json_t *message) {
     EACH (each, self)
         process_tell(*each, json_incref(message));
     json_decref(message);
@@ -103,7 +104,7 @@ void process_kill(const process *self) {
         kill(-self->child.pid, SIGKILL);
 }
 
-void crew_wait(crew *self, const descriptor_list *others, double seconds) {
+void processes_wait(process_list *self, const descriptor_list *others, double seconds) {
     VECTOR(struct pollfd) watched = {0};
     EACH (descriptor, others)
         PUSH(&watched, (struct pollfd){.fd = *descriptor, .events = POLLIN});
@@ -118,7 +119,7 @@ void crew_wait(crew *self, const descriptor_list *others, double seconds) {
             lifeline_flush(&(*each)->line);
 }
 
-process *crew_reap(crew *self) {
+process *processes_reap(process_list *self) {
     EACH (at, self) {
         process *each = *at;
         if (!each->alive || !spawn_has_ended(each->child.pid))

@@ -1,7 +1,7 @@
 /* Which passes become graphs, on a GPU that only counts. */
 #include "tests/unit/unit.h"
 
-#include "stages/trainer/loop/replay.h"
+#include "stages/trainer/loop/cuda_graph.h"
 
 static struct {
     int recorded, released, rechecks;
@@ -48,7 +48,7 @@ static const gpu_backend backend = {.take_settled = take_settled,
                                     .replay = launch_graph,
                                     .graph_release = graph_release};
 
-static replay_cache cache;
+static cuda_graph_cache cache;
 
 static int start_afresh(void **state) {
     (void)state;
@@ -62,11 +62,11 @@ static bool run_pass(int64_t tokens, double flops) {
     static device on = {.gpu = &backend};
     ragged_batch rows = {.shape = {tokens, 1, .targets = 1}};
     tape t = {&on, .rows = &rows};
-    replay_begin_pass(&cache, &t, true);
-    replay_begin_phase(&cache, &on, 0);
+    cuda_graph_begin_pass(&cache, &t, true);
+    cuda_graph_begin_phase(&cache, &on, 0);
     t.flops += flops;
-    replay_end_phase(&cache, &on, 0);
-    replay_end_pass(&cache, &t);
+    cuda_graph_end_phase(&cache, &on, 0);
+    cuda_graph_end_pass(&cache, &t);
     return on.paths.last == PATH_PASS_GRAPH;
 }
 

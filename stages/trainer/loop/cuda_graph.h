@@ -11,37 +11,37 @@ typedef struct {
     bool trains;
     float gradient_scale;
     int64_t resting_bytes; /* with more, a block that the graph uses may have been given away */
-} replay_key;
+} cuda_graph_key;
 
 typedef struct {
     gpu_graph *graph;
     path_counts calls;
-} replay_phase;
+} cuda_graph_phase;
 
 typedef struct {
-    replay_key key;
+    cuda_graph_key key;
     int64_t last_pass;
     bool may_record; /* a pass has built the libraries' plans and taken the memory, neither of which a graph may do */
-    replay_phase phases[2];
-} replay;
+    cuda_graph_phase phases[2];
+} cuda_graph;
 
 /* Ready when zeroed. */
 typedef struct {
-    replay kept[128];
+    cuda_graph kept[128];
     size_t count;
     int64_t passes;
     /* Of the pass under way. */
-    replay *current; /* or NULL */
-    enum { REPLAY_LAUNCHES, REPLAY_RECORDS, REPLAY_REPLAYS } mode;
+    cuda_graph *current; /* or NULL */
+    enum { GRAPH_OFF, GRAPH_CAPTURING, GRAPH_REPLAYING } mode;
     double flops_before;
     path_counts calls_before;
     kernel_table kernels; /* while the device's are muted */
-} replay_cache;
+} cuda_graph_cache;
 
 /* Around a pass over the tape's rows. Unless it is `only_launches`, it is launched as usual. */
-void replay_begin_pass(replay_cache *cache, const tape *t, bool only_launches);
-void replay_end_pass(replay_cache *cache, const tape *t);
+void cuda_graph_begin_pass(cuda_graph_cache *cache, const tape *t, bool only_launches);
+void cuda_graph_end_pass(cuda_graph_cache *cache, const tape *t);
 
 /* Around the ops of each phase. Under a replay they launch nothing, and only count their work and their memory. */
-void replay_begin_phase(replay_cache *cache, device *on, int phase);
-void replay_end_phase(replay_cache *cache, device *on, int phase);
+void cuda_graph_begin_phase(cuda_graph_cache *cache, device *on, int phase);
+void cuda_graph_end_phase(cuda_graph_cache *cache, device *on, int phase);

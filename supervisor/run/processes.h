@@ -6,8 +6,8 @@
 
 typedef enum {
     ROLE_REGULAR,
-    ROLE_RELIEF,     /* starts in the place of one that died */
-    ROLE_UNDERSTUDY, /* starts beside one that is to be swapped out */
+    ROLE_REPLACEMENT, /* starts in the place of one that died */
+    ROLE_STANDBY,     /* starts beside one that is to be swapped out */
 } process_role;
 
 typedef struct {
@@ -41,25 +41,26 @@ typedef struct {
     char *frozen_note; /* why the supervisor killed it, if it did */
 } process;
 
-typedef VECTOR(process *) crew;
+typedef VECTOR(process *) process_list;
 
 /* Starts the process whose `owner`, `rank` and `role` are given. Its hello gets its own fields added. Standard error
- * goes to a file in `log_folder`, unless that is NULL. It joins the crew even if this fails. */
-bool crew_add(crew *self, const wiring *wires, process wanted, json_t *hello, const char *log_folder, error *err);
+ * goes to a file in `log_folder`, unless that is NULL. It joins the processes even if this fails. */
+bool processes_add(process_list *self, const wiring *wires, process wanted, json_t *hello, const char *log_folder,
+                   error *err);
 /* Forgets a process that has ended; those after it move up. */
-void crew_remove(crew *self, process *ended);
-process *crew_find(const crew *self, const char *name);
+void processes_remove(process_list *self, process *ended);
+process *processes_find(const process_list *self, const char *name);
 
 /* Both take over the message. */
-void crew_tell_all(crew *self, json_t *message);
+void processes_tell_all(process_list *self, json_t *message);
 void process_tell(process *self, json_t *message);
 void process_finish(process *self);
 void process_kill(const process *self);
 
 /* Sleeps until a lifeline or one of `others` is readable, or for `seconds`; sends what is waiting to be sent. */
-void crew_wait(crew *self, const descriptor_list *others, double seconds);
+void processes_wait(process_list *self, const descriptor_list *others, double seconds);
 /* A process that has just ended, or NULL. Whatever it left in its process group is killed, and gone. */
-process *crew_reap(crew *self);
+process *processes_reap(process_list *self);
 
 /* Whether it takes other stages' records, and so must be the last to go. */
 bool process_keeps_records(const process *self);

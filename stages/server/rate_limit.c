@@ -1,11 +1,11 @@
-#include "manners.h"
+#include "rate_limit.h"
 
 #include "base/hash.h"
 
 /* 0 if all places are taken by others. */
 static int64_t count(tally_place *places, uint64_t key, double now, double period_seconds) {
     tally_place *spare = NULL;
-    for (tally_place *each = places; each < places + MANNERS_PLACES; each++) {
+    for (tally_place *each = places; each < places + RATE_LIMIT_PLACES; each++) {
         if (!each->count || now - each->since >= period_seconds)
             spare = each;
         else if (each->key == key)
@@ -16,15 +16,15 @@ static int64_t count(tally_place *places, uint64_t key, double now, double perio
     return spare != NULL;
 }
 
-int64_t manners_count_idle(manners *self, const link_caller *caller, double now) {
+int64_t rate_limit_count_idle(rate_limit *self, const link_caller *caller, double now) {
     return count(self->idle, hash_bytes(0, caller->bytes, caller->size), now, 1);
 }
 
-bool manners_excuse_stray(manners *self, const link_caller *caller, double now) {
+bool rate_limit_excuse_stray(rate_limit *self, const link_caller *caller, double now) {
     return count(self->strays, hash_bytes(0, caller->bytes, caller->size), now, 1) <=
-           INT64_C(4) * MANNERS_MOST_A_SECOND;
+           INT64_C(4) * RATE_LIMIT_MOST_A_SECOND;
 }
 
-bool manners_may_log(manners *self, const char *kind, const char *address, double now) {
+bool rate_limit_may_log(rate_limit *self, const char *kind, const char *address, double now) {
     return count(self->logged, hash_text(hash_text(0, kind), address), now, 60) == 1;
 }

@@ -1,4 +1,4 @@
-#include "flights.h"
+#include "remote_schedule.h"
 
 #include "base/clock.h"
 
@@ -8,7 +8,7 @@ typedef struct {
     double leg_time;    /* when it set out, forward or backward */
 } flight;
 
-struct flights {
+struct remote_schedule {
     engine *engine;
     relay *relay;
     dtype type;
@@ -27,22 +27,22 @@ struct flights {
     double way_seconds[2]; /* of the last batch */
 };
 
-flights *flights_new(engine *of, relay *by, int64_t most, dtype travel_type) {
-    flights *self = NEW(flights);
-    *self = (flights){of,
-                      by,
-                      travel_type,
-                      of->model->blocks.items[of->model->first_layer].deep_prompts,
-                      NEW_ARRAY(flight, most),
-                      .most = most};
+remote_schedule *remote_schedule_new(engine *of, relay *by, int64_t most, dtype travel_type) {
+    remote_schedule *self = NEW(remote_schedule);
+    *self = (remote_schedule){of,
+                              by,
+                              travel_type,
+                              of->model->blocks.items[of->model->first_layer].deep_prompts,
+                              NEW_ARRAY(flight, most),
+                              .most = most};
     return self;
 }
 
-static const model_config *config_of(const flights *self) {
+static const model_config *config_of(const remote_schedule *self) {
     return self->engine->model->config;
 }
 
-static call_shape shape_of_loaded(const flights *self) {
+static call_shape shape_of_loaded(const remote_schedule *self) {
     const ragged_batch *rows = &self->engine->rows;
     return (call_shape){.trains = self->job->trains,
                         self->type,
@@ -52,18 +52,18 @@ static call_shape shape_of_loaded(const flights *self) {
                         self->deep_prompts ? rows->capacity.prompt_rows : 0};
 }
 
-static char *packed(const flights *self, const tensor *like, activation *data) {
+static char *packed(const remote_schedule *self, const tensor *like, activation *data) {
     const call_shape shape = shape_of_loaded(self);
     char *bytes = allocate(1, (size_t)call_tensor_bytes(&shape));
     call_pack(tensor_array(self->engine->device, like, data), self->type, bytes);
     return bytes;
 }
 
-static int64_t deep_prompt_bytes(const flights *self) {
+static int64_t deep_prompt_bytes(const remote_schedule *self) {
     return parameter_elements(self->deep_prompts) * (int64_t)sizeof(float);
 }
 
-static void begin_batch(flights *self, const token_batch *batch, const engine_job *job) {
+static void begin_batch(remote_schedule *self, const token_batch *batch, const engine_job *job) {
     self->batch = batch;
     self->job = job;
     self->launched = self->turned = self->landed = 0;
@@ -87,7 +87,7 @@ static void begin_batch(flights *self, const token_batch *batch, const engine_jo
     device_read(on, self->prompt_gradients, parameter_gradient(deep), deep_prompt_bytes(self));
 }
 
-static tape *load(flights *self, const flight *one) {
+static tape *load(remote_schedule *self, const flight *one) {
     engine *of = self->engine;
     ragged_load(&of->rows, of->device, self->batch, self->job->place, one->first, one->end);
     engine_prepare_tape(of, self->job);
@@ -95,12 +95,12 @@ static tape *load(flights *self, const flight *one) {
 }
 
 /* The first layer's block is among them, for the prompt that comes before it. */
-static tensor *run_front(flights *self) {
+static tensor *run_front(remote_schedule *self) {
     model *of = self->engine->model;
     return span_run(&of->blocks, &self->engine->tape, 0, of->first_layer + 1, NULL);
 }
 
-static void launch(flights *self, flight *one) {
+static void launch(remote_schedule *self, flight *one) {
     tape *t = load(self, one);
     const call_shape shape = shape_of_loaded(self);
     int32_t *outline = allocate(1, (size_t)call_outline_bytes(&shape));
@@ -118,14 +118,14 @@ static void launch(flights *self, flight *one) {
     relay_send(self->relay, &one->trip);
 }
 
-static void end_leg(flights *self, flight *one, phase which) {
+static void end_leg(remote_schedule *self, flight *one, phase which) {
     const double now = clock_seconds();
     self->leg_seconds[which] += now - one->leg_time;
     one->leg_time = now;
 }
 
 /* Runs the head, and sends the gradient back. */
-static void turn(flights *self, flight *one) {
+static void turn(remote_schedule *self, flight *one) {
     tape *t = load(self, one);
     model *of = self->engine->model;
     trip *way = &one->trip;
@@ -149,7 +149,7 @@ static void turn(flights *self, flight *one) {
     relay_send(self->relay, way);
 }
 
-static void run_front_backward(flights *self, flight *one) {
+static void run_front_backward(remote_schedule *self, flight *one) {
     tape *t = load(self, one);
     const trip *way = &one->trip;
     tensor *x = run_front(self);
@@ -162,21 +162,21 @@ static void run_front_backward(flights *self, flight *one) {
     end_leg(self, one, PHASE_BACKWARD);
 }
 
-static void land(flights *self, flight *one) {
+static void land(remote_schedule *self, flight *one) {
     if (self->job->trains)
         run_front_backward(self, one);
     self->engine->tape.flops += one->trip.flops;
     trip_clear(&one->trip);
 }
 
-static void work_on(flights *self, flight *one, void (*work)(flights *, flight *), phase which) {
+static void work_on(remote_schedule *self, flight *one, void (*work)(remote_schedule *, flight *), phase which) {
     const double start = clock_seconds();
     work(self, one);
     self->engine->tally.seconds[which] += clock_seconds() - start;
 }
 
 /* Until at most `staying` are in flight. Turning comes first, since it gives the servers work. */
-static void land_until(flights *self, int64_t staying) {
+static void land_until(remote_schedule *self, int64_t staying) {
     while (!self->relay->gave_up && self->launched - self->landed > staying) {
         flight *out = self->turned < self->launched ? &self->ring[self->turned % self->most] : NULL,
                *back = self->landed < self->turned ? &self->ring[self->landed % self->most] : NULL;
@@ -191,7 +191,8 @@ static void land_until(flights *self, int64_t staying) {
     }
 }
 
-void flights_add(flights *self, const token_batch *batch, const engine_job *job, int64_t first, int64_t end) {
+void remote_schedule_add(remote_schedule *self, const token_batch *batch, const engine_job *job, int64_t first,
+                         int64_t end) {
     if (!self->engine->rows.shape.targets)
         return;
     if (!self->batch)
@@ -204,7 +205,7 @@ void flights_add(flights *self, const token_batch *batch, const engine_job *job,
     work_on(self, one, launch, PHASE_FORWARD);
 }
 
-static void end_batch(flights *self) {
+static void end_batch(remote_schedule *self) {
     engine *of = self->engine;
     const double seconds = clock_seconds() - self->start_time, legs = self->leg_seconds[0] + self->leg_seconds[1];
     for (phase which = PHASE_FORWARD; legs > 0 && which <= PHASE_BACKWARD; which++) {
@@ -223,7 +224,7 @@ static void end_batch(flights *self) {
     self->batch = NULL;
 }
 
-bool flights_finish(flights *self, const engine_job *job) {
+bool remote_schedule_finish(remote_schedule *self, const engine_job *job) {
     if (self->batch) {
         land_until(self, 0);
         end_batch(self);
@@ -234,6 +235,6 @@ bool flights_finish(flights *self, const engine_job *job) {
     return !self->relay->gave_up;
 }
 
-double flights_way_seconds(const flights *self, phase which) {
+double remote_schedule_way_seconds(const remote_schedule *self, phase which) {
     return self->way_seconds[which];
 }

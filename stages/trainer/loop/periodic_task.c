@@ -1,8 +1,8 @@
-#include "chore.h"
+#include "periodic_task.h"
 
 #include "base/clock.h"
 
-bool chore_is_due(const chore *self, int64_t before, int64_t step, const fed_batch *batch) {
+bool periodic_task_is_due(const periodic_task *self, int64_t before, int64_t step, const fed_batch *batch) {
     const interval every = self->every;
     switch (every.unit) {
     case EVERY_STEPS:
@@ -16,6 +16,6 @@ bool chore_is_due(const chore *self, int64_t before, int64_t step, const fed_bat
     }
 }
 
-void chore_restart(chore *self) {
+void periodic_task_restart(periodic_task *self) {
     self->last_time = clock_seconds();
 }

@@ -1,4 +1,4 @@
-#include "remote/attendant.h"
+#include "remote/io_thread.h"
 
 #include <stdarg.h>
 #include <sys/eventfd.h>
@@ -10,7 +10,7 @@ enum { MOST_RECORDS = 256 };
 static const double TABLE_SECONDS = 0.5;
 
 static void *attend_for_ever(void *context) {
-    attendant *self = context;
+    io_thread *self = context;
     for (;;) {
         poll_list wakers = {0};
         eventfd_read(self->bell, &(eventfd_t){0});
@@ -18,12 +18,12 @@ static void *attend_for_ever(void *context) {
         pthread_mutex_lock(&self->lock);
         self->attend(self->context, &wakers);
         pthread_mutex_unlock(&self->lock);
-        poll_list_wait(&wakers, ATTENDANT_TICK_SECONDS);
+        poll_list_wait(&wakers, IO_THREAD_TICK_SECONDS);
     }
     return NULL;
 }
 
-void attendant_start(attendant *self) {
+void io_thread_start(io_thread *self) {
     self->bell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     self->news = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     self->records = json_array();
@@ -33,11 +33,11 @@ void attendant_start(attendant *self) {
         die("cannot start the thread for the network");
 }
 
-void attendant_enter(attendant *self) {
+void io_thread_lock(io_thread *self) {
     pthread_mutex_lock(&self->lock);
 }
 
-void attendant_leave(attendant *self, bool changed) {
+void io_thread_unlock(io_thread *self, bool changed) {
     pthread_mutex_unlock(&self->lock);
     if (changed)
         eventfd_write(self->bell, 1);
@@ -56,15 +56,15 @@ static void pass_on(stage *owner, const char *event, json_t *fields) {
         event_send(owner, event, json_incref(fields));
 }
 
-void attendant_wait(attendant *self, double seconds) {
+void io_thread_wait(io_thread *self, double seconds) {
     stage_wait(self->owner, NULL, self->news, seconds);
     eventfd_read(self->news, &(eventfd_t){0});
-    attendant_enter(self);
+    io_thread_lock(self);
     json_t *records = self->records, *record;
     self->records = json_array();
     const bool is_due = json_array_size(records) || clock_seconds() >= self->table_time + TABLE_SECONDS;
     json_t *table = is_due && self->owner->rank == 0 ? self->table(self->context) : NULL;
-    attendant_leave(self, false);
+    io_thread_unlock(self, false);
     if (table) {
         stage_show_table(self->owner, table);
         self->table_time = clock_seconds();
@@ -75,22 +75,22 @@ void attendant_wait(attendant *self, double seconds) {
     json_decref(records);
 }
 
-void attendant_tell(attendant *self) {
+void io_thread_tell(io_thread *self) {
     eventfd_write(self->news, 1);
 }
 
-void attendant_record(attendant *self, const char *event, json_t *fields) {
+void io_thread_record(io_thread *self, const char *event, json_t *fields) {
     if (json_array_size(self->records) == MOST_RECORDS) /* the run is paused, or its logger is stuck */
         json_array_remove(self->records, 0);
     json_array_append_new(self->records, json_build("{ss so}", "event", event, "fields", fields));
-    attendant_tell(self);
+    io_thread_tell(self);
 }
 
-void attendant_warn(attendant *self, const char *format, ...) {
+void io_thread_warn(io_thread *self, const char *format, ...) {
     char text[2048];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    attendant_record(self, "warning", json_build("{so}", "message", json_text(text)));
+    io_thread_record(self, "warning", json_build("{so}", "message", json_text(text)));
 }

@@ -1,14 +1,14 @@
-#include "debts.h"
+#include "unacked_replies.h"
 
 /* No answer counts for less than this part of the bound, which keeps the list short. */
 enum { SMALLEST_PART = 1024 };
 
-void debts_add(debts *self, const call_slot *sent) {
+void unacked_replies_add(unacked_replies *self, const call_slot *sent) {
     const int64_t bytes = MAX(call_answer_bytes(&sent->shape), self->bound_bytes / SMALLEST_PART);
     PUSH(&self->owed, (debt){sent->caller, sent->connection, sent->number, bytes});
 }
 
-bool debts_settle(debts *self, const link_caller *caller, int64_t number) {
+bool unacked_replies_settle(unacked_replies *self, const link_caller *caller, int64_t number) {
     EACH (each, &self->owed) {
         if (each->number == number && callers_equal(&each->caller, caller)) {
             *each = self->owed.items[--self->owed.count];
@@ -18,7 +18,7 @@ bool debts_settle(debts *self, const link_caller *caller, int64_t number) {
     return false;
 }
 
-void debts_drop_connection(debts *self, int connection) {
+void unacked_replies_drop_connection(unacked_replies *self, int connection) {
     size_t kept = 0;
     EACH (each, &self->owed)
         if (each->connection != connection)
@@ -26,12 +26,12 @@ void debts_drop_connection(debts *self, int connection) {
     self->owed.count = kept;
 }
 
-bool debts_allow_call(const debts *self, const link_caller *caller) {
+bool unacked_replies_allow_call(const unacked_replies *self, const link_caller *caller) {
     int64_t bytes = 0;
     bool is_debtor = false;
     EACH (each, &self->owed) {
         bytes += each->bytes;
         is_debtor |= callers_equal(&each->caller, caller);
     }
-    return bytes < self->bound_bytes * (is_debtor ? 1 : DEBTS_HARD_FACTOR);
+    return bytes < self->bound_bytes * (is_debtor ? 1 : UNACKED_REPLIES_HARD_FACTOR);
 }

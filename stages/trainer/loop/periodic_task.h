@@ -6,10 +6,10 @@
 typedef struct {
     interval every;
     double last_time;
-} chore;
+} periodic_task;
 
 /* On the way from step `before` to a later one, whose last batch was this. It may read the clock, so only one trainer
  * asks, and puts the answer to the vote. */
-bool chore_is_due(const chore *self, int64_t before, int64_t step, const fed_batch *batch);
+bool periodic_task_is_due(const periodic_task *self, int64_t before, int64_t step, const fed_batch *batch);
 /* Its time counts from now. */
-void chore_restart(chore *self);
+void periodic_task_restart(periodic_task *self);

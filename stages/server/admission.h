@@ -3,10 +3,10 @@
  * docs/protocol.md has the messages. */
 #pragma once
 
-#include "debts.h"
-#include "manners.h"
 #include "queue.h"
+#include "rate_limit.h"
 #include "remote/card.h"
+#include "unacked_replies.h"
 #include "wire/link_watch.h"
 
 /* None of these may call back. */
@@ -18,29 +18,29 @@ typedef struct {
     bool (*is_open)(void *context, int connection);
     /* A caller wants a card, and has named its own `endpoint` or NULL. Returns the fields `model` and `servers`. */
     json_t *(*introduce)(void *context, const char *endpoint);
-} reception_io;
+} admission_io;
 
 typedef struct {
-    reception_io io;
+    admission_io io;
     server_card card; /* its user keeps this up to date, */
     call_queue queue; /* and takes SLOT_WAITING calls from here, to leave them SLOT_ANSWERED */
     int64_t refusals; /* since its user last cleared this */
 
     int64_t width;
-    debts debts;
-    manners manners;
+    unacked_replies unacked_replies;
+    rate_limit rate_limit;
     double now, alive_time;
-} reception;
+} admission;
 
 /* The call with the most bytes that a server of so many `layers` takes. */
-call_shape reception_largest_call(int64_t layers, int64_t width, int64_t most_tokens, int64_t most_prompt_rows);
+call_shape admission_largest_call(int64_t layers, int64_t width, int64_t most_tokens, int64_t most_prompt_rows);
 /* The most host memory that calls and answers take, with `room` for such calls. */
-int64_t reception_plan_bytes(const call_shape *largest, int64_t room);
+int64_t admission_plan_bytes(const call_shape *largest, int64_t room);
 
-void reception_init(reception *self, reception_io io, server_card card, const call_shape *largest, int64_t room);
+void admission_init(admission *self, admission_io io, server_card card, const call_shape *largest, int64_t room);
 
 /* Returns whether that has completed a call, which now waits for its turn. */
-bool reception_take_parcel(reception *self, parcel *got, double now);
-void reception_take_incident(reception *self, const link_incident *incident, double now);
+bool admission_take_parcel(admission *self, parcel *got, double now);
+void admission_take_incident(admission *self, const link_incident *incident, double now);
 /* Sends what has been answered, and ends waits that are over. Call it several times a second. */
-void reception_attend(reception *self, double now);
+void admission_attend(admission *self, double now);

@@ -8,13 +8,14 @@
 #include "relay.h"
 #include "stages/trainer/loop/engine.h"
 
-flights *flights_new(engine *of, relay *by, int64_t most, dtype travel_type);
+remote_schedule *remote_schedule_new(engine *of, relay *by, int64_t most, dtype travel_type);
 
 /* For engine_run: records [first, end) are the next micro-batch. It first lands an earlier one if there is no room. */
-void flights_add(flights *self, const token_batch *batch, const engine_job *job, int64_t first, int64_t end);
+void remote_schedule_add(remote_schedule *self, const token_batch *batch, const engine_job *job, int64_t first,
+                         int64_t end);
 /* Lands them all, and tells the job's listener. False if the relay has given up, and the batch's results are void. */
-bool flights_finish(flights *self, const engine_job *job);
+bool remote_schedule_finish(remote_schedule *self, const engine_job *job);
 
 /* The last batch's time forward, or backward. The two overlap, so its whole time is shared out by how long its
  * micro-batches were on each way. */
-double flights_way_seconds(const flights *self, phase which);
+double remote_schedule_way_seconds(const remote_schedule *self, phase which);

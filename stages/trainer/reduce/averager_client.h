@@ -11,18 +11,20 @@ typedef struct {
     int64_t round;      /* the averager's answers so far */
     json_t *unanswered; /* this round's messages */
     double waited_seconds;
-} dialogue;
+} averager_client;
 
-dialogue dialogue_new(stage *owner);
-port *dialogue_port(const dialogue *self);
+averager_client averager_client_new(stage *owner);
+port *averager_client_port(const averager_client *self);
 
-void dialogue_say(dialogue *self, const char *type, int64_t step, json_t *fields);
+void averager_client_send(averager_client *self, const char *type, int64_t step, json_t *fields);
 /* Waits for the message of the type `answer` about that step. */
-json_t *dialogue_ask(dialogue *self, const char *question, const char *answer, int64_t step, json_t *fields);
+json_t *averager_client_ask(averager_client *self, const char *question, const char *answer, int64_t step,
+                            json_t *fields);
 /* The same for an answer with `sums`. This wait counts in waited_seconds. */
-json_t *dialogue_ask_sums(dialogue *self, const char *question, const char *answer, int64_t step, json_t *fields);
+json_t *averager_client_ask_sums(averager_client *self, const char *question, const char *answer, int64_t step,
+                                 json_t *fields);
 
 /* The total of all trainers' summaries (parallel/verdict.h). `topic` tells apart the totals of one step. */
-json_t *dialogue_total(dialogue *self, int64_t step, const char *topic, json_t *summary);
+json_t *averager_client_total(averager_client *self, int64_t step, const char *topic, json_t *summary);
 /* Returns once every trainer has come here, with the `value`, which may be NULL, of rank `giver` on host 0. */
-json_t *dialogue_share(dialogue *self, int64_t step, const char *value, int giver);
+json_t *averager_client_share(averager_client *self, int64_t step, const char *value, int giver);

@@ -7,9 +7,9 @@
 
 static const double NOTICE_SECONDS = 5;
 
-/* An understudy's trouble is only the swap's. */
+/* A standby's trouble is only the swap's. */
 static void hold_against(supervisor *self, const process *from, const error *cause) {
-    if (from->role != ROLE_UNDERSTUDY || !swap_abandon(self, cause))
+    if (from->role != ROLE_STANDBY || !swap_abandon(self, cause))
         supervisor_fail(self, cause);
 }
 
@@ -34,10 +34,10 @@ static bool on_fact(supervisor *self, process *from, json_t *message) {
         return true;
     if (from->role == ROLE_REGULAR) {
         json_object_set(self->facts, name, message);
-        crew_tell_all(&self->processes, json_incref(message));
+        processes_tell_all(&self->processes, json_incref(message));
     } else if (json_hash(0, value) == json_hash(0, known ? json_object_get(known, "value") : json_null())) {
         return true;
-    } else if (from->role == ROLE_UNDERSTUDY) {
+    } else if (from->role == ROLE_STANDBY) {
         swap_give_up_place(self);
     } else {
         supervisor_notice(self, "%s came back with another fact `%s`, so all stages start again", from->name, name);
@@ -177,7 +177,7 @@ static bool on_table(supervisor *self, process *from, json_t *message) {
 static bool on_keep(supervisor *self, process *from, json_t *message) {
     if (!json_is_object(json_object_get(message, "value")))
         return false;
-    if (from->role == ROLE_UNDERSTUDY) /* its predecessor is still at work */
+    if (from->role == ROLE_STANDBY) /* its predecessor is still at work */
         return true;
     if (!json_object_get(self->kept, from->kept_name))
         json_object_set_new(self->kept, from->kept_name, json_object());
@@ -264,7 +264,7 @@ static const struct {
     {"table", on_table, false},     {"warning", on_warning, false},
 };
 
-void hearing_listen(supervisor *self, process *from) {
+void handle_lifeline(supervisor *self, process *from) {
     for (bool ok = true; ok;) {
         json_t *message;
         error err;

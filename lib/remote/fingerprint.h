@@ -9,16 +9,17 @@ typedef struct {
     int64_t seed;     /* of random weights; -1 for those from files */
     uint64_t model;   /* of the config, and of a sample of each tensor of every layer */
     uint64_t *layers; /* for each layer, of all its weights; 0 until it is hashed */
-} likeness;
+} fingerprint;
 
 /* `seed` is the run's. It reads little. */
-bool likeness_sample(const model_config *config, const model_source *source, int64_t seed, likeness *out, error *err);
+bool fingerprint_sample(const model_config *config, const model_source *source, int64_t seed, fingerprint *out,
+                        error *err);
 /* Reads these layers' weights, piece by piece. */
-bool likeness_hash(likeness *self, const model_config *config, const model_source *source, layer_range layers,
-                   error *err);
-uint64_t likeness_of(const likeness *self, layer_range layers);
+bool fingerprint_hash(fingerprint *self, const model_config *config, const model_source *source, layer_range layers,
+                      error *err);
+uint64_t fingerprint_of(const fingerprint *self, layer_range layers);
 
 /* What a server says of its model. */
-json_t *likeness_describe(const likeness *self);
+json_t *fingerprint_describe(const fingerprint *self);
 /* Whether that is this model, as far as samples tell. The error goes on from the server's name. */
-bool likeness_check(const likeness *self, const json_t *described, error *err);
+bool fingerprint_check(const fingerprint *self, const json_t *described, error *err);

@@ -1,4 +1,4 @@
-#include "nn/store/traffic.h"
+#include "nn/store/shard_prefetch.h"
 
 static const device_stream SIDE = STREAM_REDUCE;
 
@@ -6,10 +6,10 @@ static const device_stream SIDE = STREAM_REDUCE;
 typedef int64_t visit;
 enum { NO_VISIT = -1 };
 
-struct traffic {
+struct shard_prefetch {
     device *on;
     const span *blocks;
-    team *replicas;
+    process_group *replicas;
     bool streams[2], exchanges[2]; /* in every pass, to the window and with the replicas; by whether it trains */
     char *window;
     int64_t window_bytes;
@@ -19,16 +19,16 @@ struct traffic {
     visit current;
 };
 
-static visit turning_point(const traffic *self) {
+static visit turning_point(const shard_prefetch *self) {
     return (visit)self->blocks->count - 1;
 }
 
-static size_t index_of(const traffic *self, visit at) {
+static size_t index_of(const shard_prefetch *self, visit at) {
     return (size_t)(at <= turning_point(self) ? at : 2 * turning_point(self) - at);
 }
 
 /* Backward ends at the first block in which something trains. */
-static visit visit_count(const traffic *self) {
+static visit visit_count(const shard_prefetch *self) {
     for (size_t index = 0; self->trains && index < self->blocks->count; index++)
         EACH_GROUP (group, &self->blocks->items[index])
             if (!(*group)->frozen)
@@ -36,32 +36,32 @@ static visit visit_count(const traffic *self) {
     return turning_point(self) + 1;
 }
 
-static block *block_of(const traffic *self, visit at) {
+static block *block_of(const shard_prefetch *self, visit at) {
     return &self->blocks->items[index_of(self, at)];
 }
 
-static bool needs_values(const traffic *self, visit at, const parameter_group *group) {
+static bool needs_values(const shard_prefetch *self, visit at, const parameter_group *group) {
     return group->streams_values && (at <= turning_point(self) || !block_of(self, at)->only_looks_up);
 }
 
-static bool makes_gradients(const traffic *self, visit at) {
+static bool makes_gradients(const shard_prefetch *self, visit at) {
     return self->trains && at >= turning_point(self);
 }
 
-static bool needs_gradient(const traffic *self, visit at, const parameter_group *group) {
+static bool needs_gradient(const shard_prefetch *self, visit at, const parameter_group *group) {
     return group->streams_gradient && makes_gradients(self, at);
 }
 
-static int64_t visit_bytes(const traffic *self, visit at) {
+static int64_t visit_bytes(const shard_prefetch *self, visit at) {
     int64_t bytes = 0;
     EACH_GROUP (group, block_of(self, at))
-        EACH_BANK (each, *group)
+        EACH_FLAT_BUFFER (each, *group)
             bytes += each->count * (needs_values(self, at, *group) * dtype_bytes(each->type) +
                                     needs_gradient(self, at, *group) * (int64_t)sizeof(float));
     return bytes;
 }
 
-static int64_t measure_window(const traffic *self) {
+static int64_t measure_window(const shard_prefetch *self) {
     int64_t most = 0, before = 0;
     for (visit at = 0, end = visit_count(self); at < end; at++) {
         const int64_t bytes = visit_bytes(self, at);
@@ -71,11 +71,11 @@ static int64_t measure_window(const traffic *self) {
     return most;
 }
 
-traffic *traffic_new(parameter_store *store, const span *blocks, team *replicas, bool trains) {
+shard_prefetch *shard_prefetch_new(parameter_store *store, const span *blocks, process_group *replicas, bool trains) {
     if (!replicas && !store->host)
         return NULL;
-    traffic *self = NEW(traffic);
-    *self = (traffic){store->device, blocks, replicas, .trains = trains};
+    shard_prefetch *self = NEW(shard_prefetch);
+    *self = (shard_prefetch){store->device, blocks, replicas, .trains = trains};
     EACH (each, &store->groups) {
         const parameter_group *group = *each;
         CHECK(replicas || !group->sharded);
@@ -90,17 +90,17 @@ traffic *traffic_new(parameter_store *store, const span *blocks, team *replicas,
     return self;
 }
 
-void traffic_free(traffic *self) {
+void shard_prefetch_free(shard_prefetch *self) {
     free(self);
 }
 
-bool traffic_begin_pass(traffic *self, bool trains, bool has_more) {
+bool shard_prefetch_begin_pass(shard_prefetch *self, bool trains, bool has_more) {
     if (!self)
         return !has_more;
     if (self->exchanges[trains]) {
-        bool of_each[team_size(self->replicas)];
-        team_gather_host(self->replicas, &has_more, of_each, sizeof has_more);
-        for (int rank = 0; rank < team_size(self->replicas); rank++)
+        bool of_each[process_group_size(self->replicas)];
+        all_gather_host(self->replicas, &has_more, of_each, sizeof has_more);
+        for (int rank = 0; rank < process_group_size(self->replicas); rank++)
             has_more |= of_each[rank];
     }
     self->trains = trains;
@@ -109,38 +109,39 @@ bool traffic_begin_pass(traffic *self, bool trains, bool has_more) {
     return self->last;
 }
 
-bool traffic_is_busy(const traffic *self) {
+bool shard_prefetch_is_busy(const shard_prefetch *self) {
     return self && (self->streams[self->trains] || (self->trains && self->last));
 }
 
-static void *held_values(const bank *b) {
+static void *held_values(const flat_buffer *b) {
     return (char *)b->values + b->held.first * dtype_bytes(b->type);
 }
 
-static void bring_values(traffic *self, const bank *b) {
+static void bring_values(shard_prefetch *self, const flat_buffer *b) {
     const int64_t bytes = b->held.count * dtype_bytes(b->type);
-    if (bank_is_stored_on_host(b))
+    if (flat_buffer_is_stored_on_host(b))
         device_send(self->on, SIDE, held_values(b), b->stored, bytes);
     if (b->group->sharded)
-        team_gather(self->replicas, SIDE, bank_is_stored_on_host(b) ? held_values(b) : b->stored, b->values, bytes);
+        all_gather(self->replicas, SIDE, flat_buffer_is_stored_on_host(b) ? held_values(b) : b->stored, b->values,
+                   bytes);
 }
 
 /* It starts from what this rank has accumulated, so that the sum can simply replace that. */
-static void bring_gradient(traffic *self, const bank *b) {
+static void bring_gradient(shard_prefetch *self, const flat_buffer *b) {
     const int64_t unit = sizeof(float), first = b->held.first, end = b->accumulated ? first + b->held.count : first;
     device_zero_on(self->on, SIDE, b->gradient, first * unit);
     device_zero_on(self->on, SIDE, b->gradient + end, (b->count - end) * unit);
     if (b->accumulated)
-        (b->group->offload ? device_send : device_copy)(self->on, SIDE, b->gradient + first, b->planes[PLANE_GRADIENT],
-                                                        b->held.count * unit);
+        (b->group->offload ? device_send : device_copy)(self->on, SIDE, b->gradient + first,
+                                                        b->state_slots[SLOT_GRADIENT], b->held.count * unit);
 }
 
 /* On a GPU, one visit after another takes the window's two ends. */
-static void bring(traffic *self, visit at) {
+static void bring(shard_prefetch *self, visit at) {
     const bool at_end = self->on->is_gpu && at % 2;
     char *next = self->window + (at_end ? self->window_bytes - visit_bytes(self, at) : 0);
     EACH_GROUP (group, block_of(self, at)) {
-        EACH_BANK (each, *group) {
+        EACH_FLAT_BUFFER (each, *group) {
             if (needs_values(self, at, *group)) {
                 each->values = next;
                 next += each->count * dtype_bytes(each->type);
@@ -155,27 +156,27 @@ static void bring(traffic *self, visit at) {
     }
 }
 
-static void send_gradient(traffic *self, bank *b, bool complete) {
+static void send_gradient(shard_prefetch *self, flat_buffer *b, bool complete) {
     const parameter_group *group = b->group;
-    float *held = b->gradient + b->held.first, *kept = b->planes[PLANE_GRADIENT];
+    float *held = b->gradient + b->held.first, *kept = b->state_slots[SLOT_GRADIENT];
     if (group->sharded) {
-        team_scatter_sums(self->replicas, SIDE, b->gradient, group->offload ? held : kept, b->held.count);
+        reduce_scatter(self->replicas, SIDE, b->gradient, group->offload ? held : kept, b->held.count);
     } else if (self->replicas && complete) {
-        const int64_t share = b->count / team_size(self->replicas);
-        float *own = b->gradient + team_rank(self->replicas) * share;
-        team_scatter_sums(self->replicas, SIDE, b->gradient, own, share);
-        team_gather(self->replicas, SIDE, own, b->gradient, share * (int64_t)sizeof(float));
+        const int64_t share = b->count / process_group_size(self->replicas);
+        float *own = b->gradient + process_group_rank(self->replicas) * share;
+        reduce_scatter(self->replicas, SIDE, b->gradient, own, share);
+        all_gather(self->replicas, SIDE, own, b->gradient, share * (int64_t)sizeof(float));
     }
     if (group->offload)
         device_fetch(self->on, SIDE, kept, held, b->held.count * (int64_t)sizeof(float));
     b->accumulated = !complete;
 }
 
-static void leave(traffic *self, visit at) {
+static void leave(shard_prefetch *self, visit at) {
     EACH_GROUP (each, block_of(self, at)) {
         parameter_group *group = *each;
         const bool complete = self->last && group->first_user == index_of(self, at);
-        EACH_BANK (b, group) {
+        EACH_FLAT_BUFFER (b, group) {
             if (makes_gradients(self, at) && !group->frozen && (group->streams_gradient || complete))
                 send_gradient(self, b, complete);
             b->values = group->streams_values ? NULL : b->values;
@@ -184,8 +185,8 @@ static void leave(traffic *self, visit at) {
     }
 }
 
-void traffic_visit(traffic *self, size_t index, bool backward) {
-    if (!traffic_is_busy(self))
+void shard_prefetch_visit(shard_prefetch *self, size_t index, bool backward) {
+    if (!shard_prefetch_is_busy(self))
         return;
     const visit at = backward ? 2 * turning_point(self) - (visit)index : (visit)index, end = visit_count(self);
     if (at == self->current || at >= end)
@@ -207,8 +208,8 @@ void traffic_visit(traffic *self, size_t index, bool backward) {
     self->current = at;
 }
 
-void traffic_end_pass(traffic *self) {
-    if (!traffic_is_busy(self))
+void shard_prefetch_end_pass(shard_prefetch *self) {
+    if (!shard_prefetch_is_busy(self))
         return;
     device_order(self->on, STREAM_MAIN, SIDE);
     leave(self, self->current);
@@ -216,20 +217,20 @@ void traffic_end_pass(traffic *self) {
         device_order(self->on, SIDE, STREAM_MAIN);
 }
 
-void traffic_spread(traffic *self, parameter_group *group) {
+void shard_prefetch_publish(shard_prefetch *self, parameter_group *group) {
     if (!self || group->frozen)
         return;
     device_order(self->on, STREAM_MAIN, SIDE);
-    EACH_BANK (b, group) {
+    EACH_FLAT_BUFFER (b, group) {
         const int64_t bytes = b->held.count * dtype_bytes(b->type);
-        if (group->offload && !bank_is_stored_on_host(b))
-            device_send(self->on, SIDE, b->stored, b->rounded ? b->rounded : b->planes[PLANE_WEIGHTS], bytes);
+        if (group->offload && !flat_buffer_is_stored_on_host(b))
+            device_send(self->on, SIDE, b->stored, b->rounded ? b->rounded : b->state_slots[SLOT_WEIGHTS], bytes);
         if (group->sharded && !group->streams_values)
-            team_gather(self->replicas, SIDE, b->stored, b->values, bytes);
+            all_gather(self->replicas, SIDE, b->stored, b->values, bytes);
     }
 }
 
-void traffic_end_spread(traffic *self) {
+void shard_prefetch_end_publish(shard_prefetch *self) {
     if (self)
         device_order(self->on, SIDE, STREAM_MAIN);
 }

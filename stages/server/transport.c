@@ -1,4 +1,4 @@
-#include "desk.h"
+#include "transport.h"
 
 #include <sys/random.h>
 
@@ -9,42 +9,42 @@
 static const double PEER_SILENCE_SECONDS = 30;
 enum { PARCELS_AT_A_TIME = 64 };
 
-/* ---- The attendant's thread ---- */
+/* ---- The I/O thread's thread ---- */
 
 static void send_to(void *context, const link_caller *to, json_t *message, call_body body) {
-    desk *self = context;
+    transport *self = context;
     const int64_t number = message_step(message);
     link_send(&self->link, to, message, NULL, 0);
     call_send_pieces(&self->link, to, number, body.bytes, body.size);
 }
 
 static void warn(void *context, const char *text) {
-    attendant_warn(&((desk *)context)->thread, "%s", text);
+    io_thread_warn(&((transport *)context)->thread, "%s", text);
 }
 
 static bool is_open(void *context, int connection) {
-    return link_watch_is_open(((desk *)context)->watch, connection);
+    return link_watch_is_open(((transport *)context)->watch, connection);
 }
 
 static json_t *introduce(void *context, const char *endpoint) {
-    directory *others = &((desk *)context)->others;
+    directory *others = &((transport *)context)->others;
     directory_meet(others, endpoint);
-    return json_build("{so so}", "model", likeness_describe(others->model), "servers", directory_endpoints(others));
+    return json_build("{so so}", "model", fingerprint_describe(others->model), "servers", directory_endpoints(others));
 }
 
 static void attend(void *context, poll_list *wakers) {
-    desk *self = context;
+    transport *self = context;
     for (link_incident incident; link_watch_next(self->watch, &incident);)
-        reception_take_incident(&self->reception, &incident, clock_seconds());
+        admission_take_incident(&self->admission, &incident, clock_seconds());
     for (int count = 0; count < PARCELS_AT_A_TIME; count++) {
         parcel *got = link_receive(&self->link);
         if (!got)
             break;
-        if (reception_take_parcel(&self->reception, got, clock_seconds()))
-            attendant_tell(&self->thread);
+        if (admission_take_parcel(&self->admission, got, clock_seconds()))
+            io_thread_tell(&self->thread);
         parcel_free(got);
     }
-    reception_attend(&self->reception, clock_seconds());
+    admission_attend(&self->admission, clock_seconds());
     directory_attend(&self->others, wakers);
     PUSH(wakers, (zmq_pollitem_t){self->link.socket, .events = ZMQ_POLLIN});
     PUSH(wakers, (zmq_pollitem_t){.fd = link_watch_descriptor(self->watch), .events = ZMQ_POLLIN});
@@ -53,21 +53,21 @@ static void attend(void *context, poll_list *wakers) {
 /* ---- The main thread ---- */
 
 static json_t *table(void *context) {
-    return directory_table(&((desk *)context)->others);
+    return directory_table(&((transport *)context)->others);
 }
 
 /* All that one caller may be owed. ZeroMQ learns late of what has left, hence twice as much. */
 static int most_queued(const call_shape *largest, int64_t room) {
     const int64_t parcels = 2 + call_answer_bytes(largest) / CALL_PIECE_BYTES;
-    return (int)MIN(2 * (room * parcels + MANNERS_MOST_A_SECOND), INT32_MAX);
+    return (int)MIN(2 * (room * parcels + RATE_LIMIT_MOST_A_SECOND), INT32_MAX);
 }
 
-bool desk_open(desk *self, stage *owner, const desk_settings *settings, server_card card, error *err) {
+bool transport_open(transport *self, stage *owner, const transport_settings *settings, server_card card, error *err) {
     if (getrandom(&card.id, sizeof card.id, 0) != sizeof card.id)
         return fail_errno(err, ERR_SYSTEM, "drawing the server's id");
     card.id = (card.id & ((INT64_C(1) << 52) - 1)) + 1;
-    *self = (desk){.thread = {owner, attend, table, .context = self}};
-    reception_init(&self->reception, (reception_io){self, send_to, warn, is_open, introduce}, card, &settings->largest,
+    *self = (transport){.thread = {owner, attend, table, .context = self}};
+    admission_init(&self->admission, (admission_io){self, send_to, warn, is_open, introduce}, card, &settings->largest,
                    settings->room);
     self->others = (directory){.thread = &self->thread,
                                .hub = call_hub_new(),
@@ -75,7 +75,7 @@ bool desk_open(desk *self, stage *owner, const desk_settings *settings, server_c
                                .model = settings->model,
                                .layers = settings->layers,
                                .silence_seconds = PEER_SILENCE_SECONDS,
-                               .own = &self->reception.card,
+                               .own = &self->admission.card,
                                .own_endpoint = settings->announce};
     link_endpoint at;
     figure address;
@@ -86,70 +86,70 @@ bool desk_open(desk *self, stage *owner, const desk_settings *settings, server_c
     self->watch = link_watch_new(self->others.hub, &self->link);
     EACH (peer, settings->peers)
         directory_add(&self->others, *peer, true);
-    attendant_start(&self->thread);
+    io_thread_start(&self->thread);
     return true;
 }
 
 /* Two that choose at once would take the same layers. Each has the other's card before it chooses, since whoever told
  * it of the other, or the other's own question, came first. */
-static bool may_choose(const desk *self, bool alone) {
+static bool may_choose(const transport *self, bool alone) {
     EACH (at, &self->others.servers) {
         const known_server *each = *at;
         alone |= each->standing == STANDING_PRESENT || each->standing == STANDING_REFUSED;
         if (each->standing == STANDING_PRESENT && each->card.state == SERVER_CHOOSING &&
-            each->card.id < self->reception.card.id)
+            each->card.id < self->admission.card.id)
             return false;
     }
     return alone && directory_is_settled(&self->others);
 }
 
-layer_range desk_try_to_choose(desk *self, int64_t count, bool alone) {
-    attendant_enter(&self->thread);
+layer_range transport_try_to_choose(transport *self, int64_t count, bool alone) {
+    io_thread_lock(&self->thread);
     if (may_choose(self, alone)) {
         holder_list holders = directory_holders(&self->others, SERVER_LOADING);
-        self->reception.card.layers = route_weakest(&holders, self->others.layers, count);
-        self->reception.card.state = SERVER_LOADING;
+        self->admission.card.layers = route_weakest(&holders, self->others.layers, count);
+        self->admission.card.state = SERVER_LOADING;
         free(holders.items);
     }
-    attendant_leave(&self->thread, false);
-    return self->reception.card.layers;
+    io_thread_unlock(&self->thread, false);
+    return self->admission.card.layers;
 }
 
-void desk_begin_serving(desk *self, double speed, uint64_t weights) {
-    attendant_enter(&self->thread);
-    self->reception.card.speed = speed;
-    self->reception.card.weights = hash_hex(weights);
-    self->reception.card.state = SERVER_SERVING;
-    attendant_leave(&self->thread, false);
+void transport_begin_serving(transport *self, double speed, uint64_t weights) {
+    io_thread_lock(&self->thread);
+    self->admission.card.speed = speed;
+    self->admission.card.weights = hash_hex(weights);
+    self->admission.card.state = SERVER_SERVING;
+    io_thread_unlock(&self->thread, false);
 }
 
-call_slot *desk_take_call(desk *self) {
-    attendant_enter(&self->thread);
-    call_slot *slot = queue_take_up(&self->reception.queue);
-    attendant_leave(&self->thread, false);
+call_slot *transport_take_call(transport *self) {
+    io_thread_lock(&self->thread);
+    call_slot *slot = queue_take_up(&self->admission.queue);
+    io_thread_unlock(&self->thread, false);
     return slot;
 }
 
-void desk_answer(desk *self, call_slot *slot, call_body answer, double flops) {
-    attendant_enter(&self->thread);
+void transport_answer(transport *self, call_slot *slot, call_body answer, double flops) {
+    io_thread_lock(&self->thread);
     queue_answer(slot, answer, flops);
-    attendant_leave(&self->thread, true);
+    io_thread_unlock(&self->thread, true);
 }
 
-int desk_count_sharers(desk *self) {
+int transport_count_sharers(transport *self) {
     int sharers = 1;
-    attendant_enter(&self->thread);
+    io_thread_lock(&self->thread);
     EACH (each, &self->others.servers)
-        sharers += (*each)->standing == STANDING_PRESENT && self->reception.card.cores &&
-                   (*each)->card.cores == self->reception.card.cores;
-    attendant_leave(&self->thread, false);
+        sharers += (*each)->standing == STANDING_PRESENT && self->admission.card.cores &&
+                   (*each)->card.cores == self->admission.card.cores;
+    io_thread_unlock(&self->thread, false);
     return sharers;
 }
 
-int64_t desk_take_refusals(desk *self) {
-    attendant_enter(&self->thread);
-    const int64_t refusals = self->reception.refusals;
-    self->reception.refusals = 0;
-    attendant_leave(&self->thread, false);
+int64_t transport_take_refusals(transport *self) {
+    io_thread_lock(&self->thread);
+    const int64_t refusals = self->admission.refusals;
+    self->admission.refusals = 0;
+    io_thread_unlock(&self->thread, false);
     return refusals;
 }

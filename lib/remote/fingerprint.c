@@ -1,4 +1,4 @@
-#include "remote/likeness.h"
+#include "remote/fingerprint.h"
 
 #include "base/cores.h"
 #include "base/hash.h"
@@ -72,12 +72,13 @@ static bool hash_layer(const inventory *from, int64_t layer, int64_t most_floats
     return true;
 }
 
-bool likeness_sample(const model_config *config, const model_source *source, int64_t seed, likeness *out, error *err) {
+bool fingerprint_sample(const model_config *config, const model_source *source, int64_t seed, fingerprint *out,
+                        error *err) {
     inventory tensors;
     if (!inventory_open(&tensors, config, source, err))
         return false;
     seed = source->base.has_weights ? -1 : source->base_seed >= 0 ? source->base_seed : seed;
-    *out = (likeness){json_object(), seed, .layers = NEW_ARRAY(uint64_t, config->layers)};
+    *out = (fingerprint){json_object(), seed, .layers = NEW_ARRAY(uint64_t, config->layers)};
     const char *key;
     json_t *value;
     json_object_foreach (config->json, key, value)
@@ -91,8 +92,8 @@ bool likeness_sample(const model_config *config, const model_source *source, int
     return ok;
 }
 
-bool likeness_hash(likeness *self, const model_config *config, const model_source *source, layer_range layers,
-                   error *err) {
+bool fingerprint_hash(fingerprint *self, const model_config *config, const model_source *source, layer_range layers,
+                      error *err) {
     inventory tensors;
     if (!inventory_open(&tensors, config, source, err))
         return false;
@@ -105,11 +106,11 @@ bool likeness_hash(likeness *self, const model_config *config, const model_sourc
     return ok;
 }
 
-uint64_t likeness_of(const likeness *self, layer_range layers) {
+uint64_t fingerprint_of(const fingerprint *self, layer_range layers) {
     return hash_bytes(0, self->layers + layers.first, (size_t)(layers.end - layers.first) * sizeof *self->layers);
 }
 
-json_t *likeness_describe(const likeness *self) {
+json_t *fingerprint_describe(const fingerprint *self) {
     return json_build("{ss so sI}", "hash", hash_hex(self->model).text, "config", json_deep_copy(self->config), "seed",
                       self->seed);
 }
@@ -136,7 +137,7 @@ static file_path origin_text(int64_t seed) {
     return seed < 0 ? path_format("from files") : path_format("random, from run.seed = %" PRId64, seed);
 }
 
-bool likeness_check(const likeness *self, const json_t *described, error *err) {
+bool fingerprint_check(const fingerprint *self, const json_t *described, error *err) {
     if (text_equal(json_get_text(described, "hash"), hash_hex(self->model).text))
         return true;
     const json_t *config = json_object_get(described, "config");

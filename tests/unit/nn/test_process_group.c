@@ -37,28 +37,28 @@ static void check_equal(float *have, float *want, int64_t first, int64_t count) 
     free(want);
 }
 
-static void exchange_all_ways(team_settings settings, const void *context) {
+static void exchange_all_ways(process_group_settings settings, const void *context) {
     const int rank = settings.rank, size = settings.size;
     device *on;
     error err;
     CHECK(device_open((device_settings){"auto", 1, .precision = *(const dtype *)context}, &on, &err));
-    team *all = team_new(on, settings);
+    process_group *all = process_group_new(on, settings);
     for (const int64_t *count = counts; count < counts + COUNT(counts); count++) {
         float *x = values_of(rank, *count, on->settings.precision);
-        team_sum_activations(all, (activation *)x, *count);
+        all_reduce_activations(all, (activation *)x, *count);
         check_equal(x, sum_in_order(size, *count, on->settings.precision), 0, *count);
 
         x = values_of(rank, *count, DTYPE_F32);
-        team_sum_floats(all, x, *count);
+        all_reduce_floats(all, x, *count);
         check_equal(x, sum_in_order(size, *count, DTYPE_F32), 0, *count);
 
         x = values_of(rank, size * *count, DTYPE_F32);
-        team_scatter_sums(all, STREAM_MAIN, x, x + rank * *count, *count);
-        team_gather(all, STREAM_MAIN, x + rank * *count, x, *count * (int64_t)sizeof *x);
+        reduce_scatter(all, STREAM_MAIN, x, x + rank * *count, *count);
+        all_gather(all, STREAM_MAIN, x + rank * *count, x, *count * (int64_t)sizeof *x);
         check_equal(x, sum_in_order(size, size * *count, DTYPE_F32), 0, size * *count);
     }
     char own = (char)('a' + rank), said[4];
-    team_gather_host(all, &own, said, 1);
+    all_gather_host(all, &own, said, 1);
     CHECK(memcmp(said, "abcd", (size_t)size) == 0);
 }
 
@@ -79,7 +79,7 @@ static void note_waiting(void *context, int awaited) {
 }
 
 /* The second comes only once the first has been seen to wait. */
-static void come_late(team_settings settings, const void *context) {
+static void come_late(process_group_settings settings, const void *context) {
     watcher seen = *(const watcher *)context;
     device *on;
     error err;
@@ -88,9 +88,9 @@ static void come_late(team_settings settings, const void *context) {
     settings.attend = note_waiting;
     settings.context = &seen;
     CHECK(settings.rank == 0 || read(seen.pipe[0], said, 1) == 1);
-    team *all = team_new(on, settings);
-    team_gather_host(all, "x", said, 1);
-    CHECK(!seen.waiting && (settings.rank == 1 || team_waited_seconds(all) > 0));
+    process_group *all = process_group_new(on, settings);
+    all_gather_host(all, "x", said, 1);
+    CHECK(!seen.waiting && (settings.rank == 1 || process_group_waited_seconds(all) > 0));
 }
 
 TEST(a_waiting_member_attends) {

@@ -1,4 +1,4 @@
-#include "replay.h"
+#include "cuda_graph.h"
 
 #include <string.h>
 
@@ -8,15 +8,15 @@ static const double MOST_FLOPS = 1.5e13;
 /* Recording costs as much as several passes, so a shape gives up its place only after this many without it. */
 enum { IDLE_PASSES = 1000 };
 
-static bool same_key(const replay_key *a, const replay_key *b) {
+static bool same_key(const cuda_graph_key *a, const cuda_graph_key *b) {
     return memcmp(&a->shape, &b->shape, sizeof a->shape) == 0 && a->trains == b->trains &&
            a->gradient_scale == b->gradient_scale && a->resting_bytes == b->resting_bytes;
 }
 
 /* NULL if it is new and there is no room. */
-static replay *place_of(replay_cache *cache, device *on, const replay_key *key) {
-    replay *idlest = cache->kept;
-    for (replay *each = cache->kept; each < cache->kept + cache->count; each++) {
+static cuda_graph *place_of(cuda_graph_cache *cache, device *on, const cuda_graph_key *key) {
+    cuda_graph *idlest = cache->kept;
+    for (cuda_graph *each = cache->kept; each < cache->kept + cache->count; each++) {
         if (same_key(&each->key, key))
             return each;
         idlest = each->last_pass < idlest->last_pass ? each : idlest;
@@ -28,7 +28,7 @@ static replay *place_of(replay_cache *cache, device *on, const replay_key *key) 
     for (size_t phase = 0; phase < COUNT(idlest->phases); phase++)
         if (idlest->phases[phase].graph)
             on->gpu->graph_release(on, idlest->phases[phase].graph);
-    *idlest = (replay){.key = *key};
+    *idlest = (cuda_graph){.key = *key};
     return idlest;
 }
 
@@ -37,52 +37,50 @@ static bool rechecks_plans(int64_t pass) {
     return pass > 1 && (pass & (pass - 1)) == 0 && __builtin_ctzll((uint64_t)pass) % 2 == 0;
 }
 
-void replay_begin_pass(replay_cache *cache, const tape *t, bool only_launches) {
+void cuda_graph_begin_pass(cuda_graph_cache *cache, const tape *t, bool only_launches) {
     device *on = t->device;
     cache->current = NULL;
-    cache->mode = REPLAY_LAUNCHES;
+    cache->mode = GRAPH_OFF;
     cache->flops_before = t->flops;
     if (!on->gpu || !t->rows->shape.targets)
         return;
     const bool rechecks = rechecks_plans(++cache->passes);
     if (rechecks)
         on->gpu->recheck_plans(on);
-    const replay_key key = {t->rows->shape, t->recording, t->gradient_scale, on->used_bytes};
-    replay *same = cache->current = only_launches ? place_of(cache, on, &key) : NULL;
+    const cuda_graph_key key = {t->rows->shape, t->recording, t->gradient_scale, on->used_bytes};
+    cuda_graph *same = cache->current = only_launches ? place_of(cache, on, &key) : NULL;
     if (same)
         same->last_pass = cache->passes;
     if (same && same->may_record && !rechecks && !on->profile)
-        cache->mode = same->phases[0].graph     ? REPLAY_REPLAYS
-                      : on->gpu->may_record(on) ? REPLAY_RECORDS
-                                                : REPLAY_LAUNCHES;
-    device_note_call(on, cache->mode == REPLAY_LAUNCHES ? PATH_PASS_LAUNCHED : PATH_PASS_GRAPH);
+        cache->mode = same->phases[0].graph ? GRAPH_REPLAYING : on->gpu->may_record(on) ? GRAPH_CAPTURING : GRAPH_OFF;
+    device_note_call(on, cache->mode == GRAPH_OFF ? PATH_PASS_LAUNCHED : PATH_PASS_GRAPH);
 }
 
-void replay_end_pass(replay_cache *cache, const tape *t) {
+void cuda_graph_end_pass(cuda_graph_cache *cache, const tape *t) {
     const bool settled = t->device->gpu && t->device->gpu->take_settled(t->device);
-    if (cache->current && cache->mode == REPLAY_LAUNCHES)
+    if (cache->current && cache->mode == GRAPH_OFF)
         cache->current->may_record = settled && t->flops - cache->flops_before <= MOST_FLOPS;
 }
 
-void replay_begin_phase(replay_cache *cache, device *on, int phase) {
-    if (cache->mode == REPLAY_RECORDS) {
+void cuda_graph_begin_phase(cuda_graph_cache *cache, device *on, int phase) {
+    if (cache->mode == GRAPH_CAPTURING) {
         cache->calls_before = on->paths.calls;
         on->gpu->record_begin(on);
-    } else if (cache->mode == REPLAY_REPLAYS) {
-        const replay_phase *part = &cache->current->phases[phase];
+    } else if (cache->mode == GRAPH_REPLAYING) {
+        const cuda_graph_phase *part = &cache->current->phases[phase];
         on->gpu->replay(on, part->graph);
         path_counts_add(&on->paths.calls, &part->calls, 1);
         cache->kernels = device_mute(on);
     }
 }
 
-void replay_end_phase(replay_cache *cache, device *on, int phase) {
-    if (cache->mode == REPLAY_RECORDS) {
-        replay_phase *part = &cache->current->phases[phase];
-        *part = (replay_phase){on->gpu->record_end(on), on->paths.calls};
+void cuda_graph_end_phase(cuda_graph_cache *cache, device *on, int phase) {
+    if (cache->mode == GRAPH_CAPTURING) {
+        cuda_graph_phase *part = &cache->current->phases[phase];
+        *part = (cuda_graph_phase){on->gpu->record_end(on), on->paths.calls};
         path_counts_add(&part->calls, &cache->calls_before, -1);
         on->gpu->replay(on, part->graph);
-    } else if (cache->mode == REPLAY_REPLAYS) {
+    } else if (cache->mode == GRAPH_REPLAYING) {
         on->kernels = cache->kernels;
     }
 }

@@ -4,7 +4,7 @@
 
 #include "wire/link.h"
 
-enum { MANNERS_MOST_A_SECOND = 200, MANNERS_PLACES = 64 };
+enum { RATE_LIMIT_MOST_A_SECOND = 200, RATE_LIMIT_PLACES = 64 };
 
 typedef struct {
     uint64_t key;
@@ -13,12 +13,12 @@ typedef struct {
 } tally_place;
 
 typedef struct {
-    tally_place idle[MANNERS_PLACES], strays[MANNERS_PLACES], logged[MANNERS_PLACES];
-} manners;
+    tally_place idle[RATE_LIMIT_PLACES], strays[RATE_LIMIT_PLACES], logged[RATE_LIMIT_PLACES];
+} rate_limit;
 
 /* Counts a message that brought no work, and returns how many that caller has sent within the present second. */
-int64_t manners_count_idle(manners *self, const link_caller *caller, double now);
+int64_t rate_limit_count_idle(rate_limit *self, const link_caller *caller, double now);
 /* Counts a short piece of no call, and returns whether refused calls explain it. Each leaves at most four. */
-bool manners_excuse_stray(manners *self, const link_caller *caller, double now);
+bool rate_limit_excuse_stray(rate_limit *self, const link_caller *caller, double now);
 /* Whether to log this: once a minute for each kind of trouble from each address. */
-bool manners_may_log(manners *self, const char *kind, const char *address, double now);
+bool rate_limit_may_log(rate_limit *self, const char *kind, const char *address, double now);
