@@ -92,6 +92,12 @@ $(BUILD)/tests/relay $(BUILD)/tests/load_plugins: $(BUILD)/tests/%: $(BUILD)/obj
 chaos: all tools
 	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python tests/support/chaos.py $(CHAOS)
 
+# BEFORE is the build folder of the commit to compare with, after `make all host-runner` there.
+.PHONY: same-bits
+same-bits: all tools host-runner
+	GRADPIPE_BIN=$(BEFORE)/bin $(TOOLS)/bin/python tests/support/same_bits.py --save $(BUILD)/bits-before.json
+	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python tests/support/same_bits.py --against $(BUILD)/bits-before.json
+
 # Here and below the long jobs are named first, so that no core waits for one at the end.
 sanitized-checks:
 	+$(SANITIZED) unit-cuda unit all build/sanitized/tests/relay
