@@ -220,7 +220,7 @@ def loses_something(reference, chat):
 
 
 def compare(folder, reference, pattern, chats):
-    """The chats that a template mangles get other rows, or none: tests/pipeline/data/test_chat_templates.py has those."""
+    """The chats that a template mangles get other rows, or none: test_chat_templates.py has those."""
     accepted, expected = [], []
     for written in chats:
         chat = written | {"messages": [turn | {"content": turn["content"] or ""} for turn in written["messages"]]}

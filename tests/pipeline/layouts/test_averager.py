@@ -2,7 +2,6 @@
 
 import json
 import sys
-from pathlib import Path
 
 from harness import STAND_INS, gradpipe, write_json
 

@@ -3,7 +3,6 @@
 import ctypes
 import json
 import sys
-from pathlib import Path
 
 import pytest
 

@@ -6,7 +6,6 @@ import random
 import signal
 import sys
 import time
-from pathlib import Path
 
 import pytest
 
