@@ -86,7 +86,7 @@ void inference_close(inference *self) {
 }
 
 static const float *run_loaded(inference *self) {
-    span_forward(&self->model->blocks, &self->tape);
+    blocks_forward(&self->model->blocks, &self->tape);
     device_read(self->device, self->logits, self->rows.logits, model_outputs(&self->config) * (int64_t)sizeof(float));
     return self->logits;
 }

@@ -186,10 +186,10 @@ int64_t model_outputs(const model_config *config) {
 static void give_away_blocks(model *self) {
     const model_config *config = self->config;
     if (config->layers_are_remote)
-        span_give_away(&self->blocks, self->first_layer, self->first_layer + (size_t)config->layers);
+        blocks_give_away(&self->blocks, self->first_layer, self->first_layer + (size_t)config->layers);
     if (config->served.end) {
-        span_give_away(&self->blocks, 0, self->first_layer + (size_t)config->served.first);
-        span_give_away(&self->blocks, self->first_layer + (size_t)config->served.end, self->blocks.count);
+        blocks_give_away(&self->blocks, 0, self->first_layer + (size_t)config->served.first);
+        blocks_give_away(&self->blocks, self->first_layer + (size_t)config->served.end, self->blocks.count);
     }
 }
 
@@ -202,7 +202,7 @@ model *model_new(const model_config *config, device *on, int64_t positions, froz
     for (int64_t layer = 0; layer < config->layers; layer++)
         self->blocks.items[self->first_layer + (size_t)layer].recomputed = config->recomputes;
     give_away_blocks(self);
-    span_settle_groups(&self->blocks, &config->sharding);
+    blocks_settle_groups(&self->blocks, &config->sharding);
     if (config->images) /* convolutions read the precision's type */
         frozen.type = DTYPE_F32;
     parameters_place(&self->parameters, frozen);

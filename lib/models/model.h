@@ -4,7 +4,7 @@
 #include "formats/adapter.h"
 #include "models/config.h"
 #include "nn/ops/ops.h"
-#include "nn/tape/span.h"
+#include "nn/tape/blocks.h"
 
 typedef struct model model;
 typedef struct model_config model_config;
@@ -82,7 +82,7 @@ typedef struct {
 struct model {
     const model_config *config;
     parameter_store parameters;
-    span blocks;
+    block_list blocks;
     VECTOR(linear_module) modules;
     size_t first_layer; /* among the blocks */
     device *own_device; /* an outline's; else NULL */

@@ -70,11 +70,11 @@ double worker_answer(worker *self, const call_shape *call, const char *body, cha
     t->masks = call->trains;
     t->flops = 0;
     activation *gradient = NULL;
-    tensor *x = span_enter(t, call->width, &gradient);
+    tensor *x = blocks_enter(t, call->width, &gradient);
     const tensor like = *x;
     call_unpack(input, call->type, tensor_array(t->device, x, x->data));
     t->unread = call->backward ? self->last_makers[call->layers.end - 1] : NULL;
-    x = span_run(&self->model->blocks, t, block_of(self, call->layers.first), block_of(self, call->layers.end), x);
+    x = blocks_run(&self->model->blocks, t, block_of(self, call->layers.first), block_of(self, call->layers.end), x);
     t->unread = NULL;
     self->last_makers[call->layers.end - 1] = x->maker;
     if (!call->backward) {

@@ -95,8 +95,8 @@ tensor *op_convolve(tape *t, tensor *x, const convolution_layer *layer, tensor *
     const int64_t side = window_out_side(&of.shape), outputs = of.shape.outputs;
     convolution_saved s = {layer, x, residual, image_tensor(t, side, outputs), .rectifies = rectifies};
     s.out = t->recording ? image_tensor(t, side, outputs) : s.convolved;
-    s.moments =
-        t->recording ? tape_block(t, 2 * outputs * (int64_t)sizeof(float)) : (float *)parameter_values(layer->running);
+    s.moments = t->recording ? tape_scratch_bytes(t, 2 * outputs * (int64_t)sizeof(float))
+                             : (float *)parameter_values(layer->running);
     const channel_batch channels = channels_in(&of, &s);
     LAUNCH(on, convolve, of, x->data, parameter_values(layer->filters), s.convolved->data);
     if (t->recording)

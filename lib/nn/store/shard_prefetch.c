@@ -8,7 +8,7 @@ enum { NO_VISIT = -1 };
 
 struct shard_prefetch {
     device *on;
-    const span *blocks;
+    const block_list *blocks;
     process_group *replicas;
     bool streams[2], exchanges[2]; /* in every pass, to the window and with the replicas; by whether it trains */
     char *window;
@@ -71,7 +71,8 @@ static int64_t measure_window(const shard_prefetch *self) {
     return most;
 }
 
-shard_prefetch *shard_prefetch_new(parameter_store *store, const span *blocks, process_group *replicas, bool trains) {
+shard_prefetch *shard_prefetch_new(parameter_store *store, const block_list *blocks, process_group *replicas,
+                                   bool trains) {
     if (!replicas && !store->host)
         return NULL;
     shard_prefetch *self = NEW(shard_prefetch);

@@ -8,12 +8,13 @@
  * A gradient that does not stream is summed once, when a step's last pass is done with it. */
 #pragma once
 
-#include "nn/tape/span.h"
+#include "nn/tape/blocks.h"
 #include "parallel/process_group.h"
 
 /* `replicas` is NULL if they do not sum among themselves. Returns NULL if nothing will ever move; all other functions
  * take that. */
-shard_prefetch *shard_prefetch_new(parameter_store *store, const span *blocks, process_group *replicas, bool trains);
+shard_prefetch *shard_prefetch_new(parameter_store *store, const block_list *blocks, process_group *replicas,
+                                   bool trains);
 void shard_prefetch_free(shard_prefetch *self);
 
 /* Whether this is the batch's last pass, given whether this replica `has_more` rows for another. Where the replicas

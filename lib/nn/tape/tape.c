@@ -16,10 +16,10 @@ tensor *tape_tensor(tape *t, int64_t rows, int64_t width) {
 }
 
 void *tape_scratch(tape *t, int64_t row_bytes) {
-    return tape_block(t, t->rows->capacity.tokens * row_bytes);
+    return tape_scratch_bytes(t, t->rows->capacity.tokens * row_bytes);
 }
 
-void *tape_block(tape *t, int64_t bytes) {
+void *tape_scratch_bytes(tape *t, int64_t bytes) {
     return add_tensor(t, 0, 0, bytes)->data;
 }
 

@@ -62,7 +62,7 @@ tensor *tape_tensor(tape *t, int64_t rows, int64_t width);
 /* Memory that lives as a tensor does, with `row_bytes` for each token. */
 void *tape_scratch(tape *t, int64_t row_bytes);
 /* The same, with `bytes` in all. */
-void *tape_block(tape *t, int64_t bytes);
+void *tape_scratch_bytes(tape *t, int64_t bytes);
 
 /* Ends an op, and marks `out` (which may be NULL) as needing a gradient. It records nothing unless a gradient is
  * `needed`. `saved` is copied; the tensors made since the last record are this one's. */

@@ -93,9 +93,9 @@ static void run_pass(engine *self, const engine_job *job, const gradient_listene
         begin_phase(self, which);
         cuda_graph_begin_phase(&self->replays, self->device, (int)which);
         if (which == PHASE_BACKWARD)
-            span_backward(&self->model->blocks, t, listener);
+            blocks_backward(&self->model->blocks, t, listener);
         else
-            span_forward(&self->model->blocks, t);
+            blocks_forward(&self->model->blocks, t);
         cuda_graph_end_phase(&self->replays, self->device, (int)which);
         if (which == last)
             shard_prefetch_end_pass(t->shard_prefetch);

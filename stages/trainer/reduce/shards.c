@@ -11,7 +11,7 @@ static void list_group(void *context, const parameter_group *group) {
 
 bool shards_prepare(shards *self, engine *of, layout *laid_out, averager_client *averager, error *err) {
     *self = (shards){of, .averager_client = averager};
-    span_announce(&of->model->blocks, &(gradient_listener){list_group, self});
+    blocks_announce(&of->model->blocks, &(gradient_listener){list_group, self});
     if (!averager)
         return true;
     const layout_shape *shape = &laid_out->shape;

@@ -97,7 +97,7 @@ static tape *load(remote_schedule *self, const flight *one) {
 /* The first layer's block is among them, for the prompt that comes before it. */
 static tensor *run_front(remote_schedule *self) {
     model *of = self->engine->model;
-    return span_run(&of->blocks, &self->engine->tape, 0, of->first_layer + 1, NULL);
+    return blocks_run(&of->blocks, &self->engine->tape, 0, of->first_layer + 1, NULL);
 }
 
 static void launch(remote_schedule *self, flight *one) {
@@ -130,12 +130,12 @@ static void turn(remote_schedule *self, flight *one) {
     model *of = self->engine->model;
     trip *way = &one->trip;
     activation *gradient = NULL;
-    tensor *x = span_enter(t, config_of(self)->width, &gradient);
+    tensor *x = blocks_enter(t, config_of(self)->width, &gradient);
     const tensor like = *x;
     char *output = way->cuts.items[--way->cuts.count].input;
     call_unpack(output, self->type, tensor_array(t->device, x, x->data));
     free(output);
-    span_run(&of->blocks, t, of->first_layer + (size_t)config_of(self)->layers, of->blocks.count, x);
+    blocks_run(&of->blocks, t, of->first_layer + (size_t)config_of(self)->layers, of->blocks.count, x);
     engine_fetch_statistics(self->engine);
     end_leg(self, one, PHASE_FORWARD);
     if (!self->job->trains)
@@ -231,7 +231,7 @@ bool remote_schedule_finish(remote_schedule *self, const engine_job *job) {
     } else {
         self->way_seconds[0] = self->way_seconds[1] = 0;
     }
-    span_announce(&self->engine->model->blocks, job->listener);
+    blocks_announce(&self->engine->model->blocks, job->listener);
     return !self->relay->gave_up;
 }
 

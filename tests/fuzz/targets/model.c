@@ -37,8 +37,8 @@ static void run_pass(model *outline) {
     tape t = {on, &rows, .recording = true, .gradient_scale = 1};
     parameters_allocate(&outline->parameters, SLOT_GRADIENT, NULL);
     tracking_begin(&outline->parameters);
-    span_forward(&outline->blocks, &t);
-    span_backward(&outline->blocks, &t, NULL);
+    blocks_forward(&outline->blocks, &t);
+    blocks_backward(&outline->blocks, &t, NULL);
     CHECK(on->peak_bytes > 0);
     tape_free(&t);
     ragged_free(&rows);

@@ -72,9 +72,9 @@ static double summed_loss(fixture *f, const int32_t *ids, const int32_t *offsets
         offsets[records], records, records, ids, ids, offsets, rows, .classes = f->config.classes ? classes : NULL};
     f->tape.recording = trains;
     assert_int_equal(ragged_load(&f->rows, f->on, &batch, (batch_place){5, 0}, 0, records), records);
-    span_forward(&f->model->blocks, &f->tape);
+    blocks_forward(&f->model->blocks, &f->tape);
     if (trains)
-        span_backward(&f->model->blocks, &f->tape, NULL);
+        blocks_backward(&f->model->blocks, &f->tape, NULL);
     double loss = 0;
     for (const softmax_statistics *each = f->rows.statistics; each < f->rows.statistics + f->rows.shape.targets; each++)
         loss += log((double)each->sum) + each->highest - each->label_logit;
@@ -144,12 +144,12 @@ TEST(the_cache_gives_the_logits_of_the_whole_text) {
         float whole[11], continued[11];
         f->rows.logits = whole;
         ragged_load_text(&f->rows, f->on, ids, 8, 0);
-        span_forward(&f->model->blocks, &f->tape);
+        blocks_forward(&f->model->blocks, &f->tape);
         f->rows.logits = continued;
         f->rows.caching = true;
         for (int64_t count = 3; count <= 8; count++) {
             ragged_load_text(&f->rows, f->on, ids, count, count == 3 ? 0 : count - 1);
-            span_forward(&f->model->blocks, &f->tape);
+            blocks_forward(&f->model->blocks, &f->tape);
         }
         for (size_t id = 0; id < COUNT(whole); id++)
             assert_true(fabsf(whole[id] - continued[id]) <= 1e-5F);
@@ -187,7 +187,7 @@ static void note_group(void *context, const parameter_group *group) {
 TEST(a_tied_embedding_is_announced_once_and_last) {
     fixture *f = fixture_new("auto", "\"model_type\": \"llama\", \"tie_word_embeddings\": true");
     group_list announced = {0};
-    span_backward(&f->model->blocks, &f->tape, &(gradient_listener){note_group, &announced});
+    blocks_backward(&f->model->blocks, &f->tape, &(gradient_listener){note_group, &announced});
     assert_int_equal(announced.count, 4);
     for (size_t i = 0; i < announced.count; i++)
         assert_ptr_equal(announced.items[i], f->model->parameters.groups.items[3 - i]);

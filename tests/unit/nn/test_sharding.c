@@ -86,8 +86,8 @@ static double subject_step(subject *self, int64_t number) {
         next = ragged_load(&self->rows, store->device, &batch, (batch_place){(uint64_t)number, 0}, next,
                            MIN(next + 1, end));
         last = shard_prefetch_begin_pass(self->tape.shard_prefetch, true, next < end);
-        span_forward(&self->model->blocks, &self->tape);
-        span_backward(&self->model->blocks, &self->tape, NULL);
+        blocks_forward(&self->model->blocks, &self->tape);
+        blocks_backward(&self->model->blocks, &self->tape, NULL);
         shard_prefetch_end_pass(self->tape.shard_prefetch);
     }
     const double square_sum = parameters_square_sum(store);

@@ -68,8 +68,8 @@ static void subject_train(subject *self) {
     const token_batch batch = {TOKENS, 2, 2, ids, ids, records, rows, .classes = self->config.classes ? classes : NULL};
     for (uint64_t pass = 0; pass < 2; pass++) {
         ragged_load(&self->rows, self->tape.device, &batch, (batch_place){pass, 0}, 0, 2);
-        span_forward(&self->model->blocks, &self->tape);
-        span_backward(&self->model->blocks, &self->tape, NULL);
+        blocks_forward(&self->model->blocks, &self->tape);
+        blocks_backward(&self->model->blocks, &self->tape, NULL);
     }
 }
 

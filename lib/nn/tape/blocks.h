@@ -1,5 +1,5 @@
-/* A tape inside each block, a plain loop between blocks. A *block* is the embedding, one layer, or the head; a *span*
- * runs consecutive ones. Whatever is applied to a model from outside happens in this loop. */
+/* A model is a list of *blocks*: the embedding, each layer, and the head. The tape differentiates within a block, and a
+ * plain loop runs between blocks. Whatever is applied to a model from outside happens in this loop. */
 #pragma once
 
 #include "nn/store/parameters.h"
@@ -25,7 +25,7 @@ typedef struct {
     bool remote;
 } block;
 
-typedef VECTOR(block) span;
+typedef VECTOR(block) block_list;
 
 #define EACH_GROUP(group, of)                                                                        \
     for (parameter_group *const *group = (of)->groups; group < (of)->groups + BLOCK_GROUPS; group++) \
@@ -38,20 +38,20 @@ typedef struct {
 } gradient_listener;
 
 /* Without targets, these two only keep in step with the other replicas and tell the listener, which may be NULL. */
-void span_forward(span *blocks, tape *t);
-void span_backward(const span *blocks, tape *t, const gradient_listener *listener);
+void blocks_forward(block_list *blocks, tape *t);
+void blocks_backward(const block_list *blocks, tape *t, const gradient_listener *listener);
 
-/* Where a pass goes from one process to another, each runs blocks [first, end) of it. `x` is from span_enter, or NULL
+/* Where a pass goes from one process to another, each runs blocks [first, end) of it. `x` is from blocks_enter, or NULL
  * before the first block. For backward, write the result's tape_grad and unwind the tape. */
-tensor *span_run(span *blocks, tape *t, size_t first, size_t end, tensor *x);
+tensor *blocks_run(block_list *blocks, tape *t, size_t first, size_t end, tensor *x);
 /* A tensor for the caller to fill. Unwinding the tape leaves its gradient in *gradient, to be released as a block of
  * the tensor's `bytes`. */
-tensor *span_enter(tape *t, int64_t width, activation **gradient);
-/* Tells the listener, which may be NULL, of all groups at once, in span_backward's order. */
-void span_announce(const span *blocks, const gradient_listener *listener);
+tensor *blocks_enter(tape *t, int64_t width, activation **gradient);
+/* Tells the listener, which may be NULL, of all groups at once, in blocks_backward's order. */
+void blocks_announce(const block_list *blocks, const gradient_listener *listener);
 /* Before parameters_place: leaves blocks [first, end) to other processes, with the groups that no other block uses. */
-void span_give_away(span *blocks, size_t first, size_t end);
+void blocks_give_away(block_list *blocks, size_t first, size_t end);
 
 /* Once all blocks are listed, before parameters_place: tells each group its first user, whether it is offloaded, and
  * whether it must stay on the device. */
-void span_settle_groups(const span *blocks, const sharding *layout);
+void blocks_settle_groups(const block_list *blocks, const sharding *layout);

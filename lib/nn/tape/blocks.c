@@ -1,4 +1,4 @@
-#include "nn/tape/span.h"
+#include "nn/tape/blocks.h"
 
 #include "nn/ops/ops.h"
 #include "nn/store/shard_prefetch.h"
@@ -33,7 +33,7 @@ static tensor *forward_and_forget(tape *t, const block *of, tensor *x) {
     return s.out;
 }
 
-tensor *span_run(span *blocks, tape *t, size_t first, size_t end, tensor *x) {
+tensor *blocks_run(block_list *blocks, tape *t, size_t first, size_t end, tensor *x) {
     for (const block *each = blocks->items + first; each < blocks->items + end; each++) {
         if (each->prompt)
             op_add_rows(t, x, each->prompt, 0, &t->rows->prompt_places);
@@ -48,13 +48,13 @@ tensor *span_run(span *blocks, tape *t, size_t first, size_t end, tensor *x) {
     return x;
 }
 
-void span_forward(span *blocks, tape *t) {
+void blocks_forward(block_list *blocks, tape *t) {
     tensor *x = NULL;
     for (size_t index = 0; index < blocks->count; index++) {
         blocks->items[index].first_node = t->nodes.count;
         shard_prefetch_visit(t->shard_prefetch, index, false);
         if (t->rows->shape.targets)
-            x = span_run(blocks, t, index, index + 1, x);
+            x = blocks_run(blocks, t, index, index + 1, x);
     }
 }
 
@@ -70,19 +70,19 @@ static void entry_backward(tape *t, const void *saved) {
     s->x->grad = NULL;
 }
 
-tensor *span_enter(tape *t, int64_t width, activation **gradient) {
+tensor *blocks_enter(tape *t, int64_t width, activation **gradient) {
     const entry_saved s = {tape_tensor(t, t->rows->shape.tokens, width), gradient};
     RECORD(t, true, s.x, entry_backward, s);
     return s.x;
 }
 
-static void announce_block(const span *blocks, size_t index, const gradient_listener *listener) {
+static void announce_block(const block_list *blocks, size_t index, const gradient_listener *listener) {
     EACH_GROUP (group, &blocks->items[index])
         if (listener && !(*group)->frozen && (*group)->first_user == index)
             listener->group_done(listener->context, *group);
 }
 
-void span_backward(const span *blocks, tape *t, const gradient_listener *listener) {
+void blocks_backward(const block_list *blocks, tape *t, const gradient_listener *listener) {
     for (size_t index = blocks->count; index-- > 0;) {
         shard_prefetch_visit(t->shard_prefetch, index, true);
         tape_unwind(t, blocks->items[index].first_node);
@@ -90,12 +90,12 @@ void span_backward(const span *blocks, tape *t, const gradient_listener *listene
     }
 }
 
-void span_announce(const span *blocks, const gradient_listener *listener) {
+void blocks_announce(const block_list *blocks, const gradient_listener *listener) {
     for (size_t index = blocks->count; index-- > 0;)
         announce_block(blocks, index, listener);
 }
 
-void span_give_away(span *blocks, size_t first, size_t end) {
+void blocks_give_away(block_list *blocks, size_t first, size_t end) {
     for (block *each = blocks->items + first; each < blocks->items + end; each++) {
         each->remote = true;
         EACH_GROUP (group, each)
@@ -106,7 +106,7 @@ void span_give_away(span *blocks, size_t first, size_t end) {
             (*group)->absent &= each->remote;
 }
 
-void span_settle_groups(const span *blocks, const sharding *layout) {
+void blocks_settle_groups(const block_list *blocks, const sharding *layout) {
     for (size_t index = blocks->count; index-- > 0;)
         EACH_GROUP (group, &blocks->items[index])
             (*group)->first_user = index;
