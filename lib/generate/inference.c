@@ -2,26 +2,40 @@
 
 #include "models/preprocessor.h"
 
+static bool read_preprocessor(inference *self, pixel_rule *pixels, error *err) {
+    image_preprocessor found;
+    if (!preprocessor_read(self->source.base.folder.text, self->architecture.channels, &found, err))
+        return false;
+    *pixels = found.pixels;
+    const bool ok = image_framing_read(found.json, 0, &self->framing, err);
+    preprocessor_free(&found);
+    return ok;
+}
+
 bool inference_open(inference *self, const char *typed, error *err) {
     *self = (inference){0};
-    if (!model_source_open(typed, NULL, true, &self->source, &self->config, err))
+    if (!model_source_open(typed, NULL, true, &self->source, &self->architecture, err))
         return false;
-    if (self->config.images && !(preprocessor_read(self->source.base.folder.text, &self->config, err) &&
-                                 image_framing_read(self->config.preprocessor, 0, &self->framing, err)))
+    model_tuning tuning = model_source_tuning(&self->source);
+    if (self->architecture.input == INPUT_PIXELS && !read_preprocessor(self, &tuning.pixels, err))
         return false;
-    if (self->config.saved_classes)
-        model_config_classify(&self->config, self->config.saved_classes);
+    self->tuning = tuning;
     return self->source.base.has_weights || self->source.base_seed >= 0 ||
            fail(err, ERR_INPUT, "%s has no weights; name a model's folder or a run", typed);
 }
 
+model_spec inference_spec(const inference *self) {
+    return (model_spec){&self->architecture, .tuning = self->tuning};
+}
+
 int64_t inference_context(const inference *self) {
-    return self->config.max_positions - adapter_prompt_rows(&self->config.adapter);
+    return self->architecture.max_positions - adapter_prompt_rows(&self->tuning.adapter);
 }
 
 static bool check_fit(const inference *self, frozen_home frozen, error *err) {
     device *on = self->device, *counter = device_open_counting(on->settings);
-    model_free(model_new(&self->config, counter, 1, frozen));
+    const model_spec spec = inference_spec(self);
+    model_free(model_new(&spec, counter, 1, frozen));
     const int64_t needed = counter->peak_bytes;
     device_free(counter);
     gpu_facts gpu;
@@ -34,19 +48,19 @@ static bool check_fit(const inference *self, frozen_home frozen, error *err) {
 }
 
 bool inference_load(inference *self, device *on, int64_t most_ids, bool caching, error *err) {
-    const int64_t prompt_rows = adapter_prompt_rows(&self->config.adapter), tokens = prompt_rows + most_ids;
+    const int64_t prompt_rows = adapter_prompt_rows(&self->tuning.adapter), tokens = prompt_rows + most_ids;
     self->device = on;
     self->most_ids = most_ids;
-    self->config.frozen = true;
+    const model_spec spec = inference_spec(self);
     const frozen_home frozen = {.type = model_source_type(&self->source)};
-    if (!on->counting && !(model_check_device(&self->config, on, err) &&
-                           model_check_base(&self->config, &self->source, err) && check_fit(self, frozen, err)))
+    if (!on->counting && !(model_check_device(&self->architecture, on, err) &&
+                           model_check_base(&spec, &self->source, err) && check_fit(self, frozen, err)))
         return false;
-    self->model = model_new(&self->config, on, tokens, frozen);
+    self->model = model_new(&spec, on, tokens, frozen);
     ragged_init(&self->rows, on, (ragged_capacity){tokens, tokens, prompt_rows, .image_size = self->framing.size});
     self->rows.caching = caching;
-    self->rows.logits = device_take(on, model_outputs(&self->config) * (int64_t)sizeof(float));
-    self->logits = NEW_ARRAY(float, model_outputs(&self->config));
+    self->rows.logits = device_take(on, model_outputs(self->model) * (int64_t)sizeof(float));
+    self->logits = NEW_ARRAY(float, model_outputs(self->model));
     self->tape = (tape){on, &self->rows, .gradient_scale = 1};
     return model_start(self->model, &self->source, 0, err);
 }
@@ -82,12 +96,13 @@ void inference_close(inference *self) {
     if (self->model)
         unload(self);
     device_free(self->device);
-    model_config_free(&self->config);
+    architecture_free(&self->architecture);
+    model_source_free(&self->source);
 }
 
 static const float *run_loaded(inference *self) {
     blocks_forward(&self->model->blocks, &self->tape);
-    device_read(self->device, self->logits, self->rows.logits, model_outputs(&self->config) * (int64_t)sizeof(float));
+    device_read(self->device, self->logits, self->rows.logits, model_outputs(self->model) * (int64_t)sizeof(float));
     return self->logits;
 }
 

@@ -5,8 +5,9 @@
 #include "models/load.h"
 
 typedef struct {
-    model_config config;
     model_source source;
+    model_architecture architecture;
+    model_tuning tuning;
     image_framing framing; /* of a vision model, to which an image is one id */
     /* From inference_load on. */
     device *device;
@@ -19,6 +20,8 @@ typedef struct {
 
 /* Reads the config of a model, an adapter or a run. A classifier keeps its head. */
 bool inference_open(inference *self, const char *typed, error *err);
+/* The whole model in one process. */
+model_spec inference_spec(const inference *self);
 /* The most ids that the model takes at once. */
 int64_t inference_context(const inference *self);
 /* Takes over the device, and refuses a model that it cannot hold. With `caching`, a text can be continued without going

@@ -2,7 +2,7 @@
 
 #include "formats/run/origin.h"
 #include "formats/weights_hash.h"
-#include "models/adapters/tuning.h"
+#include "models/adapters/apply.h"
 #include "nn/store/weights.h"
 
 static const char language_head[] = "lm_head.weight";
@@ -22,12 +22,15 @@ static file_path lasting_name(const char *typed, const model_location *found) {
                : path_format("%s", typed);
 }
 
-static bool open_base(const char *typed, bool with_weights, model_source *out, model_config *config, error *err) {
-    if (!model_locate_config(typed, &out->base, err) || !model_config_read(out->base.config_path.text, config, err) ||
+static bool open_base(const char *typed, bool with_weights, model_source *out, model_architecture *architecture,
+                      error *err) {
+    if (!model_locate_config(typed, &out->base, err) ||
+        !architecture_read(out->base.config_path.text, architecture, err) ||
         (with_weights && !out->base.has_weights && !model_locate(typed, &out->base, err)))
         return false;
     out->base_name = lasting_name(typed, &out->base);
     out->companions = out->base.folder;
+    model_source_set_classes(out, architecture->classes);
     return true;
 }
 
@@ -68,32 +71,32 @@ static bool check_base_adapter(const model_source *source, const adapter_setting
 }
 
 static bool open_named_base(const char *typed, const adapter_settings *settings, bool with_weights, model_source *out,
-                            model_config *config, error *err) {
+                            model_architecture *architecture, error *err) {
     file_path named, base;
     if (!adapter_base(settings, &named, err))
         return wrap(err, "%s", typed);
     if (!origin_resolve_base(out->adapter_folder.text, named.text, settings->base_source, &base, err) ||
-        !open_base(base.text, with_weights, out, config, err))
+        !open_base(base.text, with_weights, out, architecture, err))
         return wrap(err, "the base model of %s", typed);
     return true;
 }
 
-static bool fit_adapter(const model_source *source, model_config *config, error *err) {
-    const adapter_settings *settings = &config->adapter;
+static bool fit_adapter(model_source *source, const model_architecture *architecture, error *err) {
+    const adapter_settings *adapter = &source->adapter;
     const bool base_names_them =
-        settings->lacks_labels && json_array_size(config->saved_classes) == json_array_size(settings->classes);
-    if (settings->classes && !base_names_them)
-        model_config_set_saved_classes(config, settings->classes);
-    return (check_base_adapter(source, settings, err) && tuning_check(config, err)) ||
+        adapter->lacks_labels && json_array_size(source->classes) == json_array_size(adapter->classes);
+    if (adapter->classes && !base_names_them)
+        model_source_set_classes(source, adapter->classes);
+    return (check_base_adapter(source, adapter, err) && adapter_check(adapter, architecture, err)) ||
            wrap(err, "%s", source->adapter_folder.text);
 }
 
 bool model_source_open(const char *typed, const char *adapter, bool with_weights, model_source *out,
-                       model_config *config, error *err) {
+                       model_architecture *architecture, error *err) {
     adapter_settings settings = {0};
     bool is_adapter;
     *out = (model_source){.base_seed = -1};
-    *config = (model_config){0};
+    *architecture = (model_architecture){0};
     if (!find_kind(typed, &is_adapter, err))
         return false;
     if (is_adapter && adapter)
@@ -101,16 +104,32 @@ bool model_source_open(const char *typed, const char *adapter, bool with_weights
     if ((is_adapter || adapter) && !open_adapter(is_adapter ? typed : adapter, out, &settings, err))
         return is_adapter ? false : blame(err, "adapter");
     const bool has_base = is_adapter && adapter_folder_is(out->adapter_folder.text)
-                              ? open_named_base(typed, &settings, with_weights, out, config, err)
-                              : open_base(typed, with_weights, out, config, err);
-    config->adapter = settings;
+                              ? open_named_base(typed, &settings, with_weights, out, architecture, err)
+                              : open_base(typed, with_weights, out, architecture, err);
+    out->adapter = settings;
     if (*out->adapter_folder.text && has_tokenizer(out->adapter_folder.text))
         out->companions = out->adapter_folder;
     out->base_hash = settings.base_hash;
-    if (has_base && (!*out->adapter_folder.text || fit_adapter(out, config, err)))
+    if (has_base && (!*out->adapter_folder.text || fit_adapter(out, architecture, err)))
         return true;
-    model_config_free(config);
+    architecture_free(architecture);
+    model_source_free(out);
     return false;
+}
+
+void model_source_free(model_source *source) {
+    adapter_free(&source->adapter);
+    model_source_set_classes(source, NULL);
+}
+
+void model_source_set_classes(model_source *source, json_t *classes) {
+    json_incref(classes);
+    json_decref(source->classes);
+    source->classes = classes;
+}
+
+model_tuning model_source_tuning(const model_source *source) {
+    return (model_tuning){source->classes, source->classes, source->adapter, .frozen = true};
 }
 
 const char *model_source_generation_folder(const model_source *source) {
@@ -137,18 +156,19 @@ dtype model_source_type(const model_source *source) {
                                                                   : DTYPE_F16;
 }
 
-const stored_tensor *model_find_tensor(const model_config *config, const tensor_store *files, const char *name) {
+const stored_tensor *model_find_tensor(const model_architecture *architecture, const tensor_store *files,
+                                       const char *name) {
     const stored_tensor *found = tensor_store_find(files, name);
-    if (!found && text_starts(name, config->base_prefix))
-        found = tensor_store_find(files, name + strlen(config->base_prefix));
-    if (!found && text_equal(name, config->tied_source))
+    if (!found && text_starts(name, architecture->base_prefix))
+        found = tensor_store_find(files, name + strlen(architecture->base_prefix));
+    if (!found && text_equal(name, architecture->tied_source))
         found = tensor_store_find(files, language_head);
     return found;
 }
 
-static bool check_tied_copy(const model_config *config, const tensor_store *files, const stored_tensor *copy,
-                            error *err) {
-    const stored_tensor *source = model_find_tensor(config, files, config->tied_source);
+static bool check_tied_copy(const model_architecture *architecture, const tensor_store *files,
+                            const stored_tensor *copy, error *err) {
+    const stored_tensor *source = model_find_tensor(architecture, files, architecture->tied_source);
     bool same = json_equal(source->shape, copy->shape);
     uint32_t a[4096], b[COUNT(a)];
     for (int64_t first = 0; same && first < copy->elements; first += COUNT(a)) {
@@ -170,16 +190,17 @@ typedef struct {
     bool headers_only;  /* so no hash is verified either */
 } reading;
 
-static bool check_leftover(const model_config *config, const tensor_store *files, const stored_tensor *stored,
+static bool check_leftover(const model *self, const tensor_store *files, const stored_tensor *stored,
                            const reading *how, error *err) {
-    for (size_t i = 0; i < COUNT(config->buffer_suffixes); i++)
-        if (config->buffer_suffixes[i] && text_ends(stored->name, config->buffer_suffixes[i]))
+    const model_architecture *architecture = self->architecture;
+    for (size_t i = 0; i < COUNT(architecture->buffer_suffixes); i++)
+        if (architecture->buffer_suffixes[i] && text_ends(stored->name, architecture->buffer_suffixes[i]))
             return true;
     bool is_head = text_equal(stored->name, language_head);
-    if (!stored->is_weight || (is_head && config->classes))
+    if (!stored->is_weight || (is_head && self->tuning.classes))
         return true;
-    if (is_head && config->tied_source && !how->of_adapter)
-        return how->headers_only || check_tied_copy(config, files, stored, err);
+    if (is_head && architecture->tied_source && !how->of_adapter)
+        return how->headers_only || check_tied_copy(architecture, files, stored, err);
     return fail(err, ERR_INPUT, "%s holds %s, for which %s has no place%s", tensor_store_file(files, stored),
                 stored->name, how->of_adapter ? "this adapter" : "the model's config",
                 text_ends(stored->name, "score.weight") ? "; it is a classifier's, so set run.task = classify" : "");
@@ -188,7 +209,7 @@ static bool check_leftover(const model_config *config, const tensor_store *files
 /* Of a head that is replaced, each class that the new one also has keeps its row. */
 static bool keep_known_classes(model *self, const tensor_view *view, const tensor_store *files,
                                const stored_tensor *stored, error *err) {
-    const json_t *saved = self->config->saved_classes, *classes = self->config->classes;
+    const json_t *saved = self->tuning.saved_classes, *classes = self->tuning.classes;
     json_t *rows = json_object();
     for (size_t row = json_array_size(saved); row-- > 0;) /* of two with one name, the first is meant */
         json_object_set_new(rows, json_string_value(json_array_get(saved, row)), json_integer((json_int_t)row));
@@ -202,8 +223,9 @@ static bool keep_known_classes(model *self, const tensor_view *view, const tenso
     return ok;
 }
 
-static bool may_be_absent(const model_config *config, const tensor_view *view) {
-    return view->is_counter || (view->of_classifier && !(config->images && config->saved_classes));
+static bool may_be_absent(const model *self, const tensor_view *view) {
+    return view->is_counter ||
+           (view->of_classifier && !(self->architecture->input == INPUT_PIXELS && self->tuning.saved_classes));
 }
 
 /* The hashes take every byte, of which a rank may need few. A failure of the first one's fails them all. */
@@ -222,31 +244,32 @@ static bool read_folder(model *self, const reading *how, error *err) {
     bool ok = true, *used = NEW_ARRAY(bool, tensor_store_count(files));
     EACH (view, &self->parameters.views) {
         const char *name = !how->of_adapter ? view->base_name : view_trains(view) ? view->name : NULL;
-        const stored_tensor *stored = name ? model_find_tensor(self->config, files, name) : NULL;
+        const stored_tensor *stored = name ? model_find_tensor(self->architecture, files, name) : NULL;
         if (stored)
             used[stored - tensor_store_at(files, 0)] = true;
         if (view->of_classifier && how->replaces_head)
-            ok = ok && (!stored || !self->config->classes || keep_known_classes(self, view, files, stored, err));
+            ok = ok && (!stored || !self->tuning.classes || keep_known_classes(self, view, files, stored, err));
         else if (ok && stored)
             ok = weights_read_view(&self->parameters, view, SLOT_WEIGHTS, files, stored, err);
-        else if (ok && name && !may_be_absent(self->config, view))
+        else if (ok && name && !may_be_absent(self, view))
             ok = fail(err, ERR_INPUT, "the weights in %s lack %s, which the %s's config needs", folder, name,
                       how->of_adapter ? "adapter" : "model");
     }
     for (size_t i = 0; ok && i < tensor_store_count(files); i++)
-        ok = used[i] || check_leftover(self->config, files, tensor_store_at(files, i), how, err);
+        ok = used[i] || check_leftover(self, files, tensor_store_at(files, i), how, err);
     free(used);
     tensor_store_free(files);
     return ok;
 }
 
 static bool read_base(model *self, const model_source *source, bool headers_only, error *err) {
-    const reading how = {source->base.folder.text, false, model_config_replaces_head(self->config), headers_only};
+    const reading how = {source->base.folder.text, false, tuning_replaces_head(self->architecture, &self->tuning),
+                         headers_only};
     return !source->base.has_weights || read_folder(self, &how, err);
 }
 
-bool model_check_base(const model_config *config, const model_source *source, error *err) {
-    model *outline = model_outline(config);
+bool model_check_base(const model_spec *spec, const model_source *source, error *err) {
+    model *outline = model_outline(spec);
     const bool ok = read_base(outline, source, true, err);
     model_free(outline);
     return ok;
@@ -272,7 +295,7 @@ static bool start_from_base(model *self, const model_source *source, int64_t see
         bool of_base = view->base_name && !view->of_classifier;
         if (!of_base || !source->base.has_weights)
             weights_randomize(&self->parameters, view, of_base && source->base_seed >= 0 ? source->base_seed : seed,
-                              self->config->init_deviation);
+                              self->architecture->init_deviation);
     }
     return read_base(self, source, false, err) && (!checks_hashes(self) || check_base_hash(source, err));
 }
@@ -283,9 +306,9 @@ bool model_start(model *self, const model_source *source, int64_t seed, error *e
 }
 
 bool model_start_frozen(model *self, const model_source *source, int64_t seed, error *err) {
-    return self->config->adapter.kind == ADAPTER_NONE || start_from_base(self, source, seed, err);
+    return self->tuning.adapter.kind == ADAPTER_NONE || start_from_base(self, source, seed, err);
 }
 
 bool model_load_trained(model *self, const char *folder, error *err) {
-    return read_folder(self, &(reading){folder, .of_adapter = self->config->adapter.kind != ADAPTER_NONE}, err);
+    return read_folder(self, &(reading){folder, .of_adapter = self->tuning.adapter.kind != ADAPTER_NONE}, err);
 }

@@ -1,74 +1,38 @@
-/* A model: a config.json made into parameters and blocks. To add a family, write its file and list it in model.c. */
+/* A model: parameters and blocks, built from three values that never change.
+ *
+ *   the architecture   what config.json says (architecture.h)
+ *   the tuning         which head it has, and which weights train (tuning.h)
+ *   the layout         which part of it this process holds, and where
+ *
+ * To try another adapter or layout, as the memory planner does, make another value and build another model. */
 #pragma once
 
-#include "formats/adapter.h"
-#include "models/config.h"
+#include "models/tuning.h"
 #include "nn/ops/ops.h"
 #include "nn/tape/blocks.h"
-
-typedef struct model model;
-typedef struct model_config model_config;
-
-typedef struct {
-    const char *type;                      /* config.json's model_type */
-    const char *architecture, *classifier; /* transformers' classes */
-    const void *traits;                    /* the family's own */
-    /* Fills in the config, and returns the family's reading of it: one allocation. */
-    void *(*read)(config_reader *reader, model_config *config);
-    /* Declares the parameters and the blocks, for records of up to `positions` tokens. */
-    void (*build)(model *self, int64_t positions);
-} model_family;
 
 /* Layers `first` to `end` - 1, which users write as first:end. */
 typedef struct {
     int64_t first, end;
 } layer_range;
 
-struct model_config {
-    const model_family *family;
-    json_t *json; /* as an export writes it */
-    int64_t vocabulary, max_positions, width, layers, heads, kv_heads, head_width, mlp_width;
-    bool learns_positions; /* so max_positions cannot be passed */
-    float init_deviation;
-    const char *base_prefix;        /* that files of the model without its head leave out of their names */
-    const char *tied_source;        /* the tensor that the language head is tied to, or NULL */
-    const char *buffer_suffixes[2]; /* end the names of tensors that older files hold and the model derives */
-    void *shape;
-    json_t *saved_classes; /* the labels of the files' own classification head, or NULL */
-    /* A vision model has no vocabulary, positions or heads. preprocessor.h completes these. */
-    bool images;
-    pixel_rule pixels;
-    json_t *preprocessor; /* or NULL */
-
-    /* The caller's choices. */
-    json_t *classes; /* see model_config_classify; NULL for a language head */
-    adapter_settings adapter;
-    bool frozen; /* the base is never to train, adapter or not */
-    /* Under tensor parallelism, after model_check_split. The tape that runs the model then needs its `tensor_group`. */
-    parallel_rank place;
+/* The layout does not change the maths. Zeroed, one process holds the whole model on its device. */
+typedef struct {
+    /* Under tensor parallelism, after architecture_check_split. The model's tape then needs its `tensor_group`. */
+    parallel_rank tensor;
     sharding sharding; /* the tape then needs its `shard_prefetch` */
-    bool recomputes;   /* its layers */
-    /* Under remote blocks a client has all but the layers, and a server only the layers that it has `served`. */
+    bool recomputes;   /* its layers' activations, in backward */
+    /* With remote layers, a trainer holds all but the layers, and a server holds only those in `served`. */
     bool layers_are_remote;
     layer_range served;
-};
+} model_layout;
 
-bool model_config_read(const char *path, model_config *out, error *err);
-void model_config_free(model_config *config);
-/* Keeps a reference; `classes` may be NULL. */
-void model_config_set_saved_classes(model_config *config, json_t *classes);
-/* Asks for a classification head with these labels. */
-void model_config_classify(model_config *config, const json_t *classes);
-
-/* Whether a vision model's files have a head for other classes than it is to tell apart. */
-bool model_config_replaces_head(const model_config *config);
-
-/* Whether the model can be split over this many processes; if not, the error has the numbers and the sizes that work.
- */
-bool model_check_split(const model_config *config, int64_t ranks, error *err);
-
-/* Whether the device's kernels can run it. */
-bool model_check_device(const model_config *config, const device *on, error *err);
+/* The three together, as an argument. */
+typedef struct {
+    const model_architecture *architecture;
+    model_tuning tuning;
+    model_layout layout;
+} model_spec;
 
 /* A linear layer as the files know it: some outputs of one of ours. */
 typedef struct {
@@ -80,7 +44,9 @@ typedef struct {
 } linear_module;
 
 struct model {
-    const model_config *config;
+    const model_architecture *architecture;
+    model_tuning tuning;
+    model_layout layout;
     parameter_store parameters;
     block_list blocks;
     VECTOR(linear_module) modules;
@@ -88,10 +54,14 @@ struct model {
     device *own_device; /* an outline's; else NULL */
 };
 
-/* The weights are allocated and zero. The config and the device must outlive the model. */
-model *model_new(const model_config *config, device *on, int64_t positions, frozen_home frozen);
-/* Its names, shapes and blocks, on a counting device of its own, so with no memory behind them. */
-model *model_outline(const model_config *config);
+/* Whether the device's kernels can run the architecture. */
+bool model_check_device(const model_architecture *architecture, const device *on, error *err);
+
+/* The weights are allocated and zero. The architecture, the device and what the tuning points to must outlive the
+ * model. */
+model *model_new(const model_spec *spec, device *on, int64_t positions, frozen_home frozen);
+/* The model's names, shapes and blocks, on a counting device of its own, so with no memory behind them. */
+model *model_outline(const model_spec *spec);
 void model_free(model *self);
 /* How many logits the head gives. */
-int64_t model_outputs(const model_config *config);
+int64_t model_outputs(const model *self);

@@ -5,39 +5,39 @@
 #include "formats/model_folder.h"
 #include "formats/run/checkpoint.h"
 #include "image/framing.h"
+#include "models/config.h"
 
 typedef struct {
     double rescale, mean[PIXEL_CHANNELS], deviation[PIXEL_CHANNELS];
 } normalization;
 
 /* A number, or one for each channel. A grey model takes the first of the three that a processor assumes. */
-static void read_channels(config_reader *reader, const model_config *config, const json_t *settings, const char *key,
-                          bool positive, double *out) {
+static void read_channels(config_reader *reader, const image_preprocessor *self, const json_t *settings,
+                          const char *key, bool positive, double *out) {
     const json_t *given = config_get(settings, key);
-    const bool is_list =
-        json_array_size(given) == (size_t)config->pixels.channels || !config_get(config->preprocessor, key);
-    for (size_t i = 0; given && i < (size_t)config->pixels.channels; i++) {
+    const bool is_list = json_array_size(given) == (size_t)self->pixels.channels || !config_get(self->json, key);
+    for (size_t i = 0; given && i < (size_t)self->pixels.channels; i++) {
         const json_t *each = is_list ? json_array_get(given, i) : given;
         out[i] = json_number_value(each);
         if (!json_is_number(each) || (positive && out[i] <= 0))
             config_refuse(reader, key, "must be a number%s, or one for each of the model's %" PRId64 " channels",
-                          positive ? " above 0" : "", config->pixels.channels);
+                          positive ? " above 0" : "", self->pixels.channels);
     }
 }
 
 /* The framing has been read, so the file's class is known. */
-static normalization read_normalization(config_reader *reader, const model_config *config) {
+static normalization read_normalization(config_reader *reader, const image_preprocessor *self) {
     static const normalization colour = {1.0 / 255, {0.485, 0.456, 0.406}, {0.229, 0.224, 0.225}},
                                grey = {1.0 / 255, {0.449}, {0.226}}, none = {1, {0, 0, 0}, {1, 1, 1}};
     json_t *json;
-    CHECK(image_processor_settings(config->preprocessor, &json, reader->err));
+    CHECK(image_processor_settings(self->json, &json, reader->err));
     const bool normalizes = config_flag(reader, json, "do_normalize", true);
-    normalization found = !normalizes ? none : config->pixels.channels == 1 ? grey : colour;
+    normalization found = !normalizes ? none : self->pixels.channels == 1 ? grey : colour;
     found.rescale =
         config_flag(reader, json, "do_rescale", true) ? config_real(reader, json, "rescale_factor", colour.rescale) : 1;
     if (normalizes) {
-        read_channels(reader, config, json, "image_mean", false, found.mean);
-        read_channels(reader, config, json, "image_std", true, found.deviation);
+        read_channels(reader, self, json, "image_mean", false, found.mean);
+        read_channels(reader, self, json, "image_std", true, found.deviation);
     }
     json_decref(json);
     return found;
@@ -52,32 +52,43 @@ static bool is_of_first_release(const char *folder) {
     return is;
 }
 
-bool preprocessor_read(const char *folder, model_config *config, error *err) {
+static bool read_file(const char *folder, image_preprocessor *self, error *err) {
     const file_path path = path_join(folder, PREPROCESSOR_FILE);
-    json_decref(config->preprocessor);
-    config->preprocessor = NULL;
     if (!model_file_check(folder, path_name(path.text), err) ||
-        (path_exists(path.text) && !json_read_file(path.text, &config->preprocessor, err)))
+        (path_exists(path.text) && !json_read_file(path.text, &self->json, err)))
         return false;
-    if (config->preprocessor && is_of_first_release(folder))
-        image_processor_restate_first_release(config->preprocessor);
-    if (!image_framing_read(config->preprocessor, 0, &(image_framing){0}, err))
+    if (self->json && is_of_first_release(folder))
+        image_processor_restate_first_release(self->json);
+    if (!image_framing_read(self->json, 0, &(image_framing){0}, err))
         return wrap(err, "%s", folder);
     config_reader reader = {path.text, .err = err};
-    const normalization found = read_normalization(&reader, config);
-    for (int64_t i = 0; i < config->pixels.channels && !reader.failed; i++) {
-        config->pixels.scale[i] = (float)(found.rescale / found.deviation[i]);
-        config->pixels.shift[i] = (float)(-found.mean[i] / found.deviation[i]);
-        if (!isfinite(config->pixels.scale[i] * UINT8_MAX + fabsf(config->pixels.shift[i])))
+    const normalization found = read_normalization(&reader, self);
+    for (int64_t i = 0; i < self->pixels.channels && !reader.failed; i++) {
+        self->pixels.scale[i] = (float)(found.rescale / found.deviation[i]);
+        self->pixels.shift[i] = (float)(-found.mean[i] / found.deviation[i]);
+        if (!isfinite(self->pixels.scale[i] * UINT8_MAX + fabsf(self->pixels.shift[i])))
             config_refuse(&reader, "image_std",
                           "with image_mean and rescale_factor takes pixels out of a float's range");
     }
     return !reader.failed;
 }
 
-static json_t *channel_list(const model_config *config, const double *values) {
+bool preprocessor_read(const char *folder, int64_t channels, image_preprocessor *out, error *err) {
+    *out = (image_preprocessor){.pixels.channels = channels};
+    if (read_file(folder, out, err))
+        return true;
+    preprocessor_free(out);
+    return false;
+}
+
+void preprocessor_free(image_preprocessor *self) {
+    json_decref(self->json);
+    self->json = NULL;
+}
+
+static json_t *channel_list(const image_preprocessor *self, const double *values) {
     json_t *list = json_array();
-    for (int64_t i = 0; i < config->pixels.channels; i++)
+    for (int64_t i = 0; i < self->pixels.channels; i++)
         json_array_append_new(list, json_real(values[i]));
     return list;
 }
@@ -86,25 +97,23 @@ static json_t *square(int64_t side) {
     return json_build("{sI sI}", "height", side, "width", side);
 }
 
-json_t *preprocessor_export(const model_config *config, int64_t size) {
+json_t *preprocessor_export(const image_preprocessor *self, int64_t size) {
     image_framing own, used;
     error err;
-    CHECK(image_framing_read(config->preprocessor, 0, &own, &err) &&
-          image_framing_read(config->preprocessor, size, &used, &err));
-    const bool states_figures =
-        config_get(config->preprocessor, "image_mean") && config_get(config->preprocessor, "image_std");
-    if (states_figures && image_processor_name(config->preprocessor) && own.size == used.size &&
+    CHECK(image_framing_read(self->json, 0, &own, &err) && image_framing_read(self->json, size, &used, &err));
+    const bool states_figures = config_get(self->json, "image_mean") && config_get(self->json, "image_std");
+    if (states_figures && image_processor_name(self->json) && own.size == used.size &&
         (!used.keeps_scale || used.crops))
-        return json_incref(config->preprocessor);
-    const normalization found = read_normalization(&(config_reader){"", .err = &err}, config);
+        return json_incref(self->json);
+    const normalization found = read_normalization(&(config_reader){"", .err = &err}, self);
     /* Of transformers' processors, this one does just what it is told at any size. */
     json_t *made =
         json_build("{ss sb sb so si sb so}", "image_processor_type", "BitImageProcessor", "do_convert_rgb",
-                   config->pixels.channels > 1, "do_resize", !(used.keeps_scale && used.crops), "size",
+                   self->pixels.channels > 1, "do_resize", !(used.keeps_scale && used.crops), "size",
                    used.warps ? square(used.resized) : json_build("{sI}", "shortest_edge", used.resized), "resample",
                    used.filter == IMAGE_BICUBIC ? 3 : 2, "do_center_crop", true, "crop_size", square(used.size));
     json_object_update_new(made, json_build("{sb sf sb so so}", "do_rescale", true, "rescale_factor", found.rescale,
-                                            "do_normalize", true, "image_mean", channel_list(config, found.mean),
-                                            "image_std", channel_list(config, found.deviation)));
+                                            "do_normalize", true, "image_mean", channel_list(self, found.mean),
+                                            "image_std", channel_list(self, found.deviation)));
     return made;
 }

@@ -19,16 +19,16 @@ static bool concerns_layers(const char *key) {
 
 /* The layers' tensors by name, with no memory behind them, and the files that hold them. */
 typedef struct {
-    model_config config;
     model *model;
     tensor_store *files; /* NULL for random weights */
 } inventory;
 
-static bool inventory_open(inventory *self, const model_config *config, const model_source *source, error *err) {
-    *self = (inventory){.config = *config};
+static bool inventory_open(inventory *self, const model_architecture *architecture, const model_source *source,
+                           error *err) {
+    *self = (inventory){0};
     if (source->base.has_weights && !tensor_store_open(source->base.folder.text, &self->files, err))
         return false;
-    self->model = model_outline(&self->config);
+    self->model = model_outline(&(model_spec){.architecture = architecture});
     return true;
 }
 
@@ -62,7 +62,7 @@ static bool hash_layer(const inventory *from, int64_t layer, int64_t most_floats
     const parameter_group *group = from->model->blocks.items[from->model->first_layer + (size_t)layer].groups[0];
     EACH (view, &from->model->parameters.views) {
         const stored_tensor *stored = from->files && view->owner->group == group
-                                          ? model_find_tensor(&from->config, from->files, view->base_name)
+                                          ? model_find_tensor(from->model->architecture, from->files, view->base_name)
                                           : NULL;
         const int64_t count = stored ? MIN(stored->elements, most_floats) : 0;
         if (stored && !hash_elements(from->files, stored, (element_range){(stored->elements - count) / 2, count},
@@ -72,30 +72,30 @@ static bool hash_layer(const inventory *from, int64_t layer, int64_t most_floats
     return true;
 }
 
-bool fingerprint_sample(const model_config *config, const model_source *source, int64_t seed, fingerprint *out,
-                        error *err) {
+bool fingerprint_sample(const model_architecture *architecture, const model_source *source, int64_t seed,
+                        fingerprint *out, error *err) {
     inventory tensors;
-    if (!inventory_open(&tensors, config, source, err))
+    if (!inventory_open(&tensors, architecture, source, err))
         return false;
     seed = source->base.has_weights ? -1 : source->base_seed >= 0 ? source->base_seed : seed;
-    *out = (fingerprint){json_object(), seed, .layers = NEW_ARRAY(uint64_t, config->layers)};
+    *out = (fingerprint){json_object(), seed, .layers = NEW_ARRAY(uint64_t, architecture->layers)};
     const char *key;
     json_t *value;
-    json_object_foreach (config->json, key, value)
+    json_object_foreach (architecture->json, key, value)
         if (concerns_layers(key) && !json_is_null(value))
             json_object_set_new(out->config, key, json_deep_copy(value));
     out->model = json_hash((uint64_t)seed, out->config);
     bool ok = true;
-    for (int64_t layer = 0; ok && layer < config->layers; layer++)
+    for (int64_t layer = 0; ok && layer < architecture->layers; layer++)
         ok = hash_layer(&tensors, layer, SAMPLE_FLOATS, &out->model, err);
     inventory_close(&tensors);
     return ok;
 }
 
-bool fingerprint_hash(fingerprint *self, const model_config *config, const model_source *source, layer_range layers,
-                      error *err) {
+bool fingerprint_hash(fingerprint *self, const model_architecture *architecture, const model_source *source,
+                      layer_range layers, error *err) {
     inventory tensors;
-    if (!inventory_open(&tensors, config, source, err))
+    if (!inventory_open(&tensors, architecture, source, err))
         return false;
     bool ok = true;
     for (int64_t layer = layers.first; ok && layer < layers.end; layer++) {

@@ -12,11 +12,11 @@ typedef struct {
 } fingerprint;
 
 /* `seed` is the run's. It reads little. */
-bool fingerprint_sample(const model_config *config, const model_source *source, int64_t seed, fingerprint *out,
-                        error *err);
+bool fingerprint_sample(const model_architecture *architecture, const model_source *source, int64_t seed,
+                        fingerprint *out, error *err);
 /* Reads these layers' weights, piece by piece. */
-bool fingerprint_hash(fingerprint *self, const model_config *config, const model_source *source, layer_range layers,
-                      error *err);
+bool fingerprint_hash(fingerprint *self, const model_architecture *architecture, const model_source *source,
+                      layer_range layers, error *err);
 uint64_t fingerprint_of(const fingerprint *self, layer_range layers);
 
 /* What a server says of its model. */

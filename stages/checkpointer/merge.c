@@ -10,7 +10,7 @@
 enum { PIECE_FLOATS = 1 << 16 };
 
 typedef struct {
-    inference subject; /* on a counting device: names and shapes, with no memory behind them */
+    inference adapted; /* on a counting device: names and shapes, with no memory behind them */
     tensor_store *base, *adapter;
     safetensors_writer writer;
     dtype type;
@@ -49,8 +49,8 @@ static bool read_factor(const merger *self, const linear_module *module, char si
 
 /* B A, or A^T B^T for a transposed weight. The factors stay NULL where the adapter has none. */
 static bool read_change(const merger *self, const tensor_view *view, weight_change *out, error *err) {
-    const adapter_settings *adapter = &self->subject.config.adapter;
-    const linear_module *module = module_of(self->subject.model, view);
+    const adapter_settings *adapter = &self->adapted.tuning.adapter;
+    const linear_module *module = module_of(self->adapted.model, view);
     *out = (weight_change){
         .rank = adapter->rank, .columns = MAX(view->owner->columns, 1), .scale = (float)adapter_scale(adapter)};
     return !module || (read_factor(self, module, 'A', module->layer->transposed ? &out->left : &out->right, err) &&
@@ -77,7 +77,8 @@ static void add_change(const weight_change *change, int64_t first_row, int64_t r
 
 static bool write_tensor(merger *self, const tensor_view *view, error *err) {
     const stored_tensor *head = view_trains(view) ? tensor_store_find(self->adapter, view->name) : NULL;
-    const stored_tensor *stored = head ? head : model_find_tensor(&self->subject.config, self->base, view->base_name);
+    const stored_tensor *stored =
+        head ? head : model_find_tensor(&self->adapted.architecture, self->base, view->base_name);
     if (!stored)
         return fail(err, ERR_INPUT, "neither the adapter nor its base holds %s", view->base_name);
     weight_change change;
@@ -99,7 +100,7 @@ static bool write_tensor(merger *self, const tensor_view *view, error *err) {
 }
 
 static bool write_weights(merger *self, const char *draft, error *err) {
-    const parameter_store *store = &self->subject.model->parameters;
+    const parameter_store *store = &self->adapted.model->parameters;
     json_t *list = json_array();
     EACH (view, &store->views)
         if (view->base_name)
@@ -127,16 +128,16 @@ static void adopt_token_ids(json_t *config, const json_t *generation) {
 
 /* The adapter's if it has the file, else that of `fallback`, else none. */
 static bool carry(const merger *self, const char *name, const char *fallback, const char *draft, error *err) {
-    const char *own = self->subject.source.adapter_folder.text;
+    const char *own = self->adapted.source.adapter_folder.text;
     const char *from = path_exists(path_join(own, name).text) ? own : fallback;
     return !path_exists(path_join(from, name).text) || model_export_copy(from, name, draft, err);
 }
 
 /* A tokenizer that gradpipe cannot read is copied as it is. A classifier's config gets the padding that it names. */
-static bool write_tokenizer(const merger *self, const char *draft, error *err) {
+static bool write_tokenizer(const merger *self, json_t *config, const char *draft, error *err) {
     static const char *const names[] = {"tokenizer.json", TOKENIZER_COMPANIONS};
-    const model_source *source = &self->subject.source;
-    const model_config *config = &self->subject.config;
+    const model_source *source = &self->adapted.source;
+    const model_architecture *architecture = &self->adapted.architecture;
     tokenizer *words;
     bool ok = true;
     if (!tokenizer_open_adapted(source->companions.text, source->adapter_folder.text, &words, &(error){0})) {
@@ -146,24 +147,27 @@ static bool write_tokenizer(const merger *self, const char *draft, error *err) {
     }
     const int32_t pad_id = tokenizer_named_id(words, "pad_token");
     const token_list *closing = tokenizer_closing_ids(words);
-    if (config->classes && !config_get(config->json, "pad_token_id") && pad_id >= 0 && pad_id < config->vocabulary &&
-        !(closing->count && closing->items[closing->count - 1] == pad_id))
-        json_object_set_new(config->json, "pad_token_id", json_integer(pad_id));
-    ok = tokenizer_write(words, config->family->type, draft, err);
+    if (self->adapted.tuning.classes && !config_get(config, "pad_token_id") && pad_id >= 0 &&
+        pad_id < architecture->vocabulary && !(closing->count && closing->items[closing->count - 1] == pad_id))
+        json_object_set_new(config, "pad_token_id", json_integer(pad_id));
+    ok = tokenizer_write(words, architecture->family->type, draft, err);
     tokenizer_free(words);
     return ok;
 }
 
 static bool write_companions(const merger *self, const char *draft, error *err) {
-    const model_source *source = &self->subject.source;
+    const model_source *source = &self->adapted.source;
+    json_t *config = tuning_export_config(&self->adapted.architecture, &self->adapted.tuning);
     bool ok = carry(self, "generation_config.json", source->base.folder.text, draft, err) &&
-              write_tokenizer(self, draft, err);
+              write_tokenizer(self, config, draft, err);
     const file_path own = path_join(source->adapter_folder.text, "generation_config.json");
     json_t *generation = NULL;
     ok = ok && (!path_exists(own.text) || json_read_file(own.text, &generation, err));
-    adopt_token_ids(self->subject.config.json, generation);
+    adopt_token_ids(config, generation);
     json_decref(generation);
-    return ok && model_export_config(self->subject.config.json, draft, self->type, err);
+    ok = ok && model_export_config(config, draft, self->type, err);
+    json_decref(config);
+    return ok;
 }
 
 static bool fill_draft(void *context, const char *draft, error *err) {
@@ -191,13 +195,13 @@ static bool check_base(const model_source *source, error *err) {
 
 bool merge_write(const char *folder, const char *out, dtype type, error *err) {
     merger self = {.type = type};
-    const model_source *source = &self.subject.source;
-    bool ok = check_kind(folder, err) && inference_outline(&self.subject, folder, err) && check_base(source, err) &&
+    const model_source *source = &self.adapted.source;
+    bool ok = check_kind(folder, err) && inference_outline(&self.adapted, folder, err) && check_base(source, err) &&
               tensor_store_open(source->base.folder.text, &self.base, err) &&
               tensor_store_open_adapter(source->adapter_folder.text, &self.adapter, err) &&
               new_folder_write(out, fill_draft, &self, err);
     tensor_store_free(self.base);
     tensor_store_free(self.adapter);
-    inference_close(&self.subject);
+    inference_close(&self.adapted);
     return ok;
 }

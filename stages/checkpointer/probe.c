@@ -40,7 +40,8 @@ static int64_t load_rows(inference *self) {
     for (int32_t record = 0; record < count; record++) {
         records[record + 1] = records[record] + record + 1;
         for (int32_t at = 0; at <= record; at++)
-            ids[records[record] + at] = (int32_t)(random_bits(0, (uint64_t)at) % (uint64_t)self->config.vocabulary);
+            ids[records[record] + at] =
+                (int32_t)(random_bits(0, (uint64_t)at) % (uint64_t)self->architecture.vocabulary);
     }
     ragged_init(&self->rows, self->device, (ragged_capacity){PROBE_TOKENS, .record_tokens = PROBE_IDS});
     ragged_load(&self->rows, self->device,
@@ -62,7 +63,7 @@ static bool run_blocks(inference *self, error *err) {
         EACH (view, &store->views)
             if (ok && is_streamed_by(each, view))
                 ok = weights_read_view(store, view, SLOT_WEIGHTS, files,
-                                       model_find_tensor(&self->config, files, view->base_name), err);
+                                       model_find_tensor(&self->architecture, files, view->base_name), err);
         x = ok ? each->forward(&self->tape, each->weights, x) : NULL;
         tape_forget(&self->tape, x);
         madvise(store->frozen.shared, (size_t)store->frozen_bytes, MADV_DONTNEED);
@@ -74,10 +75,10 @@ static bool run_blocks(inference *self, error *err) {
 typedef VECTOR(float) logit_list;
 
 static bool run_model(inference *self, void *frozen, logit_list *out, error *err) {
-    self->config.frozen = true;
-    self->model = model_new(&self->config, self->device, PROBE_IDS,
+    const model_spec spec = inference_spec(self);
+    self->model = model_new(&spec, self->device, PROBE_IDS,
                             (frozen_home){model_source_type(&self->source), frozen, .read_only = true});
-    const int64_t count = load_rows(self) * model_outputs(&self->config), bytes = count * (int64_t)sizeof(float);
+    const int64_t count = load_rows(self) * model_outputs(self->model), bytes = count * (int64_t)sizeof(float);
     self->rows.logits = device_take(self->device, bytes);
     self->tape = (tape){self->device, &self->rows, .gradient_scale = 1};
     if (!model_start(self->model, &self->source, 0, err) || !run_blocks(self, err))

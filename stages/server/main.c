@@ -23,7 +23,8 @@ typedef struct {
     server_settings settings;
     link_key key;
     model_source source;
-    model_config config;
+    model_architecture architecture;
+    layer_range served; /* once they are chosen */
     fingerprint fingerprint;
     device *device;
     int cores; /* the threads that the device was opened with */
@@ -41,32 +42,33 @@ static ragged_capacity capacity(void) {
                              .prompt_rows = self.settings.max_prompt_len};
 }
 
+static model_spec spec_for(layer_range layers) {
+    return (model_spec){&self.architecture,
+                        model_source_tuning(&self.source),
+                        {.recomputes = self.settings.recompute, .served = layers}};
+}
+
 static bool read_model(error *err) {
-    model_config *config = &self.config;
+    const model_architecture *architecture = &self.architecture;
     hub_join(self.stage);
     origin_join(self.stage);
-    if (!model_source_open(self.settings.model, NULL, true, &self.source, config, err))
+    if (!model_source_open(self.settings.model, NULL, true, &self.source, &self.architecture, err))
         return blame(err, "run.model");
-    if (config->images)
-        return fail_key(err, "run.model", "is a %s, and only language models are served", config->family->type);
+    if (architecture->input != INPUT_TOKENS)
+        return fail_key(err, "run.model", "is a %s, and only language models are served", architecture->family->type);
     if (*self.source.adapter_folder.text)
         return fail_key(err, "run.model", "is an adapter; serve its base, %s", self.source.base_name.text);
-    if (self.settings.span.end > config->layers)
+    if (self.settings.span.end > architecture->layers)
         return fail_key(err, "blocks", "is %s, and the model has %" PRId64 " layers", self.settings.blocks,
-                        config->layers);
-    if (config->saved_classes)
-        model_config_classify(config, config->saved_classes);
-    config->frozen = true;
-    config->recomputes = self.settings.recompute;
-    config->served = self.settings.span;
+                        architecture->layers);
     self.frozen_type = model_source_type(&self.source);
-    return fingerprint_sample(config, &self.source, self.settings.seed, &self.fingerprint, err) ||
+    return fingerprint_sample(architecture, &self.source, self.settings.seed, &self.fingerprint, err) ||
            blame(err, "run.model");
 }
 
 static call_shape largest_call(void) {
     const server_settings *settings = &self.settings;
-    return admission_largest_call(layer_count(settings->span), self.config.width, settings->max_tokens,
+    return admission_largest_call(layer_count(settings->span), self.architecture.width, settings->max_tokens,
                                   settings->max_prompt_len);
 }
 
@@ -78,13 +80,14 @@ static int64_t host_bytes(void) {
 /* All layers are of one size, so it does not matter which it will take. */
 static bool check_fit(int64_t *bytes, error *err) {
     device *on = self.device;
-    if (!model_check_device(&self.config, on, err))
+    if (!model_check_device(&self.architecture, on, err))
         return blame(err, "run.device");
     gpu_facts gpu = {0};
     if (on->gpu)
         on->gpu->describe(on, &gpu);
     const int64_t room = on->gpu ? gpu.free_bytes + on->held_bytes : memory_total_bytes();
-    *bytes = worker_plan_bytes(&self.config, on->settings, capacity(), self.frozen_type);
+    const model_spec spec = spec_for(self.settings.span);
+    *bytes = worker_plan_bytes(&spec, on->settings, capacity(), self.frozen_type);
     if (*bytes > room)
         return fail_key(err, "blocks",
                         "%" PRId64 " layers need %s, and %s has %s; take fewer, or lower server.max_tokens%s",
@@ -134,7 +137,7 @@ static bool open_transport(error *err) {
                                        .announce = settings->announce,
                                        .peers = &settings->peers,
                                        .model = &self.fingerprint,
-                                       .layers = self.config.layers,
+                                       .layers = self.architecture.layers,
                                        .largest = largest_call(),
                                        .room = settings->queue};
     const server_card card = {.state = settings->chooses ? SERVER_CHOOSING : SERVER_LOADING,
@@ -161,20 +164,21 @@ static layer_range choose_layers(void) {
 }
 
 static bool load(error *err) {
-    const layer_range layers = self.config.served;
+    const layer_range layers = self.served;
     stage_progress(self.stage, 0, "loading layers %s", layers_text(layers).text);
-    self.worker = worker_new(&self.config, self.device, capacity(), self.frozen_type);
+    const model_spec spec = spec_for(layers);
+    self.worker = worker_new(&spec, self.device, capacity(), self.frozen_type);
     return (model_start(self.worker->model, &self.source, self.settings.seed, err) &&
-            fingerprint_hash(&self.fingerprint, &self.config, &self.source, layers, err)) ||
+            fingerprint_hash(&self.fingerprint, &self.architecture, &self.source, layers, err)) ||
            blame(err, "run.model");
 }
 
 static void announce(double speed) {
     const device_settings *on = &self.device->settings;
-    const layer_range layers = self.config.served;
+    const layer_range layers = self.served;
     event_send(self.stage, "serving",
                json_build("{ss ss sI ss ss sf}", "endpoint", self.settings.announce, "layers", layers_text(layers).text,
-                          "model_layers", self.config.layers, "kernels", on->table, "precision",
+                          "model_layers", self.architecture.layers, "kernels", on->table, "precision",
                           dtype_name(on->precision), "tokens_per_second", speed / (double)layer_count(layers)));
 }
 
@@ -213,7 +217,7 @@ static void serve(void) {
         call_slot *slot = transport_take_call(&self.transport);
         if (slot)
             answer(slot);
-        stage_progress(owner, 0, "serving layers %s; %s calls so far", layers_text(self.config.served).text,
+        stage_progress(owner, 0, "serving layers %s; %s calls so far", layers_text(self.served).text,
                        figure_count(self.calls).text);
         if (clock_seconds() >= self.tally.start_time + REPORT_SECONDS)
             report();
@@ -241,18 +245,17 @@ static bool run(stage *owner, error *err) {
     warn_if_out_of_reach();
     if (stage_command_is(owner, "check")) /* no go follows */
         stage_ready(owner, json_build("{sI sI sI sI}", "layers", layer_count(settings->span), "model_layers",
-                                      self.config.layers, "device_bytes", bytes, "host_bytes", host_bytes()));
+                                      self.architecture.layers, "device_bytes", bytes, "host_bytes", host_bytes()));
     if (!open_transport(err))
         return false;
-    if (settings->chooses)
-        self.config.served = choose_layers();
+    self.served = settings->chooses ? choose_layers() : settings->span;
     if (!load(err))
         return false;
     const double speed = settings->speed == OPTION_UNSET ? worker_measure_speed(self.worker) : (double)settings->speed;
     stage_resolve(owner, "run.device", self.device->is_gpu ? "cuda" : "cpu");
     stage_resolve(owner, "precision", "%s", dtype_name(self.device->settings.precision));
     stage_ready(owner, NULL);
-    transport_begin_serving(&self.transport, speed, fingerprint_of(&self.fingerprint, self.config.served));
+    transport_begin_serving(&self.transport, speed, fingerprint_of(&self.fingerprint, self.served));
     announce(speed);
     serve();
     return true;

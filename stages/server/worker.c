@@ -4,18 +4,24 @@
 
 #include "base/clock.h"
 
-worker *worker_new(const model_config *config, device *on, ragged_capacity capacity, dtype frozen_type) {
+worker *worker_new(const model_spec *spec, device *on, ragged_capacity capacity, dtype frozen_type) {
     worker *self = NEW(worker);
-    self->model = model_new(config, on, capacity.record_tokens, (frozen_home){.type = frozen_type});
+    self->model = model_new(spec, on, capacity.record_tokens, (frozen_home){.type = frozen_type});
     self->tape = (tape){.device = on, .rows = &self->rows, .gradient_scale = 1};
     ragged_init(&self->rows, on, capacity);
     const dtype type = on->settings.precision;
-    const int64_t rows = layer_count(config->served) * capacity.prompt_rows;
-    self->prompt_flat_buffer.values = device_take(on, rows * config->width * dtype_bytes(type));
-    self->prompt_flat_buffer.gradient = device_take(on, rows * config->width * (int64_t)sizeof(float));
-    self->prompts = (parameter){&self->prompt_group, &self->prompt_flat_buffer,     0, rows, config->width, type,
-                                .whole_rows = rows,  .whole_columns = config->width};
-    self->last_makers = NEW_ARRAY(const void *, config->layers);
+    const int64_t rows = layer_count(spec->layout.served) * capacity.prompt_rows;
+    self->prompt_flat_buffer.values = device_take(on, rows * spec->architecture->width * dtype_bytes(type));
+    self->prompt_flat_buffer.gradient = device_take(on, rows * spec->architecture->width * (int64_t)sizeof(float));
+    self->prompts = (parameter){&self->prompt_group,
+                                &self->prompt_flat_buffer,
+                                0,
+                                rows,
+                                spec->architecture->width,
+                                type,
+                                .whole_rows = rows,
+                                .whole_columns = spec->architecture->width};
+    self->last_makers = NEW_ARRAY(const void *, spec->architecture->layers);
     return self;
 }
 
@@ -94,7 +100,7 @@ double worker_answer(worker *self, const call_shape *call, const char *body, cha
 /* Zeros, in records of equal length. */
 static void answer_made_up(worker *self, call_shape call) {
     call.type = self->tape.device->activation_type;
-    call.width = self->model->config->width;
+    call.width = self->model->architecture->width;
     int32_t *body = allocate(1, (size_t)call_body_bytes(&call));
     char *answer = allocate(1, (size_t)call_answer_bytes(&call));
     for (int64_t record = 0; record <= call.records; record++)
@@ -106,7 +112,7 @@ static void answer_made_up(worker *self, call_shape call) {
 
 double worker_measure_speed(worker *self) {
     enum { TRIALS = 3, RECORD_TOKENS = 128 };
-    const int64_t first = self->model->config->served.first;
+    const int64_t first = self->model->layout.served.first;
     const int64_t tokens = MIN(self->rows.capacity.tokens, self->tape.device->is_gpu ? 4096 : 256);
     double least_seconds = INFINITY;
     for (int trial = 0; trial < TRIALS; trial++) {
@@ -118,10 +124,10 @@ double worker_measure_speed(worker *self) {
 }
 
 /* Buffers are sized for the capacity, so one token takes as much as the most. */
-int64_t worker_plan_bytes(const model_config *config, device_settings on, ragged_capacity capacity, dtype frozen_type) {
+int64_t worker_plan_bytes(const model_spec *spec, device_settings on, ragged_capacity capacity, dtype frozen_type) {
     device *counter = device_open_counting(on);
-    worker *planned = worker_new(config, counter, capacity, frozen_type);
-    answer_made_up(planned, (call_shape){config->served, true, true, .tokens = 1, 1});
+    worker *planned = worker_new(spec, counter, capacity, frozen_type);
+    answer_made_up(planned, (call_shape){spec->layout.served, true, true, .tokens = 1, 1});
     const int64_t bytes = counter->held_bytes;
     worker_free(planned);
     device_free(counter);

@@ -23,6 +23,7 @@
 #pragma once
 
 #include "models/load.h"
+#include "models/preprocessor.h"
 #include "nn/optim/schedule.h"
 #include "stages/trainer/loop/periodic_task.h"
 #include "stages/trainer/loop/snapshots.h"
@@ -57,11 +58,16 @@ typedef struct {
     stage *stage;
     trainer_settings settings;
     model_source source;
-    figure base_hash; /* of the base's weights, on rank 0; empty where nothing has needed it */
-    model_config config;
+    figure base_hash;                /* of the base's weights, on rank 0; empty where nothing has needed it */
+    image_preprocessor preprocessor; /* of a vision model */
+    adapter_settings adapter;        /* the source's, or the one that the options describe */
+    /* Each is made once: from the model's files, when the data is known, and when the memory is planned. */
+    model_architecture architecture;
+    model_tuning tuning;
+    model_layout model_layout;
     placement placement;
     layout layout;
-    plan_subject subject;
+    plan_inputs plan_inputs;
     int64_t pass_tokens, gpu_offload_rung;
     engine *engine;
     state_table state;

@@ -46,7 +46,7 @@ static tensor *layer_forward(tape *t, const void *weights, tensor *x) {
 /* The rest is the table from the files' tensors to these weights. */
 
 static void declare_entry(model *self) {
-    const model_config *config = self->config;
+    const model_architecture *config = self->architecture;
     const gpt_traits *traits = config->family->traits;
     const gpt_shape *s = config->shape;
     const scope in = scope_new(self, "transformer.");
@@ -60,7 +60,7 @@ static void declare_entry(model *self) {
 }
 
 static void declare_layer(model *self, int64_t index) {
-    const model_config *config = self->config;
+    const model_architecture *config = self->architecture;
     const gpt_traits *names = config->family->traits;
     const gpt_shape *s = config->shape;
     const scope in = scope_new(self, "transformer.h.%" PRId64 ".", index);
@@ -87,14 +87,14 @@ static void declare_layer(model *self, int64_t index) {
 }
 
 void gpt_build(model *self, int64_t positions) {
-    const gpt_traits *traits = self->config->family->traits;
-    const gpt_shape *s = self->config->shape;
+    const gpt_traits *traits = self->architecture->family->traits;
+    const gpt_shape *s = self->architecture->shape;
     (void)positions;
     parameter *embedding = declare_embedding(self, traits->embedding, -1);
     declare_entry(self);
     self->first_layer = self->blocks.count;
-    for (int64_t index = 0; index < self->config->layers; index++)
+    for (int64_t index = 0; index < self->architecture->layers; index++)
         declare_layer(self, index);
     const scope in = scope_new(self, "transformer.");
-    declare_head(&in, declare_norm(&in, "ln_f", self->config->width, s->norm_epsilon, true), embedding);
+    declare_head(&in, declare_norm(&in, "ln_f", self->architecture->width, s->norm_epsilon, true), embedding);
 }

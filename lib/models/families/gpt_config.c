@@ -7,7 +7,7 @@ static int64_t either_size(config_reader *reader, const json_t *json, const char
     return config_bounded(reader, json, config_get(json, first) ? first : second, fallback, most);
 }
 
-static gpt_shape *read_common(config_reader *reader, model_config *config, const char *heads_key,
+static gpt_shape *read_common(config_reader *reader, model_architecture *config, const char *heads_key,
                               const char *tied_source) {
     gpt_shape *s = NEW(gpt_shape);
     if (config->width % config->heads)
@@ -21,7 +21,7 @@ static gpt_shape *read_common(config_reader *reader, model_config *config, const
     return s;
 }
 
-static void *gpt2_read(config_reader *reader, model_config *config) {
+static void *gpt2_read(config_reader *reader, model_architecture *config) {
     const json_t *json = config->json;
     config->vocabulary = config_size(reader, json, "vocab_size", 50257);
     config->max_positions = either_size(reader, json, "max_position_embeddings", "n_positions", 1024, MOST_POSITIONS);
@@ -46,7 +46,7 @@ static void *gpt2_read(config_reader *reader, model_config *config) {
     return s;
 }
 
-static void *bloom_read(config_reader *reader, model_config *config) {
+static void *bloom_read(config_reader *reader, model_architecture *config) {
     const json_t *json = config->json;
     config->vocabulary = config_size(reader, json, "vocab_size", 250880);
     config->max_positions = MOST_POSITIONS; /* ALiBi has no limit */

@@ -24,8 +24,8 @@ static tensor *layer_forward(tape *t, const void *weights, tensor *x) {
 /* The rest is the table from the files' tensors to these weights. */
 
 static void declare_layer(model *self, int64_t index, const float *rope) {
-    const llama_shape *s = self->config->shape;
-    const model_config *config = self->config;
+    const llama_shape *s = self->architecture->shape;
+    const model_architecture *config = self->architecture;
     const scope in = scope_new(self, "model.layers.%" PRId64 ".", index);
     const int64_t width = config->width, heads = config->heads;
     const int64_t queries = heads * config->head_width, keys = config->kv_heads * config->head_width;
@@ -51,12 +51,12 @@ static void declare_layer(model *self, int64_t index, const float *rope) {
 }
 
 void llama_build(model *self, int64_t positions) {
-    const llama_shape *s = self->config->shape;
+    const llama_shape *s = self->architecture->shape;
     parameter *embedding = declare_embedding(self, "embed_tokens", s->padding_id);
-    const float *rope = rope_table(&s->rope, self->parameters.device, self->config->head_width, positions);
+    const float *rope = rope_table(&s->rope, self->parameters.device, self->architecture->head_width, positions);
     self->first_layer = self->blocks.count;
-    for (int64_t index = 0; index < self->config->layers; index++)
+    for (int64_t index = 0; index < self->architecture->layers; index++)
         declare_layer(self, index, rope);
     const scope in = scope_new(self, "model.");
-    declare_head(&in, declare_norm(&in, "norm", self->config->width, s->norm_epsilon, false), embedding);
+    declare_head(&in, declare_norm(&in, "norm", self->architecture->width, s->norm_epsilon, false), embedding);
 }

@@ -9,7 +9,7 @@ typedef struct {
     enum { WINDOW_NEVER, WINDOW_UNLESS_NULL, WINDOW_IF_SWITCHED_ON } window;
 } llama_traits;
 
-static void read_windows(config_reader *reader, const model_config *config, llama_shape *s) {
+static void read_windows(config_reader *reader, const model_architecture *config, llama_shape *s) {
     const llama_traits *traits = config->family->traits;
     const json_t *json = config->json;
     if (traits->window == WINDOW_NEVER)
@@ -33,7 +33,7 @@ static void read_windows(config_reader *reader, const model_config *config, llam
     }
 }
 
-static void read_heads(config_reader *reader, model_config *config, llama_shape *s) {
+static void read_heads(config_reader *reader, model_architecture *config, llama_shape *s) {
     const llama_traits *traits = config->family->traits;
     const json_t *json = config->json;
     config->heads = config_bounded(reader, json, "num_attention_heads", 32, MOST_HEADS);
@@ -67,7 +67,7 @@ static int32_t read_padding_id(config_reader *reader, const json_t *json, int64_
     return (int32_t)(id < 0 ? id + vocabulary : id);
 }
 
-static void *llama_read(config_reader *reader, model_config *config) {
+static void *llama_read(config_reader *reader, model_architecture *config) {
     const llama_traits *traits = config->family->traits;
     json_t *json = config->json;
     config->layers = config_bounded(reader, json, "num_hidden_layers", 32, MOST_LAYERS);

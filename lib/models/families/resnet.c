@@ -66,16 +66,16 @@ static convolution_layer declare_convolution(const scope *in, const char *name, 
 }
 
 static void declare_stem(model *self) {
-    const resnet_shape *s = self->config->shape;
+    const resnet_shape *s = self->architecture->shape;
     const scope in = scope_new(self, "resnet.embedder.");
     stem_weights *w = NEW(stem_weights);
-    w->pixels = &self->config->pixels;
-    w->convolution = declare_convolution(&in, "embedder", w->pixels->channels, s->stem_width, STEM_KERNEL, 2);
+    w->pixels = &self->tuning.pixels;
+    w->convolution = declare_convolution(&in, "embedder", self->architecture->channels, s->stem_width, STEM_KERNEL, 2);
     PUSH(&self->blocks, (block){stem_forward, w, .groups = {in.group}});
 }
 
 static void declare_layer(model *self, int64_t stage, int64_t index, int64_t inputs) {
-    const resnet_shape *s = self->config->shape;
+    const resnet_shape *s = self->architecture->shape;
     const scope in = scope_new(self, "resnet.encoder.stages.%" PRId64 ".layers.%" PRId64 ".", stage, index);
     const int64_t outputs = s->widths[stage], narrow = outputs / BOTTLENECK_REDUCTION;
     const int64_t stride = index == 0 && (stage > 0 || s->first_stage_halves) ? 2 : 1;
@@ -98,7 +98,7 @@ static void declare_layer(model *self, int64_t stage, int64_t index, int64_t inp
 static void declare_classifier(model *self) {
     parameter_store *store = &self->parameters;
     parameter_group *group = parameters_add_group(store);
-    const int64_t classes = MAX(model_outputs(self->config), 2), width = self->config->width;
+    const int64_t classes = MAX(model_outputs(self), 2), width = self->architecture->width;
     linear_layer *w = NEW(linear_layer);
     w->weight = parameters_add(group, width);
     w->bias = parameters_add(group, 0);
@@ -110,7 +110,7 @@ static void declare_classifier(model *self) {
 }
 
 static void resnet_build(model *self, int64_t positions) {
-    const resnet_shape *s = self->config->shape;
+    const resnet_shape *s = self->architecture->shape;
     (void)positions;
     declare_stem(self);
     self->first_layer = self->blocks.count;
@@ -137,8 +137,8 @@ static int64_t read_sizes(config_reader *reader, const json_t *json, const char 
     return valid ? (int64_t)count : 4;
 }
 
-static void *resnet_read(config_reader *reader, model_config *config) {
-    const json_t *json = config->json;
+static void *resnet_read(config_reader *reader, model_architecture *architecture) {
+    const json_t *json = architecture->json;
     resnet_shape *s = NEW(resnet_shape);
     *s = (resnet_shape){.widths = {256, 512, 1024, 2048}, .depths = {3, 4, 6, 3}};
     const char *type = config_text(reader, json, "layer_type", "bottleneck");
@@ -148,8 +148,8 @@ static void *resnet_read(config_reader *reader, model_config *config) {
     const char *gate = config_text(reader, json, "hidden_act", "relu");
     if (!text_equal(gate, "relu"))
         config_refuse(reader, "hidden_act", "\"%s\" is not supported; relu is", gate);
-    config->pixels.channels = config_size(reader, json, "num_channels", PIXEL_CHANNELS);
-    if (config->pixels.channels != 1 && config->pixels.channels != PIXEL_CHANNELS)
+    architecture->channels = config_size(reader, json, "num_channels", PIXEL_CHANNELS);
+    if (architecture->channels != 1 && architecture->channels != PIXEL_CHANNELS)
         config_refuse(reader, "num_channels", "must be 3 (RGB) or 1 (grey)");
     s->stem_width = config_bounded(reader, json, "embedding_size", 64, MOST_CHANNELS);
     s->stages =
@@ -159,11 +159,11 @@ static void *resnet_read(config_reader *reader, model_config *config) {
     s->first_stage_halves = config_flag(reader, json, "downsample_in_first_stage", false);
     s->strides_early = config_flag(reader, json, "downsample_in_bottleneck", false);
     for (int64_t stage = 0; stage < s->stages; stage++)
-        config->layers += s->depths[stage];
-    config->images = true;
-    config->width = s->widths[s->stages - 1];
-    config->init_deviation = 1; /* each tensor has its own gain */
-    config->base_prefix = "resnet.";
+        architecture->layers += s->depths[stage];
+    architecture->input = INPUT_PIXELS;
+    architecture->width = s->widths[s->stages - 1];
+    architecture->init_deviation = 1; /* each tensor has its own gain */
+    architecture->base_prefix = "resnet.";
     return s;
 }
 

@@ -55,14 +55,14 @@ static tensor_view *last_view(const model *self) {
 }
 
 parameter *declare_table(const scope *in, const char *name, int64_t rows) {
-    parameter *table = parameters_add(in->group, in->model->config->width);
+    parameter *table = parameters_add(in->group, in->model->architecture->width);
     add_view(in, table, rows, INIT_NORMAL, name, "weight");
     return table;
 }
 
 /* A table with a row for each token. */
 static parameter *declare_vocabulary(const scope *in, const char *name) {
-    const model_config *config = in->model->config;
+    const model_architecture *config = in->model->architecture;
     parameter *table =
         parameters_add_split(&in->model->parameters, in->group, config->width, (parameter_split){SPLIT_ROWS, 1});
     add_view(in, table, config->vocabulary, INIT_NORMAL, name, "weight");
@@ -96,7 +96,7 @@ static tensor *embedding_forward(tape *t, const void *weights, tensor *x) {
 }
 
 parameter *declare_embedding(model *self, const char *name, int32_t padding_id) {
-    const scope in = scope_new(self, "%s", self->config->base_prefix);
+    const scope in = scope_new(self, "%s", self->architecture->base_prefix);
     embedding_weights *w = NEW(embedding_weights);
     *w = (embedding_weights){declare_vocabulary(&in, name), padding_id};
     last_view(self)->zeroed_row = padding_id;
@@ -119,11 +119,11 @@ void declare_head(const scope *in, norm_layer norm, parameter *embedding) {
     model *self = in->model;
     head_weights *w = NEW(head_weights);
     *w = (head_weights){norm, embedding};
-    if (self->config->classes) { /* in a group of its own, since it trains beside an adapter */
+    if (self->tuning.classes) { /* in a group of its own, since it trains beside an adapter */
         const scope own = scope_new(self, "%s", "");
-        w->weight = declare_table(&own, "score", model_outputs(self->config));
+        w->weight = declare_table(&own, "score", model_outputs(self));
         last_view(self)->of_classifier = true;
-    } else if (!self->config->tied_source) {
+    } else if (!self->architecture->tied_source) {
         w->weight = declare_vocabulary(&(scope){self, in->group, ""}, "lm_head");
     }
     PUSH(&self->blocks,

@@ -21,6 +21,7 @@ parameter *parameters_add(parameter_group *group, int64_t columns) {
 parameter *parameters_add_split(const parameter_store *store, parameter_group *group, int64_t columns,
                                 parameter_split split) {
     parameter *added = parameters_add(group, columns);
+    added->is_splittable = split.axis != SPLIT_NONE;
     if (store->place.size > 1)
         added->split = (parameter_split){split.axis, MAX(split.sections, 1)};
     if (added->split.axis == SPLIT_COLUMNS)

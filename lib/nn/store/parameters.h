@@ -83,6 +83,7 @@ typedef struct {
     dtype type;            /* of what the ops read */
     parameter_split split; /* SPLIT_NONE in a process that is alone */
     int64_t whole_rows, whole_columns;
+    bool is_splittable; /* it is declared as split, whatever the number of ranks */
 } parameter;
 
 struct parameter_group {

@@ -11,7 +11,7 @@ bool asking_open(asking *self, const char *typed, const asking_settings *setting
     const model_source *found = &self->model.source;
     final_files_mention_edits("gradpipe", typed,
                               *found->adapter_folder.text ? found->adapter_folder.text : found->base.folder.text);
-    if (self->model.config.images)
+    if (self->model.architecture.input == INPUT_PIXELS)
         return !settings->tokenizer || fail(err, ERR_INPUT, "--tokenizer: %s reads images", typed);
     file_path source = self->model.source.companions;
     if ((settings->tokenizer && !model_locate_tokenizer(settings->tokenizer, &source, err)) ||
@@ -30,9 +30,9 @@ bool asking_load(asking *self, const asking_settings *settings, int64_t most_ids
 
 bool asking_check_ids(const asking *self, const token_list *ids, error *err) {
     EACH (id, ids)
-        if (*id >= self->model.config.vocabulary)
+        if (*id >= self->model.architecture.vocabulary)
             return fail(err, ERR_INPUT, "the prompt has the token id %d, outside the model's vocabulary of %" PRId64,
-                        *id, self->model.config.vocabulary);
+                        *id, self->model.architecture.vocabulary);
     return true;
 }
 

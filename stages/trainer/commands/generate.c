@@ -136,9 +136,9 @@ static bool open_model(generator *self, const char *typed, error *err) {
         return false;
     if (!asking_open(&self->asked, typed, &settings->asking, err))
         return false;
-    if (self->asked.model.config.images)
+    if (self->asked.model.architecture.input == INPUT_PIXELS)
         return fail(err, ERR_INPUT, "%s reads images and cannot generate; `gradpipe predict` asks it", typed);
-    return !self->asked.model.config.classes ||
+    return !self->asked.model.tuning.classes ||
            fail(err, ERR_INPUT, "%s is a classifier; `gradpipe predict` asks it", typed);
 }
 
@@ -174,8 +174,8 @@ static int32_t next_token(generator *self, size_t first_new) {
     const float *logits = inference_logits(asked, self->ids.items + count - context, context,
                                            self->ids.count > first_new && context == count ? count - 1 : 0);
     return sampling_draw(&self->rules, logits,
-                         (int32_t)MIN(asked->config.vocabulary, tokenizer_size(self->asked.tokenizer)), &self->ids,
-                         first_new, self->settings.seed);
+                         (int32_t)MIN(asked->architecture.vocabulary, tokenizer_size(self->asked.tokenizer)),
+                         &self->ids, first_new, self->settings.seed);
 }
 
 static void print_json(const generator *self, size_t first_new, bool stopped) {

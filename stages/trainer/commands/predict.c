@@ -31,7 +31,7 @@ static predict_settings settings;
 static asking asked;
 
 static const char *class_name(size_t id) {
-    return json_string_value(json_array_get(asked.model.config.classes, id));
+    return json_string_value(json_array_get(asked.model.tuning.classes, id));
 }
 
 static int likeliest_first(const void *a, const void *b, void *context) {
@@ -50,7 +50,7 @@ static void print_json(const char *file, const float *logits, size_t best, doubl
     json_t *answer = json_build("{so* ss s{} s{}}", "file", file ? json_text(file) : NULL, "label", class_name(best),
                                 "probabilities", "logits");
     json_t *probabilities = json_object_get(answer, "probabilities");
-    for (size_t id = 0; id < json_array_size(asked.model.config.classes); id++) {
+    for (size_t id = 0; id < json_array_size(asked.model.tuning.classes); id++) {
         /* ImageNet has two classes called crane. */
         char *key = json_object_get(probabilities, class_name(id)) ? text_format("%s (%zu)", class_name(id), id)
                                                                    : text_copy(class_name(id));
@@ -64,7 +64,7 @@ static void print_json(const char *file, const float *logits, size_t best, doubl
 
 /* `file` is NULL for a text. */
 static bool print_answer(const char *file, const float *logits, error *err) {
-    const int64_t classes = model_outputs(&asked.model.config);
+    const int64_t classes = model_outputs(asked.model.model);
     int64_t *ranked = NEW_ARRAY(int64_t, classes);
     for (int64_t id = 0; id < classes; id++)
         ranked[id] = id;
@@ -94,7 +94,6 @@ static bool answer_image(const char *path, error *err) {
 /* Cuts the text between the ids that the tokenizer puts around it, and takes off the padding, which transformers does
  * not read. Behind a learned prompt, peft reads the last position whatever it holds. */
 static void fit_text(token_list *ids) {
-    const model_config *config = &asked.model.config;
     const token_list *closing = tokenizer_closing_ids(asked.tokenizer);
     const size_t most = (size_t)settings.most_tokens, opening = tokenizer_begin_id(asked.tokenizer) >= 0,
                  kept = most > closing->count ? most - closing->count : most;
@@ -106,8 +105,9 @@ static void fit_text(token_list *ids) {
     EACH (id, closing)
         if (ids->count < most)
             PUSH(ids, *id);
-    const int64_t pad_id =
-        adapter_prompt_rows(&config->adapter) ? -1 : json_get_integer(config->json, "pad_token_id", -1);
+    const int64_t pad_id = adapter_prompt_rows(&asked.model.tuning.adapter)
+                               ? -1
+                               : json_get_integer(asked.model.architecture.json, "pad_token_id", -1);
     while (ids->count > 1 && ids->items[ids->count - 1] == pad_id)
         ids->count--;
 }
@@ -126,11 +126,11 @@ static bool answer_text(const char *text, size_t size, error *err) {
 
 /* An empty line gets as many lines as any other, so that the answers stay beside their texts. */
 static bool answer_line(const char *text, size_t size, error *err) {
-    if (size && asked.model.config.images)
+    if (size && asked.model.architecture.input == INPUT_PIXELS)
         return answer_image(path_format("%.*s", (int)MIN(size, PATH_MAX), text).text, err);
     if (size)
         return answer_text(text, size, err);
-    for (int64_t line = 0; line < (settings.json ? 1 : MIN(settings.top, model_outputs(&asked.model.config))); line++)
+    for (int64_t line = 0; line < (settings.json ? 1 : MIN(settings.top, model_outputs(asked.model.model))); line++)
         puts(settings.json ? "{\"label\":null,\"probabilities\":null,\"logits\":null}" : "");
     return flush_answer(err);
 }
@@ -171,10 +171,10 @@ static bool predict(const text_list *words, error *err) {
                                            : NULL;
     if ((given && !asking_refuse_input(given, err)) || !asking_open(&asked, typed, &settings.asking, err))
         return false;
-    if (!asked.model.config.classes)
+    if (!asked.model.tuning.classes)
         return fail(err, ERR_INPUT, "%s has no classification head%s", typed,
-                    asked.model.config.images ? "" : "; `gradpipe generate` continues a text");
-    if (asked.model.config.images)
+                    asked.model.architecture.input == INPUT_PIXELS ? "" : "; `gradpipe generate` continues a text");
+    if (asked.model.architecture.input == INPUT_PIXELS)
         return predict_images(words, err);
     if (words->count > 1)
         return fail(err, ERR_INPUT, "%s reads text, not image files; give it with --text", typed);

@@ -32,7 +32,7 @@ void ending_rescue(trainer *t) {
     if (step != t->steering.saved_step || snapshots_failure(t->snapshots))
         save_last(t, false, NULL);
     if (t->layout.speaks && json_get_flag(t->stage->rescue, "stops")) {
-        const bool is_whole = !snapshots_are_sharded(&t->config);
+        const bool is_whole = !snapshots_are_sharded(&t->model_layout);
         const figure hash = hash_hex(is_whole ? parameters_hash(&t->engine->model->parameters) : 0);
         event_send_once(t->stage, "stopped",
                         json_build("{sI ss?}", "step", step, "weights_hash", is_whole ? hash.text : NULL), EVENT_LAST);
@@ -52,7 +52,7 @@ static void save_and_end(trainer *t, bool finished) {
     if (t->snapshots)
         save_last(t, finished, hash.text);
     /* Should the checkpointer die now, a rank that has not had its answer needs the others to be there. */
-    if (snapshots_are_sharded(&t->config))
+    if (snapshots_are_sharded(&t->model_layout))
         meet_at_end(t);
     error err;
     if (finished && t->saves_at_end && !evaluation_test_best(t, &err))

@@ -5,10 +5,10 @@
 #include "nn/store/tracking.h"
 #include "stages/trainer/remote/remote_schedule.h"
 
-engine *engine_new(const model_config *config, device *on, ragged_capacity capacity, frozen_home frozen) {
+engine *engine_new(const model_spec *spec, device *on, ragged_capacity capacity, frozen_home frozen) {
     engine *self = NEW(engine);
     self->device = on;
-    self->model = model_new(config, on, capacity.record_tokens, frozen);
+    self->model = model_new(spec, on, capacity.record_tokens, frozen);
     self->tape = (tape){.device = on, .rows = &self->rows};
     ragged_init(&self->rows, on, capacity);
     return self;

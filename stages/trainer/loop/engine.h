@@ -51,9 +51,9 @@ typedef struct {
 } engine;
 
 /* Takes over the device. */
-engine *engine_new(const model_config *config, device *on, ragged_capacity capacity, frozen_home frozen);
+engine *engine_new(const model_spec *spec, device *on, ragged_capacity capacity, frozen_home frozen);
 void engine_free(engine *self);
-/* Gives it the process groups that its config's `place` and `sharding` call for, which may be NULL. */
+/* Gives it the process groups that its model's layout calls for, which may be NULL. */
 void engine_connect(engine *self, process_group *replicas, process_group *tensor_group, bool trains);
 /* Once the weights are loaded, on all ranks: brings each one's part to where the ops read it. */
 void engine_spread_weights(engine *self);

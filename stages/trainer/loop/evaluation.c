@@ -28,7 +28,7 @@ static json_t *evaluate(trainer *t, data_split split) {
     json_t *total = averager_client_total(&t->averager_client, step, split_names[split], summary);
     json_t *fields = remote_read_votes(&t->remote, json_object_get(total, "sums"))
                          ? NULL
-                         : record_of_evaluation(step, split, total, t->config.classes != NULL,
+                         : record_of_evaluation(step, split, total, t->tuning.classes != NULL,
                                                 tasks_losses(&t->tasks, json_object_get(total, "sums")));
     json_decref(total);
     report_forget_waits(t);

@@ -21,7 +21,8 @@ static bool all_trainers_are_left(const stage *owner) {
 
 /* A GPU does nothing more once NCCL has lost a peer. */
 static bool has_something_to_save(const trainer *t) {
-    const bool needs_all = snapshots_are_sharded(&t->config) || t->reducer.nccl || t->reducer.process_groups_use_nccl;
+    const bool needs_all =
+        snapshots_are_sharded(&t->model_layout) || t->reducer.nccl || t->reducer.process_groups_use_nccl;
     return t->snapshots && t->saves_at_end && !t->state_is_changing && t->state.run.failed_in_a_row == 0 &&
            (!needs_all || all_trainers_are_left(t->stage));
 }
@@ -37,7 +38,7 @@ static _Noreturn void save_and_exit(trainer *t) {
 }
 
 void rescue_if_asked(trainer *t) {
-    if (t->stage->rescue && !snapshots_are_sharded(&t->config))
+    if (t->stage->rescue && !snapshots_are_sharded(&t->model_layout))
         save_and_exit(t);
 }
 
@@ -53,7 +54,7 @@ static void on_wait(void *context) {
     /* Shards that are in the middle of their update wait for each other, and get to its end. */
     if (t->stage->rescue && !t->state_is_changing && clock_seconds() - t->stage->wait_start > SETTLING_SECONDS)
         save_and_exit(t);
-    if (t->snapshots && !t->member && !snapshots_are_sharded(&t->config) && is_starved(t) &&
+    if (t->snapshots && !t->member && !snapshots_are_sharded(&t->model_layout) && is_starved(t) &&
         steering_save_is_asked(&t->steering)) {
         loop_save(t, "scheduled");
         snapshots_await_saved(t->snapshots);

@@ -53,7 +53,7 @@ static device *device_of(const snapshots *self) {
 }
 
 static bool sends_shard(const snapshots *self) {
-    return snapshots_are_sharded(self->state->model->config);
+    return snapshots_are_sharded(&self->state->model->layout);
 }
 
 static int64_t short_ring_slots(int senders) {
@@ -258,29 +258,29 @@ static void *copy_snapshots(void *context) {
 }
 
 /* The key that shards the state, or NULL. */
-static const char *sharding_key(const model_config *config) {
-    return config->place.size > 1                                           ? "tensor_parallel"
-           : config->sharding.zero > 0 && config->sharding.replica.size > 1 ? "zero"
+static const char *sharding_key(const model_layout *layout) {
+    return layout->tensor.size > 1                                          ? "tensor_parallel"
+           : layout->sharding.zero > 0 && layout->sharding.replica.size > 1 ? "zero"
                                                                             : NULL;
 }
 
-bool snapshots_are_sharded(const model_config *config) {
-    return sharding_key(config) != NULL;
+bool snapshots_are_sharded(const model_layout *layout) {
+    return sharding_key(layout) != NULL;
 }
 
-bool snapshots_check(stage *owner, const model_config *config, error *err) {
+bool snapshots_check(stage *owner, const model_layout *layout, error *err) {
     const port *checkpointer = stage_port(owner, "snapshots");
-    if (!snapshots_are_sharded(config) || !checkpointer->peer_count ||
+    if (!snapshots_are_sharded(layout) || !checkpointer->peer_count ||
         json_get_flag(stage_fact(owner, "saving"), "merges"))
         return true;
-    return fail_key(err, sharding_key(config),
+    return fail_key(err, sharding_key(layout),
                     "each trainer would save its own shard, but the stage `%s` does not say that it merges them "
                     "(`merges` in its fact `saving`)",
                     checkpointer->peers[0].name);
 }
 
 bool snapshots_new(stage *owner, const state_table *state, bool periodic, snapshots **out, error *err) {
-    const int senders = snapshots_are_sharded(state->model->config) ? owner->processes : 1;
+    const int senders = snapshots_are_sharded(&state->model->layout) ? owner->processes : 1;
     *out = NULL;
     if (owner->rank >= senders || (owner->host_rank > 0 && !owner->shards_across)) /* host 0 has the same */
         return true;
@@ -338,7 +338,7 @@ void snapshots_begin(snapshots *self, snapshot_request request, const char *weig
     next->window = has_room && !request.last ? self->slot_count : short_ring_slots(self->senders);
     json_t *files = json_array();
     list_file(files, self, next->files[0],
-              state->model->config->adapter.kind == ADAPTER_NONE ? "model.safetensors" : ADAPTER_WEIGHTS, "weight");
+              state->model->tuning.adapter.kind == ADAPTER_NONE ? "model.safetensors" : ADAPTER_WEIGHTS, "weight");
     list_file(files, self, next->files[1], "optimizer.safetensors", "optimizer");
     json_t *valid_loss = state->run.valid_step == state->run.step ? json_figure(state->run.valid_loss) : json_null();
     next->header = message_new("snapshot", state->run.step,

@@ -15,9 +15,9 @@
 
 typedef struct snapshots snapshots;
 
-bool snapshots_are_sharded(const model_config *config);
+bool snapshots_are_sharded(const model_layout *layout);
 /* Refuses a checkpointer that cannot take this layout's snapshots. */
-bool snapshots_check(stage *owner, const model_config *config, error *err);
+bool snapshots_check(stage *owner, const model_layout *layout, error *err);
 
 /* On every rank; one that has nothing to do with saving gets NULL. `periodic` says whether there will be saves while
  * training goes on. */

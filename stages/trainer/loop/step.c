@@ -24,7 +24,7 @@ step_facts step_first_facts(const trainer *t, int64_t step, int64_t epoch) {
                         schedule_rate(&t->settings.schedule, step, t->steps),
                         .loss_scale = t->state.run.scaling.scale,
                         .row_tokens = t->feed.longest_row,
-                        .classifies = t->config.classes != NULL};
+                        .classifies = t->tuning.classes != NULL};
 }
 
 open_step step_open(trainer *t) {

@@ -1,5 +1,7 @@
 #include "advice.h"
 
+#include "models/adapters/apply.h"
+
 /* The remedies that have been found. Each is planned, and named only if it is enough. */
 typedef struct {
     const placement *where;
@@ -8,48 +10,47 @@ typedef struct {
 } advice;
 
 /* The host of a GPU that is not here is not this machine either. */
-static bool helps(const advice *self, const plan_subject *subject) {
-    const memory_plan plan = plan_memory(subject);
+static bool helps(const advice *self, const plan_inputs *inputs) {
+    const memory_plan plan = plan_memory(inputs);
     return fit_device_bytes(&plan, self->where) <= fit_device_room(self->where) &&
-           (self->where->device->counting ||
-            fit_host_bytes(subject, &plan, self->through_host) <= memory_total_bytes());
+           (self->where->device->counting || fit_host_bytes(inputs, &plan, self->through_host) <= memory_total_bytes());
 }
 
-static bool offer(advice *self, const plan_subject *subject, const char *keys, const char *more_keys) {
-    const bool enough = helps(self, subject);
+static bool offer(advice *self, const plan_inputs *inputs, const char *keys, const char *more_keys) {
+    const bool enough = helps(self, inputs);
     if (enough)
         buffer_print(&self->text, "%s%s%s", self->text.count ? ", or " : "", keys, more_keys);
     return enough;
 }
 
 /* Returns whether a smaller micro-batch is enough. */
-static bool offer_smaller_passes(advice *self, plan_subject subject) {
-    while (subject.rows > 1 && !helps(self, &subject))
-        subject.rows = subject.rows * 3 / 4;
-    if (offer(self, &subject, path_format("loader.micro_batch=%" PRId64, subject.rows).text, ""))
+static bool offer_smaller_passes(advice *self, plan_inputs inputs) {
+    while (inputs.rows > 1 && !helps(self, &inputs))
+        inputs.rows = inputs.rows * 3 / 4;
+    if (offer(self, &inputs, path_format("loader.micro_batch=%" PRId64, inputs.rows).text, ""))
         return true;
     if (self->where->resumes)
         return false;
-    while (subject.row_tokens >= 128 && !helps(self, &subject))
-        subject.row_tokens /= 2;
-    offer(self, &subject, path_format("loader.micro_batch=1 loader.seq_len=%" PRId64, subject.row_tokens).text,
+    while (inputs.row_tokens >= 128 && !helps(self, &inputs))
+        inputs.row_tokens /= 2;
+    offer(self, &inputs, path_format("loader.micro_batch=1 loader.seq_len=%" PRId64, inputs.row_tokens).text,
           " loader.too_long=skip");
     return false;
 }
 
 /* The mildest that is enough: more ZeRO, then more offload with it. */
-static bool offer_less_state(advice *self, plan_subject subject, const char *more_keys) {
-    sharding *state = &subject.shape.sharding;
+static bool offer_less_state(advice *self, plan_inputs inputs, const char *more_keys) {
+    sharding *state = &inputs.shape.sharding;
     file_path zero = {""};
     while (state->replica.size > 1 && state->zero < 3 && self->where->sharers == 1) {
         zero = path_format("trainer.zero=%d", ++state->zero);
-        if (offer(self, &subject, zero.text, more_keys))
+        if (offer(self, &inputs, zero.text, more_keys))
             return true;
     }
-    plan_subject spread = subject;
-    spread.shape = layout_across(subject.shape);
+    plan_inputs spread = inputs;
+    spread.shape = layout_across(inputs.shape);
     spread.shape.sharding.zero = 3;
-    if (subject.shape.hosts > 1 && !subject.shape.across &&
+    if (inputs.shape.hosts > 1 && !inputs.shape.across &&
         offer(self, &spread, "trainer.zero=3 run.shard_across_hosts=true", more_keys))
         return true;
     const char *whole = state->offload_blocks ? " trainer.offload_blocks=all" : "";
@@ -57,7 +58,7 @@ static bool offer_less_state(advice *self, plan_subject subject, const char *mor
     state->offload_blocks = 0;
     while (state->offload < OFFLOAD_ALL) {
         const char *level = ++state->offload == OFFLOAD_ALL ? "all" : "optimizer";
-        if (offer(self, &subject,
+        if (offer(self, &inputs,
                   path_format("%s%strainer.offload=%s%s", zero.text, *zero.text ? " " : "", level, whole).text,
                   more_keys))
             return true;
@@ -65,64 +66,64 @@ static bool offer_less_state(advice *self, plan_subject subject, const char *mor
     return false;
 }
 
-static void offer_layouts(advice *self, plan_subject subject, const char *fewest) {
-    if (subject.config->layers_are_remote)
+static void offer_layouts(advice *self, plan_inputs inputs, const char *fewest) {
+    if (inputs.layers_are_remote)
         return;
-    plan_subject recomputed = subject;
+    plan_inputs recomputed = inputs;
     recomputed.shape.recomputes = true;
-    const bool may_recompute = subject.optimizer && !subject.shape.recomputes;
+    const bool may_recompute = inputs.optimizer && !inputs.shape.recomputes;
     const bool enough = may_recompute && offer(self, &recomputed, "trainer.recompute=true", fewest);
-    if (!offer_less_state(self, subject, fewest) && may_recompute && !enough)
+    if (!offer_less_state(self, inputs, fewest) && may_recompute && !enough)
         offer_less_state(self, recomputed, path_format(" trainer.recompute=true%s", fewest).text);
 }
 
-/* The keys that change the maths, and the subject under them. */
-static void offer_variant(advice *self, plan_subject subject, const char *keys, const char *fewest, bool with_layouts) {
-    if (!offer(self, &subject, keys, fewest) && with_layouts)
-        offer_layouts(self, subject, path_format(" %s%s", keys, fewest).text);
+/* The keys that change the maths, and the inputs under them. */
+static void offer_variant(advice *self, plan_inputs inputs, const char *keys, const char *fewest, bool with_layouts) {
+    if (!offer(self, &inputs, keys, fewest) && with_layouts)
+        offer_layouts(self, inputs, path_format(" %s%s", keys, fewest).text);
 }
 
 /* Each with the layouts that it needs, if nothing milder has been found. */
-static void offer_other_maths(advice *self, plan_subject subject, const char *fewest) {
+static void offer_other_maths(advice *self, plan_inputs inputs, const char *fewest) {
     const size_t milder = self->text.count;
-    const bool may_narrow = self->where->device->is_gpu && subject.device.precision == DTYPE_F32;
-    plan_subject narrow = subject;
+    const bool may_narrow = self->where->device->is_gpu && inputs.device.precision == DTYPE_F32;
+    plan_inputs narrow = inputs;
     narrow.device.precision = DTYPE_BF16;
     if (may_narrow)
         offer_variant(self, narrow, "trainer.precision=bf16", fewest, !milder);
-    if (!subject.optimizer || subject.config->adapter.kind != ADAPTER_NONE || subject.config->images)
+    if (!inputs.optimizer || inputs.tuning.adapter.kind != ADAPTER_NONE ||
+        !adapter_kind_suits(ADAPTER_LORA, inputs.architecture))
         return;
-    model_config adapted = *subject.config;
-    adapted.adapter = (adapter_settings){ADAPTER_LORA, 8, 16, .targets = {(char *[]){ADAPTER_ALL_LINEAR}, 1, 1}};
-    subject.config = narrow.config = &adapted;
-    offer_variant(self, subject, "trainer.tune=lora", fewest, !milder);
+    inputs.tuning.adapter = (adapter_settings){ADAPTER_LORA, 8, 16, .targets = {(char *[]){ADAPTER_ALL_LINEAR}, 1, 1}};
+    narrow.tuning = inputs.tuning;
+    offer_variant(self, inputs, "trainer.tune=lora", fewest, !milder);
     if (may_narrow && !self->text.count)
         offer_variant(self, narrow, "trainer.tune=lora trainer.precision=bf16", fewest, true);
 }
 
 /* Whoever gives device_memory on a machine without a GPU probably has one in mind. */
-static void offer_gpu(advice *self, plan_subject subject, const char *fewest) {
+static void offer_gpu(advice *self, plan_inputs inputs, const char *fewest) {
     const placement *here = self->where;
-    subject.device = settings_on_gpu(subject.device, PRECISION_AUTO);
-    const placement there = {device_open_counting(subject.device), .sharers = 1, .limit_bytes = here->limit_bytes};
+    inputs.device = settings_on_gpu(inputs.device, PRECISION_AUTO);
+    const placement there = {device_open_counting(inputs.device), .sharers = 1, .limit_bytes = here->limit_bytes};
     self->where = &there;
-    offer_variant(self, subject, "run.device=cuda trainer.precision=bf16", fewest, true);
+    offer_variant(self, inputs, "run.device=cuda trainer.precision=bf16", fewest, true);
     self->where = here;
     device_free(there.device);
 }
 
-bool advice_add(plan_subject subject, const placement *where, bool through_host, error *err) {
+bool advice_add(plan_inputs inputs, const placement *where, bool through_host, error *err) {
     advice found = {where, .through_host = through_host};
     const char *fewest = "";
-    if (!offer_smaller_passes(&found, subject) && subject.rows > 1) {
-        subject.rows = 1;
+    if (!offer_smaller_passes(&found, inputs) && inputs.rows > 1) {
+        inputs.rows = 1;
         fewest = " loader.micro_batch=1";
     }
-    offer_layouts(&found, subject, fewest);
+    offer_layouts(&found, inputs, fewest);
     if (!where->resumes)
-        offer_other_maths(&found, subject, fewest);
+        offer_other_maths(&found, inputs, fewest);
     if (where->might_plan_for_gpu && !where->resumes)
-        offer_gpu(&found, subject, fewest);
+        offer_gpu(&found, inputs, fewest);
     const error begun = *err;
     error_set(err, ERR_INPUT, "%s; %s%s", begun.text,
               found.text.count ? "it fits with "

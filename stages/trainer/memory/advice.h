@@ -4,4 +4,4 @@
 #include "fit.h"
 
 /* Ends the refusal that `err` begins with the settings that a plan finds to be enough, and returns false. */
-bool advice_add(plan_subject subject, const placement *where, bool through_host, error *err);
+bool advice_add(plan_inputs inputs, const placement *where, bool through_host, error *err);

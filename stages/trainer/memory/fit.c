@@ -21,40 +21,49 @@ int64_t fit_device_room(const placement *where) {
     return MIN(gpu_free_bytes(where), where->limit_bytes ? where->limit_bytes : INT64_MAX);
 }
 
-static bool fits_device(const plan_subject *subject, const placement *where) {
+static bool fits_device(const plan_inputs *inputs, const placement *where) {
     if (fit_device_room(where) == INT64_MAX)
         return true;
-    const memory_plan plan = plan_memory(subject);
+    const memory_plan plan = plan_memory(inputs);
     return fit_device_bytes(&plan, where) <= fit_device_room(where);
 }
 
 /* As long rows as the model takes, which is the worst case. */
-static const plan_subject *with_tokens(plan_subject *subject, int64_t tokens) {
-    subject->row_tokens = MIN(tokens, subject->config->max_positions);
-    subject->rows = divide_up(tokens, subject->row_tokens);
-    return subject;
+static const plan_inputs *with_tokens(plan_inputs *inputs, int64_t tokens) {
+    inputs->row_tokens = MIN(tokens, inputs->architecture->max_positions);
+    inputs->rows = divide_up(tokens, inputs->row_tokens);
+    return inputs;
 }
 
-static int64_t usual_cpu_pass_tokens(const model_config *config, dtype frozen_type) {
-    plan_subject plain = {config, {"sse2", .threads = 1}, frozen_type, &(optimizer_settings){0}, .rows = 1, 2048};
+/* The same model in one process of a CPU, whatever the machine and the options are. */
+static plan_inputs on_plain_cpu(const plan_inputs *inputs) {
+    static const optimizer_settings plain_optimizer;
+    return (plan_inputs){inputs->architecture, inputs->tuning,   {"sse2", .threads = 1},
+                         inputs->frozen_type,  &plain_optimizer, .layers_are_remote = inputs->layers_are_remote};
+}
+
+static int64_t usual_cpu_pass_tokens(const plan_inputs *inputs) {
+    plan_inputs plain = on_plain_cpu(inputs);
+    plain.rows = 1;
+    plain.row_tokens = 2048;
     while (plain.row_tokens > 512 && plan_memory(&plain).activation_bytes > INT64_C(700) << 20)
         plain.row_tokens /= 2;
     return plain.row_tokens;
 }
 
-bool fit_keeps_results(plan_subject subject, const placement *where) {
-    subject.keeps_results = true;
-    return where->device->is_gpu && fits_device(&subject, where);
+bool fit_keeps_results(plan_inputs inputs, const placement *where) {
+    inputs.keeps_results = true;
+    return where->device->is_gpu && fits_device(&inputs, where);
 }
 
 /* Of tokens or images. */
-static bool pass_fits(plan_subject subject, const placement *where, int64_t size) {
-    if (!subject.config->images)
-        return fits_device(with_tokens(&subject, size), where);
-    subject.rows = size;
-    subject.row_tokens = 1;
-    subject.image_size = USUAL_IMAGE_SIZE;
-    return fits_device(&subject, where);
+static bool pass_fits(plan_inputs inputs, const placement *where, int64_t size) {
+    if (inputs.architecture->input == INPUT_TOKENS)
+        return fits_device(with_tokens(&inputs, size), where);
+    inputs.rows = size;
+    inputs.row_tokens = 1;
+    inputs.image_size = USUAL_IMAGE_SIZE;
+    return fits_device(&inputs, where);
 }
 
 /* Eight sizes to each halving: close to the most that fits, yet a little more or less free memory seldom changes it. A
@@ -67,51 +76,49 @@ static int64_t next_smaller(const placement *where, int64_t size) {
 }
 
 /* The greatest size that fits, or else `least`. From `may_offload_from` down, it is enough to fit with offload. */
-static int64_t largest_pass(const plan_subject *subject, const placement *where, int64_t size, int64_t least,
+static int64_t largest_pass(const plan_inputs *inputs, const placement *where, int64_t size, int64_t least,
                             int64_t may_offload_from) {
-    plan_subject offloaded = *subject;
+    plan_inputs offloaded = *inputs;
     offloaded.shape.sharding.offload = OFFLOAD_ALL;
-    while (size > least && !pass_fits(*subject, where, size) &&
+    while (size > least && !pass_fits(*inputs, where, size) &&
            !(size <= may_offload_from && pass_fits(offloaded, where, size)))
         size = next_smaller(where, size);
     return size;
 }
 
 /* Batch norm wants some 16 images in a pass, so only a device that cannot hold them gets fewer. */
-static int64_t fit_pass_images(const plan_subject *subject, const placement *where, int64_t earlier, bool may_offload) {
+static int64_t fit_pass_images(const plan_inputs *inputs, const placement *where, int64_t earlier, bool may_offload) {
     const int64_t least_good = 16;
-    plan_subject plain = {subject->config,
-                          {"sse2", .threads = 1},
-                          .optimizer = &(optimizer_settings){0},
-                          .rows = 64,
-                          1,
-                          .image_size = USUAL_IMAGE_SIZE};
+    plan_inputs plain = on_plain_cpu(inputs);
+    plain.rows = 64;
+    plain.row_tokens = 1;
+    plain.image_size = USUAL_IMAGE_SIZE;
     while (!where->device->is_gpu && plain.rows > least_good && plan_memory(&plain).activation_bytes > INT64_C(2) << 30)
         plain.rows /= 2;
     const int64_t most = MIN(where->device->is_gpu ? 256 : plain.rows, earlier > 0 ? earlier : INT64_MAX);
-    return largest_pass(subject, where, most, 1, may_offload ? least_good : 0);
+    return largest_pass(inputs, where, most, 1, may_offload ? least_good : 0);
 }
 
-int64_t fit_pass_tokens(plan_subject subject, const placement *where, int64_t earlier, bool may_offload) {
-    if (subject.config->images)
-        return fit_pass_images(&subject, where, earlier, may_offload);
+int64_t fit_pass_tokens(plan_inputs inputs, const placement *where, int64_t earlier, bool may_offload) {
+    if (inputs.architecture->input == INPUT_PIXELS)
+        return fit_pass_images(&inputs, where, earlier, may_offload);
     /* Beyond the greatest sizes a pass is no faster, and only costs memory. */
     const bool is_gpu = where->device->is_gpu;
-    int64_t tokens = is_gpu ? 32768 : usual_cpu_pass_tokens(subject.config, subject.frozen_type);
-    tokens = subject.config->layers_are_remote ? REMOTE_PASS_TOKENS : tokens;
+    int64_t tokens = is_gpu ? 32768 : usual_cpu_pass_tokens(&inputs);
+    tokens = inputs.layers_are_remote ? REMOTE_PASS_TOKENS : tokens;
     const int64_t least = is_gpu ? 64 : 8, least_fast = is_gpu ? 4096 : 512;
     if (earlier > 0) {
         tokens = MIN(earlier, tokens);
     } else if (is_gpu) { /* past this size, a longer pass gains less than making results again costs */
-        plan_subject keeping = subject;
+        plan_inputs keeping = inputs;
         keeping.keeps_results = true;
         tokens = largest_pass(&keeping, where, tokens, 2 * least_fast, 0);
     }
-    return largest_pass(&subject, where, tokens, least, may_offload ? least_fast : 0);
+    return largest_pass(&inputs, where, tokens, least, may_offload ? least_fast : 0);
 }
 
-static int64_t count_blocks(const plan_subject *subject) {
-    model *outline = model_outline(subject->config);
+static int64_t count_blocks(const plan_inputs *inputs) {
+    model *outline = model_outline(&(model_spec){inputs->architecture, .tuning = inputs->tuning});
     const int64_t blocks = (int64_t)outline->blocks.count;
     model_free(outline);
     return blocks;
@@ -123,17 +130,17 @@ static sharding at_rung(sharding at, int64_t blocks, int64_t rung) {
     return at;
 }
 
-sharding fit_offload_at(const plan_subject *subject, int64_t rung) {
-    return at_rung(subject->shape.sharding, count_blocks(subject), rung);
+sharding fit_offload_at(const plan_inputs *inputs, int64_t rung) {
+    return at_rung(inputs->shape.sharding, count_blocks(inputs), rung);
 }
 
 /* A block that leaves frees at least what its window then takes, so no rung needs more than the one below. */
-int64_t fit_offload_rung(plan_subject subject, const placement *where, int64_t least) {
-    const int64_t blocks = count_blocks(&subject);
+int64_t fit_offload_rung(plan_inputs inputs, const placement *where, int64_t least) {
+    const int64_t blocks = count_blocks(&inputs);
     int64_t low = MAX(least, 0), high = 2 * blocks;
     for (int64_t rung = low; low < high; rung = (low + high) / 2) {
-        subject.shape.sharding = at_rung(subject.shape.sharding, blocks, rung);
-        if (fits_device(&subject, where))
+        inputs.shape.sharding = at_rung(inputs.shape.sharding, blocks, rung);
+        if (fits_device(&inputs, where))
             high = rung;
         else
             low = rung + 1;
@@ -141,19 +148,19 @@ int64_t fit_offload_rung(plan_subject subject, const placement *where, int64_t l
     return high;
 }
 
-int64_t fit_host_bytes(const plan_subject *subject, const memory_plan *plan, bool through_host) {
-    const int processes = MAX(layout_processes(&subject->shape), 1);
-    const bool is_gpu = text_equal(subject->device.table, "cuda");
-    if (layout_sums_itself(&subject->shape) && !plan_shares_frozen(subject))
+int64_t fit_host_bytes(const plan_inputs *inputs, const memory_plan *plan, bool through_host) {
+    const int processes = MAX(layout_processes(&inputs->shape), 1);
+    const bool is_gpu = text_equal(inputs->device.table, "cuda");
+    if (layout_sums_itself(&inputs->shape) && !plan_shares_frozen(inputs))
         return processes * (plan->offloaded_bytes + (is_gpu ? 0 : plan->device_bytes));
-    const int64_t sum = through_host && !layout_sums_itself(&subject->shape) ? plan->gradient_bytes : 0;
+    const int64_t sum = through_host && !layout_sums_itself(&inputs->shape) ? plan->gradient_bytes : 0;
     if (is_gpu)
         return (processes + 1) * sum;
     return processes * (plan->offloaded_bytes + plan->device_bytes - plan->frozen_bytes) + plan->frozen_bytes + sum;
 }
 
-bool fit_check_device(const plan_subject *subject, const placement *where, error *err) {
-    const memory_plan plan = plan_memory(subject);
+bool fit_check_device(const plan_inputs *inputs, const placement *where, error *err) {
+    const memory_plan plan = plan_memory(inputs);
     const int64_t needed = fit_device_bytes(&plan, where), have = fit_device_room(where);
     if (needed <= have)
         return true;
@@ -163,19 +170,19 @@ bool fit_check_device(const plan_subject *subject, const placement *where, error
     error_set(err, ERR_INPUT,
               "%s needs %s (%" PRId64 " bytes) of %s memory in %s, and %s %s (%" PRId64 " bytes)%s%s; "
               "%s of that is for a micro-batch of %" PRId64 " %s",
-              subject->shape.tensor.size > 1 ? "each process" : "a replica", figure_bytes(needed).text, needed,
-              where->device->is_gpu ? "GPU" : "CPU", dtype_name(subject->device.precision), holder.text,
+              inputs->shape.tensor.size > 1 ? "each process" : "a replica", figure_bytes(needed).text, needed,
+              where->device->is_gpu ? "GPU" : "CPU", dtype_name(inputs->device.precision), holder.text,
               figure_bytes(have).text, have, limited ? "" : " free",
               !limited && where->sharers > 1 ? path_format(" for each of the %d that share it", where->sharers).text
                                              : "",
-              figure_bytes(plan.activation_bytes).text, subject->rows,
-              subject->image_size ? "images" : path_format("x %" PRId64 " tokens", subject->row_tokens).text);
-    return advice_add(*subject, where, false, err);
+              figure_bytes(plan.activation_bytes).text, inputs->rows,
+              inputs->image_size ? "images" : path_format("x %" PRId64 " tokens", inputs->row_tokens).text);
+    return advice_add(*inputs, where, false, err);
 }
 
-bool fit_check_host(const plan_subject *subject, const placement *where, bool through_host, error *err) {
-    const memory_plan plan = plan_memory(subject);
-    const int64_t needed = fit_host_bytes(subject, &plan, through_host), have = memory_total_bytes();
+bool fit_check_host(const plan_inputs *inputs, const placement *where, bool through_host, error *err) {
+    const memory_plan plan = plan_memory(inputs);
+    const int64_t needed = fit_host_bytes(inputs, &plan, through_host), have = memory_total_bytes();
     if (needed <= have)
         return true;
     if (where->device->is_gpu && !plan.offloaded_bytes)
@@ -190,8 +197,8 @@ bool fit_check_host(const plan_subject *subject, const placement *where, bool th
         error_set(err, ERR_INPUT,
                   "the run needs %s of memory and this machine has %s; each of %d trainers takes %s, of which %s "
                   "shrink with loader.micro_batch and loader.%s",
-                  figure_bytes(needed).text, figure_bytes(have).text, layout_processes(&subject->shape),
+                  figure_bytes(needed).text, figure_bytes(have).text, layout_processes(&inputs->shape),
                   figure_bytes(plan.device_bytes + plan.offloaded_bytes).text, figure_bytes(plan.activation_bytes).text,
-                  subject->image_size ? "image_size" : "seq_len");
-    return !where->device->counting && advice_add(*subject, where, through_host, err);
+                  inputs->image_size ? "image_size" : "seq_len");
+    return !where->device->counting && advice_add(*inputs, where, through_host, err);
 }

@@ -6,7 +6,8 @@
 
 /* All that a step's memory depends on. */
 typedef struct {
-    const model_config *config;
+    const model_architecture *architecture;
+    model_tuning tuning;
     device_settings device;
     dtype frozen_type;
     const optimizer_settings *optimizer; /* NULL for evaluation alone */
@@ -14,7 +15,8 @@ typedef struct {
     layout_shape shape;                  /* its ranks are not read: the plan is that of the fullest trainer */
     int64_t image_size;                  /* for a vision model, whose rows count as one token each */
     bool keeps_results;                  /* as the tape has it */
-} plan_subject;
+    bool layers_are_remote;
+} plan_inputs;
 
 typedef struct {
     int64_t parameters, trainable;
@@ -26,7 +28,9 @@ typedef struct {
     int64_t offloaded_bytes;  /* on the host */
 } memory_plan;
 
-ragged_capacity plan_capacity(const plan_subject *subject);
+/* The layout of the process whose ranks are in `shape`. */
+model_layout plan_model_layout(const plan_inputs *inputs);
+ragged_capacity plan_capacity(const plan_inputs *inputs);
 /* Whether the trainers read one copy of the frozen weights. */
-bool plan_shares_frozen(const plan_subject *subject);
-memory_plan plan_memory(const plan_subject *subject);
+bool plan_shares_frozen(const plan_inputs *inputs);
+memory_plan plan_memory(const plan_inputs *inputs);

@@ -20,19 +20,25 @@ static bool plans_offload(const trainer *self) {
 }
 
 void trainer_plan_passes(trainer *self, bool training) {
-    self->subject = (plan_subject){&self->config, self->placement.device->settings, model_source_type(&self->source),
-                                   training ? &self->settings.optimizer : NULL, .shape = self->layout.shape};
-    self->pass_tokens =
-        fit_pass_tokens(self->subject, &self->placement, earlier_choice(self, "gpu_pass_tokens"), plans_offload(self));
+    self->plan_inputs = (plan_inputs){&self->architecture,
+                                      trainer_tuning(self, NULL),
+                                      self->placement.device->settings,
+                                      model_source_type(&self->source),
+                                      training ? &self->settings.optimizer : NULL,
+                                      .shape = self->layout.shape,
+                                      .layers_are_remote = self->settings.remote.endpoints.count > 0};
+    self->pass_tokens = fit_pass_tokens(self->plan_inputs, &self->placement, earlier_choice(self, "gpu_pass_tokens"),
+                                        plans_offload(self));
 }
 
 void trainer_settle_layout(trainer *self) {
     sharding chosen = self->layout.shape.sharding;
     if (plans_offload(self)) { /* GPUs may differ in what they have free, and that may differ from start to start */
         const int64_t earlier = self->placement.limit_bytes ? 0 : earlier_choice(self, "gpu_offload_rung");
-        const int64_t rung = layout_greatest(&self->layout, fit_offload_rung(self->subject, &self->placement, earlier));
+        const int64_t rung =
+            layout_greatest(&self->layout, fit_offload_rung(self->plan_inputs, &self->placement, earlier));
         self->gpu_offload_rung = self->placement.device->is_gpu && !self->placement.limit_bytes ? rung : 0;
-        chosen = fit_offload_at(&self->subject, rung);
+        chosen = fit_offload_at(&self->plan_inputs, rung);
     }
     layout_settle(&self->layout, &self->settings.layout, chosen);
     const layout_shape *shape = &self->layout.shape;
@@ -40,28 +46,26 @@ void trainer_settle_layout(trainer *self) {
     if (is_sharded && self->placement.sharers > 1 && self->layout.speaks)
         event_warn(self->stage, "%d processes share a GPU, so sharding among them saves none of its memory",
                    self->placement.sharers);
-    self->subject.shape = *shape;
-    self->subject.keeps_results = fit_keeps_results(self->subject, &self->placement);
-    self->config.place = shape->tensor;
-    self->config.sharding = shape->sharding;
-    self->config.recomputes = shape->recomputes;
+    self->plan_inputs.shape = *shape;
+    self->plan_inputs.keeps_results = fit_keeps_results(self->plan_inputs, &self->placement);
+    self->model_layout = plan_model_layout(&self->plan_inputs);
 }
 
 /* The loader evens the passes out, so its choice is bound by pass_tokens if it is over half of that. */
 static void warn_of_shorter_passes(trainer *self) {
     const int64_t earlier = earlier_choice(self, "gpu_pass_tokens"),
-                  taken = self->subject.rows * self->subject.row_tokens;
+                  taken = self->plan_inputs.rows * self->plan_inputs.row_tokens;
     if (self->pass_tokens < earlier && 2 * taken > self->pass_tokens && self->layout.speaks)
         event_warn(self->stage,
                    "the GPU has less room than before, so micro_batch = auto goes by %" PRId64 " %s, not %" PRId64
                    "; with shorter passes the run goes on the same up to rounding, but not bit for bit",
-                   self->pass_tokens, self->config.images ? "images" : "tokens", earlier);
+                   self->pass_tokens, self->architecture.input == INPUT_PIXELS ? "images" : "tokens", earlier);
 }
 
 bool trainer_check_fit(trainer *self, error *err) {
     const placement *where = &self->placement;
-    const bool device_fits = fit_check_device(&self->subject, where, err);
-    if (device_fits && fit_check_host(&self->subject, where, self->reducer.route == ROUTE_HOST, err)) {
+    const bool device_fits = fit_check_device(&self->plan_inputs, where, err);
+    if (device_fits && fit_check_host(&self->plan_inputs, where, self->reducer.route == ROUTE_HOST, err)) {
         warn_of_shorter_passes(self);
         return true;
     }
@@ -74,9 +78,9 @@ bool trainer_check_fit(trainer *self, error *err) {
 }
 
 json_t *trainer_describe_plan(const trainer *self) {
-    const memory_plan plan = plan_memory(&self->subject);
+    const memory_plan plan = plan_memory(&self->plan_inputs);
     const int64_t host_bytes =
-        fit_host_bytes(&self->subject, &plan, self->reducer.route == ROUTE_HOST) +
+        fit_host_bytes(&self->plan_inputs, &plan, self->reducer.route == ROUTE_HOST) +
         (self->saving.every.unit == EVERY_NEVER ? 0 : plan.state_bytes / layout_sharing_hosts(&self->layout.shape));
     json_t *report =
         json_build("{sI sI sI sI sI}", "parameters", plan.parameters, "trainable", plan.trainable, "device_bytes",
@@ -86,7 +90,7 @@ json_t *trainer_describe_plan(const trainer *self) {
     json_object_update_new(report, json_build("{ss ss}", "device", on->is_gpu ? "cuda" : "cpu", "precision",
                                               dtype_name(on->settings.precision)));
     if (on->is_gpu)
-        json_object_set_new(report, "remakes", json_boolean(!self->subject.keeps_results));
+        json_object_set_new(report, "remakes", json_boolean(!self->plan_inputs.keeps_results));
     if (plans_offload(self))
         json_object_update_new(report,
                                json_build("{ss so*}", "offload", layout_offload_name(state->offload), "offload_blocks",

@@ -25,7 +25,7 @@ void report_start(trainer *t) {
     json_object_update_new(fields, layout_describe(shape));
     json_object_update_new(fields, trainer_describe_schedule(t));
     if (t->engine->device->is_gpu)
-        json_object_update_new(fields, json_build("{sb so}", "remakes", !t->subject.keeps_results, "libraries",
+        json_object_update_new(fields, json_build("{sb so}", "remakes", !t->plan_inputs.keeps_results, "libraries",
                                                   json_text(t->placement.gpu.libraries)));
     if (t->stage->hosts > 1)
         json_object_set_new(fields, "hosts", json_integer(t->stage->hosts));

@@ -52,21 +52,19 @@ static void warn_of_idle_keys(stage *owner) {
             event_warn(owner, "trainer.%s has no effect without trainer.remote", row->name);
 }
 
-bool remote_settle(remote_client *self, stage *owner, const remote_settings *settings, model_config *config,
-                   error *err) {
+bool remote_settle(remote_client *self, stage *owner, const remote_settings *settings,
+                   const model_architecture *architecture, adapter_kind kind, error *err) {
     if (!settings->endpoints.count) {
         warn_of_idle_keys(owner);
         return true;
     }
-    const adapter_kind kind = config->adapter.kind;
-    if (config->images)
-        return fail_key(err, "remote", "is for language models, and this is a %s", config->family->type);
+    if (architecture->input != INPUT_TOKENS)
+        return fail_key(err, "remote", "is for language models, and this is a %s", architecture->family->type);
     if (kind == ADAPTER_LORA || (kind == ADAPTER_NONE && !stage_command_is(owner, "eval")))
         return fail_key(err, "tune",
                         "is %s, which changes the layers, and with trainer.remote those are frozen on servers; it may "
                         "be prompt or deep_prompt",
                         adapter_kind_name(kind));
-    config->layers_are_remote = true;
     return check_time(owner->values, "remote_timeout", settings->timeout, err) &&
            check_time(owner->values, "remote_wait", settings->wait, err) &&
            (stage_command_is(owner, "data") || link_key_read(path_expand(settings->key).text, &self->key, err) ||
@@ -79,22 +77,23 @@ static double seconds_or(interval time, double usual) {
 
 bool remote_connect(remote_client *self, stage *owner, const remote_settings *settings, const model_source *source,
                     int64_t seed, engine *of, error *err) {
-    const model_config *config = of->model->config;
-    if (!config->layers_are_remote)
+    const model_architecture *architecture = of->model->architecture;
+    if (!of->model->layout.layers_are_remote)
         return true;
     stage_progress(owner, 0, "hashing the layers' weights, to tell the servers' by");
-    if (!fingerprint_sample(config, source, seed, &self->model, err) ||
-        !fingerprint_hash(&self->model, config, source, (layer_range){0, config->layers}, err))
+    if (!fingerprint_sample(architecture, source, seed, &self->model, err) ||
+        !fingerprint_hash(&self->model, architecture, source, (layer_range){0, architecture->layers}, err))
         return blame(err, "run.model");
     const dtype precision = of->device->settings.precision;
     const dtype type = json_get_text(owner->values, "remote_dtype") ? (dtype)settings->type : precision;
     const int64_t in_flight = settings->in_flight == OPTION_UNSET ? USUAL_IN_FLIGHT : settings->in_flight;
     const ragged_capacity *capacity = &of->rows.capacity;
     const call_shape largest = {.tokens = capacity->tokens,
-                                .prompt_rows = config->adapter.kind == ADAPTER_DEEP_PROMPT ? capacity->prompt_rows : 0};
+                                .prompt_rows =
+                                    of->model->tuning.adapter.kind == ADAPTER_DEEP_PROMPT ? capacity->prompt_rows : 0};
     self->relay =
-        relay_new(owner, &(relay_settings){&self->key, &settings->endpoints, &self->model, config->layers, largest,
-                                           precision, seconds_or(settings->timeout, USUAL_TIMEOUT_SECONDS),
+        relay_new(owner, &(relay_settings){&self->key, &settings->endpoints, &self->model, architecture->layers,
+                                           largest, precision, seconds_or(settings->timeout, USUAL_TIMEOUT_SECONDS),
                                            seconds_or(settings->wait, USUAL_WAIT_SECONDS)});
     of->remote_schedule = self->remote_schedule = remote_schedule_new(of, self->relay, in_flight, type);
     return true;

@@ -25,9 +25,9 @@ typedef struct {
     bool abandoned, timed_out;
 } remote_client;
 
-/* Once it is known what trains: leaves the layers out of the config, if that is what the settings say. */
-bool remote_settle(remote_client *self, stage *owner, const remote_settings *settings, model_config *config,
-                   error *err);
+/* Once it is known what trains: checks that it can train with remote layers, and reads the key. */
+bool remote_settle(remote_client *self, stage *owner, const remote_settings *settings,
+                   const model_architecture *architecture, adapter_kind kind, error *err);
 /* Hashes the layers in the model's files, to tell the servers' by, and starts dialling. */
 bool remote_connect(remote_client *self, stage *owner, const remote_settings *settings, const model_source *source,
                     int64_t seed, engine *of, error *err);

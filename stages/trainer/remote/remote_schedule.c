@@ -38,15 +38,15 @@ remote_schedule *remote_schedule_new(engine *of, relay *by, int64_t most, dtype 
     return self;
 }
 
-static const model_config *config_of(const remote_schedule *self) {
-    return self->engine->model->config;
+static const model_architecture *architecture_of(const remote_schedule *self) {
+    return self->engine->model->architecture;
 }
 
 static call_shape shape_of_loaded(const remote_schedule *self) {
     const ragged_batch *rows = &self->engine->rows;
     return (call_shape){.trains = self->job->trains,
                         self->type,
-                        config_of(self)->width,
+                        architecture_of(self)->width,
                         rows->shape.tokens,
                         rows->shape.records,
                         self->deep_prompts ? rows->capacity.prompt_rows : 0};
@@ -76,8 +76,8 @@ static void begin_batch(remote_schedule *self, const token_batch *batch, const e
         return;
     const call_shape shape = shape_of_loaded(self);
     const int64_t count = shape.prompt_rows * shape.width;
-    self->prompts = allocate((size_t)config_of(self)->layers, (size_t)call_prompt_bytes(&shape));
-    for (int64_t layer = 0; layer < config_of(self)->layers; layer++)
+    self->prompts = allocate((size_t)architecture_of(self)->layers, (size_t)call_prompt_bytes(&shape));
+    for (int64_t layer = 0; layer < architecture_of(self)->layers; layer++)
         call_pack((device_array){on, (char *)parameter_values(deep) + layer * count * dtype_bytes(deep->type),
                                  deep->type, count},
                   self->type, self->prompts + layer * call_prompt_bytes(&shape));
@@ -130,12 +130,12 @@ static void turn(remote_schedule *self, flight *one) {
     model *of = self->engine->model;
     trip *way = &one->trip;
     activation *gradient = NULL;
-    tensor *x = blocks_enter(t, config_of(self)->width, &gradient);
+    tensor *x = blocks_enter(t, architecture_of(self)->width, &gradient);
     const tensor like = *x;
     char *output = way->cuts.items[--way->cuts.count].input;
     call_unpack(output, self->type, tensor_array(t->device, x, x->data));
     free(output);
-    blocks_run(&of->blocks, t, of->first_layer + (size_t)config_of(self)->layers, of->blocks.count, x);
+    blocks_run(&of->blocks, t, of->first_layer + (size_t)architecture_of(self)->layers, of->blocks.count, x);
     engine_fetch_statistics(self->engine);
     end_leg(self, one, PHASE_FORWARD);
     if (!self->job->trains)
@@ -143,7 +143,7 @@ static void turn(remote_schedule *self, flight *one) {
     tape_unwind(t, 0);
     way->gradient = packed(self, &like, gradient);
     device_release(t->device, gradient, like.bytes);
-    way->reached = config_of(self)->layers;
+    way->reached = architecture_of(self)->layers;
     if (self->deep_prompts)
         way->prompt_gradients = allocate((size_t)way->reached, (size_t)call_prompt_bytes(&way->shape));
     relay_send(self->relay, way);
@@ -156,7 +156,7 @@ static void run_front_backward(remote_schedule *self, flight *one) {
     call_unpack(way->gradient, self->type, tensor_array(t->device, x, tape_grad(t, x, &(bool){0})));
     tape_unwind(t, 0);
     const int64_t count = way->shape.prompt_rows * way->shape.width;
-    for (int64_t layer = 0; count && layer < config_of(self)->layers; layer++)
+    for (int64_t layer = 0; count && layer < architecture_of(self)->layers; layer++)
         call_accumulate(way->prompt_gradients + layer * call_prompt_bytes(&way->shape), self->type, count,
                         tape_unscale(t), self->prompt_gradients + layer * count);
     end_leg(self, one, PHASE_BACKWARD);

@@ -10,9 +10,9 @@ static bool is_list_of_texts(const json_t *list) {
 }
 
 static bool settle_head(trainer *self, error *err) {
-    const model_config *config = &self->config;
-    const bool replaces = model_config_replaces_head(config);
-    if (!replaces && config->saved_classes)
+    const model_tuning *tuning = &self->tuning;
+    const bool replaces = tuning_replaces_head(&self->architecture, tuning);
+    if (!replaces && tuning->saved_classes)
         return true;
     if (self->settings.from)
         return fail_key(
@@ -21,27 +21,28 @@ static bool settle_head(trainer *self, error *err) {
     if (stage_command_is(self->stage, "eval"))
         return !self->source.base.has_weights ||
                fail(err, ERR_INPUT, "the model has no head for the data's %zu classes",
-                    json_array_size(config->classes));
+                    json_array_size(tuning->classes));
     if (replaces && self->source.base.has_weights && self->layout.speaks &&
         !json_get_text(stage_fact(self->stage, "start"), "checkpoint"))
         event_warn(
             self->stage,
             "the data's %zu classes are not the model's %zu, so it gets a new head; a class of the same name keeps "
             "its weights, and the others start at random",
-            json_array_size(config->classes), json_array_size(config->saved_classes));
+            json_array_size(tuning->classes), json_array_size(tuning->saved_classes));
     return true;
 }
 
 static bool learn_of_images(trainer *self, const json_t *data, error *err) {
     const int64_t size = json_get_integer(data, "image_size", 0);
-    if (!self->config.images)
-        return !size || fail(err, ERR_INPUT, "the loader deals images, and a %s reads text", self->config.family->type);
-    if (size < 1 || size > LARGEST_IMAGE_SIZE || !self->config.classes || self->subject.row_tokens != 1)
+    if (self->architecture.input != INPUT_PIXELS)
+        return !size ||
+               fail(err, ERR_INPUT, "the loader deals images, and a %s reads text", self->architecture.family->type);
+    if (size < 1 || size > LARGEST_IMAGE_SIZE || !self->tuning.classes || self->plan_inputs.row_tokens != 1)
         return fail(err, ERR_INPUT,
                     "a %s reads images, so the loader's fact `data` needs classes, a longest_row of 1 and an "
                     "image_size of up to %d",
-                    self->config.family->type, LARGEST_IMAGE_SIZE);
-    self->subject.image_size = self->feed.image_size = size;
+                    self->architecture.family->type, LARGEST_IMAGE_SIZE);
+    self->plan_inputs.image_size = self->feed.image_size = size;
     return settle_head(self, err);
 }
 
@@ -53,17 +54,17 @@ static bool read_counts(trainer *self, const json_t *data, error *err) {
         return false;
     if (MIN(self->steps, MIN(held_out[SPLIT_VALID], held_out[SPLIT_TEST])) < 0 || self->steps > MOST_STEPS)
         return fail(err, ERR_INPUT, "the loader's fact `data`: steps, valid_batches and test_batches must be counts");
-    const int64_t prompt_rows = adapter_prompt_rows(&self->config.adapter);
+    const int64_t prompt_rows = adapter_prompt_rows(&self->adapter);
     if (self->micro_rows < 1 || longest < 1 || longest > INT32_MAX ||
         self->micro_rows > INT32_MAX / (longest + prompt_rows))
         return fail(err, ERR_INPUT, "a micro-batch of %" PRId64 " rows of %" PRId64 " tokens is impossible",
                     self->micro_rows, longest);
-    if (self->config.learns_positions && longest + prompt_rows > self->config.max_positions)
+    if (self->architecture.learns_positions && longest + prompt_rows > self->architecture.max_positions)
         return fail(err, ERR_INPUT,
                     "rows of %" PRId64 " tokens%s pass the model's %" PRId64 " positions; lower loader.seq_len",
-                    longest, prompt_rows ? " and the prompt" : "", self->config.max_positions);
-    self->subject.rows = self->micro_rows;
-    self->subject.row_tokens = longest;
+                    longest, prompt_rows ? " and the prompt" : "", self->architecture.max_positions);
+    self->plan_inputs.rows = self->micro_rows;
+    self->plan_inputs.row_tokens = longest;
     return true;
 }
 
@@ -72,8 +73,7 @@ static bool read_lists(trainer *self, const json_t *data, error *err) {
     self->tasks = (task_list){json_object_get(data, "tasks"), json_object_get(data, "files")};
     if (!is_list_of_texts(classes) || !is_list_of_texts(self->tasks.names) || !is_list_of_texts(self->tasks.files))
         return fail(err, ERR_INPUT, "the loader's fact `data`: classes, tasks and files must be lists of texts");
-    if (classes)
-        model_config_classify(&self->config, classes);
+    self->tuning = self->plan_inputs.tuning = trainer_tuning(self, classes);
     return true;
 }
 
@@ -99,8 +99,8 @@ bool trainer_learn_of_data(trainer *self, error *err) {
         return false;
     self->feed = (feed){self->stage,
                         stage_port(self->stage, "batches"),
-                        self->config.vocabulary,
-                        self->subject.row_tokens,
+                        self->architecture.vocabulary,
+                        self->plan_inputs.row_tokens,
                         .data = data,
                         .replica = layout_replica_in_run(&self->layout).rank};
     return learn_of_images(self, data, err);

@@ -13,18 +13,18 @@ static double lora_factor(const adapter_settings *lora) {
 }
 
 static double adamw_rate(const trainer *self) {
-    const model_config *config = &self->config;
+    const model_tuning *tuning = &self->tuning;
     const bool is_pretrained = self->source.base.has_weights;
-    if (config->images)
+    if (self->architecture.input == INPUT_PIXELS)
         return is_pretrained ? 1e-4 : 1e-3;
     /* A prompt's rows start at a deviation of 1, but a head or a layer's rows would not bear such a rate. */
-    if (adapter_prompt_rows(&config->adapter))
-        return config->classes ? 3e-3 : config->adapter.kind == ADAPTER_PROMPT ? 0.3 : 1e-2;
-    const double width = (double)config->width;
-    if (config->adapter.kind == ADAPTER_NONE)
+    if (adapter_prompt_rows(&self->adapter))
+        return tuning->classes ? 3e-3 : self->adapter.kind == ADAPTER_PROMPT ? 0.3 : 1e-2;
+    const double width = (double)self->architecture.width;
+    if (self->adapter.kind == ADAPTER_NONE)
         return is_pretrained ? fmin(1e-4, 0.1 / width) : fmin(3e-3, 0.5 / width);
-    const bool is_short = self->steps <= SHORT_RUN_STEPS && !config->classes;
-    return fmin(1e-3, 1 / width) * lora_factor(&config->adapter) * (is_short ? 1.5 : 1);
+    const bool is_short = self->steps <= SHORT_RUN_STEPS && !tuning->classes;
+    return fmin(1e-3, 1 / width) * lora_factor(&self->adapter) * (is_short ? 1.5 : 1);
 }
 
 static char *usual_rate(const trainer *self) {

@@ -4,6 +4,10 @@
 #include "startup.h"
 #include "wire/events.h"
 
+static model_spec spec_of(const trainer *self) {
+    return (model_spec){&self->architecture, self->tuning, self->model_layout};
+}
+
 static bool load_first_weights(const trainer *self, model *into, error *err) {
     const model_source *source = &self->source;
     if (!self->settings.tune.adapter)
@@ -13,7 +17,8 @@ static bool load_first_weights(const trainer *self, model *into, error *err) {
 }
 
 bool trainer_report_plan(trainer *self, error *err) {
-    model *outline = model_outline(&self->config);
+    const model_spec spec = spec_of(self);
+    model *outline = model_outline(&spec);
     const bool ok = load_first_weights(self, outline, err) && trainer_check_fit(self, err);
     model_free(outline);
     if (!ok)
@@ -27,9 +32,9 @@ bool trainer_report_plan(trainer *self, error *err) {
 /* CPU replicas read one copy, which rank 0 fills before it is ready. */
 static bool house_frozen(trainer *self, frozen_home *home, error *err) {
     stage *owner = self->stage;
-    const int64_t bytes = plan_memory(&self->subject).frozen_bytes, offset = self->layout.process_group_bytes;
-    *home = (frozen_home){.type = self->subject.frozen_type};
-    if (bytes == 0 || !plan_shares_frozen(&self->subject))
+    const int64_t bytes = plan_memory(&self->plan_inputs).frozen_bytes, offset = self->layout.process_group_bytes;
+    *home = (frozen_home){.type = self->plan_inputs.frozen_type};
+    if (bytes == 0 || !plan_shares_frozen(&self->plan_inputs))
         return true;
     if (!segment_size(&owner->common, offset + bytes, err) ||
         (owner->rank == 0 && !segment_reserve(&owner->common, offset, bytes, err)))
@@ -92,19 +97,21 @@ static bool prepare_training(trainer *self, error *err) {
 
 /* A checkpoint of every weight stands in for the base, which is then not read. */
 static bool check_base(trainer *self, bool training, error *err) {
-    const bool is_unread = training && self->config.adapter.kind == ADAPTER_NONE &&
-                           json_get_text(stage_fact(self->stage, "start"), "checkpoint");
-    return is_unread || model_check_base(&self->config, &self->source, err) || blame(err, "run.model");
+    const bool is_unread =
+        training && self->adapter.kind == ADAPTER_NONE && json_get_text(stage_fact(self->stage, "start"), "checkpoint");
+    const model_spec spec = spec_of(self);
+    return is_unread || model_check_base(&spec, &self->source, err) || blame(err, "run.model");
 }
 
 bool trainer_load_state(trainer *self, bool training, error *err) {
+    const model_spec spec = spec_of(self);
     frozen_home frozen;
     if (!check_base(self, training, err) || !trainer_check_fit(self, err) || !house_frozen(self, &frozen, err))
         return false;
     stage_progress(self->stage, 0, "loading the weights");
     self->placement.device->limit_bytes = self->placement.limit_bytes;
-    self->engine = engine_new(&self->config, self->placement.device, plan_capacity(&self->subject), frozen);
-    self->engine->tape.keeps_results = self->subject.keeps_results;
+    self->engine = engine_new(&spec, self->placement.device, plan_capacity(&self->plan_inputs), frozen);
+    self->engine->tape.keeps_results = self->plan_inputs.keeps_results;
     engine_connect(self->engine, self->layout.replicas, self->layout.tensor_group, training);
     return training ? prepare_training(self, err) : load_first_weights(self, self->engine->model, err);
 }

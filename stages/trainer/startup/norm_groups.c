@@ -36,7 +36,7 @@ static norm_groups read_resolved_groups(const trainer *self) {
 bool trainer_check_norm_groups(trainer *self, error *err) {
     const json_t *start = stage_fact(self->stage, "start");
     json_t *index;
-    if (!self->config.images || self->stage->host_rank > 0 || !json_get_text(start, "checkpoint") ||
+    if (!self->architecture.has.batch_norm || self->stage->host_rank > 0 || !json_get_text(start, "checkpoint") ||
         json_get_flag(start, "branch"))
         return true;
     if (!checkpoint_read_index(json_get_text(start, "checkpoint"), &index, err))
@@ -55,7 +55,7 @@ bool trainer_check_norm_groups(trainer *self, error *err) {
 }
 
 void trainer_note_norm_groups(trainer *self) {
-    const norm_groups groups = self->config.images ? present_groups(self) : (norm_groups){0};
+    const norm_groups groups = self->architecture.has.batch_norm ? present_groups(self) : (norm_groups){0};
     self->state.run.norm_replicas = groups.replicas;
     self->state.run.norm_rows = groups.rows;
 }

@@ -25,15 +25,15 @@ static bool scale_to_batch(trainer *self, error *err) {
 /* All that needs nothing from the loader, which in turn waits for the fact `model`. */
 static bool settle_model(trainer *self, bool training, error *err) {
     trainer_settings *settings = &self->settings;
-    if (!trainer_read_model(self, err) || !model_check_split(&self->config, settings->layout.tensor_parallel, err) ||
+    if (!trainer_read_model(self, err) ||
+        !architecture_check_split(&self->architecture, settings->layout.tensor_parallel, err) ||
         !placement_open(self->stage, &settings->placement, &settings->layout, &self->placement, err))
         return false;
-    if (!model_check_device(&self->config, self->placement.device, err))
+    if (!model_check_device(&self->architecture, self->placement.device, err))
         return blame(err, "run.device");
     if (!layout_open(&self->layout, self->stage, &settings->layout, self->placement.device,
-                     training && self->config.images, err))
+                     training && self->architecture.has.batch_norm, err))
         return false;
-    self->config.frozen = !training;
     member_read_settings(self);
     trainer_plan_passes(self, training);
     trainer_publish_model(self);
@@ -64,7 +64,7 @@ static bool settle_run(trainer *self, bool training, error *err) {
     return member_check(self, err) && (!training || trainer_check_norm_groups(self, err)) &&
            reducer_init(&self->reducer, &self->layout, &self->averager_client, (reduce_route)self->settings.reduce,
                         &self->placement, err) &&
-           (!training || snapshots_check(self->stage, &self->config, err));
+           (!training || snapshots_check(self->stage, &self->model_layout, err));
 }
 
 /* After go, when all trainers are there. */
@@ -91,12 +91,13 @@ bool trainer_start(trainer *self, error *err) {
     if (has_nothing_to_compute(owner)) {
         if (!trainer_settle_schedule(self, err)) /* a finished run is held to its identity too */
             return false;
-        trainer_publish_export(self);
+        const model_tuning tuning = trainer_tuning(self, NULL);
+        trainer_publish_export(self, &tuning);
         stage_ready(owner, NULL); /* no go follows */
     }
     if (!settle_run(self, training, err))
         return false;
-    trainer_publish_export(self);
+    trainer_publish_export(self, &self->tuning);
     if (stage_command_is(owner, "check"))
         return trainer_report_plan(self, err);
     if (!trainer_load_state(self, training, err) ||

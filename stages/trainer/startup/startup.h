@@ -11,9 +11,12 @@ bool trainer_start(trainer *self, error *err);
 
 /* Reads the model's config and the adapter's, and settles the options that depend on them. */
 bool trainer_read_model(trainer *self, error *err);
+/* The tuning that the files and the options give, with a head for these classes. Before the data is known, and for a
+ * language head, `classes` is NULL. */
+model_tuning trainer_tuning(const trainer *self, const json_t *classes);
 /* The facts `model`, and once the classes are known, `export`. */
 void trainer_publish_model(trainer *self);
-void trainer_publish_export(trainer *self);
+void trainer_publish_export(trainer *self, const model_tuning *tuning);
 
 /* ---- data_fact.c: on what ---- */
 

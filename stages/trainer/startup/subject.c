@@ -3,8 +3,7 @@
 #include "formats/run/run_folder.h"
 #include "formats/weights_hash.h"
 #include "hub/hub.h"
-#include "models/adapters/tuning.h"
-#include "models/preprocessor.h"
+#include "models/adapters/apply.h"
 #include "startup.h"
 
 /* Of weights and of their config. */
@@ -27,7 +26,8 @@ static bool hash_base(trainer *self, weights_hash *out, error *err) {
     if (base->has_weights)
         self->base_hash = hash_hex(weights.whole);
     const file_path preprocessor = path_join(base->folder.text, PREPROCESSOR_FILE);
-    return !self->config.images || !path_exists(preprocessor.text) || hash_with_file(*out, preprocessor.text, out, err);
+    return self->architecture.input != INPUT_PIXELS || !path_exists(preprocessor.text) ||
+           hash_with_file(*out, preprocessor.text, out, err);
 }
 
 static bool hash_adapter(const char *folder, weights_hash *out, error *err) {
@@ -83,29 +83,30 @@ static file_path model_name(trainer *self) {
 /* Whatever run.model says, a branch's weights mean what they did in its checkpoint: the adapter's shape and scale, the
  * order of the classes, and the base's weights or seed. */
 static bool follow_checkpoint(trainer *self, error *err) {
-    model_config *config = &self->config, whole;
+    model_source *source = &self->source;
+    model_architecture whole;
     model_location saved;
     if (!model_locate_on_disk(branch_source(self), &saved, err))
         return false;
     if (adapter_folder_is(saved.folder.text)) {
-        adapter_free(&config->adapter);
-        if (!adapter_read(saved.folder.text, &config->adapter, err))
+        adapter_free(&source->adapter);
+        if (!adapter_read(saved.folder.text, &source->adapter, err))
             return false;
-        self->source.base_seed = config->adapter.base_seed;
-        self->source.base_hash = config->adapter.base_hash;
-        if (config->adapter.classes)
-            model_config_set_saved_classes(config, config->adapter.classes);
-        return tuning_check(config, err);
+        self->source.base_seed = source->adapter.base_seed;
+        self->source.base_hash = source->adapter.base_hash;
+        if (source->adapter.classes)
+            model_source_set_classes(source, source->adapter.classes);
+        return adapter_check(&source->adapter, &self->architecture, err);
     }
-    if (config->adapter.config || tune_asks_for_adapter(self->stage, &self->settings.tune))
+    if (source->adapter.config || tune_asks_for_adapter(self->stage, &self->settings.tune))
         return fail(
             err, ERR_INPUT,
             "%s trained every weight, and so does its branch; to adapt it, name it as run.model, and unset run.from",
             self->settings.from);
-    if (!model_config_read(saved.config_path.text, &whole, err))
+    if (!architecture_read(saved.config_path.text, &whole, err))
         return false;
-    model_config_set_saved_classes(config, whole.saved_classes);
-    model_config_free(&whole);
+    model_source_set_classes(source, whole.classes);
+    architecture_free(&whole);
     return true;
 }
 
@@ -116,7 +117,8 @@ static bool read_preprocessor(trainer *self, error *err) {
     const file_path saved = json_get_flag(start, "finished") ? path_join(self->stage->folder, RUN_FINAL)
                                                              : path_format("%s", checkpoint ? checkpoint : "");
     const bool is_saved = *saved.text && path_exists(path_join(saved.text, PREPROCESSOR_FILE).text);
-    return preprocessor_read(is_saved ? saved.text : self->source.base.folder.text, &self->config, err);
+    return preprocessor_read(is_saved ? saved.text : self->source.base.folder.text, self->architecture.channels,
+                             &self->preprocessor, err);
 }
 
 static const char *key_at_fault(const trainer *self) {
@@ -135,55 +137,67 @@ bool trainer_read_model(trainer *self, error *err) {
         origin_follow(path_expand(settings->from).text);
     *err->key = '\0';
     if (!model_source_open(model_name(self).text, settings->tune.adapter, !stage_command_is(owner, "data"),
-                           &self->source, &self->config, err) ||
-        !allow_other_base(self, err) || (self->config.images && !read_preprocessor(self, err)) ||
+                           &self->source, &self->architecture, err) ||
+        !allow_other_base(self, err) || (self->architecture.input == INPUT_PIXELS && !read_preprocessor(self, err)) ||
         !settle_fingerprints(self, err))
         return *err->key ? false : blame(err, key_at_fault(self));
     if (settings->from && !follow_checkpoint(self, err))
         return blame(err, "run.from");
-    if (!tune_settle(owner, &self->settings.tune, &self->config, err) ||
-        !remote_settle(&self->remote, owner, &settings->remote, &self->config, err))
+    if (!tune_settle(owner, &self->settings.tune, &self->architecture, &self->source.adapter, &self->adapter, err) ||
+        !remote_settle(&self->remote, owner, &settings->remote, &self->architecture, self->adapter.kind, err))
         return false;
-    if (settings->label_smoothing > 0 && !self->config.images)
-        return fail_key(err, "label_smoothing", "is for image models, and this is a %s", self->config.family->type);
+    if (settings->label_smoothing > 0 && self->architecture.input != INPUT_PIXELS)
+        return fail_key(err, "label_smoothing", "is for image models, and this is a %s",
+                        self->architecture.family->type);
     if (!json_get_text(owner->values, "weight_decay")) {
-        self->settings.optimizer.weight_decay = self->config.adapter.kind == ADAPTER_NONE ? 0.1 : 0;
+        self->settings.optimizer.weight_decay = self->adapter.kind == ADAPTER_NONE ? 0.1 : 0;
         stage_resolve(owner, "weight_decay", "%s", figure_exact(self->settings.optimizer.weight_decay).text);
     }
     return true;
 }
 
+model_tuning trainer_tuning(const trainer *self, const json_t *classes) {
+    return (model_tuning){.classes = classes,
+                          .saved_classes = self->source.classes,
+                          .adapter = self->adapter,
+                          .frozen = stage_command_is(self->stage, "eval"),
+                          .pixels = self->preprocessor.pixels};
+}
+
 void trainer_publish_model(trainer *self) {
-    const model_config *config = &self->config;
-    json_t *fact = json_build("{sI sI sI sI si so sO sO* sb sb}", "vocabulary", config->vocabulary, "max_positions",
-                              config->max_positions, "reserved_positions", adapter_prompt_rows(&config->adapter),
-                              "pass_tokens", self->pass_tokens, "replicas", layout_replica_in_run(&self->layout).size,
-                              "folder", json_text(self->source.companions.text), "config", config->json, "classes",
-                              config->saved_classes, "trains_vocabulary", config->adapter.kind == ADAPTER_NONE,
-                              "learns_positions", config->learns_positions);
+    const model_architecture *architecture = &self->architecture;
+    json_t *fact = json_build(
+        "{sI sI sI sI si so sO sO* sb sb}", "vocabulary", architecture->vocabulary, "max_positions",
+        architecture->max_positions, "reserved_positions", adapter_prompt_rows(&self->adapter), "pass_tokens",
+        self->pass_tokens, "replicas", layout_replica_in_run(&self->layout).size, "folder",
+        json_text(self->source.companions.text), "config", architecture->json, "classes", self->source.classes,
+        "trains_vocabulary", self->adapter.kind == ADAPTER_NONE, "learns_positions", architecture->learns_positions);
     if (*self->source.adapter_folder.text)
         json_object_update_new(fact, json_build("{so so}", "adapter_folder",
                                                 json_text(self->source.adapter_folder.text), "generation_folder",
                                                 json_text(model_source_generation_folder(&self->source))));
-    json_object_update_new(fact, json_build("{ss sb}", "tune", adapter_kind_name(config->adapter.kind), "pretrained",
+    json_object_update_new(fact, json_build("{ss sb}", "tune", adapter_kind_name(self->adapter.kind), "pretrained",
                                             self->source.base.has_weights));
-    if (config->images)
+    if (architecture->input == INPUT_PIXELS)
         json_object_update_new(fact, json_build("{sb sI sO*}", "images", true, "pass_images", self->pass_tokens,
-                                                "preprocessor", config->preprocessor));
+                                                "preprocessor", self->preprocessor.json));
     stage_publish(self->stage, "model", fact);
 }
 
-void trainer_publish_export(trainer *self) {
-    const model_config *config = &self->config;
-    if (config->adapter.kind == ADAPTER_NONE) {
-        json_t *files = config->images ? json_build("{so}", PREPROCESSOR_FILE,
-                                                    preprocessor_export(config, self->subject.image_size))
-                                       : NULL;
-        stage_publish(self->stage, "export", json_build("{sO so*}", "config", config->json, "files", files));
+void trainer_publish_export(trainer *self, const model_tuning *tuning) {
+    const model_architecture *architecture = &self->architecture;
+    if (self->adapter.kind == ADAPTER_NONE) {
+        json_t *files = architecture->input == INPUT_PIXELS
+                            ? json_build("{so}", PREPROCESSOR_FILE,
+                                         preprocessor_export(&self->preprocessor, self->plan_inputs.image_size))
+                            : NULL;
+        stage_publish(self->stage, "export",
+                      json_build("{so so*}", "config", tuning_export_config(architecture, tuning), "files", files));
         return;
     }
-    json_t *files = json_build("{so}", ADAPTER_CONFIG, tuning_peft_config(config, self->source.base_name.text));
-    json_t *extras = json_build("{sO*}", "classes", config->classes);
+    json_t *files =
+        json_build("{so}", ADAPTER_CONFIG, adapter_peft_config(architecture, tuning, self->source.base_name.text));
+    json_t *extras = json_build("{sO*}", "classes", tuning->classes);
     if (!self->source.base.has_weights)
         json_object_set_new(extras, "base_seed",
                             json_integer(self->source.base_seed >= 0 ? self->source.base_seed : self->settings.seed));

@@ -2,7 +2,7 @@
 
 #include <ctype.h>
 
-#include "models/adapters/tuning.h"
+#include "models/adapters/apply.h"
 #include "wire/events.h"
 
 /* None has a fallback, since an adapter may bring its own value. */
@@ -72,29 +72,32 @@ static bool settle_key(stage *owner, const adapter_settings *adapter, const char
     return true;
 }
 
-static bool settle_targets(stage *owner, const tune_settings *settings, const model_config *config, error *err) {
-    const adapter_settings *adapter = &config->adapter;
+static bool settle_targets(stage *owner, const tune_settings *settings, const adapter_settings *adapter,
+                           const model_architecture *architecture, error *err) {
     if (adapter->kind != ADAPTER_LORA)
         return settle_key(owner, adapter, "lora_targets", NULL, err);
     if (!adapter->config)
         return settings->targets.count || settle_key(owner, adapter, "lora_targets", ADAPTER_ALL_LINEAR, err);
-    return !settings->targets.count || tuning_targets_agree(config, &settings->targets) ||
+    return !settings->targets.count || adapter_targets_agree(adapter, architecture, &settings->targets) ||
            fail_key(err, "lora_targets", "are not the layers that the adapter has; `trainer.lora_targets=` unsets it");
 }
 
-/* The one setting that an adapter's weights do not depend on. */
-static void override_dropout(const stage *owner, const tune_settings *settings, adapter_settings *adapter) {
-    if (adapter->kind != ADAPTER_LORA || !is_set(owner, "lora_dropout"))
-        return;
-    adapter->dropout = settings->dropout;
-    json_object_set_new(adapter->config, "lora_dropout", json_real(settings->dropout));
+/* Dropout is the one setting that an adapter's weights do not depend on, so the options may override it. */
+static adapter_settings from_saved(const stage *owner, const tune_settings *settings, const adapter_settings *saved) {
+    adapter_settings made = *saved;
+    if (made.kind == ADAPTER_LORA && is_set(owner, "lora_dropout")) {
+        made.dropout = settings->dropout;
+        made.config = json_copy(saved->config);
+        json_object_set_new(made.config, "lora_dropout", json_real(settings->dropout));
+    }
+    return made;
 }
 
-static bool check_room(const model_config *config, error *err) {
-    const int64_t rows = adapter_prompt_rows(&config->adapter);
-    return !rows || config->max_positions - rows >= 2 ||
+static bool check_room(const adapter_settings *adapter, const model_architecture *architecture, error *err) {
+    const int64_t rows = adapter_prompt_rows(adapter);
+    return !rows || architecture->max_positions - rows >= 2 ||
            fail_key(err, "prompt_len", "leaves one of the model's %" PRId64 " positions, and a row needs two",
-                    config->max_positions);
+                    architecture->max_positions);
 }
 
 /* With `tune` forgotten, every weight would train in the place of the adapter that was described. */
@@ -105,14 +108,12 @@ static bool check_kind_is_set(const stage *owner, error *err) {
     return true;
 }
 
-bool tune_settle(stage *owner, const tune_settings *settings, model_config *config, error *err) {
-    adapter_settings *adapter = &config->adapter;
-    if (!adapter->config && !check_kind_is_set(owner, err))
+bool tune_settle(stage *owner, const tune_settings *settings, const model_architecture *architecture,
+                 const adapter_settings *saved, adapter_settings *out, error *err) {
+    if (!saved->config && !check_kind_is_set(owner, err))
         return false;
-    if (adapter->config)
-        override_dropout(owner, settings, adapter);
-    else
-        *adapter = from_options(owner, settings);
+    *out = saved->config ? from_saved(owner, settings, saved) : from_options(owner, settings);
+    const adapter_settings *adapter = out;
     const bool lora = adapter->kind == ADAPTER_LORA, prompts = adapter_prompt_rows(adapter) > 0;
     const char *stabilised = adapter->stabilised ? "true" : "false";
     return settle_key(owner, adapter, "tune", adapter_kind_name(adapter->kind), err) &&
@@ -122,9 +123,10 @@ bool tune_settle(stage *owner, const tune_settings *settings, model_config *conf
            settle_key(owner, adapter, "rslora", lora ? stabilised : NULL, err) &&
            settle_key(owner, adapter, "prompt_len", prompts ? path_format("%" PRId64, adapter->prompt_rows).text : NULL,
                       err) &&
-           settle_targets(owner, settings, config, err) &&
-           (tuning_check(config, err) || blame(err, config->images ? "tune"
-                                                    : lora         ? "lora_targets"
-                                                                   : "prompt_len")) &&
-           check_room(config, err);
+           settle_targets(owner, settings, adapter, architecture, err) &&
+           (adapter_check(adapter, architecture, err) ||
+            blame(err, !adapter_kind_suits(adapter->kind, architecture) ? "tune"
+                       : lora                                           ? "lora_targets"
+                                                                        : "prompt_len")) &&
+           check_room(adapter, architecture, err);
 }

@@ -16,5 +16,7 @@ typedef struct {
 extern const option tune_options[];
 
 bool tune_asks_for_adapter(const stage *owner, const tune_settings *settings);
-/* Fills config->adapter from the options, or checks them against the adapter that it already holds; resolves them. */
-bool tune_settle(stage *owner, const tune_settings *settings, model_config *config, error *err);
+/* Makes the adapter that the options describe, or checks them against the `saved` one, which `out` then points into.
+ * Resolves the options. */
+bool tune_settle(stage *owner, const tune_settings *settings, const model_architecture *architecture,
+                 const adapter_settings *saved, adapter_settings *out, error *err);

@@ -26,10 +26,10 @@ bool member_check(const trainer *t, error *err) {
                         "does not go with a swarm, whose peers hold the whole state on each device");
     if (t->settings.remote.endpoints.count)
         return fail_key(err, "remote", "does not go with a swarm, whose peers compute every layer themselves");
-    if (t->config.images)
+    if (t->architecture.has.batch_norm)
         return fail_key(err, "run.model",
                         "a swarm cannot train a %s, since it does not average batch norm's statistics",
-                        t->config.family->type);
+                        t->architecture.family->type);
     return json_get_integer(t->feed.data, "batch", 0) > 0 ||
            fail(err, ERR_INPUT, "a swarm needs a loader that gives `batch` in its fact `data`");
 }
@@ -39,8 +39,8 @@ static void add_term(json_t *terms, const char *name, const char *value) {
 }
 
 /* Without what a checkpoint changes in it. */
-static figure hash_config(const json_t *config) {
-    json_t *kept = json_copy((json_t *)config);
+static figure hash_config(const trainer *t) {
+    json_t *kept = tuning_export_config(&t->architecture, &t->tuning);
     json_object_del(kept, "dtype");
     json_object_del(kept, "torch_dtype");
     const figure hash = hash_hex(json_hash(0, kept));
@@ -58,15 +58,15 @@ json_t *member_terms(const trainer *t) {
     json_t *terms = json_object();
     for (size_t i = 0; i < COUNT(of_run); i++)
         add_term(terms, of_run[i], json_get_text(identity, of_run[i]));
-    add_term(terms, "the model of run.from", t->settings.model ? NULL : hash_config(t->config.json).text);
+    add_term(terms, "the model of run.from", t->settings.model ? NULL : hash_config(t).text);
     const int section = (int)strcspn(t->stage->name, ".");
     for (size_t i = 0; i < COUNT(own); i++)
         add_term(terms, path_format("trainer.%s", own[i]).text,
                  json_get_text(identity, path_format("%.*s.%s", section, t->stage->name, own[i]).text));
-    const bool has_random_base = t->config.adapter.kind != ADAPTER_NONE && !t->source.base.has_weights;
+    const bool has_random_base = t->tuning.adapter.kind != ADAPTER_NONE && !t->source.base.has_weights;
     const int64_t base_seed = t->source.base_seed >= 0 ? t->source.base_seed : t->settings.seed;
     add_term(terms, "run.seed, which makes the frozen weights,", has_random_base ? figure_count(base_seed).text : NULL);
-    add_term(terms, "loader.classes", t->config.classes ? hash_hex(json_hash(0, t->config.classes)).text : NULL);
+    add_term(terms, "loader.classes", t->tuning.classes ? hash_hex(json_hash(0, t->tuning.classes)).text : NULL);
     uint64_t tensors = 0;
     EACH (each, &t->state.tensors)
         tensors = hash_number(hash_text(tensors, each->name), (uint64_t)view_elements(each->view));

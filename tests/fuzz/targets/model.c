@@ -1,7 +1,7 @@
 /* A config.json, with keys of the target's own: `preprocessor`, its preprocessor_config.json; `adapter`, an
  * adapter_config.json, with `module`, the layer that has its one tensor; and `ranks`, to split it over. What is
  * accepted is declared, and run forward and backward on a device that only counts. */
-#include "models/adapters/tuning.h"
+#include "models/adapters/apply.h"
 #include "models/load.h"
 #include "models/preprocessor.h"
 #include "nn/store/tracking.h"
@@ -24,13 +24,13 @@ static file_path write_adapter(const json_t *config, const char *module) {
 }
 
 static void run_pass(model *outline) {
-    const model_config *config = outline->config;
+    const bool reads_pixels = outline->architecture->input == INPUT_PIXELS;
     device *on = outline->parameters.device;
-    const int64_t prompt_rows = adapter_prompt_rows(&config->adapter);
+    const int64_t prompt_rows = adapter_prompt_rows(&outline->tuning.adapter);
     ragged_batch rows;
     ragged_init(&rows, on,
-                (ragged_capacity){prompt_rows + 1, prompt_rows + 1, prompt_rows, .image_size = config->images ? 7 : 0});
-    if (config->images)
+                (ragged_capacity){prompt_rows + 1, prompt_rows + 1, prompt_rows, .image_size = reads_pixels ? 7 : 0});
+    if (reads_pixels)
         ragged_load_images(&rows, on, NULL, NULL, 1);
     else
         ragged_load_text(&rows, on, &(int32_t){0}, 1, 0);
@@ -44,22 +44,24 @@ static void run_pass(model *outline) {
     ragged_free(&rows);
 }
 
-static void use_config(model_config *config, int64_t ranks) {
+static void use_model(const model_source *source, const model_architecture *architecture,
+                      const image_preprocessor *preprocessor, int64_t ranks) {
+    const pixel_rule *pixels = &preprocessor->pixels;
+    model_spec spec = {architecture, .tuning = {source->classes, source->classes, source->adapter, .pixels = *pixels}};
     error err = {0};
-    for (int64_t i = 0; i < config->pixels.channels; i++)
-        CHECK(isfinite(config->pixels.scale[i]) && isfinite(config->pixels.shift[i]));
-    CHECK(isfinite(config->init_deviation));
-    if (config->saved_classes)
-        model_config_classify(config, config->saved_classes);
-    if (config->images)
-        json_decref(preprocessor_export(config, 32));
-    if (config->adapter.kind != ADAPTER_NONE)
-        json_decref(tuning_peft_config(config, "base"));
-    if (ranks > 1 && ranks <= 128 && fuzz_accepted(model_check_split(config, ranks, &err), &err))
-        config->place = (parallel_rank){(int)ranks - 1, (int)ranks};
-    model *outline = model_outline(config);
+    for (int64_t i = 0; i < pixels->channels; i++)
+        CHECK(isfinite(pixels->scale[i]) && isfinite(pixels->shift[i]));
+    CHECK(isfinite(architecture->init_deviation));
+    json_decref(tuning_export_config(architecture, &spec.tuning));
+    if (architecture->input == INPUT_PIXELS)
+        json_decref(preprocessor_export(preprocessor, 32));
+    if (source->adapter.kind != ADAPTER_NONE)
+        json_decref(adapter_peft_config(architecture, &spec.tuning, "base"));
+    if (ranks > 1 && ranks <= 128 && fuzz_accepted(architecture_check_split(architecture, ranks, &err), &err))
+        spec.layout.tensor = (parallel_rank){(int)ranks - 1, (int)ranks};
+    model *outline = model_outline(&spec);
     CHECK(parameters_count(&outline->parameters, true) > 0);
-    if (!config->place.size && config->layers <= MOST_RUN_LAYERS)
+    if (!spec.layout.tensor.size && architecture->layers <= MOST_RUN_LAYERS)
         run_pass(outline);
     model_free(outline);
 }
@@ -71,13 +73,17 @@ void fuzz_model(const char *data, size_t size) {
     fuzz_write_json("model", PREPROCESSOR_FILE, preprocessor ? preprocessor : empty);
     const file_path path = fuzz_write("model", "config.json", data, size);
     model_source source;
-    model_config config;
+    model_architecture architecture;
     error err = {0};
-    if (fuzz_accepted(model_source_open(path.text, adapter ? folder.text : NULL, false, &source, &config, &err),
+    if (fuzz_accepted(model_source_open(path.text, adapter ? folder.text : NULL, false, &source, &architecture, &err),
                       &err)) {
-        if (!config.images || fuzz_accepted(preprocessor_read(source.base.folder.text, &config, &err), &err))
-            use_config(&config, json_get_integer(root, "ranks", 1));
-        model_config_free(&config);
+        image_preprocessor read = {0};
+        if (architecture.input != INPUT_PIXELS ||
+            fuzz_accepted(preprocessor_read(source.base.folder.text, architecture.channels, &read, &err), &err))
+            use_model(&source, &architecture, &read, json_get_integer(root, "ranks", 1));
+        preprocessor_free(&read);
+        architecture_free(&architecture);
+        model_source_free(&source);
     }
     json_decref(empty);
     json_decref(root);

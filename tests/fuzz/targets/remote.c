@@ -32,7 +32,7 @@ static parcel *make_parcel(const json_t *spec, int64_t missing) {
  * after it, the server may `work` on a call, and the sender may `hang_up`. ---- */
 
 typedef struct {
-    model_config config;
+    model_architecture architecture;
     worker *worker;
 } served_model;
 
@@ -51,14 +51,12 @@ static worker *worker_of(int64_t family) {
         *quote = '"';
     device *on;
     error err;
-    CHECK(model_config_read(fuzz_write("call", "config.json", text, strlen(text)).text, &it->config, &err) &&
+    CHECK(architecture_read(fuzz_write("call", "config.json", text, strlen(text)).text, &it->architecture, &err) &&
           device_open((device_settings){.table = "ref", .threads = 1}, &on, &err));
     free(text);
-    it->config.frozen = true;
-    it->config.recomputes = family == 2;
-    it->config.served = (layer_range){1, LAYERS};
-    it->worker = worker_new(&it->config, on,
-                            (ragged_capacity){MOST_TOKENS, MOST_TOKENS, .prompt_rows = MOST_PROMPT_ROWS}, DTYPE_F32);
+    const model_spec spec = {&it->architecture, {.frozen = true}, {.recomputes = family == 2, .served = {1, LAYERS}}};
+    it->worker =
+        worker_new(&spec, on, (ragged_capacity){MOST_TOKENS, MOST_TOKENS, .prompt_rows = MOST_PROMPT_ROWS}, DTYPE_F32);
     return it->worker;
 }
 

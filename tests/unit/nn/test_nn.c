@@ -9,7 +9,8 @@
 #include "parallel/verdict.h"
 
 typedef struct {
-    model_config config;
+    model_architecture architecture;
+    json_t *classes;
     device *on;
     model *model;
     tape tape;
@@ -20,6 +21,8 @@ enum { CAPACITY = 12 };
 
 static const char llama_sizes[] = "\"intermediate_size\": 12, \"num_key_value_heads\": 1, \"head_dim\": 6";
 
+static char *all_linear[] = {ADAPTER_ALL_LINEAR};
+
 static fixture *fixture_tuned(const char *table, const char *keys, adapter_kind kind, bool classifies) {
     file_path folder = scratch_folder(), path = path_join(folder.text, "config.json");
     char *text =
@@ -29,18 +32,15 @@ static fixture *fixture_tuned(const char *table, const char *keys, adapter_kind 
     fixture *f = NEW(fixture);
     error err;
     assert_ok(file_replace(path.text, text, strlen(text), false, &err) &&
-                  model_config_read(path.text, &f->config, &err) &&
+                  architecture_read(path.text, &f->architecture, &err) &&
                   device_open((device_settings){table, .threads = 2}, &f->on, &err),
               &err);
     folder_remove(folder.text);
     free(text);
-    f->config.adapter = (adapter_settings){kind, .rank = 2, .alpha = 3, .dropout = 0.2, .prompt_rows = 2};
-    PUSH(&f->config.adapter.targets, text_copy(ADAPTER_ALL_LINEAR));
-    json_t *classes = json_build("[sss]", "a", "b", "c");
-    if (classifies)
-        model_config_classify(&f->config, classes);
-    json_decref(classes);
-    f->model = model_new(&f->config, f->on, CAPACITY, (frozen_home){0});
+    f->classes = classifies ? json_build("[sss]", "a", "b", "c") : NULL;
+    const model_tuning tuning = {f->classes, .adapter = {kind, .rank = 2, .alpha = 3, .dropout = 0.2,
+                                                         .targets = {all_linear, 1, 1}, .prompt_rows = 2}};
+    f->model = model_new(&(model_spec){&f->architecture, .tuning = tuning}, f->on, CAPACITY, (frozen_home){0});
     EACH (view, &f->model->parameters.views) {
         view->init = view->init == INIT_ONES ? INIT_ONES : INIT_NORMAL; /* a zero would hide a wrong gradient */
         weights_randomize(&f->model->parameters, view, 1, 0.4F);
@@ -48,7 +48,7 @@ static fixture *fixture_tuned(const char *table, const char *keys, adapter_kind 
     parameters_allocate(&f->model->parameters, SLOT_GRADIENT, NULL);
     f->tape = (tape){f->on, &f->rows, .gradient_scale = 4};
     ragged_init(&f->rows, f->on,
-                (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&f->config.adapter)});
+                (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&tuning.adapter)});
     return f;
 }
 
@@ -60,7 +60,8 @@ static void fixture_free(fixture *f) {
     tape_free(&f->tape);
     ragged_free(&f->rows);
     model_free(f->model);
-    model_config_free(&f->config);
+    architecture_free(&f->architecture);
+    json_decref(f->classes);
     device_free(f->on);
     free(f);
 }
@@ -69,7 +70,7 @@ static void fixture_free(fixture *f) {
 static double summed_loss(fixture *f, const int32_t *ids, const int32_t *offsets, int64_t records, bool trains) {
     static const int32_t rows[] = {0, 1, 2}, classes[] = {2, 0};
     const token_batch batch = {
-        offsets[records], records, records, ids, ids, offsets, rows, .classes = f->config.classes ? classes : NULL};
+        offsets[records], records, records, ids, ids, offsets, rows, .classes = f->classes ? classes : NULL};
     f->tape.recording = trains;
     assert_int_equal(ragged_load(&f->rows, f->on, &batch, (batch_place){5, 0}, 0, records), records);
     blocks_forward(&f->model->blocks, &f->tape);

@@ -10,13 +10,13 @@
 #include "tests/unit/forked.h"
 
 typedef struct {
-    model_config config;
+    model_spec spec;
     const char *table;
     dtype precision;
 } trial;
 
 typedef struct {
-    model_config config;
+    model_spec spec;
     model *model;
     tape tape;
     ragged_batch rows;
@@ -26,22 +26,22 @@ enum { RECORDS = 4, LENGTH = 5, CAPACITY = LENGTH + 2, STEPS = 2 };
 
 static const optimizer_settings sgd = {OPTIMIZER_SGD, .momentum = 0.9, .weight_decay = 0.1};
 
-static model_config config_of(const char *keys, adapter_kind kind) {
+static model_architecture architecture_of(const char *keys) {
     file_path folder = scratch_folder(), path = path_join(folder.text, "config.json");
     char *text = text_format("{\"vocab_size\": 37, \"hidden_size\": 24, \"num_hidden_layers\": 3, \"head_dim\": 6,"
                              "\"num_attention_heads\": 4, \"intermediate_size\": 29, \"num_key_value_heads\": 2,"
                              "\"n_positions\": 16, %s}",
                              keys);
-    model_config config;
+    model_architecture config;
     error err;
-    assert_ok(file_replace(path.text, text, strlen(text), false, &err) && model_config_read(path.text, &config, &err),
+    assert_ok(file_replace(path.text, text, strlen(text), false, &err) && architecture_read(path.text, &config, &err),
               &err);
     folder_remove(folder.text);
     free(text);
-    config.adapter = (adapter_settings){kind, .rank = 2, .alpha = 3, .dropout = 0.2, .prompt_rows = 2};
-    PUSH(&config.adapter.targets, text_copy(ADAPTER_ALL_LINEAR));
     return config;
 }
+
+static char *all_linear[] = {ADAPTER_ALL_LINEAR};
 
 static void spread(subject *self) {
     EACH (group, &self->model->parameters.groups)
@@ -53,8 +53,8 @@ static process_group *subject_open(subject *self, const trial *of, process_group
     device *on;
     error err;
     CHECK(device_open((device_settings){of->table, .threads = 1, .precision = of->precision}, &on, &err));
-    self->config.sharding.replica = (parallel_rank){place.rank, place.size};
-    self->model = model_new(&self->config, on, CAPACITY, (frozen_home){0});
+    self->spec.layout.sharding.replica = (parallel_rank){place.rank, place.size};
+    self->model = model_new(&self->spec, on, CAPACITY, (frozen_home){0});
     parameter_store *store = &self->model->parameters;
     process_group *replicas = process_group_new(on, place);
     self->tape = (tape){on, &self->rows, true, .gradient_scale = 4,
@@ -67,7 +67,7 @@ static process_group *subject_open(subject *self, const trial *of, process_group
     parameters_allocate(store, SLOT_GRADIENT, NULL);
     optimizer_allocate(&sgd, store);
     ragged_init(&self->rows, on,
-                (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&self->config.adapter)});
+                (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&self->spec.tuning.adapter)});
     return replicas;
 }
 
@@ -129,9 +129,8 @@ static void check_state_slot(const subject *whole, const subject *part, process_
 
 static void compare_with_whole(process_group_settings place, const void *context) {
     const trial *of = context;
-    subject whole = {.config = of->config}, part = whole;
-    whole.config.sharding = (sharding){0};
-    whole.config.recomputes = false;
+    subject whole = {.spec = of->spec}, part = whole;
+    whole.spec.layout = (model_layout){0};
     subject_open(&whole, of, (process_group_settings){.size = 1});
     process_group *replicas = subject_open(&part, of, place);
     /* A lone replica adds in the same order wherever its state lies. */
@@ -164,12 +163,15 @@ TEST(every_stage_and_offload_trains_as_one_process_does) {
     for (int zero = 0; zero <= 3; zero++) {
         for (offload_level offload = OFFLOAD_NONE; offload <= OFFLOAD_ALL; offload++) {
             for (adapter_kind kind = ADAPTER_NONE; kind <= ADAPTER_DEEP_PROMPT; kind++, turn++) {
-                trial each = {config_of(variants[turn % COUNT(variants)], kind), table,
+                model_architecture architecture = architecture_of(variants[turn % COUNT(variants)]);
+                trial each = {{&architecture, .tuning.adapter = {kind, .rank = 2, .alpha = 3, .dropout = 0.2,
+                                                                 .targets = {all_linear, 1, 1}, .prompt_rows = 2}},
+                              table,
                               turn % 7 < 3 ? (dtype)(turn % 7) : DTYPE_F32};
-                each.config.sharding = (sharding){.zero = zero, offload, turn % 3 == 1 ? 2 : 0};
-                each.config.recomputes = turn % 11 % 2;
+                each.spec.layout.sharding = (sharding){.zero = zero, offload, turn % 3 == 1 ? 2 : 0};
+                each.spec.layout.recomputes = turn % 11 % 2;
                 run_forked(1 + (int)((turn + (size_t)zero) % 3), compare_with_whole, &each);
-                model_config_free(&each.config);
+                architecture_free(&architecture);
             }
         }
     }

@@ -19,7 +19,6 @@ typedef struct {
 } split_case;
 
 typedef struct {
-    model_config config;
     model *model;
     tape tape;
     ragged_batch rows;
@@ -28,27 +27,26 @@ typedef struct {
 enum { TOKENS = 21, CAPACITY = TOKENS + 4 };
 
 /* Neither the vocabulary nor the MLP divides by 2, 3 or 4; and 12 heads give ALiBi slopes of both its kinds. */
-static model_config config_of(const char *keys) {
+static model_architecture architecture_of(const char *keys) {
     file_path folder = scratch_folder(), path = path_join(folder.text, "config.json");
     char *text = text_format("{\"vocab_size\": 17, \"hidden_size\": 24, \"num_hidden_layers\": 2, \"head_dim\": 4,"
                              "\"num_attention_heads\": 12, \"intermediate_size\": 13, \"n_inner\": 13, %s}",
                              keys);
-    model_config config;
+    model_architecture config;
     error err;
-    assert_ok(file_replace(path.text, text, strlen(text), false, &err) && model_config_read(path.text, &config, &err),
+    assert_ok(file_replace(path.text, text, strlen(text), false, &err) && architecture_read(path.text, &config, &err),
               &err);
     folder_remove(folder.text);
     free(text);
     return config;
 }
 
-static void subject_open(subject *self, const model_config *config, const split_case *c, process_group_settings place) {
+static void subject_open(subject *self, const model_spec *spec, const split_case *c, process_group_settings place) {
     device *on;
     error err;
     CHECK(device_open((device_settings){c->table, .threads = 1, .precision = c->precision}, &on, &err));
-    self->config = *config;
-    self->config.place = (parallel_rank){place.rank, place.size};
-    self->model = model_new(&self->config, on, CAPACITY, (frozen_home){0});
+    const model_spec own = {spec->architecture, spec->tuning, {.tensor = {place.rank, place.size}}};
+    self->model = model_new(&own, on, CAPACITY, (frozen_home){0});
     EACH (view, &self->model->parameters.views) {
         view->init = view->init == INIT_ZEROS ? INIT_NORMAL : view->init; /* a zero would hide a bias added twice */
         weights_randomize(&self->model->parameters, view, 1, 0.2F);
@@ -56,7 +54,7 @@ static void subject_open(subject *self, const model_config *config, const split_
     parameters_allocate(&self->model->parameters, SLOT_GRADIENT, NULL);
     self->tape = (tape){on, &self->rows, true, .gradient_scale = 4, .tensor_group = process_group_new(on, place)};
     ragged_init(&self->rows, on,
-                (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&config->adapter)});
+                (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&spec->tuning.adapter)});
 }
 
 /* Two passes, so that the gradient accumulates. */
@@ -65,7 +63,8 @@ static void subject_train(subject *self) {
     int32_t ids[TOKENS];
     for (int32_t i = 0; i < TOKENS; i++)
         ids[i] = i * 5 % 17;
-    const token_batch batch = {TOKENS, 2, 2, ids, ids, records, rows, .classes = self->config.classes ? classes : NULL};
+    const token_batch batch = {TOKENS, 2,       2,    ids,
+                               ids,    records, rows, .classes = self->model->tuning.classes ? classes : NULL};
     for (uint64_t pass = 0; pass < 2; pass++) {
         ragged_load(&self->rows, self->tape.device, &batch, (batch_place){pass, 0}, 0, 2);
         blocks_forward(&self->model->blocks, &self->tape);
@@ -112,10 +111,10 @@ static double loss_of(const softmax_statistics *target) {
     return log((double)target->sum) + target->highest - target->label_logit;
 }
 
-static bool rank_agrees(const model_config *config, const split_case *c, process_group_settings place) {
+static bool rank_agrees(const model_spec *spec, const split_case *c, process_group_settings place) {
     subject whole, part;
-    subject_open(&whole, config, c, (process_group_settings){.size = 1});
-    subject_open(&part, config, c, place);
+    subject_open(&whole, spec, c, (process_group_settings){.size = 1});
+    subject_open(&part, spec, c, place);
     const int64_t resting = part.tape.device->used_bytes;
     subject_train(&whole);
     subject_train(&part);
@@ -151,14 +150,14 @@ static bool all_succeed(pid_t *ranks, int count) {
     return ok;
 }
 
+static char *all_linear[] = {ADAPTER_ALL_LINEAR};
+
 static void assert_split_agrees(split_case c) {
-    model_config config = config_of(c.keys);
-    config.adapter = (adapter_settings){c.kind, .rank = 2, .alpha = 3, .dropout = 0.2, .prompt_rows = 2};
-    PUSH(&config.adapter.targets, text_copy(ADAPTER_ALL_LINEAR));
-    json_t *classes = json_build("[sss]", "a", "b", "c");
-    if (c.classifies)
-        model_config_classify(&config, classes);
-    json_decref(classes);
+    model_architecture config = architecture_of(c.keys);
+    json_t *classes = c.classifies ? json_build("[sss]", "a", "b", "c") : NULL;
+    const model_spec spec = {&config,
+                             .tuning = {classes, .adapter = {c.kind, .rank = 2, .alpha = 3, .dropout = 0.2,
+                                                             .targets = {all_linear, 1, 1}, .prompt_rows = 2}}};
     const size_t bytes = (size_t)process_group_shared_bytes(c.ranks);
     void *shared = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     pid_t ranks[4];
@@ -166,11 +165,12 @@ static void assert_split_agrees(split_case c) {
         ranks[rank] = fork();
         assert_true(ranks[rank] >= 0);
         if (ranks[rank] == 0)
-            _exit(!rank_agrees(&config, &c, (process_group_settings){rank, c.ranks, .shared = shared}));
+            _exit(!rank_agrees(&spec, &c, (process_group_settings){rank, c.ranks, .shared = shared}));
     }
     const bool ok = all_succeed(ranks, c.ranks);
     munmap(shared, bytes);
-    model_config_free(&config);
+    json_decref(classes);
+    architecture_free(&config);
     if (!ok)
         print_error("%s on %d ranks, %s, %s, adapter %d\n", c.keys, c.ranks, c.table, dtype_name(c.precision), c.kind);
     assert_true(ok);
@@ -208,14 +208,15 @@ TEST(so_has_it_in_sixteen_bits) {
 }
 
 TEST(an_impossible_split_is_refused_with_the_numbers) {
-    model_config config = config_of("\"model_type\": \"llama\", \"num_key_value_heads\": 6");
+    model_architecture config = architecture_of("\"model_type\": \"llama\", \"num_key_value_heads\": 6");
     error err;
-    assert_ok(model_check_split(&config, 6, &err), &err);
-    assert_refused(model_check_split(&config, 5, &err), &err, "5 does not divide the model's 12 attention heads");
-    assert_refused(model_check_split(&config, 12, &err), &err, "6 key-value heads; it can be 1, 2, 3, 6");
+    assert_ok(architecture_check_split(&config, 6, &err), &err);
+    assert_refused(architecture_check_split(&config, 5, &err), &err,
+                   "5 does not divide the model's 12 attention heads");
+    assert_refused(architecture_check_split(&config, 12, &err), &err, "6 key-value heads; it can be 1, 2, 3, 6");
     config.mlp_width = 5;
-    assert_refused(model_check_split(&config, 6, &err), &err, "an MLP of width 5");
-    model_config_free(&config);
+    assert_refused(architecture_check_split(&config, 6, &err), &err, "an MLP of width 5");
+    architecture_free(&config);
 }
 
 int main(void) {

@@ -1,4 +1,4 @@
-#include "models/adapters/tuning.h"
+#include "models/adapters/apply.h"
 
 #include "base/hash.h"
 #include "hub/name.h"
@@ -45,22 +45,25 @@ static bool check_target(const model *of, const char *target, error *err) {
     json_array_foreach (kinds, index, kind)
         buffer_print(&known, "%s, ", json_string_value(kind));
     error_set(err, ERR_INPUT, "LoRA cannot be applied to `%s`; in this %s model it takes %sor " ADAPTER_ALL_LINEAR,
-              target, of->config->family->type, known.items);
+              target, of->architecture->family->type, known.items);
     json_decref(kinds);
     free(known.items);
     return false;
 }
 
-bool tuning_check(const model_config *config, error *err) {
-    const adapter_settings *adapter = &config->adapter;
-    if (config->images)
-        return adapter->kind == ADAPTER_NONE ||
-               fail(err, ERR_INPUT, "%s tuning is for language models; a %s trains all its weights",
-                    adapter_kind_name(adapter->kind), config->family->type);
-    if (adapter_prompt_rows(adapter) >= config->max_positions)
+bool adapter_kind_suits(adapter_kind kind, const model_architecture *architecture) {
+    return kind == ADAPTER_NONE ||
+           (kind == ADAPTER_LORA ? architecture->has.linear_modules : architecture->input == INPUT_TOKENS);
+}
+
+bool adapter_check(const adapter_settings *adapter, const model_architecture *architecture, error *err) {
+    if (!adapter_kind_suits(adapter->kind, architecture))
+        return fail(err, ERR_INPUT, "%s tuning is for language models; a %s trains all its weights",
+                    adapter_kind_name(adapter->kind), architecture->family->type);
+    if (adapter_prompt_rows(adapter) && adapter->prompt_rows >= architecture->max_positions)
         return fail(err, ERR_INPUT, "a prompt of %" PRId64 " rows leaves none of the model's %" PRId64 " positions",
-                    adapter->prompt_rows, config->max_positions);
-    model *outline = model_outline(config);
+                    adapter->prompt_rows, architecture->max_positions);
+    model *outline = model_outline(&(model_spec){.architecture = architecture});
     bool ok = true;
     EACH (target, &adapter->targets)
         ok = ok && (adapter->kind != ADAPTER_LORA || check_target(outline, *target, err));
@@ -68,12 +71,13 @@ bool tuning_check(const model_config *config, error *err) {
     return ok;
 }
 
-bool tuning_targets_agree(const model_config *config, const text_list *targets) {
+bool adapter_targets_agree(const adapter_settings *adapter, const model_architecture *architecture,
+                           const text_list *targets) {
     const adapter_settings other = {.targets = *targets};
-    model *outline = model_outline(config);
+    model *outline = model_outline(&(model_spec){.architecture = architecture});
     bool agree = true;
     EACH (module, &outline->modules)
-        agree &= is_target(&config->adapter, module) == is_target(&other, module);
+        agree &= is_target(adapter, module) == is_target(&other, module);
     model_free(outline);
     return agree;
 }
@@ -94,7 +98,7 @@ static parameter_group *adapter_group(model *self, size_t index) {
 }
 
 static void add_low_rank(model *self, const linear_module *module) {
-    const adapter_settings *adapter = &self->config->adapter;
+    const adapter_settings *adapter = &self->tuning.adapter;
     const parameter_store *store = &self->parameters;
     linear_layer *layer = module->layer;
     parameter_group *group = adapter_group(self, module->block);
@@ -117,27 +121,27 @@ static void add_low_rank(model *self, const linear_module *module) {
 
 /* Their gradients are complete once backward has reached the first block, so that block holds them. */
 static void add_prompts(model *self) {
-    const model_config *config = self->config;
-    const int64_t rows = config->adapter.prompt_rows;
+    const model_architecture *architecture = self->architecture;
+    const int64_t rows = self->tuning.adapter.prompt_rows;
     parameter_group *group = adapter_group(self, 0);
     self->blocks.items[1].prompt =
-        add_tensor(self, parameters_add(group, config->width), rows, INIT_STANDARD_NORMAL, ADAPTER_PROMPT_TENSOR)
+        add_tensor(self, parameters_add(group, architecture->width), rows, INIT_STANDARD_NORMAL, ADAPTER_PROMPT_TENSOR)
             ->owner;
-    if (config->adapter.kind != ADAPTER_DEEP_PROMPT)
+    if (self->tuning.adapter.kind != ADAPTER_DEEP_PROMPT)
         return;
-    tensor_view *deep = add_tensor(self, parameters_add(group, config->width), config->layers * rows, INIT_ZEROS,
-                                   ADAPTER_DEEP_PROMPT_TENSOR);
-    deep->slabs = config->layers;
-    for (int64_t layer = 0; layer < config->layers; layer++) {
+    tensor_view *deep = add_tensor(self, parameters_add(group, architecture->width), architecture->layers * rows,
+                                   INIT_ZEROS, ADAPTER_DEEP_PROMPT_TENSOR);
+    deep->slabs = architecture->layers;
+    for (int64_t layer = 0; layer < architecture->layers; layer++) {
         block *each = &self->blocks.items[self->first_layer + (size_t)layer];
         each->deep_prompts = deep->owner;
         each->deep_prompt_row = layer * rows;
     }
 }
 
-void tuning_apply(model *self) {
-    const adapter_settings *adapter = &self->config->adapter;
-    if (adapter->kind == ADAPTER_NONE && !self->config->frozen)
+void adapter_apply(model *self) {
+    const adapter_settings *adapter = &self->tuning.adapter;
+    if (adapter->kind == ADAPTER_NONE && !self->tuning.frozen)
         return;
     EACH (view, &self->parameters.views) {
         view->owner->group->frozen = !view->of_classifier;
@@ -153,9 +157,8 @@ void tuning_apply(model *self) {
         add_prompts(self);
 }
 
-static json_t *lora_config(const model_config *config) {
-    const adapter_settings *adapter = &config->adapter;
-    model *outline = model_outline(config);
+static json_t *lora_config(const adapter_settings *adapter, const model_architecture *architecture) {
+    model *outline = model_outline(&(model_spec){.architecture = architecture});
     json_t *targets = json_array();
     EACH (target, &adapter->targets)
         json_array_append_new(targets, json_string(*target));
@@ -172,12 +175,12 @@ static json_t *lora_config(const model_config *config) {
                       transposed, "bias", "none");
 }
 
-json_t *tuning_peft_config(const model_config *config, const char *base_name) {
-    const adapter_settings *adapter = &config->adapter;
+json_t *adapter_peft_config(const model_architecture *architecture, const model_tuning *tuning, const char *base_name) {
+    const adapter_settings *adapter = &tuning->adapter;
     if (text_starts(base_name, HUB_SCHEME)) /* which peft does not know */
         base_name += strlen(HUB_SCHEME);
     json_t *written = json_build("{ss ss so sn sb}", "peft_type", adapter_peft_type(adapter->kind), "task_type",
-                                 config->classes ? "SEQ_CLS" : "CAUSAL_LM", "base_model_name_or_path",
+                                 tuning->classes ? "SEQ_CLS" : "CAUSAL_LM", "base_model_name_or_path",
                                  json_text(base_name), "revision", "inference_mode", true);
     char *revision = path_exists(base_name) ? NULL : strrchr(base_name, '@');
     if (revision) {
@@ -188,13 +191,14 @@ json_t *tuning_peft_config(const model_config *config, const char *base_name) {
     if (adapter->config) /* its patterns and lists of layers still hold */
         json_object_update_missing(written, adapter->config);
     else
-        json_object_update_new(
-            written, adapter->kind == ADAPTER_LORA
-                         ? lora_config(config)
-                         : json_build("{sI sI sI sI si ss}", "num_virtual_tokens", adapter->prompt_rows, "token_dim",
-                                      config->width, "num_layers", config->layers, "num_attention_heads", config->heads,
-                                      "num_transformer_submodules", 1, "prompt_tuning_init", "RANDOM"));
-    if (config->classes)
+        json_object_update_new(written,
+                               adapter->kind == ADAPTER_LORA
+                                   ? lora_config(adapter, architecture)
+                                   : json_build("{sI sI sI sI si ss}", "num_virtual_tokens", adapter->prompt_rows,
+                                                "token_dim", architecture->width, "num_layers", architecture->layers,
+                                                "num_attention_heads", architecture->heads,
+                                                "num_transformer_submodules", 1, "prompt_tuning_init", "RANDOM"));
+    if (tuning->classes)
         json_object_set_new(written, "modules_to_save", json_build("[ss]", "classifier", "score"));
     return written;
 }

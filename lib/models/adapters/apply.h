@@ -1,0 +1,18 @@
+/* Adapters, applied to a model from outside: its own weights are frozen, and a few new ones train. A classification
+ * head trains too. The new tensors have the names that PEFT saves them under. */
+#pragma once
+
+#include "models/model.h"
+
+/* Whether the architecture has what this kind of adapter attaches to. */
+bool adapter_kind_suits(adapter_kind kind, const model_architecture *architecture);
+/* That, and whether each LoRA target names a linear layer, or a prompt leaves room for tokens. */
+bool adapter_check(const adapter_settings *adapter, const model_architecture *architecture, error *err);
+/* Whether `targets` name the same layers as the adapter's. */
+bool adapter_targets_agree(const adapter_settings *adapter, const model_architecture *architecture,
+                           const text_list *targets);
+/* For model_new, between declaring and allocating: freezes what the tuning does not train, and adds its adapter. */
+void adapter_apply(model *self);
+
+/* The adapter_config.json of the tuning's adapter. */
+json_t *adapter_peft_config(const model_architecture *architecture, const model_tuning *tuning, const char *base_name);

@@ -1,0 +1,142 @@
+#include "models/architecture.h"
+
+#include "models/families/gpt.h"
+#include "models/families/llama.h"
+#include "models/families/resnet.h"
+#include "models/model.h"
+
+static const model_family *const families[] = {&llama_family, &mistral_family, &qwen2_family, &qwen3_family,
+                                               &gpt2_family,  &bloom_family,   &resnet_family};
+
+static const model_family *find_family(config_reader *reader, const json_t *json) {
+    const char *type = config_text(reader, json, "model_type", NULL);
+    for (size_t i = 0; i < COUNT(families); i++)
+        if (text_equal(type, families[i]->type))
+            return families[i];
+    buffer known = {0};
+    for (size_t i = 0; i < COUNT(families); i++)
+        buffer_print(&known, "%s%s", i ? ", " : "", families[i]->type);
+    if (type)
+        config_refuse(reader, "model_type", "\"%s\" is not supported; these are: %s", type, known.items);
+    else
+        config_refuse(reader, "model_type", "is missing; it must be one of %s", known.items);
+    free(known.items);
+    return NULL;
+}
+
+static json_t *read_classes(config_reader *reader, const json_t *json) {
+    const char *architecture = json_string_value(json_array_get(config_get(json, "architectures"), 0));
+    if (!architecture ||
+        !(text_ends(architecture, "ForSequenceClassification") || text_ends(architecture, "ForImageClassification")))
+        return NULL;
+    const json_t *labels = config_get(json, "id2label");
+    const int64_t count =
+        labels ? (int64_t)json_object_size(labels) : config_bounded(reader, json, "num_labels", 2, MOST_LABELS);
+    if (count > MOST_LABELS)
+        config_refuse(reader, "id2label", "is over the limit of %d", MOST_LABELS);
+    const char *problem = config_text(reader, json, "problem_type", "single_label_classification");
+    if (count < 2 || !text_equal(problem, "single_label_classification"))
+        config_refuse(reader, count < 2 ? "id2label" : "problem_type",
+                      "must be that of a choice among two or more classes");
+    json_t *classes = json_array();
+    for (int64_t id = 0; id < count && !reader->failed; id++) {
+        const char *name = json_get_text(labels, path_format("%" PRId64, id).text);
+        if (labels && !name)
+            config_refuse(reader, "id2label", "has no text for the id %" PRId64, id);
+        json_array_append_new(classes, name ? json_string(name) : json_sprintf("LABEL_%" PRId64, id));
+    }
+    return classes;
+}
+
+static model_features find_features(const model *built) {
+    model_features has = {.linear_modules = built->modules.count > 0, .batch_norm = built->parameters.tracked != NULL};
+    EACH (view, &built->parameters.views) {
+        has.split_parameters |= view->owner->is_splittable;
+        has.convolutions |= view->kernel > 0;
+    }
+    return has;
+}
+
+/* Declares the model once, to learn its features and its size. */
+static bool inspect(const char *path, model_architecture *self, error *err) {
+    model *outline = model_outline(&(model_spec){.architecture = self});
+    const int64_t count = parameters_count(&outline->parameters, true);
+    self->has = find_features(outline);
+    model_free(outline);
+    return count <= MOST_PARAMETERS || fail(err, ERR_INPUT, "%s: the model has %s parameters, over the limit of %s",
+                                            path, figure_count(count).text, figure_count(MOST_PARAMETERS).text);
+}
+
+/* Keys that transformers heeds in the config of any family. */
+static void refuse_unbuilt(config_reader *reader, json_t *json) {
+    static const char *const unbuilt[] = {"per_layer_config", "configuration_files"};
+    if (config_get(json, "quantization_config"))
+        config_refuse(reader, "quantization_config", "is not supported: training needs the unquantized weights");
+    if (!config_flag(reader, json, "is_causal", !config_is_null(json, "is_causal")))
+        config_refuse(reader, "is_causal", "must be true: attention in both directions is not supported");
+    for (size_t i = 0; i < COUNT(unbuilt); i++)
+        if (json_object_size(config_get(json, unbuilt[i])) || json_array_size(config_get(json, unbuilt[i])))
+            config_refuse(reader, unbuilt[i], "is not supported");
+    const char *named = config_text(reader, json, "transformers_weights", NULL);
+    const bool is_whole = path_exists(path_join(path_folder(reader->path).text, "model.safetensors").text);
+    if (named && !text_equal(named, "model.safetensors") &&
+        (is_whole || !text_equal(named, "model.safetensors.index.json")))
+        config_refuse(reader, "transformers_weights", "names %s; that is not supported, so make it model.safetensors",
+                      named);
+    json_object_del(json, "transformers_weights"); /* an export has its own */
+}
+
+bool architecture_read(const char *path, model_architecture *out, error *err) {
+    *out = (model_architecture){0};
+    if (!json_read_file(path, &out->json, err))
+        return false;
+    config_reader reader = {path, .err = err};
+    out->family = find_family(&reader, out->json);
+    refuse_unbuilt(&reader, out->json);
+    if (out->family) {
+        out->init_deviation = (float)config_real(&reader, out->json, "initializer_range", 0.02);
+        out->shape = out->family->read(&reader, out);
+        out->classes = read_classes(&reader, out->json);
+        json_object_set_new(out->json, "architectures", json_build("[s]", out->family->architecture));
+    }
+    if (!reader.failed && inspect(path, out, err))
+        return true;
+    architecture_free(out);
+    return false;
+}
+
+void architecture_free(model_architecture *self) {
+    json_decref(self->json);
+    json_decref(self->classes);
+    free(self->shape);
+    *self = (model_architecture){0};
+}
+
+static bool splits(const model_architecture *self, int64_t ranks) {
+    return self->kv_heads % ranks == 0 && ranks <= MIN(self->mlp_width, self->vocabulary);
+}
+
+bool architecture_check_split(const model_architecture *self, int64_t ranks, error *err) {
+    if (!self->has.split_parameters)
+        return ranks == 1 || fail_key(err, "tensor_parallel", "cannot split a %s; trainer.zero shares out its state",
+                                      self->family->type);
+    if (splits(self, ranks))
+        return true;
+    buffer text = {0};
+    if (self->heads % ranks)
+        buffer_print(&text, "%" PRId64 " does not divide the model's %" PRId64 " attention heads", ranks, self->heads);
+    else if (self->kv_heads % ranks)
+        buffer_print(&text, "%" PRId64 " does not divide the model's %" PRId64 " key-value heads", ranks,
+                     self->kv_heads);
+    else
+        buffer_print(&text,
+                     "%" PRId64 " processes cannot share an MLP of width %" PRId64 " and a vocabulary of %" PRId64,
+                     ranks, self->mlp_width, self->vocabulary);
+    buffer_print(&text, "; it can be 1");
+    for (int64_t other = 2; other <= self->kv_heads; other++)
+        if (splits(self, other))
+            buffer_print(&text, ", %" PRId64, other);
+    error_set(err, ERR_INPUT, "%s", text.items);
+    free(text.items);
+    return blame(err, "tensor_parallel");
+}

@@ -1,0 +1,52 @@
+/* A model's architecture: what its config.json says. It is read once and never changed. To add a family, write its file
+ * and list it in architecture.c. */
+#pragma once
+
+#include "models/config.h"
+
+typedef struct model model;
+typedef struct model_architecture model_architecture;
+
+typedef struct {
+    const char *type;                      /* config.json's model_type */
+    const char *architecture, *classifier; /* transformers' classes */
+    const void *traits;                    /* the family's own */
+    /* Fills in the common fields, and returns the family's own `shape`: one allocation. */
+    void *(*read)(config_reader *reader, model_architecture *architecture);
+    /* Declares the parameters and the blocks, for records of up to `positions` tokens. */
+    void (*build)(model *self, int64_t positions);
+} model_family;
+
+typedef enum { INPUT_TOKENS, INPUT_PIXELS } model_input;
+
+/* What a model can do. No family states these: they are read off the parameters that it declares. */
+typedef struct {
+    bool linear_modules;   /* which LoRA needs */
+    bool split_parameters; /* which tensor parallelism needs */
+    bool batch_norm;       /* so the rows that share a pass are part of the maths */
+    bool convolutions;
+} model_features;
+
+struct model_architecture {
+    const model_family *family;
+    json_t *json; /* config.json, naming the family's default class; see tuning_export_config */
+    model_input input;
+    int64_t width, layers;
+    int64_t vocabulary, max_positions, heads, kv_heads, head_width, mlp_width; /* 0 where the family has none */
+    int64_t channels;                                                          /* of its pixels */
+    bool learns_positions;                                                     /* so max_positions cannot be passed */
+    float init_deviation;
+    const char *base_prefix;        /* which the files of a model without a head leave out of their tensors' names */
+    const char *tied_source;        /* the tensor that the language head is tied to, or NULL */
+    const char *buffer_suffixes[2]; /* of the names of tensors that older files hold and that the model computes */
+    void *shape;
+    json_t *classes; /* the labels of the classification head that config.json describes, or NULL */
+    model_features has;
+};
+
+/* A failure leaves nothing to free. */
+bool architecture_read(const char *path, model_architecture *out, error *err);
+void architecture_free(model_architecture *self);
+
+/* Whether the model can be split over this many processes. The error lists the sizes that work. */
+bool architecture_check_split(const model_architecture *self, int64_t ranks, error *err);

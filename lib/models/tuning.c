@@ -1,0 +1,33 @@
+#include "models/tuning.h"
+
+int64_t tuning_outputs(const model_architecture *architecture, const model_tuning *tuning) {
+    return tuning->classes ? (int64_t)json_array_size(tuning->classes) : architecture->vocabulary;
+}
+
+bool tuning_replaces_head(const model_architecture *architecture, const model_tuning *tuning) {
+    const json_t *saved = tuning->saved_classes;
+    if (architecture->input != INPUT_PIXELS || !saved || json_equal(saved, tuning->classes))
+        return false;
+    bool unnamed = json_array_size(saved) == json_array_size(tuning->classes);
+    for (size_t id = 0; id < json_array_size(saved); id++)
+        unnamed &= text_starts(json_string_value(json_array_get(saved, id)), "LABEL_");
+    return !unnamed;
+}
+
+json_t *tuning_export_config(const model_architecture *architecture, const model_tuning *tuning) {
+    json_t *config = json_copy(architecture->json);
+    if (!tuning->classes)
+        return config;
+    json_t *names = json_object(), *ids = json_object(), *name;
+    size_t id;
+    json_array_foreach (tuning->classes, id, name) {
+        json_object_set(names, path_format("%zu", id).text, name);
+        json_object_set_new(ids, json_string_value(name), json_integer((json_int_t)id));
+    }
+    json_object_del(config, "num_labels");
+    json_object_del(config, "_num_labels");
+    json_object_update_new(config,
+                           json_build("{s[s] so so ss}", "architectures", architecture->family->classifier, "id2label",
+                                      names, "label2id", ids, "problem_type", "single_label_classification"));
+    return config;
+}
