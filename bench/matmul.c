@@ -93,7 +93,6 @@ static void race(entry *entries, size_t count, const layer *of, int product, arr
 int main(void) {
     entry entries[] = {{"sse2", .precision = DTYPE_F32},
                        {"avx2", .precision = DTYPE_F32},
-                       {"onednn", .precision = DTYPE_F32},
                        {"avx512", .precision = DTYPE_F32},
                        {"avx512", .precision = DTYPE_BF16}};
     for (entry *each = entries; each < entries + COUNT(entries); each++) {

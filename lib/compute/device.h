@@ -15,8 +15,7 @@
 #include "compute/paths.h"
 
 typedef struct {
-    /* "ref", "sse2", "avx2", "avx512", "onednn" (avx2 with oneDNN's products), "auto" for this processor's fastest, or
-     * "cuda". */
+    /* "ref", "sse2", "avx2", "avx512", "auto" for this processor's fastest, or "cuda". */
     const char *table;
     int threads;
     dtype precision;

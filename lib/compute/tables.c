@@ -11,17 +11,6 @@ static bool has_avx512(void) {
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
 }
 
-static const kernel_table *onednn_kernels(void) {
-    static kernel_table table;
-    table = avx2_kernels;
-    table.matmul = onednn_matmul;
-    table.convolve = onednn_convolve;
-    table.convolve_input_grad = onednn_convolve_input_grad;
-    table.convolve_weight_grad = onednn_convolve_weight_grad;
-    table.convolution_workspace_floats = onednn_convolution_workspace_floats;
-    return &table;
-}
-
 named_table table_named(const char *name) {
     static const kernel_table gpu_sizes = {.resting_workspace_floats = GPU_WORKSPACE_BYTES / sizeof(float),
                                            .attention_workspace_floats = gpu_attention_workspace_floats,
@@ -30,7 +19,6 @@ named_table table_named(const char *name) {
                                   {"avx2", &avx2_kernels, has_avx2()},
                                   {"sse2", &sse2_kernels, true},
                                   {"ref", &ref_kernels, true},
-                                  {"onednn", onednn_kernels(), has_avx2()},
                                   {"cuda", &gpu_sizes, false}};
     size_t i = 0;
     while (text_equal(name, "auto") ? !tables[i].runs_here : !text_equal(name, tables[i].name))

@@ -19,11 +19,5 @@ static inline int threads_for(const device *on, int64_t elements) {
     return elements < 16384 ? 1 : on->settings.threads;
 }
 
-void onednn_matmul(device *on, const matmul_args *args);
-void onednn_convolve(device *on, const convolve_args *args);
-void onednn_convolve_input_grad(device *on, const convolve_input_grad_args *args);
-void onednn_convolve_weight_grad(device *on, const convolve_weight_grad_args *args);
-int64_t onednn_convolution_workspace_floats(const device *on, const window_shape *shape);
-
 /* Makes a CPU table round its activations to the device's 16-bit precision, after calling the device's `unrounded`. */
 void rounding_wrap(kernel_table *table);

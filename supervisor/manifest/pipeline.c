@@ -2,6 +2,7 @@
 
 #include "formats/run/run_folder.h"
 #include "inheritance.h"
+#include "removed_kernels.h"
 #include "secrets.h"
 #include "translation.h"
 
@@ -186,11 +187,18 @@ static void clear_rivals(pipeline *self, const member *owner) {
     }
 }
 
+static bool is_runs_own(const manifest *written) {
+    return text_equal(path_name(written->path), RUN_MANIFEST) && run_folder_is(path_folder(written->path).text);
+}
+
 /* A value that was only kept from the run, and may change, gives way to a new key that it does not go with. */
 static bool drop_inherited(const pipeline *self, const member *owner, const char *key) {
     const json_t *declared = description_option(owner->description, key);
     manifest_entry *entry = declared && !text_starts(key, "run.") ? entry_of(self, owner, key) : NULL;
-    if (!entry || !entry->inherited || (self->has_saved && !option_resumes_as(declared, "free")))
+    const bool is_kept =
+        entry &&
+        (entry->inherited || (removed_kernels_are_in(entry) && !entry->overridden && is_runs_own(&self->manifest)));
+    if (!is_kept || (self->has_saved && !option_resumes_as(declared, "free")))
         return false;
     *entry->value = '\0';
     entry->inherited = false;
@@ -219,6 +227,8 @@ static bool check_options(const pipeline *self, member *owner, error *err) {
         error_set(err, ERR_INPUT, "%s", cause ? cause : "it refused its options");
         if (!key || !*key)
             return wrap(err, "%s: %s", owner->origin, owner->name);
+        if (removed_kernels_are_in(entry_of(self, owner, key)))
+            error_set(err, ERR_INPUT, REMOVED_KERNELS_ADVICE);
         pipeline_locate_error(self, owner, key, err);
         return false;
     }
@@ -238,7 +248,7 @@ static bool check_options(const pipeline *self, member *owner, error *err) {
 static file_path run_folder(const manifest *written) {
     const char *typed = manifest_value(written, "run", "dir"), *name = path_name(written->path);
     const bool is_overridden = typed && manifest_find(written, "run", "dir")->overridden;
-    if (!is_overridden && text_equal(name, RUN_MANIFEST) && run_folder_is(path_folder(written->path).text))
+    if (!is_overridden && is_runs_own(written))
         return path_folder(written->path);
     if (typed)
         return path_expand(typed);
@@ -301,6 +311,8 @@ bool pipeline_assemble(pipeline *self, bool resumes, error *err) {
     EACH (owner, &self->members)
         if (!check_options(self, owner, err))
             return false;
+    if (resumes)
+        removed_kernels_report(self);
     RESERVE(&self->members, 1); /* for a recorder */
     return true;
 }

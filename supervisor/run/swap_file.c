@@ -29,17 +29,16 @@ bool swap_file_add(const pipeline *line, const member *swapped, const char *repl
     return ok;
 }
 
-/* The last of the swaps that lead on from the manifest's command, and were made under it; or NULL. Older files do not
- * say the latter. */
+/* The last of the swaps that lead on from the manifest's command, and were made under it; or NULL. */
 static const json_t *last_swap(const pipeline *line, const json_t *swaps, const member *owner) {
     json_t *written = manifests_command(line, owner);
     const json_t *each, *last = NULL;
     size_t index;
     json_array_foreach (swaps, index, each) {
         json_t *now = secrets_starred(last ? json_get_text(last, "command") : owner->command);
-        const json_t *made_under = json_object_get(each, "manifest");
         if (text_equal(json_get_text(each, "stage"), owner->name) && json_get_text(each, "command") &&
-            json_equal(json_object_get(each, "replaces"), now) && (!made_under || json_equal(made_under, written)))
+            json_equal(json_object_get(each, "replaces"), now) &&
+            json_equal(json_object_get(each, "manifest"), written))
             last = each;
         json_decref(now);
     }

@@ -27,7 +27,7 @@ CASES = {
     "basic-halved-grey": (
         BASIC | {"downsample_in_first_stage": True, "num_channels": 1},
         ADAMW,
-        {"loader__micro_batch": 5, "trainer__kernels": "onednn"},
+        {"loader__micro_batch": 5, "trainer__kernels": "sse2"},
     ),
     "wide-enough-for-winograd": (BASIC | {"embedding_size": 32, "hidden_sizes": [32, 64]}, NESTEROV, {}),
     "bottleneck": (BOTTLENECK, ADAMW, {"trainer__replicas": 2}),

@@ -1,6 +1,5 @@
 #include "doctor.h"
 
-#include <dnnl.h>
 #include <zmq.h>
 
 #include "base/cores.h"
@@ -167,9 +166,7 @@ static json_t *try_device(device_settings wanted, const char *label) {
 static char *library_versions(void) {
     int major, minor, patch;
     zmq_version(&major, &minor, &patch);
-    const dnnl_version_t *dnnl = dnnl_version();
-    return text_format("ZeroMQ %d.%d.%d, oneDNN %d.%d.%d, Jansson %s", major, minor, patch, dnnl->major, dnnl->minor,
-                       dnnl->patch, jansson_version_str());
+    return text_format("ZeroMQ %d.%d.%d, Jansson %s", major, minor, patch, jansson_version_str());
 }
 
 static json_t *report_nvidia_libraries(void) {

@@ -3,7 +3,7 @@
 #include "base/cores.h"
 #include "wire/events.h"
 
-#define KERNEL_CHOICES "auto|cuda|avx512|avx2|sse2|onednn|ref"
+#define KERNEL_CHOICES "auto|cuda|avx512|avx2|sse2|ref"
 enum { KERNELS_AUTO, KERNELS_CUDA };
 enum { MOST_PROCESSES = 128 };
 
@@ -26,8 +26,8 @@ const option placement_options[] = {
              "for bit."},
     {"kernels", AT(kernels), .fallback = "auto", .choices = KERNEL_CHOICES, .resume = RESUME_FREE, .per_host = true,
      .local = true,
-     .help = "The kernel table, which implies its device. On a CPU auto takes the widest that runs; onednn is "
-             "avx2 with oneDNN's matmul and convolutions, and ref is the slow specification."},
+     .help = "The kernel table, which implies its device. On a CPU auto takes the widest that runs, and ref "
+             "is the slow specification."},
     {0},
 };
 

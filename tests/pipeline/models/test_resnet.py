@@ -191,7 +191,7 @@ def test_16_bits_follow_fp32(tmp_path, precision):
     assert rounded == pytest.approx(exact, rel=0.02) and rounded != exact
 
 
-@pytest.mark.parametrize("layout", [[], ["trainer.recompute=true", "trainer.kernels=onednn"]])
+@pytest.mark.parametrize("layout", [[], ["trainer.recompute=true", "trainer.kernels=sse2"]])
 def test_the_plan_is_what_a_run_takes(tmp_path, layout):
     run = resnet_run(tmp_path, loader__batch=5)
     square_sum_bytes = 8  # the reducer's, which no plan counts

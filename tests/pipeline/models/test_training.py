@@ -22,9 +22,9 @@ def test_the_layout_does_not_change_the_maths(tmp_path, name, replicas, micro_ba
     assert_follows_reference(run, name)
 
 
-@pytest.mark.parametrize("kernels", ["ref", "sse2", "avx2", "onednn"])
+@pytest.mark.parametrize("kernels", ["ref", "sse2", "avx2"])
 def test_each_kernel_table_follows_pytorch(tmp_path, kernels):
-    if kernels in ("avx2", "onednn") and "avx2" not in Path("/proc/cpuinfo").read_text():
+    if kernels == "avx2" and "avx2" not in Path("/proc/cpuinfo").read_text():
         pytest.skip("this processor has no AVX2")
     name = "qwen3-plain-sgd"
     run = gradpipe_run(tmp_path, CASES[name]).run(f"trainer.kernels={kernels}")

@@ -46,6 +46,22 @@ def test_it_resumes_and_follows_that_release(run, tmp_path, layout):
         assert run.series(field) == pytest.approx(unbroken, rel=1e-5)
 
 
+@pytest.mark.parametrize("manifest", ["run.pipe", "run/run.pipe"])
+def test_a_run_on_the_removed_onednn_kernels_resumes_on_ours(tmp_path, monkeypatch, manifest):
+    run = Run(tmp_path)
+    shutil.copytree(ROOT / "tests/released/format-1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    advice = ["trainer.kernels", "the onednn kernels were removed; delete this key"]
+    refused("check", manifest, "trainer.kernels=onednn", naming=advice)
+    shutil.copy("run/run.pipe", "mine.pipe")
+    refused("check", "mine.pipe", naming=["mine.pipe:33", *advice])
+    assert "was trained with the onednn kernels" in gradpipe("run", manifest, "run.steps=6").stderr
+    assert run.records("start")[-1]["kernels"] in ("avx512", "avx2", "sse2")
+    unbroken = [step["loss"] for step in json.loads((tmp_path / "unbroken.json").read_text())]
+    assert run.series("loss") == pytest.approx(unbroken[:6], rel=1e-5)
+    assert "onednn" not in gradpipe("check", manifest, "run.steps=8").stderr
+
+
 def test_only_what_was_edited_in_its_final_is_kept(run):
     (run.folder / "final/generation_config.json").write_text("{}")
     assert "your changes to generation_config.json in" in gradpipe("export", "run", "out").stderr

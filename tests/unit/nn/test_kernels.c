@@ -40,7 +40,7 @@ static path_counts check_table(const kernel_trial *kernel, const char *table, dt
         assert_matches(got, expected, false);
         if (!on_cuda || !on_host_runner() || seed % 8 == 1) {
             trial *again = trial_run(kernel, single, seed);
-            assert_matches(again, got, !text_equal(table, "onednn"));
+            assert_matches(again, got, true);
             trial_free(again);
         }
         trial_free(got);
@@ -80,10 +80,6 @@ static void kernel_matches_ref(void **state) {
     check_table(kernel, "sse2", DTYPE_F32, is_matmul ? 140 : 56);
     check_table(kernel, "avx2", DTYPE_F32, is_matmul ? 280 : 56);
     check_table(kernel, "avx512", DTYPE_F32, is_matmul ? 140 : 56);
-    if (is_matmul)
-        check_table(kernel, "onednn", DTYPE_F32, 140);
-    if (text_starts(kernel->name, "convolve"))
-        check_table(kernel, "onednn", DTYPE_F32, 16);
     check_table(kernel, "auto", DTYPE_BF16, is_matmul ? 140 : 5);
     check_table(kernel, "auto", DTYPE_F16, 5);
 }
