@@ -202,7 +202,8 @@ const char *stage_trained_with(stage *self, const char *key) {
     const json_t *start = stage_fact(self, "start");
     char name[256];
     snprintf(name, sizeof name, "%.*s.%s", (int)strcspn(self->name, "."), self->name, key);
-    return json_get_text(json_object_get(start, json_get_flag(start, "branch") ? "parent_identity" : "identity"), name);
+    return json_get_text(json_object_get(start, json_get_flag(start, "branch") ? "parent_identity" : "identity"),
+                         text_starts(key, "run.") ? key : name);
 }
 
 static json_t *format_text(const char *format, va_list arguments) {

@@ -70,6 +70,11 @@ void loader_warn_of_earlier_reading(loader *self);
 parse_rules loader_parse_rules(const loader *self);
 file_path loader_cache_folder(const loader *self);
 
+/* ---- order/branch_split.c ---- */
+
+/* Fills in an unset `split` and `split_seed` from the checkpoint that the run starts from. */
+bool loader_settle_split(loader *self, error *err);
+
 /* ---- padding.c ---- */
 
 /* Fills in `ending` and `drops_closing`, once the tokenizer is open. */

@@ -37,6 +37,8 @@ static const option options[] = {
      .help = "The same, evaluated once, at the end."},
     {"split", AT(split), .max = 100, .form = "TRAIN/VALID[/TEST]", .clears = "valid",
      .help = "Percentages cut from data: whole records by seed, or the tail if there are too few records for that."},
+    {"split_seed", AT(split_seed),
+     .help = "Decides which records the split holds out. Unset, it is run.seed; in a branch, it is the parent's."},
     {"mix", AT(mix), .training_only = true,
      .help = "How often rows are drawn from each task or source of data: weights in their order, or NAME=WEIGHT. "
              "Unset, an epoch is each row once."},

@@ -55,7 +55,7 @@ static bool check_classes(const loader_settings *settings, error *err) {
 static bool check_split(const loader_settings *settings, error *err) {
     const number_list *split = &settings->split;
     if (!split->count)
-        return true;
+        return settings->split_seed == OPTION_UNSET || fail_key(err, "split_seed", "needs a loader.split");
     if (fabs(split->items[0] + split->items[1] + split->items[2] - 100) > 1e-6 || split->items[0] == 0)
         return fail_key(err, "split", "the percentages must add up to 100, and leave some for training");
     for (int each = SPLIT_VALID; each < SPLIT_COUNT; each++) /* a share that is left out is 0 */

@@ -14,7 +14,7 @@ typedef struct {
     text_list sources[SPLIT_COUNT], mix, classes;
     text_list text_field, prompt_field, response_field, reasoning_field, ignore_fields;
     const char *tokenizer, *label_field, *cache, *source;
-    int64_t seed, steps, epochs, synthetic_rows, batch, micro_batch, seq_len, workers, image_size;
+    int64_t seed, split_seed, steps, epochs, synthetic_rows, batch, micro_batch, seq_len, workers, image_size;
     const char *encoding, *separator, *cache_limit;
     int64_t cache_limit_bytes;
     number_list split;
@@ -27,6 +27,10 @@ extern const char *const split_keys[SPLIT_COUNT];
 bool sources_are_synthetic(const text_list *sources);
 /* Whether any split is read from files. */
 bool settings_name_files(const loader_settings *settings);
+
+static inline int64_t settings_split_seed(const loader_settings *settings) {
+    return settings->split_seed == OPTION_UNSET ? settings->seed : settings->split_seed;
+}
 
 /* The character that loader.separator names; 0 if it is unset, or names none. */
 char settings_separator(const loader_settings *settings);

@@ -137,15 +137,15 @@ void inheritance_apply_commands(pipeline *line) {
 }
 
 /* Or the shipped stage would take over without a word. */
-static bool check_unstored_commands(const pipeline *line, const json_t *local, error *err) {
+static bool check_lost_commands(const pipeline *line, const json_t *local, error *err) {
     EACH (owner, &line->members) {
         const file_path key = option_full_name(owner, "command");
-        if (json_is_null(json_object_get(local, key.text)) &&
-            is_left_open(line, manifest_find(&line->manifest, owner->name, "command"), NULL))
-            return fail(
-                err, ERR_INPUT,
-                "%s held a secret, so the run did not keep it; give it again, or set `%s=` for the shipped stage",
-                key.text, key.text);
+        const json_t *kept = json_object_get(json_object_get(local, "keys"), key.text);
+        if (kept && is_left_open(line, manifest_find(&line->manifest, owner->name, "command"), NULL))
+            return fail(err, ERR_INPUT, "%s %s; give it again, or set `%s=` for the shipped stage", key.text,
+                        json_is_null(kept) ? "held a secret, so the run did not keep it"
+                                           : "is not run from a copy of a run folder, which may be somebody else's",
+                        key.text);
     }
     return true;
 }
@@ -166,7 +166,7 @@ bool inheritance_apply(pipeline *line, error *err) {
     if (text_equal(json_get_text(local, "folder"), run_folder_mark(folder).text))
         earlier.local = json_object_get(local, "keys");
     earlier.derived = json_object_get(local, "derived");
-    ok = ok && check_unstored_commands(line, earlier.local, err);
+    ok = ok && check_lost_commands(line, local, err);
     const member own = own_keys();
     const json_t *declared;
     if (ok) {

@@ -80,9 +80,9 @@ static bool add_rows(loader *self, data_split split, bool is_cut, const data_par
     const corpus *data = &part->input.corpus;
     const row_rules rules = rules_of(self, data->has_whole_records, part->input.has_chats);
     const bool classifies = rules.classifies, packs = rules.pack;
-    row_selection selection =
-        is_cut ? selection_of_split(data, &settings->split, split, settings->seed, packs && !rules.keeps_prompts)
-               : selection_of_all(data);
+    row_selection selection = is_cut ? selection_of_split(data, &settings->split, split, settings_split_seed(settings),
+                                                          packs && !rules.keeps_prompts)
+                                     : selection_of_all(data);
     bool cuts_tokens = selection.end_token - selection.first_token < data->tokens;
     if (cuts_tokens && !corpus_is_synthetic(data) && (classifies || rules.keeps_prompts)) /* half an example is none */
         return fail_key(err, "split", "%s is too small for it: it has %" PRId64 " records", part->patterns.items[0],
@@ -162,6 +162,8 @@ static bool make_order(loader *self, const int64_t *weights, error *err) {
                     settings->shuffle,
                     settings->drop_last,
                     .name = hash_bytes(parts_fingerprint(&self->parts[SPLIT_TRAIN]), deciding, sizeof deciding)};
+    if (settings_split_seed(settings) != settings->seed)
+        self->order.name = hash_number(self->order.name, (uint64_t)settings->split_seed);
     if (settings->mix.count)
         mix_order(&self->order, train, weights);
     if (settings->drop_last && self->order.rows < settings->batch)
@@ -211,6 +213,7 @@ static bool make_training_rows(loader *self, error *err) {
     bool ok = !self->settings.mix.count || parts_weigh(parts, &self->settings.mix, weights, err) || blame(err, "mix");
     for (data_split key = 0; key < SPLIT_COUNT; key++)
         ok = ok && grow_seq_len(self, key, err);
+    ok = ok && loader_settle_split(self, err);
     for (data_split split = 0; split < SPLIT_COUNT; split++)
         ok = ok && make_split(self, split, err);
     ok = ok && loader_check_named_fields(self, err) && make_order(self, weights, err);

@@ -4,7 +4,7 @@ import configparser
 import json
 import shutil
 
-from harness import TINY_LLAMA, Run, assert_same_run, refused, write_json
+from harness import TINY_LLAMA, Run, assert_same_run, gradpipe, numbered_records, refused, write_json, write_records
 
 
 def resolved(run):
@@ -55,11 +55,36 @@ def test_a_stages_command_is_kept_but_not_in_a_copy(tmp_path):
     assert resolved(run.run("run.steps=7"))["loader.command"] == command
     said.unlink()
     shutil.copytree(run.folder, copy.folder)
-    copy.check("run.steps=8")
+    refused("check", copy.manifest, "run.steps=8", naming=["loader.command", "a copy", "`loader.command=`"])
+    copy.check("run.steps=8", "loader.command=")
     run.check("run.steps=8", "loader.command=")
     assert not said.exists()
     run.check("run.steps=8")
     assert said.exists()
+
+
+def test_a_branch_holds_out_what_its_parent_did(tmp_path):
+    def first_ids(run):
+        rows = gradpipe("data", run.folder / "run.pipe", "--json").stdout.splitlines()
+        return {json.loads(row)["input_ids"][0] for row in rows}
+
+    data = write_records(tmp_path / "rows.jsonl", numbered_records(40))
+    parent = Run(tmp_path, loader__data=data, run__steps=2).run("loader.split=80/20", "run.seed=7")
+    branch = Run(tmp_path, "branch", loader__data=data, run__from=parent.folder, run__steps=4).run()
+    assert (resolved(branch)["loader.split"], resolved(branch)["loader.split_seed"]) == ("80/20", "7")
+    assert branch.records("eval")[0]["loss"] == parent.records("eval")[-1]["loss"]
+    assert first_ids(branch) == first_ids(parent) and len(first_ids(parent)) == 32
+    assert branch.run("run.steps=5").records("start")[-1]["step"] == 4
+    other = Run(tmp_path, "other", loader__data=data, run__from=parent.folder)
+    assert other.check("loader.split=")["rows"] == 40
+    assert "is not the parent's" in other.run("loader.split=50/50").output.stdout
+
+
+def test_asking_for_the_default_outer_step_on_a_resume_is_a_change(tmp_path):
+    run = Run(tmp_path, averager__mode="diloco", averager__local_steps=3)
+    run.run("averager.outer_lr=0.4", "averager.outer_momentum=0.5")
+    for key, value in (("averager.outer_lr", 0.4), ("averager.outer_momentum", 0.5)):
+        refused("run", run.manifest, "run.steps=9", f"{key}=", naming=[f"`{key}={value}`"])
 
 
 def test_a_run_that_saved_nothing_keeps_its_keys_and_is_held_to_none(tmp_path):
