@@ -89,6 +89,18 @@ static void restart(supervisor *self, process *ended, const error *cause, double
         recovery_roll_back(self, delay_seconds);
 }
 
+/* The run has used up its restarts, but the trainers' last step needs a checkpointer. It gets one more start. */
+static bool restart_for_last_save(supervisor *self, const process *ended, const error *cause) {
+    if (self->gives_up || !self->going || self->deadline != 0 || self->swap.phase != SWAP_NONE ||
+        !member_takes_snapshots(ended->owner) || !wiring_restarts_in_place(&self->wires, ended->owner) ||
+        hosts_follows(self) || hosts_depend_on(self, ended->owner))
+        return false;
+    self->gives_up = true;
+    *self->err = *cause;
+    restart_in_place(self, ended->owner, 0);
+    return true;
+}
+
 /* Or a script that runs the command again would finish the run, on top of those results. */
 static void mark_as_suspect(const supervisor *self, const process *ended) {
     error cause = describe_end(ended), err;
@@ -115,7 +127,8 @@ void recovery_on_exit(supervisor *self, process *ended) {
     double delay_seconds;
     if (ended->role == ROLE_STANDBY && swap_abandon(self, &cause))
         return;
-    if (may_help_to_restart(self, ended, &cause)) {
+    const bool may_restart = may_help_to_restart(self, ended, &cause);
+    if (may_restart) {
         if (budget_spend(&self->budget, !was_killed(ended), &delay_seconds)) {
             restart(self, ended, &cause, delay_seconds);
             return;
@@ -127,7 +140,8 @@ void recovery_on_exit(supervisor *self, process *ended) {
     }
     meter_clear(&self->bar);
     spawn_show_errors(ended->errors, ended->errors_offset);
-    supervisor_fail(self, &cause);
+    if (!may_restart || !restart_for_last_save(self, ended, &cause))
+        supervisor_fail(self, &cause);
 }
 
 bool recovery_start_joined(supervisor *self, const member *owner, process_role role, error *err) {
@@ -201,8 +215,14 @@ void recovery_attend(supervisor *self) {
         return;
     EACH (owner, &self->line->members) {
         error err;
-        if (recovery_are_ready(self, owner, ROLE_REPLACEMENT))
+        if (recovery_are_ready(self, owner, ROLE_REPLACEMENT)) {
             recovery_put_in(self, owner, ROLE_REPLACEMENT);
+            if (self->gives_up && member_takes_snapshots(owner)) {
+                err = *self->err;
+                supervisor_fail(self, &err);
+                return;
+            }
+        }
         if (!replacement_is_due(self, owner))
             continue;
         forget_dismissed(self, owner);

@@ -89,6 +89,7 @@ typedef struct {
     double work_time;    /* when any process last did more than wait */
     double probe_time;
     rescue_state rescue;
+    bool gives_up; /* for the cause in `err`, once a new checkpointer has taken the last save */
 
     int listener;
     VECTOR(client *) clients;

@@ -81,6 +81,7 @@ def test_a_source_that_fails_costs_no_step(tmp_path):
     [
         ("averager", {}),
         ("trainer.1", {}),
+        ("checkpointer", {}),
         pytest.param("second", {}, marks=long),
         pytest.param("loader", SHARDED, marks=long),
     ],
