@@ -24,7 +24,7 @@ void named_sums_merge(named_sums *total, const named_sums *more);
 double named_sums_get(const named_sums *sums, const char *name);
 bool named_sums_has(const named_sums *sums, const char *name);
 
-/* A field of the `step` and `eval` records: one sum divided by another. {"accuracy", "hits"} is the hits per target.
+/* A field of the `step` and `eval` records: one sum divided by another, such as {"accuracy", .sum = "hits"}.
  * A list of metrics ends with {0}. A record leaves out a metric to whose sum no replica has added. */
 typedef struct {
     const char *field, *sum;

@@ -1,15 +1,22 @@
-/* A step is a transaction, and its verdict is a pure function of what the replicas report.
- *
- * A summary is {"sums": {...}, "peaks": {...}}: named figures that add up, and named figures of which the greatest
- * counts. `targets` weighs the gradient; `save`, `evaluate` and `stop` are votes. */
+/* A step is a transaction, and its verdict is a pure function of what the replicas report. */
 #pragma once
 
-#include "base/json.h"
+#include "parallel/summary.h"
 
-/* Folds one replica's summary into `total`, an object that starts empty. Call it in rank order. */
-void summary_merge(json_t *total, const json_t *summary);
+/* What one replica wants to happen after a step, or what the vote came to. One replica's vote is enough. */
+typedef struct {
+    bool save, evaluate, stop, pause;
+    bool save_was_asked; /* by the user, and not just due */
+} step_votes;
 
-/* `square_sum` is that of the summed gradient, before it is divided by the targets; a `clip` of 0 is none.
- * Returns the total with `apply`, `scale` (what the summed gradient is multiplied by), `grad_norm`, `square_sum` and
- * the three votes' results. */
-json_t *verdict_decide(const json_t *total, double square_sum, double clip);
+typedef struct {
+    step_summary total; /* for the holder to free */
+    step_votes votes;
+    bool apply;        /* there are targets, and the loss and the gradient are finite */
+    double scale;      /* multiplies the summed gradient: it takes the mean over the targets, and clips */
+    double grad_norm;  /* of that mean, before clipping */
+    double square_sum; /* of the summed gradient */
+} step_verdict;
+
+/* Takes over the total. A `clip` of 0 is none. */
+step_verdict verdict_decide(step_summary total, step_votes votes, double square_sum, double clip);

@@ -1,6 +1,6 @@
 /* Calling a round. The leader is whoever ranks first among the peers at the head; it holds nothing that the beacons do
  * not, so any other can take over at any moment. */
-#include "parallel/verdict.h"
+#include "parallel/summary_json.h"
 #include "state.h"
 
 /* This peer and those that it is linked with, alike. */
@@ -204,38 +204,45 @@ static bool shares_seat(const voice *it, const voices *members) {
     return false;
 }
 
-static void add_sums(json_t *total, const json_t *sums) {
-    static const char *const shared[] = {"loss", "hits", "top5_hits", "tokens", "batches", "square_sum"};
-    json_t *figures = json_object();
-    for (size_t i = 0; i < COUNT(shared); i++)
-        if (json_object_get(sums, shared[i]))
-            json_object_set_new(figures, shared[i], json_figure(json_get_figure(sums, shared[i])));
-    json_t *summary = json_build("{so}", "sums", figures);
-    summary_merge(total, summary);
-    json_decref(summary);
+/* The figures that a plan passes on to every peer's records. A peer's work, memory and tasks stay its own. */
+typedef struct {
+    double loss, tokens;
+    named_sums named;
+} shared_sums;
+
+static void add_sums(shared_sums *total, const json_t *sums) {
+    total->loss += json_object_get(sums, "loss") ? json_get_figure(sums, "loss") : 0;
+    total->tokens += json_number_value(json_object_get(sums, "tokens"));
+    named_sums_add_json(&total->named, sums);
+}
+
+static json_t *write_sums(const shared_sums *total) {
+    json_t *sums = json_build("{so so}", "loss", json_figure(total->loss), "tokens", json_figure(total->tokens));
+    for (const named_sum *each = total->named.items; each < total->named.items + total->named.count; each++)
+        json_object_set_new(sums, each->name, json_figure(each->value));
+    return sums;
 }
 
 static json_t *write_plan(swarm *self, const voices *members) {
     const int64_t agreed = leading_agreed_weights(self), step = self->chain.head.step;
-    json_t *listed = json_array(), *total = json_build("{s{}}", "sums");
+    json_t *listed = json_array();
+    shared_sums total = {0};
     EACH_VOICE (each, members) {
         const bool counts = each->said->weights == agreed && each->said->rows > 0;
         json_array_append_new(listed,
                               json_build("[IIIIb]", each->id, counts ? each->said->rows : 0,
                                          counts ? each->said->targets : 0, each->said->speed, can_own(each, members)));
         if (counts)
-            add_sums(total, each->record ? each->record->sums : self->share.sums);
+            add_sums(&total, each->record ? each->record->sums : self->share.sums);
         if (shares_seat(each, members))
             grant_seat(self, each);
         if (each->record)
             each->record->waited_seconds = 0;
     }
-    json_t *plan = json_build("{sI sI sI sI sI si so sO}", "id", swarm_draw_id(self), "leader", self->settings.id,
-                              "parent", self->chain.head.hash, "step", round_next_step(self, step), "weights", agreed,
-                              "format", (int)(members->count > 1 ? self->settings.format : CODEC_NONE), "members",
-                              listed, "sums", json_object_get(total, "sums"));
-    json_decref(total);
-    return plan;
+    return json_build("{sI sI sI sI sI si so so}", "id", swarm_draw_id(self), "leader", self->settings.id, "parent",
+                      self->chain.head.hash, "step", round_next_step(self, step), "weights", agreed, "format",
+                      (int)(members->count > 1 ? self->settings.format : CODEC_NONE), "members", listed, "sums",
+                      write_sums(&total));
 }
 
 void leading_plan(swarm *self) {

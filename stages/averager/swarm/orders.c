@@ -5,7 +5,7 @@
 #include <math.h>
 
 #include "base/hash.h"
-#include "parallel/verdict.h"
+#include "parallel/summary_json.h"
 #include "state.h"
 
 static const double LONGEST_ANSWER_SECONDS = 0.2; /* so that the trainers can vote while they wait */
@@ -73,7 +73,7 @@ static void take_contribution(swarm *self, json_t *given, const float *change) {
     }
     pool_add(&self->pool, change ? change : self->settings.flat, change ? (float)targets : 1);
     json_t *total = json_build("{sO}", "sums", self->share.sums);
-    summary_merge(total, given);
+    summary_merge_json(total, given);
     json_decref(total);
     self->own.rows += rows;
     self->own.targets += targets;
@@ -212,7 +212,7 @@ static void order_update(swarm *self, const commit *next) {
         square_sum = json_get_figure(sums, "square_sum");
     give(self, "apply",
          json_build("{so so sI sI}", "verdict",
-                    verdict_decide(total, square_sum, json_get_figure(self->trainer.question, "clip")), "head",
+                    verdict_decide_json(total, square_sum, json_get_figure(self->trainer.question, "clip")), "head",
                     head_write(next->head), "members", (int64_t)next->plan.members.count, "own_rows",
                     own ? own->rows : 0));
     json_decref(total);

@@ -1,6 +1,6 @@
 #include "answers.h"
 
-#include "parallel/verdict.h"
+#include "parallel/summary_json.h"
 #include "wire/message.h"
 
 static const json_t *question_of(const json_t *of_hosts, size_t host, size_t rank) {
@@ -14,7 +14,7 @@ json_t *answers_merge(const json_t *of_hosts, const json_t *own) {
         if (!message_is(lead, json_get_text(own, "type")) || json_get_integer(lead, "step", -1) != message_step(own))
             protocol_broken("the trainers of host %zu are out of step with those of this one", host);
         for (size_t rank = 0; question_of(of_hosts, host, rank); rank++)
-            summary_merge(total, question_of(of_hosts, host, rank));
+            summary_merge_json(total, question_of(of_hosts, host, rank));
     }
     return total;
 }
@@ -23,7 +23,7 @@ json_t *answers_verdict(const json_t *of_hosts, const json_t *total, double squa
     const json_t *lead = question_of(of_hosts, 0, 0);
     if (json_object_get(lead, "square_sum")) /* the trainers have summed among themselves */
         square_sum = json_get_figure(lead, "square_sum");
-    return verdict_decide(total, square_sum, json_get_figure(lead, "clip"));
+    return verdict_decide_json(total, square_sum, json_get_figure(lead, "clip"));
 }
 
 json_t *answers_total(const json_t *of_hosts, json_t *total) {

@@ -42,7 +42,7 @@ void ending_rescue(trainer *t) {
 }
 
 static void meet_at_end(trainer *t) {
-    json_decref(averager_client_total(&t->averager_client, t->state.run.step, "end", json_build("{s{}}", "sums")));
+    averager_client_barrier(&t->averager_client, t->state.run.step, "end");
 }
 
 static void save_and_end(trainer *t, bool finished) {

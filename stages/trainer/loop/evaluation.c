@@ -4,11 +4,12 @@
 
 #include "formats/run/run_folder.h"
 #include "stages/trainer/records/reporting.h"
+#include "step.h"
 
 /* The fields of an `eval` record; NULL if remote layers were waited for in vain. */
 static json_t *evaluate(trainer *t, data_split split) {
     int64_t batches = t->held_out_batches[split], step = t->state.run.step;
-    json_t *of_tasks = json_object();
+    step_summary own = tasks_new_summary(&t->tasks);
     feed_start_held_out(&t->feed, split, batches);
     for (int64_t number = 0; number < batches; number++) {
         stage_progress(t->stage, step, "evaluating batch %" PRId64 " of %" PRId64, number + 1, batches);
@@ -17,20 +18,16 @@ static json_t *evaluate(trainer *t, data_split split) {
         engine_run(t->engine, &batch.tokens, &(engine_job){t->micro_rows, .loss_scale = 1});
         layout_await(&t->layout);
         engine_collect(t->engine, &batch.tokens);
-        tasks_add_sums(&t->tasks, t->engine, &batch.tokens, of_tasks);
+        tasks_add_sums(&t->tasks, t->engine, &batch.tokens, &own);
         feed_release(&t->feed, &batch);
     }
     engine_tally tally = engine_take_tally(t->engine);
-    json_t *summary = summary_from_tally(&tally);
-    json_object_update_new(json_object_get(summary, "sums"), of_tasks);
-    layout_count_once(&t->layout, json_object_get(summary, "sums"));
-    remote_vote(&t->remote, json_object_get(summary, "sums"));
-    json_t *total = averager_client_total(&t->averager_client, step, split_names[split], summary);
-    json_t *fields = remote_read_votes(&t->remote, json_object_get(total, "sums"))
+    step_summarize(t, &tally, &own);
+    step_summary total = averager_client_total(&t->averager_client, step, split_names[split], own);
+    json_t *fields = remote_read_votes(&t->remote, &total)
                          ? NULL
-                         : record_of_evaluation(step, split, total, t->tuning.classes != NULL,
-                                                tasks_losses(&t->tasks, json_object_get(total, "sums")));
-    json_decref(total);
+                         : record_of_evaluation(step, split, &total, step_metrics(t), tasks_losses(&t->tasks, &total));
+    summary_free(&total);
     report_forget_waits(t);
     return fields;
 }
@@ -76,12 +73,10 @@ void evaluation_test(trainer *t) {
 /* Rank 0 has heard from the checkpointer, so the others go by what it finds. 0 if there is no best/. */
 static int64_t agree_on_best_step(trainer *t) {
     json_t *stamp = t->layout.speaks ? run_best_stamp(t->stage->folder) : NULL;
-    json_t *total = averager_client_total(&t->averager_client, t->state.run.step, "best",
-                                          json_build("{s{sI}}", "sums", "step", json_get_integer(stamp, "step", 0)));
-    const double step = json_get_figure(json_object_get(total, "sums"), "step");
-    json_decref(total);
+    const int64_t step =
+        averager_client_sum(&t->averager_client, t->state.run.step, "best", "step", json_get_integer(stamp, "step", 0));
     json_decref(stamp);
-    return step > 0 && step < (double)t->state.run.step ? (int64_t)step : 0;
+    return step > 0 && step < t->state.run.step ? step : 0;
 }
 
 bool evaluation_test_best(trainer *t, error *err) {

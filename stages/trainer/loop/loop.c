@@ -17,49 +17,44 @@ void loop_save(trainer *t, const char *reason) {
     steering_begin_save(&t->steering);
 }
 
-/* All but stopping and pausing. */
-static void carry_out(trainer *t, step_orders given) {
+/* Evaluates and saves as voted. Stopping and pausing are left to the caller. */
+static void carry_out(trainer *t, step_votes voted) {
     run_state *run = &t->state.run;
-    run->owes_evaluation = given.evaluate; /* for a checkpoint that is taken in the middle of it */
-    const bool best = given.evaluate && evaluation_validate(t, true);
-    run->owes_evaluation = given.evaluate && t->remote.abandoned;
+    run->owes_evaluation = voted.evaluate; /* for a checkpoint that is taken in the middle of it */
+    const bool best = voted.evaluate && evaluation_validate(t, true);
+    run->owes_evaluation = voted.evaluate && t->remote.abandoned;
     steering_evaluated(&t->steering, t->held_out_batches[SPLIT_VALID] > 0);
-    if (given.stop)
+    if (voted.stop)
         return;
     /* While updates fail the weights stand still, and saving them would only push older checkpoints out. */
-    given.save &= run->failed_in_a_row == 0 || given.save_was_asked;
-    if (given.save || (best && t->saving.every.unit != EVERY_NEVER))
-        loop_save(t, given.save ? "scheduled" : "best");
-    if (given.save)
+    voted.save &= run->failed_in_a_row == 0 || voted.save_was_asked;
+    if (voted.save || (best && t->saving.every.unit != EVERY_NEVER))
+        loop_save(t, voted.save ? "scheduled" : "best");
+    if (voted.save)
         periodic_task_restart(&t->saving);
 }
 
-static step_orders vote_without_a_step(trainer *t) {
-    json_t *sums = json_object();
-    steering_vote(&t->steering, (step_orders){0}, sums);
-    json_t *total =
-        averager_client_total(&t->averager_client, t->state.run.step, "pause", json_build("{so}", "sums", sums));
-    const step_orders given = steering_read_votes(json_object_get(total, "sums"));
-    json_decref(total);
-    t->averager_client.waited_seconds = 0; /* not a step's */
-    return given;
+static step_votes vote_without_a_step(trainer *t) {
+    const step_votes own = steering_vote(&t->steering, (step_votes){0});
+    const step_votes voted = averager_client_vote(&t->averager_client, t->state.run.step, own);
+    t->averager_client.waited_seconds = 0; /* this wait is no part of a step */
+    return voted;
 }
 
 /* Returns whether the run is to stop. The other replicas wait for rank 0's next vote. */
 static bool pause_here(trainer *t) {
-    const int64_t step = t->state.run.step;
-    step_orders given = {.pause = true};
-    report(t, "pause", json_build("{sI}", "step", step));
-    while (given.pause && !given.stop) {
+    step_votes voted = {.pause = true};
+    report_at_step(t, "pause");
+    while (voted.pause && !voted.stop) {
         snapshots_await_saved(t->snapshots);
         steering_await_order(&t->steering);
         rescue_if_asked(t);
-        given = vote_without_a_step(t);
-        carry_out(t, given);
+        voted = vote_without_a_step(t);
+        carry_out(t, voted);
     }
-    if (!given.stop)
-        report(t, "continue", json_build("{sI}", "step", step));
-    return given.stop;
+    if (!voted.stop)
+        report_at_step(t, "continue");
+    return voted.stop;
 }
 
 bool loop_train(trainer *t, const training_loop *way, error *err) {
@@ -76,18 +71,18 @@ bool loop_train(trainer *t, const training_loop *way, error *err) {
     if (run->valid_step < 0)
         evaluation_validate(t, false);
     if (run->owes_evaluation)
-        carry_out(t, (step_orders){.evaluate = true});
+        carry_out(t, (step_votes){.evaluate = true});
     /* A run that was paused when it rolled back is paused still. */
     bool stops = run->step < t->steps && vote_without_a_step(t).pause && pause_here(t);
     while (!stops && !way->is_finished(t)) {
-        const step_orders given = way->advance(t);
+        const step_votes voted = way->advance(t);
         if (run->failed_in_a_row >= MOST_FAILED_IN_A_ROW)
             return ending_diverge(t, err);
         if (way->is_finished(t)) /* the ending evaluates and saves anyway */
             break;
-        carry_out(t, given);
+        carry_out(t, voted);
         rescue_if_asked(t);
-        stops = given.stop || (given.pause && pause_here(t));
+        stops = voted.stop || (voted.pause && pause_here(t));
     }
     return ending_conclude(t, stops, err);
 }

@@ -8,7 +8,7 @@
 typedef struct {
     void (*start)(trainer *); /* asks for the first batches */
     /* Trains until a vote may call for something, and returns what it does. */
-    step_orders (*advance)(trainer *);
+    step_votes (*advance)(trainer *);
     bool (*is_finished)(const trainer *);
 } training_loop;
 

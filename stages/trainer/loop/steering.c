@@ -79,28 +79,16 @@ static bool retry_is_due(const steering *self) {
            clock_seconds() >= self->retry_time;
 }
 
-void steering_vote(steering *self, step_orders due, json_t *sums) {
+step_votes steering_vote(steering *self, step_votes due) {
     stage_attend(self->stage);
     take_orders(self);
     steering_follow_save(self);
-    const bool asked = json_array_size(self->to_save) > 0, retries = retry_is_due(self);
-    json_object_update_new(sums, json_build("{si si si si si}", "save", due.save || asked || retries, "save_was_asked",
-                                            asked, "evaluate", due.evaluate || json_array_size(self->to_evaluate) > 0,
-                                            "stop", self->stage->stop_requested, "pause", self->pausing));
-}
-
-step_orders steering_read_votes(const json_t *sums) {
-    return (step_orders){json_get_figure(sums, "save") > 0, json_get_figure(sums, "evaluate") > 0,
-                         json_get_figure(sums, "stop") > 0, json_get_figure(sums, "pause") > 0,
-                         json_get_figure(sums, "save_was_asked") > 0};
-}
-
-step_orders steering_read_verdict(const json_t *verdict) {
-    step_orders given = steering_read_votes(json_object_get(verdict, "sums"));
-    given.save = json_get_flag(verdict, "save");
-    given.evaluate = json_get_flag(verdict, "evaluate");
-    given.stop = json_get_flag(verdict, "stop");
-    return given;
+    const bool asked = json_array_size(self->to_save) > 0;
+    return (step_votes){.save = due.save || asked || retry_is_due(self),
+                        .save_was_asked = asked,
+                        .evaluate = due.evaluate || json_array_size(self->to_evaluate) > 0,
+                        .stop = self->stage->stop_requested,
+                        .pause = self->pausing};
 }
 
 void steering_evaluated(steering *self, bool possible) {

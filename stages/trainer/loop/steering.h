@@ -3,13 +3,8 @@
  * failed. */
 #pragma once
 
+#include "parallel/verdict.h"
 #include "snapshots.h"
-
-/* What a vote came to. */
-typedef struct {
-    bool save, evaluate, stop, pause;
-    bool save_was_asked; /* and not just due */
-} step_orders;
 
 typedef struct {
     stage *stage;
@@ -24,11 +19,8 @@ typedef struct {
 
 steering steering_new(stage *owner, const run_state *run, snapshots *saves);
 
-/* Adds this replica's votes to `sums`: what is `due` by the schedules, and what has been asked for. */
-void steering_vote(steering *self, step_orders due, json_t *sums);
-step_orders steering_read_votes(const json_t *sums);
-/* An averager has the last word on saving, evaluating and stopping. */
-step_orders steering_read_verdict(const json_t *verdict);
+/* This replica's votes: for what is `due` by the schedules, and for what the user has asked. */
+step_votes steering_vote(steering *self, step_votes due);
 
 bool steering_save_is_asked(steering *self);
 

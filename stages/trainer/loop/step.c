@@ -5,17 +5,21 @@
 #include "nn/store/tracking.h"
 #include "stages/trainer/records/reporting.h"
 
-step_orders step_take(trainer *t) {
+step_votes step_take(trainer *t) {
     open_step step = step_open(t);
     step_reach_verdict(t, &step);
-    step_orders given = {.stop = true};
-    if (!remote_read_votes(&t->remote, json_object_get(step.verdict, "sums"))) {
+    const bool abandoned = remote_read_votes(&t->remote, &step.verdict.total);
+    if (!abandoned) {
         report(t, "step", step_commit(t, &step));
         stage_progress(t->stage, step.facts.step, "training");
-        given = steering_read_verdict(step.verdict);
     }
-    json_decref(step.verdict);
-    return given;
+    summary_free(&step.verdict.total);
+    return abandoned ? (step_votes){.stop = true} : step.verdict.votes;
+}
+
+const metric *step_metrics(const trainer *t) {
+    static const metric of_classes[] = {{"accuracy", .sum = "hits"}, {"top5_accuracy", .sum = "top5_hits"}, {0}};
+    return t->tuning.classes ? of_classes : NULL;
 }
 
 step_facts step_first_facts(const trainer *t, int64_t step, int64_t epoch) {
@@ -24,7 +28,8 @@ step_facts step_first_facts(const trainer *t, int64_t step, int64_t epoch) {
                         schedule_rate(&t->settings.schedule, step, t->steps),
                         .loss_scale = t->state.run.scaling.scale,
                         .row_tokens = t->feed.longest_row,
-                        .classifies = t->tuning.classes != NULL};
+                        .metrics = step_metrics(t),
+                        .of_images = t->architecture.input == INPUT_PIXELS};
 }
 
 open_step step_open(trainer *t) {
@@ -59,63 +64,60 @@ static void compute_gradient(trainer *t, open_step *step) {
     step->facts.own = engine_take_tally(t->engine);
 }
 
-step_orders step_find_due(const trainer *t, int64_t before, int64_t step, const fed_batch *batch) {
+step_votes step_find_due(const trainer *t, int64_t before, int64_t step, const fed_batch *batch) {
     if (!t->layout.speaks)
-        return (step_orders){0};
+        return (step_votes){0};
     const bool is_put_off = t->saving.every.unit == EVERY_SECONDS && snapshots_in_flight(t->snapshots);
-    return (step_orders){.save = !is_put_off && periodic_task_is_due(&t->saving, before, step, batch),
-                         .evaluate = periodic_task_is_due(&t->evaluating, before, step, batch)};
+    return (step_votes){.save = !is_put_off && periodic_task_is_due(&t->saving, before, step, batch),
+                        .evaluate = periodic_task_is_due(&t->evaluating, before, step, batch)};
 }
 
 bool step_inspects(const trainer *t, int64_t step, const fed_batch *batch) {
     return t->layout.speaks && periodic_task_is_due(&t->inspecting, step - 1, step, batch);
 }
 
-static void add_votes(trainer *t, const open_step *step, json_t *sums) {
-    const int64_t number = step->facts.step;
-    if (step_inspects(t, number, &step->batch))
-        json_object_set_new(sums, "inspect", json_integer(1));
-    steering_vote(&t->steering, step_find_due(t, number - 1, number, &step->batch), sums);
-    remote_vote(&t->remote, sums);
+void step_summarize(const trainer *t, const engine_tally *tally, step_summary *own) {
+    own->loss = tally->loss;
+    own->targets = (double)tally->targets;
+    own->rows = tally->rows;
+    own->tokens = tally->tokens;
+    named_sums_add(&own->named, "hits", (double)tally->hits);
+    if (tally->images)
+        named_sums_add(&own->named, "top5_hits", (double)tally->top5_hits);
+    own->flops = tally->flops;
+    own->host_bytes = memory_resident_bytes();
+    own->forward_bytes = tally->peak_bytes[PHASE_FORWARD];
+    own->backward_bytes = tally->peak_bytes[PHASE_BACKWARD];
+    if (t->layout.shape.tensor.rank > 0) /* the ranks of a replica see the same rows, and the first counts them */
+        summary_drop_rows(own);
+    remote_vote(&t->remote, own);
 }
 
 void step_reach_verdict(trainer *t, open_step *step) {
+    const int64_t number = step->facts.step;
     compute_gradient(t, step);
-    json_t *summary = summary_from_tally(&step->facts.own), *sums = json_object_get(summary, "sums");
-    tasks_add_sums(&t->tasks, t->engine, &step->batch.tokens, sums);
-    layout_count_once(&t->layout, sums);
-    add_votes(t, step, sums);
-    step->verdict = reducer_verdict(&t->reducer, summary, t->settings.optimizer.clip);
+    step_summary own = tasks_new_summary(&t->tasks);
+    tasks_add_sums(&t->tasks, t->engine, &step->batch.tokens, &own);
+    step_summarize(t, &step->facts.own, &own);
+    own.inspect = step_inspects(t, number, &step->batch);
+    const step_votes votes = steering_vote(&t->steering, step_find_due(t, number - 1, number, &step->batch));
+    step->verdict = reducer_verdict(&t->reducer, own, votes, t->settings.optimizer.clip);
 }
 
-/* ---- After it: only here does the state change ---- */
-
-/* Returns whether the update is to be skipped for one. */
-static bool report_spikes(trainer *t, const open_step *step) {
-    json_t *spikes = tasks_find_spikes(&t->tasks, json_object_get(step->verdict, "sums"), t->state.run.task_losses);
-    const bool skips = json_array_size(spikes) > 0 && t->settings.on_spike == SPIKE_SKIP;
-    for (size_t i = 0; i < json_array_size(spikes); i++) {
-        json_t *fields = json_build("{sI sb}", "step", step->facts.step, "skipped", skips);
-        json_object_update(fields, json_array_get(spikes, i));
-        tasks_blame_records(&t->tasks, t->engine, &step->batch.tokens, &t->averager_client, fields);
-        report(t, "spike", fields);
-    }
-    json_decref(spikes);
-    return skips;
-}
+/* ---- After the verdict: only here does the state change ---- */
 
 const char *step_judge(trainer *t, const open_step *step) {
     run_state *run = &t->state.run;
-    const json_t *sums = json_object_get(step->verdict, "sums");
-    const bool spiked = report_spikes(t, step), finite = json_get_flag(step->verdict, "apply");
-    if (!finite && !(json_get_figure(sums, "targets") > 0))
+    const step_summary *total = &step->verdict.total;
+    const bool spiked = report_spikes(t, step->facts.step, &step->batch.tokens, total), finite = step->verdict.apply;
+    if (!finite && !(total->targets > 0))
         return "no row has a target";
     const bool rescaled = run->scaling.scale > 0 && loss_scale_advance(&t->settings.loss_scale, &run->scaling, !finite);
     if (finite) {
         state_note_step(run, false);
         return spiked ? "the loss spiked" : NULL;
     }
-    const bool loss_is_finite = isfinite(json_get_figure(sums, "loss"));
+    const bool loss_is_finite = isfinite(total->loss);
     if (rescaled && loss_is_finite) /* the scale's search for its level, which is no failure */
         return "the gradient overflowed fp16, so the loss scale is halved";
     state_note_step(run, true);
@@ -131,25 +133,24 @@ void step_update(trainer *t, optimizer_step update, const char *skipped, step_fa
     const engine_tally updating = engine_take_tally(t->engine);
     engine_tally_add_costs(&facts->own, &updating);
     if (skipped)
-        report(t, "skip", json_build("{sI ss sI}", "step", facts->step, "reason", skipped, "total", run->skipped));
+        report_skip(t, facts->step, skipped);
 }
 
 json_t *step_commit(trainer *t, open_step *step) {
     run_state *run = &t->state.run;
     step_facts *facts = &step->facts;
     t->state_is_changing = true;
-    const json_t *sums = json_object_get(step->verdict, "sums");
-    const optimizer_step update = {facts->lr, json_get_figure(step->verdict, "scale"),
-                                   .gradient = reducer_gradient(&t->reducer)};
-    if (json_get_figure(sums, "inspect") > 0 && layout_holds_state(&t->layout))
-        report_tensors(t, facts->step, update.gradient, json_get_figure(sums, "targets"));
+    const step_summary *total = &step->verdict.total;
+    const optimizer_step update = {facts->lr, step->verdict.scale, .gradient = reducer_gradient(&t->reducer)};
+    if (total->inspect && layout_holds_state(&t->layout))
+        report_tensors(t, facts->step, update.gradient, total->targets);
     facts->checkpointer_wait = snapshots_await_copy(t->snapshots);
     step_update(t, update, step_judge(t, step), facts);
     run->step = facts->step;
     json_decref(run->cursor);
     run->cursor = json_incref(step->batch.cursor);
     feed_release(&t->feed, &step->batch);
-    json_t *fields = report_step_fields(t, facts, step->verdict, step->start_time);
+    json_t *fields = report_step_fields(t, facts, &step->verdict, step->start_time);
     t->state_is_changing = false;
     return fields;
 }

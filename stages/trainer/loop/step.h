@@ -6,7 +6,7 @@
 #include "stages/trainer/trainer.h"
 
 /* The whole of it. Returns what the vote calls for. */
-step_orders step_take(trainer *t);
+step_votes step_take(trainer *t);
 
 /* ---- Its pieces, for a training loop that puts them together in another way ---- */
 
@@ -14,7 +14,7 @@ typedef struct {
     double start_time;
     fed_batch batch;
     step_facts facts;
-    json_t *verdict; /* for the caller to release */
+    step_verdict verdict; /* the caller frees its total */
 } open_step;
 
 /* Waits for the next batch. */
@@ -24,6 +24,11 @@ void step_reach_verdict(trainer *t, open_step *step);
 /* Carries the verdict out, releases the batch, and returns the fields of the step's record. */
 json_t *step_commit(trainer *t, open_step *step);
 
+/* Completes a summary that has the tasks' sums: adds the engine's tally, and what remote layers have to report. */
+void step_summarize(const trainer *t, const engine_tally *tally, step_summary *own);
+/* What the records show of the named sums; NULL for nothing. */
+const metric *step_metrics(const trainer *t);
+
 step_facts step_first_facts(const trainer *t, int64_t step, int64_t epoch);
 /* Why the update is not applied; NULL if it is. Reports spikes, and moves the loss scale and the count of failures. */
 const char *step_judge(trainer *t, const open_step *step);
@@ -31,5 +36,5 @@ const char *step_judge(trainer *t, const open_step *step);
 void step_update(trainer *t, optimizer_step update, const char *skipped, step_facts *facts);
 
 /* This trainer's votes, as for periodic_task_is_due. */
-step_orders step_find_due(const trainer *t, int64_t before, int64_t step, const fed_batch *batch);
+step_votes step_find_due(const trainer *t, int64_t before, int64_t step, const fed_batch *batch);
 bool step_inspects(const trainer *t, int64_t step, const fed_batch *batch);

@@ -1,17 +1,17 @@
-/* The figures of a step: as a summary for the verdict, and as records for the logger. */
+/* The fields of the `step` and `eval` records. */
 #pragma once
 
+#include "parallel/verdict.h"
 #include "stages/trainer/loop/engine.h"
 
-/* With no votes; the caller adds its own to `sums`. */
-json_t *summary_from_tally(const engine_tally *tally);
-
+/* What a step's record says beside the verdict. */
 typedef struct {
     int64_t step, epoch;
     double lr, seconds;
     double loss_scale, peak_flops; /* 0 where there is none */
     int64_t row_tokens;            /* the most */
-    bool classifies, on_gpu;
+    const metric *metrics;         /* or NULL */
+    bool of_images, on_gpu;
     engine_tally own;
     double loader_wait, averager_wait, checkpointer_wait, logger_wait;
     double trainers_wait; /* negative if they exchange nothing among themselves */
@@ -19,6 +19,7 @@ typedef struct {
 
 /* The fields of a `step` record. Counts and peaks are those of all replicas; times are this one's. Both take over
  * `task_losses`, which may be NULL. */
-json_t *record_of_step(const step_facts *facts, const json_t *verdict, json_t *task_losses);
+json_t *record_of_step(const step_facts *facts, const step_verdict *verdict, json_t *task_losses);
 /* The fields of an `eval` record. */
-json_t *record_of_evaluation(int64_t step, data_split split, const json_t *total, bool classifies, json_t *task_losses);
+json_t *record_of_evaluation(int64_t step, data_split split, const step_summary *total, const metric *metrics,
+                             json_t *task_losses);

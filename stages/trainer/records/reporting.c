@@ -13,6 +13,27 @@ void report(trainer *t, const char *event, json_t *fields) {
         json_decref(fields);
 }
 
+void report_at_step(trainer *t, const char *event) {
+    report(t, event, json_build("{sI}", "step", t->state.run.step));
+}
+
+void report_skip(trainer *t, int64_t step, const char *reason) {
+    report(t, "skip", json_build("{sI ss sI}", "step", step, "reason", reason, "total", t->state.run.skipped));
+}
+
+bool report_spikes(trainer *t, int64_t step, const token_batch *batch, const step_summary *total) {
+    json_t *spikes = tasks_find_spikes(&t->tasks, total, t->state.run.task_losses);
+    const bool skips = json_array_size(spikes) > 0 && t->settings.on_spike == SPIKE_SKIP;
+    for (size_t i = 0; i < json_array_size(spikes); i++) {
+        json_t *fields = json_build("{sI sb}", "step", step, "skipped", skips);
+        json_object_update(fields, json_array_get(spikes, i));
+        tasks_blame_records(&t->tasks, t->engine, batch, &t->averager_client, fields);
+        report(t, "spike", fields);
+    }
+    json_decref(spikes);
+    return skips;
+}
+
 void report_start(trainer *t) {
     const device_settings *on = &t->engine->device->settings;
     const parameter_store *store = &t->engine->model->parameters;
@@ -63,7 +84,7 @@ static double take(double *seconds) {
     return taken;
 }
 
-json_t *report_step_fields(trainer *t, step_facts *facts, const json_t *verdict, double start_time) {
+json_t *report_step_fields(trainer *t, step_facts *facts, const step_verdict *verdict, double start_time) {
     pass_on_notices(t);
     if (t->layout.speaks)
         profiling_end(&t->profiling, t->engine->device, t->stage, facts->step);
@@ -78,7 +99,7 @@ json_t *report_step_fields(trainer *t, step_facts *facts, const json_t *verdict,
     const double earlier_save_wait = take(&t->checkpointer_wait);
     facts->checkpointer_wait += earlier_save_wait;
     facts->seconds = clock_seconds() - start_time + facts->logger_wait + earlier_save_wait;
-    json_t *record = record_of_step(facts, verdict, tasks_losses(&t->tasks, json_object_get(verdict, "sums")));
+    json_t *record = record_of_step(facts, verdict, tasks_losses(&t->tasks, &verdict->total));
     json_object_set_new(record, "host_bytes",
                         json_integer(json_get_integer(record, "host_bytes", 0) / t->stage->hosts));
     remote_add_figures(&t->remote, record);

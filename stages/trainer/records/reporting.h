@@ -6,12 +6,17 @@
 
 /* Takes over the fields. */
 void report(trainer *t, const char *event, json_t *fields);
+/* A record that has only the last step's number. */
+void report_at_step(trainer *t, const char *event);
+void report_skip(trainer *t, int64_t step, const char *reason);
+/* Every replica must call it. Returns whether the update is to be skipped because of a spike. */
+bool report_spikes(trainer *t, int64_t step, const token_batch *batch, const step_summary *total);
 void report_start(trainer *t);
 void report_speed(trainer *t);
 /* The statistics of each tensor, and of its gradient, as for inspect_tensors. */
 void report_tensors(trainer *t, int64_t step, const float *gradient, double targets);
 
 /* The fields of a `step` record, which is charged with all waits since the last. */
-json_t *report_step_fields(trainer *t, step_facts *facts, const json_t *verdict, double start_time);
+json_t *report_step_fields(trainer *t, step_facts *facts, const step_verdict *verdict, double start_time);
 /* After an evaluation, whose waits and traffic are no step's. */
 void report_forget_waits(trainer *t);

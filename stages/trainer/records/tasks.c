@@ -1,45 +1,34 @@
 #include "tasks.h"
 
-#include <stdio.h>
-
 enum { SPIKE_RATIO = 3, MOST_BLAMED = 8 };
 
-static figure sum_name(const char *kind, size_t task) {
-    figure name;
-    snprintf(name.text, sizeof name.text, "%s.%zu", kind, task);
-    return name;
+step_summary tasks_new_summary(const task_list *tasks) {
+    return summary_new(json_array_size(tasks->names));
 }
 
-static void add_to(json_t *sums, const char *name, double value) {
-    json_object_set_new(sums, name,
-                        json_figure(value + (json_object_get(sums, name) ? json_get_figure(sums, name) : 0)));
-}
-
-void tasks_add_sums(const task_list *tasks, const engine *from, const token_batch *batch, json_t *sums) {
+void tasks_add_sums(const task_list *tasks, const engine *from, const token_batch *batch, step_summary *summary) {
     for (int64_t record = 0; tasks->names && record < batch->record_count; record++) {
         const record_result *result = &from->results.items[record];
-        add_to(sums, sum_name("loss", (size_t)batch->tasks[record]).text, result->loss);
-        add_to(sums, sum_name("targets", (size_t)batch->tasks[record]).text, (double)result->targets);
+        task_sums *sums = &summary->tasks[batch->tasks[record]];
+        sums->loss += result->loss;
+        sums->targets += (double)result->targets;
     }
 }
 
-json_t *tasks_losses(const task_list *tasks, const json_t *sums) {
+json_t *tasks_losses(const task_list *tasks, const step_summary *total) {
     json_t *losses = tasks->names ? json_object() : NULL, *name;
     size_t task;
     json_array_foreach (tasks->names, task, name) {
-        double targets = json_get_figure(sums, sum_name("targets", task).text);
-        if (targets > 0)
-            json_object_set_new(losses, json_string_value(name),
-                                json_figure(json_get_figure(sums, sum_name("loss", task).text) / targets));
+        const task_sums *sums = &total->tasks[task];
+        if (sums->targets > 0)
+            json_object_set_new(losses, json_string_value(name), json_figure(sums->loss / sums->targets));
     }
     return losses;
 }
 
-json_t *tasks_find_spikes(const task_list *tasks, const json_t *sums, json_t *last) {
+json_t *tasks_find_spikes(const task_list *tasks, const step_summary *total, json_t *last) {
     json_t *losses =
-        tasks->names
-            ? tasks_losses(tasks, sums)
-            : json_build("{so}", "", json_figure(json_get_figure(sums, "loss") / json_get_figure(sums, "targets")));
+        tasks->names ? tasks_losses(tasks, total) : json_build("{so}", "", json_figure(summary_mean_loss(total)));
     json_t *spikes = json_array(), *loss;
     const char *task;
     json_object_foreach (losses, task, loss) {
@@ -101,9 +90,7 @@ void tasks_blame_records(const task_list *tasks, const engine *from, const token
         json_object_set_new(peaks, path_format("%d:%d", each->file, each->line).text, json_figure(each->excess));
         json_object_set_new(peaks, path_format("%d:%d:loss", each->file, each->line).text, json_figure(each->loss));
     }
-    json_t *total = averager_client_total(averager, json_get_integer(spike, "step", 0), "spike",
-                                          json_build("{s{} so}", "sums", "peaks", peaks));
-    peaks = json_object_get(total, "peaks");
+    peaks = averager_client_peaks(averager, json_get_integer(spike, "step", 0), "spike", peaks);
     suspects.count = 0;
     const char *name;
     json_object_foreach (peaks, name, excess) {
@@ -120,6 +107,6 @@ void tasks_blame_records(const task_list *tasks, const engine *from, const token
                               json_build("{sO? si so}", "file", json_array_get(tasks->files, (size_t)each->file),
                                          "line", each->line, "loss", json_figure(each->loss)));
     json_object_set_new(spike, "records", records);
-    json_decref(total);
+    json_decref(peaks);
     free(suspects.items);
 }

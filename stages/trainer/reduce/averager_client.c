@@ -1,6 +1,9 @@
 #include "averager_client.h"
 
+#include <math.h>
+
 #include "base/clock.h"
+#include "parallel/summary_json.h"
 
 averager_client averager_client_new(stage *owner) {
     return (averager_client){owner, .unanswered = json_array()};
@@ -48,9 +51,58 @@ json_t *averager_client_ask_sums(averager_client *self, const char *question, co
     return message;
 }
 
-json_t *averager_client_total(averager_client *self, int64_t step, const char *topic, json_t *summary) {
-    json_object_set_new(summary, "split", json_string(topic));
-    return self->is_alone ? summary : averager_client_ask_sums(self, "tally", "total", step, summary);
+step_verdict averager_client_verdict(averager_client *self, int64_t step, step_summary own, step_votes votes,
+                                     const double *square_sum, double clip) {
+    json_t *fields = summary_to_json(&own);
+    json_object_update_new(json_object_get(fields, "sums"), votes_to_json(votes));
+    json_object_set_new(fields, "clip", json_real(clip));
+    if (square_sum)
+        json_object_set_new(fields, "square_sum", json_figure(*square_sum));
+    json_t *answer = averager_client_ask_sums(self, "summary", "verdict", step, fields);
+    message_take(answer, "{sb sF}", "apply", &(int){0}, "scale", &(double){0});
+    const step_verdict verdict = verdict_from_json(answer, own.task_count);
+    json_decref(answer);
+    summary_free(&own);
+    return verdict;
+}
+
+/* Takes over the fields. */
+static json_t *ask_total(averager_client *self, int64_t step, const char *topic, json_t *fields) {
+    json_object_set_new(fields, "split", json_string(topic));
+    return self->is_alone ? fields : averager_client_ask_sums(self, "tally", "total", step, fields);
+}
+
+step_summary averager_client_total(averager_client *self, int64_t step, const char *topic, step_summary own) {
+    json_t *answer = ask_total(self, step, topic, summary_to_json(&own));
+    const step_summary total = summary_from_json(answer, own.task_count);
+    json_decref(answer);
+    summary_free(&own);
+    return total;
+}
+
+step_votes averager_client_vote(averager_client *self, int64_t step, step_votes own) {
+    json_t *answer = ask_total(self, step, "pause", json_build("{so}", "sums", votes_to_json(own)));
+    const step_votes result = votes_from_json(json_object_get(answer, "sums"));
+    json_decref(answer);
+    return result;
+}
+
+int64_t averager_client_sum(averager_client *self, int64_t step, const char *topic, const char *name, int64_t own) {
+    json_t *answer = ask_total(self, step, topic, json_build("{s{sI}}", "sums", name, own));
+    const double sum = json_get_figure(json_object_get(answer, "sums"), name);
+    json_decref(answer);
+    return fabs(sum) < 0x1p62 ? (int64_t)sum : 0;
+}
+
+json_t *averager_client_peaks(averager_client *self, int64_t step, const char *topic, json_t *own) {
+    json_t *answer = ask_total(self, step, topic, json_build("{s{} so}", "sums", "peaks", own));
+    json_t *peaks = json_incref(json_object_get(answer, "peaks"));
+    json_decref(answer);
+    return peaks;
+}
+
+void averager_client_barrier(averager_client *self, int64_t step, const char *topic) {
+    json_decref(ask_total(self, step, topic, json_build("{s{}}", "sums")));
 }
 
 json_t *averager_client_share(averager_client *self, int64_t step, const char *value, int giver) {

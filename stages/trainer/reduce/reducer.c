@@ -2,7 +2,6 @@
 #include "reducer.h"
 
 #include "base/clock.h"
-#include "parallel/verdict.h"
 
 static void announce(reducer *self, const parameter_group *group) {
     averager_client_send(self->averager_client, "bucket", self->step,
@@ -132,17 +131,11 @@ const float *reducer_take_sum(reducer *self) {
     return sum_on_device(self);
 }
 
-json_t *reducer_verdict(reducer *self, json_t *summary, double clip) {
-    if (!self->averager) {
-        json_t *verdict = verdict_decide(summary, *self->fetched_square_sum, clip);
-        json_decref(summary);
-        return verdict;
-    }
-    json_object_set_new(summary, "clip", json_real(clip));
-    if (takes_norm(self))
-        json_object_set_new(summary, "square_sum", json_figure(*self->fetched_square_sum));
-    json_t *verdict = averager_client_ask_sums(self->averager_client, "summary", "verdict", self->step, summary);
-    message_take(verdict, "{sb sF}", "apply", &(int){0}, "scale", &(double){0});
+step_verdict reducer_verdict(reducer *self, step_summary own, step_votes votes, double clip) {
+    if (!self->averager)
+        return verdict_decide(own, votes, *self->fetched_square_sum, clip);
+    const step_verdict verdict = averager_client_verdict(self->averager_client, self->step, own, votes,
+                                                         takes_norm(self) ? self->fetched_square_sum : NULL, clip);
     if (self->route == ROUTE_HOST && !self->leaves_sum)
         reducer_take_sum(self);
     return verdict;

@@ -65,8 +65,8 @@ _Noreturn void reducer_fail_in_nccl(const reducer *self, const error *cause);
 /* Around the engine_run of `step`. The listener may be NULL. */
 const gradient_listener *reducer_begin(reducer *self, int64_t step);
 void reducer_end(reducer *self);
-/* After engine_collect. Takes over this trainer's summary (parallel/verdict.h), and returns a new reference. */
-json_t *reducer_verdict(reducer *self, json_t *summary, double clip);
+/* After engine_collect. Takes over this trainer's summary. */
+step_verdict reducer_verdict(reducer *self, step_summary own, step_votes votes, double clip);
 /* The summed gradient on the device, flat, from the verdict until the update; NULL if it lies in the store's state
  * slots. */
 const float *reducer_gradient(const reducer *self);

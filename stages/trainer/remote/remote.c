@@ -119,14 +119,14 @@ void remote_drop_figures(remote_client *self) {
         relay_take_tally(self->relay);
 }
 
-void remote_vote(const remote_client *self, json_t *sums) {
-    if (self->relay && self->relay->gave_up)
-        json_object_update_new(sums, json_build("{si si}", "abandoned", 1, "timed_out", self->relay->timed_out));
+void remote_vote(const remote_client *self, step_summary *own) {
+    own->abandoned = self->relay && self->relay->gave_up;
+    own->timed_out = own->abandoned && self->relay->timed_out;
 }
 
-bool remote_read_votes(remote_client *self, const json_t *sums) {
-    self->timed_out |= json_get_figure(sums, "timed_out") > 0;
-    return self->abandoned |= json_get_figure(sums, "abandoned") > 0;
+bool remote_read_votes(remote_client *self, const step_summary *total) {
+    self->timed_out |= total->timed_out;
+    return self->abandoned |= total->abandoned;
 }
 
 bool remote_check_outcome(const remote_client *self, error *err) {

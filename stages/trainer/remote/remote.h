@@ -37,8 +37,9 @@ void remote_add_figures(remote_client *self, json_t *record);
 /* Leaves the traffic so far out of the next. */
 void remote_drop_figures(remote_client *self);
 
-/* Around the sum over replicas of a step's or an evaluation's figures. The second returns `abandoned`. */
-void remote_vote(const remote_client *self, json_t *sums);
-bool remote_read_votes(remote_client *self, const json_t *sums);
+/* Before the replicas' summaries are added up: notes whether this replica has abandoned its batch. */
+void remote_vote(const remote_client *self, step_summary *own);
+/* Afterwards: returns whether any replica has. */
+bool remote_read_votes(remote_client *self, const step_summary *total);
 /* False, with the cause, if it has timed out. */
 bool remote_check_outcome(const remote_client *self, error *err);

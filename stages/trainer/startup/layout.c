@@ -256,15 +256,6 @@ void layout_await(layout *self) {
     process_group_wait(self->tensor_group);
 }
 
-void layout_count_once(const layout *self, json_t *sums) {
-    if (self->shape.tensor.rank == 0)
-        return;
-    json_t *own = json_build("{sO sO}", "flops", json_object_get(sums, "flops"), "host_bytes",
-                             json_object_get(sums, "host_bytes"));
-    json_object_clear(sums);
-    json_object_update_new(sums, own);
-}
-
 double layout_take_waited_seconds(layout *self) {
     const double before = self->waited_seconds;
     self->waited_seconds = 0;

@@ -118,6 +118,4 @@ int64_t layout_greatest(layout *self, int64_t value);
 /* Also waits for what the process groups have queued on a GPU, with a deadline. */
 void layout_await(layout *self);
 
-/* The ranks of a replica see the same rows, so all but the first drop the figures that are about those. */
-void layout_count_once(const layout *self, json_t *sums);
 double layout_take_waited_seconds(layout *self);

@@ -1,6 +1,7 @@
 /* The trainers of a swarm's peer. The averager directs them: they ask `next` and carry out its order, over and over. */
 #pragma once
 
+#include "messages.h"
 #include "stages/trainer/loop/loop.h"
 #include "stages/trainer/records/records.h"
 
@@ -21,21 +22,21 @@ typedef struct swarm_member {
     bool is_diloco;
     segment memory; /* this trainer's own: the gradient, DiLoCo's change, the state that is lent */
     bool has_lent;
-    float *outer;        /* DiLoCo's weights as of the last round, in the state table's order */
-    figure weights_hash; /* of those, or else of the weights */
-    int64_t step;        /* that they belong to */
-    json_t *news;        /* for the next question */
+    float *outer;          /* DiLoCo's weights as of the last round, in the state table's order */
+    figure weights_hash;   /* of those, or else of the weights */
+    int64_t step;          /* that they belong to */
+    swarm_results results; /* for the next question */
     int64_t peers;
 
     /* Since the last update. */
-    json_t *own; /* the figures of this peer's batches, as a summary */
+    step_summary own; /* of this peer's batches */
     step_facts facts;
     double seconds, turn_time; /* spent in earlier orders, and when the present one was asked for */
     fed_batch epoch_end;       /* the last batch that ended one, for its figures */
     json_t *held_record;       /* DiLoCo's last, which gets the hash that its round leads to */
 
     int64_t recorded_step;
-    step_orders due;
+    step_votes due;
 } swarm_member;
 
 /* ---- member_records.c ---- */
@@ -44,7 +45,7 @@ typedef struct swarm_member {
 void member_hold_record(trainer *t, json_t *record);
 void member_send_held_record(trainer *t);
 /* Once an order `apply` has been carried out: the `step` record, or DiLoCo's `round`. */
-void member_record_update(trainer *t, const json_t *order, step_facts *facts);
+void member_record_update(trainer *t, const swarm_order *order, step_facts *facts);
 
 /* ---- member_state.c: the state to and from shared memory. Only rank 0 writes to its segment. ---- */
 

@@ -28,41 +28,38 @@ void member_send_held_record(trainer *t) {
     t->member->held_record = NULL;
 }
 
-/* What the swarm did stands beside what this peer's hardware did. */
-static json_t *record_swarm_step(trainer *t, const json_t *verdict, step_facts *facts) {
+/* The loss, the counts and the named sums are the whole swarm's. The tasks, the work and the memory are this peer's. */
+static json_t *record_swarm_step(trainer *t, const step_verdict *verdict, step_facts *facts) {
     swarm_member *self = t->member;
-    json_t *figures = json_deep_copy(verdict), *sums = json_object_get(figures, "sums");
-    json_object_update_missing(sums, json_object_get(self->own, "sums"));
-    json_object_update_missing_new(sums, json_build("{si sI}", "flops", 0, "host_bytes", memory_resident_bytes()));
-    json_object_update(json_object_get(figures, "peaks"), json_object_get(self->own, "peaks"));
+    step_verdict shown = *verdict;
+    shown.total.tasks = self->own.tasks;
+    shown.total.flops = self->own.flops;
+    shown.total.host_bytes = self->own.host_bytes ? self->own.host_bytes : memory_resident_bytes();
+    shown.total.forward_bytes = self->own.forward_bytes;
+    shown.total.backward_bytes = self->own.backward_bytes;
     engine_tally_add_costs(&facts->own, &self->facts.own);
     t->averager_client.waited_seconds += self->facts.averager_wait;
-    json_t *record = report_step_fields(t, facts, figures, self->turn_time - self->seconds);
-    json_decref(figures);
-    return record;
+    return report_step_fields(t, facts, &shown, self->turn_time - self->seconds);
 }
 
-static json_t *record_round(trainer *t, const json_t *verdict) {
+static json_t *record_round(trainer *t, const step_verdict *verdict) {
     swarm_member *self = t->member;
-    const json_t *sums = json_object_get(verdict, "sums");
-    const double targets = json_get_figure(sums, "targets");
+    const step_summary *total = &verdict->total;
     if (json_get_integer(self->held_record, "step", 0) == self->step)
         mark_record(self, self->held_record, self->peers);
     member_send_held_record(t);
     const double waited = t->averager_client.waited_seconds + self->facts.averager_wait;
-    return json_build("{sI so sO sO so sf}", "step", self->step, "loss",
-                      json_figure(json_get_figure(sums, "loss") / targets), "rows", json_object_get(sums, "rows"),
-                      "targets", json_object_get(sums, "targets"), "change_norm",
-                      json_figure(json_get_figure(verdict, "grad_norm")), "waited_seconds", waited);
+    return json_build("{sI so sI sI so sf}", "step", self->step, "loss", json_figure(summary_mean_loss(total)), "rows",
+                      total->rows, "targets", (int64_t)total->targets, "change_norm", json_figure(verdict->grad_norm),
+                      "waited_seconds", waited);
 }
 
-void member_record_update(trainer *t, const json_t *order, step_facts *facts) {
+void member_record_update(trainer *t, const swarm_order *order, step_facts *facts) {
     const swarm_member *self = t->member;
-    const json_t *verdict = json_object_get(order, "verdict");
+    const step_verdict *verdict = &order->verdict;
     json_t *record = self->is_diloco ? record_round(t, verdict) : record_swarm_step(t, verdict, facts);
-    mark_record(self, record, json_get_integer(order, "members", 1));
-    json_object_update_new(record, json_build("{sI sI}", "own_rows", json_get_integer(order, "own_rows", 0),
-                                              "sent_bytes", json_get_integer(order, "sent_bytes", 0)));
+    mark_record(self, record, order->round_peers);
+    json_object_update_new(record, json_build("{sI sI}", "own_rows", order->own_rows, "sent_bytes", order->sent_bytes));
     if (self->is_diloco)
         report(t, "round", record);
     else

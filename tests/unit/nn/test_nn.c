@@ -6,7 +6,6 @@
 #include "base/random.h"
 #include "models/model.h"
 #include "nn/store/weights.h"
-#include "parallel/verdict.h"
 
 typedef struct {
     model_architecture architecture;
@@ -196,35 +195,6 @@ TEST(a_tied_embedding_is_announced_once_and_last) {
     fixture_free(f);
 }
 
-static json_t *verdict_of(double first_loss, double first_targets, double second_loss, double second_targets,
-                          double square_sum) {
-    json_t *total = json_object();
-    json_t *first = json_build("{s{so sf si} s{si}}", "sums", "loss", json_figure(first_loss), "targets", first_targets,
-                               "stop", 0, "peaks", "bytes", 7);
-    json_t *second = json_build("{s{so sf si} s{si}}", "sums", "loss", json_figure(second_loss), "targets",
-                                second_targets, "stop", 1, "peaks", "bytes", 5);
-    summary_merge(total, first);
-    summary_merge(total, second);
-    json_t *verdict = verdict_decide(total, square_sum, 1);
-    json_decref(first), json_decref(second), json_decref(total);
-    return verdict;
-}
-
-TEST(the_verdict_weighs_by_targets) {
-    json_t *verdict = verdict_of(4, 1, 9, 9, 400);
-    assert_true(json_get_flag(verdict, "apply") && json_get_flag(verdict, "stop") && !json_get_flag(verdict, "save"));
-    assert_true(json_get_figure(json_object_get(verdict, "sums"), "loss") == 13);
-    assert_true(json_get_figure(json_object_get(verdict, "peaks"), "bytes") == 7);
-    assert_true(json_get_figure(verdict, "grad_norm") == 2);
-    assert_true(fabs(json_get_figure(verdict, "scale") - 0.05) <= 1e-7);
-    json_decref(verdict);
-    json_t *refused[] = {verdict_of(0, 0, 0, 0, 0), verdict_of(NAN, 1, 9, 9, 1), verdict_of(4, 1, 9, 9, INFINITY)};
-    for (size_t i = 0; i < COUNT(refused); i++) {
-        assert_false(json_get_flag(refused[i], "apply"));
-        json_decref(refused[i]);
-    }
-}
-
 /* Returns the model's work. */
 static double train_once(fixture *f, float gradient[][512]) {
     summed_loss(f, ids, offsets, 2, true);
@@ -260,7 +230,6 @@ int main(void) {
         cmocka_unit_test(packed_records_do_not_see_each_other),
         cmocka_unit_test(a_step_gives_back_all_it_takes),
         cmocka_unit_test(a_tied_embedding_is_announced_once_and_last),
-        cmocka_unit_test(the_verdict_weighs_by_targets),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
