@@ -19,7 +19,7 @@ static const layer LAYERS[] = {{2048, 256, 1408}, {2048, 704, 256}, {510, 256, 4
 
 typedef struct {
     const char *table;
-    dtype precision;
+    precision_kind precision;
     device *on; /* NULL where this processor cannot run the table */
     double seconds[CALLS], total_seconds;
 } entry;
@@ -91,14 +91,14 @@ static void race(entry *entries, size_t count, const layer *of, int product, arr
 }
 
 int main(void) {
-    entry entries[] = {{"sse2", .precision = DTYPE_F32},
-                       {"avx2", .precision = DTYPE_F32},
-                       {"avx512", .precision = DTYPE_F32},
-                       {"avx512", .precision = DTYPE_BF16}};
+    entry entries[] = {{"sse2", .precision = PRECISION_FP32},
+                       {"avx2", .precision = PRECISION_FP32},
+                       {"avx512", .precision = PRECISION_FP32},
+                       {"avx512", .precision = PRECISION_BF16}};
     for (entry *each = entries; each < entries + COUNT(entries); each++) {
         error unsupported;
-        device_open((device_settings){each->table, cores_for_each(1), .precision = each->precision}, &each->on,
-                    &unsupported);
+        device_open((device_settings){each->table, cores_for_each(1), .precision = precision_of(each->precision)},
+                    &each->on, &unsupported);
     }
     arrays in = {filled(entries[0].on), filled(entries[0].on), filled(entries[0].on), 0};
     double flops = 0;
@@ -110,6 +110,7 @@ int main(void) {
     printf("\nmatmul                          GFLOP/s\n");
     for (const entry *each = entries; each < entries + COUNT(entries); each++)
         if (each->on)
-            printf("  %-7s%-20s%10.0f\n", each->table, dtype_name(each->precision), flops / each->total_seconds / 1e9);
+            printf("  %-7s%-20s%10.0f\n", each->table, precision_name(precision_of(each->precision)),
+                   flops / each->total_seconds / 1e9);
     return 0;
 }

@@ -2,8 +2,10 @@
 
 #include "base/cores.h"
 
-dtype precision_on(bool gpu, int choice) {
-    return choice != PRECISION_AUTO ? (dtype)(choice - 1) : gpu ? DTYPE_BF16 : DTYPE_F32;
+precision_policy precision_on(bool gpu, int choice) {
+    return precision_of(choice != PRECISION_CHOICE_AUTO ? (precision_kind)(choice - 1)
+                        : gpu                           ? PRECISION_BF16
+                                                        : PRECISION_FP32);
 }
 
 device_settings settings_on_gpu(device_settings settings, int precision_choice) {

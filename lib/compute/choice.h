@@ -4,12 +4,12 @@
 #include "compute/device.h"
 
 enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA };
-enum { PRECISION_AUTO }; /* then each dtype */
+enum { PRECISION_CHOICE_AUTO }; /* the other choices are a precision_kind plus 1 */
 
 #define DEVICE_CHOICES "auto|cpu|cuda"
-#define PRECISION_CHOICES "auto|" DTYPE_CHOICES
+#define PRECISION_CHOICES "auto|" PRECISION_NAMES
 
-dtype precision_on(bool gpu, int choice);
+precision_policy precision_on(bool gpu, int choice);
 device_settings settings_on_gpu(device_settings settings, int precision_choice);
 
 /* Opens the GPU of the process `rank`. *gpus is how many the driver offers, also when it fails. */

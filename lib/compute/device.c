@@ -23,7 +23,7 @@ static device *device_new(device_settings settings) {
     settings.threads = table.kernels == &ref_kernels ? 1 : settings.threads;
     device *self = NEW(device);
     *self = (device){settings, *table.kernels, table.kernels, .is_gpu = text_equal(table.name, "cuda")};
-    self->activation_type = self->is_gpu ? settings.precision : DTYPE_F32;
+    self->activation_type = self->is_gpu ? settings.precision.activations : DTYPE_F32;
     self->memory = NEW(device_memory);
     return self;
 }
@@ -46,7 +46,7 @@ static bool connect_gpu(device *self, error *err) {
 static bool prepare_processor(device *self, error *err) {
     if (!table_named(self->settings.table).runs_here)
         return fail(err, ERR_INPUT, "this processor cannot run the %s kernels", self->settings.table);
-    if (self->settings.precision != DTYPE_F32)
+    if (precision_is_mixed(self->settings.precision))
         rounding_wrap(&self->kernels);
     return true;
 }

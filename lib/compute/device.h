@@ -13,12 +13,13 @@
 #include "compute/gpu.h"
 #include "compute/kernels.h"
 #include "compute/paths.h"
+#include "compute/precision.h"
 
 typedef struct {
     /* "ref", "sse2", "avx2", "avx512", "auto" for this processor's fastest, or "cuda". */
     const char *table;
     int threads;
-    dtype precision;
+    precision_policy precision;
     int ordinal;    /* which GPU */
     bool may_vary;  /* lets a GPU's libraries add in any order */
     int capability; /* 90 for sm_90, from when a GPU is opened; else 0 */
@@ -86,7 +87,7 @@ void *device_host_take(device *self, int64_t bytes);
 void device_host_release(device *self, void *host);
 
 static inline int64_t activation_bytes(const device *on, int64_t count) {
-    return count * dtype_bytes(on->activation_type);
+    return dtype_bytes(on->activation_type, count);
 }
 
 static inline activation *activation_at(const device *on, const activation *first, int64_t index) {

@@ -7,14 +7,14 @@
 static void round_rows(const device *on, float *x, int64_t rows, int64_t width, int64_t stride) {
 #pragma omp parallel for num_threads(threads_for(on, rows *width))
     for (int64_t row = 0; row < rows; row++)
-        dtype_round(on->settings.precision, x + row * stride, width);
+        dtype_round(on->settings.precision.activations, x + row * stride, width);
 }
 
 static void round_flat(const device *on, float *x, int64_t count) {
     const int64_t piece = 4096;
 #pragma omp parallel for num_threads(threads_for(on, count))
     for (int64_t at = 0; at < count; at += piece)
-        dtype_round(on->settings.precision, x + at, MIN(piece, count - at));
+        dtype_round(on->settings.precision.activations, x + at, MIN(piece, count - at));
 }
 
 static void round_norm(const device *on, float *x, const norm_shape *shape) {

@@ -28,7 +28,7 @@ static bool stream_tensor(const tensor_store *store, const stored_tensor *tensor
         ok = tensor_store_read(store, tensor, first, count, piece, err);
         if (ok)
             dtype_narrow(type, piece, piece, count);
-        ok = ok && safetensors_append(writer, piece, count * dtype_bytes(type), err);
+        ok = ok && safetensors_append(writer, piece, dtype_bytes(type, count), err);
     }
     free(piece);
     return ok;

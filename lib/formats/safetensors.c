@@ -60,7 +60,8 @@ static bool read_entry(const char *name, const json_t *entry, byte_range *range,
     dtype type;
     int64_t elements = shape_elements(shape);
     if (elements < 0 || range->begin < 0 || range->end < range->begin ||
-        (dtype_from_file_name(type_name, &type) && range->end - range->begin != elements * dtype_bytes(type)))
+        (dtype_from_file_name(type_name, &type) &&
+         (!dtype_is_whole_blocks(type, elements) || range->end - range->begin != dtype_bytes(type, elements))))
         return fail(err, ERR_INPUT, "%s: its shape and its offsets disagree", name);
     return true;
 }
@@ -135,7 +136,8 @@ static buffer encode_header(const json_t *tensors, dtype type, int64_t *data_byt
         json_t *shape = json_object_get(tensor, "shape");
         int64_t begin = *data_bytes;
         const bool is_counter = json_get_flag(tensor, "is_counter");
-        *data_bytes += shape_elements(shape) * (is_counter ? (int64_t)sizeof(int64_t) : dtype_bytes(type));
+        *data_bytes +=
+            is_counter ? shape_elements(shape) * (int64_t)sizeof(int64_t) : dtype_bytes(type, shape_elements(shape));
         json_object_set_new(header, json_get_text(tensor, "name"),
                             json_build("{ss sO s[II]}", "dtype", is_counter ? "I64" : dtype_file_name(type), "shape",
                                        shape, "data_offsets", begin, *data_bytes));

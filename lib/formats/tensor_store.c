@@ -208,13 +208,14 @@ const char *tensor_store_file(const tensor_store *store, const stored_tensor *te
 static bool read_piece(const safetensors_file *file, const tensor_piece *piece, dtype type, int64_t first,
                        int64_t count, float *out) {
     char raw[1 << 16];
-    const int64_t size = dtype_bytes(type), most = (int64_t)sizeof raw / size;
-    for (int64_t done = 0; done < count; done += most) {
-        int64_t now = MIN(most, count - done);
-        if (!descriptor_read_at(file->descriptor, raw, (size_t)(now * size),
-                                piece->offset + (first - piece->first + done) * size))
+    const int64_t most = dtype_elements(type, sizeof raw), block = dtype_block_elements(type);
+    for (int64_t done = 0, now; done < count; done += now) {
+        const int64_t index = first - piece->first + done, skipped = index % block;
+        now = MIN(most - skipped, count - done);
+        if (!descriptor_read_at(file->descriptor, raw, (size_t)dtype_bytes(type, round_up(skipped + now, block)),
+                                piece->offset + dtype_bytes(type, index - skipped)))
             return false;
-        dtype_widen(type, raw, out + done, now);
+        dtype_widen_range(type, raw, skipped, now, out + done);
     }
     return true;
 }

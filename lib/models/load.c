@@ -142,7 +142,7 @@ dtype model_source_type(const model_source *source) {
     error ignored; /* loading will say it */
     if (!source->base.has_weights || !tensor_store_open(source->base.folder.text, &files, &ignored))
         return DTYPE_F32;
-    bool seen[DTYPE_F16 + 1] = {0};
+    bool seen[DTYPE_COUNT] = {0};
     for (size_t i = 0; i < tensor_store_count(files); i++) {
         const stored_tensor *stored = tensor_store_at(files, i);
         dtype type;

@@ -83,7 +83,7 @@ typedef struct {
     const char *from;
     char *to;
     int64_t count;
-    dtype type, precision; /* of a sum: as stored, and what it is rounded to */
+    dtype type, rounding; /* of a sum: as stored, and what it is rounded to */
 } transfer;
 
 static void copy_out(const transfer *t, void *slot, const void *from, int64_t bytes) {
@@ -114,13 +114,12 @@ static void add_parts(const float *const *parts, int part_count, int64_t count, 
 static void store_sum(const transfer *t, const char *const *parts, int64_t count, char *to) {
     enum { RUN = 2048 };
     const int size = process_group_size(t->process_group);
-    const int64_t unit = dtype_bytes(t->type);
     float sum[RUN], wide[RUN];
     for (int64_t at = 0; at < count; at += RUN) {
         const int64_t run = MIN(RUN, count - at);
         const float *floats[size];
         for (int rank = 0; rank < size; rank++) {
-            floats[rank] = (const float *)(parts[rank] + at * unit);
+            floats[rank] = dtype_at(t->type, parts[rank], at);
             if (t->type == DTYPE_F32)
                 continue;
             dtype_widen(t->type, floats[rank], rank ? wide : sum, run);
@@ -128,11 +127,11 @@ static void store_sum(const transfer *t, const char *const *parts, int64_t count
         }
         if (t->type == DTYPE_F32)
             add_parts(floats, size, run, sum);
-        if (t->precision != DTYPE_F32)
-            dtype_narrow(t->precision, sum, wide, run);
-        if (t->precision != t->type)
-            dtype_widen(t->precision, wide, sum, run);
-        copy_in(t, to + at * unit, t->type == DTYPE_F32 ? sum : wide, run * unit);
+        if (t->rounding != DTYPE_F32)
+            dtype_narrow(t->rounding, sum, wide, run);
+        if (t->rounding != t->type)
+            dtype_widen(t->rounding, wide, sum, run);
+        copy_in(t, dtype_at(t->type, to, at), t->type == DTYPE_F32 ? sum : wide, dtype_bytes(t->type, run));
     }
 }
 
@@ -143,7 +142,7 @@ static void write_own(const void *context, int64_t first, int64_t count, char *s
 
 static void read_sum(const void *context, int64_t first, int64_t count, const char *const *slot_of_rank) {
     const transfer *t = context;
-    store_sum(t, slot_of_rank, count / dtype_bytes(t->type), t->to + first);
+    store_sum(t, slot_of_rank, dtype_elements(t->type, count), t->to + first);
 }
 
 static void read_gathered(const void *context, int64_t first, int64_t count, const char *const *slot_of_rank) {
@@ -177,24 +176,23 @@ static void exchange(process_group *self, const slot_exchange *job, bool by_rows
         slots_exchange(&self->slots, job);
 }
 
-static void run(process_group *self, device_stream stream, nccl_call call, dtype precision);
+static void run(process_group *self, device_stream stream, nccl_call call, dtype rounding);
 
 /* The rows of this member and its like on the other hosts lie side by side. */
-static void run_nested(process_group *self, device_stream stream, nccl_call call, dtype precision) {
+static void run_nested(process_group *self, device_stream stream, nccl_call call, dtype rounding) {
     const int64_t wide = call.count * process_group_size(self->far);
     const bool gathers = call.kind == NCCL_GATHER;
-    char *rows =
-        (char *)(gathers ? call.to : call.from) + process_group_rank(self->near) * wide * dtype_bytes(call.type);
+    char *rows = dtype_at(call.type, gathers ? call.to : call.from, process_group_rank(self->near) * wide);
     CHECK(call.kind != NCCL_SUM);
     if (self->near && !gathers)
-        run(self->near, stream, (nccl_call){call.kind, call.type, call.from, rows, wide}, precision);
+        run(self->near, stream, (nccl_call){call.kind, call.type, call.from, rows, wide}, rounding);
     run(self->far, stream,
-        (nccl_call){call.kind, call.type, gathers ? call.from : rows, gathers ? rows : call.to, call.count}, precision);
+        (nccl_call){call.kind, call.type, gathers ? call.from : rows, gathers ? rows : call.to, call.count}, rounding);
     if (self->near && gathers)
-        run(self->near, stream, (nccl_call){call.kind, call.type, rows, call.to, wide}, precision);
+        run(self->near, stream, (nccl_call){call.kind, call.type, rows, call.to, wide}, rounding);
 }
 
-static void run(process_group *self, device_stream stream, nccl_call call, dtype precision) {
+static void run(process_group *self, device_stream stream, nccl_call call, dtype rounding) {
     device *on = self->on;
     error err;
     if (on->counting || call.count == 0)
@@ -205,11 +203,11 @@ static void run(process_group *self, device_stream stream, nccl_call call, dtype
         return;
     }
     if (self->far) {
-        run_nested(self, stream, call, precision);
+        run_nested(self, stream, call, rounding);
         return;
     }
-    const transfer t = {
-        self, on->gpu ? on : NULL, call.from, call.to, call.count * dtype_bytes(call.type), call.type, precision};
+    const transfer t = {self,    on->gpu ? on : NULL, call.from, call.to, dtype_bytes(call.type, call.count), call.type,
+                        rounding};
     slot_exchange job = {t.count, SLOT_BYTES, write_own, call.kind == NCCL_SUM ? read_sum : read_gathered, &t};
     if (call.kind == NCCL_SCATTER_SUMS)
         job = (slot_exchange){t.count, SLOT_BYTES / process_group_size(self) / 64 * INT64_C(64), write_rows,
@@ -224,7 +222,7 @@ static void run(process_group *self, device_stream stream, nccl_call call, dtype
 void all_reduce_activations(process_group *self, activation *x, int64_t count) {
     if (self)
         run(self, STREAM_MAIN, (nccl_call){NCCL_SUM, self->on->activation_type, x, x, count},
-            self->on->settings.precision);
+            self->on->settings.precision.activations);
 }
 
 void all_reduce_floats(process_group *self, float *x, int64_t count) {

@@ -26,7 +26,7 @@ bool call_read(const json_t *message, call_shape *out, error *err) {
         return false;
     out->backward = backward;
     out->trains = trains;
-    if (!dtype_from_name(type, &out->type))
+    if (!dtype_from_name(type, &out->type) || !dtype_is_float(out->type))
         return fail(err, ERR_INPUT, "its `dtype` must be one of " DTYPE_CHOICES);
     return check_count("first", out->layers.first, 0, MOST_LAYERS - 1, err) &&
            check_count("end", out->layers.end, out->layers.first + 1, MOST_LAYERS, err) &&
@@ -51,7 +51,7 @@ bool call_check_outline(const call_shape *shape, const int32_t *offsets, error *
 }
 
 static int64_t packed_bytes(dtype type, int64_t count) {
-    return count ? (int64_t)sizeof(float) + round_up(count * dtype_bytes(type), sizeof(float)) : 0;
+    return count ? (int64_t)sizeof(float) + round_up(dtype_bytes(type, count), sizeof(float)) : 0;
 }
 
 int64_t call_tensor_bytes(const call_shape *shape) {
@@ -123,7 +123,7 @@ static float fit_half(float *values, int64_t count) {
 }
 
 void call_pack(device_array from, dtype type, char *packed) {
-    const int64_t bytes = from.count * dtype_bytes(from.type);
+    const int64_t bytes = dtype_bytes(from.type, from.count);
     float factor = 1;
     if (from.type == type) {
         device_read(from.on, packed + sizeof factor, from.first, bytes);
@@ -161,7 +161,7 @@ void call_unpack(const char *packed, dtype type, device_array to) {
     float *wide = to.type == type && factor_of(packed) == 1 ? NULL : widened(packed, type, to.count, 1);
     if (wide)
         dtype_narrow(to.type, wide, wide, to.count);
-    device_write(to.on, to.first, wide ? (const char *)wide : packed + sizeof(float), to.count * dtype_bytes(to.type));
+    device_write(to.on, to.first, wide ? (const char *)wide : packed + sizeof(float), dtype_bytes(to.type, to.count));
     free(wide);
 }
 

@@ -11,7 +11,7 @@ json_t *card_describe(const server_card *card) {
     return json_build("{sI sI ss sI sI sI sI ss sf ss sI sI sf}", "id", card->id, "cores", card->cores, "state",
                       server_state_name(card->state), "first", card->layers.first, "end", card->layers.end,
                       "max_tokens", card->most_tokens, "max_prompt_rows", card->most_prompt_rows, "precision",
-                      dtype_name(card->precision), "speed", card->speed, "weights", card->weights.text, "window",
+                      precision_name(card->precision), "speed", card->speed, "weights", card->weights.text, "window",
                       card->window, "held", card->held, "backlog_seconds", card->backlog_seconds);
 }
 
@@ -28,11 +28,14 @@ bool card_read(const json_t *message, server_card *out, error *err) {
         if (out->state == SERVER_SERVING)
             return fail(err, ERR_INPUT, "its card has the unknown state `%.32s`", state);
     const layer_range layers = out->layers;
-    const bool is_sound =
-        dtype_from_name(precision, &out->precision) && layers.first >= 0 && layers.end <= MOST_LAYERS &&
-        layers.first <= layers.end && (layers.first == layers.end) == (out->state == SERVER_CHOOSING) &&
-        (out->speed >= 1e-9 || (out->speed == 0 && out->state != SERVER_SERVING)) && out->speed <= 1e18 &&
-        out->id > 0 && out->held >= 0 && out->window >= 1 && out->backlog_seconds >= 0 && out->backlog_seconds <= 1e18;
+    precision_kind kind;
+    const bool is_known = precision_from_name(precision, &kind);
+    out->precision = precision_of(is_known ? kind : PRECISION_FP32);
+    const bool is_sound = is_known && layers.first >= 0 && layers.end <= MOST_LAYERS && layers.first <= layers.end &&
+                          (layers.first == layers.end) == (out->state == SERVER_CHOOSING) &&
+                          (out->speed >= 1e-9 || (out->speed == 0 && out->state != SERVER_SERVING)) &&
+                          out->speed <= 1e18 && out->id > 0 && out->held >= 0 && out->window >= 1 &&
+                          out->backlog_seconds >= 0 && out->backlog_seconds <= 1e18;
     return is_sound || fail(err, ERR_INPUT, "its card has impossible layers, figures or precision");
 }
 

@@ -1,6 +1,7 @@
 /* What a server says of itself. */
 #pragma once
 
+#include "compute/precision.h"
 #include "remote/call.h"
 
 typedef enum { SERVER_CHOOSING, SERVER_LOADING, SERVER_SERVING } server_state;
@@ -10,7 +11,7 @@ typedef struct {
     server_state state;
     layer_range layers; /* once it has chosen */
     int64_t most_tokens, most_prompt_rows;
-    dtype precision;
+    precision_policy precision;
     int64_t cores; /* stands for the machine and the CPU cores that it computes on; 0 on a GPU */
     /* Once it serves. */
     double speed;   /* as a holder's */

@@ -5,7 +5,7 @@ static json_t *row_of_card(const char *endpoint, const server_card *card, const 
     json_t *row = json_build("{ss ss}", "server", endpoint, "state", state);
     if (card->layers.end)
         json_object_update_new(row, json_build("{ss ss}", "layers", layers_text(card->layers).text, "precision",
-                                               dtype_name(card->precision)));
+                                               precision_name(card->precision)));
     if (card->state == SERVER_SERVING)
         json_object_set_new(row, "tokens/s", json_figure(card->speed / (double)layer_count(card->layers)));
     return row;

@@ -91,7 +91,7 @@ static bool write_tensor(merger *self, const tensor_view *view, error *err) {
         if (change.left && change.right)
             add_change(&change, row, rows, piece);
         dtype_narrow(self->type, piece, piece, count);
-        ok = ok && safetensors_append(&self->writer, piece, count * dtype_bytes(self->type), err);
+        ok = ok && safetensors_append(&self->writer, piece, dtype_bytes(self->type, count), err);
     }
     free(piece);
     free(change.left);

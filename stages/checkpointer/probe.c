@@ -25,7 +25,7 @@ static bool measure(const char *folder, int64_t *needed_bytes, int64_t *frozen_b
         int64_t bytes = MARGIN_BYTES + outline.device->used_bytes - store->frozen_bytes;
         EACH (view, &store->views)
             if (is_streamed_by(&outline.model->blocks.items[index], view))
-                bytes += view_elements(view) * dtype_bytes(view->owner->type);
+                bytes += dtype_bytes(view->owner->type, view_elements(view));
         *needed_bytes = MAX(*needed_bytes, bytes);
         *frozen_bytes = store->frozen_bytes;
     }

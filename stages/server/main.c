@@ -179,7 +179,7 @@ static void announce(double speed) {
     event_send(self.stage, "serving",
                json_build("{ss ss sI ss ss sf}", "endpoint", self.settings.announce, "layers", layers_text(layers).text,
                           "model_layers", self.architecture.layers, "kernels", on->table, "precision",
-                          dtype_name(on->precision), "tokens_per_second", speed / (double)layer_count(layers)));
+                          precision_name(on->precision), "tokens_per_second", speed / (double)layer_count(layers)));
 }
 
 static void report(void) {
@@ -253,7 +253,7 @@ static bool run(stage *owner, error *err) {
         return false;
     const double speed = settings->speed == OPTION_UNSET ? worker_measure_speed(self.worker) : (double)settings->speed;
     stage_resolve(owner, "run.device", self.device->is_gpu ? "cuda" : "cpu");
-    stage_resolve(owner, "precision", "%s", dtype_name(self.device->settings.precision));
+    stage_resolve(owner, "precision", "%s", precision_name(self.device->settings.precision));
     stage_ready(owner, NULL);
     transport_begin_serving(&self.transport, speed, fingerprint_of(&self.fingerprint, self.served));
     announce(speed);

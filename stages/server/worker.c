@@ -9,9 +9,9 @@ worker *worker_new(const model_spec *spec, device *on, ragged_capacity capacity,
     self->model = model_new(spec, on, capacity.record_tokens, (frozen_home){.type = frozen_type});
     self->tape = (tape){.device = on, .rows = &self->rows, .gradient_scale = 1};
     ragged_init(&self->rows, on, capacity);
-    const dtype type = on->settings.precision;
+    const dtype type = on->settings.precision.matrices;
     const int64_t rows = layer_count(spec->layout.served) * capacity.prompt_rows;
-    self->prompt_flat_buffer.values = device_take(on, rows * spec->architecture->width * dtype_bytes(type));
+    self->prompt_flat_buffer.values = device_take(on, dtype_bytes(type, rows * spec->architecture->width));
     self->prompt_flat_buffer.gradient = device_take(on, rows * spec->architecture->width * (int64_t)sizeof(float));
     self->prompts = (parameter){&self->prompt_group,
                                 &self->prompt_flat_buffer,
@@ -38,7 +38,7 @@ static device_array prompt_array(const worker *self, const call_shape *call, int
     const dtype type = gradient ? DTYPE_F32 : self->prompts.type;
     const int64_t count = call->prompt_rows * call->width;
     char *all = gradient ? (char *)self->prompt_flat_buffer.gradient : self->prompt_flat_buffer.values;
-    return (device_array){self->tape.device, all + index * count * dtype_bytes(type), type, count};
+    return (device_array){self->tape.device, dtype_at(type, all, index * count), type, count};
 }
 
 static size_t block_of(const worker *self, int64_t layer) {

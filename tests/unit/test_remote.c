@@ -126,7 +126,8 @@ TEST(fp16_keeps_what_lies_outside_its_range) {
 }
 
 TEST(an_impossible_card_is_refused) {
-    const server_card sound = {7, SERVER_SERVING, {1, 3}, 64, 8, DTYPE_BF16, 0, 10, {"abc"}, .window = 1};
+    const server_card sound = {7,  SERVER_SERVING, {1, 3},     64, 8, precision_of(PRECISION_BF16), 0,
+                               10, {"abc"},        .window = 1};
     const char *const faults[] = {"{\"first\": -1}",   "{\"end\": 1}",          "{\"end\": 99999}",
                                   "{\"speed\": 0}",    "{\"speed\": null}",     "{\"window\": 0}",
                                   "{\"state\": \"\"}", "{\"precision\": \"\"}", "{\"backlog_seconds\": -1}",

@@ -44,7 +44,7 @@ static convolution make_convolution(trial *t) {
 
 /* Scaled so that a sum of `terms` products is near 1. */
 static const void *make_weights(trial *t, const window_shape *s, int64_t terms) {
-    return trial_random(t, (trial_storage)t->on->settings.precision, s->outputs * window_depth(s),
+    return trial_random(t, (trial_storage)t->on->settings.precision.matrices, s->outputs * window_depth(s),
                         1 / sqrtf((float)terms));
 }
 

@@ -21,7 +21,8 @@ static const int32_t *indices(trial *t, int64_t count, int32_t lowest, int64_t b
 
 /* A type that weights may have on this device, and how to make them. */
 static dtype weight_type(const trial *t, uint64_t site) {
-    return t->on->settings.precision == DTYPE_F32 ? (dtype)(pick(t, site, 4) % 3) : t->on->settings.precision;
+    return t->on->settings.precision.matrices == DTYPE_F32 ? (dtype)(pick(t, site, 4) % 3)
+                                                           : t->on->settings.precision.matrices;
 }
 
 static dropout_mask make_mask(trial *t, int64_t tokens, float rate) {
@@ -287,14 +288,14 @@ static void try_square_sum(trial *t) {
 }
 
 static update_operands make_operands(trial *t) {
-    const dtype precision = t->on->settings.precision;
+    const dtype matrix_type = t->on->settings.precision.matrices;
     update_operands on = {.count = t->a * t->b, .gradient_scale = 0.37F};
     float *gradient = trial_random(t, AS_FLOAT, on.count, pick(t, 0, 2) ? 1 : 1e-21F); /* whose squares are subnormal */
     on.weights = floats(t, on.count);
     on.gradient = gradient;
     on.cleared = pick(t, 1, 2) ? gradient : trial_random(t, AS_FLOAT, on.count, NAN);
     on.narrowed =
-        precision != DTYPE_F32 && pick(t, 4, 4) ? trial_random(t, (trial_storage)precision, on.count, NAN) : NULL;
+        matrix_type != DTYPE_F32 && pick(t, 4, 4) ? trial_random(t, (trial_storage)matrix_type, on.count, NAN) : NULL;
     t->exact = true;
     return on;
 }

@@ -4,14 +4,14 @@
 /* The three products of a linear layer with a bias and a residual. */
 static void try_linear(trial *t) {
     enum { ROWS = 48, INPUTS = 64, OUTPUTS = 128 };
-    const dtype precision = t->on->settings.precision;
+    const dtype matrix_type = t->on->settings.precision.matrices;
     const void *x = trial_random(t, AS_ACTIVATION, ROWS * INPUTS, 1);
-    const void *weight = trial_random(t, (trial_storage)precision, OUTPUTS * INPUTS, 0.1F);
+    const void *weight = trial_random(t, (trial_storage)matrix_type, OUTPUTS * INPUTS, 0.1F);
     const float *bias = trial_random(t, AS_FLOAT, OUTPUTS, 1);
     const void *other = trial_random(t, AS_ACTIVATION, ROWS * OUTPUTS, 0.1F);
-    LAUNCH(t->on, matmul, ROWS, OUTPUTS, INPUTS, {x, INPUTS, false}, {weight, INPUTS, true}, precision, 1,
+    LAUNCH(t->on, matmul, ROWS, OUTPUTS, INPUTS, {x, INPUTS, false}, {weight, INPUTS, true}, matrix_type, 1,
            trial_random(t, AS_ACTIVATION, ROWS * OUTPUTS, NAN), OUTPUTS, false, other, bias);
-    LAUNCH(t->on, matmul, ROWS, INPUTS, OUTPUTS, {other, OUTPUTS, false}, {weight, INPUTS, false}, precision, 1,
+    LAUNCH(t->on, matmul, ROWS, INPUTS, OUTPUTS, {other, OUTPUTS, false}, {weight, INPUTS, false}, matrix_type, 1,
            trial_random(t, AS_ACTIVATION, ROWS * INPUTS, NAN), .out_stride = INPUTS);
     float *grad = trial_random(t, AS_FLOAT, OUTPUTS * INPUTS, 1);
     LAUNCH(t->on, matmul, OUTPUTS, INPUTS, ROWS, {other, OUTPUTS, true}, {x, INPUTS, false}, t->on->activation_type, 1,

@@ -11,7 +11,7 @@ static dtype stored_type(const trial *self, trial_storage storage) {
 }
 
 static int64_t stored_bytes(const trial *self, const trial_array *array) {
-    return array->count * dtype_bytes(stored_type(self, array->storage));
+    return dtype_bytes(stored_type(self, array->storage), array->count);
 }
 
 /* Few sizes, so that the device can use its blocks again. */
@@ -29,13 +29,13 @@ static void *add_array(trial *self, trial_storage storage, int64_t count, int64_
     const dtype type = stored_type(self, storage);
     char *image = allocate((size_t)filled + 1, sizeof(float)), guard[GUARD_BYTES];
     if (storage == AS_ACTIVATION) {
-        dtype_narrow(self->on->settings.precision, words, image, filled);
-        dtype_widen(self->on->settings.precision, image, array.result, filled);
+        dtype_narrow(self->on->settings.precision.activations, words, image, filled);
+        dtype_widen(self->on->settings.precision.activations, image, array.result, filled);
         words = array.result;
     }
     dtype_narrow(type, words, image, filled);
     array.on_device = device_take(self->on, block_bytes(self, &array));
-    device_write(self->on, array.on_device, image, filled * dtype_bytes(type));
+    device_write(self->on, array.on_device, image, dtype_bytes(type, filled));
     device_write(self->on, (char *)array.on_device + stored_bytes(self, &array),
                  memset(guard, GUARD_BYTE, sizeof guard), sizeof guard);
     free(image);
@@ -108,7 +108,7 @@ bool trial_matches(const trial *got, const trial *expected, bool same_bits, erro
     for (size_t which = 0; which < expected->arrays.count; which++) {
         const trial_array *have = &got->arrays.items[which], *want = &expected->arrays.items[which];
         const bool exact = same_bits || expected->exact || want->storage == AS_BITS;
-        const float tolerance = tolerances[got->on->settings.precision];
+        const float tolerance = tolerances[got->on->settings.precision.activations];
         for (int64_t i = 0; want->storage != AS_SCRATCH && i < want->count; i++) {
             const float *a = &have->result[i], *b = &want->result[i];
             if (expected->exact && !same_bits && want->storage == AS_ACTIVATION && isnan(*a) && isnan(*b))

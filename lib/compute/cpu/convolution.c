@@ -271,8 +271,8 @@ KERNEL(convolve) {
         NAMED(matmul)(on, &product);
     else
         sweep_windows(on, &args->of,
-                      (window_sweep){shape, false, false, args->x, args->weights, on->settings.precision, args->out,
-                                     shape->inputs, shape->outputs});
+                      (window_sweep){shape, false, false, args->x, args->weights, on->settings.precision.matrices,
+                                     args->out, shape->inputs, shape->outputs});
 }
 
 KERNEL(convolve_input_grad) {
@@ -283,5 +283,5 @@ KERNEL(convolve_input_grad) {
     else
         sweep_windows(on, &args->of,
                       (window_sweep){shape, true, args->accumulate, args->out_grad, args->weights,
-                                     on->settings.precision, args->x_grad, shape->outputs, shape->inputs});
+                                     on->settings.precision.matrices, args->x_grad, shape->outputs, shape->inputs});
 }

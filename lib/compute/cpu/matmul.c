@@ -184,8 +184,9 @@ static void multiply_share(const plan *of, const shares *all, int own, float *wo
 }
 
 void NAMED(matmul_gathering)(device *on, const matmul_args *args, const gatherer *b) {
-    const bool pairs =
-        MAY_PAIR && __builtin_cpu_supports("avx512bf16") && on->settings.precision == DTYPE_BF16 && !b && args->k > 1;
+    CHECK(dtype_is_float(args->b_type)); /* pack_block decodes no quantised type */
+    const bool pairs = MAY_PAIR && __builtin_cpu_supports("avx512bf16") &&
+                       on->settings.precision.activations == DTYPE_BF16 && !b && args->k > 1;
     const int64_t unit = 1 + pairs;
     const plan whole = {args, b, unit, even_piece(args->k / unit, MOST_DEPTH, LANES)};
     const share_grid grid = {.strips = divide_up(args->m, TILE_ROWS),

@@ -28,6 +28,7 @@ KERNEL(copy_columns) {
 }
 
 KERNEL(gather_rows) {
+    CHECK(dtype_is_float(args->table_type));
     const int64_t width = args->width;
 #pragma omp parallel for num_threads(threads_for(on, args->rows *width))
     for (int64_t r = 0; r < args->rows; r++) {

@@ -30,7 +30,7 @@ KERNEL(square_sum) {
 
 static void narrow_piece(const device *on, const update_operands *updated, int64_t first) {
     if (updated->narrowed)
-        dtype_narrow(on->settings.precision, updated->weights + first, (uint16_t *)updated->narrowed + first,
+        dtype_narrow(on->settings.precision.matrices, updated->weights + first, (uint16_t *)updated->narrowed + first,
                      MIN(PIECE, updated->count - first));
 }
 

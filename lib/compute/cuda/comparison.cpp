@@ -31,8 +31,8 @@ discrepancy measure_discrepancy(dtype our_type, const void *ours, dtype type, co
     for (int64_t first = 0; first < count; first += PIECE) {
         float want[PIECE], have[PIECE];
         const int64_t live = std::min(PIECE, count - first);
-        dtype_widen(our_type, static_cast<const char *>(ours) + first * dtype_bytes(our_type), want, live);
-        dtype_widen(type, static_cast<const char *>(theirs) + first * dtype_bytes(type), have, live);
+        dtype_widen(our_type, dtype_at(our_type, ours, first), want, live);
+        dtype_widen(type, dtype_at(type, theirs, first), have, live);
         for (int64_t i = 0; i < live; i++)
             add_element(sum, type, want[i], have[i]);
     }

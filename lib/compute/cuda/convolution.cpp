@@ -113,7 +113,7 @@ static target target_of(const call &c) {
 }
 
 static std::vector<char> fetch_target(const call &c, dtype type) {
-    return fetch_bytes(c.on, target_of(c).array, target_of(c).count * dtype_bytes(type));
+    return fetch_bytes(c.on, target_of(c).array, dtype_bytes(type, target_of(c).count));
 }
 
 /* With no `content`, it is spoilt. */

@@ -258,6 +258,7 @@ static void multiply_widening(device *on, const matmul_args &whole) {
 }
 
 KERNEL(matmul) {
+    CHECK(dtype_is_float(args->b_type));
     if (args->m == 0 || args->n == 0)
         return;
     if (args->b_type == on->activation_type)

@@ -56,6 +56,7 @@ struct gather_op : gather_rows_args {
 };
 
 KERNEL(gather_rows) {
+    CHECK(dtype_is_float(args->table_type));
     each_pack(on, on->activation_type, gather_op{*args}, args->rows, args->width,
               {{args->width}, {args->table, args->addend, args->out}});
 }

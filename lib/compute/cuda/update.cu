@@ -102,7 +102,7 @@ struct adamw_op : adamw_args {
 
 KERNEL(adamw) {
     const update_operands &to = args->on;
-    each_element(on, on->settings.precision, adamw_op{*args}, to.count,
+    each_element(on, on->settings.precision.matrices, adamw_op{*args}, to.count,
                  {{to.count}, {to.weights, to.gradient, to.cleared, to.narrowed, args->mean, args->variance}});
 }
 
@@ -128,7 +128,7 @@ struct sgd_op : sgd_args {
 
 KERNEL(sgd) {
     const update_operands &to = args->on;
-    each_element(on, on->settings.precision, sgd_op{*args}, to.count,
+    each_element(on, on->settings.precision.matrices, sgd_op{*args}, to.count,
                  {{to.count}, {to.weights, to.gradient, to.cleared, to.narrowed, args->velocity}});
 }
 

@@ -17,7 +17,7 @@ KERNEL(convolve) {
             const int64_t source = window_source_pixel(s, at / s->outputs, tap), output = at % s->outputs;
             for (int64_t input = 0; source >= 0 && input < s->inputs; input++)
                 sum += (double)args->x[source * s->inputs + input] *
-                       ref_load(args->weights, on->settings.precision, weight_index(s, output, input, tap));
+                       ref_load(args->weights, on->settings.precision.matrices, weight_index(s, output, input, tap));
         }
         args->out[at] = (float)sum;
     }
@@ -31,7 +31,7 @@ KERNEL(convolve_input_grad) {
             const int64_t reader = window_reader_pixel(s, at / s->inputs, tap), input = at % s->inputs;
             for (int64_t output = 0; reader >= 0 && output < s->outputs; output++)
                 sum += (double)args->out_grad[reader * s->outputs + output] *
-                       ref_load(args->weights, on->settings.precision, weight_index(s, output, input, tap));
+                       ref_load(args->weights, on->settings.precision.matrices, weight_index(s, output, input, tap));
         }
         args->x_grad[at] = (float)sum;
     }

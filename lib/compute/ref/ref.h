@@ -16,7 +16,7 @@ static inline float ref_load(const void *array, dtype type, int64_t index) {
     if (type == DTYPE_F32)
         return ((const float *)array)[index];
     float value;
-    dtype_widen(type, (const uint16_t *)array + index, &value, 1);
+    dtype_widen_range(type, array, index, 1, &value);
     return value;
 }
 

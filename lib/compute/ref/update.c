@@ -10,7 +10,7 @@ KERNEL(square_sum) {
 
 static void narrow_weights(const device *on, const update_operands *updated) {
     if (updated->narrowed)
-        dtype_narrow(on->settings.precision, updated->weights, updated->narrowed, updated->count);
+        dtype_narrow(on->settings.precision.matrices, updated->weights, updated->narrowed, updated->count);
 }
 
 KERNEL(adamw) {

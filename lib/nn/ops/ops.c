@@ -18,7 +18,7 @@ static void lookup_backward(tape *t, const void *saved) {
 }
 
 static void look_up(tape *t, lookup_saved s, const activation *addend) {
-    const char *table = (const char *)parameter_values(s.table) + s.first * dtype_bytes(s.table->type);
+    const void *table = dtype_at(s.table->type, parameter_values(s.table), s.first);
     LAUNCH(t->device, gather_rows, s.out->rows, s.out->width, s.which->index, table, s.table->type, addend, s.out->data,
            split_rows(t, s.table));
     RECORD(t, parameter_trains(s.table), s.out, lookup_backward, s);

@@ -26,7 +26,7 @@ static inline int64_t product_inputs(const product *p) {
 }
 
 static inline matmul_operand product_weight(const product *p, bool transposed) {
-    const int64_t skipped = p->first_output * p->weight->columns * dtype_bytes(p->weight->type);
+    const int64_t skipped = dtype_bytes(p->weight->type, p->first_output * p->weight->columns);
     return (matmul_operand){(const char *)parameter_values(p->weight) + skipped, p->weight->columns, transposed};
 }
 

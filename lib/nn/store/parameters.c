@@ -185,11 +185,11 @@ void view_write(parameter_store *store, const tensor_view *view, state_slot whic
                 float *host) {
     const flat_buffer *in = view->owner->flat_buffer;
     device *owner_device = in->group->offload ? store->host : store->device;
-    const int64_t index = held_index(view, first, count), unit = dtype_bytes(in->type);
+    const int64_t index = held_index(view, first, count);
     if (view_trains(view))
         device_write(owner_device, in->state_slots[which] + index, host, count * (int64_t)sizeof(float));
     if (which != SLOT_WEIGHTS || !in->rounded)
         return;
     dtype_narrow(in->type, host, host, count);
-    device_write(owner_device, (char *)in->rounded + index * unit, host, count * unit);
+    device_write(owner_device, dtype_at(in->type, in->rounded, index), host, dtype_bytes(in->type, count));
 }

@@ -216,7 +216,7 @@ static inline float *parameter_gradient(const parameter *self) {
 }
 
 static inline const void *parameter_values(const parameter *self) {
-    return self ? (const char *)self->flat_buffer->values + self->offset * dtype_bytes(self->type) : NULL;
+    return self ? dtype_at(self->type, self->flat_buffer->values, self->offset) : NULL;
 }
 
 static inline bool view_trains(const tensor_view *view) {

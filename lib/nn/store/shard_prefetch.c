@@ -56,8 +56,8 @@ static int64_t visit_bytes(const shard_prefetch *self, visit at) {
     int64_t bytes = 0;
     EACH_GROUP (group, block_of(self, at))
         EACH_FLAT_BUFFER (each, *group)
-            bytes += each->count * (needs_values(self, at, *group) * dtype_bytes(each->type) +
-                                    needs_gradient(self, at, *group) * (int64_t)sizeof(float));
+            bytes += needs_values(self, at, *group) * dtype_bytes(each->type, each->count) +
+                     needs_gradient(self, at, *group) * dtype_bytes(DTYPE_F32, each->count);
     return bytes;
 }
 
@@ -115,11 +115,11 @@ bool shard_prefetch_is_busy(const shard_prefetch *self) {
 }
 
 static void *held_values(const flat_buffer *b) {
-    return (char *)b->values + b->held.first * dtype_bytes(b->type);
+    return dtype_at(b->type, b->values, b->held.first);
 }
 
 static void bring_values(shard_prefetch *self, const flat_buffer *b) {
-    const int64_t bytes = b->held.count * dtype_bytes(b->type);
+    const int64_t bytes = dtype_bytes(b->type, b->held.count);
     if (flat_buffer_is_stored_on_host(b))
         device_send(self->on, SIDE, held_values(b), b->stored, bytes);
     if (b->group->sharded)
@@ -145,7 +145,7 @@ static void bring(shard_prefetch *self, visit at) {
         EACH_FLAT_BUFFER (each, *group) {
             if (needs_values(self, at, *group)) {
                 each->values = next;
-                next += each->count * dtype_bytes(each->type);
+                next += dtype_bytes(each->type, each->count);
                 bring_values(self, each);
             }
             if (needs_gradient(self, at, *group)) {
@@ -223,7 +223,7 @@ void shard_prefetch_publish(shard_prefetch *self, parameter_group *group) {
         return;
     device_order(self->on, STREAM_MAIN, SIDE);
     EACH_FLAT_BUFFER (b, group) {
-        const int64_t bytes = b->held.count * dtype_bytes(b->type);
+        const int64_t bytes = dtype_bytes(b->type, b->held.count);
         if (group->offload && !flat_buffer_is_stored_on_host(b))
             device_send(self->on, SIDE, b->stored, b->rounded ? b->rounded : b->state_slots[SLOT_WEIGHTS], bytes);
         if (group->sharded && !group->streams_values)

@@ -36,7 +36,7 @@ static flat_buffer *flat_buffer_for(const parameter_store *store, const paramete
     EACH_FLAT_BUFFER (each, group)
         if (each->of_matrices == of_matrices && each->split == split)
             return each;
-    const dtype precision = store->device->settings.precision;
+    const dtype precision = store->device->settings.precision.matrices;
     const dtype matrix_type = group->frozen && precision == DTYPE_F32 ? store->frozen.type : precision;
     group->flat_buffers[group->flat_buffer_count] =
         (flat_buffer){group, of_matrices, split, .type = of_matrices ? matrix_type : DTYPE_F32};
@@ -83,7 +83,7 @@ typedef struct {
 static void *cut(cutting *from, block_kind kind, dtype type, int64_t count) {
     block_cursor *block = &from->blocks[kind];
     char *start = block->start ? block->start + block->bytes : NULL;
-    block->bytes += count * dtype_bytes(type);
+    block->bytes += dtype_bytes(type, count);
     return start;
 }
 
@@ -93,7 +93,7 @@ static void *cut_held(cutting *from, const flat_buffer *b, dtype type, bool trav
 }
 
 static void *held_part(const flat_buffer *b, void *whole, dtype type) {
-    return whole ? (char *)whole + b->held.first * dtype_bytes(type) : NULL;
+    return whole ? dtype_at(type, whole, b->held.first) : NULL;
 }
 
 static void cut_weights(cutting *from, flat_buffer *b) {

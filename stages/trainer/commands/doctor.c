@@ -92,7 +92,8 @@ static char *describe_calls(const path_counts *calls) {
 static void try_libraries(device *on, device *ref, json_t *report) {
     json_t *unserved = json_array();
     take_slow_paths(on, SLOW_WRONG, unserved);
-    const bool is_fp32 = on->settings.precision == DTYPE_F32; /* in which only the first, cuBLASLt's, is tried */
+    const bool is_fp32 =
+        !precision_is_mixed(on->settings.precision); /* in which only the first, cuBLASLt's, is tried */
     for (const kernel_trial *usual = usual_trials; usual->name && (usual == usual_trials || !is_fp32); usual++) {
         for (int may_vary = 0; may_vary < 2; may_vary++) {
             error err;
@@ -112,7 +113,7 @@ static json_t *try_kernels(device *on) {
     error err;
     CHECK(device_open((device_settings){"ref", 1, .precision = on->settings.precision}, &ref, &err));
     json_t *wrong = json_array(),
-           *report = json_build("{ss so}", "precision", dtype_name(on->settings.precision), "wrong", wrong);
+           *report = json_build("{ss so}", "precision", precision_name(on->settings.precision), "wrong", wrong);
     int count = 0;
     for (const kernel_trial *kernel = kernel_trials; kernel->name && settings.trials; kernel++, count++) {
         bool agrees = true;
@@ -121,7 +122,7 @@ static json_t *try_kernels(device *on) {
         if (!agrees)
             add_failure(wrong, "  WRONG", text_copy(err.text));
     }
-    show(path_format("  %s", dtype_name(on->settings.precision)).text,
+    show(path_format("  %s", precision_name(on->settings.precision)).text,
          text_format("%d of %d kernels agree with ref", count - (int)json_array_size(wrong), count));
     json_object_set_new(report, "kernels", json_integer(count));
     if (on->gpu)
@@ -147,7 +148,8 @@ static char *device_title(device *on, json_t *report) {
 
 static json_t *try_device(device_settings wanted, const char *label) {
     json_t *tables = json_array(), *report = json_build("{ss so}", "device", label, "precisions", tables);
-    for (wanted.precision = DTYPE_F32; wanted.precision <= DTYPE_F16; wanted.precision++) {
+    for (precision_kind kind = 0; kind < PRECISION_COUNT; kind++) {
+        wanted.precision = precision_of(kind);
         device *on;
         error err;
         if (!device_open(wanted, &on, &err)) {
@@ -155,7 +157,7 @@ static json_t *try_device(device_settings wanted, const char *label) {
             say(report, "summary", label, text_format("UNUSABLE: %s", err.text));
             break;
         }
-        if (wanted.precision == DTYPE_F32)
+        if (kind == 0)
             say(report, "summary", label, device_title(on, report));
         json_array_append_new(tables, try_kernels(on));
         device_free(on);

@@ -71,7 +71,8 @@ void engine_prepare_tape(engine *self, const engine_job *job) {
     const int64_t targets = self->rows.shape.targets;
     t->recording = job->trains;
     t->label_smoothing = (float)job->label_smoothing;
-    t->gradient_scale = self->device->settings.precision == DTYPE_F32 ? 1 : loss_scale_factor(job->loss_scale, targets);
+    t->gradient_scale =
+        precision_is_mixed(self->device->settings.precision) ? loss_scale_factor(job->loss_scale, targets) : 1;
 }
 
 void engine_fetch_statistics(engine *self) {

@@ -86,9 +86,9 @@ static void offer_variant(advice *self, plan_inputs inputs, const char *keys, co
 /* Each with the layouts that it needs, if nothing milder has been found. */
 static void offer_other_maths(advice *self, plan_inputs inputs, const char *fewest) {
     const size_t milder = self->text.count;
-    const bool may_narrow = self->where->device->is_gpu && inputs.device.precision == DTYPE_F32;
+    const bool may_narrow = self->where->device->is_gpu && !precision_is_mixed(inputs.device.precision);
     plan_inputs narrow = inputs;
-    narrow.device.precision = DTYPE_BF16;
+    narrow.device.precision = precision_of(PRECISION_BF16);
     if (may_narrow)
         offer_variant(self, narrow, "trainer.precision=bf16", fewest, !milder);
     if (!inputs.optimizer || inputs.tuning.adapter.kind != ADAPTER_NONE ||
@@ -104,7 +104,7 @@ static void offer_other_maths(advice *self, plan_inputs inputs, const char *fewe
 /* Whoever gives device_memory on a machine without a GPU probably has one in mind. */
 static void offer_gpu(advice *self, plan_inputs inputs, const char *fewest) {
     const placement *here = self->where;
-    inputs.device = settings_on_gpu(inputs.device, PRECISION_AUTO);
+    inputs.device = settings_on_gpu(inputs.device, PRECISION_CHOICE_AUTO);
     const placement there = {device_open_counting(inputs.device), .sharers = 1, .limit_bytes = here->limit_bytes};
     self->where = &there;
     offer_variant(self, inputs, "run.device=cuda trainer.precision=bf16", fewest, true);

@@ -171,7 +171,7 @@ bool fit_check_device(const plan_inputs *inputs, const placement *where, error *
               "%s needs %s (%" PRId64 " bytes) of %s memory in %s, and %s %s (%" PRId64 " bytes)%s%s; "
               "%s of that is for a micro-batch of %" PRId64 " %s",
               inputs->shape.tensor.size > 1 ? "each process" : "a replica", figure_bytes(needed).text, needed,
-              where->device->is_gpu ? "GPU" : "CPU", dtype_name(inputs->device.precision), holder.text,
+              where->device->is_gpu ? "GPU" : "CPU", precision_name(inputs->device.precision), holder.text,
               figure_bytes(have).text, have, limited ? "" : " free",
               !limited && where->sharers > 1 ? path_format(" for each of the %d that share it", where->sharers).text
                                              : "",

@@ -88,7 +88,7 @@ json_t *trainer_describe_plan(const trainer *self) {
     const sharding *state = &self->layout.shape.sharding;
     const device *on = self->placement.device;
     json_object_update_new(report, json_build("{ss ss}", "device", on->is_gpu ? "cuda" : "cpu", "precision",
-                                              dtype_name(on->settings.precision)));
+                                              precision_name(on->settings.precision)));
     if (on->is_gpu)
         json_object_set_new(report, "remakes", json_boolean(!self->plan_inputs.keeps_results));
     if (plans_offload(self))

@@ -16,7 +16,7 @@ static statistics measure(device *on, const void *array, dtype type, int64_t fir
     double least = INFINITY, most = -INFINITY, centre = 0, sum = 0, squares = 0;
     for (int64_t at = 0; at < count; at += piece) {
         const int64_t size = MIN(piece, count - at);
-        device_read(on, raw, (const char *)array + (first + at) * dtype_bytes(type), size * dtype_bytes(type));
+        device_read(on, raw, dtype_at(type, array, first + at), dtype_bytes(type, size));
         dtype_widen(type, raw, values, size);
         centre = at ? centre : values[0]; /* so that a norm's weights, all near 1, keep their small spread */
         for (int64_t i = 0; i < size; i++) {

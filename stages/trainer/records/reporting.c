@@ -42,7 +42,7 @@ void report_start(trainer *t) {
         json_build("{sI sI sI sI si si ss ss so}", "step", t->state.run.step, "steps", t->steps, "parameters",
                    parameters_count(store, true), "trainable", parameters_count(store, false), "replicas",
                    layout_replica_in_run(&t->layout).size, "threads", on->threads, "kernels", on->table, "precision",
-                   dtype_name(on->precision), "device", json_text(placement_describe(&t->placement).text));
+                   precision_name(on->precision), "device", json_text(placement_describe(&t->placement).text));
     json_object_update_new(fields, layout_describe(shape));
     json_object_update_new(fields, trainer_describe_schedule(t));
     if (t->engine->device->is_gpu)
@@ -89,7 +89,7 @@ json_t *report_step_fields(trainer *t, step_facts *facts, const step_verdict *ve
     if (t->layout.speaks)
         profiling_end(&t->profiling, t->engine->device, t->stage, facts->step);
     facts->on_gpu = t->engine->device->is_gpu;
-    if (t->engine->device->settings.precision != DTYPE_F32)
+    if (precision_is_mixed(t->engine->device->settings.precision))
         facts->peak_flops =
             gpu_peak_flops(t->placement.gpu.name) * t->stage->hosts * t->stage->processes / t->placement.sharers;
     facts->loader_wait = take(&t->feed.waited_seconds);

@@ -188,7 +188,7 @@ static bool suits(void *context, const server_card *card, error *err) {
     const relay_settings *settings = &((relay *)context)->settings;
     if (!text_equal(card->weights.text, hash_hex(fingerprint_of(settings->model, card->layers)).text))
         return fail(err, ERR_INPUT, "has other weights than run.model in layers %s", layers_text(card->layers).text);
-    if (card->precision == DTYPE_F16 && settings->precision != DTYPE_F16)
+    if (card->precision.scales_loss && !settings->precision.scales_loss)
         return fail(err, ERR_INPUT, "computes in fp16, and so needs the loss scale of trainer.precision = fp16");
     if (card_check_size(card, &settings->largest, err))
         return true;

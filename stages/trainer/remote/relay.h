@@ -45,8 +45,8 @@ typedef struct {
     const text_list *endpoints;
     const fingerprint *model; /* with all layers hashed */
     int64_t layers;
-    call_shape largest; /* that a server must take */
-    dtype precision;    /* this process's own */
+    call_shape largest;         /* that a server must take */
+    precision_policy precision; /* this process's own */
     double silence_seconds, wait_seconds;
 } relay_settings;
 

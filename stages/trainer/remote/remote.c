@@ -84,8 +84,8 @@ bool remote_connect(remote_client *self, stage *owner, const remote_settings *se
     if (!fingerprint_sample(architecture, source, seed, &self->model, err) ||
         !fingerprint_hash(&self->model, architecture, source, (layer_range){0, architecture->layers}, err))
         return blame(err, "run.model");
-    const dtype precision = of->device->settings.precision;
-    const dtype type = json_get_text(owner->values, "remote_dtype") ? (dtype)settings->type : precision;
+    const precision_policy precision = of->device->settings.precision;
+    const dtype type = json_get_text(owner->values, "remote_dtype") ? (dtype)settings->type : precision.activations;
     const int64_t in_flight = settings->in_flight == OPTION_UNSET ? USUAL_IN_FLIGHT : settings->in_flight;
     const ragged_capacity *capacity = &of->rows.capacity;
     const call_shape largest = {.tokens = capacity->tokens,

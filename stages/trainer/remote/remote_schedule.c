@@ -78,8 +78,7 @@ static void begin_batch(remote_schedule *self, const token_batch *batch, const e
     const int64_t count = shape.prompt_rows * shape.width;
     self->prompts = allocate((size_t)architecture_of(self)->layers, (size_t)call_prompt_bytes(&shape));
     for (int64_t layer = 0; layer < architecture_of(self)->layers; layer++)
-        call_pack((device_array){on, (char *)parameter_values(deep) + layer * count * dtype_bytes(deep->type),
-                                 deep->type, count},
+        call_pack((device_array){on, dtype_at(deep->type, parameter_values(deep), layer * count), deep->type, count},
                   self->type, self->prompts + layer * call_prompt_bytes(&shape));
     if (!job->trains)
         return;

@@ -88,7 +88,7 @@ static bool prepare_training(trainer *self, error *err) {
     run->gpu_pass_tokens = on->is_gpu ? self->pass_tokens : 0;
     run->gpu_offload_rung = self->gpu_offload_rung;
     trainer_note_norm_groups(self);
-    if (on->settings.precision == DTYPE_F16)
+    if (on->settings.precision.scales_loss)
         loss_scale_settle(&self->settings.loss_scale, &run->scaling);
     else
         run->scaling = (loss_scale){0};

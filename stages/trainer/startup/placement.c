@@ -107,15 +107,15 @@ static int resumed_precision(stage *owner) {
     const json_t *identity = json_object_get(stage_fact(owner, "start"), "identity");
     const char *saved =
         json_get_text(identity, path_format("%.*s.precision", (int)strcspn(owner->name, "."), owner->name).text);
-    dtype found = DTYPE_F32;
-    for (dtype each = DTYPE_F32; each <= DTYPE_F16; each++)
-        found = text_equal(saved, dtype_name(each)) ? each : found;
-    return identity ? (int)found + 1 : PRECISION_AUTO;
+    precision_kind found;
+    if (!precision_from_name(saved, &found))
+        found = PRECISION_FP32;
+    return identity ? (int)found + 1 : PRECISION_CHOICE_AUTO;
 }
 
 bool placement_open(stage *owner, placement_settings *settings, const layout_settings *laid_out, placement *out,
                     error *err) {
-    if (settings->precision == PRECISION_AUTO)
+    if (settings->precision == PRECISION_CHOICE_AUTO)
         settings->precision = resumed_precision(owner);
     const int64_t threads = settings->threads == OPTION_UNSET ? cores_for_each(owner->processes) : settings->threads;
     const device_settings cpu = {settings->kernels == KERNELS_CUDA ? "auto" : json_get_text(owner->values, "kernels"),
@@ -131,7 +131,7 @@ bool placement_open(stage *owner, placement_settings *settings, const layout_set
     stage_resolve(owner, "replicas", "%" PRId64, owner->processes / laid_out->tensor_parallel);
     stage_resolve(owner, "threads", "%" PRId64, threads);
     stage_resolve(owner, "kernels", "%s", on->settings.table);
-    stage_resolve(owner, "precision", "%s", dtype_name(on->settings.precision));
+    stage_resolve(owner, "precision", "%s", precision_name(on->settings.precision));
     return true;
 }
 

@@ -7,9 +7,9 @@
 static void warn_of_idle_settings(trainer *self) {
     if (optimizer_has_idle_settings(&self->settings.optimizer))
         event_warn(self->stage, "trainer.betas and trainer.eps have no effect on optimizer = sgd");
-    const dtype precision = self->placement.device->settings.precision;
-    if (precision != DTYPE_F16 && loss_scale_is_changed(&self->settings.loss_scale))
-        event_warn(self->stage, "the loss scale's keys have no effect on precision = %s", dtype_name(precision));
+    const precision_policy precision = self->placement.device->settings.precision;
+    if (!precision.scales_loss && loss_scale_is_changed(&self->settings.loss_scale))
+        event_warn(self->stage, "the loss scale's keys have no effect on precision = %s", precision_name(precision));
 }
 
 static bool scale_to_batch(trainer *self, error *err) {

@@ -59,8 +59,8 @@ struct array {
     void *start;
 
     char *checked(int64_t first, int64_t count) const {
-        char *at = static_cast<char *>(start) + first * dtype_bytes(type);
-        if (!host_runner::is_device_memory(at, static_cast<size_t>(count * dtype_bytes(type))))
+        char *at = static_cast<char *>(dtype_at(type, start, first));
+        if (!host_runner::is_device_memory(at, static_cast<size_t>(dtype_bytes(type, count))))
             misuse("cuDNN was given what is no device memory");
         return at;
     }

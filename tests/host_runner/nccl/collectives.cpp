@@ -38,7 +38,7 @@ struct call {
 };
 
 size_t part_bytes(const call &c) {
-    return c.count * static_cast<size_t>(dtype_bytes(c.type));
+    return static_cast<size_t>(dtype_bytes(c.type, static_cast<int64_t>(c.count)));
 }
 
 /* Who can reach this process's sockets. */

@@ -16,10 +16,10 @@ static bool on_host_runner(void) {
 }
 
 /* NULL if this processor cannot run the table. */
-static device *open_table(const char *table, int threads, dtype precision) {
+static device *open_table(const char *table, int threads, precision_kind precision) {
     device *on = NULL;
     error err;
-    bool opened = device_open((device_settings){table, threads, .precision = precision}, &on, &err);
+    bool opened = device_open((device_settings){table, threads, .precision = precision_of(precision)}, &on, &err);
     assert_ok(opened || !text_equal(table, "cuda"), &err);
     return on;
 }
@@ -27,12 +27,13 @@ static device *open_table(const char *table, int threads, dtype precision) {
 static void assert_matches(const trial *got, const trial *expected, bool same_bits) {
     error err;
     assert_ok(trial_matches(got, expected, same_bits, &err) ||
-                  wrap(&err, "%s in %s", got->on->settings.table, dtype_name(got->on->settings.precision)),
+                  wrap(&err, "%s in %s", got->on->settings.table, precision_name(got->on->settings.precision)),
               &err);
 }
 
 /* A second run, on other threads, must give the same bits. Returns a GPU's calls. */
-static path_counts check_table(const kernel_trial *kernel, const char *table, dtype precision, uint64_t seeds) {
+static path_counts check_table(const kernel_trial *kernel, const char *table, precision_kind precision,
+                               uint64_t seeds) {
     device *ref = open_table("ref", 1, precision), *several = open_table(table, 3, precision);
     device *single = on_cuda ? several : open_table(table, 1, precision);
     for (uint64_t seed = 0; several && seed < seeds; seed++) {
@@ -58,7 +59,7 @@ static path_counts check_table(const kernel_trial *kernel, const char *table, dt
 }
 
 /* Or cuDNN would serve the usual shapes, and our own kernels would meet only the odd ones. */
-static void check_without_cudnn(const kernel_trial *kernel, dtype precision, uint64_t seeds) {
+static void check_without_cudnn(const kernel_trial *kernel, precision_kind precision, uint64_t seeds) {
     char *before = text_copy(getenv("GRADPIPE_CUDA_OFF") ? getenv("GRADPIPE_CUDA_OFF") : "");
     setenv("GRADPIPE_CUDA_OFF", "cudnn", 1);
     check_table(kernel, "cuda", precision, seeds);
@@ -70,18 +71,18 @@ static void kernel_matches_ref(void **state) {
     const kernel_trial *kernel = *state;
     const bool is_matmul = text_equal(kernel->name, "matmul");
     const bool has_cudnn = text_starts(kernel->name, "attention") || text_starts(kernel->name, "convolve");
-    for (dtype precision = DTYPE_F32; on_cuda && precision <= DTYPE_F16; precision++) {
+    for (precision_kind precision = 0; on_cuda && precision < PRECISION_COUNT; precision++) {
         check_without_cudnn(kernel, precision, is_matmul ? 56 : 18);
-        if (has_cudnn && (precision == DTYPE_BF16 || !on_host_runner()))
+        if (has_cudnn && (precision == PRECISION_BF16 || !on_host_runner()))
             check_table(kernel, "cuda", precision, on_host_runner() ? 2 : 18);
     }
     if (on_cuda)
         return;
-    check_table(kernel, "sse2", DTYPE_F32, is_matmul ? 140 : 56);
-    check_table(kernel, "avx2", DTYPE_F32, is_matmul ? 280 : 56);
-    check_table(kernel, "avx512", DTYPE_F32, is_matmul ? 140 : 56);
-    check_table(kernel, "auto", DTYPE_BF16, is_matmul ? 140 : 5);
-    check_table(kernel, "auto", DTYPE_F16, 5);
+    check_table(kernel, "sse2", PRECISION_FP32, is_matmul ? 140 : 56);
+    check_table(kernel, "avx2", PRECISION_FP32, is_matmul ? 280 : 56);
+    check_table(kernel, "avx512", PRECISION_FP32, is_matmul ? 140 : 56);
+    check_table(kernel, "auto", PRECISION_BF16, is_matmul ? 140 : 5);
+    check_table(kernel, "auto", PRECISION_FP16, 5);
 }
 
 /* On a GPU it is widened in pieces, in either direction. */
@@ -96,7 +97,7 @@ static void try_large_frozen_matrix(trial *t) {
 }
 
 TEST(a_16_bit_matrix_may_be_larger_than_the_workspace) {
-    check_table(&(kernel_trial){"matmul", try_large_frozen_matrix}, "cuda", DTYPE_F32, 2);
+    check_table(&(kernel_trial){"matmul", try_large_frozen_matrix}, "cuda", PRECISION_FP32, 2);
 }
 
 /* Records that add up to `tokens`: one of them, a long one among short ones, or all of any length. */
@@ -125,7 +126,7 @@ static void try_2048_tokens(trial *t) {
 }
 
 /* The GPU's shared memory and its number of multiprocessors decide the blocks, the buffers and the heads in a block. */
-static void check_kinds_of_gpu(const kernel_trial *kernel, dtype precision, uint64_t seeds) {
+static void check_kinds_of_gpu(const kernel_trial *kernel, precision_kind precision, uint64_t seeds) {
     for (int small = 0; small < 1 + on_host_runner(); small++) {
         setenv("HOST_RUNNER_MAJOR", small ? "8" : "9", 1);
         setenv("HOST_RUNNER_MULTIPROCESSORS", small ? "1" : "132", 1);
@@ -136,7 +137,7 @@ static void check_kinds_of_gpu(const kernel_trial *kernel, dtype precision, uint
 }
 
 TEST(blocks_of_keys_take_turns_at_the_gradients) {
-    check_kinds_of_gpu(&(kernel_trial){"attention", try_several_blocks}, DTYPE_BF16, 6);
+    check_kinds_of_gpu(&(kernel_trial){"attention", try_several_blocks}, PRECISION_BF16, 6);
 }
 
 /* On a GPU each batch is also run twice, and this many blocks would show an order that varies. */
@@ -144,11 +145,11 @@ TEST(long_ragged_batches_agree_with_ref_and_repeat) {
     const kernel_trial kernel = {"attention", try_2048_tokens};
     const char *asked = getenv("LONG_BATCHES");
     const int64_t batches = asked ? strtoll(asked, NULL, 10) : 4;
-    check_kinds_of_gpu(&kernel, DTYPE_BF16, batches);
-    check_without_cudnn(&kernel, DTYPE_F16, divide_up(batches, 4));
-    check_without_cudnn(&kernel, DTYPE_F32, divide_up(batches, 8));
-    const path_counts calls = check_table(&kernel, "cuda", DTYPE_BF16, divide_up(batches, 2));
-    device *on = open_table("cuda", 1, DTYPE_BF16);
+    check_kinds_of_gpu(&kernel, PRECISION_BF16, batches);
+    check_without_cudnn(&kernel, PRECISION_FP16, divide_up(batches, 4));
+    check_without_cudnn(&kernel, PRECISION_FP32, divide_up(batches, 8));
+    const path_counts calls = check_table(&kernel, "cuda", PRECISION_BF16, divide_up(batches, 2));
+    device *on = open_table("cuda", 1, PRECISION_BF16);
     assert_true(calls.of[PATH_ATTENTION_GRAD_CUDNN] > 0 || !gpu_has_hopper_backward(on->settings.capability) ||
                 plugin_feature_is_off("cudnn"));
     device_free(on);
@@ -163,7 +164,7 @@ static void try_many_chats(trial *t) {
 }
 
 TEST(long_queues_of_blocks_agree_with_ref_and_repeat) {
-    check_without_cudnn(&(kernel_trial){"attention", try_many_chats}, DTYPE_BF16, 1);
+    check_without_cudnn(&(kernel_trial){"attention", try_many_chats}, PRECISION_BF16, 1);
 }
 
 /* Its seed is the number of records, which are equal if that is even. Each counts as 128 x 128 scores. */
@@ -177,7 +178,7 @@ static void try_many_short_records(trial *t) {
 static void assert_backward_path(const char *version, uint64_t records, kernel_path path) {
     setenv("HOST_RUNNER_CUDNN_VERSION", version, 1);
     const kernel_trial kernel = {"attention", try_many_short_records};
-    device *ref = open_table("ref", 1, DTYPE_BF16), *on = open_table("cuda", 1, DTYPE_BF16);
+    device *ref = open_table("ref", 1, PRECISION_BF16), *on = open_table("cuda", 1, PRECISION_BF16);
     trial *expected = trial_run(&kernel, ref, records), *got = trial_run(&kernel, on, records);
     assert_matches(got, expected, false);
     assert_int_equal(on->paths.calls.of[path], 1);
@@ -207,7 +208,7 @@ static void try_small_gradient(trial *t) {
 
 TEST(a_resumed_run_gets_the_bits_of_one_that_trusts_cudnn) {
     const kernel_trial kernel = {"attention", try_small_gradient};
-    device *unbroken = open_table("cuda", 1, DTYPE_F16), *resumed = open_table("cuda", 1, DTYPE_F16);
+    device *unbroken = open_table("cuda", 1, PRECISION_FP16), *resumed = open_table("cuda", 1, PRECISION_FP16);
     trial_free(trial_run(&kernel, unbroken, 0));
     trial *expected = trial_run(&kernel, unbroken, 1), *got = trial_run(&kernel, resumed, 1);
     assert_true(unbroken->gpu->take_settled(unbroken) && !resumed->gpu->take_settled(resumed));
@@ -221,7 +222,7 @@ TEST(a_resumed_run_gets_the_bits_of_one_that_trusts_cudnn) {
 /* The host runner does nothing until something waits for it. */
 TEST(a_pass_of_images_is_written_without_waiting_for_the_last) {
     const int64_t bytes = 40 << 20;
-    device *on = open_table("cuda", 1, DTYPE_BF16);
+    device *on = open_table("cuda", 1, PRECISION_BF16);
     device_reserve_writes(on, bytes);
     char *images = allocate(1, (size_t)bytes), last = 0, *to = device_take(on, bytes);
     images[bytes - 1] = 7;
@@ -269,8 +270,8 @@ static void try_large_matmul(trial *t) {
 
 /* Without `at_once` a kernel gets one thread where it asked for a process group, so the first share takes over from
  * all. */
-static void check_process_groups(const kernel_trial *kernel, const char *table, dtype precision, uint64_t seeds,
-                                 bool at_once) {
+static void check_process_groups(const kernel_trial *kernel, const char *table, precision_kind precision,
+                                 uint64_t seeds, bool at_once) {
     static const int process_groups[] = {2, 5, 16};
     device *single = open_table(table, 1, precision);
     for (uint64_t seed = 0; single && seed < seeds; seed++) {
@@ -289,16 +290,16 @@ static void check_process_groups(const kernel_trial *kernel, const char *table, 
 
 TEST(heads_that_are_cut_up_keep_their_bits) {
     const kernel_trial kernel = {"attention", try_long_attention};
-    check_table(&kernel, "auto", DTYPE_F32, 4);
-    check_process_groups(&kernel, "auto", DTYPE_F32, 36, true);
-    check_process_groups(&kernel, "sse2", DTYPE_F32, 18, true);
+    check_table(&kernel, "auto", PRECISION_FP32, 4);
+    check_process_groups(&kernel, "auto", PRECISION_FP32, 36, true);
+    check_process_groups(&kernel, "sse2", PRECISION_FP32, 18, true);
 }
 
 TEST(work_that_is_taken_over_keeps_its_bits) {
     const kernel_trial kernel = {"matmul", try_large_matmul};
     for (int at_once = 0; at_once < 2; at_once++) {
-        check_process_groups(&kernel, "auto", DTYPE_BF16, 4, at_once);
-        check_process_groups(&kernel, "avx2", DTYPE_F32, 4, at_once);
+        check_process_groups(&kernel, "auto", PRECISION_BF16, 4, at_once);
+        check_process_groups(&kernel, "avx2", PRECISION_FP32, 4, at_once);
     }
 }
 

@@ -41,12 +41,13 @@ static void exchange_all_ways(process_group_settings settings, const void *conte
     const int rank = settings.rank, size = settings.size;
     device *on;
     error err;
-    CHECK(device_open((device_settings){"auto", 1, .precision = *(const dtype *)context}, &on, &err));
+    CHECK(device_open((device_settings){"auto", 1, .precision = precision_of(*(const precision_kind *)context)}, &on,
+                      &err));
     process_group *all = process_group_new(on, settings);
     for (const int64_t *count = counts; count < counts + COUNT(counts); count++) {
-        float *x = values_of(rank, *count, on->settings.precision);
+        float *x = values_of(rank, *count, on->settings.precision.activations);
         all_reduce_activations(all, (activation *)x, *count);
-        check_equal(x, sum_in_order(size, *count, on->settings.precision), 0, *count);
+        check_equal(x, sum_in_order(size, *count, on->settings.precision.activations), 0, *count);
 
         x = values_of(rank, *count, DTYPE_F32);
         all_reduce_floats(all, x, *count);
@@ -63,7 +64,7 @@ static void exchange_all_ways(process_group_settings settings, const void *conte
 }
 
 TEST(every_member_gets_the_sum_in_rank_order) {
-    for (dtype precision = DTYPE_F32; precision <= DTYPE_F16; precision++)
+    for (precision_kind precision = 0; precision < PRECISION_COUNT; precision++)
         run_forked(4 - (int)precision, exchange_all_ways, &precision);
 }
 

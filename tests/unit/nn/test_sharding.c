@@ -12,7 +12,7 @@
 typedef struct {
     model_spec spec;
     const char *table;
-    dtype precision;
+    precision_kind precision;
 } trial;
 
 typedef struct {
@@ -52,7 +52,7 @@ static void spread(subject *self) {
 static process_group *subject_open(subject *self, const trial *of, process_group_settings place) {
     device *on;
     error err;
-    CHECK(device_open((device_settings){of->table, .threads = 1, .precision = of->precision}, &on, &err));
+    CHECK(device_open((device_settings){of->table, .threads = 1, .precision = precision_of(of->precision)}, &on, &err));
     self->spec.layout.sharding.replica = (parallel_rank){place.rank, place.size};
     self->model = model_new(&self->spec, on, CAPACITY, (frozen_home){0});
     parameter_store *store = &self->model->parameters;
@@ -134,7 +134,7 @@ static void compare_with_whole(process_group_settings place, const void *context
     subject_open(&whole, of, (process_group_settings){.size = 1});
     process_group *replicas = subject_open(&part, of, place);
     /* A lone replica adds in the same order wherever its state lies. */
-    const double tolerance = place.size == 1 ? 0 : of->precision == DTYPE_F32 ? 1e-5 : 2e-2;
+    const double tolerance = place.size == 1 ? 0 : of->precision == PRECISION_FP32 ? 1e-5 : 2e-2;
     const int64_t resting = part.tape.device->used_bytes;
     for (int64_t number = 1; number <= STEPS; number++) {
         const double want = subject_step(&whole, number), have = summed(replicas, subject_step(&part, number));
@@ -167,7 +167,7 @@ TEST(every_stage_and_offload_trains_as_one_process_does) {
                 trial each = {{&architecture, .tuning.adapter = {kind, .rank = 2, .alpha = 3, .dropout = 0.2,
                                                                  .targets = {all_linear, 1, 1}, .prompt_rows = 2}},
                               table,
-                              turn % 7 < 3 ? (dtype)(turn % 7) : DTYPE_F32};
+                              turn % 7 < 3 ? (dtype)(turn % 7) : PRECISION_FP32};
                 each.spec.layout.sharding = (sharding){.zero = zero, offload, turn % 3 == 1 ? 2 : 0};
                 each.spec.layout.recomputes = turn % 11 % 2;
                 run_forked(1 + (int)((turn + (size_t)zero) % 3), compare_with_whole, &each);

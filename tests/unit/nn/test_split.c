@@ -12,7 +12,7 @@
 
 typedef struct {
     const char *keys, *table;
-    dtype precision;
+    precision_kind precision;
     adapter_kind kind;
     bool classifies;
     int ranks;
@@ -44,7 +44,7 @@ static model_architecture architecture_of(const char *keys) {
 static void subject_open(subject *self, const model_spec *spec, const split_case *c, process_group_settings place) {
     device *on;
     error err;
-    CHECK(device_open((device_settings){c->table, .threads = 1, .precision = c->precision}, &on, &err));
+    CHECK(device_open((device_settings){c->table, .threads = 1, .precision = precision_of(c->precision)}, &on, &err));
     const model_spec own = {spec->architecture, spec->tuning, {.tensor = {place.rank, place.size}}};
     self->model = model_new(&own, on, CAPACITY, (frozen_home){0});
     EACH (view, &self->model->parameters.views) {
@@ -118,14 +118,14 @@ static bool rank_agrees(const model_spec *spec, const split_case *c, process_gro
     const int64_t resting = part.tape.device->used_bytes;
     subject_train(&whole);
     subject_train(&part);
-    const double tolerance = c->precision == DTYPE_F32 ? 1e-5 : c->precision == DTYPE_F16 ? 1e-2 : 8e-2;
+    const double tolerance = c->precision == PRECISION_FP32 ? 1e-5 : c->precision == PRECISION_FP16 ? 1e-2 : 8e-2;
     bool agrees = part.tape.device->used_bytes == resting;
     for (size_t i = 0; i < whole.model->parameters.views.count; i++)
         agrees &= gradients_agree(&whole, &part, i, tolerance);
     for (int64_t i = 0; i < whole.rows.shape.targets; i++) {
         const softmax_statistics *want = &whole.rows.statistics[i], *have = &part.rows.statistics[i];
-        agrees &=
-            fabs(loss_of(have) - loss_of(want)) <= tolerance && (c->precision != DTYPE_F32 || have->best == want->best);
+        agrees &= fabs(loss_of(have) - loss_of(want)) <= tolerance &&
+                  (c->precision != PRECISION_FP32 || have->best == want->best);
     }
     uint64_t hashes[4], sum = 0;
     all_gather_host(part.tape.tensor_group, &(uint64_t){parameters_hash(&part.model->parameters)}, hashes, sizeof sum);
@@ -172,7 +172,8 @@ static void assert_split_agrees(split_case c) {
     json_decref(classes);
     architecture_free(&config);
     if (!ok)
-        print_error("%s on %d ranks, %s, %s, adapter %d\n", c.keys, c.ranks, c.table, dtype_name(c.precision), c.kind);
+        print_error("%s on %d ranks, %s, %s, adapter %d\n", c.keys, c.ranks, c.table,
+                    precision_name(precision_of(c.precision)), c.kind);
     assert_true(ok);
 }
 
@@ -195,14 +196,14 @@ TEST(every_family_and_adapter_has_the_gradient_of_one_process) {
     for (size_t i = 0; i < COUNT(variants); i++)
         for (adapter_kind kind = ADAPTER_NONE; kind <= ADAPTER_DEEP_PROMPT; kind++)
             for (int way = 0; way < 2; way++)
-                assert_split_agrees((split_case){variants[i].keys, (i + way) % 2 ? "ref" : "auto", DTYPE_F32, kind,
+                assert_split_agrees((split_case){variants[i].keys, (i + way) % 2 ? "ref" : "auto", PRECISION_FP32, kind,
                                                  way && (i + kind) % 2, variants[i].ranks[way]});
 }
 
 TEST(so_has_it_in_sixteen_bits) {
     for (size_t i = 0; i < COUNT(variants); i++)
         for (int way = 0; way < 2; way++)
-            assert_split_agrees((split_case){variants[i].keys, "auto", way ? DTYPE_F16 : DTYPE_BF16,
+            assert_split_agrees((split_case){variants[i].keys, "auto", way ? PRECISION_FP16 : PRECISION_BF16,
                                              (i + way) % 2 ? ADAPTER_LORA : ADAPTER_NONE, false,
                                              variants[i].ranks[way]});
 }
