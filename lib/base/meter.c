@@ -1,8 +1,8 @@
 #include "base/meter.h"
 
+#include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "base/terminal_size.h"
 #include "base/clock.h"
 #include "base/text.h"
 
@@ -21,7 +21,8 @@ static void print_figures(const meter *self, int64_t done_bytes, buffer *out) {
 
 /* A line that wrapped could not be drawn over. */
 static int fitting_bytes(const char *line) {
-    const size_t columns = (size_t)terminal_size_of(STDERR_FILENO).columns;
+    struct winsize size;
+    size_t columns = ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col ? size.ws_col : 80;
     return (int)text_valid_utf8(line, MIN(strlen(line), columns - 1));
 }
 

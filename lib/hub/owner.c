@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/meter.h"
+#include "formats/run/run_folder.h"
 #include "hub/hub.h"
 #include "wire/events.h"
 
@@ -19,7 +20,7 @@ static struct {
     double report_time;
 } self;
 
-void hub_add_pins(json_t *pins) {
+static void add_pins(json_t *pins) {
     if (!self.pins)
         self.pins = json_object();
     json_object_update_missing(self.pins, pins);
@@ -27,7 +28,13 @@ void hub_add_pins(json_t *pins) {
 
 void hub_join(stage *owner) {
     self.stage = owner;
-    hub_add_pins(json_object_get(owner->hello, "pins"));
+    add_pins(json_object_get(owner->hello, "pins"));
+}
+
+void hub_follow_run(const char *run_folder) {
+    json_t *pins = run_pins(run_folder);
+    add_pins(pins);
+    json_decref(pins);
 }
 
 static file_path pin_name(const hub_name *name) {

@@ -8,7 +8,6 @@
 #include <sys/signalfd.h>
 #include <unistd.h>
 
-#include "base/words.h"
 #include "base/clock.h"
 #include "base/hash.h"
 #include "base/pulse.h"
@@ -75,8 +74,12 @@ static void redial(stage *self, const json_t *message) {
 }
 
 static bool is_order(const stage *self, const json_t *message) {
-    const char *type = json_get_text(message, "type");
-    return self->spec->orders && text_is_among(type, strlen(type), self->spec->orders);
+    text_list wanted = self->spec->orders ? text_split(self->spec->orders, '|') : (text_list){0};
+    bool found = false;
+    EACH (type, &wanted)
+        found |= message_is(message, *type);
+    text_list_free(&wanted);
+    return found;
 }
 
 /* Keeps the message. */

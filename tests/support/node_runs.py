@@ -2,8 +2,7 @@
 
 import os
 import random
-
-from kernel_calls import describe_calls, sum_calls
+from collections import Counter
 
 ON_GPU = "GRADPIPE_TEST_GPU" in os.environ
 LONGEST = 2048 if ON_GPU else 80
@@ -48,7 +47,13 @@ def step_rows(kind, steps, vocabulary):
 
 
 def calls_by_path(run):
-    return describe_calls(sum_calls(run.series("kernel_calls")))
+    sums = {}
+    for calls in run.series("kernel_calls"):
+        for kernel, paths in calls.items():
+            sums.setdefault(kernel, Counter()).update(paths)
+    return "; ".join(
+        f"{kernel} " + ", ".join(f"{count} {path}" for path, count in paths.items()) for kernel, paths in sums.items()
+    )
 
 
 def assert_libraries_served(run):

@@ -2,7 +2,6 @@
 
 #include "json_records.h"
 #include "json_stream.h"
-#include "base/words.h"
 
 #define SAVE_AS_CSV "save each sheet as CSV UTF-8"
 #define SAVE_AS_RECORDS "save it as JSON lines or Parquet"
@@ -36,11 +35,20 @@ static const struct {
      "a git-annex pointer, which stands for data that has not been downloaded; run `git annex get`"},
 };
 
+static bool has_ending(const char *path, const char *endings) {
+    text_list wanted = text_split(endings, '|');
+    bool found = false;
+    EACH (ending, &wanted)
+        found |= text_ends(path, *ending);
+    text_list_free(&wanted);
+    return found;
+}
+
 bool content_check_format(const char *path, const char *raw, size_t size, error *err) {
     for (size_t i = 0; i < COUNT(formats); i++)
         if (size >= formats[i].offset + formats[i].mark_bytes &&
             memcmp(raw + formats[i].offset, formats[i].mark, formats[i].mark_bytes) == 0 &&
-            (!formats[i].endings || text_ends_in_word(path, formats[i].endings)))
+            (!formats[i].endings || has_ending(path, formats[i].endings)))
             return fail(err, ERR_INPUT, "%s is %s", path, formats[i].what);
     return true;
 }

@@ -2,7 +2,6 @@
 
 #include "file_content.h"
 #include "json_records.h"
-#include "base/words.h"
 
 enum { PIECE_BYTES = 256 << 10, PIECE_LIMIT_BYTES = 512 << 20, SHARD_HEADER_BYTES = 1024 };
 
@@ -15,7 +14,12 @@ static const struct {
 static bool has_ending(const char *path, const char *endings) {
     file_path name =
         path_format("%.*s", stream_is_named_compressed(path) ? (int)(strrchr(path, '.') - path) : PATH_MAX, path);
-    return text_ends_in_word(name.text, endings);
+    text_list wanted = text_split(endings, '|');
+    bool found = false;
+    EACH (ending, &wanted)
+        found |= text_ends(name.text, *ending);
+    text_list_free(&wanted);
+    return found;
 }
 
 file_kind file_kind_of_name(const char *path) {

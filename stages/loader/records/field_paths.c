@@ -3,7 +3,6 @@
 #include <strings.h>
 
 #include "stages/loader/readers/json_records.h"
-#include "base/words.h"
 
 field field_named(const json_t *object, const char *name, size_t size) {
     field found = {0};
@@ -16,8 +15,9 @@ field field_named(const json_t *object, const char *name, size_t size) {
 }
 
 field field_find(const json_t *record, const char *names) {
-    EACH_WORD (name, size, names) {
-        field found = field_named(record, name, size);
+    for (size_t size; *names; names += size + (names[size] == '|')) {
+        size = strcspn(names, "|");
+        field found = field_named(record, names, size);
         if (found.value && !json_is_null(found.value))
             return found;
     }
@@ -25,7 +25,13 @@ field field_find(const json_t *record, const char *names) {
 }
 
 bool field_is_among(const char *name, const char *names) {
-    return text_is_among(name, strlen(name), names);
+    const size_t length = strlen(name);
+    for (size_t size; *names; names += size + (names[size] == '|')) {
+        size = strcspn(names, "|");
+        if (size == length && strncasecmp(name, names, size) == 0)
+            return true;
+    }
+    return false;
 }
 
 field field_at(const json_t *record, const char *path) {

@@ -2,7 +2,6 @@
 
 #include <strings.h>
 
-#include "base/words.h"
 #include "base/hash.h"
 #include "stages/loader/readers/json_records.h"
 
@@ -57,8 +56,9 @@ static bool is_there(const search *in, field found) {
 }
 
 static field find_any(const search *in, const char *names) {
-    EACH_WORD (name, size, names) {
-        field found = field_named(in->record, name, size);
+    for (size_t size; *names; names += size + (names[size] == '|')) {
+        size = strcspn(names, "|");
+        field found = field_named(in->record, names, size);
         if (is_there(in, found) && !field_is_listed(&in->rules->ignored, found.name))
             return found;
     }

@@ -96,6 +96,7 @@ typedef struct {
 /* Filled by duckdb_load. */
 extern duckdb_functions duckdb;
 
-/* Loads the file that $GRADPIPE_DUCKDB names; or else libduckdb.so from the lib folder beside gradpipe's bin,
- * $CONDA_PREFIX/lib or the system's places. The error says how to get it. A second call does nothing. */
+/* Loads the file that $GRADPIPE_DUCKDB names; or else libduckdb.so from the lib folder beside the programs' own,
+ * $CONDA_PREFIX/lib or the system's places. The error says how to get it. Call it from one thread, as often as you
+ * like. */
 bool duckdb_load(error *err);
