@@ -105,7 +105,8 @@ bool model_export_is_companion(const char *name, const json_t *listed) {
 
 /* The tokenizer, the chat template, the generation settings, the model card and the licence. A stamped folder gets only
  * what the run wrote, since the stamp makes a file gradpipe's to remove. */
-static bool export_companions(const char *source, const char *out, bool is_stamped, error *err) {
+static bool export_companions(const char *source, const char *out, bool is_stamped, const json_t *restated,
+                              error *err) {
     json_t *listed = own_folder_files(source);
     text_list names = {0};
     bool ok = folder_list(source, &names, err);
@@ -113,7 +114,9 @@ static bool export_companions(const char *source, const char *out, bool is_stamp
     EACH (name, &names)
         if (model_export_is_companion(*name, listed) && !(is_stamped && listed && !json_object_get(listed, *name)) &&
             !path_is_folder(path_join(source, *name).text))
-            ok = ok && model_export_copy(source, *name, out, err);
+            ok = ok && (json_object_get(restated, *name)
+                            ? json_write_file(path_join(out, *name).text, json_object_get(restated, *name), true, err)
+                            : model_export_copy(source, *name, out, err));
     text_list_free(&names);
     json_decref(listed);
     return ok;
@@ -122,7 +125,7 @@ static bool export_companions(const char *source, const char *out, bool is_stamp
 typedef struct {
     const char *source;
     dtype type;
-    const json_t *stamp;
+    const json_t *stamp, *restated;
 } export_order;
 
 static bool write_stamp(const json_t *stamp, json_t *files, const char *draft, error *err) {
@@ -140,18 +143,19 @@ static bool fill_export(const export_order *order, const char *draft, error *err
     const bool ok = (adapter_folder_is(source) || (export_weights(source, false, draft, order->type, files, err) &&
                                                    carry_config(source, draft, order->type, err))) &&
                     (!adapter_folder_has(source) || export_weights(source, true, draft, order->type, files, err)) &&
-                    export_companions(order->source, draft, order->stamp != NULL, err) &&
+                    export_companions(order->source, draft, order->stamp != NULL, order->restated, err) &&
                     (!order->stamp || write_stamp(order->stamp, files, draft, err));
     json_decref(files);
     return ok;
 }
 
-bool model_export_fill(const char *source, const char *draft, dtype type, error *err) {
-    return fill_export(&(export_order){source, type, NULL}, draft, err);
+bool model_export_fill(const char *source, const char *draft, dtype type, const json_t *restated, error *err) {
+    return fill_export(&(export_order){source, type, NULL, restated}, draft, err);
 }
 
-bool model_export(const char *source, const char *out, dtype type, const json_t *stamp, error *err) {
-    const export_order order = {source, type, stamp};
+bool model_export(const char *source, const char *out, dtype type, const json_t *stamp, const json_t *restated,
+                  error *err) {
+    const export_order order = {source, type, stamp, restated};
     const file_path draft = path_format("%s/.%s.draft", path_folder(out).text, path_name(out));
     if (!own_folder_discard(draft.text, out, err))
         return false;

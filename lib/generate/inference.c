@@ -4,7 +4,7 @@
 
 static bool read_preprocessor(inference *self, pixel_rule *pixels, error *err) {
     image_preprocessor found;
-    if (!preprocessor_read(self->source.base.folder.text, self->architecture.channels, &found, err))
+    if (!preprocessor_read(self->source.base.folder.text, &self->architecture, &found, err))
         return false;
     *pixels = found.pixels;
     const bool ok = image_framing_read(found.json, 0, &self->framing, err);

@@ -5,7 +5,6 @@
 #include "formats/model_folder.h"
 #include "formats/run/checkpoint.h"
 #include "image/framing.h"
-#include "models/config.h"
 
 typedef struct {
     double rescale, mean[PIXEL_CHANNELS], deviation[PIXEL_CHANNELS];
@@ -43,11 +42,13 @@ static normalization read_normalization(config_reader *reader, const image_prepr
     return found;
 }
 
-/* Its final/ lists no files, and its checkpoints do not state the groups of batch norm. */
+/* The first release's final/ lists no files, and its checkpoints do not state the groups of batch norm. */
 static bool is_of_first_release(const char *folder) {
     json_t *saved = model_folder_record(folder);
-    const bool is = saved && !(checkpoint_is(folder) ? json_object_get(json_object_get(saved, "state"), "norm_replicas")
-                                                     : json_object_get(saved, "files"));
+    const bool is_later = checkpoint_is(folder)
+                              ? json_object_get(json_object_get(saved, "state"), "norm_replicas") != NULL
+                              : json_object_get(saved, "files") && !json_get_flag(saved, "first_release");
+    const bool is = saved && !is_later;
     json_decref(saved);
     return is;
 }
@@ -73,8 +74,9 @@ static bool read_file(const char *folder, image_preprocessor *self, error *err) 
     return !reader.failed;
 }
 
-bool preprocessor_read(const char *folder, int64_t channels, image_preprocessor *out, error *err) {
-    *out = (image_preprocessor){.pixels.channels = channels};
+bool preprocessor_read(const char *folder, const model_architecture *architecture, image_preprocessor *out,
+                       error *err) {
+    *out = (image_preprocessor){.pixels.channels = architecture->channels};
     if (read_file(folder, out, err))
         return true;
     preprocessor_free(out);
@@ -116,4 +118,21 @@ json_t *preprocessor_export(const image_preprocessor *self, int64_t size) {
                                             "do_normalize", true, "image_mean", channel_list(self, found.mean),
                                             "image_std", channel_list(self, found.deviation)));
     return made;
+}
+
+bool preprocessor_restate(const char *folder, json_t **out, error *err) {
+    *out = NULL;
+    if (!path_exists(path_join(folder, PREPROCESSOR_FILE).text) || !is_of_first_release(folder))
+        return true;
+    model_architecture architecture;
+    image_preprocessor trained = {0};
+    if (!architecture_read(path_join(folder, "config.json").text, &architecture, err))
+        return false;
+    const bool applies = architecture.input == INPUT_PIXELS,
+               ok = !applies || preprocessor_read(folder, &architecture, &trained, err);
+    if (applies && ok) /* that release saved a file whose own size is the one that it trained at */
+        *out = json_build("{so}", PREPROCESSOR_FILE, preprocessor_export(&trained, 0));
+    preprocessor_free(&trained);
+    architecture_free(&architecture);
+    return ok;
 }

@@ -3,17 +3,22 @@
 
 #include "compute/device.h"
 #include "image/processor.h"
+#include "models/architecture.h"
 
 typedef struct {
     json_t *json; /* NULL without the file */
     pixel_rule pixels;
 } image_preprocessor;
 
-/* For a model with this many channels. A folder without the file gets ImageNet's figures. A folder that the first
- * release wrote is read as it was trained. A failure leaves nothing to free. */
-bool preprocessor_read(const char *folder, int64_t channels, image_preprocessor *out, error *err);
+/* A folder without the file gets ImageNet's figures. A folder that the first release wrote is read as it was trained,
+ * whatever its processor's class assumes by now. A failure leaves nothing to free. */
+bool preprocessor_read(const char *folder, const model_architecture *architecture, image_preprocessor *out, error *err);
 void preprocessor_free(image_preprocessor *self);
 
 /* The file for a model that was trained at this size: its own if that says so, else one that makes transformers do
  * what the loader did. A `size` of 0 is the model's own. */
 json_t *preprocessor_export(const image_preprocessor *self, int64_t size);
+
+/* The files that an export of `folder` must write anew, by name, as model_export takes them; NULL if there are none.
+ * transformers would read a first release's preprocessor_config.json as other pixels than it was trained on. */
+bool preprocessor_restate(const char *folder, json_t **out, error *err);

@@ -190,6 +190,10 @@ static bool hello_lists(const stage *self, const char *list, const char *key) {
     return false;
 }
 
+const char *stage_earlier_value(const stage *self, const char *full_key) {
+    return json_get_text(json_object_get(self->hello, "earlier"), full_key);
+}
+
 bool stage_inherited(const stage *self, const char *key) {
     return hello_lists(self, "inherited", key);
 }

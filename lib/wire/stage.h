@@ -97,6 +97,8 @@ const json_t *stage_fact(stage *self, const char *name);
 
 /* The value that an option of this stage had in the checkpoint that the run resumes or branches from; else NULL. */
 const char *stage_trained_with(stage *self, const char *key);
+/* The value that a key, such as loader.batch, had at the last start of the run that is resumed; else NULL. */
+const char *stage_earlier_value(const stage *self, const char *full_key);
 /* Whether an option's value was only kept from the run that is resumed, and not given for this start. */
 bool stage_inherited(const stage *self, const char *key);
 /* Whether the user asked for an option's default with `key=`, and so not for that value. */

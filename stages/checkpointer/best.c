@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "formats/model_export.h"
+#include "export.h"
 #include "formats/run/own_folder.h"
 #include "formats/run/run_folder.h"
 #include "retention.h"
@@ -33,7 +33,7 @@ bool best_write(const char *run_folder, const json_t *header, dtype type, error 
     if (!had_one && path_is_taken(path.text) && !own_folder_keep(path.text, err))
         return false;
     stamp = json_build("{sI ss sf}", "step", best.step, "dtype", dtype_name(type), "valid_loss", best.valid_loss);
-    const bool ok = model_export(run_checkpoint_path(run_folder, best.step).text, path.text, type, stamp, err);
+    const bool ok = export_stamped(run_checkpoint_path(run_folder, best.step).text, path.text, type, stamp, err);
     json_decref(stamp);
     return ok;
 }

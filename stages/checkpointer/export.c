@@ -12,6 +12,7 @@
 #include "formats/weights_hash.h"
 #include "hub/hub.h"
 #include "merge.h"
+#include "models/preprocessor.h"
 #include "probe.h"
 #include "retention.h"
 #include "text/tokenizer/tokenizer.h"
@@ -151,8 +152,20 @@ static bool settle_base(const char *source, const char *draft, error *err) {
 
 static bool fill_draft(void *context, const char *draft, error *err) {
     const plain_export *order = context;
-    return model_export_fill(order->source, draft, order->type, err) && settle_tokenizer(order->source, draft, err) &&
-           settle_base(order->source, draft, err);
+    json_t *restated;
+    const bool ok = preprocessor_restate(order->source, &restated, err) &&
+                    model_export_fill(order->source, draft, order->type, restated, err) &&
+                    settle_tokenizer(order->source, draft, err) && settle_base(order->source, draft, err);
+    json_decref(restated);
+    return ok;
+}
+
+bool export_stamped(const char *checkpoint, const char *out, dtype type, const json_t *stamp, error *err) {
+    json_t *restated;
+    const bool ok =
+        preprocessor_restate(checkpoint, &restated, err) && model_export(checkpoint, out, type, stamp, restated, err);
+    json_decref(restated);
+    return ok;
 }
 
 static bool write_export(const export_settings *settings, const char *source, const char *out, error *err) {

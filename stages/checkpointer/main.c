@@ -2,7 +2,6 @@
 #include "base/clock.h"
 #include "best.h"
 #include "export.h"
-#include "formats/model_export.h"
 #include "formats/run/own_folder.h"
 #include "retention.h"
 #include "spread.h"
@@ -53,7 +52,7 @@ static bool write_final(stage *self, const json_t *header, const char *source, e
                    "weights_hash", json_object_get(header, "weights_hash"), "identity", stamped_identity(self));
     stage_progress(self, message_step(header), "writing " RUN_FINAL);
     bool ok = best_write(self->folder, header, settings.dtype, err) &&
-              model_export(source, path_join(self->folder, RUN_FINAL).text, settings.dtype, stamp, err);
+              export_stamped(source, path_join(self->folder, RUN_FINAL).text, settings.dtype, stamp, err);
     json_decref(stamp);
     return ok;
 }

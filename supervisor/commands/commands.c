@@ -49,14 +49,29 @@ static text_list read_command(int argc, char **argv, const char *operands, const
     return options_command(argc, argv, operands, summary, rows, values);
 }
 
+/* For `data`: names the run in run.dir, if that has begun from the same model, so that its rows are shown as it is
+ * trained on them. */
+static void name_begun_run(json_t *arguments) {
+    manifest begun = {0};
+    if (run_folder_is(line.folder.text) &&
+        manifest_read(&begun, path_join(line.folder.text, RUN_MANIFEST).text, &(error){0})) {
+        const char *key = manifest_value(&begun, "run", "model") ? "model" : "from";
+        if (text_equal(manifest_value(&begun, "run", key), manifest_value(&line.manifest, "run", key)))
+            json_object_set_new(arguments, "run", json_text(line.folder.text));
+    }
+    manifest_free(&begun);
+}
+
 /* The manifest is in `line`; words after the first are overrides. Takes over the words and the arguments. */
 static bool conduct(const char *command, text_list words, json_t *arguments, outcome *result, error *err) {
     bool ok = true;
     for (size_t i = 1; ok && i < words.count; i++)
         ok = manifest_override(&line.manifest, words.items[i], err);
     const bool is_run = text_equal(command, "run");
-    ok = ok && pipeline_assemble(&line, is_run || text_equal(command, "check"), err) &&
-         (!is_run || (swap_file_apply(&line, err) && pipeline_settle_recorder(&line, err))) &&
+    ok = ok && pipeline_assemble(&line, is_run || text_equal(command, "check"), err);
+    if (ok && text_equal(command, "data"))
+        name_begun_run(arguments);
+    ok = ok && (!is_run || (swap_file_apply(&line, err) && pipeline_settle_recorder(&line, err))) &&
          pipeline_check_command(&line, command, err) && supervise(&line, command, arguments, result, err);
     text_list_free(&words);
     json_decref(arguments);

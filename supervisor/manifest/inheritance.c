@@ -159,6 +159,10 @@ bool inheritance_apply(pipeline *line, error *err) {
     json_t *local;
     error cause;
     bool ok = manifest_read(&earlier.resolved, path_join(folder, RUN_MANIFEST).text, err);
+    line->earlier = json_object();
+    EACH (entry, &earlier.resolved.entries)
+        json_object_set_new(line->earlier, path_format("%s.%s", entry->section, entry->key).text,
+                            json_text(entry->value));
     /* The first release wrote none, and one that is no JSON is the user's. */
     if (!json_read_file(path_join(folder, RUN_LOCAL).text, &local, &cause) && cause.system_cause != 0 &&
         cause.system_cause != ENOENT)

@@ -41,6 +41,7 @@ typedef struct {
     json_t *own_values; /* the same, canonical */
     file_path folder;   /* of the run */
     bool has_saved;     /* a run that is resumed has a checkpoint or a final/, and so is held to its keys */
+    json_t *earlier;    /* the keys in its run.pipe, by full name; NULL if it is not resumed */
     VECTOR(member) members;
 } pipeline;
 

@@ -36,6 +36,8 @@ static json_t *make_hello(const supervisor *self, const char *kept_name, process
                                       "kept", kept ? json_incref(kept) : json_object(), "heartbeat_seconds",
                                       MIN(self->line->settings.stall_timeout.length / 5, 0.25)));
     json_object_set_new(hello, "stall_seconds", json_real(self->line->settings.stall_timeout.length));
+    if (self->line->earlier)
+        json_object_set(hello, "earlier", self->line->earlier);
     hosts_add_to_hello(self, hello);
     return hello;
 }

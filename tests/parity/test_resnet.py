@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageOps
 from transformers import AutoImageProcessor, ResNetConfig, ResNetForImageClassification
 
-from harness import gradpipe, hub_model, refused, shared_file, write_json
+from harness import ROOT, gradpipe, hub_model, refused, shared_file, write_json
 from image_data import encoded, picture, write_tar
 from resnets import BASIC, BOTTLENECK, resnet_run
 
@@ -199,6 +199,14 @@ def test_random_weights_are_drawn_as_transformers_does_and_exported_with_a_prepr
         assert ours.mean().item() == pytest.approx(expected.mean().item(), abs=1e-6 + expected.std().item() / 4), key
     picture(45, 30).save(file := tmp_path / "wide.png")
     assert torch.allclose(predicted_logits(final, [file]), reference_logits(final, [file]), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["deit", "poolformer", "resnet"])
+def test_an_export_of_the_first_release_gives_transformers_the_pixels_that_were_trained_on(tmp_path, name):
+    run = ROOT / "tests/released/derived" / name
+    gradpipe("export", run, tmp_path / "out")
+    picture(45, 30).save(file := tmp_path / "wide.png")
+    torch.testing.assert_close(reference_logits(tmp_path / "out", [file]), predicted_logits(run, [file]))
 
 
 def test_each_processor_has_its_own_defaults(tmp_path):

@@ -68,7 +68,7 @@ bool final_files_complete_stamp(const char *run, error *err) {
     if (files) {
         if (have_same_weights(final.text, checkpoint.text))
             enter_file(files, final.text, model_folder_weights(final.text));
-        json_object_set_new(stamp, "files", files);
+        json_object_update_new(stamp, json_build("{so sb}", "files", files, "first_release", true));
         ok = json_write_file(path_join(final.text, FINAL_STAMP).text, stamp, true, err);
     }
     json_decref(stamp);

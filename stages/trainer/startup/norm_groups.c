@@ -1,7 +1,6 @@
 /* Batch norm normalises each pass by itself, so for such a model the replicas and the micro-batch are part of the
  * maths, and a resume must keep them. */
 #include "formats/run/checkpoint.h"
-#include "formats/run/run_folder.h"
 #include "startup.h"
 
 typedef struct {
@@ -12,25 +11,20 @@ static norm_groups present_groups(const trainer *self) {
     return (norm_groups){layout_replica_in_run(&self->layout).size, self->micro_rows};
 }
 
-static int64_t resolved_count(const char *manifest, const char *key, int64_t fallback) {
-    const file_path start = path_format("\n%s = ", key);
-    const char *line = strstr(manifest, start.text);
-    const int64_t count = line ? strtoll(line + strlen(start.text), NULL, 10) : 0;
+static int64_t earlier_count(const trainer *self, const char *key, int64_t fallback) {
+    const char *value = stage_earlier_value(self->stage, key);
+    const int64_t count = value ? strtoll(value, NULL, 10) : 0;
     return count > 0 && count <= INT32_MAX ? count : fallback;
 }
 
-/* The checkpoints of release 0.1 do not say, but the run.pipe beside them does. */
-static norm_groups read_resolved_groups(const trainer *self) {
-    norm_groups groups = present_groups(self);
-    buffer manifest = {0};
-    if (file_read(path_join(self->stage->folder, RUN_MANIFEST).text, &manifest, &(error){0})) {
-        groups.replicas = resolved_count(manifest.items, "replicas", 1) *
-                          resolved_count(manifest.items, "hosts", MAX(self->stage->hosts, 1));
-        const int64_t share = divide_up(resolved_count(manifest.items, "batch", INT32_MAX), groups.replicas);
-        groups.rows = MIN(resolved_count(manifest.items, "micro_batch", groups.rows), share);
-    }
-    free(manifest.items);
-    return groups;
+/* The first release's checkpoints do not state the groups, so they are worked out from the keys of its last start. */
+static norm_groups earlier_groups(const trainer *self) {
+    const char *name = self->stage->name;
+    const file_path replicas_key = path_format("%.*s.replicas", (int)strcspn(name, "."), name);
+    const int64_t replicas = earlier_count(self, replicas_key.text, layout_processes(&self->layout.shape)) *
+                             earlier_count(self, "run.hosts", MAX(self->stage->hosts, 1));
+    const int64_t share = divide_up(earlier_count(self, "loader.batch", INT32_MAX), replicas);
+    return (norm_groups){replicas, MIN(earlier_count(self, "loader.micro_batch", self->micro_rows), share)};
 }
 
 bool trainer_check_norm_groups(trainer *self, error *err) {
@@ -44,7 +38,7 @@ bool trainer_check_norm_groups(trainer *self, error *err) {
     const json_t *state = json_object_get(index, "state");
     norm_groups saved = {json_get_integer(state, "norm_replicas", 0), json_get_integer(state, "norm_rows", 0)};
     json_decref(index);
-    saved = saved.replicas ? saved : read_resolved_groups(self);
+    saved = saved.replicas ? saved : earlier_groups(self);
     const norm_groups now = present_groups(self);
     return (saved.replicas == now.replicas && saved.rows == now.rows) ||
            fail(err, ERR_INPUT,

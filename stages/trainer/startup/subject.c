@@ -110,14 +110,28 @@ static bool follow_checkpoint(trainer *self, error *err) {
     return true;
 }
 
-/* A run, and a branch of it, go on with the pixels that it began with, whatever a processor assumes by now. */
-static bool read_preprocessor(trainer *self, error *err) {
-    const json_t *start = stage_fact(self->stage, "start");
+/* The weights that this start goes on from; empty if there are none. `data` runs no checkpointer, so there it is the
+ * supervisor that names the run. */
+static file_path saved_weights(trainer *self) {
+    stage *owner = self->stage;
+    if (stage_command_is(owner, "data")) {
+        const char *runs[] = {json_get_text(owner->arguments, "run"), self->settings.from};
+        model_location found;
+        for (size_t i = 0; i < COUNT(runs); i++)
+            if (runs[i] && model_locate_on_disk(runs[i], &found, &(error){0}))
+                return found.folder;
+    }
+    const json_t *start = stage_fact(owner, "start");
     const char *checkpoint = json_get_text(start, "checkpoint");
-    const file_path saved = json_get_flag(start, "finished") ? path_join(self->stage->folder, RUN_FINAL)
-                                                             : path_format("%s", checkpoint ? checkpoint : "");
+    return json_get_flag(start, "finished") ? path_join(owner->folder, RUN_FINAL)
+                                            : path_format("%s", checkpoint ? checkpoint : "");
+}
+
+/* A run, and a branch of it, keep the pixels that it began with, whatever a processor assumes by now. */
+static bool read_preprocessor(trainer *self, error *err) {
+    const file_path saved = saved_weights(self);
     const bool is_saved = *saved.text && path_exists(path_join(saved.text, PREPROCESSOR_FILE).text);
-    return preprocessor_read(is_saved ? saved.text : self->source.base.folder.text, self->architecture.channels,
+    return preprocessor_read(is_saved ? saved.text : self->source.base.folder.text, &self->architecture,
                              &self->preprocessor, err);
 }
 

@@ -79,7 +79,7 @@ void fuzz_model(const char *data, size_t size) {
                       &err)) {
         image_preprocessor read = {0};
         if (architecture.input != INPUT_PIXELS ||
-            fuzz_accepted(preprocessor_read(source.base.folder.text, architecture.channels, &read, &err), &err))
+            fuzz_accepted(preprocessor_read(source.base.folder.text, &architecture, &read, &err), &err))
             use_model(&source, &architecture, &read, json_get_integer(root, "ranks", 1));
         preprocessor_free(&read);
         architecture_free(&architecture);

@@ -150,3 +150,32 @@ def test_a_resnet_and_its_branch_keep_their_pixels(derived, tmp_path, name):
     for steps in (3, 4):
         gradpipe("run", manifest, f"run.steps={steps}")
     assert last_losses(tmp_path / name) == last_losses(tmp_path / "fork") == pytest.approx(derived[name], rel=1e-5)
+
+
+def logits(model):
+    return json.loads(gradpipe("predict", model, "photos/a/0.png", "--json").stdout)["logits"]
+
+
+def test_what_is_shown_or_exported_of_a_resnet_has_its_pixels(derived, tmp_path):
+    name = "poolformer"
+    manifest, trained = f"{name}/run.pipe", logits(name)
+    gradpipe("export", name, "out")
+    assert logits("out") == trained
+
+    def rows(*overrides):
+        return gradpipe("data", manifest, "--json", "--rows=1", *overrides).stdout
+
+    assert rows() == rows("run.model=out") == rows("run.dir=fork", f"run.from={name}")
+    assert rows() != rows("run.model=resnet.json")
+
+    shutil.rmtree(tmp_path / name / "final")  # as if it had been killed as it finished
+    gradpipe("run", manifest)
+    assert logits(f"{name}/final") == trained
+
+
+def test_a_resnets_final_keeps_its_pixels_while_the_run_goes_on(derived, tmp_path):
+    trained = logits("deit/final")
+    gradpipe("run", "deit/run.pipe", "run.steps=1000000", "--detach")
+    gradpipe("ctl", "deit", "stop")
+    assert "files" in json.loads((tmp_path / "deit/final/gradpipe.json").read_text())  # as a later release's has
+    assert logits("deit/final") == trained
