@@ -56,6 +56,14 @@ typedef struct {
     activation *out;
 } add_args;
 
+/* out = factor * a * b; `out` may be either. */
+typedef struct {
+    int64_t count;
+    float factor;
+    const activation *a, *b; /* without b, it only scales a */
+    activation *out;
+} multiply_args;
+
 typedef struct {
     int64_t rows, width, stride;
     const activation *x;
@@ -168,24 +176,34 @@ typedef struct {
     activation *qkv_grad; /* overwritten */
 } attention_grad_args;
 
-/* out[rows, width] = silu(gate) * up, where a row of x is gate, then up. */
-typedef struct {
-    int64_t rows, width;
-    const activation *x;
-    activation *out;
-} swiglu_args;
+/* An MLP's nonlinearity. Each kind is x * sigmoid(f(x)), and a gated linear unit multiplies that by a second input. */
+typedef enum {
+    GATE_SWIGLU, /* f(x) = x, times `up`. A row of the input is x, then up */
+    GATE_GELU,   /* the tanh form: f(x) = GELU_LINEAR x + GELU_CUBIC x^3 */
+    GATE_KINDS
+} gate_kind;
+
+#define GELU_LINEAR 1.5957691216057308
+#define GELU_CUBIC (0.044715 * GELU_LINEAR)
+
+/* How many inputs give one result. */
+PORTABLE int64_t gate_inputs(gate_kind kind) {
+    return kind == GATE_SWIGLU ? 2 : 1;
+}
 
 typedef struct {
+    gate_kind kind;
+    int64_t rows, width;
+    const activation *x; /* [rows, gate_inputs * width] */
+    activation *out;     /* [rows, width] */
+} gate_args;
+
+typedef struct {
+    gate_kind kind;
     int64_t rows, width;
     const activation *x, *out_grad;
     activation *x_grad; /* overwritten; may be x itself */
-} swiglu_grad_args;
-
-/* The tanh form, x * sigmoid(GELU_LINEAR x + GELU_CUBIC x^3), on x[rows, width]. */
-#define GELU_LINEAR 1.5957691216057308
-#define GELU_CUBIC (0.044715 * GELU_LINEAR)
-typedef swiglu_args gelu_args;
-typedef swiglu_grad_args gelu_grad_args;
+} gate_grad_args;
 
 /* The loss can run in two phases, so that a vocabulary split over processes can combine the statistics between them. */
 typedef struct {
@@ -273,7 +291,7 @@ typedef struct {
 /* clang-format off */
 #define KERNELS(K) \
     K(matmul) K(column_sum) K(add) K(copy_columns) K(gather_rows) K(scatter_rows) K(dropout) K(normalize) \
-    K(normalize_grad) K(rope) K(attention) K(attention_grad) K(swiglu) K(swiglu_grad) K(gelu) K(gelu_grad) \
+    K(normalize_grad) K(rope) K(attention) K(attention_grad) K(multiply) K(gate) K(gate_grad) \
     K(softmax_sums) K(softmax_merge) K(softmax_grad) K(cross_entropy) K(square_sum) K(adamw) K(sgd) K(hash_sum) \
     IMAGE_KERNELS(K)
 /* clang-format on */

@@ -37,10 +37,9 @@ static void round_tokens(const device *on, float *x, const attention_shape *shap
     S(attention, round_tokens(on, args->out, &args->shape, args->shape.layout.heads * args->shape.layout.head_width)) \
     S(attention_grad,                                                                                                 \
       round_tokens(on, args->qkv_grad, &args->forward.shape, attention_qkv_width(&args->forward.shape.layout)))       \
-    S(swiglu, round_rows(on, args->out, args->rows, args->width, args->width))                                        \
-    S(swiglu_grad, round_rows(on, args->x_grad, 2 * args->rows, args->width, args->width))                            \
-    S(gelu, round_rows(on, args->out, args->rows, args->width, args->width))                                          \
-    S(gelu_grad, round_rows(on, args->x_grad, args->rows, args->width, args->width))                                  \
+    S(multiply, round_flat(on, args->out, args->count))                                                               \
+    S(gate, round_rows(on, args->out, args->rows, args->width, args->width))                                          \
+    S(gate_grad, round_rows(on, args->x_grad, gate_inputs(args->kind) * args->rows, args->width, args->width))        \
     S(softmax_grad, round_rows(on, args->of.logits, args->of.rows, args->of.width, args->of.stride))                  \
     S(cross_entropy, round_rows(on, args->of.logits, args->of.rows, args->of.width, args->of.stride))                 \
     S(normalize_pixels, round_flat(on, args->out, args->count * args->rule.channels))                                 \

@@ -21,12 +21,12 @@ worker *worker_new(const model_spec *spec, device *on, ragged_capacity capacity,
                                 type,
                                 .whole_rows = rows,
                                 .whole_columns = spec->architecture->width};
-    self->last_makers = NEW_ARRAY(const void *, spec->architecture->layers);
+    self->last_producers = NEW_ARRAY(const void *, spec->architecture->layers);
     return self;
 }
 
 void worker_free(worker *self) {
-    free(self->last_makers);
+    free(self->last_producers);
     ragged_free(&self->rows);
     tape_free(&self->tape);
     model_free(self->model);
@@ -79,10 +79,10 @@ double worker_answer(worker *self, const call_shape *call, const char *body, cha
     tensor *x = blocks_enter(t, call->width, &gradient);
     const tensor like = *x;
     call_unpack(input, call->type, tensor_array(t->device, x, x->data));
-    t->unread = call->backward ? self->last_makers[call->layers.end - 1] : NULL;
+    t->skipped_producer = call->backward ? self->last_producers[call->layers.end - 1] : NULL;
     x = blocks_run(&self->model->blocks, t, block_of(self, call->layers.first), block_of(self, call->layers.end), x);
-    t->unread = NULL;
-    self->last_makers[call->layers.end - 1] = x->maker;
+    t->skipped_producer = NULL;
+    self->last_producers[call->layers.end - 1] = x->producer;
     if (!call->backward) {
         call_pack(tensor_array(t->device, x, x->data), call->type, answer);
         tape_forget(t, NULL);

@@ -11,7 +11,7 @@ typedef struct {
     parameter_group prompt_group;
     flat_buffer prompt_flat_buffer;
     parameter prompts;
-    const void **last_makers; /* by layer: what makes its output, which backward need not compute */
+    const void **last_producers; /* by layer: the producer of its output, which backward skips */
 } worker;
 
 /* The weights are allocated and zero. The layout names the layers. The device must outlive the worker. */

@@ -68,6 +68,14 @@ static void try_add(trial *t) {
     LAUNCH(t->on, add, t->a * t->b, a, b, output(t, t->a * t->b));
 }
 
+static void try_multiply(trial *t) {
+    const int64_t count = t->a * t->b;
+    activation *a = input(t, count);
+    const activation *b = pick(t, 0, 2) ? input(t, count) : NULL;
+    t->exact = true;
+    LAUNCH(t->on, multiply, count, -0.3F, a, b, pick(t, 1, 2) ? a : output(t, count));
+}
+
 static void try_copy_columns(trial *t) {
     const activation *x = input(t, t->a * (t->b + 8));
     t->exact = true;
@@ -195,32 +203,20 @@ static void try_attention_grad(trial *t) {
     t->on->kernels.attention_grad(t->on, &args);
 }
 
-/* `inputs` is how many elements give one result. */
-static void try_gate(trial *t, void (*kernel)(device *, const swiglu_args *), int64_t inputs) {
-    const activation *x = trial_random(t, AS_ACTIVATION, inputs * t->a * t->b, pick(t, 0, 2) ? 1 : 40);
-    kernel(t->on, &(swiglu_args){t->a, t->b, x, output(t, t->a * t->b)});
+static void try_gate(trial *t) {
+    for (gate_kind kind = 0; kind < GATE_KINDS; kind++) {
+        const activation *x = trial_random(t, AS_ACTIVATION, gate_inputs(kind) * t->a * t->b, pick(t, 0, 2) ? 1 : 40);
+        LAUNCH(t->on, gate, kind, t->a, t->b, x, output(t, t->a * t->b));
+    }
 }
 
-static void try_gate_grad(trial *t, void (*kernel)(device *, const swiglu_grad_args *), int64_t inputs) {
-    activation *x = trial_random(t, AS_ACTIVATION, inputs * t->a * t->b, 3);
-    const activation *out_grad = input(t, t->a * t->b);
-    kernel(t->on, &(swiglu_grad_args){t->a, t->b, x, out_grad, pick(t, 0, 2) ? x : output(t, inputs * t->a * t->b)});
-}
-
-static void try_swiglu(trial *t) {
-    try_gate(t, t->on->kernels.swiglu, 2);
-}
-
-static void try_swiglu_grad(trial *t) {
-    try_gate_grad(t, t->on->kernels.swiglu_grad, 2);
-}
-
-static void try_gelu(trial *t) {
-    try_gate(t, t->on->kernels.gelu, 1);
-}
-
-static void try_gelu_grad(trial *t) {
-    try_gate_grad(t, t->on->kernels.gelu_grad, 1);
+static void try_gate_grad(trial *t) {
+    for (gate_kind kind = 0; kind < GATE_KINDS; kind++) {
+        const int64_t count = gate_inputs(kind) * t->a * t->b;
+        activation *x = trial_random(t, AS_ACTIVATION, count, 3);
+        const activation *out_grad = input(t, t->a * t->b);
+        LAUNCH(t->on, gate_grad, kind, t->a, t->b, x, out_grad, pick(t, 0, 2) ? x : output(t, count));
+    }
 }
 
 /* As a float, `best` is too small to be seen. */

@@ -21,6 +21,16 @@ KERNEL(add) {
         row_add(args->out + at, args->a + at, args->b + at, MIN(piece, args->count - at));
 }
 
+KERNEL(multiply) {
+    const int64_t piece = 4096;
+#pragma omp parallel for num_threads(threads_for(on, args->count))
+    for (int64_t at = 0; at < args->count; at += piece)
+        LANEWISE(MIN(piece, args->count - at), {
+            const vec scaled = args->factor * vec_load(args->a + at + i, n);
+            vec_store(args->out + at + i, args->b ? scaled * vec_load(args->b + at + i, n) : scaled, n);
+        });
+}
+
 KERNEL(copy_columns) {
 #pragma omp parallel for num_threads(threads_for(on, args->rows * args->width))
     for (int64_t r = 0; r < args->rows; r++)

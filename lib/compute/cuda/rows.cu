@@ -32,6 +32,25 @@ KERNEL(add) {
     each_element(on, on->activation_type, add_op{*args}, args->count, {{args->count}, {args->a, args->b, args->out}});
 }
 
+struct multiply_op : multiply_args {
+    template <class T, int N> DEVICE void apply(int64_t index) const {
+        pack<N> values = load<T, N>(a, index);
+        EACH_OF (N)
+            values.at[i] *= factor;
+        if (b) {
+            const pack<N> other = load<T, N>(b, index);
+            EACH_OF (N)
+                values.at[i] *= other.at[i];
+        }
+        store<T, N>(out, index, values);
+    }
+};
+
+KERNEL(multiply) {
+    each_element(on, on->activation_type, multiply_op{*args}, args->count,
+                 {{args->count}, {args->a, args->b, args->out}});
+}
+
 struct copy_op : copy_columns_args {
     template <class T, int N> DEVICE void apply(int64_t row, int64_t column) const {
         store<T, N>(out, row * stride + column, load<T, N>(x, row * stride + column));

@@ -1,40 +1,35 @@
 #include "compute/ref/ref.h"
 
-KERNEL(swiglu) {
-    const int64_t width = args->width;
+/* f(x) of gate_kind, and its derivative. */
+static double logit(gate_kind kind, double x) {
+    return kind == GATE_GELU ? GELU_LINEAR * x + GELU_CUBIC * x * x * x : x;
+}
+
+static double logit_slope(gate_kind kind, double x) {
+    return kind == GATE_GELU ? GELU_LINEAR + 3 * GELU_CUBIC * x * x : 1;
+}
+
+KERNEL(gate) {
+    const int64_t width = args->width, inputs = gate_inputs(args->kind);
     for (int64_t r = 0; r < args->rows; r++) {
         for (int64_t j = 0; j < width; j++) {
-            double gate = args->x[2 * r * width + j], up = args->x[(2 * r + 1) * width + j];
-            args->out[r * width + j] = (float)(gate / (1 + exp(-gate)) * up);
+            const int64_t at = inputs * r * width + j;
+            const double x = args->x[at], up = inputs == 2 ? args->x[at + width] : 1;
+            args->out[r * width + j] = (float)(x / (1 + exp(-logit(args->kind, x))) * up);
         }
     }
 }
 
-KERNEL(swiglu_grad) {
-    const int64_t width = args->width;
+KERNEL(gate_grad) {
+    const int64_t width = args->width, inputs = gate_inputs(args->kind);
     for (int64_t r = 0; r < args->rows; r++) {
         for (int64_t j = 0; j < width; j++) {
-            double gate = args->x[2 * r * width + j], up = args->x[(2 * r + 1) * width + j];
-            double sigmoid = 1 / (1 + exp(-gate)), grad = args->out_grad[r * width + j];
-            args->x_grad[2 * r * width + j] = (float)(grad * up * sigmoid * (1 + gate * (1 - sigmoid)));
-            args->x_grad[(2 * r + 1) * width + j] = (float)(grad * gate * sigmoid);
+            const int64_t at = inputs * r * width + j;
+            const double x = args->x[at], up = inputs == 2 ? args->x[at + width] : 1;
+            const double sigmoid = 1 / (1 + exp(-logit(args->kind, x))), grad = args->out_grad[r * width + j];
+            args->x_grad[at] = (float)(grad * up * sigmoid * (1 + x * (1 - sigmoid) * logit_slope(args->kind, x)));
+            if (inputs == 2)
+                args->x_grad[at + width] = (float)(grad * x * sigmoid);
         }
-    }
-}
-
-static double gelu_gate(double x) {
-    return 1 / (1 + exp(-(GELU_LINEAR * x + GELU_CUBIC * x * x * x)));
-}
-
-KERNEL(gelu) {
-    for (int64_t i = 0; i < args->rows * args->width; i++)
-        args->out[i] = (float)(args->x[i] * gelu_gate(args->x[i]));
-}
-
-KERNEL(gelu_grad) {
-    for (int64_t i = 0; i < args->rows * args->width; i++) {
-        double x = args->x[i], gate = gelu_gate(x);
-        args->x_grad[i] =
-            (float)(args->out_grad[i] * gate * (1 + x * (1 - gate) * (GELU_LINEAR + 3 * GELU_CUBIC * x * x)));
     }
 }

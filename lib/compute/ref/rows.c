@@ -14,6 +14,11 @@ KERNEL(add) {
         args->out[i] = args->a[i] + args->b[i];
 }
 
+KERNEL(multiply) {
+    for (int64_t i = 0; i < args->count; i++)
+        args->out[i] = args->factor * args->a[i] * (args->b ? args->b[i] : 1);
+}
+
 KERNEL(copy_columns) {
     for (int64_t r = 0; r < args->rows; r++)
         for (int64_t j = 0; j < args->width; j++)

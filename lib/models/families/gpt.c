@@ -17,30 +17,25 @@ typedef struct {
     bool residual_after_norm;
 } layer_weights;
 
-/* For a result that is also the residual. */
-static tensor *lasting(tensor *x) {
-    x->read_once = false;
-    return x;
-}
-
 static tensor *entry_forward(tape *t, const void *weights, tensor *x) {
     const entry_weights *w = weights;
     if (!w->positions)
-        return lasting(op_norm(t, x, &w->norm));
-    op_add_rows(t, x, w->positions, 0, &t->rows->positions);
-    op_dropout(t, x, w->dropout, NULL);
-    return x;
+        return op_norm(t, x, &w->norm);
+    x = op_add_rows(t, consume(x), w->positions, 0, &t->rows->positions);
+    return op_dropout(t, consume(x), w->dropout, NULL);
 }
 
 static tensor *layer_forward(tape *t, const void *weights, tensor *x) {
     const layer_weights *w = weights;
     tensor *normed = op_norm(t, x, &w->attention_norm);
-    x = w->residual_after_norm ? lasting(normed) : x;
-    tensor *mixed = op_attention(t, op_linear(t, normed, &w->qkv, NULL), &w->layout, w->attention_dropout);
+    x = w->residual_after_norm ? normed : x;
+    tensor *qkv = op_linear(t, x == normed ? normed : consume(normed), &w->qkv, NULL);
+    tensor *mixed = op_attention(t, qkv, &w->layout, w->attention_dropout);
     x = op_linear_dropout(t, mixed, &w->output, w->output_dropout, x);
     normed = op_norm(t, x, &w->mlp_norm);
-    x = w->residual_after_norm ? lasting(normed) : x;
-    return op_linear_dropout(t, op_gelu(t, op_linear(t, normed, &w->up, NULL)), &w->down, w->mlp_dropout, x);
+    x = w->residual_after_norm ? normed : x;
+    tensor *up = op_linear(t, x == normed ? normed : consume(normed), &w->up, NULL);
+    return op_linear_dropout(t, consume(op_gate(t, consume(up), GATE_GELU)), &w->down, w->mlp_dropout, x);
 }
 
 /* The rest is the table from the files' tensors to these weights. */

@@ -12,13 +12,13 @@ typedef struct {
 
 static tensor *layer_forward(tape *t, const void *weights, tensor *x) {
     const layer_weights *w = weights;
-    tensor *qkv = op_linear(t, op_norm(t, x, &w->attention_norm), &w->qkv, NULL);
+    tensor *qkv = op_linear(t, consume(op_norm(t, x, &w->attention_norm)), &w->qkv, NULL);
     if (w->query_norm.weight)
         qkv = op_head_norm(t, qkv, &w->layout, &w->query_norm, &w->key_norm);
-    op_rope(t, qkv, &w->layout, w->rope);
+    qkv = op_rope(t, consume(qkv), &w->layout, w->rope);
     x = op_linear(t, op_attention(t, qkv, &w->layout, w->attention_dropout), &w->output, x);
-    tensor *gate_up = op_linear(t, op_norm(t, x, &w->mlp_norm), &w->gate_up, NULL);
-    return op_linear(t, op_swiglu(t, gate_up), &w->down, x);
+    tensor *gate_up = op_linear(t, consume(op_norm(t, x, &w->mlp_norm)), &w->gate_up, NULL);
+    return op_linear(t, consume(op_gate(t, consume(gate_up), GATE_SWIGLU)), &w->down, x);
 }
 
 /* The rest is the table from the files' tensors to these weights. */

@@ -26,7 +26,7 @@ typedef struct {
 
 static tensor *layer_forward(tape *t, const void *weights, tensor *x) {
     const layer_weights *w = weights;
-    tensor *residual = w->shortcut.filters ? op_convolve(t, x, &w->shortcut, NULL, false) : x;
+    tensor *residual = w->shortcut.filters ? consume(op_convolve(t, x, &w->shortcut, NULL, false)) : x;
     for (int i = 0; i < w->length; i++)
         x = op_convolve(t, x, &w->path[i], i == w->length - 1 ? residual : NULL, true);
     return x;

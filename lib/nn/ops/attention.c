@@ -4,23 +4,36 @@
 typedef struct {
     const attention_layout *layout;
     const float *table;
-    tensor *qkv;
+    tensor *qkv, *out;
 } rope_saved;
 
 static void rotate(tape *t, const rope_saved *s, activation *x, bool reverse) {
-    LAUNCH(t->device, rope, s->qkv->rows, s->layout->heads + s->layout->kv_heads, s->layout->head_width, s->qkv->width,
-           t->rows->positions.index, s->table, reverse, x);
+    LAUNCH(t->device, rope, .rows = s->qkv->rows, .heads = s->layout->heads + s->layout->kv_heads,
+           .head_width = s->layout->head_width, .stride = s->qkv->width, .positions = t->rows->positions.index,
+           .table = s->table, .reverse = reverse, .x = x);
+}
+
+static void copy_rows(tape *t, const tensor *like, const activation *from, activation *to) {
+    LAUNCH(t->device, copy_columns, .rows = like->rows, .width = like->width, .stride = like->width, .x = from,
+           .out = to);
 }
 
 static void rope_backward(tape *t, const void *saved) {
     const rope_saved *s = saved;
-    rotate(t, s, s->qkv->grad, true);
+    rotate(t, s, s->out->grad, true);
+    tape_give_grad(t, s->qkv, &s->out->grad);
 }
 
-void op_rope(tape *t, tensor *qkv, const attention_layout *layout, const float *table) {
-    rope_saved s = {layout, table, qkv};
-    rotate(t, &s, qkv->data, false);
-    RECORD(t, qkv->needs_grad, qkv, rope_backward, s);
+tensor *op_rope(tape *t, tensor *qkv, const attention_layout *layout, const float *table) {
+    CHECK(!layout->interleaved);
+    tape_read(t, qkv);
+    const activation *values = qkv->data;
+    const rope_saved s = {layout, table, qkv, tape_tensor_reusing(t, qkv)};
+    if (s.out->data != values)
+        copy_rows(t, qkv, values, s.out->data);
+    rotate(t, &s, s.out->data, false);
+    RECORD(t, qkv->needs_grad, s.out, rope_backward, s);
+    return s.out;
 }
 
 typedef struct {
@@ -34,13 +47,19 @@ typedef struct {
 static attention_args begin_attention(tape *t, const attention_saved *s, bool gradient) {
     const ragged_batch *rows = t->rows;
     const ragged_shape *now = &rows->shape;
-    const attention_shape largest = {*s->layout, rows->capacity.tokens, rows->capacity.tokens,
-                                     rows->capacity.record_tokens, 0};
-    attention_args args = {{*s->layout, now->past + now->tokens, now->records, now->longest_record, now->past},
-                           rows->offsets,
-                           tape_mask(t, s->dropout),
-                           s->qkv->data,
-                           s->out->data,
+    const attention_shape largest = {.layout = *s->layout,
+                                     .tokens = rows->capacity.tokens,
+                                     .records = rows->capacity.tokens,
+                                     .longest_record = rows->capacity.record_tokens};
+    attention_args args = {.shape = {.layout = *s->layout,
+                                     .tokens = now->past + now->tokens,
+                                     .records = now->records,
+                                     .longest_record = now->longest_record,
+                                     .past = now->past},
+                           .offsets = rows->offsets,
+                           .mask = tape_mask(t, s->dropout),
+                           .qkv = s->qkv->data,
+                           .out = s->out->data,
                            .log_sum = s->log_sum};
     args.workspace_floats = t->device->kernels.attention_workspace_floats(t->device, &largest, gradient);
     args.workspace = device_take(t->device, args.workspace_floats * (int64_t)sizeof(float));
@@ -54,27 +73,29 @@ static void end_attention(tape *t, const attention_args *args) {
 
 static void attention_backward(tape *t, const void *saved) {
     const attention_saved *s = saved;
-    attention_grad_args args = {begin_attention(t, s, true), s->out->grad, device_take(t->device, s->qkv->bytes)};
+    attention_grad_args args = {.forward = begin_attention(t, s, true), .out_grad = s->out->grad};
+    args.qkv_grad = device_take(t->device, s->qkv->bytes);
     t->device->kernels.attention_grad(t->device, &args);
     end_attention(t, &args.forward);
     tape_give_grad(t, s->qkv, &args.qkv_grad);
 }
 
-/* This layer's rows of all tokens so far. */
+/* Appends the new tokens to this layer's KV cache, and returns the cache. */
 static const activation *extend_cache(tape *t, const tensor *qkv) {
     ragged_batch *rows = t->rows;
     if (rows->next_cached == rows->cache.count)
         PUSH(&rows->cache,
              device_take(t->device, activation_bytes(t->device, rows->capacity.record_tokens * qkv->width)));
     activation *kept = rows->cache.items[rows->next_cached++];
-    LAUNCH(t->device, copy_columns, qkv->rows, qkv->width, qkv->width, qkv->data,
-           activation_at(t->device, kept, rows->shape.past * qkv->width));
+    copy_rows(t, qkv, qkv->data, activation_at(t->device, kept, rows->shape.past * qkv->width));
     return kept;
 }
 
 tensor *op_attention(tape *t, tensor *qkv, const attention_layout *layout, dropout_site dropout) {
+    tape_save_if(t, qkv, qkv->needs_grad);
     dropout.first_part = (uint32_t)layout->heads_before;
     attention_saved s = {layout, dropout, qkv, .out = tape_tensor(t, qkv->rows, layout->heads * layout->head_width)};
+    tape_save_if(t, s.out, qkv->needs_grad);
     s.log_sum = tape_scratch(t, layout->heads * (int64_t)sizeof(float));
     attention_args args = begin_attention(t, &s, false);
     if (t->rows->caching)

@@ -100,6 +100,7 @@ static void head_backward(tape *t, const void *saved) {
 }
 
 void op_head(tape *t, tensor *x, const parameter *weight) {
+    tape_read(t, x);
     head_saved s = {weight, x, tape_tensor(t, t->rows->shape.targets, x->width)};
     LAUNCH(t->device, gather_rows, s.picked->rows, x->width, t->rows->target_rows, x->data, t->device->activation_type,
            NULL, .out = s.picked->data);

@@ -17,7 +17,8 @@ static int64_t channels_of(const tensor *x) {
 
 tensor *op_pixels(tape *t, const pixel_rule *rule) {
     tensor *out = image_tensor(t, t->rows->capacity.image_size, rule->channels);
-    LAUNCH(t->device, normalize_pixels, out->rows * out->side * out->side, *rule, t->rows->pixels, out->data);
+    LAUNCH(t->device, normalize_pixels, .count = out->rows * out->side * out->side, .rule = *rule,
+           .pixels = t->rows->pixels, .out = out->data);
     return out;
 }
 
@@ -62,25 +63,27 @@ static void convolution_backward(tape *t, const void *saved) {
     device *on = t->device;
     const convolution of = convolution_begin(t, s->x, layer);
     activation *convolved_grad = s->convolved->data; /* nothing reads that again */
-    LAUNCH(on, batch_norm_grad, channels_in(&of, s), NORM_EPSILON, parameter_values(layer->weight),
-           s->rectifies ? s->out->data : NULL, s->out->grad, convolved_grad, tape_unscale(t),
-           parameter_gradient(layer->weight), parameter_gradient(layer->bias));
+    LAUNCH(on, batch_norm_grad, .of = channels_in(&of, s), .epsilon = NORM_EPSILON,
+           .weight = parameter_values(layer->weight), .rectified = s->rectifies ? s->out->data : NULL,
+           .out_grad = s->out->grad, .x_grad = convolved_grad, .factor = tape_unscale(t),
+           .weight_grad = parameter_gradient(layer->weight), .bias_grad = parameter_gradient(layer->bias));
     if (s->residual)
         tape_give_grad(t, s->residual, &s->out->grad);
     device_release(on, s->out->data, s->out->bytes); /* early, so that x's gradient can take its place */
     s->out->data = NULL;
-    LAUNCH(on, convolve_weight_grad, of, s->x->data, convolved_grad, tape_unscale(t),
-           parameter_gradient(layer->filters));
+    LAUNCH(on, convolve_weight_grad, .of = of, .x = s->x->data, .out_grad = convolved_grad, .factor = tape_unscale(t),
+           .weight_grad = parameter_gradient(layer->filters));
     if (s->x->needs_grad) {
         bool accumulate;
         activation *x_grad = tape_grad(t, s->x, &accumulate);
-        LAUNCH(on, convolve_input_grad, of, convolved_grad, parameter_values(layer->filters), x_grad, accumulate);
+        LAUNCH(on, convolve_input_grad, .of = of, .out_grad = convolved_grad,
+               .weights = parameter_values(layer->filters), .x_grad = x_grad, .accumulate = accumulate);
     }
     convolution_end(t, &of, 1 + s->x->needs_grad);
 }
 
 static void measure(tape *t, const channel_batch *of, const parameter *running) {
-    channel_moments_args args = {*of, .momentum = NORM_MOMENTUM};
+    channel_moments_args args = {.of = *of, .momentum = NORM_MOMENTUM};
     if (!t->repeating) {
         args.running_mean = running->group->advanced + running->offset;
         args.running_variance = args.running_mean + of->width;
@@ -90,6 +93,8 @@ static void measure(tape *t, const channel_batch *of, const parameter *running) 
 }
 
 tensor *op_convolve(tape *t, tensor *x, const convolution_layer *layer, tensor *residual, bool rectifies) {
+    tape_save(t, x);
+    tape_read(t, residual);
     device *on = t->device;
     const convolution of = convolution_begin(t, x, layer);
     const int64_t side = window_out_side(&of.shape), outputs = of.shape.outputs;
@@ -98,16 +103,13 @@ tensor *op_convolve(tape *t, tensor *x, const convolution_layer *layer, tensor *
     s.moments = t->recording ? tape_scratch_bytes(t, 2 * outputs * (int64_t)sizeof(float))
                              : (float *)parameter_values(layer->running);
     const channel_batch channels = channels_in(&of, &s);
-    LAUNCH(on, convolve, of, x->data, parameter_values(layer->filters), s.convolved->data);
+    LAUNCH(on, convolve, .of = of, .x = x->data, .weights = parameter_values(layer->filters), .out = s.convolved->data);
     if (t->recording)
         measure(t, &channels, layer->running);
-    LAUNCH(on, batch_norm, channels, NORM_EPSILON, parameter_values(layer->weight), parameter_values(layer->bias),
-           residual ? residual->data : NULL, rectifies, s.out->data);
-    if (residual && residual->read_once) {
-        device_release(on, residual->data, residual->bytes);
-        residual->data = NULL;
-    }
-    s.out->read_once = !rectifies;
+    LAUNCH(on, batch_norm, .of = channels, .epsilon = NORM_EPSILON, .weight = parameter_values(layer->weight),
+           .bias = parameter_values(layer->bias), .addend = residual ? residual->data : NULL, .rectifies = rectifies,
+           .out = s.out->data);
+    tape_save_if(t, s.out, rectifies);
     convolution_end(t, &of, 1);
     RECORD(t, true, s.out, convolution_backward, s);
     return s.out;
@@ -127,27 +129,35 @@ static activation *first_grad(tape *t, tensor *x) {
 
 static void max_pool_backward(tape *t, const void *saved) {
     const pool_saved *s = saved;
-    LAUNCH(t->device, max_pool_grad, s->shape, s->out->grad, s->choice->data, first_grad(t, s->x));
+    activation *x_grad = device_take(t->device, s->x->bytes);
+    LAUNCH(t->device, max_pool_grad, .shape = s->shape, .out_grad = s->out->grad, .choice = s->choice->data,
+           .x_grad = x_grad);
+    tape_give_grad(t, s->x, &x_grad);
 }
 
 tensor *op_max_pool(tape *t, tensor *x, int64_t kernel, int64_t stride) {
+    tape_read(t, x);
     pool_saved s = {{x->rows, x->side, channels_of(x), channels_of(x), kernel, stride}, .x = x};
     s.choice = image_tensor(t, window_out_side(&s.shape), s.shape.outputs);
     s.out = image_tensor(t, window_out_side(&s.shape), s.shape.outputs);
-    LAUNCH(t->device, max_pool, s.shape, x->data, s.out->data, s.choice->data);
+    LAUNCH(t->device, max_pool, .shape = s.shape, .x = x->data, .out = s.out->data, .choice = s.choice->data);
     RECORD(t, x->needs_grad, s.out, max_pool_backward, s);
     return s.out;
 }
 
 static void average_pool_backward(tape *t, const void *saved) {
     const pool_saved *s = saved;
-    LAUNCH(t->device, average_pool_grad, s->x->rows, s->x->side * s->x->side, s->out->width, s->out->grad,
-           first_grad(t, s->x));
+    activation *x_grad = device_take(t->device, s->x->bytes);
+    LAUNCH(t->device, average_pool_grad, .images = s->x->rows, .pixels = s->x->side * s->x->side,
+           .width = s->out->width, .from = s->out->grad, .to = x_grad);
+    tape_give_grad(t, s->x, &x_grad);
 }
 
 tensor *op_average_pool(tape *t, tensor *x) {
+    tape_read(t, x);
     const pool_saved s = {.x = x, .out = image_tensor(t, 1, channels_of(x))};
-    LAUNCH(t->device, average_pool, x->rows, x->side * x->side, s.out->width, x->data, s.out->data);
+    LAUNCH(t->device, average_pool, .images = x->rows, .pixels = x->side * x->side, .width = s.out->width,
+           .from = x->data, .to = s.out->data);
     RECORD(t, x->needs_grad, s.out, average_pool_backward, s);
     return s.out;
 }

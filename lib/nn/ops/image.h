@@ -14,13 +14,13 @@ typedef struct {
 /* The images of the tape's rows. */
 tensor *op_pixels(tape *t, const pixel_rule *rule);
 
-/* The norm of the convolution of x, + residual unless that is NULL, and ReLU if it `rectifies`. Without ReLU, the
- * result may serve only as one residual. When recording it normalises by the pass's own statistics, and advances the
- * store's copy of the running ones; otherwise by the running ones. */
+/* batch_norm(convolution(x)), + residual unless that is NULL, and then ReLU if it `rectifies`. When recording, the norm
+ * uses the pass's own statistics, and advances the store's copy of the running statistics. Otherwise it uses the
+ * running statistics. */
 tensor *op_convolve(tape *t, tensor *x, const convolution_layer *layer, tensor *residual, bool rectifies);
 
-/* The input of these two may have no other use. The second leaves one pixel. */
 tensor *op_max_pool(tape *t, tensor *x, int64_t kernel, int64_t stride);
+/* Leaves one pixel. */
 tensor *op_average_pool(tape *t, tensor *x);
 
 /* The output layer and the loss of each row's label, which leaves class_loss's statistics in the tape's rows. */

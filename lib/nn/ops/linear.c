@@ -15,7 +15,8 @@ static int64_t rank_of(const linear_layer *layer) {
     return layer->downs->rows / layer->low_rank_count;
 }
 
-/* How many modules one product lowers. Under dropout each has its own mask, as in peft, and so its own product. */
+/* How many modules share one product with `downs`. Under dropout each has its own mask, as in peft, and so its own
+ * product. */
 static int joined_modules(const tape *t, const linear_layer *layer) {
     return tape_mask(t, layer->low_ranks[0].dropout).rate > 0 ? 1 : layer->low_rank_count;
 }
@@ -45,7 +46,7 @@ static activation *dropped_input(tape *t, const low_rank *part, const tensor *x)
     if (mask.rate == 0)
         return NULL;
     activation *dropped = device_take(t->device, x->bytes);
-    LAUNCH(t->device, dropout, x->rows, x->width, mask, x->data, NULL, dropped);
+    LAUNCH(t->device, dropout, .rows = x->rows, .width = x->width, .mask = mask, .x = x->data, .out = dropped);
     return dropped;
 }
 
@@ -58,7 +59,7 @@ static void low_rank_forward(tape *t, linear_saved *s) {
         product_forward(t, &down, dropped ? dropped : s->x->data, NULL, NULL, lowered_columns(t, s, first));
         device_release(t->device, dropped, s->x->bytes);
     }
-    for (int i = 0; i < layer->low_rank_count && layer != t->unread; i++) {
+    for (int i = 0; i < layer->low_rank_count && layer != t->skipped_producer; i++) {
         const product up = raising(t, s, &layer->low_ranks[i]);
         activation *columns = activation_at(t->device, s->out->data, layer->low_ranks[i].first_output);
         product_forward(t, &up, lowered_columns(t, s, i), columns, NULL, columns);
@@ -70,7 +71,7 @@ static const parameter *if_replicated(const parameter *factor, const parameter *
     return is_split(other) ? factor : NULL;
 }
 
-/* Leaves the gradient of the module's columns of `lowered` in their place. */
+/* Overwrites the module's columns of `lowered` with their gradient. */
 static void raising_backward(tape *t, const linear_saved *s, int module) {
     const low_rank *part = &s->layer->low_ranks[module];
     const product up = raising(t, s, part);
@@ -91,7 +92,8 @@ static void lowering_backward(tape *t, const linear_saved *s, int first) {
     if (x->needs_grad)
         product_input_grad(t, &down, lowered_grad, dropped ? dropped : x->grad, !dropped);
     if (x->needs_grad && dropped)
-        LAUNCH(t->device, dropout, x->rows, x->width, tape_mask(t, part->dropout), dropped, x->grad, x->grad);
+        LAUNCH(t->device, dropout, .rows = x->rows, .width = x->width, .mask = tape_mask(t, part->dropout),
+               .x = dropped, .addend = x->grad, .out = x->grad);
     device_release(t->device, dropped, x->bytes);
 }
 
@@ -111,14 +113,10 @@ static bool layer_trains(const linear_layer *layer) {
     return parameter_trains(layer->weight) || layer->low_rank_count > 0;
 }
 
-/* Only the weights' gradients read x again. The results of norms and gates are a third of what a layer would keep, and
- * cost little to make again. */
-static void release_input(tape *t, const linear_layer *layer, tensor *x) {
-    const bool may_remake = x->recipe.run && !t->keeps_results;
-    if (!x->read_once || (layer_trains(layer) && !may_remake))
-        return;
-    device_release(t->device, x->data, x->bytes);
-    x->data = NULL;
+/* Only the weights' gradients read x again. The results of norms and gates are a third of what a layer would save, and
+ * cost little to compute again, so those are saved only where the device has the room. */
+static bool saves_input(const tape *t, const linear_layer *layer, const tensor *x) {
+    return layer_trains(layer) && (!x->recipe.run || t->keeps_results);
 }
 
 static void restore_input(tape *t, const linear_layer *layer, tensor *x) {
@@ -153,23 +151,24 @@ static void linear_backward(tape *t, const void *saved) {
 static void sum_outputs(tape *t, process_group *sharers, tensor *out, const tensor *residual) {
     all_reduce_activations(sharers, out->data, out->rows * out->width);
     if (residual)
-        LAUNCH(t->device, add, out->rows * out->width, out->data, residual->data, out->data);
+        LAUNCH(t->device, add, .count = out->rows * out->width, .a = out->data, .b = residual->data, .out = out->data);
 }
 
 tensor *op_linear(tape *t, tensor *x, const linear_layer *layer, tensor *residual) {
     const product p = product_of(t, layer->weight, layer->transposed, x->rows);
     CHECK(x->width == product_inputs(&p));
+    tape_save_if(t, x, saves_input(t, layer, x));
+    tape_read(t, residual);
     linear_saved s = {layer, x, residual, .out = tape_tensor(t, x->rows, p.outputs)};
     process_group *sharers = linear_splits_inputs(layer) ? split_process_group(t, layer->weight) : NULL;
-    s.out->maker = layer;
-    if (layer != t->unread)
+    s.out->producer = layer;
+    if (layer != t->skipped_producer)
         product_forward(t, &p, x->data, residual && !sharers ? residual->data : NULL,
                         process_group_rank(sharers) == 0 ? parameter_values(layer->bias) : NULL, s.out->data);
     if (layer->low_rank_count)
         low_rank_forward(t, &s);
-    if (sharers && layer != t->unread)
+    if (sharers && layer != t->skipped_producer)
         sum_outputs(t, sharers, s.out, residual);
-    release_input(t, layer, x);
     RECORD(t, layer_trains(layer) || x->needs_grad || (residual && residual->needs_grad), s.out, linear_backward, s);
     return s.out;
 }
@@ -177,7 +176,9 @@ tensor *op_linear(tape *t, tensor *x, const linear_layer *layer, tensor *residua
 tensor *op_linear_dropout(tape *t, tensor *x, const linear_layer *layer, dropout_site dropout, tensor *residual) {
     if (tape_mask(t, dropout).rate == 0)
         return op_linear(t, x, layer, residual);
-    tensor *out = op_linear(t, x, layer, NULL);
-    op_dropout(t, out, dropout, residual);
+    tensor *projected = op_linear(t, x, layer, NULL);
+    projected->producer = NULL;
+    tensor *out = op_dropout(t, consume(projected), dropout, residual);
+    out->producer = layer; /* if this result is unused, so is the product */
     return out;
 }

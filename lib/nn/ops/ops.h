@@ -1,6 +1,8 @@
 /* The ops that models are written in: coarse, fused, each with a hand-written gradient. Tensors are [tokens, width].
  * Parameters' gradients always accumulate. Nothing is computed or kept for what is frozen. An op whose parameter
- * is split does its own sums over the tensor-parallel group (split.h), so a model is written as for one process. */
+ * is split does its own sums over the tensor-parallel group (split.h), so a model is written as for one process.
+ *
+ * Each op returns a new tensor and leaves its inputs as they are, unless the model says `consume` (nn/tape/tape.h). */
 #pragma once
 
 #include "nn/store/parameters.h"
@@ -42,30 +44,32 @@ typedef struct {
 
 /* The row of `padding_id` (-1 for none) gets no gradient from here, as in PyTorch. */
 tensor *op_embed(tape *t, const parameter *table, int32_t padding_id);
-/* Adds to each token, in place, its row of the table, counted from `first_row`. */
-void op_add_rows(tape *t, tensor *x, const parameter *table, int64_t first_row, const row_index *which);
+/* x + each token's row of the table, counted from `first_row`. */
+tensor *op_add_rows(tape *t, tensor *x, const parameter *table, int64_t first_row, const row_index *which);
+
+/* Element by element, on tensors of one shape. */
+tensor *op_add(tape *t, tensor *a, tensor *b);
+tensor *op_multiply(tape *t, tensor *a, tensor *b);
+tensor *op_scale(tape *t, tensor *x, float factor);
+/* dropout(x), and + residual unless that is NULL. */
+tensor *op_dropout(tape *t, tensor *x, dropout_site dropout, tensor *residual);
+/* An MLP's nonlinearity. The result of a gated kind is half as wide as x. */
+tensor *op_gate(tape *t, tensor *x, gate_kind kind);
 
 /* x W^T + bias, and + residual unless that is NULL. */
 tensor *op_linear(tape *t, tensor *x, const linear_layer *layer, tensor *residual);
 /* The same with dropout before the residual. */
 tensor *op_linear_dropout(tape *t, tensor *x, const linear_layer *layer, dropout_site dropout, tensor *residual);
-/* In place, and + residual unless that is NULL. */
-void op_dropout(tape *t, tensor *x, dropout_site dropout, tensor *residual);
 
-/* The result is read_once. */
 tensor *op_norm(tape *t, tensor *x, const norm_layer *layer);
 
-/* silu(gate) * up, from [gate, up]; and GELU's tanh form. The input may have no other use; the result is read_once. */
-tensor *op_swiglu(tape *t, tensor *gate_up);
-tensor *op_gelu(tape *t, tensor *x);
-
-/* The next three take a tensor of queries, keys and values, which may have no other use. */
+/* The next three take one tensor that holds the queries, the keys and the values. */
 
 /* Normalises each query head and each key head. */
 tensor *op_head_norm(tape *t, tensor *qkv, const attention_layout *layout, const norm_layer *query_norm,
                      const norm_layer *key_norm);
-/* Rotates the queries and keys in place, by a table from rope_table. */
-void op_rope(tape *t, tensor *qkv, const attention_layout *layout, const float *table);
+/* Rotates the queries and keys, by a table from rope_table. */
+tensor *op_rope(tape *t, tensor *qkv, const attention_layout *layout, const float *table);
 tensor *op_attention(tape *t, tensor *qkv, const attention_layout *layout, dropout_site dropout);
 
 /* The output layer and the softmax of the targets, which leaves their statistics in the tape's rows. It works in

@@ -37,9 +37,9 @@ static inline void product_run(tape *t, const product *p, const matmul_args *arg
 
 /* Without a destination, for the caller to complete. */
 static inline matmul_args product_forward_args(const product *p, const activation *x) {
-    return (matmul_args){p->rows,
-                         p->outputs,
-                         product_inputs(p),
+    return (matmul_args){.m = p->rows,
+                         .n = p->outputs,
+                         .k = product_inputs(p),
                          .a = {x, p->in_stride, false},
                          .b = product_weight(p, !p->transposed),
                          .b_type = p->weight->type,
@@ -67,21 +67,37 @@ static inline void product_weight_grad(tape *t, const product *p, const activati
         second = (matmul_operand){out_grad, p->out_stride, false};
     }
     product_run(t, p,
-                &(matmul_args){p->transposed ? p->weight->rows : p->outputs, p->weight->columns, p->rows, first, second,
-                               t->device->activation_type, p->factor * tape_unscale(t), grad, p->weight->columns,
-                               .float_out = true, .addend = grad});
+                &(matmul_args){.m = p->transposed ? p->weight->rows : p->outputs,
+                               .n = p->weight->columns,
+                               .k = p->rows,
+                               .a = first,
+                               .b = second,
+                               .b_type = t->device->activation_type,
+                               .factor = p->factor * tape_unscale(t),
+                               .out = grad,
+                               .out_stride = p->weight->columns,
+                               .float_out = true,
+                               .addend = grad});
 }
 
 static inline void product_input_grad(tape *t, const product *p, const activation *out_grad, activation *x_grad,
                                       bool accumulate) {
     product_run(t, p,
-                &(matmul_args){p->rows, product_inputs(p), p->outputs, .a = {out_grad, p->out_stride, false},
-                               .b = product_weight(p, p->transposed), .b_type = p->weight->type, .factor = p->factor,
-                               .out = x_grad, .out_stride = p->in_stride, .addend = accumulate ? x_grad : NULL});
+                &(matmul_args){.m = p->rows,
+                               .n = product_inputs(p),
+                               .k = p->outputs,
+                               .a = {out_grad, p->out_stride, false},
+                               .b = product_weight(p, p->transposed),
+                               .b_type = p->weight->type,
+                               .factor = p->factor,
+                               .out = x_grad,
+                               .out_stride = p->in_stride,
+                               .addend = accumulate ? x_grad : NULL});
 }
 
 /* Adds to a bias's gradient, if it has one. */
 static inline void bias_backward(tape *t, const parameter *bias, const tensor *out) {
     if (parameter_trains(bias))
-        LAUNCH(t->device, column_sum, out->rows, out->width, out->grad, tape_unscale(t), parameter_gradient(bias));
+        LAUNCH(t->device, column_sum, .rows = out->rows, .width = out->width, .x = out->grad, .factor = tape_unscale(t),
+               .out = parameter_gradient(bias));
 }

@@ -3,6 +3,18 @@
 #include "nn/ops/ops.h"
 #include "nn/store/shard_prefetch.h"
 
+/* The next block must not depend on this one's weights, which may be gone by then, so the result loses its recipe. If
+ * ops of this block read the result, it keeps its values for them, and must be computed when the block runs again. */
+static tensor *run_block(tape *t, const block *of, tensor *x) {
+    tensor *out = of->forward(t, of->weights, x);
+    if (!out)
+        return NULL;
+    out->recipe = (tensor_recipe){0};
+    if (out->readers)
+        out->saved = t->recording, out->producer = NULL;
+    return out;
+}
+
 typedef struct {
     const block *of;
     tensor *x, *out;
@@ -15,20 +27,23 @@ static void recompute_backward(tape *t, const void *saved) {
     const double flops = t->flops;
     device_release(t->device, s->out->data, s->out->bytes);
     s->out->data = NULL;
-    t->unread = s->out->maker;
+    s->x->consumed_at = NULL, s->x->dead = false; /* the first run may have consumed it */
+    t->skipped_producer = s->out->producer;
     t->repeating = true;
     tensor *again = s->of->forward(t, s->of->weights, s->x);
     t->repeating = false;
-    t->unread = NULL;
-    t->flops = flops; /* they count the model's work, not the layout's */
+    t->skipped_producer = NULL;
+    t->flops = flops; /* the count is of the model's work, which recomputation does not add to */
     tape_give_grad(t, again, &s->out->grad);
     tape_unwind(t, node_count);
 }
 
 static tensor *forward_and_forget(tape *t, const block *of, tensor *x) {
     const tape_mark before = tape_here(t);
-    const recomputed_saved s = {of, x, of->forward(t, of->weights, x)};
+    tape_save(t, x);
+    const recomputed_saved s = {of, x, run_block(t, of, x)};
     tape_rewind(t, before, s.out);
+    s.out->saved = false; /* the ops that saved it are forgotten */
     RECORD(t, s.out->needs_grad, s.out, recompute_backward, s);
     return s.out;
 }
@@ -36,12 +51,12 @@ static tensor *forward_and_forget(tape *t, const block *of, tensor *x) {
 tensor *blocks_run(block_list *blocks, tape *t, size_t first, size_t end, tensor *x) {
     for (const block *each = blocks->items + first; each < blocks->items + end; each++) {
         if (each->prompt)
-            op_add_rows(t, x, each->prompt, 0, &t->rows->prompt_places);
+            x = op_add_rows(t, consume(x), each->prompt, 0, &t->rows->prompt_places);
         if (each->remote)
             continue;
         if (each->deep_prompts)
-            op_add_rows(t, x, each->deep_prompts, each->deep_prompt_row, &t->rows->prompt_places);
-        x = each->recomputed && t->recording ? forward_and_forget(t, each, x) : each->forward(t, each->weights, x);
+            x = op_add_rows(t, consume(x), each->deep_prompts, each->deep_prompt_row, &t->rows->prompt_places);
+        x = each->recomputed && t->recording ? forward_and_forget(t, each, x) : run_block(t, each, x);
         if (!t->recording)
             tape_forget(t, x);
     }

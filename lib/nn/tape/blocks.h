@@ -19,7 +19,7 @@ typedef struct {
     int64_t deep_prompt_row; /* this block's first */
     size_t first_node;       /* on the tape */
     bool only_looks_up;      /* so backward reads no weight */
-    /* Only its input is kept, and backward runs it again. It must leave that input as it is. */
+    /* Only its input is kept, and backward runs it again. */
     bool recomputed;
     /* Another process runs it, with its deep prompts. Here its input gets the prompt, and passes through. */
     bool remote;
@@ -37,15 +37,16 @@ typedef struct {
     void *context;
 } gradient_listener;
 
-/* Without targets, these two only keep in step with the other replicas and tell the listener, which may be NULL. */
+/* A whole pass. On a batch without targets no op runs: the process only keeps in step with the other replicas, and
+ * tells the listener. The listener may be NULL. */
 void blocks_forward(block_list *blocks, tape *t);
 void blocks_backward(const block_list *blocks, tape *t, const gradient_listener *listener);
 
 /* Where a pass goes from one process to another, each runs blocks [first, end) of it. `x` is from blocks_enter, or NULL
  * before the first block. For backward, write the result's tape_grad and unwind the tape. */
 tensor *blocks_run(block_list *blocks, tape *t, size_t first, size_t end, tensor *x);
-/* A tensor for the caller to fill. Unwinding the tape leaves its gradient in *gradient, to be released as a block of
- * the tensor's `bytes`. */
+/* A tensor for the caller to fill. Unwinding the tape leaves its gradient in *gradient, a buffer of the tensor's
+ * `bytes` that the caller releases. */
 tensor *blocks_enter(tape *t, int64_t width, activation **gradient);
 /* Tells the listener, which may be NULL, of all groups at once, in blocks_backward's order. */
 void blocks_announce(const block_list *blocks, const gradient_listener *listener);

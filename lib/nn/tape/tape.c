@@ -1,13 +1,42 @@
 #include "nn/tape/tape.h"
 
+#include <stdio.h>
 #include <string.h>
+
+void tape_declare_input(tape *t, tensor *x, bool saves, const char *op) {
+    if (!x)
+        return;
+    if (x->dead) {
+        char expected[512];
+        snprintf(expected, sizeof expected, "no reader after the consume() at %s, but %s reads the tensor",
+                 x->consumed_at, op);
+        check_failed(__FILE__, __LINE__, expected);
+    }
+    CHECK(!x->producer || x->producer != t->skipped_producer);
+    x->readers++;
+    x->saved |= saves && t->recording;
+    if (x->consumed_at)
+        PUSH(&t->consumed, x);
+}
+
+static tensor *list_tensor(tape *t, tensor value) {
+    tensor *made = t->spare.count ? t->spare.items[--t->spare.count] : NEW(tensor);
+    *made = value;
+    PUSH(&t->tensors, made);
+    return made;
+}
 
 static tensor *add_tensor(tape *t, int64_t rows, int64_t width, int64_t bytes) {
     CHECK(rows <= t->rows->capacity.tokens);
-    tensor *made = t->spare.count ? t->spare.items[--t->spare.count] : NEW(tensor);
-    *made = (tensor){rows, width, .bytes = bytes};
-    made->data = device_take(t->device, made->bytes);
-    PUSH(&t->tensors, made);
+    return list_tensor(t, (tensor){rows, width, .data = device_take(t->device, bytes), .bytes = bytes});
+}
+
+tensor *tape_tensor_reusing(tape *t, tensor *x) {
+    tensor *made = list_tensor(t, (tensor){x->rows, x->width, .bytes = x->bytes, .side = x->side});
+    if (tensor_is_expendable(x))
+        made->data = x->data, x->data = NULL;
+    else
+        made->data = device_take(t->device, x->bytes);
     return made;
 }
 
@@ -24,6 +53,7 @@ void *tape_scratch_bytes(tape *t, int64_t bytes) {
 }
 
 static void release_from(tape *t, size_t first, const tensor *kept) {
+    CHECK(t->consumed.count == 0); /* every op ends with tape_record */
     while (t->tensors.count > first) {
         tensor *last = t->tensors.items[--t->tensors.count];
         if (last == kept)
@@ -35,13 +65,25 @@ static void release_from(tape *t, size_t first, const tensor *kept) {
     t->claimed = first;
 }
 
+static void release_consumed(tape *t) {
+    while (t->consumed.count) {
+        tensor *x = t->consumed.items[--t->consumed.count];
+        x->dead = true;
+        if (x->saved)
+            continue;
+        device_release(t->device, x->data, x->bytes);
+        x->data = NULL;
+    }
+}
+
 void tape_record(tape *t, bool needed, tensor *out, void (*backward)(tape *, const void *), const void *saved,
                  size_t size) {
+    release_consumed(t);
     if (!t->recording || !needed)
         return;
     if (out)
         out->needs_grad = true;
-    tape_node node = {backward, t->claimed, {0}};
+    tape_node node = {backward, out, t->claimed, {0}};
     CHECK(size <= sizeof node.saved);
     memcpy(node.saved, saved, size);
     PUSH(&t->nodes, node);
@@ -51,7 +93,8 @@ void tape_record(tape *t, bool needed, tensor *out, void (*backward)(tape *, con
 void tape_unwind(tape *t, size_t node_count) {
     while (t->nodes.count > node_count) {
         const tape_node node = t->nodes.items[--t->nodes.count]; /* a copy, since recomputation records more */
-        node.backward(t, node.saved);
+        if (!node.out || node.out->grad)
+            node.backward(t, node.saved);
         release_from(t, node.first_tensor, NULL);
     }
 }
@@ -79,7 +122,7 @@ activation *tape_grad(tape *t, tensor *x, bool *accumulate) {
 
 void tape_give_grad(tape *t, tensor *x, activation **grad) {
     if (x->grad) {
-        LAUNCH(t->device, add, x->rows * x->width, x->grad, *grad, x->grad);
+        LAUNCH(t->device, add, .count = x->rows * x->width, .a = x->grad, .b = *grad, .out = x->grad);
         device_release(t->device, *grad, x->bytes);
     } else {
         x->grad = *grad;
@@ -91,6 +134,7 @@ void tape_free(tape *t) {
     release_from(t, 0, NULL);
     EACH (spare, &t->spare)
         free(*spare);
+    free(t->consumed.items);
     free(t->spare.items);
     free(t->tensors.items);
     free(t->nodes.items);

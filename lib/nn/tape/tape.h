@@ -1,7 +1,15 @@
-/* The tape: ops record how to run backward, and it replays them in reverse.
+/* The tape: each op records how to run backward, and the tape replays the records in reverse.
  *
- * Every tensor has room for `capacity` rows whatever it holds, so a step asks the device for the same few sizes each
- * time. A tensor lives until the op that made it has run backward, or until the tape forgets it. */
+ * A tensor may have any number of readers, or none, and no op changes it. To save memory, a model can promise that an
+ * op is a tensor's last reader:
+ *
+ *     qkv = op_rope(t, consume(qkv), layout, table);
+ *
+ * The op may then work in place or release the values, unless a backward pass still needs them. So `consume` never
+ * changes a result. Reading the tensor afterwards is a failed check, on every device and whatever is frozen.
+ *
+ * Every tensor has room for the batch's capacity, whatever it holds, so a step asks the device for the same few sizes
+ * each time. A tensor lives until the op that made it has run backward, or until the tape forgets it. */
 #pragma once
 
 #include "nn/tape/ragged.h"
@@ -9,11 +17,14 @@
 typedef struct tape tape;
 typedef struct tensor tensor;
 
-/* How to compute a tensor's data again, from what its own op keeps for backward anyway. */
+/* How to compute a tensor's values again, from an input that its op saves for backward anyway. */
 typedef struct {
     void (*run)(tape *t, const tensor *out);
     const tensor *x;
-    const void *layer;
+    union {
+        const void *layer;
+        gate_kind kind;
+    };
 } tensor_recipe;
 
 struct tensor {
@@ -23,15 +34,32 @@ struct tensor {
     int64_t bytes;
     int64_t side;         /* of the square image that each row is; else 0 */
     bool needs_grad;      /* something that trains went into it */
-    bool read_once;       /* only the next op reads the data, and may release it */
     tensor_recipe recipe; /* or zeroed */
-    const void *maker;    /* the linear layer whose output it is, or NULL */
+    const void *producer; /* the linear layer whose output it is, or NULL */
+    /* The rest is kept by the functions below. */
+    int readers;
+    bool saved;              /* a backward pass needs the values */
+    const char *consumed_at; /* the file and line that promised a last reader; or NULL */
+    bool dead;               /* that reader has run */
 };
+
+#define TAPE_QUOTE(text) #text
+#define TAPE_PLACE(line) __FILE__ ":" TAPE_QUOTE(line)
+/* Promises that the next op to read x is the last, and returns x. C may evaluate a call's arguments in any order, so no
+ * other argument of the same call may run an op on x. */
+#define consume(x) tensor_consume(x, TAPE_PLACE(__LINE__))
+
+static inline tensor *tensor_consume(tensor *x, const char *place) {
+    if (!x->consumed_at)
+        x->consumed_at = place;
+    return x;
+}
 
 typedef struct shard_prefetch shard_prefetch;
 
 typedef struct {
     void (*backward)(tape *t, const void *saved);
+    const tensor *out; /* backward is skipped if it has no gradient; or NULL */
     size_t first_tensor;
     _Alignas(max_align_t) char saved[128];
 } tape_node;
@@ -47,10 +75,11 @@ struct tape {
     /* The activations' gradients are those of this times the summed loss; parameters' are of the plain sum. */
     float gradient_scale;
     double flops; /* the matmuls' and attention's */
-    struct process_group
-        *tensor_group;              /* the ranks that share a split model, or NULL; all of them make the same passes */
+    /* The ranks that share a split model, which all make the same passes; or NULL. */
+    struct process_group *tensor_group;
     shard_prefetch *shard_prefetch; /* brings each block's weights; or NULL */
-    const void *unread;             /* a maker whose output nothing will read, and which need not compute it; or NULL */
+    const void *skipped_producer;   /* a linear layer whose result is unused, and so is not computed; or NULL */
+    VECTOR(tensor *) consumed;      /* the inputs whose last reader is the op that is running */
     VECTOR(tape_node) nodes;
     VECTOR(tensor *) tensors, spare;
     size_t claimed; /* tensors that belong to a node */
@@ -58,17 +87,37 @@ struct tape {
 
 void tape_free(tape *t);
 
+/* ---- Writing an op: declare each input, make the result, launch the kernels, and RECORD ---- */
+
+/* Declares an input, which may be NULL, whose values only the forward pass needs. */
+#define tape_read(t, x) tape_declare_input(t, x, false, __func__)
+/* Declares an input, or the op's own result, whose values backward also needs. */
+#define tape_save(t, x) tape_declare_input(t, x, true, __func__)
+#define tape_save_if(t, x, condition) tape_declare_input(t, x, condition, __func__)
+void tape_declare_input(tape *t, tensor *x, bool saves, const char *op);
+
+/* Whether the op that is running may destroy x's values. */
+static inline bool tensor_is_expendable(const tensor *x) {
+    return x->consumed_at && !x->saved;
+}
+
 tensor *tape_tensor(tape *t, int64_t rows, int64_t width);
+/* A result of x's shape, for a kernel that can work in place. It takes over x's buffer if x is expendable, so read
+ * x->data before the call. */
+tensor *tape_tensor_reusing(tape *t, tensor *x);
 /* Memory that lives as a tensor does, with `row_bytes` for each token. */
 void *tape_scratch(tape *t, int64_t row_bytes);
 /* The same, with `bytes` in all. */
 void *tape_scratch_bytes(tape *t, int64_t bytes);
 
-/* Ends an op, and marks `out` (which may be NULL) as needing a gradient. It records nothing unless a gradient is
- * `needed`. `saved` is copied; the tensors made since the last record are this one's. */
+/* Ends an op, and releases its expendable inputs. If a gradient is `needed`, it also records `backward` with a copy of
+ * `saved`, and marks `out` (which may be NULL) as needing a gradient. The record owns all tensors that were made since
+ * the previous record. */
 void tape_record(tape *t, bool needed, tensor *out, void (*backward)(tape *, const void *), const void *saved,
                  size_t size);
 #define RECORD(t, needed, out, backward, saved) tape_record(t, needed, out, backward, &(saved), sizeof(saved))
+
+/* ---- Running ---- */
 
 /* Runs backward until `node_count` nodes are left. */
 void tape_unwind(tape *t, size_t node_count);
@@ -83,12 +132,15 @@ static inline tape_mark tape_here(const tape *t) {
     return (tape_mark){t->nodes.count, t->tensors.count, t->claimed};
 }
 
-/* Drops all that was recorded and made since `mark`, except `kept`, which is among it. */
+/* Drops all records and tensors that were made since `mark`, except the tensor `kept`. */
 void tape_rewind(tape *t, tape_mark mark, tensor *kept);
+
+/* ---- Writing an op's backward pass ---- */
 
 /* x's gradient, to be written. *accumulate says whether it already holds something. */
 activation *tape_grad(tape *t, tensor *x, bool *accumulate);
-/* Adds `*grad`, a buffer like x's own, to x's gradient. Takes the buffer over, which saves a pass if x has none yet. */
+/* Adds `*grad`, a buffer like x's own, to x's gradient. Takes the buffer over, which saves a pass if x has no
+ * gradient yet. */
 void tape_give_grad(tape *t, tensor *x, activation **grad);
 
 /* What a kernel multiplies by when it adds to a parameter's gradient. */
