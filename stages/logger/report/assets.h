@@ -1,4 +1,4 @@
-/* The report's style sheet, and its script, which only adds the values under the pointer. */
+/* report.css and report.js, as texts in the program. The script only adds the values under the pointer. */
 #pragma once
 
 extern const char report_style[], report_script[];
