@@ -19,9 +19,11 @@ FLAGS_avx512 := $(FLAGS_avx2) -mavx512f -mavx512vl -mavx512dq -mavx512bw
 
 STAGES   := $(notdir $(wildcard stages/*))
 PROGRAMS := $(BUILD)/bin/gradpipe $(STAGES:%=$(BUILD)/bin/gradpipe-%)
+HELPER   := $(BUILD)/lib/gradpipe/parquet-helper
+HELPER_SOURCES := stages/loader/parquet_helper
 objects   = $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard $(1)))
 # Those of all C files in the folders, at any depth.
-all_objects = $(call objects,$(sort $(shell find $(1) -name '*.c' ! -path 'lib/compute/cpu/*')))
+all_objects = $(call objects,$(sort $(shell find $(1) -name '*.c' ! -path 'lib/compute/cpu/*' ! -path '$(HELPER_SOURCES)/*')))
 VECTORED := $(foreach isa,$(ISAS),$(patsubst %.c,$(BUILD)/obj/%.$(isa).o,$(wildcard lib/compute/cpu/*.c)))
 LIBRARY  := $(BUILD)/libgradpipe.a
 SHIPPED  := $(patsubst share/%,%,$(shell find share pipelines -type f))
@@ -31,11 +33,13 @@ SHIPPED  := $(patsubst share/%,%,$(shell find share pipelines -type f))
 .DELETE_ON_ERROR:
 .DEFAULT_GOAL := all
 include cuda.mk
-all: $(PROGRAMS) $(PLUGINS) $(SHIPPED:%=$(BUILD)/share/gradpipe/%)
+all: $(PROGRAMS) $(HELPER) $(PLUGINS) $(SHIPPED:%=$(BUILD)/share/gradpipe/%)
 
 $(BUILD)/obj/%.o: %.c Makefile
 	@mkdir -p $(@D)
 	$(CC) $(COMPILE) $(CFLAGS) -MMD -MP -c $< -o $@
+
+$(BUILD)/obj/stages/logger/report/assets.o: $(wildcard stages/logger/report/*.css stages/logger/report/*.js)
 
 define isa_rule
 $(BUILD)/obj/%.$(1).o: %.c Makefile
@@ -55,6 +59,10 @@ $(CC) $(CFLAGS) $(LDFLAGS) $^ $(LINK) $(1) -Wl,--dynamic-list=lib/compute/plugin
 endef
 
 $(BUILD)/bin/gradpipe: $(call all_objects,supervisor) $(LIBRARY)
+	$(call link)
+
+# It must not load ZeroMQ, which --as-needed sees to.
+$(HELPER): $(call objects,$(HELPER_SOURCES)/*.c) $(LIBRARY)
 	$(call link)
 
 .SECONDEXPANSION:

@@ -11,6 +11,7 @@ $(BUILD)/gradpipe.1: scripts/manual-page $(PROGRAMS) $(SHIPPED:%=$(BUILD)/share/
 
 install: all $(BUILD)/gradpipe.1
 	install -D -t "$(TOP)/bin" $(PROGRAMS)
+	install -D -t "$(TOP)/lib/gradpipe" $(HELPER)
 	$(if $(PLUGINS),install -D -m 644 -t "$(TOP)/lib/gradpipe" $(PLUGINS))
 	for file in $(SHIPPED); do \
 	    install -D -m 644 $(BUILD)/share/gradpipe/$$file "$(TOP)/share/gradpipe/$$file" || exit; done

@@ -166,6 +166,7 @@ static bool build(builder *self, error *err) {
     bool read = true;
     for (size_t file = 0; read && file < self->paths->count; file++)
         read = read_file(self, (int32_t)file, err);
+    parquet_end_helper();
     /* Also after a failed read, so that the fault that comes first in the data is the one reported. */
     bool ok = finish_wave(self, err) && read;
     json_t *notes =

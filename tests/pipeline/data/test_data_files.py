@@ -312,3 +312,31 @@ def test_parquet_without_duckdb(tmp_path, monkeypatch):
     monkeypatch.setenv("GRADPIPE_DUCKDB", str(tmp_path / "absent.so"))
     run = classifying(tmp_path, "a.parquet", b"PAR1\0\0\0\0PAR1")
     refused("data", run.manifest, naming=["a.parquet", "absent.so", "conda-forge libduckdb", "GRADPIPE_DUCKDB"])
+
+
+# In DuckDB's place: it exits if it gets a socket or may change a file, and otherwise crashes.
+FALSE_DUCKDB = r"""
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <unistd.h>
+__attribute__((constructor)) static void start(void) {
+    if (socket(AF_INET, SOCK_STREAM, 0) >= 0 || open("written", O_WRONLY | O_CREAT, 0600) >= 0 || !unlink("a.parquet"))
+        _exit(9);
+    abort();
+}
+"""
+
+
+@pytest.fixture
+def on_false_duckdb(tmp_path, monkeypatch):
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "d.so"], input=FALSE_DUCKDB.encode(), check=True
+    )
+    monkeypatch.setenv("GRADPIPE_DUCKDB", str(tmp_path / "d.so"))
+    monkeypatch.chdir(tmp_path)
+    return classifying(tmp_path, "a.parquet", b"PAR1\0\0\0\0PAR1")
+
+
+def test_duckdb_gets_no_socket_writes_no_file_and_its_crash_names_the_file(on_false_duckdb):
+    refused("data", on_false_duckdb.manifest, naming=["a.parquet may be damaged", "DuckDB crashed", "Aborted"])

@@ -66,6 +66,7 @@ def test_installing_and_packing(tmp_path):
     assert_trains(prefix, tmp_path)
     check_completion(prefix)
     check_manual_page(prefix)
+    assert os.access(prefix / "lib/gradpipe/parquet-helper", os.X_OK)
     make("uninstall", *places)
     assert not [path for path in prefix.rglob("*") if not path.is_dir()]
 

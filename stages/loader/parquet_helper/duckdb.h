@@ -96,7 +96,6 @@ typedef struct {
 /* Filled by duckdb_load. */
 extern duckdb_functions duckdb;
 
-/* Loads the file that $GRADPIPE_DUCKDB names; or else libduckdb.so from the lib folder beside the programs' own,
- * $CONDA_PREFIX/lib or the system's places. The error says how to get it. Call it from one thread, as often as you
- * like. */
+/* Loads the file that $GRADPIPE_DUCKDB names; or else libduckdb.so from the lib folder beside gradpipe's bin,
+ * $CONDA_PREFIX/lib or the system's places. The error says how to get it. A second call does nothing. */
 bool duckdb_load(error *err);
