@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -19,6 +18,7 @@ from pathlib import Path
 import images
 from contestant import Record, family
 from gpu_works import HERE, REHEARSAL, Work
+from kernel_calls import Calls, sum_calls
 
 STEP_SECONDS, COMPILE_SECONDS = 120, 900  # a run that hangs must leave time for the others
 PEER_DOES_NOT_FIT = re.compile(r"out of memory|OutOfMemoryError|ALLOC_FAILED", re.IGNORECASE)
@@ -39,7 +39,7 @@ class Entry:
     driver_bytes: int | None = None
     device: str = ""
     last: Record = field(default_factory=dict)
-    kernel_calls: dict[str, dict[str, int]] = field(default_factory=dict)  # over the timed steps
+    kernel_calls: Calls = field(default_factory=dict)  # over the timed steps
     profile: Record = field(default_factory=dict)
     slow_paths: list[Record] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -81,18 +81,10 @@ def median_rate(times: list[float], tokens: list[int]) -> float:
     return statistics.median(sum(tokens[a + 1 : b + 1]) / (times[b] - times[a]) for a, b in pairwise(edges))
 
 
-def summed_calls(steps: list[Record]) -> dict[str, dict[str, int]]:
-    sums: dict[str, Counter[str]] = {}
-    for step in steps:
-        for kernel, paths in step.get("kernel_calls", {}).items():
-            sums.setdefault(kernel, Counter()).update(paths)
-    return {kernel: dict(paths) for kernel, paths in sums.items()}
-
-
 def take_figures(entry: Entry, work: Work, steps: list[Record]) -> None:
     entry.tokens = [work.batch if work.kind == "images" else step["tokens"] for step in steps]
     entry.tokens_per_second = median_rate([step["time"] for step in steps], entry.tokens)
-    entry.kernel_calls = summed_calls(steps[untimed_steps(len(steps)) :])
+    entry.kernel_calls = sum_calls(step.get("kernel_calls", {}) for step in steps[untimed_steps(len(steps)) :])
     entry.last = steps[-1]
 
 

@@ -3,6 +3,7 @@
 from contestant import Record
 from gpu_runs import Entry
 from gpu_works import REHEARSAL, Work
+from kernel_calls import describe_calls
 
 KERNELS_SHOWN = 10
 
@@ -44,14 +45,6 @@ def marks(work: Work, ours: Entry, peer: Entry | None) -> list[str]:
     return lines
 
 
-def calls_by_path(entry: Entry) -> str:
-    kernels = [
-        f"{kernel} " + ", ".join(f"{count} {path}" for path, count in paths.items())
-        for kernel, paths in entry.kernel_calls.items()
-    ]
-    return f"calls of {entry.name}: {'; '.join(kernels)}"
-
-
 def time_by_kernel(profile: Record) -> list[str]:
     rows = [(f"{each['name']} {each.get('path', '')}", each["calls"], each["seconds"]) for each in profile["kernels"]]
     rows, rest = rows[:KERNELS_SHOWN], rows[KERNELS_SHOWN:]
@@ -67,7 +60,9 @@ def tabulate(work: Work, entries: list[Entry]) -> list[str]:
     ours = entries[0]
     peer = next((entry for entry in entries if entry.is_peer and not entry.problem), None)
     lines = speeds(work, entries, peer) + ([] if ours.problem else marks(work, ours, peer))
-    lines += [calls_by_path(entry) for entry in entries[:2] if entry.kernel_calls]
+    lines += [
+        f"calls of {entry.name}: {describe_calls(entry.kernel_calls)}" for entry in entries[:2] if entry.kernel_calls
+    ]
     lines += time_by_kernel(ours.profile) if ours.profile else []
     lines += dict.fromkeys(f"warning: {warning}" for entry in entries for warning in entry.warnings)
     for entry in entries:

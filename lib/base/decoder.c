@@ -17,6 +17,10 @@ bool text_encoding_is_known(const char *name) {
     return (intptr_t)converter != -1 && iconv_close(converter) == 0;
 }
 
+size_t text_mark_bytes(const char *text, size_t size) {
+    return size >= marks[0].size && memcmp(text, marks[0].bytes, marks[0].size) == 0 ? marks[0].size : 0;
+}
+
 static bool read_mark(text_decoder *decoder, error *err) {
     for (size_t i = 0; i < COUNT(marks); i++) {
         if (decoder->undecoded.count < marks[i].size ||

@@ -18,6 +18,10 @@ typedef struct {
 
 bool text_encoding_is_known(const char *name);
 
+/* The length of the UTF-8 byte-order mark that the text starts with, or 0. It is for lines that no decoder has seen the
+ * start of: those of standard input, and those where two files were joined. */
+size_t text_mark_bytes(const char *text, size_t size);
+
 /* Appends to `out`. `last` marks the end of the input. */
 bool text_decode(text_decoder *decoder, const char *bytes, size_t size, bool last, buffer *out, error *err);
 void text_decoder_free(text_decoder *decoder);

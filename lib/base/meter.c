@@ -1,9 +1,9 @@
 #include "base/meter.h"
 
-#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/terminal_size.h"
 #include "base/text.h"
 
 static void print_figures(const meter *self, int64_t done_bytes, buffer *out) {
@@ -21,8 +21,7 @@ static void print_figures(const meter *self, int64_t done_bytes, buffer *out) {
 
 /* A line that wrapped could not be drawn over. */
 static int fitting_bytes(const char *line) {
-    struct winsize size;
-    size_t columns = ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col ? size.ws_col : 80;
+    const size_t columns = (size_t)terminal_size_of(STDERR_FILENO).columns;
     return (int)text_valid_utf8(line, MIN(strlen(line), columns - 1));
 }
 

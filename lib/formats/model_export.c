@@ -96,7 +96,7 @@ bool model_export_is_companion(const char *name, const json_t *listed) {
         "tokenizer.json", TOKENIZER_COMPANIONS, "generation_config.json", "preprocessor_config.json", ADAPTER_CONFIG,
         ADAPTER_EXTRAS,   "README.md"};
     bool found =
-        text_starts(name, "LICENSE") || text_starts(name, "NOTICE") || model_file_is_template(name) ||
+        text_starts(name, "LICENSE") || text_starts(name, "NOTICE") || hub_is_template_file(name) ||
         (json_object_get(listed, name) && !text_ends(name, ".safetensors") && !text_equal(name, "config.json"));
     for (size_t i = 0; i < COUNT(known); i++)
         found |= text_equal(name, known[i]);

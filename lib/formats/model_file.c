@@ -39,15 +39,11 @@ bool model_file_check(const char *folder, const char *name, error *err) {
                 path.text, target);
 }
 
-bool model_file_is_template(const char *name) {
-    return text_equal(name, path_join(CHAT_TEMPLATES_FOLDER, path_name(name)).text) && text_ends(name, ".jinja");
-}
-
 void model_file_list_templates(const char *folder, text_list *names) {
     text_list found = {0};
     folder_list(path_join(folder, CHAT_TEMPLATES_FOLDER).text, &found, &(error){0});
     EACH (name, &found)
-        if (model_file_is_template(path_join(CHAT_TEMPLATES_FOLDER, *name).text))
+        if (hub_is_template_file(path_join(CHAT_TEMPLATES_FOLDER, *name).text))
             PUSH(names, text_format(CHAT_TEMPLATES_FOLDER "/%s", *name));
     text_list_free(&found);
 }

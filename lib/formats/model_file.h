@@ -5,6 +5,7 @@
 
 #include "base/file.h"
 #include "base/json.h"
+#include "hub/name.h"
 
 /* True for a file that is absent, or is a regular one that lies, once links are followed, in `folder`, in another
  * model's folder, or in a store that names files by their hash, as the hub's cache, DVC and git-annex do. */
@@ -15,11 +16,7 @@ bool model_file_check(const char *folder, const char *name, error *err);
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "vocab.json", \
         "merges.txt", "tokenizer.model"
 
-/* Holds a tokenizer's named chat templates, such as tool_use.jinja. */
-#define CHAT_TEMPLATES_FOLDER "additional_chat_templates"
-/* Whether `name` is that of such a template, which is the only kind of a model's file that lies in a folder. */
-bool model_file_is_template(const char *name);
-/* Appends the names of those that the model's folder has. */
+/* Appends the names of the model's files in CHAT_TEMPLATES_FOLDER. */
 void model_file_list_templates(const char *folder, text_list *names);
 
 /* Appends the content of a file that is given as {"text": CONTENT} or as {"path": FILE}. The second may have

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <nettle/base16.h>
 #include <nettle/sha1.h>
 #include <nettle/sha2.h>
 #include <sys/file.h>
@@ -57,9 +58,8 @@ static bool digest_matches(download *self) {
         sha256_digest(&self->large, SHA256_DIGEST_SIZE, digest);
     else
         sha1_digest(&self->small, SHA1_DIGEST_SIZE, digest);
-    char text[2 * sizeof digest + 1];
-    for (size_t i = 0; i < sizeof digest; i++)
-        snprintf(text + 2 * i, 3, "%02x", digest[i]);
+    char text[BASE16_ENCODE_LENGTH(sizeof digest) + 1] = {0};
+    base16_encode_update(text, sizeof digest, digest);
     return text_starts(text, self->hash);
 }
 

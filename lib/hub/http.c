@@ -14,7 +14,7 @@ enum { MOST_REDIRECTS = 10, LONGEST_RETRY_SECONDS = 3600, IDLE_LIMIT_BYTES = 1 <
 /* clang-format off */
 #define CURL_FUNCTIONS(F) \
     F(easy_init) F(easy_reset) F(easy_setopt) F(easy_perform) F(easy_getinfo) F(easy_strerror) F(slist_append) \
-    F(slist_free_all)
+    F(slist_free_all) F(url) F(url_set) F(url_get) F(url_cleanup) F(free)
 /* clang-format on */
 
 static struct {
@@ -48,29 +48,38 @@ static bool load_curl(error *err) {
     return curl.handle || fail(err, ERR_SYSTEM, "libcurl cannot start");
 }
 
-static bool is_secure(const char *url) {
-    return strncasecmp(url, "https://", strlen("https://")) == 0;
+/* Where an address leads, as libcurl reads it. */
+typedef struct {
+    bool is_web, is_secure;
+    file_path origin; /* SCHEME://HOST:PORT */
+    file_path host;   /* for messages, which must show neither a password nor a signed query */
+} destination;
+
+static file_path url_part(CURLU *url, CURLUPart which, unsigned flags) {
+    char *text = NULL;
+    const file_path part = path_format("%s", curl.url_get(url, which, &text, flags) == CURLUE_OK ? text : "");
+    curl.free(text);
+    return part;
 }
 
-static bool is_web(const char *url) {
-    return is_secure(url) || strncasecmp(url, "http://", strlen("http://")) == 0;
+static destination destination_of(const char *address) {
+    destination out = {0};
+    CURLU *url = curl.url();
+    if (url && curl.url_set(url, CURLUPART_URL, address, 0) == CURLUE_OK) {
+        const file_path scheme = url_part(url, CURLUPART_SCHEME, 0), host = url_part(url, CURLUPART_HOST, 0),
+                        port = url_part(url, CURLUPART_PORT, 0);
+        out.is_secure = text_equal(scheme.text, "https");
+        out.is_web = out.is_secure || text_equal(scheme.text, "http");
+        out.origin =
+            path_format("%s://%s:%s", scheme.text, host.text, url_part(url, CURLUPART_PORT, CURLU_DEFAULT_PORT).text);
+        out.host = path_format("%s%s%s", host.text, *port.text ? ":" : "", port.text);
+    }
+    curl.url_cleanup(url);
+    return out;
 }
 
-/* The length of SCHEME://HOST:PORT. */
-static size_t origin_length(const char *url) {
-    const char *host = strstr(url, "://") + strlen("://");
-    return (size_t)(host - url) + strcspn(host, "/?#");
-}
-
-/* For messages, which must show neither a password nor a signed query. */
 static file_path host_of(const char *url) {
-    const char *end = url + origin_length(url), *at = memrchr(url, '@', (size_t)(end - url));
-    const char *host = at ? at + 1 : strstr(url, "://") + strlen("://");
-    return path_format("%.*s", (int)(end - host), host);
-}
-
-static bool is_same_origin(const char *a, const char *b) {
-    return origin_length(a) == origin_length(b) && strncasecmp(a, b, origin_length(a)) == 0;
+    return destination_of(url).host;
 }
 
 static void take_next_page(const char *links, hub_reply *reply) {
@@ -94,6 +103,7 @@ static bool pass_over(exchange *self, size_t size) {
                                   figure_bytes(IDLE_LIMIT_BYTES).text);
 }
 
+/* curl_easy_header would need libcurl 7.83, which Ubuntu 22.04 does not have. */
 static size_t on_header(char *line, size_t one, size_t size, void *context) {
     exchange *self = context;
     hub_reply *reply = self->reply;
@@ -110,8 +120,6 @@ static size_t on_header(char *line, size_t one, size_t size, void *context) {
         snprintf(reply->code, sizeof reply->code, "%s", value);
     else if (strcasecmp(name, "X-Error-Message") == 0)
         snprintf(reply->message, sizeof reply->message, "%s", value);
-    else if (strcasecmp(name, "Retry-After") == 0)
-        reply->retry_seconds = strtol(value, NULL, 10);
     else if (strcasecmp(name, "RateLimit") == 0)
         take_rate_limit(value, reply);
     else if (strcasecmp(name, "Link") == 0)
@@ -183,6 +191,9 @@ static bool ask(const hub_request *request, const char *url, const char *token, 
     prepare(&self, url, headers);
     CURLcode code = curl.easy_perform(curl.handle);
     curl.easy_getinfo(curl.handle, CURLINFO_RESPONSE_CODE, &reply->status);
+    curl_off_t retry_seconds = 0;
+    curl.easy_getinfo(curl.handle, CURLINFO_RETRY_AFTER, &retry_seconds);
+    reply->retry_seconds = retry_seconds;
     curl.easy_setopt(curl.handle, CURLOPT_ERRORBUFFER, NULL);
     curl.slist_free_all(headers);
     if (code == CURLE_OK || self.refused)
@@ -202,11 +213,11 @@ static bool judge_status(const char *url, hub_reply *reply, error *err) {
 /* Redirects are followed here, since older releases of libcurl pass a token on to another port or scheme. */
 static bool follow(const hub_request *request, const char *url, const char *token, int redirects, hub_reply *reply,
                    error *err) {
-    file_path endpoint = hub_endpoint();
-    if (!is_web(url) || (is_secure(endpoint.text) && !is_secure(url)))
-        return fail(err, ERR_SYSTEM, "%s points to an address that is not %s", host_of(endpoint.text).text,
-                    is_secure(endpoint.text) ? "https" : "http or https");
-    if (!ask(request, url, is_same_origin(url, endpoint.text) ? token : NULL, reply, err))
+    const destination endpoint = destination_of(hub_endpoint().text), target = destination_of(url);
+    if (!target.is_web || (endpoint.is_secure && !target.is_secure))
+        return fail(err, ERR_SYSTEM, "%s points to an address that is not %s", endpoint.host.text,
+                    endpoint.is_secure ? "https" : "http or https");
+    if (!ask(request, url, strcasecmp(target.origin.text, endpoint.origin.text) == 0 ? token : NULL, reply, err))
         return false;
     const char *location = NULL;
     curl.easy_getinfo(curl.handle, CURLINFO_REDIRECT_URL, &location);
@@ -222,10 +233,12 @@ static bool follow(const hub_request *request, const char *url, const char *toke
 
 bool hub_http_get(const hub_request *request, hub_reply *reply, error *err) {
     *reply = (hub_reply){0};
-    if (!is_web(hub_endpoint().text))
-        return fail(err, ERR_INPUT, "HF_ENDPOINT must start with https:// or http://");
+    if (!load_curl(err))
+        return false;
+    if (!destination_of(hub_endpoint().text).is_web)
+        return fail(err, ERR_INPUT, "HF_ENDPOINT must be an address that starts with https:// or http://");
     char *token = NULL;
-    bool ok = hub_token(&token, err) && load_curl(err) && follow(request, request->url, token, 0, reply, err);
+    bool ok = hub_token(&token, err) && follow(request, request->url, token, 0, reply, err);
     free(token);
     return ok;
 }

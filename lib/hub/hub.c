@@ -1,7 +1,7 @@
 /* Which files of a repository are wanted. */
 #include "hub/hub.h"
 
-#include "formats/model_file.h"
+#include "base/glob.h"
 #include "hub/owner.h"
 #include "hub/repository.h"
 
@@ -83,7 +83,7 @@ static bool uses_tokenizer(const hub_repository *from, hub_extent extent) {
 }
 
 static bool reads_as_tokenizer(const hub_repository *from, hub_extent extent, const char *name) {
-    bool is_essential = model_file_is_template(name);
+    bool is_essential = hub_is_template_file(name);
     for (size_t i = 0; i < COUNT(tokenizer_essentials); i++)
         is_essential |= text_equal(name, tokenizer_essentials[i]);
     return is_essential && uses_tokenizer(from, extent);
@@ -118,7 +118,7 @@ static bool select_small_files(const hub_repository *from, hub_extent extent, se
     const char *path;
     json_t *entry;
     json_object_foreach (from->listing, path, entry)
-        if (model_file_is_template(path))
+        if (hub_is_template_file(path))
             PUSH(reads_as_tokenizer(from, extent, path) ? &out->needed : &out->spare, text_copy(path));
     const bool may_lack_settings = from->lists_only_present && uses_tokenizer(from, extent) &&
                                    hub_cache_may_lack(hub_cache_folder(&from->snapshot).text, "tokenizer_config.json");
@@ -195,7 +195,7 @@ static text_list matching_files(const hub_repository *from, const char *glob) {
     const char *path;
     json_t *entry;
     json_object_foreach (from->listing, path, entry)
-        if (hub_glob_matches(glob, path))
+        if (glob_relate(glob, path) & (GLOB_AS_FILE | GLOB_INSIDE))
             PUSH(&matches, text_copy(path));
     sort_paths(&matches);
     return matches;

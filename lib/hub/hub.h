@@ -1,5 +1,5 @@
 /* Models, tokenizers and data files from the Hugging Face hub, kept in the cache that huggingface_hub uses.
- * docs/hub.md gives the rules for users. The other hub_*.h are this module's parts.
+ * docs/hub.md gives the rules for users. The other headers in this folder are this module's parts.
  *
  * A process settles a repository's commit once, and every file then comes from that commit. Any number of processes
  * may fetch the same files at once, and may be killed at any moment; within one, call from one thread only.
@@ -7,14 +7,15 @@
 #pragma once
 
 #include "base/file.h"
+#include "base/json.h"
 
 struct stage;
 
 /* A stage calls this before anything below. Progress and warnings then go to the supervisor, not to standard error,
  * and the run keeps to the commits that it started with. */
 void hub_join(struct stage *owner);
-/* Keeps to the commits of that run, for repositories not yet used. */
-void hub_follow_run(const char *run_folder);
+/* Keeps to the commits in another run's pins, for repositories not yet used. */
+void hub_add_pins(json_t *pins);
 
 /* Whether `typed` is hf://..., or is OWNER/NAME[@REVISION] and cannot be meant as a path: it does not exist, nor does
  * a folder OWNER, and it does not end like a file. It asks nobody. */

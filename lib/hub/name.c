@@ -1,7 +1,6 @@
 #include "hub/name.h"
 
 #include <ctype.h>
-#include <fnmatch.h>
 
 bool hub_is_hash(const char *text, size_t digits) {
     return text && strlen(text) == digits && strspn(text, "0123456789abcdef") == digits;
@@ -90,32 +89,6 @@ file_path hub_name_text(const hub_name *name) {
     return path_format("%s%s", name->is_data ? "datasets/" : "", name->id);
 }
 
-static const char *next_part(const char *path) {
-    path += strcspn(path, "/");
-    return path + strspn(path, "/");
-}
-
-static bool first_parts_match(const char *glob, const char *path) {
-    char *pattern = text_format("%.*s", (int)strcspn(glob, "/"), glob);
-    char *name = text_format("%.*s", (int)strcspn(path, "/"), path);
-    bool matches = text_equal(pattern, name) || fnmatch(pattern, name, FNM_PERIOD) == 0;
-    free(pattern);
-    free(name);
-    return matches;
-}
-
-/* After two stars the glob must reach the file itself, as it must on disk. */
-static bool matches_from(const char *glob, const char *path, bool takes_folders) {
-    if (!*glob)
-        return !*path || (takes_folders && *path != '.' && !strstr(path, "/."));
-    if (!*path)
-        return false;
-    if (text_starts(glob, "**/"))
-        return matches_from(next_part(glob), path, false) ||
-               (*path != '.' && matches_from(glob, next_part(path), false));
-    return first_parts_match(glob, path) && matches_from(next_part(glob), next_part(path), takes_folders);
-}
-
-bool hub_glob_matches(const char *glob, const char *path) {
-    return matches_from(glob, path, true);
+bool hub_is_template_file(const char *name) {
+    return text_equal(name, path_join(CHAT_TEMPLATES_FOLDER, path_name(name)).text) && text_ends(name, ".jinja");
 }

@@ -25,6 +25,8 @@ file_path hub_name_text(const hub_name *name);
 bool hub_is_hash(const char *text, size_t digits);
 /* Whether a relative path stays below its folder, and has no control character. */
 bool hub_is_safe_path(const char *path);
-/* Whether the glob matches the file or a folder above it. Two stars are any number of folders, and a name that starts
- * with a dot matches only where the glob spells the dot. */
-bool hub_glob_matches(const char *glob, const char *path);
+
+/* Holds a tokenizer's named chat templates, such as tool_use.jinja. */
+#define CHAT_TEMPLATES_FOLDER "additional_chat_templates"
+/* Whether `name` is that of such a template, which is the only kind of a model's file that lies in a folder. */
+bool hub_is_template_file(const char *name);

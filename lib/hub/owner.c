@@ -5,7 +5,6 @@
 
 #include "base/clock.h"
 #include "base/meter.h"
-#include "formats/run/run_folder.h"
 #include "hub/hub.h"
 #include "wire/events.h"
 
@@ -20,7 +19,7 @@ static struct {
     double report_time;
 } self;
 
-static void add_pins(json_t *pins) {
+void hub_add_pins(json_t *pins) {
     if (!self.pins)
         self.pins = json_object();
     json_object_update_missing(self.pins, pins);
@@ -28,13 +27,7 @@ static void add_pins(json_t *pins) {
 
 void hub_join(stage *owner) {
     self.stage = owner;
-    add_pins(json_object_get(owner->hello, "pins"));
-}
-
-void hub_follow_run(const char *run_folder) {
-    json_t *pins = run_pins(run_folder);
-    add_pins(pins);
-    json_decref(pins);
+    hub_add_pins(json_object_get(owner->hello, "pins"));
 }
 
 static file_path pin_name(const hub_name *name) {

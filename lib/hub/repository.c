@@ -1,6 +1,5 @@
 #include "hub/repository.h"
 
-#include "formats/run/run_folder.h"
 #include "hub/download.h"
 #include "hub/owner.h"
 #include "hub/settings.h"
@@ -74,7 +73,7 @@ bool hub_repository_open(const hub_name *name, hub_repository **out, error *err)
         error_set(&self->cause, ERR_INPUT, "%s forbids downloads", hub_offline_variable());
     if (!find_commit(self, err) || !find_listing(self, err)) {
         if (hub_owner_pinned(name))
-            error_prefix(err, "the run began with commit %.7s of %s, as its " RUN_PINS " says", self->snapshot.commit,
+            error_prefix(err, "the run began with commit %.7s of %s, as its pins.json says", self->snapshot.commit,
                          name->id);
         free(self);
         return false;

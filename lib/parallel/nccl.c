@@ -1,9 +1,11 @@
 #include "parallel/nccl.h"
 
+#include <nettle/base16.h>
 #include <stdio.h>
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "compute/nvidia/nvidia_libraries.h"
 #include "compute/plugin.h"
 
 static const nccl_library *library;
@@ -17,8 +19,8 @@ struct nccl_group {
 bool nccl_find(figure *version, error *err) {
     if (!plugin_load("nccl", (const void **)&library, err))
         return false;
-    int number = library->version();
-    snprintf(version->text, sizeof version->text, "%d.%d.%d", number / 10000, number / 100 % 100, number % 100);
+    const nvidia_version found = nvidia_version_of((size_t)library->version());
+    snprintf(version->text, sizeof version->text, "%d.%d.%d", found.major, found.minor, found.patch);
     return true;
 }
 
@@ -75,18 +77,20 @@ static bool await(nccl_group *self, gpu_mark *done, const char *doing, error *er
 bool nccl_make_id(nccl_group *self, nccl_id *out, error *err) {
     unsigned char bytes[NCCL_ID_BYTES];
     const char *cause = library->make_id(bytes);
-    for (size_t i = 0; i < sizeof bytes; i++)
-        snprintf(out->text + 2 * i, 3, "%02x", bytes[i]);
+    *out = (nccl_id){0};
+    base16_encode_update(out->text, sizeof bytes, bytes);
     return !cause || give_up(self, "making the group's id", cause, err);
 }
 
 bool nccl_join(nccl_group *self, const char *id, error *err) {
     const char *doing = "joining the group";
     unsigned char bytes[NCCL_ID_BYTES];
-    if (!id || strlen(id) != 2 * sizeof bytes || strspn(id, "0123456789abcdef") != 2 * sizeof bytes)
+    struct base16_decode_ctx decoder;
+    size_t size;
+    base16_decode_init(&decoder);
+    if (!id || strlen(id) != BASE16_ENCODE_LENGTH(sizeof bytes) ||
+        !base16_decode_update(&decoder, &size, bytes, strlen(id), id) || size != sizeof bytes)
         return give_up(self, doing, "the id that the averager handed out is malformed", err);
-    for (size_t i = 0; i < sizeof bytes; i++)
-        bytes[i] = (unsigned char)strtoul((char[]){id[2 * i], id[2 * i + 1], '\0'}, NULL, 16);
     const char *cause = library->join(bytes, self->settings.rank, self->settings.ranks, &self->communicator);
     return cause ? give_up(self, doing, cause, err) : await(self, NULL, doing, err);
 }

@@ -11,6 +11,7 @@
 #include "base/clock.h"
 #include "base/hash.h"
 #include "base/pulse.h"
+#include "base/words.h"
 #include "wire/events.h"
 
 void stage_tell(stage *self, json_t *message) {
@@ -74,12 +75,8 @@ static void redial(stage *self, const json_t *message) {
 }
 
 static bool is_order(const stage *self, const json_t *message) {
-    text_list wanted = self->spec->orders ? text_split(self->spec->orders, '|') : (text_list){0};
-    bool found = false;
-    EACH (type, &wanted)
-        found |= message_is(message, *type);
-    text_list_free(&wanted);
-    return found;
+    const char *type = json_get_text(message, "type");
+    return self->spec->orders && text_is_among(type, strlen(type), self->spec->orders);
 }
 
 /* Keeps the message. */

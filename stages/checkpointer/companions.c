@@ -13,7 +13,7 @@ static void add_json(companion_list *out, const char *name, json_t *value) {
 }
 
 static bool check_name(const char *fact, const char *name, error *err) {
-    return !strchr(name, '/') || model_file_is_template(name) ||
+    return !strchr(name, '/') || hub_is_template_file(name) ||
            fail(err, ERR_INPUT, "%s names the file %s, which would lie outside the model's folder", fact, name);
 }
 

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "base/decoder.h"
 #include "formats/model_folder.h"
 #include "stages/loader/readers/json_records.h"
 #include "stages/loader/records/conversation.h"
@@ -118,8 +119,7 @@ static bool answer_value(const line_encoder *self, const char *text, size_t size
 }
 
 static bool answer_line(const line_encoder *self, const char *line, size_t size, int64_t number, error *err) {
-    static const char byte_order_mark[] = "\xef\xbb\xbf";
-    size_t start = number == 1 && text_starts(line, byte_order_mark) ? strlen(byte_order_mark) : 0;
+    size_t start = number == 1 ? text_mark_bytes(line, size) : 0;
     if (parse_is_blank(line + start, size - start))
         return true;
     if (!answer_value(self, line + start, size - start, err))

@@ -1,6 +1,6 @@
 #include "translation.h"
 
-#include "base/text.h"
+#include "base/words.h"
 
 static const struct {
     const char *theirs, *advice;
@@ -68,12 +68,9 @@ const char *translation_advice(const char *name) {
     for (char *dash = plain; (dash = strchr(dash, '-'));)
         *dash = '_';
     const char *advice = NULL;
-    for (size_t i = 0; i < COUNT(translations); i++) {
-        text_list names = text_split(translations[i].theirs, '|');
-        EACH (theirs, &names)
-            advice = text_equal(*theirs, plain) ? translations[i].advice : advice;
-        text_list_free(&names);
-    }
+    for (size_t i = 0; i < COUNT(translations); i++)
+        if (text_is_among(plain, strlen(plain), translations[i].theirs))
+            advice = translations[i].advice;
     free(plain);
     return advice;
 }

@@ -2,39 +2,13 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "base/proc.h"
 #include "supervisor.h"
 
 static const double FIRST_NOTICE_SECONDS = 10, NOTICE_SECONDS = 60;
 
-typedef struct {
-    bool stopped;  /* any of them */
-    int64_t ticks; /* of processor time */
-} group_state;
-
-static void add_if_member(const char *pid, pid_t group, group_state *state) {
-    buffer text = {0};
-    const char *fields =
-        file_read(path_format("/proc/%s/stat", pid).text, &text, &(error){0}) ? strrchr(text.items, ')') : NULL;
-    text_list words = fields ? text_split(fields + 1, ' ') : (text_list){0};
-    enum { STATE = 1, GROUP = 3, USER_TICKS = 12, SYSTEM_TICKS = 13 };
-    if (words.count > SYSTEM_TICKS && strtol(words.items[GROUP], NULL, 10) == group) {
-        state->stopped |= *words.items[STATE] == 'T';
-        state->ticks += strtoll(words.items[USER_TICKS], NULL, 10) + strtoll(words.items[SYSTEM_TICKS], NULL, 10);
-    }
-    text_list_free(&words);
-    free(text.items);
-}
-
-static group_state probe_group(pid_t group) {
-    group_state state = {0};
-    text_list names = {0};
-    folder_list("/proc", &names, &(error){0});
-    EACH (name, &names)
-        if (**name >= '1' && **name <= '9')
-            add_if_member(*name, group, &state);
-    text_list_free(&names);
-    return state;
-}
+/* More than one tick of the kernel's clock, which a process that only waits may also be charged. */
+static const double WORK_SECONDS = 0.015;
 
 static void probe_silent(supervisor *self, double timeout) {
     if (self->now < self->probe_time + MIN(timeout / 5, 5))
@@ -44,10 +18,11 @@ static void probe_silent(supervisor *self, double timeout) {
         process *each = *at;
         if (!each->alive || each->beats)
             continue;
-        const group_state state = probe_group(each->child.pid);
-        if (state.ticks - each->ticks > 1)
+        proc_group_usage state = {.group = each->child.pid};
+        proc_sum_groups(&state, 1);
+        if (state.processor_seconds - each->processor_seconds > WORK_SECONDS)
             self->work_time = self->now;
-        each->ticks = state.ticks;
+        each->processor_seconds = state.processor_seconds;
         each->stop_time = !state.stopped ? 0 : each->stop_time > 0 ? each->stop_time : self->now;
     }
 }

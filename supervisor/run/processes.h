@@ -36,9 +36,9 @@ typedef struct {
     char *doing, *waits_for;
     double waited, heard_time, leave_time, noticed_time;
     json_t *queues, *table;
-    int64_t ticks;     /* of processor time, when liveness last looked */
-    double stop_time;  /* since when it has been seen stopped; else 0 */
-    char *frozen_note; /* why the supervisor killed it, if it did */
+    double processor_seconds; /* when liveness last looked */
+    double stop_time;         /* since when it has been seen stopped; else 0 */
+    char *frozen_note;        /* why the supervisor killed it, if it did */
 } process;
 
 typedef VECTOR(process *) process_list;

@@ -2,7 +2,8 @@
 
 import os
 import random
-from collections import Counter
+
+from kernel_calls import describe_calls, sum_calls
 
 ON_GPU = "GRADPIPE_TEST_GPU" in os.environ
 LONGEST = 2048 if ON_GPU else 80
@@ -47,13 +48,7 @@ def step_rows(kind, steps, vocabulary):
 
 
 def calls_by_path(run):
-    sums = {}
-    for calls in run.series("kernel_calls"):
-        for kernel, paths in calls.items():
-            sums.setdefault(kernel, Counter()).update(paths)
-    return "; ".join(
-        f"{kernel} " + ", ".join(f"{count} {path}" for path, count in paths.items()) for kernel, paths in sums.items()
-    )
+    return describe_calls(sum_calls(run.series("kernel_calls")))
 
 
 def assert_libraries_served(run):

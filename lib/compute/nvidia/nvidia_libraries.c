@@ -27,7 +27,7 @@ static bool load_function(const nvidia_copy *copy, const char *name, const char 
     return address || fail(err, ERR_INPUT, "%s", dlerror());
 }
 
-static nvidia_version version_of(size_t number) {
+nvidia_version nvidia_version_of(size_t number) {
     return (nvidia_version){(int)(number / 10000), (int)(number / 100 % 100), (int)(number % 100)};
 }
 
@@ -44,7 +44,7 @@ static bool load_cublas(const nvidia_copy *copy, nvidia_version *version, error 
     size_t (*get)(void);
     if (!load_function(copy, copy->soname, "cublasLtGetVersion", &get, err))
         return false;
-    *version = version_of(get());
+    *version = nvidia_version_of(get());
     return true;
 }
 
@@ -82,7 +82,7 @@ static bool load_cudnn(const nvidia_copy *copy, nvidia_version *version, error *
     if (!load_function(copy, graph.text, "cudnnGetVersion", &get, err) ||
         !load_function(copy, graph.text, "cudnnGetCudartVersion", &get_cuda, err))
         return false;
-    *version = version_of(get());
+    *version = nvidia_version_of(get());
     if (copy->cuda_major && get_cuda() / 1000 != (size_t)copy->cuda_major)
         return fail(err, ERR_INPUT, "it is for CUDA %zu", get_cuda() / 1000);
     if (get() < OLDEST_CUDNN)
@@ -120,7 +120,7 @@ static bool load_nccl(const nvidia_copy *copy, nvidia_version *version, error *e
     if (!load_function(copy, copy->soname, "ncclGetVersion", &get, err))
         return false;
     get(&number);
-    *version = version_of((size_t)number);
+    *version = nvidia_version_of((size_t)number);
     return true;
 }
 
@@ -134,7 +134,7 @@ const nvidia_library nvidia_libraries[] = {
 };
 
 void nvidia_library_requirement(const nvidia_library *library, int cuda_major, buffer *out) {
-    const nvidia_version oldest = version_of(OLDEST_CUDNN);
+    const nvidia_version oldest = nvidia_version_of(OLDEST_CUDNN);
     if (library->load == load_cudnn)
         buffer_print(out, " '%s-cu%d>=%d.%d.%d,<%d'", library->package, cuda_major, oldest.major, oldest.minor,
                      oldest.patch, oldest.major + 1);

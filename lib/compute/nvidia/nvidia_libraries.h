@@ -13,6 +13,9 @@ typedef struct {
     int major, minor, patch;
 } nvidia_version;
 
+/* Of a number such as 22105 for 2.21.5, which is how cuBLAS, cuDNN and NCCL give theirs. */
+nvidia_version nvidia_version_of(size_t number);
+
 typedef struct {
     const char *name;    /* cuDNN */
     const char *stem;    /* the soname without its number */

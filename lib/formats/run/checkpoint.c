@@ -151,7 +151,7 @@ bool checkpoint_verify(const char *folder, const json_t *index, error *err) {
         int64_t bytes = json_get_integer(entry, "bytes", -1);
         struct stat info;
         uint64_t hash;
-        if (strchr(name, '/') && !model_file_is_template(name))
+        if (strchr(name, '/') && !hub_is_template_file(name))
             return fail(err, ERR_INPUT, "%s: its index names a file outside the folder", folder);
         if (stat(path.text, &info) != 0)
             return fail_errno(err, ERR_INPUT, "%s", path.text);

@@ -39,7 +39,9 @@ void origin_follow(const char *path) {
     const file_path run = run_around(path);
     if (!path_exists(path_join(run.text, RUN_PINS).text))
         return;
-    hub_follow_run(run.text);
+    json_t *pins = run_pins(run.text);
+    hub_add_pins(pins);
+    json_decref(pins);
     if (joined)
         PUSH(&followed, text_copy(run.text));
 }

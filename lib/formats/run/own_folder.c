@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include "base/hash.h"
+#include "base/walk.h"
 #include "formats/run/checkpoint.h"
 #include "formats/run/run_folder.h"
 
@@ -17,31 +18,28 @@ text_list own_folder_take_kept(void) {
     return taken;
 }
 
-/* `name` is a path within `folder`, or empty for the folder itself. */
-static bool list_below(const char *folder, const char *name, json_t *files, error *err) {
-    const file_path path = path_join(folder, name);
+static bool list_file(const char *path, const char *name, json_t *files, error *err) {
     struct stat info;
     uint64_t hash;
-    if (json_object_get(files, name))
-        return true;
-    if (stat(path.text, &info) != 0)
-        return fail_errno(err, ERR_SYSTEM, "%s", path.text);
-    if (!S_ISDIR(info.st_mode))
-        return hash_file(path.text, &hash, err) &&
-               json_object_set_new(files, name, checkpoint_file_entry(info.st_size, hash)) == 0;
-    text_list names = {0};
-    bool ok = folder_list(path.text, &names, err);
-    EACH (inner, &names)
-        ok = ok && list_below(folder, *name ? path_join(name, *inner).text : *inner, files, err);
-    text_list_free(&names);
-    return ok;
+    if (stat(path, &info) != 0)
+        return fail_errno(err, ERR_SYSTEM, "%s", path);
+    return hash_file(path, &hash, err) &&
+           json_object_set_new(files, name, checkpoint_file_entry(info.st_size, hash)) == 0;
 }
 
 bool own_folder_list(const char *draft, json_t *files, error *err) {
-    if (list_below(draft, "", files, err))
-        return true;
-    err->kind = ERR_SYSTEM;
-    return false;
+    const file_path root = path_join(draft, "");
+    folder_walk *walk = walk_new(root.text);
+    bool ok = true;
+    for (const char *path; ok && (path = walk_next(walk));) {
+        const char *name = path + strlen(root.text);
+        if (!json_object_get(files, name))
+            ok = walk_look(walk) == WALK_FOLDER ? walk_enter(walk, err) : list_file(path, name, files, err);
+    }
+    walk_free(walk);
+    if (!ok)
+        err->kind = ERR_SYSTEM;
+    return ok;
 }
 
 /* The name of the file that has the list, or NULL. */

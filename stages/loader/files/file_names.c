@@ -4,6 +4,7 @@
 #include <fnmatch.h>
 #include <strings.h>
 
+#include "base/words.h"
 #include "stages/loader/readers/stream.h"
 
 static const char *const split_words[SPLIT_COUNT] = {
@@ -18,22 +19,11 @@ static const char joined_before[] = "data|dataset|my|new|final|full|mini|small|x
 static const char joined_after[] = "data|dataset|set|sets|split|file|files|examples|samples|cases|records|rows|text|"
                                    "texts|questions|prompts|pairs|corpus|images|labels";
 
-/* Whether the text is one of "a|b", in any letter case. */
-static bool is_among(const char *text, size_t size, const char *words) {
-    for (size_t length; *words; words += length + (words[length] == '|')) {
-        length = strcspn(words, "|");
-        if (length == size && strncasecmp(text, words, size) == 0)
-            return true;
-    }
-    return false;
-}
-
 /* Whether the file's name matches one of the globs in "a|b", in any letter case. */
 static bool name_matches(const char *path, const char *globs) {
-    for (size_t length; *globs; globs += length + (globs[length] == '|')) {
+    EACH_WORD (word, size, globs) {
         char glob[64];
-        length = strcspn(globs, "|");
-        snprintf(glob, sizeof glob, "%.*s", (int)length, globs);
+        snprintf(glob, sizeof glob, "%.*s", (int)size, word);
         if (fnmatch(glob, path_name(path), FNM_CASEFOLD) == 0)
             return true;
     }
@@ -42,7 +32,7 @@ static bool name_matches(const char *path, const char *globs) {
 
 static bool has_folder(const char *path, const char *names) {
     for (const char *slash; (slash = strchr(path, '/')); path = slash + 1)
-        if (is_among(path, (size_t)(slash - path), names))
+        if (text_is_among(path, (size_t)(slash - path), names))
             return true;
     return false;
 }
@@ -50,13 +40,13 @@ static bool has_folder(const char *path, const char *names) {
 static int split_of_word(const char *word, size_t size) {
     enum { LONGEST_JOINED = 9, LONGEST_WORD = 32 };
     for (size_t start = 0; size <= LONGEST_WORD && start < MIN(size, LONGEST_JOINED); start++) {
-        if (start && !is_among(word, start, joined_before))
+        if (start && !text_is_among(word, start, joined_before))
             continue;
         for (size_t end = size; end > start; end--) {
-            if (end < size && !is_among(word + end, size - end, joined_after))
+            if (end < size && !text_is_among(word + end, size - end, joined_after))
                 continue;
             for (int split = 0; split < SPLIT_COUNT; split++)
-                if (is_among(word + start, end - start, split_words[split]))
+                if (text_is_among(word + start, end - start, split_words[split]))
                     return split;
         }
     }
@@ -124,7 +114,7 @@ const char *name_below_split(const char *path) {
 
 static bool has_ending(const char *path, const char *endings) {
     const char *dot = strrchr(path_name(path), '.');
-    return dot && is_among(dot + 1, strlen(dot + 1), endings);
+    return dot && text_is_among(dot + 1, strlen(dot + 1), endings);
 }
 
 bool name_is_of_image(const char *name) {
@@ -135,7 +125,7 @@ bool name_is_of_image(const char *name) {
 bool name_is_of_whole_set(const char *path) {
     const char *name = path_name(path), *end = name + strlen(name);
     for (size_t size; name < end; name += MAX(size, 1))
-        if (size = word_bytes(name, end), is_among(name, size, "all|full|combined|merged|everything"))
+        if (size = word_bytes(name, end), text_is_among(name, size, "all|full|combined|merged|everything"))
             return true;
     return false;
 }
@@ -147,12 +137,13 @@ bool name_is_of_shard(const char *path) {
 bool name_is_of_notes(const char *path) {
     const char *name = path_name(path);
     const bool is_prose = !strchr(name, '.') || has_ending(name, "md|txt|rst|cff|bib|html|pdf");
-    return (is_prose && is_among(name, strcspn(name, "."),
-                                 "readme|license|licence|copying|notice|citation|changelog|dataset_card|datasheet")) ||
-           is_among(name, strlen(name),
-                    "config.json|dataset_info.json|dataset_infos.json|dataset_dict.json|dataset-metadata.json|"
-                    "state.json|croissant.json|dummy_data.zip|sample_submission.csv|_SUCCESS|_metadata|"
-                    "_common_metadata|Thumbs.db|desktop.ini|MD5SUMS|SHA256SUMS") ||
+    return (is_prose &&
+            text_is_among(name, strcspn(name, "."),
+                          "readme|license|licence|copying|notice|citation|changelog|dataset_card|datasheet")) ||
+           text_is_among(name, strlen(name),
+                         "config.json|dataset_info.json|dataset_infos.json|dataset_dict.json|dataset-metadata.json|"
+                         "state.json|croissant.json|dummy_data.zip|sample_submission.csv|_SUCCESS|_metadata|"
+                         "_common_metadata|Thumbs.db|desktop.ini|MD5SUMS|SHA256SUMS") ||
            has_folder(path, "__MACOSX|__pycache__");
 }
 

@@ -1,94 +1,64 @@
 #include "paths.h"
 
 #include <errno.h>
-#include <fnmatch.h>
 #include <locale.h>
 #include <sys/stat.h>
 
-#include "base/pulse.h"
+#include "base/glob.h"
+#include "base/walk.h"
 #include "hub/hub.h"
-
-enum { DEEPEST_FOLDER = 32 };
 
 #define WILDCARDS "*?["
 
-static bool refuse_depth(const char *path, error *err) {
-    return fail(err, ERR_INPUT, "%s lies more than %d folders deep; is there a loop of links?", path, DEEPEST_FOLDER);
+static bool add_entry(folder_walk *walk, const char *path, path_matches *out, error *err) {
+    const walk_kind kind = walk_look(walk);
+    if (kind == WALK_UNREACHABLE)
+        return fail_errno(err, ERR_INPUT, "%s", path);
+    if (kind == WALK_SPECIAL)
+        return fail(err, ERR_INPUT, "%s is not a regular file, so it could not be read again on resume", path);
+    if (kind == WALK_FILE)
+        PUSH(&out->paths, text_copy(path));
+    return kind == WALK_FILE || walk_enter(walk, err);
 }
 
-static bool add_path(const char *path, int depth, path_matches *out, error *err) {
-    struct stat info;
-    pulse();
-    if (stat(path, &info) != 0)
-        return fail_errno(err, ERR_INPUT, "%s", path);
-    if (S_ISREG(info.st_mode)) {
-        PUSH(&out->paths, text_copy(path));
-        return true;
-    }
-    if (!S_ISDIR(info.st_mode))
-        return fail(err, ERR_INPUT, "%s is not a regular file, so it could not be read again on resume", path);
-    if (depth == DEEPEST_FOLDER)
-        return refuse_depth(path, err);
-    text_list names = {0};
-    bool ok = folder_list(path, &names, err);
-    EACH (name, &names) {
-        if (**name == '.')
-            PUSH(&out->hidden, text_copy(path_join(path, *name).text));
+/* A file, or all files below a folder. */
+static bool add_path(const char *root, path_matches *out, error *err) {
+    if (stat(root, &(struct stat){0}) != 0) /* also a name that is empty or too long, which cannot be walked */
+        return fail_errno(err, ERR_INPUT, "%s", root);
+    folder_walk *walk = walk_new(root);
+    bool ok = add_entry(walk, walk_next(walk), out, err);
+    for (const char *path; ok && (path = walk_next(walk));) {
+        if (*path_name(path) == '.')
+            PUSH(&out->hidden, text_copy(path));
         else
-            ok = ok && add_path(path_join(path, *name).text, depth + 1, out, err);
+            ok = add_entry(walk, path, out, err);
     }
-    text_list_free(&names);
+    walk_free(walk);
     return ok;
 }
 
-/* glob() is not used, since it takes two stars for one, and passes over a folder that it may not search. */
-typedef struct {
-    bool takes_folders; /* as matches, and so all that is in them */
-    text_list found;
-} glob_search;
-
-static bool search_folder(glob_search *search, const char *folder, const char *rest, int depth, error *err);
-
-static bool is_absence(int cause) {
-    return cause == ENOENT || cause == ENOTDIR;
-}
-
-/* `rest` is what the pattern has after the name that `path` matched: nothing, or a slash and more. */
-static bool follow(glob_search *search, const char *path, const char *rest, int depth, error *err) {
-    struct stat info;
-    if (lstat(path, &info) != 0)
-        return is_absence(errno) || fail_errno(err, ERR_INPUT, "%s", path);
-    const bool leads_on = stat(path, &info) == 0;
-    if (!leads_on && *rest && errno != ENOENT)
+/* A link that leads nowhere counts as a match, so that reading it fails with its name. */
+static bool search_entry(folder_walk *walk, const char *path, const char *glob, int relations, text_list *found,
+                         error *err) {
+    const walk_kind kind = walk_look(walk);
+    if (kind == WALK_UNREACHABLE && (relations & GLOB_BELOW) && errno != ENOENT && errno != ENOTDIR)
         return fail_errno(err, ERR_INPUT, "%s", path);
-    const bool is_folder = leads_on && S_ISDIR(info.st_mode);
-    if (*rest)
-        return !is_folder || search_folder(search, path_join(path, "").text, rest + strspn(rest, "/"), depth + 1, err);
-    if (!is_folder || search->takes_folders)
-        PUSH(&search->found, text_copy(path));
-    return true;
+    if (relations & (kind == WALK_FOLDER ? GLOB_AS_FOLDER : GLOB_AS_FILE))
+        PUSH(found, text_format("%s%s", path, text_ends(glob, "/") ? "/" : ""));
+    return kind != WALK_FOLDER || !(relations & GLOB_BELOW) || walk_enter(walk, err);
 }
 
-/* `folder` is empty or ends with a slash. Depth first, so that a loop of links is found before it has multiplied the
- * files. */
-static bool search_folder(glob_search *search, const char *folder, const char *rest, int depth, error *err) {
-    if (depth == DEEPEST_FOLDER)
-        return refuse_depth(folder, err);
-    const size_t size = strcspn(rest, "/");
-    const file_path wanted = path_format("%.*s", (int)size, rest);
-    if (!strpbrk(wanted.text, WILDCARDS "\\"))
-        return follow(search, path_format("%s%s", folder, wanted.text).text, rest + size, depth, err);
-    const bool is_any_depth = text_starts(rest, "**/");
-    const file_path deeper = path_format("/%s", rest);
-    text_list names = {0};
-    bool ok = (!is_any_depth || search_folder(search, folder, rest + size + strspn(rest + size, "/"), depth, err)) &&
-              folder_list(*folder ? folder : ".", &names, err);
-    EACH (name, &names)
-        if (ok && fnmatch(wanted.text, *name, FNM_PERIOD) == 0)
-            ok = follow(search, path_format("%s%s", folder, *name).text, is_any_depth ? deeper.text : rest + size,
-                        depth, err);
-    text_list_free(&names);
-    pulse();
+/* glob() is not used, since it takes two stars for one, and passes over a folder that it may not search. `root` is
+ * empty or ends with a slash. */
+static bool search(const char *root, const char *glob, text_list *found, error *err) {
+    folder_walk *walk = walk_new(*root ? root : "./");
+    const size_t added_bytes = *root ? 0 : strlen("./");
+    bool ok = search_entry(walk, walk_next(walk), glob, GLOB_BELOW, found, err);
+    for (const char *path; ok && (path = walk_next(walk));) {
+        const int relations = glob_relate(glob, path + added_bytes + strlen(root));
+        ok = !relations || search_entry(walk, path + added_bytes, glob, relations, found, err);
+    }
+    walk_free(walk);
     return ok;
 }
 
@@ -97,20 +67,15 @@ static int compare_paths(const void *a, const void *b) {
 }
 
 static bool add_glob(path_matches *out, error *err) {
-    const char *rest = out->pattern + out->root_bytes;
     const file_path root = path_format("%.*s", (int)out->root_bytes, out->pattern);
-    glob_search search = {.takes_folders = !text_starts(rest, "**/") && !strstr(rest, "/**/")};
-    const text_list *found = &search.found;
-    struct stat info;
-    const bool has_root = !out->root_bytes || stat(root.text, &info) == 0 || !is_absence(errno);
-    bool ok = (!has_root || search_folder(&search, root.text, rest, 0, err)) &&
-              (found->count || fail(err, ERR_INPUT, "no file matches %s", out->pattern));
+    text_list found = {0};
+    bool ok = search(root.text, out->pattern + out->root_bytes, &found, err) &&
+              (found.count || fail(err, ERR_INPUT, "no file matches %s", out->pattern));
     if (ok)
-        qsort(found->items, found->count, sizeof *found->items, compare_paths);
-    for (size_t i = 0; ok && i < found->count; i++)
-        if (i == 0 || !text_equal(found->items[i], found->items[i - 1]))
-            ok = add_path(found->items[i], 0, out, err);
-    text_list_free(&search.found);
+        qsort(found.items, found.count, sizeof *found.items, compare_paths);
+    EACH (path, &found)
+        ok = ok && add_path(*path, out, err);
+    text_list_free(&found);
     return ok;
 }
 
@@ -144,7 +109,7 @@ static bool match_here(path_matches *out, error *err) {
                 is_glob                        ? PATTERN_GLOB
                 : path_is_folder(pattern.text) ? PATTERN_FOLDER
                                                : PATTERN_FILE);
-    return (is_glob ? add_glob(out, err) : add_path(pattern.text, 0, out, err)) &&
+    return (is_glob ? add_glob(out, err) : add_path(pattern.text, out, err)) &&
            (out->paths.count || fail(err, ERR_INPUT, "%s holds no file", pattern.text));
 }
 

@@ -1,5 +1,6 @@
 #include "file_content.h"
 
+#include "base/words.h"
 #include "json_records.h"
 #include "json_stream.h"
 
@@ -35,20 +36,11 @@ static const struct {
      "a git-annex pointer, which stands for data that has not been downloaded; run `git annex get`"},
 };
 
-static bool has_ending(const char *path, const char *endings) {
-    text_list wanted = text_split(endings, '|');
-    bool found = false;
-    EACH (ending, &wanted)
-        found |= text_ends(path, *ending);
-    text_list_free(&wanted);
-    return found;
-}
-
 bool content_check_format(const char *path, const char *raw, size_t size, error *err) {
     for (size_t i = 0; i < COUNT(formats); i++)
         if (size >= formats[i].offset + formats[i].mark_bytes &&
             memcmp(raw + formats[i].offset, formats[i].mark, formats[i].mark_bytes) == 0 &&
-            (!formats[i].endings || has_ending(path, formats[i].endings)))
+            (!formats[i].endings || text_ends_in_word(path, formats[i].endings)))
             return fail(err, ERR_INPUT, "%s is %s", path, formats[i].what);
     return true;
 }

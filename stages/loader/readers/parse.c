@@ -1,5 +1,6 @@
 #include "parse.h"
 
+#include "base/decoder.h"
 #include "json_records.h"
 #include "stages/loader/records/record.h"
 
@@ -70,9 +71,8 @@ bool parse_is_blank(const char *line, size_t size) {
 }
 
 static bool parse_line(parser *p, const char *line, size_t size, error *err) {
-    if (size >= 3 && memcmp(line, "\xef\xbb\xbf", 3) == 0) /* where files with a byte-order mark were joined */
-        line += 3, size -= 3;
-    return parse_is_blank(line, size) || parse_json(p, line, size, false, err);
+    const size_t mark = text_mark_bytes(line, size); /* where files were joined */
+    return parse_is_blank(line + mark, size - mark) || parse_json(p, line + mark, size - mark, false, err);
 }
 
 /* Takes back what a bad record added after `before`, if the rules allow it. */

@@ -1,5 +1,6 @@
 #include "reader.h"
 
+#include "base/words.h"
 #include "file_content.h"
 #include "json_records.h"
 
@@ -14,12 +15,7 @@ static const struct {
 static bool has_ending(const char *path, const char *endings) {
     file_path name =
         path_format("%.*s", stream_is_named_compressed(path) ? (int)(strrchr(path, '.') - path) : PATH_MAX, path);
-    text_list wanted = text_split(endings, '|');
-    bool found = false;
-    EACH (ending, &wanted)
-        found |= text_ends(name.text, *ending);
-    text_list_free(&wanted);
-    return found;
+    return text_ends_in_word(name.text, endings);
 }
 
 file_kind file_kind_of_name(const char *path) {

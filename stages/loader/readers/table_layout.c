@@ -11,7 +11,7 @@ static const char separators[] = ",;\t|";
 /* Where files were joined, a byte-order mark may start any header. */
 char *table_cell_name(const csv_row *row, size_t index) {
     const char *cell = csv_row_cell(row, index, NULL);
-    cell += text_starts(cell, "\xef\xbb\xbf") ? 3 : 0;
+    cell += text_mark_bytes(cell, strlen(cell));
     char *trimmed = text_trimmed(cell, strlen(cell)), *name = text_printable(trimmed, strlen(trimmed), false);
     free(trimmed);
     return name;

@@ -2,6 +2,7 @@
 
 #include <strings.h>
 
+#include "base/words.h"
 #include "stages/loader/readers/json_records.h"
 
 field field_named(const json_t *object, const char *name, size_t size) {
@@ -15,9 +16,8 @@ field field_named(const json_t *object, const char *name, size_t size) {
 }
 
 field field_find(const json_t *record, const char *names) {
-    for (size_t size; *names; names += size + (names[size] == '|')) {
-        size = strcspn(names, "|");
-        field found = field_named(record, names, size);
+    EACH_WORD (name, size, names) {
+        field found = field_named(record, name, size);
         if (found.value && !json_is_null(found.value))
             return found;
     }
@@ -25,13 +25,7 @@ field field_find(const json_t *record, const char *names) {
 }
 
 bool field_is_among(const char *name, const char *names) {
-    const size_t length = strlen(name);
-    for (size_t size; *names; names += size + (names[size] == '|')) {
-        size = strcspn(names, "|");
-        if (size == length && strncasecmp(name, names, size) == 0)
-            return true;
-    }
-    return false;
+    return text_is_among(name, strlen(name), names);
 }
 
 field field_at(const json_t *record, const char *path) {

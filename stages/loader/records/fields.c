@@ -3,6 +3,7 @@
 #include <strings.h>
 
 #include "base/hash.h"
+#include "base/words.h"
 #include "stages/loader/readers/json_records.h"
 
 #define ID_NAMES "input_ids|labels|attention_mask|" TARGET_MASK_NAMES
@@ -56,9 +57,8 @@ static bool is_there(const search *in, field found) {
 }
 
 static field find_any(const search *in, const char *names) {
-    for (size_t size; *names; names += size + (names[size] == '|')) {
-        size = strcspn(names, "|");
-        field found = field_named(in->record, names, size);
+    EACH_WORD (name, size, names) {
+        field found = field_named(in->record, name, size);
         if (is_there(in, found) && !field_is_listed(&in->rules->ignored, found.name))
             return found;
     }

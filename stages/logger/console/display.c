@@ -1,11 +1,11 @@
 #include "display.h"
 
 #include <poll.h>
-#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/terminal_size.h"
 #include "stages/logger/top/terminal.h"
 
 display display_new(void) {
@@ -22,8 +22,7 @@ static void put(const char *before, const char *line, int width, const char *aft
 
 /* How much of the live line fits on the screen, in whole fields. */
 static int fitting_width(const char *line) {
-    struct winsize size;
-    int columns = ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col ? size.ws_col : 80, width = columns - 1;
+    int columns = terminal_size_of(STDOUT_FILENO).columns, width = columns - 1;
     if ((int)strlen(line) < columns)
         return columns;
     while (width > 0 && !text_starts(line + width, "  "))

@@ -1,10 +1,9 @@
 #include "roster.h"
 
-#include <dirent.h>
 #include <math.h>
-#include <unistd.h>
 
 #include "base/clock.h"
+#include "base/proc.h"
 #include "formats/run/run_folder.h"
 
 static const char *text_or(const json_t *object, const char *key, const char *fallback) {
@@ -51,66 +50,32 @@ roster roster_read(const char *run_folder) {
     return self;
 }
 
-typedef struct {
-    char state;
-    double parent, group, processor_seconds, resident_bytes;
-} process;
-
-/* From /proc/PID/stat alone: the files that apportion shared memory lock the process's mappings while they are read. */
-static bool read_process(int64_t pid, process *out) {
-    enum { STATE = 3, PARENT, GROUP, USER_TICKS = 14, CHILDREN_SYSTEM_TICKS = 17, RESIDENT_PAGES = 24 };
-    char text[1024];
-    FILE *file = fopen(path_format("/proc/%" PRId64 "/stat", pid).text, "re");
-    if (!file)
-        return false;
-    text[fread(text, 1, sizeof text - 1, file)] = '\0';
-    fclose(file);
-    char *at = strrchr(text, ')'); /* the end of its name, which may hold anything */
-    if (!at || strlen(at) < strlen(") S "))
-        return false;
-    *out = (process){.state = at[2]};
-    at += strlen(") S");
-    double fields[RESIDENT_PAGES + 1];
-    for (int i = STATE + 1; i <= RESIDENT_PAGES; i++)
-        fields[i] = strtod(at, &at);
-    for (int i = USER_TICKS; i <= CHILDREN_SYSTEM_TICKS; i++)
-        out->processor_seconds += fields[i] / (double)sysconf(_SC_CLK_TCK);
-    out->parent = fields[PARENT];
-    out->group = fields[GROUP];
-    out->resident_bytes = fields[RESIDENT_PAGES] * (double)sysconf(_SC_PAGESIZE);
-    return true;
-}
-
 /* On another machine that shares the folder, the same pid is some other process. */
 static bool is_here(const roster *self, const roster_entry *entry) {
-    process leader;
-    return entry->pid > 0 && read_process(entry->pid, &leader) && leader.state != 'Z' &&
-           leader.parent == (double)self->pid && leader.group == (double)entry->pid;
+    proc_status leader;
+    return entry->pid > 0 && entry->pid <= INT_MAX && proc_read((pid_t)entry->pid, &leader) && !leader.is_zombie &&
+           leader.parent == self->pid && leader.group == entry->pid;
 }
 
-static void add_process(roster *self, int64_t pid) {
-    process found;
-    pid_t group = pid > 0 ? getpgid((pid_t)pid) : -1;
+static void measure_usage(roster *self) {
+    proc_group_usage *usage = NEW_ARRAY(proc_group_usage, self->entries.count);
+    for (size_t i = 0; i < self->entries.count; i++)
+        usage[i].group = is_here(self, &self->entries.items[i]) ? (pid_t)self->entries.items[i].pid : 0;
+    proc_sum_groups(usage, self->entries.count);
     EACH (entry, &self->entries) {
-        if (entry->pid != group || isnan(entry->resident_bytes) || !read_process(pid, &found))
-            continue;
-        entry->resident_bytes += found.resident_bytes;
-        entry->processor_seconds += found.processor_seconds;
-        entry->frozen |= found.state == 'T';
+        const proc_group_usage *own = &usage[entry - self->entries.items];
+        entry->resident_bytes = own->group ? own->resident_bytes : NAN;
+        entry->processor_seconds = own->group ? own->processor_seconds : NAN;
+        entry->frozen = own->stopped;
     }
+    free(usage);
 }
 
 void roster_measure(roster *self, const roster *earlier) {
-    DIR *all = self->live ? opendir("/proc") : NULL;
-    if (!all)
+    if (!self->live)
         return;
     self->measured_time = clock_seconds();
-    EACH (entry, &self->entries)
-        if (is_here(self, entry))
-            entry->resident_bytes = entry->processor_seconds = 0;
-    for (struct dirent *each; (each = readdir(all));)
-        add_process(self, strtoll(each->d_name, NULL, 10));
-    closedir(all);
+    measure_usage(self);
     EACH (entry, &self->entries) {
         const roster_entry *before = roster_find(earlier, entry->name);
         double used = before && before->pid == entry->pid ? entry->processor_seconds - before->processor_seconds : NAN;

@@ -3,12 +3,12 @@
 #include <errno.h>
 #include <poll.h>
 #include <signal.h>
-#include <sys/ioctl.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/terminal_size.h"
 
 /* The alternate screen, without a cursor or wrapping: a row whose width we misjudge must not push the others down. */
 static const char entering[] = "\033[?1049h\033[?25l\033[?7l", leaving[] = "\033[?7h\033[?25h\033[?1049l";
@@ -31,12 +31,12 @@ static bool locale_is_utf8(void) {
 frame_style terminal_style(int *rows) {
     const char *no_colour = getenv("NO_COLOR"), *columns = getenv("COLUMNS");
     long wanted = columns ? strtol(columns, NULL, 10) : 0;
-    struct winsize size = {.ws_col = wanted > 0 && wanted <= 1000 ? (unsigned short)wanted : 100}, actual;
-    if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &actual) == 0)
-        size = actual.ws_col && actual.ws_row ? actual : (struct winsize){.ws_row = 24, .ws_col = 80};
-    *rows = MIN(size.ws_row, 500);
+    const terminal_size size = isatty(STDOUT_FILENO)
+                                   ? terminal_size_of(STDOUT_FILENO)
+                                   : (terminal_size){.columns = wanted > 0 && wanted <= 1000 ? (int)wanted : 100};
+    *rows = MIN(size.rows, 500);
     /* The last column stays free: after writing to it, terminals differ in what clearing the rest of the row does. */
-    return (frame_style){.columns = MAX(MIN(size.ws_col, 1000) - 1, 1),
+    return (frame_style){.columns = MAX(MIN(size.columns, 1000) - 1, 1),
                          .colours = terminal_is_capable() && !(no_colour && *no_colour),
                          .unicode = locale_is_utf8()};
 }

@@ -1,5 +1,6 @@
 #include "asking.h"
 
+#include "base/decoder.h"
 #include "formats/run/final_files.h"
 
 #include <sys/stat.h>
@@ -47,14 +48,12 @@ bool asking_encode(asking *self, const char *text, size_t size, token_list *ids,
 }
 
 bool asking_each_line(bool (*answer)(const char *text, size_t size, error *err), int64_t *count, error *err) {
-    static const char byte_order_mark[] = "\xef\xbb\xbf";
     char *line = NULL;
     size_t room = 0;
     bool ok = true;
     *count = 0;
     for (ssize_t size; ok && (size = getline(&line, &room, stdin)) >= 0;) {
-        const char *text = line + (++*count == 1 && text_starts(line, byte_order_mark) ? strlen(byte_order_mark) : 0),
-                   *end = line + size;
+        const char *text = line + (++*count == 1 ? text_mark_bytes(line, (size_t)size) : 0), *end = line + size;
         while (end > text && (end[-1] == '\n' || end[-1] == '\r'))
             end--;
         ok = answer(text, (size_t)(end - text), err) || wrap(err, "line %" PRId64, *count);

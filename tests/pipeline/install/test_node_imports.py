@@ -39,7 +39,7 @@ def packages_needed(paths, helpers):
     [
         ("tests/conftest.py", "tests/support", ON_A_NODE | THEIR_NEEDS),
         ("tests/cuda/*.py", "tests/support", ON_A_NODE | THEIR_NEEDS),
-        ("tests/node/*.py", "tests/support", ON_A_NODE | THEIR_NEEDS),
+        ("tests/node/*.py", "tests/support", ON_A_NODE | THEIR_NEEDS | {"kernel_calls"}),
         ("bench/torch_train.py", "bench", ON_A_NODE | THEIR_NEEDS),
         ("scripts/gpu_check/*.py", "scripts", set()),
         ("bench/gpu.py", "bench", {"huggingface_hub"}),
