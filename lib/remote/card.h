@@ -26,5 +26,5 @@ const char *server_state_name(server_state state);
 
 json_t *card_describe(const server_card *card);
 bool card_read(const json_t *message, server_card *out, error *err);
-/* Whether the server takes a call this large. The error goes on from its name. */
+/* Whether the server takes a call this large. The error is worded to follow the server's name. */
 bool card_check_size(const server_card *card, const call_shape *call, error *err);

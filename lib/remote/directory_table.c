@@ -12,11 +12,11 @@ static json_t *row_of_card(const char *endpoint, const server_card *card, const 
 }
 
 static json_t *row_of_server(const known_server *server) {
-    static const char *const standings[] = {
-        [STANDING_UNHEARD] = "dialling", [STANDING_REFUSED] = "refused", [STANDING_ABSENT] = "absent"};
-    const bool is_present = server->standing == STANDING_PRESENT;
+    static const char *const status_names[] = {
+        [SERVER_UNKNOWN] = "dialling", [SERVER_REFUSED] = "refused", [SERVER_ABSENT] = "absent"};
+    const bool is_present = server->status == SERVER_PRESENT;
     json_t *row = row_of_card(server->endpoint, &server->card,
-                              is_present ? server_state_name(server->card.state) : standings[server->standing]);
+                              is_present ? server_state_name(server->card.state) : status_names[server->status]);
     if (server->heard_time > 0)
         json_object_update_new(row, json_build("{sf sf}", "ping_ms", 1000 * server->round_trip, "last_contact",
                                                clock_seconds() - server->heard_time));
@@ -41,7 +41,7 @@ json_t *directory_table(const directory *self) {
     const known_server *sorted[DIRECTORY_MOST_SERVERS];
     size_t count = 0;
     EACH (each, &self->servers)
-        if ((*each)->standing != STANDING_ALIAS)
+        if ((*each)->status != SERVER_ALIAS)
             sorted[count++] = *each;
     qsort(sorted, count, sizeof *sorted, by_layers);
     for (size_t i = 0; i < count; i++)

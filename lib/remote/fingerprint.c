@@ -21,18 +21,18 @@ static bool concerns_layers(const char *key) {
 typedef struct {
     model *model;
     tensor_store *files; /* NULL for random weights */
-} inventory;
+} layer_tensors;
 
-static bool inventory_open(inventory *self, const model_architecture *architecture, const model_source *source,
-                           error *err) {
-    *self = (inventory){0};
+static bool layer_tensors_open(layer_tensors *self, const model_architecture *architecture, const model_source *source,
+                               error *err) {
+    *self = (layer_tensors){0};
     if (source->base.has_weights && !tensor_store_open(source->base.folder.text, &self->files, err))
         return false;
     self->model = model_outline(&(model_spec){.architecture = architecture});
     return true;
 }
 
-static void inventory_close(inventory *self) {
+static void layer_tensors_close(layer_tensors *self) {
     model_free(self->model);
     tensor_store_free(self->files);
 }
@@ -58,7 +58,7 @@ static bool hash_elements(const tensor_store *files, const stored_tensor *stored
 }
 
 /* Adds to *out. A tensor that is missing is left for loading to report. */
-static bool hash_layer(const inventory *from, int64_t layer, int64_t most_floats, uint64_t *out, error *err) {
+static bool hash_layer(const layer_tensors *from, int64_t layer, int64_t most_floats, uint64_t *out, error *err) {
     const parameter_group *group = from->model->blocks.items[from->model->first_layer + (size_t)layer].groups[0];
     EACH (view, &from->model->parameters.views) {
         const stored_tensor *stored = from->files && view->owner->group == group
@@ -74,8 +74,8 @@ static bool hash_layer(const inventory *from, int64_t layer, int64_t most_floats
 
 bool fingerprint_sample(const model_architecture *architecture, const model_source *source, int64_t seed,
                         fingerprint *out, error *err) {
-    inventory tensors;
-    if (!inventory_open(&tensors, architecture, source, err))
+    layer_tensors tensors;
+    if (!layer_tensors_open(&tensors, architecture, source, err))
         return false;
     seed = source->base.has_weights ? -1 : source->base_seed >= 0 ? source->base_seed : seed;
     *out = (fingerprint){json_object(), seed, .layers = NEW_ARRAY(uint64_t, architecture->layers)};
@@ -88,21 +88,21 @@ bool fingerprint_sample(const model_architecture *architecture, const model_sour
     bool ok = true;
     for (int64_t layer = 0; ok && layer < architecture->layers; layer++)
         ok = hash_layer(&tensors, layer, SAMPLE_FLOATS, &out->model, err);
-    inventory_close(&tensors);
+    layer_tensors_close(&tensors);
     return ok;
 }
 
 bool fingerprint_hash(fingerprint *self, const model_architecture *architecture, const model_source *source,
                       layer_range layers, error *err) {
-    inventory tensors;
-    if (!inventory_open(&tensors, architecture, source, err))
+    layer_tensors tensors;
+    if (!layer_tensors_open(&tensors, architecture, source, err))
         return false;
     bool ok = true;
     for (int64_t layer = layers.first; ok && layer < layers.end; layer++) {
         self->layers[layer] = self->model;
         ok = hash_layer(&tensors, layer, INT64_MAX, &self->layers[layer], err);
     }
-    inventory_close(&tensors);
+    layer_tensors_close(&tensors);
     return ok;
 }
 

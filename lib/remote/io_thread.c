@@ -9,27 +9,27 @@
 enum { MOST_RECORDS = 256 };
 static const double TABLE_SECONDS = 0.5;
 
-static void *attend_for_ever(void *context) {
+static void *poll_for_ever(void *context) {
     io_thread *self = context;
     for (;;) {
-        poll_list wakers = {0};
-        eventfd_read(self->bell, &(eventfd_t){0});
-        PUSH(&wakers, (zmq_pollitem_t){.fd = self->bell, .events = ZMQ_POLLIN});
+        poll_list polled = {0};
+        eventfd_read(self->wake_io, &(eventfd_t){0});
+        PUSH(&polled, (zmq_pollitem_t){.fd = self->wake_io, .events = ZMQ_POLLIN});
         pthread_mutex_lock(&self->lock);
-        self->attend(self->context, &wakers);
+        self->poll(self->context, &polled);
         pthread_mutex_unlock(&self->lock);
-        poll_list_wait(&wakers, IO_THREAD_TICK_SECONDS);
+        poll_list_wait(&polled, IO_THREAD_TICK_SECONDS);
     }
     return NULL;
 }
 
 void io_thread_start(io_thread *self) {
-    self->bell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-    self->news = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    self->wake_io = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    self->wake_main = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
     self->records = json_array();
     pthread_t thread;
-    if (self->bell < 0 || self->news < 0 || pthread_mutex_init(&self->lock, NULL) != 0 ||
-        pthread_create(&thread, NULL, attend_for_ever, self) != 0)
+    if (self->wake_io < 0 || self->wake_main < 0 || pthread_mutex_init(&self->lock, NULL) != 0 ||
+        pthread_create(&thread, NULL, poll_for_ever, self) != 0)
         die("cannot start the thread for the network");
 }
 
@@ -40,11 +40,11 @@ void io_thread_lock(io_thread *self) {
 void io_thread_unlock(io_thread *self, bool changed) {
     pthread_mutex_unlock(&self->lock);
     if (changed)
-        eventfd_write(self->bell, 1);
+        eventfd_write(self->wake_io, 1);
 }
 
-/* The first process speaks for all of a stage's. */
-static void pass_on(stage *owner, const char *event, json_t *fields) {
+/* Of a stage's processes, only the first sends records. */
+static void send_record(stage *owner, const char *event, json_t *fields) {
     const char *warning = text_equal(event, "warning") ? json_get_text(fields, "message") : NULL;
     if (warning)
         text_print_line(stderr, "%s", warning);
@@ -57,8 +57,8 @@ static void pass_on(stage *owner, const char *event, json_t *fields) {
 }
 
 void io_thread_wait(io_thread *self, double seconds) {
-    stage_wait(self->owner, NULL, self->news, seconds);
-    eventfd_read(self->news, &(eventfd_t){0});
+    stage_wait(self->owner, NULL, self->wake_main, seconds);
+    eventfd_read(self->wake_main, &(eventfd_t){0});
     io_thread_lock(self);
     json_t *records = self->records, *record;
     self->records = json_array();
@@ -71,19 +71,19 @@ void io_thread_wait(io_thread *self, double seconds) {
     }
     size_t index;
     json_array_foreach (records, index, record)
-        pass_on(self->owner, json_get_text(record, "event"), json_object_get(record, "fields"));
+        send_record(self->owner, json_get_text(record, "event"), json_object_get(record, "fields"));
     json_decref(records);
 }
 
-void io_thread_tell(io_thread *self) {
-    eventfd_write(self->news, 1);
+void io_thread_wake_main(io_thread *self) {
+    eventfd_write(self->wake_main, 1);
 }
 
 void io_thread_record(io_thread *self, const char *event, json_t *fields) {
     if (json_array_size(self->records) == MOST_RECORDS) /* the run is paused, or its logger is stuck */
         json_array_remove(self->records, 0);
     json_array_append_new(self->records, json_build("{ss so}", "event", event, "fields", fields));
-    io_thread_tell(self);
+    io_thread_wake_main(self);
 }
 
 void io_thread_warn(io_thread *self, const char *format, ...) {

@@ -3,23 +3,23 @@
 #include "base/file.h"
 
 static const double ALIVE_SECONDS = 0.25;
-/* How long a call's next piece, and the word that its answer has come, are waited for. */
+/* How long the server waits for a call's next piece, and for the receipt of an answer. */
 static const double PIECE_SECONDS = 60, RECEIPT_SECONDS = 10;
 
 call_shape admission_largest_call(int64_t layers, int64_t width, int64_t most_tokens, int64_t most_prompt_rows) {
     return (call_shape){{0, layers}, true, true, DTYPE_F32, width, most_tokens, most_tokens, most_prompt_rows};
 }
 
-/* A place holds a body or its smaller answer. Beside the unacknowledged replies, one answer is being made, one is being
- * copied into pieces, and one has just lost its place. */
-int64_t admission_plan_bytes(const call_shape *largest, int64_t room) {
-    return room * call_body_bytes(largest) + (UNACKED_REPLIES_HARD_FACTOR * room + 3) * call_answer_bytes(largest);
+/* A slot holds a call's body or its answer, which is smaller. Besides the unacknowledged replies, three more answers
+ * may exist: one is being computed, one is being copied into pieces, and one has just left its slot. */
+int64_t admission_plan_bytes(const call_shape *largest, int64_t slots) {
+    return slots * call_body_bytes(largest) + (UNACKED_REPLIES_HARD_FACTOR * slots + 3) * call_answer_bytes(largest);
 }
 
-void admission_init(admission *self, admission_io io, server_card card, const call_shape *largest, int64_t room) {
+void admission_init(admission *self, admission_io io, server_card card, const call_shape *largest, int64_t slots) {
     *self = (admission){io, card, .width = largest->width,
-                        .unacked_replies.bound_bytes = room * call_answer_bytes(largest)};
-    queue_init(&self->queue, room);
+                        .unacked_replies.bound_bytes = slots * call_answer_bytes(largest)};
+    queue_init(&self->queue, slots);
 }
 
 /* Takes over the fields. */
@@ -27,14 +27,14 @@ static void reply(admission *self, const link_caller *to, const char *type, int6
     self->io.send(self->io.context, to, message_new(type, number, fields), (call_body){0});
 }
 
-static void complain(admission *self, const char *what, const char *address, const char *cause) {
+static void log_refusal(admission *self, const char *what, const char *address, const char *cause) {
     self->refusals++;
     if (rate_limit_may_log(&self->rate_limit, what, address, self->now))
         self->io.warn(self->io.context,
                       path_format("refused %s from %s: %s", what, *address ? address : "a caller", cause).text);
 }
 
-/* With `retry`, nothing is wrong with the call but its time. */
+/* With `retry`, the call is valid, and may be sent again later. */
 static void send_refusal(admission *self, const link_caller *to, int64_t number, bool retry, const char *cause) {
     json_t *fields = json_build("{so sb sI}", "cause", json_text(cause), "retry", retry, "window",
                                 queue_seen_by(&self->queue, to).window);
@@ -42,30 +42,30 @@ static void send_refusal(admission *self, const link_caller *to, int64_t number,
 }
 
 /* Counts a message that brought no work. Past the limit, its sender is told once a second and otherwise ignored. */
-static bool deserves_reply(admission *self, const parcel *got) {
+static bool within_rate_limit(admission *self, const parcel *got) {
     static const char cause[] = "it sends too many messages that bring no work, and the rest are dropped";
     const int64_t count = rate_limit_count_idle(&self->rate_limit, &got->caller, self->now);
-    if (count == RATE_LIMIT_MOST_A_SECOND + 1) {
-        complain(self, "a flood", got->address.text, cause);
+    if (count == RATE_LIMIT_PER_SECOND + 1) {
+        log_refusal(self, "a flood", got->address.text, cause);
         send_refusal(self, &got->caller, message_step(got->message), true, cause);
     }
-    return count <= RATE_LIMIT_MOST_A_SECOND;
+    return count <= RATE_LIMIT_PER_SECOND;
 }
 
 static void refuse(admission *self, const parcel *got, const char *what, bool retry, const char *cause) {
-    if (!deserves_reply(self, got))
+    if (!within_rate_limit(self, got))
         return;
-    complain(self, what, got->address.text, cause);
+    log_refusal(self, what, got->address.text, cause);
     send_refusal(self, &got->caller, message_step(got->message), retry, cause);
 }
 
 static void refuse_held(admission *self, call_slot *slot, const char *what, bool retry, const char *cause) {
-    complain(self, what, slot->address.text, cause);
+    log_refusal(self, what, slot->address.text, cause);
     send_refusal(self, &slot->caller, slot->number, retry, cause);
     queue_release(slot);
 }
 
-/* Frees the place of an answer that has had no receipt. */
+/* Frees the slot of an answer that has had no receipt. */
 static void release_sent(admission *self, call_slot *slot) {
     if (self->io.is_open(self->io.context, slot->connection))
         unacked_replies_add(&self->unacked_replies, slot);
@@ -73,7 +73,7 @@ static void release_sent(admission *self, call_slot *slot) {
 }
 
 static void on_describe(admission *self, const parcel *got) {
-    if (!deserves_reply(self, got))
+    if (!within_rate_limit(self, got))
         return;
     const queue_view view = queue_seen_by(&self->queue, &got->caller);
     server_card card = self->card;
@@ -81,7 +81,7 @@ static void on_describe(admission *self, const parcel *got) {
     card.held = view.unanswered;
     card.backlog_seconds = card.speed > 0 ? view.work / card.speed : 0;
     json_t *fields = card_describe(&card);
-    json_object_update_new(fields, self->io.introduce(self->io.context, json_get_text(got->message, "endpoint")));
+    json_object_update_new(fields, self->io.describe_server(self->io.context, json_get_text(got->message, "endpoint")));
     reply(self, &got->caller, "card", message_step(got->message), fields);
 }
 
@@ -113,8 +113,8 @@ static void on_call(admission *self, const parcel *got) {
         refuse(self, got, "a call", true, "too many answers have been sent and not taken");
         return;
     }
-    call_slot *room = queue_find_room(&self->queue, &got->caller);
-    call_slot *slot = room ? room : queue_find_laggard(&self->queue, &got->caller, self->now);
+    call_slot *room = queue_find_slot(&self->queue, &got->caller);
+    call_slot *slot = room ? room : queue_find_stalled(&self->queue, &got->caller, self->now);
     const char *full = "the queue is full (server.queue), and it has had its share";
     if (!slot) {
         refuse(self, got, "a call", true, full);
@@ -132,14 +132,14 @@ static void on_call(admission *self, const parcel *got) {
     slot->start_time = slot->time = self->now;
 }
 
-/* The pieces of a call that was refused have no slot, and must not make a flood of an honest caller's. */
+/* The pieces of a refused call still arrive, and have no slot. They must not count as a flood from an honest caller. */
 static void on_stray_piece(admission *self, parcel *got) {
     if (zmq_msg_size(&got->payload) != CALL_PIECE_BYTES &&
-        !rate_limit_excuse_stray(&self->rate_limit, &got->caller, self->now))
-        deserves_reply(self, got);
+        !rate_limit_allow_stray(&self->rate_limit, &got->caller, self->now))
+        within_rate_limit(self, got);
 }
 
-/* Returns whether it was the last of a sound call. */
+/* Returns whether the piece completed a valid call. */
 static bool on_piece(admission *self, parcel *got) {
     call_slot *slot = queue_find(&self->queue, &got->caller, message_step(got->message), SLOT_RECEIVING);
     error err;
@@ -164,8 +164,8 @@ static void on_receipt(admission *self, const parcel *got) {
     call_slot *slot = queue_find(&self->queue, &got->caller, message_step(got->message), SLOT_SENT);
     if (slot)
         queue_release(slot);
-    else if (!unacked_replies_settle(&self->unacked_replies, &got->caller, message_step(got->message)))
-        deserves_reply(self, got);
+    else if (!unacked_replies_acknowledge(&self->unacked_replies, &got->caller, message_step(got->message)))
+        within_rate_limit(self, got);
 }
 
 bool admission_take_parcel(admission *self, parcel *got, double now) {
@@ -181,7 +181,7 @@ bool admission_take_parcel(admission *self, parcel *got, double now) {
     else if (message_is(got->message, "receipt"))
         on_receipt(self, got);
     else
-        deserves_reply(self, got);
+        within_rate_limit(self, got);
     return false;
 }
 
@@ -195,8 +195,8 @@ static void send_answer(admission *self, call_slot *slot) {
     slot->time = self->now;
 }
 
-/* A caller's own questions may wait long behind its calls, so it is told unasked that this server lives. */
-void admission_attend(admission *self, double now) {
+/* A caller's request for a card may wait long behind its own calls, so the server sends it heartbeats. */
+void admission_tick(admission *self, double now) {
     self->now = now;
     const bool says_alive = now >= self->alive_time + ALIVE_SECONDS;
     self->alive_time = says_alive ? now : self->alive_time;
@@ -212,19 +212,20 @@ void admission_attend(admission *self, double now) {
     }
 }
 
-/* Whoever hangs up has no more use for its calls. */
+/* When a connection closes, its calls are dropped. */
 void admission_take_incident(admission *self, const link_incident *incident, double now) {
     self->now = now;
     if (incident->kind == LINK_KEY_REFUSED)
-        complain(self, "a connection", incident->address.text, "it does not have this run.key");
+        log_refusal(self, "a connection", incident->address.text, "it does not have this run.key");
     if (incident->kind == LINK_CUT_OFF)
-        complain(self, "a frame", incident->address.text, "it is oversized or not sealed, so the connection is closed");
+        log_refusal(self, "a frame", incident->address.text,
+                    "it is oversized or not sealed, so the connection is closed");
     if (incident->kind != LINK_CUT_OFF && incident->kind != LINK_CLOSED)
         return;
     unacked_replies_drop_connection(&self->unacked_replies, incident->connection);
     EACH (slot, &self->queue.slots)
         if (slot->connection == incident->connection && slot->state == SLOT_WORKING)
-            slot->connection = -1; /* the number will pass to another */
+            slot->connection = -1; /* the connection's number will be reused */
         else if (slot->connection == incident->connection)
             queue_release(slot);
 }

@@ -139,7 +139,7 @@ static bool open_transport(error *err) {
                                        .model = &self.fingerprint,
                                        .layers = self.architecture.layers,
                                        .largest = largest_call(),
-                                       .room = settings->queue};
+                                       .queue_slots = settings->queue};
     const server_card card = {.state = settings->chooses ? SERVER_CHOOSING : SERVER_LOADING,
                               settings->chooses ? (layer_range){0} : settings->span,
                               settings->max_tokens,

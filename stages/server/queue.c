@@ -1,8 +1,8 @@
 #include "queue.h"
 
-void queue_init(call_queue *self, int64_t room) {
+void queue_init(call_queue *self, int64_t slots) {
     *self = (call_queue){0};
-    for (int64_t i = 0; i < room; i++)
+    for (int64_t i = 0; i < slots; i++)
         PUSH(&self->slots, (call_slot){0});
 }
 
@@ -17,7 +17,7 @@ static int64_t held_by(const call_queue *self, const link_caller *caller) {
     return held;
 }
 
-call_slot *queue_find_room(call_queue *self, const link_caller *caller) {
+call_slot *queue_find_slot(call_queue *self, const link_caller *caller) {
     EACH (each, &self->slots)
         if (each->state == SLOT_FREE)
             return each;
@@ -34,7 +34,7 @@ call_slot *queue_find_room(call_queue *self, const link_caller *caller) {
     return found;
 }
 
-call_slot *queue_find_laggard(call_queue *self, const link_caller *caller, double now) {
+call_slot *queue_find_stalled(call_queue *self, const link_caller *caller, double now) {
     call_slot *found = NULL;
     double earliest = now;
     EACH (each, &self->slots) {
@@ -70,7 +70,7 @@ call_slot *queue_find(call_queue *self, const link_caller *caller, int64_t numbe
     return NULL;
 }
 
-call_slot *queue_take_up(call_queue *self) {
+call_slot *queue_start_next(call_queue *self) {
     call_slot *next = NULL;
     EACH (each, &self->slots)
         if (each->state == SLOT_WAITING && (!next || each->turn < next->turn))

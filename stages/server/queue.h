@@ -24,23 +24,23 @@ typedef struct {
 
 typedef struct {
     VECTOR(call_slot) slots;
-    int64_t turn; /* of the call that was last taken up */
+    int64_t turn; /* of the call that was last started */
 } call_queue;
 
-void queue_init(call_queue *self, int64_t room);
+void queue_init(call_queue *self, int64_t slots);
 
-/* The place for one more call: a free one, or else one that the caller with most must give up, if that has two more
- * than this one. NULL if there is none. */
-call_slot *queue_find_room(call_queue *self, const link_caller *caller);
-/* For a caller that holds none: the call that is furthest behind in sending its body, at QUEUE_LEAST_BYTES_A_SECOND
+/* The slot for one more call. If none is free, it is a slot of the caller that holds most, provided that this caller
+ * holds at least two fewer. Otherwise NULL. */
+call_slot *queue_find_slot(call_queue *self, const link_caller *caller);
+/* For a caller that holds no slot: the call that is furthest behind in sending its body, at QUEUE_LEAST_BYTES_A_SECOND
  * after QUEUE_GRACE_SECONDS. NULL if none is behind. */
-call_slot *queue_find_laggard(call_queue *self, const link_caller *caller, double now);
+call_slot *queue_find_stalled(call_queue *self, const link_caller *caller, double now);
 /* Makes a free slot that caller's, SLOT_RECEIVING. */
 void queue_admit(call_queue *self, call_slot *slot, const link_caller *caller, int64_t number, const call_shape *shape);
 void queue_release(call_slot *slot);
 call_slot *queue_find(call_queue *self, const link_caller *caller, int64_t number, slot_state state);
 /* The waiting call whose turn has come, now SLOT_WORKING; or NULL. */
-call_slot *queue_take_up(call_queue *self);
+call_slot *queue_start_next(call_queue *self);
 /* Makes it SLOT_ANSWERED, and takes over the answer in place of its body. */
 void queue_answer(call_slot *slot, call_body answer, double flops);
 

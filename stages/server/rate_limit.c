@@ -2,17 +2,17 @@
 
 #include "base/hash.h"
 
-/* 0 if all places are taken by others. */
-static int64_t count(tally_place *places, uint64_t key, double now, double period_seconds) {
-    tally_place *spare = NULL;
-    for (tally_place *each = places; each < places + RATE_LIMIT_PLACES; each++) {
+/* Counts one event of `key`, and returns the count in its period; 0 if other keys have taken all the counters. */
+static int64_t count(rate_counter *counters, uint64_t key, double now, double period_seconds) {
+    rate_counter *spare = NULL;
+    for (rate_counter *each = counters; each < counters + RATE_LIMIT_COUNTERS; each++) {
         if (!each->count || now - each->since >= period_seconds)
             spare = each;
         else if (each->key == key)
             return ++each->count;
     }
     if (spare)
-        *spare = (tally_place){key, now, 1};
+        *spare = (rate_counter){key, now, 1};
     return spare != NULL;
 }
 
@@ -20,9 +20,9 @@ int64_t rate_limit_count_idle(rate_limit *self, const link_caller *caller, doubl
     return count(self->idle, hash_bytes(0, caller->bytes, caller->size), now, 1);
 }
 
-bool rate_limit_excuse_stray(rate_limit *self, const link_caller *caller, double now) {
+bool rate_limit_allow_stray(rate_limit *self, const link_caller *caller, double now) {
     return count(self->strays, hash_bytes(0, caller->bytes, caller->size), now, 1) <=
-           INT64_C(4) * RATE_LIMIT_MOST_A_SECOND;
+           INT64_C(4) * RATE_LIMIT_PER_SECOND;
 }
 
 bool rate_limit_may_log(rate_limit *self, const char *kind, const char *address, double now) {

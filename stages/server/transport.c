@@ -9,7 +9,7 @@
 static const double PEER_SILENCE_SECONDS = 30;
 enum { PARCELS_AT_A_TIME = 64 };
 
-/* ---- The I/O thread's thread ---- */
+/* ---- The I/O thread ---- */
 
 static void send_to(void *context, const link_caller *to, json_t *message, call_body body) {
     transport *self = context;
@@ -26,13 +26,13 @@ static bool is_open(void *context, int connection) {
     return link_watch_is_open(((transport *)context)->watch, connection);
 }
 
-static json_t *introduce(void *context, const char *endpoint) {
+static json_t *describe_server(void *context, const char *endpoint) {
     directory *others = &((transport *)context)->others;
-    directory_meet(others, endpoint);
+    directory_add_caller(others, endpoint);
     return json_build("{so so}", "model", fingerprint_describe(others->model), "servers", directory_endpoints(others));
 }
 
-static void attend(void *context, poll_list *wakers) {
+static void poll_sockets(void *context, poll_list *polled) {
     transport *self = context;
     for (link_incident incident; link_watch_next(self->watch, &incident);)
         admission_take_incident(&self->admission, &incident, clock_seconds());
@@ -41,13 +41,13 @@ static void attend(void *context, poll_list *wakers) {
         if (!got)
             break;
         if (admission_take_parcel(&self->admission, got, clock_seconds()))
-            io_thread_tell(&self->thread);
+            io_thread_wake_main(&self->thread);
         parcel_free(got);
     }
-    admission_attend(&self->admission, clock_seconds());
-    directory_attend(&self->others, wakers);
-    PUSH(wakers, (zmq_pollitem_t){self->link.socket, .events = ZMQ_POLLIN});
-    PUSH(wakers, (zmq_pollitem_t){.fd = link_watch_descriptor(self->watch), .events = ZMQ_POLLIN});
+    admission_tick(&self->admission, clock_seconds());
+    directory_poll(&self->others, polled);
+    PUSH(polled, (zmq_pollitem_t){self->link.socket, .events = ZMQ_POLLIN});
+    PUSH(polled, (zmq_pollitem_t){.fd = link_watch_descriptor(self->watch), .events = ZMQ_POLLIN});
 }
 
 /* ---- The main thread ---- */
@@ -56,19 +56,19 @@ static json_t *table(void *context) {
     return directory_table(&((transport *)context)->others);
 }
 
-/* All that one caller may be owed. ZeroMQ learns late of what has left, hence twice as much. */
-static int most_queued(const call_shape *largest, int64_t room) {
+/* The most messages that may be queued for one caller. It is doubled, since ZeroMQ counts sent messages late. */
+static int most_queued(const call_shape *largest, int64_t slots) {
     const int64_t parcels = 2 + call_answer_bytes(largest) / CALL_PIECE_BYTES;
-    return (int)MIN(2 * (room * parcels + RATE_LIMIT_MOST_A_SECOND), INT32_MAX);
+    return (int)MIN(2 * (slots * parcels + RATE_LIMIT_PER_SECOND), INT32_MAX);
 }
 
 bool transport_open(transport *self, stage *owner, const transport_settings *settings, server_card card, error *err) {
     if (getrandom(&card.id, sizeof card.id, 0) != sizeof card.id)
         return fail_errno(err, ERR_SYSTEM, "drawing the server's id");
     card.id = (card.id & ((INT64_C(1) << 52) - 1)) + 1;
-    *self = (transport){.thread = {owner, attend, table, .context = self}};
-    admission_init(&self->admission, (admission_io){self, send_to, warn, is_open, introduce}, card, &settings->largest,
-                   settings->room);
+    *self = (transport){.thread = {owner, poll_sockets, table, .context = self}};
+    admission_init(&self->admission, (admission_io){self, send_to, warn, is_open, describe_server}, card,
+                   &settings->largest, settings->queue_slots);
     self->others = (directory){.thread = &self->thread,
                                .hub = call_hub_new(),
                                .key = settings->key,
@@ -81,7 +81,7 @@ bool transport_open(transport *self, stage *owner, const transport_settings *set
     figure address;
     if (!link_endpoint_parse(settings->listen, &at, err) || !link_listen_address(at.host, &address, err) ||
         !link_listen(&self->link, self->others.hub, settings->key, address.text, &at.port,
-                     most_queued(&settings->largest, settings->room), err))
+                     most_queued(&settings->largest, settings->queue_slots), err))
         return blame(err, "listen");
     self->watch = link_watch_new(self->others.hub, &self->link);
     EACH (peer, settings->peers)
@@ -90,13 +90,13 @@ bool transport_open(transport *self, stage *owner, const transport_settings *set
     return true;
 }
 
-/* Two that choose at once would take the same layers. Each has the other's card before it chooses, since whoever told
- * it of the other, or the other's own question, came first. */
+/* Two servers that chose at once would take the same layers, so the one with the lower id chooses first. Each has the
+ * other's card by then: it has learnt of the other from a third server, or from the other's own request for a card. */
 static bool may_choose(const transport *self, bool alone) {
     EACH (at, &self->others.servers) {
         const known_server *each = *at;
-        alone |= each->standing == STANDING_PRESENT || each->standing == STANDING_REFUSED;
-        if (each->standing == STANDING_PRESENT && each->card.state == SERVER_CHOOSING &&
+        alone |= each->status == SERVER_PRESENT || each->status == SERVER_REFUSED;
+        if (each->status == SERVER_PRESENT && each->card.state == SERVER_CHOOSING &&
             each->card.id < self->admission.card.id)
             return false;
     }
@@ -125,7 +125,7 @@ void transport_begin_serving(transport *self, double speed, uint64_t weights) {
 
 call_slot *transport_take_call(transport *self) {
     io_thread_lock(&self->thread);
-    call_slot *slot = queue_take_up(&self->admission.queue);
+    call_slot *slot = queue_start_next(&self->admission.queue);
     io_thread_unlock(&self->thread, false);
     return slot;
 }
@@ -140,7 +140,7 @@ int transport_count_sharers(transport *self) {
     int sharers = 1;
     io_thread_lock(&self->thread);
     EACH (each, &self->others.servers)
-        sharers += (*each)->standing == STANDING_PRESENT && self->admission.card.cores &&
+        sharers += (*each)->status == SERVER_PRESENT && self->admission.card.cores &&
                    (*each)->card.cores == self->admission.card.cores;
     io_thread_unlock(&self->thread, false);
     return sharers;

@@ -5,13 +5,13 @@ enum { SMALLEST_PART = 1024 };
 
 void unacked_replies_add(unacked_replies *self, const call_slot *sent) {
     const int64_t bytes = MAX(call_answer_bytes(&sent->shape), self->bound_bytes / SMALLEST_PART);
-    PUSH(&self->owed, (debt){sent->caller, sent->connection, sent->number, bytes});
+    PUSH(&self->pending, (unacked_reply){sent->caller, sent->connection, sent->number, bytes});
 }
 
-bool unacked_replies_settle(unacked_replies *self, const link_caller *caller, int64_t number) {
-    EACH (each, &self->owed) {
+bool unacked_replies_acknowledge(unacked_replies *self, const link_caller *caller, int64_t number) {
+    EACH (each, &self->pending) {
         if (each->number == number && callers_equal(&each->caller, caller)) {
-            *each = self->owed.items[--self->owed.count];
+            *each = self->pending.items[--self->pending.count];
             return true;
         }
     }
@@ -20,18 +20,18 @@ bool unacked_replies_settle(unacked_replies *self, const link_caller *caller, in
 
 void unacked_replies_drop_connection(unacked_replies *self, int connection) {
     size_t kept = 0;
-    EACH (each, &self->owed)
+    EACH (each, &self->pending)
         if (each->connection != connection)
-            self->owed.items[kept++] = *each;
-    self->owed.count = kept;
+            self->pending.items[kept++] = *each;
+    self->pending.count = kept;
 }
 
 bool unacked_replies_allow_call(const unacked_replies *self, const link_caller *caller) {
     int64_t bytes = 0;
-    bool is_debtor = false;
-    EACH (each, &self->owed) {
+    bool has_pending = false;
+    EACH (each, &self->pending) {
         bytes += each->bytes;
-        is_debtor |= callers_equal(&each->caller, caller);
+        has_pending |= callers_equal(&each->caller, caller);
     }
-    return bytes < self->bound_bytes * (is_debtor ? 1 : UNACKED_REPLIES_HARD_FACTOR);
+    return bytes < self->bound_bytes * (has_pending ? 1 : UNACKED_REPLIES_HARD_FACTOR);
 }

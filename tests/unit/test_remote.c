@@ -146,8 +146,8 @@ TEST(an_impossible_card_is_refused) {
 /* Or a few of them would make this server's own card too large for a frame. */
 TEST(an_endpoint_that_is_passed_on_is_short) {
     directory known = {0};
-    directory_meet(&known, path_format("tcp://server:%04000d", 7400).text);
-    directory_meet(&known, "tcp://server:65535");
+    directory_add_caller(&known, path_format("tcp://server:%04000d", 7400).text);
+    directory_add_caller(&known, "tcp://server:65535");
     json_t *listed = directory_endpoints(&known);
     assert_int_equal(json_array_size(listed), 1);
     assert_string_equal(json_string_value(json_array_get(listed, 0)), "tcp://server:65535");
@@ -164,7 +164,7 @@ static int offer_calls(call_queue *queue, const char *names) {
     int admitted = 0;
     for (; *names; names++) {
         const link_caller caller = caller_named(*names);
-        call_slot *slot = queue_find_room(queue, &caller);
+        call_slot *slot = queue_find_slot(queue, &caller);
         if (!slot)
             continue;
         queue_release(slot);
@@ -175,7 +175,7 @@ static int offer_calls(call_queue *queue, const char *names) {
 }
 
 static void assert_served_in_order(call_queue *queue, const char *expected) {
-    for (call_slot *slot; (slot = queue_take_up(queue)); queue_release(slot))
+    for (call_slot *slot; (slot = queue_start_next(queue)); queue_release(slot))
         assert_int_equal(slot->caller.bytes[0], *expected++);
     assert_int_equal(*expected, '\0');
 }
@@ -200,7 +200,7 @@ TEST(a_call_that_is_being_worked_on_keeps_its_place) {
     call_queue queue;
     queue_init(&queue, 2);
     offer_calls(&queue, "aa");
-    call_slot *first = queue_take_up(&queue), *second = queue_take_up(&queue);
+    call_slot *first = queue_start_next(&queue), *second = queue_start_next(&queue);
     second->state = SLOT_ANSWERED;
     assert_int_equal(offer_calls(&queue, "b"), 0);
     second->state = SLOT_SENT;
@@ -217,16 +217,16 @@ TEST(a_call_that_trickles_in_yields_to_a_caller_with_none) {
     queue_init(&queue, 3);
     offer_calls(&queue, "abc");
     call_slot *slots = queue.slots.items;
-    assert_null(queue_find_laggard(&queue, &d, 1000)); /* all have come whole */
+    assert_null(queue_find_stalled(&queue, &d, 1000)); /* all have come whole */
     slots[1].state = slots[2].state = SLOT_RECEIVING;
     slots[1].body.filled = INT64_C(5) * QUEUE_LEAST_BYTES_A_SECOND;
     slots[2].body.filled = 1;
-    assert_null(queue_find_laggard(&queue, &d, QUEUE_GRACE_SECONDS - 1));
-    assert_ptr_equal(queue_find_laggard(&queue, &d, QUEUE_GRACE_SECONDS + 6), &slots[2]);
-    assert_null(queue_find_laggard(&queue, &a, QUEUE_GRACE_SECONDS + 6));
+    assert_null(queue_find_stalled(&queue, &d, QUEUE_GRACE_SECONDS - 1));
+    assert_ptr_equal(queue_find_stalled(&queue, &d, QUEUE_GRACE_SECONDS + 6), &slots[2]);
+    assert_null(queue_find_stalled(&queue, &a, QUEUE_GRACE_SECONDS + 6));
     queue_release(&slots[2]);
-    assert_null(queue_find_laggard(&queue, &d, QUEUE_GRACE_SECONDS + 4));
-    assert_ptr_equal(queue_find_laggard(&queue, &d, QUEUE_GRACE_SECONDS + 6), &slots[1]);
+    assert_null(queue_find_stalled(&queue, &d, QUEUE_GRACE_SECONDS + 4));
+    assert_ptr_equal(queue_find_stalled(&queue, &d, QUEUE_GRACE_SECONDS + 6), &slots[1]);
     queue_release(&slots[1]);
     assert_served_in_order(&queue, "a");
     free(queue.slots.items);
@@ -235,19 +235,20 @@ TEST(a_call_that_trickles_in_yields_to_a_caller_with_none) {
 TEST(answers_that_are_not_taken_stop_their_callers_and_then_all) {
     const link_caller a = caller_named('a'), b = caller_named('b'), c = caller_named('c');
     const call_shape shape = {{0, 1}, .width = 8, 8, 1};
-    unacked_replies owed = {.bound_bytes = 2 * call_answer_bytes(&shape)};
+    unacked_replies unacked = {.bound_bytes = 2 * call_answer_bytes(&shape)};
     for (int number = 0; number < 4; number++) {
-        assert_int_equal(unacked_replies_allow_call(&owed, &a), number < 2);
-        assert_true(unacked_replies_allow_call(&owed, &c));
-        unacked_replies_add(&owed, &(call_slot){.caller = number < 2 ? a : b, .connection = number / 2, number, shape});
+        assert_int_equal(unacked_replies_allow_call(&unacked, &a), number < 2);
+        assert_true(unacked_replies_allow_call(&unacked, &c));
+        unacked_replies_add(&unacked,
+                            &(call_slot){.caller = number < 2 ? a : b, .connection = number / 2, number, shape});
     }
-    assert_false(unacked_replies_allow_call(&owed, &c));
-    assert_false(unacked_replies_settle(&owed, &b, 0));
-    assert_true(unacked_replies_settle(&owed, &a, 0) && unacked_replies_allow_call(&owed, &c) &&
-                !unacked_replies_allow_call(&owed, &a));
-    unacked_replies_drop_connection(&owed, 1);
-    assert_true(unacked_replies_allow_call(&owed, &a) && owed.owed.count == 1);
-    free(owed.owed.items);
+    assert_false(unacked_replies_allow_call(&unacked, &c));
+    assert_false(unacked_replies_acknowledge(&unacked, &b, 0));
+    assert_true(unacked_replies_acknowledge(&unacked, &a, 0) && unacked_replies_allow_call(&unacked, &c) &&
+                !unacked_replies_allow_call(&unacked, &a));
+    unacked_replies_drop_connection(&unacked, 1);
+    assert_true(unacked_replies_allow_call(&unacked, &a) && unacked.pending.count == 1);
+    free(unacked.pending.items);
 }
 
 TEST(the_log_is_not_flooded) {
@@ -259,7 +260,7 @@ TEST(the_log_is_not_flooded) {
     int lines = 0;
     for (int address = 0; address < 1000; address++)
         lines += rate_limit_may_log(&limits, "a call", figure_count(address).text, 300);
-    assert_int_equal(lines, RATE_LIMIT_PLACES);
+    assert_int_equal(lines, RATE_LIMIT_COUNTERS);
 }
 
 int main(void) {

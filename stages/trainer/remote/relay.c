@@ -49,7 +49,7 @@ static bool dispatch(relay *self, trip *one) {
     const double now = clock_seconds();
     EACH (at, &self->servers.servers) {
         known_server *each = *at;
-        if (each->standing != STANDING_PRESENT || each->card.state != SERVER_SERVING)
+        if (each->status != SERVER_PRESENT || each->card.state != SERVER_SERVING)
             continue;
         double work = 0;
         servers[holders.count] = each;
@@ -100,7 +100,7 @@ static void arrive(relay *self, trip *one) {
             self->trips.items[kept++] = *each;
     self->trips.count = kept;
     one->travels = false;
-    io_thread_tell(&self->thread);
+    io_thread_wake_main(&self->thread);
 }
 
 static void take_answer(relay *self, trip *one) {
@@ -198,9 +198,9 @@ static bool suits(void *context, const server_card *card, error *err) {
                                                              : "trainer.prompt_len");
 }
 
-static void attend(void *context, poll_list *wakers) {
+static void poll_sockets(void *context, poll_list *polled) {
     relay *self = context;
-    directory_attend(&self->servers, wakers);
+    directory_poll(&self->servers, polled);
     if (self->may_move || clock_seconds() >= self->dispatch_time + FIRST_BACKOFF_SECONDS)
         dispatch_all(self);
 }
@@ -213,7 +213,7 @@ static json_t *table(void *context) {
 
 relay *relay_new(stage *owner, const relay_settings *settings) {
     relay *self = NEW(relay);
-    *self = (relay){{owner, attend, table, .context = self}, .settings = *settings};
+    *self = (relay){{owner, poll_sockets, table, .context = self}, .settings = *settings};
     self->servers = (directory){&self->thread,   call_hub_new(),         settings->key,
                                 settings->model, settings->layers,       settings->silence_seconds,
                                 .suits = suits,  .on_parcel = on_parcel, .on_loss = on_loss};

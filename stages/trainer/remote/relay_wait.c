@@ -8,16 +8,16 @@ static const double QUIET_SECONDS = 0.5;
 static const double BUSY_SECONDS = 10;
 enum { MOST_NAMED = 3 };
 
-static void add_causes(const directory *servers, standing of, const char *joint, buffer *text, int *named) {
+static void add_causes(const directory *servers, server_status of, const char *joint, buffer *text, int *named) {
     EACH (each, &servers->servers)
-        if ((*each)->standing == of && (*named)++ < MOST_NAMED)
+        if ((*each)->status == of && (*named)++ < MOST_NAMED)
             buffer_print(text, "; %s%s%s", (*each)->endpoint, joint, (*each)->cause);
 }
 
 /* Nothing but a change of settings would help. */
 static bool all_are_refused(const directory *servers) {
     EACH (each, &servers->servers)
-        if ((*each)->standing != STANDING_REFUSED)
+        if ((*each)->status != SERVER_REFUSED)
             return false;
     return true;
 }
@@ -26,8 +26,8 @@ static void give_up(relay *self, const char *gaps, bool is_hopeless) {
     buffer causes = {0};
     int named = 0;
     buffer_print(&causes, "%s", "");
-    add_causes(&self->servers, STANDING_REFUSED, " ", &causes, &named);
-    add_causes(&self->servers, STANDING_ABSENT, ": ", &causes, &named);
+    add_causes(&self->servers, SERVER_REFUSED, " ", &causes, &named);
+    add_causes(&self->servers, SERVER_ABSENT, ": ", &causes, &named);
     if (is_hopeless)
         error_set(&self->cause, ERR_INPUT, "no server suits this run%s", causes.items);
     else
@@ -39,7 +39,7 @@ static void give_up(relay *self, const char *gaps, bool is_hopeless) {
 }
 
 /* Under the lock. Returns the layers that trips are stranded for, to be freed; or NULL. */
-static char *attend_gaps(relay *self) {
+static char *check_gaps(relay *self) {
     holder_list serving = directory_holders(&self->servers, SERVER_SERVING);
     char *gaps = self->stranded_time > 0 ? route_gaps(&serving, self->settings.layers) : NULL;
     free(serving.items);
@@ -60,7 +60,7 @@ static char *attend_gaps(relay *self) {
 }
 
 /* Under the lock. Time counts up to the last refusal only: a call that was let in may wait long for its answer. */
-static void attend_refusals(relay *self) {
+static void check_refusals(relay *self) {
     const double most = self->settings.wait_seconds;
     double waited = 0;
     EACH (each, &self->trips)
@@ -86,9 +86,9 @@ trip *relay_await(relay *self, trip *one, trip *other) {
         io_thread_wait(&self->thread, seconds);
         io_thread_lock(&self->thread);
         trip *arrived = one && !one->travels ? one : other && !other->travels ? other : NULL;
-        char *gaps = arrived || self->gave_up ? NULL : attend_gaps(self);
+        char *gaps = arrived || self->gave_up ? NULL : check_gaps(self);
         if (!arrived && !self->gave_up)
-            attend_refusals(self);
+            check_refusals(self);
         const double left = self->stranded_time + self->settings.wait_seconds - clock_seconds();
         if (self->gave_up)
             self->trips.count = 0;

@@ -78,14 +78,14 @@ static bool is_open(void *context, int connection) {
     return connection > 0;
 }
 
-static json_t *introduce(void *context, const char *endpoint) {
+static json_t *describe_server(void *context, const char *endpoint) {
     (void)context;
     return json_build("{s[o]}", "servers", json_text(endpoint));
 }
 
 /* Nothing of a call may stay on the device. */
 static void work(admission *server, worker *by) {
-    call_slot *slot = queue_take_up(&server->queue);
+    call_slot *slot = queue_start_next(&server->queue);
     if (!slot)
         return;
     const int64_t used_bytes = by->tape.device->used_bytes;
@@ -113,7 +113,8 @@ void fuzz_call(const char *data, size_t size) {
     const server_card card = {1, SERVER_SERVING, {1, LAYERS}, MOST_TOKENS, MOST_PROMPT_ROWS, .speed = 1, {"w"}};
     const call_shape largest = admission_largest_call(LAYERS - 1, WIDTH, MOST_TOKENS, MOST_PROMPT_ROWS);
     admission *server = NEW(admission);
-    admission_init(server, (admission_io){NULL, check_reply, check_warning, is_open, introduce}, card, &largest, ROOM);
+    admission_init(server, (admission_io){NULL, check_reply, check_warning, is_open, describe_server}, card, &largest,
+                   ROOM);
     double now = 1;
     for (size_t i = 0; i < MIN(json_array_size(parcels), (size_t)MOST_PARCELS); i++) {
         const json_t *spec = json_array_get(parcels, i);
@@ -124,16 +125,16 @@ void fuzz_call(const char *data, size_t size) {
             work(server, by);
         if (json_get_flag(spec, "hang_up"))
             admission_take_incident(server, &(link_incident){LINK_CLOSED, .connection = from}, now);
-        admission_attend(server, now);
+        admission_tick(server, now);
     }
     for (int round = 1; round <= ROOM + 1; round++) { /* with time, every place comes free */
         work(server, by);
-        admission_attend(server, now + 100 * round);
+        admission_tick(server, now + 100 * round);
     }
     EACH (slot, &server->queue.slots)
         CHECK(slot->state == SLOT_FREE);
     free(server->queue.slots.items);
-    free(server->unacked_replies.owed.items);
+    free(server->unacked_replies.pending.items);
     free(server);
     json_decref(input);
 }
@@ -184,7 +185,7 @@ static void use_cards(const directory *servers) {
     char *gaps = route_gaps(&holders, LAYERS);
     CHECK(!gaps == (hops.count > 0) && layer_count(route_weakest(&holders, LAYERS, 2)) == 2);
     EACH (each, &servers->servers)
-        CHECK((*each)->standing != STANDING_PRESENT || ((*each)->card.id > 0 && (*each)->card.held >= 0));
+        CHECK((*each)->status != SERVER_PRESENT || ((*each)->card.id > 0 && (*each)->card.held >= 0));
     json_decref(directory_table(servers));
     free(gaps);
     free(hops.items);
@@ -195,14 +196,15 @@ static void hear_server(const json_t *parcels, call_shape call) {
     const fingerprint alike = {json_build("{ss si}", "model_type", "llama", "hidden_size", WIDTH), -1, 1,
                                NEW_ARRAY(uint64_t, LAYERS)};
     client self = {.call = call};
-    io_thread thread = {.context = &self, .bell = -1, .news = -1, .records = json_array()}; /* it is never started */
+    io_thread thread = {
+        .context = &self, .wake_io = -1, .wake_main = -1, .records = json_array()}; /* it is never started */
     self.servers =
         (directory){.thread = &thread, .model = &alike, .layers = LAYERS, .suits = suits, .on_parcel = on_parcel};
     directory_add(&self.servers, "tcp://server:1", true);
     for (size_t i = 0; i < MIN(json_array_size(parcels), (size_t)MOST_PARCELS); i++) {
         parcel *got = make_parcel(json_array_get(parcels, i), self.answer.size - self.answer.filled);
-        self.servers.servers.items[0]->owes_card = true;
-        directory_hear(&self.servers, self.servers.servers.items[0], got);
+        self.servers.servers.items[0]->card_is_pending = true;
+        directory_receive(&self.servers, self.servers.servers.items[0], got);
         parcel_free(got);
         use_cards(&self.servers);
     }
