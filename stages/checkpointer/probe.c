@@ -93,11 +93,12 @@ static bool run_probe(const char *folder, int64_t frozen_bytes, logit_list *out,
         mmap(NULL, (size_t)frozen_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (frozen == MAP_FAILED)
         return fail_errno(err, ERR_SYSTEM, "mapping %s of addresses", figure_bytes(frozen_bytes).text);
-    inference asked;
-    const bool ok = inference_open(&asked, folder, err) &&
-                    device_open((device_settings){.table = "auto", .threads = cores_for_each(1)}, &asked.device, err) &&
-                    run_model(&asked, frozen, out, err);
-    inference_close(&asked);
+    inference probed;
+    const bool ok =
+        inference_open(&probed, folder, err) &&
+        device_open((device_settings){.table = "auto", .threads = cores_for_each(1)}, &probed.device, err) &&
+        run_model(&probed, frozen, out, err);
+    inference_close(&probed);
     munmap(frozen, (size_t)frozen_bytes);
     return ok;
 }

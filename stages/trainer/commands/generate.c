@@ -5,8 +5,9 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "asking.h"
 #include "generate/sampling.h"
+#include "session.h"
+#include "stdin_lines.h"
 #include "text/chat/chat.h"
 
 typedef struct {
@@ -14,7 +15,7 @@ typedef struct {
     int64_t tokens, top_k, seed;
     double temperature, top_p, min_p, repetition_penalty;
     bool json, ignores_config;
-    asking_settings asking;
+    session_settings session;
 } generate_settings;
 
 #define AT(field) OPTION_AT(generate_settings, field)
@@ -39,13 +40,13 @@ static const option options[] = {
     {"seed", AT(seed), .fallback = "0", .help = "The same seed gives the same sample."},
     {"json", AT(json), .fallback = "false",
      .help = "Print a JSON line for each prompt: the new text and ids, and whether the model stopped by itself."},
-    ASKING_OPTIONS(generate_settings),
+    SESSION_OPTIONS(generate_settings),
     {0},
 };
 
 typedef struct {
     generate_settings settings;
-    asking asked;
+    inference_session session;
     sampling rules;
     token_list ids;
     size_t printed_bytes;
@@ -57,7 +58,7 @@ static generator process;
 static void print_new_text(generator *self, size_t first_id, bool last) {
     buffer text = {0};
     buffer_append(&text, "", 0);
-    tokenizer_decode(self->asked.tokenizer, self->ids.items + first_id, self->ids.count - first_id, &text);
+    tokenizer_decode(self->session.tokenizer, self->ids.items + first_id, self->ids.count - first_id, &text);
     const char *fresh = text.items + self->printed_bytes;
     size_t size = text.count - self->printed_bytes, valid = text_valid_utf8(fresh, size);
     if (!last && size - valid < 4)
@@ -71,15 +72,15 @@ static void print_new_text(generator *self, size_t first_id, bool last) {
 }
 
 /* A flag that narrows the draw also turns it on. */
-static bool settle_rules(generator *self, const json_t *given, error *err) {
+static bool read_sampling_rules(generator *self, const json_t *given, error *err) {
     const generate_settings *settings = &self->settings;
-    const model_source *source = &self->asked.model.source;
+    const model_source *source = &self->session.model.source;
     const file_path path = path_join(model_source_generation_folder(source), "generation_config.json");
     sampling *rules = &self->rules;
     if (!sampling_read(path_exists(path.text) ? path.text : source->base.config_path.text, settings->ignores_config,
                        rules, err))
         return false;
-    PUSH(&rules->stop_ids, tokenizer_end_id(self->asked.tokenizer));
+    PUSH(&rules->stop_ids, tokenizer_end_id(self->session.tokenizer));
     if (json_get_text(given, "top-k") || json_get_text(given, "top-p") || json_get_text(given, "min-p"))
         rules->temperature = rules->stated_temperature;
     if (json_get_text(given, "temperature"))
@@ -105,46 +106,46 @@ static bool encode_chat(generator *self, error *err) {
             json_array_append_new(messages, json_pack("{ss ss}", "role", turns[i][0], "content", turns[i][1])) != 0)
             ok = fail(err, ERR_INPUT, "the %s's message is not valid UTF-8", turns[i][0]);
     chat_template *chat = NULL;
-    ok = ok && chat_open(self->asked.tokenizer, &chat, err) &&
-         chat_encode_prompt(chat, self->asked.encoder, messages, NULL, time(NULL), &self->ids, err);
+    ok = ok && chat_open(self->session.tokenizer, &chat, err) &&
+         chat_encode_prompt(chat, self->session.encoder, messages, NULL, time(NULL), &self->ids, err);
     if (ok)
         PUSH(&self->rules.stop_ids, chat_end_id(chat));
     chat_free(chat);
     json_decref(messages);
-    return ok && asking_check_ids(&self->asked, &self->ids, err);
+    return ok && session_check_ids(&self->session, &self->ids, err);
 }
 
 /* *first_shown is where what is printed starts: after the id that opens a text, or after the whole chat. */
 static bool encode_prompt(generator *self, const char *prompt, size_t size, size_t *first_shown, error *err) {
     const generate_settings *settings = &self->settings;
-    const tokenizer *tokens = self->asked.tokenizer;
-    if (!(settings->chat ? encode_chat(self, err) : asking_encode(&self->asked, prompt, size, &self->ids, err)))
+    const tokenizer *tokens = self->session.tokenizer;
+    if (!(settings->chat ? encode_chat(self, err) : session_encode(&self->session, prompt, size, &self->ids, err)))
         return false;
     *first_shown = settings->chat ? self->ids.count : tokenizer_begin_id(tokens) >= 0 || !self->ids.count;
     if (!self->ids.count && tokenizer_end_id(tokens) >= 0)
         PUSH(&self->ids, tokenizer_end_id(tokens));
     return (self->ids.count > 0 ||
             fail(err, ERR_INPUT, "this tokenizer has no token to start from; give a --prompt")) &&
-           asking_check_ids(&self->asked, &self->ids, err);
+           session_check_ids(&self->session, &self->ids, err);
 }
 
 static bool open_model(generator *self, const char *typed, error *err) {
     const generate_settings *settings = &self->settings;
     if (settings->chat ? settings->prompt != NULL : settings->system != NULL)
         return fail(err, ERR_INPUT, settings->chat ? "give --prompt or --chat, not both" : "--system needs --chat");
-    if ((settings->chat || settings->prompt) && !asking_refuse_input(settings->chat ? "--chat" : "--prompt", err))
+    if ((settings->chat || settings->prompt) && !stdin_refuse_file(settings->chat ? "--chat" : "--prompt", err))
         return false;
-    if (!asking_open(&self->asked, typed, &settings->asking, err))
+    if (!session_open(&self->session, typed, &settings->session, err))
         return false;
-    if (self->asked.model.architecture.input == INPUT_PIXELS)
+    if (self->session.model.architecture.input == INPUT_PIXELS)
         return fail(err, ERR_INPUT, "%s reads images and cannot generate; `gradpipe predict` asks it", typed);
-    return !self->asked.model.tuning.classes ||
+    return !self->session.model.tuning.classes ||
            fail(err, ERR_INPUT, "%s is a classifier; `gradpipe predict` asks it", typed);
 }
 
 static bool count_new_tokens(const generator *self, int64_t *out, error *err) {
     const sampling *rules = &self->rules;
-    const int64_t context = inference_context(&self->asked.model);
+    const int64_t context = inference_context(&self->session.model);
     if ((int64_t)self->ids.count > context)
         return fail(err, ERR_INPUT, "the prompt has %zu tokens, and the model reads at most %" PRId64, self->ids.count,
                     context);
@@ -161,20 +162,20 @@ static bool count_new_tokens(const generator *self, int64_t *out, error *err) {
 
 /* The weights are read only once a prompt has been accepted. */
 static bool make_room(generator *self, int64_t new_tokens, error *err) {
-    inference *asked = &self->asked.model;
-    const int64_t context = MIN(inference_context(asked), (int64_t)self->ids.count + new_tokens);
-    return asked->model ? inference_make_room(asked, context, err)
-                        : asking_load(&self->asked, &self->settings.asking, context, true, err);
+    inference *running = &self->session.model;
+    const int64_t context = MIN(inference_context(running), (int64_t)self->ids.count + new_tokens);
+    return running->model ? inference_make_room(running, context, err)
+                          : session_load(&self->session, &self->settings.session, context, true, err);
 }
 
 /* Past the model's limit the positions shift with each token, so the end of the text is run again. */
 static int32_t next_token(generator *self, size_t first_new) {
-    inference *asked = &self->asked.model;
-    const int64_t count = (int64_t)self->ids.count, context = MIN(count, inference_context(asked));
-    const float *logits = inference_logits(asked, self->ids.items + count - context, context,
+    inference *running = &self->session.model;
+    const int64_t count = (int64_t)self->ids.count, context = MIN(count, inference_context(running));
+    const float *logits = inference_logits(running, self->ids.items + count - context, context,
                                            self->ids.count > first_new && context == count ? count - 1 : 0);
     return sampling_draw(&self->rules, logits,
-                         (int32_t)MIN(asked->architecture.vocabulary, tokenizer_size(self->asked.tokenizer)),
+                         (int32_t)MIN(running->architecture.vocabulary, tokenizer_size(self->session.tokenizer)),
                          &self->ids, first_new, self->settings.seed);
 }
 
@@ -182,7 +183,7 @@ static void print_json(const generator *self, size_t first_new, bool stopped) {
     buffer text = {0};
     json_t *ids = json_array();
     buffer_append(&text, "", 0);
-    tokenizer_decode(self->asked.tokenizer, self->ids.items + first_new, self->ids.count - first_new, &text);
+    tokenizer_decode(self->session.tokenizer, self->ids.items + first_new, self->ids.count - first_new, &text);
     for (size_t i = first_new; i < self->ids.count; i++)
         json_array_append_new(ids, json_integer(self->ids.items[i]));
     json_t *whole = json_stringn(text.items, text.count); /* keeps a NUL, but takes only UTF-8 */
@@ -226,7 +227,7 @@ static bool input_is_redirected(void) {
 static bool answer_all(const generate_settings *settings, error *err) {
     const char *prompt = settings->prompt ? settings->prompt : "";
     int64_t lines = 0;
-    if (!settings->prompt && !settings->chat && input_is_redirected() && !asking_each_line(answer, &lines, err))
+    if (!settings->prompt && !settings->chat && input_is_redirected() && !stdin_each_line(answer, &lines, err))
         return false;
     return lines > 0 || answer(prompt, strlen(prompt), err);
 }
@@ -237,7 +238,7 @@ int generate_main(int argc, char **argv) {
                                              "Prints the prompt and a sampled continuation, or the answer in a chat.",
                                              options, &process.settings, &given);
     error err;
-    const bool ok = open_model(&process, words.items[0], &err) && settle_rules(&process, given, &err) &&
+    const bool ok = open_model(&process, words.items[0], &err) && read_sampling_rules(&process, given, &err) &&
                     answer_all(&process.settings, &err);
     text_list_free(&words);
     json_decref(given);

@@ -1,0 +1,39 @@
+/* An inference session, as `generate` and `predict` use it: the model that the user named, and its tokenizer. */
+#pragma once
+
+#include "generate/inference.h"
+#include "stages/trainer/startup/placement.h"
+#include "text/tokenizer/tokenizer.h"
+
+typedef struct {
+    const char *tokenizer;
+    int device, precision;
+} session_settings;
+
+/* Rows for a table whose struct has a session_settings named `session`. */
+#define SESSION_OPTIONS(type)                                                                              \
+    {"tokenizer", OPTION_AT(type, session.tokenizer),                                                      \
+     .help = "A folder, a hub id, a tokenizer.json or bytes, if not the model's own."},                    \
+        {"device", OPTION_AT(type, session.device), .fallback = "auto", .choices = DEVICE_CHOICES,         \
+         .help = "Where to compute."},                                                                     \
+    {                                                                                                      \
+        "precision", OPTION_AT(type, session.precision), .fallback = "auto", .choices = PRECISION_CHOICES, \
+                                                         .help = "auto is bf16 on a GPU, else fp32."       \
+    }
+
+typedef struct {
+    inference model;
+    tokenizer *tokenizer;
+    token_encoder *encoder;
+} inference_session;
+
+/* Reads the architecture and the tokenizer, and no weights. */
+bool session_open(inference_session *self, const char *typed, const session_settings *settings, error *err);
+/* Opens the device and reads the weights; see inference_load. */
+bool session_load(inference_session *self, const session_settings *settings, int64_t most_ids, bool caching,
+                  error *err);
+
+/* Appends the id that opens a text, if the tokenizer has one, and then the text's ids. */
+bool session_encode(inference_session *self, const char *text, size_t size, token_list *ids, error *err);
+/* Refuses an id outside the model's vocabulary. */
+bool session_check_ids(const inference_session *self, const token_list *ids, error *err);
