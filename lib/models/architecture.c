@@ -1,12 +1,10 @@
 #include "models/architecture.h"
 
-#include "models/families/gpt.h"
-#include "models/families/llama.h"
-#include "models/families/resnet.h"
+#include "models/families/families.h"
 #include "models/model.h"
 
-static const model_family *const families[] = {&llama_family, &mistral_family, &qwen2_family, &qwen3_family,
-                                               &gpt2_family,  &bloom_family,   &resnet_family};
+#define LIST_FAMILY(name) &name##_family,
+static const model_family *const families[] = {FAMILIES(LIST_FAMILY)};
 
 static const model_family *find_family(config_reader *reader, const json_t *json) {
     const char *type = config_text(reader, json, "model_type", NULL);

@@ -1,5 +1,5 @@
 /* A model's architecture: what its config.json says. It is read once and never changed. To add a family, write its file
- * and list it in architecture.c. */
+ * and list it in families/families.h. */
 #pragma once
 
 #include "models/config.h"
@@ -10,7 +10,6 @@ typedef struct model_architecture model_architecture;
 typedef struct {
     const char *type;                      /* config.json's model_type */
     const char *architecture, *classifier; /* transformers' classes */
-    const void *traits;                    /* the family's own */
     /* Fills in the common fields, and returns the family's own `shape`: one allocation. */
     void *(*read)(config_reader *reader, model_architecture *architecture);
     /* Declares the parameters and the blocks, for records of up to `positions` tokens. */

@@ -1,21 +1,13 @@
-/* GPT-2 and BLOOM, whose layers differ in names, layout and positions. gpt_config.c reads what tells them apart; gpt.c
- * is the model. */
+/* What GPT-2 and BLOOM share: LayerNorm, a GELU MLP, biases everywhere, and one module for queries, keys and values. */
 #pragma once
 
-#include "models/model.h"
+#include "models/families/families.h"
+#include "models/layers/decoder.h"
 
-extern const model_family gpt2_family, bloom_family;
-
-typedef struct {
-    bool is_bloom; /* ALiBi, a norm after the embedding, and interleaved heads; else learned positions */
-    const char *embedding, *attention_norm, *qkv, *output, *mlp_norm, *up, *down;
-} gpt_traits;
-
-typedef struct {
-    float norm_epsilon;
-    float embedding_dropout, attention_dropout, residual_dropout;
-    bool scales_by_width, scales_by_layer; /* the attention scores */
-    bool residual_after_norm;
-} gpt_shape;
-
-void gpt_build(model *self, int64_t positions);
+/* A size with two spellings of its key. `preferred` wins if the config has both. */
+int64_t gpt_size(config_reader *reader, const json_t *json, const char *preferred, const char *other, int64_t fallback,
+                 int64_t most);
+/* Completes an architecture whose widths and heads are read. The result lacks the names and the dropout rates. */
+decoder_options gpt_read_decoder(config_reader *reader, model_architecture *config, const char *embedding_tensor);
+/* Pushes the block of the final norm and the head. */
+void gpt_declare_head(model *self, norm_options norm, parameter *embedding);

@@ -1,18 +1,36 @@
-/* The Llama family: llama, mistral, qwen2 and qwen3. llama_config.c reads what tells them apart; llama.c is the model.
- */
+/* What the families that descend from Llama share. Such a family calls llama_read_shape, changes what differs in the
+ * result, and has llama_build as its `build`. */
 #pragma once
 
+#include "models/families/families.h"
+#include "models/layers/decoder.h"
 #include "models/layers/rope.h"
-#include "models/model.h"
 
-extern const model_family llama_family, mistral_family, qwen2_family, qwen3_family;
+/* What the family's config class in transformers assumes for a missing key. */
+typedef struct {
+    int64_t vocabulary, max_positions, layers, width, mlp_width, heads;
+    int64_t kv_heads, head_width; /* 0: derived from the heads */
+    double rope_theta;
+    bool tied;
+    bool has_padding_id;
+    int32_t padding_id;
+} llama_defaults;
 
 typedef struct {
     int32_t padding_id; /* or -1 */
-    float norm_epsilon, attention_dropout;
-    bool qkv_bias, output_bias, mlp_bias, head_norms;
     rope_settings rope;
-    int64_t windows[]; /* by layer; 0 for none */
+    decoder_options decoder; /* of every layer */
+    struct {
+        int64_t window; /* 0 for none */
+        bool skips_rope;
+    } layers[];
 } llama_shape;
+
+/* Reads the keys that all of these families have. The result has no biases, head norms or windows. */
+llama_shape *llama_read_shape(config_reader *reader, model_architecture *config, const llama_defaults *defaults);
+/* If the config has `layer_types`, they replace the shape's windows. `window` is 0 if the config sets none. */
+void llama_read_layer_types(config_reader *reader, const model_architecture *config, llama_shape *s, int64_t window);
+/* Reads `attention_bias`, which is for all four projections. */
+void llama_read_attention_bias(config_reader *reader, const model_architecture *config, llama_shape *s);
 
 void llama_build(model *self, int64_t positions);

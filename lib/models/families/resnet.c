@@ -1,7 +1,7 @@
-#include "models/families/resnet.h"
+#include "models/families/families.h"
 
 #include "formats/safetensors.h"
-#include "models/layers/declare.h"
+#include "models/layers/norm.h"
 #include "nn/ops/image.h"
 #include "nn/store/tracking.h"
 
@@ -54,7 +54,7 @@ static convolution_layer declare_convolution(const scope *in, const char *name, 
     filters->kernel = kernel;
     filters->gain = sqrtf(2 / (float)(outputs * kernel * kernel));
     char *norm_name = text_format("%s.normalization", name);
-    const norm_layer norm = declare_norm(in, norm_name, outputs, 0, true);
+    const norm_layer norm = norm_declare(in, norm_name, outputs, (norm_options){.kind = NORM_LAYER});
     layer.weight = norm.weight, layer.bias = norm.bias;
     layer.running = parameters_add(tracking_group(store), 0);
     parameters_add_view(store, layer.running, outputs, INIT_ZEROS, "%s%s.running_mean", in->prefix, norm_name);
@@ -167,5 +167,5 @@ static void *resnet_read(config_reader *reader, model_architecture *architecture
     return s;
 }
 
-const model_family resnet_family = {
-    "resnet", "ResNetForImageClassification", "ResNetForImageClassification", NULL, resnet_read, resnet_build};
+const model_family resnet_family = {"resnet", "ResNetForImageClassification", "ResNetForImageClassification",
+                                    resnet_read, resnet_build};

@@ -41,15 +41,6 @@ void declare_linear(const scope *in, linear_layer *layer, linear_share share, in
     }
 }
 
-norm_layer declare_norm(const scope *in, const char *name, int64_t width, float epsilon, bool bias) {
-    norm_layer layer = {parameters_add(in->group, 0), .epsilon = epsilon};
-    layer.bias = bias ? parameters_add(in->group, 0) : NULL;
-    add_view(in, layer.weight, width, INIT_ONES, name, "weight");
-    if (bias)
-        add_view(in, layer.bias, width, INIT_ZEROS, name, "bias");
-    return layer;
-}
-
 static tensor_view *last_view(const model *self) {
     return &self->parameters.views.items[self->parameters.views.count - 1];
 }
@@ -67,17 +58,6 @@ static parameter *declare_vocabulary(const scope *in, const char *name) {
         parameters_add_split(&in->model->parameters, in->group, config->width, (parameter_split){SPLIT_ROWS, 1});
     add_view(in, table, config->vocabulary, INIT_NORMAL, name, "weight");
     return table;
-}
-
-attention_layout declare_heads(const model *self, attention_layout whole) {
-    const parallel_rank place = self->parameters.place;
-    attention_layout own = whole;
-    own.heads = rank_share(place, whole.heads);
-    own.kv_heads = rank_share(place, whole.kv_heads);
-    own.heads_before = (int32_t)rank_first(place, whole.heads);
-    own.heads_after = (int32_t)(whole.heads - own.heads - own.heads_before);
-    CHECK(own.kv_heads * MAX(place.size, 1) == whole.kv_heads);
-    return own;
 }
 
 dropout_site declare_dropout(const scope *in, const char *name, float rate) {

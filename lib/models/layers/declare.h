@@ -1,5 +1,5 @@
-/* What the families share when they list their tensors: the table from the files' names to layers, and the first and
- * the last block. */
+/* Declaring a model: what maps the tensors in its files to the parameters of a layer, and the blocks of the embedding
+ * and the head. The order of the declarations is the order of the parameters in memory and in every sum. */
 #pragma once
 
 #include "models/model.h"
@@ -26,17 +26,14 @@ typedef struct {
 typedef enum {
     SHARE_INPUTS,
     SHARE_OUTPUTS,
-    SHARE_THIRDS, /* of the outputs, each by itself: one module that holds all queries, all keys and all values */
+    SHARE_THIRDS, /* each third of the outputs is split, for a module of all queries, all keys and all values */
 } linear_share;
 
-/* The modules, which end with a zeroed one, are stacked into one matmul. If `layer` is already set to be transposed
- * there is only one. */
+/* The modules, which end with a zeroed one, are stacked into one matmul. A transposed `layer`
+ * takes only one module. */
 void declare_linear(const scope *in, linear_layer *layer, linear_share share, int64_t inputs, bool bias,
                     const module *modules);
-norm_layer declare_norm(const scope *in, const char *name, int64_t width, float epsilon, bool bias);
 parameter *declare_table(const scope *in, const char *name, int64_t rows);
-/* This rank's heads of the model's. */
-attention_layout declare_heads(const model *self, attention_layout whole);
 dropout_site declare_dropout(const scope *in, const char *name, float rate);
 
 /* Pushes the block of the token embedding, and returns its table. */

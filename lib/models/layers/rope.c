@@ -93,9 +93,9 @@ static void write_spellings(json_t *config, json_t *merged, const rope_settings 
     json_object_set(config, "rope_parameters", merged);
 }
 
-rope_settings rope_read(config_reader *reader, json_t *config, int64_t max_positions) {
+rope_settings rope_read(config_reader *reader, json_t *config, int64_t max_positions, double default_theta) {
     json_t *merged = merge_spellings(reader, config);
-    rope_settings rope = {.theta = config_real(reader, merged, "rope_theta", 10000), .amplitude = 1};
+    rope_settings rope = {.theta = config_real(reader, merged, "rope_theta", default_theta), .amplitude = 1};
     const char *kind = config_text(reader, merged, "rope_type", "default");
     for (size_t i = 0; i < COUNT(kind_names); i++)
         if (text_equal(kind, kind_names[i]))

@@ -13,7 +13,7 @@ typedef struct {
 } rope_settings;
 
 /* Also rewrites `config` to hold both spellings, so that either version of transformers reads an export alike. */
-rope_settings rope_read(config_reader *reader, json_t *config, int64_t max_positions);
+rope_settings rope_read(config_reader *reader, json_t *config, int64_t max_positions, double default_theta);
 
 /* The table that op_rope takes, for positions below `positions`, in new device memory. */
 const float *rope_table(const rope_settings *rope, device *on, int64_t head_width, int64_t positions);

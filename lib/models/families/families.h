@@ -1,0 +1,18 @@
+/* The table of families. A line F(name) stands for the `name_family` that a file in this folder defines. */
+#pragma once
+
+#include "models/architecture.h"
+
+/* clang-format off */
+#define FAMILIES(F) \
+    F(llama) \
+    F(mistral) \
+    F(qwen2) \
+    F(qwen3) \
+    F(gpt2) \
+    F(bloom) \
+    F(resnet)
+/* clang-format on */
+
+#define DECLARE_FAMILY(name) extern const model_family name##_family;
+FAMILIES(DECLARE_FAMILY)

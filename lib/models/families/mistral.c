@@ -1,0 +1,24 @@
+/* Mistral: Llama with a sliding window in every layer. */
+#include "models/families/llama.h"
+
+static void *mistral_read(config_reader *reader, model_architecture *config) {
+    static const llama_defaults defaults = {.vocabulary = 32000,
+                                            .max_positions = 131072,
+                                            .layers = 32,
+                                            .width = 4096,
+                                            .mlp_width = 14336,
+                                            .heads = 32,
+                                            .kv_heads = 8,
+                                            .rope_theta = 1e4};
+    const json_t *json = config->json;
+    llama_shape *s = llama_read_shape(reader, config, &defaults);
+    const int64_t window =
+        config_is_null(json, "sliding_window") ? 0 : config_size(reader, json, "sliding_window", 4096);
+    for (int64_t index = 0; index < config->layers; index++)
+        s->layers[index].window = window;
+    llama_read_layer_types(reader, config, s, window);
+    return s;
+}
+
+const model_family mistral_family = {"mistral", "MistralForCausalLM", "MistralForSequenceClassification", mistral_read,
+                                     llama_build};

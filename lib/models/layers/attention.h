@@ -1,0 +1,34 @@
+/* Causal self-attention, from its input to its output projection. Tensor parallelism splits it by heads. */
+#pragma once
+
+#include "models/layers/norm.h"
+
+/* Names are those of the modules in the model's files. A field left at zero turns its feature off. */
+typedef struct {
+    const char *query, *key, *value; /* if the files keep the three apart */
+    const char *qkv;                 /* or else one module, for as many key-value heads as query heads */
+    const char *output;
+    const char *query_norm, *key_norm; /* of each head, before RoPE */
+    norm_options head_norm;
+    attention_layout layout; /* of the whole model: heads, window, scale, ALiBi and the order within `qkv` */
+    const float *rope;       /* from rope_table */
+    bool qkv_bias, output_bias;
+    bool transposed;          /* the files' matrices are [in, out] */
+    float output_gain;        /* of the output projection's random weights */
+    const char *dropout_name; /* keys the masks of `dropout`, so it must never change */
+    float dropout;            /* of the softmax's weights */
+    float output_dropout;
+} attention_options;
+
+typedef struct {
+    linear_layer qkv, output;
+    norm_layer query_norm, key_norm;
+    attention_layout layout; /* of this rank's heads */
+    const float *rope;
+    dropout_site dropout, output_dropout;
+} attention_layer;
+
+/* The model keeps pointers into `layer`, which must be zeroed and must not move. */
+void attention_declare(const scope *in, attention_layer *layer, const attention_options *options);
+/* attention(x), and + residual unless that is NULL. */
+tensor *attention_apply(tape *t, const attention_layer *layer, tensor *x, tensor *residual);

@@ -1,0 +1,22 @@
+/* A transformer decoder's layer: attention and then an MLP, each with a norm and a residual. */
+#pragma once
+
+#include "models/layers/attention.h"
+#include "models/layers/mlp.h"
+
+typedef enum {
+    NORM_BEFORE_BRANCH,   /* x + branch(norm(x)) */
+    NORM_BEFORE_RESIDUAL, /* norm(x) + branch(norm(x)) */
+} norm_placement;
+
+typedef struct {
+    const char *attention_norm, *mlp_norm; /* their names in the model's files */
+    norm_options norm;
+    norm_placement placement;
+    attention_options attention;
+    mlp_options mlp;
+} decoder_options;
+
+/* Pushes the block of layer `index`, whose tensors' names start with `stack`.`index`. Call it for each layer in turn.
+ */
+void decoder_declare(model *self, const char *stack, int64_t index, const decoder_options *options);
