@@ -133,7 +133,7 @@ test-long: all tools $(BUILD)/tests/fail_nth.so $(BUILD)/tests/relay reference-e
 	GRADPIPE_BIN=$(BUILD)/bin $(REFERENCE)/bin/python -m pytest -m long tests/parity
 
 reference-values: reference-env
-	PYTHONPATH=tests/support $(REFERENCE)/bin/python tests/support/torch_reference.py
+	PYTHONPATH=tests/support $(REFERENCE)/bin/python tests/support/torch_reference.py $(CASES)
 
 $(BUILD)/bench/%: $(BUILD)/obj/bench/%.o $(LIBRARY)
 	$(call link)

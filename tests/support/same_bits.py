@@ -140,6 +140,9 @@ def main():
         arguments.save.write_text(json.dumps({name: outcome(name, case) for name, case in cases.items()}))
         return 0
     before, changed = json.loads(arguments.against.read_text()), 0
+    for name in sorted(cases.keys() - before.keys()):
+        print(f"{name}: new, with nothing to compare")
+        del cases[name]
     for name, case in cases.items():
         found = differences(before[name], outcome(name, case))
         changed += bool(found)

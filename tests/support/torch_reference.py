@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import tempfile
 from pathlib import Path
 
@@ -83,15 +84,22 @@ def train_case(base, case):
 
 
 def main():
-    lines = []
+    """With names on the command line, other cases keep their stored values, if these versions made them."""
+    path, lines = Path(__file__).with_name("reference_values.json"), []
+    stored, chosen = json.loads(path.read_text()), sys.argv[1:] or list(CASES)
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    if unknown := set(chosen) - set(CASES):
+        sys.exit(f"cases.py has no case {', '.join(sorted(unknown))}")
     for name, case in CASES.items():
+        if name not in chosen and name in stored and stored["made with"] == versions:
+            lines.append(f'"{name}": {json.dumps(stored[name])}')
+            continue
         with tempfile.TemporaryDirectory() as base:
             seen, model = train_case(Path(base), case)
         last = {key: value.flatten().tolist() for key, value in model.state_dict().items()}
         moved = {key: [float(f"{each:.7g}") for each in pair] for key, pair in movements(case.config, last).items()}
         lines.append(f'"{name}": {json.dumps({**seen, "movements": moved})}')
-    made_with = f'"made with": "torch {torch.__version__}, transformers {transformers.__version__}"'
-    Path(__file__).with_name("reference_values.json").write_text("{\n" + ",\n".join([made_with, *lines]) + "\n}\n")
+    path.write_text("{\n" + ",\n".join([f'"made with": "{versions}"', *lines]) + "\n}\n")
 
 
 if __name__ == "__main__":
