@@ -17,19 +17,23 @@ struct device_memory {
     }
 KERNELS(COUNTING_KERNEL)
 
+static bool is_cuda(const device *self) {
+    return text_equal(self->traits.name, "cuda");
+}
+
 static device *device_new(device_settings settings) {
     const named_table table = table_named(settings.table);
     settings.table = table.name;
     settings.threads = table.kernels == &ref_kernels ? 1 : settings.threads;
     device *self = NEW(device);
-    *self = (device){settings, *table.kernels, table.kernels, .is_gpu = text_equal(table.name, "cuda")};
-    self->activation_type = self->is_gpu ? settings.precision.activations : DTYPE_F32;
+    *self = (device){settings, *table.kernels, table.kernels, .traits = *device_traits_of(table.name)};
+    self->activation_type = self->traits.stores_narrow_activations ? settings.precision.activations : DTYPE_F32;
     self->memory = NEW(device_memory);
     return self;
 }
 
 static void take_workspace(device *self) {
-    int64_t floats = self->kernels.resting_workspace_floats * (self->is_gpu ? 1 : self->settings.threads);
+    int64_t floats = self->kernels.resting_workspace_floats * (is_cuda(self) ? 1 : self->settings.threads);
     self->workspace = device_take(self, floats * (int64_t)sizeof(float));
 }
 
@@ -53,7 +57,7 @@ static bool prepare_processor(device *self, error *err) {
 
 bool device_open(device_settings settings, device **out, error *err) {
     device *self = device_new(settings);
-    if (!(self->is_gpu ? connect_gpu(self, err) : prepare_processor(self, err))) {
+    if (!(is_cuda(self) ? connect_gpu(self, err) : prepare_processor(self, err))) {
         device_free(self);
         return false;
     }
@@ -133,8 +137,8 @@ static void *reuse_block(device_memory *memory, int64_t bytes) {
 }
 
 static void *new_block(device *self, int64_t bytes) {
-    self->held_bytes += self->is_gpu ? gpu_block_bytes(bytes) : bytes;
-    enforce_limit(self, self->is_gpu ? self->held_bytes : 0);
+    self->held_bytes += is_cuda(self) ? gpu_block_bytes(bytes) : bytes;
+    enforce_limit(self, is_cuda(self) ? self->held_bytes : 0);
     if (self->counting)
         return self->memory; /* an address that is never followed */
     return self->gpu ? self->gpu->allocate(self, bytes) : host_memory_cut(&self->memory->host, bytes);
@@ -164,7 +168,7 @@ void device_release(device *self, void *block, int64_t bytes) {
 }
 
 void *device_adopt(device *self, void *shared, int64_t bytes) {
-    CHECK(!self->is_gpu);
+    CHECK(!self->traits.has_own_memory);
     count_bytes(self, bytes);
     return shared;
 }
@@ -214,7 +218,7 @@ void device_write(device *self, void *to, const void *host, int64_t bytes) {
 
 void device_reserve_writes(device *self, int64_t bytes) {
     const int64_t more = round_up(bytes, GPU_UPLOAD_SLOT_BYTES) - GPU_UPLOAD_BYTES;
-    if (!self->is_gpu || more <= 0)
+    if (!is_cuda(self) || more <= 0)
         return;
     void *landing = device_take(self, more);
     if (self->gpu)
@@ -243,6 +247,42 @@ void device_wait(device *self, device_stream stream) {
 void device_order(device *self, device_stream earlier, device_stream later) {
     if (self->gpu)
         self->gpu->order(self, earlier, later);
+}
+
+stream_mark *device_mark(device *self, device_stream stream) {
+    CHECK(self->gpu);
+    return self->gpu->mark(self, stream);
+}
+
+bool device_mark_passed(device *self, stream_mark *mark, bool wait) {
+    return self->gpu->mark_passed(self, mark, wait);
+}
+
+double device_mark_seconds(device *self, stream_mark *from, stream_mark *to) {
+    return self->gpu->mark_seconds(self, from, to);
+}
+
+void device_mark_release(device *self, stream_mark *mark) {
+    self->gpu->mark_release(self, mark);
+}
+
+device_room device_find_room(device *self) {
+    if (!self->gpu)
+        return (device_room){memory_total_bytes(), "this machine"};
+    gpu_facts facts;
+    self->gpu->describe(self, &facts);
+    device_room room = {.bytes = facts.free_bytes + self->held_bytes};
+    snprintf(room.holder, sizeof room.holder, "%s", facts.name);
+    return room;
+}
+
+char *device_take_notice(device *self) {
+    return self->gpu ? self->gpu->take_notice(self) : NULL;
+}
+
+void device_pin(device *self, const void *host, int64_t bytes, bool read_only) {
+    if (self->gpu)
+        self->gpu->pin(self, host, bytes, read_only);
 }
 
 void *device_host_take(device *self, int64_t bytes) {

@@ -14,6 +14,7 @@
 #include "compute/kernels.h"
 #include "compute/paths.h"
 #include "compute/precision.h"
+#include "compute/traits.h"
 
 typedef struct {
     /* "ref", "sse2", "avx2", "avx512", "auto" for this processor's fastest, or "cuda". */
@@ -32,8 +33,10 @@ struct device {
     kernel_table kernels;
     const kernel_table *unrounded; /* on a CPU, what `kernels` wraps in a 16-bit precision */
     dtype activation_type;         /* as stored */
-    bool counting, is_gpu;
-    const gpu_backend *gpu; /* NULL on the CPU, and when counting */
+    device_traits traits;
+    bool counting;
+    /* NULL on the CPU, and when counting. Outside lib/compute it is only for code that is about CUDA itself. */
+    const gpu_backend *gpu;
     void *gpu_state;
     float *workspace; /* kernels.resting_workspace_floats for each CPU thread, or once for a GPU */
     int64_t used_bytes;
@@ -82,7 +85,32 @@ void device_wait(device *self, device_stream stream);
 /* What `later` gets from now on waits for all that `earlier` has been given. */
 void device_order(device *self, device_stream earlier, device_stream later);
 
-/* Host memory for device_fetch to fill. */
+/* Whether work may still be under way when a call returns. */
+static inline bool device_is_asynchronous(const device *self) {
+    return self->traits.has_streams && !self->counting;
+}
+
+/* On an asynchronous device only: a point in a stream, which is passed once all that was queued before it is done. */
+stream_mark *device_mark(device *self, device_stream stream);
+bool device_mark_passed(device *self, stream_mark *mark, bool wait);
+/* The time between two marks that have both been passed. */
+double device_mark_seconds(device *self, stream_mark *from, stream_mark *to);
+void device_mark_release(device *self, stream_mark *mark);
+
+/* The memory that it could take in all, counting what it holds already. */
+typedef struct {
+    int64_t bytes;
+    char holder[256]; /* for a message: the card's name, or "this machine" */
+} device_room;
+
+device_room device_find_room(device *self);
+/* The oldest unread warning, such as that a library's result was wrong, for the caller to free; or NULL. */
+char *device_take_notice(device *self);
+
+/* Makes copies to and from this host memory fast and asynchronous, where the device needs that. It lasts until
+ * device_free. Copies also work without. */
+void device_pin(device *self, const void *host, int64_t bytes, bool read_only);
+/* Host memory for device_fetch to fill, already pinned. */
 void *device_host_take(device *self, int64_t bytes);
 void device_host_release(device *self, void *host);
 

@@ -7,8 +7,8 @@
 
 typedef enum { STREAM_MAIN, STREAM_REDUCE, STREAM_SNAPSHOT, STREAM_COUNT } device_stream;
 
-typedef struct gpu_mark gpu_mark;   /* a point in a stream */
-typedef struct gpu_graph gpu_graph; /* recorded launches */
+typedef struct stream_mark stream_mark; /* a point in a stream */
+typedef struct gpu_graph gpu_graph;     /* recorded launches */
 
 typedef struct {
     char name[256];
@@ -42,10 +42,10 @@ typedef struct {
     void (*pin)(device *, const void *host, int64_t bytes, bool read_only);
     void *(*native_stream)(device *, device_stream); /* a cudaStream_t */
 
-    gpu_mark *(*mark)(device *, device_stream);
-    bool (*mark_passed)(device *, gpu_mark *, bool wait);
-    double (*mark_seconds)(device *, gpu_mark *from, gpu_mark *to); /* both have passed */
-    void (*mark_release)(device *, gpu_mark *);
+    stream_mark *(*mark)(device *, device_stream);
+    bool (*mark_passed)(device *, stream_mark *, bool wait);
+    double (*mark_seconds)(device *, stream_mark *from, stream_mark *to); /* both have passed */
+    void (*mark_release)(device *, stream_mark *);
 
     /* False if, since it was last asked, a library's plan was used that will be compared with our kernel again. */
     bool (*take_settled)(device *);

@@ -10,8 +10,8 @@ typedef struct {
     kernel_path path;
     slow_path *slow;
     bool prepared;
-    gpu_mark *start, *end; /* on a GPU */
-    double seconds;        /* on a CPU */
+    stream_mark *start, *end; /* on a GPU */
+    double seconds;           /* on a CPU */
 } timed_call;
 
 struct profile {
@@ -23,12 +23,13 @@ static timed_call begin_call(device *on, int kernel) {
     on->paths.last = PATH_COUNT;
     on->paths.last_slow = NULL;
     on->paths.last_prepared = false;
-    return (timed_call){kernel, .start = on->gpu ? on->gpu->mark(on, STREAM_MAIN) : NULL, .seconds = clock_seconds()};
+    return (timed_call){kernel, .start = device_is_asynchronous(on) ? device_mark(on, STREAM_MAIN) : NULL,
+                        .seconds = clock_seconds()};
 }
 
 static void end_call(device *on, timed_call call) {
     call.seconds = clock_seconds() - call.seconds;
-    call.end = on->gpu ? on->gpu->mark(on, STREAM_MAIN) : NULL;
+    call.end = device_is_asynchronous(on) ? device_mark(on, STREAM_MAIN) : NULL;
     call.path = on->paths.last;
     call.slow = on->paths.last_slow;
     call.prepared = on->paths.last_prepared;
@@ -52,9 +53,9 @@ void profile_begin(device *on) {
 }
 
 static void read_marks(device *on, timed_call *call) {
-    call->seconds = on->gpu->mark_seconds(on, call->start, call->end);
-    on->gpu->mark_release(on, call->start);
-    on->gpu->mark_release(on, call->end);
+    call->seconds = device_mark_seconds(on, call->start, call->end);
+    device_mark_release(on, call->start);
+    device_mark_release(on, call->end);
 }
 
 static int longest_first(const void *a, const void *b) {
@@ -95,7 +96,7 @@ profile_table profile_end(device *on) {
     struct profile *self = on->profile;
     device_wait(on, STREAM_MAIN);
     EACH (call, &self->calls)
-        if (on->gpu)
+        if (device_is_asynchronous(on))
             read_marks(on, call);
     const profile_table table = tabulate(self, &on->paths);
     on->kernels = self->untimed;

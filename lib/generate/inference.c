@@ -38,13 +38,9 @@ static bool check_fit(const inference *self, frozen_home frozen, error *err) {
     model_free(model_new(&spec, counter, 1, frozen));
     const int64_t needed = counter->peak_bytes;
     device_free(counter);
-    gpu_facts gpu;
-    if (on->gpu)
-        on->gpu->describe(on, &gpu);
-    const int64_t room = on->gpu ? gpu.free_bytes + on->held_bytes : memory_total_bytes();
-    return needed <= room ||
-           fail(err, ERR_INPUT, "the model's weights need %s of memory, and %s has %s", figure_bytes(needed).text,
-                on->gpu ? gpu.name : "this machine", figure_bytes(room).text);
+    const device_room room = device_find_room(on);
+    return needed <= room.bytes || fail(err, ERR_INPUT, "the model's weights need %s of memory, and %s has %s",
+                                        figure_bytes(needed).text, room.holder, figure_bytes(room.bytes).text);
 }
 
 bool inference_load(inference *self, device *on, int64_t most_ids, bool caching, error *err) {

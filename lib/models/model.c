@@ -3,10 +3,10 @@
 #include "models/adapters/apply.h"
 
 bool model_check_device(const model_architecture *architecture, const device *on, error *err) {
-    return !on->is_gpu || architecture->head_width <= GPU_WIDEST_HEAD ||
+    return !on->traits.widest_head || architecture->head_width <= on->traits.widest_head ||
            fail(err, ERR_INPUT,
-                "the model's attention heads are %" PRId64 " wide, and a GPU takes up to %d; the CPU takes any",
-                architecture->head_width, GPU_WIDEST_HEAD);
+                "the model's attention heads are %" PRId64 " wide, and a %s takes up to %" PRId64 "; the CPU takes any",
+                architecture->head_width, on->traits.label, on->traits.widest_head);
 }
 
 int64_t model_outputs(const model *self) {

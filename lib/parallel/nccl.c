@@ -16,6 +16,10 @@ struct nccl_group {
     nccl_communicator *communicator;
 };
 
+bool nccl_suits(const device *on) {
+    return text_equal(on->traits.name, "cuda");
+}
+
 bool nccl_find(figure *version, error *err) {
     if (!plugin_load("nccl", (const void **)&library, err))
         return false;
@@ -57,14 +61,14 @@ static bool give_up(nccl_group *self, const char *doing, const char *cause, erro
 }
 
 /* Until the last call is set up, and `done`, unless NULL, has passed. */
-static bool await(nccl_group *self, gpu_mark *done, const char *doing, error *err) {
+static bool await(nccl_group *self, stream_mark *done, const char *doing, error *err) {
     const double start = clock_seconds();
     for (;;) {
         int busy;
         const char *cause = library->poll(self->communicator, &busy);
         if (cause)
             return give_up(self, doing, cause, err);
-        if (!busy && (!done || self->on->gpu->mark_passed(self->on, done, false)))
+        if (!busy && (!done || device_mark_passed(self->on, done, false)))
             return true;
         double waited = clock_seconds() - start;
         if (waited > self->settings.patience_seconds)
@@ -107,9 +111,9 @@ bool nccl_sum(nccl_group *self, float *data, int64_t count, error *err) {
 }
 
 bool nccl_wait(nccl_group *self, error *err) {
-    gpu_mark *done = self->on->gpu->mark(self->on, STREAM_REDUCE);
+    stream_mark *done = device_mark(self->on, STREAM_REDUCE);
     bool ok = await(self, done, "summing the gradients", err);
-    self->on->gpu->mark_release(self->on, done);
+    device_mark_release(self->on, done);
     return ok;
 }
 

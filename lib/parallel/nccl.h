@@ -8,6 +8,8 @@
 
 typedef struct nccl_group nccl_group;
 
+/* Whether the device is of the kind that NCCL connects, or plans for one. */
+bool nccl_suits(const device *on);
 /* Loads the library, and gives its version. */
 bool nccl_find(figure *version, error *err);
 

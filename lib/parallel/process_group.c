@@ -79,7 +79,7 @@ double process_group_waited_seconds(const process_group *self) {
 /* One call's operands. */
 typedef struct {
     process_group *process_group;
-    device *gpu; /* NULL if they lie in host memory */
+    device *apart; /* the device that holds `from` and `to`; NULL if they are host memory */
     const char *from;
     char *to;
     int64_t count;
@@ -87,15 +87,15 @@ typedef struct {
 } transfer;
 
 static void copy_out(const transfer *t, void *slot, const void *from, int64_t bytes) {
-    if (t->gpu)
-        device_read(t->gpu, slot, from, bytes);
+    if (t->apart)
+        device_read(t->apart, slot, from, bytes);
     else
         memcpy(slot, from, (size_t)bytes);
 }
 
 static void copy_in(const transfer *t, void *to, const void *host, int64_t bytes) {
-    if (t->gpu)
-        device_write(t->gpu, to, host, bytes);
+    if (t->apart)
+        device_write(t->apart, to, host, bytes);
     else
         memcpy(to, host, (size_t)bytes);
 }
@@ -156,7 +156,7 @@ static void read_gathered(const void *context, int64_t first, int64_t count, con
 static void write_rows(const void *context, int64_t first, int64_t count, char *slot) {
     const transfer *t = context;
     for (int rank = 0; rank < process_group_size(t->process_group); rank++)
-        if (t->gpu || rank != process_group_rank(t->process_group))
+        if (t->apart || rank != process_group_rank(t->process_group))
             copy_out(t, slot + rank * count, t->from + rank * t->count + first, count);
 }
 
@@ -165,7 +165,7 @@ static void read_row_sum(const void *context, int64_t first, int64_t count, cons
     const int own = process_group_rank(t->process_group);
     const char *parts[process_group_size(t->process_group)];
     for (int rank = 0; rank < process_group_size(t->process_group); rank++)
-        parts[rank] = !t->gpu && rank == own ? t->from + own * t->count + first : slot_of_rank[rank] + own * count;
+        parts[rank] = !t->apart && rank == own ? t->from + own * t->count + first : slot_of_rank[rank] + own * count;
     store_sum(t, parts, count / (int64_t)sizeof(float), t->to + first);
 }
 
@@ -206,7 +206,8 @@ static void run(process_group *self, device_stream stream, nccl_call call, dtype
         run_nested(self, stream, call, rounding);
         return;
     }
-    const transfer t = {self,    on->gpu ? on : NULL, call.from, call.to, dtype_bytes(call.type, call.count), call.type,
+    const transfer t = {self,    on->traits.has_own_memory ? on : NULL, call.from,
+                        call.to, dtype_bytes(call.type, call.count),    call.type,
                         rounding};
     slot_exchange job = {t.count, SLOT_BYTES, write_own, call.kind == NCCL_SUM ? read_sum : read_gathered, &t};
     if (call.kind == NCCL_SCATTER_SUMS)

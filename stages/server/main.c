@@ -82,18 +82,15 @@ static bool check_fit(int64_t *bytes, error *err) {
     device *on = self.device;
     if (!model_check_device(&self.architecture, on, err))
         return blame(err, "run.device");
-    gpu_facts gpu = {0};
-    if (on->gpu)
-        on->gpu->describe(on, &gpu);
-    const int64_t room = on->gpu ? gpu.free_bytes + on->held_bytes : memory_total_bytes();
+    const device_room room = device_find_room(on);
     const model_spec spec = spec_for(self.settings.span);
     *bytes = worker_plan_bytes(&spec, on->settings, capacity(), self.frozen_type);
-    if (*bytes > room)
-        return fail_key(err, "blocks",
-                        "%" PRId64 " layers need %s, and %s has %s; take fewer, or lower server.max_tokens%s",
-                        layer_count(self.settings.span), figure_bytes(*bytes).text, on->gpu ? gpu.name : "this machine",
-                        figure_bytes(room).text, self.settings.recompute ? "" : ", or set server.recompute = true");
-    const int64_t left = memory_total_bytes() - (on->gpu ? 0 : *bytes);
+    if (*bytes > room.bytes)
+        return fail_key(
+            err, "blocks", "%" PRId64 " layers need %s, and %s has %s; take fewer, or lower server.max_tokens%s",
+            layer_count(self.settings.span), figure_bytes(*bytes).text, room.holder, figure_bytes(room.bytes).text,
+            self.settings.recompute ? "" : ", or set server.recompute = true");
+    const int64_t left = memory_total_bytes() - (on->traits.has_own_memory ? 0 : *bytes);
     return host_bytes() <= left ||
            fail_key(err, "queue",
                     "%" PRId64 " calls and their answers need %s, and this machine has %s for them; "
@@ -121,7 +118,7 @@ static int64_t name_of_cores(void) {
                           sched_getaffinity(0, sizeof cores, &cores) == 0;
     const uint64_t name = hash_bytes(hash_bytes(0, boot.items, boot.count), &cores, sizeof cores);
     free(boot.items);
-    return is_known && !self.device->is_gpu ? (int64_t)(name >> 12) : 0;
+    return is_known && !self.device->traits.has_streams ? (int64_t)(name >> 12) : 0;
 }
 
 /* Threads that outnumber the cores wait for each other, and servers come and go. Buffers are sized for all cores. */
@@ -205,7 +202,7 @@ static void answer(call_slot *slot) {
     self.tally.tokens += slot->shape.tokens;
     self.tally.busy_seconds += clock_seconds() - start;
     transport_answer(&self.transport, slot, body, flops);
-    for (char *notice; self.device->gpu && (notice = self.device->gpu->take_notice(self.device)); free(notice))
+    for (char *notice; (notice = device_take_notice(self.device)); free(notice))
         event_warn(self.stage, "%s", notice);
 }
 
@@ -252,7 +249,7 @@ static bool run(stage *owner, error *err) {
     if (!load(err))
         return false;
     const double speed = settings->speed == OPTION_UNSET ? worker_measure_speed(self.worker) : (double)settings->speed;
-    stage_resolve(owner, "run.device", self.device->is_gpu ? "cuda" : "cpu");
+    stage_resolve(owner, "run.device", "%s", self.device->traits.name);
     stage_resolve(owner, "precision", "%s", precision_name(self.device->settings.precision));
     stage_ready(owner, NULL);
     transport_begin_serving(&self.transport, speed, fingerprint_of(&self.fingerprint, self.served));

@@ -113,7 +113,7 @@ static void answer_made_up(worker *self, call_shape call) {
 double worker_measure_speed(worker *self) {
     enum { TRIALS = 3, RECORD_TOKENS = 128 };
     const int64_t first = self->model->layout.served.first;
-    const int64_t tokens = MIN(self->rows.capacity.tokens, self->tape.device->is_gpu ? 4096 : 256);
+    const int64_t tokens = MIN(self->rows.capacity.tokens, self->tape.device->traits.wants_long_passes ? 4096 : 256);
     double least_seconds = INFINITY;
     for (int trial = 0; trial < TRIALS; trial++) {
         const double start = clock_seconds();

@@ -255,21 +255,21 @@ void *native_stream(device *on, device_stream stream) {
     return state_of(on).streams[stream];
 }
 
-cudaEvent_t event_of(gpu_mark *mark) {
+cudaEvent_t event_of(stream_mark *mark) {
     return reinterpret_cast<cudaEvent_t>(mark);
 }
 
-gpu_mark *mark(device *on, device_stream stream) {
+stream_mark *mark(device *on, device_stream stream) {
     state &self = state_of(on);
     if (self.spare_events.empty())
         self.spare_events.push_back(new_event(self, cudaEventDefault));
     cudaEvent_t event = self.spare_events.back();
     self.spare_events.pop_back();
     CUDA(cudaEventRecord(event, self.streams[stream]));
-    return reinterpret_cast<gpu_mark *>(event);
+    return reinterpret_cast<stream_mark *>(event);
 }
 
-bool mark_passed(device *, gpu_mark *mark, bool wait) {
+bool mark_passed(device *, stream_mark *mark, bool wait) {
     cudaError_t status = wait ? cudaEventSynchronize(event_of(mark)) : cudaEventQuery(event_of(mark));
     if (status == cudaErrorNotReady)
         cudaGetLastError();
@@ -278,13 +278,13 @@ bool mark_passed(device *, gpu_mark *mark, bool wait) {
     return status == cudaSuccess;
 }
 
-double mark_seconds(device *, gpu_mark *from, gpu_mark *to) {
+double mark_seconds(device *, stream_mark *from, stream_mark *to) {
     float milliseconds;
     CUDA(cudaEventElapsedTime(&milliseconds, event_of(from), event_of(to)));
     return milliseconds / 1e3;
 }
 
-void mark_release(device *on, gpu_mark *mark) {
+void mark_release(device *on, stream_mark *mark) {
     state_of(on).spare_events.push_back(event_of(mark));
 }
 

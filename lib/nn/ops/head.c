@@ -7,7 +7,7 @@
  * matters to. */
 static int64_t chunk_rows(const tape *t, int64_t outputs, bool trains) {
     const int64_t capacity = t->rows->capacity.tokens;
-    if (t->device->is_gpu)
+    if (t->device->traits.wants_long_passes)
         return MIN(capacity, MAX(512, MIN(capacity / 4, (INT64_C(1) << 30) / outputs)));
     return MIN(capacity, MAX(64, MIN(512, (32 << 20) / outputs) / (trains ? 1 : 2)));
 }
@@ -29,7 +29,7 @@ static void merge_statistics(tape *t, process_group *sharers, const softmax_sums
 static product chunk_product(const tape *t, const parameter *weight, int64_t first, int64_t rows) {
     product p = product_of(t, weight, false, rows);
     p.out_stride = parameter_padded_rows(weight);
-    p.outputs = t->device->is_gpu ? p.out_stride : weight->rows;
+    p.outputs = t->device->traits.row_alignment > 1 ? p.out_stride : weight->rows;
     p.fillers = MIN(MAX(first + rows - (t->rows->shape.targets - t->rows->fillers.targets), 0), rows);
     return p;
 }
@@ -54,7 +54,7 @@ static void chunked_softmax(tape *t, tensor *picked, const parameter *weight) {
                   most = chunk_rows(t, widest_stride(t, weight), !weight->group->frozen);
     const int64_t logit_bytes = activation_bytes(on, most * stride);
     const int64_t chunk =
-        MIN(most, round_up(divide_up(picked->rows, MAX(divide_up(picked->rows, most), 1)), on->is_gpu ? 128 : 1));
+        MIN(most, round_up(divide_up(picked->rows, MAX(divide_up(picked->rows, most), 1)), on->traits.row_alignment));
     activation *logits = device_take(on, logit_bytes);
     for (int64_t first = 0; first < picked->rows; first += chunk) {
         const product p = chunk_product(t, weight, first, MIN(chunk, picked->rows - first));

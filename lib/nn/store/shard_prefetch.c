@@ -65,7 +65,7 @@ static int64_t measure_window(const shard_prefetch *self) {
     int64_t most = 0, before = 0;
     for (visit at = 0, end = visit_count(self); at < end; at++) {
         const int64_t bytes = visit_bytes(self, at);
-        most = MAX(most, bytes + (self->on->is_gpu ? before : 0));
+        most = MAX(most, bytes + (self->on->traits.has_streams ? before : 0));
         before = bytes;
     }
     return most;
@@ -137,9 +137,9 @@ static void bring_gradient(shard_prefetch *self, const flat_buffer *b) {
                                                         b->state_slots[SLOT_GRADIENT], b->held.count * unit);
 }
 
-/* On a GPU, one visit after another takes the window's two ends. */
+/* With streams, one visit after another takes the window's two ends. */
 static void bring(shard_prefetch *self, visit at) {
-    const bool at_end = self->on->is_gpu && at % 2;
+    const bool at_end = self->on->traits.has_streams && at % 2;
     char *next = self->window + (at_end ? self->window_bytes - visit_bytes(self, at) : 0);
     EACH_GROUP (group, block_of(self, at)) {
         EACH_FLAT_BUFFER (each, *group) {
@@ -194,7 +194,7 @@ void shard_prefetch_visit(shard_prefetch *self, size_t index, bool backward) {
         return;
     CHECK(at == self->current + 1);
     device *on = self->on;
-    if (on->is_gpu && at == 0) {
+    if (on->traits.has_streams && at == 0) {
         device_order(on, STREAM_MAIN, SIDE);
         bring(self, at);
     }
@@ -204,8 +204,9 @@ void shard_prefetch_visit(shard_prefetch *self, size_t index, bool backward) {
     device_order(on, STREAM_MAIN, SIDE);
     if (at > 0)
         leave(self, self->current);
-    if (at + on->is_gpu < end)
-        bring(self, at + on->is_gpu);
+    const visit wanted = on->traits.has_streams ? at + 1 : at; /* the next weights arrive while this block computes */
+    if (wanted < end)
+        bring(self, wanted);
     self->current = at;
 }
 

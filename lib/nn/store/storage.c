@@ -127,7 +127,7 @@ static void cut_all(cutting *from) {
 
 static char *take_zeros(parameter_store *store, block_kind kind, int64_t bytes) {
     device *on = kind == ON_DEVICE ? store->device : store->host;
-    const bool pins = kind == ON_HOST_PINNED && store->device->gpu;
+    const bool pins = kind == ON_HOST_PINNED && device_is_asynchronous(store->device);
     char *block = pins ? device_adopt(on, device_host_take(store->device, bytes), bytes) : device_take(on, bytes);
     if (pins)
         PUSH(&store->pinned, block);

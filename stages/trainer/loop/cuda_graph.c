@@ -42,7 +42,7 @@ void cuda_graph_begin_pass(cuda_graph_cache *cache, const tape *t, bool only_lau
     cache->current = NULL;
     cache->mode = GRAPH_OFF;
     cache->flops_before = t->flops;
-    if (!on->gpu || !t->rows->shape.targets)
+    if (!on->traits.has_graphs || on->counting || !t->rows->shape.targets)
         return;
     const bool rechecks = rechecks_plans(++cache->passes);
     if (rechecks)

@@ -3,11 +3,14 @@
 #include "base/clock.h"
 #include "nn/optim/loss_scale.h"
 #include "nn/store/tracking.h"
-#include "stages/trainer/remote/remote_schedule.h"
+
+static void run_pass(engine *self, const engine_job *job, micro_batch micro);
+static const pass_schedule local_schedule = {.fills_buffers = true, .add = run_pass};
 
 engine *engine_new(const model_spec *spec, device *on, ragged_capacity capacity, frozen_home frozen) {
     engine *self = NEW(engine);
     self->device = on;
+    self->schedule = &local_schedule;
     self->model = model_new(spec, on, capacity.record_tokens, frozen);
     self->tape = (tape){.device = on, .rows = &self->rows};
     ragged_init(&self->rows, on, capacity);
@@ -53,14 +56,14 @@ static void begin_phase(engine *self, phase which) {
     device *on = self->device;
     on->peak_bytes = on->used_bytes;
     self->phase_start = working_clock(self);
-    if (on->gpu)
-        PUSH(&self->timings, (timed_phase){which, on->gpu->mark(on, STREAM_MAIN), NULL});
+    if (device_is_asynchronous(on))
+        PUSH(&self->timings, (timed_phase){which, device_mark(on, STREAM_MAIN), NULL});
 }
 
 static void end_phase(engine *self, phase which) {
     device *on = self->device;
-    if (on->gpu)
-        self->timings.items[self->timings.count - 1].end = on->gpu->mark(on, STREAM_MAIN);
+    if (device_is_asynchronous(on))
+        self->timings.items[self->timings.count - 1].end = device_mark(on, STREAM_MAIN);
     else
         self->tally.seconds[which] += working_clock(self) - self->phase_start;
     self->tally.peak_bytes[which] = MAX(self->tally.peak_bytes[which], on->peak_bytes);
@@ -82,8 +85,8 @@ void engine_fetch_statistics(engine *self) {
     self->statistics_count += targets;
 }
 
-/* Over the rows that are loaded. */
-static void run_pass(engine *self, const engine_job *job, const gradient_listener *listener) {
+static void run_pass(engine *self, const engine_job *job, micro_batch micro) {
+    const gradient_listener *listener = micro.is_last ? job->listener : NULL;
     tape *t = &self->tape;
     engine_prepare_tape(self, job);
     /* What a listener, a process group or a transfer does is no launch, and cannot be recorded. */
@@ -124,7 +127,8 @@ void engine_run(engine *self, const token_batch *batch, const engine_job *job) {
     }
     self->statistics_count = 0;
     /* The buffers hold micro_rows of the longest row. A GPU wants them full, however short the rows are. */
-    const bool fills_buffers = self->device->is_gpu && !batch->pixels && !self->remote_schedule;
+    const bool fills_buffers =
+        self->device->traits.wants_long_passes && !batch->pixels && self->schedule->fills_buffers;
     const int64_t most_rows = fills_buffers ? batch->row_count : job->micro_rows;
     int64_t row = 0, record = 0;
     for (bool last = false; !last;) { /* also without rows, for the listener's and the other replicas' sake */
@@ -133,12 +137,9 @@ void engine_run(engine *self, const token_batch *batch, const engine_job *job) {
         const int64_t first = record;
         record = ragged_load(&self->rows, self->device, batch, job->place, record, first_record(batch, row));
         last = shard_prefetch_begin_pass(self->tape.shard_prefetch, job->trains, record < batch->record_count);
-        if (self->remote_schedule)
-            remote_schedule_add(self->remote_schedule, batch, job, first, record);
-        else
-            run_pass(self, job, last ? job->listener : NULL);
+        self->schedule->add(self, job, (micro_batch){batch, first, record, last});
     }
-    self->tally.abandoned |= self->remote_schedule && !remote_schedule_finish(self->remote_schedule, job);
+    self->tally.abandoned |= self->schedule->finish && !self->schedule->finish(self, job);
 }
 
 static double summed_loss(const softmax_statistics *targets, int64_t count) {
@@ -159,9 +160,9 @@ static double summed_loss(const softmax_statistics *targets, int64_t count) {
 static void collect_timings(engine *self) {
     device *on = self->device;
     EACH (timed, &self->timings) {
-        self->tally.seconds[timed->which] += on->gpu->mark_seconds(on, timed->start, timed->end);
-        on->gpu->mark_release(on, timed->start);
-        on->gpu->mark_release(on, timed->end);
+        self->tally.seconds[timed->which] += device_mark_seconds(on, timed->start, timed->end);
+        device_mark_release(on, timed->start);
+        device_mark_release(on, timed->end);
     }
     self->timings.count = 0;
 }

@@ -19,7 +19,7 @@ typedef struct {
     bool abandoned; /* remote layers were waited for in vain, so the rest is void, and so is the gradient */
 } engine_tally;
 
-typedef struct remote_schedule remote_schedule;
+typedef struct pass_schedule pass_schedule;
 
 typedef struct {
     double loss; /* summed */
@@ -28,7 +28,7 @@ typedef struct {
 
 typedef struct {
     phase which;
-    gpu_mark *start, *end;
+    stream_mark *start, *end;
 } timed_phase;
 
 typedef struct {
@@ -40,8 +40,8 @@ typedef struct {
     VECTOR(record_result) results; /* of the batch that was last collected */
     float *gradient;
     process_group *replicas;
-    remote_schedule
-        *remote_schedule; /* if its layers are remote. Without, a pass leaves them out, which serves to plan memory */
+    const pass_schedule *schedule; /* local passes, unless its owner sets another */
+    void *schedule_state;
 
     softmax_statistics *statistics; /* on the host: of the batch under way, target by target */
     int64_t statistics_room, statistics_count;
@@ -73,7 +73,24 @@ typedef struct {
     double label_smoothing;
 } engine_job;
 
-/* Queues a batch, in micro-batches. */
+/* Records [first, end) of a batch. */
+typedef struct {
+    const token_batch *batch;
+    int64_t first, end;
+    bool is_last;
+} micro_batch;
+
+/* How a batch's micro-batches get through the model. The local schedule runs each one forward and backward before the
+ * next, and skips layers that are remote, which serves to plan memory. remote/remote_schedule.h is the other. */
+struct pass_schedule {
+    bool fills_buffers; /* a micro-batch may have more than micro_rows, if they are short and the device gains by it */
+    /* The engine's `rows` hold the micro-batch. */
+    void (*add)(engine *, const engine_job *, micro_batch);
+    /* After the last one; may be NULL. Returns false if the batch was abandoned, and its results are void. */
+    bool (*finish)(engine *, const engine_job *);
+};
+
+/* Queues a batch in micro-batches, with gradient accumulation. */
 void engine_run(engine *self, const token_batch *batch, const engine_job *job);
 /* Around the ops of a pass over the rows that are loaded. */
 void engine_prepare_tape(engine *self, const engine_job *job);

@@ -185,11 +185,11 @@ static int64_t span_slots(const state_table *state, file_span file) {
 /* With `count` floats of the file, from float `first` on. */
 static bool fill_slot(snapshots *self, int64_t offset, file_span file, int64_t first, int64_t count) {
     device *on = device_of(self);
-    if (!claim_slot(self, offset, on->gpu ? SLOT_BYTES : count * (int64_t)sizeof(float)))
+    if (!claim_slot(self, offset, on->traits.has_own_memory ? SLOT_BYTES : count * (int64_t)sizeof(float)))
         return false;
     float *slot = (float *)(self->checkpointer->memory.base + offset);
-    if (on->gpu && self->next.window == self->slot_count && offset == self->slots_kept * SLOT_BYTES) {
-        on->gpu->pin(on, slot, SLOT_BYTES, false);
+    if (on->traits.has_own_memory && self->next.window == self->slot_count && offset == self->slots_kept * SLOT_BYTES) {
+        device_pin(on, slot, SLOT_BYTES, false);
         self->slots_kept++;
     }
     const state_tensor *entry = &self->state->tensors.items[file.first];
@@ -239,7 +239,7 @@ static void copy_snapshot(snapshots *self) {
             sleep_until_spoken_to(self);
     } while (self->lost);
     /* Fresh pages would cost the next snapshot several times what the copy does, and would not lower the peak. */
-    if (!device_of(self)->gpu && !self->streaming && current->window == self->slot_count)
+    if (!device_of(self)->traits.has_own_memory && !self->streaming && current->window == self->slot_count)
         self->slots_kept = MAX(self->slots_kept, MIN(self->slots_filled, self->slot_count));
     json_decref(current->header);
 }
@@ -288,7 +288,8 @@ bool snapshots_new(stage *owner, const state_table *state, bool periodic, snapsh
     int64_t state_bytes = span_floats(state, (file_span){0, state->tensors.count}) * (int64_t)sizeof(float);
     int64_t ring_bytes = MAX(divide_up(state_bytes, SLOT_BYTES) + 1, short_ring_slots(senders)) * SLOT_BYTES;
     /* A pinned ring is never given back, so its length is settled now. */
-    if (state->model->parameters.device->gpu && (!periodic || ring_bytes * senders > memory_available_bytes() / 2))
+    if (state->model->parameters.device->traits.has_own_memory &&
+        (!periodic || ring_bytes * senders > memory_available_bytes() / 2))
         ring_bytes = short_ring_slots(senders) * SLOT_BYTES;
     if (!segment_size(&checkpointer->memory, ring_bytes, err))
         return false;

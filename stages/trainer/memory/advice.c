@@ -86,7 +86,8 @@ static void offer_variant(advice *self, plan_inputs inputs, const char *keys, co
 /* Each with the layouts that it needs, if nothing milder has been found. */
 static void offer_other_maths(advice *self, plan_inputs inputs, const char *fewest) {
     const size_t milder = self->text.count;
-    const bool may_narrow = self->where->device->is_gpu && !precision_is_mixed(inputs.device.precision);
+    const bool may_narrow =
+        self->where->device->traits.stores_narrow_activations && !precision_is_mixed(inputs.device.precision);
     plan_inputs narrow = inputs;
     narrow.device.precision = precision_of(PRECISION_BF16);
     if (may_narrow)

@@ -7,18 +7,12 @@
 enum { REMOTE_PASS_TOKENS = 512 };
 
 int64_t fit_device_bytes(const memory_plan *plan, const placement *where) {
-    return where->device->is_gpu ? plan->held_bytes + GPU_MARGIN_BYTES : plan->device_bytes;
-}
-
-/* Those who share the GPU may or may not have taken their part yet. */
-static int64_t gpu_free_bytes(const placement *where) {
-    if (!where->device->gpu)
-        return INT64_MAX;
-    return MIN(where->gpu.free_bytes + where->device->held_bytes, where->gpu.total_bytes / where->sharers);
+    const device_traits *traits = &where->device->traits;
+    return traits->has_own_memory ? plan->held_bytes + traits->margin_bytes : plan->device_bytes;
 }
 
 int64_t fit_device_room(const placement *where) {
-    return MIN(gpu_free_bytes(where), where->limit_bytes ? where->limit_bytes : INT64_MAX);
+    return MIN(placement_free_bytes(where), where->limit_bytes ? where->limit_bytes : INT64_MAX);
 }
 
 static bool fits_device(const plan_inputs *inputs, const placement *where) {
@@ -53,7 +47,7 @@ static int64_t usual_cpu_pass_tokens(const plan_inputs *inputs) {
 
 bool fit_keeps_results(plan_inputs inputs, const placement *where) {
     inputs.keeps_results = true;
-    return where->device->is_gpu && fits_device(&inputs, where);
+    return where->device->traits.has_own_memory && fits_device(&inputs, where);
 }
 
 /* Of tokens or images. */
@@ -72,7 +66,7 @@ static int64_t next_smaller(const placement *where, int64_t size) {
     int64_t unit = 1;
     while (16 * unit < size)
         unit *= 2;
-    return where->device->is_gpu ? (size - 1) / unit * unit : size / 2;
+    return where->device->traits.wants_long_passes ? (size - 1) / unit * unit : size / 2;
 }
 
 /* The greatest size that fits, or else `least`. From `may_offload_from` down, it is enough to fit with offload. */
@@ -93,9 +87,10 @@ static int64_t fit_pass_images(const plan_inputs *inputs, const placement *where
     plain.rows = 64;
     plain.row_tokens = 1;
     plain.image_size = USUAL_IMAGE_SIZE;
-    while (!where->device->is_gpu && plain.rows > least_good && plan_memory(&plain).activation_bytes > INT64_C(2) << 30)
+    const bool wants_long = where->device->traits.wants_long_passes;
+    while (!wants_long && plain.rows > least_good && plan_memory(&plain).activation_bytes > INT64_C(2) << 30)
         plain.rows /= 2;
-    const int64_t most = MIN(where->device->is_gpu ? 256 : plain.rows, earlier > 0 ? earlier : INT64_MAX);
+    const int64_t most = MIN(wants_long ? 256 : plain.rows, earlier > 0 ? earlier : INT64_MAX);
     return largest_pass(inputs, where, most, 1, may_offload ? least_good : 0);
 }
 
@@ -103,13 +98,13 @@ int64_t fit_pass_tokens(plan_inputs inputs, const placement *where, int64_t earl
     if (inputs.architecture->input == INPUT_PIXELS)
         return fit_pass_images(&inputs, where, earlier, may_offload);
     /* Beyond the greatest sizes a pass is no faster, and only costs memory. */
-    const bool is_gpu = where->device->is_gpu;
-    int64_t tokens = is_gpu ? 32768 : usual_cpu_pass_tokens(&inputs);
+    const bool wants_long = where->device->traits.wants_long_passes;
+    int64_t tokens = wants_long ? 32768 : usual_cpu_pass_tokens(&inputs);
     tokens = inputs.layers_are_remote ? REMOTE_PASS_TOKENS : tokens;
-    const int64_t least = is_gpu ? 64 : 8, least_fast = is_gpu ? 4096 : 512;
+    const int64_t least = wants_long ? 64 : 8, least_fast = wants_long ? 4096 : 512;
     if (earlier > 0) {
         tokens = MIN(earlier, tokens);
-    } else if (is_gpu) { /* past this size, a longer pass gains less than making results again costs */
+    } else if (wants_long) { /* past this size, a longer pass gains less than making results again costs */
         plan_inputs keeping = inputs;
         keeping.keeps_results = true;
         tokens = largest_pass(&keeping, where, tokens, 2 * least_fast, 0);
@@ -150,11 +145,11 @@ int64_t fit_offload_rung(plan_inputs inputs, const placement *where, int64_t lea
 
 int64_t fit_host_bytes(const plan_inputs *inputs, const memory_plan *plan, bool through_host) {
     const int processes = MAX(layout_processes(&inputs->shape), 1);
-    const bool is_gpu = text_equal(inputs->device.table, "cuda");
+    const bool has_own_memory = device_traits_of(inputs->device.table)->has_own_memory;
     if (layout_sums_itself(&inputs->shape) && !plan_shares_frozen(inputs))
-        return processes * (plan->offloaded_bytes + (is_gpu ? 0 : plan->device_bytes));
+        return processes * (plan->offloaded_bytes + (has_own_memory ? 0 : plan->device_bytes));
     const int64_t sum = through_host && !layout_sums_itself(&inputs->shape) ? plan->gradient_bytes : 0;
-    if (is_gpu)
+    if (has_own_memory)
         return (processes + 1) * sum;
     return processes * (plan->offloaded_bytes + plan->device_bytes - plan->frozen_bytes) + plan->frozen_bytes + sum;
 }
@@ -171,7 +166,7 @@ bool fit_check_device(const plan_inputs *inputs, const placement *where, error *
               "%s needs %s (%" PRId64 " bytes) of %s memory in %s, and %s %s (%" PRId64 " bytes)%s%s; "
               "%s of that is for a micro-batch of %" PRId64 " %s",
               inputs->shape.tensor.size > 1 ? "each process" : "a replica", figure_bytes(needed).text, needed,
-              where->device->is_gpu ? "GPU" : "CPU", precision_name(inputs->device.precision), holder.text,
+              where->device->traits.label, precision_name(inputs->device.precision), holder.text,
               figure_bytes(have).text, have, limited ? "" : " free",
               !limited && where->sharers > 1 ? path_format(" for each of the %d that share it", where->sharers).text
                                              : "",
@@ -185,12 +180,12 @@ bool fit_check_host(const plan_inputs *inputs, const placement *where, bool thro
     const int64_t needed = fit_host_bytes(inputs, &plan, through_host), have = memory_total_bytes();
     if (needed <= have)
         return true;
-    if (where->device->is_gpu && !plan.offloaded_bytes)
+    if (where->device->traits.has_own_memory && !plan.offloaded_bytes)
         return fail(err, ERR_INPUT,
                     "summing the gradients on the host needs %s of memory and this machine has %s; trainer.reduce = "
                     "nccl needs none",
                     figure_bytes(needed).text, figure_bytes(have).text);
-    if (where->device->is_gpu)
+    if (where->device->traits.has_own_memory)
         error_set(err, ERR_INPUT, "what is offloaded needs %s of memory and this machine has %s",
                   figure_bytes(needed).text, figure_bytes(have).text);
     else

@@ -9,7 +9,8 @@ model_layout plan_model_layout(const plan_inputs *inputs) {
 ragged_capacity plan_capacity(const plan_inputs *inputs) {
     const int64_t prompt_rows = adapter_prompt_rows(&inputs->tuning.adapter), record = prompt_rows + inputs->row_tokens;
     const ragged_capacity capacity = {inputs->rows * record, record, prompt_rows, .image_size = inputs->image_size};
-    const bool rounds = text_equal(inputs->device.table, "cuda") && !inputs->image_size && !inputs->layers_are_remote;
+    const bool rounds =
+        device_traits_of(inputs->device.table)->has_graphs && !inputs->image_size && !inputs->layers_are_remote;
     return rounds ? ragged_with_fillers(capacity) : capacity;
 }
 
@@ -26,8 +27,8 @@ static void run_any_batch(engine *counter, const plan_inputs *inputs) {
 
 bool plan_shares_frozen(const plan_inputs *inputs) {
     const sharding *state = &inputs->shape.sharding;
-    return !text_equal(inputs->device.table, "cuda") && state->replica.size > 1 && inputs->shape.tensor.size == 1 &&
-           state->zero < 3 && state->offload < OFFLOAD_ALL;
+    return !device_traits_of(inputs->device.table)->has_own_memory && state->replica.size > 1 &&
+           inputs->shape.tensor.size == 1 && state->zero < 3 && state->offload < OFFLOAD_ALL;
 }
 
 static process_group *counting_process_group(device *on, parallel_rank place) {

@@ -5,7 +5,7 @@
 
 /* What the run that is resumed chose for its GPU; else 0. */
 static int64_t earlier_choice(trainer *self, const char *name) {
-    const json_t *start = self->placement.device->is_gpu ? stage_fact(self->stage, "start") : NULL;
+    const json_t *start = self->placement.device->traits.has_own_memory ? stage_fact(self->stage, "start") : NULL;
     json_t *index = NULL;
     error ignored; /* restoring will say it */
     if (json_get_text(start, "checkpoint") && !json_get_flag(start, "branch"))
@@ -37,7 +37,8 @@ void trainer_settle_layout(trainer *self) {
         const int64_t earlier = self->placement.limit_bytes ? 0 : earlier_choice(self, "gpu_offload_rung");
         const int64_t rung =
             layout_greatest(&self->layout, fit_offload_rung(self->plan_inputs, &self->placement, earlier));
-        self->gpu_offload_rung = self->placement.device->is_gpu && !self->placement.limit_bytes ? rung : 0;
+        self->gpu_offload_rung =
+            self->placement.device->traits.has_own_memory && !self->placement.limit_bytes ? rung : 0;
         chosen = fit_offload_at(&self->plan_inputs, rung);
     }
     layout_settle(&self->layout, &self->settings.layout, chosen);
@@ -87,9 +88,9 @@ json_t *trainer_describe_plan(const trainer *self) {
                    plan.device_bytes, "host_bytes", host_bytes, "checkpoint_bytes", plan.state_bytes);
     const sharding *state = &self->layout.shape.sharding;
     const device *on = self->placement.device;
-    json_object_update_new(report, json_build("{ss ss}", "device", on->is_gpu ? "cuda" : "cpu", "precision",
-                                              precision_name(on->settings.precision)));
-    if (on->is_gpu)
+    json_object_update_new(
+        report, json_build("{ss ss}", "device", on->traits.name, "precision", precision_name(on->settings.precision)));
+    if (on->traits.has_own_memory)
         json_object_set_new(report, "remakes", json_boolean(!self->plan_inputs.keeps_results));
     if (plans_offload(self))
         json_object_update_new(report,

@@ -56,7 +56,7 @@ json_t *record_of_step(const step_facts *facts, const step_verdict *verdict, jso
                                               own->peak_bytes[PHASE_OPTIMIZER], "host_bytes", total->host_bytes));
     if (facts->trainers_wait >= 0)
         json_object_set_new(json_object_get(record, "wait_seconds"), "trainers", rounded(facts->trainers_wait));
-    if (facts->on_gpu)
+    if (facts->counts_kernel_calls)
         json_object_set_new(record, "kernel_calls", path_counts_json(&own->calls));
     add_shares(record, facts, total);
     add_results(record, total, facts->metrics, task_losses);

@@ -11,7 +11,7 @@ typedef struct {
     double loss_scale, peak_flops; /* 0 where there is none */
     int64_t row_tokens;            /* the most */
     const metric *metrics;         /* or NULL */
-    bool of_images, on_gpu;
+    bool of_images, counts_kernel_calls;
     engine_tally own;
     double loader_wait, averager_wait, checkpointer_wait, logger_wait;
     double trainers_wait; /* negative if they exchange nothing among themselves */

@@ -1,7 +1,6 @@
 #include "reporting.h"
 
 #include "base/clock.h"
-#include "compute/nvidia/gpu_peak.h"
 #include "inspect.h"
 #include "stages/trainer/startup/startup.h"
 #include "wire/events.h"
@@ -45,9 +44,9 @@ void report_start(trainer *t) {
                    precision_name(on->precision), "device", json_text(placement_describe(&t->placement).text));
     json_object_update_new(fields, layout_describe(shape));
     json_object_update_new(fields, trainer_describe_schedule(t));
-    if (t->engine->device->is_gpu)
+    if (t->engine->device->traits.has_libraries)
         json_object_update_new(fields, json_build("{sb so}", "remakes", !t->plan_inputs.keeps_results, "libraries",
-                                                  json_text(t->placement.gpu.libraries)));
+                                                  json_text(placement_libraries(&t->placement))));
     if (t->stage->hosts > 1)
         json_object_set_new(fields, "hosts", json_integer(t->stage->hosts));
     report(t, "start", fields);
@@ -71,7 +70,7 @@ void report_tensors(trainer *t, int64_t step, const float *gradient, double targ
 
 static void pass_on_notices(trainer *t) {
     device *on = t->engine->device;
-    for (char *notice; on->gpu && (notice = on->gpu->take_notice(on)); free(notice))
+    for (char *notice; (notice = device_take_notice(on)); free(notice))
         if (t->layout.speaks)
             event_warn(t->stage, "%s", notice);
         else
@@ -88,10 +87,9 @@ json_t *report_step_fields(trainer *t, step_facts *facts, const step_verdict *ve
     pass_on_notices(t);
     if (t->layout.speaks)
         profiling_end(&t->profiling, t->engine->device, t->stage, facts->step);
-    facts->on_gpu = t->engine->device->is_gpu;
-    if (precision_is_mixed(t->engine->device->settings.precision))
-        facts->peak_flops =
-            gpu_peak_flops(t->placement.gpu.name) * t->stage->hosts * t->stage->processes / t->placement.sharers;
+    facts->counts_kernel_calls = t->engine->device->traits.has_libraries;
+    facts->peak_flops =
+        placement_peak_flops(&t->placement) * t->stage->hosts * t->stage->processes / t->placement.sharers;
     facts->loader_wait = take(&t->feed.waited_seconds);
     facts->averager_wait = take(&t->averager_client.waited_seconds);
     facts->trainers_wait = t->layout.peers ? layout_take_waited_seconds(&t->layout) : -1;

@@ -13,9 +13,9 @@ static void announce_copied(reducer *self, bool wait) {
     device *on = self->engine->device;
     for (; self->announced < self->pending.count; self->announced++) {
         const pending_bucket *next = &self->pending.items[self->announced];
-        if (!on->gpu->mark_passed(on, next->copied, wait))
+        if (!device_mark_passed(on, next->copied, wait))
             return;
-        on->gpu->mark_release(on, next->copied);
+        device_mark_release(on, next->copied);
         announce(self, next->group);
     }
 }
@@ -29,11 +29,11 @@ static void group_done(void *context, const parameter_group *group) {
     } else if (self->route == ROUTE_NCCL) {
         if (!nccl_sum(self->nccl, self->engine->gradient + group->flat_offset, group->count, &err))
             reducer_fail_in_nccl(self, &err);
-    } else if (on->gpu) {
+    } else if (on->traits.has_own_memory) {
         device_order(on, STREAM_MAIN, STREAM_REDUCE);
         device_fetch(on, STREAM_REDUCE, (float *)self->averager->memory.base + group->flat_offset,
                      self->engine->gradient + group->flat_offset, group->count * (int64_t)sizeof(float));
-        PUSH(&self->pending, (pending_bucket){group, on->gpu->mark(on, STREAM_REDUCE)});
+        PUSH(&self->pending, (pending_bucket){group, device_mark(on, STREAM_REDUCE)});
         announce_copied(self, false);
     } else {
         announce(self, group);
@@ -46,7 +46,7 @@ const gradient_listener *reducer_begin(reducer *self, int64_t step) {
     self->listener = (gradient_listener){group_done, self};
     layout_meet(self->layout);
     if (self->route == ROUTE_PROCESS_GROUP)
-        return self->shards.averager_client && !self->engine->device->gpu ? &self->listener : NULL;
+        return self->shards.averager_client && !self->engine->device->traits.has_streams ? &self->listener : NULL;
     return self->route == ROUTE_ALONE ? NULL : &self->listener;
 }
 
@@ -63,18 +63,18 @@ static void queue_square_sum(reducer *self) {
 
 static void await_nccl(reducer *self) {
     device *on = self->engine->device;
-    gpu_mark *backward_done = on->gpu->mark(on, STREAM_MAIN);
+    stream_mark *backward_done = device_mark(on, STREAM_MAIN);
     device_order(on, STREAM_REDUCE, STREAM_MAIN);
-    gpu_mark *summed = on->gpu->mark(on, STREAM_MAIN);
+    stream_mark *summed = device_mark(on, STREAM_MAIN);
     /* A peer that waits for its loader or the disk is slow, not stuck: the deadline starts once all have queued. */
     json_decref(averager_client_share(self->averager_client, self->step, NULL, 0));
     error err;
     if (!nccl_wait(self->nccl, &err))
         reducer_fail_in_nccl(self, &err);
-    on->gpu->mark_passed(on, summed, true);
-    self->averager_client->waited_seconds += on->gpu->mark_seconds(on, backward_done, summed);
-    on->gpu->mark_release(on, backward_done);
-    on->gpu->mark_release(on, summed);
+    device_mark_passed(on, summed, true);
+    self->averager_client->waited_seconds += device_mark_seconds(on, backward_done, summed);
+    device_mark_release(on, backward_done);
+    device_mark_release(on, summed);
 }
 
 static void sum_over_hosts(reducer *self) {
@@ -113,7 +113,7 @@ void reducer_end(reducer *self) {
 }
 
 static const float *sum_on_device(const reducer *self) {
-    return self->engine->device->gpu ? self->engine->gradient : self->sum;
+    return self->engine->device->traits.has_own_memory ? self->engine->gradient : self->sum;
 }
 
 const float *reducer_take_sum(reducer *self) {
@@ -123,10 +123,11 @@ const float *reducer_take_sum(reducer *self) {
     if (!sum)
         protocol_broken("the averager's segment is smaller than the gradient's %" PRId64 " bytes",
                         engine_gradient_bytes(self->engine));
-    if (on->gpu && !self->sum)
-        on->gpu->pin(on, sum, engine_gradient_bytes(self->engine), true);
+    if (!self->sum)
+        device_pin(on, sum, engine_gradient_bytes(self->engine), true);
     self->sum = sum;
-    if (on->gpu) /* the sum stays until the next bucket, which is copied after this in the same order */
+    /* The sum stays until the next bucket, which is copied after this in the same order. */
+    if (on->traits.has_own_memory)
         device_send(on, STREAM_MAIN, self->engine->gradient, sum, engine_gradient_bytes(self->engine));
     return sum_on_device(self);
 }

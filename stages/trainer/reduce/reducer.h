@@ -21,7 +21,7 @@ typedef enum {
 
 typedef struct {
     const parameter_group *group;
-    gpu_mark *copied;
+    stream_mark *copied;
 } pending_bucket;
 
 typedef struct {

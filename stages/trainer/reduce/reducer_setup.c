@@ -12,11 +12,11 @@ static bool averager_takes_figures(stage *owner) {
 
 static bool nccl_is_possible(stage *owner, const placement *where, error *err) {
     figure version;
-    if (!where->device->is_gpu)
+    if (!nccl_suits(where->device))
         return fail(err, ERR_INPUT, "NCCL needs GPUs, and this run is on the CPU");
     if (!averager_takes_figures(owner))
         return fail(err, ERR_INPUT, "this averager needs to see the gradients");
-    return !where->device->gpu || nccl_find(&version, err);
+    return where->device->counting || nccl_find(&version, err);
 }
 
 static bool choose_route(reducer *self, reduce_route wanted, const placement *where, error *err) {
@@ -34,7 +34,7 @@ static bool choose_route(reducer *self, reduce_route wanted, const placement *wh
         return fail_key(err, "reduce", "needs an averager in the wiring");
     self->route = wanted;
     if (wanted == ROUTE_AUTO) {
-        bool suits = where->device->is_gpu && !self->shares_gpu && owner->processes * owner->hosts > 1;
+        bool suits = nccl_suits(where->device) && !self->shares_gpu && owner->processes * owner->hosts > 1;
         self->route = suits && nccl_is_possible(owner, where, err) ? ROUTE_NCCL : ROUTE_HOST;
         if (suits && self->route == ROUTE_HOST && self->layout->speaks)
             event_warn(owner, "the GPUs' gradients are summed on the host, which is slow: %s", err->text);
@@ -84,8 +84,8 @@ bool reducer_prepare(reducer *self, engine *of, float **shared, error *err) {
     if (!segment_size(own, engine_gradient_bytes(self->engine), err) ||
         !segment_reserve(own, 0, engine_gradient_bytes(self->engine), err))
         return false;
-    if (on->gpu)
-        on->gpu->pin(on, own->base, own->bytes, false);
+    if (on->traits.has_own_memory)
+        device_pin(on, own->base, own->bytes, false);
     else
         *shared = (float *)own->base;
     return true;

@@ -95,7 +95,7 @@ bool remote_connect(remote_client *self, stage *owner, const remote_settings *se
         relay_new(owner, &(relay_settings){&self->key, &settings->endpoints, &self->model, architecture->layers,
                                            largest, precision, seconds_or(settings->timeout, USUAL_TIMEOUT_SECONDS),
                                            seconds_or(settings->wait, USUAL_WAIT_SECONDS)});
-    of->remote_schedule = self->remote_schedule = remote_schedule_new(of, self->relay, in_flight, type);
+    self->schedule = remote_schedule_install(of, self->relay, in_flight, type);
     return true;
 }
 
@@ -105,9 +105,9 @@ void remote_add_figures(remote_client *self, json_t *record) {
     const relay_tally tally = relay_take_tally(self->relay);
     const double tokens = json_get_figure(record, "tokens");
     json_object_set_new(record, "forward_tokens_per_second",
-                        json_figure(tokens / remote_schedule_way_seconds(self->remote_schedule, PHASE_FORWARD)));
+                        json_figure(tokens / remote_schedule_phase_seconds(self->schedule, PHASE_FORWARD)));
     json_object_set_new(record, "backward_tokens_per_second",
-                        json_figure(tokens / remote_schedule_way_seconds(self->remote_schedule, PHASE_BACKWARD)));
+                        json_figure(tokens / remote_schedule_phase_seconds(self->schedule, PHASE_BACKWARD)));
     json_object_set_new(json_object_get(record, "wait_seconds"), "server", json_figure(tally.waited_seconds));
     json_object_set_new(record, "remote",
                         json_build("{sI sI sI sI}", "calls", tally.calls, "repeated_calls", tally.repeated_calls,

@@ -20,7 +20,7 @@ typedef struct {
     link_key key;
     fingerprint model;
     relay *relay; /* NULL while the layers are here */
-    remote_schedule *remote_schedule;
+    remote_schedule *schedule;
     /* Some replica has abandoned a batch, so the run ends before the next update: for a stop, unless it `timed_out`. */
     bool abandoned, timed_out;
 } remote_client;

@@ -24,19 +24,8 @@ struct remote_schedule {
     float *prompt_gradients; /* the step's sums so far */
     double start_time, leg_seconds[2];
 
-    double way_seconds[2]; /* of the last batch */
+    double phase_seconds[2]; /* of the last batch */
 };
-
-remote_schedule *remote_schedule_new(engine *of, relay *by, int64_t most, dtype travel_type) {
-    remote_schedule *self = NEW(remote_schedule);
-    *self = (remote_schedule){of,
-                              by,
-                              travel_type,
-                              of->model->blocks.items[of->model->first_layer].deep_prompts,
-                              NEW_ARRAY(flight, most),
-                              .most = most};
-    return self;
-}
 
 static const model_architecture *architecture_of(const remote_schedule *self) {
     return self->engine->model->architecture;
@@ -190,17 +179,18 @@ static void land_until(remote_schedule *self, int64_t staying) {
     }
 }
 
-void remote_schedule_add(remote_schedule *self, const token_batch *batch, const engine_job *job, int64_t first,
-                         int64_t end) {
+/* If there is no room for another in flight, it first finishes an earlier one. */
+static void add_micro_batch(engine *of, const engine_job *job, micro_batch micro) {
+    remote_schedule *self = of->schedule_state;
     if (!self->engine->rows.shape.targets)
         return;
     if (!self->batch)
-        begin_batch(self, batch, job);
+        begin_batch(self, micro.batch, job);
     land_until(self, self->most - 1);
     if (self->relay->gave_up)
         return;
     flight *one = &self->ring[self->launched++ % self->most];
-    *one = (flight){.first = first, .end = end};
+    *one = (flight){.first = micro.first, .end = micro.end};
     work_on(self, one, launch, PHASE_FORWARD);
 }
 
@@ -208,7 +198,7 @@ static void end_batch(remote_schedule *self) {
     engine *of = self->engine;
     const double seconds = clock_seconds() - self->start_time, legs = self->leg_seconds[0] + self->leg_seconds[1];
     for (phase which = PHASE_FORWARD; legs > 0 && which <= PHASE_BACKWARD; which++) {
-        self->way_seconds[which] = seconds * self->leg_seconds[which] / legs;
+        self->phase_seconds[which] = seconds * self->leg_seconds[which] / legs;
         of->tally.peak_bytes[which] = MAX(of->tally.peak_bytes[which], of->device->peak_bytes);
     }
     if (self->prompt_gradients)
@@ -223,17 +213,32 @@ static void end_batch(remote_schedule *self) {
     self->batch = NULL;
 }
 
-bool remote_schedule_finish(remote_schedule *self, const engine_job *job) {
+static bool finish_batch(engine *of, const engine_job *job) {
+    remote_schedule *self = of->schedule_state;
     if (self->batch) {
         land_until(self, 0);
         end_batch(self);
     } else {
-        self->way_seconds[0] = self->way_seconds[1] = 0;
+        self->phase_seconds[0] = self->phase_seconds[1] = 0;
     }
     blocks_announce(&self->engine->model->blocks, job->listener);
     return !self->relay->gave_up;
 }
 
-double remote_schedule_way_seconds(const remote_schedule *self, phase which) {
-    return self->way_seconds[which];
+remote_schedule *remote_schedule_install(engine *of, relay *by, int64_t most, dtype travel_type) {
+    static const pass_schedule schedule = {.add = add_micro_batch, .finish = finish_batch};
+    remote_schedule *self = NEW(remote_schedule);
+    *self = (remote_schedule){of,
+                              by,
+                              travel_type,
+                              of->model->blocks.items[of->model->first_layer].deep_prompts,
+                              NEW_ARRAY(flight, most),
+                              .most = most};
+    of->schedule = &schedule;
+    of->schedule_state = self;
+    return self;
+}
+
+double remote_schedule_phase_seconds(const remote_schedule *self, phase which) {
+    return self->phase_seconds[which];
 }

@@ -85,7 +85,7 @@ static bool prepare_training(trainer *self, error *err) {
     run_state *run = &self->state.run;
     const device *on = self->engine->device;
     run->steps = self->steps;
-    run->gpu_pass_tokens = on->is_gpu ? self->pass_tokens : 0;
+    run->gpu_pass_tokens = on->traits.has_own_memory ? self->pass_tokens : 0;
     run->gpu_offload_rung = self->gpu_offload_rung;
     trainer_note_norm_groups(self);
     if (on->settings.precision.scales_loss)

@@ -1,6 +1,7 @@
 #include "placement.h"
 
 #include "base/cores.h"
+#include "compute/nvidia/gpu_peak.h"
 #include "wire/events.h"
 
 #define KERNEL_CHOICES "auto|cuda|avx512|avx2|sse2|ref"
@@ -127,7 +128,7 @@ bool placement_open(stage *owner, placement_settings *settings, const layout_set
     if (!choose_device(owner, settings, cpu, out, err))
         return false;
     const device *on = out->device;
-    stage_resolve(owner, "run.device", on->is_gpu ? "cuda" : "cpu");
+    stage_resolve(owner, "run.device", "%s", on->traits.name);
     stage_resolve(owner, "replicas", "%" PRId64, owner->processes / laid_out->tensor_parallel);
     stage_resolve(owner, "threads", "%" PRId64, threads);
     stage_resolve(owner, "kernels", "%s", on->settings.table);
@@ -135,9 +136,24 @@ bool placement_open(stage *owner, placement_settings *settings, const layout_set
     return true;
 }
 
+const char *placement_libraries(const placement *self) {
+    return self->gpu.libraries;
+}
+
+double placement_peak_flops(const placement *self) {
+    return precision_is_mixed(self->device->settings.precision) ? gpu_peak_flops(self->gpu.name) : 0;
+}
+
+/* Trainers that share the GPU may or may not have taken their part yet. */
+int64_t placement_free_bytes(const placement *self) {
+    if (!self->device->gpu)
+        return INT64_MAX;
+    return MIN(self->gpu.free_bytes + self->device->held_bytes, self->gpu.total_bytes / self->sharers);
+}
+
 file_path placement_describe(const placement *self) {
     const device_settings *settings = &self->device->settings;
-    if (self->device->is_gpu)
+    if (self->device->traits.has_own_memory)
         return path_format("on %s with %s", self->gpu.name, figure_bytes(self->gpu.total_bytes).text);
     return path_format("on the CPU with %d thread%s and %s kernels%s%s%s", settings->threads,
                        settings->threads == 1 ? "" : "s", settings->table, *self->why_not_gpu.text ? " (" : "",

@@ -29,5 +29,11 @@ typedef struct {
 /* Opens this trainer's device, and resolves the options. */
 bool placement_open(stage *owner, placement_settings *settings, const layout_settings *laid_out, placement *out,
                     error *err);
+/* The vendor's libraries with their versions, or why one is not used. */
+const char *placement_libraries(const placement *self);
+/* The device's rated speed in this precision; 0 if it is not known. */
+double placement_peak_flops(const placement *self);
+/* This trainer's share of the device's own memory; INT64_MAX on the CPU, and for a GPU that is only planned for. */
+int64_t placement_free_bytes(const placement *self);
 /* For people: the device, and why. */
 file_path placement_describe(const placement *self);

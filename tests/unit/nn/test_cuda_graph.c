@@ -59,7 +59,7 @@ static int start_afresh(void **state) {
 
 /* Returns whether it ran as a graph. */
 static bool run_pass(int64_t tokens, double flops) {
-    static device on = {.gpu = &backend};
+    static device on = {.traits.has_graphs = true, .gpu = &backend};
     ragged_batch rows = {.shape = {tokens, 1, .targets = 1}};
     tape t = {&on, .rows = &rows};
     cuda_graph_begin_pass(&cache, &t, true);

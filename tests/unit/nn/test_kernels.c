@@ -226,7 +226,7 @@ TEST(a_pass_of_images_is_written_without_waiting_for_the_last) {
     device_reserve_writes(on, bytes);
     char *images = allocate(1, (size_t)bytes), last = 0, *to = device_take(on, bytes);
     images[bytes - 1] = 7;
-    gpu_mark *before = on->gpu->mark(on, STREAM_MAIN);
+    stream_mark *before = on->gpu->mark(on, STREAM_MAIN);
     device_write(on, to, images, bytes);
     assert_false(on->gpu->mark_passed(on, before, false));
     device_read(on, &last, to + bytes - 1, 1);
