@@ -19,7 +19,8 @@ pytest.register_assert_rewrite(
     "image_data",
 )
 
-from harness import Run  # noqa: E402
+from group import held_ports  # noqa: E402
+from harness import Run, kill_started_runs  # noqa: E402
 
 
 def pytest_collection():
@@ -59,15 +60,14 @@ def private_token_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def socket_folder(monkeypatch):
-    """Where this test's runs keep their sockets. No run outlives its test, and none leaves its sockets behind."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+    """Where this test's runs keep their sockets. No run outlives its test, and only one that was killed may leave its
+    folder of sockets behind."""
+    # The stages of a killed run may still be writing there.
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         monkeypatch.setenv("TMPDIR", folder)
         yield Path(folder)
-        running = [process for process in Run.started if process.poll() is None]
-        for process in Run.started:
-            process.kill()
-            process.wait()
-            if process.stderr:
-                process.stderr.close()
-        Run.started.clear()
-        assert running or not list(Path(folder).glob("gradpipe-*"))
+        killed = kill_started_runs() + len(Run.abandoned)
+        Run.abandoned.clear()
+        while held_ports:
+            held_ports.pop().close()
+        assert len(list(Path(folder).glob("gradpipe-*"))) <= killed, "a run has left its sockets behind"

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils import chat_template_utils
 
-from harness import GRADPIPE, shared_file
+from harness import GRADPIPE, PATIENCE_SECONDS, shared_file
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def training_date(monkeypatch):
 def tokenize(folder, records):
     lines = "".join(json.dumps(record) + "\n" for record in records).encode()
     command = [GRADPIPE, "tokenize", folder, "--chat"]
-    done = subprocess.run(command, input=lines, capture_output=True, timeout=120, check=False)
+    done = subprocess.run(command, input=lines, capture_output=True, timeout=PATIENCE_SECONDS, check=False)
     assert done.returncode in (0, 2), done.stderr
     return [json.loads(line) for line in done.stdout.splitlines()], done.stderr.decode()
 

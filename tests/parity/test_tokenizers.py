@@ -9,7 +9,7 @@ import subprocess
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from harness import GRADPIPE, hub_model, shared_file
+from harness import GRADPIPE, PATIENCE_SECONDS, hub_model, shared_file
 
 LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -109,7 +109,9 @@ def compare(tmp_path):
         path = tmp_path / "tokenizer.json"
         path.write_text(json.dumps(spec))
         lines = "".join(json.dumps(text) + "\n" for text in texts).encode()
-        done = subprocess.run([GRADPIPE, "tokenize", path], input=lines, capture_output=True, timeout=300, check=False)
+        done = subprocess.run(
+            [GRADPIPE, "tokenize", path], input=lines, capture_output=True, timeout=PATIENCE_SECONDS, check=False
+        )
         assert done.returncode == 0, done.stderr
         expected = Tokenizer.from_file(str(path)).encode_batch_fast(texts, add_special_tokens=False)
         for text, line, wanted in zip(texts, done.stdout.splitlines(), expected, strict=True):

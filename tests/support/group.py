@@ -9,16 +9,22 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from harness import GRADPIPE, PATIENCE_SECONDS, STORIES, TINY_LLAMA, Run, gradpipe, wait_until, write_json
+from harness import GRADPIPE, PATIENCE_SECONDS, STORIES, TINY_LLAMA, Run, gradpipe, is_alive, wait_until, write_json
 
 # A run that goes on until it is stopped, and whose steps do not depend on its length.
 ENDLESS = {"run__steps": 1000000, "trainer__schedule": "constant", "checkpointer__every": 5}
 
+held_ports = []  # conftest.py closes these after each test
+
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It stays bound until the test ends, so that the kernel gives it to no other test and to no outgoing call. With
+    SO_REUSEADDR on both sides a program can still listen there, and until one does, calls are refused."""
+    holder = socket.socket()
+    held_ports.append(holder)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 def with_dropout(base):
@@ -119,7 +125,8 @@ class Group(Run):
         def find():
             status = json.loads(gradpipe("status", self.folder, "--json").stdout)
             stages = (status["hosts"][rank] if rank else status).get("stages", [])
-            return next((each["pid"] for each in stages if (each["name"], each["state"]) == (stage, "running")), None)
+            pids = [each["pid"] for each in stages if (each["name"], each["state"]) == (stage, "running")]
+            return next(filter(is_alive, pids), None)
 
         return wait_until(find, f"{stage} on host {rank}")
 

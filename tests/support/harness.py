@@ -78,6 +78,18 @@ def wait_until(condition, what):
     return result
 
 
+def kill_started_runs():
+    """Returns how many were still running."""
+    running = [process for process in Run.started if process.poll() is None]
+    for process in Run.started:
+        process.kill()
+        process.wait()
+        if process.stderr:
+            process.stderr.close()
+    Run.started.clear()
+    return len(running)
+
+
 def is_alive(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
@@ -143,6 +155,7 @@ class Run:
     None leaves a key unset. Unless told otherwise, a run without steps has one epoch, and none validates on the way."""
 
     started = []  # conftest.py ends these after each test
+    abandoned = []  # those that a test has killed, and need not start again to sweep their sockets away
 
     def __init__(self, base, name="run", **settings):
         self.folder = base / name
@@ -177,7 +190,7 @@ class Run:
     def start(self, *overrides):
         command = [GRADPIPE, "run", self.manifest, *map(str, overrides)]
         self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, encoding="utf-8")
-        # On busy cores it could otherwise end before the test has acted.
+        # On busy cores it would otherwise take many more steps before the test has acted.
         os.setpriority(os.PRIO_PROCESS, self.process.pid, min(os.nice(0) + 5, 19))
         Run.started.append(self.process)
         return self
@@ -188,10 +201,21 @@ class Run:
         assert self.process.returncode == code, errors
         return errors
 
+    def kill(self):
+        """With its supervisor, so it does not come back."""
+        self.process.kill()
+        self.process.wait()
+        Run.abandoned.append(self.process)
+
+    def last_step(self):
+        """It parses only the last records, since it is asked hundreds of times a second."""
+        newest_first = map(json.loads, reversed(self.lines()))
+        return next((record["step"] for record in newest_first if record["event"] == "step"), 0)
+
     def wait_for_step(self, step):
         def reached():
             assert self.process.poll() is None, self.process.stderr.read()
-            return any(record["step"] >= step for record in self.records("step"))
+            return self.last_step() >= step
 
         wait_until(reached, f"step {step}")
         return self
@@ -217,9 +241,13 @@ class Run:
     def rows(self, *arguments):
         return [json.loads(line) for line in gradpipe("data", self.manifest, *arguments, "--json").stdout.splitlines()]
 
-    def records(self, event=None):
+    def lines(self):
         path = self.folder / "metrics.jsonl"
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        return path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+
+    def records(self, event=None):
+        quoted = f'"{event}"'.encode() if event else b""
+        lines = [line for line in self.lines() if quoted in line]
         return [record for record in map(json.loads, lines) if event in (None, record["event"])]
 
     def series(self, field):

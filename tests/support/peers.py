@@ -32,10 +32,6 @@ class Peer(Run):
         assert self.process.wait(seconds) == code, self.errors_path.read_text()
         return "".join(self.errors_path.read_text().splitlines()[-1:])
 
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
     def wait_for(self, condition, what):
         def reached():
             has_ended, result = self.process.poll() is not None, condition()

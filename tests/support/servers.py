@@ -69,11 +69,6 @@ class Server(Run):
         wait_for(self, lambda: len(self.records("serving")) >= times, "the server")
         return self.records("serving")[-1]["layers"]
 
-    def kill(self):
-        """With its supervisor, so it does not come back."""
-        self.process.kill()
-        self.process.wait()
-
     def stop(self):
         """Returns how many calls it has answered."""
         self.process.send_signal(signal.SIGTERM)

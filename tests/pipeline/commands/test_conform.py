@@ -8,6 +8,7 @@ import pytest
 
 from harness import STAND_INS, Run, gradpipe, refused
 from resnets import resnet_run
+from timeouts import growing_timeouts
 
 ODD = f"{sys.executable} {STAND_INS / 'odd_stages.py'}"
 FORGETFUL = 'forgets() { gradpipe-checkpointer "$@" --every=never --at_end=false; }; forgets'
@@ -105,9 +106,13 @@ def test_a_check_has_a_deadline():
 
 
 @pytest.mark.long
-def test_a_run_that_hangs_meets_the_deadline():
-    report = conform("filter", f"{ODD} hangs", "--timeout", 10, code=1)
-    assert with_result(report, "failed") == {"runs": "at step 0 of 24: no end after 10 seconds (--timeout)"}
+def test_a_run_that_hangs_meets_the_deadline(tmp_path):
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (_, seconds):
+            report = conform("filter", f"{ODD} hangs", "--timeout", 10 * seconds, code=1)
+            assert with_result(report, "failed") == {
+                "runs": f"at step 0 of 24: no end after {10 * seconds} seconds (--timeout)"
+            }
 
 
 @pytest.mark.parametrize(
@@ -144,8 +149,10 @@ def test_a_fact_that_is_declared_and_never_published_fails_the_run(tmp_path):
 
 @pytest.mark.long
 def test_a_stage_that_beats_but_never_gets_ready_is_found(tmp_path):
-    run = filtered(tmp_path, "is_never_ready", run__stall_timeout="1s", run__max_restarts=0).run(code=1)
-    assert "odd " in run.output.stderr and "run.stall_timeout" in run.output.stderr
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (folder, seconds):
+            run = filtered(folder, "is_never_ready", run__stall_timeout=f"{seconds}s", run__max_restarts=0).run(code=1)
+            assert "odd " in run.output.stderr and "run.stall_timeout" in run.output.stderr
 
 
 def test_eval_takes_a_runs_split_though_its_loader_is_wrapped(tmp_path):

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import ROOT, Run, gradpipe, is_alive, refused, wait_until, write_records
+from timeouts import growing_timeouts
 
 ENDLESS = """awk 'BEGIN { for (i = 0; ; i++) printf "{\\"text\\": \\"line %d\\"}\\n", i }'"""
 
@@ -201,10 +202,13 @@ def test_a_resume_between_epochs_starts_it_once():
     assert run.series("epoch") == [1, 1, 2, 2] and Path("starts").read_text() == "\n" * 2
 
 
-def test_a_silent_one_does_not_hang_the_run():
+def test_a_silent_one_does_not_hang_the_run(tmp_path):
     write_data()
-    run = streamed("cat a.jsonl; exec sleep 600", run__steps=50, run__stall_timeout="1s", run__max_restarts=0)
-    assert "loader.source has printed nothing for 1s" in run.run(code=1).output.stderr.splitlines()[-1]
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (folder, seconds):
+            run = streamed("cat a.jsonl; exec sleep 600", run__dir=folder, run__steps=50, run__max_restarts=0)
+            last_line = run.run(f"run.stall_timeout={seconds}s", code=1).output.stderr.splitlines()[-1]
+            assert f"loader.source has printed nothing for {seconds}s" in last_line
 
 
 def test_it_is_held_back_survives_signals_and_has_nothing_of_the_loaders():

@@ -5,13 +5,15 @@ import subprocess
 
 import pytest
 
-from harness import GRADPIPE, shared_file
+from harness import GRADPIPE, PATIENCE_SECONDS, shared_file
 
 SMALL = {"model": {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"]}}
 
 
 def tokenize(source, lines):
-    return subprocess.run([GRADPIPE, "tokenize", source], input=lines, capture_output=True, timeout=120, check=False)
+    return subprocess.run(
+        [GRADPIPE, "tokenize", source], input=lines, capture_output=True, timeout=PATIENCE_SECONDS, check=False
+    )
 
 
 def encode(source, texts):

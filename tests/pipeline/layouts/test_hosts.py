@@ -16,6 +16,7 @@ from zmq.utils.monitor import recv_monitor_message
 from group import ENDLESS, Group, Network, assert_same_maths, assert_stopped_as_undisturbed, uneven, with_dropout
 from harness import BIN, GRADPIPE, PATIENCE_SECONDS, PLAIN_LAYOUT, ROOT, STORIES, Run, gradpipe, refused, wait_until
 from resnets import resnet_run, write_classes
+from timeouts import growing_timeouts
 
 LONG = pytest.mark.long
 
@@ -170,7 +171,8 @@ def test_strangers_get_nothing_or_a_refusal_and_the_run_goes_on(tmp_path):
         ]:
             caller, admitted = call(context, group.leader, key, key, follow | change)
             assert admitted and caller.poll(PATIENCE_SECONDS * 1000)
-            assert words in msgpack.unpackb(caller.recv())["refusal"] and words in group.errors(0)
+            assert words in msgpack.unpackb(caller.recv())["refusal"]
+            group.wait_for_words(0, words)
         assert not any(admitted or caller.poll(0) for caller, admitted in keyless)
     finally:
         context.destroy(linger=0)
@@ -183,13 +185,15 @@ def test_strangers_get_nothing_or_a_refusal_and_the_run_goes_on(tmp_path):
 
 @LONG
 def test_a_host_with_another_folder_or_key_says_what_to_check(tmp_path):
-    group = Group(tmp_path, hosts=3, run__host_timeout="1s").start_host(0)
-    gradpipe("keygen", tmp_path / "other.key")
-    group.start_host(1, f"run.dir={tmp_path / 'elsewhere'}")
-    group.start_host(2, f"run.key={tmp_path / 'other.key'}", "run.rejoin_timeout=2s")
-    assert "share the run folder" in group.end_host(1, 2) and "run.key" in group.end_host(2, 1)
-    group.wait_for_words(0, "waiting 10m00s for host 2 to join").hosts[0].terminate()
-    group.end(75)
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (folder, seconds):
+            group = Group(folder, hosts=3, run__host_timeout=f"{seconds}s").start_host(0)
+            gradpipe("keygen", folder / "other.key")
+            group.start_host(1, f"run.dir={folder / 'elsewhere'}")
+            group.start_host(2, f"run.key={folder / 'other.key'}", f"run.rejoin_timeout={2 * seconds}s")
+            assert "share the run folder" in group.end_host(1, 2) and "run.key" in group.end_host(2, 1)
+            group.wait_for_words(0, "waiting 10m00s for host 2 to join").hosts[0].terminate()
+            group.end(75)
 
 
 def test_any_host_steers_and_one_signal_stops_all(tmp_path):
@@ -237,12 +241,15 @@ def test_stages_and_the_leader_die_and_the_weights_are_the_same(tmp_path):
 
 @pytest.mark.parametrize("lost", [1, pytest.param(0, marks=LONG)])
 def test_a_host_that_stays_away_is_named(tmp_path, lost):
-    group = Group(tmp_path, **ENDLESS, run__host_timeout="1s").start_host(lost)
-    group.wait_for(lambda: (group.folder / ("hosts/1/lock" if lost else "leader.json")).exists(), "its start")
-    group.start_host(1 - lost, "run.rejoin_timeout=2s").wait_for_generation(0).kill_host(lost)
-    (line,) = group.end(1)
-    assert f"host {lost} (" in line and "did not come back within 2" in line
-    shutil.rmtree(os.environ["TMPDIR"]), os.mkdir(os.environ["TMPDIR"])  # the killed supervisor's sockets
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (folder, seconds):
+            group = Group(folder, **ENDLESS, run__host_timeout=f"{seconds}s").start_host(lost)
+            group.wait_for((group.folder / ("hosts/1/lock" if lost else "leader.json")).exists, "its start")
+            group.start_host(1 - lost, f"run.rejoin_timeout={2 * seconds}s").wait_for_generation(0)
+            Run.abandoned.append(group.hosts[lost])
+            group.kill_host(lost)
+            (line,) = group.end(1)
+            assert f"host {lost} (" in line and f"did not come back within {2 * seconds}" in line
 
 
 def test_one_host_s_failure_and_warning_reach_all(tmp_path):
@@ -257,22 +264,24 @@ def test_one_host_s_failure_and_warning_reach_all(tmp_path):
 
 
 def test_three_hosts_on_a_network_survive_a_cut_and_a_restart(tmp_path):
-    settings = ENDLESS | {"run__model": with_dropout(tmp_path), "loader__batch": 5, "run__host_timeout": "2s"}
-    with Network(3) as network:
-        places = {"hosts": 3, "leader": "tcp://10.0.0.1:7000", "entries": network.entries}
-        group = Group(tmp_path, **places, **settings).start().wait_for_generation(0)
-        network.cut(2)
-        group.wait_for_words(0, "waiting 10m00s for it to come back").wait_for_words(1, "host 2 (")
-        group.wait_for_words(2, "host 0 (")
-        network.mend(2)
-        group.wait_for_generation(1)
-        network.cut(1)
-        group.kill_host(1)
-        network.mend(1)
-        group.start_host(1).wait_for_generation(2).hosts[2].terminate()
-        group.end(75)
-        assert [record["host"] for record in group.records("restart")] == [2, 1]
-        assert_stopped_as_undisturbed(group, Group(tmp_path, "undisturbed", **places, **settings))
+    settings = ENDLESS | {"run__model": with_dropout(tmp_path), "loader__batch": 5}
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (folder, seconds), Network(3) as network:
+            places = {"hosts": 3, "leader": "tcp://10.0.0.1:7000", "entries": network.entries}
+            group = Group(folder, **places, **settings, run__host_timeout=f"{2 * seconds}s")
+            group.start().wait_for_generation(0)
+            network.cut(2)
+            group.wait_for_words(0, "waiting 10m00s for it to come back").wait_for_words(1, "host 2 (")
+            group.wait_for_words(2, "host 0 (")
+            network.mend(2)
+            group.wait_for_generation(1)
+            network.cut(1)
+            group.kill_host(1)
+            network.mend(1)
+            group.start_host(1).wait_for_generation(2).hosts[2].terminate()
+            group.end(75)
+            assert [record["host"] for record in group.records("restart")] == [2, 1]
+    assert_stopped_as_undisturbed(group, Group(tmp_path, "undisturbed", hosts=3, **settings))
     single = Run(tmp_path, **settings).run("run.steps=10")
     assert group.series("loss")[:10] == pytest.approx(single.series("loss"), rel=1e-4)
 

@@ -12,6 +12,7 @@ import pytest
 
 from group import ENDLESS, Group, Network, assert_same_maths, assert_stopped_as_undisturbed, uneven, with_dropout
 from harness import PLAIN_LAYOUT, STAND_INS, TINY_LLAMA, Run, gradpipe, read_safetensors, refused, write_json
+from timeouts import growing_timeouts
 from tuning_models import make_base
 
 LONG = pytest.mark.long
@@ -187,13 +188,15 @@ def test_what_cannot_shard_across_hosts_is_refused(tmp_path):
 
 @LONG
 def test_three_hosts_on_a_network_survive_a_cut(tmp_path):
-    settings = ENDLESS | ACROSS | {"loader__batch": 5, "run__host_timeout": "2s"}
-    with Network(3) as network:
-        places = {"hosts": 3, "leader": "tcp://10.0.0.1:7000", "entries": network.entries}
-        group = Group(tmp_path, **places, **settings).start().wait_for_generation(0)
-        network.cut(2)
-        group.wait_for_words(0, "for it to come back").wait_for_words(2, "host 0 (")
-        network.mend(2)
-        group.wait_for_generation(1).hosts[2].terminate()
-        group.end(75)
-        assert_stopped_as_undisturbed(group, Group(tmp_path, "undisturbed", **places, **settings))
+    settings = ENDLESS | ACROSS | {"loader__batch": 5}
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (folder, seconds), Network(3) as network:
+            places = {"hosts": 3, "leader": "tcp://10.0.0.1:7000", "entries": network.entries}
+            group = Group(folder, **places, **settings, run__host_timeout=f"{2 * seconds}s")
+            group.start().wait_for_generation(0)
+            network.cut(2)
+            group.wait_for_words(0, "for it to come back").wait_for_words(2, "host 0 (")
+            network.mend(2)
+            group.wait_for_generation(1).hosts[2].terminate()
+            group.end(75)
+    assert_stopped_as_undisturbed(group, Group(tmp_path, "undisturbed", hosts=3, **settings))

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from fail_nth import failing
 from harness import STAND_INS, TINY_LLAMA, Run, read_safetensors, refused, wait_until, write_json
 
 SHARDED = ["trainer.replicas=2", "trainer.tensor_parallel=2", "trainer.zero=3"]
@@ -16,17 +17,12 @@ def saved_files(run, steps):
     return [path.read_bytes() for step in steps for path in sorted(run.checkpoint(step).glob("*.safetensors"))]
 
 
-def checkpointer_of(run):
-    wait_until(lambda: run.records("start"), "the start")
-    return run.pids()["checkpointer"]
-
-
 @pytest.mark.parametrize("layout", [SHARDED, ["trainer.replicas=2", "trainer.tensor_parallel=2"]])
 def test_a_killed_checkpointer_gets_every_shard_again(tmp_path, layout):
     """Without `zero`, the second replica owns nothing and still takes part."""
     settings = {"trainer__schedule": "constant", "checkpointer__every": 2, "checkpointer__keep": "all"}
     run = Run(tmp_path, run__steps=100_000, **settings).start(*layout).wait_for_step(3)
-    os.kill(checkpointer_of(run), signal.SIGKILL)
+    os.kill(run.pids()["checkpointer"], signal.SIGKILL)
     run.wait_for_step(run.series("step")[-1] + 4).process.send_signal(signal.SIGTERM)
     run.end(75)
     assert len(run.records("start")) == len(run.records("restart")) == 1
@@ -40,11 +36,10 @@ def test_shards_longer_than_their_rings_survive_a_kill_in_mid_file(tmp_path):
     """190 MB of state, where the four rings of a last save hold 128 MiB."""
     config = {**TINY_LLAMA, "hidden_size": 512, "intermediate_size": 2039, "num_hidden_layers": 4}
     settings = {"run__steps": 1, "loader__batch": 2, "run__model": write_json(tmp_path / "config.json", config)}
-    run = Run(tmp_path, **settings).start(*SHARDED)
-    checkpointer = checkpointer_of(run)
-    wait_until(lambda: list(run.folder.glob(".*/optimizer.safetensors")), "the second file of the draft")
-    os.kill(checkpointer, signal.SIGKILL)
-    run.end(0)
+    run, note = Run(tmp_path, **settings), tmp_path / "note"
+    second_file = run.folder / ".step-000001.draft/optimizer.safetensors"
+    run.run(*SHARDED, failing("checkpointer", run, note, 5, f"FAIL_UNDER={second_file}", "FAIL_KILLS=1"))
+    assert "write" in note.read_text().split()[0]
     assert len(run.records("start")) == len(run.records("restart")) == 1
     settings |= {"run__model": run.folder, "trainer__lr": 0, "checkpointer__at_end": "false"}
     assert Run(tmp_path, "reread", **settings).run().weights_hash() == run.weights_hash()

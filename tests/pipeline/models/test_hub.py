@@ -26,6 +26,7 @@ from harness import (
     write_safetensors,
 )
 from mock_hub import TOKEN, MockHub, blob_name
+from timeouts import growing_timeouts
 
 ID, WEIGHTS, DATA = "acme/tiny", "model.safetensors", "hf://datasets/acme/rows"
 DUPLICATES = {"pytorch_model.bin": b"pickle", "onnx/model.onnx": b"graph", "consolidated.safetensors": b"again"}
@@ -304,13 +305,17 @@ def test_a_run_records_that_the_hub_was_down_and_fails_without_a_copy(hub):
     assert "HTTP 503" in failed and "not in the hub's cache" in failed and len(hub.requests) == 3
 
 
-def test_a_silent_hub_is_given_up_on(hub, files, monkeypatch):
-    monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1")
-    hub.draft.parent.mkdir(parents=True)
-    hub.draft.write_bytes(files[WEIGHTS][:-1])
-    hub.faults[WEIGHTS] = ["hold"]
-    generate()
-    assert hub.sent.count(WEIGHTS) == 2
+def test_a_silent_hub_is_given_up_on(hub, files, monkeypatch, tmp_path):
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (_, seconds):
+            monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", str(seconds))
+            shutil.rmtree(hub.folder, ignore_errors=True)
+            hub.draft.parent.mkdir(parents=True)
+            hub.draft.write_bytes(files[WEIGHTS][:-1])
+            hub.sent.clear()
+            hub.faults[WEIGHTS] = ["hold"]
+            generate()
+            assert hub.sent.count(WEIGHTS) == 2
 
 
 def test_an_update_that_fails_leaves_the_older_commit_for_use_offline(hub, files):

@@ -23,8 +23,8 @@ from harness import (
     write_safetensors,
 )
 
-# Long enough that a test can always act while the run is under way.
-LONG = {"run__steps": 1500, "loader__split": "99/1", "trainer__eval_every": 500, "loader__batch": 6}
+# It cannot end before a test has acted, and its steps do not depend on its length.
+ENDLESS = {"run__steps": 10_000_000, "trainer__schedule": "constant", "loader__split": "99/1", "loader__batch": 6}
 
 
 def contents(folder):
@@ -49,13 +49,13 @@ def go_back_to(run, step):
 )
 def test_a_run_stopped_twice_ends_as_an_unbroken_one(tmp_path, settings):
     data = write_records(tmp_path / "rows.jsonl", numbered_records(200, 16))  # many epochs, each with a short last step
-    settings = {**LONG, **settings, "loader__data": data, "loader__split": "97/3"}
+    settings = {**ENDLESS, **settings, "loader__data": data, "loader__split": "97/3", "trainer__eval_every": 50}
     run = Run(tmp_path, **settings).stop_after(5)
     stopped = run.records()[-1]
-    assert (stopped["event"], run.checkpoints(), run.status()["state"]) == ("stopped", [stopped["step"]], "stopped")
+    assert (stopped["event"], run.checkpoints()[-1], run.status()["state"]) == ("stopped", stopped["step"], "stopped")
     assert stopped["step"] == run.series("step")[-1] == run.status()["step"]
-    run.stop_after(stopped["step"] + 40).run()
-    assert_same_run(run, Run(tmp_path, "unbroken", **settings).run())
+    length = f"run.steps={run.stop_after(stopped['step'] + 40).last_step() + 60}"
+    assert_same_run(run.run(length), Run(tmp_path, "unbroken", **settings).run(length))
 
 
 @pytest.mark.parametrize(
@@ -67,13 +67,14 @@ def test_a_run_stopped_twice_ends_as_an_unbroken_one(tmp_path, settings):
     ],
 )
 def test_a_killed_run_resumes_to_the_same_end(tmp_path, victim):
-    settings = {**LONG, "run__steps": 600, "trainer__replicas": 2, "checkpointer__every": 25, "run__max_restarts": 0}
+    settings = {**ENDLESS, "trainer__replicas": 2, "checkpointer__every": 25, "run__max_restarts": 0}
     run = Run(tmp_path, **settings).start().wait_for_step(60)
     os.kill({**run.pids(), "supervisor": run.process.pid}[victim], signal.SIGKILL)
     errors = run.end(-signal.SIGKILL if victim == "supervisor" else 1)
     assert victim == "supervisor" or errors.splitlines()[-1].startswith(f"gradpipe: {victim} was killed by signal 9")
     assert run.status()["state"] == "failed"
-    assert_same_run(run.run(), Run(tmp_path, "unbroken", **settings).run())
+    length = f"run.steps={run.last_step() + 30}"
+    assert_same_run(run.run(length), Run(tmp_path, "unbroken", **settings).run(length))
 
 
 def test_a_rollback_leaves_each_step_once_and_no_torn_line(tmp_path):
@@ -99,18 +100,25 @@ def test_a_resume_under_another_layout_agrees_up_to_rounding(tmp_path):
 
 
 def test_a_slow_checkpointer_neither_stops_training_nor_mixes_steps(tmp_path):
-    settings = {**LONG, "trainer__eval_every": None, "checkpointer__every": 200, "checkpointer__keep": "all"}
+    settings = {**ENDLESS, "checkpointer__every": 50, "checkpointer__keep": "all"}
     run = Run(tmp_path, **settings).start().wait_for_step(1)
-    checkpointer = run.pids()["checkpointer"]
+    paused, checkpointer = int(run.ctl("pause").split()[-1]), run.pids()["checkpointer"]
+    run.ctl("save")  # so that none is under way
     os.kill(checkpointer, signal.SIGSTOP)
-    run.wait_for_step(1500)
-    assert len(run.checkpoints()) < 7
+    run.ctl("continue")
+    assert run.wait_for_step(paused + 350).checkpoints()[-1] == paused
     os.kill(checkpointer, signal.SIGCONT)
-    run.end(0)
-    unbroken = Run(tmp_path, "unbroken", **settings).run()
-    assert run.checkpoints() == unbroken.checkpoints() == [*range(200, 1500, 200), 1500]
-    for step in run.checkpoints():
-        assert contents(run.checkpoint(step)) == contents(unbroken.checkpoint(step))
+    run.ctl("stop")
+    unbroken = Run(tmp_path, "unbroken", **settings).run(f"run.steps={run.last_step()}")
+    assert unbroken.checkpoints() == [*range(50, run.last_step(), 50), run.last_step()]
+    assert run.checkpoints() == sorted({*unbroken.checkpoints(), paused})
+
+    def saved(folder):
+        index = json.loads((folder / "index.json").read_text())
+        return index["state"], [path.read_bytes() for path in sorted(folder.glob("*.safetensors"))]
+
+    for step in unbroken.checkpoints()[:-1]:
+        assert saved(run.checkpoint(step)) == saved(unbroken.checkpoint(step))
 
 
 def test_a_state_larger_than_the_short_ring_streams_through_it(tmp_path):

@@ -11,19 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from harness import BIN, GRADPIPE, ROOT, TINY_LLAMA, Run, assert_same_run, gradpipe, wait_until, write_json
+from fail_nth import failing
+from harness import BIN, GRADPIPE, TINY_LLAMA, Run, assert_same_run, gradpipe, wait_until, write_json
 
-FAIL_NTH = ROOT / "build/tests/fail_nth.so"
 ENDLESS = {"run__steps": 10_000_000}
 SHORT = {"run__steps": 2, "checkpointer__every": 1, "checkpointer__keep": 1, "loader__data": "synthetic"}
 PARTS = 2
-
-
-def failing(stage, run, note, nth, *more):
-    assert FAIL_NTH.exists(), f"make {FAIL_NTH.relative_to(ROOT)}"
-    settings = f"FAIL_UNDER={run.folder} FAIL_NTH={nth} FAIL_NOTE={note} {' '.join(more)}"
-    sanitizer = "ASAN_OPTIONS=detect_leaks=0:verify_asan_link_order=0"
-    return f"{stage}.command=env LD_PRELOAD={FAIL_NTH} {sanitizer} {settings} {BIN}/gradpipe-{stage}"
 
 
 def each_failure(tmp_path, stage, numbers, *more):

@@ -11,13 +11,16 @@ import pytest
 
 import chaos
 from harness import STAND_INS, TINY_LLAMA, Run, assert_same_run, is_alive, wait_until, write_json
+from servers import wait_for
+from timeouts import growing_timeouts
 
 SETTINGS = {
-    "run__steps": 500,
+    "run__steps": 10_000_000,
+    "trainer__schedule": "constant",
     "loader__split": "99.8/0.2",
     "trainer__replicas": 2,
-    "trainer__eval_every": 100,
-    "checkpointer__every": 50,
+    "trainer__eval_every": 40,
+    "checkpointer__every": 25,
     "checkpointer__keep": "all",
 }
 ENDLESS = {"run__steps": 10_000_000}
@@ -34,9 +37,20 @@ print(list(hello["kept"]), file=open("{seen}", "a"))
 """
 
 
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    return Run(tmp_path_factory.mktemp("unbroken"), **SETTINGS).run()
+def recover(run, victim):
+    """Stops the run once it has saved and evaluated again. Returns the record of the victim's restart."""
+    restart = wait_for(run, lambda: [each for each in run.records("restart") if each["stage"] == victim], victim)[0]
+    run.wait_for_step(restart["step"] + 45).ctl("stop")
+    run.end(75)
+    return restart
+
+
+def assert_ends_as_unbroken(run, tmp_path):
+    stopped = run.last_step()
+    keys = [f"run.steps={stopped + 1}", "run.stall_timeout=5m"]
+    unbroken = Run(tmp_path, "unbroken", **SETTINGS).run(*keys)
+    assert_same_run(run.run(*keys), unbroken)
+    assert run.checkpoints() == sorted({*unbroken.checkpoints(), stopped})
 
 
 def strike(run, name, number=signal.SIGKILL):
@@ -54,33 +68,32 @@ def wrapper(tmp_path, stage, body):
 
 
 @pytest.mark.parametrize("victim", ["loader", "averager", "checkpointer", "logger"])
-def test_a_stage_restarts_in_place_and_no_step_or_record_is_lost(tmp_path, unbroken, victim):
-    run = Run(tmp_path, **SETTINGS).start().wait_for_step(50)
+def test_a_stage_restarts_in_place_and_no_step_or_record_is_lost(tmp_path, victim):
+    run = Run(tmp_path, **SETTINGS).start().wait_for_step(25)
     strike(run, victim)
-    run.end(0)
-    assert_same_run(run, unbroken)
-    (restart,) = run.records("restart")
-    assert (restart["stage"], restart["rollback"]) == (victim, False) and "signal 9" in restart["cause"]
+    restart = recover(run, victim)
+    assert run.records("restart") == [restart] and not restart["rollback"] and "signal 9" in restart["cause"]
     assert len(run.records("start")) == 1
-    assert [each["step"] for each in run.records("checkpoint")] == run.checkpoints() == unbroken.checkpoints()
+    assert [each["step"] for each in run.records("checkpoint")] == run.checkpoints()
     assert {stage["name"]: stage["restarts"] for stage in run.status()["stages"]}[victim] == 1
+    assert_ends_as_unbroken(run, tmp_path)
 
 
 @pytest.mark.parametrize("victim", ["trainer.0", "trainer.1"])
-def test_trainers_go_back_together(tmp_path, unbroken, victim):
+def test_trainers_go_back_together(tmp_path, victim):
     run = Run(tmp_path, **SETTINGS).start()
     wait_until(run.checkpoints, "a checkpoint")
     strike(run, victim)
-    run.end(0)
-    assert_same_run(run, unbroken)
+    recover(run, victim)
     assert [(each["stage"], each["rollback"]) for each in run.records("restart")] == [(victim, True)]
     assert run.records("start")[1]["step"] in run.checkpoints()
+    assert_ends_as_unbroken(run, tmp_path)
 
 
 def test_a_rollback_passes_over_a_damaged_checkpoint(tmp_path):
     run = Run(tmp_path, **ENDLESS).start().wait_for_step(1)
     run.ctl("save")
-    run.ctl("pause")
+    run.wait_for_step(run.checkpoints()[0] + 1).ctl("pause")
     run.ctl("save")
     older, newer = run.checkpoints()
     os.truncate(run.checkpoint(newer) / "model.safetensors", 100)
@@ -92,62 +105,65 @@ def test_a_rollback_passes_over_a_damaged_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["loader", "trainer.1", "averager", "checkpointer", "logger"])
-def test_a_frozen_stage_is_found_and_replaced(tmp_path, unbroken, victim):
-    run = Run(tmp_path, run__stall_timeout="1.5s", **SETTINGS).start().wait_for_step(50)
-    frozen = strike(run, victim, signal.SIGSTOP)
-    run.end(0)
-    assert_same_run(run, unbroken)
-    assert [each["cause"].split(" for ")[0] for each in run.records("restart") if each["stage"] == victim][:1] == [
-        f"{victim} showed no sign of life"
-    ]
+def test_a_frozen_stage_is_found_and_replaced(tmp_path, victim):
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (folder, seconds):
+            run = Run(folder, run__stall_timeout=f"{seconds}s", **SETTINGS).start().wait_for_step(25)
+            frozen = strike(run, victim, signal.SIGSTOP)
+            wait_for(run, lambda run=run: run.records("restart"), "a restart")
+            assert run.records("restart")[0]["cause"].startswith(f"{victim} showed no sign of life for ")
+            recover(run, victim)
     assert not is_alive(frozen)
+    assert_ends_as_unbroken(run, tmp_path)
 
 
 def test_a_stopped_supervisor_takes_nobody_for_frozen(tmp_path):
-    run = Run(tmp_path, run__stall_timeout="2s", **ENDLESS).start().wait_for_step(1)
-    pids = [run.process.pid, *run.pids().values()]
-    for number in (signal.SIGSTOP, signal.SIGCONT):
-        for pid in pids:
-            os.kill(pid, number)
-        time.sleep(3 * (number == signal.SIGSTOP))
-    run.ctl("save")
-    assert not run.records("restart")
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (folder, seconds):
+            run = Run(folder, run__stall_timeout=f"{seconds}s", **ENDLESS).start().wait_for_step(1)
+            pids = [run.process.pid, *run.pids().values()]
+            for number in (signal.SIGSTOP, signal.SIGCONT):
+                for pid in pids:
+                    os.kill(pid, number)
+                time.sleep(1.5 * seconds * (number == signal.SIGSTOP))
+            run.ctl("save")
+            assert not run.records("restart")
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_stage_that_knows_nothing_of_recovery_is_recovered_by_a_rollback(tmp_path, unbroken, number):
-    run = Run(
-        tmp_path, second__command=EARLIER_LOGGER, second__path=tmp_path / "copy", run__stall_timeout="2s", **SETTINGS
-    )
-    run.manifest.write_text(run.manifest.read_text() + SECOND_LOGGER)
-    strike(run.start().wait_for_step(50), "second", number)
-    run.end(0)
-    assert_same_run(run, unbroken)
-    assert ("second", True) in [(each["stage"], each["rollback"]) for each in run.records("restart")]
+def test_a_stage_that_knows_nothing_of_recovery_is_recovered_by_a_rollback(tmp_path, number):
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (folder, seconds):
+            second = {"second__command": EARLIER_LOGGER, "second__path": folder / "copy"}
+            run = Run(folder, run__stall_timeout=f"{2 * seconds}s", **second, **SETTINGS)
+            run.manifest.write_text(run.manifest.read_text() + SECOND_LOGGER)
+            strike(run.start().wait_for_step(25), "second", number)
+            wait_for(run, lambda run=run: run.records("restart"), "a restart")
+            assert run.records("restart")[0]["stage"] == "second" and recover(run, "second")["rollback"]
+    assert_ends_as_unbroken(run, tmp_path)
 
 
 def test_a_silent_stage_that_holds_all_up_is_found(tmp_path):
     command = tmp_path / "second.sh"
     command.write_text(f'case $1 in --describe|--check) exec {EARLIER_LOGGER} "$@";; esac\nsleep 1000\n')
-    run = Run(tmp_path, second__command=f"sh {command}", run__stall_timeout="1s", run__max_restarts=0)
-    run.manifest.write_text(run.manifest.read_text() + SECOND_LOGGER)
-    assert "second held up the run without a sign of work for 1" in run.run(code=1).output.stderr
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (folder, seconds):
+            run = Run(folder, second__command=f"sh {command}", run__stall_timeout=f"{seconds}s", run__max_restarts=0)
+            run.manifest.write_text(run.manifest.read_text() + SECOND_LOGGER)
+            assert f"second held up the run without a sign of work for {seconds}" in run.run(code=1).output.stderr
 
 
 def test_a_step_longer_than_the_timeout_is_no_freeze(tmp_path):
-    config = {**TINY_LLAMA, "hidden_size": 64, "num_hidden_layers": 8}
-    run = Run(
-        tmp_path,
-        run__model=write_json(tmp_path / "config.json", config),
-        run__steps=1,
-        run__stall_timeout="1s",
-        run__max_restarts=0,
-        trainer__kernels="ref",
-        loader__seq_len=64,
-        loader__micro_batch=1,
-        loader__batch=12,
-    )
-    assert not run.run().records("restart")
+    """The step would take many minutes."""
+    model = write_json(tmp_path / "config.json", {**TINY_LLAMA, "hidden_size": 64, "num_hidden_layers": 8})
+    settings = {"run__model": model, "run__max_restarts": 0, "trainer__kernels": "ref", "loader__data": "synthetic"}
+    settings |= {"loader__seq_len": 64, "loader__micro_batch": 1, "loader__batch": 10_000, "loader__rows": 10_000}
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (folder, seconds):
+            run = Run(folder, run__stall_timeout=f"{seconds}s", **settings).start()
+            wait_for(run, lambda run=run: run.records("start"), "the start")
+            time.sleep(2 * seconds)
+            assert run.status()["state"] == "running" and run.process.poll() is None and not run.last_step()
 
 
 def test_the_terminal_and_the_status_say_who_is_waited_for(tmp_path):
@@ -221,8 +237,11 @@ def test_a_signal_to_every_process_spares_a_wrapper(tmp_path):
 
 @pytest.mark.parametrize("seed", [1, 2])
 def test_chaos(tmp_path, socket_folder, seed):
-    unbroken = chaos.make_run(tmp_path, "unbroken", 400).run()
-    assert chaos.torment(random.Random(seed), chaos.make_run(tmp_path, "run", 400), unbroken, socket_folder, 12)
+    """A run that has ended before the first strike is followed by a longer one."""
+    assert any(
+        chaos.torment_plain(random.Random(seed), tmp_path / str(steps), socket_folder, 12, steps)
+        for steps in (400, 4000, 40_000)
+    )
 
 
 def test_an_averager_is_not_handed_an_answer_from_before_a_rollback(tmp_path):

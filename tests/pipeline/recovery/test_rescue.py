@@ -29,7 +29,8 @@ def starved(run):
     def waits():
         return any(stage["state"] == "waiting" and stage["waits_for"] == "loader" for stage in run.status()["stages"])
 
-    wait_until(lambda: run.records("step") and waits(), "the source to fall silent")
+    # On a slow machine a trainer also waits for the loader before it has had the last of those rows.
+    wait_until(lambda: run.last_step() >= 9 and waits(), "the source to fall silent")
     return run.series("step")[-1]
 
 

@@ -32,6 +32,7 @@ from servers import (
     wait_for_warning,
     warnings,
 )
+from timeouts import growing_timeouts
 from tuning_models import BLOOM, GPT2, adapter_weights, answer, tuning
 
 LLAMA = TINY_LLAMA | {"num_hidden_layers": 4, "attention_dropout": 0.1, "initializer_range": 0.2}
@@ -199,20 +200,23 @@ def test_it_waits_over_a_minute_and_is_not_taken_for_stuck(tmp_path):
 )
 def test_a_wait_in_vain_saves_what_is_done(tmp_path, ending, replicas):
     model = config(tmp_path)
-    first, second = serve(tmp_path, model, "0:3", "3:4")
-    run, unbroken = (client(tmp_path, model, name, trainer__replicas=replicas) for name in ("run", "unbroken"))
-    run.start(*through(first), *ENDLESS, f"trainer.remote_wait={'1s' if ending == 'timeout' else '1h'}")
-    run.wait_for_step(2)
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (folder, seconds):
+            first, second = serve(folder, model, "0:3", "3:4")
+            run, unbroken = (client(folder, model, name, trainer__replicas=replicas) for name in ("run", "unbroken"))
+            run.start(*through(first), *ENDLESS, f"trainer.remote_wait={seconds if ending == 'timeout' else 3600}s")
+            run.wait_for_step(2)
     second.kill()
     if ending == "stop":
         wait_for_warning(run, "no server has layers 3:4")
         run.ctl("stop")
     last_line = run.end(1 if ending == "timeout" else 75).splitlines()[-1]
-    assert ending == "stop" or "no server has had layers 3:4 for 1" in last_line and second.endpoint in last_line
+    if ending == "timeout":
+        assert f"no server has had layers 3:4 for {seconds}" in last_line and second.endpoint in last_line
     done = run.series("step")[-1]
     assert run.checkpoints() == [done]
     second.start()
-    keys = [*through(first), f"run.steps={done + 2}", "trainer.schedule=constant", "trainer.remote_wait=1m"]
+    keys = [*through(first), f"run.steps={done + 2}", "trainer.schedule=constant", "trainer.remote_wait=1h"]
     assert run.run(*keys).weights_hash() == unbroken.run(*keys).weights_hash()
 
 
@@ -228,14 +232,20 @@ def test_endless_refusals_are_named_and_what_is_done_is_saved(tmp_path, ending):
             back.send(message("receipt", fields["step"]))
         return [message("refusal", fields["step"], retry=True, cause="no room today", window=4)]
 
-    with GoBetween(tmp_path, model, "0:4", turn_away) as busy:
-        run = client(tmp_path, model, "run", trainer__remote_wait="1s" if ending == "timeout" else "20s")
-        run.start(*through(busy), *ENDLESS)
-        if ending == "stop":
-            wait_for_warning(run, "turned away")
-            run.ctl("stop")
-        last_line = run.end(1 if ending == "timeout" else 75).splitlines()[-1]
-    assert ending == "stop" or "turned away for 1" in last_line and f"{busy.endpoint}: no room today" in last_line
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (folder, seconds):
+            answers.clear()
+            with GoBetween(folder, model, "0:4", turn_away) as busy:
+                run = client(
+                    folder, model, "run", trainer__remote_wait=f"{seconds * (1 if ending == 'timeout' else 20)}s"
+                )
+                run.start(*through(busy), *ENDLESS)
+                if ending == "stop":
+                    wait_for_warning(run, "turned away")
+                    run.ctl("stop")
+                last_line = run.end(1 if ending == "timeout" else 75).splitlines()[-1]
+            assert ending == "stop" or f"turned away for {seconds}" in last_line
+            assert ending == "stop" or f"{busy.endpoint}: no room today" in last_line
     assert sum(f"turned away by {busy.endpoint}: no room today" in text for text in warnings(run)) == 1
     assert run.checkpoints() == run.series("step") == [1]
 
@@ -309,12 +319,14 @@ def test_other_weights_are_refused_by_name(tmp_path):
 
 def test_a_wrong_key_is_named_on_both_sides(tmp_path):
     model = config(tmp_path)
-    server = serve(tmp_path, model, "0:4")[0]
-    run = client(tmp_path, model, "run", trainer__remote=server.endpoint, trainer__remote_wait="1s")
-    last_line = run.run(f"run.key={make_key(tmp_path / 'other.key')}", code=1).output.stderr.splitlines()[-1]
-    assert server.endpoint in last_line and "another run.key" in last_line and not run.checkpoints()
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (folder, seconds):
+            server = serve(folder, model, "0:4")[0]
+            run = client(folder, model, "run", trainer__remote=server.endpoint, trainer__remote_wait=f"{seconds}s")
+            last_line = run.run(f"run.key={make_key(folder / 'other.key')}", code=1).output.stderr.splitlines()[-1]
+            assert server.endpoint in last_line and "another run.key" in last_line and not run.checkpoints()
     wait_for_warning(server, "refused a connection", "run.key")
-    assert run.run(*through(server)).records("done") and len(warnings(server)) <= 2
+    assert run.run(*through(server), "trainer.remote_wait=1h").records("done") and len(warnings(server)) <= 2
 
 
 def test_a_clients_memory_does_not_grow_with_the_layers(tmp_path):

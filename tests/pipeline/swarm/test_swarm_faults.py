@@ -12,27 +12,39 @@ import zmq
 from harness import PATIENCE_SECONDS, TINY_LLAMA, Run, write_json, write_records
 from internet import Internet
 from peers import DILOCO, ENDLESS, PATIENT, SWARM, Swarm, assert_agree, meet
+from timeouts import growing_timeouts
 
-HASTY = {"averager__peer_timeout": "1s"}
+
+def hasty(seconds):
+    return {"averager__peer_timeout": f"{seconds}s"}
 
 
 def test_a_peer_that_cannot_join_says_why_and_never_trains(tmp_path):
-    swarm, strangers = Swarm(tmp_path, **SWARM | ENDLESS), Swarm(tmp_path / "other", **SWARM | ENDLESS | HASTY)
-    founder = swarm.add(averager__min_peers=2).start().wait_for_words("waiting for peers: 1 of")
-    wider = write_json(tmp_path / "wider/config.json", TINY_LLAMA | {"intermediate_size": 64})
-    ids = write_records(tmp_path / "ids.jsonl", [{"input_ids": [1, 2, 3]}])
-    nowhere = strangers.add()
-    cases = [
-        (swarm.add(run__model=wider), 2, "run.model differs"),
-        (swarm.add(run__tokenizer=None, loader__data=ids), 2, "run.tokenizer differs"),
-        (swarm.add(trainer__lr=0.02), 2, "trainer.lr differs: it is 0.01 there, and 0.02 here"),
-        (swarm.add(averager__target_batch=9), 2, "averager.target_batch differs"),
-        (strangers.add(through=founder), 2, "it has another run.key"),
-        (strangers.add(through=nowhere, averager__join_timeout="1s"), 1, f"{nowhere.endpoint} cannot be reached"),
-        (swarm.add(averager__listen=founder.endpoint), 2, "averager.listen: cannot listen"),
-    ]
-    for peer, code, words in [(peer.start(), *rest) for peer, *rest in cases]:
-        assert words in peer.end(code) and not peer.records("step")
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (folder, seconds):
+            swarm, strangers = (
+                Swarm(folder, **SWARM | ENDLESS),
+                Swarm(folder / "other", **SWARM | ENDLESS | hasty(seconds)),
+            )
+            founder = swarm.add(averager__min_peers=2).start().wait_for_words("waiting for peers: 1 of")
+            wider = write_json(folder / "wider/config.json", TINY_LLAMA | {"intermediate_size": 64})
+            ids = write_records(folder / "ids.jsonl", [{"input_ids": [1, 2, 3]}])
+            nowhere = strangers.add()
+            cases = [
+                (swarm.add(run__model=wider), 2, "run.model differs"),
+                (swarm.add(run__tokenizer=None, loader__data=ids), 2, "run.tokenizer differs"),
+                (swarm.add(trainer__lr=0.02), 2, "trainer.lr differs: it is 0.01 there, and 0.02 here"),
+                (swarm.add(averager__target_batch=9), 2, "averager.target_batch differs"),
+                (strangers.add(through=founder), 2, "it has another run.key"),
+                (
+                    strangers.add(through=nowhere, averager__join_timeout=f"{seconds}s"),
+                    1,
+                    f"{nowhere.endpoint} cannot be reached",
+                ),
+                (swarm.add(averager__listen=founder.endpoint), 2, "averager.listen: cannot listen"),
+            ]
+            for peer, code, words in [(peer.start(), *rest) for peer, *rest in cases]:
+                assert words in peer.end(code) and not peer.records("step")
     for words in ("run.model differs", "run.tokenizer differs", "trainer.lr differs", "it has another run.key"):
         founder.wait_for(lambda words=words: words in json.dumps(founder.records("warning")), words)
     assert not founder.records("step") and len(founder.table()["rows"]) == 1
@@ -139,21 +151,23 @@ def test_a_peer_comes_back_from_the_death_of_any_process(tmp_path, mode):
 
 @pytest.mark.parametrize("mode", [pytest.param(SWARM, marks=pytest.mark.long), DILOCO])
 def test_a_peer_is_steered_and_frozen_while_the_other_goes_on(tmp_path, mode):
-    swarm = Swarm(tmp_path, **mode | ENDLESS | HASTY, averager__min_peers=2, loader__split="99.9/0.1")
-    first, second = swarm.add().start(), swarm.add().start()
-    meet(first, second)
-    second.ctl("eval"), second.ctl("save"), second.ctl("pause")
-    assert second.checkpoints()[0] in second.hashes() and second.records("eval")[-1]["step"] in second.hashes()
-    first.wait_for_step(second.last_update()["step"] + 450)  # past its own log and the other one
-    resyncs = len(second.records("resync"))
-    second.ctl("continue")
-    meet(first, second)
-    assert "state" in [record["took"] for record in second.records("resync")[resyncs:]]
-    frozen = second.stage("averager")["pid"]
-    os.kill(frozen, signal.SIGSTOP)
-    first.wait_for_words("nothing came from it for 1").wait_for_share(1)
-    os.kill(frozen, signal.SIGCONT)
-    meet(first, second)
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (folder, seconds):
+            swarm = Swarm(folder, **mode | ENDLESS | hasty(seconds), averager__min_peers=2, loader__split="99.9/0.1")
+            first, second = swarm.add().start(), swarm.add().start()
+            meet(first, second)
+            second.ctl("eval"), second.ctl("save"), second.ctl("pause")
+            assert second.checkpoints()[0] in second.hashes() and second.records("eval")[-1]["step"] in second.hashes()
+            first.wait_for_step(second.last_update()["step"] + 450)  # past its own log and the other one
+            resyncs = len(second.records("resync"))
+            second.ctl("continue")
+            meet(first, second)
+            assert "state" in [record["took"] for record in second.records("resync")[resyncs:]]
+            frozen = second.stage("averager")["pid"]
+            os.kill(frozen, signal.SIGSTOP)
+            first.wait_for_words(f"nothing came from it for {seconds}").wait_for_share(1)
+            os.kill(frozen, signal.SIGCONT)
+            meet(first, second)
 
 
 def test_a_paused_peer_keeps_its_records_and_one_stopped_at_the_last_step_is_unconfirmed(tmp_path):
@@ -202,22 +216,25 @@ def test_peers_that_all_have_the_same_list_find_each_other(tmp_path):
 
 
 def test_four_hosts_agree_after_joins_kills_and_a_partition(tmp_path):
-    with Internet(4, round_trip=0.01, outbound=[3]) as internet:
-        swarm = Swarm(tmp_path, internet, **SWARM | ENDLESS | HASTY | {"averager__target_batch": 32})
-        founder = swarm.add(averager__listen="tcp://0.0.0.0:7000").start().wait_for_step(2)
-        second = swarm.add(trainer__kernels="sse2").start()
-        third = swarm.add(through=second, trainer__kernels="ref", loader__batch=1).start()
-        hidden = swarm.add(listens=False).start()
-        meet(*swarm.peers)
-        founder.kill()
-        meet(second, third, hidden)
-        internet.cut([2])
-        third.wait_for_words("this peer is alone now").wait_for_share(1)
-        second.wait_for_share(2)
-        before = [len(peer.records("resync")) for peer in swarm.peers]
-        internet.mend()
-        step = meet(second, third, hidden)
-        resyncs = [each for peer, old in zip(swarm.peers, before, strict=True) for each in peer.records("resync")[old:]]
-        assert any("losing side of a partition" in each["message"] for each in resyncs)
-        founder.start()
-        assert meet(*swarm.peers) > step
+    for attempt in growing_timeouts(tmp_path):
+        with attempt as (folder, seconds), Internet(4, round_trip=0.01, outbound=[3]) as internet:
+            swarm = Swarm(folder, internet, **SWARM | ENDLESS | hasty(seconds) | {"averager__target_batch": 32})
+            founder = swarm.add(averager__listen="tcp://0.0.0.0:7000").start().wait_for_step(2)
+            second = swarm.add(trainer__kernels="sse2").start()
+            third = swarm.add(through=second, trainer__kernels="ref", loader__batch=1).start()
+            hidden = swarm.add(listens=False).start()
+            meet(*swarm.peers)
+            founder.kill()
+            meet(second, third, hidden)
+            internet.cut([2])
+            third.wait_for_words("this peer is alone now").wait_for_share(1)
+            second.wait_for_share(2)
+            before = [len(peer.records("resync")) for peer in swarm.peers]
+            internet.mend()
+            step = meet(second, third, hidden)
+            resyncs = [
+                each for peer, old in zip(swarm.peers, before, strict=True) for each in peer.records("resync")[old:]
+            ]
+            assert any("losing side of a partition" in each["message"] for each in resyncs)
+            founder.start()
+            assert meet(*swarm.peers) > step

@@ -9,7 +9,6 @@ import pty
 import random
 import re
 import select
-import shutil
 import signal
 import struct
 import subprocess
@@ -115,7 +114,7 @@ def test_a_finished_run(tmp_path):
     refused("top", tmp_path, naming=["not a run folder"])
 
 
-def test_a_live_run_and_its_killed_supervisor(tmp_path, socket_folder):
+def test_a_live_run_and_its_killed_supervisor(tmp_path):
     run = Run(tmp_path, run__steps=10_000_000).start().wait_for_step(2)
     wait_until(lambda: run.status()["state"] == "running", "the status")
     pids = run.pids()
@@ -124,11 +123,9 @@ def test_a_live_run_and_its_killed_supervisor(tmp_path, socket_folder):
     assert re.match(r"running   step [\d,]+/10,000,000   \w+ left", frame)
     assert all(row_of(frame, name)[1:4:2] == [str(pid), "MiB"] for name, pid in pids.items())
     assert row_of(frame, "trainer.0")[0] == "frozen" and "trainer.0 holds the run back: it is frozen" in frame
-    run.process.kill()
-    run.process.wait()
+    run.kill()
     frame = top(run.folder)
     assert frame.startswith("failed") and "its supervisor was killed" in frame and "MiB" not in frame
-    shutil.rmtree(next(socket_folder.glob("gradpipe-*")), ignore_errors=True)  # as the next start would
 
 
 def test_memory_and_processor_cover_a_process_group_of_this_run_only(tmp_path):
@@ -140,9 +137,9 @@ def test_memory_and_processor_cover_a_process_group_of_this_run_only(tmp_path):
             stages = [{"name": "loader", "pid": stage.pid, "state": "running", "restarts": 2, "queue": 5, "doing": "x"}]
             files = RunFiles(tmp_path, state="running", stages=stages)
             with files.held():
-                _, _, memory, unit, processor, *rest = row_of(top(tmp_path), "loader")
+                _, _, memory, unit, _, *rest = row_of(top(tmp_path), "loader")
                 assert 128 < float(memory) < 200 and unit == "MiB" and rest == ["2", "5", "x"]
-                assert int(processor.removesuffix("%")) > 0
+                wait_until(lambda: int(row_of(top(tmp_path), "loader")[4].removesuffix("%")), "it to be seen at work")
                 files.set_status("running", stages, pid=1)  # as from another machine
                 assert row_of(top(tmp_path), "loader")[2:4] == ["-", "-"]
         finally:
