@@ -52,6 +52,20 @@ static void round_tokens(const device *on, float *x, const attention_shape *shap
     S(average_pool_grad, round_flat(on, args->to, args->images * args->pixels * args->width))                         \
     S(class_loss, round_flat(on, args->logits_grad, args->logits_grad ? args->rows * args->width : 0))
 
+/* The others store none, or only copies of activations that are rounded already. */
+/* clang-format off */
+#define STORES_NONE(K) \
+    K(column_sum) K(copy_columns) K(scatter_rows) K(softmax_sums) K(softmax_merge) K(square_sum) K(adamw) K(sgd) \
+    K(hash_sum) K(convolve_weight_grad) K(channel_moments) K(max_pool)
+/* clang-format on */
+
+/* A kernel that is in neither list, or in both, does not compile. */
+#define DECLARE(name) listed_in_rounding_c_##name,
+#define DECLARE_STORING(name, rounding) DECLARE(name)
+enum { STORES(DECLARE_STORING) STORES_NONE(DECLARE) };
+#define REQUIRE(name) _Static_assert(listed_in_rounding_c_##name >= 0, #name);
+KERNELS(REQUIRE)
+
 #define DEFINE(name, rounding)                                        \
     static void rounded_##name(device *on, const name##_args *args) { \
         on->unrounded->name(on, args);                                \
