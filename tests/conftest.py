@@ -29,8 +29,9 @@ def pytest_collection():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-def pytest_configure():
-    """Parity tests keep their downloads in the user's cache, though XDG_CACHE_HOME moves."""
+def pytest_configure(config):
+    config.pluginmanager.import_plugin("outcomes")
+    # Parity tests keep their downloads in the user's cache, though XDG_CACHE_HOME moves.
     os.environ.setdefault(
         "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "huggingface")
     )
@@ -50,6 +51,7 @@ def pytest_runtest_protocol(item):
         patch.setenv("HF_HOME", home)
         patch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
         patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("OPENBLAS_NUM_THREADS", "1")  # or each stage in Python starts threads for NumPy, which spin
         return (yield)
 
 

@@ -15,6 +15,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils import chat_template_utils
 
+from downloads import download
 from harness import GRADPIPE, PATIENCE_SECONDS, shared_file
 
 
@@ -284,24 +285,18 @@ def test_named_templates_and_files_that_win(tmp_path):
         compare(folder, AutoTokenizer.from_pretrained(folder), CHATML, CHATS)
 
 
-def download(name):
-    from huggingface_hub import snapshot_download
-
-    try:
-        return snapshot_download(
-            name, allow_patterns=["tokenizer*.json", "special_tokens_map.json", "config.json"], ignore_patterns=["*/*"]
-        )
-    except Exception as cause:
-        pytest.skip(f"{name} cannot be downloaded: {type(cause).__name__}")
+def tokenizer_of(name):
+    files = ["tokenizer*.json", "special_tokens_map.json", "config.json"]
+    return download(name, allow_patterns=files, ignore_patterns=["*/*"])
 
 
 def test_smollm2_instruct():
-    folder = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    folder = tokenizer_of("HuggingFaceTB/SmolLM2-135M-Instruct")
     compare(folder, AutoTokenizer.from_pretrained(folder), CHATML, CHATS[:14] + PROMPTS)
 
 
 def test_gpt2_gives_a_template_its_bos_token(tmp_path):
-    folder = shutil.copytree(download("openai-community/gpt2"), tmp_path / "gpt2")
+    folder = shutil.copytree(tokenizer_of("openai-community/gpt2"), tmp_path / "gpt2")
     (folder / "chat_template.jinja").write_text("{{ bos_token }}" + SHAPES["macro"][0])
     compare(folder, AutoTokenizer.from_pretrained(folder), CHATML, CHATS[:14])
 

@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub import hf_hub_download, scan_cache_dir, snapshot_download
 from tokenizers import Tokenizer
 
+from downloads import skipping_without_hub
 from harness import Run, gradpipe
 from mock_hub import MockHub
 
@@ -16,10 +17,8 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 
 
 def test_huggingface_hub_finds_a_model_that_we_downloaded(tmp_path, monkeypatch):
-    try:
+    with skipping_without_hub(SMOLLM2):
         hf_hub_download(SMOLLM2, "config.json", cache_dir=tmp_path / "probe")
-    except Exception as cause:
-        pytest.skip(f"{SMOLLM2} cannot be downloaded: {type(cause).__name__}")
     cache = tmp_path / "cache"
     monkeypatch.setenv("HF_HUB_CACHE", str(cache))
     sample = gradpipe("generate", SMOLLM2, "--prompt", "One, two, three,", "--tokens", 1, "--temperature", 0)

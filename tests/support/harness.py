@@ -45,12 +45,9 @@ def shared_file(name):
 
 
 def hub_model(name):
-    from huggingface_hub import snapshot_download
+    from downloads import download
 
-    try:
-        return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
-    except Exception as cause:
-        pytest.skip(f"{name} cannot be downloaded: {type(cause).__name__}")
+    return download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
 
 
 def gradpipe(*arguments, code=0, **options):

@@ -426,8 +426,6 @@ TEST(survivors_agree_after_loss_joins_kills_freezes_and_partitions) {
 }
 
 TEST(so_do_64_of_them) {
-    if (!seeds(0))
-        skip();
     for (uint64_t seed = 0; seed <= seeds(0) / 100; seed++)
         survive(2 * seed, 64, 2, 8);
 }
@@ -526,5 +524,7 @@ int main(int argc, char **argv) {
     };
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
+    if (!seeds(0)) /* too slow, unless seeds are asked for */
+        cmocka_set_skip_filter("so_do_64_of_them");
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

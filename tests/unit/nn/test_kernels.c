@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "compute/checks/trials.h"
 #include "compute/plugin.h"
+#include "compute/tables.h"
 
 static bool on_cuda;
 
@@ -15,12 +16,10 @@ static bool on_host_runner(void) {
     return getenv(PLUGIN_FOLDER_VARIABLE) != NULL;
 }
 
-/* NULL if this processor cannot run the table. */
 static device *open_table(const char *table, int threads, precision_kind precision) {
     device *on = NULL;
     error err;
-    bool opened = device_open((device_settings){table, threads, .precision = precision_of(precision)}, &on, &err);
-    assert_ok(opened || !text_equal(table, "cuda"), &err);
+    assert_ok(device_open((device_settings){table, threads, .precision = precision_of(precision)}, &on, &err), &err);
     return on;
 }
 
@@ -36,7 +35,7 @@ static path_counts check_table(const kernel_trial *kernel, const char *table, pr
                                uint64_t seeds) {
     device *ref = open_table("ref", 1, precision), *several = open_table(table, 3, precision);
     device *single = on_cuda ? several : open_table(table, 1, precision);
-    for (uint64_t seed = 0; several && seed < seeds; seed++) {
+    for (uint64_t seed = 0; seed < seeds; seed++) {
         trial *expected = trial_run(kernel, ref, seed), *got = trial_run(kernel, several, seed);
         assert_matches(got, expected, false);
         if (!on_cuda || !on_host_runner() || seed % 8 == 1) {
@@ -48,10 +47,10 @@ static path_counts check_table(const kernel_trial *kernel, const char *table, pr
         trial_free(expected);
     }
     /* Where cuDNN is wrong our own result is used, which is all that the comparisons above have seen. */
-    for (int i = 0; several && i < several->paths.slow_count; i++)
+    for (int i = 0; i < several->paths.slow_count; i++)
         if (several->paths.slow[i].kind == SLOW_WRONG)
             assert_string_equal(several->paths.slow[i].cause, "");
-    const path_counts calls = several ? several->paths.calls : (path_counts){0};
+    const path_counts calls = several->paths.calls;
     device_free(on_cuda ? NULL : single);
     device_free(several);
     device_free(ref);
@@ -67,22 +66,41 @@ static void check_without_cudnn(const kernel_trial *kernel, precision_kind preci
     free(before);
 }
 
-static void kernel_matches_ref(void **state) {
-    const kernel_trial *kernel = *state;
-    const bool is_matmul = text_equal(kernel->name, "matmul");
+static void skip_unless_it_runs_here(const char *table) {
+    if (!table_named(table).runs_here)
+        skip();
+}
+
+typedef struct {
+    const kernel_trial *kernel;
+    const char *table;
+    char name[80];
+} kernel_case;
+
+static void cuda_kernel_matches_ref(void **state) {
+    const kernel_trial *kernel = ((const kernel_case *)*state)->kernel;
     const bool has_cudnn = text_starts(kernel->name, "attention") || text_starts(kernel->name, "convolve");
-    for (precision_kind precision = 0; on_cuda && precision < PRECISION_COUNT; precision++) {
-        check_without_cudnn(kernel, precision, is_matmul ? 56 : 18);
+    for (precision_kind precision = 0; precision < PRECISION_COUNT; precision++) {
+        check_without_cudnn(kernel, precision, text_equal(kernel->name, "matmul") ? 56 : 18);
         if (has_cudnn && (precision == PRECISION_BF16 || !on_host_runner()))
             check_table(kernel, "cuda", precision, on_host_runner() ? 2 : 18);
     }
-    if (on_cuda)
-        return;
-    check_table(kernel, "sse2", PRECISION_FP32, is_matmul ? 140 : 56);
-    check_table(kernel, "avx2", PRECISION_FP32, is_matmul ? 280 : 56);
-    check_table(kernel, "avx512", PRECISION_FP32, is_matmul ? 140 : 56);
-    check_table(kernel, "auto", PRECISION_BF16, is_matmul ? 140 : 5);
-    check_table(kernel, "auto", PRECISION_FP16, 5);
+}
+
+/* All tables round to 16 bits in the same way, so `auto` stands for them there. */
+static void cpu_kernel_matches_ref(void **state) {
+    const kernel_case *each = *state;
+    const bool is_matmul = text_equal(each->kernel->name, "matmul");
+    skip_unless_it_runs_here(each->table);
+    if (text_equal(each->table, "auto")) {
+        check_table(each->kernel, "auto", PRECISION_BF16, is_matmul ? 140 : 5);
+        check_table(each->kernel, "auto", PRECISION_FP16, 5);
+    } else {
+        check_table(each->kernel, each->table, PRECISION_FP32,
+                    !is_matmul                        ? 56
+                    : text_equal(each->table, "avx2") ? 280
+                                                      : 140);
+    }
 }
 
 /* On a GPU it is widened in pieces, in either direction. */
@@ -274,7 +292,7 @@ static void check_process_groups(const kernel_trial *kernel, const char *table, 
                                  uint64_t seeds, bool at_once) {
     static const int process_groups[] = {2, 5, 16};
     device *single = open_table(table, 1, precision);
-    for (uint64_t seed = 0; single && seed < seeds; seed++) {
+    for (uint64_t seed = 0; seed < seeds; seed++) {
         device *several = open_table(table, process_groups[seed / 2 % COUNT(process_groups)], precision);
         trial *expected = trial_run(kernel, single, seed);
         omp_set_max_active_levels(at_once);
@@ -295,12 +313,18 @@ TEST(heads_that_are_cut_up_keep_their_bits) {
     check_process_groups(&kernel, "sse2", PRECISION_FP32, 18, true);
 }
 
+static void check_taking_over(const char *table, precision_kind precision) {
+    skip_unless_it_runs_here(table);
+    for (int at_once = 0; at_once < 2; at_once++)
+        check_process_groups(&(kernel_trial){"matmul", try_large_matmul}, table, precision, 4, at_once);
+}
+
 TEST(work_that_is_taken_over_keeps_its_bits) {
-    const kernel_trial kernel = {"matmul", try_large_matmul};
-    for (int at_once = 0; at_once < 2; at_once++) {
-        check_process_groups(&kernel, "auto", PRECISION_BF16, 4, at_once);
-        check_process_groups(&kernel, "avx2", PRECISION_FP32, 4, at_once);
-    }
+    check_taking_over("auto", PRECISION_BF16);
+}
+
+TEST(so_it_does_with_avx2) {
+    check_taking_over("avx2", PRECISION_FP32);
 }
 
 TEST(rows_are_ordered_by_index_then_by_place) {
@@ -314,31 +338,48 @@ TEST(rows_are_ordered_by_index_then_by_place) {
                     (index[order[i - 1]] == index[order[i]] && order[i - 1] < order[i]));
 }
 
+typedef VECTOR(struct CMUnitTest) test_list;
+#define ADD_TEST(list, name) PUSH(list, (struct CMUnitTest)cmocka_unit_test(name))
+
+static void add_cuda_tests(test_list *tests) {
+    ADD_TEST(tests, a_16_bit_matrix_may_be_larger_than_the_workspace);
+    ADD_TEST(tests, blocks_of_keys_take_turns_at_the_gradients);
+    if (on_host_runner()) {
+        ADD_TEST(tests, a_resumed_run_gets_the_bits_of_one_that_trusts_cudnn);
+        ADD_TEST(tests, a_pass_of_images_is_written_without_waiting_for_the_last);
+        ADD_TEST(tests, scores_that_do_not_fit_and_empty_records_need_a_recent_cudnn);
+    }
+    if (!on_host_runner() || getenv("LONG_BATCHES")) {
+        ADD_TEST(tests, long_ragged_batches_agree_with_ref_and_repeat);
+        ADD_TEST(tests, long_queues_of_blocks_agree_with_ref_and_repeat);
+    }
+}
+
+static void add_cpu_tests(test_list *tests) {
+    ADD_TEST(tests, heads_that_are_cut_up_keep_their_bits);
+    ADD_TEST(tests, work_that_is_taken_over_keeps_its_bits);
+    PUSH(tests, (struct CMUnitTest){"avx2/work_that_is_taken_over_keeps_its_bits", .test_func = so_it_does_with_avx2});
+}
+
 int main(int argc, char **argv) {
+    static const char *const cpu_tables[] = {"sse2", "avx2", "avx512", "auto"};
     on_cuda = argc > 1 && text_equal(argv[1], "cuda");
     if (argc > 2)
         cmocka_set_test_filter(argv[2]);
-    struct CMUnitTest tests[64] = {cmocka_unit_test(rows_are_ordered_by_index_then_by_place)};
-    size_t count = 1;
-    if (on_cuda) {
-        tests[count++] = (struct CMUnitTest)cmocka_unit_test(a_16_bit_matrix_may_be_larger_than_the_workspace);
-        tests[count++] = (struct CMUnitTest)cmocka_unit_test(blocks_of_keys_take_turns_at_the_gradients);
-    }
-    if (on_cuda && on_host_runner()) {
-        tests[count++] = (struct CMUnitTest)cmocka_unit_test(a_resumed_run_gets_the_bits_of_one_that_trusts_cudnn);
-        tests[count++] = (struct CMUnitTest)cmocka_unit_test(a_pass_of_images_is_written_without_waiting_for_the_last);
-        tests[count++] =
-            (struct CMUnitTest)cmocka_unit_test(scores_that_do_not_fit_and_empty_records_need_a_recent_cudnn);
-    }
-    if (on_cuda && (!on_host_runner() || getenv("LONG_BATCHES"))) {
-        tests[count++] = (struct CMUnitTest)cmocka_unit_test(long_ragged_batches_agree_with_ref_and_repeat);
-        tests[count++] = (struct CMUnitTest)cmocka_unit_test(long_queues_of_blocks_agree_with_ref_and_repeat);
-    }
-    if (!on_cuda) {
-        tests[count++] = (struct CMUnitTest)cmocka_unit_test(heads_that_are_cut_up_keep_their_bits);
-        tests[count++] = (struct CMUnitTest)cmocka_unit_test(work_that_is_taken_over_keeps_its_bits);
-    }
+    test_list tests = {0};
+    ADD_TEST(&tests, rows_are_ordered_by_index_then_by_place);
+    (on_cuda ? add_cuda_tests : add_cpu_tests)(&tests);
+    VECTOR(kernel_case) cases = {0};
     for (const kernel_trial *kernel = kernel_trials; kernel->name; kernel++)
-        tests[count++] = (struct CMUnitTest){kernel->name, kernel_matches_ref, .initial_state = (void *)kernel};
-    return _cmocka_run_group_tests("kernels", tests, count, NULL, NULL);
+        for (size_t i = 0; i < (on_cuda ? 1 : COUNT(cpu_tables)); i++)
+            PUSH(&cases, (kernel_case){kernel, .table = on_cuda ? "cuda" : cpu_tables[i]});
+    EACH (each, &cases) {
+        snprintf(each->name, sizeof each->name, "%s/%s", each->table, each->kernel->name);
+        PUSH(&tests, on_cuda ? (struct CMUnitTest){each->kernel->name, cuda_kernel_matches_ref, .initial_state = each}
+                             : (struct CMUnitTest){each->name, cpu_kernel_matches_ref, .initial_state = each});
+    }
+    const int failures = _cmocka_run_group_tests("kernels", tests.items, tests.count, NULL, NULL);
+    free(tests.items);
+    free(cases.items);
+    return failures;
 }
