@@ -30,10 +30,13 @@ def assert_same_loss(folder, tmp_path, records, tolerance=1e-5):
     assert result["loss"] == pytest.approx(expected.item(), rel=tolerance)
 
 
+@pytest.mark.parametrize(
+    "layouts", [[(2, 2)], pytest.param([(1, "auto"), (1, 1), (3, "auto")], marks=pytest.mark.long)]
+)
 @pytest.mark.parametrize("name", CASES)
-def test_training_under_each_layout(tmp_path, name):
+def test_training_under_each_layout(tmp_path, name, layouts):
     expected, reference = train_case(tmp_path, CASES[name])
-    for replicas, micro_batch in [(1, "auto"), (1, 1), (2, 2), (3, "auto")]:
+    for replicas, micro_batch in layouts:
         run = gradpipe_run(tmp_path, CASES[name], f"run-{replicas}-{micro_batch}")
         run.run(f"trainer.replicas={replicas}", f"loader.micro_batch={micro_batch}")
         assert_same_steps(run, expected)

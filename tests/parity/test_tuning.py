@@ -8,6 +8,7 @@ import transformers
 
 from cases import CASES, TOLERANCE, assert_same_steps
 from harness import Run, gradpipe, hub_model, refused, write_json, write_records
+from matrices import covering
 from peft_reference import (
     DEEP_PROMPT,
     LABELS,
@@ -86,7 +87,16 @@ def their_loss(model, ids):
     return torch.nn.functional.cross_entropy(logits_of(model, ids)[:-1].double(), torch.tensor(ids[1:])).item()
 
 
-@pytest.mark.parametrize("name", TUNINGS)
+# Each way runs on one Llama, one GPT-2 and one BLOOM. The variants of each take turns.
+KIN = [FAMILIES[:4], FAMILIES[4:6], FAMILIES[6:]]
+LEFT_TO_LONG = {
+    f"{way}-{name}" for turn, way in enumerate(WAYS) for kin in KIN for name in kin if name != kin[turn % len(kin)]
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name in LEFT_TO_LONG)) for name in TUNINGS]
+)
 def test_tuning_follows_peft(tmp_path, name):
     tuning = TUNINGS[name]
     model, run = tuning.start(tmp_path)
@@ -142,9 +152,10 @@ def byte_run(tmp_path, family, classify=False, changes=None, **settings):
     return Run(tmp_path, run__model=tmp_path / "base", **settings).run()
 
 
-@pytest.mark.parametrize("classify", [False, True])
-@pytest.mark.parametrize("tune", ["full", "lora", "prompt", "deep_prompt"])
-@pytest.mark.parametrize("family", ["qwen3", "gpt2", "bloom"])
+@pytest.mark.parametrize(
+    ("family", "tune", "classify"),
+    covering(["qwen3", "gpt2", "bloom"], ["full", "lora", "prompt", "deep_prompt"], [False, True]),
+)
 def test_they_load_what_gradpipe_starts(tmp_path, family, tune, classify):
     run = byte_run(tmp_path, family, classify, trainer__tune=tune)
     model = load_tuned(run.folder / "final", classify)

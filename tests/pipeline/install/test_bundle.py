@@ -56,15 +56,10 @@ def bundle(archive, tmp_path_factory):
 
 
 def rehearsal(bundle, folder, *options):
-    """The command and its variables. `make test` builds the host runner only under the sanitizers, and that one needs
-    the programs beside it."""
-    runner = BIN.parent / "sanitized/host-runner"
-    if (runner / "cuda.so").exists():
-        options = [*options, f"--build={runner.parent}"]
-    elif not ((runner := BIN.parent / "host-runner") / "cuda.so").exists():
-        pytest.skip("the host runner is not built")
-    variables = {"GRADPIPE_PLUGINS": runner, "ASAN_OPTIONS": "detect_leaks=0"}
-    return [bundle / "gpu-check", "--logs", folder / "logs", *options], variables
+    """The command and its variables."""
+    runner = BIN.parent / "host-runner"
+    assert (runner / "cuda.so").exists(), "make host-runner"
+    return [bundle / "gpu-check", "--logs", folder / "logs", *options], {"GRADPIPE_PLUGINS": runner}
 
 
 def rehearse(bundle, folder, *options, code):

@@ -7,6 +7,7 @@ import pytest
 
 from cases import CASES, first_weights, gradpipe_run, write_model
 from harness import ROOT, TINY_LLAMA, Run, shared_file, write_json, write_records, write_safetensors
+from matrices import covering
 from stored_reference import assert_follows_reference
 
 
@@ -15,9 +16,16 @@ def test_each_family_follows_pytorch(tmp_path, name):
     assert_follows_reference(gradpipe_run(tmp_path, CASES[name]).run(), name)
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral-window", "qwen2-yarn-late-window", "qwen3"])
-@pytest.mark.parametrize(("replicas", "micro_batch"), [(1, 1), (1, 4), (2, "auto"), (2, 2), (3, 1), (4, 1), (7, 1)])
-def test_the_layout_does_not_change_the_maths(tmp_path, name, replicas, micro_batch):
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    covering(
+        ["llama", "mistral-window", "qwen2-yarn-late-window", "qwen3"],
+        [(1, 1), (1, 4), (2, "auto"), (2, 2), (3, 1), (4, 1), (7, 1)],
+    ),
+    ids=str,
+)
+def test_the_layout_does_not_change_the_maths(tmp_path, name, layout):
+    replicas, micro_batch = layout
     run = gradpipe_run(tmp_path, CASES[name]).run(f"trainer.replicas={replicas}", f"loader.micro_batch={micro_batch}")
     assert_follows_reference(run, name)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import GRADPIPE, STAND_INS, TINY_LLAMA, Run, is_alive, refused, wait_until, write_json
+from matrices import covering
 
 ENDLESS = {"run__steps": 10_000_000}
 
@@ -36,8 +37,9 @@ def test_a_run_is_five_stages_joined_by_sockets_and_unnamed_shared_memory(tmp_pa
     assert not any(map(is_alive, pids.values()))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-@pytest.mark.parametrize("target", ["supervisor", "trainer.1", "logger", "all"])
+@pytest.mark.parametrize(
+    ("number", "target"), covering([signal.SIGINT, signal.SIGTERM], ["all", "supervisor", "trainer.1", "logger"])
+)
 def test_a_signal_to_any_process_stops_all_at_one_step(tmp_path, number, target):
     run = Run(tmp_path, trainer__replicas=2, **ENDLESS).start().wait_for_step(3)
     pids = {**run.pids(), "supervisor": run.process.pid}

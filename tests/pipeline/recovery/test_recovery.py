@@ -46,11 +46,11 @@ def recover(run, victim):
 
 
 def assert_ends_as_unbroken(run, tmp_path):
-    stopped = run.last_step()
-    keys = [f"run.steps={stopped + 1}", "run.stall_timeout=5m"]
+    keys = [f"run.steps={run.last_step() + 1}", "run.stall_timeout=5m"]
     unbroken = Run(tmp_path, "unbroken", **SETTINGS).run(*keys)
     assert_same_run(run.run(*keys), unbroken)
-    assert run.checkpoints() == sorted({*unbroken.checkpoints(), stopped})
+    starts = [each["step"] for each in run.records("start")]  # a stop saves, and a rollback may
+    assert set(run.checkpoints()) == {*unbroken.checkpoints(), *starts} - {0}
 
 
 def strike(run, name, number=signal.SIGKILL):
