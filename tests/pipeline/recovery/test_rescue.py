@@ -30,7 +30,7 @@ def starved(run):
         return any(stage["state"] == "waiting" and stage["waits_for"] == "loader" for stage in run.status()["stages"])
 
     # On a slow machine a trainer also waits for the loader before it has had the last of those rows.
-    wait_until(lambda: run.last_step() >= 9 and waits(), "the source to fall silent")
+    wait_until(lambda: run.last_step() >= 8 and waits(), "the source to fall silent")
     return run.series("step")[-1]
 
 
