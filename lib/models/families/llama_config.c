@@ -36,6 +36,8 @@ static int32_t read_padding_id(config_reader *reader, const model_architecture *
                       id, vocabulary);
     if (id < -vocabulary || id >= vocabulary)
         config_refuse(reader, "pad_token_id", "must be an id in the vocabulary of %" PRId64, vocabulary);
+    if (!is_given) /* a classifier also finds the end of its text by this id */
+        json_object_set_new(config->json, "pad_token_id", json_integer(id));
     return (int32_t)(id < 0 ? id + vocabulary : id);
 }
 
