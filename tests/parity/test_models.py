@@ -113,7 +113,7 @@ def test_real_configs_give_the_same_parameters(tmp_path, name):
     assert Run(tmp_path, run__model=path).check()["parameters"] == model.num_parameters()
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3", "smollm3"])
 def test_missing_keys_take_each_familys_defaults(tmp_path, kind):
     path = write_json(tmp_path / "config.json", {"model_type": kind})
     with torch.device("meta"):

@@ -27,6 +27,7 @@ CALM_ADAMW = {**ADAMW, "eps": 1e-5}
 NO_DROPOUT = {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0}
 GPT2 = {"model_type": "gpt2", "tie_word_embeddings": True, "bos_token_id": 100, "eos_token_id": 100, **NO_DROPOUT}
 BLOOM = {"model_type": "bloom", "tie_word_embeddings": True}
+SMOLLM3 = {"model_type": "smollm3", "tie_word_embeddings": True, "pad_token_id": 3}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 
 
@@ -83,6 +84,21 @@ CASES = {
     "qwen3": Case({"model_type": "qwen3", "head_dim": 20, "tie_word_embeddings": True}),
     "qwen3-plain-sgd": Case(
         {"model_type": "qwen3", "head_dim": 8, "attention_bias": True}, {**SGD, "schedule": "constant"}
+    ),
+    "smollm3": Case({**SMOLLM3, "num_hidden_layers": 4, "use_sliding_window": True, "sliding_window": 9}),
+    "smollm3-listed-layers-biases": Case(
+        {
+            **SMOLLM3,
+            "no_rope_layers": [0, 1, 1],
+            "layer_types": ["full_attention", "sliding_attention"],
+            "use_sliding_window": True,
+            "sliding_window": 9,
+            "attention_bias": True,
+            "mlp_bias": True,
+            "pad_token_id": None,
+            "tie_word_embeddings": False,
+        },
+        {**SGD, "momentum": 0.9},
     ),
     "llama-packed": Case({"model_type": "llama"}, pack=True),
     "gpt2": Case(GPT2, CALM_ADAMW),

@@ -9,6 +9,7 @@
     F(mistral) \
     F(qwen2) \
     F(qwen3) \
+    F(smollm3) \
     F(gpt2) \
     F(bloom) \
     F(resnet)

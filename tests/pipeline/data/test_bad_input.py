@@ -254,6 +254,20 @@ def test_unsupported_configs(changes, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
+        ({}, "pad_token_id is missing, and its default of 128004"),
+        ({"pad_token_id": None, "no_rope_layers": [1]}, "0 or 1 for each of the 2 layers"),
+        ({"pad_token_id": None, "sliding_window": 4, "layer_types": ["sliding_attention"] * 2}, "sets no window"),
+    ],
+    ids=str,
+)
+def test_unsupported_smollm3_configs(changes, cause):
+    config = TINY_LLAMA | {"model_type": "smollm3"} | changes
+    refuse("config.json", cause, run__model=write_json(Path("config.json"), config))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
         ({"rope_scaling": {"type": "linear", "rope_type": "yarn", "factor": 2}}, "rope_type is given twice"),
         ({"rope_scaling": {"type": "linear", "factor": 2}, "rope_parameters": {"factor": 4}}, "factor is given twice"),
         ({"rope_scaling": {"type": "linear"}}, "factor must be given"),
