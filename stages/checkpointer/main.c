@@ -51,7 +51,8 @@ static bool write_final(stage *self, const json_t *header, const char *source, e
         json_build("{sI ss sO? so}", "step", message_step(header), "dtype", json_get_text(self->values, "dtype"),
                    "weights_hash", json_object_get(header, "weights_hash"), "identity", stamped_identity(self));
     stage_progress(self, message_step(header), "writing " RUN_FINAL);
-    bool ok = best_write(self->folder, header, settings.dtype, err) &&
+    const bool has_best = !json_get_flag(stage_fact(self, "data"), "valid_is_training_data");
+    bool ok = (!has_best || best_write(self->folder, header, settings.dtype, err)) &&
               export_stamped(source, path_join(self->folder, RUN_FINAL).text, settings.dtype, stamp, err);
     json_decref(stamp);
     return ok;

@@ -124,16 +124,7 @@ static bool read_images(loader *self, data_split key, data_part *part, error *er
                                        .parts = self->parts,
                                        .ignored = self->ignored.notable,
                                        .skips_bad_records = self->settings.on_bad_record == BAD_RECORD_SKIP};
-    json_t *held_out = json_object();
-    bool ok = true;
-    for (data_split other = SPLIT_VALID; key == SPLIT_TRAIN && other < SPLIT_COUNT; other++)
-        EACH (each, &self->parts[other])
-            ok = ok && (image_note_held_out(&how, other, &each->sources,
-                                            data_files_repeat_training(&self->settings, other), held_out, err) ||
-                        blame(err, split_keys[other]));
-    ok = ok && (image_ingest(&how, &part->sources, held_out, &part->input, err) || blame(err, split_keys[key]));
-    json_decref(held_out);
-    return ok;
+    return image_ingest(&how, &part->sources, &part->input, err) || blame(err, split_keys[key]);
 }
 
 static bool read_part(loader *self, data_split key, data_part *part, error *err) {
@@ -165,15 +156,10 @@ static bool was_read_by_earlier_rules(const json_t *identity) {
     return json_object_get(identity, "loader.data") && !json_object_get(identity, "loader.reasoning_field");
 }
 
-/* A source's lines are compared, but its rows have no fingerprint. */
-void loader_warn_of_earlier_reading(loader *self) {
+bool loader_resumes_earlier_reading(const loader *self) {
     const json_t *start = stage_fact(self->stage, "start");
-    if (self->source && !json_get_flag(start, "finished") &&
-        was_read_by_earlier_rules(json_object_get(start, "identity")))
-        event_warn(
-            self->stage,
-            "an earlier version of gradpipe started this run. It goes on from the same line of loader.source, but "
-            "a record with a context, a mask, reasoning or special tokens now gives other rows than it did");
+    return !json_get_flag(start, "finished") && !json_get_flag(start, "branch") &&
+           was_read_by_earlier_rules(json_object_get(start, "identity"));
 }
 
 /* Reads the parts again without the fields among `names`. If that gives the fingerprint `wanted`, `advice` gets the key

@@ -19,8 +19,8 @@ typedef struct {
     error no_chat;
     part_list parts[SPLIT_COUNT]; /* by the option that names them */
     ignored_files ignored;
-    int64_t also_in_training[SPLIT_COUNT]; /* records of each held-out key; only `check` counts them */
-    class_list classes;                    /* empty unless it classifies */
+    bool is_training_data[SPLIT_COUNT]; /* of a held-out key: it has just the records that are trained on */
+    class_list classes;                 /* empty unless it classifies */
     text_list tasks, files; /* by a batch's indices; either may be empty, and then batches have no such array */
     split_rows splits[SPLIT_COUNT];
     row_shape shape; /* over all splits */
@@ -50,6 +50,15 @@ bool loader_settle_images(loader *self, const json_t *model, error *err);
 /* Fills in everything from the tokenizer on, and publishes the fact `tokenizer`. */
 bool loader_read_data(loader *self, error *err);
 
+/* ---- order/held_out.c ---- */
+
+/* Reads the files of all keys. Marks the training records that are held out too, and fills in `is_training_data`. */
+bool loader_mark_held_out(loader *self, error *err);
+/* Refuses training rows that have lost nearly all records to those marks, or that a stopped run was not trained on. */
+bool loader_check_records_left(const loader *self, const data_part *part, const row_set *set, error *err);
+/* The same for loader.source, once it has given its first record and the held-out files are read. */
+bool loader_hold_out_of_source(loader *self, error *err);
+
 /* ---- order/defaults.c ---- */
 
 /* Each settles its key if that is unset: the batch for so many training rows, and the epochs once there is an order. */
@@ -66,7 +75,8 @@ bool loader_read_parts(loader *self, data_split key, error *err);
 void loader_publish_tokenizer(const loader *self);
 /* Among several tasks a record need not have the fields that the settings name, but some record must. */
 bool loader_check_named_fields(const loader *self, error *err);
-void loader_warn_of_earlier_reading(loader *self);
+/* Whether the run has steps left to take, and was started by a version that read some records differently. */
+bool loader_resumes_earlier_reading(const loader *self);
 parse_rules loader_parse_rules(const loader *self);
 file_path loader_cache_folder(const loader *self);
 
@@ -94,12 +104,10 @@ void loader_number_labels(const loader *self, data_part *part);
 
 /* ---- report.c ---- */
 
-/* Records of what was skipped or cut, or may not be as was meant. */
+/* Tells what was skipped, cut or left out, and what may not be as was meant. */
 void loader_warn(loader *self);
 /* Refuses a run that could not learn the token with which its chats end a turn. */
 bool loader_check_turn_end(const loader *self, error *err);
-/* Fills in `also_in_training`. */
-bool loader_count_overlap(loader *self, error *err);
 /* New figures for `gradpipe check`. */
 json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch);
 

@@ -6,6 +6,7 @@
 #include "loader.h"
 #include "stages/loader/cache/cache_command.h"
 #include "stages/loader/cache/cache_folder.h"
+#include "stages/loader/source/earlier_reading.h"
 #include "tokenize.h"
 #include "wire/events.h"
 
@@ -60,7 +61,7 @@ static const option options[] = {
      .help = "Fill rows with several records, which do not see each other; auto packs plain text and text records."},
     {"too_long", AT(too_long), .fallback = "auto", .choices = "auto|truncate|skip|stop",
      .help = "What happens to a chat, or any unpacked record, of more than seq_len tokens; auto stops, but truncates a "
-             "classifier's text, and a record without a prompt if seq_len is a number."},
+             "record without a prompt if seq_len is a number, and a classifier's text if at least half of it is left."},
     {"shuffle", AT(shuffle), .fallback = "true", .help = "A new order of the rows each epoch; false is file order."},
     {"drop_last", AT(drop_last), .fallback = "false", .training_only = true,
      .help = "Leave out an epoch's last step if it would be short."},
@@ -124,7 +125,8 @@ static bool count_steps(const json_t *start, int64_t *steps, error *err) {
     int64_t done = json_get_integer(start, "step", 0);
     bool branch = json_get_flag(start, "branch"), by_steps = settings->steps != OPTION_UNSET;
     order_place place = {0};
-    if (!self.source && !order_read_cursor(&self.order, json_object_get(start, "cursor"), &place))
+    if (!self.source && !order_read_cursor(&self.order, json_object_get(start, "cursor"), &place) &&
+        !json_get_flag(start, "finished"))
         event_warn(self.stage, "the rows differ from those of the checkpoint, so they start from their beginning");
     loader_settle_epochs(&self);
     *steps = by_steps ? settings->steps : done + order_steps_through(&self.order, place, settings->epochs);
@@ -167,6 +169,8 @@ static void publish_data(int64_t steps, int64_t micro_batch) {
     json_object_set_new(fact, "batch", json_integer(batch));
     if (self.settings.epochs != OPTION_UNSET)
         json_object_set_new(fact, "epochs", json_integer(self.settings.epochs));
+    if (self.is_training_data[SPLIT_VALID])
+        json_object_set_new(fact, "valid_is_training_data", json_true());
     if (self.framing.size)
         json_object_set_new(fact, "image_size", json_integer(self.framing.size));
     add_names(fact, "classes", &self.classes.names);
@@ -215,6 +219,9 @@ static bool position_source(const json_t *start, error *err) {
     const source_step *first;
     if (!self.source || stage_command_is(self.stage, "data") || json_get_flag(start, "finished"))
         return true;
+    if (!self.stage->restarted && loader_resumes_earlier_reading(&self) &&
+        !source_check_earlier_reading(self.source, start, &self.ending, err))
+        return false;
     if (stage_command_is(self.stage, "check"))
         return source_await_step(self.source, &first, err);
     return (self.stage->restarted && !json_get_flag(start, "branch")) || source_resume(self.source, start, err);
@@ -227,8 +234,6 @@ static bool load_and_serve(stage *owner, error *err) {
     const json_t *model = stage_fact(owner, "model");
     if (!read_model(model, err) || !loader_read_data(&self, err) || !check_positions(model, err))
         return false;
-    if (stage_command_is(owner, "check") && !loader_count_overlap(&self, err))
-        return false;
     const json_t *start = own_start(owner);
     int64_t steps = 0;
     if (!stage_command_is(owner, "eval") && !count_steps(start, &steps, err))
@@ -237,7 +242,6 @@ static bool load_and_serve(stage *owner, error *err) {
         return false;
     if (!json_get_integer(start, "step", 0) || json_get_flag(start, "branch")) /* a resumed run has said it */
         loader_warn(&self);
-    loader_warn_of_earlier_reading(&self);
     int64_t micro_batch = settle_micro_batch();
     publish_data(steps, micro_batch);
     if (!position_source(start, err) ||
@@ -252,6 +256,13 @@ static bool load_and_serve(stage *owner, error *err) {
 static bool run(stage *owner, error *err) {
     if (load_and_serve(owner, err))
         return true;
+    if (self.source && self.source->last_step && text_equal(err->key, "too_long") && stage_command_is(owner, "run")) {
+        const error cause = *err; /* those keys decide the rows, so the run cannot resume with others */
+        error_set(err, cause.kind,
+                  "%s; to go on from a checkpoint of this run, also set `run.from=%s` and another run.dir", cause.text,
+                  owner->folder);
+        error_set_key(err, cause.key);
+    }
     if (self.source && command_has_failed(&self.source->rows.command)) { /* its traceback is in our log */
         events_flush(owner, 1);
         stage_tell(owner, message_new("fail", 0,

@@ -1,9 +1,14 @@
 /* What the loader tells of its data: the counts for `gradpipe check`, and warnings of whatever was lost or looks wrong.
  */
 #include "loader.h"
-#include "stages/loader/files/data_files.h"
-#include "stages/loader/files/overlap.h"
 #include "wire/events.h"
+
+static int64_t count_held_out(const loader *self) {
+    int64_t count = 0;
+    EACH (rows, &self->splits[SPLIT_TRAIN].parts)
+        count += rows->set.held_out.count;
+    return count;
+}
 
 /* Over all splits. */
 static json_t *count_records(const loader *self) {
@@ -20,8 +25,9 @@ static json_t *count_records(const loader *self) {
         }
     }
     return json_build("{so sI sI}", "usable_records",
-                      loader_is_endless(self) ? json_null() : json_integer(MAX(read - dropped, 0)), "truncated_records",
-                      truncated, "dropped_records", dropped + bad);
+                      loader_is_endless(self) ? json_null()
+                                              : json_integer(MAX(read - dropped - count_held_out(self), 0)),
+                      "truncated_records", truncated, "dropped_records", dropped + bad);
 }
 
 /* For a source, of the lines that have been read. */
@@ -71,17 +77,6 @@ static void list_ignored_files(const loader *self, json_t *report) {
     json_decref(named);
 }
 
-bool loader_count_overlap(loader *self, error *err) {
-    for (data_split key = SPLIT_VALID; key < SPLIT_COUNT; key++)
-        EACH (part, &self->parts[key]) {
-            int64_t count;
-            if (!overlap_count(&part->input.corpus, &self->parts[SPLIT_TRAIN], &count, err))
-                return false;
-            self->also_in_training[key] += count;
-        }
-    return true;
-}
-
 json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch) {
     const split_rows *splits = self->splits;
     json_t *report = loader_is_endless(self)
@@ -91,10 +86,11 @@ json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch) {
                                               "longest_row", self->shape.longest_row, "valid_rows",
                                               splits[SPLIT_VALID].count, "test_rows", splits[SPLIT_TEST].count));
     json_object_update_new(report, count_records(self));
+    if (count_held_out(self))
+        json_object_set_new(report, "held_out_duplicates", json_integer(count_held_out(self)));
     for (data_split key = SPLIT_VALID; key < SPLIT_COUNT; key++)
-        if (self->also_in_training[key])
-            json_object_set_new(report, path_format("%s_records_in_data", split_keys[key]).text,
-                                json_integer(self->also_in_training[key]));
+        if (self->is_training_data[key])
+            json_object_set_new(report, path_format("%s_is_training_data", split_keys[key]).text, json_true());
     list_ignored_files(self, report);
     list_ignored_fields(self, report);
     if (self->classes.names.count)
@@ -116,12 +112,51 @@ static void report_input(loader *self, const ingested *input) {
                    json_get_text(first, "cause"));
 }
 
+/* A plain line about what is usual, as opposed to a warning. `check` has the count among its figures, and the other
+ * commands have only warnings to say it with. */
+static void report_plainly(loader *self, const char *text) {
+    if (stage_command_is(self->stage, "run"))
+        event_send(self->stage, "note", json_build("{ss so}", "stage", self->stage->name, "message", json_text(text)));
+    else if (!stage_command_is(self->stage, "check"))
+        event_warn(self->stage, "%s", text);
+}
+
 static void report_long_records(loader *self, data_split split, const data_part *part, record_tally tally,
                                 const char *fate) {
-    if (tally.count)
-        event_warn(self->stage, "%s records of the %s split are longer than %" PRId64 " tokens and %s; the first is %s",
-                   figure_count(tally.count).text, split_names[split], self->settings.seq_len, fate,
-                   part_record_place(part, tally.first_record).text);
+    if (!tally.count)
+        return;
+    const file_path text =
+        path_format("%s records of the %s split are longer than %" PRId64 " tokens and %s; the first is %s",
+                    figure_count(tally.count).text, split_names[split], self->settings.seq_len, fate,
+                    part_record_place(part, tally.first_record).text);
+    if (self->settings.task == TASK_CLASSIFY && self->settings.too_long != TOO_LONG_SKIP)
+        report_plainly(self, text.text);
+    else
+        event_warn(self->stage, "%s", text.text);
+}
+
+static void report_held_out(loader *self) {
+    for (data_split key = SPLIT_VALID; key < SPLIT_COUNT; key++)
+        if (self->is_training_data[key])
+            event_warn(self->stage, "loader.%s %s, so it is not held out: its loss is that of training data%s",
+                       split_keys[key],
+                       self->source ? "starts as loader.source does" : "has the records of loader.data",
+                       key == SPLIT_VALID ? ", and no best/ is written" : "");
+    const part_list *valid = &self->parts[SPLIT_VALID], *test = &self->parts[SPLIT_TEST];
+    if (valid->count && test->count && !self->is_training_data[SPLIT_VALID] &&
+        !corpus_is_synthetic(&valid->items[0].input.corpus) && parts_fingerprint(valid) == parts_fingerprint(test))
+        event_warn(self->stage, "loader.test has the records of loader.valid, on which best/ is chosen, so it is no "
+                                "second measure of that model");
+    EACH (rows, &self->splits[SPLIT_TRAIN].parts) {
+        if (!rows->set.held_out.count)
+            continue;
+        report_plainly(self,
+                       path_format("%s training %s are also held out, and are not trained on; the first is %s",
+                                   figure_count(count_held_out(self)).text, self->framing.size ? "images" : "records",
+                                   part_record_place(rows->part, rows->set.held_out.first_record).text)
+                           .text);
+        break;
+    }
 }
 
 static void report_absent_classes(loader *self) {
@@ -195,11 +230,6 @@ static void report_files(loader *self) {
         event_warn(self->stage, "%s is passed over, since %s%s", json_object_iter_key(first),
                    json_string_value(json_object_iter_value(first)),
                    count > 1 ? path_format("; `gradpipe check` lists %zu more", count - 1).text : "");
-    for (data_split key = SPLIT_VALID; key < SPLIT_COUNT && !stage_command_is(self->stage, "eval"); key++)
-        if (data_files_repeat_training(&self->settings, key) &&
-            parts_fingerprint(&self->parts[key]) == parts_fingerprint(&self->parts[SPLIT_TRAIN]))
-            event_warn(self->stage, "loader.%s is loader.data, so its loss is that of the training data",
-                       split_keys[key]);
 }
 
 /* `check` has them in its report. */
@@ -214,6 +244,7 @@ static void report_ignored_fields(loader *self) {
 
 void loader_warn(loader *self) {
     report_files(self);
+    report_held_out(self);
     report_ignored_fields(self);
     for (data_split split = 0; split < SPLIT_COUNT; split++) {
         EACH (part, &self->parts[split])

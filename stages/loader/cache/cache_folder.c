@@ -119,7 +119,7 @@ bool cache_entry_read(const char *path, buffer *out) {
 /* KEY.ENDING, and for a draft .draft, .records or a process id after that. */
 static bool is_entry_name(const char *name) {
     enum { KEY_DIGITS = 16 };
-    static const char *const endings[] = {".tokens", ".rows", ".hash", ".images"};
+    static const char *const endings[] = {".tokens", ".rows", ".hash", ".images", ".overlap"};
     if (strspn(name, "0123456789abcdef") != KEY_DIGITS || strlen(name) >= sizeof(cache_entry){0}.name)
         return false;
     for (size_t i = 0; i < COUNT(endings); i++) {

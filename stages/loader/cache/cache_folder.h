@@ -1,7 +1,8 @@
 /* The folder of the token cache: where it is, who may read it, and which entries go when it is full.
  *
- * An entry is a file KEY.tokens, KEY.rows, KEY.hash or KEY.images, and only its owner may read it, since tokens are the
- * data in another spelling. A process holds the entries that it uses, and a held entry is never removed. */
+ * An entry is a file KEY.tokens, KEY.rows, KEY.overlap, KEY.hash or KEY.images, and only its owner may read it, since
+ * tokens are the data in another spelling. A process holds the entries that it uses, and a held entry is never removed.
+ */
 #pragma once
 
 #include <time.h>

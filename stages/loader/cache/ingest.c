@@ -32,6 +32,7 @@ typedef struct {
     int64_t bad_record_count;
     json_t *split_marks, *ignored_fields, *labels;
     json_t *label_numbers; /* from a label's text to a record's `label` */
+    field_survey survey;
     int named_fields;
     bool has_whole_records, has_chats;
 } builder;
@@ -100,7 +101,8 @@ static bool append_job(builder *self, const job *done, error *err) {
         token_cache_add_record(self->writer, *record);
     }
     note_findings(self, parsed, done->file);
-    return token_cache_add_tokens(self->writer, parsed->ids.items, parsed->labels.items, parsed->ids.count, err);
+    return field_survey_add(&self->survey, &parsed->short_values, self->paths->items[done->file], err) &&
+           token_cache_add_tokens(self->writer, parsed->ids.items, parsed->labels.items, parsed->ids.count, err);
 }
 
 static bool finish_wave(builder *self, error *err) {
@@ -168,7 +170,8 @@ static bool build(builder *self, error *err) {
         read = read_file(self, (int32_t)file, err);
     parquet_end_helper();
     /* Also after a failed read, so that the fault that comes first in the data is the one reported. */
-    bool ok = finish_wave(self, err) && read;
+    bool ok = finish_wave(self, err) && read && field_survey_finish(&self->survey, err);
+    field_survey_free(&self->survey);
     json_t *notes =
         json_build("{so sI so so so si sb}", "bad_records", self->bad_records, "bad_record_count",
                    self->bad_record_count, "split_marks", self->split_marks, "ignored_fields", self->ignored_fields,

@@ -11,7 +11,7 @@
 #include "trust.h"
 
 /* The version is part of a file's key. Raise it when the layout, or the rows that some corpus gives, change. */
-enum { ROW_CACHE_VERSION = 2, KEPT_FROM_RECORDS = 100000 };
+enum { ROW_CACHE_VERSION = 3, KEPT_FROM_RECORDS = 100000 };
 
 /* Starts the file. The stretches and the starts follow. */
 typedef struct {
@@ -20,16 +20,18 @@ typedef struct {
     row_shape shape;
     record_tally over_long, refused;
     int64_t longest_record;
-    record_tally left_bare;
+    record_tally left_bare, held_out;
+    int64_t other_records;
     size_t stretches, starts;
 } header;
 
 static file_path path_of(const char *folder, const corpus *data, const row_selection *selection,
                          const row_rules *rules) {
-    const int64_t deciding[] = {ROW_CACHE_VERSION,       data->tokens,      data->records,
-                                data->has_whole_records, rules->seq_len,    rules->pack,
-                                rules->too_long,         rules->classifies, rules->keeps_prompts};
-    uint64_t key = hash_bytes(hash_bytes(data->fingerprint, deciding, sizeof deciding), selection, sizeof *selection);
+    const int64_t deciding[] = {ROW_CACHE_VERSION,    data->tokens,     data->records,   data->has_whole_records,
+                                rules->seq_len,       rules->pack,      rules->too_long, rules->classifies,
+                                rules->keeps_prompts, rules->keeps_most};
+    uint64_t key = hash_bytes(hash_bytes(data->fingerprint, deciding, sizeof deciding), selection,
+                              offsetof(row_selection, held_out_marks));
     return cache_entry_path(folder, key, ".rows");
 }
 
@@ -54,6 +56,8 @@ static bool take_mapped(header *head, size_t bytes, bool is_trusted, row_set *se
                      head->refused,
                      head->longest_record,
                      head->left_bare,
+                     head->held_out,
+                     head->other_records,
                      .stretches = {stretches, .count = head->stretches},
                      .starts = {(int64_t *)(stretches + head->stretches), .count = head->starts}};
     return is_trusted || hash_of(head, set) == head->hash;
@@ -88,6 +92,8 @@ static bool write_rows(const char *path, const row_set *set) {
                    set->refused,
                    set->longest_record,
                    set->left_bare,
+                   set->held_out,
+                   set->other_records,
                    set->stretches.count,
                    set->starts.count};
     head.hash = hash_of(&head, set);

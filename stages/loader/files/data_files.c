@@ -52,14 +52,6 @@ static char *path_of(const file_use *use) {
     return use->source->paths.items[use->index];
 }
 
-bool data_files_repeat_training(const loader_settings *settings, data_split key) {
-    const text_list *training = &settings->sources[SPLIT_TRAIN], *other = &settings->sources[key];
-    if (training->count != 1 || other->count != 1 || !text_equal(training->items[0], other->items[0]))
-        return false;
-    const file_path path = path_expand(training->items[0]);
-    return path_exists(path.text) && !path_is_folder(path.text);
-}
-
 static bool takes_images(const finder *self) {
     return self->how->settings->task == TASK_IMAGE;
 }
@@ -131,16 +123,15 @@ static bool find_files_of(finder *self, data_split key, use_list *uses, error *e
         return true;
     json_t *outright = json_object();
     bool ok = match_sources(self, key, outright, err);
-    const bool holds_out = key != SPLIT_TRAIN && !data_files_repeat_training(settings, key);
     EACH (part, &self->parts[key])
         EACH (source, &part->sources) {
             bool takes_other_split = false;
             ok = ok && choose_files(self, key, outright, source, &takes_other_split, err);
-            for (size_t i = 0; ok && (holds_out || key == SPLIT_TRAIN) && i < source->paths.count; i++) {
+            for (size_t i = 0; ok && i < source->paths.count; i++) {
                 file_use use = {
                     key, part, source, .index = i, .order = uses->count, .is_of_other_split = takes_other_split};
                 use.mark = mark_of(path_of(&use), &use.bytes);
-                if (holds_out)
+                if (key != SPLIT_TRAIN)
                     json_object_set_new_nocheck(self->held_out, mark_text(use.mark).text, json_true());
                 PUSH(uses, use);
             }
@@ -251,21 +242,65 @@ static use_list find_like_sizes(const finder *self, const use_list *uses) {
     return alike;
 }
 
+/* Marks each file that is compared by its size and hash. */
+static bool mark_by_content(const finder *self, use_list *uses, error *err) {
+    text_list paths = {0};
+    EACH (use, uses)
+        if (is_compared(self, use))
+            PUSH(&paths, path_of(use));
+    uint64_t *hashes = NEW_ARRAY(uint64_t, paths.count + 1), *next = hashes;
+    const bool ok = !paths.count || stamp_hash_contents(paths.items, paths.count, self->how->cache_folder,
+                                                        self->how->stage, hashes, err);
+    EACH (use, uses)
+        if (is_compared(self, use))
+            use->mark = (file_mark){{(uint64_t)use->bytes, *next++}};
+    free(hashes);
+    free(paths.items);
+    return ok;
+}
+
 static bool drop_copies(const finder *self, const use_list *uses, error *err) {
     use_list alike = find_like_sizes(self, uses);
-    if (!alike.count)
-        return true;
-    char **paths = NEW_ARRAY(char *, alike.count);
-    uint64_t *hashes = NEW_ARRAY(uint64_t, alike.count);
-    for (size_t i = 0; i < alike.count; i++)
-        paths[i] = path_of(&alike.items[i]);
-    bool ok = stamp_hash_contents(paths, alike.count, self->how->cache_folder, self->how->stage, hashes, err);
-    for (size_t i = 0; i < alike.count; i++)
-        alike.items[i].mark = (file_mark){{(uint64_t)alike.items[i].bytes, hashes[i]}};
-    ok = ok && settle_repeats(self, &alike, true, err);
-    free(hashes);
-    free(paths);
+    const bool ok = mark_by_content(self, &alike, err) && settle_repeats(self, &alike, true, err);
     free(alike.items);
+    return ok;
+}
+
+/* ---- A held-out key that has just the training files ---- */
+
+static bool has_training_files(const use_list *uses, data_split key, bool by_size) {
+    json_t *marks[] = {json_object(), json_object()};
+    EACH (use, uses)
+        if (use->part && (use->key == key || use->key == SPLIT_TRAIN))
+            json_object_set_new(marks[use->key == key],
+                                (by_size ? hash_hex((uint64_t)use->bytes) : mark_text(use->mark)).text, json_true());
+    const bool has = json_object_size(marks[0]) && json_equal(marks[0], marks[1]);
+    json_decref(marks[0]);
+    json_decref(marks[1]);
+    return has;
+}
+
+/* Takes the files of such a key out of `uses`, also where their names hold them out, so that they are trained on. */
+static bool release_training_files(const finder *self, use_list *uses, data_split key, error *err) {
+    if (!self->parts[key].count || !has_training_files(uses, key, true))
+        return true;
+    use_list hashed = {0};
+    EACH (use, uses)
+        PUSH(&hashed, *use);
+    const bool ok = has_training_files(uses, key, false) || mark_by_content(self, &hashed, err);
+    json_t *released = json_object();
+    if (ok && has_training_files(&hashed, key, false)) {
+        EACH (use, uses)
+            if (use->part && use->key == key)
+                json_object_set_new(released, mark_text(use->mark).text, json_true());
+        size_t kept = 0;
+        EACH (use, uses)
+            if (use->part ? use->key != key : !json_object_get(released, mark_text(use->mark).text))
+                uses->items[kept++] = *use;
+        uses->count = kept;
+    }
+    json_decref(released);
+    free(hashed.items);
     return ok;
 }
 
@@ -296,6 +331,8 @@ bool data_files_find(const data_files_settings *how, part_list parts[SPLIT_COUNT
               (!reads_training ||
                (find_files_of(&self, SPLIT_TEST, &uses, err) && find_files_of(&self, SPLIT_TRAIN, &uses, err)));
     add_named_held_out(&self, &uses);
+    for (data_split key = SPLIT_VALID; key < SPLIT_COUNT; key++)
+        ok = ok && release_training_files(&self, &uses, key, err);
     ok = ok && settle_repeats(&self, &uses, false, err) && drop_copies(&self, &uses, err);
     for (data_split key = 0; key < SPLIT_COUNT; key++)
         EACH (part, &parts[key])

@@ -1,5 +1,6 @@
 /* Settles the files of every part, all splits together, so that no file is both held out and trained on, however it is
- * reached: by a folder, a second glob, a link or a copy. */
+ * reached: by a folder, a second glob, a link or a copy. The exception is a held-out key that has just the training
+ * files, which is how one asks for the loss on the training data. */
 #pragma once
 
 #include "file_choice.h"
@@ -16,7 +17,3 @@ typedef struct {
 
 /* Fills in each part's `sources`, and downloads those of the hub. */
 bool data_files_find(const data_files_settings *how, part_list parts[SPLIT_COUNT], ignored_files *ignored, error *err);
-
-/* Whether loader.data is one file, and `key` names just that file in the same words. Nothing is held out then: it is
- * how one asks for the loss on the training data. */
-bool data_files_repeat_training(const loader_settings *settings, data_split key);

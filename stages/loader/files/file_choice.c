@@ -88,9 +88,16 @@ int held_out_choice(data_split key, const bool has[SPLIT_COUNT]) {
     return has[key] ? (int)key : has[other] ? (int)other : NAMES_NO_SPLIT;
 }
 
+/* Beside the data_splits and NAMES_NO_SPLIT. */
+enum { NAMES_TRAIN_AND_VALID = NAMES_NO_SPLIT + 1 };
+
 /* An image without an ending is known by its bytes, and counts here as a file of any other kind. */
 static int split_of_file(const file_choice *choice, const char *path) {
-    return choice->takes_images && name_is_of_image(path) ? name_split_of_image(path) : name_split(path);
+    const bool is_image = choice->takes_images && name_is_of_image(path);
+    const int split = is_image ? name_split_of_image(path) : name_split(path);
+    return split != SPLIT_TEST && name_is_of_train_and_valid(is_image ? path_folder(path).text : path)
+               ? NAMES_TRAIN_AND_VALID
+               : split;
 }
 
 /* Whether a file without a split may be more of the data that `named` holds, as opposed to something about it. */
@@ -134,6 +141,7 @@ static void keep_split(const file_choice *choice, path_matches *source, const sp
         "its name says that it is held out; loader.valid can name it",
         "its name says that it is held out; loader.test can name it",
         "its name is of none of the splits beside it",
+        "its name says that it holds both training and validation records",
     };
     for (size_t i = 0; i < source->paths.count; i++)
         if (seen->splits[i] >= 0 && seen->splits[i] != wanted && !(keeps_unnamed && seen->splits[i] == NAMES_NO_SPLIT))
@@ -141,10 +149,32 @@ static void keep_split(const file_choice *choice, path_matches *source, const sp
     source_compact(source);
 }
 
-static bool choose_training_files(const file_choice *choice, path_matches *source, const split_survey *seen,
+/* Where no other file is for training, trainval is. The validation records beside it can be left out of it only if a
+ * held-out key reads them. */
+static bool train_on_both(const path_matches *source, split_survey *seen, const bool *is_held_out, error *err) {
+    const char *unread = NULL;
+    for (size_t i = 0; i < source->paths.count; i++)
+        if (seen->splits[i] == SPLIT_VALID && !is_held_out[i])
+            unread = source->paths.items[i];
+    for (size_t i = 0; i < source->paths.count; i++) {
+        if (seen->splits[i] != NAMES_TRAIN_AND_VALID)
+            continue;
+        if (unread)
+            return fail(err, ERR_INPUT,
+                        "the name of %s says that it also holds the validation records, such as those of %s; set "
+                        "loader.valid=%s to leave them out of training, or name it to train on them too",
+                        source->paths.items[i], unread, source->typed);
+        seen->splits[i] = SPLIT_TRAIN;
+    }
+    return true;
+}
+
+static bool choose_training_files(const file_choice *choice, path_matches *source, split_survey *seen,
                                   const bool *is_held_out, error *err) {
     if (!seen->has[SPLIT_VALID] && !seen->has[SPLIT_TEST])
         return true;
+    if (!seen->has[SPLIT_TRAIN] && !train_on_both(source, seen, is_held_out, err))
+        return false;
     if (!refuse_unplaced(source, seen, is_held_out, err))
         return false;
     const file_path first = path_format("%s", source->paths.items[0]);
@@ -188,7 +218,7 @@ bool choose_split_files(const file_choice *choice, path_matches *source, const b
     *takes_other_split = false;
     if (source_is_outright(source))
         return true;
-    const split_survey seen = survey_splits(choice, source);
+    split_survey seen = survey_splits(choice, source);
     bool ok = true;
     const int wanted = held_out_choice(choice->key, seen.has);
     if (choice->key == SPLIT_TRAIN) {

@@ -107,9 +107,25 @@ int name_split_of_image(const char *path) {
     return split;
 }
 
+bool name_is_of_train_and_valid(const char *path) {
+    for (const char *at = path; (at = strcasestr(at, "train")); at++) {
+        const char *word = at + strlen("train"), *end = strchrnul(at, '/');
+        word += word < end && strchr("_-+ ", *word);
+        const size_t size = word_bytes(word, end);
+        if ((at == path || !is_letter(at[-1])) && text_is_among(word, size, "val|valid|validation") &&
+            name_split(word + size) == NAMES_NO_SPLIT)
+            return true;
+    }
+    return false;
+}
+
 const char *name_below_split(const char *path) {
     const char *end = strchr(path, '/');
-    return end && strchr(end + 1, '/') && split_of_part(path, end) != NAMES_NO_SPLIT ? end + 1 : path;
+    return end && strchr(end + 1, '/') &&
+                   (split_of_part(path, end) != NAMES_NO_SPLIT ||
+                    name_is_of_train_and_valid(path_format("%.*s", (int)(end - path), path).text))
+               ? end + 1
+               : path;
 }
 
 static bool has_ending(const char *path, const char *endings) {

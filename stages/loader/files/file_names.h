@@ -12,6 +12,9 @@ enum { NAMES_NO_SPLIT = SPLIT_COUNT };
 int name_split(const char *path);
 /* The same for one image. Its own name does not count, and its class may be called `train` or `test tube`. */
 int name_split_of_image(const char *path);
+/* Whether the path is called trainval, train_val or the like, and so holds training and validation records together. A
+ * split's name further down the path overrules that. */
+bool name_is_of_train_and_valid(const char *path);
 /* The path from its class's folder on: without a first folder that names a split and holds other folders. */
 const char *name_below_split(const char *path);
 

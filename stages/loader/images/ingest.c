@@ -17,8 +17,6 @@ typedef struct {
     image_sources sources;
     VECTOR(corpus_record) records;
     json_t *label_numbers; /* from a label's text to a record's `label` */
-    const json_t *held_out;
-    size_t held_out_count; /* of the images that were passed over for that */
     image_set *images;
     ingested *out;
 } gathering;
@@ -43,11 +41,6 @@ static void ignore(const gathering *self, const char *place, const char *cause) 
 
 static bool add_image(gathering *self, corpus_record record, image_place place, const char *label, error *err) {
     json_t *labels = self->out->labels;
-    if (json_object_get(self->held_out, hash_hex(place.hash).text)) {
-        self->held_out_count++;
-        ignore(self, ingested_record_place(self->out, record).text, "the same image is held out");
-        return true;
-    }
     record.label = (int32_t)json_get_integer(self->label_numbers, label, 0);
     if (!record.label) {
         if (json_array_size(labels) == MOST_CLASSES)
@@ -112,6 +105,15 @@ static bool is_read_by(const part_list *parts, const char *path) {
     return false;
 }
 
+static bool has_split(const image_survey *survey, int split) {
+    EACH (image, &survey->images) {
+        const char *name = survey_text(survey, image->name);
+        if (name_split_of_image(name) == split && !name_is_of_train_and_valid(path_folder(name).text))
+            return true;
+    }
+    return false;
+}
+
 static bool add_tar(gathering *self, size_t file, error *err) {
     image_survey survey = {0};
     bool ok = survey_tar(&self->settings->survey, self->out->paths.items[file], &survey, err);
@@ -119,10 +121,15 @@ static bool add_tar(gathering *self, size_t file, error *err) {
     if (ok && chosen != NAMES_NO_SPLIT && chosen != (int)self->settings->key &&
         is_read_by(&self->settings->parts[chosen], self->out->paths.items[file]))
         ok = refuse_shared_split(self->settings->key, self->out->paths.items[file], err);
+    /* As among files, trainval is trained on only for want of train, and if its validation images can be left out. */
+    const bool takes_both = chosen == SPLIT_TRAIN && !has_split(&survey, SPLIT_TRAIN) &&
+                            (!has_split(&survey, SPLIT_VALID) ||
+                             is_read_by(&self->settings->parts[SPLIT_VALID], self->out->paths.items[file]));
     for (size_t i = 0; ok && i < survey.images.count; i++) {
         const surveyed_image *image = &survey.images.items[i];
-        if (!is_chosen(&survey, image, chosen)) {
-            const file_path folder = path_folder(survey_text(&survey, image->name));
+        const file_path folder = path_folder(survey_text(&survey, image->name));
+        const bool holds_both = chosen != NAMES_NO_SPLIT && name_is_of_train_and_valid(folder.text);
+        if (holds_both ? !takes_both : !is_chosen(&survey, image, chosen)) {
             if (chosen == SPLIT_TRAIN)
                 ignore(self, path_format("%s:%s", self->out->paths.items[file], folder.text).text,
                        "its name says that it is held out, so it is not trained on");
@@ -232,46 +239,10 @@ static void finish(gathering *self) {
         ignore(self, *path, "it is no image of a class");
 }
 
-bool image_note_held_out(const image_ingest_settings *settings, data_split key, const source_list *sources,
-                         bool repeats_training, json_t *held_out, error *err) {
-    image_sources found = {0};
-    bool ok = image_sources_find(sources, &found, err);
-    text_list paths = {0};
-    EACH (source, &found.files)
-        PUSH(&paths, source->path);
-    for (size_t file = 0, count; ok && file < paths.count; file += count) {
-        const image_holder kind = found.files.items[file].kind;
-        image_survey survey = {0};
-        count = kind == HOLDS_ONE_IMAGE ? count_loose_files(&found, file) : 1;
-        stage_progress(settings->stage, 0, "checking held-out images: %s", paths.items[file]);
-        ok = kind == HOLDS_TAR
-                 ? survey_tar(&settings->survey, paths.items[file], &survey, err)
-                 : kind == HOLDS_IDX || survey_files(&settings->survey, paths.items + file, count, &survey, err);
-        const int chosen = kind == HOLDS_TAR ? choose_members(&survey, key) : NAMES_NO_SPLIT;
-        const bool holds_out =
-            !repeats_training || (kind == HOLDS_TAR && choose_members(&survey, SPLIT_TRAIN) == SPLIT_TRAIN);
-        EACH (image, &survey.images)
-            if (holds_out && !image->fault && (kind != HOLDS_TAR || is_chosen(&survey, image, chosen)))
-                json_object_set_new(held_out, hash_hex(image->place.hash).text, json_true());
-        survey_free(&survey);
-    }
-    free(paths.items);
-    image_sources_free(&found);
-    return ok;
-}
-
-static bool check_some_left(const gathering *self, error *err) {
-    return self->records.count || !self->held_out_count ||
-           fail(err, ERR_INPUT, "each image, such as the first in %s, is also in loader.valid or loader.test",
-                self->out->paths.items[0]);
-}
-
-bool image_ingest(const image_ingest_settings *settings, const source_list *sources, const json_t *held_out,
-                  ingested *out, error *err) {
-    gathering self = {settings, .label_numbers = json_object(), .held_out = held_out, .images = NEW(image_set),
-                      .out = out};
+bool image_ingest(const image_ingest_settings *settings, const source_list *sources, ingested *out, error *err) {
+    gathering self = {settings, .label_numbers = json_object(), .images = NEW(image_set), .out = out};
     *out = (ingested){.bad_records = json_array(), .labels = json_array(), .images = self.images};
-    bool ok = image_sources_find(sources, &self.sources, err) && add_files(&self, err) && check_some_left(&self, err) &&
+    bool ok = image_sources_find(sources, &self.sources, err) && add_files(&self, err) &&
               (!settings->classes->names.count || drop_unknown_classes(&self, err)) && check_share_of_bad(&self, err);
     if (ok)
         finish(&self);

@@ -27,10 +27,4 @@ typedef struct {
     bool skips_bad_records;
 } image_ingest_settings;
 
-/* Adds to `held_out` the hash of each image that `key` reads from loose files and tars. Where it `repeats_training`,
- * only a split's folder in a tar is held out. */
-bool image_note_held_out(const image_ingest_settings *settings, data_split key, const source_list *sources,
-                         bool repeats_training, json_t *held_out, error *err);
-/* An image that has the bytes of one in `held_out` is passed over. */
-bool image_ingest(const image_ingest_settings *settings, const source_list *sources, const json_t *held_out,
-                  ingested *out, error *err);
+bool image_ingest(const image_ingest_settings *settings, const source_list *sources, ingested *out, error *err);

@@ -29,6 +29,14 @@ static data_split input_of(const loader *self, data_split split) {
 }
 
 static bool refuse_length(const loader *self, const data_part *part, const row_set *set, error *err) {
+    if (self->settings.task == TASK_CLASSIFY && self->settings.too_long == TOO_LONG_AUTO)
+        return fail_key(err, "too_long",
+                        "%s: most of the text lies beyond the model's limit, %" PRId64 " tokens; that holds for %s of "
+                        "%s records, and the longest has %" PRId64 ". Set loader.too_long=truncate to classify them by "
+                        "their beginnings, or loader.too_long=skip to leave out every text that is too long",
+                        part_record_place(part, set->refused.first_record).text, set->seq_len,
+                        figure_count(set->refused.count).text, figure_count(set->data->records).text,
+                        set->longest_record);
     const bool model_has_room = set->longest_record <= self->max_positions;
     return fail_key(err, "too_long",
                     "%s: the record is longer than %s, %" PRId64 " tokens; %s of %s are, and the longest has %" PRId64
@@ -70,9 +78,12 @@ static row_rules rules_of(const loader *self, bool has_whole_records, bool has_c
     const loader_settings *settings = &self->settings;
     const bool classifies = settings->task != TASK_CAUSAL_LM;
     const bool packs = settings->pack == PACK_AUTO ? !has_whole_records && !classifies : settings->pack == PACK_TRUE;
-    /* Where nobody chose a length, nobody asked to lose a text's tail. A classifier loses no target with it. */
-    const bool stops = settings->too_long == TOO_LONG_AUTO && self->seq_len_may_grow && !classifies && !packs;
-    return (row_rules){settings->seq_len, packs, stops ? TOO_LONG_STOP : settings->too_long, classifies, has_chats};
+    /* Where nobody chose a length, nobody asked to lose a text's tail. A classifier loses no target with it, and is
+     * usually given the beginning of a long text. */
+    const bool is_unasked = settings->too_long == TOO_LONG_AUTO && self->seq_len_may_grow;
+    const bool stops = is_unasked && !classifies && !packs;
+    return (row_rules){settings->seq_len, packs,     stops ? TOO_LONG_STOP : settings->too_long,
+                       classifies,        has_chats, .keeps_most = is_unasked && classifies};
 }
 
 static bool add_rows(loader *self, data_split split, bool is_cut, const data_part *part, error *err) {
@@ -83,6 +94,10 @@ static bool add_rows(loader *self, data_split split, bool is_cut, const data_par
     row_selection selection = is_cut ? selection_of_split(data, &settings->split, split, settings_split_seed(settings),
                                                           packs && !rules.keeps_prompts)
                                      : selection_of_all(data);
+    if (split == SPLIT_TRAIN) {
+        selection.held_out_marks = part->held_out_marks;
+        selection.held_out_hash = part->held_out_hash;
+    }
     bool cuts_tokens = selection.end_token - selection.first_token < data->tokens;
     if (cuts_tokens && !corpus_is_synthetic(data) && (classifies || rules.keeps_prompts)) /* half an example is none */
         return fail_key(err, "split", "%s is too small for it: it has %" PRId64 " records", part->patterns.items[0],
@@ -92,7 +107,7 @@ static bool add_rows(loader *self, data_split split, bool is_cut, const data_par
     self->shape.longest_row = MAX(self->shape.longest_row, set.shape.longest_row);
     self->shape.most_records = MAX(self->shape.most_records, set.shape.most_records);
     self->packs |= split == SPLIT_TRAIN && packs;
-    return refuse_rows(self, split, part, &set, err);
+    return loader_check_records_left(self, part, &set, err) && refuse_rows(self, split, part, &set, err);
 }
 
 /* seq_len = auto holds the longest record that cannot be cut into rows, as far as the model does. */
@@ -164,6 +179,9 @@ static bool make_order(loader *self, const int64_t *weights, error *err) {
                     .name = hash_bytes(parts_fingerprint(&self->parts[SPLIT_TRAIN]), deciding, sizeof deciding)};
     if (settings_split_seed(settings) != settings->seed)
         self->order.name = hash_number(self->order.name, (uint64_t)settings->split_seed);
+    EACH (rows, &train->parts)
+        if (rows->set.held_out.count)
+            self->order.name = hash_number(self->order.name, rows->part->held_out_hash);
     if (settings->mix.count)
         mix_order(&self->order, train, weights);
     if (settings->drop_last && self->order.rows < settings->batch)
@@ -205,7 +223,8 @@ static bool open_source(loader *self, error *err) {
 
 static bool make_training_rows(loader *self, error *err) {
     if (self->settings.source)
-        return open_source(self, err) && make_split(self, SPLIT_VALID, err) && make_split(self, SPLIT_TEST, err);
+        return open_source(self, err) && make_split(self, SPLIT_VALID, err) && make_split(self, SPLIT_TEST, err) &&
+               loader_hold_out_of_source(self, err);
     const part_list *parts = &self->parts[SPLIT_TRAIN];
     if (!parts->count)
         return fail_key(err, "data", "is needed: files, folders or globs to train on, or synthetic; or loader.source");
@@ -214,6 +233,7 @@ static bool make_training_rows(loader *self, error *err) {
     for (data_split key = 0; key < SPLIT_COUNT; key++)
         ok = ok && grow_seq_len(self, key, err);
     ok = ok && loader_settle_split(self, err);
+    ok = ok && loader_mark_held_out(self, err);
     for (data_split split = 0; split < SPLIT_COUNT; split++)
         ok = ok && make_split(self, split, err);
     ok = ok && loader_check_named_fields(self, err) && make_order(self, weights, err);

@@ -55,7 +55,8 @@ record_fate row_rules_judge(const row_rules *rules, int64_t length, int64_t targ
         return RECORD_FITS;
     if (rules->too_long == TOO_LONG_SKIP)
         return RECORD_SKIPPED;
-    if (rules->too_long == TOO_LONG_STOP || (rules->too_long == TOO_LONG_AUTO && target > 1))
+    if (rules->too_long == TOO_LONG_STOP || (rules->too_long == TOO_LONG_AUTO && target > 1) ||
+        (rules->keeps_most && length > 2 * rules->seq_len))
         return RECORD_REFUSED;
     return target >= rules->seq_len && target < length ? RECORD_LEFT_BARE : RECORD_TRUNCATED;
 }
@@ -99,6 +100,12 @@ static void add_record(row_set *set, const row_selection *selection, const row_r
     int64_t start = MAX(record.start, selection->first_token);
     int64_t length = MIN(corpus_record_at(data, index + 1).start, selection->end_token) - start;
     int64_t target = rules->classifies ? 0 : MAX(record.start + record.first_target - start, 1);
+    const bool is_held_out = record_is_marked(selection->held_out_marks, index);
+    if (length > 0 && !record.earlier_rows && is_held_out)
+        count_record(&set->held_out, index);
+    if (is_held_out)
+        return;
+    set->other_records += length > 0 && !record.earlier_rows;
     length = fit_record(set, rules, index, length, target);
     if (length <= 0)
         return;

@@ -9,7 +9,7 @@
 #include "batch_builder.h"
 #include "stages/loader/cache/corpus.h"
 
-/* The first is TRUNCATE for a plain text, and STOP for a record with a prompt, whose answer would lose its end. */
+/* AUTO means TRUNCATE for a plain text, and STOP for a record with a prompt, whose answer would lose its end. */
 enum { TOO_LONG_AUTO, TOO_LONG_TRUNCATE, TOO_LONG_SKIP, TOO_LONG_STOP };
 
 typedef struct {
@@ -18,6 +18,7 @@ typedef struct {
     int too_long;
     bool classifies;    /* a record's target is its label, which no truncation takes */
     bool keeps_prompts; /* a record that starts with a prompt is never cut into rows, which would lose that */
+    bool keeps_most;    /* a record that truncation would cost more than half of its tokens is refused */
 } row_rules;
 
 typedef enum {
@@ -36,7 +37,13 @@ typedef struct {
     uint64_t key;
     int64_t first_place, end_place; /* under the key's permutation of the records */
     int64_t first_token, end_token;
+    uint64_t held_out_hash;        /* stands for the marks in a cache key, which ends here */
+    const uint8_t *held_out_marks; /* the records that are left out since they are held out too, or NULL */
 } row_selection;
+
+static inline bool record_is_marked(const uint8_t *marks, int64_t index) {
+    return marks && marks[index / 8] >> index % 8 & 1;
+}
 
 row_selection selection_of_all(const corpus *data);
 /* Whole records, drawn by seed; or the corpus's tail, when it has too few records for that. */
@@ -61,6 +68,8 @@ typedef struct {
     record_tally refused;   /* too long, and in no row */
     int64_t longest_record; /* of all those that did not fit; 0 if there is none */
     record_tally left_bare; /* dropped, because truncation left them no target */
+    record_tally held_out;  /* left out, because a held-out file has them too */
+    int64_t other_records;  /* of the selection, which no held-out file has */
     VECTOR(stretch) stretches;
     VECTOR(int64_t) starts;         /* of the rows in the stream; empty if they are regular */
     int64_t open_row, open_records; /* while it is made: the last row, and a bound on its records */

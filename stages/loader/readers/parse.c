@@ -168,4 +168,5 @@ void parsed_piece_free(parsed_piece *parsed) {
     json_decref(parsed->bad_records);
     json_decref(parsed->split_marks);
     json_decref(parsed->ignored_fields);
+    short_values_free(&parsed->short_values);
 }

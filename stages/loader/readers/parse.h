@@ -4,6 +4,7 @@
 #include "reader.h"
 #include "stages/loader/cache/corpus.h"
 #include "stages/loader/records/classes.h"
+#include "stages/loader/records/field_survey.h"
 #include "text/chat/chat.h"
 
 typedef struct {
@@ -23,6 +24,7 @@ typedef struct {
     json_t *bad_records;           /* [{line, cause}] that were skipped, or NULL */
     json_t *split_marks;           /* as records/split_marks.h has them, or NULL */
     json_t *ignored_fields;        /* an object whose keys are their paths, or NULL */
+    short_values short_values;     /* of unused fields, to be judged together */
     text_list label_texts;         /* by record, for a classifier */
     int named_fields;              /* those that a record had */
     bool has_whole_records, has_chats;

@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "json_records.h"
+#include "text/unicode.h"
 
 static text_list cell_names(const csv_row *row) {
     text_list names = {0};
@@ -118,6 +119,46 @@ static char *find_spill(const table *self, size_t named) {
     return NULL;
 }
 
+/* Whether the cell goes on as a sentence does after a comma: with a space, and outside quotes. */
+static bool continues_text(const table *self, text_span line, size_t index) {
+    size_t size;
+    const char *cell = csv_row_cell(&self->row, index, &size);
+    if (self->dialect.separator == '\t' || *cell != ' ' || strspn(cell, " \t\r") == size)
+        return false;
+    char *unquoted = text_format("%c%s", self->dialect.separator, cell);
+    const bool found = memmem(line.text, line.size, unquoted, strlen(unquoted));
+    free(unquoted);
+    return found;
+}
+
+/* A separator that lacks its quotes may also move the end of a text into a named column, if the row's last cell was to
+ * be empty. Then the row is wider than the rows above it, or a column that is not read starts with a space. */
+static char *find_shift(table *self, text_span line) {
+    const size_t width = self->names.count, cells = self->row.ends.count;
+    size_t spaced = 0, unread = 0, last_size = 0;
+    for (size_t i = 1, size; i < MIN(width, cells); i++) {
+        const char *name = self->names.items[i];
+        const bool continues = continues_text(self, line, i);
+        self->has_tight_row |= *csv_row_cell(&self->row, i, &size) != ' ';
+        spaced = !spaced && continues ? i : spaced;
+        if (continues && fields_know(self->fields, self->names.items[i - 1]) && !fields_know(self->fields, name) &&
+            !is_unnamed(name) && !field_is_listed(&self->fields->ignored, name))
+            unread = i;
+    }
+    if (width && cells >= width)
+        csv_row_cell(&self->row, width - 1, &last_size);
+    self->has_open_end |= cells == width && !last_size;
+    if (cells > width && last_size && (self->has_open_end || (spaced && self->has_tight_row)))
+        return text_format(
+            "the row has %zu cells and the header %zu; a text that holds the separator must be in quotes", cells,
+            width);
+    if (unread && self->has_tight_row)
+        return text_format("`%s` starts with a space, as if it went on from `%s`; a text that holds the separator must "
+                           "be in quotes. If the cell is no part of a text, add `%s` to loader.ignore_fields",
+                           self->names.items[unread], self->names.items[unread - 1], self->names.items[unread]);
+    return NULL;
+}
+
 /* What pandas makes of a list of turns when it writes a table. */
 static bool holds_python_turns(const char *cell, size_t size) {
     return *cell == '[' && json_is_python_literal(cell, size) &&
@@ -126,7 +167,7 @@ static bool holds_python_turns(const char *cell, size_t size) {
 }
 
 /* NULL if the row fits the header. */
-static char *find_fault(const table *self) {
+static char *find_fault(table *self, text_span line) {
     const csv_row *row = &self->row;
     size_t valid = text_valid_utf8(row->cells.items, row->cells.count), named = self->names.count;
     while (named && is_unnamed(self->names.items[named - 1]))
@@ -148,7 +189,8 @@ static char *find_fault(const table *self) {
         if (fields_know(self->fields, self->names.items[i]) && holds_python_turns(cell, size))
             return text_format("the list in `%s` " PYTHON_LITERAL_ADVICE, self->names.items[i]);
     }
-    return find_spill(self, named);
+    char *spill = find_spill(self, named);
+    return spill ? spill : find_shift(self, line);
 }
 
 /* A cell has no type, so lists of token ids are written as JSON. */
@@ -184,7 +226,8 @@ size_t table_next(table *self, const char *text, size_t size, bool last, json_t 
     if (status == CSV_ROW_BAD_QUOTE)
         *fault = text_copy("a quoted cell is not closed, or holds a quote that is not doubled; if quotes are text in "
                            "this file, set loader.quoting=false");
-    else if (!table_row_is_blank(&self->row, 0) && !take_header(self) && !(*fault = find_fault(self)))
+    else if (!table_row_is_blank(&self->row, 0) && !take_header(self) &&
+             !(*fault = find_fault(self, (text_span){text, self->row.used_bytes})))
         *record = make_record(self);
     return self->row.used_bytes;
 }

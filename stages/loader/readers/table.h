@@ -9,6 +9,8 @@ typedef struct {
     text_list names;    /* of the columns; empty for one that has none */
     size_t above_bytes; /* what is still to be passed over, up to the header's end */
     bool is_below_other_header;
+    bool has_tight_row; /* an earlier row had a separator with no space after it */
+    bool has_open_end;  /* an earlier row was as wide as the header, and its last cell was empty */
     csv_row row;
 } table;
 

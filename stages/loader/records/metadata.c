@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 
+#include "base/hash.h"
 #include "text/spans.h"
 
 /* Under a name that ends with one of these words, a longer phrase still only describes the record. A title may even end
@@ -24,6 +25,15 @@
     "tools|functions|tool_calls|function_call|refusal|premise|hypothesis|text_pair|seq_lengths|train_detail|"       \
     "chosen|rejected"
 #define MEDIA_NAMES "image|images|audio|audios|video|videos"
+
+/* Names that end with these tell who or where a record is from. */
+#define ORIGIN_WORDS                                                                                                  \
+    "user|username|handle|by|creator|owner|annotator|worker|reviewer|speaker|site|host|subreddit|repo|slug|key|city|" \
+    "country|lang|language"
+#define DATE_WORDS                                                                                                    \
+    "jan|feb|mar|apr|may|jun|jul|aug|sep|sept|oct|nov|dec|january|february|march|april|june|july|august|september|"   \
+    "october|november|december|mon|tue|wed|thu|fri|sat|sun|monday|tuesday|wednesday|thursday|friday|saturday|sunday|" \
+    "am|pm"
 
 enum { TAG_WORDS = 4, PHRASE_WORDS = 30, WORD_BYTES = 256, LINE_BYTES = 2048 };
 
@@ -107,6 +117,45 @@ bool metadata_is_text(const char *name, text_span text) {
         return false;
     return !shape.has_break && (is_title || !shape.ends_sentence) && shape.half_words <= 2 * most_words &&
            shape.pieces <= 2 * most_words && shape.longest_piece_bytes <= WORD_BYTES;
+}
+
+bool metadata_may_vary(const char *name) {
+    const char *word = last_word(name);
+    return !field_is_among(word, "title") && (field_is_among(word, TITLE_WORDS "|" DESCRIBING_WORDS "|" ORIGIN_WORDS) ||
+                                              field_is_among(name, "user_agent|user-agent|label_text"));
+}
+
+/* As in a7, user_name, a.org or qXbT. */
+static bool is_identifier(text_span piece) {
+    for (size_t at = 0; at < piece.size; at++) {
+        const unsigned char here = (unsigned char)piece.text[at];
+        const unsigned char next = at + 1 < piece.size ? (unsigned char)piece.text[at + 1] : 0;
+        if (isdigit(here) || (here && strchr("_/\\@.:", here) && isalnum(next)) || (islower(here) && isupper(next)))
+            return true;
+    }
+    return false;
+}
+
+static bool is_date_word(text_span piece) {
+    char word[16];
+    snprintf(word, sizeof word, "%.*s", (int)piece.size, piece.text);
+    word[strcspn(word, ",.")] = '\0';
+    return field_is_among(word, DATE_WORDS);
+}
+
+uint64_t metadata_hash_words(text_span text) {
+    bool has_digit = false;
+    for (size_t at = 0; at < text.size; at++)
+        has_digit |= isdigit((unsigned char)text.text[at]) != 0;
+    uint64_t hash = 0;
+    for (size_t at = 0; at < text.size;) {
+        const char *space = memchr(text.text + at, ' ', text.size - at);
+        const text_span piece = {text.text + at, space ? (size_t)(space - text.text) - at : text.size - at};
+        at += piece.size + 1;
+        if (!is_identifier(piece) && shape_of(piece).half_words && !(has_digit && is_date_word(piece)))
+            hash = hash_bytes(hash, piece.text, piece.size);
+    }
+    return hash;
 }
 
 /* The bytes of the name without the number or letter of one among several, as in option1 or choice_b. */

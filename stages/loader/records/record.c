@@ -268,7 +268,7 @@ static bool add_prepared(parser *p, const json_t *record, field_account *account
 bool record_add(parser *p, const json_t *record, error *err) {
     if (!p->out->ignored_fields)
         p->out->ignored_fields = json_object();
-    field_account account = {&p->rules->fields, .ignored = p->out->ignored_fields};
+    field_account account = {&p->rules->fields, p->out->ignored_fields, &p->out->short_values, .line = p->line};
     json_t *prepared = fields_prepare(account.rules, record), *value;
     const char *key;
     json_object_foreach (prepared == record ? NULL : (json_t *)record, key, value)

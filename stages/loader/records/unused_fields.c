@@ -93,6 +93,35 @@ static void refuse_path(audit *self, const char *path) {
 
 static void judge(audit *self, const char *path, field item, bool is_content);
 
+static void advise(const audit *self, buffer *out);
+
+/* The path as a key of the advice, which is written once for each piece of a file. */
+static const char *advised_path(const audit *self, const char *path) {
+    short_values *found = self->account->short_values;
+    if (!found->advice)
+        found->advice = json_object();
+    if (!json_object_get(found->advice, path)) {
+        audit alone = *self;
+        alone.refused = (text_list){&(char *){(char *)path}, .count = 1};
+        alone.partial_path = NULL;
+        buffer text = {0};
+        advise(&alone, &text);
+        json_object_set_new_nocheck(found->advice, path, json_text(text.items));
+        free(text.items);
+    }
+    return json_object_iter_key(json_object_iter_at(found->advice, path));
+}
+
+static void accept_as_metadata(audit *self, const char *path, const char *name, text_span text) {
+    account_ignore(self->account, path);
+    if (metadata_may_vary(name))
+        return;
+    const uint64_t words = metadata_hash_words(text);
+    const short_value value = {advised_path(self, path), words && !is_repeat(self, text) ? words : 0,
+                               self->account->line};
+    PUSH(&self->account->short_values->values, value);
+}
+
 static void judge_text(audit *self, const char *path, field item, bool is_content) {
     const text_span text = span_trimmed((text_span){json_string_value(item.value), json_string_length(item.value)});
     if (!text.size)
@@ -100,7 +129,9 @@ static void judge_text(audit *self, const char *path, field item, bool is_conten
     json_t *inner = *text.text == '[' || *text.text == '{' ? field_decoded(item.value) : NULL;
     if (inner && inner != item.value)
         judge(self, path, (field){item.name, inner}, is_content);
-    else if ((!is_content && metadata_is_text(item.name, text)) || (self->accepts_repeats && is_repeat(self, text)))
+    else if (!is_content && metadata_is_text(item.name, text))
+        accept_as_metadata(self, path, item.name, text);
+    else if (self->accepts_repeats && is_repeat(self, text))
         account_ignore(self->account, path);
     else
         refuse_path(self, path);
@@ -232,12 +263,15 @@ static void advise(const audit *self, buffer *out) {
         advise_keys(self, body.items, rest.items, out);
     else
         buffer_print(out, "flatten the file so that it is a text in a field of its own, ");
+    const text_list *ignored = &self->account->rules->ignored;
+    buffer_print(out, "or leave it out with loader.ignore_fields=");
+    print_names(out, "", ",", ignored);
+    buffer_print(out, "%s%s", ignored->count ? "," : "", rest.items);
     free(body.items);
     free(rest.items);
 }
 
 static bool refuse(const audit *self, error *err) {
-    const text_list *ignored = &self->account->rules->ignored;
     buffer text = {0};
     print_names(&text, "`", " and ", &self->refused);
     if (self->partial_path)
@@ -246,10 +280,6 @@ static bool refuse(const audit *self, error *err) {
         buffer_print(&text, " would not be used, and %s more than an id, a number, a URL, a date or a short tag; ",
                      self->refused.count > 1 ? "may be" : "seems");
     advise(self, &text);
-    buffer_print(&text, "or leave it out with loader.ignore_fields=");
-    print_names(&text, "", ",", ignored);
-    buffer_print(&text, "%s", ignored->count ? "," : "");
-    print_names(&text, "", ",", &self->refused);
     error_set(err, ERR_INPUT, "%s", text.items);
     free(text.items);
     return false;

@@ -2,6 +2,7 @@
  * ignored by the user's wish, and is then listed; any other stops the run by name. */
 #pragma once
 
+#include "field_survey.h"
 #include "fields.h"
 #include "text/unicode.h"
 
@@ -11,10 +12,12 @@ typedef struct {
     json_t *value;
 } turn_field;
 
-/* Set the first two fields, and zero the rest. */
+/* Set the first four fields, and zero the rest. */
 typedef struct {
     const field_rules *rules;
-    json_t *ignored; /* an object, which gets the paths that are ignored as its keys */
+    json_t *ignored;            /* an object, which gets the paths that are ignored as its keys */
+    short_values *short_values; /* gets the values that pass for metadata one by one */
+    int64_t line;
     VECTOR(field) used;
     VECTOR(turn_field) of_turns;
 } field_account;

@@ -35,6 +35,7 @@ void source_rows_seek(source_rows *self, source_place place) {
         self->read = (source_place){0};
     }
     drop_record(self);
+    field_survey_free(&self->survey); /* a second epoch would make every value a repeated one */
     source_row_free(&self->open);
     json_decref(self->notes);
     self->notes = NULL;
@@ -85,8 +86,7 @@ static bool fit_record(source_rows *self, open_record record, size_t *kept, erro
         return fail_key(err, "too_long",
                         SOURCE_NAME ":%" PRId64 ": the record is longer than loader.seq_len, %" PRId64
                                     " tokens, and has %zu. Raise loader.seq_len, or set loader.too_long=skip to leave "
-                                    "such records out, or loader.too_long=truncate to learn them without their ends; "
-                                    "a run that has saved steps takes these as a branch, with run.from",
+                                    "such records out, or loader.too_long=truncate to learn them without their ends",
                         self->line, rules.seq_len, *kept);
     note(self, fates[fate], false);
     int32_t *ids = self->record.ids.items;
@@ -117,7 +117,8 @@ static bool parse_line(source_rows *self, buffer line, error *err) {
         self->ignored_fields = json_object();
     if (json_object_size(self->ignored_fields) < MOST_IGNORED_FIELDS)
         json_object_update(self->ignored_fields, self->record.ignored_fields);
-    return split_marks_check(self->split_marks, err);
+    return split_marks_check(self->split_marks, err) &&
+           field_survey_add(&self->survey, &self->record.short_values, SOURCE_NAME, err);
 }
 
 static source_state refuse_difference(source_rows *self, error *err) {
@@ -155,6 +156,8 @@ source_state source_rows_peek(source_rows *self, error *err) {
         source_state state = count < LINES_AT_A_TIME ? command_next_line(&self->command, &line, err) : SOURCE_BUSY;
         if (state == SOURCE_ENDED && self->read.records < self->wanted.records)
             return refuse_difference(self, err);
+        if (state == SOURCE_ENDED && !self->wanted.records && !field_survey_finish(&self->survey, err))
+            return SOURCE_FAILED;
         int64_t before = MAX(self->read.records, self->wanted.records);
         if (state != SOURCE_READY || (state = take_line(self, line, err)) != SOURCE_READY)
             return state;
@@ -193,6 +196,10 @@ static void extend_row(source_rows *self, open_record next, size_t kept) {
     self->notes = NULL;
 }
 
+bool source_rows_hold_out(const source_rows *self, const parsed_piece *line) {
+    return record_set_has(&self->held_out, line->ids.items, line->ids.count);
+}
+
 source_state source_rows_next(source_rows *self, source_row *row, error *err) {
     const size_t room = (size_t)self->rules.seq_len;
     source_row *open = &self->open;
@@ -202,6 +209,13 @@ source_state source_rows_next(source_rows *self, source_row *row, error *err) {
             break;
         if (state != SOURCE_READY)
             return state;
+        if (!self->used && source_rows_hold_out(self, &self->record)) {
+            note(self, "a record that is also held out is not trained on", false);
+            self->used = self->record.ids.count;
+            if (self->read.records % LINES_AT_A_TIME == 0)
+                return SOURCE_BUSY;
+            continue;
+        }
         const open_record next = next_record(self);
         size_t kept;
         if (!fit_record(self, next, &kept, err))

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "command.h"
-#include "stages/loader/order/rows.h"
+#include "stages/loader/order/overlap.h"
 #include "stages/loader/readers/parse.h"
 
 #define SOURCE_NAME "source" /* stands for a file's path */
@@ -38,6 +38,7 @@ typedef struct {
     row_rules rules;
     bool cuts_text;        /* wherever a row ends, rather than starting a new one */
     int64_t closing_count; /* of ids at a record's end that truncation keeps */
+    record_set held_out;   /* lines that have one of these records are passed over */
 
     token_encoder *encoder;
     int64_t line, unusable_in_a_row;
@@ -48,12 +49,15 @@ typedef struct {
     size_t used;               /* of its tokens, or passed over */
     json_t *split_marks;       /* of all lines so far, or NULL */
     json_t *ignored_fields;    /* of all lines so far, or NULL */
+    field_survey survey;       /* of all lines so far */
     source_row open;
     json_t *notes; /* since the last record that went into a row */
 } source_rows;
 
 /* The next row will be the one after `place`. The command runs again unless that lies ahead. */
 void source_rows_seek(source_rows *self, source_place place);
+/* Whether a held-out file has the record of this line. */
+bool source_rows_hold_out(const source_rows *self, const parsed_piece *line);
 /* Reads until `record` has tokens that no row has used. */
 source_state source_rows_peek(source_rows *self, error *err);
 source_state source_rows_next(source_rows *self, source_row *row, error *err);

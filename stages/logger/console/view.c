@@ -186,6 +186,10 @@ static void describe_bad_record(const json_t *record, buffer *out) {
                  text_of(record, "cause"));
 }
 
+static void describe_note(const json_t *record, buffer *out) {
+    buffer_print(out, "%s", text_of(record, "message"));
+}
+
 static void describe_warning(const json_t *record, buffer *out) {
     buffer_print(out, "warning: %s", text_of(record, "message"));
 }
@@ -336,6 +340,7 @@ static const wording wordings[] = {
     {"checkpoint", .first_line = describe_checkpoint},
     {"skip", .first_line = describe_skip},
     {"bad_record", .first_line = describe_bad_record},
+    {"note", .first_line = describe_note},
     {"warning", .first_line = describe_warning},
     {"restart", .first_line = describe_restart},
     {"rollback", .first_line = describe_rollback},

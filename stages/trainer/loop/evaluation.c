@@ -55,7 +55,8 @@ bool evaluation_validate(trainer *t, bool trained) {
     run->valid_loss = json_get_figure(fields, "loss");
     report(t, "eval", fields);
     periodic_task_restart(&t->evaluating);
-    bool best = trained && isfinite(run->valid_loss) && !(run->valid_loss >= run->best_loss);
+    bool best = trained && !json_get_flag(stage_fact(t->stage, "data"), "valid_is_training_data") &&
+                isfinite(run->valid_loss) && !(run->valid_loss >= run->best_loss);
     if (best)
         run->best_loss = run->valid_loss;
     return best;

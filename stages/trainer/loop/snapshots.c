@@ -341,7 +341,9 @@ void snapshots_begin(snapshots *self, snapshot_request request, const char *weig
     list_file(files, self, next->files[0],
               state->model->tuning.adapter.kind == ADAPTER_NONE ? "model.safetensors" : ADAPTER_WEIGHTS, "weight");
     list_file(files, self, next->files[1], "optimizer.safetensors", "optimizer");
-    json_t *valid_loss = state->run.valid_step == state->run.step ? json_figure(state->run.valid_loss) : json_null();
+    const bool is_held_out = !json_get_flag(stage_fact(self->stage, "data"), "valid_is_training_data");
+    json_t *valid_loss =
+        is_held_out && state->run.valid_step == state->run.step ? json_figure(state->run.valid_loss) : json_null();
     next->header = message_new("snapshot", state->run.step,
                                json_build("{ss sb sb ss* so so so so}", "reason", request.reason, "may_fail",
                                           !request.must_succeed, "weights_only", request.weights_only, "weights_hash",

@@ -308,6 +308,18 @@ def test_bad_parquet(tmp_path, write_parquet):
     refused("data", run.manifest, naming=["a.parquet is damaged"])
 
 
+def test_the_advice_on_duckdb_can_be_followed(tmp_path, monkeypatch, write_parquet):
+    """The library here is in a prefix that the advised command made."""
+    write_parquet(tmp_path / "written", "SELECT 'a' AS text, 0 AS label UNION ALL SELECT 'b', 1")
+    run = classifying(tmp_path, "a.parquet", (tmp_path / "written").read_bytes())
+    prefix = Path(os.environ["GRADPIPE_DUCKDB"]).parents[1]
+    monkeypatch.setenv("GRADPIPE_DUCKDB", str(tmp_path / "absent.so"))
+    line = refused("data", run.manifest, naming=["micromamba create -p DIR -c conda-forge libduckdb"])
+    name, _, value = line.rpartition("and set ")[2].partition("=")
+    monkeypatch.setenv(name, value.replace("DIR", str(prefix)))
+    assert len(run.rows()) == 2
+
+
 def test_parquet_without_duckdb(tmp_path, monkeypatch):
     monkeypatch.setenv("GRADPIPE_DUCKDB", str(tmp_path / "absent.so"))
     run = classifying(tmp_path, "a.parquet", b"PAR1\0\0\0\0PAR1")

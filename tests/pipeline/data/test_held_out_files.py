@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import GRADPIPE, PATIENCE_SECONDS, Run, gradpipe, refused
+from harness import GRADPIPE, PATIENCE_SECONDS, Run, gradpipe, refused, write_records
 from image_data import ImageRun, write_files, write_tar
 from resnets import png
 
@@ -92,12 +92,75 @@ def test_a_file_is_a_copy_by_its_content():
     refused("check", run.manifest, naming=["ds/a.jsonl.gz", "contents differ", "one by one"])
 
 
-def test_check_counts_held_out_records_that_are_trained_on():
-    long = "x" * 5000
-    files = {"train": ["a", "a", "b", "c", long + "1"], "valid": ["a", "b", "b", "d", long + "2"], "test": [long + "1"]}
-    write_files(Path("ds"), {f"{name}.jsonl": b"".join(map(record, each)) for name, each in files.items()})
-    report = reading("ds", loader__valid="ds", loader__test="ds").check()
-    assert (report["valid_records_in_data"], report["test_records_in_data"]) == (3, 1)
+def write_splits(**splits):
+    for name, records in splits.items():
+        write_records(Path(f"{name}.jsonl"), [{"text": each} if isinstance(each, str) else each for each in records])
+
+
+def test_a_record_that_is_held_out_is_not_trained_on():
+    long, chat = "x" * 5000, {"question": "q", "answer": "a"}
+    turns = {"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]}
+    write_splits(a=["a", "a", "b", "c", long + "1", chat, "e"], b=["a", "b", "b", long + "2", turns], c=[long + "1"])
+    run = reading("a.jsonl", loader__valid="b.jsonl", loader__test="c.jsonl", loader__too_long="truncate")
+    assert texts(run) == ["c", "e"]
+    report = run.check()
+    assert [report[key] for key in ("held_out_duplicates", "rows", "valid_rows", "usable_records")] == [5, 2, 5, 8]
+    said = run.run().output
+    assert "5 training records are also held out, and are not trained on" in said.stdout + said.stderr
+    assert run.series("tokens") == [4]
+    write_records(Path("a.jsonl"), [{"text": text} for text in "abcd"] * 5)
+    assert texts(run, "loader.valid=", "loader.test=b.jsonl", "loader.split=80/20").count("a") == 0
+    assert len(texts(run, "loader.valid=", "loader.test=", "loader.split=50/50")) == 10
+
+
+def test_a_classifiers_text_is_held_out_under_any_label():
+    write_splits(a=[{"text": text, "label": at % 2} for at, text in enumerate("abc")], b=[{"text": "a", "label": 1}])
+    run = reading("a.jsonl", loader__valid="b.jsonl", run__task="classify", loader__pack=None)
+    assert [bytes(row["input_ids"]) for row in run.rows()] == [b"b", b"c"]
+
+
+def test_a_source_leaves_out_held_out_records_unless_it_prints_that_file():
+    write_splits(a="abc", b="db")
+    run = reading(None, loader__source="cat a.jsonl", loader__valid="b.jsonl", run__steps=1)
+    assert texts(run) == ["a", "c"]
+    assert run.check("loader.valid=a.jsonl")["valid_is_training_data"]
+
+
+def test_a_large_corpus_is_compared_once(tmp_path):
+    write_splits(a=["x" * 2**20, "a", "b"], b="b")
+    run = reading("a.jsonl", loader__valid="b.jsonl", loader__pack=None, loader__cache="cache")
+    first = run.check()
+    (entry,) = Path("cache").glob("*.overlap")
+    written = entry.stat().st_ino
+    assert run.check() == first and first["held_out_duplicates"] == 1 and entry.stat().st_ino == written
+    entry.write_bytes(b"damaged" * 9)
+    assert run.check() == first
+
+
+def test_the_training_data_is_never_taken_for_held_out():
+    words = [letter * 2 + letter.upper() for letter in "abcdefghijk"]
+    leaping = {"trainer__lr": 30, "trainer__schedule": "constant", "trainer__warmup": 0}  # so step 2 is the worse
+    write_splits(a=words, shuffled=words[::-1], most=words[1:])
+    write_files(Path("ds"), {name: Path("a.jsonl").read_bytes() for name in ("train.jsonl", "valid.jsonl")})
+    run = reading("a.jsonl", loader__valid="a.jsonl", run__steps=2, trainer__eval_every=1, **leaping)
+    for keys in (["loader.valid=shuffled.jsonl"], ["loader.valid=ds"], ["loader.data=ds", "loader.valid=ds"]):
+        report = run.check(*keys)
+        assert report["rows"] == 11 and report["valid_is_training_data"]
+    refused("check", run.manifest, "loader.valid=most.jsonl", naming=["10 of the 11", "too few", "loader.split"])
+    said = run.run().output
+    assert "it is not held out" in said.stdout + said.stderr
+    losses = [record["loss"] for record in run.records("eval")][1:]
+    assert min(losses) < losses[-1] and not (run.folder / "best").exists() and run.checkpoints() == [2]
+
+
+@pytest.mark.parametrize("name", ["trainval", "train_val", "TrainVal/a"])
+def test_trainval_holds_the_validation_records(name):
+    write_files(Path("ds"), {f"{name}.jsonl": record("a") + record("b"), "val.jsonl": record("b")})
+    run = reading("ds")
+    refused("data", run.manifest, naming=[name, "loader.valid=ds "])
+    assert texts(run, "loader.valid=ds") == ["a"]
+    write_files(Path("ds"), {"train.jsonl": record("c")})
+    assert texts(run) == ["c"]
 
 
 def test_a_split_is_cut_from_each_file_once():
@@ -119,8 +182,8 @@ def test_a_split_is_cut_from_each_file_once():
         (["train.jsonl", "dev.jsonl"], ["loader.valid=ds/dev.jsonl", "loader.test=ds"], ["no test split"]),
         (["README.md"], [], ["ds/README.md", "no data file"]),
         (["a.jsonl", "b.jsonl.part"], [], ["ds/b.jsonl.part", "not finished"]),
-        (["a.jsonl"], ["loader.valid=ds"], ["nothing is left"]),
-        (["a.jsonl"], ["loader.data=ds/a.jsonl", "loader.test=./ds/a.jsonl"], ["ds/a.jsonl", "loader.test"]),
+        (["a.jsonl", "b.jsonl"], ["loader.data=ds/a*", "loader.valid=ds"], ["nothing is left"]),
+        (["a.jsonl", "b.jsonl"], ["loader.data=ds/a.jsonl", "loader.test=ds"], ["ds/a.jsonl", "loader.test"]),
         (
             ["a.jsonl", "b.jsonl"],
             ["loader.data=x=ds,y=ds/a.jsonl", "loader.split=50/50"],
@@ -173,6 +236,17 @@ def test_shards_are_told_by_name_and_held_out_images_by_their_bytes(tmp_path):
     write_tar("shards/val-0.tar", {"a/4.png": image(4)})
     run = ImageRun(tmp_path, "shards/*.tar", test=write_files(Path("loose"), {"b/x.png": image(3)}))
     assert labelled(run) == [(1, "a"), (2, "b")]
+    assert run.check()["held_out_duplicates"] == 1
+    assert labelled(run, data="loose", test="loose", classes="a,b") == [(3, "b")]
+
+
+@pytest.mark.parametrize("as_tar", [False, True])
+def test_images_in_a_folder_called_trainval(tmp_path, as_tar):
+    numbers = {"trainval/a/1.png": 1, "trainval/b/2.png": 2, "trainval/b/3.png": 3, "val/b/3.png": 3}
+    files = {name: image(number) for name, number in numbers.items()}
+    data = write_tar(tmp_path / "all.tar", files) if as_tar else write_files(tmp_path / "photos", files)
+    assert labelled(ImageRun(tmp_path, data, valid=data)) == [(1, "a"), (2, "b")]
+    ImageRun(tmp_path, data).refused(data.name)
 
 
 def test_a_tar_is_read_to_its_end(tmp_path):

@@ -119,6 +119,70 @@ def test_any_other_field_stops_the_run_even_late_and_under_skip(record, name):
     assert (report["rows"], report["ignored_fields"]) == (41, name)
 
 
+WORDS = [first + last for first in ("lamp", "oil ", "sea", "rock ") for last in ("light", "wick", "side", "house")]
+
+
+@pytest.mark.parametrize("name", ["clue", "title", "extra.cue"])
+def test_a_field_of_many_different_words_is_text(name):
+    outer, _, inner = name.partition(".")
+    run = chatting(*(ROUND | {outer: {inner: word} if inner else word} for word in WORDS), template=TEMPLATE)
+    line = refused("check", run.manifest, naming=["a.jsonl:1:", f"`{name}`", "16 of 16"])
+    joined, _, ignored = re.findall(r"loader\.\w+=[\w,.]*\w", line.partition("a.jsonl:1:")[2])
+    assert shown(run, joined)[0] == "<user>q\n\nlamplight$<assistant>[a$]"
+    assert shown(run, ignored)[0] == ONE_ROUND
+
+
+def test_a_field_is_judged_late_in_a_file_and_in_a_source():
+    many = ["".join(chr(ord("a") + int(digit)) for digit in str(number)) for number in range(1000)]
+    run = chatting(*({"text": "T", "cue": word} for word in ["tag"] * 1000 + many), loader__seq_len=8)
+    refused("check", run.manifest, naming=["a.jsonl:1001:", "`cue`"])
+    refused(
+        "check", run.manifest, "loader.source=tail -n 9 a.jsonl", "run.steps=1", "loader.batch=16", naming=["`cue`"]
+    )
+
+
+def test_metadata_may_differ_in_every_record():
+    def record(at, word):
+        fields = {
+            "ref": f"ref-{at}x",
+            "slug_": word.replace(" ", "") + "_a",
+            "page": f"https://example.org/{word[-4:]}{at}",
+        }
+        fields |= {
+            "made": f"{['Mon', 'Tue', 'Wed', 'Sat'][at % 4]}, {at} {['May', 'June', 'Aug', 'Oct'][at // 4]} 2026"
+        }
+        fields |= {"level": f"Level {at}", "kind": WORDS[at % 3], "author": word, "title": word, "stars": str(at / 2)}
+        return {"text": f"On {word}"} | fields
+
+    assert chatting(*(record(*each) for each in enumerate(WORDS)), loader__pack="false").check()["rows"] == len(WORDS)
+
+
+def test_a_classifiers_long_text_is_cut_unless_most_of_it_would_go():
+    def classifying(length):
+        records = {"text": "a" * length, "label": 0}, {"text": "b", "label": 1}
+        return chatting(*records, template=TEMPLATE, positions=32, run__task="classify", loader__seq_len=None)
+
+    run = classifying(63).run("run.steps=1")
+    assert "1 records of the train split are longer than 32" in run.records("note")[0]["message"]
+    assert not run.records("warning")
+    run = classifying(64)
+    refused("check", run.manifest, "run.dir=new", naming=["most of the text", "loader.too_long=truncate"])
+    assert run.check("run.dir=new", "loader.too_long=truncate")["truncated_records"] == 1
+
+
+def test_a_separator_without_quotes_spills_into_no_named_column():
+    run = chatting(ROUND, template=TEMPLATE)
+    for rows, cause in (
+        ("q,a,\nq,1,000,\n", "4 cells"),
+        ("q,yes, it is,\n", "4 cells"),
+        ("q,yes, it is\n", "`remark`"),
+    ):
+        Path("a.csv").write_text("question,answer,remark\n" + rows)
+        refused("data", run.manifest, "loader.data=a.csv", naming=[cause, "must be in quotes"])
+    Path("a.csv").write_text('question,answer,remark\nq,a,new,\nq,a," old",\nq,a,,\n')
+    assert shown(run, "loader.data=a.csv") == [ONE_ROUND] * 3
+
+
 def test_short_content_is_no_tag():
     content = {"B": "x", "option_c": "x", "choice2": "x", "opa": "x", "steps": ["x"], "final_answer": 4}
     content |= {"call": "f(x)", "sum": "2+2=4", "hint": "use", "text": "Q: q\nWhy: it is lit\nA: a"}
@@ -243,8 +307,8 @@ def test_auto_holds_the_longest_chat_and_no_answer_loses_its_end():
 def earlier(tmp_path):
     """Runs that the first release stopped at step 2; never write them again with a later build. That release left
     out `context`, cut the long chat at 32 tokens, made four classes of the labels 1 to 3, and read the `text`
-    beside a chat."""
-    runs = {name: Run(tmp_path, name) for name in ("chats", "stars", "stream", "texts")}
+    beside a chat. It also trained on a held-out record."""
+    runs = {name: Run(tmp_path, name) for name in ("chats", "overlap", "stars", "stream", "texts")}
     shutil.copytree(ROOT / "tests/earlier_reading", tmp_path, dirs_exist_ok=True)
     return runs
 
@@ -279,10 +343,20 @@ def test_an_earlier_run_whose_rows_stay_resumes_as_it_was_trained(earlier):
     assert_follows_that_release(earlier["stars"].run())
 
 
-def test_an_earlier_run_from_a_source_is_told_that_rows_may_differ(earlier):
-    said = earlier["stream"].run().output
-    assert "now gives other rows" in said.stdout + said.stderr
-    assert earlier["stream"].series("step") == [1, 2, 3, 4]
+def test_an_earlier_run_from_a_source_goes_on_only_with_the_same_rows(earlier):
+    run = earlier["stream"]
+    refused("run", run.manifest, naming=["line 1", "to resume, set `loader.ignore_fields=context`;", "to branch"])
+    before = run.records("warning")
+    warnings = run.run("loader.ignore_fields=context").records("warning")[len(before) :]
+    assert "loader" not in [each["stage"] for each in warnings]
+    assert run.series("tokens") == [55] * 4
+
+
+def test_an_earlier_run_that_trained_on_held_out_records_is_told_to_branch(earlier):
+    run = earlier["overlap"]
+    line = refused("run", run.manifest, naming=["cannot resume", "1 records that are also held out", "stars.jsonl:3"])
+    report = run.check("run.dir=new", *re.findall(r"`(.*?)`", line.partition("to branch")[2]))
+    assert (report["rows"], report["steps"]) == (2, 4)
 
 
 def test_a_classifier_resumes_with_the_classes_that_it_found():

@@ -275,3 +275,14 @@ def test_a_peer_may_ask_for_any_replica_and_open_again_anywhere(make, monkeypatc
     for step, replica, first_row, ids in answers:
         first, end = [(0, 2), (2, 4), (4, 5)][replica]
         assert (first_row, ids) == (first, sum(rows[5 * (step - 1) :][first:end], []))
+
+
+def test_a_run_that_met_a_long_record_goes_on_as_it_is_told():
+    lines = [{"input_ids": [number, 1]} for number in range(40)]
+    write_records(Path("a.jsonl"), [*lines, {"input_ids": [1] * 17}, *lines])
+    run = streamed(loader__too_long="stop", loader__batch=1, run__steps=50, checkpointer__every=10)
+    advice = run.run(code=2).output.stderr.partition("source:41:")[2]
+    assert "loader.too_long=skip" in advice and "another run.dir" in advice
+    branch = Run(Path.cwd(), "branch")
+    run.run("loader.too_long=skip", advice.split("`")[1], f"run.dir={branch.folder}")
+    assert branch.series("step") == [*range(run.checkpoints()[-1] + 1, 51)]

@@ -225,7 +225,7 @@ def test_a_trainers_impossible_model_is_refused(shown_to_trainer, fact):
 def test_a_head_keeps_its_classes(shown_to_trainer):
     labelled("neg", "pos")
     labelled(2, name="b.jsonl")
-    labelled("pos", name="c.jsonl")
+    write_records(Path("c.jsonl"), [{"text": "other", "label": "pos"}])
     seen = shown_to_trainer(
         "data = x=a.jsonl, y=b.jsonl\nvalid = z=c.jsonl", "classify", classes=["pos", "neg", "so-so"]
     )

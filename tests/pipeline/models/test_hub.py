@@ -280,8 +280,13 @@ def test_a_cache_without_a_listing_serves_offline_and_is_completed_online(hub, m
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert generate().stdout == generate(trained).stdout
     assert len(run.rows()) == 1
-    refused("data", run.manifest, f"loader.data={DATA}/*.jsonl", naming=["matches 1 cached", "the hub may have more"])
+    line = refused(
+        "data", run.manifest, f"loader.data={DATA}/*.jsonl", naming=["matches 1 cached", "hub may have more"]
+    )
+    assert len(run.rows(f"loader.data={line.rpartition('which are in ')[2]}/a.jsonl")) == 1
     monkeypatch.delenv("HF_HUB_OFFLINE")
+    assert len(run.rows(f"loader.data={DATA}/*.jsonl")) == 2
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert len(run.rows(f"loader.data={DATA}/*.jsonl")) == 2
 
 
@@ -356,6 +361,19 @@ def test_a_gated_repository(hub, files, monkeypatch):
     refused("data", hub_run(loader__data=f"{DATA}/*").manifest, naming=["acme/rows is gated"])
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     assert generate("acme/gated").stdout == generate().stdout
+    assert len(hub_run(loader__data=f"{DATA}/*").rows()) == 1
+
+
+def test_the_advice_on_naming_a_data_set_can_be_followed(hub, monkeypatch):
+    hub.push("datasets/acme/rows", {"README.md": b"# Rows", "data/a.jsonl": row(3)}, access="private")
+    run = Run(Path.cwd(), loader__data="hf://acme/rows/data/a.jsonl")
+    form = re.search(r"hf://datasets/\S+", refused("data", run.manifest, naming=[]))[0]
+    named = "loader.data=" + form.replace("OWNER/NAME", "acme/rows")
+    refused("data", run.manifest, named.replace("GLOB", "*.csv"), naming=["if it is private, set HF_TOKEN"])
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    for glob in ("", "*.csv"):
+        shown = re.search(r"data/\w+\.jsonl", refused("data", run.manifest, named.replace("GLOB", glob), naming=[]))[0]
+        assert [each["input_ids"][0] for each in run.rows(named.replace("GLOB", shown))] == [3]
 
 
 def test_a_mistyped_path_is_not_sent_to_the_hub(hub, trained):

@@ -75,7 +75,8 @@ def test_a_start_that_validated_best_is_named(tmp_path):
 def test_it_goes_once_the_last_step_is_better_and_a_users_file_stays(tmp_path):
     # The rate is too high until it has fallen.
     rate = {"trainer__schedule": "linear", "trainer__warmup": 0, "trainer__lr": 0.3, "trainer__decay_steps": 40}
-    run = overfitting(tmp_path, **rate, loader__valid=tmp_path / "data.jsonl", trainer__eval_every=1)
+    alike = write_records(tmp_path / "alike.jsonl", [{"input_ids": [1, 2, 3, 4, 1, 2, 3]}])
+    run = overfitting(tmp_path, **rate, loader__valid=alike, trainer__eval_every=1)
     losses = [record["loss"] for record in evaluations(run.run(f"run.dir={run.folder}", "run.steps=60"), "valid")]
     assert losses[-1] == min(losses) and not (run.folder / "best").exists()
     assert "best" not in run.output.stdout.splitlines()[-1].replace(str(tmp_path), "")
