@@ -41,7 +41,7 @@ TUNINGS = {
     "rslora-gpt2-fp16": Tuning("gpt2", RSLORA, base_type=torch.float16),
     "lora-q-and-v": Tuning("llama-biases-padding-linear-rope", {**LORA, "target_modules": ["q_proj", "v_proj"]}),
     "lora-by-pattern": Tuning("qwen2", {**LORA, "target_modules": r".*\.1\..*(k|up)_proj"}),
-    "lora-smollm3": Tuning("smollm3", LORA),
+    "lora-smollm3": Tuning("smollm3", LORA, config={"no_rope_layer_interval": 2}),
     "classify-smollm3": Tuning("smollm3", classify=True),
     "lora-last-layer": Tuning("gpt2", {**LORA, "target_modules": ["c_proj"], "layers_to_transform": [1]}),
     "lora-bloom-bf16": Tuning("bloom", {**LORA, "target_modules": None}, base_type=torch.bfloat16),

@@ -86,20 +86,21 @@ CASES = {
         {"model_type": "qwen3", "head_dim": 8, "attention_bias": True}, {**SGD, "schedule": "constant"}
     ),
     "smollm3": Case({**SMOLLM3, "num_hidden_layers": 4, "use_sliding_window": True, "sliding_window": 9}),
-    "smollm3-listed-layers-biases": Case(
+    "smollm3-listed-layers": Case(
         {
             **SMOLLM3,
             "no_rope_layers": [0, 1, 1],
             "layer_types": ["full_attention", "sliding_attention"],
             "use_sliding_window": True,
             "sliding_window": 9,
-            "attention_bias": True,
             "mlp_bias": True,
             "pad_token_id": None,
             "tie_word_embeddings": False,
         },
         {**SGD, "momentum": 0.9},
     ),
+    # Both layers have RoPE. Without it, the keys' bias has no gradient but for rounding.
+    "smollm3-attention-bias": Case({**SMOLLM3, "attention_bias": True}, SGD),
     "llama-packed": Case({"model_type": "llama"}, pack=True),
     "gpt2": Case(GPT2, CALM_ADAMW),
     "gpt2-scaled-by-layer-untied-packed": Case(

@@ -146,7 +146,7 @@ def test_a_layout_follows_the_single_process(tmp_path, singles, layout):
         ("mistral-window", 2),
         ("qwen2-yarn-late-window", 2),
         ("qwen3-plain-sgd", 2),
-        ("smollm3-listed-layers-biases", 2),
+        ("smollm3-listed-layers", 2),
         ("gpt2", 2),
         ("gpt2-scaled-by-layer-untied-packed", 4),
         ("bloom", 4),
