@@ -21,7 +21,8 @@ static bool run(stage *self, error *err) {
     stage_publish(self, "model",
                   json_build("{sb si si si si si}", "images", true, "vocabulary", 0, "max_positions", 0, "pass_tokens",
                              1, "pass_images", 1, "replicas", 1));
-    const int64_t image_size = json_get_integer(stage_fact(self, "data"), "image_size", 0);
+    const json_t *data = stage_fact(self, "data");
+    const batch_schema schema = {data, .image_size = json_get_integer(data, "image_size", 0)};
     stage_ready(self, NULL);
     FILE *records = settings.records ? fopen(settings.records, "ae") : NULL;
     if (!records)
@@ -32,7 +33,7 @@ static bool run(stage *self, error *err) {
         ask(loader, step);
     for (json_t *batch; (batch = stage_receive(self, loader, NULL)); json_decref(batch)) {
         fprintf(records, "{\"event\": \"step\", \"step\": %" PRId64 ", \"rows\": %" PRId64 ", \"time\": %.6f}\n",
-                message_step(batch), image_batch_view(batch, &loader->peers[0].memory, image_size).row_count,
+                message_step(batch), batch_view(batch, &loader->peers[0].memory, &schema).row_count,
                 clock_unix_seconds());
         fflush(records);
         ask(loader, message_step(batch) + SLOTS);

@@ -39,6 +39,7 @@ $(BUILD)/obj/%.a: $$(call all_objects,$$*)
 $(BUILD)/tests/test_manifest $(BUILD)/tests/test_budget $(BUILD)/tests/test_spawn: $(BUILD)/obj/supervisor.a
 $(BUILD)/tests/test_rows: $(BUILD)/obj/stages/loader.a
 $(BUILD)/tests/test_remote: $(BUILD)/obj/stages/server.a
+$(BUILD)/tests/test_objectives: $(call objects,tests/recipes/objective.c)
 $(BUILD)/tests/test_cuda_graph $(BUILD)/tests/test_summary: $(BUILD)/obj/stages/trainer.a
 SIMULATED := $(call objects,tests/unit/simulator.c) $(BUILD)/obj/stages/averager.a
 $(BUILD)/tests/test_swarm: $(SIMULATED)

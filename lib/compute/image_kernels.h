@@ -180,26 +180,8 @@ typedef struct {
 } average_pool_args;
 typedef average_pool_args average_pool_grad_args;
 
-/* The cross-entropy of logits[rows, width] with labels of which `smoothing` is spread over all classes. In the
- * statistics, `label_logit` is the logits' mean under those weights, and `best` counts the classes that come before the
- * label: those with a higher logit, or an equal one and a lower number. */
-typedef struct {
-    int64_t rows, width;
-    const int32_t *labels;
-    const activation *logits;
-    float smoothing;
-    softmax_statistics *statistics; /* [rows] */
-    float scale;
-    activation *logits_grad; /* of scale * the sum of the losses; or NULL */
-} class_loss_args;
-
-/* A label whose logit is NaN comes last. */
-PORTABLE bool class_precedes(float logit, int64_t column, float label_logit, int64_t label) {
-    return column < label ? !(logit < label_logit) : column > label && !(logit <= label_logit);
-}
-
 /* clang-format off */
 #define IMAGE_KERNELS(K) \
     K(normalize_pixels) K(convolve) K(convolve_input_grad) K(convolve_weight_grad) K(channel_moments) K(batch_norm) \
-    K(batch_norm_grad) K(max_pool) K(max_pool_grad) K(average_pool) K(average_pool_grad) K(class_loss)
+    K(batch_norm_grad) K(max_pool) K(max_pool_grad) K(average_pool) K(average_pool_grad)
 /* clang-format on */

@@ -205,11 +205,14 @@ typedef struct {
     activation *x_grad; /* overwritten; may be x itself */
 } gate_grad_args;
 
-/* The loss can run in two phases, so that a vocabulary split over processes can combine the statistics between them. */
+/* The loss can run in two phases, so that a vocabulary split over processes can combine the statistics between them.
+ * A row's loss is log(sum) + highest - label_logit. */
 typedef struct {
     float highest, sum; /* the sum of exp(logit - highest) */
-    float label_logit;  /* 0 if another process holds the label's column */
-    int32_t best;       /* the first column that holds the highest */
+    /* The label's logit, or with smoothing the logits' mean under the smoothed label. Columns that another process
+     * holds count as 0. */
+    float label_logit;
+    int32_t label_rank; /* with `ranks_labels`, how many columns precede the label's; else 0 */
 } softmax_statistics;
 
 typedef struct {
@@ -217,13 +220,25 @@ typedef struct {
     const int32_t *labels;
     activation *logits;
     softmax_statistics *statistics; /* [rows] */
-    int32_t first;                  /* where column 0 lies in the whole vocabulary, in which labels and `best` count */
+    int32_t first, whole_width;     /* where column 0 lies in the whole vocabulary, in which labels count; its size */
+    float smoothing;                /* the share of each label that is spread evenly over the whole vocabulary */
+    bool ranks_labels;              /* only for a vocabulary that is not split */
 } softmax_sums_args;
 
 /* The column of a row's label, or -1. */
 PORTABLE int32_t softmax_label_column(const softmax_sums_args *of, int64_t row) {
     const held_range held = {of->first, (int32_t)of->width};
     return held_place(held, of->labels[row]);
+}
+
+/* What smoothing gives each column. */
+PORTABLE float softmax_spread(const softmax_sums_args *of) {
+    return of->smoothing / (float)of->whole_width;
+}
+
+/* A column precedes the label's if its logit is higher, or is equal and comes first. A label's NaN comes last. */
+PORTABLE bool softmax_precedes(float logit, int64_t column, float label_logit, int64_t label) {
+    return column < label ? !(logit < label_logit) : column > label && !(logit <= label_logit);
 }
 
 /* The statistics of whole rows from those of their parts, which are in the vocabulary's order. */
@@ -233,11 +248,17 @@ typedef struct {
     softmax_statistics *out;            /* [rows] */
 } softmax_merge_args;
 
-/* Turns the logits into the gradient of scale * the sum of the rows' losses, with zeros from `width` to `stride`. */
+/* Turns the logits into the gradient of scale * the weighted sum of the rows' losses, with zeros from `width` to
+ * `stride`. */
 typedef struct {
     softmax_sums_args of;
     float scale;
+    const float *weights; /* [rows], of either sign; or NULL for ones */
 } softmax_grad_args;
+
+PORTABLE float softmax_row_scale(const softmax_grad_args *args, int64_t row) {
+    return args->weights ? args->scale * args->weights[row] : args->scale;
+}
 
 /* softmax_sums and softmax_grad in one pass over the logits, for a vocabulary that is not split. */
 typedef softmax_grad_args cross_entropy_args;

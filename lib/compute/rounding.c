@@ -49,8 +49,7 @@ static void round_tokens(const device *on, float *x, const attention_shape *shap
     S(batch_norm_grad, round_flat(on, args->x_grad, args->of.rows * args->of.width))                                  \
     S(max_pool_grad, round_flat(on, args->x_grad, window_in_pixels(&args->shape) * args->shape.inputs))               \
     S(average_pool, round_flat(on, args->to, args->images * args->width))                                             \
-    S(average_pool_grad, round_flat(on, args->to, args->images * args->pixels * args->width))                         \
-    S(class_loss, round_flat(on, args->logits_grad, args->logits_grad ? args->rows * args->width : 0))
+    S(average_pool_grad, round_flat(on, args->to, args->images * args->pixels * args->width))
 
 /* The others store none, or only copies of activations that are rounded already. */
 /* clang-format off */

@@ -55,7 +55,7 @@ bool inference_load(inference *self, device *on, int64_t most_ids, bool caching,
     self->model = model_new(&spec, on, tokens, frozen);
     ragged_init(&self->rows, on, (ragged_capacity){tokens, tokens, prompt_rows, .image_size = self->framing.size});
     self->rows.caching = caching;
-    self->rows.logits = device_take(on, model_outputs(self->model) * (int64_t)sizeof(float));
+    self->device_logits = device_take(on, model_outputs(self->model) * (int64_t)sizeof(float));
     self->logits = NEW_ARRAY(float, model_outputs(self->model));
     self->tape = (tape){on, &self->rows, .gradient_scale = 1};
     return model_start(self->model, &self->source, 0, err);
@@ -97,8 +97,10 @@ void inference_close(inference *self) {
 }
 
 static const float *run_loaded(inference *self) {
-    blocks_forward(&self->model->blocks, &self->tape);
-    device_read(self->device, self->logits, self->rows.logits, model_outputs(self->model) * (int64_t)sizeof(float));
+    op_logits(&self->tape, blocks_forward(&self->model->blocks, &self->tape), &self->model->output,
+              self->device_logits);
+    tape_forget(&self->tape, NULL);
+    device_read(self->device, self->logits, self->device_logits, model_outputs(self->model) * (int64_t)sizeof(float));
     return self->logits;
 }
 
@@ -108,6 +110,6 @@ const float *inference_logits(inference *self, const int32_t *ids, int64_t count
 }
 
 const float *inference_image_logits(inference *self, const uint8_t *pixels) {
-    ragged_load_images(&self->rows, self->device, pixels, NULL, 1);
+    ragged_load_image(&self->rows, self->device, pixels);
     return run_loaded(self);
 }

@@ -15,7 +15,7 @@ typedef struct {
     model *model;
     ragged_batch rows;
     tape tape;
-    float *logits; /* on the host, [model_outputs] */
+    float *device_logits, *logits; /* the second is on the host; [model_outputs] */
 } inference;
 
 /* Reads the config of a model, an adapter or a run. A classifier keeps its head. */

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "models/tuning.h"
+#include "nn/ops/head.h"
 #include "nn/ops/ops.h"
 #include "nn/tape/blocks.h"
 
@@ -49,6 +50,7 @@ struct model {
     model_layout layout;
     parameter_store parameters;
     block_list blocks;
+    output_layer output; /* for the last block's result; its weights are in that block's groups */
     VECTOR(linear_module) modules;
     size_t first_layer; /* among the blocks */
     device *own_device; /* an outline's; else NULL */

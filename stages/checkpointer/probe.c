@@ -36,17 +36,20 @@ static bool measure(const char *folder, int64_t *needed_bytes, int64_t *frozen_b
 /* Each beginning of the ids is a record with one target. Returns how many there are. */
 static int64_t load_rows(inference *self) {
     const int64_t count = MIN(PROBE_IDS, inference_context(self));
-    int32_t ids[PROBE_TOKENS], records[PROBE_IDS + 1] = {0}, rows[] = {0, (int32_t)count}, classes[PROBE_IDS] = {0};
+    int32_t ids[PROBE_TOKENS], records[PROBE_IDS + 1] = {0}, rows[] = {0, (int32_t)count};
+    batch_targets targets = {0};
     for (int32_t record = 0; record < count; record++) {
         records[record + 1] = records[record] + record + 1;
+        targets_add(&targets, record, 0, 1);
+        targets_end_record(&targets);
         for (int32_t at = 0; at <= record; at++)
             ids[records[record] + at] =
                 (int32_t)(random_bits(0, (uint64_t)at) % (uint64_t)self->architecture.vocabulary);
     }
     ragged_init(&self->rows, self->device, (ragged_capacity){PROBE_TOKENS, .record_tokens = PROBE_IDS});
-    ragged_load(&self->rows, self->device,
-                &(token_batch){records[count], count, 1, ids, ids, records, rows, .classes = classes}, (batch_place){0},
-                0, count);
+    const data_batch batch = {records[count], count, 1, records, rows, .arrays = {{&input_ids_array, ids}}};
+    ragged_load(&self->rows, self->device, &batch, &targets, (batch_place){0}, 0, count);
+    targets_free(&targets);
     return count;
 }
 
@@ -59,12 +62,15 @@ static bool run_blocks(inference *self, error *err) {
     bool ok = true;
     tensor *x = NULL;
     store->frozen.read_only = false;
-    EACH (each, &self->model->blocks) {
+    const block_list *blocks = &self->model->blocks;
+    EACH (each, blocks) {
         EACH (view, &store->views)
             if (ok && is_streamed_by(each, view))
                 ok = weights_read_view(store, view, SLOT_WEIGHTS, files,
                                        model_find_tensor(&self->architecture, files, view->base_name), err);
         x = ok ? each->forward(&self->tape, each->weights, x) : NULL;
+        if (ok && each == &blocks->items[blocks->count - 1])
+            op_logits(&self->tape, x, &self->model->output, self->device_logits);
         tape_forget(&self->tape, x);
         madvise(store->frozen.shared, (size_t)store->frozen_bytes, MADV_DONTNEED);
     }
@@ -79,12 +85,12 @@ static bool run_model(inference *self, void *frozen, logit_list *out, error *err
     self->model = model_new(&spec, self->device, PROBE_IDS,
                             (frozen_home){model_source_type(&self->source), frozen, .read_only = true});
     const int64_t count = load_rows(self) * model_outputs(self->model), bytes = count * (int64_t)sizeof(float);
-    self->rows.logits = device_take(self->device, bytes);
+    self->device_logits = device_take(self->device, bytes);
     self->tape = (tape){self->device, &self->rows, .gradient_scale = 1};
     if (!model_start(self->model, &self->source, 0, err) || !run_blocks(self, err))
         return false;
     *out = (logit_list){.items = NEW_ARRAY(float, count), .count = (size_t)count};
-    device_read(self->device, out->items, self->rows.logits, bytes);
+    device_read(self->device, out->items, self->device_logits, bytes);
     return true;
 }
 

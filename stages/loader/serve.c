@@ -82,15 +82,25 @@ static data_split split_named(const json_t *request, const char *name) {
 }
 
 /* Without the arrays whose indices the fact `data` has no list for. */
-static token_batch announced(const loader *self, const batch_builder *builder) {
-    token_batch batch = batch_builder_view(builder);
+static data_batch announced(const loader *self, const batch_builder *builder) {
+    data_batch batch = batch_builder_view(builder);
     if (!self->classes.names.count)
-        batch.classes = NULL;
+        batch_set(&batch, &label_array, NULL);
     if (!self->tasks.count)
-        batch.tasks = NULL;
-    if (!self->files.count)
-        batch.files = batch.lines = NULL;
+        batch_set(&batch, &tasks_array, NULL);
+    if (!self->files.count) {
+        batch_set(&batch, &files_array, NULL);
+        batch_set(&batch, &lines_array, NULL);
+    }
     return batch;
+}
+
+static void replace_tokens_by_pixels(data_batch *batch, const uint8_t *pixels, int64_t image_size) {
+    batch->records = batch->rows = NULL;
+    batch->image_size = image_size;
+    batch_set(batch, &input_ids_array, NULL);
+    batch_set(batch, &labels_array, NULL);
+    batch_set(batch, &pixels_array, pixels);
 }
 
 static portion portion_of(loader *self, const lane *asker, int slot, int64_t rows) {
@@ -105,11 +115,11 @@ static portion portion_of(loader *self, const lane *asker, int slot, int64_t row
 /* Takes over `more`, the message's other fields. */
 static void send_batch(loader *self, const lane *asker, int slot, int64_t number, const portion *filled, json_t *more) {
     port *trainers = stage_port(self->stage, "batches");
-    token_batch batch = announced(self, &filled->builder);
-    batch.pixels = filled->images ? filled->pixels : NULL;
-    batch.image_size = self->framing.size;
+    data_batch batch = announced(self, &filled->builder);
+    if (filled->images)
+        replace_tokens_by_pixels(&batch, filled->pixels, self->framing.size);
     json_object_update_new(more, json_build("{si sI sI so}", "slot", slot, "lane", asker->number, "first_row",
-                                            filled->first, "arrays", token_batch_describe(&batch, &trainers->memory)));
+                                            filled->first, "arrays", batch_describe(&batch, &trainers->memory)));
     json_t *message = message_new("batch", number, more);
     if (filled->images)
         image_pool_add(self->pool, (image_job){filled->images, batch.row_count, filled->pixels, asker->peer, message});

@@ -42,7 +42,6 @@ enum { MOST_FAILED_IN_A_ROW = 20 };
 typedef struct {
     const char *model, *from;
     int64_t seed, base_batch, speed_warmup;
-    double label_smoothing;
     int reduce, on_spike;
     interval eval_every, inspect_every, profile_every;
     placement_settings placement;

@@ -69,6 +69,7 @@ def test_a_frozen_16_bit_classifier_under_fp32_follows_the_cpu(tmp_path):
     base = Run(tmp_path, "base", run__steps=1, checkpointer__dtype="bf16").run("run.device=cpu").folder / "final"
     data = write_records(tmp_path / "rows.jsonl", [{"text": "ab" * (1 + i % 5), "label": i % 3} for i in range(12)])
     settings = {"run__model": base, "run__task": "classify", "run__steps": 3, "trainer__tune": "lora"}
+    settings["trainer__label_smoothing"] = 0.1
     here, there = (Run(tmp_path, name, loader__data=data, loader__valid=data, **settings) for name in ("cpu", "cuda"))
     here.run("run.device=cpu"), there.run(*FP32)
     assert there.series("grad_norm") == pytest.approx(here.series("grad_norm"), rel=1e-4)
@@ -143,6 +144,7 @@ def test_a_split_model_has_the_slopes_and_masks_of_one_cpu_process(tmp_path, con
         "trainer__lora_dropout": 0.2 if tune == "lora" else None,
         "trainer__optimizer": "sgd",
         "trainer__lr": 0.5,
+        "trainer__label_smoothing": 0.1,
     }
     whole = Run(tmp_path, "whole", **settings).run("run.device=cpu")
     split = Run(tmp_path, "split", **settings).run(*FP32, f"trainer.tensor_parallel={ranks}", "trainer.reduce=host")

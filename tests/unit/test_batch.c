@@ -25,14 +25,25 @@ static bool arrives(sample sent, int64_t rows, const char *left_out, const char 
     error err;
     CHECK(segment_create(&own.descriptor, &err) && segment_size(&own, sizeof sent, &err));
     const sample *in = memcpy(own.base, &sent, sizeof sent);
-    const token_batch batch = {3,        2,           rows, in->ids,   in->ids,   in->records,
-                               in->rows, in->classes, NULL, in->files, in->lines, .pixels = NULL};
-    json_t *arrays = token_batch_describe(&batch, &own);
+    const data_batch batch = {3,
+                              2,
+                              rows,
+                              in->records,
+                              in->rows,
+                              .arrays = {{&input_ids_array, in->ids},
+                                         {&labels_array, in->ids},
+                                         {&label_array, in->classes},
+                                         {&files_array, in->files},
+                                         {&lines_array, in->lines}}};
+    json_t *arrays = batch_describe(&batch, &own);
     json_object_del(arrays, left_out);
     json_t *message = message_new("batch", 1, json_build("{ss so}", "from", "loader", "arrays", arrays));
-    token_batch seen = token_batch_view(message, &(segment){.descriptor = own.descriptor}, 4, 3);
-    token_batch_check_indices(&seen, message, json_loads(fact, 0, NULL));
-    _exit(seen.tasks || (seen.classes && seen.classes[0] != sent.classes[0]) || seen.lines[0] != sent.lines[0]);
+    const batch_schema schema = {json_loads(fact, 0, NULL), .vocabulary = 4, .longest_row = 3,
+                                 .needed = (const array_spec *const[]){&labels_array, NULL}};
+    const data_batch seen = batch_view(message, &(segment){.descriptor = own.descriptor}, &schema);
+    const int32_t *classes = batch_integers(&seen, &label_array);
+    _exit(batch_integers(&seen, &tasks_array) || (classes && classes[0] != sent.classes[0]) ||
+          batch_integers(&seen, &lines_array)[0] != sent.lines[0]);
 }
 
 TEST(optional_arrays_must_fit_the_fact) {
@@ -46,6 +57,8 @@ TEST(optional_arrays_must_fit_the_fact) {
     assert_false(arrives(negative, 2, "", two));
     assert_false(arrives(good, 2, "", "{\"classes\": [\"a\"], \"files\": [\"f\"]}"));
     assert_false(arrives(good, 2, "label", two));
+    assert_false(arrives(good, 2, "labels", two));
+    assert_false(arrives(good, 2, "", none));
     assert_false(arrives(good, 2, "files", "{\"classes\": [\"a\", \"b\"]}"));
 }
 
@@ -66,15 +79,16 @@ static bool images_arrive(const char *change, const char *left_out, int64_t anno
     error err;
     CHECK(segment_create(&own.descriptor, &err) && segment_size(&own, sizeof sent, &err));
     in = memcpy(own.base, &sent, sizeof sent);
-    json_t *arrays = token_batch_describe(
-        &(token_batch){
-            .record_count = 2, .row_count = 2, .classes = in->classes, .pixels = in->pixels, .image_size = 2},
-        &own);
+    const data_batch batch = {2, 2, 2, .image_size = 2,
+                              .arrays = {{&label_array, in->classes}, {&pixels_array, in->pixels}}};
+    json_t *arrays = batch_describe(&batch, &own);
     json_object_update(json_object_get(arrays, "pixels"), json_loads(change, 0, NULL));
     json_object_del(arrays, left_out);
     json_t *message = message_new("batch", 1, json_build("{ss so}", "from", "loader", "arrays", arrays));
-    token_batch seen = image_batch_view(message, &(segment){.descriptor = own.descriptor}, announced_size);
-    _exit(seen.row_count != 2 || seen.record_count != 2 || seen.pixels[23] != 200 || seen.classes[0] != 1);
+    const batch_schema schema = {json_build("{s[ss]}", "classes", "a", "b"), .image_size = announced_size};
+    const data_batch seen = batch_view(message, &(segment){.descriptor = own.descriptor}, &schema);
+    _exit(seen.row_count != 2 || seen.record_count != 2 || batch_bytes(&seen, &pixels_array)[23] != 200 ||
+          batch_integers(&seen, &label_array)[0] != 1);
 }
 
 TEST(images_must_lie_in_the_segment_and_have_labels) {

@@ -158,21 +158,3 @@ void try_average_pool_grad(trial *t) {
     const activation *out_grad = input(t, images * t->b);
     LAUNCH(t->on, average_pool_grad, images, pixels, t->b, out_grad, output(t, images * pixels * t->b));
 }
-
-void try_class_loss(trial *t) {
-    enum { MOST_ROWS = 9 };
-    class_loss_args args = {MIN(t->a, MOST_ROWS), t->b, .smoothing = pick(t, 0, 2) ? 0.1F : 0, .scale = 4};
-    int32_t labels[MOST_ROWS];
-    softmax_statistics rows[MOST_ROWS];
-    for (int64_t r = 0; r < args.rows; r++)
-        labels[r] = (int32_t)pick(t, (uint64_t)r + 100, args.width);
-    args.labels = trial_copy(t, AS_BITS, args.rows, labels);
-    args.logits = trial_random(t, AS_ACTIVATION, args.rows * args.width, (float[]){2, 30, 0}[pick(t, 1, 3)]);
-    args.statistics = trial_random(t, AS_FLOAT, 4 * args.rows, NAN);
-    args.logits_grad = pick(t, 2, 3) ? output(t, args.rows * args.width) : NULL;
-    t->on->kernels.class_loss(t->on, &args);
-    device_read(t->on, rows, args.statistics, args.rows * (int64_t)sizeof *rows);
-    for (int64_t r = 0; r < args.rows; r++) /* as a float, it is too small to be seen */
-        labels[r] = rows[r].best;
-    trial_copy(t, AS_BITS, args.rows, labels);
-}

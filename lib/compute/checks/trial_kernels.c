@@ -219,29 +219,38 @@ static void try_gate_grad(trial *t) {
     }
 }
 
-/* As a float, `best` is too small to be seen. */
-static void show_best(trial *t, const softmax_statistics *statistics) {
+/* As a float, a rank is too small to be seen. */
+static void show_ranks(trial *t, const softmax_statistics *statistics) {
     softmax_statistics *rows = NEW_ARRAY(softmax_statistics, t->a);
     device_read(t->on, rows, statistics, t->a * (int64_t)sizeof *rows);
     for (int64_t r = 0; r < t->a; r++)
-        rows[r] = (softmax_statistics){.best = rows[r].best};
+        rows[r] = (softmax_statistics){.label_rank = rows[r].label_rank};
     trial_copy(t, AS_BITS, 4 * t->a, rows);
     free(rows);
 }
 
+/* Any four seeds in a row have smoothing on and off, each with a whole vocabulary and with a part of one. */
 static softmax_sums_args make_logits(trial *t) {
-    softmax_sums_args args = {t->a, t->b * 5, .stride = round_up(t->b * 5, pick(t, 1, 2) ? 8 : 1)};
-    args.first = (int32_t)(pick(t, 2, 2) * t->b);
-    args.labels = indices(t, t->a, 0, args.width + 2 * (int64_t)args.first, NULL);
+    const int64_t width = t->seed % 5 == 3 ? t->b : t->b * 5; /* a classifier may have very few classes */
+    softmax_sums_args args = {t->a, width, .stride = round_up(width, pick(t, 1, 2) ? 8 : 1)};
+    args.first = t->seed / 2 % 2 ? (int32_t)t->b : 0;
+    args.whole_width = (int32_t)width + 2 * args.first;
+    args.smoothing = t->seed % 2 ? 0.1F : 0;
+    args.ranks_labels = args.first == 0 && pick(t, 2, 3) > 0;
+    args.labels = indices(t, t->a, 0, args.whole_width, NULL);
     args.logits = trial_random(t, AS_ACTIVATION, args.rows * args.stride, (float[]){2, 200, 0}[pick(t, 0, 3)]);
     args.statistics = trial_random(t, AS_FLOAT, 4 * t->a, NAN);
     return args;
 }
 
+static const float *make_row_weights(trial *t) {
+    return t->seed % 3 ? NULL : floats(t, t->a);
+}
+
 static softmax_sums_args run_softmax_sums(trial *t) {
     const softmax_sums_args args = make_logits(t);
     t->on->kernels.softmax_sums(t->on, &args);
-    show_best(t, args.statistics);
+    show_ranks(t, args.statistics);
     return args;
 }
 
@@ -256,24 +265,25 @@ static void try_softmax_merge(trial *t) {
     softmax_statistics *rows = NEW_ARRAY(softmax_statistics, count);
     for (int64_t i = 0; i < count; i++)
         rows[i] = (softmax_statistics){(float)(pick(t, (uint64_t)i + 100, 4) - 2) * spread, 1 + (float)(i % 7),
-                                       i / t->a == i % t->a % parts ? -1.5F : 0, (int32_t)i};
+                                       i / t->a == i % t->a % parts ? -1.5F : 0.25F, 0};
     softmax_merge_args args = {parts, t->a, .of_parts = trial_copy(t, AS_BITS, 4 * count, rows)};
     args.out = trial_random(t, AS_FLOAT, 4 * t->a, NAN);
     t->on->kernels.softmax_merge(t->on, &args);
-    show_best(t, args.out);
+    show_ranks(t, args.out);
     free(rows);
 }
 
 static void try_softmax_grad(trial *t) {
-    LAUNCH(t->on, softmax_grad, run_softmax_sums(t), 4);
+    const softmax_sums_args logits = run_softmax_sums(t);
+    LAUNCH(t->on, softmax_grad, logits, 4, make_row_weights(t));
 }
 
 static void try_cross_entropy(trial *t) {
     if (t->seed == 1 || t->seed == 2) /* vocabularies too large for any GPU's shared memory */
         t->a = 2, t->b = 25000 + (int64_t)t->seed;
     const softmax_sums_args logits = make_logits(t);
-    LAUNCH(t->on, cross_entropy, logits, 4);
-    show_best(t, logits.statistics);
+    LAUNCH(t->on, cross_entropy, logits, 4, make_row_weights(t));
+    show_ranks(t, logits.statistics);
 }
 
 static void try_square_sum(trial *t) {

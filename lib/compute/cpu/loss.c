@@ -6,34 +6,44 @@ static float exp_sum(const float *x, float shift, int64_t count) {
     return vec_sum(sum);
 }
 
+static float plain_sum(const float *x, int64_t count) {
+    vec sum = {0};
+    LANEWISE(count, sum += vec_only(vec_load(x + i, n), n););
+    return vec_sum(sum);
+}
+
 static void sum_row(const softmax_sums_args *args, int64_t r) {
     const int64_t piece = 1024; /* a float sum over a whole vocabulary would lose the small terms */
     const float *logits = args->logits + r * args->stride;
-    float highest = -INFINITY;
-    int64_t best = 0;
-    for (int64_t at = 0; at < args->width; at += piece) {
-        float here = row_highest(logits + at, MIN(piece, args->width - at));
-        if (here > highest)
-            highest = here, best = at;
-    }
-    while (best + 1 < args->width && logits[best] != highest)
-        best++;
-    double sum = 0;
-    for (int64_t at = 0; at < args->width; at += piece)
-        sum += exp_sum(logits + at, highest, MIN(piece, args->width - at));
     const int32_t label = softmax_label_column(args, r);
-    args->statistics[r] =
-        (softmax_statistics){highest, (float)sum, label < 0 ? 0 : logits[label], args->first + (int32_t)best};
+    softmax_statistics row = {-INFINITY, .label_logit = label < 0 ? 0 : logits[label]};
+    for (int64_t at = 0; at < args->width; at += piece) {
+        const float here = row_highest(logits + at, MIN(piece, args->width - at));
+        row.highest = here > row.highest ? here : row.highest;
+    }
+    double sum = 0, total = 0;
+    for (int64_t at = 0; at < args->width; at += piece) {
+        sum += exp_sum(logits + at, row.highest, MIN(piece, args->width - at));
+        if (args->smoothing > 0)
+            total += plain_sum(logits + at, MIN(piece, args->width - at));
+    }
+    row.sum = (float)sum;
+    for (int64_t j = 0; args->ranks_labels && j < args->width; j++)
+        row.label_rank += softmax_precedes(logits[j], j, row.label_logit, label);
+    if (args->smoothing > 0)
+        row.label_logit = (float)((1 - (double)args->smoothing) * row.label_logit + softmax_spread(args) * total);
+    args->statistics[r] = row;
 }
 
 static void turn_into_gradient(const softmax_grad_args *args, int64_t r) {
     const softmax_sums_args *of = &args->of;
     float *logits = of->logits + r * of->stride;
-    const float highest = of->statistics[r].highest, share = args->scale / of->statistics[r].sum;
-    LANEWISE(of->width, vec_store(logits + i, vec_exp(vec_load(logits + i, n) - highest) * share, n););
+    const float scale = softmax_row_scale(args, r), spread = scale * softmax_spread(of);
+    const float highest = of->statistics[r].highest, share = scale / of->statistics[r].sum;
+    LANEWISE(of->width, vec_store(logits + i, vec_exp(vec_load(logits + i, n) - highest) * share - spread, n););
     const int32_t label = softmax_label_column(of, r);
     if (label >= 0)
-        logits[label] -= args->scale;
+        logits[label] -= scale * (1 - of->smoothing);
     memset(logits + of->width, 0, (size_t)(of->stride - of->width) * sizeof(float));
 }
 
@@ -60,9 +70,4 @@ KERNEL(cross_entropy) {
         sum_row(&args->of, r);
         turn_into_gradient(args, r);
     }
-}
-
-/* Next to a network's convolutions, its few classes cost nothing. */
-KERNEL(class_loss) {
-    ref_kernels.class_loss(on, args);
 }

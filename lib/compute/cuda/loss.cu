@@ -7,13 +7,10 @@ namespace cuda_plugin {
 /* The statistics of some columns. The floor is finite, so that a difference of two is never NaN. */
 struct running_softmax {
     float highest = -FLT_MAX, sum = 0;
-    int32_t best = 0;
 
-    DEVICE void merge(float other_highest, float other_sum, int32_t other_best) {
+    DEVICE void merge(float other_highest, float other_sum) {
         const float top = fmaxf(highest, other_highest);
         sum = sum * __expf(highest - top) + other_sum * __expf(other_highest - top);
-        if (other_highest > highest || (other_highest == highest && other_best < best))
-            best = other_best;
         highest = top;
     }
 
@@ -26,8 +23,6 @@ struct running_softmax {
         EACH_OF (N)
             top = fmaxf(top, logits.at[i]);
         if (top > highest) {
-            EACH_OF (N)
-                best = logits.at[N - 1 - i] == top ? column + N - 1 - i : best;
             sum *= __expf(highest - top);
             highest = top;
         }
@@ -40,41 +35,57 @@ struct running_softmax {
 #pragma unroll
         for (int distance = WARP / 2; distance; distance /= 2) {
             const float other_highest = __shfl_xor_sync(ALL_LANES, highest, distance);
-            const float other_sum = __shfl_xor_sync(ALL_LANES, sum, distance);
-            merge(other_highest, other_sum, __shfl_xor_sync(ALL_LANES, best, distance));
+            merge(other_highest, __shfl_xor_sync(ALL_LANES, sum, distance));
         }
     }
 
     /* Every thread gets the same result. Once a kernel. */
     DEVICE void merge_block() {
-        __shared__ softmax_statistics of_warps[WARP];
+        __shared__ float highest_of_warps[WARP], sum_of_warps[WARP];
         merge_lanes();
         if (threadIdx.x % WARP == 0)
-            of_warps[threadIdx.x / WARP] = {highest, sum, 0, best};
+            highest_of_warps[threadIdx.x / WARP] = highest, sum_of_warps[threadIdx.x / WARP] = sum;
         __syncthreads();
         *this = {};
-        if (threadIdx.x % WARP < blockDim.x / WARP) {
-            const softmax_statistics of = of_warps[threadIdx.x % WARP];
-            *this = {of.highest, of.sum, of.best};
-        }
+        if (threadIdx.x % WARP < blockDim.x / WARP)
+            *this = {highest_of_warps[threadIdx.x % WARP], sum_of_warps[threadIdx.x % WARP]};
         merge_lanes();
         sum = __shfl_sync(ALL_LANES, sum, 0, WARP); /* a fused multiply-add rounds each lane's differently */
     }
 };
 
+/* What only smoothing and ranking ask of some columns: their sum, and how many of them precede the label's. */
+struct label_sums {
+    float total = 0;
+    int32_t rank = 0;
+
+    template <int N> DEVICE void absorb(pack<N> logits, int column, int width, float label_logit, int label) {
+        EACH_OF (N)
+            if (column + i < width) {
+                total += logits.at[i];
+                rank += softmax_precedes(logits.at[i], column + i, label_logit, label);
+            }
+    }
+};
+
 /* What turns one row's logits into their gradient. */
 struct row_gradient {
-    float highest, share, scale;
+    float highest, share, of_label, of_others;
     int width, label;
 
     DEVICE row_gradient(const softmax_grad_args &a, int64_t row, float row_highest, float sum)
-        : highest(row_highest), share(a.scale / sum), scale(a.scale), width(static_cast<int>(a.of.width)),
-          label(softmax_label_column(&a.of, row)) {}
+        : highest(row_highest), width(static_cast<int>(a.of.width)), label(softmax_label_column(&a.of, row)) {
+        const float scale = softmax_row_scale(&a, row);
+        share = scale / sum;
+        of_others = scale * softmax_spread(&a.of);
+        of_label = scale * (1 - a.of.smoothing) + of_others;
+    }
 
     template <int N> DEVICE pack<N> of(pack<N> logits, int column) const {
-        EACH_OF (N)
-            logits.at[i] =
-                i < width - column ? __expf(logits.at[i] - highest) * share - (i == label - column ? scale : 0) : 0;
+        EACH_OF (N) {
+            const float wanted = i == label - column ? of_label : of_others;
+            logits.at[i] = i < width - column ? __expf(logits.at[i] - highest) * share - wanted : 0;
+        }
         return logits;
     }
 };
@@ -87,8 +98,11 @@ template <class T, int N> __global__ void __launch_bounds__(1024) softmax_kernel
     auto *waiting = reinterpret_cast<stored<T, N> *>(dynamic_shared_memory());
     const int stride = static_cast<int>(a.of.stride), first = static_cast<int>(threadIdx.x) * N;
     const int step = static_cast<int>(blockDim.x) * N, label = softmax_label_column(&a.of, blockIdx.x);
-    const float label_logit = threadIdx.x == 0 && label >= 0 ? widen(row[label]) : 0;
+    const int width = static_cast<int>(a.of.width);
+    const bool needs_label_sums = a.of.smoothing > 0 || a.of.ranks_labels;
+    float label_logit = (threadIdx.x == 0 || a.of.ranks_labels) && label >= 0 ? widen(row[label]) : 0;
     running_softmax own;
+    label_sums more;
     for (int start = first; start < stride; start += IN_FLIGHT * step) {
         stored<T, N> raw[IN_FLIGHT] = {};
         EACH_OF (IN_FLIGHT)
@@ -99,12 +113,17 @@ template <class T, int N> __global__ void __launch_bounds__(1024) softmax_kernel
             if (column < kept)
                 waiting[column / N] = raw[i];
             if (column < stride)
-                own.absorb(load<T, N>(&raw[i], 0), column, static_cast<int>(a.of.width));
+                own.absorb(load<T, N>(&raw[i], 0), column, width);
+            if (needs_label_sums)
+                more.absorb(load<T, N>(&raw[i], 0), column, width, label_logit, label);
         }
     }
     own.merge_block();
+    if (a.of.smoothing > 0)
+        label_logit = (1 - a.of.smoothing) * label_logit + softmax_spread(&a.of) * block_sum(more.total);
+    const int32_t rank = a.of.ranks_labels ? block_sum(more.rank) : 0;
     if (threadIdx.x == 0)
-        a.of.statistics[blockIdx.x] = {own.highest, own.sum, label_logit, a.of.first + own.best};
+        a.of.statistics[blockIdx.x] = {own.highest, own.sum, label_logit, rank};
     if (kept == 0)
         return;
     const row_gradient gradient(a, blockIdx.x, own.highest, own.sum);
@@ -127,7 +146,7 @@ static void launch_softmax(const device *on, const softmax_grad_args &args, bool
 }
 
 KERNEL(softmax_sums) {
-    launch_softmax(on, {*args, 0}, false);
+    launch_softmax(on, {*args, 0, nullptr}, false);
 }
 
 KERNEL(cross_entropy) {
@@ -142,10 +161,10 @@ static __global__ void softmax_merge_kernel(const softmax_merge_args a) {
     float label_logit = 0;
     for (int64_t part = 0; part < a.parts; part++) {
         const softmax_statistics of = a.of_parts[part * a.rows + row];
-        whole.merge(of.highest, of.sum, of.best);
+        whole.merge(of.highest, of.sum);
         label_logit += of.label_logit;
     }
-    a.out[row] = {whole.highest, whole.sum, label_logit, whole.best};
+    a.out[row] = {whole.highest, whole.sum, label_logit, 0};
 }
 
 KERNEL(softmax_merge) {
@@ -164,37 +183,6 @@ struct softmax_grad_op : softmax_grad_args {
 KERNEL(softmax_grad) {
     each_pack(on, on->activation_type, softmax_grad_op{*args}, args->of.rows, args->of.stride,
               {{args->of.stride}, {args->of.logits}});
-}
-
-/* A warp takes a row. */
-template <class T> __global__ void class_loss_kernel(const class_loss_args a) {
-    const int64_t start = blockIdx.x * a.width, label = a.labels[blockIdx.x];
-    const float label_logit = load<T, 1>(a.logits, start + label).at[0];
-    const float spread = a.smoothing / static_cast<float>(a.width), kept = 1 - a.smoothing;
-    running_softmax own;
-    float total = 0;
-    int32_t before = 0;
-    for (int64_t column = threadIdx.x; column < a.width; column += WARP) {
-        const float logit = load<T, 1>(a.logits, start + column).at[0];
-        own.merge(logit, 1, 0);
-        total += logit;
-        before += class_precedes(logit, column, label_logit, label);
-    }
-    own.merge_lanes();
-    total = lane_sum(total);
-    before = lane_sum(before);
-    if (threadIdx.x == 0)
-        a.statistics[blockIdx.x] = {own.highest, own.sum, kept * label_logit + spread * total, before};
-    for (int64_t column = threadIdx.x; a.logits_grad && column < a.width; column += WARP) {
-        const float probability = __expf(load<T, 1>(a.logits, start + column).at[0] - own.highest) / own.sum;
-        store<T, 1>(a.logits_grad, start + column, {(probability - spread - (column == label ? kept : 0)) * a.scale});
-    }
-}
-
-KERNEL(class_loss) {
-    with_type(on->activation_type, [&](auto chosen) {
-        launch(on, class_loss_kernel<typename decltype(chosen)::T>, {blocks_for(args->rows, 1), WARP}, *args);
-    });
 }
 
 } // namespace cuda_plugin

@@ -32,9 +32,9 @@ static tensor *layer_forward(tape *t, const void *weights, tensor *x) {
     return x;
 }
 
-static tensor *head_forward(tape *t, const void *weights, tensor *x) {
-    op_classify(t, op_average_pool(t, x), weights);
-    return NULL;
+static tensor *pool_forward(tape *t, const void *weights, tensor *x) {
+    (void)weights;
+    return op_average_pool(t, x);
 }
 
 /* The rest is the config, and the table from the files' tensors to these weights. */
@@ -99,14 +99,13 @@ static void declare_classifier(model *self) {
     parameter_store *store = &self->parameters;
     parameter_group *group = parameters_add_group(store);
     const int64_t classes = MAX(model_outputs(self), 2), width = self->architecture->width;
-    linear_layer *w = NEW(linear_layer);
-    w->weight = parameters_add(group, width);
-    w->bias = parameters_add(group, 0);
-    parameters_add_view(store, w->weight, classes, INIT_UNIFORM, "classifier.1.weight")->of_classifier = true;
-    tensor_view *bias = parameters_add_view(store, w->bias, classes, INIT_UNIFORM, "classifier.1.bias");
+    parameter *weight = parameters_add(group, width), *biases = parameters_add(group, 0);
+    parameters_add_view(store, weight, classes, INIT_UNIFORM, "classifier.1.weight")->of_classifier = true;
+    tensor_view *bias = parameters_add_view(store, biases, classes, INIT_UNIFORM, "classifier.1.bias");
     bias->of_classifier = true;
     bias->gain = 1 / sqrtf((float)width);
-    PUSH(&self->blocks, (block){head_forward, w, .groups = {group}});
+    self->output = (output_layer){weight, biases};
+    PUSH(&self->blocks, (block){pool_forward, NULL, .groups = {group}});
 }
 
 static void resnet_build(model *self, int64_t positions) {

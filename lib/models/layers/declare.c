@@ -84,28 +84,23 @@ parameter *declare_embedding(model *self, const char *name, int32_t padding_id) 
     return w->table;
 }
 
-typedef struct {
-    norm_layer norm;
-    parameter *weight;
-} head_weights;
-
-static tensor *head_forward(tape *t, const void *weights, tensor *x) {
-    const head_weights *w = weights;
-    op_head(t, op_norm(t, x, &w->norm), w->weight);
-    return NULL;
+static tensor *final_norm_forward(tape *t, const void *weights, tensor *x) {
+    return op_norm(t, x, weights);
 }
 
 void declare_head(const scope *in, norm_layer norm, parameter *embedding) {
     model *self = in->model;
-    head_weights *w = NEW(head_weights);
-    *w = (head_weights){norm, embedding};
+    parameter *weight = embedding;
     if (self->tuning.classes) { /* in a group of its own, since it trains beside an adapter */
         const scope own = scope_new(self, "%s", "");
-        w->weight = declare_table(&own, "score", model_outputs(self));
+        weight = declare_table(&own, "score", model_outputs(self));
         last_view(self)->of_classifier = true;
     } else if (!self->architecture->tied_source) {
-        w->weight = declare_vocabulary(&(scope){self, in->group, ""}, "lm_head");
+        weight = declare_vocabulary(&(scope){self, in->group, ""}, "lm_head");
     }
-    PUSH(&self->blocks,
-         (block){head_forward, w, .groups = {in->group, w->weight->group == in->group ? NULL : w->weight->group}});
+    self->output = (output_layer){.weight = weight};
+    norm_layer *final_norm = NEW(norm_layer);
+    *final_norm = norm;
+    PUSH(&self->blocks, (block){final_norm_forward, final_norm,
+                                .groups = {in->group, weight->group == in->group ? NULL : weight->group}});
 }

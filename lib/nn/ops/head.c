@@ -1,4 +1,5 @@
-#include "nn/ops/ops.h"
+#include "nn/ops/head.h"
+
 #include "nn/ops/products.h"
 #include "nn/ops/split.h"
 
@@ -26,63 +27,77 @@ static void merge_statistics(tape *t, process_group *sharers, const softmax_sums
     device_release(t->device, all, bytes);
 }
 
-static product chunk_product(const tape *t, const parameter *weight, int64_t first, int64_t rows) {
+/* A weight is followed by rows of zeros, which align the logits. A bias is not. */
+static int64_t logit_stride(const output_layer *layer) {
+    return layer->bias ? layer->weight->rows : parameter_padded_rows(layer->weight);
+}
+
+static const float *bias_values(const output_layer *layer) {
+    return layer->bias ? parameter_values(layer->bias) : NULL;
+}
+
+static product chunk_product(const tape *t, const output_layer *layer, int64_t first, int64_t rows) {
+    const parameter *weight = layer->weight;
     product p = product_of(t, weight, false, rows);
-    p.out_stride = parameter_padded_rows(weight);
+    p.out_stride = logit_stride(layer);
     p.outputs = t->device->traits.row_alignment > 1 ? p.out_stride : weight->rows;
     p.fillers = MIN(MAX(first + rows - (t->rows->shape.targets - t->rows->fillers.targets), 0), rows);
     return p;
 }
 
 /* Leaves the statistics of the whole vocabulary and, when recording, turns the logits into their gradient. */
-static void take_softmax(tape *t, const parameter *weight, const softmax_sums_args *softmax, int64_t most_rows) {
+static void take_softmax(tape *t, const parameter *weight, const softmax_grad_args *softmax, int64_t most_rows) {
     if (t->recording && !is_split(weight)) {
-        LAUNCH(t->device, cross_entropy, *softmax, t->gradient_scale);
+        LAUNCH(t->device, cross_entropy, softmax->of, softmax->scale, softmax->weights);
         return;
     }
-    t->device->kernels.softmax_sums(t->device, softmax);
+    t->device->kernels.softmax_sums(t->device, &softmax->of);
     if (is_split(weight))
-        merge_statistics(t, t->tensor_group, softmax, most_rows);
+        merge_statistics(t, t->tensor_group, &softmax->of, most_rows);
     if (t->recording)
-        LAUNCH(t->device, softmax_grad, *softmax, t->gradient_scale);
+        LAUNCH(t->device, softmax_grad, softmax->of, softmax->scale, softmax->weights);
+}
+
+/* Over the targets from `first` on. */
+static softmax_grad_args chunk_softmax(const tape *t, const product *p, head_options options, int64_t first,
+                                       activation *logits) {
+    const ragged_batch *rows = t->rows;
+    return (softmax_grad_args){.of = {.rows = p->rows,
+                                      .width = p->weight->rows,
+                                      .stride = p->out_stride,
+                                      .labels = rows->target_labels + first,
+                                      .logits = logits,
+                                      .statistics = rows->statistics + first,
+                                      .first = split_rows(t, p->weight).first,
+                                      .whole_width = (int32_t)p->weight->whole_rows,
+                                      .smoothing = options.smoothing,
+                                      .ranks_labels = options.ranks_labels},
+                               .scale = t->gradient_scale,
+                               .weights = rows->target_weights ? rows->target_weights + first : NULL};
 }
 
 /* When recording, `picked` ends up holding its own gradient, or this rank's term of it. */
-static void chunked_softmax(tape *t, tensor *picked, const parameter *weight) {
+static void chunked_softmax(tape *t, tensor *picked, const output_layer *layer, head_options options) {
+    const parameter *weight = layer->weight;
     device *on = t->device;
-    const int64_t stride = parameter_padded_rows(weight),
-                  most = chunk_rows(t, widest_stride(t, weight), !weight->group->frozen);
+    const int64_t stride = logit_stride(layer), most = chunk_rows(t, widest_stride(t, weight), !weight->group->frozen);
     const int64_t logit_bytes = activation_bytes(on, most * stride);
     const int64_t chunk =
         MIN(most, round_up(divide_up(picked->rows, MAX(divide_up(picked->rows, most), 1)), on->traits.row_alignment));
     activation *logits = device_take(on, logit_bytes);
     for (int64_t first = 0; first < picked->rows; first += chunk) {
-        const product p = chunk_product(t, weight, first, MIN(chunk, picked->rows - first));
-        const softmax_sums_args softmax = {p.rows,
-                                           weight->rows,
-                                           stride,
-                                           t->rows->target_labels + first,
-                                           logits,
-                                           t->rows->statistics + first,
-                                           split_rows(t, weight).first};
+        const product p = chunk_product(t, layer, first, MIN(chunk, picked->rows - first));
+        const softmax_grad_args softmax = chunk_softmax(t, &p, options, first, logits);
         activation *x = activation_at(on, picked->data, first * picked->width);
-        product_forward(t, &p, x, NULL, NULL, logits);
+        product_forward(t, &p, x, NULL, bias_values(layer), logits);
         take_softmax(t, weight, &softmax, most);
         if (!t->recording)
             continue;
+        bias_backward(t, layer->bias, &(tensor){p.rows, stride, .grad = logits});
         product_weight_grad(t, &p, x, logits);
         product_input_grad(t, &p, logits, x, false);
     }
     device_release(on, logits, logit_bytes);
-}
-
-static void whole_logits(tape *t, const tensor *picked, const parameter *weight) {
-    CHECK(!is_split(weight));
-    const product p = product_of(t, weight, false, picked->rows);
-    matmul_args args = product_forward_args(&p, picked->data);
-    args.out = t->rows->logits;
-    args.float_out = true;
-    product_run(t, &p, &args);
 }
 
 typedef struct {
@@ -99,14 +114,27 @@ static void head_backward(tape *t, const void *saved) {
            t->device->activation_type, accumulate ? x_grad : NULL, .out = x_grad);
 }
 
-void op_head(tape *t, tensor *x, const parameter *weight) {
+static tensor *pick_targets(tape *t, tensor *x) {
     tape_read(t, x);
-    head_saved s = {weight, x, tape_tensor(t, t->rows->shape.targets, x->width)};
-    LAUNCH(t->device, gather_rows, s.picked->rows, x->width, t->rows->target_rows, x->data, t->device->activation_type,
-           NULL, .out = s.picked->data);
-    if (t->rows->logits)
-        whole_logits(t, s.picked, weight);
-    else
-        chunked_softmax(t, s.picked, weight);
+    tensor *picked = tape_tensor(t, t->rows->shape.targets, x->width);
+    LAUNCH(t->device, gather_rows, picked->rows, x->width, t->rows->target_rows, x->data, t->device->activation_type,
+           NULL, .out = picked->data);
+    return picked;
+}
+
+void op_head(tape *t, tensor *x, const output_layer *layer, head_options options) {
+    CHECK(!is_split(layer->weight) || !(layer->bias || options.ranks_labels));
+    CHECK(!layer->bias || !t->rows->capacity.filler_tokens); /* a filler target would add to a bias's gradient */
+    const head_saved s = {layer->weight, x, pick_targets(t, x)};
+    chunked_softmax(t, s.picked, layer, options);
     RECORD(t, true, NULL, head_backward, s);
+}
+
+void op_logits(tape *t, tensor *x, const output_layer *layer, float *out) {
+    CHECK(!is_split(layer->weight) && !t->recording);
+    const tensor *picked = pick_targets(t, x);
+    const product p = product_of(t, layer->weight, false, picked->rows);
+    matmul_args args = product_forward_args(&p, picked->data);
+    args.out = out, args.float_out = true, args.bias = bias_values(layer);
+    product_run(t, &p, &args);
 }

@@ -120,13 +120,6 @@ typedef struct {
     tensor *x, *choice, *out;
 } pool_saved;
 
-static activation *first_grad(tape *t, tensor *x) {
-    bool accumulate;
-    activation *grad = tape_grad(t, x, &accumulate);
-    CHECK(!accumulate);
-    return grad;
-}
-
 static void max_pool_backward(tape *t, const void *saved) {
     const pool_saved *s = saved;
     activation *x_grad = device_take(t->device, s->x->bytes);
@@ -160,17 +153,4 @@ tensor *op_average_pool(tape *t, tensor *x) {
            .from = x->data, .to = s.out->data);
     RECORD(t, x->needs_grad, s.out, average_pool_backward, s);
     return s.out;
-}
-
-void op_classify(tape *t, tensor *x, const linear_layer *layer) {
-    if (t->rows->logits) {
-        const product p = product_of(t, layer->weight, false, x->rows);
-        matmul_args args = product_forward_args(&p, x->data);
-        args.out = t->rows->logits, args.float_out = true, args.bias = parameter_values(layer->bias);
-        product_run(t, &p, &args);
-        return;
-    }
-    tensor *logits = op_linear(t, x, layer, NULL);
-    LAUNCH(t->device, class_loss, logits->rows, logits->width, t->rows->target_labels, logits->data, t->label_smoothing,
-           t->rows->statistics, t->gradient_scale, t->recording ? first_grad(t, logits) : NULL);
 }

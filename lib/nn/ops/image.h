@@ -22,6 +22,3 @@ tensor *op_convolve(tape *t, tensor *x, const convolution_layer *layer, tensor *
 tensor *op_max_pool(tape *t, tensor *x, int64_t kernel, int64_t stride);
 /* Leaves one pixel. */
 tensor *op_average_pool(tape *t, tensor *x);
-
-/* The output layer and the loss of each row's label, which leaves class_loss's statistics in the tape's rows. */
-void op_classify(tape *t, tensor *x, const linear_layer *layer);

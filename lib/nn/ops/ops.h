@@ -71,7 +71,3 @@ tensor *op_head_norm(tape *t, tensor *qkv, const attention_layout *layout, const
 /* Rotates the queries and keys, by a table from rope_table. */
 tensor *op_rope(tape *t, tensor *qkv, const attention_layout *layout, const float *table);
 tensor *op_attention(tape *t, tensor *qkv, const attention_layout *layout, dropout_site dropout);
-
-/* The output layer and the softmax of the targets, which leaves their statistics in the tape's rows. It works in
- * chunks, so the full logits never exist; when recording, it also forms its gradients, while each chunk is at hand. */
-void op_head(tape *t, tensor *x, const parameter *weight);

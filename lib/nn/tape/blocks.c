@@ -63,7 +63,7 @@ tensor *blocks_run(block_list *blocks, tape *t, size_t first, size_t end, tensor
     return x;
 }
 
-void blocks_forward(block_list *blocks, tape *t) {
+tensor *blocks_forward(block_list *blocks, tape *t) {
     tensor *x = NULL;
     for (size_t index = 0; index < blocks->count; index++) {
         blocks->items[index].first_node = t->nodes.count;
@@ -71,6 +71,7 @@ void blocks_forward(block_list *blocks, tape *t) {
         if (t->rows->shape.targets)
             x = blocks_run(blocks, t, index, index + 1, x);
     }
+    return x;
 }
 
 typedef struct {

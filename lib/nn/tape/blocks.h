@@ -1,11 +1,11 @@
-/* A model is a list of *blocks*: the embedding, each layer, and the head. The tape differentiates within a block, and a
- * plain loop runs between blocks. Whatever is applied to a model from outside happens in this loop. */
+/* A model is a list of *blocks*: the embedding, each layer, and the final norm. The tape differentiates within a block,
+ * and a plain loop runs between blocks. Whatever is applied to a model from outside happens in this loop. */
 #pragma once
 
 #include "nn/store/parameters.h"
 #include "nn/tape/tape.h"
 
-/* The first block gets no x, and the last returns none. */
+/* The first block gets no x. */
 typedef tensor *block_forward(tape *t, const void *weights, tensor *x);
 
 enum { BLOCK_GROUPS = 3 };
@@ -38,8 +38,11 @@ typedef struct {
 } gradient_listener;
 
 /* A whole pass. On a batch without targets no op runs: the process only keeps in step with the other replicas, and
- * tells the listener. The listener may be NULL. */
-void blocks_forward(block_list *blocks, tape *t);
+ * tells the listener. The listener may be NULL.
+ *
+ * Forward returns the last hidden states for the head, or NULL without targets. The last block's weights stay at hand,
+ * and the ops that follow count as that block's. */
+tensor *blocks_forward(block_list *blocks, tape *t);
 void blocks_backward(const block_list *blocks, tape *t, const gradient_listener *listener);
 
 /* Where a pass goes from one process to another, each runs blocks [first, end) of it. `x` is from blocks_enter, or NULL

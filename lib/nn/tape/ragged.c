@@ -15,6 +15,7 @@ enum {
     TARGET_ROWS,
     TARGET_LABELS,
     TARGET_PLACES,
+    TARGET_WEIGHTS, /* last, since most objectives do without it */
     ARRAYS
 };
 
@@ -27,7 +28,8 @@ static int32_t *staged(const ragged_batch *rows, int which) {
 }
 
 static int64_t block_bytes(const ragged_batch *rows) {
-    return ARRAYS * (rows->capacity.tokens + 1) * (int64_t)sizeof(int32_t);
+    const int64_t arrays = rows->capacity.weighs_targets ? ARRAYS : TARGET_WEIGHTS;
+    return arrays * (rows->capacity.tokens + 1) * (int64_t)sizeof(int32_t);
 }
 
 static row_index index_in(const ragged_batch *rows, int32_t *block, int which) {
@@ -58,6 +60,7 @@ void ragged_init(ragged_batch *rows, device *on, ragged_capacity capacity) {
     rows->target_rows = array_in(rows, block, TARGET_ROWS);
     rows->target_labels = array_in(rows, block, TARGET_LABELS);
     rows->target_places = array_in(rows, block, TARGET_PLACES);
+    rows->target_weights = capacity.weighs_targets ? (float *)array_in(rows, block, TARGET_WEIGHTS) : NULL;
     rows->statistics = device_take(on, capacity.tokens * (int64_t)sizeof *rows->statistics);
     if (capacity.image_size)
         rows->pixels = device_take(on, capacity.tokens * image_bytes(rows));
@@ -71,14 +74,14 @@ void ragged_free(ragged_batch *rows) {
     free(rows->cache.items);
 }
 
-/* Adds the prompt's rows and the ids, leaving out the positions before `past`. */
+/* Adds the prompt's rows and the ids, leaving out the positions before `past`. An image has no `ids`. */
 static void stage_record(ragged_batch *rows, const int32_t *ids, int64_t count, uint64_t key) {
     ragged_shape *shape = &rows->shape;
     const int64_t prompt = rows->capacity.prompt_rows, length = prompt + count;
     CHECK(length <= rows->capacity.record_tokens && shape->tokens + length - shape->past <= rows->capacity.tokens);
     for (int64_t position = shape->past; position < length; position++) {
         int64_t token = shape->tokens++;
-        staged(rows, IDS)[token] = position < prompt ? -1 : ids[position - prompt];
+        staged(rows, IDS)[token] = position < prompt ? -1 : ids ? ids[position - prompt] : 0;
         staged(rows, POSITIONS)[token] = (int32_t)position;
         staged(rows, PROMPT_PLACES)[token] = position < prompt ? (int32_t)position : -1;
         staged(rows, TOKEN_KEYS)[token] = (int32_t)(random_bits(key, (uint64_t)position) >> 32);
@@ -88,12 +91,28 @@ static void stage_record(ragged_batch *rows, const int32_t *ids, int64_t count, 
     shape->longest_record = MAX(shape->longest_record, length);
 }
 
-/* Predicted by the token that stands `from_end` before the end of what is staged. */
-static void stage_target(ragged_batch *rows, int64_t from_end, int32_t label) {
-    int64_t token = rows->shape.tokens - from_end, place = rows->shape.targets++;
+/* `token` is -1 for a filler. */
+static void stage_target(ragged_batch *rows, int64_t token, int32_t label, float weight) {
+    const int64_t place = rows->shape.targets++;
     staged(rows, TARGET_ROWS)[place] = (int32_t)token;
     staged(rows, TARGET_LABELS)[place] = label;
-    staged(rows, TARGET_PLACES)[token] = (int32_t)place;
+    if (token >= 0)
+        staged(rows, TARGET_PLACES)[token] = (int32_t)place;
+    if (rows->capacity.weighs_targets)
+        memcpy(staged(rows, TARGET_WEIGHTS) + place, &weight, sizeof weight);
+    else
+        CHECK(weight == 1);
+}
+
+/* Those of `record`, which was staged last and has `length` tokens of its own. */
+static void stage_targets(ragged_batch *rows, const batch_targets *targets, int64_t record, int64_t length) {
+    const int64_t first = targets_first(targets, record), start = rows->shape.tokens - length;
+    for (int64_t i = first; i < first + targets_count(targets, record); i++) {
+        const loss_target *each = &targets->all.items[i];
+        CHECK(each->position >= 0 && each->position < length &&
+              staged(rows, TARGET_PLACES)[start + each->position] < 0);
+        stage_target(rows, start + each->position, each->label, each->weight);
+    }
 }
 
 static void stage_filler_records(ragged_batch *rows, int64_t records, int64_t tokens) {
@@ -134,10 +153,8 @@ static void round_sizes(ragged_batch *rows) {
     if (!gpu_records_are_dense(shape->tokens, shape->records, shape->longest_record))
         round_records(rows);
     rows->fillers.targets = gpu_row_bucket(shape->targets) - shape->targets;
-    for (int64_t i = 0; i < rows->fillers.targets; i++) {
-        staged(rows, TARGET_ROWS)[shape->targets] = -1;
-        staged(rows, TARGET_LABELS)[shape->targets++] = 0;
-    }
+    for (int64_t i = 0; i < rows->fillers.targets; i++)
+        stage_target(rows, -1, 0, 1);
 }
 
 static void upload(ragged_batch *rows, device *on) {
@@ -147,51 +164,42 @@ static void upload(ragged_batch *rows, device *on) {
     rows->next_cached = 0;
 }
 
-void ragged_load_images(ragged_batch *rows, device *on, const uint8_t *pixels, const int32_t *labels, int64_t count) {
-    rows->shape = rows->fillers = (ragged_shape){0};
-    for (int64_t image = 0; image < count; image++) {
-        stage_record(rows, &(int32_t){0}, 1, 0);
-        stage_target(rows, 1, labels ? labels[image] : 0);
-    }
-    upload(rows, on);
-    device_write(on, rows->pixels, pixels, count * image_bytes(rows));
-}
-
-int64_t ragged_load(ragged_batch *rows, device *on, const token_batch *batch, batch_place place, int64_t first,
-                    int64_t end) {
-    if (batch->pixels) {
-        ragged_load_images(rows, on, batch->pixels + first * image_bytes(rows), batch->classes + first, end - first);
-        return end;
-    }
-    rows->shape = rows->fillers = (ragged_shape){0};
+int64_t ragged_load(ragged_batch *rows, device *on, const data_batch *batch, const batch_targets *targets,
+                    batch_place place, int64_t first, int64_t end) {
+    const int32_t *ids = batch_integers(batch, &input_ids_array);
     const int64_t room = rows->capacity.tokens - rows->capacity.filler_tokens;
+    rows->shape = rows->fillers = (ragged_shape){0};
     int64_t record = first;
     for (int64_t row = 0; record < end; record++) {
-        const int64_t start = batch->records[record], count = batch->records[record + 1] - start;
-        if (record > first && rows->shape.tokens + rows->capacity.prompt_rows + count > room)
+        const int64_t length = batch_record_length(batch, record);
+        if (record > first && rows->shape.tokens + rows->capacity.prompt_rows + length > room)
             break;
-        while (batch->rows[row + 1] <= record)
+        while (batch_first_record(batch, row + 1) <= record)
             row++;
-        uint64_t row_key = random_bits(place.step_key, (uint64_t)(place.first_row + row));
-        stage_record(rows, batch->input_ids + start, count,
-                     random_bits(row_key, (uint64_t)(record - batch->rows[row])));
-        if (batch->classes)
-            stage_target(rows, 1, batch->classes[record]);
-        for (int64_t at = 1; at < count && !batch->classes; at++)
-            if (batch->labels[start + at] >= 0)
-                stage_target(rows, count - at + 1, batch->labels[start + at]);
+        const uint64_t row_key = random_bits(place.step_key, (uint64_t)(place.first_row + row));
+        stage_record(rows, ids ? ids + batch_first_token(batch, record) : NULL, length,
+                     random_bits(row_key, (uint64_t)(record - batch_first_record(batch, row))));
+        stage_targets(rows, targets, record, length);
     }
     if (rows->capacity.filler_tokens && rows->shape.targets)
         round_sizes(rows);
     upload(rows, on);
+    if (rows->pixels)
+        device_write(on, rows->pixels, batch_bytes(batch, &pixels_array) + first * image_bytes(rows),
+                     (record - first) * image_bytes(rows));
     return record;
+}
+
+void ragged_load_image(ragged_batch *rows, device *on, const uint8_t *pixels) {
+    ragged_load_text(rows, on, NULL, 1, 0);
+    device_write(on, rows->pixels, pixels, image_bytes(rows));
 }
 
 void ragged_load_text(ragged_batch *rows, device *on, const int32_t *ids, int64_t count, int64_t known) {
     CHECK(known < count && (rows->caching || known == 0));
     rows->shape = (ragged_shape){.past = known ? rows->capacity.prompt_rows + known : 0};
     stage_record(rows, ids, count, 0);
-    stage_target(rows, 1, 0);
+    stage_target(rows, rows->shape.tokens - 1, 0, 1);
     upload(rows, on);
 }
 

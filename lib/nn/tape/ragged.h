@@ -8,6 +8,7 @@
 #pragma once
 
 #include "compute/device.h"
+#include "nn/tape/targets.h"
 #include "wire/batch.h"
 
 typedef struct {
@@ -16,6 +17,7 @@ typedef struct {
     int64_t prompt_rows;   /* of each record; the other two count them */
     int64_t image_size;    /* or 0 */
     int64_t filler_tokens; /* of `tokens`, those that no real record may take; with 0, nothing is rounded */
+    bool weighs_targets;   /* without it, every target's weight must be 1 */
 } ragged_capacity;
 
 ragged_capacity ragged_with_fillers(ragged_capacity real);
@@ -41,8 +43,8 @@ typedef struct {
     int32_t *target_rows;                    /* [targets]: the token whose output predicts the label */
     int32_t *target_labels;                  /* [targets] */
     int32_t *target_places;                  /* [tokens]: the inverse of target_rows, or -1 */
+    float *target_weights;                   /* [targets], if the capacity weighs them; else NULL */
     softmax_statistics *statistics;          /* [targets]: the head's result */
-    float *logits;                           /* if set, the head leaves [targets, outputs] here instead */
     uint8_t *pixels;                         /* [records, image_size, image_size, 3] */
     /* If set, each attention op keeps its rows of queries, keys and values for the next pass. */
     bool caching;
@@ -60,10 +62,11 @@ typedef struct {
     int64_t first_row;
 } batch_place;
 
-/* Takes records from `first` on, up to `end` or as many as fit, and returns where it stopped. A record's targets are
- * its class, read at its last token, if the batch has classes; else its labels but the first. */
-int64_t ragged_load(ragged_batch *rows, device *on, const token_batch *batch, batch_place place, int64_t first,
-                    int64_t end);
+/* Takes records from `first` on, with their targets, up to `end` or as many as fit. Returns where it stopped. */
+int64_t ragged_load(ragged_batch *rows, device *on, const data_batch *batch, const batch_targets *targets,
+                    batch_place place, int64_t first, int64_t end);
+/* One image, which is the only target. */
+void ragged_load_image(ragged_batch *rows, device *on, const uint8_t *pixels);
 /* One record of `count` ids, whose only target is whatever follows it. The first `known` went through the last pass. */
 void ragged_load_text(ragged_batch *rows, device *on, const int32_t *ids, int64_t count, int64_t known);
 
@@ -74,9 +77,6 @@ void ragged_load_outline(ragged_batch *rows, device *on, const int32_t *offsets,
 /* On the host: those two arrays of what is loaded. */
 const int32_t *ragged_offsets(const ragged_batch *rows);
 const uint32_t *ragged_token_keys(const ragged_batch *rows);
-
-/* `count` images; `labels` may be NULL. */
-void ragged_load_images(ragged_batch *rows, device *on, const uint8_t *pixels, const int32_t *labels, int64_t count);
 
 /* How many (query, key) pairs causal attention has to score in real records; a `window` of 0 is none. */
 int64_t ragged_visible_pairs(const ragged_batch *rows, int64_t window);

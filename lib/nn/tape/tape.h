@@ -66,12 +66,11 @@ typedef struct {
 
 struct tape {
     device *device;
-    ragged_batch *rows;    /* what the pass is about */
-    bool recording;        /* false in evaluation, which also has no dropout */
-    bool masks;            /* dropout applies though nothing is recorded, since backward will run it all again */
-    bool repeating;        /* a block runs again for backward, so nothing may be counted twice */
-    bool keeps_results;    /* of norms and gates, which backward would otherwise make again */
-    float label_smoothing; /* for op_classify */
+    ragged_batch *rows; /* what the pass is about */
+    bool recording;     /* false in evaluation, which also has no dropout */
+    bool masks;         /* dropout applies though nothing is recorded, since backward will run it all again */
+    bool repeating;     /* a block runs again for backward, so nothing may be counted twice */
+    bool keeps_results; /* of norms and gates, which backward would otherwise make again */
     /* The activations' gradients are those of this times the summed loss; parameters' are of the plain sum. */
     float gradient_scale;
     double flops; /* the matmuls' and attention's */

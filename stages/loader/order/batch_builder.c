@@ -25,10 +25,18 @@ batch_builder batch_builder_in(void *memory, int64_t rows, row_shape shape) {
     return batch;
 }
 
-token_batch batch_builder_view(const batch_builder *batch) {
-    return (token_batch){batch->token_count, batch->record_count, batch->row_count, batch->input_ids,
-                         batch->labels,      batch->records,      batch->rows,      batch->classes,
-                         batch->tasks,       batch->files,        batch->lines,     .pixels = NULL};
+data_batch batch_builder_view(const batch_builder *batch) {
+    return (data_batch){batch->token_count,
+                        batch->record_count,
+                        batch->row_count,
+                        batch->records,
+                        batch->rows,
+                        .arrays = {{&input_ids_array, batch->input_ids},
+                                   {&labels_array, batch->labels},
+                                   {&label_array, batch->classes},
+                                   {&tasks_array, batch->tasks},
+                                   {&files_array, batch->files},
+                                   {&lines_array, batch->lines}}};
 }
 
 void batch_builder_end_record(batch_builder *batch, int64_t length, record_origin origin) {

@@ -24,7 +24,7 @@ typedef struct {
 
 int64_t batch_builder_bytes(int64_t rows, row_shape shape);
 batch_builder batch_builder_in(void *memory, int64_t rows, row_shape shape);
-token_batch batch_builder_view(const batch_builder *batch);
+data_batch batch_builder_view(const batch_builder *batch);
 
 typedef struct {
     int32_t class_id; /* -1 if it has none */

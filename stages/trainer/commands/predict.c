@@ -40,7 +40,7 @@ static int likeliest_first(const void *a, const void *b, void *context) {
     const int64_t x = *(const int64_t *)a, y = *(const int64_t *)b;
     if (isnan(logits[x]) || isnan(logits[y]))
         return isnan(logits[x]) == isnan(logits[y]) ? (x > y) - (x < y) : isnan(logits[x]) ? 1 : -1;
-    return class_precedes(logits[y], y, logits[x], x) - class_precedes(logits[x], x, logits[y], y);
+    return softmax_precedes(logits[y], y, logits[x], x) - softmax_precedes(logits[x], x, logits[y], y);
 }
 
 static bool flush_answer(error *err) {

@@ -7,9 +7,11 @@
 static void run_pass(engine *self, const engine_job *job, micro_batch micro);
 static const pass_schedule local_schedule = {.fills_buffers = true, .add = run_pass};
 
-engine *engine_new(const model_spec *spec, device *on, ragged_capacity capacity, frozen_home frozen) {
+engine *engine_new(const model_spec *spec, const objective *goal, device *on, ragged_capacity capacity,
+                   frozen_home frozen) {
     engine *self = NEW(engine);
     self->device = on;
+    self->objective = goal;
     self->schedule = &local_schedule;
     self->model = model_new(spec, on, capacity.record_tokens, frozen);
     self->tape = (tape){.device = on, .rows = &self->rows};
@@ -19,6 +21,7 @@ engine *engine_new(const model_spec *spec, device *on, ragged_capacity capacity,
 
 void engine_free(engine *self) {
     device_host_release(self->device, self->statistics);
+    targets_free(&self->targets);
     free(self->results.items);
     free(self->timings.items);
     ragged_free(&self->rows);
@@ -73,7 +76,6 @@ void engine_prepare_tape(engine *self, const engine_job *job) {
     tape *t = &self->tape;
     const int64_t targets = self->rows.shape.targets;
     t->recording = job->trains;
-    t->label_smoothing = (float)job->label_smoothing;
     t->gradient_scale =
         precision_is_mixed(self->device->settings.precision) ? loss_scale_factor(job->loss_scale, targets) : 1;
 }
@@ -99,7 +101,7 @@ static void run_pass(engine *self, const engine_job *job, micro_batch micro) {
         if (which == PHASE_BACKWARD)
             blocks_backward(&self->model->blocks, t, listener);
         else
-            blocks_forward(&self->model->blocks, t);
+            objective_forward(self->objective, t, blocks_forward(&self->model->blocks, t), &self->model->output);
         cuda_graph_end_phase(&self->replays, self->device, (int)which);
         if (which == last)
             shard_prefetch_end_pass(t->shard_prefetch);
@@ -109,52 +111,36 @@ static void run_pass(engine *self, const engine_job *job, micro_batch micro) {
     engine_fetch_statistics(self);
 }
 
-static int64_t first_record(const token_batch *batch, int64_t row) {
-    return batch->pixels ? row : batch->rows[row];
-}
-
-static int64_t token_count(const token_batch *batch) {
-    return batch->pixels ? batch->row_count : batch->token_count;
-}
-
-void engine_run(engine *self, const token_batch *batch, const engine_job *job) {
-    if (job->trains)
-        tracking_begin(&self->model->parameters);
-    if (token_count(batch) >= self->statistics_room) {
+static void choose_targets(engine *self, const data_batch *batch) {
+    objective_choose_targets(self->objective, batch, &self->targets);
+    const int64_t count = (int64_t)self->targets.all.count;
+    if (count >= self->statistics_room) {
         device_host_release(self->device, self->statistics);
-        self->statistics_room = 2 * token_count(batch) + 1;
+        self->statistics_room = 2 * count + 1;
         self->statistics = device_host_take(self->device, self->statistics_room * (int64_t)sizeof *self->statistics);
     }
     self->statistics_count = 0;
+}
+
+void engine_run(engine *self, const data_batch *batch, const engine_job *job) {
+    if (job->trains)
+        tracking_begin(&self->model->parameters);
+    choose_targets(self, batch);
     /* The buffers hold micro_rows of the longest row. A GPU wants them full, however short the rows are. */
-    const bool fills_buffers =
-        self->device->traits.wants_long_passes && !batch->pixels && self->schedule->fills_buffers;
+    const bool fills_buffers = self->device->traits.wants_long_passes && !self->objective->keeps_micro_batches &&
+                               self->schedule->fills_buffers;
     const int64_t most_rows = fills_buffers ? batch->row_count : job->micro_rows;
     int64_t row = 0, record = 0;
     for (bool last = false; !last;) { /* also without rows, for the listener's and the other replicas' sake */
-        if (record == first_record(batch, row))
+        if (record == batch_first_record(batch, row))
             row = MIN(row + most_rows, batch->row_count);
         const int64_t first = record;
-        record = ragged_load(&self->rows, self->device, batch, job->place, record, first_record(batch, row));
+        record = ragged_load(&self->rows, self->device, batch, &self->targets, job->place, record,
+                             batch_first_record(batch, row));
         last = shard_prefetch_begin_pass(self->tape.shard_prefetch, job->trains, record < batch->record_count);
         self->schedule->add(self, job, (micro_batch){batch, first, record, last});
     }
     self->tally.abandoned |= self->schedule->finish && !self->schedule->finish(self, job);
-}
-
-static double summed_loss(const softmax_statistics *targets, int64_t count) {
-    /* A GPU stands idle meanwhile, so one logarithm serves many sums. Each is below 2^31. */
-    enum { FACTORS = 32 };
-    double loss = 0;
-    for (int64_t first = 0; first < count; first += FACTORS) {
-        double product = 1;
-        for (int64_t i = first; i < MIN(first + FACTORS, count); i++) {
-            product *= targets[i].sum;
-            loss += (double)targets[i].highest - targets[i].label_logit;
-        }
-        loss += log(product);
-    }
-    return loss;
 }
 
 static void collect_timings(engine *self) {
@@ -167,36 +153,24 @@ static void collect_timings(engine *self) {
     self->timings.count = 0;
 }
 
-static void count_hits(engine_tally *tally, const token_batch *batch, int64_t record, const softmax_statistics *of) {
-    tally->hits += of->best == (batch->pixels ? 0 : batch->classes[record]); /* see class_loss_args */
-    tally->top5_hits += batch->pixels && of->best < 5;
-    tally->images += batch->pixels != NULL;
-}
-
-void engine_collect(engine *self, const token_batch *batch) {
+void engine_collect(engine *self, const data_batch *batch) {
     device_wait(self->device, STREAM_MAIN);
     collect_timings(self);
-    const softmax_statistics *next = self->statistics;
     self->results.count = 0;
     while (self->tally.abandoned && (int64_t)self->results.count < batch->record_count)
-        PUSH(&self->results, (record_result){0});
+        PUSH(&self->results, (record_loss){0});
     if (self->tally.abandoned)
         return;
+    CHECK(self->statistics_count == (int64_t)self->targets.all.count);
+    const head_results found = {batch, &self->targets, self->statistics};
     for (int64_t record = 0; record < batch->record_count; record++) {
-        int64_t targets = batch->classes != NULL;
-        if (batch->classes)
-            count_hits(&self->tally, batch, record, next);
-        else
-            for (int64_t at = batch->records[record] + 1; at < batch->records[record + 1]; at++)
-                targets += batch->labels[at] >= 0;
-        PUSH(&self->results, (record_result){summed_loss(next, targets), targets});
-        self->tally.loss += self->results.items[record].loss;
-        next += targets;
+        const record_loss loss = self->objective->score(&found, record, &self->tally.named);
+        PUSH(&self->results, loss);
+        self->tally.loss += loss.sum;
+        self->tally.targets += loss.count;
     }
-    CHECK(next == self->statistics + self->statistics_count);
-    self->tally.targets += self->statistics_count;
     self->tally.rows += batch->row_count;
-    self->tally.tokens += token_count(batch);
+    self->tally.tokens += batch->token_count;
 }
 
 engine_tally engine_take_tally(engine *self) {

@@ -5,14 +5,15 @@
 #include "models/model.h"
 #include "nn/optim/optimizer.h"
 #include "nn/store/shard_prefetch.h"
+#include "objectives/objective.h"
 
 typedef enum { PHASE_FORWARD, PHASE_BACKWARD, PHASE_OPTIMIZER, PHASE_COUNT } phase;
 
 /* What has been done since the tally was last taken. */
 typedef struct {
     double loss, flops;
-    int64_t rows, tokens, targets, hits;
-    int64_t images, top5_hits;
+    int64_t rows, tokens, targets;
+    named_sums named; /* the objective's */
     double seconds[PHASE_COUNT];
     int64_t peak_bytes[PHASE_COUNT];
     path_counts calls;
@@ -22,11 +23,6 @@ typedef struct {
 typedef struct pass_schedule pass_schedule;
 
 typedef struct {
-    double loss; /* summed */
-    int64_t targets;
-} record_result;
-
-typedef struct {
     phase which;
     stream_mark *start, *end;
 } timed_phase;
@@ -34,16 +30,18 @@ typedef struct {
 typedef struct {
     device *device;
     model *model;
+    const objective *objective;
     tape tape;
     ragged_batch rows;
     engine_tally tally;
-    VECTOR(record_result) results; /* of the batch that was last collected */
+    VECTOR(record_loss) results; /* of the batch that was last collected */
     float *gradient;
     process_group *replicas;
     const pass_schedule *schedule; /* local passes, unless its owner sets another */
     void *schedule_state;
 
-    softmax_statistics *statistics; /* on the host: of the batch under way, target by target */
+    batch_targets targets;          /* of the batch under way */
+    softmax_statistics *statistics; /* on the host, one for each of those */
     int64_t statistics_room, statistics_count;
     double phase_start;
     VECTOR(timed_phase) timings; /* that a GPU has yet to report */
@@ -51,7 +49,8 @@ typedef struct {
 } engine;
 
 /* Takes over the device. */
-engine *engine_new(const model_spec *spec, device *on, ragged_capacity capacity, frozen_home frozen);
+engine *engine_new(const model_spec *spec, const objective *goal, device *on, ragged_capacity capacity,
+                   frozen_home frozen);
 void engine_free(engine *self);
 /* Gives it the process groups that its model's layout calls for, which may be NULL. */
 void engine_connect(engine *self, process_group *replicas, process_group *tensor_group, bool trains);
@@ -70,12 +69,11 @@ typedef struct {
     double loss_scale;
     batch_place place;
     const gradient_listener *listener; /* told by the last micro-batch; or NULL */
-    double label_smoothing;
 } engine_job;
 
 /* Records [first, end) of a batch. */
 typedef struct {
-    const token_batch *batch;
+    const data_batch *batch;
     int64_t first, end;
     bool is_last;
 } micro_batch;
@@ -91,12 +89,12 @@ struct pass_schedule {
 };
 
 /* Queues a batch in micro-batches, with gradient accumulation. */
-void engine_run(engine *self, const token_batch *batch, const engine_job *job);
+void engine_run(engine *self, const data_batch *batch, const engine_job *job);
 /* Around the ops of a pass over the rows that are loaded. */
 void engine_prepare_tape(engine *self, const engine_job *job);
 void engine_fetch_statistics(engine *self);
-/* Waits for the device, and counts that batch's losses. */
-void engine_collect(engine *self, const token_batch *batch);
+/* Waits for the device, and has the objective score that batch. */
+void engine_collect(engine *self, const data_batch *batch);
 engine_tally engine_take_tally(engine *self);
 /* Takes in the times, peaks and calls of `more`, and nothing about its rows. */
 void engine_tally_add_costs(engine_tally *total, const engine_tally *more);

@@ -15,18 +15,19 @@ static json_t *evaluate(trainer *t, data_split split) {
         stage_progress(t->stage, step, "evaluating batch %" PRId64 " of %" PRId64, number + 1, batches);
         fed_batch batch = feed_take(&t->feed, split, number);
         layout_meet(&t->layout);
-        engine_run(t->engine, &batch.tokens, &(engine_job){t->micro_rows, .loss_scale = 1});
+        engine_run(t->engine, &batch.data, &(engine_job){t->micro_rows, .loss_scale = 1});
         layout_await(&t->layout);
-        engine_collect(t->engine, &batch.tokens);
-        tasks_add_sums(&t->tasks, t->engine, &batch.tokens, &own);
+        engine_collect(t->engine, &batch.data);
+        tasks_add_sums(&t->tasks, t->engine, &batch.data, &own);
         feed_release(&t->feed, &batch);
     }
     engine_tally tally = engine_take_tally(t->engine);
     step_summarize(t, &tally, &own);
     step_summary total = averager_client_total(&t->averager_client, step, split_names[split], own);
-    json_t *fields = remote_read_votes(&t->remote, &total)
-                         ? NULL
-                         : record_of_evaluation(step, split, &total, step_metrics(t), tasks_losses(&t->tasks, &total));
+    json_t *fields =
+        remote_read_votes(&t->remote, &total)
+            ? NULL
+            : record_of_evaluation(step, split, &total, t->engine->objective->metrics, tasks_losses(&t->tasks, &total));
     summary_free(&total);
     report_forget_waits(t);
     return fields;

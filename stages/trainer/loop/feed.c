@@ -123,12 +123,7 @@ fed_batch feed_take(feed *self, data_split split, int64_t number) {
     if (split == SPLIT_TRAIN)
         message_take(message, "{sI so}", "epoch", &batch.epoch, "cursor", &batch.cursor);
     batch.ends_epoch = json_get_flag(message, "ends_epoch");
-    segment *memory = &self->loader->peers[0].memory;
-    batch.tokens = self->image_size ? image_batch_view(message, memory, self->image_size)
-                                    : token_batch_view(message, memory, self->vocabulary, self->longest_row);
-    token_batch_check_indices(&batch.tokens, message, self->data);
-    if (!json_object_get(self->data, "classes"))
-        batch.tokens.classes = NULL;
+    batch.data = batch_view(message, &self->loader->peers[0].memory, &self->schema);
     batch.first_row = json_get_integer(message, "first_row", 0);
     return batch;
 }

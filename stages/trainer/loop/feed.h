@@ -6,7 +6,7 @@
 #include "wire/stage.h"
 
 typedef struct {
-    token_batch tokens;
+    data_batch data;
     int64_t first_row; /* its place in the whole step */
     int64_t epoch;
     bool ends_epoch;
@@ -17,11 +17,10 @@ typedef struct {
 typedef struct {
     stage *stage;
     port *loader;
-    int64_t vocabulary, longest_row;
-    const json_t *data; /* the loader's fact */
-    int64_t replica;    /* whose rows it asks for */
-    int64_t done;       /* the last step released, */
-    json_t *cursor;     /* and the cursor after it; NULL until training starts */
+    batch_schema schema;
+    int64_t replica; /* whose rows it asks for */
+    int64_t done;    /* the last step released, */
+    json_t *cursor;  /* and the cursor after it; NULL until training starts */
     struct {
         int64_t next, end; /* the numbers still to ask for */
     } wanted[SPLIT_COUNT];
@@ -33,7 +32,6 @@ typedef struct {
     } slots[BATCH_SLOTS];
     double waited_seconds;
     bool awaits_held_out; /* in the wait that is under way, or was last */
-    int64_t image_size;   /* 0 for tokens */
     int64_t seat;         /* in a swarm */
 } feed;
 

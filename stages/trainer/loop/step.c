@@ -17,18 +17,13 @@ step_votes step_take(trainer *t) {
     return abandoned ? (step_votes){.stop = true} : step.verdict.votes;
 }
 
-const metric *step_metrics(const trainer *t) {
-    static const metric of_classes[] = {{"accuracy", .sum = "hits"}, {"top5_accuracy", .sum = "top5_hits"}, {0}};
-    return t->tuning.classes ? of_classes : NULL;
-}
-
 step_facts step_first_facts(const trainer *t, int64_t step, int64_t epoch) {
     return (step_facts){step,
                         epoch,
                         schedule_rate(&t->settings.schedule, step, t->steps),
                         .loss_scale = t->state.run.scaling.scale,
-                        .row_tokens = t->feed.longest_row,
-                        .metrics = step_metrics(t),
+                        .row_tokens = t->feed.schema.longest_row,
+                        .metrics = t->engine->objective->metrics,
                         .of_images = t->architecture.input == INPUT_PIXELS};
 }
 
@@ -48,13 +43,12 @@ static batch_place dropout_place(const trainer *t, const open_step *step) {
 }
 
 static void compute_gradient(trainer *t, open_step *step) {
-    const token_batch *rows = &step->batch.tokens;
+    const data_batch *rows = &step->batch.data;
     const engine_job job = {.micro_rows = t->micro_rows,
                             .trains = true,
                             .loss_scale = step->facts.loss_scale > 0 ? step->facts.loss_scale : 1,
                             .place = dropout_place(t, step),
-                            .listener = reducer_begin(&t->reducer, step->facts.step),
-                            .label_smoothing = t->settings.label_smoothing};
+                            .listener = reducer_begin(&t->reducer, step->facts.step)};
     if (t->layout.speaks)
         profiling_begin(&t->profiling, t->engine->device, step->facts.step, &step->batch);
     engine_run(t->engine, rows, &job);
@@ -81,9 +75,7 @@ void step_summarize(const trainer *t, const engine_tally *tally, step_summary *o
     own->targets = (double)tally->targets;
     own->rows = tally->rows;
     own->tokens = tally->tokens;
-    named_sums_add(&own->named, "hits", (double)tally->hits);
-    if (tally->images)
-        named_sums_add(&own->named, "top5_hits", (double)tally->top5_hits);
+    named_sums_merge(&own->named, &tally->named);
     own->flops = tally->flops;
     own->host_bytes = memory_resident_bytes();
     own->forward_bytes = tally->peak_bytes[PHASE_FORWARD];
@@ -97,7 +89,7 @@ void step_reach_verdict(trainer *t, open_step *step) {
     const int64_t number = step->facts.step;
     compute_gradient(t, step);
     step_summary own = tasks_new_summary(&t->tasks);
-    tasks_add_sums(&t->tasks, t->engine, &step->batch.tokens, &own);
+    tasks_add_sums(&t->tasks, t->engine, &step->batch.data, &own);
     step_summarize(t, &step->facts.own, &own);
     own.inspect = step_inspects(t, number, &step->batch);
     const step_votes votes = steering_vote(&t->steering, step_find_due(t, number - 1, number, &step->batch));
@@ -109,7 +101,7 @@ void step_reach_verdict(trainer *t, open_step *step) {
 const char *step_judge(trainer *t, const open_step *step) {
     run_state *run = &t->state.run;
     const step_summary *total = &step->verdict.total;
-    const bool spiked = report_spikes(t, step->facts.step, &step->batch.tokens, total), finite = step->verdict.apply;
+    const bool spiked = report_spikes(t, step->facts.step, &step->batch.data, total), finite = step->verdict.apply;
     if (!finite && !(total->targets > 0))
         return "no row has a target";
     const bool rescaled = run->scaling.scale > 0 && loss_scale_advance(&t->settings.loss_scale, &run->scaling, !finite);

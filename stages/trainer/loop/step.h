@@ -26,8 +26,6 @@ json_t *step_commit(trainer *t, open_step *step);
 
 /* Completes a summary that has the tasks' sums: adds the engine's tally, and what remote layers have to report. */
 void step_summarize(const trainer *t, const engine_tally *tally, step_summary *own);
-/* What the records show of the named sums; NULL for nothing. */
-const metric *step_metrics(const trainer *t);
 
 step_facts step_first_facts(const trainer *t, int64_t step, int64_t epoch);
 /* Why the update is not applied; NULL if it is. Reports spikes, and moves the loss scale and the count of failures. */

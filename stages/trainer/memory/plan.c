@@ -6,9 +6,15 @@ model_layout plan_model_layout(const plan_inputs *inputs) {
                           .layers_are_remote = inputs->layers_are_remote};
 }
 
+const objective *plan_objective(const plan_inputs *inputs) {
+    return objective_choose(
+        (learning_problem){.reads_images = inputs->image_size > 0, .has_classes = inputs->tuning.classes != NULL});
+}
+
 ragged_capacity plan_capacity(const plan_inputs *inputs) {
     const int64_t prompt_rows = adapter_prompt_rows(&inputs->tuning.adapter), record = prompt_rows + inputs->row_tokens;
-    const ragged_capacity capacity = {inputs->rows * record, record, prompt_rows, .image_size = inputs->image_size};
+    const ragged_capacity capacity = {inputs->rows * record, record, prompt_rows, .image_size = inputs->image_size,
+                                      .weighs_targets = plan_objective(inputs)->weighs_targets};
     const bool rounds =
         device_traits_of(inputs->device.table)->has_graphs && !inputs->image_size && !inputs->layers_are_remote;
     return rounds ? ragged_with_fillers(capacity) : capacity;
@@ -16,12 +22,11 @@ ragged_capacity plan_capacity(const plan_inputs *inputs) {
 
 /* Buffers are sized for the capacity, so the least batch with a target takes as much as the fullest. */
 static void run_any_batch(engine *counter, const plan_inputs *inputs) {
-    const int32_t zeros[2] = {0}, records[] = {0, inputs->tuning.classes ? 1 : (int32_t)MIN(inputs->row_tokens, 2)},
-                  rows[] = {0, 1};
-    token_batch batch = {records[1], 1,       1,    zeros,
-                         zeros,      records, rows, .classes = inputs->tuning.classes ? zeros : NULL};
-    batch.pixels = inputs->image_size ? (const uint8_t *)zeros : NULL; /* a counting device reads none */
-    batch.classes = batch.pixels ? zeros : batch.classes;
+    const int32_t zeros[2] = {0}, records[] = {0, (int32_t)MIN(inputs->row_tokens, 2)}, rows[] = {0, 1};
+    /* A counting device reads no pixels. */
+    data_batch batch = {records[1], 1, 1, records, rows, .arrays = {{&input_ids_array, zeros}, {&pixels_array, zeros}}};
+    for (const array_spec *const *spec = counter->objective->arrays; *spec; spec++)
+        batch_set(&batch, *spec, zeros);
     engine_run(counter, &batch, &(engine_job){1, inputs->optimizer != NULL, .loss_scale = 1});
 }
 
@@ -40,7 +45,8 @@ memory_plan plan_memory(const plan_inputs *inputs) {
     fullest.shape.tensor.rank = MAX(inputs->shape.tensor.size - 1, 0);
     const model_spec spec = {inputs->architecture, inputs->tuning, plan_model_layout(&fullest)};
     device *on = device_open_counting(inputs->device);
-    engine *counter = engine_new(&spec, on, plan_capacity(inputs), (frozen_home){.type = inputs->frozen_type});
+    engine *counter = engine_new(&spec, plan_objective(inputs), on, plan_capacity(inputs),
+                                 (frozen_home){.type = inputs->frozen_type});
     counter->tape.keeps_results = inputs->keeps_results;
     process_group *replicas = counting_process_group(on, spec.layout.sharding.replica),
                   *tensor_group = counting_process_group(on, spec.layout.tensor);

@@ -30,6 +30,7 @@ typedef struct {
 
 /* The layout of the process whose ranks are in `shape`. */
 model_layout plan_model_layout(const plan_inputs *inputs);
+const objective *plan_objective(const plan_inputs *inputs);
 ragged_capacity plan_capacity(const plan_inputs *inputs);
 /* Whether the trainers read one copy of the frozen weights. */
 bool plan_shares_frozen(const plan_inputs *inputs);

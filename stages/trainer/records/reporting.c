@@ -20,7 +20,7 @@ void report_skip(trainer *t, int64_t step, const char *reason) {
     report(t, "skip", json_build("{sI ss sI}", "step", step, "reason", reason, "total", t->state.run.skipped));
 }
 
-bool report_spikes(trainer *t, int64_t step, const token_batch *batch, const step_summary *total) {
+bool report_spikes(trainer *t, int64_t step, const data_batch *batch, const step_summary *total) {
     json_t *spikes = tasks_find_spikes(&t->tasks, total, t->state.run.task_losses);
     const bool skips = json_array_size(spikes) > 0 && t->settings.on_spike == SPIKE_SKIP;
     for (size_t i = 0; i < json_array_size(spikes); i++) {

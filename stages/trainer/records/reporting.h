@@ -10,7 +10,7 @@ void report(trainer *t, const char *event, json_t *fields);
 void report_at_step(trainer *t, const char *event);
 void report_skip(trainer *t, int64_t step, const char *reason);
 /* Every replica must call it. Returns whether the update is to be skipped because of a spike. */
-bool report_spikes(trainer *t, int64_t step, const token_batch *batch, const step_summary *total);
+bool report_spikes(trainer *t, int64_t step, const data_batch *batch, const step_summary *total);
 void report_start(trainer *t);
 void report_speed(trainer *t);
 /* The statistics of each tensor, and of its gradient, as for inspect_tensors. */

@@ -6,12 +6,13 @@ step_summary tasks_new_summary(const task_list *tasks) {
     return summary_new(json_array_size(tasks->names));
 }
 
-void tasks_add_sums(const task_list *tasks, const engine *from, const token_batch *batch, step_summary *summary) {
+void tasks_add_sums(const task_list *tasks, const engine *from, const data_batch *batch, step_summary *summary) {
+    const int32_t *task_of = batch_integers(batch, &tasks_array);
     for (int64_t record = 0; tasks->names && record < batch->record_count; record++) {
-        const record_result *result = &from->results.items[record];
-        task_sums *sums = &summary->tasks[batch->tasks[record]];
-        sums->loss += result->loss;
-        sums->targets += (double)result->targets;
+        const record_loss *result = &from->results.items[record];
+        task_sums *sums = &summary->tasks[task_of[record]];
+        sums->loss += result->sum;
+        sums->targets += (double)result->count;
     }
 }
 
@@ -63,26 +64,28 @@ static void keep_worst(suspect_list *suspects) {
     suspects->count = MIN(suspects->count, MOST_BLAMED);
 }
 
-static suspect_list own_suspects(const task_list *tasks, const engine *from, const token_batch *batch,
+static suspect_list own_suspects(const task_list *tasks, const engine *from, const data_batch *batch,
                                  const json_t *spike) {
     const double previous = json_get_figure(spike, "previous");
+    const int32_t *task_of = batch_integers(batch, &tasks_array), *file_of = batch_integers(batch, &files_array),
+                  *line_of = batch_integers(batch, &lines_array);
     suspect_list found = {0};
     for (int64_t record = 0; tasks->files && record < batch->record_count; record++) {
-        const record_result *result = &from->results.items[record];
-        const double targets = (double)result->targets;
-        bool of_task = !tasks->names || json_equal(json_array_get(tasks->names, (size_t)batch->tasks[record]),
+        const record_loss *result = &from->results.items[record];
+        const double targets = (double)result->count;
+        bool of_task = !tasks->names || json_equal(json_array_get(tasks->names, (size_t)task_of[record]),
                                                    json_object_get(spike, "task"));
-        if (of_task && result->loss > SPIKE_RATIO * previous * targets)
-            PUSH(&found, (suspect){batch->files[record], batch->lines ? batch->lines[record] : 0,
-                                   result->loss / targets, result->loss - previous * targets});
+        if (of_task && result->sum > SPIKE_RATIO * previous * targets)
+            PUSH(&found,
+                 (suspect){file_of[record], line_of[record], result->sum / targets, result->sum - previous * targets});
     }
     keep_worst(&found);
     return found;
 }
 
 /* They travel as peaks, named FILE:LINE for the excess and FILE:LINE:loss. */
-void tasks_blame_records(const task_list *tasks, const engine *from, const token_batch *batch,
-                         averager_client *averager, json_t *spike) {
+void tasks_blame_records(const task_list *tasks, const engine *from, const data_batch *batch, averager_client *averager,
+                         json_t *spike) {
     suspect_list suspects = own_suspects(tasks, from, batch, spike);
     json_t *peaks = json_object(), *excess, *records = json_array();
     for (size_t i = suspects.count; i-- > 0;) { /* the worst part of a record stands */

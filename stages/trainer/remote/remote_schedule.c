@@ -17,7 +17,7 @@ struct remote_schedule {
     int64_t most;
 
     /* The batch under way. */
-    const token_batch *batch; /* NULL between batches */
+    const data_batch *batch; /* NULL between batches */
     const engine_job *job;
     int64_t launched, turned, landed;
     char *prompts;           /* packed */
@@ -52,7 +52,7 @@ static int64_t deep_prompt_bytes(const remote_schedule *self) {
     return parameter_elements(self->deep_prompts) * (int64_t)sizeof(float);
 }
 
-static void begin_batch(remote_schedule *self, const token_batch *batch, const engine_job *job) {
+static void begin_batch(remote_schedule *self, const data_batch *batch, const engine_job *job) {
     self->batch = batch;
     self->job = job;
     self->launched = self->turned = self->landed = 0;
@@ -77,7 +77,7 @@ static void begin_batch(remote_schedule *self, const token_batch *batch, const e
 
 static tape *load(remote_schedule *self, const flight *one) {
     engine *of = self->engine;
-    ragged_load(&of->rows, of->device, self->batch, self->job->place, one->first, one->end);
+    ragged_load(&of->rows, of->device, self->batch, &of->targets, self->job->place, one->first, one->end);
     engine_prepare_tape(of, self->job);
     return &of->tape;
 }
@@ -123,7 +123,9 @@ static void turn(remote_schedule *self, flight *one) {
     char *output = way->cuts.items[--way->cuts.count].input;
     call_unpack(output, self->type, tensor_array(t->device, x, x->data));
     free(output);
-    blocks_run(&of->blocks, t, of->first_layer + (size_t)architecture_of(self)->layers, of->blocks.count, x);
+    tensor *hidden =
+        blocks_run(&of->blocks, t, of->first_layer + (size_t)architecture_of(self)->layers, of->blocks.count, x);
+    objective_forward(self->engine->objective, t, hidden, &of->output);
     engine_fetch_statistics(self->engine);
     end_leg(self, one, PHASE_FORWARD);
     if (!self->job->trains)

@@ -42,7 +42,7 @@ static bool learn_of_images(trainer *self, const json_t *data, error *err) {
                     "a %s reads images, so the loader's fact `data` needs classes, a longest_row of 1 and an "
                     "image_size of up to %d",
                     self->architecture.family->type, LARGEST_IMAGE_SIZE);
-    self->plan_inputs.image_size = self->feed.image_size = size;
+    self->plan_inputs.image_size = size;
     return settle_head(self, err);
 }
 
@@ -95,13 +95,13 @@ static bool check_options(const trainer *self, const json_t *data, error *err) {
 
 bool trainer_learn_of_data(trainer *self, error *err) {
     const json_t *data = stage_fact(self->stage, "data");
-    if (!read_counts(self, data, err) || !read_lists(self, data, err) || !check_options(self, data, err))
+    if (!read_counts(self, data, err) || !read_lists(self, data, err) || !check_options(self, data, err) ||
+        !learn_of_images(self, data, err))
         return false;
-    self->feed = (feed){self->stage,
-                        stage_port(self->stage, "batches"),
-                        self->architecture.vocabulary,
-                        self->plan_inputs.row_tokens,
-                        .data = data,
+    const plan_inputs *sizes = &self->plan_inputs;
+    self->feed = (feed){self->stage, stage_port(self->stage, "batches"),
+                        .schema = {data, self->architecture.vocabulary, sizes->row_tokens, sizes->image_size,
+                                   plan_objective(sizes)->arrays},
                         .replica = layout_replica_in_run(&self->layout).rank};
-    return learn_of_images(self, data, err);
+    return true;
 }

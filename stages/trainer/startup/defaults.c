@@ -81,8 +81,8 @@ json_t *trainer_describe_schedule(const trainer *self) {
     const trainer_settings *settings = &self->settings;
     const char *given = json_get_text(self->stage->values, "eval_every");
     const file_path chosen = path_format("%.0f", settings->eval_every.length);
-    const int64_t batch = json_get_integer(self->feed.data, "batch", 0),
-                  epochs = json_get_integer(self->feed.data, "epochs", 0);
+    const int64_t batch = json_get_integer(self->feed.schema.data, "batch", 0),
+                  epochs = json_get_integer(self->feed.schema.data, "epochs", 0);
     return json_build("{so* so* sf sI ss*}", "epochs", epochs > 0 ? json_integer(epochs) : NULL, "batch",
                       batch > 0 ? json_integer(batch) : NULL, "lr", settings->schedule.lr, "warmup",
                       schedule_warmup_steps(&settings->schedule, self->steps), "eval_every",

@@ -14,7 +14,7 @@ static void warn_of_idle_settings(trainer *self) {
 
 static bool scale_to_batch(trainer *self, error *err) {
     trainer_settings *settings = &self->settings;
-    const int64_t batch = member_step_rows(self, json_get_integer(self->feed.data, "batch", 0));
+    const int64_t batch = member_step_rows(self, json_get_integer(self->feed.schema.data, "batch", 0));
     if (settings->base_batch == OPTION_UNSET)
         return true;
     if (batch < 1)

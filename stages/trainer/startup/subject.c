@@ -160,9 +160,6 @@ bool trainer_read_model(trainer *self, error *err) {
     if (!tune_settle(owner, &self->settings.tune, &self->architecture, &self->source.adapter, &self->adapter, err) ||
         !remote_settle(&self->remote, owner, &settings->remote, &self->architecture, self->adapter.kind, err))
         return false;
-    if (settings->label_smoothing > 0 && self->architecture.input != INPUT_PIXELS)
-        return fail_key(err, "label_smoothing", "is for image models, and this is a %s",
-                        self->architecture.family->type);
     if (!json_get_text(owner->values, "weight_decay")) {
         self->settings.optimizer.weight_decay = self->adapter.kind == ADAPTER_NONE ? 0.1 : 0;
         stage_resolve(owner, "weight_decay", "%s", figure_exact(self->settings.optimizer.weight_decay).text);

@@ -19,8 +19,8 @@ static void start(trainer *t) {
     self->recorded_step = run->step;
     member_note_weights(self, &t->state);
     json_t *described = member_describe_layout(&t->state);
-    json_object_update_new(
-        described, json_build("{sO so}", "batch", json_object_get(t->feed.data, "batch"), "terms", member_terms(t)));
+    json_object_update_new(described, json_build("{sO so}", "batch", json_object_get(t->feed.schema.data, "batch"),
+                                                 "terms", member_terms(t)));
     self->results.layout = described;
     t->reducer.leaves_sum = !self->is_diloco;
     feed_start_training(&t->feed, run->step, run->cursor, MOST_STEPS); /* a step takes any number of batches */

@@ -30,7 +30,7 @@ bool member_check(const trainer *t, error *err) {
         return fail_key(err, "run.model",
                         "a swarm cannot train a %s, since it does not average batch norm's statistics",
                         t->architecture.family->type);
-    return json_get_integer(t->feed.data, "batch", 0) > 0 ||
+    return json_get_integer(t->feed.schema.data, "batch", 0) > 0 ||
            fail(err, ERR_INPUT, "a swarm needs a loader that gives `batch` in its fact `data`");
 }
 

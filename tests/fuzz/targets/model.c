@@ -31,13 +31,13 @@ static void run_pass(model *outline) {
     ragged_init(&rows, on,
                 (ragged_capacity){prompt_rows + 1, prompt_rows + 1, prompt_rows, .image_size = reads_pixels ? 7 : 0});
     if (reads_pixels)
-        ragged_load_images(&rows, on, NULL, NULL, 1);
+        ragged_load_image(&rows, on, NULL);
     else
         ragged_load_text(&rows, on, &(int32_t){0}, 1, 0);
     tape t = {on, &rows, .recording = true, .gradient_scale = 1};
     parameters_allocate(&outline->parameters, SLOT_GRADIENT, NULL);
     tracking_begin(&outline->parameters);
-    blocks_forward(&outline->blocks, &t);
+    op_head(&t, blocks_forward(&outline->blocks, &t), &outline->output, (head_options){0});
     blocks_backward(&outline->blocks, &t, NULL);
     CHECK(on->peak_bytes > 0);
     tape_free(&t);

@@ -125,7 +125,7 @@ def test_a_run_that_hangs_meets_the_deadline(tmp_path):
         ("garbles_lifeline", "msgpack"),
         ("omits", "cursor"),
         ("points_outside", "labels must be aligned int32 inside the segment"),
-        ("invents_ids", "input_ids or labels hold an id outside the vocabulary of 257"),
+        ("invents_ids", "input_ids holds an id outside the vocabulary of 257"),
     ],
 )
 def test_a_stage_that_breaks_down_fails_the_run_and_is_named(tmp_path, flaw, naming):

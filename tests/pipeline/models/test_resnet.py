@@ -211,11 +211,10 @@ def test_what_a_resnet_cannot_do_is_refused(tmp_path, override, words):
     refused("check", resnet_run(tmp_path).manifest, override, naming=words)
 
 
-def test_text_and_images_are_not_mixed_up(tmp_path, trained):
+def test_text_and_images_are_not_mixed_up(trained):
     refused("generate", trained.folder, naming=["images", "predict"])
     refused("predict", trained.folder, "--text", "a cat", naming=["images", "not text"])
     refused("predict", trained.folder, trained.manifest, naming=[trained.manifest])
-    refused("check", Run(tmp_path).manifest, "trainer.label_smoothing=0.1", naming=["trainer.label_smoothing", "llama"])
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@
 #include "base/random.h"
 #include "models/model.h"
 #include "nn/store/weights.h"
+#include "tests/unit/nn/passes.h"
 
 typedef struct {
     model_architecture architecture;
@@ -68,13 +69,13 @@ static void fixture_free(fixture *f) {
 /* Training has dropout, and adds to the gradient. */
 static double summed_loss(fixture *f, const int32_t *ids, const int32_t *offsets, int64_t records, bool trains) {
     static const int32_t rows[] = {0, 1, 2}, classes[] = {2, 0};
-    const token_batch batch = {
-        offsets[records], records, records, ids, ids, offsets, rows, .classes = f->classes ? classes : NULL};
+    const data_batch batch = {
+        offsets[records], records, records,
+        offsets,          rows,    .arrays = {{&input_ids_array, ids}, {&labels_array, ids}, {&label_array, classes}}};
+    const objective *goal = usual_objective(f->model);
     f->tape.recording = trains;
-    assert_int_equal(ragged_load(&f->rows, f->on, &batch, (batch_place){5, 0}, 0, records), records);
-    blocks_forward(&f->model->blocks, &f->tape);
-    if (trains)
-        blocks_backward(&f->model->blocks, &f->tape, NULL);
+    assert_int_equal(load_records(goal, &f->tape, &batch, (batch_place){5, 0}, 0, records), records);
+    run_loaded_pass(f->model, goal, &f->tape);
     double loss = 0;
     for (const softmax_statistics *each = f->rows.statistics; each < f->rows.statistics + f->rows.shape.targets; each++)
         loss += log((double)each->sum) + each->highest - each->label_logit;
@@ -138,18 +139,21 @@ TEST(gradients_match_finite_differences) {
     }
 }
 
+static void compute_logits(fixture *f, float *out) {
+    op_logits(&f->tape, blocks_forward(&f->model->blocks, &f->tape), &f->model->output, out);
+    tape_forget(&f->tape, NULL);
+}
+
 TEST(the_cache_gives_the_logits_of_the_whole_text) {
     for (size_t i = 0; i < COUNT(variants); i++) {
         fixture *f = fixture_tuned("auto", variants[i], i % 2 ? ADAPTER_DEEP_PROMPT : ADAPTER_LORA, false);
         float whole[11], continued[11];
-        f->rows.logits = whole;
         ragged_load_text(&f->rows, f->on, ids, 8, 0);
-        blocks_forward(&f->model->blocks, &f->tape);
-        f->rows.logits = continued;
+        compute_logits(f, whole);
         f->rows.caching = true;
         for (int64_t count = 3; count <= 8; count++) {
             ragged_load_text(&f->rows, f->on, ids, count, count == 3 ? 0 : count - 1);
-            blocks_forward(&f->model->blocks, &f->tape);
+            compute_logits(f, continued);
         }
         for (size_t id = 0; id < COUNT(whole); id++)
             assert_true(fabsf(whole[id] - continued[id]) <= 1e-5F);

@@ -3,6 +3,7 @@
 
 #include "base/random.h"
 #include "nn/tape/ragged.h"
+#include "tests/unit/nn/passes.h"
 
 enum { MOST_RECORDS = 70, LONGEST = 300 };
 
@@ -43,8 +44,12 @@ static ragged_shape load_rounded(uint64_t seed, int32_t records, int32_t least, 
     assert_ok(device_open((device_settings){"ref", .threads = 1}, &on, &err), &err);
     ragged_batch rows;
     ragged_init(&rows, on, ragged_with_fillers((ragged_capacity){(int64_t)records * most, .record_tokens = most}));
-    const token_batch batch = {offsets[records], records, records, ids, labels, offsets, .rows = row_starts};
-    assert_int_equal(ragged_load(&rows, on, &batch, (batch_place){0}, 0, records), records);
+    const data_batch batch = {offsets[records], records,
+                              records,          offsets,
+                              row_starts,       .arrays = {{&input_ids_array, ids}, {&labels_array, labels}}};
+    assert_int_equal(
+        load_records(&causal_lm_objective, &(tape){.device = on, .rows = &rows}, &batch, (batch_place){0}, 0, records),
+        records);
     assert_int_equal(rows.shape.tokens - rows.fillers.tokens, offsets[records]);
     assert_int_equal(rows.shape.targets - rows.fillers.targets, targets);
     assert_true(MAX(rows.shape.tokens, rows.shape.targets) <= rows.capacity.tokens);

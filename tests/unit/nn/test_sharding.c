@@ -8,6 +8,7 @@
 #include "nn/store/shard_prefetch.h"
 #include "nn/store/weights.h"
 #include "tests/unit/forked.h"
+#include "tests/unit/nn/passes.h"
 
 typedef struct {
     model_spec spec;
@@ -78,16 +79,16 @@ static double subject_step(subject *self, int64_t number) {
         ids[i] = i * 7 % 37;
     for (int32_t i = 0; i <= RECORDS; i++)
         records[i] = i * LENGTH, rows[i] = i;
-    const token_batch batch = {records[RECORDS], RECORDS, RECORDS, ids, ids, records, .rows = rows};
+    const data_batch batch = {records[RECORDS], RECORDS, RECORDS,
+                              records,          rows,    .arrays = {{&input_ids_array, ids}, {&labels_array, ids}}};
     parameter_store *store = &self->model->parameters;
     int64_t next = rank_first(store->sharding.replica, RECORDS);
     const int64_t end = next + rank_share(store->sharding.replica, RECORDS);
     for (bool last = false; !last;) {
-        next = ragged_load(&self->rows, store->device, &batch, (batch_place){(uint64_t)number, 0}, next,
-                           MIN(next + 1, end));
+        next = load_records(&causal_lm_objective, &self->tape, &batch, (batch_place){(uint64_t)number, 0}, next,
+                            MIN(next + 1, end));
         last = shard_prefetch_begin_pass(self->tape.shard_prefetch, true, next < end);
-        blocks_forward(&self->model->blocks, &self->tape);
-        blocks_backward(&self->model->blocks, &self->tape, NULL);
+        run_loaded_pass(self->model, &causal_lm_objective, &self->tape);
         shard_prefetch_end_pass(self->tape.shard_prefetch);
     }
     const double square_sum = parameters_square_sum(store);

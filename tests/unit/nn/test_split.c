@@ -8,7 +8,9 @@
 
 #include "models/model.h"
 #include "nn/store/weights.h"
+#include "objectives/cross_entropy.h"
 #include "parallel/process_group.h"
+#include "tests/unit/nn/passes.h"
 
 typedef struct {
     const char *keys, *table;
@@ -57,18 +59,19 @@ static void subject_open(subject *self, const model_spec *spec, const split_case
                 (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&spec->tuning.adapter)});
 }
 
-/* Two passes, so that the gradient accumulates. */
+/* Two passes, so that the gradient accumulates. The second has label smoothing. */
 static void subject_train(subject *self) {
     static const int32_t records[] = {0, 8, TOKENS}, rows[] = {0, 1, 2}, classes[] = {2, 0};
     int32_t ids[TOKENS];
     for (int32_t i = 0; i < TOKENS; i++)
         ids[i] = i * 5 % 17;
-    const token_batch batch = {TOKENS, 2,       2,    ids,
-                               ids,    records, rows, .classes = self->model->tuning.classes ? classes : NULL};
+    const data_batch batch = {
+        TOKENS,  2,    2,
+        records, rows, .arrays = {{&input_ids_array, ids}, {&labels_array, ids}, {&label_array, classes}}};
     for (uint64_t pass = 0; pass < 2; pass++) {
-        ragged_load(&self->rows, self->tape.device, &batch, (batch_place){pass, 0}, 0, 2);
-        blocks_forward(&self->model->blocks, &self->tape);
-        blocks_backward(&self->model->blocks, &self->tape, NULL);
+        cross_entropy_values.label_smoothing = pass ? 0.2 : 0;
+        load_records(usual_objective(self->model), &self->tape, &batch, (batch_place){pass, 0}, 0, 2);
+        run_loaded_pass(self->model, usual_objective(self->model), &self->tape);
     }
 }
 
@@ -125,7 +128,7 @@ static bool rank_agrees(const model_spec *spec, const split_case *c, process_gro
     for (int64_t i = 0; i < whole.rows.shape.targets; i++) {
         const softmax_statistics *want = &whole.rows.statistics[i], *have = &part.rows.statistics[i];
         agrees &= fabs(loss_of(have) - loss_of(want)) <= tolerance &&
-                  (c->precision != PRECISION_FP32 || have->best == want->best);
+                  (c->precision != PRECISION_FP32 || have->label_rank == want->label_rank);
     }
     uint64_t hashes[4], sum = 0;
     all_gather_host(part.tape.tensor_group, &(uint64_t){parameters_hash(&part.model->parameters)}, hashes, sizeof sum);

@@ -1,0 +1,23 @@
+/* The head: a model's output layer, applied to its last hidden states at the positions that have a target. */
+#pragma once
+
+#include "nn/store/parameters.h"
+#include "nn/tape/tape.h"
+
+typedef struct {
+    const parameter *weight; /* [outputs, width]; a vocabulary's may be split by rows */
+    const parameter *bias;   /* or NULL */
+} output_layer;
+
+typedef struct {
+    float smoothing;   /* the share of each label that is spread evenly over all outputs */
+    bool ranks_labels; /* fills in `label_rank`; not for a split weight */
+} head_options;
+
+/* Leaves the softmax statistics of each target in the tape's rows. They give its label's log-probability:
+ * label_logit - highest - log(sum). It works in chunks, so the full logits never exist. When recording, it also forms
+ * the gradient of minus the sum of the log-probabilities, each times its target's weight, while a chunk is at hand. */
+void op_head(tape *t, tensor *x, const output_layer *layer, head_options options);
+
+/* For inference: writes the targets' logits to `out` [targets, outputs], which is device memory. */
+void op_logits(tape *t, tensor *x, const output_layer *layer, float *out);

@@ -1,0 +1,58 @@
+/* An objective is what a model is trained for. It is one file in this folder, and a line in the table in objective.c.
+ *
+ * For each batch it chooses the targets and their weights. In each pass it gets the model's last hidden states, and
+ * applies the head, which forms the gradient. When the device is done, it scores each record from the head's results.
+ *
+ * Losses and gradients are sums, never means: the step divides them by the sum of the records' counts, over all
+ * micro-batches and replicas. So the layout cannot change the result. */
+#pragma once
+
+#include "base/options.h"
+#include "nn/ops/head.h"
+#include "parallel/named_sums.h"
+
+/* What an objective is chosen by. */
+typedef struct {
+    bool reads_images, has_classes;
+} learning_problem;
+
+/* What the head found for a whole batch, on the host. */
+typedef struct {
+    const data_batch *batch;
+    const batch_targets *targets;
+    const softmax_statistics *statistics; /* one for each target */
+} head_results;
+
+typedef struct {
+    double sum;
+    int64_t count; /* what it adds to the step's divisor, which the records call `targets` */
+} record_loss;
+
+typedef struct {
+    bool (*applies)(learning_problem problem); /* the first in the table that applies is taken */
+    option_group options;                      /* keys of [trainer]; objectives may share a group */
+    const array_spec *const *arrays;           /* that a batch must have besides the input, ending with NULL */
+    /* The rows of a micro-batch stay together, as one pass. Otherwise a pass may end after any record. */
+    bool keeps_micro_batches;
+    bool weighs_targets; /* with other weights than 1 */
+
+    /* Calls targets_add for each target of the record. */
+    void (*choose_targets)(const data_batch *batch, int64_t record, batch_targets *out);
+    /* Launches the loss of one pass, and records its gradient if the tape is recording. A loss that a block adds would
+     * join it here. It may only launch kernels, since a GPU replays the pass as a graph. */
+    void (*forward)(tape *t, tensor *hidden, const output_layer *output);
+    /* The loss whose gradient `forward` formed. It may add to named sums. */
+    record_loss (*score)(const head_results *results, int64_t record, named_sums *sums);
+    const metric *metrics; /* what the records make of those sums; or NULL */
+} objective;
+
+extern const objective causal_lm_objective, classify_objective, image_objective;
+
+const objective *objective_choose(learning_problem problem);
+/* `groups`, and then the options of all objectives. The list lives as long as the process. */
+const option_group *objective_add_options(const option_group *groups);
+
+/* Replaces what `out` held. */
+void objective_choose_targets(const objective *self, const data_batch *batch, batch_targets *out);
+/* Ends a forward pass. `hidden` is the last block's result, which is NULL if the pass has no target. */
+void objective_forward(const objective *self, tape *t, tensor *hidden, const output_layer *output);
