@@ -1,4 +1,4 @@
-/* Asks the kernel how much memory and processor time there is. It also has the last three functions of memory.h. */
+/* Asks the kernel how much memory and processor time there is. The last three functions of memory.h are here too. */
 #include "base/control_group.h"
 
 #include <unistd.h>
@@ -31,10 +31,10 @@ static bool lists_controller(const char *line, const char *controller) {
 
 /* The folders of the process's group and of all above it, for a controller of version 1, or with "" for version 2. A
  * container may see its own group as the root, and then only the last of them is there. */
-static text_list group_folders(const char *membership, const char *mount, const char *controller) {
+static text_list group_folders(const char *groups_file, const char *mount, const char *controller) {
     buffer text = {0};
     text_list folders = {0},
-              lines = file_read(membership, &text, &(error){0}) ? text_split(text.items, '\n') : (text_list){0};
+              lines = file_read(groups_file, &text, &(error){0}) ? text_split(text.items, '\n') : (text_list){0};
     EACH (line, &lines) {
         char *group = lists_controller(*line, controller) ? strchr(*line, '/') : NULL;
         for (char *end = group ? strchr(group, '\0') : NULL; end; end = strrchr(group, '/')) {
@@ -55,10 +55,10 @@ static const struct {
     {"memory", "memory.limit_in_bytes", {"total_rss ", "total_shmem "}},
 };
 
-memory_limit memory_limit_read(const char *membership, const char *mount) {
+memory_limit memory_limit_read(const char *groups_file, const char *mount) {
     memory_limit limit = {INT64_MAX, INT64_MAX};
     for (size_t version = 0; version < COUNT(memory_files); version++) {
-        text_list folders = group_folders(membership, mount, memory_files[version].controller);
+        text_list folders = group_folders(groups_file, mount, memory_files[version].controller);
         EACH (folder, &folders) {
             const int64_t total = read_figure(path_join(*folder, memory_files[version].limit_file).text, "");
             if (total <= 0 || total > INT64_C(1) << 60) /* version 1 writes a huge number for none */
@@ -79,9 +79,9 @@ static int64_t within_quota(int64_t cores, int64_t quota, int64_t period) {
     return quota > 0 && period > 0 ? MIN(cores, divide_up(quota, period)) : cores;
 }
 
-int64_t core_limit_read(const char *membership, const char *mount) {
+int64_t core_limit_read(const char *groups_file, const char *mount) {
     int64_t cores = INT64_MAX;
-    text_list unified = group_folders(membership, mount, ""), own = group_folders(membership, mount, "cpu");
+    text_list unified = group_folders(groups_file, mount, ""), own = group_folders(groups_file, mount, "cpu");
     EACH (folder, &unified) {
         const file_path path = path_join(*folder, "cpu.max"); /* QUOTA PERIOD */
         const int64_t quota = read_figure(path.text, "");

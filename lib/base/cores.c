@@ -9,7 +9,8 @@ enum { MOST_THREADS = 1024 };
 
 int cores_for_each(int processes) {
     const char *stated = getenv("OMP_NUM_THREADS");
-    const long threads = stated ? strtol(stated, NULL, 10) : 0; /* of a list, the first is for the outermost level */
+    /* In a list, the first number is for the outermost level. */
+    const long threads = stated ? strtol(stated, NULL, 10) : 0;
     if (threads > 0)
         return (int)MIN(threads, MOST_THREADS);
     const int64_t quota = core_limit_read("/proc/self/cgroup", "/sys/fs/cgroup");

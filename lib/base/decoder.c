@@ -77,7 +77,7 @@ static void unify_line_ends(text_decoder *decoder, bool last, buffer *out, size_
 }
 
 bool text_decode(text_decoder *decoder, const char *bytes, size_t size, bool last, buffer *out, error *err) {
-    enum { HEAD_BYTES = 1 << 16 }; /* a fixed amount decides, so that the size of the pieces does not */
+    enum { HEAD_BYTES = 1 << 16 }; /* always this much is examined, whatever the size of the pieces */
     buffer_append(&decoder->undecoded, bytes, size);
     buffer_append(out, "", 0);
     if (!decoder->started) {

@@ -233,7 +233,7 @@ static ssize_t copy_piece(int source, int copy) {
     return copied > 0 ? copied : TEMP_FAILURE_RETRY(sendfile(copy, source, NULL, most));
 }
 
-/* What the original's group may do is not granted to another group. */
+/* If the copy belongs to another group than the original, that group does not get the original's permissions. */
 static bool limit_group(const char *copy, const struct stat *original) {
     struct stat info;
     return stat(copy, &info) == 0 && (info.st_gid == original->st_gid || (original->st_mode & S_IROTH) ||

@@ -23,7 +23,8 @@ file_path path_in_cache(const char *name);
 file_path path_programs(void);
 
 bool path_exists(const char *path);
-/* Whether something may have that name: also a link that leads nowhere, or what a failing disk does not show. */
+/* Whether the name may be in use. That includes a link that leads nowhere, and a name that a failing disk cannot look
+ * up. */
 bool path_is_taken(const char *path);
 bool path_is_folder(const char *path);
 

@@ -100,17 +100,17 @@ bool json_read_file(const char *path, json_t **out, error *err) {
 
 uint64_t json_hash(uint64_t seed, const json_t *value) {
     double number = json_number_value(value);
-    uint64_t hash = hash_bytes(seed, &number, sizeof number), members = 0;
+    uint64_t hash = hash_bytes(seed, &number, sizeof number), fields = 0;
     const char *key;
     size_t index;
     json_t *item;
     json_object_foreach ((json_t *)value, key, item)
-        members += json_hash(hash_text(0, key), item);
+        fields += json_hash(hash_text(0, key), item);
     json_array_foreach (value, index, item)
         hash = json_hash(hash, item);
     if (json_is_string(value))
         hash = hash_bytes(hash, json_string_value(value), json_string_length(value));
-    return hash_number(hash, members + (json_is_number(value) ? JSON_REAL : json_typeof(value)));
+    return hash_number(hash, fields + (json_is_number(value) ? JSON_REAL : json_typeof(value)));
 }
 
 /* Jansson prints every real with 17 digits (0.1 as 0.10000000000000001); this copies its text and shortens them. */

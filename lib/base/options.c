@@ -227,7 +227,8 @@ static bool read_argument(const option_group *groups, int count, char **argument
 
 bool options_parse(const option_group *groups, int count, char **arguments, text_list *words, json_t **values,
                    error *err) {
-    /* A stage's later option overrides an earlier one, but on a command line one of the two would be lost. */
+    /* For a stage, a later option overrides an earlier one. A user's command refuses the repeat, since one value would
+     * be lost. */
     json_t *canonical = json_object(), *seen = words ? json_object() : NULL;
     EACH_OPTION (group, row, groups)
         CHECK(assign(group, row, row->fallback, canonical, err));

@@ -66,7 +66,8 @@ typedef struct {
     const char *choices;  /* "a|b|c" */
     const char *form;     /* how to write a number_list, "A,B" or "A/B/C": its separator and greatest length */
     const char *clears;   /* the key that overriding this one on the command line resets */
-    const char *uses;     /* a key of the supervisor's, run.key, that is refused as idle unless such an option is set */
+    /* A key of the supervisor's, such as run.key, which is refused unless an option that uses it is set. */
+    const char *uses;
     option_resume resume;
     bool training_only; /* `gradpipe eval` refuses it */
     bool per_host;      /* the hosts of one run may differ in it */

@@ -10,7 +10,7 @@
 bool secret_is_in(const char *text);
 /* Overwrites each with stars. */
 void secret_hide(char *text, size_t size);
-/* The same in a copy, which the caller frees; NULL for NULL. */
+/* As secret_hide, in a copy that the caller frees. NULL gives NULL. */
 char *secret_hidden(const char *text);
-/* The same for one that the caller knows. */
+/* As secret_hide, for a secret that the caller knows. */
 void secret_hide_known(char *text, const char *secret);

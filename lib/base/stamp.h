@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 
-/* A stamp is not sound if a file is absent, or so new that a write could leave its times alone. */
+/* A stamp cannot be trusted if a file is absent, or is so new that another write could leave its times unchanged. */
 typedef struct {
     uint64_t identity;
     int64_t bytes;

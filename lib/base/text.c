@@ -72,7 +72,7 @@ static bool overrides_direction(int32_t code) {
     return (code >= 0x202a && code <= 0x202e) || (code >= 0x2066 && code <= 0x2069);
 }
 
-/* The marks of direction that running text has, and Unicode's own line breaks. */
+/* The direction marks that ordinary text may have, and Unicode's own line breaks. */
 static bool rearranges_line(int32_t code) {
     return code == 0x61c || code == 0x200e || code == 0x200f || code == 0x2028 || code == 0x2029;
 }

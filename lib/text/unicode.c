@@ -124,10 +124,10 @@ void unicode_prepare(void) {
     pthread_once(&once, fill_classes);
 }
 
-int32_t unicode_only(text_span span) {
+int32_t unicode_only(text_slice slice) {
     size_t end = 0;
-    int32_t code = span.size ? unicode_next(span.text, &end) : -1;
-    return end == span.size ? code : -1;
+    int32_t code = slice.size ? unicode_next(slice.text, &end) : -1;
+    return end == slice.size ? code : -1;
 }
 
 void unicode_append(buffer *out, int32_t code) {
@@ -136,16 +136,16 @@ void unicode_append(buffer *out, int32_t code) {
     out->items[out->count] = '\0';
 }
 
-void unicode_replace(text_span span, int32_t from, int32_t to, buffer *out) {
+void unicode_replace(text_slice slice, int32_t from, int32_t to, buffer *out) {
     size_t copied = 0;
-    for (size_t at = 0, next = 0; at < span.size; at = next) {
-        if (unicode_next(span.text, &next) != from)
+    for (size_t at = 0, next = 0; at < slice.size; at = next) {
+        if (unicode_next(slice.text, &next) != from)
             continue;
-        buffer_append(out, span.text + copied, at - copied);
+        buffer_append(out, slice.text + copied, at - copied);
         unicode_append(out, to);
         copied = next;
     }
-    buffer_append(out, span.text + copied, span.size - copied);
+    buffer_append(out, slice.text + copied, slice.size - copied);
 }
 
 static int combining_class(int32_t code) {
@@ -166,7 +166,7 @@ static void order_marks(int32_t *marks, size_t count) {
     free(ordered);
 }
 
-static void compose_cluster(text_span cluster, buffer *out) {
+static void compose_cluster(text_slice cluster, buffer *out) {
     VECTOR(int32_t) codes = {0};
     for (size_t at = 0; at < cluster.size;) {
         RESERVE(&codes, DECOMPOSED_LIMIT);
@@ -184,17 +184,17 @@ static void compose_cluster(text_span cluster, buffer *out) {
     free(codes.items);
 }
 
-void unicode_nfc(text_span span, buffer *out) {
+void unicode_nfc(text_slice slice, buffer *out) {
     size_t copied = 0;
-    for (size_t start; (start = unicode_run_end(span, copied, UNICODE_UNSETTLED, 0)) < span.size;) {
-        size_t end = unicode_run_end(span, start, UNICODE_UNSETTLED, UNICODE_UNSETTLED);
-        if (start > 0 && !(unicode_classes[unicode_before(span.text, start)] & UNICODE_RECENT))
-            unicode_previous(span.text, &start);
-        buffer_append(out, span.text + copied, start - copied);
-        compose_cluster(span_slice(span, start, end), out);
+    for (size_t start; (start = unicode_run_end(slice, copied, UNICODE_UNSETTLED, 0)) < slice.size;) {
+        size_t end = unicode_run_end(slice, start, UNICODE_UNSETTLED, UNICODE_UNSETTLED);
+        if (start > 0 && !(unicode_classes[unicode_before(slice.text, start)] & UNICODE_RECENT))
+            unicode_previous(slice.text, &start);
+        buffer_append(out, slice.text + copied, start - copied);
+        compose_cluster(slice_cut(slice, start, end), out);
         copied = end;
     }
-    buffer_append(out, span.text + copied, span.size - copied);
+    buffer_append(out, slice.text + copied, slice.size - copied);
 }
 
 /* The bytes that do not stand for themselves (0-32, 127-160 and 173) follow each other from U+0100. */
@@ -216,7 +216,7 @@ int alphabet_byte(int32_t code) {
     return code == MOVED_HYPHEN ? 173 : -1;
 }
 
-void alphabet_spell(text_span bytes, buffer *out) {
+void alphabet_spell(text_slice bytes, buffer *out) {
     for (size_t at = 0; at < bytes.size; at++)
         unicode_append(out, alphabet_character((unsigned char)bytes.text[at]));
 }

@@ -8,7 +8,7 @@
 typedef struct {
     const char *text;
     size_t size;
-} text_span;
+} text_slice;
 
 enum {
     UNICODE_LETTER = 1,       /* \p{L} */
@@ -57,29 +57,29 @@ static inline int32_t unicode_before(const char *text, size_t at) {
 }
 
 /* The end of the run from `at` whose characters have, of the classes in `mask`, exactly `wanted`. */
-static inline size_t unicode_run_end(text_span span, size_t at, int mask, int wanted) {
-    for (size_t next = at; next < span.size && (unicode_classes[unicode_next(span.text, &next)] & mask) == wanted;)
+static inline size_t unicode_run_end(text_slice slice, size_t at, int mask, int wanted) {
+    for (size_t next = at; next < slice.size && (unicode_classes[unicode_next(slice.text, &next)] & mask) == wanted;)
         at = next;
     return at;
 }
 
-static inline text_span span_slice(text_span span, size_t start, size_t end) {
-    return (text_span){span.text + start, end - start};
+static inline text_slice slice_cut(text_slice slice, size_t start, size_t end) {
+    return (text_slice){slice.text + start, end - start};
 }
 
-static inline text_span span_of(const buffer *bytes) {
-    return (text_span){bytes->items, bytes->count};
+static inline text_slice slice_of(const buffer *bytes) {
+    return (text_slice){bytes->items, bytes->count};
 }
 
-/* The one character of `span`, or -1 when it has none or several. */
-int32_t unicode_only(text_span span);
+/* The one character of `slice`, or -1 when it has none or several. */
+int32_t unicode_only(text_slice slice);
 
 /* These append to `out`. */
 void unicode_append(buffer *out, int32_t code);
-void unicode_replace(text_span span, int32_t from, int32_t to, buffer *out);
-void unicode_nfc(text_span span, buffer *out);
+void unicode_replace(text_slice slice, int32_t from, int32_t to, buffer *out);
+void unicode_nfc(text_slice slice, buffer *out);
 
 /* The ByteLevel alphabet, in which a printable character stands for each byte. alphabet_byte is -1 for others. */
 int32_t alphabet_character(unsigned char byte);
 int alphabet_byte(int32_t code);
-void alphabet_spell(text_span bytes, buffer *out);
+void alphabet_spell(text_slice bytes, buffer *out);

@@ -1,7 +1,7 @@
 /* gradpipe-averager: sums the replicas' gradients, bucket by bucket while backward still runs, and gives each step its
  * verdict. It knows nothing of layers: a gradient is one flat array in each trainer's segment. With several hosts,
  * the averagers then sum among themselves, and each reaches the same verdict. In a swarm it is also a peer. */
-#include "stages/averager/swarm/peer.h"
+#include "stages/averager/swarm/local_peer.h"
 #include "stages/averager/sync/across.h"
 #include "stages/averager/sync/answers.h"
 #include "stages/averager/sync/gradient_sum.h"

@@ -1,4 +1,4 @@
-/* gradpipe-logger: the record of the run, and every view of it. */
+/* gradpipe-logger: writes the run's records, and every view of them. */
 #include "base/clock.h"
 #include "base/pulse.h"
 #include "stages/logger/console/display.h"
@@ -41,13 +41,13 @@ typedef struct {
     json_t *waiters;      /* `secure` messages that have no answer yet */
     size_t shown;         /* of the backlog, which is shown while the disk is failing */
     double retry_time;    /* 0 unless it is */
-    error blockage;
+    error write_error;
     bool charts_on;
     tensorboard charts;
     display display;
 } logger;
 
-static int peer_named(const logger *self, const char *name) {
+static int sender_named(const logger *self, const char *name) {
     for (int i = 0; i < self->senders->peer_count; i++)
         if (text_equal(self->senders->peers[i].name, name))
             return i;
@@ -55,11 +55,11 @@ static int peer_named(const logger *self, const char *name) {
 }
 
 static void answer(logger *self, const json_t *message, const char *type, json_t *fields) {
-    const int peer = peer_named(self, json_get_text(message, "from"));
+    const int sender = sender_named(self, json_get_text(message, "from"));
     json_object_set(fields, "sequence", json_object_get(message, "sequence"));
     json_object_set(fields, "incarnation", json_object_get(message, "incarnation"));
-    if (peer >= 0)
-        port_send(self->senders, peer, message_new(type, message_step(message), fields));
+    if (sender >= 0)
+        port_send(self->senders, sender, message_new(type, message_step(message), fields));
     else
         json_decref(fields);
 }
@@ -160,7 +160,7 @@ static bool answer_waiters(logger *self, error *err) {
         const json_t *waiter = json_array_get(self->waiters, i);
         const char *source = json_get_text(waiter, "source");
         /* A source that is not wired to this logger owes it nothing. */
-        if (peer_named(self, source) >= 0 && !journal_has(&self->journal, source, waiter))
+        if (sender_named(self, source) >= 0 && !journal_has(&self->journal, source, waiter))
             continue;
         if (!journal_sync(&self->journal, err))
             return false;
@@ -175,20 +175,20 @@ static bool answer_waiters(logger *self, error *err) {
 /* While the disk fails, records are held and shown, and whoever asks is told why. */
 static void work(logger *self) {
     if (clock_seconds() >= self->retry_time) {
-        const bool ok = write_backlog(self, &self->blockage) && answer_waiters(self, &self->blockage);
+        const bool ok = write_backlog(self, &self->write_error) && answer_waiters(self, &self->write_error);
         if (!ok && self->retry_time == 0)
-            complain(self, &self->blockage, "the records are held until they can be written");
+            complain(self, &self->write_error, "the records are held until they can be written");
         self->retry_time = ok ? 0 : clock_seconds() + RETRY_SECONDS;
     }
     if (self->retry_time == 0)
         return;
-    stage_progress(self->stage, 0, "%s", self->blockage.text);
+    stage_progress(self->stage, 0, "%s", self->write_error.text);
     for (const json_t *held; (held = json_array_get(self->backlog, self->shown)); self->shown++) {
         show(self, json_object_get(held, "record"));
-        answer(self, held, "blocked", json_build("{so}", "cause", json_text(self->blockage.text)));
+        answer(self, held, "blocked", json_build("{so}", "cause", json_text(self->write_error.text)));
     }
     for (const json_t *waiter; (waiter = json_array_get(self->waiters, 0)); json_array_remove(self->waiters, 0))
-        answer(self, waiter, "blocked", json_build("{so}", "cause", json_text(self->blockage.text)));
+        answer(self, waiter, "blocked", json_build("{so}", "cause", json_text(self->write_error.text)));
 }
 
 /* Takes over the message. */

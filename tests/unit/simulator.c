@@ -101,8 +101,8 @@ static void send_to(void *context, int64_t id, json_t *message, const void *payl
 static void deliver(const packet *it) {
     const figure endpoint = endpoint_of(index_of(it->from));
     const bool is_call = text_equal(json_get_text(it->message, "type"), "hello");
-    const letter got = {it->message, it->payload, (int64_t)it->size, "host",
-                        !is_call && it->to->dialled[index_of(it->from)] ? endpoint.text : NULL};
+    const peer_message got = {it->message, it->payload, (int64_t)it->size, "host",
+                              !is_call && it->to->dialled[index_of(it->from)] ? endpoint.text : NULL};
     it->to->has_news = true;
     if (it->to->swarm && it->message)
         swarm_receive(it->to->swarm, &got, clock_of(it->to));

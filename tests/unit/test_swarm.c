@@ -455,25 +455,25 @@ TEST(a_peers_messages_grow_no_faster_than_the_swarm) {
 /* With error feedback, what is sent adds up to what was meant; without, these small entries would never be sent. */
 TEST(compression_loses_nothing_in_the_long_run) {
     for (codec format = CODEC_FP16; format < CODEC_COUNT; format++) {
-        pool own = pool_new((range_list){&(block_range){0, 2}, 1, 1});
+        accumulator own = accumulator_new((range_list){&(block_range){0, 2}, 1, 1});
         float meant[2 * BLOCK_FLOATS], got[2 * BLOCK_FLOATS];
         double total[2 * BLOCK_FLOATS] = {0};
         char result[sizeof meant];
         for (int i = 0; i < 2 * BLOCK_FLOATS; i++)
             meant[i] = i % BLOCK_FLOATS ? 1e5F * (float)random_uniform(1, (uint64_t)i) : 1e8F;
         for (int round = 0; round < 1000; round++) {
-            pool_add(&own, meant, 1);
-            pool_own(&own, (block_range){1, 1});
-            pool_encode(&own, format, (block_range){0, 1}, result);
-            pool_encode_part(&own, format, own.owned, result + codec_block_bytes(format));
-            pool_settle(&own, format, result);
-            pool_unpack(&own, format, result, got);
+            accumulator_add(&own, meant, 1);
+            accumulator_own(&own, (block_range){1, 1});
+            accumulator_encode(&own, format, (block_range){0, 1}, result);
+            accumulator_encode_part(&own, format, own.owned, result + codec_block_bytes(format));
+            accumulator_settle(&own, format, result);
+            accumulator_unpack(&own, format, result, got);
             for (int i = 0; i < 2 * BLOCK_FLOATS; i++)
                 total[i] += got[i];
         }
         for (int i = 0; i < 2 * BLOCK_FLOATS; i++)
             assert_true(fabs(total[i] - 1000.0 * meant[i]) <= (format == CODEC_INT8 ? 1e8 / 250 : 1e8 / 2000));
-        pool_free(&own);
+        accumulator_free(&own);
     }
 }
 

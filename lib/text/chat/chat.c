@@ -10,8 +10,9 @@ struct chat_template {
     const tokenizer *tokens;
     chat_source source;
     chat_format plain, with_tools;
-    error tools_failure; /* of opening with_tools, which only a chat with tools is told; its text is empty if none */
-    bool inserts_end;    /* no text leads to the default template's end-of-text token, as with `bytes` */
+    /* The error of opening with_tools, reported only for a chat with tools; its text is empty if none. */
+    error tools_failure;
+    bool inserts_end; /* no text leads to the default template's end-of-text token, as with `bytes` */
 };
 
 static bool open_formats(chat_template *self, error *err) {
@@ -106,22 +107,22 @@ static bool is_wanted(const chat_target *target, const bool *wanted) {
     return !wanted || target->message < 0 || wanted[target->message];
 }
 
-/* Each of the default template's turns ends with the closing, which gives way to the id. */
+/* The default template ends each turn with the closing text, which is replaced here by the end-of-text id. */
 static bool encode_inserting_ends(const chat_template *self, token_encoder *encoder, const chat_rendering *rendering,
                                   const bool *wanted, token_list *ids, target_list *targets) {
-    const text_span text = span_of(&rendering->whole.text);
+    const text_slice text = slice_of(&rendering->whole.text);
     size_t done = 0;
     EACH (turn, &rendering->targets) {
         size_t end = MAX(turn->bytes.end - self->plain.closing.count, turn->bytes.start);
         byte_range answer = {turn->bytes.start - done, end - done};
-        if (!coverage_encode(self->tokens, encoder, span_slice(text, done, end), done > 0, &answer,
+        if (!coverage_encode(self->tokens, encoder, slice_cut(text, done, end), done > 0, &answer,
                              is_wanted(turn, wanted), ids, targets))
             return false;
         PUSH(ids, tokenizer_end_id(self->tokens));
         PUSH(targets, is_wanted(turn, wanted));
         done = turn->bytes.end;
     }
-    return coverage_encode(self->tokens, encoder, span_slice(text, done, text.size), done > 0, NULL, 0, ids, targets);
+    return coverage_encode(self->tokens, encoder, slice_cut(text, done, text.size), done > 0, NULL, 0, ids, targets);
 }
 
 bool chat_encode_rendering(const chat_template *self, token_encoder *encoder, const chat_rendering *rendering,
@@ -132,7 +133,7 @@ bool chat_encode_rendering(const chat_template *self, token_encoder *encoder, co
         if (is_wanted(target, wanted))
             PUSH(&ranges, target->bytes);
     bool ok = self->inserts_end ? encode_inserting_ends(self, encoder, rendering, wanted, ids, targets)
-                                : coverage_encode(self->tokens, encoder, span_of(&rendering->whole.text), false,
+                                : coverage_encode(self->tokens, encoder, slice_of(&rendering->whole.text), false,
                                                   ranges.items, ranges.count, ids, targets);
     free(ranges.items);
     if (ok)

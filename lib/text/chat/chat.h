@@ -26,7 +26,7 @@ int32_t chat_end_id(const chat_template *self);
 /* Changes whenever the ids or targets of any chat could. It covers tokenizer_fingerprint. */
 uint64_t chat_fingerprint(const chat_template *self);
 
-/* What a template has a place for, and in which form. Many leave out the rest without a word. */
+/* Which parts of a chat a template can write, and in which form. Many templates silently leave out the rest. */
 typedef struct {
     bool tools, calls;
     bool arguments_as_text; /* a call's arguments must be JSON text, and not an object */

@@ -5,7 +5,7 @@
 #include "text/tokenizer/pipeline.h"
 
 static size_t token_width(const tokenizer *tokens, int32_t id) {
-    text_span name = added_pattern(&tokens->added, id);
+    text_slice name = added_pattern(&tokens->added, id);
     if (name.text)
         return name.size;
     name = vocabulary_text(&tokens->model.vocabulary, id);
@@ -22,7 +22,7 @@ static size_t token_width(const tokenizer *tokens, int32_t id) {
 typedef struct {
     const tokenizer *tokens;
     token_encoder *encoder;
-    text_span text;
+    text_slice text;
     bool continues;
     token_list *ids;
     size_t done, width; /* the bytes that `ids` stand for so far, and their width */
@@ -49,7 +49,7 @@ static size_t width_before(walk *self, size_t offset) {
     return self->width + rest;
 }
 
-bool coverage_encode(const tokenizer *tokens, token_encoder *encoder, text_span text, bool continues,
+bool coverage_encode(const tokenizer *tokens, token_encoder *encoder, text_slice text, bool continues,
                      const byte_range *ranges, size_t range_count, token_list *ids, target_list *covered) {
     walk self = {.tokens = tokens, .encoder = encoder, .text = text, .continues = continues, .ids = ids};
     size_t first = ids->count, count = 0;

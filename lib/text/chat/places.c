@@ -1,4 +1,4 @@
-/* Learns what a template has a place for, by giving it words of our own and looking for them in what it writes. */
+/* Finds out which parts of a chat a template writes, by rendering marker words and looking for them in the output. */
 #include "base/text.h"
 #include "text/chat/turns.h"
 
@@ -29,7 +29,7 @@ static json_t *calling_answer(bool arguments_as_text, bool null_content) {
                       "type", "function", "function", "name", CALLED, "arguments", arguments);
 }
 
-/* A template that refuses every trial drops nothing silently, and is left to judge each record. */
+/* A template that refuses every trial chat drops nothing silently, so it is left to accept or refuse each real chat. */
 static void learn_tools(chat_format *self, const chat_input *chat) {
     chat_places *places = &self->places;
     json_t *tools = json_build("[{ss s{ss ss s{ss s{} s[]}}}]", "type", "function", "function", "name", TOOL,

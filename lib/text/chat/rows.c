@@ -2,9 +2,9 @@
 
 #include "base/text.h"
 #include "text/chat/presence.h"
-#include "text/spans.h"
+#include "text/slices.h"
 
-/* As long as each other, so that one can give way to the other in a rendering and move nothing. */
+/* The two texts have the same length, so that one can replace the other in a rendering without moving any offset. */
 #define THINK_END "</think>"
 #define HIDDEN_THINK_END "</thin\x1a>"
 
@@ -18,31 +18,31 @@ typedef struct {
     chat_rows *out;
 } job;
 
-static text_span content_of(const json_t *message) {
+static text_slice content_of(const json_t *message) {
     const json_t *text = json_object_get(message, "content");
-    return json_is_string(text) ? (text_span){json_string_value(text), json_string_length(text)} : SPAN("");
+    return json_is_string(text) ? (text_slice){json_string_value(text), json_string_length(text)} : SLICE("");
 }
 
-static text_span special_token(const chat_format *format, const char *name) {
+static text_slice special_token(const chat_format *format, const char *name) {
     const char *text = json_get_text(format->special_tokens, name);
-    return span_from(text ? text : "");
+    return slice_from(text ? text : "");
 }
 
-static bool ends_with(text_span text, text_span ending) {
-    return ending.size && text.size >= ending.size && span_has_at(text, text.size - ending.size, ending);
+static bool ends_with(text_slice text, text_slice ending) {
+    return ending.size && text.size >= ending.size && slice_has_at(text, text.size - ending.size, ending);
 }
 
-static void set_content(json_t *messages, size_t index, text_span content) {
+static void set_content(json_t *messages, size_t index, text_slice content) {
     json_t *message = json_copy(json_array_get(messages, index));
     json_object_set_new(message, "content", json_stringn_nocheck(content.text, content.size));
     json_array_set_new(messages, index, message);
 }
 
-static text_span without_end(const chat_format *format, text_span text) {
-    const text_span ends[] = {special_token(format, "eos_token"),
-                              format->closing_id >= 0 ? span_of(&format->closing) : SPAN("")};
+static text_slice without_end(const chat_format *format, text_slice text) {
+    const text_slice ends[] = {special_token(format, "eos_token"),
+                               format->closing_id >= 0 ? slice_of(&format->closing) : SLICE("")};
     for (size_t i = 0; i < COUNT(ends); i++) {
-        const text_span trimmed = span_slice(text, 0, span_trimmed_size(text));
+        const text_slice trimmed = slice_cut(text, 0, slice_trimmed_size(text));
         if (ends_with(trimmed, ends[i]))
             text.size = trimmed.size - ends[i].size;
     }
@@ -52,19 +52,19 @@ static text_span without_end(const chat_format *format, text_span text) {
 /* A new array, without the BOS and the ends of turns that the template is about to add. */
 static json_t *without_special_tokens(const chat_format *format, const json_t *written) {
     json_t *messages = chat_first_messages(written, json_array_size(written));
-    const text_span begin = special_token(format, "bos_token");
+    const text_slice begin = special_token(format, "bos_token");
     for (size_t i = 0; i < json_array_size(messages); i++) {
-        const text_span content = content_of(json_array_get(messages, i));
-        text_span bare = without_end(format, content);
-        if (i == 0 && format->writes_begin && span_has_at(bare, 0, begin))
-            bare = span_slice(bare, begin.size, bare.size);
+        const text_slice content = content_of(json_array_get(messages, i));
+        text_slice bare = without_end(format, content);
+        if (i == 0 && format->writes_begin && slice_has_at(bare, 0, begin))
+            bare = slice_cut(bare, begin.size, bare.size);
         if (bare.size < content.size)
             set_content(messages, i, bare);
     }
     return messages;
 }
 
-static void overwrite_all(buffer *text, text_span from, text_span to) {
+static void overwrite_all(buffer *text, text_slice from, text_slice to) {
     for (char *at = text->items;
          at && (at = memmem(at, text->count - (size_t)(at - text->items), from.text, from.size));)
         memcpy(at, to.text, to.size);
@@ -74,20 +74,20 @@ static void overwrite_all(buffer *text, text_span from, text_span to) {
 static bool render(const job *self, const chat_input *chat, bool hides_reasoning, chat_rendering *out, error *err) {
     const size_t count = json_array_size(chat->messages);
     json_t *messages = chat_first_messages(chat->messages, count);
-    const text_span last = content_of(json_array_get(messages, count - 1));
+    const text_slice last = content_of(json_array_get(messages, count - 1));
     hides_reasoning = hides_reasoning && memmem(last.text, last.size, THINK_END, strlen(THINK_END));
     if (hides_reasoning) {
         buffer hidden = {0};
         buffer_append(&hidden, last.text, last.size);
-        overwrite_all(&hidden, SPAN(THINK_END), SPAN(HIDDEN_THINK_END));
-        set_content(messages, count - 1, span_of(&hidden));
+        overwrite_all(&hidden, SLICE(THINK_END), SLICE(HIDDEN_THINK_END));
+        set_content(messages, count - 1, slice_of(&hidden));
         free(hidden.items);
     }
     const chat_input given = {messages, chat->tools, chat->unix_seconds};
     bool ok = chat_render(self->format, &given, count, false, &out->whole, err) &&
               chat_find_targets(self->format, &given, out, err);
     if (hides_reasoning)
-        overwrite_all(&out->whole.text, SPAN(HIDDEN_THINK_END), SPAN(THINK_END));
+        overwrite_all(&out->whole.text, SLICE(HIDDEN_THINK_END), SLICE(THINK_END));
     json_decref(messages);
     return ok;
 }
@@ -106,8 +106,9 @@ static bool refuse_tools(const job *self, error *err) {
                 self->format->name, self->format->places.tools ? "all that the `tools` say" : "`tools`");
 }
 
-/* Sets, for each message, by where the tools and the context before it are written; one more entry is for them all.
- * From the first that is left out on, that is CHAT_ABSENT, and `err` says what is. */
+/* For each message, sets the offset by which the tools and all earlier context have been written. One more entry is for
+ * the whole chat. From the first message whose context is incomplete, the offset is CHAT_ABSENT, and `err` says what is
+ * missing. */
 static void find_context(const job *self, const chat_input *chat, const chat_rendering *rendering, bool prompts,
                          size_t *ends, error *err) {
     ends[0] = chat_tools_end(self->format, chat, rendering);
@@ -130,14 +131,14 @@ static void find_context(const job *self, const chat_input *chat, const chat_ren
 
 /* From the first to the last byte of a message's targets; empty if it has none. */
 static byte_range *targets_by_message(const chat_rendering *rendering, size_t count) {
-    byte_range *spans = NEW_ARRAY(byte_range, count);
+    byte_range *slices = NEW_ARRAY(byte_range, count);
     EACH (target, &rendering->targets) {
         if (target->message < 0)
             continue;
-        byte_range *span = &spans[target->message];
-        *span = (byte_range){span->end ? span->start : target->bytes.start, target->bytes.end};
+        byte_range *slice = &slices[target->message];
+        *slice = (byte_range){slice->end ? slice->start : target->bytes.start, target->bytes.end};
     }
-    return spans;
+    return slices;
 }
 
 static bool add_row(job *self, const chat_rendering *rendering, const bool *wanted, bool adds_end, error *err) {
@@ -168,7 +169,7 @@ static bool lacks_last_end(const chat_format *format) {
 
 /* Mistral writes the system prompt only into a chat that ends with a question. The row is then that prompt, with the
  * answer's bytes after it. */
-static bool add_row_from_prompt(job *self, size_t index, text_span answer, error *err) {
+static bool add_row_from_prompt(job *self, size_t index, text_slice answer, error *err) {
     json_t *messages = chat_first_messages(self->messages, index);
     const chat_input chat = {messages, self->tools, CHAT_TRAINING_UNIX_SECONDS};
     chat_rendering prompt = {0};
@@ -192,7 +193,7 @@ static bool add_row_from_prompt(job *self, size_t index, text_span answer, error
     return ok;
 }
 
-/* Blocks that cannot be told apart are learned together, or not at all. */
+/* Generation blocks that cannot be traced to their messages are learned together, or not at all. */
 static bool add_untraced_row(job *self, const chat_input *chat, const chat_rendering *rendering, error *err) {
     for (size_t i = 0; i < json_array_size(chat->messages); i++) {
         if (!chat_is_assistant(chat, i))
@@ -213,7 +214,7 @@ static bool add_untraced_row(job *self, const chat_input *chat, const chat_rende
 static bool learn_from(job *self, const chat_input *chat, const chat_rendering *rendering, const size_t *context_ends,
                        error *err) {
     const size_t count = json_array_size(chat->messages), last = count - 1;
-    byte_range *spans = targets_by_message(rendering, count);
+    byte_range *slices = targets_by_message(rendering, count);
     bool *wanted = NEW_ARRAY(bool, count), any = false, ok = true;
     const char *lack = NULL;
     for (size_t i = 0; i < count; i++) {
@@ -221,39 +222,39 @@ static bool learn_from(job *self, const chat_input *chat, const chat_rendering *
         if (!self->pending[i])
             continue;
         lack = chat_turn_lack(self->format, chat, rendering, i, true);
-        lack = lack || spans[i].end || !self->format->closing.count ? lack : "the whole";
-        wanted[i] = !lack && context_ends[i] <= spans[i].start && (i == last || self->format->closing.count);
+        lack = lack || slices[i].end || !self->format->closing.count ? lack : "the whole";
+        wanted[i] = !lack && context_ends[i] <= slices[i].start && (i == last || self->format->closing.count);
         self->pending[i] = !wanted[i];
         any |= wanted[i];
     }
     if (self->pending[last] && (lack || !last))
         ok = lack ? refuse_lack(self, lack, last, err) : refuse_tools(self, err);
     else if (self->pending[last])
-        ok = add_row_from_prompt(self, last,
-                                 span_slice(span_of(&rendering->whole.text), spans[last].start, spans[last].end), err);
+        ok = add_row_from_prompt(
+            self, last, slice_cut(slice_of(&rendering->whole.text), slices[last].start, slices[last].end), err);
     else if (any && context_ends[count] == CHAT_ABSENT)
         ok = false;
     ok = ok && (!any || add_row(self, rendering, wanted,
                                 self->learned[last] && wanted[last] && lacks_last_end(self->format), err));
     free(wanted);
-    free(spans);
+    free(slices);
     return ok;
 }
 
 /* Some templates look ahead, and write a tool's result within the turn that called it. The model does not write that.
  */
 static void leave_out_results(const chat_input *chat, chat_rendering *rendering) {
-    const text_span whole = span_of(&rendering->whole.text);
+    const text_slice whole = slice_of(&rendering->whole.text);
     for (size_t t = 0; t < rendering->targets.count; t++) {
         const chat_target turn = rendering->targets.items[t];
         size_t index = (size_t)turn.message + 1;
         while (text_equal(json_get_text(json_array_get(chat->messages, index), "role"), "tool"))
             index++;
         for (size_t end = turn.bytes.end; turn.message >= 0 && --index > (size_t)turn.message;) {
-            const text_span result = content_of(json_array_get(chat->messages, index));
+            const text_slice result = content_of(json_array_get(chat->messages, index));
             if (rendering->turns[index].end || !result.size)
                 continue;
-            while (end >= turn.bytes.start + result.size && !span_has_at(whole, end - result.size, result))
+            while (end >= turn.bytes.start + result.size && !slice_has_at(whole, end - result.size, result))
                 end--;
             if (end < turn.bytes.start + result.size)
                 break;
@@ -321,26 +322,26 @@ void chat_rows_free(chat_rows *self) {
     free(self->text.items);
 }
 
-/* Only marks count: a prompt may well end in plain words such as "Assistant:" and mean them as text. */
+/* Only special tokens count, since a prompt may end in plain words such as "Assistant:" and mean them as text. */
 bool chat_prompt_is_rendered(const chat_template *template, const json_t *prompt) {
-    text_span text = {json_string_value(prompt), json_string_length(prompt)};
-    text_span ending = span_of(&chat_plain_format(template)->prompt_ending);
+    text_slice text = {json_string_value(prompt), json_string_length(prompt)};
+    text_slice ending = slice_of(&chat_plain_format(template)->prompt_ending);
     if (!ending.size || !strpbrk(ending.text, "<["))
         return false;
-    text.size = span_trimmed_size(text);
-    ending.size = span_trimmed_size(ending);
-    return ends_with(text, span_slice(ending, span_skip_spaces(ending, 0), ending.size));
+    text.size = slice_trimmed_size(text);
+    ending.size = slice_trimmed_size(ending);
+    return ends_with(text, slice_cut(ending, slice_skip_spaces(ending, 0), ending.size));
 }
 
 bool chat_rows_of_rendered(const chat_template *template, token_encoder *encoder, const json_t *prompt,
                            const json_t *answer, chat_rows *out, error *err) {
     const chat_format *format = chat_plain_format(template);
-    const text_span begin = special_token(format, "bos_token");
-    const text_span asked = {json_string_value(prompt), json_string_length(prompt)};
-    const text_span said = without_end(format, (text_span){json_string_value(answer), json_string_length(answer)});
+    const text_slice begin = special_token(format, "bos_token");
+    const text_slice asked = {json_string_value(prompt), json_string_length(prompt)};
+    const text_slice said = without_end(format, (text_slice){json_string_value(answer), json_string_length(answer)});
     chat_rendering rendering = {0};
     buffer *text = &rendering.whole.text;
-    if (format->writes_begin && !span_has_at(asked, 0, begin))
+    if (format->writes_begin && !slice_has_at(asked, 0, begin))
         buffer_append(text, begin.text, begin.size);
     buffer_append(text, asked.text, asked.size);
     const size_t start = text->count;

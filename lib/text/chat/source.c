@@ -43,7 +43,7 @@ static void take_special_tokens(json_t *tokens, json_t *settings) {
     }
 }
 
-static void name_special_token(json_t *names, const char *key, text_span name) {
+static void name_special_token(json_t *names, const char *key, text_slice name) {
     if (name.text && !json_object_get(names, key))
         json_object_set_new(names, key, json_stringn(name.text, name.size));
 }

@@ -12,7 +12,7 @@ typedef struct {
     template_source plain, with_tools; /* transformers' "default" and "tool_use" */
     json_t *special_tokens;            /* from names such as "eos_token" to strings */
     bool is_default;                   /* the folder has no template, and `plain` is gradpipe's own */
-    bool has_default_text;             /* that, or the folder is an export that carries it */
+    bool has_default_text;             /* is_default, or the folder is an export that carries that template */
 } chat_source;
 
 /* `self` starts zeroed, and is to be freed after a failure too. */

@@ -1,6 +1,6 @@
 /* Opens a template, and learns how it opens and ends an assistant's turn by rendering a small chat. */
 #include "text/chat/turns.h"
-#include "text/spans.h"
+#include "text/slices.h"
 #include "text/tokenizer/pipeline.h"
 
 #define ANSWER "Seventeen plums"
@@ -31,7 +31,7 @@ static json_t *trial_tools(void) {
 static int32_t closing_token(const tokenizer *tokens, token_encoder *encoder, const trial *run, byte_range range) {
     token_list ids = {0};
     target_list covered = {0};
-    coverage_encode(tokens, encoder, span_of(&run->whole.text), false, &range, 1, &ids, &covered);
+    coverage_encode(tokens, encoder, slice_of(&run->whole.text), false, &range, 1, &ids, &covered);
     int32_t found = -1;
     for (size_t i = 0; i < covered.count && (found < 0 || (found != tokens->end_id && run->whole.regions.count)); i++)
         if (covered.items[i] && added_content(&tokens->added, ids.items[i]).text)
@@ -43,26 +43,26 @@ static int32_t closing_token(const tokenizer *tokens, token_encoder *encoder, co
 
 /* The added token that comes first after the turn, with only white space between. */
 static int32_t following_token(const tokenizer *tokens, const trial *run) {
-    text_span text = span_of(&run->whole.text), longest = SPAN("");
-    size_t next = span_skip_spaces(text, run->turn.end);
+    text_slice text = slice_of(&run->whole.text), longest = SLICE("");
+    size_t next = slice_skip_spaces(text, run->turn.end);
     EACH (token, &tokens->added.tokens) {
-        text_span content = added_content(&tokens->added, token->id);
-        if (content.size > longest.size && span_has_at(text, next, content))
+        text_slice content = added_content(&tokens->added, token->id);
+        if (content.size > longest.size && slice_has_at(text, next, content))
             longest = content;
     }
     return longest.size ? added_id(&tokens->added, longest) : -1;
 }
 
 static void learn_closing(chat_format *self, const tokenizer *tokens, const trial *run, size_t answer_end) {
-    text_span tail = span_slice(span_of(&run->whole.text), answer_end, run->turn.end);
-    tail.size = span_trimmed_size(tail);
-    size_t start = span_skip_spaces(tail, 0);
+    text_slice tail = slice_cut(slice_of(&run->whole.text), answer_end, run->turn.end);
+    tail.size = slice_trimmed_size(tail);
+    size_t start = slice_skip_spaces(tail, 0);
     token_encoder *encoder = token_encoder_new(tokens);
     self->closing_id =
         tail.size ? closing_token(tokens, encoder, run, (byte_range){answer_end + start, answer_end + tail.size})
                   : following_token(tokens, run);
     token_encoder_free(encoder);
-    tail = self->closing_id >= 0 ? added_content(&tokens->added, self->closing_id) : span_slice(tail, start, tail.size);
+    tail = self->closing_id >= 0 ? added_content(&tokens->added, self->closing_id) : slice_cut(tail, start, tail.size);
     buffer_append(&self->closing, tail.text, tail.size);
 }
 
@@ -97,10 +97,11 @@ static bool try_chat(chat_format *self, const tokenizer *tokens, bool has_system
 bool chat_format_open(chat_format *self, const tokenizer *tokens, const template_source *source,
                       const json_t *special_tokens, error *err) {
     *self = (chat_format){.name = source->name, .special_tokens = special_tokens, .closing_id = -1};
-    if (!jinja_parse(span_of(&source->text), source->name, &self->template, err))
+    if (!jinja_parse(slice_of(&source->text), source->name, &self->template, err))
         return false;
     self->header_is_fixed = !strstr(source->text.items, "add_generation_prompt");
-    /* A template may insist on a system prompt or on tools. The failure of the plainest chat is the one to tell. */
+    /* A template may insist on a system prompt or on tools. If all trials fail, the error of the plainest chat is
+     * reported. */
     error later;
     for (int attempt = 0; attempt < 4; attempt++) {
         bool has_system = attempt & 1, has_tools = attempt & 2;

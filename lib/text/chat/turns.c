@@ -1,7 +1,7 @@
 #include "text/chat/turns.h"
 
 #include "base/text.h"
-#include "text/spans.h"
+#include "text/slices.h"
 
 enum { SOUGHT_HEADER_BYTES = 64 };
 
@@ -31,8 +31,8 @@ bool chat_render(const chat_format *self, const chat_input *chat, size_t count, 
     return ok;
 }
 
-static text_span text_in(const jinja_output *whole, byte_range range) {
-    return span_slice(span_of(&whole->text), range.start, range.end);
+static text_slice text_in(const jinja_output *whole, byte_range range) {
+    return slice_cut(slice_of(&whole->text), range.start, range.end);
 }
 
 /* In whole characters. */
@@ -45,14 +45,15 @@ static size_t shared_start(const jinja_output *a, const jinja_output *b) {
     return size;
 }
 
-/* For each message the longest pass over it that wrote more than white space: templates also loop to look ahead. */
+/* For each message, the longest loop iteration over it that wrote more than white space. Templates also loop only to
+ * look ahead. */
 static byte_range *longest_passes(const chat_input *chat, const jinja_output *whole) {
     byte_range *passes = NEW_ARRAY(byte_range, json_array_size(chat->messages));
     EACH (region, &whole->regions) {
         if (region->generation)
             continue;
         byte_range pass = {region->start, region->end}, *longest = &passes[region->item];
-        if (pass.end - pass.start > longest->end - longest->start && span_trimmed_size(text_in(whole, pass)))
+        if (pass.end - pass.start > longest->end - longest->start && slice_trimmed_size(text_in(whole, pass)))
             *longest = pass;
     }
     return passes;
@@ -60,9 +61,9 @@ static byte_range *longest_passes(const chat_input *chat, const jinja_output *wh
 
 /* The end of the last closing in the range, or 0. */
 static size_t last_closing(const chat_format *self, const jinja_output *whole, byte_range range) {
-    text_span closing = span_of(&self->closing);
+    text_slice closing = slice_of(&self->closing);
     for (size_t end = range.end; closing.size && end >= range.start + closing.size; end--)
-        if (span_has_at(span_of(&whole->text), end - closing.size, closing))
+        if (slice_has_at(slice_of(&whole->text), end - closing.size, closing))
             return end;
     return 0;
 }
@@ -75,7 +76,7 @@ static bool find_added_text(const chat_format *self, const chat_input *chat, con
     bool ok = chat_render(self, chat, index, false, &before, err) &&
               chat_render(self, chat, index, true, &prompted, err) &&
               chat_render(self, chat, index + 1, false, &after, err);
-    if (ok && !span_equal(span_of(&before.text), span_of(&after.text))) {
+    if (ok && !slice_equal(slice_of(&before.text), slice_of(&after.text))) {
         *turn = (byte_range){shared_start(&before, &prompted), shared_start(&after, whole)};
         ok = (shared_start(&prompted, whole) >= turn->start && turn->start <= turn->end &&
               (turn->end == after.text.count || last_closing(self, whole, *turn))) ||
@@ -118,7 +119,7 @@ static bool is_blank(char byte) {
 
 /* How much of the turn the header accounts for, whatever the two do with white space. A header may go on where the turn
  * does not, to open a think block; it then counts up to its last whole mark or word that the turn has too. */
-static size_t header_size(text_span header, text_span turn) {
+static size_t header_size(text_slice header, text_slice turn) {
     size_t in_header = 0, in_turn = 0, settled = 0;
     while (in_header < header.size && in_turn < turn.size) {
         char byte = header.text[in_header];
@@ -139,10 +140,10 @@ static size_t header_size(text_span header, text_span turn) {
 }
 
 /* The pass over the first message may also write the BOS or a system prompt. The header is where most of it is. */
-static size_t preamble_size(text_span header, text_span turn) {
+static size_t preamble_size(text_slice header, text_slice turn) {
     for (size_t size = MIN(header.size, SOUGHT_HEADER_BYTES); size >= 2; size--) {
         const char *found = memmem(turn.text, turn.size, header.text, size);
-        if (found && header_size(header, span_slice(turn, (size_t)(found - turn.text), turn.size)))
+        if (found && header_size(header, slice_cut(turn, (size_t)(found - turn.text), turn.size)))
             return (size_t)(found - turn.text);
     }
     return 0;
@@ -151,10 +152,10 @@ static size_t preamble_size(text_span header, text_span turn) {
 /* The closing may come just after the range, from the next pass or from the end of the template. A turn without one
  * has an ending of its own, as a tool call may. */
 static size_t target_end(const chat_format *self, const jinja_output *whole, byte_range range, bool is_block) {
-    text_span text = span_of(&whole->text), closing = span_of(&self->closing);
-    size_t inside = last_closing(self, whole, range), next = span_skip_spaces(text, range.end);
-    size_t trimmed = range.start + span_trimmed_size(text_in(whole, range));
-    if (closing.size && inside != trimmed && span_has_at(text, next, closing))
+    text_slice text = slice_of(&whole->text), closing = slice_of(&self->closing);
+    size_t inside = last_closing(self, whole, range), next = slice_skip_spaces(text, range.end);
+    size_t trimmed = range.start + slice_trimmed_size(text_in(whole, range));
+    if (closing.size && inside != trimmed && slice_has_at(text, next, closing))
         return next + closing.size;
     if (inside)
         return inside;
@@ -174,7 +175,7 @@ static void skip_headers(const chat_format *self, const chat_input *chat, const 
     buffer own = {0};
     bool has_own =
         first < count && !self->header_is_fixed && chat_find_header(self, chat, whole, first, turns[first], &own);
-    text_span header = span_of(has_own ? &own : &self->header);
+    text_slice header = slice_of(has_own ? &own : &self->header);
     if (chat_is_assistant(chat, 0))
         turns[0].start += preamble_size(header, text_in(whole, turns[0]));
     for (size_t i = 0; i < count; i++) {
@@ -183,7 +184,7 @@ static void skip_headers(const chat_format *self, const chat_input *chat, const 
         size_t size = header_size(header, text_in(whole, turns[i]));
         buffer other = {0}; /* DeepSeek opens a turn in another way after a tool's result */
         if (!size && header.size && has_own && i > first && chat_find_header(self, chat, whole, i, turns[i], &other))
-            size = header_size(span_of(&other), text_in(whole, turns[i]));
+            size = header_size(slice_of(&other), text_in(whole, turns[i]));
         turns[i].start += size;
         free(other.items);
     }

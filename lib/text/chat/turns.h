@@ -16,7 +16,7 @@ typedef struct {
     const json_t *special_tokens;
     /* Learnt from a trial chat. */
     buffer header;        /* what opens an assistant's turn, for a chat that cannot show its own */
-    bool header_is_fixed; /* the template has no generation prompt, so no chat can */
+    bool header_is_fixed; /* the template has no generation prompt, so every chat uses `header` */
     buffer closing;       /* what ends the turn; may be empty */
     int32_t closing_id;   /* its token, or -1 */
     bool closes_late;     /* the closing is the mark of the next turn, so a last turn has none */

@@ -2,7 +2,7 @@
  * what is not there is undefined, and only looking into that is a failure. */
 #include "text/jinja/evaluate.h"
 
-static jinja_value member(jinja_run *run, jinja_value subject, text_span name) {
+static jinja_value attribute_or_key(jinja_run *run, jinja_value subject, text_slice name) {
     if (subject.kind == VALUE_LOOP)
         return jinja_loop_attribute(run, subject.loop, name);
     bool has_keys = subject.kind == VALUE_MAP || subject.kind == VALUE_NAMESPACE;
@@ -10,15 +10,15 @@ static jinja_value member(jinja_run *run, jinja_value subject, text_span name) {
     return found ? *found : jinja_undefined(name);
 }
 
-jinja_value jinja_attribute(jinja_run *run, jinja_value subject, text_span name) {
+jinja_value jinja_attribute(jinja_run *run, jinja_value subject, text_slice name) {
     if (subject.kind == VALUE_UNDEFINED)
         return jinja_misuse(run, subject, "looked into");
     if (jinja_method(subject, name))
         return (jinja_value){.kind = VALUE_FUNCTION, .text = name};
-    return member(run, subject, name);
+    return attribute_or_key(run, subject, name);
 }
 
-static size_t character_offset(text_span text, int64_t index) {
+static size_t character_offset(text_slice text, int64_t index) {
     size_t at = 0;
     while (index-- > 0)
         unicode_next(text.text, &at);
@@ -30,14 +30,14 @@ static int64_t length_of(jinja_value subject) {
 }
 
 static jinja_value substring(jinja_value string, int64_t start, int64_t end) {
-    string.text = span_slice(string.text, character_offset(string.text, start), character_offset(string.text, end));
+    string.text = slice_cut(string.text, character_offset(string.text, start), character_offset(string.text, end));
     return string;
 }
 
 static jinja_value item_at(jinja_value subject, int64_t index) {
     int64_t length = length_of(subject);
     if (index < -length || index >= length)
-        return jinja_undefined(SPAN("an item past the end"));
+        return jinja_undefined(SLICE("an item past the end"));
     index += index < 0 ? length : 0;
     return subject.kind == VALUE_STRING ? substring(subject, index, index + 1) : subject.list->items[index];
 }
@@ -48,7 +48,7 @@ jinja_value jinja_subscript(jinja_run *run, jinja_value subject, jinja_value key
         return *found;
     if (jinja_is_whole(key) && (subject.kind == VALUE_STRING || jinja_has_indexes(subject)))
         return item_at(subject, key.integer);
-    return jinja_attribute(run, subject, key.kind == VALUE_STRING ? key.text : SPAN(""));
+    return jinja_attribute(run, subject, key.kind == VALUE_STRING ? key.text : SLICE(""));
 }
 
 static int64_t settle_bound(jinja_run *run, jinja_value bound, int64_t fallback, int64_t length, bool backward) {
@@ -74,5 +74,5 @@ jinja_value jinja_slice(jinja_run *run, jinja_value subject, const jinja_value b
     jinja_value part = jinja_collection(run, subject.kind == VALUE_STRING ? VALUE_LIST : subject.kind);
     for (int64_t at = start; (step < 0 ? at > end : at < end) && !run->failed; at += step)
         jinja_push(run, part.list, items.items[at]);
-    return subject.kind == VALUE_STRING ? jinja_filter(run, SPAN("join"), part, &(jinja_arguments){0}) : part;
+    return subject.kind == VALUE_STRING ? jinja_filter(run, SLICE("join"), part, &(jinja_arguments){0}) : part;
 }

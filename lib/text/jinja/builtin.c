@@ -1,14 +1,14 @@
 /* Finds a filter, test or method by its name, and matches arguments to its parameters. */
 #include "text/jinja/evaluate.h"
 
-const jinja_builtin *jinja_lookup(const jinja_builtin *table, text_span name) {
+const jinja_builtin *jinja_lookup(const jinja_builtin *table, text_slice name) {
     for (; name.size && table->name; table++)
-        if (table->name[0] == name.text[0] && span_is(name, table->name))
+        if (table->name[0] == name.text[0] && slice_is(name, table->name))
             return table;
     return NULL;
 }
 
-const jinja_builtin *jinja_method(jinja_value subject, text_span name) {
+const jinja_builtin *jinja_method(jinja_value subject, text_slice name) {
     if (subject.kind == VALUE_STRING)
         return jinja_lookup(jinja_string_methods, name);
     return subject.kind == VALUE_MAP ? jinja_lookup(jinja_map_methods, name) : NULL;
@@ -16,10 +16,10 @@ const jinja_builtin *jinja_method(jinja_value subject, text_span name) {
 
 static void bind_named(jinja_run *run, const jinja_builtin *builtin, const jinja_list *named, jinja_value *given) {
     for (size_t i = 0; i < named->count; i += 2) {
-        text_span name = named->items[i].text;
+        text_slice name = named->items[i].text;
         size_t place = 0;
         while (place < JINJA_PARAMETER_LIMIT &&
-               !(builtin->parameters[place] && span_is(name, builtin->parameters[place])))
+               !(builtin->parameters[place] && slice_is(name, builtin->parameters[place])))
             place++;
         if (place == JINJA_PARAMETER_LIMIT)
             jinja_fail(run, "the argument `%.*s` of `%s` is not supported", SHOWN(name), builtin->name);
@@ -57,9 +57,9 @@ jinja_value jinja_apply(jinja_run *run, const jinja_builtin *builtin, jinja_valu
     return result;
 }
 
-jinja_value jinja_filter(jinja_run *run, text_span name, jinja_value subject, const jinja_arguments *arguments) {
+jinja_value jinja_filter(jinja_run *run, text_slice name, jinja_value subject, const jinja_arguments *arguments) {
     const jinja_builtin *filter = jinja_lookup(jinja_string_filters, name);
-    if (filter && subject.safe && !span_is(name, "trim"))
+    if (filter && subject.safe && !slice_is(name, "trim"))
         return jinja_refuse(run, "the filter `%.*s` on a safe string is not supported", SHOWN(name));
     if (filter && subject.kind != VALUE_STRING)
         subject = jinja_string(jinja_text(run, subject));
@@ -70,7 +70,7 @@ jinja_value jinja_filter(jinja_run *run, text_span name, jinja_value subject, co
     return jinja_apply(run, filter, subject, arguments);
 }
 
-bool jinja_test(jinja_run *run, text_span name, jinja_value subject, const jinja_arguments *arguments) {
+bool jinja_test(jinja_run *run, text_slice name, jinja_value subject, const jinja_arguments *arguments) {
     const jinja_builtin *test = jinja_lookup(jinja_tests, name);
     if (!test)
         jinja_fail(run, "the test `%.*s` is not supported", SHOWN(name));

@@ -7,7 +7,7 @@
 BUILTIN(or_default) {
     if (subject.kind != VALUE_UNDEFINED && (!jinja_truth(given[1]) || jinja_truth(subject)))
         return subject;
-    return jinja_is_given(given[0]) ? given[0] : jinja_string(SPAN(""));
+    return jinja_is_given(given[0]) ? given[0] : jinja_string(SLICE(""));
 }
 
 BUILTIN(to_string) {
@@ -23,9 +23,9 @@ BUILTIN(to_escaped) {
 }
 
 /* A decimal number between white space, or none. */
-static jinja_value read_number(text_span text) {
-    text.size = span_trimmed_size(text);
-    text = span_slice(text, span_skip_spaces(text, 0), text.size);
+static jinja_value read_number(text_slice text) {
+    text.size = slice_trimmed_size(text);
+    text = slice_cut(text, slice_skip_spaces(text, 0), text.size);
     buffer copy = {0};
     buffer_append(&copy, text.text, text.size);
     char *whole_end, *real_end;
@@ -63,7 +63,7 @@ BUILTIN(to_real) {
 BUILTIN(to_absolute) {
     if (subject.kind == VALUE_REAL)
         return jinja_real(fabs(subject.real));
-    return jinja_calculate(run, SPAN("*"), subject, jinja_integer(jinja_need_integer(run, subject) < 0 ? -1 : 1));
+    return jinja_calculate(run, SLICE("*"), subject, jinja_integer(jinja_need_integer(run, subject) < 0 ? -1 : 1));
 }
 
 /* That of transformers: Python's json.dumps with these four arguments, and no escapes for HTML. */
@@ -71,12 +71,12 @@ BUILTIN(to_json) {
     json_style style = {.ascii_only = jinja_truth(given[0]),
                         .indents = jinja_is_set(given[1]),
                         .sort_keys = jinja_truth(given[3]),
-                        .after_item = jinja_is_set(given[1]) ? SPAN(",") : SPAN(", "),
-                        .after_key = SPAN(": ")};
+                        .after_item = jinja_is_set(given[1]) ? SLICE(",") : SLICE(", "),
+                        .after_key = SLICE(": ")};
     if (style.indents)
-        style.indent = jinja_need_string(run, given[1].kind == VALUE_STRING
-                                                  ? given[1]
-                                                  : jinja_calculate(run, SPAN("*"), jinja_string(SPAN(" ")), given[1]));
+        style.indent = jinja_need_string(
+            run, given[1].kind == VALUE_STRING ? given[1]
+                                               : jinja_calculate(run, SLICE("*"), jinja_string(SLICE(" ")), given[1]));
     if (jinja_is_set(given[2])) {
         jinja_list separators = jinja_items(run, given[2]);
         if (separators.count != 2)

@@ -111,13 +111,13 @@ static jinja_value call_value(jinja_run *run, jinja_value callee, const jinja_ar
     return jinja_apply(run, function, jinja_none(), arguments);
 }
 
-static jinja_value call_method(jinja_run *run, jinja_value subject, text_span name, const jinja_arguments *arguments) {
+static jinja_value call_method(jinja_run *run, jinja_value subject, text_slice name, const jinja_arguments *arguments) {
     const jinja_builtin *method = jinja_method(subject, name);
     if (method && !subject.safe)
         return jinja_apply(run, method, subject, arguments);
-    jinja_value member = jinja_attribute(run, subject, name);
-    if (member.kind == VALUE_MACRO)
-        return call_macro(run, member, arguments);
+    jinja_value attribute = jinja_attribute(run, subject, name);
+    if (attribute.kind == VALUE_MACRO)
+        return call_macro(run, attribute, arguments);
     return jinja_refuse(run, "the method `%.*s` of %s is not supported", SHOWN(name),
                         subject.safe ? "a safe string" : jinja_kind_name(subject));
 }
@@ -145,7 +145,7 @@ static jinja_value evaluate_sign(jinja_run *run, jinja_scope *scope, const jinja
     jinja_value number = jinja_evaluate(run, scope, node->subject);
     if (!jinja_is_number(number))
         return jinja_misuse(run, number, "given a sign");
-    return jinja_calculate(run, SPAN("*"), jinja_integer(span_is(node->name, "-") ? -1 : 1), number);
+    return jinja_calculate(run, SLICE("*"), jinja_integer(slice_is(node->name, "-") ? -1 : 1), number);
 }
 
 static jinja_value evaluate_arithmetic(jinja_run *run, jinja_scope *scope, const jinja_node *node) {
@@ -155,7 +155,7 @@ static jinja_value evaluate_arithmetic(jinja_run *run, jinja_scope *scope, const
 
 static jinja_value evaluate_logic(jinja_run *run, jinja_scope *scope, const jinja_node *node) {
     jinja_value left = jinja_evaluate(run, scope, node->subject);
-    return jinja_truth(left) == span_is(node->name, "or") ? left : jinja_evaluate(run, scope, node->arguments);
+    return jinja_truth(left) == slice_is(node->name, "or") ? left : jinja_evaluate(run, scope, node->arguments);
 }
 
 static jinja_value evaluate_comparison(jinja_run *run, jinja_scope *scope, const jinja_node *node) {

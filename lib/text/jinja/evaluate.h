@@ -20,7 +20,7 @@ typedef enum { FLOW_ONWARD, FLOW_BREAK, FLOW_CONTINUE } jinja_flow;
 
 /* Runs `first` and the statements after it. */
 jinja_flow jinja_execute(jinja_run *run, jinja_scope *scope, const jinja_node *first, buffer *out);
-jinja_value jinja_loop_attribute(jinja_run *run, jinja_loop *loop, text_span name);
+jinja_value jinja_loop_attribute(jinja_run *run, jinja_loop *loop, text_slice name);
 
 /* builtin.c */
 
@@ -50,10 +50,10 @@ extern const jinja_builtin jinja_value_filters[], jinja_string_filters[], jinja_
     jinja_string_methods[], jinja_map_methods[], jinja_functions[];
 
 /* NULL when there is none. */
-const jinja_builtin *jinja_lookup(const jinja_builtin *table, text_span name);
-const jinja_builtin *jinja_method(jinja_value subject, text_span name);
+const jinja_builtin *jinja_lookup(const jinja_builtin *table, text_slice name);
+const jinja_builtin *jinja_method(jinja_value subject, text_slice name);
 
 jinja_value jinja_apply(jinja_run *run, const jinja_builtin *builtin, jinja_value subject,
                         const jinja_arguments *arguments);
-jinja_value jinja_filter(jinja_run *run, text_span name, jinja_value subject, const jinja_arguments *arguments);
-bool jinja_test(jinja_run *run, text_span name, jinja_value subject, const jinja_arguments *arguments);
+jinja_value jinja_filter(jinja_run *run, text_slice name, jinja_value subject, const jinja_arguments *arguments);
+bool jinja_test(jinja_run *run, text_slice name, jinja_value subject, const jinja_arguments *arguments);

@@ -52,23 +52,23 @@ static int64_t loop_length(jinja_run *run, jinja_loop *loop) {
     return (int64_t)loop->accepted.count;
 }
 
-jinja_value jinja_loop_attribute(jinja_run *run, jinja_loop *loop, text_span name) {
+jinja_value jinja_loop_attribute(jinja_run *run, jinja_loop *loop, text_slice name) {
     int64_t index = (int64_t)loop->index;
-    if (span_is(name, "index0") || span_is(name, "index"))
-        return jinja_integer(index + span_is(name, "index"));
-    if (span_is(name, "first"))
+    if (slice_is(name, "index0") || slice_is(name, "index"))
+        return jinja_integer(index + slice_is(name, "index"));
+    if (slice_is(name, "first"))
         return jinja_boolean(index == 0);
-    if (span_is(name, "last"))
+    if (slice_is(name, "last"))
         return jinja_boolean(!loop_reaches(run, loop, loop->index + 1));
-    if (span_is(name, "length"))
+    if (slice_is(name, "length"))
         return jinja_integer(loop_length(run, loop));
-    if (span_is(name, "revindex0") || span_is(name, "revindex"))
-        return jinja_integer(loop_length(run, loop) - index - span_is(name, "revindex0"));
-    if (span_is(name, "depth0") || span_is(name, "depth"))
-        return jinja_integer(span_is(name, "depth"));
-    if (span_is(name, "previtem") && index > 0)
+    if (slice_is(name, "revindex0") || slice_is(name, "revindex"))
+        return jinja_integer(loop_length(run, loop) - index - slice_is(name, "revindex0"));
+    if (slice_is(name, "depth0") || slice_is(name, "depth"))
+        return jinja_integer(slice_is(name, "depth"));
+    if (slice_is(name, "previtem") && index > 0)
         return loop->accepted.items[index - 1];
-    if (span_is(name, "nextitem") && loop_reaches(run, loop, loop->index + 1))
+    if (slice_is(name, "nextitem") && loop_reaches(run, loop, loop->index + 1))
         return loop->accepted.items[index + 1];
     return jinja_undefined(name);
 }
@@ -85,7 +85,7 @@ static jinja_flow execute_pass(jinja_run *run, jinja_scope *inner, jinja_loop *l
     jinja_value item = loop->accepted.items[loop->index];
     inner->names.count = 0;
     assign(run, inner, loop->node->arguments, item);
-    jinja_store(run, &inner->names, jinja_string(SPAN("loop")), (jinja_value){.kind = VALUE_LOOP, .loop = loop});
+    jinja_store(run, &inner->names, jinja_string(SLICE("loop")), (jinja_value){.kind = VALUE_LOOP, .loop = loop});
     if (item.kind != VALUE_MAP || item.list->origin < 0 || out != &run->output->text)
         return jinja_execute(run, inner, loop->node->body, out);
     int64_t outer_item = run->item;

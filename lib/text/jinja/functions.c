@@ -5,36 +5,36 @@
 #include "text/jinja/evaluate.h"
 
 BUILTIN(raise_exception) {
-    text_span message = jinja_text(run, given[0]);
+    text_slice message = jinja_text(run, given[0]);
     return jinja_refuse(run, "the template says: %.*s", SHOWN(message));
 }
 
 /* Python's time has no zone here, so %z and %Z are empty. No program sets a locale, so the names are English. */
-static void write_time_field(jinja_run *run, text_span field, const struct tm *time, buffer *out) {
+static void write_time_field(jinja_run *run, text_slice field, const struct tm *time, buffer *out) {
     char format[4] = {0}, text[64], letter = field.text[field.size - 1];
     if (field.size == 1 || !letter || !strchr("aAbBcCdDeFgGhHIjklmMnpPrRStTuUVwWxXyY%fzZ", letter)) {
         jinja_fail(run, "`%.*s` in strftime_now is not supported", SHOWN(field));
     } else if (letter == 'f') {
-        jinja_write(run, out, SPAN("000000"));
+        jinja_write(run, out, SLICE("000000"));
     } else if (letter != 'z' && letter != 'Z') {
         memcpy(format, field.text, field.size);
-        jinja_write(run, out, (text_span){text, strftime(text, sizeof text, format, time)});
+        jinja_write(run, out, (text_slice){text, strftime(text, sizeof text, format, time)});
     }
 }
 
 BUILTIN(strftime_now) {
-    text_span format = jinja_need_string(run, given[0]);
+    text_slice format = jinja_need_string(run, given[0]);
     struct tm time;
     if (!gmtime_r(&(time_t){run->request->unix_seconds}, &time))
         return jinja_refuse(run, "the time for strftime_now is out of range");
     buffer out = {0};
     for (size_t at = 0, end; at < format.size && !run->failed; at = end) {
         bool is_field = format.text[at] == '%';
-        end = MIN(at + 1 + is_field + span_has_at(format, at, SPAN("%-")), format.size);
+        end = MIN(at + 1 + is_field + slice_has_at(format, at, SLICE("%-")), format.size);
         if (is_field)
-            write_time_field(run, span_slice(format, at, end), &time, &out);
+            write_time_field(run, slice_cut(format, at, end), &time, &out);
         else
-            jinja_write(run, &out, span_slice(format, at, end));
+            jinja_write(run, &out, slice_cut(format, at, end));
     }
     return jinja_finish(run, &out);
 }

@@ -9,7 +9,7 @@ struct jinja_template {
     const jinja_node *first;
 };
 
-bool jinja_parse(text_span source, const char *name, jinja_template **out, error *err) {
+bool jinja_parse(text_slice source, const char *name, jinja_template **out, error *err) {
     *out = NULL;
     if (source.size > JINJA_SOURCE_BYTES)
         return fail(err, ERR_INPUT, "%s is longer than %s", name, figure_bytes(JINJA_SOURCE_BYTES).text);
@@ -48,7 +48,7 @@ bool jinja_render(const jinja_template *self, const jinja_request *request, jinj
     jinja_scope *scope = jinja_scope_new(&run, NULL);
     for (size_t i = 0; i < request->variable_count; i++) {
         const jinja_variable *variable = &request->variables[i];
-        jinja_store(&run, &scope->names, jinja_string(span_from(variable->name)), jinja_import(&run, variable->value));
+        jinja_store(&run, &scope->names, jinja_string(slice_from(variable->name)), jinja_import(&run, variable->value));
     }
     jinja_execute(&run, scope, self->first, &out->text);
     if (run.hid_generation)

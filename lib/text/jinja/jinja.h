@@ -12,7 +12,7 @@ typedef struct jinja_template jinja_template;
 
 /* `source` need not be valid UTF-8, and is copied. Every error starts with `name`. Syntax and tags are judged here;
  * a filter, test, method or function is judged when a rendering reaches it. */
-bool jinja_parse(text_span source, const char *name, jinja_template **out, error *err);
+bool jinja_parse(text_slice source, const char *name, jinja_template **out, error *err);
 void jinja_free(jinja_template *self);
 
 typedef struct {

@@ -6,7 +6,7 @@
 
 typedef struct {
     jinja_run *run;
-    text_span source;
+    text_slice source;
     size_t at;
     lexeme_list *out;
 } lexer;
@@ -21,14 +21,14 @@ static void move_to(lexer *self, size_t end) {
 }
 
 static bool take(lexer *self, const char *text) {
-    bool found = span_has_at(self->source, self->at, span_from(text));
+    bool found = slice_has_at(self->source, self->at, slice_from(text));
     if (found)
         move_to(self, self->at + strlen(text));
     return found;
 }
 
 static void skip_spaces(lexer *self) {
-    move_to(self, span_skip_spaces(self->source, self->at));
+    move_to(self, slice_skip_spaces(self->source, self->at));
 }
 
 /* The size of the source when there is none. */
@@ -37,12 +37,12 @@ static size_t find(const lexer *self, size_t from, const char *text) {
     return found ? (size_t)(found - self->source.text) : self->source.size;
 }
 
-static void add(lexer *self, lexeme_kind kind, text_span text) {
+static void add(lexer *self, lexeme_kind kind, text_slice text) {
     PUSH(self->out, (jinja_lexeme){kind, self->run->line, text});
 }
 
 static void add_next(lexer *self, lexeme_kind kind, size_t size) {
-    add(self, kind, span_slice(self->source, self->at, self->at + size));
+    add(self, kind, slice_cut(self->source, self->at, self->at + size));
     move_to(self, self->at + size);
 }
 
@@ -95,7 +95,7 @@ static void read_string(lexer *self) {
             move_to(self, self->at + 1);
         }
     }
-    PUSH(self->out, (jinja_lexeme){LEXEME_STRING, line, jinja_keep(self->run, span_of(&text))});
+    PUSH(self->out, (jinja_lexeme){LEXEME_STRING, line, jinja_keep(self->run, slice_of(&text))});
     free(text.items);
 }
 
@@ -130,12 +130,12 @@ static void read_sign(lexer *self, int *brackets) {
     int first = peek(self, 0);
     size_t size = first && strchr("+-*/%~[](){}<>=.:|,", first);
     for (size_t i = 0; i < COUNT(pairs); i++)
-        if (span_has_at(self->source, self->at, span_from(pairs[i])))
+        if (slice_has_at(self->source, self->at, slice_from(pairs[i])))
             size = 2;
     if (!size) {
         size_t end = self->at;
         unicode_next(self->source.text, &end);
-        jinja_fail(self->run, "unexpected character `%.*s`", SHOWN(span_slice(self->source, self->at, end)));
+        jinja_fail(self->run, "unexpected character `%.*s`", SHOWN(slice_cut(self->source, self->at, end)));
         return;
     }
     *brackets += (strchr("([{", first) != NULL) - (strchr(")]}", first) != NULL);
@@ -147,7 +147,7 @@ static bool take_close(lexer *self, const char *close) {
     bool is_block = close[0] != '}';
     int sign = peek(self, 0);
     bool has_sign = sign == '-' || (sign == '+' && is_block);
-    if (!span_has_at(self->source, self->at + has_sign, span_from(close)))
+    if (!slice_has_at(self->source, self->at + has_sign, slice_from(close)))
         return false;
     self->at += has_sign + strlen(close);
     if (sign == '-')
@@ -159,9 +159,9 @@ static bool take_close(lexer *self, const char *close) {
 
 static void read_code(lexer *self, lexeme_kind kind, const char *close) {
     int line = self->run->line, brackets = 0;
-    add(self, kind, kind == LEXEME_TAG ? SPAN("{%") : SPAN("{{"));
+    add(self, kind, kind == LEXEME_TAG ? SLICE("{%") : SLICE("{{"));
     for (skip_spaces(self); !self->run->failed; skip_spaces(self)) {
-        jinja_lexeme closing = {LEXEME_CLOSE, self->run->line, span_from(close)};
+        jinja_lexeme closing = {LEXEME_CLOSE, self->run->line, slice_from(close)};
         int first = peek(self, 0);
         if (brackets <= 0 && take_close(self, close)) {
             PUSH(self->out, closing);
@@ -196,15 +196,15 @@ static void skip_comment(lexer *self) {
 /* Adds the text up to the opening at `open`, less the white space that this takes, and moves past the opening. */
 static void read_text(lexer *self, size_t open) {
     const char *source = self->source.text;
-    text_span text = span_slice(self->source, self->at, open);
+    text_slice text = slice_cut(self->source, self->at, open);
     int sign = open + 2 < self->source.size ? source[open + 2] : 0;
     if (sign == '-') {
-        text.size = span_trimmed_size(text);
+        text.size = slice_trimmed_size(text);
     } else if (sign != '+' && open < self->source.size && source[open + 1] != '{') {
         size_t line_start = open;
         while (line_start > self->at && source[line_start - 1] != '\n')
             line_start--;
-        if ((line_start == 0 || source[line_start - 1] == '\n') && span_skip_spaces(self->source, line_start) == open)
+        if ((line_start == 0 || source[line_start - 1] == '\n') && slice_skip_spaces(self->source, line_start) == open)
             text.size = line_start - self->at;
     }
     if (text.size)
@@ -214,12 +214,12 @@ static void read_text(lexer *self, size_t open) {
 
 /* Where the tag's closing starts if the tag holds only `word` from `at` on; else 0. */
 static size_t lone_word_end(const lexer *self, size_t at, const char *word) {
-    at = span_skip_spaces(self->source, at);
-    if (!span_has_at(self->source, at, span_from(word)))
+    at = slice_skip_spaces(self->source, at);
+    if (!slice_has_at(self->source, at, slice_from(word)))
         return 0;
-    at = span_skip_spaces(self->source, at + strlen(word));
-    bool has_sign = span_has_at(self->source, at, SPAN("-")) || span_has_at(self->source, at, SPAN("+"));
-    return span_has_at(self->source, at + has_sign, SPAN("%}")) ? at : 0;
+    at = slice_skip_spaces(self->source, at + strlen(word));
+    bool has_sign = slice_has_at(self->source, at, SLICE("-")) || slice_has_at(self->source, at, SLICE("+"));
+    return slice_has_at(self->source, at + has_sign, SLICE("%}")) ? at : 0;
 }
 
 static void read_raw(lexer *self) {
@@ -250,16 +250,16 @@ static size_t next_opening(const lexer *self) {
 }
 
 /* Jinja reads every line ending as LF, and drops the last. */
-static text_span with_plain_lines(jinja_run *run, text_span source) {
+static text_slice with_plain_lines(jinja_run *run, text_slice source) {
     char *text = jinja_allocate(run, source.size);
     size_t size = 0;
     for (size_t at = 0; at < source.size; at++)
-        if (!span_has_at(source, at, SPAN("\r\n")))
+        if (!slice_has_at(source, at, SLICE("\r\n")))
             text[size++] = (char)(source.text[at] == '\r' ? '\n' : source.text[at]);
-    return (text_span){text, size - (size && text[size - 1] == '\n')};
+    return (text_slice){text, size - (size && text[size - 1] == '\n')};
 }
 
-void jinja_lex(jinja_run *run, text_span source, lexeme_list *out) {
+void jinja_lex(jinja_run *run, text_slice source, lexeme_list *out) {
     lexer self = {.run = run, .source = with_plain_lines(run, source), .out = out};
     size_t valid = text_valid_utf8(self.source.text, self.source.size);
     if (valid < self.source.size) {
@@ -280,5 +280,5 @@ void jinja_lex(jinja_run *run, text_span source, lexeme_list *out) {
         else
             read_code(&self, LEXEME_TAG, "%}");
     }
-    add(&self, LEXEME_END, SPAN(""));
+    add(&self, LEXEME_END, SLICE(""));
 }

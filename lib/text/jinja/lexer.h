@@ -19,10 +19,10 @@ typedef enum {
 typedef struct {
     lexeme_kind kind;
     int line;
-    text_span text;
+    text_slice text;
 } jinja_lexeme;
 
 typedef VECTOR(jinja_lexeme) lexeme_list;
 
 /* The texts lie in the run's arena. The list ends with LEXEME_END, after a failure too. */
-void jinja_lex(jinja_run *run, text_span source, lexeme_list *out);
+void jinja_lex(jinja_run *run, text_slice source, lexeme_list *out);

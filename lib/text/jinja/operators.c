@@ -5,31 +5,31 @@
 #include "base/text.h"
 #include "text/jinja/value.h"
 
-static jinja_value mismatch(jinja_run *run, text_span sign, jinja_value left, jinja_value right) {
+static jinja_value mismatch(jinja_run *run, text_slice sign, jinja_value left, jinja_value right) {
     if (left.kind == VALUE_UNDEFINED || right.kind == VALUE_UNDEFINED)
         return jinja_misuse(run, left.kind == VALUE_UNDEFINED ? left : right, "used with an operator");
     return jinja_refuse(run, "`%.*s` cannot take %s and %s", SHOWN(sign), jinja_kind_name(left),
                         jinja_kind_name(right));
 }
 
-static jinja_value calculate_reals(jinja_run *run, text_span sign, double left, double right) {
-    if (span_is(sign, "+") || span_is(sign, "-"))
-        return jinja_real(span_is(sign, "+") ? left + right : left - right);
-    if (span_is(sign, "*"))
+static jinja_value calculate_reals(jinja_run *run, text_slice sign, double left, double right) {
+    if (slice_is(sign, "+") || slice_is(sign, "-"))
+        return jinja_real(slice_is(sign, "+") ? left + right : left - right);
+    if (slice_is(sign, "*"))
         return jinja_real(left * right);
-    if (span_is(sign, "**")) {
+    if (slice_is(sign, "**")) {
         double power = pow(left, right);
         return isfinite(power) ? jinja_real(power) : jinja_refuse(run, "`**` gives no finite real number");
     }
     if (right == 0)
         return jinja_refuse(run, "division by zero");
-    if (span_is(sign, "/"))
+    if (slice_is(sign, "/"))
         return jinja_real(left / right);
     double rest = fmod(left, right);
     if (rest != 0 && (rest < 0) != (right < 0))
         rest += right;
-    return jinja_real(span_is(sign, "%") ? copysign(rest, right)
-                                         : copysign(round((left - rest) / right), left / right));
+    return jinja_real(slice_is(sign, "%") ? copysign(rest, right)
+                                          : copysign(round((left - rest) / right), left / right));
 }
 
 static bool power_overflows(int64_t base, int64_t exponent, int64_t *result) {
@@ -49,31 +49,31 @@ static bool division_overflows(bool wants_rest, int64_t left, int64_t right, int
     return false;
 }
 
-static jinja_value calculate_integers(jinja_run *run, text_span sign, int64_t left, int64_t right) {
+static jinja_value calculate_integers(jinja_run *run, text_slice sign, int64_t left, int64_t right) {
     int64_t result;
     bool overflows;
-    if (span_is(sign, "+"))
+    if (slice_is(sign, "+"))
         overflows = __builtin_add_overflow(left, right, &result);
-    else if (span_is(sign, "-"))
+    else if (slice_is(sign, "-"))
         overflows = __builtin_sub_overflow(left, right, &result);
-    else if (span_is(sign, "*"))
+    else if (slice_is(sign, "*"))
         overflows = __builtin_mul_overflow(left, right, &result);
-    else if (span_is(sign, "**") && right >= 0)
+    else if (slice_is(sign, "**") && right >= 0)
         overflows = power_overflows(left, right, &result);
-    else if ((span_is(sign, "%") || span_is(sign, "//")) && right != 0)
-        overflows = division_overflows(span_is(sign, "%"), left, right, &result);
+    else if ((slice_is(sign, "%") || slice_is(sign, "//")) && right != 0)
+        overflows = division_overflows(slice_is(sign, "%"), left, right, &result);
     else
         return calculate_reals(run, sign, (double)left, (double)right);
     return overflows ? jinja_refuse(run, "an integer beyond 64 bits is not supported") : jinja_integer(result);
 }
 
-static jinja_value join_texts(jinja_run *run, text_span left, text_span right) {
+static jinja_value join_texts(jinja_run *run, text_slice left, text_slice right) {
     if (left.size + right.size > JINJA_TEXT_BYTES)
         return jinja_refuse(run, "the text grows beyond %s", figure_bytes(JINJA_TEXT_BYTES).text);
     char *text = jinja_allocate(run, left.size + right.size);
     memcpy(text, left.text, left.size);
     memcpy(text + left.size, right.text, right.size);
-    return jinja_string((text_span){text, left.size + right.size});
+    return jinja_string((text_slice){text, left.size + right.size});
 }
 
 static jinja_value add_strings(jinja_run *run, jinja_value left, jinja_value right) {
@@ -107,24 +107,24 @@ static jinja_value repeat(jinja_run *run, jinja_value part, int64_t times) {
     return part;
 }
 
-jinja_value jinja_calculate(jinja_run *run, text_span sign, jinja_value left, jinja_value right) {
-    if (span_is(sign, "+") && left.kind == VALUE_STRING && right.kind == VALUE_STRING)
+jinja_value jinja_calculate(jinja_run *run, text_slice sign, jinja_value left, jinja_value right) {
+    if (slice_is(sign, "+") && left.kind == VALUE_STRING && right.kind == VALUE_STRING)
         return add_strings(run, left, right);
-    if (span_is(sign, "~"))
+    if (slice_is(sign, "~"))
         return join_texts(run, jinja_text(run, left), jinja_text(run, right));
     if (jinja_is_whole(left) && jinja_is_whole(right))
         return calculate_integers(run, sign, left.integer, right.integer);
     if (jinja_is_number(left) && jinja_is_number(right))
         return calculate_reals(run, sign, jinja_as_real(left), jinja_as_real(right));
-    if (span_is(sign, "+") && is_list_or_tuple(left) && left.kind == right.kind) {
+    if (slice_is(sign, "+") && is_list_or_tuple(left) && left.kind == right.kind) {
         jinja_value sum = repeat(run, left, 1);
         extend(run, sum.list, right.list);
         return sum;
     }
     jinja_value part = jinja_is_whole(left) ? right : left, times = jinja_is_whole(left) ? left : right;
-    if (span_is(sign, "*") && jinja_is_whole(times) && (part.kind == VALUE_STRING || is_list_or_tuple(part)))
+    if (slice_is(sign, "*") && jinja_is_whole(times) && (part.kind == VALUE_STRING || is_list_or_tuple(part)))
         return repeat(run, part, times.integer);
-    if (span_is(sign, "%") && left.kind == VALUE_STRING)
+    if (slice_is(sign, "%") && left.kind == VALUE_STRING)
         return jinja_refuse(run, "formatting a string with `%%` is not supported");
     return mismatch(run, sign, left, right);
 }
@@ -133,7 +133,7 @@ static bool contains(jinja_run *run, jinja_value whole, jinja_value part) {
     if (whole.kind == VALUE_MAP)
         return jinja_find(run, whole.list, part);
     if (whole.kind == VALUE_STRING) {
-        text_span sought = jinja_need_string(run, part);
+        text_slice sought = jinja_need_string(run, part);
         return memmem(whole.text.text, whole.text.size, sought.text, sought.size);
     }
     if (whole.kind == VALUE_NONE || jinja_is_number(whole))
@@ -149,11 +149,11 @@ static bool contains(jinja_run *run, jinja_value whole, jinja_value part) {
     return false;
 }
 
-bool jinja_compare(jinja_run *run, text_span sign, jinja_value left, jinja_value right) {
-    if (span_is(sign, "==") || span_is(sign, "!="))
-        return jinja_equal(run, left, right) == span_is(sign, "==");
-    if (span_is(sign, "in") || span_is(sign, "not"))
-        return contains(run, right, left) == span_is(sign, "in");
+bool jinja_compare(jinja_run *run, text_slice sign, jinja_value left, jinja_value right) {
+    if (slice_is(sign, "==") || slice_is(sign, "!="))
+        return jinja_equal(run, left, right) == slice_is(sign, "==");
+    if (slice_is(sign, "in") || slice_is(sign, "not"))
+        return contains(run, right, left) == slice_is(sign, "in");
     double order = jinja_order(run, left, right);
     return (sign.size == 2 && order == 0) || (sign.text[0] == '<' ? order < 0 : order > 0);
 }

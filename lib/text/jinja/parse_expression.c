@@ -28,11 +28,11 @@ void parser_expect(jinja_parser *parser, const char *text) {
     parser_fail_expecting(parser, wanted);
 }
 
-text_span parser_name(jinja_parser *parser) {
+text_slice parser_name(jinja_parser *parser) {
     if (parser_sees_kind(parser, LEXEME_WORD))
         return parser->next++->text;
     parser_fail_expecting(parser, "a name");
-    return SPAN("");
+    return SLICE("");
 }
 
 jinja_node *parser_node(jinja_parser *parser, node_kind kind, jinja_node *subject) {
@@ -131,7 +131,7 @@ static jinja_node *parse_argument(jinja_parser *parser, bool follows_keyword) {
     if (parser_sees(parser, "*") || parser_sees(parser, "**"))
         jinja_fail(parser->run, "unpacking arguments with `%.*s` is not supported", SHOWN(parser->next->text));
     if (!parser_sees_kind(parser, LEXEME_WORD) || parser->next[1].kind != LEXEME_SIGN ||
-        !span_is(parser->next[1].text, "=")) {
+        !slice_is(parser->next[1].text, "=")) {
         if (follows_keyword)
             parser_fail_expecting(parser, "a named argument");
         return parser_expression(parser, true);
@@ -278,7 +278,7 @@ static jinja_node *parse_comparison(jinja_parser *parser) {
     for (jinja_node **end = &node->arguments; sees_any(parser, signs); end = &(*end)->next) {
         *end = parser_node(parser, NODE_KEYWORD, NULL);
         (*end)->name = parser->next++->text;
-        if (span_is((*end)->name, "not"))
+        if (slice_is((*end)->name, "not"))
             parser_expect(parser, "in");
         (*end)->subject = parse_arithmetic(parser, 0);
     }
@@ -312,7 +312,7 @@ jinja_node *parser_expression(jinja_parser *parser, bool choices) {
         choice->body = node;
         choice->condition = parse_logic(parser, true);
         choice->otherwise = parser_accept(parser, "else") ? parser_expression(parser, true)
-                                                          : constant(parser, jinja_undefined(SPAN("")));
+                                                          : constant(parser, jinja_undefined(SLICE("")));
         node = choice;
     }
     jinja_leave(parser->run);

@@ -12,19 +12,19 @@ static void expect_close(jinja_parser *parser) {
 }
 
 /* The name of the tag that comes next, or "". */
-static text_span next_tag(const jinja_parser *parser) {
+static text_slice next_tag(const jinja_parser *parser) {
     return parser_sees_kind(parser, LEXEME_TAG) && parser->next[1].kind == LEXEME_WORD ? parser->next[1].text
-                                                                                       : SPAN("");
+                                                                                       : SLICE("");
 }
 
 static bool accept_tag(jinja_parser *parser, const char *name) {
-    bool seen = span_is(next_tag(parser), name);
+    bool seen = slice_is(next_tag(parser), name);
     parser->next += seen ? 2 : 0;
     return seen;
 }
 
 static void expect_end(jinja_parser *parser, const jinja_node *opened, const char *name) {
-    text_span found = next_tag(parser);
+    text_slice found = next_tag(parser);
     parser->run->line = found.size ? parser->next->line : opened->line;
     if (accept_tag(parser, name))
         expect_close(parser);
@@ -161,8 +161,8 @@ static jinja_node *parse_generation(jinja_parser *parser) {
 }
 
 static jinja_node *parse_loop_control(jinja_parser *parser) {
-    text_span name = parser->next[-1].text;
-    jinja_node *node = parser_node(parser, span_is(name, "break") ? NODE_BREAK : NODE_CONTINUE, NULL);
+    text_slice name = parser->next[-1].text;
+    jinja_node *node = parser_node(parser, slice_is(name, "break") ? NODE_BREAK : NODE_CONTINUE, NULL);
     if (!parser->in_loop)
         jinja_fail(parser->run, "`%.*s` is supported only directly inside a loop", SHOWN(name));
     expect_close(parser);
@@ -196,16 +196,16 @@ static jinja_node *parse_statement(jinja_parser *parser) {
         node->subject = parser_expressions(parser, true);
         expect_close(parser);
     } else {
-        text_span name = parser_name(parser);
+        text_slice name = parser_name(parser);
         jinja_fail(parser->run, "the tag `%.*s` is not supported", SHOWN(name));
     }
     return node;
 }
 
 static bool sees_block_end(const jinja_parser *parser) {
-    text_span tag = next_tag(parser);
-    return parser_sees_kind(parser, LEXEME_END) || span_has_at(tag, 0, SPAN("end")) || span_is(tag, "elif") ||
-           span_is(tag, "else");
+    text_slice tag = next_tag(parser);
+    return parser_sees_kind(parser, LEXEME_END) || slice_has_at(tag, 0, SLICE("end")) || slice_is(tag, "elif") ||
+           slice_is(tag, "else");
 }
 
 static jinja_node *parse_block(jinja_parser *parser) {
@@ -218,7 +218,7 @@ static jinja_node *parse_block(jinja_parser *parser) {
     return first;
 }
 
-jinja_node *jinja_parse_statements(jinja_run *run, text_span source) {
+jinja_node *jinja_parse_statements(jinja_run *run, text_slice source) {
     lexeme_list lexemes = {0};
     jinja_lex(run, source, &lexemes);
     jinja_parser parser = {.run = run, .next = lexemes.items};

@@ -18,13 +18,13 @@ static inline bool parser_sees_kind(const jinja_parser *parser, lexeme_kind kind
 /* These take a word or a sign. */
 static inline bool parser_sees(const jinja_parser *parser, const char *text) {
     return (parser_sees_kind(parser, LEXEME_WORD) || parser_sees_kind(parser, LEXEME_SIGN)) &&
-           span_is(parser->next->text, text);
+           slice_is(parser->next->text, text);
 }
 
 bool parser_accept(jinja_parser *parser, const char *text);
 void parser_expect(jinja_parser *parser, const char *text);
 
-text_span parser_name(jinja_parser *parser);
+text_slice parser_name(jinja_parser *parser);
 void parser_fail_expecting(jinja_parser *parser, const char *wanted);
 /* On the line of the next lexeme. */
 jinja_node *parser_node(jinja_parser *parser, node_kind kind, jinja_node *subject) __attribute__((returns_nonnull));

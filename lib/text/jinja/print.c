@@ -6,7 +6,7 @@
 #include "text/jinja/value.h"
 
 static void write_word(jinja_run *run, buffer *out, const char *word) {
-    jinja_write(run, out, span_from(word));
+    jinja_write(run, out, slice_from(word));
 }
 
 static void write_number(jinja_run *run, buffer *out, const char *format, uint32_t number) {
@@ -53,7 +53,7 @@ static void escape_for_python(jinja_run *run, int32_t code, buffer *out) {
         write_number(run, out, code < 0x100 ? "\\x%02x" : code < 0x10000 ? "\\u%04x" : "\\U%08x", (uint32_t)code);
 }
 
-static void quote_for_python(jinja_run *run, text_span text, buffer *out) {
+static void quote_for_python(jinja_run *run, text_slice text, buffer *out) {
     const char *quote = memchr(text.text, '\'', text.size) && !memchr(text.text, '"', text.size) ? "\"" : "'";
     size_t written = 0;
     write_word(run, out, quote);
@@ -61,11 +61,11 @@ static void quote_for_python(jinja_run *run, text_span text, buffer *out) {
         int32_t code = unicode_next(text.text, &end);
         if (code != quote[0] && code != '\\' && is_printable(code))
             continue;
-        jinja_write(run, out, span_slice(text, written, at));
+        jinja_write(run, out, slice_cut(text, written, at));
         escape_for_python(run, code, out);
         written = end;
     }
-    jinja_write(run, out, span_slice(text, written, text.size));
+    jinja_write(run, out, slice_cut(text, written, text.size));
     write_word(run, out, quote);
 }
 
@@ -85,7 +85,7 @@ static void print_collection(jinja_run *run, jinja_value value, buffer *out) {
     const char *brackets = value.kind == VALUE_LIST ? "[]" : value.kind == VALUE_TUPLE ? "()" : "{}";
     if (!jinja_enter(run))
         return;
-    jinja_write(run, out, (text_span){brackets, 1});
+    jinja_write(run, out, (text_slice){brackets, 1});
     for (size_t i = 0; i < value.list->count && !run->failed; i++) {
         write_word(run, out, i == 0 ? "" : value.kind == VALUE_MAP && i % 2 ? ": " : ", ");
         print_inner(run, value.list->items[i], out);
@@ -109,7 +109,7 @@ void jinja_print(jinja_run *run, jinja_value value, buffer *out) {
         jinja_fail(run, "printing %s is not supported", jinja_kind_name(value));
 }
 
-text_span jinja_text(jinja_run *run, jinja_value value) {
+text_slice jinja_text(jinja_run *run, jinja_value value) {
     if (value.kind == VALUE_STRING)
         return value.text;
     buffer text = {0};
@@ -121,11 +121,11 @@ jinja_value jinja_escape(jinja_run *run, jinja_value value) {
     static const char special[] = "&<>'\"", *const entities[] = {"&amp;", "&lt;", "&gt;", "&#39;", "&#34;"};
     if (value.safe)
         return value;
-    text_span text = jinja_text(run, value);
+    text_slice text = jinja_text(run, value);
     buffer out = {0};
     for (size_t at = 0; at < text.size && !run->failed; at++) {
         const char *found = memchr(special, text.text[at], COUNT(entities));
-        jinja_write(run, &out, found ? span_from(entities[found - special]) : span_slice(text, at, at + 1));
+        jinja_write(run, &out, found ? slice_from(entities[found - special]) : slice_cut(text, at, at + 1));
     }
     value = jinja_finish(run, &out);
     value.safe = true;
@@ -145,18 +145,18 @@ static void escape_for_json(jinja_run *run, uint32_t code, buffer *out) {
     }
 }
 
-static void quote_for_json(jinja_run *run, text_span text, bool ascii_only, buffer *out) {
+static void quote_for_json(jinja_run *run, text_slice text, bool ascii_only, buffer *out) {
     size_t written = 0;
     write_word(run, out, "\"");
     for (size_t at = 0, end = 0; at < text.size && !run->failed; at = end) {
         int32_t code = unicode_next(text.text, &end);
         if (code >= ' ' && code != '"' && code != '\\' && !(ascii_only && code > '~'))
             continue;
-        jinja_write(run, out, span_slice(text, written, at));
+        jinja_write(run, out, slice_cut(text, written, at));
         escape_for_json(run, (uint32_t)code, out);
         written = end;
     }
-    jinja_write(run, out, span_slice(text, written, text.size));
+    jinja_write(run, out, slice_cut(text, written, text.size));
     write_word(run, out, "\"");
 }
 
@@ -186,25 +186,25 @@ static void dump_key(jinja_run *run, jinja_value key, const json_style *style, b
 
 static void start_line(jinja_run *run, const json_style *style, int level, buffer *out) {
     for (int i = 0; style->indents && i <= level; i++)
-        jinja_write(run, out, i ? style->indent : SPAN("\n"));
+        jinja_write(run, out, i ? style->indent : SLICE("\n"));
 }
 
 static void dump(jinja_run *run, jinja_value value, const json_style *style, int level, buffer *out);
 
 static void dump_collection(jinja_run *run, jinja_value value, const json_style *style, int level, buffer *out) {
     bool is_map = value.kind == VALUE_MAP;
-    jinja_list items = jinja_items(run, value), members = {0};
+    jinja_list items = jinja_items(run, value), values = {0};
     for (size_t i = 1; is_map && i < value.list->count; i += 2)
-        jinja_push(run, &members, value.list->items[i]);
+        jinja_push(run, &values, value.list->items[i]);
     if (is_map && style->sort_keys)
-        jinja_sort(run, members, items, false);
+        jinja_sort(run, values, items, false);
     write_word(run, out, is_map ? "{" : "[");
-    for (size_t i = 0; i < (is_map ? members : items).count && !run->failed; i++) {
-        jinja_write(run, out, i ? style->after_item : SPAN(""));
+    for (size_t i = 0; i < (is_map ? values : items).count && !run->failed; i++) {
+        jinja_write(run, out, i ? style->after_item : SLICE(""));
         start_line(run, style, level + 1, out);
         if (is_map)
             dump_key(run, items.items[i], style, out);
-        dump(run, (is_map ? members : items).items[i], style, level + 1, out);
+        dump(run, (is_map ? values : items).items[i], style, level + 1, out);
     }
     if (items.count)
         start_line(run, style, level, out);

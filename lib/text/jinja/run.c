@@ -4,12 +4,12 @@
 
 #include "base/text.h"
 
-enum { BLOCK_BYTES = 32 << 10 };
+enum { CHUNK_BYTES = 32 << 10 };
 
 void jinja_arena_free(jinja_arena *arena) {
-    EACH (block, &arena->blocks)
-        free(*block);
-    free(arena->blocks.items);
+    EACH (chunk, &arena->chunks)
+        free(*chunk);
+    free(arena->chunks.items);
 }
 
 void jinja_fail(jinja_run *run, const char *format, ...) {
@@ -40,12 +40,12 @@ bool jinja_enter(jinja_run *run) {
     return true;
 }
 
-static void add_block(jinja_run *run, size_t bytes) {
+static void add_chunk(jinja_run *run, size_t bytes) {
     jinja_arena *arena = &run->arena;
     arena->next = malloc(bytes);
     if (!arena->next)
         die("out of memory: wanted %zu bytes for a template", bytes);
-    PUSH(&arena->blocks, arena->next);
+    PUSH(&arena->chunks, arena->next);
     arena->left = bytes;
     arena->total_bytes += bytes;
     if (arena->total_bytes > JINJA_MEMORY_BYTES)
@@ -56,20 +56,20 @@ void *jinja_allocate(jinja_run *run, size_t bytes) {
     jinja_arena *arena = &run->arena;
     bytes = (bytes + 7) / 8 * 8;
     if (!arena->next || bytes > arena->left)
-        add_block(run, MAX(bytes, BLOCK_BYTES));
+        add_chunk(run, MAX(bytes, CHUNK_BYTES));
     char *memory = arena->next;
     arena->next += bytes;
     arena->left -= bytes;
     return memory;
 }
 
-text_span jinja_keep(jinja_run *run, text_span text) {
+text_slice jinja_keep(jinja_run *run, text_slice text) {
     if (!text.size || run->failed)
-        return SPAN("");
-    return (text_span){memcpy(jinja_allocate(run, text.size), text.text, text.size), text.size};
+        return SLICE("");
+    return (text_slice){memcpy(jinja_allocate(run, text.size), text.text, text.size), text.size};
 }
 
-void jinja_write(jinja_run *run, buffer *out, text_span text) {
+void jinja_write(jinja_run *run, buffer *out, text_slice text) {
     if (out->count + text.size > JINJA_TEXT_BYTES)
         jinja_fail(run, "the text grows beyond %s", figure_bytes(JINJA_TEXT_BYTES).text);
     if (jinja_spend(run, 1 + text.size / JINJA_STEP_BYTES))

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "text/jinja/jinja.h"
-#include "text/spans.h"
+#include "text/slices.h"
 
 /* A step is an expression, a statement, an item, or JINJA_STEP_BYTES of text. The fuzzer's build allows fewer. */
 #ifndef JINJA_STEP_LIMIT
@@ -23,7 +23,7 @@ enum {
 
 /* Memory that is released all at once. Ready when zeroed. */
 typedef struct {
-    VECTOR(char *) blocks;
+    VECTOR(char *) chunks;
     char *next;
     size_t left, total_bytes;
 } jinja_arena;
@@ -58,7 +58,7 @@ static inline void jinja_leave(jinja_run *run) {
 
 /* Not zeroed. Passing the bound fails the run but still gives the memory, so the size must itself be bounded. */
 void *jinja_allocate(jinja_run *run, size_t bytes) __attribute__((returns_nonnull));
-text_span jinja_keep(jinja_run *run, text_span text); /* a copy */
+text_slice jinja_keep(jinja_run *run, text_slice text); /* a copy */
 
 /* Appends within the bounds, or nothing. */
-void jinja_write(jinja_run *run, buffer *out, text_span text);
+void jinja_write(jinja_run *run, buffer *out, text_slice text);

@@ -9,7 +9,7 @@ static jinja_value collect(jinja_run *run, value_kind kind, jinja_list items) {
     return collection;
 }
 
-static jinja_value path_step(text_span step) {
+static jinja_value path_step(text_slice step) {
     int64_t index = 0;
     for (size_t at = 0; at < step.size; at++) {
         if (step.text[at] < '0' || step.text[at] > '9' || at > 17)
@@ -33,7 +33,7 @@ static jinja_value follow(jinja_run *run, jinja_value item, jinja_value path, ji
         const char *dot = memchr(path.text.text + start, '.', path.text.size - start);
         end = dot ? (size_t)(dot - path.text.text) : path.text.size;
         jinja_spend(run, 1 + (end - start) / JINJA_STEP_BYTES);
-        item = look_into(run, item, path_step(span_slice(path.text, start, end)));
+        item = look_into(run, item, path_step(slice_cut(path.text, start, end)));
         if (item.kind == VALUE_UNDEFINED && jinja_is_set(fallback))
             item = fallback;
     }
@@ -52,7 +52,7 @@ static jinja_list keys_of(jinja_run *run, jinja_list items, jinja_value path, ji
     jinja_list keys = follow_each(run, items, path, jinja_none());
     for (size_t i = 0; i < keys.count && !jinja_truth(case_sensitive); i++)
         if (keys.items[i].kind == VALUE_STRING)
-            keys.items[i] = jinja_filter(run, SPAN("lower"), jinja_string(keys.items[i].text), &(jinja_arguments){0});
+            keys.items[i] = jinja_filter(run, SLICE("lower"), jinja_string(keys.items[i].text), &(jinja_arguments){0});
     return keys;
 }
 
@@ -61,8 +61,8 @@ void jinja_sort(jinja_run *run, jinja_list items, jinja_list keys, bool reverse)
     for (size_t i = 1; i < MIN(items.count, keys.count) && !run->failed; i++) {
         jinja_value item = items.items[i], key = keys.items[i];
         size_t at = i;
-        for (;
-             at && jinja_spend(run, 1) && jinja_compare(run, reverse ? SPAN(">") : SPAN("<"), key, keys.items[at - 1]);
+        for (; at && jinja_spend(run, 1) &&
+               jinja_compare(run, reverse ? SLICE(">") : SLICE("<"), key, keys.items[at - 1]);
              at--) {
             items.items[at] = items.items[at - 1];
             keys.items[at] = keys.items[at - 1];
@@ -87,7 +87,7 @@ BUILTIN(list) {
 BUILTIN(first) {
     jinja_list items = jinja_items(run, subject);
     if (!items.count)
-        return jinja_undefined(SPAN("the first of no items"));
+        return jinja_undefined(SLICE("the first of no items"));
     if (subject.kind == VALUE_ITERATOR)
         *subject.list = (jinja_list){.items = items.items + 1, .count = items.count - 1};
     return items.items[0];
@@ -97,7 +97,7 @@ BUILTIN(last) {
     if (subject.kind == VALUE_ITERATOR)
         return jinja_misuse(run, subject, "asked for its last item");
     jinja_list items = jinja_items(run, subject);
-    return items.count ? items.items[items.count - 1] : jinja_undefined(SPAN("the last of no items"));
+    return items.count ? items.items[items.count - 1] : jinja_undefined(SLICE("the last of no items"));
 }
 
 BUILTIN(reverse) {
@@ -111,10 +111,10 @@ BUILTIN(reverse) {
 
 BUILTIN(join) {
     jinja_list items = follow_each(run, jinja_items(run, subject), given[1], jinja_none());
-    text_span separator = jinja_text(run, given[0]);
+    text_slice separator = jinja_text(run, given[0]);
     buffer out = {0};
     for (size_t i = 0; i < items.count && !run->failed; i++) {
-        jinja_write(run, &out, i ? separator : SPAN(""));
+        jinja_write(run, &out, i ? separator : SLICE(""));
         jinja_print(run, items.items[i], &out);
     }
     return jinja_finish(run, &out);
@@ -124,7 +124,7 @@ BUILTIN(sum) {
     jinja_list items = follow_each(run, jinja_items(run, subject), given[0], jinja_none());
     jinja_value total = jinja_is_given(given[1]) ? given[1] : jinja_integer(0);
     for (size_t i = 0; i < items.count && !run->failed; i++)
-        total = jinja_calculate(run, SPAN("+"), total, items.items[i]);
+        total = jinja_calculate(run, SLICE("+"), total, items.items[i]);
     return total;
 }
 
@@ -139,11 +139,11 @@ BUILTIN(sort) {
 BUILTIN(sort_map) {
     if (subject.kind != VALUE_MAP)
         return jinja_misuse(run, subject, "sorted as a mapping");
-    text_span by = jinja_is_given(given[1]) ? jinja_need_string(run, given[1]) : SPAN("key");
-    if (!span_is(by, "key") && !span_is(by, "value"))
+    text_slice by = jinja_is_given(given[1]) ? jinja_need_string(run, given[1]) : SLICE("key");
+    if (!slice_is(by, "key") && !slice_is(by, "value"))
         return jinja_refuse(run, "`dictsort` sorts by \"key\" or \"value\"");
     jinja_value entries = jinja_entries(run, subject.list, VALUE_LIST);
-    jinja_list keys = keys_of(run, *entries.list, jinja_integer(span_is(by, "value")), given[0]);
+    jinja_list keys = keys_of(run, *entries.list, jinja_integer(slice_is(by, "value")), given[0]);
     jinja_sort(run, *entries.list, keys, jinja_truth(given[2]));
     return entries;
 }
@@ -160,21 +160,21 @@ BUILTIN(unique) {
     return collect(run, VALUE_ITERATOR, kept);
 }
 
-static jinja_value extreme(jinja_run *run, jinja_value subject, const jinja_value *given, text_span sign) {
+static jinja_value extreme(jinja_run *run, jinja_value subject, const jinja_value *given, text_slice sign) {
     jinja_list items = jinja_items(run, subject), keys = keys_of(run, items, given[1], given[0]);
     size_t best = 0;
     for (size_t i = 1; i < keys.count; i++)
         if (jinja_compare(run, sign, keys.items[i], keys.items[best]))
             best = i;
-    return items.count ? items.items[best] : jinja_undefined(SPAN("the extreme of no items"));
+    return items.count ? items.items[best] : jinja_undefined(SLICE("the extreme of no items"));
 }
 
 BUILTIN(least) {
-    return extreme(run, subject, given, SPAN("<"));
+    return extreme(run, subject, given, SLICE("<"));
 }
 
 BUILTIN(greatest) {
-    return extreme(run, subject, given, SPAN(">"));
+    return extreme(run, subject, given, SLICE(">"));
 }
 
 BUILTIN(items_filter) {
@@ -197,13 +197,13 @@ static jinja_arguments arguments_after(const jinja_arguments *arguments, size_t 
 static jinja_value map(jinja_run *run, jinja_value subject, const jinja_arguments *arguments) {
     jinja_list items = items_if_true(run, subject), mapped = {0};
     if (!arguments->positional.count) {
-        const jinja_value *path = jinja_find(run, &arguments->named, jinja_string(SPAN("attribute")));
-        const jinja_value *fallback = jinja_find(run, &arguments->named, jinja_string(SPAN("default")));
+        const jinja_value *path = jinja_find(run, &arguments->named, jinja_string(SLICE("attribute")));
+        const jinja_value *fallback = jinja_find(run, &arguments->named, jinja_string(SLICE("default")));
         if (!path || arguments->named.count > (fallback ? 4U : 2U))
             return jinja_refuse(run, "`map` needs a filter, or an attribute and at most a default");
         return collect(run, VALUE_ITERATOR, follow_each(run, items, *path, fallback ? *fallback : jinja_none()));
     }
-    text_span name = jinja_need_string(run, arguments->positional.items[0]);
+    text_slice name = jinja_need_string(run, arguments->positional.items[0]);
     jinja_arguments rest = arguments_after(arguments, 1);
     for (size_t i = 0; i < items.count && !run->failed; i++)
         jinja_push(run, &mapped, jinja_filter(run, name, items.items[i], &rest));
@@ -217,7 +217,7 @@ static jinja_value choose(jinja_run *run, jinja_value subject, const jinja_argum
     if (given->count < has_path)
         return jinja_refuse(run, "`%s` needs an attribute", wanted ? "selectattr" : "rejectattr");
     bool has_test = given->count > has_path;
-    text_span test = has_test ? jinja_need_string(run, given->items[has_path]) : SPAN("");
+    text_slice test = has_test ? jinja_need_string(run, given->items[has_path]) : SLICE("");
     jinja_arguments rest = has_test ? arguments_after(arguments, has_path + 1) : *arguments;
     jinja_list items = items_if_true(run, subject), kept = {0};
     for (size_t i = 0; i < items.count && jinja_spend(run, 1); i++) {

@@ -6,42 +6,42 @@
 
 static const size_t NOWHERE = SIZE_MAX;
 
-static size_t find_from(text_span text, size_t from, text_span part) {
+static size_t find_from(text_slice text, size_t from, text_slice part) {
     const char *found = memmem(text.text + from, text.size - from, part.text, part.size);
     return found ? (size_t)(found - text.text) : NOWHERE;
 }
 
-static size_t find_last(jinja_run *run, text_span text, text_span part) {
+static size_t find_last(jinja_run *run, text_slice text, text_slice part) {
     for (size_t end = text.size + 1; end-- > part.size && jinja_spend(run, part.size / JINJA_STEP_BYTES);)
-        if (span_has_at(text, end - part.size, part))
+        if (slice_has_at(text, end - part.size, part))
             return end - part.size;
     return NOWHERE;
 }
 
 /* `characters` is a string, or unset for white space. */
-static bool is_among(jinja_run *run, text_span character, jinja_value characters) {
+static bool is_among(jinja_run *run, text_slice character, jinja_value characters) {
     if (!jinja_is_set(characters))
         return is_python_space(unicode_at(character.text, 0));
-    text_span set = jinja_need_string(run, characters);
+    text_slice set = jinja_need_string(run, characters);
     return jinja_spend(run, 1 + set.size / JINJA_STEP_BYTES) && find_from(set, 0, character) != NOWHERE;
 }
 
 BUILTIN(strip_left) {
-    text_span *text = &subject.text;
+    text_slice *text = &subject.text;
     for (size_t end = 0; text->size; end = 0) {
         unicode_next(text->text, &end);
-        if (!is_among(run, span_slice(*text, 0, end), given[0]))
+        if (!is_among(run, slice_cut(*text, 0, end), given[0]))
             break;
-        *text = span_slice(*text, end, text->size);
+        *text = slice_cut(*text, end, text->size);
     }
     return subject;
 }
 
 BUILTIN(strip_right) {
-    text_span *text = &subject.text;
+    text_slice *text = &subject.text;
     for (size_t start = text->size; start; text->size = start) {
         unicode_previous(text->text, &start);
-        if (!is_among(run, span_slice(*text, start, text->size), given[0]))
+        if (!is_among(run, slice_cut(*text, start, text->size), given[0]))
             break;
     }
     return subject;
@@ -52,12 +52,12 @@ BUILTIN(strip) {
 }
 
 /* `affixes` is a string or a tuple of them. */
-static bool has_affix(jinja_run *run, text_span text, jinja_value affixes, bool at_end) {
+static bool has_affix(jinja_run *run, text_slice text, jinja_value affixes, bool at_end) {
     jinja_list list = affixes.kind == VALUE_TUPLE ? *affixes.list : (jinja_list){.items = &affixes, .count = 1};
     for (size_t i = 0; i < list.count; i++) {
-        text_span affix = jinja_need_string(run, list.items[i]);
+        text_slice affix = jinja_need_string(run, list.items[i]);
         if (jinja_spend(run, 1 + affix.size / JINJA_STEP_BYTES) && affix.size <= text.size &&
-            span_has_at(text, at_end ? text.size - affix.size : 0, affix))
+            slice_has_at(text, at_end ? text.size - affix.size : 0, affix))
             return true;
     }
     return false;
@@ -72,18 +72,18 @@ BUILTIN(ends_with) {
 }
 
 BUILTIN(remove_prefix) {
-    text_span prefix = jinja_need_string(run, given[0]), text = subject.text;
-    return jinja_string(span_slice(text, span_has_at(text, 0, prefix) ? prefix.size : 0, text.size));
+    text_slice prefix = jinja_need_string(run, given[0]), text = subject.text;
+    return jinja_string(slice_cut(text, slice_has_at(text, 0, prefix) ? prefix.size : 0, text.size));
 }
 
 BUILTIN(remove_suffix) {
-    text_span suffix = jinja_need_string(run, given[0]);
+    text_slice suffix = jinja_need_string(run, given[0]);
     subject.text.size -= has_affix(run, subject.text, jinja_string(suffix), true) ? suffix.size : 0;
     return subject;
 }
 
-static jinja_value index_of(text_span text, size_t offset) {
-    return jinja_integer(offset == NOWHERE ? -1 : (int64_t)jinja_characters(span_slice(text, 0, offset)));
+static jinja_value index_of(text_slice text, size_t offset) {
+    return jinja_integer(offset == NOWHERE ? -1 : (int64_t)jinja_characters(slice_cut(text, 0, offset)));
 }
 
 BUILTIN(find_left) {
@@ -95,7 +95,7 @@ BUILTIN(find_right) {
 }
 
 BUILTIN(count_parts) {
-    text_span part = jinja_need_string(run, given[0]);
+    text_slice part = jinja_need_string(run, given[0]);
     if (!part.size)
         return jinja_integer((int64_t)jinja_characters(subject.text) + 1);
     int64_t count = 0;
@@ -110,18 +110,18 @@ static int64_t limit_of(jinja_run *run, jinja_value limit) {
     return count < 0 ? INT64_MAX : count;
 }
 
-static void split_words(jinja_run *run, text_span text, int64_t limit, jinja_list *out) {
-    for (size_t at = span_skip_spaces(text, 0); at < text.size && !run->failed; limit--) {
+static void split_words(jinja_run *run, text_slice text, int64_t limit, jinja_list *out) {
+    for (size_t at = slice_skip_spaces(text, 0); at < text.size && !run->failed; limit--) {
         size_t end = limit ? at : text.size;
         for (size_t next = end; next < text.size && !is_python_space(unicode_next(text.text, &next));)
             end = next;
-        jinja_push(run, out, jinja_string(span_slice(text, at, end)));
-        at = span_skip_spaces(text, end);
+        jinja_push(run, out, jinja_string(slice_cut(text, at, end)));
+        at = slice_skip_spaces(text, end);
     }
 }
 
-static text_span need_separator(jinja_run *run, jinja_value value) {
-    text_span separator = jinja_need_string(run, value);
+static text_slice need_separator(jinja_run *run, jinja_value value) {
+    text_slice separator = jinja_need_string(run, value);
     if (!separator.size)
         jinja_fail(run, "a string cannot be split at an empty separator");
     return separator;
@@ -129,16 +129,16 @@ static text_span need_separator(jinja_run *run, jinja_value value) {
 
 BUILTIN(split_left) {
     jinja_value parts = jinja_collection(run, VALUE_LIST);
-    text_span text = subject.text;
+    text_slice text = subject.text;
     int64_t limit = limit_of(run, given[1]);
     if (!jinja_is_set(given[0])) {
         split_words(run, text, limit, parts.list);
         return parts;
     }
-    text_span separator = need_separator(run, given[0]);
+    text_slice separator = need_separator(run, given[0]);
     for (size_t at; limit-- && !run->failed && (at = find_from(text, 0, separator)) != NOWHERE;) {
-        jinja_push(run, parts.list, jinja_string(span_slice(text, 0, at)));
-        text = span_slice(text, at + separator.size, text.size);
+        jinja_push(run, parts.list, jinja_string(slice_cut(text, 0, at)));
+        text = slice_cut(text, at + separator.size, text.size);
     }
     jinja_push(run, parts.list, jinja_string(text));
     return parts;
@@ -146,10 +146,10 @@ BUILTIN(split_left) {
 
 BUILTIN(split_right) {
     jinja_value parts = jinja_collection(run, VALUE_LIST);
-    text_span text = subject.text, separator = need_separator(run, given[0]);
+    text_slice text = subject.text, separator = need_separator(run, given[0]);
     int64_t limit = limit_of(run, given[1]);
     for (size_t at; limit-- && !run->failed && (at = find_last(run, text, separator)) != NOWHERE; text.size = at)
-        jinja_push(run, parts.list, jinja_string(span_slice(text, at + separator.size, text.size)));
+        jinja_push(run, parts.list, jinja_string(slice_cut(text, at + separator.size, text.size)));
     jinja_push(run, parts.list, jinja_string(text));
     return jinja_slice(run, parts, (jinja_value[]){jinja_none(), jinja_none(), jinja_integer(-1)});
 }
@@ -161,25 +161,25 @@ static bool ends_line(int32_t code) {
 
 BUILTIN(split_lines) {
     jinja_value lines = jinja_collection(run, VALUE_LIST);
-    text_span text = subject.text;
+    text_slice text = subject.text;
     size_t start = 0;
     for (size_t at = 0, end = 0; at < text.size && !run->failed; at = end) {
         if (!ends_line(unicode_next(text.text, &end)))
             continue;
-        end += span_has_at(text, at, SPAN("\r\n"));
-        jinja_push(run, lines.list, jinja_string(span_slice(text, start, jinja_truth(given[0]) ? end : at)));
+        end += slice_has_at(text, at, SLICE("\r\n"));
+        jinja_push(run, lines.list, jinja_string(slice_cut(text, start, jinja_truth(given[0]) ? end : at)));
         start = end;
     }
     if (start < text.size)
-        jinja_push(run, lines.list, jinja_string(span_slice(text, start, text.size)));
+        jinja_push(run, lines.list, jinja_string(slice_cut(text, start, text.size)));
     return lines;
 }
 
-static jinja_value replace(jinja_run *run, text_span text, text_span old, text_span new, int64_t limit) {
+static jinja_value replace(jinja_run *run, text_slice text, text_slice old, text_slice new, int64_t limit) {
     buffer out = {0};
     size_t written = 0;
     for (size_t at = 0; limit-- && !run->failed && (at = find_from(text, at, old)) != NOWHERE;) {
-        jinja_write(run, &out, span_slice(text, written, at));
+        jinja_write(run, &out, slice_cut(text, written, at));
         jinja_write(run, &out, new);
         written = at += old.size;
         if (at == text.size)
@@ -187,7 +187,7 @@ static jinja_value replace(jinja_run *run, text_span text, text_span old, text_s
         if (!old.size)
             unicode_next(text.text, &at);
     }
-    jinja_write(run, &out, span_slice(text, written, text.size));
+    jinja_write(run, &out, slice_cut(text, written, text.size));
     return jinja_finish(run, &out);
 }
 
@@ -204,7 +204,7 @@ BUILTIN(join_method) {
     jinja_list items = jinja_items(run, given[0]);
     buffer out = {0};
     for (size_t i = 0; i < items.count && !run->failed; i++) {
-        jinja_write(run, &out, i ? subject.text : SPAN(""));
+        jinja_write(run, &out, i ? subject.text : SLICE(""));
         jinja_write(run, &out, jinja_need_string(run, items.items[i]));
     }
     return jinja_finish(run, &out);
@@ -234,14 +234,14 @@ static bool is_raised(case_rule rule, int32_t before) {
     return rule == RAISE_AFTER_UNCASED && !has_case(before);
 }
 
-static jinja_value change_case(jinja_run *run, text_span text, case_rule rule) {
+static jinja_value change_case(jinja_run *run, text_slice text, case_rule rule) {
     buffer out = {0};
     int32_t before = -1;
     for (size_t at = 0; at < text.size && jinja_spend(run, 1);) {
         int32_t code = unicode_next(text.text, &at);
         bool raises = is_raised(rule, before), as_title = rule == RAISE_FIRST || rule == RAISE_AFTER_UNCASED;
         if (raises && code == 0xdf)
-            jinja_write(run, &out, as_title ? SPAN("Ss") : SPAN("SS"));
+            jinja_write(run, &out, as_title ? SLICE("Ss") : SLICE("SS"));
         else if (has_special_case(code, raises))
             jinja_fail(run, "changing the case of U+%04" PRIX32 " is not supported", (uint32_t)code);
         else
@@ -276,21 +276,21 @@ BUILTIN(title_filter) {
 BUILTIN(indent) {
     jinja_value width = jinja_is_given(given[0]) ? given[0] : jinja_integer(4);
     if (width.kind != VALUE_STRING)
-        width = jinja_calculate(run, SPAN("*"), jinja_string(SPAN(" ")), width);
-    text_span margin = jinja_need_string(run, width);
-    jinja_value ended = jinja_calculate(run, SPAN("~"), subject, jinja_string(SPAN("\n")));
+        width = jinja_calculate(run, SLICE("*"), jinja_string(SLICE(" ")), width);
+    text_slice margin = jinja_need_string(run, width);
+    jinja_value ended = jinja_calculate(run, SLICE("~"), subject, jinja_string(SLICE("\n")));
     jinja_list lines = *split_lines(run, ended, (jinja_value[]){jinja_boolean(false)}).list;
     buffer out = {0};
     for (size_t i = 0; i < lines.count && !run->failed; i++) {
         bool is_indented = i ? lines.items[i].text.size || jinja_truth(given[2]) : jinja_truth(given[1]);
-        jinja_write(run, &out, i ? SPAN("\n") : SPAN(""));
-        jinja_write(run, &out, is_indented ? margin : SPAN(""));
+        jinja_write(run, &out, i ? SLICE("\n") : SLICE(""));
+        jinja_write(run, &out, is_indented ? margin : SLICE(""));
         jinja_write(run, &out, lines.items[i].text);
     }
     return jinja_finish(run, &out);
 }
 
-static jinja_value format_field(jinja_run *run, text_span field, const jinja_arguments *arguments, size_t *next) {
+static jinja_value format_field(jinja_run *run, text_slice field, const jinja_arguments *arguments, size_t *next) {
     bool is_digit = field.size == 1 && field.text[0] >= '0' && field.text[0] <= '9';
     size_t index = is_digit ? (size_t)(field.text[0] - '0') : field.size ? NOWHERE : (*next)++;
     if (index < arguments->positional.count)
@@ -302,21 +302,21 @@ static jinja_value format_field(jinja_run *run, text_span field, const jinja_arg
 }
 
 static jinja_value format(jinja_run *run, jinja_value subject, const jinja_arguments *arguments) {
-    text_span text = subject.text;
+    text_slice text = subject.text;
     buffer out = {0};
     for (size_t at = 0, next = 0; at < text.size && !run->failed; at++) {
-        bool is_doubled = span_has_at(text, at, SPAN("{{")) || span_has_at(text, at, SPAN("}}"));
+        bool is_doubled = slice_has_at(text, at, SLICE("{{")) || slice_has_at(text, at, SLICE("}}"));
         if (is_doubled || (text.text[at] != '{' && text.text[at] != '}')) {
-            jinja_write(run, &out, span_slice(text, at, at + 1));
+            jinja_write(run, &out, slice_cut(text, at, at + 1));
             at += is_doubled;
             continue;
         }
-        size_t close = find_from(text, at, SPAN("}"));
+        size_t close = find_from(text, at, SLICE("}"));
         if (close == at || close == NOWHERE) {
             jinja_fail(run, "a brace in the string of `format` has no partner");
             break;
         }
-        jinja_print(run, format_field(run, span_slice(text, at + 1, close), arguments, &next), &out);
+        jinja_print(run, format_field(run, slice_cut(text, at + 1, close), arguments, &next), &out);
         at = close;
     }
     return jinja_finish(run, &out);

@@ -39,10 +39,10 @@ typedef enum {
 struct jinja_node {
     node_kind kind;
     int line;
-    text_span name;
+    text_slice name;
     jinja_value constant;
     jinja_node *subject, *arguments, *condition, *body, *otherwise, *next;
 };
 
 /* The first statement, or NULL. The nodes lie in the run's arena, and mean nothing if the run has failed. */
-jinja_node *jinja_parse_statements(jinja_run *run, text_span source);
+jinja_node *jinja_parse_statements(jinja_run *run, text_slice source);

@@ -7,7 +7,7 @@
     }
 
 static bool leaves(jinja_run *run, jinja_value number, jinja_value divisor, int64_t rest) {
-    return jinja_equal(run, jinja_calculate(run, SPAN("%"), number, divisor), jinja_integer(rest));
+    return jinja_equal(run, jinja_calculate(run, SLICE("%"), number, divisor), jinja_integer(rest));
 }
 
 /* An undefined value has a length and can be looped over, as if it were empty. */
@@ -34,13 +34,13 @@ TEST_THAT(is_callable, subject.kind == VALUE_UNDEFINED || subject.kind >= VALUE_
 TEST_THAT(is_odd, leaves(run, subject, jinja_integer(2), 1))
 TEST_THAT(is_even, leaves(run, subject, jinja_integer(2), 0))
 TEST_THAT(is_divisible, leaves(run, subject, given[0], 0))
-TEST_THAT(is_equal, jinja_compare(run, SPAN("=="), subject, given[0]))
-TEST_THAT(is_unequal, jinja_compare(run, SPAN("!="), subject, given[0]))
-TEST_THAT(is_less, jinja_compare(run, SPAN("<"), subject, given[0]))
-TEST_THAT(is_at_most, jinja_compare(run, SPAN("<="), subject, given[0]))
-TEST_THAT(is_greater, jinja_compare(run, SPAN(">"), subject, given[0]))
-TEST_THAT(is_at_least, jinja_compare(run, SPAN(">="), subject, given[0]))
-TEST_THAT(is_in, jinja_compare(run, SPAN("in"), subject, given[0]))
+TEST_THAT(is_equal, jinja_compare(run, SLICE("=="), subject, given[0]))
+TEST_THAT(is_unequal, jinja_compare(run, SLICE("!="), subject, given[0]))
+TEST_THAT(is_less, jinja_compare(run, SLICE("<"), subject, given[0]))
+TEST_THAT(is_at_most, jinja_compare(run, SLICE("<="), subject, given[0]))
+TEST_THAT(is_greater, jinja_compare(run, SLICE(">"), subject, given[0]))
+TEST_THAT(is_at_least, jinja_compare(run, SLICE(">="), subject, given[0]))
+TEST_THAT(is_in, jinja_compare(run, SLICE("in"), subject, given[0]))
 
 /* The identity of any other value is an accident of Python. */
 BUILTIN(is_same) {

@@ -4,7 +4,7 @@
 #include <string.h>
 
 jinja_value jinja_finish(jinja_run *run, buffer *text) {
-    jinja_value string = jinja_string(jinja_keep(run, span_of(text)));
+    jinja_value string = jinja_string(jinja_keep(run, slice_of(text)));
     free(text->items);
     *text = (buffer){0};
     return string;
@@ -57,14 +57,14 @@ static jinja_value import_object(jinja_run *run, const json_t *object) {
     jinja_value map = jinja_collection(run, VALUE_MAP);
     json_t *walked = (json_t *)object;
     for (void *at = json_object_iter(walked); at; at = json_object_iter_next(walked, at))
-        push_entry(run, map.list, jinja_string(span_from(json_object_iter_key(at))),
+        push_entry(run, map.list, jinja_string(slice_from(json_object_iter_key(at))),
                    jinja_import(run, json_object_iter_value(at)));
     return map;
 }
 
 jinja_value jinja_import(jinja_run *run, const json_t *value) {
     if (json_is_string(value))
-        return jinja_string((text_span){json_string_value(value), json_string_length(value)});
+        return jinja_string((text_slice){json_string_value(value), json_string_length(value)});
     if (json_is_number(value))
         return json_is_real(value) ? jinja_real(json_real_value(value)) : jinja_integer(json_integer_value(value));
     if (json_is_boolean(value))
@@ -149,7 +149,7 @@ bool jinja_equal(jinja_run *run, jinja_value a, jinja_value b) {
     if (a.kind == VALUE_STRING && b.kind == VALUE_STRING)
         return a.text.size == b.text.size &&
                (a.text.size < JINJA_STEP_BYTES || jinja_spend(run, a.text.size / JINJA_STEP_BYTES)) &&
-               span_equal(a.text, b.text);
+               slice_equal(a.text, b.text);
     if (jinja_is_number(a) && jinja_is_number(b))
         return order_numbers(a, b) == 0;
     if (a.kind != b.kind || a.kind <= VALUE_NONE)
@@ -196,7 +196,7 @@ jinja_list jinja_items(jinja_run *run, jinja_value value) {
     } else if (value.kind == VALUE_STRING) {
         for (size_t at = 0, end = 0; at < value.text.size && !run->failed; at = end) {
             unicode_next(value.text.text, &end);
-            jinja_push(run, &items, jinja_string(span_slice(value.text, at, end)));
+            jinja_push(run, &items, jinja_string(slice_cut(value.text, at, end)));
         }
     } else if (value.kind != VALUE_UNDEFINED) {
         jinja_misuse(run, value, "looped over");
@@ -204,7 +204,7 @@ jinja_list jinja_items(jinja_run *run, jinja_value value) {
     return items;
 }
 
-size_t jinja_characters(text_span text) {
+size_t jinja_characters(text_slice text) {
     size_t count = 0;
     for (size_t at = 0; at < text.size; at++)
         count += !unicode_is_trail(text.text[at]);
@@ -246,9 +246,9 @@ int64_t jinja_need_integer(jinja_run *run, jinja_value value) {
     return 0;
 }
 
-text_span jinja_need_string(jinja_run *run, jinja_value value) {
+text_slice jinja_need_string(jinja_run *run, jinja_value value) {
     if (value.kind == VALUE_STRING)
         return value.text;
     jinja_misuse(run, value, "used as a string");
-    return SPAN("");
+    return SLICE("");
 }

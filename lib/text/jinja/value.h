@@ -36,7 +36,7 @@ typedef struct {
     union {
         int64_t integer;
         double real;
-        text_span text;
+        text_slice text;
         jinja_list *list;
         jinja_loop *loop;
         struct {
@@ -52,7 +52,7 @@ struct jinja_list {
     int64_t origin; /* the index of a traced object, or -1 */
 };
 
-static inline jinja_value jinja_undefined(text_span sought) {
+static inline jinja_value jinja_undefined(text_slice sought) {
     return (jinja_value){.kind = VALUE_UNDEFINED, .text = sought};
 }
 
@@ -72,12 +72,12 @@ static inline jinja_value jinja_real(double number) {
     return (jinja_value){.kind = VALUE_REAL, .real = number};
 }
 
-static inline jinja_value jinja_string(text_span text) {
+static inline jinja_value jinja_string(text_slice text) {
     return (jinja_value){.kind = VALUE_STRING, .text = text};
 }
 
 /* Fails the run, and is a value to return. */
-#define jinja_refuse(run, ...) (jinja_fail(run, __VA_ARGS__), jinja_undefined(SPAN("")))
+#define jinja_refuse(run, ...) (jinja_fail(run, __VA_ARGS__), jinja_undefined(SLICE("")))
 
 static inline bool jinja_is_whole(jinja_value value) {
     return value.kind == VALUE_BOOLEAN || value.kind == VALUE_INTEGER;
@@ -132,26 +132,26 @@ double jinja_order(jinja_run *run, jinja_value a, jinja_value b);
 
 /* What a for loop would visit. */
 jinja_list jinja_items(jinja_run *run, jinja_value value);
-size_t jinja_characters(text_span text);
+size_t jinja_characters(text_slice text);
 
 /* Fails the run because `value` cannot be put to `use`, such as "looped over". */
 jinja_value jinja_misuse(jinja_run *run, jinja_value value, const char *use);
 const char *jinja_kind_name(jinja_value value);
 /* These fail the run for any other kind, and give 0 or "". */
 int64_t jinja_need_integer(jinja_run *run, jinja_value value);
-text_span jinja_need_string(jinja_run *run, jinja_value value);
+text_slice jinja_need_string(jinja_run *run, jinja_value value);
 
 /* print.c */
 
 /* Python's str(). */
 void jinja_print(jinja_run *run, jinja_value value, buffer *out);
-text_span jinja_text(jinja_run *run, jinja_value value);
+text_slice jinja_text(jinja_run *run, jinja_value value);
 /* A safe string, with the characters of HTML escaped unless it was safe before. */
 jinja_value jinja_escape(jinja_run *run, jinja_value value);
 
 typedef struct {
     bool ascii_only, sort_keys, indents;
-    text_span indent, after_item, after_key;
+    text_slice indent, after_item, after_key;
 } json_style;
 
 /* Python's json.dumps(). */
@@ -160,13 +160,13 @@ void jinja_print_json(jinja_run *run, jinja_value value, const json_style *style
 /* operators.c */
 
 /* One of + - * / // % ** ~. */
-jinja_value jinja_calculate(jinja_run *run, text_span sign, jinja_value left, jinja_value right);
+jinja_value jinja_calculate(jinja_run *run, text_slice sign, jinja_value left, jinja_value right);
 /* One of == != < <= > >= in, or "not" for `not in`. */
-bool jinja_compare(jinja_run *run, text_span sign, jinja_value left, jinja_value right);
+bool jinja_compare(jinja_run *run, text_slice sign, jinja_value left, jinja_value right);
 
 /* access.c */
 
-jinja_value jinja_attribute(jinja_run *run, jinja_value subject, text_span name);  /* subject.name */
+jinja_value jinja_attribute(jinja_run *run, jinja_value subject, text_slice name); /* subject.name */
 jinja_value jinja_subscript(jinja_run *run, jinja_value subject, jinja_value key); /* subject[key] */
 jinja_value jinja_slice(jinja_run *run, jinja_value subject, const jinja_value bounds[3]);
 

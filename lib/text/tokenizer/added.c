@@ -3,7 +3,7 @@
 enum { TRIE_END = 256, ANY_CHARACTER = 0x110000 };
 
 static bool read_token(added_tokens *self, const json_t *entry, const vocabulary *known, int32_t *next_id, error *err) {
-    text_span content = part_span(json_object_get(entry, "content"));
+    text_slice content = part_slice(json_object_get(entry, "content"));
     added_token token = {.normalized = !json_get_flag(entry, "special"), .special = json_get_flag(entry, "special")};
     if (!content.text)
         return fail(err, ERR_INPUT, "content must be a string");
@@ -43,7 +43,7 @@ static void forbid_cuts(added_matcher *matcher, const added_token *token) {
     matcher->strips |= token->lstrip || token->rstrip;
 }
 
-static bool enter_pattern(added_matcher *matcher, text_span pattern, int32_t index, error *err) {
+static bool enter_pattern(added_matcher *matcher, text_slice pattern, int32_t index, error *err) {
     int32_t node = 0;
     for (size_t at = 0; at < pattern.size; at++) {
         int32_t byte = (unsigned char)pattern.text[at], child = pair_table_get(&matcher->trie, node, byte);
@@ -64,14 +64,14 @@ static bool enter_token(added_tokens *self, int32_t index, const normalizer *rul
     added_token *token = &self->tokens.items[index];
     added_matcher *matcher = token->normalized ? &self->normalized : &self->raw;
     buffer scratch[2] = {0};
-    text_span pattern = vocabulary_text(&self->contents, index);
+    text_slice pattern = vocabulary_text(&self->contents, index);
     if (token->normalized)
         pattern = normalizer_apply(rules, pattern, PIECE_OPENS_TEXT, scratch);
     buffer_append(&token->pattern, pattern.text, pattern.size);
     free(scratch[0].items);
     free(scratch[1].items);
     forbid_cuts(matcher, token);
-    return enter_pattern(matcher, span_of(&token->pattern), index, err);
+    return enter_pattern(matcher, slice_of(&token->pattern), index, err);
 }
 
 bool added_read(added_tokens *self, const json_t *root, const vocabulary *known, const normalizer *rules, error *err) {
@@ -110,18 +110,18 @@ bool added_has_special(const added_tokens *self) {
     return false;
 }
 
-int32_t added_id(const added_tokens *self, text_span content) {
+int32_t added_id(const added_tokens *self, text_slice content) {
     int32_t index = vocabulary_id(&self->contents, content);
     return index < 0 ? -1 : self->tokens.items[index].id;
 }
 
-text_span added_content(const added_tokens *self, int32_t id) {
+text_slice added_content(const added_tokens *self, int32_t id) {
     return vocabulary_text(&self->contents, pair_table_get(&self->by_id, id, 0));
 }
 
-text_span added_pattern(const added_tokens *self, int32_t id) {
+text_slice added_pattern(const added_tokens *self, int32_t id) {
     int32_t index = pair_table_get(&self->by_id, id, 0);
-    return index < 0 ? (text_span){0} : span_of(&self->tokens.items[index].pattern);
+    return index < 0 ? (text_slice){0} : slice_of(&self->tokens.items[index].pattern);
 }
 
 static const added_token *longest_at(const added_scan *scan, size_t at) {
@@ -135,7 +135,7 @@ static const added_token *longest_at(const added_scan *scan, size_t at) {
     return longest < 0 ? NULL : &scan->added->tokens.items[longest];
 }
 
-static bool touches_word(text_span text, size_t start, size_t end) {
+static bool touches_word(text_slice text, size_t start, size_t end) {
     return (start > 0 && (unicode_classes[unicode_before(text.text, start)] & UNICODE_WORD)) ||
            (end < text.size && (unicode_classes[unicode_at(text.text, end)] & UNICODE_WORD));
 }
@@ -157,18 +157,18 @@ static const added_token *search(added_scan *scan) {
     return NULL;
 }
 
-static size_t spaces_start(text_span text, size_t limit, size_t at) {
+static size_t spaces_start(text_slice text, size_t limit, size_t at) {
     for (size_t earlier = at; at > limit && (unicode_classes[unicode_previous(text.text, &earlier)] & UNICODE_SPACE);)
         at = earlier;
     return MAX(at, limit);
 }
 
-bool added_next(added_scan *scan, text_span *ordinary, int32_t *id) {
+bool added_next(added_scan *scan, text_slice *ordinary, int32_t *id) {
     if (scan->finished)
         return false;
     const added_token *token = search(scan);
     if (!token) {
-        *ordinary = span_slice(scan->text, scan->taken, scan->text.size);
+        *ordinary = slice_cut(scan->text, scan->taken, scan->text.size);
         *id = -1;
         return scan->finished = true;
     }
@@ -178,7 +178,7 @@ bool added_next(added_scan *scan, text_span *ordinary, int32_t *id) {
     /* As in the reference, the search goes on inside the white space that rstrip takes, so tokens may overlap. */
     if (token->rstrip)
         end = scan->spaces_end = unicode_run_end(scan->text, MAX(end, scan->spaces_end), UNICODE_SPACE, UNICODE_SPACE);
-    *ordinary = span_slice(scan->text, scan->taken, MAX(start, scan->taken));
+    *ordinary = slice_cut(scan->text, scan->taken, MAX(start, scan->taken));
     *id = start < end ? token->id : -1;
     scan->taken = end;
     return true;

@@ -33,22 +33,22 @@ void added_free(added_tokens *self);
 
 bool added_has_special(const added_tokens *self);
 
-/* -1, or a span whose `text` is NULL, when there is no such token. */
-int32_t added_id(const added_tokens *self, text_span content);
-text_span added_content(const added_tokens *self, int32_t id);
-text_span added_pattern(const added_tokens *self, int32_t id);
+/* -1, or a slice whose `text` is NULL, when there is no such token. */
+int32_t added_id(const added_tokens *self, text_slice content);
+text_slice added_content(const added_tokens *self, int32_t id);
+text_slice added_pattern(const added_tokens *self, int32_t id);
 
 /* A walk through one text: set the first three fields and zero the rest. */
 typedef struct {
     const added_tokens *added;
     const added_matcher *matcher;
-    text_span text;
+    text_slice text;
     size_t searched, taken, spaces_end;
     bool finished;
 } added_scan;
 
 /* Gives the ordinary text up to the next token, possibly empty, and that token's id, or -1. False after the end. */
-bool added_next(added_scan *scan, text_span *ordinary, int32_t *id);
+bool added_next(added_scan *scan, text_slice *ordinary, int32_t *id);
 
 /* False when the seam is unsafe. */
 bool added_passes(const added_matcher *matcher, const seam *place);

@@ -157,7 +157,7 @@ static bool add_tokens(amending *self, json_t *added, error *err) {
     return ok;
 }
 
-/* One that the vocabulary lacks is left out, since no model has a row for it. */
+/* A token that the vocabulary lacks is left out, since no model has an embedding for it. */
 static void assume_tokens(amending *self, const tokenizer_class *class) {
     tokenizer *owner = self->owner;
     for (size_t i = 0; class->assumed[i].key; i++) {
@@ -171,17 +171,17 @@ static void assume_tokens(amending *self, const tokenizer_class *class) {
 }
 
 /* The part of that type, alone or in a Sequence; or NULL. */
-static json_t *find_part(const amending *self, const char *name, const char *members, const char *type) {
-    json_t *part = json_object_get(self->root, name), *member;
+static json_t *find_part(const amending *self, const char *name, const char *children, const char *type) {
+    json_t *part = json_object_get(self->root, name), *child;
     size_t index;
-    json_array_foreach (json_object_get(part, members), index, member)
-        if (text_equal(json_get_text(member, "type"), type))
-            return member;
+    json_array_foreach (json_object_get(part, children), index, child)
+        if (text_equal(json_get_text(child, "type"), type))
+            return child;
     return text_equal(json_get_text(part, "type"), type) ? part : NULL;
 }
 
-static void remove_member(amending *self, const char *name, const char *members, const char *type) {
-    json_t *list = json_object_get(json_object_get(self->root, name), members);
+static void remove_child(amending *self, const char *name, const char *children, const char *type) {
+    json_t *list = json_object_get(json_object_get(self->root, name), children);
     for (size_t i = json_array_size(list); i-- > 0;) {
         if (text_equal(json_get_text(json_array_get(list, i), "type"), type)) {
             json_array_remove(list, i);
@@ -205,8 +205,8 @@ static void set_mark_prefix(amending *self, bool prefixed, bool legacy) {
     if (!part && !find_part(self, "normalizer", "normalizers", "Replace"))
         return;
     if (!prefixed) {
-        remove_member(self, "normalizer", "normalizers", "Prepend");
-        remove_member(self, "decoder", "decoders", "Strip");
+        remove_child(self, "normalizer", "normalizers", "Prepend");
+        remove_child(self, "decoder", "decoders", "Strip");
     }
     if (part ? text_equal(json_get_text(part, "prepend_scheme"), scheme)
              : !prefixed || find_part(self, "normalizer", "normalizers", "Prepend"))
@@ -264,5 +264,5 @@ void amendments_number_tokens(tokenizer *self) {
     json_t *entry;
     json_array_foreach (json_object_get(self->amendments, "added_tokens"), index, entry)
         json_object_set_new(entry, "id",
-                            json_integer(added_id(&self->added, part_span(json_object_get(entry, "content")))));
+                            json_integer(added_id(&self->added, part_slice(json_object_get(entry, "content")))));
 }

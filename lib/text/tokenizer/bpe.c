@@ -10,7 +10,7 @@ static void add_symbol(bpe_scratch *scratch, int32_t id) {
     PUSH(&scratch->symbols, (bpe_symbol){.id = id, .previous = index - 1, .next = index + 1});
 }
 
-static bool add_byte_symbols(const bpe_model *self, text_span character, bpe_scratch *scratch) {
+static bool add_byte_symbols(const bpe_model *self, text_slice character, bpe_scratch *scratch) {
     for (size_t at = 0; at < character.size; at++)
         if (self->byte_ids[(unsigned char)character.text[at]] < 0)
             return false;
@@ -20,12 +20,12 @@ static bool add_byte_symbols(const bpe_model *self, text_span character, bpe_scr
 }
 
 /* As in the reference, an unknown token waits for the next known character, so byte tokens may overtake it. */
-static void make_symbols(const bpe_model *self, text_span word, bpe_scratch *scratch) {
+static void make_symbols(const bpe_model *self, text_slice word, bpe_scratch *scratch) {
     bool unknown_waits = false;
     scratch->symbols.count = 0;
     for (size_t at = 0, end = 0; at < word.size; at = end) {
         int32_t id = pair_table_get(&self->characters, unicode_next(word.text, &end), 0);
-        if (id < 0 && add_byte_symbols(self, span_slice(word, at, end), scratch))
+        if (id < 0 && add_byte_symbols(self, slice_cut(word, at, end), scratch))
             continue;
         if (unknown_waits && (id >= 0 || !self->fuse_unknown))
             add_symbol(scratch, self->unknown_id);
@@ -91,7 +91,7 @@ static void merge_all(const bpe_model *self, bpe_scratch *scratch) {
     }
 }
 
-void bpe_encode(const bpe_model *self, text_span word, bpe_scratch *scratch, token_list *out) {
+void bpe_encode(const bpe_model *self, text_slice word, bpe_scratch *scratch, token_list *out) {
     int32_t whole = self->ignore_merges ? vocabulary_id(&self->vocabulary, word) : -1;
     if (whole >= 0) {
         PUSH(out, whole);
@@ -115,7 +115,8 @@ static int32_t edge_character(const bpe_model *self, int32_t code, int32_t brack
     return self->spells_all_bytes ? bracket : -1;
 }
 
-/* A merge's name is its two names joined, so one that crosses the place has these edges as its joint. */
+/* A merged token's name is its two parts' names joined. So a merge across this place has these two characters at its
+ * joint. */
 bool bpe_separates(const bpe_model *self, int32_t before, int32_t after) {
     int32_t left = edge_character(self, before, '>'), right = edge_character(self, after, '<');
     return !self->ignore_merges && left >= 0 && right >= 0 && pair_table_get(&self->joints, left, right) < 0;

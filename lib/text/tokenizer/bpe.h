@@ -37,7 +37,7 @@ typedef struct {
 void bpe_scratch_free(bpe_scratch *scratch);
 
 /* Appends the ids of one word, in O(n log n) time. */
-void bpe_encode(const bpe_model *self, text_span word, bpe_scratch *scratch, token_list *out);
+void bpe_encode(const bpe_model *self, text_slice word, bpe_scratch *scratch, token_list *out);
 
 /* True when any word that has these two characters side by side can be encoded as two words, split between them. */
 bool bpe_separates(const bpe_model *self, int32_t before, int32_t after);

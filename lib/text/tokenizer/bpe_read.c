@@ -37,7 +37,7 @@ static bool read_vocabulary(bpe_model *self, json_t *entries, error *err) {
             return fail(err, ERR_INPUT, "the id of \"%s\" in vocab is not a whole number below %d", key, ID_LIMIT);
         if (vocabulary_text(&self->vocabulary, (int32_t)id).text)
             return fail(err, ERR_INPUT, "two entries of vocab have the id %d", (int)id);
-        text_span text = {key, strlen(key)};
+        text_slice text = {key, strlen(key)};
         vocabulary_add(&self->vocabulary, text, (int32_t)id);
         if (unicode_only(text) >= 0)
             pair_table_set(&self->characters, unicode_only(text), 0, (int32_t)id);
@@ -45,35 +45,35 @@ static bool read_vocabulary(bpe_model *self, json_t *entries, error *err) {
     return self->vocabulary.entries.count > 0 || fail(err, ERR_INPUT, "vocab is empty");
 }
 
-static bool split_pair(const json_t *merge, text_span sides[2], error *err) {
-    sides[0] = part_span(json_array_get(merge, 0));
-    sides[1] = part_span(json_array_get(merge, 1));
+static bool split_pair(const json_t *merge, text_slice sides[2], error *err) {
+    sides[0] = part_slice(json_array_get(merge, 0));
+    sides[1] = part_slice(json_array_get(merge, 1));
     return (json_array_size(merge) == 2 && sides[0].text && sides[1].text) ||
            fail(err, ERR_INPUT, "expected a pair of strings");
 }
 
-static bool split_line(const json_t *merge, text_span sides[2], error *err) {
-    text_span line = part_span(merge);
+static bool split_line(const json_t *merge, text_slice sides[2], error *err) {
+    text_slice line = part_slice(merge);
     const char *space = line.text ? memchr(line.text, ' ', line.size) : NULL;
     if (!space || space != memrchr(line.text, ' ', line.size))
         return fail(err, ERR_INPUT, "expected a string of two tokens with one space between them");
-    sides[0] = span_slice(line, 0, (size_t)(space - line.text));
-    sides[1] = span_slice(line, sides[0].size + 1, line.size);
+    sides[0] = slice_cut(line, 0, (size_t)(space - line.text));
+    sides[1] = slice_cut(line, sides[0].size + 1, line.size);
     return true;
 }
 
-static bool find_token(const bpe_model *self, text_span text, int32_t *id, error *err) {
+static bool find_token(const bpe_model *self, text_slice text, int32_t *id, error *err) {
     *id = vocabulary_id(&self->vocabulary, text);
     return *id >= 0 || fail(err, ERR_INPUT, "\"%.*s\" is not in vocab", (int)text.size, text.text);
 }
 
-static bool add_merge(bpe_model *self, const text_span sides[2], buffer *joined, error *err) {
+static bool add_merge(bpe_model *self, const text_slice sides[2], buffer *joined, error *err) {
     int32_t left, right, made;
     joined->count = 0;
     buffer_append(joined, sides[0].text, sides[0].size);
     buffer_append(joined, sides[1].text, sides[1].size);
     if (!find_token(self, sides[0], &left, err) || !find_token(self, sides[1], &right, err) ||
-        !find_token(self, span_of(joined), &made, err))
+        !find_token(self, slice_of(joined), &made, err))
         return false;
     pair_table_set(&self->ranks, left, right, (int32_t)self->merged.count);
     PUSH(&self->merged, made);
@@ -89,7 +89,7 @@ static bool read_merges(bpe_model *self, const json_t *merges, error *err) {
         const json_t *merge = json_array_get(merges, i);
         if (!as_pairs && json_is_string(merge) && text_starts(json_string_value(merge), "#version"))
             continue;
-        text_span sides[2];
+        text_slice sides[2];
         ok = ((as_pairs ? split_pair : split_line)(merge, sides, err) && add_merge(self, sides, &joined, err)) ||
              wrap(err, "merge %zu", i + 1);
     }
@@ -105,7 +105,7 @@ static void find_byte_tokens(bpe_model *self, bool byte_fallback) {
     self->spells_all_bytes = true;
     for (int byte = 0; byte < 256; byte++) {
         char name[8];
-        text_span text = {name, (size_t)snprintf(name, sizeof name, "<0x%02X>", byte)};
+        text_slice text = {name, (size_t)snprintf(name, sizeof name, "<0x%02X>", byte)};
         self->byte_ids[byte] = byte_fallback ? vocabulary_id(&self->vocabulary, text) : -1;
         self->spells_all_bytes &= self->byte_ids[byte] >= 0 || !occurs_in_utf8(byte);
     }
@@ -118,7 +118,7 @@ static bool knows_alphabet(const bpe_model *self) {
     return true;
 }
 
-/* The reference minds an unk_token that is not in the vocabulary only once it needs one. */
+/* The tokenizers library objects to an unk_token that is not in the vocabulary only when it needs that token. */
 static bool read_unknown(bpe_model *self, const json_t *name, bool byte_level, error *err) {
     self->unknown_id = -1;
     if (part_is_null(name))
@@ -127,7 +127,7 @@ static bool read_unknown(bpe_model *self, const json_t *name, bool byte_level, e
         return fail(err, ERR_INPUT, "unk_token must be a string");
     if (self->spells_all_bytes || (byte_level && knows_alphabet(self)))
         return true;
-    return find_token(self, part_span(name), &self->unknown_id, err) || wrap(err, "unk_token");
+    return find_token(self, part_slice(name), &self->unknown_id, err) || wrap(err, "unk_token");
 }
 
 bool bpe_read(bpe_model *self, const json_t *root, bool byte_level, error *err) {

@@ -28,8 +28,8 @@ static void write_text(void) {
     buffer_print(&text, "      \"<|endoftext|>\": %d\n    }\n  }\n}\n", BUILTIN_END_ID);
 }
 
-text_span builtin_tokenizer_text(void) {
+text_slice builtin_tokenizer_text(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, write_text);
-    return span_of(&text);
+    return slice_of(&text);
 }

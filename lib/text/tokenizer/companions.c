@@ -159,13 +159,13 @@ bool companions_apply(tokenizer *self, json_t *root, error *err) {
     return ok;
 }
 
-text_span token_name(const tokenizer *self, int32_t id) {
-    text_span content = added_content(&self->added, id);
+text_slice token_name(const tokenizer *self, int32_t id) {
+    text_slice content = added_content(&self->added, id);
     return content.text ? content : vocabulary_text(&self->model.vocabulary, id);
 }
 
 int32_t companion_named_id(const tokenizer *self, const json_t *settings, const char *key) {
-    text_span name = part_span(companion_token_text(json_object_get(settings, key)));
+    text_slice name = part_slice(companion_token_text(json_object_get(settings, key)));
     if (!name.text)
         return -1;
     int32_t id = added_id(&self->added, name);
@@ -184,12 +184,12 @@ static int32_t customary_end_id(const tokenizer *self) {
     static const char *const names[] = {"<|endoftext|>", "</s>", "<|end_of_text|>"};
     int32_t id = -1;
     for (size_t i = 0; i < COUNT(names) && id < 0; i++)
-        id = added_id(&self->added, (text_span){names[i], strlen(names[i])});
+        id = added_id(&self->added, (text_slice){names[i], strlen(names[i])});
     return id;
 }
 
 static void name_token(tokenizer *self, const char *key, int32_t id) {
-    const text_span name = token_name(self, id);
+    const text_slice name = token_name(self, id);
     if (!name.text || companion_token_text(json_object_get(self->settings, key)))
         return;
     json_object_set_new(self->settings, key, json_stringn(name.text, name.size));

@@ -91,7 +91,7 @@ static void undo_byte_token(buffer *out, size_t start) {
     out->count = start + 1;
 }
 
-void detokenizer_append(const detokenizer *self, text_span name, bool is_first, buffer *out) {
+void detokenizer_append(const detokenizer *self, text_slice name, bool is_first, buffer *out) {
     buffer_append(out, " ", self->absent && !is_first);
     size_t start = out->count;
     for (size_t at = 0; at < name.size;) {

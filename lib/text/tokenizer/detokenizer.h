@@ -22,6 +22,6 @@ typedef struct {
 bool detokenizer_read(detokenizer *self, const json_t *root, error *err);
 
 /* Appends the bytes of one token. */
-void detokenizer_append(const detokenizer *self, text_span name, bool is_first, buffer *out);
+void detokenizer_append(const detokenizer *self, text_slice name, bool is_first, buffer *out);
 /* Finishes the text that begins at `start` of `out`. */
 void detokenizer_strip(const detokenizer *self, buffer *out, size_t start);

@@ -42,10 +42,10 @@ void token_encoder_free(token_encoder *encoder) {
     free(encoder);
 }
 
-static void run_step(token_encoder *encoder, size_t index, text_span piece, piece_origin origin);
+static void run_step(token_encoder *encoder, size_t index, text_slice piece, piece_origin origin);
 
 /* `index` is that of STEP_SPELL, or past the last step. */
-static void encode_new_word(token_encoder *encoder, size_t index, text_span word) {
+static void encode_new_word(token_encoder *encoder, size_t index, text_slice word) {
     if (index == encoder->tokenizer->pretokenizer.count) {
         bpe_encode(&encoder->tokenizer->model, word, &encoder->scratch, encoder->out);
         return;
@@ -53,10 +53,10 @@ static void encode_new_word(token_encoder *encoder, size_t index, text_span word
     buffer *spelt = &encoder->rewritten[index];
     spelt->count = 0;
     alphabet_spell(word, spelt);
-    run_step(encoder, index + 1, span_of(spelt), PIECE_INSIDE);
+    run_step(encoder, index + 1, slice_of(spelt), PIECE_INSIDE);
 }
 
-static void remember(cached_word *entry, text_span word, const token_list *out, size_t first) {
+static void remember(cached_word *entry, text_slice word, const token_list *out, size_t first) {
     size_t count = out->count - first;
     if (count == 0 || count > CACHED_IDS)
         return;
@@ -66,7 +66,7 @@ static void remember(cached_word *entry, text_span word, const token_list *out, 
     memcpy(entry->ids, out->items + first, count * sizeof *entry->ids);
 }
 
-static void encode_word(token_encoder *encoder, size_t index, text_span word) {
+static void encode_word(token_encoder *encoder, size_t index, text_slice word) {
     if (word.size > CACHED_BYTES) {
         encode_new_word(encoder, index, word);
         return;
@@ -85,20 +85,20 @@ static void encode_word(token_encoder *encoder, size_t index, text_span word) {
     }
 }
 
-/* Asks the model only before a space, a control or a character beyond ASCII, such as the mark for a space: asking
- * inside words would cost more than it saves. */
-static void encode_stretches(token_encoder *encoder, size_t index, text_span piece) {
+/* Looks for a place to split only before a space, a control or a character beyond ASCII, such as the mark for a space.
+ * Looking inside words would cost more than it saves. */
+static void encode_stretches(token_encoder *encoder, size_t index, text_slice piece) {
     size_t start = 0, end = 0;
     int32_t before = unicode_next(piece.text, &end);
     for (size_t at = end; at < piece.size; at = end) {
         int32_t after = unicode_next(piece.text, &end);
         if ((after <= ' ' || after >= 0x80) && bpe_separates(&encoder->tokenizer->model, before, after)) {
-            encode_word(encoder, index, span_slice(piece, start, at));
+            encode_word(encoder, index, slice_cut(piece, start, at));
             start = at;
         }
         before = after;
     }
-    encode_word(encoder, index, span_slice(piece, start, piece.size));
+    encode_word(encoder, index, slice_cut(piece, start, piece.size));
 }
 
 typedef struct {
@@ -106,12 +106,12 @@ typedef struct {
     size_t index;
 } next_step;
 
-static void take_piece(void *context, text_span piece) {
+static void take_piece(void *context, text_slice piece) {
     const next_step *next = context;
     run_step(next->encoder, next->index, piece, PIECE_INSIDE);
 }
 
-static void run_step(token_encoder *encoder, size_t index, text_span piece, piece_origin origin) {
+static void run_step(token_encoder *encoder, size_t index, text_slice piece, piece_origin origin) {
     const pretokenizer *rules = &encoder->tokenizer->pretokenizer;
     const pretokenizer_step *step = &rules->steps[index];
     if (index == rules->count) {
@@ -125,15 +125,15 @@ static void run_step(token_encoder *encoder, size_t index, text_span piece, piec
         buffer *marked = &encoder->rewritten[index];
         marked->count = 0;
         pretokenizer_mark(step, piece, origin, marked);
-        run_step(encoder, index + 1, span_of(marked), PIECE_INSIDE);
+        run_step(encoder, index + 1, slice_of(marked), PIECE_INSIDE);
     }
 }
 
 /* Gives the added tokens of `matcher` their ids, and hands the text between them to `encode`. */
-static void encode_around(token_encoder *encoder, const added_matcher *matcher, text_span text, piece_origin origin,
-                          void (*encode)(token_encoder *, text_span, piece_origin)) {
+static void encode_around(token_encoder *encoder, const added_matcher *matcher, text_slice text, piece_origin origin,
+                          void (*encode)(token_encoder *, text_slice, piece_origin)) {
     added_scan scan = {.added = &encoder->tokenizer->added, .matcher = matcher, .text = text};
-    text_span ordinary;
+    text_slice ordinary;
     for (int32_t id; added_next(&scan, &ordinary, &id); origin = PIECE_INSIDE) {
         if (ordinary.size)
             encode(encoder, ordinary, origin);
@@ -142,13 +142,13 @@ static void encode_around(token_encoder *encoder, const added_matcher *matcher, 
     }
 }
 
-static void encode_normalized(token_encoder *encoder, text_span piece, piece_origin origin) {
+static void encode_normalized(token_encoder *encoder, text_slice piece, piece_origin origin) {
     run_step(encoder, 0, piece, origin);
 }
 
-static void encode_raw(token_encoder *encoder, text_span piece, piece_origin origin) {
+static void encode_raw(token_encoder *encoder, text_slice piece, piece_origin origin) {
     const tokenizer *self = encoder->tokenizer;
-    text_span normalized = normalizer_apply(&self->normalizer, piece, origin, encoder->normalized);
+    text_slice normalized = normalizer_apply(&self->normalizer, piece, origin, encoder->normalized);
     encode_around(encoder, &self->added.normalized, normalized, origin, encode_normalized);
 }
 
@@ -180,7 +180,7 @@ bool token_encode(token_encoder *encoder, const char *text, size_t size, bool co
         encode_bytes(text, size, out);
     } else if (size) {
         fit_cache(encoder, size);
-        encode_around(encoder, &self->added.raw, (text_span){text, size},
+        encode_around(encoder, &self->added.raw, (text_slice){text, size},
                       continues ? PIECE_FOLLOWS_CUT : PIECE_OPENS_TEXT, encode_raw);
     }
     return !encoder->gave_up;

@@ -6,7 +6,7 @@ static bool read_nfc(void *target, const json_t *part __attribute__((unused)), e
 }
 
 static bool read_prepend(void *target, const json_t *part, error *err) {
-    text_span prefix = part_span(json_object_get(part, "prepend"));
+    text_slice prefix = part_slice(json_object_get(part, "prepend"));
     if (!prefix.size)
         return fail(err, ERR_INPUT, "prepend must be a string that is not empty");
     normalizer_step step = {.kind = NORMALIZE_PREPEND};
@@ -34,7 +34,7 @@ void normalizer_free(normalizer *self) {
     free(self->items);
 }
 
-text_span normalizer_apply(const normalizer *self, text_span text, piece_origin origin, buffer scratch[2]) {
+text_slice normalizer_apply(const normalizer *self, text_slice text, piece_origin origin, buffer scratch[2]) {
     for (size_t i = 0; i < self->count; i++) {
         const normalizer_step *step = &self->items[i];
         buffer *out = &scratch[i % 2];
@@ -47,7 +47,7 @@ text_span normalizer_apply(const normalizer *self, text_span text, piece_origin 
             buffer_append(out, step->prefix.items, origin == PIECE_FOLLOWS_CUT ? 0 : step->prefix.count);
             buffer_append(out, text.text, text.size);
         }
-        text = span_of(out);
+        text = slice_of(out);
     }
     return text;
 }
@@ -60,7 +60,7 @@ static void replace_one(const normalizer_step *step, int32_t *code) {
 bool normalizer_passes(const normalizer *self, seam *place) {
     for (size_t i = 0; i < self->count; i++) {
         const normalizer_step *step = &self->items[i];
-        /* A settled character stays as it is when the one after it is settled too. */
+        /* Normalization leaves a settled character unchanged if the next character is settled too. */
         int classes = unicode_classes[place->before] | unicode_classes[place->after] | unicode_classes[place->next];
         if (step->kind == NORMALIZE_NFC && (classes & UNICODE_UNSETTLED))
             return false;

@@ -17,7 +17,7 @@ bool normalizer_read(normalizer *self, const json_t *root, error *err);
 void normalizer_free(normalizer *self);
 
 /* `text` is not empty. The result is `text` itself or lies in `scratch`. */
-text_span normalizer_apply(const normalizer *self, text_span text, piece_origin origin, buffer scratch[2]);
+text_slice normalizer_apply(const normalizer *self, text_slice text, piece_origin origin, buffer scratch[2]);
 
 /* False when the seam is unsafe. */
 bool normalizer_passes(const normalizer *self, seam *place);

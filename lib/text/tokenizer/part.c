@@ -3,21 +3,21 @@
 #include "base/text.h"
 
 typedef struct {
-    const char *name, *members;
+    const char *name, *children;
     const part_reader *readers;
     void *target;
 } part_walk;
 
-static bool read_member(const part_walk *walk, const json_t *part, error *err) {
+static bool read_child(const part_walk *walk, const json_t *part, error *err) {
     const char *type = json_get_text(part, "type");
     if (!type)
         return fail(err, ERR_INPUT, "the %s has no type", walk->name);
     if (text_equal(type, "Sequence")) {
-        const json_t *members = json_object_get(part, walk->members);
-        if (!json_is_array(members))
-            return fail(err, ERR_INPUT, "the %s Sequence has no list of %s", walk->name, walk->members);
-        for (size_t i = 0; i < json_array_size(members); i++)
-            if (!read_member(walk, json_array_get(members, i), err))
+        const json_t *children = json_object_get(part, walk->children);
+        if (!json_is_array(children))
+            return fail(err, ERR_INPUT, "the %s Sequence has no list of %s", walk->name, walk->children);
+        for (size_t i = 0; i < json_array_size(children); i++)
+            if (!read_child(walk, json_array_get(children, i), err))
                 return false;
         return true;
     }
@@ -27,14 +27,14 @@ static bool read_member(const part_walk *walk, const json_t *part, error *err) {
     return fail(err, ERR_INPUT, "the %s %.60s is not supported", walk->name, type);
 }
 
-bool part_read(const json_t *root, const char *name, const char *members, const part_reader *readers, void *target,
+bool part_read(const json_t *root, const char *name, const char *children, const part_reader *readers, void *target,
                error *err) {
     const json_t *part = json_object_get(root, name);
-    return part_is_null(part) || read_member(&(part_walk){name, members, readers, target}, part, err);
+    return part_is_null(part) || read_child(&(part_walk){name, children, readers, target}, part, err);
 }
 
-text_span part_span(const json_t *value) {
-    return (text_span){json_string_value(value), json_string_length(value)};
+text_slice part_slice(const json_t *value) {
+    return (text_slice){json_string_value(value), json_string_length(value)};
 }
 
 bool part_is_null(const json_t *value) {
@@ -60,12 +60,12 @@ bool part_choice(const json_t *part, const char *key, const char *const *names, 
 }
 
 bool part_character(const json_t *part, const char *key, int32_t *out, error *err) {
-    *out = unicode_only(part_span(json_object_get(part, key)));
+    *out = unicode_only(part_slice(json_object_get(part, key)));
     return *out >= 0 || fail(err, ERR_INPUT, "a %s that is not one character is not supported", key);
 }
 
 bool part_replacement(const json_t *part, int32_t *from, int32_t *to, error *err) {
-    *from = unicode_only(part_span(json_object_get(json_object_get(part, "pattern"), "String")));
+    *from = unicode_only(part_slice(json_object_get(json_object_get(part, "pattern"), "String")));
     if (*from < 0)
         return fail(err, ERR_INPUT, "a pattern that is not a String of one character is not supported");
     return part_character(part, "content", to, err);

@@ -10,13 +10,13 @@ typedef struct {
     bool (*read)(void *target, const json_t *part, error *err);
 } part_reader;
 
-/* Reads the part `name` of `root`, which may be absent or null; a Sequence keeps its members under `members`.
+/* Reads the part `name` of `root`, which may be absent or null; a Sequence keeps its children under `children`.
  * A type that has no reader is refused, and each error names the part. */
-bool part_read(const json_t *root, const char *name, const char *members, const part_reader *readers, void *target,
+bool part_read(const json_t *root, const char *name, const char *children, const part_reader *readers, void *target,
                error *err);
 
 /* A string's content; `text` is NULL for any other value. */
-text_span part_span(const json_t *value);
+text_slice part_slice(const json_t *value);
 bool part_is_null(const json_t *value); /* or absent */
 
 /* Fields. A flag that is absent or null leaves `out` as it is, and so does such a choice, which is an index into

@@ -11,7 +11,7 @@ static int kind_of(int32_t code) {
 }
 
 /* The end of the text counts as white space, with which no run of another kind can go on. */
-static int kind_at(text_span text, size_t at) {
+static int kind_at(text_slice text, size_t at) {
     return at < text.size ? kind_of(unicode_at(text.text, at)) : SPACE;
 }
 
@@ -19,7 +19,7 @@ static bool is_line_end(int32_t code) {
     return code == '\r' || code == '\n';
 }
 
-static int32_t next_letter(text_span text, size_t *at, bool any_case) {
+static int32_t next_letter(text_slice text, size_t *at, bool any_case) {
     enum { LONG_S = 0x17F };
     int32_t code = *at < text.size ? unicode_next(text.text, at) : 0;
     if (any_case && code >= 'A' && code <= 'Z')
@@ -28,7 +28,7 @@ static int32_t next_letter(text_span text, size_t *at, bool any_case) {
 }
 
 /* s|t|re|ve|m|ll|d, or 0. */
-static size_t contraction_end(text_span text, size_t at, bool any_case) {
+static size_t contraction_end(text_slice text, size_t at, bool any_case) {
     int32_t first = next_letter(text, &at, any_case);
     if (first == 's' || first == 't' || first == 'm' || first == 'd')
         return at;
@@ -37,13 +37,13 @@ static size_t contraction_end(text_span text, size_t at, bool any_case) {
 }
 
 /* \s+(?!\S)|\s+ in the run of white space [start, end): the last of several is left for the next word. */
-static size_t spaces_end(text_span text, size_t start, size_t end) {
+static size_t spaces_end(text_slice text, size_t start, size_t end) {
     size_t last = end;
     unicode_previous(text.text, &last);
     return end < text.size && last > start ? last : end;
 }
 
-static size_t match_gpt2(text_span text, size_t start) {
+static size_t match_gpt2(text_slice text, size_t start) {
     size_t at = start, end;
     int32_t first = unicode_next(text.text, &at);
     if (first == '\'' && (end = contraction_end(text, at, false)))
@@ -53,13 +53,13 @@ static size_t match_gpt2(text_span text, size_t start) {
     return kind == SPACE ? spaces_end(text, start, end) : end;
 }
 
-static size_t digits_end(text_span text, size_t at, int limit) {
+static size_t digits_end(text_slice text, size_t at, int limit) {
     for (; limit > 0 && kind_at(text, at) == NUMBER; limit--)
         unicode_next(text.text, &at);
     return at;
 }
 
-static size_t symbols_end(text_span text, size_t at) {
+static size_t symbols_end(text_slice text, size_t at) {
     at = unicode_run_end(text, at, KINDS, OTHER);
     while (at < text.size && is_line_end(text.text[at]))
         at++;
@@ -67,7 +67,7 @@ static size_t symbols_end(text_span text, size_t at) {
 }
 
 /* \s*[\r\n]+|\s+(?!\S)|\s+ */
-static size_t lines_end(text_span text, size_t start) {
+static size_t lines_end(text_slice text, size_t start) {
     size_t end = unicode_run_end(text, start, KINDS, SPACE);
     for (size_t at = end; at > start; at--)
         if (is_line_end(text.text[at - 1]))
@@ -75,7 +75,7 @@ static size_t lines_end(text_span text, size_t start) {
     return spaces_end(text, start, end);
 }
 
-static size_t match_grouping_digits(text_span text, size_t start, int digits) {
+static size_t match_grouping_digits(text_slice text, size_t start, int digits) {
     size_t at = start, end;
     int32_t first = unicode_next(text.text, &at);
     if (first == '\'' && (end = contraction_end(text, at, true)))
@@ -90,11 +90,11 @@ static size_t match_grouping_digits(text_span text, size_t start, int digits) {
     return lines_end(text, start);
 }
 
-static size_t match_llama3(text_span text, size_t start) {
+static size_t match_llama3(text_slice text, size_t start) {
     return match_grouping_digits(text, start, 3);
 }
 
-static size_t match_qwen(text_span text, size_t start) {
+static size_t match_qwen(text_slice text, size_t start) {
     return match_grouping_digits(text, start, 1);
 }
 
@@ -118,7 +118,7 @@ static bool ends_bloom_word(int32_t code) {
     return false;
 }
 
-static size_t match_bloom(text_span text, size_t start) {
+static size_t match_bloom(text_slice text, size_t start) {
     size_t end = start;
     for (size_t at = start + (text.text[start] == ' ');
          at < text.size && !ends_bloom_word(unicode_next(text.text, &at));)
@@ -141,7 +141,7 @@ static const known_pattern llama3 = {GROUPING_DIGITS("\\p{N}{1,3}"), true, match
 const known_pattern pattern_qwen = {GROUPING_DIGITS("\\p{N}"), true, match_qwen, separates_kinds};
 static const known_pattern bloom = {" ?[^(\\s|[.,!?…。，、\u0964\u06D4\u060C])]+", false, match_bloom, separates_bloom};
 
-const known_pattern *pattern_find(text_span regex) {
+const known_pattern *pattern_find(text_slice regex) {
     static const known_pattern *const patterns[] = {&pattern_gpt2, &llama3, &pattern_qwen, &bloom};
     for (size_t i = 0; i < COUNT(patterns); i++)
         if (strlen(patterns[i]->regex) == regex.size && memcmp(patterns[i]->regex, regex.text, regex.size) == 0)

@@ -9,7 +9,7 @@ typedef struct {
     const char *regex;
     bool covers; /* its matches leave no gaps */
     /* The end of the match that starts at `at`, or `at` when there is none. */
-    size_t (*match)(text_span text, size_t at);
+    size_t (*match)(text_slice text, size_t at);
     /* True when a match ends at the seam, and no match on either side depends on the other. */
     bool (*separates)(const seam *place);
 } known_pattern;
@@ -19,4 +19,4 @@ extern const known_pattern pattern_gpt2;
 extern const known_pattern pattern_qwen;
 
 /* NULL when `regex` is not known. */
-const known_pattern *pattern_find(text_span regex);
+const known_pattern *pattern_find(text_slice regex);

@@ -30,7 +30,7 @@ struct tokenizer {
 };
 
 /* The tokenizer.json of `bytes`. A NUL follows it, and it lasts as long as the process. */
-text_span builtin_tokenizer_text(void);
+text_slice builtin_tokenizer_text(void);
 enum { BUILTIN_END_ID = 256 };
 
 /* Reads the settings, and changes `root`, the tokenizer.json, as they say. */
@@ -57,4 +57,4 @@ bool amendments_make(tokenizer *owner, json_t *root, const tokenizer_class *clas
 void amendments_number_tokens(tokenizer *self);
 
 /* As tokenizer.json spells it; `text` is NULL for an unknown id. */
-text_span token_name(const tokenizer *self, int32_t id);
+text_slice token_name(const tokenizer *self, int32_t id);

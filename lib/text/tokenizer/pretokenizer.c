@@ -55,7 +55,7 @@ static bool read_metaspace(void *target, const json_t *part, error *err) {
 
 static bool read_split(void *target, const json_t *part, error *err) {
     const json_t *pattern = json_object_get(part, "pattern"), *literal = json_object_get(pattern, "String");
-    text_span sought = part_span(literal ? literal : json_object_get(pattern, "Regex"));
+    text_slice sought = part_slice(literal ? literal : json_object_get(pattern, "Regex"));
     if (!sought.text)
         return fail(err, ERR_INPUT, "the pattern must be a String or a Regex");
     splitter split = {0};
@@ -93,7 +93,7 @@ static int32_t marked(const pretokenizer_step *step, int32_t code) {
     return code == ' ' ? step->mark : code;
 }
 
-void pretokenizer_mark(const pretokenizer_step *step, text_span piece, piece_origin origin, buffer *out) {
+void pretokenizer_mark(const pretokenizer_step *step, text_slice piece, piece_origin origin, buffer *out) {
     bool due = (step->scheme == PREPEND_ALWAYS && origin != PIECE_FOLLOWS_CUT) ||
                (step->scheme == PREPEND_FIRST && origin == PIECE_OPENS_TEXT);
     if (due && marked(step, unicode_at(piece.text, 0)) != step->mark)

@@ -29,6 +29,6 @@ bool pretokenizer_read(pretokenizer *self, const json_t *root, error *err);
 void pretokenizer_free(pretokenizer *self);
 
 /* Does a STEP_MARK, appending to `out`. Only the first step is told a true origin; later ones get PIECE_INSIDE. */
-void pretokenizer_mark(const pretokenizer_step *step, text_span piece, piece_origin origin, buffer *out);
+void pretokenizer_mark(const pretokenizer_step *step, text_slice piece, piece_origin origin, buffer *out);
 
 seam_verdict pretokenizer_judge(const pretokenizer *self, seam *place);

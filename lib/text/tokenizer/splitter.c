@@ -8,7 +8,7 @@ static void start_oniguruma(void) {
     CHECK(onig_initialize(encodings, 1) == ONIG_NORMAL);
 }
 
-static bool compile(splitter *self, text_span sought, bool literal, error *err) {
+static bool compile(splitter *self, text_slice sought, bool literal, error *err) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start_oniguruma);
     const OnigUChar *text = (const OnigUChar *)sought.text;
@@ -22,7 +22,7 @@ static bool compile(splitter *self, text_span sought, bool literal, error *err) 
     return fail(err, ERR_INPUT, "the pattern is invalid: %s", message);
 }
 
-bool splitter_seek(splitter *self, text_span sought, bool literal, error *err) {
+bool splitter_seek(splitter *self, text_slice sought, bool literal, error *err) {
     if (literal)
         return (self->character = unicode_only(sought)) >= 0 || compile(self, sought, true, err);
     self->pattern = pattern_find(sought);
@@ -52,7 +52,7 @@ static bool glues(split_behavior behavior, bool left_matches, bool right_matches
 
 typedef struct {
     const splitter *rule;
-    text_span text;
+    text_slice text;
     piece_taker *take;
     void *context;
     size_t start, end; /* the piece that may still grow */
@@ -61,7 +61,7 @@ typedef struct {
 
 static void finish_piece(split_run *run) {
     if (run->start < run->end && !(run->rule->behavior == SPLIT_REMOVED && run->ends_in_match))
-        run->take(run->context, span_slice(run->text, run->start, run->end));
+        run->take(run->context, slice_cut(run->text, run->start, run->end));
     run->start = run->end;
 }
 
@@ -123,7 +123,7 @@ static bool find_regex(split_run *run) {
     return status >= 0 || status == ONIG_MISMATCH;
 }
 
-bool splitter_run(const splitter *self, text_span text, piece_taker *take, void *context) {
+bool splitter_run(const splitter *self, text_slice text, piece_taker *take, void *context) {
     split_run run = {.rule = self, .text = text, .take = take, .context = context};
     if (self->pattern)
         find_pattern(&run);

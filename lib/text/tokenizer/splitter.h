@@ -17,12 +17,12 @@ typedef struct {
 } splitter;
 
 /* Makes `self`, whose behavior and invert are set, seek a regular expression or a literal text. */
-bool splitter_seek(splitter *self, text_span sought, bool literal, error *err);
+bool splitter_seek(splitter *self, text_slice sought, bool literal, error *err);
 void splitter_free(splitter *self);
 
 /* Hands each piece to `take`, in order. None is empty. False if a regex gives up, as it does past Oniguruma's limit on
  * backtracking. */
-typedef void piece_taker(void *context, text_span piece);
-bool splitter_run(const splitter *self, text_span text, piece_taker *take, void *context);
+typedef void piece_taker(void *context, text_slice piece);
+bool splitter_run(const splitter *self, text_slice text, piece_taker *take, void *context);
 
 seam_verdict splitter_judge(const splitter *self, const seam *place);

@@ -25,11 +25,11 @@ void pair_table_free(pair_table *table) {
     free(table->slots);
 }
 
-static int32_t short_hash(text_span text) {
+static int32_t short_hash(text_slice text) {
     return (int32_t)(hash_bytes(0, text.text, text.size) >> 33);
 }
 
-void vocabulary_add(vocabulary *self, text_span text, int32_t id) {
+void vocabulary_add(vocabulary *self, text_slice text, int32_t id) {
     if (self->entries.count <= (size_t)id) {
         const size_t more = (size_t)id + 1 - self->entries.count;
         RESERVE(&self->entries, more);
@@ -44,7 +44,7 @@ void vocabulary_add(vocabulary *self, text_span text, int32_t id) {
     pair_table_set(&self->by_hash, hash, earlier, id);
 }
 
-int32_t vocabulary_id(const vocabulary *self, text_span text) {
+int32_t vocabulary_id(const vocabulary *self, text_slice text) {
     int32_t hash = short_hash(text);
     for (int32_t earlier = 0, id; (id = pair_table_get(&self->by_hash, hash, earlier)) >= 0; earlier++) {
         const vocabulary_entry *entry = &self->entries.items[id];
@@ -54,10 +54,10 @@ int32_t vocabulary_id(const vocabulary *self, text_span text) {
     return -1;
 }
 
-text_span vocabulary_text(const vocabulary *self, int32_t id) {
+text_slice vocabulary_text(const vocabulary *self, int32_t id) {
     if (id < 0 || (size_t)id >= self->entries.count || !self->entries.items[id].present)
-        return (text_span){0};
-    return (text_span){self->texts.items + self->entries.items[id].start, self->entries.items[id].size};
+        return (text_slice){0};
+    return (text_slice){self->texts.items + self->entries.items[id].start, self->entries.items[id].size};
 }
 
 void vocabulary_free(vocabulary *self) {

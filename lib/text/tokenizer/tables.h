@@ -41,9 +41,9 @@ typedef struct {
 } vocabulary;
 
 /* Neither the text nor the id may be present. */
-void vocabulary_add(vocabulary *self, text_span text, int32_t id);
+void vocabulary_add(vocabulary *self, text_slice text, int32_t id);
 /* -1 when absent. */
-int32_t vocabulary_id(const vocabulary *self, text_span text);
+int32_t vocabulary_id(const vocabulary *self, text_slice text);
 /* Its `text` is NULL when absent. */
-text_span vocabulary_text(const vocabulary *self, int32_t id);
+text_slice vocabulary_text(const vocabulary *self, int32_t id);
 void vocabulary_free(vocabulary *self);

@@ -59,7 +59,7 @@ static char *absolute_folder(const char *path) {
 }
 
 static bool read_json(tokenizer *self, const char *path, json_t **out, error *err) {
-    const text_span builtin = builtin_tokenizer_text();
+    const text_slice builtin = builtin_tokenizer_text();
     const uint64_t builtin_hash = self->file_hash = hash_bytes(0, builtin.text, builtin.size);
     if (!self->path) {
         *out = json_loadb(builtin.text, builtin.size, 0, NULL);
@@ -189,7 +189,7 @@ void tokenizer_decode(const tokenizer *self, const int32_t *ids, size_t count, b
     size_t start = out->count, decoded = 0;
     buffer_append(out, "", 0);
     for (size_t i = 0; i < count; i++) {
-        text_span name = added_pattern(&self->added, ids[i]);
+        text_slice name = added_pattern(&self->added, ids[i]);
         if (!name.text)
             name = vocabulary_text(&self->model.vocabulary, ids[i]);
         if (name.text)

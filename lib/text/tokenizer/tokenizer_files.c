@@ -17,7 +17,7 @@ text_list tokenizer_file_names(const tokenizer *self) {
 static json_t *added_tokens_decoder(const tokenizer *self) {
     json_t *decoder = json_object();
     EACH (token, &self->added.tokens) {
-        const text_span content = added_content(&self->added, token->id);
+        const text_slice content = added_content(&self->added, token->id);
         json_object_set_new(decoder, path_format("%" PRId32, token->id).text,
                             json_build("{ss% sb sb sb sb sb}", "content", content.text, content.size, "lstrip",
                                        token->lstrip, "normalized", token->normalized, "rstrip", token->rstrip,
@@ -62,7 +62,7 @@ bool tokenizer_can_pad_with(const tokenizer *self, int32_t id) {
  * start of the padded row. Without a token to pad with, it refuses a batch. */
 static void settle_classifier(const tokenizer *self, const tokenizer_use *use, json_t *config) {
     static const char *const sides[] = {"padding_side", "truncation_side"};
-    const text_span pad = token_name(self, tokenizer_can_pad_with(self, use->pad_id) ? use->pad_id : -1);
+    const text_slice pad = token_name(self, tokenizer_can_pad_with(self, use->pad_id) ? use->pad_id : -1);
     if (!pad.text || companion_named_id(self, config, "pad_token") != use->pad_id)
         json_object_set_new(config, "pad_token", pad.text ? json_stringn(pad.text, pad.size) : json_null());
     for (size_t i = 0; i < COUNT(sides); i++)
@@ -113,7 +113,7 @@ static json_t *exported_config(const tokenizer *self, const tokenizer_use *use) 
 /* A post_processor that puts nothing after a text. */
 static json_t *opening_processor(const tokenizer *self) {
     json_t *single = json_build("[{s{ss si}}]", "Sequence", "id", "A", "type_id", 0), *specials = json_object();
-    const text_span name = token_name(self, self->begin_id);
+    const text_slice name = token_name(self, self->begin_id);
     if (name.text) {
         json_array_insert_new(single, 0, json_build("{s{ss si}}", "SpecialToken", "id", "bos", "type_id", 0));
         json_object_set_new(

@@ -6,26 +6,26 @@
 enum { MOST_FUTILE_DOWNLOADS = 2 };
 
 static bool is_ahead(const swarm *self, const peer *it) {
-    return head_is_better(it->said.head, self->chain.head);
+    return head_is_better(it->status.head, self->chain.head);
 }
 
 static bool can_replay(const swarm *self, const peer *it) {
     const bool lacks = self->behind.lacking.parent == self->chain.head.hash &&
                        (self->behind.lacking.twice || self->behind.lacking.peer == it->id);
-    return !lacks && it->said.head.step > self->chain.head.step && it->said.oldest_step <= self->chain.head.step;
+    return !lacks && it->status.head.step > self->chain.head.step && it->status.oldest_step <= self->chain.head.step;
 }
 
-static bool can_lend(const swarm *self, const peer *it) {
-    return it->said.lends != LENDS_NOT &&
-           (is_ahead(self, it) || (self->behind.has_drifted && is_at_head(self, &it->said)));
+static bool can_donate(const swarm *self, const peer *it) {
+    return it->status.donates != DONATES_NOT &&
+           (is_ahead(self, it) || (self->behind.has_drifted && is_at_head(self, &it->status)));
 }
 
-/* Of equals, each peer takes another, so that no one carries all who are behind. */
+/* Between equally good donors each peer chooses at random, so that no donor serves all who are behind. */
 static bool serves_better(const swarm *self, const peer *one, const peer *other) {
-    if (one->said.lends != other->said.lends)
-        return one->said.lends > other->said.lends;
-    if (one->said.head.hash != other->said.head.hash)
-        return head_is_better(one->said.head, other->said.head);
+    if (one->status.donates != other->status.donates)
+        return one->status.donates > other->status.donates;
+    if (one->status.head.hash != other->status.head.hash)
+        return head_is_better(one->status.head, other->status.head);
     const uint64_t key = (uint64_t)self->settings.id;
     return random_bits(key, (uint64_t)one->id) < random_bits(key, (uint64_t)other->id);
 }
@@ -50,7 +50,7 @@ static void drop_coming(swarm *self) {
 }
 
 static bool replay(swarm *self) {
-    peer *source = members_linked(self, self->behind.source);
+    peer *source = peers_linked(self, self->behind.source);
     if (source && source->fetches[BLOB_COMMIT].key == self->chain.head.hash)
         return true;
     cancel(self, BLOB_COMMIT);
@@ -59,7 +59,7 @@ static bool replay(swarm *self) {
         return false;
     self->behind.source = source->id;
     transfer_begin(self, &source->fetches[BLOB_COMMIT], self->chain.head.hash, 0,
-                   self->pool.blocks * codec_block_bytes(CODEC_NONE));
+                   self->accumulator.blocks * codec_block_bytes(CODEC_NONE));
     return true;
 }
 
@@ -68,10 +68,11 @@ static bool take_commit(swarm *self, peer *from, json_t *about, const char *byte
     commit *coming = &self->behind.coming;
     if (it->have == 0) {
         drop_coming(self);
-        if (!plan_read(about, self->pool.blocks, &coming->plan) || coming->plan.parent != self->chain.head.hash ||
+        if (!plan_read(about, self->accumulator.blocks, &coming->plan) ||
+            coming->plan.parent != self->chain.head.hash ||
             coming->plan.step != round_next_step(self, self->chain.head.step))
             return false;
-        it->end = coming->bytes = self->pool.blocks * codec_block_bytes(coming->plan.format);
+        it->end = coming->bytes = self->accumulator.blocks * codec_block_bytes(coming->plan.format);
         coming->result = NEW_ARRAY(char, coming->bytes);
     }
     if (size > it->end - it->have)
@@ -110,11 +111,11 @@ static void give_up_downloading(swarm *self) {
                   8e-6 * (double)self->behind.have / self->behind.download_seconds, megabits / patience_seconds(self));
 }
 
-/* One that was interrupted goes on from where it was, if its donor is back. */
+/* An interrupted download goes on from where it was, if its donor is back. */
 static bool download(swarm *self) {
-    peer *donor = members_linked(self, self->behind.donor);
-    if (!donor || !can_lend(self, donor))
-        donor = choose(self, can_lend);
+    peer *donor = peers_linked(self, self->behind.donor);
+    if (!donor || !can_donate(self, donor))
+        donor = choose(self, can_donate);
     if (!donor || donor->fetches[BLOB_STATE].key)
         return donor;
     cancel(self, BLOB_STATE);
@@ -146,7 +147,7 @@ static void adopt(swarm *self, const peer *from, chain_head head) {
                 "took the state of step %" PRId64 " from %s (%s in %s), in place of its own of step %" PRId64 ": %s",
                 head.step, view_name(from).text, figure_bytes(self->settings.state_bytes).text,
                 figure_seconds(self->now - self->behind.download_time).text, own.step, why);
-    lending_end(self);
+    donor_drop_snapshot(self);
     chain_restart(&self->chain, head);
     history_take(self, from);
     self->behind.adopted = self->behind.about;
@@ -176,11 +177,11 @@ static bool take_state(swarm *self, peer *from, json_t *about, const char *bytes
 bool catch_up_take(swarm *self, peer *from, blob_kind kind, json_t *about, const char *bytes, int64_t size) {
     if ((kind == BLOB_COMMIT ? take_commit : take_state)(self, from, about, bytes, size))
         return true;
-    members_refuse(self, from, "it sent a %s of the wrong shape", kind == BLOB_COMMIT ? "commit" : "state");
+    peers_refuse(self, from, "it sent a %s of the wrong shape", kind == BLOB_COMMIT ? "commit" : "state");
     return false;
 }
 
-void catch_up_hear_gone(swarm *self, peer *from, blob_kind kind) {
+void catch_up_receive_gone(swarm *self, peer *from, blob_kind kind) {
     if (kind == BLOB_STATE) {
         end_download(self, false);
         return;
@@ -194,8 +195,8 @@ bool catch_up_on_drift(swarm *self) {
     const bool is_news = !self->behind.has_drifted;
     self->behind.has_drifted = true;
     EACH_LINKED (each, self) {
-        const bool is_stuck = each->said.phase == PEER_RESTING && head_is_better(self->chain.head, each->said.head);
-        if (each->said.lends == LENDS_NOT || is_stuck)
+        const bool is_stuck = each->status.phase == PEER_RESTING && head_is_better(self->chain.head, each->status.head);
+        if (each->status.donates == DONATES_NOT || is_stuck)
             continue;
         if (is_news)
             view_record(self, "warning", NULL,
@@ -220,11 +221,11 @@ static peer_phase settle_in(swarm *self) {
     self->behind.from_step = -1;
     int64_t count = 1, known = 0;
     EACH_LINKED (each, self) {
-        count += is_at_head(self, &each->said);
-        known = MAX(known, is_at_head(self, &each->said) ? each->said.count : 0);
-        self->gathered |= each->said.running;
+        count += is_at_head(self, &each->status);
+        known = MAX(known, is_at_head(self, &each->status) ? each->status.count : 0);
+        self->gathered |= each->status.running;
     }
-    if (!self->joined && members_count(self) == 1) {
+    if (!self->joined && peers_count(self) == 1) {
         if (!joining_may_found(self))
             return PEER_JOINING;
         if (self->settings.remembered.count && self->settings.min_peers == 1)
@@ -247,7 +248,7 @@ static peer_phase find_phase(swarm *self) {
     const bool goes_on_downloading = self->own.phase == PEER_DOWNLOADING && self->behind.donor;
     if ((self->behind.has_drifted || goes_on_downloading) && !trainers_need_room && download(self))
         return PEER_DOWNLOADING;
-    const bool is_full = lending_log_is_full(self); /* even at the head, or it would grow while the trainers pause */
+    const bool is_full = donor_log_is_full(self); /* even at the head, or it would grow while the trainers pause */
     if (!is_behind && !is_full)
         return settle_in(self);
     self->behind.from_step = self->behind.from_step < 0 ? self->chain.head.step : self->behind.from_step;
@@ -261,8 +262,8 @@ static peer_phase find_phase(swarm *self) {
 static void note_unreached(swarm *self) {
     chain_head *best = &self->behind.unreached;
     EACH_LINKED (each, self)
-        if (is_ahead(self, each) && head_is_better(each->said.head, *best))
-            *best = each->said.head;
+        if (is_ahead(self, each) && head_is_better(each->status.head, *best))
+            *best = each->status.head;
     if (best->hash == self->chain.head.hash)
         *best = (chain_head){0};
 }

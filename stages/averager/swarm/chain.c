@@ -21,7 +21,7 @@ static bool is_count(int64_t value) {
     return value >= 0 && value <= MOST_ROWS;
 }
 
-/* An owner's part is left with a count of 1. */
+/* Marks each owner with a `part.count` of 1. plan_read then sets the real parts. */
 static bool read_members(const json_t *members, round_plan *out, int64_t *owners) {
     for (size_t i = 0; i < json_array_size(members); i++) {
         plan_member read = {0};

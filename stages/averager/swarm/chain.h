@@ -4,8 +4,8 @@
  * Hashes and ids have 62 bits, since messages hold no larger integers. An id is never 0. */
 #pragma once
 
+#include "accumulator.h"
 #include "base/json.h"
-#include "pool.h"
 
 enum { MOST_PEERS = 128 };
 

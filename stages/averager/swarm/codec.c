@@ -10,7 +10,7 @@ int64_t codec_block_bytes(codec format) {
     return format == CODEC_NONE ? 4 * floats : scale + (format == CODEC_FP16 ? 2 * floats : floats);
 }
 
-/* By their bits, so that a NaN is the largest. */
+/* Compares the floats by their bits, so that a NaN is the largest. */
 static float largest_size(const float *block) {
     int32_t bits[BLOCK_FLOATS], most = 0;
     memcpy(bits, block, sizeof bits);

@@ -16,7 +16,7 @@ static endpoint *find_endpoint(const swarm *self, const char *text) {
 }
 
 static bool is_in_touch(const swarm *self, const endpoint *it) {
-    const peer *there = members_find(self, it->peer);
+    const peer *there = peers_find(self, it->peer);
     return it->is_own || (there && there->in_touch);
 }
 
@@ -53,7 +53,7 @@ static json_t *introduction(const swarm *self, const char *type) {
                                     self->settings.terms));
 }
 
-/* The first in which they differ, in words; else NULL. */
+/* Describes the first term in which the two peers differ; NULL if there is none. */
 static char *compare_terms(const swarm *self, const json_t *message) {
     if (json_get_integer(message, "swarm", 0) != SWARM_VERSION)
         return text_copy("it speaks another version of the swarm's protocol");
@@ -69,7 +69,7 @@ static char *compare_terms(const swarm *self, const json_t *message) {
 }
 
 static bool is_sought(const swarm *self, const endpoint *it) {
-    return !self->joined && members_count(self) == 1 &&
+    return !self->joined && peers_count(self) == 1 &&
            (it->is_seed || (it->is_remembered && !self->settings.was_member));
 }
 
@@ -80,7 +80,7 @@ const endpoint *joining_sought_at(const swarm *self, const peer *it) {
     return NULL;
 }
 
-static bool accepts_terms(swarm *self, const letter *got, const endpoint *dialled) {
+static bool accepts_terms(swarm *self, const peer_message *got, const endpoint *dialled) {
     char *difference = compare_terms(self, got->message);
     if (difference && dialled && is_sought(self, dialled))
         swarm_give_up(self, ERR_INPUT, "", "cannot join the swarm at %s: %s", dialled->text, difference);
@@ -91,7 +91,7 @@ static bool accepts_terms(swarm *self, const letter *got, const endpoint *dialle
     return !difference;
 }
 
-static void take_address(swarm *self, peer *it, const letter *got) {
+static void take_address(swarm *self, peer *it, const peer_message *got) {
     link_endpoint parts;
     const char *announced = json_get_text(got->message, "endpoint");
     it->listens = announced && link_endpoint_parse(announced, &parts, &(error){0});
@@ -110,9 +110,9 @@ static void take_address(swarm *self, peer *it, const letter *got) {
     }
 }
 
-bool joining_hear(swarm *self, const letter *got) {
+bool joining_receive(swarm *self, const peer_message *got) {
     const int64_t id = json_get_integer(got->message, "id", 0);
-    const peer *known = members_find(self, id);
+    const peer *known = peers_find(self, id);
     endpoint *dialled = find_endpoint(self, got->dialled);
     if (!is_swarm_id(id) || (known && (known->has_left || self->now < known->refused_until)))
         return false;
@@ -122,7 +122,7 @@ bool joining_hear(swarm *self, const letter *got) {
         dialled->is_own = true;
     if (id == self->settings.id || !accepts_terms(self, got, dialled))
         return false;
-    peer *it = members_add(self, id);
+    peer *it = peers_add(self, id);
     if (!it) {
         view_record(self, "warning", NULL, "refused a peer at %s: a swarm has at most %d", got->address, MOST_PEERS);
         return false;
@@ -130,10 +130,10 @@ bool joining_hear(swarm *self, const letter *got) {
     it->has_called |= !got->dialled;
     it->in_touch = true;
     it->heard_time = self->now;
-    it->told_time = -INFINITY;
-    it->told_directory = -1;
+    it->sent_time = -INFINITY;
+    it->sent_directory = -1;
     take_address(self, it, got);
-    return members_charge(self, it, 1);
+    return peers_charge(self, it, 1);
 }
 
 void swarm_call_ended(swarm *self, const char *text, call_outcome outcome, double now) {
@@ -163,15 +163,15 @@ char *joining_trouble(const swarm *self) {
     EACH (each, &self->endpoints)
         if (!each->is_own && text.count < 600)
             buffer_print(&text, "%s%s %s", text.count ? "; " : "", each->text,
-                         members_find(self, each->peer) ? "has stopped answering" : outcomes[each->outcome]);
+                         peers_find(self, each->peer) ? "has stopped answering" : outcomes[each->outcome]);
     return text.items ? text.items : text_copy("it knows of no other peer");
 }
 
 static void watch_joining(swarm *self) {
     const double timeout = self->settings.timeout;
-    if (members_count(self) > 1)
-        self->unheard_time = self->complained_time = self->now;
-    if (self->joined || members_count(self) > 1)
+    if (peers_count(self) > 1)
+        self->unheard_time = self->warned_time = self->now;
+    if (self->joined || peers_count(self) > 1)
         return;
     bool is_refused = false;
     EACH (each, &self->endpoints) /* a member that is just ending hangs up too, but only once */
@@ -185,14 +185,14 @@ static void watch_joining(swarm *self) {
             self, ERR_SYSTEM, "",
             "could not join the swarm in %s (averager.join_timeout): %s; to go on without it, set `averager.peers=`",
             figure_seconds(self->settings.join_timeout).text, trouble);
-    if (self->now > self->complained_time + fmin(timeout / 2, 5)) {
+    if (self->now > self->warned_time + fmin(timeout / 2, 5)) {
         view_record(self, "warning", NULL, "this peer has not joined the swarm yet: %s", trouble);
-        self->complained_time = self->now + 6 * timeout;
+        self->warned_time = self->now + 6 * timeout;
     }
     free(trouble);
 }
 
-/* After a cut, a connection can stay silent for as long again, so one that brings nothing is replaced. */
+/* After a network outage, TCP's backoff can keep a connection silent for as long again, so a silent one is replaced. */
 void joining_attend(swarm *self) {
     EACH (each, &self->endpoints) {
         if (is_in_touch(self, each))
@@ -210,8 +210,8 @@ void joining_attend(swarm *self) {
 json_t *swarm_endpoints(const swarm *self) {
     json_t *texts = self->joined ? json_array() : NULL;
     EACH (each, &self->endpoints) {
-        const peer *there = members_find(self, each->peer);
-        if (texts && each->peer && !each->is_own && !(there && there->is_stranger))
+        const peer *there = peers_find(self, each->peer);
+        if (texts && each->peer && !each->is_own && !(there && there->is_foreign))
             json_array_append_new(texts, json_string(each->text));
     }
     return texts;

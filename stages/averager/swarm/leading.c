@@ -1,49 +1,50 @@
-/* Calling a round. The leader is whoever ranks first among the peers at the head; it holds nothing that the beacons do
+/* Calling a round. The leader is whoever ranks first among the peers at the head; it holds nothing that the statuses do
  * not, so any other can take over at any moment. */
 #include "parallel/summary_json.h"
 #include "state.h"
 
-/* This peer and those that it is linked with, alike. */
+/* This peer, or one that it is linked with. */
 typedef struct {
     int64_t id;
-    const beacon *said;
-    peer *record; /* NULL for this one */
-} voice;
+    const peer_status *status;
+    peer *remote; /* NULL for this one */
+} participant;
 
 typedef struct {
-    voice items[MOST_PEERS];
+    participant items[MOST_PEERS];
     size_t count;
-} voices;
+} participant_list;
 
-static void gather_voices(const swarm *self, voices *all) {
+static void list_participants(const swarm *self, participant_list *all) {
     all->count = 0;
-    all->items[all->count++] = (voice){self->settings.id, &self->own, NULL};
+    all->items[all->count++] = (participant){self->settings.id, &self->own, NULL};
     EACH_LINKED (each, self)
-        all->items[all->count++] = (voice){each->id, &each->said, each};
+        all->items[all->count++] = (participant){each->id, &each->status, each};
 }
 
-#define EACH_VOICE(each, all) for (const voice *each = (all)->items; each < (all)->items + (all)->count; each++)
+#define EACH_PARTICIPANT(each, all) \
+    for (const participant *each = (all)->items; each < (all)->items + (all)->count; each++)
 
-static bool takes_part(const beacon *said) {
-    return said->phase == PEER_CURRENT || said->phase == PEER_GATHERING;
+static bool takes_part(const peer_status *status) {
+    return status->phase == PEER_CURRENT || status->phase == PEER_GATHERING;
 }
 
-/* It is a moment behind, in the round that made this head. */
-static bool is_finishing(const swarm *self, const beacon *said) {
+/* Whether the peer is still finishing the round that made this peer's head. */
+static bool is_finishing(const swarm *self, const peer_status *status) {
     const commit *last = chain_made_by(&self->chain, self->chain.made_by);
-    return said->phase == PEER_CURRENT && last && last->plan.parent == said->head.hash;
+    return status->phase == PEER_CURRENT && last && last->plan.parent == status->head.hash;
 }
 
 void leading_elect(swarm *self) {
     if (self->round.plan.id)
         return;
-    voices all;
-    gather_voices(self, &all);
-    const voice *first = NULL;
-    EACH_VOICE (each, &all)
-        if (takes_part(each->said) && (is_at_head(self, each->said) || is_finishing(self, each->said)) &&
+    participant_list all;
+    list_participants(self, &all);
+    const participant *first = NULL;
+    EACH_PARTICIPANT (each, &all)
+        if (takes_part(each->status) && (is_at_head(self, each->status) || is_finishing(self, each->status)) &&
             (!first ||
-             (each->said->reachable != first->said->reachable ? each->said->reachable : each->id < first->id)))
+             (each->status->reachable != first->status->reachable ? each->status->reachable : each->id < first->id)))
             first = each;
     self->own.leader = first && takes_part(&self->own) ? first->id : 0;
 }
@@ -52,25 +53,25 @@ static bool leads(const swarm *self) {
     return self->own.leader == self->settings.id;
 }
 
-const beacon *leading_beacon(const swarm *self) {
-    const peer *leader = members_linked(self, self->own.leader);
-    return leads(self) ? &self->own : leader && is_at_head(self, &leader->said) ? &leader->said : NULL;
+const peer_status *leading_status(const swarm *self) {
+    const peer *leader = peers_linked(self, self->own.leader);
+    return leads(self) ? &self->own : leader && is_at_head(self, &leader->status) ? &leader->status : NULL;
 }
 
-static int64_t weights_of(const swarm *self, const voice *it) {
-    return is_at_head(self, it->said) ? it->said->weights : 0;
+static int64_t weights_of(const swarm *self, const participant *it) {
+    return is_at_head(self, it->status) ? it->status->weights : 0;
 }
 
 int64_t leading_agreed_weights(const swarm *self) {
-    voices all;
-    gather_voices(self, &all);
+    participant_list all;
+    list_participants(self, &all);
     int64_t agreed = 0, most_votes = 0;
-    EACH_VOICE (each, &all) {
+    EACH_PARTICIPANT (each, &all) {
         const int64_t weights = weights_of(self, each);
         int64_t votes = 0;
         if (!weights || weights == agreed)
             continue;
-        EACH_VOICE (other, &all)
+        EACH_PARTICIPANT (other, &all)
             votes += weights_of(self, other) == weights;
         if (votes > most_votes || (votes == most_votes && weights < agreed)) {
             agreed = weights;
@@ -80,59 +81,59 @@ int64_t leading_agreed_weights(const swarm *self) {
     return agreed;
 }
 
-static bool follows(const swarm *self, const beacon *said) {
-    return said->phase == PEER_CURRENT && is_at_head(self, said) && said->leader == self->settings.id;
+static bool follows(const swarm *self, const peer_status *status) {
+    return status->phase == PEER_CURRENT && is_at_head(self, status) && status->leader == self->settings.id;
 }
 
-static bool is_ready(const swarm *self, const beacon *said) {
-    return follows(self, said) && said->held && !said->attempt;
+static bool is_ready(const swarm *self, const peer_status *status) {
+    return follows(self, status) && status->held && !status->attempt;
 }
 
-static int64_t rows_of(const swarm *self, const beacon *said, int64_t rows) {
-    return said->fills ? self->settings.target_rows : rows;
+static int64_t rows_of(const swarm *self, const peer_status *status, int64_t rows) {
+    return status->fills ? self->settings.target_rows : rows;
 }
 
 /* What a round would have now. Here and below, those whose weights have drifted count for nothing. */
-static int64_t count_ready_rows(const swarm *self, const voices *all) {
+static int64_t count_ready_rows(const swarm *self, const participant_list *all) {
     const int64_t agreed = leading_agreed_weights(self);
     int64_t rows = 0;
-    EACH_VOICE (each, all)
-        if (is_ready(self, each->said) && each->said->weights == agreed)
-            rows += rows_of(self, each->said, each->said->rows);
+    EACH_PARTICIPANT (each, all)
+        if (is_ready(self, each->status) && each->status->weights == agreed)
+            rows += rows_of(self, each->status, each->status->rows);
     return rows;
 }
 
 /* With the rows that are worth waiting for, and a batch from each peer that is about to follow. */
-static int64_t count_coming_rows(const swarm *self, const voices *all) {
+static int64_t count_coming_rows(const swarm *self, const participant_list *all) {
     const int64_t agreed = leading_agreed_weights(self);
     int64_t rows = 0;
-    EACH_VOICE (each, all) {
-        const beacon *said = each->said;
-        if (is_finishing(self, said) || (takes_part(said) && is_at_head(self, said) && !follows(self, said)))
-            rows += said->batch;
-        if (follows(self, said) && (!said->weights || said->weights == agreed))
-            rows += rows_of(self, said, said->brings);
+    EACH_PARTICIPANT (each, all) {
+        const peer_status *status = each->status;
+        if (is_finishing(self, status) || (takes_part(status) && is_at_head(self, status) && !follows(self, status)))
+            rows += status->batch;
+        if (follows(self, status) && (!status->weights || status->weights == agreed))
+            rows += rows_of(self, status, status->brings);
     }
     return rows;
 }
 
-static void grant_seat(swarm *self, const voice *to) {
-    if (to->record && to->record->grant)
+static void grant_data_rank(swarm *self, const participant *to) {
+    if (to->remote && to->remote->grant)
         return;
-    self->own.seats = MIN(self->own.seats + 1, MOST_ROWS);
-    *(to->record ? &to->record->grant : &self->own.seat) = self->own.seats;
+    self->own.data_ranks = MIN(self->own.data_ranks + 1, MOST_ROWS);
+    *(to->remote ? &to->remote->grant : &self->own.data_rank) = self->own.data_ranks;
 }
 
 void leading_call(swarm *self) {
-    voices all;
-    gather_voices(self, &all);
+    participant_list all;
+    list_participants(self, &all);
     bool any_holds = false;
-    EACH_VOICE (each, &all) {
-        if (each->record && (!leads(self) || each->record->grant == each->said->seat))
-            each->record->grant = 0;
-        if (leads(self) && each->said->leader == self->settings.id && !each->said->seat)
-            grant_seat(self, each);
-        any_holds |= each->record && is_ready(self, each->said);
+    EACH_PARTICIPANT (each, &all) {
+        if (each->remote && (!leads(self) || each->remote->grant == each->status->data_rank))
+            each->remote->grant = 0;
+        if (leads(self) && each->status->leader == self->settings.id && !each->status->data_rank)
+            grant_data_rank(self, each);
+        any_holds |= each->remote && is_ready(self, each->status);
     }
     if (!leads(self) || self->own.phase != PEER_CURRENT)
         self->own.call = LEADER_OPEN;
@@ -142,22 +143,23 @@ void leading_call(swarm *self) {
         self->own.call = any_holds || self->own.call != LEADER_OPEN ? LEADER_SHORT : LEADER_OPEN;
 }
 
-/* A round without it would be a second one at this head, or one with too few peers. */
+/* Whether no round may start without this peer, because that would be a second round at this head or have too few
+ * peers. */
 static bool forbids_round(const swarm *self, const peer *it) {
-    const beacon *said = &it->said;
-    return is_at_head(self, said) &&
-           (said->phase == PEER_GATHERING || (said->phase == PEER_CURRENT && !follows(self, said)));
+    const peer_status *status = &it->status;
+    return is_at_head(self, status) &&
+           (status->phase == PEER_GATHERING || (status->phase == PEER_CURRENT && !follows(self, status)));
 }
 
 static bool is_worth_waiting_for(const swarm *self, const peer *it) {
-    const peer *donor = members_linked(self, it->said.donor);
-    if (it->said.phase == PEER_DOWNLOADING)
-        return it->said.donor == self->settings.id ? self->own.log_is_full : donor && donor->said.log_is_full;
-    return it->said.phase != PEER_RESTING && !is_ready(self, &it->said);
+    const peer *donor = peers_linked(self, it->status.donor);
+    if (it->status.phase == PEER_DOWNLOADING)
+        return it->status.donor == self->settings.id ? self->own.log_is_full : donor && donor->status.log_is_full;
+    return it->status.phase != PEER_RESTING && !is_ready(self, &it->status);
 }
 
 static bool is_awaited(const swarm *self, const peer *it) {
-    const double own_grace = follows(self, &it->said) ? self->share.deadline - self->share.open_time : 0;
+    const double own_grace = follows(self, &it->status) ? self->share.deadline - self->share.open_time : 0;
     return forbids_round(self, it) ||
            (is_worth_waiting_for(self, it) && it->waited_seconds < patience_seconds(self) + own_grace);
 }
@@ -188,23 +190,24 @@ static bool lists(const json_t *ids, int64_t id) {
 }
 
 /* An owner must be linked with every member, as the leader is. */
-static bool can_own(const voice *it, const voices *members) {
-    EACH_VOICE (other, members)
-        if (it->record && other->record && other != it &&
-            !(lists(it->record->links, other->id) && lists(other->record->links, it->id)))
+static bool can_own(const participant *it, const participant_list *members) {
+    EACH_PARTICIPANT (other, members)
+        if (it->remote && other->remote && other != it &&
+            !(lists(it->remote->links, other->id) && lists(other->remote->links, it->id)))
             return false;
     return true;
 }
 
-/* As after a partition, in which both sides gave it out. */
-static bool shares_seat(const voice *it, const voices *members) {
-    EACH_VOICE (other, members)
-        if (other->said->seat == it->said->seat && other->id < it->id)
+/* Two peers can have the same data rank after a partition, in which both leaders gave it out. */
+static bool shares_data_rank(const participant *it, const participant_list *members) {
+    EACH_PARTICIPANT (other, members)
+        if (other->status->data_rank == it->status->data_rank && other->id < it->id)
             return true;
     return false;
 }
 
-/* The figures that a plan passes on to every peer's records. A peer's work, memory and tasks stay its own. */
+/* The figures that a plan passes on to every peer's records. Those on work, memory and the data's tasks are not passed
+ * on. */
 typedef struct {
     double loss, tokens;
     named_sums named;
@@ -223,21 +226,21 @@ static json_t *write_sums(const shared_sums *total) {
     return sums;
 }
 
-static json_t *write_plan(swarm *self, const voices *members) {
+static json_t *write_plan(swarm *self, const participant_list *members) {
     const int64_t agreed = leading_agreed_weights(self), step = self->chain.head.step;
     json_t *listed = json_array();
     shared_sums total = {0};
-    EACH_VOICE (each, members) {
-        const bool counts = each->said->weights == agreed && each->said->rows > 0;
-        json_array_append_new(listed,
-                              json_build("[IIIIb]", each->id, counts ? each->said->rows : 0,
-                                         counts ? each->said->targets : 0, each->said->speed, can_own(each, members)));
+    EACH_PARTICIPANT (each, members) {
+        const bool counts = each->status->weights == agreed && each->status->rows > 0;
+        json_array_append_new(listed, json_build("[IIIIb]", each->id, counts ? each->status->rows : 0,
+                                                 counts ? each->status->targets : 0, each->status->speed,
+                                                 can_own(each, members)));
         if (counts)
-            add_sums(&total, each->record ? each->record->sums : self->share.sums);
-        if (shares_seat(each, members))
-            grant_seat(self, each);
-        if (each->record)
-            each->record->waited_seconds = 0;
+            add_sums(&total, each->remote ? each->remote->sums : self->share.sums);
+        if (shares_data_rank(each, members))
+            grant_data_rank(self, each);
+        if (each->remote)
+            each->remote->waited_seconds = 0;
     }
     return json_build("{sI sI sI sI sI si so so}", "id", swarm_draw_id(self), "leader", self->settings.id, "parent",
                       self->chain.head.hash, "step", round_next_step(self, step), "weights", agreed, "format",
@@ -249,14 +252,14 @@ void leading_plan(swarm *self) {
     if (self->own.call != LEADER_CLOSING || !is_ready(self, &self->own))
         return;
     count_waiting(self);
-    /* One that has lost everybody was probably cut off itself, and may be back in a moment. */
-    const bool hesitates = members_count(self) == 1 && self->now < self->lonely_time + 2 * heartbeat_seconds(self);
-    voices all, members = {.count = 0};
-    gather_voices(self, &all);
+    /* A peer that has lost all others was probably cut off itself, and may be back in a moment. */
+    const bool hesitates = peers_count(self) == 1 && self->now < self->cut_off_time + 2 * heartbeat_seconds(self);
+    participant_list all, members = {.count = 0};
+    list_participants(self, &all);
     if (hesitates || leading_awaited(self) || count_ready_rows(self, &all) < self->settings.target_rows)
         return;
-    EACH_VOICE (each, &all)
-        if (is_ready(self, each->said))
+    EACH_PARTICIPANT (each, &all)
+        if (is_ready(self, each->status))
             members.items[members.count++] = *each;
     json_t *plan = write_plan(self, &members);
     round_begin(self, NULL, plan);

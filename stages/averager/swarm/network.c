@@ -17,10 +17,10 @@ typedef struct {
     host_link link;
     link_watch *watch;
     bool is_forgotten; /* which can happen while its parcels are being handed over */
-} line;
+} peer_socket;
 
 typedef struct {
-    line *via;
+    peer_socket *via;
     link_caller caller;
     int number;
     int64_t id; /* of the peer at its other end */
@@ -33,7 +33,7 @@ struct network {
     link_key key;
     link_hub *hub;
     int poller;
-    VECTOR(line *) lines;
+    VECTOR(peer_socket *) lines;
     VECTOR(connection) connections;
     int64_t sent_bytes;
     void (*warn)(void *context, const char *text);
@@ -51,15 +51,15 @@ network *network_new(const link_key *key, void (*warn)(void *context, const char
     return self;
 }
 
-static void poll_line(const network *self, const line *it, int operation) {
+static void poll_line(const network *self, const peer_socket *it, int operation) {
     const int descriptors[] = {link_descriptor(&it->link), link_watch_descriptor(it->watch)};
     for (size_t i = 0; i < COUNT(descriptors); i++)
         CHECK(epoll_ctl(self->poller, operation, descriptors[i], &(struct epoll_event){.events = EPOLLIN}) == 0);
 }
 
-static line *add_line(network *self, const char *endpoint, host_link link) {
-    line *added = NEW(line);
-    *added = (line){endpoint ? text_copy(endpoint) : NULL, .link = link};
+static peer_socket *add_line(network *self, const char *endpoint, host_link link) {
+    peer_socket *added = NEW(peer_socket);
+    *added = (peer_socket){endpoint ? text_copy(endpoint) : NULL, .link = link};
     added->watch = link_watch_new(self->hub, &added->link);
     poll_line(self, added, EPOLL_CTL_ADD);
     PUSH(&self->lines, added);
@@ -70,8 +70,8 @@ static void remove_connection(network *self, connection *it) {
     *it = self->connections.items[--self->connections.count];
 }
 
-static void remove_line(network *self, line **at, double linger_seconds) {
-    line *it = *at;
+static void remove_line(network *self, peer_socket **at, double linger_seconds) {
+    peer_socket *it = *at;
     for (size_t i = self->connections.count; i-- > 0;)
         if (self->connections.items[i].via == it)
             remove_connection(self, &self->connections.items[i]);
@@ -108,13 +108,13 @@ void network_free(network *self) {
     free(self);
 }
 
-static void send_on(network *self, line *via, const link_caller *to, json_t *message, const void *payload,
+static void send_on(network *self, peer_socket *via, const link_caller *to, json_t *message, const void *payload,
                     size_t bytes) {
     self->sent_bytes += link_send_copy(&via->link, to, message, payload, bytes);
 }
 
 void network_greet(network *self, const char *endpoint, json_t *message, bool afresh) {
-    line *via = NULL;
+    peer_socket *via = NULL;
     EACH (each, &self->lines) {
         if (!text_equal((*each)->endpoint, endpoint))
             continue;
@@ -151,7 +151,7 @@ static void refuse(const network *self, const char *address, const char *cause) 
     free(text);
 }
 
-static connection *connection_of(network *self, line *via, const parcel *got, double now) {
+static connection *connection_of(network *self, peer_socket *via, const parcel *got, double now) {
     EACH (each, &self->connections)
         if (each->via == via && memcmp(&each->caller, &got->caller, sizeof got->caller) == 0)
             return each;
@@ -159,7 +159,7 @@ static connection *connection_of(network *self, line *via, const parcel *got, do
     return &self->connections.items[self->connections.count - 1];
 }
 
-/* A caller is one peer for good; what is dialled may be another after each reconnection. */
+/* An incoming connection always belongs to one peer. An outgoing one may reach another peer after each reconnection. */
 static bool pass_on(network *self, connection *from, parcel *got, swarm *to, double now) {
     const int64_t id = json_get_integer(got->message, "id", 0);
     const bool introduces = message_is(got->message, "hello") || message_is(got->message, "welcome");
@@ -172,12 +172,12 @@ static bool pass_on(network *self, connection *from, parcel *got, swarm *to, dou
         route->is_route = false;
     from->is_route = !route || introduces || route == from;
     from->id = id;
-    const letter it = {got->message, zmq_msg_data(&got->payload), (int64_t)zmq_msg_size(&got->payload),
-                       got->address.text, from->via->endpoint};
+    const peer_message it = {got->message, zmq_msg_data(&got->payload), (int64_t)zmq_msg_size(&got->payload),
+                             got->address.text, from->via->endpoint};
     return swarm_receive(to, &it, now);
 }
 
-static void take_parcels(network *self, line *via, swarm *to) {
+static void take_parcels(network *self, peer_socket *via, swarm *to) {
     parcel *got;
     for (int count = 0; count < MOST_AT_A_TIME && (got = link_receive(&via->link)); count++, parcel_free(got)) {
         const double now = clock_seconds();
@@ -189,7 +189,7 @@ static void take_parcels(network *self, line *via, swarm *to) {
     }
 }
 
-static void take_incident(network *self, const line *via, const link_incident *it, swarm *to, double before) {
+static void take_incident(network *self, const peer_socket *via, const link_incident *it, swarm *to, double before) {
     if (via->endpoint && it->kind != LINK_CLOSED && it->kind != LINK_CUT_OFF)
         swarm_call_ended(to, via->endpoint,
                          it->kind == LINK_CONNECTED     ? CALL_UNANSWERED
@@ -210,8 +210,9 @@ static void take_incident(network *self, const line *via, const link_incident *i
     }
 }
 
-/* A connection's last words come before its end, and its number may already be another's. */
-static void attend_line(network *self, line *via, swarm *to) {
+/* Messages are taken before the news that their connection has ended. By then its descriptor may be another
+ * connection's. */
+static void attend_socket(network *self, peer_socket *via, swarm *to) {
     VECTOR(link_incident) incidents = {0};
     for (link_incident next; link_watch_next(via->watch, &next);)
         PUSH(&incidents, next);
@@ -227,7 +228,7 @@ void network_deliver(network *self, swarm *to) {
         if (self->lines.items[i]->is_forgotten)
             remove_line(self, &self->lines.items[i], 0);
         else
-            attend_line(self, self->lines.items[i], to);
+            attend_socket(self, self->lines.items[i], to);
     }
     const double now = clock_seconds();
     for (size_t i = self->connections.count; i-- > 0;)

@@ -27,7 +27,7 @@ static void report_left_out(swarm *self, int64_t rows, const char *reason) {
 
 void orders_leave_out(swarm *self, const char *reason) {
     report_left_out(self, self->own.rows, reason);
-    pool_empty(&self->pool);
+    accumulator_empty(&self->accumulator);
     json_object_clear(self->share.sums);
     self->own.rows = self->own.targets = self->own.fills = 0;
 }
@@ -47,7 +47,8 @@ static int64_t count_of(const json_t *sums, const char *name) {
     return count > 0 && count < (double)MOST_ROWS ? (int64_t)count : 0;
 }
 
-/* As in ordinary training. But by short steps a peer with little data would outrun a swarm that it is cut off from. */
+/* An epoch's last step may be short, as in ordinary training, but only for a peer that has always been alone. A peer
+ * with little data would otherwise outrun a swarm that it is cut off from. */
 static bool epoch_may_end_short(const swarm *self) {
     const swarm_settings *own = &self->settings;
     return !self->has_met && !own->seeds.count && !own->remembered.count &&
@@ -66,12 +67,12 @@ static void take_contribution(swarm *self, json_t *given, const float *change) {
     }
     self->share.tried = true;
     self->own.fills |= change || (json_get_flag(given, "ends_epoch") && epoch_may_end_short(self));
-    if (json_get_text(given, "left_out") || (change && !pool_is_finite(&self->pool, change))) {
+    if (json_get_text(given, "left_out") || (change && !accumulator_is_finite(&self->accumulator, change))) {
         self->own.fills = change != NULL;
         report_left_out(self, rows, change ? "their change is not finite" : json_get_text(given, "left_out"));
         return;
     }
-    pool_add(&self->pool, change ? change : self->settings.flat, change ? (float)targets : 1);
+    accumulator_add(&self->accumulator, change ? change : self->settings.flat, change ? (float)targets : 1);
     json_t *total = json_build("{sO}", "sums", self->share.sums);
     summary_merge_json(total, given);
     json_decref(total);
@@ -81,7 +82,7 @@ static void take_contribution(swarm *self, json_t *given, const float *change) {
 
 static void time_batch(swarm *self) {
     const double seconds = fmax(self->now - self->trainer.order_time, 1e-6), pace = self->trainer.pace;
-    /* One hold-up must not make it look slow for long. */
+    /* One delay must not make this peer look slow for long. */
     self->trainer.pace = pace == 0 || seconds < pace ? seconds : fmin(seconds, 2 * pace);
     const double speed = 1000 * (double)self->settings.batch / seconds, before = (double)self->own.speed;
     self->own.speed = (int64_t)fmin(before > 0 ? 1 / (0.8 / before + 0.2 / speed) : speed, (double)MOST_ROWS);
@@ -98,7 +99,7 @@ void swarm_ask(swarm *self, json_t *question, const char *lent, const float *cha
         chain_restart(&self->chain, self->trainer.at);
         self->own.head = self->chain.head;
         history_start(self, json_object_get(question, "head"));
-        self->own.seats = self->own.seat = json_get_integer(question, "seat", -1) + 1;
+        self->own.data_ranks = self->own.data_rank = json_get_integer(question, "seat", -1) + 1;
     }
     if (self->trainer.doing == TRAINER_COMPUTING)
         time_batch(self);
@@ -107,7 +108,7 @@ void swarm_ask(swarm *self, json_t *question, const char *lent, const float *cha
     self->trainer.local_steps = json_get_integer(question, "local_steps", 0);
     self->trainer.order_time = now;
     if (lent)
-        lending_begin(self, lent, json_object_get(question, "lent"));
+        donor_keep_snapshot(self, lent, json_object_get(question, "lent"));
     if (json_object_get(question, "contribution") && is_first) /* its sum was an earlier process's */
         report_left_out(self, self->settings.batch, "the averager was restarted");
     else if (json_object_get(question, "contribution"))
@@ -122,9 +123,10 @@ json_t *swarm_take_order(swarm *self) {
     return order;
 }
 
-/* Without waiting for the leader's word, a peer knows that each other one brings a batch. */
+/* Whether the round has enough rows. A peer need not wait for the leader to say so, since each other peer brings a
+ * batch. */
 static bool has_enough(const swarm *self) {
-    const beacon *leader = leading_beacon(self);
+    const peer_status *leader = leading_status(self);
     int64_t rows = self->own.rows;
     if (self->round.plan.id || self->own.fills || (leader && leader->call == LEADER_CLOSING))
         return true;
@@ -158,8 +160,8 @@ static double own_slack(const swarm *self) {
     return self->trainer.doing == TRAINER_COMPUTING ? self->trainer.pace / 4 : 0;
 }
 
-void orders_take_stock(swarm *self) {
-    beacon *own = &self->own;
+void orders_update_status(swarm *self) {
+    peer_status *own = &self->own;
     const bool takes_part = own->phase == PEER_CURRENT && own->head.step < self->settings.steps;
     const bool enough = takes_part && has_enough(self);
     if (!enough) {
@@ -179,8 +181,8 @@ void orders_take_stock(swarm *self) {
     own->batch = self->trainer.is_late || self->trainer.pace > heartbeat_seconds(self) ? 0 : self->settings.batch;
     own->all_batches = own->batch;
     EACH_LINKED (each, self)
-        if (each->said.phase == PEER_CURRENT || each->said.phase == PEER_GATHERING)
-            own->all_batches = MIN(own->all_batches + each->said.batch, MOST_ROWS);
+        if (each->status.phase == PEER_CURRENT || each->status.phase == PEER_GATHERING)
+            own->all_batches = MIN(own->all_batches + each->status.batch, MOST_ROWS);
     own->brings = own->rows + (comes && takes_part ? self->settings.batch : 0);
     own->held = enough && !comes;
 }
@@ -189,7 +191,7 @@ void orders_take_stock(swarm *self) {
 static void give(swarm *self, const char *order, json_t *fields) {
     self->trainer.order = fields ? fields : json_object();
     json_object_update_new(self->trainer.order, json_build("{ss sb sI}", "order", order, "keeps_loan",
-                                                           self->loan.state != NULL, "peers", members_count(self)));
+                                                           self->snapshot.state != NULL, "peers", peers_count(self)));
     if (json_object_get(self->trainer.order, "head"))
         history_mark(self, json_object_get(self->trainer.order, "head"));
     json_decref(self->trainer.question);
@@ -206,7 +208,7 @@ static void order_update(swarm *self, const commit *next) {
         rows += each->rows;
     json_object_update_new(json_object_get(total, "sums"),
                            json_build("{sI sI}", "rows", rows, "targets", next->plan.targets));
-    double square_sum = pool_unpack(&self->pool, next->plan.format, next->result, self->settings.flat);
+    double square_sum = accumulator_unpack(&self->accumulator, next->plan.format, next->result, self->settings.flat);
     const json_t *sums = json_object_get(total, "sums");
     if (next->plan.members.count == 1 && json_get_figure(sums, "batches") == 1) /* as ordinary training rounds it */
         square_sum = json_get_figure(sums, "square_sum");
@@ -218,7 +220,7 @@ static void order_update(swarm *self, const commit *next) {
     json_decref(total);
 }
 
-/* Returns whether the trainers are busy with that, or must wait for it. */
+/* Brings the trainers up to the chain's head. Returns whether they are busy with that, or must wait for it. */
 static bool bring_to_head(swarm *self) {
     if (self->behind.adopted) {
         give(self, "adopt", json_deep_copy(self->behind.adopted));
@@ -242,22 +244,22 @@ static bool bring_to_head(swarm *self) {
     return next;
 }
 
-/* It stays while others may still need it. */
+/* A finished peer stays while others may still need its commits or its state. */
 static bool may_end(swarm *self) {
     self->trainer.end_time = self->trainer.end_time > 0 ? self->trainer.end_time : self->now;
     if (self->now > fmax(self->trainer.end_time, self->served_time) + patience_seconds(self))
         return true;
     EACH_LINKED (each, self)
-        if (!is_at_head(self, &each->said) || each->said.weights != self->trainer.weights)
+        if (!is_at_head(self, &each->status) || each->status.weights != self->trainer.weights)
             return false;
     return true;
 }
 
 static bool may_compute(const swarm *self) {
     EACH_LINKED (each, self)
-        if (each->said.phase == PEER_GATHERING && is_at_head(self, &each->said))
+        if (each->status.phase == PEER_GATHERING && is_at_head(self, &each->status))
             return false;
-    if (self->own.phase != PEER_CURRENT || !self->own.seat || self->own.held)
+    if (self->own.phase != PEER_CURRENT || !self->own.data_rank || self->own.held)
         return false;
     return !self->share.tried || (!is_diloco(self) && !has_enough(self));
 }
@@ -271,7 +273,7 @@ static void order_work(swarm *self) {
         self->share.handed_over = true;
         return;
     }
-    give(self, "compute", json_build("{sI sI}", "seat", self->own.seat - 1, "first_row", self->own.rows));
+    give(self, "compute", json_build("{sI sI}", "seat", self->own.data_rank - 1, "first_row", self->own.rows));
     self->trainer.doing = TRAINER_COMPUTING;
     self->share.open_time = self->share.open_time > 0 ? self->share.open_time : self->now;
 }
@@ -292,7 +294,7 @@ void orders_decide(swarm *self) {
     if (json_get_flag(self->trainer.question, "votes")) {
         give(self, "none", json_build("{sb}", "drifted", is_known_to_drift(self)));
     } else if (!bring_to_head(self)) {
-        if (self->loan.is_wanted)
+        if (self->snapshot.is_wanted)
             give(self, "lend", NULL);
         else if (self->chain.head.step == self->settings.steps && self->own.phase == PEER_CURRENT && may_end(self))
             order_end(self);

@@ -22,14 +22,14 @@ static void ask_for(swarm *self, peer *from, blob_kind kind, block_range range) 
                        (range.first + range.count) * unit_bytes(self));
 }
 
-/* False if it cannot do what the plan has it do. */
+/* False if this peer cannot do its part of the plan. */
 static bool take_up(swarm *self) {
     const round_plan *plan = &self->round.plan;
     const plan_member *own = own_place(self);
     if (!own || (own->rows && (own->rows != self->own.rows || plan->weights != self->own.weights)))
         return false;
     EACH (each, &plan->members) {
-        peer *other = members_linked(self, each->id);
+        peer *other = peers_linked(self, each->id);
         if (each != own && !other && (each->part.count || (each->rows && own->part.count)))
             return false;
         if (other && each->rows)
@@ -39,8 +39,8 @@ static bool take_up(swarm *self) {
     }
     if (!own->rows) /* whatever it has comes too late, or from weights that have drifted */
         orders_leave_out(self, "they were not in the round");
-    pool_own(&self->pool, own->part);
-    self->round.result = allocate((size_t)self->pool.blocks, (size_t)unit_bytes(self));
+    accumulator_own(&self->accumulator, own->part);
+    self->round.result = allocate((size_t)self->accumulator.blocks, (size_t)unit_bytes(self));
     self->round.summed = 0;
     return true;
 }
@@ -51,11 +51,12 @@ void round_begin(swarm *self, peer *leader, json_t *plan) {
         json_get_integer(plan, "parent", 0) != self->chain.head.hash)
         return;
     round_plan read;
-    if (!plan_read(plan, self->pool.blocks, &read) || read.step != round_next_step(self, self->chain.head.step) ||
+    if (!plan_read(plan, self->accumulator.blocks, &read) ||
+        read.step != round_next_step(self, self->chain.head.step) ||
         read.leader != (leader ? leader->id : self->settings.id)) {
         plan_free(&read);
         CHECK(leader);
-        members_refuse(self, leader, "it sent a plan of the wrong shape");
+        peers_refuse(self, leader, "it sent a plan of the wrong shape");
         return;
     }
     if (read.leader != self->own.leader || self->own.phase != PEER_CURRENT) {
@@ -91,37 +92,38 @@ void round_lose(swarm *self, const peer *lost) {
     round_abandon(self);
 }
 
-supply round_supply(swarm *self, blob_kind kind, const offer *asked) {
+blob_piece round_next_piece(swarm *self, blob_kind kind, const offer *asked) {
     const commit *done = kind == BLOB_RESULT ? chain_made_by(&self->chain, asked->key) : NULL;
     if (!done && asked->key != self->round.plan.id)
-        return (supply){0};
+        return (blob_piece){0};
     const round_plan *plan = done ? &done->plan : &self->round.plan;
     const int64_t unit = codec_block_bytes(plan->format);
     block_range range = {asked->next / unit, MIN(asked->end - asked->next, (int64_t)PIECE_BYTES) / unit};
-    if (asked->next % unit || asked->end % unit || asked->end > self->pool.blocks * unit)
-        return (supply){.is_misshapen = true};
+    if (asked->next % unit || asked->end % unit || asked->end > self->accumulator.blocks * unit)
+        return (blob_piece){.is_misshapen = true};
     if (kind == BLOB_PART) {
-        pool_encode(&self->pool, plan->format, range, self->scratch);
-        return (supply){self->scratch, .size = range.count * unit};
+        accumulator_encode(&self->accumulator, plan->format, range, self->scratch);
+        return (blob_piece){self->scratch, .size = range.count * unit};
     }
     if (!done)
-        range.count = MAX(0, MIN(range.count, self->pool.owned.first + self->round.summed - range.first));
-    return (supply){(done ? done->result : self->round.result) + asked->next, .size = range.count * unit};
+        range.count = MAX(0, MIN(range.count, self->accumulator.owned.first + self->round.summed - range.first));
+    return (blob_piece){(done ? done->result : self->round.result) + asked->next, .size = range.count * unit};
 }
 
 bool round_take(swarm *self, peer *from, blob_kind kind, int64_t offset, const char *bytes, int64_t size) {
     const int64_t unit = unit_bytes(self);
     if (size % unit) {
-        members_refuse(self, from, "it sent a piece of the wrong shape");
+        peers_refuse(self, from, "it sent a piece of the wrong shape");
         return false;
     }
     if (kind == BLOB_RESULT) {
         memcpy(self->round.result + offset, bytes, (size_t)size);
         return true;
     }
-    if (pool_add_to_part(&self->pool, self->round.plan.format, (block_range){offset / unit, size / unit}, bytes))
+    if (accumulator_add_to_part(&self->accumulator, self->round.plan.format, (block_range){offset / unit, size / unit},
+                                bytes))
         return true;
-    members_refuse(self, from, "its contribution is not finite");
+    peers_refuse(self, from, "its contribution is not finite");
     return false;
 }
 
@@ -132,23 +134,24 @@ void round_commit(swarm *self, commit made) {
     chain_extend(&self->chain, made);
     history_begin(self);
     self->own.running = true;
-    EACH (each, &self->peers) /* more than the beacons of a round can cost */
+    EACH (each, &self->peers) /* more than the statuses of a round can cost */
         (*each)->credit += 100 + 64 * (double)self->peers.count;
     orders_open_round(self, counted);
 }
 
-/* Whether the leader, or for the leader any member, has given it up; or another round has overtaken it. */
+/* Whether the round is abandoned: by the leader, by any member if this peer is the leader, or because another round has
+ * overtaken it. */
 static bool is_off(const swarm *self) {
     const round_plan *plan = &self->round.plan;
     const bool leads = plan->leader == self->settings.id;
     EACH_LINKED (each, self) {
-        const beacon *said = &each->said;
-        if (head_is_better(said->head, self->chain.head) && said->made_by != plan->id)
+        const peer_status *status = &each->status;
+        if (head_is_better(status->head, self->chain.head) && status->made_by != plan->id)
             return true;
-        if (is_at_head(self, said) && each->id == plan->leader && said->attempt != plan->id)
+        if (is_at_head(self, status) && each->id == plan->leader && status->attempt != plan->id)
             return true;
-        if (leads && is_at_head(self, said) && plan_find(plan, each->id) &&
-            (said->failed == plan->id || said->leader != plan->leader))
+        if (leads && is_at_head(self, status) && plan_find(plan, each->id) &&
+            (status->failed == plan->id || status->leader != plan->leader))
             return true;
     }
     return false;
@@ -157,7 +160,7 @@ static bool is_off(const swarm *self) {
 void round_attend(swarm *self) {
     if (!self->round.plan.id)
         return;
-    const block_range owned = self->pool.owned;
+    const block_range owned = self->accumulator.owned;
     int64_t end = owned.first + owned.count;
     bool awaits_parts = false;
     EACH_LINKED (each, self) {
@@ -166,16 +169,16 @@ void round_attend(swarm *self) {
         awaits_parts |= each->fetches[BLOB_PART].key || each->fetches[BLOB_RESULT].key;
     }
     const int64_t first = owned.first + self->round.summed;
-    pool_encode_part(&self->pool, self->round.plan.format, (block_range){first, end - first},
-                     self->round.result + first * unit_bytes(self));
+    accumulator_encode_part(&self->accumulator, self->round.plan.format, (block_range){first, end - first},
+                            self->round.result + first * unit_bytes(self));
     self->round.summed = end - owned.first;
     if (awaits_parts) {
         if (is_off(self))
             round_abandon(self);
         return;
     }
-    const commit made = {self->round.plan, self->round.result, .bytes = self->pool.blocks * unit_bytes(self)};
-    pool_settle(&self->pool, made.plan.format, made.result);
+    const commit made = {self->round.plan, self->round.result, .bytes = self->accumulator.blocks * unit_bytes(self)};
+    accumulator_settle(&self->accumulator, made.plan.format, made.result);
     memset(&self->round, 0, sizeof self->round);
     self->own.attempt = 0;
     round_commit(self, made);

@@ -122,7 +122,7 @@ void settings_settle_outer_step(averager_settings *self, stage *owner) {
     const bool resumes = json_object_get(stage_fact(owner, "start"), "identity"); /* and must repeat that as it is */
     const bool is_open = self->outer_lr < 0 && self->outer_momentum < 0;
     if ((resumes || is_open) && text_equal(stage_trained_with(owner, "mode"), "diloco")) {
-        /* A checkpoint that names no value was trained with the paper's. */
+        /* A checkpoint that names no value was trained with the values of the DiLoCo paper. */
         if (self->outer_lr < 0 && !(lr && stage_is_reset(owner, "outer_lr")))
             self->outer_lr = lr ? strtod(lr, NULL) : PAPER_LR;
         if (self->outer_momentum < 0 && !(momentum && stage_is_reset(owner, "outer_momentum")))

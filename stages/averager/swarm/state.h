@@ -1,15 +1,17 @@
-/* What the files of a swarm's peer share.
+/* What the files of a swarm's peer share. A *peer* is one process of the swarm, and a *member* is a peer that takes
+ * part in a round.
  *
- * All agreement goes by *beacons*: each peer tells the others its whole position whenever that changes, and again as a
- * heartbeat, and acts on the last beacons that it has. So no message of that kind needs an answer. Bytes move only when
- * their receiver asks for them, and it asks again for what does not come.
+ * Peers agree by exchanging their *status*, in the message `beacon`. Each sends its whole status whenever that changes,
+ * and again as a heartbeat, and acts on the last status that it has of each other peer. So a status needs no answer.
+ * Bytes move only when their receiver asks for them, and it asks again for what does not come.
  *
- * The leader gives each peer a *seat*, a number of its own, by which loaders with the same data deal different rows.
+ * The leader gives each peer a *data rank*, which the trainers' protocol calls `seat`. Loaders that have the same data
+ * use it to give their peers different rows.
  *
- * joining.c finds peers, history.c tells them from strangers, members.c loses them, beacons.c
- * keeps them informed, leading.c calls a round and round.c carries it out, transfer.c moves bytes,
- * catch_up.c follows a better chain, lending.c serves those who do, orders.c directs the trainers,
- * and view.c tells the user. */
+ * joining.c finds peers, history.c tells them from another experiment's, peers.c keeps their list, and statuses.c
+ * exchanges the statuses. leading.c plans a round, round.c carries it out, and transfer.c moves its bytes. catch_up.c
+ * follows a better chain, and donor.c serves the peers that do so. orders.c directs the trainers, and view.c reports to
+ * the user. */
 #pragma once
 
 #include "swarm.h"
@@ -25,45 +27,47 @@ typedef enum {
 } peer_phase;
 
 enum { LEADER_OPEN, LEADER_CLOSING, LEADER_SHORT /* the peers' own estimates stop them too soon */ };
-/* In the first two a peer has no commit yet. REMEMBERED: it had, but ended before it saved one. RESUMED: some peer of
- * this history has started from a checkpoint of it. */
+/* PROPOSED: the peer has no commit yet. REMEMBERED: it had one, but ended before it saved a checkpoint. BEGUN: it has a
+ * commit. RESUMED: some peer of this history has started from a checkpoint of it. */
 enum { HISTORY_PROPOSED, HISTORY_REMEMBERED, HISTORY_BEGUN, HISTORY_RESUMED, HISTORY_PHASES };
-enum { LENDS_NOT, LENDS_LATE, LENDS_AT_ONCE };
+enum { DONATES_NOT, DONATES_LATE, DONATES_AT_ONCE };
 
-/* It travels as its integers, in order; a later release may add more. */
+/* A peer's status. It is sent as its integers, in this order; a later release may add more. */
 typedef struct {
     chain_head head;
     int64_t made_by, phase;
-    int64_t reachable; /* someone has called it */
-    int64_t running;   /* it has seen a commit */
-    int64_t count;     /* the members at its head, while it gathers */
-    int64_t seats;     /* given out so far */
+    int64_t reachable;  /* someone has called it */
+    int64_t running;    /* it has seen a commit */
+    int64_t count;      /* the members at its head, while it gathers */
+    int64_t data_ranks; /* given out so far */
     int64_t leader, batch;
-    int64_t lends, donor, log_is_full;
+    int64_t donates, donor, log_is_full;
     int64_t call;        /* as the leader */
     int64_t all_batches; /* `batch`, summed over the peers that it knows to take part */
     int64_t history, history_phase;
-    /* The rest matters only between a peer and its leader; `weights` to all, after the last step. */
+    /* The fields below matter only between a peer and its leader. After the last step, `weights` matters to all
+     * peers. */
     int64_t weights; /* the hash of its trainers', if they are at its head; else 0 */
     int64_t attempt, failed;
-    int64_t seat, grant; /* each plus one; the second is the receiver's, from its leader */
+    int64_t data_rank, grant; /* each plus one. A leader gives the receiver its rank in `grant` */
     int64_t rows, targets;
     int64_t held;  /* it will add no more rows */
     int64_t fills; /* its contribution completes a round, whatever its rows */
-    /* A change in these alone waits for the next beacon; in the first, unless it is large. */
+    /* A change in only the fields below is sent with the next heartbeat, except a large change in `brings`. */
     int64_t brings; /* its rows, with those that are worth waiting for */
     int64_t speed, oldest_step;
-} beacon;
+} peer_status;
 
-/* What is fetched, and by which key: a contributor's share of an owner's part, and the owner's sum, by the plan; a
- * whole commit, by its parent; a state, by a number of the receiver's own. */
+/* What can be fetched. PART is a contributor's share of an owner's part, and RESULT the owner's sum; the key of both is
+ * the plan's id. COMMIT is a whole commit, whose key is its parent. STATE is the trainers' state, whose key the
+ * receiver chooses. */
 typedef enum { BLOB_PART, BLOB_RESULT, BLOB_COMMIT, BLOB_STATE, BLOB_KINDS } blob_kind;
 
 typedef struct {
     int64_t key;              /* 0 if nothing is being fetched */
     int64_t have, asked, end; /* offsets in the blob */
     bool is_new;              /* the next want starts over from `have` */
-    bool asked_again;         /* for a piece that was missed, so the strays behind it ask no more */
+    bool asked_again;         /* a piece was missed and asked for again, so later pieces need not ask */
     double moved_time, asked_time, retry_seconds;
     int64_t timed_end; /* of the window that is being timed, */
     double timed_time; /* and when it was asked for */
@@ -78,24 +82,24 @@ typedef struct {
     int64_t id;
     char *address; /* its endpoint, or else its host; NULL for one that only plans have named */
     bool listens;
-    bool has_called; /* this peer, which is therefore reachable */
+    bool has_called; /* it has dialled this peer, which is therefore reachable */
     bool in_touch;   /* something has come from it lately, */
-    bool linked;     /* and a beacon too */
+    bool linked;     /* and a status too */
     bool has_left;
-    bool is_stranger; /* its last beacon was of another history */
-    double heard_time, told_time, refused_until;
-    double credit, credit_time; /* for messages */
-    beacon said, told;          /* the last from it, and the last to it */
-    int64_t said_number;        /* of the first; 0 before any */
-    int64_t told_directory;     /* the swarm's `directory` as it last got it; -1 if it must get it at once */
-    int64_t beats;              /* heartbeats sent to it */
-    json_t *links, *sums;       /* that it gave its leader, once held */
+    bool is_foreign; /* its last status was of another history */
+    double heard_time, sent_time, refused_until;
+    double credit, credit_time;      /* for messages */
+    peer_status status, sent_status; /* the last received from it, and the last sent to it */
+    int64_t status_number;           /* of `status`; 0 before any */
+    int64_t sent_directory;          /* the swarm's `directory` as it last got it; -1 if it must get it at once */
+    int64_t beats;                   /* heartbeats sent to it */
+    json_t *links, *sums;            /* that it gave its leader, once held */
     fetch fetches[BLOB_KINDS];
     offer offers[BLOB_KINDS];
-    int64_t window;                      /* how many bytes it may have under way for a fetch */
-    int64_t borrowed_key, borrowed_loan; /* its key for the state that it downloads, and that loan's number */
-    int64_t grant;                       /* a seat from this peer as the leader, until it says that it has it */
-    double waited_seconds;               /* by this peer as the leader, since it was last in a plan */
+    int64_t window;                          /* how many bytes it may have under way for a fetch */
+    int64_t download_key, download_snapshot; /* its key for the state that it downloads, and that snapshot's number */
+    int64_t grant;         /* a data rank from this peer as the leader, until it says that it has it */
+    double waited_seconds; /* by this peer as the leader, since it was last in a plan */
     double recent_targets;
     int64_t speed;
 } peer;
@@ -108,13 +112,13 @@ typedef struct {
     double outcome_time, greeted_time, opened_time, heard_time;
 } endpoint;
 
-/* A blob's next bytes, from its holder. With none, they are not ready yet. */
+/* The next bytes of a blob, from the peer that holds it. No bytes means that they are not ready yet. */
 typedef struct {
     const char *bytes;
     int64_t size;
     json_t *about; /* with the first of a commit or a state */
     bool is_gone, is_misshapen;
-} supply;
+} blob_piece;
 
 struct swarm {
     swarm_settings settings;
@@ -126,19 +130,19 @@ struct swarm {
 
     VECTOR(peer *) peers;
     VECTOR(endpoint) endpoints;
-    int64_t directory;   /* counts the changes to the list of listening peers that it passes on */
-    int64_t beacons;     /* sent so far */
-    bool joined;         /* it has met a member, or founded the swarm */
-    bool gathered;       /* min_peers no longer holds it up */
-    bool has_met;        /* any peer, ever */
-    bool is_cut_off;     /* its last peer went without a word */
-    double lonely_time;  /* when that was */
-    double unheard_time; /* since when a newcomer has had no peer */
-    double complained_time, recent_targets;
+    int64_t directory;     /* counts the changes to the list of listening peers that it passes on */
+    int64_t statuses_sent; /* sent so far */
+    bool joined;           /* it has met a member, or founded the swarm */
+    bool gathered;         /* min_peers no longer holds it up */
+    bool has_met;          /* any peer, ever */
+    bool is_cut_off;       /* its last peer went without a word */
+    double cut_off_time;   /* when that was */
+    double unheard_time;   /* since when a newcomer has had no peer */
+    double warned_time, recent_targets;
 
-    beacon own;
+    peer_status own;
     chain chain;
-    pool pool;
+    accumulator accumulator;
     char *scratch, *packed; /* a piece each */
 
     /* The trainers. */
@@ -156,7 +160,7 @@ struct swarm {
     struct {
         json_t *sums;
         bool tried, gave_up, handed_over;
-        double open_time, deadline; /* the second is 0 until there are rows enough */
+        double open_time, deadline; /* the deadline is 0 until there are enough rows */
     } share;
 
     struct {
@@ -180,8 +184,9 @@ struct swarm {
         json_t *about;                          /* of the state that is coming, */
         json_t *adopted;                        /* and of one that the trainers have yet to get */
         double download_time, download_seconds; /* since when; how long the last took */
-        int futile;                 /* downloads in this spell behind, from the first that was whole or too slow */
-        int64_t from_step, commits; /* of this spell behind */
+        /* Downloads since it fell behind, counted from the first that was whole or too slow. */
+        int futile;
+        int64_t from_step, commits; /* since it fell behind */
     } behind;
 
     struct {
@@ -190,7 +195,7 @@ struct swarm {
         int64_t number, step;
         bool is_wanted;
         double used_time;
-    } loan;
+    } snapshot;
     double served_time;
 };
 
@@ -198,8 +203,8 @@ struct swarm {
     for (size_t each##_index = 0; each##_index < (self)->peers.count; each##_index++) \
         for (peer *each = (self)->peers.items[each##_index]; each && each->linked; each = NULL)
 
-static inline bool is_at_head(const swarm *self, const beacon *said) {
-    return said->head.hash == self->chain.head.hash;
+static inline bool is_at_head(const swarm *self, const peer_status *status) {
+    return status->head.hash == self->chain.head.hash;
 }
 
 static inline double heartbeat_seconds(const swarm *self) {
@@ -219,28 +224,28 @@ json_t *swarm_message(const swarm *self, const char *type, json_t *fields);
 void swarm_send(swarm *self, const peer *to, const char *type, json_t *fields);
 void swarm_give_up(swarm *self, error_kind kind, const char *key, const char *format, ...) PRINTF_LIKE(4);
 
-/* ---- members.c ---- */
+/* ---- peers.c ---- */
 
-peer *members_find(const swarm *self, int64_t id);
+peer *peers_find(const swarm *self, int64_t id);
 /* NULL if there is no room. */
-peer *members_add(swarm *self, int64_t id);
-peer *members_linked(const swarm *self, int64_t id);
-int64_t members_count(const swarm *self); /* with this one */
-void members_link(swarm *self, peer *it);
-void members_lose(swarm *self, peer *it, const char *how);
-/* For a while, nothing of its is taken. */
-void members_refuse(swarm *self, peer *it, const char *format, ...) PRINTF_LIKE(3);
-/* Returns whether it could pay for a message. */
-bool members_charge(swarm *self, peer *it, double cost);
-void members_attend(swarm *self);
-void members_free(swarm *self);
+peer *peers_add(swarm *self, int64_t id);
+peer *peers_linked(const swarm *self, int64_t id);
+int64_t peers_count(const swarm *self); /* with this one */
+void peers_link(swarm *self, peer *it);
+void peers_lose(swarm *self, peer *it, const char *how);
+/* Ignores the peer's messages for a while. */
+void peers_refuse(swarm *self, peer *it, const char *format, ...) PRINTF_LIKE(3);
+/* The rate limit: takes `cost` from the peer's credit, and returns whether there was enough. */
+bool peers_charge(swarm *self, peer *it, double cost);
+void peers_attend(swarm *self);
+void peers_free(swarm *self);
 
 /* ---- joining.c ---- */
 
 /* NULL if it is no endpoint. */
 endpoint *joining_learn(swarm *self, const char *text);
 /* `hello` and `welcome`. */
-bool joining_hear(swarm *self, const letter *got);
+bool joining_receive(swarm *self, const peer_message *got);
 void joining_attend(swarm *self);
 /* Whether it may train without having met anyone. */
 bool joining_may_found(const swarm *self);
@@ -252,29 +257,29 @@ const endpoint *joining_sought_at(const swarm *self, const peer *it);
 
 /* `head` is that of the trainers' first question, or NULL. */
 void history_start(swarm *self, const json_t *head);
-/* Hears of a peer's history. False if it is a stranger, whose beacon then counts for nothing. */
-bool history_admits(swarm *self, peer *from, const beacon *said);
-/* With a commit or a state from that peer. */
+/* Takes note of a peer's history. False if that is another experiment's, and then its status is to be ignored. */
+bool history_admits(swarm *self, peer *from, const peer_status *status);
+/* Call it when a commit or a state is taken from that peer. */
 void history_take(swarm *self, const peer *from);
-/* With any commit. */
+/* Call it for every commit. */
 void history_begin(swarm *self);
 /* Adds it to a head that the trainers will save. */
 void history_mark(const swarm *self, json_t *head);
 
-/* ---- beacons.c ---- */
+/* ---- statuses.c ---- */
 
-void beacons_hear(swarm *self, peer *from, const letter *got);
-void beacons_send(swarm *self);
+void statuses_receive(swarm *self, peer *from, const peer_message *got);
+void statuses_send(swarm *self);
 
 /* ---- leading.c ---- */
 
 void leading_elect(swarm *self);
-const beacon *leading_beacon(const swarm *self); /* of the leader, if that is at this head; else NULL */
+const peer_status *leading_status(const swarm *self); /* of the leader, if that is at this head; else NULL */
 /* The hash that most trainers at this head have. */
 int64_t leading_agreed_weights(const swarm *self);
 /* Whom the leader has to wait for, or NULL. */
 const peer *leading_awaited(const swarm *self);
-/* Both do nothing on another peer than the leader. */
+/* Both do nothing unless this peer is the leader. */
 void leading_call(swarm *self);
 void leading_plan(swarm *self);
 
@@ -282,12 +287,12 @@ void leading_plan(swarm *self);
 
 void round_begin(swarm *self, peer *leader, json_t *plan);
 void round_abandon(swarm *self);
-/* Before the fetches from it are dropped. */
+/* Call it before the fetches from that peer are dropped. */
 void round_lose(swarm *self, const peer *lost);
 /* The step that a round after `step` leads to. */
 int64_t round_next_step(const swarm *self, int64_t step);
 void round_attend(swarm *self);
-supply round_supply(swarm *self, blob_kind kind, const offer *asked);
+blob_piece round_next_piece(swarm *self, blob_kind kind, const offer *asked);
 bool round_take(swarm *self, peer *from, blob_kind kind, int64_t offset, const char *bytes, int64_t size);
 /* Takes it over. */
 void round_commit(swarm *self, commit made);
@@ -297,8 +302,8 @@ void round_commit(swarm *self, commit made);
 enum { PIECE_BYTES = 64 << 10, FIRST_WINDOW_BYTES = 4 * PIECE_BYTES };
 
 void transfer_begin(const swarm *self, fetch *it, int64_t key, int64_t first, int64_t end);
-void transfer_hear_want(swarm *self, peer *from, const letter *got);
-void transfer_hear_piece(swarm *self, peer *from, const letter *got);
+void transfer_receive_want(swarm *self, peer *from, const peer_message *got);
+void transfer_receive_piece(swarm *self, peer *from, const peer_message *got);
 void transfer_attend(swarm *self);
 
 /* ---- catch_up.c ---- */
@@ -306,25 +311,25 @@ void transfer_attend(swarm *self);
 /* Settles the phase. */
 void catch_up_attend(swarm *self);
 bool catch_up_take(swarm *self, peer *from, blob_kind kind, json_t *about, const char *bytes, int64_t size);
-void catch_up_hear_gone(swarm *self, peer *from, blob_kind kind);
+void catch_up_receive_gone(swarm *self, peer *from, blob_kind kind);
 /* The trainers' weights are not the swarm's. Returns whether there is anyone to take them from. */
 bool catch_up_on_drift(swarm *self);
 /* At the end. */
 void catch_up_warn_if_apart(swarm *self);
 
-/* ---- lending.c ---- */
+/* ---- donor.c ---- */
 
-supply lending_supply(swarm *self, peer *to, blob_kind kind, const offer *asked);
-void lending_begin(swarm *self, const char *state, json_t *about);
-void lending_end(swarm *self);
+blob_piece donor_next_piece(swarm *self, peer *to, blob_kind kind, const offer *asked);
+void donor_keep_snapshot(swarm *self, const char *state, json_t *about);
+void donor_drop_snapshot(swarm *self);
 /* Trims the log. */
-void lending_attend(swarm *self);
-bool lending_log_is_full(const swarm *self);
+void donor_attend(swarm *self);
+bool donor_log_is_full(const swarm *self);
 
 /* ---- orders.c ---- */
 
-/* Brings the beacon's account of this peer's contribution up to date. */
-void orders_take_stock(swarm *self);
+/* Brings the status's account of this peer's contribution up to date. */
+void orders_update_status(swarm *self);
 void orders_decide(swarm *self);
 /* Drops what this peer has for the next round. */
 void orders_leave_out(swarm *self, const char *reason);

@@ -7,11 +7,11 @@
 
 swarm *swarm_new(const swarm_settings *settings, swarm_io io, double now) {
     swarm *self = NEW(swarm);
-    *self = (swarm){*settings, io, .now = now, .attended_time = now, .pool = pool_new(settings->ranges)};
+    *self = (swarm){*settings, io, .now = now, .attended_time = now, .accumulator = accumulator_new(settings->ranges)};
     self->scratch = NEW_ARRAY(char, PIECE_BYTES);
     self->packed = NEW_ARRAY(char, PIECE_BYTES);
-    self->unheard_time = self->complained_time = now;
-    self->lonely_time = -INFINITY;
+    self->unheard_time = self->warned_time = now;
+    self->cut_off_time = -INFINITY;
     self->behind.from_step = -1;
     self->share.sums = json_object();
     EACH (seed, &settings->seeds) {
@@ -35,10 +35,10 @@ void swarm_leave(swarm *self) {
 
 void swarm_free(swarm *self) {
     round_abandon(self);
-    lending_end(self);
-    members_free(self);
+    donor_drop_snapshot(self);
+    peers_free(self);
     chain_restart(&self->chain, (chain_head){0});
-    pool_free(&self->pool);
+    accumulator_free(&self->accumulator);
     plan_free(&self->behind.coming.plan);
     json_t *held[] = {self->trainer.question, self->trainer.order, self->share.sums, self->behind.about,
                       self->behind.adopted};
@@ -76,27 +76,27 @@ void swarm_give_up(swarm *self, error_kind kind, const char *key, const char *fo
     va_end(arguments);
 }
 
-static void hear_bye(swarm *self, peer *from, const letter *got) {
+static void receive_bye(swarm *self, peer *from, const peer_message *got) {
     (void)got;
     from->has_left = true;
-    members_lose(self, from, "has left");
+    peers_lose(self, from, "has left");
 }
 
-static void hear_refusal(swarm *self, peer *from, const letter *got) {
+static void receive_refusal(swarm *self, peer *from, const peer_message *got) {
     const char *cause = json_get_text(got->message, "cause");
     view_record(self, "warning", NULL, "%s has refused this peer: %.200s", view_name(from).text, cause ? cause : "");
-    members_lose(self, from, "has hung up");
+    peers_lose(self, from, "has hung up");
 }
 
 static const struct {
     const char *type;
-    void (*hear)(swarm *, peer *, const letter *);
+    void (*receive)(swarm *, peer *, const peer_message *);
     bool is_free; /* or else it is charged for when it is not useful */
-} handlers[] = {{"beacon", beacons_hear, false},
-                {"want", transfer_hear_want, true},
-                {"piece", transfer_hear_piece, true},
-                {"bye", hear_bye, false},
-                {"refusal", hear_refusal, false}};
+} handlers[] = {{"beacon", statuses_receive, false},
+                {"want", transfer_receive_want, true},
+                {"piece", transfer_receive_piece, true},
+                {"bye", receive_bye, false},
+                {"refusal", receive_refusal, false}};
 
 /* Time in which this process did not run says nothing about the others. */
 void swarm_set_time(swarm *self, double now) {
@@ -112,11 +112,11 @@ void swarm_set_time(swarm *self, double now) {
     }
 }
 
-bool swarm_receive(swarm *self, const letter *got, double now) {
+bool swarm_receive(swarm *self, const peer_message *got, double now) {
     swarm_set_time(self, now);
     if (message_is(got->message, "hello") || message_is(got->message, "welcome"))
-        return joining_hear(self, got);
-    peer *from = members_find(self, json_get_integer(got->message, "id", 0));
+        return joining_receive(self, got);
+    peer *from = peers_find(self, json_get_integer(got->message, "id", 0));
     if (!from || !from->address || from->has_left || now < from->refused_until)
         return false;
     from->heard_time = now;
@@ -124,17 +124,17 @@ bool swarm_receive(swarm *self, const letter *got, double now) {
     for (size_t i = 0; i < COUNT(handlers); i++) {
         if (!message_is(got->message, handlers[i].type))
             continue;
-        if (handlers[i].is_free || members_charge(self, from, 1))
-            handlers[i].hear(self, from, got);
+        if (handlers[i].is_free || peers_charge(self, from, 1))
+            handlers[i].receive(self, from, got);
         return true;
     }
-    return members_charge(self, from, 1); /* of a later release */
+    return peers_charge(self, from, 1); /* of a later release */
 }
 
 void swarm_hang_up(swarm *self, int64_t id) {
-    peer *it = members_find(self, id);
+    peer *it = peers_find(self, id);
     if (it)
-        members_lose(self, it, "is lost: its connection ended");
+        peers_lose(self, it, "is lost: its connection ended");
 }
 
 double swarm_tick_seconds(const swarm *self) {
@@ -143,23 +143,23 @@ double swarm_tick_seconds(const swarm *self) {
 
 bool swarm_attend(swarm *self, double now, error *err) {
     swarm_set_time(self, now);
-    members_attend(self);
+    peers_attend(self);
     joining_attend(self);
     for (bool again = true; again; self->attended_time = now) {
-        const beacon before = self->own;
+        const peer_status before = self->own;
         round_attend(self);
-        lending_attend(self);
+        donor_attend(self);
         catch_up_attend(self);
         leading_elect(self);
-        orders_take_stock(self);
+        orders_update_status(self);
         leading_call(self);
-        orders_take_stock(self);
+        orders_update_status(self);
         orders_decide(self);
-        orders_take_stock(self);
+        orders_update_status(self);
         leading_plan(self);
         again = memcmp(&before, &self->own, sizeof before) != 0;
     }
-    beacons_send(self);
+    statuses_send(self);
     transfer_attend(self);
     if (self->has_failed)
         *err = self->failure;

@@ -20,7 +20,7 @@ typedef struct {
     int64_t remembered_history; /* what swarm_history gave then, or 0 */
     json_t *terms;              /* by name: what all peers must have alike */
     int64_t steps, min_peers, batch;
-    int64_t target_rows, local_steps; /* the second is 0 but for DiLoCo */
+    int64_t target_rows, local_steps; /* `local_steps` is 0 except in DiLoCo */
     codec format;
     double timeout, join_timeout;
     range_list ranges;
@@ -45,7 +45,7 @@ typedef struct {
     int64_t bytes;
     const char *address; /* of the sender's host */
     const char *dialled; /* the endpoint, if this peer opened the connection */
-} letter;
+} peer_message;
 
 typedef struct swarm swarm;
 
@@ -55,7 +55,7 @@ void swarm_leave(swarm *self);
 void swarm_free(swarm *self);
 
 /* False if the sender is no member, or has been refused. */
-bool swarm_receive(swarm *self, const letter *got, double now);
+bool swarm_receive(swarm *self, const peer_message *got, double now);
 /* What the network found out: a peer's connection has ended; a call to an endpoint came to this. */
 void swarm_hang_up(swarm *self, int64_t id);
 typedef enum { CALL_UNANSWERED, CALL_UNREACHABLE, CALL_KEY_REFUSED } call_outcome;

@@ -21,7 +21,7 @@ static bool read_kind(const json_t *message, blob_kind *kind) {
     return *kind < BLOB_KINDS && json_get_integer(message, "key", 0) > 0;
 }
 
-static void send_piece(swarm *self, const peer *to, blob_kind kind, int64_t key, int64_t offset, supply next) {
+static void send_piece(swarm *self, const peer *to, blob_kind kind, int64_t key, int64_t offset, blob_piece next) {
     json_t *fields = json_build("{si sI sI sO* so*}", "kind", (int)kind, "key", key, "offset", offset, "about",
                                 next.about, "gone", next.is_gone ? json_true() : NULL);
     const int packed = kind == BLOB_STATE && next.size
@@ -33,32 +33,33 @@ static void send_piece(swarm *self, const peer *to, blob_kind kind, int64_t key,
                   (size_t)(packed ? packed : next.size));
 }
 
-void transfer_hear_want(swarm *self, peer *from, const letter *got) {
+void transfer_receive_want(swarm *self, peer *from, const peer_message *got) {
     blob_kind kind;
     const offer asked = {json_get_integer(got->message, "key", 0), json_get_integer(got->message, "have", -1),
                          json_get_integer(got->message, "to", -1), json_get_integer(got->message, "end", -1)};
     if (!read_kind(got->message, &kind) || asked.next < 0 || asked.allowed < asked.next || asked.end < asked.allowed ||
         asked.allowed - asked.next > MOST_WINDOW_BYTES) {
-        members_refuse(self, from, "it asked for bytes of the wrong shape");
+        peers_refuse(self, from, "it asked for bytes of the wrong shape");
         return;
     }
     offer *open = &from->offers[kind];
     const bool goes_on = open->key == asked.key && !json_get_flag(got->message, "anew");
     const bool is_useful = goes_on && asked.allowed > open->allowed && asked.next <= open->next;
-    if (!is_useful && !members_charge(self, from, goes_on ? 1 : 8))
+    if (!is_useful && !peers_charge(self, from, goes_on ? 1 : 8))
         return;
     if (!goes_on)
         *open = asked;
     open->allowed = is_useful ? asked.allowed : open->allowed;
     if (json_get_flag(got->message, "overdue") && open->next > asked.next)
-        send_piece(self, from, kind, open->key, open->next, (supply){0});
+        send_piece(self, from, kind, open->key, open->next, (blob_piece){0});
 }
 
 static void serve(swarm *self, peer *to, blob_kind kind) {
     for (offer *open = &to->offers[kind]; open->key && open->next < open->allowed;) {
-        const supply next = kind <= BLOB_RESULT ? round_supply(self, kind, open) : lending_supply(self, to, kind, open);
+        const blob_piece next =
+            kind <= BLOB_RESULT ? round_next_piece(self, kind, open) : donor_next_piece(self, to, kind, open);
         if (next.is_misshapen)
-            members_refuse(self, to, "it asked for bytes of the wrong shape");
+            peers_refuse(self, to, "it asked for bytes of the wrong shape");
         if (!next.size && !next.is_gone)
             return;
         send_piece(self, to, kind, open->key, open->next, next);
@@ -68,13 +69,13 @@ static void serve(swarm *self, peer *to, blob_kind kind) {
     }
 }
 
-static bool take_bytes(swarm *self, peer *from, blob_kind kind, const letter *got) {
+static bool take_bytes(swarm *self, peer *from, blob_kind kind, const peer_message *got) {
     fetch *it = &from->fetches[kind];
     const int64_t size = json_get_integer(got->message, "lz4", got->bytes);
     const bool is_packed = json_object_get(got->message, "lz4");
     if (size < 1 || size > PIECE_BYTES || size > it->end - it->have || got->bytes > PIECE_BYTES ||
         (is_packed && LZ4_decompress_safe(got->payload, self->scratch, (int)got->bytes, (int)size) != size)) {
-        members_refuse(self, from, "it sent a piece of the wrong shape");
+        peers_refuse(self, from, "it sent a piece of the wrong shape");
         return false;
     }
     const char *bytes = is_packed ? self->scratch : got->payload;
@@ -85,7 +86,7 @@ static bool take_bytes(swarm *self, peer *from, blob_kind kind, const letter *go
     return true;
 }
 
-/* Beacons queue behind pieces, so a window is what the link carries in a heartbeat. */
+/* Statuses queue behind pieces, so the window is limited to what the link carries in one heartbeat. */
 static void fit_window(const swarm *self, peer *from, fetch *it) {
     if (!it->timed_end || it->have < it->timed_end)
         return;
@@ -95,24 +96,24 @@ static void fit_window(const swarm *self, peer *from, fetch *it) {
     it->timed_end = 0;
 }
 
-void transfer_hear_piece(swarm *self, peer *from, const letter *got) {
+void transfer_receive_piece(swarm *self, peer *from, const peer_message *got) {
     blob_kind kind;
     const int64_t offset = json_get_integer(got->message, "offset", -1);
     if (!read_kind(got->message, &kind) || offset < 0) {
-        members_refuse(self, from, "it sent a piece of the wrong shape");
+        peers_refuse(self, from, "it sent a piece of the wrong shape");
         return;
     }
     fetch *it = &from->fetches[kind];
     const bool is_asked = it->key == json_get_integer(got->message, "key", 0);
     if (is_asked && kind >= BLOB_COMMIT && json_get_flag(got->message, "gone")) {
         it->key = 0;
-        catch_up_hear_gone(self, from, kind);
+        catch_up_receive_gone(self, from, kind);
     } else if (!is_asked || offset != it->have) {
         it->is_new |= is_asked && offset > it->have && !it->asked_again;
         it->asked_again |= it->is_new;
-        members_charge(self, from, 1);
+        peers_charge(self, from, 1);
     } else if (!got->bytes) {
-        members_charge(self, from, 1);
+        peers_charge(self, from, 1);
     } else if (take_bytes(self, from, kind, got)) {
         fit_window(self, from, it);
         it->key = it->have < it->end ? it->key : 0;
@@ -123,10 +124,10 @@ void transfer_hear_piece(swarm *self, peer *from, const letter *got) {
 
 static void ask(swarm *self, peer *from, blob_kind kind) {
     fetch *it = &from->fetches[kind];
-    /* An owner can be held up by another, whom it is the first to refuse. */
+    /* An owner may itself be waiting for a slow peer. It gets twice the time, so that it can refuse that peer first. */
     if (self->now > it->moved_time + (kind == BLOB_RESULT ? 2 : 1) * patience_seconds(self)) {
-        members_refuse(self, from, "it has not sent %s for %s", kind == BLOB_STATE ? "its state" : "what it owes",
-                       figure_seconds(self->now - it->moved_time).text);
+        peers_refuse(self, from, "it has not sent %s for %s", kind == BLOB_STATE ? "its state" : "what it owes",
+                     figure_seconds(self->now - it->moved_time).text);
         return;
     }
     const bool is_overdue = !it->is_new && self->now > fmax(it->moved_time, it->asked_time) + it->retry_seconds;
@@ -148,7 +149,7 @@ static void ask(swarm *self, peer *from, blob_kind kind) {
 }
 
 void transfer_attend(swarm *self) {
-    for (blob_kind kind = 0; kind < BLOB_KINDS; kind++) /* the wants first, lest they queue behind pieces */
+    for (blob_kind kind = 0; kind < BLOB_KINDS; kind++) /* wants go first, so that they do not queue behind pieces */
         EACH_LINKED (each, self)
             if (each->fetches[kind].key)
                 ask(self, each, kind);

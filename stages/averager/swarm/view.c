@@ -34,7 +34,7 @@ void view_count_commit(swarm *self, const round_plan *plan) {
     EACH (each, &self->peers)
         (*each)->recent_targets *= kept;
     EACH (member, &plan->members) {
-        peer *it = member->id == self->settings.id ? NULL : members_add(self, member->id);
+        peer *it = member->id == self->settings.id ? NULL : peers_add(self, member->id);
         self->recent_targets += member->id == self->settings.id ? (double)member->targets : 0;
         if (!it)
             continue;
@@ -47,7 +47,7 @@ void view_count_commit(swarm *self, const round_plan *plan) {
 static const char *state_of(const swarm *self, const peer *it) {
     static const char *const phases[] = {"joining", "gathering", "training", "catching up", "downloading", "behind"};
     if (!it || it->linked)
-        return phases[it ? it->said.phase : self->own.phase];
+        return phases[it ? it->status.phase : self->own.phase];
     const commit *last = chain_made_by(&self->chain, self->chain.made_by);
     if (!it->address)
         return last && plan_find(&last->plan, it->id) ? "training" : "gone";
@@ -56,10 +56,10 @@ static const char *state_of(const swarm *self, const peer *it) {
 
 static json_t *make_row(const swarm *self, const peer *it, double all_targets) {
     const char *address = it ? it->address : self->settings.endpoint;
-    const bool has_step = !it || it->said_number;
+    const bool has_step = !it || it->status_number;
     return json_build("{ss so sb ss so so so so}", "peer", view_id(it ? it->id : self->settings.id).text, "address",
                       json_text(address), "self", !it, "state", state_of(self, it), "step",
-                      has_step ? json_integer(it ? it->said.head.step : self->chain.head.step) : json_null(), "share",
+                      has_step ? json_integer(it ? it->status.head.step : self->chain.head.step) : json_null(), "share",
                       json_figure((it ? it->recent_targets : self->recent_targets) / all_targets), "rows_per_second",
                       json_real((double)(it ? it->speed : self->own.speed) / 1000), "last_contact",
                       it ? json_real(self->now - it->heard_time) : json_null());
@@ -81,19 +81,19 @@ json_t *swarm_table(const swarm *self) {
 
 static char *describe_current(const swarm *self) {
     const peer *awaited = self->own.leader == self->settings.id && self->own.held ? leading_awaited(self) : NULL;
-    const peer *leader = members_linked(self, self->own.leader);
+    const peer *leader = peers_linked(self, self->own.leader);
     if (self->chain.head.step == self->settings.steps)
         return text_copy("waiting for the others to reach the last step");
     if (self->round.plan.id)
         return text_format("averaging with %zu others", self->round.plan.members.count - 1);
-    if (leader && leader->said.leader && leader->said.leader != leader->id)
-        return text_format("waiting: it has no link with peer %s, which leads", view_id(leader->said.leader).text);
+    if (leader && leader->status.leader && leader->status.leader != leader->id)
+        return text_format("waiting: it has no link with peer %s, which leads", view_id(leader->status.leader).text);
     if (awaited)
         return text_format("waiting for %s", view_name(awaited).text);
-    if (members_count(self) == 1)
+    if (peers_count(self) == 1)
         return text_copy("alone");
     return text_format("%s, in touch with %" PRId64, self->own.held ? "waiting for the round" : "gathering rows",
-                       members_count(self) - 1);
+                       peers_count(self) - 1);
 }
 
 bool swarm_is_held_up(const swarm *self) {

@@ -120,7 +120,7 @@ static char *find_spill(const table *self, size_t named) {
 }
 
 /* Whether the cell goes on as a sentence does after a comma: with a space, and outside quotes. */
-static bool continues_text(const table *self, text_span line, size_t index) {
+static bool continues_text(const table *self, text_slice line, size_t index) {
     size_t size;
     const char *cell = csv_row_cell(&self->row, index, &size);
     if (self->dialect.separator == '\t' || *cell != ' ' || strspn(cell, " \t\r") == size)
@@ -133,7 +133,7 @@ static bool continues_text(const table *self, text_span line, size_t index) {
 
 /* A separator that lacks its quotes may also move the end of a text into a named column, if the row's last cell was to
  * be empty. Then the row is wider than the rows above it, or a column that is not read starts with a space. */
-static char *find_shift(table *self, text_span line) {
+static char *find_shift(table *self, text_slice line) {
     const size_t width = self->names.count, cells = self->row.ends.count;
     size_t spaced = 0, unread = 0, last_size = 0;
     for (size_t i = 1, size; i < MIN(width, cells); i++) {
@@ -167,7 +167,7 @@ static bool holds_python_turns(const char *cell, size_t size) {
 }
 
 /* NULL if the row fits the header. */
-static char *find_fault(table *self, text_span line) {
+static char *find_fault(table *self, text_slice line) {
     const csv_row *row = &self->row;
     size_t valid = text_valid_utf8(row->cells.items, row->cells.count), named = self->names.count;
     while (named && is_unnamed(self->names.items[named - 1]))
@@ -227,7 +227,7 @@ size_t table_next(table *self, const char *text, size_t size, bool last, json_t 
         *fault = text_copy("a quoted cell is not closed, or holds a quote that is not doubled; if quotes are text in "
                            "this file, set loader.quoting=false");
     else if (!table_row_is_blank(&self->row, 0) && !take_header(self) &&
-             !(*fault = find_fault(self, (text_span){text, self->row.used_bytes})))
+             !(*fault = find_fault(self, (text_slice){text, self->row.used_bytes})))
         *record = make_record(self);
     return self->row.used_bytes;
 }

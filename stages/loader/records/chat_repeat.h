@@ -6,4 +6,4 @@
 
 /* The text must hold every line of the messages, and beside them only what formats add: marks such as <s> and [INST],
  * headings, the names of roles, and a few well-known openings. Needs unicode_prepare. */
-bool chat_is_repeated_by(const json_t *messages, text_span text);
+bool chat_is_repeated_by(const json_t *messages, text_slice text);

@@ -3,7 +3,7 @@
 #include <ctype.h>
 
 #include "base/hash.h"
-#include "text/spans.h"
+#include "text/slices.h"
 
 /* Under a name that ends with one of these words, a longer phrase still only describes the record. A title may even end
  * as a sentence does. */
@@ -54,9 +54,9 @@ static bool ends_sentence(int32_t code) {
            code == 0x964 || code == 0x61f;
 }
 
-static text_shape shape_of(text_span text) {
+static text_shape shape_of(text_slice text) {
     text_shape shape = {0};
-    for (size_t at = span_skip_spaces(text, 0); at < text.size; at = span_skip_spaces(text, at)) {
+    for (size_t at = slice_skip_spaces(text, 0); at < text.size; at = slice_skip_spaces(text, at)) {
         const size_t start = at;
         bool has_letter = false, has_digit = false;
         int32_t last = 0;
@@ -73,17 +73,17 @@ static text_shape shape_of(text_span text) {
             last == '.' && at - start <= strlen("Corp.") && isupper((unsigned char)text.text[start]);
         shape.ends_sentence = ends_sentence(last) && !is_abbreviation && (shape.pieces > 1 || last > 0x7f);
     }
-    shape.has_break = memchr(text.text, '\n', span_trimmed_size(text));
+    shape.has_break = memchr(text.text, '\n', slice_trimmed_size(text));
     return shape;
 }
 
-static bool is_url(text_span text) {
+static bool is_url(text_slice text) {
     const char *mark = memmem(text.text, MIN(text.size, 16), "://", 3);
     return mark && mark > text.text && !memchr(text.text, ' ', (size_t)(mark - text.text));
 }
 
 /* As in x=1, f(x) or {a; b}. The = that pads Base64 is none. */
-static bool has_code_punctuation(text_span text) {
+static bool has_code_punctuation(text_slice text) {
     while (text.size && text.text[text.size - 1] == '=')
         text.size--;
     for (size_t at = 0; at < text.size; at++)
@@ -102,12 +102,12 @@ static const char *last_word(const char *name) {
     return word;
 }
 
-bool metadata_is_text(const char *name, text_span text) {
+bool metadata_is_text(const char *name, text_slice text) {
     unicode_prepare();
-    if (is_url(text) && !memchr(text.text, ' ', text.size) && !memchr(text.text, '\n', span_trimmed_size(text)))
+    if (is_url(text) && !memchr(text.text, ' ', text.size) && !memchr(text.text, '\n', slice_trimmed_size(text)))
         return true;
     if (text.size > LINE_BYTES)
-        return !span_trimmed_size(text);
+        return !slice_trimmed_size(text);
     const text_shape shape = shape_of(text);
     const char *word = last_word(name);
     const bool is_title = field_is_among(word, TITLE_WORDS) || field_is_among(name, "user_agent|user-agent");
@@ -126,7 +126,7 @@ bool metadata_may_vary(const char *name) {
 }
 
 /* As in a7, user_name, a.org or qXbT. */
-static bool is_identifier(text_span piece) {
+static bool is_identifier(text_slice piece) {
     for (size_t at = 0; at < piece.size; at++) {
         const unsigned char here = (unsigned char)piece.text[at];
         const unsigned char next = at + 1 < piece.size ? (unsigned char)piece.text[at + 1] : 0;
@@ -136,21 +136,21 @@ static bool is_identifier(text_span piece) {
     return false;
 }
 
-static bool is_date_word(text_span piece) {
+static bool is_date_word(text_slice piece) {
     char word[16];
     snprintf(word, sizeof word, "%.*s", (int)piece.size, piece.text);
     word[strcspn(word, ",.")] = '\0';
     return field_is_among(word, DATE_WORDS);
 }
 
-uint64_t metadata_hash_words(text_span text) {
+uint64_t metadata_hash_words(text_slice text) {
     bool has_digit = false;
     for (size_t at = 0; at < text.size; at++)
         has_digit |= isdigit((unsigned char)text.text[at]) != 0;
     uint64_t hash = 0;
     for (size_t at = 0; at < text.size;) {
         const char *space = memchr(text.text + at, ' ', text.size - at);
-        const text_span piece = {text.text + at, space ? (size_t)(space - text.text) - at : text.size - at};
+        const text_slice piece = {text.text + at, space ? (size_t)(space - text.text) - at : text.size - at};
         at += piece.size + 1;
         if (!is_identifier(piece) && shape_of(piece).half_words && !(has_digit && is_date_word(piece)))
             hash = hash_bytes(hash, piece.text, piece.size);

@@ -104,8 +104,9 @@ static bool add_text_fields(parser *p, const json_t *record, const record_fields
     buffer joined = {0};
     const bool is_as_written = fields->body.count == 1 && json_is_string(first.value); /* and may be very long */
     bool ok = is_as_written || fields_join(&joined, &fields->body, err);
-    const text_span text =
-        is_as_written ? (text_span){json_string_value(first.value), json_string_length(first.value)} : span_of(&joined);
+    const text_slice text = is_as_written
+                                ? (text_slice){json_string_value(first.value), json_string_length(first.value)}
+                                : slice_of(&joined);
     record_begin(p, p->line);
     ok = ok && record_settle(p, account, record, fields, text, NULL, err) &&
          encode_text(p, text.text, text.size, true, !classifies, err) &&
@@ -220,15 +221,15 @@ static bool add_id_fields(parser *p, const json_t *record, const record_fields *
     account_use(account, labels);
     account_use(account, padding);
     if ((!classifies && !mask_targets(out, record, start, account, err)) || !drop_padding(out, padding, start, err) ||
-        !record_settle(p, account, record, fields, (text_span){0}, NULL, err))
+        !record_settle(p, account, record, fields, (text_slice){0}, NULL, err))
         return false;
     record_find_first_target(p);
     out->has_whole_records = true;
     return true;
 }
 
-bool record_settle(parser *p, field_account *account, const json_t *record, const record_fields *fields, text_span said,
-                   const json_t *messages, error *err) {
+bool record_settle(parser *p, field_account *account, const json_t *record, const record_fields *fields,
+                   text_slice said, const json_t *messages, error *err) {
     p->hopeless = !account_settle(account, record, fields, said, messages, err);
     return !p->hopeless;
 }

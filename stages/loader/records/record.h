@@ -33,5 +33,5 @@ bool record_check_vocabulary(parser *p, size_t from, error *err);
 /* Of the last record, once it has its labels. False if it has no target. */
 bool record_find_first_target(const parser *p);
 /* As account_settle. A field that would be lost is a fault of the settings, so no record is skipped for it. */
-bool record_settle(parser *p, field_account *account, const json_t *record, const record_fields *fields, text_span said,
-                   const json_t *messages, error *err);
+bool record_settle(parser *p, field_account *account, const json_t *record, const record_fields *fields,
+                   text_slice said, const json_t *messages, error *err);

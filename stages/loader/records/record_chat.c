@@ -76,7 +76,7 @@ bool record_add_chat(parser *p, const json_t *record, const record_fields *field
               (conversation_has_target(&chat) ||
                fail(err, ERR_INPUT, "the chat has no turn of the assistant's to learn from")) &&
               make_rows(p, &chat, fields, &made, err) &&
-              record_settle(p, account, record, fields, span_of(&made.text), chat.messages, err);
+              record_settle(p, account, record, fields, slice_of(&made.text), chat.messages, err);
     for (size_t i = 0; ok && i < made.rows.count; i++)
         ok = add_row(p, &made.rows.items[i], (int32_t)i, err);
     if (ok && made.lacks_last_turns)

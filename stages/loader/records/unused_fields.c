@@ -5,7 +5,7 @@
 
 #include "chat_repeat.h"
 #include "metadata.h"
-#include "text/spans.h"
+#include "text/slices.h"
 
 enum { MOST_REFUSED = 12 };
 
@@ -52,20 +52,20 @@ typedef struct {
     field_account *account;
     const json_t *record;
     const record_fields *found;
-    text_span said;
+    text_slice said;
     const json_t *messages;
     bool accepts_repeats;
     text_list refused;
     const char *partial_path; /* one that takes an item of a list, whose other items are refused */
 } audit;
 
-static bool joins_words(text_span text, size_t at) {
+static bool joins_words(text_slice text, size_t at) {
     return at && at < text.size && isalnum((unsigned char)text.text[at - 1]) && isalnum((unsigned char)text.text[at]);
 }
 
 /* In a chat only whole words count, since a short option is part of many a longer word. */
-static bool is_repeat(const audit *self, text_span part) {
-    const text_span said = self->said;
+static bool is_repeat(const audit *self, text_slice part) {
+    const text_slice said = self->said;
     const char *found;
     for (size_t at = 0; at < said.size && (found = memmem(said.text + at, said.size - at, part.text, part.size));
          at++) {
@@ -112,7 +112,7 @@ static const char *advised_path(const audit *self, const char *path) {
     return json_object_iter_key(json_object_iter_at(found->advice, path));
 }
 
-static void accept_as_metadata(audit *self, const char *path, const char *name, text_span text) {
+static void accept_as_metadata(audit *self, const char *path, const char *name, text_slice text) {
     account_ignore(self->account, path);
     if (metadata_may_vary(name))
         return;
@@ -123,7 +123,7 @@ static void accept_as_metadata(audit *self, const char *path, const char *name, 
 }
 
 static void judge_text(audit *self, const char *path, field item, bool is_content) {
-    const text_span text = span_trimmed((text_span){json_string_value(item.value), json_string_length(item.value)});
+    const text_slice text = slice_trimmed((text_slice){json_string_value(item.value), json_string_length(item.value)});
     if (!text.size)
         return;
     json_t *inner = *text.text == '[' || *text.text == '{' ? field_decoded(item.value) : NULL;
@@ -285,7 +285,7 @@ static bool refuse(const audit *self, error *err) {
     return false;
 }
 
-bool account_settle(field_account *self, const json_t *record, const record_fields *found, text_span said,
+bool account_settle(field_account *self, const json_t *record, const record_fields *found, text_slice said,
                     const json_t *messages, error *err) {
     audit check = {self, record, found, .said = said, .messages = messages};
     const char *key;

@@ -32,6 +32,6 @@ bool account_drops(field_account *self, const char *turns_path, const char *name
 void account_add_turn_field(field_account *self, const char *turns_path, field left);
 
 /* `said` is the text of the record's rows, and `messages` its chat, or NULL. */
-bool account_settle(field_account *self, const json_t *record, const record_fields *found, text_span said,
+bool account_settle(field_account *self, const json_t *record, const record_fields *found, text_slice said,
                     const json_t *messages, error *err);
 void account_free(field_account *self);

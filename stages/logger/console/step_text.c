@@ -34,7 +34,8 @@ static inline void add_whole(buffer *out, const char *before, int64_t value) {
     add_digits(out, (uint64_t)llabs(value), 0);
 }
 
-/* Rounds the product of a value and an exact power of ten. False where that is a tie, since the value may be none. */
+/* Rounds a value that has been multiplied by an exact power of ten. False if the product is a tie, because the
+ * multiplication's own rounding may have made it one. */
 static inline bool round_surely(double scaled, uint64_t *digits) {
     if (signbit(scaled) || !(scaled < 1e15))
         return false;
@@ -105,7 +106,7 @@ typedef struct {
     figure text;
 } worded_bytes;
 
-/* Nothing for 0. Memory is mostly as it was a step ago, so `last` saves wording it again. */
+/* Adds nothing for 0. The figure seldom changes between steps, so its text is cached in `last`. */
 static void add_memory(buffer *out, const char *before, double value, worded_bytes *last) {
     const int64_t bytes = whole_number(value);
     if (bytes != last->bytes)
@@ -194,7 +195,7 @@ static void add_details(buffer *out, const step_line *line) {
     add_timing(out, line);
 }
 
-/* The most telling come first, since a live line is cut to the terminal's width. */
+/* The most useful figures come first, since a live line is cut to the terminal's width. */
 void step_text_add(buffer *out, const step_line *line, int64_t steps, double seconds_a_step, bool bar) {
     const int64_t step = whole_number(line->step), peers = whole_number(line->peers);
     const bool has_length = step <= steps && steps > 0;

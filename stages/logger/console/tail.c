@@ -92,7 +92,7 @@ static void print_rollback(tail *self, int64_t step) {
     json_decref(record);
 }
 
-/* The step that a run has gone back to at most, given a line that it dropped. */
+/* Given a line that a rollback dropped, the highest step that the run can have gone back to. */
 static int64_t step_before(const char *line, size_t size) {
     json_t *record = json_loadb(line, size, JSON_ALLOW_NUL, NULL);
     bool undoes_step = !text_equal(json_get_text(record, "event"), "done"); /* that may only be written anew */
@@ -134,7 +134,7 @@ static void catch_up(tail *self) {
     }
 }
 
-/* A reader that has had enough, as `head` does, is no failure. */
+/* A reader that closes the pipe early, as `head` does, is no failure. */
 static bool check_output(error *err) {
     return !ferror(stdout) || errno == EPIPE || fail_errno(err, ERR_SYSTEM, "writing the output");
 }
@@ -145,7 +145,7 @@ int tail_main(int argc, char **argv) {
     self.run = path_expand(words.items[0]);
     text_list_free(&words);
     const useconds_t pause_us = 100000;
-    /* It may have been started together with the run. */
+    /* `tail` may have been started together with the run, before its folder exists. */
     for (double deadline = clock_seconds() + 2;
          self.settings.follow && !run_folder_is(self.run.text) && clock_seconds() < deadline;)
         usleep(pause_us);

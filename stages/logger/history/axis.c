@@ -34,9 +34,9 @@ axis axis_of_values(const bucket *range, axis_style style, unit of) {
     double low = style == AXIS_FROM_ZERO ? MIN(range->low, 0) : range->low, high = range->high;
     if (low > 1e-30 && high > 20 * low)
         return logarithmic_axis(low, high);
-    double size = fmax(fabs(low), fabs(high)), span = size > 1e-30 ? fmax(high - low, size * 0.02) : 1;
-    axis self = {.low = low >= 0 ? fmax(low - span * 0.04, 0) : low - span * 0.04};
-    self.high = fmax(high, low + span) + span * 0.04;
+    double size = fmax(fabs(low), fabs(high)), extent = size > 1e-30 ? fmax(high - low, size * 0.02) : 1;
+    axis self = {.low = low >= 0 ? fmax(low - extent * 0.04, 0) : low - extent * 0.04};
+    self.high = fmax(high, low + extent) + extent * 0.04;
     double base = of == UNIT_BYTES && high >= 1 ? pow(1024, floor(log2(high) / 10)) : 1;
     add_even_ticks(&self, base * round_step((self.high - self.low) / base / 6));
     return self;

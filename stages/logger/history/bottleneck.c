@@ -6,20 +6,19 @@ static const double long_wait_seconds = 1, large_share = 0.05;
 
 #define SAY(out, ...) snprintf((out)->text + strlen((out)->text), sizeof(out)->text - strlen((out)->text), __VA_ARGS__)
 
-static bool is_out_of_action(const roster_entry *entry) {
+static bool is_out_of_action(const process_status *entry) {
     return entry->frozen || text_equal(entry->state, "restarting");
 }
 
-/* What a stage that is out of action last said of its waiting is out of date. A filter need not say for whom it
- * waits. */
-static const roster_entry *awaited_by(const roster *now, const blueprint *plan, const roster_entry *entry) {
-    const roster_entry *feeder = roster_find(now, blueprint_feeder(plan, entry->name));
+/* A stage that is out of action has not updated whom it waits for. A filter need not say whom it waits for at all. */
+static const process_status *awaited_by(const run_status *now, const run_manifest *plan, const process_status *entry) {
+    const process_status *feeder = run_status_find(now, run_manifest_feeder(plan, entry->name));
     if (is_out_of_action(entry))
         return NULL;
-    return feeder && is_out_of_action(feeder) ? feeder : roster_find(now, entry->waits_for);
+    return feeder && is_out_of_action(feeder) ? feeder : run_status_find(now, entry->waits_for);
 }
 
-static void say_condition(bottleneck *out, const roster_entry *entry) {
+static void say_condition(bottleneck *out, const process_status *entry) {
     if (is_out_of_action(entry))
         SAY(out, ", which is %s", entry->frozen ? "frozen" : "restarting");
     else if (entry->doing && !entry->waits_for)
@@ -27,15 +26,15 @@ static void say_condition(bottleneck *out, const roster_entry *entry) {
 }
 
 /* An idle stage may wait for the trainer in turn, so the chain ends before it comes back on itself. */
-static bottleneck follow_wait(const roster *now, const blueprint *plan, const roster_entry *trainer) {
-    VECTOR(const roster_entry *) chain = {0};
-    for (const roster_entry *next = trainer; next;) {
+static bottleneck follow_wait(const run_status *now, const run_manifest *plan, const process_status *trainer) {
+    VECTOR(const process_status *) chain = {0};
+    for (const process_status *next = trainer; next;) {
         PUSH(&chain, next);
         next = awaited_by(now, plan, next);
         EACH (seen, &chain)
             next = *seen == next ? NULL : next;
     }
-    const roster_entry *last = chain.items[chain.count - 1];
+    const process_status *last = chain.items[chain.count - 1];
     bottleneck out = {.stage = last->name};
     SAY(&out, "%s holds the run back: %s has waited %s", last->name, trainer->name,
         figure_seconds(trainer->waited_seconds).text);
@@ -46,12 +45,13 @@ static bottleneck follow_wait(const roster *now, const blueprint *plan, const ro
     return out;
 }
 
-/* The trainer books all waiting for batches to the loader. With filters between them, the slow stage is the one
- * nearest to the trainer that has batches ready at its door. A filter need not tell, and then it is in doubt. */
-static const char *slow_feeder(const roster *now, const blueprint *plan, const char **or_else) {
-    const roster_entry *slow = roster_find(now, blueprint_feeder(plan, "trainer"));
+/* The trainer blames the loader for all its waiting for batches. With filters between them, the slow stage is the one
+ * nearest to the trainer that has batches queued at its input. A filter need not report its queue, and then the answer
+ * is uncertain. */
+static const char *slow_feeder(const run_status *now, const run_manifest *plan, const char **or_else) {
+    const process_status *slow = run_status_find(now, run_manifest_feeder(plan, "trainer"));
     for (size_t hops = 0; slow && hops < now->entries.count; hops++) {
-        const roster_entry *before = roster_find(now, blueprint_feeder(plan, slow->name));
+        const process_status *before = run_status_find(now, run_manifest_feeder(plan, slow->name));
         if (!before)
             break;
         if (before->queue != 0 && !text_equal(slow->waits_for, before->name)) {
@@ -64,7 +64,7 @@ static const char *slow_feeder(const roster *now, const blueprint *plan, const c
 }
 
 /* `now` is NULL to judge the whole run. */
-static bottleneck judge_waits(const history *past, const roster *now, const blueprint *plan) {
+static bottleneck judge_waits(const history *past, const run_status *now, const run_manifest *plan) {
     double seconds = now ? past->recent_seconds : past->step_seconds, all = 0, most = 0;
     bottleneck out = {0};
     if (!(seconds > 0))
@@ -80,7 +80,7 @@ static bottleneck judge_waits(const history *past, const roster *now, const blue
             now ? "compute" : "computed", 100 * fmax(1 - all, 0));
         return out;
     }
-    const char *feeder = blueprint_feeder(plan, "trainer"), *or_else = "";
+    const char *feeder = run_manifest_feeder(plan, "trainer"), *or_else = "";
     if (text_equal(out.stage, "loader") && now)
         out.stage = slow_feeder(now, plan, &or_else);
     else if (text_equal(out.stage, "loader") && feeder && !text_equal(feeder, "loader"))
@@ -94,7 +94,7 @@ static bottleneck judge_waits(const history *past, const roster *now, const blue
     return out;
 }
 
-static bottleneck judge_start(const roster *now) {
+static bottleneck judge_start(const run_status *now) {
     bottleneck out = {0};
     EACH (entry, &now->entries)
         if (text_equal(entry->state, "starting") || is_out_of_action(entry))
@@ -104,12 +104,12 @@ static bottleneck judge_start(const roster *now) {
     return out;
 }
 
-bottleneck bottleneck_now(const history *past, const roster *now, const blueprint *plan) {
+bottleneck bottleneck_now(const history *past, const run_status *now, const run_manifest *plan) {
     if (text_equal(now->state, "paused"))
         return (bottleneck){.text = "Paused; `gradpipe ctl RUN continue` goes on"};
     if (text_equal(now->state, "starting"))
         return judge_start(now);
-    const roster_entry *longest = NULL;
+    const process_status *longest = NULL;
     EACH (entry, &now->entries) {
         if (!process_is_of(entry->name, "trainer"))
             continue;
@@ -118,7 +118,7 @@ bottleneck bottleneck_now(const history *past, const roster *now, const blueprin
             SAY(&out, "%s holds the run back: it is %s", entry->name, entry->frozen ? "frozen" : "restarting");
             return out;
         }
-        const roster_entry *awaited = awaited_by(now, plan, entry);
+        const process_status *awaited = awaited_by(now, plan, entry);
         if (awaited && awaited != entry && entry->waited_seconds >= long_wait_seconds &&
             (!longest || entry->waited_seconds > longest->waited_seconds))
             longest = entry;
@@ -126,6 +126,6 @@ bottleneck bottleneck_now(const history *past, const roster *now, const blueprin
     return longest ? follow_wait(now, plan, longest) : judge_waits(past, now, plan);
 }
 
-bottleneck bottleneck_overall(const history *past, const blueprint *plan) {
+bottleneck bottleneck_overall(const history *past, const run_manifest *plan) {
     return judge_waits(past, NULL, plan);
 }

@@ -1,9 +1,9 @@
 /* Which stage holds a run back. */
 #pragma once
 
-#include "blueprint.h"
 #include "history.h"
-#include "roster.h"
+#include "run_manifest.h"
+#include "run_status.h"
 
 typedef struct {
     const char *stage; /* a process's name, borrowed; NULL if none holds the run back */
@@ -11,6 +11,6 @@ typedef struct {
 } bottleneck;
 
 /* Of a live run, at this moment: a wait under way, else the last seconds' steps. */
-bottleneck bottleneck_now(const history *past, const roster *now, const blueprint *plan);
+bottleneck bottleneck_now(const history *past, const run_status *now, const run_manifest *plan);
 /* Over all its steps. */
-bottleneck bottleneck_overall(const history *past, const blueprint *plan);
+bottleneck bottleneck_overall(const history *past, const run_manifest *plan);

@@ -60,7 +60,7 @@ typedef struct {
 
     bool has_step;
     int64_t step, epoch;              /* the newest */
-    int64_t first_step, highest_step; /* of any record; the first is above the other while there is none */
+    int64_t first_step, highest_step; /* of any record; while there is none, first_step is the greater */
     series curves[CURVE_COUNT];
     series null_losses;
     named_series_list tasks, waits;
@@ -70,7 +70,7 @@ typedef struct {
 
     bool of_images; /* each of which counts as a token */
     double tokens, step_seconds, forward_seconds, backward_seconds, optimizer_seconds; /* sums */
-    double recent_tokens, recent_seconds;          /* sums in which a step fades over the next seconds of training */
+    double recent_tokens, recent_seconds;          /* sums that decay over the next seconds of training */
     double earlier_seconds, start_time, last_time; /* see history_seconds */
 
     notes notes[NOTE_COUNT];

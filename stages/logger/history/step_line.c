@@ -100,24 +100,24 @@ static double scan_number(scanner *self) {
     return value;
 }
 
-static bool scan_value(scanner *self, int depth, double *number, named_figures *members);
+static bool scan_value(scanner *self, int depth, double *number, named_figures *entries);
 
-static bool scan_members(scanner *self, int depth, char closing, named_figures *members) {
+static bool scan_fields(scanner *self, int depth, char closing, named_figures *entries) {
     if (accept(self, closing))
         return true;
     do {
-        named_figure member = {0};
-        if ((closing == '}' && !(scan_text(self, &member) && accept(self, ':'))) ||
-            !scan_value(self, depth + 1, &member.value, NULL))
+        named_figure field = {0};
+        if ((closing == '}' && !(scan_text(self, &field) && accept(self, ':'))) ||
+            !scan_value(self, depth + 1, &field.value, NULL))
             return false;
-        if (members)
-            PUSH(members, member);
+        if (entries)
+            PUSH(entries, field);
     } while (accept(self, ','));
     return accept(self, closing);
 }
 
-/* `number` is NaN for any other value. `members`, unless NULL, gets those of an object. */
-static bool scan_value(scanner *self, int depth, double *number, named_figures *members) {
+/* `number` is NaN for any other value. `entries`, unless NULL, gets those of an object. */
+static bool scan_value(scanner *self, int depth, double *number, named_figures *entries) {
     static const char *const words[] = {"null", "true", "false"};
     char first = peek(self);
     *number = NAN;
@@ -126,7 +126,7 @@ static bool scan_value(scanner *self, int depth, double *number, named_figures *
         return true;
     }
     if (accept(self, '{') || accept(self, '['))
-        return depth < MOST_DEPTH && scan_members(self, depth, first == '{' ? '}' : ']', first == '{' ? members : NULL);
+        return depth < MOST_DEPTH && scan_fields(self, depth, first == '{' ? '}' : ']', first == '{' ? entries : NULL);
     for (size_t i = 0; i < COUNT(words); i++) {
         if (strncmp(self->at, words[i], strlen(words[i])) == 0) {
             self->at += strlen(words[i]);
@@ -168,11 +168,11 @@ static bool scan_field(scanner *self, bool *is_step) {
         return false;
     if (is_named(&key, "event"))
         return *is_step = scan_text(self, &key) && is_named(&key, "step");
-    named_figures *members = is_named(&key, "task_loss")      ? &self->out->task_loss
+    named_figures *entries = is_named(&key, "task_loss")      ? &self->out->task_loss
                              : is_named(&key, "wait_seconds") ? &self->out->wait_seconds
                                                               : NULL;
     double *figure = find_field(self->out, &key);
-    return scan_value(self, 0, figure ? figure : &key.value, members);
+    return scan_value(self, 0, figure ? figure : &key.value, entries);
 }
 
 bool step_line_read(step_line *self, const char *line, size_t size) {
@@ -194,19 +194,19 @@ bool step_line_read(step_line *self, const char *line, size_t size) {
     return is_step && accept(&scan, '}') && peek(&scan) == '\n';
 }
 
-static void take_members(named_figures *members, json_t *object) {
+static void take_fields(named_figures *entries, json_t *object) {
     const char *name;
     json_t *value;
-    members->count = 0;
+    entries->count = 0;
     json_object_foreach (object, name, value)
-        PUSH(members, (named_figure){name, strlen(name), json_is_number(value) ? json_number_value(value) : NAN});
+        PUSH(entries, (named_figure){name, strlen(name), json_is_number(value) ? json_number_value(value) : NAN});
 }
 
 void step_line_take(step_line *self, const json_t *record) {
     for (size_t i = 0; i < COUNT(fields); i++)
         *field_at(self, i) = json_get_figure(record, fields[i].name);
-    take_members(&self->task_loss, json_object_get(record, "task_loss"));
-    take_members(&self->wait_seconds, json_object_get(record, "wait_seconds"));
+    take_fields(&self->task_loss, json_object_get(record, "task_loss"));
+    take_fields(&self->wait_seconds, json_object_get(record, "wait_seconds"));
 }
 
 void step_line_free(step_line *self) {

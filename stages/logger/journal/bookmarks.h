@@ -1,11 +1,11 @@
-/* Places in metrics.jsonl, each with what the logger knows of all that lies before it, so that a start reads only what
- * follows. They only save time: one that is missing, damaged or overtaken by a rollback is passed over. */
+/* Offsets in metrics.jsonl, each with a summary of all records before it, so that a start reads only what follows.
+ * Bookmarks only save time: one that is missing, damaged or outdated by a rollback is ignored. */
 #pragma once
 
 #include "base/file.h"
 
-/* The start of a file that grows only at its end, known again by a hash of its last few kilobytes. Those hold the
- * times of records, so no other file has them in that place. */
+/* The start of an append-only file, recognized by a hash of the last few kilobytes of that start. They hold the times
+ * of records, so no other file has the same bytes there. */
 typedef struct {
     int64_t bytes; /* 0 for none */
     figure hash;
@@ -17,7 +17,7 @@ bool prefix_is_of(const file_prefix *self, const char *path);
 /* Writes the first `bytes` of the file to a descriptor. On failure it sets errno. */
 bool prefix_copy(const char *path, int64_t bytes, int to);
 
-/* Both prefixes were synced before it was written. */
+/* Both prefixes were synced before the bookmark was written. */
 typedef struct {
     file_prefix records;  /* of metrics.jsonl: whole lines */
     int64_t highest_step; /* of those that a rollback could drop; -1 without any */

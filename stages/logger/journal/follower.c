@@ -68,7 +68,7 @@ bool follower_is_stale(const follower *self) {
     struct stat held, named;
     if (self->descriptor < 0 || stat(self->path.text, &named) != 0)
         return false;
-    /* Over NFS, a file that was replaced is gone even for those who hold it. */
+    /* Over NFS, a file that was replaced is gone even for a process that has it open. */
     return fstat(self->descriptor, &held) != 0 || held.st_ino != named.st_ino || held.st_size < self->offset;
 }
 

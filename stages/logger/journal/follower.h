@@ -21,7 +21,7 @@ void follower_rewind(follower *self);
 /* How much of the file has been read, from 0 to 1. */
 double follower_progress(const follower *self);
 
-/* Whether the file is no longer the run's record, as after a rollback. It can still be read to its end. */
+/* Whether the file has been replaced, as by a rollback. It can still be read to its end. */
 bool follower_is_stale(const follower *self);
 /* Fails if the file exists but could not be read. */
 bool follower_check(const follower *self, error *err);

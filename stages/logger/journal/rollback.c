@@ -16,7 +16,7 @@ typedef struct {
     char *line;
     size_t capacity;
     step_line figures;
-} sifter;
+} line_filter;
 
 int64_t rollback_step_of(const json_t *record) {
     static const char *const repeated[] = {"step",  "eval",       "skip",  "inspect", "profile",
@@ -27,13 +27,13 @@ int64_t rollback_step_of(const json_t *record) {
     return -1;
 }
 
-static bool line_stays(sifter *self, size_t size) {
+static bool line_stays(line_filter *self, size_t size) {
     if (self->line[size - 1] != '\n')
         return false;
     const bool is_step = step_line_read(&self->figures, self->line, size);
     json_t *record = is_step ? NULL : json_loadb(self->line, size, JSON_ALLOW_NUL, NULL);
     const int64_t step = is_step ? whole_number(self->figures.step) : rollback_step_of(record);
-    /* These follow the last checkpoint, so they come again if the run ends at that step again. */
+    /* These records follow the last checkpoint, so they are written again if the run ends at that step again. */
     const bool is_done = text_equal(json_get_text(record, "event"), "done") || json_object_get(record, "best_step");
     const bool stays = (is_step || record) && (is_done ? step != self->to.last_step : step <= self->to.kept_step);
     json_decref(record);
@@ -42,13 +42,13 @@ static bool line_stays(sifter *self, size_t size) {
 }
 
 /* 0 at the end, or on a failure. */
-static size_t next_line(sifter *self) {
+static size_t next_line(line_filter *self) {
     const ssize_t size = getline(&self->line, &self->capacity, self->from);
     pulse();
     return size > 0 ? (size_t)size : 0;
 }
 
-static bool copy_the_rest(sifter *self, FILE *to) {
+static bool copy_the_rest(line_filter *self, FILE *to) {
     for (size_t size; (size = next_line(self));)
         if (line_stays(self, size) && fwrite(self->line, size, 1, to) != 1)
             return false;
@@ -56,7 +56,7 @@ static bool copy_the_rest(sifter *self, FILE *to) {
 }
 
 /* The new file has the first `kept_bytes`, and then what stays of the lines that are not yet read. */
-static bool replace(sifter *self, int64_t kept_bytes, error *err) {
+static bool replace(line_filter *self, int64_t kept_bytes, error *err) {
     file_path draft;
     const int descriptor = file_open_draft(self->path.text, &draft);
     FILE *to = descriptor < 0 ? NULL : fdopen(descriptor, "w");
@@ -69,21 +69,22 @@ static bool replace(sifter *self, int64_t kept_bytes, error *err) {
     return ok;
 }
 
-static bool sifter_open(sifter *self, const char *run_folder, rollback to, const bookmark *start, error *err) {
-    *self = (sifter){path_join(run_folder, RUN_METRICS), .to = to, .highest_step = start->highest_step};
+static bool line_filter_open(line_filter *self, const char *run_folder, rollback to, const bookmark *start,
+                             error *err) {
+    *self = (line_filter){path_join(run_folder, RUN_METRICS), .to = to, .highest_step = start->highest_step};
     self->from = fopen(self->path.text, "re");
     return (self->from && fseeko(self->from, start->records.bytes, SEEK_SET) == 0) ||
            fail_errno(err, ERR_SYSTEM, "reading %s", self->path.text);
 }
 
-static void sifter_close(sifter *self) {
+static void line_filter_close(line_filter *self) {
     if (self->from)
         fclose(self->from);
     free(self->line);
     step_line_free(&self->figures);
 }
 
-static bool sift(sifter *self, int64_t kept_bytes, error *err) {
+static bool filter_lines(line_filter *self, int64_t kept_bytes, error *err) {
     for (size_t size; (size = next_line(self)); kept_bytes += (int64_t)size)
         if (!line_stays(self, size))
             return replace(self, kept_bytes, err);
@@ -102,17 +103,18 @@ static bookmark find_start(const char *run_folder, rollback to) {
 
 bool rollback_apply(const char *run_folder, rollback to, int64_t *highest_step, error *err) {
     const bookmark start = find_start(run_folder, to);
-    sifter self;
-    const bool ok = sifter_open(&self, run_folder, to, &start, err) && sift(&self, start.records.bytes, err);
+    line_filter self;
+    const bool ok =
+        line_filter_open(&self, run_folder, to, &start, err) && filter_lines(&self, start.records.bytes, err);
     *highest_step = self.highest_step;
-    sifter_close(&self);
+    line_filter_close(&self);
     return ok;
 }
 
 bool rollback_renew(const char *run_folder, error *err) {
-    sifter self;
+    line_filter self;
     const bool ok =
-        sifter_open(&self, run_folder, (rollback){INT64_MAX, -1}, &beginning, err) && replace(&self, 0, err);
-    sifter_close(&self);
+        line_filter_open(&self, run_folder, (rollback){INT64_MAX, -1}, &beginning, err) && replace(&self, 0, err);
+    line_filter_close(&self);
     return ok;
 }

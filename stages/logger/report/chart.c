@@ -9,13 +9,13 @@ enum { SIDE = 1000, PALETTE = 8, MOST_DOTS = 60, MOST_RULES = 30, LANE_PIXELS = 
 
 typedef struct {
     axis steps, values;
-} plane;
+} plot_area;
 
-static double across(const plane *on, double step) {
+static double across(const plot_area *on, double step) {
     return axis_place(&on->steps, step);
 }
 
-static double down(const plane *on, double value) {
+static double down(const plot_area *on, double value) {
     return 1 - axis_place(&on->values, value);
 }
 
@@ -26,7 +26,7 @@ static figure class_of(const chart_line *line) {
     return out;
 }
 
-static void add_grid(buffer *out, const plane *on, unit of, bool has_values) {
+static void add_grid(buffer *out, const plot_area *on, unit of, bool has_values) {
     for (int i = 0; has_values && i < on->values.tick_count; i++) {
         double y = 100 * down(on, on->values.ticks[i]);
         buffer_print(out, "<line class=grid x2='100%%' y1='%.2f%%' y2='%.2f%%'/>", y, y);
@@ -39,12 +39,12 @@ static void add_grid(buffer *out, const plane *on, unit of, bool has_values) {
                      100 * across(on, on->steps.ticks[i]), figure_brief(on->steps.ticks[i], UNIT_COUNT).text);
 }
 
-static void add_point(buffer *out, const plane *on, char command, const bucket *at, double value) {
+static void add_point(buffer *out, const plot_area *on, char command, const bucket *at, double value) {
     buffer_print(out, "%c%.1f %.0f", command, SIDE * across(on, bucket_middle(at)), SIDE * down(on, value));
 }
 
 /* Each unbroken stretch of buckets is a line through their means, and a band between their extremes. */
-static void add_stretch(buffer *line, buffer *band, const plane *on, const bucket *first, const bucket *end) {
+static void add_stretch(buffer *line, buffer *band, const plot_area *on, const bucket *first, const bucket *end) {
     for (const bucket *each = first; each < end; each++) {
         add_point(line, on, each == first ? 'M' : 'L', each, bucket_mean(each));
         add_point(band, on, each == first ? 'M' : 'L', each, each->high);
@@ -55,7 +55,7 @@ static void add_stretch(buffer *line, buffer *band, const plane *on, const bucke
     buffer_print(band, "z");
 }
 
-static void add_paths(buffer *lines, buffer *bands, const plane *on, const chart_line *source) {
+static void add_paths(buffer *lines, buffer *bands, const plot_area *on, const chart_line *source) {
     buffer band = {0};
     const bucket *first = source->values->buckets.items, *last = first + source->values->buckets.count;
     buffer_print(lines, "<path class='line %s' d='", class_of(source).text);
@@ -71,7 +71,7 @@ static void add_paths(buffer *lines, buffer *bands, const plane *on, const chart
     free(band.items);
 }
 
-static void add_dots(buffer *out, const plane *on, const chart_line *line) {
+static void add_dots(buffer *out, const plot_area *on, const chart_line *line) {
     if (line->values->buckets.count > (line->dotted ? MOST_DOTS : 1))
         return;
     EACH (each, &line->values->buckets)
@@ -80,7 +80,7 @@ static void add_dots(buffer *out, const plane *on, const chart_line *line) {
                          100 * across(on, bucket_middle(each)), 100 * down(on, bucket_mean(each)));
 }
 
-static void add_rules(buffer *out, const plane *on, const series *marks, const char *kind) {
+static void add_rules(buffer *out, const plot_area *on, const series *marks, const char *kind) {
     if (marks->buckets.count > MOST_RULES)
         return;
     EACH (each, &marks->buckets) {
@@ -104,7 +104,7 @@ static void add_key(buffer *out, const chart_line *line, unit of) {
 }
 
 /* Markers that would cover each other become one. */
-static void add_lane(buffer *out, const plane *on, const series *marks, const char *kind, const char *label) {
+static void add_lane(buffer *out, const plot_area *on, const series *marks, const char *kind, const char *label) {
     if (!marks->count)
         return;
     buffer_print(out, "<svg class='lane %s' height='%d'><text class=left x='-8' y='12'>%s</text>", kind, LANE_PIXELS,
@@ -127,7 +127,7 @@ static void add_lane(buffer *out, const plane *on, const series *marks, const ch
     buffer_print(out, "</svg>\n");
 }
 
-static void add_lanes(buffer *out, const plane *on, const history *past) {
+static void add_lanes(buffer *out, const plot_area *on, const history *past) {
     add_lane(out, on, &past->notes[NOTE_RESTART].marks, "restart", "restart");
     add_lane(out, on, &past->notes[NOTE_SWAP].marks, "swap", "swap");
     add_lane(out, on, &past->notes[NOTE_PAUSE].marks, "pause", "pause");
@@ -138,7 +138,7 @@ static void add_lanes(buffer *out, const plane *on, const history *past) {
     add_lane(out, on, &past->notes[NOTE_CHECKPOINT].marks, "checkpoint", "saved");
 }
 
-static void add_plot(buffer *out, const history *past, const chart *self, const plane *on, bool has_values) {
+static void add_plot(buffer *out, const history *past, const chart *self, const plot_area *on, bool has_values) {
     buffer lines = {0};
     buffer_print(out, "<div class=plot data-first='%.0f' data-last='%.0f'><svg role=img aria-label='%s by step'>",
                  on->steps.low, on->steps.high, self->title);
@@ -164,7 +164,7 @@ void report_chart(buffer *out, const history *past, const chart *self) {
     }
     if (!range.count && !(self->leading && past->null_losses.count))
         return;
-    plane on = {axis_of_steps(past->first_step, past->highest_step), axis_of_values(&range, self->style, self->of)};
+    plot_area on = {axis_of_steps(past->first_step, past->highest_step), axis_of_values(&range, self->style, self->of)};
     buffer_print(out, "<figure id=%s class='card%s'><figcaption><h3>%s%s</h3>", self->id,
                  self->leading ? " leading" : "", self->title,
                  on.values.logarithmic ? " <small>log scale</small>" : "");

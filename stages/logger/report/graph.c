@@ -36,7 +36,7 @@ static node *find(const graph *self, const char *name) {
     return NULL;
 }
 
-static void add_nodes(graph *self, const blueprint *plan, const roster *now) {
+static void add_nodes(graph *self, const run_manifest *plan, const run_status *now) {
     const char *name;
     json_t *keys;
     json_object_foreach (plan->sections, name, keys) {
@@ -56,7 +56,7 @@ static void add_nodes(graph *self, const blueprint *plan, const roster *now) {
 }
 
 /* Each stage lies below those that feed it; the trainer above its partners, whichever way their edge is written. */
-static void assign_rows(graph *self, const blueprint *plan) {
+static void assign_rows(graph *self, const run_manifest *plan) {
     for (size_t pass = 0; pass < self->nodes.count; pass++) {
         EACH (edge, &plan->edges) {
             bool turned = edge->both_ways && text_equal(edge->to, "trainer");
@@ -94,19 +94,19 @@ static void place_nodes(graph *self) {
     free(counts), free(placed);
 }
 
-static void open_edge(buffer *out, const blueprint_edge *edge) {
+static void open_edge(buffer *out, const run_manifest_edge *edge) {
     buffer_print(out, "<path class='edge%s' marker-end='url(#arrow)'%s d='", *edge->from == '*' ? " all" : "",
                  edge->both_ways ? " marker-start='url(#arrow)'" : "");
 }
 
-static void close_edge(buffer *out, const blueprint_edge *edge) {
+static void close_edge(buffer *out, const run_manifest_edge *edge) {
     buffer_print(out, "'><title>");
     html_text(out, path_format("%s %s %s", edge->from, edge->both_ways ? "<->" : "->", edge->to).text);
     buffer_print(out, "</title></path>\n");
 }
 
 /* An edge between rows that are not neighbours goes round the side, where it crosses the fewest boxes. */
-static void add_edge(buffer *out, const graph *self, const blueprint_edge *edge) {
+static void add_edge(buffer *out, const graph *self, const run_manifest_edge *edge) {
     const node *from = find(self, edge->from), *to = find(self, edge->to);
     if (!to || (!from && !text_equal(edge->from, "*")))
         return;
@@ -144,7 +144,7 @@ static void add_box(buffer *out, const node *each) {
     buffer_print(out, "</text></g>\n");
 }
 
-static void add_drawing(buffer *out, const graph *self, const blueprint *plan) {
+static void add_drawing(buffer *out, const graph *self, const run_manifest *plan) {
     double height = top_of_row(self, self->rows - 1) + BOX_HEIGHT + 2;
     buffer_print(out, "<svg id=graph viewBox='0 0 %.0f %.0f' width='%.0f' role=img aria-label='The pipeline'>",
                  self->width, height, self->width);
@@ -181,7 +181,7 @@ static void add_table(buffer *out, const graph *self, const history *past) {
     buffer_print(out, "</table>\n");
 }
 
-void report_graph(buffer *out, const blueprint *plan, const roster *now, const history *past) {
+void report_graph(buffer *out, const run_manifest *plan, const run_status *now, const history *past) {
     graph self = {0};
     add_nodes(&self, plan, now);
     if (!self.nodes.count)

@@ -28,8 +28,8 @@ static const option options[] = {
 typedef struct {
     const char *name;
     history *past;
-    roster now;
-    blueprint plan;
+    run_status now;
+    run_manifest plan;
 } report;
 
 /* The colours of the waits follow those of forward, backward and optimizer. */
@@ -52,9 +52,9 @@ static void add_about(buffer *out, const report *self) {
                                       : path_format("%s of %s parameters trained", figure_count(trainable).text,
                                                     figure_count(all).text);
     file_path copies = path_format("%" PRId64 " replicas", replicas);
-    const char *facts[] = {blueprint_value(&self->plan, "run", "model"),
+    const char *facts[] = {run_manifest_value(&self->plan, "run", "model"),
                            all ? size.text : NULL,
-                           blueprint_value(&self->plan, "loader", "data"),
+                           run_manifest_value(&self->plan, "loader", "data"),
                            replicas > 1 ? copies.text : NULL,
                            json_get_text(start, "device"),
                            json_get_text(start, "precision")},
@@ -320,7 +320,7 @@ int report_main(int argc, char **argv) {
     if (!run_folder_require(run.text, &err))
         return error_print("gradpipe report", &err);
     report self = {path_name(realpath(run.text, full.text) ? full.text : run.text), history_new(run.text),
-                   roster_read(run.text), blueprint_read(run.text)};
+                   run_status_read(run.text), run_manifest_read(run.text)};
     history_update(self.past, INFINITY);
     buffer page = {0};
     add_page(&page, &self);
@@ -329,7 +329,7 @@ int report_main(int argc, char **argv) {
               write_page(path.text, &page, &err);
     free(page.items);
     history_free(self.past);
-    roster_free(&self.now);
-    blueprint_free(&self.plan);
+    run_status_free(&self.now);
+    run_manifest_free(&self.plan);
     return ok ? 0 : error_print("gradpipe report", &err);
 }

@@ -3,7 +3,7 @@ const add = (to, tag, kind, text) =>
 const whole = number => number.toLocaleString('en');
 const clear = () => document.querySelectorAll('.cursor,.tip').forEach(each => each.remove());
 for (const plot of document.querySelectorAll('.plot')) {
-  const first = +plot.dataset.first, span = plot.dataset.last - first;
+  const first = +plot.dataset.first, extent = plot.dataset.last - first;
   const lines = [...plot.parentNode.querySelectorAll('.key')].map(key => ({key, points:
     key.dataset.values.split(';').map(text => {
       const [steps, mean, low, high] = text.split('|'), [from, to] = steps.split(' ').map(Number);
@@ -17,9 +17,9 @@ for (const plot of document.querySelectorAll('.plot')) {
   plot.onpointermove = plot.onpointerdown = event => {
     clear();
     if (!lines.length) return;
-    const box = plot.getBoundingClientRect(), step = first + span * (event.clientX - box.left) / box.width;
+    const box = plot.getBoundingClientRect(), step = first + extent * (event.clientX - box.left) / box.width;
     const at = nearest(lines.map(line => nearest(line.points, step)), step);
-    const x = box.width * (at.step - first) / span;
+    const x = box.width * (at.step - first) / extent;
     add(plot, 'div', 'cursor', '').style.left = x + 'px';
     const tip = add(plot, 'div', 'tip', '');
     add(tip, 'small', '', at.label);

@@ -44,7 +44,7 @@ static void add_figure(buffer *summary, const char *group, const char *name, con
     free(tag);
 }
 
-static void add_members(buffer *summary, const char *group, json_t *object) {
+static void add_fields(buffer *summary, const char *group, json_t *object) {
     const char *key;
     json_t *value;
     json_object_foreach (object, key, value)
@@ -56,7 +56,7 @@ static void add_step(buffer *summary, const json_t *record) {
     for (size_t i = 0; i < COUNT(step_fields); i++)
         add_figure(summary, step_fields[i].group, step_fields[i].field, record, step_fields[i].field);
     for (size_t i = 0; i < COUNT(step_objects); i++)
-        add_members(summary, step_objects[i], json_object_get(record, step_objects[i]));
+        add_fields(summary, step_objects[i], json_object_get(record, step_objects[i]));
 }
 
 static void add_evaluation(buffer *summary, const json_t *record) {
@@ -66,7 +66,7 @@ static void add_evaluation(buffer *summary, const json_t *record) {
     for (size_t i = 0; i < COUNT(eval_fields); i++)
         add_figure(summary, split, eval_fields[i], record, eval_fields[i]);
     char *group = text_format("%s_task_loss", split);
-    add_members(summary, group, json_object_get(record, "task_loss"));
+    add_fields(summary, group, json_object_get(record, "task_loss"));
     free(group);
 }
 
@@ -87,12 +87,12 @@ static void add_note(buffer *summary, const json_t *record) {
     const char *task = json_get_text(record, "task");
     char *tag = text_format("notes/%s%s%s", json_get_text(record, "event"), task ? "/" : "", task ? task : "");
     char *lines = view_text(&(view){0}, record, false);
-    buffer block = {0};
-    buffer_print(&block, "    ");
+    buffer indented = {0};
+    buffer_print(&indented, "    ");
     for (const char *at = lines; *at; at++)
-        buffer_print(&block, "%c%s", *at, *at == '\n' ? "    " : "");
-    summary_add_text(summary, tag, block.items);
-    free(block.items);
+        buffer_print(&indented, "%c%s", *at, *at == '\n' ? "    " : "");
+    summary_add_text(summary, tag, indented.items);
+    free(indented.items);
     free(lines);
     free(tag);
 }

@@ -31,7 +31,7 @@ static file_path event_file_path(const char *folder, int64_t stamp) {
     return path_format("%s/" NAME_START "%010" PRId64 NAME_END, folder, stamp);
 }
 
-/* Retires all of ours but the newest, whose stamp it gives; -1 if there is none. */
+/* Retires all of gradpipe's event files but the newest, and gives that one's stamp; -1 if there is none. */
 static bool retire_older_files(const char *folder, int64_t *newest, error *err) {
     text_list names = {0};
     bool ok = folder_list(folder, &names, err);
@@ -84,7 +84,7 @@ bool tensorboard_catch_up(tensorboard *self, error *err) {
     return ok;
 }
 
-/* The newest that vouches for the start of this event file; else an empty one. */
+/* The newest bookmark that matches the start of this event file; else an empty one. */
 static bookmark find_bookmark(const char *run_folder, const char *path) {
     const bookmark_list marks = bookmarks_read(run_folder);
     for (size_t i = 0; i < marks.count; i++)

@@ -19,7 +19,7 @@ typedef struct {
     bool shown[FIGURE_COUNT];
 } layout;
 
-static layout lay_out(const frame *out, const roster *now) {
+static layout lay_out(const frame *out, const run_status *now) {
     layout self = {.name_width = (int)strlen("STAGE")};
     EACH (entry, &now->entries)
         self.name_width = MAX(self.name_width, MIN(frame_width(out, entry->name), MOST_NAME_WIDTH));
@@ -34,7 +34,7 @@ static layout lay_out(const frame *out, const roster *now) {
     return self;
 }
 
-static figure figure_of(const roster_entry *entry, int which) {
+static figure figure_of(const process_status *entry, int which) {
     figure out = {"-"};
     if (which == PID && entry->pid > 0)
         snprintf(out.text, sizeof out.text, "%" PRId64, entry->pid);
@@ -47,7 +47,7 @@ static figure figure_of(const roster_entry *entry, int which) {
     return out;
 }
 
-static ink ink_of_state(const roster_entry *entry) {
+static ink ink_of_state(const process_status *entry) {
     if (entry->frozen || text_equal(entry->state, "restarting"))
         return INK_BAD;
     return text_equal(entry->state, "running")  ? INK_GOOD
@@ -55,7 +55,7 @@ static ink ink_of_state(const roster_entry *entry) {
                                                 : INK_WARNING;
 }
 
-static void put_entry(frame *out, const layout *table, const roster_entry *entry, bool slow) {
+static void put_entry(frame *out, const layout *table, const process_status *entry, bool slow) {
     int columns = out->style.columns;
     frame_put(out, INK_WARNING, "%s ", slow ? frame_glyph(out, "▸", ">") : " ");
     out->style.columns = MIN(columns, 2 + table->name_width);
@@ -93,8 +93,8 @@ static void put_titles(frame *out, const layout *table, bool live) {
     frame_end_row(out);
 }
 
-/* Which rows stay when not all fit: the troubled, then one for each stage, then further replicas. */
-static int precedence(const roster_entry *entry, const char *slow) {
+/* Which rows stay when not all fit: processes in trouble first, then one for each stage, then further replicas. */
+static int precedence(const process_status *entry, const char *slow) {
     if (text_equal(entry->name, slow) || ink_of_state(entry) == INK_BAD)
         return 0;
     return !strchr(entry->name, '.') || text_ends(entry->name, ".0") ? 1 : 2;
@@ -107,7 +107,7 @@ static void put_hidden(frame *out, int hidden) {
     frame_end_row(out);
 }
 
-void top_stages_draw(frame *out, const roster *now, const char *slow, int most_rows) {
+void top_stages_draw(frame *out, const run_status *now, const char *slow, int most_rows) {
     int count = (int)now->entries.count, room = count < most_rows ? count : most_rows - 2, hidden = count - room;
     if (room < 1)
         return;
@@ -125,7 +125,7 @@ void top_stages_draw(frame *out, const roster *now, const char *slow, int most_r
     free(shown);
 }
 
-int top_tables_height(const roster *now) {
+int top_tables_height(const run_status *now) {
     int height = 0;
     EACH (entry, &now->entries) {
         const size_t rows = json_array_size(json_object_get(entry->table, "rows"));
@@ -134,7 +134,7 @@ int top_tables_height(const roster *now) {
     return height;
 }
 
-void top_tables_draw(frame *out, const roster *now, int most_rows) {
+void top_tables_draw(frame *out, const run_status *now, int most_rows) {
     const int height = top_tables_height(now), room = height <= most_rows ? height : most_rows - 1;
     int drawn = 0;
     EACH (entry, &now->entries) {

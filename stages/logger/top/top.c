@@ -26,8 +26,8 @@ typedef struct {
     file_path run;
     history *past;
     bool caught_up;
-    roster now;
-    blueprint plan;
+    run_status now;
+    run_manifest plan;
 } top;
 
 /* A label and its value, on the next row if they do not fit on this one. */
@@ -194,16 +194,16 @@ static frame draw(const top *self, frame_style style, int rows, int verdict_rows
 }
 
 static void look_at_processes(top *self) {
-    roster earlier = self->now;
-    self->now = roster_read(self->run.text);
-    roster_measure(&self->now, &earlier);
-    roster_free(&earlier);
-    blueprint_free(&self->plan);
-    self->plan = blueprint_read(self->run.text);
+    run_status earlier = self->now;
+    self->now = run_status_read(self->run.text);
+    run_status_measure(&self->now, &earlier);
+    run_status_free(&earlier);
+    run_manifest_free(&self->plan);
+    self->plan = run_manifest_read(self->run.text);
 }
 
 static bool print_once(top *self, error *err) {
-    const useconds_t sample_us = 200000; /* the use of the processor is a difference */
+    const useconds_t sample_us = 200000; /* processor use is the difference of two samples */
     history_update(self->past, INFINITY);
     look_at_processes(self);
     if (self->now.live) {
@@ -257,7 +257,7 @@ int top_main(int argc, char **argv) {
     self.past = history_new(self.run.text);
     bool ok = settings.once || !terminal_is_capable() ? print_once(&self, &err) : watch(&self, &err);
     history_free(self.past);
-    roster_free(&self.now);
-    blueprint_free(&self.plan);
+    run_status_free(&self.now);
+    run_manifest_free(&self.plan);
     return ok ? 0 : error_print("gradpipe top", &err);
 }

@@ -14,7 +14,7 @@ static bool render_bytes(const char *source, size_t size, jinja_output *out, err
     jinja_request request = {(jinja_variable[]){{"messages", messages}, {"tools", NULL}}, 2, messages, 86400 * 40};
     jinja_template *template;
     bool ok =
-        jinja_parse((text_span){source, size}, "mine", &template, err) && jinja_render(template, &request, out, err);
+        jinja_parse((text_slice){source, size}, "mine", &template, err) && jinja_render(template, &request, out, err);
     jinja_free(template);
     json_decref(messages);
     return ok;

@@ -9,7 +9,7 @@ static tokenizer *open_lossless(const char *parts, uint64_t key) {
     json_t *model = random_model(key & ~UINT64_C(3), byte_level);
     for (int byte = 0; byte < 256 && byte_level; byte++) {
         buffer spelt = {0};
-        alphabet_spell((text_span){&(char){(char)byte}, 1}, &spelt);
+        alphabet_spell((text_slice){&(char){(char)byte}, 1}, &spelt);
         add_entry(json_object_get(model, "vocab"), spelt.items);
         free(spelt.items);
     }

@@ -101,9 +101,9 @@ static inline json_t *random_model(uint64_t key, bool byte_level) {
     for (int byte = 0; byte < 256; byte++)
         add_entry(vocab, path_format("<0x%02X>", byte).text);
     if (byte_level)
-        alphabet_spell(span_of(&text), &spelt);
+        alphabet_spell(slice_of(&text), &spelt);
     else
-        unicode_replace(span_of(&text), ' ', U'▁', &spelt);
+        unicode_replace(slice_of(&text), ' ', U'▁', &spelt);
     char left[8] = "a", right[8], both[16];
     for (size_t at = 0, end = 0; at < spelt.count; at = end, memcpy(left, right, sizeof left)) {
         unicode_next(spelt.items, &end);

@@ -1,4 +1,4 @@
-#include "peer.h"
+#include "local_peer.h"
 
 #include <sys/random.h>
 #include <unistd.h>
@@ -28,7 +28,7 @@ struct swarm_peer {
     int showings; /* of `doing` */
 };
 
-/* A warning stands once a minute, so that nobody can fill the disk with them. */
+/* Each warning is recorded at most once a minute, so that no peer can fill the disk with them. */
 static bool is_fresh(swarm_peer *self, const char *warning) {
     if (clock_seconds() > self->warned_time + 60) {
         json_object_clear(self->warned);

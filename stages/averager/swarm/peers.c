@@ -7,19 +7,19 @@
 /* Each commit gives every peer more: see round_commit. */
 static const double MOST_CREDIT = 5000, CREDIT_A_SECOND = 500;
 
-peer *members_find(const swarm *self, int64_t id) {
+peer *peers_find(const swarm *self, int64_t id) {
     EACH (each, &self->peers)
         if ((*each)->id == id)
             return *each;
     return NULL;
 }
 
-peer *members_linked(const swarm *self, int64_t id) {
-    peer *found = members_find(self, id);
+peer *peers_linked(const swarm *self, int64_t id) {
+    peer *found = peers_find(self, id);
     return found && found->linked ? found : NULL;
 }
 
-int64_t members_count(const swarm *self) {
+int64_t peers_count(const swarm *self) {
     int64_t count = 1;
     EACH (each, &self->peers)
         count += (*each)->linked;
@@ -43,8 +43,8 @@ static peer **longest_silent(const swarm *self) {
     return found;
 }
 
-peer *members_add(swarm *self, int64_t id) {
-    peer *added = members_find(self, id);
+peer *peers_add(swarm *self, int64_t id) {
+    peer *added = peers_find(self, id);
     if (added)
         return added;
     if (self->peers.count + 1 == MOST_PEERS) {
@@ -56,7 +56,7 @@ peer *members_add(swarm *self, int64_t id) {
     added = NEW(peer);
     *added = (peer){id,
                     .heard_time = self->now,
-                    .told_time = -INFINITY,
+                    .sent_time = -INFINITY,
                     .refused_until = -INFINITY,
                     .window = FIRST_WINDOW_BYTES,
                     .credit = MOST_CREDIT,
@@ -66,7 +66,7 @@ peer *members_add(swarm *self, int64_t id) {
 }
 
 static void record_change(swarm *self, const peer *it, const char *change, const char *how) {
-    const int64_t count = members_count(self);
+    const int64_t count = peers_count(self);
     json_t *fields = json_build("{ss so ss sI}", "peer", view_id(it->id).text, "address", json_text(it->address),
                                 "change", change, "peers", count);
     if (count > 1)
@@ -75,33 +75,33 @@ static void record_change(swarm *self, const peer *it, const char *change, const
         view_record(self, "peer", fields, "%s %s; this peer is alone now", view_name(it).text, how);
 }
 
-void members_link(swarm *self, peer *it) {
+void peers_link(swarm *self, peer *it) {
     it->linked = self->has_met = true;
     self->is_cut_off = false;
     self->own.reachable |= it->has_called; /* no sooner, or it might lead a round that leaves its caller out */
     it->waited_seconds = 0;
     self->directory += it->listens;
-    record_change(self, it, "joined", it->said_number ? "is back" : "is here");
+    record_change(self, it, "joined", it->status_number ? "is back" : "is here");
 }
 
-void members_lose(swarm *self, peer *it, const char *how) {
+void peers_lose(swarm *self, peer *it, const char *how) {
     const bool was_linked = it->linked;
     if (plan_find(&self->round.plan, it->id))
         round_lose(self, it);
     it->linked = it->in_touch = false;
-    it->told_time = -INFINITY;
-    it->told_directory = -1;
+    it->sent_time = -INFINITY;
+    it->sent_directory = -1;
     memset(it->fetches, 0, sizeof it->fetches);
     memset(it->offers, 0, sizeof it->offers);
     if (!was_linked)
         return;
-    self->is_cut_off = members_count(self) == 1 && !it->has_left && !self->trainer.end_time;
-    if (members_count(self) == 1 && !it->has_left)
-        self->lonely_time = self->now;
+    self->is_cut_off = peers_count(self) == 1 && !it->has_left && !self->trainer.end_time;
+    if (peers_count(self) == 1 && !it->has_left)
+        self->cut_off_time = self->now;
     record_change(self, it, it->has_left ? "left" : "lost", how);
 }
 
-void members_refuse(swarm *self, peer *it, const char *format, ...) {
+void peers_refuse(swarm *self, peer *it, const char *format, ...) {
     char cause[256];
     va_list arguments;
     va_start(arguments, format);
@@ -112,25 +112,25 @@ void members_refuse(swarm *self, peer *it, const char *format, ...) {
                 cause);
     swarm_send(self, it, "refusal", json_build("{so}", "cause", json_text(cause)));
     it->refused_until = self->now + seconds;
-    members_lose(self, it, "is shut out");
+    peers_lose(self, it, "is shut out");
 }
 
-bool members_charge(swarm *self, peer *it, double cost) {
+bool peers_charge(swarm *self, peer *it, double cost) {
     it->credit = fmin(MOST_CREDIT, it->credit + CREDIT_A_SECOND * (self->now - it->credit_time)) - cost;
     it->credit_time = self->now;
     if (it->credit < 0)
-        members_refuse(self, it, "it floods this peer with messages");
+        peers_refuse(self, it, "it floods this peer with messages");
     return it->credit >= 0;
 }
 
-void members_attend(swarm *self) {
+void peers_attend(swarm *self) {
     const double timeout = self->settings.timeout;
     for (size_t i = self->peers.count; i-- > 0;) {
         peer *each = self->peers.items[i];
         const double silence = self->now - each->heard_time;
         if (each->in_touch && silence > timeout) {
             char *how = text_format("is lost: nothing came from it for %s", figure_seconds(timeout).text);
-            members_lose(self, each, how);
+            peers_lose(self, each, how);
             free(how);
         }
         if (silence > 30 * timeout)
@@ -138,7 +138,7 @@ void members_attend(swarm *self) {
     }
 }
 
-void members_free(swarm *self) {
+void peers_free(swarm *self) {
     while (self->peers.count)
         forget(self, &self->peers.items[self->peers.count - 1]);
     EACH (each, &self->endpoints)

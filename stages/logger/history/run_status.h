@@ -3,7 +3,7 @@
 
 #include "base/json.h"
 
-/* A figure that is not known is NaN. Texts are borrowed from the roster, and are not yet printable. */
+/* A figure that is not known is NaN. Texts are borrowed from the run_status, and are not yet printable. */
 typedef struct {
     const char *name, *state;
     const char *doing, *waits_for, *command; /* or NULL */
@@ -12,7 +12,7 @@ typedef struct {
     double waited_seconds, queue, restarts;
     double resident_bytes, processor_seconds, cores; /* over its process group */
     bool frozen;                                     /* as by SIGSTOP */
-} roster_entry;
+} process_status;
 
 typedef struct {
     json_t *status;
@@ -21,14 +21,14 @@ typedef struct {
     bool live;
     int64_t pid;
     double measured_time;
-    VECTOR(roster_entry) entries;
-} roster;
+    VECTOR(process_status) entries;
+} run_status;
 
-roster roster_read(const char *run_folder);
+run_status run_status_read(const char *run_folder);
 /* Fills in the figures from /proc. `cores` is the use since `earlier` was measured. */
-void roster_measure(roster *self, const roster *earlier);
-void roster_free(roster *self);
+void run_status_measure(run_status *self, const run_status *earlier);
+void run_status_free(run_status *self);
 
-const roster_entry *roster_find(const roster *self, const char *name);
+const process_status *run_status_find(const run_status *self, const char *name);
 /* Whether it is the process of that stage, or one of them: `trainer.1` is one of `trainer`. */
 bool process_is_of(const char *name, const char *stage);

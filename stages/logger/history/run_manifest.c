@@ -1,4 +1,4 @@
-#include "blueprint.h"
+#include "run_manifest.h"
 
 #include "formats/run/run_folder.h"
 
@@ -9,7 +9,7 @@ static char *name_from(const char *text, size_t size) {
     return name;
 }
 
-static json_t *section_named(blueprint *self, const char *name) {
+static json_t *section_named(run_manifest *self, const char *name) {
     if (!json_object_get(self->sections, name))
         json_object_set_new(self->sections, name, json_object());
     return json_object_get(self->sections, name);
@@ -35,21 +35,21 @@ static void read_entry(json_t *section, const char *line) {
     free(key), free(value);
 }
 
-static void read_edge(blueprint *self, const char *line) {
+static void read_edge(run_manifest *self, const char *line) {
     const char *arrow = strstr(line, "->");
     if (!arrow || arrow == line || !arrow[2])
         return;
     bool both_ways = arrow[-1] == '<';
-    blueprint_edge edge = {name_from(line, (size_t)(arrow - line) - both_ways), name_from(arrow + 2, strlen(arrow + 2)),
-                           both_ways};
+    run_manifest_edge edge = {name_from(line, (size_t)(arrow - line) - both_ways),
+                              name_from(arrow + 2, strlen(arrow + 2)), both_ways};
     if (!text_equal(edge.from, "*"))
         section_named(self, edge.from);
     section_named(self, edge.to);
     PUSH(&self->edges, edge);
 }
 
-blueprint blueprint_read(const char *run_folder) {
-    blueprint self = {.sections = json_object()};
+run_manifest run_manifest_read(const char *run_folder) {
+    run_manifest self = {.sections = json_object()};
     error ignored;
     if (!file_read(path_join(run_folder, RUN_MANIFEST).text, &self.text, &ignored) || !self.text.count)
         return self;
@@ -72,7 +72,7 @@ blueprint blueprint_read(const char *run_folder) {
     return self;
 }
 
-void blueprint_free(blueprint *self) {
+void run_manifest_free(run_manifest *self) {
     EACH (edge, &self->edges)
         free(edge->from), free(edge->to);
     free(self->edges.items);
@@ -80,11 +80,11 @@ void blueprint_free(blueprint *self) {
     json_decref(self->sections);
 }
 
-const char *blueprint_value(const blueprint *self, const char *section, const char *key) {
+const char *run_manifest_value(const run_manifest *self, const char *section, const char *key) {
     return json_get_text(json_object_get(self->sections, section), key);
 }
 
-const char *blueprint_feeder(const blueprint *self, const char *stage) {
+const char *run_manifest_feeder(const run_manifest *self, const char *stage) {
     EACH (edge, &self->edges)
         if (!edge->both_ways && text_equal(edge->to, stage) && !text_equal(edge->from, "*"))
             return edge->from;

@@ -1,4 +1,4 @@
-#include "roster.h"
+#include "run_status.h"
 
 #include <math.h>
 
@@ -11,25 +11,25 @@ static const char *text_or(const json_t *object, const char *key, const char *fa
     return text ? text : fallback;
 }
 
-static roster_entry entry_from(const json_t *stage, bool live) {
+static process_status entry_from(const json_t *stage, bool live) {
     const json_t *now = live ? stage : NULL;
-    return (roster_entry){.name = text_or(stage, "name", "?"),
-                          .state = live ? text_or(stage, "state", "?") : "exited",
-                          .doing = json_get_text(now, "doing"),
-                          .waits_for = json_get_text(now, "waits_for"),
-                          .command = json_get_text(stage, "command"),
-                          .table = json_object_get(now, "table"),
-                          .pid = json_get_integer(stage, "pid", 0),
-                          .waited_seconds = json_get_figure(now, "waited"),
-                          .queue = json_get_figure(now, "queue"),
-                          .restarts = json_get_figure(stage, "restarts"),
-                          .resident_bytes = NAN,
-                          .processor_seconds = NAN,
-                          .cores = NAN};
+    return (process_status){.name = text_or(stage, "name", "?"),
+                            .state = live ? text_or(stage, "state", "?") : "exited",
+                            .doing = json_get_text(now, "doing"),
+                            .waits_for = json_get_text(now, "waits_for"),
+                            .command = json_get_text(stage, "command"),
+                            .table = json_object_get(now, "table"),
+                            .pid = json_get_integer(stage, "pid", 0),
+                            .waited_seconds = json_get_figure(now, "waited"),
+                            .queue = json_get_figure(now, "queue"),
+                            .restarts = json_get_figure(stage, "restarts"),
+                            .resident_bytes = NAN,
+                            .processor_seconds = NAN,
+                            .cores = NAN};
 }
 
-roster roster_read(const char *run_folder) {
-    roster self = {0};
+run_status run_status_read(const char *run_folder) {
+    run_status self = {0};
     error ignored;
     bool held = run_folder_is_held(run_folder); /* asked first: a run that ends in between has written its last state */
     json_read_file(path_join(run_folder, RUN_STATUS).text, &self.status, &ignored);
@@ -51,13 +51,13 @@ roster roster_read(const char *run_folder) {
 }
 
 /* On another machine that shares the folder, the same pid is some other process. */
-static bool is_here(const roster *self, const roster_entry *entry) {
+static bool is_here(const run_status *self, const process_status *entry) {
     proc_status leader;
     return entry->pid > 0 && entry->pid <= INT_MAX && proc_read((pid_t)entry->pid, &leader) && !leader.is_zombie &&
            leader.parent == self->pid && leader.group == entry->pid;
 }
 
-static void measure_usage(roster *self) {
+static void measure_usage(run_status *self) {
     proc_group_usage *usage = NEW_ARRAY(proc_group_usage, self->entries.count);
     for (size_t i = 0; i < self->entries.count; i++)
         usage[i].group = is_here(self, &self->entries.items[i]) ? (pid_t)self->entries.items[i].pid : 0;
@@ -71,24 +71,24 @@ static void measure_usage(roster *self) {
     free(usage);
 }
 
-void roster_measure(roster *self, const roster *earlier) {
+void run_status_measure(run_status *self, const run_status *earlier) {
     if (!self->live)
         return;
     self->measured_time = clock_seconds();
     measure_usage(self);
     EACH (entry, &self->entries) {
-        const roster_entry *before = roster_find(earlier, entry->name);
+        const process_status *before = run_status_find(earlier, entry->name);
         double used = before && before->pid == entry->pid ? entry->processor_seconds - before->processor_seconds : NAN;
         entry->cores = used >= 0 ? used / (self->measured_time - earlier->measured_time) : NAN;
     }
 }
 
-void roster_free(roster *self) {
+void run_status_free(run_status *self) {
     json_decref(self->status);
     free(self->entries.items);
 }
 
-const roster_entry *roster_find(const roster *self, const char *name) {
+const process_status *run_status_find(const run_status *self, const char *name) {
     EACH (entry, &self->entries)
         if (text_equal(entry->name, name))
             return entry;

@@ -1,4 +1,4 @@
-#include "pool.h"
+#include "accumulator.h"
 
 #include <string.h>
 
@@ -8,21 +8,21 @@ static float *new_blocks(int64_t count) {
     return allocate((size_t)count, BLOCK_FLOATS * sizeof(float));
 }
 
-pool pool_new(range_list ranges) {
-    pool self = {.ranges = ranges};
+accumulator accumulator_new(range_list ranges) {
+    accumulator self = {.ranges = ranges};
     EACH (range, &ranges)
         self.blocks += range->count;
     self.sum = new_blocks(self.blocks);
     return self;
 }
 
-void pool_free(pool *self) {
+void accumulator_free(accumulator *self) {
     free(self->sum);
     free(self->held_back);
     free(self->part);
 }
 
-bool pool_is_finite(const pool *self, const float *flat) {
+bool accumulator_is_finite(const accumulator *self, const float *flat) {
     EACH (range, &self->ranges)
         for (int64_t block = range->first; block < range->first + range->count; block++)
             if (!block_is_finite(flat + block * BLOCK_FLOATS))
@@ -35,7 +35,7 @@ static void add_block(float *restrict to, const float *restrict from, float weig
         to[i] += from[i] * weight;
 }
 
-void pool_add(pool *self, const float *flat, float weight) {
+void accumulator_add(accumulator *self, const float *flat, float weight) {
     float *to = self->sum;
     EACH (range, &self->ranges) {
         for (int64_t block = range->first; block < range->first + range->count; block++, to += BLOCK_FLOATS) {
@@ -48,11 +48,11 @@ void pool_add(pool *self, const float *flat, float weight) {
     self->has_sum = true;
 }
 
-void pool_empty(pool *self) {
+void accumulator_empty(accumulator *self) {
     self->has_sum = false;
 }
 
-static void read_block(const pool *self, int64_t block, float *out) {
+static void read_block(const accumulator *self, int64_t block, float *out) {
     if (self->has_sum)
         memcpy(out, self->sum + block * BLOCK_FLOATS, BLOCK_FLOATS * sizeof *out);
     else
@@ -61,7 +61,7 @@ static void read_block(const pool *self, int64_t block, float *out) {
         add_block(out, self->held_back + block * BLOCK_FLOATS, 1);
 }
 
-void pool_encode(const pool *self, codec format, block_range range, char *out) {
+void accumulator_encode(const accumulator *self, codec format, block_range range, char *out) {
     for (int64_t i = 0; i < range.count; i++) {
         float values[BLOCK_FLOATS];
         read_block(self, range.first + i, values);
@@ -69,12 +69,12 @@ void pool_encode(const pool *self, codec format, block_range range, char *out) {
     }
 }
 
-static float *part_block(const pool *self, int64_t block) {
+static float *part_block(const accumulator *self, int64_t block) {
     CHECK(block >= self->owned.first && block < self->owned.first + self->owned.count);
     return self->part + (block - self->owned.first) * BLOCK_FLOATS;
 }
 
-void pool_own(pool *self, block_range owned) {
+void accumulator_own(accumulator *self, block_range owned) {
     if (owned.count != self->owned.count) {
         free(self->part);
         self->part = new_blocks(owned.count);
@@ -84,7 +84,7 @@ void pool_own(pool *self, block_range owned) {
         read_block(self, block, part_block(self, block));
 }
 
-bool pool_add_to_part(pool *self, codec format, block_range range, const char *bytes) {
+bool accumulator_add_to_part(accumulator *self, codec format, block_range range, const char *bytes) {
     for (int64_t i = 0; i < range.count; i++) {
         float values[BLOCK_FLOATS];
         codec_decode(format, bytes + i * codec_block_bytes(format), values);
@@ -95,12 +95,12 @@ bool pool_add_to_part(pool *self, codec format, block_range range, const char *b
     return true;
 }
 
-void pool_encode_part(const pool *self, codec format, block_range range, char *out) {
+void accumulator_encode_part(const accumulator *self, codec format, block_range range, char *out) {
     for (int64_t i = 0; i < range.count; i++)
         codec_encode(format, part_block(self, range.first + i), out + i * codec_block_bytes(format));
 }
 
-static void hold_back(pool *self, codec format, int64_t block, const char *result) {
+static void hold_back(accumulator *self, codec format, int64_t block, const char *result) {
     float meant[BLOCK_FLOATS], sent[BLOCK_FLOATS];
     char encoded[sizeof meant];
     if (block >= self->owned.first && block < self->owned.first + self->owned.count) {
@@ -119,16 +119,16 @@ static void hold_back(pool *self, codec format, int64_t block, const char *resul
     memcpy(self->held_back + block * BLOCK_FLOATS, meant, sizeof meant);
 }
 
-void pool_settle(pool *self, codec format, const char *result) {
+void accumulator_settle(accumulator *self, codec format, const char *result) {
     if (format != CODEC_NONE && !self->held_back)
         self->held_back = new_blocks(self->blocks);
     for (int64_t block = 0; self->held_back && block < self->blocks; block++)
         hold_back(self, format, block, result);
-    pool_empty(self);
+    accumulator_empty(self);
     pulse();
 }
 
-double pool_unpack(const pool *self, codec format, const char *result, float *flat) {
+double accumulator_unpack(const accumulator *self, codec format, const char *result, float *flat) {
     double lanes[BLOCK_FLOATS] = {0}, total = 0;
     EACH (range, &self->ranges) {
         for (int64_t block = range->first; block < range->first + range->count; block++) {
