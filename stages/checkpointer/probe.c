@@ -33,7 +33,7 @@ static bool measure(const char *folder, int64_t *needed_bytes, int64_t *frozen_b
     return ok;
 }
 
-/* Each beginning of the ids is a record with one target. Returns how many there are. */
+/* Loads each prefix of the ids as a record with one target. Returns the number of records. */
 static int64_t load_rows(inference *self) {
     const int64_t count = MIN(PROBE_IDS, inference_context(self));
     int32_t ids[PROBE_TOKENS], records[PROBE_IDS + 1] = {0}, rows[] = {0, (int32_t)count};

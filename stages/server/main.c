@@ -6,10 +6,9 @@
 #include "compute/choice.h"
 #include "formats/run/origin.h"
 #include "hub/hub.h"
-#include "settings.h"
+#include "served_model.h"
 #include "transport.h"
 #include "wire/events.h"
-#include "worker.h"
 
 static const double PEERS_SECONDS = 10, REPORT_SECONDS = 60, WAIT_SECONDS = 0.5;
 
@@ -22,81 +21,17 @@ typedef struct {
     stage *stage;
     server_settings settings;
     link_key key;
-    model_source source;
-    model_architecture architecture;
+    served_model model;
     layer_range served; /* once they are chosen */
-    fingerprint fingerprint;
     device *device;
     int cores; /* the threads that the device was opened with */
-    dtype frozen_type;
     transport transport;
     worker *worker;
     int64_t calls;
-    served_tally tally; /* since the last record of it */
+    served_tally tally; /* since the last `served` record */
 } server;
 
 static server self;
-
-static ragged_capacity capacity(void) {
-    return (ragged_capacity){self.settings.max_tokens, self.settings.max_tokens,
-                             .prompt_rows = self.settings.max_prompt_len};
-}
-
-static model_spec spec_for(layer_range layers) {
-    return (model_spec){&self.architecture,
-                        model_source_tuning(&self.source),
-                        {.recomputes = self.settings.recompute, .served = layers}};
-}
-
-static bool read_model(error *err) {
-    const model_architecture *architecture = &self.architecture;
-    hub_join(self.stage);
-    origin_join(self.stage);
-    if (!model_source_open(self.settings.model, NULL, true, &self.source, &self.architecture, err))
-        return blame(err, "run.model");
-    if (architecture->input != INPUT_TOKENS)
-        return fail_key(err, "run.model", "is a %s, and only language models are served", architecture->family->type);
-    if (*self.source.adapter_folder.text)
-        return fail_key(err, "run.model", "is an adapter; serve its base, %s", self.source.base_name.text);
-    if (self.settings.span.end > architecture->layers)
-        return fail_key(err, "blocks", "is %s, and the model has %" PRId64 " layers", self.settings.blocks,
-                        architecture->layers);
-    self.frozen_type = model_source_type(&self.source);
-    return fingerprint_sample(architecture, &self.source, self.settings.seed, &self.fingerprint, err) ||
-           blame(err, "run.model");
-}
-
-static call_shape largest_call(void) {
-    const server_settings *settings = &self.settings;
-    return admission_largest_call(layer_count(settings->span), self.architecture.width, settings->max_tokens,
-                                  settings->max_prompt_len);
-}
-
-static int64_t host_bytes(void) {
-    const call_shape largest = largest_call();
-    return admission_plan_bytes(&largest, self.settings.queue);
-}
-
-/* All layers are of one size, so it does not matter which it will take. */
-static bool check_fit(int64_t *bytes, error *err) {
-    device *on = self.device;
-    if (!model_check_device(&self.architecture, on, err))
-        return blame(err, "run.device");
-    const device_room room = device_find_room(on);
-    const model_spec spec = spec_for(self.settings.span);
-    *bytes = worker_plan_bytes(&spec, on->settings, capacity(), self.frozen_type);
-    if (*bytes > room.bytes)
-        return fail_key(
-            err, "blocks", "%" PRId64 " layers need %s, and %s has %s; take fewer, or lower server.max_tokens%s",
-            layer_count(self.settings.span), figure_bytes(*bytes).text, room.holder, figure_bytes(room.bytes).text,
-            self.settings.recompute ? "" : ", or set server.recompute = true");
-    const int64_t left = memory_total_bytes() - (on->traits.has_own_memory ? 0 : *bytes);
-    return host_bytes() <= left ||
-           fail_key(err, "queue",
-                    "%" PRId64 " calls and their answers need %s, and this machine has %s for them; "
-                    "lower it, or server.max_tokens",
-                    self.settings.queue, figure_bytes(host_bytes()).text, figure_bytes(left).text);
-}
 
 static bool is_loopback(const char *endpoint) {
     return text_starts(endpoint, "tcp://127.") || text_starts(endpoint, "tcp://localhost:");
@@ -111,7 +46,8 @@ static void warn_if_out_of_reach(void) {
                    self.settings.announce);
 }
 
-static int64_t name_of_cores(void) {
+/* Equal for the servers that compute on the same cores of the same machine; 0 on a GPU. */
+static int64_t hash_cores(void) {
     buffer boot = {0};
     cpu_set_t cores = {0};
     const bool is_known = file_read("/proc/sys/kernel/random/boot_id", &boot, &(error){0}) &&
@@ -133,16 +69,16 @@ static bool open_transport(error *err) {
                                        .listen = settings->listen,
                                        .announce = settings->announce,
                                        .peers = &settings->peers,
-                                       .model = &self.fingerprint,
-                                       .layers = self.architecture.layers,
-                                       .largest = largest_call(),
+                                       .model = &self.model.fingerprint,
+                                       .layers = self.model.architecture.layers,
+                                       .largest = served_model_largest_call(&self.model),
                                        .queue_slots = settings->queue};
     const server_card card = {.state = settings->chooses ? SERVER_CHOOSING : SERVER_LOADING,
                               settings->chooses ? (layer_range){0} : settings->span,
                               settings->max_tokens,
                               settings->max_prompt_len,
                               self.device->settings.precision,
-                              .cores = name_of_cores()};
+                              .cores = hash_cores()};
     return transport_open(&self.transport, self.stage, &wanted, card, err);
 }
 
@@ -160,22 +96,12 @@ static layer_range choose_layers(void) {
     }
 }
 
-static bool load(error *err) {
-    const layer_range layers = self.served;
-    stage_progress(self.stage, 0, "loading layers %s", layers_text(layers).text);
-    const model_spec spec = spec_for(layers);
-    self.worker = worker_new(&spec, self.device, capacity(), self.frozen_type);
-    return (model_start(self.worker->model, &self.source, self.settings.seed, err) &&
-            fingerprint_hash(&self.fingerprint, &self.architecture, &self.source, layers, err)) ||
-           blame(err, "run.model");
-}
-
 static void announce(double speed) {
     const device_settings *on = &self.device->settings;
     const layer_range layers = self.served;
     event_send(self.stage, "serving",
                json_build("{ss ss sI ss ss sf}", "endpoint", self.settings.announce, "layers", layers_text(layers).text,
-                          "model_layers", self.architecture.layers, "kernels", on->table, "precision",
+                          "model_layers", self.model.architecture.layers, "kernels", on->table, "precision",
                           precision_name(on->precision), "tokens_per_second", speed / (double)layer_count(layers)));
 }
 
@@ -206,7 +132,7 @@ static void answer(call_slot *slot) {
         event_warn(self.stage, "%s", notice);
 }
 
-/* A client does a call that was cut short again elsewhere, so there is nothing to wind down. */
+/* A client repeats an interrupted call on another server, so a server can stop without finishing its queue. */
 static void serve(void) {
     stage *owner = self.stage;
     self.tally.start_time = clock_seconds();
@@ -237,22 +163,27 @@ static bool run(stage *owner, error *err) {
     if (!device_open_chosen(settings->device, settings->precision, (int)settings->threads, &self.device, err))
         return blame(err, "run.device");
     self.cores = self.device->settings.threads;
-    if (!read_model(err) || !check_fit(&bytes, err))
+    hub_join(owner);
+    origin_join(owner);
+    if (!served_model_open(&self.model, settings, err) ||
+        !served_model_check_fit(&self.model, self.device, &bytes, err))
         return false;
     warn_if_out_of_reach();
     if (stage_command_is(owner, "check")) /* no go follows */
         stage_ready(owner, json_build("{sI sI sI sI}", "layers", layer_count(settings->span), "model_layers",
-                                      self.architecture.layers, "device_bytes", bytes, "host_bytes", host_bytes()));
+                                      self.model.architecture.layers, "device_bytes", bytes, "host_bytes",
+                                      served_model_queue_bytes(&self.model)));
     if (!open_transport(err))
         return false;
     self.served = settings->chooses ? choose_layers() : settings->span;
-    if (!load(err))
+    stage_progress(owner, 0, "loading layers %s", layers_text(self.served).text);
+    if (!served_model_load(&self.model, self.device, self.served, &self.worker, err))
         return false;
     const double speed = settings->speed == OPTION_UNSET ? worker_measure_speed(self.worker) : (double)settings->speed;
     stage_resolve(owner, "run.device", "%s", self.device->traits.name);
     stage_resolve(owner, "precision", "%s", precision_name(self.device->settings.precision));
     stage_ready(owner, NULL);
-    transport_begin_serving(&self.transport, speed, fingerprint_of(&self.fingerprint, self.served));
+    transport_begin_serving(&self.transport, speed, fingerprint_of(&self.model.fingerprint, self.served));
     announce(speed);
     serve();
     return true;

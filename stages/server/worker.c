@@ -98,7 +98,7 @@ double worker_answer(worker *self, const call_shape *call, const char *body, cha
 }
 
 /* Zeros, in records of equal length. */
-static void answer_made_up(worker *self, call_shape call) {
+static void answer_dummy_call(worker *self, call_shape call) {
     call.type = self->tape.device->activation_type;
     call.width = self->model->architecture->width;
     int32_t *body = allocate(1, (size_t)call_body_bytes(&call));
@@ -117,7 +117,7 @@ double worker_measure_speed(worker *self) {
     double least_seconds = INFINITY;
     for (int trial = 0; trial < TRIALS; trial++) {
         const double start = clock_seconds();
-        answer_made_up(self, (call_shape){{first, first + 1}, .tokens = tokens, divide_up(tokens, RECORD_TOKENS)});
+        answer_dummy_call(self, (call_shape){{first, first + 1}, .tokens = tokens, divide_up(tokens, RECORD_TOKENS)});
         least_seconds = fmin(least_seconds, clock_seconds() - start);
     }
     return (double)tokens / MAX(least_seconds, 1e-9);
@@ -127,7 +127,7 @@ double worker_measure_speed(worker *self) {
 int64_t worker_plan_bytes(const model_spec *spec, device_settings on, ragged_capacity capacity, dtype frozen_type) {
     device *counter = device_open_counting(on);
     worker *planned = worker_new(spec, counter, capacity, frozen_type);
-    answer_made_up(planned, (call_shape){spec->layout.served, true, true, .tokens = 1, 1});
+    answer_dummy_call(planned, (call_shape){spec->layout.served, true, true, .tokens = 1, 1});
     const int64_t bytes = counter->held_bytes;
     worker_free(planned);
     device_free(counter);

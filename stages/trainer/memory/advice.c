@@ -2,14 +2,14 @@
 
 #include "models/adapters/apply.h"
 
-/* The remedies that have been found. Each is planned, and named only if it is enough. */
+/* The remedies that have been found. A remedy is named only if its memory plan fits. */
 typedef struct {
     const placement *where;
     bool through_host;
     buffer text;
 } advice;
 
-/* The host of a GPU that is not here is not this machine either. */
+/* A plan for a GPU that is not here is for another machine, so this machine's memory does not count. */
 static bool helps(const advice *self, const plan_inputs *inputs) {
     const memory_plan plan = plan_memory(inputs);
     return fit_device_bytes(&plan, self->where) <= fit_device_room(self->where) &&
@@ -38,7 +38,7 @@ static bool offer_smaller_passes(advice *self, plan_inputs inputs) {
     return false;
 }
 
-/* The mildest that is enough: more ZeRO, then more offload with it. */
+/* Offers the mildest sharding that fits: a higher ZeRO stage, and then more offload on top of it. */
 static bool offer_less_state(advice *self, plan_inputs inputs, const char *more_keys) {
     sharding *state = &inputs.shape.sharding;
     file_path zero = {""};
@@ -66,65 +66,66 @@ static bool offer_less_state(advice *self, plan_inputs inputs, const char *more_
     return false;
 }
 
-static void offer_layouts(advice *self, plan_inputs inputs, const char *fewest) {
+static void offer_layouts(advice *self, plan_inputs inputs, const char *pass_keys) {
     if (inputs.layers_are_remote)
         return;
     plan_inputs recomputed = inputs;
     recomputed.shape.recomputes = true;
     const bool may_recompute = inputs.optimizer && !inputs.shape.recomputes;
-    const bool enough = may_recompute && offer(self, &recomputed, "trainer.recompute=true", fewest);
-    if (!offer_less_state(self, inputs, fewest) && may_recompute && !enough)
-        offer_less_state(self, recomputed, path_format(" trainer.recompute=true%s", fewest).text);
+    const bool enough = may_recompute && offer(self, &recomputed, "trainer.recompute=true", pass_keys);
+    if (!offer_less_state(self, inputs, pass_keys) && may_recompute && !enough)
+        offer_less_state(self, recomputed, path_format(" trainer.recompute=true%s", pass_keys).text);
 }
 
-/* The keys that change the maths, and the inputs under them. */
-static void offer_variant(advice *self, plan_inputs inputs, const char *keys, const char *fewest, bool with_layouts) {
-    if (!offer(self, &inputs, keys, fewest) && with_layouts)
-        offer_layouts(self, inputs, path_format(" %s%s", keys, fewest).text);
+/* Offers `keys`, which change the maths. `inputs` already has their effect. */
+static void offer_variant(advice *self, plan_inputs inputs, const char *keys, const char *pass_keys,
+                          bool with_layouts) {
+    if (!offer(self, &inputs, keys, pass_keys) && with_layouts)
+        offer_layouts(self, inputs, path_format(" %s%s", keys, pass_keys).text);
 }
 
-/* Each with the layouts that it needs, if nothing milder has been found. */
-static void offer_other_maths(advice *self, plan_inputs inputs, const char *fewest) {
+/* Offers bf16 and LoRA. If nothing milder fits, each comes with the layout that it needs. */
+static void offer_other_maths(advice *self, plan_inputs inputs, const char *pass_keys) {
     const size_t milder = self->text.count;
     const bool may_narrow =
         self->where->device->traits.stores_narrow_activations && !precision_is_mixed(inputs.device.precision);
     plan_inputs narrow = inputs;
     narrow.device.precision = precision_of(PRECISION_BF16);
     if (may_narrow)
-        offer_variant(self, narrow, "trainer.precision=bf16", fewest, !milder);
+        offer_variant(self, narrow, "trainer.precision=bf16", pass_keys, !milder);
     if (!inputs.optimizer || inputs.tuning.adapter.kind != ADAPTER_NONE ||
         !adapter_kind_suits(ADAPTER_LORA, inputs.architecture))
         return;
     inputs.tuning.adapter = (adapter_settings){ADAPTER_LORA, 8, 16, .targets = {(char *[]){ADAPTER_ALL_LINEAR}, 1, 1}};
     narrow.tuning = inputs.tuning;
-    offer_variant(self, inputs, "trainer.tune=lora", fewest, !milder);
+    offer_variant(self, inputs, "trainer.tune=lora", pass_keys, !milder);
     if (may_narrow && !self->text.count)
-        offer_variant(self, narrow, "trainer.tune=lora trainer.precision=bf16", fewest, true);
+        offer_variant(self, narrow, "trainer.tune=lora trainer.precision=bf16", pass_keys, true);
 }
 
-/* Whoever gives device_memory on a machine without a GPU probably has one in mind. */
-static void offer_gpu(advice *self, plan_inputs inputs, const char *fewest) {
+/* A user who gives device_memory on a machine without a GPU probably has one in mind. */
+static void offer_gpu(advice *self, plan_inputs inputs, const char *pass_keys) {
     const placement *here = self->where;
     inputs.device = settings_on_gpu(inputs.device, PRECISION_CHOICE_AUTO);
     const placement there = {device_open_counting(inputs.device), .sharers = 1, .limit_bytes = here->limit_bytes};
     self->where = &there;
-    offer_variant(self, inputs, "run.device=cuda trainer.precision=bf16", fewest, true);
+    offer_variant(self, inputs, "run.device=cuda trainer.precision=bf16", pass_keys, true);
     self->where = here;
     device_free(there.device);
 }
 
 bool advice_add(plan_inputs inputs, const placement *where, bool through_host, error *err) {
     advice found = {where, .through_host = through_host};
-    const char *fewest = "";
+    const char *pass_keys = "";
     if (!offer_smaller_passes(&found, inputs) && inputs.rows > 1) {
         inputs.rows = 1;
-        fewest = " loader.micro_batch=1";
+        pass_keys = " loader.micro_batch=1";
     }
-    offer_layouts(&found, inputs, fewest);
+    offer_layouts(&found, inputs, pass_keys);
     if (!where->resumes)
-        offer_other_maths(&found, inputs, fewest);
+        offer_other_maths(&found, inputs, pass_keys);
     if (where->might_plan_for_gpu && !where->resumes)
-        offer_gpu(&found, inputs, fewest);
+        offer_gpu(&found, inputs, pass_keys);
     const error begun = *err;
     error_set(err, ERR_INPUT, "%s; %s%s", begun.text,
               found.text.count ? "it fits with "

@@ -22,7 +22,7 @@ static bool fits_device(const plan_inputs *inputs, const placement *where) {
     return fit_device_bytes(&plan, where) <= fit_device_room(where);
 }
 
-/* As long rows as the model takes, which is the worst case. */
+/* Lays the tokens out in the longest rows that the model takes, which is the worst case. */
 static const plan_inputs *with_tokens(plan_inputs *inputs, int64_t tokens) {
     inputs->row_tokens = MIN(tokens, inputs->architecture->max_positions);
     inputs->rows = divide_up(tokens, inputs->row_tokens);
@@ -50,7 +50,7 @@ bool fit_keeps_results(plan_inputs inputs, const placement *where) {
     return where->device->traits.has_own_memory && fits_device(&inputs, where);
 }
 
-/* Of tokens or images. */
+/* `size` counts tokens, or images for a vision model. */
 static bool pass_fits(plan_inputs inputs, const placement *where, int64_t size) {
     if (inputs.architecture->input == INPUT_TOKENS)
         return fits_device(with_tokens(&inputs, size), where);
@@ -60,8 +60,8 @@ static bool pass_fits(plan_inputs inputs, const placement *where, int64_t size) 
     return fits_device(&inputs, where);
 }
 
-/* Eight sizes to each halving: close to the most that fits, yet a little more or less free memory seldom changes it. A
- * CPU's pass gains nothing from its last few rows. */
+/* A GPU tries eight sizes for each halving. That comes close to the most that fits, and a little more or less free
+ * memory seldom changes the choice. A CPU only halves, since a few more rows make its pass no faster. */
 static int64_t next_smaller(const placement *where, int64_t size) {
     int64_t unit = 1;
     while (16 * unit < size)
@@ -129,7 +129,8 @@ sharding fit_offload_at(const plan_inputs *inputs, int64_t rung) {
     return at_rung(inputs->shape.sharding, count_blocks(inputs), rung);
 }
 
-/* A block that leaves frees at least what its window then takes, so no rung needs more than the one below. */
+/* A binary search. Offloading a block frees at least as much as its transfer buffer takes, so no rung needs more
+ * memory than the one below. */
 int64_t fit_offload_rung(plan_inputs inputs, const placement *where, int64_t least) {
     const int64_t blocks = count_blocks(&inputs);
     int64_t low = MAX(least, 0), high = 2 * blocks;

@@ -1,31 +1,35 @@
-/* Holding the memory plan against what the machine has, or against `device_memory`. */
+/* Comparing the memory plan with what the machine has, or with `device_memory`. */
 #pragma once
 
 #include "plan.h"
 #include "stages/trainer/startup/placement.h"
 
-/* How many tokens, or images of the usual size, a forward pass should take; the inputs's own rows are not read. On a
- * CPU with no limit it depends on the model alone. Else it is the most that fit, up to `earlier` unless that is 0, so
- * that a resumed run chooses the same. `may_offload` gives up some state on the device before a pass gets too short to
- * be fast. */
+/* How many tokens, or images of the usual size, a forward pass should take. The rows in `inputs` are ignored.
+ *
+ * On a CPU with no limit, the answer depends on the model alone. Otherwise it is the most that fit. It is at most
+ * `earlier`, unless that is 0, so that a resumed run chooses the same size. With `may_offload`, state is offloaded
+ * before a pass gets too short to be fast. */
 int64_t fit_pass_tokens(plan_inputs inputs, const placement *where, int64_t earlier, bool may_offload);
 
-/* Whether to keep the results of norms and gates for backward. Making them again gives the same bits in a third less
+/* Whether to keep the results of norms and gates for backward. Recomputing them gives the same bits in a third less
  * memory, for about 1% of a CPU's step and an estimated 2 to 3% of a GPU's. So only a GPU that has the room keeps them.
  * All other functions here plan without. */
 bool fit_keeps_results(plan_inputs inputs, const placement *where);
 
-/* offload = auto climbs a ladder from rung 0, none: the optimizer's state leaves block by block, and then the rest.
- * The first gives the lowest rung from `least` on at which the inputs fits, or else the top one. */
+/* offload = auto orders its choices as numbered rungs. Rung 0 offloads nothing. Each later rung offloads one more
+ * block: first the optimizer's state of every block, and then the rest of each.
+ *
+ * Returns the lowest rung from `least` on that fits, or the highest if none does. */
 int64_t fit_offload_rung(plan_inputs inputs, const placement *where, int64_t least);
+/* The sharding at that rung. */
 sharding fit_offload_at(const plan_inputs *inputs, int64_t rung);
 
-/* What must be in the host's memory at once, for all its trainers. `through_host`: an averager that sums would do so
- * there. */
+/* What must be in the host's memory at once, for all its trainers. `through_host` says that the averager
+ * sums the gradients in host memory. */
 int64_t fit_host_bytes(const plan_inputs *inputs, const memory_plan *plan, bool through_host);
 /* What counts against the device's memory. */
 int64_t fit_device_bytes(const memory_plan *plan, const placement *where);
-/* What there is of it; INT64_MAX if nothing bounds it. */
+/* How much of the device's memory this trainer may use; INT64_MAX if nothing bounds it. */
 int64_t fit_device_room(const placement *where);
 
 /* The errors have the bytes needed and free, and the options that would make it fit. */

@@ -20,7 +20,7 @@ ragged_capacity plan_capacity(const plan_inputs *inputs) {
     return rounds ? ragged_with_fillers(capacity) : capacity;
 }
 
-/* Buffers are sized for the capacity, so the least batch with a target takes as much as the fullest. */
+/* Buffers are sized for the capacity, so the smallest batch with a target takes as much memory as the largest. */
 static void run_any_batch(engine *counter, const plan_inputs *inputs) {
     const int32_t zeros[2] = {0}, records[] = {0, (int32_t)MIN(inputs->row_tokens, 2)}, rows[] = {0, 1};
     /* A counting device reads no pixels. */

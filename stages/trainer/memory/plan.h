@@ -24,7 +24,7 @@ typedef struct {
     int64_t state_bytes;      /* weights and optimizer state, as a checkpoint holds them */
     int64_t activation_bytes; /* what a pass adds at its peak */
     int64_t device_bytes;     /* at that peak */
-    int64_t held_bytes;       /* what the device's owner, a driver, sees taken */
+    int64_t held_bytes;       /* what the driver sees as allocated */
     int64_t offloaded_bytes;  /* on the host */
 } memory_plan;
 

@@ -7,7 +7,7 @@
 static int64_t earlier_choice(trainer *self, const char *name) {
     const json_t *start = self->placement.device->traits.has_own_memory ? stage_fact(self->stage, "start") : NULL;
     json_t *index = NULL;
-    error ignored; /* restoring will say it */
+    error ignored; /* restoring the checkpoint will report it */
     if (json_get_text(start, "checkpoint") && !json_get_flag(start, "branch"))
         checkpoint_read_index(json_get_text(start, "checkpoint"), &index, &ignored);
     int64_t chosen = json_get_integer(json_object_get(index, "state"), name, 0);
@@ -19,40 +19,51 @@ static bool plans_offload(const trainer *self) {
     return self->settings.layout.offload == OFFLOAD_AUTO;
 }
 
-void trainer_plan_passes(trainer *self, bool training) {
-    self->plan_inputs = (plan_inputs){&self->architecture,
-                                      trainer_tuning(self, NULL),
-                                      self->placement.device->settings,
-                                      model_source_type(&self->source),
-                                      training ? &self->settings.optimizer : NULL,
-                                      .shape = self->layout.shape,
-                                      .layers_are_remote = self->settings.remote.endpoints.count > 0};
-    self->pass_tokens = fit_pass_tokens(self->plan_inputs, &self->placement, earlier_choice(self, "gpu_pass_tokens"),
-                                        plans_offload(self));
+/* With the layout that the options give, and no rows yet. */
+static plan_inputs inputs_for(const trainer *self, model_tuning tuning, bool training) {
+    return (plan_inputs){&self->architecture,
+                         tuning,
+                         self->placement.device->settings,
+                         model_source_type(&self->source),
+                         training ? &self->settings.optimizer : NULL,
+                         .shape = self->layout.shape,
+                         .layers_are_remote = self->settings.remote.endpoints.count > 0};
 }
 
-void trainer_settle_layout(trainer *self) {
-    sharding chosen = self->layout.shape.sharding;
-    if (plans_offload(self)) { /* GPUs may differ in what they have free, and that may differ from start to start */
-        const int64_t earlier = self->placement.limit_bytes ? 0 : earlier_choice(self, "gpu_offload_rung");
-        const int64_t rung =
-            layout_greatest(&self->layout, fit_offload_rung(self->plan_inputs, &self->placement, earlier));
-        self->gpu_offload_rung =
-            self->placement.device->traits.has_own_memory && !self->placement.limit_bytes ? rung : 0;
-        chosen = fit_offload_at(&self->plan_inputs, rung);
-    }
-    layout_settle(&self->layout, &self->settings.layout, chosen);
-    const layout_shape *shape = &self->layout.shape;
-    const bool is_sharded = shape->tensor.size > 1 || shape->sharding.zero > 0;
+void trainer_choose_pass_size(trainer *self, bool training) {
+    self->pass_tokens = fit_pass_tokens(inputs_for(self, trainer_tuning(self, NULL), training), &self->placement,
+                                        earlier_choice(self, "gpu_pass_tokens"), plans_offload(self));
+}
+
+/* GPUs differ in their free memory, so all trainers take the highest rung that any of them needs. Free memory also
+ * differs from start to start, so a resumed run offloads at least as much as it did. */
+static sharding choose_offload(trainer *self, const plan_inputs *inputs) {
+    const placement *where = &self->placement;
+    const int64_t earlier = where->limit_bytes ? 0 : earlier_choice(self, "gpu_offload_rung");
+    const int64_t rung = layout_greatest(&self->layout, fit_offload_rung(*inputs, where, earlier));
+    self->gpu_offload_rung = where->device->traits.has_own_memory && !where->limit_bytes ? rung : 0;
+    return fit_offload_at(inputs, rung);
+}
+
+void trainer_choose_layout(trainer *self, bool training) {
+    plan_inputs inputs = inputs_for(self, self->tuning, training);
+    inputs.rows = self->micro_rows;
+    inputs.row_tokens = self->feed.schema.longest_row;
+    inputs.image_size = self->feed.schema.image_size;
+    layout_settle(&self->layout, &self->settings.layout,
+                  plans_offload(self) ? choose_offload(self, &inputs) : inputs.shape.sharding);
+    inputs.shape = self->layout.shape;
+    inputs.keeps_results = fit_keeps_results(inputs, &self->placement);
+    self->plan_inputs = inputs;
+    self->model_layout = plan_model_layout(&inputs);
+    const bool is_sharded = inputs.shape.tensor.size > 1 || inputs.shape.sharding.zero > 0;
     if (is_sharded && self->placement.sharers > 1 && self->layout.speaks)
         event_warn(self->stage, "%d processes share a GPU, so sharding among them saves none of its memory",
                    self->placement.sharers);
-    self->plan_inputs.shape = *shape;
-    self->plan_inputs.keeps_results = fit_keeps_results(self->plan_inputs, &self->placement);
-    self->model_layout = plan_model_layout(&self->plan_inputs);
 }
 
-/* The loader evens the passes out, so its choice is bound by pass_tokens if it is over half of that. */
+/* The loader makes the passes of a step equally long. So if a pass takes over half of pass_tokens, that limit is what
+ * decided its length. */
 static void warn_of_shorter_passes(trainer *self) {
     const int64_t earlier = earlier_choice(self, "gpu_pass_tokens"),
                   taken = self->plan_inputs.rows * self->plan_inputs.row_tokens;
@@ -70,7 +81,7 @@ bool trainer_check_fit(trainer *self, error *err) {
         warn_of_shorter_passes(self);
         return true;
     }
-    /* A plan may be for another machine, and only device_memory says what that has. */
+    /* `check` may be planning for another machine, so it only warns, unless device_memory gave that machine's size. */
     if (!stage_command_is(self->stage, "check") || (!device_fits && where->limit_bytes))
         return false;
     if (self->layout.speaks)

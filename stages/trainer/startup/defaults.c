@@ -37,9 +37,10 @@ static char *usual_warmup(const trainer *self) {
     return text_format("%" PRId64, self->settings.schedule.kind == SCHEDULE_CONSTANT ? 0 : steps);
 }
 
-/* Settles one key of the schedule. What a checkpoint was trained with comes first, if there is one and it `applies`. */
-static bool settle_key(trainer *self, const char *key, bool applies, char *(*usual)(const trainer *),
-                       schedule_settings *read, error *err) {
+/* Resolves one key of the schedule. A given value comes first, then the checkpoint's if that `applies`, then `usual`.
+ */
+static bool resolve_key(trainer *self, const char *key, bool applies, char *(*usual)(const trainer *),
+                        schedule_settings *read, error *err) {
     const char *given = json_get_text(self->stage->values, key), *earlier = stage_trained_with(self->stage, key);
     applies &= !stage_is_reset(self->stage, key);
     char *text = given ? text_copy(given) : earlier && applies ? text_copy(earlier) : usual(self);
@@ -55,12 +56,12 @@ static bool settle_key(trainer *self, const char *key, bool applies, char *(*usu
     return ok;
 }
 
-bool trainer_settle_schedule(trainer *self, error *err) {
+bool trainer_resolve_schedule(trainer *self, error *err) {
     schedule_settings rate = {0}, warmup = {0};
     const bool same_optimizer =
         text_equal(stage_trained_with(self->stage, "optimizer"), json_get_text(self->stage->values, "optimizer"));
-    if (!settle_key(self, "lr", same_optimizer, usual_rate, &rate, err) ||
-        !settle_key(self, "warmup", true, usual_warmup, &warmup, err))
+    if (!resolve_key(self, "lr", same_optimizer, usual_rate, &rate, err) ||
+        !resolve_key(self, "warmup", true, usual_warmup, &warmup, err))
         return false;
     self->settings.schedule.lr = rate.lr;
     self->settings.schedule.warmup = warmup.warmup;
@@ -68,7 +69,7 @@ bool trainer_settle_schedule(trainer *self, error *err) {
 }
 
 /* A validation batch costs up to half a step, so validating adds a quarter to the run at most. */
-void trainer_settle_validation(trainer *self) {
+void trainer_resolve_validation(trainer *self) {
     if (json_get_text(self->stage->values, "eval_every"))
         return;
     const int64_t batches = MIN(self->held_out_batches[SPLIT_VALID], MOST_STEPS);

@@ -8,7 +8,7 @@ static model_spec spec_of(const trainer *self) {
     return (model_spec){&self->architecture, self->tuning, self->model_layout};
 }
 
-static bool load_first_weights(const trainer *self, model *into, error *err) {
+static bool load_initial_weights(const trainer *self, model *into, error *err) {
     const model_source *source = &self->source;
     if (!self->settings.tune.adapter)
         return model_start(into, source, self->settings.seed, err) || blame(err, "run.model");
@@ -19,7 +19,7 @@ static bool load_first_weights(const trainer *self, model *into, error *err) {
 bool trainer_report_plan(trainer *self, error *err) {
     const model_spec spec = spec_of(self);
     model *outline = model_outline(&spec);
-    const bool ok = load_first_weights(self, outline, err) && trainer_check_fit(self, err);
+    const bool ok = load_initial_weights(self, outline, err) && trainer_check_fit(self, err);
     model_free(outline);
     if (!ok)
         return false;
@@ -29,8 +29,8 @@ bool trainer_report_plan(trainer *self, error *err) {
     return true;
 }
 
-/* CPU replicas read one copy, which rank 0 fills before it is ready. */
-static bool house_frozen(trainer *self, frozen_home *home, error *err) {
+/* Replicas on a CPU share one copy of the frozen weights, which rank 0 fills before it is ready. */
+static bool place_frozen_weights(trainer *self, frozen_home *home, error *err) {
     stage *owner = self->stage;
     const int64_t bytes = plan_memory(&self->plan_inputs).frozen_bytes, offset = self->layout.process_group_bytes;
     *home = (frozen_home){.type = self->plan_inputs.frozen_type};
@@ -80,14 +80,14 @@ static bool prepare_training(trainer *self, error *err) {
     state_init(&self->state, self->engine->model, &self->settings.optimizer);
     const json_t *start = stage_fact(self->stage, "start");
     if (!(json_get_text(start, "checkpoint") ? restore(self, start, err)
-                                             : load_first_weights(self, self->engine->model, err)))
+                                             : load_initial_weights(self, self->engine->model, err)))
         return false;
     run_state *run = &self->state.run;
     const device *on = self->engine->device;
     run->steps = self->steps;
     run->gpu_pass_tokens = on->traits.has_own_memory ? self->pass_tokens : 0;
     run->gpu_offload_rung = self->gpu_offload_rung;
-    trainer_note_norm_groups(self);
+    trainer_record_norm_groups(self);
     if (on->settings.precision.scales_loss)
         loss_scale_settle(&self->settings.loss_scale, &run->scaling);
     else
@@ -106,7 +106,7 @@ static bool check_base(trainer *self, bool training, error *err) {
 bool trainer_load_state(trainer *self, bool training, error *err) {
     const model_spec spec = spec_of(self);
     frozen_home frozen;
-    if (!check_base(self, training, err) || !trainer_check_fit(self, err) || !house_frozen(self, &frozen, err))
+    if (!check_base(self, training, err) || !trainer_check_fit(self, err) || !place_frozen_weights(self, &frozen, err))
         return false;
     stage_progress(self->stage, 0, "loading the weights");
     self->placement.device->limit_bytes = self->placement.limit_bytes;
@@ -114,5 +114,5 @@ bool trainer_load_state(trainer *self, bool training, error *err) {
                               plan_capacity(&self->plan_inputs), frozen);
     self->engine->tape.keeps_results = self->plan_inputs.keeps_results;
     engine_connect(self->engine, self->layout.replicas, self->layout.tensor_group, training);
-    return training ? prepare_training(self, err) : load_first_weights(self, self->engine->model, err);
+    return training ? prepare_training(self, err) : load_initial_weights(self, self->engine->model, err);
 }

@@ -12,14 +12,14 @@ typedef struct {
 } placement_settings;
 
 extern const option placement_options[];
-/* Also says how many trainers there are to be. */
+/* Also gives the number of trainer processes. */
 bool placement_check(const placement_settings *settings, const layout_settings *laid_out, int64_t *processes,
                      error *err);
 
 typedef struct {
     device *device;          /* a counting one when planning for a GPU that is not here */
     gpu_facts gpu;           /* zeroed unless it is a real GPU */
-    int gpus, sharers;       /* on this host; and trainers on the fullest */
+    int gpus, sharers;       /* GPUs on this host, and trainers on the GPU that has most */
     error why_not_gpu;       /* under auto */
     int64_t limit_bytes;     /* of the device's memory, or 0 */
     bool resumes;            /* so the keys that decide the maths must stay */

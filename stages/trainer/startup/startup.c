@@ -22,10 +22,11 @@ static bool scale_to_batch(trainer *self, error *err) {
     return square_root_rule_apply(batch, settings->base_batch, &settings->optimizer, &settings->schedule, err);
 }
 
-/* All that needs nothing from the loader, which in turn waits for the fact `model`. */
-static bool settle_model(trainer *self, bool training, error *err) {
+/* The part of start-up that needs nothing from the loader. It ends with the fact `model`, which the loader waits for.
+ */
+static bool prepare_model(trainer *self, bool training, error *err) {
     trainer_settings *settings = &self->settings;
-    if (!trainer_read_model(self, err) ||
+    if (!trainer_open_model(self, err) ||
         !architecture_check_split(&self->architecture, settings->layout.tensor_parallel, err) ||
         !placement_open(self->stage, &settings->placement, &settings->layout, &self->placement, err))
         return false;
@@ -35,15 +36,15 @@ static bool settle_model(trainer *self, bool training, error *err) {
                      training && self->architecture.has.batch_norm, err))
         return false;
     member_read_settings(self);
-    trainer_plan_passes(self, training);
+    trainer_choose_pass_size(self, training);
     trainer_publish_model(self);
     return true;
 }
 
-static bool settle_periodic_tasks(trainer *self, error *err) {
+static bool resolve_periodic_tasks(trainer *self, error *err) {
     const json_t *saving = stage_fact(self->stage, "saving");
     const char *every = json_get_text(saving, "every");
-    trainer_settle_validation(self);
+    trainer_resolve_validation(self);
     self->evaluating.every = self->settings.eval_every;
     self->inspecting.every = self->settings.inspect_every;
     self->profiling.asked.every = self->settings.profile_every;
@@ -52,14 +53,14 @@ static bool settle_periodic_tasks(trainer *self, error *err) {
            fail(err, ERR_INPUT, "the checkpointer's fact `saving` has no valid interval");
 }
 
-/* All that depends on the other stages' facts. */
-static bool settle_run(trainer *self, bool training, error *err) {
+/* The part that depends on the other stages' facts. */
+static bool prepare_run(trainer *self, bool training, error *err) {
     if (training && self->layout.speaks)
         warn_of_idle_settings(self);
-    if (!trainer_learn_of_data(self, err) || !settle_periodic_tasks(self, err) ||
-        (training && !(trainer_settle_schedule(self, err) && scale_to_batch(self, err))))
+    if (!trainer_read_dataset(self, err) || !resolve_periodic_tasks(self, err) ||
+        (training && !(trainer_resolve_schedule(self, err) && scale_to_batch(self, err))))
         return false;
-    trainer_settle_layout(self);
+    trainer_choose_layout(self, training);
     self->averager_client = averager_client_new(self->stage);
     return member_check(self, err) && (!training || trainer_check_norm_groups(self, err)) &&
            reducer_init(&self->reducer, &self->layout, &self->averager_client, (reduce_route)self->settings.reduce,
@@ -68,12 +69,12 @@ static bool settle_run(trainer *self, bool training, error *err) {
 }
 
 /* After go, when all trainers are there. */
-static bool join_the_others(trainer *self, error *err) {
+static bool connect_trainers(trainer *self, error *err) {
     if (!layout_bridge_hosts(&self->layout, &self->averager_client, err) ||
         (self->reducer.process_groups_use_nccl && !layout_use_nccl(&self->layout, self->reducer.shares_gpu, err)))
         return false;
     engine_spread_weights(self->engine);
-    layout_take_waited_seconds(&self->layout); /* not a step's */
+    layout_take_waited_seconds(&self->layout); /* this wait belongs to no step */
     return true;
 }
 
@@ -86,16 +87,16 @@ bool trainer_start(trainer *self, error *err) {
     stage *owner = self->stage;
     const trainer_settings *settings = &self->settings;
     const bool training = !stage_command_is(owner, "eval");
-    if (!settle_model(self, training, err))
+    if (!prepare_model(self, training, err))
         return false;
     if (has_nothing_to_compute(owner)) {
-        if (!trainer_settle_schedule(self, err)) /* a finished run is held to its identity too */
+        if (!trainer_resolve_schedule(self, err)) /* a finished run's identity is checked too */
             return false;
         const model_tuning tuning = trainer_tuning(self, NULL);
         trainer_publish_export(self, &tuning);
         stage_ready(owner, NULL); /* no go follows */
     }
-    if (!settle_run(self, training, err))
+    if (!prepare_run(self, training, err))
         return false;
     trainer_publish_export(self, &self->tuning);
     if (stage_command_is(owner, "check"))
@@ -104,5 +105,5 @@ bool trainer_start(trainer *self, error *err) {
         !remote_connect(&self->remote, owner, &settings->remote, &self->source, settings->seed, self->engine, err))
         return false;
     stage_ready(owner, NULL);
-    return join_the_others(self, err);
+    return connect_trainers(self, err);
 }

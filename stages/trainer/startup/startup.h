@@ -1,54 +1,64 @@
-/* From the options to a trainer that is ready for its first step. */
+/* From the options to a trainer that is ready for its first step.
+ *
+ * The model's three values (models/model.h) are made in this order, and each once. The architecture is read from the
+ * model's files. The tuning is made when the loader has told the classes. The layout is chosen last, by the memory
+ * plan, since it depends on the size of the loader's rows. */
 #pragma once
 
 #include "stages/trainer/trainer.h"
 
-/* Trades facts with the other stages, plans, and loads the state. Returns at go. It calls the rest of these, in about
- * this order. */
+/* Exchanges facts with the other stages, plans the memory, and loads the state. Returns at go. It calls the other
+ * functions here, in about this order. */
 bool trainer_start(trainer *self, error *err);
 
-/* ---- subject.c: what is trained ---- */
+/* ---- model_files.c ---- */
 
-/* Reads the model's config and the adapter's, and settles the options that depend on them. */
-bool trainer_read_model(trainer *self, error *err);
-/* The tuning that the files and the options give, with a head for these classes. Before the data is known, and for a
- * language head, `classes` is NULL. */
+/* Reads the architecture and the adapter's settings, and resolves the options that depend on them. */
+bool trainer_open_model(trainer *self, error *err);
+/* Returns the tuning that the files and the options give, with a head for these classes. `classes` is NULL for a
+ * language head, and for planning before the data is known. */
 model_tuning trainer_tuning(const trainer *self, const json_t *classes);
-/* The facts `model`, and once the classes are known, `export`. */
+
+/* ---- facts.c ---- */
+
+/* The loader waits for the fact `model`. */
 void trainer_publish_model(trainer *self);
+/* The fact `export` has the files that the checkpointer writes beside the weights. */
 void trainer_publish_export(trainer *self, const model_tuning *tuning);
 
-/* ---- data_fact.c: on what ---- */
+/* ---- dataset.c ---- */
 
-/* Waits for the fact `data`, and holds it against the model and the options. */
-bool trainer_learn_of_data(trainer *self, error *err);
+/* Waits for the loader's fact `data`, checks it against the model and the options, and makes the tuning. */
+bool trainer_read_dataset(trainer *self, error *err);
 
-/* ---- defaults.c: how fast, and how often it validates ---- */
+/* ---- defaults.c ---- */
 
-/* Both settle the keys that are unset, once the data is known. */
-bool trainer_settle_schedule(trainer *self, error *err);
-void trainer_settle_validation(trainer *self);
+/* These choose lr, warmup and eval_every where they are unset. They need the dataset. */
+bool trainer_resolve_schedule(trainer *self, error *err);
+void trainer_resolve_validation(trainer *self);
 /* The values in force, set or not, for the `start` record and `gradpipe check`. */
 json_t *trainer_describe_schedule(const trainer *self);
 
-/* ---- memory/planning.c: how it is laid out ---- */
+/* ---- memory/planning.c ---- */
 
-/* The first comes before the fact `model`, and the others once the data is known. */
-void trainer_plan_passes(trainer *self, bool training);
-void trainer_settle_layout(trainer *self);
+/* Chooses pass_tokens for the fact `model`, so before the dataset is known. */
+void trainer_choose_pass_size(trainer *self, bool training);
+/* Makes the model's layout, with the offload that fits if that is `auto`. */
+void trainer_choose_layout(trainer *self, bool training);
 bool trainer_check_fit(trainer *self, error *err);
 json_t *trainer_describe_plan(const trainer *self);
 
-/* ---- norm_groups.c: the rows that batch norm takes together ---- */
+/* ---- batch_norm.c ---- */
 
-/* Refuses a resume that would change them. */
+/* Refuses a resume that would change which rows batch norm normalises together. */
 bool trainer_check_norm_groups(trainer *self, error *err);
-/* Puts them into the state. */
-void trainer_note_norm_groups(trainer *self);
+/* Puts the number and size of those groups into the state. */
+void trainer_record_norm_groups(trainer *self);
 
-/* ---- loading.c: its state ---- */
+/* ---- loading.c ---- */
 
+/* Builds the model and the engine, and loads the weights and the optimizer's state. */
 bool trainer_load_state(trainer *self, bool training, error *err);
-/* In its place, for `gradpipe check`: finds missing and misshapen tensors without holding the model, reports the plan,
- * and ends the process. */
+/* `gradpipe check` calls this instead. It finds missing and misshapen tensors without allocating the model, reports the
+ * plan, and ends the process. */
 bool trainer_report_plan(trainer *self, error *err);

@@ -49,7 +49,7 @@ static adapter_settings from_options(stage *owner, const tune_settings *settings
     };
     EACH (target, &settings->targets)
         PUSH(&made.targets, text_copy(*target));
-    /* A run that has begun has a matrix for each target, in whatever case it was written. */
+    /* A resumed run has a matrix for each target, even for one that was written in capitals. */
     const json_t *start = stage_fact(owner, "start");
     if (json_get_flag(start, "finished") || (json_get_text(start, "checkpoint") && !json_get_flag(start, "branch")))
         EACH (target, &made.targets)
@@ -60,8 +60,8 @@ static adapter_settings from_options(stage *owner, const tune_settings *settings
     return made;
 }
 
-/* A value of NULL is that of a key which this kind of tuning has no use for. */
-static bool settle_key(stage *owner, const adapter_settings *adapter, const char *key, const char *value, error *err) {
+/* `value` is NULL for a key that this kind of tuning does not use. */
+static bool resolve_key(stage *owner, const adapter_settings *adapter, const char *key, const char *value, error *err) {
     const char *given = json_get_text(owner->values, key);
     if (value && given && adapter->config && !text_equal(given, value))
         return fail_key(err, key, "is %s, but the adapter has %s; `trainer.%s=` unsets it", given, value, key);
@@ -72,12 +72,12 @@ static bool settle_key(stage *owner, const adapter_settings *adapter, const char
     return true;
 }
 
-static bool settle_targets(stage *owner, const tune_settings *settings, const adapter_settings *adapter,
-                           const model_architecture *architecture, error *err) {
+static bool resolve_targets(stage *owner, const tune_settings *settings, const adapter_settings *adapter,
+                            const model_architecture *architecture, error *err) {
     if (adapter->kind != ADAPTER_LORA)
-        return settle_key(owner, adapter, "lora_targets", NULL, err);
+        return resolve_key(owner, adapter, "lora_targets", NULL, err);
     if (!adapter->config)
-        return settings->targets.count || settle_key(owner, adapter, "lora_targets", ADAPTER_ALL_LINEAR, err);
+        return settings->targets.count || resolve_key(owner, adapter, "lora_targets", ADAPTER_ALL_LINEAR, err);
     return !settings->targets.count || adapter_targets_agree(adapter, architecture, &settings->targets) ||
            fail_key(err, "lora_targets", "are not the layers that the adapter has; `trainer.lora_targets=` unsets it");
 }
@@ -100,7 +100,7 @@ static bool check_room(const adapter_settings *adapter, const model_architecture
                     architecture->max_positions);
 }
 
-/* With `tune` forgotten, every weight would train in the place of the adapter that was described. */
+/* If a user sets an adapter's options and forgets `tune`, every weight would train instead of that adapter. */
 static bool check_kind_is_set(const stage *owner, error *err) {
     for (const option *row = tune_options; row->name && !is_set(owner, "tune"); row++)
         if (is_set(owner, row->name))
@@ -108,22 +108,22 @@ static bool check_kind_is_set(const stage *owner, error *err) {
     return true;
 }
 
-bool tune_settle(stage *owner, const tune_settings *settings, const model_architecture *architecture,
-                 const adapter_settings *saved, adapter_settings *out, error *err) {
+bool tune_resolve(stage *owner, const tune_settings *settings, const model_architecture *architecture,
+                  const adapter_settings *saved, adapter_settings *out, error *err) {
     if (!saved->config && !check_kind_is_set(owner, err))
         return false;
     *out = saved->config ? from_saved(owner, settings, saved) : from_options(owner, settings);
     const adapter_settings *adapter = out;
     const bool lora = adapter->kind == ADAPTER_LORA, prompts = adapter_prompt_rows(adapter) > 0;
     const char *stabilised = adapter->stabilised ? "true" : "false";
-    return settle_key(owner, adapter, "tune", adapter_kind_name(adapter->kind), err) &&
-           settle_key(owner, adapter, "lora_r", lora ? path_format("%" PRId64, adapter->rank).text : NULL, err) &&
-           settle_key(owner, adapter, "lora_alpha", lora ? figure_exact(adapter->alpha).text : NULL, err) &&
-           settle_key(owner, adapter, "lora_dropout", lora ? figure_exact(adapter->dropout).text : NULL, err) &&
-           settle_key(owner, adapter, "rslora", lora ? stabilised : NULL, err) &&
-           settle_key(owner, adapter, "prompt_len", prompts ? path_format("%" PRId64, adapter->prompt_rows).text : NULL,
-                      err) &&
-           settle_targets(owner, settings, adapter, architecture, err) &&
+    return resolve_key(owner, adapter, "tune", adapter_kind_name(adapter->kind), err) &&
+           resolve_key(owner, adapter, "lora_r", lora ? path_format("%" PRId64, adapter->rank).text : NULL, err) &&
+           resolve_key(owner, adapter, "lora_alpha", lora ? figure_exact(adapter->alpha).text : NULL, err) &&
+           resolve_key(owner, adapter, "lora_dropout", lora ? figure_exact(adapter->dropout).text : NULL, err) &&
+           resolve_key(owner, adapter, "rslora", lora ? stabilised : NULL, err) &&
+           resolve_key(owner, adapter, "prompt_len",
+                       prompts ? path_format("%" PRId64, adapter->prompt_rows).text : NULL, err) &&
+           resolve_targets(owner, settings, adapter, architecture, err) &&
            (adapter_check(adapter, architecture, err) ||
             blame(err, !adapter_kind_suits(adapter->kind, architecture) ? "tune"
                        : lora                                           ? "lora_targets"

@@ -18,5 +18,5 @@ extern const option tune_options[];
 bool tune_asks_for_adapter(const stage *owner, const tune_settings *settings);
 /* Makes the adapter that the options describe, or checks them against the `saved` one, which `out` then points into.
  * Resolves the options. */
-bool tune_settle(stage *owner, const tune_settings *settings, const model_architecture *architecture,
-                 const adapter_settings *saved, adapter_settings *out, error *err);
+bool tune_resolve(stage *owner, const tune_settings *settings, const model_architecture *architecture,
+                  const adapter_settings *saved, adapter_settings *out, error *err);

@@ -1,4 +1,5 @@
-/* Taking in the loader's fact `data`. A loader may be anyone's program, so nothing in it is trusted. */
+/* Reading the dataset's sizes and classes from the loader's fact `data`. A loader may be anyone's program, so nothing
+ * in it is trusted. */
 #include "startup.h"
 #include "wire/events.h"
 
@@ -9,7 +10,8 @@ static bool is_list_of_texts(const json_t *list) {
     return !list || texts;
 }
 
-static bool settle_head(trainer *self, error *err) {
+/* A vision model gets a new head for other classes, which only a new training run can do. */
+static bool check_image_head(trainer *self, error *err) {
     const model_tuning *tuning = &self->tuning;
     const bool replaces = tuning_replaces_head(&self->architecture, tuning);
     if (!replaces && tuning->saved_classes)
@@ -32,25 +34,25 @@ static bool settle_head(trainer *self, error *err) {
     return true;
 }
 
-static bool learn_of_images(trainer *self, const json_t *data, error *err) {
-    const int64_t size = json_get_integer(data, "image_size", 0);
+static bool read_image_size(const trainer *self, batch_schema *schema, error *err) {
+    const int64_t size = json_get_integer(schema->data, "image_size", 0);
     if (self->architecture.input != INPUT_PIXELS)
         return !size ||
                fail(err, ERR_INPUT, "the loader deals images, and a %s reads text", self->architecture.family->type);
-    if (size < 1 || size > LARGEST_IMAGE_SIZE || !self->tuning.classes || self->plan_inputs.row_tokens != 1)
+    if (size < 1 || size > LARGEST_IMAGE_SIZE || !self->tuning.classes || schema->longest_row != 1)
         return fail(err, ERR_INPUT,
                     "a %s reads images, so the loader's fact `data` needs classes, a longest_row of 1 and an "
                     "image_size of up to %d",
                     self->architecture.family->type, LARGEST_IMAGE_SIZE);
-    self->plan_inputs.image_size = size;
-    return settle_head(self, err);
+    schema->image_size = size;
+    return true;
 }
 
-static bool read_counts(trainer *self, const json_t *data, error *err) {
+static bool read_counts(trainer *self, batch_schema *schema, error *err) {
     int64_t longest, *held_out = self->held_out_batches;
-    if (!json_take(data, err, "the loader's fact `data`", "{sI sI sI s?I s?I}", "steps", &self->steps, "micro_batch",
-                   &self->micro_rows, "longest_row", &longest, "valid_batches", &held_out[SPLIT_VALID], "test_batches",
-                   &held_out[SPLIT_TEST]))
+    if (!json_take(schema->data, err, "the loader's fact `data`", "{sI sI sI s?I s?I}", "steps", &self->steps,
+                   "micro_batch", &self->micro_rows, "longest_row", &longest, "valid_batches", &held_out[SPLIT_VALID],
+                   "test_batches", &held_out[SPLIT_TEST]))
         return false;
     if (MIN(self->steps, MIN(held_out[SPLIT_VALID], held_out[SPLIT_TEST])) < 0 || self->steps > MOST_STEPS)
         return fail(err, ERR_INPUT, "the loader's fact `data`: steps, valid_batches and test_batches must be counts");
@@ -63,8 +65,7 @@ static bool read_counts(trainer *self, const json_t *data, error *err) {
         return fail(err, ERR_INPUT,
                     "rows of %" PRId64 " tokens%s pass the model's %" PRId64 " positions; lower loader.seq_len",
                     longest, prompt_rows ? " and the prompt" : "", self->architecture.max_positions);
-    self->plan_inputs.rows = self->micro_rows;
-    self->plan_inputs.row_tokens = longest;
+    schema->longest_row = longest;
     return true;
 }
 
@@ -73,11 +74,10 @@ static bool read_lists(trainer *self, const json_t *data, error *err) {
     self->tasks = (task_list){json_object_get(data, "tasks"), json_object_get(data, "files")};
     if (!is_list_of_texts(classes) || !is_list_of_texts(self->tasks.names) || !is_list_of_texts(self->tasks.files))
         return fail(err, ERR_INPUT, "the loader's fact `data`: classes, tasks and files must be lists of texts");
-    self->tuning = self->plan_inputs.tuning = trainer_tuning(self, classes);
     return true;
 }
 
-/* The options that ask something of the loader or its data. */
+/* Refuses the options that this loader or its data cannot support. */
 static bool check_options(const trainer *self, const json_t *data, error *err) {
     if (self->settings.eval_every.unit != EVERY_NEVER && !self->held_out_batches[SPLIT_VALID])
         return fail_key(err, "eval_every", "there is nothing to evaluate on; set loader.split or loader.valid");
@@ -93,15 +93,18 @@ static bool check_options(const trainer *self, const json_t *data, error *err) {
            fail_key(err, "speed_warmup", "leaves none of the run's %" PRId64 " steps to measure", self->steps);
 }
 
-bool trainer_learn_of_data(trainer *self, error *err) {
+bool trainer_read_dataset(trainer *self, error *err) {
     const json_t *data = stage_fact(self->stage, "data");
-    if (!read_counts(self, data, err) || !read_lists(self, data, err) || !check_options(self, data, err) ||
-        !learn_of_images(self, data, err))
+    batch_schema schema = {data, .vocabulary = self->architecture.vocabulary};
+    if (!read_counts(self, &schema, err) || !read_lists(self, data, err) || !check_options(self, data, err))
         return false;
-    const plan_inputs *sizes = &self->plan_inputs;
-    self->feed = (feed){self->stage, stage_port(self->stage, "batches"),
-                        .schema = {data, self->architecture.vocabulary, sizes->row_tokens, sizes->image_size,
-                                   plan_objective(sizes)->arrays},
+    self->tuning = trainer_tuning(self, json_object_get(data, "classes"));
+    if (!read_image_size(self, &schema, err) ||
+        (self->architecture.input == INPUT_PIXELS && !check_image_head(self, err)))
+        return false;
+    schema.needed =
+        plan_objective(&(plan_inputs){&self->architecture, self->tuning, .image_size = schema.image_size})->arrays;
+    self->feed = (feed){self->stage, stage_port(self->stage, "batches"), .schema = schema,
                         .replica = layout_replica_in_run(&self->layout).rank};
     return true;
 }

@@ -1,4 +1,4 @@
-/* What is trained: the model and the adapter as the user named them, and the facts that tell the other stages. */
+/* Opening the model and the adapter that the user named, and hashing them for the run's identity. */
 #include "formats/run/origin.h"
 #include "formats/run/run_folder.h"
 #include "formats/weights_hash.h"
@@ -6,7 +6,7 @@
 #include "models/adapters/apply.h"
 #include "startup.h"
 
-/* Of weights and of their config. */
+/* Combines the hash of some weights with that of a JSON file which describes them. */
 static bool hash_with_file(weights_hash weights, const char *config_path, weights_hash *out, error *err) {
     json_t *written;
     if (!json_read_file(config_path, &written, err))
@@ -35,9 +35,9 @@ static bool hash_adapter(const char *folder, weights_hash *out, error *err) {
            hash_with_file(*out, path_join(folder, ADAPTER_CONFIG).text, out, err);
 }
 
-/* A branch without run.model has only an adapter's base to tell by, since the rest is in its checkpoints. Only rank 0's
- * word counts, and `data` compares nothing. */
-static bool settle_fingerprints(trainer *self, error *err) {
+/* The fingerprints let a resume refuse other weights. A branch without run.model has its weights in its checkpoints, so
+ * only an adapter's base is hashed. Only rank 0 reports fingerprints, and `data` needs none. */
+static bool report_fingerprints(trainer *self, error *err) {
     stage *owner = self->stage;
     const char *folder = self->source.adapter_folder.text;
     weights_hash of_base, of_adapter = {0};
@@ -63,7 +63,7 @@ static bool allow_other_base(trainer *self, error *err) {
     return tune->adapter || fail_key(err, "other_base", "needs trainer.adapter; `trainer.other_base=` unsets it");
 }
 
-/* What a branch carries on from: at first its trunk's checkpoint, later its own. */
+/* The checkpoint that a branch continues: run.from at first, and later its own. */
 static const char *branch_source(trainer *self) {
     const json_t *start = stage_fact(self->stage, "start");
     if (json_get_text(start, "checkpoint"))
@@ -71,7 +71,8 @@ static const char *branch_source(trainer *self) {
     return json_get_flag(start, "finished") ? self->stage->folder : self->settings.from;
 }
 
-/* A branch without run.model reads its config and tokenizer where no pruning takes them from a stage that restarts. */
+/* A branch without run.model reads its config and tokenizer from the copy in origin/. Checkpoints are pruned, and a
+ * stage that restarts must still find these files. */
 static file_path model_name(trainer *self) {
     if (self->settings.model)
         return path_format("%s", self->settings.model);
@@ -80,8 +81,8 @@ static file_path model_name(trainer *self) {
     return name;
 }
 
-/* Whatever run.model says, a branch's weights mean what they did in its checkpoint: the adapter's shape and scale, the
- * order of the classes, and the base's weights or seed. */
+/* A branch takes these from its checkpoint, whatever run.model says: the adapter's shape and scale, the order of the
+ * classes, and the base's hash or seed. */
 static bool follow_checkpoint(trainer *self, error *err) {
     model_source *source = &self->source;
     model_architecture whole;
@@ -92,8 +93,8 @@ static bool follow_checkpoint(trainer *self, error *err) {
         adapter_free(&source->adapter);
         if (!adapter_read(saved.folder.text, &source->adapter, err))
             return false;
-        self->source.base_seed = source->adapter.base_seed;
-        self->source.base_hash = source->adapter.base_hash;
+        source->base_seed = source->adapter.base_seed;
+        source->base_hash = source->adapter.base_hash;
         if (source->adapter.classes)
             model_source_set_classes(source, source->adapter.classes);
         return adapter_check(&source->adapter, &self->architecture, err);
@@ -142,7 +143,7 @@ static const char *key_at_fault(const trainer *self) {
     return self->settings.model ? "run.model" : "run.from";
 }
 
-bool trainer_read_model(trainer *self, error *err) {
+bool trainer_open_model(trainer *self, error *err) {
     stage *owner = self->stage;
     const trainer_settings *settings = &self->settings;
     hub_join(owner);
@@ -153,11 +154,11 @@ bool trainer_read_model(trainer *self, error *err) {
     if (!model_source_open(model_name(self).text, settings->tune.adapter, !stage_command_is(owner, "data"),
                            &self->source, &self->architecture, err) ||
         !allow_other_base(self, err) || (self->architecture.input == INPUT_PIXELS && !read_preprocessor(self, err)) ||
-        !settle_fingerprints(self, err))
+        !report_fingerprints(self, err))
         return *err->key ? false : blame(err, key_at_fault(self));
     if (settings->from && !follow_checkpoint(self, err))
         return blame(err, "run.from");
-    if (!tune_settle(owner, &self->settings.tune, &self->architecture, &self->source.adapter, &self->adapter, err) ||
+    if (!tune_resolve(owner, &self->settings.tune, &self->architecture, &self->source.adapter, &self->adapter, err) ||
         !remote_settle(&self->remote, owner, &settings->remote, &self->architecture, self->adapter.kind, err))
         return false;
     if (!json_get_text(owner->values, "weight_decay")) {
@@ -173,52 +174,4 @@ model_tuning trainer_tuning(const trainer *self, const json_t *classes) {
                           .adapter = self->adapter,
                           .frozen = stage_command_is(self->stage, "eval"),
                           .pixels = self->preprocessor.pixels};
-}
-
-void trainer_publish_model(trainer *self) {
-    const model_architecture *architecture = &self->architecture;
-    json_t *fact = json_build(
-        "{sI sI sI sI si so sO sO* sb sb}", "vocabulary", architecture->vocabulary, "max_positions",
-        architecture->max_positions, "reserved_positions", adapter_prompt_rows(&self->adapter), "pass_tokens",
-        self->pass_tokens, "replicas", layout_replica_in_run(&self->layout).size, "folder",
-        json_text(self->source.companions.text), "config", architecture->json, "classes", self->source.classes,
-        "trains_vocabulary", self->adapter.kind == ADAPTER_NONE, "learns_positions", architecture->learns_positions);
-    if (*self->source.adapter_folder.text)
-        json_object_update_new(fact, json_build("{so so}", "adapter_folder",
-                                                json_text(self->source.adapter_folder.text), "generation_folder",
-                                                json_text(model_source_generation_folder(&self->source))));
-    json_object_update_new(fact, json_build("{ss sb}", "tune", adapter_kind_name(self->adapter.kind), "pretrained",
-                                            self->source.base.has_weights));
-    if (architecture->input == INPUT_PIXELS)
-        json_object_update_new(fact, json_build("{sb sI sO*}", "images", true, "pass_images", self->pass_tokens,
-                                                "preprocessor", self->preprocessor.json));
-    stage_publish(self->stage, "model", fact);
-}
-
-void trainer_publish_export(trainer *self, const model_tuning *tuning) {
-    const model_architecture *architecture = &self->architecture;
-    if (self->adapter.kind == ADAPTER_NONE) {
-        json_t *files = architecture->input == INPUT_PIXELS
-                            ? json_build("{so}", PREPROCESSOR_FILE,
-                                         preprocessor_export(&self->preprocessor, self->plan_inputs.image_size))
-                            : NULL;
-        stage_publish(self->stage, "export",
-                      json_build("{so so*}", "config", tuning_export_config(architecture, tuning), "files", files));
-        return;
-    }
-    json_t *files =
-        json_build("{so}", ADAPTER_CONFIG, adapter_peft_config(architecture, tuning, self->source.base_name.text));
-    json_t *extras = json_build("{sO*}", "classes", tuning->classes);
-    if (!self->source.base.has_weights)
-        json_object_set_new(extras, "base_seed",
-                            json_integer(self->source.base_seed >= 0 ? self->source.base_seed : self->settings.seed));
-    if (*self->base_hash.text)
-        json_object_set_new(extras, "base_hash", json_string(self->base_hash.text));
-    file_path source;
-    if (origin_source(self->source.base_name.text, &source))
-        json_object_set_new(extras, "base_source", json_text(source.text));
-    if (json_object_size(extras))
-        json_object_set(files, ADAPTER_EXTRAS, extras);
-    json_decref(extras);
-    stage_publish(self->stage, "export", json_build("{sn so}", "config", "files", files));
 }

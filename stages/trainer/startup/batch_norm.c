@@ -48,7 +48,7 @@ bool trainer_check_norm_groups(trainer *self, error *err) {
                 self->stage->folder, saved.rows, saved.replicas, now.rows, now.replicas);
 }
 
-void trainer_note_norm_groups(trainer *self) {
+void trainer_record_norm_groups(trainer *self) {
     const norm_groups groups = self->architecture.has.batch_norm ? present_groups(self) : (norm_groups){0};
     self->state.run.norm_replicas = groups.replicas;
     self->state.run.norm_rows = groups.rows;

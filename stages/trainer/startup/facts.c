@@ -1,0 +1,62 @@
+/* The facts that a trainer publishes to the other stages. docs/protocol.md lists their fields. */
+#include "formats/run/origin.h"
+#include "models/adapters/apply.h"
+#include "startup.h"
+
+void trainer_publish_model(trainer *self) {
+    const model_architecture *architecture = &self->architecture;
+    json_t *fact = json_build(
+        "{sI sI sI sI si so sO sO* sb sb}", "vocabulary", architecture->vocabulary, "max_positions",
+        architecture->max_positions, "reserved_positions", adapter_prompt_rows(&self->adapter), "pass_tokens",
+        self->pass_tokens, "replicas", layout_replica_in_run(&self->layout).size, "folder",
+        json_text(self->source.companions.text), "config", architecture->json, "classes", self->source.classes,
+        "trains_vocabulary", self->adapter.kind == ADAPTER_NONE, "learns_positions", architecture->learns_positions);
+    if (*self->source.adapter_folder.text)
+        json_object_update_new(fact, json_build("{so so}", "adapter_folder",
+                                                json_text(self->source.adapter_folder.text), "generation_folder",
+                                                json_text(model_source_generation_folder(&self->source))));
+    json_object_update_new(fact, json_build("{ss sb}", "tune", adapter_kind_name(self->adapter.kind), "pretrained",
+                                            self->source.base.has_weights));
+    if (architecture->input == INPUT_PIXELS)
+        json_object_update_new(fact, json_build("{sb sI sO*}", "images", true, "pass_images", self->pass_tokens,
+                                                "preprocessor", self->preprocessor.json));
+    stage_publish(self->stage, "model", fact);
+}
+
+/* What PEFT's config has no field for. */
+static json_t *adapter_extras(const trainer *self, const model_tuning *tuning) {
+    json_t *extras = json_build("{sO*}", "classes", tuning->classes);
+    if (!self->source.base.has_weights)
+        json_object_set_new(extras, "base_seed",
+                            json_integer(self->source.base_seed >= 0 ? self->source.base_seed : self->settings.seed));
+    if (*self->base_hash.text)
+        json_object_set_new(extras, "base_hash", json_string(self->base_hash.text));
+    file_path source;
+    if (origin_source(self->source.base_name.text, &source))
+        json_object_set_new(extras, "base_source", json_text(source.text));
+    return extras;
+}
+
+static json_t *describe_adapter(const trainer *self, const model_tuning *tuning) {
+    json_t *files = json_build("{so}", ADAPTER_CONFIG,
+                               adapter_peft_config(&self->architecture, tuning, self->source.base_name.text));
+    json_t *extras = adapter_extras(self, tuning);
+    if (json_object_size(extras))
+        json_object_set(files, ADAPTER_EXTRAS, extras);
+    json_decref(extras);
+    return json_build("{sn so}", "config", "files", files);
+}
+
+static json_t *describe_whole_model(const trainer *self, const model_tuning *tuning) {
+    json_t *files = NULL;
+    if (self->architecture.input == INPUT_PIXELS)
+        files = json_build("{so}", PREPROCESSOR_FILE,
+                           preprocessor_export(&self->preprocessor, self->feed.schema.image_size));
+    return json_build("{so so*}", "config", tuning_export_config(&self->architecture, tuning), "files", files);
+}
+
+void trainer_publish_export(trainer *self, const model_tuning *tuning) {
+    stage_publish(self->stage, "export",
+                  tuning->adapter.kind == ADAPTER_NONE ? describe_whole_model(self, tuning)
+                                                       : describe_adapter(self, tuning));
+}
