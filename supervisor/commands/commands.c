@@ -79,7 +79,7 @@ static bool conduct(const char *command, text_list words, json_t *arguments, out
 }
 
 int run_main(int argc, char **argv) {
-    command_settings settings;
+    command_settings settings = {0};
     text_list words = read_command(argc, argv, "PIPE [section.key=value]...",
                                    "Runs a manifest. The same command again resumes it.", run_options, &settings);
     placing_is_in_srun_shell();
@@ -136,7 +136,7 @@ static void print_report(const json_t *report, bool as_json) {
 }
 
 int check_main(int argc, char **argv) {
-    command_settings settings;
+    command_settings settings = {0};
     text_list words = read_command(argc, argv, "PIPE [section.key=value]...",
                                    "Validates a manifest, reads its data and plans its memory, without training.",
                                    json_options, &settings);
@@ -149,7 +149,7 @@ int check_main(int argc, char **argv) {
 }
 
 int data_main(int argc, char **argv) {
-    command_settings settings;
+    command_settings settings = {0};
     text_list words = read_command(argc, argv, "PIPE [section.key=value]...",
                                    "Prints the first epoch's rows as the trainer gets them. Targets are green on a "
                                    "terminal, and in [[ ]] elsewhere.",
@@ -187,7 +187,7 @@ static bool read_eval_manifest(const char *target, error *err) {
 }
 
 int eval_main(int argc, char **argv) {
-    command_settings settings;
+    command_settings settings = {0};
     text_list words =
         read_command(argc, argv, "MODEL_OR_RUN [loader.valid=FILE] [section.key=value]...",
                      "Measures the loss on loader.valid, without training. A run defaults to its own validation split.",

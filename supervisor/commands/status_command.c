@@ -92,7 +92,7 @@ typedef struct {
 int status_main(int argc, char **argv) {
     static const option options[] = {
         {"json", OPTION_AT(status_settings, json), .fallback = "false", .help = "Print one JSON object."}, {0}};
-    status_settings settings;
+    status_settings settings = {0};
     text_list words =
         options_command(argc, argv, "RUN", "Prints a run's state, its step and its processes.", options, &settings);
     file_path folder = path_expand(words.items[0]);

@@ -48,7 +48,7 @@ static void print_table(const char *folder, const cache_listing *entries) {
 }
 
 int cache_main(int argc, char **argv) {
-    cache_settings settings;
+    cache_settings settings = {0};
     text_list words = options_command(argc, argv, "", "Lists the token cache's entries, with their sizes and last use.",
                                       options, &settings);
     text_list_free(&words);

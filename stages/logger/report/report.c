@@ -312,7 +312,7 @@ static bool keep_users_page(const char *run, error *err) {
 }
 
 int report_main(int argc, char **argv) {
-    report_settings settings;
+    report_settings settings = {0};
     text_list words = options_command(argc, argv, "RUN", "Writes a run's report as one HTML page.", options, &settings);
     file_path run = path_expand(words.items[0]), full;
     text_list_free(&words);

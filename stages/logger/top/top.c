@@ -247,7 +247,7 @@ static bool watch(top *self, error *err) {
 
 int top_main(int argc, char **argv) {
     static top self;
-    top_settings settings;
+    top_settings settings = {0};
     text_list words = options_command(argc, argv, "RUN", "Shows a run as it goes; q quits.", options, &settings);
     self.run = path_expand(words.items[0]);
     text_list_free(&words);
