@@ -35,15 +35,16 @@ void loader_publish_tokenizer(const loader *self) {
     const tokenizer *words = self->tokenizer;
     const json_t *config = json_object_get(stage_fact(self->stage, "model"), "config");
     const tokenizer_use use = {json_get_text(config, "model_type"),
-                               self->settings.task == TASK_CLASSIFY ? self->settings.seq_len : 0, self->ending.pad_id,
-                               self->drops_closing};
+                               self->settings.objective == OBJECTIVE_CLASSIFY ? self->settings.seq_len : 0,
+                               self->ending.pad_id, self->drops_closing};
     json_t *fact = words ? json_build("{so si si}", "files", tokenizer_files(words, &use), "begin_id",
                                       tokenizer_begin_id(words), "end_id", tokenizer_end_id(words))
                          : json_object();
     if (words && use.pad_id >= 0)
         json_object_set_new(fact, "pad_id", json_integer(use.pad_id));
     /* Any later line of a source may be a chat. */
-    const bool chats = self->has_chats || (self->source && self->chat && self->settings.task == TASK_CAUSAL_LM);
+    const bool chats =
+        self->has_chats || (self->source && self->chat && self->settings.objective == OBJECTIVE_CAUSAL_LM);
     if (chats && chat_is_default(self->chat))
         json_object_set_new(json_object_get(fact, "files"), "chat_template.jinja",
                             json_build("{so}", "text", json_text(chat_text(self->chat))));
@@ -64,7 +65,7 @@ static int32_t task_index(text_list *tasks, const char *name) {
     return (int32_t)tasks->count - 1;
 }
 
-/* Where any task is named, sources without a name are the task that their option is called. */
+/* Once any task is named, sources without a name form a task called after their key: data, valid or test. */
 static bool find_parts(loader *self, error *err) {
     bool are_named = false;
     for (data_split key = 0; key < SPLIT_COUNT; key++) {
@@ -106,7 +107,7 @@ parse_rules loader_parse_rules(const loader *self) {
         .chat = self->chat,
         .no_chat_cause = self->no_chat.text,
         .fields = {settings->text_field, settings->prompt_field, settings->response_field, settings->reasoning_field,
-                   settings->ignore_fields, settings->label_field, settings->task == TASK_CLASSIFY,
+                   settings->ignore_fields, settings->label_field, settings->objective == OBJECTIVE_CLASSIFY,
                    has_several_parts(self)},
         .files = {settings->encoding, settings_separator(settings), (table_quoting)settings->quoting},
         .classes = &self->classes,
@@ -135,7 +136,7 @@ static bool read_part(loader *self, data_split key, data_part *part, error *err)
         part->input.corpus = corpus_synthetic(random_bits(random_key(settings->seed, "synthetic"), key), rows,
                                               settings->seq_len, self->vocabulary);
         PUSH(&part->input.paths, text_copy("synthetic"));
-    } else if (settings->task == TASK_IMAGE) {
+    } else if (settings->objective == OBJECTIVE_IMAGE) {
         if (!read_images(self, key, part, err))
             return false;
     } else {
@@ -151,7 +152,7 @@ static bool read_part(loader *self, data_split key, data_part *part, error *err)
     return true;
 }
 
-/* Its identity lacks a key that every run has had since records are read as they are today. */
+/* The first release had no loader.reasoning_field, so the identity of a run that it started lacks that key. */
 static bool was_read_by_earlier_rules(const json_t *identity) {
     return json_object_get(identity, "loader.data") && !json_object_get(identity, "loader.reasoning_field");
 }
@@ -197,9 +198,9 @@ static bool advise_ignoring(loader *self, data_split key, const char *names, con
     return ok;
 }
 
-/* The supervisor would say only that the data is not the same, though the files may not have changed at all. Unless
- * `is_read`, `err` says why today's rules refuse them. The earlier rules passed over a context and masks, and took a
- * record's `text` before its chat. */
+/* Refuses to resume a run of the first release whose rows have changed. The supervisor would say only that the data
+ * differs, though the files may be the same: that release passed over a context and masks, and took a record's `text`
+ * before its chat. If `is_read` is false, `err` already says why today's rules refuse the files. */
 static bool check_same_reading(loader *self, data_split key, bool is_read, error *err) {
     const json_t *identity = json_object_get(stage_fact(self->stage, "start"), "identity");
     const char *before = json_get_text(identity, path_format("loader.%s", split_keys[key]).text);
@@ -209,7 +210,7 @@ static bool check_same_reading(loader *self, data_split key, bool is_read, error
     buffer advice = {0};
     buffer_append(&advice, "", 0);
     const bool can_resume =
-        self->settings.task != TASK_IMAGE && !sources_are_synthetic(&self->settings.sources[key]) &&
+        self->settings.objective != OBJECTIVE_IMAGE && !sources_are_synthetic(&self->settings.sources[key]) &&
         (advise_ignoring(self, key, "context|" TARGET_MASK_NAMES, before, &advice) ||
          advise_ignoring(self, key, "context|" TURN_NAMES "|" PROMPT_NAMES "|" RESPONSE_NAMES, before, &advice));
     if (!is_read && can_resume)
@@ -233,7 +234,7 @@ bool loader_read_parts(loader *self, data_split key, error *err) {
     if (!check_same_reading(self, key, is_read, err))
         return false;
     stage_fingerprint(self->stage, split_keys[key], parts_fingerprint(parts));
-    if (self->settings.task == TASK_CAUSAL_LM)
+    if (self->settings.objective == OBJECTIVE_CAUSAL_LM)
         return true;
     if (!loader_find_classes(self, key, err))
         return false;
@@ -256,7 +257,9 @@ bool loader_check_named_fields(const loader *self, error *err) {
                  {"prompt_field", first_name(&settings->prompt_field), NAMED_PROMPT},
                  {"response_field", first_name(&settings->response_field), NAMED_RESPONSE},
                  {"reasoning_field", first_name(&settings->reasoning_field), NAMED_REASONING}};
-    int found = has_several_parts(self) ? 0 : NAMED_TEXT; /* there, only text files and token ids get by without it */
+    int found = has_several_parts(self)
+                    ? 0
+                    : NAMED_TEXT; /* in a single part, a record that lacks the text field is refused as it is read */
     for (data_split key = 0; key < SPLIT_COUNT; key++)
         EACH (part, &self->parts[key])
             found |= part->input.named_fields;

@@ -17,7 +17,7 @@ static bool agrees_with_model(const loader *self, error *err) {
 static bool take_folder_names(loader *self) {
     const text_list *typed = &self->settings.classes;
     bool are_others =
-        self->settings.task == TASK_IMAGE && typed->count > 1 && typed->count == self->classes.names.count;
+        self->settings.objective == OBJECTIVE_IMAGE && typed->count > 1 && typed->count == self->classes.names.count;
     EACH (name, typed)
         are_others = are_others && !classes_have_name(&self->classes, *name);
     for (size_t id = 0; are_others && id < typed->count; id++)
@@ -31,14 +31,14 @@ static bool read_model_classes(const loader *self, class_list *out, error *err) 
     json_array_foreach (of_model, index, name) {
         if (!json_is_string(name))
             return fail(err, ERR_INPUT, "the trainer's fact `model`: classes must be a list of names");
-        classes_add(out, json_string_value(name)); /* of two with one name, the first is meant */
+        classes_add(out, json_string_value(name)); /* a name that is repeated means its first class */
     }
     return true;
 }
 
 /* A vision model gets a new head if the classes differ, so its own bind only an evaluation. */
 bool loader_take_known_classes(loader *self, error *err) {
-    if ((self->settings.task != TASK_IMAGE || stage_command_is(self->stage, "eval")) &&
+    if ((self->settings.objective != OBJECTIVE_IMAGE || stage_command_is(self->stage, "eval")) &&
         !read_model_classes(self, &self->classes, err))
         return false;
     if (self->classes.names.count)
@@ -177,7 +177,7 @@ static bool adopt_labels(loader *self, const label_survey *seen, data_split key,
     /* A run that is under way keeps the classes that its head was made for. */
     const json_t *identity = json_object_get(stage_fact(self->stage, "start"), "identity");
     const bool is_free =
-        self->settings.task == TASK_CLASSIFY && !json_is_null(json_object_get(identity, "loader.classes"));
+        self->settings.objective == OBJECTIVE_CLASSIFY && !json_is_null(json_object_get(identity, "loader.classes"));
     if (is_free && are_ids && adopt_sparse_numbers(self, seen, counted))
         return true;
     if (is_free && !are_ids && !check_distinct(seen, key, err))
@@ -202,7 +202,7 @@ static bool adopt_labels(loader *self, const label_survey *seen, data_split key,
                                   self->classes.names.items[0]);
 }
 
-/* It does if it names every label, or if the labels are the ids of as many classes. */
+/* The head fits if it names every label, or if the labels are the ids of as many classes. */
 static bool head_fits(const class_list *head, const label_survey *seen, int64_t counted) {
     const int64_t count = (int64_t)head->names.count;
     const bool ids_fit = !seen->first_word && (counted || entry_number(seen->greatest) + 1 == count);

@@ -1,5 +1,12 @@
 /* The loader's state, and what its top files do with it, in the order in which main.c calls them. The modules below
- * them have headers of their own, and know nothing of this one. */
+ * them have headers of their own, and know nothing of this one.
+ *
+ *   record     one example: a JSON object, a table's row, a document or an image. What goes to the logger is an event
+ *   row        what the trainer gets: one record, or several that are packed. A chat may need several rows, and then
+ *              has an entry in the corpus for each
+ *   task       the sources that are written NAME=path with one name; they have a loss and a weight of their own
+ *   part       the files that are read, split and packed together: a task, or sources without a name
+ *   objective  what is learned from a record, as run.task says */
 #pragma once
 
 #include "settings.h"
@@ -13,7 +20,8 @@ typedef struct {
     stage *stage;
     loader_settings settings;
     int64_t vocabulary, pass_tokens, replicas; /* the model's */
-    int64_t max_positions, reserved_positions; /* the first is what the second leaves for a row */
+    int64_t reserved_positions;                /* that a learned prompt takes */
+    int64_t max_positions;                     /* that are left for a row */
     tokenizer *tokenizer;                      /* NULL if there is none */
     chat_template *chat;                       /* NULL if there is none, which `no_chat` explains */
     error no_chat;
@@ -56,7 +64,7 @@ bool loader_read_data(loader *self, error *err);
 bool loader_mark_held_out(loader *self, error *err);
 /* Refuses training rows that have lost nearly all records to those marks, or that a stopped run was not trained on. */
 bool loader_check_records_left(const loader *self, const data_part *part, const row_set *set, error *err);
-/* The same for loader.source, once it has given its first record and the held-out files are read. */
+/* Lets loader.source pass over held-out records, once it has given its first record and the held-out files are read. */
 bool loader_hold_out_of_source(loader *self, error *err);
 
 /* ---- order/defaults.c ---- */

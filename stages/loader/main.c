@@ -17,9 +17,10 @@ static const option options[] = {
     {"run.tokenizer", AT(tokenizer), .defines_weights = true, .resume = RESUME_CONTENT,
      .help = "A folder, a hub id, a tokenizer.json, or bytes (ids 0-255 and end-of-text 256). Unset, it is the "
              "model's. Token ids need none."},
-    {"run.task", AT(task), .defines_weights = true, .choices = "causal_lm|classify|image",
-     .help = "What is learned: each next token, a record's label, or an image's. Unless set it is the first, the "
-             "second for a model that has a classification head, and the third for a vision model."},
+    {"run.task", AT(objective), .defines_weights = true, .choices = "causal_lm|classify|image",
+     .help =
+         "What is learned: each next token, a record's label, or an image's. The default is causal_lm; classify for "
+         "a model that has a classification head; and image for a vision model."},
     {"run.steps", AT(steps), .min = 1, .max = 1e12, .clears = "run.epochs", .resume = RESUME_LENGTH,
      .help = "The run's length, over as many epochs as that takes."},
     {"run.epochs", AT(epochs), .min = 1, .max = 1e6, .clears = "run.steps", .resume = RESUME_LENGTH,
@@ -111,7 +112,7 @@ static bool check(int64_t *processes, error *err) {
             fail_key(err, "cache_limit", "must be a size above 0, such as 200G"));
 }
 
-/* The fact `start`, with our own cursor: each filter that has a state wraps its cursor round that. */
+/* The fact `start` with the loader's own cursor. A filter that has a state keeps that cursor inside its own. */
 static const json_t *own_start(stage *owner) {
     json_t *start = json_deep_copy(stage_fact(owner, "start"));
     for (json_t *inner; (inner = json_object_get(json_object_get(start, "cursor"), "inner"));)
@@ -191,18 +192,18 @@ static bool read_model(const json_t *model, error *err) {
     self.max_positions -= self.reserved_positions;
     if (!json_get_text(self.stage->values, "run.task")) {
         static const char *const names[] = {"causal_lm", "classify", "image"};
-        self.settings.task = json_get_flag(model, "images")      ? TASK_IMAGE
-                             : json_object_get(model, "classes") ? TASK_CLASSIFY
-                                                                 : TASK_CAUSAL_LM;
-        stage_resolve(self.stage, "run.task", "%s", names[self.settings.task]);
+        self.settings.objective = json_get_flag(model, "images")      ? OBJECTIVE_IMAGE
+                                  : json_object_get(model, "classes") ? OBJECTIVE_CLASSIFY
+                                                                      : OBJECTIVE_CAUSAL_LM;
+        stage_resolve(self.stage, "run.task", "%s", names[self.settings.objective]);
     }
     if (!loader_settle_images(&self, model, err))
         return false;
-    if (stage_command_is(self.stage, "eval") && self.settings.task != TASK_CAUSAL_LM &&
+    if (stage_command_is(self.stage, "eval") && self.settings.objective != OBJECTIVE_CAUSAL_LM &&
         !json_object_get(model, "classes"))
         return fail_key(err, "run.task", "is %s, and the model has no classification head to measure",
                         self.framing.size ? "image" : "classify");
-    return settings_check_task(&self.settings, err);
+    return settings_check_objective(&self.settings, err);
 }
 
 static bool check_positions(const json_t *model, error *err) {
@@ -213,8 +214,8 @@ static bool check_positions(const json_t *model, error *err) {
                     self.max_positions + self.reserved_positions, self.max_positions);
 }
 
-/* After a restart the fact `start` is out of date, and the trainers will say where they are. Only a branch needs it
- * still, to know a cursor of other data. */
+/* After a restart the fact `start` is out of date, and the trainers will say where they are. A branch still reads it,
+ * to learn whether its parent's cursor belongs to other data. */
 static bool position_source(const json_t *start, error *err) {
     const source_step *first;
     if (!self.source || stage_command_is(self.stage, "data") || json_get_flag(start, "finished"))
@@ -249,7 +250,7 @@ static bool load_and_serve(stage *owner, error *err) {
                                           : stage_command_is(owner, "check") || loader_prepare_ring(&self, err)))
         return false;
     stage_ready(owner, loader_report(&self, steps, micro_batch));
-    events_flush(owner, -1); /* so that these come before the first step's record */
+    events_flush(owner, -1); /* so that these come before the first step's event */
     return loader_serve(&self, err);
 }
 

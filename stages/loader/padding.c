@@ -24,7 +24,7 @@ void loader_settle_padding(loader *self) {
     const tokenizer *words = self->tokenizer;
     classified_ending *ending = &self->ending;
     *ending = (classified_ending){.pad_id = -1};
-    if (self->settings.task != TASK_CLASSIFY)
+    if (self->settings.objective != OBJECTIVE_CLASSIFY)
         return;
     const int64_t stated = json_get_integer(json_object_get(model, "config"), "pad_token_id", -1);
     ending->closing_count = words ? (int64_t)tokenizer_closing_ids(words)->count : 0;

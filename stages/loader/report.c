@@ -129,7 +129,7 @@ static void report_long_records(loader *self, data_split split, const data_part 
         path_format("%s records of the %s split are longer than %" PRId64 " tokens and %s; the first is %s",
                     figure_count(tally.count).text, split_names[split], self->settings.seq_len, fate,
                     part_record_place(part, tally.first_record).text);
-    if (self->settings.task == TASK_CLASSIFY && self->settings.too_long != TOO_LONG_SKIP)
+    if (self->settings.objective == OBJECTIVE_CLASSIFY && self->settings.too_long != TOO_LONG_SKIP)
         report_plainly(self, text.text);
     else
         event_warn(self->stage, "%s", text.text);

@@ -93,8 +93,8 @@ static bool check_source(const loader_settings *settings, error *err) {
            fail_key(err, "source", "needs run.steps, since its length cannot be known beforehand");
 }
 
-bool settings_check_task(const loader_settings *settings, error *err) {
-    if (settings->task == TASK_CAUSAL_LM)
+bool settings_check_objective(const loader_settings *settings, error *err) {
+    if (settings->objective == OBJECTIVE_CAUSAL_LM)
         return !(settings->label_field || settings->classes.count) ||
                fail_key(err, settings->label_field ? "label_field" : "classes", "needs run.task=classify");
     if (settings->prompt_field.count || settings->response_field.count || settings->reasoning_field.count)

@@ -4,7 +4,8 @@
 #include "base/options.h"
 #include "wire/batch.h"
 
-enum { TASK_CAUSAL_LM, TASK_CLASSIFY, TASK_IMAGE };
+/* What run.task chooses. In the loader a task is only a named part of the data. */
+enum { OBJECTIVE_CAUSAL_LM, OBJECTIVE_CLASSIFY, OBJECTIVE_IMAGE };
 enum { MOST_SEQ_LEN = 1 << 24 };
 enum { PACK_AUTO, PACK_TRUE, PACK_FALSE };
 enum { BAD_RECORD_STOP, BAD_RECORD_SKIP };
@@ -19,7 +20,7 @@ typedef struct {
     int64_t cache_limit_bytes;
     number_list split;
     bool shuffle, drop_last;
-    int quoting, task, pack, too_long, on_bad_record, augment;
+    int quoting, objective, pack, too_long, on_bad_record, augment;
 } loader_settings;
 
 /* The option that names each split's files. */
@@ -38,6 +39,6 @@ char settings_separator(const loader_settings *settings);
 /* What loader.classes counts; 0 if it lists names, or is unset. */
 int64_t settings_class_count(const loader_settings *settings);
 
-/* All that can be judged without the model; and the rest, once that has settled `task`. */
+/* All that can be judged without the model; and the rest, once that has settled `objective`. */
 bool settings_check(const loader_settings *settings, error *err);
-bool settings_check_task(const loader_settings *settings, error *err);
+bool settings_check_objective(const loader_settings *settings, error *err);

@@ -5,6 +5,7 @@
 
 #include "base/hash.h"
 #include "cache_folder.h"
+#include "stages/loader/readers/parquet.h"
 #include "stamps.h"
 #include "token_cache.h"
 #include "trust.h"
@@ -123,7 +124,7 @@ static int64_t file_bytes(const char *path) {
     return stat(path, &info) == 0 ? info.st_size : 0;
 }
 
-/* Its tokens would be kept under the hash of other content. */
+/* If the file changed while it was read, its tokens would be kept under the hash of other content. */
 static bool check_unchanged(const builder *self, int32_t file, error *err) {
     const char *path = self->paths->items[file];
     uint64_t content;
@@ -207,7 +208,7 @@ static bool find_cache_path(builder *self, file_path *out, error *err) {
     bool ok = stamp_hash_contents(paths->items, paths->count, settings->cache_folder.text, settings->stage,
                                   self->contents, err);
     for (size_t i = 0; i < paths->count; i++)
-        key = hash_number(hash_number(key, self->contents[i]), file_kind_of_name(paths->items[i]));
+        key = hash_text(hash_number(key, self->contents[i]), reader_format_name(paths->items[i]));
     *out = cache_entry_path(settings->cache_folder.text, key, ".tokens");
     return ok;
 }
@@ -264,7 +265,7 @@ static bool open_held(const recipe *how, corpus *out, json_t **notes) {
 }
 
 static bool open_or_build(const recipe *how, corpus *out, json_t **notes, error *err) {
-    enum { MOST_BUILDS = 2 }; /* another process may trim the cache just before the first is held */
+    enum { MOST_BUILDS = 2 }; /* another process may trim the cache between a build and the hold on it */
     stage *owner = how->settings.stage;
     for (int builds = 0; !open_held(how, out, notes);) {
         if (builds == MOST_BUILDS)

@@ -53,7 +53,7 @@ static char *path_of(const file_use *use) {
 }
 
 static bool takes_images(const finder *self) {
-    return self->how->settings->task == TASK_IMAGE;
+    return self->how->settings->objective == OBJECTIVE_IMAGE;
 }
 
 /* Among images, FOLDER/train stands for FOLDER/train-images-idx3-ubyte.gz. */

@@ -47,7 +47,7 @@ static const char *why_no_data(const file_choice *choice, bool has_records, cons
 
 static bool holds_records(const path_matches *source) {
     for (size_t i = 0; i < source->paths.count; i++)
-        if (file_kind_of_name(below_root(source, i)) != FILE_TEXT && !name_is_of_notes(below_root(source, i)))
+        if (!reader_is_named_as_text(below_root(source, i)) && !name_is_of_notes(below_root(source, i)))
             return true;
     return false;
 }
@@ -119,8 +119,7 @@ static bool refuse_unplaced(const path_matches *source, const split_survey *seen
         const char *path = below_root(source, i), *ending;
         if (seen->splits[i] != NAMES_NO_SPLIT || is_held_out[i])
             continue;
-        bool is_doubtful =
-            !seen->has[SPLIT_TRAIN] && file_kind_of_name(path) != FILE_TEXT && name_is_of_whole_set(path);
+        bool is_doubtful = !seen->has[SPLIT_TRAIN] && !reader_is_named_as_text(path) && name_is_of_whole_set(path);
         json_t *named;
         json_object_foreach (seen->training_kinds, ending, named)
             is_doubtful |= may_be_more_of(path, json_string_value(named));

@@ -27,7 +27,7 @@ static bool refuse_text_keys(const loader_settings *settings, error *err) {
 }
 
 static bool refuse_image_keys(const loader *self, error *err) {
-    if (self->settings.task == TASK_IMAGE)
+    if (self->settings.objective == OBJECTIVE_IMAGE)
         return fail_key(err, "run.task", "is image, and the model takes text");
     if (self->settings.image_size != OPTION_UNSET || json_get_text(self->stage->values, "augment"))
         return fail_key(err, self->settings.image_size != OPTION_UNSET ? "image_size" : "augment",
@@ -39,7 +39,7 @@ bool loader_settle_images(loader *self, const json_t *model, error *err) {
     loader_settings *settings = &self->settings;
     if (!json_get_flag(model, "images"))
         return refuse_image_keys(self, err);
-    if (settings->task != TASK_IMAGE)
+    if (settings->objective != OBJECTIVE_IMAGE)
         return fail_key(err, "run.task", "must be image, since the model takes images");
     if (!refuse_text_keys(settings, err))
         return false;

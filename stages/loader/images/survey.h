@@ -15,7 +15,7 @@ typedef struct {
 
 typedef struct {
     image_place place;
-    /* Offsets in `texts`, or 0 for none. Only a tar's images have the first two. */
+    /* Offsets in `texts`, or 0 for none. Only a tar's images have a name and a label. */
     int64_t name, label, fault;
     int64_t label_is_folder; /* a flag, as wide as the rest so that nothing unset is written */
 } surveyed_image;

@@ -29,7 +29,7 @@ static data_split input_of(const loader *self, data_split split) {
 }
 
 static bool refuse_length(const loader *self, const data_part *part, const row_set *set, error *err) {
-    if (self->settings.task == TASK_CLASSIFY && self->settings.too_long == TOO_LONG_AUTO)
+    if (self->settings.objective == OBJECTIVE_CLASSIFY && self->settings.too_long == TOO_LONG_AUTO)
         return fail_key(err, "too_long",
                         "%s: most of the text lies beyond the model's limit, %" PRId64 " tokens; that holds for %s of "
                         "%s records, and the longest has %" PRId64 ". Set loader.too_long=truncate to classify them by "
@@ -76,7 +76,7 @@ static bool refuse_rows(const loader *self, data_split split, const data_part *p
 
 static row_rules rules_of(const loader *self, bool has_whole_records, bool has_chats) {
     const loader_settings *settings = &self->settings;
-    const bool classifies = settings->task != TASK_CAUSAL_LM;
+    const bool classifies = settings->objective != OBJECTIVE_CAUSAL_LM;
     const bool packs = settings->pack == PACK_AUTO ? !has_whole_records && !classifies : settings->pack == PACK_TRUE;
     /* Where nobody chose a length, nobody asked to lose a text's tail. A classifier loses no target with it, and is
      * usually given the beginning of a long text. */
@@ -190,10 +190,10 @@ static bool make_order(loader *self, const int64_t *weights, error *err) {
     return true;
 }
 
-/* What a whole file decides for its rows, the first usable record decides for a stream. */
+/* A stream cannot be surveyed, so its first usable record decides whether rows are packed. */
 static bool open_source(loader *self, error *err) {
     const loader_settings *settings = &self->settings;
-    if (settings->task == TASK_CLASSIFY && !loader_require_classes(self, err))
+    if (settings->objective == OBJECTIVE_CLASSIFY && !loader_require_classes(self, err))
         return false;
     loader_settle_batch(self, INT64_MAX);
     self->source = NEW(source_steps);
@@ -247,7 +247,7 @@ static bool make_evaluation_rows(loader *self, error *err) {
            (self->splits[SPLIT_VALID].count || fail_key(err, "valid", "is needed: add loader.valid=FILE"));
 }
 
-/* The paths travel in one message, and a run can do without them. */
+/* The paths must fit in one message. They only name a batch's records, so too many are left out. */
 static void bound_files(text_list *files) {
     size_t bytes = 0;
     EACH (path, files)
@@ -259,7 +259,7 @@ static void bound_files(text_list *files) {
 bool loader_read_data(loader *self, error *err) {
     settle_sizes(self);
     if (!loader_find_inputs(self, err) ||
-        (self->settings.task != TASK_CAUSAL_LM && !loader_take_known_classes(self, err)) ||
+        (self->settings.objective != OBJECTIVE_CAUSAL_LM && !loader_take_known_classes(self, err)) ||
         !(stage_command_is(self->stage, "eval") ? make_evaluation_rows(self, err) : make_training_rows(self, err)))
         return false;
     if (!self->framing.size)

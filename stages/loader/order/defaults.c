@@ -17,13 +17,13 @@ static sizing sizing_of(const loader *self) {
     /* Nothing is known of what is learned or from how much, or there is nothing to learn. */
     if (!tune || self->settings.source || sources_are_synthetic(&self->settings.sources[SPLIT_TRAIN]))
         return (sizing){16, 16, 0, 1};
-    if (self->settings.task == TASK_IMAGE) /* batch norm needs more than a few images */
+    if (self->settings.objective == OBJECTIVE_IMAGE) /* batch norm needs more than a few images */
         return is_pretrained ? (sizing){16, 64, 200, 10} : (sizing){16, 64, 2000, 30};
     if (text_equal(tune, "full") && !is_pretrained)
         return (sizing){4, 16, 1000, 10};
     if (text_ends(tune, "prompt"))
         return (sizing){4, 16, 200, 20};
-    return self->settings.task == TASK_CLASSIFY ? (sizing){4, 16, 200, 10} : (sizing){4, 16, 50, 10};
+    return self->settings.objective == OBJECTIVE_CLASSIFY ? (sizing){4, 16, 200, 10} : (sizing){4, 16, 50, 10};
 }
 
 void loader_settle_batch(loader *self, int64_t rows) {

@@ -21,8 +21,9 @@ bool record_set_has(const record_set *self, const int32_t *ids, size_t count);
 bool overlap_is_first_record(const data_part *part, const int32_t *ids, size_t count, bool *is_first, error *err);
 
 typedef struct {
-    int64_t training_records, shared_records; /* the second are those of the first that are held out too */
-    int64_t only_held_out;                    /* 0 if every held-out record is a training record */
+    int64_t training_records;
+    int64_t shared_records; /* training records that are held out too */
+    int64_t only_held_out;  /* 0 if every held-out record is a training record */
 } overlap_counts;
 
 typedef struct {

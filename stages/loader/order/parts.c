@@ -49,7 +49,7 @@ bool parts_find(const text_list *sources, bool each_apart, part_list *out, error
     return true;
 }
 
-/* That of one part without labels is its corpus's, as released checkpoints have it. */
+/* One part without labels has the fingerprint of its corpus, which is what released checkpoints hold. */
 uint64_t parts_fingerprint(const part_list *parts) {
     uint64_t all = 0;
     EACH (part, parts) {

@@ -2,20 +2,15 @@
 #pragma once
 
 #include "base/decoder.h"
+#include "file_rules.h"
 #include "json_stream.h"
-#include "parquet.h"
+#include "stages/loader/records/fields.h"
 #include "stream.h"
-#include "table.h"
 #include "text/tokenizer/tokenizer.h"
 
-typedef enum { FILE_TEXT, FILE_JSON_LINES, FILE_SHARD, FILE_CSV, FILE_TSV, FILE_PARQUET, FILE_JSON_STREAM } file_kind;
+enum { PIECE_BYTES = 256 << 10 }; /* about what a piece should weigh */
 
-/* An llm.c token shard: after a header, ids of two or four bytes. */
-typedef struct {
-    int64_t token_bytes;
-    int32_t delimiter;    /* between documents */
-    bool delimiter_opens; /* it is a document's first token rather than its last */
-} shard_format;
+typedef struct file_format file_format;
 
 /* A record that the reader had to find, since a line is not one. It has a `span`, a `value` or a `fault`. */
 typedef struct {
@@ -28,12 +23,13 @@ typedef struct {
 } file_record;
 
 typedef struct {
-    file_kind kind;
-    shard_format shard;
+    const file_format *format;
+    const void *layout;          /* which variant of its format it has, if there are several; it is never freed */
+    int64_t token_bytes;         /* of a file of token ids, which counts those as others count lines; else 0 */
     buffer bytes;                /* clean text, whole records, or whole ids */
     VECTOR(file_record) records; /* of a JSON stream, a table or Parquet */
     size_t weight_bytes;         /* a measure of the work and the memory that it takes */
-    int64_t first_line;          /* for a shard, the number of the first token */
+    int64_t first_line;          /* or the number of the first token */
     bool first, last;            /* of its file */
 } file_piece;
 
@@ -47,14 +43,14 @@ typedef struct {
     byte_stream stream;
     text_decoder decoder;
     file_piece next; /* what is read but not yet handed out */
-    int64_t shard_tokens;
-    json_stream values;
-    table table;
-    parquet_reader *parquet;
+    void *state;     /* the format's own */
 } file_reader;
 
-/* The kind that a name implies; its first bytes may still show a file to be of another. */
-file_kind file_kind_of_name(const char *path);
+/* Both go by the file's name alone; its first bytes may still show it to be of another format. */
+const char *reader_format_name(const char *path);
+bool reader_is_named_as_text(const char *path);
+
+int64_t reader_count_lines(const char *text, size_t size);
 
 /* `fields` tell a table's header from the rows above it. Close the reader even if this fails. */
 bool reader_open(file_reader *reader, const char *path, const tokenizer *cutter, const field_rules *fields,

@@ -164,7 +164,7 @@ static bool add_reasoning(reading *self, const field_group *named, error *err) {
     return ok;
 }
 
-/* One that the chat's own system turn displaces is left to the account. */
+/* If the chat has a system turn of its own, the record's `system` stays unused, and is judged as any such field is. */
 static void add_system(reading *self) {
     conversation *chat = self->chat;
     if (text_equal(json_get_text(json_array_get(chat->messages, 0), "role"), "system"))

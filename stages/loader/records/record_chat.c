@@ -29,7 +29,7 @@ static const json_t *content_at(const conversation *chat, size_t index) {
     return json_object_get(json_array_get(chat->messages, index), "content");
 }
 
-/* It would teach the model to answer nothing, and is most often a missing cell. */
+/* An empty answer would teach the model to answer nothing, and is most often a missing cell. */
 static bool check_no_empty_answer(const conversation *chat, const record_fields *fields, error *err) {
     for (size_t i = 0; i < chat->learned.count; i++) {
         if (!chat->learned.items[i] || json_string_length(content_at(chat, i)) ||

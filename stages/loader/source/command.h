@@ -1,6 +1,6 @@
 /* A shell command whose standard output is read line by line, without ever blocking. Only a pipe's worth is read ahead,
  * so a command that prints faster than its lines are taken waits. It stays in the loader's process group, shares its
- * standard error, and is deaf to the signals that a scheduler sends to a whole job. */
+ * standard error, and ignores the signals that a scheduler sends to a whole job. */
 #pragma once
 
 #include <sys/types.h>
@@ -24,7 +24,7 @@ typedef struct {
     double silent_seconds;
 } command;
 
-/* Ends the last run of it, if any. The next line will be the first of a new one. */
+/* Ends the command if it is running. The next line that is asked for starts it again. */
 void command_rewind(command *self);
 /* The line is valid until the next call. SOURCE_ENDED needs exit code 0. If the command was killed with SIGKILL, the
  * loader dies too, since a restart may mend that. */

@@ -1,6 +1,6 @@
 #include "earlier_reading.h"
 
-#include "stages/loader/records/record.h"
+#include "stages/loader/file_formats/file_format.h"
 
 /* ---- The first release's reading. Each function returns false where it is not sure of it. ---- */
 
@@ -143,7 +143,7 @@ static bool tokens_equal(const token_list *a, const token_list *b) {
 static bool compare_line(source_rows *rows, const parse_rules *rules, const classified_ending *ending, buffer line,
                          const json_t *record, bool *is_same, error *err) {
     parsed_piece today;
-    const file_piece piece = {FILE_JSON_LINES, .bytes = line, .first_line = rows->line};
+    const file_piece piece = {&json_file_format, .bytes = line, .first_line = rows->line};
     reading earlier = {rules, rows->encoder, .record = record};
     const bool ok = parse_piece(rules, rows->encoder, SOURCE_NAME, &piece, &today, err);
     const bool loses_padding =

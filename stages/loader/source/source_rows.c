@@ -2,6 +2,7 @@
 
 #include "base/hash.h"
 #include "stages/loader/cache/ingested.h"
+#include "stages/loader/file_formats/file_format.h"
 #include "stages/loader/records/split_marks.h"
 
 enum { MOST_UNUSABLE_IN_A_ROW = 100000, LINES_AT_A_TIME = 1024 };
@@ -101,7 +102,7 @@ static bool parse_line(source_rows *self, buffer line, error *err) {
     drop_record(self);
     if (!self->encoder && self->parsing.tokenizer)
         self->encoder = token_encoder_new(self->parsing.tokenizer);
-    const file_piece piece = {FILE_JSON_LINES, .bytes = line, .first_line = self->line};
+    const file_piece piece = {&json_file_format, .bytes = line, .first_line = self->line};
     if (!parse_piece(&self->parsing, self->encoder, SOURCE_NAME, &piece, &self->record, err))
         return false;
     const json_t *bad = json_array_get(self->record.bad_records, 0);

@@ -10,7 +10,7 @@ static json_t *make_cursor(int64_t epoch, source_place place) {
                       "bad_records", place.bad_records, "hash", hash_hex(place.hash).text);
 }
 
-/* NULL, for the start, unless it is one of ours. */
+/* The cursor if this source made it. Otherwise NULL, which means the start. */
 static const json_t *own_cursor(const source_steps *self, const json_t *cursor) {
     bool ours = json_get_text(cursor, "hash") && json_get_integer(cursor, "epoch", 0) >= 1 &&
                 json_get_integer(cursor, "records", -1) >= 0 && json_get_integer(cursor, "tokens", -1) >= 0;

@@ -23,13 +23,14 @@ typedef struct {
     int64_t batch;
     bool drop_last;
 
-    const json_t *foreign_cursor; /* a branch's, which was found to be of other data, and so means the start */
+    const json_t *foreign_cursor; /* a parent's cursor that belongs to other data; it means the start */
     int64_t epoch;
     bool epoch_is_fresh;                 /* no step of it has been made, or skipped */
-    source_row_list ahead;               /* of the steps: whether one ends its epoch depends on what follows */
-    int64_t base_step, last_step;        /* it was last sent to the first, and has made the steps up to the second */
+    source_row_list ahead;               /* read ahead, since only the next row shows whether an epoch goes on */
+    int64_t base_step;                   /* where the last seek put it */
+    int64_t last_step;                   /* the newest step that it has made */
     json_t *base_cursor;                 /* NULL for the start */
-    source_step kept[SOURCE_KEPT_STEPS]; /* by step, round and round */
+    source_step kept[SOURCE_KEPT_STEPS]; /* a ring, by step */
     int64_t reported_step;
     json_t *warned; /* the causes that have had a warning */
 } source_steps;
