@@ -18,17 +18,13 @@ static bool first_parts_match(const char *glob, const char *path) {
     return matches;
 }
 
-static int relate(const char *glob, const char *path) {
+int glob_relate(const char *glob, const char *path) {
     if (!*path)
         return *glob ? GLOB_BELOW : GLOB_AS_FILE | GLOB_AS_FOLDER;
     if (!*glob)
         return *path != '.' && !strstr(path, "/.") ? GLOB_INSIDE : 0;
     if (text_starts(glob, "**/"))
-        return (relate(next_part(glob), path) | (*path != '.' ? relate(glob, next_part(path)) : 0)) &
+        return (glob_relate(next_part(glob), path) | (*path != '.' ? glob_relate(glob, next_part(path)) : 0)) &
                (GLOB_AS_FILE | GLOB_BELOW);
-    return first_parts_match(glob, path) ? relate(next_part(glob), next_part(path)) : 0;
-}
-
-int glob_relate(const char *glob, const char *path) {
-    return relate(glob, path) & (text_ends(glob, "/") ? ~GLOB_AS_FILE : ~0);
+    return first_parts_match(glob, path) ? glob_relate(next_part(glob), next_part(path)) : 0;
 }

@@ -37,25 +37,44 @@ static bool add_path(const char *root, path_matches *out, error *err) {
     return ok;
 }
 
-/* A link that leads nowhere counts as a match, so that reading it fails with its name. */
+static bool search(const char *root, const char *glob, text_list *found, error *err);
+
+/* A link that leads nowhere counts as a match, so that reading it fails with its name. Only two stars go on in the same
+ * walk, where a loop of links is an error. Any other glob has an end, and may pass through such a link. */
 static bool search_entry(folder_walk *walk, const char *path, const char *glob, int relations, text_list *found,
                          error *err) {
     const walk_kind kind = walk_look(walk);
     if (kind == WALK_UNREACHABLE && (relations & GLOB_BELOW) && errno != ENOENT && errno != ENOTDIR)
         return fail_errno(err, ERR_INPUT, "%s", path);
     if (relations & (kind == WALK_FOLDER ? GLOB_AS_FOLDER : GLOB_AS_FILE))
-        PUSH(found, text_format("%s%s", path, text_ends(glob, "/") ? "/" : ""));
-    return kind != WALK_FOLDER || !(relations & GLOB_BELOW) || walk_enter(walk, err);
+        PUSH(found, text_copy(path));
+    if (kind != WALK_FOLDER || !(relations & GLOB_BELOW))
+        return true;
+    const char *slash = strchrnul(glob, '/');
+    return text_starts(glob, "**/") ? walk_enter(walk, err)
+                                    : search(path_join(path, "").text, slash + strspn(slash, "/"), found, err);
+}
+
+/* The length of the folders at the start of `text`, up to their last slash, that lie within `plain_bytes` or have no
+ * wildcard. */
+static size_t spelled_bytes(const char *text, size_t plain_bytes) {
+    const char *slash = memrchr(text, '/', plain_bytes + strcspn(text + plain_bytes, WILDCARDS "\\"));
+    return slash ? (size_t)(slash + 1 - text) : 0;
 }
 
 /* glob() is not used, since it takes two stars for one, and passes over a folder that it may not search. `root` is
  * empty or ends with a slash. */
 static bool search(const char *root, const char *glob, text_list *found, error *err) {
-    folder_walk *walk = walk_new(*root ? root : "./");
-    const size_t added_bytes = *root ? 0 : strlen("./");
-    bool ok = search_entry(walk, walk_next(walk), glob, GLOB_BELOW, found, err);
+    const size_t spelled = spelled_bytes(glob, 0), added_bytes = *root || spelled ? 0 : strlen("./");
+    const file_path start = path_format("%s%s%.*s", added_bytes ? "./" : "", root, (int)spelled, glob);
+    glob += spelled;
+    folder_walk *walk = walk_new(start.text);
+    walk_next(walk);
+    bool ok = walk_look(walk) == WALK_FOLDER
+                  ? walk_enter(walk, err)
+                  : errno == ENOENT || errno == ENOTDIR || fail_errno(err, ERR_INPUT, "%s", start.text);
     for (const char *path; ok && (path = walk_next(walk));) {
-        const int relations = glob_relate(glob, path + added_bytes + strlen(root));
+        const int relations = glob_relate(glob, path + strlen(start.text));
         ok = !relations || search_entry(walk, path + added_bytes, glob, relations, found, err);
     }
     walk_free(walk);
@@ -83,10 +102,7 @@ static bool add_glob(path_matches *out, error *err) {
 static void set_pattern(path_matches *out, const char *pattern, size_t plain_bytes, pattern_form form) {
     out->form = form;
     out->pattern = text_copy(form == PATTERN_FOLDER ? path_join(pattern, "").text : pattern);
-    const size_t spelled =
-        form == PATTERN_GLOB ? plain_bytes + strcspn(pattern + plain_bytes, WILDCARDS "\\") : strlen(out->pattern);
-    const char *slash = memrchr(out->pattern, '/', spelled);
-    out->root_bytes = slash ? (size_t)(slash + 1 - out->pattern) : 0;
+    out->root_bytes = spelled_bytes(out->pattern, form == PATTERN_GLOB ? plain_bytes : strlen(out->pattern));
 }
 
 static bool match_on_hub(path_matches *out, error *err) {

@@ -176,6 +176,7 @@ def test_synthetic_rows(tmp_path):
         ("d/*.txt", "Zab"),
         ("d/[ab].txt", "ab"),
         ("d/s*", "cde"),
+        ("d/s*/../a.txt", "a"),
         ("d/**/*.txt", "Zabcd"),
         ("**/*.jsonl", "e"),
         ("d/**/**/*", "Zabcde"),
@@ -201,6 +202,12 @@ def test_a_loop_of_links_is_refused_and_not_read_round_and_round(tmp_path, patte
     for name in links:
         (tmp_path / "d" / name).symlink_to(".")
     refused("check", loading(tmp_path, tmp_path / pattern).manifest, naming=["loop of links"])
+
+
+def test_a_glob_without_two_stars_may_pass_through_a_link_to_its_own_folder(tmp_path):
+    write(tmp_path / "d/x.txt", "x")
+    (tmp_path / "d/latest").symlink_to(".")
+    assert stream(loading(tmp_path, tmp_path / "d/*/x.txt").rows()) == documents("x")
 
 
 @pytest.mark.parametrize("ending", COMPRESSORS)
