@@ -5,30 +5,30 @@
 #include "base/clock.h"
 #include "parallel/numbered_links.h"
 
-/* A payload is sent from where it lies. As in slots.c, the one of four rounds ago has been read by all. */
+/* A payload is sent without a copy. As in slots.c, every rank has read the payload of four rounds ago. */
 enum { OWN_SLOTS = 4 };
-/* A member that waits keeps sending, so that the loss of its last parcel shows as a gap. */
+/* A rank that waits keeps sending, so that the loss of its last parcel shows as a gap. */
 static const double BEAT_SECONDS = 0.5, NAP_SECONDS = 0.1;
 
 typedef struct {
-    VECTOR(parcel *) waiting; /* for their rounds, of which it can be three ahead */
+    VECTOR(parcel *) waiting; /* for their rounds: a rank can be three rounds ahead */
     char *slot;
-} far_member;
+} far_rank;
 
 struct bridge {
     process_group_settings settings;
     numbered_links links;
-    far_member *members;
+    far_rank *ranks;
     char *own_slots;
     uint32_t round;
 };
 
 bridge *bridge_new(process_group_settings settings) {
     bridge *self = NEW(bridge);
-    *self = (bridge){settings, .members = NEW_ARRAY(far_member, settings.size),
+    *self = (bridge){settings, .ranks = NEW_ARRAY(far_rank, settings.size),
                      .own_slots = NEW_ARRAY(char, (int64_t)OWN_SLOTS *SLOT_BYTES)};
     for (int host = 0; host < settings.size; host++)
-        self->members[host].slot = NEW_ARRAY(char, SLOT_BYTES);
+        self->ranks[host].slot = NEW_ARRAY(char, SLOT_BYTES);
     return self;
 }
 
@@ -46,19 +46,19 @@ bool bridge_dial(bridge *self, int host, const char *endpoint, error *err) {
 void bridge_free(bridge *self) {
     if (!self)
         return;
-    for (far_member *each = self->members; each < self->members + self->settings.size; each++) {
+    for (far_rank *each = self->ranks; each < self->ranks + self->settings.size; each++) {
         EACH (got, &each->waiting)
             parcel_free(*got);
         free(each->waiting.items);
         free(each->slot);
     }
     numbered_close(&self->links);
-    free(self->members);
+    free(self->ranks);
     free(self->own_slots);
     free(self);
 }
 
-/* A parcel without a payload is a beat. Host h gets `bytes` from `stride` times h on. */
+/* A parcel without a payload is a heartbeat. Host h gets `bytes` bytes from offset h x `stride`. */
 static void send_to_all(bridge *self, const char *payload, int64_t stride, int64_t bytes) {
     for (int host = 0; host < self->settings.size; host++)
         if (host != self->settings.rank)
@@ -72,7 +72,7 @@ static void take_parcels(bridge *self) {
         if (!got)
             return;
         if (message_is(got->message, "slot"))
-            PUSH(&self->members[host].waiting, got);
+            PUSH(&self->ranks[host].waiting, got);
         else
             parcel_free(got);
     }
@@ -85,7 +85,7 @@ static double await(bridge *self, int host) {
     const double start = clock_seconds();
     double beat_time = start;
     bool attended = false;
-    for (take_parcels(self); !self->members[host].waiting.count; take_parcels(self)) {
+    for (take_parcels(self); !self->ranks[host].waiting.count; take_parcels(self)) {
         if (!link_has_news(&self->links.inbox))
             poll(&(struct pollfd){link_descriptor(&self->links.inbox), POLLIN, 0}, 1, (int)(NAP_SECONDS * 1000));
         const double now = clock_seconds();
@@ -113,9 +113,9 @@ static void write_piece(bridge *self, const slot_exchange *job, bool by_rows, in
     send_to_all(self, own_slot(self, round), by_rows ? bytes : 0, bytes);
 }
 
-/* Puts a member's next payload where it lay in that member's slot, which also aligns it. */
+/* Puts a rank's next payload where it lay in that rank's slot, which also aligns it. */
 static const char *unpack(bridge *self, int host, int64_t offset, int64_t bytes) {
-    far_member *from = &self->members[host];
+    far_rank *from = &self->ranks[host];
     parcel *got = from->waiting.items[0];
     if (zmq_msg_size(&got->payload) != (size_t)bytes)
         protocol_broken("the shards of host %d are not laid out as those of host %d", host, self->settings.rank);

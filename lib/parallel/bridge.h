@@ -1,7 +1,7 @@
 /* Rounds of exchange, as in slots.h, between one process on each host, over links of their own.
  *
- * Nothing that is lost is sent again: a gap ends the process, so that all hosts roll back. A member that dies ends the
- * others from outside. */
+ * Nothing that is lost is sent again: a gap ends the process, so that all hosts roll back. If a rank dies, the
+ * supervisor ends the others. */
 #pragma once
 
 #include "parallel/slots.h"
@@ -14,9 +14,9 @@ bool bridge_listen(bridge *self, const link_key *key, const char *session, const
                    error *err);
 /* Then for each other host, before the first exchange. */
 bool bridge_dial(bridge *self, int host, const char *endpoint, error *err);
-/* Once all members are known to be past their last exchange. */
+/* Once all ranks are known to be past their last exchange. */
 void bridge_free(bridge *self);
 
-/* The job's unit is the byte. If its slots have a row for each member, each gets only its own. Returns the seconds
- * waited. */
+/* The job's unit is the byte. With `by_rows`, a slot has a row for each rank, and each rank is sent only its row.
+ * Returns the seconds waited. */
 double bridge_exchange(bridge *self, const slot_exchange *job, bool by_rows);

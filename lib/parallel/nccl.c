@@ -32,13 +32,13 @@ void nccl_keep_to_loopback(void) {
     setenv("NCCL_SOCKET_IFNAME", "lo", 0);
 }
 
-/* NCCL takes its settings from the environment. The user's own stand, except where the design depends on one. */
+/* NCCL takes its settings from the environment. The user's values are kept, except those that we depend on. */
 nccl_group *nccl_new(device *on, nccl_settings settings) {
     CHECK(library && on->gpu);
     unsetenv("NCCL_COMM_BLOCKING");
-    if (!on->settings.may_vary) /* a switch that sums promises no order */
+    if (!on->settings.may_vary) /* a switch that sums does so in no fixed order */
         setenv("NCCL_ALGO", "Ring", 0);
-    if (settings.shares_gpu) {            /* which it refuses, unless the ranks seem to be on different hosts */
+    if (settings.shares_gpu) {            /* NCCL refuses that, unless the ranks seem to be on different hosts */
         char machine[64] = "", host[128]; /* one name for all of this process's groups */
         gethostname(machine, sizeof machine - 1);
         snprintf(host, sizeof host, "gradpipe-%s-%d", machine, (int)getpid());
@@ -60,7 +60,7 @@ static bool give_up(nccl_group *self, const char *doing, const char *cause, erro
     return false;
 }
 
-/* Until the last call is set up, and `done`, unless NULL, has passed. */
+/* Waits until NCCL has queued the last call, and until the mark `done`, if any, has been passed. */
 static bool await(nccl_group *self, stream_mark *done, const char *doing, error *err) {
     const double start = clock_seconds();
     for (;;) {
@@ -72,7 +72,7 @@ static bool await(nccl_group *self, stream_mark *done, const char *doing, error 
             return true;
         double waited = clock_seconds() - start;
         if (waited > self->settings.patience_seconds)
-            return give_up(self, doing, "a peer did not answer in time", err);
+            return give_up(self, doing, "another rank did not answer in time", err);
         self->settings.attend(self->settings.context);
         usleep((useconds_t)MIN(20 + waited * 1e4, 10000)); /* oversleeps by a hundredth at most */
     }
@@ -105,7 +105,7 @@ bool nccl_queue(nccl_group *self, device_stream stream, const nccl_call *call, e
     return cause ? give_up(self, doing, cause, err) : await(self, NULL, doing, err);
 }
 
-bool nccl_sum(nccl_group *self, float *data, int64_t count, error *err) {
+bool nccl_all_reduce(nccl_group *self, float *data, int64_t count, error *err) {
     device_order(self->on, STREAM_MAIN, STREAM_REDUCE);
     return nccl_queue(self, STREAM_REDUCE, &(nccl_call){NCCL_SUM, DTYPE_F32, data, data, count}, err);
 }
@@ -117,7 +117,7 @@ bool nccl_wait(nccl_group *self, error *err) {
     return ok;
 }
 
-/* With nothing under way an abort loses nothing, and unlike a clean end it waits for no peer. */
+/* With nothing under way an abort loses nothing, and unlike a clean end it waits for no other rank. */
 bool nccl_free(nccl_group *self, error *err) {
     const char *cause = self->communicator ? library->abort(self->communicator) : NULL;
     free(self);

@@ -1,5 +1,5 @@
 /* Collectives of a fixed group of GPUs. Every wait has a deadline and watches for errors, and a failure
- * aborts the group first, since a dead peer would otherwise leave a kernel spinning for ever. */
+ * aborts the group first, since a dead rank would otherwise leave a kernel spinning for ever. */
 #pragma once
 
 #include "base/text.h"
@@ -34,12 +34,12 @@ nccl_group *nccl_new(device *on, nccl_settings settings);
 bool nccl_make_id(nccl_group *self, nccl_id *out, error *err);
 bool nccl_join(nccl_group *self, const char *id, error *err);
 
-/* All ranks ask for the same in the same order. */
+/* All ranks make the same calls in the same order. */
 bool nccl_queue(nccl_group *self, device_stream stream, const nccl_call *call, error *err);
-/* Queues a sum in place on STREAM_REDUCE, after all that STREAM_MAIN has been given. */
-bool nccl_sum(nccl_group *self, float *data, int64_t count, error *err);
+/* Queues an all-reduce in place on STREAM_REDUCE, after all that STREAM_MAIN has been given. */
+bool nccl_all_reduce(nccl_group *self, float *data, int64_t count, error *err);
 /* Waits for all that STREAM_REDUCE has been given. */
 bool nccl_wait(nccl_group *self, error *err);
 
-/* Once no rank has a sum under way. */
+/* Call it once no rank has a collective under way. */
 bool nccl_free(nccl_group *self, error *err);

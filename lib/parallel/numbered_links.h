@@ -1,4 +1,4 @@
-/* Links from one process to its like on each other host of a fixed group.
+/* Links between the processes of a fixed group that has one process on each host.
  *
  * Every message carries the group's session, its sender's rank and a sequence number. So leftovers of an earlier
  * session are dropped, and a lost message shows as a gap. Nothing is sent again, and nothing here blocks. */

@@ -4,7 +4,7 @@
 #include "parallel/nccl.h"
 #include "parallel/slots.h"
 
-/* It runs only in calls that every member is known to have reached. */
+/* This deadline applies only in calls that every rank is known to have reached. */
 static const double NCCL_PATIENCE_SECONDS = 300;
 
 struct process_group {
@@ -152,7 +152,7 @@ static void read_gathered(const void *context, int64_t first, int64_t count, con
             copy_in(t, t->to + rank * t->count + first, slot_of_rank[rank], count);
 }
 
-/* A slot has a row for each rank. On the host a member's own stays where it is. */
+/* A slot has a row for each rank. In host memory, a rank's own row is not copied. */
 static void write_rows(const void *context, int64_t first, int64_t count, char *slot) {
     const transfer *t = context;
     for (int rank = 0; rank < process_group_size(t->process_group); rank++)
@@ -178,7 +178,7 @@ static void exchange(process_group *self, const slot_exchange *job, bool by_rows
 
 static void run(process_group *self, device_stream stream, nccl_call call, dtype rounding);
 
-/* The rows of this member and its like on the other hosts lie side by side. */
+/* The rows of this rank and of the same local rank on the other hosts lie side by side. */
 static void run_nested(process_group *self, device_stream stream, nccl_call call, dtype rounding) {
     const int64_t wide = call.count * process_group_size(self->far);
     const bool gathers = call.kind == NCCL_GATHER;

@@ -1,5 +1,5 @@
-/* Rounds of exchange through shared memory. In each, every member fills a slot of its own and then reads the others'.
- * Each counter and slot has one writer, and a member that waits sleeps. */
+/* Rounds of exchange through shared memory. In each, every rank fills a slot of its own and then reads the others'.
+ * Each counter and slot has one writer, and a rank that waits sleeps. */
 #pragma once
 
 #include "parallel/process_group.h"

@@ -48,12 +48,12 @@ bool gradient_sum_add_bucket(gradient_sum *self, const json_t *announced, error 
     if (!find_place(self, lead, extent, first, count, &sum, err))
         return false;
     if (self->mesh && ranks == 1) {
-        mesh_add(self->mesh, parts[0], sum, count);
+        mesh_all_reduce(self->mesh, parts[0], sum, count);
         return true;
     }
     reduce_in_order(self->host, parts, ranks, count, sum, self->mesh ? NULL : &self->square_sum);
     if (self->mesh)
-        mesh_add(self->mesh, sum, sum, count);
+        mesh_all_reduce(self->mesh, sum, sum, count);
     return true;
 }
 
@@ -70,7 +70,7 @@ bool gradient_sum_add_shards(gradient_sum *self, const json_t *announced, error 
         float *sum;
         if (!find_place(self, message, extent, place, count, &sum, err))
             return false;
-        mesh_add(self->mesh, shard, sum, count);
+        mesh_all_reduce(self->mesh, shard, sum, count);
     }
     return true;
 }

@@ -2,7 +2,7 @@
  * here at once, or handed to the mesh if there are other hosts.
  *
  * `announced` has one message from each of this host's trainers, in rank order. One that points outside a segment ends
- * the process, naming its sender. False means that the memory for the sum could not be had. */
+ * the process, naming its sender. False means that there was no memory for the sum. */
 #pragma once
 
 #include "mesh.h"
@@ -10,12 +10,13 @@
 
 typedef struct {
     port *trainers;
-    device *host;      /* adds */
+    device *host;      /* does the adding */
     mesh *mesh;        /* NULL on one host */
     double square_sum; /* of the buckets that were added without a mesh, since its user last cleared this */
 } gradient_sum;
 
 /* The same range of each replica's gradient. */
 bool gradient_sum_add_bucket(gradient_sum *self, const json_t *announced, error *err);
-/* Each rank's own range, which is already this host's sum, and meets only its like on the other hosts. */
+/* Each rank's own range, which is already this host's sum, and is all-reduced with the same rank's on the other hosts.
+ */
 bool gradient_sum_add_shards(gradient_sum *self, const json_t *announced, error *err);

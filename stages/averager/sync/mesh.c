@@ -5,7 +5,7 @@
 #include "parallel/numbered_links.h"
 #include "reduce.h"
 
-/* A piece stays in cache while it is encrypted, and a smaller one than the least is not worth a message. */
+/* A piece stays in cache while it is encrypted, and must be large enough to be worth a message. */
 enum { PIECE_FLOATS = 1 << 16, LEAST_PIECE_FLOATS = 1 << 12 };
 /* Parts on their way, to all hosts together and at least to each. */
 enum { WINDOW_PIECES = 64, LEAST_WINDOW_PIECES = 4 };
@@ -63,7 +63,7 @@ bool mesh_dial(mesh *self, int host, const char *endpoint, error *err) {
     return numbered_dial(&self->links, host, endpoint, err);
 }
 
-void mesh_add(mesh *self, const float *own, float *sum, int64_t count) {
+void mesh_all_reduce(mesh *self, const float *own, float *sum, int64_t count) {
     const int64_t even = round_up(divide_up(count, PIECE_FLOATS), self->settings.size);
     const int64_t each = count ? MAX(round_up(divide_up(count, even), 16), LEAST_PIECE_FLOATS) : 0;
     for (int64_t at = 0; at < count; at += each) {
@@ -161,7 +161,7 @@ static const mesh_host *first_with_pieces(const mesh *self) {
     return NULL;
 }
 
-/* Only once it has all sums: so when the meeting is complete, no host has a payload left to send. */
+/* A host says its value only once it has all sums. So when the meeting is complete, no payload is left to send. */
 static void say_value(mesh *self) {
     json_t *fields = json_build("{so so}", "value", self->value, "square_sum", json_figure(self->square_sum));
     self->value = NULL;

@@ -1,7 +1,7 @@
 /* CUDA graphs, for passes so short that launching their kernels would take longer than running them. When such a pass
  * comes a second time with one shape, its launches are recorded, and from then on replayed. Ragged passes have few
- * shapes, since theirs are rounded (nn/tape/ragged.h). Whatever differs between passes of one shape lies in device
- * memory, so the results are the same bit for bit. */
+ * shapes, since their sizes are rounded up (nn/tape/ragged.h). Whatever differs between passes of one shape lies in
+ * device memory, so the results are the same bit for bit. */
 #pragma once
 
 #include "nn/tape/tape.h"
@@ -38,7 +38,7 @@ typedef struct {
     kernel_table kernels; /* while the device's are muted */
 } cuda_graph_cache;
 
-/* Around a pass over the tape's rows. Unless it is `only_launches`, it is launched as usual. */
+/* Call these before and after a pass over the tape's rows. Only a pass that `only_launches` kernels can be a graph. */
 void cuda_graph_begin_pass(cuda_graph_cache *cache, const tape *t, bool only_launches);
 void cuda_graph_end_pass(cuda_graph_cache *cache, const tape *t);
 

@@ -8,7 +8,7 @@
 #include "stages/trainer/swarm/member.h"
 #include "wire/events.h"
 
-/* The last attempt may not fail: the checkpointer then ends the run with its cause. */
+/* If the last attempt fails too, the checkpointer ends the run with the cause. */
 static void save_last(trainer *t, bool finished, const char *weights_hash) {
     enum { ATTEMPTS = 3 };
     snapshot_request request = {finished ? "final" : "stop", finished && t->saving.every.unit == EVERY_NEVER,
@@ -74,7 +74,7 @@ static void prepare_to_fail(trainer *t) {
     meet_at_end(t);
 }
 
-/* Nothing changes before a verdict, so the steps that are done can be saved. */
+/* The state changes only after a verdict, so the last finished step can still be saved. */
 static bool lost_its_servers(trainer *t, error *err) {
     if (t->snapshots && t->state.run.step > 0)
         save_last(t, false, NULL);
@@ -97,7 +97,7 @@ bool ending_diverge(trainer *t, error *err) {
     return fail_as_diverged(t, path_format("%d steps in a row", MOST_FAILED_IN_A_ROW).text, err);
 }
 
-/* One last step that fails may be its rows' fault. With more, the weights are not to pass for a trained model. */
+/* One failed step at the end may be the fault of its rows. After more, the weights must not count as trained. */
 static bool check_last_steps(trainer *t, error *err) {
     const run_state *run = &t->state.run;
     const int64_t failed = __builtin_popcountll((uint64_t)run->recent_failures),
@@ -108,7 +108,7 @@ static bool check_last_steps(trainer *t, error *err) {
     return fail_as_diverged(t, path_format("%" PRId64 " of the last %" PRId64 " steps", failed, recent).text, err);
 }
 
-static void take_last_measures(trainer *t) {
+static void evaluate_at_end(trainer *t) {
     if (t->state.run.failed_in_a_row && t->layout.speaks)
         event_warn(t->stage, "the last step was not finite and was skipped; the run may have diverged");
     evaluation_validate(t, true);
@@ -121,7 +121,7 @@ bool ending_conclude(trainer *t, bool stops, error *err) {
     if (!stops && !check_last_steps(t, err))
         return false;
     if (!stops)
-        take_last_measures(t);
+        evaluate_at_end(t);
     if (t->remote.timed_out)
         return lost_its_servers(t, err);
     save_and_end(t, !stops && !t->remote.abandoned);

@@ -3,10 +3,11 @@
 
 #include "stages/trainer/trainer.h"
 
-/* For rescue.h: saves the last finished step unless that is done, needing no other process but the checkpointer. */
+/* For rescue.h: saves the last finished step, unless it is saved already. Of the other stages it needs only the
+ * checkpointer. */
 void ending_rescue(trainer *t);
 
-/* After the last step, or when it `stops` before that: the last measures, the last save and the last record. */
+/* After the last step, or when it `stops` before that: the last evaluations, the last save and the last record. */
 bool ending_conclude(trainer *t, bool stops, error *err);
 /* After MOST_FAILED_IN_A_ROW steps that were not finite. */
 bool ending_diverge(trainer *t, error *err);

@@ -1,6 +1,6 @@
-/* What the user asks of a live run. Rank 0 takes the supervisor's orders, puts them to the vote so that all replicas
- * act at the same step, and answers each one's ticket when it is carried out. It also votes to repeat a save that
- * failed. */
+/* What the user asks of a live run, with `gradpipe ctl`. Rank 0 takes the supervisor's orders and puts them to the
+ * vote, so that all replicas act at the same step. It answers an order's ticket once the order is carried out. It also
+ * votes to repeat a save that failed. */
 #pragma once
 
 #include "parallel/verdict.h"
@@ -24,10 +24,12 @@ step_votes steering_vote(steering *self, step_votes due);
 
 bool steering_save_is_asked(steering *self);
 
-/* Once a vote's evaluation is over, or was not possible. */
+/* Answers the orders to evaluate. It is not `possible` in a run without validation rows. */
 void steering_evaluated(steering *self, bool possible);
-/* Before a snapshot begins, and after it has begun. */
+/* If the last save has ended: answers the orders that asked for it, and plans a retry if it failed. Call it before a
+ * snapshot begins. */
 void steering_follow_save(steering *self);
+/* Call it once a snapshot has begun. */
 void steering_begin_save(steering *self);
 
 /* In a pause: returns when there is something to vote on. */

@@ -1,5 +1,5 @@
 /* Which steps are timed kernel by kernel, and what is said of them. A step is timed when trainer.profile_every asks,
- * and after a GPU has taken a slow path, to learn whether that path costs enough to speak of. */
+ * and after a GPU has taken a slow path, to learn whether that path costs enough to report. */
 #pragma once
 
 #include "compute/device.h"
@@ -14,7 +14,7 @@ typedef struct {
     int64_t next_steps; /* when slow paths that were cheap so far are timed again */
 } profiling;
 
-/* Before a step's passes; again before more of the same step does nothing. */
+/* Call it before a step's passes. A second call within the same step does nothing. */
 void profiling_begin(profiling *self, device *on, int64_t step, const fed_batch *batch);
-/* After its update. Sends the records `profile` and `slow_path`, and a warning with the second. */
+/* Call it after the update. Sends the records `profile` and `slow_path`, and a warning with each `slow_path`. */
 void profiling_end(profiling *self, device *on, stage *owner, int64_t step);

@@ -1,4 +1,4 @@
-/* A step's gradient on its route. */
+/* One step's all-reduce, by each route. */
 #include "reducer.h"
 
 #include "base/clock.h"
@@ -27,7 +27,7 @@ static void group_done(void *context, const parameter_group *group) {
     if (self->route == ROUTE_PROCESS_GROUP) {
         shards_send_before(&self->shards, self->step, group);
     } else if (self->route == ROUTE_NCCL) {
-        if (!nccl_sum(self->nccl, self->engine->gradient + group->flat_offset, group->count, &err))
+        if (!nccl_all_reduce(self->nccl, self->engine->gradient + group->flat_offset, group->count, &err))
             reducer_fail_in_nccl(self, &err);
     } else if (on->traits.has_own_memory) {
         device_order(on, STREAM_MAIN, STREAM_REDUCE);
@@ -66,7 +66,7 @@ static void await_nccl(reducer *self) {
     stream_mark *backward_done = device_mark(on, STREAM_MAIN);
     device_order(on, STREAM_REDUCE, STREAM_MAIN);
     stream_mark *summed = device_mark(on, STREAM_MAIN);
-    /* A peer that waits for its loader or the disk is slow, not stuck: the deadline starts once all have queued. */
+    /* A rank that waits for its loader or the disk is slow, not stuck: the deadline starts once all are here. */
     json_decref(averager_client_share(self->averager_client, self->step, NULL, 0));
     error err;
     if (!nccl_wait(self->nccl, &err))
@@ -92,7 +92,7 @@ static void sum_over_hosts(reducer *self) {
     shards_take_sums(&self->shards);
 }
 
-/* After the wait each rank's state slots hold its range of this host's sum, and nothing has read them yet. */
+/* After layout_await, each rank's state slots hold its shard of this host's sum. */
 static void end_in_process_group(reducer *self) {
     layout_await(self->layout);
     if (layout_has_other_copies(self->layout))

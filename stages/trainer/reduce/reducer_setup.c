@@ -2,7 +2,7 @@
 #include "reducer.h"
 #include "wire/events.h"
 
-/* It runs only while every rank is known to have started the same work. */
+/* This deadline applies only while every rank is known to have started the same work. */
 static const double NCCL_PATIENCE_SECONDS = 300;
 
 static bool averager_takes_figures(stage *owner) {
@@ -95,14 +95,14 @@ static void attend(void *context) {
     stage_attend(context);
 }
 
-/* Another host's death reaches NCCL before it reaches the supervisor, which can then roll all back. */
+/* NCCL notices another host's death before the supervisor does. Dying lets the supervisor roll all hosts back. */
 void reducer_fail_in_nccl(const reducer *self, const error *cause) {
     if (self->stage->hosts > 1)
         die("%s", cause->text);
     stage_fail(self->stage, cause);
 }
 
-/* All trainers call it for each group; those that are not in it pass no place. */
+/* Every trainer calls it for each NCCL group. One that is not in the group passes NULL for `place`. */
 static void join_nccl(reducer *self, const parallel_rank *place, int giver) {
     stage *owner = self->stage;
     nccl_id id = {""};
@@ -114,18 +114,19 @@ static void join_nccl(reducer *self, const parallel_rank *place, int giver) {
     if (place && place->rank == 0 && !nccl_make_id(self->nccl, &id, &err))
         stage_fail(owner, &err);
     json_t *answer = averager_client_share(self->averager_client, self->step, id.text, giver);
-    /* NCCL connects at its first sum. Here, with the gradient still zero, no peer can be late for it. */
-    if (place && !(nccl_join(self->nccl, json_get_text(answer, "value"), &err) &&
-                   (self->route == ROUTE_PROCESS_GROUP ? shards_queue_sums(&self->shards, self->nccl, &err)
-                                                       : nccl_sum(self->nccl, self->engine->gradient,
-                                                                  self->engine->model->parameters.flat_count, &err)) &&
-                   nccl_wait(self->nccl, &err)))
+    /* NCCL connects at its first sum. Here, with the gradient still zero, no rank can be late for it. */
+    if (place &&
+        !(nccl_join(self->nccl, json_get_text(answer, "value"), &err) &&
+          (self->route == ROUTE_PROCESS_GROUP ? shards_queue_sums(&self->shards, self->nccl, &err)
+                                              : nccl_all_reduce(self->nccl, self->engine->gradient,
+                                                                self->engine->model->parameters.flat_count, &err)) &&
+          nccl_wait(self->nccl, &err)))
         reducer_fail_in_nccl(self, &err);
     json_decref(answer);
 }
 
-/* NCCL cannot reach what is offloaded. */
-static void join_like_ranks(reducer *self) {
+/* Connects each rank to the same rank on the other hosts: by NCCL, unless that cannot reach an offloaded shard. */
+static void join_across_hosts(reducer *self) {
     stage *owner = self->stage;
     const bool by_nccl = self->process_groups_use_nccl && !self->layout->shape.sharding.offload;
     error err;
@@ -141,7 +142,7 @@ void reducer_join(reducer *self) {
     if (self->route == ROUTE_NCCL)
         join_nccl(self, &in_run, 0);
     if (self->route == ROUTE_PROCESS_GROUP && layout_has_other_copies(self->layout))
-        join_like_ranks(self);
+        join_across_hosts(self);
 }
 
 void reducer_leave(reducer *self) {

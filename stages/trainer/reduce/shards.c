@@ -70,7 +70,7 @@ void shards_take_sums(shards *self) {
 bool shards_queue_sums(const shards *self, nccl_group *like_ranks, error *err) {
     EACH (group, &self->order)
         EACH_FLAT_BUFFER (each, *group)
-            if (!nccl_sum(like_ranks, each->state_slots[SLOT_GRADIENT], each->held.count, err))
+            if (!nccl_all_reduce(like_ranks, each->state_slots[SLOT_GRADIENT], each->held.count, err))
                 return false;
     return true;
 }

@@ -63,7 +63,7 @@ static void exchange_all_ways(process_group_settings settings, const void *conte
     CHECK(memcmp(said, "abcd", (size_t)size) == 0);
 }
 
-TEST(every_member_gets_the_sum_in_rank_order) {
+TEST(every_rank_gets_the_sum_in_rank_order) {
     for (precision_kind precision = 0; precision < PRECISION_COUNT; precision++)
         run_forked(4 - (int)precision, exchange_all_ways, &precision);
 }
@@ -94,7 +94,7 @@ static void come_late(process_group_settings settings, const void *context) {
     CHECK(!seen.waiting && (settings.rank == 1 || process_group_waited_seconds(all) > 0));
 }
 
-TEST(a_waiting_member_attends) {
+TEST(a_waiting_rank_attends) {
     watcher shared = {0};
     assert_int_equal(pipe(shared.pipe), 0);
     run_forked(2, come_late, &shared);
@@ -102,8 +102,8 @@ TEST(a_waiting_member_attends) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_member_gets_the_sum_in_rank_order),
-        cmocka_unit_test(a_waiting_member_attends),
+        cmocka_unit_test(every_rank_gets_the_sum_in_rank_order),
+        cmocka_unit_test(a_waiting_rank_attends),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
