@@ -4,7 +4,7 @@
 #include "stages/trainer/commands/predict.h"
 #include "stages/trainer/loop/evaluation.h"
 #include "stages/trainer/startup/startup.h"
-#include "stages/trainer/swarm/member.h"
+#include "stages/trainer/swarm/swarm_client.h"
 #include "wire/events.h"
 
 static trainer self;
@@ -56,7 +56,7 @@ static bool run(stage *owner, error *err) {
         return false;
     if (stage_command_is(owner, "eval"))
         return evaluation_command(&self, err);
-    return loop_train(&self, self.member ? &swarm_loop : &synchronous_loop, err);
+    return loop_train(&self, self.swarm ? &swarm_loop : &synchronous_loop, err);
 }
 
 int main(int argc, char **argv) {

@@ -1,36 +1,48 @@
 /* A trainer, and the map of its files. Read loop/loop.c and loop/step.c first.
  *
- * These have the whole trainer:
- *   startup/startup.h      from the options to go
- *   loop/loop.h         the steps, and what lies between them; loop/evaluation.h, loop/ending.h and loop/rescue.h are
- * parts of that loop/step.h         one step records/reporting.h    what the logger is told swarm/member.h       a
- * swarm's loop, in place of one step after another
+ * These join the parts together, so they take the whole trainer:
+ *   startup/startup.h          from the options to the first step
+ *   loop/loop.h                the training loop: steps, and what the votes call for between them
+ *   loop/step.h                one step
+ *   loop/evaluation.h          passes over held-out rows
+ *   loop/ending.h              the end of a run; loop/rescue.h saves when another process is lost
+ *   records/reporting.h        the records that draw on many parts
+ *   swarm/swarm_client.h       the training loop of a swarm
  *
- * These are its parts, and know nothing of it:
- *   loop/engine.h       passes and the update; loop/replay.h has its CUDA graphs
- *   loop/feed.h, reduce/averager client.h, loop/snapshots.h, loop/steering.h
- *                  its dealings with the loader, the averager, the checkpointer and the user
- *   reduce/reducer.h      the gradient's way to the sum; with reduce/shards.h
- *   loop/state.h        all that outlives a step
- *   startup/placement.h, startup/layout.h, memory/plan.h, memory/fit.h, memory/advice.h
- *                  its device, its process groups, the memory that they need, and what fits
- *   startup/tune.h         the adapter's options
- *   remote/remote.h       layers on servers; with remote/remote_schedule.h and remote/relay.h
- *   loop/periodic task.h, records/tasks.h, records/records.h, records/inspect.h, records/profiling.h, records/speed.h
- *                  what is due, and the figures
+ * These are the parts. Each has state of its own, and none includes this file:
+ *   loop/engine.h              gradient accumulation over micro-batches, and the update; with loop/cuda_graph.h
+ *   loop/state.h               all that outlives a step
+ *   loop/feed.h                batches from the loader
+ *   loop/snapshots.h           the state, to the checkpointer
+ *   loop/steering.h            the user's orders, as votes
+ *   loop/interval_timer.h      what is due
+ *   reduce/reducer.h           the all-reduce of gradients; with reduce/shards.h
+ *   reduce/averager_client.h   messages to the averager
+ *   records/reporter.h         messages to the logger; records/records.h has the fields of `step` and `eval`
+ *   records/tasks.h            losses by task, and spikes
+ *   records/inspect.h          tensors' statistics; records/profiling.h and records/speed.h have the timings
+ *   remote/remote.h            layers on servers; with remote/remote_schedule.h and remote/relay.h
+ *   swarm/messages.h           a swarm's orders; swarm/shared_state.h has the state that peers share
+ *   startup/placement.h        the device
+ *   startup/layout.h           the process groups
+ *   startup/tune.h             the adapter's options
+ *   memory/plan.h              the memory that a layout needs; memory/fit.h and memory/advice.h find one that fits
  *
- * commands/generate.h, commands/predict.h and commands/doctor.h are commands of their own, outside any pipeline. */
+ * commands/ has the commands that run outside any pipeline.
+ *
+ * A *rank* is one trainer process in a group, and a *replica* the ranks that hold one copy of the model. A *peer* is a
+ * whole run in a swarm. A *task* is a named part of the data, with a loss of its own. */
 #pragma once
 
 #include "models/load.h"
 #include "models/preprocessor.h"
 #include "nn/optim/schedule.h"
-#include "stages/trainer/loop/periodic_task.h"
+#include "stages/trainer/loop/interval_timer.h"
 #include "stages/trainer/loop/snapshots.h"
 #include "stages/trainer/loop/steering.h"
 #include "stages/trainer/memory/fit.h"
 #include "stages/trainer/records/profiling.h"
-#include "stages/trainer/records/speed.h"
+#include "stages/trainer/records/reporter.h"
 #include "stages/trainer/records/tasks.h"
 #include "stages/trainer/reduce/reducer.h"
 #include "stages/trainer/remote/remote.h"
@@ -84,11 +96,9 @@ typedef struct {
 
     /* While it trains. */
     steering steering;
-    bool state_is_changing;      /* from a verdict to the end of its update */
-    struct swarm_member *member; /* NULL outside a swarm */
-    speed_meter speed;
+    bool state_is_changing;     /* from a verdict to the end of its update */
+    struct swarm_client *swarm; /* NULL outside a swarm */
+    reporter reporter;
     profiling profiling;
-    periodic_task saving, evaluating, inspecting;
-    double logger_wait, checkpointer_wait; /* since the last step's record */
-    json_t *frozen_figures;                /* see records/inspect.h */
+    interval_timer saving, evaluating, inspecting;
 } trainer;

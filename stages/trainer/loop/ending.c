@@ -5,7 +5,7 @@
 #include "base/hash.h"
 #include "evaluation.h"
 #include "stages/trainer/records/reporting.h"
-#include "stages/trainer/swarm/member.h"
+#include "stages/trainer/swarm/swarm_client.h"
 #include "wire/events.h"
 
 /* If the last attempt fails too, the checkpointer ends the run with the cause. */
@@ -31,7 +31,7 @@ void ending_rescue(trainer *t) {
     snapshots_await_saved(t->snapshots);
     if (step != t->steering.saved_step || snapshots_failure(t->snapshots))
         save_last(t, false, NULL);
-    if (t->layout.speaks && json_get_flag(t->stage->rescue, "stops")) {
+    if (t->layout.is_lead && json_get_flag(t->stage->rescue, "stops")) {
         const bool is_whole = !snapshots_are_sharded(&t->model_layout);
         const figure hash = hash_hex(is_whole ? parameters_hash(&t->engine->model->parameters) : 0);
         event_send_once(t->stage, "stopped",
@@ -57,7 +57,7 @@ static void save_and_end(trainer *t, bool finished) {
     error err;
     if (finished && t->saves_at_end && !evaluation_test_best(t, &err))
         stage_fail(t->stage, &err);
-    if (t->layout.speaks)
+    if (t->layout.is_lead)
         event_send_once(t->stage, finished ? "done" : "stopped",
                         json_build("{sI ss}", "step", step, "weights_hash", hash.text), EVENT_LAST);
     reducer_leave(&t->reducer);
@@ -103,18 +103,18 @@ static bool check_last_steps(trainer *t, error *err) {
     const int64_t failed = __builtin_popcountll((uint64_t)run->recent_failures),
                   recent = MAX(MIN(run->step, RECENT_STEPS), failed);
     /* A swarm leaves such a batch out, and takes its step with other rows. */
-    if ((t->member && !t->member->is_diloco) || (run->failed_in_a_row < 2 && 2 * failed <= recent))
+    if ((t->swarm && !t->swarm->is_diloco) || (run->failed_in_a_row < 2 && 2 * failed <= recent))
         return true;
     return fail_as_diverged(t, path_format("%" PRId64 " of the last %" PRId64 " steps", failed, recent).text, err);
 }
 
 static void evaluate_at_end(trainer *t) {
-    if (t->state.run.failed_in_a_row && t->layout.speaks)
+    if (t->state.run.failed_in_a_row && t->layout.is_lead)
         event_warn(t->stage, "the last step was not finite and was skipped; the run may have diverged");
     evaluation_validate(t, true);
     evaluation_test(t);
     if (!t->remote.abandoned)
-        report_speed(t);
+        report_speed(&t->reporter, t->state.run.step);
 }
 
 bool ending_conclude(trainer *t, bool stops, error *err) {

@@ -38,7 +38,7 @@ void engine_connect(engine *self, process_group *replicas, process_group *tensor
     self->tape.shard_prefetch = shard_prefetch_new(&self->model->parameters, &self->model->blocks, replicas, trains);
 }
 
-void engine_spread_weights(engine *self) {
+void engine_gather_weights(engine *self) {
     EACH (group, &self->model->parameters.groups)
         shard_prefetch_publish(self->tape.shard_prefetch, *group);
     shard_prefetch_end_publish(self->tape.shard_prefetch);
@@ -92,22 +92,22 @@ static void run_pass(engine *self, const engine_job *job, micro_batch micro) {
     tape *t = &self->tape;
     engine_prepare_tape(self, job);
     /* What a listener, a process group or a transfer does is no launch, and cannot be recorded. */
-    cuda_graph_begin_pass(&self->replays, t,
+    cuda_graph_begin_pass(&self->cuda_graphs, t,
                           !listener && !t->tensor_group && !shard_prefetch_is_busy(t->shard_prefetch));
     const phase last = job->trains ? PHASE_BACKWARD : PHASE_FORWARD;
     for (phase which = PHASE_FORWARD; which <= last; which++) {
         begin_phase(self, which);
-        cuda_graph_begin_phase(&self->replays, self->device, (int)which);
+        cuda_graph_begin_phase(&self->cuda_graphs, self->device, (int)which);
         if (which == PHASE_BACKWARD)
             blocks_backward(&self->model->blocks, t, listener);
         else
             objective_forward(self->objective, t, blocks_forward(&self->model->blocks, t), &self->model->output);
-        cuda_graph_end_phase(&self->replays, self->device, (int)which);
+        cuda_graph_end_phase(&self->cuda_graphs, self->device, (int)which);
         if (which == last)
             shard_prefetch_end_pass(t->shard_prefetch);
         end_phase(self, which);
     }
-    cuda_graph_end_pass(&self->replays, t);
+    cuda_graph_end_pass(&self->cuda_graphs, t);
     engine_fetch_statistics(self);
 }
 

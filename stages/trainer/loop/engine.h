@@ -45,7 +45,7 @@ typedef struct {
     int64_t statistics_room, statistics_count;
     double phase_start;
     VECTOR(timed_phase) timings; /* that a GPU has yet to report */
-    cuda_graph_cache replays;
+    cuda_graph_cache cuda_graphs;
 } engine;
 
 /* Takes over the device. */
@@ -54,8 +54,8 @@ engine *engine_new(const model_spec *spec, const objective *goal, device *on, ra
 void engine_free(engine *self);
 /* Gives it the process groups that its model's layout calls for, which may be NULL. */
 void engine_connect(engine *self, process_group *replicas, process_group *tensor_group, bool trains);
-/* Once the weights are loaded, on all ranks: brings each one's part to where the ops read it. */
-void engine_spread_weights(engine *self);
+/* Call it on all ranks once the weights are loaded: all-gathers each rank's shard to where the ops read it. */
+void engine_gather_weights(engine *self);
 /* Adds the gradient, in `shared` if that is given, and the optimizer's state. */
 void engine_prepare_training(engine *self, const optimizer_settings *optimizer, float *shared);
 

@@ -54,8 +54,8 @@ bool evaluation_validate(trainer *t, bool trained) {
         return false;
     run->valid_step = run->step;
     run->valid_loss = json_get_figure(fields, "loss");
-    report(t, "eval", fields);
-    periodic_task_restart(&t->evaluating);
+    report(&t->reporter, "eval", fields);
+    interval_timer_restart(&t->evaluating);
     bool best = trained && !json_get_flag(stage_fact(t->stage, "data"), "valid_is_training_data") &&
                 isfinite(run->valid_loss) && !(run->valid_loss >= run->best_loss);
     if (best)
@@ -68,13 +68,13 @@ void evaluation_test(trainer *t) {
     json_t *fields = t->held_out_batches[SPLIT_TEST] && run->test_step != run->step ? evaluate(t, SPLIT_TEST) : NULL;
     if (!fields)
         return;
-    report(t, "eval", fields);
+    report(&t->reporter, "eval", fields);
     run->test_step = run->step;
 }
 
 /* Rank 0 has heard from the checkpointer, so the others go by what it finds. 0 if there is no best/. */
 static int64_t agree_on_best_step(trainer *t) {
-    json_t *stamp = t->layout.speaks ? run_best_stamp(t->stage->folder) : NULL;
+    json_t *stamp = t->layout.is_lead ? run_best_stamp(t->stage->folder) : NULL;
     const int64_t step =
         averager_client_sum(&t->averager_client, t->state.run.step, "best", "step", json_get_integer(stamp, "step", 0));
     json_decref(stamp);
@@ -88,11 +88,11 @@ bool evaluation_test_best(trainer *t, error *err) {
     t->stage->on_wait = NULL; /* nothing may save these weights as the last step's */
     if (!model_load_trained(t->engine->model, path_join(t->stage->folder, RUN_BEST).text, err))
         return wrap(err, "testing step %" PRId64 ", the best", step);
-    engine_spread_weights(t->engine);
+    engine_gather_weights(t->engine);
     json_t *fields = evaluate(t, SPLIT_TEST);
     if (!fields)
         return true;
     json_object_update_new(fields, json_build("{ss sI}", "split", "best_test", "best_step", step));
-    report(t, "eval", fields);
+    report(&t->reporter, "eval", fields);
     return true;
 }

@@ -9,8 +9,8 @@
 void loop_save(trainer *t, const char *reason) {
     if (!t->snapshots)
         return;
-    /* Whoever asked for the last one is waiting to hear how it went. */
-    t->checkpointer_wait +=
+    /* If the user asked for the last save, wait for its result, so that the order can be answered. */
+    t->reporter.checkpointer_wait +=
         json_array_size(t->steering.saving) ? snapshots_await_saved(t->snapshots) : snapshots_await_copy(t->snapshots);
     steering_follow_save(&t->steering);
     snapshots_begin(t->snapshots, (snapshot_request){.reason = reason}, NULL);
@@ -31,7 +31,7 @@ static void carry_out(trainer *t, step_votes voted) {
     if (voted.save || (best && t->saving.every.unit != EVERY_NEVER))
         loop_save(t, voted.save ? "scheduled" : "best");
     if (voted.save)
-        periodic_task_restart(&t->saving);
+        interval_timer_restart(&t->saving);
 }
 
 static step_votes vote_without_a_step(trainer *t) {
@@ -44,7 +44,7 @@ static step_votes vote_without_a_step(trainer *t) {
 /* Returns whether the run is to stop. The other replicas wait for rank 0's next vote. */
 static bool pause_here(trainer *t) {
     step_votes voted = {.pause = true};
-    report_at_step(t, "pause");
+    report_at_step(&t->reporter, "pause", t->state.run.step);
     while (voted.pause && !voted.stop) {
         snapshots_await_saved(t->snapshots);
         steering_await_order(&t->steering);
@@ -53,19 +53,20 @@ static bool pause_here(trainer *t) {
         carry_out(t, voted);
     }
     if (!voted.stop)
-        report_at_step(t, "continue");
+        report_at_step(&t->reporter, "continue", t->state.run.step);
     return voted.stop;
 }
 
-bool loop_train(trainer *t, const training_loop *way, error *err) {
+bool loop_train(trainer *t, const training_loop *loop, error *err) {
     const run_state *run = &t->state.run;
-    periodic_task_restart(&t->saving);
-    periodic_task_restart(&t->evaluating);
-    periodic_task_restart(&t->inspecting);
-    periodic_task_restart(&t->profiling.asked);
+    interval_timer_restart(&t->saving);
+    interval_timer_restart(&t->evaluating);
+    interval_timer_restart(&t->inspecting);
+    interval_timer_restart(&t->profiling.asked);
     t->steering = steering_new(t->stage, run, t->snapshots);
+    t->reporter = (reporter){.stage = t->stage, .is_lead = t->layout.is_lead};
     report_start(t);
-    way->start(t);
+    loop->start(t);
     rescue_prepare(t);
     reducer_join(&t->reducer);
     if (run->valid_step < 0)
@@ -74,11 +75,11 @@ bool loop_train(trainer *t, const training_loop *way, error *err) {
         carry_out(t, (step_votes){.evaluate = true});
     /* A run that was paused when it rolled back is paused still. */
     bool stops = run->step < t->steps && vote_without_a_step(t).pause && pause_here(t);
-    while (!stops && !way->is_finished(t)) {
-        const step_votes voted = way->advance(t);
+    while (!stops && !loop->is_finished(t)) {
+        const step_votes voted = loop->advance(t);
         if (run->failed_in_a_row >= MOST_FAILED_IN_A_ROW)
             return ending_diverge(t, err);
-        if (way->is_finished(t)) /* the ending evaluates and saves anyway */
+        if (loop->is_finished(t)) /* the ending evaluates and saves anyway */
             break;
         carry_out(t, voted);
         rescue_if_asked(t);

@@ -4,7 +4,7 @@
 
 #include "base/clock.h"
 #include "ending.h"
-#include "stages/trainer/swarm/member.h"
+#include "stages/trainer/swarm/swarm_client.h"
 
 /* A verdict that has reached some ranks is given this long to reach all, or their shards would be of different steps.
  */
@@ -19,7 +19,7 @@ static bool all_trainers_are_left(const stage *owner) {
     return true;
 }
 
-/* A GPU does nothing more once NCCL has lost a peer. */
+/* A GPU does nothing more once NCCL has lost a rank. */
 static bool has_something_to_save(const trainer *t) {
     const bool needs_all =
         snapshots_are_sharded(&t->model_layout) || t->reducer.nccl || t->reducer.process_groups_use_nccl;
@@ -30,8 +30,8 @@ static bool has_something_to_save(const trainer *t) {
 static _Noreturn void save_and_exit(trainer *t) {
     t->stage->on_wait = NULL;
     if (has_something_to_save(t)) {
-        if (t->member)
-            member_return_to_shared_weights(t);
+        if (t->swarm)
+            swarm_client_return_to_shared_weights(t);
         ending_rescue(t);
     }
     _exit(0);
@@ -54,7 +54,7 @@ static void on_wait(void *context) {
     /* Shards that are in the middle of their update wait for each other, and get to its end. */
     if (t->stage->rescue && !t->state_is_changing && clock_seconds() - t->stage->wait_start > SETTLING_SECONDS)
         save_and_exit(t);
-    if (t->snapshots && !t->member && !snapshots_are_sharded(&t->model_layout) && is_starved(t) &&
+    if (t->snapshots && !t->swarm && !snapshots_are_sharded(&t->model_layout) && is_starved(t) &&
         steering_save_is_asked(&t->steering)) {
         loop_save(t, "scheduled");
         snapshots_await_saved(t->snapshots);

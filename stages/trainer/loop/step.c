@@ -10,7 +10,7 @@ step_votes step_take(trainer *t) {
     step_reach_verdict(t, &step);
     const bool abandoned = remote_read_votes(&t->remote, &step.verdict.total);
     if (!abandoned) {
-        report(t, "step", step_commit(t, &step));
+        report(&t->reporter, "step", step_commit(t, &step));
         stage_progress(t->stage, step.facts.step, "training");
     }
     summary_free(&step.verdict.total);
@@ -36,7 +36,7 @@ open_step step_open(trainer *t) {
 
 /* ---- Up to the verdict ---- */
 
-/* Each seat has rows of its own, and so masks of its own. */
+/* In a swarm each seat trains on rows of its own, so it gets dropout masks of its own. */
 static batch_place dropout_place(const trainer *t, const open_step *step) {
     const uint64_t key = random_bits(random_key(t->settings.seed, "dropout"), (uint64_t)step->facts.step);
     return (batch_place){t->feed.seat ? random_bits(~key, (uint64_t)t->feed.seat) : key, step->batch.first_row};
@@ -49,25 +49,25 @@ static void compute_gradient(trainer *t, open_step *step) {
                             .loss_scale = step->facts.loss_scale > 0 ? step->facts.loss_scale : 1,
                             .place = dropout_place(t, step),
                             .listener = reducer_begin(&t->reducer, step->facts.step)};
-    if (t->layout.speaks)
+    if (t->layout.is_lead)
         profiling_begin(&t->profiling, t->engine->device, step->facts.step, &step->batch);
     engine_run(t->engine, rows, &job);
     reducer_end(&t->reducer);
     engine_collect(t->engine, rows);
-    tracking_pool(&t->engine->model->parameters, t->layout.peers, rows->row_count);
+    tracking_pool(&t->engine->model->parameters, t->layout.all_trainers, rows->row_count);
     step->facts.own = engine_take_tally(t->engine);
 }
 
 step_votes step_find_due(const trainer *t, int64_t before, int64_t step, const fed_batch *batch) {
-    if (!t->layout.speaks)
+    if (!t->layout.is_lead)
         return (step_votes){0};
     const bool is_put_off = t->saving.every.unit == EVERY_SECONDS && snapshots_in_flight(t->snapshots);
-    return (step_votes){.save = !is_put_off && periodic_task_is_due(&t->saving, before, step, batch),
-                        .evaluate = periodic_task_is_due(&t->evaluating, before, step, batch)};
+    return (step_votes){.save = !is_put_off && interval_timer_is_due(&t->saving, before, step, batch),
+                        .evaluate = interval_timer_is_due(&t->evaluating, before, step, batch)};
 }
 
 bool step_inspects(const trainer *t, int64_t step, const fed_batch *batch) {
-    return t->layout.speaks && periodic_task_is_due(&t->inspecting, step - 1, step, batch);
+    return t->layout.is_lead && interval_timer_is_due(&t->inspecting, step - 1, step, batch);
 }
 
 void step_summarize(const trainer *t, const engine_tally *tally, step_summary *own) {
@@ -110,7 +110,7 @@ const char *step_judge(trainer *t, const open_step *step) {
         return spiked ? "the loss spiked" : NULL;
     }
     const bool loss_is_finite = isfinite(total->loss);
-    if (rescaled && loss_is_finite) /* the scale's search for its level, which is no failure */
+    if (rescaled && loss_is_finite) /* the loss scale is finding its level: no failure */
         return "the gradient overflowed fp16, so the loss scale is halved";
     state_note_step(run, true);
     return "the loss or the gradient is not finite";
@@ -125,7 +125,7 @@ void step_update(trainer *t, optimizer_step update, const char *skipped, step_fa
     const engine_tally updating = engine_take_tally(t->engine);
     engine_tally_add_costs(&facts->own, &updating);
     if (skipped)
-        report_skip(t, facts->step, skipped);
+        report_skip(&t->reporter, facts->step, skipped, run->skipped);
 }
 
 json_t *step_commit(trainer *t, open_step *step) {

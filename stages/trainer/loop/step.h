@@ -5,7 +5,7 @@
 #include "stages/trainer/records/records.h"
 #include "stages/trainer/trainer.h"
 
-/* The whole of it. Returns what the vote calls for. */
+/* Takes a whole step, and returns the result of its vote. */
 step_votes step_take(trainer *t);
 
 /* ---- Its pieces, for a training loop that puts them together in another way ---- */
@@ -19,7 +19,7 @@ typedef struct {
 
 /* Waits for the next batch. */
 open_step step_open(trainer *t);
-/* Forward, backward and the sum over the replicas. */
+/* Forward and backward with gradient accumulation, the all-reduce, and the vote. */
 void step_reach_verdict(trainer *t, open_step *step);
 /* Carries the verdict out, releases the batch, and returns the fields of the step's record. */
 json_t *step_commit(trainer *t, open_step *step);
@@ -28,11 +28,13 @@ json_t *step_commit(trainer *t, open_step *step);
 void step_summarize(const trainer *t, const engine_tally *tally, step_summary *own);
 
 step_facts step_first_facts(const trainer *t, int64_t step, int64_t epoch);
-/* Why the update is not applied; NULL if it is. Reports spikes, and moves the loss scale and the count of failures. */
+/* Returns why the update is to be skipped, or NULL. Reports spikes, and updates the loss scale and the failure count.
+ */
 const char *step_judge(trainer *t, const open_step *step);
-/* Numbers and applies the update, or if there is a reason why it is `skipped`, records that. Clears the gradient. */
+/* Applies the update, unless `skipped` gives a reason not to, which is then recorded. Clears the gradient. */
 void step_update(trainer *t, optimizer_step update, const char *skipped, step_facts *facts);
 
-/* This trainer's votes, as for periodic_task_is_due. */
+/* What the timers say is due; the arguments are those of interval_timer_is_due. Only the lead trainer finds anything.
+ */
 step_votes step_find_due(const trainer *t, int64_t before, int64_t step, const fed_batch *batch);
 bool step_inspects(const trainer *t, int64_t step, const fed_batch *batch);

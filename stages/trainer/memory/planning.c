@@ -57,7 +57,7 @@ void trainer_choose_layout(trainer *self, bool training) {
     self->plan_inputs = inputs;
     self->model_layout = plan_model_layout(&inputs);
     const bool is_sharded = inputs.shape.tensor.size > 1 || inputs.shape.sharding.zero > 0;
-    if (is_sharded && self->placement.sharers > 1 && self->layout.speaks)
+    if (is_sharded && self->placement.sharers > 1 && self->layout.is_lead)
         event_warn(self->stage, "%d processes share a GPU, so sharding among them saves none of its memory",
                    self->placement.sharers);
 }
@@ -67,7 +67,7 @@ void trainer_choose_layout(trainer *self, bool training) {
 static void warn_of_shorter_passes(trainer *self) {
     const int64_t earlier = earlier_choice(self, "gpu_pass_tokens"),
                   taken = self->plan_inputs.rows * self->plan_inputs.row_tokens;
-    if (self->pass_tokens < earlier && 2 * taken > self->pass_tokens && self->layout.speaks)
+    if (self->pass_tokens < earlier && 2 * taken > self->pass_tokens && self->layout.is_lead)
         event_warn(self->stage,
                    "the GPU has less room than before, so micro_batch = auto goes by %" PRId64 " %s, not %" PRId64
                    "; with shorter passes the run goes on the same up to rounding, but not bit for bit",
@@ -84,7 +84,7 @@ bool trainer_check_fit(trainer *self, error *err) {
     /* `check` may be planning for another machine, so it only warns, unless device_memory gave that machine's size. */
     if (!stage_command_is(self->stage, "check") || (!device_fits && where->limit_bytes))
         return false;
-    if (self->layout.speaks)
+    if (self->layout.is_lead)
         event_warn(self->stage, "%s", err->text);
     return true;
 }

@@ -15,7 +15,7 @@ void profiling_begin(profiling *self, device *on, int64_t step, const fed_batch 
         return;
     const bool suspects =
         on->paths.slow_count > self->slow_paths || (self->steps >= self->next_steps && has_unreported_path(&on->paths));
-    self->is_asked = periodic_task_is_due(&self->asked, step - 1, step, batch);
+    self->is_asked = interval_timer_is_due(&self->asked, step - 1, step, batch);
     /* The first step also loads every kernel, and so says little about shares. */
     if (!self->is_asked && !(suspects && self->steps > 0))
         return;
@@ -56,7 +56,7 @@ void profiling_end(profiling *self, device *on, stage *owner, int64_t step) {
     const profile_table table = profile_end(on);
     if (self->is_asked) {
         event_send(owner, "profile", record_of_profile(&table, step));
-        periodic_task_restart(&self->asked);
+        interval_timer_restart(&self->asked);
     }
     for (int i = 0; i < on->paths.slow_count && !is_first; i++)
         report_if_costly(owner, &on->paths.slow[i], on->paths.slow[i].seconds / MAX(table.seconds, 1e-12), step);

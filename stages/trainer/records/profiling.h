@@ -3,11 +3,11 @@
 #pragma once
 
 #include "compute/device.h"
-#include "stages/trainer/loop/periodic_task.h"
+#include "stages/trainer/loop/interval_timer.h"
 
 /* Ready when zeroed. */
 typedef struct {
-    periodic_task asked;
+    interval_timer asked;
     bool is_asked;      /* the step under way */
     int slow_paths;     /* that had been taken when the last profile began */
     int64_t steps;      /* that this process has taken */

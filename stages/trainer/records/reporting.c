@@ -5,21 +5,6 @@
 #include "stages/trainer/startup/startup.h"
 #include "wire/events.h"
 
-void report(trainer *t, const char *event, json_t *fields) {
-    if (t->layout.speaks)
-        t->logger_wait += event_send(t->stage, event, fields);
-    else
-        json_decref(fields);
-}
-
-void report_at_step(trainer *t, const char *event) {
-    report(t, event, json_build("{sI}", "step", t->state.run.step));
-}
-
-void report_skip(trainer *t, int64_t step, const char *reason) {
-    report(t, "skip", json_build("{sI ss sI}", "step", step, "reason", reason, "total", t->state.run.skipped));
-}
-
 bool report_spikes(trainer *t, int64_t step, const data_batch *batch, const step_summary *total) {
     json_t *spikes = tasks_find_spikes(&t->tasks, total, t->state.run.task_losses);
     const bool skips = json_array_size(spikes) > 0 && t->settings.on_spike == SPIKE_SKIP;
@@ -27,7 +12,7 @@ bool report_spikes(trainer *t, int64_t step, const data_batch *batch, const step
         json_t *fields = json_build("{sI sb}", "step", step, "skipped", skips);
         json_object_update(fields, json_array_get(spikes, i));
         tasks_blame_records(&t->tasks, t->engine, batch, &t->averager_client, fields);
-        report(t, "spike", fields);
+        report(&t->reporter, "spike", fields);
     }
     json_decref(spikes);
     return skips;
@@ -49,29 +34,20 @@ void report_start(trainer *t) {
                                                   json_text(placement_libraries(&t->placement))));
     if (t->stage->hosts > 1)
         json_object_set_new(fields, "hosts", json_integer(t->stage->hosts));
-    report(t, "start", fields);
-}
-
-void report_speed(trainer *t) {
-    json_t *record = speed_record(&t->speed, t->state.run.step);
-    if (record)
-        report(t, "speed", record);
-    else if (t->speed.steps_seen && t->layout.speaks)
-        event_warn(t->stage, "no speed is reported: the %" PRId64 " steps since the run resumed were all warm-up",
-                   t->speed.steps_seen);
+    report(&t->reporter, "start", fields);
 }
 
 void report_tensors(trainer *t, int64_t step, const float *gradient, double targets) {
-    json_t *tensors =
-        inspect_tensors(&t->engine->model->parameters, t->layout.everyone, gradient, targets, &t->frozen_figures);
-    report(t, "inspect", json_build("{sI so}", "step", step, "tensors", tensors));
-    periodic_task_restart(&t->inspecting);
+    json_t *tensors = inspect_tensors(&t->engine->model->parameters, t->layout.everyone, gradient, targets,
+                                      &t->reporter.frozen_figures);
+    report(&t->reporter, "inspect", json_build("{sI so}", "step", step, "tensors", tensors));
+    interval_timer_restart(&t->inspecting);
 }
 
 static void pass_on_notices(trainer *t) {
     device *on = t->engine->device;
     for (char *notice; (notice = device_take_notice(on)); free(notice))
-        if (t->layout.speaks)
+        if (t->layout.is_lead)
             event_warn(t->stage, "%s", notice);
         else
             text_print_line(stderr, "%s", notice);
@@ -85,16 +61,16 @@ static double take(double *seconds) {
 
 json_t *report_step_fields(trainer *t, step_facts *facts, const step_verdict *verdict, double start_time) {
     pass_on_notices(t);
-    if (t->layout.speaks)
+    if (t->layout.is_lead)
         profiling_end(&t->profiling, t->engine->device, t->stage, facts->step);
     facts->counts_kernel_calls = t->engine->device->traits.has_libraries;
     facts->peak_flops =
         placement_peak_flops(&t->placement) * t->stage->hosts * t->stage->processes / t->placement.sharers;
     facts->loader_wait = take(&t->feed.waited_seconds);
     facts->averager_wait = take(&t->averager_client.waited_seconds);
-    facts->trainers_wait = t->layout.peers ? layout_take_waited_seconds(&t->layout) : -1;
-    facts->logger_wait = take(&t->logger_wait);
-    const double earlier_save_wait = take(&t->checkpointer_wait);
+    facts->trainers_wait = t->layout.all_trainers ? layout_take_waited_seconds(&t->layout) : -1;
+    facts->logger_wait = take(&t->reporter.logger_wait);
+    const double earlier_save_wait = take(&t->reporter.checkpointer_wait);
     facts->checkpointer_wait += earlier_save_wait;
     facts->seconds = clock_seconds() - start_time + facts->logger_wait + earlier_save_wait;
     json_t *record = record_of_step(facts, verdict, tasks_losses(&t->tasks, &verdict->total));
@@ -102,7 +78,7 @@ json_t *report_step_fields(trainer *t, step_facts *facts, const step_verdict *ve
                         json_integer(json_get_integer(record, "host_bytes", 0) / t->stage->hosts));
     remote_add_figures(&t->remote, record);
     if (t->settings.speed_warmup != OPTION_UNSET)
-        speed_note(&t->speed, record, t->settings.speed_warmup);
+        speed_note(&t->reporter.speed, record, t->settings.speed_warmup);
     return record;
 }
 

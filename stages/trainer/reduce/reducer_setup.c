@@ -36,7 +36,7 @@ static bool choose_route(reducer *self, reduce_route wanted, const placement *wh
     if (wanted == ROUTE_AUTO) {
         bool suits = nccl_suits(where->device) && !self->shares_gpu && owner->processes * owner->hosts > 1;
         self->route = suits && nccl_is_possible(owner, where, err) ? ROUTE_NCCL : ROUTE_HOST;
-        if (suits && self->route == ROUTE_HOST && self->layout->speaks)
+        if (suits && self->route == ROUTE_HOST && self->layout->is_lead)
             event_warn(owner, "the GPUs' gradients are summed on the host, which is slow: %s", err->text);
     }
     stage_resolve(owner, "reduce", self->route == ROUTE_NCCL ? "nccl" : "host");

@@ -1,4 +1,4 @@
-/* A client's side of the network: it takes micro-batches through all layers, from server to server, on the I/O thread's
+/* A client's side of the network: it takes micro-batches through all layers, from server to server, on the I/O
  * thread. It keeps the input of each span, so when a server fails only that span is done again elsewhere. The functions
  * here are for the main thread. */
 #pragma once

@@ -5,24 +5,24 @@
 typedef struct {
     trip trip;
     int64_t first, end; /* of its records */
-    double leg_time;    /* when it set out, forward or backward */
-} flight;
+    double sent_time;   /* when it set out, forward or backward */
+} remote_pass;
 
 struct remote_schedule {
     engine *engine;
     relay *relay;
     dtype type;
     const parameter *deep_prompts; /* or NULL */
-    flight *ring;
+    remote_pass *ring;
     int64_t most;
 
     /* The batch under way. */
     const data_batch *batch; /* NULL between batches */
     const engine_job *job;
-    int64_t launched, turned, landed;
+    int64_t started, past_head, finished;
     char *prompts;           /* packed */
     float *prompt_gradients; /* the step's sums so far */
-    double start_time, leg_seconds[2];
+    double start_time, travel_seconds[2];
 
     double phase_seconds[2]; /* of the last batch */
 };
@@ -55,9 +55,9 @@ static int64_t deep_prompt_bytes(const remote_schedule *self) {
 static void begin_batch(remote_schedule *self, const data_batch *batch, const engine_job *job) {
     self->batch = batch;
     self->job = job;
-    self->launched = self->turned = self->landed = 0;
+    self->started = self->past_head = self->finished = 0;
     self->start_time = clock_seconds();
-    self->leg_seconds[0] = self->leg_seconds[1] = 0;
+    self->travel_seconds[0] = self->travel_seconds[1] = 0;
     device *on = self->engine->device;
     on->peak_bytes = on->used_bytes;
     const parameter *deep = self->deep_prompts;
@@ -75,20 +75,20 @@ static void begin_batch(remote_schedule *self, const data_batch *batch, const en
     device_read(on, self->prompt_gradients, parameter_gradient(deep), deep_prompt_bytes(self));
 }
 
-static tape *load(remote_schedule *self, const flight *one) {
+static tape *load(remote_schedule *self, const remote_pass *one) {
     engine *of = self->engine;
     ragged_load(&of->rows, of->device, self->batch, &of->targets, self->job->place, one->first, one->end);
     engine_prepare_tape(of, self->job);
     return &of->tape;
 }
 
-/* The first layer's block is among them, for the prompt that comes before it. */
+/* Runs the blocks before the layers, and the first layer's block, which adds the prompt. */
 static tensor *run_front(remote_schedule *self) {
     model *of = self->engine->model;
     return blocks_run(&of->blocks, &self->engine->tape, 0, of->first_layer + 1, NULL);
 }
 
-static void launch(remote_schedule *self, flight *one) {
+static void start_pass(remote_schedule *self, remote_pass *one) {
     tape *t = load(self, one);
     const call_shape shape = shape_of_loaded(self);
     int32_t *outline = allocate(1, (size_t)call_outline_bytes(&shape));
@@ -102,18 +102,18 @@ static void launch(remote_schedule *self, flight *one) {
     PUSH(&one->trip.cuts, (cut){0, packed(self, x, x->data)});
     tape_forget(t, NULL);
     t->masks = false;
-    one->leg_time = clock_seconds();
+    one->sent_time = clock_seconds();
     relay_send(self->relay, &one->trip);
 }
 
-static void end_leg(remote_schedule *self, flight *one, phase which) {
+static void note_arrival(remote_schedule *self, remote_pass *one, phase which) {
     const double now = clock_seconds();
-    self->leg_seconds[which] += now - one->leg_time;
-    one->leg_time = now;
+    self->travel_seconds[which] += now - one->sent_time;
+    one->sent_time = now;
 }
 
 /* Runs the head, and sends the gradient back. */
-static void turn(remote_schedule *self, flight *one) {
+static void run_head(remote_schedule *self, remote_pass *one) {
     tape *t = load(self, one);
     model *of = self->engine->model;
     trip *way = &one->trip;
@@ -127,7 +127,7 @@ static void turn(remote_schedule *self, flight *one) {
         blocks_run(&of->blocks, t, of->first_layer + (size_t)architecture_of(self)->layers, of->blocks.count, x);
     objective_forward(self->engine->objective, t, hidden, &of->output);
     engine_fetch_statistics(self->engine);
-    end_leg(self, one, PHASE_FORWARD);
+    note_arrival(self, one, PHASE_FORWARD);
     if (!self->job->trains)
         return;
     tape_unwind(t, 0);
@@ -139,7 +139,7 @@ static void turn(remote_schedule *self, flight *one) {
     relay_send(self->relay, way);
 }
 
-static void run_front_backward(remote_schedule *self, flight *one) {
+static void run_front_backward(remote_schedule *self, remote_pass *one) {
     tape *t = load(self, one);
     const trip *way = &one->trip;
     tensor *x = run_front(self);
@@ -149,34 +149,35 @@ static void run_front_backward(remote_schedule *self, flight *one) {
     for (int64_t layer = 0; count && layer < architecture_of(self)->layers; layer++)
         call_accumulate(way->prompt_gradients + layer * call_prompt_bytes(&way->shape), self->type, count,
                         tape_unscale(t), self->prompt_gradients + layer * count);
-    end_leg(self, one, PHASE_BACKWARD);
+    note_arrival(self, one, PHASE_BACKWARD);
 }
 
-static void land(remote_schedule *self, flight *one) {
+static void finish_pass(remote_schedule *self, remote_pass *one) {
     if (self->job->trains)
         run_front_backward(self, one);
     self->engine->tape.flops += one->trip.flops;
     trip_clear(&one->trip);
 }
 
-static void work_on(remote_schedule *self, flight *one, void (*work)(remote_schedule *, flight *), phase which) {
+static void work_on(remote_schedule *self, remote_pass *one, void (*work)(remote_schedule *, remote_pass *),
+                    phase which) {
     const double start = clock_seconds();
     work(self, one);
     self->engine->tally.seconds[which] += clock_seconds() - start;
 }
 
-/* Until at most `staying` are in flight. Turning comes first, since it gives the servers work. */
-static void land_until(remote_schedule *self, int64_t staying) {
-    while (!self->relay->gave_up && self->launched - self->landed > staying) {
-        flight *out = self->turned < self->launched ? &self->ring[self->turned % self->most] : NULL,
-               *back = self->landed < self->turned ? &self->ring[self->landed % self->most] : NULL;
+/* Works until at most `in_flight` are left. Running the head comes first, since that gives the servers work. */
+static void finish_until(remote_schedule *self, int64_t in_flight) {
+    while (!self->relay->gave_up && self->started - self->finished > in_flight) {
+        remote_pass *out = self->past_head < self->started ? &self->ring[self->past_head % self->most] : NULL,
+                    *back = self->finished < self->past_head ? &self->ring[self->finished % self->most] : NULL;
         const trip *arrived = relay_await(self->relay, out ? &out->trip : NULL, back ? &back->trip : NULL);
         if (out && arrived == &out->trip) {
-            work_on(self, out, turn, PHASE_FORWARD);
-            self->turned++;
+            work_on(self, out, run_head, PHASE_FORWARD);
+            self->past_head++;
         } else if (back && arrived) {
-            work_on(self, back, land, PHASE_BACKWARD);
-            self->landed++;
+            work_on(self, back, finish_pass, PHASE_BACKWARD);
+            self->finished++;
         }
     }
 }
@@ -188,19 +189,20 @@ static void add_micro_batch(engine *of, const engine_job *job, micro_batch micro
         return;
     if (!self->batch)
         begin_batch(self, micro.batch, job);
-    land_until(self, self->most - 1);
+    finish_until(self, self->most - 1);
     if (self->relay->gave_up)
         return;
-    flight *one = &self->ring[self->launched++ % self->most];
-    *one = (flight){.first = micro.first, .end = micro.end};
-    work_on(self, one, launch, PHASE_FORWARD);
+    remote_pass *one = &self->ring[self->started++ % self->most];
+    *one = (remote_pass){.first = micro.first, .end = micro.end};
+    work_on(self, one, start_pass, PHASE_FORWARD);
 }
 
 static void end_batch(remote_schedule *self) {
     engine *of = self->engine;
-    const double seconds = clock_seconds() - self->start_time, legs = self->leg_seconds[0] + self->leg_seconds[1];
-    for (phase which = PHASE_FORWARD; legs > 0 && which <= PHASE_BACKWARD; which++) {
-        self->phase_seconds[which] = seconds * self->leg_seconds[which] / legs;
+    const double seconds = clock_seconds() - self->start_time,
+                 travelled = self->travel_seconds[0] + self->travel_seconds[1];
+    for (phase which = PHASE_FORWARD; travelled > 0 && which <= PHASE_BACKWARD; which++) {
+        self->phase_seconds[which] = seconds * self->travel_seconds[which] / travelled;
         of->tally.peak_bytes[which] = MAX(of->tally.peak_bytes[which], of->device->peak_bytes);
     }
     if (self->prompt_gradients)
@@ -218,7 +220,7 @@ static void end_batch(remote_schedule *self) {
 static bool finish_batch(engine *of, const engine_job *job) {
     remote_schedule *self = of->schedule_state;
     if (self->batch) {
-        land_until(self, 0);
+        finish_until(self, 0);
         end_batch(self);
     } else {
         self->phase_seconds[0] = self->phase_seconds[1] = 0;
@@ -234,7 +236,7 @@ remote_schedule *remote_schedule_install(engine *of, relay *by, int64_t most, dt
                               by,
                               travel_type,
                               of->model->blocks.items[of->model->first_layer].deep_prompts,
-                              NEW_ARRAY(flight, most),
+                              NEW_ARRAY(remote_pass, most),
                               .most = most};
     of->schedule = &schedule;
     of->schedule_state = self;

@@ -24,7 +24,7 @@ static bool check_image_head(trainer *self, error *err) {
         return !self->source.base.has_weights ||
                fail(err, ERR_INPUT, "the model has no head for the data's %zu classes",
                     json_array_size(tuning->classes));
-    if (replaces && self->source.base.has_weights && self->layout.speaks &&
+    if (replaces && self->source.base.has_weights && self->layout.is_lead &&
         !json_get_text(stage_fact(self->stage, "start"), "checkpoint"))
         event_warn(
             self->stage,

@@ -61,10 +61,9 @@ json_t *layout_describe(const layout_shape *shape) {
 }
 
 static void attend(void *context, int awaited) {
-    const process_group_members *members = context;
-    stage *owner = members->layout->stage;
-    stage_waits_for(owner,
-                    awaited < 0 ? NULL : members->layout->names.items[members->first + awaited * members->stride]);
+    const rank_names *ranks = context;
+    stage *owner = ranks->layout->stage;
+    stage_waits_for(owner, awaited < 0 ? NULL : ranks->layout->names.items[ranks->first + awaited * ranks->stride]);
     stage_attend(owner);
     if (owner->finishing) /* the run is over, and the others may be gone */
         _exit(0);
@@ -78,14 +77,13 @@ static bool is_grid(const layout *self) {
 }
 
 /* The `index`th of the process groups of this size that lie from `shared` on. */
-static process_group *join(layout *self, device *on, process_group_members *members, parallel_rank place, char *shared,
-                           int index) {
-    members->layout = self;
+static process_group *join(layout *self, device *on, rank_names *ranks, parallel_rank place, char *shared, int index) {
+    ranks->layout = self;
     PUSH(&self->process_groups,
          process_group_new(
              on, (process_group_settings){place.rank, place.size,
                                           shared ? shared + index * process_group_shared_bytes(place.size) : NULL,
-                                          attend, .context = members}));
+                                          attend, .context = ranks}));
     return self->process_groups.items[self->process_groups.count - 1];
 }
 
@@ -100,18 +98,18 @@ static bool open_process_groups(layout *self, device *on, error *err) {
     for (int rank = 0; rank < owner->processes; rank++)
         PUSH(&self->names, text_format("%.*s.%d", (int)strcspn(owner->name, "."), owner->name, rank));
     char *shared = on->counting ? NULL : owner->common.base;
-    self->members[0] = (process_group_members){.stride = 1};
-    self->everyone = join(self, on, &self->members[0], (parallel_rank){owner->rank, owner->processes}, shared, 0);
-    self->peers = self->here = self->everyone;
+    self->rank_names[0] = (rank_names){.stride = 1};
+    self->everyone = join(self, on, &self->rank_names[0], (parallel_rank){owner->rank, owner->processes}, shared, 0);
+    self->all_trainers = self->here = self->everyone;
     if (!is_grid(self)) {
         *(tensor.size > 1 ? &self->tensor_group : &self->replicas) = self->everyone;
         return true;
     }
-    self->members[1] = (process_group_members){.first = tensor.rank, tensor.size};
-    self->members[2] = (process_group_members){.first = replica.rank * tensor.size, 1};
-    self->replicas = join(self, on, &self->members[1], replica, shared ? shared + each_bytes : NULL, tensor.rank);
+    self->rank_names[1] = (rank_names){.first = tensor.rank, tensor.size};
+    self->rank_names[2] = (rank_names){.first = replica.rank * tensor.size, 1};
+    self->replicas = join(self, on, &self->rank_names[1], replica, shared ? shared + each_bytes : NULL, tensor.rank);
     self->tensor_group =
-        join(self, on, &self->members[2], tensor, shared ? shared + 2 * each_bytes : NULL, replica.rank);
+        join(self, on, &self->rank_names[2], tensor, shared ? shared + 2 * each_bytes : NULL, replica.rank);
     return true;
 }
 
@@ -122,16 +120,16 @@ static process_group *nest(layout *self, process_group *near, process_group *far
 
 static void extend_process_groups(layout *self, device *on) {
     const stage *owner = self->stage;
-    self->members[3] = (process_group_members){self, (int)self->names.count, 1};
+    self->rank_names[3] = (rank_names){self, (int)self->names.count, 1};
     for (int host = 0; host < owner->hosts; host++)
         PUSH(&self->names, text_format("host %d", host));
-    process_group_settings settings = {owner->host_rank, owner->hosts, NULL, attend, &self->members[3], NULL};
+    process_group_settings settings = {owner->host_rank, owner->hosts, NULL, attend, &self->rank_names[3], NULL};
     settings.bridge = self->bridge = bridge_new(settings);
     process_group *far = process_group_new(on, settings);
     PUSH(&self->process_groups, far);
-    self->peers = nest(self, self->here, far);
+    self->all_trainers = nest(self, self->here, far);
     if (self->shape.across) {
-        self->everyone = self->peers;
+        self->everyone = self->all_trainers;
         self->replicas = nest(self, self->replicas, far);
     }
 }
@@ -146,7 +144,7 @@ bool layout_open(layout *self, stage *owner, const layout_settings *settings, de
     *self = (layout){owner,
                      {state, {owner->rank % width, width}, settings->recompute, .hosts = owner->hosts},
                      .replica = state.replica,
-                     .speaks = owner->rank == 0 && owner->host_rank == 0,
+                     .is_lead = owner->rank == 0 && owner->host_rank == 0,
                      .tracks = tracks};
     if (owner->shards_across && settings->zero == 0)
         return fail_key(err, "run.shard_across_hosts", "needs trainer.zero, which says what is shared out");
@@ -219,7 +217,7 @@ void layout_close(layout *self) {
     bridge_free(self->bridge);
     self->nests.count = self->process_groups.count = 0;
     self->bridge = NULL;
-    self->here = self->everyone = self->peers = self->replicas = self->tensor_group = NULL;
+    self->here = self->everyone = self->all_trainers = self->replicas = self->tensor_group = NULL;
 }
 
 void layout_meet(layout *self) {
@@ -251,7 +249,7 @@ int64_t layout_greatest(layout *self, int64_t value) {
 }
 
 void layout_await(layout *self) {
-    layout_meet(self); /* a peer that is late is slow, not stuck: the deadline starts once all have queued */
+    layout_meet(self); /* a rank that is late is slow, not stuck: the deadline starts once all have queued */
     process_group_wait(self->replicas);
     process_group_wait(self->tensor_group);
 }

@@ -53,21 +53,21 @@ static inline const char *layout_sharding_key(const layout_shape *shape) {
 /* For the `start` record. */
 json_t *layout_describe(const layout_shape *shape);
 
-/* Whom a member of a process group waits for. */
+/* The names of a process group's ranks, for saying whom a trainer waits for. */
 typedef struct {
     struct layout *layout;
     int first, stride; /* among `names` */
-} process_group_members;
+} rank_names;
 
 typedef struct layout {
     stage *stage;
     layout_shape shape;
-    bool speaks;           /* for the run: its records, warnings and clocks */
+    bool is_lead;          /* the one trainer that sends the run's records and warnings, and reads its clocks */
     parallel_rank replica; /* among this host's */
     /* NULL where there is nobody else, and all of them if the averager sums. The first two are of all who hold one copy
      * of the state between them. */
     process_group *everyone, *replicas, *tensor_group;
-    process_group *peers; /* the trainers of all hosts, for a model that `tracks`; else `everyone` */
+    process_group *all_trainers; /* the trainers of all hosts, for a model that `tracks`; else `everyone` */
     bool tracks;
     int64_t process_group_bytes; /* of the common segment, from its start */
 
@@ -75,7 +75,7 @@ typedef struct layout {
 
     process_group *here; /* this host's trainers */
     VECTOR(process_group *) process_groups, nests;
-    process_group_members members[4];
+    rank_names rank_names[4];
     text_list names; /* of this host's trainers, and then of the hosts */
     double waited_seconds;
 } layout;

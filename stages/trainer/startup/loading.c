@@ -47,16 +47,16 @@ static bool place_frozen_weights(trainer *self, frozen_home *home, error *err) {
 
 static bool restore(trainer *self, const json_t *start, error *err) {
     run_state *run = &self->state.run;
-    bool same_optimizer, branch = json_get_flag(start, "branch"), speaks = self->layout.speaks;
+    bool same_optimizer, branch = json_get_flag(start, "branch"), is_lead = self->layout.is_lead;
     if (!model_start_frozen(self->engine->model, &self->source, self->settings.seed, err))
         return blame(err, "run.model");
     if (!state_restore(&self->state, json_get_text(start, "checkpoint"), &same_optimizer, err))
         return blame(err, branch ? "run.from" : "");
-    if (speaks && !same_optimizer)
+    if (is_lead && !same_optimizer)
         event_warn(self->stage,
                    "the checkpoint was trained with another optimizer or head, so the optimizer's state starts afresh");
     const schedule_settings *schedule = &self->settings.schedule;
-    if (speaks && !branch && run->steps != self->steps)
+    if (is_lead && !branch && run->steps != self->steps)
         event_warn(self->stage,
                    "the length changed from %" PRId64 " to %" PRId64 " steps, so the schedule moves: step %" PRId64
                    " gets the rate %.3g, not %.3g",

@@ -1,7 +1,7 @@
 #include "startup.h"
 
 #include "nn/optim/square_root_rule.h"
-#include "stages/trainer/swarm/member.h"
+#include "stages/trainer/swarm/swarm_client.h"
 #include "wire/events.h"
 
 static void warn_of_idle_settings(trainer *self) {
@@ -14,7 +14,7 @@ static void warn_of_idle_settings(trainer *self) {
 
 static bool scale_to_batch(trainer *self, error *err) {
     trainer_settings *settings = &self->settings;
-    const int64_t batch = member_step_rows(self, json_get_integer(self->feed.schema.data, "batch", 0));
+    const int64_t batch = swarm_client_step_rows(self, json_get_integer(self->feed.schema.data, "batch", 0));
     if (settings->base_batch == OPTION_UNSET)
         return true;
     if (batch < 1)
@@ -35,13 +35,13 @@ static bool prepare_model(trainer *self, bool training, error *err) {
     if (!layout_open(&self->layout, self->stage, &settings->layout, self->placement.device,
                      training && self->architecture.has.batch_norm, err))
         return false;
-    member_read_settings(self);
+    swarm_client_read_settings(self);
     trainer_choose_pass_size(self, training);
     trainer_publish_model(self);
     return true;
 }
 
-static bool resolve_periodic_tasks(trainer *self, error *err) {
+static bool resolve_intervals(trainer *self, error *err) {
     const json_t *saving = stage_fact(self->stage, "saving");
     const char *every = json_get_text(saving, "every");
     trainer_resolve_validation(self);
@@ -55,14 +55,14 @@ static bool resolve_periodic_tasks(trainer *self, error *err) {
 
 /* The part that depends on the other stages' facts. */
 static bool prepare_run(trainer *self, bool training, error *err) {
-    if (training && self->layout.speaks)
+    if (training && self->layout.is_lead)
         warn_of_idle_settings(self);
-    if (!trainer_read_dataset(self, err) || !resolve_periodic_tasks(self, err) ||
+    if (!trainer_read_dataset(self, err) || !resolve_intervals(self, err) ||
         (training && !(trainer_resolve_schedule(self, err) && scale_to_batch(self, err))))
         return false;
     trainer_choose_layout(self, training);
     self->averager_client = averager_client_new(self->stage);
-    return member_check(self, err) && (!training || trainer_check_norm_groups(self, err)) &&
+    return swarm_client_check(self, err) && (!training || trainer_check_norm_groups(self, err)) &&
            reducer_init(&self->reducer, &self->layout, &self->averager_client, (reduce_route)self->settings.reduce,
                         &self->placement, err) &&
            (!training || snapshots_check(self->stage, &self->model_layout, err));
@@ -73,7 +73,7 @@ static bool connect_trainers(trainer *self, error *err) {
     if (!layout_bridge_hosts(&self->layout, &self->averager_client, err) ||
         (self->reducer.process_groups_use_nccl && !layout_use_nccl(&self->layout, self->reducer.shares_gpu, err)))
         return false;
-    engine_spread_weights(self->engine);
+    engine_gather_weights(self->engine);
     layout_take_waited_seconds(&self->layout); /* this wait belongs to no step */
     return true;
 }

@@ -1,5 +1,5 @@
-/* Asking the averager for orders, and carrying them out. */
-#include "member.h"
+/* A swarm's training loop: it asks the averager for an order, carries it out, and asks again. */
+#include "swarm_client.h"
 
 #include "base/clock.h"
 #include "stages/trainer/loop/step.h"
@@ -7,20 +7,21 @@
 #include "wire/events.h"
 
 static int64_t local_steps(const trainer *t) {
-    return t->state.run.step - t->member->step;
+    return t->state.run.step - t->swarm->shared.step;
 }
 
 static void start(trainer *t) {
-    swarm_member *self = t->member;
+    swarm_client *self = t->swarm;
     run_state *run = &t->state.run;
     run->swarm = run->swarm ? run->swarm : json_object();
     t->feed.seat = json_get_integer(run->swarm, "seat", 0);
     self->own = tasks_new_summary(&t->tasks);
     self->recorded_step = run->step;
-    member_note_weights(self, &t->state);
-    json_t *described = member_describe_layout(&t->state);
+    self->shared.keeps_copy = self->is_diloco;
+    shared_state_note_weights(&self->shared, &t->state);
+    json_t *described = shared_state_describe_layout(&t->state);
     json_object_update_new(described, json_build("{sO so}", "batch", json_object_get(t->feed.schema.data, "batch"),
-                                                 "terms", member_terms(t)));
+                                                 "terms", swarm_client_terms(t)));
     self->results.layout = described;
     t->reducer.leaves_sum = !self->is_diloco;
     feed_start_training(&t->feed, run->step, run->cursor, MOST_STEPS); /* a step takes any number of batches */
@@ -28,10 +29,10 @@ static void start(trainer *t) {
 
 static void take_inner_step(trainer *t, open_step *step) {
     step_reach_verdict(t, step);
-    member_hold_record(t, step_commit(t, step));
+    swarm_client_hold_record(t, step_commit(t, step));
     stage_progress(t->stage, step->facts.step, "training");
     if (step->verdict.apply)
-        summary_merge(&t->member->own, &step->verdict.total);
+        summary_merge(&t->swarm->own, &step->verdict.total);
 }
 
 static step_summary copy_of(const step_summary *summary) {
@@ -40,10 +41,10 @@ static step_summary copy_of(const step_summary *summary) {
     return copy;
 }
 
-/* The averager has the gradient by the verdict, and adds it to its own at the next question. */
+/* The averager has this batch's gradient by the verdict, and accumulates it when the next question arrives. */
 static void contribute(trainer *t, open_step *step) {
-    swarm_member *self = t->member;
-    t->reducer.norms_its_own = self->peers == 1 && t->stage->processes == 1;
+    swarm_client *self = t->swarm;
+    t->reducer.norms_its_own = self->peer_count == 1 && t->stage->processes == 1;
     step_reach_verdict(t, step);
     const step_summary *total = &step->verdict.total;
     const char *left_out = step_judge(t, step);
@@ -66,19 +67,19 @@ static void contribute(trainer *t, open_step *step) {
 }
 
 static void compute(trainer *t, const swarm_order *order) {
-    swarm_member *self = t->member;
+    swarm_client *self = t->swarm;
     const int64_t seat = order->seat;
     json_object_set_new(t->state.run.swarm, "seat", json_integer(seat));
     feed_take_seat(&t->feed, seat);
-    if (!self->facts.epoch) { /* the wait to join is no step's */
+    if (!self->facts.epoch) { /* the first order: the wait to join is no part of a step */
         self->seconds = self->facts.averager_wait = t->averager_client.waited_seconds = 0;
         self->facts.epoch = 1;
     }
-    member_send_held_record(t);
+    swarm_client_send_held_record(t);
     if (self->is_diloco)
-        t->averager_client.waited_seconds = 0; /* the round's record has that */
+        t->averager_client.waited_seconds = 0; /* this wait goes into the `round` record */
     open_step step = step_open(t);
-    step.batch.first_row += order->first_row; /* among this peer's, which keys dropout */
+    step.batch.first_row += order->first_row; /* its place among this peer's rows keys dropout */
     (self->is_diloco ? take_inner_step : contribute)(t, &step);
     self->epoch_end = step.batch.ends_epoch ? step.batch : self->epoch_end;
     summary_free(&step.verdict.total);
@@ -86,39 +87,41 @@ static void compute(trainer *t, const swarm_order *order) {
 
 static void hand_over(trainer *t, const swarm_order *order) {
     (void)order;
-    swarm_member *self = t->member;
+    swarm_client *self = t->swarm;
     if (t->stage->rank == 0)
-        self->results.contribution = (swarm_contribution){.kind = CONTRIBUTES_CHANGE,
-                                                          .sums = copy_of(&self->own),
-                                                          .change_at = member_hand_over(self, t->stage, &t->state)};
+        self->results.contribution =
+            (swarm_contribution){.kind = CONTRIBUTES_CHANGE,
+                                 .sums = copy_of(&self->own),
+                                 .change_at = shared_state_hand_over(&self->shared, t->stage, &t->state)};
 }
 
 static void lend(trainer *t, const swarm_order *order) {
     (void)order;
-    swarm_member *self = t->member;
+    swarm_client *self = t->swarm;
     const run_state *run = &t->state.run;
     self->results.has_lent = t->stage->rank == 0;
     if (self->results.has_lent)
-        self->results.lent = (lent_state){member_lend(self, t->stage, &t->state), run->updates, run->skipped};
+        self->results.lent =
+            (lent_state){shared_state_lend(&self->shared, t->stage, &t->state), run->updates, run->skipped};
 }
 
-/* The weights are now those of the order's head. */
-static void arrive(trainer *t, const swarm_order *order) {
-    swarm_member *self = t->member;
+/* Call it once the weights are those of the order's head. */
+static void move_to_head(trainer *t, const swarm_order *order) {
+    swarm_client *self = t->swarm;
     run_state *run = &t->state.run;
-    const int64_t before = self->step;
+    const int64_t before = self->shared.step;
     run->step = order->step;
     json_object_set(run->swarm, "head", order->head);
     json_decref(run->cursor);
     run->cursor = json_incref(t->feed.cursor ? t->feed.cursor : json_null());
-    member_note_weights(self, &t->state);
+    shared_state_note_weights(&self->shared, &t->state);
     const step_votes due = step_find_due(t, before, run->step, &self->epoch_end);
     self->due.save |= due.save;
     self->due.evaluate |= due.evaluate;
     stage_progress(t->stage, run->step, "training");
 }
 
-static void open_next_round(swarm_member *self) {
+static void open_next_round(swarm_client *self) {
     const size_t task_count = self->own.task_count;
     summary_free(&self->own);
     self->own = summary_new(task_count);
@@ -127,39 +130,39 @@ static void open_next_round(swarm_member *self) {
     self->epoch_end.ends_epoch = false;
 }
 
-/* What gives way to the swarm's state may hold work that the swarm never had. */
+/* Saves the state that the swarm's is about to replace, since it may hold work that the swarm never had. */
 static void save_replaced(trainer *t) {
-    if (!t->snapshots || t->member->step == 0 || (!t->saves_at_end && t->saving.every.unit == EVERY_NEVER))
+    if (!t->snapshots || t->swarm->shared.step == 0 || (!t->saves_at_end && t->saving.every.unit == EVERY_NEVER))
         return;
     snapshots_await_saved(t->snapshots);
     steering_follow_save(&t->steering);
     if (local_steps(t) > 0)
-        member_revert_weights(t->member, &t->state);
+        shared_state_revert_weights(&t->swarm->shared, &t->state);
     snapshots_begin(t->snapshots, (snapshot_request){.reason = "replaced"}, NULL);
 }
 
 static void adopt(trainer *t, const swarm_order *order) {
     run_state *run = &t->state.run;
     const float *tensors = segment_view(&averager_client_port(&t->averager_client)->peers[0].memory, order->state.at,
-                                        member_state_bytes(&t->state));
+                                        shared_state_bytes(&t->state));
     if (!tensors)
         message_reject(order->message, "the state lies outside its segment");
-    member_send_held_record(t);
+    swarm_client_send_held_record(t);
     save_replaced(t);
     snapshots_await_copy(t->snapshots);
-    member_adopt(&t->state, tensors);
-    engine_spread_weights(t->engine);
+    shared_state_adopt(&t->state, tensors);
+    engine_gather_weights(t->engine);
     run->updates = order->state.updates;
     run->skipped = order->state.skipped;
-    arrive(t, order);
-    run->valid_step = MIN(run->valid_step, run->step - 1); /* that was of other weights */
+    move_to_head(t, order);
+    run->valid_step = MIN(run->valid_step, run->step - 1); /* the last validation was of other weights */
     json_object_clear(run->task_losses);
     json_object_del(run->swarm, "drifted");
-    open_next_round(t->member);
+    open_next_round(t->swarm);
 }
 
 static void apply(trainer *t, const swarm_order *order) {
-    swarm_member *self = t->member;
+    swarm_client *self = t->swarm;
     const step_verdict *verdict = &order->verdict;
     const int64_t step = order->step;
     step_facts facts = step_first_facts(t, step, MAX(self->facts.epoch, 1));
@@ -167,20 +170,20 @@ static void apply(trainer *t, const swarm_order *order) {
     const optimizer_step update = {facts.lr, verdict->scale, .gradient = reducer_take_sum(&t->reducer),
                                    .is_outer = self->is_diloco};
     if (self->is_diloco)
-        member_revert_weights(self, &t->state);
+        shared_state_revert_weights(&self->shared, &t->state);
     else if (step_inspects(t, step, &self->epoch_end))
         report_tensors(t, step, update.gradient, verdict->total.targets);
     step_update(t, update, verdict->apply ? NULL : "the swarm's sum has no target, or is not finite", &facts);
-    arrive(t, order);
-    member_record_update(t, order, &facts);
+    move_to_head(t, order);
+    swarm_client_record_update(t, order, &facts);
     open_next_round(self);
-    self->turn_time = clock_seconds();
+    self->order_time = clock_seconds();
 }
 
 /* Only the weights that all peers share are saved or evaluated, and after the last step the run does both anyway. */
 static step_votes vote(trainer *t) {
-    step_votes votes = steering_vote(&t->steering, t->member->due);
-    const bool is_at_end = t->member->step == t->steps;
+    step_votes votes = steering_vote(&t->steering, t->swarm->due);
+    const bool is_at_end = t->swarm->shared.step == t->steps;
     if (local_steps(t) > 0 || is_at_end)
         votes.save = votes.save_was_asked = votes.evaluate = false;
     votes.pause &= !is_at_end;
@@ -188,10 +191,10 @@ static step_votes vote(trainer *t) {
 }
 
 static swarm_order ask(trainer *t) {
-    swarm_member *self = t->member;
+    swarm_client *self = t->swarm;
     const step_votes votes = vote(t);
-    const swarm_question question = {.step = self->step,
-                                     .weights_hash = self->weights_hash,
+    const swarm_question question = {.step = self->shared.step,
+                                     .weights_hash = self->shared.weights_hash,
                                      .local_steps = local_steps(t),
                                      .saved = t->state.run.swarm,
                                      .clip = self->is_diloco ? 0 : t->settings.optimizer.clip,
@@ -201,20 +204,20 @@ static swarm_order ask(trainer *t) {
     return swarm_order_ask(&t->averager_client, &question, &self->results);
 }
 
-static void obey(trainer *t, const swarm_order *order) {
+static void carry_out(trainer *t, const swarm_order *order) {
     static void (*const handlers[ORDER_KINDS])(trainer *, const swarm_order *) = {[ORDER_COMPUTE] = compute,
                                                                                   [ORDER_APPLY] = apply,
                                                                                   [ORDER_HAND_OVER] = hand_over,
                                                                                   [ORDER_LEND] = lend,
                                                                                   [ORDER_ADOPT] = adopt};
-    t->member->peers = order->peers;
+    t->swarm->peer_count = order->peers;
     if (!order->keeps_loan)
-        member_end_loan(t->member, &t->state);
+        shared_state_end_loan(&t->swarm->shared, &t->state);
     if (handlers[order->kind])
         handlers[order->kind](t, order);
 }
 
-/* It was stopped at the last step with other weights than the swarm's. */
+/* Whether this peer was stopped at the last step, with weights that differ from the swarm's. */
 static bool has_drifted(const trainer *t) {
     return json_get_flag(t->state.run.swarm, "drifted");
 }
@@ -229,40 +232,40 @@ static void judge_last_weights(trainer *t, const swarm_order *order, bool stops)
     } else if (stops && (was_drifted || order->drifted)) {
         json_object_set_new(t->state.run.swarm, "drifted", json_true());
         doubt = "are not the swarm's, so it has not finished; start it again to take those";
-    } else if (stops && t->member->peers > 1) {
+    } else if (stops && t->swarm->peer_count > 1) {
         doubt = "are unconfirmed, since it was stopped before all had compared them";
     }
-    if (doubt && t->layout.speaks)
+    if (doubt && t->layout.is_lead)
         event_warn(t->stage, "this peer's last weights %s", doubt);
 }
 
-void member_return_to_shared_weights(trainer *t) {
-    member_send_held_record(t);
+void swarm_client_return_to_shared_weights(trainer *t) {
+    swarm_client_send_held_record(t);
     if (local_steps(t) > 0) {
         snapshots_await_copy(t->snapshots);
-        member_revert_weights(t->member, &t->state);
-        open_next_round(t->member);
+        shared_state_revert_weights(&t->swarm->shared, &t->state);
+        open_next_round(t->swarm);
     }
 }
 
-static step_votes work(trainer *t) {
-    swarm_member *self = t->member;
+static step_votes follow_orders(trainer *t) {
+    swarm_client *self = t->swarm;
     step_votes voted = {0};
     for (bool ends = false; !ends && !voted.save && !voted.evaluate && !voted.stop && !voted.pause;) {
-        self->turn_time = clock_seconds();
+        self->order_time = clock_seconds();
         swarm_order order = ask(t);
         voted = order.votes;
-        obey(t, &order);
+        carry_out(t, &order);
         ends = order.kind == ORDER_END || t->state.run.failed_in_a_row >= MOST_FAILED_IN_A_ROW;
-        if (self->step == t->steps)
+        if (self->shared.step == t->steps)
             judge_last_weights(t, &order, voted.stop);
         swarm_order_free(&order);
-        self->seconds += clock_seconds() - self->turn_time;
+        self->seconds += clock_seconds() - self->order_time;
         self->facts.averager_wait += t->averager_client.waited_seconds;
         t->averager_client.waited_seconds = 0;
     }
     self->due = voted.save || voted.evaluate ? (step_votes){0} : self->due;
-    member_return_to_shared_weights(t);
+    swarm_client_return_to_shared_weights(t);
     return voted;
 }
 
@@ -270,4 +273,4 @@ static bool is_finished(const trainer *t) {
     return t->state.run.step >= t->steps && !has_drifted(t);
 }
 
-const training_loop swarm_loop = {start, work, is_finished};
+const training_loop swarm_loop = {start, follow_orders, is_finished};

@@ -1,8 +1,8 @@
-#include "periodic_task.h"
+#include "interval_timer.h"
 
 #include "base/clock.h"
 
-bool periodic_task_is_due(const periodic_task *self, int64_t before, int64_t step, const fed_batch *batch) {
+bool interval_timer_is_due(const interval_timer *self, int64_t before, int64_t step, const fed_batch *batch) {
     const interval every = self->every;
     switch (every.unit) {
     case EVERY_STEPS:
@@ -16,6 +16,6 @@ bool periodic_task_is_due(const periodic_task *self, int64_t before, int64_t ste
     }
 }
 
-void periodic_task_restart(periodic_task *self) {
+void interval_timer_restart(interval_timer *self) {
     self->last_time = clock_seconds();
 }

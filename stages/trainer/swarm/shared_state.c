@@ -1,5 +1,6 @@
+#include "shared_state.h"
+
 #include "base/hash.h"
-#include "member.h"
 
 enum { PIECE_FLOATS = 1 << 16 };
 
@@ -18,19 +19,19 @@ static int64_t floats_in(const state_table *state, size_t tensors) {
     return count;
 }
 
-int64_t member_state_bytes(const state_table *state) {
+int64_t shared_state_bytes(const state_table *state) {
     return floats_in(state, state->tensors.count) * (int64_t)sizeof(float);
 }
 
-/* A flat buffer's padding depends on the number of replicas, and stays at home. */
-json_t *member_describe_layout(const state_table *state) {
+/* A flat buffer's padding depends on the number of replicas, so it is left out of what peers exchange. */
+json_t *shared_state_describe_layout(const state_table *state) {
     json_t *ranges = json_array();
     EACH (group, &store_of(state)->groups)
         EACH_FLAT_BUFFER (each, *group)
             if (!(*group)->frozen)
                 json_array_append_new(ranges, json_build("[II]", each->flat_offset, each->used));
     return json_build("{sI so sI}", "floats", store_of(state)->flat_count, "ranges", ranges, "state_bytes",
-                      member_state_bytes(state));
+                      shared_state_bytes(state));
 }
 
 static void fetch_tensors(const state_table *state, size_t first, size_t end, float *to) {
@@ -55,34 +56,34 @@ static void write_tensors(state_table *state, size_t end, const float *from) {
     free(piece);
 }
 
-void member_note_weights(swarm_member *self, const state_table *state) {
+void shared_state_note_weights(shared_state *self, const state_table *state) {
     self->weights_hash = hash_hex(parameters_hash(store_of(state)));
     self->step = state->run.step;
-    if (!self->is_diloco)
+    if (!self->keeps_copy)
         return;
     self->outer = self->outer ? self->outer : NEW_ARRAY(float, floats_in(state, state->weights));
     fetch_tensors(state, 0, state->weights, self->outer);
 }
 
-void member_revert_weights(const swarm_member *self, state_table *state) {
+void shared_state_revert_weights(const shared_state *self, state_table *state) {
     write_tensors(state, state->weights, self->outer);
     state->run.step = self->step;
 }
 
-void member_adopt(state_table *state, const float *tensors) {
+void shared_state_adopt(state_table *state, const float *tensors) {
     write_tensors(state, state->tensors.count, tensors);
 }
 
-static float *reserve(swarm_member *self, stage *owner, const state_table *state, int64_t offset, int64_t bytes) {
+static float *reserve(shared_state *self, stage *owner, const state_table *state, int64_t offset, int64_t bytes) {
     error err;
     self->memory.descriptor = stage_port(owner, "gradients")->memory.descriptor;
-    if (!(self->memory.base || segment_size(&self->memory, 2 * flat_bytes(state) + member_state_bytes(state), &err)) ||
+    if (!(self->memory.base || segment_size(&self->memory, 2 * flat_bytes(state) + shared_state_bytes(state), &err)) ||
         !segment_reserve(&self->memory, offset, bytes, &err))
         stage_fail(owner, &err);
     return (float *)(self->memory.base + offset);
 }
 
-int64_t member_hand_over(swarm_member *self, stage *owner, const state_table *state) {
+int64_t shared_state_hand_over(shared_state *self, stage *owner, const state_table *state) {
     float *flat = reserve(self, owner, state, flat_bytes(state), flat_bytes(state));
     const float *outer = self->outer;
     for (size_t i = 0; i < state->weights; i++) {
@@ -95,9 +96,9 @@ int64_t member_hand_over(swarm_member *self, stage *owner, const state_table *st
     return flat_bytes(state);
 }
 
-int64_t member_lend(swarm_member *self, stage *owner, const state_table *state) {
-    float *to = reserve(self, owner, state, 2 * flat_bytes(state), member_state_bytes(state));
-    const size_t first = self->is_diloco ? state->weights : 0;
+int64_t shared_state_lend(shared_state *self, stage *owner, const state_table *state) {
+    float *to = reserve(self, owner, state, 2 * flat_bytes(state), shared_state_bytes(state));
+    const size_t first = self->keeps_copy ? state->weights : 0;
     if (first)
         memcpy(to, self->outer, (size_t)floats_in(state, first) * sizeof *to);
     fetch_tensors(state, first, state->tensors.count, to + floats_in(state, first));
@@ -105,8 +106,8 @@ int64_t member_lend(swarm_member *self, stage *owner, const state_table *state) 
     return 2 * flat_bytes(state);
 }
 
-void member_end_loan(swarm_member *self, const state_table *state) {
+void shared_state_end_loan(shared_state *self, const state_table *state) {
     if (self->has_lent)
-        segment_discard(&self->memory, 2 * flat_bytes(state), member_state_bytes(state));
+        segment_discard(&self->memory, 2 * flat_bytes(state), shared_state_bytes(state));
     self->has_lent = false;
 }

@@ -1,25 +1,25 @@
 #include "base/hash.h"
-#include "member.h"
+#include "swarm_client.h"
 
-void member_read_settings(trainer *t) {
+void swarm_client_read_settings(trainer *t) {
     const json_t *settings = json_object_get(stage_fact(t->stage, "averaging"), "swarm");
     if (!settings)
         return;
-    t->member = NEW(swarm_member);
-    *t->member = (swarm_member){settings, .is_diloco = json_object_get(settings, "local_steps")};
-    if (t->member->is_diloco) {
+    t->swarm = NEW(swarm_client);
+    *t->swarm = (swarm_client){settings, .is_diloco = json_object_get(settings, "local_steps")};
+    if (t->swarm->is_diloco) {
         t->settings.optimizer.outer_lr = json_get_figure(settings, "outer_lr");
         t->settings.optimizer.outer_momentum = json_get_figure(settings, "outer_momentum");
     }
 }
 
-int64_t member_step_rows(const trainer *t, int64_t batch) {
-    return t->member ? json_get_integer(t->member->settings, "target_batch", batch) : batch;
+int64_t swarm_client_step_rows(const trainer *t, int64_t batch) {
+    return t->swarm ? json_get_integer(t->swarm->settings, "target_batch", batch) : batch;
 }
 
-bool member_check(const trainer *t, error *err) {
+bool swarm_client_check(const trainer *t, error *err) {
     const layout_shape *shape = &t->layout.shape;
-    if (!t->member)
+    if (!t->swarm)
         return true;
     if (layout_sums_itself(shape))
         return fail_key(err, layout_sharding_key(shape),
@@ -48,7 +48,7 @@ static figure hash_config(const trainer *t) {
     return hash;
 }
 
-json_t *member_terms(const trainer *t) {
+json_t *swarm_client_terms(const trainer *t) {
     static const char *const of_run[] = {"run.model", "run.tokenizer", "run.task"};
     static const char *const own[] = {"tune",       "adapter",     "lora_r",       "lora_alpha",   "rslora",
                                       "prompt_len", "optimizer",   "lr",           "betas",        "eps",
