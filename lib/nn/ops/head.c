@@ -23,7 +23,8 @@ static void merge_statistics(tape *t, process_group *sharers, const softmax_sums
     const int64_t row_bytes = sizeof(softmax_statistics), bytes = process_group_size(sharers) * most_rows * row_bytes;
     softmax_statistics *all = device_take(t->device, bytes);
     all_gather(sharers, STREAM_MAIN, softmax->statistics, all, softmax->rows * row_bytes);
-    LAUNCH(t->device, softmax_merge, process_group_size(sharers), softmax->rows, all, softmax->statistics);
+    LAUNCH(t->device, softmax_merge, .parts = process_group_size(sharers), .rows = softmax->rows, .of_parts = all,
+           .out = softmax->statistics);
     device_release(t->device, all, bytes);
 }
 
@@ -48,14 +49,14 @@ static product chunk_product(const tape *t, const output_layer *layer, int64_t f
 /* Leaves the statistics of the whole vocabulary and, when recording, turns the logits into their gradient. */
 static void take_softmax(tape *t, const parameter *weight, const softmax_grad_args *softmax, int64_t most_rows) {
     if (t->recording && !is_split(weight)) {
-        LAUNCH(t->device, cross_entropy, softmax->of, softmax->scale, softmax->weights);
+        LAUNCH(t->device, cross_entropy, .of = softmax->of, .scale = softmax->scale, .weights = softmax->weights);
         return;
     }
     t->device->kernels.softmax_sums(t->device, &softmax->of);
     if (is_split(weight))
         merge_statistics(t, t->tensor_group, &softmax->of, most_rows);
     if (t->recording)
-        LAUNCH(t->device, softmax_grad, softmax->of, softmax->scale, softmax->weights);
+        LAUNCH(t->device, softmax_grad, .of = softmax->of, .scale = softmax->scale, .weights = softmax->weights);
 }
 
 /* Over the targets from `first` on. */
@@ -110,15 +111,16 @@ static void head_backward(tape *t, const void *saved) {
     all_reduce_activations(split_process_group(t, s->weight), s->picked->data, s->picked->rows * s->picked->width);
     bool accumulate;
     activation *x_grad = tape_grad(t, s->x, &accumulate);
-    LAUNCH(t->device, gather_rows, s->x->rows, s->x->width, t->rows->target_places, s->picked->data,
-           t->device->activation_type, accumulate ? x_grad : NULL, .out = x_grad);
+    LAUNCH(t->device, gather_rows, .rows = s->x->rows, .width = s->x->width, .index = t->rows->target_places,
+           .table = s->picked->data, .table_type = t->device->activation_type, .addend = accumulate ? x_grad : NULL,
+           .out = x_grad);
 }
 
 static tensor *pick_targets(tape *t, tensor *x) {
     tape_read(t, x);
     tensor *picked = tape_tensor(t, t->rows->shape.targets, x->width);
-    LAUNCH(t->device, gather_rows, picked->rows, x->width, t->rows->target_rows, x->data, t->device->activation_type,
-           NULL, .out = picked->data);
+    LAUNCH(t->device, gather_rows, .rows = picked->rows, .width = x->width, .index = t->rows->target_rows,
+           .table = x->data, .table_type = t->device->activation_type, .out = picked->data);
     return picked;
 }
 
@@ -137,4 +139,5 @@ void op_logits(tape *t, tensor *x, const output_layer *layer, float *out) {
     matmul_args args = product_forward_args(&p, picked->data);
     args.out = out, args.float_out = true, args.bias = bias_values(layer);
     product_run(t, &p, &args);
+    tape_record(t, false, NULL, NULL, NULL, 0);
 }

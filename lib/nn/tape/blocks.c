@@ -7,8 +7,6 @@
  * ops of this block read the result, it keeps its values for them, and must be computed when the block runs again. */
 static tensor *run_block(tape *t, const block *of, tensor *x) {
     tensor *out = of->forward(t, of->weights, x);
-    if (!out)
-        return NULL;
     out->recipe = (tensor_recipe){0};
     if (out->readers)
         out->saved = t->recording, out->producer = NULL;
@@ -50,6 +48,7 @@ static tensor *forward_and_forget(tape *t, const block *of, tensor *x) {
 
 tensor *blocks_run(block_list *blocks, tape *t, size_t first, size_t end, tensor *x) {
     for (const block *each = blocks->items + first; each < blocks->items + end; each++) {
+        CHECK(x || !(each->prompt || each->deep_prompts));
         if (each->prompt)
             x = op_add_rows(t, consume(x), each->prompt, 0, &t->rows->prompt_places);
         if (each->remote)

@@ -4,7 +4,7 @@
 
 #include "base/random.h"
 
-/* The arrays lie in one block, on the host and on the device, so that one copy moves them all. Each row_index is
+/* The arrays lie in one buffer, on the host and on the device, so that one copy moves them all. Each row_index is
  * followed by its order. */
 enum {
     IDS,
@@ -19,21 +19,21 @@ enum {
     ARRAYS
 };
 
-static int32_t *array_in(const ragged_batch *rows, int32_t *block, int which) {
-    return block + which * (rows->capacity.tokens + 1);
+static int32_t *array_in(const ragged_batch *rows, int32_t *arrays, int which) {
+    return arrays + which * (rows->capacity.tokens + 1);
 }
 
 static int32_t *staged(const ragged_batch *rows, int which) {
     return array_in(rows, rows->staging, which);
 }
 
-static int64_t block_bytes(const ragged_batch *rows) {
+static int64_t arrays_bytes(const ragged_batch *rows) {
     const int64_t arrays = rows->capacity.weighs_targets ? ARRAYS : TARGET_WEIGHTS;
     return arrays * (rows->capacity.tokens + 1) * (int64_t)sizeof(int32_t);
 }
 
-static row_index index_in(const ragged_batch *rows, int32_t *block, int which) {
-    return (row_index){array_in(rows, block, which), array_in(rows, block, which + 1)};
+static row_index index_in(const ragged_batch *rows, int32_t *arrays, int which) {
+    return (row_index){array_in(rows, arrays, which), array_in(rows, arrays, which + 1)};
 }
 
 static int64_t image_bytes(const ragged_batch *rows) {
@@ -50,22 +50,22 @@ ragged_capacity ragged_with_fillers(ragged_capacity real) {
 
 void ragged_init(ragged_batch *rows, device *on, ragged_capacity capacity) {
     *rows = (ragged_batch){.capacity = capacity};
-    rows->staging = allocate(1, (size_t)block_bytes(rows));
-    int32_t *block = device_take(on, block_bytes(rows));
-    rows->ids = index_in(rows, block, IDS);
-    rows->positions = index_in(rows, block, POSITIONS);
-    rows->prompt_places = index_in(rows, block, PROMPT_PLACES);
-    rows->token_keys = (uint32_t *)array_in(rows, block, TOKEN_KEYS);
-    rows->offsets = array_in(rows, block, OFFSETS);
-    rows->target_rows = array_in(rows, block, TARGET_ROWS);
-    rows->target_labels = array_in(rows, block, TARGET_LABELS);
-    rows->target_places = array_in(rows, block, TARGET_PLACES);
-    rows->target_weights = capacity.weighs_targets ? (float *)array_in(rows, block, TARGET_WEIGHTS) : NULL;
+    rows->staging = allocate(1, (size_t)arrays_bytes(rows));
+    int32_t *arrays = device_take(on, arrays_bytes(rows));
+    rows->ids = index_in(rows, arrays, IDS);
+    rows->positions = index_in(rows, arrays, POSITIONS);
+    rows->prompt_places = index_in(rows, arrays, PROMPT_PLACES);
+    rows->token_keys = (uint32_t *)array_in(rows, arrays, TOKEN_KEYS);
+    rows->offsets = array_in(rows, arrays, OFFSETS);
+    rows->target_rows = array_in(rows, arrays, TARGET_ROWS);
+    rows->target_labels = array_in(rows, arrays, TARGET_LABELS);
+    rows->target_places = array_in(rows, arrays, TARGET_PLACES);
+    rows->target_weights = capacity.weighs_targets ? (float *)array_in(rows, arrays, TARGET_WEIGHTS) : NULL;
     rows->statistics = device_take(on, capacity.tokens * (int64_t)sizeof *rows->statistics);
     if (capacity.image_size)
         rows->pixels = device_take(on, capacity.tokens * image_bytes(rows));
     /* The next pass's rows arrive while this one's may still wait. */
-    device_reserve_writes(on, 2 * (round_up(block_bytes(rows), GPU_UPLOAD_SLOT_BYTES) +
+    device_reserve_writes(on, 2 * (round_up(arrays_bytes(rows), GPU_UPLOAD_SLOT_BYTES) +
                                    round_up(capacity.tokens * image_bytes(rows), GPU_UPLOAD_SLOT_BYTES)));
 }
 
@@ -160,7 +160,7 @@ static void round_sizes(ragged_batch *rows) {
 static void upload(ragged_batch *rows, device *on) {
     for (int which = IDS; which <= (rows->capacity.prompt_rows ? PROMPT_PLACES : POSITIONS); which += 2)
         row_order(staged(rows, which), rows->shape.tokens, staged(rows, which + 1));
-    device_write(on, rows->ids.index, rows->staging, block_bytes(rows));
+    device_write(on, rows->ids.index, rows->staging, arrays_bytes(rows));
     rows->next_cached = 0;
 }
 
