@@ -37,6 +37,7 @@ $(BUILD)/obj/%.a: $$(call all_objects,$$*)
 	@rm -f $@
 	@$(AR) qcs $@ $^
 $(BUILD)/tests/test_manifest $(BUILD)/tests/test_budget $(BUILD)/tests/test_spawn: $(BUILD)/obj/supervisor.a
+$(BUILD)/tests/test_rules_and_types: $(call objects,tests/recipes/optimizer.c tests/recipes/weight_type.c)
 $(BUILD)/tests/test_rows: $(BUILD)/obj/stages/loader.a
 $(BUILD)/tests/test_remote: $(BUILD)/obj/stages/server.a
 $(BUILD)/tests/test_objectives: $(call objects,tests/recipes/objective.c)

@@ -4,10 +4,6 @@
 #include <stdio.h>
 #include <strings.h>
 
-#define EACH_OPTION(group, row, groups)                              \
-    for (const option_group *group = (groups); group->rows; group++) \
-        for (const option *row = group->rows; row->name; row++)
-
 /* A finite decimal number at the start of `text`; *rest is what follows it and any spaces. */
 static bool leading_number(const char *text, double *value, const char **rest) {
     char *end;
@@ -247,6 +243,34 @@ bool options_parse(const option_group *groups, int count, char **arguments, text
     else
         json_decref(canonical);
     return ok;
+}
+
+bool option_is_changed(const option *row, const void *values) {
+    union {
+        int64_t integer;
+        double real;
+        bool flag;
+        int choice;
+        number_list numbers;
+    } usual = {.numbers = {0}};
+    const option_type type = row->place.type;
+    CHECK(type == OPTION_INTEGER || type == OPTION_REAL || type == OPTION_FLAG || type == OPTION_CHOICE ||
+          type == OPTION_NUMBERS);
+    option alone = *row;
+    alone.place.offset = 0;
+    error err;
+    CHECK(assign(&(option_group){&alone, &usual}, &alone, row->fallback, NULL, &err));
+    const void *field = (const char *)values + row->place.offset;
+    if (type != OPTION_NUMBERS)
+        return type == OPTION_INTEGER ? *(const int64_t *)field != usual.integer
+               : type == OPTION_REAL  ? *(const double *)field != usual.real
+               : type == OPTION_FLAG  ? *(const bool *)field != usual.flag
+                                      : *(const int *)field != usual.choice;
+    const number_list *numbers = field;
+    bool changed = numbers->count != usual.numbers.count;
+    for (int i = 0; i < numbers->count; i++)
+        changed |= numbers->items[i] != usual.numbers.items[i];
+    return changed;
 }
 
 json_t *options_describe(const option_group *groups) {

@@ -74,6 +74,7 @@ typedef struct {
     bool local;         /* a resume keeps it only if it was given, and not in a copy of the run folder: it concerns this
                            machine, or names a program, a folder to write to or an address */
     bool defines_weights; /* a checkpoint means nothing under another value, so a branch cannot change it either */
+    bool peers_agree;     /* all peers of a swarm must have the same value */
     const char *help;
 } option;
 
@@ -91,12 +92,19 @@ typedef struct {
     void *values;
 } option_group;
 
+#define EACH_OPTION(group, row, groups)                              \
+    for (const option_group *group = (groups); group->rows; group++) \
+        for (const option *row = group->rows; row->name; row++)
+
 /* Reads `--name=value`, `--name value` and bare flags. Other words go to `words`, or are refused if that is NULL.
  * With `words`, an option that is given twice is refused.
  * `values`, unless NULL, gets an object with every option's value in one canonical spelling (null if unset).
  * Texts borrow from the arguments. */
 bool options_parse(const option_group *groups, int count, char **arguments, text_list *words, json_t **values,
                    error *err);
+
+/* Whether a flag, a choice, a number or a list of numbers holds another value than parsing gives it by default. */
+bool option_is_changed(const option *row, const void *values);
 
 json_t *options_describe(const option_group *groups);
 void options_print_help(const option_group *groups);

@@ -32,7 +32,7 @@ typedef struct {
 typedef struct {
     int64_t m, n, k;
     matmul_operand a, b; /* a is an activation */
-    dtype b_type;        /* the activations' or the precision's; under fp32, any */
+    dtype b_type;        /* the activations' or the precision's; under fp32, any float type; in `ref`, any type */
     float factor;
     void *out;
     int64_t out_stride;

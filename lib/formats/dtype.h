@@ -20,7 +20,7 @@ typedef enum { DTYPES(DTYPE_CONSTANT) DTYPE_COUNT } dtype;
 /* The float types, for an option's `choices`, in the enum's order. */
 #define DTYPE_CHOICES "fp32|bf16|fp16"
 
-enum { DTYPE_MOST_BLOCK_ELEMENTS = 256 };
+enum { DTYPE_MOST_BLOCK_ELEMENTS = 128 };
 
 typedef struct {
     const char *name;       /* in options and messages: fp32 */

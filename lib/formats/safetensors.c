@@ -128,13 +128,16 @@ static bool abandon(safetensors_writer *writer, error *err) {
 }
 
 /* The length, then the JSON, padded so that the data is aligned. */
-static buffer encode_header(const json_t *tensors, dtype type, int64_t *data_bytes) {
+static buffer encode_header(const json_t *tensors, dtype usual_type, int64_t *data_bytes) {
     json_t *header = json_build("{s{ss}}", "__metadata__", "format", "pt"), *tensor;
     size_t index;
     *data_bytes = 0;
     json_array_foreach (tensors, index, tensor) {
         json_t *shape = json_object_get(tensor, "shape");
         int64_t begin = *data_bytes;
+        const char *type_name = json_get_text(tensor, "dtype");
+        dtype type = usual_type;
+        CHECK(!type_name || dtype_from_name(type_name, &type));
         const bool is_counter = json_get_flag(tensor, "is_counter");
         *data_bytes +=
             is_counter ? shape_elements(shape) * (int64_t)sizeof(int64_t) : dtype_bytes(type, shape_elements(shape));

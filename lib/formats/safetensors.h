@@ -31,8 +31,9 @@ typedef struct {
     XXH3_state_t *hash; /* NULL once it is closed */
 } safetensors_writer;
 
-/* `tensors` lists objects with a name and a shape, in the order in which their data will come; one with a true
- * `is_counter` is I64, not `type`. After any failure the writer is closed. */
+/* `tensors` lists objects with a `name` and a `shape`, in the order in which their data will come. A tensor is stored
+ * as `type`, unless it names another in `dtype`, or has a true `is_counter` and so is I64. After any failure the writer
+ * is closed. */
 bool safetensors_create(safetensors_writer *writer, const char *path, const json_t *tensors, dtype type, error *err);
 bool safetensors_append(safetensors_writer *writer, const void *bytes, int64_t size, error *err);
 /* Syncs and closes. `hash` is that of the whole file. */

@@ -232,13 +232,17 @@ static bool read_counter(const safetensors_file *file, const stored_tensor *tens
     return true;
 }
 
+/* The piece's first element at or after element `index` of the whole tensor; or the piece's end. */
+static int64_t clamp_to_piece(const tensor_piece *piece, int64_t index) {
+    return MIN(MAX(piece_before(&piece->within, index), piece->first), piece->first + piece->count);
+}
+
 bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, int64_t first, int64_t count, float *out,
                        error *err) {
     CHECK(first >= 0 && first + count <= tensor->elements);
     EACH (piece, &tensor->pieces) {
         const safetensors_file *file = &store->files.items[piece->file];
-        const int64_t from = MAX(piece_before(&piece->within, first), piece->first),
-                      to = MIN(piece_before(&piece->within, first + count), piece->first + piece->count);
+        const int64_t from = clamp_to_piece(piece, first), to = clamp_to_piece(piece, first + count);
         dtype type;
         if (tensor_is_counter(tensor) && text_equal(piece->type_name, "I64"))
             return !count || read_counter(file, tensor, out, err);
@@ -247,6 +251,30 @@ bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, i
                         tensor->name, piece->type_name);
         EACH_RUN (own, run, &piece->within, from, to)
             if (!read_piece(file, piece, type, own, run, out + (piece_index(&piece->within, own) - first)))
+                return fail_errno(err, ERR_INPUT, "%s: reading %s", file->path, tensor->name);
+    }
+    return true;
+}
+
+bool tensor_is_stored_as(const stored_tensor *tensor, dtype type) {
+    EACH (piece, &tensor->pieces) {
+        const rank_piece *within = &piece->within;
+        if (!text_equal(piece->type_name, dtype_file_name(type)) ||
+            !dtype_is_whole_blocks(type, piece->first | within->period | within->start | within->length))
+            return false;
+    }
+    return true;
+}
+
+bool tensor_store_read_stored(const tensor_store *store, const stored_tensor *tensor, dtype type, int64_t first,
+                              int64_t count, void *out, error *err) {
+    CHECK(first >= 0 && first + count <= tensor->elements && tensor_is_stored_as(tensor, type));
+    EACH (piece, &tensor->pieces) {
+        const safetensors_file *file = &store->files.items[piece->file];
+        EACH_RUN (own, run, &piece->within, clamp_to_piece(piece, first), clamp_to_piece(piece, first + count))
+            if (!descriptor_read_at(file->descriptor, dtype_at(type, out, piece_index(&piece->within, own) - first),
+                                    (size_t)dtype_bytes(type, run),
+                                    piece->offset + dtype_bytes(type, own - piece->first)))
                 return fail_errno(err, ERR_INPUT, "%s: reading %s", file->path, tensor->name);
     }
     return true;

@@ -39,6 +39,11 @@ bool tensor_is_counter(const stored_tensor *tensor);
 
 bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, int64_t first, int64_t count, float *out,
                        error *err);
+/* Whether all of its pieces have that type, and begin at whole blocks of it. */
+bool tensor_is_stored_as(const stored_tensor *tensor, dtype type);
+/* Reads whole blocks, bit for bit, of a tensor that is stored as `type`. */
+bool tensor_store_read_stored(const tensor_store *store, const stored_tensor *tensor, dtype type, int64_t first,
+                              int64_t count, void *out, error *err);
 
 /* Of the files that it has open, and of the index over them. */
 file_stamp tensor_store_stamp(const tensor_store *store);

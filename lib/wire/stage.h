@@ -42,15 +42,16 @@ struct stage {
     const char *name;    /* "trainer.0" */
     int rank, processes; /* on this host */
     int host_rank, hosts;
-    bool shards_across;      /* there are several hosts, and run.shard_across_hosts is on */
-    const char *command;     /* what the user asked for: run, check, data or eval */
-    const json_t *arguments; /* that command's own flags */
-    const char *folder;      /* the run's; NULL under data and eval */
-    const json_t *values;    /* the options, as canonical text */
-    bool was_finished;       /* the run had finished, and its length is unchanged */
-    bool restarted;          /* it takes another process's place in a run that goes on */
-    const json_t *kept;      /* by its predecessors, with stage_keep; complete only from go on */
-    int64_t generation;      /* counts the rollbacks */
+    bool shards_across;          /* there are several hosts, and run.shard_across_hosts is on */
+    const char *command;         /* what the user asked for: run, check, data or eval */
+    const json_t *arguments;     /* that command's own flags */
+    const char *folder;          /* the run's; NULL under data and eval */
+    const option_group *options; /* the spec's */
+    const json_t *values;        /* the options, as canonical text */
+    bool was_finished;           /* the run had finished, and its length is unchanged */
+    bool restarted;              /* it takes another process's place in a run that goes on */
+    const json_t *kept;          /* by its predecessors, with stage_keep; complete only from go on */
+    int64_t generation;          /* counts the rollbacks */
     bool stop_requested;
     bool finishing;   /* the run is over: return from the loop */
     json_t *rescue;   /* that message, once it has come: the run ends as soon as the trainers have saved */

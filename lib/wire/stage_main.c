@@ -104,6 +104,7 @@ static void join_pipeline(stage *self) {
 
 static _Noreturn void run(const stage_spec *spec, const json_t *values) {
     stage self = {.spec = spec,
+                  .options = spec->options,
                   .values = values,
                   .line = {.descriptor = LIFELINE_DESCRIPTOR},
                   .signals = catch_signals(),

@@ -20,7 +20,7 @@ struct intake {
     source *sources;
     const json_t *header; /* of the snapshot under way */
     int first, end;       /* its senders */
-    json_t *settled;      /* the latest that a trainer has had answered by this process's predecessor, or NULL */
+    json_t *settled;      /* the newest outcome that an earlier checkpointer gave to a trainer, or NULL */
     safetensors_writer *file;
     buffer gathered;
 };
@@ -64,8 +64,8 @@ static void answer(intake *self, int rank, const char *cause) {
     *to = (source){.inbox = to->inbox};
 }
 
-/* Finds a trainer's next header. It passes over the chunks of a snapshot that has had its answer, and answers one that
- * another trainer has heard the end of and so cannot send again. */
+/* Finds a trainer's next header, and skips the chunks of a snapshot that has been answered. If another trainer already
+ * has the outcome of a snapshot, it will not send its shard again, so this trainer is given that same outcome. */
 static const json_t *advance(intake *self, int rank) {
     source *from = &self->sources[rank];
     for (;;) {
@@ -162,7 +162,20 @@ static const json_t *tensors_of(const json_t *header, size_t file) {
     return json_object_get(json_array_get(json_object_get(header, "files"), file), "tensors");
 }
 
-/* Reads what a trainer's entry says that it sends of a tensor. */
+dtype intake_tensor_type(const json_t *header, const json_t *tensor) {
+    const char *name = json_get_text(tensor, "name");
+    const int64_t elements = shape_elements(json_object_get(tensor, "shape"));
+    if (!name || elements < 0)
+        message_reject(header, "each tensor needs a name and a shape");
+    dtype type = DTYPE_F32;
+    if (json_object_get(tensor, "dtype") && !dtype_from_name(json_get_text(tensor, "dtype"), &type))
+        message_reject(header, "the `dtype` of %s must be one of " DTYPE_CHOICES, name);
+    if (!dtype_is_whole_blocks(type, elements))
+        message_reject(header, "%s is not whole blocks of %s", name, dtype_name(type));
+    return type;
+}
+
+/* Reads which part of a tensor a trainer sends. `leading` is the first trainer's entry for that tensor. */
 static void begin_tensor(source *from, const json_t *entry, const json_t *leading, int64_t elements) {
     rank_piece *piece = &from->piece;
     int64_t count = elements;
@@ -180,6 +193,12 @@ static void begin_tensor(source *from, const json_t *entry, const json_t *leadin
         message_reject(from->header,
                        "its entry for %s must have that name, and a `first` and `count` within the tensor",
                        json_get_text(leading, "name"));
+    const dtype type = intake_tensor_type(from->header, leading);
+    if (!text_equal(json_get_text(entry, "dtype") ? json_get_text(entry, "dtype") : dtype_name(DTYPE_F32),
+                    dtype_name(type)) ||
+        !dtype_is_whole_blocks(type, from->next | count | piece->period | piece->start | piece->length))
+        message_reject(from->header, "its entry for %s must hold whole blocks of %s, as the first trainer's does",
+                       json_get_text(leading, "name"), dtype_name(type));
     from->end = from->next + count;
 }
 
@@ -190,6 +209,7 @@ static bool comes_next(const source *from, int64_t index) {
 static bool merge_tensor(intake *self, size_t file, size_t index, error *err) {
     const json_t *leading = json_array_get(tensors_of(self->header, file), index);
     const int64_t elements = shape_elements(json_object_get(leading, "shape"));
+    const dtype type = intake_tensor_type(self->header, leading);
     int64_t promised = 0;
     for (source *from = self->sources + self->first; from < self->sources + self->end; from++) {
         begin_tensor(from, json_array_get(tensors_of(from->header, file), index), leading, elements);
@@ -203,7 +223,7 @@ static bool merge_tensor(intake *self, size_t file, size_t index, error *err) {
         source *from = &self->sources[rank];
         run = piece_run(&from->piece, from->next, from->end);
         from->next += run;
-        if (!copy(self, rank, run * (int64_t)sizeof(float), err))
+        if (!copy(self, rank, dtype_bytes(type, run), err))
             return false;
     }
     return true;

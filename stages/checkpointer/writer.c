@@ -13,8 +13,7 @@ static void index_tensors(const json_t *header, const json_t *tensors, const cha
     const json_t *tensor;
     json_array_foreach (tensors, at, tensor) {
         json_t *shape = json_object_get(tensor, "shape");
-        if (!json_get_text(tensor, "name") || shape_elements(shape) < 0)
-            message_reject(header, "each tensor needs a name and a shape");
+        intake_tensor_type(header, tensor); /* rejects what is not sound */
         json_object_set_new(json_object_get(index, "tensors"), json_get_text(tensor, "name"),
                             json_build("{ss sO s[s]}", "role", role, "shape", shape, "files", file));
     }
@@ -66,7 +65,7 @@ bool writer_check_room(const json_t *header, const char *draft, error *err) {
     const json_t *file, *tensor;
     json_array_foreach (json_object_get(header, "files"), index, file)
         json_array_foreach (json_object_get(file, "tensors"), at, tensor)
-            needed += MAX(shape_elements(json_object_get(tensor, "shape")), 0) * (int64_t)sizeof(float);
+            needed += dtype_bytes(intake_tensor_type(header, tensor), shape_elements(json_object_get(tensor, "shape")));
     const file_path folder = path_folder(draft);
     struct statvfs space;
     if (statvfs(folder.text, &space) != 0 || space.f_blocks == 0) /* some file systems do not say */

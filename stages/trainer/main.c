@@ -22,7 +22,7 @@ static const option options[] = {
      .local = true,
      .help = "How gradients and shards pass between trainers: through the host's shared memory, or by NCCL between "
              "GPUs. auto takes NCCL when each process has a GPU to itself, and neither for a lone one."},
-    {"base_batch", AT(base_batch), .min = 1, .training_only = true,
+    {"base_batch", AT(base_batch), .min = 1, .training_only = true, .peers_agree = true,
      .help = "The batch that lr, eps and betas were tuned for. With k = loader.batch / base_batch, they become lr x "
              "sqrt(k), eps / sqrt(k) and 1 - k (1 - beta)."},
     {"eval_every", AT(eval_every), .resume = RESUME_FREE, .training_only = true,
@@ -41,11 +41,17 @@ static const option options[] = {
     {0},
 };
 
+static bool check_whole_matrices(error *err) {
+    const layout_settings *given = &self.settings.layout;
+    const char *key = given->tensor_parallel > 1 ? "tensor_parallel" : given->zero > 0 ? "zero" : NULL;
+    return !key || optimizer_check_sharded(&self.settings.optimizer, err) || blame(err, key);
+}
+
 static bool check(int64_t *processes, error *err) {
     if (!self.settings.model && !self.settings.from)
         return fail_key(err, "run.model", "is needed: a model's folder, or a config.json for random weights");
-    return optimizer_check(&self.settings.optimizer, err) && loss_scale_check(&self.settings.loss_scale, err) &&
-           layout_check(&self.settings.layout, err) &&
+    return optimizer_check(&self.settings.optimizer, err) && check_whole_matrices(err) &&
+           loss_scale_check(&self.settings.loss_scale, err) && layout_check(&self.settings.layout, err) &&
            remote_check(&self.settings.remote, &self.settings.layout, err) &&
            placement_check(&self.settings.placement, &self.settings.layout, processes, err);
 }
@@ -69,7 +75,7 @@ int main(int argc, char **argv) {
                                                                 {tune_options, &self.settings.tune},
                                                                 {remote_options, &self.settings.remote},
                                                                 {schedule_options, &self.settings.schedule},
-                                                                {optimizer_options, &self.settings.optimizer},
+                                                                {optimizer_options(), &self.settings.optimizer},
                                                                 {loss_scale_options, &self.settings.loss_scale},
                                                                 {0}}),
         .ports = (const port_spec[]){{"batches", PORT_IN, .segment = false},

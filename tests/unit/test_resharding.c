@@ -46,7 +46,10 @@ static parameter_store random_store(device *on, uint64_t key, layout of, int pro
             add_parameter(&store, group, &key);
     }
     parameters_place(&store, (frozen_home){0});
-    parameters_allocate(&store, SLOT_FIRST_MOMENT, NULL);
+    EACH (group, &store.groups)
+        EACH_FLAT_BUFFER (flat, *group)
+            flat->formats[SLOT_RULE] = (slot_format){"exp_avg", DTYPE_F32};
+    parameters_allocate_state(&store);
     return store;
 }
 
@@ -92,7 +95,7 @@ static void assert_saves_in_place(const parameter_store *store, state_slot which
 
 /* Returns the hash of the weights. */
 static uint64_t load_and_save(device *on, uint64_t key, layout of, const tensor_store *files, int64_t total) {
-    static const state_slot state_slots[] = {SLOT_WEIGHTS, SLOT_FIRST_MOMENT};
+    static const state_slot state_slots[] = {SLOT_WEIGHTS, SLOT_RULE};
     int *times_saved = NEW_ARRAY(int, total);
     uint64_t hash = 0;
     error err;

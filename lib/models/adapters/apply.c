@@ -124,13 +124,15 @@ static void add_prompts(model *self) {
     const model_architecture *architecture = self->architecture;
     const int64_t rows = self->tuning.adapter.prompt_rows;
     parameter_group *group = adapter_group(self, 0);
-    self->blocks.items[1].prompt =
-        add_tensor(self, parameters_add(group, architecture->width), rows, INIT_STANDARD_NORMAL, ADAPTER_PROMPT_TENSOR)
-            ->owner;
+    parameter *prompt = parameters_add(group, architecture->width);
+    prompt->role = ROLE_EMBEDDING;
+    add_tensor(self, prompt, rows, INIT_STANDARD_NORMAL, ADAPTER_PROMPT_TENSOR);
+    self->blocks.items[1].prompt = prompt;
     if (self->tuning.adapter.kind != ADAPTER_DEEP_PROMPT)
         return;
     tensor_view *deep = add_tensor(self, parameters_add(group, architecture->width), architecture->layers * rows,
                                    INIT_ZEROS, ADAPTER_DEEP_PROMPT_TENSOR);
+    deep->owner->role = ROLE_EMBEDDING;
     deep->slabs = architecture->layers;
     for (int64_t layer = 0; layer < architecture->layers; layer++) {
         block *each = &self->blocks.items[self->first_layer + (size_t)layer];

@@ -100,6 +100,7 @@ static void declare_classifier(model *self) {
     parameter_group *group = parameters_add_group(store);
     const int64_t classes = MAX(model_outputs(self), 2), width = self->architecture->width;
     parameter *weight = parameters_add(group, width), *biases = parameters_add(group, 0);
+    weight->role = ROLE_HEAD;
     parameters_add_view(store, weight, classes, INIT_UNIFORM, "classifier.1.weight")->of_classifier = true;
     tensor_view *bias = parameters_add_view(store, biases, classes, INIT_UNIFORM, "classifier.1.bias");
     bias->of_classifier = true;

@@ -47,6 +47,7 @@ static tensor_view *last_view(const model *self) {
 
 parameter *declare_table(const scope *in, const char *name, int64_t rows) {
     parameter *table = parameters_add(in->group, in->model->architecture->width);
+    table->role = ROLE_EMBEDDING;
     add_view(in, table, rows, INIT_NORMAL, name, "weight");
     return table;
 }
@@ -56,6 +57,7 @@ static parameter *declare_vocabulary(const scope *in, const char *name) {
     const model_architecture *config = in->model->architecture;
     parameter *table =
         parameters_add_split(&in->model->parameters, in->group, config->width, (parameter_split){SPLIT_ROWS, 1});
+    table->role = ROLE_EMBEDDING;
     add_view(in, table, config->vocabulary, INIT_NORMAL, name, "weight");
     return table;
 }
@@ -98,6 +100,8 @@ void declare_head(const scope *in, norm_layer norm, parameter *embedding) {
     } else if (!self->architecture->tied_source) {
         weight = declare_vocabulary(&(scope){self, in->group, ""}, "lm_head");
     }
+    if (weight != embedding)
+        weight->role = ROLE_HEAD;
     self->output = (output_layer){.weight = weight};
     norm_layer *final_norm = NEW(norm_layer);
     *final_norm = norm;

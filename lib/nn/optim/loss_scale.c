@@ -32,11 +32,10 @@ bool loss_scale_check(const loss_scale_settings *settings, error *err) {
 }
 
 bool loss_scale_is_changed(const loss_scale_settings *settings) {
-    loss_scale_settings usual = {0};
-    error err;
-    CHECK(options_parse((const option_group[]){{loss_scale_options, &usual}, {0}}, 0, NULL, NULL, NULL, &err));
-    return settings->first != usual.first || settings->steps != usual.steps || settings->least > 0 ||
-           settings->most > 0;
+    for (const option *row = loss_scale_options; row->name; row++)
+        if (option_is_changed(row, settings))
+            return true;
+    return false;
 }
 
 void loss_scale_settle(const loss_scale_settings *settings, loss_scale *state) {

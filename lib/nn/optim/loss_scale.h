@@ -12,11 +12,11 @@ typedef struct {
 extern const option loss_scale_options[];
 bool loss_scale_check(const loss_scale_settings *settings, error *err);
 
-/* Whether any key was given another value than its own. */
+/* Whether any key has another value than its default. */
 bool loss_scale_is_changed(const loss_scale_settings *settings);
 
 typedef struct {
-    double scale; /* 0 in other precisions */
+    double scale; /* 0 under a precision that does not scale the loss */
     int64_t clean_steps;
 } loss_scale;
 
@@ -25,6 +25,6 @@ void loss_scale_settle(const loss_scale_settings *settings, loss_scale *state);
 /* After a step. False if it overflowed and the scale could not fall any further. */
 bool loss_scale_advance(const loss_scale_settings *settings, loss_scale *state, bool overflowed);
 
-/* What a pass multiplies its summed loss by before anything is rounded to 16 bits: the scale over the targets, and
- * those rounded up to a power of two, so that undoing it is exact. */
+/* What a pass multiplies its summed loss by before anything is rounded to 16 bits: the scale divided by the number of
+ * targets. That number is first rounded up to a power of two, so that undoing the division is exact. */
 float loss_scale_factor(double scale, int64_t targets);

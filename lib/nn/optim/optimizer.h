@@ -1,26 +1,41 @@
-/* AdamW and SGD, with PyTorch's formulas. Weight decay spares vectors. */
+/* The optimizer: the chosen rule of nn/optim/rule.h, applied to a parameter store. */
 #pragma once
 
-#include "base/options.h"
-#include "nn/store/parameters.h"
+#include "nn/optim/rule.h"
 
-enum { OPTIMIZER_ADAMW, OPTIMIZER_SGD };
+enum { MOST_RULES = 8, MOST_RULE_SETTINGS_BYTES = 64 };
 
+/* Zeroed, it names the default rule, which is enough for a memory plan. */
 typedef struct {
-    int kind;
-    number_list betas;
-    double epsilon, momentum, weight_decay, clip;
-    bool nesterov;
-    double outer_lr, outer_momentum; /* DiLoCo's; else 0 */
+    int rule; /* an index into optimizer_rules */
+    double weight_decay, clip;
+    double outer_lr, outer_momentum;                                      /* DiLoCo's; else 0 */
+    _Alignas(double) char of_rules[MOST_RULES][MOST_RULE_SETTINGS_BYTES]; /* what each rule's options fill */
 } optimizer_settings;
 
-extern const option optimizer_options[];
-bool optimizer_check(const optimizer_settings *settings, error *err);
-/* Whether betas or eps were changed although SGD has no use for them. */
-bool optimizer_has_idle_settings(const optimizer_settings *settings);
+/* ---- optimizer_settings.c ---- */
 
-/* What PyTorch calls the state that this optimizer keeps in a state slot; NULL if it keeps none there. */
-const char *optimizer_state_slot_name(const optimizer_settings *settings, state_slot which);
+/* The common rows and those of all rules, as one table that fills an optimizer_settings. */
+const option *optimizer_options(void);
+/* Also refuses an option of a rule that is not in use. */
+bool optimizer_check(const optimizer_settings *settings, error *err);
+/* For a layout that cuts matrices into shards. */
+bool optimizer_check_sharded(const optimizer_settings *settings, error *err);
+/* The changed options that the chosen rule has no use for, and that optimizer_check lets pass. */
+text_list optimizer_idle_keys(const optimizer_settings *settings);
+
+static inline const optimizer_rule *optimizer_rule_of(const optimizer_settings *settings) {
+    return optimizer_rules[settings->rule];
+}
+
+/* The struct that a rule's options have filled. */
+void *optimizer_rule_settings(const optimizer_settings *settings, const optimizer_rule *rule);
+/* The default learning rate, given the one that AdamW would get. */
+double optimizer_usual_rate(const optimizer_settings *settings, double adamw_rate);
+
+/* ---- optimizer.c ---- */
+
+/* Gives each flat buffer that trains the state slots of its rule, and that of DiLoCo's outer step. */
 void optimizer_allocate(const optimizer_settings *settings, parameter_store *store);
 
 typedef struct {

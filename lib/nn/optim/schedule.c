@@ -4,16 +4,17 @@
 
 #define AT(field) OPTION_AT(schedule_settings, field)
 const option schedule_options[] = {
-    {"lr", AT(lr), .training_only = true,
+    {"lr", AT(lr), .training_only = true, .peers_agree = true,
      .help = "The peak learning rate. Unset, it follows the kind of tuning, the model's width and the run's length."},
     {"schedule", AT(kind), .fallback = "cosine", .choices = "constant|linear|cosine|wsd", .training_only = true,
+     .peers_agree = true,
      .help = "How the rate falls after the warm-up; wsd holds it, then falls linearly over the last fifth."},
-    {"warmup", AT(warmup), .training_only = true,
+    {"warmup", AT(warmup), .training_only = true, .peers_agree = true,
      .help = "The rate rises linearly for this long; a percentage of the run is rounded up to whole steps. Unset, it "
              "is 10% up to 100 steps and at least 2%, or 0 for a constant schedule."},
     {"decay_steps", AT(decay_steps), .fallback = "last", .min = 1, .word = "last", .training_only = true,
-     .help = "The step at which the rate reaches its floor."},
-    {"min_lr_ratio", AT(min_ratio), .fallback = "0.1", .max = 1, .training_only = true,
+     .peers_agree = true, .help = "The step at which the rate reaches its floor."},
+    {"min_lr_ratio", AT(min_ratio), .fallback = "0.1", .max = 1, .training_only = true, .peers_agree = true,
      .help = "The floor, as a share of the peak."},
     {0},
 };

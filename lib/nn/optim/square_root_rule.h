@@ -4,7 +4,6 @@
 #include "nn/optim/optimizer.h"
 #include "nn/optim/schedule.h"
 
-/* With k = batch / base_batch: lr * sqrt(k), and under AdamW eps / sqrt(k) and each beta 1 - k (1 - beta). It refuses a
- * k that takes a beta below 0.05. */
+/* Multiplies lr by sqrt(batch / base_batch). The update rule then scales its own settings, and may refuse the batch. */
 bool square_root_rule_apply(int64_t batch, int64_t base_batch, optimizer_settings *optimizer,
                             schedule_settings *schedule, error *err);

@@ -13,7 +13,8 @@ parameter_group *parameters_add_group(parameter_store *store) {
 
 parameter *parameters_add(parameter_group *group, int64_t columns) {
     parameter *added = NEW(parameter);
-    *added = (parameter){group, .columns = columns, .whole_columns = columns};
+    *added =
+        (parameter){group, .columns = columns, .whole_columns = columns, .role = columns ? ROLE_MATRIX : ROLE_VECTOR};
     PUSH(&group->members, added);
     return added;
 }
@@ -82,6 +83,15 @@ int64_t parameters_count(const parameter_store *store, bool with_frozen) {
     return count;
 }
 
+int64_t parameters_state_bytes(const parameter_store *store) {
+    int64_t bytes = 0;
+    EACH (view, &store->views)
+        for (state_slot which = 0; view_trains(view) && which < SLOT_COUNT; which++)
+            if (which == SLOT_WEIGHTS || view_format(view, which).name)
+                bytes += dtype_bytes(view_format(view, which).type, view_whole_elements(view));
+    return bytes;
+}
+
 int64_t view_offset(const tensor_view *view) {
     return view->owner->offset + view->first_row * MAX(view->owner->columns, 1);
 }
@@ -94,28 +104,31 @@ static int64_t held_index(const tensor_view *view, int64_t first, int64_t count)
     return index;
 }
 
-/* Eight bytes on a owner device, that kernels add to. */
-static void *total_new(device *owner_device) {
-    void *total = device_take(owner_device, sizeof(uint64_t));
-    device_zero(owner_device, total, sizeof(uint64_t));
+void *view_slot(const tensor_view *view, state_slot which, int64_t first, int64_t count) {
+    return flat_buffer_slot_at(view->owner->flat_buffer, which, held_index(view, first, count));
+}
+
+/* Eight zeroed bytes for kernels to add to. */
+static void *total_new(device *on) {
+    void *total = device_take(on, sizeof(uint64_t));
+    device_zero(on, total, sizeof(uint64_t));
     return total;
 }
 
-static void total_take(device *owner_device, void *total, void *out) {
-    device_read(owner_device, out, total, sizeof(uint64_t));
-    device_release(owner_device, total, sizeof(uint64_t));
+static void total_take(device *on, void *total, void *out) {
+    device_read(on, out, total, sizeof(uint64_t));
+    device_release(on, total, sizeof(uint64_t));
 }
 
-static uint64_t hash_on(const parameter_store *store, device *owner_device) {
-    uint64_t *total = total_new(owner_device), hash;
+static uint64_t hash_on(const parameter_store *store, device *on) {
+    uint64_t *total = total_new(on), hash;
     EACH (view, &store->views) {
         const element_range own = view_own(store, view);
-        if (view_is_state(view) && own.count && view->owner->group->owner_device == owner_device)
-            LAUNCH(owner_device, hash_sum, own.first, own.count, hash_text(0, view->name),
-                   view->owner->flat_buffer->state_slots[SLOT_WEIGHTS] + held_index(view, own.first, own.count), total,
-                   view->piece);
+        if (view_is_state(view) && own.count && view->owner->group->owner_device == on)
+            LAUNCH(on, hash_sum, .first = own.first, .count = own.count, .key = hash_text(0, view->name),
+                   .x = view_slot(view, SLOT_WEIGHTS, own.first, own.count), .out = total, .piece = view->piece);
     }
-    total_take(owner_device, total, &hash);
+    total_take(on, total, &hash);
     return hash;
 }
 
@@ -123,13 +136,13 @@ uint64_t parameters_hash(const parameter_store *store) {
     return hash_on(store, store->device) + (store->host ? hash_on(store, store->host) : 0);
 }
 
-static double square_sum_on(const parameter_store *store, device *owner_device) {
-    double *total = total_new(owner_device), sum;
+static double square_sum_on(const parameter_store *store, device *on) {
+    double *total = total_new(on), sum;
     EACH (group, &store->groups)
         EACH_FLAT_BUFFER (each, *group)
-            if (!(*group)->frozen && (*group)->owner_device == owner_device && flat_buffer_is_own(store, each))
-                LAUNCH(owner_device, square_sum, each->held.count, each->state_slots[SLOT_GRADIENT], total);
-    total_take(owner_device, total, &sum);
+            if (!(*group)->frozen && (*group)->owner_device == on && flat_buffer_is_own(store, each))
+                LAUNCH(on, square_sum, .count = each->held.count, .x = each->slots[SLOT_GRADIENT], .out = total);
+    total_take(on, total, &sum);
     return sum;
 }
 
@@ -174,22 +187,29 @@ element_range view_own(const parameter_store *store, const tensor_view *view) {
 }
 
 void view_fetch(const parameter_store *store, device_stream stream, const tensor_view *view, state_slot which,
-                int64_t first, int64_t count, float *host) {
+                int64_t first, int64_t count, void *host) {
     CHECK(view_is_state(view));
     device_fetch(view->owner->group->offload ? store->host : store->device, stream, host,
-                 view->owner->flat_buffer->state_slots[which] + held_index(view, first, count),
-                 count * (int64_t)sizeof(float));
+                 view_slot(view, which, first, count), dtype_bytes(view_format(view, which).type, count));
+}
+
+void view_write_stored(const tensor_view *view, state_slot which, int64_t first, int64_t count, const void *host) {
+    device_write(view->owner->group->owner_device, view_slot(view, which, first, count), host,
+                 dtype_bytes(view_format(view, which).type, count));
 }
 
 void view_write(parameter_store *store, const tensor_view *view, state_slot which, int64_t first, int64_t count,
                 float *host) {
-    const flat_buffer *in = view->owner->flat_buffer;
-    device *owner_device = in->group->offload ? store->host : store->device;
-    const int64_t index = held_index(view, first, count);
-    if (view_trains(view))
-        device_write(owner_device, in->state_slots[which] + index, host, count * (int64_t)sizeof(float));
-    if (which != SLOT_WEIGHTS || !in->rounded)
+    const flat_buffer *flat = view->owner->flat_buffer;
+    if (view_trains(view)) {
+        if (flat->formats[which].type != DTYPE_F32)
+            dtype_narrow(flat->formats[which].type, host, host, count);
+        view_write_stored(view, which, first, count, host);
+    }
+    if (which != SLOT_WEIGHTS || !flat->rounded)
         return;
-    dtype_narrow(in->type, host, host, count);
-    device_write(owner_device, dtype_at(in->type, in->rounded, index), host, dtype_bytes(in->type, count));
+    dtype_narrow(flat->type, host, host, count);
+    device_write(flat->group->offload ? store->host : store->device,
+                 dtype_at(flat->type, flat->rounded, held_index(view, first, count)), host,
+                 dtype_bytes(flat->type, count));
 }

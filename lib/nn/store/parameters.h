@@ -4,11 +4,14 @@
  * vector in a group, as the ops see it; Q, K and V are one. A *view* is a tensor as the model's files name it: some
  * rows of a parameter. Loading, saving, initialising and hashing all go by the views.
  *
- * A group's parameters of one kind lie end to end in a *flat buffer*, a flat, padded array. The ops read its *values*,
- * in the precision's type for matrices and as floats for vectors, and add to its float gradient. A flat buffer that
- * trains also has float *state slots*, which its *owner device* holds and updates: the device, or the host if it is
- * offloaded. Under ZeRO each replica *holds* only an equal range of them. nn/store/shard_prefetch.h moves what is not
- * where the ops need it.
+ * A group's parameters of one role and type lie end to end in a *flat buffer*, with padding between them. The ops read
+ * its *values*, and add to its float gradient. The values of vectors are floats; those of matrices have the precision's
+ * type, or the type that frozen weights are stored in.
+ *
+ * A flat buffer that trains also has *state slots*: the master weights, the summed gradient and the optimizer's state.
+ * Its *owner device* holds and updates them. That is the store's device, or the host if the group is offloaded. Under
+ * ZeRO each replica *holds* an equal range of the slots. nn/store/shard_prefetch.h moves whatever is not where the ops
+ * need it.
  *
  * Under tensor parallelism a parameter is either *split*, and each rank of the tensor-parallel group holds a piece of
  * each of its views, or *replicated*. Sizes and offsets are those of this rank's piece unless they are called whole, so
@@ -22,15 +25,29 @@
 
 typedef struct parameter_group parameter_group;
 
-/* Master weights, the gradient summed over the replicas, the optimizer's state, and that of DiLoCo's outer one. */
+enum { RULE_SLOTS = 2 };
+
 typedef enum {
-    SLOT_WEIGHTS,
-    SLOT_GRADIENT,
-    SLOT_FIRST_MOMENT,
-    SLOT_SECOND_MOMENT,
-    SLOT_OUTER_MOMENTUM,
+    SLOT_WEIGHTS,                                 /* the master weights, as floats */
+    SLOT_GRADIENT,                                /* summed over the replicas, as floats */
+    SLOT_RULE,                                    /* the first of the update rule's RULE_SLOTS */
+    SLOT_OUTER_MOMENTUM = SLOT_RULE + RULE_SLOTS, /* of DiLoCo's outer step */
     SLOT_COUNT
 } state_slot;
+
+/* What an optimizer keeps in a state slot. */
+typedef struct {
+    const char *name; /* follows a view's name in checkpoints; NULL if the slot is not kept */
+    dtype type;
+} slot_format;
+
+/* What a parameter, and so each of its views, is to the model. Weight decay and update rules go by it. */
+typedef enum {
+    ROLE_VECTOR,    /* a norm's weight, or a bias */
+    ROLE_MATRIX,    /* a layer's linear map or filters, or a factor of LoRA */
+    ROLE_EMBEDDING, /* rows that stand for tokens, positions or a prompt; also where the head is tied to them */
+    ROLE_HEAD,      /* the last linear map, which gives the logits */
+} parameter_role;
 
 /* A process's place in its tensor-parallel group, or among the replicas. Zeroed, it is alone. */
 typedef struct {
@@ -59,19 +76,21 @@ typedef struct {
 
 typedef struct {
     parameter_group *group;
-    bool of_matrices, split;
-    dtype type; /* of the values */
-    int64_t count,
-        used; /* the second, which is the same under any number of replicas, leaves out the padding at its end */
-    int64_t flat_offset; /* of its gradient, among those that do not stream */
-    /* Whole, on the device. What streams is there only while its block runs. */
+    parameter_role role;
+    bool split;
+    dtype type;          /* of the values */
+    int64_t count;       /* of elements, padded so that the replicas can hold equal ranges */
+    int64_t used;        /* without that last padding, so the same under any number of replicas */
+    int64_t flat_offset; /* where its gradient starts, among the gradients that do not stream */
+    /* These two are whole, and on the device. If they stream, they are there only while their block runs. */
     void *values;
     float *gradient;
-    /* The rest is of the range that this rank holds. */
+    /* The rest covers only the range that this rank holds. */
     element_range held;
-    float *state_slots[SLOT_COUNT];
-    void *rounded;    /* on the owner device: the weights in `type`; NULL if that is their state slot */
-    void *stored;     /* the values, where they last */
+    void *slots[SLOT_COUNT];
+    slot_format formats[SLOT_COUNT];
+    void *rounded;    /* the weights in `type`, on the owner device; NULL if SLOT_WEIGHTS has that type itself */
+    void *stored;     /* where the values stay between uses */
     bool accumulated; /* SLOT_GRADIENT has what earlier passes of this step gave */
 } flat_buffer;
 
@@ -83,7 +102,8 @@ typedef struct {
     dtype type;            /* of what the ops read */
     parameter_split split; /* SPLIT_NONE in a process that is alone */
     int64_t whole_rows, whole_columns;
-    bool is_splittable; /* it is declared as split, whatever the number of ranks */
+    bool is_splittable;  /* it is declared as split, whatever the number of ranks */
+    parameter_role role; /* starts as ROLE_MATRIX or ROLE_VECTOR; the model may change it while declaring */
 } parameter;
 
 struct parameter_group {
@@ -95,11 +115,11 @@ struct parameter_group {
     bool stays;        /* blocks that do not list it use it too, so it cannot stream */
     VECTOR(parameter *) members;
     /* From parameters_place on. */
-    flat_buffer flat_buffers[4]; /* matrices and vectors, split and replicated */
+    flat_buffer flat_buffers[8];
     int flat_buffer_count;
     bool sharded, streams_values, streams_gradient;
     device *owner_device;
-    int64_t count, flat_offset; /* of its flat buffers' gradients together, unless they stream */
+    int64_t count, flat_offset; /* the range of its gradients among those that do not stream */
     float *advanced;            /* a tracked group's copy, on the device */
 };
 
@@ -133,7 +153,9 @@ typedef struct {
 
 /* Where the frozen weights lie. */
 typedef struct {
-    dtype type;     /* of the matrices, under fp32; a 16-bit precision stores them in its own */
+    /* Of the matrices. A float type applies under fp32 only, since a 16-bit precision stores them in its own. A
+     * quantised type applies under any precision, to each ROLE_MATRIX parameter whose rows are whole blocks. */
+    dtype type;
     void *shared;   /* host memory of `frozen_bytes`, or NULL for the device's own */
     bool read_only; /* another process fills it */
 } frozen_home;
@@ -165,17 +187,23 @@ tensor_view *parameters_add_view(parameter_store *store, parameter *owner, int64
 
 /* Ends the declaring, and allocates the weights as zeros. */
 void parameters_place(parameter_store *store, frozen_home frozen);
-/* Gives every flat buffer that trains another zeroed state slot, and returns where its part on the device starts.
- * Unless something streams, that of the gradient is flat_count floats, which may be given as `flat`. */
-float *parameters_allocate(parameter_store *store, state_slot which, float *flat);
+/* Gives every flat buffer that trains a zeroed gradient. Returns where the gradients on the device start. Unless
+ * something streams they are flat_count floats, for which the caller may give the memory as `shared`. */
+float *parameters_allocate_gradient(parameter_store *store, float *shared);
+/* Allocates, as zeros, the slots that the flat buffers' `formats` name. A slot keeps floats in place of a quantised
+ * type if its flat buffer is split, or has a view that is not whole blocks. */
+void parameters_allocate_state(parameter_store *store);
 /* For a step whose update is skipped. */
 void parameters_clear_gradient(parameter_store *store);
 void parameters_free(parameter_store *store);
 
 int64_t parameters_count(const parameter_store *store, bool with_frozen); /* of the whole model, without padding */
-/* This rank's terms of two sums over all of a host's trainers, which wait for the device. The first, modulo 2^64, is an
- * opaque figure over the weights of the state, equal under any layout. The second is of SLOT_GRADIENT's squares. */
+/* What a checkpoint holds for the tensors that train: their weights, and the optimizer's state. */
+int64_t parameters_state_bytes(const parameter_store *store);
+/* This rank's term of a hash of the state's weights. The terms of a host's trainers add up, modulo 2^64, to the same
+ * figure under any layout. It waits for the device. */
 uint64_t parameters_hash(const parameter_store *store);
+/* This rank's term of the sum of SLOT_GRADIENT's squares. It waits for the device. */
 double parameters_square_sum(const parameter_store *store);
 
 /* Where this rank's share of `whole` things starts, and its size. Shares differ by at most one. */
@@ -187,9 +215,19 @@ static inline int64_t rank_share(parallel_rank place, int64_t whole) {
     return whole * (place.rank + 1) / MAX(place.size, 1) - rank_first(place, whole);
 }
 
-/* Whether this rank answers for its range in a norm, a hash or a snapshot: of those that hold the same, the first. */
+/* Whether this rank counts its range in a norm, a hash or a snapshot. Where several hold one range, the first does. */
 static inline bool flat_buffer_is_own(const parameter_store *store, const flat_buffer *self) {
     return (self->split || store->place.rank == 0) && (self->group->sharded || store->sharding.replica.rank == 0);
+}
+
+/* The address of an element in a state slot, counted from the start of the held range; NULL without that slot. */
+static inline void *flat_buffer_slot_at(const flat_buffer *self, state_slot which, int64_t index) {
+    return self->slots[which] ? dtype_at(self->formats[which].type, self->slots[which], index) : NULL;
+}
+
+/* The room that an array of the store takes, so that the next one is aligned for any kernel. */
+static inline int64_t aligned_bytes(dtype type, int64_t count) {
+    return round_up(dtype_bytes(type, count), 256);
 }
 
 static inline bool flat_buffer_is_stored_on_host(const flat_buffer *self) {
@@ -209,8 +247,8 @@ static inline int64_t parameter_padded_rows(const parameter *self) {
     return round_up(self->rows, self->rows < 1024 ? 8 : 64);
 }
 
-/* What the ops add to, and what they read, in `type`. Both are looked up at each use, never kept: a group's storage may
- * move. NULL where there is none. */
+/* The gradient that the ops add to, and the values that they read. Each is NULL where there is none. Look them up at
+ * each use and never keep them, because a group's storage may move. */
 static inline float *parameter_gradient(const parameter *self) {
     return parameter_trains(self) && self->flat_buffer->gradient ? self->flat_buffer->gradient + self->offset : NULL;
 }
@@ -228,19 +266,29 @@ static inline bool view_is_state(const tensor_view *view) {
     return view_trains(view) || view->owner->group->tracked;
 }
 
+static inline slot_format view_format(const tensor_view *view, state_slot which) {
+    return view->owner->flat_buffer->formats[which];
+}
+
 int64_t view_elements(const tensor_view *view);
 int64_t view_whole_elements(const tensor_view *view);
 json_t *view_shape(const tensor_view *view); /* of the whole tensor */
 /* Where the piece starts in its flat buffer. */
 int64_t view_offset(const tensor_view *view);
-/* Two ranges of this rank's piece, which may be empty: what this process has to give values to, and what it answers
- * for. The second, over all of a host's trainers, tiles the whole tensor. Both hold for every state slot. */
+/* The range of this rank's piece that this process must give values to. It may be empty, and holds for every slot. */
 element_range view_to_fill(const parameter_store *store, const tensor_view *view);
+/* The range that this rank counts and saves. Over all of a host's trainers, these ranges tile the whole tensor. */
 element_range view_own(const parameter_store *store, const tensor_view *view);
 
-/* Between the host and elements [first, first + count) of this rank's piece, which it must hold. Only state is
- * fetched, as by device_fetch. Writing spoils `host`, and new weights reach the ops by shard_prefetch_publish. */
+/* The rest is about elements [first, first + count) of this rank's piece, which the rank must hold. */
+
+/* Where they lie in a state slot, on the group's owner device. */
+void *view_slot(const tensor_view *view, state_slot which, int64_t first, int64_t count);
+/* Copies them to the host in the slot's own type, as device_fetch does. The view must be part of the state. */
 void view_fetch(const parameter_store *store, device_stream stream, const tensor_view *view, state_slot which,
-                int64_t first, int64_t count, float *host);
+                int64_t first, int64_t count, void *host);
+/* Sets them from floats, and overwrites `host`. New weights reach the ops only after shard_prefetch_publish. */
 void view_write(parameter_store *store, const tensor_view *view, state_slot which, int64_t first, int64_t count,
                 float *host);
+/* Sets them, bit for bit, in a slot of the optimizer's state. `host` has the slot's own type. */
+void view_write_stored(const tensor_view *view, state_slot which, int64_t first, int64_t count, const void *host);

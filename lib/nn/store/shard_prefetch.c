@@ -2,7 +2,7 @@
 
 static const device_stream SIDE = STREAM_REDUCE;
 
-/* Visits are numbered from 0. The last block's two are one, since it forms its gradients on the way forward. */
+/* Visits are numbered from 0. The last block is visited only once, since it forms its gradients on the way forward. */
 typedef int64_t visit;
 enum { NO_VISIT = -1 };
 
@@ -10,7 +10,9 @@ struct shard_prefetch {
     device *on;
     const block_list *blocks;
     process_group *replicas;
-    bool streams[2], exchanges[2]; /* in every pass, to the window and with the replicas; by whether it trains */
+    /* Indexed by whether the pass trains: whether anything enters the window, and whether that involves the replicas.
+     */
+    bool streams[2], exchanges[2];
     char *window;
     int64_t window_bytes;
 
@@ -56,8 +58,8 @@ static int64_t visit_bytes(const shard_prefetch *self, visit at) {
     int64_t bytes = 0;
     EACH_GROUP (group, block_of(self, at))
         EACH_FLAT_BUFFER (each, *group)
-            bytes += needs_values(self, at, *group) * dtype_bytes(each->type, each->count) +
-                     needs_gradient(self, at, *group) * dtype_bytes(DTYPE_F32, each->count);
+            bytes += needs_values(self, at, *group) * aligned_bytes(each->type, each->count) +
+                     needs_gradient(self, at, *group) * aligned_bytes(DTYPE_F32, each->count);
     return bytes;
 }
 
@@ -114,30 +116,31 @@ bool shard_prefetch_is_busy(const shard_prefetch *self) {
     return self && (self->streams[self->trains] || (self->trains && self->last));
 }
 
-static void *held_values(const flat_buffer *b) {
-    return dtype_at(b->type, b->values, b->held.first);
+static void *held_values(const flat_buffer *flat) {
+    return dtype_at(flat->type, flat->values, flat->held.first);
 }
 
-static void bring_values(shard_prefetch *self, const flat_buffer *b) {
-    const int64_t bytes = dtype_bytes(b->type, b->held.count);
-    if (flat_buffer_is_stored_on_host(b))
-        device_send(self->on, SIDE, held_values(b), b->stored, bytes);
-    if (b->group->sharded)
-        all_gather(self->replicas, SIDE, flat_buffer_is_stored_on_host(b) ? held_values(b) : b->stored, b->values,
-                   bytes);
+static void bring_values(shard_prefetch *self, const flat_buffer *flat) {
+    const int64_t bytes = dtype_bytes(flat->type, flat->held.count);
+    if (flat_buffer_is_stored_on_host(flat))
+        device_send(self->on, SIDE, held_values(flat), flat->stored, bytes);
+    if (flat->group->sharded)
+        all_gather(self->replicas, SIDE, flat_buffer_is_stored_on_host(flat) ? held_values(flat) : flat->stored,
+                   flat->values, bytes);
 }
 
-/* It starts from what this rank has accumulated, so that the sum can simply replace that. */
-static void bring_gradient(shard_prefetch *self, const flat_buffer *b) {
-    const int64_t unit = sizeof(float), first = b->held.first, end = b->accumulated ? first + b->held.count : first;
-    device_zero_on(self->on, SIDE, b->gradient, first * unit);
-    device_zero_on(self->on, SIDE, b->gradient + end, (b->count - end) * unit);
-    if (b->accumulated)
-        (b->group->offload ? device_send : device_copy)(self->on, SIDE, b->gradient + first,
-                                                        b->state_slots[SLOT_GRADIENT], b->held.count * unit);
+/* The gradient starts from what this rank has accumulated, so the sum over the replicas can simply replace that. */
+static void bring_gradient(shard_prefetch *self, const flat_buffer *flat) {
+    const int64_t unit = sizeof(float), first = flat->held.first,
+                  end = flat->accumulated ? first + flat->held.count : first;
+    device_zero_on(self->on, SIDE, flat->gradient, first * unit);
+    device_zero_on(self->on, SIDE, flat->gradient + end, (flat->count - end) * unit);
+    if (flat->accumulated)
+        (flat->group->offload ? device_send : device_copy)(self->on, SIDE, flat->gradient + first,
+                                                           flat->slots[SLOT_GRADIENT], flat->held.count * unit);
 }
 
-/* With streams, one visit after another takes the window's two ends. */
+/* With streams, visits take the two ends of the window in turn. */
 static void bring(shard_prefetch *self, visit at) {
     const bool at_end = self->on->traits.has_streams && at % 2;
     char *next = self->window + (at_end ? self->window_bytes - visit_bytes(self, at) : 0);
@@ -145,43 +148,43 @@ static void bring(shard_prefetch *self, visit at) {
         EACH_FLAT_BUFFER (each, *group) {
             if (needs_values(self, at, *group)) {
                 each->values = next;
-                next += dtype_bytes(each->type, each->count);
+                next += aligned_bytes(each->type, each->count);
                 bring_values(self, each);
             }
             if (needs_gradient(self, at, *group)) {
                 each->gradient = (float *)next;
-                next += each->count * (int64_t)sizeof(float);
+                next += aligned_bytes(DTYPE_F32, each->count);
                 bring_gradient(self, each);
             }
         }
     }
 }
 
-static void send_gradient(shard_prefetch *self, flat_buffer *b, bool complete) {
-    const parameter_group *group = b->group;
-    float *held = b->gradient + b->held.first, *kept = b->state_slots[SLOT_GRADIENT];
+static void send_gradient(shard_prefetch *self, flat_buffer *flat, bool complete) {
+    const parameter_group *group = flat->group;
+    float *held = flat->gradient + flat->held.first, *kept = flat->slots[SLOT_GRADIENT];
     if (group->sharded) {
-        reduce_scatter(self->replicas, SIDE, b->gradient, group->offload ? held : kept, b->held.count);
+        reduce_scatter(self->replicas, SIDE, flat->gradient, group->offload ? held : kept, flat->held.count);
     } else if (self->replicas && complete) {
-        const int64_t share = b->count / process_group_size(self->replicas);
-        float *own = b->gradient + process_group_rank(self->replicas) * share;
-        reduce_scatter(self->replicas, SIDE, b->gradient, own, share);
-        all_gather(self->replicas, SIDE, own, b->gradient, share * (int64_t)sizeof(float));
+        const int64_t share = flat->count / process_group_size(self->replicas);
+        float *own = flat->gradient + process_group_rank(self->replicas) * share;
+        reduce_scatter(self->replicas, SIDE, flat->gradient, own, share);
+        all_gather(self->replicas, SIDE, own, flat->gradient, share * (int64_t)sizeof(float));
     }
     if (group->offload)
-        device_fetch(self->on, SIDE, kept, held, b->held.count * (int64_t)sizeof(float));
-    b->accumulated = !complete;
+        device_fetch(self->on, SIDE, kept, held, flat->held.count * (int64_t)sizeof(float));
+    flat->accumulated = !complete;
 }
 
 static void leave(shard_prefetch *self, visit at) {
     EACH_GROUP (each, block_of(self, at)) {
         parameter_group *group = *each;
         const bool complete = self->last && group->first_user == index_of(self, at);
-        EACH_FLAT_BUFFER (b, group) {
+        EACH_FLAT_BUFFER (flat, group) {
             if (makes_gradients(self, at) && !group->frozen && (group->streams_gradient || complete))
-                send_gradient(self, b, complete);
-            b->values = group->streams_values ? NULL : b->values;
-            b->gradient = group->streams_gradient ? NULL : b->gradient;
+                send_gradient(self, flat, complete);
+            flat->values = group->streams_values ? NULL : flat->values;
+            flat->gradient = group->streams_gradient ? NULL : flat->gradient;
         }
     }
 }
@@ -223,12 +226,12 @@ void shard_prefetch_publish(shard_prefetch *self, parameter_group *group) {
     if (!self || group->frozen)
         return;
     device_order(self->on, STREAM_MAIN, SIDE);
-    EACH_FLAT_BUFFER (b, group) {
-        const int64_t bytes = dtype_bytes(b->type, b->held.count);
-        if (group->offload && !flat_buffer_is_stored_on_host(b))
-            device_send(self->on, SIDE, b->stored, b->rounded ? b->rounded : b->state_slots[SLOT_WEIGHTS], bytes);
+    EACH_FLAT_BUFFER (flat, group) {
+        const int64_t bytes = dtype_bytes(flat->type, flat->held.count);
+        if (group->offload && !flat_buffer_is_stored_on_host(flat))
+            device_send(self->on, SIDE, flat->stored, flat->rounded ? flat->rounded : flat->slots[SLOT_WEIGHTS], bytes);
         if (group->sharded && !group->streams_values)
-            all_gather(self->replicas, SIDE, b->stored, b->values, bytes);
+            all_gather(self->replicas, SIDE, flat->stored, flat->values, bytes);
     }
 }
 

@@ -2,7 +2,7 @@
  *
  * A pass *visits* each block on the way forward, and again on the way back. What a block's groups stream lies in a
  * *window* on the device for the length of a visit: the weights are fetched from the host and gathered from the other
- * replicas before it, and the gradient is summed into its owners' state slots after it. A GPU does both on
+ * replicas before it, and the gradient is summed into its owners' SLOT_GRADIENT after it. A GPU does both on
  * STREAM_REDUCE, while the blocks next to that one compute, so its window holds two blocks. The CPU's holds one.
  *
  * A gradient that does not stream is summed once, when a step's last pass is done with it. */
@@ -11,8 +11,8 @@
 #include "nn/tape/blocks.h"
 #include "parallel/process_group.h"
 
-/* `replicas` is NULL if they do not sum among themselves. Returns NULL if nothing will ever move; all other functions
- * take that. */
+/* `replicas` is NULL if the replicas do not sum among themselves. Returns NULL if nothing will ever move, and the other
+ * functions then accept NULL. */
 shard_prefetch *shard_prefetch_new(parameter_store *store, const block_list *blocks, process_group *replicas,
                                    bool trains);
 void shard_prefetch_free(shard_prefetch *self);
@@ -28,7 +28,7 @@ void shard_prefetch_visit(shard_prefetch *self, size_t index, bool backward);
  */
 void shard_prefetch_end_pass(shard_prefetch *self);
 
-/* Takes a group's new weights from their owner devices to wherever the ops will look for them. */
+/* Takes a group's new weights from its owner device to wherever the ops will look for them. */
 void shard_prefetch_publish(shard_prefetch *self, parameter_group *group);
 /* After the last group. */
 void shard_prefetch_end_publish(shard_prefetch *self);

@@ -1,7 +1,9 @@
 /* Where each flat buffer's arrays lie. */
 #include "nn/store/parameters.h"
 
+/* Parameters and shards start at multiples of this, and so at whole blocks of any type. */
 enum { ALIGNED_ELEMENTS = 128 };
+_Static_assert(ALIGNED_ELEMENTS % DTYPE_MOST_BLOCK_ELEMENTS == 0, "a shard would end inside a block");
 
 static int64_t padded_elements(const parameter *self) {
     return round_up(self->columns ? parameter_padded_rows(self) * self->columns : self->rows, ALIGNED_ELEMENTS);
@@ -17,7 +19,7 @@ static device *host_of(parameter_store *store) {
     return store->host;
 }
 
-/* A shard that nobody else needs, and that lies on the device anyway, is used where it is. */
+/* Decides whether a group is sharded, what of it streams, and which device owns it. */
 static void settle_group(parameter_store *store, parameter_group *group) {
     const int zero = store->sharding.zero;
     if (group->frozen && group->offload == OFFLOAD_OPTIMIZER)
@@ -30,16 +32,26 @@ static void settle_group(parameter_store *store, parameter_group *group) {
     group->owner_device = group->offload ? host_of(store) : store->device;
 }
 
-static flat_buffer *flat_buffer_for(const parameter_store *store, const parameter *p) {
+static dtype type_of_values(const parameter_store *store, const parameter *p) {
+    const dtype usual = store->device->settings.precision.matrices, stored = store->frozen.type;
+    if (p->role == ROLE_VECTOR)
+        return DTYPE_F32;
+    if (!p->group->frozen)
+        return usual;
+    if (dtype_is_float(stored))
+        return usual == DTYPE_F32 ? stored : usual;
+    return p->role == ROLE_MATRIX && dtype_is_whole_blocks(stored, p->columns) ? stored : usual;
+}
+
+static flat_buffer *flat_buffer_for(const parameter *p) {
     parameter_group *group = p->group;
-    const bool of_matrices = p->columns > 0, split = p->split.axis != SPLIT_NONE;
+    const bool split = p->split.axis != SPLIT_NONE;
     EACH_FLAT_BUFFER (each, group)
-        if (each->of_matrices == of_matrices && each->split == split)
+        if (each->role == p->role && each->split == split && each->type == p->type)
             return each;
-    const dtype precision = store->device->settings.precision.matrices;
-    const dtype matrix_type = group->frozen && precision == DTYPE_F32 ? store->frozen.type : precision;
+    CHECK(group->flat_buffer_count < (int)COUNT(group->flat_buffers));
     group->flat_buffers[group->flat_buffer_count] =
-        (flat_buffer){group, of_matrices, split, .type = of_matrices ? matrix_type : DTYPE_F32};
+        (flat_buffer){.group = group, .role = p->role, .split = split, .type = p->type};
     return &group->flat_buffers[group->flat_buffer_count++];
 }
 
@@ -47,8 +59,8 @@ static void form_flat_buffers(parameter_store *store, parameter_group *group) {
     const parallel_rank replica = store->sharding.replica;
     EACH (member, &group->members) {
         parameter *p = *member;
-        p->flat_buffer = flat_buffer_for(store, p);
-        p->type = p->flat_buffer->type;
+        p->type = type_of_values(store, p);
+        p->flat_buffer = flat_buffer_for(p);
         p->offset = p->flat_buffer->count;
         p->flat_buffer->count += group->absent ? 0 : padded_elements(p);
     }
@@ -65,67 +77,78 @@ static void form_flat_buffers(parameter_store *store, parameter_group *group) {
     group->count = store->flat_count - group->flat_offset;
 }
 
-/* Arrays are cut from one block of each kind: a first pass measures the blocks, and a second places the arrays. */
-typedef enum { ON_DEVICE, ON_HOST, ON_HOST_PINNED, BLOCK_KINDS } block_kind;
+/* Arrays are cut from one allocation in each kind of memory. A first pass measures the allocations, and a second pass
+ * places the arrays. */
+typedef enum { ON_DEVICE, ON_HOST, ON_HOST_PINNED, MEMORY_KINDS } memory_kind;
 
 typedef struct {
     char *start;
     int64_t bytes;
-} block_cursor;
+} allocation;
 
 typedef struct {
     parameter_store *store;
-    bool frozen; /* which groups */
+    bool frozen; /* places the frozen groups, or else the others */
     state_slot which;
-    block_cursor blocks[BLOCK_KINDS];
+    allocation allocations[MEMORY_KINDS];
 } cutting;
 
-static void *cut(cutting *from, block_kind kind, dtype type, int64_t count) {
-    block_cursor *block = &from->blocks[kind];
-    char *start = block->start ? block->start + block->bytes : NULL;
-    block->bytes += dtype_bytes(type, count);
+static void *cut(cutting *from, memory_kind kind, dtype type, int64_t count) {
+    allocation *taken = &from->allocations[kind];
+    char *start = taken->start ? taken->start + taken->bytes : NULL;
+    taken->bytes += aligned_bytes(type, count);
     return start;
 }
 
-/* The range that this rank holds, on the owner device. What `travels` is copied to or from the device. */
-static void *cut_held(cutting *from, const flat_buffer *b, dtype type, bool travels) {
-    return cut(from, !b->group->offload ? ON_DEVICE : travels ? ON_HOST_PINNED : ON_HOST, type, b->held.count);
+/* An array for the range that this rank holds, on the owner device. One that `travels` between the host and a GPU is
+ * pinned. */
+static void *cut_held(cutting *from, const flat_buffer *flat, dtype type, bool travels) {
+    return cut(from, !flat->group->offload ? ON_DEVICE : travels ? ON_HOST_PINNED : ON_HOST, type, flat->held.count);
 }
 
-static void *held_part(const flat_buffer *b, void *whole, dtype type) {
-    return whole ? dtype_at(type, whole, b->held.first) : NULL;
+static void *held_part(const flat_buffer *flat, void *whole, dtype type) {
+    return whole ? dtype_at(type, whole, flat->held.first) : NULL;
 }
 
-static void cut_weights(cutting *from, flat_buffer *b) {
-    const parameter_group *group = b->group;
-    b->values = group->streams_values ? NULL : cut(from, ON_DEVICE, b->type, b->count);
-    b->stored = group->streams_values
-                    ? cut(from, flat_buffer_is_stored_on_host(b) ? ON_HOST_PINNED : ON_DEVICE, b->type, b->held.count)
-                    : held_part(b, b->values, b->type);
-    void *updated = group->offload && !flat_buffer_is_stored_on_host(b) ? cut_held(from, b, b->type, true) : b->stored;
-    const bool is_master = !group->frozen && b->type == DTYPE_F32;
-    b->rounded = is_master ? NULL : updated;
+static void cut_weights(cutting *from, flat_buffer *flat) {
+    const parameter_group *group = flat->group;
+    flat->values = group->streams_values ? NULL : cut(from, ON_DEVICE, flat->type, flat->count);
+    flat->stored = group->streams_values ? cut(from, flat_buffer_is_stored_on_host(flat) ? ON_HOST_PINNED : ON_DEVICE,
+                                               flat->type, flat->held.count)
+                                         : held_part(flat, flat->values, flat->type);
+    void *updated =
+        group->offload && !flat_buffer_is_stored_on_host(flat) ? cut_held(from, flat, flat->type, true) : flat->stored;
+    const bool is_master = !group->frozen && flat->type == DTYPE_F32;
+    flat->rounded = is_master ? NULL : updated;
     if (!group->frozen || group->tracked)
-        b->state_slots[SLOT_WEIGHTS] = b->type == DTYPE_F32 ? updated : cut_held(from, b, DTYPE_F32, false);
+        flat->slots[SLOT_WEIGHTS] = flat->type == DTYPE_F32 ? updated : cut_held(from, flat, DTYPE_F32, false);
 }
 
-static void cut_state_slot(cutting *from, flat_buffer *b) {
-    const bool whole = from->which == SLOT_GRADIENT && !b->group->streams_gradient;
+static void cut_gradient(cutting *from, flat_buffer *flat) {
+    const bool whole = !flat->group->streams_gradient;
     if (whole)
-        b->gradient = cut(from, ON_DEVICE, DTYPE_F32, b->count);
-    b->state_slots[from->which] = whole && !b->group->offload
-                                      ? held_part(b, b->gradient, DTYPE_F32)
-                                      : cut_held(from, b, DTYPE_F32, from->which == SLOT_GRADIENT);
+        flat->gradient = cut(from, ON_DEVICE, DTYPE_F32, flat->count);
+    flat->slots[SLOT_GRADIENT] = whole && !flat->group->offload ? held_part(flat, flat->gradient, DTYPE_F32)
+                                                                : cut_held(from, flat, DTYPE_F32, true);
+}
+
+static void cut_slot(cutting *from, flat_buffer *flat) {
+    if (from->which == SLOT_WEIGHTS)
+        cut_weights(from, flat);
+    else if (from->which == SLOT_GRADIENT)
+        cut_gradient(from, flat);
+    else if (flat->formats[from->which].name)
+        flat->slots[from->which] = cut_held(from, flat, flat->formats[from->which].type, false);
 }
 
 static void cut_all(cutting *from) {
     EACH (group, &from->store->groups)
         EACH_FLAT_BUFFER (each, *group)
             if (((*group)->frozen && !((*group)->tracked && from->which == SLOT_WEIGHTS)) == from->frozen)
-                (from->which == SLOT_WEIGHTS ? cut_weights : cut_state_slot)(from, each);
+                cut_slot(from, each);
 }
 
-static char *take_zeros(parameter_store *store, block_kind kind, int64_t bytes) {
+static char *take_zeros(parameter_store *store, memory_kind kind, int64_t bytes) {
     device *on = kind == ON_DEVICE ? store->device : store->host;
     const bool pins = kind == ON_HOST_PINNED && device_is_asynchronous(store->device);
     char *block = pins ? device_adopt(on, device_host_take(store->device, bytes), bytes) : device_take(on, bytes);
@@ -135,18 +158,18 @@ static char *take_zeros(parameter_store *store, block_kind kind, int64_t bytes) 
     return block;
 }
 
-/* Returns the block on the device, which is `shared` if that is given. */
-static block_cursor place_arrays(parameter_store *store, bool frozen, state_slot which, void *shared) {
+/* Returns the allocation on the device, for which `shared` is used if it is given. */
+static allocation place_arrays(parameter_store *store, bool frozen, state_slot which, void *shared) {
     cutting measured = {store, frozen, .which = which}, placed = measured;
     cut_all(&measured);
-    for (block_kind kind = 0; kind < BLOCK_KINDS; kind++) {
-        const int64_t bytes = measured.blocks[kind].bytes;
+    for (memory_kind kind = 0; kind < MEMORY_KINDS; kind++) {
+        const int64_t bytes = measured.allocations[kind].bytes;
         if (bytes)
-            placed.blocks[kind].start = kind == ON_DEVICE && shared ? device_adopt(store->device, shared, bytes)
-                                                                    : take_zeros(store, kind, bytes);
+            placed.allocations[kind].start = kind == ON_DEVICE && shared ? device_adopt(store->device, shared, bytes)
+                                                                         : take_zeros(store, kind, bytes);
     }
     cut_all(&placed);
-    return placed.blocks[ON_DEVICE];
+    return placed.allocations[ON_DEVICE];
 }
 
 void parameters_place(parameter_store *store, frozen_home frozen) {
@@ -159,11 +182,24 @@ void parameters_place(parameter_store *store, frozen_home frozen) {
     store->frozen_bytes = place_arrays(store, true, SLOT_WEIGHTS, frozen.shared).bytes;
 }
 
-float *parameters_allocate(parameter_store *store, state_slot which, float *flat) {
-    const block_cursor block = place_arrays(store, false, which, flat);
-    if (flat) /* it may hold an earlier process's */
-        device_zero(store->device, flat, block.bytes);
-    return (float *)block.start;
+float *parameters_allocate_gradient(parameter_store *store, float *shared) {
+    const allocation placed = place_arrays(store, false, SLOT_GRADIENT, shared);
+    if (shared) /* it may still hold an earlier process's gradient */
+        device_zero(store->device, shared, placed.bytes);
+    return (float *)placed.start;
+}
+
+void parameters_allocate_state(parameter_store *store) {
+    for (state_slot which = SLOT_RULE; which < SLOT_COUNT; which++) {
+        /* A snapshot saves each view on its own, so no block may lie in two views or on two ranks. */
+        EACH (view, &store->views) {
+            flat_buffer *flat = view->owner->flat_buffer;
+            dtype *type = &flat->formats[which].type;
+            if (!dtype_is_float(*type) && (flat->split || !dtype_is_whole_blocks(*type, view_elements(view))))
+                *type = DTYPE_F32;
+        }
+        place_arrays(store, false, which, NULL);
+    }
 }
 
 void parameters_clear_gradient(parameter_store *store) {

@@ -50,11 +50,21 @@ static bool check_shape(const tensor_view *view, const tensor_store *files, cons
     return same;
 }
 
-static bool read_runs(const tensor_view *view, const tensor_store *files, const stored_tensor *tensor, int64_t first,
-                      int64_t count, float *out, error *err) {
-    EACH_RUN (own, run, &view->piece, first, first + count)
-        if (!tensor_store_read(files, tensor, piece_index(&view->piece, own), run, out + (own - first), err))
+/* Quantising a second time could change the bits, so quantised state is copied as it is. It is never split. */
+static bool read_range(parameter_store *store, const tensor_view *view, state_slot which, const tensor_store *files,
+                       const stored_tensor *tensor, int64_t first, int64_t count, error *err) {
+    float values[PIECE_FLOATS];
+    const dtype type = view_format(view, which).type;
+    if (!dtype_is_float(type) && tensor_is_stored_as(tensor, type)) {
+        if (!tensor_store_read_stored(files, tensor, type, first, count, values, err))
             return false;
+        view_write_stored(view, which, first, count, values);
+        return true;
+    }
+    EACH_RUN (own, run, &view->piece, first, first + count)
+        if (!tensor_store_read(files, tensor, piece_index(&view->piece, own), run, values + (own - first), err))
+            return false;
+    view_write(store, view, which, first, count, values);
     return true;
 }
 
@@ -69,13 +79,10 @@ bool weights_read_view(parameter_store *store, const tensor_view *view, state_sl
     bool ok = true;
 #pragma omp parallel for num_threads(store->device->settings.threads) if (filled.count > PIECE_FLOATS)
     for (int64_t first = filled.first; first < end; first += PIECE_FLOATS) {
-        float piece[PIECE_FLOATS];
-        int64_t count = MIN(PIECE_FLOATS, end - first);
+        const int64_t count = MIN(PIECE_FLOATS, end - first);
         error own;
-        if (read_runs(view, files, tensor, first, count, piece, &own)) {
-            view_write(store, view, which, first, count, piece);
+        if (read_range(store, view, which, files, tensor, first, count, &own))
             continue;
-        }
 #pragma omp critical
         *err = own, ok = false;
     }

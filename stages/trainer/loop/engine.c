@@ -45,7 +45,7 @@ void engine_gather_weights(engine *self) {
 }
 
 void engine_prepare_training(engine *self, const optimizer_settings *optimizer, float *shared) {
-    self->gradient = parameters_allocate(&self->model->parameters, SLOT_GRADIENT, shared);
+    self->gradient = parameters_allocate_gradient(&self->model->parameters, shared);
     optimizer_allocate(optimizer, &self->model->parameters);
 }
 

@@ -171,35 +171,39 @@ static void announce(snapshots *self, json_t *message) {
     port_send(self->checkpointer, 0, message);
 }
 
-static int64_t span_floats(const state_table *state, file_span file) {
-    int64_t count = 0;
+static int64_t own_bytes(const state_table *state, const state_tensor *entry) {
+    return dtype_bytes(entry->type, own_range(state, entry).count);
+}
+
+static int64_t span_bytes(const state_table *state, file_span file) {
+    int64_t bytes = 0;
     for (size_t i = file.first; i < file.end; i++)
-        count += own_range(state, &state->tensors.items[i]).count;
-    return count;
+        bytes += own_bytes(state, &state->tensors.items[i]);
+    return bytes;
 }
 
 static int64_t span_slots(const state_table *state, file_span file) {
-    return divide_up(span_floats(state, file) * (int64_t)sizeof(float), SLOT_BYTES);
+    return divide_up(span_bytes(state, file), SLOT_BYTES);
 }
 
-/* With `count` floats of the file, from float `first` on. */
+/* Fills the ring's slot at `offset` with `count` bytes of the file's data, from byte `first` on. */
 static bool fill_slot(snapshots *self, int64_t offset, file_span file, int64_t first, int64_t count) {
     device *on = device_of(self);
-    if (!claim_slot(self, offset, on->traits.has_own_memory ? SLOT_BYTES : count * (int64_t)sizeof(float)))
+    if (!claim_slot(self, offset, on->traits.has_own_memory ? SLOT_BYTES : count))
         return false;
-    float *slot = (float *)(self->checkpointer->memory.base + offset);
+    char *slot = self->checkpointer->memory.base + offset;
     if (on->traits.has_own_memory && self->next.window == self->slot_count && offset == self->slots_kept * SLOT_BYTES) {
         device_pin(on, slot, SLOT_BYTES, false);
         self->slots_kept++;
     }
     const state_tensor *entry = &self->state->tensors.items[file.first];
     for (int64_t filled = 0, piece; filled < count; filled += piece, first += piece) {
-        while (first >= own_range(self->state, entry).count)
-            first -= own_range(self->state, entry++).count;
+        while (first >= own_bytes(self->state, entry))
+            first -= own_bytes(self->state, entry++);
         const element_range own = own_range(self->state, entry);
-        piece = MIN(count - filled, own.count - first);
-        view_fetch(&self->state->model->parameters, STREAM_SNAPSHOT, entry->view, entry->which, own.first + first,
-                   piece, slot + filled);
+        piece = MIN(count - filled, own_bytes(self->state, entry) - first);
+        const char *data = view_slot(entry->view, entry->which, own.first, own.count);
+        device_fetch(entry->view->owner->group->owner_device, STREAM_SNAPSHOT, slot + filled, data + first, piece);
     }
     device_wait(on, STREAM_SNAPSHOT);
     self->slots_filled++;
@@ -207,14 +211,14 @@ static bool fill_slot(snapshots *self, int64_t offset, file_span file, int64_t f
 }
 
 static bool stream_file(snapshots *self, file_span file) {
-    const int64_t total = span_floats(self->state, file);
+    const int64_t total = span_bytes(self->state, file);
     for (int64_t first = 0, count; first < total; first += count) {
-        count = MIN(total - first, SLOT_BYTES / (int64_t)sizeof(float));
+        count = MIN(total - first, (int64_t)SLOT_BYTES);
         const int64_t offset = self->slots_filled % self->slot_count * SLOT_BYTES;
         if (!fill_slot(self, offset, file, first, count))
             return false;
         announce(self, message_new("chunk", message_step(self->next.header),
-                                   json_build("{sI sI}", "offset", offset, "bytes", count * (int64_t)sizeof(float))));
+                                   json_build("{sI sI}", "offset", offset, "bytes", count)));
     }
     return true;
 }
@@ -285,7 +289,7 @@ bool snapshots_new(stage *owner, const state_table *state, bool periodic, snapsh
     if (owner->rank >= senders || (owner->host_rank > 0 && !owner->shards_across)) /* host 0 has the same */
         return true;
     port *checkpointer = stage_port(owner, "snapshots");
-    int64_t state_bytes = span_floats(state, (file_span){0, state->tensors.count}) * (int64_t)sizeof(float);
+    int64_t state_bytes = span_bytes(state, (file_span){0, state->tensors.count});
     int64_t ring_bytes = MAX(divide_up(state_bytes, SLOT_BYTES) + 1, short_ring_slots(senders)) * SLOT_BYTES;
     /* A pinned ring is never given back, so its length is settled now. */
     if (state->model->parameters.device->traits.has_own_memory &&
@@ -308,7 +312,8 @@ bool snapshots_new(stage *owner, const state_table *state, bool periodic, snapsh
 }
 
 static json_t *describe_tensor(const snapshots *self, const state_tensor *entry) {
-    json_t *described = json_build("{ss so}", "name", entry->name, "shape", view_shape(entry->view));
+    json_t *described = json_build("{ss so ss}", "name", entry->name, "shape", view_shape(entry->view), "dtype",
+                                   dtype_name(entry->type));
     const element_range own = own_range(self->state, entry);
     const rank_piece *piece = &entry->view->piece;
     if (sends_shard(self))

@@ -31,7 +31,7 @@ static const struct {
                NAMED("loss_scale", scaling.scale),
                NAMED("clean_steps", scaling.clean_steps)};
 
-void state_init(state_table *state, model *of, const optimizer_settings *optimizer) {
+void state_init(state_table *state, model *of) {
     *state = (state_table){
         .run = {.valid_step = -1,
                 .test_step = -1,
@@ -43,13 +43,15 @@ void state_init(state_table *state, model *of, const optimizer_settings *optimiz
     };
     EACH (view, &of->parameters.views)
         if (view_is_state(view))
-            PUSH(&state->tensors, (state_tensor){text_copy(view->name), view, SLOT_WEIGHTS});
+            PUSH(&state->tensors, (state_tensor){text_copy(view->name), view, SLOT_WEIGHTS, DTYPE_F32});
     state->weights = state->tensors.count;
-    for (state_slot which = 0; which < SLOT_COUNT; which++) {
-        const char *suffix = optimizer_state_slot_name(optimizer, which);
-        EACH (view, &of->parameters.views)
-            if (suffix && view_trains(view))
-                PUSH(&state->tensors, (state_tensor){text_format("%s.%s", view->name, suffix), view, which});
+    for (state_slot which = SLOT_RULE; which < SLOT_COUNT; which++) {
+        EACH (view, &of->parameters.views) {
+            const slot_format format = view_format(view, which);
+            if (format.name)
+                PUSH(&state->tensors,
+                     (state_tensor){text_format("%s.%s", view->name, format.name), view, which, format.type});
+        }
     }
 }
 
@@ -101,7 +103,7 @@ static bool check_counts(const run_state *run, const char *checkpoint, error *er
     return true;
 }
 
-static bool restore_moments(state_table *state, const tensor_store *files, bool *same_optimizer, error *err) {
+static bool restore_optimizer_state(state_table *state, const tensor_store *files, bool *same_optimizer, error *err) {
     *same_optimizer = tensor_store_count(files) == state->tensors.count;
     EACH (entry, &state->tensors)
         *same_optimizer &= tensor_store_find(files, entry->name) != NULL;
@@ -124,7 +126,7 @@ bool state_restore(state_table *state, const char *checkpoint, bool *same_optimi
     json_decref(index);
     tensor_store *files = NULL;
     bool ok = check_counts(&state->run, checkpoint, err) && model_load_trained(state->model, checkpoint, err) &&
-              tensor_store_open(checkpoint, &files, err) && restore_moments(state, files, same_optimizer, err);
+              tensor_store_open(checkpoint, &files, err) && restore_optimizer_state(state, files, same_optimizer, err);
     tensor_store_free(files);
     return ok;
 }

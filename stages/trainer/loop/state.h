@@ -34,6 +34,7 @@ typedef struct {
     char *name;
     const tensor_view *view;
     state_slot which;
+    dtype type;
 } state_tensor;
 
 typedef struct {
@@ -43,8 +44,8 @@ typedef struct {
     size_t weights;
 } state_table;
 
-/* The state before step 1. */
-void state_init(state_table *state, model *of, const optimizer_settings *optimizer);
+/* The state before step 1. The optimizer must have allocated its state slots. */
+void state_init(state_table *state, model *of);
 
 /* Counts a step that had targets. It `failed` if its loss or gradient was not finite. */
 void state_note_step(run_state *run, bool failed);

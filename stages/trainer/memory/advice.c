@@ -42,7 +42,8 @@ static bool offer_smaller_passes(advice *self, plan_inputs inputs) {
 static bool offer_less_state(advice *self, plan_inputs inputs, const char *more_keys) {
     sharding *state = &inputs.shape.sharding;
     file_path zero = {""};
-    while (state->replica.size > 1 && state->zero < 3 && self->where->sharers == 1) {
+    const bool may_shard = !inputs.optimizer || !optimizer_rule_of(inputs.optimizer)->needs_whole_matrices;
+    while (may_shard && state->replica.size > 1 && state->zero < 3 && self->where->sharers == 1) {
         zero = path_format("trainer.zero=%d", ++state->zero);
         if (offer(self, &inputs, zero.text, more_keys))
             return true;
@@ -50,7 +51,7 @@ static bool offer_less_state(advice *self, plan_inputs inputs, const char *more_
     plan_inputs spread = inputs;
     spread.shape = layout_across(inputs.shape);
     spread.shape.sharding.zero = 3;
-    if (inputs.shape.hosts > 1 && !inputs.shape.across &&
+    if (may_shard && inputs.shape.hosts > 1 && !inputs.shape.across &&
         offer(self, &spread, "trainer.zero=3 run.shard_across_hosts=true", more_keys))
         return true;
     const char *whole = state->offload_blocks ? " trainer.offload_blocks=all" : "";

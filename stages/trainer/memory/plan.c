@@ -58,9 +58,7 @@ memory_plan plan_memory(const plan_inputs *inputs) {
         engine_prepare_training(counter, inputs->optimizer, NULL);
         plan.gradient_bytes = engine_gradient_bytes(counter);
         plan.state_bytes = store->tracked ? store->tracked->flat_buffers[0].count * (int64_t)sizeof(float) : 0;
-        for (state_slot which = 0; which < SLOT_COUNT; which++)
-            if (which == SLOT_WEIGHTS || optimizer_state_slot_name(inputs->optimizer, which))
-                plan.state_bytes += plan.trainable * (int64_t)sizeof(float);
+        plan.state_bytes += parameters_state_bytes(store);
     }
     int64_t resting_bytes = on->used_bytes;
     run_any_batch(counter, inputs);

@@ -53,10 +53,9 @@ static view_statistics measure_own(const parameter_store *store, const tensor_vi
         return (view_statistics){0};
     if (!view_trains(view))
         return (view_statistics){.weights = measure(owner_device, in->rounded, in->type, first, own.count)};
-    return (view_statistics){measure(owner_device, in->state_slots[SLOT_WEIGHTS], DTYPE_F32, first, own.count),
-                             measure(owner_device,
-                                     gradient ? gradient + in->flat_offset : in->state_slots[SLOT_GRADIENT], DTYPE_F32,
-                                     first, own.count)};
+    return (view_statistics){measure(owner_device, in->slots[SLOT_WEIGHTS], DTYPE_F32, first, own.count),
+                             measure(owner_device, gradient ? gradient + in->flat_offset : in->slots[SLOT_GRADIENT],
+                                     DTYPE_F32, first, own.count)};
 }
 
 static json_t *inspect_view(const parameter_store *store, process_group *everyone, const tensor_view *view,

@@ -32,7 +32,7 @@ static void send_next(shards *self, int64_t step) {
          self->sends && each < group->flat_buffers + group->flat_buffer_count; each++) {
         device_read(group->owner_device,
                     averager_client_port(self->averager_client)->memory.base + self->sent_count * UNIT,
-                    each->state_slots[SLOT_GRADIENT], each->held.count * UNIT);
+                    each->slots[SLOT_GRADIENT], each->held.count * UNIT);
         self->sent_count += each->held.count;
     }
     averager_client_send(self->averager_client, "shard", step,
@@ -59,7 +59,7 @@ void shards_take_sums(shards *self) {
         protocol_broken("the averager's segment is too small for the sums of the shards");
     EACH (group, &self->order) {
         EACH_FLAT_BUFFER (each, *group) {
-            device_write((*group)->owner_device, each->state_slots[SLOT_GRADIENT], sum, each->held.count * UNIT);
+            device_write((*group)->owner_device, each->slots[SLOT_GRADIENT], sum, each->held.count * UNIT);
             sum += each->held.count;
         }
     }
@@ -70,7 +70,7 @@ void shards_take_sums(shards *self) {
 bool shards_queue_sums(const shards *self, nccl_group *like_ranks, error *err) {
     EACH (group, &self->order)
         EACH_FLAT_BUFFER (each, *group)
-            if (!nccl_all_reduce(like_ranks, each->state_slots[SLOT_GRADIENT], each->held.count, err))
+            if (!nccl_all_reduce(like_ranks, each->slots[SLOT_GRADIENT], each->held.count, err))
                 return false;
     return true;
 }

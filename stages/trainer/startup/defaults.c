@@ -28,8 +28,7 @@ static double adamw_rate(const trainer *self) {
 }
 
 static char *usual_rate(const trainer *self) {
-    const double rate = adamw_rate(self);
-    return text_format("%.2g", self->settings.optimizer.kind == OPTIMIZER_SGD ? fmin(100 * rate, 0.3) : rate);
+    return text_format("%.2g", optimizer_usual_rate(&self->settings.optimizer, adamw_rate(self)));
 }
 
 static char *usual_warmup(const trainer *self) {

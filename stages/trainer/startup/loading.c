@@ -77,7 +77,7 @@ static bool prepare_training(trainer *self, error *err) {
     if (!reducer_prepare(&self->reducer, self->engine, &shared, err))
         return false;
     engine_prepare_training(self->engine, &self->settings.optimizer, shared);
-    state_init(&self->state, self->engine->model, &self->settings.optimizer);
+    state_init(&self->state, self->engine->model);
     const json_t *start = stage_fact(self->stage, "start");
     if (!(json_get_text(start, "checkpoint") ? restore(self, start, err)
                                              : load_initial_weights(self, self->engine->model, err)))

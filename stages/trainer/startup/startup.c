@@ -5,8 +5,11 @@
 #include "wire/events.h"
 
 static void warn_of_idle_settings(trainer *self) {
-    if (optimizer_has_idle_settings(&self->settings.optimizer))
-        event_warn(self->stage, "trainer.betas and trainer.eps have no effect on optimizer = sgd");
+    const optimizer_settings *optimizer = &self->settings.optimizer;
+    text_list idle = optimizer_idle_keys(optimizer);
+    EACH (key, &idle)
+        event_warn(self->stage, "trainer.%s has no effect on optimizer = %s", *key, optimizer_rule_of(optimizer)->name);
+    text_list_free(&idle);
     const precision_policy precision = self->placement.device->settings.precision;
     if (!precision.scales_loss && loss_scale_is_changed(&self->settings.loss_scale))
         event_warn(self->stage, "the loss scale's keys have no effect on precision = %s", precision_name(precision));

@@ -8,25 +8,25 @@
 /* None has a fallback, since an adapter may bring its own value. */
 #define AT(field) OPTION_AT(tune_settings, field)
 const option tune_options[] = {
-    {"tune", AT(kind), .defines_weights = true, .choices = ADAPTER_CHOICES, .training_only = true,
+    {"tune", AT(kind), .defines_weights = true, .peers_agree = true, .choices = ADAPTER_CHOICES, .training_only = true,
      .help = "What trains: every weight (unless set), LoRA matrices, a prompt, or a prompt with rows for each layer."},
-    {"adapter", AT(adapter), .defines_weights = true, .resume = RESUME_CONTENT,
+    {"adapter", AT(adapter), .defines_weights = true, .peers_agree = true, .resume = RESUME_CONTENT,
      .help = "A PEFT folder, a hub id or a run to start from, on top of run.model. It brings its own settings."},
     {"other_base", AT(other_base), .resume = RESUME_FREE,
      .help = "Put trainer.adapter on run.model even if it was tuned on other weights; false unless set."},
-    {"lora_r", AT(rank), .defines_weights = true, .min = 1, .max = 1 << 16, .training_only = true,
+    {"lora_r", AT(rank), .defines_weights = true, .peers_agree = true, .min = 1, .max = 1 << 16, .training_only = true,
      .help = "LoRA's rank; 8 unless set."},
-    {"lora_alpha", AT(alpha), .defines_weights = true, .min = 1e-9, .max = 1e8, .training_only = true,
-     .help = "LoRA's change is scaled by this over the rank; 16 unless set."},
+    {"lora_alpha", AT(alpha), .defines_weights = true, .peers_agree = true, .min = 1e-9, .max = 1e8,
+     .training_only = true, .help = "LoRA's change is scaled by this over the rank; 16 unless set."},
     {"lora_dropout", AT(dropout), .max = 0.999, .training_only = true,
      .help = "Dropout on the input of each LoRA matrix; 0 unless set."},
     {"lora_targets", AT(targets), .defines_weights = true, .training_only = true,
      .help = "The linear layers that get LoRA, by the ends of their names as in PEFT; unless set, all-linear, which "
              "leaves out the head."},
-    {"rslora", AT(stabilised), .defines_weights = true, .training_only = true,
+    {"rslora", AT(stabilised), .defines_weights = true, .peers_agree = true, .training_only = true,
      .help = "Scale by the rank's square root instead; false unless set."},
-    {"prompt_len", AT(prompt_rows), .defines_weights = true, .min = 1, .max = 1 << 20, .training_only = true,
-     .help = "The rows of a tuned prompt; 16 unless set."},
+    {"prompt_len", AT(prompt_rows), .defines_weights = true, .peers_agree = true, .min = 1, .max = 1 << 20,
+     .training_only = true, .help = "The rows of a tuned prompt; 16 unless set."},
     {0},
 };
 

@@ -19,8 +19,15 @@ static int64_t floats_in(const state_table *state, size_t tensors) {
     return count;
 }
 
+static int64_t stored_bytes(const state_tensor *entry) {
+    return dtype_bytes(entry->type, view_elements(entry->view));
+}
+
 int64_t shared_state_bytes(const state_table *state) {
-    return floats_in(state, state->tensors.count) * (int64_t)sizeof(float);
+    int64_t bytes = 0;
+    EACH (each, &state->tensors)
+        bytes += stored_bytes(each);
+    return round_up(bytes, sizeof(float));
 }
 
 /* A flat buffer's padding depends on the number of replicas, so it is left out of what peers exchange. */
@@ -34,24 +41,28 @@ json_t *shared_state_describe_layout(const state_table *state) {
                       shared_state_bytes(state));
 }
 
-static void fetch_tensors(const state_table *state, size_t first, size_t end, float *to) {
+static void fetch_tensors(const state_table *state, size_t first, size_t end, void *to) {
     for (const state_tensor *each = state->tensors.items + first; each < state->tensors.items + end; each++) {
         view_fetch(store_of(state), STREAM_MAIN, each->view, each->which, 0, view_elements(each->view), to);
-        to += view_elements(each->view);
+        to = (char *)to + stored_bytes(each);
     }
     device_wait(store_of(state)->device, STREAM_MAIN);
 }
 
-static void write_tensors(state_table *state, size_t end, const float *from) {
+static void write_tensors(state_table *state, size_t end, const void *from) {
     float *piece = NEW_ARRAY(float, PIECE_FLOATS);
     device_wait(store_of(state)->device, STREAM_MAIN);
     for (const state_tensor *each = state->tensors.items; each < state->tensors.items + end; each++) {
-        for (int64_t first = 0, count; first < view_elements(each->view); first += count, from += count) {
+        for (int64_t first = 0, count; first < view_elements(each->view); first += count) {
             count = MIN((int64_t)PIECE_FLOATS, view_elements(each->view) - first);
-            memcpy(piece, from, (size_t)count * sizeof *piece);
-            view_write(store_of(state), each->view, each->which, first, count, piece);
+            memcpy(piece, dtype_at(each->type, from, first), (size_t)dtype_bytes(each->type, count));
+            if (each->which == SLOT_WEIGHTS)
+                view_write(store_of(state), each->view, each->which, first, count, piece);
+            else
+                view_write_stored(each->view, each->which, first, count, piece);
             pulse();
         }
+        from = (const char *)from + stored_bytes(each);
     }
     free(piece);
 }

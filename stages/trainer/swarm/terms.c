@@ -38,7 +38,7 @@ static void add_term(json_t *terms, const char *name, const char *value) {
     json_object_set_new(terms, name, json_string(value ? value : "unset"));
 }
 
-/* Without what a checkpoint changes in it. */
+/* Leaves out the keys that saving a checkpoint changes. */
 static figure hash_config(const trainer *t) {
     json_t *kept = tuning_export_config(&t->architecture, &t->tuning);
     json_object_del(kept, "dtype");
@@ -48,21 +48,25 @@ static figure hash_config(const trainer *t) {
     return hash;
 }
 
+/* A peer is told of the first term that differs. So the keys whose defaults follow from other keys, as `lr` follows
+ * from `optimizer`, are added last. */
+static void add_options(json_t *terms, const stage *owner, bool derived) {
+    const int section = (int)strcspn(owner->name, ".");
+    EACH_OPTION (group, row, owner->options)
+        if (row->peers_agree && (!row->fallback && !row->defines_weights) == derived)
+            add_term(terms, path_format("trainer.%s", row->name).text,
+                     json_get_text(owner->identity, path_format("%.*s.%s", section, owner->name, row->name).text));
+}
+
 json_t *swarm_client_terms(const trainer *t) {
     static const char *const of_run[] = {"run.model", "run.tokenizer", "run.task"};
-    static const char *const own[] = {"tune",       "adapter",     "lora_r",       "lora_alpha",   "rslora",
-                                      "prompt_len", "optimizer",   "lr",           "betas",        "eps",
-                                      "momentum",   "nesterov",    "clip",         "weight_decay", "schedule",
-                                      "warmup",     "decay_steps", "min_lr_ratio", "base_batch"};
     const json_t *identity = t->stage->identity;
     json_t *terms = json_object();
     for (size_t i = 0; i < COUNT(of_run); i++)
         add_term(terms, of_run[i], json_get_text(identity, of_run[i]));
     add_term(terms, "the model of run.from", t->settings.model ? NULL : hash_config(t).text);
-    const int section = (int)strcspn(t->stage->name, ".");
-    for (size_t i = 0; i < COUNT(own); i++)
-        add_term(terms, path_format("trainer.%s", own[i]).text,
-                 json_get_text(identity, path_format("%.*s.%s", section, t->stage->name, own[i]).text));
+    add_options(terms, t->stage, false);
+    add_options(terms, t->stage, true);
     const bool has_random_base = t->tuning.adapter.kind != ADAPTER_NONE && !t->source.base.has_weights;
     const int64_t base_seed = t->source.base_seed >= 0 ? t->source.base_seed : t->settings.seed;
     add_term(terms, "run.seed, which makes the frozen weights,", has_random_base ? figure_count(base_seed).text : NULL);

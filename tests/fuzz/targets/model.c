@@ -35,7 +35,7 @@ static void run_pass(model *outline) {
     else
         ragged_load_text(&rows, on, &(int32_t){0}, 1, 0);
     tape t = {on, &rows, .recording = true, .gradient_scale = 1};
-    parameters_allocate(&outline->parameters, SLOT_GRADIENT, NULL);
+    parameters_allocate_gradient(&outline->parameters, NULL);
     tracking_begin(&outline->parameters);
     op_head(&t, blocks_forward(&outline->blocks, &t), &outline->output, (head_options){0});
     blocks_backward(&outline->blocks, &t, NULL);

@@ -3,12 +3,14 @@
 import json
 import os
 import signal
+import struct
 import sys
 
 import pytest
 
 from fail_nth import failing
 from harness import STAND_INS, TINY_LLAMA, Run, read_safetensors, refused, wait_until, write_json
+from tuning_models import stored_types
 
 SHARDED = ["trainer.replicas=2", "trainer.tensor_parallel=2", "trainer.zero=3"]
 
@@ -80,7 +82,8 @@ def shard(number, values, **part):
     header = {"type": "snapshot", "step": number, "shard_number": number, "reason": "scheduled", "may_fail": True}
     header |= {"state": {}, "records": {"source": "nobody", "incarnation": 0, "sequence": 0}}
     header |= {"files": [{"name": "model.safetensors", "role": "weight", "tensors": tensors}]}
-    return [header, *({"type": "chunk", "step": number, "values": each} for each in (values[:1], values[1:]) if each)]
+    chunk = {"type": "chunk", "step": number, "packing": "e" if part.get("dtype") == "fp16" else "f"}
+    return [header, *(chunk | {"values": each} for each in (values[:1], values[1:]) if each)]
 
 
 def scripted(tmp_path, monkeypatch, ranks, code=0):
@@ -108,6 +111,12 @@ def test_an_answer_that_only_one_rank_had_is_passed_on(tmp_path, monkeypatch, ca
     assert read_safetensors(run.checkpoint(3) / "model.safetensors") == {"w": ([2, 3], [1, 2, 3, 4, 5, 6])}
 
 
+def test_a_tensor_is_saved_in_the_type_that_it_names(tmp_path, monkeypatch):
+    left, right = shard(1, [1, 2, 4, 5], piece=[3, 0, 2], dtype="fp16"), shard(1, [3, 6], piece=[3, 2, 1], dtype="fp16")
+    saved = scripted(tmp_path, monkeypatch, [left, right]).checkpoint(1) / "model.safetensors"
+    assert stored_types(saved) == {"F16"} and saved.read_bytes().endswith(struct.pack("<6e", 1, 2, 3, 4, 5, 6))
+
+
 @pytest.mark.parametrize(
     ("second", "cause"),
     [
@@ -116,6 +125,7 @@ def test_an_answer_that_only_one_rank_had_is_passed_on(tmp_path, monkeypatch, ca
         (shard(1, [4, 5, 6], first=4), "within the tensor"),
         (shard(1, [4, 5, 6], piece=[6, 4, 3]), "within the tensor"),
         (shard(1, [4, 5, 6, 7], first=3, count=3), "past the end of its file"),
+        (shard(1, [4, 5, 6], first=3, dtype="fp16"), "whole blocks of fp32"),
         (shard(2, [4, 5, 6], first=3), "one `shard_number`"),
     ],
 )

@@ -1,7 +1,7 @@
 """Two trainers that only talk to the checkpointer, as the JSON file $SHARD_SCRIPT tells each rank.
 
-A rank sends its list of messages; a chunk's `values` go into its segment. It then waits for an answer to each snapshot,
-and leaves their types and causes in SCRIPT.RANK.
+A rank sends its list of messages; a chunk's `values` go into its segment, as the struct format `packing`.
+It then waits for an answer to each snapshot, and leaves their types and causes in SCRIPT.RANK.
 """
 
 import json
@@ -52,10 +52,8 @@ link.routing_id = hello["name"].encode()
 link.connect(port["peers"][0]["connect"])
 for message in messages:
     if values := message.pop("values", None):
-        message |= {
-            "offset": offset,
-            "bytes": os.pwrite(port["segment"], struct.pack(f"<{len(values)}f", *values), offset),
-        }
+        data = struct.pack(f"<{len(values)}{message.pop('packing')}", *values)
+        message |= {"offset": offset, "bytes": os.pwrite(port["segment"], data, offset)}
         offset += message["bytes"]
     link.send(msgpack.packb({"v": 1, "generation": hello["generation"], **message}))
 

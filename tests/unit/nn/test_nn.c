@@ -45,7 +45,7 @@ static fixture *fixture_tuned(const char *table, const char *keys, adapter_kind 
         view->init = view->init == INIT_ONES ? INIT_ONES : INIT_NORMAL; /* a zero would hide a wrong gradient */
         weights_randomize(&f->model->parameters, view, 1, 0.4F);
     }
-    parameters_allocate(&f->model->parameters, SLOT_GRADIENT, NULL);
+    parameters_allocate_gradient(&f->model->parameters, NULL);
     f->tape = (tape){f->on, &f->rows, .gradient_scale = 4};
     ragged_init(&f->rows, f->on,
                 (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&tuning.adapter)});

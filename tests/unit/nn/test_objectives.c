@@ -47,7 +47,7 @@ static fixture *fixture_new(const char *table, bool classifies) {
         model_new(&(model_spec){&f->architecture, .tuning = {.classes = f->classes}}, on, TOKENS, (frozen_home){0});
     EACH (view, &f->model->parameters.views)
         weights_randomize(&f->model->parameters, view, 1, 0.4F);
-    parameters_allocate(&f->model->parameters, SLOT_GRADIENT, NULL);
+    parameters_allocate_gradient(&f->model->parameters, NULL);
     f->tape = (tape){.device = on, .rows = &f->rows, .gradient_scale = 4};
     ragged_init(&f->rows, on, (ragged_capacity){TOKENS, TOKENS, .weighs_targets = true});
     return f;

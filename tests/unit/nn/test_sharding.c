@@ -25,7 +25,7 @@ typedef struct {
 
 enum { RECORDS = 4, LENGTH = 5, CAPACITY = LENGTH + 2, STEPS = 2 };
 
-static const optimizer_settings sgd = {OPTIMIZER_SGD, .momentum = 0.9, .weight_decay = 0.1};
+static optimizer_settings sgd;
 
 static model_architecture architecture_of(const char *keys) {
     file_path folder = scratch_folder(), path = path_join(folder.text, "config.json");
@@ -65,7 +65,7 @@ static process_group *subject_open(subject *self, const trial *of, process_group
         weights_randomize(store, view, 1, 0.2F);
     }
     spread(self);
-    parameters_allocate(store, SLOT_GRADIENT, NULL);
+    parameters_allocate_gradient(store, NULL);
     optimizer_allocate(&sgd, store);
     ragged_init(&self->rows, on,
                 (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&self->spec.tuning.adapter)});
@@ -142,7 +142,7 @@ static void compare_with_whole(process_group_settings place, const void *context
         CHECK(want > 0 && fabs(have - want) <= MAX(tolerance, 1e-6) * want);
     }
     check_state_slot(&whole, &part, replicas, SLOT_WEIGHTS, tolerance);
-    check_state_slot(&whole, &part, replicas, SLOT_FIRST_MOMENT, tolerance);
+    check_state_slot(&whole, &part, replicas, SLOT_RULE, tolerance);
     CHECK(part.tape.device->used_bytes == resting);
     CHECK(place.size > 1 || (part.tape.flops == whole.tape.flops &&
                              parameters_hash(&part.model->parameters) == parameters_hash(&whole.model->parameters)));
@@ -168,7 +168,7 @@ TEST(every_stage_and_offload_trains_as_one_process_does) {
                 trial each = {{&architecture, .tuning.adapter = {kind, .rank = 2, .alpha = 3, .dropout = 0.2,
                                                                  .targets = {all_linear, 1, 1}, .prompt_rows = 2}},
                               table,
-                              turn % 7 < 3 ? (dtype)(turn % 7) : PRECISION_FP32};
+                              turn % 7 < 3 ? (precision_kind)(turn % 7) : PRECISION_FP32};
                 each.spec.layout.sharding = (sharding){.zero = zero, offload, turn % 3 == 1 ? 2 : 0};
                 each.spec.layout.recomputes = turn % 11 % 2;
                 run_forked(1 + (int)((turn + (size_t)zero) % 3), compare_with_whole, &each);
@@ -181,6 +181,9 @@ TEST(every_stage_and_offload_trains_as_one_process_does) {
 /* An argument names another kernel table. */
 int main(int argc, char **argv) {
     table = argc > 1 ? argv[1] : table;
+    char *keys[] = {"--optimizer=sgd", "--momentum=0.9", "--weight_decay=0.1"};
+    error err;
+    CHECK(options_parse((const option_group[]){{optimizer_options(), &sgd}, {0}}, COUNT(keys), keys, NULL, NULL, &err));
     const struct CMUnitTest tests[] = {cmocka_unit_test(every_stage_and_offload_trains_as_one_process_does)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -53,7 +53,7 @@ static void subject_open(subject *self, const model_spec *spec, const split_case
         view->init = view->init == INIT_ZEROS ? INIT_NORMAL : view->init; /* a zero would hide a bias added twice */
         weights_randomize(&self->model->parameters, view, 1, 0.2F);
     }
-    parameters_allocate(&self->model->parameters, SLOT_GRADIENT, NULL);
+    parameters_allocate_gradient(&self->model->parameters, NULL);
     self->tape = (tape){on, &self->rows, true, .gradient_scale = 4, .tensor_group = process_group_new(on, place)};
     ragged_init(&self->rows, on,
                 (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&spec->tuning.adapter)});

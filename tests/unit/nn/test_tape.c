@@ -58,7 +58,7 @@ static fixture *fixture_new(graph *forward, setting how) {
     parameters_place(&f->store, (frozen_home){0});
     EACH (view, &f->store.views)
         weights_randomize(&f->store, view, 1, 0.4F);
-    parameters_allocate(&f->store, SLOT_GRADIENT, NULL);
+    parameters_allocate_gradient(&f->store, NULL);
     random_normals(random_key(0, "rope"), 0, COUNT(f->rope), 1, f->rope);
     f->forward = forward;
     f->block = (block){.forward = block_forward_of_graph, .weights = f, .recomputed = how.recomputed};
