@@ -198,8 +198,11 @@ static void say_who_is_lost(supervisor *self, const json_t *before, const json_t
 
 static void hear(supervisor *self, json_t *state) {
     follower *own = self->group->following;
-    if (!json_equal(json_object_get(state, "instance"), json_object_get(own->state, "instance")))
+    if (!json_equal(json_object_get(state, "instance"), json_object_get(own->state, "instance"))) {
+        if (own->present) /* its notice was read before it could turn a call away */
+            supervisor_notice(self, "%s was restarted", leader_name(own).text);
         group_roll_back(self);
+    }
     if (!own->present && own->state && !json_object_get(state, "failure") && !json_object_get(state, "outcome"))
         supervisor_notice(self, "%s is back", leader_name(own).text);
     say_who_is_lost(self, own->state, state);
