@@ -57,7 +57,7 @@ static bool find_only_value(const file_piece *whole, json_span *span) {
 
 static void unwrap_records(file_reader *reader) {
     file_piece *whole = &reader->next;
-    json_span span;
+    json_span span = {0};
     if (!find_only_value(whole, &span))
         return;
     json_error_t problem;

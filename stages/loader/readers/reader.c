@@ -72,7 +72,7 @@ static const file_format *format_of_bytes(const char *raw, size_t size) {
     for (size_t i = 0; i < COUNT(formats); i++)
         if (formats[i]->claims_bytes && formats[i]->claims_bytes(raw, size))
             return formats[i];
-    return NULL;
+    return &text_file_format;
 }
 
 static const file_format *format_of_text(const file_reader *reader) {
@@ -90,8 +90,9 @@ static bool read_head(file_reader *reader, error *err) {
     if (!stream_read(&reader->stream, raw, &size, err))
         return false;
     const file_format *claimed = format_of_bytes(raw, size);
-    next->format = claimed ? claimed : format_of_name(reader->path);
-    if ((!claimed && !content_check_format(reader->path, raw, size, err)) || !take_in(reader, raw, size, err))
+    const bool is_claimed = claimed != &text_file_format;
+    next->format = is_claimed ? claimed : format_of_name(reader->path);
+    if ((!is_claimed && !content_check_format(reader->path, raw, size, err)) || !take_in(reader, raw, size, err))
         return false;
     const buffer *head = &next->bytes;
     if (!next->format->is_binary && memchr(head->items, '\0', head->count))

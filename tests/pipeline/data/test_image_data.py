@@ -117,7 +117,10 @@ def test_idx_files_are_found_with_their_labels(tmp_path):
     run = ImageRun(tmp_path, folder, valid=folder / "t10k", test=folder)
     seen = run.deal([1, ("valid", 0), ("test", 0)])
     train, valid, test = seen["batches"]
-    assert seen["data"]["classes"] == ["0", "1", "2", "3"] and not run.records("warning")
+    assert seen["data"]["classes"] == ["0", "1", "2", "3"]
+    assert [each["message"].partition(",")[0] for each in run.records("warning")] == [
+        "loader.test has the records of loader.valid"
+    ]
     assert train["label"].tolist() == [3, 0, 1, 2, 3] and (train["pixels"] == grey[..., None]).all()
     resized = np.array([np.array(Image.fromarray(image).resize((8, 10), Image.BILINEAR))[1:9] for image in colour], int)
     for batch in (valid, test):
