@@ -71,7 +71,7 @@ static bool conduct(const char *command, text_list words, json_t *arguments, out
     ok = ok && pipeline_assemble(&line, is_run || text_equal(command, "check"), err);
     if (ok && text_equal(command, "data"))
         name_begun_run(arguments);
-    ok = ok && (!is_run || (swap_file_apply(&line, err) && pipeline_settle_recorder(&line, err))) &&
+    ok = ok && (!is_run || (swap_file_apply(&line, err) && pipeline_settle_added_logger(&line, err))) &&
          pipeline_check_command(&line, command, err) && supervise(&line, command, arguments, result, err);
     text_list_free(&words);
     json_decref(arguments);
@@ -105,7 +105,7 @@ int run_main(int argc, char **argv) {
     return 0;
 }
 
-/* The members of an inner object are named OBJECT/MEMBER. */
+/* The fields of an inner object are named OBJECT/FIELD. */
 static void print_figures(const char *prefix, const json_t *figures) {
     const char *key;
     json_t *value;

@@ -10,7 +10,7 @@ typedef struct {
     json_t *description;
     json_t *shipped;  /* the descriptions of our stages, by name */
     int64_t replicas; /* of most trials */
-    workbench bench;
+    work_folder bench;
 } candidate;
 
 /* Makes the model that trials start from, and asks our stages for their options. */
@@ -21,5 +21,5 @@ text_list candidate_settings(const candidate *self, bool is_shipped, int64_t rep
 /* What a trial would pass to the candidate, as --NAME=VALUE. */
 text_list candidate_flags(const candidate *self);
 
-/* Puts a file on the workbench, and returns its path. */
+/* Writes a file into the work folder, and returns its path. */
 file_path candidate_write_file(const candidate *self, const char *name, const char *text);

@@ -40,11 +40,11 @@ bool conform_knows_stage(const char *name) {
     return role_of(name) < COUNT(roles);
 }
 
-static bool is_a(const examination *self, const char *name) {
+static bool is_a(const check_context *self, const char *name) {
     return text_equal(self->stage.name, name);
 }
 
-static bool skip(examination *self, const char *reason) {
+static bool skip(check_context *self, const char *reason) {
     self->skipped = reason;
     return true;
 }
@@ -78,7 +78,7 @@ static bool has_port(const json_t *description, const needed_port *needed, error
                 needed->direction, needed->serves ? "with" : "without", needed->segment ? ", with `segment`" : "");
 }
 
-static bool check_describe(examination *self, error *err) {
+static bool check_describe(check_context *self, error *err) {
     candidate *stage = &self->stage;
     if (!ask(stage, "--describe", &(text_list){0}, &stage->description, err) ||
         !description_check(stage->description, err))
@@ -111,7 +111,7 @@ static bool gives_values(const json_t *description, const json_t *values, text_l
 }
 
 /* run.pipe holds the values, and is a manifest itself. */
-static bool check_options(examination *self, error *err) {
+static bool check_options(check_context *self, error *err) {
     text_list flags = candidate_flags(&self->stage), spelled = {0};
     json_t *first = NULL, *second = NULL, *value;
     const char *name;
@@ -146,7 +146,7 @@ static bool keeps_each_step_once(const trial *ended, error *err) {
                 next - !ok);
 }
 
-static bool finishes(examination *self, trial *started, trial_result *result, error *err) {
+static bool finishes(check_context *self, trial *started, trial_result *result, error *err) {
     if (!trial_end(&self->stage, started, 0, err))
         return false;
     *result = trial_read(started);
@@ -157,7 +157,7 @@ static bool finishes(examination *self, trial *started, trial_result *result, er
            keeps_each_step_once(started, err);
 }
 
-static bool run_through(examination *self, trial planned, trial_result *result, error *err) {
+static bool run_through(check_context *self, trial planned, trial_result *result, error *err) {
     trial_start(&self->stage, &planned);
     return finishes(self, &planned, result, err);
 }
@@ -173,12 +173,12 @@ static bool agrees(const trial_result *found, const trial_result *expected, doub
            fail(err, ERR_SYSTEM, "weights_hash is %s, and %s %s", found->weights_hash, expected->weights_hash, other);
 }
 
-static bool ends_alike(examination *self, trial *started, error *err) {
+static bool ends_alike(check_context *self, trial *started, error *err) {
     trial_result result;
     return finishes(self, started, &result, err) && agrees(&result, &self->undisturbed, 0, "in the first run", err);
 }
 
-static bool check_runs(examination *self, error *err) {
+static bool check_runs(check_context *self, error *err) {
     return run_through(self, (trial){.name = "runs"}, &self->undisturbed, err);
 }
 
@@ -196,7 +196,7 @@ static bool final_loss(const candidate *stage, const char *run, double *loss, er
            fail(err, ERR_SYSTEM, "`gradpipe eval` of final/ %s", child_describe_end(&asked).text);
 }
 
-static bool check_results(examination *self, error *err) {
+static bool check_results(check_context *self, error *err) {
     if (is_a(self, "loader") || is_a(self, "filter") || is_a(self, "trainer"))
         return skip(self, "the protocol leaves them to the stage");
     if (is_a(self, "averager") && self->undisturbed.changes_gradients)
@@ -212,13 +212,13 @@ static bool check_results(examination *self, error *err) {
              fail(err, ERR_SYSTEM, "final/ has a loss of %.9g, and %.9g with the shipped stage", own, expected)));
 }
 
-static bool check_repeats(examination *self, error *err) {
+static bool check_repeats(check_context *self, error *err) {
     trial again = {.name = "repeats"};
     trial_start(&self->stage, &again);
     return ends_alike(self, &again, err);
 }
 
-static bool check_replicas(examination *self, error *err) {
+static bool check_replicas(check_context *self, error *err) {
     if (is_a(self, "trainer") && !description_option(self->stage.description, "replicas"))
         return skip(self, "it has no option `replicas`");
     trial_result more;
@@ -226,7 +226,7 @@ static bool check_replicas(examination *self, error *err) {
            (more.changes_gradients || agrees(&more, &self->undisturbed, ROUNDING, "with one replica fewer", err));
 }
 
-static bool check_unknown(examination *self, error *err) {
+static bool check_unknown(check_context *self, error *err) {
     trial noisy = {"unknown", .command = "gradpipe conform --relay noise"};
     trial_start(&self->stage, &noisy);
     return ends_alike(self, &noisy, err);
@@ -234,13 +234,13 @@ static bool check_unknown(examination *self, error *err) {
 
 /* ---- Runs that are struck in their middle ---- */
 
-static bool start_held(examination *self, trial *planned, pid_t *stage_pid, error *err) {
+static bool start_held(check_context *self, trial *planned, pid_t *stage_pid, error *err) {
     planned->is_held = true;
     trial_start(&self->stage, planned);
     return trial_reach_middle(&self->stage, planned, stage_pid, err);
 }
 
-static bool check_resumes(examination *self, error *err) {
+static bool check_resumes(check_context *self, error *err) {
     trial stopped = {.name = "resumes"};
     pid_t pid;
     if (!start_held(self, &stopped, &pid, err))
@@ -258,7 +258,7 @@ static bool check_resumes(examination *self, error *err) {
 }
 
 /* A stage need not report them, so the supervisor is told too, as under a scheduler. */
-static bool check_signals(examination *self, error *err) {
+static bool check_signals(check_context *self, error *err) {
     trial signalled = {.name = "signals"};
     pid_t pid;
     if (!start_held(self, &signalled, &pid, err))
@@ -271,7 +271,7 @@ static bool check_signals(examination *self, error *err) {
     return trial_end(&self->stage, &signalled, EXIT_STOPPED, err);
 }
 
-static bool check_kill(examination *self, error *err) {
+static bool check_kill(check_context *self, error *err) {
     trial killed = {"kill", .may_restart = true};
     pid_t pid;
     if (!start_held(self, &killed, &pid, err))
@@ -281,7 +281,7 @@ static bool check_kill(examination *self, error *err) {
     return ends_alike(self, &killed, err);
 }
 
-static bool check_swap(examination *self, error *err) {
+static bool check_swap(check_context *self, error *err) {
     const candidate *stage = &self->stage;
     if (!json_get_flag(stage->description, "restarts_in_place"))
         return skip(self, "it does not declare restarts_in_place");
@@ -302,7 +302,7 @@ static bool check_swap(examination *self, error *err) {
 
 /* ---- What only the relay can see ---- */
 
-static bool probe(examination *self, error *err) {
+static bool probe(check_context *self, error *err) {
     if (self->probe)
         return true;
     trial probed = {"probe", "gradpipe conform --relay probe", .is_held = true};
@@ -312,13 +312,13 @@ static bool probe(examination *self, error *err) {
             fail(err, ERR_SYSTEM, "the run %s", child_describe_end(&probed.supervisor).text));
 }
 
-static bool check_folder(examination *self, error *err) {
+static bool check_folder(check_context *self, error *err) {
     return probe(self, err) &&
            (!json_get_text(self->probe, "wrote") ||
             fail(err, ERR_SYSTEM, "it made %s in the run folder before `go`", json_get_text(self->probe, "wrote")));
 }
 
-static bool check_heartbeat(examination *self, error *err) {
+static bool check_heartbeat(check_context *self, error *err) {
     if (!json_get_flag(self->stage.description, "heartbeat"))
         return skip(self, "it does not declare heartbeat");
     return probe(self, err) &&
@@ -326,7 +326,7 @@ static bool check_heartbeat(examination *self, error *err) {
             fail(err, ERR_SYSTEM, "it was silent for many heartbeat_seconds while it waited for `go`"));
 }
 
-static bool check_lifeline(examination *self, error *err) {
+static bool check_lifeline(check_context *self, error *err) {
     return probe(self, err) && (json_get_flag(self->probe, "exits") ||
                                 fail(err, ERR_SYSTEM, "it was still running after %d seconds", CONFORM_EXIT_SECONDS));
 }

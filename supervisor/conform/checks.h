@@ -9,11 +9,11 @@ typedef struct {
     trial_result undisturbed;
     json_t *probe;       /* what the relay saw */
     const char *skipped; /* why the last check does not apply; or NULL */
-} examination;
+} check_context;
 
 typedef struct {
     const char *name, *claim;
-    bool (*run)(examination *self, error *err);
+    bool (*run)(check_context *self, error *err);
     bool is_basis; /* the later ones need it to have passed */
 } conform_check;
 

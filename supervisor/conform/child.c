@@ -11,7 +11,7 @@ enum { NAP_MICROSECONDS = 2000 };
 
 volatile sig_atomic_t conform_interrupted;
 
-bool workbench_nap(const workbench *self, error *err) {
+bool work_folder_sleep(const work_folder *self, error *err) {
     usleep(NAP_MICROSECONDS);
     if (conform_interrupted)
         return fail(err, ERR_SYSTEM, "interrupted");
@@ -26,7 +26,7 @@ static int create(const char *path) {
     return descriptor;
 }
 
-child child_start(const workbench *bench, const char *name, const char *command, const char *const *arguments) {
+child child_start(const work_folder *bench, const char *name, const char *command, const char *const *arguments) {
     child self = {.output = path_format("%s/%s.out", bench->folder.text, name),
                   .errors = path_format("%s/%s.err", bench->folder.text, name)};
     text_list flags = {0};
@@ -56,10 +56,10 @@ bool child_has_ended(child *self) {
     return self->has_ended;
 }
 
-bool child_wait(const workbench *bench, child *self, error *err) {
+bool child_wait(const work_folder *bench, child *self, error *err) {
     bool ok = true;
     while (ok && !child_has_ended(self))
-        ok = workbench_nap(bench, err);
+        ok = work_folder_sleep(bench, err);
     child_kill(self);
     return ok;
 }

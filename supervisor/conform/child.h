@@ -10,12 +10,12 @@
 typedef struct {
     file_path folder;
     double timeout_seconds, deadline;
-} workbench;
+} work_folder;
 
 extern volatile sig_atomic_t conform_interrupted;
 
 /* Sleeps for a moment. Fails once there is to be no more waiting. */
-bool workbench_nap(const workbench *self, error *err);
+bool work_folder_sleep(const work_folder *self, error *err);
 
 typedef struct {
     spawned process;
@@ -25,12 +25,12 @@ typedef struct {
 } child;
 
 /* `command` goes through sh -c, with the `arguments`, which end with NULL. The files are named after `name`. */
-child child_start(const workbench *bench, const char *name, const char *command, const char *const *arguments);
+child child_start(const work_folder *bench, const char *name, const char *command, const char *const *arguments);
 #define GRADPIPE_COMMAND "exec gradpipe"
 
 bool child_has_ended(child *self);
 /* If it fails, the child has been killed. */
-bool child_wait(const workbench *bench, child *self, error *err);
+bool child_wait(const work_folder *bench, child *self, error *err);
 void child_kill(child *self);
 
 /* The rest is for one that has ended. */

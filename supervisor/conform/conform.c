@@ -80,7 +80,7 @@ static bool set_up(candidate *stage, error *err) {
 }
 
 /* Returns the checks' reports, and prints them as they come unless JSON is wanted. */
-static json_t *examine(examination *self, const conform_settings *settings, int *failures) {
+static json_t *examine(check_context *self, const conform_settings *settings, int *failures) {
     json_t *reports = json_array();
     bool has_basis = true;
     for (const conform_check *check = conform_checks; check->name && !conform_interrupted; check++) {
@@ -124,12 +124,12 @@ static int conclude(const candidate *stage, json_t *reports, int failures, bool 
 }
 
 int conform_main(int argc, char **argv) {
-    if (argc > 1 && text_equal(argv[1], "--witness"))
-        return conform_witness_main(argc - 1, argv + 1);
+    if (argc > 1 && text_equal(argv[1], "--observer"))
+        return conform_observer_main(argc - 1, argv + 1);
     if (argc > 1 && text_equal(argv[1], "--relay"))
         return conform_relay_main(argc - 1, argv + 1);
     static conform_settings settings;
-    static examination self;
+    static check_context self;
     static text_list words;
     words = options_command(argc, argv, "STAGE COMMAND [section.key=value]...",
                             "Tests a stage of your own in tiny runs. STAGE is " CONFORM_STAGES ".", options, &settings);

@@ -1,12 +1,12 @@
 /* `gradpipe conform`: tests a user's stage in real, tiny pipelines. checks.c has the checks,
  * candidate.c the pipelines' settings, and trial.c runs them. This program also plays two parts in
- * them: the witness and the relay. */
+ * them: the observer and the relay. */
 #pragma once
 
 int conform_main(int argc, char **argv);
 
 /* A logger that copies facts and records to RUN.seen. */
-int conform_witness_main(int argc, char **argv);
+int conform_observer_main(int argc, char **argv);
 
 /* Stands between a stage and the rest, to do what a pipeline never does. argv[1] says what:
  *

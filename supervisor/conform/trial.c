@@ -12,8 +12,8 @@ void trial_start(const candidate *of, trial *self) {
     bool is_shipped = text_equal(self->command, "");
     self->folder = path_join(of->bench.folder.text, self->name);
     const file_path text =
-        path_format("[witness]\ncommand = gradpipe conform --witness\n[wiring]\nloader -> %strainer\n"
-                    "trainer <-> averager\ntrainer -> checkpointer\n* -> logger\n* -> witness\n",
+        path_format("[observer]\ncommand = gradpipe conform --observer\n[wiring]\nloader -> %strainer\n"
+                    "trainer <-> averager\ntrainer -> checkpointer\n* -> logger\n* -> observer\n",
                     text_equal(of->name, "filter") ? "filter -> " : "");
     const file_path manifest = candidate_write_file(of, "trial.pipe", text.text);
     text_list words = {0},
@@ -62,7 +62,7 @@ bool trial_reach_middle(const candidate *of, trial *self, pid_t *stage_pid, erro
     while (trial_read(self).step < CONFORM_HELD_STEP - 2 || (*stage_pid = find_stage(of, self)) <= 1) {
         if (child_has_ended(&self->supervisor))
             return fail(err, ERR_SYSTEM, "the run %s", child_describe_end(&self->supervisor).text);
-        if (!workbench_nap(&of->bench, err))
+        if (!work_folder_sleep(&of->bench, err))
             return give_up(self, err);
     }
     return true;

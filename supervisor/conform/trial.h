@@ -22,7 +22,7 @@ void trial_release(const trial *self);
 /* Waits for it to exit with that code. */
 bool trial_end(const candidate *of, trial *self, int code, error *err);
 
-/* What the witness saw. Of a step that was trained twice, the second counts. */
+/* What the observer saw. Of a step that was trained twice, the second counts. */
 typedef struct {
     int64_t step;
     double losses[CONFORM_STEPS + 1]; /* by step; NaN if there was none */

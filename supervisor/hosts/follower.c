@@ -2,18 +2,19 @@
 #include "formats/run/run_folder.h"
 #include "group.h"
 
-/* TCP's own patience grows with the length of a cut, so a silent link is opened anew. */
+/* TCP's backoff grows with the length of an outage, so a silent link is opened anew. */
 static const double REDIAL_SECONDS = 3;
-/* Longer than the leader takes to find that a seat's holder is dead. */
+/* Longer than the leader takes to find that a slot's holder is dead. */
 static const double DUPLICATE_SECONDS = 3;
 static const double FIRST_NOTICE_SECONDS = 3;
 
 struct follower {
     json_t *notice; /* the leader's, from the run folder */
-    json_t *state;  /* its last to this host as one of the group; NULL if there has been none */
+    json_t *state;  /* the leader's last state to this host as part of the group; or NULL */
     bool present, has_said_whom;
     double heard_time, notice_time, dial_time;
-    double unseated_time, taken_time; /* since when it has answered only that, or that the seat is taken; or 0 */
+    /* Since when the leader has only rejected this host, or said that its slot is taken; or 0. */
+    double rejected_time, taken_time;
     size_t dials;
     file_path host, endpoint; /* last dialled */
     int64_t records;          /* that the leader has taken */
@@ -39,7 +40,7 @@ static void give_up(supervisor *self, error_kind kind, const char *cause) {
 
 /* ---- Finding the leader ---- */
 
-/* Returns whether it is another leader's. Listing the folder makes NFS look again. */
+/* Returns whether the notice is from a new leader. Listing the folder makes NFS refresh its cache. */
 static bool read_notice(supervisor *self) {
     follower *own = self->group->following;
     json_t *notice;
@@ -76,7 +77,7 @@ static void dial(supervisor *self) {
         supervisor_fail(self, &err);
 }
 
-static void hear_unseated(supervisor *self, const json_t *answer) {
+static void on_rejection(supervisor *self, const json_t *answer) {
     follower *own = self->group->following;
     const char *holder = json_get_text(answer, "holder");
     if (own->present) { /* a new leader, which knows nothing of this generation */
@@ -85,13 +86,13 @@ static void hear_unseated(supervisor *self, const json_t *answer) {
         group_roll_back(self);
     }
     own->taken_time = !holder ? 0 : own->taken_time > 0 ? own->taken_time : self->now;
-    own->unseated_time = holder ? 0 : own->unseated_time > 0 ? own->unseated_time : self->now;
+    own->rejected_time = holder ? 0 : own->rejected_time > 0 ? own->rejected_time : self->now;
     if (json_get_text(answer, "refusal"))
         give_up(self, ERR_INPUT, json_get_text(answer, "refusal"));
     else if (holder && self->now > own->taken_time + DUPLICATE_SECONDS)
         give_up(self, ERR_INPUT,
                 path_format("run.host_rank: host %d is already in the group, on %s", self->place.rank, holder).text);
-    else if (!holder && self->now > own->unseated_time + 3 * self->line->settings.host_timeout.length)
+    else if (!holder && self->now > own->rejected_time + 3 * self->line->settings.host_timeout.length)
         give_up(self, ERR_INPUT,
                 path_format("run.dir: host 0 answers, but its " RUN_LEADER " is not in %s; all hosts must share the "
                             "run folder",
@@ -196,7 +197,7 @@ static void say_who_is_lost(supervisor *self, const json_t *before, const json_t
             supervisor_notice(self, "%s is lost; host 0 waits for it to come back", name);
 }
 
-static void hear(supervisor *self, json_t *state) {
+static void on_state(supervisor *self, json_t *state) {
     follower *own = self->group->following;
     if (!json_equal(json_object_get(state, "instance"), json_object_get(own->state, "instance"))) {
         if (own->present) /* its notice was read before it could turn a call away */
@@ -211,7 +212,7 @@ static void hear(supervisor *self, json_t *state) {
     own->state = json_incref(state);
     own->present = true;
     own->heard_time = self->now;
-    own->unseated_time = own->taken_time = 0;
+    own->rejected_time = own->taken_time = 0;
     own->records = MAX(own->records, json_get_integer(state, "records", 0));
     self->paused = json_get_flag(state, "paused");
     if (json_get_flag(state, "worked"))
@@ -275,9 +276,9 @@ void follower_attend(supervisor *self) {
         if (!got->message)
             give_up(self, ERR_INPUT, "host 0 speaks another version of the protocol");
         if (message_is(got->message, "unseated"))
-            hear_unseated(self, got->message);
+            on_rejection(self, got->message);
         if (message_is(got->message, "lead") && json_get_text(got->message, "instance"))
-            hear(self, got->message);
+            on_state(self, got->message);
     }
     if (!self->failed && !self->concluded) {
         const bool looks = (!own->present || self->now > own->heard_time + 4 * BEAT_SECONDS) &&
@@ -286,7 +287,7 @@ void follower_attend(supervisor *self) {
         json_t *last = json_object_get(own->notice, "last");
         own->dials *= !moved;
         if (json_equal(json_object_get(last, "instance"), json_object_get(own->state, "instance")))
-            hear(self, last);
+            on_state(self, last);
         else if (moved || !group->link.socket || self->now > own->dial_time + REDIAL_SECONDS)
             dial(self);
         watch_leader(self);
@@ -300,7 +301,7 @@ json_t *follower_describe(const supervisor *self) {
                       own->present, "rank", self->place.rank, "name", self->group->name, "present", true);
 }
 
-/* A host that never had a seat has nothing to say. */
+/* A host that never had a slot has nothing to say. */
 void follower_close(supervisor *self) {
     follower *own = self->group->following;
     if (own->present && !self->concluded && !json_object_get(own->state, "failure"))

@@ -38,18 +38,19 @@ json_t *group_terms(const supervisor *self) {
     json_t *terms = json_build("{s{ss}}", "run.shard_across_hosts", "value",
                                self->line->settings.shard_across_hosts ? "true" : "false");
     const json_t *declared;
-    EACH (owner, &self->line->members) {
+    EACH (owner, &self->line->stages) {
         EACH_DECLARED (declared, owner) {
             const char *name = json_get_text(declared, "name");
             const bool is_content = option_resumes_as(declared, "content");
-            const char *value = is_content ? member_fingerprint(owner, name) : json_get_text(owner->values, name);
-            if (!member_writes_the_run(owner) && !json_get_flag(declared, "per_host") && value)
+            const char *value =
+                is_content ? stage_resolved_fingerprint(owner, name) : json_get_text(owner->values, name);
+            if (!stage_writes_the_run(owner) && !json_get_flag(declared, "per_host") && value)
                 json_object_set_new(terms, option_full_name(owner, name).text,
                                     json_build("{ss sb}", "value", value, "content", is_content));
         }
     }
-    EACH (owner, &self->line->members)
-        if (!member_writes_the_run(owner))
+    EACH (owner, &self->line->stages)
+        if (!stage_writes_the_run(owner))
             json_object_set_new(terms, path_format("the processes of %s", owner->name).text,
                                 json_build("{ss}", "value", figure_count(owner->processes).text));
     return terms;
@@ -127,7 +128,8 @@ bool group_take_work(supervisor *self) {
     return worked;
 }
 
-/* It must not count as work here, or two hosts that wait for each other would keep each other's hopes up. */
+/* Another host's work must not count as this host's, or two hosts that wait for each other would each keep the other
+ * from timing out. */
 void group_see_work(supervisor *self) {
     self->work_time = self->group->known_work_time = self->now;
 }

@@ -63,7 +63,8 @@ void group_renew_fact(supervisor *self, const char *name, const json_t *value);
 void group_give_endpoints(supervisor *self, const json_t *listeners, const char *leader_host);
 /* Gives up this generation, if one is running. */
 void group_roll_back(supervisor *self);
-/* Whether a process here has done more than wait since the last call; and the news that one elsewhere has. */
+/* group_take_work says whether a process here has done more than wait since the last call. group_see_work takes the
+ * news that one on another host has. */
 bool group_take_work(supervisor *self);
 void group_see_work(supervisor *self);
 /* Takes the `failure` or `stopped_by` in another host's state. */

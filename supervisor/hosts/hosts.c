@@ -4,15 +4,16 @@
 #include "formats/run/run_folder.h"
 #include "group.h"
 
-/* The stages that write the run are the leader's alone, but for this one: the others run it too, for their shards. */
-static bool saves_everywhere(const pipeline *line, const member *owner) {
-    return line->settings.shard_across_hosts && member_takes_snapshots(owner);
+/* Only the leader runs the stages that write the run folder. The exception is a checkpointer of sharded state, which
+ * every host runs for its own shards. */
+static bool saves_everywhere(const pipeline *line, const pipeline_stage *owner) {
+    return line->settings.shard_across_hosts && stage_takes_snapshots(owner);
 }
 
 static bool check_stages(const pipeline *line, error *err) {
     bool averages = false;
-    EACH (owner, &line->members) {
-        const json_t *gradients = member_port(owner, "gradients", "both");
+    EACH (owner, &line->stages) {
+        const json_t *gradients = stage_declared_port(owner, "gradients", "both");
         averages |= json_get_flag(gradients, "serves");
         if ((gradients || saves_everywhere(line, owner)) && !json_get_flag(owner->description, "spans_hosts"))
             return fail(err, ERR_INPUT,
@@ -43,8 +44,8 @@ bool hosts_prepare(supervisor *self, error *err) {
     CHECK(getrandom(&random, sizeof random, 0) == sizeof random);
     host_group *group = self->group = NEW(host_group);
     *group = (host_group){.instance = hash_hex(random), .name = placing_own_name(), .leaders_facts = json_array()};
-    EACH (owner, &self->line->members) {
-        if (!member_writes_the_run(owner))
+    EACH (owner, &self->line->stages) {
+        if (!stage_writes_the_run(owner))
             continue;
         json_array_extend(group->leaders_facts, json_object_get(owner->description, "facts"));
         if (self->place.rank > 0 && !saves_everywhere(self->line, owner))
@@ -83,9 +84,9 @@ bool hosts_follows(const supervisor *self) {
     return self->place.rank > 0;
 }
 
-bool hosts_depend_on(const supervisor *self, const member *owner) {
+bool hosts_depend_on(const supervisor *self, const pipeline_stage *owner) {
     return self->group && json_get_flag(owner->description, "spans_hosts") &&
-           (!member_writes_the_run(owner) || saves_everywhere(self->line, owner));
+           (!stage_writes_the_run(owner) || saves_everywhere(self->line, owner));
 }
 
 double hosts_prepare_wait(supervisor *self, descriptor_list *list, double seconds) {

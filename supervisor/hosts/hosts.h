@@ -9,23 +9,24 @@
 
 /* Before the run folder is touched: settles this host's place, and refuses a pipeline that cannot span hosts. */
 bool hosts_prepare(supervisor *self, error *err);
-/* Once the folder is held. The first generation then waits, as after a rollback. */
+/* Call it once the run folder is locked. The first generation then waits for the other hosts, as after a rollback. */
 bool hosts_open(supervisor *self, error *err);
 /* Tells the others how the run ended here. */
 void hosts_close(supervisor *self);
 
 bool hosts_follows(const supervisor *self);
 /* Whether a stage's death leaves the other hosts' stages without a partner. */
-bool hosts_depend_on(const supervisor *self, const member *owner);
+bool hosts_depend_on(const supervisor *self, const pipeline_stage *owner);
 
-/* Returns how long the loop may sleep, given what it had in mind. */
+/* Returns how long the loop may sleep, which is no longer than the loop asks for. */
 double hosts_prepare_wait(supervisor *self, descriptor_list *list, double seconds);
 void hosts_attend(supervisor *self);
 
-/* With no process left here: whether all start the next generation now. */
+/* Call it once no process is left here. Says whether all hosts start the next generation now. */
 bool hosts_agree_to_start(supervisor *self);
 void hosts_add_to_hello(const supervisor *self, json_t *hello);
-/* With all ready here. If it says no, generation_on_all_ready is called again once it would say yes. */
+/* Call it once all processes here are ready. If it says no, generation_on_all_ready is called again once it would say
+ * yes. */
 bool hosts_agree_to_go(supervisor *self);
 
 /* For a follower: passes an order on to the leader's trainer, and returns its ticket. */

@@ -1,11 +1,11 @@
-/* Host 0's side: a *seat* for each other host, which one supervisor at a time holds. */
+/* Host 0's side: a *slot* for each other host, which one supervisor at a time holds. */
 #include <sys/socket.h>
 
 #include "formats/run/run_folder.h"
 #include "group.h"
 #include "wire/link_endpoint.h"
 
-/* A seat's holder that has been silent for this long gives way to a newcomer. */
+/* A slot's holder that has been silent for this long gives way to a newcomer. */
 static const double VACANT_SECONDS = 1;
 static const double FIRST_NOTICE_SECONDS = 3;
 
@@ -24,23 +24,23 @@ typedef struct {
     int64_t records, tickets; /* how many of the holder's have been taken */
     VECTOR(forwarded_order) orders;
     outbox box;
-} seat;
+} host_slot;
 
 struct leader {
-    seat *seats; /* by rank; the first is not used */
+    host_slot *slots; /* by rank; the first is not used */
     json_t *notice, *refused;
     bool has_said_whom, closing;
 };
 
-#define EACH_SEAT(each, self)                                                                                        \
-    for (seat *each = (self)->group->leading->seats + 1; each < (self)->group->leading->seats + (self)->place.count; \
-         each++)
+#define EACH_SLOT(each, self)                                 \
+    for (host_slot *each = (self)->group->leading->slots + 1; \
+         each < (self)->group->leading->slots + (self)->place.count; each++)
 
-static int rank_of(const supervisor *self, const seat *which) {
-    return (int)(which - self->group->leading->seats);
+static int rank_of(const supervisor *self, const host_slot *which) {
+    return (int)(which - self->group->leading->slots);
 }
 
-static file_path name_of(const supervisor *self, const seat *which) {
+static file_path name_of(const supervisor *self, const host_slot *which) {
     const char *name = json_get_text(which->state, "name");
     return name ? path_format("host %d (%s)", rank_of(self, which), name)
                 : path_format("host %d", rank_of(self, which));
@@ -68,19 +68,19 @@ bool leader_open(supervisor *self, error *err) {
                           address.text);
     group->leading = NEW(leader);
     *group->leading = (leader){
-        NEW_ARRAY(seat, self->place.count),
+        NEW_ARRAY(host_slot, self->place.count),
         json_build("{ss si so}", "instance", group->instance.text, "port", port_number, "addresses",
                    self->place.leader_host ? json_build("[s]", self->place.leader_host) : placing_own_addresses()),
         .refused = json_object()};
-    EACH_SEAT (each, self)
+    EACH_SLOT (each, self)
         each->heard_time = self->now;
     return post_notice(self, err);
 }
 
 /* ---- Who is there ---- */
 
-/* Says what became of a host, and takes all back to the last checkpoint. */
-static void lose(supervisor *self, seat *lost, const char *how) {
+/* Reports a lost host, and rolls all hosts back to the last checkpoint. */
+static void lose(supervisor *self, host_slot *lost, const char *how) {
     lost->present = false;
     self->status_stale = true;
     if (self->failed || self->concluded)
@@ -101,12 +101,12 @@ static void lose(supervisor *self, seat *lost, const char *how) {
     group_roll_back(self);
 }
 
-static void watch_seats(supervisor *self) {
+static void watch_slots(supervisor *self) {
     const run_settings *keys = &self->line->settings;
     const figure wait = figure_seconds(keys->rejoin_timeout.length);
     const bool tells_whom = !self->group->leading->has_said_whom && self->now > 1 + FIRST_NOTICE_SECONDS;
     self->group->leading->has_said_whom |= tells_whom;
-    EACH_SEAT (each, self) {
+    EACH_SLOT (each, self) {
         const double silence = self->now - each->heard_time;
         if (each->present && silence > keys->host_timeout.length) {
             const file_path how = path_format("has been silent for %s (run.host_timeout)",
@@ -159,20 +159,20 @@ static void refuse(supervisor *self, const parcel *from, const error *cause) {
     answer_stranger(self, from, json_build("{so}", "refusal", json_text(cause->text)));
 }
 
-static void forget_order(seat *of, forwarded_order *order) {
+static void forget_order(host_slot *of, forwarded_order *order) {
     lifeline_close(&order->line);
     json_decref(order->answer);
     *order = of->orders.items[--of->orders.count];
 }
 
-/* The seat of the supervisor that sent this, or NULL once it has been told why it has none. */
-static seat *find_seat(supervisor *self, const parcel *from) {
+/* The slot of the supervisor that sent this, or NULL once it has been told why it has none. */
+static host_slot *find_slot(supervisor *self, const parcel *from) {
     error err;
     if (!check_stranger(self, from, &err)) {
         refuse(self, from, &err);
         return NULL;
     }
-    seat *wanted = &self->group->leading->seats[json_get_integer(from->message, "rank", 0)];
+    host_slot *wanted = &self->group->leading->slots[json_get_integer(from->message, "rank", 0)];
     if (text_equal(json_get_text(wanted->state, "instance"), json_get_text(from->message, "instance")))
         return wanted;
     const bool taken = wanted->present && self->now < wanted->heard_time + VACANT_SECONDS;
@@ -191,14 +191,14 @@ static seat *find_seat(supervisor *self, const parcel *from) {
 
 /* ---- What a follower says ---- */
 
-static void name_host_in(const supervisor *self, const seat *from, json_t *record, const char *field) {
+static void name_host_in(const supervisor *self, const host_slot *from, json_t *record, const char *field) {
     if (json_get_text(record, field))
         json_object_set_new(
             record, field,
             json_text(path_format("%s: %s", name_of(self, from).text, json_get_text(record, field)).text));
 }
 
-static void take_records(supervisor *self, seat *from) {
+static void take_records(supervisor *self, host_slot *from) {
     size_t index;
     const json_t *each;
     json_array_foreach (json_object_get(from->state, "records"), index, each) {
@@ -214,7 +214,7 @@ static void take_records(supervisor *self, seat *from) {
     }
 }
 
-static void take_orders(supervisor *self, seat *from) {
+static void take_orders(supervisor *self, host_slot *from) {
     size_t index;
     const json_t *each;
     json_array_foreach (json_object_get(from->state, "orders"), index, each) {
@@ -230,7 +230,7 @@ static void take_orders(supervisor *self, seat *from) {
     }
 }
 
-static bool still_asks(const seat *from, int64_t ticket) {
+static bool still_asks(const host_slot *from, int64_t ticket) {
     size_t index;
     const json_t *each;
     json_array_foreach (json_object_get(from->state, "orders"), index, each)
@@ -239,7 +239,7 @@ static bool still_asks(const seat *from, int64_t ticket) {
     return false;
 }
 
-static json_t *gather_answers(seat *to) {
+static json_t *gather_answers(host_slot *to) {
     json_t *answers = json_array();
     for (size_t i = to->orders.count; i-- > 0;) {
         forwarded_order *order = &to->orders.items[i];
@@ -254,11 +254,11 @@ static json_t *gather_answers(seat *to) {
 }
 
 /* Returns whether that host has done any work. */
-static bool hear(supervisor *self, const parcel *from) {
-    seat *sender = find_seat(self, from);
+static bool on_state(supervisor *self, const parcel *from) {
+    host_slot *sender = find_slot(self, from);
     if (!sender || (text_equal(json_get_text(sender->state, "instance"), json_get_text(from->message, "instance")) &&
                     json_get_integer(from->message, "sequence", 0) < json_get_integer(sender->state, "sequence", 0)))
-        return false; /* the latter came late, on a connection that has been given up */
+        return false; /* an older state came late, on a connection that has been given up */
     const bool returns = !sender->present && sender->state;
     self->status_stale |= !sender->present;
     json_decref(sender->state);
@@ -281,23 +281,23 @@ static bool hear(supervisor *self, const parcel *from) {
 /* ---- A generation's start ---- */
 
 bool leader_agrees_to_start(supervisor *self) {
-    EACH_SEAT (each, self)
+    EACH_SLOT (each, self)
         if (!each->present || !json_get_flag(each->state, "idle"))
             return false;
-    EACH_SEAT (each, self)
+    EACH_SLOT (each, self)
         self->group->next_generation = MAX(self->group->next_generation, json_get_integer(each->state, "next", 0));
     return true;
 }
 
 /* A field of a follower's state, if that is about this generation. */
-static const json_t *current(const supervisor *self, const seat *of, const char *field) {
+static const json_t *current(const supervisor *self, const host_slot *of, const char *field) {
     const bool is_current =
         json_get_flag(of->state, "running") && json_get_integer(of->state, "generation", -1) == self->generation;
     return is_current ? json_object_get(of->state, field) : NULL;
 }
 
 /* NULL for a host that shares this one's machine, and so is reached as this one is. */
-static const char *address_of(const seat *which) {
+static const char *address_of(const host_slot *which) {
     return *which->address.text && !text_starts(which->address.text, "127.") ? which->address.text : NULL;
 }
 
@@ -305,7 +305,7 @@ static const char *address_of(const seat *which) {
 static json_t *gather_listeners(const supervisor *self) {
     json_t *listeners = json_build("[{sI}]", "port", group_listening_port(self));
     bool complete = group_listening_port(self) > 0;
-    EACH_SEAT (each, self) {
+    EACH_SLOT (each, self) {
         const int64_t port_number = json_integer_value(current(self, each, "port"));
         complete &= port_number > 0;
         json_array_append_new(listeners, json_build("{sI ss*}", "port", port_number, "address", address_of(each)));
@@ -318,10 +318,10 @@ static json_t *gather_listeners(const supervisor *self) {
 static void consider_going(supervisor *self) {
     if (!self->group->holds_go)
         return;
-    EACH_SEAT (each, self)
+    EACH_SLOT (each, self)
         if (!current(self, each, "terms"))
             return;
-    EACH_SEAT (each, self) {
+    EACH_SLOT (each, self) {
         error err;
         if (!group_check_terms(self, current(self, each, "terms"), name_of(self, each).text, &err)) {
             supervisor_fail(self, &err);
@@ -345,7 +345,7 @@ static json_t *gather_facts(const supervisor *self) {
 
 static json_t *own_state(const supervisor *self) {
     json_t *state = group_state(self, "lead"), *lost = json_object();
-    EACH_SEAT (each, self)
+    EACH_SLOT (each, self)
         if (!each->present && each->state && !self->concluded)
             json_object_set_new(lost, name_of(self, each).text, json_true());
     json_object_update_new(state, json_build("{sb sb so sO*}", "going", self->going, "paused", self->paused, "lost",
@@ -363,7 +363,7 @@ static json_t *own_state(const supervisor *self) {
 
 static void tell_all(supervisor *self, bool worked) {
     json_t *common = own_state(self);
-    EACH_SEAT (each, self) {
+    EACH_SLOT (each, self) {
         each->box.worked |= worked;
         if (!each->present)
             continue;
@@ -379,12 +379,12 @@ static void tell_all(supervisor *self, bool worked) {
 void leader_attend(supervisor *self) {
     bool worked = group_take_work(self);
     for (parcel *got; (got = link_receive(&self->group->link)); parcel_free(got)) {
-        if (hear(self, got)) {
+        if (on_state(self, got)) {
             group_see_work(self);
             worked = true;
         }
     }
-    watch_seats(self);
+    watch_slots(self);
     json_t *listeners = group_is_running(self) && !self->going ? gather_listeners(self) : NULL;
     if (listeners)
         group_give_endpoints(self, listeners,
@@ -392,7 +392,7 @@ void leader_attend(supervisor *self) {
     json_decref(listeners);
     if (group_is_running(self))
         consider_going(self);
-    EACH_SEAT (each, self)
+    EACH_SLOT (each, self)
         if (group_is_running(self))
             group_renew_fact(self, path_format("shards.%d", rank_of(self, each)).text, current(self, each, "shards"));
     tell_all(self, worked);
@@ -400,7 +400,7 @@ void leader_attend(supervisor *self) {
 
 json_t *leader_describe(const supervisor *self) {
     json_t *hosts = json_build("[{si sO sb}]", "rank", 0, "name", self->group->name, "present", true);
-    EACH_SEAT (each, self)
+    EACH_SLOT (each, self)
         json_array_append_new(hosts, json_build("{si sO? sb}", "rank", rank_of(self, each), "name",
                                                 json_object_get(each->state, "name"), "present", each->present));
     return hosts;

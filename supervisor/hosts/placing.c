@@ -28,8 +28,8 @@ bool placing_is_in_srun_shell(void) {
     return known;
 }
 
-/* A batch script has ranks in its environment too, but no step. A shell that salloc or `srun --pty` gave has a step,
- * but nobody runs the same command beside it. */
+/* A batch script also has ranks in its environment, but no job step. A shell from salloc or `srun --pty` has a job
+ * step, but no other host runs the same command. */
 static bool is_under_srun(void) {
     const int64_t step = environment_number("SLURM_STEP_ID"), first_special_step = 0xfffffff0;
     return step >= 0 && step < first_special_step && !placing_is_in_srun_shell() &&

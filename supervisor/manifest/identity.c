@@ -5,20 +5,20 @@
 #include "formats/run/run_folder.h"
 
 /* NULL while it is unset. */
-static const char *identifying_text(const member *owner, const json_t *declared) {
+static const char *identifying_text(const pipeline_stage *owner, const json_t *declared) {
     const char *name = json_get_text(declared, "name");
-    return option_resumes_as(declared, "content") ? member_fingerprint(owner, name)
+    return option_resumes_as(declared, "content") ? stage_resolved_fingerprint(owner, name)
                                                   : json_get_text(owner->values, name);
 }
 
-static bool is_former_fingerprint(const member *owner, const json_t *declared, const json_t *saved) {
+static bool is_former_fingerprint(const pipeline_stage *owner, const json_t *declared, const json_t *saved) {
     return json_equal(saved,
                       json_object_get(json_object_get(owner->fingerprints, json_get_text(declared, "name")), "former"));
 }
 
 static json_t *gather(const pipeline *line, const char *kind, json_t *found) {
     const json_t *declared;
-    EACH (owner, &line->members) {
+    EACH (owner, &line->stages) {
         EACH_DECLARED (declared, owner) {
             const char *text = identifying_text(owner, declared);
             if (option_resumes_as(declared, kind))
@@ -38,7 +38,7 @@ json_t *identity_length(const pipeline *line) {
 }
 
 /* Unless `complete`, a key that its stage may still resolve has not. */
-static bool has_changed(const member *owner, const json_t *declared, const json_t *saved, bool complete) {
+static bool has_changed(const pipeline_stage *owner, const json_t *declared, const json_t *saved, bool complete) {
     const json_t *before = json_object_get(saved, option_full_name(owner, json_get_text(declared, "name")).text);
     const char *now = identifying_text(owner, declared);
     bool binding = option_resumes_as(declared, "fixed") || option_resumes_as(declared, "content");
@@ -57,7 +57,7 @@ static void advise_resume(const pipeline *line, const json_t *saved, bool comple
     json_t *keys = json_object(), *before;
     bool is_renamed = false, is_rewritten = false;
     const json_t *declared;
-    EACH (owner, &line->members) {
+    EACH (owner, &line->stages) {
         EACH_DECLARED (declared, owner) {
             if (!has_changed(owner, declared, saved, complete))
                 continue;
@@ -101,7 +101,7 @@ static void print_kept_keys(const pipeline *line, bool needs_length, buffer *adv
 /* A branch needs a checkpoint, weights that keep their meaning, and steps that are left to take. */
 static void advise_branch(const pipeline *line, const json_t *saved, bool complete, buffer *advice) {
     const json_t *declared;
-    EACH (owner, &line->members)
+    EACH (owner, &line->stages)
         EACH_DECLARED (declared, owner)
             if (json_get_flag(declared, "defines_weights") && has_changed(owner, declared, saved, complete))
                 return;
@@ -126,8 +126,8 @@ void identity_advise_other_runs(const pipeline *line, const json_t *saved, bool 
     advise_branch(line, saved, complete, advice);
 }
 
-static bool refuse_change(const pipeline *line, const member *owner, const json_t *declared, const json_t *saved,
-                          bool complete, error *err) {
+static bool refuse_change(const pipeline *line, const pipeline_stage *owner, const json_t *declared,
+                          const json_t *saved, bool complete, error *err) {
     const char *name = json_get_text(declared, "name"), *now = json_get_text(owner->values, name);
     const char *before = json_get_text(saved, option_full_name(owner, name).text);
     buffer text = {0};
@@ -145,7 +145,7 @@ static bool refuse_change(const pipeline *line, const member *owner, const json_
 
 bool identity_check(const pipeline *line, const json_t *saved, bool complete, error *err) {
     const json_t *declared;
-    EACH (owner, &line->members)
+    EACH (owner, &line->stages)
         EACH_DECLARED (declared, owner)
             if (has_changed(owner, declared, saved, complete))
                 return refuse_change(line, owner, declared, saved, complete, err);
@@ -175,9 +175,9 @@ static bool asks_for_other_rows(const manifest *written) {
 }
 
 bool identity_check_split(const pipeline *line, error *err) {
-    const member *loader = pipeline_member(line, "loader");
+    const pipeline_stage *loader = pipeline_find(line, "loader");
     const char *run = manifest_value(&line->manifest, "run", "model");
-    const char *now = loader ? member_fingerprint(loader, "data") : NULL;
+    const char *now = loader ? stage_resolved_fingerprint(loader, "data") : NULL;
     if (!now || !run || !manifest_value(&line->manifest, "loader", "split") || asks_for_other_rows(&line->manifest))
         return true;
     json_t *saved = read_saved_identity(path_expand(run).text);
@@ -213,15 +213,15 @@ bool identity_write_manifest(const pipeline *line, error *err) {
     json_t *shared = json_copy(line->own_values), *value;
     json_object_set_new(shared, "run.dir", json_text(line->folder.text));
     const char *name;
-    EACH (owner, &line->members)
+    EACH (owner, &line->stages)
         json_object_foreach (owner->values, name, value)
             if (json_is_string(value))
                 json_object_set(shared, name, value);
     buffer_print(&text, RUN_MANIFEST_HEADING "[run]\n");
     write_values(&text, shared, true);
     json_decref(shared);
-    EACH (owner, &line->members) {
-        if (owner->is_recorder)
+    EACH (owner, &line->stages) {
+        if (owner->is_added_logger)
             continue;
         buffer_print(&text, "\n[%s]\n", owner->name);
         if (owner->command)

@@ -17,11 +17,11 @@ typedef struct {
     const char *section, *key;
 } key_place;
 
-static key_place place_of(const member *owner, const char *name) {
+static key_place place_of(const pipeline_stage *owner, const char *name) {
     return text_starts(name, "run.") ? (key_place){"run", name + strlen("run.")} : (key_place){owner->name, name};
 }
 
-static const char *value_in(const manifest *keys, const member *owner, const char *name) {
+static const char *value_in(const manifest *keys, const pipeline_stage *owner, const char *name) {
     const key_place at = place_of(owner, name);
     return manifest_value(keys, at.section, at.key);
 }
@@ -32,7 +32,7 @@ static bool is_of_one_start(const char *name) {
            text_equal(name, "run.leader");
 }
 
-static const char *earlier_value(const earlier_keys *earlier, const member *owner, const json_t *declared) {
+static const char *earlier_value(const earlier_keys *earlier, const pipeline_stage *owner, const json_t *declared) {
     const char *name = json_get_text(declared, "name");
     if (is_of_one_start(name) || (earlier->had_hosts && json_get_flag(declared, "per_host"))) /* it would be host 0's */
         return NULL;
@@ -41,9 +41,10 @@ static const char *earlier_value(const earlier_keys *earlier, const member *owne
 }
 
 /* As a new `epochs` displaces the run's `steps`. */
-static bool is_displaced(const pipeline *line, const earlier_keys *earlier, const member *owner, const char *name) {
+static bool is_displaced(const pipeline *line, const earlier_keys *earlier, const pipeline_stage *owner,
+                         const char *name) {
     const json_t *rival;
-    EACH (other, &line->members) {
+    EACH (other, &line->stages) {
         EACH_DECLARED (rival, other) {
             if (!text_equal(json_get_text(rival, "clears"), name) || (other != owner && !text_starts(name, "run.")))
                 continue;
@@ -83,7 +84,7 @@ static bool is_outdated_in_first_release(const pipeline *line, const earlier_key
 
 /* Until something is saved, what the stages derived is left to them again. It comes out the same unless a key or a file
  * that it follows has changed, and only they can tell that of a file. */
-static void inherit(pipeline *line, const earlier_keys *earlier, const member *owner, const json_t *declared) {
+static void inherit(pipeline *line, const earlier_keys *earlier, const pipeline_stage *owner, const json_t *declared) {
     const char *name = json_get_text(declared, "name"), *value = earlier_value(earlier, owner, declared);
     const key_place at = place_of(owner, name);
     const manifest_entry *entry = manifest_find(&line->manifest, at.section, at.key);
@@ -99,8 +100,8 @@ static void inherit(pipeline *line, const earlier_keys *earlier, const member *o
                                   text_copy(earlier->resolved.path), .inherited = true, .derived = derived});
 }
 
-static member own_keys(void) {
-    return (member){"run", .description = json_build("{so}", "options", pipeline_describe_own_keys())};
+static pipeline_stage own_keys(void) {
+    return (pipeline_stage){"run", .description = json_build("{so}", "options", pipeline_describe_own_keys())};
 }
 
 static bool has_saved(const char *folder) {
@@ -138,7 +139,7 @@ void inheritance_apply_commands(pipeline *line) {
 
 /* Or the shipped stage would take over without a word. */
 static bool check_lost_commands(const pipeline *line, const json_t *local, error *err) {
-    EACH (owner, &line->members) {
+    EACH (owner, &line->stages) {
         const file_path key = option_full_name(owner, "command");
         const json_t *kept = json_object_get(json_object_get(local, "keys"), key.text);
         if (kept && is_left_open(line, manifest_find(&line->manifest, owner->name, "command"), NULL))
@@ -171,12 +172,12 @@ bool inheritance_apply(pipeline *line, error *err) {
         earlier.local = json_object_get(local, "keys");
     earlier.derived = json_object_get(local, "derived");
     ok = ok && check_lost_commands(line, local, err);
-    const member own = own_keys();
+    const pipeline_stage own = own_keys();
     const json_t *declared;
     if (ok) {
         EACH_DECLARED (declared, &own)
             inherit(line, &earlier, &own, declared);
-        EACH (owner, &line->members)
+        EACH (owner, &line->stages)
             EACH_DECLARED (declared, owner)
                 inherit(line, &earlier, owner, declared);
     }
@@ -186,7 +187,7 @@ bool inheritance_apply(pipeline *line, error *err) {
     return ok;
 }
 
-json_t *inheritance_list(const pipeline *line, const member *owner) {
+json_t *inheritance_list(const pipeline *line, const pipeline_stage *owner) {
     json_t *names = json_array();
     const json_t *declared;
     EACH_DECLARED (declared, owner) {
@@ -198,7 +199,7 @@ json_t *inheritance_list(const pipeline *line, const member *owner) {
     return names;
 }
 
-static void gather_local(const pipeline *line, const member *owner, json_t *keys) {
+static void gather_local(const pipeline *line, const pipeline_stage *owner, json_t *keys) {
     const json_t *declared;
     EACH_DECLARED (declared, owner) {
         const char *name = json_get_text(declared, "name"), *given = value_in(&line->manifest, owner, name);
@@ -207,7 +208,7 @@ static void gather_local(const pipeline *line, const member *owner, json_t *keys
     }
 }
 
-static void gather_derived(const pipeline *line, const member *owner, json_t *derived) {
+static void gather_derived(const pipeline *line, const pipeline_stage *owner, json_t *derived) {
     const json_t *declared;
     EACH_DECLARED (declared, owner) {
         const char *name = json_get_text(declared, "name"), *value = json_get_text(owner->values, name);
@@ -222,9 +223,9 @@ static void gather_derived(const pipeline *line, const member *owner, json_t *de
 
 bool inheritance_save(const pipeline *line, error *err) {
     json_t *keys = json_object(), *derived = json_object();
-    const member own = own_keys();
+    const pipeline_stage own = own_keys();
     gather_local(line, &own, keys);
-    EACH (owner, &line->members) {
+    EACH (owner, &line->stages) {
         const char *command = manifest_value(&line->manifest, owner->name, "command");
         if (command) /* one with a secret is not stored, and stands as null */
             json_object_set_new(keys, option_full_name(owner, "command").text,

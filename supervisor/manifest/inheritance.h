@@ -7,14 +7,14 @@
 
 #include "pipeline.h"
 
-/* A stage's `command` is kept as a local key is. Call this before the members describe themselves. */
+/* A stage's `command` is kept as a local key is. Call this before the stages describe themselves. */
 void inheritance_apply_commands(pipeline *line);
 /* Adds the run's values to the manifest, if it has begun to train; until it has saved, only those that were given.
- * The members must have described themselves. */
+ * The stages must have described themselves. */
 bool inheritance_apply(pipeline *line, error *err);
 
-/* The names of the member's options whose values were only kept from the run. */
-json_t *inheritance_list(const pipeline *line, const member *owner);
+/* The names of the stage's options whose values were only kept from the run. */
+json_t *inheritance_list(const pipeline *line, const pipeline_stage *owner);
 
 /* Writes local.json. */
 bool inheritance_save(const pipeline *line, error *err);

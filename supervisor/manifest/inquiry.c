@@ -7,7 +7,7 @@
 
 #include "wire/lifeline.h"
 
-static json_t *describe_member(const member *owner, json_t *dropped) {
+static json_t *describe_stage(const pipeline_stage *owner, json_t *dropped) {
     json_t *flags = json_array();
     EACH (flag, &owner->flags)
         json_array_append_new(flags, json_text(*flag));
@@ -15,7 +15,7 @@ static json_t *describe_member(const member *owner, json_t *dropped) {
                       owner->processes, "values", owner->values, "dropped", dropped);
 }
 
-static _Noreturn void inquire(int answer, pipeline *line, member *owner, const char *command) {
+static _Noreturn void inquire(int answer, pipeline *line, pipeline_stage *owner, const char *command) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     /* The stages' lifelines must close with the supervisor. */
     dup2(answer, LIFELINE_DESCRIPTOR);
@@ -23,12 +23,12 @@ static _Noreturn void inquire(int answer, pipeline *line, member *owner, const c
     json_t *dropped = json_array();
     error err;
     json_t *found = pipeline_replace(line, owner, command, dropped, &err)
-                        ? describe_member(owner, dropped)
+                        ? describe_stage(owner, dropped)
                         : json_build("{so si}", "cause", json_text(err.text), "code", (int)err.kind);
     _exit(json_dumpfd(found, LIFELINE_DESCRIPTOR, 0) != 0);
 }
 
-bool inquiry_begin(inquiry *self, pipeline *line, member *owner, const char *command, error *err) {
+bool inquiry_begin(inquiry *self, pipeline *line, pipeline_stage *owner, const char *command, error *err) {
     const int answer = spawn_scratch_file();
     const pid_t child = fork();
     if (child == 0)
@@ -54,20 +54,20 @@ void inquiry_cancel(inquiry *self) {
     *self = (inquiry){0};
 }
 
-bool inquiry_take(inquiry *self, member *out, json_t *dropped, error *err) {
+bool inquiry_take(inquiry *self, pipeline_stage *out, json_t *dropped, error *err) {
     lseek(self->answer, 0, SEEK_SET);
     json_t *found = json_loadfd(self->answer, 0, NULL), *flag;
     const char *cause = found ? json_get_text(found, "cause") : "the process that asked the new stage died";
     if (cause) {
         error_set(err, json_get_integer(found, "code", 0) == ERR_INPUT ? ERR_INPUT : ERR_SYSTEM, "%s", cause);
     } else {
-        *out = (member){self->stage,
-                        text_copy(self->command),
-                        "the new command",
-                        json_incref(json_object_get(found, "description")),
-                        .processes = (int)json_get_integer(found, "processes", 1),
-                        .values = json_incref(json_object_get(found, "values")),
-                        .fingerprints = json_object()};
+        *out = (pipeline_stage){self->stage,
+                                text_copy(self->command),
+                                "the new command",
+                                json_incref(json_object_get(found, "description")),
+                                .processes = (int)json_get_integer(found, "processes", 1),
+                                .values = json_incref(json_object_get(found, "values")),
+                                .fingerprints = json_object()};
         size_t index;
         json_array_foreach (json_object_get(found, "flags"), index, flag)
             PUSH(&out->flags, text_copy(json_string_value(flag)));

@@ -38,16 +38,16 @@ json_t *pipeline_describe_own_keys(void) {
     return options_describe((const option_group[]){{own_options, NULL}, {0}});
 }
 
-member *pipeline_member(const pipeline *self, const char *name) {
-    EACH (each, &self->members)
-        if (text_equal(each->name, name) && !each->is_recorder)
+pipeline_stage *pipeline_find(const pipeline *self, const char *name) {
+    EACH (each, &self->stages)
+        if (text_equal(each->name, name) && !each->is_added_logger)
             return each;
     return NULL;
 }
 
 bool pipeline_uses(const pipeline *self, const char *key) {
     const json_t *declared;
-    EACH (owner, &self->members)
+    EACH (owner, &self->stages)
         EACH_DECLARED (declared, owner)
             if (text_equal(json_get_text(declared, "uses"), key) &&
                 json_get_text(owner->values, json_get_text(declared, "name")))
@@ -55,16 +55,16 @@ bool pipeline_uses(const pipeline *self, const char *key) {
     return false;
 }
 
-file_path option_full_name(const member *owner, const char *key) {
+file_path option_full_name(const pipeline_stage *owner, const char *key) {
     return !owner || text_starts(key, "run.") ? path_format("%s", key) : path_format("%s.%s", owner->name, key);
 }
 
-static manifest_entry *entry_of(const pipeline *self, const member *owner, const char *key) {
+static manifest_entry *entry_of(const pipeline *self, const pipeline_stage *owner, const char *key) {
     return !owner || text_starts(key, "run.") ? manifest_find(&self->manifest, "run", key + strlen("run."))
                                               : manifest_find(&self->manifest, owner->name, key);
 }
 
-void pipeline_locate_error(const pipeline *self, const member *owner, const char *key, error *err) {
+void pipeline_locate_error(const pipeline *self, const pipeline_stage *owner, const char *key, error *err) {
     const manifest_entry *entry = entry_of(self, owner, key);
     error_prefix(err, "%s", option_full_name(owner, key).text);
     if (entry && entry->inherited)
@@ -102,7 +102,7 @@ static bool refuse_stage(const pipeline *self, const char *name, const char *ori
     return false;
 }
 
-static bool describe(member *owner, error *err) {
+static bool describe(pipeline_stage *owner, error *err) {
     int code;
     if (!spawn_ask((spawn_request){owner->name, owner->command, .mode = "--describe"}, ANSWER_SECONDS,
                    &owner->description, &code, err))
@@ -110,15 +110,15 @@ static bool describe(member *owner, error *err) {
     return description_check(owner->description, err) || wrap(err, "%s: %s", owner->origin, owner->name);
 }
 
-static bool add_member(pipeline *self, const manifest_stage *stage, error *err) {
-    member added = {stage->name, manifest_value(&self->manifest, stage->name, "command"), stage->origin,
-                    .fingerprints = json_object()};
+static bool add_stage(pipeline *self, const manifest_stage *stage, error *err) {
+    pipeline_stage added = {stage->name, manifest_value(&self->manifest, stage->name, "command"), stage->origin,
+                            .fingerprints = json_object()};
     if (added.command)
         added.origin = manifest_find(&self->manifest, stage->name, "command")->origin;
     else if (!is_shipped(stage->name))
         return refuse_stage(self, stage->name, stage->origin, err);
-    PUSH(&self->members, added);
-    return describe(&self->members.items[self->members.count - 1], err);
+    PUSH(&self->stages, added);
+    return describe(&self->stages.items[self->stages.count - 1], err);
 }
 
 static const char *own_key(const option *row) {
@@ -132,8 +132,8 @@ static bool is_own_key(const char *key) {
     return false;
 }
 
-/* Names the same key in another section, which is the commonest slip; else ours for another tool's; else the closest.
- */
+/* Suggests the same key in another section, which is the commonest mistake; else our key for another tool's setting;
+ * else the closest key. */
 static bool refuse_key(const pipeline *self, const manifest_entry *entry, error *err) {
     bool in_run = text_equal(entry->section, "run");
     nearest_name nearest = {.wanted = entry->key};
@@ -141,7 +141,7 @@ static bool refuse_key(const pipeline *self, const manifest_entry *entry, error 
         nearest_offer(&nearest, in_run ? own_key(row) : "command");
     const char *elsewhere = is_own_key(entry->key) ? "run" : NULL;
     const json_t *declared;
-    EACH (owner, &self->members) {
+    EACH (owner, &self->stages) {
         EACH_DECLARED (declared, owner) {
             const char *name = json_get_text(declared, "name");
             const char *section = text_starts(name, "run.") ? "run" : owner->name,
@@ -163,19 +163,19 @@ static bool refuse_key(const pipeline *self, const manifest_entry *entry, error 
 
 static bool check_key(const pipeline *self, const manifest_entry *entry, error *err) {
     bool in_run = text_equal(entry->section, "run");
-    if (!in_run && !pipeline_member(self, entry->section))
+    if (!in_run && !pipeline_find(self, entry->section))
         return refuse_stage(self, entry->section, entry->origin, err);
     if (in_run ? is_own_key(entry->key) : text_equal(entry->key, "command"))
         return true;
     const json_t *declared;
-    EACH (owner, &self->members)
+    EACH (owner, &self->stages)
         EACH_DECLARED (declared, owner)
             if (entry_of(self, owner, json_get_text(declared, "name")) == entry)
                 return true;
     return refuse_key(self, entry, err);
 }
 
-static void clear_rivals(pipeline *self, const member *owner) {
+static void clear_rivals(pipeline *self, const pipeline_stage *owner) {
     const json_t *declared;
     EACH_DECLARED (declared, owner) {
         const manifest_entry *entry = entry_of(self, owner, json_get_text(declared, "name"));
@@ -191,8 +191,8 @@ static bool is_runs_own(const manifest *written) {
     return text_equal(path_name(written->path), RUN_MANIFEST) && run_folder_is(path_folder(written->path).text);
 }
 
-/* A value that was only kept from the run, and may change, gives way to a new key that it does not go with. */
-static bool drop_inherited(const pipeline *self, const member *owner, const char *key) {
+/* Drops a value that the stage refuses, if the value was only kept from the stored run and may change. */
+static bool drop_inherited(const pipeline *self, const pipeline_stage *owner, const char *key) {
     const json_t *declared = description_option(owner->description, key);
     manifest_entry *entry = declared && !text_starts(key, "run.") ? entry_of(self, owner, key) : NULL;
     const bool is_kept =
@@ -205,7 +205,7 @@ static bool drop_inherited(const pipeline *self, const member *owner, const char
     return true;
 }
 
-static bool check_options(const pipeline *self, member *owner, error *err) {
+static bool check_options(const pipeline *self, pipeline_stage *owner, error *err) {
     const json_t *declared;
     EACH_DECLARED (declared, owner) {
         const manifest_entry *entry = entry_of(self, owner, json_get_text(declared, "name"));
@@ -269,14 +269,14 @@ static bool read_own_keys(pipeline *self, error *err) {
     return false;
 }
 
-static bool check_takes_part(const member *owner, const char *command, error *err) {
-    return member_lists(owner, "commands", command) ||
+static bool check_takes_part(const pipeline_stage *owner, const char *command, error *err) {
+    return stage_declares(owner, "commands", command) ||
            fail(err, ERR_INPUT, "%s: %s does not list `%s` among the `commands` in its description", owner->origin,
                 owner->name, command);
 }
 
-bool pipeline_replace(pipeline *self, member *owner, const char *command, json_t *dropped, error *err) {
-    member next = {owner->name, text_copy(command), "the new command", .fingerprints = json_object()};
+bool pipeline_replace(pipeline *self, pipeline_stage *owner, const char *command, json_t *dropped, error *err) {
+    pipeline_stage next = {owner->name, text_copy(command), "the new command", .fingerprints = json_object()};
     if (!*command || strchr(command, '\n')) /* run.pipe could not hold it */
         return fail(err, ERR_INPUT, "%s must be one line, and not empty", next.origin);
     if (!secrets_check_value(next.origin, command, err) || !describe(&next, err) || !check_options(self, &next, err) ||
@@ -297,52 +297,52 @@ bool pipeline_assemble(pipeline *self, bool resumes, error *err) {
     if (resumes)
         inheritance_apply_commands(self);
     EACH (stage, &self->manifest.stages)
-        if (!add_member(self, stage, err))
+        if (!add_stage(self, stage, err))
             return false;
-    if (!self->members.count)
+    if (!self->stages.count)
         return fail(err, ERR_INPUT, "%s: the manifest has no stage", self->manifest.path);
     EACH (entry, &self->manifest.entries)
         if (!check_key(self, entry, err))
             return false;
-    EACH (owner, &self->members)
+    EACH (owner, &self->stages)
         clear_rivals(self, owner);
     if (resumes && !(inheritance_apply(self, err) && read_own_keys(self, err)))
         return false;
-    EACH (owner, &self->members)
+    EACH (owner, &self->stages)
         if (!check_options(self, owner, err))
             return false;
     if (resumes)
         removed_kernels_report(self);
-    RESERVE(&self->members, 1); /* for a recorder */
+    RESERVE(&self->stages, 1); /* for an added logger */
     return true;
 }
 
-bool pipeline_needs_recorder(const pipeline *self) {
-    EACH (each, &self->members)
-        if (!each->is_recorder && json_get_flag(each->description, "keeps_record"))
+bool pipeline_needs_added_logger(const pipeline *self) {
+    EACH (each, &self->stages)
+        if (!each->is_added_logger && json_get_flag(each->description, "keeps_record"))
             return false;
-    const member *logger = pipeline_member(self, "logger");
-    return logger && member_port(logger, "events", "in");
+    const pipeline_stage *logger = pipeline_find(self, "logger");
+    return logger && stage_declared_port(logger, "events", "in");
 }
 
-bool pipeline_has_recorder(const pipeline *self) {
-    return self->members.items[self->members.count - 1].is_recorder;
+bool pipeline_has_added_logger(const pipeline *self) {
+    return self->stages.items[self->stages.count - 1].is_added_logger;
 }
 
-bool pipeline_settle_recorder(pipeline *self, error *err) {
+bool pipeline_settle_added_logger(pipeline *self, error *err) {
     static char charts[] = "--tensorboard=false", terminal[] = "--terminal=false", *flags[] = {charts, terminal};
-    static member recorder = {.name = "logger.record",
-                              .command = "exec gradpipe-logger",
-                              .flags = {flags, .count = COUNT(flags)},
-                              .origin = "the shipped logger",
-                              .processes = 1,
-                              .is_recorder = true};
-    self->members.count -= pipeline_has_recorder(self) && !pipeline_needs_recorder(self);
-    if (pipeline_has_recorder(self) || !pipeline_needs_recorder(self))
+    static pipeline_stage added_logger = {.name = "logger.record",
+                                          .command = "exec gradpipe-logger",
+                                          .flags = {flags, .count = COUNT(flags)},
+                                          .origin = "the shipped logger",
+                                          .processes = 1,
+                                          .is_added_logger = true};
+    self->stages.count -= pipeline_has_added_logger(self) && !pipeline_needs_added_logger(self);
+    if (pipeline_has_added_logger(self) || !pipeline_needs_added_logger(self))
         return true;
-    if (!recorder.description && !describe(&recorder, err))
+    if (!added_logger.description && !describe(&added_logger, err))
         return false;
-    PUSH(&self->members, recorder);
+    PUSH(&self->stages, added_logger);
     return true;
 }
 
@@ -353,11 +353,11 @@ static bool check_evaluation(const pipeline *self, error *err) {
     if (self->settings.key && !pipeline_uses(self, "run.key"))
         return fail(err, ERR_INPUT, "run.key has no effect on eval");
     const json_t *declared;
-    EACH (owner, &self->members) {
+    EACH (owner, &self->stages) {
         EACH_DECLARED (declared, owner) {
             const char *name = json_get_text(declared, "name");
             const manifest_entry *entry = entry_of(self, owner, name);
-            bool absent = !member_lists(owner, "commands", "eval") && !text_starts(name, "run.");
+            bool absent = !stage_declares(owner, "commands", "eval") && !text_starts(name, "run.");
             if (entry && entry->overridden && *entry->value && (absent || json_get_flag(declared, "training_only")))
                 return fail(err, ERR_INPUT, "%s has no effect on eval", option_full_name(owner, name).text);
         }
@@ -367,11 +367,11 @@ static bool check_evaluation(const pipeline *self, error *err) {
 
 bool pipeline_check_command(const pipeline *self, const char *command, error *err) {
     bool any = false;
-    EACH (owner, &self->members) {
-        const bool is_needed = text_equal(command, "run") || member_lists(owner, "facts", "data");
+    EACH (owner, &self->stages) {
+        const bool is_needed = text_equal(command, "run") || stage_declares(owner, "facts", "data");
         if (is_needed && !check_takes_part(owner, command, err))
             return false;
-        any |= member_lists(owner, "commands", command);
+        any |= stage_declares(owner, "commands", command);
     }
     if (!any)
         return fail(err, ERR_INPUT, "%s: none of its stages takes part in `%s`", self->manifest.path, command);

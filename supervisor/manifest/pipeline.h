@@ -19,8 +19,8 @@ typedef struct {
     int processes;
     json_t *values;       /* by option's name, canonical; resolved ones replace `auto` */
     json_t *fingerprints; /* by option's name: the `fingerprint` that was resolved, and any `former` one */
-    bool is_recorder;     /* see pipeline_settle_recorder */
-} member;
+    bool is_added_logger; /* see pipeline_settle_added_logger */
+} pipeline_stage;
 
 /* The keys of [run] that are the supervisor's own. */
 typedef struct {
@@ -42,7 +42,7 @@ typedef struct {
     file_path folder;   /* of the run */
     bool has_saved;     /* a run that is resumed has a checkpoint or a final/, and so is held to its keys */
     json_t *earlier;    /* the keys in its run.pipe, by full name; NULL if it is not resumed */
-    VECTOR(member) members;
+    VECTOR(pipeline_stage) stages;
 } pipeline;
 
 /* From self->manifest, overrides applied. It starts nothing that outlives the call and writes no file. If it `resumes`,
@@ -51,51 +51,51 @@ bool pipeline_assemble(pipeline *self, bool resumes, error *err);
 
 /* Makes `owner` the stage that `command` is, with those of the manifest's keys that it declares; the others' names go
  * to the array `dropped`. On failure it stays as it was. */
-bool pipeline_replace(pipeline *self, member *owner, const char *command, json_t *dropped, error *err);
+bool pipeline_replace(pipeline *self, pipeline_stage *owner, const char *command, json_t *dropped, error *err);
 
-/* A logger of the user's that does not keep the run's record gets the shipped one beside it, as the last member, with
- * the same edges. This adds or removes that *recorder*. The other members stay where they are. */
-bool pipeline_needs_recorder(const pipeline *self);
-bool pipeline_has_recorder(const pipeline *self);
-bool pipeline_settle_recorder(pipeline *self, error *err);
+/* If the user's logger does not write metrics.jsonl, the shipped logger is added beside it, as the last stage and with
+ * the same edges. pipeline_settle_added_logger adds or removes it, and leaves the other stages where they are. */
+bool pipeline_needs_added_logger(const pipeline *self);
+bool pipeline_has_added_logger(const pipeline *self);
+bool pipeline_settle_added_logger(pipeline *self, error *err);
 
-/* Refuses a command that a stage which it needs takes no part in: `run` needs all, and the others the loader. For
- * `eval`, also an override that it would ignore. */
+/* Refuses a command if a stage that it needs does not take part in it. `run` needs all stages, and the other commands
+ * need the loader. For `eval`, it also refuses an override that would be ignored. */
 bool pipeline_check_command(const pipeline *self, const char *command, error *err);
 
-member *pipeline_member(const pipeline *self, const char *name);
+pipeline_stage *pipeline_find(const pipeline *self, const char *name);
 
-static inline bool member_lists(const member *self, const char *list, const char *word) {
+static inline bool stage_declares(const pipeline_stage *self, const char *list, const char *word) {
     return description_lists(self->description, list, word);
 }
 
 /* NULL while there is none. */
-static inline const char *member_fingerprint(const member *self, const char *key) {
+static inline const char *stage_resolved_fingerprint(const pipeline_stage *self, const char *key) {
     return json_get_text(json_object_get(self->fingerprints, key), "fingerprint");
 }
 
-static inline const json_t *member_port(const member *self, const char *type, const char *direction) {
+static inline const json_t *stage_declared_port(const pipeline_stage *self, const char *type, const char *direction) {
     return description_port(self->description, type, direction);
 }
 
 /* The stages that write to the run folder: a checkpointer, and a logger. */
-static inline bool member_takes_snapshots(const member *self) {
-    return member_port(self, "snapshots", "in");
+static inline bool stage_takes_snapshots(const pipeline_stage *self) {
+    return stage_declared_port(self, "snapshots", "in");
 }
 
-static inline bool member_writes_the_run(const member *self) {
-    return member_takes_snapshots(self) || member_port(self, "events", "in");
+static inline bool stage_writes_the_run(const pipeline_stage *self) {
+    return stage_takes_snapshots(self) || stage_declared_port(self, "events", "in");
 }
 
 /* Whether an option that is set `uses` this key of [run]. */
 bool pipeline_uses(const pipeline *self, const char *key);
 
-/* Sets `declared`, a const json_t *, to each option that a member declares. */
+/* Sets `declared`, a const json_t *, to each option that a stage declares. */
 #define EACH_DECLARED(declared, owner)                                                                               \
     for (size_t index_ = 0; ((declared) = json_array_get(json_object_get((owner)->description, "options"), index_)); \
          index_++)
 
 /* An option's name as a user writes it: "trainer.lr" for "lr", and "run.seed" as it is. */
-file_path option_full_name(const member *owner, const char *key);
+file_path option_full_name(const pipeline_stage *owner, const char *key);
 /* Puts the option's name, and the file and line that set it, before the message. */
-void pipeline_locate_error(const pipeline *self, const member *owner, const char *key, error *err);
+void pipeline_locate_error(const pipeline *self, const pipeline_stage *owner, const char *key, error *err);

@@ -8,15 +8,15 @@
 #include "wire/lifeline.h"
 #include "wire/segment.h"
 
-static const char *type_of(const plug *end) {
+static const char *type_of(const wired_port *end) {
     return json_get_text(end->port, "type");
 }
 
-static bool faces(const plug *end, const char *direction) {
+static bool faces(const wired_port *end, const char *direction) {
     return text_equal(json_get_text(end->port, "direction"), direction);
 }
 
-static bool fits(const plug *from, const plug *to, bool both_ways) {
+static bool fits(const wired_port *from, const wired_port *to, bool both_ways) {
     return from->owner != to->owner && text_equal(type_of(from), type_of(to)) &&
            (both_ways ? faces(from, "both") && faces(to, "both") : faces(from, "out") && faces(to, "in"));
 }
@@ -28,30 +28,30 @@ static size_t connections_of(const wiring *self, size_t end) {
     return count;
 }
 
-static bool connect_plugs(wiring *self, size_t from, size_t to, error *err) {
-    const plug *plugs = self->plugs.items;
-    bool from_serves = json_get_flag(plugs[from].port, "serves");
+static bool connect_ports(wiring *self, size_t from, size_t to, error *err) {
+    const wired_port *ports = self->ports.items;
+    bool from_serves = json_get_flag(ports[from].port, "serves");
     connection added = {from_serves ? from : to, from_serves ? to : from};
-    if (from_serves == json_get_flag(plugs[to].port, "serves") || plugs[added.server].owner->processes > 1)
+    if (from_serves == json_get_flag(ports[to].port, "serves") || ports[added.server].owner->processes > 1)
         return fail(err, ERR_INPUT, "of %s and %s, exactly one must serve the %s, and as one process",
-                    plugs[from].owner->name, plugs[to].owner->name, type_of(&plugs[to]));
+                    ports[from].owner->name, ports[to].owner->name, type_of(&ports[to]));
     EACH (each, &self->connections)
         if (each->server == added.server && each->dialler == added.dialler)
             return true;
     const size_t ends[] = {from, to};
     for (size_t i = 0; i < COUNT(ends); i++)
-        if (!json_get_flag(plugs[ends[i]].port, "many") && connections_of(self, ends[i]))
-            return fail(err, ERR_INPUT, "the %s of %s are already wired to another stage", type_of(&plugs[ends[i]]),
-                        plugs[ends[i]].owner->name);
+        if (!json_get_flag(ports[ends[i]].port, "many") && connections_of(self, ends[i]))
+            return fail(err, ERR_INPUT, "the %s of %s are already wired to another stage", type_of(&ports[ends[i]]),
+                        ports[ends[i]].owner->name);
     PUSH(&self->connections, added);
     return true;
 }
 
 static bool match_edge(wiring *self, const manifest_edge *edge, error *err) {
     bool matched = false, other_arrow = false, reversed = false;
-    EACH (from, &self->plugs) {
-        EACH (to, &self->plugs) {
-            if (!text_equal(to->owner->is_recorder ? "logger" : to->owner->name, edge->to) ||
+    EACH (from, &self->ports) {
+        EACH (to, &self->ports) {
+            if (!text_equal(to->owner->is_added_logger ? "logger" : to->owner->name, edge->to) ||
                 !(text_equal(edge->from, "*") || text_equal(from->owner->name, edge->from)))
                 continue;
             other_arrow |= fits(from, to, !edge->both_ways);
@@ -59,7 +59,7 @@ static bool match_edge(wiring *self, const manifest_edge *edge, error *err) {
             if (!fits(from, to, edge->both_ways))
                 continue;
             matched = true;
-            if (!connect_plugs(self, (size_t)(from - self->plugs.items), (size_t)(to - self->plugs.items), err))
+            if (!connect_ports(self, (size_t)(from - self->ports.items), (size_t)(to - self->ports.items), err))
                 return false;
         }
     }
@@ -70,8 +70,8 @@ static bool match_edge(wiring *self, const manifest_edge *edge, error *err) {
                            edge->both_ways ? "<->" : "->", edge->to, hint);
 }
 
-static bool check_plug(const wiring *self, const pipeline *line, const plug *end, error *err) {
-    if (connections_of(self, (size_t)(end - self->plugs.items)) ||
+static bool check_plug(const wiring *self, const pipeline *line, const wired_port *end, error *err) {
+    if (connections_of(self, (size_t)(end - self->ports.items)) ||
         (json_get_flag(end->port, "lone_skips") && end->owner->processes == 1))
         return true;
     const char *name = end->owner->name;
@@ -84,13 +84,13 @@ bool wiring_match(wiring *self, const pipeline *line, error *err) {
     size_t index;
     const json_t *port;
     self->line = line;
-    EACH (owner, &line->members)
+    EACH (owner, &line->stages)
         json_array_foreach (json_object_get(owner->description, "ports"), index, port)
-            PUSH(&self->plugs, (plug){owner, .port = port});
+            PUSH(&self->ports, (wired_port){owner, .port = port});
     EACH (edge, &line->manifest.edges)
         if (!match_edge(self, edge, err))
             return wrap(err, "%s", edge->origin);
-    EACH (end, &self->plugs)
+    EACH (end, &self->ports)
         if (!check_plug(self, line, end, err))
             return false;
     return true;
@@ -126,7 +126,7 @@ static bool add_segment(descriptor_list *segments, error *err) {
     return ok;
 }
 
-static bool open_segments(plug *end, error *err) {
+static bool open_segments(wired_port *end, error *err) {
     for (int rank = 0; json_get_flag(end->port, "segment") && rank < end->owner->processes; rank++)
         if (!add_segment(&end->segments, err))
             return false;
@@ -137,19 +137,19 @@ bool wiring_open(wiring *self, const char *command, const char *socket_folder, e
     self->socket_folder = path_format("%s", socket_folder);
     size_t kept = 0;
     EACH (each, &self->connections)
-        if (member_lists(self->plugs.items[each->server].owner, "commands", command) &&
-            member_lists(self->plugs.items[each->dialler].owner, "commands", command))
+        if (stage_declares(self->ports.items[each->server].owner, "commands", command) &&
+            stage_declares(self->ports.items[each->dialler].owner, "commands", command))
             self->connections.items[kept++] = *each;
     self->connections.count = kept;
-    EACH (end, &self->plugs) {
+    EACH (end, &self->ports) {
         end->endpoint = end->next_endpoint = self->endpoints++;
         if (!open_segments(end, err))
             return false;
     }
-    self->common_segments = NEW_ARRAY(descriptor_list, self->line->members.count);
-    EACH (owner, &self->line->members)
+    self->common_segments = NEW_ARRAY(descriptor_list, self->line->stages.count);
+    EACH (owner, &self->line->stages)
         if (json_get_flag(owner->description, "common_segment") &&
-            !add_segment(&self->common_segments[owner - self->line->members.items], err))
+            !add_segment(&self->common_segments[owner - self->line->stages.items], err))
             return false;
     return true;
 }
@@ -165,19 +165,19 @@ static file_path socket_path(const wiring *self, int number) {
 }
 
 void wiring_close(wiring *self) {
-    EACH (end, &self->plugs)
+    EACH (end, &self->ports)
         close_segments(&end->segments);
-    for (size_t i = 0; self->common_segments && i < self->line->members.count; i++)
+    for (size_t i = 0; self->common_segments && i < self->line->stages.count; i++)
         close_segments(&self->common_segments[i]);
     for (int number = 0; number < self->endpoints; number++)
         unlink(socket_path(self, number).text);
     free(self->common_segments);
-    free(self->plugs.items);
+    free(self->ports.items);
     free(self->connections.items);
     *self = (wiring){0};
 }
 
-file_path process_name(const member *owner, int rank) {
+file_path process_name(const pipeline_stage *owner, int rank) {
     bool ranked = owner->processes > 1 || json_get_flag(owner->description, "ranked");
     return ranked ? path_format("%s.%d", owner->name, rank) : path_format("%s", owner->name);
 }
@@ -186,12 +186,12 @@ static json_t *endpoint(const wiring *self, int number) {
     return json_text(path_format("ipc://%s", socket_path(self, number).text).text);
 }
 
-/* As it looks to a process of `owner` that starts now. */
-static json_t *endpoint_for(const wiring *self, const plug *server, const member *owner) {
+/* The endpoint as a process of `owner` that starts now would be told it. */
+static json_t *endpoint_for(const wiring *self, const wired_port *server, const pipeline_stage *owner) {
     return endpoint(self, wiring_are_joined(self, owner, server->owner) ? server->next_endpoint : server->endpoint);
 }
 
-static void hand_down_segment(json_t *to, const plug *end, int rank, descriptor_list *inherited) {
+static void hand_down_segment(json_t *to, const wired_port *end, int rank, descriptor_list *inherited) {
     if (!end->segments.count)
         return;
     json_object_set_new(to, "segment", json_integer(end->segments.items[rank]));
@@ -203,11 +203,11 @@ static json_t *describe_peers(const wiring *self, size_t own, descriptor_list *i
     EACH (each, &self->connections) {
         if (each->server != own && each->dialler != own)
             continue;
-        const plug *other = &self->plugs.items[each->server == own ? each->dialler : each->server];
+        const wired_port *other = &self->ports.items[each->server == own ? each->dialler : each->server];
         for (int rank = 0; rank < other->owner->processes; rank++) {
             json_t *peer =
                 json_build("{ss so*}", "name", process_name(other->owner, rank).text, "connect",
-                           each->dialler == own ? endpoint_for(self, other, self->plugs.items[own].owner) : NULL);
+                           each->dialler == own ? endpoint_for(self, other, self->ports.items[own].owner) : NULL);
             hand_down_segment(peer, other, rank, inherited);
             json_array_append_new(peers, peer);
         }
@@ -215,116 +215,117 @@ static json_t *describe_peers(const wiring *self, size_t own, descriptor_list *i
     return peers;
 }
 
-static const plug *plug_for(const wiring *self, const member *owner, const json_t *port) {
-    EACH (end, &self->plugs)
+static const wired_port *port_for(const wiring *self, const pipeline_stage *owner, const json_t *port) {
+    EACH (end, &self->ports)
         if (end->owner == owner && text_equal(type_of(end), json_get_text(port, "type")) &&
             faces(end, json_get_text(port, "direction")))
             return end;
     return NULL;
 }
 
-void wiring_describe(const wiring *self, const member *owner, int rank, json_t *hello, descriptor_list *inherited) {
+void wiring_describe(const wiring *self, const pipeline_stage *owner, int rank, json_t *hello,
+                     descriptor_list *inherited) {
     json_t *ports = json_array();
     size_t index;
     const json_t *declared;
     json_array_foreach (json_object_get(owner->description, "ports"), index, declared) {
-        const plug *end = plug_for(self, owner, declared);
+        const wired_port *end = port_for(self, owner, declared);
         json_t *port =
             json_build("{ss ss so* so}", "type", type_of(end), "direction", json_get_text(end->port, "direction"),
                        "bind", json_get_flag(end->port, "serves") ? endpoint_for(self, end, owner) : NULL, "peers",
-                       describe_peers(self, (size_t)(end - self->plugs.items), inherited));
+                       describe_peers(self, (size_t)(end - self->ports.items), inherited));
         hand_down_segment(port, end, rank, inherited);
         json_array_append_new(ports, port);
     }
     json_object_set_new(hello, "ports", ports);
-    EACH (common, &self->common_segments[owner - self->line->members.items]) {
+    EACH (common, &self->common_segments[owner - self->line->stages.items]) {
         json_object_set_new(hello, "common_segment", json_integer(*common));
         PUSH(inherited, *common);
     }
 }
 
-bool wiring_is_dialled(const wiring *self, const member *owner) {
+bool wiring_is_dialled(const wiring *self, const pipeline_stage *owner) {
     EACH (each, &self->connections)
-        if (self->plugs.items[each->server].owner == owner)
+        if (self->ports.items[each->server].owner == owner)
             return true;
     return false;
 }
 
-static bool serves_anything(const wiring *self, const member *owner) {
-    EACH (end, &self->plugs)
+static bool serves_anything(const wiring *self, const pipeline_stage *owner) {
+    EACH (end, &self->ports)
         if (end->owner == owner && json_get_flag(end->port, "serves"))
             return true;
     return false;
 }
 
 /* Whether `owner` dials `other`, directly or through others, for anything but its records. `depth` ends a circle. */
-static bool draws_on(const wiring *self, const member *owner, const member *other, size_t depth) {
+static bool depends_on(const wiring *self, const pipeline_stage *owner, const pipeline_stage *other, size_t depth) {
     if (owner == other || depth == 0 || !serves_anything(self, owner))
         return owner == other;
     EACH (each, &self->connections) {
-        const plug *dialler = &self->plugs.items[each->dialler];
+        const wired_port *dialler = &self->ports.items[each->dialler];
         if (dialler->owner == owner && !text_equal(type_of(dialler), "events") &&
-            draws_on(self, self->plugs.items[each->server].owner, other, depth - 1))
+            depends_on(self, self->ports.items[each->server].owner, other, depth - 1))
             return true;
     }
     return false;
 }
 
-bool wiring_are_joined(const wiring *self, const member *a, const member *b) {
-    return draws_on(self, a, b, self->line->members.count) || draws_on(self, b, a, self->line->members.count);
+bool wiring_are_joined(const wiring *self, const pipeline_stage *a, const pipeline_stage *b) {
+    return depends_on(self, a, b, self->line->stages.count) || depends_on(self, b, a, self->line->stages.count);
 }
 
-bool wiring_restarts_in_place(const wiring *self, const member *owner) {
+bool wiring_restarts_in_place(const wiring *self, const pipeline_stage *owner) {
     bool possible = serves_anything(self, owner);
-    EACH (other, &self->line->members)
+    EACH (other, &self->line->stages)
         possible &= !wiring_are_joined(self, owner, other) || json_get_flag(other->description, "restarts_in_place");
     EACH (each, &self->connections) {
-        const plug *end = &self->plugs.items[each->dialler];
+        const wired_port *end = &self->ports.items[each->dialler];
         /* A stage that was swapped in may do without a port. */
-        if (wiring_are_joined(self, owner, self->plugs.items[each->server].owner) &&
+        if (wiring_are_joined(self, owner, self->ports.items[each->server].owner) &&
             !wiring_are_joined(self, owner, end->owner) &&
-            member_port(end->owner, type_of(end), json_get_text(end->port, "direction")))
+            stage_declared_port(end->owner, type_of(end), json_get_text(end->port, "direction")))
             possible &= json_get_flag(end->owner->description, "redials");
     }
     return possible;
 }
 
-bool wiring_still_fits(const wiring *self, const member *owner) {
-    EACH (other, &self->line->members)
-        if (wiring_are_joined(self, owner, other) && member_port(other, "events", "out") &&
+bool wiring_still_fits(const wiring *self, const pipeline_stage *owner) {
+    EACH (other, &self->line->stages)
+        if (wiring_are_joined(self, owner, other) && stage_declared_port(other, "events", "out") &&
             !json_get_flag(other->description, "redials"))
             return false;
     size_t index;
     const json_t *port;
     json_array_foreach (json_object_get(owner->description, "ports"), index, port) {
-        const plug *end = plug_for(self, owner, port);
+        const wired_port *end = port_for(self, owner, port);
         if (!end || json_get_flag(port, "serves") != json_get_flag(end->port, "serves") ||
             json_get_flag(port, "segment") != json_get_flag(end->port, "segment"))
             return false;
     }
-    EACH (end, &self->plugs)
+    EACH (end, &self->ports)
         if (end->owner == owner && !(text_equal(type_of(end), "events") && faces(end, "out")) &&
-            !member_port(owner, type_of(end), json_get_text(end->port, "direction")))
+            !stage_declared_port(owner, type_of(end), json_get_text(end->port, "direction")))
             return false;
     return !json_get_flag(owner->description, "common_segment") ||
-           self->common_segments[owner - self->line->members.items].count;
+           self->common_segments[owner - self->line->stages.items].count;
 }
 
-void wiring_prepare_endpoints(wiring *self, const member *owner) {
-    EACH (end, &self->plugs)
+void wiring_prepare_endpoints(wiring *self, const pipeline_stage *owner) {
+    EACH (end, &self->ports)
         if (wiring_are_joined(self, owner, end->owner) && json_get_flag(end->port, "serves"))
             end->next_endpoint = self->endpoints++;
 }
 
-static json_t *redial_message(const wiring *self, const plug *server) {
+static json_t *redial_message(const wiring *self, const wired_port *server) {
     return message_new("redial", 0,
                        json_build("{ss ss so}", "name", process_name(server->owner, 0).text, "port", type_of(server),
                                   "connect", endpoint(self, server->endpoint)));
 }
 
-json_t *wiring_publish_endpoints(wiring *self, const member *owner) {
+json_t *wiring_publish_endpoints(wiring *self, const pipeline_stage *owner) {
     json_t *messages = json_array();
-    EACH (end, &self->plugs) {
+    EACH (end, &self->ports) {
         if (!wiring_are_joined(self, owner, end->owner) || end->endpoint == end->next_endpoint)
             continue;
         unlink(socket_path(self, end->endpoint).text);
@@ -345,7 +346,7 @@ void wiring_withhold_loggers(const wiring *self, json_t *hello) {
 
 json_t *wiring_redial_loggers(const wiring *self) {
     json_t *messages = json_array();
-    EACH (end, &self->plugs)
+    EACH (end, &self->ports)
         if (text_equal(type_of(end), "events") && json_get_flag(end->port, "serves"))
             json_array_append_new(messages, redial_message(self, end));
     return messages;

@@ -36,7 +36,7 @@ int64_t control_order(supervisor *self, const char *type) {
     if (hosts_follows(self))
         return hosts_forward_order(self, type);
     EACH (each, &self->processes) {
-        if ((*each)->rank > 0 || (*each)->role != ROLE_REGULAR || !member_lists((*each)->owner, "orders", type))
+        if ((*each)->rank > 0 || (*each)->role != ROLE_REGULAR || !stage_declares((*each)->owner, "orders", type))
             continue;
         process_tell(*each, message_new(type, 0, json_build("{sI}", "ticket", ++self->tickets)));
         return self->tickets;

@@ -11,8 +11,9 @@ static json_t *earlier_pins(const supervisor *self) {
     return run_pins(model && text_equal(self->command, "eval") ? path_expand(model).text : self->line->folder.text);
 }
 
-/* Whoever keeps the record succeeds whoever kept it before, under any name. */
-static const char *kept_name_of(const member *owner, const char *name) {
+/* The logger that writes metrics.jsonl gets what the previous one left with the supervisor, even if their names
+ * differ. */
+static const char *kept_name_of(const pipeline_stage *owner, const char *name) {
     return json_get_flag(owner->description, "keeps_record") ? "the record" : name;
 }
 
@@ -24,8 +25,8 @@ static json_t *make_hello(const supervisor *self, const char *kept_name, process
     const char *key;
     json_object_foreach (self->facts, key, fact)
         json_array_append_new(facts, json_string(key));
-    EACH (owner, &self->line->members)
-        if (role == ROLE_REGULAR && member_lists(owner, "commands", self->command))
+    EACH (owner, &self->line->stages)
+        if (role == ROLE_REGULAR && stage_declares(owner, "commands", self->command))
             json_array_extend(facts, json_object_get(owner->description, "facts"));
     json_t *hello = json_build("{ss sO so so sb so}", "command", self->command, "arguments", self->arguments, "facts",
                                facts, "folder", json_text(self->has_folder ? self->line->folder.text : NULL),
@@ -43,7 +44,7 @@ static json_t *make_hello(const supervisor *self, const char *kept_name, process
 }
 
 /* The options that the command line sets to nothing, which asks for their defaults. */
-static json_t *list_resets(const pipeline *line, const member *owner) {
+static json_t *list_resets(const pipeline *line, const pipeline_stage *owner) {
     json_t *names = json_array();
     EACH (entry, &line->manifest.entries)
         if (entry->overridden && !*entry->value && text_equal(entry->section, owner->name))
@@ -51,9 +52,9 @@ static json_t *list_resets(const pipeline *line, const member *owner) {
     return names;
 }
 
-bool generation_start_stage(supervisor *self, member *owner, process_role role, error *err) {
+bool generation_start_stage(supervisor *self, pipeline_stage *owner, process_role role, error *err) {
     self->incarnations += role != ROLE_REGULAR;
-    for (int rank = 0; member_lists(owner, "commands", self->command) && rank < owner->processes; rank++) {
+    for (int rank = 0; stage_declares(owner, "commands", self->command) && rank < owner->processes; rank++) {
         json_t *hello = make_hello(self, kept_name_of(owner, process_name(owner, rank).text), role), *fact;
         json_object_set_new(hello, "inherited", inheritance_list(self->line, owner));
         json_object_set_new(hello, "reset", list_resets(self->line, owner));
@@ -77,7 +78,7 @@ bool generation_start_stage(supervisor *self, member *owner, process_role role, 
 void generation_start(supervisor *self) {
     while (self->processes.count) {
         process *old = self->processes.items[0];
-        if (!process_keeps_records(old)) /* an averager's last answer would be taken for one of the new steps' */
+        if (!process_is_logger(old)) /* an averager's last answer would be taken for one of the new steps' */
             json_object_del(self->kept, old->name);
         processes_remove(&self->processes, old);
     }
@@ -91,10 +92,10 @@ void generation_start(supervisor *self) {
     self->deadline = 0;
     self->outcome->step = 0;
     error cause;
-    bool ok = (!self->is_run || pipeline_settle_recorder(self->line, &cause)) &&
+    bool ok = (!self->is_run || pipeline_settle_added_logger(self->line, &cause)) &&
               wiring_match(&self->wires, self->line, &cause) &&
               wiring_open(&self->wires, self->command, self->sockets.text, &cause);
-    EACH (owner, &self->line->members)
+    EACH (owner, &self->line->stages)
         ok = ok && generation_start_stage(self, owner, ROLE_REGULAR, &cause);
     if (!ok)
         supervisor_fail(self, &cause);
@@ -111,7 +112,7 @@ void generation_say_go(supervisor *self, process *to) {
     process_tell(to, message_new("go", 0,
                                  json_build("{sO sO*}", "identity", self->identity, "kept",
                                             json_object_get(self->kept, to->kept_name))));
-    for (size_t i = 0; process_keeps_records(to) && i < json_array_size(self->records); i++)
+    for (size_t i = 0; process_is_logger(to) && i < json_array_size(self->records); i++)
         process_tell(to, json_incref(json_array_get(self->records, i)));
     self->status_time = 0;
     self->work_time = self->now;

@@ -7,22 +7,22 @@
 
 static const double NOTICE_SECONDS = 5;
 
-/* A standby's trouble is only the swap's. */
-static void hold_against(supervisor *self, const process *from, const error *cause) {
+/* A standby's failure fails only the swap, and not the run. */
+static void blame_process(supervisor *self, const process *from, const error *cause) {
     if (from->role != ROLE_STANDBY || !swap_abandon(self, cause))
         supervisor_fail(self, cause);
 }
 
-static void hold_breach_against(supervisor *self, const process *from, error *breach) {
+static void blame_for_breach(supervisor *self, const process *from, error *breach) {
     breach->kind = ERR_SYSTEM;
     error_prefix(breach, "%s broke the protocol", from->name);
-    hold_against(self, from, breach);
+    blame_process(self, from, breach);
 }
 
 static void check_identity(supervisor *self, const process *from) {
     error err;
     if (!generation_check_identity(self, false, &err))
-        hold_against(self, from, &err);
+        blame_process(self, from, &err);
 }
 
 static bool on_fact(supervisor *self, process *from, json_t *message) {
@@ -65,7 +65,7 @@ static bool on_pin(supervisor *self, process *from, json_t *message) {
         error err;
         error_set(&err, ERR_SYSTEM, "%s moved from %s to %s while the stages were starting; try again", name, known,
                   value);
-        hold_against(self, from, &err);
+        blame_process(self, from, &err);
     }
     json_object_set_new(self->pins, name, json_string(value));
     return true;
@@ -84,10 +84,10 @@ static bool on_resume(supervisor *self, process *from, json_t *message) {
     return true;
 }
 
-/* Others would wait for one that is missing for ever. A process that joins a run which goes on need not repeat them,
- * and on a host that follows, the checkpointer's are host 0's to publish. */
+/* Other stages would wait for ever for a fact that is missing. A process that joins a running pipeline need not repeat
+ * its facts. On a following host, the checkpointer's facts come from host 0. */
 static bool check_facts_are_out(const supervisor *self, const process *from, error *err) {
-    if (from->role != ROLE_REGULAR || from->rank > 0 || (hosts_follows(self) && member_takes_snapshots(from->owner)))
+    if (from->role != ROLE_REGULAR || from->rank > 0 || (hosts_follows(self) && stage_takes_snapshots(from->owner)))
         return true;
     size_t index;
     const json_t *name;
@@ -101,7 +101,7 @@ static bool check_facts_are_out(const supervisor *self, const process *from, err
 static bool on_ready(supervisor *self, process *from, json_t *message) {
     error err;
     if (!check_facts_are_out(self, from, &err)) {
-        hold_breach_against(self, from, &err);
+        blame_for_breach(self, from, &err);
         return true;
     }
     bool all = !from->ready && from->role == ROLE_REGULAR;
@@ -119,7 +119,7 @@ static bool on_ready(supervisor *self, process *from, json_t *message) {
 
 /* Only a trainer's step counts, since a loader may be ahead of it. */
 static void see_step(supervisor *self, const process *from, const json_t *message) {
-    if (!from->going || !member_port(from->owner, "snapshots", "out"))
+    if (!from->going || !stage_declared_port(from->owner, "snapshots", "out"))
         return;
     self->outcome->step = MAX(self->outcome->step, message_step(message));
     budget_see_step(&self->budget, message_step(message));
@@ -210,9 +210,9 @@ static bool on_reported_signal(supervisor *self, process *from, json_t *message)
 
 static bool on_end(supervisor *self, process *from, json_t *message) {
     error err;
-    if (wiring_is_dialled(&self->wires, from->owner)) { /* or a loader that ran dry would pass for a finished run */
+    if (wiring_is_dialled(&self->wires, from->owner)) { /* else a loader's end would pass for a finished run */
         error_set(&err, ERR_SYSTEM, "it said `end`, but a stage that serves others cannot end the run");
-        hold_breach_against(self, from, &err);
+        blame_for_breach(self, from, &err);
         return true;
     }
     from->may_exit = true;
@@ -248,7 +248,7 @@ static bool on_fail(supervisor *self, process *from, json_t *message) {
         meter_clear(&self->bar);
         spawn_show_errors(from->errors, from->errors_offset);
     }
-    hold_against(self, from, &err);
+    blame_process(self, from, &err);
     return true;
 }
 
@@ -273,7 +273,7 @@ void handle_lifeline(supervisor *self, process *from) {
             return;
         from->heard_time = self->now;
         if (from->spared)
-            rescue_hear(self, from, message);
+            rescue_on_message(self, from, message);
         if (!message_is(message, "table") && !(message_is(message, "alive") && json_get_flag(message, "idle")))
             self->work_time = self->now;
         for (size_t i = 0; ok && !self->failed && i < COUNT(handlers); i++)
@@ -284,6 +284,6 @@ void handle_lifeline(supervisor *self, process *from) {
         self->status_stale = true;
         from->line.closed |= !ok;
         if (!ok && !from->dismissed)
-            hold_breach_against(self, from, &err);
+            blame_for_breach(self, from, &err);
     }
 }

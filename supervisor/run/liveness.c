@@ -1,4 +1,5 @@
-/* Slow is told from stuck by what a process says. For one that has no heartbeat, the kernel is asked instead. */
+/* Tells a slow process from a stuck one by its heartbeat. For a process that has no heartbeat, the kernel is asked
+ * instead. */
 #include <stdio.h>
 #include <unistd.h>
 
@@ -27,7 +28,7 @@ static void probe_silent(supervisor *self, double timeout) {
     }
 }
 
-static void put_down(process *frozen, const char *how, double timeout) {
+static void kill_frozen(process *frozen, const char *how, double timeout) {
     if (!frozen->frozen_note)
         frozen->frozen_note =
             text_format("%s for %s (run.stall_timeout), and was killed", how, figure_seconds(timeout).text);
@@ -83,12 +84,12 @@ void liveness_attend(supervisor *self) {
         process *each = *at;
         const double silence = self->now - each->heard_time;
         if (each->alive && each->beats && silence > timeout)
-            put_down(each, "showed no sign of life", timeout);
+            kill_frozen(each, "showed no sign of life", timeout);
         else if (each->alive && each->stop_time > 0 && self->now - each->stop_time > timeout)
-            put_down(each, "was stopped", timeout);
+            kill_frozen(each, "was stopped", timeout);
         if (!each->alive ? each->replaced
                          : each->frozen_note || each->stop_time > 0 || (each->beats && silence > timeout / 2))
-            self->work_time = self->now; /* the others have a reason to wait, which is being seen to */
+            self->work_time = self->now; /* the others wait for something that is being dealt with */
     }
     if (self->paused && self->going) {
         self->work_time = self->now;
@@ -97,5 +98,5 @@ void liveness_attend(supervisor *self) {
     say_who_is_awaited(self, timeout);
     process *culprit = self->now - self->work_time > timeout ? find_culprit(self) : NULL;
     if (culprit)
-        put_down(culprit, "held up the run without a sign of work", timeout);
+        kill_frozen(culprit, "held up the run without a sign of work", timeout);
 }

@@ -23,7 +23,7 @@ static bool open_errors(process *self, const char *log_folder, error *err) {
 
 bool processes_add(process_list *self, const wiring *wires, process wanted, json_t *hello, const char *log_folder,
                    error *err) {
-    member *owner = wanted.owner;
+    pipeline_stage *owner = wanted.owner;
     const int rank = wanted.rank;
     process *added = NEW(process);
     *added = (process){text_copy(process_name(owner, rank).text),
@@ -131,6 +131,6 @@ process *processes_reap(process_list *self) {
     return NULL;
 }
 
-bool process_keeps_records(const process *self) {
-    return member_port(self->owner, "events", "in") != NULL;
+bool process_is_logger(const process *self) {
+    return stage_declared_port(self->owner, "events", "in") != NULL;
 }

@@ -12,8 +12,8 @@ typedef enum {
 
 typedef struct {
     char *name;
-    member *owner;
-    const char *command; /* the owner's when it started, as is the next */
+    pipeline_stage *owner;
+    const char *command; /* this and the next are the owner's, as of the process's start */
     bool beats;
     int rank;
     process_role role;
@@ -27,9 +27,9 @@ typedef struct {
     const char *kept_name; /* of its notes with the supervisor */
     bool ready, going;
     bool may_exit;  /* it has said `end`, or was told to finish */
-    bool dismissed; /* it is on its way out, and neither its words nor its death matter */
+    bool dismissed; /* it is being ended, so its messages and its death are ignored */
     bool replaced;  /* and another will take its place */
-    bool spared;    /* but not before the trainers have saved */
+    bool spared;    /* it is dismissed, but lives until the trainers have saved */
     json_t *report; /* that came with `ready` */
 
     /* What it last said of itself. Times are the supervisor's own. */
@@ -62,5 +62,5 @@ void processes_wait(process_list *self, const descriptor_list *others, double se
 /* A process that has just ended, or NULL. Whatever it left in its process group is killed, and gone. */
 process *processes_reap(process_list *self);
 
-/* Whether it takes other stages' records, and so must be the last to go. */
-bool process_keeps_records(const process *self);
+/* Whether it takes other stages' records, and so must be the last to exit. */
+bool process_is_logger(const process *self);

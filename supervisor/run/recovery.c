@@ -1,4 +1,5 @@
-/* A stage that can is restarted in place, together with those joined to it. For any other, all roll back. */
+/* A stage that supports it is restarted in place, together with the stages joined to it. If any other dies, all stages
+ * roll back. */
 #include <signal.h>
 #include <sys/wait.h>
 
@@ -10,7 +11,7 @@
 /* A checkpoint that is whole in shared memory is worth the wait. */
 static const double ROLLBACK_SECONDS = 600;
 
-static bool is_joined(const supervisor *self, const process *each, const member *owner) {
+static bool is_joined(const supervisor *self, const process *each, const pipeline_stage *owner) {
     return wiring_are_joined(&self->wires, each->owner, owner);
 }
 
@@ -24,12 +25,12 @@ void recovery_roll_back(supervisor *self, double delay_seconds) {
     EACH (at, &self->processes) {
         process *each = *at;
         each->dismissed = each->replaced = true;
-        each->leave_time = self->now + (each->going && member_writes_the_run(each->owner) ? ROLLBACK_SECONDS : 0);
+        each->leave_time = self->now + (each->going && stage_writes_the_run(each->owner) ? ROLLBACK_SECONDS : 0);
     }
     supervisor_begin_end(self, ROLLBACK_SECONDS);
 }
 
-static void restart_in_place(supervisor *self, const member *owner, double delay_seconds) {
+static void restart_in_place(supervisor *self, const pipeline_stage *owner, double delay_seconds) {
     EACH (at, &self->processes) {
         process *each = *at;
         if (!is_joined(self, each, owner))
@@ -92,7 +93,7 @@ static void restart(supervisor *self, process *ended, const error *cause, double
 /* The run has used up its restarts, but the trainers' last step needs a checkpointer. It gets one more start. */
 static bool restart_for_last_save(supervisor *self, const process *ended, const error *cause) {
     if (self->gives_up || !self->going || self->deadline != 0 || self->swap.phase != SWAP_NONE ||
-        !member_takes_snapshots(ended->owner) || !wiring_restarts_in_place(&self->wires, ended->owner) ||
+        !stage_takes_snapshots(ended->owner) || !wiring_restarts_in_place(&self->wires, ended->owner) ||
         hosts_follows(self) || hosts_depend_on(self, ended->owner))
         return false;
     self->gives_up = true;
@@ -101,7 +102,7 @@ static bool restart_for_last_save(supervisor *self, const process *ended, const 
     return true;
 }
 
-/* Or a script that runs the command again would finish the run, on top of those results. */
+/* Without this mark, a script that runs the command again would finish the run on top of the suspect results. */
 static void mark_as_suspect(const supervisor *self, const process *ended) {
     error cause = describe_end(ended), err;
     if (!file_replace(path_join(self->line->folder.text, RUN_SUSPECT).text, cause.text, strlen(cause.text), true, &err))
@@ -144,15 +145,15 @@ void recovery_on_exit(supervisor *self, process *ended) {
         supervisor_fail(self, &cause);
 }
 
-bool recovery_start_joined(supervisor *self, const member *owner, process_role role, error *err) {
+bool recovery_start_joined(supervisor *self, const pipeline_stage *owner, process_role role, error *err) {
     wiring_prepare_endpoints(&self->wires, owner);
-    EACH (other, &self->line->members)
+    EACH (other, &self->line->stages)
         if (wiring_are_joined(&self->wires, owner, other) && !generation_start_stage(self, other, role, err))
             return false;
     return true;
 }
 
-bool recovery_are_ready(const supervisor *self, const member *owner, process_role role) {
+bool recovery_are_ready(const supervisor *self, const pipeline_stage *owner, process_role role) {
     bool any = false;
     EACH (each, &self->processes) {
         if (!is_joined(self, *each, owner) || (*each)->role != role || (*each)->dismissed)
@@ -164,7 +165,7 @@ bool recovery_are_ready(const supervisor *self, const member *owner, process_rol
     return any;
 }
 
-static void forget_dismissed(supervisor *self, const member *owner) {
+static void forget_dismissed(supervisor *self, const pipeline_stage *owner) {
     for (size_t i = self->processes.count; i-- > 0;) {
         process *each = self->processes.items[i];
         if (is_joined(self, each, owner) && each->dismissed && !each->alive)
@@ -177,7 +178,7 @@ static void tell_each(process *to, const json_t *messages) {
         process_tell(to, json_incref(json_array_get(messages, i)));
 }
 
-void recovery_put_in(supervisor *self, const member *owner, process_role role) {
+void recovery_put_in(supervisor *self, const pipeline_stage *owner, process_role role) {
     forget_dismissed(self, owner);
     json_t *redials = wiring_publish_endpoints(&self->wires, owner),
            *loggers = role == ROLE_STANDBY ? wiring_redial_loggers(&self->wires) : NULL;
@@ -185,7 +186,7 @@ void recovery_put_in(supervisor *self, const member *owner, process_role role) {
         if (!is_joined(self, *each, owner)) {
             tell_each(*each, redials);
         } else if ((*each)->role == role && !(*each)->dismissed) {
-            tell_each(*each, process_keeps_records(*each) ? NULL : loggers);
+            tell_each(*each, process_is_logger(*each) ? NULL : loggers);
             generation_say_go(self, *each);
         }
     }
@@ -193,7 +194,7 @@ void recovery_put_in(supervisor *self, const member *owner, process_role role) {
     json_decref(loggers);
 }
 
-static bool replacement_is_due(const supervisor *self, const member *owner) {
+static bool replacement_is_due(const supervisor *self, const pipeline_stage *owner) {
     bool due = false;
     EACH (each, &self->processes) {
         if (!is_joined(self, *each, owner))
@@ -213,11 +214,11 @@ void recovery_attend(supervisor *self) {
     }
     if (self->deadline != 0 || !self->going)
         return;
-    EACH (owner, &self->line->members) {
+    EACH (owner, &self->line->stages) {
         error err;
         if (recovery_are_ready(self, owner, ROLE_REPLACEMENT)) {
             recovery_put_in(self, owner, ROLE_REPLACEMENT);
-            if (self->gives_up && member_takes_snapshots(owner)) {
+            if (self->gives_up && stage_takes_snapshots(owner)) {
                 err = *self->err;
                 supervisor_fail(self, &err);
                 return;

@@ -4,17 +4,17 @@
 
 /* How long a stop waits for a batch, or for a stage that has fallen silent. */
 static const double STOP_PATIENCE_SECONDS = 2;
-/* A host that follows leaves the first move to host 0, which saves. */
+/* A following host waits longer, so that host 0, which saves, acts first. */
 static const double FOLLOWERS_PATIENCE_SECONDS = 10;
 /* When all who are left only wait for each other for this long, nothing will be saved. */
 static const double DEADLOCK_SECONDS = 5;
 
 static bool is_trainer(const process *each) {
-    return member_port(each->owner, "snapshots", "out");
+    return stage_declared_port(each->owner, "snapshots", "out");
 }
 
 static bool is_needed(const process *each) {
-    return is_trainer(each) || member_writes_the_run(each->owner);
+    return is_trainer(each) || stage_writes_the_run(each->owner);
 }
 
 static bool is_at_work(const process *each) {
@@ -27,8 +27,8 @@ static bool is_possible(const supervisor *self) {
         return false;
     bool trainer = false, checkpointer = hosts_follows(self);
     EACH (each, &self->processes) {
-        trainer |= is_at_work(*each) && (*each)->rank == 0 && member_lists((*each)->owner, "orders", "rescue");
-        checkpointer |= is_at_work(*each) && member_takes_snapshots((*each)->owner);
+        trainer |= is_at_work(*each) && (*each)->rank == 0 && stage_declares((*each)->owner, "orders", "rescue");
+        checkpointer |= is_at_work(*each) && stage_takes_snapshots((*each)->owner);
     }
     return trainer && checkpointer;
 }
@@ -66,14 +66,14 @@ void rescue_end(supervisor *self) {
         return;
     self->rescue.is_on = false;
     EACH (each, &self->processes) {
-        if (self->failed && !process_keeps_records(*each))
+        if (self->failed && !process_is_logger(*each))
             process_kill(*each);
         (*each)->spared = false;
     }
     self->deadline = MAX(self->deadline, self->now + FAILED_FINISH_SECONDS);
 }
 
-void rescue_hear(supervisor *self, const process *from, const json_t *message) {
+void rescue_on_message(supervisor *self, const process *from, const json_t *message) {
     if (!(message_is(message, "alive") && json_get_flag(message, "idle")))
         self->rescue.work_time = self->now;
     if (message_is(message, "end") && is_trainer(from) && from->rank == 0) {
@@ -92,7 +92,7 @@ static bool may_still_save(supervisor *self) {
         if (!each->alive || !each->spared)
             continue;
         trainer |= is_trainer(each) && each->rank == 0;
-        checkpointer |= member_takes_snapshots(each->owner);
+        checkpointer |= stage_takes_snapshots(each->owner);
         if (!each->beats)
             patience = MAX(patience, self->line->settings.stall_timeout.length);
         else if (self->now - each->heard_time > 1)
@@ -109,7 +109,7 @@ static bool stop_is_held_up(const supervisor *self) {
             continue;
         const process *awaited = processes_find(&self->processes, (*each)->waits_for);
         if (awaited && !is_needed(awaited) &&
-            (member_port(awaited->owner, "batches", "out") || !awaited->going ||
+            (stage_declared_port(awaited->owner, "batches", "out") || !awaited->going ||
              (awaited->beats && self->now - awaited->heard_time > patience)))
             return true;
     }

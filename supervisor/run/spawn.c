@@ -43,8 +43,9 @@ static void tie_group(int tether) {
     fcntl(kept, F_SETFL, O_ASYNC);
 }
 
-/* A shell unblocks signals, and one sent to a whole job must not end a wrapper and take its stage along. */
-static void shield_wrappers(void) {
+/* A shell unblocks signals. They are ignored, so that a signal to the whole job does not end a wrapper and its stage
+ * with it. */
+static void ignore_job_signals(void) {
     signal(SIGTERM, SIG_IGN);
     signal(SIGINT, SIG_IGN);
     signal(SIGUSR1, SIG_IGN);
@@ -52,7 +53,7 @@ static void shield_wrappers(void) {
 
 /* The supervisor's only other threads are ZeroMQ's, and they hold no lock that is needed here. The signals that it has
  * blocked stay blocked, so one sent to the whole job cannot kill a stage that is just starting. */
-static _Noreturn void become(const spawn_request *request, pid_t parent, int tether) {
+static _Noreturn void exec_stage(const spawn_request *request, pid_t parent, int tether) {
     setpgid(0, 0);
     tie_group(tether);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -69,7 +70,7 @@ static _Noreturn void become(const spawn_request *request, pid_t parent, int tet
     EACH (descriptor, &request->inherited)
         fcntl(*descriptor, F_SETFD, 0);
     if (request->lifeline >= 0 && request->command)
-        shield_wrappers();
+        ignore_job_signals();
     if (request->lifeline >= 0) {
         dup2(request->lifeline, LIFELINE_DESCRIPTOR);
         fcntl(LIFELINE_DESCRIPTOR, F_SETFD, 0);
@@ -93,7 +94,7 @@ bool spawn(const spawn_request *request, spawned *out, error *err) {
         return fail_errno(err, ERR_SYSTEM, "starting %s", request->stage);
     const pid_t pid = fork();
     if (pid == 0)
-        become(request, parent, tether[0]);
+        exec_stage(request, parent, tether[0]);
     const bool ok = pid > 0 || fail_errno(err, ERR_SYSTEM, "starting %s", request->stage);
     close(tether[0]);
     if (!ok) {
@@ -159,8 +160,8 @@ char *spawn_describe_end(int status, int errors, int64_t offset) {
     return text_format("exited with code %d%s%.*s", WEXITSTATUS(status), length ? ": " : "", length, last);
 }
 
-/* The end of the output is not the end of the program, nor the other way round: it may close its output and hang, or
- * leave a helper behind that holds the pipe. */
+/* The output and the program can end in either order. The program may close its output and hang, or exit and leave a
+ * child that holds the pipe. */
 static bool read_answer(int descriptor, pid_t writer, double seconds, buffer *out, error *err) {
     enum { LOOK_MS = 20, EXIT_LOOK_MS = 1 };
     struct pollfd output = {.fd = descriptor, .events = POLLIN};

@@ -31,7 +31,7 @@ bool status_is_live(const char *state) {
     return text_equal(state, "starting") || text_equal(state, "running") || text_equal(state, "paused");
 }
 
-/* As in the manifest, whoever has been restarted. */
+/* The manifest's order, also after processes have been restarted. */
 static int compare_places(const void *a, const void *b) {
     const process *first = *(process *const *)a, *second = *(process *const *)b;
     return first->owner != second->owner ? (first->owner > second->owner ? 1 : -1) : first->rank - second->rank;

@@ -32,7 +32,7 @@ void supervisor_fail(supervisor *self, const error *cause) {
     *self->err = *cause;
     rescue_begin(self);
     EACH (each, &self->processes)
-        if (!process_keeps_records(*each) && !(*each)->spared)
+        if (!process_is_logger(*each) && !(*each)->spared)
             process_kill(*each);
     supervisor_begin_end(self, FAILED_FINISH_SECONDS);
 }
@@ -94,7 +94,7 @@ void supervisor_record(supervisor *self, const char *event, json_t *fields) {
                     json_build("{sI so}", "sequence", (int64_t)json_array_size(self->records) + 1, "record", record));
     json_array_append_new(self->records, message);
     EACH (each, &self->processes)
-        if ((*each)->going && !(*each)->may_exit && process_keeps_records(*each))
+        if ((*each)->going && !(*each)->may_exit && process_is_logger(*each))
             process_tell(*each, json_incref(message));
 }
 
@@ -105,7 +105,7 @@ static bool wind_down(supervisor *self) {
     bool ender_alive = false, senders_alive = false, any_alive = false;
     EACH (each, &self->processes) {
         ender_alive |= (*each)->alive && (*each)->owner == self->ender;
-        senders_alive |= (*each)->alive && !process_keeps_records(*each);
+        senders_alive |= (*each)->alive && !process_is_logger(*each);
         any_alive |= (*each)->alive;
     }
     if (self->ender && !ender_alive)
@@ -114,7 +114,7 @@ static bool wind_down(supervisor *self) {
         process *each = *at;
         if (each->spared)
             continue;
-        if (self->deadline != 0 && !(senders_alive && process_keeps_records(each)))
+        if (self->deadline != 0 && !(senders_alive && process_is_logger(each)))
             process_finish(each);
         if ((self->deadline != 0 && self->now >= self->deadline) || (each->dismissed && self->now >= each->leave_time))
             process_kill(each);

@@ -26,8 +26,8 @@ typedef struct {
 
 typedef enum {
     SWAP_NONE,
-    SWAP_ASKING,     /* the new stage is describing itself */
-    SWAP_REHEARSING, /* standbys are starting */
+    SWAP_ASKING,  /* the new stage is describing itself */
+    SWAP_STANDBY, /* standbys are starting */
     SWAP_PAUSING,
     SWAP_SAVING,
     SWAP_REPLACING,  /* the old processes are leaving */
@@ -38,7 +38,7 @@ typedef struct {
     swap_phase phase;
     client *asker;
     inquiry questions;
-    member *target, other; /* the second is whichever of the old and the new stage is not in the pipeline */
+    pipeline_stage *target, other; /* `other` is the old or the new stage, whichever is not in the pipeline */
     bool in_place, installed, paused_for_it;
     int64_t ticket, step;
     json_t *dropped; /* the manifest's keys that the new stage does not have */
@@ -82,11 +82,11 @@ typedef struct {
     json_t *pins;           /* that the stages have reported */
     bool going;
     bool rolling_back;
-    bool concluded;      /* the work is done, and no death can undo it */
-    const member *ender; /* the stage that has said `end` */
-    double deadline;     /* for those still alive, once the end has begun; else 0 */
-    double start_time;   /* of the next generation, in a rollback */
-    double work_time;    /* when any process last did more than wait */
+    bool concluded;              /* the work is done, and no death can undo it */
+    const pipeline_stage *ender; /* the stage that has said `end` */
+    double deadline;             /* for those still alive, once the end has begun; else 0 */
+    double start_time;           /* of the next generation, in a rollback */
+    double work_time;            /* when any process last did more than wait */
     double probe_time;
     rescue_state rescue;
     bool gives_up; /* for the cause in `err`, once a new checkpointer has taken the last save */
@@ -113,7 +113,7 @@ void supervisor_fail(supervisor *self, const error *cause);
 void supervisor_begin_end(supervisor *self, double seconds);
 void supervisor_on_signal(supervisor *self, int number);
 void supervisor_stop(supervisor *self, const char *by);
-/* Makes the outcome that of a stop which gets no checkpoint of its own. */
+/* Sets the outcome to a stop without a checkpoint of its own. */
 void supervisor_forgo_save(supervisor *self);
 /* Takes over the fields. */
 void supervisor_record(supervisor *self, const char *event, json_t *fields);
@@ -123,10 +123,10 @@ void supervisor_publish_status(supervisor *self);
 
 /* ---- generation.c ---- */
 
-/* Once no process of the last one is alive. */
+/* Call it once no process of the last generation is alive. */
 void generation_start(supervisor *self);
 /* Starts all of a stage's processes. */
-bool generation_start_stage(supervisor *self, member *owner, process_role role, error *err);
+bool generation_start_stage(supervisor *self, pipeline_stage *owner, process_role role, error *err);
 /* identity_check, against both the checkpoint that is resumed and the run so far. */
 bool generation_check_identity(const supervisor *self, bool complete, error *err);
 /* Says go, or concludes a command that needs no more than `ready`. */
@@ -145,17 +145,17 @@ void recovery_roll_back(supervisor *self, double delay_seconds);
 /* Starts the replacements that are due, and puts in those that are ready. */
 void recovery_attend(supervisor *self);
 /* For a stage and those joined to it. */
-bool recovery_start_joined(supervisor *self, const member *owner, process_role role, error *err);
-bool recovery_are_ready(const supervisor *self, const member *owner, process_role role);
+bool recovery_start_joined(supervisor *self, const pipeline_stage *owner, process_role role, error *err);
+bool recovery_are_ready(const supervisor *self, const pipeline_stage *owner, process_role role);
 /* Once their predecessors are gone. */
-void recovery_put_in(supervisor *self, const member *owner, process_role role);
+void recovery_put_in(supervisor *self, const pipeline_stage *owner, process_role role);
 
 /* ---- rescue.c ---- */
 
-/* Just before a failure or a rollback. It does nothing unless a trainer and the checkpointer can still save. */
+/* Call it just before a failure or a rollback. It does nothing unless a trainer and the checkpointer can still save. */
 void rescue_begin(supervisor *self);
 /* Takes a message of a process that is spared. */
-void rescue_hear(supervisor *self, const process *from, const json_t *message);
+void rescue_on_message(supervisor *self, const process *from, const json_t *message);
 /* Ends a rescue that is over, and begins one for a stop that is held up. */
 void rescue_attend(supervisor *self);
 void rescue_end(supervisor *self);

@@ -7,9 +7,9 @@
 
 static const double LEAVE_SECONDS = 10;
 
-/* Between the stage that is in the pipeline and the other. */
+/* Exchanges the stage that is in the pipeline with the one that is not. */
 static void exchange(stage_swap *swap) {
-    const member present = *swap->target;
+    const pipeline_stage present = *swap->target;
     *swap->target = swap->other;
     swap->other = present;
     swap->installed = !swap->installed;
@@ -58,8 +58,8 @@ static void commit(supervisor *self) {
     stage_swap *swap = &self->swap;
     error err;
     const bool is_noted = swap_file_add(self->line, swap->target, swap->other.command, swap->step, &err);
-    /* A resume would otherwise go on, unasked, with the old stage from steps that the new one had a part in. */
-    if (!is_noted && !member_writes_the_run(swap->target)) {
+    /* Otherwise a resume would silently go on with the old stage, from steps that the new stage helped to make. */
+    if (!is_noted && !stage_writes_the_run(swap->target)) {
         error_prefix(&err, "the swap cannot be recorded, so the run ends at its checkpoint");
         swap->paused_for_it = false; /* no step may follow */
         conclude(self, json_build("{so}", "cause", json_text(err.text)));
@@ -150,19 +150,19 @@ static bool all_are_at_work(const supervisor *self) {
     return true;
 }
 
-static bool rehearse(supervisor *self, error *err) {
+static bool start_standbys(supervisor *self, error *err) {
     stage_swap *swap = &self->swap;
     if (!inquiry_take(&swap->questions, &swap->other, swap->dropped, err))
         return false;
     const bool could = wiring_restarts_in_place(&self->wires, swap->target);
-    swap->phase = SWAP_REHEARSING;
+    swap->phase = SWAP_STANDBY;
     exchange(swap);
     wiring trial = {0};
     const bool ok = wiring_match(&trial, self->line, err);
     wiring_close(&trial);
     const bool keeps_name = text_equal(process_name(swap->target, 0).text, process_name(&swap->other, 0).text);
     swap->in_place =
-        ok && could && keeps_name && pipeline_needs_recorder(self->line) == pipeline_has_recorder(self->line) &&
+        ok && could && keeps_name && pipeline_needs_added_logger(self->line) == pipeline_has_added_logger(self->line) &&
         wiring_still_fits(&self->wires, swap->target) && wiring_restarts_in_place(&self->wires, swap->target);
     if (ok && !swap->in_place)
         swap_give_up_place(self);
@@ -178,13 +178,13 @@ void swap_attend(supervisor *self) {
         error_set(&err, ERR_SYSTEM, "the swap was called off, since the run is stopping");
         swap_abandon(self, &err);
     }
-    if (swap->phase == SWAP_ASKING && inquiry_is_over(&swap->questions) && !rehearse(self, &err))
+    if (swap->phase == SWAP_ASKING && inquiry_is_over(&swap->questions) && !start_standbys(self, &err))
         swap_abandon(self, &err);
-    if (swap->phase == SWAP_REHEARSING && recovery_are_ready(self, swap->target, ROLE_STANDBY)) {
+    if (swap->phase == SWAP_STANDBY && recovery_are_ready(self, swap->target, ROLE_STANDBY)) {
         swap->step = self->outcome->step;
         if (!identity_check(self->line, self->identity, true, &err))
             swap_abandon(self, &err);
-        else if (member_writes_the_run(swap->target))
+        else if (stage_writes_the_run(swap->target))
             replace_processes(self);
         else
             order(self, SWAP_PAUSING, "pause");
@@ -197,8 +197,8 @@ void swap_attend(supervisor *self) {
 
 static bool refuse_name(const supervisor *self, const char *name, error *err) {
     buffer names = {0};
-    EACH (each, &self->line->members)
-        if (!each->is_recorder)
+    EACH (each, &self->line->stages)
+        if (!each->is_added_logger)
             buffer_print(&names, "%s%s", names.count ? ", " : "", each->name);
     error_set(err, ERR_INPUT, "the run has no stage `%s`; it has %s", name ? name : "", names.items);
     free(names.items);
@@ -210,7 +210,7 @@ void swap_begin(supervisor *self, client *asker) {
         return;
     const char *name = json_get_text(asker->request, "stage"), *command = json_get_text(asker->request, "command");
     stage_swap *swap = &self->swap;
-    *swap = (stage_swap){SWAP_ASKING, asker, .target = pipeline_member(self->line, name), .dropped = json_array()};
+    *swap = (stage_swap){SWAP_ASKING, asker, .target = pipeline_find(self->line, name), .dropped = json_array()};
     error err;
     if (!(swap->target && command ? inquiry_begin(&swap->questions, self->line, swap->target, command, &err)
                                   : refuse_name(self, name, &err)))

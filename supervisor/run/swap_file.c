@@ -10,11 +10,12 @@ static bool read_swaps(const char *folder, json_t **file, error *err) {
            (json_read_file(path.text, file, err) && json_take(*file, err, path.text, "{s[]}", "swaps"));
 }
 
-static json_t *manifests_command(const pipeline *line, const member *owner) {
+static json_t *manifests_command(const pipeline *line, const pipeline_stage *owner) {
     return secrets_starred(manifest_value(&line->manifest, owner->name, "command"));
 }
 
-bool swap_file_add(const pipeline *line, const member *swapped, const char *replaced, int64_t step, error *err) {
+bool swap_file_add(const pipeline *line, const pipeline_stage *swapped, const char *replaced, int64_t step,
+                   error *err) {
     const char *folder = line->folder.text;
     json_t *file;
     bool ok = read_swaps(folder, &file, err);
@@ -29,8 +30,9 @@ bool swap_file_add(const pipeline *line, const member *swapped, const char *repl
     return ok;
 }
 
-/* The last of the swaps that lead on from the manifest's command, and were made under it; or NULL. */
-static const json_t *last_swap(const pipeline *line, const json_t *swaps, const member *owner) {
+/* The last swap of a chain that starts from the manifest's command, and was made while the manifest had that command;
+ * or NULL. */
+static const json_t *last_swap(const pipeline *line, const json_t *swaps, const pipeline_stage *owner) {
     json_t *written = manifests_command(line, owner);
     const json_t *each, *last = NULL;
     size_t index;
@@ -46,7 +48,7 @@ static const json_t *last_swap(const pipeline *line, const json_t *swaps, const 
     return last;
 }
 
-static bool swap_again(pipeline *line, member *owner, const json_t *swap, error *err) {
+static bool swap_again(pipeline *line, pipeline_stage *owner, const json_t *swap, error *err) {
     const char *command = json_get_text(swap, "command");
     json_t *dropped = json_array();
     bool ok =
@@ -63,7 +65,7 @@ static bool swap_again(pipeline *line, member *owner, const json_t *swap, error 
 bool swap_file_apply(pipeline *line, error *err) {
     json_t *file;
     bool ok = read_swaps(line->folder.text, &file, err);
-    EACH (owner, &line->members) {
+    EACH (owner, &line->stages) {
         const json_t *swap = last_swap(line, json_object_get(file, "swaps"), owner);
         ok = ok && (!swap || text_equal(json_get_text(swap, "command"), owner->command) ||
                     swap_again(line, owner, swap, err));

@@ -4,7 +4,7 @@
 #include "supervisor/manifest/pipeline.h"
 
 /* `replaced` is the command that the stage had, or NULL for the shipped one. */
-bool swap_file_add(const pipeline *line, const member *swapped, const char *replaced, int64_t step, error *err);
+bool swap_file_add(const pipeline *line, const pipeline_stage *swapped, const char *replaced, int64_t step, error *err);
 
 /* Makes each swap again, unless the manifest has given that stage another command since. A folder that was copied may
  * be somebody else's, so its commands are refused until the user names them. */

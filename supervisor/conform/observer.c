@@ -1,4 +1,4 @@
-/* The witness of `gradpipe conform`: a second logger, through which the checks see a run whatever its own logger does.
+/* The observer of `gradpipe conform`: a second logger, through which the checks see a run whatever its own logger does.
  */
 #include "base/file.h"
 #include "conform.h"
@@ -34,9 +34,9 @@ static bool run(stage *self, error *err) {
     return ok;
 }
 
-int conform_witness_main(int argc, char **argv) {
+int conform_observer_main(int argc, char **argv) {
     const stage_spec spec = {
-        .name = "witness",
+        .name = "observer",
         .summary = "Watches a run for `gradpipe conform`.",
         .options = (const option_group[]){{0}},
         .ports = (const port_spec[]){{"events", PORT_IN, .serves = true, .many = true}, {0}},
