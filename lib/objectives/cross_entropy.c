@@ -4,7 +4,7 @@
 
 #define AT(field) OPTION_AT(cross_entropy_settings, field)
 const option cross_entropy_options[] = {
-    {"label_smoothing", AT(label_smoothing), .fallback = "0", .max = 1, .training_only = true,
+    {"label_smoothing", AT(label_smoothing), .fallback = "0", .max = 1, .training_only = true, .peers_agree = true,
      .help = "The share of each training label that is spread evenly over all classes, or over the vocabulary. "
              "Evaluation has none."},
     {0},

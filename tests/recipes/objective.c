@@ -8,7 +8,7 @@ typedef struct {
 static record_mean_settings settings;
 
 static const option options[] = {
-    {"mean_per_record", OPTION_AT(record_mean_settings, mean_per_record), .fallback = "false",
+    {"mean_per_record", OPTION_AT(record_mean_settings, mean_per_record), .fallback = "false", .peers_agree = true,
      .help = "Average the loss within each record first, and then over the records."},
     {0},
 };
