@@ -11,9 +11,9 @@ typedef struct __attribute__((packed, may_alias)) {
 } q8_block;
 
 static void widen(const void *from, float *to, int64_t count) {
-    const q8_block *blocks = from;
-    for (int64_t i = 0; i < count; i++)
-        to[i] = blocks[i / BLOCK].scale * (float)blocks[i / BLOCK].codes[i % BLOCK];
+    for (const q8_block *block = from; count > 0; count -= BLOCK, block++)
+        for (int i = 0; i < BLOCK; i++)
+            *to++ = block->scale * (float)block->codes[i];
 }
 
 static void narrow(const float *from, void *to, int64_t count) {

@@ -35,6 +35,7 @@ def test_a_peer_that_cannot_join_says_why_and_never_trains(tmp_path):
                 (swarm.add(run__tokenizer=None, loader__data=ids), 2, "run.tokenizer differs"),
                 (swarm.add(trainer__lr=0.02), 2, "trainer.lr differs: it is 0.01 there, and 0.02 here"),
                 (swarm.add(trainer__label_smoothing=0.1), 2, "trainer.label_smoothing differs"),
+                (swarm.add(trainer__eps=1e-6), 2, "trainer.eps differs"),
                 (swarm.add(averager__target_batch=9), 2, "averager.target_batch differs"),
                 (strangers.add(through=founder), 2, "it has another run.key"),
                 (
