@@ -34,6 +34,7 @@ static bottleneck follow_wait(const run_status *now, const run_manifest *plan, c
         EACH (seen, &chain)
             next = *seen == next ? NULL : next;
     }
+    CHECK(chain.count > 0);
     const process_status *last = chain.items[chain.count - 1];
     bottleneck out = {.stage = last->name};
     SAY(&out, "%s holds the run back: %s has waited %s", last->name, trainer->name,

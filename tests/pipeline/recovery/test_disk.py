@@ -35,7 +35,7 @@ def each_failure(tmp_path, stage, numbers, *more):
 @pytest.mark.parametrize(
     "how", ["FAIL_NO_REPEATS=1", *(pytest.param(how, marks=pytest.mark.long) for how in ("", "FAIL_KILLS=1"))]
 )
-@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("part", [0, pytest.param(1, marks=pytest.mark.long)])
 def test_the_checkpointers_nth_file_operation_fails_for_every_n(tmp_path, part, how):
     unbroken, seen = Run(tmp_path, "unbroken", **SHORT).run(), set()
     for run, what in each_failure(tmp_path, "checkpointer", itertools.count(1 + part, PARTS), how):
@@ -53,7 +53,7 @@ def test_the_checkpointers_nth_file_operation_fails_for_every_n(tmp_path, part, 
     assert seen >= {"open", "write", "fsync", "close", "rename"}
 
 
-@pytest.mark.parametrize("how", ["", "FAIL_KILLS=1"])
+@pytest.mark.parametrize("how", ["", pytest.param("FAIL_KILLS=1", marks=pytest.mark.long)])
 def test_the_loggers_nth_file_operation_fails_and_no_record_is_lost_or_doubled(tmp_path, how):
     unbroken, survived = Run(tmp_path, "unbroken", **SHORT).run(), 0
     for run, what in each_failure(tmp_path, "logger", itertools.count(1), how):
