@@ -4,8 +4,8 @@
 #include <stdio.h>
 
 #include "base/clock.h"
-#include "base/cores.h"
 #include "base/memory.h"
+#include "base/system/cores.h"
 #include "compute/device.h"
 
 enum { CALLS = 15, PRODUCTS = 3, ARRAY_FLOATS = 48 << 20 };

@@ -1,6 +1,6 @@
 #include "compute/choice.h"
 
-#include "base/cores.h"
+#include "base/system/cores.h"
 
 precision_policy precision_on(bool gpu, int choice) {
     return precision_of(choice != PRECISION_CHOICE_AUTO ? (precision_kind)(choice - 1)

@@ -2,7 +2,7 @@
  * checkpoint, where a tensor may lie in pieces in several files. Reading is safe from several threads. */
 #pragma once
 
-#include "base/stamp.h"
+#include "base/system/stamp.h"
 #include "formats/rank_piece.h"
 #include "formats/safetensors.h"
 

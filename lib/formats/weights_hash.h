@@ -11,7 +11,7 @@ typedef struct {
 } weights_hash;
 
 /* `folder` is what tensor_store_open takes. Large files are read once: their hash is then remembered in the user's
- * cache, for as long as their stamps (base/stamp.h) stay the same. */
+ * cache, for as long as their stamps (base/system/stamp.h) stay the same. */
 bool weights_hash_of(const char *folder, weights_hash *out, error *err);
 /* The same for what tensor_store_open_adapter takes. */
 bool weights_hash_of_adapter(const char *folder, weights_hash *out, error *err);

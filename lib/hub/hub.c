@@ -1,7 +1,7 @@
 /* Which files of a repository are wanted. */
 #include "hub/hub.h"
 
-#include "base/glob.h"
+#include "base/system/glob.h"
 #include "hub/owner.h"
 #include "hub/repository.h"
 

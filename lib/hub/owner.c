@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/meter.h"
+#include "base/system/meter.h"
 #include "hub/hub.h"
 #include "wire/events.h"
 

@@ -1,7 +1,7 @@
 #include "remote/fingerprint.h"
 
-#include "base/cores.h"
 #include "base/hash.h"
+#include "base/system/cores.h"
 
 enum { SAMPLE_FLOATS = 1024, PIECE_FLOATS = 65536 };
 

@@ -1,6 +1,6 @@
 #include "merge.h"
 
-#include "base/cores.h"
+#include "base/system/cores.h"
 #include "formats/model_export.h"
 #include "formats/model_file.h"
 #include "formats/new_folder.h"

@@ -2,8 +2,8 @@
 
 #include <sys/mman.h>
 
-#include "base/cores.h"
 #include "base/random.h"
+#include "base/system/cores.h"
 #include "generate/inference.h"
 #include "nn/store/weights.h"
 

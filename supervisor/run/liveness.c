@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "base/proc.h"
+#include "base/system/proc.h"
 #include "supervisor.h"
 
 static const double FIRST_NOTICE_SECONDS = 10, NOTICE_SECONDS = 60;

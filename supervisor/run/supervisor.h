@@ -4,7 +4,7 @@
  * longest request; hosts/hosts.h joins several hosts. */
 #pragma once
 
-#include "base/meter.h"
+#include "base/system/meter.h"
 #include "budget.h"
 #include "processes.h"
 #include "supervise.h"

@@ -4,11 +4,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/control_group.h"
 #include "base/decoder.h"
 #include "base/json.h"
 #include "base/options.h"
 #include "base/random.h"
+#include "base/system/control_group.h"
 
 typedef struct {
     int64_t count;

@@ -4,7 +4,7 @@
 #include <sys/stat.h>
 
 #include "base/hash.h"
-#include "base/walk.h"
+#include "base/system/walk.h"
 #include "formats/run/checkpoint.h"
 #include "formats/run/run_folder.h"
 

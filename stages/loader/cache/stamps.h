@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/file.h"
-#include "base/stamp.h"
+#include "base/system/stamp.h"
 #include "wire/stage.h"
 
 /* The hash of each file's bytes. Those of a large file, and of a large list, are remembered in `memo_folder` under the

@@ -2,7 +2,7 @@
 
 #include "base/hash.h"
 #include "base/pulse.h"
-#include "base/stamp.h"
+#include "base/system/stamp.h"
 #include "file_names.h"
 #include "stages/loader/cache/cache_folder.h"
 #include "stages/loader/readers/stream.h"

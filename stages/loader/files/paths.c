@@ -4,8 +4,8 @@
 #include <locale.h>
 #include <sys/stat.h>
 
-#include "base/glob.h"
-#include "base/walk.h"
+#include "base/system/glob.h"
+#include "base/system/walk.h"
 #include "hub/hub.h"
 
 #define WILDCARDS "*?["

@@ -16,9 +16,9 @@ typedef struct {
 
 typedef VECTOR(path_matches) source_list;
 
-/* The paths are in a fixed order: folders are read recursively, in byte order. base/glob.h has the rules of globs.
- * Finding nothing is an error, and so are a folder that cannot be read and a loop of links.
- * Free the matches even if this fails. */
+/* The paths are in a fixed order: folders are read recursively, in byte order. base/system/glob.h has the rules of
+ * globs. Finding nothing is an error, and so are a folder that cannot be read and a loop of links. Free the matches
+ * even if this fails. */
 bool paths_match(const char *typed, path_matches *out, error *err);
 /* Files of the hub are only listed until this downloads those that are still in `paths`. */
 bool paths_fetch(const path_matches *matches, error *err);

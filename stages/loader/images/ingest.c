@@ -1,7 +1,7 @@
 #include "ingest.h"
 
 #include "base/hash.h"
-#include "base/stamp.h"
+#include "base/system/stamp.h"
 #include "sources.h"
 #include "stages/loader/files/file_choice.h"
 #include "stages/loader/files/file_names.h"

@@ -1,7 +1,7 @@
 /* From the corpora to the rows of each split, and the order of the training rows. */
-#include "base/cores.h"
 #include "base/hash.h"
 #include "base/pulse.h"
+#include "base/system/cores.h"
 #include "stages/loader/cache/cache_folder.h"
 #include "stages/loader/cache/row_cache.h"
 #include "stages/loader/loader.h"

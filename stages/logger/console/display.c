@@ -5,7 +5,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
-#include "base/terminal_size.h"
+#include "base/system/terminal_size.h"
 #include "stages/logger/top/terminal.h"
 
 display display_new(void) {

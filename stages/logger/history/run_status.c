@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "base/clock.h"
-#include "base/proc.h"
+#include "base/system/proc.h"
 #include "formats/run/run_folder.h"
 
 static const char *text_or(const json_t *object, const char *key, const char *fallback) {

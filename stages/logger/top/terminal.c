@@ -8,7 +8,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
-#include "base/terminal_size.h"
+#include "base/system/terminal_size.h"
 
 /* The alternate screen, without a cursor or wrapping: a row whose width we misjudge must not push the others down. */
 static const char entering[] = "\033[?1049h\033[?25l\033[?7l", leaving[] = "\033[?7h\033[?25h\033[?1049l";

@@ -2,7 +2,7 @@
 
 #include <zmq.h>
 
-#include "base/cores.h"
+#include "base/system/cores.h"
 #include "compute/checks/trials.h"
 #include "compute/nvidia/library_choice.h"
 #include "parallel/nccl.h"

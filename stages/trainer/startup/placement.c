@@ -1,6 +1,6 @@
 #include "placement.h"
 
-#include "base/cores.h"
+#include "base/system/cores.h"
 #include "compute/nvidia/gpu_peak.h"
 #include "wire/events.h"
 

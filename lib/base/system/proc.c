@@ -1,4 +1,4 @@
-#include "base/proc.h"
+#include "base/system/proc.h"
 
 #include <unistd.h>
 

@@ -1,9 +1,9 @@
-#include "base/cores.h"
+#include "base/system/cores.h"
 
 #include <omp.h>
 
-#include "base/control_group.h"
 #include "base/memory.h"
+#include "base/system/control_group.h"
 
 enum { MOST_THREADS = 1024 };
 

@@ -1,4 +1,4 @@
-#include "base/glob.h"
+#include "base/system/glob.h"
 
 #include <fnmatch.h>
 

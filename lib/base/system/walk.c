@@ -1,4 +1,4 @@
-#include "base/walk.h"
+#include "base/system/walk.h"
 
 #include <errno.h>
 #include <fts.h>

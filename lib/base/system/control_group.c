@@ -1,5 +1,5 @@
 /* Asks the kernel how much memory and processor time there is. The last three functions of memory.h are here too. */
-#include "base/control_group.h"
+#include "base/system/control_group.h"
 
 #include <unistd.h>
 

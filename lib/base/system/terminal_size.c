@@ -1,4 +1,4 @@
-#include "base/terminal_size.h"
+#include "base/system/terminal_size.h"
 
 #include <sys/ioctl.h>
 

@@ -1,9 +1,9 @@
-#include "base/meter.h"
+#include "base/system/meter.h"
 
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/terminal_size.h"
+#include "base/system/terminal_size.h"
 #include "base/text.h"
 
 static void print_figures(const meter *self, int64_t done_bytes, buffer *out) {

@@ -1,4 +1,4 @@
-#include "base/stamp.h"
+#include "base/system/stamp.h"
 
 #include <math.h>
 
