@@ -91,6 +91,9 @@ $(BUILD)/tests/fail_nth.so: tests/support/fail_nth.c
 $(BUILD)/tests/relay $(BUILD)/tests/load_plugins: $(BUILD)/tests/%: $(BUILD)/obj/tests/support/%.o $(LIBRARY)
 	$(call link)
 
+$(BUILD)/tests/gradpipe-bell: $(call objects,tests/recipes/stage.c) $(LIBRARY)
+	$(call link)
+
 chaos: all tools
 	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python tests/support/chaos.py $(CHAOS)
 
@@ -101,7 +104,7 @@ same-bits: all tools host-runner
 	GRADPIPE_BIN=$(BUILD)/bin $(TOOLS)/bin/python tests/support/same_bits.py --against $(BUILD)/bits-before.json
 
 # Here and below the long jobs are named first, so that no core waits for one at the end.
-HELPERS := $(addprefix $(BUILD)/tests/,fail_nth.so relay load_plugins test_kernels)
+HELPERS := $(addprefix $(BUILD)/tests/,fail_nth.so relay load_plugins test_kernels gradpipe-bell)
 test-programs: tools $(PLUGINS) host-runner all $(HELPERS)
 
 # The kernels are also tested as they are shipped, since they depend on how they are compiled.

@@ -1,10 +1,7 @@
 #include "objectives/objective.h"
 
-static const objective *const objectives[] = {
-    &image_objective,
-    &classify_objective,
-    &causal_lm_objective,
-};
+#define ROW(name) &name##_objective,
+static const objective *const objectives[] = {OBJECTIVES(ROW)};
 
 const objective *objective_choose(learning_problem problem) {
     size_t index = 0;

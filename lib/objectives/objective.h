@@ -1,4 +1,4 @@
-/* An objective is what a model is trained for. It is one file in this folder, and a line in the table in objective.c.
+/* An objective is what a model is trained for. It is one file in this folder, and a line in OBJECTIVES.
  *
  * For each batch it chooses the targets and their weights. In each pass it gets the model's last hidden states, and
  * applies the head, which forms the gradient. When the device is done, it scores each record from the head's results.
@@ -46,7 +46,14 @@ typedef struct {
     const metric *metrics; /* what the records make of those sums; or NULL */
 } objective;
 
-extern const objective causal_lm_objective, classify_objective, image_objective;
+/* A line O(name) stands for `name_objective`. The first that applies is taken. */
+#define OBJECTIVES(O) \
+    O(image)          \
+    O(classify)       \
+    O(causal_lm)
+
+#define DECLARE_OBJECTIVE(name) extern const objective name##_objective;
+OBJECTIVES(DECLARE_OBJECTIVE)
 
 const objective *objective_choose(learning_problem problem);
 /* `groups`, and then the options of all objectives. The list lives as long as the process. */

@@ -6,8 +6,9 @@ import shlex
 
 import pytest
 
-from harness import ROOT, TINY_LLAMA, gradpipe, write_json
+from harness import BIN, ROOT, TINY_LLAMA, Run, gradpipe, write_json
 
+INSTALLED = ("lib/gradpipe", "lib/bundled", "tests/test_kernels")  # in an installation or a bundle
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -26,6 +27,31 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
     assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_sources_that_it_names_exist(page):
+    named = re.findall(r"`((?:lib|stages|supervisor|tests|bench|scripts|examples)/[\w./-]+)`", page.read_text())
+    assert not [path for path in named if not (ROOT / path).exists() and not path.startswith(INSTALLED)]
+
+
+def test_the_recipes_quote_code_that_is_built():
+    """Each block is from the last source file that the page names before it. The tests link all of tests/recipes."""
+    pieces = re.split(r"^```c\n(.*?)^```", (ROOT / "docs/extending.md").read_text(), flags=re.M | re.S)
+    source = None
+    for prose, code in zip(pieces[::2], pieces[1::2], strict=False):
+        source = [source, *re.findall(r"`(\w+/[\w/]+\.[ch])`", prose)][-1]
+        assert code in (ROOT / source).read_text(), source
+    assert len(pieces) > 20
+    for recipe in ROOT.glob("tests/recipes/*.c"):
+        assert str(recipe.relative_to(ROOT)) in (ROOT / "tests/tests.mk").read_text()
+
+
+def test_the_recipes_stage_rings(tmp_path):
+    run = Run(tmp_path, run__steps=3, bell__command=BIN.parent / "tests/gradpipe-bell", bell__below=100)
+    with run.manifest.open("a") as manifest:
+        manifest.write("[wiring]\nloader -> trainer <-> averager\ntrainer -> checkpointer\n* -> logger\n* -> bell")
+    assert run.run().output.stdout.count("\a") == 3
 
 
 def test_the_keys_that_it_translates_to_exist():
