@@ -1,11 +1,14 @@
 /* A stage: a logger that rings when the loss is low. */
 #include "wire/events.h"
 
-static struct settings { double below; } settings;
+typedef struct {
+    double below;
+} bell_settings;
+
+static bell_settings settings;
 
 static const option options[] = {
-    {"below", OPTION_AT(struct settings, below), .fallback = "1", .resume = RESUME_FREE,
-     .help = "The loss to ring at."},
+    {"below", OPTION_AT(bell_settings, below), .fallback = "1", .resume = RESUME_FREE, .help = "The loss to ring at."},
     {0},
 };
 
