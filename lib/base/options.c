@@ -161,7 +161,8 @@ static const struct {
     [OPTION_LIST] = {"list", "a list with commas", read_list, sizeof(text_list)},
     [OPTION_NUMBERS] = {"numbers", "numbers", read_numbers, sizeof(number_list)},
     [OPTION_AMOUNT] = {"amount", "steps or a percentage", read_amount, sizeof(step_amount)},
-    [OPTION_INTERVAL] = {"interval", "steps, a time (30s, 10m, 2h), epoch, 10epochs or never", read_interval, sizeof(interval)},
+    [OPTION_INTERVAL] = {"interval", "steps, a time (30s, 10m, 2h), epoch, 10epochs or never", read_interval,
+                         sizeof(interval)},
 };
 
 static char *expectation(const option *row) {

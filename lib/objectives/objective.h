@@ -30,7 +30,7 @@ typedef struct {
 
 typedef struct {
     bool (*applies)(learning_problem problem); /* the first in the table that applies is taken */
-    const option_group *options;               /* the keys of [trainer] that it reads; objectives may share a group */
+    const option_group *options;               /* the keys of [trainer] that it reads, ending with {0} */
     const array_spec *const *arrays;           /* that a batch must have besides the input, ending with NULL */
     /* The rows of a micro-batch stay together, as one pass. Otherwise a pass may end after any record. */
     bool keeps_micro_batches;

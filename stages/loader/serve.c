@@ -15,7 +15,7 @@ typedef struct {
     json_t *cursor;               /* after that step */
     bool is_new;                  /* the source has not been compared with that cursor */
     int64_t awaited[BATCH_SLOTS]; /* by slot: the step that the source has yet to make, or 0 */
-    int64_t data_rank; /* `seat` in the protocol */
+    int64_t data_rank;            /* `seat` in the protocol */
 } lane;
 
 typedef VECTOR(lane) lane_list;

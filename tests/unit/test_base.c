@@ -60,13 +60,20 @@ TEST(options_have_one_canonical_spelling) {
     json_decref(values);
 }
 
-static const option unset_options[] = {{"count", AT(count)}, {"limit", AT(limit)},   {"name", AT(name)},   {"names", AT(names)},
-                                       {"pair", AT(pair), .form = "A,B"}, {"amount", AT(amount)}, {"every", AT(every)}, {0}};
+static const option unset_options[] = {{"count", AT(count)},
+                                       {"limit", AT(limit)},
+                                       {"name", AT(name)},
+                                       {"names", AT(names)},
+                                       {"pair", AT(pair), .form = "A,B"},
+                                       {"amount", AT(amount)},
+                                       {"every", AT(every)},
+                                       {0}};
 
 static void parse_over_garbage(int count, char **arguments, sample *out) {
     memset(out, 0x55, sizeof *out);
     error err;
-    assert_ok(options_parse((const option_group[]){{unset_options, out}, {0}}, count, arguments, NULL, NULL, &err), &err);
+    assert_ok(options_parse((const option_group[]){{unset_options, out}, {0}}, count, arguments, NULL, NULL, &err),
+              &err);
 }
 
 TEST(an_unset_option_keeps_nothing_that_its_field_held) {
@@ -238,7 +245,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(options_have_one_canonical_spelling),
         cmocka_unit_test(an_unset_option_keeps_nothing_that_its_field_held),
- cmocka_unit_test(bad_values_are_refused_by_key),
+        cmocka_unit_test(bad_values_are_refused_by_key),
         cmocka_unit_test(reals_are_written_short_and_exact),
         cmocka_unit_test(printable_text_has_no_controls),
         cmocka_unit_test(decoding_does_not_depend_on_the_pieces),

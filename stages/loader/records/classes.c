@@ -30,7 +30,8 @@ int64_t label_number(const char *label) {
 
 char *label_normal_form(const char *label) {
     char *folded = (char *)utf8proc_NFKC_Casefold((const utf8proc_uint8_t *)label);
-    char *normal_form = folded ? text_trimmed(folded, strlen(folded)) : text_copy(label); /* a folder's may be no UTF-8 */
+    char *normal_form =
+        folded ? text_trimmed(folded, strlen(folded)) : text_copy(label); /* a folder's may be no UTF-8 */
     free(folded);
     size_t kept = 0;
     for (const char *at = normal_form; *at; at++)
@@ -83,7 +84,8 @@ int32_t classes_find(const class_list *self, const char *label) {
         return (int32_t)json_get_integer(self->ids, label, -1);
     char *normal_form = label_normal_form(label);
     const int64_t number = self->has_numbers ? -1 : label_number(label);
-    const int64_t id = json_get_integer(self->by_normal_form, normal_form, number < (int64_t)self->names.count ? number : -1);
+    const int64_t id =
+        json_get_integer(self->by_normal_form, normal_form, number < (int64_t)self->names.count ? number : -1);
     free(normal_form);
     return (int32_t)id;
 }

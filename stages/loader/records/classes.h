@@ -10,8 +10,8 @@ enum { MOST_CLASSES = 1 << 16 };
 
 /* Empty when zeroed. Many threads may read one. */
 typedef struct {
-    text_list names;     /* by id */
-    json_t *ids;         /* by name */
+    text_list names;        /* by id */
+    json_t *ids;            /* by name */
     json_t *by_normal_form; /* the id of the only class that looks so, or -1 */
     bool has_numbers;
 } class_list;

@@ -32,7 +32,7 @@ typedef struct {
     } slots[BATCH_SLOTS];
     double waited_seconds;
     bool awaits_held_out; /* in the wait that is under way, or was last */
-    int64_t data_rank;         /* in a swarm; `seat` in the protocol */
+    int64_t data_rank;    /* in a swarm; `seat` in the protocol */
 } feed;
 
 /* Training batches are numbered by their step, or in a swarm just counted on; `cursor` is that after `done`. */

@@ -157,8 +157,10 @@ TEST(an_option_of_an_objective_that_was_not_chosen_is_refused) {
     const option_group *all = objective_add_options((const option_group[]){{0}});
     const learning_problem text = {0}, classified = {.has_classes = true};
     error err;
-    assert_ok(options_parse(all, 2, (char *[]){"--label_smoothing=0.1", "--mean_per_record=true"}, NULL, NULL, &err), &err);
-    assert_true(objective_choose(text) == &record_mean_objective && objective_choose(classified) == &classify_objective);
+    assert_ok(options_parse(all, 2, (char *[]){"--label_smoothing=0.1", "--mean_per_record=true"}, NULL, NULL, &err),
+              &err);
+    assert_true(objective_choose(text) == &record_mean_objective &&
+                objective_choose(classified) == &classify_objective);
     assert_ok(objective_check_options(&record_mean_objective, &err), &err);
     assert_refused(objective_check_options(&classify_objective, &err), &err, "an objective that does not apply");
     assert_string_equal(err.key, "mean_per_record");
@@ -186,6 +188,6 @@ int main(void) {
                                        cmocka_unit_test(only_training_is_smoothed),
                                        cmocka_unit_test(a_label_ranks_behind_the_classes_with_higher_logits),
                                        cmocka_unit_test(an_option_of_an_objective_that_was_not_chosen_is_refused),
-cmocka_unit_test(the_recipe_takes_the_mean_of_each_record)};
+                                       cmocka_unit_test(the_recipe_takes_the_mean_of_each_record)};
     return cmocka_run_group_tests_name("objectives", tests, NULL, NULL);
 }
