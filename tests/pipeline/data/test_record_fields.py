@@ -59,6 +59,12 @@ def test_what_a_record_says_reaches_its_row():
     assert shown(chatting(*(record for record, _ in cases), template=TEMPLATE)) == [row for _, row in cases]
 
 
+def test_a_float_is_learned_as_python_prints_it():
+    values = [0.0, -0.0, 19.9, 1e5, 1e6, -2.5e6, 12345670.0, 1e15, 9.5e15, 1e16, 1.2345678901234568e16, 1e-4, 5e-5]
+    run = chatting(*(ROUND | {"answer": value} for value in values), template=TEMPLATE)
+    assert shown(run) == [f"<user>q$<assistant>[{value!r}$]" for value in values]
+
+
 def test_paths_and_turns_in_the_cells_of_a_table():
     with open("a.csv", "w", newline="") as table:
         csv.writer(table).writerows([("ask", "said"), (json.dumps(turns("q")), json.dumps({"best": ["a"], "n": 1}))])
