@@ -230,8 +230,6 @@ static bool make_training_rows(loader *self, error *err) {
         return fail_key(err, "data", "is needed: files, folders or globs to train on, or synthetic; or loader.source");
     int64_t *weights = NEW_ARRAY(int64_t, parts->count);
     bool ok = !self->settings.mix.count || parts_weigh(parts, &self->settings.mix, weights, err) || blame(err, "mix");
-    for (size_t i = 0; i < parts->count; i++)
-        parts->items[i].is_never_drawn = self->settings.mix.count && !weights[i];
     for (data_split key = 0; key < SPLIT_COUNT; key++)
         ok = ok && grow_seq_len(self, key, err);
     ok = ok && loader_settle_split(self, err);

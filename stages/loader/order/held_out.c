@@ -41,9 +41,8 @@ bool loader_mark_held_out(loader *self, error *err) {
         if (!names_held_out_files(self, key) || sources_are_synthetic(&self->settings.sources[SPLIT_TRAIN]))
             continue;
         overlap found = {0};
-        const bool ok =
-            loader_read_parts(self, SPLIT_TRAIN, err) && loader_read_parts(self, key, err) &&
-            find_overlap(self, key, &found, err);
+        const bool ok = loader_read_parts(self, SPLIT_TRAIN, err) && loader_read_parts(self, key, err) &&
+                        find_overlap(self, key, &found, err);
         const overlap_counts counts = found.counts;
         self->is_training_data[key] =
             counts.shared_records && counts.shared_records == counts.training_records && !counts.only_held_out;

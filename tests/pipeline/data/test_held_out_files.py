@@ -118,6 +118,8 @@ def test_a_task_of_weight_0_may_be_held_out():
     run = reading("a=a.jsonl,b=b.jsonl", loader__mix="0,1", loader__valid="c.jsonl")
     assert texts(run) == ["d"]
     assert run.check()["held_out_duplicates"] == 1
+    assert texts(run, "loader.valid=a.jsonl") == ["c", "d"]
+    refused("check", run.manifest, "loader.valid=b.jsonl", naming=["b.jsonl cannot be trained on"])
     refused("check", run.manifest, "loader.mix=1,1", naming=["a.jsonl", "too few to train on"])
 
 
