@@ -7,7 +7,7 @@
 #include "stages/averager/sync/gradient_sum.h"
 #include "wire/events.h"
 
-static averager_settings settings;
+static averager_settings settings = SETTINGS_UNSET;
 
 typedef struct {
     stage *stage;

@@ -102,11 +102,8 @@ bool trainer_read_dataset(trainer *self, error *err) {
     if (!read_image_size(self, &schema, err) ||
         (self->architecture.input == INPUT_PIXELS && !check_image_head(self, err)))
         return false;
-    const objective *goal =
-        plan_objective(&(plan_inputs){&self->architecture, self->tuning, .image_size = schema.image_size});
-    if (!objective_check_options(goal, err))
-        return false;
-    schema.needed = goal->arrays;
+    schema.needed =
+        plan_objective(&(plan_inputs){&self->architecture, self->tuning, .image_size = schema.image_size})->arrays;
     self->feed = (feed){self->stage, stage_port(self->stage, "batches"), .schema = schema,
                         .replica = layout_replica_in_run(&self->layout).rank};
     return true;
