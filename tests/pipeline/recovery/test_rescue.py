@@ -66,7 +66,10 @@ def test_host_0_saves_when_another_is_lost_for_good(tmp_path):
     group.end(1)
     (step,) = group.checkpoints()
     assert step == group.series("step")[-1]
-    assert group.run(f"run.steps={step + 1}", "run.host_timeout=", "run.rejoin_timeout=").records("start")[-1]["step"] == step
+    assert (
+        group.run(f"run.steps={step + 1}", "run.host_timeout=", "run.rejoin_timeout=").records("start")[-1]["step"]
+        == step
+    )
 
 
 def test_a_source_that_fails_costs_no_step(tmp_path):
