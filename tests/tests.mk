@@ -154,6 +154,10 @@ bench: $(BUILD)/bench/image_sink $(BUILD)/bench/gradient_source $(BUILD)/bench/t
 bench: all reference-env $(BUILD)/bench/peak
 	$(REFERENCE)/bin/python bench/run.py --build $(BUILD) $(BENCH)
 
+.PHONY: bench-builds
+bench-builds: all reference-env
+	$(REFERENCE)/bin/python bench/two_builds.py $(BEFORE) $(BUILD) $(BENCH)
+
 .PHONY: bench-swarm
 bench-swarm: all tools $(BUILD)/tests/relay
 	GRADPIPE_BIN=$(BUILD)/bin PYTHONPATH=tests/support $(TOOLS)/bin/python bench/swarm.py $(BENCH)

@@ -113,6 +113,18 @@ uint64_t json_hash(uint64_t seed, const json_t *value) {
     return hash_number(hash, fields + (json_is_number(value) ? JSON_REAL : json_typeof(value)));
 }
 
+/* As Python's repr: the fewest digits that read back, with an exponent below 1e-4 and from 1e16 on. */
+static void append_real(buffer *out, double value) {
+    const figure exact = figure_exact(value);
+    const bool has_exponent = strchr(exact.text, 'e');
+    if (has_exponent && fabs(value) >= 1 && fabs(value) < 1e16)
+        buffer_print(out, "%.1f", value);
+    else if (!has_exponent && fabs(value) >= 1e16)
+        buffer_print(out, "%.16e", value);
+    else
+        buffer_print(out, "%s%s", exact.text, strpbrk(exact.text, ".e") ? "" : ".0");
+}
+
 /* Jansson prints every real with 17 digits (0.1 as 0.10000000000000001); this copies its text and shortens them. */
 static void append_shortened(buffer *out, const char *text) {
     for (const char *end; *text; text = end) {
@@ -123,8 +135,7 @@ static void append_shortened(buffer *out, const char *text) {
         } else if (strchr("-0123456789", *text)) {
             end = text + strspn(text, "+-.eE0123456789");
             if (text + strspn(text, "-0123456789") < end) { /* no integer */
-                figure real = figure_exact(strtod(text, NULL));
-                buffer_print(out, "%s%s", real.text, strpbrk(real.text, ".e") ? "" : ".0");
+                append_real(out, strtod(text, NULL));
                 continue;
             }
         } else {

@@ -27,7 +27,7 @@ bool json_read_file(const char *path, json_t **out, error *err);
 /* Equal for equal values, whatever the order of their keys and the spelling of their numbers. */
 uint64_t json_hash(uint64_t seed, const json_t *value);
 
-/* Appends JSON text in which each real is as short as it can be. `indent` 0 gives one line. */
+/* Appends JSON text in which each real is as Python prints it. `indent` 0 gives one line. */
 void json_append(buffer *out, const json_t *value, int indent);
 void json_print(const json_t *value); /* one line on standard output */
 bool json_write_file(const char *path, const json_t *value, bool durable, error *err);

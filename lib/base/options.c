@@ -106,7 +106,6 @@ static bool read_choice(const option *row, const char *text, void *out, buffer *
 static bool read_list(const option *row, const char *text, void *out, buffer *canonical) {
     (void)row;
     text_list pieces = text_split(text, ','), *list = out;
-    text_list_free(list);
     EACH (piece, &pieces) {
         if (!**piece)
             continue;
@@ -152,16 +151,18 @@ static bool read_interval(const option *row, const char *text, void *out, buffer
 static const struct {
     const char *name, *expects;
     bool (*read)(const option *, const char *, void *, buffer *);
+    size_t bytes;
 } types[] = {
-    [OPTION_INTEGER] = {"integer", "a whole number", read_integer},
-    [OPTION_REAL] = {"real", "a number", read_real},
-    [OPTION_FLAG] = {"flag", "true or false", read_flag},
-    [OPTION_TEXT] = {"text", "text", read_text},
-    [OPTION_CHOICE] = {"choice", "one of", read_choice},
-    [OPTION_LIST] = {"list", "a list with commas", read_list},
-    [OPTION_NUMBERS] = {"numbers", "numbers", read_numbers},
-    [OPTION_AMOUNT] = {"amount", "steps or a percentage", read_amount},
-    [OPTION_INTERVAL] = {"interval", "steps, a time (30s, 10m, 2h), epoch, 10epochs or never", read_interval},
+    [OPTION_INTEGER] = {"integer", "a whole number", read_integer, sizeof(int64_t)},
+    [OPTION_REAL] = {"real", "a number", read_real, sizeof(double)},
+    [OPTION_FLAG] = {"flag", "true or false", read_flag, sizeof(bool)},
+    [OPTION_TEXT] = {"text", "text", read_text, sizeof(const char *)},
+    [OPTION_CHOICE] = {"choice", "one of", read_choice, sizeof(int)},
+    [OPTION_LIST] = {"list", "a list with commas", read_list, sizeof(text_list)},
+    [OPTION_NUMBERS] = {"numbers", "numbers", read_numbers, sizeof(number_list)},
+    [OPTION_AMOUNT] = {"amount", "steps or a percentage", read_amount, sizeof(step_amount)},
+    [OPTION_INTERVAL] = {"interval", "steps, a time (30s, 10m, 2h), epoch, 10epochs or never", read_interval,
+                         sizeof(interval)},
 };
 
 static char *expectation(const option *row) {
@@ -180,12 +181,26 @@ static char *expectation(const option *row) {
     return out.items;
 }
 
+static void *field_of(const option_group *group, const option *row) {
+    return (char *)group->values + row->place.offset;
+}
+
+static void unset(const option *row, void *field) {
+    memset(field, 0, types[row->place.type].bytes);
+    if (row->place.type == OPTION_INTEGER)
+        *(int64_t *)field = OPTION_UNSET;
+    if (row->place.type == OPTION_REAL)
+        *(double *)field = OPTION_UNSET;
+}
+
+/* Replaces what the field holds, which must be a value or unset. */
 static bool assign(const option_group *group, const option *row, const char *text, json_t *values, error *err) {
-    void *out = (char *)group->values + row->place.offset;
+    void *out = field_of(group, row);
+    if (row->place.type == OPTION_LIST)
+        text_list_free(out);
+    unset(row, out);
     buffer canonical = {0};
     bool ok = !text || types[row->place.type].read(row, text, out, &canonical);
-    if (!text && row->place.type == OPTION_INTEGER)
-        *(int64_t *)out = OPTION_UNSET;
     json_object_set_new(values, row->name, json_text(canonical.items));
     free(canonical.items);
     if (ok)
@@ -226,8 +241,10 @@ bool options_parse(const option_group *groups, int count, char **arguments, text
     /* For a stage, a later option overrides an earlier one. A user's command refuses the repeat, since one value would
      * be lost. */
     json_t *canonical = json_object(), *seen = words ? json_object() : NULL;
-    EACH_OPTION (group, row, groups)
+    EACH_OPTION (group, row, groups) {
+        unset(row, field_of(group, row));
         CHECK(assign(group, row, row->fallback, canonical, err));
+    }
     bool ok = true;
     for (int at = 0; ok && at < count; at++) {
         if (arguments[at][0] == '-' && arguments[at][1])
@@ -245,32 +262,58 @@ bool options_parse(const option_group *groups, int count, char **arguments, text
     return ok;
 }
 
+typedef union {
+    int64_t integer;
+    double real;
+    bool flag;
+    const char *text;
+    int choice;
+    text_list list;
+    number_list numbers;
+    step_amount amount;
+    interval every;
+} option_value;
+
+static bool values_equal(option_type type, const option_value *a, const option_value *b) {
+    bool same = true;
+    switch (type) {
+    case OPTION_INTEGER:
+        return a->integer == b->integer;
+    case OPTION_REAL:
+        return a->real == b->real;
+    case OPTION_FLAG:
+        return a->flag == b->flag;
+    case OPTION_TEXT:
+        return a->text == b->text || text_equal(a->text, b->text);
+    case OPTION_CHOICE:
+        return a->choice == b->choice;
+    case OPTION_LIST:
+        for (size_t i = 0; i < MIN(a->list.count, b->list.count); i++)
+            same &= text_equal(a->list.items[i], b->list.items[i]);
+        return same && a->list.count == b->list.count;
+    case OPTION_NUMBERS:
+        for (int i = 0; i < a->numbers.count; i++)
+            same &= a->numbers.items[i] == b->numbers.items[i];
+        return same && a->numbers.count == b->numbers.count;
+    case OPTION_AMOUNT:
+        return a->amount.value == b->amount.value && a->amount.percent == b->amount.percent;
+    default:
+        return a->every.unit == b->every.unit && a->every.length == b->every.length;
+    }
+}
+
 bool option_is_changed(const option *row, const void *values) {
-    union {
-        int64_t integer;
-        double real;
-        bool flag;
-        int choice;
-        number_list numbers;
-    } usual = {.numbers = {0}};
     const option_type type = row->place.type;
-    CHECK(type == OPTION_INTEGER || type == OPTION_REAL || type == OPTION_FLAG || type == OPTION_CHOICE ||
-          type == OPTION_NUMBERS);
+    option_value usual = {.numbers = {0}}, given = usual;
+    memcpy(&given, (const char *)values + row->place.offset, types[type].bytes);
     option alone = *row;
     alone.place.offset = 0;
-    error err;
-    CHECK(assign(&(option_group){&alone, &usual}, &alone, row->fallback, NULL, &err));
-    const void *field = (const char *)values + row->place.offset;
-    if (type != OPTION_NUMBERS)
-        return type == OPTION_INTEGER ? *(const int64_t *)field != usual.integer
-               : type == OPTION_REAL  ? *(const double *)field != usual.real
-               : type == OPTION_FLAG  ? *(const bool *)field != usual.flag
-                                      : *(const int *)field != usual.choice;
-    const number_list *numbers = field;
-    bool changed = numbers->count != usual.numbers.count;
-    for (int i = 0; i < numbers->count; i++)
-        changed |= numbers->items[i] != usual.numbers.items[i];
-    return changed;
+    unset(row, &usual);
+    CHECK(assign(&(option_group){&alone, &usual}, &alone, row->fallback, NULL, &(error){0}));
+    const bool same = values_equal(type, &given, &usual);
+    if (type == OPTION_LIST)
+        text_list_free(&usual.list);
+    return !same;
 }
 
 json_t *options_describe(const option_group *groups) {

@@ -11,7 +11,7 @@
 #include "base/json.h"
 #include "base/text.h"
 
-/* What an int64_t holds when it is unset, or is given as its `word`. */
+/* What an int64_t or a double holds when it is unset, or given as its `word`. Other unset fields hold zeros. */
 enum { OPTION_UNSET = -1 };
 
 typedef struct {
@@ -99,11 +99,11 @@ typedef struct {
 /* Reads `--name=value`, `--name value` and bare flags. Other words go to `words`, or are refused if that is NULL.
  * With `words`, an option that is given twice is refused.
  * `values`, unless NULL, gets an object with every option's value in one canonical spelling (null if unset).
- * Texts borrow from the arguments. */
+ * Every option's field is written, whatever it held. Texts borrow from the arguments. */
 bool options_parse(const option_group *groups, int count, char **arguments, text_list *words, json_t **values,
                    error *err);
 
-/* Whether a flag, a choice, a number or a list of numbers holds another value than parsing gives it by default. */
+/* Whether the option's field holds another value than parsing gives it by default. */
 bool option_is_changed(const option *row, const void *values);
 
 json_t *options_describe(const option_group *groups);

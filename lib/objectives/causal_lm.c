@@ -15,7 +15,7 @@ static void choose_targets(const data_batch *batch, int64_t record, batch_target
 
 const objective causal_lm_objective = {
     .applies = applies,
-    .options = {cross_entropy_options, &cross_entropy_values},
+    .options = (const option_group[]){{cross_entropy_options, &cross_entropy_values}, {0}},
     .arrays = (const array_spec *const[]){&labels_array, NULL},
     .choose_targets = choose_targets,
     .forward = cross_entropy_forward,

@@ -12,7 +12,7 @@ static record_loss score(const head_results *results, int64_t record, named_sums
 
 const objective classify_objective = {
     .applies = applies,
-    .options = {cross_entropy_options, &cross_entropy_values},
+    .options = (const option_group[]){{cross_entropy_options, &cross_entropy_values}, {0}},
     .arrays = (const array_spec *const[]){&label_array, NULL},
     .choose_targets = choose_class,
     .forward = cross_entropy_forward_ranked,

@@ -13,7 +13,7 @@ static record_loss score(const head_results *results, int64_t record, named_sums
 
 const objective image_objective = {
     .applies = applies,
-    .options = {cross_entropy_options, &cross_entropy_values},
+    .options = (const option_group[]){{cross_entropy_options, &cross_entropy_values}, {0}},
     .arrays = (const array_spec *const[]){&label_array, NULL},
     .keeps_micro_batches = true, /* batch norm takes its statistics from a pass */
     .choose_targets = choose_class,

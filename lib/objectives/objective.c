@@ -1,13 +1,18 @@
 #include "objectives/objective.h"
 
-#define ROW(name) &name##_objective,
-static const objective *const objectives[] = {OBJECTIVES(ROW)};
+#define EACH_OBJECTIVE(each) for (const objective *const *each = objective_table; *each; each++)
 
 const objective *objective_choose(learning_problem problem) {
-    size_t index = 0;
-    while (!objectives[index]->applies(problem))
-        CHECK(++index < COUNT(objectives));
-    return objectives[index];
+    const objective *const *each = objective_table;
+    while (!(*each)->applies(problem))
+        CHECK(*++each);
+    return *each;
+}
+
+static bool lists_rows(const option_group *groups, const option *rows) {
+    while (groups->rows && groups->rows != rows)
+        groups++;
+    return groups->rows != NULL;
 }
 
 const option_group *objective_add_options(const option_group *groups) {
@@ -15,15 +20,25 @@ const option_group *objective_add_options(const option_group *groups) {
     CHECK(all.count == 0);
     for (; groups->rows; groups++)
         PUSH(&all, *groups);
-    for (size_t index = 0; index < COUNT(objectives); index++) {
-        bool is_new = objectives[index]->options.rows != NULL;
-        EACH (listed, &all)
-            is_new &= listed->rows != objectives[index]->options.rows;
-        if (is_new)
-            PUSH(&all, objectives[index]->options);
+    EACH_OBJECTIVE (each) {
+        for (const option_group *group = (*each)->options; group->rows; group++) {
+            bool is_new = true;
+            EACH (listed, &all)
+                is_new &= listed->rows != group->rows;
+            if (is_new)
+                PUSH(&all, *group);
+        }
     }
     PUSH(&all, (option_group){0});
     return all.items;
+}
+
+bool objective_check_options(const objective *chosen, error *err) {
+    EACH_OBJECTIVE (each)
+        EACH_OPTION (group, row, (*each)->options)
+            if (!lists_rows(chosen->options, group->rows) && option_is_changed(row, group->values))
+                return fail_key(err, row->name, "belongs to an objective that does not apply to this model and data");
+    return true;
 }
 
 void objective_choose_targets(const objective *self, const data_batch *batch, batch_targets *out) {

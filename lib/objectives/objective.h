@@ -30,7 +30,7 @@ typedef struct {
 
 typedef struct {
     bool (*applies)(learning_problem problem); /* the first in the table that applies is taken */
-    option_group options;                      /* keys of [trainer]; objectives may share a group */
+    const option_group *options;               /* the keys of [trainer] that it reads, ending with {0} */
     const array_spec *const *arrays;           /* that a batch must have besides the input, ending with NULL */
     /* The rows of a micro-batch stay together, as one pass. Otherwise a pass may end after any record. */
     bool keeps_micro_batches;
@@ -38,8 +38,8 @@ typedef struct {
 
     /* Calls targets_add for each target of the record. */
     void (*choose_targets)(const data_batch *batch, int64_t record, batch_targets *out);
-    /* Launches the loss of one pass, and records its gradient if the tape is recording. A loss that a block adds would
-     * join it here. It may only launch kernels, since a GPU replays the pass as a graph. */
+    /* Launches the loss of one pass, and records its gradient if the tape is recording. It may only launch kernels,
+     * since a GPU replays the pass as a graph. */
     void (*forward)(tape *t, tensor *hidden, const output_layer *output);
     /* The loss whose gradient `forward` formed. It may add to named sums. */
     record_loss (*score)(const head_results *results, int64_t record, named_sums *sums);
@@ -54,10 +54,14 @@ typedef struct {
 
 #define DECLARE_OBJECTIVE(name) extern const objective name##_objective;
 OBJECTIVES(DECLARE_OBJECTIVE)
+/* Ended by NULL. */
+extern const objective *const objective_table[];
 
 const objective *objective_choose(learning_problem problem);
 /* `groups`, and then the options of all objectives. The list lives as long as the process. */
 const option_group *objective_add_options(const option_group *groups);
+/* Refuses a changed option that only other objectives read. */
+bool objective_check_options(const objective *chosen, error *err);
 
 /* Replaces what `out` held. */
 void objective_choose_targets(const objective *self, const data_batch *batch, batch_targets *out);

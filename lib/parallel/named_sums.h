@@ -17,7 +17,8 @@ typedef struct {
     named_sum items[MOST_NAMED_SUMS];
 } named_sums;
 
-/* A new name starts from 0. It must fit, and must not be one of the protocol's own (`loss`, `targets`, `rows`...). */
+/* A new name starts from 0. It must fit, and must not be one of the protocol's own (`loss`, `targets`, `rows`...).
+ * A swarm also takes `batches` and `square_sum`, and room for them. */
 void named_sums_add(named_sums *sums, const char *name, double value);
 void named_sums_merge(named_sums *total, const named_sums *more);
 /* NaN if nothing was added under that name. */

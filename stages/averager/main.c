@@ -7,7 +7,7 @@
 #include "stages/averager/sync/gradient_sum.h"
 #include "wire/events.h"
 
-static averager_settings settings = SETTINGS_UNSET;
+static averager_settings settings;
 
 typedef struct {
     stage *stage;

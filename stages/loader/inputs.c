@@ -83,6 +83,16 @@ static bool find_parts(loader *self, error *err) {
     return true;
 }
 
+/* A fault in loader.mix is reported when the order is made, which only training needs. */
+static void mark_never_drawn(loader *self) {
+    const part_list *parts = &self->parts[SPLIT_TRAIN];
+    int64_t *weights = NEW_ARRAY(int64_t, parts->count + 1);
+    if (self->settings.mix.count && parts_weigh(parts, &self->settings.mix, weights, &(error){0}))
+        for (size_t i = 0; i < parts->count; i++)
+            parts->items[i].is_never_drawn = !weights[i];
+    free(weights);
+}
+
 static bool find_files(loader *self, error *err) {
     const loader_settings *settings = &self->settings;
     const file_path cache_folder = loader_cache_folder(self);
@@ -93,7 +103,10 @@ static bool find_files(loader *self, error *err) {
 }
 
 bool loader_find_inputs(loader *self, error *err) {
-    return open_tokenizer(self, err) && find_parts(self, err) && find_files(self, err);
+    if (!open_tokenizer(self, err) || !find_parts(self, err))
+        return false;
+    mark_never_drawn(self);
+    return find_files(self, err);
 }
 
 static bool has_several_parts(const loader *self) {

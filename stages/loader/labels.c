@@ -114,12 +114,12 @@ static file_path spelled_out(const char *label) {
 }
 
 static bool check_distinct(const label_survey *seen, data_split key, error *err) {
-    json_t *by_likeness = json_object();
+    json_t *by_normal_form = json_object();
     bool ok = true;
     for (size_t i = 0; ok && i < seen->labels.count; i++) {
         const char *label = seen->labels.items[i];
-        char *likeness = label_likeness(label);
-        const char *twin = json_get_text(by_likeness, likeness);
+        char *normal_form = label_normal_form(label);
+        const char *twin = json_get_text(by_normal_form, normal_form);
         if (twin && !text_equal(twin, label))
             ok = fail_key(err, split_keys[key],
                           "the labels \"%s\" and \"%s\" differ only in letter case, spaces or Unicode form; list the "
@@ -130,10 +130,10 @@ static bool check_distinct(const label_survey *seen, data_split key, error *err)
                           "the label \"%.200s\" is a list of other labels, and a record has one label; if it is a "
                           "class of its own, list the classes in loader.classes",
                           label);
-        json_object_set_new_nocheck(by_likeness, likeness, json_stringn_nocheck(label, strlen(label)));
-        free(likeness);
+        json_object_set_new_nocheck(by_normal_form, normal_form, json_stringn_nocheck(label, strlen(label)));
+        free(normal_form);
     }
-    json_decref(by_likeness);
+    json_decref(by_normal_form);
     return ok;
 }
 
@@ -223,7 +223,7 @@ static bool settle_classes(loader *self, const label_survey *seen, data_split ke
     }
     text_list_free(&head.names);
     json_decref(head.ids);
-    json_decref(head.by_likeness);
+    json_decref(head.by_normal_form);
     if (sources_are_synthetic(&self->settings.sources[key]) && !settings_class_count(&self->settings))
         return fail_key(err, "classes", "is needed for synthetic rows, since the model has no classification head");
     return adopt_labels(self, seen, key, err);

@@ -15,7 +15,7 @@ typedef struct {
     json_t *cursor;               /* after that step */
     bool is_new;                  /* the source has not been compared with that cursor */
     int64_t awaited[BATCH_SLOTS]; /* by slot: the step that the source has yet to make, or 0 */
-    int64_t seat;
+    int64_t data_rank;            /* `seat` in the protocol */
 } lane;
 
 typedef VECTOR(lane) lane_list;
@@ -145,9 +145,9 @@ static bool answer_from_files(loader *self, const lane *asker, int slot, data_sp
     const split_rows *set = &self->splits[split];
     int64_t batch = self->settings.batch;
     /* A held-out split is one epoch in file order. */
-    row_order seated = self->order;
-    seated.seat = asker->seat;
-    const row_order *order = split == SPLIT_TRAIN ? &seated : &(row_order){set->count, .batch = batch};
+    row_order own_order = self->order;
+    own_order.data_rank = asker->data_rank;
+    const row_order *order = split == SPLIT_TRAIN ? &own_order : &(row_order){set->count, .batch = batch};
     order_place place = {1, number * batch};
     if (split == SPLIT_TRAIN) {
         order_read_cursor(order, asker->cursor, &place);
@@ -250,7 +250,7 @@ static void open_lane(const loader *self, lane *opened, const json_t *message) {
                      message_step(message),
                      json_incref(json_object_get(message, "cursor")),
                      .is_new = true,
-                     .seat = index_field(message, "seat", 0, INT64_MAX)};
+                     .data_rank = index_field(message, "seat", 0, INT64_MAX)};
 }
 
 /* A peer that has opened reads nothing of a predecessor's any more. */

@@ -109,11 +109,11 @@ bool candidate_prepare(candidate *self, error *err) {
                                                     "synthetic\nseq_len = 8\n[checkpointer]\nevery = never\n");
     const file_path model = path_format("run.model=%s", config.text),
                     folder = path_format("run.dir=%s/model", self->bench.folder.text);
-    child maker =
+    child making =
         child_start(&self->bench, "model", GRADPIPE_COMMAND,
                     (const char *[]){"run", manifest.text, model.text, "run.tokenizer=bytes", folder.text, NULL});
-    return child_wait(&self->bench, &maker, err) &&
-           (child_exited_with(&maker, 0) ||
-            fail(err, ERR_SYSTEM, "making a model: the run %s", child_describe_end(&maker).text)) &&
+    return child_wait(&self->bench, &making, err) &&
+           (child_exited_with(&making, 0) ||
+            fail(err, ERR_SYSTEM, "making a model: the run %s", child_describe_end(&making).text)) &&
            describe_shipped(self, err);
 }

@@ -33,7 +33,7 @@ static record_loss score(const head_results *results, int64_t record, named_sums
 
 const objective record_mean_objective = {
     .applies = applies,
-    .options = {options, &settings},
+    .options = (const option_group[]){{options, &settings}, {cross_entropy_options, &cross_entropy_values}, {0}},
     .arrays = (const array_spec *const[]){&labels_array, NULL},
     .weighs_targets = true,
     .choose_targets = choose_targets,

@@ -18,6 +18,9 @@ typedef struct {
     number_list pair;
     step_amount amount;
     interval every;
+    double limit;
+    const char *name;
+    text_list names;
 } sample;
 
 #define AT(field) OPTION_AT(sample, field)
@@ -55,6 +58,39 @@ TEST(options_have_one_canonical_spelling) {
                                     "\"0.5,1\",\"amount\":\"2%\",\"every\":\"1.5m\"}");
     free(text.items);
     json_decref(values);
+}
+
+static const option unset_options[] = {{"count", AT(count)},
+                                       {"limit", AT(limit)},
+                                       {"name", AT(name)},
+                                       {"names", AT(names)},
+                                       {"pair", AT(pair), .form = "A,B"},
+                                       {"amount", AT(amount)},
+                                       {"every", AT(every)},
+                                       {0}};
+
+static void parse_over_garbage(int count, char **arguments, sample *out) {
+    memset(out, 0x55, sizeof *out);
+    error err;
+    assert_ok(options_parse((const option_group[]){{unset_options, out}, {0}}, count, arguments, NULL, NULL, &err),
+              &err);
+}
+
+TEST(an_unset_option_keeps_nothing_that_its_field_held) {
+    char *arguments[] = {"--count=1", "--limit=0", "--name=a", "--names=a,b", "--pair=1,2", "--amount=3%", "--every=4",
+                         "--count=",  "--limit=",  "--name=",  "--names=",    "--pair=",    "--amount=",   "--every="};
+    sample read;
+    for (size_t count = 0; count <= COUNT(arguments); count += COUNT(arguments)) {
+        parse_over_garbage((int)count, arguments, &read);
+        assert_true(read.count == OPTION_UNSET && read.limit == OPTION_UNSET && !read.name && !read.names.count);
+        assert_true(!read.pair.count && read.amount.value == 0 && read.every.unit == EVERY_NEVER);
+        for (const option *row = unset_options; row->name; row++)
+            assert_false(option_is_changed(row, &read));
+    }
+    parse_over_garbage(COUNT(arguments) / 2, arguments, &read);
+    for (const option *row = unset_options; row->name; row++)
+        assert_true(option_is_changed(row, &read));
+    text_list_free(&read.names);
 }
 
 TEST(bad_values_are_refused_by_key) {
@@ -208,6 +244,7 @@ static void json_without_memory_ends_any_program(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(options_have_one_canonical_spelling),
+        cmocka_unit_test(an_unset_option_keeps_nothing_that_its_field_held),
         cmocka_unit_test(bad_values_are_refused_by_key),
         cmocka_unit_test(reals_are_written_short_and_exact),
         cmocka_unit_test(printable_text_has_no_controls),

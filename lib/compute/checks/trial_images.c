@@ -10,7 +10,8 @@ void try_normalize_pixels(trial *t) {
     const int64_t count = t->a * 7, words = divide_up(count * PIXEL_CHANNELS, 4);
     const pixel_rule rule = {pick(t, 0, 3) ? 3 : 1, {0.017F, 0.018F, 0.016F}, {-2.1F, -2.0F, -1.8F}};
     const uint8_t *pixels = trial_random(t, AS_BITS, words, 1);
-    LAUNCH(t->on, normalize_pixels, count, rule, pixels, output(t, count * rule.channels));
+    LAUNCH(t->on, normalize_pixels, .count = count, .rule = rule, .pixels = pixels,
+           .out = output(t, count * rule.channels));
 }
 
 /* The first few are a ResNet's own kinds, and between them fill several blocks in every direction. */
@@ -53,7 +54,7 @@ void try_convolve(trial *t) {
     const window_shape *s = &of.shape;
     const activation *x = input(t, window_in_pixels(s) * s->inputs);
     const void *weights = make_weights(t, s, window_depth(s));
-    LAUNCH(t->on, convolve, of, x, weights, output(t, window_out_pixels(s) * s->outputs));
+    LAUNCH(t->on, convolve, .of = of, .x = x, .weights = weights, .out = output(t, window_out_pixels(s) * s->outputs));
 }
 
 void try_convolve_input_grad(trial *t) {
@@ -63,7 +64,8 @@ void try_convolve_input_grad(trial *t) {
     const activation *out_grad = input(t, window_out_pixels(s) * s->outputs);
     const void *weights = make_weights(t, s, s->kernel * s->kernel * s->outputs);
     activation *x_grad = trial_random(t, AS_ACTIVATION, window_in_pixels(s) * s->inputs, accumulate ? 1 : NAN);
-    LAUNCH(t->on, convolve_input_grad, of, out_grad, weights, x_grad, accumulate);
+    LAUNCH(t->on, convolve_input_grad, .of = of, .out_grad = out_grad, .weights = weights, .x_grad = x_grad,
+           .accumulate = accumulate);
 }
 
 void try_convolve_weight_grad(trial *t) {
@@ -72,7 +74,8 @@ void try_convolve_weight_grad(trial *t) {
     const activation *x = input(t, window_in_pixels(s) * s->inputs);
     const activation *out_grad =
         trial_random(t, AS_ACTIVATION, window_out_pixels(s) * s->outputs, 1 / sqrtf((float)window_out_pixels(s)));
-    LAUNCH(t->on, convolve_weight_grad, of, x, out_grad, 0.5F, floats(t, s->outputs * window_depth(s)));
+    LAUNCH(t->on, convolve_weight_grad, .of = of, .x = x, .out_grad = out_grad, .factor = 0.5F,
+           .weight_grad = floats(t, s->outputs * window_depth(s)));
 }
 
 /* Its columns lie far from zero. */
@@ -86,7 +89,7 @@ static channel_batch run_channel_moments(trial *t) {
     of.mean = trial_random(t, AS_FLOAT, of.width, NAN);
     of.variance = trial_random(t, AS_FLOAT, of.width, NAN);
     of.workspace = trial_random(t, AS_SCRATCH, CHANNEL_WORKSPACE_ROWS * of.width, NAN);
-    channel_moments_args args = {of, .momentum = 0.1F};
+    channel_moments_args args = {.of = of, .momentum = 0.1F};
     args.running_mean = floats(t, of.width);
     args.running_variance = floats(t, of.width);
     args.passes = pick(t, 0, 3) ? floats(t, 1) : NULL;
@@ -99,7 +102,7 @@ void try_channel_moments(trial *t) {
 }
 
 void try_batch_norm(trial *t) {
-    batch_norm_args args = {run_channel_moments(t), 0.5F, .rectifies = pick(t, 1, 2)};
+    batch_norm_args args = {.of = run_channel_moments(t), .epsilon = 0.5F, .rectifies = pick(t, 1, 2)};
     const int64_t count = args.of.rows * args.of.width;
     args.weight = floats(t, args.of.width);
     args.bias = floats(t, args.of.width);
@@ -109,7 +112,7 @@ void try_batch_norm(trial *t) {
 }
 
 void try_batch_norm_grad(trial *t) {
-    batch_norm_grad_args args = {run_channel_moments(t), 0.5F, .factor = 0.5F};
+    batch_norm_grad_args args = {.of = run_channel_moments(t), .epsilon = 0.5F, .factor = 0.5F};
     const int64_t count = args.of.rows * args.of.width;
     args.weight = floats(t, args.of.width);
     args.rectified = pick(t, 1, 3) ? input(t, count) : NULL;
@@ -144,17 +147,20 @@ void try_max_pool_grad(trial *t) {
     const max_pool_args forward = run_max_pool(t);
     const window_shape *s = &forward.shape;
     const activation *out_grad = input(t, window_out_pixels(s) * s->inputs);
-    LAUNCH(t->on, max_pool_grad, *s, out_grad, forward.choice, output(t, window_in_pixels(s) * s->inputs));
+    LAUNCH(t->on, max_pool_grad, .shape = *s, .out_grad = out_grad, .choice = forward.choice,
+           .x_grad = output(t, window_in_pixels(s) * s->inputs));
 }
 
 void try_average_pool(trial *t) {
     const int64_t images = 1 + pick(t, 0, 3), pixels = 1 + pick(t, 1, 20);
     const activation *x = input(t, images * pixels * t->b);
-    LAUNCH(t->on, average_pool, images, pixels, t->b, x, output(t, images * t->b));
+    LAUNCH(t->on, average_pool, .images = images, .pixels = pixels, .width = t->b, .from = x,
+           .to = output(t, images * t->b));
 }
 
 void try_average_pool_grad(trial *t) {
     const int64_t images = 1 + pick(t, 0, 3), pixels = 1 + pick(t, 1, 20);
     const activation *out_grad = input(t, images * t->b);
-    LAUNCH(t->on, average_pool_grad, images, pixels, t->b, out_grad, output(t, images * pixels * t->b));
+    LAUNCH(t->on, average_pool_grad, .images = images, .pixels = pixels, .width = t->b, .from = out_grad,
+           .to = output(t, images * pixels * t->b));
 }

@@ -36,7 +36,8 @@ static held_range make_held(const trial *t, int64_t rows) {
 }
 
 static void try_matmul(trial *t) {
-    matmul_args args = {t->a, t->b, t->c, .factor = pick(t, 4, 2) ? 1 : 0.5F, .float_out = pick(t, 5, 2)};
+    matmul_args args = {
+        .m = t->a, .n = t->b, .k = t->c, .factor = pick(t, 4, 2) ? 1 : 0.5F, .float_out = pick(t, 5, 2)};
     const bool b_is_weight = pick(t, 6, 3) > 0;
     const int64_t m = args.m, n = args.n, k = args.k, spare = t->seed % 3 == 1 ? 8 : 1;
     args.a = (matmul_operand){NULL, round_up(MAX(m, k) + 3, spare), pick(t, 0, 2)};
@@ -58,14 +59,14 @@ static void try_matmul(trial *t) {
 
 static void try_column_sum(trial *t) {
     const activation *x = trial_random(t, AS_ACTIVATION, t->a * t->b, 0.1F);
-    LAUNCH(t->on, column_sum, t->a, t->b, x, 0.5F, floats(t, t->b));
+    LAUNCH(t->on, column_sum, .rows = t->a, .width = t->b, .x = x, .factor = 0.5F, .out = floats(t, t->b));
 }
 
 static void try_add(trial *t) {
     const activation *a = input(t, t->a * t->b);
     const activation *b = input(t, t->a * t->b);
     t->exact = true;
-    LAUNCH(t->on, add, t->a * t->b, a, b, output(t, t->a * t->b));
+    LAUNCH(t->on, add, .count = t->a * t->b, .a = a, .b = b, .out = output(t, t->a * t->b));
 }
 
 static void try_multiply(trial *t) {
@@ -73,17 +74,20 @@ static void try_multiply(trial *t) {
     activation *a = input(t, count);
     const activation *b = pick(t, 0, 2) ? input(t, count) : NULL;
     t->exact = true;
-    LAUNCH(t->on, multiply, count, -0.3F, a, b, pick(t, 1, 2) ? a : output(t, count));
+    LAUNCH(t->on, multiply, .count = count, .factor = -0.3F, .a = a, .b = b,
+           .out = pick(t, 1, 2) ? a : output(t, count));
 }
 
 static void try_copy_columns(trial *t) {
     const activation *x = input(t, t->a * (t->b + 8));
     t->exact = true;
-    LAUNCH(t->on, copy_columns, t->a, t->b, t->b + 8, x, input(t, t->a * (t->b + 8)));
+    LAUNCH(t->on, copy_columns, .rows = t->a, .width = t->b, .stride = t->b + 8, .x = x,
+           .out = input(t, t->a * (t->b + 8)));
 }
 
 static void try_gather_rows(trial *t) {
-    gather_rows_args args = {t->a, t->b, indices(t, t->a, -1, t->c, NULL), .table_type = weight_type(t, 0)};
+    gather_rows_args args = {
+        .rows = t->a, .width = t->b, .index = indices(t, t->a, -1, t->c, NULL), .table_type = weight_type(t, 0)};
     args.table = trial_random(t, (trial_storage)args.table_type, t->c * t->b, 1);
     args.addend = pick(t, 1, 2) ? input(t, t->a * t->b) : NULL;
     args.out = args.addend && pick(t, 2, 2) ? (activation *)args.addend : output(t, t->a * t->b);
@@ -94,7 +98,7 @@ static void try_gather_rows(trial *t) {
 
 static void try_scatter_rows(trial *t) {
     int32_t *index = NEW_ARRAY(int32_t, 2 * t->a), *order = index + t->a;
-    scatter_rows_args args = {t->a, t->b, indices(t, t->a, -1, t->c, index), .factor = 0.3F};
+    scatter_rows_args args = {.rows = t->a, .width = t->b, .index = indices(t, t->a, -1, t->c, index), .factor = 0.3F};
     row_order(index, t->a, order);
     args.order = trial_copy(t, AS_BITS, t->a, order);
     args.skipped = pick(t, 0, 2) ? index[0] : -1;
@@ -107,7 +111,7 @@ static void try_scatter_rows(trial *t) {
 }
 
 static void try_dropout(trial *t) {
-    dropout_args args = {t->a, t->b, .mask = make_mask(t, t->a, 0.3F)};
+    dropout_args args = {.rows = t->a, .width = t->b, .mask = make_mask(t, t->a, 0.3F)};
     args.x = input(t, t->a * t->b);
     args.addend = pick(t, 0, 2) ? input(t, t->a * t->b) : NULL;
     args.out = pick(t, 1, 2) ? (activation *)args.x : output(t, t->a * t->b);
@@ -116,7 +120,7 @@ static void try_dropout(trial *t) {
 
 static normalize_args run_normalize(trial *t) {
     int64_t groups = 1 + pick(t, 0, 3), stride = groups * t->b + 8 * pick(t, 1, 2);
-    normalize_args args = {{t->a, groups, t->b, stride, pick(t, 3, 2)}, .epsilon = 0.1F};
+    normalize_args args = {.shape = {t->a, groups, t->b, stride, pick(t, 3, 2)}, .epsilon = 0.1F};
     args.x = input(t, t->a * stride);
     args.weight = floats(t, t->b);
     args.bias = pick(t, 4, 2) ? floats(t, t->b) : NULL;
@@ -132,8 +136,12 @@ static void try_normalize(trial *t) {
 
 static void try_normalize_grad(trial *t) {
     const normalize_args forward = run_normalize(t);
-    normalize_grad_args args = {
-        forward.shape, forward.x, forward.weight, forward.statistics, .accumulate = pick(t, 2, 2), .factor = 0.5F};
+    normalize_grad_args args = {.shape = forward.shape,
+                                .x = forward.x,
+                                .weight = forward.weight,
+                                .statistics = forward.statistics,
+                                .accumulate = pick(t, 2, 2),
+                                .factor = 0.5F};
     args.out_grad = trial_random(t, AS_ACTIVATION, t->a * forward.shape.stride, 0.3F);
     args.x_grad = input(t, t->a * forward.shape.stride);
     args.weight_grad = pick(t, 5, 4) ? floats(t, t->b) : NULL;
@@ -145,7 +153,8 @@ static void try_rope(trial *t) {
     int64_t width = 2 * t->b, stride = 3 * width + 8;
     const int32_t *positions = indices(t, t->a, 0, t->c, NULL);
     const float *table = floats(t, t->c * width);
-    LAUNCH(t->on, rope, t->a, 3, width, stride, positions, table, pick(t, 0, 2), input(t, t->a * stride));
+    LAUNCH(t->on, rope, .rows = t->a, .heads = 3, .head_width = width, .stride = stride, .positions = positions,
+           .table = table, .reverse = pick(t, 0, 2), .x = input(t, t->a * stride));
 }
 
 static attention_layout make_layout(const trial *t) {
@@ -177,7 +186,7 @@ static attention_args run_attention(trial *t, bool may_resume) {
         shape = (attention_shape){shape.layout, offsets[2] = 2 * first, 2, first, 0};
     if (may_resume && t->seed % 4 == 3)
         shape = (attention_shape){shape.layout, first, 1, first, .past = first - 1 - pick(t, 4, 2) * (first / 2)};
-    attention_args args = {shape, .offsets = trial_copy(t, AS_BITS, 4, offsets)};
+    attention_args args = {.shape = shape, .offsets = trial_copy(t, AS_BITS, 4, offsets)};
     args.mask = make_mask(t, shape.tokens, t->seed % 5 == 4 ? 0.25F : 0);
     args.qkv = input(t, shape.tokens * attention_qkv_width(&shape.layout));
     args.out = output(t, (shape.tokens - shape.past) * shape.layout.heads * shape.layout.head_width);
@@ -206,7 +215,7 @@ static void try_attention_grad(trial *t) {
 static void try_gate(trial *t) {
     for (gate_kind kind = 0; kind < GATE_KINDS; kind++) {
         const activation *x = trial_random(t, AS_ACTIVATION, gate_inputs(kind) * t->a * t->b, pick(t, 0, 2) ? 1 : 40);
-        LAUNCH(t->on, gate, kind, t->a, t->b, x, output(t, t->a * t->b));
+        LAUNCH(t->on, gate, .kind = kind, .rows = t->a, .width = t->b, .x = x, .out = output(t, t->a * t->b));
     }
 }
 
@@ -215,7 +224,8 @@ static void try_gate_grad(trial *t) {
         const int64_t count = gate_inputs(kind) * t->a * t->b;
         activation *x = trial_random(t, AS_ACTIVATION, count, 3);
         const activation *out_grad = input(t, t->a * t->b);
-        LAUNCH(t->on, gate_grad, kind, t->a, t->b, x, out_grad, pick(t, 0, 2) ? x : output(t, count));
+        LAUNCH(t->on, gate_grad, .kind = kind, .rows = t->a, .width = t->b, .x = x, .out_grad = out_grad,
+               .x_grad = pick(t, 0, 2) ? x : output(t, count));
     }
 }
 
@@ -232,7 +242,7 @@ static void show_ranks(trial *t, const softmax_statistics *statistics) {
 /* Any four seeds in a row have smoothing on and off, each with a whole vocabulary and with a part of one. */
 static softmax_sums_args make_logits(trial *t) {
     const int64_t width = t->seed % 5 == 3 ? t->b : t->b * 5; /* a classifier may have very few classes */
-    softmax_sums_args args = {t->a, width, .stride = round_up(width, pick(t, 1, 2) ? 8 : 1)};
+    softmax_sums_args args = {.rows = t->a, .width = width, .stride = round_up(width, pick(t, 1, 2) ? 8 : 1)};
     args.first = t->seed / 2 % 2 ? (int32_t)t->b : 0;
     args.whole_width = (int32_t)width + 2 * args.first;
     args.smoothing = t->seed % 2 ? 0.1F : 0;
@@ -266,7 +276,7 @@ static void try_softmax_merge(trial *t) {
     for (int64_t i = 0; i < count; i++)
         rows[i] = (softmax_statistics){(float)(pick(t, (uint64_t)i + 100, 4) - 2) * spread, 1 + (float)(i % 7),
                                        i / t->a == i % t->a % parts ? -1.5F : 0.25F, 0};
-    softmax_merge_args args = {parts, t->a, .of_parts = trial_copy(t, AS_BITS, 4 * count, rows)};
+    softmax_merge_args args = {.parts = parts, .rows = t->a, .of_parts = trial_copy(t, AS_BITS, 4 * count, rows)};
     args.out = trial_random(t, AS_FLOAT, 4 * t->a, NAN);
     t->on->kernels.softmax_merge(t->on, &args);
     show_ranks(t, args.out);
@@ -275,20 +285,20 @@ static void try_softmax_merge(trial *t) {
 
 static void try_softmax_grad(trial *t) {
     const softmax_sums_args logits = run_softmax_sums(t);
-    LAUNCH(t->on, softmax_grad, logits, 4, make_row_weights(t));
+    LAUNCH(t->on, softmax_grad, .of = logits, .scale = 4, .weights = make_row_weights(t));
 }
 
 static void try_cross_entropy(trial *t) {
     if (t->seed == 1 || t->seed == 2) /* vocabularies too large for any GPU's shared memory */
         t->a = 2, t->b = 25000 + (int64_t)t->seed;
     const softmax_sums_args logits = make_logits(t);
-    LAUNCH(t->on, cross_entropy, logits, 4, make_row_weights(t));
+    LAUNCH(t->on, cross_entropy, .of = logits, .scale = 4, .weights = make_row_weights(t));
     show_ranks(t, logits.statistics);
 }
 
 static void try_square_sum(trial *t) {
     double sum = 3, *on_device = trial_copy(t, AS_SCRATCH, 2, &sum);
-    LAUNCH(t->on, square_sum, t->a * t->b * 3, floats(t, t->a * t->b * 3), on_device);
+    LAUNCH(t->on, square_sum, .count = t->a * t->b * 3, .x = floats(t, t->a * t->b * 3), .out = on_device);
     device_read(t->on, &sum, on_device, sizeof sum);
     trial_copy(t, AS_FLOAT, 1, &(float){(float)sum});
 }
@@ -311,14 +321,16 @@ static void try_adamw(trial *t) {
     float *mean = floats(t, on.count), *variances = NEW_ARRAY(float, on.count);
     for (int64_t i = 0; i < on.count; i++)
         variances[i] = fmaxf((float)random_uniform(t->seed, (uint64_t)i) - 0.5F, 0);
-    LAUNCH(t->on, adamw, on, mean, trial_copy(t, AS_FLOAT, on.count, variances), 0.999F, 0.9F, 0.1F, 0.95F, 0.05F,
-           0.013F, 1.7F, 1e-8F);
+    LAUNCH(t->on, adamw, .on = on, .mean = mean, .variance = trial_copy(t, AS_FLOAT, on.count, variances),
+           .decay_factor = 0.999F, .beta1 = 0.9F, .rest1 = 0.1F, .beta2 = 0.95F, .rest2 = 0.05F, .step_size = 0.013F,
+           .root_scale = 1.7F, .epsilon = 1e-8F);
     free(variances);
 }
 
 static void try_sgd(trial *t) {
     update_operands on = make_operands(t);
-    LAUNCH(t->on, sgd, on, pick(t, 2, 3) ? floats(t, on.count) : NULL, 0.03F, 0.01F, 0.9F, pick(t, 3, 2));
+    LAUNCH(t->on, sgd, .on = on, .velocity = pick(t, 2, 3) ? floats(t, on.count) : NULL, .lr = 0.03F,
+           .weight_decay = 0.01F, .momentum = 0.9F, .nesterov = pick(t, 3, 2));
 }
 
 static void try_hash_sum(trial *t) {
@@ -326,8 +338,8 @@ static void try_hash_sum(trial *t) {
     const float *x = floats(t, count);
     uint64_t *sum = trial_copy(t, AS_BITS, 2, &(uint64_t){0});
     const rank_piece piece = pick(t, 0, 2) ? (rank_piece){t->b + 5, 2, t->b} : (rank_piece){0};
-    LAUNCH(t->on, hash_sum, 0, cut, 7, x, sum, piece);
-    LAUNCH(t->on, hash_sum, cut, count - cut, 7, x + cut, sum, piece);
+    LAUNCH(t->on, hash_sum, .first = 0, .count = cut, .key = 7, .x = x, .out = sum, .piece = piece);
+    LAUNCH(t->on, hash_sum, .first = cut, .count = count - cut, .key = 7, .x = x + cut, .out = sum, .piece = piece);
 }
 
 /* A kernel without a try_ function does not compile. */

@@ -9,13 +9,16 @@ static void try_linear(trial *t) {
     const void *weight = trial_random(t, (trial_storage)matrix_type, OUTPUTS * INPUTS, 0.1F);
     const float *bias = trial_random(t, AS_FLOAT, OUTPUTS, 1);
     const void *other = trial_random(t, AS_ACTIVATION, ROWS * OUTPUTS, 0.1F);
-    LAUNCH(t->on, matmul, ROWS, OUTPUTS, INPUTS, {x, INPUTS, false}, {weight, INPUTS, true}, matrix_type, 1,
-           trial_random(t, AS_ACTIVATION, ROWS * OUTPUTS, NAN), OUTPUTS, false, other, bias);
-    LAUNCH(t->on, matmul, ROWS, INPUTS, OUTPUTS, {other, OUTPUTS, false}, {weight, INPUTS, false}, matrix_type, 1,
-           trial_random(t, AS_ACTIVATION, ROWS * INPUTS, NAN), .out_stride = INPUTS);
+    LAUNCH(t->on, matmul, .m = ROWS, .n = OUTPUTS, .k = INPUTS, .a = {x, INPUTS, false}, .b = {weight, INPUTS, true},
+           .b_type = matrix_type, .factor = 1, .out = trial_random(t, AS_ACTIVATION, ROWS * OUTPUTS, NAN),
+           .out_stride = OUTPUTS, .float_out = false, .addend = other, .bias = bias);
+    LAUNCH(t->on, matmul, .m = ROWS, .n = INPUTS, .k = OUTPUTS, .a = {other, OUTPUTS, false},
+           .b = {weight, INPUTS, false}, .b_type = matrix_type, .factor = 1,
+           .out = trial_random(t, AS_ACTIVATION, ROWS * INPUTS, NAN), .out_stride = INPUTS);
     float *grad = trial_random(t, AS_FLOAT, OUTPUTS * INPUTS, 1);
-    LAUNCH(t->on, matmul, OUTPUTS, INPUTS, ROWS, {other, OUTPUTS, true}, {x, INPUTS, false}, t->on->activation_type, 1,
-           grad, INPUTS, true, .addend = grad);
+    LAUNCH(t->on, matmul, .m = OUTPUTS, .n = INPUTS, .k = ROWS, .a = {other, OUTPUTS, true}, .b = {x, INPUTS, false},
+           .b_type = t->on->activation_type, .factor = 1, .out = grad, .out_stride = INPUTS, .float_out = true,
+           .addend = grad);
 }
 
 void trial_attend(trial *t, attention_layout layout, const int32_t *offsets, int64_t records, float grad_deviation) {
@@ -24,7 +27,7 @@ void trial_attend(trial *t, attention_layout layout, const int32_t *offsets, int
         shape.longest_record = MAX(shape.longest_record, offsets[record + 1] - offsets[record]);
     const int64_t inputs = shape.tokens * attention_qkv_width(&layout),
                   outputs = shape.tokens * layout.heads * layout.head_width;
-    attention_args args = {shape, .offsets = trial_copy(t, AS_BITS, records + 1, offsets)};
+    attention_args args = {.shape = shape, .offsets = trial_copy(t, AS_BITS, records + 1, offsets)};
     args.qkv = trial_random(t, AS_ACTIVATION, inputs, 1);
     args.out = trial_random(t, AS_ACTIVATION, outputs, NAN);
     args.log_sum = trial_random(t, AS_FLOAT, shape.tokens * layout.heads, NAN);
@@ -35,7 +38,8 @@ void trial_attend(trial *t, attention_layout layout, const int32_t *offsets, int
     /* The devices' own outputs differ in their last bits, which the gradient would magnify. Its formula takes any. */
     args.out = trial_random(t, AS_ACTIVATION, outputs, 0.3F);
     const activation *out_grad = trial_random(t, AS_ACTIVATION, outputs, grad_deviation);
-    LAUNCH(t->on, attention_grad, args, out_grad, trial_random(t, AS_ACTIVATION, inputs, NAN));
+    LAUNCH(t->on, attention_grad, .forward = args, .out_grad = out_grad,
+           .qkv_grad = trial_random(t, AS_ACTIVATION, inputs, NAN));
 }
 
 static const attention_layout grouped_heads = {2, 1, 64, .scale = 0.125F};

@@ -80,12 +80,12 @@ static void sum_part(device *on, const convolve_weight_grad_args *args, int64_t 
     const window_shape *s = &args->of.shape;
     const int64_t width = sum_width(s), first = part_start(window_out_pixels(s), part, parts);
     const bool in_place = is_pointwise(s) && width == s->inputs;
-    const matmul_args product = {s->outputs,
-                                 width,
-                                 part_start(window_out_pixels(s), part + 1, parts) - first,
-                                 {args->out_grad + first * s->outputs, s->outputs, true},
-                                 {in_place ? args->x + first * width : NULL, width, false},
-                                 DTYPE_F32,
+    const matmul_args product = {.m = s->outputs,
+                                 .n = width,
+                                 .k = part_start(window_out_pixels(s), part + 1, parts) - first,
+                                 .a = {args->out_grad + first * s->outputs, s->outputs, true},
+                                 .b = {in_place ? args->x + first * width : NULL, width, false},
+                                 .b_type = DTYPE_F32,
                                  .factor = 1,
                                  .out = args->of.workspace + part * s->outputs * width,
                                  .out_stride = width};

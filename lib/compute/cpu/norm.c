@@ -62,5 +62,6 @@ KERNEL(normalize_grad) {
                          sums);
     }
     if (args->weight_grad)
-        LAUNCH(on, column_sum, SUM_PARTS, shape.width, args->workspace, args->factor, args->weight_grad);
+        LAUNCH(on, column_sum, .rows = SUM_PARTS, .width = shape.width, .x = args->workspace, .factor = args->factor,
+               .out = args->weight_grad);
 }

@@ -77,7 +77,11 @@ KERNEL(hash_sum) {
     uint64_t total = 0;
 #pragma omp parallel for num_threads(threads_for(on, args->count)) reduction(+ : total)
     for (int64_t at = 0; at < args->count; at += PIECE)
-        ref_kernels.hash_sum(on, &(hash_sum_args){args->first + at, MIN(PIECE, args->count - at), args->key,
-                                                  args->x + at, &total, args->piece});
+        ref_kernels.hash_sum(on, &(hash_sum_args){.first = args->first + at,
+                                                  .count = MIN(PIECE, args->count - at),
+                                                  .key = args->key,
+                                                  .x = args->x + at,
+                                                  .out = &total,
+                                                  .piece = args->piece});
     *args->out += total;
 }

@@ -20,7 +20,7 @@ struct alignas(16) query_facts {
 };
 
 struct grad_plan {
-    /* In the workspace, whose size gpu_own_attention_floats gives. A tile's turn is counted at its first token. */
+    /* In the workspace, which own_gradient_floats (gpu.c) sizes. A tile's turn is counted at its first token. */
     query_facts *facts;           /* [heads, tokens] */
     float *query_sums, *key_sums; /* [heads, tokens, padded] and [kv_heads, 2, tokens, padded] */
     int *tickets;                 /* [slices] */

@@ -68,8 +68,8 @@ void parameters_free(parameter_store *store) {
         free(view->name);
         free(view->base_name);
     }
-    EACH (block, &store->pinned)
-        device_host_release(store->device, *block);
+    EACH (start, &store->pinned)
+        device_host_release(store->device, *start);
     device_free(store->host);
     free(store->pinned.items);
     free(store->groups.items);

@@ -151,11 +151,11 @@ static void cut_all(cutting *from) {
 static char *take_zeros(parameter_store *store, memory_kind kind, int64_t bytes) {
     device *on = kind == ON_DEVICE ? store->device : store->host;
     const bool pins = kind == ON_HOST_PINNED && device_is_asynchronous(store->device);
-    char *block = pins ? device_adopt(on, device_host_take(store->device, bytes), bytes) : device_take(on, bytes);
+    char *start = pins ? device_adopt(on, device_host_take(store->device, bytes), bytes) : device_take(on, bytes);
     if (pins)
-        PUSH(&store->pinned, block);
-    device_zero(on, block, bytes);
-    return block;
+        PUSH(&store->pinned, start);
+    device_zero(on, start, bytes);
+    return start;
 }
 
 /* Returns the allocation on the device, for which `shared` is used if it is given. */
@@ -191,7 +191,7 @@ float *parameters_allocate_gradient(parameter_store *store, float *shared) {
 
 void parameters_allocate_state(parameter_store *store) {
     for (state_slot which = SLOT_RULE; which < SLOT_COUNT; which++) {
-        /* A snapshot saves each view on its own, so no block may lie in two views or on two ranks. */
+        /* A snapshot saves each view on its own, so no block of a type may lie in two views or on two ranks. */
         EACH (view, &store->views) {
             flat_buffer *flat = view->owner->flat_buffer;
             dtype *type = &flat->formats[which].type;

@@ -36,7 +36,7 @@ typedef struct {
 typedef struct {
     ragged_capacity capacity;
     ragged_shape shape;
-    ragged_shape fillers;                    /* how many of its last tokens, records and targets are */
+    ragged_shape fillers;                    /* how many of the last tokens, records and targets are fillers */
     row_index ids, positions, prompt_places; /* [tokens] */
     uint32_t *token_keys;                    /* [tokens], for dropout */
     int32_t *offsets;                        /* [records + 1] */

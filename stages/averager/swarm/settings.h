@@ -14,9 +14,6 @@ typedef struct {
     interval peer_timeout, join_timeout;
 } averager_settings;
 
-#define SETTINGS_UNSET \
-    { .outer_lr = -1, .outer_momentum = -1 }
-
 extern const option averager_options[];
 /* Also fills in the defaults of the mode, but for DiLoCo's outer step. */
 bool settings_check(averager_settings *self, error *err);

@@ -9,8 +9,9 @@ void reduce_in_order(device *host, const float *const *parts, int part_count, in
         if (part_count == 1)
             device_write(host, out + at, parts[0] + at, piece * (int64_t)sizeof *out);
         for (int part = 1; part < part_count; part++)
-            LAUNCH(host, add, piece, part == 1 ? parts[0] + at : out + at, parts[part] + at, out + at);
+            LAUNCH(host, add, .count = piece, .a = part == 1 ? parts[0] + at : out + at, .b = parts[part] + at,
+                   .out = out + at);
         if (square_sum)
-            LAUNCH(host, square_sum, piece, out + at, square_sum);
+            LAUNCH(host, square_sum, .count = piece, .x = out + at, .out = square_sum);
     }
 }

@@ -28,7 +28,8 @@ struct file_format {
 
     /* The file's start is in `reader->next.bytes`. What the format must remember goes in `reader->state`. */
     bool (*open)(file_reader *reader, error *err);
-    /* How many of `reader->next.bytes` hold whole records; 0 asks for more. It may list those in `next.records`. */
+    /* How many of `reader->next.bytes` hold whole records; 0 asks for more. It may list those in `next.records`,
+     * which then owns their `value` or `fault`. Once `reader->stream.exhausted` is set, it must use all the bytes. */
     size_t (*cut)(file_reader *reader);
     /* Sees the last piece, in `reader->next`, before that is handed out. */
     bool (*finish)(file_reader *reader, error *err);

@@ -176,7 +176,7 @@ static bool drop_held_out(const finder *self, const file_use *use, const file_us
 static bool settle_repeat(const finder *self, const file_use *use, const file_use *first, bool is_copy, error *err) {
     const bool cuts_split = use->key == SPLIT_TRAIN && self->how->settings->split.count;
     if (use->key == SPLIT_TRAIN && first->key != SPLIT_TRAIN)
-        return drop_held_out(self, use, first, err);
+        return (use->part->is_never_drawn && first->part && !cuts_split) || drop_held_out(self, use, first, err);
     if (!use->part)
         return true;
     if (use->key != first->key && (use->is_of_other_split || first->is_of_other_split))

@@ -26,16 +26,36 @@ static bool are_same_split(const number_list *one, const number_list *other) {
     return true;
 }
 
-static bool may_take_split(const loader *self, const number_list *earlier) {
+static bool leaves_split_open(const loader *self) {
     const loader_settings *settings = &self->settings;
-    return !settings->split.count && !stage_is_reset(self->stage, "split") && !settings->sources[SPLIT_VALID].count &&
-           !(settings->sources[SPLIT_TEST].count && earlier->items[SPLIT_TEST] > 0);
+    return !settings->split.count && !stage_is_reset(self->stage, "split") && !settings->sources[SPLIT_VALID].count;
+}
+
+static bool take_split(loader *self, const char *text, error *err) {
+    loader_settings *settings = &self->settings;
+    settings->split = read_split(text);
+    if (settings->sources[SPLIT_TEST].count && settings->split.items[SPLIT_TEST] > 0)
+        return fail_key(err, "test",
+                        "the parent's split, %s, has a test part already; set `loader.test=` to keep that split, or "
+                        "`loader.split=` to train on all of the data",
+                        text);
+    stage_resolve(self->stage, "split", "%s", text);
+    return settings_check(settings, err);
 }
 
 static int64_t earlier_split_seed(const loader *self) {
     const char *own = stage_trained_with(self->stage, "split_seed"),
                *seed = own ? own : stage_trained_with(self->stage, "run.seed");
     return seed ? strtoll(seed, NULL, 10) : self->settings.seed;
+}
+
+/* A checkpoint does not list its records, so whether other data repeats them cannot be told. */
+static void warn_of_other_split(const loader *self, bool is_same_data) {
+    if (json_get_flag(stage_fact(self->stage, "start"), "branch") && !self->stage->restarted)
+        event_warn(
+            self->stage, "this split is not the parent's, so %s; loader.valid can name records that it has not seen",
+            is_same_data ? "it holds out records that the parent may have trained on"
+                         : "if the data has any of the parent's records, it validates on some that were trained on");
 }
 
 bool loader_settle_split(loader *self, error *err) {
@@ -45,27 +65,20 @@ bool loader_settle_split(loader *self, error *err) {
         return true;
     if (!loader_read_parts(self, SPLIT_TRAIN, err))
         return false;
-    if (!has_same_data(self))
-        return true;
-    const char *earlier_text = stage_trained_with(owner, "split");
-    const number_list earlier = read_split(earlier_text);
-    if (earlier.count && may_take_split(self, &earlier)) {
-        settings->split = earlier;
-        stage_resolve(owner, "split", "%s", earlier_text);
-        if (!settings_check(settings, err))
-            return false;
-    }
+    const bool is_same_data = has_same_data(self);
+    const char *earlier_text = is_same_data ? stage_trained_with(owner, "split") : NULL;
+    if (earlier_text && leaves_split_open(self) && !take_split(self, earlier_text, err))
+        return false;
     if (!settings->split.count)
         return true;
     const int64_t seed = earlier_split_seed(self);
-    if (earlier.count && settings->split_seed == OPTION_UNSET && !stage_is_reset(owner, "split_seed") &&
+    if (earlier_text && settings->split_seed == OPTION_UNSET && !stage_is_reset(owner, "split_seed") &&
         seed != settings->seed) {
         settings->split_seed = seed;
         stage_resolve(owner, "split_seed", "%" PRId64, seed);
     }
-    if (json_get_flag(stage_fact(owner, "start"), "branch") && !owner->restarted &&
-        (!are_same_split(&settings->split, &earlier) || settings_split_seed(settings) != seed))
-        event_warn(owner,
-                   "this split is not the parent's, so it holds out records that the parent may have trained on");
+    const number_list earlier = read_split(earlier_text);
+    if (!are_same_split(&settings->split, &earlier) || settings_split_seed(settings) != seed)
+        warn_of_other_split(self, is_same_data);
     return true;
 }

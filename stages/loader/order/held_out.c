@@ -13,6 +13,8 @@ static void add_marks(part_list *training, const buffer *marks) {
     const uint8_t *next = (const uint8_t *)marks->items;
     for (size_t i = 0; marks->count && i < training->count; i++) {
         data_part *part = &training->items[i];
+        if (part->is_never_drawn)
+            continue;
         const size_t bytes = overlap_mark_bytes(part);
         if (!part->held_out_marks)
             part->held_out_marks = NEW_ARRAY(uint8_t, bytes + 1);
@@ -22,15 +24,25 @@ static void add_marks(part_list *training, const buffer *marks) {
     }
 }
 
+/* A part that is never drawn cannot leak a record, so it is not compared. */
+static bool find_overlap(loader *self, data_split key, overlap *out, error *err) {
+    part_list drawn = {0};
+    EACH (part, &self->parts[SPLIT_TRAIN])
+        if (!part->is_never_drawn)
+            PUSH(&drawn, *part);
+    const bool ok = overlap_find(self->stage, loader_cache_folder(self).text, &drawn, &self->parts[key], out, err);
+    free(drawn.items);
+    return ok;
+}
+
 bool loader_mark_held_out(loader *self, error *err) {
     part_list *training = &self->parts[SPLIT_TRAIN];
     for (data_split key = SPLIT_VALID; key < SPLIT_COUNT; key++) {
         if (!names_held_out_files(self, key) || sources_are_synthetic(&self->settings.sources[SPLIT_TRAIN]))
             continue;
         overlap found = {0};
-        const bool ok =
-            loader_read_parts(self, SPLIT_TRAIN, err) && loader_read_parts(self, key, err) &&
-            overlap_find(self->stage, loader_cache_folder(self).text, training, &self->parts[key], &found, err);
+        const bool ok = loader_read_parts(self, SPLIT_TRAIN, err) && loader_read_parts(self, key, err) &&
+                        find_overlap(self, key, &found, err);
         const overlap_counts counts = found.counts;
         self->is_training_data[key] =
             counts.shared_records && counts.shared_records == counts.training_records && !counts.only_held_out;

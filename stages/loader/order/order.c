@@ -58,15 +58,15 @@ static int64_t mixed_row(const row_order *order, __int128 position) {
     }
 }
 
-static int64_t seat_start(const row_order *order) {
+static int64_t data_rank_start(const row_order *order) {
     int64_t start = 0;
-    for (int64_t seat = order->seat, gap = order->rows / 2; seat; seat /= 2, gap /= 2)
-        start += seat % 2 * gap;
+    for (int64_t rank = order->data_rank, gap = order->rows / 2; rank; rank /= 2, gap /= 2)
+        start += rank % 2 * gap;
     return start;
 }
 
 int64_t order_row(const row_order *order, order_place place, int64_t index) {
-    const int64_t row = (place.row + index + seat_start(order)) % order->rows;
+    const int64_t row = (place.row + index + data_rank_start(order)) % order->rows;
     if (order->share_count)
         return mixed_row(order, (__int128)(place.epoch - 1) * order->rows + row);
     if (!order->shuffle)

@@ -17,9 +17,9 @@ typedef struct {
     uint64_t name; /* differs between orders in which a place means another row */
     const order_share *shares;
     int share_count;
-    /* A swarm's peers go through the same order from different rows: seat 0 from the first, 1 from the middle, 2 and 3
-     * from the quarters, and so on. */
-    int64_t seat;
+    /* A swarm's peers go through the same order from different rows: data rank 0 from the first, 1 from the middle, 2
+     * and 3 from the quarters, and so on. */
+    int64_t data_rank;
 } row_order;
 
 /* The next row to be trained on is the `row`th of `epoch`, which counts from 1. */

@@ -13,6 +13,7 @@ typedef struct {
     ingested input;
     int32_t task, first_file; /* among those of the `data` fact */
     int32_t *class_ids;       /* by a record's `label` less 1; NULL if that is the id */
+    bool is_never_drawn;      /* a training part whose weight in loader.mix is 0 */
     uint8_t *held_out_marks;  /* of a training part: a bit for each entry of its corpus that is held out too, or NULL */
     uint64_t held_out_hash;   /* of those marks */
 } data_part;

@@ -3,6 +3,8 @@
 #include <csv.h>
 #include <string.h>
 
+#include "base/decoder.h"
+
 typedef struct {
     csv_row *row;
     bool ended, failed_in_quotes;
@@ -48,7 +50,8 @@ static bool parse(attempt *self, const csv_dialect *dialect, int options, const 
     csv_set_quote(&parser, dialect->has_quoting ? '"' : NEVER_IN_UTF8);
     csv_set_space_func(&parser, dialect->trims ? is_space : is_nothing);
     csv_set_term_func(&parser, is_newline);
-    row->used_bytes = row->cells.count = row->ends.count = 0;
+    row->cells.count = row->ends.count = 0;
+    row->used_bytes = text_mark_bytes(text, size); /* where files were joined; it would hide an opening quote */
     bool ok = true;
     while (ok && !self->ended && row->used_bytes < size) {
         size_t length = line_bytes(text + row->used_bytes, size - row->used_bytes);

@@ -1,5 +1,6 @@
 #include "parse.h"
 
+#include "base/words.h"
 #include "json_records.h"
 #include "stages/loader/file_formats/file_format.h"
 
@@ -71,14 +72,25 @@ bool parse_records(parser *p, const file_piece *piece, error *err) {
     return true;
 }
 
+static bool refuse_unlabelled(const char *path, error *err) {
+#define FORMAT_ADDRESS(name) &name##_file_format,
+    static const file_format *const formats[] = {FILE_FORMATS(FORMAT_ADDRESS)};
+    buffer endings = {0};
+    for (size_t i = 0; i < COUNT(formats); i++)
+        EACH_WORD (ending, size, formats[i]->has_fields && formats[i]->endings ? formats[i]->endings : "")
+            buffer_print(&endings, "%s%.*s", endings.count ? ", " : "", (int)size, ending);
+    error_set(err, ERR_INPUT, "%s has no labels; run.task=classify reads files with one of the endings %s", path,
+              endings.items);
+    free(endings.items);
+    return false;
+}
+
 bool parse_piece(const parse_rules *rules, token_encoder *encoder, const char *path, const file_piece *piece,
                  parsed_piece *out, error *err) {
     *out = (parsed_piece){0};
     parser p = {rules, encoder, out, .line = piece->first_line};
     if (rules->fields.classifies && !piece->format->has_fields)
-        return fail(err, ERR_INPUT,
-                    "%s has no labels; run.task=classify reads files named .jsonl, .json, .csv, .tsv or .parquet",
-                    path);
+        return refuse_unlabelled(path, err);
     return piece->format->parse(&p, piece, err) ||
            wrap(err, "%s:%s%" PRId64, path, piece->token_bytes ? " token " : "", p.line);
 }

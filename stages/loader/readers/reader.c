@@ -137,6 +137,9 @@ bool reader_next(file_reader *reader, file_piece *out, error *err) {
     }
     if (next->last && format->finish && !format->finish(reader, err))
         return false;
+    if (next->last && cut < next->bytes.count)
+        return fail(err, ERR_INPUT, "%s:%" PRId64 ": the file ends in the middle of a record", reader->path,
+                    next->first_line + reader_count_lines(next->bytes.items, cut));
     *out = *next;
     *next = (file_piece){out->format, out->layout, .token_bytes = out->token_bytes};
     buffer_append(&next->bytes, out->bytes.items + cut, out->bytes.count - cut);

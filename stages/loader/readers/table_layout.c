@@ -8,7 +8,7 @@ enum { MOST_ROWS_ABOVE = 30, SURVEY_ROW_LIMIT_BYTES = 64 << 20 };
 
 static const char separators[] = ",;\t|";
 
-/* Where files were joined, a byte-order mark may start any header. */
+/* A program that took a byte-order mark for text saves it within the first name's quotes. */
 char *table_cell_name(const csv_row *row, size_t index) {
     const char *cell = csv_row_cell(row, index, NULL);
     cell += text_mark_bytes(cell, strlen(cell));

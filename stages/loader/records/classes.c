@@ -28,28 +28,29 @@ int64_t label_number(const char *label) {
     return digits && digits <= 15 && !label[digits] ? strtoll(label, NULL, 10) : -1;
 }
 
-char *label_likeness(const char *label) {
+char *label_normal_form(const char *label) {
     char *folded = (char *)utf8proc_NFKC_Casefold((const utf8proc_uint8_t *)label);
-    char *likeness = folded ? text_trimmed(folded, strlen(folded)) : text_copy(label); /* a folder's may be no UTF-8 */
+    char *normal_form =
+        folded ? text_trimmed(folded, strlen(folded)) : text_copy(label); /* a folder's may be no UTF-8 */
     free(folded);
     size_t kept = 0;
-    for (const char *at = likeness; *at; at++)
+    for (const char *at = normal_form; *at; at++)
         if (*at != ' ' || at[1] != ' ')
-            likeness[kept++] = *at;
-    likeness[kept] = '\0';
-    return respelled(likeness);
+            normal_form[kept++] = *at;
+    normal_form[kept] = '\0';
+    return respelled(normal_form);
 }
 
 bool classes_add(class_list *self, const char *name) {
     char *label = respelled(text_trimmed(name, strlen(name)));
     if (!self->ids) {
         self->ids = json_object();
-        self->by_likeness = json_object();
+        self->by_normal_form = json_object();
     }
-    char *likeness = label_likeness(label);
-    const json_int_t only = json_object_get(self->by_likeness, likeness) ? -1 : (json_int_t)self->names.count;
-    json_object_set_new_nocheck(self->by_likeness, likeness, json_integer(only));
-    free(likeness);
+    char *normal_form = label_normal_form(label);
+    const json_int_t only = json_object_get(self->by_normal_form, normal_form) ? -1 : (json_int_t)self->names.count;
+    json_object_set_new_nocheck(self->by_normal_form, normal_form, json_integer(only));
+    free(normal_form);
     bool is_new = !json_object_get(self->ids, label);
     if (is_new)
         json_object_set_new_nocheck(self->ids, label, json_integer((json_int_t)self->names.count));
@@ -81,10 +82,11 @@ void classes_add_numbers(class_list *self, int64_t count) {
 int32_t classes_find(const class_list *self, const char *label) {
     if (json_object_get(self->ids, label))
         return (int32_t)json_get_integer(self->ids, label, -1);
-    char *likeness = label_likeness(label);
+    char *normal_form = label_normal_form(label);
     const int64_t number = self->has_numbers ? -1 : label_number(label);
-    const int64_t id = json_get_integer(self->by_likeness, likeness, number < (int64_t)self->names.count ? number : -1);
-    free(likeness);
+    const int64_t id =
+        json_get_integer(self->by_normal_form, normal_form, number < (int64_t)self->names.count ? number : -1);
+    free(normal_form);
     return (int32_t)id;
 }
 

@@ -10,9 +10,9 @@ enum { MOST_CLASSES = 1 << 16 };
 
 /* Empty when zeroed. Many threads may read one. */
 typedef struct {
-    text_list names;     /* by id */
-    json_t *ids;         /* by name */
-    json_t *by_likeness; /* the id of the only class that looks so, or -1 */
+    text_list names;        /* by id */
+    json_t *ids;            /* by name */
+    json_t *by_normal_form; /* the id of the only class that looks so, or -1 */
     bool has_numbers;
 } class_list;
 
@@ -31,6 +31,6 @@ int32_t classes_find_name(const class_list *self, const char *name);
 /* A record's label, for the caller to free. It must mean one of `known`, or be fit to name a class if that is empty. */
 bool label_read(field label, const class_list *known, char **out, error *err);
 /* New text that is equal for labels that look alike: in any letter case and Unicode form, and with any spaces. */
-char *label_likeness(const char *label);
+char *label_normal_form(const char *label);
 /* The whole number from 0 that a label spells, or -1. */
 int64_t label_number(const char *label);

@@ -12,7 +12,7 @@
 #define SQUAD_ANSWER "answers.text.0"
 
 /* Part of a cache file's key. Raise it with any change to what a record becomes. */
-enum { READING_VERSION = 4 };
+enum { READING_VERSION = 5 };
 
 static const struct {
     const char *prompt, *responses;

@@ -1,8 +1,10 @@
 #include "metadata.h"
 
 #include <ctype.h>
+#include <math.h>
 
 #include "base/hash.h"
+#include "base/words.h"
 #include "text/slices.h"
 
 /* Under a name that ends with one of these words, a longer phrase still only describes the record. A title may even end
@@ -16,7 +18,7 @@
 /* These make content of any name that ends with them, such as correct_answer. */
 #define CONTENT_WORDS                                                                                             \
     "prompt|question|questions|instruction|instructions|passage|hint|hints|choice|choices|option|options|answer|" \
-    "answers|solution|solutions|explanation|rationale|distractor|distractors|equation"
+    "answers|solution|solutions|explanation|rationale|distractor|distractors|equation|candidates|alternatives"
 #define CONTENT_NAMES                                                                                               \
     "text|sentence|content|body|input|inputs|query|problem|context|document|story|background|evidence|constraint|"  \
     "persona|code|schema|table|formula|steps|completion|output|outputs|response|responses|result|target|targets|"   \
@@ -24,12 +26,27 @@
     "reasoning_content|thinking|thought|cot|system|sys|system_message|history|messages|conversations|conversation|" \
     "tools|functions|tool_calls|function_call|refusal|premise|hypothesis|text_pair|seq_lengths|train_detail|"       \
     "chosen|rejected"
+#define INSTRUCTION_NAMES "prefix|task_prefix|target_language|target_lang|tgt_lang|to_language|output_language"
+#define INSTRUCTION_VERBS                                                                                         \
+    "translate|summarize|summarise|rewrite|paraphrase|correct|fix|explain|classify|extract|convert|write|answer|" \
+    "simplify"
 #define MEDIA_NAMES "image|images|audio|audios|video|videos"
 
 /* Names that end with these tell who or where a record is from. */
 #define ORIGIN_WORDS                                                                                                  \
     "user|username|handle|by|creator|owner|annotator|worker|reviewer|speaker|site|host|subreddit|repo|slug|key|city|" \
     "country|lang|language"
+/* These are no task's input, even where they are all that differs beside the answer: names that end with one of
+ * BOOKKEEPING_WORDS, and paths that have one of MEASURE_WORDS anywhere. */
+#define BOOKKEEPING_WORDS                                                                                             \
+    "id|ids|uid|uuid|guid|qid|idx|index|no|nr|row|line|sample|seed|hash|digest|md5|sha|sha1|sha256|checksum|doi|url|" \
+    "link|permalink|path|file|filename|slug|version|date|time|timestamp|ts|at|utc|created|updated|tag|tags|category|" \
+    "categories|subcategory|author|authors|user|username|handle|by|creator|owner|annotator|worker|reviewer|site|"     \
+    "host|subreddit|repo|dataset|license|licence|publisher|model|agent|ip"
+#define MEASURE_WORDS                                                                                              \
+    "score|scores|rating|ratings|reward|rewards|rank|quality|votes|upvotes|downvotes|ups|downs|likes|views|stars|" \
+    "comments|retweets|count|length|len|tokens|chars|usage|latency|duration|cost|loss|perplexity|ppl|logprob|"     \
+    "logprobs|confidence|weight|embedding|unnamed|index"
 #define DATE_WORDS                                                                                                    \
     "jan|feb|mar|apr|may|jun|jul|aug|sep|sept|oct|nov|dec|january|february|march|april|june|july|august|september|"   \
     "october|november|december|mon|tue|wed|thu|fri|sat|sun|monday|tuesday|wednesday|thursday|friday|saturday|sunday|" \
@@ -82,6 +99,18 @@ static bool is_url(text_slice text) {
     return mark && mark > text.text && !memchr(text.text, ' ', (size_t)(mark - text.text));
 }
 
+/* As in 10.1016/S0140-6736(20)30183-5. */
+static bool is_doi(text_slice text) {
+    const char *number = text.text + (text.size > 4 && text_is_among(text.text, 4, "doi:") ? 4 : 0);
+    const size_t digits = text_starts(number, "10.") ? strspn(number + 3, "0123456789") : 0;
+    return digits >= 4 && number[3 + digits] == '/';
+}
+
+static bool is_link(text_slice text) {
+    return (is_url(text) || is_doi(text)) && !memchr(text.text, ' ', text.size) &&
+           !memchr(text.text, '\n', slice_trimmed_size(text));
+}
+
 /* As in x=1, f(x) or {a; b}. The = that pads Base64 is none. */
 static bool has_code_punctuation(text_slice text) {
     while (text.size && text.text[text.size - 1] == '=')
@@ -104,7 +133,7 @@ static const char *last_word(const char *name) {
 
 bool metadata_is_text(const char *name, text_slice text) {
     unicode_prepare();
-    if (is_url(text) && !memchr(text.text, ' ', text.size) && !memchr(text.text, '\n', slice_trimmed_size(text)))
+    if (is_link(text))
         return true;
     if (text.size > LINE_BYTES)
         return !slice_trimmed_size(text);
@@ -123,6 +152,22 @@ bool metadata_may_vary(const char *name) {
     const char *word = last_word(name);
     return !field_is_among(word, "title") && (field_is_among(word, TITLE_WORDS "|" DESCRIBING_WORDS "|" ORIGIN_WORDS) ||
                                               field_is_among(name, "user_agent|user-agent|label_text"));
+}
+
+bool metadata_is_long(const char *name, text_slice text) {
+    const char *word = last_word(name), *dot = memrchr(text.text, '.', text.size);
+    const bool names_file = field_is_among(word, "file|filename|path|name") && dot &&
+                            text.text + text.size - dot <= 5 && isalpha((unsigned char)dot[1]);
+    if (names_file || is_link(text) || field_is_among(word, "author|authors|agent"))
+        return false;
+    for (size_t at = 0, size; at < text.size; at += size + 1) {
+        size = MIN(strcspn(text.text + at, ",;|"), text.size - at);
+        const text_slice item = {text.text + at, size};
+        const text_shape shape = shape_of(item);
+        if (shape.half_words > 2 * (size_t)TAG_WORDS || (shape.pieces > 1 && has_code_punctuation(item)))
+            return true;
+    }
+    return false;
 }
 
 /* As in a7, user_name, a.org or qXbT. */
@@ -156,6 +201,68 @@ uint64_t metadata_hash_words(text_slice text) {
             hash = hash_bytes(hash, piece.text, piece.size);
     }
     return hash;
+}
+
+bool metadata_may_be_input(const char *path, const char *name) {
+    for (size_t size; *path; path += size + (path[size] != '\0')) {
+        size = strcspn(path, "._-: ");
+        if (text_is_among(path, size, MEASURE_WORDS))
+            return false;
+    }
+    const char *word = last_word(name);
+    return !field_is_among(word, BOOKKEEPING_WORDS "|" MEASURE_WORDS) && !text_starts(name, "column_") &&
+           !(word > name && (text_starts(name, "num_") || text_starts(name, "n_")));
+}
+
+/* As in 2026-03-01, 1/3/2026 or 3 Mar 2026, perhaps with a time. */
+static bool is_date(text_slice text) {
+    size_t digits[3];
+    const char *at = text.text;
+    for (size_t i = 0; i < COUNT(digits); i++) {
+        digits[i] = strspn(at, "0123456789");
+        at += digits[i];
+        at += digits[i] && *at && strchr("-/.", *at);
+    }
+    if (digits[1] && digits[1] <= 2 && digits[2] && MAX(digits[0], digits[2]) == 4)
+        return true;
+    for (size_t start = 0, size; start < text.size; start += size + 1) {
+        size = MIN(strcspn(text.text + start, " "), text.size - start);
+        if (is_date_word((text_slice){text.text + start, size}))
+            return strpbrk(text.text, "0123456789") && text.size <= 40;
+    }
+    return false;
+}
+
+/* One word with a letter, such as ref-7, a.org or 0b6f3c1e. A sum such as 12-3 or 3x+1 is none. */
+static bool is_id(text_slice text) {
+    bool has_letter = false;
+    for (size_t at = 0; at < text.size; at++) {
+        const unsigned char here = (unsigned char)text.text[at];
+        if (!isalnum(here) && !strchr("_-./\\@:#<>", here))
+            return false;
+        has_letter |= isalpha(here) != 0;
+    }
+    return has_letter && is_identifier(text);
+}
+
+bool metadata_is_no_input(const json_t *value) {
+    if (!json_is_string(value))
+        return json_is_boolean(value) || (json_is_real(value) && fabs(json_real_value(value)) < 1);
+    const text_slice text = slice_trimmed((text_slice){json_string_value(value), json_string_length(value)});
+    char *end;
+    const double number = strtod(text.text, &end); /* a table's cell has no type */
+    return (end == text.text + text.size && fabs(number) < 1 && strchr(text.text, '.')) || is_link(text) ||
+           is_id(text) || is_date(text);
+}
+
+bool metadata_is_instruction(field item, const char *prompt_name) {
+    const char *text = json_string_value(item.value);
+    if (!text || !field_is_among(item.name, "task"))
+        return text && field_is_among(item.name, INSTRUCTION_NAMES);
+    const size_t verb = strcspn(text, " :");
+    /* A bare `input` does not say what is to be done with it. */
+    return (text[verb] && text_is_among(text, verb, INSTRUCTION_VERBS)) ||
+           (field_is_among(prompt_name, "input") && metadata_hash_words((text_slice){text, strlen(text)}));
 }
 
 /* The bytes of the name without the number or letter of one among several, as in option1 or choice_b. */

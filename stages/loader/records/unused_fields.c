@@ -3,6 +3,7 @@
 #include <ctype.h>
 #include <strings.h>
 
+#include "base/hash.h"
 #include "chat_repeat.h"
 #include "metadata.h"
 #include "text/slices.h"
@@ -55,6 +56,7 @@ typedef struct {
     text_slice said;
     const json_t *messages;
     bool accepts_repeats;
+    size_t first_chat_value; /* this record's, among the piece's */
     text_list refused;
     const char *partial_path; /* one that takes an item of a list, whose other items are refused */
 } audit;
@@ -93,7 +95,7 @@ static void refuse_path(audit *self, const char *path) {
 
 static void judge(audit *self, const char *path, field item, bool is_content);
 
-static void advise(const audit *self, buffer *out);
+static void advise(const audit *self, bool ignores_first, buffer *out);
 
 /* The path as a key of the advice, which is written once for each piece of a file. */
 static const char *advised_path(const audit *self, const char *path) {
@@ -104,21 +106,70 @@ static const char *advised_path(const audit *self, const char *path) {
         audit alone = *self;
         alone.refused = (text_list){&(char *){(char *)path}, .count = 1};
         alone.partial_path = NULL;
-        buffer text = {0};
-        advise(&alone, &text);
-        json_object_set_new_nocheck(found->advice, path, json_text(text.items));
-        free(text.items);
+        buffer use_first = {0}, ignore_first = {0};
+        advise(&alone, false, &use_first);
+        advise(&alone, true, &ignore_first);
+        json_object_set_new_nocheck(found->advice, path,
+                                    json_build("{so so}", "use_first", json_text(use_first.items), "ignore_first",
+                                               json_text(ignore_first.items)));
+        free(use_first.items);
+        free(ignore_first.items);
     }
     return json_object_iter_key(json_object_iter_at(found->advice, path));
 }
 
-static void accept_as_metadata(audit *self, const char *path, const char *name, text_slice text) {
-    account_ignore(self->account, path);
-    if (metadata_may_vary(name))
+/* The last message is the answer, and all before it are the prompt. */
+static prompt_sample sample_chat(const json_t *messages) {
+    prompt_sample sample = {0};
+    size_t index;
+    const json_t *message;
+    json_array_foreach (messages, index, message) {
+        sample.prompt = hash_number(sample.prompt, sample.answer);
+        sample.answer = json_hash(0, message);
+    }
+    return sample;
+}
+
+/* The items of a list add up to one value. */
+static void note_possible_input(audit *self, const char *path, field item) {
+    if (!self->messages || !metadata_may_be_input(path, item.name))
         return;
-    const uint64_t words = metadata_hash_words(text);
+    short_values *found = self->account->short_values;
+    const char *key = advised_path(self, path);
+    size_t index = self->first_chat_value;
+    while (index < found->of_chats.count && found->of_chats.items[index].path != key)
+        index++;
+    if (index == self->first_chat_value + MOST_IGNORED_FIELDS)
+        return;
+    if (index == found->of_chats.count)
+        PUSH(&found->of_chats, (chat_value){key, .line = self->account->line});
+    const json_t *answer = json_array_get(self->messages, json_array_size(self->messages) - 1);
+    uint64_t *value = &found->of_chats.items[index].sample.value;
+    if (!metadata_is_no_input(item.value) && !json_equal(item.value, json_object_get(answer, "content")))
+        *value = json_hash(*value, item.value);
+}
+
+static void finish_chat_values(const audit *self) {
+    short_values *found = self->account->short_values;
+    found->chats += self->messages != NULL;
+    if (found->of_chats.count == self->first_chat_value)
+        return;
+    const prompt_sample chat = sample_chat(self->messages);
+    for (size_t i = self->first_chat_value; i < found->of_chats.count; i++) {
+        found->of_chats.items[i].sample.prompt = chat.prompt;
+        found->of_chats.items[i].sample.answer = chat.answer;
+    }
+}
+
+static void accept_as_metadata(audit *self, const char *path, field item, text_slice text) {
+    account_ignore(self->account, path);
+    note_possible_input(self, path, item);
+    const bool is_long = metadata_is_long(item.name, text);
+    const uint64_t words = is_long                        ? hash_bytes(0, text.text, text.size)
+                           : metadata_may_vary(item.name) ? 0
+                                                          : metadata_hash_words(text);
     const short_value value = {advised_path(self, path), words && !is_repeat(self, text) ? words : 0,
-                               self->account->line};
+                               self->account->line, is_long};
     PUSH(&self->account->short_values->values, value);
 }
 
@@ -130,7 +181,7 @@ static void judge_text(audit *self, const char *path, field item, bool is_conten
     if (inner && inner != item.value)
         judge(self, path, (field){item.name, inner}, is_content);
     else if (!is_content && metadata_is_text(item.name, text))
-        accept_as_metadata(self, path, item.name, text);
+        accept_as_metadata(self, path, item, text);
     else if (self->accepts_repeats && is_repeat(self, text))
         account_ignore(self->account, path);
     else
@@ -156,12 +207,14 @@ static void judge(audit *self, const char *path, field item, bool is_content) {
         judge(self, inner_path, (field){key, inner}, is_content && !field_is_among(key, "role|from"));
         free(inner_path);
     }
-    if (json_is_string(item.value))
+    if (json_is_string(item.value)) {
         judge_text(self, path, item, is_content);
-    else if ((json_is_number(item.value) || json_is_boolean(item.value)) && is_content)
+    } else if (fields_is_text(item.value) && is_content) {
         refuse_path(self, path);
-    else if (json_is_number(item.value) || json_is_boolean(item.value))
+    } else if (fields_is_text(item.value)) {
         account_ignore(self->account, path);
+        note_possible_input(self, path, item);
+    }
 }
 
 static bool is_entered_by_path(const field_account *account, const char *name) {
@@ -193,7 +246,8 @@ static void judge_field(audit *self, field item) {
     const bool classifies = self->account->rules->classifies;
     const bool is_heading = classifies && metadata_is_heading(item.name);
     const bool is_aspect = classifies && metadata_is_aspect(item.name);
-    const bool is_content = (is_heading || is_aspect || metadata_is_never(item, self->messages)) &&
+    const bool instructs = self->messages && metadata_is_instruction(item, found->body.items[0].name);
+    const bool is_content = (is_heading || is_aspect || instructs || metadata_is_never(item, self->messages)) &&
                             !is_entered_by_path(self->account, item.name);
     if (found->form == FORM_IDS && may_mark_tokens(item, found->body.items[0].value) && !is_content) {
         refuse_path(self, item.name);
@@ -242,7 +296,8 @@ static void advise_keys(const audit *self, const char *body, const char *rest, b
     }
 }
 
-static void advise(const audit *self, buffer *out) {
+/* Each way ends with a comma and a space. */
+static void advise_using(const audit *self, buffer *out) {
     const record_fields *found = self->found;
     buffer body = {0}, rest = {0};
     for (size_t i = 0; i < found->body.count; i++)
@@ -263,12 +318,24 @@ static void advise(const audit *self, buffer *out) {
         advise_keys(self, body.items, rest.items, out);
     else
         buffer_print(out, "flatten the file so that it is a text in a field of its own, ");
-    const text_list *ignored = &self->account->rules->ignored;
-    buffer_print(out, "or leave it out with loader.ignore_fields=");
-    print_names(out, "", ",", ignored);
-    buffer_print(out, "%s%s", ignored->count ? "," : "", rest.items);
     free(body.items);
     free(rest.items);
+}
+
+static void advise(const audit *self, bool ignores_first, buffer *out) {
+    const text_list *ignored = &self->account->rules->ignored;
+    buffer using = {0}, ignoring = {0};
+    advise_using(self, &using);
+    buffer_print(&ignoring, "leave it out with loader.ignore_fields=");
+    print_names(&ignoring, "", ",", ignored);
+    buffer_print(&ignoring, "%s", ignored->count ? "," : "");
+    print_names(&ignoring, "", ",", &self->refused);
+    if (ignores_first)
+        buffer_print(out, "%s, or %.*s", ignoring.items, (int)(using.count - strlen(", ")), using.items);
+    else
+        buffer_print(out, "%sor %s", using.items, ignoring.items);
+    free(using.items);
+    free(ignoring.items);
 }
 
 static bool refuse(const audit *self, error *err) {
@@ -279,7 +346,7 @@ static bool refuse(const audit *self, error *err) {
     else
         buffer_print(&text, " would not be used, and %s more than an id, a number, a URL, a date or a short tag; ",
                      self->refused.count > 1 ? "may be" : "seems");
-    advise(self, &text);
+    advise(self, false, &text);
     error_set(err, ERR_INPUT, "%s", text.items);
     free(text.items);
     return false;
@@ -287,7 +354,12 @@ static bool refuse(const audit *self, error *err) {
 
 bool account_settle(field_account *self, const json_t *record, const record_fields *found, text_slice said,
                     const json_t *messages, error *err) {
-    audit check = {self, record, found, .said = said, .messages = messages};
+    audit check = {self,
+                   record,
+                   found,
+                   .said = said,
+                   .messages = messages,
+                   .first_chat_value = self->short_values->of_chats.count};
     const char *key;
     json_t *value;
     unicode_prepare();
@@ -299,6 +371,7 @@ bool account_settle(field_account *self, const json_t *record, const record_fiel
         const bool is_content = metadata_is_never(item, true) || field_is_among(item.name, "mask");
         judge(&check, left->path, item, is_content);
     }
+    finish_chat_values(&check);
     const bool ok = !check.refused.count || refuse(&check, err);
     text_list_free(&check.refused);
     return ok;

@@ -10,7 +10,7 @@ typedef struct {
     ragged_shape shape;
     bool trains;
     float gradient_scale;
-    int64_t resting_bytes; /* with more, a block that the graph uses may have been given away */
+    int64_t resting_bytes; /* with more, a buffer that the graph uses may have been given away */
 } cuda_graph_key;
 
 typedef struct {

@@ -26,7 +26,7 @@ static void open_at_cursor(feed *self) {
     port_send(self->loader, 0,
               message_new("open", self->done,
                           json_build("{sO? sI so*}", "cursor", self->cursor, "replica", self->replica, "seat",
-                                     self->seat ? json_integer(self->seat) : NULL)));
+                                     self->data_rank ? json_integer(self->data_rank) : NULL)));
 }
 
 /* A new loader may lay its segment out otherwise, so the old one's answers go too. */
@@ -106,13 +106,13 @@ static void await_answer(feed *self, data_split split, int64_t number) {
     self->waited_seconds += clock_seconds() - start;
 }
 
-void feed_take_seat(feed *self, int64_t seat) {
-    if (seat == self->seat)
+void feed_set_data_rank(feed *self, int64_t data_rank) {
+    if (data_rank == self->data_rank)
         return;
     /* An answer that is still on its way could not be told from the new one. */
     for (int64_t number = self->done + 1; number < self->wanted[SPLIT_TRAIN].next; number++)
         await_answer(self, SPLIT_TRAIN, number);
-    self->seat = seat;
+    self->data_rank = data_rank;
     ask_anew(self);
 }
 

@@ -32,13 +32,13 @@ typedef struct {
     } slots[BATCH_SLOTS];
     double waited_seconds;
     bool awaits_held_out; /* in the wait that is under way, or was last */
-    int64_t seat;         /* in a swarm */
+    int64_t data_rank;    /* in a swarm; `seat` in the protocol */
 } feed;
 
 /* Training batches are numbered by their step, or in a swarm just counted on; `cursor` is that after `done`. */
 void feed_start_training(feed *self, int64_t done, const json_t *cursor, int64_t steps);
-/* Between batches: from the next on, the rows are those of this seat. */
-void feed_take_seat(feed *self, int64_t seat);
+/* Between batches: from the next on, the rows are those of this data rank. */
+void feed_set_data_rank(feed *self, int64_t data_rank);
 /* The batches of a held-out split are numbered from 0. One such split at a time. */
 void feed_start_held_out(feed *self, data_split split, int64_t batches);
 

@@ -27,7 +27,7 @@ typedef struct {
     int64_t norm_replicas, norm_rows; /* the replicas and the micro-batch of a model with batch norm; else 0 */
     json_t *task_losses;              /* the last of each task, by name */
     json_t *cursor;                   /* the loader's, after the last step trained on */
-    json_t *swarm;                    /* a peer's `head` of the chain of commits, and its `seat`; else NULL */
+    json_t *swarm;                    /* a peer's `head` of the chain, and its data rank as `seat`; else NULL */
 } run_state;
 
 typedef struct {

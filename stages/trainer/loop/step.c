@@ -36,10 +36,11 @@ open_step step_open(trainer *t) {
 
 /* ---- Up to the verdict ---- */
 
-/* In a swarm each seat trains on rows of its own, so it gets dropout masks of its own. */
+/* In a swarm each data rank trains on rows of its own, so it gets dropout masks of its own. */
 static batch_place dropout_place(const trainer *t, const open_step *step) {
     const uint64_t key = random_bits(random_key(t->settings.seed, "dropout"), (uint64_t)step->facts.step);
-    return (batch_place){t->feed.seat ? random_bits(~key, (uint64_t)t->feed.seat) : key, step->batch.first_row};
+    return (batch_place){t->feed.data_rank ? random_bits(~key, (uint64_t)t->feed.data_rank) : key,
+                         step->batch.first_row};
 }
 
 static void compute_gradient(trainer *t, open_step *step) {

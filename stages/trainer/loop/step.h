@@ -28,13 +28,11 @@ json_t *step_commit(trainer *t, open_step *step);
 void step_summarize(const trainer *t, const engine_tally *tally, step_summary *own);
 
 step_facts step_first_facts(const trainer *t, int64_t step, int64_t epoch);
-/* Returns why the update is to be skipped, or NULL. Reports spikes, and updates the loss scale and the failure count.
- */
+/* Returns why the update is to be skipped, or NULL. Reports spikes, and updates the loss scale and failure count. */
 const char *step_judge(trainer *t, const open_step *step);
 /* Applies the update, unless `skipped` gives a reason not to, which is then recorded. Clears the gradient. */
 void step_update(trainer *t, optimizer_step update, const char *skipped, step_facts *facts);
 
-/* What the timers say is due; the arguments are those of interval_timer_is_due. Only the lead trainer finds anything.
- */
+/* What the timers say is due, with the arguments of interval_timer_is_due. Only the lead trainer finds anything. */
 step_votes step_find_due(const trainer *t, int64_t before, int64_t step, const fed_batch *batch);
 bool step_inspects(const trainer *t, int64_t step, const fed_batch *batch);

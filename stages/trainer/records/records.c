@@ -13,6 +13,7 @@ static int64_t target_count(const step_summary *total) {
 static void add_results(json_t *record, const step_summary *total, const metric *metrics, json_t *task_losses) {
     for (const metric *each = metrics; each && each->field; each++) {
         const double count = each->per ? named_sums_get(&total->named, each->per) : total->targets;
+        CHECK(!json_object_get(record, each->field)); /* a metric may not replace a field such as `loss` */
         if (named_sums_has(&total->named, each->sum))
             json_object_set_new(record, each->field, json_figure(named_sums_get(&total->named, each->sum) / count));
     }

@@ -57,7 +57,8 @@ static bool takes_norm(const reducer *self) {
 static void queue_square_sum(reducer *self) {
     device *on = self->engine->device;
     device_zero(on, self->square_sum, sizeof(double));
-    LAUNCH(on, square_sum, self->engine->model->parameters.flat_count, self->engine->gradient, self->square_sum);
+    LAUNCH(on, square_sum, .count = self->engine->model->parameters.flat_count, .x = self->engine->gradient,
+           .out = self->square_sum);
     device_fetch(on, STREAM_MAIN, self->fetched_square_sum, self->square_sum, sizeof(double));
 }
 

@@ -102,8 +102,11 @@ bool trainer_read_dataset(trainer *self, error *err) {
     if (!read_image_size(self, &schema, err) ||
         (self->architecture.input == INPUT_PIXELS && !check_image_head(self, err)))
         return false;
-    schema.needed =
-        plan_objective(&(plan_inputs){&self->architecture, self->tuning, .image_size = schema.image_size})->arrays;
+    const objective *goal =
+        plan_objective(&(plan_inputs){&self->architecture, self->tuning, .image_size = schema.image_size});
+    if (!objective_check_options(goal, err))
+        return false;
+    schema.needed = goal->arrays;
     self->feed = (feed){self->stage, stage_port(self->stage, "batches"), .schema = schema,
                         .replica = layout_replica_in_run(&self->layout).rank};
     return true;

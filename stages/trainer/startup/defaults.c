@@ -36,8 +36,7 @@ static char *usual_warmup(const trainer *self) {
     return text_format("%" PRId64, self->settings.schedule.kind == SCHEDULE_CONSTANT ? 0 : steps);
 }
 
-/* Resolves one key of the schedule. A given value comes first, then the checkpoint's if that `applies`, then `usual`.
- */
+/* Resolves a key of the schedule. A given value comes first, then the checkpoint's if that `applies`, then `usual`. */
 static bool resolve_key(trainer *self, const char *key, bool applies, char *(*usual)(const trainer *),
                         schedule_settings *read, error *err) {
     const char *given = json_get_text(self->stage->values, key), *earlier = stage_trained_with(self->stage, key);

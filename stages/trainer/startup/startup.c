@@ -25,8 +25,7 @@ static bool scale_to_batch(trainer *self, error *err) {
     return square_root_rule_apply(batch, settings->base_batch, &settings->optimizer, &settings->schedule, err);
 }
 
-/* The part of start-up that needs nothing from the loader. It ends with the fact `model`, which the loader waits for.
- */
+/* The part of start-up that needs nothing from the loader. It ends with the fact `model`, which the loader awaits. */
 static bool prepare_model(trainer *self, bool training, error *err) {
     trainer_settings *settings = &self->settings;
     if (!trainer_open_model(self, err) ||

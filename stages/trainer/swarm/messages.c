@@ -46,7 +46,7 @@ static swarm_order read_order(json_t *message, size_t task_count) {
                          .peers = json_get_integer(message, "peers", 1),
                          .keeps_loan = json_get_flag(message, "keeps_loan"),
                          .drifted = json_get_flag(message, "drifted"),
-                         .seat = json_get_integer(message, "seat", 0),
+                         .data_rank = json_get_integer(message, "seat", 0),
                          .first_row = json_get_integer(message, "first_row", 0),
                          .head = json_object_get(message, "head"),
                          .round_peers = json_get_integer(message, "members", 1),

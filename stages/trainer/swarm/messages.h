@@ -59,7 +59,7 @@ typedef struct {
     bool drifted;    /* this peer's weights are known to differ from the swarm's */
 
     /* ORDER_COMPUTE. */
-    int64_t seat, first_row;
+    int64_t data_rank, first_row;
 
     /* ORDER_APPLY and ORDER_ADOPT: the commit that the weights are at afterwards. The trainer only stores `head`. */
     json_t *head;

@@ -14,7 +14,7 @@ static void start(trainer *t) {
     swarm_client *self = t->swarm;
     run_state *run = &t->state.run;
     run->swarm = run->swarm ? run->swarm : json_object();
-    t->feed.seat = json_get_integer(run->swarm, "seat", 0);
+    t->feed.data_rank = json_get_integer(run->swarm, "seat", 0);
     self->own = tasks_new_summary(&t->tasks);
     self->recorded_step = run->step;
     self->shared.keeps_copy = self->is_diloco;
@@ -68,9 +68,9 @@ static void contribute(trainer *t, open_step *step) {
 
 static void compute(trainer *t, const swarm_order *order) {
     swarm_client *self = t->swarm;
-    const int64_t seat = order->seat;
-    json_object_set_new(t->state.run.swarm, "seat", json_integer(seat));
-    feed_take_seat(&t->feed, seat);
+    const int64_t data_rank = order->data_rank;
+    json_object_set_new(t->state.run.swarm, "seat", json_integer(data_rank));
+    feed_set_data_rank(&t->feed, data_rank);
     if (!self->facts.epoch) { /* the first order: the wait to join is no part of a step */
         self->seconds = self->facts.averager_wait = t->averager_client.waited_seconds = 0;
         self->facts.epoch = 1;

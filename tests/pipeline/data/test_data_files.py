@@ -70,6 +70,7 @@ SAVED = {
     "blank-rows.csv": table().replace("yes\n", "yes\n\n  \n,\n"),
     "pandas.csv": table([{"": index, **each} for index, each in enumerate(RECORDS)], ("", "text", "label")),
     "joined.csv": table(RECORDS[:2]) + "\ufeff" + table(RECORDS[2:]),
+    "joined-quoted.csv": "".join("\ufeff" + table([each], quoting=csv.QUOTE_ALL) for each in RECORDS),
     "reordered.csv": table(RECORDS[:1])
     + table([{"label": each["label"], "text": each["text"]} for each in RECORDS[1:2]], ("label", "text"))
     + table(RECORDS[2:3], ("Text", "LABEL"))

@@ -113,6 +113,16 @@ def test_a_record_that_is_held_out_is_not_trained_on():
     assert len(texts(run, "loader.valid=", "loader.test=", "loader.split=50/50")) == 10
 
 
+def test_a_task_of_weight_0_may_be_held_out():
+    write_splits(a=["a", "b"], b=["c", "d"], c=["a", "b", "c"])
+    run = reading("a=a.jsonl,b=b.jsonl", loader__mix="0,1", loader__valid="c.jsonl")
+    assert texts(run) == ["d"]
+    assert run.check()["held_out_duplicates"] == 1
+    assert texts(run, "loader.valid=a.jsonl") == ["c", "d"]
+    refused("check", run.manifest, "loader.valid=b.jsonl", naming=["b.jsonl cannot be trained on"])
+    refused("check", run.manifest, "loader.mix=1,1", naming=["a.jsonl", "too few to train on"])
+
+
 def test_a_classifiers_text_is_held_out_under_any_label():
     write_splits(a=[{"text": text, "label": at % 2} for at, text in enumerate("abc")], b=[{"text": "a", "label": 1}])
     run = reading("a.jsonl", loader__valid="b.jsonl", run__task="classify", loader__pack=None)

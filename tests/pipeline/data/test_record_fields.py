@@ -59,6 +59,12 @@ def test_what_a_record_says_reaches_its_row():
     assert shown(chatting(*(record for record, _ in cases), template=TEMPLATE)) == [row for _, row in cases]
 
 
+def test_a_float_is_learned_as_python_prints_it():
+    values = [0.0, -0.0, 19.9, 1e5, 1e6, -2.5e6, 12345670.0, 1e15, 9.5e15, 1e16, 1.2345678901234568e16, 1e-4, 5e-5]
+    run = chatting(*(ROUND | {"answer": value} for value in values), template=TEMPLATE)
+    assert shown(run) == [f"<user>q$<assistant>[{value!r}$]" for value in values]
+
+
 def test_paths_and_turns_in_the_cells_of_a_table():
     with open("a.csv", "w", newline="") as table:
         csv.writer(table).writerows([("ask", "said"), (json.dumps(turns("q")), json.dumps({"best": ["a"], "n": 1}))])
@@ -125,11 +131,81 @@ WORDS = [first + last for first in ("lamp", "oil ", "sea", "rock ") for last in 
 @pytest.mark.parametrize("name", ["clue", "title", "extra.cue"])
 def test_a_field_of_many_different_words_is_text(name):
     outer, _, inner = name.partition(".")
-    run = chatting(*(ROUND | {outer: {inner: word} if inner else word} for word in WORDS), template=TEMPLATE)
+    records = [
+        {"question": "q" * at, "answer": "a", outer: {inner: word} if inner else word}
+        for at, word in enumerate(WORDS, 1)
+    ]
+    run = chatting(*records, template=TEMPLATE)
     line = refused("check", run.manifest, naming=["a.jsonl:1:", f"`{name}`", "16 of 16"])
-    joined, _, ignored = re.findall(r"loader\.\w+=[\w,.]*\w", line.partition("a.jsonl:1:")[2])
+    ignored, joined, _ = re.findall(r"loader\.\w+=[\w,.]*\w", line.partition("a.jsonl:1:")[2])
     assert shown(run, joined)[0] == "<user>q\n\nlamplight$<assistant>[a$]"
     assert shown(run, ignored)[0] == ONE_ROUND
+
+
+def numbered(fields, prompts=1, count=24):
+    return [{"instruction": f"Do {at % prompts}", "output": f"a{at}"} | fields(at) for at in range(count)]
+
+
+INPUTS = {
+    "expr": lambda at: f"{at}-3",
+    "n": lambda at: at,
+    "numbers": lambda at: [9, at],
+    "grid": lambda at: [[1, 2], [at, 3]],
+    "topic": lambda at: WORDS[at % 16],
+    "keywords": lambda at: [WORDS[at % 5], WORDS[at // 5]],
+    "product_name": lambda at: f"Lamp a{at}",
+    "source": lambda at: f"第{at}家店",
+}
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_what_differs_beside_a_shared_prompt_is_the_input(name):
+    run = chatting(*numbered(lambda at: {"id": at, name: INPUTS[name](at)}), template=TEMPLATE)
+    line = refused("data", run.manifest, naming=["a.jsonl:1:", f"`{name}`", "24 records share their prompt"])
+    assert line.endswith(f"loader.ignore_fields={name}")
+
+
+@pytest.mark.parametrize(("prompts", "count"), [(1, 4), (3, 24), (2, 1100)])
+def test_an_input_is_found_in_few_records_in_many_and_beside_several_prompts(prompts, count):
+    run = chatting(*numbered(lambda at: {"nums": [at, 3]}, prompts, count), template=TEMPLATE)
+    key = re.search(r"loader\.prompt_field=[\w,]*\w", refused("data", run.manifest, naming=["`nums`"]))[0]
+    assert shown(run, key)[1] == f"<user>Do {1 % prompts}\n\n1\n\n3$<assistant>[a1$]"
+
+
+def test_a_shared_prompt_with_metadata_and_samples_of_each_prompt_need_no_key():
+    def metadata(at):
+        fields = {"id": at, "score": 7 * at, "humour": at / 30, "wit": str(at / 30), "num_words": at, "ok": at > 3}
+        fields |= {"ref": f"j-{at}", "page": f"https://example.org/?j={at}", "paper": f"10.1016/S01-67(20){at}-5"}
+        fields |= {"day": f"2026-03-{at + 1:02}", "made": f"{at + 1} May 2026", "joke": f"a{at}", "task": "telling"}
+        return fields | {"author": WORDS[at % 16], "tags": WORDS[at % 16 :], "source": WORDS[at % 5], "level": at % 5}
+
+    assert chatting(*numbered(metadata), template=TEMPLATE).check()["rows"] == 24
+    assert chatting(*numbered(lambda at: {"attempt": at}, 5, 50), template=TEMPLATE).check()["rows"] == 50
+
+
+@pytest.mark.parametrize(
+    "form", ["the lamp at {} was lit", "SELECT a FROM {} WHERE b > 3;", "f(x): return {}", "灯は夕暮れにともされた{}"]
+)
+def test_no_name_excuses_long_values_that_all_differ(form):
+    run = chatting(*({"text": "t", "source": form.format(word)} for word in WORDS))
+    assert refused("data", run.manifest, naming=["`source`", "16 of 16"]).endswith("ignore_fields=source")
+
+
+def test_long_values_may_repeat_or_list_tags_or_name_a_file():
+    def record(word):
+        fields = {"source": "The Harbour Logs of the North", "tags": f"sea, boats, old maps, tides, {word}"}
+        return {"text": "t", "file": f"notes on the old {word} fire.pdf"} | fields
+
+    assert chatting(*map(record, WORDS), loader__pack="false").check()["rows"] == 16
+
+
+def test_a_field_that_says_what_to_do_is_no_tag():
+    content = {"task": "summary", "prefix": "shorten", "target_language": "French", "candidates": ["x"]}
+    run = chatting({"input": "q", "output": "a", "alternatives": [1]} | content, template=TEMPLATE)
+    assert refused("data", run.manifest, naming=[]).endswith(f"ignore_fields=alternatives,{','.join(content)}")
+    refused("data", chatting(ROUND | {"task": "translate to French"}, template=TEMPLATE).manifest, naming=["`task`"])
+    said = {"input": "In French: q", "output": "a", "target_language": "French", "task": "task12_translation"}
+    assert chatting(said, template=TEMPLATE).check()["ignored_fields"] == "target_language, task"
 
 
 def test_a_field_is_judged_late_in_a_file_and_in_a_source():

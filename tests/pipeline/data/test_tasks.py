@@ -76,7 +76,11 @@ def test_labels_become_class_ids(labels, classes, ids, count):
         ([0, 1], "loader.prompt_field=text", "is for chats"),
         ([0, 1], "loader.label_field=kind", "no `kind`, which loader.label_field names, only: text, label"),
         ([0, 1], "loader.split=34/33/33", "it has 2 records"),
-        ([0, 1], "loader.data=share:text/stories.txt", "has no labels"),
+        (
+            [0, 1],
+            "loader.data=share:text/stories.txt",
+            "has no labels; run.task=classify reads files with one of the endings .parquet, .pq, .jsonl",
+        ),
     ],
 )
 def test_bad_labels(labels, override, cause):

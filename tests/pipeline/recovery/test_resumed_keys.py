@@ -80,6 +80,14 @@ def test_a_branch_holds_out_what_its_parent_did(tmp_path):
     assert "is not the parent's" in other.run("loader.split=50/50").output.stdout
 
 
+def test_a_test_file_does_not_cost_a_branch_its_parents_split(tmp_path):
+    data, test = (write_records(tmp_path / f"{count}.jsonl", numbered_records(count)) for count in (40, 5))
+    parent = Run(tmp_path, loader__data=data, run__steps=1).run("loader.split=70/20/10")
+    branch = Run(tmp_path, "branch", loader__data=data, loader__test=test, run__from=parent.folder)
+    refused("check", branch.manifest, naming=["70/20/10", "`loader.test=`", "`loader.split=`"])
+    assert (branch.check("loader.test=")["rows"], branch.check("loader.split=")["rows"]) == (28, 40)
+
+
 def test_asking_for_the_default_outer_step_on_a_resume_is_a_change(tmp_path):
     run = Run(tmp_path, averager__mode="diloco", averager__local_steps=3)
     run.run("averager.outer_lr=0.4", "averager.outer_momentum=0.5")

@@ -110,8 +110,9 @@ static void try_large_frozen_matrix(trial *t) {
     const void *b = trial_random(t, AS_BF16, SIDE * SIDE, 1);
     const float *bias = trial_random(t, AS_FLOAT, SIDE, 1);
     const void *addend = trial_random(t, AS_ACTIVATION, SIDE, 1);
-    LAUNCH(t->on, matmul, 1, SIDE, SIDE, {a, SIDE, false}, {b, SIDE, t->seed == 1}, DTYPE_BF16, 1,
-           trial_random(t, AS_ACTIVATION, SIDE, NAN), SIDE, false, addend, bias);
+    LAUNCH(t->on, matmul, .m = 1, .n = SIDE, .k = SIDE, .a = {a, SIDE, false}, .b = {b, SIDE, t->seed == 1},
+           .b_type = DTYPE_BF16, .factor = 1, .out = trial_random(t, AS_ACTIVATION, SIDE, NAN), .out_stride = SIDE,
+           .float_out = false, .addend = addend, .bias = bias);
 }
 
 TEST(a_16_bit_matrix_may_be_larger_than_the_workspace) {
@@ -262,8 +263,8 @@ static void try_long_attention(trial *t) {
                                      .alibi = t->seed % 5 == 0};
     const int64_t tokens = offsets[records], outputs = tokens * layout.heads * layout.head_width;
     const int64_t past = records == 1 && t->seed % 4 == 3 ? 31 : 0, inputs = tokens * attention_qkv_width(&layout);
-    attention_args args = {{layout, tokens, records, first, past},
-                           trial_copy(t, AS_BITS, 3, offsets),
+    attention_args args = {.shape = {layout, tokens, records, first, past},
+                           .offsets = trial_copy(t, AS_BITS, 3, offsets),
                            .qkv = trial_random(t, AS_ACTIVATION, inputs, 1),
                            .out =
                                trial_random(t, AS_ACTIVATION, outputs - past * layout.heads * layout.head_width, NAN),
@@ -272,8 +273,8 @@ static void try_long_attention(trial *t) {
     args.workspace = trial_random(t, AS_SCRATCH, args.workspace_floats, NAN);
     t->on->kernels.attention(t->on, &args);
     if (!past)
-        LAUNCH(t->on, attention_grad, args, trial_random(t, AS_ACTIVATION, outputs, 1),
-               trial_random(t, AS_ACTIVATION, inputs, NAN));
+        LAUNCH(t->on, attention_grad, .forward = args, .out_grad = trial_random(t, AS_ACTIVATION, outputs, 1),
+               .qkv_grad = trial_random(t, AS_ACTIVATION, inputs, NAN));
 }
 
 /* Several layers and blocks, with an odd last term. */
@@ -282,8 +283,9 @@ static void try_large_matmul(trial *t) {
     const bool a_turned = t->seed & 1, b_turned = t->seed & 2;
     const void *a = trial_random(t, AS_ACTIVATION, m * k, 0.1F), *b = trial_random(t, AS_ACTIVATION, k * n, 1);
     void *out = trial_random(t, AS_ACTIVATION, m * n, 1);
-    LAUNCH(t->on, matmul, m, n, k, {a, a_turned ? m : k, a_turned}, {b, b_turned ? k : n, b_turned}, DTYPE_F32, 1, out,
-           n, false, out, trial_random(t, AS_FLOAT, n, 1));
+    LAUNCH(t->on, matmul, .m = m, .n = n, .k = k, .a = {a, a_turned ? m : k, a_turned},
+           .b = {b, b_turned ? k : n, b_turned}, .b_type = DTYPE_F32, .factor = 1, .out = out, .out_stride = n,
+           .float_out = false, .addend = out, .bias = trial_random(t, AS_FLOAT, n, 1));
 }
 
 /* Without `at_once` a kernel gets one thread where it asked for a process group, so the first share takes over from

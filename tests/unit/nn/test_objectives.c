@@ -8,7 +8,10 @@
 #include "objectives/cross_entropy.h"
 #include "tests/unit/nn/passes.h"
 
+/* This table is linked in place of the library's own. */
 extern const objective record_mean_objective;
+#define ROW(name) &name##_objective,
+const objective *const objective_table[] = {&record_mean_objective, OBJECTIVES(ROW) NULL};
 
 enum { TOKENS = 12, RECORDS = 3, CLASSES = 7, NO = LABEL_IGNORED };
 
@@ -150,15 +153,26 @@ TEST(a_label_ranks_behind_the_classes_with_higher_logits) {
     fixture_free(f);
 }
 
+TEST(an_option_of_an_objective_that_was_not_chosen_is_refused) {
+    const option_group *all = objective_add_options((const option_group[]){{0}});
+    const learning_problem text = {0}, classified = {.has_classes = true};
+    error err;
+    assert_ok(options_parse(all, 2, (char *[]){"--label_smoothing=0.1", "--mean_per_record=true"}, NULL, NULL, &err),
+              &err);
+    assert_true(objective_choose(text) == &record_mean_objective &&
+                objective_choose(classified) == &classify_objective);
+    assert_ok(objective_check_options(&record_mean_objective, &err), &err);
+    assert_refused(objective_check_options(&classify_objective, &err), &err, "an objective that does not apply");
+    assert_string_equal(err.key, "mean_per_record");
+
+    /* A run folder's manifest lists every key, so a default that is written out must pass. */
+    assert_ok(options_parse(all, 1, (char *[]){"--mean_per_record=false"}, NULL, NULL, &err), &err);
+    assert_true(objective_choose(text) == &causal_lm_objective);
+    assert_ok(objective_check_options(&classify_objective, &err), &err);
+}
+
 TEST(the_recipe_takes_the_mean_of_each_record) {
     const objective *recipe = &record_mean_objective;
-    error err;
-    assert_false(recipe->applies((learning_problem){0}));
-    assert_ok(options_parse((const option_group[]){recipe->options, {0}}, 1, (char *[]){"--mean_per_record=true"}, NULL,
-                            NULL, &err),
-              &err);
-    assert_true(recipe->applies((learning_problem){0}));
-
     fixture *f = fixture_new("auto", false);
     summed_loss(f, &causal_lm_objective, false);
     assert_true(f->losses[0].count == 2 && f->losses[1].count == 0 && f->losses[2].count == 5);
@@ -173,6 +187,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(gradients_match_finite_differences),
                                        cmocka_unit_test(only_training_is_smoothed),
                                        cmocka_unit_test(a_label_ranks_behind_the_classes_with_higher_logits),
+                                       cmocka_unit_test(an_option_of_an_objective_that_was_not_chosen_is_refused),
                                        cmocka_unit_test(the_recipe_takes_the_mean_of_each_record)};
     return cmocka_run_group_tests_name("objectives", tests, NULL, NULL);
 }

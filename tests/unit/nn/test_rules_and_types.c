@@ -57,7 +57,7 @@ static void fetch(const parameter_store *store, int view, state_slot which, void
 
 static optimizer_settings settings_of(const char *keys) {
     optimizer_settings settings = {0};
-    text_list words = text_split(keys, ' ');
+    text_list words = text_split(path_format("--weight_decay=0 %s", keys).text, ' ');
     error err;
     assert_ok(options_parse((const option_group[]){{optimizer_options(), &settings}, {0}}, (int)words.count,
                             words.items, NULL, NULL, &err),
