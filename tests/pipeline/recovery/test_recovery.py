@@ -45,12 +45,18 @@ def recover(run, victim):
     return restart
 
 
+def assert_same_checkpoints(run, unbroken):
+    """A stop saves, and a rollback may. A checkpoint that was saved only as the best goes when a better one comes."""
+    reasons = {each["step"]: each["reason"] for each in run.records("checkpoint")}
+    starts = [each["step"] for each in run.records("start") if reasons.get(each["step"]) != "best"]
+    assert set(run.checkpoints()) == {*unbroken.checkpoints(), *starts} - {0}
+
+
 def assert_ends_as_unbroken(run, tmp_path):
     keys = [f"run.steps={run.last_step() + 1}", "run.stall_timeout=5m"]
     unbroken = Run(tmp_path, "unbroken", **SETTINGS).run(*keys)
     assert_same_run(run.run(*keys), unbroken)
-    starts = [each["step"] for each in run.records("start")]  # a stop saves, and a rollback may
-    assert set(run.checkpoints()) == {*unbroken.checkpoints(), *starts} - {0}
+    assert_same_checkpoints(run, unbroken)
 
 
 def strike(run, name, number=signal.SIGKILL):
