@@ -7,6 +7,7 @@ void llama_build(model *self, int64_t positions) {
     const float *rope = rope_table(&s->rope, self->parameters.device, config->head_width, positions);
     for (int64_t index = 0; index < config->layers; index++) {
         decoder_options layer = s->decoder;
+        layer.mixer = s->layers[index].mixer;
         layer.attention.layout.window = s->layers[index].window;
         layer.attention.rope = s->layers[index].skips_rope ? NULL : rope;
         decoder_declare(self, "model.layers", index, &layer);

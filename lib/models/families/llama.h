@@ -23,6 +23,7 @@ typedef struct {
     struct {
         int64_t window; /* 0 for none */
         bool skips_rope;
+        mixer_kind mixer;
     } layers[];
 } llama_shape;
 

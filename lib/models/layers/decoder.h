@@ -1,4 +1,4 @@
-/* A transformer decoder's layer: attention and then an MLP, each with a norm and a residual. */
+/* A transformer decoder's layer: a mixer, such as attention, and then an MLP, each with a norm and a residual. */
 #pragma once
 
 #include "models/layers/attention.h"
@@ -9,10 +9,14 @@ typedef enum {
     NORM_BEFORE_RESIDUAL, /* norm(x) + branch(norm(x)) */
 } norm_placement;
 
+/* What carries information between a record's tokens. */
+typedef enum { MIXER_ATTENTION } mixer_kind;
+
 typedef struct {
     const char *attention_norm, *mlp_norm; /* their names in the model's files */
     norm_options norm;
     norm_placement placement;
+    mixer_kind mixer; /* only its options are read */
     attention_options attention;
     mlp_options mlp;
 } decoder_options;
