@@ -33,7 +33,7 @@ bool inference_make_room(inference *self, int64_t most_ids, error *err);
 bool inference_outline(inference *self, const char *typed, error *err);
 void inference_close(inference *self);
 
-/* The logits after the last id. The first `known` ids are those of the call before. */
+/* The logits after the last id. The first `known` ids are all those of the call before; or `known` is 0. */
 const float *inference_logits(inference *self, const int32_t *ids, int64_t count, int64_t known);
 /* The same for an image, framed as `framing` says. */
 const float *inference_image_logits(inference *self, const uint8_t *pixels);

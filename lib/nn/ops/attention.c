@@ -83,10 +83,8 @@ static void attention_backward(tape *t, const void *saved) {
 /* Appends the new tokens to this layer's KV cache, and returns the cache. */
 static const activation *extend_cache(tape *t, const tensor *qkv) {
     ragged_batch *rows = t->rows;
-    if (rows->next_cached == rows->cache.count)
-        PUSH(&rows->cache,
-             device_take(t->device, activation_bytes(t->device, rows->capacity.record_tokens * qkv->width)));
-    activation *kept = rows->cache.items[rows->next_cached++];
+    activation *kept =
+        ragged_next_cache(rows, t->device, activation_bytes(t->device, rows->capacity.record_tokens * qkv->width));
     copy_rows(t, qkv, qkv->data, activation_at(t->device, kept, rows->shape.past * qkv->width));
     return kept;
 }

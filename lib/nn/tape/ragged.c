@@ -196,11 +196,18 @@ void ragged_load_image(ragged_batch *rows, device *on, const uint8_t *pixels) {
 }
 
 void ragged_load_text(ragged_batch *rows, device *on, const int32_t *ids, int64_t count, int64_t known) {
-    CHECK(known < count && (rows->caching || known == 0));
-    rows->shape = (ragged_shape){.past = known ? rows->capacity.prompt_rows + known : 0};
+    const int64_t past = known ? rows->capacity.prompt_rows + known : 0;
+    CHECK(known < count && (known == 0 || (rows->caching && past == rows->shape.past + rows->shape.tokens)));
+    rows->shape = (ragged_shape){.past = past};
     stage_record(rows, ids, count, 0);
     stage_target(rows, rows->shape.tokens - 1, 0, 1);
     upload(rows, on);
+}
+
+void *ragged_next_cache(ragged_batch *rows, device *on, int64_t bytes) {
+    if (rows->next_cached == rows->cache.count)
+        PUSH(&rows->cache, device_take(on, bytes));
+    return rows->cache.items[rows->next_cached++];
 }
 
 void ragged_load_outline(ragged_batch *rows, device *on, const int32_t *offsets, int64_t records,

@@ -30,7 +30,7 @@ typedef struct {
 /* All of a pass that decides which kernels are launched, and how. */
 typedef struct {
     int64_t tokens, records, targets, longest_record;
-    int64_t past; /* the earlier tokens of a lone record, whose keys and values are in the cache */
+    int64_t past; /* the earlier tokens of a lone record, which the caches stand for */
 } ragged_shape;
 
 typedef struct {
@@ -46,9 +46,9 @@ typedef struct {
     float *target_weights;                   /* [targets], if the capacity weighs them; else NULL */
     softmax_statistics *statistics;          /* [targets]: the head's result */
     uint8_t *pixels;                         /* [records, image_size, image_size, 3] */
-    /* If set, each attention op keeps its rows of queries, keys and values for the next pass. */
+    /* If set, ops keep what the record's next pass needs: see ragged_next_cache. */
     bool caching;
-    VECTOR(activation *) cache;
+    VECTOR(void *) cache;
     size_t next_cached;
     int32_t *staging;
 } ragged_batch;
@@ -67,8 +67,12 @@ int64_t ragged_load(ragged_batch *rows, device *on, const data_batch *batch, con
                     batch_place place, int64_t first, int64_t end);
 /* One image, which is the only target. */
 void ragged_load_image(ragged_batch *rows, device *on, const uint8_t *pixels);
-/* One record of `count` ids, whose only target is whatever follows it. The first `known` went through the last pass. */
+/* One record of `count` ids, whose only target is whatever follows it. `known` is 0, or all the ids of the last
+ * pass: a recurrent state cannot go back to fewer. */
 void ragged_load_text(ragged_batch *rows, device *on, const int32_t *ids, int64_t count, int64_t known);
+/* While `caching`: device memory that lasts from pass to pass. Ops call this in the same order, with the same `bytes`,
+ * in every pass. If the shape has no `past` the content is undefined. */
+void *ragged_next_cache(ragged_batch *rows, device *on, int64_t bytes);
 
 /* Records without ids or targets, for a process that runs only layers. `offsets` has records + 1 rising entries from 0,
  * and each record starts with `prompt_rows`, if the capacity has any. `token_keys` may be NULL. */
