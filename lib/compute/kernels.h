@@ -307,6 +307,7 @@ typedef struct {
     rank_piece piece; /* x holds its elements from `first` on; the index is that in the whole tensor */
 } hash_sum_args;
 
+#include "compute/delta_kernels.h"
 #include "compute/image_kernels.h"
 
 /* clang-format off */
@@ -314,6 +315,7 @@ typedef struct {
     K(matmul) K(column_sum) K(add) K(copy_columns) K(gather_rows) K(scatter_rows) K(dropout) K(normalize) \
     K(normalize_grad) K(rope) K(attention) K(attention_grad) K(multiply) K(gate) K(gate_grad) \
     K(softmax_sums) K(softmax_merge) K(softmax_grad) K(cross_entropy) K(square_sum) K(adamw) K(sgd) K(hash_sum) \
+    DELTA_KERNELS(K) \
     IMAGE_KERNELS(K)
 /* clang-format on */
 
@@ -324,6 +326,7 @@ typedef struct {
     int64_t resting_workspace_floats; /* what each CPU thread, or the GPU, needs at all times */
     int64_t (*attention_workspace_floats)(const device *, const attention_shape *, bool gradient);
     int64_t (*convolution_workspace_floats)(const device *, const window_shape *);
+    int64_t (*delta_workspace_floats)(const device *, const delta_shape *, bool gradient);
 } kernel_table;
 
 /* On the host: the rows 0 to count - 1, sorted by their index and then by themselves. No index is below -1. */

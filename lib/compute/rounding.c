@@ -25,6 +25,17 @@ static void round_tokens(const device *on, float *x, const attention_shape *shap
     round_rows(on, x, shape->tokens - shape->past, width, width);
 }
 
+static void round_delta_rule(const device *on, const delta_rule_args *args) {
+    const delta_layout *layout = &args->shape.layout;
+    round_flat(on, args->out, args->shape.tokens * layout->value_heads * layout->value_width);
+}
+
+static void round_delta_rule_grad(const device *on, const delta_rule_grad_args *args) {
+    const delta_shape *shape = &args->forward.shape;
+    round_flat(on, args->qkv_grad, shape->tokens * delta_qkv_width(&shape->layout));
+    round_flat(on, args->ab_grad, shape->tokens * 2 * shape->layout.value_heads);
+}
+
 /* Each kernel that stores activations, and which they are. */
 #define STORES(S)                                                                                                     \
     S(matmul, round_rows(on, args->out, args->float_out ? 0 : args->m, args->n, args->out_stride))                    \
@@ -37,6 +48,8 @@ static void round_tokens(const device *on, float *x, const attention_shape *shap
     S(attention, round_tokens(on, args->out, &args->shape, args->shape.layout.heads * args->shape.layout.head_width)) \
     S(attention_grad,                                                                                                 \
       round_tokens(on, args->qkv_grad, &args->forward.shape, attention_qkv_width(&args->forward.shape.layout)))       \
+    S(delta_rule, round_delta_rule(on, args))                                                                         \
+    S(delta_rule_grad, round_delta_rule_grad(on, args))                                                               \
     S(multiply, round_flat(on, args->out, args->count))                                                               \
     S(gate, round_rows(on, args->out, args->rows, args->width, args->width))                                          \
     S(gate_grad, round_rows(on, args->x_grad, gate_inputs(args->kind) * args->rows, args->width, args->width))        \

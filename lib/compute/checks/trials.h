@@ -58,3 +58,5 @@ void trial_attend(trial *t, attention_layout layout, const int32_t *offsets, int
 /* In trial_images.c. */
 #define DECLARE_TRIAL(name) void try_##name(trial *t);
 IMAGE_KERNELS(DECLARE_TRIAL)
+/* In trial_delta_rule.c. */
+DELTA_KERNELS(DECLARE_TRIAL)

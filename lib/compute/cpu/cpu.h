@@ -19,6 +19,7 @@ KERNELS(DECLARE)
 
 int64_t NAMED(attention_workspace_floats)(const device *on, const attention_shape *shape, bool gradient);
 int64_t NAMED(convolution_workspace_floats)(const device *on, const window_shape *shape);
+int64_t NAMED(delta_workspace_floats)(const device *on, const delta_shape *shape, bool gradient);
 
 /* A convolution, or its input's gradient: each pixel of a destination sums some pixels of a source, times matrices. */
 typedef struct {

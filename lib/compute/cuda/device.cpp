@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "compute/cuda/state.h"
+#include "compute/delta_workspace.h"
 
 namespace cuda_plugin {
 
@@ -333,7 +334,7 @@ void graph_release(device *on, gpu_graph *graph) {
 
 #define ENTRY(name) cuda_##name,
 const kernel_table kernels = {KERNELS(ENTRY) GPU_WORKSPACE_BYTES / sizeof(float), gpu_attention_workspace_floats,
-                              gpu_convolution_workspace_floats};
+                              gpu_convolution_workspace_floats, gpu_delta_workspace_floats};
 
 } // namespace
 

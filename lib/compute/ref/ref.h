@@ -22,3 +22,4 @@ static inline float ref_load(const void *array, dtype type, int64_t index) {
 
 int64_t ref_attention_workspace_floats(const device *on, const attention_shape *shape, bool gradient);
 int64_t ref_convolution_workspace_floats(const device *on, const window_shape *shape);
+int64_t ref_delta_workspace_floats(const device *on, const delta_shape *shape, bool gradient);
