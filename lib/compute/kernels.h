@@ -62,13 +62,24 @@ typedef struct {
     float factor;
     const activation *a, *b; /* without b, it only scales a */
     activation *out;
+    const float *stored_factor; /* one float that multiplies `factor`; or NULL */
 } multiply_args;
+
+PORTABLE float multiply_factor(const multiply_args *args) {
+    return args->stored_factor ? args->factor * *args->stored_factor : args->factor;
+}
 
 typedef struct {
     int64_t rows, width, stride;
-    const activation *x;
+    const activation *x; /* or NULL for zeros: a replayed pass mutes kernels, but not device_zero */
     activation *out;
+    int64_t out_stride; /* 0 is `stride` */
+    bool accumulate;    /* add to `out` rather than overwrite it */
 } copy_columns_args;
+
+PORTABLE int64_t copy_out_stride(const copy_columns_args *args) {
+    return args->out_stride ? args->out_stride : args->stride;
+}
 
 /* The part of a vocabulary, or of any table, that this process holds. Zeroed, it is all of it. */
 typedef struct {

@@ -50,6 +50,7 @@ static void round_delta_rule_grad(const device *on, const delta_rule_grad_args *
       round_tokens(on, args->qkv_grad, &args->forward.shape, attention_qkv_width(&args->forward.shape.layout)))       \
     S(delta_rule, round_delta_rule(on, args))                                                                         \
     S(delta_rule_grad, round_delta_rule_grad(on, args))                                                               \
+    S(copy_columns, round_rows(on, args->out, args->accumulate ? args->rows : 0, args->width, copy_out_stride(args))) \
     S(multiply, round_flat(on, args->out, args->count))                                                               \
     S(gate, round_rows(on, args->out, args->rows, args->width, args->width))                                          \
     S(gate_grad, round_rows(on, args->x_grad, gate_inputs(args->kind) * args->rows, args->width, args->width))        \
@@ -67,7 +68,7 @@ static void round_delta_rule_grad(const device *on, const delta_rule_grad_args *
 /* The others store none, or only copies of activations that are rounded already. */
 /* clang-format off */
 #define STORES_NONE(K) \
-    K(column_sum) K(copy_columns) K(scatter_rows) K(softmax_sums) K(softmax_merge) K(square_sum) K(adamw) K(sgd) \
+    K(column_sum) K(scatter_rows) K(softmax_sums) K(softmax_merge) K(square_sum) K(adamw) K(sgd) \
     K(hash_sum) K(convolve_weight_grad) K(channel_moments) K(max_pool)
 /* clang-format on */
 

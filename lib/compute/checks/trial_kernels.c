@@ -73,16 +73,18 @@ static void try_multiply(trial *t) {
     const int64_t count = t->a * t->b;
     activation *a = input(t, count);
     const activation *b = pick(t, 0, 2) ? input(t, count) : NULL;
+    const float *stored = pick(t, 2, 2) ? trial_random(t, (trial_storage)DTYPE_F32, 1, 1) : NULL;
     t->exact = true;
-    LAUNCH(t->on, multiply, .count = count, .factor = -0.3F, .a = a, .b = b,
+    LAUNCH(t->on, multiply, .count = count, .factor = -0.3F, .a = a, .b = b, .stored_factor = stored,
            .out = pick(t, 1, 2) ? a : output(t, count));
 }
 
 static void try_copy_columns(trial *t) {
-    const activation *x = input(t, t->a * (t->b + 8));
+    const activation *x = pick(t, 2, 4) ? input(t, t->a * (t->b + 8)) : NULL;
+    const int64_t out_stride = t->b + (pick(t, 0, 2) ? 16 : 3);
     t->exact = true;
-    LAUNCH(t->on, copy_columns, .rows = t->a, .width = t->b, .stride = t->b + 8, .x = x,
-           .out = input(t, t->a * (t->b + 8)));
+    LAUNCH(t->on, copy_columns, .rows = t->a, .width = t->b, .stride = t->b + 8, .out_stride = out_stride, .x = x,
+           .out = input(t, t->a * out_stride), .accumulate = pick(t, 1, 2));
 }
 
 static void try_gather_rows(trial *t) {

@@ -23,18 +23,26 @@ KERNEL(add) {
 
 KERNEL(multiply) {
     const int64_t piece = 4096;
+    const float factor = multiply_factor(args);
 #pragma omp parallel for num_threads(threads_for(on, args->count))
     for (int64_t at = 0; at < args->count; at += piece)
         LANEWISE(MIN(piece, args->count - at), {
-            const vec scaled = args->factor * vec_load(args->a + at + i, n);
+            const vec scaled = factor * vec_load(args->a + at + i, n);
             vec_store(args->out + at + i, args->b ? scaled * vec_load(args->b + at + i, n) : scaled, n);
         });
 }
 
 KERNEL(copy_columns) {
 #pragma omp parallel for num_threads(threads_for(on, args->rows * args->width))
-    for (int64_t r = 0; r < args->rows; r++)
-        memcpy(args->out + r * args->stride, args->x + r * args->stride, (size_t)args->width * sizeof(float));
+    for (int64_t r = 0; r < args->rows; r++) {
+        float *to = args->out + r * copy_out_stride(args);
+        if (args->x && args->accumulate)
+            row_add(to, to, args->x + r * args->stride, args->width);
+        else if (args->x)
+            memcpy(to, args->x + r * args->stride, (size_t)args->width * sizeof(float));
+        else if (!args->accumulate)
+            memset(to, 0, (size_t)args->width * sizeof(float));
+    }
 }
 
 KERNEL(gather_rows) {

@@ -35,8 +35,9 @@ KERNEL(add) {
 struct multiply_op : multiply_args {
     template <class T, int N> DEVICE void apply(int64_t index) const {
         pack<N> values = load<T, N>(a, index);
+        const float whole_factor = multiply_factor(this);
         EACH_OF (N)
-            values.at[i] *= factor;
+            values.at[i] *= whole_factor;
         if (b) {
             const pack<N> other = load<T, N>(b, index);
             EACH_OF (N)
@@ -53,13 +54,16 @@ KERNEL(multiply) {
 
 struct copy_op : copy_columns_args {
     template <class T, int N> DEVICE void apply(int64_t row, int64_t column) const {
-        store<T, N>(out, row * stride + column, load<T, N>(x, row * stride + column));
+        pack<N> values = {};
+        if (x)
+            values = load<T, N>(x, row * stride + column);
+        store_sum<T, N>(out, accumulate ? out : nullptr, row * copy_out_stride(this) + column, values);
     }
 };
 
 KERNEL(copy_columns) {
     each_pack(on, on->activation_type, copy_op{*args}, args->rows, args->width,
-              {{args->width, args->stride}, {args->x, args->out}});
+              {{args->width, args->stride, args->out_stride}, {args->x, args->out}});
 }
 
 struct gather_op : gather_rows_args {

@@ -16,13 +16,16 @@ KERNEL(add) {
 
 KERNEL(multiply) {
     for (int64_t i = 0; i < args->count; i++)
-        args->out[i] = args->factor * args->a[i] * (args->b ? args->b[i] : 1);
+        args->out[i] = multiply_factor(args) * args->a[i] * (args->b ? args->b[i] : 1);
 }
 
 KERNEL(copy_columns) {
     for (int64_t r = 0; r < args->rows; r++)
-        for (int64_t j = 0; j < args->width; j++)
-            args->out[r * args->stride + j] = args->x[r * args->stride + j];
+        for (int64_t j = 0; j < args->width; j++) {
+            float *to = args->out + r * copy_out_stride(args) + j;
+            const float value = args->x ? args->x[r * args->stride + j] : 0;
+            *to = args->accumulate ? *to + value : value;
+        }
 }
 
 KERNEL(gather_rows) {

@@ -8,21 +8,33 @@ static int64_t elements(const tensor *x) {
 typedef struct {
     tensor *x, *out;
     float factor;
+    const parameter *stored_factor; /* or NULL */
 } scale_saved;
 
 static void scale_backward(tape *t, const void *saved) {
     const scale_saved *s = saved;
-    LAUNCH(t->device, multiply, .count = elements(s->out), .factor = s->factor, .a = s->out->grad, .out = s->out->grad);
+    LAUNCH(t->device, multiply, .count = elements(s->out), .factor = s->factor, .a = s->out->grad, .out = s->out->grad,
+           .stored_factor = parameter_values(s->stored_factor));
     tape_give_grad(t, s->x, &s->out->grad);
 }
 
-tensor *op_scale(tape *t, tensor *x, float factor) {
+static tensor *scale(tape *t, tensor *x, float factor, const parameter *stored_factor) {
     tape_read(t, x);
     const activation *values = x->data;
-    const scale_saved s = {x, tape_tensor_reusing(t, x), factor};
-    LAUNCH(t->device, multiply, .count = elements(x), .factor = factor, .a = values, .out = s.out->data);
+    const scale_saved s = {x, tape_tensor_reusing(t, x), factor, stored_factor};
+    LAUNCH(t->device, multiply, .count = elements(x), .factor = factor, .a = values, .out = s.out->data,
+           .stored_factor = parameter_values(stored_factor));
     RECORD(t, x->needs_grad, s.out, scale_backward, s);
     return s.out;
+}
+
+tensor *op_scale(tape *t, tensor *x, float factor) {
+    return scale(t, x, factor, NULL);
+}
+
+tensor *op_scale_by(tape *t, tensor *x, const parameter *factor) {
+    CHECK(factor->role == ROLE_BUFFER && parameter_elements(factor) == 1);
+    return scale(t, x, 1, factor);
 }
 
 typedef struct {

@@ -51,10 +51,22 @@ tensor *op_add_rows(tape *t, tensor *x, const parameter *table, int64_t first_ro
 tensor *op_add(tape *t, tensor *a, tensor *b);
 tensor *op_multiply(tape *t, tensor *a, tensor *b);
 tensor *op_scale(tape *t, tensor *x, float factor);
+/* x times the one element of a ROLE_BUFFER parameter. */
+tensor *op_scale_by(tape *t, tensor *x, const parameter *factor);
 /* dropout(x), and + residual unless that is NULL. */
 tensor *op_dropout(tape *t, tensor *x, dropout_site dropout, tensor *residual);
 /* An MLP's nonlinearity. The result of a gated kind is half as wide as x. */
 tensor *op_gate(tape *t, tensor *x, gate_kind kind);
+
+typedef struct {
+    tensor *of;
+    int64_t first, count;
+} column_range;
+
+/* A copy of some columns. */
+tensor *op_columns(tape *t, tensor *x, int64_t first, int64_t count);
+/* Two ranges side by side, which may be of one tensor and may overlap. */
+tensor *op_join_columns(tape *t, column_range left, column_range right);
 
 /* x W^T + bias, and + residual unless that is NULL. */
 tensor *op_linear(tape *t, tensor *x, const linear_layer *layer, tensor *residual);

@@ -62,7 +62,9 @@ static void update_flat_buffer(const optimizer_settings *settings, const paramet
                                const flat_buffer *flat, const optimizer_step *step) {
     const optimizer_rule *rule = rule_for(settings, flat->role);
     const update_range all = range_of(settings, flat, (element_range){0, flat->held.count}, step);
-    if (step->is_outer)
+    if (flat->role == ROLE_BUFFER) /* a lossy exchange may have left noise in its gradient */
+        device_zero(all.on, all.operands.cleared, dtype_bytes(DTYPE_F32, all.operands.count));
+    else if (step->is_outer)
         LAUNCH(all.on, sgd, .on = all.operands, .velocity = flat->slots[SLOT_OUTER_MOMENTUM],
                .lr = (float)settings->outer_lr, .momentum = (float)settings->outer_momentum, .nesterov = true);
     else if (rule->needs_whole_matrices && flat->role == ROLE_MATRIX)

@@ -79,7 +79,8 @@ void parameters_free(parameter_store *store) {
 int64_t parameters_count(const parameter_store *store, bool with_frozen) {
     int64_t count = 0;
     EACH (view, &store->views)
-        count += (with_frozen && !view->owner->group->tracked) || view_trains(view) ? view_whole_elements(view) : 0;
+        if (view->owner->role != ROLE_BUFFER)
+            count += (with_frozen && !view->owner->group->tracked) || view_trains(view) ? view_whole_elements(view) : 0;
     return count;
 }
 

@@ -47,6 +47,7 @@ typedef enum {
     ROLE_MATRIX,    /* a layer's linear map or filters, or a factor of LoRA */
     ROLE_EMBEDDING, /* rows that stand for tokens, positions or a prompt; also where the head is tied to them */
     ROLE_HEAD,      /* the last linear map, which gives the logits */
+    ROLE_BUFFER,    /* floats that are loaded and saved with their group, but that no update changes */
 } parameter_role;
 
 /* A process's place in its tensor-parallel group, or among the replicas. Zeroed, it is alone. */

@@ -34,7 +34,7 @@ static void settle_group(parameter_store *store, parameter_group *group) {
 
 static dtype type_of_values(const parameter_store *store, const parameter *p) {
     const dtype usual = store->device->settings.precision.matrices, stored = store->frozen.type;
-    if (p->role == ROLE_VECTOR)
+    if (p->role == ROLE_VECTOR || p->role == ROLE_BUFFER)
         return DTYPE_F32;
     if (!p->group->frozen)
         return usual;

@@ -1,7 +1,20 @@
 #include "nn/tape/blocks.h"
 
+#include <string.h>
+
 #include "nn/ops/ops.h"
 #include "nn/store/shard_prefetch.h"
+
+void blocks_carry(tape *t, carried_slot slot, tensor *x) {
+    CHECK(slot > 0 && slot <= MOST_CARRIED && (t->repeating || !t->carried[slot - 1]));
+    x->recipe = (tensor_recipe){0}, x->producer = NULL;
+    t->carried[slot - 1] = x;
+}
+
+tensor *blocks_carried(const tape *t, carried_slot slot) {
+    CHECK(slot > 0 && slot <= MOST_CARRIED && t->carried[slot - 1]);
+    return t->carried[slot - 1];
+}
 
 /* The next block must not depend on this one's weights, which may be gone by then, so the result loses its recipe. If
  * ops of this block read the result, it keeps its values for them, and must be computed when the block runs again. */
@@ -16,15 +29,23 @@ static tensor *run_block(tape *t, const block *of, tensor *x) {
 typedef struct {
     const block *of;
     tensor *x, *out;
+    tensor *carried[MOST_CARRIED]; /* those that this block made */
 } recomputed_saved;
+
+static void release_values(tape *t, tensor *x) {
+    device_release(t->device, x->data, x->bytes);
+    x->data = NULL;
+}
 
 /* Dropout masks are pure functions, so the second run gives the first one's bits. */
 static void recompute_backward(tape *t, const void *saved) {
     const recomputed_saved *s = saved;
     const size_t node_count = t->nodes.count;
     const double flops = t->flops;
-    device_release(t->device, s->out->data, s->out->bytes);
-    s->out->data = NULL;
+    release_values(t, s->out);
+    for (int i = 0; i < MOST_CARRIED; i++)
+        if (s->carried[i])
+            release_values(t, s->carried[i]);
     s->x->consumed_at = NULL, s->x->dead = false; /* the first run may have consumed it */
     t->skipped_producer = s->out->producer;
     t->repeating = true;
@@ -33,13 +54,22 @@ static void recompute_backward(tape *t, const void *saved) {
     t->skipped_producer = NULL;
     t->flops = flops; /* the count is of the model's work, which recomputation does not add to */
     tape_give_grad(t, again, &s->out->grad);
+    for (int i = 0; i < MOST_CARRIED; i++)
+        if (s->carried[i] && s->carried[i]->grad)
+            tape_give_grad(t, t->carried[i], &s->carried[i]->grad);
     tape_unwind(t, node_count);
 }
 
 static tensor *forward_and_forget(tape *t, const block *of, tensor *x) {
     const tape_mark before = tape_here(t);
     tape_save(t, x);
-    const recomputed_saved s = {of, x, run_block(t, of, x)};
+    recomputed_saved s = {.of = of, .x = x};
+    memcpy(s.carried, t->carried, sizeof s.carried);
+    s.out = run_block(t, of, x);
+    for (int i = 0; i < MOST_CARRIED; i++) {
+        s.carried[i] = s.carried[i] ? NULL : t->carried[i];
+        CHECK(!s.carried[i] || !s.carried[i]->needs_grad || s.out->needs_grad); /* or backward would skip the block */
+    }
     tape_rewind(t, before, s.out);
     s.out->saved = false; /* the ops that saved it are forgotten */
     RECORD(t, s.out->needs_grad, s.out, recompute_backward, s);

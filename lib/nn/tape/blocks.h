@@ -8,6 +8,13 @@
 /* The first block gets no x. */
 typedef tensor *block_forward(tape *t, const void *weights, tensor *x);
 
+/* Besides its result, a block may *carry* a tensor to later blocks, once in a pass. The tensor outlives recomputation
+ * and evaluation's forgetting, and the readers' gradients flow back to it. No op may consume it. It never leaves the
+ * process. Slots count from 1 to MOST_CARRIED, so that 0 can mean none. */
+typedef int carried_slot;
+void blocks_carry(tape *t, carried_slot slot, tensor *x);
+tensor *blocks_carried(const tape *t, carried_slot slot);
+
 enum { BLOCK_GROUPS = 3 };
 
 typedef struct {

@@ -52,17 +52,34 @@ void *tape_scratch_bytes(tape *t, int64_t bytes) {
     return add_tensor(t, 0, 0, bytes)->data;
 }
 
+static tensor **slot_of(tape *t, const tensor *x) {
+    for (tensor **slot = t->carried; slot < t->carried + MOST_CARRIED; slot++)
+        if (*slot == x)
+            return slot;
+    return NULL;
+}
+
+/* If a tensor is `kept`, the pass goes on, and so the carried ones stay too. */
 static void release_from(tape *t, size_t first, const tensor *kept) {
     CHECK(t->consumed.count == 0); /* every op ends with tape_record */
+    tensor *staying[1 + MOST_CARRIED];
+    int staying_count = 0;
     while (t->tensors.count > first) {
         tensor *last = t->tensors.items[--t->tensors.count];
-        if (last == kept)
+        tensor **slot = slot_of(t, last);
+        if (last == kept || (kept && slot)) {
+            staying[staying_count++] = last;
             continue;
+        }
+        if (slot)
+            *slot = NULL;
         device_release(t->device, last->data, last->bytes);
         device_release(t->device, last->grad, last->bytes);
         PUSH(&t->spare, last);
     }
     t->claimed = first;
+    while (staying_count)
+        PUSH(&t->tensors, staying[--staying_count]);
 }
 
 static void release_consumed(tape *t) {
@@ -102,15 +119,12 @@ void tape_unwind(tape *t, size_t node_count) {
 void tape_forget(tape *t, tensor *kept) {
     CHECK(t->nodes.count == 0);
     release_from(t, 0, kept);
-    if (kept)
-        PUSH(&t->tensors, kept);
 }
 
 void tape_rewind(tape *t, tape_mark mark, tensor *kept) {
     t->nodes.count = mark.nodes;
     release_from(t, mark.tensors, kept);
     t->claimed = mark.claimed;
-    PUSH(&t->tensors, kept);
 }
 
 activation *tape_grad(tape *t, tensor *x, bool *accumulate) {

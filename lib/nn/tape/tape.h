@@ -64,6 +64,8 @@ typedef struct {
     _Alignas(max_align_t) char saved[128];
 } tape_node;
 
+enum { MOST_CARRIED = 4 };
+
 struct tape {
     device *device;
     ragged_batch *rows; /* what the pass is about */
@@ -79,6 +81,7 @@ struct tape {
     shard_prefetch *shard_prefetch; /* brings each block's weights; or NULL */
     const void *skipped_producer;   /* a linear layer whose result is unused, and so is not computed; or NULL */
     VECTOR(tensor *) consumed;      /* the inputs whose last reader is the op that is running */
+    tensor *carried[MOST_CARRIED];  /* from one block to later ones (blocks.h); NULL once released */
     VECTOR(tape_node) nodes;
     VECTOR(tensor *) tensors, spare;
     size_t claimed; /* tensors that belong to a node */
@@ -120,7 +123,7 @@ void tape_record(tape *t, bool needed, tensor *out, void (*backward)(tape *, con
 
 /* Runs backward until `node_count` nodes are left. */
 void tape_unwind(tape *t, size_t node_count);
-/* When not recording: releases every tensor but `kept`, which may be NULL. */
+/* When not recording: releases every tensor but `kept` and the carried ones. NULL ends the pass, and releases all. */
 void tape_forget(tape *t, tensor *kept);
 
 typedef struct {
@@ -131,7 +134,7 @@ static inline tape_mark tape_here(const tape *t) {
     return (tape_mark){t->nodes.count, t->tensors.count, t->claimed};
 }
 
-/* Drops all records and tensors that were made since `mark`, except the tensor `kept`. */
+/* Drops all records and tensors that were made since `mark`, except the tensor `kept` and the carried ones. */
 void tape_rewind(tape *t, tape_mark mark, tensor *kept);
 
 /* ---- Writing an op's backward pass ---- */

@@ -84,10 +84,10 @@ json_t *inspect_tensors(const parameter_store *store, process_group *everyone, c
     if (!*frozen)
         *frozen = json_object();
     EACH (view, &store->views)
-        if (view_trains(view))
+        if (view_trains(view) && view->owner->role != ROLE_BUFFER)
             json_array_append_new(all, inspect_view(store, everyone, view, gradient, targets));
     EACH (view, &store->views) {
-        if (view->owner->group->tracked || view->owner->group->absent)
+        if (view->owner->group->tracked || view->owner->role == ROLE_BUFFER || view->owner->group->absent)
             continue;
         if (!view_trains(view) && !json_object_get(*frozen, view->name))
             json_object_set_new(*frozen, view->name, inspect_view(store, everyone, view, NULL, 1));

@@ -27,7 +27,7 @@ struct fixture {
     linear_layer first, second;
     norm_layer norm, head_norm;
     float rope[TOKENS * HEAD_WIDTH];
-    block block;
+    block blocks[3]; /* the graph, between two that carry a tensor past it */
     ragged_batch rows;
     tape tape;
 };
@@ -37,6 +37,18 @@ static const attention_layout layout = {.heads = 1, .kv_heads = 1, .head_width =
 static tensor *block_forward_of_graph(tape *t, const void *weights, tensor *x) {
     const fixture *f = weights;
     return f->forward(t, f, x);
+}
+
+static tensor *carrying_forward(tape *t, const void *weights, tensor *x) {
+    const fixture *f = weights;
+    tensor *projected = op_linear(t, x, &f->second, NULL);
+    blocks_carry(t, 1, op_columns(t, projected, 1, HEAD_WIDTH));
+    return op_add(t, consume(projected), x);
+}
+
+static tensor *reading_forward(tape *t, const void *weights, tensor *x) {
+    (void)weights;
+    return op_join_columns(t, (column_range){x, 0, x->width}, (column_range){blocks_carried(t, 1), 1, 2});
 }
 
 static parameter *add_parameter(fixture *f, const char *name, int64_t rows, int64_t columns) {
@@ -61,7 +73,9 @@ static fixture *fixture_new(graph *forward, setting how) {
     parameters_allocate_gradient(&f->store, NULL);
     random_normals(random_key(0, "rope"), 0, COUNT(f->rope), 1, f->rope);
     f->forward = forward;
-    f->block = (block){.forward = block_forward_of_graph, .weights = f, .recomputed = how.recomputed};
+    block_forward *const forwards[] = {carrying_forward, block_forward_of_graph, reading_forward};
+    for (size_t i = 0; i < COUNT(forwards); i++)
+        f->blocks[i] = (block){.forward = forwards[i], .weights = f, .recomputed = how.recomputed};
     ragged_init(&f->rows, f->store.device, (ragged_capacity){.tokens = TOKENS, .record_tokens = TOKENS});
     ragged_load_outline(&f->rows, f->store.device, (int32_t[]){0, TOKENS}, 1, (uint32_t[]){1, 2, 3, 4, 5}, 0);
     f->tape = (tape){.device = f->store.device, .rows = &f->rows, .recording = true, .gradient_scale = 1};
@@ -78,6 +92,13 @@ static void fixture_free(fixture *f) {
     free(f);
 }
 
+static tensor *reads_the_carried_tensor(tape *t, const fixture *f, tensor *x);
+
+static tensor *run_blocks(fixture *f, tensor *x) {
+    const bool carries = f->forward == reads_the_carried_tensor;
+    return blocks_run(&(block_list){.items = f->blocks, .count = 3}, &f->tape, !carries, 2 + carries, x);
+}
+
 /* The loss is a fixed random mixture of the graph's results. */
 static double run(fixture *f, const float *input, float *input_grad) {
     tape *t = &f->tape;
@@ -85,7 +106,7 @@ static double run(fixture *f, const float *input, float *input_grad) {
     tensor *x = blocks_enter(t, WIDTH, &gradient);
     const int64_t bytes = x->bytes;
     memcpy(x->data, input, ELEMENTS * sizeof *input);
-    tensor *out = blocks_run(&(block_list){.items = &f->block, .count = 1}, t, 0, 1, x);
+    tensor *out = run_blocks(f, x);
     float *mixture = (float *)tape_grad(t, out, &(bool){0});
     random_normals(random_key(0, "loss"), 0, out->rows * out->width, 1, mixture);
     double loss = 0;
@@ -190,6 +211,17 @@ GRAPH(attention_ops_leave_their_input) {
     return op_scale(t, consume(op_attention(t, consume(sum), &layout, (dropout_site){0})), 2);
 }
 
+GRAPH(overlapping_columns) {
+    tensor *joined = op_join_columns(t, (column_range){x, 0, WIDTH - 3}, (column_range){x, 2, 3});
+    return op_multiply(t, joined, op_linear(t, x, &f->first, NULL));
+}
+
+GRAPH(reads_the_carried_tensor) {
+    tensor *carried = op_gate(t, blocks_carried(t, 1), GATE_GELU);
+    return op_join_columns(t, (column_range){consume(carried), 0, HEAD_WIDTH},
+                           (column_range){x, 0, WIDTH - HEAD_WIDTH});
+}
+
 GRAPH(a_result_is_unused) {
     tensor *out = op_linear(t, x, &f->first, NULL);
     op_norm(t, out, &f->norm);
@@ -203,9 +235,27 @@ TEST(gradients_match_finite_differences) {
                              consumed_after_being_saved,
                              gates_leave_their_input,
                              attention_ops_leave_their_input,
+                             overlapping_columns,
                              a_result_is_unused};
     for (size_t i = 0; i < COUNT(graphs); i++)
         assert_gradients_match(graphs[i]);
+}
+
+TEST(a_carried_tensor_outlives_its_block) {
+    assert_gradients_match(reads_the_carried_tensor);
+    fixture *f = fixture_new(reads_the_carried_tensor, (setting){0});
+    const int64_t resting = f->store.device->used_bytes;
+    float results[2][TOKENS * (WIDTH + 2)];
+    for (int records = 0; records < 2; records++) {
+        f->tape.recording = records;
+        tensor *x = tape_tensor(&f->tape, TOKENS, WIDTH);
+        random_normals(random_key(0, "input"), 0, ELEMENTS, 1, (float *)x->data);
+        memcpy(results[records], run_blocks(f, x)->data, sizeof *results);
+        records ? tape_unwind(&f->tape, 0) : tape_forget(&f->tape, NULL);
+        assert_int_equal(f->store.device->used_bytes, resting);
+    }
+    assert_memory_equal(results[0], results[1], sizeof *results);
+    fixture_free(f);
 }
 
 /* Finite differences would also agree with a forward pass that had changed its input. */
@@ -262,6 +312,7 @@ TEST(a_reader_after_the_last_is_named) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gradients_match_finite_differences),
+        cmocka_unit_test(a_carried_tensor_outlives_its_block),
         cmocka_unit_test(only_a_consumed_input_is_overwritten),
         cmocka_unit_test(a_reader_after_the_last_is_named),
     };
