@@ -1,0 +1,3 @@
+from family_case import FAMILY_SHAPE, FamilyCase
+
+CASES = {"qwen3": FamilyCase({**FAMILY_SHAPE, "model_type": "qwen3", "head_dim": 20}, pack=True, long=True)}

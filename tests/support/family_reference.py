@@ -1,0 +1,86 @@
+"""A family's case as transformers and peft run it: record by record, so that no record can see another."""
+
+import json
+
+import peft
+import safetensors.torch
+import torch
+import transformers
+from transformers.core_model_loading import revert_weight_conversion
+
+from family_case import PLAIN_SGD
+from harness import write_json
+
+SPREAD = 0.15
+
+
+def load(case, folder, kind=None, **options):
+    """With no key missing and none to spare. Only eager attention has every family's options."""
+    model, report = getattr(transformers, kind or case.loader).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **options
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def save_random_model(case, folder, kind=None, **changes):
+    """Its weights are so large that attention and routing are far from uniform, and no norm or bias is neutral. Its
+    config.json is the case's own, with its spellings and missing keys."""
+    write_json(folder / "config.json", case.config | changes)
+    torch.manual_seed(0)
+    model = getattr(transformers, kind or case.loader).from_config(transformers.AutoConfig.from_pretrained(folder))
+    with torch.no_grad():
+        for value in model.state_dict().values():
+            if value.is_floating_point():
+                value += SPREAD * torch.randn_like(value)
+    model.float().save_pretrained(folder)
+    saved = json.loads((folder / "config.json").read_text())
+    write_json(folder / "config.json", {"architectures": saved["architectures"]} | case.config | changes)
+    return folder
+
+
+def save_random_adapter(case, base, folder):
+    settings = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | case.lora
+    model = peft.get_peft_model(base, peft.LoraConfig(**settings))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.1)
+    model.save_pretrained(folder)
+    return model
+
+
+def step_loss(model, records):
+    if "label" in records[0]:
+        logits = [model(input_ids=torch.tensor([each["input_ids"]]), use_cache=False).logits for each in records]
+        return torch.nn.functional.cross_entropy(torch.cat(logits), torch.tensor([each["label"] for each in records]))
+    learned = [each for each in records if max(each["labels"][1:]) >= 0]
+    logits = [model(input_ids=torch.tensor([each["input_ids"]]), use_cache=False).logits[0, :-1] for each in learned]
+    labels = [label for each in learned for label in each["labels"][1:]]
+    return torch.nn.functional.cross_entropy(torch.cat(logits), torch.tensor(labels))
+
+
+def gradients_as_in_files(model):
+    gradients = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+    if isinstance(model, peft.PeftModel):
+        return peft.get_peft_model_state_dict(model, gradients, save_embedding_layers=False)
+    return revert_weight_conversion(model, gradients)
+
+
+def descend(model, steps):
+    """Yields each step's loss and gradients."""
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=PLAIN_SGD["lr"])
+    for records in steps:
+        loss = step_loss(model, records)
+        loss.backward()
+        yield loss.item(), gradients_as_in_files(model)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+# With next to no momentum, the velocity in each step's checkpoint is that step's gradient.
+KEEPING_GRADIENTS = {"trainer__momentum": 1e-20, "checkpointer__every": 1, "checkpointer__keep": "all"}
+
+
+def kept_gradients(run, step):
+    state = safetensors.torch.load_file(run.checkpoint(step) / "optimizer.safetensors")
+    return {name.removesuffix(".momentum_buffer"): value for name, value in state.items()}
