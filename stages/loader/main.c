@@ -40,7 +40,8 @@ static const option options[] = {
     {"split", AT(split), .max = 100, .form = "TRAIN/VALID[/TEST]", .clears = "valid",
      .help = "Percentages cut from data: whole records by seed, or the tail if there are too few records for that."},
     {"split_seed", AT(split_seed),
-     .help = "Decides which records the split holds out. Unset, it is run.seed; in a branch, it is the parent's."},
+     .help = "Decides which records the split holds out. Unset, it is run.seed. In a branch it is the parent's, and "
+             "another value draws a new split."},
     {"mix", AT(mix), .training_only = true,
      .help = "How often rows are drawn from each task or source of data: weights in their order, or NAME=WEIGHT. "
              "Unset, an epoch is each row once."},

@@ -2,7 +2,6 @@
  * would train on its parent's held-out records, or validate on records that its weights were trained on. */
 #include "base/hash.h"
 #include "stages/loader/loader.h"
-#include "wire/events.h"
 
 /* Whether the run starts from a checkpoint of the same training data: its parent's, or after a rollback its own. */
 static bool has_same_data(const loader *self) {
@@ -49,13 +48,15 @@ static int64_t earlier_split_seed(const loader *self) {
     return seed ? strtoll(seed, NULL, 10) : self->settings.seed;
 }
 
-/* A checkpoint does not list its records, so whether other data repeats them cannot be told. */
-static void warn_of_other_split(const loader *self, bool is_same_data) {
-    if (json_get_flag(stage_fact(self->stage, "start"), "branch") && !self->stage->restarted)
-        event_warn(
-            self->stage, "this split is not the parent's, so %s; loader.valid can name records that it has not seen",
-            is_same_data ? "it holds out records that the parent may have trained on"
-                         : "if the data has any of the parent's records, it validates on some that were trained on");
+/* A checkpoint does not list its records, so only the user can know that other data repeats none of them. */
+static bool refuse_other_split(bool is_same_data, int64_t parents_seed, error *err) {
+    return fail_key(err, "split",
+                    "%s. Set `loader.split=` and give loader.valid records that the parent has not seen; or, to draw "
+                    "a new split all the same, set `loader.split_seed=%" PRId64 "`",
+                    is_same_data ? "is not the parent's, so the branch would validate on records that were trained on"
+                                 : "would be drawn afresh from other data, so the branch may validate on records that "
+                                   "its parent trained on",
+                    parents_seed == INT32_MAX ? 0 : parents_seed + 1);
 }
 
 bool loader_settle_split(loader *self, error *err) {
@@ -72,13 +73,14 @@ bool loader_settle_split(loader *self, error *err) {
     if (!settings->split.count)
         return true;
     const int64_t seed = earlier_split_seed(self);
+    const bool asks_for_new_split = settings->split_seed != OPTION_UNSET && settings->split_seed != seed;
     if (earlier_text && settings->split_seed == OPTION_UNSET && !stage_is_reset(owner, "split_seed") &&
         seed != settings->seed) {
         settings->split_seed = seed;
         stage_resolve(owner, "split_seed", "%" PRId64, seed);
     }
     const number_list earlier = read_split(earlier_text);
-    if (!are_same_split(&settings->split, &earlier) || settings_split_seed(settings) != seed)
-        warn_of_other_split(self, is_same_data);
-    return true;
+    const bool is_parents = are_same_split(&settings->split, &earlier) && settings_split_seed(settings) == seed;
+    return is_parents || asks_for_new_split || !json_get_flag(stage_fact(owner, "start"), "branch") ||
+           refuse_other_split(is_same_data, seed, err);
 }

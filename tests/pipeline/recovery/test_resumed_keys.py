@@ -77,7 +77,11 @@ def test_a_branch_holds_out_what_its_parent_did(tmp_path):
     assert branch.run("run.steps=5").records("start")[-1]["step"] == 4
     other = Run(tmp_path, "other", loader__data=data, run__from=parent.folder)
     assert other.check("loader.split=")["rows"] == 40
-    assert "is not the parent's" in other.run("loader.split=50/50").output.stdout
+    grown = write_records(tmp_path / "grown.jsonl", numbered_records(50))
+    for keys in (["loader.split=50/50"], ["loader.split=80/20", f"loader.data={grown}"]):
+        refused("check", other.manifest, *keys, naming=["trained on", "`loader.split=`", "`loader.split_seed=8`"])
+        refused("check", other.manifest, *keys, "loader.split_seed=7", naming=["trained on"])
+        other.check(*keys, "loader.split_seed=8")
 
 
 def test_a_test_file_does_not_cost_a_branch_its_parents_split(tmp_path):
