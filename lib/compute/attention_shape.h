@@ -11,6 +11,7 @@ typedef struct {
     int64_t heads, kv_heads, head_width;
     int64_t window;   /* query i sees key j when i - window < j <= i; 0 means no limit */
     float scale;      /* of the dot products */
+    float score_cap;  /* unless 0, a scaled product s becomes score_cap * tanh(s / score_cap), before ALiBi */
     bool alibi;       /* a score falls with the distance, by its head's slope */
     bool interleaved; /* a row is [head][query, key, value], rather than all queries, all keys, all values */
     /* Under tensor parallelism: the model's heads before and after these. */

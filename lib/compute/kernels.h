@@ -174,8 +174,9 @@ typedef struct {
     const int32_t *offsets; /* [records + 1] */
     dropout_mask mask;      /* on the softmax's weights: the query is the row, its head the part, the key the column */
     const activation *qkv;
-    activation *out; /* [tokens - past, heads * head_width] */
-    float *log_sum;  /* [heads, tokens - past]: the log of each softmax's denominator, kept for the gradient */
+    const float *sinks; /* [heads] or NULL: one more score in each of a head's softmaxes, which has no value */
+    activation *out;    /* [tokens - past, heads * head_width] */
+    float *log_sum;     /* [heads, tokens - past]: the log of each softmax's denominator, kept for the gradient */
     float *workspace;
     int64_t workspace_floats;
 } attention_args;
@@ -185,6 +186,8 @@ typedef struct {
     attention_args forward; /* with a workspace for the gradient */
     const activation *out_grad;
     activation *qkv_grad; /* overwritten */
+    float factor;
+    float *sinks_grad; /* added to; or NULL */
 } attention_grad_args;
 
 /* An MLP's nonlinearity. Each kind is x * sigmoid(f(x)), and a gated linear unit multiplies that by a second input. */

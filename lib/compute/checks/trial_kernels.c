@@ -167,6 +167,7 @@ static attention_layout make_layout(const trial *t) {
         layout.heads = 4, layout.kv_heads = 2;
     layout.window = t->seed ? windows[pick(t, 3, COUNT(windows))] : 0;
     layout.scale = 0.9F / sqrtf((float)layout.head_width);
+    layout.score_cap = t->seed >= 2 && t->seed % 3 != 1 && pick(t, 7, 2) ? 1.5F : 0;
     layout.alibi = t->seed % 5 == 2;
     layout.heads_before = (int32_t)pick(t, 5, 4);
     layout.heads_after = (int32_t)pick(t, 6, 4);
@@ -191,6 +192,7 @@ static attention_args run_attention(trial *t, bool may_resume) {
     attention_args args = {.shape = shape, .offsets = trial_copy(t, AS_BITS, 4, offsets)};
     args.mask = make_mask(t, shape.tokens, t->seed % 5 == 4 ? 0.25F : 0);
     args.qkv = input(t, shape.tokens * attention_qkv_width(&shape.layout));
+    args.sinks = t->seed % 3 ? NULL : floats(t, shape.layout.heads);
     args.out = output(t, (shape.tokens - shape.past) * shape.layout.heads * shape.layout.head_width);
     args.log_sum = trial_random(t, AS_FLOAT, (shape.tokens - shape.past) * shape.layout.heads, NAN);
     make_workspace(t, &args, false);
@@ -210,6 +212,8 @@ static void try_attention_grad(trial *t) {
     args.forward.out = trial_random(t, AS_ACTIVATION, count, 0.3F);
     args.out_grad = input(t, count);
     args.qkv_grad = output(t, shape->tokens * attention_qkv_width(&shape->layout));
+    args.factor = 0.5F;
+    args.sinks_grad = args.forward.sinks ? floats(t, shape->layout.heads) : NULL;
     make_workspace(t, &args.forward, true);
     t->on->kernels.attention_grad(t->on, &args);
 }

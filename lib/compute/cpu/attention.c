@@ -96,11 +96,20 @@ static void mask_strip(const task *t, float *weights, int64_t first, int64_t row
     }
 }
 
+static void cap_scores(const task *t, float *scores, range seen) {
+    const float cap = t->layout->score_cap;
+    for (int64_t key = seen.from; cap > 0 && key < seen.to; key += LANES)
+        vec_store(scores + key, cap * vec_tanh(vec_load(scores + key, LANES) * (1 / cap)), LANES);
+}
+
+static vec distance_scores(const task *t, vec scores, int64_t query, int64_t key) {
+    const vec distances = __builtin_convertvector(vec_lane_numbers() + (int32_t)(key - query), vec);
+    return vec_fma(distances, vec_of(t->slope), scores);
+}
+
 static void add_distances(const task *t, float *scores, int64_t query, range seen) {
-    for (int64_t key = seen.from; t->slope != 0 && key < seen.to; key += LANES) {
-        vec distances = __builtin_convertvector(vec_lane_numbers() + (int32_t)(key - query), vec);
-        vec_store(scores + key, vec_fma(distances, vec_of(t->slope), vec_load(scores + key, LANES)), LANES);
-    }
+    for (int64_t key = seen.from; t->slope != 0 && key < seen.to; key += LANES)
+        vec_store(scores + key, distance_scores(t, vec_load(scores + key, LANES), query, key), LANES);
 }
 
 static void drop_weights(const task *t, float *weights, int64_t query, range seen) {
@@ -123,9 +132,15 @@ static void attend(const attention_args *args, const task *t) {
             float *scores = s->scores + row * s->score_stride;
             range seen = keys_seen(t, first + row, 1);
             int64_t count = round_up(seen.to - seen.from, LANES);
+            cap_scores(t, scores, seen);
             add_distances(t, scores, first + row, seen);
             vec_store(scores + seen.to, vec_of(-INFINITY), LANES);
-            float highest = row_highest(scores + seen.from, count), sum = row_exp(scores + seen.from, highest, count);
+            float highest = row_highest(scores + seen.from, count);
+            if (args->sinks)
+                highest = MAX(highest, args->sinks[t->head]);
+            float sum = row_exp(scores + seen.from, highest, count);
+            if (args->sinks)
+                sum += expf(args->sinks[t->head] - highest);
             drop_weights(t, scores, first + row, seen);
             inverse_sums[row] = 1 / sum;
             args->log_sum[t->log_sum_at + first + row] = highest + logf(sum);
@@ -147,6 +162,33 @@ KERNEL(attention) {
     }
 }
 
+/* What a query's softmax saw as a whole. */
+typedef struct {
+    float log_sum, expected; /* the second is out . out_grad */
+} softmax_totals;
+
+static void row_backward(const task *t, float *scores, float *grads, int64_t query, softmax_totals totals) {
+    const range seen = keys_seen(t, query, 1);
+    add_distances(t, scores, query, seen);
+    for (int64_t key = seen.from; key < seen.to; key += LANES) {
+        vec weights = vec_exp(vec_load(scores + key, LANES) - totals.log_sum);
+        vec_store(scores + key, weights, LANES);
+        vec_store(grads + key, weights * (vec_load(grads + key, LANES) - totals.expected), LANES);
+    }
+}
+
+static void capped_row_backward(const task *t, float *scores, float *grads, int64_t query, softmax_totals totals) {
+    const range seen = keys_seen(t, query, 1);
+    const float cap = t->layout->score_cap;
+    for (int64_t key = seen.from; key < seen.to; key += LANES) {
+        const vec bent = vec_tanh(vec_load(scores + key, LANES) * (1 / cap));
+        const vec weights = vec_exp(distance_scores(t, cap * bent, query, key) - totals.log_sum);
+        vec_store(scores + key, weights, LANES);
+        vec_store(grads + key, weights * (vec_load(grads + key, LANES) - totals.expected) * (1.0F - bent * bent),
+                  LANES);
+    }
+}
+
 /* Turns a strip's scores into weights, and the gradients of its weights into those of its scores. */
 static void softmax_backward(const attention_args *args, const task *t, int64_t first, int64_t rows) {
     const scratch *s = &t->s;
@@ -156,13 +198,11 @@ static void softmax_backward(const attention_args *args, const task *t, int64_t 
         float log_sum = args->log_sum[t->log_sum_at + first + row];
         float expected = row_dot(s->out_grads + row * s->padded_width,
                                  args->out + t->out_at + (first + row) * t->out_stride, s->width);
-        add_distances(t, scores, first + row, seen);
         drop_weights(t, grads, first + row, seen);
-        for (int64_t key = seen.from; key < seen.to; key += LANES) {
-            vec weights = vec_exp(vec_load(scores + key, LANES) - log_sum);
-            vec_store(scores + key, weights, LANES);
-            vec_store(grads + key, weights * (vec_load(grads + key, LANES) - expected), LANES);
-        }
+        if (t->layout->score_cap > 0)
+            capped_row_backward(t, scores, grads, first + row, (softmax_totals){log_sum, expected});
+        else
+            row_backward(t, scores, grads, first + row, (softmax_totals){log_sum, expected});
         drop_weights(t, scores, first + row, seen);
     }
     mask_strip(t, s->scores, first, rows);
@@ -235,6 +275,19 @@ static void add_shared_heads(const attention_layout *layout, const float *apart,
     }
 }
 
+/* A sink is a score whose value is zero. */
+static void add_sink_grad(const attention_grad_args *args, int64_t head) {
+    const attention_args *forward = &args->forward;
+    const int64_t tokens = forward->shape.tokens, width = forward->shape.layout.head_width;
+    double sum = 0;
+    for (int64_t token = 0; token < tokens; token++) {
+        const int64_t at = (token * forward->shape.layout.heads + head) * width;
+        sum -= expf(forward->sinks[head] - forward->log_sum[head * tokens + token]) *
+               row_dot(args->out_grad + at, forward->out + at, width);
+    }
+    args->sinks_grad[head] += args->factor * (float)sum;
+}
+
 KERNEL(attention_grad) {
     const attention_shape *shape = &args->forward.shape;
     const attention_layout *layout = &shape->layout;
@@ -244,6 +297,9 @@ KERNEL(attention_grad) {
     const division all = divide(on, shape, true);
 #pragma omp parallel num_threads(all.threads)
     {
+#pragma omp for nowait
+        for (int64_t head = 0; head < (args->sinks_grad ? layout->heads : 0); head++)
+            add_sink_grad(args, head);
 #pragma omp for schedule(dynamic)
         for (int64_t index = 0; index < all.tasks; index++) {
             task t = task_at(&args->forward, &all, index, true);

@@ -206,6 +206,16 @@ INLINE vec vec_exp(vec x) {
     return (vec)(~vanishes & (vec_mask)(series * scale));
 }
 
+/* Within 3 units in the last place. Near 0, where the exponential's form would cancel, it is Cephes' polynomial. */
+INLINE vec vec_tanh(vec x) {
+    const vec square = x * x;
+    vec series = vec_fma(vec_of(-5.70498872745e-3F), square, vec_of(2.06390887954e-2F));
+    series = vec_fma(series, square, vec_of(-5.37397155531e-2F));
+    series = vec_fma(series, square, vec_of(1.33314422036e-1F));
+    series = vec_fma(series, square, vec_of(-3.33332819422e-1F));
+    return vec_select(square < 0.39F, vec_fma(series * square, x, x), 1.0F - 2.0F / (vec_exp(x + x) + 1.0F));
+}
+
 /* Among every fourth vector, taking four lanes as one element. */
 #ifdef __AVX512F__
 INLINE void transpose_quarters(const vec *from, vec *to) {

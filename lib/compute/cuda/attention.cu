@@ -58,6 +58,11 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP) attention_kernel(const atten
         await_tiles();
         load_tile(t, values, record + at.value, stride, key, KEYS, own.length);
         fragment<KEYS> weights = dot_products<KEYS>(t, queries, keys);
+        if (layout.score_cap > 0) {
+            const capping<T> cap(layout);
+            EACH_IN_FRAGMENT (KEYS)
+                weights.at[part][e] = cap.bound * cap.bend(weights.at[part][e]);
+        }
         if (!layout.alibi && t.sees_all(own.warp_first, WARP_ROWS, key, KEYS))
             EACH_IN_FRAGMENT (KEYS)
                 weights.at[part][e] *= score.scale;

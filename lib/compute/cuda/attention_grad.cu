@@ -153,8 +153,10 @@ template <class T, int SLICE, int QUERIES> struct key_block {
     /* Turns the products into the weights after dropout, and those weights' gradients into the scores'. */
     DEVICE void softmax_backward(const query_facts *facts, int head, int first, fragment<QUERIES> &weights,
                                  fragment<QUERIES> &grads) const {
-        const dropout_mask &mask = g.forward.mask;
-        if (!shape().layout.alibi && mask.rate == 0 && t.sees_all(first, QUERIES, own.warp_first, WARP_ROWS)) {
+        if (shape().layout.score_cap > 0)
+            return masked_softmax_backward<true>(facts, head, first, weights, grads);
+        if (!shape().layout.alibi && g.forward.mask.rate == 0 &&
+            t.sees_all(first, QUERIES, own.warp_first, WARP_ROWS)) {
             const float scale = shape().layout.scale * LOG2_E;
             EACH_IN_FRAGMENT (QUERIES) {
                 const query_facts &query = facts[fragment_column(part, e)];
@@ -163,13 +165,23 @@ template <class T, int SLICE, int QUERIES> struct key_block {
             }
             return;
         }
+        masked_softmax_backward<false>(facts, head, first, weights, grads);
+    }
+
+    template <bool CAPPED>
+    DEVICE void masked_softmax_backward(const query_facts *facts, int head, int first, fragment<QUERIES> &weights,
+                                        fragment<QUERIES> &grads) const {
+        const dropout_mask &mask = g.forward.mask;
         const scoring score(shape().layout, head);
+        const capping<T> cap(shape().layout);
         EACH_IN_FRAGMENT (QUERIES) {
             const int key = own.warp_first + fragment_row(e), column = fragment_column(part, e);
             const query_facts &query = facts[column];
-            const float weight = power_of_two(score(t, weights.at[part][e], first + column, key) - query.log_sum);
+            const float bent = CAPPED ? cap.bend(weights.at[part][e]) : 0;
+            const float product = CAPPED ? cap.bound * bent : weights.at[part][e];
+            const float weight = power_of_two(score(t, product, first + column, key) - query.log_sum);
             const float kept = mask.rate > 0 ? dropout_factor(&mask, query.mask_key, key) : 1;
-            grads.at[part][e] = weight * (grads.at[part][e] * kept - query.expected);
+            grads.at[part][e] = weight * (grads.at[part][e] * kept - query.expected) * (1 - bent * bent);
             weights.at[part][e] = weight * kept;
         }
     }

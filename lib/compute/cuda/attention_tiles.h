@@ -226,6 +226,22 @@ struct scoring {
     }
 };
 
+/* Caps a dot product so that, once scaled, it is the capped score. */
+template <class T> struct capping {
+    float bound, inverse;
+
+    DEVICE explicit capping(const attention_layout &layout)
+        : bound(__fdividef(layout.score_cap, layout.scale)), inverse(__fdividef(layout.scale, layout.score_cap)) {}
+
+    /* The tanh. The short form is off by 2^-22 or so, which a cap of 50 makes too much only for floats. */
+    DEVICE float bend(float product) const {
+        if constexpr (std::is_same_v<T, float>)
+            return tanhf(product * inverse);
+        else
+            return 1 - __fdividef(2, power_of_two(product * (inverse * 2 * LOG2_E)) + 1);
+    }
+};
+
 /* ---- On the host ---- */
 
 /* All but its row_bits. */

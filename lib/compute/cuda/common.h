@@ -39,8 +39,10 @@ inline void check_cuda(cudaError_t status, const char *call, const char *file, i
 KERNELS(DECLARE)
 #undef DECLARE
 
-/* Our own attention kernels; cuda_attention tries cuDNN's first. */
+/* Our own attention kernels; cuda_attention tries cuDNN's first. Neither looks at sinks: the last two follow them. */
 void tiled_attention(device *on, const attention_args *args);
 void tiled_attention_grad(device *on, const attention_grad_args *args);
+void add_sinks(device *on, const attention_args *args);
+void add_sinks_grad(device *on, const attention_grad_args *args);
 
 } // namespace cuda_plugin

@@ -183,10 +183,14 @@ static void attend(device *on, const attention_args &a, const attention_grad_arg
 
 KERNEL(attention) {
     attend(on, *args, nullptr);
+    if (args->sinks)
+        add_sinks(on, args);
 }
 
 KERNEL(attention_grad) {
     attend(on, args->forward, args);
+    if (args->sinks_grad)
+        add_sinks_grad(on, args);
 }
 
 } // namespace cuda_plugin

@@ -7,7 +7,7 @@ typedef struct {
     const attention_args *args;
     int64_t record_start, token, first, stride, width, out_at, log_sum_at;
     head_columns at;
-    double slope;
+    double slope, sink;
     uint32_t mask_key;
 } query;
 
@@ -25,6 +25,7 @@ static query query_at(const attention_args *args, int64_t record_start, int64_t 
         .log_sum_at = head * (shape->tokens - shape->past) + token - shape->past,
         .at = attention_columns(layout, head),
         .slope = attention_slope(layout, head),
+        .sink = args->sinks ? args->sinks[head] : -INFINITY,
         .mask_key = dropout_row_key(&args->mask, token, head),
     };
 }
@@ -36,10 +37,21 @@ static double dot(const float *a, const float *b, int64_t count) {
     return sum;
 }
 
-static double score(const query *q, int64_t key) {
+static double capped_product(const query *q, int64_t key) {
+    const attention_layout *layout = &q->args->shape.layout;
     const float *qkv = q->args->qkv;
     double product = dot(qkv + q->token * q->stride + q->at.query, qkv + key * q->stride + q->at.key, q->width);
-    return product * q->args->shape.layout.scale + q->slope * (double)(key - q->token);
+    product *= layout->scale;
+    return layout->score_cap > 0 ? layout->score_cap * tanh(product / layout->score_cap) : product;
+}
+
+static double cap_derivative(const query *q, int64_t key) {
+    const double cap = q->args->shape.layout.score_cap;
+    return cap > 0 ? 1 - pow(capped_product(q, key) / cap, 2) : 1;
+}
+
+static double score(const query *q, int64_t key) {
+    return capped_product(q, key) + q->slope * (double)(key - q->token);
 }
 
 static double kept(const query *q, int64_t key) {
@@ -47,9 +59,10 @@ static double kept(const query *q, int64_t key) {
 }
 
 static void attend(const attention_args *args, query q) {
-    double highest = -INFINITY, sum = 0, *mix = (double *)args->workspace;
+    double highest = q.sink, *mix = (double *)args->workspace;
     for (int64_t key = q.first; key <= q.token; key++)
         highest = fmax(highest, score(&q, key));
+    double sum = exp(q.sink - highest);
     memset(mix, 0, (size_t)q.width * sizeof *mix);
     for (int64_t key = q.first; key <= q.token; key++) {
         double weight = exp(score(&q, key) - highest), passed = weight * kept(&q, key);
@@ -79,12 +92,24 @@ static void attend_grad(const attention_args *args, query q, const float *out_gr
         double weight = exp(score(&q, key) - args->log_sum[q.log_sum_at]), factor = kept(&q, key);
         double score_grad =
             weight * (dot(out_grad, qkv + value_at, q.width) * factor - expected) * args->shape.layout.scale;
+        score_grad *= cap_derivative(&q, key);
         for (int64_t i = 0; i < q.width; i++) {
             grad[query_at + i] += score_grad * qkv[key_at + i];
             grad[key_at + i] += score_grad * qkv[query_at + i];
             grad[value_at + i] += weight * factor * out_grad[i];
         }
     }
+}
+
+static double sink_grad(const attention_grad_args *args, int64_t head) {
+    const attention_args *forward = &args->forward;
+    double sum = 0;
+    for (int64_t token = 0; token < forward->shape.tokens; token++) {
+        const query q = query_at(forward, 0, token, head);
+        sum -= exp(q.sink - forward->log_sum[q.log_sum_at]) *
+               dot(args->out_grad + q.out_at, forward->out + q.out_at, q.width);
+    }
+    return sum;
 }
 
 KERNEL(attention_grad) {
@@ -97,6 +122,8 @@ KERNEL(attention_grad) {
                 attend_grad(forward, query_at(forward, forward->offsets[record], token, head), args->out_grad, grad);
     for (int64_t i = 0; i < count; i++)
         args->qkv_grad[i] = (float)grad[i];
+    for (int64_t head = 0; args->sinks_grad && head < forward->shape.layout.heads; head++)
+        args->sinks_grad[head] += args->factor * (float)sink_grad(args, head);
 }
 
 int64_t ref_attention_workspace_floats(const device *on, const attention_shape *shape, bool gradient) {

@@ -6,7 +6,7 @@ tensor *attention_apply(tape *t, const attention_layer *layer, tensor *x, tensor
         qkv = op_head_norm(t, consume(qkv), &layer->layout, &layer->query_norm, &layer->key_norm);
     if (layer->rope)
         qkv = op_rope(t, consume(qkv), &layer->layout, layer->rope);
-    tensor *mixed = op_attention(t, consume(qkv), &layer->layout, layer->dropout);
+    tensor *mixed = op_attention(t, consume(qkv), &layer->layout, layer->sinks, layer->dropout);
     return op_linear_dropout(t, consume(mixed), &layer->output, layer->output_dropout, residual);
 }
 
@@ -18,6 +18,13 @@ static attention_layout heads_of_rank(parallel_rank place, attention_layout whol
     own.heads_after = (int32_t)(whole.heads - own.heads - own.heads_before);
     CHECK(own.kv_heads * MAX(place.size, 1) == whole.kv_heads);
     return own;
+}
+
+static parameter *declare_sinks(const scope *in, const char *name, int64_t heads) {
+    parameter_store *store = &in->model->parameters;
+    parameter *sinks = parameters_add_split(store, in->group, 0, (parameter_split){SPLIT_ROWS, 1});
+    parameters_add_view(store, sinks, heads, INIT_NORMAL, "%s%s", in->prefix, name);
+    return sinks;
 }
 
 void attention_declare(const scope *in, attention_layer *layer, const attention_options *options) {
@@ -41,6 +48,8 @@ void attention_declare(const scope *in, attention_layer *layer, const attention_
         layer->query_norm = norm_declare(in, options->query_norm, whole->head_width, options->head_norm);
         layer->key_norm = norm_declare(in, options->key_norm, whole->head_width, options->head_norm);
     }
+    if (options->sinks)
+        layer->sinks = declare_sinks(in, options->sinks, whole->heads);
     declare_linear(in, &layer->output, SHARE_INPUTS, queries, options->output_bias,
                    MODULES({options->output, width, options->output_gain}));
 }

@@ -10,7 +10,8 @@ typedef struct {
     const char *output;
     const char *query_norm, *key_norm; /* of each head, before RoPE */
     norm_options head_norm;
-    attention_layout layout; /* of the whole model: heads, window, scale, ALiBi and the order within `qkv` */
+    const char *sinks;       /* the tensor, not a module, with a logit for each head */
+    attention_layout layout; /* of the whole model: heads, window, scale, cap, ALiBi and the order within `qkv` */
     const float *rope;       /* from rope_table */
     bool qkv_bias, output_bias;
     bool transposed;          /* the files' matrices are [in, out] */
@@ -23,6 +24,7 @@ typedef struct {
 typedef struct {
     linear_layer qkv, output;
     norm_layer query_norm, key_norm;
+    parameter *sinks;
     attention_layout layout; /* of this rank's heads */
     const float *rope;
     dropout_site dropout, output_dropout;

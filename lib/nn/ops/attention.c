@@ -38,6 +38,7 @@ tensor *op_rope(tape *t, tensor *qkv, const attention_layout *layout, const floa
 
 typedef struct {
     const attention_layout *layout;
+    const parameter *sinks;
     dropout_site dropout;
     tensor *qkv, *out;
     float *log_sum;
@@ -59,6 +60,7 @@ static attention_args begin_attention(tape *t, const attention_saved *s, bool gr
                            .offsets = rows->offsets,
                            .mask = tape_mask(t, s->dropout),
                            .qkv = s->qkv->data,
+                           .sinks = parameter_values(s->sinks),
                            .out = s->out->data,
                            .log_sum = s->log_sum};
     args.workspace_floats = t->device->kernels.attention_workspace_floats(t->device, &largest, gradient);
@@ -73,7 +75,10 @@ static void end_attention(tape *t, const attention_args *args) {
 
 static void attention_backward(tape *t, const void *saved) {
     const attention_saved *s = saved;
-    attention_grad_args args = {.forward = begin_attention(t, s, true), .out_grad = s->out->grad};
+    attention_grad_args args = {.forward = begin_attention(t, s, true),
+                                .out_grad = s->out->grad,
+                                .factor = tape_unscale(t),
+                                .sinks_grad = parameter_gradient(s->sinks)};
     args.qkv_grad = device_take(t->device, s->qkv->bytes);
     t->device->kernels.attention_grad(t->device, &args);
     end_attention(t, &args.forward);
@@ -89,17 +94,20 @@ static const activation *extend_cache(tape *t, const tensor *qkv) {
     return kept;
 }
 
-tensor *op_attention(tape *t, tensor *qkv, const attention_layout *layout, dropout_site dropout) {
-    tape_save_if(t, qkv, qkv->needs_grad);
+tensor *op_attention(tape *t, tensor *qkv, const attention_layout *layout, const parameter *sinks,
+                     dropout_site dropout) {
+    const bool needs_grad = qkv->needs_grad || parameter_trains(sinks);
+    tape_save_if(t, qkv, needs_grad);
     dropout.first_part = (uint32_t)layout->heads_before;
-    attention_saved s = {layout, dropout, qkv, .out = tape_tensor(t, qkv->rows, layout->heads * layout->head_width)};
-    tape_save_if(t, s.out, qkv->needs_grad);
+    attention_saved s = {layout, sinks, dropout, qkv,
+                         .out = tape_tensor(t, qkv->rows, layout->heads * layout->head_width)};
+    tape_save_if(t, s.out, needs_grad);
     s.log_sum = tape_scratch(t, layout->heads * (int64_t)sizeof(float));
     attention_args args = begin_attention(t, &s, false);
     if (t->rows->caching)
         args.qkv = extend_cache(t, qkv);
     t->device->kernels.attention(t->device, &args);
     end_attention(t, &args);
-    RECORD(t, qkv->needs_grad, s.out, attention_backward, s);
+    RECORD(t, needs_grad, s.out, attention_backward, s);
     return s.out;
 }

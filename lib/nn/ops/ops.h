@@ -82,4 +82,6 @@ tensor *op_head_norm(tape *t, tensor *qkv, const attention_layout *layout, const
                      const norm_layer *key_norm);
 /* Rotates the queries and keys, by a table from rope_table. */
 tensor *op_rope(tape *t, tensor *qkv, const attention_layout *layout, const float *table);
-tensor *op_attention(tape *t, tensor *qkv, const attention_layout *layout, dropout_site dropout);
+/* `sinks` is NULL, or has a logit for each of the layout's heads, which joins the softmax and carries no value. */
+tensor *op_attention(tape *t, tensor *qkv, const attention_layout *layout, const parameter *sinks,
+                     dropout_site dropout);

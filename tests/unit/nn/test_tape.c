@@ -208,7 +208,7 @@ GRAPH(attention_ops_leave_their_input) {
     tensor *kept = op_dropout(t, x, (dropout_site){.rate = 0}, NULL);
     tensor *shifted = op_add_rows(t, x, f->first.weight, 0, &t->rows->positions);
     tensor *sum = op_add(t, op_add(t, rotated, dropped), op_multiply(t, kept, shifted));
-    return op_scale(t, consume(op_attention(t, consume(sum), &layout, (dropout_site){0})), 2);
+    return op_scale(t, consume(op_attention(t, consume(sum), &layout, NULL, (dropout_site){0})), 2);
 }
 
 GRAPH(overlapping_columns) {
