@@ -160,12 +160,17 @@ typedef struct {
     float *workspace;   /* [SUM_PARTS, width] */
 } normalize_grad_args;
 
-/* Rotates, in place, the first `heads` heads of each row; element i pairs with i + head_width / 2. */
+/* Rotates, in place, the first `width` columns of the first `heads` heads of each row. Column i pairs with
+ * i + width / 2. */
 typedef struct {
-    int64_t rows, heads, head_width, stride;
+    int64_t rows, heads, head_width, width, stride;
     const int32_t *positions;
-    const float *table; /* [position, head_width]: the cosines, then the sines */
-    bool reverse;       /* turn the other way, which is the gradient */
+    const float *table; /* [position, width]: the cosines, then the sines */
+    /* If not NULL, the table for records of more than `short_tokens`. Positions must then count up in each record, and
+     * every record but the first must start at 0. */
+    const float *long_table;
+    int64_t short_tokens;
+    bool reverse; /* turn the other way, which is the gradient */
     activation *x;
 } rope_args;
 

@@ -151,12 +151,28 @@ static void try_normalize_grad(trial *t) {
     t->on->kernels.normalize_grad(t->on, &args);
 }
 
+/* Of records with at most `below` tokens, end to end. The first may have begun in an earlier pass. */
+static const int32_t *record_positions(trial *t, int64_t count, int64_t below) {
+    int32_t *list = NEW_ARRAY(int32_t, count);
+    for (int64_t i = 0, position = pick(t, 30, below), length = below; i < count; i++, position++) {
+        if (position == length)
+            position = 0, length = 1 + pick(t, (uint64_t)i + 100, below);
+        list[i] = (int32_t)position;
+    }
+    const int32_t *copy = trial_copy(t, AS_BITS, count, list);
+    free(list);
+    return copy;
+}
+
 static void try_rope(trial *t) {
-    int64_t width = 2 * t->b, stride = 3 * width + 8;
-    const int32_t *positions = indices(t, t->a, 0, t->c, NULL);
+    const int64_t unturned[] = {0, 8, 2}, width = 2 * t->b, head_width = width + unturned[t->seed % 3];
+    const int64_t stride = 3 * head_width + 8;
+    const int32_t *positions = record_positions(t, t->a, t->c);
     const float *table = floats(t, t->c * width);
-    LAUNCH(t->on, rope, .rows = t->a, .heads = 3, .head_width = width, .stride = stride, .positions = positions,
-           .table = table, .reverse = pick(t, 0, 2), .x = input(t, t->a * stride));
+    const float *long_table = t->seed % 2 ? floats(t, t->c * width) : NULL;
+    LAUNCH(t->on, rope, .rows = t->a, .heads = 3, .head_width = head_width, .width = width, .stride = stride,
+           .positions = positions, .table = table, .long_table = long_table, .short_tokens = t->c / 2,
+           .reverse = pick(t, 0, 2), .x = input(t, t->a * stride));
 }
 
 static attention_layout make_layout(const trial *t) {

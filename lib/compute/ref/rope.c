@@ -1,9 +1,10 @@
 #include "compute/ref/ref.h"
+#include "compute/rope_angles.h"
 
 KERNEL(rope) {
-    const int64_t half = args->head_width / 2;
+    const int64_t half = args->width / 2;
     for (int64_t r = 0; r < args->rows; r++) {
-        const float *angles = args->table + args->positions[r] * args->head_width;
+        const float *angles = rope_angles(args, r);
         for (int64_t head = 0; head < args->heads; head++) {
             float *x = args->x + r * args->stride + head * args->head_width;
             for (int64_t i = 0; i < half; i++) {

@@ -4,12 +4,16 @@ void llama_build(model *self, int64_t positions) {
     const model_architecture *config = self->architecture;
     const llama_shape *s = config->shape;
     parameter *embedding = declare_embedding(self, "embed_tokens", s->padding_id);
-    const float *rope = rope_table(&s->rope, self->parameters.device, config->head_width, positions);
+    device *on = self->parameters.device;
+    const rope_tables full = rope_table(&s->rope, on, config->head_width, positions);
+    const rope_tables sliding =
+        s->sliding_rope.theta != 0 ? rope_table(&s->sliding_rope, on, config->head_width, positions) : full;
     for (int64_t index = 0; index < config->layers; index++) {
         decoder_options layer = s->decoder;
         layer.mixer = s->layers[index].mixer;
         layer.attention.layout.window = s->layers[index].window;
-        layer.attention.rope = s->layers[index].skips_rope ? NULL : rope;
+        if (!s->layers[index].skips_rope)
+            layer.attention.rope = s->layers[index].window ? sliding : full;
         decoder_declare(self, "model.layers", index, &layer);
     }
     const scope in = scope_new(self, "model.");

@@ -10,7 +10,8 @@
 typedef struct {
     int64_t vocabulary, max_positions, layers, width, mlp_width, heads;
     int64_t kv_heads, head_width; /* 0: derived from the heads */
-    double rope_theta;
+    double rope_theta;            /* of the full layers, where RoPE differs by layer type */
+    rope_dialect rope;
     bool tied;
     bool has_padding_id;
     int32_t padding_id;
@@ -19,7 +20,8 @@ typedef struct {
 typedef struct {
     int32_t padding_id; /* or -1 */
     rope_settings rope;
-    decoder_options decoder; /* of every layer */
+    rope_settings sliding_rope; /* of the layers with a window; zeroed if they have `rope` too */
+    decoder_options decoder;    /* of every layer */
     struct {
         int64_t window; /* 0 for none */
         bool skips_rope;

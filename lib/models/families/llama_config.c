@@ -82,8 +82,9 @@ llama_shape *llama_read_shape(config_reader *reader, model_architecture *config,
     config->buffer_suffixes[0] = "rotary_emb.inv_freq";
     llama_shape *s = allocate(1, sizeof *s + (size_t)config->layers * sizeof *s->layers);
     s->padding_id = read_padding_id(reader, config, defaults);
-    s->rope = rope_read(reader, json, config->max_positions, defaults->rope_theta);
+    s->rope = rope_read(reader, json, config->max_positions, defaults->rope_theta, &defaults->rope, &s->sliding_rope);
     read_heads(reader, config, defaults);
+    rope_check_width(reader, &s->rope, config->head_width);
     s->decoder = read_decoder(reader, config);
     return s;
 }

@@ -4,8 +4,8 @@ tensor *attention_apply(tape *t, const attention_layer *layer, tensor *x, tensor
     tensor *qkv = op_linear(t, x, &layer->qkv, NULL);
     if (layer->query_norm.weight)
         qkv = op_head_norm(t, consume(qkv), &layer->layout, &layer->query_norm, &layer->key_norm);
-    if (layer->rope)
-        qkv = op_rope(t, consume(qkv), &layer->layout, layer->rope);
+    if (layer->rope.table)
+        qkv = op_rope(t, consume(qkv), &layer->layout, &layer->rope);
     tensor *mixed = op_attention(t, consume(qkv), &layer->layout, layer->sinks, layer->dropout);
     return op_linear_dropout(t, consume(mixed), &layer->output, layer->output_dropout, residual);
 }

@@ -12,7 +12,7 @@ typedef struct {
     norm_options head_norm;
     const char *sinks;       /* the tensor, not a module, with a logit for each head */
     attention_layout layout; /* of the whole model: heads, window, scale, cap, ALiBi and the order within `qkv` */
-    const float *rope;       /* from rope_table */
+    rope_tables rope;        /* from rope_table */
     bool qkv_bias, output_bias;
     bool transposed;          /* the files' matrices are [in, out] */
     float output_gain;        /* of the output projection's random weights */
@@ -26,7 +26,7 @@ typedef struct {
     norm_layer query_norm, key_norm;
     parameter *sinks;
     attention_layout layout; /* of this rank's heads */
-    const float *rope;
+    rope_tables rope;
     dropout_site dropout, output_dropout;
 } attention_layer;
 

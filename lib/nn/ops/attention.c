@@ -3,14 +3,22 @@
 
 typedef struct {
     const attention_layout *layout;
-    const float *table;
+    const rope_tables *rope;
     tensor *qkv, *out;
 } rope_saved;
 
+static void rotate_heads(tape *t, const rope_saved *s, const float *table, int64_t heads, activation *x, bool reverse) {
+    LAUNCH(t->device, rope, .rows = s->qkv->rows, .heads = heads, .head_width = s->layout->head_width,
+           .width = s->rope->width, .stride = s->qkv->width, .positions = t->rows->positions.index, .table = table,
+           .long_table = s->rope->long_table, .short_tokens = s->rope->short_tokens, .reverse = reverse, .x = x);
+}
+
 static void rotate(tape *t, const rope_saved *s, activation *x, bool reverse) {
-    LAUNCH(t->device, rope, .rows = s->qkv->rows, .heads = s->layout->heads + s->layout->kv_heads,
-           .head_width = s->layout->head_width, .stride = s->qkv->width, .positions = t->rows->positions.index,
-           .table = s->table, .reverse = reverse, .x = x);
+    const int64_t apart = s->rope->query_table ? s->layout->heads : 0;
+    if (apart)
+        rotate_heads(t, s, s->rope->query_table, apart, x, reverse);
+    rotate_heads(t, s, s->rope->table, s->layout->heads + s->layout->kv_heads - apart,
+                 activation_at(t->device, x, apart * s->layout->head_width), reverse);
 }
 
 static void copy_rows(tape *t, const tensor *like, const activation *from, activation *to) {
@@ -24,11 +32,11 @@ static void rope_backward(tape *t, const void *saved) {
     tape_give_grad(t, s->qkv, &s->out->grad);
 }
 
-tensor *op_rope(tape *t, tensor *qkv, const attention_layout *layout, const float *table) {
-    CHECK(!layout->interleaved);
+tensor *op_rope(tape *t, tensor *qkv, const attention_layout *layout, const rope_tables *rope) {
+    CHECK(!layout->interleaved && !(rope->query_table && rope->long_table));
     tape_read(t, qkv);
     const activation *values = qkv->data;
-    const rope_saved s = {layout, table, qkv, tape_tensor_reusing(t, qkv)};
+    const rope_saved s = {layout, rope, qkv, tape_tensor_reusing(t, qkv)};
     if (s.out->data != values)
         copy_rows(t, qkv, values, s.out->data);
     rotate(t, &s, s.out->data, false);

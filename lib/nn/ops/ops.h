@@ -42,6 +42,15 @@ typedef struct {
     float epsilon;
 } norm_layer;
 
+/* RoPE's cosines and sines, each table as rope_args has it. Zeroed, there is no RoPE. */
+typedef struct {
+    const float *table;
+    int64_t width;            /* of the start of each head, which turns */
+    const float *query_table; /* for the queries, if they are scaled by position; or NULL */
+    const float *long_table;  /* for records of more than `short_tokens`; or NULL */
+    int64_t short_tokens;
+} rope_tables;
+
 /* The row of `padding_id` (-1 for none) gets no gradient from here, as in PyTorch. */
 tensor *op_embed(tape *t, const parameter *table, int32_t padding_id);
 /* x + each token's row of the table, counted from `first_row`. */
@@ -80,8 +89,8 @@ tensor *op_norm(tape *t, tensor *x, const norm_layer *layer);
 /* Normalises each query head and each key head. */
 tensor *op_head_norm(tape *t, tensor *qkv, const attention_layout *layout, const norm_layer *query_norm,
                      const norm_layer *key_norm);
-/* Rotates the queries and keys, by a table from rope_table. */
-tensor *op_rope(tape *t, tensor *qkv, const attention_layout *layout, const float *table);
+/* Rotates the queries and keys, by the tables from rope_table, which must outlive the tape. */
+tensor *op_rope(tape *t, tensor *qkv, const attention_layout *layout, const rope_tables *rope);
 /* `sinks` is NULL, or has a logit for each of the layout's heads, which joins the softmax and carries no value. */
 tensor *op_attention(tape *t, tensor *qkv, const attention_layout *layout, const parameter *sinks,
                      dropout_site dropout);

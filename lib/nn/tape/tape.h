@@ -3,7 +3,7 @@
  * A tensor may have any number of readers, or none, and no op changes it. To save memory, a model can promise that an
  * op is a tensor's last reader:
  *
- *     qkv = op_rope(t, consume(qkv), layout, table);
+ *     qkv = op_rope(t, consume(qkv), layout, rope);
  *
  * The op may then work in place or release the values, unless a backward pass still needs them. So `consume` never
  * changes a result. Reading the tensor afterwards is a failed check, on every device and whatever is frozen.

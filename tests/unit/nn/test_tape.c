@@ -26,8 +26,9 @@ struct fixture {
     parameter_store store;
     linear_layer first, second;
     norm_layer norm, head_norm;
-    float rope[TOKENS * HEAD_WIDTH];
     block blocks[3]; /* the graph, between two that carry a tensor past it */
+    float angles[2][TOKENS * HEAD_WIDTH];
+    rope_tables rope;
     ragged_batch rows;
     tape tape;
 };
@@ -71,7 +72,9 @@ static fixture *fixture_new(graph *forward, setting how) {
     EACH (view, &f->store.views)
         weights_randomize(&f->store, view, 1, 0.4F);
     parameters_allocate_gradient(&f->store, NULL);
-    random_normals(random_key(0, "rope"), 0, COUNT(f->rope), 1, f->rope);
+    for (size_t i = 0; i < COUNT(f->angles); i++)
+        random_normals(random_key(i, "rope"), 0, COUNT(f->angles[i]), 1, f->angles[i]);
+    f->rope = (rope_tables){f->angles[0], HEAD_WIDTH, .query_table = f->angles[1]};
     f->forward = forward;
     block_forward *const forwards[] = {carrying_forward, block_forward_of_graph, reading_forward};
     for (size_t i = 0; i < COUNT(forwards); i++)
@@ -202,7 +205,7 @@ GRAPH(gates_leave_their_input) {
 }
 
 GRAPH(attention_ops_leave_their_input) {
-    tensor *rotated = op_rope(t, x, &layout, f->rope);
+    tensor *rotated = op_rope(t, x, &layout, &f->rope);
     tensor *normed = op_head_norm(t, x, &layout, &f->head_norm, &f->head_norm);
     tensor *dropped = op_dropout(t, x, (dropout_site){.rate = 0.3F}, normed);
     tensor *kept = op_dropout(t, x, (dropout_site){.rate = 0}, NULL);
