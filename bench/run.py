@@ -40,6 +40,9 @@ WORKS = {
     "gpt2-124m": Work(HERE / "models/gpt2-124m.json", 4, 64, warm_steps=2, turns=20),
     "smollm2-135m": Work(HERE / "models/smollm2-135m.json", 2, 512, warm_steps=2, turns=20),
     "lora": Work(HERE / "models/smollm2-135m.json", 2, 512, warm_steps=2, turns=20, lora=True),
+    "gemma3": Work(HERE / "models/gemma3-100m.json", 2, 512, warm_steps=2, turns=20),
+    "qwen3.5": Work(HERE / "models/qwen3.5-100m.json", 2, 512, warm_steps=2, turns=20),
+    "experts": Work(HERE / "models/experts-100m.json", 2, 512, warm_steps=2, turns=20),
 }
 PARALLEL = {"DDP": ["trainer.replicas=2"], "FSDP2": ["trainer.replicas=2", "trainer.zero=3"]}
 WORKS |= {name.lower(): replace(WORKS["small"], parallel=name) for name in PARALLEL}
