@@ -55,6 +55,20 @@ PORTABLE int64_t delta_state_floats(const delta_layout *layout) {
 }
 
 typedef struct {
+    float beta, log_alpha;
+    float slope; /* of log_alpha, in a and in dt_bias. Its slope in a_log is itself */
+} delta_gates;
+
+PORTABLE delta_gates delta_gates_of(float a, float b, float a_log, float dt_bias) {
+    const float x = a + dt_bias, rate = -expf(a_log);
+    delta_gates gates;
+    gates.beta = 1 / (1 + expf(-b));
+    gates.log_alpha = rate * ((x < 0 ? 0 : x) + log1pf(expf(-fabsf(x))));
+    gates.slope = rate / (1 + expf(-x));
+    return gates;
+}
+
+typedef struct {
     delta_shape shape;
     const int32_t *offsets; /* [records + 1] */
     const activation *qkv;

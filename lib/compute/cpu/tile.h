@@ -15,19 +15,24 @@ typedef struct {
 #define EACH_TILE_ROW _Pragma("GCC unroll 6") for (int64_t row = 0; row < TILE_ROWS; row++)
 
 /* Element (row, p) of the left operand is a[row * row_stride + p * depth_stride]. All TILE_ROWS rows are read. */
+INLINE void tile_add_product(tile *t, bool pairs, const float *a, int64_t row_stride, int64_t depth_stride,
+                             const float *b, int64_t b_stride, int64_t depth) {
+#pragma GCC unroll 4
+    for (int64_t p = 0; p < depth; p++, a += depth_stride, b += b_stride) {
+        vec left = vec_load(b, LANES), right = vec_load(b + LANES, LANES);
+        EACH_TILE_ROW {
+            vec factor = vec_of(a[row * row_stride]);
+            t->sums[row][0] = (pairs ? vec_fma_pairs : vec_fma)(factor, left, t->sums[row][0]);
+            t->sums[row][1] = (pairs ? vec_fma_pairs : vec_fma)(factor, right, t->sums[row][1]);
+        }
+    }
+}
+
 INLINE tile tile_product_of(bool pairs, const float *a, int64_t row_stride, int64_t depth_stride, const float *panel,
                             int64_t depth) {
     tile t;
     EACH_TILE_ROW t.sums[row][0] = t.sums[row][1] = vec_of(0);
-#pragma GCC unroll 4
-    for (int64_t p = 0; p < depth; p++, a += depth_stride, panel += TILE_COLUMNS) {
-        vec left = vec_load(panel, LANES), right = vec_load(panel + LANES, LANES);
-        EACH_TILE_ROW {
-            vec factor = vec_of(a[row * row_stride]);
-            t.sums[row][0] = (pairs ? vec_fma_pairs : vec_fma)(factor, left, t.sums[row][0]);
-            t.sums[row][1] = (pairs ? vec_fma_pairs : vec_fma)(factor, right, t.sums[row][1]);
-        }
-    }
+    tile_add_product(&t, pairs, a, row_stride, depth_stride, panel, TILE_COLUMNS, depth);
     return t;
 }
 
