@@ -56,13 +56,14 @@ typedef struct {
     activation *out;
 } add_args;
 
-/* out = factor * a * b; `out` may be either. */
+/* out = factor * a * b + addend; `out` may be any of them. */
 typedef struct {
     int64_t count;
     float factor;
     const activation *a, *b; /* without b, it only scales a */
     activation *out;
     const float *stored_factor; /* one float that multiplies `factor`; or NULL */
+    const activation *addend;   /* or NULL */
 } multiply_args;
 
 PORTABLE float multiply_factor(const multiply_args *args) {
@@ -128,7 +129,14 @@ typedef struct {
 typedef struct {
     int64_t rows, groups, width, stride;
     bool centred; /* LayerNorm rather than RMSNorm, whose mean is 0 */
+    bool offset;  /* the result is multiplied by 1 + the weight */
 } norm_shape;
+
+/* For RMSNorm over runs of which other processes hold the rest: what norm_sums gives, added up over all of them. */
+typedef struct {
+    const float *sums; /* [rows, groups]; NULL if the runs are whole */
+    int64_t width;
+} whole_runs;
 
 typedef struct {
     float mean, inverse_deviation;
@@ -138,10 +146,11 @@ typedef struct {
     norm_shape shape;
     float epsilon;
     const activation *x;
-    const float *weight;
-    const float *bias; /* or NULL */
+    const float *weight, *bias; /* either may be NULL */
     activation *out;
     norm_statistics *statistics; /* [rows, groups], kept for the gradient */
+    const activation *addend;    /* laid out as `out`, and added to it; or NULL */
+    whole_runs whole;
 } normalize_args;
 
 /* On a CPU, sums over rows are formed in this many parts, whatever the number of threads. */
@@ -158,7 +167,16 @@ typedef struct {
     float factor;
     float *weight_grad; /* added to; or NULL */
     float *workspace;   /* [SUM_PARTS, width] */
+    whole_runs whole;
 } normalize_grad_args;
+
+/* For each run, the sum of x's squares; or, given `out_grad`, that of x times it times what the norm multiplies by. */
+typedef struct {
+    norm_shape shape;
+    const activation *x, *out_grad;
+    const float *weight;
+    float *out; /* [rows, groups] */
+} norm_sums_args;
 
 /* Rotates, in place, the first `width` columns of the first `heads` heads of each row. Column i pairs with
  * i + width / 2. */
@@ -195,10 +213,12 @@ typedef struct {
     float *sinks_grad; /* added to; or NULL */
 } attention_grad_args;
 
-/* An MLP's nonlinearity. Each kind is x * sigmoid(f(x)), and a gated linear unit multiplies that by a second input. */
+/* An MLP's nonlinearity, or a gate. A kind with two inputs multiplies its function of x by the second, `up`. */
 typedef enum {
-    GATE_SWIGLU, /* f(x) = x, times `up`. A row of the input is x, then up */
-    GATE_GELU,   /* the tanh form: f(x) = GELU_LINEAR x + GELU_CUBIC x^3 */
+    GATE_SWIGLU,  /* x sigmoid(x), times up */
+    GATE_GELU,    /* the tanh form: x sigmoid(GELU_LINEAR x + GELU_CUBIC x^3) */
+    GATE_GEGLU,   /* the same, times up */
+    GATE_SIGMOID, /* sigmoid(x), times up */
     GATE_KINDS
 } gate_kind;
 
@@ -207,14 +227,19 @@ typedef enum {
 
 /* How many inputs give one result. */
 PORTABLE int64_t gate_inputs(gate_kind kind) {
-    return kind == GATE_SWIGLU ? 2 : 1;
+    return kind == GATE_GELU ? 1 : 2;
+}
+
+PORTABLE bool gate_is_gelu(gate_kind kind) {
+    return kind == GATE_GELU || kind == GATE_GEGLU;
 }
 
 typedef struct {
     gate_kind kind;
     int64_t rows, width;
-    const activation *x; /* [rows, gate_inputs * width] */
-    activation *out;     /* [rows, width] */
+    const activation *x;  /* [rows, gate_inputs * width]: a row is x, then up */
+    activation *out;      /* [rows, width] */
+    const activation *up; /* or NULL. Given, it is the second input, and both are [rows, width] */
 } gate_args;
 
 typedef struct {
@@ -222,7 +247,14 @@ typedef struct {
     int64_t rows, width;
     const activation *x, *out_grad;
     activation *x_grad; /* overwritten; may be x itself */
+    const activation *up;
+    activation *up_grad; /* given with `up`, and overwritten; may be `out_grad` itself */
 } gate_grad_args;
+
+/* The stride of x, of up, and of their gradients. */
+PORTABLE int64_t gate_stride(gate_kind kind, int64_t width, const activation *up) {
+    return up ? width : gate_inputs(kind) * width;
+}
 
 /* The loss can run in two phases, so that a vocabulary split over processes can combine the statistics between them.
  * A row's loss is log(sum) + highest - label_logit. */
@@ -241,7 +273,8 @@ typedef struct {
     softmax_statistics *statistics; /* [rows] */
     int32_t first, whole_width;     /* where column 0 lies in the whole vocabulary, in which labels count; its size */
     float smoothing;                /* the share of each label that is spread evenly over the whole vocabulary */
-    bool ranks_labels;              /* only for a vocabulary that is not split */
+    bool ranks_labels;              /* only for a vocabulary that is not split, and without a cap */
+    float cap;                      /* if not 0, each logit counts as cap * tanh(logit / cap) */
 } softmax_sums_args;
 
 /* The column of a row's label, or -1. */
@@ -281,6 +314,13 @@ PORTABLE float softmax_row_scale(const softmax_grad_args *args, int64_t row) {
 
 /* softmax_sums and softmax_grad in one pass over the logits, for a vocabulary that is not split. */
 typedef softmax_grad_args cross_entropy_args;
+
+/* x = cap * tanh(x / cap). */
+typedef struct {
+    int64_t count;
+    float cap;
+    float *x;
+} soft_cap_args;
 
 /* *out += the sum of x's squares. */
 typedef struct {
@@ -332,8 +372,8 @@ typedef struct {
 /* clang-format off */
 #define KERNELS(K) \
     K(matmul) K(column_sum) K(add) K(copy_columns) K(gather_rows) K(scatter_rows) K(dropout) K(normalize) \
-    K(normalize_grad) K(rope) K(attention) K(attention_grad) K(multiply) K(gate) K(gate_grad) \
-    K(softmax_sums) K(softmax_merge) K(softmax_grad) K(cross_entropy) K(square_sum) K(adamw) K(sgd) K(hash_sum) \
+    K(normalize_grad) K(norm_sums) K(rope) K(attention) K(attention_grad) K(multiply) K(gate) K(gate_grad) \
+    K(softmax_sums) K(softmax_merge) K(softmax_grad) K(cross_entropy) K(soft_cap) K(square_sum) K(adamw) K(sgd) K(hash_sum) \
     DELTA_KERNELS(K) \
     IMAGE_KERNELS(K)
 /* clang-format on */

@@ -36,6 +36,12 @@ static void round_delta_rule_grad(const device *on, const delta_rule_grad_args *
     round_flat(on, args->ab_grad, shape->tokens * 2 * shape->layout.value_heads);
 }
 
+static void round_gate_grad(const device *on, const gate_grad_args *args) {
+    round_flat(on, args->x_grad, args->rows * gate_stride(args->kind, args->width, args->up));
+    if (args->up)
+        round_flat(on, args->up_grad, args->rows * args->width);
+}
+
 /* Each kernel that stores activations, and which they are. */
 #define STORES(S)                                                                                                     \
     S(matmul, round_rows(on, args->out, args->float_out ? 0 : args->m, args->n, args->out_stride))                    \
@@ -53,7 +59,7 @@ static void round_delta_rule_grad(const device *on, const delta_rule_grad_args *
     S(copy_columns, round_rows(on, args->out, args->accumulate ? args->rows : 0, args->width, copy_out_stride(args))) \
     S(multiply, round_flat(on, args->out, args->count))                                                               \
     S(gate, round_rows(on, args->out, args->rows, args->width, args->width))                                          \
-    S(gate_grad, round_rows(on, args->x_grad, gate_inputs(args->kind) * args->rows, args->width, args->width))        \
+    S(gate_grad, round_gate_grad(on, args))                                                                           \
     S(softmax_grad, round_rows(on, args->of.logits, args->of.rows, args->of.width, args->of.stride))                  \
     S(cross_entropy, round_rows(on, args->of.logits, args->of.rows, args->of.width, args->of.stride))                 \
     S(normalize_pixels, round_flat(on, args->out, args->count * args->rule.channels))                                 \
@@ -69,7 +75,7 @@ static void round_delta_rule_grad(const device *on, const delta_rule_grad_args *
 /* clang-format off */
 #define STORES_NONE(K) \
     K(column_sum) K(scatter_rows) K(softmax_sums) K(softmax_merge) K(square_sum) K(adamw) K(sgd) \
-    K(hash_sum) K(convolve_weight_grad) K(channel_moments) K(max_pool)
+    K(hash_sum) K(norm_sums) K(soft_cap) K(convolve_weight_grad) K(channel_moments) K(max_pool)
 /* clang-format on */
 
 /* A kernel that is in neither list, or in both, does not compile. */

@@ -74,8 +74,9 @@ static void try_multiply(trial *t) {
     activation *a = input(t, count);
     const activation *b = pick(t, 0, 2) ? input(t, count) : NULL;
     const float *stored = pick(t, 2, 2) ? trial_random(t, (trial_storage)DTYPE_F32, 1, 1) : NULL;
-    t->exact = true;
-    LAUNCH(t->on, multiply, .count = count, .factor = -0.3F, .a = a, .b = b, .stored_factor = stored,
+    const activation *addend = t->seed % 3 == 1 ? input(t, count) : NULL;
+    t->exact = !addend; /* a GPU may fuse the sum with the product */
+    LAUNCH(t->on, multiply, .count = count, .factor = -0.3F, .addend = addend, .a = a, .b = b, .stored_factor = stored,
            .out = pick(t, 1, 2) ? a : output(t, count));
 }
 
@@ -120,14 +121,44 @@ static void try_dropout(trial *t) {
     t->on->kernels.dropout(t->on, &args);
 }
 
-static normalize_args run_normalize(trial *t) {
-    int64_t groups = 1 + pick(t, 0, 3), stride = groups * t->b + 8 * pick(t, 1, 2);
-    normalize_args args = {.shape = {t->a, groups, t->b, stride, pick(t, 3, 2)}, .epsilon = 0.1F};
-    args.x = input(t, t->a * stride);
+static norm_shape make_norm_shape(const trial *t) {
+    const int64_t groups = 1 + pick(t, 0, 3), stride = groups * t->b + 8 * pick(t, 1, 2);
+    return (norm_shape){
+        t->a, groups, t->b, stride, .centred = t->seed % 3 != 1 && pick(t, 3, 2), .offset = t->seed % 2};
+}
+
+/* For one seed in three. The sums are positive, as those of squares are. */
+static whole_runs make_whole_runs(trial *t, const norm_shape *shape) {
+    const int64_t runs = shape->rows * shape->groups;
+    if (t->seed % 3 != 1)
+        return (whole_runs){0};
+    float *sums = NEW_ARRAY(float, runs);
+    for (int64_t run = 0; run < runs; run++)
+        sums[run] = (float)(shape->width * (1 + pick(t, (uint64_t)run + 100, 5)));
+    const whole_runs whole = {trial_copy(t, AS_FLOAT, runs, sums), 3 * shape->width};
+    free(sums);
+    return whole;
+}
+
+static void try_norm_sums(trial *t) {
+    norm_sums_args args = {.shape = make_norm_shape(t)};
+    args.x = trial_random(t, AS_ACTIVATION, t->a * args.shape.stride, 1 / sqrtf((float)t->b));
+    args.out_grad = t->seed / 2 % 2 ? NULL : input(t, t->a * args.shape.stride);
     args.weight = floats(t, t->b);
+    args.out = trial_random(t, AS_FLOAT, t->a * args.shape.groups, NAN);
+    t->on->kernels.norm_sums(t->on, &args);
+}
+
+static normalize_args run_normalize(trial *t) {
+    normalize_args args = {.shape = make_norm_shape(t), .epsilon = 0.1F};
+    const int64_t count = t->a * args.shape.stride;
+    args.x = input(t, count);
+    args.weight = t->seed % 4 == 2 ? NULL : floats(t, t->b);
     args.bias = pick(t, 4, 2) ? floats(t, t->b) : NULL;
-    args.out = input(t, t->a * stride); /* what lies between the runs must stay */
-    args.statistics = trial_random(t, AS_FLOAT, 2 * t->a * groups, NAN);
+    args.addend = pick(t, 6, 2) ? input(t, count) : NULL;
+    args.whole = make_whole_runs(t, &args.shape);
+    args.out = input(t, count); /* what lies between the runs must stay */
+    args.statistics = trial_random(t, AS_FLOAT, 2 * t->a * args.shape.groups, NAN);
     t->on->kernels.normalize(t->on, &args);
     return args;
 }
@@ -143,10 +174,11 @@ static void try_normalize_grad(trial *t) {
                                 .weight = forward.weight,
                                 .statistics = forward.statistics,
                                 .accumulate = pick(t, 2, 2),
-                                .factor = 0.5F};
+                                .factor = 0.5F,
+                                .whole = forward.whole};
     args.out_grad = trial_random(t, AS_ACTIVATION, t->a * forward.shape.stride, 0.3F);
     args.x_grad = input(t, t->a * forward.shape.stride);
-    args.weight_grad = pick(t, 5, 4) ? floats(t, t->b) : NULL;
+    args.weight_grad = forward.weight && pick(t, 5, 4) ? floats(t, t->b) : NULL;
     args.workspace = scratch(t, SUM_PARTS * t->b);
     t->on->kernels.normalize_grad(t->on, &args);
 }
@@ -234,21 +266,35 @@ static void try_attention_grad(trial *t) {
     t->on->kernels.attention_grad(t->on, &args);
 }
 
+/* Whether a kind's second input has an array of its own. */
+static bool is_apart(const trial *t, gate_kind kind) {
+    return gate_inputs(kind) == 2 && t->seed % 2;
+}
+
 static void try_gate(trial *t) {
     for (gate_kind kind = 0; kind < GATE_KINDS; kind++) {
-        const activation *x = trial_random(t, AS_ACTIVATION, gate_inputs(kind) * t->a * t->b, pick(t, 0, 2) ? 1 : 40);
-        LAUNCH(t->on, gate, .kind = kind, .rows = t->a, .width = t->b, .x = x, .out = output(t, t->a * t->b));
+        const activation *up = is_apart(t, kind) ? input(t, t->a * t->b) : NULL;
+        const activation *x =
+            trial_random(t, AS_ACTIVATION, t->a * gate_stride(kind, t->b, up), pick(t, 0, 2) ? 1 : 40);
+        LAUNCH(t->on, gate, .kind = kind, .rows = t->a, .width = t->b, .x = x, .out = output(t, t->a * t->b), .up = up);
     }
 }
 
 static void try_gate_grad(trial *t) {
     for (gate_kind kind = 0; kind < GATE_KINDS; kind++) {
-        const int64_t count = gate_inputs(kind) * t->a * t->b;
+        const activation *up = is_apart(t, kind) ? input(t, t->a * t->b) : NULL;
+        const int64_t count = t->a * gate_stride(kind, t->b, up);
         activation *x = trial_random(t, AS_ACTIVATION, count, 3);
-        const activation *out_grad = input(t, t->a * t->b);
+        activation *out_grad = input(t, t->a * t->b);
+        activation *up_grad = up && pick(t, 1, 2) ? output(t, count) : out_grad;
         LAUNCH(t->on, gate_grad, .kind = kind, .rows = t->a, .width = t->b, .x = x, .out_grad = out_grad,
-               .x_grad = pick(t, 0, 2) ? x : output(t, count));
+               .x_grad = pick(t, 0, 2) ? x : output(t, count), .up = up, .up_grad = up ? up_grad : NULL);
     }
+}
+
+static void try_soft_cap(trial *t) {
+    const int64_t count = t->a * t->b;
+    LAUNCH(t->on, soft_cap, .count = count, .cap = 3, .x = trial_random(t, AS_FLOAT, count, t->seed % 2 ? 2 : 200));
 }
 
 /* As a float, a rank is too small to be seen. */
@@ -268,7 +314,8 @@ static softmax_sums_args make_logits(trial *t) {
     args.first = t->seed / 2 % 2 ? (int32_t)t->b : 0;
     args.whole_width = (int32_t)width + 2 * args.first;
     args.smoothing = t->seed % 2 ? 0.1F : 0;
-    args.ranks_labels = args.first == 0 && pick(t, 2, 3) > 0;
+    args.cap = t->seed % 3 == 2 || t->seed == 3 ? 3 : 0;
+    args.ranks_labels = args.first == 0 && args.cap == 0 && pick(t, 2, 3) > 0;
     args.labels = indices(t, t->a, 0, args.whole_width, NULL);
     args.logits = trial_random(t, AS_ACTIVATION, args.rows * args.stride, (float[]){2, 200, 0}[pick(t, 0, 3)]);
     args.statistics = trial_random(t, AS_FLOAT, 4 * t->a, NAN);

@@ -1,50 +1,71 @@
 #include "compute/cpu/cpu.h"
 
-/* sigmoid(f(x)), with the f of gate_kind. */
+/* The sigmoid in a kind's function of x. */
 INLINE vec opening(gate_kind kind, vec x) {
-    if (kind == GATE_GELU)
+    if (gate_is_gelu(kind))
         x *= vec_fma(x * x, vec_of((float)GELU_CUBIC), vec_of((float)GELU_LINEAR));
     return 1 / (1 + vec_exp(-x));
 }
 
-/* The derivative of x * open, divided by open. */
+/* The derivative of that function, divided by `open`. */
 INLINE vec relative_slope(gate_kind kind, vec x, vec open) {
-    if (kind != GATE_GELU)
+    if (kind == GATE_SIGMOID)
+        return 1 - open;
+    if (!gate_is_gelu(kind))
         return vec_fma(x, 1 - open, vec_of(1));
     const vec slope = vec_fma(x * x, vec_of((float)(3 * GELU_CUBIC)), vec_of((float)GELU_LINEAR));
     return vec_fma(x * (1 - open), slope, vec_of(1));
 }
 
+INLINE void gate_row(gate_kind kind, const gate_args *args, int64_t r) {
+    const int64_t width = args->width, at = r * gate_stride(kind, width, args->up);
+    const float *in = args->x + at, *up = args->up ? args->up + at : in + width;
+    float *out = args->out + r * width;
+    LANEWISE(width, {
+        const vec x = vec_load(in + i, n), open = opening(kind, x), result = kind == GATE_SIGMOID ? open : x * open;
+        vec_store(out + i, gate_inputs(kind) == 2 ? result * vec_load(up + i, n) : result, n);
+    });
+}
+
+INLINE void gate_grad_row(gate_kind kind, const gate_grad_args *args, int64_t r) {
+    const int64_t width = args->width, at = r * gate_stride(kind, width, args->up);
+    const float *in = args->x + at, *ups = args->up ? args->up + at : in + width;
+    const float *out_grad = args->out_grad + r * width;
+    float *x_grad = args->x_grad + at, *up_grad = args->up ? args->up_grad + at : x_grad + width;
+    LANEWISE(width, {
+        const vec x = vec_load(in + i, n), open = opening(kind, x);
+        vec passed = vec_load(out_grad + i, n) * open;
+        if (gate_inputs(kind) == 2) {
+            const vec up = vec_load(ups + i, n);
+            vec_store(up_grad + i, kind == GATE_SIGMOID ? passed : passed * x, n);
+            passed *= up;
+        }
+        vec_store(x_grad + i, passed * relative_slope(kind, x, open), n);
+    });
+}
+
+/* Calls `row` with the kind as a constant, so that each kind gets an inner loop of its own. */
+#define WITH_KIND(row, args, r)                                    \
+    do {                                                           \
+        _Static_assert(GATE_KINDS == 4, "call the new kind here"); \
+        if ((args)->kind == GATE_SWIGLU)                           \
+            row(GATE_SWIGLU, args, r);                             \
+        else if ((args)->kind == GATE_GELU)                        \
+            row(GATE_GELU, args, r);                               \
+        else if ((args)->kind == GATE_GEGLU)                       \
+            row(GATE_GEGLU, args, r);                              \
+        else                                                       \
+            row(GATE_SIGMOID, args, r);                            \
+    } while (0)
+
 KERNEL(gate) {
-    const gate_kind kind = args->kind;
-    const int64_t width = args->width, inputs = gate_inputs(kind);
-#pragma omp parallel for num_threads(threads_for(on, args->rows *width))
-    for (int64_t r = 0; r < args->rows; r++) {
-        const float *in = args->x + inputs * r * width;
-        float *out = args->out + r * width;
-        LANEWISE(width, {
-            const vec x = vec_load(in + i, n), result = x * opening(kind, x);
-            vec_store(out + i, inputs == 2 ? result * vec_load(in + width + i, n) : result, n);
-        });
-    }
+#pragma omp parallel for num_threads(threads_for(on, args->rows * args->width))
+    for (int64_t r = 0; r < args->rows; r++)
+        WITH_KIND(gate_row, args, r);
 }
 
 KERNEL(gate_grad) {
-    const gate_kind kind = args->kind;
-    const int64_t width = args->width, inputs = gate_inputs(kind);
-#pragma omp parallel for num_threads(threads_for(on, args->rows *width))
-    for (int64_t r = 0; r < args->rows; r++) {
-        const float *in = args->x + inputs * r * width, *out_grad = args->out_grad + r * width;
-        float *x_grad = args->x_grad + inputs * r * width;
-        LANEWISE(width, {
-            const vec x = vec_load(in + i, n), open = opening(kind, x);
-            vec passed = vec_load(out_grad + i, n) * open;
-            if (inputs == 2) {
-                const vec up = vec_load(in + width + i, n);
-                vec_store(x_grad + width + i, passed * x, n);
-                passed *= up;
-            }
-            vec_store(x_grad + i, passed * relative_slope(kind, x, open), n);
-        });
-    }
+#pragma omp parallel for num_threads(threads_for(on, args->rows * args->width))
+    for (int64_t r = 0; r < args->rows; r++)
+        WITH_KIND(gate_grad_row, args, r);
 }

@@ -28,7 +28,8 @@ KERNEL(multiply) {
     for (int64_t at = 0; at < args->count; at += piece)
         LANEWISE(MIN(piece, args->count - at), {
             const vec scaled = factor * vec_load(args->a + at + i, n);
-            vec_store(args->out + at + i, args->b ? scaled * vec_load(args->b + at + i, n) : scaled, n);
+            const vec product = args->b ? scaled * vec_load(args->b + at + i, n) : scaled;
+            vec_store(args->out + at + i, args->addend ? product + vec_load(args->addend + at + i, n) : product, n);
         });
 }
 

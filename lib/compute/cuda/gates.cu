@@ -8,26 +8,28 @@ DEVICE float sigmoid(float x) {
 
 constexpr float LINEAR = GELU_LINEAR, CUBIC = GELU_CUBIC;
 
-/* sigmoid(f(x)), with the f of gate_kind. */
+/* The sigmoid in a kind's function of x. */
 template <gate_kind KIND> DEVICE float opening(float x) {
-    return sigmoid(KIND == GATE_GELU ? x * (LINEAR + CUBIC * x * x) : x);
+    return sigmoid(gate_is_gelu(KIND) ? x * (LINEAR + CUBIC * x * x) : x);
 }
 
-/* The derivative of x * open, divided by open. */
+/* The derivative of that function, divided by `open`. */
 template <gate_kind KIND> DEVICE float relative_slope(float x, float open) {
-    return KIND == GATE_GELU ? 1 + x * (1 - open) * (LINEAR + 3 * CUBIC * x * x) : 1 + x * (1 - open);
+    if (KIND == GATE_SIGMOID)
+        return 1 - open;
+    return gate_is_gelu(KIND) ? 1 + x * (1 - open) * (LINEAR + 3 * CUBIC * x * x) : 1 + x * (1 - open);
 }
 
 template <gate_kind KIND> struct gate_op : gate_args {
     template <class T, int N> DEVICE void apply(int64_t row, int64_t column) const {
-        const int64_t at = gate_inputs(KIND) * row * width + column;
+        const int64_t at = row * gate_stride(KIND, width, up) + column;
         pack<N> values = load<T, N>(x, at);
         EACH_OF (N)
-            values.at[i] *= opening<KIND>(values.at[i]);
+            values.at[i] = opening<KIND>(values.at[i]) * (KIND == GATE_SIGMOID ? 1 : values.at[i]);
         if (gate_inputs(KIND) == 2) {
-            const pack<N> up = load<T, N>(x, at + width);
+            const pack<N> ups = load<T, N>(up ? up : x, up ? at : at + width);
             EACH_OF (N)
-                values.at[i] *= up.at[i];
+                values.at[i] *= ups.at[i];
         }
         store<T, N>(out, row * width + column, values);
     }
@@ -35,17 +37,18 @@ template <gate_kind KIND> struct gate_op : gate_args {
 
 template <gate_kind KIND> struct gate_grad_op : gate_grad_args {
     template <class T, int N> DEVICE void apply(int64_t row, int64_t column) const {
-        const int64_t at = gate_inputs(KIND) * row * width + column;
+        const int64_t at = row * gate_stride(KIND, width, up) + column;
         const pack<N> values = load<T, N>(x, at);
         pack<N> grad = load<T, N>(out_grad, row * width + column);
         if (gate_inputs(KIND) == 2) {
-            pack<N> up = load<T, N>(x, at + width);
+            const int64_t up_at = up ? at : at + width;
+            pack<N> ups = load<T, N>(up ? up : x, up_at);
             EACH_OF (N) {
                 const float open = opening<KIND>(values.at[i]), passed = grad.at[i] * open;
-                grad.at[i] = passed * up.at[i] * relative_slope<KIND>(values.at[i], open);
-                up.at[i] = passed * values.at[i];
+                grad.at[i] = passed * ups.at[i] * relative_slope<KIND>(values.at[i], open);
+                ups.at[i] = KIND == GATE_SIGMOID ? passed : passed * values.at[i];
             }
-            store<T, N>(x_grad, at + width, up);
+            store<T, N>(up ? up_grad : x_grad, up_at, ups);
         } else {
             EACH_OF (N) {
                 const float open = opening<KIND>(values.at[i]);
@@ -57,21 +60,21 @@ template <gate_kind KIND> struct gate_grad_op : gate_grad_args {
 };
 
 /* Each kind is compiled by itself, so that none pays for another's registers. */
-template <template <gate_kind> class Op, class Args>
+template <template <gate_kind> class Op, int KIND = 0, class Args>
 void launch_kind(const device *on, const Args &args, const alignment &needs) {
-    static_assert(GATE_KINDS == 2, "launch the new kind here");
-    if (args.kind == GATE_SWIGLU)
-        each_pack(on, on->activation_type, Op<GATE_SWIGLU>{args}, args.rows, args.width, needs);
-    else
-        each_pack(on, on->activation_type, Op<GATE_GELU>{args}, args.rows, args.width, needs);
+    if (args.kind == KIND)
+        each_pack(on, on->activation_type, Op<static_cast<gate_kind>(KIND)>{args}, args.rows, args.width, needs);
+    else if constexpr (KIND + 1 < GATE_KINDS)
+        launch_kind<Op, KIND + 1>(on, args, needs);
 }
 
 KERNEL(gate) {
-    launch_kind<gate_op>(on, *args, {{args->width}, {args->x, args->out}});
+    launch_kind<gate_op>(on, *args, {{args->width}, {args->x, args->up, args->out}});
 }
 
 KERNEL(gate_grad) {
-    launch_kind<gate_grad_op>(on, *args, {{args->width}, {args->x, args->out_grad, args->x_grad}});
+    launch_kind<gate_grad_op>(on, *args,
+                              {{args->width}, {args->x, args->up, args->out_grad, args->x_grad, args->up_grad}});
 }
 
 } // namespace cuda_plugin

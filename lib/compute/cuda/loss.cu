@@ -4,6 +4,26 @@
 
 namespace cuda_plugin {
 
+/* A model without a cap gets kernels without its code, which would cost registers. */
+template <bool CAPPED> struct logit_cap {
+    float cap, inverse;
+
+    DEVICE explicit logit_cap(float limit) : cap(limit), inverse(CAPPED ? 1 / limit : 0) {}
+
+    DEVICE float of(float logit) const { return CAPPED ? cap * tanhf(logit * inverse) : logit; }
+
+    template <int N> DEVICE pack<N> of(pack<N> logits) const {
+        EACH_OF (N)
+            logits.at[i] = of(logits.at[i]);
+        return logits;
+    }
+
+    /* The gradient of a logit, from that of its capped value. */
+    DEVICE float backward(float grad, float capped) const {
+        return CAPPED ? grad * (1 - capped * inverse * capped * inverse) : grad;
+    }
+};
+
 /* The statistics of some columns. The floor is finite, so that a difference of two is never NaN. */
 struct running_softmax {
     float highest = -FLT_MAX, sum = 0;
@@ -69,12 +89,14 @@ struct label_sums {
 };
 
 /* What turns one row's logits into their gradient. */
-struct row_gradient {
+template <bool CAPPED> struct row_gradient {
+    logit_cap<CAPPED> cap;
     float highest, share, of_label, of_others;
     int width, label;
 
     DEVICE row_gradient(const softmax_grad_args &a, int64_t row, float row_highest, float sum)
-        : highest(row_highest), width(static_cast<int>(a.of.width)), label(softmax_label_column(&a.of, row)) {
+        : cap(a.of.cap), highest(row_highest), width(static_cast<int>(a.of.width)),
+          label(softmax_label_column(&a.of, row)) {
         const float scale = softmax_row_scale(&a, row);
         share = scale / sum;
         of_others = scale * softmax_spread(&a.of);
@@ -83,8 +105,8 @@ struct row_gradient {
 
     template <int N> DEVICE pack<N> of(pack<N> logits, int column) const {
         EACH_OF (N) {
-            const float wanted = i == label - column ? of_label : of_others;
-            logits.at[i] = i < width - column ? __expf(logits.at[i] - highest) * share - wanted : 0;
+            const float wanted = i == label - column ? of_label : of_others, logit = cap.of(logits.at[i]);
+            logits.at[i] = i < width - column ? cap.backward(__expf(logit - highest) * share - wanted, logit) : 0;
         }
         return logits;
     }
@@ -92,7 +114,8 @@ struct row_gradient {
 
 /* A block takes a row. With `kept` above 0 it goes on to the gradient: that many columns wait in shared memory, and any
  * more are the last that it read, which it finds in the cache. So device memory is read once. */
-template <class T, int N> __global__ void __launch_bounds__(1024) softmax_kernel(const softmax_grad_args a, int kept) {
+template <class T, int N, bool CAPPED>
+__global__ void __launch_bounds__(1024) softmax_kernel(const softmax_grad_args a, int kept) {
     constexpr int IN_FLIGHT = 4;
     T *row = reinterpret_cast<T *>(a.of.logits) + blockIdx.x * a.of.stride;
     auto *waiting = reinterpret_cast<stored<T, N> *>(dynamic_shared_memory());
@@ -100,7 +123,8 @@ template <class T, int N> __global__ void __launch_bounds__(1024) softmax_kernel
     const int step = static_cast<int>(blockDim.x) * N, label = softmax_label_column(&a.of, blockIdx.x);
     const int width = static_cast<int>(a.of.width);
     const bool needs_label_sums = a.of.smoothing > 0 || a.of.ranks_labels;
-    float label_logit = (threadIdx.x == 0 || a.of.ranks_labels) && label >= 0 ? widen(row[label]) : 0;
+    const logit_cap<CAPPED> cap(a.of.cap);
+    float label_logit = (threadIdx.x == 0 || a.of.ranks_labels) && label >= 0 ? cap.of(widen(row[label])) : 0;
     running_softmax own;
     label_sums more;
     for (int start = first; start < stride; start += IN_FLIGHT * step) {
@@ -112,10 +136,11 @@ template <class T, int N> __global__ void __launch_bounds__(1024) softmax_kernel
             const int column = start + i * step;
             if (column < kept)
                 waiting[column / N] = raw[i];
+            const pack<N> logits = cap.of(load<T, N>(&raw[i], 0));
             if (column < stride)
-                own.absorb(load<T, N>(&raw[i], 0), column, width);
+                own.absorb(logits, column, width);
             if (needs_label_sums)
-                more.absorb(load<T, N>(&raw[i], 0), column, width, label_logit, label);
+                more.absorb(logits, column, width, label_logit, label);
         }
     }
     own.merge_block();
@@ -126,7 +151,7 @@ template <class T, int N> __global__ void __launch_bounds__(1024) softmax_kernel
         a.of.statistics[blockIdx.x] = {own.highest, own.sum, label_logit, rank};
     if (kept == 0)
         return;
-    const row_gradient gradient(a, blockIdx.x, own.highest, own.sum);
+    const row_gradient<CAPPED> gradient(a, blockIdx.x, own.highest, own.sum);
     for (int column = kept + first; column < stride; column += step)
         store<T, N>(row, column, gradient.of(load<T, N>(row, column), column));
     for (int column = first; column < kept; column += step)
@@ -140,8 +165,8 @@ static void launch_softmax(const device *on, const softmax_grad_args &args, bool
         const unsigned warps = std::min(blocks_for(args.of.width, 4 * WARP * A::N), 32U);
         const size_t kept =
             with_gradient ? std::min(static_cast<size_t>(args.of.stride), limits_of(on).shared_bytes / sizeof(T)) : 0;
-        launch(on, softmax_kernel<T, A::N>, {blocks_for(args.of.rows, 1), warps * WARP, kept * sizeof(T)}, args,
-               static_cast<int>(kept));
+        launch(on, args.of.cap != 0 ? softmax_kernel<T, A::N, true> : softmax_kernel<T, A::N, false>,
+               {blocks_for(args.of.rows, 1), warps * WARP, kept * sizeof(T)}, args, static_cast<int>(kept));
     });
 }
 
@@ -172,17 +197,30 @@ KERNEL(softmax_merge) {
     launch(on, softmax_merge_kernel, {blocks_for(args->rows, THREADS), THREADS}, *args);
 }
 
-struct softmax_grad_op : softmax_grad_args {
+template <bool CAPPED> struct softmax_grad_op : softmax_grad_args {
     template <class T, int N> DEVICE void apply(int64_t row, int64_t column) const {
-        const row_gradient gradient(*this, row, of.statistics[row].highest, of.statistics[row].sum);
+        const row_gradient<CAPPED> gradient(*this, row, of.statistics[row].highest, of.statistics[row].sum);
         const int64_t at = row * of.stride + column;
         store<T, N>(of.logits, at, gradient.of(load<T, N>(of.logits, at), static_cast<int>(column)));
     }
 };
 
 KERNEL(softmax_grad) {
-    each_pack(on, on->activation_type, softmax_grad_op{*args}, args->of.rows, args->of.stride,
-              {{args->of.stride}, {args->of.logits}});
+    const alignment needs = {{args->of.stride}, {args->of.logits}};
+    if (args->of.cap != 0)
+        each_pack(on, on->activation_type, softmax_grad_op<true>{*args}, args->of.rows, args->of.stride, needs);
+    else
+        each_pack(on, on->activation_type, softmax_grad_op<false>{*args}, args->of.rows, args->of.stride, needs);
+}
+
+static __global__ void soft_cap_kernel(const soft_cap_args a) {
+    if (thread_in_grid() < a.count)
+        a.x[thread_in_grid()] = logit_cap<true>(a.cap).of(a.x[thread_in_grid()]);
+}
+
+KERNEL(soft_cap) {
+    constexpr unsigned THREADS = 256;
+    launch(on, soft_cap_kernel, {blocks_for(args->count, THREADS), THREADS}, *args);
 }
 
 } // namespace cuda_plugin

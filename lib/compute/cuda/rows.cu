@@ -43,13 +43,13 @@ struct multiply_op : multiply_args {
             EACH_OF (N)
                 values.at[i] *= other.at[i];
         }
-        store<T, N>(out, index, values);
+        store_sum<T, N>(out, addend, index, values);
     }
 };
 
 KERNEL(multiply) {
     each_element(on, on->activation_type, multiply_op{*args}, args->count,
-                 {{args->count}, {args->a, args->b, args->out}});
+                 {{args->count}, {args->a, args->b, args->addend, args->out}});
 }
 
 struct copy_op : copy_columns_args {

@@ -1,35 +1,43 @@
 #include "compute/ref/ref.h"
 
-/* f(x) of gate_kind, and its derivative. */
-static double logit(gate_kind kind, double x) {
-    return kind == GATE_GELU ? GELU_LINEAR * x + GELU_CUBIC * x * x * x : x;
+/* The sigmoid in a kind's function of x. */
+static double opening(gate_kind kind, double x) {
+    return 1 / (1 + exp(-(gate_is_gelu(kind) ? GELU_LINEAR * x + GELU_CUBIC * x * x * x : x)));
 }
 
-static double logit_slope(gate_kind kind, double x) {
-    return kind == GATE_GELU ? GELU_LINEAR + 3 * GELU_CUBIC * x * x : 1;
+static double function(gate_kind kind, double x) {
+    return kind == GATE_SIGMOID ? opening(kind, x) : x * opening(kind, x);
+}
+
+static double derivative(gate_kind kind, double x) {
+    const double open = opening(kind, x);
+    const double slope = open * (1 - open) * (gate_is_gelu(kind) ? GELU_LINEAR + 3 * GELU_CUBIC * x * x : 1);
+    return kind == GATE_SIGMOID ? slope : open + x * slope;
 }
 
 KERNEL(gate) {
-    const int64_t width = args->width, inputs = gate_inputs(args->kind);
+    const int64_t width = args->width, stride = gate_stride(args->kind, width, args->up);
+    const float *ups = args->up ? args->up : args->x + width;
     for (int64_t r = 0; r < args->rows; r++) {
         for (int64_t j = 0; j < width; j++) {
-            const int64_t at = inputs * r * width + j;
-            const double x = args->x[at], up = inputs == 2 ? args->x[at + width] : 1;
-            args->out[r * width + j] = (float)(x / (1 + exp(-logit(args->kind, x))) * up);
+            const double up = gate_inputs(args->kind) == 2 ? ups[r * stride + j] : 1;
+            args->out[r * width + j] = (float)(function(args->kind, args->x[r * stride + j]) * up);
         }
     }
 }
 
 KERNEL(gate_grad) {
-    const int64_t width = args->width, inputs = gate_inputs(args->kind);
+    const int64_t width = args->width, stride = gate_stride(args->kind, width, args->up);
+    const bool is_gated = gate_inputs(args->kind) == 2;
+    const float *ups = args->up ? args->up : args->x + width;
+    float *up_grad = args->up ? args->up_grad : args->x_grad + width;
     for (int64_t r = 0; r < args->rows; r++) {
         for (int64_t j = 0; j < width; j++) {
-            const int64_t at = inputs * r * width + j;
-            const double x = args->x[at], up = inputs == 2 ? args->x[at + width] : 1;
-            const double sigmoid = 1 / (1 + exp(-logit(args->kind, x))), grad = args->out_grad[r * width + j];
-            args->x_grad[at] = (float)(grad * up * sigmoid * (1 + x * (1 - sigmoid) * logit_slope(args->kind, x)));
-            if (inputs == 2)
-                args->x_grad[at + width] = (float)(grad * x * sigmoid);
+            const int64_t at = r * stride + j;
+            const double x = args->x[at], up = is_gated ? ups[at] : 1, grad = args->out_grad[r * width + j];
+            args->x_grad[at] = (float)(grad * up * derivative(args->kind, x));
+            if (is_gated)
+                up_grad[at] = (float)(grad * function(args->kind, x));
         }
     }
 }

@@ -4,6 +4,21 @@ static int64_t run_start(const norm_shape *shape, int64_t run) {
     return run / shape->groups * shape->stride + run % shape->groups * shape->width;
 }
 
+static double gain(const norm_shape *shape, const float *weight, int64_t j) {
+    return weight ? (double)weight[j] + shape->offset : 1;
+}
+
+KERNEL(norm_sums) {
+    for (int64_t run = 0; run < args->shape.rows * args->shape.groups; run++) {
+        const int64_t at = run_start(&args->shape, run);
+        double sum = 0;
+        for (int64_t j = 0; j < args->shape.width; j++)
+            sum += args->x[at + j] *
+                   (args->out_grad ? args->out_grad[at + j] * gain(&args->shape, args->weight, j) : args->x[at + j]);
+        args->out[run] = (float)sum;
+    }
+}
+
 KERNEL(normalize) {
     const int64_t width = args->shape.width;
     for (int64_t run = 0; run < args->shape.rows * args->shape.groups; run++) {
@@ -13,11 +28,13 @@ KERNEL(normalize) {
             mean += args->x[at + j] / (double)width;
         for (int64_t j = 0; j < width; j++)
             variance += pow(args->x[at + j] - mean, 2) / (double)width;
+        if (args->whole.sums)
+            variance = args->whole.sums[run] / (double)args->whole.width;
         double inverse = 1 / sqrt(variance + args->epsilon);
         args->statistics[run] = (norm_statistics){(float)mean, (float)inverse};
         for (int64_t j = 0; j < width; j++)
-            args->out[at + j] =
-                (float)((args->x[at + j] - mean) * inverse * args->weight[j] + (args->bias ? args->bias[j] : 0));
+            args->out[at + j] = (float)((args->x[at + j] - mean) * inverse * gain(&args->shape, args->weight, j) +
+                                        (args->bias ? args->bias[j] : 0) + (args->addend ? args->addend[at + j] : 0));
     }
 }
 
@@ -38,13 +55,16 @@ KERNEL(normalize_grad) {
         int64_t at = run_start(&args->shape, run);
         double along = 0, mean = 0;
         for (int64_t j = 0; j < width; j++) {
-            double share = (double)args->out_grad[at + j] * args->weight[j] / (double)width;
+            double share = args->out_grad[at + j] * gain(&args->shape, args->weight, j) / (double)width;
             along += share * normalized(args, run, j);
             mean += args->shape.centred ? share : 0;
         }
+        if (args->whole.sums)
+            along = args->whole.sums[run] / (double)args->whole.width * args->statistics[run].inverse_deviation;
         for (int64_t j = 0; j < width; j++) {
             double grad = args->statistics[run].inverse_deviation *
-                          ((double)args->out_grad[at + j] * args->weight[j] - mean - normalized(args, run, j) * along);
+                          (args->out_grad[at + j] * gain(&args->shape, args->weight, j) - mean -
+                           normalized(args, run, j) * along);
             args->x_grad[at + j] = (float)(grad + (args->accumulate ? args->x_grad[at + j] : 0));
         }
     }

@@ -15,8 +15,10 @@ KERNEL(add) {
 }
 
 KERNEL(multiply) {
-    for (int64_t i = 0; i < args->count; i++)
-        args->out[i] = multiply_factor(args) * args->a[i] * (args->b ? args->b[i] : 1);
+    for (int64_t i = 0; i < args->count; i++) {
+        const float product = multiply_factor(args) * args->a[i] * (args->b ? args->b[i] : 1);
+        args->out[i] = args->addend ? product + args->addend[i] : product;
+    }
 }
 
 KERNEL(copy_columns) {

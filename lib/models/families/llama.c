@@ -3,7 +3,9 @@
 void llama_build(model *self, int64_t positions) {
     const model_architecture *config = self->architecture;
     const llama_shape *s = config->shape;
-    parameter *embedding = declare_embedding(self, "embed_tokens", s->padding_id);
+    parameter *embedding = declare_scaled_embedding(self, "embed_tokens", s->padding_id, s->embedding_scale);
+    if (s->input_scale != 1)
+        declare_input_scale(self, s->input_scale);
     device *on = self->parameters.device;
     const rope_tables full = rope_table(&s->rope, on, config->head_width, positions);
     const rope_tables sliding =
@@ -18,6 +20,7 @@ void llama_build(model *self, int64_t positions) {
     }
     const scope in = scope_new(self, "model.");
     declare_head(&in, norm_declare(&in, "norm", config->width, s->decoder.norm), embedding);
+    declare_logits(self, s->logits);
 }
 
 static void *llama_read(config_reader *reader, model_architecture *config) {

@@ -41,11 +41,27 @@ static int32_t read_padding_id(config_reader *reader, const model_architecture *
     return (int32_t)(id < 0 ? id + vocabulary : id);
 }
 
-static decoder_options read_decoder(config_reader *reader, const model_architecture *config) {
-    const char *activation_name = config_text(reader, config->json, "hidden_act", "silu");
-    if (!text_equal(activation_name, "silu") && !text_equal(activation_name, "swish"))
-        config_refuse(reader, "hidden_act", "\"%s\" is not supported; silu is", activation_name);
-    const float epsilon = (float)config_real(reader, config->json, "rms_norm_eps", 1e-6);
+static gate_kind read_gate(config_reader *reader, const json_t *json, const llama_defaults *defaults) {
+    static const struct {
+        const char *name;
+        gate_kind kind;
+    } known[] = {{"silu", GATE_SWIGLU},         {"swish", GATE_SWIGLU},    {"gelu_pytorch_tanh", GATE_GEGLU},
+                 {"gelu_new", GATE_GEGLU},      {"gelu_fast", GATE_GEGLU}, {"gelu_python_tanh", GATE_GEGLU},
+                 {"gelu_accurate", GATE_GEGLU}, {"sigmoid", GATE_SIGMOID}};
+    const char *key = defaults->activation_key ? defaults->activation_key : "hidden_act";
+    const char *name = config_text(reader, json, key, defaults->activation ? defaults->activation : "silu");
+    for (size_t i = 0; i < COUNT(known); i++)
+        if (text_equal(name, known[i].name))
+            return known[i].kind;
+    config_refuse(reader, key, "\"%s\" is not supported; silu, gelu_pytorch_tanh and sigmoid are", name);
+    return GATE_SWIGLU;
+}
+
+static decoder_options read_decoder(config_reader *reader, const model_architecture *config,
+                                    const llama_defaults *defaults) {
+    const gate_kind gate = read_gate(reader, config->json, defaults);
+    const float epsilon =
+        (float)config_real(reader, config->json, "rms_norm_eps", defaults->epsilon != 0 ? defaults->epsilon : 1e-6);
     return (decoder_options){
         .attention_norm = "input_layernorm",
         .mlp_norm = "post_attention_layernorm",
@@ -60,7 +76,7 @@ static decoder_options read_decoder(config_reader *reader, const model_architect
                                  .scale = 1 / sqrtf((float)config->head_width)},
                       .dropout_name = "self_attn",
                       .dropout = config_rate(reader, config->json, "attention_dropout", 0)},
-        .mlp = {.kind = GATE_SWIGLU,
+        .mlp = {.kind = gate,
                 .gate = "mlp.gate_proj",
                 .up = "mlp.up_proj",
                 .down = "mlp.down_proj",
@@ -85,7 +101,8 @@ llama_shape *llama_read_shape(config_reader *reader, model_architecture *config,
     s->rope = rope_read(reader, json, config->max_positions, defaults->rope_theta, &defaults->rope, &s->sliding_rope);
     read_heads(reader, config, defaults);
     rope_check_width(reader, &s->rope, config->head_width);
-    s->decoder = read_decoder(reader, config);
+    s->decoder = read_decoder(reader, config, defaults);
+    s->embedding_scale = s->input_scale = 1;
     return s;
 }
 
@@ -104,6 +121,18 @@ void llama_read_layer_types(config_reader *reader, const model_architecture *con
             config_refuse(reader, "layer_types", "has sliding_attention, but the config sets no window");
         s->layers[index].window = slides ? window : 0;
     }
+}
+
+void llama_read_window_pattern(config_reader *reader, const model_architecture *config, llama_shape *s, int64_t period,
+                               int64_t default_window) {
+    const json_t *json = config->json;
+    const int64_t window =
+        config_is_null(json, "sliding_window") ? 0 : config_size(reader, json, "sliding_window", default_window);
+    if (!window && period > 1 && !config_get(json, "layer_types"))
+        config_refuse(reader, "sliding_window", "is null, but without layer_types some layers slide");
+    for (int64_t index = 0; index < config->layers; index++)
+        s->layers[index].window = (index + 1) % period ? window : 0;
+    llama_read_layer_types(reader, config, s, window);
 }
 
 void llama_read_attention_bias(config_reader *reader, const model_architecture *config, llama_shape *s) {

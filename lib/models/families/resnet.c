@@ -105,7 +105,7 @@ static void declare_classifier(model *self) {
     tensor_view *bias = parameters_add_view(store, biases, classes, INIT_UNIFORM, "classifier.1.bias");
     bias->of_classifier = true;
     bias->gain = 1 / sqrtf((float)width);
-    self->output = (output_layer){weight, biases};
+    self->output = (output_layer){.weight = weight, .bias = biases};
     PUSH(&self->blocks, (block){pool_forward, NULL, .groups = {group}});
 }
 

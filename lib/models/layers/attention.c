@@ -3,7 +3,8 @@
 tensor *attention_apply(tape *t, const attention_layer *layer, tensor *x, tensor *residual) {
     tensor *qkv = op_linear(t, x, &layer->qkv, NULL);
     if (layer->query_norm.weight)
-        qkv = op_head_norm(t, consume(qkv), &layer->layout, &layer->query_norm, &layer->key_norm);
+        qkv = op_head_norm(t, consume(qkv), &layer->layout, &layer->query_norm, &layer->key_norm,
+                           layer->normalizes_values ? &layer->value_norm : NULL);
     if (layer->rope.table)
         qkv = op_rope(t, consume(qkv), &layer->layout, &layer->rope);
     tensor *mixed = op_attention(t, consume(qkv), &layer->layout, layer->sinks, layer->dropout);
@@ -27,6 +28,13 @@ static parameter *declare_sinks(const scope *in, const char *name, int64_t heads
     return sinks;
 }
 
+static norm_layer declare_head_norm(const scope *in, const attention_options *options, const char *name,
+                                    int64_t heads) {
+    const int64_t width = options->layout.head_width;
+    return options->norms_span_heads ? norm_declare_split(in, name, heads * width, options->head_norm)
+                                     : norm_declare(in, name, width, options->head_norm);
+}
+
 void attention_declare(const scope *in, attention_layer *layer, const attention_options *options) {
     const attention_layout *whole = &options->layout;
     const int64_t width = in->model->architecture->width;
@@ -43,10 +51,13 @@ void attention_declare(const scope *in, attention_layer *layer, const attention_
     else
         declare_linear(in, &layer->qkv, SHARE_OUTPUTS, width, options->qkv_bias,
                        MODULES({options->query, queries, 0}, {options->key, keys, 0}, {options->value, keys, 0}));
+    CHECK(options->query_norm || !options->normalizes_values);
     if (options->query_norm) {
-        CHECK(options->head_norm.kind == NORM_RMS); /* op_head_norm has no gradient for a bias */
-        layer->query_norm = norm_declare(in, options->query_norm, whole->head_width, options->head_norm);
-        layer->key_norm = norm_declare(in, options->key_norm, whole->head_width, options->head_norm);
+        CHECK(options->head_norm.kind == NORM_RMS || options->head_norm.kind == NORM_OFFSET);
+        layer->query_norm = declare_head_norm(in, options, options->query_norm, whole->heads);
+        layer->key_norm = declare_head_norm(in, options, options->key_norm, whole->kv_heads);
+        layer->value_norm = (norm_layer){.epsilon = options->head_norm.epsilon};
+        layer->normalizes_values = options->normalizes_values;
     }
     if (options->sinks)
         layer->sinks = declare_sinks(in, options->sinks, whole->heads);

@@ -10,6 +10,8 @@ typedef struct {
     const char *output;
     const char *query_norm, *key_norm; /* of each head, before RoPE */
     norm_options head_norm;
+    bool norms_span_heads;   /* one norm takes all queries, and one all keys */
+    bool normalizes_values;  /* of each head, with `head_norm`'s epsilon and no weight */
     const char *sinks;       /* the tensor, not a module, with a logit for each head */
     attention_layout layout; /* of the whole model: heads, window, scale, cap, ALiBi and the order within `qkv` */
     rope_tables rope;        /* from rope_table */
@@ -23,8 +25,9 @@ typedef struct {
 
 typedef struct {
     linear_layer qkv, output;
-    norm_layer query_norm, key_norm;
     parameter *sinks;
+    norm_layer query_norm, key_norm, value_norm;
+    bool normalizes_values;
     attention_layout layout; /* of this rank's heads */
     rope_tables rope;
     dropout_site dropout, output_dropout;

@@ -69,21 +69,42 @@ dropout_site declare_dropout(const scope *in, const char *name, float rate) {
 typedef struct {
     parameter *table;
     int32_t padding_id;
+    float scale;
 } embedding_weights;
+
+tensor *embed_scaled(tape *t, const parameter *table, int32_t padding_id, float scale) {
+    tensor *rows = op_embed(t, table, padding_id);
+    dtype_round(t->device->settings.precision.matrices, &scale, 1);
+    return scale == 1 ? rows : op_scale(t, consume(rows), scale);
+}
 
 static tensor *embedding_forward(tape *t, const void *weights, tensor *x) {
     const embedding_weights *w = weights;
     (void)x;
-    return op_embed(t, w->table, w->padding_id);
+    return embed_scaled(t, w->table, w->padding_id, w->scale);
 }
 
-parameter *declare_embedding(model *self, const char *name, int32_t padding_id) {
+parameter *declare_scaled_embedding(model *self, const char *name, int32_t padding_id, float scale) {
     const scope in = scope_new(self, "%s", self->architecture->base_prefix);
     embedding_weights *w = NEW(embedding_weights);
-    *w = (embedding_weights){declare_vocabulary(&in, name), padding_id};
+    *w = (embedding_weights){declare_vocabulary(&in, name), padding_id, scale};
     last_view(self)->zeroed_row = padding_id;
     PUSH(&self->blocks, (block){embedding_forward, w, .groups = {in.group}, .only_looks_up = true});
     return w->table;
+}
+
+parameter *declare_embedding(model *self, const char *name, int32_t padding_id) {
+    return declare_scaled_embedding(self, name, padding_id, 1);
+}
+
+static tensor *input_scale_forward(tape *t, const void *weights, tensor *x) {
+    return op_scale(t, consume(x), *(const float *)weights);
+}
+
+void declare_input_scale(model *self, float factor) {
+    float *kept = NEW(float);
+    *kept = factor;
+    PUSH(&self->blocks, (block){.forward = input_scale_forward, .weights = kept});
 }
 
 static tensor *final_norm_forward(tape *t, const void *weights, tensor *x) {
@@ -107,4 +128,9 @@ void declare_head(const scope *in, norm_layer norm, parameter *embedding) {
     *final_norm = norm;
     PUSH(&self->blocks, (block){final_norm_forward, final_norm,
                                 .groups = {in->group, weight->group == in->group ? NULL : weight->group}});
+}
+
+void declare_logits(model *self, logit_options logits) {
+    if (!self->tuning.classes)
+        self->output.logits = logits;
 }

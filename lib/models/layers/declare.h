@@ -38,5 +38,13 @@ dropout_site declare_dropout(const scope *in, const char *name, float rate);
 
 /* Pushes the block of the token embedding, and returns its table. */
 parameter *declare_embedding(model *self, const char *name, int32_t padding_id);
+/* The same for Gemma's, whose rows are multiplied by `scale`. A tuned prompt is not. */
+parameter *declare_scaled_embedding(model *self, const char *name, int32_t padding_id, float scale);
+/* Rows of a table times `scale`, which is first rounded to the precision's type of weights, as transformers does. */
+tensor *embed_scaled(tape *t, const parameter *table, int32_t padding_id, float scale);
+/* Pushes a block that multiplies the first layer's input, with any tuned prompt in it. */
+void declare_input_scale(model *self, float factor);
 /* Pushes the block of `norm`, which lies in `in`, and of the language or classification head. */
 void declare_head(const scope *in, norm_layer norm, parameter *embedding);
+/* After declare_head. A classification head is left as it is, as in transformers. */
+void declare_logits(model *self, logit_options logits);

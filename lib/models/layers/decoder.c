@@ -1,7 +1,8 @@
 #include "models/layers/decoder.h"
 
 typedef struct {
-    norm_layer attention_norm, mlp_norm;
+    norm_layer attention_norm, mlp_norm, attention_post_norm, mlp_post_norm;
+    float branch_scale;
     mixer_kind mixer;
     attention_layer attention;
     mlp_layer mlp;
@@ -29,18 +30,58 @@ static tensor *forward_norm_before_residual(tape *t, const void *weights, tensor
     return mlp_apply(t, &w->mlp, x, x);
 }
 
+static tensor *forward_norm_after_branch(tape *t, const void *weights, tensor *x) {
+    const decoder_layer *w = weights;
+    x = op_norm_add(t, consume(mixer_apply(t, w, x, NULL)), &w->attention_post_norm, x);
+    return op_norm_add(t, consume(mlp_apply(t, &w->mlp, x, NULL)), &w->mlp_post_norm, x);
+}
+
+static tensor *forward_norm_around_branch(tape *t, const void *weights, tensor *x) {
+    const decoder_layer *w = weights;
+    tensor *branch = mixer_apply(t, w, consume(op_norm(t, x, &w->attention_norm)), NULL);
+    x = op_norm_add(t, consume(branch), &w->attention_post_norm, x);
+    branch = mlp_apply(t, &w->mlp, consume(op_norm(t, x, &w->mlp_norm)), NULL);
+    return op_norm_add(t, consume(branch), &w->mlp_post_norm, x);
+}
+
+/* If the sum is unused, so is the branch's last product, which recomputation may then skip. */
+static tensor *add_scaled_branch(tape *t, const decoder_layer *w, tensor *branch, tensor *x) {
+    const void *producer = branch->producer;
+    branch->producer = NULL;
+    tensor *sum = op_scale_add(t, consume(branch), w->branch_scale, x);
+    sum->producer = producer;
+    return sum;
+}
+
+static tensor *forward_norm_before_scaled_branch(tape *t, const void *weights, tensor *x) {
+    const decoder_layer *w = weights;
+    x = add_scaled_branch(t, w, mixer_apply(t, w, consume(op_norm(t, x, &w->attention_norm)), NULL), x);
+    return add_scaled_branch(t, w, mlp_apply(t, &w->mlp, consume(op_norm(t, x, &w->mlp_norm)), NULL), x);
+}
+
+static norm_layer declare_norm_if(bool is_placed, const scope *in, const char *name, const decoder_options *options) {
+    return is_placed ? norm_declare(in, name, in->model->architecture->width, options->norm) : (norm_layer){0};
+}
+
 void decoder_declare(model *self, const char *stack, int64_t index, const decoder_options *options) {
     static block_forward *const forwards[] = {
         [NORM_BEFORE_BRANCH] = forward_norm_before_branch,
         [NORM_BEFORE_RESIDUAL] = forward_norm_before_residual,
+        [NORM_AFTER_BRANCH] = forward_norm_after_branch,
+        [NORM_AROUND_BRANCH] = forward_norm_around_branch,
+        [NORM_BEFORE_SCALED_BRANCH] = forward_norm_before_scaled_branch,
     };
-    const int64_t width = self->architecture->width;
+    const bool before = options->placement != NORM_AFTER_BRANCH;
+    const bool after = options->placement == NORM_AFTER_BRANCH || options->placement == NORM_AROUND_BRANCH;
     const scope in = scope_new(self, "%s.%" PRId64 ".", stack, index);
     decoder_layer *w = NEW(decoder_layer);
-    w->attention_norm = norm_declare(&in, options->attention_norm, width, options->norm);
+    w->branch_scale = options->branch_scale;
+    w->attention_norm = declare_norm_if(before, &in, options->attention_norm, options);
     mixer_declare(&in, w, options);
-    w->mlp_norm = norm_declare(&in, options->mlp_norm, width, options->norm);
+    w->attention_post_norm = declare_norm_if(after, &in, options->attention_post_norm, options);
+    w->mlp_norm = declare_norm_if(before, &in, options->mlp_norm, options);
     mlp_declare(&in, &w->mlp, &options->mlp);
+    w->mlp_post_norm = declare_norm_if(after, &in, options->mlp_post_norm, options);
     if (index == 0)
         self->first_layer = self->blocks.count;
     PUSH(&self->blocks, (block){forwards[options->placement], w, .groups = {in.group}});

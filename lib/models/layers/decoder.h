@@ -5,17 +5,22 @@
 #include "models/layers/mlp.h"
 
 typedef enum {
-    NORM_BEFORE_BRANCH,   /* x + branch(norm(x)) */
-    NORM_BEFORE_RESIDUAL, /* norm(x) + branch(norm(x)) */
+    NORM_BEFORE_BRANCH,        /* x + branch(norm(x)) */
+    NORM_BEFORE_RESIDUAL,      /* norm(x) + branch(norm(x)) */
+    NORM_AFTER_BRANCH,         /* x + post_norm(branch(x)) */
+    NORM_AROUND_BRANCH,        /* x + post_norm(branch(norm(x))) */
+    NORM_BEFORE_SCALED_BRANCH, /* x + branch_scale * branch(norm(x)) */
 } norm_placement;
 
 /* What carries information between a record's tokens. */
 typedef enum { MIXER_ATTENTION } mixer_kind;
 
 typedef struct {
-    const char *attention_norm, *mlp_norm; /* their names in the model's files */
+    /* The names in the model's files of the norms that the placement has. */
+    const char *attention_norm, *mlp_norm, *attention_post_norm, *mlp_post_norm;
     norm_options norm;
     norm_placement placement;
+    float branch_scale;
     mixer_kind mixer; /* only its options are read */
     attention_options attention;
     mlp_options mlp;

@@ -3,9 +3,18 @@
 
 #include "models/layers/declare.h"
 
+typedef enum {
+    NORM_RMS,
+    NORM_LAYER,      /* with a bias */
+    NORM_OFFSET,     /* RMSNorm times 1 + the weight, which starts at 0 */
+    NORM_WEIGHTLESS, /* RMSNorm, with no tensor in the files */
+} norm_kind;
+
 typedef struct {
-    enum { NORM_RMS, NORM_LAYER } kind; /* LayerNorm has a bias */
+    norm_kind kind;
     float epsilon;
 } norm_options;
 
 norm_layer norm_declare(const scope *in, const char *name, int64_t width, norm_options options);
+/* An RMSNorm over all of attention's queries or keys, for op_head_norm. Tensor parallelism splits it with the heads. */
+norm_layer norm_declare_split(const scope *in, const char *name, int64_t width, norm_options options);

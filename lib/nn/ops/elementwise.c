@@ -38,6 +38,35 @@ tensor *op_scale_by(tape *t, tensor *x, const parameter *factor) {
 }
 
 typedef struct {
+    tensor *x, *residual, *out;
+    float factor;
+} scale_add_saved;
+
+static void scale_add_backward(tape *t, const void *saved) {
+    const scale_add_saved *s = saved;
+    if (s->x->needs_grad) {
+        bool accumulate;
+        activation *x_grad = tape_grad(t, s->x, &accumulate);
+        LAUNCH(t->device, multiply, .count = elements(s->out), .factor = s->factor, .a = s->out->grad, .out = x_grad,
+               .addend = accumulate ? x_grad : NULL);
+    }
+    if (s->residual->needs_grad)
+        tape_give_grad(t, s->residual, &s->out->grad);
+}
+
+tensor *op_scale_add(tape *t, tensor *x, float factor, tensor *residual) {
+    CHECK(x->rows == residual->rows && x->width == residual->width);
+    tape_read(t, x);
+    tape_read(t, residual);
+    const activation *values = x->data, *addend = residual->data;
+    const scale_add_saved s = {x, residual, tape_tensor_reusing(t, x), factor};
+    LAUNCH(t->device, multiply, .count = elements(x), .factor = factor, .a = values, .out = s.out->data,
+           .addend = addend);
+    RECORD(t, x->needs_grad || residual->needs_grad, s.out, scale_add_backward, s);
+    return s.out;
+}
+
+typedef struct {
     tensor *a, *b, *out;
 } binary_saved;
 
@@ -123,7 +152,7 @@ tensor *op_dropout(tape *t, tensor *x, dropout_site dropout, tensor *residual) {
 
 typedef struct {
     gate_kind kind;
-    tensor *x, *out;
+    tensor *x, *up, *out;
     bool in_place; /* x's gradient may overwrite x, so that a layer's widest buffer is not needed twice */
 } gate_saved;
 
@@ -131,21 +160,35 @@ static void gate_backward(tape *t, const void *saved) {
     const gate_saved *s = saved;
     activation *x_grad = s->in_place ? s->x->data : device_take(t->device, s->x->bytes);
     LAUNCH(t->device, gate_grad, .kind = s->kind, .rows = s->out->rows, .width = s->out->width, .x = s->x->data,
-           .out_grad = s->out->grad, .x_grad = x_grad);
+           .out_grad = s->out->grad, .x_grad = x_grad, .up = s->up ? s->up->data : NULL,
+           .up_grad = s->up ? s->out->grad : NULL);
     tape_give_grad(t, s->x, s->in_place ? &s->x->data : &x_grad);
+    if (s->up && s->up->needs_grad)
+        tape_give_grad(t, s->up, &s->out->grad);
 }
 
 static void run_gate(tape *t, const tensor *out) {
-    LAUNCH(t->device, gate, .kind = out->recipe.kind, .rows = out->rows, .width = out->width, .x = out->recipe.x->data,
-           .out = out->data);
+    const tensor_recipe *from = &out->recipe;
+    LAUNCH(t->device, gate, .kind = from->kind, .rows = out->rows, .width = out->width, .x = from->x->data,
+           .out = out->data, .up = from->second ? from->second->data : NULL);
+}
+
+static tensor *gate(tape *t, tensor *x, tensor *up, gate_kind kind, int64_t width) {
+    const gate_saved s = {kind, x, up, tape_tensor(t, x->rows, width), tensor_is_expendable(x)};
+    tape_save(t, x);
+    tape_save(t, up);
+    s.out->recipe = (tensor_recipe){run_gate, x, .kind = kind, .second = up};
+    run_gate(t, s.out);
+    RECORD(t, x->needs_grad || (up && up->needs_grad), s.out, gate_backward, s);
+    return s.out;
 }
 
 tensor *op_gate(tape *t, tensor *x, gate_kind kind) {
     CHECK(x->width % gate_inputs(kind) == 0);
-    const gate_saved s = {kind, x, tape_tensor(t, x->rows, x->width / gate_inputs(kind)), tensor_is_expendable(x)};
-    tape_save(t, x);
-    s.out->recipe = (tensor_recipe){run_gate, x, .kind = kind};
-    run_gate(t, s.out);
-    RECORD(t, x->needs_grad, s.out, gate_backward, s);
-    return s.out;
+    return gate(t, x, NULL, kind, x->width / gate_inputs(kind));
+}
+
+tensor *op_gate_apart(tape *t, tensor *x, tensor *up, gate_kind kind) {
+    CHECK(gate_inputs(kind) == 2 && x->rows == up->rows && x->width == up->width);
+    return gate(t, x, up, kind, x->width);
 }

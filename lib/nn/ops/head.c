@@ -37,9 +37,16 @@ static const float *bias_values(const output_layer *layer) {
     return layer->bias ? parameter_values(layer->bias) : NULL;
 }
 
+static product logit_product(const tape *t, const output_layer *layer, int64_t rows) {
+    product p = product_of(t, layer->weight, false, rows);
+    if (layer->logits.divisor != 0)
+        p.factor = 1 / layer->logits.divisor;
+    return p;
+}
+
 static product chunk_product(const tape *t, const output_layer *layer, int64_t first, int64_t rows) {
     const parameter *weight = layer->weight;
-    product p = product_of(t, weight, false, rows);
+    product p = logit_product(t, layer, rows);
     p.out_stride = logit_stride(layer);
     p.outputs = t->device->traits.row_alignment > 1 ? p.out_stride : weight->rows;
     p.fillers = MIN(MAX(first + rows - (t->rows->shape.targets - t->rows->fillers.targets), 0), rows);
@@ -60,7 +67,7 @@ static void take_softmax(tape *t, const parameter *weight, const softmax_grad_ar
 }
 
 /* Over the targets from `first` on. */
-static softmax_grad_args chunk_softmax(const tape *t, const product *p, head_options options, int64_t first,
+static softmax_grad_args chunk_softmax(const tape *t, const product *p, head_options options, float cap, int64_t first,
                                        activation *logits) {
     const ragged_batch *rows = t->rows;
     return (softmax_grad_args){.of = {.rows = p->rows,
@@ -72,7 +79,8 @@ static softmax_grad_args chunk_softmax(const tape *t, const product *p, head_opt
                                       .first = split_rows(t, p->weight).first,
                                       .whole_width = (int32_t)p->weight->whole_rows,
                                       .smoothing = options.smoothing,
-                                      .ranks_labels = options.ranks_labels},
+                                      .ranks_labels = options.ranks_labels,
+                                      .cap = cap},
                                .scale = t->gradient_scale,
                                .weights = rows->target_weights ? rows->target_weights + first : NULL};
 }
@@ -88,7 +96,7 @@ static void chunked_softmax(tape *t, tensor *picked, const output_layer *layer, 
     activation *logits = device_take(on, logit_bytes);
     for (int64_t first = 0; first < picked->rows; first += chunk) {
         const product p = chunk_product(t, layer, first, MIN(chunk, picked->rows - first));
-        const softmax_grad_args softmax = chunk_softmax(t, &p, options, first, logits);
+        const softmax_grad_args softmax = chunk_softmax(t, &p, options, layer->logits.cap, first, logits);
         activation *x = activation_at(on, picked->data, first * picked->width);
         product_forward(t, &p, x, NULL, bias_values(layer), logits);
         take_softmax(t, weight, &softmax, most);
@@ -126,6 +134,7 @@ static tensor *pick_targets(tape *t, tensor *x) {
 
 void op_head(tape *t, tensor *x, const output_layer *layer, head_options options) {
     CHECK(!is_split(layer->weight) || !(layer->bias || options.ranks_labels));
+    CHECK(layer->logits.cap == 0 || !options.ranks_labels);
     CHECK(!layer->bias || !t->rows->capacity.filler_tokens); /* a filler target would add to a bias's gradient */
     const head_saved s = {layer->weight, x, pick_targets(t, x)};
     chunked_softmax(t, s.picked, layer, options);
@@ -135,9 +144,11 @@ void op_head(tape *t, tensor *x, const output_layer *layer, head_options options
 void op_logits(tape *t, tensor *x, const output_layer *layer, float *out) {
     CHECK(!is_split(layer->weight) && !t->recording);
     const tensor *picked = pick_targets(t, x);
-    const product p = product_of(t, layer->weight, false, picked->rows);
+    const product p = logit_product(t, layer, picked->rows);
     matmul_args args = product_forward_args(&p, picked->data);
     args.out = out, args.float_out = true, args.bias = bias_values(layer);
     product_run(t, &p, &args);
+    if (layer->logits.cap != 0)
+        LAUNCH(t->device, soft_cap, .count = p.rows * p.outputs, .cap = layer->logits.cap, .x = out);
     tape_record(t, false, NULL, NULL, NULL, 0);
 }

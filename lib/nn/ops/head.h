@@ -4,14 +4,21 @@
 #include "nn/store/parameters.h"
 #include "nn/tape/tape.h"
 
+/* What happens to the product with the weight, in this order. A field left at zero is off. */
+typedef struct {
+    float divisor;
+    float cap; /* a logit becomes cap * tanh(logit / cap) */
+} logit_options;
+
 typedef struct {
     const parameter *weight; /* [outputs, width]; a vocabulary's may be split by rows */
     const parameter *bias;   /* or NULL */
+    logit_options logits;
 } output_layer;
 
 typedef struct {
     float smoothing;   /* the share of each label that is spread evenly over all outputs */
-    bool ranks_labels; /* fills in `label_rank`; not for a split weight */
+    bool ranks_labels; /* fills in `label_rank`; not for a split weight, nor with a cap */
 } head_options;
 
 /* Leaves the softmax statistics of each target in the tape's rows. They give its label's log-probability:

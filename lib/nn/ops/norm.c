@@ -4,102 +4,186 @@
 
 /* A norm over `groups` runs of a row, from `column` on. */
 typedef struct {
-    const norm_layer *layer;
-    int64_t column, groups;
+    const norm_layer *layer; /* NULL if the columns are only copied */
+    int32_t column, groups, width;
     norm_statistics *statistics;
 } norm_part;
 
-typedef struct {
-    tensor *x, *out;
-    norm_part parts[2];
-} norm_saved;
+/* Of `count` columns, which a norm without a weight takes `width` at a time. */
+static norm_part part_of(const norm_layer *layer, int64_t column, int64_t count, int64_t width) {
+    if (layer && layer->weight)
+        width = layer->weight->rows;
+    CHECK(count % width == 0);
+    return (norm_part){layer, (int32_t)column, (int32_t)(count / width), (int32_t)width, NULL};
+}
+
+static int64_t statistics_row_bytes(const norm_part *part) {
+    return part->groups * (int64_t)sizeof(norm_statistics);
+}
 
 static norm_shape part_shape(const norm_part *part, const tensor *x) {
     return (norm_shape){.rows = x->rows,
                         .groups = part->groups,
-                        .width = part->layer->weight->rows,
+                        .width = part->width,
                         .stride = x->width,
-                        .centred = part->layer->bias != NULL};
+                        .centred = part->layer->bias != NULL,
+                        .offset = part->layer->offset};
 }
 
-static void run_part(device *on, const norm_part *part, const tensor *x, const tensor *out) {
+static void run_part(device *on, const norm_part *part, const tensor *x, const tensor *residual, const tensor *out,
+                     whole_runs whole) {
     const norm_layer *layer = part->layer;
     LAUNCH(on, normalize, .shape = part_shape(part, x), .epsilon = layer->epsilon,
            .x = activation_at(on, x->data, part->column), .weight = parameter_values(layer->weight),
            .bias = parameter_values(layer->bias), .out = activation_at(on, out->data, part->column),
-           .statistics = part->statistics);
+           .statistics = part->statistics, .addend = residual ? residual->data : NULL, .whole = whole);
 }
 
-static norm_part part_forward(tape *t, const norm_saved *s, const norm_layer *layer, int64_t column, int64_t groups) {
-    const norm_part part = {layer, column, groups, tape_scratch(t, groups * (int64_t)sizeof(norm_statistics))};
-    run_part(t->device, &part, s->x, s->out);
-    return part;
-}
-
-static void repeat_norm(tape *t, const tensor *out) {
-    const int64_t bytes = t->rows->capacity.tokens * (int64_t)sizeof(norm_statistics);
-    const norm_part whole = {out->recipe.layer, 0, 1, device_take(t->device, bytes)};
-    run_part(t->device, &whole, out->recipe.x, out);
-    device_release(t->device, whole.statistics, bytes);
-}
-
-static void part_backward(tape *t, const norm_saved *s, const norm_part *part, activation *x_grad, bool accumulate) {
+static void part_backward(tape *t, const norm_part *part, const tensor *x, const tensor *out, activation *x_grad,
+                          bool accumulate, whole_runs whole) {
     device *on = t->device;
     const parameter *weight = part->layer->weight;
-    int64_t workspace_bytes = SUM_PARTS * weight->rows * (int64_t)sizeof(float);
+    int64_t workspace_bytes = (int64_t)sizeof(float) * SUM_PARTS * part->width;
     float *workspace = device_take(on, workspace_bytes);
-    LAUNCH(on, normalize_grad, .shape = part_shape(part, s->x), .x = activation_at(on, s->x->data, part->column),
+    LAUNCH(on, normalize_grad, .shape = part_shape(part, x), .x = activation_at(on, x->data, part->column),
            .weight = parameter_values(weight), .statistics = part->statistics,
-           .out_grad = activation_at(on, s->out->grad, part->column), .x_grad = activation_at(on, x_grad, part->column),
+           .out_grad = activation_at(on, out->grad, part->column), .x_grad = activation_at(on, x_grad, part->column),
            .accumulate = accumulate, .factor = tape_unscale(t), .weight_grad = parameter_gradient(weight),
-           .workspace = workspace);
+           .workspace = workspace, .whole = whole);
     device_release(on, workspace, workspace_bytes);
+}
+
+/* ---- A layer's norm ---- */
+
+typedef struct {
+    tensor *x, *residual, *out;
+    norm_part part;
+} norm_saved;
+
+static void repeat_norm(tape *t, const tensor *out) {
+    norm_part part = part_of(out->recipe.layer, 0, out->width, out->width);
+    const int64_t bytes = t->rows->capacity.tokens * statistics_row_bytes(&part);
+    part.statistics = device_take(t->device, bytes);
+    run_part(t->device, &part, out->recipe.x, NULL, out, (whole_runs){0});
+    device_release(t->device, part.statistics, bytes);
 }
 
 static void norm_backward(tape *t, const void *saved) {
     const norm_saved *s = saved;
     bool accumulate;
     activation *x_grad = tape_grad(t, s->x, &accumulate);
-    part_backward(t, s, &s->parts[0], x_grad, accumulate);
-    bias_backward(t, s->parts[0].layer->bias, s->out);
+    part_backward(t, &s->part, s->x, s->out, x_grad, accumulate, (whole_runs){0});
+    bias_backward(t, s->part.layer->bias, s->out);
+    if (s->residual && s->residual->needs_grad)
+        tape_give_grad(t, s->residual, &s->out->grad);
 }
 
-tensor *op_norm(tape *t, tensor *x, const norm_layer *layer) {
+tensor *op_norm_add(tape *t, tensor *x, const norm_layer *layer, tensor *residual) {
     tape_save(t, x);
-    norm_saved s = {.x = x, .out = tape_tensor(t, x->rows, x->width)};
-    s.parts[0] = part_forward(t, &s, layer, 0, 1);
-    s.out->recipe = (tensor_recipe){repeat_norm, x, .layer = layer};
-    RECORD(t, x->needs_grad || parameter_trains(layer->weight), s.out, norm_backward, s);
+    tape_read(t, residual);
+    norm_saved s = {x, residual, tape_tensor(t, x->rows, x->width), part_of(layer, 0, x->width, x->width)};
+    CHECK(!layer->bias || s.part.groups == 1);
+    s.part.statistics = tape_scratch(t, statistics_row_bytes(&s.part));
+    run_part(t->device, &s.part, x, residual, s.out, (whole_runs){0});
+    if (!residual)
+        s.out->recipe = (tensor_recipe){repeat_norm, x, .layer = layer};
+    RECORD(t, x->needs_grad || parameter_trains(layer->weight) || (residual && residual->needs_grad), s.out,
+           norm_backward, s);
     return s.out;
 }
 
-/* Copies the columns of attention's values, which no head norm touches. */
-static void copy_values(tape *t, const norm_saved *s, const activation *from, activation *to) {
-    int64_t width = s->parts[1].groups * s->parts[1].layer->weight->rows, column = s->x->width - width;
-    LAUNCH(t->device, copy_columns, .rows = s->x->rows, .width = width, .stride = s->x->width,
-           .x = activation_at(t->device, from, column), .out = activation_at(t->device, to, column));
+tensor *op_norm(tape *t, tensor *x, const norm_layer *layer) {
+    return op_norm_add(t, x, layer, NULL);
+}
+
+/* ---- The norms of attention's heads ---- */
+
+enum { HEAD_PARTS = 3 };
+
+typedef struct {
+    tensor *x, *out;
+    norm_part parts[HEAD_PARTS];
+} head_norm_saved;
+
+/* Whether the norm spans the heads of all ranks. */
+static bool is_shared(const norm_part *part) {
+    return part->layer && part->layer->weight && is_split(part->layer->weight);
+}
+
+static int64_t sums_bytes(const tape *t) {
+    return HEAD_PARTS * t->rows->capacity.tokens * (int64_t)sizeof(float);
+}
+
+/* Fills in `whole` for the shared norms, in one sum over the ranks. Returns a buffer of sums_bytes, or NULL. */
+static float *sum_over_ranks(tape *t, const head_norm_saved *s, const activation *out_grad,
+                             whole_runs whole[HEAD_PARTS]) {
+    device *on = t->device;
+    float *sums = NULL;
+    int64_t count = 0;
+    for (const norm_part *part = s->parts; part < s->parts + HEAD_PARTS; part++) {
+        if (!is_shared(part))
+            continue;
+        sums = sums ? sums : device_take(on, sums_bytes(t));
+        LAUNCH(on, norm_sums, .shape = part_shape(part, s->x), .x = activation_at(on, s->x->data, part->column),
+               .out_grad = out_grad ? activation_at(on, out_grad, part->column) : NULL,
+               .weight = parameter_values(part->layer->weight), .out = sums + count);
+        whole[part - s->parts] = (whole_runs){sums + count, part->layer->weight->whole_rows};
+        count += s->x->rows;
+    }
+    if (sums)
+        all_reduce_floats(t->tensor_group, sums, count);
+    return sums;
+}
+
+static void copy_part(tape *t, const norm_part *part, const tensor *like, const activation *from, activation *to) {
+    if (part->groups)
+        LAUNCH(t->device, copy_columns, .rows = like->rows, .width = (int64_t)part->groups * part->width,
+               .stride = like->width, .x = activation_at(t->device, from, part->column),
+               .out = activation_at(t->device, to, part->column));
 }
 
 static void head_norm_backward(tape *t, const void *saved) {
-    const norm_saved *s = saved;
+    const head_norm_saved *s = saved;
     activation *x_grad = device_take(t->device, s->x->bytes);
-    for (const norm_part *part = s->parts; part < s->parts + COUNT(s->parts); part++) {
-        partial_gradient_begin(t, part->layer->weight); /* all heads share it, and a rank may have only some */
-        part_backward(t, s, part, x_grad, false);
-        partial_gradient_end(t, part->layer->weight);
+    whole_runs whole[HEAD_PARTS] = {0};
+    float *sums = sum_over_ranks(t, s, s->out->grad, whole);
+    for (const norm_part *part = s->parts; part < s->parts + HEAD_PARTS; part++) {
+        if (!part->layer) {
+            copy_part(t, part, s->x, s->out->grad, x_grad);
+            continue;
+        }
+        const parameter *replicated = is_shared(part) ? NULL : part->layer->weight;
+        partial_gradient_begin(t, replicated); /* all heads use it, and a rank may have only some */
+        part_backward(t, part, s->x, s->out, x_grad, false, whole[part - s->parts]);
+        partial_gradient_end(t, replicated);
     }
-    copy_values(t, s, s->out->grad, x_grad);
+    device_release(t->device, sums, sums_bytes(t));
     tape_give_grad(t, s->x, &x_grad);
 }
 
 tensor *op_head_norm(tape *t, tensor *qkv, const attention_layout *layout, const norm_layer *query_norm,
-                     const norm_layer *key_norm) {
-    CHECK(!layout->interleaved);
+                     const norm_layer *key_norm, const norm_layer *value_norm) {
+    const int64_t width = layout->head_width, queries = layout->heads * width, keys = layout->kv_heads * width;
+    CHECK(!layout->interleaved && qkv->width == queries + 2 * keys);
     tape_save(t, qkv);
-    norm_saved s = {.x = qkv, .out = tape_tensor(t, qkv->rows, qkv->width)};
-    s.parts[0] = part_forward(t, &s, query_norm, 0, layout->heads);
-    s.parts[1] = part_forward(t, &s, key_norm, layout->heads * layout->head_width, layout->kv_heads);
-    copy_values(t, &s, qkv->data, s.out->data);
-    RECORD(t, qkv->needs_grad || parameter_trains(query_norm->weight), s.out, head_norm_backward, s);
+    head_norm_saved s = {qkv,
+                         tape_tensor(t, qkv->rows, qkv->width),
+                         {part_of(query_norm, 0, queries, width), part_of(keys ? key_norm : NULL, queries, keys, width),
+                          part_of(keys ? value_norm : NULL, queries + keys, keys, width)}};
+    whole_runs whole[HEAD_PARTS] = {0};
+    float *sums = sum_over_ranks(t, &s, NULL, whole);
+    bool needed = qkv->needs_grad;
+    for (norm_part *part = s.parts; part < s.parts + HEAD_PARTS; part++) {
+        if (!part->layer) {
+            copy_part(t, part, qkv, qkv->data, s.out->data);
+            continue;
+        }
+        CHECK(!part->layer->bias);
+        part->statistics = tape_scratch(t, statistics_row_bytes(part));
+        run_part(t->device, part, qkv, NULL, s.out, whole[part - s.parts]);
+        needed |= parameter_trains(part->layer->weight);
+    }
+    device_release(t->device, sums, sums_bytes(t));
+    RECORD(t, needed, s.out, head_norm_backward, s);
     return s.out;
 }

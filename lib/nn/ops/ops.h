@@ -38,8 +38,9 @@ static inline bool linear_splits_outputs(const linear_layer *layer) {
 
 /* LayerNorm if it has a bias, else RMSNorm. */
 typedef struct {
-    parameter *weight, *bias;
+    parameter *weight, *bias; /* RMSNorm needs no weight */
     float epsilon;
+    bool offset; /* it multiplies by 1 + weight */
 } norm_layer;
 
 /* RoPE's cosines and sines, each table as rope_args has it. Zeroed, there is no RoPE. */
@@ -62,10 +63,14 @@ tensor *op_multiply(tape *t, tensor *a, tensor *b);
 tensor *op_scale(tape *t, tensor *x, float factor);
 /* x times the one element of a ROLE_BUFFER parameter. */
 tensor *op_scale_by(tape *t, tensor *x, const parameter *factor);
+/* factor * x + residual. */
+tensor *op_scale_add(tape *t, tensor *x, float factor, tensor *residual);
 /* dropout(x), and + residual unless that is NULL. */
 tensor *op_dropout(tape *t, tensor *x, dropout_site dropout, tensor *residual);
 /* An MLP's nonlinearity. The result of a gated kind is half as wide as x. */
 tensor *op_gate(tape *t, tensor *x, gate_kind kind);
+/* The same for a gated kind whose inputs are two tensors of one shape. */
+tensor *op_gate_apart(tape *t, tensor *x, tensor *up, gate_kind kind);
 
 typedef struct {
     tensor *of;
@@ -82,13 +87,18 @@ tensor *op_linear(tape *t, tensor *x, const linear_layer *layer, tensor *residua
 /* The same with dropout before the residual. */
 tensor *op_linear_dropout(tape *t, tensor *x, const linear_layer *layer, dropout_site dropout, tensor *residual);
 
+/* Normalises each row; or, if the weight is narrower than x, each run of its width. */
 tensor *op_norm(tape *t, tensor *x, const norm_layer *layer);
+/* The same, and + residual unless that is NULL. */
+tensor *op_norm_add(tape *t, tensor *x, const norm_layer *layer, tensor *residual);
 
 /* The next three take one tensor that holds the queries, the keys and the values. */
 
-/* Normalises each query head and each key head. */
+/* RMSNorm of the queries, the keys and the values; NULL leaves them as they are. A norm takes each head by itself,
+ * unless its weight is as wide as all of them. Such a weight is split with the heads. With `kv_heads` of 0, it takes
+ * any tensor of heads. */
 tensor *op_head_norm(tape *t, tensor *qkv, const attention_layout *layout, const norm_layer *query_norm,
-                     const norm_layer *key_norm);
+                     const norm_layer *key_norm, const norm_layer *value_norm);
 /* Rotates the queries and keys, by the tables from rope_table, which must outlive the tape. */
 tensor *op_rope(tape *t, tensor *qkv, const attention_layout *layout, const rope_tables *rope);
 /* `sinks` is NULL, or has a logit for each of the layout's heads, which joins the softmax and carries no value. */

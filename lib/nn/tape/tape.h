@@ -25,6 +25,7 @@ typedef struct {
         const void *layer;
         gate_kind kind;
     };
+    const tensor *second; /* input, which the op saves too; or NULL */
 } tensor_recipe;
 
 struct tensor {

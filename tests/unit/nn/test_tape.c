@@ -25,7 +25,7 @@ struct fixture {
     graph *forward;
     parameter_store store;
     linear_layer first, second;
-    norm_layer norm, head_norm;
+    norm_layer norm, head_norm, offset_norm;
     block blocks[3]; /* the graph, between two that carry a tensor past it */
     float angles[2][TOKENS * HEAD_WIDTH];
     rope_tables rope;
@@ -67,6 +67,7 @@ static fixture *fixture_new(graph *forward, setting how) {
     f->second.weight = add_parameter(f, "second", WIDTH, WIDTH);
     f->norm = (norm_layer){.weight = add_parameter(f, "norm", WIDTH, 0), .epsilon = 0.1F};
     f->head_norm = (norm_layer){.weight = add_parameter(f, "head_norm", HEAD_WIDTH, 0), .epsilon = 0.1F};
+    f->offset_norm = (norm_layer){.weight = f->head_norm.weight, .epsilon = 0.1F, .offset = true};
     group->frozen = how.frozen;
     parameters_place(&f->store, (frozen_home){0});
     EACH (view, &f->store.views)
@@ -173,7 +174,7 @@ static void assert_gradients_match(graph *forward) {
 GRAPH(arithmetic) {
     tensor *a = op_linear(t, x, &f->first, NULL), *b = op_scale(t, x, -1.5F);
     tensor *product = op_multiply(t, a, b);
-    tensor *sum = op_add(t, a, b);
+    tensor *sum = op_add(t, op_scale_add(t, a, 0.7F, x), op_scale_add(t, b, 2, a));
     return op_add(t, consume(product), consume(sum));
 }
 
@@ -206,7 +207,7 @@ GRAPH(gates_leave_their_input) {
 
 GRAPH(attention_ops_leave_their_input) {
     tensor *rotated = op_rope(t, x, &layout, &f->rope);
-    tensor *normed = op_head_norm(t, x, &layout, &f->head_norm, &f->head_norm);
+    tensor *normed = op_head_norm(t, x, &layout, &f->head_norm, &f->head_norm, NULL);
     tensor *dropped = op_dropout(t, x, (dropout_site){.rate = 0.3F}, normed);
     tensor *kept = op_dropout(t, x, (dropout_site){.rate = 0}, NULL);
     tensor *shifted = op_add_rows(t, x, f->first.weight, 0, &t->rows->positions);
@@ -225,6 +226,22 @@ GRAPH(reads_the_carried_tensor) {
                            (column_range){x, 0, WIDTH - HEAD_WIDTH});
 }
 
+/* The linear layer may make its input again, from both of the gate's. */
+GRAPH(gates_of_two_tensors) {
+    tensor *up = op_linear(t, x, &f->first, NULL);
+    tensor *gated = op_gate_apart(t, x, up, GATE_SIGMOID);
+    tensor *projected = op_linear(t, consume(gated), &f->second, NULL);
+    return op_gate_apart(t, consume(projected), consume(up), GATE_GEGLU);
+}
+
+GRAPH(norms_of_each_kind) {
+    static const norm_layer weightless = {.epsilon = 0.1F};
+    tensor *heads = op_head_norm(t, x, &layout, &f->offset_norm, NULL, &weightless);
+    tensor *runs = op_linear(t, consume(op_norm(t, heads, &f->offset_norm)), &f->first, NULL);
+    tensor *sum = op_norm_add(t, consume(runs), &f->norm, x);
+    return op_norm_add(t, sum, &weightless, sum);
+}
+
 GRAPH(a_result_is_unused) {
     tensor *out = op_linear(t, x, &f->first, NULL);
     op_norm(t, out, &f->norm);
@@ -237,6 +254,8 @@ TEST(gradients_match_finite_differences) {
                              two_layers_read_a_norm,
                              consumed_after_being_saved,
                              gates_leave_their_input,
+                             gates_of_two_tensors,
+                             norms_of_each_kind,
                              attention_ops_leave_their_input,
                              overlapping_columns,
                              a_result_is_unused};
