@@ -367,6 +367,7 @@ typedef struct {
 } hash_sum_args;
 
 #include "compute/delta_kernels.h"
+#include "compute/expert_kernels.h"
 #include "compute/image_kernels.h"
 
 /* clang-format off */
@@ -375,6 +376,7 @@ typedef struct {
     K(normalize_grad) K(norm_sums) K(rope) K(attention) K(attention_grad) K(multiply) K(gate) K(gate_grad) \
     K(softmax_sums) K(softmax_merge) K(softmax_grad) K(cross_entropy) K(soft_cap) K(square_sum) K(adamw) K(sgd) K(hash_sum) \
     DELTA_KERNELS(K) \
+    EXPERT_KERNELS(K) \
     IMAGE_KERNELS(K)
 /* clang-format on */
 

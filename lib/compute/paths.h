@@ -15,6 +15,7 @@
     P(ATTENTION_GRAD_FALLBACK, "attention_grad", "fallback") \
     P(CONVOLUTION_CUDNN, "convolution", "cudnn") P(CONVOLUTION_OWN, "convolution", "own") \
     P(CONVOLUTION_FALLBACK, "convolution", "fallback") \
+    P(GROUPED_MATMUL_OWN, "grouped_matmul", "own") P(GROUPED_WEIGHT_GRAD_OWN, "grouped_weight_grad", "own") \
     P(PASS_GRAPH, "pass", "graph") P(PASS_LAUNCHED, "pass", "launched")
 /* clang-format on */
 

@@ -42,6 +42,17 @@ static void round_gate_grad(const device *on, const gate_grad_args *args) {
         round_flat(on, args->up_grad, args->rows * args->width);
 }
 
+static void round_logits_grad(const device *on, const route_grad_args *args) {
+    if (args->logits_grad)
+        round_flat(on, args->logits_grad, args->forward.groups.tokens * args->forward.groups.experts);
+}
+
+static void round_combine_grad(const device *on, const combine_grad_args *args) {
+    round_flat(on, args->hidden, expert_rows(&args->groups) * args->hidden_width);
+    round_flat(on, args->hidden_grad, expert_rows(&args->groups) * args->hidden_width);
+    round_flat(on, args->weights_grad, expert_rows(&args->groups));
+}
+
 /* Each kernel that stores activations, and which they are. */
 #define STORES(S)                                                                                                     \
     S(matmul, round_rows(on, args->out, args->float_out ? 0 : args->m, args->n, args->out_stride))                    \
@@ -62,6 +73,11 @@ static void round_gate_grad(const device *on, const gate_grad_args *args) {
     S(gate_grad, round_gate_grad(on, args))                                                                           \
     S(softmax_grad, round_rows(on, args->of.logits, args->of.rows, args->of.width, args->of.stride))                  \
     S(cross_entropy, round_rows(on, args->of.logits, args->of.rows, args->of.width, args->of.stride))                 \
+    S(route, round_flat(on, args->weights, expert_rows(&args->groups)))                                               \
+    S(route_grad, round_logits_grad(on, args))                                                                        \
+    S(grouped_matmul, round_flat(on, args->out, expert_rows(&args->groups) * args->n))                                \
+    S(combine, round_flat(on, args->out, args->groups.tokens * args->width))                                          \
+    S(combine_grad, round_combine_grad(on, args))                                                                     \
     S(normalize_pixels, round_flat(on, args->out, args->count * args->rule.channels))                                 \
     S(convolve, round_flat(on, args->out, window_out_pixels(&args->of.shape) * args->of.shape.outputs))               \
     S(convolve_input_grad, round_flat(on, args->x_grad, window_in_pixels(&args->of.shape) * args->of.shape.inputs))   \
@@ -75,6 +91,7 @@ static void round_gate_grad(const device *on, const gate_grad_args *args) {
 /* clang-format off */
 #define STORES_NONE(K) \
     K(column_sum) K(scatter_rows) K(softmax_sums) K(softmax_merge) K(square_sum) K(adamw) K(sgd) \
+    K(grouped_weight_grad) K(grouped_bias_grad) K(separate_experts) K(interleave_experts) \
     K(hash_sum) K(norm_sums) K(soft_cap) K(convolve_weight_grad) K(channel_moments) K(max_pool)
 /* clang-format on */
 

@@ -50,7 +50,20 @@ template <class T> T __shfl_sync(unsigned, T value, unsigned source, unsigned wi
     return host_runner::shuffle(value, host_runner::own_lane() / width * width + source % width);
 }
 
+inline unsigned __ballot_sync(unsigned, bool vote) {
+    unsigned own = vote;
+    host_runner::warp_collective(&own, [](void *const *lanes) {
+        unsigned votes = 0;
+        for (int lane = 0; lane < host_runner::LANES; lane++)
+            votes |= *static_cast<unsigned *>(lanes[lane]) << lane;
+        for (int lane = 0; lane < host_runner::LANES; lane++)
+            *static_cast<unsigned *>(lanes[lane]) = votes;
+    });
+    return own;
+}
+
 /* clang-format off */
+inline int __popc(unsigned a) { return __builtin_popcount(a); }
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
 inline int atomicAdd(int *to, int more) { return (*to += more) - more; }

@@ -43,6 +43,7 @@ struct copy {
     void *to;
     const void *from;
     size_t bytes;
+    int groups_ended; /* since it started */
 };
 
 /* A fiber lives for ever, and runs one thread of each block. */
@@ -198,13 +199,25 @@ char *dynamic_shared() {
 
 void start_copy(void *to, const void *from, size_t bytes) {
     memset(to, -1, bytes);
-    current->copies.push_back({to, from, bytes});
+    current->copies.push_back({to, from, bytes, 0});
 }
 
 void finish_copies() {
     for (const copy &each : current->copies)
         memcpy(each.to, each.from, each.bytes);
     current->copies.clear();
+}
+
+void end_copy_group() {
+    for (copy &each : current->copies)
+        each.groups_ended++;
+}
+
+void finish_copy_groups(int left) {
+    auto each = current->copies.begin();
+    for (; each != current->copies.end() && each->groups_ended > left; ++each)
+        memcpy(each->to, each->from, each->bytes);
+    current->copies.erase(current->copies.begin(), each);
 }
 
 void store_handed_pair(float *to, float low, float high) {

@@ -32,6 +32,8 @@ char *dynamic_shared();
 /* The destination holds NaN until this thread finishes its copies. */
 void start_copy(void *to, const void *from, size_t bytes);
 void finish_copies();
+void end_copy_group();
+void finish_copy_groups(int left);
 /* The destination holds NaN until this block has passed a barrier and published a count, and another has awaited that
  * count and passed a barrier. Blocks run one after another, so a count that is not there yet would never come. */
 void store_handed_pair(float *to, float low, float high);

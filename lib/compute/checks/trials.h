@@ -60,3 +60,5 @@ void trial_attend(trial *t, attention_layout layout, const int32_t *offsets, int
 IMAGE_KERNELS(DECLARE_TRIAL)
 /* In trial_delta_rule.c. */
 DELTA_KERNELS(DECLARE_TRIAL)
+/* In trial_experts.c. */
+EXPERT_KERNELS(DECLARE_TRIAL)

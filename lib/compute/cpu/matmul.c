@@ -1,78 +1,8 @@
 /* Each thread packs what its share of the result needs by itself, so there is no barrier inside a product. A block of B
  * stays in L2 while bands of A pass over it; an A that is not transposed is read where it lies. In bf16, where the
  * processor has the instruction, both operands are packed as pairs, which halves the depth. */
-#include "compute/cpu/cpu.h"
-#include "compute/cpu/tile.h"
+#include "compute/cpu/strip.h"
 #include "compute/shares.h"
-
-/* The product of some rows of A with one packed block of B. */
-typedef struct {
-    const float *panels;
-    int64_t depth, columns, stride;
-    float *out;
-    const float *addend, *bias;
-    float factor;
-    bool pairs; /* `depth` counts these */
-} block;
-
-static void store_edge(const block *b, const float *sums, int64_t first_row, int64_t rows, int64_t first_column) {
-    for (int64_t row = 0; row < rows; row++) {
-        for (int64_t column = first_column; column < MIN(first_column + TILE_COLUMNS, b->columns); column++) {
-            int64_t at = (first_row + row) * b->stride + column;
-            float sum = sums[row * TILE_COLUMNS + column - first_column];
-            sum = b->addend ? sum + b->addend[at] : sum;
-            b->out[at] = b->bias ? sum + b->bias[column] : sum;
-        }
-    }
-}
-
-/* The part of A that comes next, fetched into L2 a few rows with each tile. */
-typedef struct {
-    const float *next;
-    int64_t stride, width, rows_left, rows_per_tile;
-} lookahead;
-
-INLINE void fetch_ahead(lookahead *ahead) {
-    for (int64_t i = 0; i < ahead->rows_per_tile && ahead->rows_left > 0; i++, ahead->rows_left--) {
-        row_prefetch(ahead->next, ahead->width + LINE_FLOATS - 1); /* it may start within a line */
-        ahead->next += ahead->stride;
-    }
-}
-
-/* A line that a row shares with the tile before it came with that one. */
-INLINE void fetch_tile(const float *first, int64_t stride) {
-    EACH_TILE_ROW {
-        for (int64_t last = TILE_COLUMNS - 1; last > 0; last -= LINE_FLOATS)
-            __builtin_prefetch(first + row * stride + last);
-    }
-}
-
-INLINE void multiply_strip(const block *b, const float *a, int64_t row_stride, int64_t depth_stride, int64_t first_row,
-                           int64_t rows, lookahead *ahead) {
-    for (int64_t column = 0; column < b->columns; column += TILE_COLUMNS) {
-        int64_t at = first_row * b->stride + column;
-        fetch_tile(b->out + at, b->stride);
-        if (b->addend && b->addend != b->out)
-            fetch_tile(b->addend + at, b->stride);
-        fetch_ahead(ahead);
-        const float *panel = b->panels + column * b->depth;
-        tile t = MAY_PAIR && b->pairs ? tile_product_of(true, a, row_stride, depth_stride, panel, b->depth)
-                                      : tile_product(a, row_stride, depth_stride, panel, b->depth);
-        if (b->factor != 1)
-            tile_scale(&t, b->factor);
-        if (rows < TILE_ROWS || column + TILE_COLUMNS > b->columns) {
-            float sums[TILE_ROWS * TILE_COLUMNS];
-            tile_store(&t, sums, TILE_COLUMNS);
-            store_edge(b, sums, first_row, rows, column);
-            continue;
-        }
-        if (b->addend)
-            tile_add(&t, b->addend + at, b->stride);
-        if (b->bias)
-            tile_add(&t, b->bias + column, 0);
-        tile_store(&t, b->out + at, b->stride);
-    }
-}
 
 /* `following` rows come after these, and are likely to be asked for next. */
 static void multiply_rows(const block *b, const float *a, int64_t stride, int64_t rows, int64_t following,
@@ -119,16 +49,6 @@ static void multiply_columns(const block *b, const float *a, int64_t stride, int
     lookahead ahead = {a + rows, stride, A_BAND_ROWS, following ? depth : 0, divide_up(depth, tiles)};
     for (int64_t row = 0; row < rows; row += TILE_ROWS)
         multiply_strip(b, band + row * b->depth, 1, TILE_ROWS, row, MIN(TILE_ROWS, rows - row), &ahead);
-}
-
-INLINE void pack_typed(float *panels, dtype type, bool pairs, const matmul_operand *b, int64_t p, int64_t column,
-                       const block *part) {
-    const unpacked from = {typed_at(type, b->data, b->transposed ? column * b->stride + p : p * b->stride + column),
-                           b->stride, type, pairs};
-    if (b->transposed)
-        panels_from_columns(panels, from, part->depth, part->columns);
-    else
-        panels_from_rows(panels, part->depth * TILE_COLUMNS, from, part->depth, part->columns);
 }
 
 static void pack_block(float *panels, const matmul_args *args, int64_t p, int64_t column, const block *part) {

@@ -64,6 +64,16 @@ DEVICE void finish_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+/* This thread's copies since the last such call become a group, which may be empty. */
+DEVICE void end_copy_group() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/* Waits for all of this thread's groups but the newest LEFT. */
+template <int LEFT> DEVICE void finish_copy_groups() {
+    asm volatile("cp.async.wait_group %0;" : : "n"(LEFT) : "memory");
+}
+
 /* One instruction, where exp2f spends three more on subnormal results. */
 DEVICE float power_of_two(float exponent) {
     float power;

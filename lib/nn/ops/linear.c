@@ -113,23 +113,10 @@ static bool layer_trains(const linear_layer *layer) {
     return parameter_trains(layer->weight) || layer->low_rank_count > 0;
 }
 
-/* Only the weights' gradients read x again. The results of norms and gates are a third of what a layer would save, and
- * cost little to compute again, so those are saved only where the device has the room. */
-static bool saves_input(const tape *t, const linear_layer *layer, const tensor *x) {
-    return layer_trains(layer) && (!x->recipe.run || t->keeps_results);
-}
-
-static void restore_input(tape *t, const linear_layer *layer, tensor *x) {
-    if (x->data || !layer_trains(layer))
-        return;
-    x->data = device_take(t->device, x->bytes);
-    x->recipe.run(t, x);
-}
-
 static void linear_backward(tape *t, const void *saved) {
     const linear_saved *s = saved;
     const product p = product_of(t, s->layer->weight, s->layer->transposed, s->x->rows);
-    restore_input(t, s->layer, s->x);
+    product_restore_input(t, s->x, layer_trains(s->layer));
     product_weight_grad(t, &p, s->x->data, s->out->grad);
     bias_backward(t, s->layer->bias, s->out);
     process_group *sharers = linear_splits_outputs(s->layer) ? split_process_group(t, s->layer->weight) : NULL;
@@ -157,7 +144,7 @@ static void sum_outputs(tape *t, process_group *sharers, tensor *out, const tens
 tensor *op_linear(tape *t, tensor *x, const linear_layer *layer, tensor *residual) {
     const product p = product_of(t, layer->weight, layer->transposed, x->rows);
     CHECK(x->width == product_inputs(&p));
-    tape_save_if(t, x, saves_input(t, layer, x));
+    tape_save_if(t, x, product_saves_input(t, x, layer_trains(layer)));
     tape_read(t, residual);
     linear_saved s = {layer, x, residual, .out = tape_tensor(t, x->rows, p.outputs)};
     process_group *sharers = linear_splits_inputs(layer) ? split_process_group(t, layer->weight) : NULL;

@@ -6,6 +6,7 @@
 namespace cuda_plugin {
 
 using host_runner::await_count;
+using host_runner::end_copy_group;
 using host_runner::finish_copies;
 using host_runner::publish_count;
 using host_runner::store_handed_pair;
@@ -81,6 +82,10 @@ inline void start_copy(void *to, const void *from) {
     require_16_bytes(to);
     require_16_bytes(from);
     host_runner::start_copy(to, from, 16);
+}
+
+template <int LEFT> void finish_copy_groups() {
+    host_runner::finish_copy_groups(LEFT);
 }
 
 inline float power_of_two(float exponent) {
