@@ -56,6 +56,18 @@ static bool add_piece(tensor_store *store, stored_tensor *tensor, const char *fi
     return true;
 }
 
+/* A piece's figures, and then its `first`. */
+static bool read_placing(json_t *placing, tensor_piece *piece) {
+    const size_t last = json_array_size(placing) - 1;
+    const json_t *first = json_array_get(placing, last);
+    json_t *figures = json_copy(placing);
+    const bool ok = json_is_integer(first) && json_array_remove(figures, last) == 0 &&
+                    checkpoint_piece_read(figures, &piece->within);
+    piece->first = json_integer_value(first);
+    json_decref(figures);
+    return ok;
+}
+
 /* `placings` is an entry's `pieces`; without it they lie end to end. False unless they hold each element once. */
 static bool place_pieces(stored_tensor *tensor, const json_t *placings) {
     const size_t count = tensor->pieces.count;
@@ -65,8 +77,7 @@ static bool place_pieces(stored_tensor *tensor, const json_t *placings) {
     bool ok = json_array_size(placings) == count;
     for (size_t i = 0; ok && i < count; i++) {
         tensor_piece *piece = &tensor->pieces.items[i];
-        ok = json_unpack(json_array_get(placings, i), "[IIII!]", &piece->within.period, &piece->within.start,
-                         &piece->within.length, &piece->first) == 0;
+        ok = read_placing(json_array_get(placings, i), piece);
         parts[i] = (checkpoint_part){piece->within, piece->first, .count = piece->count};
     }
     ok = ok && checkpoint_parts_tile(parts, count, tensor->elements);
@@ -258,9 +269,8 @@ bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, i
 
 bool tensor_is_stored_as(const stored_tensor *tensor, dtype type) {
     EACH (piece, &tensor->pieces) {
-        const rank_piece *within = &piece->within;
         if (!text_equal(piece->type_name, dtype_file_name(type)) ||
-            !dtype_is_whole_blocks(type, piece->first | within->period | within->start | within->length))
+            !dtype_is_whole_blocks(type, piece->first | piece_alignment(&piece->within)))
             return false;
     }
     return true;

@@ -1,6 +1,6 @@
 #include "intake.h"
 
-#include "formats/rank_piece.h"
+#include "formats/run/checkpoint.h"
 
 /* Runs shorter than this are gathered before they are written. */
 enum { GATHERED_BYTES = 1 << 20 };
@@ -183,12 +183,11 @@ static void begin_tensor(source *from, const json_t *entry, const json_t *leadin
     from->next = 0;
     bool ok = json_equal(json_object_get(entry, "name"), json_object_get(leading, "name"));
     if (ok && shard_number(from->header) > 0)
-        ok = json_unpack((json_t *)entry, "{sI sI s?[III!]}", "first", &from->next, "count", &count, "piece",
-                         &piece->period, &piece->start, &piece->length) == 0;
-    if (ok && piece->period)
-        ok = piece->length > 0 && piece->length <= piece->period && piece->start >= 0 &&
-             piece->start <= piece->period - piece->length;
-    const int64_t held = ok && piece->period ? elements / piece->period * piece->length : elements;
+        ok = json_unpack((json_t *)entry, "{sI sI}", "first", &from->next, "count", &count) == 0 &&
+             checkpoint_piece_read(json_object_get(entry, "piece"), piece);
+    if (ok && (piece->period || piece_has_sections(piece)))
+        ok = piece_is_within(piece, elements);
+    const int64_t held = ok ? piece_before(piece, elements) : elements;
     if (!ok || from->next < 0 || count < 0 || count > held - from->next)
         message_reject(from->header,
                        "its entry for %s must have that name, and a `first` and `count` within the tensor",
@@ -196,7 +195,7 @@ static void begin_tensor(source *from, const json_t *entry, const json_t *leadin
     const dtype type = intake_tensor_type(from->header, leading);
     if (!text_equal(json_get_text(entry, "dtype") ? json_get_text(entry, "dtype") : dtype_name(DTYPE_F32),
                     dtype_name(type)) ||
-        !dtype_is_whole_blocks(type, from->next | count | piece->period | piece->start | piece->length))
+        !dtype_is_whole_blocks(type, from->next | count | piece_alignment(piece)))
         message_reject(from->header, "its entry for %s must hold whole blocks of %s, as the first trainer's does",
                        json_get_text(leading, "name"), dtype_name(type));
     from->end = from->next + count;

@@ -93,6 +93,24 @@ TEST(pieces_that_interleave_take_version_2) {
     json_decref(index);
 }
 
+/* Three sections of two elements, each shared between two files. */
+TEST(pieces_may_have_sections) {
+    file_path folder = scratch_folder();
+    json_t *entry = json_build("{ss s[ii]}", "role", "weight", "shape", 2, 3),
+           *index = json_build("{si s{} s{} s{so}}", "step", 7, "state", "files", "tensors", "w", entry),
+           *parts = json_loads("[{\"file\": \"a\", \"first\": 0, \"count\": 3, \"piece\": [6, 0, 1, 2, 1, 4, 1]},"
+                               " {\"file\": \"b\", \"first\": 0, \"count\": 3, \"piece\": [6, 1, 1, 3, 1, 5, 1]}]",
+                               0, NULL);
+    write_piece(folder.text, "a", (const float[]){0, 2, 4}, 3, json_object_get(index, "files"));
+    write_piece(folder.text, "b", (const float[]){1, 3, 5}, 3, json_object_get(index, "files"));
+    assert_true(checkpoint_place_parts(index, entry, parts));
+    error err;
+    assert_ok(checkpoint_write_index(folder.text, index, &err), &err);
+    read_every_range(folder);
+    json_decref(parts);
+    json_decref(index);
+}
+
 /* Files of 4 and 2 elements for a tensor of [2, 3]. In every case the counts add up. */
 TEST(an_index_whose_pieces_overlap_or_leave_a_gap_is_refused) {
     static const char *const cases[] = {
@@ -102,6 +120,8 @@ TEST(an_index_whose_pieces_overlap_or_leave_a_gap_is_refused) {
         "[[3, 0, 2, 0], [6, 0, 2, 0]]",                                     /* under two periods */
         "[[3, 0, 2, 0], [3, 2, 1, 1]]",                                     /* past the piece's end */
         "[[4, 0, 2, 0], [4, 1, 1, 0]]",                                     /* a period that does not divide it */
+        "[[6, 0, 1, 2, 1, 4, 2, 0], [6, 1, 2, 0]]",                         /* a section that overlaps another piece */
+        "[[6, 0, 1, 3, 1, 5, 2, 0], [6, 1, 2, 0]]",                         /* a section past the end */
         "[[3, 0, 2, 0]]",                                                   /* one file has no place */
         "[[3, 0, 2, 0], [3, 2, 1, 0], [3, 2, 1, 0]]",                       /* one place has no file */
         "[[0, 0, 0, 0], [0, 0, 0, 4]]",                                     /* no period */
@@ -207,6 +227,7 @@ int main(void) {
         cmocka_unit_test(every_16_bit_value_survives_and_ties_go_to_even),
         cmocka_unit_test(any_range_is_read_across_pieces),
         cmocka_unit_test(pieces_that_interleave_take_version_2),
+        cmocka_unit_test(pieces_may_have_sections),
         cmocka_unit_test(an_index_whose_pieces_overlap_or_leave_a_gap_is_refused),
         cmocka_unit_test(parts_with_a_gap_or_an_overlap_are_refused),
         cmocka_unit_test(a_flip_of_any_byte_is_found),

@@ -4,7 +4,7 @@
 #include "base/random.h"
 #include "nn/store/weights.h"
 
-enum { MOST_RANKS = 4 };
+enum { MOST_RANKS = 4, EVERY_RANK = 12 /* which any number of ranks divides */ };
 
 typedef struct {
     int tensor_ranks, replicas, zero;
@@ -33,6 +33,14 @@ static void add_parameter(parameter_store *store, parameter_group *group, uint64
     for (int views = 1 + draw(key, 3); views > 0; views--)
         parameters_add_view(store, added, split.sections * (MOST_RANKS + draw(key, 20)), INIT_ZEROS, "t%zu",
                             store->views.count);
+    if (split.axis != SPLIT_ROWS || split.sections > 1)
+        return;
+    row_sections sections;
+    int64_t rows = 0;
+    for (int i = 0; i < UNEQUAL_SECTIONS; i++)
+        rows += sections.rows[i] = (int64_t)EVERY_RANK * (1 + draw(key, 3));
+    parameters_cut_view(store, parameters_add_view(store, added, rows, INIT_ZEROS, "t%zu", store->views.count),
+                        sections);
 }
 
 /* The same tensors for the same key, as one process of the layout holds them. */

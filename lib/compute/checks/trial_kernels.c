@@ -406,7 +406,9 @@ static void try_hash_sum(trial *t) {
     int64_t count = t->a * t->b, cut = t->on->settings.threads > 1 ? count / 3 : 0; /* the parts must add up */
     const float *x = floats(t, count);
     uint64_t *sum = trial_copy(t, AS_BITS, 2, &(uint64_t){0});
-    const rank_piece piece = pick(t, 0, 2) ? (rank_piece){t->b + 5, 2, t->b} : (rank_piece){0};
+    const rank_piece pieces[] = {
+        {0}, {t->b + 5, 2, .length = t->b}, {count + 20, 2, 1, {{5, t->a}, {t->a + 9, count}}}};
+    const rank_piece piece = pieces[pick(t, 0, 3)];
     LAUNCH(t->on, hash_sum, .first = 0, .count = cut, .key = 7, .x = x, .out = sum, .piece = piece);
     LAUNCH(t->on, hash_sum, .first = cut, .count = count - cut, .key = 7, .x = x + cut, .out = sum, .piece = piece);
 }

@@ -26,6 +26,19 @@ json_t *checkpoint_file_entry(int64_t bytes, uint64_t hash) {
     return json_build("{sI ss}", "bytes", bytes, "xxh3", hash_hex(hash).text);
 }
 
+json_t *checkpoint_piece_json(const rank_piece *piece) {
+    if (piece_has_sections(piece))
+        return json_build("[IIIIIII]", piece->period, piece->start, piece->length, piece->later[0].start,
+                          piece->later[0].length, piece->later[1].start, piece->later[1].length);
+    return piece->period ? json_build("[III]", piece->period, piece->start, piece->length) : NULL;
+}
+
+bool checkpoint_piece_read(const json_t *figures, rank_piece *piece) {
+    return !figures || json_unpack((json_t *)figures, json_array_size(figures) > 3 ? "[IIIIIII!]" : "[III!]",
+                                   &piece->period, &piece->start, &piece->length, &piece->later[0].start,
+                                   &piece->later[0].length, &piece->later[1].start, &piece->later[1].length) == 0;
+}
+
 static int compare_numbers(int64_t a, int64_t b) {
     return (a > b) - (a < b);
 }
@@ -36,25 +49,40 @@ static int compare_parts(const void *a, const void *b) {
                                             : compare_numbers(x->first, y->first);
 }
 
+/* In order, the pieces' runs must fill their period, one section after another. Then no two pieces overlap. */
+static bool pieces_fill_period(const checkpoint_part *parts, size_t count) {
+    int64_t end = 0;
+    for (int section = 0; section < UNEQUAL_SECTIONS; section++) {
+        for (const checkpoint_part *each = parts; each < parts + count; each++) {
+            const piece_span run = piece_section(&each->piece, section);
+            if (each->first > 0 || !run.length)
+                continue;
+            if (run.start != end)
+                return false;
+            end += run.length;
+        }
+    }
+    return end == parts->piece.period;
+}
+
 /* In order, they must fill each piece, and the pieces their period. */
 bool checkpoint_parts_tile(checkpoint_part *parts, size_t count, int64_t elements) {
     const int64_t period = count ? parts->piece.period : 0;
     if (period < 1 || elements < 1 || elements % period != 0)
         return false;
     qsort(parts, count, sizeof *parts, compare_parts);
-    int64_t start = 0, first = 0;
+    int64_t first = 0;
     for (const checkpoint_part *each = parts; each < parts + count; each++) {
-        const int64_t length = each->piece.length;
-        if (each->piece.period != period || each->piece.start != start || length < 1 || length > period - start ||
-            (first > 0 && length != each[-1].piece.length))
+        const rank_piece *piece = &each->piece;
+        if (piece->period != period || !piece_is_within(piece, elements) ||
+            (first > 0 && memcmp(piece, &each[-1].piece, sizeof *piece) != 0))
             return false;
-        const int64_t in_piece = elements / period * length;
+        const int64_t in_piece = piece_before(piece, elements);
         if (each->first != first || each->count < 1 || each->count > in_piece - first)
             return false;
         first = (first + each->count) % in_piece;
-        start += first == 0 ? length : 0;
     }
-    return start == period;
+    return first == 0 && pieces_fill_period(parts, count);
 }
 
 bool checkpoint_place_parts(json_t *index, json_t *entry, const json_t *parts) {
@@ -64,20 +92,21 @@ bool checkpoint_place_parts(json_t *index, json_t *entry, const json_t *parts) {
     bool ok = true;
     for (size_t i = 0; ok && i < count; i++) {
         checkpoint_part *each = &sorted[i];
-        each->piece = (rank_piece){elements, 0, elements};
-        ok = json_unpack(json_array_get(parts, i), "{ss sI sI s?[III!]}", "file", &each->file, "first", &each->first,
-                         "count", &each->count, "piece", &each->piece.period, &each->piece.start,
-                         &each->piece.length) == 0;
+        each->piece = (rank_piece){elements, .length = elements};
+        ok = json_unpack(json_array_get(parts, i), "{ss sI sI}", "file", &each->file, "first", &each->first, "count",
+                         &each->count) == 0 &&
+             checkpoint_piece_read(json_object_get(json_array_get(parts, i), "piece"), &each->piece);
     }
     ok = ok && checkpoint_parts_tile(sorted, count, elements);
     json_t *files = json_array(), *pieces = json_array();
     for (const checkpoint_part *each = sorted; ok && each < sorted + count; each++) {
         json_array_append_new(files, json_string(each->file));
-        json_array_append_new(
-            pieces, json_build("[IIII]", each->piece.period, each->piece.start, each->piece.length, each->first));
+        json_t *placing = checkpoint_piece_json(&each->piece);
+        json_array_append_new(placing, json_integer(each->first));
+        json_array_append_new(pieces, placing);
     }
     json_object_set_new(entry, "files", files);
-    if (ok && sorted->piece.period != elements) { /* else they lie end to end */
+    if (ok && (sorted->piece.period != elements || piece_has_sections(&sorted->piece))) { /* else they lie end to end */
         json_object_set(entry, "pieces", pieces);
         json_object_set_new(index, "version", json_integer(2));
     }

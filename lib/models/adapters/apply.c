@@ -116,7 +116,10 @@ static void add_low_rank(model *self, const linear_module *module) {
     part->up = parameters_add_split(store, group, adapter->rank, by_outputs);
     part->dropout.first_column = linear_splits_inputs(layer) ? (uint32_t)rank_first(store->place, inputs) : 0;
     add_tensor(self, layer->downs, adapter->rank, INIT_UNIFORM, adapter_low_rank_name(module->name, 'A').text);
-    add_tensor(self, part->up, module->outputs, INIT_ZEROS, adapter_low_rank_name(module->name, 'B').text);
+    tensor_view *up =
+        add_tensor(self, part->up, module->outputs, INIT_ZEROS, adapter_low_rank_name(module->name, 'B').text);
+    if (module->first_output == 0)
+        parameters_cut_view(store, up, layer->sections);
 }
 
 /* Their gradients are complete once backward has reached the first block, so that block holds them. */

@@ -24,6 +24,7 @@ void declare_linear(const scope *in, linear_layer *layer, linear_share share, in
     const parameter_store *store = &in->model->parameters;
     const bool by_outputs = share != SHARE_INPUTS;
     const int64_t sections = share == SHARE_THIRDS ? 3 : 1;
+    CHECK(!(bias && layer->sections.rows[0]));
     layer->weight =
         parameters_add_split(store, in->group, layer->transposed ? modules->outputs : inputs,
                              (parameter_split){by_outputs == layer->transposed ? SPLIT_COLUMNS : SPLIT_ROWS, sections});
@@ -33,6 +34,8 @@ void declare_linear(const scope *in, linear_layer *layer, linear_share share, in
     for (; modules->name; modules++) {
         tensor_view *weight = add_view(in, layer->weight, layer->transposed ? inputs : modules->outputs, INIT_NORMAL,
                                        modules->name, "weight");
+        if (weight->first_row == 0)
+            parameters_cut_view(store, weight, layer->sections);
         weight->gain = modules->gain != 0 ? modules->gain : 1;
         PUSH(&in->model->modules, (linear_module){text_format("%s%s", in->prefix, modules->name), layer,
                                                   weight->first_row, modules->outputs, in->model->blocks.count});

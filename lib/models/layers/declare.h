@@ -30,7 +30,7 @@ typedef enum {
 } linear_share;
 
 /* The modules, which end with a zeroed one, are stacked into one matmul. A transposed `layer`
- * takes only one module. */
+ * takes only one module. For a first module of unequal sections, set the layer's `sections` first. */
 void declare_linear(const scope *in, linear_layer *layer, linear_share share, int64_t inputs, bool bias,
                     const module *modules);
 parameter *declare_table(const scope *in, const char *name, int64_t rows);

@@ -16,7 +16,7 @@ typedef struct {
     dropout_site dropout;
 } low_rank;
 
-enum { MOST_LOW_RANKS = 3 };
+enum { MOST_LOW_RANKS = 4 };
 
 typedef struct {
     parameter *weight; /* [out, in] */
@@ -25,6 +25,7 @@ typedef struct {
     parameter *downs;  /* [low_rank_count * rank, in]: one product serves all modules that see the same x */
     int low_rank_count;
     low_rank low_ranks[MOST_LOW_RANKS];
+    row_sections sections; /* of its first module's outputs, which tensor parallelism splits one by one */
 } linear_layer;
 
 /* Whether each rank of a tensor-parallel group has some of the layer's inputs, or some of its outputs. */

@@ -37,7 +37,7 @@ static rank_piece piece_of(parallel_rank place, const parameter *owner, int64_t 
     const int64_t section = (by_rows ? whole_rows : owner->whole_columns) / owner->split.sections;
     const int64_t unit = by_rows ? MAX(owner->columns, 1) : 1;
     CHECK(rank_share(place, section) > 0);
-    return (rank_piece){section * unit, rank_first(place, section) * unit, rank_share(place, section) * unit};
+    return (rank_piece){section * unit, rank_first(place, section) * unit, .length = rank_share(place, section) * unit};
 }
 
 tensor_view *parameters_add_view(parameter_store *store, parameter *owner, int64_t rows, view_init init,
@@ -55,6 +55,22 @@ tensor_view *parameters_add_view(parameter_store *store, parameter *owner, int64
     owner->rows += own_rows;
     owner->whole_rows += rows;
     return &store->views.items[store->views.count - 1];
+}
+
+void parameters_cut_view(const parameter_store *store, tensor_view *view, row_sections sections) {
+    if (!sections.rows[0] || view->owner->split.axis == SPLIT_NONE)
+        return;
+    CHECK(view->owner->split.axis == SPLIT_ROWS && view->owner->split.sections == 1);
+    piece_span runs[UNEQUAL_SECTIONS];
+    int64_t end = 0;
+    for (int i = 0; i < UNEQUAL_SECTIONS; i++) {
+        CHECK(sections.rows[i] > 0 && sections.rows[i] % store->place.size == 0);
+        const int64_t length = sections.rows[i] / store->place.size * MAX(view->owner->columns, 1);
+        runs[i] = (piece_span){end + store->place.rank * length, length};
+        end += store->place.size * length;
+    }
+    CHECK(end == view_whole_elements(view));
+    view->piece = (rank_piece){end, runs[0].start, runs[0].length, {runs[1], runs[2]}};
 }
 
 void parameters_free(parameter_store *store) {

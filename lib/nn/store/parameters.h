@@ -61,6 +61,11 @@ typedef struct {
     int64_t sections;
 } parameter_split;
 
+/* The unequal sections of a tensor, such as its queries, keys and values. Zeroed, it has none. */
+typedef struct {
+    int64_t rows[UNEQUAL_SECTIONS];
+} row_sections;
+
 typedef enum { OFFLOAD_NONE, OFFLOAD_OPTIMIZER, OFFLOAD_ALL } offload_level;
 
 /* How the replicas and the host share a model's state. Zeroed, the device has all of it. */
@@ -133,7 +138,8 @@ typedef enum {
     INIT_ZEROS,
     INIT_ONES,
     INIT_STANDARD_NORMAL,
-    INIT_UNIFORM, /* within `gain` / sqrt(columns) */
+    INIT_UNIFORM,  /* within `gain` / sqrt(columns) */
+    INIT_LOG_RATE, /* the logarithm of a decay rate that is uniform from 0.01 to 16 */
 } view_init;
 
 typedef struct {
@@ -185,6 +191,9 @@ parameter *parameters_add_split(const parameter_store *store, parameter_group *g
                                 parameter_split split);
 tensor_view *parameters_add_view(parameter_store *store, parameter *owner, int64_t rows, view_init init,
                                  const char *name_format, ...) PRINTF_LIKE(5);
+/* For a view of a parameter that is split by rows: each rank takes its share of each of these sections instead. The
+ * number of ranks must divide them all. */
+void parameters_cut_view(const parameter_store *store, tensor_view *view, row_sections sections);
 
 /* Ends the declaring, and allocates the weights as zeros. */
 void parameters_place(parameter_store *store, frozen_home frozen);

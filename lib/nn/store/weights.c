@@ -14,6 +14,9 @@ static void randomize_run(const tensor_view *view, uint64_t key, float deviation
     else if (view->init == INIT_UNIFORM)
         for (int64_t i = 0; i < count; i++)
             out[i] = (float)((2 * random_uniform(key, (uint64_t)(first + i)) - 1) * bound);
+    else if (view->init == INIT_LOG_RATE)
+        for (int64_t i = 0; i < count; i++)
+            out[i] = (float)log(0.01 + (16 - 0.01) * random_uniform(key, (uint64_t)(first + i)));
     else
         for (int64_t i = 0; i < count; i++)
             out[i] = view->init == INIT_ONES ? 1.0F : 0.0F;

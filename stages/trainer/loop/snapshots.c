@@ -6,6 +6,7 @@
 #include <sys/eventfd.h>
 
 #include "base/clock.h"
+#include "formats/run/checkpoint.h"
 #include "wire/events.h"
 
 /* The ranks share a short ring's slots between them. */
@@ -315,12 +316,9 @@ static json_t *describe_tensor(const snapshots *self, const state_tensor *entry)
     json_t *described = json_build("{ss so ss}", "name", entry->name, "shape", view_shape(entry->view), "dtype",
                                    dtype_name(entry->type));
     const element_range own = own_range(self->state, entry);
-    const rank_piece *piece = &entry->view->piece;
     if (sends_shard(self))
-        json_object_update_new(
-            described,
-            json_build("{sI sI so*}", "first", own.first, "count", own.count, "piece",
-                       piece->period ? json_build("[III]", piece->period, piece->start, piece->length) : NULL));
+        json_object_update_new(described, json_build("{sI sI so*}", "first", own.first, "count", own.count, "piece",
+                                                     checkpoint_piece_json(&entry->view->piece)));
     return described;
 }
 
