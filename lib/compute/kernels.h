@@ -219,8 +219,15 @@ typedef enum {
     GATE_GELU,    /* the tanh form: x sigmoid(GELU_LINEAR x + GELU_CUBIC x^3) */
     GATE_GEGLU,   /* the same, times up */
     GATE_SIGMOID, /* sigmoid(x), times up */
+    /* gpt-oss's: x sigmoid(sharpness x), times up + 1, once x is at most `limit` and up is within it. Its two inputs
+     * always alternate in one row. */
+    GATE_CLAMPED,
     GATE_KINDS
 } gate_kind;
+
+typedef struct {
+    float limit, sharpness;
+} gate_clamp;
 
 #define GELU_LINEAR 1.5957691216057308
 #define GELU_CUBIC (0.044715 * GELU_LINEAR)
@@ -240,6 +247,7 @@ typedef struct {
     const activation *x;  /* [rows, gate_inputs * width]: a row is x, then up */
     activation *out;      /* [rows, width] */
     const activation *up; /* or NULL. Given, it is the second input, and both are [rows, width] */
+    gate_clamp clamp;
 } gate_args;
 
 typedef struct {
@@ -249,6 +257,7 @@ typedef struct {
     activation *x_grad; /* overwritten; may be x itself */
     const activation *up;
     activation *up_grad; /* given with `up`, and overwritten; may be `out_grad` itself */
+    gate_clamp clamp;
 } gate_grad_args;
 
 /* The stride of x, of up, and of their gradients. */

@@ -268,15 +268,18 @@ static void try_attention_grad(trial *t) {
 
 /* Whether a kind's second input has an array of its own. */
 static bool is_apart(const trial *t, gate_kind kind) {
-    return gate_inputs(kind) == 2 && t->seed % 2;
+    return gate_inputs(kind) == 2 && kind != GATE_CLAMPED && t->seed % 2;
 }
+
+static const gate_clamp clamp = {.limit = 1.5F, .sharpness = 1.702F};
 
 static void try_gate(trial *t) {
     for (gate_kind kind = 0; kind < GATE_KINDS; kind++) {
         const activation *up = is_apart(t, kind) ? input(t, t->a * t->b) : NULL;
         const activation *x =
             trial_random(t, AS_ACTIVATION, t->a * gate_stride(kind, t->b, up), pick(t, 0, 2) ? 1 : 40);
-        LAUNCH(t->on, gate, .kind = kind, .rows = t->a, .width = t->b, .x = x, .out = output(t, t->a * t->b), .up = up);
+        LAUNCH(t->on, gate, .kind = kind, .rows = t->a, .width = t->b, .x = x, .out = output(t, t->a * t->b), .up = up,
+               .clamp = clamp);
     }
 }
 
@@ -288,7 +291,8 @@ static void try_gate_grad(trial *t) {
         activation *out_grad = input(t, t->a * t->b);
         activation *up_grad = up && pick(t, 1, 2) ? output(t, count) : out_grad;
         LAUNCH(t->on, gate_grad, .kind = kind, .rows = t->a, .width = t->b, .x = x, .out_grad = out_grad,
-               .x_grad = pick(t, 0, 2) ? x : output(t, count), .up = up, .up_grad = up ? up_grad : NULL);
+               .x_grad = pick(t, 0, 2) ? x : output(t, count), .up = up, .up_grad = up ? up_grad : NULL,
+               .clamp = clamp);
     }
 }
 

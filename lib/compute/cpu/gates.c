@@ -44,14 +44,54 @@ INLINE void gate_grad_row(gate_kind kind, const gate_grad_args *args, int64_t r)
     });
 }
 
+/* Every second float, n times. */
+INLINE vec load_alternate(const float *from, int64_t n) {
+    vec values = {0};
+#pragma GCC unroll 16
+    for (int64_t lane = 0; lane < LANES; lane++)
+        values[lane] = lane < n ? from[2 * lane] : 0;
+    return values;
+}
+
+INLINE vec within(vec x, float limit) {
+    return vec_max(vec_of(-limit), vec_min(vec_of(limit), x));
+}
+
+static void clamped_gate_row(const gate_args *args, int64_t r) {
+    const float *in = args->x + 2 * r * args->width, limit = args->clamp.limit;
+    LANEWISE(args->width, {
+        const vec x = vec_min(vec_of(limit), load_alternate(in + 2 * i, n));
+        const vec up = within(load_alternate(in + 2 * i + 1, n), limit);
+        vec_store(args->out + r * args->width + i, x * opening(GATE_CLAMPED, x * args->clamp.sharpness) * (up + 1), n);
+    });
+}
+
+static void clamped_gate_grad_row(const gate_grad_args *args, int64_t r) {
+    const float *in = args->x + 2 * r * args->width, limit = args->clamp.limit;
+    float *grad = args->x_grad + 2 * r * args->width;
+    LANEWISE(args->width, {
+        const vec raw_x = load_alternate(in + 2 * i, n), raw_up = load_alternate(in + 2 * i + 1, n);
+        const vec x = vec_min(vec_of(limit), raw_x), sharp = x * args->clamp.sharpness;
+        const vec open = opening(GATE_CLAMPED, sharp);
+        const vec passed = vec_load(args->out_grad + r * args->width + i, n) * open;
+        const vec x_grad = vec_select(raw_x > limit, vec_of(0),
+                                      passed * (within(raw_up, limit) + 1) * relative_slope(GATE_CLAMPED, sharp, open));
+        const vec up_grad = vec_select((raw_up > limit) | (raw_up < -limit), vec_of(0), passed * x);
+        for (int64_t lane = 0; lane < n; lane++)
+            grad[2 * (i + lane)] = x_grad[lane], grad[2 * (i + lane) + 1] = up_grad[lane];
+    });
+}
+
 /* Calls `row` with the kind as a constant, so that each kind gets an inner loop of its own. */
 #define WITH_KIND(row, args, r)                                    \
     do {                                                           \
-        _Static_assert(GATE_KINDS == 4, "call the new kind here"); \
+        _Static_assert(GATE_KINDS == 5, "call the new kind here"); \
         if ((args)->kind == GATE_SWIGLU)                           \
             row(GATE_SWIGLU, args, r);                             \
         else if ((args)->kind == GATE_GELU)                        \
             row(GATE_GELU, args, r);                               \
+        else if ((args)->kind == GATE_CLAMPED)                     \
+            clamped_##row(args, r);                                \
         else if ((args)->kind == GATE_GEGLU)                       \
             row(GATE_GEGLU, args, r);                              \
         else                                                       \

@@ -59,6 +59,43 @@ template <gate_kind KIND> struct gate_grad_op : gate_grad_args {
     }
 };
 
+/* NaN stays NaN, which it would not in fminf. */
+DEVICE float clamped(float x, float lowest, float highest) {
+    return x < lowest ? lowest : x > highest ? highest : x;
+}
+
+template <> struct gate_op<GATE_CLAMPED> : gate_args {
+    template <class T, int N> DEVICE void apply(int64_t row, int64_t column) const {
+        const int64_t at = row * width + column;
+        const pack<N> halves[2] = {load<T, N>(x, 2 * at), load<T, N>(x, 2 * at + N)};
+        pack<N> values;
+        EACH_OF (N) {
+            const float first = clamped(halves[2 * i / N].at[2 * i % N], -INFINITY, clamp.limit);
+            const float second = clamped(halves[(2 * i + 1) / N].at[(2 * i + 1) % N], -clamp.limit, clamp.limit);
+            values.at[i] = first * sigmoid(clamp.sharpness * first) * (second + 1);
+        }
+        store<T, N>(out, at, values);
+    }
+};
+
+template <> struct gate_grad_op<GATE_CLAMPED> : gate_grad_args {
+    template <class T, int N> DEVICE void apply(int64_t row, int64_t column) const {
+        const int64_t at = row * width + column;
+        const pack<N> grad = load<T, N>(out_grad, at);
+        pack<N> halves[2] = {load<T, N>(x, 2 * at), load<T, N>(x, 2 * at + N)};
+        EACH_OF (N) {
+            float &first = halves[2 * i / N].at[2 * i % N], &second = halves[(2 * i + 1) / N].at[(2 * i + 1) % N];
+            const float capped = clamped(first, -INFINITY, clamp.limit), sharp = clamp.sharpness * capped;
+            const float open = sigmoid(sharp), passed = grad.at[i] * open;
+            const float factor = clamped(second, -clamp.limit, clamp.limit) + 1;
+            first = first > clamp.limit ? 0 : passed * factor * relative_slope<GATE_CLAMPED>(sharp, open);
+            second = fabsf(second) > clamp.limit ? 0 : passed * capped;
+        }
+        store<T, N>(x_grad, 2 * at, halves[0]);
+        store<T, N>(x_grad, 2 * at + N, halves[1]);
+    }
+};
+
 /* Each kind is compiled by itself, so that none pays for another's registers. */
 template <template <gate_kind> class Op, int KIND = 0, class Args>
 void launch_kind(const device *on, const Args &args, const alignment &needs) {

@@ -15,7 +15,36 @@ static double derivative(gate_kind kind, double x) {
     return kind == GATE_SIGMOID ? slope : open + x * slope;
 }
 
+/* NaN stays NaN. */
+static double clamped(double x, double lowest, double highest) {
+    return x < lowest ? lowest : x > highest ? highest : x;
+}
+
+static void clamped_gate(const gate_args *args) {
+    const double limit = args->clamp.limit;
+    for (int64_t i = 0; i < args->rows * args->width; i++) {
+        const double x = clamped(args->x[2 * i], -INFINITY, limit), up = clamped(args->x[2 * i + 1], -limit, limit);
+        args->out[i] = (float)(x * opening(GATE_CLAMPED, args->clamp.sharpness * x) * (up + 1));
+    }
+}
+
+/* As in torch.clamp, a value at the limit itself still has a gradient. */
+static void clamped_gate_grad(const gate_grad_args *args) {
+    const double limit = args->clamp.limit;
+    for (int64_t i = 0; i < args->rows * args->width; i++) {
+        const double x = clamped(args->x[2 * i], -INFINITY, limit), up = clamped(args->x[2 * i + 1], -limit, limit);
+        const double grad = args->out_grad[i], sharp = args->clamp.sharpness * x;
+        args->x_grad[2 * i] = args->x[2 * i] > limit ? 0 : (float)(grad * (up + 1) * derivative(GATE_CLAMPED, sharp));
+        args->x_grad[2 * i + 1] =
+            fabsf(args->x[2 * i + 1]) > limit ? 0 : (float)(grad * x * opening(GATE_CLAMPED, sharp));
+    }
+}
+
 KERNEL(gate) {
+    if (args->kind == GATE_CLAMPED) {
+        clamped_gate(args);
+        return;
+    }
     const int64_t width = args->width, stride = gate_stride(args->kind, width, args->up);
     const float *ups = args->up ? args->up : args->x + width;
     for (int64_t r = 0; r < args->rows; r++) {
@@ -27,6 +56,10 @@ KERNEL(gate) {
 }
 
 KERNEL(gate_grad) {
+    if (args->kind == GATE_CLAMPED) {
+        clamped_gate_grad(args);
+        return;
+    }
     const int64_t width = args->width, stride = gate_stride(args->kind, width, args->up);
     const bool is_gated = gate_inputs(args->kind) == 2;
     const float *ups = args->up ? args->up : args->x + width;

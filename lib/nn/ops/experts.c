@@ -196,7 +196,7 @@ static int64_t hidden_width(const experts_saved *s) {
 static temporary make_hidden(tape *t, const experts_saved *s) {
     const temporary hidden = take_rows(t, &s->chosen.groups, hidden_width(s));
     LAUNCH(t->device, gate, .kind = s->mlps->gate, .rows = expert_rows(&s->chosen.groups), .width = hidden_width(s),
-           .x = s->gate_input->data, .out = hidden.data);
+           .x = s->gate_input->data, .out = hidden.data, .clamp = s->mlps->clamp);
     return hidden;
 }
 
@@ -227,7 +227,8 @@ static void down_backward(tape *t, const experts_saved *s) {
     add_bias_grad(t, &down, out_grad, weights->data);
     projection_end(t, &down);
     LAUNCH(t->device, gate_grad, .kind = s->mlps->gate, .rows = expert_rows(groups), .width = hidden_width(s),
-           .x = s->gate_input->data, .out_grad = hidden_grad.data, .x_grad = s->gate_input->data);
+           .x = s->gate_input->data, .out_grad = hidden_grad.data, .x_grad = s->gate_input->data,
+           .clamp = s->mlps->clamp);
     release(t, hidden_grad);
     release(t, hidden);
 }

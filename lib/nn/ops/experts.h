@@ -47,6 +47,7 @@ typedef struct {
 typedef struct {
     grouped_linear gate_up, down;
     gate_kind gate;
+    gate_clamp clamp; /* for GATE_CLAMPED */
 } expert_mlps;
 
 /* The weighted sum of each token's experts, and + residual unless that is NULL. */
