@@ -230,8 +230,10 @@ struct scoring {
 template <class T> struct capping {
     float bound, inverse;
 
-    DEVICE explicit capping(const attention_layout &layout)
-        : bound(__fdividef(layout.score_cap, layout.scale)), inverse(__fdividef(layout.scale, layout.score_cap)) {}
+    DEVICE explicit capping(const attention_layout &layout) {
+        bound = __fdividef(layout.score_cap, layout.scale);
+        inverse = __fdividef(layout.scale, layout.score_cap);
+    }
 
     /* The tanh. The short form is off by 2^-22 or so, which a cap of 50 makes too much only for floats. */
     DEVICE float bend(float product) const {
