@@ -22,10 +22,18 @@ static const model_family *find_family(config_reader *reader, const json_t *json
     return NULL;
 }
 
-static json_t *read_classes(config_reader *reader, const json_t *json) {
+static bool is_classifier(config_reader *reader, const json_t *json) {
     const char *architecture = json_string_value(json_array_get(config_get(json, "architectures"), 0));
-    if (!architecture ||
-        !(text_ends(architecture, "ForSequenceClassification") || text_ends(architecture, "ForImageClassification")))
+    const char *head = config_text(reader, json, CLASSIFIER_KEY, NULL);
+    if (head && !text_equal(head, "score"))
+        config_refuse(reader, CLASSIFIER_KEY, "\"%s\" is not supported; score is", head);
+    if (!architecture)
+        return head != NULL;
+    return text_ends(architecture, "ForSequenceClassification") || text_ends(architecture, "ForImageClassification");
+}
+
+static json_t *read_classes(config_reader *reader, const json_t *json) {
+    if (!is_classifier(reader, json))
         return NULL;
     const json_t *labels = config_get(json, "id2label");
     const int64_t count =
@@ -95,6 +103,7 @@ bool architecture_read(const char *path, model_architecture *out, error *err) {
         out->init_deviation = (float)config_real(&reader, out->json, "initializer_range", 0.02);
         out->shape = out->family->read(&reader, out);
         out->classes = read_classes(&reader, out->json);
+        json_object_del(out->json, CLASSIFIER_KEY);
         json_object_set_new(out->json, "architectures", json_build("[s]", out->family->architecture));
     }
     if (!reader.failed && inspect(path, out, err))

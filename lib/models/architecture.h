@@ -9,12 +9,15 @@ typedef struct model_architecture model_architecture;
 
 typedef struct {
     const char *type;                      /* config.json's model_type */
-    const char *architecture, *classifier; /* transformers' classes */
+    const char *architecture, *classifier; /* transformers' classes; NULL if it has no classifier */
     /* Fills in the common fields, and returns the family's own `shape`: one allocation. */
     void *(*read)(config_reader *reader, model_architecture *architecture);
     /* Declares the parameters and the blocks, for records of up to `positions` tokens. */
     void (*build)(model *self, int64_t positions);
 } model_family;
+
+/* Where transformers has no class for a classifier, its config.json names none, and has this key set to "score". */
+#define CLASSIFIER_KEY "classification_head"
 
 typedef enum { INPUT_TOKENS, INPUT_PIXELS } model_input;
 

@@ -26,8 +26,13 @@ json_t *tuning_export_config(const model_architecture *architecture, const model
     }
     json_object_del(config, "num_labels");
     json_object_del(config, "_num_labels");
-    json_object_update_new(config,
-                           json_build("{s[s] so so ss}", "architectures", architecture->family->classifier, "id2label",
-                                      names, "label2id", ids, "problem_type", "single_label_classification"));
+    json_object_update_new(config, json_build("{so so ss}", "id2label", names, "label2id", ids, "problem_type",
+                                              "single_label_classification"));
+    if (architecture->family->classifier) {
+        json_object_set_new(config, "architectures", json_build("[s]", architecture->family->classifier));
+    } else {
+        json_object_del(config, "architectures");
+        json_object_set_new(config, CLASSIFIER_KEY, json_string("score"));
+    }
     return config;
 }
