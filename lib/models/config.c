@@ -79,6 +79,16 @@ double config_real(config_reader *reader, const json_t *object, const char *key,
     return fallback;
 }
 
+double config_positive(config_reader *reader, const json_t *object, const char *key, double fallback) {
+    const json_t *value = config_get(object, key);
+    const double real = json_number_value(value);
+    if (real >= 1e-30 && real <= 1e30)
+        return real;
+    if (value)
+        config_refuse(reader, key, "must be a number from 1e-30 to 1e30");
+    return fallback;
+}
+
 bool config_flag(config_reader *reader, const json_t *object, const char *key, bool fallback) {
     const json_t *value = config_get(object, key);
     if (value && !json_is_boolean(value))

@@ -16,6 +16,7 @@ void config_refuse(config_reader *reader, const char *key, const char *format, .
 int64_t config_size(config_reader *reader, const json_t *object, const char *key, int64_t fallback); /* at least 1 */
 double config_real(config_reader *reader, const json_t *object, const char *key,
                    double fallback); /* 0, or 1e-30 to 1e30 */
+double config_positive(config_reader *reader, const json_t *object, const char *key, double fallback); /* not 0 */
 bool config_flag(config_reader *reader, const json_t *object, const char *key, bool fallback);
 const char *config_text(config_reader *reader, const json_t *object, const char *key, const char *fallback);
 

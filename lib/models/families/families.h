@@ -10,6 +10,11 @@
     F(qwen2) \
     F(qwen3) \
     F(smollm3) \
+    F(gemma2) \
+    F(gemma3_text) \
+    F(granite) \
+    F(olmo2) \
+    F(olmo3) \
     F(gpt2) \
     F(bloom) \
     F(resnet)
