@@ -105,6 +105,9 @@ static const float *run_loaded(inference *self) {
 }
 
 const float *inference_logits(inference *self, const int32_t *ids, int64_t count, int64_t known) {
+    const int64_t most_short = self->architecture.short_positions - adapter_prompt_rows(&self->tuning.adapter);
+    if (known <= most_short && count > most_short) /* the cache is that of a short text */
+        known = 0;
     ragged_load_text(&self->rows, self->device, ids, count, known);
     return run_loaded(self);
 }

@@ -37,6 +37,7 @@ struct model_architecture {
     int64_t vocabulary, max_positions, heads, kv_heads, head_width, mlp_width; /* 0 where the family has none */
     int64_t channels;                                                          /* of its pixels */
     bool learns_positions;                                                     /* so max_positions cannot be passed */
+    int64_t short_positions; /* if not 0, all tokens of a longer record get other positions than in a shorter one */
     float init_deviation;
     const char *base_prefix;        /* which the files of a model without a head leave out of their tensors' names */
     const char *tied_source;        /* the tensor that the language head is tied to, or NULL */

@@ -7,6 +7,9 @@
 #define FAMILIES(F) \
     F(llama) \
     F(mistral) \
+    F(ministral) \
+    F(ministral3) \
+    F(phi3) \
     F(qwen2) \
     F(qwen3) \
     F(smollm3) \

@@ -39,15 +39,17 @@ void attention_declare(const scope *in, attention_layer *layer, const attention_
     const attention_layout *whole = &options->layout;
     const int64_t width = in->model->architecture->width;
     const int64_t queries = whole->heads * whole->head_width, keys = whole->kv_heads * whole->head_width;
-    CHECK(options->qkv ? queries == keys : !whole->interleaved && !options->transposed);
+    CHECK((options->qkv && queries == keys) || (!whole->interleaved && !options->transposed));
     layer->layout = heads_of_rank(in->model->parameters.place, *whole);
     layer->rope = options->rope;
     layer->dropout = declare_dropout(in, options->dropout_name, options->dropout);
     layer->output_dropout = declare_dropout(in, options->output, options->output_dropout);
     layer->qkv.transposed = layer->output.transposed = options->transposed;
+    if (options->qkv && queries != keys)
+        layer->qkv.sections = (row_sections){{queries, keys, keys}};
     if (options->qkv)
-        declare_linear(in, &layer->qkv, whole->interleaved ? SHARE_OUTPUTS : SHARE_THIRDS, width, options->qkv_bias,
-                       MODULES({options->qkv, 3 * queries, 0}));
+        declare_linear(in, &layer->qkv, whole->interleaved || queries != keys ? SHARE_OUTPUTS : SHARE_THIRDS, width,
+                       options->qkv_bias, MODULES({options->qkv, queries + 2 * keys, 0}));
     else
         declare_linear(in, &layer->qkv, SHARE_OUTPUTS, width, options->qkv_bias,
                        MODULES({options->query, queries, 0}, {options->key, keys, 0}, {options->value, keys, 0}));

@@ -6,7 +6,7 @@
 /* Names are those of the modules in the model's files. A field left at zero turns its feature off. */
 typedef struct {
     const char *query, *key, *value; /* if the files keep the three apart */
-    const char *qkv;                 /* or else one module, for as many key-value heads as query heads */
+    const char *qkv;                 /* or else one module; with grouped heads it has no bias */
     const char *output;
     const char *query_norm, *key_norm; /* of each head, before RoPE */
     norm_options head_norm;

@@ -23,7 +23,7 @@ void declare_linear(const scope *in, linear_layer *layer, linear_share share, in
                     const module *modules) {
     const parameter_store *store = &in->model->parameters;
     const bool by_outputs = share != SHARE_INPUTS;
-    const int64_t sections = share == SHARE_THIRDS ? 3 : 1;
+    const int64_t sections = share == SHARE_THIRDS ? 3 : share == SHARE_HALVES ? 2 : 1;
     CHECK(!(bias && layer->sections.rows[0]));
     layer->weight =
         parameters_add_split(store, in->group, layer->transposed ? modules->outputs : inputs,

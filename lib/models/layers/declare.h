@@ -26,6 +26,7 @@ typedef struct {
 typedef enum {
     SHARE_INPUTS,
     SHARE_OUTPUTS,
+    SHARE_HALVES, /* each half of the outputs is split, for a module of the gate and the up projection */
     SHARE_THIRDS, /* each third of the outputs is split, for a module of all queries, all keys and all values */
 } linear_share;
 

@@ -6,7 +6,7 @@
 /* Names are those of the modules in the model's files. A field left at zero turns its feature off. */
 typedef struct {
     gate_kind kind;
-    const char *gate; /* only for a kind with two inputs */
+    const char *gate; /* only for a kind with two inputs; without it, the first half of `up` is the gate */
     const char *up, *down;
     int64_t hidden_width;
     bool bias;
