@@ -116,7 +116,7 @@ void try_grouped_matmul(trial *t) {
                                 .factor = pick(t, 1, 2) ? 1 : 0.5F,
                                 .accumulate = pick(t, 2, 2)};
     const expert_groups *groups = &args.groups;
-    args.n = matrix_side(t, groups, t->b), args.k = matrix_side(t, groups, t->c);
+    args.n = t->seed ? matrix_side(t, groups, t->b) : 131, args.k = matrix_side(t, groups, t->c);
     args.a = make_operand(t, groups, pick(t, 3, 2), args.k, 1 / sqrtf((float)args.k));
     if (args.b_type == DTYPE_F32)
         args.b_type = (dtype)(pick(t, 4, 4) % 3);
@@ -129,7 +129,7 @@ void try_grouped_matmul(trial *t) {
 void try_grouped_weight_grad(trial *t) {
     grouped_weight_grad_args args = {.groups = product_groups(t), .factor = pick(t, 0, 2) ? 1 : 0.5F};
     const expert_groups *groups = &args.groups;
-    args.m = matrix_side(t, groups, t->c / (t->seed ? 1 : 4)), args.n = matrix_side(t, groups, t->b);
+    args.m = t->seed ? matrix_side(t, groups, t->c) : 53, args.n = t->seed ? matrix_side(t, groups, t->b) : 533;
     args.a = make_operand(t, groups, pick(t, 1, 2), args.m, 1 / sqrtf((float)groups->tokens));
     args.b = make_operand(t, groups, pick(t, 2, 2), args.n, 1);
     args.out = floats(t, groups->experts * args.m * args.n);
