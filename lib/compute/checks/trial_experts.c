@@ -100,13 +100,13 @@ void try_route_grad(trial *t) {
 
 /* A side of an expert's matrix, which is smaller where there are many of them. Some seeds make both sides whole. */
 static int64_t matrix_side(const trial *t, const expert_groups *groups, int64_t size) {
-    const int64_t side = groups->experts > 100 ? size % 16 + 1 : groups->experts > 3 ? size % 150 + 1 : size % 320 + 1;
+    const int64_t side = 1 + size % (groups->experts > 100 ? 12 : groups->experts > 3 ? 50 : 150);
     return round_up(side, t->seed % 3 == 1 ? 8 + 8 * (int64_t)(t->seed % 2) : 1);
 }
 
-/* Seed 0 has groups of several blocks. Some others have the lone token of generation. */
+/* Seed 0 has groups, and matrices, of several blocks. Some others have the lone token of generation. */
 static expert_groups product_groups(trial *t) {
-    return make_groups(t, pick_shape(t, t->seed == 0 ? 311 : t->seed % 12 == 1 ? 1 : t->a % 150));
+    return make_groups(t, pick_shape(t, t->seed == 0 ? 311 : t->seed % 12 == 1 ? 1 : t->a % 100));
 }
 
 void try_grouped_matmul(trial *t) {
@@ -116,7 +116,7 @@ void try_grouped_matmul(trial *t) {
                                 .factor = pick(t, 1, 2) ? 1 : 0.5F,
                                 .accumulate = pick(t, 2, 2)};
     const expert_groups *groups = &args.groups;
-    args.n = t->seed ? matrix_side(t, groups, t->b) : 131, args.k = matrix_side(t, groups, t->c);
+    args.n = t->seed ? matrix_side(t, groups, t->b) : 131, args.k = t->seed ? matrix_side(t, groups, t->c) : 263;
     args.a = make_operand(t, groups, pick(t, 3, 2), args.k, 1 / sqrtf((float)args.k));
     if (args.b_type == DTYPE_F32)
         args.b_type = (dtype)(pick(t, 4, 4) % 3);
@@ -129,7 +129,8 @@ void try_grouped_matmul(trial *t) {
 void try_grouped_weight_grad(trial *t) {
     grouped_weight_grad_args args = {.groups = product_groups(t), .factor = pick(t, 0, 2) ? 1 : 0.5F};
     const expert_groups *groups = &args.groups;
-    args.m = t->seed ? matrix_side(t, groups, t->c) : 53, args.n = t->seed ? matrix_side(t, groups, t->b) : 533;
+    args.m = t->seed == 0 ? 51 : t->seed == 2 ? 131 : matrix_side(t, groups, t->c);
+    args.n = t->seed ? matrix_side(t, groups, t->b) : 533;
     args.a = make_operand(t, groups, pick(t, 1, 2), args.m, 1 / sqrtf((float)groups->tokens));
     args.b = make_operand(t, groups, pick(t, 2, 2), args.n, 1);
     args.out = floats(t, groups->experts * args.m * args.n);
