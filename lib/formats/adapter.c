@@ -10,7 +10,7 @@
 #include "hub/hub.h"
 #include "hub/name.h"
 
-static const char low_rank_prefix[] = "base_model.model.", low_rank_suffix[] = ".lora_A.weight";
+static const char low_rank_prefix[] = ADAPTER_PREFIX, low_rank_suffix[] = ".lora_A.weight";
 static const struct {
     const char *name, *peft_type;
 } kinds[] = {{"full", NULL}, {"lora", "LORA"}, {"prompt", "PROMPT_TUNING"}, {"deep_prompt", "DEEP_PROMPT"}};
@@ -36,7 +36,7 @@ file_path adapter_low_rank_name(const char *module, char side) {
 }
 
 const char *adapter_classifier_name(adapter_kind kind) {
-    return kind == ADAPTER_LORA ? "base_model.model.score.weight" : "base_model.score.weight";
+    return kind == ADAPTER_LORA ? ADAPTER_PREFIX "score.weight" : "base_model.score.weight";
 }
 
 bool adapter_target_names(const char *target, const char *module, bool any_case) {

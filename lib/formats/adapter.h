@@ -8,6 +8,7 @@
 #define ADAPTER_CONFIG "adapter_config.json"
 #define ADAPTER_WEIGHTS "adapter_model.safetensors"
 #define ADAPTER_EXTRAS "gradpipe_adapter.json"
+#define ADAPTER_PREFIX "base_model.model." /* before a module's name in those of its tensors */
 #define ADAPTER_PROMPT_TENSOR "prompt_embeddings"
 #define ADAPTER_DEEP_PROMPT_TENSOR "deep_prompt_embeddings"
 #define ADAPTER_ALL_LINEAR "all-linear"
@@ -29,6 +30,7 @@ typedef struct {
     json_t *config;
     json_t *classes;   /* NULL without a classification head */
     bool lacks_labels; /* so the classes are only numbered */
+    bool has_towers;   /* tensors for a wrapped model's, which do not train and are passed on (models/wrapped.h) */
     int64_t base_seed; /* or -1 */
     figure base_hash;  /* of the weights that it was tuned on (weights_hash.h); empty if it does not say */
     char *base_source; /* where a base that its run keeps came from (run/origin.h); or NULL */

@@ -7,7 +7,8 @@
 #include "formats/run/checkpoint.h"
 #include "formats/run/own_folder.h"
 #include "formats/run/run_folder.h"
-#include "formats/tensor_store.h"
+#include "formats/towers.h"
+#include "formats/wrapper.h"
 
 static bool stream_counter(const tensor_store *store, const stored_tensor *tensor, safetensors_writer *writer,
                            error *err) {
@@ -34,6 +35,14 @@ static bool stream_tensor(const tensor_store *store, const stored_tensor *tensor
     return ok;
 }
 
+static bool is_wrapped(const char *source) {
+    json_t *config = NULL;
+    json_read_file(path_join(source, "config.json").text, &config, &(error){0}); /* carry_config says what is wrong */
+    const bool is = wrapper_of(config) != NULL;
+    json_decref(config);
+    return is;
+}
+
 /* Enters the file in `files`, as a stamp lists it. */
 static bool export_weights(const char *source, bool of_adapter, const char *out, dtype type, json_t *files,
                            error *err) {
@@ -41,26 +50,33 @@ static bool export_weights(const char *source, bool of_adapter, const char *out,
     const char *name = of_adapter ? ADAPTER_WEIGHTS : "model.safetensors";
     if (!(of_adapter ? tensor_store_open_adapter : tensor_store_open)(source, &store, err))
         return false;
+    const bool has_towers = !of_adapter && is_wrapped(source);
+    tower_list towers = has_towers ? towers_find(store, false, type) : (tower_list){0};
     json_t *list = json_array(), *entry;
     for (size_t i = 0; i < tensor_store_count(store); i++) {
         const stored_tensor *tensor = tensor_store_at(store, i);
         const bool is_counter = tensor_is_counter(tensor); /* those come first, where they are aligned */
-        if (tensor->is_weight)
+        if (tensor->is_weight && !(has_towers && wrapper_is_tower(tensor->name)))
             json_array_insert_new(
                 list, is_counter ? 0 : json_array_size(list),
                 json_build("{ss sO sb}", "name", tensor->name, "shape", tensor->shape, "is_counter", is_counter));
     }
     safetensors_writer writer;
-    bool ok = safetensors_create(&writer, path_join(out, name).text, list, type, err);
+    json_t *published = json_copy(list);
+    towers_enter(&towers, published);
+    bool ok = safetensors_create(&writer, path_join(out, name).text, published, type, err) &&
+              towers_write_leading(&towers, &writer, err);
+    json_decref(published);
     size_t index;
     json_array_foreach (list, index, entry)
         ok = ok && stream_tensor(store, tensor_store_find(store, json_get_text(entry, "name")), type, &writer, err);
     uint64_t hash;
-    ok = ok && safetensors_finish(&writer, &hash, err);
+    ok = ok && towers_write_trailing(&towers, &writer, err) && safetensors_finish(&writer, &hash, err);
     if (ok)
         json_object_set_new(files, name, checkpoint_file_entry(writer.total_bytes, hash));
     safetensors_discard(&writer);
     json_decref(list);
+    towers_free(&towers);
     tensor_store_free(store);
     return ok;
 }
@@ -92,9 +108,9 @@ bool model_export_copy(const char *from, const char *name, const char *to, error
 
 /* A folder may also hold data, results, a trainer's state, or the weights again in any number of formats. */
 bool model_export_is_companion(const char *name, const json_t *listed) {
-    static const char *const known[] = {
-        "tokenizer.json", TOKENIZER_COMPANIONS, "generation_config.json", "preprocessor_config.json", ADAPTER_CONFIG,
-        ADAPTER_EXTRAS,   "README.md"};
+    static const char *const known[] = {"tokenizer.json", TOKENIZER_COMPANIONS, "generation_config.json",
+                                        PROCESSOR_FILES,  ADAPTER_CONFIG,       ADAPTER_EXTRAS,
+                                        "README.md"};
     bool found =
         text_starts(name, "LICENSE") || text_starts(name, "NOTICE") || hub_is_template_file(name) ||
         (json_object_get(listed, name) && !text_ends(name, ".safetensors") && !text_equal(name, "config.json"));

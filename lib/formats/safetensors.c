@@ -139,11 +139,14 @@ static buffer encode_header(const json_t *tensors, dtype usual_type, int64_t *da
         dtype type = usual_type;
         CHECK(!type_name || dtype_from_name(type_name, &type));
         const bool is_counter = json_get_flag(tensor, "is_counter");
-        *data_bytes +=
-            is_counter ? shape_elements(shape) * (int64_t)sizeof(int64_t) : dtype_bytes(type, shape_elements(shape));
+        const char *usual_name = is_counter ? "I64" : dtype_file_name(type),
+                   *copied = json_get_text(tensor, "stored_as");
+        *data_bytes += copied       ? json_get_integer(tensor, "bytes", 0)
+                       : is_counter ? shape_elements(shape) * (int64_t)sizeof(int64_t)
+                                    : dtype_bytes(type, shape_elements(shape));
         json_object_set_new(header, json_get_text(tensor, "name"),
-                            json_build("{ss sO s[II]}", "dtype", is_counter ? "I64" : dtype_file_name(type), "shape",
-                                       shape, "data_offsets", begin, *data_bytes));
+                            json_build("{ss sO s[II]}", "dtype", copied ? copied : usual_name, "shape", shape,
+                                       "data_offsets", begin, *data_bytes));
     }
     buffer out = {0};
     uint64_t size = 0;

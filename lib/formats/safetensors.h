@@ -32,8 +32,8 @@ typedef struct {
 } safetensors_writer;
 
 /* `tensors` lists objects with a `name` and a `shape`, in the order in which their data will come. A tensor is stored
- * as `type`, unless it names another in `dtype`, or has a true `is_counter` and so is I64. After any failure the writer
- * is closed. */
+ * as `type`, unless it names another in `dtype`, or has a true `is_counter` and so is I64. One that is copied has
+ * the file's name for its type in `stored_as`, and its size in `bytes`. After any failure the writer is closed. */
 bool safetensors_create(safetensors_writer *writer, const char *path, const json_t *tensors, dtype type, error *err);
 bool safetensors_append(safetensors_writer *writer, const void *bytes, int64_t size, error *err);
 /* Syncs and closes. `hash` is that of the whole file. */

@@ -50,7 +50,9 @@ static bool add_piece(tensor_store *store, stored_tensor *tensor, const char *fi
     }
     piece.first = elements_in_pieces(tensor);
     piece.count = shape_elements(shape);
-    piece.offset = file->data_start + json_integer_value(json_array_get(json_object_get(entry, "data_offsets"), 0));
+    const json_t *offsets = json_object_get(entry, "data_offsets");
+    piece.offset = file->data_start + json_integer_value(json_array_get(offsets, 0));
+    piece.bytes = file->data_start + json_integer_value(json_array_get(offsets, 1)) - piece.offset;
     piece.type_name = json_get_text(entry, "dtype");
     PUSH(&tensor->pieces, piece);
     return true;
@@ -288,6 +290,24 @@ bool tensor_store_read_stored(const tensor_store *store, const stored_tensor *te
                 return fail_errno(err, ERR_INPUT, "%s: reading %s", file->path, tensor->name);
     }
     return true;
+}
+
+int64_t tensor_stored_bytes(const stored_tensor *tensor) {
+    int64_t bytes = 0;
+    EACH (piece, &tensor->pieces)
+        bytes += piece->bytes;
+    return bytes;
+}
+
+bool tensor_store_read_bytes(const tensor_store *store, const stored_tensor *tensor, int64_t first, int64_t count,
+                             void *out, error *err) {
+    CHECK(first >= 0 && first + count <= tensor_stored_bytes(tensor));
+    if (tensor->pieces.count != 1)
+        return fail(err, ERR_INPUT, "%s: %s must lie in one piece", tensor_store_file(store, tensor), tensor->name);
+    const tensor_piece *piece = tensor->pieces.items;
+    const safetensors_file *file = &store->files.items[piece->file];
+    return descriptor_read_at(file->descriptor, out, (size_t)count, piece->offset + first) ||
+           fail_errno(err, ERR_INPUT, "%s: reading %s", file->path, tensor->name);
 }
 
 file_stamp tensor_store_stamp(const tensor_store *store) {

@@ -10,9 +10,9 @@ typedef struct tensor_store tensor_store;
 
 typedef struct {
     size_t file;
-    rank_piece within;    /* the part of the tensor that `first` and `count` are about */
-    int64_t first, count; /* the elements that it holds */
-    int64_t offset;       /* in the file */
+    rank_piece within;     /* the part of the tensor that `first` and `count` are about */
+    int64_t first, count;  /* the elements that it holds */
+    int64_t offset, bytes; /* in the file */
     const char *type_name;
 } tensor_piece;
 
@@ -44,6 +44,11 @@ bool tensor_is_stored_as(const stored_tensor *tensor, dtype type);
 /* Reads whole blocks, bit for bit, of a tensor that is stored as `type`. */
 bool tensor_store_read_stored(const tensor_store *store, const stored_tensor *tensor, dtype type, int64_t first,
                               int64_t count, void *out, error *err);
+
+/* These two take a tensor of any type as its file has it. One that lies in several pieces cannot be read so. */
+int64_t tensor_stored_bytes(const stored_tensor *tensor);
+bool tensor_store_read_bytes(const tensor_store *store, const stored_tensor *tensor, int64_t first, int64_t count,
+                             void *out, error *err);
 
 /* Of the files that it has open, and of the index over them. */
 file_stamp tensor_store_stamp(const tensor_store *store);

@@ -7,9 +7,25 @@
 
 enum { PIECE_FLOATS = 1 << 14, SAMPLE_FLOATS = 1024, REMEMBERED_FROM_BYTES = 4 << 20 };
 
+/* Of a tensor that has no values as floats, such as a tower's table of indices. */
+static bool add_bytes(const tensor_store *store, const stored_tensor *tensor, weights_hash *sum, error *err) {
+    char piece[PIECE_FLOATS];
+    uint64_t hash = json_hash(hash_text(0, tensor->name), tensor->shape);
+    for (int64_t first = 0, bytes = tensor_stored_bytes(tensor); first < bytes; first += PIECE_FLOATS) {
+        const int64_t count = MIN(bytes - first, (int64_t)PIECE_FLOATS);
+        if (!tensor_store_read_bytes(store, tensor, first, count, piece, err))
+            return false;
+        hash = hash_bytes(hash, piece, (size_t)count);
+    }
+    sum->whole += hash;
+    return true;
+}
+
 /* Tensors add up, so their order does not count. */
 static bool add_tensor(const tensor_store *store, const stored_tensor *tensor, weights_hash *sum, error *err) {
     float piece[PIECE_FLOATS];
+    if (tensor->pieces.count == 1 && !tensor_store_read(store, tensor, 0, 0, NULL, &(error){0})) /* by its type */
+        return add_bytes(store, tensor, sum, err);
     const uint64_t of_name = hash_text(0, tensor->name);
     uint64_t hash = json_hash(of_name, tensor->shape);
     for (int64_t first = 0; first < tensor->elements; first += PIECE_FLOATS) {

@@ -108,7 +108,9 @@ bool sampling_read(const char *path, bool stops_only, sampling *out, error *err)
         return false;
     config_reader reader = {path, .err = err};
     *out = (sampling){0};
-    read_ids(&reader, config_get(json, "eos_token_id"), "eos_token_id", &out->stop_ids);
+    json_t *ends = config_get(json, "eos_token_id");
+    read_ids(&reader, ends ? ends : config_get(config_get(json, "text_config"), "eos_token_id"), "eos_token_id",
+             &out->stop_ids);
     read_choice(&reader, stops_only ? NULL : json, out);
     json_decref(json);
     return !reader.failed;

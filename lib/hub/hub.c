@@ -18,6 +18,8 @@ static const struct {
     {"adapter_config.json", HUB_CONFIG, HUB_CONFIG},
     {"gradpipe_adapter.json", HUB_CONFIG, HUB_CONFIG},
     {"preprocessor_config.json", HUB_CONFIG, HUB_CONFIG},
+    {"processor_config.json", HUB_WEIGHTS, NEVER},
+    {"video_preprocessor_config.json", HUB_WEIGHTS, NEVER},
     {"generation_config.json", HUB_CONFIG, HUB_WEIGHTS},
     {"tokenizer.json", HUB_TOKENIZER, NEVER},
     {"tokenizer_config.json", HUB_TOKENIZER, NEVER},

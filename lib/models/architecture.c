@@ -2,6 +2,7 @@
 
 #include "models/families/families.h"
 #include "models/model.h"
+#include "models/wrapped.h"
 
 #define LIST_FAMILY(name) &name##_family,
 static const model_family *const families[] = {FAMILIES(LIST_FAMILY)};
@@ -14,6 +15,9 @@ static const model_family *find_family(config_reader *reader, const json_t *json
     buffer known = {0};
     for (size_t i = 0; i < COUNT(families); i++)
         buffer_print(&known, "%s%s", i ? ", " : "", families[i]->type);
+    for (const model_wrapper *row = wrappers; row->type; row++)
+        if (!text_equal(row->type, row[1].type))
+            buffer_print(&known, ", %s", row->type);
     if (type)
         config_refuse(reader, "model_type", "\"%s\" is not supported; these are: %s", type, known.items);
     else
@@ -97,14 +101,19 @@ bool architecture_read(const char *path, model_architecture *out, error *err) {
     if (!json_read_file(path, &out->json, err))
         return false;
     config_reader reader = {path, .err = err};
+    json_t *whole = out->json;
+    wrapped_read(&reader, out);
     out->family = find_family(&reader, out->json);
-    refuse_unbuilt(&reader, out->json);
+    refuse_unbuilt(&reader, whole);
+    if (out->wrapper)
+        refuse_unbuilt(&reader, out->json);
     if (out->family) {
         out->init_deviation = (float)config_real(&reader, out->json, "initializer_range", 0.02);
         out->shape = out->family->read(&reader, out);
-        out->classes = read_classes(&reader, out->json);
-        json_object_del(out->json, CLASSIFIER_KEY);
-        json_object_set_new(out->json, "architectures", json_build("[s]", out->family->architecture));
+        out->classes = read_classes(&reader, whole);
+        json_object_del(whole, CLASSIFIER_KEY);
+        json_object_set_new(whole, "architectures",
+                            json_build("[s]", out->wrapper ? out->wrapper->architecture : out->family->architecture));
     }
     if (!reader.failed && inspect(path, out, err))
         return true;
@@ -114,6 +123,7 @@ bool architecture_read(const char *path, model_architecture *out, error *err) {
 
 void architecture_free(model_architecture *self) {
     json_decref(self->json);
+    json_decref(self->outer_json);
     json_decref(self->classes);
     free(self->shape);
     *self = (model_architecture){0};

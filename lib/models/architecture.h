@@ -2,6 +2,7 @@
  * and list it in families/families.h. */
 #pragma once
 
+#include "formats/wrapper.h"
 #include "models/config.h"
 
 typedef struct model model;
@@ -32,6 +33,9 @@ typedef struct {
 struct model_architecture {
     const model_family *family;
     json_t *json; /* config.json, naming the family's default class; see tuning_export_config */
+    /* If the language model lies in a wrapper, `json` is the text_config within `outer_json`; else both are NULL. */
+    const model_wrapper *wrapper;
+    json_t *outer_json;
     model_input input;
     int64_t width, layers;
     int64_t vocabulary, max_positions, heads, kv_heads, head_width, mlp_width; /* 0 where the family has none */

@@ -3,6 +3,7 @@
 #include "formats/run/origin.h"
 #include "formats/weights_hash.h"
 #include "models/adapters/apply.h"
+#include "models/wrapped.h"
 #include "nn/store/weights.h"
 
 static const char language_head[] = "lm_head.weight";
@@ -28,6 +29,8 @@ static bool open_base(const char *typed, bool with_weights, model_source *out, m
         !architecture_read(out->base.config_path.text, architecture, err) ||
         (with_weights && !out->base.has_weights && !model_locate(typed, &out->base, err)))
         return false;
+    if (architecture->wrapper && !out->base.has_weights && !model_names_the_hub(typed))
+        wrapped_unwrap(architecture); /* a config alone has no towers to pass on */
     out->base_name = lasting_name(typed, &out->base);
     out->companions = out->base.folder;
     model_source_set_classes(out, architecture->classes);
@@ -82,12 +85,14 @@ static bool open_named_base(const char *typed, const adapter_settings *settings,
 }
 
 static bool fit_adapter(model_source *source, const model_architecture *architecture, error *err) {
-    const adapter_settings *adapter = &source->adapter;
+    adapter_settings *adapter = &source->adapter;
     const bool base_names_them =
         adapter->lacks_labels && json_array_size(source->classes) == json_array_size(adapter->classes);
     if (adapter->classes && !base_names_them)
         model_source_set_classes(source, adapter->classes);
-    return (check_base_adapter(source, adapter, err) && adapter_check(adapter, architecture, err)) ||
+    return (check_base_adapter(source, adapter, err) &&
+            wrapped_fit_adapter(architecture, source->adapter_folder.text, adapter, err) &&
+            adapter_check(adapter, architecture, err)) ||
            wrap(err, "%s", source->adapter_folder.text);
 }
 
@@ -137,7 +142,7 @@ const char *model_source_generation_folder(const model_source *source) {
     return *own && path_exists(path_join(own, "generation_config.json").text) ? own : source->base.folder.text;
 }
 
-dtype model_source_type(const model_source *source) {
+dtype model_source_type(const model_source *source, const model_architecture *architecture) {
     tensor_store *files;
     error ignored; /* loading will say it */
     if (!source->base.has_weights || !tensor_store_open(source->base.folder.text, &files, &ignored))
@@ -147,6 +152,7 @@ dtype model_source_type(const model_source *source) {
         const stored_tensor *stored = tensor_store_at(files, i);
         dtype type;
         if (json_array_size(stored->shape) == 2 && stored->pieces.count &&
+            !(architecture->wrapper && wrapper_is_tower(stored->name)) &&
             dtype_from_file_name(stored->pieces.items[0].type_name, &type))
             seen[type] = true;
     }
@@ -156,11 +162,25 @@ dtype model_source_type(const model_source *source) {
                                                                   : DTYPE_F16;
 }
 
+static const stored_tensor *find_wrapped(const model_architecture *architecture, const tensor_store *files,
+                                         const char *name) {
+    const file_path own = wrapped_name(architecture, name);
+    const stored_tensor *found = wrapper_find_tensor(files, own.text);
+    const bool is_tied =
+        architecture->tied_source && text_equal(own.text, wrapped_name(architecture, architecture->tied_source).text);
+    return !found && is_tied ? wrapper_find_tensor(files, language_head) : found;
+}
+
 const stored_tensor *model_find_tensor(const model_architecture *architecture, const tensor_store *files,
                                        const char *name) {
+    if (architecture->wrapper)
+        return find_wrapped(architecture, files, name);
     const stored_tensor *found = tensor_store_find(files, name);
-    if (!found && text_starts(name, architecture->base_prefix))
-        found = tensor_store_find(files, name + strlen(architecture->base_prefix));
+    const char *rest = text_starts(name, architecture->base_prefix) ? name + strlen(architecture->base_prefix) : NULL;
+    if (!found && rest)
+        found = tensor_store_find(files, rest);
+    if (!found && rest) /* transformers saves a language model that it took out of a wrapper under its names there */
+        found = tensor_store_find(files, path_format(WRAPPED_PREFIX "%s", rest).text);
     if (!found && text_equal(name, architecture->tied_source))
         found = tensor_store_find(files, language_head);
     return found;
@@ -196,7 +216,9 @@ static bool check_leftover(const model *self, const tensor_store *files, const s
     for (size_t i = 0; i < COUNT(architecture->buffer_suffixes); i++)
         if (architecture->buffer_suffixes[i] && text_ends(stored->name, architecture->buffer_suffixes[i]))
             return true;
-    bool is_head = text_equal(stored->name, language_head);
+    if (architecture->wrapper && (how->of_adapter ? wrapper_adapts_tower : wrapper_is_tower)(stored->name))
+        return true;
+    const bool is_head = text_equal(wrapper_name_in_memory(stored->name).text, language_head);
     if (!stored->is_weight || (is_head && self->tuning.classes))
         return true;
     if (is_head && architecture->tied_source && !how->of_adapter)

@@ -27,8 +27,8 @@ void model_source_set_classes(model_source *source, json_t *classes);
 model_tuning model_source_tuning(const model_source *source);
 /* The folder whose generation_config.json counts, if there is one: the adapter's, else the base's. */
 const char *model_source_generation_folder(const model_source *source);
-/* The type in which the base's files have all their matrices; else fp32. */
-dtype model_source_type(const model_source *source);
+/* The type in which the base's files have all the model's matrices; else fp32. */
+dtype model_source_type(const model_source *source, const model_architecture *architecture);
 
 /* The tensor in `files` that is the model's `name`, however they spell it; or NULL. */
 const stored_tensor *model_find_tensor(const model_architecture *architecture, const tensor_store *files,

@@ -23,6 +23,13 @@ static void give_away_blocks(model *self) {
     }
 }
 
+static void name_views_as_on_disk(model *self) {
+    EACH (view, &self->parameters.views) {
+        free(view->name);
+        view->name = text_copy(wrapper_name_on_disk(self->architecture->wrapper, view->base_name).text);
+    }
+}
+
 model *model_new(const model_spec *spec, device *on, int64_t positions, frozen_home frozen) {
     const model_architecture *architecture = spec->architecture;
     const model_layout *layout = &spec->layout;
@@ -30,6 +37,8 @@ model *model_new(const model_spec *spec, device *on, int64_t positions, frozen_h
     *self = (model){architecture, spec->tuning, *layout,
                     .parameters = {.device = on, .place = layout->tensor, .sharding = layout->sharding}};
     architecture->family->build(self, positions);
+    if (architecture->wrapper)
+        name_views_as_on_disk(self);
     adapter_apply(self);
     for (int64_t layer = 0; layer < architecture->layers; layer++)
         self->blocks.items[self->first_layer + (size_t)layer].recomputed = layout->recomputes;

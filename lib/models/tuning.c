@@ -15,7 +15,8 @@ bool tuning_replaces_head(const model_architecture *architecture, const model_tu
 }
 
 json_t *tuning_export_config(const model_architecture *architecture, const model_tuning *tuning) {
-    json_t *config = json_copy(architecture->json);
+    const model_wrapper *wrapper = architecture->wrapper;
+    json_t *config = json_deep_copy(wrapper ? architecture->outer_json : architecture->json);
     if (!tuning->classes)
         return config;
     json_t *names = json_object(), *ids = json_object(), *name;
@@ -28,8 +29,9 @@ json_t *tuning_export_config(const model_architecture *architecture, const model
     json_object_del(config, "_num_labels");
     json_object_update_new(config, json_build("{so so ss}", "id2label", names, "label2id", ids, "problem_type",
                                               "single_label_classification"));
-    if (architecture->family->classifier) {
-        json_object_set_new(config, "architectures", json_build("[s]", architecture->family->classifier));
+    const char *classifier = wrapper ? wrapper->classifier : architecture->family->classifier;
+    if (classifier) {
+        json_object_set_new(config, "architectures", json_build("[s]", classifier));
     } else {
         json_object_del(config, "architectures");
         json_object_set_new(config, CLASSIFIER_KEY, json_string("score"));

@@ -3,6 +3,7 @@
 #include "base/hash.h"
 #include "formats/model_file.h"
 #include "formats/run/checkpoint.h"
+#include "formats/wrapper.h"
 
 static void add_json(companion_list *out, const char *name, json_t *value) {
     companion file = {.name = text_copy(name)};
@@ -112,8 +113,11 @@ bool companions_gather(const json_t *model, const json_t *export, const json_t *
     config = export ? json_object_get(export, "config") : config;
     if (json_is_object(config)) { /* an adapter has none, or transformers would take it for a whole model */
         config = json_deep_copy(config);
-        adopt_token_ids(config, tokenizer);
-        json_object_set(config, "pad_token_id", json_object_get(tokenizer, "pad_id"));
+        json_t *text_config = wrapper_text_config(config);
+        adopt_token_ids(text_config, tokenizer);
+        if (config != text_config && json_object_get(config, "eos_token_id"))
+            adopt_token_ids(config, tokenizer);
+        json_object_set(text_config, "pad_token_id", json_object_get(tokenizer, "pad_id"));
         json_object_update_new(config, json_build("{ss ss}", "dtype", "float32", "torch_dtype", "float32"));
         add_json(out, "config.json", config);
     }

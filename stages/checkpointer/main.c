@@ -18,6 +18,7 @@ typedef struct {
 } checkpointer_settings;
 
 static checkpointer_settings settings;
+static tower_source towers;
 
 #define AT(field) OPTION_AT(checkpointer_settings, field)
 static const option options[] = {
@@ -77,11 +78,12 @@ static bool save(stage *self, intake *source, const json_t *header, const compan
         folder = own_folder_free_path(folder.text);
     file_path draft = run_draft_path(home.text, step);
     bool kept = !json_get_flag(header, "weights_only");
-    bool ok = own_folder_discard(draft.text, folder.text, err) && writer_check_room(header, draft.text, err) &&
-              writer_take_snapshot(self, source, header, companions, draft.text, &bytes, err);
+    bool ok = own_folder_discard(draft.text, folder.text, err) && writer_check_room(header, &towers, draft.text, err) &&
+              writer_take_snapshot(self, source, header, companions, &towers, draft.text, &bytes, err);
     if (ok && kept)
         ok = folder_make(path_folder(folder.text).text, err) && own_folder_publish(draft.text, folder.text, err);
     if (ok && kept) {
+        tower_source_move(&towers, folder.text);
         event_send_once(self, "checkpoint",
                         json_build("{sI so sO sI sf}", "step", step, "path", json_text(folder.text), "reason",
                                    json_object_get(header, "reason"), "bytes", bytes, "seconds",
@@ -144,7 +146,8 @@ static bool run(stage *self, error *err) {
     stage_ready(self, NULL);
     if (self->restarted) /* another program in this place will have left none */
         json_array_extend(damaged, json_object_get(self->kept, "damaged"));
-    if (!start_tidy(self, damaged, err))
+    if (!start_tidy(self, damaged, err) ||
+        !tower_source_open(&towers, self->folder, stage_fact(self, "export"), &companions, err))
         return false;
     tell_of_kept_files(self);
     json_array_clear(damaged);

@@ -4,6 +4,7 @@
 #include "formats/model_export.h"
 #include "formats/model_file.h"
 #include "formats/new_folder.h"
+#include "formats/towers.h"
 #include "generate/inference.h"
 #include "text/tokenizer/tokenizer.h"
 
@@ -31,7 +32,8 @@ static const linear_module *module_of(const model *of, const tensor_view *view) 
 }
 
 static bool read_factor(const merger *self, const linear_module *module, char side, float **out, error *err) {
-    const stored_tensor *stored = tensor_store_find(self->adapter, adapter_low_rank_name(module->name, side).text);
+    const stored_tensor *stored =
+        model_find_tensor(&self->adapted.architecture, self->adapter, adapter_low_rank_name(module->name, side).text);
     if (!stored)
         return true;
     float *values = *out = NEW_ARRAY(float, stored->elements);
@@ -101,16 +103,24 @@ static bool write_tensor(merger *self, const tensor_view *view, error *err) {
 
 static bool write_weights(merger *self, const char *draft, error *err) {
     const parameter_store *store = &self->adapted.model->parameters;
+    const model_wrapper *wrapper = self->adapted.architecture.wrapper;
+    tower_list towers = wrapper ? towers_find(self->base, false, self->type) : (tower_list){0};
     json_t *list = json_array();
     EACH (view, &store->views)
         if (view->base_name)
-            json_array_append_new(list, json_build("{ss so}", "name", view->base_name, "shape", view_shape(view)));
-    bool ok = safetensors_create(&self->writer, path_join(draft, "model.safetensors").text, list, self->type, err);
+            json_array_append_new(list,
+                                  json_build("{ss so}", "name", wrapper_name_on_disk(wrapper, view->base_name).text,
+                                             "shape", view_shape(view)));
+    towers_enter(&towers, list);
+    bool ok = safetensors_create(&self->writer, path_join(draft, "model.safetensors").text, list, self->type, err) &&
+              towers_write_leading(&towers, &self->writer, err);
     json_decref(list);
     EACH (view, &store->views)
         ok = ok && (!view->base_name || write_tensor(self, view, err));
     uint64_t hash;
-    return ok && safetensors_finish(&self->writer, &hash, err);
+    ok = ok && towers_write_trailing(&towers, &self->writer, err) && safetensors_finish(&self->writer, &hash, err);
+    towers_free(&towers);
+    return ok;
 }
 
 /* As after full tuning, the config names an end-of-text id that the model has learned to stop with. */
@@ -145,25 +155,38 @@ static bool write_tokenizer(const merger *self, json_t *config, const char *draf
             ok = carry(self, names[i], source->companions.text, draft, err);
         return ok;
     }
+    json_t *text_config = wrapper_text_config(config);
     const int32_t pad_id = tokenizer_named_id(words, "pad_token");
     const token_list *closing = tokenizer_closing_ids(words);
-    if (self->adapted.tuning.classes && !config_get(config, "pad_token_id") && pad_id >= 0 &&
+    if (self->adapted.tuning.classes && !config_get(text_config, "pad_token_id") && pad_id >= 0 &&
         pad_id < architecture->vocabulary && !(closing->count && closing->items[closing->count - 1] == pad_id))
-        json_object_set_new(config, "pad_token_id", json_integer(pad_id));
-    ok = tokenizer_write(words, architecture->family->type, draft, err);
+        json_object_set_new(text_config, "pad_token_id", json_integer(pad_id));
+    ok = tokenizer_write(words, json_get_text(config, "model_type"), draft, err);
     tokenizer_free(words);
     return ok;
+}
+
+static bool write_processor(const merger *self, const char *draft, error *err) {
+    static const char *const names[] = {PROCESSOR_FILES};
+    const char *base = self->adapted.source.base.folder.text;
+    const bool has_template = path_exists(path_join(draft, "chat_template.jinja").text);
+    for (size_t i = 0; i < COUNT(names) && self->adapted.architecture.wrapper; i++)
+        if (towers_keep_file(base, names[i], has_template) && !model_export_copy(base, names[i], draft, err))
+            return false;
+    return true;
 }
 
 static bool write_companions(const merger *self, const char *draft, error *err) {
     const model_source *source = &self->adapted.source;
     json_t *config = tuning_export_config(&self->adapted.architecture, &self->adapted.tuning);
     bool ok = carry(self, "generation_config.json", source->base.folder.text, draft, err) &&
-              write_tokenizer(self, config, draft, err);
+              write_tokenizer(self, config, draft, err) && write_processor(self, draft, err);
     const file_path own = path_join(source->adapter_folder.text, "generation_config.json");
     json_t *generation = NULL;
     ok = ok && (!path_exists(own.text) || json_read_file(own.text, &generation, err));
-    adopt_token_ids(config, generation);
+    adopt_token_ids(wrapper_text_config(config), generation);
+    if (self->adapted.architecture.wrapper && json_object_get(config, "eos_token_id"))
+        adopt_token_ids(config, generation);
     json_decref(generation);
     ok = ok && model_export_config(config, draft, self->type, err);
     json_decref(config);
@@ -193,12 +216,42 @@ static bool check_base(const model_source *source, error *err) {
                                             source->adapter_folder.text, source->base_name.text);
 }
 
+static bool check_zero(const tensor_store *files, const stored_tensor *stored, bool *is_zero, error *err) {
+    float piece[4096];
+    for (int64_t first = 0; *is_zero && first < stored->elements; first += COUNT(piece)) {
+        const int64_t count = MIN((int64_t)COUNT(piece), stored->elements - first);
+        if (!tensor_store_read(files, stored, first, count, piece, err))
+            return false;
+        for (int64_t i = 0; i < count; i++)
+            *is_zero &= piece[i] == 0;
+    }
+    return true;
+}
+
+/* Training on text leaves a tower's B at zero, and then its LoRA changes nothing. */
+static bool check_towers(const merger *self, error *err) {
+    for (size_t i = 0; i < tensor_store_count(self->adapter) && self->adapted.tuning.adapter.has_towers; i++) {
+        const stored_tensor *stored = tensor_store_at(self->adapter, i);
+        if (!wrapper_adapts_tower(stored->name) || text_ends(stored->name, ".lora_A.weight"))
+            continue;
+        bool is_idle = text_ends(stored->name, ".lora_B.weight");
+        if (!check_zero(self->adapter, stored, &is_idle, err))
+            return false;
+        if (!is_idle)
+            return fail(err, ERR_INPUT,
+                        "the adapter changes a tower with %s, and only the language model is merged here; merge it "
+                        "with peft's merge_and_unload",
+                        stored->name);
+    }
+    return true;
+}
+
 bool merge_write(const char *folder, const char *out, dtype type, error *err) {
     merger self = {.type = type};
     const model_source *source = &self.adapted.source;
     bool ok = check_kind(folder, err) && inference_outline(&self.adapted, folder, err) && check_base(source, err) &&
               tensor_store_open(source->base.folder.text, &self.base, err) &&
-              tensor_store_open_adapter(source->adapter_folder.text, &self.adapter, err) &&
+              tensor_store_open_adapter(source->adapter_folder.text, &self.adapter, err) && check_towers(&self, err) &&
               new_folder_write(out, fill_draft, &self, err);
     tensor_store_free(self.base);
     tensor_store_free(self.adapter);

@@ -82,8 +82,9 @@ typedef VECTOR(float) logit_list;
 
 static bool run_model(inference *self, void *frozen, logit_list *out, error *err) {
     const model_spec spec = inference_spec(self);
-    self->model = model_new(&spec, self->device, PROBE_IDS,
-                            (frozen_home){model_source_type(&self->source), frozen, .read_only = true});
+    self->model =
+        model_new(&spec, self->device, PROBE_IDS,
+                  (frozen_home){model_source_type(&self->source, &self->architecture), frozen, .read_only = true});
     const int64_t count = load_rows(self) * model_outputs(self->model), bytes = count * (int64_t)sizeof(float);
     self->device_logits = device_take(self->device, bytes);
     self->tape = (tape){self->device, &self->rows, .gradient_scale = 1};

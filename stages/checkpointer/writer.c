@@ -39,7 +39,7 @@ static bool take_file(intake *source, const json_t *header, size_t at, const cha
 }
 
 bool writer_take_snapshot(stage *self, intake *source, const json_t *header, const companion_list *companions,
-                          const char *draft, int64_t *bytes, error *err) {
+                          const tower_source *towers, const char *draft, int64_t *bytes, error *err) {
     const char *reason, *name;
     json_t *state, *records, *files, *file;
     message_take(header, "{ss so so so}", "reason", &reason, "state", &state, "records", &records, "files", &files);
@@ -50,7 +50,8 @@ bool writer_take_snapshot(stage *self, intake *source, const json_t *header, con
     for (size_t at = 0; at < json_array_size(files); at++)
         ok = ok && take_file(self->shards_across ? NULL : source, header, at, draft, index, err);
     ok = ok && (!self->shards_across || spread_gather(self, source, header, draft, index, err));
-    ok = ok && companions_write(companions, draft, json_object_get(index, "files"), err) &&
+    ok = ok && tower_source_write(towers, draft, index, err) &&
+         companions_write(companions, draft, json_object_get(index, "files"), err) &&
          checkpoint_write_index(draft, index, err);
     *bytes = 0;
     json_object_foreach (json_object_get(index, "files"), name, file)
@@ -59,8 +60,8 @@ bool writer_take_snapshot(stage *self, intake *source, const json_t *header, con
     return ok && events_secure(self, records, err);
 }
 
-bool writer_check_room(const json_t *header, const char *draft, error *err) {
-    int64_t needed = 0;
+bool writer_check_room(const json_t *header, const tower_source *towers, const char *draft, error *err) {
+    int64_t needed = towers->towers.bytes;
     size_t index, at;
     const json_t *file, *tensor;
     json_array_foreach (json_object_get(header, "files"), index, file)

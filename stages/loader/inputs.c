@@ -33,8 +33,9 @@ static bool open_tokenizer(loader *self, error *err) {
 
 void loader_publish_tokenizer(const loader *self) {
     const tokenizer *words = self->tokenizer;
-    const json_t *config = json_object_get(stage_fact(self->stage, "model"), "config");
-    const tokenizer_use use = {json_get_text(config, "model_type"),
+    const json_t *model = stage_fact(self->stage, "model");
+    const char *wrapper = json_get_text(model, "wrapper");
+    const tokenizer_use use = {wrapper ? wrapper : json_get_text(json_object_get(model, "config"), "model_type"),
                                self->settings.objective == OBJECTIVE_CLASSIFY ? self->settings.seq_len : 0,
                                self->ending.pad_id, self->drops_closing};
     json_t *fact = words ? json_build("{so si si}", "files", tokenizer_files(words, &use), "begin_id",

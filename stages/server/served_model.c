@@ -26,7 +26,7 @@ bool served_model_open(served_model *self, const server_settings *settings, erro
     if (self->settings->span.end > architecture->layers)
         return fail_key(err, "blocks", "is %s, and the model has %" PRId64 " layers", self->settings->blocks,
                         architecture->layers);
-    self->frozen_type = model_source_type(&self->source);
+    self->frozen_type = model_source_type(&self->source, &self->architecture);
     return fingerprint_sample(architecture, &self->source, self->settings->seed, &self->fingerprint, err) ||
            blame(err, "run.model");
 }

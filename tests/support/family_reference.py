@@ -43,7 +43,8 @@ def save_random_adapter(case, base, folder):
     settings = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | case.lora
     model = peft.get_peft_model(base, peft.LoraConfig(**settings))
     for name, parameter in model.named_parameters():
-        if "lora_B" in name:
+        is_of_tower = "text_config" in case.config and "language_model" not in name  # text leaves those at zero
+        if "lora_B" in name and not is_of_tower:
             torch.nn.init.normal_(parameter, std=0.1)
     model.save_pretrained(folder)
     return model

@@ -180,6 +180,21 @@ static json_t *lora_config(const adapter_settings *adapter, const model_architec
                       transposed, "bias", "none");
 }
 
+/* The ends of names would also select the towers' modules, so peft gets the language model's in full. */
+static void name_modules_in_full(json_t *config, const adapter_settings *adapter,
+                                 const model_architecture *architecture) {
+    model *outline = model_outline(&(model_spec){.architecture = architecture});
+    json_t *names = json_array();
+    EACH (module, &outline->modules)
+        if (is_target(adapter, module))
+            json_array_append_new(names, json_string(module->name));
+    model_free(outline);
+    json_object_set_new(config, "target_modules", names);
+    json_object_del(config, "exclude_modules");
+    json_object_del(config, "layers_to_transform");
+    json_object_del(config, "layers_pattern");
+}
+
 json_t *adapter_peft_config(const model_architecture *architecture, const model_tuning *tuning, const char *base_name) {
     const adapter_settings *adapter = &tuning->adapter;
     if (text_starts(base_name, HUB_SCHEME)) /* which peft does not know */
@@ -203,7 +218,9 @@ json_t *adapter_peft_config(const model_architecture *architecture, const model_
                                                 "token_dim", architecture->width, "num_layers", architecture->layers,
                                                 "num_attention_heads", architecture->heads,
                                                 "num_transformer_submodules", 1, "prompt_tuning_init", "RANDOM"));
-    if (tuning->classes)
+    if (architecture->wrapper && adapter->kind == ADAPTER_LORA && !adapter->has_towers)
+        name_modules_in_full(written, adapter, architecture);
+    if (tuning->classes && !(adapter->has_towers && adapter->classes)) /* its own list may have a projector too */
         json_object_set_new(written, "modules_to_save", json_build("[ss]", "classifier", "score"));
     return written;
 }

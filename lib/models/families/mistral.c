@@ -1,4 +1,4 @@
-/* Mistral: Llama with a sliding window in every layer. Ministral is the same, where `layer_types` says which slide. */
+/* Mistral: Llama with a sliding window in every layer. */
 #include "models/families/llama.h"
 
 static void *mistral_read(config_reader *reader, model_architecture *config) {
@@ -20,13 +20,5 @@ static void *mistral_read(config_reader *reader, model_architecture *config) {
     return s;
 }
 
-static void *ministral_read(config_reader *reader, model_architecture *config) {
-    llama_shape *s = mistral_read(reader, config);
-    json_object_set_new(config->json, "head_dim", json_integer(config->head_width)); /* its class does not derive it */
-    return s;
-}
-
 const model_family mistral_family = {"mistral", "MistralForCausalLM", "MistralForSequenceClassification", mistral_read,
                                      llama_build};
-const model_family ministral_family = {"ministral", "MinistralForCausalLM", "MinistralForSequenceClassification",
-                                       ministral_read, llama_build};

@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "base/hash.h"
+#include "models/wrapped.h"
 
 scope scope_new(model *self, const char *prefix_format, ...) {
     scope made = {self, .group = parameters_add_group(&self->parameters)};
@@ -11,6 +12,9 @@ scope scope_new(model *self, const char *prefix_format, ...) {
     va_start(arguments, prefix_format);
     vsnprintf(made.prefix, sizeof made.prefix, prefix_format, arguments);
     va_end(arguments);
+    const file_path prefix = wrapped_name(self->architecture, made.prefix);
+    CHECK(strlen(prefix.text) < sizeof made.prefix);
+    memcpy(made.prefix, prefix.text, strlen(prefix.text) + 1);
     return made;
 }
 

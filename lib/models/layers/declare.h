@@ -11,6 +11,7 @@ typedef struct {
     char prefix[64];
 } scope;
 
+/* In a wrapped model, the prefix becomes the wrapper's (models/wrapped.h). */
 scope scope_new(model *self, const char *prefix_format, ...) PRINTF_LIKE(2);
 
 typedef struct {

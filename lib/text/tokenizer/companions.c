@@ -216,6 +216,8 @@ bool companions_find_end(tokenizer *self, error *err) {
     if (self->end_id < 0)
         self->end_id = numbered_id(self, model, "eos_token_id");
     if (self->end_id < 0)
+        self->end_id = numbered_id(self, json_object_get(model, "text_config"), "eos_token_id");
+    if (self->end_id < 0)
         self->end_id = customary_end_id(self);
     if (!json_get_text(self->settings, "tokenizer_class"))
         name_token(self, "bos_token", unnamed_begin_id(self, model));

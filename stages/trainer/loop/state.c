@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "formats/run/checkpoint.h"
+#include "formats/towers.h"
 #include "models/load.h"
 #include "nn/store/weights.h"
 
@@ -104,7 +105,10 @@ static bool check_counts(const run_state *run, const char *checkpoint, error *er
 }
 
 static bool restore_optimizer_state(state_table *state, const tensor_store *files, bool *same_optimizer, error *err) {
-    *same_optimizer = tensor_store_count(files) == state->tensors.count;
+    size_t count = 0;
+    for (size_t i = 0; i < tensor_store_count(files); i++) /* a wrapped model's towers are no state */
+        count += !text_equal(path_name(tensor_store_file(files, tensor_store_at(files, i))), TOWERS_FILE);
+    *same_optimizer = count == state->tensors.count;
     EACH (entry, &state->tensors)
         *same_optimizer &= tensor_store_find(files, entry->name) != NULL;
     if (!*same_optimizer) {

@@ -17,6 +17,8 @@ void trainer_publish_model(trainer *self) {
                                                 json_text(model_source_generation_folder(&self->source))));
     json_object_update_new(fact, json_build("{ss sb}", "tune", adapter_kind_name(self->adapter.kind), "pretrained",
                                             self->source.base.has_weights));
+    if (architecture->wrapper)
+        json_object_set_new(fact, "wrapper", json_string(architecture->wrapper->type));
     if (architecture->input == INPUT_PIXELS)
         json_object_update_new(fact, json_build("{sb sI sO*}", "images", true, "pass_images", self->pass_tokens,
                                                 "preprocessor", self->preprocessor.json));
@@ -55,8 +57,20 @@ static json_t *describe_whole_model(const trainer *self, const model_tuning *tun
     return json_build("{so so*}", "config", tuning_export_config(&self->architecture, tuning), "files", files);
 }
 
+/* The folder with the towers' tensors that checkpoints must hold; or NULL. They go with the weights that train. */
+static const char *towers_folder(trainer *self, const model_tuning *tuning) {
+    const bool is_whole = tuning->adapter.kind == ADAPTER_NONE;
+    if (is_whole ? !self->architecture.wrapper : !tuning->adapter.has_towers)
+        return NULL;
+    const char *checkpoint = json_get_text(stage_fact(self->stage, "start"), "checkpoint");
+    return checkpoint ? checkpoint : is_whole ? self->source.base.folder.text : self->source.adapter_folder.text;
+}
+
 void trainer_publish_export(trainer *self, const model_tuning *tuning) {
-    stage_publish(self->stage, "export",
-                  tuning->adapter.kind == ADAPTER_NONE ? describe_whole_model(self, tuning)
-                                                       : describe_adapter(self, tuning));
+    json_t *fact =
+        tuning->adapter.kind == ADAPTER_NONE ? describe_whole_model(self, tuning) : describe_adapter(self, tuning);
+    const char *towers = towers_folder(self, tuning);
+    if (towers)
+        json_object_set_new(fact, "towers", json_text(towers));
+    stage_publish(self->stage, "export", fact);
 }

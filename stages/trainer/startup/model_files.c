@@ -4,6 +4,7 @@
 #include "formats/weights_hash.h"
 #include "hub/hub.h"
 #include "models/adapters/apply.h"
+#include "models/wrapped.h"
 #include "startup.h"
 
 /* Combines the hash of some weights with that of a JSON file which describes them. */
@@ -97,7 +98,8 @@ static bool follow_checkpoint(trainer *self, error *err) {
         source->base_hash = source->adapter.base_hash;
         if (source->adapter.classes)
             model_source_set_classes(source, source->adapter.classes);
-        return adapter_check(&source->adapter, &self->architecture, err);
+        return wrapped_fit_adapter(&self->architecture, saved.folder.text, &source->adapter, err) &&
+               adapter_check(&source->adapter, &self->architecture, err);
     }
     if (source->adapter.config || tune_asks_for_adapter(self->stage, &self->settings.tune))
         return fail(

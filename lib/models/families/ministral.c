@@ -1,5 +1,12 @@
-/* Ministral 3: Mistral with YaRN, whose queries grow with their position once that is past the original context. */
+/* Ministral is Mistral with `layer_types`. Ministral 3 is Mistral with YaRN, whose queries grow with their position
+ * once that is past the original context. */
 #include "models/families/llama.h"
+
+static void *ministral_read(config_reader *reader, model_architecture *config) {
+    llama_shape *s = mistral_family.read(reader, config);
+    json_object_set_new(config->json, "head_dim", json_integer(config->head_width)); /* its class does not derive it */
+    return s;
+}
 
 static void read_query_scale(config_reader *reader, const json_t *json, rope_settings *rope) {
     static const char *const keys[] = {"llama_4_scaling_beta", "original_max_position_embeddings"};
@@ -37,5 +44,7 @@ static void *ministral3_read(config_reader *reader, model_architecture *config) 
     return s;
 }
 
+const model_family ministral_family = {"ministral", "MinistralForCausalLM", "MinistralForSequenceClassification",
+                                       ministral_read, llama_build};
 const model_family ministral3_family = {"ministral3", "Ministral3ForCausalLM", "Ministral3ForSequenceClassification",
                                         ministral3_read, llama_build};

@@ -1,0 +1,69 @@
+#include "formats/towers.h"
+
+#include "formats/wrapper.h"
+
+static int64_t element_bytes(const stored_tensor *tensor) {
+    return tensor_stored_bytes(tensor) / MAX(tensor->elements, 1);
+}
+
+static int compare_towers(const void *a, const void *b) {
+    const stored_tensor *x = *(const stored_tensor *const *)a, *y = *(const stored_tensor *const *)b;
+    if (element_bytes(x) != element_bytes(y))
+        return element_bytes(x) > element_bytes(y) ? -1 : 1;
+    return strcmp(x->name, y->name);
+}
+
+tower_list towers_find(const tensor_store *store, bool of_adapter, dtype type) {
+    tower_list towers = {.store = store};
+    for (size_t i = 0; i < tensor_store_count(store); i++) {
+        const stored_tensor *tensor = tensor_store_at(store, i);
+        if (!tensor->is_weight || !(of_adapter ? wrapper_adapts_tower : wrapper_is_tower)(tensor->name))
+            continue;
+        PUSH(&towers.tensors, tensor);
+        towers.leading += element_bytes(tensor) > dtype_bytes(type, 1);
+        towers.bytes += tensor_stored_bytes(tensor);
+    }
+    if (towers.tensors.count)
+        qsort(towers.tensors.items, towers.tensors.count, sizeof(const stored_tensor *), compare_towers);
+    return towers;
+}
+
+void towers_free(tower_list *towers) {
+    free(towers->tensors.items);
+    *towers = (tower_list){0};
+}
+
+void towers_enter(const tower_list *towers, json_t *list) {
+    for (size_t i = 0; i < towers->tensors.count; i++) {
+        const stored_tensor *tensor = towers->tensors.items[i];
+        json_array_insert_new(list, i < towers->leading ? i : json_array_size(list),
+                              json_build("{ss sO ss sI}", "name", tensor->name, "shape", tensor->shape, "stored_as",
+                                         tensor->pieces.items[0].type_name, "bytes", tensor_stored_bytes(tensor)));
+    }
+}
+
+static bool write_range(const tower_list *towers, size_t first, size_t end, safetensors_writer *writer, error *err) {
+    const int64_t most = 1 << 20;
+    char *piece = first < end ? NEW_ARRAY(char, most) : NULL;
+    bool ok = true;
+    for (size_t i = first; ok && i < end; i++) {
+        const stored_tensor *tensor = towers->tensors.items[i];
+        for (int64_t at = 0, bytes = tensor_stored_bytes(tensor); ok && at < bytes; at += most)
+            ok = tensor_store_read_bytes(towers->store, tensor, at, MIN(most, bytes - at), piece, err) &&
+                 safetensors_append(writer, piece, MIN(most, bytes - at), err);
+    }
+    free(piece);
+    return ok;
+}
+
+bool towers_write_leading(const tower_list *towers, safetensors_writer *writer, error *err) {
+    return write_range(towers, 0, towers->leading, writer, err);
+}
+
+bool towers_write_trailing(const tower_list *towers, safetensors_writer *writer, error *err) {
+    return write_range(towers, towers->leading, towers->tensors.count, writer, err);
+}
+
+bool towers_keep_file(const char *folder, const char *name, bool has_template) {
+    return path_exists(path_join(folder, name).text) && !(has_template && text_equal(name, "chat_template.json"));
+}
