@@ -60,6 +60,7 @@ static json_t *read_classes(config_reader *reader, const json_t *json) {
 
 static model_features find_features(const model *built) {
     model_features has = {.linear_modules = built->modules.count > 0, .batch_norm = built->parameters.tracked != NULL};
+    has.carried = built->carried.count ? built->carried.items[0] : NULL;
     EACH (view, &built->parameters.views) {
         has.split_parameters |= view->owner->is_splittable;
         has.convolutions |= view->kernel > 0;
@@ -77,16 +78,18 @@ static bool inspect(const char *path, model_architecture *self, error *err) {
                                             path, figure_count(count).text, figure_count(MOST_PARAMETERS).text);
 }
 
+static void refuse_entries(config_reader *reader, const json_t *json, const char *key) {
+    if (json_object_size(config_get(json, key)) || json_array_size(config_get(json, key)))
+        config_refuse(reader, key, "is not supported");
+}
+
 /* Keys that transformers heeds in the config of any family. */
 static void refuse_unbuilt(config_reader *reader, json_t *json) {
-    static const char *const unbuilt[] = {"per_layer_config", "configuration_files"};
     if (config_get(json, "quantization_config"))
         config_refuse(reader, "quantization_config", "is not supported: training needs the unquantized weights");
     if (!config_flag(reader, json, "is_causal", !config_is_null(json, "is_causal")))
         config_refuse(reader, "is_causal", "must be true: attention in both directions is not supported");
-    for (size_t i = 0; i < COUNT(unbuilt); i++)
-        if (json_object_size(config_get(json, unbuilt[i])) || json_array_size(config_get(json, unbuilt[i])))
-            config_refuse(reader, unbuilt[i], "is not supported");
+    refuse_entries(reader, json, "configuration_files");
     const char *named = config_text(reader, json, "transformers_weights", NULL);
     const bool is_whole = path_exists(path_join(path_folder(reader->path).text, "model.safetensors").text);
     if (named && !text_equal(named, "model.safetensors") &&
@@ -110,6 +113,8 @@ bool architecture_read(const char *path, model_architecture *out, error *err) {
     if (out->family) {
         out->init_deviation = (float)config_real(&reader, out->json, "initializer_range", 0.02);
         out->shape = out->family->read(&reader, out);
+        if (!out->reads_per_layer_config)
+            refuse_entries(&reader, out->json, "per_layer_config");
         out->classes = read_classes(&reader, whole);
         json_object_del(whole, CLASSIFIER_KEY);
         json_object_set_new(whole, "architectures",
@@ -156,4 +161,11 @@ bool architecture_check_split(const model_architecture *self, int64_t ranks, err
     error_set(err, ERR_INPUT, "%s", text.items);
     free(text.items);
     return blame(err, "tensor_parallel");
+}
+
+bool architecture_check_remote(const model_architecture *self, error *err) {
+    return !self->has.carried ||
+           fail(err, ERR_INPUT,
+                "this %s model has %s, but only the hidden state can go from one block server to the next",
+                self->family->type, self->has.carried);
 }

@@ -28,6 +28,7 @@ typedef struct {
     bool split_parameters; /* which tensor parallelism needs */
     bool batch_norm;       /* so the rows that share a pass are part of the maths */
     bool convolutions;
+    const char *carried; /* what goes from layer to layer besides the hidden state; or NULL */
 } model_features;
 
 struct model_architecture {
@@ -38,10 +39,12 @@ struct model_architecture {
     json_t *outer_json;
     model_input input;
     int64_t width, layers;
+    /* Where layers differ, `head_width` is the widest, and `kv_heads` the greatest that divides each layer's. */
     int64_t vocabulary, max_positions, heads, kv_heads, head_width, mlp_width; /* 0 where the family has none */
     int64_t channels;                                                          /* of its pixels */
     bool learns_positions;                                                     /* so max_positions cannot be passed */
-    int64_t short_positions; /* if not 0, all tokens of a longer record get other positions than in a shorter one */
+    int64_t short_positions;     /* if not 0, all tokens of a longer record get other positions than in a shorter one */
+    bool reads_per_layer_config; /* which any other family refuses */
     float init_deviation;
     const char *base_prefix;        /* which the files of a model without a head leave out of their tensors' names */
     const char *tied_source;        /* the tensor that the language head is tied to, or NULL */
@@ -57,3 +60,5 @@ void architecture_free(model_architecture *self);
 
 /* Whether the model can be split over this many processes. The error lists the sizes that work. */
 bool architecture_check_split(const model_architecture *self, int64_t ranks, error *err);
+/* Whether its layers can run on block servers. */
+bool architecture_check_remote(const model_architecture *self, error *err);

@@ -277,6 +277,11 @@ static bool read_folder(model *self, const reading *how, error *err) {
             ok = fail(err, ERR_INPUT, "the weights in %s lack %s, which the %s's config needs", folder, name,
                       how->of_adapter ? "adapter" : "model");
     }
+    EACH (name, &self->unused_names) {
+        const stored_tensor *stored = model_find_tensor(self->architecture, files, *name);
+        if (stored)
+            used[stored - tensor_store_at(files, 0)] = true;
+    }
     for (size_t i = 0; ok && i < tensor_store_count(files); i++)
         ok = used[i] || check_leftover(self, files, tensor_store_at(files, i), how, err);
     free(used);

@@ -62,6 +62,10 @@ void model_free(model *self) {
         free(each->weights);
     EACH (each, &self->modules)
         free(each->name);
+    EACH (name, &self->unused_names)
+        free(*name);
+    free(self->unused_names.items);
+    free(self->carried.items);
     free(self->blocks.items);
     free(self->modules.items);
     parameters_free(&self->parameters);

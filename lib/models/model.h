@@ -52,8 +52,10 @@ struct model {
     block_list blocks;
     output_layer output; /* for the last block's result; its weights are in that block's groups */
     VECTOR(linear_module) modules;
-    size_t first_layer; /* among the blocks */
-    device *own_device; /* an outline's; else NULL */
+    VECTOR(const char *) carried; /* for each slot, what the blocks carry in it */
+    VECTOR(char *) unused_names;  /* of tensors that the files may hold, and that transformers ignores too */
+    size_t first_layer;           /* among the blocks */
+    device *own_device;           /* an outline's; else NULL */
 };
 
 /* Whether the device's kernels can run the architecture. */

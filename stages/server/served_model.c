@@ -21,6 +21,8 @@ bool served_model_open(served_model *self, const server_settings *settings, erro
         return blame(err, "run.model");
     if (architecture->input != INPUT_TOKENS)
         return fail_key(err, "run.model", "is a %s, and only language models are served", architecture->family->type);
+    if (!architecture_check_remote(architecture, err))
+        return blame(err, "run.model");
     if (*self->source.adapter_folder.text)
         return fail_key(err, "run.model", "is an adapter; serve its base, %s", self->source.base_name.text);
     if (self->settings->span.end > architecture->layers)
@@ -42,13 +44,24 @@ int64_t served_model_queue_bytes(const served_model *self) {
     return admission_plan_bytes(&largest, self->settings->queue);
 }
 
-/* All layers are of one size, so it does not matter which ones the server will choose. */
+/* Layers may differ in size, so a server that has yet to choose needs room for the largest span. */
+static int64_t plan_bytes(const served_model *self, const device *on) {
+    const server_settings *settings = self->settings;
+    const int64_t last_end = settings->chooses ? self->architecture.layers : settings->span.end;
+    int64_t most = 0;
+    for (layer_range span = settings->span; span.end <= last_end; span.first++, span.end++) {
+        const model_spec spec = spec_for(self, span);
+        const int64_t bytes = worker_plan_bytes(&spec, on->settings, capacity(self), self->frozen_type);
+        most = MAX(most, bytes);
+    }
+    return most;
+}
+
 bool served_model_check_fit(const served_model *self, device *on, int64_t *bytes, error *err) {
     if (!model_check_device(&self->architecture, on, err))
         return blame(err, "run.device");
     const device_room room = device_find_room(on);
-    const model_spec spec = spec_for(self, self->settings->span);
-    *bytes = worker_plan_bytes(&spec, on->settings, capacity(self), self->frozen_type);
+    *bytes = plan_bytes(self, on);
     if (*bytes > room.bytes)
         return fail_key(
             err, "blocks", "%" PRId64 " layers need %s, and %s has %s; take fewer, or lower server.max_tokens%s",

@@ -18,6 +18,8 @@
     F(granite) \
     F(olmo2) \
     F(olmo3) \
+    F(gemma4) \
+    F(gemma4_unified) \
     F(gpt2) \
     F(bloom) \
     F(resnet)

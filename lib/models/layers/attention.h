@@ -15,6 +15,10 @@ typedef struct {
     const char *sinks;       /* the tensor, not a module, with a logit for each head */
     attention_layout layout; /* of the whole model: heads, window, scale, cap, ALiBi and the order within `qkv` */
     rope_tables rope;        /* from rope_table */
+    bool keys_are_values;    /* before their norms; so there is no `value` */
+    /* The layer carries its finished keys and values to later ones. Or it `reuses_kv` from there, and has none. */
+    carried_slot shared_kv;
+    bool reuses_kv;
     bool qkv_bias, output_bias;
     bool transposed;          /* the files' matrices are [in, out] */
     float output_gain;        /* of the output projection's random weights */
@@ -28,7 +32,10 @@ typedef struct {
     parameter *sinks;
     norm_layer query_norm, key_norm, value_norm;
     bool normalizes_values;
-    attention_layout layout; /* of this rank's heads */
+    bool keys_are_values, reuses_kv;
+    carried_slot shared_kv;
+    attention_layout layout;    /* of this rank's heads */
+    attention_layout projected; /* the same, but with no key-value heads if those are reused */
     rope_tables rope;
     dropout_site dropout, output_dropout;
 } attention_layer;

@@ -26,12 +26,12 @@ static tensor_view *add_view(const scope *in, parameter *owner, int64_t rows, vi
 void declare_linear(const scope *in, linear_layer *layer, linear_share share, int64_t inputs, bool bias,
                     const module *modules) {
     const parameter_store *store = &in->model->parameters;
-    const bool by_outputs = share != SHARE_INPUTS;
+    const bool by_outputs = share != SHARE_INPUTS && share != SHARE_NONE;
     const int64_t sections = share == SHARE_THIRDS ? 3 : share == SHARE_HALVES ? 2 : 1;
     CHECK(!(bias && layer->sections.rows[0]));
-    layer->weight =
-        parameters_add_split(store, in->group, layer->transposed ? modules->outputs : inputs,
-                             (parameter_split){by_outputs == layer->transposed ? SPLIT_COLUMNS : SPLIT_ROWS, sections});
+    const parameter_split split = {by_outputs == layer->transposed ? SPLIT_COLUMNS : SPLIT_ROWS, sections};
+    layer->weight = parameters_add_split(store, in->group, layer->transposed ? modules->outputs : inputs,
+                                         share == SHARE_NONE ? (parameter_split){.axis = SPLIT_NONE} : split);
     layer->bias = bias ? parameters_add_split(store, in->group, 0,
                                               (parameter_split){by_outputs ? SPLIT_ROWS : SPLIT_NONE, sections})
                        : NULL;
@@ -71,6 +71,17 @@ static parameter *declare_vocabulary(const scope *in, const char *name) {
 
 dropout_site declare_dropout(const scope *in, const char *name, float rate) {
     return (dropout_site){rate, .site = (uint32_t)hash_text(hash_text(0, in->prefix), name)};
+}
+
+carried_slot declare_carried(model *self, const char *what) {
+    CHECK(self->carried.count < MOST_CARRIED);
+    PUSH(&self->carried, what);
+    return (carried_slot)self->carried.count;
+}
+
+void declare_unused(const scope *in, const char *name) {
+    PUSH(&in->model->unused_names, text_format("%s%s.weight", in->prefix, name));
+    PUSH(&in->model->unused_names, text_format("%s%s.bias", in->prefix, name));
 }
 
 typedef struct {

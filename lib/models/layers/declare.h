@@ -29,6 +29,7 @@ typedef enum {
     SHARE_OUTPUTS,
     SHARE_HALVES, /* each half of the outputs is split, for a module of the gate and the up projection */
     SHARE_THIRDS, /* each third of the outputs is split, for a module of all queries, all keys and all values */
+    SHARE_NONE,   /* every rank has all of it */
 } linear_share;
 
 /* The modules, which end with a zeroed one, are stacked into one matmul. A transposed `layer`
@@ -37,6 +38,10 @@ void declare_linear(const scope *in, linear_layer *layer, linear_share share, in
                     const module *modules);
 parameter *declare_table(const scope *in, const char *name, int64_t rows);
 dropout_site declare_dropout(const scope *in, const char *name, float rate);
+/* A slot for blocks_carry. `what` is for messages, and must outlive the architecture. */
+carried_slot declare_carried(model *self, const char *what);
+/* Loading passes over this module's weight and bias, if the files hold them. */
+void declare_unused(const scope *in, const char *name);
 
 /* Pushes the block of the token embedding, and returns its table. */
 parameter *declare_embedding(model *self, const char *name, int32_t padding_id);

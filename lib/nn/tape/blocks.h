@@ -9,8 +9,8 @@
 typedef tensor *block_forward(tape *t, const void *weights, tensor *x);
 
 /* Besides its result, a block may *carry* a tensor to later blocks, once in a pass. The tensor outlives recomputation
- * and evaluation's forgetting, and the readers' gradients flow back to it. No op may consume it. It never leaves the
- * process. Slots count from 1 to MOST_CARRIED, so that 0 can mean none. */
+ * and evaluation's forgetting, and the readers' gradients flow back to it. It never leaves the process, and only a
+ * block that is never recomputed may consume it. Slots count from 1 to MOST_CARRIED, so that 0 can mean none. */
 typedef int carried_slot;
 void blocks_carry(tape *t, carried_slot slot, tensor *x);
 tensor *blocks_carried(const tape *t, carried_slot slot);

@@ -60,6 +60,8 @@ bool remote_settle(remote_client *self, stage *owner, const remote_settings *set
     }
     if (architecture->input != INPUT_TOKENS)
         return fail_key(err, "remote", "is for language models, and this is a %s", architecture->family->type);
+    if (!architecture_check_remote(architecture, err))
+        return blame(err, "remote");
     if (kind == ADAPTER_LORA || (kind == ADAPTER_NONE && !stage_command_is(owner, "eval")))
         return fail_key(err, "tune",
                         "is %s, which changes the layers, and with trainer.remote those are frozen on servers; it may "
