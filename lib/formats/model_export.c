@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "formats/adapter.h"
+#include "formats/expert_files.h"
 #include "formats/model_file.h"
 #include "formats/run/checkpoint.h"
 #include "formats/run/own_folder.h"
@@ -43,6 +44,15 @@ static bool is_wrapped(const char *source) {
     return is;
 }
 
+/* What the file's header says of the tensors in `list`. */
+static json_t *list_as_published(const char *source, bool of_adapter, const json_t *list) {
+    json_t *published = json_deep_copy(list), *config = NULL;
+    if (!of_adapter && json_read_file(path_join(source, "config.json").text, &config, &(error){0}))
+        expert_list_as_published(json_get_text(config, "model_type"), published);
+    json_decref(config);
+    return published;
+}
+
 /* Enters the file in `files`, as a stamp lists it. */
 static bool export_weights(const char *source, bool of_adapter, const char *out, dtype type, json_t *files,
                            error *err) {
@@ -62,7 +72,7 @@ static bool export_weights(const char *source, bool of_adapter, const char *out,
                 json_build("{ss sO sb}", "name", tensor->name, "shape", tensor->shape, "is_counter", is_counter));
     }
     safetensors_writer writer;
-    json_t *published = json_copy(list);
+    json_t *published = list_as_published(source, of_adapter, list);
     towers_enter(&towers, published);
     bool ok = safetensors_create(&writer, path_join(out, name).text, published, type, err) &&
               towers_write_leading(&towers, &writer, err);

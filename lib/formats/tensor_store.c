@@ -1,14 +1,17 @@
 #include "formats/tensor_store.h"
 
 #include "formats/adapter.h"
+#include "formats/expert_joins.h"
 #include "formats/run/checkpoint.h"
 
 struct tensor_store {
     const char *folder; /* while opening */
     VECTOR(safetensors_file) files;
     VECTOR(stored_tensor) tensors;
-    json_t *places; /* a tensor's name to its index */
-    json_t *index;  /* owns names and shapes */
+    size_t own_count; /* the rest are joined */
+    json_t *joined;   /* owns their names and shapes */
+    json_t *places;   /* a tensor's name to its index */
+    json_t *index;    /* owns names and shapes */
 };
 
 static bool open_file(tensor_store *store, const char *name, size_t *at, error *err) {
@@ -171,8 +174,10 @@ static bool open_adapter(tensor_store *store, error *err) {
 
 static bool open_with(bool (*open_files)(tensor_store *, error *), const char *folder, tensor_store **out, error *err) {
     *out = NEW(tensor_store);
-    **out = (tensor_store){.folder = folder, .places = json_object()};
-    if (open_files(*out, err))
+    **out = (tensor_store){.folder = folder, .joined = json_array(), .places = json_object()};
+    const bool opened = open_files(*out, err);
+    (*out)->own_count = (*out)->tensors.count;
+    if (opened && expert_joins_add(*out, err))
         return true;
     tensor_store_free(*out);
     *out = NULL;
@@ -190,18 +195,48 @@ bool tensor_store_open_adapter(const char *folder, tensor_store **out, error *er
 void tensor_store_free(tensor_store *store) {
     if (!store)
         return;
-    EACH (tensor, &store->tensors)
+    EACH (tensor, &store->tensors) {
         free(tensor->pieces.items);
+        free(tensor->parts.items);
+    }
     EACH (file, &store->files)
         safetensors_close(file);
     free(store->tensors.items);
     free(store->files.items);
+    json_decref(store->joined);
     json_decref(store->places);
     json_decref(store->index);
     free(store);
 }
 
+void tensor_store_join(tensor_store *store, const char *name, json_t *shape, index_list parts,
+                       int64_t diagonal_blocks) {
+    json_t *kept = json_build("[so]", name, shape);
+    json_array_append_new(store->joined, kept);
+    if (tensor_store_find(store, name)) {
+        free(parts.items);
+        return;
+    }
+    EACH (part, &parts)
+        store->tensors.items[*part].is_part = true;
+    stored_tensor *added = add_tensor(store, json_string_value(json_array_get(kept, 0)), shape,
+                                      store->tensors.items[parts.items[0]].is_weight);
+    added->parts = parts;
+    added->diagonal_blocks = diagonal_blocks;
+}
+
+void tensor_store_mark_used(const tensor_store *store, const stored_tensor *tensor, bool *used) {
+    EACH (part, &tensor->parts)
+        used[*part] = true;
+    if (!tensor->parts.count)
+        used[tensor - store->tensors.items] = true;
+}
+
 size_t tensor_store_count(const tensor_store *store) {
+    return store->own_count;
+}
+
+size_t tensor_store_count_with_joined(const tensor_store *store) {
     return store->tensors.count;
 }
 
@@ -215,7 +250,8 @@ const stored_tensor *tensor_store_find(const tensor_store *store, const char *na
 }
 
 const char *tensor_store_file(const tensor_store *store, const stored_tensor *tensor) {
-    return store->files.items[tensor->pieces.items[0].file].path;
+    const stored_tensor *own = tensor->parts.count ? tensor_store_at(store, tensor->parts.items[0]) : tensor;
+    return store->files.items[own->pieces.items[0].file].path;
 }
 
 static bool read_piece(const safetensors_file *file, const tensor_piece *piece, dtype type, int64_t first,
@@ -250,9 +286,8 @@ static int64_t clamp_to_piece(const tensor_piece *piece, int64_t index) {
     return MIN(MAX(piece_before(&piece->within, index), piece->first), piece->first + piece->count);
 }
 
-bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, int64_t first, int64_t count, float *out,
-                       error *err) {
-    CHECK(first >= 0 && first + count <= tensor->elements);
+static bool read_own(const tensor_store *store, const stored_tensor *tensor, int64_t first, int64_t count, float *out,
+                     error *err) {
     EACH (piece, &tensor->pieces) {
         const safetensors_file *file = &store->files.items[piece->file];
         const int64_t from = clamp_to_piece(piece, first), to = clamp_to_piece(piece, first + count);
@@ -269,13 +304,66 @@ bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, i
     return true;
 }
 
+static const stored_tensor *part_of(const tensor_store *store, const stored_tensor *joined, int64_t index) {
+    return tensor_store_at(store, joined->parts.items[index]);
+}
+
+static bool read_end_to_end(const tensor_store *store, const stored_tensor *joined, int64_t first, int64_t count,
+                            float *out, error *err) {
+    const int64_t size = part_of(store, joined, 0)->elements;
+    for (int64_t at = first, now; at < first + count; at += now) {
+        now = MIN(size - at % size, first + count - at);
+        if (!read_own(store, part_of(store, joined, at / size), at % size, now, out + (at - first), err))
+            return false;
+    }
+    return true;
+}
+
+static bool read_diagonals(const tensor_store *store, const stored_tensor *joined, int64_t first, int64_t count,
+                           float *out, error *err) {
+    const int64_t parts = (int64_t)joined->parts.count, blocks = joined->diagonal_blocks, matrices = parts / blocks;
+    const json_t *shape = part_of(store, joined, 0)->shape;
+    const int64_t rows = json_integer_value(json_array_get(shape, 0)),
+                  columns = json_integer_value(json_array_get(shape, 1)), width = parts * columns;
+    const int64_t first_row = first / width, end_row = divide_up(first + count, width);
+    float *values = NEW_ARRAY(float, (end_row - first_row) * columns);
+    memset(out, 0, (size_t)count * sizeof *out);
+    bool ok = true;
+    for (int64_t part = 0; ok && part < parts; part++) {
+        const int64_t block = part % blocks, from = MAX(first_row, block * rows), to = MIN(end_row, (block + 1) * rows);
+        ok = from >= to || read_own(store, part_of(store, joined, part), (from - block * rows) * columns,
+                                    (to - from) * columns, values, err);
+        for (int64_t i = 0; i < (to - from) * columns; i++) {
+            const int64_t at =
+                (from + i / columns) * width + (block * columns + i % columns) * matrices + part / blocks;
+            if (at >= first && at < first + count)
+                out[at - first] = values[i];
+        }
+    }
+    free(values);
+    return ok;
+}
+
+bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, int64_t first, int64_t count, float *out,
+                       error *err) {
+    CHECK(first >= 0 && first + count <= tensor->elements);
+    if (!tensor->parts.count)
+        return read_own(store, tensor, first, count, out, err);
+    if (count)
+        return (tensor->diagonal_blocks ? read_diagonals : read_end_to_end)(store, tensor, first, count, out, err);
+    EACH (part, &tensor->parts) /* reading nothing still checks the types */
+        if (!read_own(store, tensor_store_at(store, *part), 0, 0, out, err))
+            return false;
+    return true;
+}
+
 bool tensor_is_stored_as(const stored_tensor *tensor, dtype type) {
     EACH (piece, &tensor->pieces) {
         if (!text_equal(piece->type_name, dtype_file_name(type)) ||
             !dtype_is_whole_blocks(type, piece->first | piece_alignment(&piece->within)))
             return false;
     }
-    return true;
+    return !tensor->parts.count;
 }
 
 bool tensor_store_read_stored(const tensor_store *store, const stored_tensor *tensor, dtype type, int64_t first,

@@ -1,5 +1,7 @@
 /* Named tensors on disk, read as floats by any range: those of a Hugging Face folder (one file or shards) or those of a
- * checkpoint, where a tensor may lie in pieces in several files. Reading is safe from several threads. */
+ * checkpoint, where a tensor may lie in pieces in several files. Reading is safe from several threads.
+ *
+ * A store may also have *joined* tensors, which are made of the files' own: see formats/expert_joins.h. */
 #pragma once
 
 #include "base/system/stamp.h"
@@ -16,12 +18,18 @@ typedef struct {
     const char *type_name;
 } tensor_piece;
 
+typedef VECTOR(size_t) index_list;
+
 typedef struct {
     const char *name;
     const json_t *shape;
     int64_t elements;
     bool is_weight; /* else optimizer state */
     VECTOR(tensor_piece) pieces;
+    bool is_part; /* of a joined tensor */
+    /* A joined tensor has these in place of pieces. */
+    index_list parts;
+    int64_t diagonal_blocks;
 } stored_tensor;
 
 bool tensor_store_open(const char *folder, tensor_store **out, error *err);
@@ -29,10 +37,20 @@ bool tensor_store_open(const char *folder, tensor_store **out, error *err);
 bool tensor_store_open_adapter(const char *folder, tensor_store **out, error *err);
 void tensor_store_free(tensor_store *store);
 
+/* The files' own tensors come first, and the joined ones follow them. */
 size_t tensor_store_count(const tensor_store *store);
+size_t tensor_store_count_with_joined(const tensor_store *store);
 const stored_tensor *tensor_store_at(const tensor_store *store, size_t index);
 const stored_tensor *tensor_store_find(const tensor_store *store, const char *name); /* or NULL */
 const char *tensor_store_file(const tensor_store *store, const stored_tensor *tensor);
+
+/* Sets the entries in used[tensor_store_count] of the files' own tensors that it stands for. */
+void tensor_store_mark_used(const tensor_store *store, const stored_tensor *tensor, bool *used);
+
+/* While the store opens: adds a joined tensor, unless the name is taken. It takes over `shape` and `parts`, which are
+ * matrices of one shape, or one tensor of any. Without `diagonal_blocks` they lie end to end. With it, each run of that
+ * many parts is a block-diagonal matrix, and these matrices take turns column by column. */
+void tensor_store_join(tensor_store *store, const char *name, json_t *shape, index_list parts, int64_t diagonal_blocks);
 
 /* Whether it is a batch norm's count of passes, which may be stored as I64 or as a float. */
 bool tensor_is_counter(const stored_tensor *tensor);

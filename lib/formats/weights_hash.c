@@ -42,11 +42,14 @@ static bool add_tensor(const tensor_store *store, const stored_tensor *tensor, w
     return true;
 }
 
+/* Experts count as they are in memory, so a checkpoint and its export have one hash. */
 static bool read_all(const tensor_store *store, weights_hash *out, error *err) {
     *out = (weights_hash){0};
-    for (size_t i = 0; i < tensor_store_count(store); i++)
-        if (tensor_store_at(store, i)->is_weight && !add_tensor(store, tensor_store_at(store, i), out, err))
+    for (size_t i = 0; i < tensor_store_count_with_joined(store); i++) {
+        const stored_tensor *tensor = tensor_store_at(store, i);
+        if (tensor->is_weight && !tensor->is_part && !add_tensor(store, tensor, out, err))
             return false;
+    }
     return true;
 }
 

@@ -268,7 +268,7 @@ static bool read_folder(model *self, const reading *how, error *err) {
         const char *name = !how->of_adapter ? view->base_name : view_trains(view) ? view->name : NULL;
         const stored_tensor *stored = name ? model_find_tensor(self->architecture, files, name) : NULL;
         if (stored)
-            used[stored - tensor_store_at(files, 0)] = true;
+            tensor_store_mark_used(files, stored, used);
         if (view->of_classifier && how->replaces_head)
             ok = ok && (!stored || !self->tuning.classes || keep_known_classes(self, view, files, stored, err));
         else if (ok && stored)
