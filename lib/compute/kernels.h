@@ -375,6 +375,7 @@ typedef struct {
     rank_piece piece; /* x holds its elements from `first` on; the index is that in the whole tensor */
 } hash_sum_args;
 
+#include "compute/balance_kernels.h"
 #include "compute/delta_kernels.h"
 #include "compute/expert_kernels.h"
 #include "compute/image_kernels.h"
@@ -384,6 +385,7 @@ typedef struct {
     K(matmul) K(column_sum) K(add) K(copy_columns) K(gather_rows) K(scatter_rows) K(dropout) K(normalize) \
     K(normalize_grad) K(norm_sums) K(rope) K(attention) K(attention_grad) K(multiply) K(gate) K(gate_grad) \
     K(softmax_sums) K(softmax_merge) K(softmax_grad) K(cross_entropy) K(soft_cap) K(square_sum) K(adamw) K(sgd) K(hash_sum) \
+    BALANCE_KERNELS(K) \
     DELTA_KERNELS(K) \
     EXPERT_KERNELS(K) \
     IMAGE_KERNELS(K)

@@ -71,6 +71,10 @@ static void round_combine_grad(const device *on, const combine_grad_args *args) 
     S(multiply, round_flat(on, args->out, args->count))                                                               \
     S(gate, round_rows(on, args->out, args->rows, args->width, args->width))                                          \
     S(gate_grad, round_gate_grad(on, args))                                                                           \
+    S(balance_grad, round_flat(on, args->logits_grad, args->state.tokens * args->state.experts))                      \
+    S(gate_rows, round_flat(on, args->out, args->rows * args->width))                                                 \
+    S(gate_rows_grad,                                                                                                 \
+      (round_flat(on, args->x_grad, args->rows * args->width), round_flat(on, args->gates_grad, args->rows)))         \
     S(softmax_grad, round_rows(on, args->of.logits, args->of.rows, args->of.width, args->of.stride))                  \
     S(cross_entropy, round_rows(on, args->of.logits, args->of.rows, args->of.width, args->of.stride))                 \
     S(route, round_flat(on, args->weights, expert_rows(&args->groups)))                                               \
@@ -90,6 +94,7 @@ static void round_combine_grad(const device *on, const combine_grad_args *args) 
 /* The others store none, or only copies of activations that are rounded already. */
 /* clang-format off */
 #define STORES_NONE(K) \
+    K(balance_begin) K(balance_add) K(balance_sum) \
     K(column_sum) K(scatter_rows) K(softmax_sums) K(softmax_merge) K(square_sum) K(adamw) K(sgd) \
     K(grouped_weight_grad) K(grouped_bias_grad) K(separate_experts) K(interleave_experts) \
     K(hash_sum) K(norm_sums) K(soft_cap) K(convolve_weight_grad) K(channel_moments) K(max_pool)

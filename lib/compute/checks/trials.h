@@ -57,6 +57,7 @@ void trial_attend(trial *t, attention_layout layout, const int32_t *offsets, int
 
 /* In trial_images.c. */
 #define DECLARE_TRIAL(name) void try_##name(trial *t);
+BALANCE_KERNELS(DECLARE_TRIAL) /* in trial_balance.c */
 IMAGE_KERNELS(DECLARE_TRIAL)
 /* In trial_delta_rule.c. */
 DELTA_KERNELS(DECLARE_TRIAL)

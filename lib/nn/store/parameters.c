@@ -182,6 +182,8 @@ json_t *view_shape(const tensor_view *view) {
         return json_array();
     if (view->kernel)
         return json_build("[IIII]", rows, columns / (view->kernel * view->kernel), view->kernel, view->kernel);
+    if (view->slabs && !columns)
+        return json_build("[II]", view->slabs, rows / view->slabs);
     if (view->slabs)
         return json_build("[III]", view->slabs, rows / view->slabs, columns);
     return columns ? json_build("[II]", rows, columns) : json_build("[I]", rows);

@@ -148,7 +148,7 @@ typedef struct {
     bool of_classifier; /* a classification head's, which those files may lack, and which trains beside an adapter */
     parameter *owner;
     int64_t first_row, rows;
-    int64_t slabs;   /* if not 0, the shape is [slabs, rows / slabs, columns] */
+    int64_t slabs;   /* if not 0, the shape is [slabs, rows / slabs, columns], without the last for a vector */
     int64_t kernel;  /* if not 0, it is [rows, columns / kernel^2, kernel, kernel] */
     bool is_counter; /* it is [], and files may lack it */
     view_init init;

@@ -81,6 +81,7 @@ struct tape {
     struct process_group *tensor_group;
     shard_prefetch *shard_prefetch; /* brings each block's weights; or NULL */
     const void *skipped_producer;   /* a linear layer whose result is unused, and so is not computed; or NULL */
+    struct block_sums *sums;        /* that blocks add to; or NULL */
     VECTOR(tensor *) consumed;      /* the inputs whose last reader is the op that is running */
     tensor *carried[MOST_CARRIED];  /* from one block to later ones (blocks.h); NULL once released */
     VECTOR(tape_node) nodes;
