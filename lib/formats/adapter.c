@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "formats/adapter_targets.h"
+#include "formats/expert_files.h"
 #include "formats/run/checkpoint.h"
 #include "formats/run/run_folder.h"
 #include "formats/tensor_store.h"
@@ -25,6 +26,10 @@ const char *adapter_peft_type(adapter_kind kind) {
 
 double adapter_scale(const adapter_settings *self) {
     return self->alpha / (self->stabilised ? sqrt((double)self->rank) : (double)self->rank);
+}
+
+json_t *adapter_alpha_json(double alpha) {
+    return alpha == floor(alpha) ? json_integer((json_int_t)alpha) : json_real(alpha);
 }
 
 int64_t adapter_prompt_rows(const adapter_settings *self) {
@@ -91,13 +96,7 @@ static bool is_among(const char *key, const char *const *keys, size_t count) {
 /* PEFT keeps gaining variants, each switched on by a key use_NAME or NAME_config, so one of those is refused unless it
  * is known to be harmless: built here, or a detail of init_lora_weights. */
 static bool changes_maths(const char *key) {
-    static const char *const unbuilt[] = {"rank_pattern",
-                                          "alpha_pattern",
-                                          "bias",
-                                          "lora_bias",
-                                          "layer_replication",
-                                          "target_parameters",
-                                          "trainable_token_indices",
+    static const char *const unbuilt[] = {"bias", "lora_bias", "layer_replication", "trainable_token_indices",
                                           "alora_invocation_tokens"};
     static const char *const harmless[] = {"use_rslora",   "runtime_config", "megatron_config", "eva_config",
                                            "loftq_config", "corda_config",   "astra_config",    "lora_ga_config"};
@@ -124,6 +123,22 @@ static double figure_or(const json_t *config, const char *key, double fallback) 
     return json_object_get(config, key) ? json_get_figure(config, key) : fallback;
 }
 
+static bool is_rank(const json_t *value) {
+    return json_integer_value(value) >= 1 && json_integer_value(value) <= 1 << 16;
+}
+
+static bool check_patterns(const json_t *config, error *err) {
+    const char *pattern;
+    json_t *value;
+    json_object_foreach (json_object_get(config, "rank_pattern"), pattern, value)
+        if (!is_rank(value))
+            return fail(err, ERR_INPUT, "rank_pattern must give whole numbers from 1 to %d", 1 << 16);
+    json_object_foreach (json_object_get(config, "alpha_pattern"), pattern, value)
+        if (!(json_number_value(value) > 0 && json_number_value(value) < 1e9))
+            return fail(err, ERR_INPUT, "alpha_pattern must give numbers above 0");
+    return true;
+}
+
 static bool read_settings(adapter_settings *out, error *err) {
     const json_t *config = out->config;
     const char *type = json_get_text(config, "peft_type");
@@ -143,7 +158,7 @@ static bool read_settings(adapter_settings *out, error *err) {
         return fail(err, ERR_INPUT, "r must be a whole number from 1 to %d", 1 << 16);
     if (!(out->alpha > 0 && out->alpha < 1e9 && out->dropout >= 0 && out->dropout < 0.9999))
         return fail(err, ERR_INPUT, "lora_alpha must be above 0, and lora_dropout from 0 to below 1");
-    return check_features(out->config, err);
+    return check_features(out->config, err) && check_patterns(config, err);
 }
 
 static json_t *numbered_classes(int64_t count) {
@@ -153,15 +168,56 @@ static json_t *numbered_classes(int64_t count) {
     return classes;
 }
 
+/* Whether the config reaches the experts' gate_up_proj or down_proj by a name that transformers 4 had for it. */
+static bool selects_former(const json_t *config, const char *experts, bool is_down) {
+    for (const expert_projections *of = expert_spellings; of->gate; of++)
+        if (adapter_selects_module(config, path_format("%s.%s", experts, is_down ? of->down : of->gate).text))
+            return true;
+    return false;
+}
+
+/* A tensor's name has the experts, but not which of their parameters it is for. Of two, the first is in the inner
+ * wrapper. Of one, only the config tells. Returns NULL if it does not. */
+static const char *parameter_of_experts(const json_t *config, const tensor_store *files, const char *experts) {
+    if (tensor_store_find(files, adapter_low_rank_name(path_format("%s" ADAPTER_INNER, experts).text, 'A').text))
+        return EXPERTS_DOWN;
+    bool gate_up = adapter_selects_parameter(config, path_format("%s." EXPERTS_GATE_UP, experts).text),
+         down = adapter_selects_parameter(config, path_format("%s." EXPERTS_DOWN, experts).text);
+    if (!gate_up && !down)
+        gate_up = selects_former(config, experts, false), down = selects_former(config, experts, true);
+    return gate_up == down ? NULL : gate_up ? EXPERTS_GATE_UP : EXPERTS_DOWN;
+}
+
+/* `module` is what a tensor's name has. */
+static bool add_target(const tensor_store *files, const char *module, adapter_settings *out, error *err) {
+    const bool is_inner = text_ends(module, ".experts" ADAPTER_INNER);
+    if (!is_inner && !text_ends(module, ".experts")) {
+        PUSH(&out->targets, text_copy(module));
+        return true;
+    }
+    const file_path experts =
+        path_format("%.*s", (int)(strlen(module) - (is_inner ? strlen(ADAPTER_INNER) : 0)), module);
+    const char *parameter = is_inner ? EXPERTS_GATE_UP : parameter_of_experts(out->config, files, module);
+    if (!parameter)
+        return fail(err, ERR_INPUT,
+                    "the adapter has one LoRA for %s, so its target_parameters must name either " EXPERTS_GATE_UP
+                    " or " EXPERTS_DOWN,
+                    module);
+    PUSH(&out->targets, text_format("%s.%s", experts.text, parameter));
+    return true;
+}
+
 static bool read_tensor_names(const char *folder, adapter_settings *out, error *err) {
     tensor_store *files;
     if (!tensor_store_open_adapter(folder, &files, err))
         return false;
-    for (size_t i = 0; i < tensor_store_count(files); i++) {
-        const char *name = tensor_store_at(files, i)->name;
+    bool ok = true;
+    for (size_t i = 0; ok && i < tensor_store_count_with_joined(files); i++) {
+        const char *name = tensor_store_at(files, i)->is_part ? "" : tensor_store_at(files, i)->name;
         size_t frame = strlen(low_rank_prefix) + strlen(low_rank_suffix);
         if (text_starts(name, low_rank_prefix) && text_ends(name, low_rank_suffix) && strlen(name) > frame)
-            PUSH(&out->targets, text_trimmed(name + strlen(low_rank_prefix), strlen(name) - frame));
+            ok = add_target(
+                files, path_format("%.*s", (int)(strlen(name) - frame), name + strlen(low_rank_prefix)).text, out, err);
     }
     const stored_tensor *head = tensor_store_find(files, adapter_classifier_name(out->kind));
     int64_t classes = head ? json_integer_value(json_array_get(head->shape, 0)) : 0;
@@ -171,8 +227,8 @@ static bool read_tensor_names(const char *folder, adapter_settings *out, error *
         out->classes = classes ? numbered_classes(MIN(classes, 1 << 20)) : NULL;
     }
     tensor_store_free(files);
-    return out->kind != ADAPTER_LORA || out->targets.count > 0 ||
-           fail(err, ERR_INPUT, "the adapter in %s holds no LoRA tensor", folder);
+    return ok && (out->kind != ADAPTER_LORA || out->targets.count > 0 ||
+                  fail(err, ERR_INPUT, "the adapter in %s holds no LoRA tensor", folder));
 }
 
 static bool read_extras(const char *folder, adapter_settings *out, error *err) {
@@ -194,11 +250,27 @@ static bool read_extras(const char *folder, adapter_settings *out, error *err) {
     return true;
 }
 
+static bool check_one_size(const json_t *config, const char *module, error *err) {
+    static const char *const keys[] = {"rank_pattern", "alpha_pattern"};
+    for (size_t i = 0; i < COUNT(keys); i++)
+        if (adapter_pattern_entry(config, keys[i], module) ||
+            adapter_pattern_entry(config, keys[i], path_format("%s.weight", module).text))
+            return fail(err, ERR_INPUT, "%s is supported only for a mixture's experts, and it names %s", keys[i],
+                        module);
+    return true;
+}
+
+static bool is_of_experts(const char *target) {
+    return text_ends(target, ".experts." EXPERTS_GATE_UP) || text_ends(target, ".experts." EXPERTS_DOWN);
+}
+
 /* A run's own folders hold what it trained, in whatever case its targets were written. */
 static bool check_targets(const char *folder, const adapter_settings *self, error *err) {
     const bool is_of_run = checkpoint_is(folder) || path_exists(path_join(folder, FINAL_STAMP).text);
     EACH (module, &self->targets)
-        if (!adapter_check_target(self->config, *module, is_of_run, err))
+        if (!is_of_experts(*module) && /* whether peft loads those depends on the family */
+            !(adapter_check_target(self->config, *module, is_of_run, err) &&
+              check_one_size(self->config, *module, err)))
             return wrap(err, "%s", path_join(folder, ADAPTER_CONFIG).text);
     return true;
 }

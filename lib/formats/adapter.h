@@ -12,6 +12,8 @@
 #define ADAPTER_PROMPT_TENSOR "prompt_embeddings"
 #define ADAPTER_DEEP_PROMPT_TENSOR "deep_prompt_embeddings"
 #define ADAPTER_ALL_LINEAR "all-linear"
+/* Follows the name of experts in that of their gate_up_proj's LoRA, if their down_proj has one too. */
+#define ADAPTER_INNER ".base_layer"
 
 typedef enum { ADAPTER_NONE, ADAPTER_LORA, ADAPTER_PROMPT, ADAPTER_DEEP_PROMPT } adapter_kind;
 
@@ -23,7 +25,7 @@ typedef struct {
     int64_t rank;
     double alpha, dropout;
     bool stabilised;   /* rsLoRA */
-    text_list targets; /* ends of modules' names */
+    text_list targets; /* ends of the names of modules, and of experts' parameters */
     int64_t prompt_rows;
 
     /* Only of one that was read. */
@@ -52,6 +54,7 @@ bool adapter_base(const adapter_settings *self, file_path *out, error *err);
 bool adapter_target_names(const char *target, const char *module, bool any_case);
 
 double adapter_scale(const adapter_settings *self);
+json_t *adapter_alpha_json(double alpha);                  /* an integer if it is whole, as peft's own are */
 int64_t adapter_prompt_rows(const adapter_settings *self); /* 0 for the other kinds */
 const char *adapter_kind_name(adapter_kind kind);          /* lora */
 const char *adapter_peft_type(adapter_kind kind);          /* LORA */

@@ -47,7 +47,33 @@ static bool is_in_layers(const json_t *config, const char *module) {
     return found || json_get_text(config, "target_modules");
 }
 
+bool adapter_selects_module(const json_t *config, const char *module) {
+    const json_t *targets = json_object_get(config, "target_modules");
+    return text_equal(json_string_value(targets), ADAPTER_ALL_LINEAR) || selects(targets, module, false);
+}
+
+bool adapter_selects_parameter(const json_t *config, const char *parameter) {
+    const json_t *targets = json_object_get(config, "target_parameters");
+    return json_is_array(targets) && selects(targets, parameter, false);
+}
+
+const json_t *adapter_pattern_entry(const json_t *config, const char *key, const char *name) {
+    const char *pattern;
+    json_t *value;
+    json_object_foreach (json_object_get(config, key), pattern, value)
+        if (matches_pattern(path_format("(.*\\.)?(%s)", pattern).text, name))
+            return value;
+    return NULL;
+}
+
+double adapter_pattern_value(const json_t *config, const char *key, const char *name, double fallback) {
+    const json_t *entry = adapter_pattern_entry(config, key, name);
+    return entry ? json_number_value(entry) : fallback;
+}
+
 bool adapter_check_target(const json_t *config, const char *module, bool any_case, error *err) {
+    if (adapter_selects_parameter(config, path_format("%s.weight", module).text))
+        return true;
     const json_t *targets = json_object_get(config, "target_modules");
     const bool takes_any =
         !targets || json_is_null(targets) || text_equal(json_string_value(targets), ADAPTER_ALL_LINEAR);

@@ -65,6 +65,11 @@ static model_features find_features(const model *built) {
         has.split_parameters |= view->owner->is_splittable;
         has.convolutions |= view->kernel > 0;
     }
+    EACH (layer, &built->experts) {
+        has.expert_width = has.experts ? MIN(has.expert_width, layer->hidden_width) : layer->hidden_width;
+        has.splits_experts_evenly |= layer->mlps->gate_up.transposed; /* where gate and up take turns */
+        has.experts = true;
+    }
     return has;
 }
 
@@ -85,6 +90,10 @@ static void refuse_entries(config_reader *reader, const json_t *json, const char
 
 /* Keys that transformers heeds in the config of any family. */
 static void refuse_unbuilt(config_reader *reader, json_t *json) {
+    if (text_equal(json_get_text(config_get(json, "quantization_config"), "quant_method"), "mxfp4"))
+        config_refuse(reader, "quantization_config",
+                      "says MXFP4, which is not supported; use a bf16 copy, as transformers saves one after loading "
+                      "with quantization_config=Mxfp4Config(dequantize=True)");
     if (config_get(json, "quantization_config"))
         config_refuse(reader, "quantization_config", "is not supported: training needs the unquantized weights");
     if (!config_flag(reader, json, "is_causal", !config_is_null(json, "is_causal")))
@@ -134,8 +143,13 @@ void architecture_free(model_architecture *self) {
     *self = (model_architecture){0};
 }
 
+static bool splits_experts(const model_features *has, int64_t ranks) {
+    return !has->experts || (has->splits_experts_evenly ? has->expert_width % ranks == 0 : ranks <= has->expert_width);
+}
+
 static bool splits(const model_architecture *self, int64_t ranks) {
-    return self->kv_heads % ranks == 0 && ranks <= MIN(self->mlp_width, self->vocabulary);
+    return splits_experts(&self->has, ranks) && self->kv_heads % ranks == 0 &&
+           ranks <= MIN(self->mlp_width, self->vocabulary);
 }
 
 bool architecture_check_split(const model_architecture *self, int64_t ranks, error *err) {
@@ -150,6 +164,9 @@ bool architecture_check_split(const model_architecture *self, int64_t ranks, err
     else if (self->kv_heads % ranks)
         buffer_print(&text, "%" PRId64 " does not divide the model's %" PRId64 " key-value heads", ranks,
                      self->kv_heads);
+    else if (!splits_experts(&self->has, ranks))
+        buffer_print(&text, "%" PRId64 " processes cannot share experts of width %" PRId64, ranks,
+                     self->has.expert_width);
     else
         buffer_print(&text,
                      "%" PRId64 " processes cannot share an MLP of width %" PRId64 " and a vocabulary of %" PRId64,

@@ -29,6 +29,10 @@ typedef struct {
     bool batch_norm;       /* so the rows that share a pass are part of the maths */
     bool convolutions;
     const char *carried; /* what goes from layer to layer besides the hidden state; or NULL */
+    bool experts;
+    /* The least hidden width of its experts, and whether a split must divide that. */
+    int64_t expert_width;
+    bool splits_experts_evenly;
 } model_features;
 
 struct model_architecture {
@@ -46,6 +50,7 @@ struct model_architecture {
     int64_t short_positions;     /* if not 0, all tokens of a longer record get other positions than in a shorter one */
     bool reads_per_layer_config; /* which any other family refuses */
     float init_deviation;
+    double router_balance;          /* the weight that the config gives a mixture's balancing loss */
     const char *base_prefix;        /* which the files of a model without a head leave out of their tensors' names */
     const char *tied_source;        /* the tensor that the language head is tied to, or NULL */
     const char *buffer_suffixes[2]; /* of the names of tensors that older files hold and that the model computes */

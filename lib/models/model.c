@@ -13,6 +13,23 @@ int64_t model_outputs(const model *self) {
     return tuning_outputs(self->architecture, &self->tuning);
 }
 
+static int64_t whole_elements(const parameter *self) {
+    return self ? self->whole_rows * MAX(self->whole_columns, 1) : 0;
+}
+
+static int64_t grouped_elements(const grouped_linear *self) {
+    return whole_elements(self->weight) + whole_elements(self->bias) + whole_elements(self->lora_a) +
+           whole_elements(self->lora_b);
+}
+
+int64_t model_active_parameters(const model *self) {
+    int64_t count = parameters_count(&self->parameters, true);
+    EACH (layer, &self->experts)
+        count -= (grouped_elements(&layer->mlps->gate_up) + grouped_elements(&layer->mlps->down)) / layer->count *
+                 (layer->count - layer->top_k);
+    return count;
+}
+
 static void give_away_blocks(model *self) {
     const layer_range served = self->layout.served;
     if (self->layout.layers_are_remote)
@@ -66,6 +83,10 @@ void model_free(model *self) {
         free(*name);
     free(self->unused_names.items);
     free(self->carried.items);
+    EACH (each, &self->experts)
+        free(each->name);
+    free(self->experts.items);
+    block_sums_free(&self->sums);
     free(self->blocks.items);
     free(self->modules.items);
     parameters_free(&self->parameters);

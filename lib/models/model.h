@@ -8,6 +8,7 @@
 #pragma once
 
 #include "models/tuning.h"
+#include "nn/ops/balance.h"
 #include "nn/ops/head.h"
 #include "nn/ops/ops.h"
 #include "nn/tape/blocks.h"
@@ -42,7 +43,18 @@ typedef struct {
     int64_t first_output; /* among this rank's */
     int64_t outputs;      /* of all ranks */
     size_t block;
+    bool is_router;
+    bool is_parameter; /* peft sees no linear layer here, and reaches the weight through `target_parameters` */
 } linear_module;
+
+/* A layer's experts. */
+typedef struct {
+    char *name;
+    expert_mlps *mlps;
+    int64_t count, top_k, hidden_width;
+    size_t block;
+    int64_t load; /* where the block sums count their choices */
+} experts_module;
 
 struct model {
     const model_architecture *architecture;
@@ -52,6 +64,9 @@ struct model {
     block_list blocks;
     output_layer output; /* for the last block's result; its weights are in that block's groups */
     VECTOR(linear_module) modules;
+    VECTOR(experts_module) experts;
+    block_sums sums;
+    balance_loss balance;
     VECTOR(const char *) carried; /* for each slot, what the blocks carry in it */
     VECTOR(char *) unused_names;  /* of tensors that the files may hold, and that transformers ignores too */
     size_t first_layer;           /* among the blocks */
@@ -67,5 +82,7 @@ model *model_new(const model_spec *spec, device *on, int64_t positions, frozen_h
 /* The model's names, shapes and blocks, on a counting device of its own, so with no memory behind them. */
 model *model_outline(const model_spec *spec);
 void model_free(model *self);
+/* How many parameters a token meets: all but those of the experts that it does not choose. */
+int64_t model_active_parameters(const model *self);
 /* How many logits the head gives. */
 int64_t model_outputs(const model *self);

@@ -10,8 +10,9 @@ typedef struct {
     const json_t *classes;       /* the labels of its classification head; NULL for a language head */
     const json_t *saved_classes; /* the labels of the head in the files that it starts from, or NULL */
     adapter_settings adapter;
-    bool frozen;       /* the base never trains, even without an adapter */
-    pixel_rule pixels; /* how a vision model's input is normalised; see preprocessor.h */
+    bool frozen;           /* the base never trains, even without an adapter */
+    double router_balance; /* the weight of a mixture's balancing loss */
+    pixel_rule pixels;     /* how a vision model's input is normalised; see preprocessor.h */
 } model_tuning;
 
 /* How many logits the head gives. */

@@ -2,9 +2,7 @@
  * the form in which it travels. */
 #pragma once
 
-#include <stddef.h>
-#include <stdint.h>
-
+#include "base/memory.h"
 #include "parallel/named_sums.h"
 
 /* The share of one of the data's named tasks. */
@@ -19,6 +17,7 @@ typedef struct {
     named_sums named;
     size_t task_count;
     task_sums *tasks;
+    VECTOR(int64_t) counts; /* the model's table of them (nn/tape/block_sums.h); or empty */
 
     /* Sums over the processes. */
     double flops;
@@ -33,10 +32,12 @@ typedef struct {
     bool timed_out; /* the cause was trainer.remote_wait, and not a request to stop */
 } step_summary;
 
-/* All zeros. Without tasks it owns no memory. */
+/* All zeros. Without tasks or counts it owns no memory. */
 step_summary summary_new(size_t task_count);
 void summary_free(step_summary *self);
 
+/* The table grows to have that place. */
+void summary_add_count(step_summary *self, size_t place, int64_t count);
 /* Both must have the same number of tasks. */
 void summary_merge(step_summary *total, const step_summary *more);
 /* Zeroes the sums over the rows, for a process whose rows another one counts. */

@@ -39,6 +39,12 @@ static int64_t count_of(const json_t *figures, const char *name) {
     return is_countable(count) ? (int64_t)count : 0;
 }
 
+/* Anything but a count that cannot overflow a sum is 0. */
+static int64_t count_at(const json_t *counts, size_t place) {
+    const int64_t count = json_integer_value(json_array_get(counts, place));
+    return count > 0 && count < INT64_C(1) << 48 ? count : 0;
+}
+
 static bool is_set(const json_t *sums, const char *name) {
     return json_get_figure(sums, name) > 0;
 }
@@ -61,8 +67,11 @@ json_t *summary_to_json(const step_summary *summary) {
         json_object_set_new(sums, "inspect", json_integer(1));
     if (summary->abandoned)
         json_object_update_new(sums, json_build("{si si}", "abandoned", 1, "timed_out", summary->timed_out));
-    return json_build("{so s{sI sI}}", "sums", sums, "peaks", "forward_bytes", summary->forward_bytes, "backward_bytes",
-                      summary->backward_bytes);
+    json_t *counts = summary->counts.count ? json_array() : NULL;
+    EACH (count, &summary->counts)
+        json_array_append_new(counts, json_integer(*count));
+    return json_build("{so s{sI sI} so*}", "sums", sums, "peaks", "forward_bytes", summary->forward_bytes,
+                      "backward_bytes", summary->backward_bytes, "counts", counts);
 }
 
 void named_sums_add_json(named_sums *total, const json_t *sums) {
@@ -87,6 +96,9 @@ step_summary summary_from_json(const json_t *fields, size_t task_count) {
     for (size_t task = 0; task < task_count; task++)
         summary.tasks[task] = (task_sums){figure_or_zero(sums, task_key("loss", task).text),
                                           figure_or_zero(sums, task_key("targets", task).text)};
+    const json_t *counts = json_object_get(fields, "counts");
+    for (size_t place = 0; place < json_array_size(counts); place++)
+        summary_add_count(&summary, place, count_at(counts, place));
     summary.flops = figure_or_zero(sums, "flops");
     summary.host_bytes = count_of(sums, "host_bytes");
     summary.forward_bytes = count_of(peaks, "forward_bytes");
@@ -134,18 +146,30 @@ static void merge_part(json_t *total, const json_t *summary, const char *part, b
     }
 }
 
+static void merge_counts(json_t *total, const json_t *more) {
+    if (!json_array_size(more))
+        return;
+    const json_t *before = json_object_get(total, "counts");
+    json_t *merged = json_array();
+    for (size_t place = 0; place < MAX(json_array_size(before), json_array_size(more)); place++)
+        json_array_append_new(merged, json_integer(count_at(before, place) + count_at(more, place)));
+    json_object_set_new(total, "counts", merged);
+}
+
 void summary_merge_json(json_t *total, const json_t *summary) {
+    merge_counts(total, json_object_get(summary, "counts"));
     merge_part(total, summary, "sums", true);
     merge_part(total, summary, "peaks", false);
 }
 
 json_t *verdict_decide_json(const json_t *total, double square_sum, double clip) {
-    const step_verdict verdict =
+    step_verdict verdict =
         verdict_decide(summary_from_json(total, 0), votes_from_json(json_object_get(total, "sums")), square_sum, clip);
     json_t *fields =
         json_build("{sb sf so sb sb sb so}", "apply", verdict.apply, "scale", verdict.scale, "grad_norm",
                    json_figure(verdict.grad_norm), "save", verdict.votes.save, "evaluate", verdict.votes.evaluate,
                    "stop", verdict.votes.stop, "square_sum", json_figure(square_sum));
     json_object_update(fields, (json_t *)total);
+    summary_free(&verdict.total);
     return fields;
 }

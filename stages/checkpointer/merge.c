@@ -1,6 +1,7 @@
 #include "merge.h"
 
 #include "base/system/cores.h"
+#include "formats/expert_files.h"
 #include "formats/model_export.h"
 #include "formats/model_file.h"
 #include "formats/new_folder.h"
@@ -19,8 +20,9 @@ typedef struct {
 
 /* What a weight gains, as it lies in its file: scale * left right. */
 typedef struct {
-    float *left, *right; /* [rows, rank] and [rank, columns] */
+    float *left, *right; /* [rows, rank] and [slabs, rank, columns] */
     int64_t rank, columns;
+    int64_t slab_rows; /* of one expert, or else all */
     float scale;
 } weight_change;
 
@@ -49,12 +51,63 @@ static bool read_factor(const merger *self, const linear_module *module, char si
     return true;
 }
 
+static const grouped_linear *experts_of(const model *of, const tensor_view *view) {
+    EACH (experts, &of->experts) {
+        if (experts->mlps->gate_up.weight == view->owner)
+            return &experts->mlps->gate_up;
+        if (experts->mlps->down.weight == view->owner)
+            return &experts->mlps->down;
+    }
+    return NULL;
+}
+
+static bool read_whole(const merger *self, const parameter *factor, float **out, error *err) {
+    const tensor_view *view = self->adapted.model->parameters.views.items;
+    while (view->owner != factor)
+        view++;
+    const stored_tensor *stored = tensor_store_find(self->adapter, view->name);
+    if (!stored || stored->elements != parameter_elements(factor))
+        return fail(err, ERR_INPUT, "the adapter lacks %s in the shape that its config gives", view->name);
+    *out = NEW_ARRAY(float, stored->elements);
+    return tensor_store_read(self->adapter, stored, 0, stored->elements, *out, err);
+}
+
+/* peft's A is [experts, rank, in], and its B is [out, rank, experts]. */
+static bool read_experts_change(const merger *self, const grouped_linear *layer, int64_t experts, weight_change *out,
+                                error *err) {
+    const int64_t rank = layer->lora_a->rows / experts, inputs = layer->lora_a->columns, outputs = layer->lora_b->rows;
+    *out = (weight_change){.rank = rank,
+                           .columns = layer->weight->columns,
+                           .slab_rows = layer->weight->rows / experts,
+                           .scale = layer->lora_scale};
+    float *a = NULL, *b = NULL;
+    const bool ok = read_whole(self, layer->lora_a, &a, err) && read_whole(self, layer->lora_b, &b, err);
+    out->left = NEW_ARRAY(float, layer->weight->rows *rank);
+    out->right = NEW_ARRAY(float, experts *rank * out->columns);
+    for (int64_t at = 0; ok && at < experts * rank; at++) {
+        const int64_t e = at / rank, r = at % rank;
+        float *column = out->left + e * out->slab_rows * rank + r, *row = out->right + at * out->columns;
+        for (int64_t i = 0; i < inputs; i++)
+            *(layer->transposed ? column + i * rank : row + i) = a[at * inputs + i];
+        for (int64_t o = 0; o < outputs; o++)
+            *(layer->transposed ? row + o : column + o * rank) = b[(o * rank + r) * experts + e];
+    }
+    free(a);
+    free(b);
+    return ok;
+}
+
 /* B A, or A^T B^T for a transposed weight. The factors stay NULL where the adapter has none. */
 static bool read_change(const merger *self, const tensor_view *view, weight_change *out, error *err) {
     const adapter_settings *adapter = &self->adapted.tuning.adapter;
+    const grouped_linear *experts = experts_of(self->adapted.model, view);
+    if (experts && experts->lora_a)
+        return read_experts_change(self, experts, view->slabs, out, err);
     const linear_module *module = module_of(self->adapted.model, view);
-    *out = (weight_change){
-        .rank = adapter->rank, .columns = MAX(view->owner->columns, 1), .scale = (float)adapter_scale(adapter)};
+    *out = (weight_change){.rank = adapter->rank,
+                           .columns = MAX(view->owner->columns, 1),
+                           .slab_rows = view->rows,
+                           .scale = (float)adapter_scale(adapter)};
     return !module || (read_factor(self, module, 'A', module->layer->transposed ? &out->left : &out->right, err) &&
                        read_factor(self, module, 'B', module->layer->transposed ? &out->right : &out->left, err));
 }
@@ -65,11 +118,12 @@ static void add_change(const weight_change *change, int64_t first_row, int64_t r
 #pragma omp parallel for num_threads(cores_for_each(1)) if (rows * columns * change->rank > 1 << 20)
     for (int64_t row = 0; row < rows; row++) {
         float *sums = NEW_ARRAY(float, columns);
+        const float *right = change->right + (first_row + row) / change->slab_rows * change->rank * columns;
         for (int64_t r = 0; r < change->rank; r++) {
             const float factor = change->left[(first_row + row) * change->rank + r];
 #pragma omp simd
             for (int64_t column = 0; column < columns; column++)
-                sums[column] += factor * change->right[r * columns + column];
+                sums[column] += factor * right[r * columns + column];
         }
         for (int64_t column = 0; column < columns; column++)
             weights[row * columns + column] += change->scale * sums[column];
@@ -111,6 +165,7 @@ static bool write_weights(merger *self, const char *draft, error *err) {
             json_array_append_new(list,
                                   json_build("{ss so}", "name", wrapper_name_on_disk(wrapper, view->base_name).text,
                                              "shape", view_shape(view)));
+    expert_list_as_published(self->adapted.architecture.family->type, list);
     towers_enter(&towers, list);
     bool ok = safetensors_create(&self->writer, path_join(draft, "model.safetensors").text, list, self->type, err) &&
               towers_write_leading(&towers, &self->writer, err);

@@ -1,6 +1,7 @@
 """A family's case as transformers and peft run it: record by record, so that no record can see another."""
 
 import json
+import re
 
 import peft
 import safetensors.torch
@@ -12,6 +13,8 @@ from family_case import PLAIN_SGD
 from harness import write_json
 
 SPREAD = 0.15
+# A checkpoint has a mixture's experts and its router as transformers has them in memory.
+OF_A_MIXTURE = re.compile(r"\.(experts\.\w+|mlp\.gate\.weight|block_sparse_moe\.router\.weight)$")
 
 
 def load(case, folder, kind=None, **options):
@@ -64,7 +67,8 @@ def gradients_as_in_files(model):
     gradients = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
     if isinstance(model, peft.PeftModel):
         return peft.get_peft_model_state_dict(model, gradients, save_embedding_layers=False)
-    return revert_weight_conversion(model, gradients)
+    kept = {name: gradients.pop(name) for name in list(gradients) if OF_A_MIXTURE.search(name)}
+    return revert_weight_conversion(model, gradients) | kept
 
 
 def descend(model, steps):

@@ -2,54 +2,7 @@
 
 #include "base/hash.h"
 #include "hub/name.h"
-
-static bool names(const char *target, const char *module) {
-    return text_equal(target, ADAPTER_ALL_LINEAR) || adapter_target_names(target, module, false);
-}
-
-static bool is_target(const adapter_settings *adapter, const linear_module *module) {
-    EACH (target, &adapter->targets)
-        if (names(*target, module->name))
-            return true;
-    return false;
-}
-
-static const char *short_name(const linear_module *module) {
-    return strrchr(module->name, '.') + 1;
-}
-
-static bool list_has(const json_t *list, const char *text) {
-    size_t index;
-    const json_t *each;
-    json_array_foreach (list, index, each)
-        if (text_equal(json_string_value(each), text))
-            return true;
-    return false;
-}
-
-static json_t *module_kinds(const model *of) {
-    json_t *kinds = json_array();
-    EACH (module, &of->modules)
-        if (!list_has(kinds, short_name(module)))
-            json_array_append_new(kinds, json_string(short_name(module)));
-    return kinds;
-}
-
-static bool check_target(const model *of, const char *target, error *err) {
-    EACH (module, &of->modules)
-        if (names(target, module->name))
-            return true;
-    json_t *kinds = module_kinds(of), *kind;
-    buffer known = {0};
-    size_t index;
-    json_array_foreach (kinds, index, kind)
-        buffer_print(&known, "%s, ", json_string_value(kind));
-    error_set(err, ERR_INPUT, "LoRA cannot be applied to `%s`; in this %s model it takes %sor " ADAPTER_ALL_LINEAR,
-              target, of->architecture->family->type, known.items);
-    json_decref(kinds);
-    free(known.items);
-    return false;
-}
+#include "models/adapters/targets.h"
 
 bool adapter_kind_suits(adapter_kind kind, const model_architecture *architecture) {
     return kind == ADAPTER_NONE ||
@@ -64,22 +17,38 @@ bool adapter_check(const adapter_settings *adapter, const model_architecture *ar
         return fail(err, ERR_INPUT, "a prompt of %" PRId64 " rows leaves none of the model's %" PRId64 " positions",
                     adapter->prompt_rows, architecture->max_positions);
     model *outline = model_outline(&(model_spec){.architecture = architecture});
-    bool ok = true;
-    EACH (target, &adapter->targets)
-        ok = ok && (adapter->kind != ADAPTER_LORA || check_target(outline, *target, err));
+    const bool ok = adapter->kind != ADAPTER_LORA || targets_check(outline, adapter, err);
     model_free(outline);
     return ok;
 }
 
 bool adapter_targets_agree(const adapter_settings *adapter, const model_architecture *architecture,
                            const text_list *targets) {
-    const adapter_settings other = {.targets = *targets};
+    const adapter_settings other = {.rank = adapter->rank, .targets = *targets};
     model *outline = model_outline(&(model_spec){.architecture = architecture});
     bool agree = true;
     EACH (module, &outline->modules)
-        agree &= is_target(adapter, module) == is_target(&other, module);
+        agree &= targets_reach_module(outline, adapter, module) == targets_reach_module(outline, &other, module);
+    EACH (experts, &outline->experts)
+        for (expert_projection which = 0; which < PROJECTIONS; which++)
+            agree &= !targets_size_for_experts(outline, adapter, experts, which).rank ==
+                     !targets_size_for_experts(outline, &other, experts, which).rank;
     model_free(outline);
     return agree;
+}
+
+text_list adapter_default_targets(const model_architecture *architecture) {
+    model *outline = model_outline(&(model_spec){.architecture = architecture});
+    const text_list targets = targets_by_default(outline);
+    model_free(outline);
+    return targets;
+}
+
+bool adapter_takes_dropout(const adapter_settings *adapter, const model_architecture *architecture) {
+    model *outline = model_outline(&(model_spec){.architecture = architecture});
+    const bool takes = !targets_reach_parameters(outline, adapter);
+    model_free(outline);
+    return takes;
 }
 
 static tensor_view *add_tensor(model *self, parameter *owner, int64_t rows, view_init init, const char *name) {
@@ -122,6 +91,35 @@ static void add_low_rank(model *self, const linear_module *module) {
         parameters_cut_view(store, up, layer->sections);
 }
 
+/* Tensor parallelism splits the factor that touches the experts' hidden width. */
+static void add_grouped_low_rank(model *self, const experts_module *experts, expert_projection which, lora_size size,
+                                 const char *name) {
+    const bool is_down = which == PROJECTION_DOWN;
+    const int64_t width = self->architecture->width, ranks = experts->count * size.rank;
+    grouped_linear *layer = is_down ? &experts->mlps->down : &experts->mlps->gate_up;
+    parameter_group *group = adapter_group(self, experts->block);
+    layer->lora_scale = (float)adapter_scale(
+        &(adapter_settings){.rank = size.rank, .alpha = size.alpha, .stabilised = self->tuning.adapter.stabilised});
+    layer->lora_a = parameters_add_split(&self->parameters, group, is_down ? experts->hidden_width : width,
+                                         (parameter_split){is_down ? SPLIT_COLUMNS : SPLIT_NONE, 1});
+    layer->lora_b =
+        parameters_add_split(&self->parameters, group, ranks,
+                             (parameter_split){is_down ? SPLIT_NONE : SPLIT_ROWS, layer->transposed ? 1 : 2});
+    add_tensor(self, layer->lora_a, ranks, INIT_UNIFORM, adapter_low_rank_name(name, 'A').text);
+    add_tensor(self, layer->lora_b, is_down ? width : 2 * experts->hidden_width, INIT_ZEROS,
+               adapter_low_rank_name(name, 'B').text);
+}
+
+static void add_to_experts(model *self, const experts_module *experts) {
+    const lora_size gate_up = targets_size_for_experts(self, &self->tuning.adapter, experts, PROJECTION_GATE_UP),
+                    down = targets_size_for_experts(self, &self->tuning.adapter, experts, PROJECTION_DOWN);
+    if (gate_up.rank)
+        add_grouped_low_rank(self, experts, PROJECTION_GATE_UP, gate_up,
+                             path_format("%s%s", experts->name, down.rank ? ADAPTER_INNER : "").text);
+    if (down.rank)
+        add_grouped_low_rank(self, experts, PROJECTION_DOWN, down, experts->name);
+}
+
 /* Their gradients are complete once backward has reached the first block, so that block holds them. */
 static void add_prompts(model *self) {
     const model_architecture *architecture = self->architecture;
@@ -156,28 +154,24 @@ void adapter_apply(model *self) {
         }
     }
     EACH (module, &self->modules)
-        if (adapter->kind == ADAPTER_LORA && is_target(adapter, module))
+        if (adapter->kind == ADAPTER_LORA && targets_reach_module(self, adapter, module))
             add_low_rank(self, module);
+    EACH (experts, &self->experts)
+        if (adapter->kind == ADAPTER_LORA)
+            add_to_experts(self, experts);
     if (adapter_prompt_rows(adapter))
         add_prompts(self);
 }
 
 static json_t *lora_config(const adapter_settings *adapter, const model_architecture *architecture) {
     model *outline = model_outline(&(model_spec){.architecture = architecture});
-    json_t *targets = json_array();
-    EACH (target, &adapter->targets)
-        json_array_append_new(targets, json_string(*target));
-    if (list_has(targets, ADAPTER_ALL_LINEAR)) {
-        json_decref(targets);
-        targets = module_kinds(outline);
-    }
-    bool transposed = outline->modules.items[0].layer->transposed;
+    json_t *config = json_build("{sI so sf}", "r", adapter->rank, "lora_alpha", adapter_alpha_json(adapter->alpha),
+                                "lora_dropout", adapter->dropout);
+    json_object_update_new(config, targets_peft_config(outline, adapter));
+    json_object_update_new(config, json_build("{sb sb ss}", "use_rslora", adapter->stabilised, "fan_in_fan_out",
+                                              outline->modules.items[0].layer->transposed, "bias", "none"));
     model_free(outline);
-    json_t *alpha =
-        adapter->alpha == floor(adapter->alpha) ? json_integer((json_int_t)adapter->alpha) : json_real(adapter->alpha);
-    return json_build("{sI so sf so sb sb ss}", "r", adapter->rank, "lora_alpha", alpha, "lora_dropout",
-                      adapter->dropout, "target_modules", targets, "use_rslora", adapter->stabilised, "fan_in_fan_out",
-                      transposed, "bias", "none");
+    return config;
 }
 
 /* The ends of names would also select the towers' modules, so peft gets the language model's in full. */
@@ -186,7 +180,7 @@ static void name_modules_in_full(json_t *config, const adapter_settings *adapter
     model *outline = model_outline(&(model_spec){.architecture = architecture});
     json_t *names = json_array();
     EACH (module, &outline->modules)
-        if (is_target(adapter, module))
+        if (!module->is_parameter && targets_reach_module(outline, adapter, module))
             json_array_append_new(names, json_string(module->name));
     model_free(outline);
     json_object_set_new(config, "target_modules", names);

@@ -20,6 +20,10 @@
     F(olmo3) \
     F(gemma4) \
     F(gemma4_unified) \
+    F(mixtral) \
+    F(qwen3_moe) \
+    F(granitemoe) \
+    F(gpt_oss) \
     F(gpt2) \
     F(bloom) \
     F(resnet)

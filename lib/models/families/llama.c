@@ -13,6 +13,7 @@ void llama_build(model *self, int64_t positions) {
     for (int64_t index = 0; index < config->layers; index++) {
         decoder_options layer = s->decoder;
         layer.mixer = s->layers[index].mixer;
+        layer.has_experts = s->layers[index].has_experts;
         layer.attention.layout.window = s->layers[index].window;
         if (!s->layers[index].skips_rope)
             layer.attention.rope = s->layers[index].window ? sliding : full;

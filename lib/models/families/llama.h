@@ -30,6 +30,7 @@ typedef struct {
         int64_t window; /* 0 for none */
         bool skips_rope;
         mixer_kind mixer;
+        bool has_experts;
     } layers[];
 } llama_shape;
 

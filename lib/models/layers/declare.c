@@ -41,8 +41,9 @@ void declare_linear(const scope *in, linear_layer *layer, linear_share share, in
         if (weight->first_row == 0)
             parameters_cut_view(store, weight, layer->sections);
         weight->gain = modules->gain != 0 ? modules->gain : 1;
-        PUSH(&in->model->modules, (linear_module){text_format("%s%s", in->prefix, modules->name), layer,
-                                                  weight->first_row, modules->outputs, in->model->blocks.count});
+        PUSH(&in->model->modules,
+             (linear_module){text_format("%s%s", in->prefix, modules->name), layer, weight->first_row, modules->outputs,
+                             .block = in->model->blocks.count});
         if (bias)
             add_view(in, layer->bias, modules->outputs, INIT_ZEROS, modules->name, "bias");
     }

@@ -5,7 +5,9 @@ typedef struct {
     float branch_scale;
     mixer_kind mixer;
     attention_layer attention;
+    bool has_experts;
     mlp_layer mlp;
+    experts_layer experts;
 } decoder_layer;
 
 static void mixer_declare(const scope *in, decoder_layer *w, const decoder_options *options) {
@@ -17,30 +19,42 @@ static tensor *mixer_apply(tape *t, const decoder_layer *w, tensor *x, tensor *r
     return attention_apply(t, &w->attention, x, residual);
 }
 
+static void feed_forward_declare(const scope *in, decoder_layer *w, const decoder_options *options) {
+    w->has_experts = options->has_experts;
+    if (w->has_experts)
+        experts_declare(in, &w->experts, &options->experts);
+    else
+        mlp_declare(in, &w->mlp, &options->mlp);
+}
+
+static tensor *feed_forward_apply(tape *t, const decoder_layer *w, tensor *x, tensor *residual) {
+    return w->has_experts ? experts_apply(t, &w->experts, x, residual) : mlp_apply(t, &w->mlp, x, residual);
+}
+
 static tensor *forward_norm_before_branch(tape *t, const void *weights, tensor *x) {
     const decoder_layer *w = weights;
     x = mixer_apply(t, w, consume(op_norm(t, x, &w->attention_norm)), x);
-    return mlp_apply(t, &w->mlp, consume(op_norm(t, x, &w->mlp_norm)), x);
+    return feed_forward_apply(t, w, consume(op_norm(t, x, &w->mlp_norm)), x);
 }
 
 static tensor *forward_norm_before_residual(tape *t, const void *weights, tensor *x) {
     const decoder_layer *w = weights;
     x = op_norm(t, x, &w->attention_norm);
     x = op_norm(t, mixer_apply(t, w, x, x), &w->mlp_norm);
-    return mlp_apply(t, &w->mlp, x, x);
+    return feed_forward_apply(t, w, x, x);
 }
 
 static tensor *forward_norm_after_branch(tape *t, const void *weights, tensor *x) {
     const decoder_layer *w = weights;
     x = op_norm_add(t, consume(mixer_apply(t, w, x, NULL)), &w->attention_post_norm, x);
-    return op_norm_add(t, consume(mlp_apply(t, &w->mlp, x, NULL)), &w->mlp_post_norm, x);
+    return op_norm_add(t, consume(feed_forward_apply(t, w, x, NULL)), &w->mlp_post_norm, x);
 }
 
 static tensor *forward_norm_around_branch(tape *t, const void *weights, tensor *x) {
     const decoder_layer *w = weights;
     tensor *branch = mixer_apply(t, w, consume(op_norm(t, x, &w->attention_norm)), NULL);
     x = op_norm_add(t, consume(branch), &w->attention_post_norm, x);
-    branch = mlp_apply(t, &w->mlp, consume(op_norm(t, x, &w->mlp_norm)), NULL);
+    branch = feed_forward_apply(t, w, consume(op_norm(t, x, &w->mlp_norm)), NULL);
     return op_norm_add(t, consume(branch), &w->mlp_post_norm, x);
 }
 
@@ -56,7 +70,7 @@ static tensor *add_scaled_branch(tape *t, const decoder_layer *w, tensor *branch
 static tensor *forward_norm_before_scaled_branch(tape *t, const void *weights, tensor *x) {
     const decoder_layer *w = weights;
     x = add_scaled_branch(t, w, mixer_apply(t, w, consume(op_norm(t, x, &w->attention_norm)), NULL), x);
-    return add_scaled_branch(t, w, mlp_apply(t, &w->mlp, consume(op_norm(t, x, &w->mlp_norm)), NULL), x);
+    return add_scaled_branch(t, w, feed_forward_apply(t, w, consume(op_norm(t, x, &w->mlp_norm)), NULL), x);
 }
 
 static norm_layer declare_norm_if(bool is_placed, const scope *in, const char *name, const decoder_options *options) {
@@ -80,7 +94,7 @@ void decoder_declare(model *self, const char *stack, int64_t index, const decode
     mixer_declare(&in, w, options);
     w->attention_post_norm = declare_norm_if(after, &in, options->attention_post_norm, options);
     w->mlp_norm = declare_norm_if(before, &in, options->mlp_norm, options);
-    mlp_declare(&in, &w->mlp, &options->mlp);
+    feed_forward_declare(&in, w, options);
     w->mlp_post_norm = declare_norm_if(after, &in, options->mlp_post_norm, options);
     if (index == 0)
         self->first_layer = self->blocks.count;

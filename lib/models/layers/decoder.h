@@ -2,7 +2,7 @@
 #pragma once
 
 #include "models/layers/attention.h"
-#include "models/layers/mlp.h"
+#include "models/layers/experts.h"
 
 typedef enum {
     NORM_BEFORE_BRANCH,        /* x + branch(norm(x)) */
@@ -23,7 +23,9 @@ typedef struct {
     float branch_scale;
     mixer_kind mixer; /* only its options are read */
     attention_options attention;
+    bool has_experts; /* in place of the MLP */
     mlp_options mlp;
+    experts_options experts;
 } decoder_options;
 
 /* Pushes the block of layer `index`, whose tensors' names start with `stack`.`index`. Call it for each layer in turn.

@@ -22,7 +22,8 @@ const option tune_options[] = {
      .help = "Dropout on the input of each LoRA matrix; 0 unless set."},
     {"lora_targets", AT(targets), .defines_weights = true, .training_only = true,
      .help = "The linear layers that get LoRA, by the ends of their names as in PEFT; unless set, all-linear, which "
-             "leaves out the head."},
+             "leaves out the head. For a mixture of experts, the default also has experts.gate_up_proj and "
+             "experts.down_proj, and no router."},
     {"rslora", AT(stabilised), .defines_weights = true, .peers_agree = true, .training_only = true,
      .help = "Scale by the rank's square root instead; false unless set."},
     {"prompt_len", AT(prompt_rows), .defines_weights = true, .peers_agree = true, .min = 1, .max = 1 << 20,
@@ -38,7 +39,8 @@ bool tune_asks_for_adapter(const stage *owner, const tune_settings *settings) {
     return is_set(owner, "tune") && settings->kind != ADAPTER_NONE;
 }
 
-static adapter_settings from_options(stage *owner, const tune_settings *settings) {
+static adapter_settings from_options(stage *owner, const tune_settings *settings,
+                                     const model_architecture *architecture) {
     adapter_settings made = {
         .kind = is_set(owner, "tune") ? (adapter_kind)settings->kind : ADAPTER_NONE,
         .rank = is_set(owner, "lora_r") ? settings->rank : 8,
@@ -55,8 +57,8 @@ static adapter_settings from_options(stage *owner, const tune_settings *settings
         EACH (target, &made.targets)
             for (char *letter = *target; *letter; letter++)
                 *letter = (char)tolower((unsigned char)*letter);
-    if (!made.targets.count)
-        PUSH(&made.targets, text_copy(ADAPTER_ALL_LINEAR));
+    if (!made.targets.count && made.kind == ADAPTER_LORA)
+        made.targets = adapter_default_targets(architecture);
     return made;
 }
 
@@ -76,9 +78,15 @@ static bool resolve_targets(stage *owner, const tune_settings *settings, const a
                             const model_architecture *architecture, error *err) {
     if (adapter->kind != ADAPTER_LORA)
         return resolve_key(owner, adapter, "lora_targets", NULL, err);
-    if (!adapter->config)
-        return settings->targets.count || resolve_key(owner, adapter, "lora_targets", ADAPTER_ALL_LINEAR, err);
-    return !settings->targets.count || adapter_targets_agree(adapter, architecture, &settings->targets) ||
+    if (!adapter->config && !settings->targets.count) {
+        buffer list = {0};
+        EACH (target, &adapter->targets)
+            buffer_print(&list, "%s%s", list.count ? ", " : "", *target);
+        stage_resolve(owner, "lora_targets", "%s", list.items);
+        free(list.items);
+    }
+    return !adapter->config || !settings->targets.count ||
+           adapter_targets_agree(adapter, architecture, &settings->targets) ||
            fail_key(err, "lora_targets", "are not the layers that the adapter has; `trainer.lora_targets=` unsets it");
 }
 
@@ -100,6 +108,15 @@ static bool check_room(const adapter_settings *adapter, const model_architecture
                     architecture->max_positions);
 }
 
+static bool check_dropout(const stage *owner, const adapter_settings *adapter, const model_architecture *architecture,
+                          error *err) {
+    return adapter->kind != ADAPTER_LORA || adapter->dropout == 0 || stage_command_is(owner, "eval") ||
+           adapter_takes_dropout(adapter, architecture) ||
+           fail_key(err, "lora_dropout",
+                    "cannot apply to a mixture's experts or router, as in peft; set it to 0, or leave those out of "
+                    "trainer.lora_targets");
+}
+
 /* If a user sets an adapter's options and forgets `tune`, every weight would train instead of that adapter. */
 static bool check_kind_is_set(const stage *owner, error *err) {
     for (const option *row = tune_options; row->name && !is_set(owner, "tune"); row++)
@@ -112,7 +129,7 @@ bool tune_resolve(stage *owner, const tune_settings *settings, const model_archi
                   const adapter_settings *saved, adapter_settings *out, error *err) {
     if (!saved->config && !check_kind_is_set(owner, err))
         return false;
-    *out = saved->config ? from_saved(owner, settings, saved) : from_options(owner, settings);
+    *out = saved->config ? from_saved(owner, settings, saved) : from_options(owner, settings, architecture);
     const adapter_settings *adapter = out;
     const bool lora = adapter->kind == ADAPTER_LORA, prompts = adapter_prompt_rows(adapter) > 0;
     const char *stabilised = adapter->stabilised ? "true" : "false";
@@ -128,5 +145,5 @@ bool tune_resolve(stage *owner, const tune_settings *settings, const model_archi
             blame(err, !adapter_kind_suits(adapter->kind, architecture) ? "tune"
                        : lora                                           ? "lora_targets"
                                                                         : "prompt_len")) &&
-           check_room(adapter, architecture, err);
+           check_room(adapter, architecture, err) && check_dropout(owner, adapter, architecture, err);
 }
