@@ -30,6 +30,8 @@ def pool(questions: list[Message]) -> Message:
     for part, merge in (("sums", sum), ("peaks", max)):
         figures = [question.get(part, {}) for question in questions]
         total[part] = {name: merge(number(each.get(name, 0)) for each in figures) for one in figures for name in one}
+    if tables := [question["counts"] for question in questions if "counts" in question]:
+        total["counts"] = [sum(counts) for counts in zip(*tables, strict=True)]
     return total
 
 

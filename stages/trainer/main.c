@@ -25,6 +25,9 @@ static const option options[] = {
     {"base_batch", AT(base_batch), .min = 1, .training_only = true, .peers_agree = true,
      .help = "The batch that lr, eps and betas were tuned for. With k = loader.batch / base_batch, they become lr x "
              "sqrt(k), eps / sqrt(k) and 1 - k (1 - beta)."},
+    {"router_balance", AT(router_balance), .max = 1e6, .training_only = true, .peers_agree = true,
+     .help = "The weight of a mixture's balancing loss, which is taken record by record. Unset, it is the config's "
+             "router_aux_loss_coef when random weights are trained, and 0 for trained weights or an adapter."},
     {"eval_every", AT(eval_every), .resume = RESUME_FREE, .training_only = true,
      .help = "How often to validate, besides before the first step and after the last. Unset, it is ten times in a "
              "run, and at least every 1,000 steps, unless that would add over a quarter to its time."},

@@ -20,6 +20,7 @@
  *   reduce/averager_client.h   messages to the averager
  *   records/reporter.h         messages to the logger; records/records.h has the fields of `step` and `eval`
  *   records/tasks.h            losses by task, and spikes
+ *   records/expert_load.h      how evenly a mixture uses its experts
  *   records/inspect.h          tensors' statistics; records/profiling.h and records/speed.h have the timings
  *   remote/remote.h            layers on servers; with remote/remote_schedule.h and remote/relay.h
  *   swarm/messages.h           a swarm's orders; swarm/shared_state.h has the state that peers share
@@ -54,6 +55,7 @@ enum { MOST_FAILED_IN_A_ROW = 20 };
 typedef struct {
     const char *model, *from;
     int64_t seed, base_batch, speed_warmup;
+    double router_balance;
     int reduce, on_spike;
     interval eval_every, inspect_every, profile_every;
     placement_settings placement;

@@ -59,6 +59,8 @@ static void add_parameters(const json_t *record, buffer *out) {
                      figure_count(all).text, 100 * (double)trainable / (double)all);
     else
         buffer_print(out, "%s parameters", figure_count(all).text);
+    if (whole(record, "active_parameters"))
+        buffer_print(out, ", %s active", figure_count(whole(record, "active_parameters")).text);
 }
 
 static void describe_start(const json_t *record, buffer *out) {
@@ -160,6 +162,12 @@ static void describe_rollback(const json_t *record, buffer *out) {
 static void describe_inspection(const json_t *record, buffer *out) {
     buffer_print(out, "step %" PRId64 "  inspected %zu tensors", whole(record, "step"),
                  json_array_size(json_object_get(record, "tensors")));
+}
+
+static void describe_experts(const json_t *record, buffer *out) {
+    buffer_print(out, "step %" PRId64 "  experts: a layer's busiest has %.2f times an even share, and %.1f%% are idle",
+                 whole(record, "step"), json_get_figure(record, "peak_expert_load"),
+                 100 * json_get_figure(record, "idle_expert_share"));
 }
 
 static void describe_profile(const json_t *record, buffer *out) {
@@ -335,6 +343,7 @@ static const wording wordings[] = {
     {"spike", describe_spike, add_spike_records},
     {"speed", describe_speed, add_speed_details},
     {"inspect", describe_inspection, add_tensor_table},
+    {"experts", .first_line = describe_experts},
     {"profile", describe_profile, add_kernel_table},
     {"slow_path", .first_line = describe_slow_path},
     {"checkpoint", .first_line = describe_checkpoint},

@@ -45,6 +45,7 @@ static void release(history *self) {
     series_free(&self->null_losses);
     free_named(&self->tasks), free_named(&self->waits);
     json_decref(self->start), json_decref(self->ending), json_decref(self->latest), json_decref(self->restarts);
+    json_decref(self->experts);
 }
 
 history *history_new(const char *run_folder) {
@@ -134,6 +135,9 @@ static void take_step(history *self, const step_line *line) {
     series_add(&self->curves[CURVE_THROUGHPUT], step, line->tokens_per_second);
     series_add(&self->curves[CURVE_DEVICE_BYTES], step, line->device_bytes);
     series_add(&self->curves[CURVE_HOST_BYTES], step, line->host_bytes);
+    series_add(&self->curves[CURVE_BALANCE_LOSS], step, line->balance_loss);
+    series_add(&self->curves[CURVE_PEAK_LOAD], step, line->peak_expert_load);
+    series_add(&self->curves[CURVE_IDLE_EXPERTS], step, line->idle_expert_share);
     if (!isfinite(line->loss))
         series_add(&self->null_losses, step, 1);
     EACH (loss, &line->task_loss) {
@@ -213,6 +217,9 @@ static void take_record(history *self, json_t *record, const char *event) {
     if (text_equal(event, "eval")) {
         take_evaluation(self, record, step);
         pass_time(self, json_get_figure(record, "time"));
+    } else if (text_equal(event, "experts")) {
+        json_decref(self->experts);
+        self->experts = json_incref(record);
     } else if (!text_equal(event, "inspect") && !text_equal(event, "profile")) {
         json_array_append(self->latest, record);
         if (json_array_size(self->latest) > HISTORY_LATEST)

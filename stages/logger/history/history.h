@@ -20,6 +20,9 @@ typedef enum {
     CURVE_THROUGHPUT,
     CURVE_DEVICE_BYTES,
     CURVE_HOST_BYTES,
+    CURVE_BALANCE_LOSS,
+    CURVE_PEAK_LOAD,
+    CURVE_IDLE_EXPERTS,
     CURVE_COUNT
 } curve_kind;
 
@@ -75,7 +78,8 @@ typedef struct {
 
     notes notes[NOTE_COUNT];
     json_t *start, *ending; /* the newest `start`, and the `done` or `stopped` after it; or NULL */
-    json_t *latest;         /* the last HISTORY_LATEST records other than `step`, `eval` and `inspect` */
+    json_t *experts;        /* the newest such record, or NULL */
+    json_t *latest;         /* the last HISTORY_LATEST records other than `step`, `eval` and the large ones */
     json_t *restarts;       /* a process's name to the number of its `restart` records */
     int64_t unreadable_lines;
 } history;

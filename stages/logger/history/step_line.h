@@ -17,7 +17,8 @@ typedef VECTOR(named_figure) named_figures;
 #define STEP_FIGURES(F) \
     F(step) F(time) F(epoch) F(loss) F(accuracy) F(top5_accuracy) F(lr) F(grad_norm) F(loss_scale) F(peers) \
     F(tokens) F(real_share) F(target_share) F(tokens_per_second) F(images_per_second) F(mfu) F(device_bytes) \
-    F(host_bytes) F(step_seconds) F(forward_seconds) F(backward_seconds) F(optimizer_seconds)
+    F(host_bytes) F(step_seconds) F(forward_seconds) F(backward_seconds) F(optimizer_seconds) \
+    F(balance_loss) F(peak_expert_load) F(idle_expert_share)
 /* clang-format on */
 
 /* Ready when zeroed, and to be used again for each line. A figure that is null or absent is NaN. */

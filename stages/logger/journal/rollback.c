@@ -19,8 +19,8 @@ typedef struct {
 } line_filter;
 
 int64_t rollback_step_of(const json_t *record) {
-    static const char *const repeated[] = {"step",  "eval",       "skip",  "inspect", "profile",
-                                           "spike", "bad_record", "speed", "round",   "done"};
+    static const char *const repeated[] = {"step",       "eval",  "skip",  "inspect", "profile", "spike",
+                                           "bad_record", "speed", "round", "done",    "experts"};
     for (size_t i = 0; i < COUNT(repeated); i++)
         if (text_equal(json_get_text(record, "event"), repeated[i]))
             return whole_number(json_get_figure(record, "step"));

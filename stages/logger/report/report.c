@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/options.h"
 #include "chart.h"
+#include "experts.h"
 #include "formats/run/run_folder.h"
 #include "graph.h"
 #include "html.h"
@@ -275,6 +276,7 @@ static void add_page(buffer *out, const report *self) {
     add_heading(out, self);
     add_summary(out, self->past);
     add_learning(out, self->past);
+    report_experts(out, self->past);
     add_speed(out, self);
     report_tables(out, self->past);
     report_graph(out, &self->plan, &self->now, self->past);

@@ -14,6 +14,9 @@ static const struct {
     {"train", "lr"},
     {"train", "epoch"},
     {"train", "loss_scale"},
+    {"experts", "balance_loss"},
+    {"experts", "peak_expert_load"},
+    {"experts", "idle_expert_share"},
     {"data", "rows"},
     {"data", "tokens"},
     {"data", "targets"},
@@ -31,7 +34,7 @@ static const struct {
     {"memory", "host_bytes"},
 };
 static const char *const step_objects[] = {"task_loss", "wait_seconds", "phase_bytes"}; /* charted as FIELD/KEY */
-static const char *const eval_fields[] = {"loss", "perplexity", "accuracy", "top5_accuracy"};
+static const char *const eval_fields[] = {"loss", "perplexity", "accuracy", "top5_accuracy", "balance_loss"};
 static const char *const tensor_fields[] = {"max", "min", "std", "mean", "grad_std", "grad_mean"};
 
 /* A null is charted, as NaN: that a run diverged must show. */
@@ -81,6 +84,22 @@ static void add_inspection(buffer *summary, const json_t *record) {
     }
 }
 
+/* For each layer, a histogram whose bins are the experts. */
+static void add_experts(buffer *summary, const json_t *record) {
+    size_t index, expert;
+    const json_t *row, *count;
+    json_array_foreach (json_object_get(record, "choices"), index, row) {
+        double *counts = NEW_ARRAY(double, json_array_size(row) + 1);
+        json_array_foreach (row, expert, count)
+            counts[expert] = json_number_value(count);
+        char *tag = text_format("expert_load/layer_%lld",
+                                json_integer_value(json_array_get(json_object_get(record, "layers"), index)));
+        summary_add_counts(summary, tag, counts, json_array_size(row));
+        free(tag);
+        free(counts);
+    }
+}
+
 /* The terminal's lines, as a block of code, so that a file's name is not read as Markdown. Of two values with one tag
  * and step TensorBoard keeps the later, so each task has a tag of its own. */
 static void add_note(buffer *summary, const json_t *record) {
@@ -100,8 +119,8 @@ static void add_note(buffer *summary, const json_t *record) {
 static const struct {
     const char *event;
     void (*add)(buffer *summary, const json_t *record);
-} kinds[] = {{"step", add_step},  {"eval", add_evaluation}, {"inspect", add_inspection},
-             {"start", add_note}, {"spike", add_note},      {"skip", add_note}};
+} kinds[] = {{"step", add_step},  {"eval", add_evaluation}, {"inspect", add_inspection}, {"start", add_note},
+             {"spike", add_note}, {"skip", add_note},       {"experts", add_experts}};
 
 void charts_add(buffer *summary, const json_t *record) {
     for (size_t i = 0; i < COUNT(kinds); i++)

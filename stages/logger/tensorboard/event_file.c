@@ -9,7 +9,8 @@ enum { WIRE_VARINT = 0, WIRE_DOUBLE = 1, WIRE_BYTES = 2, WIRE_FLOAT = 5 };
 /* The numbers of the fields, and two values, in TensorBoard's event.proto, summary.proto and tensor.proto. */
 enum { EVENT_TIME = 1, EVENT_STEP = 2, EVENT_VERSION = 3, EVENT_SUMMARY = 5, EVENT_LOG = 7 };
 enum { LOG_STATUS = 1, STATUS_START = 1 };
-enum { SUMMARY_VALUE = 1, VALUE_TAG = 1, VALUE_SCALAR = 2, VALUE_TENSOR = 8, VALUE_METADATA = 9 };
+enum { SUMMARY_VALUE = 1, VALUE_TAG = 1, VALUE_SCALAR = 2, VALUE_HISTOGRAM = 5, VALUE_TENSOR = 8, VALUE_METADATA = 9 };
+enum { HISTOGRAM_MIN = 1, HISTOGRAM_LIMITS = 6, HISTOGRAM_COUNTS = 7 };
 enum { TENSOR_TYPE = 1, TENSOR_STRINGS = 8, TYPE_STRING = 7, METADATA_PLUGIN = 1, PLUGIN_NAME = 1 };
 
 static void put_varint(buffer *out, uint64_t value) {
@@ -102,6 +103,26 @@ void summary_add_scalar(buffer *summary, const char *tag, double value) {
     float narrow = (float)value;
     put_text(&entry, VALUE_TAG, tag);
     put_field(&entry, VALUE_SCALAR, WIRE_FLOAT, &narrow, sizeof narrow);
+    put_message(summary, SUMMARY_VALUE, entry);
+}
+
+void summary_add_counts(buffer *summary, const char *tag, const double *counts, size_t size) {
+    buffer entry = {0}, histogram = {0}, limits = {0};
+    double total = 0, sum = 0, square_sum = 0;
+    for (size_t i = 0; i < size; i++) {
+        const double value = (double)i, limit = value + 0.5;
+        total += counts[i];
+        sum += counts[i] * value;
+        square_sum += counts[i] * value * value;
+        buffer_append(&limits, &limit, sizeof limit);
+    }
+    const double figures[] = {-0.5, (double)size - 0.5, total, sum, square_sum}; /* the fields from HISTOGRAM_MIN on */
+    for (unsigned i = 0; i < COUNT(figures); i++)
+        put_field(&histogram, HISTOGRAM_MIN + i, WIRE_DOUBLE, &figures[i], sizeof *figures);
+    put_message(&histogram, HISTOGRAM_LIMITS, limits);
+    put_field(&histogram, HISTOGRAM_COUNTS, WIRE_BYTES, counts, size * sizeof *counts);
+    put_text(&entry, VALUE_TAG, tag);
+    put_message(&entry, VALUE_HISTOGRAM, histogram);
     put_message(summary, SUMMARY_VALUE, entry);
 }
 

@@ -13,4 +13,6 @@ void event_file_add_summary(buffer *file, double time, int64_t step, const buffe
 
 /* Tags and texts are UTF-8. TensorBoard shows a text as Markdown. */
 void summary_add_scalar(buffer *summary, const char *tag, double value);
+/* A histogram in which each whole number i below `size` occurs counts[i] times. */
+void summary_add_counts(buffer *summary, const char *tag, const double *counts, size_t size);
 void summary_add_text(buffer *summary, const char *tag, const char *text);

@@ -7,6 +7,11 @@
 static void run_pass(engine *self, const engine_job *job, micro_batch micro);
 static const pass_schedule local_schedule = {.fills_buffers = true, .add = run_pass};
 
+static void list_metrics(engine *self, const metric *metrics) {
+    for (; metrics && metrics->field; metrics++)
+        PUSH(&self->metrics, *metrics);
+}
+
 engine *engine_new(const model_spec *spec, const objective *goal, device *on, ragged_capacity capacity,
                    frozen_home frozen) {
     engine *self = NEW(engine);
@@ -16,12 +21,18 @@ engine *engine_new(const model_spec *spec, const objective *goal, device *on, ra
     self->model = model_new(spec, on, capacity.record_tokens, frozen);
     self->tape = (tape){.device = on, .rows = &self->rows};
     ragged_init(&self->rows, on, capacity);
+    if (!spec->layout.layers_are_remote) /* servers do not send their layers' sums */
+        self->tape.sums = block_sums_open(&self->model->sums, on, capacity.tokens);
+    list_metrics(self, goal->metrics);
+    list_metrics(self, self->model->sums.metrics);
+    PUSH(&self->metrics, (metric){0});
     return self;
 }
 
 void engine_free(engine *self) {
     device_host_release(self->device, self->statistics);
     targets_free(&self->targets);
+    free(self->metrics.items);
     free(self->results.items);
     free(self->timings.items);
     ragged_free(&self->rows);
@@ -126,6 +137,7 @@ void engine_run(engine *self, const data_batch *batch, const engine_job *job) {
     if (job->trains)
         tracking_begin(&self->model->parameters);
     choose_targets(self, batch);
+    block_sums_clear(self->tape.sums, self->device);
     /* The buffers hold micro_rows of the longest row. A GPU wants them full, however short the rows are. */
     const bool fills_buffers = self->device->traits.wants_long_passes && !self->objective->keeps_micro_batches &&
                                self->schedule->fills_buffers;
@@ -169,6 +181,7 @@ void engine_collect(engine *self, const data_batch *batch) {
         self->tally.loss += loss.sum;
         self->tally.targets += loss.count;
     }
+    block_sums_collect(self->tape.sums, self->device, &self->tally.named);
     self->tally.rows += batch->row_count;
     self->tally.tokens += batch->token_count;
 }

@@ -13,7 +13,7 @@ typedef enum { PHASE_FORWARD, PHASE_BACKWARD, PHASE_OPTIMIZER, PHASE_COUNT } pha
 typedef struct {
     double loss, flops;
     int64_t rows, tokens, targets;
-    named_sums named; /* the objective's */
+    named_sums named; /* the objective's and the blocks' */
     double seconds[PHASE_COUNT];
     int64_t peak_bytes[PHASE_COUNT];
     path_counts calls;
@@ -31,6 +31,7 @@ typedef struct {
     device *device;
     model *model;
     const objective *objective;
+    VECTOR(metric) metrics; /* the objective's, the blocks', and a zeroed one */
     tape tape;
     ragged_batch rows;
     engine_tally tally;

@@ -27,7 +27,7 @@ static json_t *evaluate(trainer *t, data_split split) {
     json_t *fields =
         remote_read_votes(&t->remote, &total)
             ? NULL
-            : record_of_evaluation(step, split, &total, t->engine->objective->metrics, tasks_losses(&t->tasks, &total));
+            : record_of_evaluation(step, split, &total, t->engine->metrics.items, tasks_losses(&t->tasks, &total));
     summary_free(&total);
     report_forget_waits(t);
     return fields;

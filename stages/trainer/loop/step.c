@@ -23,7 +23,7 @@ step_facts step_first_facts(const trainer *t, int64_t step, int64_t epoch) {
                         schedule_rate(&t->settings.schedule, step, t->steps),
                         .loss_scale = t->state.run.scaling.scale,
                         .row_tokens = t->feed.schema.longest_row,
-                        .metrics = t->engine->objective->metrics,
+                        .metrics = t->engine->metrics.items,
                         .of_images = t->architecture.input == INPUT_PIXELS};
 }
 
@@ -91,6 +91,9 @@ void step_reach_verdict(trainer *t, open_step *step) {
     compute_gradient(t, step);
     step_summary own = tasks_new_summary(&t->tasks);
     tasks_add_sums(&t->tasks, t->engine, &step->batch.data, &own);
+    const block_sums *of_blocks = t->engine->tape.sums;
+    for (int64_t place = 0; of_blocks && place < of_blocks->count_total; place++)
+        summary_add_count(&own, (size_t)place, of_blocks->host_counts[place]);
     step_summarize(t, &step->facts.own, &own);
     own.inspect = step_inspects(t, number, &step->batch);
     const step_votes votes = steering_vote(&t->steering, step_find_due(t, number - 1, number, &step->batch));

@@ -53,7 +53,7 @@ memory_plan plan_memory(const plan_inputs *inputs) {
     engine_connect(counter, replicas, tensor_group, inputs->optimizer != NULL);
     const parameter_store *store = &counter->model->parameters;
     memory_plan plan = {parameters_count(store, true), parameters_count(store, false),
-                        .frozen_bytes = store->frozen_bytes};
+                        model_active_parameters(counter->model), .frozen_bytes = store->frozen_bytes};
     if (inputs->optimizer) {
         engine_prepare_training(counter, inputs->optimizer, NULL);
         plan.gradient_bytes = engine_gradient_bytes(counter);

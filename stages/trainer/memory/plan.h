@@ -19,7 +19,7 @@ typedef struct {
 } plan_inputs;
 
 typedef struct {
-    int64_t parameters, trainable;
+    int64_t parameters, trainable, active_parameters;
     int64_t gradient_bytes, frozen_bytes;
     int64_t state_bytes;      /* weights and optimizer state, as a checkpoint holds them */
     int64_t activation_bytes; /* what a pass adds at its peak */

@@ -94,9 +94,10 @@ json_t *trainer_describe_plan(const trainer *self) {
     const int64_t host_bytes =
         fit_host_bytes(&self->plan_inputs, &plan, self->reducer.route == ROUTE_HOST) +
         (self->saving.every.unit == EVERY_NEVER ? 0 : plan.state_bytes / layout_sharing_hosts(&self->layout.shape));
-    json_t *report =
-        json_build("{sI sI sI sI sI}", "parameters", plan.parameters, "trainable", plan.trainable, "device_bytes",
-                   plan.device_bytes, "host_bytes", host_bytes, "checkpoint_bytes", plan.state_bytes);
+    json_t *active = self->architecture.has.experts ? json_integer(plan.active_parameters) : NULL;
+    json_t *report = json_build("{sI so* sI sI sI sI}", "parameters", plan.parameters, "active_parameters", active,
+                                "trainable", plan.trainable, "device_bytes", plan.device_bytes, "host_bytes",
+                                host_bytes, "checkpoint_bytes", plan.state_bytes);
     const sharding *state = &self->layout.shape.sharding;
     const device *on = self->placement.device;
     json_object_update_new(

@@ -1,6 +1,7 @@
 #include "reporting.h"
 
 #include "base/clock.h"
+#include "expert_load.h"
 #include "inspect.h"
 #include "stages/trainer/startup/startup.h"
 #include "wire/events.h"
@@ -32,6 +33,8 @@ void report_start(trainer *t) {
     if (t->engine->device->traits.has_libraries)
         json_object_update_new(fields, json_build("{sb so}", "remakes", !t->plan_inputs.keeps_results, "libraries",
                                                   json_text(placement_libraries(&t->placement))));
+    if (t->architecture.has.experts)
+        json_object_set_new(fields, "active_parameters", json_integer(model_active_parameters(t->engine->model)));
     if (t->stage->hosts > 1)
         json_object_set_new(fields, "hosts", json_integer(t->stage->hosts));
     report(&t->reporter, "start", fields);
@@ -59,6 +62,15 @@ static double take(double *seconds) {
     return taken;
 }
 
+static void add_expert_load(trainer *t, int64_t step, const step_summary *total, json_t *record) {
+    const model *of = t->engine->model;
+    if (!expert_load_is_known(of, total))
+        return;
+    json_object_update_new(record, expert_load_figures(of, total));
+    if (expert_load_is_due(step, t->steps) || total->inspect)
+        report(&t->reporter, "experts", expert_load_record(of, total, step));
+}
+
 json_t *report_step_fields(trainer *t, step_facts *facts, const step_verdict *verdict, double start_time) {
     pass_on_notices(t);
     if (t->layout.is_lead)
@@ -77,6 +89,7 @@ json_t *report_step_fields(trainer *t, step_facts *facts, const step_verdict *ve
     json_object_set_new(record, "host_bytes",
                         json_integer(json_get_integer(record, "host_bytes", 0) / t->stage->hosts));
     remote_add_figures(&t->remote, record);
+    add_expert_load(t, facts->step, &verdict->total, record);
     if (t->settings.speed_warmup != OPTION_UNSET)
         speed_note(&t->reporter.speed, record, t->settings.speed_warmup);
     return record;

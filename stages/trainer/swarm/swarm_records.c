@@ -29,11 +29,13 @@ void swarm_client_send_held_record(trainer *t) {
     t->swarm->held_record = NULL;
 }
 
-/* The loss, the counts and the named sums are the whole swarm's. The tasks, the work and the memory are this peer's. */
+/* The loss, the counts and the named sums are the whole swarm's. The tasks, the experts' load, the work and the memory
+ * are this peer's. */
 static json_t *record_swarm_step(trainer *t, const step_verdict *verdict, step_facts *facts) {
     swarm_client *self = t->swarm;
     step_verdict shown = *verdict;
     shown.total.tasks = self->own.tasks;
+    shown.total.counts = self->own.counts;
     shown.total.flops = self->own.flops;
     shown.total.host_bytes = self->own.host_bytes ? self->own.host_bytes : memory_resident_bytes();
     shown.total.forward_bytes = self->own.forward_bytes;
