@@ -62,6 +62,17 @@ def test_a_healthy_run_counts_its_calls_and_says_nothing(tmp_path):
     assert not run.records("slow_path") and not run.records("warning") and not run.records("profile")
 
 
+@pytest.mark.parametrize("width", [8, 6])
+def test_all_experts_take_one_call_for_each_product(tmp_path, host_runner, width):
+    """Rows that are no multiple of 16 bytes are a slow path. A graph serves the later steps, whatever they choose."""
+    config = MODEL | {"model_type": "mixtral", "num_local_experts": 24, "intermediate_size": width}
+    run = run_on(tmp_path, EQUAL, config=config).run()
+    for calls in run.series("kernel_calls"):
+        assert calls["grouped_matmul"] == {"own": 4} and calls["grouped_weight_grad"] == {"own": 2}
+    assert "graph" in paths(run)["pass"]
+    assert any("element by element" in each["cause"] for each in run.records("slow_path")) == (width == 6)
+
+
 @pytest.mark.parametrize(("dropout", "lowerings", "of_first_layer"), [(0, 4, 1), (0.1, 7, 3)])
 def test_lora_lowers_an_input_once_unless_each_module_has_a_mask(tmp_path, dropout, lowerings, of_first_layer):
     """A frozen matrix has two products, and an A or a B three. The first layer's input needs no gradient."""
