@@ -213,10 +213,16 @@ static json_t *list_modules(const model *of, const adapter_settings *adapter) {
     return list;
 }
 
+/* Its last three parts, or two where the third is the layer's number. */
+static const char *name_within_layer(const char *name) {
+    const char first = *name_end(name, 3);
+    return name_end(name, first >= '0' && first <= '9' ? 2 : 3);
+}
+
 /* Takes over the full names of one kind of parameter. If all `layers` have it, the end of its name stands for them. */
 static void add_parameters(json_t *list, json_t *names, size_t layers) {
     if (layers && json_array_size(names) == layers)
-        list_once(list, name_end(json_string_value(json_array_get(names, 0)), 3));
+        list_once(list, name_within_layer(json_string_value(json_array_get(names, 0))));
     else
         json_array_extend(list, names);
     json_decref(names);

@@ -6,15 +6,28 @@ typedef struct {
     norm_layer attention_norm, attention_post_norm, mlp_norm, mlp_post_norm;
     attention_layer attention;
     mlp_layer mlp;
+    bool has_experts;
+    norm_layer dense_post_norm, router_norm, experts_norm, experts_post_norm;
+    experts_layer experts;
     per_layer_branch per_layer;
     parameter *factor;
 } gemma4_layer;
+
+static tensor *add_experts(tape *t, const gemma4_layer *w, tensor *x, tensor *dense) {
+    dense = op_norm(t, dense, &w->dense_post_norm);
+    tensor *router_x = op_scale(t, consume(op_norm(t, x, &w->router_norm)), 1 / sqrtf((float)x->width));
+    tensor *experts_x = op_norm(t, x, &w->experts_norm);
+    tensor *routed = experts_apply_apart(t, &w->experts, consume(router_x), consume(experts_x), NULL);
+    return op_norm_add(t, consume(routed), &w->experts_post_norm, consume(dense));
+}
 
 static tensor *layer_forward(tape *t, const void *weights, tensor *x) {
     const gemma4_layer *w = weights;
     tensor *branch = attention_apply(t, &w->attention, consume(op_norm(t, x, &w->attention_norm)), NULL);
     x = op_norm_add(t, consume(branch), &w->attention_post_norm, x);
     branch = mlp_apply(t, &w->mlp, consume(op_norm(t, x, &w->mlp_norm)), NULL);
+    if (w->has_experts)
+        branch = add_experts(t, w, x, consume(branch));
     x = op_norm_add(t, consume(branch), &w->mlp_post_norm, x);
     if (w->per_layer.inputs)
         x = per_layer_apply(t, &w->per_layer, x);
@@ -25,6 +38,16 @@ static parameter *declare_ones(const scope *in, const char *name, int64_t count)
     parameter *ones = parameters_add(in->group, 0);
     parameters_add_view(&in->model->parameters, ones, count, INIT_ONES, "%s%s", in->prefix, name);
     return ones;
+}
+
+static void declare_experts(const scope *in, gemma4_layer *w, const gemma4_shape *s) {
+    const int64_t width = in->model->architecture->width;
+    w->has_experts = true;
+    w->dense_post_norm = norm_declare(in, "post_feedforward_layernorm_1", width, s->norm);
+    w->router_norm = (norm_layer){.weight = declare_ones(in, "router.scale", width), .epsilon = s->norm.epsilon};
+    w->experts_norm = norm_declare(in, "pre_feedforward_layernorm_2", width, s->norm);
+    experts_declare(in, &w->experts, &s->experts);
+    w->experts_post_norm = norm_declare(in, "post_feedforward_layernorm_2", width, s->norm);
 }
 
 static void declare_layer(model *self, int64_t index, const attention_options *attention, carried_slot inputs) {
@@ -39,6 +62,8 @@ static void declare_layer(model *self, int64_t index, const attention_options *a
     w->attention_post_norm = norm_declare(&in, "post_attention_layernorm", width, s->norm);
     w->mlp_norm = norm_declare(&in, "pre_feedforward_layernorm", width, s->norm);
     mlp_declare(&in, &w->mlp, &mlp);
+    if (s->experts.count)
+        declare_experts(&in, w, s);
     w->mlp_post_norm = norm_declare(&in, "post_feedforward_layernorm", width, s->norm);
     if (inputs)
         per_layer_declare(&in, &w->per_layer, inputs, index, &s->per_layer);

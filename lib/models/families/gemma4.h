@@ -2,6 +2,7 @@
 #pragma once
 
 #include "models/families/llama.h"
+#include "models/layers/experts.h"
 #include "models/layers/per_layer_inputs.h"
 
 typedef enum { GEMMA4_SLIDING, GEMMA4_FULL, GEMMA4_LAYER_TYPES } gemma4_layer_type;
@@ -21,6 +22,7 @@ typedef struct {
     int64_t first_reusing; /* the layers from here on have no keys and values of their own */
     bool doubles_mlp;      /* in those layers */
     mlp_options mlp;
+    experts_options experts;     /* beside the MLP; zeroed for none */
     per_layer_options per_layer; /* zeroed for none */
     gemma4_layer_type layers[];
 } gemma4_shape;

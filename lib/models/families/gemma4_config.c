@@ -177,11 +177,29 @@ static void read_per_layer_inputs(config_reader *reader, const model_architectur
                       s->per_layer.vocabulary, config->vocabulary);
 }
 
+static void read_experts(config_reader *reader, const model_architecture *config, gemma4_shape *s) {
+    static const char *const needed[] = {"num_experts", "top_k_experts", "moe_intermediate_size"};
+    if (!config_flag(reader, config->json, "enable_moe_block", false))
+        return;
+    for (size_t i = 0; i < COUNT(needed); i++)
+        if (!config_get(config->json, needed[i]))
+            config_refuse(reader, needed[i], "must be given with enable_moe_block");
+    s->experts = (experts_options){.router = "router.proj",
+                                   .experts = "experts",
+                                   .router_is_linear = true,
+                                   .count = 1,
+                                   .top_k = 1,
+                                   .hidden_width = config_bounded(reader, config->json, needed[2], 1, MOST_WIDTH),
+                                   .rescales = true,
+                                   .scales = "router.per_expert_scale",
+                                   .kind = s->mlp.kind};
+    experts_read_counts(reader, config, needed[0], NULL, needed[1], &s->experts);
+}
+
 void *gemma4_read(config_reader *reader, model_architecture *config) {
     gemma4_shape *s = read_shape(reader, config, &gemma4_defaults, 512);
     read_per_layer_inputs(reader, config, s);
-    if (config_flag(reader, config->json, "enable_moe_block", false))
-        config_refuse(reader, "enable_moe_block", "is not supported");
+    read_experts(reader, config, s);
     return s;
 }
 

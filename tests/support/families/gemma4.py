@@ -29,6 +29,23 @@ CASES = {
         },
         refuses={"remote": ["per-layer inputs"]},
     ),
+    # Like 26B-A4B.
+    "gemma4_experts": FamilyCase(
+        GEMMA4
+        | TWO_LAYERS
+        | NO_INPUTS
+        | {
+            "num_key_value_heads": 4,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 2,
+            "enable_moe_block": True,
+            "num_experts": 5,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 12,
+            "use_bidirectional_attention": "vision",
+        },
+        pack=True,
+    ),
     # In transformers' own spelling. The last layer is full by force, and the keys that it reuses are also values.
     "gemma4_by_layer": FamilyCase(
         GEMMA4
