@@ -32,15 +32,33 @@ static delta_shape make_shape(const trial *t, bool may_resume, int32_t *offsets)
     return shape;
 }
 
-/* The keys lean one way, as they do after a SiLU, so that the tokens of a chunk depend on each other. The values are
- * large enough for results of about 1. */
-static const activation *make_qkv(trial *t, const delta_shape *shape) {
-    const int64_t width = delta_qkv_width(&shape->layout), first_value = delta_columns(&shape->layout, 0).value;
-    const float value_scale = sqrtf((float)shape->layout.key_width);
+/* It leans one way, as after a SiLU, so that the tokens of a chunk depend on each other. */
+static void shape_key(float *x, int64_t width, float norm) {
+    float squares = 0;
+    for (int64_t i = 0; i < width; i++) {
+        x[i] += 0.5F;
+        squares += x[i] * x[i];
+    }
+    for (int64_t i = 0; i < width; i++)
+        x[i] *= norm / sqrtf(squares);
+}
+
+/* The sizes keep results and gradients well above the tolerance at every width. With `tiny_norms` some norms are below
+ * the epsilon's root, which would magnify a gradient's rounding a thousand times. */
+static const activation *make_qkv(trial *t, const delta_shape *shape, bool tiny_norms) {
+    const int64_t width = delta_qkv_width(&shape->layout), key_width = shape->layout.key_width;
+    const int64_t first_value = delta_columns(&shape->layout, 0).value;
     float *values = NEW_ARRAY(float, shape->tokens *width);
     random_normals(random_bits(t->seed, 77), 0, shape->tokens * width, 1, values);
-    for (int64_t at = 0; at < shape->tokens * width; at++)
-        values[at] = at % width < first_value ? values[at] + 0.5F : values[at] * value_scale;
+    for (int64_t token = 0; token < shape->tokens; token++) {
+        float *row = values + token * width;
+        for (int64_t at = 0; at < first_value; at += key_width) {
+            const int64_t kind = trial_pick(t, 1000 + (uint64_t)(token * width + at), 16);
+            shape_key(row + at, key_width, tiny_norms && kind < 2 ? 5e-4F * (float)kind : 1 + (float)kind / 16);
+        }
+        for (int64_t at = first_value; at < width; at++)
+            row[at] *= sqrtf((float)key_width) / 2;
+    }
     const activation *qkv = trial_copy(t, AS_ACTIVATION, shape->tokens * width, values);
     free(values);
     return qkv;
@@ -60,7 +78,7 @@ static delta_rule_args make_inputs(trial *t, bool gradient) {
     delta_rule_args args = {.shape = make_shape(t, !gradient, offsets)};
     const int64_t heads = args.shape.layout.value_heads;
     args.offsets = trial_copy(t, AS_BITS, args.shape.records + 1, offsets);
-    args.qkv = make_qkv(t, &args.shape);
+    args.qkv = make_qkv(t, &args.shape, !gradient);
     /* The wide ones shut and open both gates entirely, from one token to the next. */
     args.ab = trial_random(t, AS_ACTIVATION, args.shape.tokens * 2 * heads, t->seed % 5 == 4 ? 60 : 1.5F);
     args.a_log = make_a_log(t, heads);
@@ -75,12 +93,12 @@ void try_delta_rule(trial *t) {
     const delta_layout *layout = &args.shape.layout;
     args.out = trial_random(t, AS_ACTIVATION, args.shape.tokens * layout->value_heads * layout->value_width, NAN);
     if (t->seed % 4 == 2)
-        args.state = trial_random(t, AS_FLOAT, delta_state_floats(layout), args.shape.past ? 2 : NAN);
+        args.state = trial_random(t, AS_FLOAT, delta_state_floats(layout), args.shape.past ? 1 : NAN);
     t->on->kernels.delta_rule(t->on, &args);
 }
 
 void try_delta_rule_grad(trial *t) {
-    delta_rule_grad_args args = {.forward = make_inputs(t, true), .factor = 0.125F};
+    delta_rule_grad_args args = {.forward = make_inputs(t, true), .factor = 0.5F};
     const delta_layout *layout = &args.forward.shape.layout;
     const int64_t tokens = args.forward.shape.tokens, heads = layout->value_heads;
     args.out_grad =
