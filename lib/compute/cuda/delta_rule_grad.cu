@@ -41,7 +41,7 @@ template <class T> __global__ void __launch_bounds__(THREADS) results_grad_kerne
 }
 
 template <class T> struct slice_operands {
-    value_tile<T> out_grad, u_grad, u;
+    value_tile<T> out_grad, u_grad, u[2];
     state_tile<T> state, state_grad;
 };
 
@@ -50,7 +50,7 @@ template <class T> struct slice_operands {
 template <class T> struct score_operands {
     square_tile<T> p_grad, l_grad; /* times D */
     /* A row has the paths to its token: from the state before the chunk, as each column of warps has summed them, and
-     * then from each earlier token. */
+     * then from each earlier token. The token's own column has dU . U instead, for the gradient of b. */
     float paths[CHUNK<T>][COLUMN_WARPS<T> + CHUNK<T> + 1];
     float onward[COLUMN_WARPS<T>][CHUNK<T>]; /* from each token to the state after the chunk */
     float across[WARPS];                     /* from the one state to the other, before the decay */
@@ -82,65 +82,97 @@ template <class T> struct inputs_grad {
     place in_keys, in_triangle;
     fragment<KEY_COLUMNS> q_grad, k_grad;
 
-    DEVICE void add_row_products(float (&sums)[2], const fragment<KEY_COLUMNS> &grad, const key_tile<T> &units) const {
-        const auto unit = read_fragment<KEY_COLUMNS>(units, in_keys);
-        EACH_IN_FRAGMENT (KEY_COLUMNS)
+    template <int COLUMNS>
+    DEVICE static void add_row_products(float (&sums)[2], const fragment<COLUMNS> &grad, const key_tile<T> &units,
+                                        const place &at) {
+        const auto unit = read_fragment<COLUMNS>(units, at);
+        EACH_IN_FRAGMENT (COLUMNS)
             sums[e / 2] += grad.at[part][e] * unit.at[part][e];
     }
 
-    /* grad += factor * x state^T, and `paths` gains that term's products with the units. */
+    /* grad += factor * x state^T, and `paths` gains that term's products with the units. The term is formed in pieces,
+     * for want of registers. */
     DEVICE void through_state(fragment<KEY_COLUMNS> &grad, float (&paths)[2], const key_tile<T> &units,
                               const value_tile<T> &x, const state_tile<T> &state, float upper, float lower) const {
-        fragment<KEY_COLUMNS> term = {};
-        add_product<RIGHT>(term, in_keys, x, state, 0, SLICE);
-        scale_rows(term, upper, lower);
-        add_row_products(paths, term, units);
-        EACH_IN_FRAGMENT (KEY_COLUMNS)
-            grad.at[part][e] += term.at[part][e];
+        constexpr int PIECE = 32;
+        EACH_OF (KEY_COLUMNS / PIECE) {
+            const place at = {in_keys.top, in_keys.left + i * PIECE, in_keys.idle};
+            fragment<PIECE> term = {};
+            add_product<RIGHT>(term, at, x, state, 0, SLICE);
+            scale_rows(term, upper, lower);
+            add_row_products(paths, term, units, at);
+            EACH_IN_FRAGMENT (PIECE)
+                grad.at[i * PIECE / 8 + part][e] += term.at[part][e];
+        }
     }
 
-    DEVICE void start_slice(int head, int left) const {
+    DEVICE value_tile<T> &u_at(int left) const { return s.slice.u[left / SLICE % 2]; }
+
+    /* What add_before needs beside U. */
+    DEVICE void start_before(int head, int left) const {
         start_out_grad(s.slice.out_grad, c, own, head, left);
         start_values(s.slice.u_grad, c, own, c.u_grads, head, left);
-        start_values(s.slice.u, c, own, c.u, head, left);
         if (own.has_state)
             start_state(s.slice.state, c, c.states, head, own.first, left);
-        if (own.has_next)
-            start_state(s.slice.state_grad, c, c.state_grads, head, own.first + CHUNK<T>, left);
     }
 
-    DEVICE void add_slice(head_sums &sums) {
+    /* A slice's terms within the chunk, and those of the state before it. */
+    DEVICE void add_before(head_sums &sums, int left) {
         const slice_operands<T> &in = s.slice;
+        add_product<RIGHT>(sums.p_grad, in_triangle, in.out_grad, u_at(left), 0, SLICE);
+        add_product<RIGHT>(sums.u_grad_u, in_triangle, in.u_grad, u_at(left), 0, SLICE);
+        if (!own.has_state)
+            return;
         const token_gates upper = s.gates[in_keys.row(0)], lower = s.gates[in_keys.row(2)];
-        add_product<RIGHT>(sums.p_grad, in_triangle, in.out_grad, in.u, 0, SLICE);
-        add_product<RIGHT>(sums.u_grad_u, in_triangle, in.u_grad, in.u, 0, SLICE);
-        if (own.has_state) {
-            through_state(q_grad, sums.from_state, s.q, in.out_grad, in.state, upper.gamma(), lower.gamma());
-            through_state(k_grad, sums.from_state, s.k, in.u_grad, in.state, -upper.gamma() * upper.beta,
-                          -lower.gamma() * lower.beta);
-        }
-        if (own.has_next)
-            through_state(k_grad, sums.onward, s.k, in.u, in.state_grad, upper.to_end, lower.to_end);
-        if (own.has_state && own.has_next) {
-            const auto state = read_fragment<SLICE>(in.state, state_place(c));
-            const auto state_grad = read_fragment<SLICE>(in.state_grad, state_place(c));
-            EACH_IN_FRAGMENT (SLICE)
-                sums.across += state.at[part][e] * state_grad.at[part][e];
+        through_state(q_grad, sums.from_state, s.q, in.out_grad, in.state, upper.gamma(), lower.gamma());
+        through_state(k_grad, sums.from_state, s.k, in.u_grad, in.state, -upper.gamma() * upper.beta,
+                      -lower.gamma() * lower.beta);
+    }
+
+    /* Those of the state after it. The earlier state's tile is being overwritten by now. */
+    DEVICE void add_after(head_sums &sums, int head, int left) {
+        through_state(k_grad, sums.onward, s.k, u_at(left), s.slice.state_grad, s.gates[in_keys.row(0)].to_end,
+                      s.gates[in_keys.row(2)].to_end);
+        const place at = state_place(c);
+        if (!own.has_state || at.idle)
+            return;
+        const auto state = read_fragment<SLICE>(c.states + c.state_at(head, own.first) + left, c.values, at);
+        const auto state_grad = read_fragment<SLICE>(s.slice.state_grad, at);
+        EACH_IN_FRAGMENT (SLICE)
+            sums.across += state.at[part][e] * state_grad.at[part][e];
+    }
+
+    /* Two whole slices would not fit, so each half's operands arrive while the other half is worked. */
+    DEVICE void add_slices(head_sums &sums, int head) {
+        start_before(head, 0);
+        start_values(u_at(0), c, own, c.u, head, 0);
+        for (int left = 0, next = SLICE; left < c.values; left = next, next += SLICE) {
+            await_tiles();
+            if (own.has_next)
+                start_state(s.slice.state_grad, c, c.state_grads, head, own.first + CHUNK<T>, left);
+            if (next < c.values)
+                start_values(u_at(next), c, own, c.u, head, next);
+            add_before(sums, left);
+            await_tiles();
+            if (next < c.values)
+                start_before(head, next);
+            if (own.has_next)
+                add_after(sums, head, left);
         }
     }
 
-    /* Fills s.scores, and writes the gradient of b. */
-    DEVICE void share_scores(int head, head_sums &sums) const {
+    /* Fills s.scores. */
+    DEVICE void share_scores(head_sums &sums) const {
         const auto q_k = key_products(c, in_triangle, s.q, s.k), k_k = key_products(c, in_triangle, s.k, s.k);
         EACH_IN_FRAGMENT (TOKEN_COLUMNS) {
             const int row = in_triangle.row(e), column = in_triangle.column(part, e);
             const float beta = s.gates[row].beta, factor = decay(s.gates, own, row, column);
             float &p_grad = sums.p_grad.at[part][e], &l_grad = sums.u_grad_u.at[part][e];
-            if (column == row && row < own.count)
-                c.ab_grad[c.a_at(head, own.first + row) + c.heads] = narrow<T>(l_grad * (1 - beta));
+            const float u_grad_u = l_grad;
             p_grad *= factor;
             l_grad *= column < row ? -beta * factor : 0;
-            s.scores.paths[row][COLUMN_WARPS<T> + column] = p_grad * q_k.at[part][e] + l_grad * k_k.at[part][e];
+            s.scores.paths[row][COLUMN_WARPS<T> + column] =
+                column == row ? u_grad_u : p_grad * q_k.at[part][e] + l_grad * k_k.at[part][e];
         }
         write_fragment(s.scores.p_grad, in_triangle, sums.p_grad);
         write_fragment(s.scores.l_grad, in_triangle, sums.u_grad_u);
@@ -175,7 +207,7 @@ template <class T> struct inputs_grad {
             s.scores.paths[row][thread()] = sum += s.scores.paths[row][thread()];
     }
 
-    DEVICE void write_decay_grads(int head) const {
+    DEVICE void write_gate_grads(int head) const {
         if (thread() >= own.count)
             return;
         const int token = own.first + thread();
@@ -185,6 +217,8 @@ template <class T> struct inputs_grad {
         for (int column = 0; column < COLUMN_WARPS<T> + thread(); column++)
             log_alpha_grad += s.scores.paths[thread()][column];
         c.ab_grad[c.a_at(head, token)] = narrow<T>(log_alpha_grad * gates.slope);
+        c.ab_grad[c.a_at(head, token) + c.heads] =
+            narrow<T>(s.scores.paths[thread()][COLUMN_WARPS<T> + thread()] * (1 - gates.beta));
         c.terms[c.row(head, token)] = log_alpha_grad * gates.log_alpha;
         c.terms[c.row(c.heads + head, token)] = log_alpha_grad * gates.slope;
     }
@@ -192,13 +226,9 @@ template <class T> struct inputs_grad {
     DEVICE void add_head(int head) {
         head_sums sums = {};
         start_gates(s.gates, c, own, head);
-        for (int left = 0; left < c.values; left += SLICE) {
-            start_slice(head, left);
-            await_tiles();
-            add_slice(sums);
-            __syncthreads();
-        }
-        share_scores(head, sums);
+        add_slices(sums, head);
+        __syncthreads();
+        share_scores(sums);
         __syncthreads();
         gather_paths();
         add_triangle_product<NEITHER>(q_grad, in_keys, own, s.scores.p_grad, s.k);
@@ -206,7 +236,7 @@ template <class T> struct inputs_grad {
         add_triangle_product<NEITHER>(k_grad, in_keys, own, s.scores.l_grad, s.k);
         add_triangle_product<LEFT>(k_grad, in_keys, own, s.scores.l_grad, s.k);
         __syncthreads();
-        write_decay_grads(head);
+        write_gate_grads(head);
         __syncthreads();
     }
 
@@ -214,7 +244,7 @@ template <class T> struct inputs_grad {
     DEVICE void write_unit_grads(fragment<KEY_COLUMNS> &grad, const key_tile<T> &units, int unit, float scale) const {
         auto &of_warps = s.along[unit >= c.key_heads()];
         float along[2] = {}, factors[2];
-        add_row_products(along, grad, units);
+        add_row_products(along, grad, units, in_keys);
         EACH_OF (2) {
             along[i] = lane_sum<4>(along[i]);
             if (lane() % 4 == 0)
@@ -237,7 +267,7 @@ template <class T> struct inputs_grad {
     }
 };
 
-template <class T> __global__ void __launch_bounds__(THREADS) inputs_grad_kernel(const call<T> c) {
+template <class T> __global__ void __launch_bounds__(THREADS, 1) inputs_grad_kernel(const call<T> c) {
     auto &s = shared_as<inputs_grad_shared<T>>();
     const chunk own = chunk_of_block(c);
     const int key_head = static_cast<int>(blockIdx.y);
