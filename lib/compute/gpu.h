@@ -65,7 +65,7 @@ bool gpu_find(const gpu_backend **backend, int *gpus, error *err);
 /* The sizes below are the plug-in's, and stand here so that a plan can be made where there is no GPU. */
 
 /* What fits the tiles of our own attention into shared memory, in every precision. */
-enum { GPU_WIDEST_HEAD = 256 };
+enum { GPU_WIDEST_HEAD = 512 };
 
 /* For cuBLASLt, then as much for partial sums and converted operands. */
 enum { GPU_LIBRARY_BYTES = 32 << 20, GPU_WORKSPACE_BYTES = 2 * GPU_LIBRARY_BYTES };

@@ -162,8 +162,8 @@ def test_heads_that_are_too_wide_are_refused(tmp_path):
         model = write_json(tmp_path / "config.json", TINY_LLAMA | {"head_dim": width, "num_hidden_layers": 1})
         return Run(tmp_path, run__model=model, run__steps=1, loader__batch=1, loader__seq_len=2, trainer__replicas=1)
 
-    refused("run", run(1024).manifest, naming=["run.device", "heads are 1024 wide", "up to 256"])
-    assert run(256).run("trainer.precision=fp32").records("start")[0]["kernels"] == "cuda"
+    refused("run", run(1024).manifest, naming=["run.device", "heads are 1024 wide", "up to 512"])
+    assert run(512).run("trainer.precision=fp32").records("start")[0]["kernels"] == "cuda"
 
 
 def test_doctor_tries_each_kernel_in_each_precision():

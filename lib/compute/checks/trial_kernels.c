@@ -208,14 +208,15 @@ static void try_rope(trial *t) {
 }
 
 static attention_layout make_layout(const trial *t) {
-    static const int64_t widths[] = {64, 16, 6, 128, 20, 64, 3, 160, 80}, windows[] = {0, 0, 0, 1, 5, 17, 48, 60};
+    static const int64_t widths[] = {64, 16, 256, 128, 20, 512, 3, 160, 80, 64, 6, 96, 301, 64, 20, 6, 16};
+    static const int64_t windows[] = {0, 0, 0, 1, 5, 17, 48, 60};
     attention_layout layout = {.kv_heads = 1 + pick(t, 0, 2), .head_width = widths[t->seed % COUNT(widths)]};
     layout.heads = layout.kv_heads * (1 + pick(t, 1, layout.head_width > 64 ? 2 : 3));
     if (t->seed < 2) /* so that a short run covers grouped heads, over ragged and over equal records */
         layout.heads = 4, layout.kv_heads = 2;
     layout.window = t->seed ? windows[pick(t, 3, COUNT(windows))] : 0;
     layout.scale = 0.9F / sqrtf((float)layout.head_width);
-    layout.score_cap = t->seed >= 2 && t->seed % 3 != 1 && pick(t, 7, 2) ? 1.5F : 0;
+    layout.score_cap = t->seed % 4 == 2 || t->seed % 6 == 5 ? 1.5F : 0;
     layout.alibi = t->seed % 5 == 2;
     layout.heads_before = (int32_t)pick(t, 5, 4);
     layout.heads_after = (int32_t)pick(t, 6, 4);
@@ -230,9 +231,12 @@ static void make_workspace(trial *t, attention_args *args, bool gradient) {
 
 /* Three ragged records; or two of one length; or, where `may_resume`, one whose first tokens are past. */
 static attention_args run_attention(trial *t, bool may_resume) {
-    const int32_t first = t->seed == 1 ? 128 : (int32_t)MIN(t->a, 150), second = (int32_t)MIN(t->b, 100);
+    const attention_layout layout = make_layout(t);
+    const int64_t longest = layout.head_width > 160 ? 50 : 150; /* to spare ref's time */
+    const int32_t first = t->seed == 1 ? 128 : (int32_t)MIN(t->a, longest),
+                  second = (int32_t)MIN(t->b, longest * 2 / 3);
     int32_t offsets[] = {0, first, first + 1, first + 1 + second};
-    attention_shape shape = {make_layout(t), offsets[3], 3, .longest_record = MAX(first, second)};
+    attention_shape shape = {layout, offsets[3], 3, .longest_record = MAX(first, second)};
     if (t->seed % 4 == 1)
         shape = (attention_shape){shape.layout, offsets[2] = 2 * first, 2, first, 0};
     if (may_resume && t->seed % 4 == 3)

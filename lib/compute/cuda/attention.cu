@@ -3,7 +3,8 @@
 
 namespace cuda_plugin {
 
-constexpr int MOST_WARPS = 4;
+/* Teams share each tile among fewer queries, so their blocks have more warps. */
+template <bool TEAMS> constexpr int MOST_WARPS = TEAMS ? 8 : 4;
 
 /* For the lane's two rows. `sum` is only this lane's share until the end. */
 struct running_rows {
@@ -29,8 +30,9 @@ struct running_rows {
     }
 };
 
-template <class T, int SLICE, int KEYS>
-__global__ void __launch_bounds__(MOST_WARPS *WARP) attention_kernel(const attention_args a, const tiling t) {
+template <class T, int SLICE, int KEYS, bool TEAMS>
+__global__ void __launch_bounds__(MOST_WARPS<TEAMS> *WARP) attention_kernel(const attention_args a, const tiling all) {
+    const tiling t = all.for_warp<SLICE, TEAMS>();
     const attention_layout &layout = a.shape.layout;
     /* Blocks start in the order of their numbers, and the longest should: late queries see most keys. */
     const owned own(a, t, static_cast<int>(gridDim.x - 1 - blockIdx.x));
@@ -41,8 +43,8 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP) attention_kernel(const atten
     const head_columns at = attention_columns(&layout, head);
     const scoring score(layout, head);
     const T *record = reinterpret_cast<const T *>(a.qkv) + own.start * stride;
-    T *queries = reinterpret_cast<T *>(dynamic_shared_memory()), *keys = queries + block_rows() * t.pitch;
-    T *values = keys + KEYS * t.pitch;
+    T *queries = reinterpret_cast<T *>(dynamic_shared_memory()), *values = queries + block_rows() * t.pitch;
+    T *keys = values + KEYS * t.pitch; /* last, since a team adds up in their place and may need more */
     uint32_t mask_keys[2];
     EACH_OF (2)
         mask_keys[i] =
@@ -58,11 +60,11 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP) attention_kernel(const atten
         await_tiles();
         load_tile(t, values, record + at.value, stride, key, KEYS, own.length);
         fragment<KEYS> weights = dot_products<KEYS>(t, queries, keys);
-        if (layout.score_cap > 0) {
-            const capping<T> cap(layout);
-            EACH_IN_FRAGMENT (KEYS)
-                weights.at[part][e] = cap.bound * cap.bend(weights.at[part][e]);
+        if constexpr (TEAMS) {
+            __syncthreads();
+            add_up_team(t, weights, keys);
         }
+        cap_products<T>(layout, weights);
         if (!layout.alibi && t.sees_all(own.warp_first, WARP_ROWS, key, KEYS))
             EACH_IN_FRAGMENT (KEYS)
                 weights.at[part][e] *= score.scale;
@@ -84,29 +86,34 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP) attention_kernel(const atten
     const int live = own.length - own.warp_first;
     EACH_OF (2) {
         rows.sum[i] = lane_sum<4>(rows.sum[i]);
-        if (blockIdx.z == 0 && lane() % 4 == 0 && fragment_row(2 * i) < live)
+        if (t.slice_start == 0 && lane() % 4 == 0 && fragment_row(2 * i) < live)
             a.log_sum[head * (a.shape.tokens - a.shape.past) + out_row + fragment_row(2 * i)] =
                 (rows.highest[i] + log2f(rows.sum[i])) * LN_2;
     }
     store_fragment(t, reinterpret_cast<T *>(a.out) + out_row * out_stride + head * t.width, out_stride, live,
-                   slice_start<SLICE>(), mixed, 1 / rows.sum[0], 1 / rows.sum[1]);
+                   t.slice_start, mixed, 1 / rows.sum[0], 1 / rows.sum[1]);
 }
 
 void tiled_attention(device *on, const attention_args *args) {
-    with_slice(on, args->shape.layout, [&](auto chosen) {
-        using T = typename decltype(chosen)::T;
-        constexpr int SLICE = decltype(chosen)::N, KEYS = sizeof(T) == 2 ? 64 : 32;
+    with_variant(on, args->shape.layout, [&](auto chosen) {
+        using V = decltype(chosen);
+        using T = typename V::T;
+        constexpr int KEYS = (sizeof(T) == 2 ? 64 : 32) / (V::TEAMS ? 2 : 1);
         const attention_shape &shape = args->shape;
-        tiling t = tiling_for<T>(shape, {args->qkv, args->out});
-        int rows = MOST_WARPS * WARP_ROWS;
-        auto bytes = [&] { return static_cast<size_t>(rows + 2 * KEYS) * t.pitch * sizeof(T); };
+        tiling t = tiling_for<V>(shape, {args->qkv, args->out});
+        int rows = MOST_WARPS<V::TEAMS> / t.team * WARP_ROWS;
+        auto bytes = [&] {
+            const size_t row_bytes = t.pitch * sizeof(T);
+            return (rows + KEYS) * row_bytes +
+                   std::max(KEYS * row_bytes, V::TEAMS ? team_bytes(t.team, rows, KEYS) : 0);
+        };
         while (rows > WARP_ROWS &&
                (bytes() > limits_of(on).shared_bytes || rows / 2 >= shape.longest_record - shape.past))
             rows /= 2;
-        extents size = block_for_each_slot(shape, t, rows, SLICE);
+        extents size = block_for_each_slot(shape, t, rows, V::SLICE);
         size.grid.y = blocks_for(shape.layout.heads, 1);
         size.shared_bytes = bytes();
-        launch(on, attention_kernel<T, SLICE, KEYS>, size, *args, t);
+        launch(on, attention_kernel<T, V::SLICE, KEYS, V::TEAMS>, size, *args, t);
     });
 }
 

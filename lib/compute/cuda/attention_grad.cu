@@ -89,20 +89,22 @@ struct turn {
     bool is_last;
 
     /* A barrier must follow the first and precede the second. They fall to different warps, so their delays overlap. */
-    DEVICE void await() const {
-        if (number > 0 && threadIdx.x == blockDim.x - 1)
+    DEVICE void await(const tiling &t) const {
+        if (number > 0 && t.leads_team() && threadIdx.x == blockDim.x - 1)
             await_count(counter, number);
     }
 
-    DEVICE void pass_on() const {
-        if (!is_last && threadIdx.x == 0)
+    DEVICE void pass_on(const tiling &t) const {
+        if (!is_last && t.leads_team() && threadIdx.x == 0)
             publish_count(counter, number + 1);
     }
 };
 
 /* ---- One block's work ---- */
 
-template <class T, int SLICE, int QUERIES> struct key_block {
+template <class T, int SLICE, int QUERIES, bool TEAMS> struct key_block {
+    /* 16 rows each of keys, values, queries and their gradients are 129 KiB for the widest heads of floats. */
+    static constexpr bool HOLDS_KEYS = !TEAMS || sizeof(T) == 2;
     static constexpr int SCORE_PITCH = QUERIES + 16 / sizeof(T);
 
     /* A tile of one head's queries in shared memory. */
@@ -112,14 +114,17 @@ template <class T, int SLICE, int QUERIES> struct key_block {
     };
 
     static size_t shared_bytes(const tiling &t, int rows, int stages) {
-        const size_t elements = 2 * (rows + stages * QUERIES) * t.pitch + rows * SCORE_PITCH;
-        return elements * sizeof(T) + stages * QUERIES * sizeof(query_facts);
+        const size_t elements = 2 * ((HOLDS_KEYS ? rows : 0) + stages * QUERIES) * t.pitch + rows * SCORE_PITCH;
+        return elements * sizeof(T) + stages * QUERIES * sizeof(query_facts) +
+               (TEAMS ? team_bytes(t.team, rows, QUERIES) : 0);
     }
 
     const attention_grad_args &g;
     const tiling &t;
     const grad_plan &plan;
     const owned own;
+    const int first_head;
+    const head_columns at; /* of that head */
 
     DEVICE const attention_shape &shape() const { return g.forward.shape; }
     DEVICE int64_t stride() const { return attention_qkv_width(&shape().layout); }
@@ -127,9 +132,22 @@ template <class T, int SLICE, int QUERIES> struct key_block {
     DEVICE T *grad_at(int position) const {
         return reinterpret_cast<T *>(g.qkv_grad) + (own.start + position) * stride();
     }
-    DEVICE T *keys() const { return reinterpret_cast<T *>(dynamic_shared_memory()); }
-    DEVICE T *values() const { return keys() + block_rows() * t.pitch; }
-    DEVICE T *score_grads() const { return values() + block_rows() * t.pitch; } /* [key, query] */
+    DEVICE T *held(int tiles) const {
+        return reinterpret_cast<T *>(dynamic_shared_memory()) + tiles * block_rows() * t.pitch;
+    }
+    DEVICE T *score_grads() const { return held(HOLDS_KEYS ? 2 : 0); } /* [key, query] */
+    DEVICE void *team_room() const { return tile(plan.stages).queries; }
+
+    DEVICE auto own_tile(bool of_values) const {
+        if constexpr (HOLDS_KEYS)
+            return held(of_values);
+        else
+            return distant_tile{record() + own.first * stride() + (of_values ? at.value : at.key), stride(),
+                                own.length - own.first};
+    }
+
+    DEVICE auto keys() const { return own_tile(false); }
+    DEVICE auto values() const { return own_tile(true); }
 
     DEVICE query_tile tile(int stage) const {
         T *first = score_grads() + block_rows() * SCORE_PITCH +
@@ -143,7 +161,7 @@ template <class T, int SLICE, int QUERIES> struct key_block {
                   own.length);
         load_tile(t, to.out_grads, reinterpret_cast<const T *>(g.out_grad) + own.start * out_stride + head * t.width,
                   out_stride, first, QUERIES, own.length);
-        for (int i = static_cast<int>(threadIdx.x); i < QUERIES; i += static_cast<int>(blockDim.x))
+        for (int i = static_cast<int>(threadIdx.x); i < QUERIES && t.leads_team(); i += static_cast<int>(blockDim.x))
             if (first + i < own.length)
                 start_copy(to.facts + i, plan.facts + head * shape().tokens + own.start + first + i);
             else
@@ -153,11 +171,11 @@ template <class T, int SLICE, int QUERIES> struct key_block {
     /* Turns the products into the weights after dropout, and those weights' gradients into the scores'. */
     DEVICE void softmax_backward(const query_facts *facts, int head, int first, fragment<QUERIES> &weights,
                                  fragment<QUERIES> &grads) const {
-        if (shape().layout.score_cap > 0)
-            return masked_softmax_backward<true>(facts, head, first, weights, grads);
-        if (!shape().layout.alibi && g.forward.mask.rate == 0 &&
-            t.sees_all(first, QUERIES, own.warp_first, WARP_ROWS)) {
-            const float scale = shape().layout.scale * LOG2_E;
+        const attention_layout &layout = shape().layout;
+        const dropout_mask &mask = g.forward.mask;
+        const bool is_plain = !layout.alibi && layout.score_cap == 0 && mask.rate == 0;
+        if (is_plain && t.sees_all(first, QUERIES, own.warp_first, WARP_ROWS)) {
+            const float scale = layout.scale * LOG2_E;
             EACH_IN_FRAGMENT (QUERIES) {
                 const query_facts &query = facts[fragment_column(part, e)];
                 weights.at[part][e] = power_of_two(weights.at[part][e] * scale - query.log_sum);
@@ -165,22 +183,14 @@ template <class T, int SLICE, int QUERIES> struct key_block {
             }
             return;
         }
-        masked_softmax_backward<false>(facts, head, first, weights, grads);
-    }
-
-    template <bool CAPPED>
-    DEVICE void masked_softmax_backward(const query_facts *facts, int head, int first, fragment<QUERIES> &weights,
-                                        fragment<QUERIES> &grads) const {
-        const dropout_mask &mask = g.forward.mask;
-        const scoring score(shape().layout, head);
-        const capping<T> cap(shape().layout);
+        const scoring score(layout, head);
+        const float to_tanh = cap_products<T>(layout, weights);
         EACH_IN_FRAGMENT (QUERIES) {
             const int key = own.warp_first + fragment_row(e), column = fragment_column(part, e);
             const query_facts &query = facts[column];
-            const float bent = CAPPED ? cap.bend(weights.at[part][e]) : 0;
-            const float product = CAPPED ? cap.bound * bent : weights.at[part][e];
-            const float weight = power_of_two(score(t, product, first + column, key) - query.log_sum);
+            const float weight = power_of_two(score(t, weights.at[part][e], first + column, key) - query.log_sum);
             const float kept = mask.rate > 0 ? dropout_factor(&mask, query.mask_key, key) : 1;
+            const float bent = weights.at[part][e] * to_tanh;
             grads.at[part][e] = weight * (grads.at[part][e] * kept - query.expected) * (1 - bent * bent);
             weights.at[part][e] = weight * kept;
         }
@@ -190,10 +200,16 @@ template <class T, int SLICE, int QUERIES> struct key_block {
     DEVICE void absorb(const query_tile &in, int head, int first, fragment<SLICE> &key_sums,
                        fragment<SLICE> &value_sums) const {
         fragment<QUERIES> weights = dot_products<QUERIES>(t, keys(), in.queries);
+        if constexpr (TEAMS)
+            add_up_team(t, weights, team_room());
         fragment<QUERIES> grads = dot_products<QUERIES>(t, values(), in.out_grads);
+        if constexpr (TEAMS) {
+            __syncthreads();
+            add_up_team(t, grads, team_room());
+        }
         softmax_backward(in.facts, head, first, weights, grads);
         EACH_IN_FRAGMENT (QUERIES)
-            if (e % 2 == 0)
+            if (e % 2 == 0 && t.leads_team())
                 store_pair(score_grads() + (warp_first_row() + fragment_row(e)) * SCORE_PITCH +
                                fragment_column(part, e),
                            grads.at[part][e], grads.at[part][e | 1]);
@@ -204,16 +220,16 @@ template <class T, int SLICE, int QUERIES> struct key_block {
     /* The fifth, for 16 queries from `row` on: their scores' gradients times the block's first `count` keys. */
     DEVICE fragment<PIECE_COLUMNS> query_product(int row, int column, int count) const {
         fragment<PIECE_COLUMNS> sums = {};
-        const T *scores = score_grads() + row, *from = keys() + column;
+        const T *scores = score_grads() + row;
         if constexpr (std::is_same_v<T, float>) {
             for (int key = 0; key < count; key++)
                 EACH_IN_FRAGMENT (PIECE_COLUMNS)
                     if (column + 8 * part < t.padded)
                         sums.at[part][e] += scores[key * SCORE_PITCH + fragment_row(e)] *
-                                            from[key * t.pitch + fragment_column(part, e)];
+                                            element(t, keys(), key, column + fragment_column(part, e));
         } else {
             scores += (lane() % 8 + lane() / 16 * 8) * SCORE_PITCH + lane() / 8 % 2 * 8;
-            from += lane() % 16 * t.pitch + lane() / 16 * 8;
+            const T *from = keys() + column + lane() % 16 * t.pitch + lane() / 16 * 8;
 #pragma unroll 4
             for (int key = 0; key < count; key += 16) {
                 uint32_t a[4], b[4];
@@ -242,7 +258,7 @@ template <class T, int SLICE, int QUERIES> struct key_block {
     DEVICE void add_query_grads(const turn &ours, int head, int first, int keys_seen) const {
         constexpr int DOWN = QUERIES / WARP_ROWS, PIECES = DOWN * SLICE / PIECE_COLUMNS;
         for (int piece = warp_first_row() / WARP_ROWS; piece < PIECES; piece += block_rows() / WARP_ROWS) {
-            const int row = piece % DOWN * WARP_ROWS, column = slice_start<SLICE>() + piece / DOWN * PIECE_COLUMNS;
+            const int row = piece % DOWN * WARP_ROWS, column = t.slice_start + piece / DOWN * PIECE_COLUMNS;
             const running_sum sum = {plan.query_sums + (head * shape().tokens + own.start + first + row) * t.padded,
                                      own.length - first - row, column};
             if (sum.rows <= 0 || column >= t.padded)
@@ -262,7 +278,7 @@ template <class T, int SLICE, int QUERIES> struct key_block {
     DEVICE void add_key_grads(const turn &ours, int64_t table, fragment<SLICE> &grads, int64_t qkv_column,
                               float factor) const {
         const running_sum sum = {plan.key_sums + (table * shape().tokens + own.start + own.warp_first) * t.padded,
-                                 own.length - own.warp_first, slice_start<SLICE>()};
+                                 own.length - own.warp_first, t.slice_start};
         if (ours.number > 0)
             add_to(grads, sum.load<SLICE>(t));
         if (ours.is_last)
@@ -272,28 +288,28 @@ template <class T, int SLICE, int QUERIES> struct key_block {
             sum.store(t, grads);
     }
 
-    DEVICE void finish_keys(int first_head, fragment<SLICE> &key_sums, fragment<SLICE> &value_sums) const {
+    DEVICE void finish_keys(fragment<SLICE> &key_sums, fragment<SLICE> &value_sums) const {
         const attention_layout &layout = shape().layout;
         const int sharing = static_cast<int>(layout.heads) / static_cast<int>(layout.kv_heads);
         const int64_t kv_head = first_head / sharing, row = blockIdx.z * layout.kv_heads + kv_head;
         const turn ours = {plan.key_turns + row * shape().tokens + own.start + own.first,
                            first_head % sharing / plan.heads_together,
                            (first_head + plan.heads_together) % sharing == 0};
-        const head_columns at = attention_columns(&layout, first_head);
-        ours.await();
+        ours.await(t);
         __syncthreads();
         add_key_grads(ours, 2 * kv_head, key_sums, at.key, layout.scale);
         add_key_grads(ours, 2 * kv_head + 1, value_sums, at.value, 1);
         __syncthreads();
-        ours.pass_on();
+        ours.pass_on(t);
     }
 
-    DEVICE void run(int first_head) const {
-        const head_columns at = attention_columns(&shape().layout, first_head);
+    DEVICE void run() const {
         const int first_query = own.first / QUERIES * QUERIES, end_query = min(own.end() - 1 + t.window, own.length);
         const int end_head = first_head + plan.heads_together;
-        load_tile(t, keys(), record() + at.key, stride(), own.first, block_rows(), own.length);
-        load_tile(t, values(), record() + at.value, stride(), own.first, block_rows(), own.length);
+        if constexpr (HOLDS_KEYS) {
+            load_tile(t, keys(), record() + at.key, stride(), own.first, block_rows(), own.length);
+            load_tile(t, values(), record() + at.value, stride(), own.first, block_rows(), own.length);
+        }
         fetch(tile(0), first_head, first_query);
         await_tiles();
         fragment<SLICE> key_sums = {}, value_sums = {};
@@ -304,32 +320,35 @@ template <class T, int SLICE, int QUERIES> struct key_block {
             const int keys_seen = min(first + QUERIES, own.end()) - own.first;
             if (plan.stages == 2 && next_head < end_head)
                 fetch(tile(next_stage), next_head, next_first);
-            if (warp_first_row() < keys_seen)
+            if (TEAMS || warp_first_row() < keys_seen) /* teams pass barriers in there */
                 absorb(tile(stage), head, first, key_sums, value_sums);
             const turn ours = query_turn(head, first);
-            ours.await();
+            ours.await(t);
             __syncthreads();
             if (plan.stages == 1 && next_head < end_head)
                 fetch(tile(next_stage), next_head, next_first);
             add_query_grads(ours, head, first, keys_seen);
             await_tiles();
-            ours.pass_on();
+            ours.pass_on(t);
             head = next_head, first = next_first, stage = next_stage;
         }
-        finish_keys(first_head, key_sums, value_sums);
+        finish_keys(key_sums, value_sums);
     }
 };
 
-template <class T, int SLICE, int QUERIES>
+template <class T, int SLICE, int QUERIES, bool TEAMS>
 __global__ void __launch_bounds__(MOST_GRAD_WARPS *WARP)
-    attention_grad_kernel(const attention_grad_args g, const tiling t, const grad_plan plan) {
+    attention_grad_kernel(const attention_grad_args g, const tiling all, const grad_plan plan) {
     __shared__ int ticket;
-    if (threadIdx.x == 0)
+    const tiling t = all.for_warp<SLICE, TEAMS>();
+    if (threadIdx.x == 0 && t.leads_team())
         ticket = atomicAdd(plan.tickets + blockIdx.z, 1);
     __syncthreads();
-    const key_block<T, SLICE, QUERIES> block = {g, t, plan, owned(g.forward, t, plan.slots - 1 - ticket % plan.slots)};
-    if (block.own.first < block.own.length)
-        block.run(ticket / plan.slots * plan.heads_together);
+    const owned own(g.forward, t, plan.slots - 1 - ticket % plan.slots);
+    if (own.first >= own.length)
+        return;
+    const int head = ticket / plan.slots * plan.heads_together;
+    key_block<T, SLICE, QUERIES, TEAMS>{g, t, plan, own, head, attention_columns(&g.forward.shape.layout, head)}.run();
 }
 
 /* ---- On the host ---- */
@@ -337,8 +356,9 @@ __global__ void __launch_bounds__(MOST_GRAD_WARPS *WARP)
 /* Short records waste less in blocks of half the size, two of which fill each other's pauses if they fit. */
 template <class Block> static int choose_rows(const device *on, const attention_shape &shape, const tiling &t) {
     const size_t room = limits_of(on).shared_bytes;
-    const int most = MOST_GRAD_WARPS * WARP_ROWS;
-    const bool halves = shape.tokens < 512 * shape.records && 2 * Block::shared_bytes(t, most / 2, 1) <= room;
+    const int most = MOST_GRAD_WARPS / t.team * WARP_ROWS;
+    const bool halves =
+        most > WARP_ROWS && shape.tokens < 512 * shape.records && 2 * Block::shared_bytes(t, most / 2, 1) <= room;
     int rows = halves ? most / 2 : most;
     while (rows > WARP_ROWS && (Block::shared_bytes(t, rows, 1) > room || rows / 2 >= shape.longest_record))
         rows /= 2;
@@ -347,7 +367,7 @@ template <class Block> static int choose_rows(const device *on, const attention_
 
 /* Two, unless that leaves room for fewer blocks than the registers do. */
 template <class Block> static int choose_stages(const device *on, const tiling &t, int rows) {
-    const size_t room = limits_of(on).shared_bytes, most_blocks = rows < MOST_GRAD_WARPS * WARP_ROWS ? 2 : 1;
+    const size_t room = limits_of(on).shared_bytes, most_blocks = rows * t.team < MOST_GRAD_WARPS * WARP_ROWS ? 2 : 1;
     return room / Block::shared_bytes(t, rows, 2) >= std::min(room / Block::shared_bytes(t, rows, 1), most_blocks) ? 2
                                                                                                                    : 1;
 }
@@ -392,11 +412,12 @@ static void gather_facts(const device *on, const attention_grad_args &g, query_f
 
 void tiled_attention_grad(device *on, const attention_grad_args *args) {
     const attention_args &a = args->forward;
-    with_slice(on, a.shape.layout, [&](auto chosen) {
-        using T = typename decltype(chosen)::T;
-        constexpr int SLICE = decltype(chosen)::N, QUERIES = sizeof(T) == 4 ? 16 : SLICE == 64 ? 64 : 32;
-        using Block = key_block<T, SLICE, QUERIES>;
-        tiling t = tiling_for<T>(a.shape, {a.qkv, args->out_grad, args->qkv_grad});
+    with_variant(on, a.shape.layout, [&](auto chosen) {
+        using V = decltype(chosen);
+        using T = typename V::T;
+        constexpr int SLICE = V::SLICE, QUERIES = sizeof(T) == 4 || V::TEAMS ? 16 : SLICE == 64 ? 64 : 32;
+        using Block = key_block<T, SLICE, QUERIES, V::TEAMS>;
+        tiling t = tiling_for<V>(a.shape, {a.qkv, args->out_grad, args->qkv_grad});
         const int rows = choose_rows<Block>(on, a.shape, t);
         extents size = block_for_each_slot(a.shape, t, rows, SLICE);
         grad_plan plan = place_arrays(on, a, t, size.grid.z);
@@ -406,7 +427,7 @@ void tiled_attention_grad(device *on, const attention_grad_args *args) {
         size.grid.x *= blocks_for(a.shape.layout.heads, plan.heads_together);
         size.shared_bytes = Block::shared_bytes(t, rows, plan.stages);
         gather_facts(on, *args, plan.facts);
-        launch(on, attention_grad_kernel<T, SLICE, QUERIES>, size, *args, t, plan);
+        launch(on, attention_grad_kernel<T, SLICE, QUERIES, V::TEAMS>, size, *args, t, plan);
     });
 }
 

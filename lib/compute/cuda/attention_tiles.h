@@ -3,7 +3,11 @@
  * A block owns some tokens of one record, 16 for each warp, and the other side passes through shared memory in tiles.
  * A warp's products lie in registers as the tensor cores leave them: of each 8 columns, a lane holds two neighbours in
  * row lane / 4, and the two that lie 8 rows further down. Under fp32 plain arithmetic fills the same layout.
- * A head wider than SLICE is cut along its outputs, and each block works the scores out again. */
+ *
+ * A warp has registers for the results in one *slice* of a head's columns. A head of more than 128 is shared by a
+ * *team* of warps, which differ in threadIdx.y. Each multiplies its own slice, and the team adds up the dot products,
+ * so nothing is computed twice. Floats have slices of 64, and up to 128 each gets a block, which works the scores out.
+ */
 #pragma once
 
 #include "compute/cuda/ptx.h"
@@ -11,6 +15,7 @@
 namespace cuda_plugin {
 
 constexpr int WARP_ROWS = 16;
+constexpr int WIDEST_WITHOUT_TEAM = 128;
 constexpr float LOG2_E = 1.4426950408889634F, LN_2 = 0.6931471805599453F;
 
 template <int COLUMNS> struct fragment { float at[COLUMNS / 8][4]; };
@@ -45,6 +50,19 @@ struct tiling {
     int row_bits;      /* a block owns 1 << row_bits tokens */
     int window;
     bool aligned; /* for 16-byte copies */
+    int team;     /* its number of warps; or 1 */
+    /* From for_warp: the columns that it loads and takes dot products over, and where its slice starts. */
+    int left, right, slice_start;
+
+    template <int SLICE, bool TEAMS> DEVICE tiling for_warp() const {
+        tiling own = *this;
+        own.slice_start = static_cast<int>(TEAMS ? threadIdx.y : blockIdx.z) * SLICE;
+        own.left = TEAMS ? own.slice_start : 0;
+        own.right = TEAMS ? min(own.left + SLICE, padded) : padded;
+        return own;
+    }
+
+    DEVICE bool leads_team() const { return left == 0; }
 
     /* Positions count from the record's start. */
     DEVICE bool sees(int query, int key) const { return key <= query && query - key < window; }
@@ -55,17 +73,13 @@ struct tiling {
     }
 };
 
-template <int SLICE> DEVICE int slice_start() {
-    return static_cast<int>(blockIdx.z) * SLICE;
-}
-
 /* Starts to copy rows [first, first + count) of a record, with zeros from `length` on. */
 template <class T>
 DEVICE void load_tile(const tiling &t, T *tile, const T *record, int64_t stride, int first, int count, int length) {
     constexpr int N = 16 / sizeof(T), LANES = 8;
     for (int row = static_cast<int>(threadIdx.x / LANES); row < count; row += static_cast<int>(blockDim.x / LANES)) {
         const int live = first + row < length ? t.width : 0;
-        for (int column = static_cast<int>(threadIdx.x % LANES) * N; column < t.padded; column += LANES * N) {
+        for (int column = t.left + static_cast<int>(threadIdx.x % LANES) * N; column < t.right; column += LANES * N) {
             T *to = tile + row * t.pitch + column;
             const int64_t from = (first + row) * stride + column;
             if (t.aligned && column < live)
@@ -82,14 +96,42 @@ DEVICE void await_tiles() {
     __syncthreads();
 }
 
-/* The warp's 16 rows of `own`, each times every row of `other`. */
-template <int COLUMNS, class T> DEVICE fragment<COLUMNS> dot_products(const tiling &t, const T *own, const T *other) {
+/* A tile of floats that stays in global memory, since shared memory has no room for it. */
+struct distant_tile {
+    const float *start;
+    int64_t stride;
+    int rows; /* that exist */
+};
+
+DEVICE float element(const tiling &t, const float *tile, int row, int column) {
+    return tile[row * t.pitch + column];
+}
+
+DEVICE float element(const tiling &t, const distant_tile &tile, int row, int column) {
+    return row < tile.rows && column < t.width ? tile.start[row * tile.stride + column] : 0;
+}
+
+DEVICE pack<4> four_elements(const tiling &t, const float *tile, int row, int column) {
+    return load<float, 4>(tile, row * t.pitch + column);
+}
+
+DEVICE pack<4> four_elements(const tiling &t, const distant_tile &tile, int row, int column) {
+    if (t.aligned && row < tile.rows && column < t.width)
+        return load<float, 4>(tile.start, row * tile.stride + column);
+    pack<4> four;
+    EACH_OF (4)
+        four.at[i] = element(t, tile, row, column + i);
+    return four;
+}
+
+/* The warp's 16 rows of `own`, each times every row of `other`. In a team it is this warp's term. */
+template <int COLUMNS, class Tile, class T>
+DEVICE fragment<COLUMNS> dot_products(const tiling &t, Tile own, const T *other) {
     fragment<COLUMNS> sums = {};
-    own += warp_first_row() * t.pitch;
     if constexpr (std::is_same_v<T, float>) {
-        for (int p = 0; p < t.padded; p += 4) {
-            const pack<4> rows[2] = {load<float, 4>(own, fragment_row(0) * t.pitch + p),
-                                     load<float, 4>(own, fragment_row(2) * t.pitch + p)};
+        for (int p = t.left; p < t.right; p += 4) {
+            const pack<4> rows[2] = {four_elements(t, own, warp_first_row() + fragment_row(0), p),
+                                     four_elements(t, own, warp_first_row() + fragment_row(2), p)};
             EACH_IN_FRAGMENT (COLUMNS) {
                 const pack<4> column = load<float, 4>(other, fragment_column(part, e) * t.pitch + p);
                 EACH_OF (4)
@@ -97,10 +139,10 @@ template <int COLUMNS, class T> DEVICE fragment<COLUMNS> dot_products(const tili
             }
         }
     } else {
-        own += lane() % 16 * t.pitch + lane() / 16 * 8;
+        own += (warp_first_row() + lane() % 16) * t.pitch + lane() / 16 * 8;
         other += (lane() % 8 + lane() / 16 * 8) * t.pitch + lane() / 8 % 2 * 8;
 #pragma unroll 2
-        for (int p = 0; p < t.padded; p += 16) {
+        for (int p = t.left; p < t.right; p += 16) {
             uint32_t a[4], b[4];
             load_matrices<false>(a, own + p);
             EACH_OF (COLUMNS / 16) {
@@ -111,6 +153,31 @@ template <int COLUMNS, class T> DEVICE fragment<COLUMNS> dot_products(const tili
         }
     }
     return sums;
+}
+
+/* What add_up_team needs for a block of so many rows. */
+constexpr size_t team_bytes(int team, int rows, int columns) {
+    return static_cast<size_t>(team) * rows * columns * sizeof(float);
+}
+
+/* Gives each warp the sum of its team's terms, with the same bits. The whole block must call, and a barrier must lie
+ * between the call and any other use of `room`. */
+template <int COLUMNS> DEVICE void add_up_team(const tiling &t, fragment<COLUMNS> &sums, void *room) {
+    const int first = warp_first_row() * COLUMNS + lane() * 4, each = block_rows() * COLUMNS;
+    EACH_OF (COLUMNS / 8)
+        store<float, 4>(room, static_cast<int>(threadIdx.y) * each + first + i * WARP * 4,
+                        {{sums.at[i][0], sums.at[i][1], sums.at[i][2], sums.at[i][3]}});
+    __syncthreads();
+    sums = {};
+#pragma unroll 1
+    for (int member = 0; member < t.team; member++) {
+#pragma unroll
+        for (int part = 0; part < COLUMNS / 8; part++) {
+            const pack<4> term = load<float, 4>(room, member * each + first + part * WARP * 4);
+            EACH_OF (4)
+                sums.at[part][i] += term.at[i];
+        }
+    }
 }
 
 template <int SLICE, int ROWS>
@@ -133,10 +200,10 @@ DEVICE void mix_floats(const tiling &t, fragment<SLICE> &sums, const fragment<RO
     }
 }
 
-/* sums += weights[16, ROWS] times this block's slice of tile[ROWS, head]. */
+/* sums += weights[16, ROWS] times this warp's slice of tile[ROWS, head]. */
 template <int SLICE, int ROWS, class T>
 DEVICE void mix_rows(const tiling &t, fragment<SLICE> &sums, const fragment<ROWS> &weights, const T *tile) {
-    const int left = slice_start<SLICE>(), live = t.padded - left;
+    const int left = t.slice_start, live = t.padded - left;
     if constexpr (std::is_same_v<T, float>) {
         mix_floats(t, sums, weights, tile + left, live);
     } else {
@@ -226,54 +293,61 @@ struct scoring {
     }
 };
 
-/* Caps a dot product so that, once scaled, it is the capped score. */
-template <class T> struct capping {
-    float bound, inverse;
-
-    DEVICE explicit capping(const attention_layout &layout) {
-        bound = __fdividef(layout.score_cap, layout.scale);
-        inverse = __fdividef(layout.scale, layout.score_cap);
+/* Bends dot products so that, once scaled, they are the capped scores. Returns the factor that turns one of them back
+ * into its tanh, or 0 without a cap. The short form of tanh is off by about 2^-22, which only floats would show. */
+template <class T, int COLUMNS> DEVICE float cap_products(const attention_layout &layout, fragment<COLUMNS> &products) {
+    if (layout.score_cap == 0)
+        return 0;
+    const float bound = __fdividef(layout.score_cap, layout.scale), inverse = __fdividef(1, bound);
+    EACH_IN_FRAGMENT (COLUMNS) {
+        float &x = products.at[part][e];
+        x = bound *
+            (sizeof(T) == 4 ? tanhf(x * inverse) : 1 - __fdividef(2, power_of_two(x * (2 * LOG2_E * inverse)) + 1));
     }
-
-    /* The tanh. The short form is off by 2^-22 or so, which a cap of 50 makes too much only for floats. */
-    DEVICE float bend(float product) const {
-        if constexpr (std::is_same_v<T, float>)
-            return tanhf(product * inverse);
-        else
-            return 1 - __fdividef(2, power_of_two(product * (inverse * 2 * LOG2_E)) + 1);
-    }
-};
+    return inverse;
+}
 
 /* ---- On the host ---- */
 
 /* All but its row_bits. */
-template <class T> tiling tiling_for(const attention_shape &shape, std::initializer_list<const void *> arrays) {
-    constexpr int N = 16 / sizeof(T);
+template <class Variant> tiling tiling_for(const attention_shape &shape, std::initializer_list<const void *> arrays) {
+    constexpr int N = 16 / sizeof(typename Variant::T);
     const int width = static_cast<int>(shape.layout.head_width), padded = static_cast<int>(round_up(width, 16));
     const int64_t window = shape.layout.window ? shape.layout.window : INT64_MAX;
-    return {width,
-            padded,
-            padded + N,
-            0,
-            static_cast<int>(std::min<int64_t>(window, INT32_MAX / 2)),
-            alignment{{width}, arrays}.allows(N)};
+    CHECK(width <= GPU_WIDEST_HEAD);
+    tiling t = {};
+    t.width = width, t.padded = padded, t.pitch = padded + N;
+    t.window = static_cast<int>(std::min<int64_t>(window, INT32_MAX / 2));
+    t.aligned = alignment{{width}, arrays}.allows(N);
+    for (t.team = 1; Variant::TEAMS && t.team * Variant::SLICE < width;)
+        t.team *= 2;
+    return t;
 }
 
 /* For one head, with `rows` tokens to a block: a power of two. */
 inline extents block_for_each_slot(const attention_shape &shape, tiling &t, int rows, int slice) {
     t.row_bits = __builtin_ctz(static_cast<unsigned>(rows));
     const auto slots = static_cast<unsigned>((shape.tokens - shape.past) / rows + shape.records);
-    return {dim3(slots, 1, blocks_for(t.width, slice)), static_cast<unsigned>(rows / WARP_ROWS * WARP)};
+    return {dim3(slots, 1, blocks_for(t.width, t.team * slice)), dim3(rows / WARP_ROWS * WARP, t.team)};
 }
 
-/* Calls `body` with the element type and, as its N, the slice. Floats leave too few registers for wide slices. */
-template <class Body> void with_slice(const device *on, const attention_layout &layout, const Body &body) {
+template <class Element, int COLUMNS, bool IN_TEAMS> struct variant {
+    using T = Element;
+    static constexpr int SLICE = COLUMNS;
+    static constexpr bool TEAMS = IN_TEAMS;
+};
+
+/* Calls `body` with the variant for such heads. Floats leave too few registers for wide slices. */
+template <class Body> void with_variant(const device *on, const attention_layout &layout, const Body &body) {
     with_type(on->activation_type, [&](auto chosen) {
         using T = typename decltype(chosen)::T;
-        if constexpr (sizeof(T) == 2)
-            if (layout.head_width > 64)
-                return body(access<T, 128>());
-        body(access<T, 64>());
+        constexpr int WIDE_SLICE = sizeof(T) == 2 ? 128 : 64;
+        if (layout.head_width > WIDEST_WITHOUT_TEAM)
+            body(variant<T, WIDE_SLICE, true>());
+        else if (layout.head_width > 64)
+            body(variant<T, WIDE_SLICE, false>());
+        else
+            body(variant<T, 64, false>());
     });
 }
 

@@ -121,10 +121,15 @@ TEST(a_16_bit_matrix_may_be_larger_than_the_workspace) {
 
 /* Records that add up to `tokens`: one of them, a long one among short ones, or all of any length. */
 static void attend_ragged(trial *t, int32_t tokens) {
-    static const int64_t widths[] = {64, 128, 64, 40, 128, 192}, groups[] = {2, 1, 4, 3},
+    static const int64_t widths[] = {64, 128, 64, 40, 128, 192, 96, 512, 64, 256}, groups[] = {2, 1, 4, 3},
                          windows[] = {0, 0, 0, 150, 31};
-    const attention_layout layout = {groups[t->seed % COUNT(groups)], 1, widths[t->seed % COUNT(widths)],
-                                     windows[t->seed % COUNT(windows)], .scale = 0.1F};
+    const int64_t width = widths[t->seed % COUNT(widths)];
+    const attention_layout layout = {width > 192 ? 2 : groups[t->seed % COUNT(groups)],
+                                     1,
+                                     width,
+                                     windows[t->seed % COUNT(windows)],
+                                     .scale = width > 192 ? 0.05F : 0.1F,
+                                     .score_cap = t->seed % 7 == 2 ? 2 : 0};
     const int32_t first = t->seed % 3 == 0 ? tokens : t->seed % 3 == 1 ? tokens * 3 / 4 : 1;
     const int32_t most = t->seed % 3 == 1 ? tokens / 16 : tokens / 2;
     int32_t *offsets = NEW_ARRAY(int32_t, tokens + 1), records = 0;
@@ -153,6 +158,34 @@ static void check_kinds_of_gpu(const kernel_trial *kernel, precision_kind precis
     }
     unsetenv("HOST_RUNNER_MAJOR");
     unsetenv("HOST_RUNNER_MULTIPROCESSORS");
+}
+
+/* Teams of each size, with whole slices and without, over several blocks. */
+static void try_wide_heads(trial *t) {
+    static const int64_t widths[] = {512, 256, 330}, windows[] = {0, 0, 20};
+    const attention_layout layout = {
+        2, 1, widths[t->seed], windows[t->seed], .scale = 0.05F, .score_cap = t->seed == 1 ? 2 : 0};
+    trial_attend(t, layout, (const int32_t[]){0, 3, t->seed == 1 ? 73 : 40}, 2, 1);
+}
+
+TEST(the_widest_heads_fit_every_gpu) {
+    check_kinds_of_gpu(&(kernel_trial){"attention", try_wide_heads}, PRECISION_BF16, 3);
+    check_kinds_of_gpu(&(kernel_trial){"attention", try_wide_heads}, PRECISION_FP32, 3);
+}
+
+/* In any order, so that every GPU has a backward kernel of cuDNN's. The seed is 1 for a cap. */
+static void try_usual_heads(trial *t) {
+    t->on->settings.may_vary = true;
+    trial_attend(t, (attention_layout){2, 1, 64, .scale = 0.125F, .score_cap = (float)t->seed},
+                 (const int32_t[]){0, 32, 64}, 2, 1);
+}
+
+TEST(cudnn_is_not_given_a_cap) {
+    const path_counts calls = check_table(&(kernel_trial){"attention", try_usual_heads}, "cuda", PRECISION_BF16, 2);
+    assert_int_equal(calls.of[PATH_ATTENTION_CUDNN], 1);
+    assert_int_equal(calls.of[PATH_ATTENTION_GRAD_CUDNN], 1);
+    assert_int_equal(calls.of[PATH_ATTENTION_OWN], 2); /* that seed runs twice */
+    assert_int_equal(calls.of[PATH_ATTENTION_GRAD_OWN], 2);
 }
 
 TEST(blocks_of_keys_take_turns_at_the_gradients) {
@@ -259,7 +292,12 @@ static void try_long_attention(trial *t) {
     static const int64_t windows[] = {0, 0, 7, 50, 96, 200};
     const int32_t first = 190 + (int32_t)trial_pick(t, 0, 300), records = 1 + (int32_t)trial_pick(t, 1, 2);
     const int32_t offsets[] = {0, first, first + 1 + (int32_t)trial_pick(t, 2, 150)};
-    const attention_layout layout = {1 + trial_pick(t, 3, 2),  1, 20, windows[t->seed % COUNT(windows)], .scale = 0.2F,
+    const attention_layout layout = {1 + trial_pick(t, 3, 2),
+                                     1,
+                                     20,
+                                     windows[t->seed % COUNT(windows)],
+                                     .scale = 0.2F,
+                                     .score_cap = t->seed % 3 == 1 ? 1.5F : 0,
                                      .alibi = t->seed % 5 == 0};
     const int64_t tokens = offsets[records], outputs = tokens * layout.heads * layout.head_width;
     const int64_t past = records == 1 && t->seed % 4 == 3 ? 31 : 0, inputs = tokens * attention_qkv_width(&layout);
@@ -346,7 +384,9 @@ typedef VECTOR(struct CMUnitTest) test_list;
 static void add_cuda_tests(test_list *tests) {
     ADD_TEST(tests, a_16_bit_matrix_may_be_larger_than_the_workspace);
     ADD_TEST(tests, blocks_of_keys_take_turns_at_the_gradients);
+    ADD_TEST(tests, the_widest_heads_fit_every_gpu);
     if (on_host_runner()) {
+        ADD_TEST(tests, cudnn_is_not_given_a_cap);
         ADD_TEST(tests, a_resumed_run_gets_the_bits_of_one_that_trusts_cudnn);
         ADD_TEST(tests, a_pass_of_images_is_written_without_waiting_for_the_last);
         ADD_TEST(tests, scores_that_do_not_fit_and_empty_records_need_a_recent_cudnn);
