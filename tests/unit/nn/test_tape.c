@@ -26,6 +26,7 @@ struct fixture {
     parameter_store store;
     linear_layer first, second;
     norm_layer norm, head_norm, offset_norm;
+    parameter *sinks;
     block blocks[3]; /* the graph, between two that carry a tensor past it */
     float angles[2][TOKENS * HEAD_WIDTH];
     rope_tables rope;
@@ -33,7 +34,8 @@ struct fixture {
     tape tape;
 };
 
-static const attention_layout layout = {.heads = 1, .kv_heads = 1, .head_width = HEAD_WIDTH, .scale = 0.5F};
+static const attention_layout layout = {
+    .heads = 1, .kv_heads = 1, .head_width = HEAD_WIDTH, .scale = 0.5F, .score_cap = 3};
 
 static tensor *block_forward_of_graph(tape *t, const void *weights, tensor *x) {
     const fixture *f = weights;
@@ -67,6 +69,7 @@ static fixture *fixture_new(graph *forward, setting how) {
     f->second.weight = add_parameter(f, "second", WIDTH, WIDTH);
     f->norm = (norm_layer){.weight = add_parameter(f, "norm", WIDTH, 0), .epsilon = 0.1F};
     f->head_norm = (norm_layer){.weight = add_parameter(f, "head_norm", HEAD_WIDTH, 0), .epsilon = 0.1F};
+    f->sinks = add_parameter(f, "sinks", 1, 0);
     f->offset_norm = (norm_layer){.weight = f->head_norm.weight, .epsilon = 0.1F, .offset = true};
     group->frozen = how.frozen;
     parameters_place(&f->store, (frozen_home){0});
@@ -212,7 +215,7 @@ GRAPH(attention_ops_leave_their_input) {
     tensor *kept = op_dropout(t, x, (dropout_site){.rate = 0}, NULL);
     tensor *shifted = op_add_rows(t, x, f->first.weight, 0, &t->rows->positions);
     tensor *sum = op_add(t, op_add(t, rotated, dropped), op_multiply(t, kept, shifted));
-    return op_scale(t, consume(op_attention(t, consume(sum), &layout, NULL, (dropout_site){0})), 2);
+    return op_scale(t, consume(op_attention(t, consume(sum), &layout, f->sinks, (dropout_site){0})), 2);
 }
 
 GRAPH(overlapping_columns) {
