@@ -23,6 +23,18 @@ static const code_range letters_of_16[] = {
     {0x1E5F0, 0x1E5F0}, {0x2EBF0, 0x2EE5D},
 };
 
+static const code_range upper_case_of_16[] = {
+    {0x1C89, 0x1C89}, {0xA7CB, 0xA7CC}, {0xA7DA, 0xA7DA}, {0xA7DC, 0xA7DC}, {0x10D50, 0x10D65},
+};
+
+static const code_range lower_case_of_16[] = {{0x1C8A, 0x1C8A}, {0xA7CD, 0xA7CD}, {0xA7DB, 0xA7DB}, {0x10D70, 0x10D85}};
+
+static const code_range marks_of_16[] = {
+    {0x897, 0x897},     {0x10D69, 0x10D6D}, {0x10EFC, 0x10EFC}, {0x113B8, 0x113C0}, {0x113C2, 0x113C2},
+    {0x113C5, 0x113C5}, {0x113C7, 0x113CA}, {0x113CC, 0x113D0}, {0x113D2, 0x113D2}, {0x113E1, 0x113E2},
+    {0x11F5A, 0x11F5A}, {0x1611E, 0x1612F}, {0x1E5EE, 0x1E5EF},
+};
+
 static const code_range numbers_of_16[] = {
     {0x10D40, 0x10D49}, {0x116D0, 0x116E3}, {0x11BF0, 0x11BF9}, {0x16130, 0x16139},
     {0x16D70, 0x16D79}, {0x1CCF0, 0x1CCF9}, {0x1E5F1, 0x1E5FA},
@@ -62,7 +74,7 @@ static const code_range combining_after_9[] = {
 
 static const code_range joining_jamo[] = {{0x1161, 0x1175}, {0x11A8, 0x11C2}};
 
-uint8_t unicode_classes[0x110000];
+uint16_t unicode_classes[0x110000];
 
 enum { DECOMPOSED_LIMIT = 4 };
 static const utf8proc_option_t NFC_OPTIONS = UTF8PROC_COMPOSE | UTF8PROC_STABLE;
@@ -79,11 +91,17 @@ static bool survives_nfc(int32_t code) {
     return (count == 1 || utf8proc_normalize_utf32(parts, count, NFC_OPTIONS) == 1) && parts[0] == code;
 }
 
+static int case_class(utf8proc_category_t category) {
+    if (category == UTF8PROC_CATEGORY_LU || category == UTF8PROC_CATEGORY_LT)
+        return UNICODE_UPPER;
+    return category == UTF8PROC_CATEGORY_LL ? UNICODE_LOWER : 0;
+}
+
 static int category_classes(utf8proc_category_t category) {
     if (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LO)
-        return UNICODE_LETTER | UNICODE_WORD;
+        return UNICODE_LETTER | UNICODE_WORD | case_class(category);
     if (category >= UTF8PROC_CATEGORY_MN && category <= UTF8PROC_CATEGORY_ME)
-        return UNICODE_WORD | UNICODE_UNSETTLED;
+        return UNICODE_MARK | UNICODE_WORD | UNICODE_UNSETTLED;
     if (category >= UTF8PROC_CATEGORY_ND && category <= UTF8PROC_CATEGORY_NO)
         return UNICODE_NUMBER | UNICODE_DIGIT | (category == UTF8PROC_CATEGORY_NO ? 0 : UNICODE_WORD);
     if (category >= UTF8PROC_CATEGORY_PC && category <= UTF8PROC_CATEGORY_PO)
@@ -94,7 +112,7 @@ static int category_classes(utf8proc_category_t category) {
 static void correct(const code_range *ranges, size_t count, int added, int removed) {
     for (size_t i = 0; i < count; i++)
         for (int32_t code = ranges[i].first; code <= ranges[i].last; code++)
-            unicode_classes[code] = (uint8_t)((unicode_classes[code] | added) & ~removed);
+            unicode_classes[code] = (uint16_t)((unicode_classes[code] | added) & ~removed);
 }
 
 static void fill_classes(void) {
@@ -103,13 +121,16 @@ static void fill_classes(void) {
         utf8proc_category_t category = utf8proc_category(code);
         if (category != UTF8PROC_CATEGORY_CN)
             unicode_classes[code] =
-                (uint8_t)(category_classes(category) | (survives_nfc(code) ? 0 : UNICODE_UNSETTLED));
+                (uint16_t)(category_classes(category) | (survives_nfc(code) ? 0 : UNICODE_UNSETTLED));
     }
     for (int code = 0; code < 0x80; code++)
         if (ispunct(code))
             unicode_classes[code] |= UNICODE_PUNCTUATION;
     correct(spaces, COUNT(spaces), UNICODE_SPACE, 0);
     correct(letters_of_16, COUNT(letters_of_16), UNICODE_LETTER | UNICODE_WORD, 0);
+    correct(upper_case_of_16, COUNT(upper_case_of_16), UNICODE_UPPER, 0);
+    correct(lower_case_of_16, COUNT(lower_case_of_16), UNICODE_LOWER, 0);
+    correct(marks_of_16, COUNT(marks_of_16), UNICODE_MARK, 0);
     correct(numbers_of_16, COUNT(numbers_of_16), UNICODE_NUMBER | UNICODE_DIGIT, 0);
     correct(digits_of_17, COUNT(digits_of_17), UNICODE_DIGIT, 0);
     correct(other_word_characters, COUNT(other_word_characters), UNICODE_WORD, 0);

@@ -19,10 +19,13 @@ enum {
     UNICODE_PUNCTUATION = 32, /* what Punctuation splits on */
     UNICODE_UNSETTLED = 64,   /* NFC may change it, move it or join it to what comes before */
     UNICODE_RECENT = 128,     /* unknown to the reference's NFC, which leaves it alone */
+    UNICODE_MARK = 256,       /* \p{M} */
+    UNICODE_UPPER = 512,      /* \p{Lu} and \p{Lt} */
+    UNICODE_LOWER = 1024,     /* \p{Ll} */
 };
 
 /* The classes of each code point. Filled by unicode_prepare, which any thread may call at any time. */
-extern uint8_t unicode_classes[0x110000];
+extern uint16_t unicode_classes[0x110000];
 void unicode_prepare(void);
 
 /* The character at `*at`, which moves past it. */

@@ -6,8 +6,21 @@ import pytest
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
+from downloads import download
 from harness import TINY_LLAMA, Run, gradpipe, hub_model, shared_file, write_json, write_records
-from tiny_tokenizers import END, PAD, added, byte_level, gpt2_like, llama_like, qwen_like, smollm_like, write_tokenizer
+from tiny_tokenizers import (
+    END,
+    PAD,
+    added,
+    byte_level,
+    gemma_like,
+    gpt2_like,
+    llama_like,
+    qwen3_5_like,
+    qwen_like,
+    smollm_like,
+    write_tokenizer,
+)
 
 TEXTS = [
     "a 12  123",
@@ -16,6 +29,7 @@ TEXTS = [
     "a<s>a </s>  a<unk>",
     "e\u0301 a<b>a ab",
     "12",
+    "a\u0316<mask>\n▁▁a<eos>",
 ]
 GENERIC, GPT2, QWEN, LLAMA = (
     {"tokenizer_class": name}
@@ -65,17 +79,40 @@ FOLDERS = {
         LLAMA | {"legacy": True, "eos_token": "</s>"},
         {"config": {"model_type": "mistral"}},
     ),
+    "gemma": (gemma_like(), {"tokenizer_class": "GemmaTokenizer", "add_prefix_space": True}, {}),
+    "gemma-by-its-type": (gemma_like(), {}, {"config": {"model_type": "gemma3_text"}}),
+    "qwen3.5-named-as-qwen2": (
+        qwen3_5_like(),
+        QWEN | {"add_prefix_space": True},
+        {"config": {"model_type": "qwen3_5"}},
+    ),
+    **{
+        f"prefix-that-{name}-ignores": (
+            gpt2_like(),
+            GPT2 | {"eos_token": END, "add_prefix_space": True},
+            {"config": {"model_type": name}},
+        )
+        for name in ("granite", "granitemoe", "olmo2", "olmo3")
+    },
+    **{
+        f"prefix-off-that-{name}-ignores": (
+            llama_like(),
+            LLAMA | {"add_prefix_space": False, "eos_token": "</s>"},
+            {"config": {"model_type": name}},
+        )
+        for name in ("phi3", "mixtral", "ministral", "ministral3", "mistral3")
+    },
     "split": (qwen_like(), QWEN | {"added_tokens_decoder": THINKING, "split_special_tokens": True}, {}),
 }
 
 
-def our_ids(folder):
-    lines = "".join(json.dumps(text) + "\n" for text in TEXTS)
+def our_ids(folder, texts=TEXTS):
+    lines = "".join(json.dumps(text) + "\n" for text in texts)
     return [json.loads(line) for line in gradpipe("tokenize", folder, input=lines).stdout.splitlines()]
 
 
-def auto_ids(folder):
-    return AutoTokenizer.from_pretrained(folder)(TEXTS, add_special_tokens=False).input_ids
+def auto_ids(folder, texts=TEXTS):
+    return AutoTokenizer.from_pretrained(folder)(texts, add_special_tokens=False).input_ids
 
 
 def assert_export_gives_the_rows(tmp_path, tokenizer, model_type="llama", vocabulary=300):
@@ -131,6 +168,24 @@ def test_an_export_overrules_a_class_that_leaves_the_file(tmp_path, tokenizer, c
     folder = write_tokenizer(tmp_path / "source", tokenizer, tokenizer_config=config)
     assert our_ids(folder) != auto_ids(folder)
     assert_export_gives_the_rows(tmp_path, folder, model_type)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("tokenizer", "model_type"),
+    [(qwen3_5_like(), "qwen3"), (qwen3_5_like(), "qwen2"), (gemma_like(), "llama")],
+)
+def test_an_export_keeps_a_pipeline_that_the_named_class_lacks(tmp_path, tokenizer, model_type):
+    folder = write_tokenizer(tmp_path / "source", tokenizer, tokenizer_config=QWEN | {"eos_token": "<pad>"})
+    assert_export_gives_the_rows(tmp_path, folder, model_type)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["ibm-granite/granite-3.1-1b-a400m-instruct", "allenai/OLMo-2-0425-1B-Instruct"])
+def test_published_tokenizers(name):
+    folder = download(name, allow_patterns=["tokenizer*.json", "special_tokens_map.json", "config.json"])
+    texts = [*TEXTS, shared_file("text/wikitext2-valid.txt").read_text(encoding="utf-8")[:100_000]]
+    assert our_ids(folder, texts) == auto_ids(folder, texts)
 
 
 def test_bytes_under_the_class_that_qwen2_imposes(tmp_path):

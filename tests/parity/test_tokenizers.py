@@ -10,12 +10,20 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from harness import GRADPIPE, PATIENCE_SECONDS, hub_model, shared_file
+from tiny_tokenizers import QWEN3_5_PATTERN, added, gemma_like
 
 LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN = LLAMA3.replace("{1,3}", "")
+UPPER, LOWER = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+O200K = (
+    f"{UPPER}*{LOWER}+{CONTRACTION}|{UPPER}+{LOWER}*{CONTRACTION}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+TEKKEN = O200K.replace(CONTRACTION, "").replace("{1,3}", "")
 BLOOM = " ?[^(\\s|[.,!?…。\uff0c、।\u06d4،])]+"
 BEHAVIORS = ["Isolated", "Removed", "Contiguous", "MergedWithPrevious", "MergedWithNext"]
 
@@ -24,6 +32,7 @@ FRAGMENTS = [
     *"\u017f\u212a\ufb05\u180e\u2003\u2028\u200d\u3000\ufeff\ufffd。\uff0c、…।\u06d4،中文字ー٣Ⅷ\U0001f600\U0010ffff",
     *"\u0301\u0323\u0334\u0344\u0345\u212b\u0958\u0b47\u0b3e\u1100\u1161\u11a7\u11a8가\u07fd\u1df8\U00011935\U00011930",
     *["'s", "'T", "'re", "'VE", "'ll", "'Ll", "'d", "'m", "  ", "    ", "\r\n", "\n\n", " \n", "12345", "007"],
+    *["/", "\n/", "HTTP", "\u01c5", "\u02b0"],
     *[
         " the",
         " quick",
@@ -91,6 +100,15 @@ def shared_spec(name):
     return json.loads(shared_file(f"tokenizers/{name}/tokenizer.json").read_bytes())
 
 
+def gemma_spec():
+    """Llama 2's vocabulary in Gemma's pipeline, with as many added tokens as Gemma 3 has."""
+    spec = shared_spec("llama2") | {part: gemma_like()[part] for part in ("normalizer", "pre_tokenizer")}
+    contents = [*("\n" * count for count in range(1, 32)), *("▁" * count for count in range(2, 32))]
+    contents += [f"<unused{number}>" for number in range(6000)]
+    spec["added_tokens"] += [{"id": 0, **added(content, special=False)} for content in contents]
+    return spec
+
+
 FAMILIES = {
     **{name: functools.partial(shared_spec, name) for name in ["gpt2", "llama2", "mistral", "gpt-neox", "falcon"]},
     "smollm2": lambda: json.loads((hub_model("HuggingFaceTB/SmolLM2-135M") / "tokenizer.json").read_bytes()),
@@ -98,6 +116,12 @@ FAMILIES = {
         pre_tokenizer=sequence(split(LLAMA3), byte_level()), model={"ignore_merges": True}, more=["Ġquicking", "123"]
     ),
     "qwen": lambda: variant(normalizer={"type": "NFC"}, pre_tokenizer=sequence(split(QWEN), byte_level())),
+    "qwen3.5": lambda: variant(
+        normalizer={"type": "NFC"}, pre_tokenizer=sequence(split(QWEN3_5_PATTERN), byte_level())
+    ),
+    "o200k": lambda: variant(pre_tokenizer=sequence(split(O200K), byte_level()), model={"ignore_merges": True}),
+    "tekken": lambda: variant(pre_tokenizer=sequence(split(TEKKEN), byte_level())),
+    "gemma": gemma_spec,
     "bloom": lambda: variant(pre_tokenizer=sequence(split(BLOOM), byte_level())),
     "metaspace": lambda: shared_spec("llama2") | {"normalizer": None, "pre_tokenizer": metaspace("first", False)},
 }
@@ -130,7 +154,9 @@ def test_prose_odd_text_and_every_vocabulary_entry(compare, family):
     compare(spec, [prose, *random_texts(family, 4000), *entries])
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama2", "gpt-neox", "llama3"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "llama2", "gpt-neox", "llama3", pytest.param("o200k", marks=pytest.mark.long)]
+)
 def test_long_runs(compare, family):
     compare(FAMILIES[family](), ["A" * 2**20, " " * 2**20, "\n" * 2**20, "中" * (2**20 // 3)])
 
@@ -154,6 +180,22 @@ def test_every_character(compare, parts):
     codes = [*range(0xD800), *range(0xE000, 0x20000), *range(0x2A600, 0x32400), *range(0xE0000, 0xE0200)]
     shape = "a\u0345{}\u0334" if "normalizer" in parts else "a{0}{0}!"
     compare(spec, ["".join(shape.format(chr(code)) for code in codes[at : at + 16]) for at in range(0, len(codes), 16)])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("pattern", [O200K, QWEN3_5_PATTERN], ids=["o200k", "qwen3.5"])
+def test_the_case_of_every_character(compare, pattern):
+    """An "a" or a "!" merges with any byte after it, and an "A" with any before it, except across a border."""
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    merges = [[first, byte] for first in "a!" for byte in alphabet] + [
+        [byte, "A"] for byte in alphabet if byte not in "a!"
+    ]
+    spec = variant(
+        more=map("".join, merges), model={"merges": merges}, pre_tokenizer=sequence(split(pattern), byte_level())
+    )
+    codes = [*range(0xD800), *range(0xE000, 0x20000), *range(0x2A600, 0x32400), *range(0xE0000, 0xE0200)]
+    texts = [f"a{chr(code)}1{chr(code)}Ab1!!!{chr(code)}1" for code in codes]
+    compare(spec, ["".join(texts[at : at + 16]) for at in range(0, len(texts), 16)])
 
 
 def test_nfc_of_random_marks(compare):

@@ -7,6 +7,7 @@ QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN3_5_PATTERN = QWEN_PATTERN.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
 PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 HIDDEN = [byte for byte in range(256) if byte not in PRINTABLE]
 ALPHABET = [chr(byte if byte in PRINTABLE else 256 + HIDDEN.index(byte)) for byte in range(256)]
@@ -41,9 +42,9 @@ def spec(tokens, merges, specials, model=None, **parts):
     }
 
 
-def gpt2_like(specials=(END,), **parts):
+def gpt2_like(specials=(END,), more_merges=(), **parts):
     """Ids below 256 are the bytes. "12" is 256, " a" 257 and " 1" 258, and the special tokens follow."""
-    merges = [["1", "2"], ["Ġ", "a"], ["Ġ", "1"]]
+    merges = [["1", "2"], ["Ġ", "a"], ["Ġ", "1"], *more_merges]
     return spec(ALPHABET, merges, specials, **{"pre_tokenizer": byte_level(), "decoder": byte_level()} | parts)
 
 
@@ -52,10 +53,10 @@ def smollm_like():
     return gpt2_like(pre_tokenizer={"type": "Sequence", "pretokenizers": steps})
 
 
-def qwen_like():
-    split = {"type": "Split", "pattern": {"Regex": QWEN_PATTERN}, "behavior": "Isolated", "invert": False}
+def qwen_like(pattern=QWEN_PATTERN, merges=()):
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     steps = {"type": "Sequence", "pretokenizers": [split, byte_level(use_regex=False)]}
-    return gpt2_like(normalizer={"type": "NFC"}, pre_tokenizer=steps)
+    return gpt2_like(more_merges=merges, normalizer={"type": "NFC"}, pre_tokenizer=steps)
 
 
 def llama_like(scheme=None):
@@ -66,6 +67,31 @@ def llama_like(scheme=None):
     tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a"]
     model = {"byte_fallback": True, "fuse_unk": True, "unk_token": "<unk>"}
     return spec(tokens, [["▁", "a"]], ["<unk>", "<s>", "</s>"], model, post_processor=template(("<s>", 260)), **parts)
+
+
+def qwen3_5_like():
+    """An "a" merges with the first byte of a combining mark, which Qwen2's pattern would keep from it."""
+    return qwen_like(QWEN3_5_PATTERN, [["a", "Ì"]])
+
+
+def gemma_like():
+    """Runs of line ends and of marks, and tags, are added tokens that are not special."""
+    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "\n", "<b>"]
+    parts = {
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        "pre_tokenizer": {
+            "type": "Split",
+            "pattern": {"String": " "},
+            "behavior": "MergedWithPrevious",
+            "invert": False,
+        },
+        "post_processor": template(("<bos>", 264)),
+    }
+    model = {"byte_fallback": True, "fuse_unk": True, "unk_token": "<unk>"}
+    made = spec(tokens, [["▁", "▁"], ["▁", "a"]], ["<pad>", "<eos>", "<bos>", "<unk>"], model, **parts)
+    made["model"]["vocab"]["<mask>"] = 266
+    made["added_tokens"] += [{"id": made["model"]["vocab"][text], **added(text, False)} for text in ("\n", "<b>", "▁▁")]
+    return made
 
 
 def write_tokenizer(folder, tokenizer, **files):

@@ -223,12 +223,12 @@ static void set_mark_prefix(amending *self, bool prefixed, bool legacy) {
 /* The generic class ignores these keys, and so does any class that trust_remote_code holds to the file. */
 static bool set_prefix(amending *self, const tokenizer_class *class, error *err) {
     const json_t *settings = self->owner->settings;
-    bool prefixed = !class->byte_level, legacy = false;
+    bool prefixed = class->prefix == PREFIX_MARK, legacy = false;
     if (!part_flag(settings, "add_prefix_space", &prefixed, err) || !part_flag(settings, "legacy", &legacy, err))
         return false;
-    if (json_get_flag(settings, "trust_remote_code"))
+    if (json_get_flag(settings, "trust_remote_code") || class->prefix == PREFIX_NONE)
         return true;
-    if (class->byte_level)
+    if (class->prefix == PREFIX_BYTE)
         set_byte_prefix(self, prefixed);
     else if (json_is_boolean(json_object_get(settings, "add_prefix_space")) ||
              json_is_boolean(json_object_get(settings, "legacy")))

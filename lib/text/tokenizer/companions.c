@@ -114,10 +114,11 @@ static bool mends_mistral_pattern(const tokenizer *self, const json_t *model, co
     const char *version = json_get_text(model, "transformers_version"), *type = json_get_text(model, "model_type");
     const json_t *first = json_array_get(json_object_get(json_object_get(root, "pre_tokenizer"), "pretokenizers"), 0);
     const char *pattern = json_get_text(json_object_get(first, "pattern"), "Regex");
+    const bool is_mistral =
+        text_equal(type, "mistral") || text_equal(type, "mistral3") || text_equal(type, "ministral");
     return json_get_flag(self->settings, "fix_mistral_regex") && model &&
            json_object_size(json_object_get(json_object_get(root, "model"), "vocab")) > 100000 &&
-           (!version || (strtol(version, NULL, 10) < 5 && text_equal(type, "mistral"))) &&
-           !(pattern && strstr(pattern, "\\p{Lu}"));
+           (!version || (strtol(version, NULL, 10) < 5 && is_mistral)) && !(pattern && strstr(pattern, "\\p{Lu}"));
 }
 
 static bool check_settings(const tokenizer *self, const json_t *model, const json_t *root, error *err) {

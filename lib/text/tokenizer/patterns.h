@@ -16,7 +16,7 @@ typedef struct {
 
 /* The one built into ByteLevel. */
 extern const known_pattern pattern_gpt2;
-extern const known_pattern pattern_qwen;
+extern const known_pattern pattern_qwen, pattern_qwen3_5;
 
 /* NULL when `regex` is not known. */
 const known_pattern *pattern_find(text_slice regex);

@@ -18,31 +18,89 @@ static bool builds_gpt2(const tokenizer *self) {
     return !self->normalizer.count && splits_bytes_by(self, &pattern_gpt2, 0);
 }
 
+static bool has_only_nfc(const tokenizer *self) {
+    return self->normalizer.count == 1 && self->normalizer.items[0].kind == NORMALIZE_NFC;
+}
+
 static bool builds_qwen(const tokenizer *self) {
-    return self->normalizer.count == 1 && self->normalizer.items[0].kind == NORMALIZE_NFC &&
-           splits_bytes_by(self, &pattern_qwen, 1);
+    return has_only_nfc(self) && splits_bytes_by(self, &pattern_qwen, 1);
+}
+
+static bool builds_qwen3_5(const tokenizer *self) {
+    return has_only_nfc(self) && splits_bytes_by(self, &pattern_qwen3_5, 1);
+}
+
+/* Its split at spaces comes after they are replaced, so it is the same without one. */
+static bool builds_gemma(const tokenizer *self) {
+    const normalizer_step *replace = self->normalizer.items;
+    const pretokenizer_step *step = self->pretokenizer.steps;
+    const bool is_unsplit =
+        self->pretokenizer.count == 0 || (self->pretokenizer.count == 1 && step->kind == STEP_SPLIT &&
+                                          step->split.character == ' ' && !step->split.invert);
+    return self->normalizer.count == 1 && replace->kind == NORMALIZE_REPLACE && replace->from == ' ' &&
+           replace->to == U'▁' && is_unsplit && self->model.spells_all_bytes && !self->model.ignore_merges;
 }
 
 #define END "<|endoftext|>"
 static const tokenizer_class
-    gpt2 = {"GPT2Tokenizer", true, {{"bos_token", END}, {"eos_token", END}, {"unk_token", END}}, builds_gpt2},
-    qwen = {"Qwen2Tokenizer", true, {{"eos_token", END}, {"unk_token", END}, {"pad_token", END}}, builds_qwen},
+    gpt2 = {"GPT2Tokenizer", PREFIX_BYTE, {{"bos_token", END}, {"eos_token", END}, {"unk_token", END}}, builds_gpt2},
+    qwen = {"Qwen2Tokenizer", PREFIX_BYTE, {{"eos_token", END}, {"unk_token", END}, {"pad_token", END}}, builds_qwen},
+    qwen3_5 = {"Qwen3_5Tokenizer",
+               PREFIX_BYTE,
+               {{"eos_token", END}, {"unk_token", END}, {"pad_token", END}},
+               builds_qwen3_5},
     neox = {"GPTNeoXTokenizer",
-            true,
+            PREFIX_BYTE,
             {{"bos_token", END}, {"eos_token", END}, {"unk_token", END}, {"pad_token", "<|padding|>"}},
             NULL},
-    llama = {"LlamaTokenizer", false, {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}}, NULL};
+    llama = {"LlamaTokenizer",
+             PREFIX_MARK,
+             {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}},
+             NULL},
+    gemma = {"GemmaTokenizer",
+             PREFIX_NONE,
+             {{"bos_token", "<bos>"},
+              {"eos_token", "<eos>"},
+              {"unk_token", "<unk>"},
+              {"pad_token", "<pad>"},
+              {"mask_token", "<mask>"}},
+             builds_gemma};
+
+/* The class of a model's type serves where the files name none. For some types transformers distrusts the files. */
+static const struct {
+    const char *model_type;
+    const tokenizer_class *class;
+    bool is_imposed;
+} of_types[] = {
+    {"gemma2", &gemma, false},
+    {"gemma3", &gemma, false},
+    {"gemma3_text", &gemma, false},
+    {"gpt2", &gpt2, false},
+    {"granite", NULL, true},
+    {"granitemoe", NULL, true},
+    {"ministral", NULL, true},
+    {"ministral3", NULL, true},
+    {"mistral", NULL, true},
+    {"mistral3", NULL, true},
+    {"mixtral", NULL, true},
+    {"olmo2", NULL, true},
+    {"olmo3", NULL, true},
+    {"phi3", NULL, true},
+    {"qwen2", &qwen, true},
+    {"qwen3", &qwen, false},
+    {"qwen3_moe", &qwen, false},
+    {"qwen3_5", &qwen3_5, true},
+    {"qwen3_5_text", &qwen3_5, false},
+    {"qwen3_5_moe", &qwen3_5, true},
+    {"qwen3_5_moe_text", &qwen3_5, true},
+};
 
 const tokenizer_class *tokenizer_class_for(const char *named, const char *model_type) {
-    static const tokenizer_class *const classes[] = {&gpt2, &qwen, &neox, &llama};
-    /* For these two types, transformers distrusts the class that the files name. */
-    if (text_equal(model_type, "qwen2"))
-        return &qwen;
-    if (text_equal(model_type, "mistral"))
-        return NULL;
-    if (!named)
-        return text_equal(model_type, "gpt2") ? &gpt2 : text_equal(model_type, "qwen3") ? &qwen : NULL;
-    for (size_t i = 0; i < COUNT(classes); i++)
+    static const tokenizer_class *const classes[] = {&gpt2, &qwen, &qwen3_5, &neox, &llama, &gemma};
+    for (size_t i = 0; i < COUNT(of_types); i++)
+        if (text_equal(model_type, of_types[i].model_type) && (!named || of_types[i].is_imposed))
+            return of_types[i].class;
+    for (size_t i = 0; named && i < COUNT(classes); i++)
         if (text_equal(named, classes[i]->name) || text_equal(named, path_format("%sFast", classes[i]->name).text))
             return classes[i];
     return NULL;

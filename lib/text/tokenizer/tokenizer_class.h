@@ -8,10 +8,11 @@
 
 typedef struct {
     const char *name;
-    bool byte_level; /* else it marks spaces, as SentencePiece does */
+    /* What the setting add_prefix_space acts on: a ByteLevel, the mark for a space as in SentencePiece, or nothing. */
+    enum { PREFIX_BYTE, PREFIX_MARK, PREFIX_NONE } prefix;
     struct {
         const char *key, *token;
-    } assumed[5]; /* ends with a zeroed row */
+    } assumed[6]; /* ends with a zeroed row */
     /* Whether its pipeline is this tokenizer's, but for the space before a text; NULL if that is never sure. */
     bool (*builds)(const tokenizer *self);
 } tokenizer_class;

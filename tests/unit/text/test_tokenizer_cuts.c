@@ -45,12 +45,17 @@ static const char *const pipelines[] = {
     "{" STEPS(BYTE_LEVEL(true, false)) "}",
     "{" STEPS(SPLIT(LLAMA3_REGEX) BYTE_LEVEL(false, false)) "}",
     "{" NFC STEPS(SPLIT(QWEN_REGEX) BYTE_LEVEL(false, false)) "}",
+    "{" STEPS(SPLIT(QWEN3_5_REGEX) BYTE_LEVEL(false, false)) "}",
+    "{" STEPS(SPLIT(O200K_REGEX) BYTE_LEVEL(false, false)) "}",
+    "{" STEPS(SPLIT(TEKKEN_REGEX) BYTE_LEVEL(false, false)) "}",
     "{" STEPS(SPLIT(BLOOM_REGEX) BYTE_LEVEL(false, false)) "}",
     "{" STEPS("{`type`: `Digits`, `individual_digits`: true}," BYTE_LEVEL(false, true)) "}",
     "{" STEPS("{`type`: `Punctuation`, `behavior`: `Contiguous`}," BYTE_LEVEL(false, true) "," SPLIT(
         "[0-9][0-9]") "{`type`: `Digits`}") "}",
     "{" STEPS("{`type`: `Punctuation`, `behavior`: `MergedWithPrevious`}," METASPACE("always", false)) "}",
     "{" PREPEND "}",
+    "{`normalizer`: {`type`: `Replace`, `pattern`: {`String`: ` `}, `content`: `▁`}, "
+    "`pre_tokenizer`: {`type`: `Split`, `pattern`: {`String`: ` `}, `behavior`: `MergedWithPrevious`}}",
     "{" STEPS(METASPACE("first", false)) "}",
     "{" STEPS(METASPACE("always", true)) "}",
     "{" NFC STEPS(METASPACE("never", false)) "}",

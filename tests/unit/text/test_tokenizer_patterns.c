@@ -18,7 +18,8 @@ static void assert_same_pieces(const splitter *written, const splitter *compiled
 }
 
 TEST(written_patterns_split_as_oniguruma_does) {
-    const char *const regexes[] = {GPT2_REGEX, LLAMA3_REGEX, QWEN_REGEX, BLOOM_REGEX};
+    const char *const regexes[] = {GPT2_REGEX,  LLAMA3_REGEX, QWEN_REGEX, QWEN3_5_REGEX,
+                                   O200K_REGEX, TEKKEN_REGEX, BLOOM_REGEX};
     unicode_prepare();
     for (size_t i = 0; i < COUNT(regexes); i++) {
         error err;

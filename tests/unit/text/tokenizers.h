@@ -14,6 +14,16 @@
     "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 #define LLAMA3_REGEX GROUPING("\\p{N}{1,3}")
 #define QWEN_REGEX GROUPING("\\p{N}")
+#define QWEN3_5_REGEX                                                           \
+    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]+|\\p{N}" \
+    "| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define UPPERS "[^\\r\\n\\p{L}\\p{N}]?[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
+#define LOWERS "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
+#define BY_CASE(ending, digits)                                              \
+    UPPERS "*" LOWERS "+" ending "|" UPPERS "+" LOWERS "*" ending "|" digits \
+           "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define O200K_REGEX BY_CASE("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "\\p{N}{1,3}")
+#define TEKKEN_REGEX BY_CASE("", "\\p{N}")
 #define BLOOM_REGEX " ?[^(\\s|[.,!?…。，、\u0964\u06D4\u060C])]+"
 
 #define STEPS(list) "`pre_tokenizer`: {`type`: `Sequence`, `pretokenizers`: [" list "]}"
@@ -77,9 +87,9 @@ static inline tokenizer *open_json(const char *text) {
 #define IN_FOLDER(test) cmocka_unit_test_setup_teardown(test, make_folder, remove_folder)
 
 static const char *const fragments[] = {
-    "a",  "b",      "e",      "s",      "S",      "ll",     "ſ", "'",   "'re", " ", " ",  " ",  "  ",
-    "\n", "\r\n",   "\t",     "\u00a0", "1",      "234",    "²", ".",   "(",   "_", "。", "中", "文",
-    "é",  "\u0301", "\u0323", "\u1100", "\u1161", "\u212b", "▁", "<s>", "<",   ">", "😀",
+    "a",      "b",      "e",      "s",      "S",   "ll",  "ſ", "'", "'re", " ",  " ",  " ",  "  ", "\n",
+    "\r\n",   "\t",     "\u00a0", "1",      "234", "²",   ".", "(", "_",   "。", "中", "文", "é",  "\u0301",
+    "\u0323", "\u1100", "\u1161", "\u212b", "▁",   "<s>", "<", ">", "😀",   "/",  "ǅ",  "ʰ",
 };
 
 static inline buffer random_text(uint64_t key, size_t fragment_count) {
