@@ -25,6 +25,11 @@ static inline bool slice_has_at(text_slice slice, size_t at, text_slice part) {
     return at <= slice.size && part.size <= slice.size - at && slice_equal(slice_cut(slice, at, at + part.size), part);
 }
 
+/* False for an empty ending. */
+static inline bool slice_ends_with(text_slice slice, text_slice ending) {
+    return ending.size && slice.size >= ending.size && slice_has_at(slice, slice.size - ending.size, ending);
+}
+
 static inline bool is_python_space(int32_t code) {
     return (code >= 0x1c && code <= 0x1f) || (unicode_classes[code] & UNICODE_SPACE);
 }

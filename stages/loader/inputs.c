@@ -31,6 +31,16 @@ static bool open_tokenizer(loader *self, error *err) {
     return true;
 }
 
+static json_t *stop_ids(const chat_template *chat) {
+    token_list ids = {0};
+    chat_add_stop_ids(chat, &ids);
+    json_t *list = json_array();
+    EACH (id, &ids)
+        json_array_append_new(list, json_integer(*id));
+    free(ids.items);
+    return list;
+}
+
 void loader_publish_tokenizer(const loader *self) {
     const tokenizer *words = self->tokenizer;
     const json_t *model = stage_fact(self->stage, "model");
@@ -50,7 +60,7 @@ void loader_publish_tokenizer(const loader *self) {
         json_object_set_new(json_object_get(fact, "files"), "chat_template.jinja",
                             json_build("{so}", "text", json_text(chat_text(self->chat))));
     if (chats && chat_end_id(self->chat) >= 0)
-        json_object_set_new(fact, "stop_ids", json_build("[i]", chat_end_id(self->chat)));
+        json_object_set_new(fact, "stop_ids", stop_ids(self->chat));
     stage_publish(self->stage, "tokenizer", fact);
 }
 

@@ -260,6 +260,31 @@ def test_stock_template(tmp_path, name, kind):
     compare(tmp_path, reference, TEMPLATES[name], CHATS + PROMPTS)
 
 
+def reference_with_marks(template, folder):
+    reference = reference_with(template, "bytes", folder)
+    marks = sorted(set(re.findall(r"<\|\w+\|>", template)))
+    reference.add_tokens([AddedToken(mark, normalized=False, special=True) for mark in marks])
+    reference.save_pretrained(folder)
+    return reference
+
+
+# The chats without reasoning, for which these templates have rows of their own, and without a quoted mark.
+PLAIN_CHATS = [CHATS[index] for index in (0, 1, 3, 4, 5, 6, 7, 11, 12)]
+NEWER_TEMPLATES = {
+    "google-gemma-3": TEMPLATES["google-gemma-2-2b-it"],
+    "LiquidAI-LFM2.5": CHATML,
+    "Qwen-Qwen3.5": r"<\|im_start\|>assistant\n(?:<think>\n)?(.*?<\|im_end\|>)",
+    "openai-gpt-oss": r"<\|start\|>assistant(.*?(?:<\|return\|>|<\|call\|>|(?=<\|end\|>)))",
+}
+
+
+@pytest.mark.parametrize("name", NEWER_TEMPLATES)
+def test_newer_template(tmp_path, name):
+    reference = reference_with_marks(shared_file(f"more-templates/{name}.jinja").read_text(encoding="utf-8"), tmp_path)
+    chats = [chat for chat in PLAIN_CHATS if name != "openai-gpt-oss" or chat["messages"][-1]["role"] == "assistant"]
+    compare(tmp_path, reference, NEWER_TEMPLATES[name], chats + PROMPTS)
+
+
 def test_every_shared_template_is_listed():
     assert {path.stem for path in shared_file("templates").iterdir()} == set(TEMPLATES)
 
@@ -293,6 +318,20 @@ def tokenizer_of(name):
 def test_smollm2_instruct():
     folder = tokenizer_of("HuggingFaceTB/SmolLM2-135M-Instruct")
     compare(folder, AutoTokenizer.from_pretrained(folder), CHATML, CHATS[:14] + PROMPTS)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", r"assistant<\|end_of_role\|>(.*?<\|end_of_text\|>)"),
+        ("allenai/OLMo-2-0425-1B-Instruct", r"<\|assistant\|>\n(.*?<\|endoftext\|>)"),
+    ],
+    ids=["granite", "olmo2"],
+)
+def test_published_instruct_models(name, pattern):
+    folder = tokenizer_of(name)
+    compare(folder, AutoTokenizer.from_pretrained(folder), pattern, PLAIN_CHATS + PROMPTS)
 
 
 def test_gpt2_gives_a_template_its_bos_token(tmp_path):

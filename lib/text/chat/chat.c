@@ -58,6 +58,15 @@ int32_t chat_end_id(const chat_template *self) {
     return self->inserts_end ? tokenizer_end_id(self->tokens) : self->plain.closing_id;
 }
 
+void chat_add_stop_ids(const chat_template *self, token_list *ids) {
+    if (chat_end_id(self) >= 0)
+        PUSH(ids, chat_end_id(self));
+    EACH (id, &self->plain.other_stop_ids)
+        PUSH(ids, *id);
+    EACH (id, &self->with_tools.other_stop_ids)
+        PUSH(ids, *id);
+}
+
 const chat_format *chat_plain_format(const chat_template *self) {
     return &self->plain;
 }
@@ -70,12 +79,20 @@ chat_places chat_places_of(const chat_template *self, bool has_tools) {
     return has_tools && self->source.with_tools.name ? self->with_tools.places : self->plain.places;
 }
 
+/* Few templates have these, and the others keep their fingerprints. */
+static uint64_t hash_rare_rules(uint64_t hash, const chat_format *format) {
+    const int rules =
+        !!format->earlier_closing.count + 2 * !!format->result_opening.count + 4 * !!format->places.call_reasoning;
+    return rules ? hash_number(hash, (uint64_t)rules) : hash;
+}
+
 uint64_t chat_fingerprint(const chat_template *self) {
     const chat_source *source = &self->source;
     uint64_t hash = hash_number(tokenizer_fingerprint(self->tokens), CHAT_RULES_VERSION);
     hash = hash_bytes(hash, source->plain.text.items, source->plain.text.count);
     if (source->with_tools.name)
         hash = hash_bytes(hash, source->with_tools.text.items, source->with_tools.text.count);
+    hash = hash_rare_rules(hash_rare_rules(hash, &self->plain), &self->with_tools);
     return json_hash(hash_number(hash, CHAT_TRAINING_UNIX_SECONDS), source->special_tokens);
 }
 

@@ -23,19 +23,28 @@ bool chat_is_default(const chat_template *self);
 const char *chat_text(const chat_template *self);
 /* The id that ends an assistant's turn, at which generation stops; -1 when the template ends it with plain text. */
 int32_t chat_end_id(const chat_template *self);
+/* Appends that id, and those with which the template ends a tool call or an earlier answer instead. */
+void chat_add_stop_ids(const chat_template *self, token_list *ids);
 /* Changes whenever the ids or targets of any chat could. It covers tokenizer_fingerprint. */
 uint64_t chat_fingerprint(const chat_template *self);
 
 /* Which parts of a chat a template can write, and in which form. Many templates silently leave out the rest. */
 typedef struct {
     bool tools, calls;
-    bool arguments_as_text; /* a call's arguments must be JSON text, and not an object */
-    bool null_content;      /* a turn that only calls must have null for its content, and not "" */
-    const char *reasoning;  /* the field of a message that it writes as reasoning, or NULL */
-    bool strips_reasoning;  /* it cuts what precedes </think> even from the last turn */
+    bool arguments_as_text;     /* a call's arguments must be JSON text, and not an object */
+    bool null_content;          /* a turn that only calls must have null for its content, and not "" */
+    const char *reasoning;      /* the field of a message that it writes as reasoning, or NULL */
+    const char *call_reasoning; /* or else one that it writes only in a turn with tool calls */
+    bool strips_reasoning;      /* it cuts what precedes </think> even from the last turn */
 } chat_places;
 
 chat_places chat_places_of(const chat_template *self, bool has_tools);
+
+/* The field for this message's reasoning, or NULL. */
+static inline const char *chat_reasoning_field(const chat_places *places, const json_t *message) {
+    return places->call_reasoning && json_array_size(json_object_get(message, "tool_calls")) ? places->call_reasoning
+                                                                                             : places->reasoning;
+}
 
 /* `messages` is an array of objects, each with a `role`; `tools` is an array, null or NULL. Appends the chat's ids,
  * which are complete (add no BOS or end-of-text), and a flag for each: true for the assistant's text, reasoning and

@@ -23,10 +23,11 @@ static verdict try_answer(const chat_format *self, const chat_input *chat, const
     return found;
 }
 
-static json_t *calling_answer(bool arguments_as_text, bool null_content) {
-    json_t *arguments = arguments_as_text ? json_string("{\"kind\": \"" WORD "\"}") : json_build("{ss}", "kind", WORD);
-    return json_build("{ss? s[{ss ss s{ss so}}]}", "content", null_content ? NULL : "", "tool_calls", "id", "call00001",
-                      "type", "function", "function", "name", CALLED, "arguments", arguments);
+json_t *chat_calling_answer(bool arguments_as_text, bool null_content, const char *argument) {
+    json_t *arguments =
+        arguments_as_text ? json_sprintf("{\"kind\": \"%s\"}", argument) : json_build("{ss}", "kind", argument);
+    return json_build("{ss? s[{ss ss s{ss so}}]}", "content", null_content ? NULL : "", "tool_calls", "id",
+                      CHAT_TRIAL_CALL_ID, "type", "function", "function", "name", CALLED, "arguments", arguments);
 }
 
 /* A template that refuses every trial chat drops nothing silently, so it is left to accept or refuse each real chat. */
@@ -37,7 +38,7 @@ static void learn_tools(chat_format *self, const chat_input *chat) {
     places->tools = try_answer(self, chat, tools, json_build("{ss}", "content", "Yes"), TOOL) != LEFT_OUT;
     places->calls = true;
     for (int form = 0; form < 4; form++) {
-        const verdict found = try_answer(self, chat, tools, calling_answer(form & 1, form & 2), CALLED);
+        const verdict found = try_answer(self, chat, tools, chat_calling_answer(form & 1, form & 2, WORD), CALLED);
         places->calls = found == WRITTEN || (found == REFUSED && places->calls);
         if (found == WRITTEN) {
             places->arguments_as_text = form & 1;
@@ -54,6 +55,12 @@ static void learn_reasoning(chat_format *self, const chat_input *chat) {
         if (try_answer(self, chat, chat->tools, json_build("{ss ss}", "content", "Yes", names[i], WORD), WORD) ==
             WRITTEN)
             self->places.reasoning = names[i];
+    for (size_t i = 0; !self->places.reasoning && !self->places.call_reasoning && i < COUNT(names); i++) {
+        json_t *call = chat_calling_answer(self->places.arguments_as_text, self->places.null_content, "Plums");
+        json_object_set_new(call, names[i], json_string(WORD));
+        if (try_answer(self, chat, chat->tools, call, WORD) == WRITTEN)
+            self->places.call_reasoning = names[i];
+    }
     json_t *thinking = json_build("{ss}", "content", "<think>\n" WORD "\n</think>\n\nYes");
     self->places.strips_reasoning = try_answer(self, chat, chat->tools, thinking, WORD) == LEFT_OUT;
 }

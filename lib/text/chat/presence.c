@@ -99,7 +99,8 @@ const char *chat_turn_lack(const chat_format *format, const chat_input *chat, co
         return "the text";
     if (!with_reasoning)
         return NULL;
-    const json_t *reasoning = format->places.reasoning ? json_object_get(message, format->places.reasoning) : NULL;
+    const char *field = chat_reasoning_field(&format->places, message);
+    const json_t *reasoning = field ? json_object_get(message, field) : NULL;
     const size_t from = seek_text(turn, 0, slice_of_text(reasoning));
     return from == CHAT_ABSENT || seek_text(turn, from, content) == CHAT_ABSENT ? "the reasoning" : NULL;
 }

@@ -28,10 +28,6 @@ static text_slice special_token(const chat_format *format, const char *name) {
     return slice_from(text ? text : "");
 }
 
-static bool ends_with(text_slice text, text_slice ending) {
-    return ending.size && text.size >= ending.size && slice_has_at(text, text.size - ending.size, ending);
-}
-
 static void set_content(json_t *messages, size_t index, text_slice content) {
     json_t *message = json_copy(json_array_get(messages, index));
     json_object_set_new(message, "content", json_stringn_nocheck(content.text, content.size));
@@ -43,7 +39,7 @@ static text_slice without_end(const chat_format *format, text_slice text) {
                                format->closing_id >= 0 ? slice_of(&format->closing) : SLICE("")};
     for (size_t i = 0; i < COUNT(ends); i++) {
         const text_slice trimmed = slice_cut(text, 0, slice_trimmed_size(text));
-        if (ends_with(trimmed, ends[i]))
+        if (slice_ends_with(trimmed, ends[i]))
             text.size = trimmed.size - ends[i].size;
     }
     return text;
@@ -241,9 +237,29 @@ static bool learn_from(job *self, const chat_input *chat, const chat_rendering *
     return ok;
 }
 
+/* The last place within the range at which `first` is followed by `second`; or an empty range at 0. */
+static byte_range find_last(text_slice text, byte_range within, text_slice first, text_slice second) {
+    const size_t size = first.size + second.size;
+    for (size_t end = within.end; size && end >= within.start + size; end--)
+        if (slice_has_at(text, end - size, first) && slice_has_at(text, end - second.size, second))
+            return (byte_range){end - size, end};
+    return (byte_range){0};
+}
+
+/* With the marks around it, where they are known. The model writes the opening of the first result, and stops. */
+static byte_range find_result(const chat_format *format, text_slice text, byte_range within, text_slice result,
+                              bool is_first) {
+    byte_range found = find_last(text, within, result, slice_of(&format->result_closing));
+    const byte_range opening =
+        find_last(text, (byte_range){within.start, found.start}, slice_of(&format->result_opening), SLICE(""));
+    if (opening.end)
+        found.start = is_first ? opening.end : opening.start;
+    return found;
+}
+
 /* Some templates look ahead, and write a tool's result within the turn that called it. The model does not write that.
  */
-static void leave_out_results(const chat_input *chat, chat_rendering *rendering) {
+static void leave_out_results(const chat_format *format, const chat_input *chat, chat_rendering *rendering) {
     const text_slice whole = slice_of(&rendering->whole.text);
     for (size_t t = 0; t < rendering->targets.count; t++) {
         const chat_target turn = rendering->targets.items[t];
@@ -252,17 +268,17 @@ static void leave_out_results(const chat_input *chat, chat_rendering *rendering)
             index++;
         for (size_t end = turn.bytes.end; turn.message >= 0 && --index > (size_t)turn.message;) {
             const text_slice result = content_of(json_array_get(chat->messages, index));
-            if (rendering->turns[index].end || !result.size)
+            if (rendering->turns[index].end || !(result.size + format->result_closing.count))
                 continue;
-            while (end >= turn.bytes.start + result.size && !slice_has_at(whole, end - result.size, result))
-                end--;
-            if (end < turn.bytes.start + result.size)
+            const byte_range found = find_result(format, whole, (byte_range){turn.bytes.start, end}, result,
+                                                 index == (size_t)turn.message + 1);
+            if (!found.end)
                 break;
             PUSH(&rendering->targets, turn);
             chat_target *before = &rendering->targets.items[t];
             memmove(before + 1, before, (rendering->targets.count - 1 - t) * sizeof *before);
-            before[1].bytes.start = end;
-            before[0].bytes.end = end -= result.size;
+            before[1].bytes.start = found.end;
+            before[0].bytes.end = end = found.start;
         }
         while (t + 1 < rendering->targets.count && rendering->targets.items[t + 1].message == turn.message)
             t++;
@@ -279,7 +295,7 @@ static bool learn_from_first(job *self, size_t count, error *err) {
     EACH (target, &rendering.targets)
         is_traced &= target->message >= 0;
     if (ok && !rendering.has_blocks)
-        leave_out_results(&chat, &rendering);
+        leave_out_results(self->format, &chat, &rendering);
     if (ok) {
         find_context(self, &chat, &rendering, false, context_ends, err);
         ok = is_traced ? learn_from(self, &chat, &rendering, context_ends, err)
@@ -299,7 +315,8 @@ bool chat_rows_make(const chat_template *template, token_encoder *encoder, const
     const size_t all = json_array_size(messages);
     json_t *bare = without_special_tokens(format, messages);
     job self = {template, format, encoder, bare, tools, learned, memcpy(NEW_ARRAY(bool, all), learned, all), out};
-    bool ok = learn_from_first(&self, all, err);
+    /* Where only a last answer teaches the model to stop, the row ends with one. */
+    bool ok = (format->earlier_closing.count && !learned[all - 1]) || learn_from_first(&self, all, err);
     out->lacks_last_turns = !out->rows.count;
     for (size_t count = all - 1; ok && count; count--)
         ok = !self.pending[count - 1] || learn_from_first(&self, count, err);
@@ -330,7 +347,7 @@ bool chat_prompt_is_rendered(const chat_template *template, const json_t *prompt
         return false;
     text.size = slice_trimmed_size(text);
     ending.size = slice_trimmed_size(ending);
-    return ends_with(text, slice_cut(ending, slice_skip_spaces(ending, 0), ending.size));
+    return slice_ends_with(text, slice_cut(ending, slice_skip_spaces(ending, 0), ending.size));
 }
 
 bool chat_rows_of_rendered(const chat_template *template, token_encoder *encoder, const json_t *prompt,

@@ -86,8 +86,10 @@ static bool try_chat(chat_format *self, const tokenizer *tokens, bool has_system
     bool ok = chat_render(self, &run.chat, json_array_size(messages), false, &run.whole, err);
     if (ok && chat_find_turn(self, &run.chat, &run.whole, run.index, &run.turn, &(error){0}))
         learn(self, tokens, &run);
-    if (ok && !goes_on)
+    if (ok && !goes_on) {
         chat_learn_places(self, &run.chat);
+        chat_learn_endings(self, tokens, &run.chat);
+    }
     jinja_output_free(&run.whole);
     json_decref(messages);
     json_decref(tools);
@@ -122,4 +124,8 @@ void chat_format_free(chat_format *self) {
     free(self->header.items);
     free(self->closing.items);
     free(self->prompt_ending.items);
+    free(self->other_stop_ids.items);
+    free(self->earlier_closing.items);
+    free(self->result_opening.items);
+    free(self->result_closing.items);
 }

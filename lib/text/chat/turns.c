@@ -150,11 +150,14 @@ static size_t preamble_size(text_slice header, text_slice turn) {
 }
 
 /* The closing may come just after the range, from the next pass or from the end of the template. A turn without one
- * has an ending of its own, as a tool call may. */
+ * has an ending of its own, as a tool call may. gpt-oss ends an earlier answer with the token that also ends its
+ * reasoning, and would not stop if it learnt to end an answer so. */
 static size_t target_end(const chat_format *self, const jinja_output *whole, byte_range range, bool is_block) {
     text_slice text = slice_of(&whole->text), closing = slice_of(&self->closing);
     size_t inside = last_closing(self, whole, range), next = slice_skip_spaces(text, range.end);
     size_t trimmed = range.start + slice_trimmed_size(text_in(whole, range));
+    if (slice_ends_with(slice_cut(text, range.start, trimmed), slice_of(&self->earlier_closing)))
+        return trimmed - self->earlier_closing.count;
     if (closing.size && inside != trimmed && slice_has_at(text, next, closing))
         return next + closing.size;
     if (inside)

@@ -23,6 +23,11 @@ typedef struct {
     bool writes_begin;    /* a chat starts with the BOS */
     buffer prompt_ending; /* what follows the user's text in a prompt */
     chat_places places;
+    token_list other_stop_ids; /* that end a tool call or an earlier answer, in place of the closing */
+    /* What ends an earlier answer, if the model cannot stop there since it also stands within a turn; or empty. */
+    buffer earlier_closing;
+    /* Around a tool's result that is written within the calling turn, if the call ends with the first; or empty. */
+    buffer result_opening, result_closing;
 } chat_format;
 
 typedef struct {
@@ -78,3 +83,9 @@ bool chat_find_header(const chat_format *self, const chat_input *chat, const jin
 
 /* For trial.c, from places.c. `chat` is one that the template accepts, and ends with an assistant's turn. */
 void chat_learn_places(chat_format *self, const chat_input *chat);
+/* The same from endings.c, once the closing and the places are known. */
+void chat_learn_endings(chat_format *self, const tokenizer *tokens, const chat_input *chat);
+
+/* From places.c: a new message, without its role, that makes one call. */
+#define CHAT_TRIAL_CALL_ID "call00001"
+json_t *chat_calling_answer(bool arguments_as_text, bool null_content, const char *argument);

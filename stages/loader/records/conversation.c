@@ -152,7 +152,8 @@ static bool add_reasoning(reading *self, const field_group *named, error *err) {
         end--;
     buffer text = {0};
     json_t *message = end ? json_array_get(chat->messages, end - 1) : NULL;
-    const char *place = self->turns.places.reasoning, *own = place ? json_get_text(message, place) : NULL;
+    const char *place = chat_reasoning_field(&self->turns.places, message);
+    const char *own = place ? json_get_text(message, place) : NULL;
     bool ok = true;
     for (size_t i = 0; i < named->count; i++)
         ok = ok && (field_is_empty(named->items[i].value) || fields_append_texts(&text, named->items[i], err));

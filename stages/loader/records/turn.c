@@ -33,8 +33,9 @@ void turn_set_reasoning(json_t *message, const chat_places *places, const buffer
     const char *said = json_is_string(content) ? json_string_value(content) : "";
     if (!reasoning->count)
         return;
-    if (places->reasoning) {
-        json_object_set_new(message, places->reasoning, json_stringn_nocheck(reasoning->items, reasoning->count));
+    const char *place = chat_reasoning_field(places, message);
+    if (place) {
+        json_object_set_new(message, place, json_stringn_nocheck(reasoning->items, reasoning->count));
         return;
     }
     const char *end = strstr(said, "</think>");

@@ -109,7 +109,7 @@ static bool encode_chat(generator *self, error *err) {
     ok = ok && chat_open(self->session.tokenizer, &chat, err) &&
          chat_encode_prompt(chat, self->session.encoder, messages, NULL, time(NULL), &self->ids, err);
     if (ok)
-        PUSH(&self->rules.stop_ids, chat_end_id(chat));
+        chat_add_stop_ids(chat, &self->rules.stop_ids);
     chat_free(chat);
     json_decref(messages);
     return ok && session_check_ids(&self->session, &self->ids, err);

@@ -44,6 +44,18 @@ RESULTS_IN_TURN = looping(
     "{% if m.role != 'tool' %}<{{ m.role }}>{{ m.content }}{% for call in m.tool_calls or [] %}"
     "{{ call.function.name ~ call.function.arguments.bay }}={{ messages[2].content }}{% endfor %}<|end|>{% endif %}"
 )
+# In the manner of Gemma 4: a call ends with the token that opens its result, and only a call has reasoning.
+RESULTS_IN_MARKS = looping(
+    "{% if m.role != 'tool' %}<{{ m.role }}>{% set at = loop.index %}{% for call in m.tool_calls or [] %}"
+    "{{ '(' ~ m.reasoning ~ ')' if m.reasoning }}{{ call.function.name ~ call.function.arguments.bay }}{% endfor %}"
+    "{% for r in messages[at : at + (m.tool_calls or []) | length] if r.role == 'tool' %}</s>r={{ r.content }};"
+    "{% else %}{{ '</s>' if m.tool_calls else m.content + '<|end|>' }}{% endfor %}{% endif %}"
+)
+# In the manner of OLMo 3, and of gpt-oss.
+LAST_ENDS_TEXT = looping("<{{ m.role }}>{{ m.content }}{{ '</s>' if loop.last and m.role != 'user' else '<|end|>' }}")
+ENDS_REASONING_ALIKE = LAST_ENDS_TEXT.replace(
+    "{{ m.content }}", "{{ m.thinking + '<|end|>' if m.thinking }}{{ m.content }}"
+)
 NO_END = looping("<{{ m.role }}>{{ m.content }}")
 OWN = {
     "default": None,
@@ -95,12 +107,49 @@ def reasoned(name):
         ),
         (RESULTS_IN_TURN, {"messages": CALLING}, ["<user>q$<assistant>[depthNord=]9[$]<assistant>[9 m$]"]),
         (
+            RESULTS_IN_MARKS,
+            {
+                "messages": [
+                    CALLING[0],
+                    CALLING[1] | {"tool_calls": [CALL] * 2},
+                    CALLING[2],
+                    CALLING[2] | {"content": ""},
+                    CALLING[3],
+                ]
+            },
+            ["<user>q$<assistant>[depthNorddepthNord$]r=9;$r=;<assistant>[9 m$]"],
+        ),
+        (
+            RESULTS_IN_MARKS,
+            {"messages": [CALLING[0], CALLING[1] | {"reasoning_content": "r"}]},
+            ["<user>q$<assistant>[(r)depthNord$]"],
+        ),
+        (LAST_ENDS_TEXT, {"messages": turns("p", "b", "q", "a")}, ["<user>p$<assistant>[b$]<user>q$<assistant>[a$]"]),
+        (
+            ENDS_REASONING_ALIKE,
+            {"messages": turns("p", "b", "q", "a", "more")},
+            ["<user>p$<assistant>[b]$<user>q$<assistant>[a$]"],
+        ),
+        (
             NO_END,
             {"messages": turns("p", "b", "q", "a")},
             ["<user>p<assistant>[b$]", "<user>p<assistant>b<user>q<assistant>[a$]"],
         ),
     ],
-    ids=["no-place", "other-place", "last-reasoning", "no-reasoning", "system", "calls-as-text", "result", "no-end"],
+    ids=[
+        "no-place",
+        "other-place",
+        "last-reasoning",
+        "no-reasoning",
+        "system",
+        "calls-as-text",
+        "result",
+        "results-in-marks",
+        "reasoning-of-a-call",
+        "two-stops",
+        "end-that-is-no-stop",
+        "no-end",
+    ],
 )
 def test_each_turn_is_learned_as_the_model_will_meet_it(template, record, rows):
     run = chatting(record, template=template)
@@ -108,6 +157,20 @@ def test_each_turn_is_learned_as_the_model_will_meet_it(template, record, rows):
     assert [marked(row) for row in made] == rows
     printed = gradpipe("tokenize", "m", "--chat", input=json.dumps(record)).stdout
     assert [json.loads(line) for line in printed.splitlines()] == made
+
+
+@pytest.mark.parametrize(
+    ("template", "stops"),
+    [
+        (LAST_ENDS_TEXT, [256, 257]),
+        (ENDS_REASONING_ALIKE, 256),
+        (RESULTS_IN_MARKS.replace("</s>", "<s>"), [256, 257, 258]),
+    ],
+    ids=["earlier-answer", "within-a-turn", "call"],
+)
+def test_an_export_stops_at_each_end_that_was_learned(template, stops):
+    final = chatting({"question": "q", "answer": "a"}, template=template).run().folder / "final"
+    assert json.loads((final / "generation_config.json").read_text())["eos_token_id"] == stops
 
 
 def test_the_rows_of_one_chat_stay_in_one_split_and_come_from_a_source_too():
