@@ -65,7 +65,7 @@ static bool read_whole(const merger *self, const parameter *factor, float **out,
     const tensor_view *view = self->adapted.model->parameters.views.items;
     while (view->owner != factor)
         view++;
-    const stored_tensor *stored = tensor_store_find(self->adapter, view->name);
+    const stored_tensor *stored = model_find_tensor(&self->adapted.architecture, self->adapter, view->name);
     if (!stored || stored->elements != parameter_elements(factor))
         return fail(err, ERR_INPUT, "the adapter lacks %s in the shape that its config gives", view->name);
     *out = NEW_ARRAY(float, stored->elements);

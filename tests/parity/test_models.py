@@ -88,6 +88,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         {"rope_type": "default"},
         {"rope_type": "linear", "factor": 4.0},
         {"rope_type": "llama3", **LLAMA3, "original_max_position_embeddings": 512},
+        {"rope_type": "proportional", "partial_rotary_factor": 0.5},
         YARN,
         {**YARN, "attention_factor": 1.5, "beta_fast": 16.0, "beta_slow": 2.0, "truncate": False},
         {**YARN, "mscale": 1.0, "mscale_all_dim": 0.5},

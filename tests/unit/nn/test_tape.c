@@ -77,7 +77,7 @@ static fixture *fixture_new(graph *forward, setting how) {
         weights_randomize(&f->store, view, 1, 0.4F);
     parameters_allocate_gradient(&f->store, NULL);
     for (size_t i = 0; i < COUNT(f->angles); i++)
-        random_normals(random_key(i, "rope"), 0, COUNT(f->angles[i]), 1, f->angles[i]);
+        random_normals(random_key((int64_t)i, "rope"), 0, COUNT(f->angles[i]), 1, f->angles[i]);
     f->rope = (rope_tables){f->angles[0], HEAD_WIDTH, .query_table = f->angles[1]};
     f->forward = forward;
     block_forward *const forwards[] = {carrying_forward, block_forward_of_graph, reading_forward};
