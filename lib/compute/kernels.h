@@ -379,6 +379,7 @@ typedef struct {
 #include "compute/delta_kernels.h"
 #include "compute/expert_kernels.h"
 #include "compute/image_kernels.h"
+#include "compute/mixer_kernels.h"
 
 /* clang-format off */
 #define KERNELS(K) \
@@ -388,6 +389,7 @@ typedef struct {
     BALANCE_KERNELS(K) \
     DELTA_KERNELS(K) \
     EXPERT_KERNELS(K) \
+    MIXER_KERNELS(K) \
     IMAGE_KERNELS(K)
 /* clang-format on */
 

@@ -53,6 +53,18 @@ static void round_combine_grad(const device *on, const combine_grad_args *args) 
     round_flat(on, args->weights_grad, expert_rows(&args->groups));
 }
 
+static void round_convolution_grads(const device *on, const causal_convolve_grad_args *args) {
+    float *const grads[] = {args->x_grad, args->in_gate_grad, args->out_gate_grad};
+    for (size_t i = 0; i < COUNT(grads); i++)
+        round_rows(on, grads[i], grads[i] ? args->of.rows : 0, args->of.channels, args->of.stride);
+}
+
+static void round_gated_norm_grads(const device *on, const gated_norm_grad_args *args) {
+    const int64_t width = args->of.heads * args->of.width;
+    round_flat(on, args->grad, args->of.rows * width);
+    round_rows(on, args->gates_grad, args->of.rows, width, args->of.gate_stride);
+}
+
 /* Each kernel that stores activations, and which they are. */
 #define STORES(S)                                                                                                     \
     S(matmul, round_rows(on, args->out, args->float_out ? 0 : args->m, args->n, args->out_stride))                    \
@@ -82,6 +94,10 @@ static void round_combine_grad(const device *on, const combine_grad_args *args) 
     S(grouped_matmul, round_flat(on, args->out, expert_rows(&args->groups) * args->n))                                \
     S(combine, round_flat(on, args->out, args->groups.tokens * args->width))                                          \
     S(combine_grad, round_combine_grad(on, args))                                                                     \
+    S(causal_convolve, round_flat(on, args->out, args->of.rows * args->of.channels))                                  \
+    S(causal_convolve_grad, round_convolution_grads(on, args))                                                        \
+    S(gated_norm, round_flat(on, args->out, args->of.rows * args->of.heads * args->of.width))                         \
+    S(gated_norm_grad, round_gated_norm_grads(on, args))                                                              \
     S(normalize_pixels, round_flat(on, args->out, args->count * args->rule.channels))                                 \
     S(convolve, round_flat(on, args->out, window_out_pixels(&args->of.shape) * args->of.shape.outputs))               \
     S(convolve_input_grad, round_flat(on, args->x_grad, window_in_pixels(&args->of.shape) * args->of.shape.inputs))   \

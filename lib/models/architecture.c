@@ -148,7 +148,7 @@ static bool splits_experts(const model_features *has, int64_t ranks) {
 }
 
 static bool splits(const model_architecture *self, int64_t ranks) {
-    return splits_experts(&self->has, ranks) && self->kv_heads % ranks == 0 &&
+    return splits_experts(&self->has, ranks) && self->kv_heads % ranks == 0 && self->linear_key_heads % ranks == 0 &&
            ranks <= MIN(self->mlp_width, self->vocabulary);
 }
 
@@ -167,6 +167,9 @@ bool architecture_check_split(const model_architecture *self, int64_t ranks, err
     else if (!splits_experts(&self->has, ranks))
         buffer_print(&text, "%" PRId64 " processes cannot share experts of width %" PRId64, ranks,
                      self->has.expert_width);
+    else if (self->linear_key_heads % ranks)
+        buffer_print(&text, "%" PRId64 " does not divide the %" PRId64 " key heads of the model's linear attention",
+                     ranks, self->linear_key_heads);
     else
         buffer_print(&text,
                      "%" PRId64 " processes cannot share an MLP of width %" PRId64 " and a vocabulary of %" PRId64,

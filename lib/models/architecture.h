@@ -45,6 +45,7 @@ struct model_architecture {
     int64_t width, layers;
     /* Where layers differ, `head_width` is the widest, and `kv_heads` the greatest that divides each layer's. */
     int64_t vocabulary, max_positions, heads, kv_heads, head_width, mlp_width; /* 0 where the family has none */
+    int64_t linear_key_heads;                                                  /* of its DeltaNets */
     int64_t channels;                                                          /* of its pixels */
     bool learns_positions;                                                     /* so max_positions cannot be passed */
     int64_t short_positions;     /* if not 0, all tokens of a longer record get other positions than in a shorter one */

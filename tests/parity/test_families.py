@@ -46,7 +46,8 @@ def assert_same_loss(model, other, records):
 
 def assert_same_greedy_ids(folder, model):
     answer = gradpipe("generate", folder, "--prompt", PROMPT, "--tokens", 12, "--temperature", 0, "--json")
-    assert json.loads(answer.stdout)["ids"] == generated(model, list(PROMPT.encode()), 12)
+    ours, theirs = json.loads(answer.stdout), generated(model, list(PROMPT.encode()), 12)
+    assert ours["ids"] == (theirs[:-1] if ours["stopped"] else theirs)  # which end with the stop token
 
 
 def train_in_full(tmp_path, case, steps):

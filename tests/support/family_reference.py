@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import peft
 import safetensors.torch
@@ -17,12 +18,20 @@ SPREAD = 0.15
 OF_A_MIXTURE = re.compile(r"\.(experts\.\w+|mlp\.gate\.weight|block_sparse_moe\.router\.weight)$")
 
 
+def use_recurrent_delta_rule(modeling):
+    """transformers has the rule in two forms. Where decay is strong, the chunked one's gradient of A_log is 4e-4 away
+    from that of a float64 run, while the recurrent one's and gradpipe's are within 1e-5."""
+    if hasattr(modeling, "torch_recurrent_gated_delta_rule"):
+        modeling.torch_chunk_gated_delta_rule = modeling.torch_recurrent_gated_delta_rule
+
+
 def load(case, folder, kind=None, **options):
     """With no key missing and none to spare. Only eager attention has every family's options."""
     model, report = getattr(transformers, kind or case.loader).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **options
     )
     assert not any(report.values()), report
+    use_recurrent_delta_rule(sys.modules[type(model).__module__])
     return model
 
 
@@ -33,9 +42,11 @@ def save_random_model(case, folder, kind=None, **changes):
     torch.manual_seed(0)
     model = getattr(transformers, kind or case.loader).from_config(transformers.AutoConfig.from_pretrained(folder))
     with torch.no_grad():
-        for value in model.state_dict().values():
+        for name, value in model.state_dict().items():
             if value.is_floating_point():
                 value += SPREAD * torch.randn_like(value)
+            if name.endswith("A_log"):  # a new DeltaNet forgets within a few tokens; these heads remember across chunks
+                value[::2] -= 7
     model.float().save_pretrained(folder)
     saved = json.loads((folder / "config.json").read_text())
     write_json(folder / "config.json", {"architectures": saved["architectures"]} | case.config | changes)

@@ -2,10 +2,6 @@
 
 namespace cuda_plugin {
 
-DEVICE float sigmoid(float x) {
-    return __fdividef(1, 1 + __expf(fminf(-x, 80))); /* the fast division needs a divisor below 2^126 */
-}
-
 constexpr float LINEAR = GELU_LINEAR, CUBIC = GELU_CUBIC;
 
 /* The sigmoid in a kind's function of x. */

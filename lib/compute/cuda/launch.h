@@ -39,6 +39,10 @@ template <class T> DEVICE T narrow(float x) {
         return x;
 }
 
+DEVICE float sigmoid(float x) {
+    return __fdividef(1, 1 + __expf(fminf(-x, 80))); /* the fast division needs a divisor below 2^126 */
+}
+
 /* N elements as they lie in memory, and as floats in registers. */
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) stored { T at[N]; };
 
@@ -152,6 +156,14 @@ template <class Body> void with_access(dtype type, const alignment &needs, const
 
 /* A warp takes neighbouring packs of one row; a block, this many rows. */
 constexpr int BLOCK_ROWS = 8;
+
+/* Where a warp takes a whole run of elements, as in a norm. */
+DEVICE int64_t run_of_warp() {
+    return static_cast<int64_t>(blockIdx.x) * BLOCK_ROWS + threadIdx.y;
+}
+
+#define EACH_LANE_PACK(width) \
+    _Pragma("unroll 2") for (int64_t column = threadIdx.x * N; column < (width); column += WARP * N)
 
 template <class Op, class T, int N> __global__ void each_pack_kernel(const Op op, int64_t rows, int64_t width) {
     const int64_t row = static_cast<int64_t>(blockIdx.y) * BLOCK_ROWS + threadIdx.y, column = thread_in_grid() * N;

@@ -10,13 +10,6 @@ DEVICE int64_t run_start(const norm_shape &shape, int64_t run) {
     return run / shape.groups * shape.stride + run % shape.groups * shape.width;
 }
 
-DEVICE int64_t run_of_warp() {
-    return static_cast<int64_t>(blockIdx.x) * BLOCK_ROWS + threadIdx.y;
-}
-
-#define EACH_LANE_PACK(width) \
-    _Pragma("unroll 2") for (int64_t column = threadIdx.x * N; column < (width); column += WARP * N)
-
 template <class T, int N> DEVICE pack<N> load_normalized(const void *x, int64_t index, norm_statistics of) {
     pack<N> values = load<T, N>(x, index);
     EACH_OF (N)

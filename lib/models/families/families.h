@@ -24,6 +24,9 @@
     F(qwen3_moe) \
     F(granitemoe) \
     F(gpt_oss) \
+    F(lfm2) \
+    F(qwen3_5_text) \
+    F(qwen3_5_moe_text) \
     F(gpt2) \
     F(bloom) \
     F(resnet)

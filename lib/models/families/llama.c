@@ -20,7 +20,7 @@ void llama_build(model *self, int64_t positions) {
         decoder_declare(self, "model.layers", index, &layer);
     }
     const scope in = scope_new(self, "model.");
-    declare_head(&in, norm_declare(&in, "norm", config->width, s->decoder.norm), embedding);
+    declare_head(&in, norm_declare(&in, s->final_norm, config->width, s->decoder.norm), embedding);
     declare_logits(self, s->logits);
 }
 

@@ -26,6 +26,7 @@ typedef struct {
     rope_settings rope;
     rope_settings sliding_rope; /* of the layers with a window; zeroed if they have `rope` too */
     decoder_options decoder;    /* of every layer */
+    const char *final_norm;     /* its name */
     struct {
         int64_t window; /* 0 for none */
         bool skips_rope;
@@ -41,6 +42,9 @@ void llama_read_layer_types(config_reader *reader, const model_architecture *con
 /* Reads `sliding_window` and `layer_types`, by whose default each `period`th layer is full and the others slide. */
 void llama_read_window_pattern(config_reader *reader, const model_architecture *config, llama_shape *s, int64_t period,
                                int64_t default_window);
+/* Reads `layer_types` where they choose between full_attention and the mixer that they call `name`. False without. */
+bool llama_read_mixers(config_reader *reader, const model_architecture *config, llama_shape *s, const char *name,
+                       mixer_kind mixer);
 /* Reads `attention_bias`, which is for all four projections. */
 void llama_read_attention_bias(config_reader *reader, const model_architecture *config, llama_shape *s);
 

@@ -103,6 +103,7 @@ llama_shape *llama_read_shape(config_reader *reader, model_architecture *config,
     rope_check_width(reader, &s->rope, config->head_width);
     s->decoder = read_decoder(reader, config, defaults);
     s->embedding_scale = s->input_scale = 1;
+    s->final_norm = "norm";
     return s;
 }
 
@@ -133,6 +134,20 @@ void llama_read_window_pattern(config_reader *reader, const model_architecture *
     for (int64_t index = 0; index < config->layers; index++)
         s->layers[index].window = (index + 1) % period ? window : 0;
     llama_read_layer_types(reader, config, s, window);
+}
+
+bool llama_read_mixers(config_reader *reader, const model_architecture *config, llama_shape *s, const char *name,
+                       mixer_kind mixer) {
+    const json_t *types = config_get(config->json, "layer_types");
+    if (types && (int64_t)json_array_size(types) != config->layers)
+        config_refuse(reader, "layer_types", "must list each of the %" PRId64 " layers", config->layers);
+    for (int64_t index = 0; types && index < config->layers; index++) {
+        const char *type = json_string_value(json_array_get(types, (size_t)index));
+        s->layers[index].mixer = text_equal(type, name) ? mixer : MIXER_ATTENTION;
+        if (!text_equal(type, name) && !text_equal(type, "full_attention"))
+            config_refuse(reader, "layer_types", "may hold only full_attention and %s", name);
+    }
+    return types != NULL;
 }
 
 void llama_read_attention_bias(config_reader *reader, const model_architecture *config, llama_shape *s) {

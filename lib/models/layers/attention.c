@@ -1,5 +1,7 @@
 #include "models/layers/attention.h"
 
+#include "nn/ops/mixers.h"
+
 static int64_t keys_width(const attention_layer *layer) {
     return layer->layout.kv_heads * layer->layout.head_width;
 }
@@ -19,7 +21,9 @@ static tensor *share_keys_and_values(tape *t, const attention_layer *layer, tens
 }
 
 tensor *attention_apply(tape *t, const attention_layer *layer, tensor *x, tensor *residual) {
-    tensor *qkv = op_linear(t, x, &layer->qkv, NULL);
+    tensor *qkv = op_linear(t, x, &layer->qkv, NULL), *gates = NULL;
+    if (layer->gated)
+        qkv = op_split_gates(t, consume(qkv), &layer->layout, &gates);
     if (layer->keys_are_values && !layer->reuses_kv)
         qkv = append_keys(t, layer, qkv);
     if (layer->query_norm.weight)
@@ -30,6 +34,8 @@ tensor *attention_apply(tape *t, const attention_layer *layer, tensor *x, tensor
     if (layer->shared_kv)
         qkv = share_keys_and_values(t, layer, qkv);
     tensor *mixed = op_attention(t, consume(qkv), &layer->layout, layer->sinks, layer->dropout);
+    if (gates)
+        mixed = op_gate_apart(t, consume(gates), consume(mixed), GATE_SIGMOID);
     return op_linear_dropout(t, consume(mixed), &layer->output, layer->output_dropout, residual);
 }
 
@@ -78,9 +84,11 @@ void attention_declare(const scope *in, attention_layer *layer, const attention_
     const int64_t width = in->model->architecture->width;
     const int64_t queries = whole->heads * whole->head_width, keys = whole->kv_heads * whole->head_width;
     CHECK((options->qkv && queries == keys) || (!whole->interleaved && !options->transposed));
+    CHECK(!(options->qkv && options->gated));
     layer->layout = heads_of_rank(in->model->parameters.place, *whole);
     declare_sharing(in, layer, options);
     layer->rope = options->rope;
+    layer->gated = options->gated;
     layer->dropout = declare_dropout(in, options->dropout_name, options->dropout);
     layer->output_dropout = declare_dropout(in, options->output, options->output_dropout);
     layer->qkv.transposed = layer->output.transposed = options->transposed;
@@ -91,7 +99,8 @@ void attention_declare(const scope *in, attention_layer *layer, const attention_
                        options->qkv_bias, MODULES({options->qkv, queries + 2 * keys, 0}));
     else /* the list ends at the first module without a name */
         declare_linear(in, &layer->qkv, SHARE_OUTPUTS, width, options->qkv_bias,
-                       MODULES({options->query, queries, 0}, {options->reuses_kv ? NULL : options->key, keys, 0},
+                       MODULES({options->query, options->gated ? 2 * queries : queries, 0},
+                               {options->reuses_kv ? NULL : options->key, keys, 0},
                                {options->keys_are_values ? NULL : options->value, keys, 0}));
     CHECK(options->query_norm || !options->normalizes_values);
     if (options->query_norm) {

@@ -12,6 +12,7 @@ typedef struct {
     norm_options head_norm;
     bool norms_span_heads;   /* one norm takes all queries, and one all keys */
     bool normalizes_values;  /* of each head, with `head_norm`'s epsilon and no weight */
+    bool gated;              /* `query` gives a gate after each head, whose sigmoid multiplies that head's result */
     const char *sinks;       /* the tensor, not a module, with a logit for each head */
     attention_layout layout; /* of the whole model: heads, window, scale, cap, ALiBi and the order within `qkv` */
     rope_tables rope;        /* from rope_table */
@@ -31,7 +32,7 @@ typedef struct {
     linear_layer qkv, output;
     parameter *sinks;
     norm_layer query_norm, key_norm, value_norm;
-    bool normalizes_values;
+    bool normalizes_values, gated;
     bool keys_are_values, reuses_kv;
     carried_slot shared_kv;
     attention_layout layout;    /* of this rank's heads */

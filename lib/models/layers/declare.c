@@ -18,6 +18,12 @@ scope scope_new(model *self, const char *prefix_format, ...) {
     return made;
 }
 
+scope scope_within(const scope *in, const char *name) {
+    scope made = *in;
+    CHECK(snprintf(made.prefix, sizeof made.prefix, "%s%s.", in->prefix, name) < (int)sizeof made.prefix);
+    return made;
+}
+
 static tensor_view *add_view(const scope *in, parameter *owner, int64_t rows, view_init init, const char *name,
                              const char *part) {
     return parameters_add_view(&in->model->parameters, owner, rows, init, "%s%s.%s", in->prefix, name, part);
@@ -58,6 +64,21 @@ parameter *declare_table(const scope *in, const char *name, int64_t rows) {
     table->role = ROLE_EMBEDDING;
     add_view(in, table, rows, INIT_NORMAL, name, "weight");
     return table;
+}
+
+parameter *declare_taps(const scope *in, const char *name, int64_t channels, int64_t taps, row_sections sections) {
+    const parameter_store *store = &in->model->parameters;
+    parameter *weight = parameters_add_split(store, in->group, taps, (parameter_split){SPLIT_ROWS, 1});
+    tensor_view *view = add_view(in, weight, channels, INIT_NORMAL, name, "weight");
+    view->slabs = channels;
+    parameters_cut_view(store, view, sections);
+    return weight;
+}
+
+parameter *declare_split_vector(const scope *in, const char *name, const char *part, int64_t size, view_init init) {
+    parameter *vector = parameters_add_split(&in->model->parameters, in->group, 0, (parameter_split){SPLIT_ROWS, 1});
+    add_view(in, vector, size, init, name, part);
+    return vector;
 }
 
 /* A table with a row for each token. */

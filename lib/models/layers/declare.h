@@ -13,6 +13,8 @@ typedef struct {
 
 /* In a wrapped model, the prefix becomes the wrapper's (models/wrapped.h). */
 scope scope_new(model *self, const char *prefix_format, ...) PRINTF_LIKE(2);
+/* The same group, for the tensors within the module `name`. */
+scope scope_within(const scope *in, const char *name);
 
 typedef struct {
     const char *name;
@@ -37,6 +39,10 @@ typedef enum {
 void declare_linear(const scope *in, linear_layer *layer, linear_share share, int64_t inputs, bool bias,
                     const module *modules);
 parameter *declare_table(const scope *in, const char *name, int64_t rows);
+/* The weight of a depthwise convolution, [channels, 1, taps], which tensor parallelism splits by channels. */
+parameter *declare_taps(const scope *in, const char *name, int64_t channels, int64_t taps, row_sections sections);
+/* The vector `name`.`part`, of which each rank of a tensor-parallel group has its share. */
+parameter *declare_split_vector(const scope *in, const char *name, const char *part, int64_t size, view_init init);
 dropout_site declare_dropout(const scope *in, const char *name, float rate);
 /* A slot for blocks_carry. `what` is for messages, and must outlive the architecture. */
 carried_slot declare_carried(model *self, const char *what);

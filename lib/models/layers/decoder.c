@@ -5,6 +5,8 @@ typedef struct {
     float branch_scale;
     mixer_kind mixer;
     attention_layer attention;
+    deltanet_layer deltanet;
+    short_convolution_layer short_convolution;
     bool has_experts;
     mlp_layer mlp;
     experts_layer experts;
@@ -12,10 +14,19 @@ typedef struct {
 
 static void mixer_declare(const scope *in, decoder_layer *w, const decoder_options *options) {
     w->mixer = options->mixer;
-    attention_declare(in, &w->attention, &options->attention);
+    if (w->mixer == MIXER_DELTANET)
+        deltanet_declare(in, &w->deltanet, &options->deltanet);
+    else if (w->mixer == MIXER_SHORT_CONVOLUTION)
+        short_convolution_declare(in, &w->short_convolution, &options->short_convolution);
+    else
+        attention_declare(in, &w->attention, &options->attention);
 }
 
 static tensor *mixer_apply(tape *t, const decoder_layer *w, tensor *x, tensor *residual) {
+    if (w->mixer == MIXER_DELTANET)
+        return deltanet_apply(t, &w->deltanet, x, residual);
+    if (w->mixer == MIXER_SHORT_CONVOLUTION)
+        return short_convolution_apply(t, &w->short_convolution, x, residual);
     return attention_apply(t, &w->attention, x, residual);
 }
 

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "models/layers/attention.h"
+#include "models/layers/deltanet.h"
 #include "models/layers/experts.h"
+#include "models/layers/short_convolution.h"
 
 typedef enum {
     NORM_BEFORE_BRANCH,        /* x + branch(norm(x)) */
@@ -13,7 +15,7 @@ typedef enum {
 } norm_placement;
 
 /* What carries information between a record's tokens. */
-typedef enum { MIXER_ATTENTION } mixer_kind;
+typedef enum { MIXER_ATTENTION, MIXER_DELTANET, MIXER_SHORT_CONVOLUTION } mixer_kind;
 
 typedef struct {
     /* The names in the model's files of the norms that the placement has. */
@@ -23,6 +25,8 @@ typedef struct {
     float branch_scale;
     mixer_kind mixer; /* only its options are read */
     attention_options attention;
+    deltanet_options deltanet;
+    short_convolution_options short_convolution;
     bool has_experts; /* in place of the MLP */
     mlp_options mlp;
     experts_options experts;

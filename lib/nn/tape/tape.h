@@ -73,7 +73,7 @@ struct tape {
     bool recording;     /* false in evaluation, which also has no dropout */
     bool masks;         /* dropout applies though nothing is recorded, since backward will run it all again */
     bool repeating;     /* a block runs again for backward, so nothing may be counted twice */
-    bool keeps_results; /* of norms and gates, which backward would otherwise make again */
+    bool keeps_results; /* of norms, gates and convolutions, which backward would otherwise make again */
     /* The activations' gradients are those of this times the summed loss; parameters' are of the plain sum. */
     float gradient_scale;
     double flops; /* the matmuls' and attention's */

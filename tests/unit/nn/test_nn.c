@@ -23,7 +23,8 @@ static const char llama_sizes[] = "\"intermediate_size\": 12, \"num_key_value_he
 
 static char *all_linear[] = {ADAPTER_ALL_LINEAR};
 
-static fixture *fixture_tuned(const char *table, const char *keys, adapter_kind kind, bool classifies) {
+static fixture *fixture_sized(const char *table, const char *keys, adapter_kind kind, bool classifies,
+                              int64_t capacity) {
     file_path folder = scratch_folder(), path = path_join(folder.text, "config.json");
     char *text =
         text_format("{\"vocab_size\": 11, \"hidden_size\": 8, \"num_hidden_layers\": 2, \"num_attention_heads\": 2,"
@@ -40,7 +41,7 @@ static fixture *fixture_tuned(const char *table, const char *keys, adapter_kind 
     f->classes = classifies ? json_build("[sss]", "a", "b", "c") : NULL;
     const model_tuning tuning = {f->classes, .adapter = {kind, .rank = 2, .alpha = 3, .dropout = 0.2,
                                                          .targets = {all_linear, 1, 1}, .prompt_rows = 2}};
-    f->model = model_new(&(model_spec){&f->architecture, .tuning = tuning}, f->on, CAPACITY, (frozen_home){0});
+    f->model = model_new(&(model_spec){&f->architecture, .tuning = tuning}, f->on, capacity, (frozen_home){0});
     EACH (view, &f->model->parameters.views) {
         view->init = view->init == INIT_ONES ? INIT_ONES : INIT_NORMAL; /* a zero would hide a wrong gradient */
         weights_randomize(&f->model->parameters, view, 1, 0.4F);
@@ -48,8 +49,12 @@ static fixture *fixture_tuned(const char *table, const char *keys, adapter_kind 
     parameters_allocate_gradient(&f->model->parameters, NULL);
     f->tape = (tape){f->on, &f->rows, .gradient_scale = 4};
     ragged_init(&f->rows, f->on,
-                (ragged_capacity){CAPACITY, CAPACITY, .prompt_rows = adapter_prompt_rows(&tuning.adapter)});
+                (ragged_capacity){capacity, capacity, .prompt_rows = adapter_prompt_rows(&tuning.adapter)});
     return f;
+}
+
+static fixture *fixture_tuned(const char *table, const char *keys, adapter_kind kind, bool classifies) {
+    return fixture_sized(table, keys, kind, classifies, CAPACITY);
 }
 
 static fixture *fixture_new(const char *table, const char *keys) {
@@ -68,7 +73,7 @@ static void fixture_free(fixture *f) {
 
 /* Training has dropout, and adds to the gradient. */
 static double summed_loss(fixture *f, const int32_t *ids, const int32_t *offsets, int64_t records, bool trains) {
-    static const int32_t rows[] = {0, 1, 2}, classes[] = {2, 0};
+    static const int32_t rows[] = {0, 1, 2, 3}, classes[] = {2, 0};
     const data_batch batch = {
         offsets[records], records, records,
         offsets,          rows,    .arrays = {{&input_ids_array, ids}, {&labels_array, ids}, {&label_array, classes}}};
@@ -100,6 +105,12 @@ static double nudge(fixture *f, const tensor_view *view, float distance) {
     return along;
 }
 
+static const char lfm2[] = "\"model_type\": \"lfm2\", \"full_attn_idxs\": [1], \"conv_bias\": true,"
+                           "\"block_auto_adjust_ff_dim\": false, \"pad_token_id\": null";
+static const char qwen3_5[] = "\"model_type\": \"qwen3_5_text\", \"full_attention_interval\": 2,"
+                              "\"linear_num_key_heads\": 1, \"linear_num_value_heads\": 2, \"linear_key_head_dim\": 4,"
+                              "\"linear_value_head_dim\": 3, \"partial_rotary_factor\": 0.7";
+
 static const char *const variants[] = {
     "\"model_type\": \"llama\", \"attention_bias\": true, \"mlp_bias\": true, \"attention_dropout\": 0.2",
     "\"model_type\": \"mistral\", \"sliding_window\": 3",
@@ -107,6 +118,8 @@ static const char *const variants[] = {
     "\"model_type\": \"gpt2\", \"scale_attn_by_inverse_layer_idx\": true",
     "\"model_type\": \"bloom\", \"hidden_dropout\": 0.2, \"attention_dropout\": 0.1",
     "\"model_type\": \"bloom\", \"apply_residual_connection_post_layernorm\": true",
+    qwen3_5,
+    lfm2,
 };
 
 static void assert_gradients_match(fixture *f) {
@@ -151,6 +164,8 @@ TEST(the_cache_gives_the_logits_of_the_whole_text) {
         ragged_load_text(&f->rows, f->on, ids, 8, 0);
         compute_logits(f, whole);
         f->rows.caching = true;
+        ragged_load_text(&f->rows, f->on, ids + 2, 5, 0); /* another text, of which nothing may stay */
+        compute_logits(f, continued);
         for (int64_t count = 3; count <= 8; count++) {
             ragged_load_text(&f->rows, f->on, ids, count, count == 3 ? 0 : count - 1);
             compute_logits(f, continued);
@@ -167,6 +182,33 @@ TEST(packed_records_do_not_see_each_other) {
     assert_true(fabs(summed_loss(f, ids, offsets, 2, false) - apart) <= 1e-6 * apart);
     assert_int_equal(f->rows.shape.targets, 6);
     fixture_free(f);
+}
+
+/* The records start inside a chunk of the delta rule, and one is shorter than the convolution. */
+TEST(no_state_or_history_leaks_between_records) {
+    enum { TOKENS = 290, RECORDS = 3 };
+    static const int32_t starts[RECORDS + 1] = {0, 141, 143, TOKENS};
+    const char *const hybrids[] = {qwen3_5, lfm2};
+    for (size_t i = 0; i < COUNT(hybrids); i++) {
+        fixture *f = fixture_sized("auto", hybrids[i], ADAPTER_NONE, false, TOKENS);
+        int32_t text[TOKENS];
+        softmax_statistics before[TOKENS];
+        for (int token = 0; token < TOKENS; token++)
+            text[token] = (int32_t)(random_bits(1, (uint64_t)token) % 11);
+        summed_loss(f, text, starts, RECORDS, false);
+        for (int changed = 0; changed < RECORDS; changed++) {
+            memcpy(before, f->rows.statistics, (TOKENS - RECORDS) * sizeof *before);
+            for (int token = starts[changed]; token < starts[changed + 1]; token++)
+                text[token] = (text[token] + 1) % 11;
+            summed_loss(f, text, starts, RECORDS, false);
+            for (int record = 0; record < RECORDS; record++) {
+                const int first = starts[record] - record, targets = starts[record + 1] - starts[record] - 1;
+                const bool same = !memcmp(before + first, f->rows.statistics + first, (size_t)targets * sizeof *before);
+                assert_true(same == (record != changed));
+            }
+        }
+        fixture_free(f);
+    }
 }
 
 TEST(a_step_gives_back_all_it_takes) {
@@ -232,6 +274,7 @@ int main(void) {
         cmocka_unit_test(fillers_add_nothing_to_a_gradient_or_to_the_count_of_work),
         cmocka_unit_test(the_cache_gives_the_logits_of_the_whole_text),
         cmocka_unit_test(packed_records_do_not_see_each_other),
+        cmocka_unit_test(no_state_or_history_leaks_between_records),
         cmocka_unit_test(a_step_gives_back_all_it_takes),
         cmocka_unit_test(a_tied_embedding_is_announced_once_and_last),
     };

@@ -193,6 +193,13 @@ static const struct {
     {"\"model_type\": \"gpt2\", \"n_positions\": 32", {3, 4}},
     {"\"model_type\": \"bloom\", \"hidden_dropout\": 0.2, \"attention_dropout\": 0.1", {2, 3}},
     {"\"model_type\": \"bloom\", \"apply_residual_connection_post_layernorm\": true", {4, 3}},
+    {"\"model_type\": \"lfm2\", \"full_attn_idxs\": [1], \"conv_bias\": true, \"num_key_value_heads\": 6, "
+     "\"block_multiple_of\": 5",
+     {2, 3}},
+    {"\"model_type\": \"qwen3_5_text\", \"full_attention_interval\": 2, \"num_key_value_heads\": 6, \"head_dim\": 8,"
+     "\"linear_num_key_heads\": 6, \"linear_num_value_heads\": 12, \"linear_key_head_dim\": 4, "
+     "\"linear_value_head_dim\": 3",
+     {3, 2}},
 };
 
 TEST(every_family_and_adapter_has_the_gradient_of_one_process) {
