@@ -4,9 +4,11 @@ import json
 
 import pytest
 
-from families.hybrid import CASES, LFM2, QWEN3_5
+from family_case import FAMILY_CASES
 from harness import Run, gradpipe, refused, write_json
 from run_files import read_safetensors
+
+QWEN3_5, LFM2 = FAMILY_CASES["qwen3_5"].config, FAMILY_CASES["lfm2"].config
 
 
 @pytest.mark.parametrize("config", [QWEN3_5, LFM2], ids=["qwen3_5", "lfm2"])
@@ -20,7 +22,7 @@ def test_the_plans_memory_is_linear_in_the_length(tmp_path, config):
 
 
 def test_split_sections_are_saved_in_their_places(tmp_path):
-    plain, split = (CASES["qwen3_5"].run(tmp_path, each, run__steps=1) for each in ("plain", "split"))
+    plain, split = (FAMILY_CASES["qwen3_5"].run(tmp_path, each, run__steps=1) for each in ("plain", "split"))
     expected = read_safetensors(plain.run().folder / "final/model.safetensors")
     saved = read_safetensors(split.run("trainer.tensor_parallel=2").folder / "final/model.safetensors")
     assert expected["model.layers.0.linear_attn.conv1d.weight"][0] == [80, 1, 4]
@@ -31,11 +33,11 @@ def test_split_sections_are_saved_in_their_places(tmp_path):
 @pytest.mark.parametrize("name", ["qwen3_5", "lfm2"])
 def test_generating_past_the_context_starts_the_state_afresh(tmp_path, name):
     """Each id must be what its last 12 ids give as a prompt of their own."""
-    config = CASES[name].config | {"max_position_embeddings": 12, "initializer_range": 0.3}
+    config = FAMILY_CASES[name].config | {"max_position_embeddings": 12, "initializer_range": 0.3}
     model = write_json(tmp_path / "short/config.json", config)
     text = [{"text": "abcdefgabcdefgabcdefg"[start:][:11]} for start in range(7)] * 2
     settings = {"loader__seq_len": 12, "run__steps": 20, "trainer__optimizer": "adamw", "trainer__lr": 0.01}
-    folder = CASES[name].run(tmp_path, "run", model, text, **settings).run().folder
+    folder = FAMILY_CASES[name].run(tmp_path, "run", model, text, **settings).run().folder
 
     def continued(prompts, count):
         options = ["--tokens", count, "--temperature", 0, "--json"]

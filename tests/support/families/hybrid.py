@@ -36,7 +36,7 @@ QWEN3_5_LONG = {
 }
 MIXTURE = {
     "model_type": "qwen3_5_moe_text",
-    "moe_intermediate_size": 18,
+    "moe_intermediate_size": 20,
     "shared_expert_intermediate_size": 27,
     "num_experts": 6,
     "num_experts_per_tok": 2,
