@@ -12,9 +12,9 @@
 bool model_file_check(const char *folder, const char *name, error *err);
 
 /* The files that go wherever a tokenizer.json goes. */
-#define TOKENIZER_COMPANIONS                                                                                      \
-    "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "vocab.json", \
-        "merges.txt", "tokenizer.model"
+#define TOKENIZER_COMPANIONS                                                                        \
+    "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", \
+        "chat_template.json", "vocab.json", "merges.txt", "tokenizer.model"
 
 /* Appends the names of the model's files in CHAT_TEMPLATES_FOLDER. */
 void model_file_list_templates(const char *folder, text_list *names);

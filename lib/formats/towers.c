@@ -63,7 +63,3 @@ bool towers_write_leading(const tower_list *towers, safetensors_writer *writer, 
 bool towers_write_trailing(const tower_list *towers, safetensors_writer *writer, error *err) {
     return write_range(towers, towers->leading, towers->tensors.count, writer, err);
 }
-
-bool towers_keep_file(const char *folder, const char *name, bool has_template) {
-    return path_exists(path_join(folder, name).text) && !(has_template && text_equal(name, "chat_template.json"));
-}

@@ -7,8 +7,7 @@
 /* A checkpoint has them in a file of their own. */
 #define TOWERS_FILE "towers.safetensors"
 /* The files with which transformers prepares the towers' input. */
-#define PROCESSOR_FILES \
-    "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json", "chat_template.json"
+#define PROCESSOR_FILES "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"
 
 /* Zeroed, there are none. */
 typedef struct {
@@ -27,7 +26,3 @@ void towers_enter(const tower_list *towers, json_t *list);
 /* Call these before and after writing the file's other tensors. */
 bool towers_write_leading(const tower_list *towers, safetensors_writer *writer, error *err);
 bool towers_write_trailing(const tower_list *towers, safetensors_writer *writer, error *err);
-
-/* Whether this one of the PROCESSOR_FILES in `folder` goes along. `has_template` says that the new folder has a
- * chat_template.jinja, which a processor would pass over for the older chat_template.json. */
-bool towers_keep_file(const char *folder, const char *name, bool has_template);

@@ -33,8 +33,9 @@ static const struct {
 };
 
 /* Without these, tokenizer.json would silently give other rows. */
-static const char *const tokenizer_essentials[] = {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-                                                   "added_tokens.json", "chat_template.jinja"};
+static const char *const tokenizer_essentials[] = {"tokenizer.json",          "tokenizer_config.json",
+                                                   "special_tokens_map.json", "added_tokens.json",
+                                                   "chat_template.jinja",     "chat_template.json"};
 
 typedef struct {
     text_list needed, spare;

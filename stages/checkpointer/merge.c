@@ -224,9 +224,8 @@ static bool write_tokenizer(const merger *self, json_t *config, const char *draf
 static bool write_processor(const merger *self, const char *draft, error *err) {
     static const char *const names[] = {PROCESSOR_FILES};
     const char *base = self->adapted.source.base.folder.text;
-    const bool has_template = path_exists(path_join(draft, "chat_template.jinja").text);
     for (size_t i = 0; i < COUNT(names) && self->adapted.architecture.wrapper; i++)
-        if (towers_keep_file(base, names[i], has_template) && !model_export_copy(base, names[i], draft, err))
+        if (path_exists(path_join(base, names[i]).text) && !model_export_copy(base, names[i], draft, err))
             return false;
     return true;
 }

@@ -17,11 +17,8 @@ static bool open_files(tower_source *self, const char *folder, error *err) {
 
 static bool add_processor_files(const char *folder, companion_list *companions, error *err) {
     static const char *const names[] = {PROCESSOR_FILES};
-    bool has_template = false;
-    EACH (file, companions)
-        has_template |= text_equal(file->name, "chat_template.jinja");
     for (size_t i = 0; i < COUNT(names); i++) {
-        if (!towers_keep_file(folder, names[i], has_template))
+        if (!path_exists(path_join(folder, names[i]).text))
             continue;
         PUSH(companions, (companion){.name = text_copy(names[i])});
         if (!model_file_check(folder, names[i], err) ||

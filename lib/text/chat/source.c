@@ -97,6 +97,16 @@ static bool read_config_templates(chat_source *self, const char *path, const jso
            fail(err, ERR_INPUT, "%s: chat_template has no template named default", path);
 }
 
+/* Some models with a vision tower have their template only in their processor's older file. */
+static bool read_processor_template(chat_source *self, const tokenizer *tokens, error *err) {
+    json_t *file;
+    const bool ok = companions_settings(tokens, "chat_template.json", &file, err) &&
+                    read_config_templates(self, companion_path(tokens, "chat_template.json").text,
+                                          json_object_get(file, "chat_template"), err);
+    json_decref(file);
+    return ok;
+}
+
 static bool read_templates(chat_source *self, const tokenizer *tokens, const json_t *config, error *err) {
     if (!read_template_file(&self->plain, tokens, "chat_template.jinja", err) ||
         !read_template_file(&self->with_tools, tokens, CHAT_TEMPLATES_FOLDER "/tool_use.jinja", err))
@@ -105,6 +115,8 @@ static bool read_templates(chat_source *self, const tokenizer *tokens, const jso
         return fail(err, ERR_INPUT, "%s has no chat_template.jinja to go with it", self->with_tools.name);
     if (!self->plain.name && !read_config_templates(self, companion_path(tokens, "tokenizer_config.json").text,
                                                     json_object_get(config, "chat_template"), err))
+        return false;
+    if (!self->plain.name && !read_processor_template(self, tokens, err))
         return false;
     return self->plain.name ||
            hub_check_complete(companion_folder(tokens, "chat_template.jinja"), "chat_template.jinja", err);

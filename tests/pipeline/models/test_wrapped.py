@@ -1,6 +1,7 @@
 """A language model that is published with towers: they reach every export byte for byte. tests/parity holds the
 maths, and the names, to transformers and peft."""
 
+import contextlib
 import json
 import os
 import random
@@ -11,7 +12,8 @@ import struct
 import pytest
 
 from cases import TOLERANCE
-from harness import TINY_LLAMA, Run, assert_same_run, gradpipe, refused, write_json
+from harness import TINY_LLAMA, Run, assert_same_run, gradpipe, refused, write_json, write_records
+from mock_hub import MockHub
 from servers import serve, through, wait_for
 from tuning_models import answer, make_base, tuning
 
@@ -185,6 +187,25 @@ def test_a_classifier_keeps_the_towers(tmp_path, alone):
     assert "score.weight" in assert_whole(final)
     assert "architectures" not in json.loads((final / "config.json").read_text())  # transformers has no such class
     assert answer("predict", final, "--text", "so it goes")["label"] == "yes"
+
+
+@LONG
+def test_from_the_hub_with_a_template_that_only_the_processor_has(tmp_path, alone, monkeypatch):
+    base = wrap(alone, tmp_path / "base")
+    turns = "{% for m in messages %}{{ m.role[0] + '>' + m.content + eos_token }}{% endfor %}"
+    template = {"chat_template": turns + "{{ 'a>' if add_generation_prompt }}"}
+    write_json(base / "chat_template.json", template)
+    chat = {"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]}
+    settings = {"run__tokenizer": None, "loader__data": write_records(tmp_path / "chats.jsonl", [chat] * 4)}
+    with contextlib.closing(MockHub()) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+        monkeypatch.delenv("HF_HUB_OFFLINE")
+        hub.push("acme/seeing", {path.name: path.read_bytes() for path in base.iterdir()})
+        final = Run(tmp_path, run__model="acme/seeing", loader__seq_len=60, **settings).run().folder / "final"
+    assert_whole(final)
+    assert json.loads((final / "chat_template.json").read_text()) == template
+    assert not (final / "chat_template.jinja").exists()  # which the default template would have left
 
 
 def test_an_adapter_names_the_language_model_alone_and_merges(tmp_path, alone):
