@@ -29,7 +29,7 @@ TEXTS = [
     "a<s>a </s>  a<unk>",
     "e\u0301 a<b>a ab",
     "12",
-    "a\u0316<mask>\n▁▁a<eos>",
+    "a\u0316<mask>\n▁▁a<eos>a",
 ]
 GENERIC, GPT2, QWEN, LLAMA = (
     {"tokenizer_class": name}

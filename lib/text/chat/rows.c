@@ -268,7 +268,8 @@ static void leave_out_results(const chat_format *format, const chat_input *chat,
             index++;
         for (size_t end = turn.bytes.end; turn.message >= 0 && --index > (size_t)turn.message;) {
             const text_slice result = content_of(json_array_get(chat->messages, index));
-            if (rendering->turns[index].end || !(result.size + format->result_closing.count))
+            if (rendering->turns[index].end > rendering->turns[turn.message].end ||
+                !(result.size + format->result_closing.count))
                 continue;
             const byte_range found = find_result(format, whole, (byte_range){turn.bytes.start, end}, result,
                                                  index == (size_t)turn.message + 1);
