@@ -1,10 +1,12 @@
 /* The ops that know about positions and records. */
 #include "nn/ops/ops.h"
+#include "nn/ops/products.h"
 
 typedef struct {
     const attention_layout *layout;
     const rope_tables *rope;
     tensor *qkv, *out;
+    tensor_recipe of_qkv;
 } rope_saved;
 
 static void rotate_heads(tape *t, const rope_saved *s, const float *table, int64_t heads, activation *x, bool reverse) {
@@ -32,15 +34,25 @@ static void rope_backward(tape *t, const void *saved) {
     tape_give_grad(t, s->qkv, &s->out->grad);
 }
 
+static void repeat_rope(tape *t, const tensor *out) {
+    const rope_saved *s = recipe_saved(t, out);
+    tensor unrotated = *out;
+    unrotated.recipe = s->of_qkv;
+    unrotated.recipe.run(t, &unrotated);
+    rotate(t, s, out->data, false);
+}
+
 tensor *op_rope(tape *t, tensor *qkv, const attention_layout *layout, const rope_tables *rope) {
     CHECK(!layout->interleaved && !(rope->query_table && rope->long_table));
     tape_read(t, qkv);
     const activation *values = qkv->data;
-    const rope_saved s = {layout, rope, qkv, tape_tensor_reusing(t, qkv)};
+    const rope_saved s = {layout, rope, qkv, tape_tensor_reusing(t, qkv), qkv->recipe};
     if (s.out->data != values)
         copy_rows(t, qkv, values, s.out->data);
     rotate(t, &s, s.out->data, false);
     RECORD(t, qkv->needs_grad, s.out, rope_backward, s);
+    if (s.of_qkv.run)
+        tensor_repeats_record(t, s.out, repeat_rope);
     return s.out;
 }
 
@@ -83,6 +95,7 @@ static void end_attention(tape *t, const attention_args *args) {
 
 static void attention_backward(tape *t, const void *saved) {
     const attention_saved *s = saved;
+    product_restore_input(t, s->qkv, true);
     attention_grad_args args = {.forward = begin_attention(t, s, true),
                                 .out_grad = s->out->grad,
                                 .factor = tape_unscale(t),
@@ -105,7 +118,7 @@ static const activation *extend_cache(tape *t, const tensor *qkv) {
 tensor *op_attention(tape *t, tensor *qkv, const attention_layout *layout, const parameter *sinks,
                      dropout_site dropout) {
     const bool needs_grad = qkv->needs_grad || parameter_trains(sinks);
-    tape_save_if(t, qkv, needs_grad);
+    tape_save_if(t, qkv, product_saves_input(t, qkv, needs_grad));
     dropout.first_part = (uint32_t)layout->heads_before;
     attention_saved s = {layout, sinks, dropout, qkv,
                          .out = tape_tensor(t, qkv->rows, layout->heads * layout->head_width)};

@@ -161,6 +161,22 @@ static void head_norm_backward(tape *t, const void *saved) {
     tape_give_grad(t, s->x, &x_grad);
 }
 
+static void run_head_norm(tape *t, const head_norm_saved *s, const tensor *out) {
+    whole_runs whole[HEAD_PARTS] = {0};
+    float *sums = sum_over_ranks(t, s, NULL, whole);
+    for (const norm_part *part = s->parts; part < s->parts + HEAD_PARTS; part++) {
+        if (part->layer)
+            run_part(t->device, part, s->x, NULL, out, whole[part - s->parts]);
+        else
+            copy_part(t, part, s->x, s->x->data, out->data);
+    }
+    device_release(t->device, sums, sums_bytes(t));
+}
+
+static void repeat_head_norm(tape *t, const tensor *out) {
+    run_head_norm(t, recipe_saved(t, out), out);
+}
+
 tensor *op_head_norm(tape *t, tensor *qkv, const attention_layout *layout, const norm_layer *query_norm,
                      const norm_layer *key_norm, const norm_layer *value_norm) {
     const int64_t width = layout->head_width, queries = layout->heads * width, keys = layout->kv_heads * width;
@@ -170,20 +186,18 @@ tensor *op_head_norm(tape *t, tensor *qkv, const attention_layout *layout, const
                          tape_tensor(t, qkv->rows, qkv->width),
                          {part_of(query_norm, 0, queries, width), part_of(keys ? key_norm : NULL, queries, keys, width),
                           part_of(keys ? value_norm : NULL, queries + keys, keys, width)}};
-    whole_runs whole[HEAD_PARTS] = {0};
-    float *sums = sum_over_ranks(t, &s, NULL, whole);
-    bool needed = qkv->needs_grad;
+    bool needed = qkv->needs_grad, is_local = true;
     for (norm_part *part = s.parts; part < s.parts + HEAD_PARTS; part++) {
-        if (!part->layer) {
-            copy_part(t, part, qkv, qkv->data, s.out->data);
+        if (!part->layer)
             continue;
-        }
         CHECK(!part->layer->bias);
         part->statistics = tape_scratch(t, statistics_row_bytes(part));
-        run_part(t->device, part, qkv, NULL, s.out, whole[part - s.parts]);
         needed |= parameter_trains(part->layer->weight);
+        is_local &= !is_shared(part);
     }
-    device_release(t->device, sums, sums_bytes(t));
+    run_head_norm(t, &s, s.out);
     RECORD(t, needed, s.out, head_norm_backward, s);
+    if (is_local) /* else repeating it would cost another sum over the ranks */
+        tensor_repeats_record(t, s.out, repeat_head_norm);
     return s.out;
 }

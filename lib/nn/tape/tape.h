@@ -24,6 +24,7 @@ typedef struct {
     union {
         const void *layer;
         gate_kind kind;
+        size_t node; /* see tensor_repeats_record */
     };
     const tensor *second; /* input, which the op saves too; or NULL */
 } tensor_recipe;
@@ -120,6 +121,17 @@ void *tape_scratch_bytes(tape *t, int64_t bytes);
 void tape_record(tape *t, bool needed, tensor *out, void (*backward)(tape *, const void *), const void *saved,
                  size_t size);
 #define RECORD(t, needed, out, backward, saved) tape_record(t, needed, out, backward, &(saved), sizeof(saved))
+
+/* After RECORD: gives `out` a recipe that works from what the op saved, which `run` gets from recipe_saved. An op that
+ * recorded nothing leaves no recipe. */
+static inline void tensor_repeats_record(const tape *t, tensor *out, void (*run)(tape *, const tensor *)) {
+    if (out->needs_grad)
+        out->recipe = (tensor_recipe){.run = run, .node = t->nodes.count - 1};
+}
+
+static inline const void *recipe_saved(const tape *t, const tensor *out) {
+    return t->nodes.items[out->recipe.node].saved;
+}
 
 /* ---- Running ---- */
 

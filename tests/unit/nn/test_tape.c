@@ -245,6 +245,13 @@ GRAPH(norms_of_each_kind) {
     return op_norm_add(t, sum, &weightless, sum);
 }
 
+/* Attention may make its input again, through RoPE and the norm. */
+GRAPH(attention_after_a_head_norm) {
+    tensor *normed = op_head_norm(t, x, &layout, &f->head_norm, &f->offset_norm, NULL);
+    tensor *rotated = op_rope(t, consume(normed), &layout, &f->rope);
+    return op_attention(t, consume(rotated), &layout, NULL, (dropout_site){0});
+}
+
 GRAPH(a_result_is_unused) {
     tensor *out = op_linear(t, x, &f->first, NULL);
     op_norm(t, out, &f->norm);
@@ -259,6 +266,7 @@ TEST(gradients_match_finite_differences) {
                              gates_leave_their_input,
                              gates_of_two_tensors,
                              norms_of_each_kind,
+                             attention_after_a_head_norm,
                              attention_ops_leave_their_input,
                              overlapping_columns,
                              a_result_is_unused};
