@@ -266,6 +266,22 @@ def test_unsupported_smollm3_configs(changes, cause):
 
 
 @pytest.mark.parametrize(
+    ("family", "key", "value", "cause"),
+    [
+        ("gemma2", "final_logit_softcapping", 0, "must be a number from 1e-30"),
+        ("gemma2", "hidden_activation", "relu", '"relu" is not supported'),
+        ("gemma3_text", "use_bidirectional_attention", True, "must be false"),
+        ("granite", "logits_scaling", 0, "must be a number from 1e-30"),
+        ("granite", "classification_head", "pooler", '"pooler" is not supported'),
+        ("olmo3", "sliding_window", None, "is null, but"),
+    ],
+)
+def test_unsupported_gemma_granite_and_olmo_configs(family, key, value, cause):
+    config = TINY_LLAMA | {"model_type": family, key: value}
+    refuse("config.json", f"{key} {cause}", run__model=write_json(Path("config.json"), config))
+
+
+@pytest.mark.parametrize(
     ("changes", "cause"),
     [
         ({"rope_scaling": {"type": "linear", "rope_type": "yarn", "factor": 2}}, "rope_type is given twice"),

@@ -74,7 +74,13 @@ CASES = {
         tie_word_embeddings=True,
     ),
     "granite-biased": other(
-        "granite", mlp_bias=True, residual_multiplier=0.3, logits_scaling=0.8, hidden_act="gelu_new", pad_token_id=None
+        "granite",
+        attention_multiplier=0.2,
+        mlp_bias=True,
+        residual_multiplier=0.3,
+        logits_scaling=0.8,
+        hidden_act="gelu_new",
+        pad_token_id=None,
     ),
     "olmo2": first("olmo2", rope_theta=300.0),
     "olmo2-tied": other("olmo2", head_dim=16, num_key_value_heads=2, tie_word_embeddings=True, hidden_act="sigmoid"),

@@ -110,6 +110,9 @@ static const char lfm2[] = "\"model_type\": \"lfm2\", \"full_attn_idxs\": [1], \
 static const char qwen3_5[] = "\"model_type\": \"qwen3_5_text\", \"full_attention_interval\": 2,"
                               "\"linear_num_key_heads\": 1, \"linear_num_value_heads\": 2, \"linear_key_head_dim\": 4,"
                               "\"linear_value_head_dim\": 3, \"partial_rotary_factor\": 0.7";
+static const char gemma_keys[] = "\"model_type\": \"gemma2\", \"final_logit_softcapping\": 1.5";
+static const char granite_keys[] =
+    "\"model_type\": \"granite\", \"logits_scaling\": 3, \"embedding_multiplier\": 2, \"residual_multiplier\": 0.5";
 
 static const char *const variants[] = {
     "\"model_type\": \"llama\", \"attention_bias\": true, \"mlp_bias\": true, \"attention_dropout\": 0.2",
@@ -120,6 +123,9 @@ static const char *const variants[] = {
     "\"model_type\": \"bloom\", \"apply_residual_connection_post_layernorm\": true",
     qwen3_5,
     lfm2,
+    gemma_keys,
+    granite_keys,
+    "\"model_type\": \"olmo2\", \"pad_token_id\": null",
 };
 
 static void assert_gradients_match(fixture *f) {
@@ -174,6 +180,38 @@ TEST(the_cache_gives_the_logits_of_the_whole_text) {
             assert_true(fabsf(whole[id] - continued[id]) <= 1e-5F);
         fixture_free(f);
     }
+}
+
+/* Greedy decoding would not notice a missing cap or divisor, which keep the logits' order. */
+TEST(generation_has_the_probabilities_of_training) {
+    const char *const keys[] = {gemma_keys, granite_keys};
+    for (size_t i = 0; i < COUNT(keys); i++) {
+        fixture *f = fixture_new("auto", keys[i]);
+        const double loss = summed_loss(f, ids, (const int32_t[]){0, 2}, 1, false);
+        float logits[11];
+        ragged_load_text(&f->rows, f->on, ids, 1, 0);
+        compute_logits(f, logits);
+        double sum = 0;
+        for (size_t id = 0; id < COUNT(logits); id++)
+            sum += exp((double)logits[id]);
+        assert_true(fabs(log(sum) - logits[ids[1]] - loss) <= 1e-5);
+        fixture_free(f);
+    }
+}
+
+/* Only the policy changes here, so that nothing but the scale is rounded. */
+TEST(gemma_rounds_its_embedding_scale_to_the_type_of_the_weights) {
+    const float scales[] = {[DTYPE_F32] = sqrtf(8), [DTYPE_BF16] = 2.828125F};
+    fixture *f = fixture_new("ref", gemma_keys);
+    const float *row = (const float *)parameter_values(f->model->output.weight) + ids[0] * 8;
+    ragged_load_text(&f->rows, f->on, ids, 1, 0);
+    for (dtype type = DTYPE_F32; type <= DTYPE_BF16; type++) {
+        f->on->settings.precision.matrices = type;
+        const tensor *x = blocks_run(&f->model->blocks, &f->tape, 0, 1, NULL);
+        assert_true(row[0] != 0 && ((const float *)x->data)[0] == row[0] * scales[type]);
+        tape_forget(&f->tape, NULL);
+    }
+    fixture_free(f);
 }
 
 TEST(packed_records_do_not_see_each_other) {
@@ -273,6 +311,8 @@ int main(void) {
         cmocka_unit_test(gradients_match_finite_differences),
         cmocka_unit_test(fillers_add_nothing_to_a_gradient_or_to_the_count_of_work),
         cmocka_unit_test(the_cache_gives_the_logits_of_the_whole_text),
+        cmocka_unit_test(generation_has_the_probabilities_of_training),
+        cmocka_unit_test(gemma_rounds_its_embedding_scale_to_the_type_of_the_weights),
         cmocka_unit_test(packed_records_do_not_see_each_other),
         cmocka_unit_test(no_state_or_history_leaks_between_records),
         cmocka_unit_test(a_step_gives_back_all_it_takes),
