@@ -58,7 +58,8 @@ static tensor *forward_norm_before_residual(tape *t, const void *weights, tensor
 static tensor *forward_norm_after_branch(tape *t, const void *weights, tensor *x) {
     const decoder_layer *w = weights;
     x = op_norm_add(t, consume(mixer_apply(t, w, x, NULL)), &w->attention_post_norm, x);
-    return op_norm_add(t, consume(feed_forward_apply(t, w, x, NULL)), &w->mlp_post_norm, x);
+    tensor *branch = feed_forward_apply(t, w, x, NULL);
+    return op_norm_add(t, consume(branch), &w->mlp_post_norm, consume(x));
 }
 
 static tensor *forward_norm_around_branch(tape *t, const void *weights, tensor *x) {
@@ -66,7 +67,7 @@ static tensor *forward_norm_around_branch(tape *t, const void *weights, tensor *
     tensor *branch = mixer_apply(t, w, consume(op_norm(t, x, &w->attention_norm)), NULL);
     x = op_norm_add(t, consume(branch), &w->attention_post_norm, x);
     branch = feed_forward_apply(t, w, consume(op_norm(t, x, &w->mlp_norm)), NULL);
-    return op_norm_add(t, consume(branch), &w->mlp_post_norm, x);
+    return op_norm_add(t, consume(branch), &w->mlp_post_norm, consume(x));
 }
 
 /* If the sum is unused, so is the branch's last product, which recomputation may then skip. */

@@ -60,7 +60,13 @@ typedef struct {
     norm_part part;
 } norm_saved;
 
+static void repeat_sum(tape *t, const tensor *out) {
+    const norm_saved *s = recipe_saved(t, out);
+    run_part(t->device, &s->part, s->x, s->residual, out, (whole_runs){0});
+}
+
 static void repeat_norm(tape *t, const tensor *out) {
+    product_restore_input(t, (tensor *)out->recipe.x, true);
     norm_part part = part_of(out->recipe.layer, 0, out->width, out->width);
     const int64_t bytes = t->rows->capacity.tokens * statistics_row_bytes(&part);
     part.statistics = device_take(t->device, bytes);
@@ -70,6 +76,7 @@ static void repeat_norm(tape *t, const tensor *out) {
 
 static void norm_backward(tape *t, const void *saved) {
     const norm_saved *s = saved;
+    product_restore_input(t, s->x, true);
     bool accumulate;
     activation *x_grad = tape_grad(t, s->x, &accumulate);
     part_backward(t, &s->part, s->x, s->out, x_grad, accumulate, (whole_runs){0});
@@ -79,7 +86,8 @@ static void norm_backward(tape *t, const void *saved) {
 }
 
 tensor *op_norm_add(tape *t, tensor *x, const norm_layer *layer, tensor *residual) {
-    tape_save(t, x);
+    /* Between two branches, the residual stream follows from tensors that are saved anyway. */
+    tape_save_if(t, x, residual || x->recipe.run != repeat_sum || t->keeps_results);
     tape_read(t, residual);
     norm_saved s = {x, residual, tape_tensor(t, x->rows, x->width), part_of(layer, 0, x->width, x->width)};
     CHECK(!layer->bias || s.part.groups == 1);
@@ -89,6 +97,8 @@ tensor *op_norm_add(tape *t, tensor *x, const norm_layer *layer, tensor *residua
         s.out->recipe = (tensor_recipe){repeat_norm, x, .layer = layer};
     RECORD(t, x->needs_grad || parameter_trains(layer->weight) || (residual && residual->needs_grad), s.out,
            norm_backward, s);
+    if (residual && residual->saved)
+        tensor_repeats_record(t, s.out, repeat_sum);
     return s.out;
 }
 

@@ -252,6 +252,15 @@ GRAPH(attention_after_a_head_norm) {
     return op_attention(t, consume(rotated), &layout, NULL, (dropout_site){0});
 }
 
+/* The norm and the linear layer that read `middle` may both make it again. */
+GRAPH(norms_around_two_branches) {
+    tensor *branch = op_linear(t, consume(op_norm(t, x, &f->norm)), &f->first, NULL);
+    tensor *middle = op_norm_add(t, consume(branch), &f->norm, x);
+    tensor *other = op_linear(t, middle, &f->first, NULL);
+    branch = op_linear(t, consume(op_norm(t, middle, &f->norm)), &f->second, other);
+    return op_norm_add(t, consume(branch), &f->norm, consume(middle));
+}
+
 GRAPH(a_result_is_unused) {
     tensor *out = op_linear(t, x, &f->first, NULL);
     op_norm(t, out, &f->norm);
@@ -266,6 +275,7 @@ TEST(gradients_match_finite_differences) {
                              gates_leave_their_input,
                              gates_of_two_tensors,
                              norms_of_each_kind,
+                             norms_around_two_branches,
                              attention_after_a_head_norm,
                              attention_ops_leave_their_input,
                              overlapping_columns,
