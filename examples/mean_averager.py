@@ -26,7 +26,7 @@ def number(figure: float | None) -> float:
 
 
 def pool(questions: list[Message]) -> Message:
-    total = {}
+    total: Message = {}
     for part, merge in (("sums", sum), ("peaks", max)):
         figures = [question.get(part, {}) for question in questions]
         total[part] = {name: merge(number(each.get(name, 0)) for each in figures) for one in figures for name in one}

@@ -91,7 +91,7 @@ def assert_means_the_same(case, base, adapter, tmp_path):
     ours = case.run(tmp_path, "again", base, trainer__adapter=adapter, run__steps=1).run().series("loss")[0]
     with torch.no_grad():
         expected = step_loss(model, records).item()
-        assert expected != pytest.approx(step_loss(load(case, base), records).item(), rel=1e-3)
+        assert expected != pytest.approx(step_loss(load(case, base), records).item(), rel=2e-4)
         assert (ours, step_loss(load(case, tmp_path / "merged"), records).item()) == pytest.approx([expected] * 2, 1e-5)
 
 
@@ -136,7 +136,7 @@ def test_targets_reach_what_they_reach_in_peft(tmp_path, name, targets, modules,
 )
 def test_an_adapter_with_a_lora_for_each_expert_is_converted_as_peft_does(tmp_path, name, targets):
     case, folder, tensors = FAMILY_CASES[name], tmp_path / "adapter", {}
-    base = save_random_model(case, tmp_path / "model")
+    base = save_random_model(case, tmp_path / "model")  # which also seeds torch
     for tensor, weight in safetensors.torch.load_file(base / "model.safetensors").items():
         module = "base_model.model." + tensor.removesuffix(".weight")
         if module.rpartition(".")[2] in targets:

@@ -26,9 +26,14 @@ def use_recurrent_delta_rule(modeling):
 
 
 def load(case, folder, kind=None, **options):
-    """With no key missing and none to spare. Only eager attention has every family's options."""
+    """With no key missing and none to spare. Only the eager code has every option, and experts of any width."""
     model, report = getattr(transformers, kind or case.loader).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **options
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
+        **options,
     )
     assert not any(report.values()), report
     use_recurrent_delta_rule(sys.modules[type(model).__module__])
