@@ -15,6 +15,7 @@ from harness import (
     write_json,
     write_safetensors,
 )
+from peers import ENDLESS, SWARM, Swarm
 from servers import make_key, new_endpoint
 
 CASE = FAMILY_CASES["qwen3_moe"]
@@ -140,3 +141,16 @@ def test_48_layers_of_128_experts_are_trained_saved_and_read_again(tmp_path):
     assert [len(row) for row in run.records("experts")[0]["choices"]] == [128] * 48
     again = Run(tmp_path, "again", run__model=run.folder / "final", run__steps=1, trainer__lr=1e-30).run()
     assert again.weights_hash() == run.weights_hash()
+
+
+@pytest.mark.long
+def test_a_swarm_records_the_load_and_its_peers_must_agree_on_the_balance(tmp_path):
+    swarm = Swarm(tmp_path, **SWARM | ENDLESS, run__model=write_json(tmp_path / "moe/config.json", CASE.config))
+    founder = swarm.add().start()
+    founder.wait_for(lambda: founder.records("step"), "a step")
+    assert "router_balance differs: it is 0.3 there" in swarm.add(trainer__router_balance=0.1).start().end(2)
+    founder.ctl("stop")
+    founder.end(75)
+    step = founder.records("step")[0]
+    assert step["balance_loss"] > 0 and step["peak_expert_load"] > 1
+    assert sum(founder.records("experts")[0]["choices"][0]) == 3 * step["tokens"]
