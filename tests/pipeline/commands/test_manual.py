@@ -35,6 +35,14 @@ def test_the_sources_that_it_names_exist(page):
     assert not [path for path in named if not (ROOT / path).exists() and not path.startswith(INSTALLED)]
 
 
+def test_the_table_of_families_has_them_all(tmp_path):
+    model = write_json(tmp_path / "config.json", {"model_type": "unheard-of"})
+    message = gradpipe("check", Run(tmp_path, run__model=model).manifest, expect=2).stderr
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/models.md").read_text(), re.MULTILINE)
+    listed = set(re.findall(r"`(\w+)`", " ".join(rows))) - {"model_type"}
+    assert listed == set(re.findall(r"\w+", message.partition("these are:")[2].splitlines()[0]))
+
+
 def test_the_recipes_quote_code_that_is_built():
     """Each block is from the last source file that the page names before it. The tests link all of tests/recipes."""
     pieces = re.split(r"^```c\n(.*?)^```", (ROOT / "docs/extending.md").read_text(), flags=re.M | re.S)
