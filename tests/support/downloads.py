@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
 import pytest
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 # Of a model that it lacks, the hub says 401 or 404, and a mirror also 403. With 429 or a 5xx it is out of service.
 LACKING_OR_BUSY = (401, 403, 404, 429)
+# By name, since huggingface_hub's HTTP library differs between its versions, and a GPU node may have any of them.
+NO_CONNECTION = {"NetworkError", "TimeoutException", "ProxyError", "OfflineModeIsEnabled"}
 
 
 def is_out_of_reach(error: BaseException) -> bool:
@@ -18,7 +19,7 @@ def is_out_of_reach(error: BaseException) -> bool:
         return error.response.status_code in LACKING_OR_BUSY or error.response.status_code >= 500
     if isinstance(error, LocalEntryNotFoundError):  # what the library raises for any failed call, without a copy
         return error.__cause__ is None or is_out_of_reach(error.__cause__)
-    return isinstance(error, httpx.NetworkError | httpx.TimeoutException | httpx.ProxyError | OfflineModeIsEnabled)
+    return any(kind.__name__ in NO_CONNECTION for kind in type(error).__mro__)
 
 
 @contextmanager

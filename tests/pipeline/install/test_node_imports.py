@@ -8,7 +8,7 @@ import pytest
 from harness import ROOT
 
 ON_A_NODE = {"torch", "transformers", "peft", "pytest", "xdist", "psutil", "msgpack"}
-THEIR_NEEDS = {"huggingface_hub", "httpx", "numpy", "safetensors", "tokenizers"}
+THEIR_NEEDS = {"huggingface_hub", "numpy", "safetensors", "tokenizers"}
 
 
 def imported_names(path):

@@ -99,7 +99,7 @@ def write_sparse_bf16(path, shapes, rows_of):
 
 @pytest.mark.long
 def test_rows_of_the_per_layer_table_beyond_2_to_the_31(tmp_path):
-    """The vocabulary's last four tokens are copies of its first four, so they must give the same loss. It takes 5 GB."""
+    """The last four tokens are copies of the first four, so they must give the same loss. It takes 5 GB."""
     vocabulary, small = 2**18, CASE.config | {"hidden_size_per_layer_input": 1400, "hidden_size": 4}
     shapes = {name: shape for name, (shape, _) in random_tensors(tmp_path, small).items()}
     shapes |= {name: [vocabulary, shape[1]] for name, shape in shapes.items() if "embed_tokens" in name}

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from family_case import FAMILY_CASES
-from harness import Run, gradpipe, refused, write_json
-from run_files import read_safetensors
+from harness import Run, gradpipe, read_safetensors, refused, write_json
 
 QWEN3_5, LFM2 = FAMILY_CASES["qwen3_5"].config, FAMILY_CASES["lfm2"].config
 
