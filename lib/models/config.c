@@ -116,3 +116,27 @@ float config_rate(config_reader *reader, const json_t *object, const char *key, 
         config_refuse(reader, key, "must be below 1");
     return rate;
 }
+
+int64_t config_count(config_reader *reader, const json_t *object, const char *key, int64_t fallback, int64_t most) {
+    const json_t *given = json_object_get(object, key);
+    if (json_is_null(given) || (json_is_integer(given) && !json_integer_value(given)))
+        return 0;
+    return config_bounded(reader, object, key, fallback, most);
+}
+
+float config_cap(config_reader *reader, const json_t *object, const char *key, double fallback) {
+    return config_is_null(object, key) ? 0 : (float)config_positive(reader, object, key, fallback);
+}
+
+bool config_lists_layer(config_reader *reader, const json_t *object, const char *key, int64_t layer) {
+    const json_t *list = config_get(object, key), *entry;
+    bool is_sound = !list || json_is_array(list), is_listed = false;
+    size_t place;
+    json_array_foreach (list, place, entry) {
+        is_sound &= json_is_integer(entry);
+        is_listed |= json_integer_value(entry) == layer;
+    }
+    if (!is_sound)
+        config_refuse(reader, key, "must be a list of layers' numbers");
+    return is_listed;
+}

@@ -24,6 +24,14 @@ const char *config_text(config_reader *reader, const json_t *object, const char 
 int64_t config_bounded(config_reader *reader, const json_t *object, const char *key, int64_t fallback, int64_t most);
 float config_rate(config_reader *reader, const json_t *object, const char *key, double fallback); /* of dropout */
 
+/* These two give 0, for none, when the key is null, and the fallback only when it is missing. A count may be given as
+ * 0. */
+int64_t config_count(config_reader *reader, const json_t *object, const char *key, int64_t fallback, int64_t most);
+float config_cap(config_reader *reader, const json_t *object, const char *key, double fallback);
+
+/* Whether the list of layers' numbers under `key` has this one. */
+bool config_lists_layer(config_reader *reader, const json_t *object, const char *key, int64_t layer);
+
 /* Far beyond any real model, and small enough that no count of bytes overflows. */
 enum { MOST_LAYERS = 4096, MOST_HEADS = 4096, MOST_WIDTH = 1 << 20, MOST_POSITIONS = 1 << 24, MOST_LABELS = 1 << 16 };
 #define MOST_PARAMETERS (INT64_C(1) << 44)

@@ -1,4 +1,5 @@
-/* The table of families. A line F(name) stands for the `name_family` that a file in this folder defines. */
+/* The table of families. A line F(name) stands for the `name_family` that a file in this folder defines for the
+ * model_type `name`. */
 #pragma once
 
 #include "models/architecture.h"
@@ -18,8 +19,8 @@
     F(granite) \
     F(olmo2) \
     F(olmo3) \
-    F(gemma4) \
-    F(gemma4_unified) \
+    F(gemma4_text) \
+    F(gemma4_unified_text) \
     F(mixtral) \
     F(qwen3_moe) \
     F(granitemoe) \

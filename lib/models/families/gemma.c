@@ -18,13 +18,6 @@ static const llama_defaults gemma2_defaults = {.vocabulary = 256000,
                                                .has_padding_id = true,
                                                .padding_id = 0};
 
-/* 0 for none. */
-static float read_cap(config_reader *reader, const json_t *json, const char *key, double fallback) {
-    if (!config_get(json, key))
-        return config_is_null(json, key) ? 0 : (float)fallback;
-    return (float)config_positive(reader, json, key, 1);
-}
-
 static llama_shape *read_shape(config_reader *reader, model_architecture *config, const llama_defaults *defaults) {
     const json_t *json = config->json;
     llama_shape *s = llama_read_shape(reader, config, defaults);
@@ -45,8 +38,8 @@ static llama_shape *read_shape(config_reader *reader, model_architecture *config
 
 static void *gemma2_read(config_reader *reader, model_architecture *config) {
     llama_shape *s = read_shape(reader, config, &gemma2_defaults);
-    s->decoder.attention.layout.score_cap = read_cap(reader, config->json, "attn_logit_softcapping", 50);
-    s->logits.cap = read_cap(reader, config->json, "final_logit_softcapping", 30);
+    s->decoder.attention.layout.score_cap = config_cap(reader, config->json, "attn_logit_softcapping", 50);
+    s->logits.cap = config_cap(reader, config->json, "final_logit_softcapping", 30);
     llama_read_window_pattern(reader, config, s, 2, 4096);
     return s;
 }
@@ -59,10 +52,8 @@ static void *gemma3_read(config_reader *reader, model_architecture *config) {
     defaults.rope_theta = 1e6;
     defaults.rope = (rope_dialect){.sliding_theta = 1e4, .sliding_theta_key = "rope_local_base_freq"};
     llama_shape *s = read_shape(reader, config, &defaults);
-    s->decoder.attention.query_norm = "self_attn.q_norm";
-    s->decoder.attention.key_norm = "self_attn.k_norm";
-    s->decoder.attention.head_norm = s->decoder.norm;
-    s->logits.cap = read_cap(reader, config->json, "final_logit_softcapping", 0);
+    llama_add_head_norms(s);
+    s->logits.cap = config_cap(reader, config->json, "final_logit_softcapping", 0);
     llama_read_window_pattern(reader, config, s, config_size(reader, config->json, "sliding_window_pattern", 6), 4096);
     return s;
 }

@@ -34,17 +34,12 @@ static tensor *layer_forward(tape *t, const void *weights, tensor *x) {
     return op_scale_by(t, consume(x), w->factor);
 }
 
-static parameter *declare_ones(const scope *in, const char *name, int64_t count) {
-    parameter *ones = parameters_add(in->group, 0);
-    parameters_add_view(&in->model->parameters, ones, count, INIT_ONES, "%s%s", in->prefix, name);
-    return ones;
-}
-
 static void declare_experts(const scope *in, gemma4_layer *w, const gemma4_shape *s) {
     const int64_t width = in->model->architecture->width;
     w->has_experts = true;
     w->dense_post_norm = norm_declare(in, "post_feedforward_layernorm_1", width, s->norm);
-    w->router_norm = (norm_layer){.weight = declare_ones(in, "router.scale", width), .epsilon = s->norm.epsilon};
+    w->router_norm =
+        (norm_layer){.weight = declare_vector(in, "router.scale", width, INIT_ONES), .epsilon = s->norm.epsilon};
     w->experts_norm = norm_declare(in, "pre_feedforward_layernorm_2", width, s->norm);
     experts_declare(in, &w->experts, &s->experts);
     w->experts_post_norm = norm_declare(in, "post_feedforward_layernorm_2", width, s->norm);
@@ -67,7 +62,7 @@ static void declare_layer(model *self, int64_t index, const attention_options *a
     w->mlp_post_norm = norm_declare(&in, "post_feedforward_layernorm", width, s->norm);
     if (inputs)
         per_layer_declare(&in, &w->per_layer, inputs, index, &s->per_layer);
-    w->factor = declare_ones(&in, "layer_scalar", 1);
+    w->factor = declare_vector(&in, "layer_scalar", 1, INIT_ONES);
     w->factor->role = ROLE_BUFFER;
     PUSH(&self->blocks, (block){layer_forward, w, .groups = {in.group}});
 }
@@ -97,6 +92,6 @@ static void gemma4_build(model *self, int64_t positions) {
     declare_logits(self, s->logits);
 }
 
-const model_family gemma4_family = {"gemma4_text", "Gemma4ForCausalLM", NULL, gemma4_read, gemma4_build};
-const model_family gemma4_unified_family = {"gemma4_unified_text", "Gemma4UnifiedForCausalLM", NULL,
-                                            gemma4_unified_read, gemma4_build};
+const model_family gemma4_text_family = {"gemma4_text", "Gemma4ForCausalLM", NULL, gemma4_read, gemma4_build};
+const model_family gemma4_unified_text_family = {"gemma4_unified_text", "Gemma4UnifiedForCausalLM", NULL,
+                                                 gemma4_unified_read, gemma4_build};

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "models/families/llama.h"
-#include "models/layers/experts.h"
 #include "models/layers/per_layer_inputs.h"
 
 typedef enum { GEMMA4_SLIDING, GEMMA4_FULL, GEMMA4_LAYER_TYPES } gemma4_layer_type;

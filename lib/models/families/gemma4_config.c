@@ -22,14 +22,6 @@ static const llama_defaults gemma4_defaults = {.vocabulary = 262144,
                                                .tied = true,
                                                .has_padding_id = true};
 
-/* A size that may also be 0. */
-static int64_t read_count(config_reader *reader, const json_t *json, const char *key, int64_t fallback, int64_t most) {
-    const json_t *given = json_object_get(json, key);
-    const bool is_none =
-        given ? json_is_null(given) || (json_is_integer(given) && !json_integer_value(given)) : !fallback;
-    return is_none ? 0 : config_bounded(reader, json, key, fallback, most);
-}
-
 /* ---- The heads, which differ by layer type ---- */
 
 static void read_heads(config_reader *reader, const json_t *object, const char *width_key, const char *kv_key,
@@ -111,7 +103,7 @@ static void read_unlike_heads(config_reader *reader, model_architecture *config,
 
 /* Each layer that reuses keys and values takes those of the last layer of its type that has its own. */
 static void read_sharing(config_reader *reader, const model_architecture *config, gemma4_shape *s) {
-    s->first_reusing = config->layers - read_count(reader, config->json, sharing_key, 0, config->layers);
+    s->first_reusing = config->layers - config_count(reader, config->json, sharing_key, 0, config->layers);
     s->doubles_mlp = config_flag(reader, config->json, "use_double_wide_mlp", false);
     int64_t last_own[] = {-1, -1};
     for (int64_t index = 0; index < config->layers; index++) {
@@ -130,10 +122,8 @@ static attention_options read_attention(config_reader *reader, const model_archi
         config_refuse(reader, "use_bidirectional_attention",
                       "must be null or \"vision\": attention in both directions is not supported");
     llama_read_attention_bias(reader, config, common);
+    llama_add_head_norms(common);
     attention_options attention = common->decoder.attention;
-    attention.query_norm = "self_attn.q_norm";
-    attention.key_norm = "self_attn.k_norm";
-    attention.head_norm = common->decoder.norm;
     attention.normalizes_values = true;
     attention.layout.scale = 1;
     return attention;
@@ -148,7 +138,7 @@ static gemma4_shape *read_shape(config_reader *reader, model_architecture *confi
     gemma4_shape *s = allocate(1, sizeof *s + (size_t)config->layers * sizeof *s->layers);
     *s = (gemma4_shape){.padding_id = common->padding_id,
                         .norm = common->decoder.norm,
-                        .logits = {.cap = (float)config_real(reader, config->json, "final_logit_softcapping", 0)},
+                        .logits = {.cap = config_cap(reader, config->json, "final_logit_softcapping", 0)},
                         .types = {{attention, common->sliding_rope, -1}, {attention, common->rope, -1}},
                         .mlp = common->decoder.mlp};
     for (int64_t index = 0; index < config->layers; index++) {
@@ -164,7 +154,7 @@ static gemma4_shape *read_shape(config_reader *reader, model_architecture *confi
 static void read_per_layer_inputs(config_reader *reader, const model_architecture *config, gemma4_shape *s) {
     static const char vocabulary_key[] = "vocab_size_per_layer_input";
     const int64_t width =
-        read_count(reader, config->json, "hidden_size_per_layer_input", 256, MOST_WIDTH / config->layers);
+        config_count(reader, config->json, "hidden_size_per_layer_input", 256, MOST_WIDTH / config->layers);
     if (!width)
         return;
     s->per_layer = (per_layer_options){.width = width,

@@ -33,10 +33,7 @@ static void *gpt_oss_read(config_reader *reader, model_architecture *config) {
                                                      (float)config_positive(reader, json, "swiglu_alpha", 1.702)},
                                            .bias = true,
                                            .transposed = true};
-    experts_read_counts(reader, config, "num_local_experts", "num_experts", "num_experts_per_tok", &s->decoder.experts);
-    experts_read_balance(reader, config);
-    for (int64_t index = 0; index < config->layers; index++)
-        s->layers[index].has_experts = true;
+    llama_read_experts(reader, config, s, "num_local_experts", "num_experts");
     return s;
 }
 

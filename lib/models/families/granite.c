@@ -1,8 +1,8 @@
 /* Granite: Llama with a multiplier of the first layer's input, of the attention's scores and of each branch, and a
- * divisor of the logits. */
-#include "models/families/granite.h"
+ * divisor of the logits. GraniteMoe has a mixture of experts in every layer. */
+#include "models/families/llama.h"
 
-llama_shape *granite_read_shape(config_reader *reader, model_architecture *config) {
+static llama_shape *read_shape(config_reader *reader, model_architecture *config) {
     static const llama_defaults defaults = {.vocabulary = 32000,
                                             .max_positions = 2048,
                                             .layers = 32,
@@ -23,9 +23,23 @@ llama_shape *granite_read_shape(config_reader *reader, model_architecture *confi
 }
 
 static void *granite_read(config_reader *reader, model_architecture *config) {
-    llama_shape *s = granite_read_shape(reader, config);
+    llama_shape *s = read_shape(reader, config);
     s->decoder.mlp.bias = config_flag(reader, config->json, "mlp_bias", false);
     return s;
 }
 
+static void *granitemoe_read(config_reader *reader, model_architecture *config) {
+    llama_shape *s = read_shape(reader, config);
+    s->decoder.experts = (experts_options){.router = "block_sparse_moe.router",
+                                           .experts = "block_sparse_moe.experts",
+                                           .count = 8,
+                                           .top_k = 2,
+                                           .hidden_width = config->mlp_width,
+                                           .rescales = true,
+                                           .kind = s->decoder.mlp.kind};
+    llama_read_experts(reader, config, s, "num_local_experts", NULL);
+    return s;
+}
+
 const model_family granite_family = {"granite", "GraniteForCausalLM", NULL, granite_read, llama_build};
+const model_family granitemoe_family = {"granitemoe", "GraniteMoeForCausalLM", NULL, granitemoe_read, llama_build};

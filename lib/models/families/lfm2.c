@@ -22,21 +22,12 @@ static int64_t read_mlp_width(config_reader *reader, const model_architecture *c
 
 /* Without either key, every layer has attention. */
 static void read_mixers(config_reader *reader, const model_architecture *config, llama_shape *s) {
-    const json_t *listed = config_get(config->json, "full_attn_idxs"), *entry;
-    if (llama_read_mixers(reader, config, s, "conv", MIXER_SHORT_CONVOLUTION) || !listed)
+    static const char key[] = "full_attn_idxs";
+    if (llama_read_mixers(reader, config, s, "conv", MIXER_SHORT_CONVOLUTION) || !config_get(config->json, key))
         return;
     for (int64_t index = 0; index < config->layers; index++)
-        s->layers[index].mixer = MIXER_SHORT_CONVOLUTION;
-    bool is_list = json_is_array(listed);
-    size_t place;
-    json_array_foreach (listed, place, entry) {
-        const json_int_t index = json_integer_value(entry);
-        is_list &= json_is_integer(entry);
-        if (index >= 0 && index < config->layers)
-            s->layers[index].mixer = MIXER_ATTENTION;
-    }
-    if (!is_list)
-        config_refuse(reader, "full_attn_idxs", "must be a list of layers' numbers");
+        if (!config_lists_layer(reader, config->json, key, index))
+            s->layers[index].mixer = MIXER_SHORT_CONVOLUTION;
 }
 
 static void name_tensors(llama_shape *s) {

@@ -107,17 +107,46 @@ llama_shape *llama_read_shape(config_reader *reader, model_architecture *config,
     return s;
 }
 
-void llama_read_layer_types(config_reader *reader, const model_architecture *config, llama_shape *s, int64_t window) {
+void llama_read_attention_bias(config_reader *reader, const model_architecture *config, llama_shape *s) {
+    attention_options *attention = &s->decoder.attention;
+    attention->qkv_bias = attention->output_bias = config_flag(reader, config->json, "attention_bias", false);
+}
+
+void llama_add_head_norms(llama_shape *s) {
+    s->decoder.attention.query_norm = "self_attn.q_norm";
+    s->decoder.attention.key_norm = "self_attn.k_norm";
+    s->decoder.attention.head_norm = s->decoder.norm;
+}
+
+/* transformers still takes two older names, in any family. */
+static const char *current_type_name(const char *type) {
+    return text_equal(type, "attention") ? "full_attention" : text_equal(type, "mamba") ? "linear_attention" : type;
+}
+
+bool llama_layer_has_type(config_reader *reader, const model_architecture *config, int64_t index, const char *name) {
     const json_t *types = config_get(config->json, "layer_types");
-    if (!types)
-        return;
+    const char *type = current_type_name(json_string_value(json_array_get(types, (size_t)index)));
     if ((int64_t)json_array_size(types) != config->layers)
         config_refuse(reader, "layer_types", "must list each of the %" PRId64 " layers", config->layers);
+    if (!text_equal(type, name) && !text_equal(type, "full_attention"))
+        config_refuse(reader, "layer_types", "may hold only full_attention and %s", name);
+    return text_equal(type, name);
+}
+
+int64_t llama_read_window(config_reader *reader, const model_architecture *config, llama_shape *s, int64_t fallback) {
+    const json_t *json = config->json;
+    const int64_t window =
+        config_is_null(json, "sliding_window") ? 0 : config_size(reader, json, "sliding_window", fallback);
+    for (int64_t index = 0; index < config->layers; index++)
+        s->layers[index].window = window;
+    return window;
+}
+
+void llama_read_layer_types(config_reader *reader, const model_architecture *config, llama_shape *s, int64_t window) {
+    if (!config_get(config->json, "layer_types"))
+        return;
     for (int64_t index = 0; index < config->layers; index++) {
-        const char *type = json_string_value(json_array_get(types, (size_t)index));
-        const bool slides = text_equal(type, "sliding_attention");
-        if (!slides && !text_equal(type, "full_attention"))
-            config_refuse(reader, "layer_types", "may hold only full_attention and sliding_attention");
+        const bool slides = llama_layer_has_type(reader, config, index, "sliding_attention");
         if (slides && !window)
             config_refuse(reader, "layer_types", "has sliding_attention, but the config sets no window");
         s->layers[index].window = slides ? window : 0;
@@ -126,31 +155,27 @@ void llama_read_layer_types(config_reader *reader, const model_architecture *con
 
 void llama_read_window_pattern(config_reader *reader, const model_architecture *config, llama_shape *s, int64_t period,
                                int64_t default_window) {
-    const json_t *json = config->json;
-    const int64_t window =
-        config_is_null(json, "sliding_window") ? 0 : config_size(reader, json, "sliding_window", default_window);
-    if (!window && period > 1 && !config_get(json, "layer_types"))
+    const int64_t window = llama_read_window(reader, config, s, default_window);
+    if (!window && period > 1 && !config_get(config->json, "layer_types"))
         config_refuse(reader, "sliding_window", "is null, but without layer_types some layers slide");
-    for (int64_t index = 0; index < config->layers; index++)
-        s->layers[index].window = (index + 1) % period ? window : 0;
+    for (int64_t index = period - 1; index < config->layers; index += period)
+        s->layers[index].window = 0;
     llama_read_layer_types(reader, config, s, window);
 }
 
 bool llama_read_mixers(config_reader *reader, const model_architecture *config, llama_shape *s, const char *name,
                        mixer_kind mixer) {
-    const json_t *types = config_get(config->json, "layer_types");
-    if (types && (int64_t)json_array_size(types) != config->layers)
-        config_refuse(reader, "layer_types", "must list each of the %" PRId64 " layers", config->layers);
-    for (int64_t index = 0; types && index < config->layers; index++) {
-        const char *type = json_string_value(json_array_get(types, (size_t)index));
-        s->layers[index].mixer = text_equal(type, name) ? mixer : MIXER_ATTENTION;
-        if (!text_equal(type, name) && !text_equal(type, "full_attention"))
-            config_refuse(reader, "layer_types", "may hold only full_attention and %s", name);
-    }
-    return types != NULL;
+    if (!config_get(config->json, "layer_types"))
+        return false;
+    for (int64_t index = 0; index < config->layers; index++)
+        s->layers[index].mixer = llama_layer_has_type(reader, config, index, name) ? mixer : MIXER_ATTENTION;
+    return true;
 }
 
-void llama_read_attention_bias(config_reader *reader, const model_architecture *config, llama_shape *s) {
-    attention_options *attention = &s->decoder.attention;
-    attention->qkv_bias = attention->output_bias = config_flag(reader, config->json, "attention_bias", false);
+void llama_read_experts(config_reader *reader, model_architecture *config, llama_shape *s, const char *count_key,
+                        const char *other_count_key) {
+    experts_read_counts(reader, config, count_key, other_count_key, "num_experts_per_tok", &s->decoder.experts);
+    config->router_balance = config_real(reader, config->json, "router_aux_loss_coef", 0.001);
+    for (int64_t index = 0; index < config->layers; index++)
+        s->layers[index].has_experts = true;
 }

@@ -38,9 +38,7 @@ static void *ministral3_read(config_reader *reader, model_architecture *config) 
                                      .padding_id = 11};
     llama_shape *s = llama_read_shape(reader, config, &defaults);
     read_query_scale(reader, json, &s->rope);
-    const int64_t window = config_size(reader, json, "sliding_window", 0);
-    for (int64_t index = 0; index < config->layers; index++)
-        s->layers[index].window = window;
+    llama_read_window(reader, config, s, 0);
     return s;
 }
 

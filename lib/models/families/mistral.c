@@ -10,12 +10,8 @@ static void *mistral_read(config_reader *reader, model_architecture *config) {
                                             .heads = 32,
                                             .kv_heads = 8,
                                             .rope_theta = 1e4};
-    const json_t *json = config->json;
     llama_shape *s = llama_read_shape(reader, config, &defaults);
-    const int64_t window =
-        config_is_null(json, "sliding_window") ? 0 : config_size(reader, json, "sliding_window", 4096);
-    for (int64_t index = 0; index < config->layers; index++)
-        s->layers[index].window = window;
+    const int64_t window = llama_read_window(reader, config, s, 4096);
     llama_read_layer_types(reader, config, s, window);
     return s;
 }

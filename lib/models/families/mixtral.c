@@ -20,15 +20,10 @@ static void *mixtral_read(config_reader *reader, model_architecture *config) {
                                            .hidden_width = config->mlp_width,
                                            .rescales = true,
                                            .kind = s->decoder.mlp.kind};
-    experts_read_counts(reader, config, "num_local_experts", "num_experts", "num_experts_per_tok", &s->decoder.experts);
-    experts_read_balance(reader, config);
+    llama_read_experts(reader, config, s, "num_local_experts", "num_experts");
     if (config_real(reader, json, "router_jitter_noise", 0) > 0)
         config_refuse(reader, "router_jitter_noise", "is not supported; set it to 0 to train without that noise");
-    const int64_t window = config_get(json, "sliding_window") ? config_size(reader, json, "sliding_window", 1) : 0;
-    for (int64_t index = 0; index < config->layers; index++) {
-        s->layers[index].window = window;
-        s->layers[index].has_experts = true;
-    }
+    llama_read_window(reader, config, s, 0);
     return s;
 }
 

@@ -20,9 +20,7 @@ static llama_shape *read_shape(config_reader *reader, model_architecture *config
     layer->placement = NORM_AFTER_BRANCH;
     layer->attention_post_norm = "post_attention_layernorm";
     layer->mlp_post_norm = "post_feedforward_layernorm";
-    layer->attention.query_norm = "self_attn.q_norm";
-    layer->attention.key_norm = "self_attn.k_norm";
-    layer->attention.head_norm = layer->norm;
+    llama_add_head_norms(s);
     layer->attention.norms_span_heads = true;
     return s;
 }

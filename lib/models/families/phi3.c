@@ -33,9 +33,7 @@ static void *phi3_read(config_reader *reader, model_architecture *config) {
     s->decoder.mlp.gate = NULL;
     s->decoder.mlp.up = "mlp.gate_up_proj";
     s->decoder.attention.output_dropout = s->decoder.mlp.output_dropout = config_rate(reader, json, "resid_pdrop", 0);
-    const int64_t window = config_size(reader, json, "sliding_window", 0);
-    for (int64_t index = 0; index < config->layers; index++)
-        s->layers[index].window = window;
+    llama_read_window(reader, config, s, 0);
     if (s->rope.kind == ROPE_LONG)
         config->short_positions = (int64_t)s->rope.original_positions;
     json_object_del(json, "auto_map"); /* it names Python files that an export does not have */

@@ -13,9 +13,8 @@ static const llama_defaults qwen2_defaults = {.vocabulary = 151936,
 
 static void read_windows(config_reader *reader, const model_architecture *config, llama_shape *s) {
     const json_t *json = config->json;
-    const bool slides =
-        !config_is_null(json, "sliding_window") && config_flag(reader, json, "use_sliding_window", false);
-    const int64_t window = slides ? config_size(reader, json, "sliding_window", 4096) : 0;
+    const bool slides = config_flag(reader, json, "use_sliding_window", false);
+    const int64_t window = slides ? llama_read_window(reader, config, s, 4096) : 0;
     const double first_sliding = config_real(reader, json, "max_window_layers", 28);
     for (int64_t index = 0; index < config->layers; index++)
         s->layers[index].window = (double)index >= first_sliding ? window : 0;
@@ -34,9 +33,7 @@ static void *qwen3_read(config_reader *reader, model_architecture *config) {
     defaults.head_width = 128;
     llama_shape *s = llama_read_shape(reader, config, &defaults);
     llama_read_attention_bias(reader, config, s);
-    s->decoder.attention.query_norm = "self_attn.q_norm";
-    s->decoder.attention.key_norm = "self_attn.k_norm";
-    s->decoder.attention.head_norm = s->decoder.norm;
+    llama_add_head_norms(s);
     read_windows(reader, config, s);
     return s;
 }

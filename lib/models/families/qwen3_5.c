@@ -47,13 +47,10 @@ static void read_mixers(config_reader *reader, model_architecture *config, llama
 
 static llama_shape *read_shape(config_reader *reader, model_architecture *config, const llama_defaults *defaults) {
     llama_shape *s = llama_read_shape(reader, config, defaults);
-    attention_options *attention = &s->decoder.attention;
     s->decoder.norm.kind = NORM_OFFSET;
     llama_read_attention_bias(reader, config, s);
-    attention->query_norm = "self_attn.q_norm";
-    attention->key_norm = "self_attn.k_norm";
-    attention->head_norm = s->decoder.norm;
-    attention->gated = true;
+    llama_add_head_norms(s);
+    s->decoder.attention.gated = true;
     read_mixers(reader, config, s);
     return s;
 }
@@ -83,10 +80,7 @@ static void *qwen3_5_moe_read(config_reader *reader, model_architecture *config)
                                      .down = "mlp.shared_expert.down_proj",
                                      .hidden_width = config->mlp_width},
                           .shared_gate = "mlp.shared_expert_gate"};
-    experts_read_counts(reader, config, "num_experts", NULL, "num_experts_per_tok", &s->decoder.experts);
-    experts_read_balance(reader, config);
-    for (int64_t index = 0; index < config->layers; index++)
-        s->layers[index].has_experts = true;
+    llama_read_experts(reader, config, s, "num_experts", NULL);
     return s;
 }
 

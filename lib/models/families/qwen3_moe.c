@@ -4,18 +4,8 @@
 static void choose_sparse_layers(config_reader *reader, const model_architecture *config, llama_shape *s) {
     const int64_t step = config_size(reader, config->json, "decoder_sparse_step", 1);
     for (int64_t index = 0; index < config->layers; index++)
-        s->layers[index].has_experts = (index + 1) % step == 0;
-    const json_t *dense = config_get(config->json, "mlp_only_layers"), *each;
-    bool is_list = !dense || json_is_array(dense);
-    size_t at;
-    json_array_foreach (dense, at, each) {
-        const int64_t index = json_integer_value(each);
-        is_list &= json_is_integer(each);
-        if (index >= 0 && index < config->layers)
-            s->layers[index].has_experts = false;
-    }
-    if (!is_list)
-        config_refuse(reader, "mlp_only_layers", "must be a list of the layers' numbers");
+        s->layers[index].has_experts =
+            !config_lists_layer(reader, config->json, "mlp_only_layers", index) && (index + 1) % step == 0;
 }
 
 static void *qwen3_moe_read(config_reader *reader, model_architecture *config) {
@@ -30,9 +20,7 @@ static void *qwen3_moe_read(config_reader *reader, model_architecture *config) {
     const json_t *json = config->json;
     llama_shape *s = llama_read_shape(reader, config, &defaults);
     llama_read_attention_bias(reader, config, s);
-    s->decoder.attention.query_norm = "self_attn.q_norm";
-    s->decoder.attention.key_norm = "self_attn.k_norm";
-    s->decoder.attention.head_norm = s->decoder.norm;
+    llama_add_head_norms(s);
     s->decoder.experts =
         (experts_options){.router = "mlp.gate",
                           .experts = "mlp.experts",
@@ -41,14 +29,10 @@ static void *qwen3_moe_read(config_reader *reader, model_architecture *config) {
                           .hidden_width = config_bounded(reader, json, "moe_intermediate_size", 768, MOST_WIDTH),
                           .rescales = config_flag(reader, json, "norm_topk_prob", false),
                           .kind = s->decoder.mlp.kind};
-    experts_read_counts(reader, config, "num_experts", "num_local_experts", "num_experts_per_tok", &s->decoder.experts);
-    experts_read_balance(reader, config);
+    llama_read_experts(reader, config, s, "num_experts", "num_local_experts");
     choose_sparse_layers(reader, config, s);
-    const bool slides =
-        !config_is_null(json, "sliding_window") && config_flag(reader, json, "use_sliding_window", false);
-    const int64_t window = slides ? config_size(reader, json, "sliding_window", 4096) : 0;
-    for (int64_t index = 0; index < config->layers; index++)
-        s->layers[index].window = window;
+    if (config_flag(reader, json, "use_sliding_window", false))
+        llama_read_window(reader, config, s, 4096);
     return s;
 }
 

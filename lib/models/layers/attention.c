@@ -49,13 +49,6 @@ static attention_layout heads_of_rank(parallel_rank place, attention_layout whol
     return own;
 }
 
-static parameter *declare_sinks(const scope *in, const char *name, int64_t heads) {
-    parameter_store *store = &in->model->parameters;
-    parameter *sinks = parameters_add_split(store, in->group, 0, (parameter_split){SPLIT_ROWS, 1});
-    parameters_add_view(store, sinks, heads, INIT_NORMAL, "%s%s", in->prefix, name);
-    return sinks;
-}
-
 static norm_layer declare_head_norm(const scope *in, const attention_options *options, const char *name,
                                     int64_t heads) {
     const int64_t width = options->layout.head_width;
@@ -112,7 +105,7 @@ void attention_declare(const scope *in, attention_layer *layer, const attention_
         layer->normalizes_values = options->normalizes_values;
     }
     if (options->sinks)
-        layer->sinks = declare_sinks(in, options->sinks, whole->heads);
+        layer->sinks = declare_split_vector(in, options->sinks, whole->heads, INIT_NORMAL);
     declare_linear(in, &layer->output, SHARE_INPUTS, queries, options->output_bias,
                    MODULES({options->output, width, options->output_gain}));
 }

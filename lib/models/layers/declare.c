@@ -75,20 +75,31 @@ parameter *declare_taps(const scope *in, const char *name, int64_t channels, int
     return weight;
 }
 
-parameter *declare_split_vector(const scope *in, const char *name, const char *part, int64_t size, view_init init) {
-    parameter *vector = parameters_add_split(&in->model->parameters, in->group, 0, (parameter_split){SPLIT_ROWS, 1});
-    add_view(in, vector, size, init, name, part);
+static parameter *add_vector(const scope *in, const char *name, int64_t size, view_init init, parameter_split split) {
+    parameter_store *store = &in->model->parameters;
+    parameter *vector = parameters_add_split(store, in->group, 0, split);
+    parameters_add_view(store, vector, size, init, "%s%s", in->prefix, name);
     return vector;
 }
 
-/* A table with a row for each token. */
-static parameter *declare_vocabulary(const scope *in, const char *name) {
-    const model_architecture *config = in->model->architecture;
-    parameter *table =
-        parameters_add_split(&in->model->parameters, in->group, config->width, (parameter_split){SPLIT_ROWS, 1});
+parameter *declare_vector(const scope *in, const char *name, int64_t size, view_init init) {
+    return add_vector(in, name, size, init, (parameter_split){.axis = SPLIT_NONE});
+}
+
+parameter *declare_split_vector(const scope *in, const char *name, int64_t size, view_init init) {
+    return add_vector(in, name, size, init, (parameter_split){SPLIT_ROWS, 1});
+}
+
+parameter *declare_token_table(const scope *in, const char *name, int64_t tokens, int64_t width, int32_t padding_id) {
+    parameter *table = parameters_add_split(&in->model->parameters, in->group, width, (parameter_split){SPLIT_ROWS, 1});
     table->role = ROLE_EMBEDDING;
-    add_view(in, table, config->vocabulary, INIT_NORMAL, name, "weight");
+    add_view(in, table, tokens, INIT_NORMAL, name, "weight")->zeroed_row = padding_id;
     return table;
+}
+
+static parameter *declare_vocabulary(const scope *in, const char *name, int32_t padding_id) {
+    const model_architecture *config = in->model->architecture;
+    return declare_token_table(in, name, config->vocabulary, config->width, padding_id);
 }
 
 dropout_site declare_dropout(const scope *in, const char *name, float rate) {
@@ -127,8 +138,7 @@ static tensor *embedding_forward(tape *t, const void *weights, tensor *x) {
 parameter *declare_scaled_embedding(model *self, const char *name, int32_t padding_id, float scale) {
     const scope in = scope_new(self, "%s", self->architecture->base_prefix);
     embedding_weights *w = NEW(embedding_weights);
-    *w = (embedding_weights){declare_vocabulary(&in, name), padding_id, scale};
-    last_view(self)->zeroed_row = padding_id;
+    *w = (embedding_weights){declare_vocabulary(&in, name, padding_id), padding_id, scale};
     PUSH(&self->blocks, (block){embedding_forward, w, .groups = {in.group}, .only_looks_up = true});
     return w->table;
 }
@@ -159,7 +169,7 @@ void declare_head(const scope *in, norm_layer norm, parameter *embedding) {
         weight = declare_table(&own, "score", model_outputs(self));
         last_view(self)->of_classifier = true;
     } else if (!self->architecture->tied_source) {
-        weight = declare_vocabulary(&(scope){self, in->group, ""}, "lm_head");
+        weight = declare_vocabulary(&(scope){self, in->group, ""}, "lm_head", -1);
     }
     if (weight != embedding)
         weight->role = ROLE_HEAD;

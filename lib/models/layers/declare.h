@@ -39,10 +39,15 @@ typedef enum {
 void declare_linear(const scope *in, linear_layer *layer, linear_share share, int64_t inputs, bool bias,
                     const module *modules);
 parameter *declare_table(const scope *in, const char *name, int64_t rows);
+/* A table with a row for each token, which tensor parallelism splits by tokens. The row `padding_id`, unless that is
+ * -1, starts at zero. */
+parameter *declare_token_table(const scope *in, const char *name, int64_t tokens, int64_t width, int32_t padding_id);
 /* The weight of a depthwise convolution, [channels, 1, taps], which tensor parallelism splits by channels. */
 parameter *declare_taps(const scope *in, const char *name, int64_t channels, int64_t taps, row_sections sections);
-/* The vector `name`.`part`, of which each rank of a tensor-parallel group has its share. */
-parameter *declare_split_vector(const scope *in, const char *name, const char *part, int64_t size, view_init init);
+/* Here `name` is the tensor's, not a module's. */
+parameter *declare_vector(const scope *in, const char *name, int64_t size, view_init init);
+/* The same, of which each rank of a tensor-parallel group has its share. */
+parameter *declare_split_vector(const scope *in, const char *name, int64_t size, view_init init);
 dropout_site declare_dropout(const scope *in, const char *name, float rate);
 /* A slot for blocks_carry. `what` is for messages, and must outlive the architecture. */
 carried_slot declare_carried(model *self, const char *what);

@@ -37,8 +37,8 @@ void deltanet_declare(const scope *in, deltanet_layer *layer, const deltanet_opt
     layer->convolution.weight = declare_taps(&own, "conv1d", channels, options->taps, qkv);
     layer->convolution.silu = true;
     layer->rule.layout = heads_of_rank(in->model->parameters.place, *whole);
-    layer->rule.a_log = declare_split_vector(in, options->name, "A_log", heads, INIT_LOG_RATE);
-    layer->rule.dt_bias = declare_split_vector(in, options->name, "dt_bias", heads, INIT_ONES);
+    layer->rule.a_log = declare_split_vector(&own, "A_log", heads, INIT_LOG_RATE);
+    layer->rule.dt_bias = declare_split_vector(&own, "dt_bias", heads, INIT_ONES);
     const norm_layer norm = norm_declare(&own, "norm", whole->value_width, (norm_options){.epsilon = options->epsilon});
     layer->norm = (gated_norm_layer){norm.weight, norm.epsilon, .first_gate = delta_qkv_width(&layer->rule.layout)};
     declare_linear(&own, &layer->output, SHARE_INPUTS, values, false, MODULES({"out_proj", width, 0}));

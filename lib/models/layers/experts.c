@@ -22,10 +22,6 @@ void experts_read_counts(config_reader *reader, const model_architecture *config
         config_refuse(reader, key, "times the layers is over the limit of %d", MOST_EXPERTS_IN_ALL);
 }
 
-void experts_read_balance(config_reader *reader, model_architecture *config) {
-    config->router_balance = config_real(reader, config->json, "router_aux_loss_coef", 0.001);
-}
-
 static void declare_router(const scope *in, experts_layer *layer, const experts_options *options) {
     model *self = in->model;
     declare_linear(in, &layer->router, SHARE_NONE, self->architecture->width, options->bias,
@@ -36,11 +32,8 @@ static void declare_router(const scope *in, experts_layer *layer, const experts_
     if (options->bias)
         self->parameters.views.items[self->parameters.views.count - 1].init = INIT_NORMAL;
     layer->rule = (routing_rule){options->top_k, .rescales = options->rescales};
-    if (options->scales) {
-        layer->rule.scales = parameters_add(in->group, 0);
-        parameters_add_view(&self->parameters, layer->rule.scales, options->count, INIT_ONES, "%s%s", in->prefix,
-                            options->scales);
-    }
+    if (options->scales)
+        layer->rule.scales = declare_vector(in, options->scales, options->count, INIT_ONES);
 }
 
 /* One tensor with a slab for each expert. `columns` is 0 for a bias. */

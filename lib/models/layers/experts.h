@@ -37,8 +37,6 @@ typedef struct {
  * options hold the defaults. `other_key` may be NULL. */
 void experts_read_counts(config_reader *reader, const model_architecture *config, const char *key,
                          const char *other_key, const char *top_k_key, experts_options *options);
-/* Reads `router_aux_loss_coef`, for a family whose class in transformers has a balancing loss. */
-void experts_read_balance(config_reader *reader, model_architecture *config);
 
 /* The model keeps pointers into `layer`, which must be zeroed and must not move. */
 void experts_declare(const scope *in, experts_layer *layer, const experts_options *options);

@@ -4,11 +4,9 @@ static norm_layer declare(const scope *in, const char *name, int64_t width, norm
                           parameter_split split) {
     parameter_store *store = &in->model->parameters;
     norm_layer layer = {.epsilon = options.epsilon, .offset = options.kind == NORM_OFFSET};
-    if (options.kind != NORM_WEIGHTLESS) {
-        layer.weight = parameters_add_split(store, in->group, 0, split);
-        parameters_add_view(store, layer.weight, width, layer.offset ? INIT_ZEROS : INIT_ONES, "%s%s.weight",
-                            in->prefix, name);
-    }
+    layer.weight = parameters_add_split(store, in->group, 0, split);
+    parameters_add_view(store, layer.weight, width, layer.offset ? INIT_ZEROS : INIT_ONES, "%s%s.weight", in->prefix,
+                        name);
     if (options.kind == NORM_LAYER) {
         layer.bias = parameters_add(in->group, 0);
         parameters_add_view(store, layer.bias, width, INIT_ZEROS, "%s%s.bias", in->prefix, name);

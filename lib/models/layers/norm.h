@@ -5,9 +5,8 @@
 
 typedef enum {
     NORM_RMS,
-    NORM_LAYER,      /* with a bias */
-    NORM_OFFSET,     /* RMSNorm times 1 + the weight, which starts at 0 */
-    NORM_WEIGHTLESS, /* RMSNorm, with no tensor in the files */
+    NORM_LAYER,  /* with a bias */
+    NORM_OFFSET, /* RMSNorm times 1 + the weight, which starts at 0 */
 } norm_kind;
 
 typedef struct {

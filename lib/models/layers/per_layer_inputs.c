@@ -17,13 +17,9 @@ static tensor *lookup_forward(tape *t, const void *weights, tensor *x) {
 }
 
 static carried_slot declare_lookup(model *self, const per_layer_options *options) {
-    parameter_store *store = &self->parameters;
     const scope in = scope_new(self, "%s", self->architecture->base_prefix);
-    parameter *table = parameters_add_split(store, in.group, self->architecture->layers * options->width,
-                                            (parameter_split){SPLIT_ROWS, 1});
-    table->role = ROLE_EMBEDDING;
-    parameters_add_view(store, table, options->vocabulary, INIT_NORMAL, "%sembed_tokens_per_layer.weight", in.prefix)
-        ->zeroed_row = options->padding_id;
+    parameter *table = declare_token_table(&in, "embed_tokens_per_layer", options->vocabulary,
+                                           self->architecture->layers * options->width, options->padding_id);
     lookup_weights *w = NEW(lookup_weights);
     *w = (lookup_weights){table, options->padding_id, sqrtf((float)options->width), declare_carried(self, description)};
     PUSH(&self->blocks, (block){lookup_forward, w, .groups = {in.group}, .only_looks_up = true});

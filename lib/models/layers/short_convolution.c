@@ -12,6 +12,7 @@ void short_convolution_declare(const scope *in, short_convolution_layer *layer,
     layer->convolution.gated = true;
     layer->convolution.weight = declare_taps(in, options->convolution, width, options->taps, (row_sections){0});
     if (options->bias)
-        layer->convolution.bias = declare_split_vector(in, options->convolution, "bias", width, INIT_ZEROS);
+        layer->convolution.bias =
+            declare_split_vector(in, path_format("%s.bias", options->convolution).text, width, INIT_ZEROS);
     declare_linear(in, &layer->output, SHARE_INPUTS, width, options->bias, MODULES({options->output, width, 0}));
 }

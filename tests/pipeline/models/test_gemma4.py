@@ -47,6 +47,7 @@ def test_layer_scalars_never_change_and_unused_keys_and_values_are_passed_over(t
         ({"per_layer_config": {"0": {"intermediate_size": 4}}}, ["per_layer_config", "only head_dim"]),
         ({"vocab_size_per_layer_input": 256}, ["vocab_size_per_layer_input", "257 tokens"]),
         ({"use_bidirectional_attention": "all"}, ["use_bidirectional_attention"]),
+        ({"final_logit_softcapping": 0}, ["final_logit_softcapping", "1e-30"]),
         ({"enable_moe_block": True, "num_experts": 4}, ["top_k_experts", "must be given"]),
     ],
 )

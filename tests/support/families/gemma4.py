@@ -1,3 +1,5 @@
+"""Gemma 4, in the shapes of its published sizes."""
+
 from family_case import FAMILY_SHAPE, VOCABULARY, FamilyCase
 
 SLIDING, FULL = "sliding_attention", "full_attention"

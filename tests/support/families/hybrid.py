@@ -1,3 +1,5 @@
+"""Qwen3.5 and LFM2, in which some layers have another mixer than attention."""
+
 from family_case import FAMILY_SHAPE, FamilyCase
 
 QWEN3_5 = {

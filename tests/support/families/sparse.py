@@ -1,3 +1,5 @@
+"""The families with attention and a mixture of experts."""
+
 from family_case import FAMILY_SHAPE, FamilyCase
 
 SPARSE = {**FAMILY_SHAPE, "intermediate_size": 22, "router_aux_loss_coef": 0.3}

@@ -3,7 +3,7 @@ same names as the language model's, and peft's all-linear gives those a LoRA too
 
 from dataclasses import replace
 
-from families import dense, dense_rope, gemma4, hybrid
+from families import dense, gemma4, hybrid, phi3_ministral
 from family_case import FAMILY_SHAPE, FamilyCase
 
 TOWER = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -38,7 +38,7 @@ CASES = {
     "wrapped_qwen3_5_moe": wrapped("qwen3_5_moe", hybrid.CASES["qwen3_5_moe_packed"], vision_config=QWEN_TOWER),
     # The outer key decides, though the language model's own is true.
     "wrapped_ministral3": wrapped(
-        "mistral3", dense_rope.CASES["ministral3"], vision_config=PATCHES, tie_word_embeddings=False
+        "mistral3", phi3_ministral.CASES["ministral3"], vision_config=PATCHES, tie_word_embeddings=False
     ),
     "wrapped_mistral": wrapped("mistral3", MISTRAL, vision_config=PATCHES),
 }

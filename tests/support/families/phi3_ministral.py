@@ -1,4 +1,5 @@
-"""Records have from a few tokens to nearly 70. In `generate` the text grows from 34 tokens to 46."""
+"""Phi-3, Ministral and Ministral 3. Their RoPE changes past the original context, so that is set where texts cross it:
+records have from a few tokens to nearly 70, and in `generate` the text grows from 34 tokens to 46."""
 
 from family_case import FAMILY_SHAPE, FamilyCase
 
