@@ -92,7 +92,7 @@ FOLDERS = {
             GPT2 | {"eos_token": END, "add_prefix_space": True},
             {"config": {"model_type": name}},
         )
-        for name in ("granite", "granitemoe", "olmo2", "olmo3")
+        for name in ("granite", "granitemoe", "granitemoehybrid", "olmo2", "olmo3")
     },
     **{
         f"prefix-off-that-{name}-ignores": (

@@ -123,7 +123,10 @@ def test_classification(tmp_path, name):
     "kind", sorted({case.config["model_type"] for case in FAMILY_CASES.values() if "text_config" not in case.config})
 )
 def test_missing_keys_take_the_defaults_of_transformers(tmp_path, kind):
-    needed = {"head_dim": 128} if kind == "ministral" else {}  # transformers cannot build it otherwise
+    needed = {
+        "ministral": {"head_dim": 128},  # transformers cannot build it otherwise
+        "granitemoehybrid": {"layer_types": ["attention"] * 6, "num_local_experts": 0},  # the rest is refused
+    }.get(kind, {})
     path = write_json(tmp_path / "config.json", {"model_type": kind, "num_hidden_layers": 6} | needed)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(path))

@@ -17,6 +17,7 @@
     F(gemma2) \
     F(gemma3_text) \
     F(granite) \
+    F(granitemoehybrid) \
     F(olmo2) \
     F(olmo3) \
     F(gemma4_text) \

@@ -78,6 +78,7 @@ static const struct {
     {"gpt2", &gpt2, false},
     {"granite", NULL, true},
     {"granitemoe", NULL, true},
+    {"granitemoehybrid", NULL, true},
     {"ministral", NULL, true},
     {"ministral3", NULL, true},
     {"mistral", NULL, true},

@@ -8,6 +8,7 @@ from family_case import FAMILY_CASES
 from harness import Run, gradpipe, read_safetensors, refused, write_json
 
 QWEN3_5, LFM2 = FAMILY_CASES["qwen3_5"].config, FAMILY_CASES["lfm2"].config
+GRANITE_4 = FAMILY_CASES["granite4"].config
 
 
 @pytest.mark.parametrize("config", [QWEN3_5, LFM2], ids=["qwen3_5", "lfm2"])
@@ -59,6 +60,10 @@ def test_generating_past_the_context_starts_the_state_afresh(tmp_path, name):
         (LFM2 | {"layer_types": ["conv"]}, "each of the 3 layers"),
         (LFM2 | {"layer_types": None, "full_attn_idxs": "all"}, "full_attn_idxs"),
         (LFM2 | {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 0}, "a width of 0"),
+        (GRANITE_4 | {"layer_types": ["attention", "mamba"]}, "Mamba layers are not supported"),
+        (GRANITE_4 | {"layer_types": None}, "Mamba layers are not supported"),
+        (GRANITE_4 | {"layers_block_type": ["mamba"] * 2}, "layers_block_type"),
+        (GRANITE_4 | {"num_local_experts": 4}, "num_local_experts must be 0"),
     ],
 )
 def test_a_config_that_is_not_built_is_refused(tmp_path, config, cause):

@@ -1,4 +1,4 @@
-"""Gemma 2 and 3, Granite, and OLMo 2 and 3. Each family's first case has transformers 4's spelling."""
+"""Gemma 2 and 3, Granite 3 and 4, and OLMo 2 and 3. Each family's first case has transformers 4's spelling."""
 
 from family_case import FAMILY_SHAPE, FamilyCase
 
@@ -15,6 +15,7 @@ OTHER_SHAPE = {
     "pad_token_id": 7,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "attention_factor": 1.2}
+GRANITE_4 = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 51, "mamba_n_heads": 4}
 
 
 def first(model_type, **keys):
@@ -82,6 +83,19 @@ CASES = {
         hidden_act="gelu_new",
         pad_token_id=None,
     ),
+    "granite4": first(
+        "granitemoehybrid",
+        **GRANITE_4,
+        layer_types=["attention"] * 2,
+        position_embedding_type="rope",
+        embedding_multiplier=3,
+        attention_multiplier=0.4,
+        residual_multiplier=0.6,
+        logits_scaling=2,
+        rope_theta=300,
+        tie_word_embeddings=True,
+    ),
+    "granite4-without-rope": other("granitemoehybrid", **GRANITE_4, layer_types=[FULL] * 3, attention_multiplier=0.2),
     "olmo2": first("olmo2", rope_theta=300.0),
     "olmo2-tied": other("olmo2", head_dim=16, num_key_value_heads=2, tie_word_embeddings=True, hidden_act="sigmoid"),
     "olmo3": first("olmo3", sliding_window=7, layer_types=[SLIDING, FULL], rope_theta=500000, rope_scaling=YARN),
