@@ -55,6 +55,7 @@ struct model_architecture {
     const char *base_prefix;        /* which the files of a model without a head leave out of their tensors' names */
     const char *tied_source;        /* the tensor that the language head is tied to, or NULL */
     const char *buffer_suffixes[2]; /* of the names of tensors that older files hold and that the model computes */
+    const char *unused_prefixes[2]; /* of the names of tensors that files may hold, and that transformers ignores too */
     void *shape;
     json_t *classes; /* the labels of the classification head that config.json describes, or NULL */
     model_features has;

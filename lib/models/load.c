@@ -216,6 +216,9 @@ static bool check_leftover(const model *self, const tensor_store *files, const s
     for (size_t i = 0; i < COUNT(architecture->buffer_suffixes); i++)
         if (architecture->buffer_suffixes[i] && text_ends(stored->name, architecture->buffer_suffixes[i]))
             return true;
+    for (size_t i = 0; i < COUNT(architecture->unused_prefixes); i++)
+        if (architecture->unused_prefixes[i] && text_starts(stored->name, architecture->unused_prefixes[i]))
+            return true;
     if (architecture->wrapper && (how->of_adapter ? wrapper_adapts_tower : wrapper_is_tower)(stored->name))
         return true;
     const bool is_head = text_equal(wrapper_name_in_memory(stored->name).text, language_head);

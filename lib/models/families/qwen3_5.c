@@ -1,5 +1,6 @@
 /* Qwen3.5: most layers, by default three in four, have a gated DeltaNet in attention's place. Attention is Qwen3's with
  * a gate on each head, and only the start of a head has RoPE. Its norms multiply by 1 + their weight. */
+#include "base/text.h"
 #include "models/families/llama.h"
 
 static const llama_defaults dense_defaults = {.vocabulary = 248320,
@@ -45,6 +46,16 @@ static void read_mixers(config_reader *reader, model_architecture *config, llama
         s->layers[index].mixer = (index + 1) % interval ? MIXER_DELTANET : MIXER_ATTENTION;
 }
 
+/* Published configs have these two keys. transformers ignores them, but servers heed them, so with other values the
+ * same weights would mean two models. */
+static void refuse_other_gates(config_reader *reader, const json_t *json) {
+    const char *gate = config_text(reader, json, "output_gate_type", "silu");
+    if (!text_equal(gate, "silu") && !text_equal(gate, "swish"))
+        config_refuse(reader, "output_gate_type", "\"%s\" is not supported; silu and swish are", gate);
+    if (!config_flag(reader, json, "attn_output_gate", true))
+        config_refuse(reader, "attn_output_gate", "must be true: attention without its gate is not supported");
+}
+
 static llama_shape *read_shape(config_reader *reader, model_architecture *config, const llama_defaults *defaults) {
     llama_shape *s = llama_read_shape(reader, config, defaults);
     s->decoder.norm.kind = NORM_OFFSET;
@@ -52,6 +63,9 @@ static llama_shape *read_shape(config_reader *reader, model_architecture *config
     llama_add_head_norms(s);
     s->decoder.attention.gated = true;
     read_mixers(reader, config, s);
+    refuse_other_gates(reader, config->json);
+    config->unused_prefixes[0] = "mtp."; /* the layer that drafts tokens */
+    config->unused_prefixes[1] = "model.visual.";
     return s;
 }
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from family_case import FAMILY_CASES
-from harness import Run, gradpipe, read_safetensors, refused, write_json
+from harness import Run, gradpipe, read_safetensors, refused, write_json, write_safetensors
 
 QWEN3_5, LFM2 = FAMILY_CASES["qwen3_5"].config, FAMILY_CASES["lfm2"].config
 GRANITE_4 = FAMILY_CASES["granite4"].config
@@ -28,6 +28,18 @@ def test_split_sections_are_saved_in_their_places(tmp_path):
     assert expected["model.layers.0.linear_attn.conv1d.weight"][0] == [80, 1, 4]
     for name, (shape, values) in expected.items():
         assert saved[name] == (shape, pytest.approx(values, abs=1e-6)), name
+
+
+def test_a_qwen3_5_without_a_wrapper_passes_over_its_draft_layer_and_tower(tmp_path):
+    case = FAMILY_CASES["qwen3_5"]
+    tensors = read_safetensors(case.run(tmp_path, run__steps=1).run().folder / "final/model.safetensors")
+    folder = write_json(tmp_path / "model/config.json", QWEN3_5).parent
+    unused = {name: ([1], [0]) for name in ("mtp.fc.weight", "model.visual.pos_embed.weight")}
+    write_safetensors(folder / "model.safetensors", tensors | unused)
+    exported = case.run(tmp_path, "again", folder, run__steps=1).run().folder / "final/model.safetensors"
+    assert read_safetensors(exported).keys() == tensors.keys()
+    write_safetensors(folder / "model.safetensors", tensors | {"model.mtp.weight": ([1], [0])})
+    refused("check", case.run(tmp_path, "other", folder).manifest, naming=["model.mtp.weight", "has no place"])
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "lfm2"])
@@ -57,6 +69,8 @@ def test_generating_past_the_context_starts_the_state_afresh(tmp_path, name):
         (QWEN3_5 | {"linear_conv_kernel_dim": 9}, "linear_conv_kernel_dim"),
         (QWEN3_5 | {"layer_types": ["conv"] * 3}, "only full_attention and linear_attention"),
         (QWEN3_5 | {"hidden_act": "gelu_pytorch_tanh"}, "must be silu"),
+        (QWEN3_5 | {"output_gate_type": "sigmoid"}, 'output_gate_type "sigmoid" is not supported'),
+        (QWEN3_5 | {"attn_output_gate": False}, "attn_output_gate must be true"),
         (LFM2 | {"layer_types": ["conv"]}, "each of the 3 layers"),
         (LFM2 | {"layer_types": None, "full_attn_idxs": "all"}, "full_attn_idxs"),
         (LFM2 | {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 0}, "a width of 0"),

@@ -13,6 +13,8 @@ QWEN3_5 = {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 12,
+    "attn_output_gate": True,
+    "output_gate_type": "swish",
     "rope_parameters": {
         "rope_type": "default",
         "rope_theta": 300.0,
