@@ -117,6 +117,7 @@ bool architecture_read(const char *path, model_architecture *out, error *err) {
     wrapped_read(&reader, out);
     out->family = find_family(&reader, out->json);
     refuse_unbuilt(&reader, whole);
+    reader.section = out->wrapper ? "text_config" : NULL;
     if (out->wrapper)
         refuse_unbuilt(&reader, out->json);
     if (out->family) {
@@ -124,6 +125,7 @@ bool architecture_read(const char *path, model_architecture *out, error *err) {
         out->shape = out->family->read(&reader, out);
         if (!out->reads_per_layer_config)
             refuse_entries(&reader, out->json, "per_layer_config");
+        reader.section = NULL;
         out->classes = read_classes(&reader, whole);
         json_object_del(whole, CLASSIFIER_KEY);
         json_object_set_new(whole, "architectures",

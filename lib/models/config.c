@@ -13,28 +13,34 @@ static const char *string_end(const char *quote) {
     return at + (*at != '\0');
 }
 
-/* Jansson keeps no positions, so the key is looked for in the text. The outermost one counts, since a nested config
- * may have the same keys. 0 if it is not there. */
-static int key_line(const char *text, const char *key) {
-    size_t size = strlen(key);
-    int line = 1, depth = 0, found = 0, found_depth = INT_MAX;
-    for (const char *at = text, *end; *at; at = end) {
+/* Jansson keeps no positions, so the key is looked for in the text, within the first object that opens after `from`.
+ * The outermost one counts, since a nested config may have the same keys. NULL if it is not there. */
+static const char *find_key(const char *from, const char *key) {
+    const size_t size = strlen(key);
+    const char *found = NULL;
+    int depth = 0, found_depth = INT_MAX;
+    for (const char *at = from, *end; *at && !(*at == '}' && depth == 1); at = end) {
         end = *at == '"' ? string_end(at) : at + 1;
-        line += *at == '\n';
         depth += (*at == '{') - (*at == '}');
         if (depth < found_depth && (size_t)(end - at) == size + 2 && strncmp(at + 1, key, size) == 0 &&
             end[strspn(end, " \t\r\n")] == ':')
-            found = line, found_depth = depth;
+            found = at, found_depth = depth;
     }
     return found;
 }
 
-static file_path key_place(const char *path, const char *key) {
+static file_path key_place(const config_reader *reader, const char *key) {
     buffer text = {0};
     error ignored;
-    int line = file_read_text(path, &text, &ignored) ? key_line(text.items, key) : 0;
+    const char *object = file_read_text(reader->path, &text, &ignored) ? text.items : NULL;
+    if (object && reader->section)
+        object = find_key(object, reader->section);
+    const char *found = object ? find_key(object, key) : NULL;
+    int line = found != NULL;
+    for (const char *at = text.items; found && at < found; at++)
+        line += *at == '\n';
     free(text.items);
-    return line ? path_format("%s:%d", path, line) : path_format("%s", path);
+    return line ? path_format("%s:%d", reader->path, line) : path_format("%s", reader->path);
 }
 
 void config_refuse(config_reader *reader, const char *key, const char *format, ...) {
@@ -46,7 +52,7 @@ void config_refuse(config_reader *reader, const char *key, const char *format, .
     vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
     reader->failed = true;
-    error_set(reader->err, ERR_INPUT, "%s: %s %s", key_place(reader->path, key).text, key, cause);
+    error_set(reader->err, ERR_INPUT, "%s: %s %s", key_place(reader, key).text, key, cause);
 }
 
 bool config_is_null(const json_t *object, const char *key) {

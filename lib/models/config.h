@@ -8,6 +8,7 @@ typedef struct {
     const char *path;
     bool failed;
     error *err;
+    const char *section; /* if not NULL, the key of the nested config that is being read */
 } config_reader;
 
 void config_refuse(config_reader *reader, const char *key, const char *format, ...) PRINTF_LIKE(3);

@@ -273,3 +273,11 @@ def test_what_an_adapter_has_for_a_tower_is_passed_on_but_not_merged(tmp_path, a
 )
 def test_a_config_that_does_not_fit(tmp_path, alone, changes, cause):
     refused("generate", wrap(alone, tmp_path / "base", **changes), "--prompt", "a", naming=[cause])
+
+
+def test_a_fault_in_the_language_models_config_is_not_blamed_on_a_towers_line(tmp_path):
+    config = {"audio_config": {"hidden_act": "silu"}} | OUTER | {"text_config": TEXT | {"hidden_act": "relu"}}
+    text = json.dumps(config, indent=1)
+    (tmp_path / "config.json").write_text(text)
+    line = text[: text.index('"relu"')].count("\n") + 1
+    refused("generate", tmp_path / "config.json", "--prompt", "a", naming=[f"config.json:{line}: hidden_act"])
