@@ -1,6 +1,5 @@
 /* The ops that know about positions and records. */
 #include "nn/ops/ops.h"
-#include "nn/ops/products.h"
 
 typedef struct {
     const attention_layout *layout;
@@ -95,7 +94,7 @@ static void end_attention(tape *t, const attention_args *args) {
 
 static void attention_backward(tape *t, const void *saved) {
     const attention_saved *s = saved;
-    product_restore_input(t, s->qkv, true);
+    tape_restore(t, s->qkv);
     attention_grad_args args = {.forward = begin_attention(t, s, true),
                                 .out_grad = s->out->grad,
                                 .factor = tape_unscale(t),
@@ -118,7 +117,7 @@ static const activation *extend_cache(tape *t, const tensor *qkv) {
 tensor *op_attention(tape *t, tensor *qkv, const attention_layout *layout, const parameter *sinks,
                      dropout_site dropout) {
     const bool needs_grad = qkv->needs_grad || parameter_trains(sinks);
-    tape_save_if(t, qkv, product_saves_input(t, qkv, needs_grad));
+    tape_save_or_remake(t, qkv, needs_grad);
     dropout.first_part = (uint32_t)layout->heads_before;
     attention_saved s = {layout, sinks, dropout, qkv,
                          .out = tape_tensor(t, qkv->rows, layout->heads * layout->head_width)};

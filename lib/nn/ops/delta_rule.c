@@ -1,7 +1,5 @@
 #include "nn/ops/delta_rule.h"
 
-#include "nn/ops/products.h"
-
 typedef struct {
     const delta_rule_layer *layer;
     tensor *qkv, *ab, *out;
@@ -42,7 +40,7 @@ static void pass_grad(tape *t, tensor *x, activation *grad) {
 
 static void delta_rule_backward(tape *t, const void *saved) {
     const delta_saved *s = saved;
-    product_restore_input(t, s->qkv, true);
+    tape_restore(t, s->qkv);
     delta_rule_grad_args args = {.forward = begin_rule(t, s, true),
                                  .out_grad = s->out->grad,
                                  .factor = tape_unscale(t),
@@ -63,7 +61,7 @@ tensor *op_delta_rule(tape *t, tensor *qkv, tensor *ab, const delta_rule_layer *
     CHECK(state ? t->rows->shape.records == 1 : t->rows->shape.past == 0);
     const bool needed =
         qkv->needs_grad || ab->needs_grad || parameter_trains(layer->a_log) || parameter_trains(layer->dt_bias);
-    tape_save_if(t, qkv, product_saves_input(t, qkv, needed));
+    tape_save_or_remake(t, qkv, needed);
     tape_save_if(t, ab, needed);
     const delta_saved s = {layer, qkv, ab, tape_tensor(t, qkv->rows, layout->value_heads * layout->value_width)};
     delta_rule_args args = begin_rule(t, &s, false);

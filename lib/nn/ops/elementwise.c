@@ -174,6 +174,7 @@ static void run_gate(tape *t, const tensor *out) {
 }
 
 static tensor *gate(tape *t, tensor *x, tensor *up, gate_kind kind, int64_t width) {
+    CHECK(kind != GATE_CLAMPED); /* only op_experts has a clamp to give */
     const gate_saved s = {kind, x, up, tape_tensor(t, x->rows, width), tensor_is_expendable(x)};
     tape_save(t, x);
     tape_save(t, up);

@@ -1,6 +1,5 @@
 #include "nn/ops/experts.h"
 
-#include "nn/ops/products.h"
 #include "nn/ops/split.h"
 
 typedef struct {
@@ -250,7 +249,8 @@ static void gate_up_backward(tape *t, const experts_saved *s) {
     if (s->x->needs_grad)
         add_input_grad(t, s, of_rows.data);
     release(t, of_rows);
-    product_restore_input(t, s->x, layer_trains(gate_up.layer));
+    if (layer_trains(gate_up.layer))
+        tape_restore(t, s->x);
     projection_weight_grads(t, &gate_up, by_token(s->x->data), out_grad);
     add_bias_grad(t, &gate_up, out_grad, NULL);
     projection_end(t, &gate_up);
@@ -290,7 +290,7 @@ tensor *op_experts(tape *t, tensor *x, const routing *chosen, const expert_mlps 
     CHECK(gate_up.outputs == down.inputs * gate_inputs(mlps->gate));
     const bool needs_grad = layer_trains(&mlps->gate_up) || layer_trains(&mlps->down) || x->needs_grad ||
                             chosen->weights->needs_grad || (residual && residual->needs_grad);
-    tape_save_if(t, x, product_saves_input(t, x, layer_trains(&mlps->gate_up)));
+    tape_save_or_remake(t, x, layer_trains(&mlps->gate_up));
     tape_save_if(t, chosen->weights, needs_grad);
     tape_read(t, residual);
     experts_saved s = {mlps, *chosen, x, residual, .out = tape_tensor(t, x->rows, down.outputs)};

@@ -116,7 +116,8 @@ static bool layer_trains(const linear_layer *layer) {
 static void linear_backward(tape *t, const void *saved) {
     const linear_saved *s = saved;
     const product p = product_of(t, s->layer->weight, s->layer->transposed, s->x->rows);
-    product_restore_input(t, s->x, layer_trains(s->layer));
+    if (layer_trains(s->layer))
+        tape_restore(t, s->x);
     product_weight_grad(t, &p, s->x->data, s->out->grad);
     bias_backward(t, s->layer->bias, s->out);
     process_group *sharers = linear_splits_outputs(s->layer) ? split_process_group(t, s->layer->weight) : NULL;
@@ -144,7 +145,7 @@ static void sum_outputs(tape *t, process_group *sharers, tensor *out, const tens
 tensor *op_linear(tape *t, tensor *x, const linear_layer *layer, tensor *residual) {
     const product p = product_of(t, layer->weight, layer->transposed, x->rows);
     CHECK(x->width == product_inputs(&p));
-    tape_save_if(t, x, product_saves_input(t, x, layer_trains(layer)));
+    tape_save_or_remake(t, x, layer_trains(layer));
     tape_read(t, residual);
     linear_saved s = {layer, x, residual, .out = tape_tensor(t, x->rows, p.outputs)};
     process_group *sharers = linear_splits_inputs(layer) ? split_process_group(t, layer->weight) : NULL;

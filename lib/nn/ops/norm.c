@@ -66,7 +66,7 @@ static void repeat_sum(tape *t, const tensor *out) {
 }
 
 static void repeat_norm(tape *t, const tensor *out) {
-    product_restore_input(t, (tensor *)out->recipe.x, true);
+    tape_restore(t, out->recipe.x);
     norm_part part = part_of(out->recipe.layer, 0, out->width, out->width);
     const int64_t bytes = t->rows->capacity.tokens * statistics_row_bytes(&part);
     part.statistics = device_take(t->device, bytes);
@@ -76,7 +76,7 @@ static void repeat_norm(tape *t, const tensor *out) {
 
 static void norm_backward(tape *t, const void *saved) {
     const norm_saved *s = saved;
-    product_restore_input(t, s->x, true);
+    tape_restore(t, s->x);
     bool accumulate;
     activation *x_grad = tape_grad(t, s->x, &accumulate);
     part_backward(t, &s->part, s->x, s->out, x_grad, accumulate, (whole_runs){0});

@@ -95,19 +95,6 @@ static inline void product_input_grad(tape *t, const product *p, const activatio
                                .addend = accumulate ? x_grad : NULL});
 }
 
-/* Only the weights' gradients read x again. The results of norms and gates are a third of what a layer would save, and
- * cost little to compute again, so those are saved only where the device has the room. */
-static inline bool product_saves_input(const tape *t, const tensor *x, bool trains) {
-    return trains && (!x->recipe.run || t->keeps_results);
-}
-
-static inline void product_restore_input(tape *t, tensor *x, bool trains) {
-    if (x->data || !trains)
-        return;
-    x->data = device_take(t->device, x->bytes);
-    x->recipe.run(t, x);
-}
-
 /* Adds to a bias's gradient, if it has one. */
 static inline void bias_backward(tape *t, const parameter *bias, const tensor *out) {
     if (parameter_trains(bias))

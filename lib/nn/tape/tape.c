@@ -127,6 +127,14 @@ void tape_rewind(tape *t, tape_mark mark, tensor *kept) {
     t->claimed = mark.claimed;
 }
 
+void tape_restore(tape *t, tensor *x) {
+    if (x->data)
+        return;
+    CHECK(x->recipe.run);
+    x->data = device_take(t->device, x->bytes);
+    x->recipe.run(t, x);
+}
+
 activation *tape_grad(tape *t, tensor *x, bool *accumulate) {
     *accumulate = x->grad != NULL;
     if (!x->grad)

@@ -17,10 +17,10 @@
 typedef struct tape tape;
 typedef struct tensor tensor;
 
-/* How to compute a tensor's values again, from an input that its op saves for backward anyway. */
+/* How to compute a tensor's values again, from inputs that its op saves for backward anyway, or can restore. */
 typedef struct {
     void (*run)(tape *t, const tensor *out);
-    const tensor *x;
+    tensor *x;
     union {
         const void *layer;
         gate_kind kind;
@@ -37,7 +37,7 @@ struct tensor {
     int64_t side;         /* of the square image that each row is; else 0 */
     bool needs_grad;      /* something that trains went into it */
     tensor_recipe recipe; /* or zeroed */
-    const void *producer; /* the linear layer whose output it is, or NULL */
+    const void *producer; /* the linear layer or the experts whose output it is, or NULL */
     /* The rest is kept by the functions below. */
     int readers;
     bool saved;              /* a backward pass needs the values */
@@ -81,7 +81,7 @@ struct tape {
     /* The ranks that share a split model, which all make the same passes; or NULL. */
     struct process_group *tensor_group;
     shard_prefetch *shard_prefetch; /* brings each block's weights; or NULL */
-    const void *skipped_producer;   /* a linear layer whose result is unused, and so is not computed; or NULL */
+    const void *skipped_producer;   /* the producer whose result is unused, and so is not computed; or NULL */
     struct block_sums *sums;        /* that blocks add to; or NULL */
     VECTOR(tensor *) consumed;      /* the inputs whose last reader is the op that is running */
     tensor *carried[MOST_CARRIED];  /* from one block to later ones (blocks.h); NULL once released */
@@ -99,6 +99,9 @@ void tape_free(tape *t);
 /* Declares an input, or the op's own result, whose values backward also needs. */
 #define tape_save(t, x) tape_declare_input(t, x, true, __func__)
 #define tape_save_if(t, x, condition) tape_declare_input(t, x, condition, __func__)
+/* The same for an op whose backward pass calls tape_restore first. An input with a recipe is then saved only where the
+ * device has the room: the results of norms and gates are a third of what a layer would save, and cost little. */
+#define tape_save_or_remake(t, x, condition) tape_save_if(t, x, (condition) && (!(x)->recipe.run || (t)->keeps_results))
 void tape_declare_input(tape *t, tensor *x, bool saves, const char *op);
 
 /* Whether the op that is running may destroy x's values. */
@@ -153,6 +156,8 @@ void tape_rewind(tape *t, tape_mark mark, tensor *kept);
 
 /* ---- Writing an op's backward pass ---- */
 
+/* Makes x's values again by its recipe, unless it still has them. */
+void tape_restore(tape *t, tensor *x);
 /* x's gradient, to be written. *accumulate says whether it already holds something. */
 activation *tape_grad(tape *t, tensor *x, bool *accumulate);
 /* Adds `*grad`, a buffer like x's own, to x's gradient. Takes the buffer over, which saves a pass if x has no
