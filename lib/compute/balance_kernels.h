@@ -1,4 +1,4 @@
-/* The kernels of a mixture's balancing loss, and the gate of its shared expert. Part of kernels.h.
+/* The kernels of a mixture's balancing loss. Part of kernels.h.
  *
  * Take a record of n tokens, in a model with L layers of E experts. Over all those tokens and layers, expert e is
  * chosen c[e] times and has probabilities that add up to p[e]. The record's loss is E * sum(c[e] p[e]) / (L n)^2, and
@@ -49,21 +49,4 @@ typedef struct {
     bool accumulate; /* add to logits_grad rather than overwrite it */
 } balance_grad_args;
 
-/* out[r] = sigmoid(gates[r]) * x[r] + addend[r]. */
-typedef struct {
-    int64_t rows, width;
-    const activation *gates; /* [rows] */
-    const activation *x, *addend;
-    activation *out; /* may be `addend` */
-} gate_rows_args;
-
-typedef struct {
-    int64_t rows, width;
-    const activation *gates, *x, *out_grad;
-    activation *gates_grad, *x_grad; /* overwritten */
-} gate_rows_grad_args;
-
-/* clang-format off */
-#define BALANCE_KERNELS(K) \
-    K(balance_begin) K(balance_add) K(balance_sum) K(balance_grad) K(gate_rows) K(gate_rows_grad)
-/* clang-format on */
+#define BALANCE_KERNELS(K) K(balance_begin) K(balance_add) K(balance_sum) K(balance_grad)

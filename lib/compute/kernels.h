@@ -265,6 +265,20 @@ PORTABLE int64_t gate_stride(gate_kind kind, int64_t width, const activation *up
     return up ? width : gate_inputs(kind) * width;
 }
 
+/* out[r] = sigmoid(gates[r]) * x[r] + addend[r], as for a mixture's shared expert. */
+typedef struct {
+    int64_t rows, width;
+    const activation *gates; /* [rows] */
+    const activation *x, *addend;
+    activation *out; /* may be `addend` */
+} gate_rows_args;
+
+typedef struct {
+    int64_t rows, width;
+    const activation *gates, *x, *out_grad;
+    activation *gates_grad, *x_grad; /* overwritten */
+} gate_rows_grad_args;
+
 /* The loss can run in two phases, so that a vocabulary split over processes can combine the statistics between them.
  * A row's loss is log(sum) + highest - label_logit. */
 typedef struct {
@@ -385,12 +399,9 @@ typedef struct {
 #define KERNELS(K) \
     K(matmul) K(column_sum) K(add) K(copy_columns) K(gather_rows) K(scatter_rows) K(dropout) K(normalize) \
     K(normalize_grad) K(norm_sums) K(rope) K(attention) K(attention_grad) K(multiply) K(gate) K(gate_grad) \
-    K(softmax_sums) K(softmax_merge) K(softmax_grad) K(cross_entropy) K(soft_cap) K(square_sum) K(adamw) K(sgd) K(hash_sum) \
-    BALANCE_KERNELS(K) \
-    DELTA_KERNELS(K) \
-    EXPERT_KERNELS(K) \
-    MIXER_KERNELS(K) \
-    IMAGE_KERNELS(K)
+    K(gate_rows) K(gate_rows_grad) K(softmax_sums) K(softmax_merge) K(softmax_grad) K(cross_entropy) K(soft_cap) \
+    K(square_sum) K(adamw) K(sgd) K(hash_sum) \
+    BALANCE_KERNELS(K) DELTA_KERNELS(K) EXPERT_KERNELS(K) MIXER_KERNELS(K) IMAGE_KERNELS(K)
 /* clang-format on */
 
 #define KERNEL_FIELD(name) void (*name)(device *, const name##_args *);

@@ -60,21 +60,3 @@ void try_balance_grad(trial *t) {
     args.logits_grad = trial_random(t, AS_ACTIVATION, t->a * t->b, args.accumulate ? 1 : NAN);
     t->on->kernels.balance_grad(t->on, &args);
 }
-
-void try_gate_rows(trial *t) {
-    gate_rows_args args = {t->a, t->b, .gates = trial_random(t, AS_ACTIVATION, t->a, 3)};
-    args.x = trial_random(t, AS_ACTIVATION, t->a * t->b, 1);
-    activation *addend = trial_random(t, AS_ACTIVATION, t->a * t->b, 1);
-    args.addend = addend;
-    args.out = trial_pick(t, 0, 2) ? addend : trial_random(t, AS_ACTIVATION, t->a * t->b, NAN);
-    t->on->kernels.gate_rows(t->on, &args);
-}
-
-void try_gate_rows_grad(trial *t) {
-    gate_rows_grad_args args = {t->a, t->b, .gates = trial_random(t, AS_ACTIVATION, t->a, 3)};
-    args.x = trial_random(t, AS_ACTIVATION, t->a * t->b, 1);
-    args.out_grad = trial_random(t, AS_ACTIVATION, t->a * t->b, 1);
-    args.gates_grad = trial_random(t, AS_ACTIVATION, t->a, NAN);
-    args.x_grad = trial_random(t, AS_ACTIVATION, t->a * t->b, NAN);
-    t->on->kernels.gate_rows_grad(t->on, &args);
-}

@@ -1,11 +1,6 @@
 /* How the kernels of a mixture of experts are tried. Arrays are made in statements of their own, since their order
  * picks their data. */
-#include "compute/checks/trials.h"
-
-#define pick trial_pick
-#define input(t, count) trial_random(t, AS_ACTIVATION, count, 1)
-#define output(t, count) trial_random(t, AS_ACTIVATION, count, NAN)
-#define floats(t, count) trial_random(t, AS_FLOAT, count, 1)
+#include "compute/checks/shorthands.h"
 
 /* The sizes alone. Among them are one expert, a choice of all experts, and far more experts than rows. */
 static expert_groups pick_shape(const trial *t, int64_t tokens) {

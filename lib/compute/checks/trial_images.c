@@ -1,10 +1,5 @@
 /* How the kernels of image_kernels.h are tried. As in trial_kernels.c, the order of the arrays picks their data. */
-#include "compute/checks/trials.h"
-
-#define pick trial_pick
-#define input(t, count) trial_random(t, AS_ACTIVATION, count, 1)
-#define output(t, count) trial_random(t, AS_ACTIVATION, count, NAN)
-#define floats(t, count) trial_random(t, AS_FLOAT, count, 1)
+#include "compute/checks/shorthands.h"
 
 void try_normalize_pixels(trial *t) {
     const int64_t count = t->a * 7, words = divide_up(count * PIXEL_CHANNELS, 4);

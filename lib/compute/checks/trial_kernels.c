@@ -1,12 +1,6 @@
 /* How each kernel is tried. Arrays are made in statements of their own, since their order picks their data. */
 #include "base/random.h"
-#include "compute/checks/trials.h"
-
-#define pick trial_pick
-#define input(t, count) trial_random(t, AS_ACTIVATION, count, 1)
-#define output(t, count) trial_random(t, AS_ACTIVATION, count, NAN)
-#define floats(t, count) trial_random(t, AS_FLOAT, count, 1)
-#define scratch(t, count) trial_random(t, AS_SCRATCH, count, NAN)
+#include "compute/checks/shorthands.h"
 
 /* From `lowest` to `below` - 1. `host` is NULL, or gets a copy. */
 static const int32_t *indices(trial *t, int64_t count, int32_t lowest, int64_t below, int32_t *host) {
@@ -298,6 +292,24 @@ static void try_gate_grad(trial *t) {
                .x_grad = pick(t, 0, 2) ? x : output(t, count), .up = up, .up_grad = up ? up_grad : NULL,
                .clamp = clamp);
     }
+}
+
+static void try_gate_rows(trial *t) {
+    gate_rows_args args = {t->a, t->b, .gates = trial_random(t, AS_ACTIVATION, t->a, 3)};
+    args.x = trial_random(t, AS_ACTIVATION, t->a * t->b, 1);
+    activation *addend = trial_random(t, AS_ACTIVATION, t->a * t->b, 1);
+    args.addend = addend;
+    args.out = trial_pick(t, 0, 2) ? addend : trial_random(t, AS_ACTIVATION, t->a * t->b, NAN);
+    t->on->kernels.gate_rows(t->on, &args);
+}
+
+static void try_gate_rows_grad(trial *t) {
+    gate_rows_grad_args args = {t->a, t->b, .gates = trial_random(t, AS_ACTIVATION, t->a, 3)};
+    args.x = trial_random(t, AS_ACTIVATION, t->a * t->b, 1);
+    args.out_grad = trial_random(t, AS_ACTIVATION, t->a * t->b, 1);
+    args.gates_grad = trial_random(t, AS_ACTIVATION, t->a, NAN);
+    args.x_grad = trial_random(t, AS_ACTIVATION, t->a * t->b, NAN);
+    t->on->kernels.gate_rows_grad(t->on, &args);
 }
 
 static void try_soft_cap(trial *t) {

@@ -1,10 +1,5 @@
 /* How the kernels of mixer_kernels.h are tried. As in trial_kernels.c, the order of the arrays picks their data. */
-#include "compute/checks/trials.h"
-
-#define pick trial_pick
-#define input(t, count) trial_random(t, AS_ACTIVATION, count, 1)
-#define output(t, count) trial_random(t, AS_ACTIVATION, count, NAN)
-#define floats(t, count) trial_random(t, AS_FLOAT, count, 1)
+#include "compute/checks/shorthands.h"
 
 /* Records of any length, some shorter than the taps. The first row has `past` rows before it. */
 static const int32_t *make_positions(trial *t, int64_t rows, int64_t past) {

@@ -24,7 +24,7 @@ void trial_free(trial *self);
 /* Within the precision's tolerance; or bit for bit, where that is asked for or the kernel is specified so. */
 bool trial_matches(const trial *got, const trial *expected, bool same_bits, error *err);
 
-/* ---- For trial_kernels.c ---- */
+/* ---- For the files of trials ---- */
 
 /* How an array is stored. Its values are floats in any case, rounded as that storage would round them. */
 typedef enum { AS_FLOAT, AS_BF16, AS_F16, AS_ACTIVATION, AS_BITS, AS_SCRATCH } trial_storage;
@@ -55,13 +55,10 @@ void *trial_random(trial *self, trial_storage storage, int64_t count, float devi
 /* Attention forward and backward, over records that start at `offsets` [records + 1]. */
 void trial_attend(trial *t, attention_layout layout, const int32_t *offsets, int64_t records, float grad_deviation);
 
-/* In trial_images.c. */
+/* Each list has a file of its own. */
 #define DECLARE_TRIAL(name) void try_##name(trial *t);
-BALANCE_KERNELS(DECLARE_TRIAL) /* in trial_balance.c */
-IMAGE_KERNELS(DECLARE_TRIAL)
-/* In trial_delta_rule.c. */
+BALANCE_KERNELS(DECLARE_TRIAL)
 DELTA_KERNELS(DECLARE_TRIAL)
-/* In trial_experts.c. */
 EXPERT_KERNELS(DECLARE_TRIAL)
-/* In trial_mixers.c. */
+IMAGE_KERNELS(DECLARE_TRIAL)
 MIXER_KERNELS(DECLARE_TRIAL)

@@ -23,10 +23,6 @@ template <int COLUMNS> struct fragment { float at[COLUMNS / 8][4]; };
 #define EACH_IN_FRAGMENT(COLUMNS) \
     _Pragma("unroll") for (int part = 0; part < (COLUMNS) / 8; part++) _Pragma("unroll") for (int e = 0; e < 4; e++)
 
-DEVICE int lane() {
-    return static_cast<int>(threadIdx.x % WARP);
-}
-
 DEVICE int warp_first_row() {
     return static_cast<int>(threadIdx.x / WARP) * WARP_ROWS;
 }

@@ -6,44 +6,27 @@ namespace {
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP;
 
-/* Launches a warp for each row. */
-extents by_warps(int64_t rows) {
-    return {blocks_for(rows, WARPS), THREADS};
-}
-
-DEVICE int64_t own_row() {
-    return thread_in_grid() / WARP;
-}
-
-DEVICE int own_lane() {
-    return static_cast<int>(threadIdx.x % WARP);
-}
-
-template <class T> DEVICE float element(const activation *array, int64_t index) {
-    return load<T, 1>(array, index).at[0];
-}
-
 __global__ void begin_kernel(const balance_begin_args args) {
     const balance_state &s = args.state;
-    const int64_t r = own_row();
+    const int64_t r = run_of_warp();
     if (r >= s.records)
         return;
     const int32_t first = s.offsets[r], end = s.offsets[r + 1];
     float weight = 0;
     int targets = 0;
-    for (int32_t token = first + own_lane(); token < end; token += WARP) {
+    for (int32_t token = first + lane(); token < end; token += WARP) {
         const int32_t place = args.target_places[token];
         targets += place >= 0;
         weight += place < 0 ? 0 : args.target_weights ? args.target_weights[place] : 1;
     }
     weight = lane_sum(weight);
     targets = lane_sum(targets);
-    for (int32_t token = first + own_lane(); token < end; token += WARP)
+    for (int32_t token = first + lane(); token < end; token += WARP)
         s.token_records[token] = targets ? static_cast<int32_t>(r) : -1;
-    for (int64_t e = own_lane(); e < s.experts; e += WARP)
+    for (int64_t e = lane(); e < s.experts; e += WARP)
         s.chosen[r * s.experts + e] = 0;
     const float rows = static_cast<float>(args.layers * (end - first));
-    if (own_lane() == 0)
+    if (lane() == 0)
         s.factors[r] = targets ? __fdividef(weight * static_cast<float>(s.experts), rows * rows) : 0;
 }
 
@@ -54,12 +37,12 @@ template <class T> struct token_softmax {
     float highest = -INFINITY, share = 1;
 
     DEVICE token_softmax(const activation *all, int64_t token, int64_t experts) : logits(all), start(token * experts) {
-        for (int64_t e = own_lane(); e < experts; e += WARP)
+        for (int64_t e = lane(); e < experts; e += WARP)
             highest = fmaxf(highest, element<T>(logits, start + e));
         for (int distance = WARP / 2; distance; distance /= 2)
             highest = fmaxf(highest, __shfl_xor_sync(ALL_LANES, highest, distance));
         float sum = 0;
-        for (int64_t e = own_lane(); e < experts; e += WARP)
+        for (int64_t e = lane(); e < experts; e += WARP)
             sum += of(e);
         share = __fdividef(1, lane_sum(sum));
     }
@@ -69,15 +52,15 @@ template <class T> struct token_softmax {
 
 template <class T> __global__ void add_kernel(const balance_add_args args) {
     const balance_state &s = args.state;
-    const int64_t token = own_row();
+    const int64_t token = run_of_warp();
     if (token >= s.tokens)
         return;
     const token_softmax<T> softmax(args.logits, token, s.experts);
     float *sums = s.probabilities + token * s.experts;
-    for (int64_t e = own_lane(); e < s.experts; e += WARP)
+    for (int64_t e = lane(); e < s.experts; e += WARP)
         sums[e] = softmax.of(e) + (args.accumulate ? sums[e] : 0);
     const int64_t r = s.token_records[token];
-    for (int64_t j = own_lane(); j < args.top_k && r >= 0; j += WARP) {
+    for (int64_t j = lane(); j < args.top_k && r >= 0; j += WARP) {
         const int32_t expert = args.choices[token * args.top_k + j];
         atomicAdd(s.chosen + r * s.experts + expert, 1);
         atomicAdd(args.load + expert, 1);
@@ -91,7 +74,7 @@ __global__ void record_loss_kernel(const balance_sum_args args) {
     double dot = 0;
     for (int64_t token = s.offsets[r] + threadIdx.x / WARP; token < s.offsets[r + 1]; token += WARPS) {
         float part = 0;
-        for (int64_t e = own_lane(); e < s.experts && s.token_records[token] >= 0; e += WARP)
+        for (int64_t e = lane(); e < s.experts && s.token_records[token] >= 0; e += WARP)
             part += static_cast<float>(s.chosen[r * s.experts + e]) * s.probabilities[token * s.experts + e];
         dot += part;
     }
@@ -111,16 +94,16 @@ __global__ void total_loss_kernel(const balance_sum_args args) {
 
 template <class T> __global__ void grad_kernel(const balance_grad_args args) {
     const balance_state &s = args.state;
-    const int64_t token = own_row();
+    const int64_t token = run_of_warp();
     if (token >= s.tokens)
         return;
     const int64_t r = s.token_records[token];
     const token_softmax<T> softmax(args.logits, token, s.experts);
     float mean = 0;
-    for (int64_t e = own_lane(); e < s.experts && r >= 0; e += WARP)
+    for (int64_t e = lane(); e < s.experts && r >= 0; e += WARP)
         mean += softmax.of(e) * static_cast<float>(s.chosen[r * s.experts + e]);
     mean = lane_sum(mean);
-    for (int64_t e = own_lane(); e < s.experts; e += WARP) {
+    for (int64_t e = lane(); e < s.experts; e += WARP) {
         const int64_t at = token * s.experts + e;
         float grad = args.accumulate ? element<T>(args.logits_grad, at) : 0;
         if (r >= 0)
@@ -130,50 +113,15 @@ template <class T> __global__ void grad_kernel(const balance_grad_args args) {
     }
 }
 
-DEVICE float opening(float gate) {
-    return __fdividef(1, 1 + __expf(fminf(-gate, 80))); /* the fast division needs a divisor below 2^126 */
-}
-
-struct gate_rows_op : gate_rows_args {
-    template <class T, int N> DEVICE void apply(int64_t row, int64_t column) const {
-        const float open = opening(element<T>(gates, row));
-        const pack<N> values = load<T, N>(x, row * width + column);
-        pack<N> sums = load<T, N>(addend, row * width + column);
-        EACH_OF (N)
-            sums.at[i] += open * values.at[i];
-        store<T, N>(out, row * width + column, sums);
-    }
-};
-
-template <class T, int N> __global__ void gate_rows_grad_kernel(const gate_rows_grad_args args) {
-    const int64_t row = own_row();
-    if (row >= args.rows)
-        return;
-    const float open = opening(element<T>(args.gates, row));
-    float dot = 0;
-    for (int64_t at = row * args.width + own_lane() * N; at < (row + 1) * args.width; at += WARP * N) {
-        const pack<N> values = load<T, N>(args.x, at);
-        pack<N> grad = load<T, N>(args.out_grad, at);
-        EACH_OF (N) {
-            dot += grad.at[i] * values.at[i];
-            grad.at[i] *= open;
-        }
-        store<T, N>(args.x_grad, at, grad);
-    }
-    dot = lane_sum(dot);
-    if (own_lane() == 0)
-        store<T, 1>(args.gates_grad, row, {{dot * open * (1 - open)}});
-}
-
 } // namespace
 
 KERNEL(balance_begin) {
-    launch(on, begin_kernel, by_warps(args->state.records), *args);
+    launch(on, begin_kernel, warp_for_each(args->state.records), *args);
 }
 
 KERNEL(balance_add) {
     with_type(on->activation_type, [&](auto type) {
-        launch(on, add_kernel<typename decltype(type)::T>, by_warps(args->state.tokens), *args);
+        launch(on, add_kernel<typename decltype(type)::T>, warp_for_each(args->state.tokens), *args);
     });
 }
 
@@ -184,19 +132,7 @@ KERNEL(balance_sum) {
 
 KERNEL(balance_grad) {
     with_type(on->activation_type, [&](auto type) {
-        launch(on, grad_kernel<typename decltype(type)::T>, by_warps(args->state.tokens), *args);
-    });
-}
-
-KERNEL(gate_rows) {
-    each_pack(on, on->activation_type, gate_rows_op{*args}, args->rows, args->width,
-              {{args->width}, {args->x, args->addend, args->out}});
-}
-
-KERNEL(gate_rows_grad) {
-    with_access(on->activation_type, {{args->width}, {args->x, args->out_grad, args->x_grad}}, [&](auto chosen) {
-        using A = decltype(chosen);
-        launch(on, gate_rows_grad_kernel<typename A::T, A::N>, by_warps(args->rows), *args);
+        launch(on, grad_kernel<typename decltype(type)::T>, warp_for_each(args->state.tokens), *args);
     });
 }
 

@@ -6,14 +6,6 @@ namespace cuda_plugin {
 
 constexpr int STRIP_ROWS = 32;
 
-template <class T> DEVICE float element(const void *array, int64_t index) {
-    return load<T, 1>(array, index).at[0];
-}
-
-template <class T> DEVICE void set_element(void *array, int64_t index, float value) {
-    store<T, 1>(array, index, {{value}});
-}
-
 DEVICE float opening(const causal_convolution &of, float sum) {
     return of.silu ? sigmoid(sum) : 1;
 }

@@ -115,8 +115,6 @@ struct warp_sums {
     static constexpr int DOWN = WARP_HEIGHT / 16, ACROSS = WARP_WIDTH / 8;
     float at[DOWN][ACROSS][4];
 
-    static DEVICE int lane() { return static_cast<int>(threadIdx.x % WARP); }
-
     static DEVICE int top() { return static_cast<int>(threadIdx.x / WARP) / (SIDE / WARP_WIDTH) * WARP_HEIGHT; }
 
     static DEVICE int left() { return static_cast<int>(threadIdx.x / WARP) % (SIDE / WARP_WIDTH) * WARP_WIDTH; }

@@ -30,16 +30,12 @@ template <class T, int N> __global__ void gated_norm_kernel(const gated_norm_arg
     }
 }
 
-static extents warp_for_each_head(const gated_heads &of) {
-    return {blocks_for(of.rows * of.heads, BLOCK_ROWS), dim3(WARP, BLOCK_ROWS)};
-}
-
 KERNEL(gated_norm) {
     const gated_heads &of = args->of;
     with_access(on->activation_type, {{of.width, of.gate_stride}, {of.x, of.gates, of.weight, args->out}},
                 [&](auto chosen) {
                     using A = decltype(chosen);
-                    launch(on, gated_norm_kernel<typename A::T, A::N>, warp_for_each_head(of), *args);
+                    launch(on, gated_norm_kernel<typename A::T, A::N>, warp_for_each(of.rows * of.heads), *args);
                 });
 }
 
@@ -88,7 +84,7 @@ KERNEL(gated_norm_grad) {
         add_column_sums(on, terms, of.rows * of.heads, of.width, args->factor, args->weight_grad, needs);
     with_access(on->activation_type, needs, [&](auto chosen) {
         using A = decltype(chosen);
-        launch(on, gated_norm_grad_kernel<typename A::T, A::N>, warp_for_each_head(of), terms);
+        launch(on, gated_norm_grad_kernel<typename A::T, A::N>, warp_for_each(of.rows * of.heads), terms);
     });
 }
 

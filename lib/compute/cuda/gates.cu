@@ -110,4 +110,47 @@ KERNEL(gate_grad) {
                               {{args->width}, {args->x, args->up, args->out_grad, args->x_grad, args->up_grad}});
 }
 
+struct gate_rows_op : gate_rows_args {
+    template <class T, int N> DEVICE void apply(int64_t row, int64_t column) const {
+        const float open = sigmoid(element<T>(gates, row));
+        const pack<N> values = load<T, N>(x, row * width + column);
+        pack<N> sums = load<T, N>(addend, row * width + column);
+        EACH_OF (N)
+            sums.at[i] += open * values.at[i];
+        store<T, N>(out, row * width + column, sums);
+    }
+};
+
+template <class T, int N> __global__ void gate_rows_grad_kernel(const gate_rows_grad_args args) {
+    const int64_t row = run_of_warp();
+    if (row >= args.rows)
+        return;
+    const float open = sigmoid(element<T>(args.gates, row));
+    float dot = 0;
+    for (int64_t at = row * args.width + lane() * N; at < (row + 1) * args.width; at += WARP * N) {
+        const pack<N> values = load<T, N>(args.x, at);
+        pack<N> grad = load<T, N>(args.out_grad, at);
+        EACH_OF (N) {
+            dot += grad.at[i] * values.at[i];
+            grad.at[i] *= open;
+        }
+        store<T, N>(args.x_grad, at, grad);
+    }
+    dot = lane_sum(dot);
+    if (lane() == 0)
+        store<T, 1>(args.gates_grad, row, {{dot * open * (1 - open)}});
+}
+
+KERNEL(gate_rows) {
+    each_pack(on, on->activation_type, gate_rows_op{*args}, args->rows, args->width,
+              {{args->width}, {args->x, args->addend, args->out}});
+}
+
+KERNEL(gate_rows_grad) {
+    with_access(on->activation_type, {{args->width}, {args->x, args->out_grad, args->x_grad}}, [&](auto chosen) {
+        using A = decltype(chosen);
+        launch(on, gate_rows_grad_kernel<typename A::T, A::N>, warp_for_each(args->rows), *args);
+    });
+}
+
 } // namespace cuda_plugin

@@ -65,6 +65,18 @@ template <class T, int N> DEVICE void store(void *array, int64_t index, const pa
     *reinterpret_cast<stored<T, N> *>(static_cast<T *>(array) + index) = raw;
 }
 
+template <class T> DEVICE float element(const void *array, int64_t index) {
+    return load<T, 1>(array, index).at[0];
+}
+
+template <class T> DEVICE void set_element(void *array, int64_t index, float value) {
+    store<T, 1>(array, index, {{value}});
+}
+
+DEVICE int lane() {
+    return static_cast<int>(threadIdx.x % WARP);
+}
+
 /* Over `LANES` neighbouring lanes; each gets the result. The whole warp must call. */
 template <int LANES = WARP, class T> DEVICE T lane_sum(T x) {
 #pragma unroll
@@ -160,6 +172,10 @@ constexpr int BLOCK_ROWS = 8;
 /* Where a warp takes a whole run of elements, as in a norm. */
 DEVICE int64_t run_of_warp() {
     return static_cast<int64_t>(blockIdx.x) * BLOCK_ROWS + threadIdx.y;
+}
+
+inline extents warp_for_each(int64_t runs) {
+    return {blocks_for(runs, BLOCK_ROWS), dim3(WARP, BLOCK_ROWS)};
 }
 
 #define EACH_LANE_PACK(width) \

@@ -67,17 +67,13 @@ template <class T, int N> __global__ void normalize_kernel(const normalize_args 
     }
 }
 
-static extents warp_for_each_run(const norm_shape &shape) {
-    return {blocks_for(shape.rows * shape.groups, BLOCK_ROWS), dim3(WARP, BLOCK_ROWS)};
-}
-
 KERNEL(normalize) {
     const norm_shape &shape = args->shape;
     with_access(on->activation_type,
                 {{shape.width, shape.stride}, {args->x, args->weight, args->bias, args->addend, args->out}},
                 [&](auto chosen) {
                     using A = decltype(chosen);
-                    launch(on, normalize_kernel<typename A::T, A::N>, warp_for_each_run(shape), *args);
+                    launch(on, normalize_kernel<typename A::T, A::N>, warp_for_each(shape.rows * shape.groups), *args);
                 });
 }
 
@@ -111,7 +107,7 @@ KERNEL(norm_sums) {
     const alignment needs = {{shape.width, shape.stride}, {args->x, args->weight, args->out_grad}};
     with_access(on->activation_type, needs, [&](auto chosen) {
         using A = decltype(chosen);
-        launch(on, norm_sums_kernel<typename A::T, A::N>, warp_for_each_run(shape), *args);
+        launch(on, norm_sums_kernel<typename A::T, A::N>, warp_for_each(shape.rows * shape.groups), *args);
     });
 }
 
@@ -157,7 +153,7 @@ KERNEL(normalize_grad) {
     const alignment needs = {{shape.width, shape.stride}, {args->x, args->weight, args->out_grad, args->x_grad}};
     with_access(on->activation_type, needs, [&](auto chosen) {
         using A = decltype(chosen);
-        launch(on, normalize_grad_kernel<typename A::T, A::N>, warp_for_each_run(shape), *args);
+        launch(on, normalize_grad_kernel<typename A::T, A::N>, warp_for_each(shape.rows * shape.groups), *args);
     });
     if (args->weight_grad)
         add_column_sums(on, weight_terms{*args}, shape.rows * shape.groups, shape.width, args->factor,

@@ -4,18 +4,6 @@
 namespace cuda_plugin {
 namespace {
 
-DEVICE int own_lane() {
-    return static_cast<int>(threadIdx.x);
-}
-
-DEVICE int64_t warp_in_grid() {
-    return static_cast<int64_t>(blockIdx.x) * BLOCK_ROWS + threadIdx.y;
-}
-
-extents warp_for_each(int64_t count) {
-    return {blocks_for(count, BLOCK_ROWS), dim3(WARP, BLOCK_ROWS)};
-}
-
 /* One token's logits. */
 template <class T> struct softmax {
     const T *logits;
@@ -26,7 +14,7 @@ template <class T> struct softmax {
     /* A lane reads only every 32nd choice, from its own number on. */
     DEVICE float sum(const route_args &a, const int32_t *choices) const {
         float own = 0;
-        for (int64_t j = own_lane(); j < (a.rescales ? a.groups.top_k : a.groups.experts); j += WARP)
+        for (int64_t j = lane(); j < (a.rescales ? a.groups.top_k : a.groups.experts); j += WARP)
             own += term(a.rescales ? choices[j] : j);
         return lane_sum(own);
     }
@@ -35,7 +23,7 @@ template <class T> struct softmax {
 /* The highest rank that is at most `most`. */
 template <class T> DEVICE uint64_t next_rank(const T *logits, int64_t experts, uint64_t most) {
     uint64_t best = 0;
-    for (int e = own_lane(); e < experts; e += WARP) {
+    for (int e = lane(); e < experts; e += WARP) {
         const uint64_t rank = route_rank(widen(logits[e]), e);
         best = rank <= most && rank > best ? rank : best;
     }
@@ -48,7 +36,7 @@ template <class T> DEVICE uint64_t next_rank(const T *logits, int64_t experts, u
 }
 
 template <class T> __global__ void choose_kernel(const route_args a) {
-    const int64_t token = warp_in_grid(), top_k = a.groups.top_k;
+    const int64_t token = run_of_warp(), top_k = a.groups.top_k;
     if (token >= a.groups.tokens)
         return;
     softmax<T> of = {reinterpret_cast<const T *>(a.logits) + token * a.groups.experts, 0};
@@ -59,11 +47,11 @@ template <class T> __global__ void choose_kernel(const route_args a) {
         most = rank - 1;
         if (j == 0)
             of.highest = widen(of.logits[route_ranked_expert(rank)]);
-        if (j % WARP == own_lane())
+        if (j % WARP == lane())
             choices[j] = route_ranked_expert(rank);
     }
     const float sum = of.sum(a, choices);
-    for (int j = own_lane(); j < top_k; j += WARP)
+    for (int j = lane(); j < top_k; j += WARP)
         store<T, 1>(a.weights, token * top_k + j, {of.term(choices[j]) / sum * (a.scales ? a.scales[choices[j]] : 1)});
 }
 
@@ -76,18 +64,18 @@ __global__ void sort_kernel(const expert_groups groups) {
     const int run = (count / (WARP * BLOCK_ROWS) + 1) * WARP, first = warp * run, end = min(first + run, count);
     int lower = 0, equal = 0;
 #pragma unroll 8
-    for (int choice = first + own_lane(); choice < end; choice += WARP) {
+    for (int choice = first + lane(); choice < end; choice += WARP) {
         lower += groups.choices[choice] < expert;
         equal += groups.choices[choice] == expert;
     }
     lower = lane_sum(lower), equal = lane_sum(equal);
-    if (own_lane() == 0)
+    if (lane() == 0)
         of_lower[warp] = lower, of_expert[warp] = equal;
     __syncthreads();
     int next = 0;
     EACH_OF (BLOCK_ROWS)
         next += of_lower[i] + (i < warp ? of_expert[i] : 0);
-    if (warp == 0 && own_lane() == 0) {
+    if (warp == 0 && lane() == 0) {
         groups.offsets[expert] = next;
         if (expert == 0)
             groups.offsets[groups.experts] = count;
@@ -96,12 +84,12 @@ __global__ void sort_kernel(const expert_groups groups) {
     for (int start = first; start < end && equal > 0; start += AT_ONCE * WARP) {
         bool matches[AT_ONCE];
         EACH_OF (AT_ONCE) {
-            const int choice = start + i * WARP + own_lane();
+            const int choice = start + i * WARP + lane();
             matches[i] = choice < end && groups.choices[choice] == expert;
         }
         for (int i = 0; i < AT_ONCE && start + i * WARP < end; i++) {
             const unsigned lanes = __ballot_sync(ALL_LANES, matches[i]);
-            const int choice = start + i * WARP + own_lane(), row = next + __popc(lanes & ((1U << own_lane()) - 1));
+            const int choice = start + i * WARP + lane(), row = next + __popc(lanes & ((1U << lane()) - 1));
             next += __popc(lanes);
             if (!matches[i])
                 continue;
@@ -115,7 +103,7 @@ __global__ void sort_kernel(const expert_groups groups) {
 /* It also leaves the terms of the scales' gradient in the workspace, by row. */
 template <class T> __global__ void logits_grad_kernel(const route_grad_args a) {
     const route_args &forward = a.forward;
-    const int64_t token = warp_in_grid(), top_k = forward.groups.top_k, experts = forward.groups.experts;
+    const int64_t token = run_of_warp(), top_k = forward.groups.top_k, experts = forward.groups.experts;
     if (token >= forward.groups.tokens)
         return;
     const T *logits = reinterpret_cast<const T *>(forward.logits) + token * experts;
@@ -124,14 +112,14 @@ template <class T> __global__ void logits_grad_kernel(const route_grad_args a) {
     const softmax<T> of = {logits, widen(logits[choices[0]])};
     const float inverse_sum = 1 / of.sum(forward, choices);
     float mean = 0;
-    for (int j = own_lane(); j < top_k; j += WARP) {
+    for (int j = lane(); j < top_k; j += WARP) {
         const float scale_grad = of.term(choices[j]) * inverse_sum * widen(weights_grad[j]);
         mean += scale_grad * (forward.scales ? forward.scales[choices[j]] : 1);
         if (a.scales_grad)
             a.workspace[forward.groups.choice_rows[token * top_k + j]] = scale_grad;
     }
     mean = lane_sum(mean);
-    for (int e = own_lane(); a.logits_grad && e < experts; e += WARP) {
+    for (int e = lane(); a.logits_grad && e < experts; e += WARP) {
         float excess = forward.rescales ? 0 : -mean;
         for (int j = 0; j < top_k; j++)
             if (choices[j] == e)
@@ -143,14 +131,14 @@ template <class T> __global__ void logits_grad_kernel(const route_grad_args a) {
 
 __global__ void scales_grad_kernel(const route_grad_args a) {
     const expert_groups &groups = a.forward.groups;
-    const int64_t expert = warp_in_grid();
+    const int64_t expert = run_of_warp();
     if (expert >= groups.experts)
         return;
     float sum = 0;
-    for (int row = groups.offsets[expert] + own_lane(); row < groups.offsets[expert + 1]; row += WARP)
+    for (int row = groups.offsets[expert] + lane(); row < groups.offsets[expert + 1]; row += WARP)
         sum += a.workspace[row];
     sum = lane_sum(sum);
-    if (own_lane() == 0)
+    if (lane() == 0)
         a.scales_grad[expert] += sum * a.factor;
 }
 
@@ -173,13 +161,13 @@ struct combine_op : combine_args {
 };
 
 template <class T, int N> __global__ void combine_grad_kernel(const combine_grad_args a) {
-    const int64_t row = warp_in_grid();
+    const int64_t row = run_of_warp();
     if (row >= expert_rows(&a.groups))
         return;
     const int64_t choice = a.groups.row_choices[row];
     const float weight = load<T, 1>(a.weights, choice).at[0];
     float sum = 0;
-    for (int64_t column = own_lane() * N; column < a.hidden_width; column += WARP * N) {
+    for (int64_t column = lane() * N; column < a.hidden_width; column += WARP * N) {
         const int64_t at = row * a.hidden_width + column;
         pack<N> hidden = load<T, N>(a.hidden, at), grad = load<T, N>(a.hidden_grad, at);
         EACH_OF (N) {
@@ -190,14 +178,14 @@ template <class T, int N> __global__ void combine_grad_kernel(const combine_grad
         store<T, N>(a.hidden, at, hidden);
         store<T, N>(a.hidden_grad, at, grad);
     }
-    for (int64_t column = own_lane() * N; a.bias && column < a.width; column += WARP * N) {
+    for (int64_t column = lane() * N; a.bias && column < a.width; column += WARP * N) {
         const pack<N> bias = load<float, N>(a.bias, a.groups.choices[choice] * a.width + column);
         const pack<N> grad = load<T, N>(a.out_grad, a.groups.row_tokens[row] * a.width + column);
         EACH_OF (N)
             sum += bias.at[i] * grad.at[i];
     }
     sum = lane_sum(sum);
-    if (own_lane() == 0)
+    if (lane() == 0)
         store<T, 1>(a.weights_grad, choice, {sum});
 }
 

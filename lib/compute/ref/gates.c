@@ -74,3 +74,21 @@ KERNEL(gate_grad) {
         }
     }
 }
+
+KERNEL(gate_rows) {
+    for (int64_t r = 0; r < args->rows; r++)
+        for (int64_t at = r * args->width; at < (r + 1) * args->width; at++)
+            args->out[at] = (float)(args->x[at] / (1 + exp(-(double)args->gates[r])) + args->addend[at]);
+}
+
+KERNEL(gate_rows_grad) {
+    for (int64_t r = 0; r < args->rows; r++) {
+        const double open = 1 / (1 + exp(-(double)args->gates[r]));
+        double dot = 0;
+        for (int64_t at = r * args->width; at < (r + 1) * args->width; at++) {
+            dot += (double)args->out_grad[at] * args->x[at];
+            args->x_grad[at] = (float)(open * args->out_grad[at]);
+        }
+        args->gates_grad[r] = (float)(dot * open * (1 - open));
+    }
+}

@@ -1,5 +1,4 @@
-/* What a mixture of experts needs besides nn/ops/experts.h: its balancing loss and its load, and the gate of a shared
- * expert. compute/balance_kernels.h has the formulas. */
+/* A mixture's balancing loss, and its experts' load. compute/balance_kernels.h has the formulas. */
 #pragma once
 
 #include "nn/ops/experts.h"
@@ -24,6 +23,3 @@ balance_layer balance_declare(balance_loss *loss, block_sums *sums, int64_t expe
 
 /* Adds a layer's choices to the load, and its term to the loss. It does nothing on a tape without sums. */
 void op_balance(tape *t, tensor *logits, const routing *chosen, const balance_layer *layer);
-
-/* sigmoid(gates) * x + addend, with one gate for each row. */
-tensor *op_gate_rows(tape *t, tensor *x, tensor *gates, tensor *addend);

@@ -193,3 +193,32 @@ tensor *op_gate_apart(tape *t, tensor *x, tensor *up, gate_kind kind) {
     CHECK(gate_inputs(kind) == 2 && x->rows == up->rows && x->width == up->width);
     return gate(t, x, up, kind, x->width);
 }
+
+typedef struct {
+    tensor *x, *gates, *addend, *out;
+} gate_rows_saved;
+
+static void gate_rows_backward(tape *t, const void *saved) {
+    const gate_rows_saved *s = saved;
+    activation *x_grad = device_take(t->device, s->x->bytes), *gates_grad = device_take(t->device, s->gates->bytes);
+    LAUNCH(t->device, gate_rows_grad, .rows = s->x->rows, .width = s->x->width, .gates = s->gates->data,
+           .x = s->x->data, .out_grad = s->out->grad, .gates_grad = gates_grad, .x_grad = x_grad);
+    tape_give_grad(t, s->x, &x_grad);
+    tape_give_grad(t, s->gates, &gates_grad);
+    if (s->addend->needs_grad)
+        tape_give_grad(t, s->addend, &s->out->grad);
+}
+
+tensor *op_gate_rows(tape *t, tensor *x, tensor *gates, tensor *addend) {
+    CHECK(gates->width == 1 && addend->width == x->width);
+    const bool needs_grad = x->needs_grad || gates->needs_grad || addend->needs_grad;
+    tape_save_if(t, x, needs_grad);
+    tape_save_if(t, gates, needs_grad);
+    tape_read(t, addend);
+    const activation *added = addend->data;
+    const gate_rows_saved s = {x, gates, addend, tape_tensor_reusing(t, addend)};
+    LAUNCH(t->device, gate_rows, .rows = x->rows, .width = x->width, .gates = gates->data, .x = x->data,
+           .addend = added, .out = s.out->data);
+    RECORD(t, needs_grad, s.out, gate_rows_backward, s);
+    return s.out;
+}

@@ -72,6 +72,8 @@ tensor *op_dropout(tape *t, tensor *x, dropout_site dropout, tensor *residual);
 tensor *op_gate(tape *t, tensor *x, gate_kind kind);
 /* The same for a gated kind whose inputs are two tensors of one shape. */
 tensor *op_gate_apart(tape *t, tensor *x, tensor *up, gate_kind kind);
+/* sigmoid(gates) * x + addend, with one gate for each row. */
+tensor *op_gate_rows(tape *t, tensor *x, tensor *gates, tensor *addend);
 
 typedef struct {
     tensor *of;
