@@ -4,7 +4,7 @@ NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc
 # cuDNN's frontend is a set of headers that NVIDIA ships in a Python package. This may name a copy, or be empty.
 CUDNN_FRONTEND ?= build/cudnn-frontend/include
 
-CUDA_SOURCES := $(wildcard lib/compute/cuda/*.cu lib/compute/cuda/*.cpp)
+CUDA_SOURCES := $(wildcard $(foreach folder,cuda cuda/*,lib/compute/$(folder)/*.cu lib/compute/$(folder)/*.cpp))
 COMPILE_CXX  := -std=c++17 -Ilib -fPIC -fvisibility=hidden -Wall -Wextra $(WERROR)
 PLUGIN_DIR   := $(BUILD)/lib/gradpipe
 PLUGINS      :=

@@ -2,10 +2,10 @@
  *
  * Only the scan takes a record's chunks in order, with a block for each slice of a state's columns. Every other kernel
  * has a block for each chunk and head. A product's operands lie in shared memory, in the activations' type, and its
- * sums lie in attention's fragments. The running state, the decays and the triangular inverse are worked in floats. */
+ * sums lie in fragments. The running state, the decays and the triangular inverse are worked in floats. */
 #pragma once
 
-#include "compute/cuda/attention_tiles.h"
+#include "compute/cuda/fragments.h"
 #include "compute/delta_workspace.h"
 
 namespace cuda_plugin::delta {

@@ -1,5 +1,5 @@
 /* Our own attention, forward: a block owns queries, and keeps a running softmax while the keys pass. */
-#include "compute/cuda/attention_tiles.h"
+#include "compute/cuda/attention/tiles.h"
 
 namespace cuda_plugin {
 

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <cstdio>
 
-#include "compute/cuda/fused_call.h"
+#include "compute/cuda/attention/fused_call.h"
 
 namespace cuda_plugin {
 

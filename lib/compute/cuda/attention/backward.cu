@@ -5,7 +5,7 @@
  *
  * A block draws a ticket for its work when it starts, and waits only for lower tickets. Their blocks have started, so
  * no wait is for ever, in whatever order the GPU starts blocks. */
-#include "compute/cuda/attention_tiles.h"
+#include "compute/cuda/attention/tiles.h"
 
 namespace cuda_plugin {
 

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "compute/cuda/cudnn_use.h"
-#include "compute/cuda/fused_call.h"
+#include "compute/cuda/attention/fused_call.h"
 
 namespace cuda_plugin {
 

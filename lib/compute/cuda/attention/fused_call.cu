@@ -1,4 +1,4 @@
-#include "compute/cuda/fused_call.h"
+#include "compute/cuda/attention/fused_call.h"
 
 #include "compute/cuda/launch.h"
 

@@ -1,8 +1,6 @@
 /* What attention's forward and backward kernels share.
  *
  * A block owns some tokens of one record, 16 for each warp, and the other side passes through shared memory in tiles.
- * A warp's products lie in registers as the tensor cores leave them: of each 8 columns, a lane holds two neighbours in
- * row lane / 4, and the two that lie 8 rows further down. Under fp32 plain arithmetic fills the same layout.
  *
  * A warp has registers for the results in one *slice* of a head's columns. A head of more than 128 is shared by a
  * *team* of warps, which differ in threadIdx.y. Each multiplies its own slice, and the team adds up the dot products,
@@ -10,34 +8,14 @@
  */
 #pragma once
 
-#include "compute/cuda/ptx.h"
+#include "compute/cuda/fragments.h"
 
 namespace cuda_plugin {
 
-constexpr int WARP_ROWS = 16;
 constexpr int WIDEST_WITHOUT_TEAM = 128;
-constexpr float LOG2_E = 1.4426950408889634F, LN_2 = 0.6931471805599453F;
-
-template <int COLUMNS> struct fragment { float at[COLUMNS / 8][4]; };
-
-#define EACH_IN_FRAGMENT(COLUMNS) \
-    _Pragma("unroll") for (int part = 0; part < (COLUMNS) / 8; part++) _Pragma("unroll") for (int e = 0; e < 4; e++)
-
-DEVICE int warp_first_row() {
-    return static_cast<int>(threadIdx.x / WARP) * WARP_ROWS;
-}
 
 DEVICE int block_rows() {
     return static_cast<int>(blockDim.x / WARP) * WARP_ROWS;
-}
-
-/* Where element e of a fragment's part lies among the warp's rows and the columns. */
-DEVICE int fragment_row(int e) {
-    return lane() / 4 + e / 2 * 8;
-}
-
-DEVICE int fragment_column(int part, int e) {
-    return part * 8 + lane() % 4 * 2 + e % 2;
 }
 
 struct tiling {
@@ -85,11 +63,6 @@ DEVICE void load_tile(const tiling &t, T *tile, const T *record, int64_t stride,
                     to[i] = column + i < live ? record[from + i] : narrow<T>(0);
         }
     }
-}
-
-DEVICE void await_tiles() {
-    finish_copies();
-    __syncthreads();
 }
 
 /* A tile of floats that stays in global memory, since shared memory has no room for it. */
@@ -220,13 +193,6 @@ DEVICE void mix_rows(const tiling &t, fragment<SLICE> &sums, const fragment<ROWS
             }
         }
     }
-}
-
-template <class T> DEVICE void store_pair(T *to, float low, float high) {
-    if constexpr (std::is_same_v<T, float>)
-        store<float, 2>(to, 0, {{low, high}});
-    else
-        *reinterpret_cast<uint32_t *>(to) = narrow_pair<T>(low, high);
 }
 
 /* Stores the first `rows` rows from a head's column `left` on, the upper eight and the lower eight each with their
