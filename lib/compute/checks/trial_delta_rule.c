@@ -7,6 +7,8 @@ enum { MOST_RECORDS = 24 };
 /* Only a few seeds have a real model's heads, which take `ref` long. */
 static delta_layout make_layout(const trial *t) {
     static const int64_t key_widths[] = {16, 3, 8, 20, 33, 6, 12}, value_widths[] = {8, 40, 1, 16, 7, 33};
+    if (t->is_large)
+        return (delta_layout){4, 8, 128, 128};
     if (t->seed == 0)
         return (delta_layout){1, 2, 128, 128};
     if (t->seed == 7)
@@ -25,7 +27,7 @@ static delta_shape make_shape(const trial *t, bool may_resume, int32_t *offsets)
     offsets[0] = 0;
     for (int64_t record = 0; record < shape.records; record++) {
         shape.tokens += many ? 1 + trial_pick(t, 100 + (uint64_t)record, 7)
-                             : lengths[(t->seed + 2 * (uint64_t)record) % COUNT(lengths)];
+                             : lengths[(t->seed + 2 * (uint64_t)record) % COUNT(lengths)] * (t->is_large ? 17 : 1);
         offsets[record + 1] = (int32_t)(shape.past + shape.tokens);
         shape.longest_record = MAX(shape.longest_record, offsets[record + 1] - offsets[record]);
     }

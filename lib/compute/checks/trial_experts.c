@@ -8,6 +8,8 @@ static expert_groups pick_shape(const trial *t, int64_t tokens) {
         int64_t experts, top_k;
     } shapes[] = {{3, 2}, {8, 2}, {1, 1}, {5, 5}, {512, 3}, {7, 1}, {33, 4}};
     const size_t which = t->seed % COUNT(shapes);
+    if (t->is_large)
+        return (expert_groups){.tokens = 1024, .experts = 128, .top_k = 8};
     return (expert_groups){.tokens = tokens, .experts = shapes[which].experts, .top_k = shapes[which].top_k};
 }
 
@@ -99,9 +101,12 @@ static int64_t matrix_side(const trial *t, const expert_groups *groups, int64_t 
     return round_up(side, t->seed % 3 == 1 ? 8 + 8 * (int64_t)(t->seed % 2) : 1);
 }
 
-/* Seed 0 has groups, and matrices, of several blocks. Some others have the lone token of generation. */
+/* Seeds 0 and 1 have groups, and matrices, of several blocks. Seed 1's are aligned, as a real model's are, and its sums
+ * are long enough that a GPU's asynchronous copies use their buffers again. Some others have the lone token of
+ * generation. */
 static expert_groups product_groups(trial *t) {
-    return make_groups(t, pick_shape(t, t->seed == 0 ? 311 : t->seed % 12 == 1 ? 1 : t->a % 100));
+    const int64_t tokens = t->seed == 0 ? 311 : t->seed == 1 ? 560 : t->seed % 12 == 1 ? 1 : t->a % 100;
+    return make_groups(t, pick_shape(t, tokens));
 }
 
 void try_grouped_matmul(trial *t) {
@@ -111,7 +116,8 @@ void try_grouped_matmul(trial *t) {
                                 .factor = pick(t, 1, 2) ? 1 : 0.5F,
                                 .accumulate = pick(t, 2, 2)};
     const expert_groups *groups = &args.groups;
-    args.n = t->seed ? matrix_side(t, groups, t->b) : 131, args.k = t->seed ? matrix_side(t, groups, t->c) : 263;
+    args.n = t->seed == 0 ? 131 : t->seed == 1 ? 136 : matrix_side(t, groups, t->b);
+    args.k = t->seed == 0 ? 263 : t->seed == 1 ? 168 : matrix_side(t, groups, t->c);
     args.a = make_operand(t, groups, pick(t, 3, 2), args.k, 1 / sqrtf((float)args.k));
     if (args.b_type == DTYPE_F32)
         args.b_type = (dtype)(pick(t, 4, 4) % 3);
@@ -125,7 +131,7 @@ void try_grouped_weight_grad(trial *t) {
     grouped_weight_grad_args args = {.groups = product_groups(t), .factor = pick(t, 0, 2) ? 1 : 0.5F};
     const expert_groups *groups = &args.groups;
     args.m = t->seed == 0 ? 51 : t->seed == 2 ? 131 : matrix_side(t, groups, t->c);
-    args.n = t->seed ? matrix_side(t, groups, t->b) : 533;
+    args.n = t->seed == 0 ? 533 : t->seed == 1 ? 136 : matrix_side(t, groups, t->b);
     args.a = make_operand(t, groups, pick(t, 1, 2), args.m, 1 / sqrtf((float)groups->tokens));
     args.b = make_operand(t, groups, pick(t, 2, 2), args.n, 1);
     args.out = floats(t, groups->experts * args.m * args.n);

@@ -41,6 +41,7 @@ struct trial {
     device *on;
     uint64_t seed;
     int64_t a, b, c; /* sizes */
+    bool is_large;   /* asks the experts and the delta rule for more blocks than a GPU runs at once */
     bool exact, overran;
     VECTOR(trial_array) arrays;
 };

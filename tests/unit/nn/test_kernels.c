@@ -219,6 +219,45 @@ TEST(long_queues_of_blocks_agree_with_ref_and_repeat) {
     check_without_cudnn(&(kernel_trial){"attention", try_many_chats}, PRECISION_BF16, 1);
 }
 
+#define LARGE_KERNELS(K) K(route_grad) K(grouped_matmul) K(grouped_weight_grad) K(delta_rule) K(delta_rule_grad)
+#define DEFINE_LARGE(name)                    \
+    static void try_large_##name(trial *t) { \
+        t->is_large = true;                   \
+        t->seed = 1;                          \
+        try_##name(t);                        \
+    }
+LARGE_KERNELS(DEFINE_LARGE)
+
+TEST(long_recurrences_and_many_experts_agree_with_ref_and_repeat) {
+#define CHECK_LARGE(name) check_table(&(kernel_trial){#name, try_large_##name}, "cuda", PRECISION_BF16, 1);
+    LARGE_KERNELS(CHECK_LARGE)
+}
+
+/* A token takes the last expert, and looks up the last row of the same tensor. Only that expert's part is touched. */
+static void try_huge_tensor(trial *t) {
+    enum { EXPERTS = 1025, N = 256, K = 8192 };
+    const int64_t expert_bytes = dtype_bytes(DTYPE_BF16, N * K);
+    char *weights = device_take(t->on, EXPERTS * expert_bytes);
+    device_copy(t->on, STREAM_MAIN, weights + (EXPERTS - 1) * expert_bytes, trial_random(t, AS_BF16, N * K, 1),
+                expert_bytes);
+    const int32_t offsets[EXPERTS + 1] = {[EXPERTS] = 1}, last_row = EXPERTS * N - 1;
+    const expert_groups groups = {1, EXPERTS, 1, .offsets = trial_copy(t, AS_BITS, EXPERTS + 1, offsets)};
+    const activation *x = trial_random(t, AS_ACTIVATION, K, 0.01F);
+    LAUNCH(t->on, grouped_matmul, .groups = groups, .n = N, .k = K, .a = {x, false}, .b = weights, .b_transposed = true,
+           .b_type = DTYPE_BF16, .factor = 1, .out = trial_random(t, AS_ACTIVATION, N, NAN));
+    const int32_t *index = trial_copy(t, AS_BITS, 1, &last_row);
+    LAUNCH(t->on, gather_rows, .rows = 1, .width = K, .index = index, .table = weights, .table_type = DTYPE_BF16,
+           .out = trial_random(t, AS_ACTIVATION, K, NAN));
+    device_release(t->on, weights, EXPERTS * expert_bytes);
+}
+
+/* As a large mixture's experts have, and Gemma 4's table of per-layer inputs. */
+TEST(long_tensors_may_have_more_elements_than_an_int_counts) {
+    setenv("HOST_RUNNER_BYTES", "8000000000", 1);
+    check_table(&(kernel_trial){"a huge tensor", try_huge_tensor}, "cuda", PRECISION_BF16, 1);
+    unsetenv("HOST_RUNNER_BYTES");
+}
+
 /* Its seed is the number of records, which are equal if that is even. Each counts as 128 x 128 scores. */
 static void try_many_short_records(trial *t) {
     int32_t offsets[65] = {0};
@@ -394,6 +433,8 @@ static void add_cuda_tests(test_list *tests) {
     if (!on_host_runner() || getenv("LONG_BATCHES")) {
         ADD_TEST(tests, long_ragged_batches_agree_with_ref_and_repeat);
         ADD_TEST(tests, long_queues_of_blocks_agree_with_ref_and_repeat);
+        ADD_TEST(tests, long_recurrences_and_many_experts_agree_with_ref_and_repeat);
+        ADD_TEST(tests, long_tensors_may_have_more_elements_than_an_int_counts);
     }
 }
 
