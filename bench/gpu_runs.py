@@ -106,7 +106,7 @@ def peer_command(work: Work, rows: Path | None, folder: Path) -> list[str]:
     if work.kind == "images":
         return images.peer_command(folder, f"--image-size={work.seq_len}", "--compile", *["--small"] * REHEARSAL)
     forms = {
-        "equal": ["--compile", "--no-mask"],
+        "equal": ["--compile", "--no-mask"] if work.compiles_peer else [],
         "ragged": ["--compile", f"--rows={rows}", "--flatten"],
         "lora": [f"--rows={rows}", "--lora", "--all-linear", "--bf16-weights"],
     }
@@ -209,5 +209,6 @@ class Runner:
         command += ["--threads=1", "--autocast", f"--device={'cpu' if REHEARSAL else 'cuda'}"]
         # The compiler's cache goes with TMPDIR unless it is named, and a second run should not pay for it again.
         cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/gradpipe-inductor-{os.getuid()}")
-        entry = Entry("peft" if work.kind == "lora" else "PyTorch, compiled", micro_batch, is_peer=True)
+        name = "peft" if work.kind == "lora" else "PyTorch, compiled" if work.compiles_peer else "PyTorch"
+        entry = Entry(name, micro_batch, is_peer=True)
         return self.measure(entry, work, command, folder, {"TORCHINDUCTOR_CACHE_DIR": cache}, extra_steps=0)

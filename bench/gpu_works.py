@@ -30,6 +30,7 @@ class Work:
     ratio_mark: float = 0
     h100_mark: int = 0  # tokens a second
     peer_bytes: float = 0  # with less than this, a compilation at the full micro-batch would be wasted
+    compiles_peer: bool = True  # on equal rows. If not, it runs as transformers does by default
 
     @property
     def has_real_rows(self) -> bool:
@@ -49,6 +50,9 @@ WORKS = {
     "gpt2-124m": Work(HERE / "models/gpt2-124m.json", 80, batch=256, ratio_mark=1.1, h100_mark=500_000),
     "resnet-50": Work(HERE.parent / "share/models/resnet-50/config.json", 150, "images", 1024, 256, seq_len=224),
     "qwen2.5-1.5b": Work(HERE / "models/qwen2.5-1.5b.json", 240, ratio_mark=1.1, peer_bytes=100e9),
+    "qwen3.5-0.8b": Work(HERE / "models/qwen3.5-0.8b.json", 120, batch=64, micro_batch=16, compiles_peer=False),
+    "granite-1b-a400m": Work(HERE / "models/granite-1b-a400m.json", 90, batch=64, micro_batch=16, compiles_peer=False),
+    "gemma3-1b": Work(HERE / "models/gemma3-1b.json", 90, batch=64, micro_batch=16, compiles_peer=False),
 }
 
 

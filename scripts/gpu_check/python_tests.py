@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from .machine import REHEARSAL
 from .node import Step
 from .report import FAIL, PASS, SKIPPED, UNFINISHED, Result
 
@@ -17,8 +18,9 @@ FAILURES_SHOWN = 6
 
 
 def pytest_command(folder: Path) -> list[str]:
-    """Only the runs of tests that failed are kept for the report."""
+    """Only the runs of tests that failed are kept for the report. The long tests are long only on the host runner."""
     options = ["-vv", "--tb=short", "--continue-on-collection-errors", "-o", "tmp_path_retention_policy=failed"]
+    options += [] if REHEARSAL else ["-m", "long or not long"]
     return [sys.executable, "-m", "pytest", *options, f"--basetemp={folder}"]
 
 

@@ -17,6 +17,7 @@ from .python_tests import python_tests
 from .report import FAIL, PASS, SKIPPED, UNFINISHED, Result
 
 PART_SECONDS = 560
+TRIALS = "1" if REHEARSAL else "6"  # of each kernel; the sixth has attention's widest heads
 NO_GPU = "no usable GPU"
 
 
@@ -42,7 +43,7 @@ def device(step: Step) -> Result:
 
 def doctor(step: Step) -> Result:
     command: Command = [step.build / "bin/gradpipe", "doctor", "--device", "cuda", "--json"]
-    done = step.run([*command, "--trials", "1" if REHEARSAL else "6"])
+    done = step.run([*command, "--trials", TRIALS])
     opening = re.search(r"^\{", done.output, re.MULTILINE)
     if not opening:
         return done.failure()
@@ -86,7 +87,7 @@ def sanitizer(step: Step) -> Result:
     command += ["--report-api-errors", "no"] if step.name == "memcheck" else ["--kernel-name", "kns=cuda_plugin"]
     # `gradpipe doctor` would only exec this program.
     command += [step.build / "bin/gradpipe-trainer", "doctor", "--device", "cuda"]
-    done = step.run([*command, "--trials", "1" if REHEARSAL else "3"], off="cudnn" if step.name == "racecheck" else "")
+    done = step.run([*command, "--trials", TRIALS], off="cudnn" if step.name == "racecheck" else "")
     if "Device not supported" in done.output:
         return Result(SKIPPED, "compute-sanitizer does not support this device")
     summary = re.search(r"(?:ERROR|RACECHECK) SUMMARY: (.*)", done.output)
@@ -119,7 +120,8 @@ def bench(options: str, step: Step) -> Result:
 
 def training_files() -> list[str]:
     first = ["test_training.py", "test_devices.py"]
-    names = sorted(path.name for path in SOURCE.glob("tests/cuda/test_*.py") if path.name != "test_nccl.py")
+    with_own_steps = ["test_nccl.py", "test_families.py"]
+    names = sorted(path.name for path in SOURCE.glob("tests/cuda/test_*.py") if path.name not in with_own_steps)
     return [f"tests/cuda/{name}" for name in dict.fromkeys([*first, *names])]
 
 
@@ -136,6 +138,7 @@ class Part:
 
 
 REFERENCES = ["torch", "transformers"]
+FAMILY_WORKS = "qwen3.5-0.8b,granite-1b-a400m,gemma3-1b"
 DEVICE = Check(device, 90)
 PARTS = {
     "first": Part(
@@ -156,6 +159,12 @@ PARTS = {
         side_by_side=True,
     ),
     "bench": Part({"bench": Check(partial(bench, "--only=qwen2.5-0.5b,lora,ragged"), float("inf"))}),
+    "families": Part(
+        {
+            "families": Check(partial(python_tests, ["tests/cuda/test_families.py"], 8, []), 420),
+            "shapes": Check(partial(bench, f"--only={FAMILY_WORKS} --no-peer --defaults-only"), float("inf")),
+        }
+    ),
     "sanitizers": Part({"memcheck": Check(sanitizer, 500), "racecheck": Check(sanitizer, 500)}, side_by_side=True),
     "models": Part({"models": Check(partial(bench, "--only=gpt2-124m,resnet-50,qwen2.5-1.5b"), float("inf"))}),
 }

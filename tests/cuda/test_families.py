@@ -1,11 +1,11 @@
-"""Every case of tests/support/families on the CUDA back end, against the CPU. A GPU runs them all."""
+"""Every case of tests/support/families on the CUDA back end, against the CPU. gpu-check runs the long ones too."""
 
 import os
 
 import pytest
 
 from cases import TOLERANCE
-from family_case import FAMILY_CASES, each_case, never
+from family_case import FAMILY_CASES, each_case, is_first_of_its_family, never
 from tuning_models import answer
 
 CUDA = ["run.device=cuda", "trainer.replicas=1"]
@@ -14,7 +14,11 @@ ON_HOST_RUNNER = {"gemma4_text", "qwen3_5_moe_text", "gpt_oss"}
 
 
 def is_quick(name, case):
-    return "GRADPIPE_TEST_GPU" in os.environ or (case.config["model_type"] in ON_HOST_RUNNER and not case.pack)
+    return case.config["model_type"] in ON_HOST_RUNNER and not case.pack
+
+
+def is_first_quick(name, case):
+    return is_quick(name, case) and is_first_of_its_family(name, case)
 
 
 def assert_follows_the_cpu(tmp_path, case, tolerance, **settings):
@@ -37,3 +41,13 @@ def test_fp32_follows_the_cpu_and_generates_alike(tmp_path, name, tune):
     run = assert_follows_the_cpu(tmp_path, FAMILY_CASES[name], TOLERANCE, trainer__precision="fp32", trainer__tune=tune)
     greedy = ["generate", run.folder, "--prompt", "The old crow", "--tokens", 4, "--temperature", 0]
     assert answer(*greedy, "--device", "cuda", "--precision", "fp32") == answer(*greedy, "--device", "cpu")
+
+
+@pytest.mark.skipif("graphs" in os.environ.get("GRADPIPE_CUDA_OFF", ""), reason="graphs are turned off")
+@each_case(is_first_quick)
+def test_graphs_replay_on_other_tokens_and_do_not_change_a_bit(tmp_path, monkeypatch, name):
+    settings = {"loader__data": "synthetic", "loader__pack": False, "loader__seq_len": 8, "loader__batch": 1}
+    replayed, launched = (FAMILY_CASES[name].run(tmp_path, each, **settings) for each in ("replayed", "launched"))
+    assert replayed.run(*CUDA).records("step")[-1]["kernel_calls"]["pass"] == {"graph": 1}
+    monkeypatch.setenv("GRADPIPE_CUDA_OFF", "graphs")
+    assert replayed.weights_hash() == launched.run(*CUDA).weights_hash()

@@ -1,5 +1,6 @@
 """The archive for cluster nodes, and gpu-check as such a node runs it."""
 
+import importlib
 import json
 import os
 import re
@@ -120,6 +121,16 @@ def test_the_steps_go_on_after_a_failure_and_a_rehearsal_says_what_it_is(bundle,
     ((run,),) = (work["runs"] for work in json.loads((tmp_path / "logs/bench.json").read_text()))
     assert len(run["tokens"]) == 2 and run["last"]["targets"] < run["last"]["tokens"] < 4 * 16
     assert "GSM8K" in (bundle / "share/licenses/INDEX.txt").read_text()
+
+
+def test_a_gpu_also_gets_the_long_tests(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    python_tests = importlib.import_module("gpu_check.python_tests")
+    for rehearsal in (False, True):
+        monkeypatch.setattr(python_tests, "REHEARSAL", rehearsal)
+        command = [*python_tests.pytest_command(tmp_path), "--collect-only", "tests/cuda/test_families.py"]
+        listed = subprocess.check_output(command, cwd=ROOT, text=True)
+        assert ("test_fp32_follows_the_cpu" in listed) != rehearsal
 
 
 def test_a_failure_in_training_is_narrowed_down(bundle, tmp_path):

@@ -220,11 +220,11 @@ TEST(long_queues_of_blocks_agree_with_ref_and_repeat) {
 }
 
 #define LARGE_KERNELS(K) K(route_grad) K(grouped_matmul) K(grouped_weight_grad) K(delta_rule) K(delta_rule_grad)
-#define DEFINE_LARGE(name)                    \
+#define DEFINE_LARGE(name)                   \
     static void try_large_##name(trial *t) { \
-        t->is_large = true;                   \
-        t->seed = 1;                          \
-        try_##name(t);                        \
+        t->is_large = true;                  \
+        t->seed = 1;                         \
+        try_##name(t);                       \
     }
 LARGE_KERNELS(DEFINE_LARGE)
 

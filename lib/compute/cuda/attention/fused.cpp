@@ -5,8 +5,8 @@
 #include <cstring>
 #include <map>
 
-#include "compute/cuda/cudnn_use.h"
 #include "compute/cuda/attention/fused_call.h"
+#include "compute/cuda/cudnn_use.h"
 
 namespace cuda_plugin {
 
