@@ -11,7 +11,7 @@ typedef struct {
 
 /* Of `count` columns, which a norm without a weight takes `width` at a time. */
 static norm_part part_of(const norm_layer *layer, int64_t column, int64_t count, int64_t width) {
-    if (layer && layer->weight)
+    if (layer->weight)
         width = layer->weight->rows;
     CHECK(count % width == 0);
     return (norm_part){layer, (int32_t)column, (int32_t)(count / width), (int32_t)width, NULL};
@@ -115,6 +115,12 @@ typedef struct {
     norm_part parts[HEAD_PARTS];
 } head_norm_saved;
 
+static norm_part head_part(const norm_layer *layer, int64_t column, int64_t count, int64_t width) {
+    if (layer && count)
+        return part_of(layer, column, count, width);
+    return (norm_part){NULL, (int32_t)column, (int32_t)(count / width), (int32_t)width, NULL};
+}
+
 /* Whether the norm spans the heads of all ranks. */
 static bool is_shared(const norm_part *part) {
     return part->layer && part->layer->weight && is_split(part->layer->weight);
@@ -194,8 +200,8 @@ tensor *op_head_norm(tape *t, tensor *qkv, const attention_layout *layout, const
     tape_save(t, qkv);
     head_norm_saved s = {qkv,
                          tape_tensor(t, qkv->rows, qkv->width),
-                         {part_of(query_norm, 0, queries, width), part_of(keys ? key_norm : NULL, queries, keys, width),
-                          part_of(keys ? value_norm : NULL, queries + keys, keys, width)}};
+                         {head_part(query_norm, 0, queries, width), head_part(key_norm, queries, keys, width),
+                          head_part(value_norm, queries + keys, keys, width)}};
     bool needed = qkv->needs_grad, is_local = true;
     for (norm_part *part = s.parts; part < s.parts + HEAD_PARTS; part++) {
         if (!part->layer)
