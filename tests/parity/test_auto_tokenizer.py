@@ -54,6 +54,14 @@ FOLDERS = {
     ),
     "extra-list": (gpt2_like(), GPT2 | {"extra_special_tokens": ["<b>", "<think>"], "pad_token": PAD}, {}),
     "extra-object": (gpt2_like(), GPT2 | {"extra_special_tokens": {"image_token": "<img>"}, "b_token": "<b>"}, {}),
+    **{
+        f"additional-beside-{name}": (
+            gpt2_like(),
+            GPT2 | {"extra_special_tokens": named, "b_token": "<b>", "additional_special_tokens": ["<think>"]},
+            {},
+        )
+        for name, named in (("an-object", {"image_token": "<img>"}), ("an-empty-object", {}))
+    },
     "additional": (gpt2_like(), GPT2 | {"additional_special_tokens": ["<think>", "12"]}, {}),
     "old-end-of-text": (
         gpt2_like([END, "</s>"]),
@@ -138,7 +146,7 @@ def test_settings_beside_the_file(tmp_path, name):
     assert our_ids(folder) == auto_ids(folder)
 
 
-QUICK = ["decoder", "old-end-of-text", "prefix-off-in-llama"]
+QUICK = ["decoder", "old-end-of-text", "prefix-off-in-llama", "additional-beside-an-object"]
 
 
 @pytest.mark.parametrize(
@@ -148,7 +156,9 @@ def test_settings_survive_an_export(tmp_path, name):
     tokenizer, config, files = FOLDERS[name]
     folder = write_tokenizer(tmp_path / "source", tokenizer, tokenizer_config=config, **files)
     final, exported = assert_export_gives_the_rows(tmp_path, folder)
-    assert exported.eos_token_id == AutoTokenizer.from_pretrained(folder).eos_token_id
+    source = AutoTokenizer.from_pretrained(folder)
+    assert exported.eos_token_id == source.eos_token_id
+    assert getattr(exported, "image_token", None) == getattr(source, "image_token", None)
     if name != "split":
         alone = Tokenizer.from_file(str(final / "tokenizer.json"))
         assert [each.ids for each in alone.encode_batch(TEXTS, add_special_tokens=False)] == our_ids(folder)

@@ -83,17 +83,17 @@ static void take_special_tokens_map(json_t *settings, json_t *map) {
 /* Tokens with names of their own may stand in an object, which leaves the list of extra ones free. */
 static void take_named_tokens(json_t *settings) {
     json_t *named = json_object_get(settings, "extra_special_tokens");
-    if (json_is_object(named)) {
+    if (json_object_size(named))
         json_object_set(settings, "model_specific_special_tokens", named);
+    if (json_is_object(named))
         json_object_del(settings, "extra_special_tokens");
-    }
 }
 
 static void take_older_spelling(json_t *settings) {
+    take_named_tokens(settings);
     if (!json_object_get(settings, "extra_special_tokens"))
         json_object_set(settings, "extra_special_tokens", json_object_get(settings, "additional_special_tokens"));
     json_object_del(settings, "additional_special_tokens");
-    take_named_tokens(settings);
 }
 
 /* transformers reads the other files only in a folder from before added_tokens_decoder. */

@@ -107,6 +107,9 @@ static json_t *exported_config(const tokenizer *self, const tokenizer_use *use) 
     /* transformers 4 knows the list by this name alone, and 5 by both. */
     json_object_set(config, "additional_special_tokens", json_object_get(config, "extra_special_tokens"));
     json_object_del(config, "extra_special_tokens");
+    /* A processor asks for tokens such as image_token by name, and only this key names them in both versions. */
+    json_object_set(config, "extra_special_tokens", json_object_get(config, "model_specific_special_tokens"));
+    json_object_del(config, "model_specific_special_tokens");
     return config;
 }
 
