@@ -6,7 +6,7 @@
 #define WORD "Quinces"
 
 /* The text of the turn that stands in place of the chat's last answer; `messages` begin with it, and are taken over.
- * It is empty if the template refuses them. */
+ * It has a closing that comes just after the turn, as the targets do. It is empty if the template refuses them. */
 static buffer render_turn(const chat_format *self, const chat_input *chat, json_t *messages) {
     const size_t index = json_array_size(chat->messages) - 1;
     json_t *all = chat_first_messages(chat->messages, index);
@@ -18,7 +18,11 @@ static buffer render_turn(const chat_format *self, const chat_input *chat, json_
     buffer_append(&text, "", 0);
     if (chat_render(self, &longer, json_array_size(all), false, &whole, &(error){0}) &&
         chat_find_turn(self, &longer, &whole, index, &turn, &(error){0}) && turn.end) {
-        const text_slice written = slice_cut(slice_of(&whole.text), turn.start, turn.end);
+        const text_slice all_text = slice_of(&whole.text);
+        const size_t next = slice_skip_spaces(all_text, turn.end);
+        if (slice_has_at(all_text, next, slice_of(&self->closing)))
+            turn.end = next + self->closing.count;
+        const text_slice written = slice_cut(all_text, turn.start, turn.end);
         buffer_append(&text, written.text, slice_trimmed_size(written));
     }
     jinja_output_free(&whole);

@@ -56,6 +56,11 @@ LAST_ENDS_TEXT = looping("<{{ m.role }}>{{ m.content }}{{ '</s>' if loop.last an
 ENDS_REASONING_ALIKE = LAST_ENDS_TEXT.replace(
     "{{ m.content }}", "{{ m.thinking + '<|end|>' if m.thinking }}{{ m.content }}"
 )
+# The end of a turn comes from the next pass, and a call ends with a token of its own before that.
+ENDS_BETWEEN_TURNS = (
+    "{% for m in messages %}{{ '<|end|>' if not loop.first }}<{{ m.role }}>{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ call.function.name }}</s>{% endfor %}{% endfor %}<|end|>" + PROMPT
+)
 NO_END = looping("<{{ m.role }}>{{ m.content }}")
 OWN = {
     "default": None,
@@ -165,8 +170,9 @@ def test_each_turn_is_learned_as_the_model_will_meet_it(template, record, rows):
         (LAST_ENDS_TEXT, [256, 257]),
         (ENDS_REASONING_ALIKE, 256),
         (RESULTS_IN_MARKS.replace("</s>", "<s>"), [256, 257, 258]),
+        (ENDS_BETWEEN_TURNS.replace("</s>", "<s>"), [256, 257]),
     ],
-    ids=["earlier-answer", "within-a-turn", "call"],
+    ids=["earlier-answer", "within-a-turn", "call", "call-before-the-end"],
 )
 def test_an_export_stops_at_each_end_that_was_learned(template, stops):
     final = chatting({"question": "q", "answer": "a"}, template=template).run().folder / "final"
