@@ -1,5 +1,6 @@
-/* The rate, the warm-up and the validation of a run that was given none. They follow what is trained and for how long,
- * and nothing of the layout or the machine. docs/training.md has the same table, with its sources. */
+/* The rate, the warm-up, the regularization and the validation of a run that was given none. They follow what is
+ * trained and for how long, and nothing of the layout or the machine. docs/training.md and docs/experts.md have the
+ * same tables. */
 #include <math.h>
 
 #include "startup.h"
@@ -64,6 +65,38 @@ bool trainer_resolve_schedule(trainer *self, error *err) {
     self->settings.schedule.lr = rate.lr;
     self->settings.schedule.warmup = warmup.warmup;
     return true;
+}
+
+/* A given value comes first, then the checkpoint's. A trained router has found its balance, and forcing an even one on
+ * narrow data would undo what its experts have learned. */
+static bool resolve_router_balance(trainer *self, error *err) {
+    stage *owner = self->stage;
+    double *weight = &self->settings.router_balance;
+    const bool is_given = *weight != OPTION_UNSET;
+    if (!self->architecture.has.experts || stage_command_is(owner, "eval")) {
+        *weight = 0;
+        return !is_given || fail_key(err, "router_balance",
+                                     "is for a mixture of experts, and this %s model has none; "
+                                     "`trainer.router_balance=` unsets it",
+                                     self->architecture.family->type);
+    }
+    if (!is_given) {
+        const char *earlier =
+            stage_is_reset(owner, "router_balance") ? NULL : stage_trained_with(owner, "router_balance");
+        const bool starts_afresh = !self->source.base.has_weights && self->adapter.kind == ADAPTER_NONE;
+        *weight = earlier ? strtod(earlier, NULL) : starts_afresh ? self->architecture.router_balance : 0;
+        stage_resolve(owner, "router_balance", "%s", figure_exact(*weight).text);
+    }
+    return *weight == 0 || !self->settings.remote.endpoints.count ||
+           fail_key(err, "router_balance", "must be 0 with trainer.remote, since the routers are on the servers");
+}
+
+bool trainer_resolve_regularization(trainer *self, error *err) {
+    if (!json_get_text(self->stage->values, "weight_decay")) {
+        self->settings.optimizer.weight_decay = self->adapter.kind == ADAPTER_NONE ? 0.1 : 0;
+        stage_resolve(self->stage, "weight_decay", "%s", figure_exact(self->settings.optimizer.weight_decay).text);
+    }
+    return resolve_router_balance(self, err);
 }
 
 /* A validation batch costs up to half a step, so validating adds a quarter to the run at most. */

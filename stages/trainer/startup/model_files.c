@@ -145,30 +145,6 @@ static const char *key_at_fault(const trainer *self) {
     return self->settings.model ? "run.model" : "run.from";
 }
 
-/* A given value comes first, then the checkpoint's. A trained router has found its balance, and forcing an even one on
- * narrow data would undo what its experts have learned. */
-static bool resolve_router_balance(trainer *self, error *err) {
-    stage *owner = self->stage;
-    double *weight = &self->settings.router_balance;
-    const bool is_given = *weight != OPTION_UNSET;
-    if (!self->architecture.has.experts || stage_command_is(owner, "eval")) {
-        *weight = 0;
-        return !is_given || fail_key(err, "router_balance",
-                                     "is for a mixture of experts, and this %s model has none; "
-                                     "`trainer.router_balance=` unsets it",
-                                     self->architecture.family->type);
-    }
-    if (!is_given) {
-        const char *earlier =
-            stage_is_reset(owner, "router_balance") ? NULL : stage_trained_with(owner, "router_balance");
-        const bool starts_afresh = !self->source.base.has_weights && self->adapter.kind == ADAPTER_NONE;
-        *weight = earlier ? strtod(earlier, NULL) : starts_afresh ? self->architecture.router_balance : 0;
-        stage_resolve(owner, "router_balance", "%s", figure_exact(*weight).text);
-    }
-    return *weight == 0 || !self->settings.remote.endpoints.count ||
-           fail_key(err, "router_balance", "must be 0 with trainer.remote, since the routers are on the servers");
-}
-
 bool trainer_open_model(trainer *self, error *err) {
     stage *owner = self->stage;
     const trainer_settings *settings = &self->settings;
@@ -187,11 +163,7 @@ bool trainer_open_model(trainer *self, error *err) {
     if (!tune_resolve(owner, &self->settings.tune, &self->architecture, &self->source.adapter, &self->adapter, err) ||
         !remote_settle(&self->remote, owner, &settings->remote, &self->architecture, self->adapter.kind, err))
         return false;
-    if (!json_get_text(owner->values, "weight_decay")) {
-        self->settings.optimizer.weight_decay = self->adapter.kind == ADAPTER_NONE ? 0.1 : 0;
-        stage_resolve(owner, "weight_decay", "%s", figure_exact(self->settings.optimizer.weight_decay).text);
-    }
-    return resolve_router_balance(self, err);
+    return trainer_resolve_regularization(self, err);
 }
 
 model_tuning trainer_tuning(const trainer *self, const json_t *classes) {

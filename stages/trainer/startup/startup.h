@@ -33,6 +33,8 @@ bool trainer_read_dataset(trainer *self, error *err);
 
 /* ---- defaults.c ---- */
 
+/* For trainer_open_model: chooses weight_decay and router_balance where they are unset. */
+bool trainer_resolve_regularization(trainer *self, error *err);
 /* These choose lr, warmup and eval_every where they are unset. They need the dataset. */
 bool trainer_resolve_schedule(trainer *self, error *err);
 void trainer_resolve_validation(trainer *self);
