@@ -1,12 +1,12 @@
 #include "merge.h"
 
-#include "base/system/cores.h"
 #include "formats/expert_files.h"
 #include "formats/model_export.h"
 #include "formats/model_file.h"
 #include "formats/new_folder.h"
 #include "formats/towers.h"
 #include "generate/inference.h"
+#include "lora_delta.h"
 #include "text/tokenizer/tokenizer.h"
 
 enum { PIECE_FLOATS = 1 << 16 };
@@ -18,140 +18,25 @@ typedef struct {
     dtype type;
 } merger;
 
-/* What a weight gains, as it lies in its file: scale * left right. */
-typedef struct {
-    float *left, *right; /* [rows, rank] and [slabs, rank, columns] */
-    int64_t rank, columns;
-    int64_t slab_rows; /* of one expert, or else all */
-    float scale;
-} weight_change;
-
-static const linear_module *module_of(const model *of, const tensor_view *view) {
-    EACH (module, &of->modules)
-        if (text_equal(path_format("%s.weight", module->name).text, view->base_name))
-            return module;
-    return NULL;
-}
-
-static bool read_factor(const merger *self, const linear_module *module, char side, float **out, error *err) {
-    const stored_tensor *stored =
-        model_find_tensor(&self->adapted.architecture, self->adapter, adapter_low_rank_name(module->name, side).text);
-    if (!stored)
-        return true;
-    float *values = *out = NEW_ARRAY(float, stored->elements);
-    if (!tensor_store_read(self->adapter, stored, 0, stored->elements, values, err))
-        return false;
-    if (!module->layer->transposed)
-        return true;
-    const int64_t rows = json_integer_value(json_array_get(stored->shape, 0)), columns = stored->elements / rows;
-    *out = NEW_ARRAY(float, stored->elements);
-    for (int64_t i = 0; i < stored->elements; i++)
-        (*out)[i % columns * rows + i / columns] = values[i];
-    free(values);
-    return true;
-}
-
-static const grouped_linear *experts_of(const model *of, const tensor_view *view) {
-    EACH (experts, &of->experts) {
-        if (experts->mlps->gate_up.weight == view->owner)
-            return &experts->mlps->gate_up;
-        if (experts->mlps->down.weight == view->owner)
-            return &experts->mlps->down;
-    }
-    return NULL;
-}
-
-static bool read_whole(const merger *self, const parameter *factor, float **out, error *err) {
-    const tensor_view *view = self->adapted.model->parameters.views.items;
-    while (view->owner != factor)
-        view++;
-    const stored_tensor *stored = model_find_tensor(&self->adapted.architecture, self->adapter, view->name);
-    if (!stored || stored->elements != parameter_elements(factor))
-        return fail(err, ERR_INPUT, "the adapter lacks %s in the shape that its config gives", view->name);
-    *out = NEW_ARRAY(float, stored->elements);
-    return tensor_store_read(self->adapter, stored, 0, stored->elements, *out, err);
-}
-
-/* peft's A is [experts, rank, in], and its B is [out, rank, experts]. */
-static bool read_experts_change(const merger *self, const grouped_linear *layer, int64_t experts, weight_change *out,
-                                error *err) {
-    const int64_t rank = layer->lora_a->rows / experts, inputs = layer->lora_a->columns, outputs = layer->lora_b->rows;
-    *out = (weight_change){.rank = rank,
-                           .columns = layer->weight->columns,
-                           .slab_rows = layer->weight->rows / experts,
-                           .scale = layer->lora_scale};
-    float *a = NULL, *b = NULL;
-    const bool ok = read_whole(self, layer->lora_a, &a, err) && read_whole(self, layer->lora_b, &b, err);
-    out->left = NEW_ARRAY(float, layer->weight->rows *rank);
-    out->right = NEW_ARRAY(float, experts *rank * out->columns);
-    for (int64_t at = 0; ok && at < experts * rank; at++) {
-        const int64_t e = at / rank, r = at % rank;
-        float *column = out->left + e * out->slab_rows * rank + r, *row = out->right + at * out->columns;
-        for (int64_t i = 0; i < inputs; i++)
-            *(layer->transposed ? column + i * rank : row + i) = a[at * inputs + i];
-        for (int64_t o = 0; o < outputs; o++)
-            *(layer->transposed ? row + o : column + o * rank) = b[(o * rank + r) * experts + e];
-    }
-    free(a);
-    free(b);
-    return ok;
-}
-
-/* B A, or A^T B^T for a transposed weight. The factors stay NULL where the adapter has none. */
-static bool read_change(const merger *self, const tensor_view *view, weight_change *out, error *err) {
-    const adapter_settings *adapter = &self->adapted.tuning.adapter;
-    const grouped_linear *experts = experts_of(self->adapted.model, view);
-    if (experts && experts->lora_a)
-        return read_experts_change(self, experts, view->slabs, out, err);
-    const linear_module *module = module_of(self->adapted.model, view);
-    *out = (weight_change){.rank = adapter->rank,
-                           .columns = MAX(view->owner->columns, 1),
-                           .slab_rows = view->rows,
-                           .scale = (float)adapter_scale(adapter)};
-    return !module || (read_factor(self, module, 'A', module->layer->transposed ? &out->left : &out->right, err) &&
-                       read_factor(self, module, 'B', module->layer->transposed ? &out->right : &out->left, err));
-}
-
-/* The product is summed apart from the weight, against which its terms would be rounded one by one. */
-static void add_change(const weight_change *change, int64_t first_row, int64_t rows, float *weights) {
-    const int64_t columns = change->columns;
-#pragma omp parallel for num_threads(cores_for_each(1)) if (rows * columns * change->rank > 1 << 20)
-    for (int64_t row = 0; row < rows; row++) {
-        float *sums = NEW_ARRAY(float, columns);
-        const float *right = change->right + (first_row + row) / change->slab_rows * change->rank * columns;
-        for (int64_t r = 0; r < change->rank; r++) {
-            const float factor = change->left[(first_row + row) * change->rank + r];
-#pragma omp simd
-            for (int64_t column = 0; column < columns; column++)
-                sums[column] += factor * right[r * columns + column];
-        }
-        for (int64_t column = 0; column < columns; column++)
-            weights[row * columns + column] += change->scale * sums[column];
-        free(sums);
-    }
-}
-
 static bool write_tensor(merger *self, const tensor_view *view, error *err) {
     const stored_tensor *head = view_trains(view) ? tensor_store_find(self->adapter, view->name) : NULL;
     const stored_tensor *stored =
         head ? head : model_find_tensor(&self->adapted.architecture, self->base, view->base_name);
     if (!stored)
         return fail(err, ERR_INPUT, "neither the adapter nor its base holds %s", view->base_name);
-    weight_change change;
-    bool ok = read_change(self, view, &change, err);
-    const int64_t most_rows = divide_up(PIECE_FLOATS, change.columns);
-    float *piece = NEW_ARRAY(float, MIN(stored->elements, PIECE_FLOATS + change.columns));
+    lora_delta delta;
+    bool ok = lora_delta_read(self->adapted.model, self->adapter, view, &delta, err);
+    const int64_t most_rows = divide_up(PIECE_FLOATS, delta.columns);
+    float *piece = NEW_ARRAY(float, MIN(stored->elements, PIECE_FLOATS + delta.columns));
     for (int64_t row = 0; ok && row < view->rows; row += most_rows) {
-        const int64_t rows = MIN(most_rows, view->rows - row), count = rows * change.columns;
-        ok = tensor_store_read(head ? self->adapter : self->base, stored, row * change.columns, count, piece, err);
-        if (change.left && change.right)
-            add_change(&change, row, rows, piece);
+        const int64_t rows = MIN(most_rows, view->rows - row), count = rows * delta.columns;
+        ok = tensor_store_read(head ? self->adapter : self->base, stored, row * delta.columns, count, piece, err);
+        lora_delta_add(&delta, row, rows, piece);
         dtype_narrow(self->type, piece, piece, count);
         ok = ok && safetensors_append(&self->writer, piece, dtype_bytes(self->type, count), err);
     }
     free(piece);
-    free(change.left);
-    free(change.right);
+    lora_delta_free(&delta);
     return ok;
 }
 
