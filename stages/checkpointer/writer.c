@@ -39,7 +39,7 @@ static bool take_file(intake *source, const json_t *header, size_t at, const cha
 }
 
 bool writer_take_snapshot(stage *self, intake *source, const json_t *header, const companion_list *companions,
-                          const tower_source *towers, const char *draft, int64_t *bytes, error *err) {
+                          tower_source *towers, const char *draft, int64_t *bytes, error *err) {
     const char *reason, *name;
     json_t *state, *records, *files, *file;
     message_take(header, "{ss so so so}", "reason", &reason, "state", &state, "records", &records, "files", &files);
