@@ -6,8 +6,8 @@
 /* By `target_modules` alone, and by `target_parameters`. */
 bool adapter_selects_module(const json_t *config, const char *module);
 bool adapter_selects_parameter(const json_t *config, const char *parameter);
-/* What `key`, which is rank_pattern or alpha_pattern, has for a module or a parameter; or NULL. `config` may be NULL.
- */
+/* What rank_pattern or alpha_pattern, as `key` says, has for a module or a parameter. Without an entry, or without a
+ * `config`, these return NULL and `fallback`. */
 const json_t *adapter_pattern_entry(const json_t *config, const char *key, const char *name);
 double adapter_pattern_value(const json_t *config, const char *key, const char *name, double fallback);
 

@@ -40,6 +40,20 @@ static bool find_parts(const expert_set *set, const char *const *projections, si
     return true;
 }
 
+/* Takes over `shape` and `parts`. */
+static bool add_joined(tensor_store *store, const char *name, json_t *shape, index_list parts, int64_t diagonal_blocks,
+                       error *err) {
+    const stored_tensor *first = tensor_store_at(store, parts.items[0]);
+    if (!tensor_store_find(store, name)) {
+        tensor_store_join(store, name, shape, parts, diagonal_blocks);
+        return true;
+    }
+    json_decref(shape);
+    free(parts.items);
+    return fail(err, ERR_INPUT, "%s: the weights hold %s twice, the second time as %s", tensor_store_file(store, first),
+                name, first->name);
+}
+
 /* `name` follows the stem. */
 static bool join(const expert_set *set, const char *const *projections, size_t count, const char *name, error *err) {
     const stored_tensor *first = find_part(set, 0, projections[0]);
@@ -56,9 +70,8 @@ static bool join(const expert_set *set, const char *const *projections, size_t c
     json_t *shape = is_second_factor                     ? json_build("[II]", each * rows, all * columns)
                     : text_starts(set->ending, "lora_A") ? json_build("[II]", all * rows, columns)
                                                          : json_build("[III]", all / each, each * rows, columns);
-    tensor_store_join(set->store, expert_name_in_memory(path_format("%s.%s", set->stem.text, name).text).text, shape,
-                      parts, is_second_factor ? each : 0);
-    return true;
+    return add_joined(set->store, expert_name_in_memory(path_format("%s.%s", set->stem.text, name).text).text, shape,
+                      parts, is_second_factor ? each : 0, err);
 }
 
 /* peft wraps the experts once for each tensor that has LoRA, so gate_up_proj's wrapper lies within down_proj's. */
@@ -95,7 +108,60 @@ bool expert_joins_add(tensor_store *store, error *err) {
             continue;
         index_list parts = {0};
         PUSH(&parts, i);
-        tensor_store_join(store, name.text, json_deep_copy(tensor->shape), parts, 0);
+        if (!add_joined(store, name.text, json_deep_copy(tensor->shape), parts, 0, err))
+            return false;
     }
+    return true;
+}
+
+/* ---- Reading ---- */
+
+static const stored_tensor *part_of(const tensor_store *store, const stored_tensor *joined, int64_t index) {
+    return tensor_store_at(store, joined->parts.items[index]);
+}
+
+static bool read_end_to_end(const tensor_store *store, const stored_tensor *joined, int64_t first, int64_t count,
+                            float *out, error *err) {
+    const int64_t size = part_of(store, joined, 0)->elements;
+    for (int64_t at = first, now; at < first + count; at += now) {
+        now = MIN(size - at % size, first + count - at);
+        if (!tensor_store_read(store, part_of(store, joined, at / size), at % size, now, out + (at - first), err))
+            return false;
+    }
+    return true;
+}
+
+static bool read_diagonals(const tensor_store *store, const stored_tensor *joined, int64_t first, int64_t count,
+                           float *out, error *err) {
+    const int64_t parts = (int64_t)joined->parts.count, blocks = joined->diagonal_blocks, matrices = parts / blocks;
+    const json_t *shape = part_of(store, joined, 0)->shape;
+    const int64_t rows = json_integer_value(json_array_get(shape, 0)),
+                  columns = json_integer_value(json_array_get(shape, 1)), width = parts * columns;
+    const int64_t first_row = first / width, end_row = divide_up(first + count, width);
+    float *values = NEW_ARRAY(float, (end_row - first_row) * columns);
+    memset(out, 0, (size_t)count * sizeof *out);
+    bool ok = true;
+    for (int64_t part = 0; ok && part < parts; part++) {
+        const int64_t block = part % blocks, from = MAX(first_row, block * rows), to = MIN(end_row, (block + 1) * rows);
+        ok = from >= to || tensor_store_read(store, part_of(store, joined, part), (from - block * rows) * columns,
+                                             (to - from) * columns, values, err);
+        for (int64_t i = 0; i < (to - from) * columns; i++) {
+            const int64_t at =
+                (from + i / columns) * width + (block * columns + i % columns) * matrices + part / blocks;
+            if (at >= first && at < first + count)
+                out[at - first] = values[i];
+        }
+    }
+    free(values);
+    return ok;
+}
+
+bool expert_joins_read(const tensor_store *store, const stored_tensor *joined, int64_t first, int64_t count, float *out,
+                       error *err) {
+    if (count)
+        return (joined->diagonal_blocks ? read_diagonals : read_end_to_end)(store, joined, first, count, out, err);
+    EACH (part, &joined->parts) /* reading nothing still checks the types */
+        if (!tensor_store_read(store, tensor_store_at(store, *part), 0, 0, out, err))
+            return false;
     return true;
 }

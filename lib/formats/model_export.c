@@ -36,23 +36,6 @@ static bool stream_tensor(const tensor_store *store, const stored_tensor *tensor
     return ok;
 }
 
-static bool is_wrapped(const char *source) {
-    json_t *config = NULL;
-    json_read_file(path_join(source, "config.json").text, &config, &(error){0}); /* carry_config says what is wrong */
-    const bool is = wrapper_of(config) != NULL;
-    json_decref(config);
-    return is;
-}
-
-/* What the file's header says of the tensors in `list`. */
-static json_t *list_as_published(const char *source, bool of_adapter, const json_t *list) {
-    json_t *published = json_deep_copy(list), *config = NULL;
-    if (!of_adapter && json_read_file(path_join(source, "config.json").text, &config, &(error){0}))
-        expert_list_as_published(json_get_text(config, "model_type"), published);
-    json_decref(config);
-    return published;
-}
-
 /* Enters the file in `files`, as a stamp lists it. */
 static bool export_weights(const char *source, bool of_adapter, const char *out, dtype type, json_t *files,
                            error *err) {
@@ -60,7 +43,10 @@ static bool export_weights(const char *source, bool of_adapter, const char *out,
     const char *name = of_adapter ? ADAPTER_WEIGHTS : "model.safetensors";
     if (!(of_adapter ? tensor_store_open_adapter : tensor_store_open)(source, &store, err))
         return false;
-    const bool has_towers = !of_adapter && is_wrapped(source);
+    json_t *config = NULL;
+    if (!of_adapter) /* carry_config says what is wrong with it */
+        json_read_file(path_join(source, "config.json").text, &config, &(error){0});
+    const bool has_towers = wrapper_of(config) != NULL;
     tower_list towers = has_towers ? towers_find(store, false, type) : (tower_list){0};
     json_t *list = json_array(), *entry;
     for (size_t i = 0; i < tensor_store_count(store); i++) {
@@ -72,7 +58,9 @@ static bool export_weights(const char *source, bool of_adapter, const char *out,
                 json_build("{ss sO sb}", "name", tensor->name, "shape", tensor->shape, "is_counter", is_counter));
     }
     safetensors_writer writer;
-    json_t *published = list_as_published(source, of_adapter, list);
+    json_t *published = json_deep_copy(list);
+    expert_list_as_published(json_get_text(config, "model_type"), published);
+    json_decref(config);
     towers_enter(&towers, published);
     bool ok = safetensors_create(&writer, path_join(out, name).text, published, type, err) &&
               towers_write_leading(&towers, &writer, err);

@@ -60,6 +60,7 @@ static bool read_entry(const char *name, const json_t *entry, byte_range *range,
     dtype type;
     int64_t elements = shape_elements(shape);
     if (elements < 0 || range->begin < 0 || range->end < range->begin ||
+        divide_up(elements, CHAR_BIT) > range->end - range->begin || /* of any type, an element takes a bit */
         (dtype_from_file_name(type_name, &type) &&
          (!dtype_is_whole_blocks(type, elements) || range->end - range->begin != dtype_bytes(type, elements))))
         return fail(err, ERR_INPUT, "%s: its shape and its offsets disagree", name);

@@ -213,10 +213,7 @@ void tensor_store_join(tensor_store *store, const char *name, json_t *shape, ind
                        int64_t diagonal_blocks) {
     json_t *kept = json_build("[so]", name, shape);
     json_array_append_new(store->joined, kept);
-    if (tensor_store_find(store, name)) {
-        free(parts.items);
-        return;
-    }
+    CHECK(!tensor_store_find(store, name));
     EACH (part, &parts)
         store->tensors.items[*part].is_part = true;
     stored_tensor *added = add_tensor(store, json_string_value(json_array_get(kept, 0)), shape,
@@ -304,57 +301,10 @@ static bool read_own(const tensor_store *store, const stored_tensor *tensor, int
     return true;
 }
 
-static const stored_tensor *part_of(const tensor_store *store, const stored_tensor *joined, int64_t index) {
-    return tensor_store_at(store, joined->parts.items[index]);
-}
-
-static bool read_end_to_end(const tensor_store *store, const stored_tensor *joined, int64_t first, int64_t count,
-                            float *out, error *err) {
-    const int64_t size = part_of(store, joined, 0)->elements;
-    for (int64_t at = first, now; at < first + count; at += now) {
-        now = MIN(size - at % size, first + count - at);
-        if (!read_own(store, part_of(store, joined, at / size), at % size, now, out + (at - first), err))
-            return false;
-    }
-    return true;
-}
-
-static bool read_diagonals(const tensor_store *store, const stored_tensor *joined, int64_t first, int64_t count,
-                           float *out, error *err) {
-    const int64_t parts = (int64_t)joined->parts.count, blocks = joined->diagonal_blocks, matrices = parts / blocks;
-    const json_t *shape = part_of(store, joined, 0)->shape;
-    const int64_t rows = json_integer_value(json_array_get(shape, 0)),
-                  columns = json_integer_value(json_array_get(shape, 1)), width = parts * columns;
-    const int64_t first_row = first / width, end_row = divide_up(first + count, width);
-    float *values = NEW_ARRAY(float, (end_row - first_row) * columns);
-    memset(out, 0, (size_t)count * sizeof *out);
-    bool ok = true;
-    for (int64_t part = 0; ok && part < parts; part++) {
-        const int64_t block = part % blocks, from = MAX(first_row, block * rows), to = MIN(end_row, (block + 1) * rows);
-        ok = from >= to || read_own(store, part_of(store, joined, part), (from - block * rows) * columns,
-                                    (to - from) * columns, values, err);
-        for (int64_t i = 0; i < (to - from) * columns; i++) {
-            const int64_t at =
-                (from + i / columns) * width + (block * columns + i % columns) * matrices + part / blocks;
-            if (at >= first && at < first + count)
-                out[at - first] = values[i];
-        }
-    }
-    free(values);
-    return ok;
-}
-
 bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, int64_t first, int64_t count, float *out,
                        error *err) {
     CHECK(first >= 0 && first + count <= tensor->elements);
-    if (!tensor->parts.count)
-        return read_own(store, tensor, first, count, out, err);
-    if (count)
-        return (tensor->diagonal_blocks ? read_diagonals : read_end_to_end)(store, tensor, first, count, out, err);
-    EACH (part, &tensor->parts) /* reading nothing still checks the types */
-        if (!read_own(store, tensor_store_at(store, *part), 0, 0, out, err))
-            return false;
-    return true;
+    return (tensor->parts.count ? expert_joins_read : read_own)(store, tensor, first, count, out, err);
 }
 
 bool tensor_is_stored_as(const stored_tensor *tensor, dtype type) {

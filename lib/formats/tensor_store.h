@@ -27,7 +27,9 @@ typedef struct {
     bool is_weight; /* else optimizer state */
     VECTOR(tensor_piece) pieces;
     bool is_part; /* of a joined tensor */
-    /* A joined tensor has these in place of pieces. */
+    /* A joined tensor has parts in place of pieces: matrices of one shape, or one tensor of any. Without
+     * `diagonal_blocks` they lie end to end. With it, each run of that many parts is a block-diagonal matrix, and these
+     * matrices take turns column by column. */
     index_list parts;
     int64_t diagonal_blocks;
 } stored_tensor;
@@ -47,9 +49,7 @@ const char *tensor_store_file(const tensor_store *store, const stored_tensor *te
 /* Sets the entries in used[tensor_store_count] of the files' own tensors that it stands for. */
 void tensor_store_mark_used(const tensor_store *store, const stored_tensor *tensor, bool *used);
 
-/* While the store opens: adds a joined tensor, unless the name is taken. It takes over `shape` and `parts`, which are
- * matrices of one shape, or one tensor of any. Without `diagonal_blocks` they lie end to end. With it, each run of that
- * many parts is a block-diagonal matrix, and these matrices take turns column by column. */
+/* For expert_joins_add: adds a joined tensor under a name that is free. It takes over `shape` and `parts`. */
 void tensor_store_join(tensor_store *store, const char *name, json_t *shape, index_list parts, int64_t diagonal_blocks);
 
 /* Whether it is a batch norm's count of passes, which may be stored as I64 or as a float. */

@@ -207,6 +207,7 @@ TEST(malformed_safetensors_are_refused) {
         {"{\"w\": {\"dtype\": \"F32\", \"shape\": [1], \"data_offsets\": [4, 8]}}", "gap"},
         {"{\"w\": {\"dtype\": \"F32\", \"shape\": [1], \"data_offsets\": [0, 4]}}", "too long"},
         {"{\"w\": {\"dtype\": \"F32\", \"shape\": [3], \"data_offsets\": [0, 12]}}", "truncated"},
+        {"{\"w\": {\"dtype\": \"U8\", \"shape\": [134217728, 268435456], \"data_offsets\": [0, 8]}}", "disagree"},
     };
     file_path folder = scratch_folder(), path = path_join(folder.text, "model.safetensors");
     for (size_t i = 0; i < COUNT(cases); i++) {

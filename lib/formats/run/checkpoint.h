@@ -23,8 +23,7 @@ bool checkpoint_is_newer(const char *folder);
 /* Checks every file against the index. */
 bool checkpoint_verify(const char *folder, const json_t *index, error *err);
 
-/* A piece as messages and the index have it: three numbers, and four more if it has sections. A whole tensor is NULL.
- */
+/* A piece as messages and the index have it: three numbers, or seven if it has sections. A whole tensor is NULL. */
 json_t *checkpoint_piece_json(const rank_piece *piece);
 /* Leaves `piece` as it is if `figures` is NULL. It checks only their form. */
 bool checkpoint_piece_read(const json_t *figures, rank_piece *piece);
