@@ -23,11 +23,21 @@ static file_path lasting_name(const char *typed, const model_location *found) {
                : path_format("%s", typed);
 }
 
+/* Whether a wrapped model's head is tied may depend on its weights, so its config is read again once they are there. */
+static bool fetch_weights(const char *typed, model_location *base, model_architecture *architecture, error *err) {
+    if (!model_locate(typed, base, err))
+        return false;
+    if (!architecture->wrapper || !base->has_weights)
+        return true;
+    architecture_free(architecture);
+    return architecture_read(base->config_path.text, architecture, err);
+}
+
 static bool open_base(const char *typed, bool with_weights, model_source *out, model_architecture *architecture,
                       error *err) {
     if (!model_locate_config(typed, &out->base, err) ||
         !architecture_read(out->base.config_path.text, architecture, err) ||
-        (with_weights && !out->base.has_weights && !model_locate(typed, &out->base, err)))
+        (with_weights && !out->base.has_weights && !fetch_weights(typed, &out->base, architecture, err)))
         return false;
     if (architecture->wrapper && !out->base.has_weights && !model_names_the_hub(typed))
         wrapped_unwrap(architecture); /* a config alone has no towers to pass on */
@@ -151,7 +161,8 @@ dtype model_source_type(const model_source *source, const model_architecture *ar
     for (size_t i = 0; i < tensor_store_count(files); i++) {
         const stored_tensor *stored = tensor_store_at(files, i);
         dtype type;
-        if (json_array_size(stored->shape) == 2 && stored->pieces.count &&
+        const size_t axes = json_array_size(stored->shape); /* a layer's experts may be one stack of matrices */
+        if ((axes == 2 || axes == 3) && stored->pieces.count &&
             !(architecture->wrapper && wrapper_is_tower(stored->name)) &&
             dtype_from_file_name(stored->pieces.items[0].type_name, &type))
             seen[type] = true;
@@ -219,7 +230,8 @@ static bool check_leftover(const model *self, const tensor_store *files, const s
     for (size_t i = 0; i < COUNT(architecture->unused_prefixes); i++)
         if (architecture->unused_prefixes[i] && text_starts(stored->name, architecture->unused_prefixes[i]))
             return true;
-    if (architecture->wrapper && (how->of_adapter ? wrapper_adapts_tower : wrapper_is_tower)(stored->name))
+    if (how->of_adapter ? self->tuning.adapter.has_towers && wrapper_adapts_tower(stored->name)
+                        : architecture->wrapper && wrapper_is_tower(stored->name))
         return true;
     const bool is_head = text_equal(wrapper_name_in_memory(stored->name).text, language_head);
     if (!stored->is_weight || (is_head && self->tuning.classes))
@@ -283,7 +295,7 @@ static bool read_folder(model *self, const reading *how, error *err) {
     EACH (name, &self->unused_names) {
         const stored_tensor *stored = model_find_tensor(self->architecture, files, *name);
         if (stored)
-            used[stored - tensor_store_at(files, 0)] = true;
+            tensor_store_mark_used(files, stored, used);
     }
     for (size_t i = 0; ok && i < tensor_store_count(files); i++)
         ok = used[i] || check_leftover(self, files, tensor_store_at(files, i), how, err);

@@ -16,6 +16,7 @@ from harness import (
     write_safetensors,
 )
 from peers import ENDLESS, SWARM, Swarm
+from raw_tensors import read_raw, write_raw
 from servers import make_key, new_endpoint
 
 CASE = FAMILY_CASES["qwen3_moe"]
@@ -88,6 +89,32 @@ def test_an_expert_that_is_missing_or_misshapen_is_named(tmp_path, trained):
     for more in ({}, {name: (shape[::-1], values)}):
         write_safetensors(folder / "model.safetensors", tensors | more)
         refused("check", CASE.run(tmp_path, model=folder).manifest, naming=[name])
+
+
+def test_experts_that_are_stored_in_both_ways_are_not_exported(tmp_path, trained):
+    write_json(tmp_path / "model/config.json", CASE.config)
+    fused, apart = (read_raw(each / "model.safetensors") for each in (trained.checkpoint(10), trained.folder / "final"))
+    write_raw(tmp_path / "model/model.safetensors", fused | apart)
+    refused(
+        "export", tmp_path / "model", tmp_path / "out", naming=["experts.gate_up_proj twice", "experts.0.gate_proj"]
+    )
+
+
+def test_frozen_experts_are_not_rounded_to_the_type_of_the_other_matrices(tmp_path, trained):
+    def cut_to_bf16(raw, filler):
+        return b"".join(filler + raw[at + 2 : at + 4] for at in range(0, len(raw), 4))
+
+    losses = []
+    for kind, filler in (("BF16", b""), ("F32", b"\0\0")):
+        tensors = read_raw(trained.checkpoint(10) / "model.safetensors")
+        for name, (_, shape, raw) in tensors.items():
+            if len(shape) == 2:
+                tensors[name] = kind, shape, cut_to_bf16(raw, filler)
+        base = write_json(tmp_path / kind / "config.json", CASE.config).parent
+        write_raw(base / "model.safetensors", tensors)
+        run = CASE.run(tmp_path, f"run-{kind}", base, trainer__tune="lora", run__steps=1).run()
+        losses.append((run.series("loss"), run.series("grad_norm")))
+    assert losses[0] == losses[1]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import pytest
 from cases import TOLERANCE
 from harness import TINY_LLAMA, Run, assert_same_run, gradpipe, refused, write_json, write_records
 from mock_hub import MockHub
+from raw_tensors import WIDTHS, read_raw, write_raw
 from servers import serve, through, wait_for
 from tuning_models import answer, make_base, tuning
 
@@ -21,7 +22,6 @@ TEXT = TINY_LLAMA | {"model_type": "mistral", "tie_word_embeddings": False, "eos
 OUTER = {"model_type": "mistral3", "text_config": TEXT, "vision_config": {"patch_size": 4}, "image_token_index": 9}
 OLDER, NEWER = "language_model.model.", "model.language_model."
 PROCESSOR = {name: {"file": name} for name in ("preprocessor_config.json", "processor_config.json")}
-WIDTHS = {"I64": 8, "F32": 4, "BF16": 2, "F16": 2, "BOOL": 1}
 QUERY = "layers.0.self_attn.q_proj"
 LONG = pytest.mark.long
 
@@ -43,28 +43,6 @@ TOWERS = {
     "multi_modal_projector.norm.weight": noise("F16", 3),
     "mtp.fc.weight": noise("F32", 3, 3),
 }
-
-
-def read_raw(path):
-    raw = path.read_bytes()
-    start = 8 + struct.unpack_from("<Q", raw)[0]
-    header = {name: entry for name, entry in json.loads(raw[8:start]).items() if name != "__metadata__"}
-    for entry in header.values():
-        first, end = entry["data_offsets"]
-        assert first == end or (start + first) % WIDTHS[entry["dtype"]] == 0
-    return {
-        name: (each["dtype"], each["shape"], raw[start + each["data_offsets"][0] : start + each["data_offsets"][1]])
-        for name, each in header.items()
-    }
-
-
-def write_raw(path, tensors):
-    header, data = {}, b""
-    for name, (kind, shape, raw) in tensors.items():
-        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [len(data), len(data) + len(raw)]}
-        data += raw
-    text = json.dumps(header).encode()
-    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
 
 
 @pytest.fixture(scope="module")
@@ -149,6 +127,21 @@ def test_a_run_outlives_its_base_and_its_checkpointer(tmp_path, alone):
     assert_whole(tmp_path / "export")
 
 
+def test_damage_to_the_towers_of_one_checkpoint_does_not_pass_into_the_next(tmp_path, alone):
+    run = Run(tmp_path, run__model=wrap(alone, tmp_path / "base"), run__steps=1000000)
+    run.start().wait_for_step(1)
+    run.ctl("save")
+    step = run.checkpoints()[-1]
+    with (run.checkpoint(step) / "towers.safetensors").open("r+b") as file:
+        file.seek(-100, os.SEEK_END)
+        file.write(bytes(50))
+    run.wait_for_step(step + 1)
+    run.ctl("stop")
+    run.end(75)
+    gradpipe("export", run.folder, tmp_path / "export")
+    assert_whole(tmp_path / "export")
+
+
 @LONG
 def test_a_killed_run_ends_the_same_and_other_towers_are_another_model(tmp_path, alone):
     base = wrap(alone, tmp_path / "base")
@@ -189,6 +182,25 @@ def test_a_classifier_keeps_the_towers(tmp_path, alone):
     assert answer("predict", final, "--text", "so it goes")["label"] == "yes"
 
 
+@contextlib.contextmanager
+def published(folder, monkeypatch):
+    with contextlib.closing(MockHub()) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HOME", str(folder.parent / "home"))
+        monkeypatch.delenv("HF_HUB_OFFLINE")
+        hub.push("acme/seeing", {path.name: path.read_bytes() for path in folder.iterdir()})
+        yield "acme/seeing"
+
+
+def test_weights_without_a_head_are_tied_at_their_first_download_too(tmp_path, alone, monkeypatch):
+    base, head = wrap(alone, tmp_path / "base"), "language_model.lm_head.weight"
+    tensors = read_raw(base / "text.safetensors")
+    del tensors[head]
+    write_raw(base / "model.safetensors", tensors)
+    with published(base, monkeypatch) as name:
+        gradpipe("generate", name, "--prompt", "a")
+
+
 @LONG
 def test_from_the_hub_with_a_template_that_only_the_processor_has(tmp_path, alone, monkeypatch):
     base = wrap(alone, tmp_path / "base")
@@ -197,12 +209,8 @@ def test_from_the_hub_with_a_template_that_only_the_processor_has(tmp_path, alon
     write_json(base / "chat_template.json", template)
     chat = {"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}]}
     settings = {"run__tokenizer": None, "loader__data": write_records(tmp_path / "chats.jsonl", [chat] * 4)}
-    with contextlib.closing(MockHub()) as hub:
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-        monkeypatch.delenv("HF_HUB_OFFLINE")
-        hub.push("acme/seeing", {path.name: path.read_bytes() for path in base.iterdir()})
-        final = Run(tmp_path, run__model="acme/seeing", loader__seq_len=60, **settings).run().folder / "final"
+    with published(base, monkeypatch) as name:
+        final = Run(tmp_path, run__model=name, loader__seq_len=60, **settings).run().folder / "final"
     assert_whole(final)
     assert json.loads((final / "chat_template.json").read_text()) == template
     assert not (final / "chat_template.jinja").exists()  # which the default template would have left
@@ -258,6 +266,16 @@ def test_what_an_adapter_has_for_a_tower_is_passed_on_but_not_merged(tmp_path, a
     refused("export", final, tmp_path / "merged", "--merge", naming=["changes a tower", "vision_tower"])
     for tensors, cause in ((tower, "only for the towers"), (lora(OLDER + QUERY, 32, 0.25) | tower, "older names")):
         refused("generate", write_adapter(tmp_path / "bad", base, tensors), "--prompt", "a", naming=[cause])
+
+
+def test_a_prompt_with_a_tower_of_its_own_is_refused_since_that_would_be_lost(tmp_path, alone):
+    base, adapter = wrap(alone, tmp_path / "base"), tmp_path / "adapter"
+    config = {"peft_type": "PROMPT_TUNING", "num_virtual_tokens": 1, "base_model_name_or_path": str(base)}
+    write_json(adapter / "adapter_config.json", config)
+    tower = "base_model.model.multi_modal_projector.norm.weight"
+    tensors = {"prompt_embeddings": ("F32", [1, 32], bytes(128)), tower: noise("F32", 3)}
+    write_raw(adapter / "adapter_model.safetensors", tensors)
+    refused("run", Run(tmp_path, run__model=base, trainer__adapter=adapter).manifest, naming=[tower, "no place"])
 
 
 @pytest.mark.parametrize(
