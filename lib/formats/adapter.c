@@ -4,7 +4,7 @@
 #include <stdio.h>
 
 #include "formats/adapter_targets.h"
-#include "formats/expert_files.h"
+#include "formats/published/expert_files.h"
 #include "formats/run/checkpoint.h"
 #include "formats/run/run_folder.h"
 #include "formats/tensor_store.h"

@@ -3,13 +3,13 @@
 #include <math.h>
 
 #include "formats/adapter.h"
-#include "formats/expert_files.h"
 #include "formats/model_file.h"
+#include "formats/published/expert_files.h"
+#include "formats/published/towers.h"
+#include "formats/published/wrapper.h"
 #include "formats/run/checkpoint.h"
 #include "formats/run/own_folder.h"
 #include "formats/run/run_folder.h"
-#include "formats/towers.h"
-#include "formats/wrapper.h"
 
 static bool stream_counter(const tensor_store *store, const stored_tensor *tensor, safetensors_writer *writer,
                            error *err) {

@@ -1,7 +1,7 @@
 #include "formats/tensor_store.h"
 
 #include "formats/adapter.h"
-#include "formats/expert_joins.h"
+#include "formats/published/expert_joins.h"
 #include "formats/run/checkpoint.h"
 
 struct tensor_store {

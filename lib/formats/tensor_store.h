@@ -1,7 +1,7 @@
 /* Named tensors on disk, read as floats by any range: those of a Hugging Face folder (one file or shards) or those of a
  * checkpoint, where a tensor may lie in pieces in several files. Reading is safe from several threads.
  *
- * A store may also have *joined* tensors, which are made of the files' own: see formats/expert_joins.h. */
+ * A store may also have *joined* tensors, which are made of the files' own: see formats/published/expert_joins.h. */
 #pragma once
 
 #include "base/system/stamp.h"

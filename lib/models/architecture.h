@@ -2,7 +2,7 @@
  * and list it in families/families.h. */
 #pragma once
 
-#include "formats/wrapper.h"
+#include "formats/published/wrapper.h"
 #include "models/config.h"
 
 typedef struct model model;

@@ -1,6 +1,6 @@
 #include "models/wrapped.h"
 
-#include "formats/towers.h"
+#include "formats/published/towers.h"
 
 static void settle_text_type(config_reader *reader, const model_wrapper *wrapper, json_t *text) {
     const char *stated = config_text(reader, text, "model_type", wrapper->text_type);

@@ -1,5 +1,5 @@
-/* The language model inside a wrapper (formats/wrapper.h): its config, its names and its adapters. A family knows
- * nothing of this. It reads `text_config` as its whole config, and declares its tensors under "model.". */
+/* The language model inside a wrapper (formats/published/wrapper.h): its config, its names and its adapters. A family
+ * knows nothing of this. It reads `text_config` as its whole config, and declares its tensors under "model.". */
 #pragma once
 
 #include "formats/adapter.h"

@@ -2,8 +2,8 @@
 
 #include "base/hash.h"
 #include "formats/model_file.h"
+#include "formats/published/wrapper.h"
 #include "formats/run/checkpoint.h"
-#include "formats/wrapper.h"
 
 static void add_json(companion_list *out, const char *name, json_t *value) {
     companion file = {.name = text_copy(name)};

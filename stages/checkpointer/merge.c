@@ -1,10 +1,10 @@
 #include "merge.h"
 
-#include "formats/expert_files.h"
 #include "formats/model_export.h"
 #include "formats/model_file.h"
 #include "formats/new_folder.h"
-#include "formats/towers.h"
+#include "formats/published/expert_files.h"
+#include "formats/published/towers.h"
 #include "generate/inference.h"
 #include "lora_delta.h"
 #include "text/tokenizer/tokenizer.h"

@@ -1,9 +1,9 @@
-/* Where the checkpoints of a wrapped model get their towers (formats/wrapper.h) from. No trainer holds those. Each
- * checkpoint has a copy, so it can be resumed, branched and exported without the model that the run started from. */
+/* Where the checkpoints of a wrapped model get their towers (formats/published/wrapper.h) from. No trainer holds those.
+ * Each checkpoint has a copy, so it can be branched and exported without the model that the run started from. */
 #pragma once
 
 #include "companions.h"
-#include "formats/towers.h"
+#include "formats/published/towers.h"
 
 /* The files stay open, so they may be deleted meanwhile. Zeroed, the model has no towers. */
 typedef struct {

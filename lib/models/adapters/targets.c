@@ -1,7 +1,7 @@
 #include "models/adapters/targets.h"
 
 #include "formats/adapter_targets.h"
-#include "formats/expert_files.h"
+#include "formats/published/expert_files.h"
 
 static const char *const projection_names[PROJECTIONS] = {EXPERTS_GATE_UP, EXPERTS_DOWN};
 

@@ -3,9 +3,9 @@
  * A target names a linear module by the end of its name. It names the experts of a mixture, or a router that is no
  * linear module to peft, as `target_parameters` does: `experts.gate_up_proj`, `experts.down_proj`, `gate.weight`.
  *
- * Where transformers 4 had a module for each expert (formats/expert_files.h), peft still takes the names of those, and
- * all-linear then reaches the experts and the router. The gate and up projections had a LoRA each, so if they are named
- * in that way, gate_up_proj gets twice the rank and twice the alpha. */
+ * Where transformers 4 had a module for each expert (formats/published/expert_files.h), peft still takes the names of
+ * those, and all-linear then reaches the experts and the router. The gate and up projections had a LoRA each, so if
+ * they are named in that way, gate_up_proj gets twice the rank and twice the alpha. */
 #pragma once
 
 #include "models/model.h"

@@ -1,6 +1,6 @@
 #include "models/layers/experts.h"
 
-#include "formats/expert_files.h"
+#include "formats/published/expert_files.h"
 
 /* Each step's summary has a count for every expert of every layer. */
 enum { MOST_EXPERTS = 4096, MOST_EXPERTS_IN_ALL = 1 << 17 };

@@ -2,7 +2,7 @@
  * perhaps a shared expert that serves every token. Tensor parallelism splits each expert's hidden width.
  *
  * The experts of a layer are two tensors, `gate_up_proj` and `down_proj`, as in transformers' memory. Files that keep
- * them in another way are read and written through formats/expert_files.h. */
+ * them in another way are read and written through formats/published/expert_files.h. */
 #pragma once
 
 #include "models/layers/mlp.h"

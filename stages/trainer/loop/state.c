@@ -2,8 +2,8 @@
 
 #include <math.h>
 
+#include "formats/published/towers.h"
 #include "formats/run/checkpoint.h"
-#include "formats/towers.h"
 #include "models/load.h"
 #include "nn/store/weights.h"
 

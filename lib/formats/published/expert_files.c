@@ -1,4 +1,4 @@
-#include "formats/expert_files.h"
+#include "formats/published/expert_files.h"
 
 #include "base/text.h"
 

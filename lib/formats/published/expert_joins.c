@@ -1,6 +1,6 @@
-#include "formats/expert_joins.h"
+#include "formats/published/expert_joins.h"
 
-#include "formats/expert_files.h"
+#include "formats/published/expert_files.h"
 
 #define FIRST_EXPERT ".experts.0."
 

@@ -1,4 +1,4 @@
-#include "formats/wrapper.h"
+#include "formats/published/wrapper.h"
 
 #include "formats/adapter.h"
 

@@ -1,6 +1,6 @@
-#include "formats/towers.h"
+#include "formats/published/towers.h"
 
-#include "formats/wrapper.h"
+#include "formats/published/wrapper.h"
 
 static int64_t element_bytes(const stored_tensor *tensor) {
     return tensor_stored_bytes(tensor) / MAX(tensor->elements, 1);

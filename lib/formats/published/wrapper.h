@@ -1,6 +1,6 @@
 /* Checkpoints that wrap a language model with towers for images or sound. Their config.json has the language model's
  * under `text_config`. Here *towers* are all tensors but the language model's: also the projectors, and heads that
- * predict several tokens. formats/towers.h copies them, and models/wrapped.h reads the config.
+ * predict several tokens. formats/published/towers.h copies them, and models/wrapped.h reads the config.
  *
  * A language model's tensor has several spellings. Models and adapters use the name that transformers has in memory,
  * model.language_model.X. Files may also have language_model.model.X, and are written as the wrapper is published. */

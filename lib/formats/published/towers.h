@@ -1,5 +1,5 @@
-/* Copying a wrapped model's towers (formats/wrapper.h) from one folder to another: byte for byte, in their own types,
- * and a piece at a time. */
+/* Copying a wrapped model's towers (formats/published/wrapper.h) from one folder to another: byte for byte, in their
+ * own types, and a piece at a time. */
 #pragma once
 
 #include "formats/tensor_store.h"
