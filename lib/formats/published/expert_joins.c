@@ -43,6 +43,7 @@ static bool find_parts(const expert_set *set, const char *const *projections, si
 /* Takes over `shape` and `parts`. */
 static bool add_joined(tensor_store *store, const char *name, json_t *shape, index_list parts, int64_t diagonal_blocks,
                        error *err) {
+    CHECK(parts.items);
     const stored_tensor *first = tensor_store_at(store, parts.items[0]);
     if (!tensor_store_find(store, name)) {
         tensor_store_join(store, name, shape, parts, diagonal_blocks);
