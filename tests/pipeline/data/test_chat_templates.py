@@ -56,9 +56,9 @@ LAST_ENDS_TEXT = looping("<{{ m.role }}>{{ m.content }}{{ '</s>' if loop.last an
 ENDS_REASONING_ALIKE = LAST_ENDS_TEXT.replace(
     "{{ m.content }}", "{{ m.thinking + '<|end|>' if m.thinking }}{{ m.content }}"
 )
-# The end of a turn comes from the next pass, and a call ends with a token of its own before that.
+# The end of an answer comes from the next pass, and a call ends with a token of its own before that.
 ENDS_BETWEEN_TURNS = (
-    "{% for m in messages %}{{ '<|end|>' if not loop.first }}<{{ m.role }}>{{ m.content }}"
+    "{% for m in messages %}{{ '<|end|>' if m.role == 'user' and not loop.first }}<{{ m.role }}>{{ m.content }}"
     "{% for call in m.tool_calls or [] %}{{ call.function.name }}</s>{% endfor %}{% endfor %}<|end|>" + PROMPT
 )
 NO_END = looping("<{{ m.role }}>{{ m.content }}")
