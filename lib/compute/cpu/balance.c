@@ -103,27 +103,3 @@ KERNEL(balance_grad) {
         });
     }
 }
-
-INLINE float sigmoid(float x) {
-    return 1 / (1 + vec_exp(vec_of(-x))[0]);
-}
-
-KERNEL(gate_rows) {
-#pragma omp parallel for num_threads(threads_for(on, args->rows * args->width))
-    for (int64_t r = 0; r < args->rows; r++) {
-        const float open = sigmoid(args->gates[r]);
-        const int64_t at = r * args->width;
-        LANEWISE(args->width, vec_store(args->out + at + i,
-                                        open * vec_load(args->x + at + i, n) + vec_load(args->addend + at + i, n), n););
-    }
-}
-
-KERNEL(gate_rows_grad) {
-#pragma omp parallel for num_threads(threads_for(on, args->rows * args->width))
-    for (int64_t r = 0; r < args->rows; r++) {
-        const float open = sigmoid(args->gates[r]);
-        const int64_t at = r * args->width;
-        args->gates_grad[r] = row_dot(args->out_grad + at, args->x + at, args->width) * open * (1 - open);
-        row_scale(args->x_grad + at, args->out_grad + at, open, args->width);
-    }
-}

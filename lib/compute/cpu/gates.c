@@ -109,3 +109,23 @@ KERNEL(gate_grad) {
     for (int64_t r = 0; r < args->rows; r++)
         WITH_KIND(gate_grad_row, args, r);
 }
+
+KERNEL(gate_rows) {
+#pragma omp parallel for num_threads(threads_for(on, args->rows * args->width))
+    for (int64_t r = 0; r < args->rows; r++) {
+        const float open = opening(GATE_SIGMOID, vec_of(args->gates[r]))[0];
+        const int64_t at = r * args->width;
+        LANEWISE(args->width, vec_store(args->out + at + i,
+                                        open * vec_load(args->x + at + i, n) + vec_load(args->addend + at + i, n), n););
+    }
+}
+
+KERNEL(gate_rows_grad) {
+#pragma omp parallel for num_threads(threads_for(on, args->rows * args->width))
+    for (int64_t r = 0; r < args->rows; r++) {
+        const float open = opening(GATE_SIGMOID, vec_of(args->gates[r]))[0];
+        const int64_t at = r * args->width;
+        args->gates_grad[r] = row_dot(args->out_grad + at, args->x + at, args->width) * open * (1 - open);
+        row_scale(args->x_grad + at, args->out_grad + at, open, args->width);
+    }
+}
