@@ -1,12 +1,14 @@
 """The newer families whose published weights are small enough for a test."""
 
+import json
+
 import pytest
 import torch
 import transformers
 
 from cases import TOLERANCE
 from family_reference import step_loss
-from harness import Run, evaluate, hub_model, shared_file
+from harness import Run, gradpipe, hub_model, shared_file
 
 pytestmark = pytest.mark.long
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -16,7 +18,8 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 def test_real_weights_give_the_loss_of_transformers_on_wikitext(tmp_path, name):
     folder, text = hub_model(name), shared_file("text/wikitext2-valid.txt").read_text()[:4000]
     (tmp_path / "text.txt").write_text(text)
-    ours = evaluate(folder, tmp_path / "text.txt", "loader.seq_len=2048")
+    rows = [f"loader.valid={tmp_path / 'text.txt'}", "loader.seq_len=2048"]
+    ours = json.loads(gradpipe("eval", folder, *rows, "--json").stdout)
     words = transformers.AutoTokenizer.from_pretrained(folder)
     ids = words(text).input_ids + [words.eos_token_id]
     with torch.no_grad():

@@ -17,7 +17,7 @@ const model_wrapper wrappers[] = {
     {0},
 };
 
-/* The starts of names: in memory, and in files. The last of these is that of the language model's own class. */
+/* The starts of names: in memory, and in files. The last two are those of the language model's own class. */
 static const struct {
     const char *in_memory, *in_files;
 } spellings[] = {
@@ -25,6 +25,7 @@ static const struct {
     {WRAPPED_PREFIX, "language_model.model."},
     {WRAPPED_PREFIX, "language_model."},
     {WRAPPED_PREFIX "layers.", "model.layers."},
+    {WRAPPED_PREFIX "embed_tokens.", "model.embed_tokens."},
 };
 
 const model_wrapper *wrapper_of(const json_t *config) {

@@ -268,6 +268,12 @@ def test_what_an_adapter_has_for_a_tower_is_passed_on_but_not_merged(tmp_path, a
         refused("generate", write_adapter(tmp_path / "bad", base, tensors), "--prompt", "a", naming=[cause])
 
 
+def test_an_embedding_in_an_adapter_of_the_text_class_is_not_taken_for_a_tower(tmp_path, alone):
+    tensors = lora("model." + QUERY, 32, 0.25) | lora("model.embed_tokens", 32, 0.25)
+    adapter = write_adapter(tmp_path / "adapter", wrap(alone, tmp_path / "base"), tensors)
+    assert "tower" not in refused("generate", adapter, "--prompt", "a", naming=["embed_tokens"])
+
+
 def test_a_prompt_with_a_tower_of_its_own_is_refused_since_that_would_be_lost(tmp_path, alone):
     base, adapter = wrap(alone, tmp_path / "base"), tmp_path / "adapter"
     config = {"peft_type": "PROMPT_TUNING", "num_virtual_tokens": 1, "base_model_name_or_path": str(base)}

@@ -306,7 +306,7 @@ template <class Body> void with_variant(const device *on, const attention_layout
         constexpr int WIDE_SLICE = sizeof(T) == 2 ? 128 : 64;
         if (layout.head_width > WIDEST_WITHOUT_TEAM)
             body(variant<T, WIDE_SLICE, true>());
-        else if (layout.head_width > 64)
+        else if (layout.head_width > 64) // NOLINTNEXTLINE(bugprone-branch-clone): they are alike only for floats
             body(variant<T, WIDE_SLICE, false>());
         else
             body(variant<T, 64, false>());
