@@ -33,8 +33,8 @@ __global__ void partial_sums_kernel(const Terms terms, int64_t rows, int64_t wid
         store<float, N>(partial, blockIdx.y * width + column, sum);
 }
 
-static __global__ void add_partial_sums_kernel(const float *partial, int64_t parts, int64_t width, float factor,
-                                               float *out) {
+[[maybe_unused]] static __global__ void add_partial_sums_kernel(const float *partial, int64_t parts, int64_t width,
+                                                                float factor, float *out) {
     const int64_t column = thread_in_grid();
     pack<1> sum = {};
 #pragma unroll 4

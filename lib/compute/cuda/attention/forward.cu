@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(MOST_WARPS<TEAMS> *WARP) attention_kernel(cons
     const owned own(a, t, static_cast<int>(gridDim.x - 1 - blockIdx.x));
     if (own.first >= own.length)
         return;
-    const int head = static_cast<int>(blockIdx.y);
+    const int head = static_cast<int>(blockIdx.y), live = own.length - own.warp_first;
     const int64_t stride = attention_qkv_width(&layout);
     const head_columns at = attention_columns(&layout, head);
     const scoring score(layout, head);
@@ -83,7 +83,6 @@ __global__ void __launch_bounds__(MOST_WARPS<TEAMS> *WARP) attention_kernel(cons
     }
 
     const int64_t out_stride = layout.heads * t.width, out_row = own.start + own.warp_first - a.shape.past;
-    const int live = own.length - own.warp_first;
     EACH_OF (2) {
         rows.sum[i] = lane_sum<4>(rows.sum[i]);
         if (t.slice_start == 0 && lane() % 4 == 0 && fragment_row(2 * i) < live)
