@@ -1,10 +1,10 @@
 """What test_families.py leaves out of mixtures: the balancing loss, the load, their files, and LoRA's rules."""
 
-
 import peft
 import pytest
 import safetensors.torch
 import torch
+import transformers
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from cases import TOLERANCE
@@ -146,3 +146,13 @@ def test_an_adapter_with_a_lora_for_each_expert_is_converted_as_peft_does(tmp_pa
     assert_means_the_same(case, base, folder, tmp_path)
     (tmp_path / "further").mkdir()
     assert_means_the_same(case, base, tmp_path / "again/final", tmp_path / "further")
+
+
+@LONG
+def test_an_adapter_of_a_wrapped_mixture_never_loads_by_half(tmp_path):
+    """AutoModelForCausalLM gives the language model without its wrapper, which has none of the adapter's names."""
+    case = FAMILY_CASES["wrapped_qwen3_5_moe"]
+    base = save_random_model(case, tmp_path / "model")
+    final = case.run(tmp_path, model=base, trainer__tune="lora").run().folder / "final"
+    with pytest.raises(ValueError, match="not found"):
+        peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), final)

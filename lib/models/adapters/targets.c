@@ -219,9 +219,10 @@ static const char *name_within_layer(const char *name) {
     return name_end(name, first >= '0' && first <= '9' ? 2 : 3);
 }
 
-/* Takes over the full names of one kind of parameter. If all `layers` have it, the end of its name stands for them. */
-static void add_parameters(json_t *list, json_t *names, size_t layers) {
-    if (layers && json_array_size(names) == layers)
+/* Takes over the full names of one kind of parameter. If all layers have it, the end of its name stands for them. Not
+ * so in a wrapper: there peft would also find that end on the language model's own class, and load half the adapter. */
+static void add_parameters(json_t *list, json_t *names, const model *of) {
+    if (of->experts.count && json_array_size(names) == of->experts.count && !of->architecture->wrapper)
         list_once(list, name_within_layer(json_string_value(json_array_get(names, 0))));
     else
         json_array_extend(list, names);
@@ -233,13 +234,13 @@ static json_t *list_parameters(const model *of, const adapter_settings *adapter)
     EACH (module, &of->modules)
         if (module->is_parameter && targets_reach_module(of, adapter, module))
             json_array_append_new(routers, json_sprintf("%s.weight", module->name));
-    add_parameters(list, routers, of->experts.count);
+    add_parameters(list, routers, of);
     for (expert_projection which = 0; which < PROJECTIONS; which++) {
         json_t *names = json_array();
         EACH (experts, &of->experts)
             if (targets_size_for_experts(of, adapter, experts, which).rank)
                 json_array_append_new(names, json_sprintf("%s.%s", experts->name, projection_names[which]));
-        add_parameters(list, names, of->experts.count);
+        add_parameters(list, names, of);
     }
     return list;
 }
@@ -250,7 +251,7 @@ static void add_patterns(json_t *config, const model *of, const adapter_settings
     EACH (experts, &of->experts)
         if (targets_size_for_experts(of, adapter, experts, PROJECTION_GATE_UP).rank > adapter->rank)
             json_array_append_new(doubled, json_sprintf("%s." EXPERTS_GATE_UP, experts->name));
-    add_parameters(keys, doubled, of->experts.count);
+    add_parameters(keys, doubled, of);
     if (json_array_size(keys))
         json_object_update_new(config, json_build("{s{} s{}}", "rank_pattern", "alpha_pattern"));
     size_t index;
