@@ -50,19 +50,28 @@ static void adopt_token_ids(json_t *settings, const json_t *tokenizer) {
     json_decref(end);
 }
 
-/* A chat's turn may end with another token than a text does. */
-static void add_stop_ids(json_t *settings, const json_t *tokenizer) {
+static void add_stop_id(json_t *settings, json_t *id) {
+    json_t *listed = json_object_get(settings, "eos_token_id");
+    if (lists_id(listed, id))
+        return;
+    json_t *ids =
+        json_is_array(listed) ? json_copy(listed) : json_build("[O*]", json_is_integer(listed) ? listed : NULL);
+    json_array_append(ids, id);
+    json_object_set_new(settings, "eos_token_id", ids);
+}
+
+/* The model's stop ids mean nothing in another tokenizer. A chat's turn may end with another token than a text does. */
+static void settle_stop_ids(json_t *settings, const json_t *tokenizer) {
+    json_t *id = json_object_get(tokenizer, "end_id");
+    const json_t *listed = json_object_get(settings, "eos_token_id");
+    if (json_get_flag(tokenizer, "is_own") && json_get_integer(tokenizer, "end_id", -1) >= 0 && listed &&
+        !json_is_null(listed))
+        add_stop_id(settings, id);
+    else
+        adopt_token_ids(settings, tokenizer);
     size_t index;
-    json_t *id;
-    json_array_foreach (json_object_get(tokenizer, "stop_ids"), index, id) {
-        json_t *listed = json_object_get(settings, "eos_token_id");
-        if (lists_id(listed, id))
-            continue;
-        json_t *ids =
-            json_is_array(listed) ? json_copy(listed) : json_build("[O*]", json_is_integer(listed) ? listed : NULL);
-        json_array_append(ids, id);
-        json_object_set_new(settings, "eos_token_id", ids);
-    }
+    json_array_foreach (json_object_get(tokenizer, "stop_ids"), index, id)
+        add_stop_id(settings, id);
 }
 
 static bool add_generation_settings(companion_list *out, const json_t *model, const json_t *config,
@@ -97,8 +106,7 @@ static bool add_generation_settings(companion_list *out, const json_t *model, co
     } else if (!model_file_check(folder, path_name(path.text), err) || !json_read_file(path.text, &settings, err)) {
         return false;
     }
-    adopt_token_ids(settings, tokenizer);
-    add_stop_ids(settings, tokenizer);
+    settle_stop_ids(settings, tokenizer);
     add_json(out, "generation_config.json", settings);
     return true;
 }

@@ -53,6 +53,8 @@ void loader_publish_tokenizer(const loader *self) {
                          : json_object();
     if (words && use.pad_id >= 0)
         json_object_set_new(fact, "pad_id", json_integer(use.pad_id));
+    if (words && !self->settings.tokenizer)
+        json_object_set_new(fact, "is_own", json_true());
     /* Any later line of a source may be a chat. */
     const bool chats =
         self->has_chats || (self->source && self->chat && self->settings.objective == OBJECTIVE_CAUSAL_LM);

@@ -187,7 +187,8 @@ static bool lists_id(const json_t *ids, int32_t id) {
     return json_is_integer(ids) && json_integer_value(ids) == id;
 }
 
-/* A model that was tuned for chat lists the end of its turn among the ids at which it stops. */
+/* A model that was tuned for chat lists the end of its turn among the ids at which it stops, or, as Qwen3.5 does,
+ * makes it the end-of-text token of its own tokenizer. */
 static bool model_stops_at(const loader *self, const json_t *model, int32_t id) {
     const char *folder =
         json_get_text(model, json_get_text(model, "generation_folder") ? "generation_folder" : "folder");
@@ -196,8 +197,9 @@ static bool model_stops_at(const loader *self, const json_t *model, int32_t id) 
     error ignored; /* the checkpointer judges this file */
     if (folder && !json_read_file(path_join(folder, "generation_config.json").text, &generation, &ignored))
         generation = NULL;
+    const bool tokenizer_tells = !self->settings.tokenizer || !of_config || json_is_null(of_config);
     bool stops = lists_id(of_config, id) || lists_id(json_object_get(generation, "eos_token_id"), id) ||
-                 ((!of_config || json_is_null(of_config)) && id == tokenizer_end_id(self->tokenizer));
+                 (tokenizer_tells && id == tokenizer_end_id(self->tokenizer));
     json_decref(generation);
     return stops;
 }
