@@ -72,9 +72,9 @@ static bool answer_as_in_training(const line_encoder *self, const parse_rules *r
 static bool answer_without_targets(const line_encoder *self, const conversation *chat, bool prompts, error *err) {
     token_list ids = {0}, labels = {0};
     target_list unused = {0};
-    const bool ok = prompts ? chat_encode_prompt(self->chat, self->encoder, chat->messages, chat->tools,
-                                                 CHAT_TRAINING_UNIX_SECONDS, &ids, err)
-                            : chat_encode(self->chat, self->encoder, chat->messages, chat->tools, &ids, &unused, err);
+    const chat_input input = conversation_input(chat);
+    const bool ok = prompts ? chat_encode_prompt(self->chat, self->encoder, input, &ids, err)
+                            : chat_encode(self->chat, self->encoder, input, &ids, &unused, err);
     RESERVE(&labels, ids.count + 1);
     while (labels.count < ids.count)
         PUSH(&labels, LABEL_IGNORED);

@@ -186,7 +186,8 @@ def reference_with(template, kind, folder):
 
 def rendered(reference, chat, **options):
     chat = dict(chat)
-    return reference.apply_chat_template(chat.pop("messages"), **chat, **options)
+    variables = chat.pop("chat_template_kwargs", {})
+    return reference.apply_chat_template(chat.pop("messages"), **chat, **variables, **options)
 
 
 def expected_record(reference, chat, pattern):
@@ -283,6 +284,30 @@ def test_newer_template(tmp_path, name):
     reference = reference_with_marks(shared_file(f"more-templates/{name}.jinja").read_text(encoding="utf-8"), tmp_path)
     chats = [chat for chat in PLAIN_CHATS if name != "openai-gpt-oss" or chat["messages"][-1]["role"] == "assistant"]
     compare(tmp_path, reference, NEWER_TEMPLATES[name], chats + PROMPTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "variables", "pattern"),
+    [
+        (
+            "Qwen-Qwen3.5",
+            {"enable_thinking": False},
+            r"<\|im_start\|>assistant\n(?:<think>\s*</think>\s*)?(.*?<\|im_end\|>)",
+        ),
+        (
+            "openai-gpt-oss",
+            {"reasoning_effort": "high", "model_identity": "A crow."},
+            NEWER_TEMPLATES["openai-gpt-oss"],
+        ),
+    ],
+    ids=["thinking", "effort"],
+)
+def test_a_records_variables(tmp_path, name, variables, pattern):
+    reference = reference_with_marks(shared_file(f"more-templates/{name}.jinja").read_text(encoding="utf-8"), tmp_path)
+    plain = [CHATS[0], PROMPTS[0]]
+    chats = [chat | {"chat_template_kwargs": variables} for chat in plain]
+    assert tokenize(tmp_path, chats)[0] == [expected_record(reference, chat, pattern) for chat in chats]
+    assert tokenize(tmp_path, chats)[0] != tokenize(tmp_path, plain)[0]
 
 
 def test_every_shared_template_is_listed():

@@ -1,5 +1,7 @@
 #include "text/chat/chat.h"
 
+#include <ctype.h>
+
 #include "base/hash.h"
 #include "text/chat/turns.h"
 
@@ -52,6 +54,22 @@ bool chat_is_default(const chat_template *self) {
 
 const char *chat_text(const chat_template *self) {
     return self->source.plain.text.items;
+}
+
+static bool is_of_a_name(char letter) {
+    return isalnum((unsigned char)letter) || letter == '_';
+}
+
+static bool has_word(const char *text, const char *word) {
+    for (const char *at = text; *word && (at = strstr(at, word)); at++)
+        if ((at == text || !is_of_a_name(at[-1])) && !is_of_a_name(at[strlen(word)]))
+            return true;
+    return false;
+}
+
+bool chat_mentions(const chat_template *self, const char *name) {
+    const template_source *other = &self->source.with_tools;
+    return has_word(chat_text(self), name) || (other->name && has_word(other->text.items, name));
 }
 
 int32_t chat_end_id(const chat_template *self) {
@@ -110,8 +128,20 @@ static bool check_chat(const json_t *messages, const json_t *tools, error *err) 
     return true;
 }
 
+static bool check_variables(const json_t *variables, error *err) {
+    /* To transformers' apply_chat_template, these are no variables. */
+    static const char *const taken[] = {"messages", "tools", "add_generation_prompt", "continue_final_message",
+                                        "chat_template"};
+    if (variables && !json_is_object(variables))
+        return fail(err, ERR_INPUT, "the template's variables must be a JSON object");
+    for (size_t i = 0; i < COUNT(taken); i++)
+        if (json_object_get(variables, taken[i]))
+            return fail(err, ERR_INPUT, "`%s` cannot be among the template's variables", taken[i]);
+    return true;
+}
+
 const chat_format *chat_choose_format(const chat_template *self, const chat_input *chat, error *err) {
-    if (!check_chat(chat->messages, chat->tools, err))
+    if (!check_chat(chat->messages, chat->tools, err) || !check_variables(chat->variables, err))
         return NULL;
     if (chat->tools && self->tools_failure.text[0]) {
         error_set(err, ERR_INPUT, "%s", self->tools_failure.text);
@@ -172,15 +202,15 @@ static bool encode(const chat_template *self, token_encoder *encoder, chat_input
     return ok;
 }
 
-bool chat_encode(const chat_template *self, token_encoder *encoder, const json_t *messages, const json_t *tools,
-                 token_list *ids, target_list *targets, error *err) {
-    return encode(self, encoder, (chat_input){messages, tools, CHAT_TRAINING_UNIX_SECONDS}, false, ids, targets, err);
+bool chat_encode(const chat_template *self, token_encoder *encoder, chat_input chat, token_list *ids,
+                 target_list *targets, error *err) {
+    return encode(self, encoder, chat, false, ids, targets, err);
 }
 
-bool chat_encode_prompt(const chat_template *self, token_encoder *encoder, const json_t *messages, const json_t *tools,
-                        int64_t unix_seconds, token_list *ids, error *err) {
+bool chat_encode_prompt(const chat_template *self, token_encoder *encoder, chat_input chat, token_list *ids,
+                        error *err) {
     target_list unused = {0};
-    bool ok = encode(self, encoder, (chat_input){messages, tools, unix_seconds}, true, ids, &unused, err);
+    bool ok = encode(self, encoder, chat, true, ids, &unused, err);
     free(unused.items);
     return ok;
 }

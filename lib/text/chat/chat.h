@@ -46,14 +46,22 @@ static inline const char *chat_reasoning_field(const chat_places *places, const 
                                                                                              : places->reasoning;
 }
 
-/* `messages` is an array of objects, each with a `role`; `tools` is an array, null or NULL. Appends the chat's ids,
- * which are complete (add no BOS or end-of-text), and a flag for each: true for the assistant's text, reasoning and
- * tool calls and for the token that ends its turn. A chat may have no target. A failure appends nothing and is
- * ERR_INPUT, with the template's file and line; the caller adds the record's. */
-bool chat_encode(const chat_template *self, token_encoder *encoder, const json_t *messages, const json_t *tools,
-                 token_list *ids, target_list *targets, error *err);
+typedef struct {
+    const json_t *messages;  /* an array of objects, each with a `role` */
+    const json_t *tools;     /* an array, null or NULL */
+    int64_t unix_seconds;    /* for strftime_now, which shows it in UTC */
+    const json_t *variables; /* further ones for the template, such as enable_thinking: an object or NULL */
+} chat_input;
 
-/* As chat_encode with add_generation_prompt: the ids that the assistant's next turn follows. `unix_seconds` is the
- * time for strftime_now, which shows it in UTC. */
-bool chat_encode_prompt(const chat_template *self, token_encoder *encoder, const json_t *messages, const json_t *tools,
-                        int64_t unix_seconds, token_list *ids, error *err);
+/* Whether the template has this name anywhere, and so may read a variable of that name. */
+bool chat_mentions(const chat_template *self, const char *name);
+
+/* Appends the chat's ids, which are complete (add no BOS or end-of-text), and a flag for each: true for the
+ * assistant's text, reasoning and tool calls and for the token that ends its turn. A chat may have no target. A failure
+ * appends nothing and is ERR_INPUT, with the template's file and line; the caller adds the record's. */
+bool chat_encode(const chat_template *self, token_encoder *encoder, chat_input chat, token_list *ids,
+                 target_list *targets, error *err);
+
+/* As chat_encode with add_generation_prompt: the ids that the assistant's next turn follows. */
+bool chat_encode_prompt(const chat_template *self, token_encoder *encoder, chat_input chat, token_list *ids,
+                        error *err);

@@ -11,7 +11,7 @@ static buffer render_turn(const chat_format *self, const chat_input *chat, json_
     const size_t index = json_array_size(chat->messages) - 1;
     json_t *all = chat_first_messages(chat->messages, index);
     json_array_extend(all, messages);
-    const chat_input longer = {all, chat->tools, chat->unix_seconds};
+    const chat_input longer = chat_with_messages(chat, all);
     jinja_output whole = {0};
     byte_range turn = {0};
     buffer text = {0};

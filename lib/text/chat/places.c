@@ -16,7 +16,8 @@ static verdict try_answer(const chat_format *self, const chat_input *chat, const
     json_object_set_new(answer, "role", json_string("assistant"));
     json_array_append_new(messages, answer);
     jinja_output out = {0};
-    bool ok = chat_render(self, &(chat_input){messages, tools, chat->unix_seconds}, count, false, &out, &(error){0});
+    bool ok = chat_render(self, &(chat_input){messages, tools, .unix_seconds = chat->unix_seconds}, count, false, &out,
+                          &(error){0});
     verdict found = !ok ? REFUSED : out.text.count && strstr(out.text.items, word) ? WRITTEN : LEFT_OUT;
     jinja_output_free(&out);
     json_decref(messages);

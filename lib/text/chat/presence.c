@@ -114,7 +114,7 @@ static bool writes_stand_in(const chat_format *format, const chat_input *chat, s
     json_object_set_new(message, "content", json_string(STAND_IN));
     json_array_set_new(messages, index, message);
     jinja_output out = {0};
-    const chat_input changed = {messages, chat->tools, chat->unix_seconds};
+    const chat_input changed = chat_with_messages(chat, messages);
     bool writes = !chat_render(format, &changed, count, prompts, &out, &(error){0}) ||
                   seek_bytes(slice_of(&out.text), 0, SLICE(STAND_IN)) != CHAT_ABSENT;
     jinja_output_free(&out);

@@ -12,7 +12,7 @@ typedef struct {
     const chat_template *template;
     const chat_format *format;
     token_encoder *encoder;
-    const json_t *messages, *tools;
+    chat_input chat;
     const bool *learned;
     bool *pending; /* by message: is to be learned, and is in no row yet */
     chat_rows *out;
@@ -79,7 +79,7 @@ static bool render(const job *self, const chat_input *chat, bool hides_reasoning
         set_content(messages, count - 1, slice_of(&hidden));
         free(hidden.items);
     }
-    const chat_input given = {messages, chat->tools, chat->unix_seconds};
+    const chat_input given = chat_with_messages(chat, messages);
     bool ok = chat_render(self->format, &given, count, false, &out->whole, err) &&
               chat_find_targets(self->format, &given, out, err);
     if (hides_reasoning)
@@ -92,7 +92,7 @@ static bool refuse_lack(const job *self, const char *what, size_t index, error *
     return fail(err, ERR_INPUT,
                 "%s leaves out %s of message %zu (%s); use a model or a chat_template.jinja with a place for it, or "
                 "drop such records with loader.on_bad_record=skip",
-                self->format->name, what, index + 1, json_get_text(json_array_get(self->messages, index), "role"));
+                self->format->name, what, index + 1, json_get_text(json_array_get(self->chat.messages, index), "role"));
 }
 
 static bool refuse_tools(const job *self, error *err) {
@@ -166,8 +166,8 @@ static bool lacks_last_end(const chat_format *format) {
 /* Mistral writes the system prompt only into a chat that ends with a question. The row is then that prompt, with the
  * answer's bytes after it. */
 static bool add_row_from_prompt(job *self, size_t index, text_slice answer, error *err) {
-    json_t *messages = chat_first_messages(self->messages, index);
-    const chat_input chat = {messages, self->tools, CHAT_TRAINING_UNIX_SECONDS};
+    json_t *messages = chat_first_messages(self->chat.messages, index);
+    const chat_input chat = chat_with_messages(&self->chat, messages);
     chat_rendering prompt = {0};
     size_t *ends = NEW_ARRAY(size_t, index + 1);
     bool ok = chat_render(self->format, &chat, index, true, &prompt.whole, err) &&
@@ -287,8 +287,8 @@ static void leave_out_results(const chat_format *format, const chat_input *chat,
 }
 
 static bool learn_from_first(job *self, size_t count, error *err) {
-    json_t *messages = chat_first_messages(self->messages, count);
-    const chat_input chat = {messages, self->tools, CHAT_TRAINING_UNIX_SECONDS};
+    json_t *messages = chat_first_messages(self->chat.messages, count);
+    const chat_input chat = chat_with_messages(&self->chat, messages);
     chat_rendering rendering = {0};
     size_t *context_ends = NEW_ARRAY(size_t, count + 1);
     bool ok = render(self, &chat, self->pending[count - 1] && self->format->places.strips_reasoning, &rendering, err);
@@ -308,14 +308,15 @@ static bool learn_from_first(job *self, size_t count, error *err) {
     return ok;
 }
 
-bool chat_rows_make(const chat_template *template, token_encoder *encoder, const json_t *messages, const json_t *tools,
-                    const bool *learned, chat_rows *out, error *err) {
-    const chat_format *format = chat_choose_format(template, &(chat_input){.messages = messages, .tools = tools}, err);
+bool chat_rows_make(const chat_template *template, token_encoder *encoder, const chat_input *chat, const bool *learned,
+                    chat_rows *out, error *err) {
+    const chat_format *format = chat_choose_format(template, chat, err);
     if (!format)
         return false;
-    const size_t all = json_array_size(messages);
-    json_t *bare = without_special_tokens(format, messages);
-    job self = {template, format, encoder, bare, tools, learned, memcpy(NEW_ARRAY(bool, all), learned, all), out};
+    const size_t all = json_array_size(chat->messages);
+    json_t *bare = without_special_tokens(format, chat->messages);
+    bool *pending = memcpy(NEW_ARRAY(bool, all), learned, all);
+    job self = {template, format, encoder, chat_with_messages(chat, bare), learned, pending, out};
     /* Where only a last answer teaches the model to stop, the row ends with one. */
     bool ok = (format->earlier_closing.count && !learned[all - 1]) || learn_from_first(&self, all, err);
     out->lacks_last_turns = !out->rows.count;

@@ -20,8 +20,8 @@ typedef struct {
 
 /* `learned` has a flag for each message, and at least one of the assistant's is true. Contents are text or null, and
  * calls have transformers' form. Free the result even on failure. */
-bool chat_rows_make(const chat_template *template, token_encoder *encoder, const json_t *messages, const json_t *tools,
-                    const bool *learned, chat_rows *out, error *err);
+bool chat_rows_make(const chat_template *template, token_encoder *encoder, const chat_input *chat, const bool *learned,
+                    chat_rows *out, error *err);
 void chat_rows_free(chat_rows *self);
 
 /* Whether a prompt ends as the template ends one, and so has been through the template already. */

@@ -24,6 +24,8 @@ bool chat_render(const chat_format *self, const chat_input *chat, size_t count, 
     const char *name;
     json_object_foreach ((json_t *)self->special_tokens, name, token)
         PUSH(&variables, (jinja_variable){name, token});
+    json_object_foreach ((json_t *)chat->variables, name, token) /* last, so that they override */
+        PUSH(&variables, (jinja_variable){name, token});
     jinja_request request = {variables.items, variables.count, messages, chat->unix_seconds};
     bool ok = jinja_render(self->template, &request, out, err);
     free(variables.items);

@@ -30,10 +30,12 @@ typedef struct {
     buffer result_opening, result_closing;
 } chat_format;
 
-typedef struct {
-    const json_t *messages, *tools; /* `tools` is an array or NULL */
-    int64_t unix_seconds;
-} chat_input;
+/* The same chat with other messages. Here and below, `tools` is an array or NULL. */
+static inline chat_input chat_with_messages(const chat_input *chat, const json_t *messages) {
+    chat_input changed = *chat;
+    changed.messages = messages;
+    return changed;
+}
 
 /* `self` starts zeroed, borrows from both sources, and is to be freed after a failure too. */
 bool chat_format_open(chat_format *self, const tokenizer *tokens, const template_source *source,

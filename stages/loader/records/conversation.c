@@ -198,6 +198,19 @@ static bool read_tools(conversation *chat, field written, bool are_bare, error *
     return ok || fail(err, ERR_INPUT, "`%s` must be a list of JSON objects", written.name);
 }
 
+/* TRL's field. What the template never reads is left to the account, as any unused field is. */
+static bool read_variables(reading *self, const chat_template *template, error *err) {
+    const field given = take_field(self, "chat_template_kwargs");
+    if (!given.value)
+        return true;
+    json_t *variables = self->chat->variables = field_decoded(given.value), *value;
+    const char *name;
+    json_object_foreach (variables, name, value)
+        if (!chat_mentions(template, name) && !account_drops(self->account, given.name, name))
+            account_add_turn_field(self->account, given.name, (field){name, value});
+    return json_is_object(variables) || fail(err, ERR_INPUT, "`%s` must be a JSON object", given.name);
+}
+
 bool conversation_read(const json_t *record, const record_fields *fields, const chat_template *template,
                        field_account *account, conversation *out, error *err) {
     *out = (conversation){.messages = json_array()};
@@ -211,7 +224,7 @@ bool conversation_read(const json_t *record, const record_fields *fields, const 
     const field tools = take_field(&self, "tools|functions");
     self.turns = (turn_reader){chat_places_of(template, tools.value), .account = account};
     if (!(fields->form == FORM_TURNS ? add_turns(&self, fields->body.items[0], true, err) : add_pair(&self, err)) ||
-        !add_reasoning(&self, &own_reasoning, err))
+        !add_reasoning(&self, &own_reasoning, err) || !read_variables(&self, template, err))
         return false;
     out->has_named_reasoning = own_reasoning.count || self.turns.has_named_reasoning;
     const bool is_sharegpt = field_find(json_array_get(out->messages, 0), "from").value;
@@ -231,6 +244,10 @@ bool conversation_read(const json_t *record, const record_fields *fields, const 
     return true;
 }
 
+chat_input conversation_input(const conversation *self) {
+    return (chat_input){self->messages, self->tools, CHAT_TRAINING_UNIX_SECONDS, self->variables};
+}
+
 bool conversation_has_target(const conversation *self) {
     EACH (learned, &self->learned)
         if (*learned)
@@ -241,5 +258,6 @@ bool conversation_has_target(const conversation *self) {
 void conversation_free(conversation *self) {
     json_decref(self->messages);
     json_decref(self->tools);
+    json_decref(self->variables);
     free(self->learned.items);
 }

@@ -8,6 +8,7 @@
 typedef struct {
     json_t *messages;
     json_t *tools;        /* NULL if there are none */
+    json_t *variables;    /* for the template, or NULL */
     VECTOR(bool) learned; /* by message: false for all that is only context */
     bool has_named_reasoning;
 } conversation;
@@ -18,4 +19,6 @@ bool conversation_read(const json_t *record, const record_fields *fields, const 
                        field_account *account, conversation *out, error *err);
 void conversation_free(conversation *self);
 
+/* It borrows from `self`. */
+chat_input conversation_input(const conversation *self);
 bool conversation_has_target(const conversation *self);

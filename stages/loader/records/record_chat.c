@@ -49,7 +49,8 @@ static bool make_rows(const parser *p, const conversation *chat, const record_fi
     if (fields->form == FORM_PAIR && chat->learned.count == 2 && !chat->tools && json_object_size(answer) == 2 &&
         chat_prompt_is_rendered(template, content_at(chat, 0)))
         return chat_rows_of_rendered(template, p->encoder, content_at(chat, 0), content_at(chat, 1), out, err);
-    return chat_rows_make(template, p->encoder, chat->messages, chat->tools, chat->learned.items, out, err);
+    const chat_input input = conversation_input(chat);
+    return chat_rows_make(template, p->encoder, &input, chat->learned.items, out, err);
 }
 
 static bool add_row(parser *p, const chat_row *row, int32_t earlier_rows, error *err) {

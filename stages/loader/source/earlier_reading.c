@@ -113,7 +113,8 @@ static bool read_chat(reading *self) {
         json_array_insert_new(messages, 0, json_build("{ss sO}", "role", "system", "content", system));
     token_list ids = {0};
     target_list targets = {0};
-    ok = ok && chat_encode(self->rules->chat, self->encoder, messages, NULL, &ids, &targets, &(error){0});
+    const chat_input chat = {messages, .unix_seconds = CHAT_TRAINING_UNIX_SECONDS};
+    ok = ok && chat_encode(self->rules->chat, self->encoder, chat, &ids, &targets, &(error){0});
     for (size_t i = 0; ok && i < ids.count; i++)
         add_token(self, ids.items[i], targets.items[i] ? ids.items[i] : LABEL_IGNORED);
     free(ids.items);

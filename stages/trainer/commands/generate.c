@@ -11,7 +11,7 @@
 #include "text/chat/chat.h"
 
 typedef struct {
-    const char *prompt, *chat, *system;
+    const char *prompt, *chat, *system, *variables;
     int64_t tokens, top_k, seed;
     double temperature, top_p, min_p, repetition_penalty;
     bool json, ignores_config;
@@ -25,6 +25,8 @@ static const option options[] = {
     {"chat", AT(chat),
      .help = "Instead, what a user says. It goes through the chat template, and the answer is printed."},
     {"system", AT(system), .help = "With --chat, the system's message."},
+    {"chat-template-kwargs", AT(variables),
+     .help = "With --chat, a JSON object of variables for the template, such as {\"enable_thinking\": false}."},
     {"tokens", AT(tokens), .min = 1, .max = 1 << 24,
      .help = "The most tokens to add. The end of a text or turn stops it sooner. This and the next five default to the "
              "model's generation_config.json; else it is 100, or with --chat 512."},
@@ -96,6 +98,19 @@ static bool read_sampling_rules(generator *self, const json_t *given, error *err
     return true;
 }
 
+static bool read_variables(const char *text, const chat_template *chat, json_t **out, error *err) {
+    if (!text)
+        return true;
+    if (!json_is_object(*out = json_loads(text, JSON_REJECT_DUPLICATES, NULL)))
+        return fail(err, ERR_INPUT, "--chat-template-kwargs must be a JSON object");
+    const char *name;
+    json_t *value;
+    json_object_foreach (*out, name, value)
+        if (!chat_mentions(chat, name))
+            return fail(err, ERR_INPUT, "--chat-template-kwargs: the model's template has no variable `%s`", name);
+    return true;
+}
+
 static bool encode_chat(generator *self, error *err) {
     const generate_settings *settings = &self->settings;
     const char *const turns[][2] = {{"system", settings->system}, {"user", settings->chat}};
@@ -106,11 +121,15 @@ static bool encode_chat(generator *self, error *err) {
             json_array_append_new(messages, json_pack("{ss ss}", "role", turns[i][0], "content", turns[i][1])) != 0)
             ok = fail(err, ERR_INPUT, "the %s's message is not valid UTF-8", turns[i][0]);
     chat_template *chat = NULL;
+    json_t *variables = NULL;
     ok = ok && chat_open(self->session.tokenizer, &chat, err) &&
-         chat_encode_prompt(chat, self->session.encoder, messages, NULL, time(NULL), &self->ids, err);
+         read_variables(settings->variables, chat, &variables, err) &&
+         chat_encode_prompt(chat, self->session.encoder, (chat_input){messages, NULL, time(NULL), variables},
+                            &self->ids, err);
     if (ok)
         chat_add_stop_ids(chat, &self->rules.stop_ids);
     chat_free(chat);
+    json_decref(variables);
     json_decref(messages);
     return ok && session_check_ids(&self->session, &self->ids, err);
 }
@@ -131,8 +150,10 @@ static bool encode_prompt(generator *self, const char *prompt, size_t size, size
 
 static bool open_model(generator *self, const char *typed, error *err) {
     const generate_settings *settings = &self->settings;
-    if (settings->chat ? settings->prompt != NULL : settings->system != NULL)
-        return fail(err, ERR_INPUT, settings->chat ? "give --prompt or --chat, not both" : "--system needs --chat");
+    if (settings->chat && settings->prompt)
+        return fail(err, ERR_INPUT, "give --prompt or --chat, not both");
+    if (!settings->chat && (settings->system || settings->variables))
+        return fail(err, ERR_INPUT, "%s needs --chat", settings->system ? "--system" : "--chat-template-kwargs");
     if ((settings->chat || settings->prompt) && !stdin_refuse_file(settings->chat ? "--chat" : "--prompt", err))
         return false;
     if (!session_open(&self->session, typed, &settings->session, err))

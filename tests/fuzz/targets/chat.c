@@ -20,14 +20,15 @@ static token_encoder *encoder;
 static json_t *chat;
 
 static void use_template(const chat_template *template) {
-    const json_t *messages = json_object_get(chat, "messages"), *tools = json_object_get(chat, "tools");
+    const chat_input input = {json_object_get(chat, "messages"), json_object_get(chat, "tools"),
+                              CHAT_TRAINING_UNIX_SECONDS, json_object_get(chat, "chat_template_kwargs")};
     token_list ids = {0};
     target_list targets = {0};
     error err = {0};
-    if (!fuzz_accepted(chat_encode(template, encoder, messages, tools, &ids, &targets, &err), &err))
+    if (!fuzz_accepted(chat_encode(template, encoder, input, &ids, &targets, &err), &err))
         CHECK(!ids.count);
     CHECK(ids.count == targets.count);
-    fuzz_accepted(chat_encode_prompt(template, encoder, messages, NULL, 0, &ids, &err), &err);
+    fuzz_accepted(chat_encode_prompt(template, encoder, input, &ids, &err), &err);
     free(ids.items);
     free(targets.items);
 }

@@ -79,7 +79,8 @@ static char *shown(const chat_template *chat, token_encoder *encoder, const char
     target_list targets = {0};
     buffer text = {0};
     error err;
-    buffer_print(&text, "%s", chat_encode(chat, encoder, messages, tools, &ids, &targets, &err) ? "" : err.text);
+    const chat_input input = {messages, tools, .unix_seconds = CHAT_TRAINING_UNIX_SECONDS};
+    buffer_print(&text, "%s", chat_encode(chat, encoder, input, &ids, &targets, &err) ? "" : err.text);
     for (size_t i = 0; i < MIN(ids.count, targets.count); i++) {
         bool opens = targets.items[i] && (i == 0 || !targets.items[i - 1]);
         bool closes = targets.items[i] && (i + 1 == ids.count || !targets.items[i + 1]);
@@ -108,7 +109,8 @@ static void assert_prompt(const model *self, const char *messages_text, int64_t 
     token_list ids = {0};
     buffer text = {0};
     error err;
-    assert_ok(chat_encode_prompt(self->chat, self->encoder, messages, NULL, unix_seconds, &ids, &err), &err);
+    const chat_input input = {messages, .unix_seconds = unix_seconds};
+    assert_ok(chat_encode_prompt(self->chat, self->encoder, input, &ids, &err), &err);
     EACH (id, &ids)
         buffer_print(&text, "%c", *id == END_ID ? '$' : *id);
     assert_string_equal(text.items, expected);
