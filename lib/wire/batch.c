@@ -1,5 +1,7 @@
 #include "wire/batch.h"
 
+#include <math.h>
+
 #include "base/text.h"
 
 const char *const split_names[SPLIT_COUNT] = {"train", "valid", "test"};
@@ -8,6 +10,8 @@ const array_spec input_ids_array = {"input_ids", ARRAY_IDS, NULL};
 const array_spec pixels_array = {"pixels", ARRAY_PIXELS, NULL};
 const array_spec labels_array = {"labels", ARRAY_LABELS, NULL};
 const array_spec label_array = {"label", ARRAY_INDICES, "classes"};
+const array_spec label_values_array = {"label_values", ARRAY_VALUES, "classes"};
+const array_spec token_types_array = {"token_types", ARRAY_TYPES, NULL};
 const array_spec tasks_array = {"tasks", ARRAY_INDICES, "tasks"};
 const array_spec files_array = {"files", ARRAY_INDICES, "files"};
 const array_spec lines_array = {"lines", ARRAY_INDICES, NULL};
@@ -27,7 +31,12 @@ static const void *find_array(const data_batch *batch, const array_spec *spec) {
 }
 
 const int32_t *batch_integers(const data_batch *batch, const array_spec *spec) {
-    CHECK(spec->type != ARRAY_PIXELS);
+    CHECK(spec->type != ARRAY_PIXELS && spec->type != ARRAY_VALUES);
+    return find_array(batch, spec);
+}
+
+const float *batch_floats(const data_batch *batch, const array_spec *spec) {
+    CHECK(spec->type == ARRAY_VALUES);
     return find_array(batch, spec);
 }
 
@@ -47,6 +56,9 @@ static json_t *describe_array(const data_batch *batch, const batch_array *array,
     if (array->spec->type == ARRAY_PIXELS)
         return json_build("{ss s[IIIi] sI}", "dtype", "uint8", "shape", batch->row_count, batch->image_size,
                           batch->image_size, 3, "offset", (int64_t)((const char *)array->data - own->base));
+    if (array->spec->type == ARRAY_VALUES)
+        return json_build("{ss s[II] sI}", "dtype", "float32", "shape", batch->record_count, batch->class_count,
+                          "offset", (int64_t)((const char *)array->data - own->base));
     return describe_integers(array->data, array->spec->type == ARRAY_INDICES ? batch->record_count : batch->token_count,
                              own);
 }
@@ -125,11 +137,54 @@ static const int32_t *view_indices(const batch_reader *reader, const array_spec 
     return indices;
 }
 
+static const int32_t *view_types(const batch_reader *reader, const array_spec *spec) {
+    const int64_t known = MAX(reader->schema->token_types, 1);
+    int64_t count;
+    const int32_t *types = view_integers(reader, spec->name, &count);
+    bool ok = count == reader->batch.token_count;
+    for (int64_t i = 0; ok && i < count; i++)
+        ok = types[i] >= 0 && types[i] < known;
+    if (!ok)
+        message_reject(reader->message, "%s must give each token one of the model's %" PRId64 " types", spec->name,
+                       known);
+    return types;
+}
+
+static const float *view_values(batch_reader *reader, const array_spec *spec) {
+    const int64_t listed = (int64_t)json_array_size(json_object_get(reader->schema->data, spec->list));
+    const char *dtype;
+    int64_t records, width, offset;
+    message_take(reader->message, "{s{s{ss s[II!] sI}}}", "arrays", spec->name, "dtype", &dtype, "shape", &records,
+                 &width, "offset", &offset);
+    if (records != reader->batch.record_count || width != listed)
+        message_reject(reader->message, "%s must have the shape [records, %" PRId64 "]", spec->name, listed);
+    const float *values = NULL;
+    if (text_equal(dtype, "float32") && offset % 4 == 0)
+        values = segment_view(reader->loader, offset, records * width * 4);
+    if (!values)
+        message_reject(reader->message, "%s must be aligned float32 inside the segment", spec->name);
+    for (int64_t i = 0; i < records * width; i++)
+        if (!isfinite(values[i]))
+            message_reject(reader->message, "%s holds a number that is not finite", spec->name);
+    reader->batch.class_count = width;
+    return values;
+}
+
 static void view_array(batch_reader *reader, const array_spec *spec) {
     CHECK(spec->type != ARRAY_PIXELS);
-    if (!find_array(&reader->batch, spec))
+    if (find_array(&reader->batch, spec))
+        return;
+    if (spec->type == ARRAY_VALUES)
+        batch_set(&reader->batch, spec, view_values(reader, spec));
+    else
         batch_set(&reader->batch, spec,
-                  spec->type == ARRAY_INDICES ? view_indices(reader, spec) : view_ids(reader, spec));
+                  spec->type == ARRAY_INDICES ? view_indices(reader, spec)
+                  : spec->type == ARRAY_TYPES ? view_types(reader, spec)
+                                              : view_ids(reader, spec));
+}
+
+static bool is_announced(const batch_reader *reader, const array_spec *spec) {
+    return json_object_get(json_object_get(reader->message, "arrays"), spec->name);
 }
 
 static void view_tokens(batch_reader *reader) {
@@ -142,6 +197,8 @@ static void view_tokens(batch_reader *reader) {
         if (batch->records[batch->rows[row + 1]] - batch->records[batch->rows[row]] > longest)
             message_reject(reader->message, "a row is longer than the announced %" PRId64 " tokens", longest);
     view_array(reader, &input_ids_array);
+    if (is_announced(reader, &token_types_array))
+        view_array(reader, &token_types_array);
 }
 
 static void view_images(batch_reader *reader) {
@@ -163,13 +220,15 @@ static void view_images(batch_reader *reader) {
 
 /* An array must be there if the fact `data` has its list, and without that list it can hold no valid index. */
 static void view_listed_arrays(batch_reader *reader) {
-    const array_spec *const specs[] = {&label_array, &tasks_array, &files_array, &lines_array};
+    const char *problem = json_get_text(reader->schema->data, "problem");
+    const array_spec *label = !problem || text_equal(problem, "single_label") ? &label_array : &label_values_array;
+    const array_spec *const specs[] = {label, &tasks_array, &files_array, &lines_array};
     const data_batch *batch = &reader->batch;
     for (size_t i = 0; i < COUNT(specs); i++)
-        if (json_object_get(json_object_get(reader->message, "arrays"), specs[i]->name) ||
+        if (is_announced(reader, specs[i]) ||
             (specs[i]->list && json_array_size(json_object_get(reader->schema->data, specs[i]->list))))
             view_array(reader, specs[i]);
-    if (find_array(batch, &label_array) && batch->record_count != batch->row_count)
+    if (find_array(batch, label) && batch->record_count != batch->row_count)
         message_reject(reader->message, "with a label, each row must be one record");
     if (!find_array(batch, &files_array) != !find_array(batch, &lines_array))
         message_reject(reader->message, "files and lines must come together");

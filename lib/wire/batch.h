@@ -20,7 +20,9 @@ extern const char *const split_names[SPLIT_COUNT];
 typedef enum {
     ARRAY_IDS,     /* int32 [tokens], in the vocabulary */
     ARRAY_LABELS,  /* the same, or LABEL_IGNORED */
+    ARRAY_TYPES,   /* int32 [tokens], below the model's count of token types */
     ARRAY_INDICES, /* int32 [records], from 0 */
+    ARRAY_VALUES,  /* float32 [records, classes], finite */
     ARRAY_PIXELS,  /* uint8 [rows, size, size, 3] */
 } array_type;
 
@@ -34,6 +36,10 @@ extern const array_spec input_ids_array; /* the rows' tokens, end to end */
 extern const array_spec pixels_array;    /* RGB, not normalised */
 extern const array_spec labels_array;    /* each token's label, unshifted */
 extern const array_spec label_array;     /* each record's class; a record is then a row */
+/* In place of `label`, for several labels a record (1 for each class that it has) or a regression. */
+extern const array_spec label_values_array;
+/* Which text of a pair each token belongs to. Without it, all are 0. */
+extern const array_spec token_types_array;
 /* Where each record comes from. A record that has no line has 0. */
 extern const array_spec tasks_array, files_array, lines_array;
 
@@ -42,7 +48,7 @@ typedef struct {
     const void *data;
 } batch_array;
 
-enum { MOST_BATCH_ARRAYS = 8 };
+enum { MOST_BATCH_ARRAYS = 10 };
 
 /* It borrows all that it points to. */
 typedef struct {
@@ -51,12 +57,14 @@ typedef struct {
     const int32_t *rows;    /* [rows + 1]: where each starts among the records; NULL for images */
     int64_t image_size;
     batch_array arrays[MOST_BATCH_ARRAYS];
+    int64_t class_count; /* the width of an ARRAY_VALUES */
 } data_batch;
 
 /* Adds or replaces an array; with NULL, the batch no longer has it. */
 void batch_set(data_batch *batch, const array_spec *spec, const void *data);
-/* Both give NULL if the batch has no such array. */
+/* These give NULL if the batch has no such array. */
 const int32_t *batch_integers(const data_batch *batch, const array_spec *spec);
+const float *batch_floats(const data_batch *batch, const array_spec *spec);
 const uint8_t *batch_bytes(const data_batch *batch, const array_spec *spec);
 
 /* These two also take the count of records or rows, and then give the end. */
@@ -81,8 +89,9 @@ typedef struct {
     int64_t vocabulary, longest_row;
     int64_t image_size;              /* 0 for tokens */
     const array_spec *const *needed; /* besides the input, ending with NULL; or NULL */
+    int64_t token_types;             /* the model's; 0 counts as 1 */
 } batch_schema;
 
-/* Finds the input of a `batch` message, the needed arrays, and those that go with the lists of the fact `data`. It
- * checks all that indexes memory, and rejects the message if anything is off. */
+/* Finds the input of a `batch` message, the needed arrays, any token types, and those that go with the lists of the
+ * fact `data`. It checks all that indexes memory, and rejects the message if anything is off. */
 data_batch batch_view(const json_t *message, segment *loader, const batch_schema *schema);
