@@ -9,7 +9,7 @@
 #include "stages/loader/records/record.h"
 #include "wire/batch.h"
 
-static const char usage[] = "Usage: gradpipe tokenize TOKENIZER [--chat]\n"
+static const char usage[] = "Usage: gradpipe tokenize TOKENIZER [--chat | --classify LENGTH]\n"
                             "\n"
                             "Reads one JSON string from each line of standard input and prints its token ids as a\n"
                             "JSON array. No special tokens are added. TOKENIZER is a tokenizer.json, a folder that\n"
@@ -19,12 +19,17 @@ static const char usage[] = "Usage: gradpipe tokenize TOKENIZER [--chat]\n"
                             "\n"
                             "With --chat each line is a chat, in any form that training takes. Each of its rows\n"
                             "is printed as a line of `input_ids` and `labels`, which are -100 where an id is no\n"
-                            "target. With \"add_generation_prompt\": true there are no labels.\n";
+                            "target. With \"add_generation_prompt\": true there are no labels.\n"
+                            "\n"
+                            "With --classify each line is a string, or a list of two for a pair. It is printed as a\n"
+                            "classifier reads it: `input_ids` with the special tokens, cut to at most LENGTH, and\n"
+                            "`token_type_ids`.\n";
 
 typedef struct {
     token_encoder *encoder;
     const chat_template *chat; /* NULL for plain text */
     const tokenizer *words;
+    size_t row_length; /* of a classifier; otherwise 0 */
 } line_encoder;
 
 static void print_ids(const int32_t *ids, size_t count) {
@@ -41,6 +46,30 @@ static bool answer_text(token_encoder *encoder, const json_t *text, error *err) 
         print_ids(ids.items, ids.count);
     free(ids.items);
     return ok || token_encoder_refuse(encoder, err);
+}
+
+static text_slice slice_at(const json_t *value) {
+    return (text_slice){json_string_value(value), json_string_length(value)};
+}
+
+static bool answer_classified(const line_encoder *self, const json_t *value, error *err) {
+    const bool is_pair = json_array_size(value) == 2 && json_is_string(json_array_get(value, 1));
+    const text_slice first = slice_at(is_pair ? json_array_get(value, 0) : value);
+    if (!first.text)
+        return fail(err, ERR_INPUT, "expected a JSON string or a list of two");
+    const char *side = json_string_value(tokenizer_setting(self->words, "truncation_side"));
+    token_row row = {0};
+    const bool ok = token_encode_row(self->encoder, first, slice_at(json_array_get(value, 1)),
+                                     (token_limit){self->row_length, text_equal(side, "left")}, &row, err);
+    if (ok) {
+        fputs("{\"input_ids\":", stdout);
+        print_ids(row.ids.items, row.ids.count);
+        fputs(",\"token_type_ids\":", stdout);
+        print_ids(row.types.items, row.types.count);
+        putchar('}');
+    }
+    token_row_free(&row);
+    return ok;
 }
 
 /* `labels` may be NULL. */
@@ -110,6 +139,11 @@ static bool answer_chat(const line_encoder *self, const json_t *record, error *e
 static bool answer_value(const line_encoder *self, const char *text, size_t size, error *err) {
     json_error_t problem;
     json_t *value = json_records_load(text, size, &problem);
+    if (self->row_length && value) {
+        const bool is_answered = answer_classified(self, value, err);
+        json_decref(value);
+        return is_answered;
+    }
     bool ok = (self->chat ? json_is_object(value) : json_is_string(value)) ||
               fail(err, ERR_INPUT, "expected a JSON %s%s%s", self->chat ? "object" : "string", value ? "" : ": ",
                    value ? "" : problem.text);
@@ -140,18 +174,43 @@ static bool answer_lines(const line_encoder *self, error *err) {
     return ok;
 }
 
+typedef struct {
+    const char *typed;
+    bool chats;
+    size_t row_length;
+} arguments;
+
+static bool read_arguments(int argc, char **argv, arguments *out, error *err) {
+    bool ok = true;
+    for (int i = 1; ok && i < argc; i++) {
+        const bool has_mode = out->chats || out->row_length;
+        if (text_equal(argv[i], "--chat") && !has_mode) {
+            out->chats = true;
+        } else if (text_equal(argv[i], "--classify") && !has_mode) {
+            const char *digits = ++i < argc ? argv[i] : "";
+            out->row_length = digits[strspn(digits, "0123456789")] ? 0 : strtoull(digits, NULL, 10);
+            if (!out->row_length)
+                return fail(err, ERR_INPUT, "--classify takes the most tokens of a row, a whole number above 0");
+        } else {
+            ok = !out->typed && argv[i][0] != '-';
+            out->typed = argv[i];
+        }
+    }
+    return (ok && out->typed) ||
+           fail(err, ERR_INPUT, "expected one argument, the tokenizer; see gradpipe tokenize --help");
+}
+
 static bool tokenize(int argc, char **argv, error *err) {
-    bool chat_is_first = argc == 3 && text_equal(argv[1], "--chat");
-    bool chats = chat_is_first || (argc == 3 && text_equal(argv[2], "--chat"));
-    if (argc != 2 + chats || argv[1 + chat_is_first][0] == '-')
-        return fail(err, ERR_INPUT, "expected one argument, the tokenizer; see gradpipe tokenize --help");
+    arguments given = {0};
     tokenizer *opened;
     file_path source;
-    if (!model_locate_tokenizer(argv[1 + chat_is_first], &source, err) || !tokenizer_open(source.text, &opened, err))
+    if (!read_arguments(argc, argv, &given, err) || !model_locate_tokenizer(given.typed, &source, err) ||
+        !tokenizer_open(source.text, &opened, err))
         return false;
     chat_template *chat = NULL;
     token_encoder *encoder = token_encoder_new(opened);
-    bool ok = (!chats || chat_open(opened, &chat, err)) && answer_lines(&(line_encoder){encoder, chat, opened}, err);
+    bool ok = (!given.chats || chat_open(opened, &chat, err)) &&
+              answer_lines(&(line_encoder){encoder, chat, opened, given.row_length}, err);
     token_encoder_free(encoder);
     chat_free(chat);
     tokenizer_free(opened);

@@ -42,6 +42,10 @@ void token_encoder_free(token_encoder *encoder) {
     free(encoder);
 }
 
+const tokenizer *token_encoder_tokenizer(const token_encoder *encoder) {
+    return encoder->tokenizer;
+}
+
 static void run_step(token_encoder *encoder, size_t index, text_slice piece, piece_origin origin);
 
 /* `index` is that of STEP_SPELL, or past the last step. */

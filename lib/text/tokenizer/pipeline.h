@@ -5,21 +5,24 @@
 #pragma once
 
 #include "base/file.h"
-#include "text/tokenizer/added.h"
-#include "text/tokenizer/bpe.h"
-#include "text/tokenizer/detokenizer.h"
-#include "text/tokenizer/pretokenizer.h"
-#include "text/tokenizer/tokenizer_class.h"
+#include "text/tokenizer/models/bpe.h"
+#include "text/tokenizer/parts/added.h"
+#include "text/tokenizer/parts/detokenizer.h"
+#include "text/tokenizer/parts/postprocessor.h"
+#include "text/tokenizer/parts/pretokenizer.h"
+#include "text/tokenizer/settings/tokenizer_class.h"
 
 struct tokenizer {
     added_tokens added;
     normalizer normalizer;
     pretokenizer pretokenizer;
     bpe_model model;
+    postprocessor postprocessor;
     detokenizer detokenizer;
     int32_t size, begin_id, end_id;
     token_list closing_ids;
     uint64_t file_hash;
+    bool gives_types;          /* transformers would hand token_type_ids to the model */
     bool is_bytes;             /* so each byte is its own id */
     char *path;                /* of the tokenizer.json, absolute; NULL for the word `bytes` */
     char *folder;              /* that holds it */
@@ -28,6 +31,8 @@ struct tokenizer {
     bool has_implied_settings; /* that no file states */
     json_t *amendments;        /* the parts of tokenizer.json that the settings changed, by name */
 };
+
+const tokenizer *token_encoder_tokenizer(const token_encoder *encoder);
 
 /* The tokenizer.json of `bytes`. A NUL follows it, and it lasts as long as the process. */
 text_slice builtin_tokenizer_text(void);

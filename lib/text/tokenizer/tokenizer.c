@@ -5,39 +5,17 @@
 #include "base/hash.h"
 #include "text/tokenizer/pipeline.h"
 
-static bool read_special_ids(tokenizer *self, const json_t *special, bool closes, error *err) {
-    const json_t *ids = json_object_get(special, "ids");
-    if (!closes && (self->begin_id >= 0 || json_array_size(ids) > 1))
-        return fail(err, ERR_INPUT, "more than one token before the text is not supported");
-    for (size_t i = 0; i < MAX(json_array_size(ids), 1); i++) {
-        const json_t *id = json_array_get(ids, i);
-        if (!json_is_integer(id) || json_integer_value(id) < 0 || json_integer_value(id) >= self->size)
-            return fail(err, ERR_INPUT, "the token %s the text has no id in the vocabulary",
-                        closes ? "after" : "before");
-        if (closes)
-            PUSH(&self->closing_ids, (int32_t)json_integer_value(id));
-        else
-            self->begin_id = (int32_t)json_integer_value(id);
-    }
+static bool read_special_ids(tokenizer *self, const json_t *root, error *err) {
+    if (!postprocessor_read(&self->postprocessor, root, self->size, err))
+        return false;
+    const token_template *single = &self->postprocessor.single;
+    self->begin_id = MAX(single->items[0].id, -1);
+    for (size_t i = self->begin_id >= 0 ? 2 : 1; i < single->count; i++)
+        PUSH(&self->closing_ids, single->items[i].id);
     return true;
 }
 
-static bool read_template(void *target, const json_t *part, error *err) {
-    const json_t *items = json_object_get(part, "single"), *specials = json_object_get(part, "special_tokens");
-    bool has_text = false;
-    for (size_t i = 0; i < json_array_size(items); i++) {
-        const json_t *item = json_array_get(items, i);
-        const char *name = json_get_text(json_object_get(item, "SpecialToken"), "id");
-        if (!has_text && json_object_get(item, "Sequence"))
-            has_text = true;
-        else if (!read_special_ids(target, name ? json_object_get(specials, name) : NULL, has_text, err))
-            return false;
-    }
-    return has_text || fail(err, ERR_INPUT, "single has no place for the text");
-}
-
 static bool read_pipeline(tokenizer *self, const json_t *root, error *err) {
-    static const part_reader processors[] = {{"ByteLevel", NULL}, {"TemplateProcessing", read_template}, {0}};
     if (json_object_get(root, "version") && !text_equal(json_get_text(root, "version"), "1.0"))
         return fail(err, ERR_INPUT, "only version 1.0 is supported");
     if (!bpe_check(root, err) || !normalizer_read(&self->normalizer, root, err) ||
@@ -48,8 +26,7 @@ static bool read_pipeline(tokenizer *self, const json_t *root, error *err) {
     self->size = (int32_t)self->model.vocabulary.entries.count;
     EACH (token, &self->added.tokens)
         self->size = MAX(self->size, token->id + 1);
-    return part_read(root, "post_processor", "processors", processors, self, err) &&
-           detokenizer_read(&self->detokenizer, root, err);
+    return read_special_ids(self, root, err) && detokenizer_read(&self->detokenizer, root, err);
 }
 
 /* Only the folder is resolved: in a hub cache the file is a link to a place without its companions. */
@@ -110,6 +87,7 @@ void tokenizer_free(tokenizer *self) {
     normalizer_free(&self->normalizer);
     pretokenizer_free(&self->pretokenizer);
     bpe_free(&self->model);
+    postprocessor_free(&self->postprocessor);
     free(self->path);
     free(self->folder);
     free(self->adapter_folder);

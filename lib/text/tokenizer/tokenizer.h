@@ -5,6 +5,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "text/unicode.h"
 
 typedef struct tokenizer tokenizer;
 typedef struct token_encoder token_encoder;
@@ -62,6 +63,25 @@ void token_encoder_free(token_encoder *encoder);
 bool token_encode(token_encoder *encoder, const char *text, size_t size, bool continues, token_list *out);
 /* Puts that failure into words, and is false. */
 bool token_encoder_refuse(const token_encoder *encoder, error *err);
+
+typedef struct {
+    size_t most;    /* tokens, the special ones included; 0 for no limit */
+    bool keeps_end; /* of a text that is cut, as under the truncation_side left */
+} token_limit;
+
+/* Ready when zeroed, and may be used again. */
+typedef struct {
+    token_list ids;
+    token_list types; /* one for each id; all 0 if the tokenizer's settings give a model no token_type_ids */
+    size_t dropped;   /* how many tokens of the texts were cut off */
+} token_row;
+
+/* Replaces `out` by one text, or by a pair if `second.text` is not NULL, with the special tokens that the tokenizer
+ * puts around them: transformers' tokenizer(first, second, truncation="longest_first", max_length=limit.most). Fails if
+ * the special tokens alone exceed the limit, if there is no template for a pair, or as token_encode does. */
+bool token_encode_row(token_encoder *encoder, text_slice first, text_slice second, token_limit limit, token_row *out,
+                      error *err);
+void token_row_free(token_row *row);
 
 /* Lets a long document be encoded in pieces, on many threads. `text` is part of one, from its start or an earlier cut
  * up to any byte, and is not yet validated. Returns a late offset at which cutting changes no id, whatever follows;

@@ -1,7 +1,7 @@
 /* The regular expressions that are written out as code, against the engine that the reference uses. */
 #include "tokenizers.h"
 
-#include "text/tokenizer/splitter.h"
+#include "text/tokenizer/parts/splitter.h"
 
 static void list_piece(void *context, text_slice piece) {
     buffer_print(context, "[%.*s]", (int)piece.size, piece.text);

@@ -1,4 +1,4 @@
-#include "text/tokenizer/part.h"
+#include "text/tokenizer/parts/part.h"
 
 #include "base/text.h"
 

@@ -4,7 +4,7 @@
  * start. Bytes that are not UTF-8 are kept, where the reference gives U+FFFD. */
 #pragma once
 
-#include "text/tokenizer/part.h"
+#include "text/tokenizer/parts/part.h"
 
 typedef enum { DECODE_NOTHING, DECODE_REPLACE, DECODE_BYTES, DECODE_FUSE, DECODE_STRIP } decode_stage;
 

@@ -2,8 +2,8 @@
 #include <stdio.h>
 
 #include "base/text.h"
-#include "text/tokenizer/bpe.h"
-#include "text/tokenizer/part.h"
+#include "text/tokenizer/models/bpe.h"
+#include "text/tokenizer/parts/part.h"
 
 /* Tables are indexed by id, so this bounds what a small file can make them take. */
 enum { ID_LIMIT = 1 << 24 };

@@ -1,4 +1,4 @@
-#include "text/tokenizer/bpe.h"
+#include "text/tokenizer/models/bpe.h"
 
 void bpe_scratch_free(bpe_scratch *scratch) {
     free(scratch->symbols.items);

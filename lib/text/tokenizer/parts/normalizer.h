@@ -1,8 +1,8 @@
 /* The normalizer of a tokenizer.json: any sequence of NFC, Prepend and Replace. */
 #pragma once
 
-#include "text/tokenizer/part.h"
-#include "text/tokenizer/seam.h"
+#include "text/tokenizer/parts/part.h"
+#include "text/tokenizer/parts/seam.h"
 
 typedef struct {
     enum { NORMALIZE_NFC, NORMALIZE_PREPEND, NORMALIZE_REPLACE } kind;

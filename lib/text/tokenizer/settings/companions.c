@@ -140,6 +140,16 @@ static bool check_files(const tokenizer *self, error *err) {
     return ok;
 }
 
+/* Where no file names a class, an export is free to name the inputs, so the types count. */
+static bool gives_types(const tokenizer *self, const char *named, const tokenizer_class *class) {
+    const json_t *inputs = json_object_get(self->settings, "model_input_names"), *input;
+    size_t index;
+    json_array_foreach (inputs, index, input)
+        if (text_equal(json_string_value(input), "token_type_ids"))
+            return true;
+    return !inputs && (named ? text_starts(named, "BertTokenizer") : !class);
+}
+
 bool companions_apply(tokenizer *self, json_t *root, error *err) {
     json_t *added = NULL, *model;
     if (!check_files(self, err) || !companion_read(self, "tokenizer_config.json", &self->settings, err))
@@ -153,6 +163,7 @@ bool companions_apply(tokenizer *self, json_t *root, error *err) {
     const char *named = json_get_text(self->settings, "tokenizer_class");
     const tokenizer_class *class = tokenizer_class_for(named ? named : json_get_text(model, "tokenizer_class"),
                                                        json_get_text(model, "model_type"));
+    self->gives_types = gives_types(self, named, class);
     const bool ok = (check_settings(self, model, root, err) && amendments_make(self, root, class, added, err)) ||
                     wrap(err, "%s", companion_path(self, "tokenizer_config.json").text);
     json_decref(model);

@@ -1,4 +1,4 @@
-#include "text/tokenizer/detokenizer.h"
+#include "text/tokenizer/parts/detokenizer.h"
 
 #include <ctype.h>
 #include <string.h>

@@ -2,7 +2,7 @@
  * text and the others in the normalized pieces between those; each kind has a matcher. */
 #pragma once
 
-#include "text/tokenizer/normalizer.h"
+#include "text/tokenizer/parts/normalizer.h"
 #include "text/tokenizer/tables.h"
 
 typedef struct {

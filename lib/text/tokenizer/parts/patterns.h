@@ -2,7 +2,7 @@
  * engine, takes linear time, follows the reference's Unicode version, and tells where a text can be cut. */
 #pragma once
 
-#include "text/tokenizer/seam.h"
+#include "text/tokenizer/parts/seam.h"
 #include "text/unicode.h"
 
 typedef struct {

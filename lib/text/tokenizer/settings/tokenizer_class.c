@@ -1,4 +1,4 @@
-#include "text/tokenizer/tokenizer_class.h"
+#include "text/tokenizer/settings/tokenizer_class.h"
 
 #include "text/tokenizer/pipeline.h"
 

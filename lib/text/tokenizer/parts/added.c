@@ -1,4 +1,4 @@
-#include "text/tokenizer/added.h"
+#include "text/tokenizer/parts/added.h"
 
 enum { TRIE_END = 256, ANY_CHARACTER = 0x110000 };
 

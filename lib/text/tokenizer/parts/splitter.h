@@ -1,7 +1,7 @@
 /* Splitting a text at the matches of something: what Split, Digits, Punctuation, Metaspace and ByteLevel share. */
 #pragma once
 
-#include "text/tokenizer/patterns.h"
+#include "text/tokenizer/parts/patterns.h"
 
 /* What becomes of a match. The text between matches always makes pieces. */
 typedef enum { SPLIT_ISOLATED, SPLIT_REMOVED, SPLIT_CONTIGUOUS, SPLIT_WITH_PREVIOUS, SPLIT_WITH_NEXT } split_behavior;

@@ -2,8 +2,8 @@
  * before it made, and the model gets the pieces of the last. */
 #pragma once
 
-#include "text/tokenizer/part.h"
-#include "text/tokenizer/splitter.h"
+#include "text/tokenizer/parts/part.h"
+#include "text/tokenizer/parts/splitter.h"
 
 enum { PRETOKENIZER_STEP_LIMIT = 32 };
 

@@ -1,4 +1,4 @@
-#include "text/tokenizer/splitter.h"
+#include "text/tokenizer/parts/splitter.h"
 
 #include <oniguruma.h>
 #include <pthread.h>

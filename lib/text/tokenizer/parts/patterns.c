@@ -1,4 +1,4 @@
-#include "text/tokenizer/patterns.h"
+#include "text/tokenizer/parts/patterns.h"
 
 #include <string.h>
 

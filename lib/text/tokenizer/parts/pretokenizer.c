@@ -1,4 +1,4 @@
-#include "text/tokenizer/pretokenizer.h"
+#include "text/tokenizer/parts/pretokenizer.h"
 
 #include <utf8proc.h>
 

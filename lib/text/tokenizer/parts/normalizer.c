@@ -1,4 +1,4 @@
-#include "text/tokenizer/normalizer.h"
+#include "text/tokenizer/parts/normalizer.h"
 
 static bool read_nfc(void *target, const json_t *part __attribute__((unused)), error *err __attribute__((unused))) {
     PUSH((normalizer *)target, (normalizer_step){.kind = NORMALIZE_NFC});
