@@ -392,6 +392,7 @@ typedef struct {
 #include "compute/balance_kernels.h"
 #include "compute/delta_kernels.h"
 #include "compute/expert_kernels.h"
+#include "compute/head_kernels.h"
 #include "compute/image_kernels.h"
 #include "compute/mixer_kernels.h"
 
@@ -401,7 +402,7 @@ typedef struct {
     K(normalize_grad) K(norm_sums) K(rope) K(attention) K(attention_grad) K(multiply) K(gate) K(gate_grad) \
     K(gate_rows) K(gate_rows_grad) K(softmax_sums) K(softmax_merge) K(softmax_grad) K(cross_entropy) K(soft_cap) \
     K(square_sum) K(adamw) K(sgd) K(hash_sum) \
-    BALANCE_KERNELS(K) DELTA_KERNELS(K) EXPERT_KERNELS(K) MIXER_KERNELS(K) IMAGE_KERNELS(K)
+    BALANCE_KERNELS(K) DELTA_KERNELS(K) EXPERT_KERNELS(K) HEAD_KERNELS(K) MIXER_KERNELS(K) IMAGE_KERNELS(K)
 /* clang-format on */
 
 #define KERNEL_FIELD(name) void (*name)(device *, const name##_args *);

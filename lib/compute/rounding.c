@@ -89,6 +89,7 @@ static void round_gated_norm_grads(const device *on, const gated_norm_grad_args 
       (round_flat(on, args->x_grad, args->rows * args->width), round_flat(on, args->gates_grad, args->rows)))         \
     S(softmax_grad, round_rows(on, args->of.logits, args->of.rows, args->of.width, args->of.stride))                  \
     S(cross_entropy, round_rows(on, args->of.logits, args->of.rows, args->of.width, args->of.stride))                 \
+    S(value_loss, round_rows(on, args->logits, args->with_gradient ? args->rows : 0, args->width, args->stride))      \
     S(route, round_flat(on, args->weights, expert_rows(&args->groups)))                                               \
     S(route_grad, round_logits_grad(on, args))                                                                        \
     S(grouped_matmul, round_flat(on, args->out, expert_rows(&args->groups) * args->n))                                \
@@ -110,7 +111,7 @@ static void round_gated_norm_grads(const device *on, const gated_norm_grad_args 
 /* The others store none, or only copies of activations that are rounded already. */
 /* clang-format off */
 #define STORES_NONE(K) \
-    K(balance_begin) K(balance_add) K(balance_sum) \
+    K(balance_begin) K(balance_add) K(balance_sum) K(argmax) \
     K(column_sum) K(scatter_rows) K(softmax_sums) K(softmax_merge) K(square_sum) K(adamw) K(sgd) \
     K(grouped_weight_grad) K(grouped_bias_grad) K(separate_experts) K(interleave_experts) \
     K(hash_sum) K(norm_sums) K(soft_cap) K(convolve_weight_grad) K(channel_moments) K(max_pool)

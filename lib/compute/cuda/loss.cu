@@ -223,4 +223,61 @@ KERNEL(soft_cap) {
     launch(on, soft_cap_kernel, {blocks_for(args->count, THREADS), THREADS}, *args);
 }
 
+struct value_loss_op : value_loss_args {
+    template <class T, int N> DEVICE void apply(int64_t row, int64_t column) const {
+        const int64_t at = row * stride + column, real = tokens[row] < 0 ? 0 : width;
+        pack<N> values = load<T, N>(logits, at);
+        EACH_OF (N) {
+            const float logit = values.at[i];
+            values.at[i] = 0;
+            if (column + i < real) {
+                const float goal = wanted[row * width + column + i];
+                outputs[row * width + column + i] = logit;
+                values.at[i] = scale * (kind == LOSS_BINARY ? sigmoid(logit) - goal : 2 * (logit - goal));
+            }
+        }
+        if (with_gradient)
+            store<T, N>(logits, at, values);
+    }
+};
+
+KERNEL(value_loss) {
+    each_pack(on, on->activation_type, value_loss_op{*args}, args->rows, args->stride,
+              {{args->stride}, {args->logits}});
+}
+
+/* The best of some columns. It starts as a NaN in column 0, which is the answer for a row of them. */
+struct best_column {
+    float logit = NAN;
+    int column = 0;
+
+    DEVICE void offer(float other, int other_column) {
+        const bool is_number = other == other;
+        if (is_number && (!(logit >= other) || (logit == other && other_column < column)))
+            logit = other, column = other_column;
+    }
+};
+
+template <class T> __global__ void argmax_kernel(const argmax_args a) {
+    const int64_t row = run_of_warp();
+    if (row >= a.rows)
+        return;
+    best_column best;
+    for (int column = lane(); column < a.width; column += WARP)
+        best.offer(element<T>(a.logits, row * a.stride + column), column);
+#pragma unroll
+    for (int distance = WARP / 2; distance; distance /= 2) {
+        const float other = __shfl_xor_sync(ALL_LANES, best.logit, distance);
+        best.offer(other, __shfl_xor_sync(ALL_LANES, best.column, distance));
+    }
+    if (lane() == 0)
+        a.out[row] = best.column;
+}
+
+KERNEL(argmax) {
+    with_type(on->activation_type, [&](auto chosen) {
+        launch(on, argmax_kernel<typename decltype(chosen)::T>, warp_for_each(args->rows), *args);
+    });
+}
+
 } // namespace cuda_plugin
