@@ -243,7 +243,13 @@ static bool read_extras(const char *folder, adapter_settings *out, error *err) {
     out->base_source = json_get_text(extras, "base_source") ? text_copy(json_get_text(extras, "base_source")) : NULL;
     out->classes =
         json_array_size(json_object_get(extras, "classes")) ? json_incref(json_object_get(extras, "classes")) : NULL;
+    const bool states_problem = json_object_get(extras, "problem");
+    out->problem = states_problem                      ? head_problem_of_name(json_get_text(extras, "problem"))
+                   : json_array_size(out->classes) > 1 ? HEAD_SINGLE_LABEL /* all that earlier releases trained */
+                                                       : HEAD_UNSETTLED;
     json_decref(extras);
+    if (states_problem && !out->problem)
+        return fail(err, ERR_INPUT, "%s: problem must be single_label, multi_label or regression", path.text);
     json_array_foreach (out->classes, index, each)
         if (!json_is_string(each))
             return fail(err, ERR_INPUT, "%s: classes must be a list of texts", path.text);

@@ -1,9 +1,10 @@
 /* PEFT's adapter folders: adapter_config.json and adapter_model.safetensors. What that config has no field for stands
- * in gradpipe_adapter.json: a classifier's labels, and what tells its base from any other. */
+ * in gradpipe_adapter.json: a classifier's labels and problem, and what tells its base from any other. */
 #pragma once
 
 #include "base/file.h"
 #include "base/json.h"
+#include "wire/problem.h"
 
 #define ADAPTER_CONFIG "adapter_config.json"
 #define ADAPTER_WEIGHTS "adapter_model.safetensors"
@@ -30,12 +31,13 @@ typedef struct {
 
     /* Only of one that was read. */
     json_t *config;
-    json_t *classes;   /* NULL without a classification head */
-    bool lacks_labels; /* so the classes are only numbered */
-    bool has_towers;   /* tensors for a wrapped model's, which do not train and are passed on (models/wrapped.h) */
-    int64_t base_seed; /* or -1 */
-    figure base_hash;  /* of the weights that it was tuned on (weights_hash.h); empty if it does not say */
-    char *base_source; /* where a base that its run keeps came from (run/origin.h); or NULL */
+    json_t *classes;      /* NULL without a classification head */
+    bool lacks_labels;    /* so the classes are only numbered */
+    head_problem problem; /* of that head */
+    bool has_towers;      /* tensors for a wrapped model's, which do not train and are passed on (models/wrapped.h) */
+    int64_t base_seed;    /* or -1 */
+    figure base_hash;     /* of the weights that it was tuned on (weights_hash.h); empty if it does not say */
+    char *base_source;    /* where a base that its run keeps came from (run/origin.h); or NULL */
 } adapter_settings;
 
 /* Whether the folder has an adapter, alone or beside a model. */

@@ -44,10 +44,8 @@ static json_t *read_classes(config_reader *reader, const json_t *json) {
         labels ? (int64_t)json_object_size(labels) : config_bounded(reader, json, "num_labels", 2, MOST_LABELS);
     if (count > MOST_LABELS)
         config_refuse(reader, "id2label", "is over the limit of %d", MOST_LABELS);
-    const char *problem = config_text(reader, json, "problem_type", "single_label_classification");
-    if (count < 2 || !text_equal(problem, "single_label_classification"))
-        config_refuse(reader, count < 2 ? "id2label" : "problem_type",
-                      "must be that of a choice among two or more classes");
+    if (count < 1)
+        config_refuse(reader, "id2label", "names no class");
     json_t *classes = json_array();
     for (int64_t id = 0; id < count && !reader->failed; id++) {
         const char *name = json_get_text(labels, path_format("%" PRId64, id).text);
@@ -56,6 +54,25 @@ static json_t *read_classes(config_reader *reader, const json_t *json) {
         json_array_append_new(classes, name ? json_string(name) : json_sprintf("LABEL_%" PRId64, id));
     }
     return classes;
+}
+
+/* Without a problem_type, transformers takes one output for a regression, and otherwise goes by the labels. */
+static head_problem read_problem(config_reader *reader, const json_t *json, const model_architecture *self) {
+    if (!self->classes)
+        return HEAD_UNSETTLED;
+    const char *type = config_text(reader, json, "problem_type", NULL);
+    const bool is_lone = json_array_size(self->classes) == 1;
+    const head_problem problem = !type && is_lone ? HEAD_REGRESSION : head_problem_of_type(type);
+    if (type && !problem)
+        config_refuse(
+            reader, "problem_type",
+            "\"%s\" is not supported; these are: single_label_classification, multi_label_classification, regression",
+            type);
+    else if (is_lone && (problem == HEAD_SINGLE_LABEL || self->input == INPUT_PIXELS))
+        config_refuse(reader, "id2label", "must be that of a choice among two or more classes");
+    else if (self->input == INPUT_PIXELS && head_problem_has_values(problem))
+        config_refuse(reader, "problem_type", "\"%s\" is not supported for images, which have one class each", type);
+    return problem;
 }
 
 static model_features find_features(const model *built) {
@@ -127,6 +144,7 @@ bool architecture_read(const char *path, model_architecture *out, error *err) {
             refuse_entries(&reader, out->json, "per_layer_config");
         reader.section = NULL;
         out->classes = read_classes(&reader, whole);
+        out->problem = read_problem(&reader, whole, out);
         json_object_del(whole, CLASSIFIER_KEY);
         json_object_set_new(whole, "architectures",
                             json_build("[s]", out->wrapper ? out->wrapper->architecture : out->family->architecture));

@@ -4,6 +4,7 @@
 
 #include "formats/published/wrapper.h"
 #include "models/config.h"
+#include "wire/problem.h"
 
 typedef struct model model;
 typedef struct model_architecture model_architecture;
@@ -57,7 +58,8 @@ struct model_architecture {
     const char *buffer_suffixes[2]; /* of the names of tensors that older files hold and that the model computes */
     const char *unused_prefixes[2]; /* of the names of tensors that files may hold, and that transformers ignores too */
     void *shape;
-    json_t *classes; /* the labels of the classification head that config.json describes, or NULL */
+    json_t *classes;      /* the labels of the classification head that config.json describes, or NULL */
+    head_problem problem; /* of that head */
     model_features has;
 };
 

@@ -43,7 +43,7 @@ static bool open_base(const char *typed, bool with_weights, model_source *out, m
         wrapped_unwrap(architecture); /* a config alone has no towers to pass on */
     out->base_name = lasting_name(typed, &out->base);
     out->companions = out->base.folder;
-    model_source_set_classes(out, architecture->classes);
+    model_source_set_head(out, architecture->classes, architecture->problem);
     return true;
 }
 
@@ -99,7 +99,9 @@ static bool fit_adapter(model_source *source, const model_architecture *architec
     const bool base_names_them =
         adapter->lacks_labels && json_array_size(source->classes) == json_array_size(adapter->classes);
     if (adapter->classes && !base_names_them)
-        model_source_set_classes(source, adapter->classes);
+        model_source_set_head(source, adapter->classes, adapter->problem);
+    else if (adapter->classes && adapter->problem)
+        source->problem = adapter->problem;
     return (check_base_adapter(source, adapter, err) &&
             wrapped_fit_adapter(architecture, source->adapter_folder.text, adapter, err) &&
             adapter_check(adapter, architecture, err)) ||
@@ -134,17 +136,19 @@ bool model_source_open(const char *typed, const char *adapter, bool with_weights
 
 void model_source_free(model_source *source) {
     adapter_free(&source->adapter);
-    model_source_set_classes(source, NULL);
+    model_source_set_head(source, NULL, HEAD_UNSETTLED);
 }
 
-void model_source_set_classes(model_source *source, json_t *classes) {
+void model_source_set_head(model_source *source, json_t *classes, head_problem problem) {
     json_incref(classes);
     json_decref(source->classes);
     source->classes = classes;
+    source->problem = !problem && json_array_size(classes) == 1 ? HEAD_REGRESSION : problem;
 }
 
 model_tuning model_source_tuning(const model_source *source) {
-    return (model_tuning){source->classes, source->classes, source->adapter, .frozen = true};
+    return (model_tuning){source->classes, source->classes, source->adapter, .frozen = true,
+                          .problem = source->problem};
 }
 
 const char *model_source_generation_folder(const model_source *source) {

@@ -14,6 +14,7 @@ typedef struct {
     figure base_hash;         /* that loading requires of the base's weights; or empty */
     adapter_settings adapter; /* as its folder has them; of kind ADAPTER_NONE without one */
     json_t *classes;          /* the labels of the classification head in these files, or NULL */
+    head_problem problem;     /* of that head */
 } model_source;
 
 /* Reads the architecture, with the settings of the adapter if there is one. `adapter` is NULL, or names an adapter for
@@ -21,8 +22,8 @@ typedef struct {
 bool model_source_open(const char *typed, const char *adapter, bool with_weights, model_source *out,
                        model_architecture *architecture, error *err);
 void model_source_free(model_source *source);
-/* Keeps a reference; `classes` may be NULL. */
-void model_source_set_classes(model_source *source, json_t *classes);
+/* Keeps a reference; `classes` may be NULL. A head with one output is a regression, unless `problem` settles it. */
+void model_source_set_head(model_source *source, json_t *classes, head_problem problem);
 /* The model as its files have it, with their head and adapter, and frozen. It points into `source`. */
 model_tuning model_source_tuning(const model_source *source);
 /* The folder whose generation_config.json counts, if there is one: the adapter's, else the base's. */

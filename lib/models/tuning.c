@@ -27,8 +27,9 @@ json_t *tuning_export_config(const model_architecture *architecture, const model
     }
     json_object_del(config, "num_labels");
     json_object_del(config, "_num_labels");
-    json_object_update_new(config, json_build("{so so ss}", "id2label", names, "label2id", ids, "problem_type",
-                                              "single_label_classification"));
+    json_object_update_new(config,
+                           json_build("{so so ss}", "id2label", names, "label2id", ids, "problem_type",
+                                      head_problem_type(tuning->problem ? tuning->problem : HEAD_SINGLE_LABEL)));
     const char *classifier = wrapper ? wrapper->classifier : architecture->family->classifier;
     if (classifier) {
         json_object_set_new(config, "architectures", json_build("[s]", classifier));

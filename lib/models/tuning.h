@@ -13,6 +13,7 @@ typedef struct {
     bool frozen;           /* the base never trains, even without an adapter */
     double router_balance; /* the weight of a mixture's balancing loss */
     pixel_rule pixels;     /* how a vision model's input is normalised; see preprocessor.h */
+    head_problem problem;  /* of its classification head */
 } model_tuning;
 
 /* How many logits the head gives. */

@@ -77,6 +77,23 @@ static bool read_lists(trainer *self, const json_t *data, error *err) {
     return true;
 }
 
+static bool read_problem(trainer *self, const json_t *data, error *err) {
+    const head_problem problem =
+        json_object_get(data, "problem") ? head_problem_of_name(json_get_text(data, "problem")) : HEAD_SINGLE_LABEL;
+    if (!problem)
+        return fail(err, ERR_INPUT,
+                    "the loader's fact `data`: problem must be single_label, multi_label or regression");
+    if (problem != HEAD_SINGLE_LABEL && (!self->tuning.classes || self->architecture.input == INPUT_PIXELS))
+        return fail(err, ERR_INPUT, "the loader's fact `data`: the problem %s needs classes, and records of text",
+                    head_problem_name(problem));
+    if (problem == HEAD_SINGLE_LABEL && json_array_size(self->tuning.classes) == 1 && self->source.problem)
+        return fail(err, ERR_INPUT,
+                    "the model's head has one output, so it cannot choose among classes; its problem is %s",
+                    head_problem_name(self->source.problem));
+    self->tuning.problem = self->tuning.classes ? problem : HEAD_UNSETTLED;
+    return true;
+}
+
 /* Refuses the options that this loader or its data cannot support. */
 static bool check_options(const trainer *self, const json_t *data, error *err) {
     if (self->settings.eval_every.unit != EVERY_NEVER && !self->held_out_batches[SPLIT_VALID])
@@ -99,7 +116,7 @@ bool trainer_read_dataset(trainer *self, error *err) {
     if (!read_counts(self, &schema, err) || !read_lists(self, data, err) || !check_options(self, data, err))
         return false;
     self->tuning = trainer_tuning(self, json_object_get(data, "classes"));
-    if (!read_image_size(self, &schema, err) ||
+    if (!read_problem(self, data, err) || !read_image_size(self, &schema, err) ||
         (self->architecture.input == INPUT_PIXELS && !check_image_head(self, err)))
         return false;
     const objective *goal =

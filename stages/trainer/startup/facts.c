@@ -17,6 +17,8 @@ void trainer_publish_model(trainer *self) {
                                                 json_text(model_source_generation_folder(&self->source))));
     json_object_update_new(fact, json_build("{ss sb}", "tune", adapter_kind_name(self->adapter.kind), "pretrained",
                                             self->source.base.has_weights));
+    if (self->source.classes && self->source.problem)
+        json_object_set_new(fact, "problem", json_string(head_problem_name(self->source.problem)));
     if (architecture->wrapper)
         json_object_set_new(fact, "wrapper", json_string(architecture->wrapper->type));
     if (architecture->input == INPUT_PIXELS)
@@ -27,7 +29,7 @@ void trainer_publish_model(trainer *self) {
 
 /* What PEFT's config has no field for. */
 static json_t *adapter_extras(const trainer *self, const model_tuning *tuning) {
-    json_t *extras = json_build("{sO*}", "classes", tuning->classes);
+    json_t *extras = json_build("{sO* ss*}", "classes", tuning->classes, "problem", head_problem_name(tuning->problem));
     if (!self->source.base.has_weights)
         json_object_set_new(extras, "base_seed",
                             json_integer(self->source.base_seed >= 0 ? self->source.base_seed : self->settings.seed));

@@ -97,7 +97,7 @@ static bool follow_checkpoint(trainer *self, error *err) {
         source->base_seed = source->adapter.base_seed;
         source->base_hash = source->adapter.base_hash;
         if (source->adapter.classes)
-            model_source_set_classes(source, source->adapter.classes);
+            model_source_set_head(source, source->adapter.classes, source->adapter.problem);
         return wrapped_fit_adapter(&self->architecture, saved.folder.text, &source->adapter, err) &&
                adapter_check(&source->adapter, &self->architecture, err);
     }
@@ -108,7 +108,7 @@ static bool follow_checkpoint(trainer *self, error *err) {
             self->settings.from);
     if (!architecture_read(saved.config_path.text, &whole, err))
         return false;
-    model_source_set_classes(source, whole.classes);
+    model_source_set_head(source, whole.classes, whole.problem);
     architecture_free(&whole);
     return true;
 }

@@ -71,6 +71,8 @@ json_t *swarm_client_terms(const trainer *t) {
     const int64_t base_seed = t->source.base_seed >= 0 ? t->source.base_seed : t->settings.seed;
     add_term(terms, "run.seed, which makes the frozen weights,", has_random_base ? figure_count(base_seed).text : NULL);
     add_term(terms, "loader.classes", t->tuning.classes ? hash_hex(json_hash(0, t->tuning.classes)).text : NULL);
+    if (head_problem_has_values(t->tuning.problem)) /* peers of earlier releases have no such term */
+        add_term(terms, "loader.problem", head_problem_name(t->tuning.problem));
     uint64_t tensors = 0;
     EACH (each, &t->state.tensors)
         tensors = hash_number(hash_text(tensors, each->name), (uint64_t)view_elements(each->view));
