@@ -1,4 +1,4 @@
-/* What the attention kernels compute: causal attention within each record, over rows of queries, keys and values. */
+/* What the attention kernels compute: attention within each record, over rows of queries, keys and values. */
 #pragma once
 
 #include <math.h>
@@ -9,11 +9,13 @@
 
 typedef struct {
     int64_t heads, kv_heads, head_width;
-    int64_t window;   /* query i sees key j when i - window < j <= i; 0 means no limit */
+    int64_t window;   /* query i sees key j only when |i - j| < window; 0 means no limit */
     float scale;      /* of the dot products */
     float score_cap;  /* unless 0, a scaled product s becomes score_cap * tanh(s / score_cap), before ALiBi */
     bool alibi;       /* a score falls with the distance, by its head's slope */
     bool interleaved; /* a row is [head][query, key, value], rather than all queries, all keys, all values */
+    /* A query also sees the keys after it, as in an encoder; else only j <= i. Not with ALiBi. */
+    bool bidirectional;
     /* Under tensor parallelism: the model's heads before and after these. */
     int32_t heads_before, heads_after;
 } attention_layout;
@@ -51,6 +53,12 @@ PORTABLE head_columns attention_columns(const attention_layout *layout, int64_t 
 /* The first key that `query` sees, counting from the start of its record. */
 PORTABLE int64_t attention_first_key(const attention_layout *layout, int64_t query) {
     return layout->window && query >= layout->window ? query - layout->window + 1 : 0;
+}
+
+/* How many keys after itself a query sees, if its record has them. */
+PORTABLE int64_t attention_keys_ahead(const attention_layout *layout) {
+    const int64_t unlimited = INT32_MAX / 2; /* a position may be added to it in an int */
+    return !layout->bidirectional ? 0 : layout->window && layout->window < unlimited ? layout->window - 1 : unlimited;
 }
 
 /* The score of key j for query i gains slope * (j - i). */

@@ -222,6 +222,10 @@ typedef enum {
     /* gpt-oss's: x sigmoid(sharpness x), times up + 1, once x is at most `limit` and up is within it. Its two inputs
      * always alternate in one row. */
     GATE_CLAMPED,
+    GATE_GELU_EXACT,  /* x (1 + erf(x / sqrt(2))) / 2, which transformers calls `gelu` */
+    GATE_GEGLU_EXACT, /* the same, times up */
+    GATE_TANH,
+    GATE_RELU,
     GATE_KINDS
 } gate_kind;
 
@@ -231,14 +235,19 @@ typedef struct {
 
 #define GELU_LINEAR 1.5957691216057308
 #define GELU_CUBIC (0.044715 * GELU_LINEAR)
+#define NORMAL_PEAK 0.3989422804014327 /* the standard normal density at 0 */
 
 /* How many inputs give one result. */
 PORTABLE int64_t gate_inputs(gate_kind kind) {
-    return kind == GATE_GELU ? 1 : 2;
+    return kind == GATE_GELU || kind == GATE_GELU_EXACT || kind == GATE_TANH || kind == GATE_RELU ? 1 : 2;
 }
 
-PORTABLE bool gate_is_gelu(gate_kind kind) {
+PORTABLE bool gate_is_tanh_gelu(gate_kind kind) {
     return kind == GATE_GELU || kind == GATE_GEGLU;
+}
+
+PORTABLE bool gate_is_exact_gelu(gate_kind kind) {
+    return kind == GATE_GELU_EXACT || kind == GATE_GEGLU_EXACT;
 }
 
 typedef struct {

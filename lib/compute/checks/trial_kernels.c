@@ -215,6 +215,7 @@ static attention_layout make_layout(const trial *t) {
     layout.heads_before = (int32_t)pick(t, 5, 4);
     layout.heads_after = (int32_t)pick(t, 6, 4);
     layout.interleaved = t->seed % 4 == 2 && layout.heads == layout.kv_heads;
+    layout.bidirectional = !layout.alibi && (t->seed % 7 == 4 || t->seed % 7 == 6 || t->seed % 9 == 5);
     return layout;
 }
 
@@ -233,7 +234,7 @@ static attention_args run_attention(trial *t, bool may_resume) {
     attention_shape shape = {layout, offsets[3], 3, .longest_record = MAX(first, second)};
     if (t->seed % 4 == 1)
         shape = (attention_shape){shape.layout, offsets[2] = 2 * first, 2, first, 0};
-    if (may_resume && t->seed % 4 == 3)
+    if (may_resume && t->seed % 4 == 3 && !layout.bidirectional)
         shape = (attention_shape){shape.layout, first, 1, first, .past = first - 1 - pick(t, 4, 2) * (first / 2)};
     attention_args args = {.shape = shape, .offsets = trial_copy(t, AS_BITS, 4, offsets)};
     args.mask = make_mask(t, shape.tokens, t->seed % 5 == 4 ? 0.25F : 0);

@@ -26,7 +26,7 @@ static void pack_along(const task *t, float *panels, int64_t room, const float *
 
 /* Those of the task's keys that any of `rows` queries from `query` on can see. */
 static range keys_seen(const task *t, int64_t query, int64_t rows) {
-    const int64_t to = MIN(query + rows, t->keys.to);
+    const int64_t to = MIN(MAX(query + rows + t->ahead, t->keys.from), t->keys.to);
     return (range){MIN(MAX(attention_first_key(t->layout, query), t->keys.from), to), to};
 }
 
@@ -74,7 +74,7 @@ static void mix_queries(const task *t, float *grads, const float *weights, const
     const scratch *s = &t->s;
     range seen = keys_seen(t, first, rows);
     for (int64_t key = seen.from / TILE_ROWS * TILE_ROWS; key < seen.to; key += TILE_ROWS) {
-        int64_t row = MAX(key - first, 0); /* earlier queries do not see these keys */
+        int64_t row = MAX(key - t->ahead - first, 0); /* earlier queries do not see these keys */
         for (int64_t column = 0; column < s->padded_width; column += TILE_COLUMNS) {
             tile sums = tile_product(weights + row * s->score_stride + key, 1, s->score_stride,
                                      along + column * STRIP + row * TILE_COLUMNS, rows - row);
@@ -84,8 +84,8 @@ static void mix_queries(const task *t, float *grads, const float *weights, const
     }
 }
 
-/* Zeroes the masked weights that mix_keys and mix_queries read: those within a tile of the diagonal, and those before
- * a query's window. Rows that only fill a tile keep what they hold, since their results are dropped. */
+/* Zeroes the masked weights that mix_keys and mix_queries read: those within a tile of a query's last key, and those
+ * before its window. Rows that only fill a tile keep what they hold, since their results are dropped. */
 static void mask_strip(const task *t, float *weights, int64_t first, int64_t rows) {
     int64_t earliest = keys_seen(t, first, 1).from / TILE_ROWS * TILE_ROWS;
     for (int64_t row = 0; row < rows; row++, weights += t->s.score_stride) {

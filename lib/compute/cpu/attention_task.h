@@ -69,6 +69,7 @@ typedef struct {
     int64_t head, start, length;
     int64_t stride, query_at, key_at, value_at; /* in qkv */
     int64_t out_stride, out_at, log_sum_at;     /* of the record's first token, were it a query */
+    int64_t ahead;                              /* attention_keys_ahead */
     float scale, slope;
     range queries, keys;        /* the pairs to look at */
     bool for_queries, for_keys; /* whose results it gives */
@@ -88,6 +89,7 @@ static inline task head_task(const attention_args *args, int64_t index, bool gra
     t.out_stride = layout->heads * layout->head_width;
     t.out_at = (start - shape->past) * t.out_stride + head * layout->head_width;
     t.log_sum_at = head * (shape->tokens - shape->past) + start - shape->past;
+    t.ahead = attention_keys_ahead(layout);
     t.scale = layout->scale;
     t.slope = attention_slope(layout, head);
     t.queries = (range){shape->past, t.length};
@@ -121,8 +123,10 @@ static inline division divide(const device *on, const attention_shape *shape, bo
     return (division){threads, heads - over, parts, heads - over + over * parts};
 }
 
-/* The strip at which part `part` starts, where each strip is more work than the one before it. */
-static inline int64_t rising_part_start(int64_t strips, int64_t part, int64_t parts) {
+/* The strip at which part `part` starts, where in causal attention each strip is more work than the one before it. */
+static inline int64_t part_strip(const task *t, int64_t strips, int64_t part, int64_t parts) {
+    if (t->layout->bidirectional)
+        return part_start(strips, part, parts);
     return llround((double)strips * sqrt((double)part / (double)parts));
 }
 
@@ -133,15 +137,15 @@ static inline task task_at(const attention_args *args, const division *of, int64
     task t = head_task(args, of->whole + cut / of->parts, gradient);
     const int64_t parts = of->parts / (1 + gradient), part = cut % parts, first = t.queries.from;
     const int64_t strips = divide_up(t.length - first, STRIP);
-    const int64_t from = rising_part_start(strips, part, parts), to = rising_part_start(strips, part + 1, parts);
+    const int64_t from = part_strip(&t, strips, part, parts), to = part_strip(&t, strips, part + 1, parts);
     t.for_keys = gradient && cut % of->parts < parts;
     t.for_queries = !t.for_keys;
     if (t.for_keys) { /* the first keys are seen most */
         t.keys = (range){MIN((strips - to) * STRIP, t.length), MIN((strips - from) * STRIP, t.length)};
-        t.queries.from = from < to ? t.keys.from : t.length;
+        t.queries.from = from < to ? MAX(t.keys.from - t.ahead, 0) / STRIP * STRIP : t.length;
     } else {
         t.queries = (range){first + from * STRIP, MIN(first + to * STRIP, t.length)};
-        t.keys.to = from < to ? t.queries.to : 0;
+        t.keys.to = from < to ? MIN(t.queries.to + t.ahead, t.length) : 0;
     }
     return t;
 }

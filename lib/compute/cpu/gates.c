@@ -2,7 +2,7 @@
 
 /* The sigmoid in a kind's function of x. */
 INLINE vec opening(gate_kind kind, vec x) {
-    if (gate_is_gelu(kind))
+    if (gate_is_tanh_gelu(kind))
         x *= vec_fma(x * x, vec_of((float)GELU_CUBIC), vec_of((float)GELU_LINEAR));
     return 1 / (1 + vec_exp(-x));
 }
@@ -11,10 +11,52 @@ INLINE vec opening(gate_kind kind, vec x) {
 INLINE vec relative_slope(gate_kind kind, vec x, vec open) {
     if (kind == GATE_SIGMOID)
         return 1 - open;
-    if (!gate_is_gelu(kind))
+    if (!gate_is_tanh_gelu(kind))
         return vec_fma(x, 1 - open, vec_of(1));
     const vec slope = vec_fma(x * x, vec_of((float)(3 * GELU_CUBIC)), vec_of((float)GELU_LINEAR));
     return vec_fma(x * (1 - open), slope, vec_of(1));
+}
+
+/* The standard normal distribution below x. Its tail is e^(-x^2 / 2) times a minimax polynomial in 1 / (1 + 0.3 |x|),
+ * whose relative error is 1.1e-7 as far as vec_exp reaches. */
+INLINE vec normal_below(vec x, vec bell) {
+    const vec t = 1 / vec_fma(vec_max(x, -x), vec_of(0.3F), vec_of(1));
+    vec series = vec_fma(vec_of(0.0363575542F), t, vec_of(-0.160061764F));
+    series = vec_fma(series, t, vec_of(0.211307754F));
+    series = vec_fma(series, t, vec_of(-0.0582753828F));
+    series = vec_fma(series, t, vec_of(0.131011384F));
+    series = vec_fma(series, t, vec_of(0.0991635628F));
+    series = vec_fma(series, t, vec_of(0.120875589F));
+    series = vec_fma(series, t, vec_of(0.119621251F));
+    const vec tail = series * t * bell;
+    return vec_select(x < 0, tail, 1 - tail);
+}
+
+/* Whether a kind's function is made of `opening`. */
+INLINE bool has_sigmoid(gate_kind kind) {
+    return !gate_is_exact_gelu(kind) && kind != GATE_TANH && kind != GATE_RELU;
+}
+
+typedef struct {
+    vec value, slope;
+} curve_point;
+
+/* For the other kinds. */
+INLINE curve_point curve_at(gate_kind kind, vec x) {
+    if (kind == GATE_RELU)
+        return (curve_point){vec_max(vec_of(0), x), vec_select(x <= 0, vec_of(0), vec_of(1))};
+    if (kind == GATE_TANH) {
+        const vec bent = vec_tanh(x);
+        return (curve_point){bent, 1 - bent * bent};
+    }
+    const vec bell = vec_exp(x * x * -0.5F), below = normal_below(x, bell);
+    return (curve_point){x * below, vec_fma(x * (float)NORMAL_PEAK, bell, below)};
+}
+
+INLINE vec function(gate_kind kind, vec x) {
+    if (!has_sigmoid(kind))
+        return curve_at(kind, x).value;
+    return kind == GATE_SIGMOID ? opening(kind, x) : x * opening(kind, x);
 }
 
 INLINE void gate_row(gate_kind kind, const gate_args *args, int64_t r) {
@@ -22,7 +64,7 @@ INLINE void gate_row(gate_kind kind, const gate_args *args, int64_t r) {
     const float *in = args->x + at, *up = args->up ? args->up + at : in + width;
     float *out = args->out + r * width;
     LANEWISE(width, {
-        const vec x = vec_load(in + i, n), open = opening(kind, x), result = kind == GATE_SIGMOID ? open : x * open;
+        const vec result = function(kind, vec_load(in + i, n));
         vec_store(out + i, gate_inputs(kind) == 2 ? result * vec_load(up + i, n) : result, n);
     });
 }
@@ -32,6 +74,19 @@ INLINE void gate_grad_row(gate_kind kind, const gate_grad_args *args, int64_t r)
     const float *in = args->x + at, *ups = args->up ? args->up + at : in + width;
     const float *out_grad = args->out_grad + r * width;
     float *x_grad = args->x_grad + at, *up_grad = args->up ? args->up_grad + at : x_grad + width;
+    if (!has_sigmoid(kind)) {
+        LANEWISE(width, {
+            const curve_point point = curve_at(kind, vec_load(in + i, n));
+            vec passed = vec_load(out_grad + i, n);
+            if (gate_inputs(kind) == 2) {
+                const vec up = vec_load(ups + i, n);
+                vec_store(up_grad + i, passed * point.value, n);
+                passed *= up;
+            }
+            vec_store(x_grad + i, passed * point.slope, n);
+        });
+        return;
+    }
     LANEWISE(width, {
         const vec x = vec_load(in + i, n), open = opening(kind, x);
         vec passed = vec_load(out_grad + i, n) * open;
@@ -85,7 +140,7 @@ static void clamped_gate_grad_row(const gate_grad_args *args, int64_t r) {
 /* Calls `row` with the kind as a constant, so that each kind gets an inner loop of its own. */
 #define WITH_KIND(row, args, r)                                    \
     do {                                                           \
-        _Static_assert(GATE_KINDS == 5, "call the new kind here"); \
+        _Static_assert(GATE_KINDS == 9, "call the new kind here"); \
         if ((args)->kind == GATE_SWIGLU)                           \
             row(GATE_SWIGLU, args, r);                             \
         else if ((args)->kind == GATE_GELU)                        \
@@ -94,6 +149,14 @@ static void clamped_gate_grad_row(const gate_grad_args *args, int64_t r) {
             clamped_##row(args, r);                                \
         else if ((args)->kind == GATE_GEGLU)                       \
             row(GATE_GEGLU, args, r);                              \
+        else if ((args)->kind == GATE_GELU_EXACT)                  \
+            row(GATE_GELU_EXACT, args, r);                         \
+        else if ((args)->kind == GATE_GEGLU_EXACT)                 \
+            row(GATE_GEGLU_EXACT, args, r);                        \
+        else if ((args)->kind == GATE_TANH)                        \
+            row(GATE_TANH, args, r);                               \
+        else if ((args)->kind == GATE_RELU)                        \
+            row(GATE_RELU, args, r);                               \
         else                                                       \
             row(GATE_SIGMOID, args, r);                            \
     } while (0)

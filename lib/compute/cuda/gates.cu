@@ -6,14 +6,38 @@ constexpr float LINEAR = GELU_LINEAR, CUBIC = GELU_CUBIC;
 
 /* The sigmoid in a kind's function of x. */
 template <gate_kind KIND> DEVICE float opening(float x) {
-    return sigmoid(gate_is_gelu(KIND) ? x * (LINEAR + CUBIC * x * x) : x);
+    return sigmoid(gate_is_tanh_gelu(KIND) ? x * (LINEAR + CUBIC * x * x) : x);
 }
 
 /* The derivative of that function, divided by `open`. */
 template <gate_kind KIND> DEVICE float relative_slope(float x, float open) {
     if (KIND == GATE_SIGMOID)
         return 1 - open;
-    return gate_is_gelu(KIND) ? 1 + x * (1 - open) * (LINEAR + 3 * CUBIC * x * x) : 1 + x * (1 - open);
+    return gate_is_tanh_gelu(KIND) ? 1 + x * (1 - open) * (LINEAR + 3 * CUBIC * x * x) : 1 + x * (1 - open);
+}
+
+/* Whether a kind's function is made of `opening`. */
+template <gate_kind KIND>
+constexpr bool HAS_SIGMOID = KIND != GATE_GELU_EXACT &&KIND != GATE_GEGLU_EXACT &&KIND != GATE_TANH &&KIND != GATE_RELU;
+
+struct curve_point {
+    float value, slope;
+};
+
+/* For the other kinds. */
+template <gate_kind KIND> DEVICE curve_point curve_at(float x) {
+    if (KIND == GATE_RELU)
+        return {x < 0 ? 0 : x, x <= 0 ? 0.0F : 1.0F};
+    if (KIND == GATE_TANH) {
+        const float bent = tanhf(x);
+        return {bent, 1 - bent * bent};
+    }
+    const float below = 0.5F + 0.5F * erff(x * static_cast<float>(M_SQRT1_2));
+    return {x * below, below + x * static_cast<float>(NORMAL_PEAK) * power_of_two(x * x * (-0.5F * LOG2_E))};
+}
+
+template <gate_kind KIND> DEVICE float gate_function(float x) {
+    return HAS_SIGMOID<KIND> ? opening<KIND>(x) * (KIND == GATE_SIGMOID ? 1 : x) : curve_at<KIND>(x).value;
 }
 
 template <gate_kind KIND> struct gate_op : gate_args {
@@ -21,7 +45,7 @@ template <gate_kind KIND> struct gate_op : gate_args {
         const int64_t at = row * gate_stride(KIND, width, up) + column;
         pack<N> values = load<T, N>(x, at);
         EACH_OF (N)
-            values.at[i] = opening<KIND>(values.at[i]) * (KIND == GATE_SIGMOID ? 1 : values.at[i]);
+            values.at[i] = gate_function<KIND>(values.at[i]);
         if (gate_inputs(KIND) == 2) {
             const pack<N> ups = load<T, N>(up ? up : x, up ? at : at + width);
             EACH_OF (N)
@@ -40,11 +64,21 @@ template <gate_kind KIND> struct gate_grad_op : gate_grad_args {
             const int64_t up_at = up ? at : at + width;
             pack<N> ups = load<T, N>(up ? up : x, up_at);
             EACH_OF (N) {
-                const float open = opening<KIND>(values.at[i]), passed = grad.at[i] * open;
-                grad.at[i] = passed * ups.at[i] * relative_slope<KIND>(values.at[i], open);
-                ups.at[i] = KIND == GATE_SIGMOID ? passed : passed * values.at[i];
+                if constexpr (HAS_SIGMOID<KIND>) {
+                    const float open = opening<KIND>(values.at[i]), passed = grad.at[i] * open;
+                    grad.at[i] = passed * ups.at[i] * relative_slope<KIND>(values.at[i], open);
+                    ups.at[i] = KIND == GATE_SIGMOID ? passed : passed * values.at[i];
+                } else {
+                    const curve_point point = curve_at<KIND>(values.at[i]);
+                    const float passed = grad.at[i];
+                    grad.at[i] = passed * ups.at[i] * point.slope;
+                    ups.at[i] = passed * point.value;
+                }
             }
             store<T, N>(up ? up_grad : x_grad, up_at, ups);
+        } else if constexpr (!HAS_SIGMOID<KIND>) {
+            EACH_OF (N)
+                grad.at[i] *= curve_at<KIND>(values.at[i]).slope;
         } else {
             EACH_OF (N) {
                 const float open = opening<KIND>(values.at[i]);

@@ -112,7 +112,10 @@ class builder {
 
     template <class Options> Options masked(Options options) {
         options.set_name("attention").set_attn_scale(static_cast<float>(r.scale));
-        options.set_diagonal_alignment(fe::DiagonalAlignment_t::TOP_LEFT).set_diagonal_band_right_bound(0);
+        options.set_diagonal_alignment(fe::DiagonalAlignment_t::TOP_LEFT);
+        /* The right bound is the last key that is seen, and the left bound the first that is not. */
+        if (r.window || !r.bidirectional)
+            options.set_diagonal_band_right_bound(r.bidirectional ? static_cast<int>(r.window - 1) : 0);
         if (r.window)
             options.set_diagonal_band_left_bound(static_cast<int>(r.window));
         if (r.ragged)

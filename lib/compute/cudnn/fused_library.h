@@ -1,4 +1,4 @@
-/* The cuDNN plug-in's table: fused causal attention in 16 bits. It knows nothing of the rest of gradpipe, and is a
+/* The cuDNN plug-in's table: fused attention in 16 bits. It knows nothing of the rest of gradpipe, and is a
  * plug-in of its own so that a machine without cuDNN still trains. A failure leaves its cause in `why`. */
 #pragma once
 
@@ -11,7 +11,7 @@ struct fused_request {
     int64_t gradient, deterministic, is_bf16;
     int64_t ragged;                  /* else every record has `length` tokens */
     int64_t records, length, tokens; /* for ragged rows, upper bounds; the last only backward */
-    int64_t heads, kv_heads, head_width, window;
+    int64_t heads, kv_heads, head_width, window, bidirectional;
     int64_t keeps_no_scores; /* Hopper's slower way to a fixed order, from cuDNN 9.25 on */
     double scale;
 };

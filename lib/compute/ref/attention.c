@@ -2,16 +2,17 @@
 
 #include "compute/ref/ref.h"
 
-/* One query of one head, and the keys [first, token] that it sees. */
+/* One query of one head, and the keys [first, last] that it sees. */
 typedef struct {
     const attention_args *args;
-    int64_t record_start, token, first, stride, width, out_at, log_sum_at;
+    int64_t record_start, token, first, last, stride, width, out_at, log_sum_at;
     head_columns at;
     double slope, sink;
     uint32_t mask_key;
 } query;
 
-static query query_at(const attention_args *args, int64_t record_start, int64_t token, int64_t head) {
+static query query_at(const attention_args *args, int64_t record, int64_t token, int64_t head) {
+    const int64_t record_start = args->offsets[record];
     const attention_shape *shape = &args->shape;
     const attention_layout *layout = &shape->layout;
     return (query){
@@ -19,6 +20,7 @@ static query query_at(const attention_args *args, int64_t record_start, int64_t 
         .record_start = record_start,
         .token = token,
         .first = record_start + attention_first_key(layout, token - record_start),
+        .last = MIN(token + attention_keys_ahead(layout), args->offsets[record + 1] - 1),
         .stride = attention_qkv_width(layout),
         .width = layout->head_width,
         .out_at = ((token - shape->past) * layout->heads + head) * layout->head_width,
@@ -60,11 +62,11 @@ static double kept(const query *q, int64_t key) {
 
 static void attend(const attention_args *args, query q) {
     double highest = q.sink, *mix = (double *)args->workspace;
-    for (int64_t key = q.first; key <= q.token; key++)
+    for (int64_t key = q.first; key <= q.last; key++)
         highest = fmax(highest, score(&q, key));
     double sum = exp(q.sink - highest);
     memset(mix, 0, (size_t)q.width * sizeof *mix);
-    for (int64_t key = q.first; key <= q.token; key++) {
+    for (int64_t key = q.first; key <= q.last; key++) {
         double weight = exp(score(&q, key) - highest), passed = weight * kept(&q, key);
         sum += weight;
         for (int64_t i = 0; i < q.width; i++)
@@ -79,14 +81,14 @@ KERNEL(attention) {
     for (int64_t record = 0; record < args->shape.records; record++)
         for (int64_t token = args->offsets[record] + args->shape.past; token < args->offsets[record + 1]; token++)
             for (int64_t head = 0; head < args->shape.layout.heads; head++)
-                attend(args, query_at(args, args->offsets[record], token, head));
+                attend(args, query_at(args, record, token, head));
 }
 
 static void attend_grad(const attention_args *args, query q, const float *out_grad, double *grad) {
     const float *qkv = args->qkv;
     out_grad += q.out_at;
     double expected = dot(out_grad, args->out + q.out_at, q.width);
-    for (int64_t key = q.first; key <= q.token; key++) {
+    for (int64_t key = q.first; key <= q.last; key++) {
         int64_t query_at = q.token * q.stride + q.at.query, key_at = key * q.stride + q.at.key;
         int64_t value_at = key * q.stride + q.at.value;
         double weight = exp(score(&q, key) - args->log_sum[q.log_sum_at]), factor = kept(&q, key);
@@ -119,7 +121,7 @@ KERNEL(attention_grad) {
     for (int64_t record = 0; record < forward->shape.records; record++)
         for (int64_t token = forward->offsets[record]; token < forward->offsets[record + 1]; token++)
             for (int64_t head = 0; head < forward->shape.layout.heads; head++)
-                attend_grad(forward, query_at(forward, forward->offsets[record], token, head), args->out_grad, grad);
+                attend_grad(forward, query_at(forward, record, token, head), args->out_grad, grad);
     for (int64_t i = 0; i < count; i++)
         args->qkv_grad[i] = (float)grad[i];
     for (int64_t head = 0; args->sinks_grad && head < forward->shape.layout.heads; head++)

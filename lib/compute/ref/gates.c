@@ -2,16 +2,32 @@
 
 /* The sigmoid in a kind's function of x. */
 static double opening(gate_kind kind, double x) {
-    return 1 / (1 + exp(-(gate_is_gelu(kind) ? GELU_LINEAR * x + GELU_CUBIC * x * x * x : x)));
+    return 1 / (1 + exp(-(gate_is_tanh_gelu(kind) ? GELU_LINEAR * x + GELU_CUBIC * x * x * x : x)));
+}
+
+static double normal_below(double x) {
+    return erfc(-x * M_SQRT1_2) / 2;
 }
 
 static double function(gate_kind kind, double x) {
+    if (gate_is_exact_gelu(kind))
+        return x * normal_below(x);
+    if (kind == GATE_TANH)
+        return tanh(x);
+    if (kind == GATE_RELU)
+        return x < 0 ? 0 : x;
     return kind == GATE_SIGMOID ? opening(kind, x) : x * opening(kind, x);
 }
 
 static double derivative(gate_kind kind, double x) {
+    if (gate_is_exact_gelu(kind))
+        return normal_below(x) + x * NORMAL_PEAK * exp(-x * x / 2);
+    if (kind == GATE_TANH)
+        return 1 - tanh(x) * tanh(x);
+    if (kind == GATE_RELU)
+        return x <= 0 ? 0 : 1;
     const double open = opening(kind, x);
-    const double slope = open * (1 - open) * (gate_is_gelu(kind) ? GELU_LINEAR + 3 * GELU_CUBIC * x * x : 1);
+    const double slope = open * (1 - open) * (gate_is_tanh_gelu(kind) ? GELU_LINEAR + 3 * GELU_CUBIC * x * x : 1);
     return kind == GATE_SIGMOID ? slope : open + x * slope;
 }
 

@@ -54,9 +54,7 @@ static decoder_options read_decoder(config_reader *reader, model_architecture *c
     layer.attention.output_dropout = layer.mlp.output_dropout = config_rate(reader, json, "resid_pdrop", 0.1);
     if (!config_flag(reader, json, "scale_attn_weights", true))
         layer.attention.layout.scale = 1;
-    const char *gate = config_text(reader, json, "activation_function", "gelu_new");
-    if (!text_equal(gate, "gelu_new") && !text_equal(gate, "gelu_pytorch_tanh") && !text_equal(gate, "gelu_fast"))
-        config_refuse(reader, "activation_function", "\"%s\" is not supported; gelu_new is", gate);
+    layer.mlp.kind = mlp_read_kind(reader, json, "activation_function", "gelu_new", false);
     if (config_flag(reader, json, "add_cross_attention", false))
         config_refuse(reader, "add_cross_attention", "is not supported");
     return layer;

@@ -42,19 +42,8 @@ static int32_t read_padding_id(config_reader *reader, const model_architecture *
 }
 
 static gate_kind read_gate(config_reader *reader, const json_t *json, const llama_defaults *defaults) {
-    static const struct {
-        const char *name;
-        gate_kind kind;
-    } known[] = {{"silu", GATE_SWIGLU},         {"swish", GATE_SWIGLU},    {"gelu_pytorch_tanh", GATE_GEGLU},
-                 {"gelu_new", GATE_GEGLU},      {"gelu_fast", GATE_GEGLU}, {"gelu_python_tanh", GATE_GEGLU},
-                 {"gelu_accurate", GATE_GEGLU}, {"sigmoid", GATE_SIGMOID}};
-    const char *key = defaults->activation_key ? defaults->activation_key : "hidden_act";
-    const char *name = config_text(reader, json, key, defaults->activation ? defaults->activation : "silu");
-    for (size_t i = 0; i < COUNT(known); i++)
-        if (text_equal(name, known[i].name))
-            return known[i].kind;
-    config_refuse(reader, key, "\"%s\" is not supported; silu, gelu_pytorch_tanh and sigmoid are", name);
-    return GATE_SWIGLU;
+    return mlp_read_kind(reader, json, defaults->activation_key ? defaults->activation_key : "hidden_act",
+                         defaults->activation ? defaults->activation : "silu", true);
 }
 
 static decoder_options read_decoder(config_reader *reader, const model_architecture *config,

@@ -1,4 +1,4 @@
-/* Causal self-attention, from its input to its output projection. Tensor parallelism splits it by heads. */
+/* Self-attention, from its input to its output projection. Tensor parallelism splits it by heads. */
 #pragma once
 
 #include "models/layers/norm.h"
@@ -14,7 +14,7 @@ typedef struct {
     bool normalizes_values;  /* of each head, with `head_norm`'s epsilon and no weight */
     bool gated;              /* `query` gives a gate after each head, whose sigmoid multiplies that head's result */
     const char *sinks;       /* the tensor, not a module, with a logit for each head */
-    attention_layout layout; /* of the whole model: heads, window, scale, cap, ALiBi and the order within `qkv` */
+    attention_layout layout; /* of the whole model: heads, direction, window, scale, cap and so on */
     rope_tables rope;        /* from rope_table */
     bool keys_are_values;    /* before their norms; so there is no `value` */
     /* The layer carries its finished keys and values to later ones. Or it `reuses_kv` from there, and has none. */

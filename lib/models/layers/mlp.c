@@ -1,5 +1,34 @@
 #include "models/layers/mlp.h"
 
+#include "base/text.h"
+
+gate_kind mlp_read_kind(config_reader *reader, const json_t *json, const char *key, const char *fallback, bool gated) {
+    static const struct {
+        const char *name;
+        gate_kind plain, gated; /* GATE_KINDS if it is not built */
+    } known[] = {{"silu", GATE_KINDS, GATE_SWIGLU},
+                 {"swish", GATE_KINDS, GATE_SWIGLU},
+                 {"sigmoid", GATE_KINDS, GATE_SIGMOID},
+                 {"gelu", GATE_GELU_EXACT, GATE_GEGLU_EXACT},
+                 {"gelu_python", GATE_GELU_EXACT, GATE_GEGLU_EXACT},
+                 {"gelu_pytorch_tanh", GATE_GELU, GATE_GEGLU},
+                 {"gelu_python_tanh", GATE_GELU, GATE_GEGLU},
+                 {"gelu_new", GATE_GELU, GATE_GEGLU},
+                 {"gelu_fast", GATE_GELU, GATE_GEGLU},
+                 {"gelu_accurate", GATE_GELU, GATE_GEGLU},
+                 {"relu", GATE_RELU, GATE_KINDS},
+                 {"tanh", GATE_TANH, GATE_KINDS}};
+    const char *name = config_text(reader, json, key, fallback);
+    for (size_t i = 0; i < COUNT(known); i++) {
+        const gate_kind kind = gated ? known[i].gated : known[i].plain;
+        if (text_equal(name, known[i].name) && kind != GATE_KINDS)
+            return kind;
+    }
+    config_refuse(reader, key, "\"%s\" is not supported; %s are", name,
+                  gated ? "silu, gelu, gelu_pytorch_tanh and sigmoid" : "gelu, gelu_new, relu and tanh");
+    return gated ? GATE_SWIGLU : GATE_GELU;
+}
+
 tensor *mlp_apply(tape *t, const mlp_layer *layer, tensor *x, tensor *residual) {
     tensor *hidden = op_gate(t, consume(op_linear(t, x, &layer->up, NULL)), layer->kind);
     return op_linear_dropout(t, consume(hidden), &layer->down, layer->output_dropout, residual);

@@ -1,6 +1,7 @@
 /* The MLP of a transformer's layer. Tensor parallelism splits its hidden width. */
 #pragma once
 
+#include "models/config.h"
 #include "models/layers/declare.h"
 
 /* Names are those of the modules in the model's files. A field left at zero turns its feature off. */
@@ -20,6 +21,10 @@ typedef struct {
     linear_layer up, down; /* `up` also holds the gate's projection */
     dropout_site output_dropout;
 } mlp_layer;
+
+/* The kind for the activation that a config names under `key`, as transformers names them. With `gated`, it is the kind
+ * with two inputs. One that is not built is refused. */
+gate_kind mlp_read_kind(config_reader *reader, const json_t *json, const char *key, const char *fallback, bool gated);
 
 /* The model keeps pointers into `layer`, which must be zeroed and must not move. */
 void mlp_declare(const scope *in, mlp_layer *layer, const mlp_options *options);

@@ -84,7 +84,7 @@ static attention_args begin_attention(tape *t, const attention_saved *s, bool gr
                            .log_sum = s->log_sum};
     args.workspace_floats = t->device->kernels.attention_workspace_floats(t->device, &largest, gradient);
     args.workspace = device_take(t->device, args.workspace_floats * (int64_t)sizeof(float));
-    t->flops += (gradient ? 8 : 4) * (double)s->out->width * (double)ragged_visible_pairs(rows, s->layout->window);
+    t->flops += (gradient ? 8 : 4) * (double)s->out->width * (double)ragged_visible_pairs(rows, s->layout);
     return args;
 }
 
@@ -116,6 +116,8 @@ static const activation *extend_cache(tape *t, const tensor *qkv) {
 
 tensor *op_attention(tape *t, tensor *qkv, const attention_layout *layout, const parameter *sinks,
                      dropout_site dropout) {
+    /* Cached tokens could not see the new ones. */
+    CHECK(!layout->bidirectional || !(layout->alibi || t->rows->shape.past));
     const bool needs_grad = qkv->needs_grad || parameter_trains(sinks);
     tape_save_or_remake(t, qkv, needs_grad);
     dropout.first_part = (uint32_t)layout->heads_before;

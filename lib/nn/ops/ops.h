@@ -68,7 +68,7 @@ tensor *op_scale_by(tape *t, tensor *x, const parameter *factor);
 tensor *op_scale_add(tape *t, tensor *x, float factor, tensor *residual);
 /* dropout(x), and + residual unless that is NULL. */
 tensor *op_dropout(tape *t, tensor *x, dropout_site dropout, tensor *residual);
-/* An MLP's nonlinearity. The result of a gated kind is half as wide as x. */
+/* An MLP's or a head's nonlinearity. The result of a gated kind is half as wide as x. */
 tensor *op_gate(tape *t, tensor *x, gate_kind kind);
 /* The same for a gated kind whose inputs are two tensors of one shape. */
 tensor *op_gate_apart(tape *t, tensor *x, tensor *up, gate_kind kind);

@@ -235,12 +235,14 @@ const uint32_t *ragged_token_keys(const ragged_batch *rows) {
     return (const uint32_t *)staged(rows, TOKEN_KEYS);
 }
 
-int64_t ragged_visible_pairs(const ragged_batch *rows, int64_t window) {
+int64_t ragged_visible_pairs(const ragged_batch *rows, const attention_layout *layout) {
+    const int64_t window = layout->window;
     const int32_t *starts = staged(rows, OFFSETS);
     int64_t pairs = 0;
     for (int64_t record = 0; record < rows->shape.records - rows->fillers.records; record++) {
         int64_t length = starts[record + 1] - starts[record], ramp = window ? MIN(window, length) : length;
-        pairs += ramp * (ramp + 1) / 2 + (length - ramp) * ramp;
+        const int64_t causal = ramp * (ramp + 1) / 2 + (length - ramp) * ramp;
+        pairs += layout->bidirectional ? 2 * causal - length : causal;
     }
     return pairs;
 }

@@ -82,5 +82,5 @@ void ragged_load_outline(ragged_batch *rows, device *on, const int32_t *offsets,
 const int32_t *ragged_offsets(const ragged_batch *rows);
 const uint32_t *ragged_token_keys(const ragged_batch *rows);
 
-/* How many (query, key) pairs causal attention has to score in real records; a `window` of 0 is none. */
-int64_t ragged_visible_pairs(const ragged_batch *rows, int64_t window);
+/* How many (query, key) pairs attention has to score in real records. */
+int64_t ragged_visible_pairs(const ragged_batch *rows, const attention_layout *layout);

@@ -105,6 +105,9 @@ struct record {
     array rows(void *start) const { return {r.is_bf16 ? DTYPE_BF16 : DTYPE_F16, start}; }
     int64_t stride() const { return (r.heads + 2 * r.kv_heads) * r.head_width; }
     int64_t first_key(int64_t query) const { return r.window && query >= r.window ? query - r.window + 1 : 0; }
+    int64_t last_key(int64_t query) const {
+        return !r.bidirectional ? query : r.window && query + r.window < length ? query + r.window - 1 : length - 1;
+    }
     int64_t log_sum_at(int64_t head) const { return log_sum + (r.ragged ? head : head * r.length); }
     int64_t log_sum_stride() const { return r.ragged ? r.heads : 1; }
 
@@ -123,12 +126,12 @@ struct record {
         std::vector<float> mixed(q.size()), log_sums(static_cast<size_t>(length)), scores(log_sums);
         for (int64_t i = 0; i < length; i++) {
             float highest = -INFINITY, sum = 0;
-            for (int64_t j = first_key(i); j <= i; j++)
+            for (int64_t j = first_key(i); j <= last_key(i); j++)
                 highest = fmaxf(highest, scores[j] = dot(&q[i * w], &k[j * w], w) * static_cast<float>(r.scale));
-            for (int64_t j = first_key(i); j <= i; j++)
+            for (int64_t j = first_key(i); j <= last_key(i); j++)
                 sum += expf(scores[j] - highest);
             log_sums[i] = highest + logf(sum);
-            for (int64_t j = first_key(i); j <= i; j++)
+            for (int64_t j = first_key(i); j <= last_key(i); j++)
                 add_scaled(&mixed[i * w], &v[j * w], gain * expf(scores[j] - log_sums[i]), w);
         }
         rows(in.out).write(mixed, out + head * w, w, r.heads * w);
@@ -146,7 +149,7 @@ struct record {
         std::vector<float> q_grad(q.size());
         for (int64_t i = 0; i < length; i++) {
             const float expected = dot(&mixed[i * w], &grad[i * w], w);
-            for (int64_t j = first_key(i); j <= i; j++) {
+            for (int64_t j = first_key(i); j <= last_key(i); j++) {
                 const float weight = gain * expf(dot(&q[i * w], &k[j * w], w) * scale - log_sums[i]);
                 const float score_grad = weight * (dot(&grad[i * w], &v[j * w], w) - expected) * scale;
                 add_scaled(&q_grad[i * w], &k[j * w], score_grad, w);

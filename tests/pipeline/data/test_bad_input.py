@@ -228,7 +228,7 @@ def test_damaged_configs(content, cause):
     ("changes", "cause"),
     [
         ({"model_type": "mamba"}, '"mamba" is not supported'),
-        ({"hidden_act": "gelu"}, '"gelu" is not supported'),
+        ({"hidden_act": "relu"}, '"relu" is not supported'),
         ({"quantization_config": {"bits": 4}}, "not supported"),
         ({"hidden_size": "32"}, "whole number"),
         ({"hidden_size": 30}, "no multiple"),

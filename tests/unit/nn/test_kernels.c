@@ -120,7 +120,7 @@ TEST(a_16_bit_matrix_may_be_larger_than_the_workspace) {
 }
 
 /* Records that add up to `tokens`: one of them, a long one among short ones, or all of any length. */
-static void attend_ragged(trial *t, int32_t tokens) {
+static void attend_ragged(trial *t, int32_t tokens, bool bidirectional) {
     static const int64_t widths[] = {64, 128, 64, 40, 128, 192, 96, 512, 64, 256}, groups[] = {2, 1, 4, 3},
                          windows[] = {0, 0, 0, 150, 31};
     const int64_t width = widths[t->seed % COUNT(widths)];
@@ -129,7 +129,8 @@ static void attend_ragged(trial *t, int32_t tokens) {
                                      width,
                                      windows[t->seed % COUNT(windows)],
                                      .scale = width > 192 ? 0.05F : 0.1F,
-                                     .score_cap = t->seed % 7 == 2 ? 2 : 0};
+                                     .score_cap = t->seed % 7 == 2 ? 2 : 0,
+                                     .bidirectional = bidirectional};
     const int32_t first = t->seed % 3 == 0 ? tokens : t->seed % 3 == 1 ? tokens * 3 / 4 : 1;
     const int32_t most = t->seed % 3 == 1 ? tokens / 16 : tokens / 2;
     int32_t *offsets = NEW_ARRAY(int32_t, tokens + 1), records = 0;
@@ -142,11 +143,15 @@ static void attend_ragged(trial *t, int32_t tokens) {
 }
 
 static void try_several_blocks(trial *t) {
-    attend_ragged(t, 290);
+    attend_ragged(t, 290, false);
+}
+
+static void try_blocks_in_both_directions(trial *t) {
+    attend_ragged(t, 170, true);
 }
 
 static void try_2048_tokens(trial *t) {
-    attend_ragged(t, 2048);
+    attend_ragged(t, 2048, t->seed % 4 == 3);
 }
 
 /* The GPU's shared memory and its number of multiprocessors decide the blocks, the buffers and the heads in a block. */
@@ -190,6 +195,23 @@ TEST(cudnn_is_not_given_a_cap) {
 
 TEST(blocks_of_keys_take_turns_at_the_gradients) {
     check_kinds_of_gpu(&(kernel_trial){"attention", try_several_blocks}, PRECISION_BF16, 6);
+}
+
+TEST(so_they_do_in_both_directions) {
+    check_kinds_of_gpu(&(kernel_trial){"attention", try_blocks_in_both_directions}, PRECISION_BF16, 5);
+}
+
+/* Equal and ragged records, with a window and without. */
+static void try_encoder_heads(trial *t) {
+    t->on->settings.may_vary = true;
+    trial_attend(t, (attention_layout){2, 2, 64, t->seed < 2 ? 0 : 9, .scale = 0.125F, .bidirectional = true},
+                 (const int32_t[]){0, t->seed % 2 ? 41 : 32, 64}, 2, 1);
+}
+
+TEST(cudnn_serves_both_directions) {
+    const path_counts calls = check_table(&(kernel_trial){"attention", try_encoder_heads}, "cuda", PRECISION_BF16, 4);
+    assert_int_equal(calls.of[PATH_ATTENTION_CUDNN], 5); /* one seed runs twice */
+    assert_int_equal(calls.of[PATH_ATTENTION_GRAD_CUDNN], 5);
 }
 
 /* On a GPU each batch is also run twice, and this many blocks would show an order that varies. */
@@ -327,7 +349,7 @@ TEST(a_pass_of_images_is_written_without_waiting_for_the_last) {
 }
 
 /* Few heads of long records, which a large process group has to cut up. */
-static void try_long_attention(trial *t) {
+static void attend_long(trial *t, bool bidirectional) {
     static const int64_t windows[] = {0, 0, 7, 50, 96, 200};
     const int32_t first = 190 + (int32_t)trial_pick(t, 0, 300), records = 1 + (int32_t)trial_pick(t, 1, 2);
     const int32_t offsets[] = {0, first, first + 1 + (int32_t)trial_pick(t, 2, 150)};
@@ -337,9 +359,11 @@ static void try_long_attention(trial *t) {
                                      windows[t->seed % COUNT(windows)],
                                      .scale = 0.2F,
                                      .score_cap = t->seed % 3 == 1 ? 1.5F : 0,
-                                     .alibi = t->seed % 5 == 0};
+                                     .alibi = t->seed % 5 == 0 && !bidirectional,
+                                     .bidirectional = bidirectional};
     const int64_t tokens = offsets[records], outputs = tokens * layout.heads * layout.head_width;
-    const int64_t past = records == 1 && t->seed % 4 == 3 ? 31 : 0, inputs = tokens * attention_qkv_width(&layout);
+    const int64_t past = records == 1 && t->seed % 4 == 3 && !bidirectional ? 31 : 0,
+                  inputs = tokens * attention_qkv_width(&layout);
     attention_args args = {.shape = {layout, tokens, records, first, past},
                            .offsets = trial_copy(t, AS_BITS, 3, offsets),
                            .qkv = trial_random(t, AS_ACTIVATION, inputs, 1),
@@ -352,6 +376,14 @@ static void try_long_attention(trial *t) {
     if (!past)
         LAUNCH(t->on, attention_grad, .forward = args, .out_grad = trial_random(t, AS_ACTIVATION, outputs, 1),
                .qkv_grad = trial_random(t, AS_ACTIVATION, inputs, NAN));
+}
+
+static void try_long_attention(trial *t) {
+    attend_long(t, false);
+}
+
+static void try_long_attention_in_both_directions(trial *t) {
+    attend_long(t, true);
 }
 
 /* Several layers and blocks, with an odd last term. */
@@ -392,6 +424,12 @@ TEST(heads_that_are_cut_up_keep_their_bits) {
     check_process_groups(&kernel, "sse2", PRECISION_FP32, 18, true);
 }
 
+TEST(heads_in_both_directions_keep_theirs) {
+    const kernel_trial kernel = {"attention", try_long_attention_in_both_directions};
+    check_table(&kernel, "auto", PRECISION_FP32, 6);
+    check_process_groups(&kernel, "auto", PRECISION_FP32, 18, true);
+}
+
 static void check_taking_over(const char *table, precision_kind precision) {
     skip_unless_it_runs_here(table);
     for (int at_once = 0; at_once < 2; at_once++)
@@ -423,8 +461,10 @@ typedef VECTOR(struct CMUnitTest) test_list;
 static void add_cuda_tests(test_list *tests) {
     ADD_TEST(tests, a_16_bit_matrix_may_be_larger_than_the_workspace);
     ADD_TEST(tests, blocks_of_keys_take_turns_at_the_gradients);
+    ADD_TEST(tests, so_they_do_in_both_directions);
     ADD_TEST(tests, the_widest_heads_fit_every_gpu);
     if (on_host_runner()) {
+        ADD_TEST(tests, cudnn_serves_both_directions);
         ADD_TEST(tests, cudnn_is_not_given_a_cap);
         ADD_TEST(tests, a_resumed_run_gets_the_bits_of_one_that_trusts_cudnn);
         ADD_TEST(tests, a_pass_of_images_is_written_without_waiting_for_the_last);
@@ -440,6 +480,7 @@ static void add_cuda_tests(test_list *tests) {
 
 static void add_cpu_tests(test_list *tests) {
     ADD_TEST(tests, heads_that_are_cut_up_keep_their_bits);
+    ADD_TEST(tests, heads_in_both_directions_keep_theirs);
     ADD_TEST(tests, work_that_is_taken_over_keeps_its_bits);
     PUSH(tests, (struct CMUnitTest){"avx2/work_that_is_taken_over_keeps_its_bits", .test_func = so_it_does_with_avx2});
 }

@@ -174,7 +174,7 @@ template <class T, int SLICE, int QUERIES, bool TEAMS> struct key_block {
         const attention_layout &layout = shape().layout;
         const dropout_mask &mask = g.forward.mask;
         const bool is_plain = !layout.alibi && layout.score_cap == 0 && mask.rate == 0;
-        if (is_plain && t.sees_all(first, QUERIES, own.warp_first, WARP_ROWS)) {
+        if (is_plain && t.sees_all(first, QUERIES, own.warp_first, WARP_ROWS, own.length)) {
             const float scale = layout.scale * LOG2_E;
             EACH_IN_FRAGMENT (QUERIES) {
                 const query_facts &query = facts[fragment_column(part, e)];
@@ -188,7 +188,8 @@ template <class T, int SLICE, int QUERIES, bool TEAMS> struct key_block {
         EACH_IN_FRAGMENT (QUERIES) {
             const int key = own.warp_first + fragment_row(e), column = fragment_column(part, e);
             const query_facts &query = facts[column];
-            const float weight = power_of_two(score(t, weights.at[part][e], first + column, key) - query.log_sum);
+            const float weight =
+                power_of_two(score(t, weights.at[part][e], first + column, key, own.length) - query.log_sum);
             const float kept = mask.rate > 0 ? dropout_factor(&mask, query.mask_key, key) : 1;
             const float bent = weights.at[part][e] * to_tanh;
             grads.at[part][e] = weight * (grads.at[part][e] * kept - query.expected) * (1 - bent * bent);
@@ -246,10 +247,10 @@ template <class T, int SLICE, int QUERIES, bool TEAMS> struct key_block {
         return sums;
     }
 
-    /* Later keys go first. Their block meets each tile earlier in its own course, so it seldom keeps this one waiting.
-     */
+    /* Later keys go first. Their block meets no tile later in its own course, so it seldom keeps this one waiting. */
     DEVICE turn query_turn(int head, int first) const {
-        const int latest_key = min(first + QUERIES, own.length) - 1, earliest_key = max(first - t.window + 1, 0);
+        const int latest_key = min(first + QUERIES + t.ahead, own.length) - 1,
+                  earliest_key = max(first - t.window + 1, 0);
         const int64_t row = blockIdx.z * shape().layout.heads + head;
         return {plan.query_turns + row * shape().tokens + own.start + first, (latest_key - own.first) >> t.row_bits,
                 earliest_key >= own.first};
@@ -304,7 +305,8 @@ template <class T, int SLICE, int QUERIES, bool TEAMS> struct key_block {
     }
 
     DEVICE void run() const {
-        const int first_query = own.first / QUERIES * QUERIES, end_query = min(own.end() - 1 + t.window, own.length);
+        const int first_query = max(own.first - t.ahead, 0) / QUERIES * QUERIES;
+        const int end_query = min(own.end() - 1 + t.window, own.length);
         const int end_head = first_head + plan.heads_together;
         if constexpr (HOLDS_KEYS) {
             load_tile(t, keys(), record() + at.key, stride(), own.first, block_rows(), own.length);
@@ -317,7 +319,7 @@ template <class T, int SLICE, int QUERIES, bool TEAMS> struct key_block {
             const bool ends_head = first + QUERIES >= end_query;
             const int next_head = head + ends_head, next_first = ends_head ? first_query : first + QUERIES;
             const int next_stage = plan.stages - 1 - stage;
-            const int keys_seen = min(first + QUERIES, own.end()) - own.first;
+            const int keys_seen = min(first + QUERIES + t.ahead, own.end()) - own.first;
             if (plan.stages == 2 && next_head < end_head)
                 fetch(tile(next_stage), next_head, next_first);
             if (TEAMS || warp_first_row() < keys_seen) /* teams pass barriers in there */
@@ -376,7 +378,8 @@ template <class Block> static int choose_stages(const device *on, const tiling &
  * multiprocessor has to do. Both are counted as the queries that pass a block. */
 static int choose_heads_together(const device *on, const attention_shape &shape, int rows) {
     const int64_t sharing = shape.layout.heads / shape.layout.kv_heads;
-    const int64_t all = shape.layout.heads * divide_up(shape.tokens, rows) * shape.tokens / shape.records / 2;
+    const int64_t all = shape.layout.heads * divide_up(shape.tokens, rows) * shape.tokens / shape.records /
+                        (shape.layout.bidirectional ? 1 : 2);
     int64_t together =
         std::clamp<int64_t>(all / (4 * shape.longest_record * limits_of(on).multiprocessors), 1, sharing);
     while (sharing % together)

@@ -34,7 +34,7 @@ template <class T, int SLICE, int KEYS, bool TEAMS>
 __global__ void __launch_bounds__(MOST_WARPS<TEAMS> *WARP) attention_kernel(const attention_args a, const tiling all) {
     const tiling t = all.for_warp<SLICE, TEAMS>();
     const attention_layout &layout = a.shape.layout;
-    /* Blocks start in the order of their numbers, and the longest should: late queries see most keys. */
+    /* Blocks start in the order of their numbers, and the longest should: late causal queries see most keys. */
     const owned own(a, t, static_cast<int>(gridDim.x - 1 - blockIdx.x));
     if (own.first >= own.length)
         return;
@@ -51,12 +51,12 @@ __global__ void __launch_bounds__(MOST_WARPS<TEAMS> *WARP) attention_kernel(cons
             dropout_row_key(&a.mask, own.start + min(own.warp_first + fragment_row(2 * i), own.length - 1), head);
 
     /* The values arrive while the scores are formed, and the next keys while the values are mixed. */
-    const int first_key = max(own.first - t.window + 1, 0);
+    const int first_key = max(own.first - t.window + 1, 0), end_key = min(own.end() + t.ahead, own.length);
     load_tile(t, queries, record + at.query, stride, own.first, block_rows(), own.length);
     load_tile(t, keys, record + at.key, stride, first_key, KEYS, own.length);
     running_rows rows;
     fragment<SLICE> mixed = {};
-    for (int key = first_key; key < own.end(); key += KEYS) {
+    for (int key = first_key; key < end_key; key += KEYS) {
         await_tiles();
         load_tile(t, values, record + at.value, stride, key, KEYS, own.length);
         fragment<KEYS> weights = dot_products<KEYS>(t, queries, keys);
@@ -65,19 +65,19 @@ __global__ void __launch_bounds__(MOST_WARPS<TEAMS> *WARP) attention_kernel(cons
             add_up_team(t, weights, keys);
         }
         cap_products<T>(layout, weights);
-        if (!layout.alibi && t.sees_all(own.warp_first, WARP_ROWS, key, KEYS))
+        if (!layout.alibi && t.sees_all(own.warp_first, WARP_ROWS, key, KEYS, own.length))
             EACH_IN_FRAGMENT (KEYS)
                 weights.at[part][e] *= score.scale;
         else
             EACH_IN_FRAGMENT (KEYS)
-                weights.at[part][e] =
-                    score(t, weights.at[part][e], own.warp_first + fragment_row(e), key + fragment_column(part, e));
+                weights.at[part][e] = score(t, weights.at[part][e], own.warp_first + fragment_row(e),
+                                            key + fragment_column(part, e), own.length);
         rows.absorb(weights, mixed);
         if (a.mask.rate > 0)
             EACH_IN_FRAGMENT (KEYS)
                 weights.at[part][e] *= dropout_factor(&a.mask, mask_keys[e / 2], key + fragment_column(part, e));
         await_tiles();
-        if (key + KEYS < own.end())
+        if (key + KEYS < end_key)
             load_tile(t, keys, record + at.key, stride, key + KEYS, KEYS, own.length);
         mix_rows(t, mixed, weights, values);
     }

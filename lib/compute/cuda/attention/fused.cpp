@@ -82,7 +82,8 @@ static obstacle find_obstacle(const fused_call &call) {
     const int capability = call.on->settings.capability;
     if (call.a.mask.rate > 0)
         return {SLOW_BY_SETTING, "the model has attention dropout, and cuDNN's masks would differ with the layout",
-                "to train without it, set attention_dropout (attn_pdrop for GPT-2) to 0 in the model's config.json"};
+                "to train without it, set attention_dropout (attn_pdrop for GPT-2, attention_probs_dropout_prob for "
+                "BERT) to 0 in the model's config.json"};
     if (r.deterministic && !gpu_has_hopper_backward(capability))
         return {SLOW_BY_SETTING, "on sm_" + std::to_string(capability) + " cuDNN cannot add in a fixed order",
                 "trainer.deterministic = false allows it, but a run then no longer repeats bit for bit"};

@@ -15,6 +15,7 @@ static fused_request request_for(const device *on, const attention_shape &shape,
     r.kv_heads = layout.kv_heads;
     r.head_width = layout.head_width;
     r.window = layout.window < shape.longest_record ? layout.window : 0;
+    r.bidirectional = layout.bidirectional;
     r.scale = layout.scale;
     r.length = r.ragged ? gpu_length_bucket(shape.longest_record) : shape.longest_record;
     r.tokens = r.ragged && gradient ? gpu_token_bucket(shape.tokens) : 0;

@@ -22,9 +22,9 @@ struct tiling {
     int width, padded; /* of a head; padded with zeros to a multiple of 16 */
     int pitch;         /* 16 bytes more, which spreads a tile's rows over the banks */
     int row_bits;      /* a block owns 1 << row_bits tokens */
-    int window;
-    bool aligned; /* for 16-byte copies */
-    int team;     /* its number of warps; or 1 */
+    int window, ahead; /* a query sees window - 1 keys before it, and `ahead` after it */
+    bool aligned;      /* for 16-byte copies */
+    int team;          /* its number of warps; or 1 */
     /* From for_warp: the columns that it loads and takes dot products over, and where its slice starts. */
     int left, right, slice_start;
 
@@ -39,11 +39,13 @@ struct tiling {
     DEVICE bool leads_team() const { return left == 0; }
 
     /* Positions count from the record's start. */
-    DEVICE bool sees(int query, int key) const { return key <= query && query - key < window; }
+    DEVICE bool sees(int query, int key, int length) const {
+        return key <= min(query + ahead, length - 1) && query - key < window;
+    }
 
-    /* Whether a tile lies clear of the diagonal and of the window's edge, and so needs no mask. */
-    DEVICE bool sees_all(int query, int queries, int key, int keys) const {
-        return key + keys - 1 <= query && query + queries - 1 - key < window;
+    /* Whether a tile lies clear of the diagonal, the window's edges and the last key, and so needs no mask. */
+    DEVICE bool sees_all(int query, int queries, int key, int keys, int length) const {
+        return key + keys - 1 <= min(query + ahead, length - 1) && query + queries - 1 - key < window;
     }
 };
 
@@ -250,8 +252,8 @@ struct scoring {
     DEVICE scoring(const attention_layout &layout, int head)
         : scale(layout.scale * LOG2_E), slope(attention_slope(&layout, head) * LOG2_E) {}
 
-    DEVICE float operator()(const tiling &t, float product, int query, int key) const {
-        return t.sees(query, key) ? product * scale + slope * static_cast<float>(key - query) : -INFINITY;
+    DEVICE float operator()(const tiling &t, float product, int query, int key, int length) const {
+        return t.sees(query, key, length) ? product * scale + slope * static_cast<float>(key - query) : -INFINITY;
     }
 };
 
@@ -280,6 +282,7 @@ template <class Variant> tiling tiling_for(const attention_shape &shape, std::in
     tiling t = {};
     t.width = width, t.padded = padded, t.pitch = padded + N;
     t.window = static_cast<int>(std::min<int64_t>(window, INT32_MAX / 2));
+    t.ahead = static_cast<int>(attention_keys_ahead(&shape.layout));
     t.aligned = alignment{{width}, arrays}.allows(N);
     for (t.team = 1; Variant::TEAMS && t.team * Variant::SLICE < width;)
         t.team *= 2;
