@@ -33,7 +33,7 @@ template <gate_kind KIND> DEVICE curve_point curve_at(float x) {
         return {bent, 1 - bent * bent};
     }
     const float below = 0.5F + 0.5F * erff(x * static_cast<float>(M_SQRT1_2));
-    return {x * below, below + x * static_cast<float>(NORMAL_PEAK) * power_of_two(x * x * (-0.5F * LOG2_E))};
+    return {x * below, below + x * static_cast<float>(NORMAL_PEAK) * expf(-0.5F * x * x)};
 }
 
 template <gate_kind KIND> DEVICE float gate_function(float x) {
