@@ -40,8 +40,22 @@ file_path adapter_low_rank_name(const char *module, char side) {
     return path_format("%s%s.lora_%c.weight", low_rank_prefix, module, side);
 }
 
-const char *adapter_classifier_name(adapter_kind kind) {
-    return kind == ADAPTER_LORA ? ADAPTER_PREFIX "score.weight" : "base_model.score.weight";
+file_path adapter_head_name(adapter_kind kind, const char *tensor) {
+    return path_format("%s%s", kind == ADAPTER_LORA ? ADAPTER_PREFIX : "base_model.", tensor);
+}
+
+static bool lies_within(const char *module, const char *outer) {
+    return outer && strstr(path_format(".%s.", module).text, path_format(".%s.", outer).text);
+}
+
+bool adapter_saves_module(const adapter_settings *self, const char *module) {
+    /* peft adds these to the list of any classifier. */
+    bool saves = !self->config || lies_within(module, "classifier") || lies_within(module, "pre_classifier");
+    size_t index;
+    const json_t *listed;
+    json_array_foreach (json_object_get(self->config, "modules_to_save"), index, listed)
+        saves |= lies_within(module, json_string_value(listed));
+    return saves;
 }
 
 bool adapter_target_names(const char *target, const char *module, bool any_case) {
@@ -207,6 +221,15 @@ static bool add_target(const tensor_store *files, const char *module, adapter_se
     return true;
 }
 
+/* The matrix that has a row for each class; or NULL. */
+static const stored_tensor *find_head(const tensor_store *files, adapter_kind kind) {
+    static const char *const names[] = {"score.weight", "classifier.weight", "classifier.out_proj.weight"};
+    const stored_tensor *found = NULL;
+    for (size_t i = 0; !found && i < COUNT(names); i++)
+        found = tensor_store_find(files, adapter_head_name(kind, names[i]).text);
+    return found;
+}
+
 static bool read_tensor_names(const char *folder, adapter_settings *out, error *err) {
     tensor_store *files;
     if (!tensor_store_open_adapter(folder, &files, err))
@@ -219,7 +242,7 @@ static bool read_tensor_names(const char *folder, adapter_settings *out, error *
             ok = add_target(
                 files, path_format("%.*s", (int)(strlen(name) - frame), name + strlen(low_rank_prefix)).text, out, err);
     }
-    const stored_tensor *head = tensor_store_find(files, adapter_classifier_name(out->kind));
+    const stored_tensor *head = find_head(files, out->kind);
     int64_t classes = head ? json_integer_value(json_array_get(head->shape, 0)) : 0;
     if ((int64_t)json_array_size(out->classes) != classes) {
         json_decref(out->classes);

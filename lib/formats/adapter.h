@@ -63,4 +63,7 @@ const char *adapter_peft_type(adapter_kind kind);          /* LORA */
 
 /* `side` is 'A' or 'B'. */
 file_path adapter_low_rank_name(const char *module, char side);
-const char *adapter_classifier_name(adapter_kind kind);
+/* The name of a head's tensor, such as score.weight, in an adapter's file. */
+file_path adapter_head_name(adapter_kind kind, const char *tensor);
+/* Whether a module of a classifier's head trains whole beside the adapter. In a new one, each does. */
+bool adapter_saves_module(const adapter_settings *self, const char *module);

@@ -53,7 +53,9 @@ bool inference_load(inference *self, device *on, int64_t most_ids, bool caching,
                            model_check_base(&spec, &self->source, err) && check_fit(self, frozen, err)))
         return false;
     self->model = model_new(&spec, on, tokens, frozen);
-    ragged_init(&self->rows, on, (ragged_capacity){tokens, tokens, prompt_rows, .image_size = self->framing.size});
+    ragged_init(&self->rows, on,
+                model_capacity(&self->architecture,
+                               (ragged_capacity){tokens, tokens, prompt_rows, .image_size = self->framing.size}));
     self->rows.caching = caching;
     self->device_logits = device_take(on, model_outputs(self->model) * (int64_t)sizeof(float));
     self->logits = NEW_ARRAY(float, model_outputs(self->model));

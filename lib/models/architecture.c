@@ -105,6 +105,15 @@ static void refuse_entries(config_reader *reader, const json_t *json, const char
         config_refuse(reader, key, "is not supported");
 }
 
+/* transformers lets this key turn any family's attention the other way. */
+static void refuse_other_direction(config_reader *reader, const json_t *json, const model_architecture *self) {
+    const bool is_causal = !self->is_encoder && self->input == INPUT_TOKENS;
+    if (config_flag(reader, json, "is_causal", is_causal && !config_is_null(json, "is_causal")) != is_causal)
+        config_refuse(reader, "is_causal", "%s",
+                      is_causal ? "must be true: attention in both directions is not supported in a decoder"
+                                : "must be false: causal attention is not supported in an encoder");
+}
+
 /* Keys that transformers heeds in the config of any family. */
 static void refuse_unbuilt(config_reader *reader, json_t *json) {
     if (text_equal(json_get_text(config_get(json, "quantization_config"), "quant_method"), "mxfp4"))
@@ -113,8 +122,6 @@ static void refuse_unbuilt(config_reader *reader, json_t *json) {
                       "with quantization_config=Mxfp4Config(dequantize=True)");
     if (config_get(json, "quantization_config"))
         config_refuse(reader, "quantization_config", "is not supported: training needs the unquantized weights");
-    if (!config_flag(reader, json, "is_causal", !config_is_null(json, "is_causal")))
-        config_refuse(reader, "is_causal", "must be true: attention in both directions is not supported");
     refuse_entries(reader, json, "configuration_files");
     const char *named = config_text(reader, json, "transformers_weights", NULL);
     const bool is_whole = path_exists(path_join(path_folder(reader->path).text, "model.safetensors").text);
@@ -142,7 +149,9 @@ bool architecture_read(const char *path, model_architecture *out, error *err) {
         out->shape = out->family->read(&reader, out);
         if (!out->reads_per_layer_config)
             refuse_entries(&reader, out->json, "per_layer_config");
+        refuse_other_direction(&reader, out->json, out);
         reader.section = NULL;
+        refuse_other_direction(&reader, whole, out);
         out->classes = read_classes(&reader, whole);
         out->problem = read_problem(&reader, whole, out);
         json_object_del(whole, CLASSIFIER_KEY);

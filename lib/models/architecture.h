@@ -51,12 +51,16 @@ struct model_architecture {
     bool learns_positions;                                                     /* so max_positions cannot be passed */
     int64_t short_positions;     /* if not 0, all tokens of a longer record get other positions than in a shorter one */
     bool reads_per_layer_config; /* which any other family refuses */
+    bool is_encoder;             /* it reads a text in both directions, and only classifies */
+    int64_t token_types;         /* how many it tells apart; or 0 */
+    int32_t first_position;      /* as in ragged_capacity; max_positions leaves out those before it */
+    const char *head_module; /* of an encoder's head, which peft's modules_to_save needs beside `classifier`; or NULL */
     float init_deviation;
     double router_balance;          /* the weight that the config gives a mixture's balancing loss */
     const char *base_prefix;        /* which the files of a model without a head leave out of their tensors' names */
     const char *tied_source;        /* the tensor that the language head is tied to, or NULL */
     const char *buffer_suffixes[2]; /* of the names of tensors that older files hold and that the model computes */
-    const char *unused_prefixes[2]; /* of the names of tensors that files may hold, and that transformers ignores too */
+    const char *unused_prefixes[3]; /* of the names of tensors that files may hold, and that transformers ignores too */
     void *shape;
     json_t *classes;      /* the labels of the classification head that config.json describes, or NULL */
     head_problem problem; /* of that head */

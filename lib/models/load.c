@@ -186,6 +186,11 @@ static const stored_tensor *find_wrapped(const model_architecture *architecture,
     return !found && is_tied ? wrapper_find_tensor(files, language_head) : found;
 }
 
+/* The first BERTs' files have TensorFlow's names for a norm's weight and bias. */
+static file_path former_norm_name(const char *name) {
+    return path_format("%.*s.%s", (int)(strrchr(name, '.') - name), name, text_ends(name, ".bias") ? "beta" : "gamma");
+}
+
 const stored_tensor *model_find_tensor(const model_architecture *architecture, const tensor_store *files,
                                        const char *name) {
     if (architecture->wrapper)
@@ -196,6 +201,8 @@ const stored_tensor *model_find_tensor(const model_architecture *architecture, c
         found = tensor_store_find(files, rest);
     if (!found && rest) /* transformers saves a language model that it took out of a wrapper under its names there */
         found = tensor_store_find(files, path_format(WRAPPED_PREFIX "%s", rest).text);
+    if (!found && (text_ends(name, ".LayerNorm.weight") || text_ends(name, ".LayerNorm.bias")))
+        found = model_find_tensor(architecture, files, former_norm_name(name).text);
     if (!found && text_equal(name, architecture->tied_source))
         found = tensor_store_find(files, language_head);
     return found;
@@ -264,7 +271,9 @@ static bool keep_known_classes(model *self, const tensor_view *view, const tenso
     return ok;
 }
 
-static bool may_be_absent(const model *self, const tensor_view *view) {
+static bool may_be_absent(const model *self, const tensor_view *view, const reading *how) {
+    if (self->architecture->is_encoder)
+        return view->of_classifier && !how->of_adapter && !self->architecture->classes;
     return view->is_counter ||
            (view->of_classifier && !(self->architecture->input == INPUT_PIXELS && self->tuning.saved_classes));
 }
@@ -292,7 +301,7 @@ static bool read_folder(model *self, const reading *how, error *err) {
             ok = ok && (!stored || !self->tuning.classes || keep_known_classes(self, view, files, stored, err));
         else if (ok && stored)
             ok = weights_read_view(&self->parameters, view, SLOT_WEIGHTS, files, stored, err);
-        else if (ok && name && !may_be_absent(self, view))
+        else if (ok && name && !may_be_absent(self, view, how))
             ok = fail(err, ERR_INPUT, "the weights in %s lack %s, which the %s's config needs", folder, name,
                       how->of_adapter ? "adapter" : "model");
     }

@@ -9,6 +9,13 @@ bool model_check_device(const model_architecture *architecture, const device *on
                 architecture->head_width, on->traits.label, on->traits.widest_head);
 }
 
+ragged_capacity model_capacity(const model_architecture *architecture, ragged_capacity sizes) {
+    sizes.for_encoder = architecture->is_encoder;
+    sizes.weighs_targets |= architecture->is_encoder; /* so that fillers add nothing to its head's bias */
+    sizes.first_position = architecture->first_position;
+    return sizes;
+}
+
 int64_t model_outputs(const model *self) {
     return tuning_outputs(self->architecture, &self->tuning);
 }

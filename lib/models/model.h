@@ -76,6 +76,9 @@ struct model {
 /* Whether the device's kernels can run the architecture. */
 bool model_check_device(const model_architecture *architecture, const device *on, error *err);
 
+/* `sizes`, with what this architecture needs of its rows. */
+ragged_capacity model_capacity(const model_architecture *architecture, ragged_capacity sizes);
+
 /* The weights are allocated and zero. The architecture, the device and what the tuning points to must outlive the
  * model. */
 model *model_new(const model_spec *spec, device *on, int64_t positions, frozen_home frozen);

@@ -46,7 +46,8 @@ static int64_t load_rows(inference *self) {
             ids[records[record] + at] =
                 (int32_t)(random_bits(0, (uint64_t)at) % (uint64_t)self->architecture.vocabulary);
     }
-    ragged_init(&self->rows, self->device, (ragged_capacity){PROBE_TOKENS, .record_tokens = PROBE_IDS});
+    ragged_init(&self->rows, self->device,
+                model_capacity(&self->architecture, (ragged_capacity){PROBE_TOKENS, .record_tokens = PROBE_IDS}));
     const data_batch batch = {records[count], count, 1, records, rows, .arrays = {{&input_ids_array, ids}}};
     ragged_load(&self->rows, self->device, &batch, &targets, (batch_place){0}, 0, count);
     targets_free(&targets);

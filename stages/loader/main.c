@@ -20,7 +20,7 @@ static const option options[] = {
     {"run.task", AT(objective), .defines_weights = true, .choices = "causal_lm|classify|image",
      .help =
          "What is learned: each next token, a record's label, or an image's. The default is causal_lm; classify for "
-         "a model that has a classification head; and image for a vision model."},
+         "an encoder, or a model that has a classification head; and image for a vision model."},
     {"run.steps", AT(steps), .min = 1, .max = 1e12, .clears = "run.epochs", .resume = RESUME_LENGTH,
      .help = "The run's length, over as many epochs as that takes."},
     {"run.epochs", AT(epochs), .min = 1, .max = 1e6, .clears = "run.steps", .resume = RESUME_LENGTH,
@@ -193,11 +193,16 @@ static bool read_model(const json_t *model, error *err) {
     self.max_positions -= self.reserved_positions;
     if (!json_get_text(self.stage->values, "run.task")) {
         static const char *const names[] = {"causal_lm", "classify", "image"};
-        self.settings.objective = json_get_flag(model, "images")      ? OBJECTIVE_IMAGE
-                                  : json_object_get(model, "classes") ? OBJECTIVE_CLASSIFY
-                                                                      : OBJECTIVE_CAUSAL_LM;
+        self.settings.objective = json_get_flag(model, "images") ? OBJECTIVE_IMAGE
+                                  : json_object_get(model, "classes") || json_get_flag(model, "encoder")
+                                      ? OBJECTIVE_CLASSIFY
+                                      : OBJECTIVE_CAUSAL_LM;
         stage_resolve(self.stage, "run.task", "%s", names[self.settings.objective]);
     }
+    if (self.settings.objective == OBJECTIVE_CAUSAL_LM && json_get_flag(model, "encoder"))
+        return fail_key(err, "run.task",
+                        "is causal_lm, but the model is an encoder: each token sees those after it, so it cannot learn "
+                        "to predict them; its task is classify");
     if (!loader_settle_images(&self, model, err))
         return false;
     if (stage_command_is(self.stage, "eval") && self.settings.objective != OBJECTIVE_CAUSAL_LM &&

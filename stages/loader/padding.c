@@ -38,7 +38,8 @@ void loader_settle_padding(loader *self) {
         self->drops_closing = !saves_config && ending->closing_count == 1 && ending->pad_id == last_closing_id(words);
         ending->loses_padding = saves_config || self->drops_closing;
     }
-    if (self->reserved_positions) /* behind a learned prompt, peft reads the last position, whatever it holds */
+    /* An encoder reads its first position. Behind a learned prompt, peft reads the last, whatever it holds. */
+    if (self->reserved_positions || json_get_flag(model, "encoder"))
         ending->loses_padding = self->drops_closing = false;
     if (self->drops_closing)
         ending->closing_count = 0;

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from cases import TOLERANCE
-from family_case import FAMILY_CASES, each_case, is_first_of_its_family, never
+from family_case import DECODER_CASES, ENCODER_CASES, FAMILY_CASES, each_case, is_first_of_its_family, never
 from tuning_models import answer
 
 CUDA = ["run.device=cuda", "trainer.replicas=1"]
@@ -35,7 +35,14 @@ def test_bf16_follows_the_cpu(tmp_path, name):
     assert_follows_the_cpu(tmp_path, FAMILY_CASES[name], 0.02, trainer__precision="bf16")
 
 
-@each_case(never)
+@each_case(never, ENCODER_CASES)
+@pytest.mark.parametrize("tune", ["full", "lora"])
+def test_an_encoder_in_fp32_follows_the_cpu(tmp_path, name, tune):
+    """Its rows are rounded up with fillers, which must add nothing to the head's biases."""
+    assert_follows_the_cpu(tmp_path, FAMILY_CASES[name], TOLERANCE, trainer__precision="fp32", trainer__tune=tune)
+
+
+@each_case(never, DECODER_CASES)
 @pytest.mark.parametrize("tune", ["full", "lora"])
 def test_fp32_follows_the_cpu_and_generates_alike(tmp_path, name, tune):
     run = assert_follows_the_cpu(tmp_path, FAMILY_CASES[name], TOLERANCE, trainer__precision="fp32", trainer__tune=tune)

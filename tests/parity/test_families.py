@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from cases import TOLERANCE
-from family_case import FAMILY_CASES, each_case, is_first_of_its_family, never
+from family_case import DECODER_CASES, FAMILY_CASES, each_case, is_first_of_its_family, never
 from family_reference import (
     KEEPING_GRADIENTS,
     descend,
@@ -56,7 +56,8 @@ def train_in_full(tmp_path, case, steps):
     assert_follows(run, model, case.steps())
     exported = load(case, run.folder / "final")
     assert_same_loss(exported, model, case.steps()[0][:2])
-    assert_same_greedy_ids(run.folder / "final", exported)
+    if exported.can_generate():
+        assert_same_greedy_ids(run.folder / "final", exported)
     return run
 
 
@@ -87,7 +88,7 @@ def test_lora_in_and_out(tmp_path, name):
     assert_same_loss(load(case, tmp_path / "merged"), model, records)
 
 
-@each_case(never)
+@each_case(never, DECODER_CASES)
 def test_a_new_adapter_means_the_same_in_peft(tmp_path, name):
     case = FAMILY_CASES[name]
     base = save_random_model(case, tmp_path / "model")
@@ -105,7 +106,7 @@ def has_classifier(name):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "name", [name for name, case in FAMILY_CASES.items() if has_classifier(name) and "classify" not in case.refuses]
+    "name", [name for name, case in DECODER_CASES.items() if has_classifier(name) and "classify" not in case.refuses]
 )
 def test_classification(tmp_path, name):
     case = FAMILY_CASES[name]
@@ -120,7 +121,7 @@ def test_classification(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "kind", sorted({case.config["model_type"] for case in FAMILY_CASES.values() if "text_config" not in case.config})
+    "kind", sorted({case.config["model_type"] for case in DECODER_CASES.values() if "text_config" not in case.config})
 )
 def test_missing_keys_take_the_defaults_of_transformers(tmp_path, kind):
     needed = {

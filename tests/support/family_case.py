@@ -49,6 +49,20 @@ class FamilyCase:
         return Run(base, name, **usual | settings)
 
 
+@dataclass
+class EncoderCase(FamilyCase):
+    """It can only classify, so each record has one of three labels."""
+
+    loader: str = "AutoModelForSequenceClassification"
+    lora: dict = field(default_factory=lambda: {"task_type": "SEQ_CLS"})
+
+    def steps(self):
+        return [
+            [{"input_ids": each["input_ids"], "label": len(each["input_ids"]) % 3} for each in step]
+            for step in super().steps()
+        ]
+
+
 FAMILY_CASES = {
     name: case
     for path in sorted(Path(__file__).with_name("families").glob("*.py"))
@@ -56,11 +70,15 @@ FAMILY_CASES = {
 }
 
 
-def each_case(in_ci=lambda name, case: True):
+DECODER_CASES = {name: case for name, case in FAMILY_CASES.items() if not isinstance(case, EncoderCase)}
+ENCODER_CASES = {name: case for name, case in FAMILY_CASES.items() if isinstance(case, EncoderCase)}
+
+
+def each_case(in_ci=lambda name, case: True, among=FAMILY_CASES):
     """Parametrizes `name` by every case, and marks as long those that CI leaves out."""
     long = {name: case.long or not in_ci(name, case) for name, case in FAMILY_CASES.items()}
     return pytest.mark.parametrize(
-        "name", [pytest.param(name, marks=[pytest.mark.long] * long[name]) for name in FAMILY_CASES]
+        "name", [pytest.param(name, marks=[pytest.mark.long] * long[name]) for name in among]
     )
 
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
-from family_case import PLAIN_SGD
+from family_case import PLAIN_SGD, EncoderCase
 from harness import write_json
 
 SPREAD = 0.15
@@ -43,6 +43,8 @@ def load(case, folder, kind=None, **options):
 def save_random_model(case, folder, kind=None, **changes):
     """Its weights are so large that attention and routing are far from uniform, and no norm or bias is neutral. Its
     config.json is the case's own, with its spellings and missing keys."""
+    if isinstance(case, EncoderCase) and not kind:
+        changes = {"id2label": {"0": "no", "1": "maybe", "2": "yes"}} | changes
     write_json(folder / "config.json", case.config | changes)
     torch.manual_seed(0)
     model = getattr(transformers, kind or case.loader).from_config(transformers.AutoConfig.from_pretrained(folder))

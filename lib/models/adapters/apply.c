@@ -16,7 +16,8 @@ bool adapter_check(const adapter_settings *adapter, const model_architecture *ar
     if (adapter_prompt_rows(adapter) && adapter->prompt_rows >= architecture->max_positions)
         return fail(err, ERR_INPUT, "a prompt of %" PRId64 " rows leaves none of the model's %" PRId64 " positions",
                     adapter->prompt_rows, architecture->max_positions);
-    model *outline = model_outline(&(model_spec){.architecture = architecture});
+    /* The config says which modules of an encoder's head are left for LoRA to reach. */
+    model *outline = model_outline(&(model_spec){architecture, .tuning = {.adapter = {.config = adapter->config}}});
     const bool ok = adapter->kind != ADAPTER_LORA || targets_check(outline, adapter, err);
     model_free(outline);
     return ok;
@@ -79,7 +80,8 @@ static void add_low_rank(model *self, const linear_module *module) {
                                         layer->weight->split.sections};
     *part = (low_rank){.first_output = module->first_output,
                        .scale = (float)adapter_scale(adapter),
-                       .dropout = {(float)adapter->dropout, .site = (uint32_t)hash_text(0, module->name)}};
+                       .dropout = {(float)adapter->dropout, .site = (uint32_t)hash_text(0, module->name),
+                                   .on_targets = layer->on_targets}};
     if (!layer->downs)
         layer->downs = parameters_add_split(store, group, inputs, by_inputs);
     part->up = parameters_add_split(store, group, adapter->rank, by_outputs);
@@ -150,7 +152,7 @@ void adapter_apply(model *self) {
         view->owner->group->frozen = !view->of_classifier;
         if (view->of_classifier && adapter->kind != ADAPTER_NONE) {
             free(view->name);
-            view->name = text_copy(adapter_classifier_name(adapter->kind));
+            view->name = text_copy(adapter_head_name(adapter->kind, view->base_name).text);
         }
     }
     EACH (module, &self->modules)
@@ -214,7 +216,11 @@ json_t *adapter_peft_config(const model_architecture *architecture, const model_
                                                 "num_transformer_submodules", 1, "prompt_tuning_init", "RANDOM"));
     if (architecture->wrapper && adapter->kind == ADAPTER_LORA && !adapter->has_towers)
         name_modules_in_full(written, adapter, architecture);
-    if (tuning->classes && !(adapter->has_towers && adapter->classes)) /* its own list may have a projector too */
-        json_object_set_new(written, "modules_to_save", json_build("[ss]", "classifier", "score"));
+    /* The list of an adapter that was read may have a projector too, or says whether an encoder's pooler trains. */
+    const bool keeps_list =
+        architecture->head_module ? adapter->config != NULL : adapter->has_towers && adapter->classes;
+    if (tuning->classes && !keeps_list)
+        json_object_set_new(written, "modules_to_save",
+                            json_build("[sss*]", "classifier", "score", architecture->head_module));
     return written;
 }

@@ -31,6 +31,10 @@
     F(qwen3_5_moe_text) \
     F(gpt2) \
     F(bloom) \
+    F(bert) \
+    F(distilbert) \
+    F(roberta) \
+    F(xlm_roberta) \
     F(resnet)
 /* clang-format on */
 

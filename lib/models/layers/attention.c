@@ -36,6 +36,8 @@ tensor *attention_apply(tape *t, const attention_layer *layer, tensor *x, tensor
     tensor *mixed = op_attention(t, consume(qkv), &layer->layout, layer->sinks, layer->dropout);
     if (gates)
         mixed = op_gate_apart(t, consume(gates), consume(mixed), GATE_SIGMOID);
+    if (layer->output.on_targets)
+        mixed = op_pick_targets(t, consume(mixed));
     return op_linear_dropout(t, consume(mixed), &layer->output, layer->output_dropout, residual);
 }
 

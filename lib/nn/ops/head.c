@@ -135,7 +135,8 @@ static tensor *pick_targets(tape *t, tensor *x) {
 void op_head(tape *t, tensor *x, const output_layer *layer, head_options options) {
     CHECK(!is_split(layer->weight) || !(layer->bias || options.ranks_labels));
     CHECK(layer->logits.cap == 0 || !options.ranks_labels);
-    CHECK(!layer->bias || !t->rows->capacity.filler_tokens); /* a filler target would add to a bias's gradient */
+    /* A filler target would add to a bias's gradient, unless it has a weight, which is 0. */
+    CHECK(!layer->bias || !t->rows->capacity.filler_tokens || t->rows->target_weights);
     const head_saved s = {layer->weight, x, pick_targets(t, x)};
     chunked_softmax(t, s.picked, layer, options);
     RECORD(t, true, NULL, head_backward, s);

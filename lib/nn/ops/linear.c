@@ -9,6 +9,14 @@ typedef struct {
     tensor *lowered; /* dropout(x) downs^T */
 } linear_saved;
 
+static product product_in(const tape *t, const linear_layer *layer, const parameter *weight, bool transposed,
+                          int64_t rows) {
+    product p = product_of(t, weight, transposed, rows);
+    if (layer->on_targets)
+        p.fillers = t->rows->fillers.targets;
+    return p;
+}
+
 /* ---- LoRA ---- */
 
 static int64_t rank_of(const linear_layer *layer) {
@@ -22,14 +30,14 @@ static int joined_modules(const tape *t, const linear_layer *layer) {
 }
 
 static product lowering(const tape *t, const linear_saved *s, int first) {
-    product p = product_of(t, s->layer->downs, false, s->x->rows);
+    product p = product_in(t, s->layer, s->layer->downs, false, s->x->rows);
     p.first_output = first * rank_of(s->layer);
     p.outputs = joined_modules(t, s->layer) * rank_of(s->layer);
     return p;
 }
 
 static product raising(const tape *t, const linear_saved *s, const low_rank *part) {
-    product p = product_of(t, part->up, false, s->out->rows);
+    product p = product_in(t, s->layer, part->up, false, s->out->rows);
     p.in_stride = s->lowered->width;
     p.out_stride = s->out->width;
     p.factor = part->scale;
@@ -115,7 +123,7 @@ static bool layer_trains(const linear_layer *layer) {
 
 static void linear_backward(tape *t, const void *saved) {
     const linear_saved *s = saved;
-    const product p = product_of(t, s->layer->weight, s->layer->transposed, s->x->rows);
+    const product p = product_in(t, s->layer, s->layer->weight, s->layer->transposed, s->x->rows);
     if (layer_trains(s->layer))
         tape_restore(t, s->x);
     product_weight_grad(t, &p, s->x->data, s->out->grad);
@@ -143,7 +151,7 @@ static void sum_outputs(tape *t, process_group *sharers, tensor *out, const tens
 }
 
 tensor *op_linear(tape *t, tensor *x, const linear_layer *layer, tensor *residual) {
-    const product p = product_of(t, layer->weight, layer->transposed, x->rows);
+    const product p = product_in(t, layer, layer->weight, layer->transposed, x->rows);
     CHECK(x->width == product_inputs(&p));
     tape_save_or_remake(t, x, layer_trains(layer));
     tape_read(t, residual);
@@ -162,6 +170,7 @@ tensor *op_linear(tape *t, tensor *x, const linear_layer *layer, tensor *residua
 }
 
 tensor *op_linear_dropout(tape *t, tensor *x, const linear_layer *layer, dropout_site dropout, tensor *residual) {
+    dropout.on_targets = layer->on_targets;
     if (tape_mask(t, dropout).rate == 0)
         return op_linear(t, x, layer, residual);
     tensor *projected = op_linear(t, x, layer, NULL);

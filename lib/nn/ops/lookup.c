@@ -41,3 +41,41 @@ tensor *op_add_rows(tape *t, tensor *x, const parameter *table, int64_t first_ro
     tensor *out = tape_tensor_reusing(t, x);
     return look_up(t, (lookup_saved){table, first_row * table->columns, which, -1, x, out}, values);
 }
+
+tensor *op_add_embedding(tape *t, tensor *x, const parameter *table, const row_index *which, int32_t padding_id) {
+    tape_read(t, x);
+    const activation *values = x->data;
+    return look_up(t, (lookup_saved){table, 0, which, padding_id, x, tape_tensor_reusing(t, x)}, values);
+}
+
+/* ---- From a row for each token to a row for each target, and back ---- */
+
+typedef struct {
+    tensor *x, *out;
+    const int32_t *inverse; /* for each row of x, its place in `out`, or -1 */
+} move_saved;
+
+static void move_backward(tape *t, const void *saved) {
+    const move_saved *s = saved;
+    bool accumulate;
+    activation *x_grad = tape_grad(t, s->x, &accumulate);
+    LAUNCH(t->device, gather_rows, .rows = s->x->rows, .width = s->x->width, .index = s->inverse, .table = s->out->grad,
+           .table_type = t->device->activation_type, .addend = accumulate ? x_grad : NULL, .out = x_grad);
+}
+
+static tensor *move_rows(tape *t, tensor *x, int64_t rows, const int32_t *index, const int32_t *inverse) {
+    tape_read(t, x);
+    const move_saved s = {x, tape_tensor(t, rows, x->width), inverse};
+    LAUNCH(t->device, gather_rows, .rows = rows, .width = x->width, .index = index, .table = x->data,
+           .table_type = t->device->activation_type, .out = s.out->data);
+    RECORD(t, x->needs_grad, s.out, move_backward, s);
+    return s.out;
+}
+
+tensor *op_pick_targets(tape *t, tensor *x) {
+    return move_rows(t, x, t->rows->shape.targets, t->rows->target_rows, t->rows->target_places);
+}
+
+tensor *op_place_targets(tape *t, tensor *x) {
+    return move_rows(t, x, t->rows->shape.tokens, t->rows->target_places, t->rows->target_rows);
+}

@@ -26,6 +26,7 @@ typedef struct {
     int low_rank_count;
     low_rank low_ranks[MOST_LOW_RANKS];
     row_sections sections; /* of its first module's outputs, which tensor parallelism splits one by one */
+    bool on_targets;       /* its input has a row for each target, from op_pick_targets */
 } linear_layer;
 
 /* Whether each rank of a tensor-parallel group has some of the layer's inputs, or some of its outputs. */
@@ -57,6 +58,13 @@ typedef struct {
 tensor *op_embed(tape *t, const parameter *table, int32_t padding_id);
 /* x + each token's row of the table, counted from `first_row`. */
 tensor *op_add_rows(tape *t, tensor *x, const parameter *table, int64_t first_row, const row_index *which);
+/* The same from row 0, where the row of `padding_id` (-1 for none) gets no gradient. */
+tensor *op_add_embedding(tape *t, tensor *x, const parameter *table, const row_index *which, int32_t padding_id);
+/* The rows of the tokens that have a target: [targets, width]. Row by row, ops take such a tensor as any other, if
+ * their linear layer or dropout site says `on_targets`. */
+tensor *op_pick_targets(tape *t, tensor *x);
+/* The way back, with zeros for the other tokens. */
+tensor *op_place_targets(tape *t, tensor *x);
 
 /* Element by element, on tensors of one shape. */
 tensor *op_add(tape *t, tensor *a, tensor *b);

@@ -138,8 +138,9 @@ typedef enum {
     INIT_ZEROS,
     INIT_ONES,
     INIT_STANDARD_NORMAL,
-    INIT_UNIFORM,  /* within `gain` / sqrt(columns) */
-    INIT_LOG_RATE, /* the logarithm of a decay rate that is uniform from 0.01 to 16 */
+    INIT_UNIFORM,   /* within `gain` / sqrt(columns) */
+    INIT_LOG_RATE,  /* the logarithm of a decay rate that is uniform from 0.01 to 16 */
+    INIT_SINUSOIDS, /* a row is a position, and its columns are sines and cosines in turn */
 } view_init;
 
 typedef struct {

@@ -4,6 +4,11 @@
 
 enum { PIECE_FLOATS = 65536 };
 
+static float sinusoid(int64_t position, int64_t column, int64_t width) {
+    const double angle = (double)position / pow(10000, (double)(column - column % 2) / (double)width);
+    return (float)(column % 2 ? cos(angle) : sin(angle));
+}
+
 /* Elements [first, first + count) of the whole tensor. */
 static void randomize_run(const tensor_view *view, uint64_t key, float deviation, int64_t first, int64_t count,
                           float *out) {
@@ -17,6 +22,9 @@ static void randomize_run(const tensor_view *view, uint64_t key, float deviation
     else if (view->init == INIT_LOG_RATE)
         for (int64_t i = 0; i < count; i++)
             out[i] = (float)log(0.01 + (16 - 0.01) * random_uniform(key, (uint64_t)(first + i)));
+    else if (view->init == INIT_SINUSOIDS)
+        for (int64_t i = 0; i < count; i++)
+            out[i] = sinusoid((first + i) / columns, (first + i) % columns, columns);
     else
         for (int64_t i = 0; i < count; i++)
             out[i] = view->init == INIT_ONES ? 1.0F : 0.0F;

@@ -15,7 +15,9 @@ enum {
     TARGET_ROWS,
     TARGET_LABELS,
     TARGET_PLACES,
-    TARGET_WEIGHTS, /* last, since most objectives do without it */
+    TARGET_WEIGHTS, /* most objectives do without it */
+    TOKEN_TYPES,    /* these are an encoder's */
+    TARGET_KEYS = TOKEN_TYPES + 2,
     ARRAYS
 };
 
@@ -28,7 +30,9 @@ static int32_t *staged(const ragged_batch *rows, int which) {
 }
 
 static int64_t arrays_bytes(const ragged_batch *rows) {
-    const int64_t arrays = rows->capacity.weighs_targets ? ARRAYS : TARGET_WEIGHTS;
+    const int64_t arrays = rows->capacity.for_encoder      ? ARRAYS
+                           : rows->capacity.weighs_targets ? TOKEN_TYPES
+                                                           : TARGET_WEIGHTS;
     return arrays * (rows->capacity.tokens + 1) * (int64_t)sizeof(int32_t);
 }
 
@@ -61,6 +65,10 @@ void ragged_init(ragged_batch *rows, device *on, ragged_capacity capacity) {
     rows->target_labels = array_in(rows, arrays, TARGET_LABELS);
     rows->target_places = array_in(rows, arrays, TARGET_PLACES);
     rows->target_weights = capacity.weighs_targets ? (float *)array_in(rows, arrays, TARGET_WEIGHTS) : NULL;
+    if (capacity.for_encoder) {
+        rows->token_types = index_in(rows, arrays, TOKEN_TYPES);
+        rows->target_keys = (uint32_t *)array_in(rows, arrays, TARGET_KEYS);
+    }
     rows->statistics = device_take(on, capacity.tokens * (int64_t)sizeof *rows->statistics);
     if (capacity.image_size)
         rows->pixels = device_take(on, capacity.tokens * image_bytes(rows));
@@ -91,6 +99,20 @@ static void stage_record(ragged_batch *rows, const int32_t *ids, int64_t count, 
     shape->longest_record = MAX(shape->longest_record, length);
 }
 
+/* What an encoder reads besides, for the record of `count` ids that was staged last. `types` may be NULL. */
+static void stage_for_encoder(ragged_batch *rows, const int32_t *types, int64_t count) {
+    const int64_t prompt = rows->capacity.prompt_rows, start = rows->shape.tokens - count - prompt;
+    const int32_t padding_id = rows->capacity.first_position - 1;
+    int32_t next = rows->capacity.first_position;
+    CHECK(rows->shape.past == 0);
+    for (int64_t at = 0; at < prompt + count; at++) {
+        /* Under a prompt, peft gives the model no ids to tell the padding by. */
+        const bool is_padding = !prompt && staged(rows, IDS)[start + at] == padding_id;
+        staged(rows, POSITIONS)[start + at] = is_padding ? padding_id : next++;
+        staged(rows, TOKEN_TYPES)[start + at] = types && at >= prompt ? types[at - prompt] : 0;
+    }
+}
+
 /* `token` is -1 for a filler. */
 static void stage_target(ragged_batch *rows, int64_t token, int32_t label, float weight) {
     const int64_t place = rows->shape.targets++;
@@ -98,20 +120,27 @@ static void stage_target(ragged_batch *rows, int64_t token, int32_t label, float
     staged(rows, TARGET_LABELS)[place] = label;
     if (token >= 0)
         staged(rows, TARGET_PLACES)[token] = (int32_t)place;
+    if (rows->capacity.for_encoder)
+        staged(rows, TARGET_KEYS)[place] = token >= 0 ? staged(rows, TOKEN_KEYS)[token] : 0;
     if (rows->capacity.weighs_targets)
         memcpy(staged(rows, TARGET_WEIGHTS) + place, &weight, sizeof weight);
     else
-        CHECK(weight == 1);
+        CHECK(weight == 1 || token < 0);
+}
+
+/* The row of a target at `position` among the `length` own tokens of the record that was staged last. */
+static int64_t target_row(const ragged_batch *rows, int64_t position, int64_t length) {
+    return rows->shape.tokens - length + (rows->capacity.for_encoder ? -rows->capacity.prompt_rows : position);
 }
 
 /* Those of `record`, which was staged last and has `length` tokens of its own. */
 static void stage_targets(ragged_batch *rows, const batch_targets *targets, int64_t record, int64_t length) {
-    const int64_t first = targets_first(targets, record), start = rows->shape.tokens - length;
+    const int64_t first = targets_first(targets, record);
     for (int64_t i = first; i < first + targets_count(targets, record); i++) {
         const loss_target *each = &targets->all.items[i];
-        CHECK(each->position >= 0 && each->position < length &&
-              staged(rows, TARGET_PLACES)[start + each->position] < 0);
-        stage_target(rows, start + each->position, each->label, each->weight);
+        const int64_t row = target_row(rows, each->position, length);
+        CHECK(each->position >= 0 && each->position < length && staged(rows, TARGET_PLACES)[row] < 0);
+        stage_target(rows, row, each->label, each->weight);
     }
 }
 
@@ -124,6 +153,9 @@ static void stage_filler_records(ragged_batch *rows, int64_t records, int64_t to
         const int64_t length = (tokens + record) / records;
         for (int which = IDS; which <= TOKEN_KEYS; which += 2)
             memcpy(staged(rows, which) + shape->tokens, staged(rows, which) + *longest,
+                   (size_t)length * sizeof(int32_t));
+        if (rows->capacity.for_encoder)
+            memcpy(staged(rows, TOKEN_TYPES) + shape->tokens, staged(rows, TOKEN_TYPES) + *longest,
                    (size_t)length * sizeof(int32_t));
         for (int64_t position = 0; position < length; position++)
             staged(rows, TARGET_PLACES)[shape->tokens++] = -1;
@@ -154,19 +186,21 @@ static void round_sizes(ragged_batch *rows) {
         round_records(rows);
     rows->fillers.targets = gpu_row_bucket(shape->targets) - shape->targets;
     for (int64_t i = 0; i < rows->fillers.targets; i++)
-        stage_target(rows, -1, 0, 1);
+        stage_target(rows, -1, 0, 0);
 }
 
 static void upload(ragged_batch *rows, device *on) {
     for (int which = IDS; which <= (rows->capacity.prompt_rows ? PROMPT_PLACES : POSITIONS); which += 2)
         row_order(staged(rows, which), rows->shape.tokens, staged(rows, which + 1));
+    if (rows->capacity.for_encoder)
+        row_order(staged(rows, TOKEN_TYPES), rows->shape.tokens, staged(rows, TOKEN_TYPES + 1));
     device_write(on, rows->ids.index, rows->staging, arrays_bytes(rows));
     rows->next_cached = 0;
 }
 
 int64_t ragged_load(ragged_batch *rows, device *on, const data_batch *batch, const batch_targets *targets,
                     batch_place place, int64_t first, int64_t end) {
-    const int32_t *ids = batch_integers(batch, &input_ids_array);
+    const int32_t *ids = batch_integers(batch, &input_ids_array), *types = batch_integers(batch, &token_types_array);
     const int64_t room = rows->capacity.tokens - rows->capacity.filler_tokens;
     rows->shape = rows->fillers = (ragged_shape){0};
     int64_t record = first;
@@ -179,6 +213,8 @@ int64_t ragged_load(ragged_batch *rows, device *on, const data_batch *batch, con
         const uint64_t row_key = random_bits(place.step_key, (uint64_t)(place.first_row + row));
         stage_record(rows, ids ? ids + batch_first_token(batch, record) : NULL, length,
                      random_bits(row_key, (uint64_t)(record - batch_first_record(batch, row))));
+        if (rows->capacity.for_encoder)
+            stage_for_encoder(rows, types ? types + batch_first_token(batch, record) : NULL, length);
         stage_targets(rows, targets, record, length);
     }
     if (rows->capacity.filler_tokens && rows->shape.targets)
@@ -200,7 +236,9 @@ void ragged_load_text(ragged_batch *rows, device *on, const int32_t *ids, int64_
     CHECK(known < count && (known == 0 || (rows->caching && past == rows->shape.past + rows->shape.tokens)));
     rows->shape = (ragged_shape){.past = past};
     stage_record(rows, ids, count, 0);
-    stage_target(rows, rows->shape.tokens - 1, 0, 1);
+    if (rows->capacity.for_encoder)
+        stage_for_encoder(rows, NULL, count);
+    stage_target(rows, target_row(rows, count - 1, count), 0, 1);
     upload(rows, on);
 }
 

@@ -4,7 +4,8 @@
  *
  * For a GPU the sizes are rounded up, so that a few graphs and library plans serve all batches. *Filler* records repeat
  * the start of the longest record, so their activations are as finite as its own. They have no target, and filler
- * targets have no token, so both add exact zeros to every gradient. The rounding follows from the rows alone. */
+ * targets have no token and no weight, so both add exact zeros to every gradient. The rounding follows from the rows
+ * alone. */
 #pragma once
 
 #include "compute/device.h"
@@ -18,6 +19,11 @@ typedef struct {
     int64_t image_size;    /* or 0 */
     int64_t filler_tokens; /* of `tokens`, those that no real record may take; with 0, nothing is rounded */
     bool weighs_targets;   /* without it, every target's weight must be 1 */
+    /* Tokens have types, and a record's one target lies at its first row, wherever the objective put it. */
+    bool for_encoder;
+    /* If not 0, RoBERTa's positions: they count from here, and pass over the tokens whose id is one less. Those get
+     * that id as their position. */
+    int32_t first_position;
 } ragged_capacity;
 
 ragged_capacity ragged_with_fillers(ragged_capacity real);
@@ -38,6 +44,8 @@ typedef struct {
     ragged_shape shape;
     ragged_shape fillers;                    /* how many of the last tokens, records and targets are fillers */
     row_index ids, positions, prompt_places; /* [tokens] */
+    row_index token_types;                   /* [tokens], for an encoder */
+    uint32_t *target_keys;                   /* [targets], for an encoder: their tokens' keys */
     uint32_t *token_keys;                    /* [tokens], for dropout */
     int32_t *offsets;                        /* [records + 1] */
     int32_t *target_rows;                    /* [targets]: the token whose output predicts the label */

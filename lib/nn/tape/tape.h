@@ -174,9 +174,10 @@ typedef struct {
     float rate;
     uint32_t site;
     uint32_t first_part, first_column; /* as in dropout_mask */
+    bool on_targets;                   /* the tensor has a row for each target, which gets its token's mask */
 } dropout_site;
 
 static inline dropout_mask tape_mask(const tape *t, dropout_site at) {
-    return (dropout_mask){t->recording || t->masks ? at.rate : 0, at.site, t->rows->token_keys, at.first_part,
-                          at.first_column};
+    return (dropout_mask){t->recording || t->masks ? at.rate : 0, at.site,
+                          at.on_targets ? t->rows->target_keys : t->rows->token_keys, at.first_part, at.first_column};
 }

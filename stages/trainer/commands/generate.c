@@ -160,6 +160,10 @@ static bool open_model(generator *self, const char *typed, error *err) {
         return false;
     if (self->session.model.architecture.input == INPUT_PIXELS)
         return fail(err, ERR_INPUT, "%s reads images and cannot generate; `gradpipe predict` asks it", typed);
+    if (self->session.model.architecture.is_encoder)
+        return fail(err, ERR_INPUT, "%s is an encoder, which classifies a text and cannot generate one; %s", typed,
+                    self->session.model.tuning.classes ? "`gradpipe predict` asks it"
+                                                       : "train it with run.task = classify");
     return !self->session.model.tuning.classes ||
            fail(err, ERR_INPUT, "%s is a classifier; `gradpipe predict` asks it", typed);
 }

@@ -106,7 +106,7 @@ static void fit_text(token_list *ids) {
     EACH (id, closing)
         if (ids->count < most)
             PUSH(ids, *id);
-    const int64_t pad_id = adapter_prompt_rows(&session.model.tuning.adapter)
+    const int64_t pad_id = adapter_prompt_rows(&session.model.tuning.adapter) || session.model.architecture.is_encoder
                                ? -1
                                : json_get_integer(session.model.architecture.json, "pad_token_id", -1);
     while (ids->count > 1 && ids->items[ids->count - 1] == pad_id)

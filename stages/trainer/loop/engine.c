@@ -20,7 +20,7 @@ engine *engine_new(const model_spec *spec, const objective *goal, device *on, ra
     self->schedule = &local_schedule;
     self->model = model_new(spec, on, capacity.record_tokens, frozen);
     self->tape = (tape){.device = on, .rows = &self->rows};
-    ragged_init(&self->rows, on, capacity);
+    ragged_init(&self->rows, on, model_capacity(spec->architecture, capacity));
     if (!spec->layout.layers_are_remote) /* servers do not send their layers' sums */
         self->tape.sums = block_sums_open(&self->model->sums, on, capacity.tokens);
     list_metrics(self, goal->metrics);

@@ -112,13 +112,18 @@ static bool check_options(const trainer *self, const json_t *data, error *err) {
 
 bool trainer_read_dataset(trainer *self, error *err) {
     const json_t *data = stage_fact(self->stage, "data");
-    batch_schema schema = {data, .vocabulary = self->architecture.vocabulary};
+    batch_schema schema = {data, .vocabulary = self->architecture.vocabulary,
+                           .token_types = self->architecture.token_types};
     if (!read_counts(self, &schema, err) || !read_lists(self, data, err) || !check_options(self, data, err))
         return false;
     self->tuning = trainer_tuning(self, json_object_get(data, "classes"));
     if (!read_problem(self, data, err) || !read_image_size(self, &schema, err) ||
         (self->architecture.input == INPUT_PIXELS && !check_image_head(self, err)))
         return false;
+    if (self->architecture.is_encoder && !self->tuning.classes)
+        return fail(err, ERR_INPUT,
+                    "a %s is an encoder, which only classifies, and the loader's fact `data` has no classes",
+                    self->architecture.family->type);
     const objective *goal =
         plan_objective(&(plan_inputs){&self->architecture, self->tuning, .image_size = schema.image_size});
     if (!objective_check_options(goal, err))

@@ -19,6 +19,9 @@ void trainer_publish_model(trainer *self) {
                                             self->source.base.has_weights));
     if (self->source.classes && self->source.problem)
         json_object_set_new(fact, "problem", json_string(head_problem_name(self->source.problem)));
+    if (architecture->is_encoder)
+        json_object_update_new(
+            fact, json_build("{sb sI}", "encoder", true, "token_types", MAX(architecture->token_types, 1)));
     if (architecture->wrapper)
         json_object_set_new(fact, "wrapper", json_string(architecture->wrapper->type));
     if (architecture->input == INPUT_PIXELS)

@@ -29,7 +29,8 @@ static void run_pass(model *outline) {
     const int64_t prompt_rows = adapter_prompt_rows(&outline->tuning.adapter);
     ragged_batch rows;
     ragged_init(&rows, on,
-                (ragged_capacity){prompt_rows + 1, prompt_rows + 1, prompt_rows, .image_size = reads_pixels ? 7 : 0});
+                model_capacity(outline->architecture, (ragged_capacity){prompt_rows + 1, prompt_rows + 1, prompt_rows,
+                                                                        .image_size = reads_pixels ? 7 : 0}));
     if (reads_pixels)
         ragged_load_image(&rows, on, NULL);
     else

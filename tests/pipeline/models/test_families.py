@@ -93,7 +93,7 @@ def test_the_peers_of_a_swarm_agree(tmp_path, name):
 @each_case(never)
 def test_through_block_servers(tmp_path, name):
     case = FAMILY_CASES[name]
-    model, layers = lively(tmp_path, case), case.text_config["num_hidden_layers"]
+    model, layers = lively(tmp_path, case), case.text_config.get("num_hidden_layers") or case.config["n_layers"]
     settings = {"trainer__tune": "deep_prompt", "trainer__prompt_len": 3, "loader__pack": False}
     local, run = (case.run(tmp_path, each, model, **settings) for each in ("local", "run"))
     if "remote" in case.refuses:

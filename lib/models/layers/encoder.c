@@ -1,0 +1,46 @@
+#include "models/layers/encoder.h"
+
+typedef struct {
+    norm_layer attention_norm, mlp_norm;
+    attention_layer attention;
+    mlp_layer mlp;
+    bool on_targets;
+} encoder_layer;
+
+static tensor *attend(tape *t, const encoder_layer *w, tensor *x, tensor *residual) {
+    return attention_apply(t, &w->attention, x, w->on_targets ? consume(op_pick_targets(t, residual)) : residual);
+}
+
+static tensor *finish(tape *t, const encoder_layer *w, tensor *x) {
+    return w->on_targets ? op_place_targets(t, consume(x)) : x;
+}
+
+static tensor *forward_norm_last(tape *t, const void *weights, tensor *x) {
+    const encoder_layer *w = weights;
+    x = op_norm(t, consume(attend(t, w, x, x)), &w->attention_norm);
+    return finish(t, w, op_norm(t, consume(mlp_apply(t, &w->mlp, x, x)), &w->mlp_norm));
+}
+
+static tensor *forward_norm_first(tape *t, const void *weights, tensor *x) {
+    const encoder_layer *w = weights;
+    x = attend(t, w, w->attention_norm.weight ? consume(op_norm(t, x, &w->attention_norm)) : x, x);
+    return finish(t, w, mlp_apply(t, &w->mlp, consume(op_norm(t, x, &w->mlp_norm)), x));
+}
+
+void encoder_declare(model *self, const char *stack, int64_t index, const encoder_options *options) {
+    const model_architecture *config = self->architecture;
+    const scope in = scope_new(self, "%s.%" PRId64 ".", stack, index);
+    CHECK(options->attention.layout.bidirectional && (options->attention_norm || options->norm_first));
+    encoder_layer *w = NEW(encoder_layer);
+    attention_declare(&in, &w->attention, &options->attention);
+    if (options->attention_norm)
+        w->attention_norm = norm_declare(&in, options->attention_norm, config->width, options->norm);
+    mlp_declare(&in, &w->mlp, &options->mlp);
+    w->mlp_norm = norm_declare(&in, options->mlp_norm, config->width, options->norm);
+    /* A block server is not told where the targets are. */
+    w->on_targets = options->head_reads_first_token && index == config->layers - 1 && !self->layout.served.end;
+    w->attention.output.on_targets = w->mlp.up.on_targets = w->mlp.down.on_targets = w->on_targets;
+    if (index == 0)
+        self->first_layer = self->blocks.count;
+    PUSH(&self->blocks, (block){options->norm_first ? forward_norm_first : forward_norm_last, w, .groups = {in.group}});
+}
