@@ -10,10 +10,12 @@
 #include "base/options.h"
 #include "nn/ops/head.h"
 #include "parallel/named_sums.h"
+#include "wire/problem.h"
 
 /* What an objective is chosen by. */
 typedef struct {
     bool reads_images, has_classes;
+    head_problem head;
 } learning_problem;
 
 /* What the head found for a whole batch, on the host. */
@@ -21,6 +23,8 @@ typedef struct {
     const data_batch *batch;
     const batch_targets *targets;
     const softmax_statistics *statistics; /* one for each target */
+    const float *outputs;                 /* [targets, classes]: the logits, if the head fits values */
+    const int32_t *predictions; /* each target's likeliest class, in an evaluation of a head that ranks labels */
 } head_results;
 
 typedef struct {
@@ -48,6 +52,8 @@ typedef struct {
 
 /* A line O(name) stands for `name_objective`. The first that applies is taken. */
 #define OBJECTIVES(O) \
+    O(multi_label)    \
+    O(regression)     \
     O(image)          \
     O(classify)       \
     O(causal_lm)

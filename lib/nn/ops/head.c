@@ -85,8 +85,17 @@ static softmax_grad_args chunk_softmax(const tape *t, const product *p, head_opt
                                .weights = rows->target_weights ? rows->target_weights + first : NULL};
 }
 
+static void fit_values(tape *t, const product *p, value_loss_kind kind, int64_t first, activation *logits) {
+    const ragged_batch *rows = t->rows;
+    const int64_t width = p->weight->rows, start = MIN(first, rows->capacity.value_records) * width;
+    CHECK(width == rows->capacity.value_width);
+    LAUNCH(t->device, value_loss, .rows = p->rows, .width = width, .stride = p->out_stride, .kind = kind,
+           .tokens = rows->target_rows + first, .wanted = rows->label_values + start, .logits = logits,
+           .outputs = rows->outputs + start, .with_gradient = t->recording, .scale = t->gradient_scale / (float)width);
+}
+
 /* When recording, `picked` ends up holding its own gradient, or this rank's term of it. */
-static void chunked_softmax(tape *t, tensor *picked, const output_layer *layer, head_options options) {
+static void chunked_loss(tape *t, tensor *picked, const output_layer *layer, head_options options) {
     const parameter *weight = layer->weight;
     device *on = t->device;
     const int64_t stride = logit_stride(layer), most = chunk_rows(t, widest_stride(t, weight), !weight->group->frozen);
@@ -99,7 +108,13 @@ static void chunked_softmax(tape *t, tensor *picked, const output_layer *layer, 
         const softmax_grad_args softmax = chunk_softmax(t, &p, options, layer->logits.cap, first, logits);
         activation *x = activation_at(on, picked->data, first * picked->width);
         product_forward(t, &p, x, NULL, bias_values(layer), logits);
-        take_softmax(t, weight, &softmax, most);
+        if (options.fits_values)
+            fit_values(t, &p, options.value_loss, first, logits);
+        else
+            take_softmax(t, weight, &softmax, most);
+        if (options.ranks_labels && !t->recording && t->rows->predictions)
+            LAUNCH(on, argmax, .rows = p.rows, .width = weight->rows, .stride = stride, .logits = logits,
+                   .out = t->rows->predictions + first);
         if (!t->recording)
             continue;
         bias_backward(t, layer->bias, &(tensor){p.rows, stride, .grad = logits});
@@ -133,12 +148,12 @@ static tensor *pick_targets(tape *t, tensor *x) {
 }
 
 void op_head(tape *t, tensor *x, const output_layer *layer, head_options options) {
-    CHECK(!is_split(layer->weight) || !(layer->bias || options.ranks_labels));
-    CHECK(layer->logits.cap == 0 || !options.ranks_labels);
+    CHECK(!is_split(layer->weight) || !(layer->bias || options.ranks_labels || options.fits_values));
+    CHECK(layer->logits.cap == 0 || !(options.ranks_labels || options.fits_values));
     /* A filler target would add to a bias's gradient, unless it has a weight, which is 0. */
     CHECK(!layer->bias || !t->rows->capacity.filler_tokens || t->rows->target_weights);
     const head_saved s = {layer->weight, x, pick_targets(t, x)};
-    chunked_softmax(t, s.picked, layer, options);
+    chunked_loss(t, s.picked, layer, options);
     RECORD(t, true, NULL, head_backward, s);
 }
 

@@ -17,8 +17,14 @@ typedef struct {
 } output_layer;
 
 typedef struct {
-    float smoothing;   /* the share of each label that is spread evenly over all outputs */
-    bool ranks_labels; /* fills in `label_rank`; not for a split weight, nor with a cap */
+    float smoothing; /* the share of each label that is spread evenly over all outputs */
+    /* Fills in `label_rank` and, unless the tape records, the rows' `predictions` if they have room for those. Not for
+     * a split weight, nor with a cap. */
+    bool ranks_labels;
+    /* In place of the softmax, each logit has `value_loss` against the rows' `label_values`, and a target's loss is
+     * their mean. The logits are left in the rows' `outputs`. The same limits hold. */
+    bool fits_values;
+    value_loss_kind value_loss;
 } head_options;
 
 /* Leaves the softmax statistics of each target in the tape's rows. They give its label's log-probability:

@@ -70,10 +70,18 @@ void ragged_init(ragged_batch *rows, device *on, ragged_capacity capacity) {
         rows->target_keys = (uint32_t *)array_in(rows, arrays, TARGET_KEYS);
     }
     rows->statistics = device_take(on, capacity.tokens * (int64_t)sizeof *rows->statistics);
+    if (capacity.predicts_classes)
+        rows->predictions = device_take(on, capacity.tokens * (int64_t)sizeof *rows->predictions);
+    const int64_t value_bytes = capacity.value_records * capacity.value_width * (int64_t)sizeof(float);
+    if (value_bytes) {
+        rows->label_values = device_take(on, value_bytes);
+        rows->outputs = device_take(on, value_bytes);
+    }
     if (capacity.image_size)
         rows->pixels = device_take(on, capacity.tokens * image_bytes(rows));
     /* The next pass's rows arrive while this one's may still wait. */
     device_reserve_writes(on, 2 * (round_up(arrays_bytes(rows), GPU_UPLOAD_SLOT_BYTES) +
+                                   round_up(value_bytes, GPU_UPLOAD_SLOT_BYTES) +
                                    round_up(capacity.tokens * image_bytes(rows), GPU_UPLOAD_SLOT_BYTES)));
 }
 
@@ -208,6 +216,8 @@ int64_t ragged_load(ragged_batch *rows, device *on, const data_batch *batch, con
         const int64_t length = batch_record_length(batch, record);
         if (record > first && rows->shape.tokens + rows->capacity.prompt_rows + length > room)
             break;
+        if (rows->label_values && record - first == rows->capacity.value_records)
+            break;
         while (batch_first_record(batch, row + 1) <= record)
             row++;
         const uint64_t row_key = random_bits(place.step_key, (uint64_t)(place.first_row + row));
@@ -220,6 +230,10 @@ int64_t ragged_load(ragged_batch *rows, device *on, const data_batch *batch, con
     if (rows->capacity.filler_tokens && rows->shape.targets)
         round_sizes(rows);
     upload(rows, on);
+    if (rows->label_values)
+        device_write(on, rows->label_values,
+                     batch_floats(batch, &label_values_array) + first * rows->capacity.value_width,
+                     (record - first) * rows->capacity.value_width * (int64_t)sizeof(float));
     if (rows->pixels)
         device_write(on, rows->pixels, batch_bytes(batch, &pixels_array) + first * image_bytes(rows),
                      (record - first) * image_bytes(rows));

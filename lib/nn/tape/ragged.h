@@ -24,6 +24,9 @@ typedef struct {
     /* If not 0, RoBERTa's positions: they count from here, and pass over the tokens whose id is one less. Those get
      * that id as their position. */
     int32_t first_position;
+    bool predicts_classes; /* there is room for `predictions` */
+    /* If a record's one target has label_values: how many, and the most records of a pass. Otherwise 0. */
+    int64_t value_width, value_records;
 } ragged_capacity;
 
 ragged_capacity ragged_with_fillers(ragged_capacity real);
@@ -53,7 +56,9 @@ typedef struct {
     int32_t *target_places;                  /* [tokens]: the inverse of target_rows, or -1 */
     float *target_weights;                   /* [targets], if the capacity weighs them; else NULL */
     softmax_statistics *statistics;          /* [targets]: the head's result */
-    uint8_t *pixels;                         /* [records, image_size, image_size, 3] */
+    int32_t *predictions;                    /* [targets]: the likeliest class, which an evaluation leaves; or NULL */
+    float *label_values, *outputs; /* [real targets, value_width]: what the head should give, and what it gave */
+    uint8_t *pixels;               /* [records, image_size, image_size, 3] */
     /* If set, ops keep what the record's next pass needs: see ragged_next_cache. */
     bool caching;
     VECTOR(void *) cache;

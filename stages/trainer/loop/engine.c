@@ -29,8 +29,14 @@ engine *engine_new(const model_spec *spec, const objective *goal, device *on, ra
     return self;
 }
 
-void engine_free(engine *self) {
+static void release_results(engine *self) {
     device_host_release(self->device, self->statistics);
+    device_host_release(self->device, self->predictions);
+    device_host_release(self->device, self->outputs);
+}
+
+void engine_free(engine *self) {
+    release_results(self);
     targets_free(&self->targets);
     free(self->metrics.items);
     free(self->results.items);
@@ -93,8 +99,16 @@ void engine_prepare_tape(engine *self, const engine_job *job) {
 
 void engine_fetch_statistics(engine *self) {
     const int64_t targets = self->rows.shape.targets - self->rows.fillers.targets;
-    device_fetch(self->device, STREAM_MAIN, self->statistics + self->statistics_count, self->rows.statistics,
-                 targets * (int64_t)sizeof *self->statistics);
+    const int64_t first = self->statistics_count, width = self->rows.capacity.value_width;
+    if (width)
+        device_fetch(self->device, STREAM_MAIN, self->outputs + first * width, self->rows.outputs,
+                     targets * width * (int64_t)sizeof *self->outputs);
+    else
+        device_fetch(self->device, STREAM_MAIN, self->statistics + first, self->rows.statistics,
+                     targets * (int64_t)sizeof *self->statistics);
+    if (self->rows.predictions && !self->tape.recording)
+        device_fetch(self->device, STREAM_MAIN, self->predictions + first, self->rows.predictions,
+                     targets * (int64_t)sizeof *self->predictions);
     self->statistics_count += targets;
 }
 
@@ -126,9 +140,13 @@ static void choose_targets(engine *self, const data_batch *batch) {
     objective_choose_targets(self->objective, batch, &self->targets);
     const int64_t count = (int64_t)self->targets.all.count;
     if (count >= self->statistics_room) {
-        device_host_release(self->device, self->statistics);
-        self->statistics_room = 2 * count + 1;
-        self->statistics = device_host_take(self->device, self->statistics_room * (int64_t)sizeof *self->statistics);
+        const int64_t room = self->statistics_room = 2 * count + 1, width = self->rows.capacity.value_width;
+        release_results(self);
+        self->statistics = device_host_take(self->device, room * (int64_t)sizeof *self->statistics);
+        if (self->rows.predictions)
+            self->predictions = device_host_take(self->device, room * (int64_t)sizeof *self->predictions);
+        if (width)
+            self->outputs = device_host_take(self->device, room * width * (int64_t)sizeof *self->outputs);
     }
     self->statistics_count = 0;
 }
@@ -165,6 +183,10 @@ static void collect_timings(engine *self) {
     self->timings.count = 0;
 }
 
+head_results engine_head_results(const engine *self, const data_batch *batch) {
+    return (head_results){batch, &self->targets, self->statistics, self->outputs, self->predictions};
+}
+
 void engine_collect(engine *self, const data_batch *batch) {
     device_wait(self->device, STREAM_MAIN);
     collect_timings(self);
@@ -174,7 +196,7 @@ void engine_collect(engine *self, const data_batch *batch) {
     if (self->tally.abandoned)
         return;
     CHECK(self->statistics_count == (int64_t)self->targets.all.count);
-    const head_results found = {batch, &self->targets, self->statistics};
+    const head_results found = engine_head_results(self, batch);
     for (int64_t record = 0; record < batch->record_count; record++) {
         const record_loss loss = self->objective->score(&found, record, &self->tally.named);
         PUSH(&self->results, loss);

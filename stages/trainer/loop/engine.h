@@ -43,6 +43,8 @@ typedef struct {
 
     batch_targets targets;          /* of the batch under way */
     softmax_statistics *statistics; /* on the host, one for each of those */
+    int32_t *predictions;           /* the same, if the rows have them */
+    float *outputs;                 /* the same, with value_width for each */
     int64_t statistics_room, statistics_count;
     double phase_start;
     VECTOR(timed_phase) timings; /* that a GPU has yet to report */
@@ -96,6 +98,8 @@ void engine_prepare_tape(engine *self, const engine_job *job);
 void engine_fetch_statistics(engine *self);
 /* Waits for the device, and has the objective score that batch. */
 void engine_collect(engine *self, const data_batch *batch);
+/* Of the batch that was last collected. */
+head_results engine_head_results(const engine *self, const data_batch *batch);
 engine_tally engine_take_tally(engine *self);
 /* Takes in the times, peaks and calls of `more`, and nothing about its rows. */
 void engine_tally_add_costs(engine_tally *total, const engine_tally *more);

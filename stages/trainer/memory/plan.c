@@ -7,14 +7,29 @@ model_layout plan_model_layout(const plan_inputs *inputs) {
 }
 
 const objective *plan_objective(const plan_inputs *inputs) {
-    return objective_choose(
-        (learning_problem){.reads_images = inputs->image_size > 0, .has_classes = inputs->tuning.classes != NULL});
+    return objective_choose((learning_problem){.reads_images = inputs->image_size > 0,
+                                               .has_classes = inputs->tuning.classes != NULL,
+                                               .head = inputs->tuning.problem});
+}
+
+/* A device that wants long passes gets more records than `rows`, as long as their values are few. */
+static void make_room_for_classes(const plan_inputs *inputs, ragged_capacity *capacity) {
+    enum { FEW_VALUES = 1 << 20 };
+    if (!head_problem_has_values(inputs->tuning.problem)) {
+        capacity->predicts_classes = inputs->tuning.classes != NULL;
+        return;
+    }
+    capacity->value_width = (int64_t)json_array_size(inputs->tuning.classes);
+    capacity->value_records = inputs->rows;
+    if (device_traits_of(inputs->device.table)->wants_long_passes)
+        capacity->value_records = MAX(inputs->rows, MIN(capacity->tokens, FEW_VALUES / capacity->value_width));
 }
 
 ragged_capacity plan_capacity(const plan_inputs *inputs) {
     const int64_t prompt_rows = adapter_prompt_rows(&inputs->tuning.adapter), record = prompt_rows + inputs->row_tokens;
-    const ragged_capacity capacity = {inputs->rows * record, record, prompt_rows, .image_size = inputs->image_size,
-                                      .weighs_targets = plan_objective(inputs)->weighs_targets};
+    ragged_capacity capacity = {inputs->rows * record, record, prompt_rows, .image_size = inputs->image_size,
+                                .weighs_targets = plan_objective(inputs)->weighs_targets};
+    make_room_for_classes(inputs, &capacity);
     const bool rounds =
         device_traits_of(inputs->device.table)->has_graphs && !inputs->image_size && !inputs->layers_are_remote;
     return rounds ? ragged_with_fillers(capacity) : capacity;

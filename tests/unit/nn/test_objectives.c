@@ -76,7 +76,8 @@ static double summed_loss(fixture *f, const objective *goal, bool trains) {
     f->sums = (named_sums){0};
     double sum = 0;
     for (int64_t record = 0; record < RECORDS; record++) {
-        f->losses[record] = goal->score(&(head_results){&batch, &targets, f->rows.statistics}, record, &f->sums);
+        f->losses[record] =
+            goal->score(&(head_results){&batch, &targets, .statistics = f->rows.statistics}, record, &f->sums);
         sum += f->losses[record].sum;
     }
     targets_free(&targets);
