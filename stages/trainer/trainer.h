@@ -21,6 +21,7 @@
  *   records/reporter.h         messages to the logger; records/records.h has the fields of `step` and `eval`
  *   records/tasks.h            losses by task, and spikes
  *   records/expert_load.h      how evenly a mixture uses its experts
+ *   records/scores.h           a classifier's F1, confusion and worst mistakes
  *   records/inspect.h          tensors' statistics; records/profiling.h and records/speed.h have the timings
  *   remote/remote.h            layers on servers; with remote/remote_schedule.h and remote/relay.h
  *   swarm/messages.h           a swarm's orders; swarm/shared_state.h has the state that peers share

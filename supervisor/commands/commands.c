@@ -5,6 +5,7 @@
 
 #include "base/options.h"
 #include "formats/run/run_folder.h"
+#include "formats/run/scores_text.h"
 #include "supervisor/hosts/placing.h"
 #include "supervisor/manifest/translation.h"
 #include "supervisor/run/closing_line.h"
@@ -186,17 +187,34 @@ static bool read_eval_manifest(const char *target, error *err) {
     return manifest_override(&line.manifest, path_format("run.model=%s", target).text, err);
 }
 
+/* A classifier's lists follow the figures, as tables. */
+static void print_evaluation(json_t *report) {
+    buffer tables = {0};
+    scores_text_add(&tables, report, &scores_full);
+    const char *key;
+    json_t *value;
+    void *next;
+    json_object_foreach_safe(report, next, key, value) if (json_is_array(value)) json_object_del(report, key);
+    print_figures("", report);
+    if (tables.count)
+        printf("%s\n", tables.items);
+    free(tables.items);
+}
+
 int eval_main(int argc, char **argv) {
     command_settings settings = {0};
-    text_list words =
-        read_command(argc, argv, "MODEL_OR_RUN [loader.valid=FILE] [section.key=value]...",
-                     "Measures the loss on loader.valid, without training. A run defaults to its own validation split.",
-                     json_options, &settings);
+    text_list words = read_command(argc, argv, "MODEL_OR_RUN [loader.valid=FILE] [section.key=value]...",
+                                   "Measures the loss on loader.valid, and a classifier's scores, without training. A "
+                                   "run defaults to its own validation split.",
+                                   json_options, &settings);
     outcome result;
     error err;
     if (!read_eval_manifest(words.items[0], &err) || !conduct("eval", words, json_object(), &result, &err))
         return error_print("gradpipe", &err);
-    print_report(result.report, settings.json);
+    if (settings.json)
+        json_print(result.report);
+    else
+        print_evaluation(result.report);
     return 0;
 }
 

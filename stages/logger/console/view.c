@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/text.h"
+#include "formats/run/scores_text.h"
 #include "step_text.h"
 
 /* These keep a record's text within what display.c writes at once. metrics.jsonl has the rest. */
@@ -94,8 +95,14 @@ static void describe_evaluation(const json_t *record, buffer *out) {
     else
         buffer_print(out, "%s loss", text_of(record, "split"));
     buffer_print(out, " %.4f", json_get_figure(record, "loss"));
-    if (json_object_get(record, "perplexity") && !json_object_get(record, "top5_accuracy"))
+    if (json_object_get(record, "perplexity") && !json_object_get(record, "accuracy")) /* older runs have both */
         buffer_print(out, "  perplexity %.2f", json_get_figure(record, "perplexity"));
+    if (json_object_get(record, "rmse"))
+        buffer_print(out, "  rmse %.4g", json_get_figure(record, "rmse"));
+    if (!isnan(json_get_figure(record, "pearson")))
+        buffer_print(out, "  pearson %.4f", json_get_figure(record, "pearson"));
+    step_text_add_share(out, "macro F1", json_get_figure(record, "macro_f1"));
+    step_text_add_share(out, "micro F1", json_get_figure(record, "micro_f1"));
     add_as_of_step(step_text_add_scores, record, out);
 }
 
@@ -398,6 +405,8 @@ char *view_text(const view *self, const json_t *record, bool bar) {
     buffer_append(&text, safe, strlen(safe));
     if (known && known->more_lines)
         known->more_lines(record, &text);
+    if (is(record, "eval") && whole(record, "step") >= self->steps)
+        scores_text_add(&text, record, &scores_brief);
     free(safe);
     free(line.items);
     return text.items;

@@ -14,6 +14,7 @@ typedef struct {
 void view_follow(view *self, const json_t *record);
 /* The same for a `step` record that is already taken apart. */
 void view_follow_step(view *self, double time, double step_seconds);
-/* A line, and under it a few more for `inspect`, `spike` and `speed`, without the last newline. It is safe on a
- * terminal, and no text of the record can start a line. `bar` adds a progress bar to a step's. */
+/* A line, and under it a few more for `inspect`, `spike`, `speed` and a classifier's `eval` at the last step, without
+ * the last newline. It is safe on a terminal, and no text of the record can start a line. `bar` adds a progress bar to
+ * a step's. */
 char *view_text(const view *self, const json_t *record, bool bar);

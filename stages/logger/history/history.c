@@ -42,6 +42,10 @@ static void release(history *self) {
         series_free(&self->curves[i]);
     for (int i = 0; i < NOTE_COUNT; i++)
         series_free(&self->notes[i].marks), json_decref(self->notes[i].kept);
+    for (int i = 0; i < SCORE_COUNT; i++)
+        series_free(&self->valid_scores[i]), series_free(&self->test_scores[i]);
+    for (int i = 0; i < SCORED_COUNT; i++)
+        json_decref(self->scored[i]);
     series_free(&self->null_losses);
     free_named(&self->tasks), free_named(&self->waits);
     json_decref(self->start), json_decref(self->ending), json_decref(self->latest), json_decref(self->restarts);
@@ -148,10 +152,26 @@ static void take_step(history *self, const step_line *line) {
     take_timing(self, line);
 }
 
-static void take_evaluation(history *self, const json_t *record, int64_t step) {
-    if (json_object_get(record, "best_step")) /* not of this step's weights */
+/* The lists are large, so they leave the record that the notes keep. */
+static void take_scores(history *self, json_t *record, scored_split split, int64_t step) {
+    static const char *const fields[SCORE_COUNT] = {"macro_f1", "micro_f1", "rmse", "pearson"};
+    static const char *const lists[] = {"per_class", "confusion", "most_confused", "mistakes"};
+    json_decref(self->scored[split]);
+    self->scored[split] = json_copy(record);
+    for (size_t i = 0; i < COUNT(lists); i++)
+        json_object_del(record, lists[i]);
+    for (int i = 0; i < SCORE_COUNT && split != SCORED_BEST_TEST; i++)
+        series_add(split == SCORED_TEST ? &self->test_scores[i] : &self->valid_scores[i], step,
+                   json_get_figure(record, fields[i]));
+}
+
+static void take_evaluation(history *self, json_t *record, int64_t step) {
+    const bool is_test = text_equal(json_get_text(record, "split"), "test"),
+               is_of_best = json_object_get(record, "best_step");
+    if (json_object_get(record, "classes"))
+        take_scores(self, record, is_of_best ? SCORED_BEST_TEST : is_test ? SCORED_TEST : SCORED_VALID, step);
+    if (is_of_best) /* not of this step's weights */
         return;
-    bool is_test = text_equal(json_get_text(record, "split"), "test");
     double loss = json_get_figure(record, "loss");
     series_add(&self->curves[is_test ? CURVE_TEST_LOSS : CURVE_VALID_LOSS], step, loss);
     series_add(&self->curves[is_test ? CURVE_TEST_ACCURACY : CURVE_VALID_ACCURACY], step,

@@ -26,6 +26,10 @@ typedef enum {
     CURVE_COUNT
 } curve_kind;
 
+/* What only an evaluation of a classifier has. */
+typedef enum { SCORE_MACRO_F1, SCORE_MICRO_F1, SCORE_RMSE, SCORE_PEARSON, SCORE_COUNT } score_kind;
+typedef enum { SCORED_VALID, SCORED_TEST, SCORED_BEST_TEST, SCORED_COUNT } scored_split;
+
 typedef enum {
     NOTE_RESTART,
     NOTE_SWAP,
@@ -65,6 +69,7 @@ typedef struct {
     int64_t step, epoch;              /* the newest */
     int64_t first_step, highest_step; /* of any record; while there is none, first_step is the greater */
     series curves[CURVE_COUNT];
+    series valid_scores[SCORE_COUNT], test_scores[SCORE_COUNT];
     series null_losses;
     named_series_list tasks, waits;
     bool has_more_tasks;
@@ -77,10 +82,11 @@ typedef struct {
     double earlier_seconds, start_time, last_time; /* see history_seconds */
 
     notes notes[NOTE_COUNT];
-    json_t *start, *ending; /* the newest `start`, and the `done` or `stopped` after it; or NULL */
-    json_t *experts;        /* the newest such record, or NULL */
-    json_t *latest;         /* the last HISTORY_LATEST records other than `step`, `eval` and the large ones */
-    json_t *restarts;       /* a process's name to the number of its `restart` records */
+    json_t *start, *ending;       /* the newest `start`, and the `done` or `stopped` after it; or NULL */
+    json_t *experts;              /* the newest such record, or NULL */
+    json_t *scored[SCORED_COUNT]; /* a classifier's newest `eval` of each split, or NULL; the notes lack its lists */
+    json_t *latest;               /* the last HISTORY_LATEST records other than `step`, `eval` and the large ones */
+    json_t *restarts;             /* a process's name to the number of its `restart` records */
     int64_t unreadable_lines;
 } history;
 

@@ -41,13 +41,21 @@ static char *presentable(const char *text, size_t size) {
     return out.items;
 }
 
-void html_text_cut(buffer *out, const char *text, size_t most_bytes) {
-    char *safe = presentable(text, strlen(text));
+/* Takes over the text. */
+static void append_cut(buffer *out, char *safe, size_t most_bytes) {
     size_t size = text_valid_utf8(safe, MIN(strlen(safe), most_bytes));
     append_escaped(out, safe, size);
     if (safe[size])
         buffer_print(out, "…");
     free(safe);
+}
+
+void html_text_cut(buffer *out, const char *text, size_t most_bytes) {
+    append_cut(out, presentable(text, strlen(text)), most_bytes);
+}
+
+void html_name(buffer *out, const char *text, size_t most_bytes) {
+    append_cut(out, text_printable(text, strlen(text), false), most_bytes);
 }
 
 void html_text(buffer *out, const char *text) {

@@ -8,5 +8,7 @@
 void html_text(buffer *out, const char *text);
 /* The same, cut to about `most_bytes` with an ellipsis. */
 void html_text_cut(buffer *out, const char *text, size_t most_bytes);
-/* The same for several lines, whose ends are kept. */
+/* As html_text_cut, for a name that is no path, even if it starts with a slash. */
+void html_name(buffer *out, const char *text, size_t most_bytes);
+/* The same as html_text for several lines, whose ends are kept. */
 void html_lines(buffer *out, const char *text, size_t size);

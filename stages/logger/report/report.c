@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/options.h"
 #include "chart.h"
+#include "classes.h"
 #include "experts.h"
 #include "formats/run/run_folder.h"
 #include "graph.h"
@@ -115,6 +116,15 @@ static void add_result_tiles(buffer *out, const history *past) {
         add_tile(
             out, "Validation accuracy", figure_in(curves[CURVE_VALID_ACCURACY].last, UNIT_SHARE),
             path_format("best %s", figure_in(series_total(&curves[CURVE_VALID_ACCURACY]).high, UNIT_SHARE).text).text);
+    const series *scores = past->valid_scores;
+    if (scores[SCORE_MACRO_F1].count)
+        add_tile(out, "Validation macro F1", figure_in(scores[SCORE_MACRO_F1].last, UNIT_SHARE),
+                 path_format("best %s", figure_in(series_total(&scores[SCORE_MACRO_F1]).high, UNIT_SHARE).text).text);
+    if (scores[SCORE_RMSE].count)
+        add_tile(out, "Validation RMSE", figure_in(scores[SCORE_RMSE].last, UNIT_PLAIN),
+                 scores[SCORE_PEARSON].count
+                     ? path_format("Pearson %s", figure_in(scores[SCORE_PEARSON].last, UNIT_PLAIN).text).text
+                     : "");
     if (curves[CURVE_TEST_LOSS].count)
         add_tile(out, "Test loss", figure_in(curves[CURVE_TEST_LOSS].last, UNIT_PLAIN),
                  curves[CURVE_TEST_ACCURACY].count
@@ -276,6 +286,7 @@ static void add_page(buffer *out, const report *self) {
     add_heading(out, self);
     add_summary(out, self->past);
     add_learning(out, self->past);
+    report_classes(out, self->past);
     report_experts(out, self->past);
     add_speed(out, self);
     report_tables(out, self->past);

@@ -23,7 +23,7 @@ typedef struct {
 static const struct {
     note_kind kind;
     const char *id, *title;
-    column columns[8];
+    column columns[12];
 } tables[] = {
     {NOTE_RESTART,
      "restarts",
@@ -69,6 +69,10 @@ static const struct {
       {"perplexity", "perplexity", .of = UNIT_PLAIN},
       {"accuracy", "accuracy", .of = UNIT_SHARE},
       {"top-5", "top5_accuracy", .of = UNIT_SHARE},
+      {"macro F1", "macro_f1", .of = UNIT_SHARE},
+      {"micro F1", "micro_f1", .of = UNIT_SHARE},
+      {"RMSE", "rmse", .of = UNIT_PLAIN},
+      {"Pearson", "pearson", .of = UNIT_PLAIN},
       {"rows", "rows", .of = UNIT_COUNT}}},
     {NOTE_CHECKPOINT,
      "checkpoints",

@@ -4,6 +4,8 @@
 #include "event_file.h"
 #include "stages/logger/console/view.h"
 
+enum { MOST_CHARTED_CLASSES = 128 };
+
 static const struct {
     const char *group, *field;
 } step_fields[] = {
@@ -34,7 +36,9 @@ static const struct {
     {"memory", "host_bytes"},
 };
 static const char *const step_objects[] = {"task_loss", "wait_seconds", "phase_bytes"}; /* charted as FIELD/KEY */
-static const char *const eval_fields[] = {"loss", "perplexity", "accuracy", "top5_accuracy", "balance_loss"};
+static const char *const eval_fields[] = {"loss",     "perplexity", "accuracy", "top5_accuracy", "balance_loss",
+                                          "macro_f1", "micro_f1",   "rmse",     "pearson"};
+static const char *const class_fields[] = {"precision", "recall", "f1", "rmse", "pearson"};
 static const char *const tensor_fields[] = {"max", "min", "std", "mean", "grad_std", "grad_mean"};
 
 /* A null is charted, as NaN: that a run diverged must show. */
@@ -62,6 +66,33 @@ static void add_step(buffer *summary, const json_t *record) {
         add_fields(summary, step_objects[i], json_object_get(record, step_objects[i]));
 }
 
+/* The terminal's lines, as a block of code, so that a file's name is not read as Markdown. Of two values with one tag
+ * and step TensorBoard keeps the later, so each task and split has a tag of its own. */
+static void add_note(buffer *summary, const json_t *record) {
+    const char *part = json_get_text(record, json_object_get(record, "split") ? "split" : "task");
+    char *tag = text_format("notes/%s%s%s", json_get_text(record, "event"), part ? "/" : "", part ? part : "");
+    char *lines = view_text(&(view){0}, record, false);
+    buffer indented = {0};
+    buffer_print(&indented, "    ");
+    for (const char *at = lines; *at; at++)
+        buffer_print(&indented, "%c%s", *at, *at == '\n' ? "    " : "");
+    summary_add_text(summary, tag, indented.items);
+    free(indented.items);
+    free(lines);
+    free(tag);
+}
+
+static void add_classes(buffer *summary, const json_t *record, const char *split) {
+    for (size_t i = 0; i < COUNT(class_fields); i++) {
+        char *group = text_format("%s_%s", split, class_fields[i]);
+        size_t index;
+        const json_t *entry;
+        json_array_foreach (json_object_get(record, "per_class"), index, entry)
+            add_figure(summary, group, json_get_text(entry, "class"), entry, class_fields[i]);
+        free(group);
+    }
+}
+
 static void add_evaluation(buffer *summary, const json_t *record) {
     const char *split = json_get_text(record, "split");
     if (!split)
@@ -71,6 +102,10 @@ static void add_evaluation(buffer *summary, const json_t *record) {
     char *group = text_format("%s_task_loss", split);
     add_fields(summary, group, json_object_get(record, "task_loss"));
     free(group);
+    if (json_array_size(json_object_get(record, "per_class")) <= MOST_CHARTED_CLASSES)
+        add_classes(summary, record, split);
+    if (json_object_get(record, "classes"))
+        add_note(summary, record);
 }
 
 static void add_inspection(buffer *summary, const json_t *record) {
@@ -98,22 +133,6 @@ static void add_experts(buffer *summary, const json_t *record) {
         free(tag);
         free(counts);
     }
-}
-
-/* The terminal's lines, as a block of code, so that a file's name is not read as Markdown. Of two values with one tag
- * and step TensorBoard keeps the later, so each task has a tag of its own. */
-static void add_note(buffer *summary, const json_t *record) {
-    const char *task = json_get_text(record, "task");
-    char *tag = text_format("notes/%s%s%s", json_get_text(record, "event"), task ? "/" : "", task ? task : "");
-    char *lines = view_text(&(view){0}, record, false);
-    buffer indented = {0};
-    buffer_print(&indented, "    ");
-    for (const char *at = lines; *at; at++)
-        buffer_print(&indented, "%c%s", *at, *at == '\n' ? "    " : "");
-    summary_add_text(summary, tag, indented.items);
-    free(indented.items);
-    free(lines);
-    free(tag);
 }
 
 static const struct {

@@ -98,6 +98,8 @@ static void put_figures(frame *out, const top *self, bool roomy) {
                   isnan(loss) ? "null" : figure_in(loss, UNIT_PLAIN).text, "");
     put_curve_field(out, "valid ", INK_WARNING, &curves[CURVE_VALID_LOSS], UNIT_PLAIN);
     put_curve_field(out, "valid accuracy ", INK_WARNING, &curves[CURVE_VALID_ACCURACY], UNIT_SHARE);
+    put_curve_field(out, "macro F1 ", INK_WARNING, &past->valid_scores[SCORE_MACRO_F1], UNIT_SHARE);
+    put_curve_field(out, "rmse ", INK_WARNING, &past->valid_scores[SCORE_RMSE], UNIT_PLAIN);
     if (isfinite(speed))
         put_field(out, "", INK_PLAIN, figure_in(speed, UNIT_COUNT).text, past->of_images ? " images/s" : " tokens/s");
     put_curve_field(out, "lr ", INK_PLAIN, &curves[CURVE_RATE], UNIT_PLAIN);

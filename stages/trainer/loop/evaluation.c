@@ -4,12 +4,14 @@
 
 #include "formats/run/run_folder.h"
 #include "stages/trainer/records/reporting.h"
+#include "stages/trainer/records/scores.h"
 #include "step.h"
 
 /* The fields of an `eval` record; NULL if remote layers were waited for in vain. */
 static json_t *evaluate(trainer *t, data_split split) {
     int64_t batches = t->held_out_batches[split], step = t->state.run.step;
     step_summary own = tasks_new_summary(&t->tasks);
+    scores *scored = scores_new(&t->tuning, t->tasks.files);
     feed_start_held_out(&t->feed, split, batches);
     for (int64_t number = 0; number < batches; number++) {
         stage_progress(t->stage, step, "evaluating batch %" PRId64 " of %" PRId64, number + 1, batches);
@@ -19,15 +21,20 @@ static json_t *evaluate(trainer *t, data_split split) {
         layout_await(&t->layout);
         engine_collect(t->engine, &batch.data);
         tasks_add_sums(&t->tasks, t->engine, &batch.data, &own);
+        if (t->layout.shape.tensor.rank == 0) /* the ranks of a replica see the same rows */
+            scores_add(scored, t->engine, &batch.data);
         feed_release(&t->feed, &batch);
     }
     engine_tally tally = engine_take_tally(t->engine);
     step_summarize(t, &tally, &own);
     step_summary total = averager_client_total(&t->averager_client, step, split_names[split], own);
-    json_t *fields =
-        remote_read_votes(&t->remote, &total)
-            ? NULL
-            : record_of_evaluation(step, split, &total, t->engine->metrics.items, tasks_losses(&t->tasks, &total));
+    json_t *fields = remote_read_votes(&t->remote, &total)
+                         ? NULL
+                         : record_of_evaluation(step, split, &total, t->tuning.classes != NULL,
+                                                t->engine->metrics.items, tasks_losses(&t->tasks, &total));
+    if (fields && isfinite(total.loss)) /* logits that are no numbers predict nothing */
+        scores_report(scored, &t->averager_client, step, fields);
+    scores_free(scored);
     summary_free(&total);
     report_forget_waits(t);
     return fields;

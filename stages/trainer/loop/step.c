@@ -24,7 +24,8 @@ step_facts step_first_facts(const trainer *t, int64_t step, int64_t epoch) {
                         .loss_scale = t->state.run.scaling.scale,
                         .row_tokens = t->feed.schema.longest_row,
                         .metrics = t->engine->metrics.items,
-                        .of_images = t->architecture.input == INPUT_PIXELS};
+                        .of_images = t->architecture.input == INPUT_PIXELS,
+                        .classifies = t->tuning.classes != NULL};
 }
 
 open_step step_open(trainer *t) {

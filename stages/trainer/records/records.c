@@ -25,7 +25,7 @@ static void add_shares(json_t *record, const step_facts *facts, const step_summa
     const double tokens = (double)total->tokens, rows = (double)total->rows;
     if (facts->of_images) {
         json_object_set_new(record, "images_per_second", rounded(rows / facts->seconds));
-    } else {
+    } else if (!facts->classifies) {
         json_object_set_new(record, "real_share", rounded(tokens / rows / (double)facts->row_tokens));
         json_object_set_new(record, "target_share", rounded(total->targets / tokens));
     }
@@ -64,12 +64,12 @@ json_t *record_of_step(const step_facts *facts, const step_verdict *verdict, jso
     return record;
 }
 
-json_t *record_of_evaluation(int64_t step, data_split split, const step_summary *total, const metric *metrics,
-                             json_t *task_losses) {
+json_t *record_of_evaluation(int64_t step, data_split split, const step_summary *total, bool classifies,
+                             const metric *metrics, json_t *task_losses) {
     const double loss = summary_mean_loss(total);
-    json_t *record =
-        json_build("{sI ss so so sI sI}", "step", step, "split", split_names[split], "loss", json_figure(loss),
-                   "perplexity", json_figure(exp(loss)), "rows", total->rows, "targets", target_count(total));
+    json_t *record = json_build("{sI ss so so* sI sI}", "step", step, "split", split_names[split], "loss",
+                                json_figure(loss), "perplexity", classifies ? NULL : json_figure(exp(loss)), "rows",
+                                total->rows, "targets", target_count(total));
     add_results(record, total, metrics, task_losses);
     return record;
 }

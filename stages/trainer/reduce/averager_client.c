@@ -94,6 +94,13 @@ int64_t averager_client_sum(averager_client *self, int64_t step, const char *top
     return fabs(sum) < 0x1p62 ? (int64_t)sum : 0;
 }
 
+json_t *averager_client_sums(averager_client *self, int64_t step, const char *topic, json_t *own) {
+    json_t *answer = ask_total(self, step, topic, json_build("{so}", "sums", own));
+    json_t *sums = json_incref(json_object_get(answer, "sums"));
+    json_decref(answer);
+    return sums;
+}
+
 json_t *averager_client_peaks(averager_client *self, int64_t step, const char *topic, json_t *own) {
     json_t *answer = ask_total(self, step, topic, json_build("{s{} so}", "sums", "peaks", own));
     json_t *peaks = json_incref(json_object_get(answer, "peaks"));

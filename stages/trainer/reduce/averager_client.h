@@ -30,6 +30,8 @@ step_summary averager_client_total(averager_client *self, int64_t step, const ch
 /* A vote without a step: before the first step, and in a pause. */
 step_votes averager_client_vote(averager_client *self, int64_t step, step_votes own);
 int64_t averager_client_sum(averager_client *self, int64_t step, const char *topic, const char *name, int64_t own);
+/* Takes over an object of figures, and returns one with their sums, under each name that any trainer has. */
+json_t *averager_client_sums(averager_client *self, int64_t step, const char *topic, json_t *own);
 /* Takes over an object of figures, and returns one with the greatest under each name that any trainer has. */
 json_t *averager_client_peaks(averager_client *self, int64_t step, const char *topic, json_t *own);
 void averager_client_barrier(averager_client *self, int64_t step, const char *topic);
