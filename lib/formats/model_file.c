@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "formats/adapter.h"
+#include "formats/vocab_file.h"
 
 static bool is_named_by_hash(const char *name) {
     enum { FEWEST_DIGITS = 30 };
@@ -54,7 +55,7 @@ bool model_file_content(const json_t *source, buffer *out, error *err) {
     buffer_append(out, json_string_value(text), json_string_length(text));
     if (!path || !changes)
         return !path || file_read(path, out, err);
-    if (!json_read_file(path, &whole, err))
+    if (!(vocab_file_is(path) ? vocab_file_read : json_read_file)(path, &whole, err))
         return false;
     json_object_update(whole, changes);
     json_append(out, whole, 0);

@@ -28,6 +28,7 @@ static const struct {
     {"chat_template.jinja", HUB_TOKENIZER, NEVER},
     {"chat_template.json", HUB_TOKENIZER, NEVER},
     {"vocab.json", HUB_TOKENIZER, NEVER},
+    {"vocab.txt", HUB_TOKENIZER, NEVER},
     {"merges.txt", HUB_TOKENIZER, NEVER},
     {"tokenizer.model", HUB_TOKENIZER, NEVER},
 };
@@ -78,15 +79,21 @@ static bool lacks(const hub_repository *from, const char *what, error *err) {
     return fail(err, ERR_INPUT, "%s has no %s", id, what);
 }
 
+/* Older BERT repositories have only a vocab.txt. */
+static const char *tokenizer_file(const hub_repository *from) {
+    return !hub_repository_lists(from, "tokenizer.json") && hub_repository_lists(from, "vocab.txt") ? "vocab.txt"
+                                                                                                    : "tokenizer.json";
+}
+
 /* A cache that another program filled with the model alone still serves a run that brings its own tokenizer. An
  * adapter's tokenizer is never spare, since the base's would silently take its place. */
 static bool uses_tokenizer(const hub_repository *from, hub_extent extent) {
     return extent == HUB_TOKENIZER || hub_repository_lists(from, "adapter_config.json") ||
-           path_exists(path_join(hub_cache_folder(&from->snapshot).text, "tokenizer.json").text);
+           path_exists(path_join(hub_cache_folder(&from->snapshot).text, tokenizer_file(from)).text);
 }
 
 static bool reads_as_tokenizer(const hub_repository *from, hub_extent extent, const char *name) {
-    bool is_essential = hub_is_template_file(name);
+    bool is_essential = hub_is_template_file(name) || text_equal(name, tokenizer_file(from));
     for (size_t i = 0; i < COUNT(tokenizer_essentials); i++)
         is_essential |= text_equal(name, tokenizer_essentials[i]);
     return is_essential && uses_tokenizer(from, extent);
@@ -106,7 +113,7 @@ bool hub_check_complete(const char *folder, const char *name, error *err) {
 }
 
 static bool select_small_files(const hub_repository *from, hub_extent extent, selection *out, error *err) {
-    if (extent == HUB_TOKENIZER && !hub_repository_lists(from, "tokenizer.json"))
+    if (extent == HUB_TOKENIZER && !hub_repository_lists(from, tokenizer_file(from)))
         return lacks(from, "tokenizer.json", err);
     if (extent != HUB_TOKENIZER && !hub_repository_lists(from, "config.json") &&
         !hub_repository_lists(from, "adapter_config.json"))

@@ -1,6 +1,7 @@
 #include "models/load.h"
 
 #include "formats/run/origin.h"
+#include "formats/vocab_file.h"
 #include "formats/weights_hash.h"
 #include "models/adapters/apply.h"
 #include "models/wrapped.h"
@@ -9,7 +10,7 @@
 static const char language_head[] = "lm_head.weight";
 
 static bool has_tokenizer(const char *folder) {
-    return path_exists(path_join(folder, "tokenizer.json").text);
+    return path_exists(vocab_file_or_tokenizer(folder).text);
 }
 
 /* A hub id gets its commit, which names the snapshot's folder. A path is made absolute, so that the adapter works from

@@ -6,10 +6,6 @@
 #include <string.h>
 #include <utf8proc.h>
 
-typedef struct {
-    int32_t first, last;
-} code_range;
-
 static const code_range spaces[] = {
     {0x9, 0xD},       {0x20, 0x20},     {0x85, 0x85},     {0xA0, 0xA0},     {0x1680, 0x1680},
     {0x2000, 0x200A}, {0x2028, 0x2029}, {0x202F, 0x202F}, {0x205F, 0x205F}, {0x3000, 0x3000},
@@ -70,6 +66,12 @@ static const code_range combining_after_9[] = {
     {0x11A34, 0x11A34}, {0x11A47, 0x11A47}, {0x11A99, 0x11A99}, {0x11D42, 0x11D42}, {0x11D44, 0x11D45},
     {0x11D97, 0x11D97}, {0x11F41, 0x11F42}, {0x16FF0, 0x16FF1}, {0x1E08F, 0x1E08F}, {0x1E130, 0x1E136},
     {0x1E2AE, 0x1E2AE}, {0x1E2EC, 0x1E2EF}, {0x1E4EC, 0x1E4EF},
+};
+
+/* These ranges hold no older character with a compatibility decomposition. */
+static const code_range compatible_after_9[] = {
+    {0x32FF, 0x32FF},   {0xA7F2, 0xA7F4},   {0xAB69, 0xAB69},   {0x10781, 0x107BA},
+    {0x1E030, 0x1E06D}, {0x1F16C, 0x1F16C}, {0x1FBF0, 0x1FBF9},
 };
 
 static const code_range joining_jamo[] = {{0x1161, 0x1175}, {0x11A8, 0x11C2}};
@@ -145,6 +147,13 @@ void unicode_prepare(void) {
     pthread_once(&once, fill_classes);
 }
 
+bool unicode_is_within(int32_t code, const code_range *ranges, size_t count) {
+    for (size_t i = 0; i < count && code >= ranges[i].first; i++)
+        if (code <= ranges[i].last)
+            return true;
+    return false;
+}
+
 int32_t unicode_only(text_slice slice) {
     size_t end = 0;
     int32_t code = slice.size ? unicode_next(slice.text, &end) : -1;
@@ -170,7 +179,7 @@ void unicode_replace(text_slice slice, int32_t from, int32_t to, buffer *out) {
 }
 
 static int combining_class(int32_t code) {
-    return utf8proc_get_property(code)->combining_class;
+    return unicode_classes[code] & UNICODE_RECENT ? 0 : utf8proc_get_property(code)->combining_class;
 }
 
 /* A stable counting sort: utf8proc's own ordering takes quadratic time on a long run of marks. */
@@ -187,18 +196,61 @@ static void order_marks(int32_t *marks, size_t count) {
     free(ordered);
 }
 
-static void compose_cluster(text_slice cluster, buffer *out) {
-    VECTOR(int32_t) codes = {0};
-    for (size_t at = 0; at < cluster.size;) {
-        RESERVE(&codes, DECOMPOSED_LIMIT);
-        codes.count += (size_t)decompose(unicode_next(cluster.text, &at), codes.items + codes.count);
+typedef VECTOR(int32_t) code_list;
+
+/* Replaces `codes` by the characters of `text`, decomposed and in canonical order. */
+static void decompose_text(text_slice text, bool by_compatibility, code_list *codes) {
+    enum { MOST_PARTS = 18 };
+    const utf8proc_option_t options = NFC_OPTIONS | (by_compatibility ? UTF8PROC_COMPAT : 0);
+    codes->count = 0;
+    for (size_t at = 0; at < text.size;) {
+        const int32_t code = unicode_next(text.text, &at);
+        RESERVE(codes, MOST_PARTS);
+        if (unicode_classes[code] & UNICODE_RECENT ||
+            (by_compatibility && unicode_is_within(code, compatible_after_9, COUNT(compatible_after_9)))) {
+            PUSH(codes, code);
+            continue;
+        }
+        const utf8proc_ssize_t count =
+            utf8proc_decompose_char(code, codes->items + codes->count, MOST_PARTS, options, NULL);
+        CHECK(count >= 1 && count <= MOST_PARTS);
+        codes->count += (size_t)count;
     }
-    for (size_t start = 0, end = 0; start < codes.count; start = ++end) {
-        while (end < codes.count && combining_class(codes.items[end]))
+    for (size_t start = 0, end = 0; start < codes->count; start = ++end) {
+        while (end < codes->count && combining_class(codes->items[end]))
             end++;
         if (end - start > 1)
-            order_marks(codes.items + start, end - start);
+            order_marks(codes->items + start, end - start);
     }
+}
+
+/* ASCII stays as it is, and no mark moves across it. */
+static void append_decomposed(text_slice slice, bool by_compatibility, buffer *out) {
+    code_list codes = {0};
+    for (size_t copied = 0, start, end; copied < slice.size; copied = end) {
+        for (start = copied; start < slice.size && !(slice.text[start] & 0x80);)
+            start++;
+        for (end = start; end < slice.size && slice.text[end] & 0x80;)
+            end++;
+        buffer_append(out, slice.text + copied, start - copied);
+        decompose_text(slice_cut(slice, start, end), by_compatibility, &codes);
+        EACH (code, &codes)
+            unicode_append(out, *code);
+    }
+    free(codes.items);
+}
+
+void unicode_nfd(text_slice slice, buffer *out) {
+    append_decomposed(slice, false, out);
+}
+
+void unicode_nfkd(text_slice slice, buffer *out) {
+    append_decomposed(slice, true, out);
+}
+
+static void compose_cluster(text_slice cluster, buffer *out) {
+    code_list codes = {0};
+    decompose_text(cluster, false, &codes);
     codes.count = (size_t)utf8proc_normalize_utf32(codes.items, (utf8proc_ssize_t)codes.count, NFC_OPTIONS);
     EACH (code, &codes)
         unicode_append(out, *code);

@@ -1,5 +1,5 @@
 /* Characters as the reference sees them. Its parts carry tables of different Unicode versions (16 for regular
- * expressions, 17 for Digits, 9 for NFC and 8 for Punctuation), and these classes follow each of them. */
+ * expressions, 17 for Digits, 9 for normal forms and 8 for Punctuation), and these classes follow each of them. */
 #pragma once
 
 #include "base/memory.h"
@@ -74,6 +74,13 @@ static inline text_slice slice_of(const buffer *bytes) {
     return (text_slice){bytes->items, bytes->count};
 }
 
+typedef struct {
+    int32_t first, last;
+} code_range;
+
+/* The ranges are in ascending order. */
+bool unicode_is_within(int32_t code, const code_range *ranges, size_t count);
+
 /* The one character of `slice`, or -1 when it has none or several. */
 int32_t unicode_only(text_slice slice);
 
@@ -81,6 +88,8 @@ int32_t unicode_only(text_slice slice);
 void unicode_append(buffer *out, int32_t code);
 void unicode_replace(text_slice slice, int32_t from, int32_t to, buffer *out);
 void unicode_nfc(text_slice slice, buffer *out);
+void unicode_nfd(text_slice slice, buffer *out);
+void unicode_nfkd(text_slice slice, buffer *out);
 
 /* The ByteLevel alphabet, in which a printable character stands for each byte. alphabet_byte is -1 for others. */
 int32_t alphabet_character(unsigned char byte);

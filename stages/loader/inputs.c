@@ -2,6 +2,7 @@
 #include "base/hash.h"
 #include "base/random.h"
 #include "formats/model_folder.h"
+#include "formats/vocab_file.h"
 #include "loader.h"
 #include "stages/loader/cache/cache_folder.h"
 #include "stages/loader/cache/ingest.h"
@@ -15,7 +16,7 @@ static bool open_tokenizer(loader *self, error *err) {
     file_path source;
     if (typed && !(model_locate_tokenizer(typed, &source, err) && tokenizer_open(source.text, &self->tokenizer, err)))
         return blame(err, "run.tokenizer");
-    if (!typed && !self->framing.size && folder && path_exists(path_join(folder, "tokenizer.json").text) &&
+    if (!typed && !self->framing.size && folder && path_exists(vocab_file_or_tokenizer(folder).text) &&
         !tokenizer_open_adapted(folder, json_get_text(stage_fact(self->stage, "model"), "adapter_folder"),
                                 &self->tokenizer, err))
         return false;
@@ -47,7 +48,7 @@ void loader_publish_tokenizer(const loader *self) {
     const char *wrapper = json_get_text(model, "wrapper");
     const tokenizer_use use = {wrapper ? wrapper : json_get_text(json_object_get(model, "config"), "model_type"),
                                self->settings.objective == OBJECTIVE_CLASSIFY ? self->settings.seq_len : 0,
-                               self->ending.pad_id, self->drops_closing};
+                               self->ending.pad_id, self->drops_closing, json_get_integer(model, "token_types", 1) > 1};
     json_t *fact = words ? json_build("{so si si}", "files", tokenizer_files(words, &use), "begin_id",
                                       tokenizer_begin_id(words), "end_id", tokenizer_end_id(words))
                          : json_object();

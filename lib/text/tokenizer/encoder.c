@@ -1,7 +1,8 @@
 /* Takes text through the pipeline depth first, so that no list of pieces is ever built.
  *
  * Most of the speed comes from a cache of words. In a byte-level pipeline a word is what reaches STEP_SPELL, so a hit
- * also saves the steps after that. In others it is a stretch that no merge can leave. */
+ * also saves the steps after that. In others it is what reaches the model, or under BPE a stretch of that which no
+ * merge can leave. */
 #include "base/hash.h"
 #include "text/tokenizer/pipeline.h"
 
@@ -21,7 +22,7 @@ struct token_encoder {
     cached_word *cache;
     size_t cache_words, seen_bytes; /* the first is a power of two */
     buffer normalized[2], rewritten[PRETOKENIZER_STEP_LIMIT];
-    bpe_scratch scratch;
+    token_model_scratch scratch;
 };
 
 token_encoder *token_encoder_new(const tokenizer *self) {
@@ -37,7 +38,7 @@ void token_encoder_free(token_encoder *encoder) {
         free(encoder->normalized[i].items);
     for (size_t i = 0; i < COUNT(encoder->rewritten); i++)
         free(encoder->rewritten[i].items);
-    bpe_scratch_free(&encoder->scratch);
+    token_model_scratch_free(&encoder->scratch);
     free(encoder->cache);
     free(encoder);
 }
@@ -51,7 +52,7 @@ static void run_step(token_encoder *encoder, size_t index, text_slice piece, pie
 /* `index` is that of STEP_SPELL, or past the last step. */
 static void encode_new_word(token_encoder *encoder, size_t index, text_slice word) {
     if (index == encoder->tokenizer->pretokenizer.count) {
-        bpe_encode(&encoder->tokenizer->model, word, &encoder->scratch, encoder->out);
+        token_model_encode(&encoder->tokenizer->model, word, &encoder->scratch, encoder->out);
         return;
     }
     buffer *spelt = &encoder->rewritten[index];
@@ -96,7 +97,7 @@ static void encode_stretches(token_encoder *encoder, size_t index, text_slice pi
     int32_t before = unicode_next(piece.text, &end);
     for (size_t at = end; at < piece.size; at = end) {
         int32_t after = unicode_next(piece.text, &end);
-        if ((after <= ' ' || after >= 0x80) && bpe_separates(&encoder->tokenizer->model, before, after)) {
+        if ((after <= ' ' || after >= 0x80) && bpe_separates(&encoder->tokenizer->model.bpe, before, after)) {
             encode_word(encoder, index, slice_cut(piece, start, at));
             start = at;
         }
@@ -119,7 +120,10 @@ static void run_step(token_encoder *encoder, size_t index, text_slice piece, pie
     const pretokenizer *rules = &encoder->tokenizer->pretokenizer;
     const pretokenizer_step *step = &rules->steps[index];
     if (index == rules->count) {
-        (rules->byte_level ? encode_new_word : encode_stretches)(encoder, index, piece);
+        if (rules->byte_level)
+            encode_new_word(encoder, index, piece);
+        else
+            (encoder->tokenizer->model.kind == TOKEN_MODEL_BPE ? encode_stretches : encode_word)(encoder, index, piece);
     } else if (step->kind == STEP_SPELL) {
         encode_word(encoder, index, piece);
     } else if (step->kind == STEP_SPLIT) {
@@ -153,7 +157,8 @@ static void encode_normalized(token_encoder *encoder, text_slice piece, piece_or
 static void encode_raw(token_encoder *encoder, text_slice piece, piece_origin origin) {
     const tokenizer *self = encoder->tokenizer;
     text_slice normalized = normalizer_apply(&self->normalizer, piece, origin, encoder->normalized);
-    encode_around(encoder, &self->added.normalized, normalized, origin, encode_normalized);
+    if (normalized.size)
+        encode_around(encoder, &self->added.normalized, normalized, origin, encode_normalized);
 }
 
 static void encode_bytes(const char *text, size_t size, token_list *out) {

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "base/file.h"
-#include "text/tokenizer/models/bpe.h"
+#include "text/tokenizer/models/model.h"
 #include "text/tokenizer/parts/added.h"
 #include "text/tokenizer/parts/detokenizer.h"
 #include "text/tokenizer/parts/postprocessor.h"
@@ -16,20 +16,21 @@ struct tokenizer {
     added_tokens added;
     normalizer normalizer;
     pretokenizer pretokenizer;
-    bpe_model model;
+    token_model model;
     postprocessor postprocessor;
     detokenizer detokenizer;
     int32_t size, begin_id, end_id;
     token_list closing_ids;
     uint64_t file_hash;
-    bool gives_types;          /* transformers would hand token_type_ids to the model */
-    bool is_bytes;             /* so each byte is its own id */
-    char *path;                /* of the tokenizer.json, absolute; NULL for the word `bytes` */
-    char *folder;              /* that holds it */
-    char *adapter_folder;      /* whose own settings or templates come first; or NULL */
-    json_t *settings;          /* tokenizer_config.json, with what the older files and the class add to it */
-    bool has_implied_settings; /* that no file states */
-    json_t *amendments;        /* the parts of tokenizer.json that the settings changed, by name */
+    bool gives_types;                 /* transformers would hand token_type_ids to the model */
+    bool is_bytes;                    /* so each byte is its own id */
+    char *path;                       /* of the tokenizer.json or vocab.txt, absolute; NULL for the word `bytes` */
+    char *folder;                     /* that holds it */
+    char *adapter_folder;             /* whose own settings or templates come first; or NULL */
+    json_t *settings;                 /* tokenizer_config.json, with what the older files and the class add to it */
+    bool has_implied_settings;        /* that no file states */
+    const tokenizer_class *rebuilder; /* the encoder's class whose parts replace the file's; or NULL */
+    json_t *amendments;               /* the parts of tokenizer.json that the settings changed, by name */
 };
 
 const tokenizer *token_encoder_tokenizer(const token_encoder *encoder);
@@ -58,6 +59,8 @@ text_list tokenizer_file_names(const tokenizer *self);
 
 /* `class` may be NULL, and so may `added`, the content of added_tokens.json. */
 bool amendments_make(tokenizer *owner, json_t *root, const tokenizer_class *class, json_t *added, error *err);
+/* Gives `root` the post_processor of the rebuilder, if any, once the added tokens have their ids. */
+void amendments_frame(tokenizer *self, json_t *root);
 /* Writes the ids into the added tokens of `amendments`, once they are known. */
 void amendments_number_tokens(tokenizer *self);
 

@@ -1,5 +1,7 @@
 #include "text/tokenizer/tables.h"
 
+#include <stdio.h>
+
 #include "base/hash.h"
 
 static void pair_table_grow(pair_table *table) {
@@ -52,6 +54,11 @@ int32_t vocabulary_id(const vocabulary *self, text_slice text) {
             return id;
     }
     return -1;
+}
+
+int32_t vocabulary_byte_id(const vocabulary *self, int byte) {
+    char name[16];
+    return vocabulary_id(self, (text_slice){name, (size_t)snprintf(name, sizeof name, "<0x%02X>", byte)});
 }
 
 text_slice vocabulary_text(const vocabulary *self, int32_t id) {

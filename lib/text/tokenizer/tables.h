@@ -33,17 +33,22 @@ typedef struct {
     bool present;
 } vocabulary_entry;
 
-/* Between texts and ids, one to one. The ids may have gaps. */
+/* Tables are indexed by id, so this bounds what a small file can make them take. */
+enum { VOCABULARY_ID_LIMIT = 1 << 24 };
+
+/* Between texts and ids. The ids may have gaps. */
 typedef struct {
     buffer texts;
     VECTOR(vocabulary_entry) entries; /* by id */
     pair_table by_hash;               /* (hash of the text, how many earlier texts have that hash) to id */
 } vocabulary;
 
-/* Neither the text nor the id may be present. */
+/* The id must not be present. A text that is present keeps leading to its earlier id. */
 void vocabulary_add(vocabulary *self, text_slice text, int32_t id);
 /* -1 when absent. */
 int32_t vocabulary_id(const vocabulary *self, text_slice text);
+/* Of the token <0x00> to <0xFF>; -1 when absent. */
+int32_t vocabulary_byte_id(const vocabulary *self, int byte);
 /* Its `text` is NULL when absent. */
 text_slice vocabulary_text(const vocabulary *self, int32_t id);
 void vocabulary_free(vocabulary *self);

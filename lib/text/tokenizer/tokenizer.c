@@ -3,6 +3,7 @@
 
 #include "base/file.h"
 #include "base/hash.h"
+#include "formats/vocab_file.h"
 #include "text/tokenizer/pipeline.h"
 
 static bool read_special_ids(tokenizer *self, const json_t *root, error *err) {
@@ -15,17 +16,26 @@ static bool read_special_ids(tokenizer *self, const json_t *root, error *err) {
     return true;
 }
 
-static bool read_pipeline(tokenizer *self, const json_t *root, error *err) {
+/* The reference puts that mark only before the text's very first character, and none if the normalizer removed it. */
+static bool check_first_mark(const tokenizer *self, error *err) {
+    return self->pretokenizer.steps[0].scheme != PREPEND_FIRST || !normalizer_drops(&self->normalizer) ||
+           fail(err, ERR_INPUT,
+                "the pre_tokenizer Metaspace: the prepend_scheme first is not supported after a normalizer that "
+                "removes characters");
+}
+
+static bool read_pipeline(tokenizer *self, json_t *root, error *err) {
     if (json_object_get(root, "version") && !text_equal(json_get_text(root, "version"), "1.0"))
         return fail(err, ERR_INPUT, "only version 1.0 is supported");
-    if (!bpe_check(root, err) || !normalizer_read(&self->normalizer, root, err) ||
-        !pretokenizer_read(&self->pretokenizer, root, err) ||
-        !bpe_read(&self->model, root, self->pretokenizer.byte_level, err) ||
+    if (!token_model_check(root, err) || !normalizer_read(&self->normalizer, root, err) ||
+        !pretokenizer_read(&self->pretokenizer, root, err) || !check_first_mark(self, err) ||
+        !token_model_read(&self->model, root, self->pretokenizer.byte_level, err) ||
         !added_read(&self->added, root, &self->model.vocabulary, &self->normalizer, err))
         return false;
     self->size = (int32_t)self->model.vocabulary.entries.count;
     EACH (token, &self->added.tokens)
         self->size = MAX(self->size, token->id + 1);
+    amendments_frame(self, root);
     return read_special_ids(self, root, err) && detokenizer_read(&self->detokenizer, root, err);
 }
 
@@ -41,6 +51,9 @@ static bool read_json(tokenizer *self, const char *path, json_t **out, error *er
     if (!self->path) {
         *out = json_loadb(builtin.text, builtin.size, 0, NULL);
         CHECK(*out);
+    } else if (vocab_file_is(path)) {
+        if (!vocab_file_read(path, out, err) || !hash_file(path, &self->file_hash, err))
+            return false;
     } else if (!hash_file(path, &self->file_hash, err) || !json_read_file(path, out, err)) {
         return false;
     }
@@ -49,7 +62,7 @@ static bool read_json(tokenizer *self, const char *path, json_t **out, error *er
 }
 
 static bool read_source(tokenizer *self, const char *source, error *err) {
-    const file_path path = path_is_folder(source) ? path_join(source, "tokenizer.json") : path_format("%s", source);
+    const file_path path = path_is_folder(source) ? vocab_file_or_tokenizer(source) : path_format("%s", source);
     if (!text_equal(source, "bytes")) {
         self->folder = absolute_folder(path.text);
         self->path = text_copy(path_join(self->folder, path_name(path.text)).text);
@@ -86,7 +99,7 @@ void tokenizer_free(tokenizer *self) {
     added_free(&self->added);
     normalizer_free(&self->normalizer);
     pretokenizer_free(&self->pretokenizer);
-    bpe_free(&self->model);
+    token_model_free(&self->model);
     postprocessor_free(&self->postprocessor);
     free(self->path);
     free(self->folder);
@@ -129,6 +142,8 @@ uint64_t tokenizer_fingerprint(const tokenizer *self) {
     uint64_t hash = tokenizer_file_fingerprint(self);
     if (json_object_size(self->amendments))
         hash = json_hash(hash, self->amendments);
+    if (self->model.kind != TOKEN_MODEL_BPE && self->gives_types)
+        hash = hash_text(hash, "types");
     if (self->closing_ids.count)
         hash = hash_bytes(hash, self->closing_ids.items, self->closing_ids.count * sizeof *self->closing_ids.items);
     return self->added.splits_special && added_has_special(&self->added) ? hash_text(hash, "split") : hash;
@@ -139,8 +154,8 @@ static bool seam_is_safe(const tokenizer *self, seam place) {
         !added_passes(&self->added.normalized, &place))
         return false;
     seam_verdict verdict = pretokenizer_judge(&self->pretokenizer, &place);
-    return verdict == SEAM_SEPARATE ||
-           (verdict == SEAM_JOINED && bpe_separates(&self->model, place.before, place.after));
+    return verdict == SEAM_SEPARATE || (verdict == SEAM_JOINED && self->model.kind == TOKEN_MODEL_BPE &&
+                                        bpe_separates(&self->model.bpe, place.before, place.after));
 }
 
 /* The character whose bytes are exactly [start, end), or -1. */

@@ -11,8 +11,8 @@ typedef struct tokenizer tokenizer;
 typedef struct token_encoder token_encoder;
 typedef VECTOR(int32_t) token_list;
 
-/* `source` is "bytes", a tokenizer.json, or a folder that holds one. A part that is not supported is refused by
- * name, with the file. docs/tokenizer.md lists the parts. */
+/* `source` is "bytes", a tokenizer.json, BERT's vocab.txt, or a folder that holds one. A part that is not supported is
+ * refused by name, with the file. docs/tokenizer.md lists the parts. */
 bool tokenizer_open(const char *source, tokenizer **out, error *err);
 /* The same, with the settings or the chat templates that an adapter's folder has, unless that is NULL or empty. */
 bool tokenizer_open_adapted(const char *source, const char *adapter_folder, tokenizer **out, error *err);
@@ -44,6 +44,7 @@ typedef struct {
     int64_t classified_tokens; /* the most that a classifier reads of a text; 0 for a language model */
     int32_t pad_id;            /* a classifier's, or -1 */
     bool drops_closing;        /* the classifier reads its texts without the closing ids */
+    bool takes_types;          /* the model has more than one token type */
 } tokenizer_use;
 
 /* What a model folder needs so that AutoTokenizer gives this tokenizer's ids: a new object from file name to what

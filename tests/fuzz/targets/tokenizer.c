@@ -45,7 +45,7 @@ void fuzz_tokenizer(const char *data, size_t size) {
     error err = {0};
     if (fuzz_accepted(tokenizer_open(fuzz_write(folder, "tokenizer.json", data, size).text, &self, &err), &err)) {
         use_tokenizer(self, json_is_string(text) ? json_string_value(text) : "", json_string_length(text));
-        json_decref(tokenizer_files(self, &(tokenizer_use){"qwen2", 8, 0, true}));
+        json_decref(tokenizer_files(self, &(tokenizer_use){"qwen2", 8, 0, true, false}));
         if (config && fuzz_accepted(chat_open(self, &chat, &err), &err))
             chat_free(chat);
         tokenizer_free(self);

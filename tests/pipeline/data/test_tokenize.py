@@ -89,14 +89,14 @@ def test_arguments(tmp_path):
 @pytest.mark.parametrize(
     ("change", "word"),
     [
-        ({"model": {"type": "Unigram", "vocab": [["a", 0.0]]}, "normalizer": {"type": "Precompiled"}}, "Unigram"),
+        ({"model": {"type": "WordLevel", "vocab": {"a": 0}}, "normalizer": {"type": "Nmt"}}, "WordLevel"),
         (with_model(type="WordPiece"), "WordPiece"),
         (with_model(dropout=0.1), "dropout"),
         (with_model(end_of_word_suffix="</w>"), "end_of_word_suffix"),
         (with_model(merges=["a b", 7]), "merge 2"),
         (with_model(merges=[["a", "b", "a"]]), "merge 1"),
-        ({"normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}, {"type": "Lowercase"}]}}, "Lowercase"),
-        ({"pre_tokenizer": {"type": "BertPreTokenizer"}}, "BertPreTokenizer"),
+        ({"normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}, {"type": "Nmt"}]}}, "Nmt"),
+        ({"pre_tokenizer": {"type": "UnicodeScripts"}}, "UnicodeScripts"),
         ({"post_processor": {"type": "RobertaProcessing"}}, "RobertaProcessing"),
         ({"decoder": {"type": "CTC"}}, "CTC"),
     ],

@@ -92,7 +92,7 @@ static void merge_all(const bpe_model *self, bpe_scratch *scratch) {
 }
 
 void bpe_encode(const bpe_model *self, text_slice word, bpe_scratch *scratch, token_list *out) {
-    int32_t whole = self->ignore_merges ? vocabulary_id(&self->vocabulary, word) : -1;
+    int32_t whole = self->ignore_merges ? vocabulary_id(self->vocabulary, word) : -1;
     if (whole >= 0) {
         PUSH(out, whole);
         return;

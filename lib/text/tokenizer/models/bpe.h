@@ -6,7 +6,7 @@
 #include "text/tokenizer/tokenizer.h"
 
 typedef struct {
-    vocabulary vocabulary;
+    const vocabulary *vocabulary;
     pair_table characters; /* (character, 0) to id */
     pair_table ranks;      /* (left id, right id) to the rank of their merge */
     token_list merged;     /* by rank, the id that the merge makes */
@@ -16,10 +16,11 @@ typedef struct {
     bool spells_all_bytes, fuse_unknown, ignore_merges;
 } bpe_model;
 
-/* Refuses other models and options. It comes before all other reading, since no other refusal says as much. */
-bool bpe_check(const json_t *root, error *err);
-/* `self` starts zeroed, and is to be freed after a failure too. `byte_level` says that words come in that alphabet. */
-bool bpe_read(bpe_model *self, const json_t *root, bool byte_level, error *err);
+/* Refuses the options that are not built. */
+bool bpe_check(const json_t *model, error *err);
+/* `self` starts zeroed, and is to be freed after a failure too. It borrows `tokens`. `byte_level` says that words come
+ * in that alphabet. */
+bool bpe_read(bpe_model *self, const json_t *model, const vocabulary *tokens, bool byte_level, error *err);
 void bpe_free(bpe_model *self);
 
 typedef struct {

@@ -1,21 +1,10 @@
-/* Reads and checks the model of a tokenizer.json. */
-#include <stdio.h>
-
+/* Reads and checks the BPE model of a tokenizer.json. */
 #include "base/text.h"
 #include "text/tokenizer/models/bpe.h"
 #include "text/tokenizer/parts/part.h"
 
-/* Tables are indexed by id, so this bounds what a small file can make them take. */
-enum { ID_LIMIT = 1 << 24 };
-
-bool bpe_check(const json_t *root, error *err) {
-    const json_t *model = json_object_get(root, "model");
+bool bpe_check(const json_t *model, error *err) {
     static const char *const affixes[] = {"continuing_subword_prefix", "end_of_word_suffix"};
-    if (!json_is_object(model))
-        return fail(err, ERR_INPUT, "there is no model");
-    const char *type = json_get_text(model, "type");
-    if (type && !text_equal(type, "BPE"))
-        return fail(err, ERR_INPUT, "the model %.60s is not supported, only BPE", type);
     if (!json_is_object(json_object_get(model, "vocab")) || !json_is_array(json_object_get(model, "merges")))
         return fail(err, ERR_INPUT, "the model is not a BPE with a vocab object and a list of merges");
     if (!part_is_null(json_object_get(model, "dropout")) && json_get_figure(model, "dropout") != 0)
@@ -28,21 +17,12 @@ bool bpe_check(const json_t *root, error *err) {
     return true;
 }
 
-static bool read_vocabulary(bpe_model *self, json_t *entries, error *err) {
-    const char *key;
-    json_t *value;
-    json_object_foreach (entries, key, value) {
-        json_int_t id = json_is_integer(value) ? json_integer_value(value) : -1;
-        if (id < 0 || id >= ID_LIMIT)
-            return fail(err, ERR_INPUT, "the id of \"%s\" in vocab is not a whole number below %d", key, ID_LIMIT);
-        if (vocabulary_text(&self->vocabulary, (int32_t)id).text)
-            return fail(err, ERR_INPUT, "two entries of vocab have the id %d", (int)id);
-        text_slice text = {key, strlen(key)};
-        vocabulary_add(&self->vocabulary, text, (int32_t)id);
-        if (unicode_only(text) >= 0)
-            pair_table_set(&self->characters, unicode_only(text), 0, (int32_t)id);
+static void find_characters(bpe_model *self) {
+    for (int32_t id = 0; (size_t)id < self->vocabulary->entries.count; id++) {
+        const int32_t code = unicode_only(vocabulary_text(self->vocabulary, id));
+        if (code >= 0)
+            pair_table_set(&self->characters, code, 0, id);
     }
-    return self->vocabulary.entries.count > 0 || fail(err, ERR_INPUT, "vocab is empty");
 }
 
 static bool split_pair(const json_t *merge, text_slice sides[2], error *err) {
@@ -63,7 +43,7 @@ static bool split_line(const json_t *merge, text_slice sides[2], error *err) {
 }
 
 static bool find_token(const bpe_model *self, text_slice text, int32_t *id, error *err) {
-    *id = vocabulary_id(&self->vocabulary, text);
+    *id = vocabulary_id(self->vocabulary, text);
     return *id >= 0 || fail(err, ERR_INPUT, "\"%.*s\" is not in vocab", (int)text.size, text.text);
 }
 
@@ -104,9 +84,7 @@ static bool occurs_in_utf8(int byte) {
 static void find_byte_tokens(bpe_model *self, bool byte_fallback) {
     self->spells_all_bytes = true;
     for (int byte = 0; byte < 256; byte++) {
-        char name[8];
-        text_slice text = {name, (size_t)snprintf(name, sizeof name, "<0x%02X>", byte)};
-        self->byte_ids[byte] = byte_fallback ? vocabulary_id(&self->vocabulary, text) : -1;
+        self->byte_ids[byte] = byte_fallback ? vocabulary_byte_id(self->vocabulary, byte) : -1;
         self->spells_all_bytes &= self->byte_ids[byte] >= 0 || !occurs_in_utf8(byte);
     }
 }
@@ -130,13 +108,13 @@ static bool read_unknown(bpe_model *self, const json_t *name, bool byte_level, e
     return find_token(self, part_slice(name), &self->unknown_id, err) || wrap(err, "unk_token");
 }
 
-bool bpe_read(bpe_model *self, const json_t *root, bool byte_level, error *err) {
-    const json_t *model = json_object_get(root, "model");
+bool bpe_read(bpe_model *self, const json_t *model, const vocabulary *tokens, bool byte_level, error *err) {
     bool byte_fallback = false;
+    self->vocabulary = tokens;
+    find_characters(self);
     if (!part_flag(model, "byte_fallback", &byte_fallback, err) ||
         !part_flag(model, "fuse_unk", &self->fuse_unknown, err) ||
         !part_flag(model, "ignore_merges", &self->ignore_merges, err) ||
-        !read_vocabulary(self, json_object_get(model, "vocab"), err) ||
         !read_merges(self, json_object_get(model, "merges"), err))
         return false;
     find_byte_tokens(self, byte_fallback);
@@ -144,7 +122,6 @@ bool bpe_read(bpe_model *self, const json_t *root, bool byte_level, error *err) 
 }
 
 void bpe_free(bpe_model *self) {
-    vocabulary_free(&self->vocabulary);
     pair_table_free(&self->characters);
     pair_table_free(&self->ranks);
     pair_table_free(&self->joints);

@@ -67,9 +67,12 @@ static bool enter_token(added_tokens *self, int32_t index, const normalizer *rul
     text_slice pattern = vocabulary_text(&self->contents, index);
     if (token->normalized)
         pattern = normalizer_apply(rules, pattern, PIECE_OPENS_TEXT, scratch);
-    buffer_append(&token->pattern, pattern.text, pattern.size);
+    if (pattern.size)
+        buffer_append(&token->pattern, pattern.text, pattern.size);
     free(scratch[0].items);
     free(scratch[1].items);
+    if (!token->pattern.count)
+        return fail(err, ERR_INPUT, "the normalizer leaves nothing of the added token with the id %" PRId32, token->id);
     forbid_cuts(matcher, token);
     return enter_pattern(matcher, slice_of(&token->pattern), index, err);
 }

@@ -56,6 +56,18 @@ static bool read_strip(void *target, const json_t *part, error *err) {
     return true;
 }
 
+static bool read_wordpiece(void *target, const json_t *part, error *err) {
+    detokenizer *self = target;
+    const text_slice prefix = part_slice(json_object_get(part, "prefix"));
+    if (!prefix.text || prefix.size >= sizeof self->piece_prefix || strlen(prefix.text) < prefix.size)
+        return fail(err, ERR_INPUT, "prefix must be a string of less than %zu bytes", sizeof self->piece_prefix);
+    memcpy(self->piece_prefix, prefix.text, prefix.size);
+    self->joins_pieces = self->cleans_up = true;
+    /* It takes the first place and the last, so that no other can stand beside it. */
+    return enter_stage(self, DECODE_REPLACE, err) && enter_stage(self, DECODE_STRIP, err) &&
+           part_flag(part, "cleanup", &self->cleans_up, err);
+}
+
 bool detokenizer_read(detokenizer *self, const json_t *root, error *err) {
     static const part_reader readers[] = {
         {"Replace", read_replace},
@@ -64,6 +76,7 @@ bool detokenizer_read(detokenizer *self, const json_t *root, error *err) {
         {"ByteFallback", read_byte_fallback},
         {"Fuse", read_fuse},
         {"Strip", read_strip},
+        {"WordPiece", read_wordpiece},
         {0},
     };
     self->absent = part_is_null(json_object_get(root, "decoder"));
@@ -91,7 +104,43 @@ static void undo_byte_token(buffer *out, size_t start) {
     out->count = start + 1;
 }
 
+/* In place, from `start` on. `to` is not longer than `from`. */
+static void shorten_each(buffer *out, size_t start, const char *from, const char *to) {
+    const size_t from_size = strlen(from);
+    size_t end = start;
+    for (size_t at = start; at < out->count;) {
+        if (out->count - at < from_size || memcmp(out->items + at, from, from_size) != 0) {
+            out->items[end++] = out->items[at++];
+            continue;
+        }
+        for (const char *byte = to; *byte; byte++)
+            out->items[end++] = *byte;
+        at += from_size;
+    }
+    out->items[out->count = end] = '\0';
+}
+
+/* The reference cleans up each token by itself, with the space before it. */
+static void append_piece(const detokenizer *self, text_slice name, bool is_first, buffer *out) {
+    static const char *const cleanups[][2] = {
+        {" .", "."},   {" ?", "?"},           {" !", "!"},   {" ,", ","},     {" ' ", "'"},    {" n't", "n't"},
+        {" 'm", "'m"}, {" do not", " don't"}, {" 's", "'s"}, {" 've", "'ve"}, {" 're", "'re"},
+    };
+    const size_t start = out->count, prefix_size = strlen(self->piece_prefix);
+    if (!is_first && name.size >= prefix_size && memcmp(name.text, self->piece_prefix, prefix_size) == 0)
+        name = slice_cut(name, prefix_size, name.size);
+    else
+        buffer_append(out, " ", !is_first);
+    buffer_append(out, name.text, name.size);
+    for (size_t i = 0; self->cleans_up && i < COUNT(cleanups); i++)
+        shorten_each(out, start, cleanups[i][0], cleanups[i][1]);
+}
+
 void detokenizer_append(const detokenizer *self, text_slice name, bool is_first, buffer *out) {
+    if (self->joins_pieces) {
+        append_piece(self, name, is_first, out);
+        return;
+    }
     buffer_append(out, " ", self->absent && !is_first);
     size_t start = out->count;
     for (size_t at = 0; at < name.size;) {

@@ -1,7 +1,7 @@
 /* The decoder of a tokenizer.json: from the names of tokens to the bytes that they stand for.
  *
  * It may have, in this order, one of Replace and Metaspace, one of ByteLevel and ByteFallback, Fuse, and a Strip of the
- * start. Bytes that are not UTF-8 are kept, where the reference gives U+FFFD. */
+ * start; or else WordPiece alone. Bytes that are not UTF-8 are kept, where the reference gives U+FFFD. */
 #pragma once
 
 #include "text/tokenizer/parts/part.h"
@@ -16,6 +16,8 @@ typedef struct {
     bool byte_level, byte_fallback, fused;
     char stripped;
     size_t strip_limit;
+    bool joins_pieces, cleans_up; /* WordPiece */
+    char piece_prefix[32];
 } detokenizer;
 
 /* `self` starts zeroed. */

@@ -33,6 +33,15 @@ bool part_read(const json_t *root, const char *name, const char *children, const
     return part_is_null(part) || read_child(&(part_walk){name, children, readers, target}, part, err);
 }
 
+json_t *part_find(const json_t *root, const char *name, const char *children, const char *type) {
+    json_t *part = json_object_get(root, name), *child;
+    size_t index;
+    json_array_foreach (json_object_get(part, children), index, child)
+        if (text_equal(json_get_text(child, "type"), type))
+            return child;
+    return text_equal(json_get_text(part, "type"), type) ? part : NULL;
+}
+
 text_slice part_slice(const json_t *value) {
     return (text_slice){json_string_value(value), json_string_length(value)};
 }

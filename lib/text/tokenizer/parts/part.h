@@ -15,6 +15,9 @@ typedef struct {
 bool part_read(const json_t *root, const char *name, const char *children, const part_reader *readers, void *target,
                error *err);
 
+/* The first part of that type, alone or directly in a Sequence; or NULL. */
+json_t *part_find(const json_t *root, const char *name, const char *children, const char *type);
+
 /* A string's content; `text` is NULL for any other value. */
 text_slice part_slice(const json_t *value);
 bool part_is_null(const json_t *value); /* or absent */

@@ -76,10 +76,31 @@ static bool read_punctuation(void *target, const json_t *part, error *err) {
     return read_behavior(part, &split, err) && add_split(target, split, err);
 }
 
+static bool read_whitespace_split(void *target, const json_t *part __attribute__((unused)), error *err) {
+    return add_split(target, (splitter){.classes = UNICODE_SPACE, .behavior = SPLIT_REMOVED}, err);
+}
+
+static bool read_whitespace(void *target, const json_t *part, error *err) {
+    return read_whitespace_split(target, part, err) &&
+           add_split(target, (splitter){.classes = UNICODE_WORD, .behavior = SPLIT_CONTIGUOUS}, err);
+}
+
+static bool read_bert(void *target, const json_t *part, error *err) {
+    return read_whitespace_split(target, part, err) &&
+           add_split(target, (splitter){.classes = UNICODE_PUNCTUATION}, err);
+}
+
 bool pretokenizer_read(pretokenizer *self, const json_t *root, error *err) {
     static const part_reader readers[] = {
-        {"ByteLevel", read_byte_level}, {"Metaspace", read_metaspace},     {"Split", read_split},
-        {"Digits", read_digits},        {"Punctuation", read_punctuation}, {0},
+        {"ByteLevel", read_byte_level},
+        {"Metaspace", read_metaspace},
+        {"Split", read_split},
+        {"Digits", read_digits},
+        {"Punctuation", read_punctuation},
+        {"BertPreTokenizer", read_bert},
+        {"Whitespace", read_whitespace},
+        {"WhitespaceSplit", read_whitespace_split},
+        {0},
     };
     return part_read(root, "pre_tokenizer", "pretokenizers", readers, self, err);
 }

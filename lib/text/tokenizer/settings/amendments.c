@@ -1,6 +1,9 @@
-/* What a tokenizer's settings change in its tokenizer.json: more added tokens, and the space before a text. The changes
- * are made to the JSON before it is read, so that an export can write the pipeline that was used. */
+/* What a tokenizer's settings change in its tokenizer.json: more added tokens, the space before a text, and the parts
+ * that an encoder's class rebuilds. The changes are made to the JSON before it is read, so that an export can write the
+ * pipeline that was used. */
+#include "formats/vocab_file.h"
 #include "text/tokenizer/pipeline.h"
+#include "text/tokenizer/settings/encoder_classes.h"
 
 static const char *const matching_flags[] = {"single_word", "lstrip", "rstrip", "normalized"};
 
@@ -157,27 +160,74 @@ static bool add_tokens(amending *self, json_t *added, error *err) {
     return ok;
 }
 
-/* A token that the vocabulary lacks is left out, since no model has an embedding for it. */
-static void assume_tokens(amending *self, const tokenizer_class *class) {
-    tokenizer *owner = self->owner;
-    for (size_t i = 0; class->assumed[i].key; i++) {
-        const char *key = class->assumed[i].key, *token = class->assumed[i].token;
-        if (json_object_get(owner->settings, key) ||
-            !(json_object_get(self->vocabulary, token) || json_object_get(self->by_content, token)))
-            continue;
-        json_object_set_new(owner->settings, key, json_string(token));
-        owner->has_implied_settings = true;
-    }
+/* Unigram's vocabulary is a list of tokens with their scores. */
+static bool has_token(const amending *self, const char *token) {
+    size_t index;
+    const json_t *entry;
+    json_array_foreach (self->vocabulary, index, entry)
+        if (text_equal(json_string_value(json_array_get(entry, 0)), token))
+            return true;
+    return json_object_get(self->vocabulary, token) || json_object_get(self->by_content, token);
 }
 
-/* The part of that type, alone or in a Sequence; or NULL. */
-static json_t *find_part(const amending *self, const char *name, const char *children, const char *type) {
-    json_t *part = json_object_get(self->root, name), *child;
-    size_t index;
-    json_array_foreach (json_object_get(part, children), index, child)
-        if (text_equal(json_get_text(child, "type"), type))
-            return child;
-    return text_equal(json_get_text(part, "type"), type) ? part : NULL;
+/* A token that the vocabulary lacks is left out, since no model has an embedding for it. */
+static void assume_token(amending *self, const char *key, const char *token) {
+    tokenizer *owner = self->owner;
+    if (!token || json_object_get(owner->settings, key) || !has_token(self, token))
+        return;
+    json_object_set_new(owner->settings, key, json_string(token));
+    owner->has_implied_settings = true;
+}
+
+/* transformers turns off the file's own truncation and padding at each call. Only these defaults remain of them. */
+static void assume_truncation_and_padding(amending *self) {
+    const json_t *truncation = json_object_get(self->root, "truncation");
+    if (text_equal(json_get_text(truncation, "direction"), "Left"))
+        json_object_update_missing_new(self->owner->settings, json_build("{ss}", "truncation_side", "left"));
+    assume_token(self, "pad_token", json_get_text(json_object_get(self->root, "padding"), "pad_token"));
+}
+
+static bool will_name(const amending *self, const tokenizer_class *class, const char *key) {
+    const json_t *given = json_object_get(self->owner->settings, key);
+    for (size_t i = 0; !given && class->assumed[i].key; i++)
+        if (text_equal(class->assumed[i].key, key))
+            return has_token(self, class->assumed[i].token);
+    return json_string_length(companion_token_text(given)) > 0;
+}
+
+/* An encoder's class would make nonsense of another kind of vocabulary, so such a file is taken as it is. */
+static bool suits_file(const amending *self, const tokenizer_class *class) {
+    const class_pipeline *pipeline = class->pipeline;
+    return !pipeline ||
+           (pipeline->model == token_model_kind_of(self->root) && will_name(self, class, pipeline->opening_key) &&
+            will_name(self, class, pipeline->closing_key));
+}
+
+/* An absent member counts as null or false. True if that is a change. */
+static bool set_member(json_t *object, const char *key, json_t *value) {
+    const json_t *old = json_object_get(object, key);
+    return !(old ? json_equal(old, value) : json_is_null(value) || json_is_false(value)) &&
+           json_object_set(object, key, value) == 0;
+}
+
+/* trust_remote_code holds the class to the file, except for its post_processor. */
+static bool rebuild_parts(amending *self, const tokenizer_class *class, error *err) {
+    self->owner->rebuilder = class;
+    if (json_get_flag(self->owner->settings, "trust_remote_code") && !vocab_file_is(self->owner->path))
+        return true;
+    json_t *parts = class->pipeline->parts(self->owner->settings, self->root, err), *value;
+    const char *key;
+    if (!parts)
+        return false;
+    json_object_foreach (json_object_get(parts, "model"), key, value)
+        if (set_member(json_object_get(self->root, "model"), key, value))
+            note_change(self, "model");
+    json_object_del(parts, "model");
+    json_object_foreach (parts, key, value)
+        if (set_member(self->root, key, value))
+            note_change(self, key);
+    json_decref(parts);
+    return true;
 }
 
 static void remove_child(amending *self, const char *name, const char *children, const char *type) {
@@ -191,7 +241,7 @@ static void remove_child(amending *self, const char *name, const char *children,
 }
 
 static void set_byte_prefix(amending *self, bool prefixed) {
-    json_t *part = find_part(self, "pre_tokenizer", "pretokenizers", "ByteLevel");
+    json_t *part = part_find(self->root, "pre_tokenizer", "pretokenizers", "ByteLevel");
     if (!part || json_equal(json_object_get(part, "add_prefix_space"), json_boolean(prefixed)))
         return;
     json_object_set_new(part, "add_prefix_space", json_boolean(prefixed));
@@ -201,15 +251,15 @@ static void set_byte_prefix(amending *self, bool prefixed) {
 /* A file of the older form, whose normalizer puts the mark before a text, keeps that form if the mark is wanted. */
 static void set_mark_prefix(amending *self, bool prefixed, bool legacy) {
     const char *scheme = !prefixed ? "never" : legacy ? "always" : "first";
-    json_t *part = find_part(self, "pre_tokenizer", "pretokenizers", "Metaspace");
-    if (!part && !find_part(self, "normalizer", "normalizers", "Replace"))
+    json_t *part = part_find(self->root, "pre_tokenizer", "pretokenizers", "Metaspace");
+    if (!part && !part_find(self->root, "normalizer", "normalizers", "Replace"))
         return;
     if (!prefixed) {
         remove_child(self, "normalizer", "normalizers", "Prepend");
         remove_child(self, "decoder", "decoders", "Strip");
     }
     if (part ? text_equal(json_get_text(part, "prepend_scheme"), scheme)
-             : !prefixed || find_part(self, "normalizer", "normalizers", "Prepend"))
+             : !prefixed || part_find(self->root, "normalizer", "normalizers", "Prepend"))
         return;
     if (!part) {
         part = json_build("{ss ss sb}", "type", "Metaspace", "replacement", "▁", "split", false);
@@ -251,12 +301,34 @@ bool amendments_make(tokenizer *owner, json_t *root, const tokenizer_class *clas
     size_t index;
     json_array_foreach (self.entries, index, entry)
         index_entry(&self, entry);
-    if (class)
-        assume_tokens(&self, class);
-    const bool ok = add_tokens(&self, added, err) && (!class || set_prefix(&self, class, err));
+    if (class && !suits_file(&self, class))
+        class = NULL;
+    for (size_t i = 0; class && class->assumed[i].key; i++)
+        assume_token(&self, class->assumed[i].key, class->assumed[i].token);
+    assume_truncation_and_padding(&self);
+    const bool ok =
+        add_tokens(&self, added, err) && (!class || (class->pipeline ? rebuild_parts : set_prefix)(&self, class, err));
     json_decref(self.entries);
     json_decref(self.by_content);
     return ok;
+}
+
+static json_t *text_and_id(const tokenizer *self, const char *key) {
+    return json_build("[Oi]", companion_token_text(json_object_get(self->settings, key)),
+                      tokenizer_named_id(self, key));
+}
+
+void amendments_frame(tokenizer *self, json_t *root) {
+    if (!self->rebuilder)
+        return;
+    const class_pipeline *pipeline = self->rebuilder->pipeline;
+    json_t *opening = text_and_id(self, pipeline->opening_key), *closing = text_and_id(self, pipeline->closing_key);
+    json_t *frame = pipeline->frame(self->settings, opening, closing);
+    if (set_member(root, "post_processor", frame))
+        json_object_set(self->amendments, "post_processor", frame);
+    json_decref(frame);
+    json_decref(opening);
+    json_decref(closing);
 }
 
 void amendments_number_tokens(tokenizer *self) {

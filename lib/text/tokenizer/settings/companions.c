@@ -3,7 +3,9 @@
 #include <math.h>
 
 #include "formats/model_file.h"
+#include "formats/vocab_file.h"
 #include "text/tokenizer/pipeline.h"
+#include "text/tokenizer/settings/encoder_classes.h"
 
 static bool has_file(const char *folder, const char *name) {
     return folder && path_exists(path_join(folder, name).text);
@@ -147,7 +149,20 @@ static bool gives_types(const tokenizer *self, const char *named, const tokenize
     json_array_foreach (inputs, index, input)
         if (text_equal(json_string_value(input), "token_type_ids"))
             return true;
-    return !inputs && (named ? text_starts(named, "BertTokenizer") : !class);
+    if (self->rebuilder)
+        return !inputs && text_equal(self->rebuilder->name, "BertTokenizer");
+    return !inputs && !named && (!class || class->pipeline);
+}
+
+/* Other classes have a vocab.txt too, and split a text in ways of their own. */
+static bool check_vocab_file(const tokenizer *self, const char *named, const tokenizer_class *class, error *err) {
+    if (self->rebuilder || !self->path || !vocab_file_is(self->path))
+        return true;
+    if (class && class->pipeline == &bert_pipeline)
+        return fail(err, ERR_INPUT, "%s lacks [CLS] or [SEP], and the settings name no others", self->path);
+    return fail(err, ERR_INPUT,
+                "%s is read only for BertTokenizer, not for %.60s; this tokenizer needs a tokenizer.json", self->path,
+                named ? named : "its model's class");
 }
 
 bool companions_apply(tokenizer *self, json_t *root, error *err) {
@@ -160,12 +175,15 @@ bool companions_apply(tokenizer *self, json_t *root, error *err) {
     if (!take_older_files(self, &added, err))
         return false;
     companion_read(self, "config.json", &model, &(error){0}); /* whoever reads the model judges it */
-    const char *named = json_get_text(self->settings, "tokenizer_class");
-    const tokenizer_class *class = tokenizer_class_for(named ? named : json_get_text(model, "tokenizer_class"),
-                                                       json_get_text(model, "model_type"));
+    const char *named = json_get_text(self->settings, "tokenizer_class"), *type = json_get_text(model, "model_type");
+    if (!named)
+        named = json_get_text(model, "tokenizer_class");
+    const tokenizer_class *class =
+        tokenizer_class_for(named, !type && self->path && vocab_file_is(self->path) ? "bert" : type);
+    const bool ok = ((check_settings(self, model, root, err) && amendments_make(self, root, class, added, err)) ||
+                     wrap(err, "%s", companion_path(self, "tokenizer_config.json").text)) &&
+                    check_vocab_file(self, named, class, err);
     self->gives_types = gives_types(self, named, class);
-    const bool ok = (check_settings(self, model, root, err) && amendments_make(self, root, class, added, err)) ||
-                    wrap(err, "%s", companion_path(self, "tokenizer_config.json").text);
     json_decref(model);
     json_decref(added);
     return ok;
@@ -231,7 +249,7 @@ bool companions_find_end(tokenizer *self, error *err) {
         self->end_id = numbered_id(self, json_object_get(model, "text_config"), "eos_token_id");
     if (self->end_id < 0)
         self->end_id = customary_end_id(self);
-    if (!json_get_text(self->settings, "tokenizer_class"))
+    if (!json_get_text(self->settings, "tokenizer_class") && !self->rebuilder)
         name_token(self, "bos_token", unnamed_begin_id(self, model));
     name_token(self, "eos_token", self->end_id);
     json_decref(map);

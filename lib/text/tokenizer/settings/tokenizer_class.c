@@ -1,6 +1,7 @@
 #include "text/tokenizer/settings/tokenizer_class.h"
 
 #include "text/tokenizer/pipeline.h"
+#include "text/tokenizer/settings/encoder_classes.h"
 
 /* Whether it splits by `pattern` and spells bytes, and does nothing else but perhaps put a space before the step at
  * `mark_place`. */
@@ -11,7 +12,7 @@ static bool splits_bytes_by(const tokenizer *self, const known_pattern *pattern,
     const splitter *split = &rules->steps[marks && mark_place == 0].split;
     return rules->count == 2U + marks && rules->steps[rules->count - 1].kind == STEP_SPELL &&
            split->pattern == pattern && split->behavior == SPLIT_ISOLATED && !split->invert &&
-           !self->model.ignore_merges && self->model.unknown_id < 0 && !self->model.spells_all_bytes;
+           !self->model.bpe.ignore_merges && self->model.bpe.unknown_id < 0 && !self->model.bpe.spells_all_bytes;
 }
 
 static bool builds_gpt2(const tokenizer *self) {
@@ -38,33 +39,59 @@ static bool builds_gemma(const tokenizer *self) {
         self->pretokenizer.count == 0 || (self->pretokenizer.count == 1 && step->kind == STEP_SPLIT &&
                                           step->split.character == ' ' && !step->split.invert);
     return self->normalizer.count == 1 && replace->kind == NORMALIZE_REPLACE && replace->from == ' ' &&
-           replace->to == U'▁' && is_unsplit && self->model.spells_all_bytes && !self->model.ignore_merges;
+           replace->to == U'▁' && is_unsplit && self->model.bpe.spells_all_bytes && !self->model.bpe.ignore_merges;
 }
 
 #define END "<|endoftext|>"
-static const tokenizer_class
-    gpt2 = {"GPT2Tokenizer", PREFIX_BYTE, {{"bos_token", END}, {"eos_token", END}, {"unk_token", END}}, builds_gpt2},
-    qwen = {"Qwen2Tokenizer", PREFIX_BYTE, {{"eos_token", END}, {"unk_token", END}, {"pad_token", END}}, builds_qwen},
-    qwen3_5 = {"Qwen3_5Tokenizer",
-               PREFIX_BYTE,
-               {{"eos_token", END}, {"unk_token", END}, {"pad_token", END}},
-               builds_qwen3_5},
-    neox = {"GPTNeoXTokenizer",
-            PREFIX_BYTE,
-            {{"bos_token", END}, {"eos_token", END}, {"unk_token", END}, {"pad_token", "<|padding|>"}},
-            NULL},
-    llama = {"LlamaTokenizer",
-             PREFIX_MARK,
-             {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}},
-             NULL},
-    gemma = {"GemmaTokenizer",
-             PREFIX_NONE,
-             {{"bos_token", "<bos>"},
-              {"eos_token", "<eos>"},
-              {"unk_token", "<unk>"},
-              {"pad_token", "<pad>"},
-              {"mask_token", "<mask>"}},
-             builds_gemma};
+static const tokenizer_class gpt2 = {"GPT2Tokenizer",
+                                     PREFIX_BYTE,
+                                     {{"bos_token", END}, {"eos_token", END}, {"unk_token", END}},
+                                     builds_gpt2,
+                                     NULL},
+                             qwen = {"Qwen2Tokenizer",
+                                     PREFIX_BYTE,
+                                     {{"eos_token", END}, {"unk_token", END}, {"pad_token", END}},
+                                     builds_qwen,
+                                     NULL},
+                             qwen3_5 = {"Qwen3_5Tokenizer",
+                                        PREFIX_BYTE,
+                                        {{"eos_token", END}, {"unk_token", END}, {"pad_token", END}},
+                                        builds_qwen3_5,
+                                        NULL},
+                             neox = {"GPTNeoXTokenizer",
+                                     PREFIX_BYTE,
+                                     {{"bos_token", END},
+                                      {"eos_token", END},
+                                      {"unk_token", END},
+                                      {"pad_token", "<|padding|>"}},
+                                     NULL,
+                                     NULL},
+                             llama = {"LlamaTokenizer",
+                                      PREFIX_MARK,
+                                      {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}},
+                                      NULL,
+                                      NULL},
+                             gemma = {"GemmaTokenizer",
+                                      PREFIX_NONE,
+                                      {{"bos_token", "<bos>"},
+                                       {"eos_token", "<eos>"},
+                                       {"unk_token", "<unk>"},
+                                       {"pad_token", "<pad>"},
+                                       {"mask_token", "<mask>"}},
+                                      builds_gemma,
+                                      NULL};
+
+#define BERT_TOKENS                                                                                 \
+    {"unk_token", "[UNK]"}, {"sep_token", "[SEP]"}, {"pad_token", "[PAD]"}, {"cls_token", "[CLS]"}, \
+        {"mask_token", "[MASK]"},
+#define ROBERTA_TOKENS                                                                          \
+    {"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}, {"sep_token", "</s>"}, \
+        {"pad_token", "<pad>"}, {"cls_token", "<s>"}, {"mask_token", "<mask>"},
+static const tokenizer_class bert = {"BertTokenizer", PREFIX_NONE, {BERT_TOKENS}, NULL, &bert_pipeline},
+                             distilbert = {"DistilBertTokenizer", PREFIX_NONE, {BERT_TOKENS}, NULL, &bert_pipeline},
+                             roberta = {"RobertaTokenizer", PREFIX_NONE, {ROBERTA_TOKENS}, NULL, &roberta_pipeline},
+                             xlm_roberta = {
+                                 "XLMRobertaTokenizer", PREFIX_NONE, {ROBERTA_TOKENS}, NULL, &xlm_roberta_pipeline};
 
 /* The class of a model's type serves where the files name none. For some types transformers distrusts the files. */
 static const struct {
@@ -72,6 +99,8 @@ static const struct {
     const tokenizer_class *class;
     bool is_imposed;
 } of_types[] = {
+    {"bert", &bert, false},
+    {"distilbert", &distilbert, false},
     {"gemma2", &gemma, false},
     {"gemma3", &gemma, false},
     {"gemma3_text", &gemma, false},
@@ -84,6 +113,7 @@ static const struct {
     {"mistral", NULL, true},
     {"mistral3", NULL, true},
     {"mixtral", NULL, true},
+    {"modernbert", NULL, true},
     {"olmo2", NULL, true},
     {"olmo3", NULL, true},
     {"phi3", NULL, true},
@@ -94,10 +124,13 @@ static const struct {
     {"qwen3_5_text", &qwen3_5, false},
     {"qwen3_5_moe", &qwen3_5, true},
     {"qwen3_5_moe_text", &qwen3_5, true},
+    {"roberta", &roberta, false},
+    {"xlm-roberta", &xlm_roberta, false},
 };
 
 const tokenizer_class *tokenizer_class_for(const char *named, const char *model_type) {
-    static const tokenizer_class *const classes[] = {&gpt2, &qwen, &qwen3_5, &neox, &llama, &gemma};
+    static const tokenizer_class *const classes[] = {&gpt2,  &qwen, &qwen3_5,    &neox,    &llama,
+                                                     &gemma, &bert, &distilbert, &roberta, &xlm_roberta};
     for (size_t i = 0; i < COUNT(of_types); i++)
         if (text_equal(model_type, of_types[i].model_type) && (!named || of_types[i].is_imposed))
             return of_types[i].class;
@@ -105,6 +138,12 @@ const tokenizer_class *tokenizer_class_for(const char *named, const char *model_
         if (text_equal(named, classes[i]->name) || text_equal(named, path_format("%sFast", classes[i]->name).text))
             return classes[i];
     return NULL;
+}
+
+bool tokenizer_class_fits(const tokenizer_class *class, const tokenizer *self) {
+    if (class && class->pipeline)
+        return class == self->rebuilder;
+    return class && class->builds && self->model.kind == TOKEN_MODEL_BPE && class->builds(self);
 }
 
 bool tokenizer_class_is_generic(const char *named) {

@@ -12,12 +12,15 @@ typedef struct {
     enum { PREFIX_BYTE, PREFIX_MARK, PREFIX_NONE } prefix;
     struct {
         const char *key, *token;
-    } assumed[6]; /* ends with a zeroed row */
+    } assumed[8]; /* ends with a zeroed row */
     /* Whether its pipeline is this tokenizer's, but for the space before a text; NULL if that is never sure. */
     bool (*builds)(const tokenizer *self);
+    const struct class_pipeline *pipeline; /* an encoder's, which is built here too and needs no `builds`; or NULL */
 } tokenizer_class;
 
 /* The class that AutoTokenizer takes; NULL for the generic one, and for those that are not known here. Either argument
  * may be NULL. */
 const tokenizer_class *tokenizer_class_for(const char *named, const char *model_type);
+/* Whether the class would give the ids of this tokenizer. `class` may be NULL. */
+bool tokenizer_class_fits(const tokenizer_class *class, const tokenizer *self);
 bool tokenizer_class_is_generic(const char *named);

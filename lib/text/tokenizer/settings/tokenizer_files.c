@@ -34,22 +34,25 @@ static bool prefixes_bytes(const tokenizer *self) {
 }
 
 /* A class that builds another pipeline than ours gives way to the generic one. */
-static void settle_class(const tokenizer *self, const char *model_type, json_t *config) {
+static void settle_class(const tokenizer *self, const tokenizer_use *use, json_t *config) {
+    if (self->rebuilder && !json_get_text(config, "tokenizer_class"))
+        json_object_set_new(config, "tokenizer_class", json_string(self->rebuilder->name));
     const char *named = json_get_text(config, "tokenizer_class");
     const tokenizer_class *class = tokenizer_class_for(named, NULL);
-    if (!tokenizer_class_is_generic(named) && !(class && class->builds && class->builds(self))) {
+    if (!tokenizer_class_is_generic(named) && !tokenizer_class_fits(class, self)) {
         json_object_set_new(config, "tokenizer_class", json_string(GENERIC_TOKENIZER_CLASS));
-        /* In transformers 4 it would also give token_type_ids, which these models refuse. */
-        json_object_update_missing_new(config,
-                                       json_build("{s[ss]}", "model_input_names", "input_ids", "attention_mask"));
+        /* transformers 4 would give token_type_ids, which most models refuse, and 5 would not. */
+        const char *types = use->takes_types && self->gives_types ? "token_type_ids" : NULL;
+        json_object_update_missing_new(
+            config, json_build("{s[ss*s]}", "model_input_names", "input_ids", types, "attention_mask"));
     }
     if (json_get_flag(config, "add_prefix_space") != prefixes_bytes(self) && self->pretokenizer.byte_level)
         json_object_set_new(config, "add_prefix_space", json_boolean(prefixes_bytes(self)));
-    class = tokenizer_class_for(json_get_text(config, "tokenizer_class"), model_type);
+    class = tokenizer_class_for(json_get_text(config, "tokenizer_class"), use->model_type);
     for (size_t i = 0; class && class->assumed[i].key; i++)
         json_object_update_missing_new(config, json_build("{sn}", class->assumed[i].key));
     /* The model's type imposes this class. In this file the key runs no code: it holds the class to tokenizer.json. */
-    if (class && !class->builds(self))
+    if (class && !tokenizer_class_fits(class, self))
         json_object_set_new(config, "trust_remote_code", json_true());
 }
 
@@ -90,7 +93,7 @@ static json_t *exported_config(const tokenizer *self, const tokenizer_use *use) 
     json_t *config = json_deep_copy(self->settings);
     json_object_del(config, "auto_map"); /* no code is exported */
     json_object_del(config, "fix_mistral_regex");
-    settle_class(self, use->model_type, config);
+    settle_class(self, use, config);
     if (use->classified_tokens)
         settle_classifier(self, use, config);
     keep_unmatched(self, config);
@@ -159,7 +162,9 @@ json_t *tokenizer_files(const tokenizer *self, const tokenizer_use *use) {
 }
 
 bool tokenizer_write(const tokenizer *self, const char *model_type, const char *folder, error *err) {
-    json_t *files = tokenizer_files(self, &(tokenizer_use){.model_type = model_type}), *source;
+    json_t *files = tokenizer_files(
+               self, &(tokenizer_use){.model_type = model_type, .takes_types = text_equal(model_type, "bert")}),
+           *source;
     const char *name;
     bool ok = true;
     json_object_foreach (files, name, source) {
