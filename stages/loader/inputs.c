@@ -120,6 +120,8 @@ bool loader_find_inputs(loader *self, error *err) {
     if (!open_tokenizer(self, err) || !find_parts(self, err))
         return false;
     mark_never_drawn(self);
+    if (self->settings.label_field && strchr(self->settings.label_field, ','))
+        self->label_columns = text_split(self->settings.label_field, ',');
     return find_files(self, err);
 }
 
@@ -135,11 +137,13 @@ parse_rules loader_parse_rules(const loader *self) {
         .no_chat_cause = self->no_chat.text,
         .fields = {settings->text_field, settings->prompt_field, settings->response_field, settings->reasoning_field,
                    settings->ignore_fields, settings->label_field, settings->objective == OBJECTIVE_CLASSIFY,
-                   has_several_parts(self)},
+                   has_several_parts(self), settings->pair_field, self->label_columns, settings->problem,
+                   .is_of_earlier_run = self->is_of_earlier_run},
         .files = {settings->encoding, settings_separator(settings), (table_quoting)settings->quoting},
         .classes = &self->classes,
         .vocabulary = self->vocabulary,
         .skips_bad_records = settings->on_bad_record == BAD_RECORD_SKIP,
+        .token_types = self->token_types,
     };
 }
 
@@ -255,6 +259,8 @@ bool loader_read_parts(loader *self, data_split key, error *err) {
     part_list *parts = &self->parts[key];
     if (parts->items[0].input.paths.count)
         return true;
+    if (!loader_find_problem(self, key, err))
+        return false;
     bool is_read = true;
     EACH (part, parts)
         is_read = is_read && read_part(self, key, part, err);
@@ -266,7 +272,8 @@ bool loader_read_parts(loader *self, data_split key, error *err) {
     if (!loader_find_classes(self, key, err))
         return false;
     EACH (part, parts)
-        loader_number_labels(self, part);
+        if (!loader_number_labels(self, part, err))
+            return blame(err, split_keys[key]);
     return true;
 }
 
@@ -280,6 +287,7 @@ bool loader_check_named_fields(const loader *self, error *err) {
         const char *key, *name;
         named_field which;
     } named[] = {{"text_field", first_name(&settings->text_field), NAMED_TEXT},
+                 {"pair_field", first_name(&settings->pair_field), NAMED_PAIR},
                  {"label_field", settings->label_field, NAMED_LABEL},
                  {"prompt_field", first_name(&settings->prompt_field), NAMED_PROMPT},
                  {"response_field", first_name(&settings->response_field), NAMED_RESPONSE},

@@ -49,7 +49,32 @@ bool loader_take_known_classes(loader *self, error *err) {
     return true;
 }
 
+static bool adopt_columns(loader *self, error *err) {
+    const int64_t counted = settings_class_count(&self->settings);
+    if (counted && counted != (int64_t)self->label_columns.count)
+        return fail_key(err, "classes", "is %" PRId64 ", and loader.label_field names %zu columns", counted,
+                        self->label_columns.count);
+    EACH (column, &self->label_columns)
+        if (!classes_add(&self->classes, *column))
+            return fail_key(err, "label_field", "lists %s twice", *column);
+    return true;
+}
+
+static void adopt_numbers_to_predict(loader *self, int64_t count) {
+    const loader_settings *settings = &self->settings;
+    if (settings->classes.count == 1 && !settings_class_count(settings))
+        classes_add(&self->classes, settings->classes.items[0]);
+    else if (count <= 1)
+        classes_add(&self->classes, settings->label_field ? settings->label_field : "score");
+    else
+        classes_add_numbers(&self->classes, count);
+}
+
 bool loader_require_classes(loader *self, error *err) {
+    if (!self->classes.names.count && self->label_columns.count && !self->is_of_earlier_run)
+        return adopt_columns(self, err);
+    if (!self->classes.names.count && self->settings.problem == HEAD_REGRESSION)
+        adopt_numbers_to_predict(self, settings_class_count(&self->settings));
     if (!self->classes.names.count)
         classes_add_numbers(&self->classes, settings_class_count(&self->settings));
     return self->classes.names.count ||
@@ -61,6 +86,7 @@ typedef struct {
     const json_t *greatest;      /* the entry of the greatest number */
     const json_t *first_word;    /* that of the first label that is no number */
     bool are_names;
+    json_t *entries; /* of the items of lists, by item */
 } label_survey;
 
 static int64_t entry_number(const json_t *entry) {
@@ -71,36 +97,37 @@ static int compare_labels(const void *a, const void *b) {
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-static label_survey survey_labels(const part_list *parts) {
-    label_survey seen = {0};
+static void survey_entry(label_survey *seen, const json_t *entry) {
+    PUSH(&seen->labels, json_get_text(entry, "label"));
+    seen->first_word = !seen->first_word && entry_number(entry) < 0 ? entry : seen->first_word;
+    seen->greatest = entry_number(entry) > entry_number(seen->greatest) ? entry : seen->greatest;
+}
+
+static void survey_items(label_survey *seen, const json_t *entry) {
+    text_list items = label_items(json_get_text(entry, "label"));
+    EACH (item, &items) {
+        if (json_object_get(seen->entries, *item))
+            continue;
+        json_t *own = json_copy((json_t *)entry);
+        json_object_set_new(own, "label", json_string_nocheck(*item));
+        json_object_set_new_nocheck(seen->entries, *item, own);
+        survey_entry(seen, own);
+    }
+    text_list_free(&items);
+}
+
+static label_survey survey_labels(const part_list *parts, bool are_lists) {
+    label_survey seen = {.entries = json_object()};
     size_t index;
     const json_t *entry;
     EACH (part, parts) {
         seen.are_names |= part->input.labels_are_names;
-        json_array_foreach (part->input.labels, index, entry) {
-            PUSH(&seen.labels, json_get_text(entry, "label"));
-            seen.first_word = !seen.first_word && entry_number(entry) < 0 ? entry : seen.first_word;
-            seen.greatest = entry_number(entry) > entry_number(seen.greatest) ? entry : seen.greatest;
-        }
+        json_array_foreach (part->input.labels, index, entry)
+            (are_lists ? survey_items : survey_entry)(&seen, entry);
     }
     if (seen.labels.count)
         qsort(seen.labels.items, seen.labels.count, sizeof *seen.labels.items, compare_labels);
     return seen;
-}
-
-static bool is_among(const label_survey *seen, const char *label) {
-    return bsearch(&label, seen->labels.items, seen->labels.count, sizeof *seen->labels.items, compare_labels);
-}
-
-/* Such as "delay, dirt", where both are labels by themselves. */
-static bool joins_labels(const label_survey *seen, const char *label) {
-    const char *separator = strpbrk(label, ",;|");
-    text_list pieces = separator ? text_split(label, *separator) : (text_list){0};
-    bool joins = separator;
-    EACH (piece, &pieces)
-        joins = joins && is_among(seen, *piece);
-    text_list_free(&pieces);
-    return joins;
 }
 
 /* Every character beyond ASCII as its bytes, so that two that look alike can be told apart. */
@@ -125,11 +152,6 @@ static bool check_distinct(const label_survey *seen, data_split key, error *err)
                           "the labels \"%s\" and \"%s\" differ only in letter case, spaces or Unicode form; list the "
                           "classes in loader.classes, with one of these to make them one class, or with both",
                           spelled_out(twin).text, spelled_out(label).text);
-        else if (joins_labels(seen, label))
-            ok = fail_key(err, split_keys[key],
-                          "the label \"%.200s\" is a list of other labels, and a record has one label; if it is a "
-                          "class of its own, list the classes in loader.classes",
-                          label);
         json_object_set_new_nocheck(by_normal_form, normal_form, json_stringn_nocheck(label, strlen(label)));
         free(normal_form);
     }
@@ -178,7 +200,7 @@ static bool adopt_labels(loader *self, const label_survey *seen, data_split key,
     const json_t *identity = json_object_get(stage_fact(self->stage, "start"), "identity");
     const bool is_free =
         self->settings.objective == OBJECTIVE_CLASSIFY && !json_is_null(json_object_get(identity, "loader.classes"));
-    if (is_free && are_ids && adopt_sparse_numbers(self, seen, counted))
+    if (is_free && are_ids && self->settings.problem == HEAD_SINGLE_LABEL && adopt_sparse_numbers(self, seen, counted))
         return true;
     if (is_free && !are_ids && !check_distinct(seen, key, err))
         return false;
@@ -229,25 +251,114 @@ static bool settle_classes(loader *self, const label_survey *seen, data_split ke
     return adopt_labels(self, seen, key, err);
 }
 
+/* How many flags the labels have, or 0 if they list classes. Only one that repeats a flag, or all together, can tell.
+ */
+static size_t count_flags(const part_list *parts) {
+    size_t index, count = 0;
+    bool are_all_two = true;
+    const json_t *entry;
+    EACH (part, parts)
+        json_array_foreach (part->input.labels, index, entry) {
+            text_list items = label_items(json_get_text(entry, "label"));
+            const int64_t ones = label_count_ones(&items);
+            are_all_two = are_all_two && ones >= 0 && items.count == 2;
+            if (!count && ones >= 0 && (items.count > 2 || (items.count == 2 && ones != 1)))
+                count = items.count;
+            text_list_free(&items);
+        }
+    return count ? count : are_all_two ? 2 : 0;
+}
+
+static bool reads_label_columns(const part_list *parts) {
+    bool reads = false;
+    EACH (part, parts)
+        reads |= (part->input.named_fields & FOUND_LABEL_COLUMNS) != 0;
+    return reads;
+}
+
+static size_t first_label_width(const part_list *parts) {
+    const char *label = json_get_text(json_array_get(parts->items[0].input.labels, 0), "label");
+    text_list items = label ? label_items(label) : (text_list){0};
+    const size_t width = items.count;
+    text_list_free(&items);
+    return width;
+}
+
 bool loader_find_classes(loader *self, data_split key, error *err) {
+    const part_list *parts = &self->parts[key];
+    const head_problem problem = self->settings.problem;
+    const int64_t counted = settings_class_count(&self->settings);
     if (self->classes.names.count)
         return true;
-    label_survey seen = survey_labels(&self->parts[key]);
-    bool ok = settle_classes(self, &seen, key, err);
+    if (reads_label_columns(parts))
+        return adopt_columns(self, err);
+    if (problem == HEAD_REGRESSION) {
+        adopt_numbers_to_predict(self, counted ? counted : (int64_t)first_label_width(parts));
+        return true;
+    }
+    label_survey seen = survey_labels(parts, problem == HEAD_MULTI_LABEL);
+    const size_t flags = problem == HEAD_MULTI_LABEL && seen.labels.count ? count_flags(parts) : 0;
+    bool ok = true;
+    if (flags)
+        classes_add_numbers(&self->classes, counted ? counted : (int64_t)flags);
+    else
+        ok = settle_classes(self, &seen, key, err);
+    if (ok && problem == HEAD_MULTI_LABEL && !self->classes.names.count && parts->items[0].input.corpus.records)
+        ok = fail_key(err, split_keys[key], "no record has a label; loader.label_field names another field");
     free(seen.labels.items);
+    json_decref(seen.entries);
     return ok;
 }
 
-void loader_number_labels(const loader *self, data_part *part) {
+/* Among flags, a list such as [0, 2, 1] would otherwise pass for three ids. */
+static bool check_one_form(const data_part *part, error *err) {
+    const json_t *flags = NULL, *other = NULL, *entry;
+    size_t index;
+    json_array_foreach (part->input.labels, index, entry) {
+        const char *label = json_get_text(entry, "label");
+        const json_t **first = label_has_flags(&part->meaning, label) ? &flags : &other;
+        *first = *first || text_equal(label_shown(label).text, "[]") ? *first : entry;
+    }
+    return !flags || !other ||
+           fail(err, ERR_INPUT, "%s: the label %s lists classes, and that of %s has a flag for each class",
+                ingested_note_place(other).text, label_shown(json_get_text(other, "label")).text,
+                ingested_note_place(flags).text);
+}
+
+/* Each label is checked here, since those of the training data were read before the classes were known. */
+static bool check_values(const loader *self, data_part *part, error *err) {
+    const json_t *labels = part->input.labels, *entry;
+    size_t index;
+    part->meaning = (label_meaning){self->settings.problem, .classes = &self->classes};
+    json_array_foreach (labels, index, entry)
+        part->meaning.lists_ids |= label_shows_ids(json_get_text(entry, "label"), &self->classes);
+    json_array_foreach (labels, index, entry)
+        if (!label_values(&part->meaning, json_get_text(entry, "label"), NULL, err))
+            return wrap(err, "%s", ingested_note_place(entry).text);
+    if (self->settings.problem == HEAD_MULTI_LABEL)
+        return check_one_form(part, err);
+    const json_t *first = json_array_get(labels, 0);
+    return json_array_size(labels) != 1 || part->input.corpus.records == 1 ||
+           !text_equal(json_get_text(first, "label"), "-1") ||
+           fail(err, ERR_INPUT, "every label of %s is -1, which marks records that have none",
+                json_get_text(first, "file"));
+}
+
+bool loader_number_labels(const loader *self, data_part *part, error *err) {
     size_t index;
     const json_t *entry;
     if (corpus_is_synthetic(&part->input.corpus)) {
         part->input.corpus.synthetic.classes = (int64_t)self->classes.names.count;
-        return;
+        return true;
     }
+    if (head_problem_has_values(self->settings.problem))
+        return check_values(self, part, err);
     part->class_ids = NEW_ARRAY(int32_t, json_array_size(part->input.labels));
     json_array_foreach (part->input.labels, index, entry) {
         part->class_ids[index] = classes_find_name(&self->classes, json_get_text(entry, "label"));
-        CHECK(part->class_ids[index] >= 0);
+        if (part->class_ids[index] < 0) /* beside a task whose classes are its columns */
+            return fail(err, ERR_INPUT, "%s: the label \"%.100s\" is none of the classes",
+                        ingested_note_place(entry).text, json_get_text(entry, "label"));
     }
+    return true;
 }

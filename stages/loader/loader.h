@@ -22,6 +22,7 @@ typedef struct {
     int64_t vocabulary, pass_tokens, replicas; /* the model's */
     int64_t reserved_positions;                /* that a learned prompt takes */
     int64_t max_positions;                     /* that are left for a row */
+    int64_t token_types;                       /* of a classifier's model; else 0 */
     tokenizer *tokenizer;                      /* NULL if there is none */
     chat_template *chat;                       /* NULL if there is none, which `no_chat` explains */
     error no_chat;
@@ -29,6 +30,9 @@ typedef struct {
     ignored_files ignored;
     bool is_training_data[SPLIT_COUNT]; /* of a held-out key: it has just the records that are trained on */
     class_list classes;                 /* empty unless it classifies */
+    text_list label_columns;            /* loader.label_field, if that may name several */
+    VECTOR(ingested) surveyed;          /* the data as it was read to find the problem */
+    bool is_of_earlier_run;             /* it resumes or branches from a classifier that has no loader.problem */
     text_list tasks, files; /* by a batch's indices; either may be empty, and then batches have no such array */
     split_rows splits[SPLIT_COUNT];
     row_shape shape; /* over all splits */
@@ -93,11 +97,26 @@ file_path loader_cache_folder(const loader *self);
 /* Fills in an unset `split` and `split_seed` from the checkpoint that the run starts from. */
 bool loader_settle_split(loader *self, error *err);
 
+/* ---- order/stratify.c ---- */
+
+/* Settles loader.stratify, once the split is settled. */
+bool loader_settle_strata(loader *self, error *err);
+/* Under that key, changes the records that a split draws from the part. */
+void loader_stratify(const loader *self, data_part *part, data_split split, row_selection *selection);
+
 /* ---- padding.c ---- */
 
 /* Fills in `ending` and `drops_closing`, once the tokenizer is open. */
 void loader_settle_padding(loader *self);
+int64_t loader_batch_bytes(const loader *self, int64_t rows);
 batch_builder loader_batch_builder(const loader *self, void *memory, int64_t rows);
+
+/* ---- problem.c ---- */
+
+/* Before any data is read: the problem that the model, the settings or a checkpoint names, if one does. */
+bool loader_take_known_problem(loader *self, error *err);
+/* Otherwise, before the parts of `key` are read: what their labels plainly are. */
+bool loader_find_problem(loader *self, data_split key, error *err);
 
 /* ---- labels.c ---- */
 
@@ -107,8 +126,8 @@ bool loader_take_known_classes(loader *self, error *err);
 bool loader_find_classes(loader *self, data_split key, error *err);
 /* A stream cannot be surveyed, so its classes must be known beforehand. */
 bool loader_require_classes(loader *self, error *err);
-/* Lets the part's rows give class ids. */
-void loader_number_labels(const loader *self, data_part *part);
+/* Lets the part's rows give class ids, or values. */
+bool loader_number_labels(const loader *self, data_part *part, error *err);
 
 /* ---- report.c ---- */
 

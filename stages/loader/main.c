@@ -42,12 +42,18 @@ static const option options[] = {
     {"split_seed", AT(split_seed),
      .help = "Decides which records the split holds out. Unset, it is run.seed. In a branch it is the parent's, and "
              "another value draws a new split."},
+    {"stratify", AT(stratify), .fallback = "auto", .choices = "auto|true|false",
+     .help = "Whether the split keeps each class's share; auto does for a classifier, and in a branch follows the "
+             "parent."},
     {"mix", AT(mix), .training_only = true,
      .help = "How often rows are drawn from each task or source of data: weights in their order, or NAME=WEIGHT. "
              "Unset, an epoch is each row once."},
     {"classes", AT(classes), .defines_weights = true,
      .help = "A classifier's classes: how many, or their names in order. Unset, they are the model's, or else the "
              "labels in data."},
+    {"problem", AT(typed_problem), .choices = "single_label|multi_label|regression", .defines_weights = true,
+     .help = "Whether a classifier's record has one class, any number of them, or numbers to predict. Unset, it is the "
+             "model's, or else what the labels plainly are."},
     {"rows", AT(synthetic_rows), .min = 1, .max = 1e11,
      .help = "How many synthetic rows there are. Unset, they are endless."},
     {"batch", AT(batch), .min = 1, .max = MOST_BATCH_ROWS,
@@ -81,7 +87,9 @@ static const option options[] = {
     {"prompt_field", AT(prompt_field), .help = "The same, for what the user says."},
     {"response_field", AT(response_field), .help = "The same, for the assistant's answer."},
     {"reasoning_field", AT(reasoning_field), .help = "The same, for the assistant's reasoning before its answer."},
-    {"label_field", AT(label_field), .help = "The field that holds a classifier's label."},
+    {"pair_field", AT(pair_field), .help = "The same, for the second text of a classifier's pair."},
+    {"label_field", AT(label_field),
+     .help = "The field that holds a classifier's label; or several with commas, one for each class."},
     {"ignore_fields", AT(ignore_fields), .resume = RESUME_FREE,
      .help = "Fields that mean nothing to this run; messages.note is a field of each turn. Any other that is neither "
              "used nor plainly metadata stops the run."},
@@ -175,6 +183,8 @@ static void publish_data(int64_t steps, int64_t micro_batch) {
         json_object_set_new(fact, "valid_is_training_data", json_true());
     if (self.framing.size)
         json_object_set_new(fact, "image_size", json_integer(self.framing.size));
+    if (self.settings.problem)
+        json_object_set_new(fact, "problem", json_text(head_problem_name(self.settings.problem)));
     add_names(fact, "classes", &self.classes.names);
     add_names(fact, "tasks", &self.tasks);
     add_names(fact, "files", &self.files);
@@ -203,13 +213,16 @@ static bool read_model(const json_t *model, error *err) {
         return fail_key(err, "run.task",
                         "is causal_lm, but the model is an encoder: each token sees those after it, so it cannot learn "
                         "to predict them; its task is classify");
+    self.settings.problem = head_problem_of_name(json_get_text(self.stage->values, "problem"));
+    if (self.settings.objective == OBJECTIVE_CLASSIFY)
+        self.token_types = json_get_integer(model, "token_types", 1);
     if (!loader_settle_images(&self, model, err))
         return false;
     if (stage_command_is(self.stage, "eval") && self.settings.objective != OBJECTIVE_CAUSAL_LM &&
         !json_object_get(model, "classes"))
         return fail_key(err, "run.task", "is %s, and the model has no classification head to measure",
                         self.framing.size ? "image" : "classify");
-    return settings_check_objective(&self.settings, err);
+    return loader_take_known_problem(&self, err) && settings_check_objective(&self.settings, err);
 }
 
 static bool check_positions(const json_t *model, error *err) {

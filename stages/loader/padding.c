@@ -45,8 +45,25 @@ void loader_settle_padding(loader *self) {
         ending->closing_count = 0;
 }
 
+static int64_t type_count(const loader *self, int64_t rows) {
+    return self->token_types > 1 ? rows * self->shape.longest_row : 0;
+}
+
+static int64_t value_count(const loader *self, int64_t rows) {
+    return head_problem_has_values(self->settings.problem) ? rows * (int64_t)self->classes.names.count : 0;
+}
+
+int64_t loader_batch_bytes(const loader *self, int64_t rows) {
+    return batch_builder_bytes(rows, self->shape) + type_count(self, rows) * (int64_t)sizeof(int32_t) +
+           value_count(self, rows) * (int64_t)sizeof(float);
+}
+
 batch_builder loader_batch_builder(const loader *self, void *memory, int64_t rows) {
     batch_builder batch = batch_builder_in(memory, rows, self->shape);
+    int32_t *rest = (int32_t *)((char *)memory + batch_builder_bytes(rows, self->shape));
     batch.ending = self->ending;
+    batch.token_types = type_count(self, rows) ? rest : NULL;
+    batch.label_values = value_count(self, rows) ? (float *)(rest + type_count(self, rows)) : NULL;
+    batch.class_count = (int64_t)self->classes.names.count;
     return batch;
 }

@@ -77,6 +77,14 @@ static void list_ignored_files(const loader *self, json_t *report) {
     json_decref(named);
 }
 
+static bool has_pairs(const loader *self) {
+    int found = self->source ? self->source->rows.record.named_fields : 0;
+    for (data_split split = 0; split < SPLIT_COUNT; split++)
+        EACH (part, &self->parts[split])
+            found |= part->input.named_fields;
+    return found & FOUND_PAIR;
+}
+
 json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch) {
     const split_rows *splits = self->splits;
     json_t *report = loader_is_endless(self)
@@ -95,6 +103,12 @@ json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch) {
     list_ignored_fields(self, report);
     if (self->classes.names.count)
         json_object_set_new(report, "classes", json_integer((json_int_t)self->classes.names.count));
+    if (self->settings.objective == OBJECTIVE_CLASSIFY)
+        json_object_set_new(report, "problem", json_text(head_problem_name(self->settings.problem)));
+    if (has_pairs(self))
+        json_object_set_new(report, "pairs", json_true());
+    if (self->settings.stratify == STRATIFY_TRUE && self->settings.split.count)
+        json_object_set_new(report, "stratified", json_true());
     if (self->framing.size)
         put_in_terms_of_images(self, report);
     return report;
@@ -162,9 +176,18 @@ static void report_held_out(loader *self) {
 static void report_absent_classes(loader *self) {
     const text_list *names = &self->classes.names;
     bool *seen = NEW_ARRAY(bool, names->count), any = false;
+    float *values = NEW_ARRAY(float, names->count);
     EACH (part, &self->parts[SPLIT_TRAIN])
-        for (size_t i = 0; i < json_array_size(part->input.labels); i++)
-            any = seen[part->class_ids[i]] = true;
+        for (size_t i = 0; i < json_array_size(part->input.labels); i++) {
+            if (part->class_ids) {
+                any = seen[part->class_ids[i]] = true;
+            } else if (part->meaning.problem == HEAD_MULTI_LABEL) {
+                part_label_values(part, i, values);
+                for (size_t id = 0; id < names->count; id++)
+                    any |= seen[id] |= values[id] > 0;
+            }
+        }
+    free(values);
     size_t absent = 0, first = 0;
     for (size_t id = 0; id < names->count; id++)
         if (!seen[id] && absent++ == 0)

@@ -36,7 +36,7 @@ int64_t loader_share(const loader *self) {
 }
 
 static int64_t builder_bytes(const loader *self) {
-    return round_up(batch_builder_bytes(loader_share(self), self->shape), 64);
+    return round_up(loader_batch_bytes(self, loader_share(self)), 64);
 }
 
 static int64_t slot_bytes(const loader *self) {

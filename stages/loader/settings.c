@@ -48,6 +48,8 @@ static bool check_file_keys(const loader_settings *settings, error *err) {
 
 static bool check_classes(const loader_settings *settings, error *err) {
     int64_t count = settings_class_count(settings);
+    if (settings->problem == HEAD_REGRESSION && count <= 1) /* one number, perhaps by name */
+        return true;
     return settings->classes.count != 1 || (count >= 2 && count <= MOST_CLASSES) ||
            fail_key(err, "classes", "must be a number from 2 to %d, or a list of names", MOST_CLASSES);
 }
@@ -94,9 +96,13 @@ static bool check_source(const loader_settings *settings, error *err) {
 }
 
 bool settings_check_objective(const loader_settings *settings, error *err) {
+    const char *of_classifier = settings->label_field        ? "label_field"
+                                : settings->classes.count    ? "classes"
+                                : settings->pair_field.count ? "pair_field"
+                                : settings->problem          ? "problem"
+                                                             : NULL;
     if (settings->objective == OBJECTIVE_CAUSAL_LM)
-        return !(settings->label_field || settings->classes.count) ||
-               fail_key(err, settings->label_field ? "label_field" : "classes", "needs run.task=classify");
+        return !of_classifier || fail_key(err, of_classifier, "needs run.task=classify");
     if (settings->prompt_field.count || settings->response_field.count || settings->reasoning_field.count)
         return fail_key(err,
                         settings->prompt_field.count     ? "prompt_field"
@@ -110,8 +116,8 @@ bool settings_check_objective(const loader_settings *settings, error *err) {
 
 static bool check_fields(const loader_settings *settings, error *err) {
     const text_list *lists[] = {&settings->text_field, &settings->prompt_field, &settings->response_field,
-                                &settings->reasoning_field};
-    const char *const keys[] = {"text_field", "prompt_field", "response_field", "reasoning_field"};
+                                &settings->reasoning_field, &settings->pair_field};
+    const char *const keys[] = {"text_field", "prompt_field", "response_field", "reasoning_field", "pair_field"};
     for (size_t i = 0; i < COUNT(lists); i++) {
         if (lists[i]->count > MOST_JOINED_FIELDS)
             return fail_key(err, keys[i], "lists more than %d fields", MOST_JOINED_FIELDS);

@@ -3,24 +3,27 @@
 
 #include "base/options.h"
 #include "wire/batch.h"
+#include "wire/problem.h"
 
 /* What run.task chooses. In the loader a task is only a named part of the data. */
 enum { OBJECTIVE_CAUSAL_LM, OBJECTIVE_CLASSIFY, OBJECTIVE_IMAGE };
 enum { MOST_SEQ_LEN = 1 << 24 };
 enum { PACK_AUTO, PACK_TRUE, PACK_FALSE };
+enum { STRATIFY_AUTO, STRATIFY_TRUE, STRATIFY_FALSE };
 enum { BAD_RECORD_STOP, BAD_RECORD_SKIP };
 enum { MOST_BATCH_ROWS = 1 << 24 };
 
 typedef struct {
     text_list sources[SPLIT_COUNT], mix, classes;
-    text_list text_field, prompt_field, response_field, reasoning_field, ignore_fields;
+    text_list text_field, pair_field, prompt_field, response_field, reasoning_field, ignore_fields;
     const char *tokenizer, *label_field, *cache, *source;
     int64_t seed, split_seed, steps, epochs, synthetic_rows, batch, micro_batch, seq_len, workers, image_size;
     const char *encoding, *separator, *cache_limit;
     int64_t cache_limit_bytes;
     number_list split;
     bool shuffle, drop_last;
-    int quoting, objective, pack, too_long, on_bad_record, augment;
+    int quoting, objective, pack, too_long, on_bad_record, augment, stratify, typed_problem;
+    head_problem problem; /* that one, or as it has been settled since */
 } loader_settings;
 
 /* The option that names each split's files. */

@@ -12,6 +12,26 @@ static void print_list(const char *name, const int32_t *values, int64_t count) {
     putchar(']');
 }
 
+static void append_value(buffer *out, float value) {
+    char text[32];
+    for (int digits = 6; digits <= 9; digits++) { /* the fewest that give the same float */
+        snprintf(text, sizeof text, "%.*g", digits, (double)value);
+        if (strtof(text, NULL) == value)
+            break;
+    }
+    buffer_print(out, "%s", text);
+}
+
+static void print_values(const batch_builder *row) {
+    buffer text = {0};
+    for (int64_t id = 0; id < row->class_count; id++) {
+        buffer_print(&text, "%s", id ? "," : "");
+        append_value(&text, row->label_values[id]);
+    }
+    printf("\"label_values\":[%s]", text.items);
+    free(text.items);
+}
+
 static void print_task(const char *name) {
     json_t *text = json_text(name);
     printf(",\"task\":");
@@ -23,7 +43,13 @@ static void print_json(const loader *self, batch_builder *row) {
     putchar('{');
     print_list("input_ids", row->input_ids, row->token_count);
     putchar(',');
-    if (self->classes.names.count)
+    if (row->token_types) {
+        print_list("token_types", row->token_types, row->token_count);
+        putchar(',');
+    }
+    if (row->label_values)
+        print_values(row);
+    else if (self->classes.names.count)
         printf("\"label\":%d", row->classes[0]);
     else
         print_list("labels", row->labels, row->token_count);
@@ -72,11 +98,37 @@ static void describe_origin(const loader *self, const batch_builder *row, int64_
         buffer_print(out, ", from %s:%d", self->files.items[row->files[record]], row->lines[record]);
 }
 
+static void describe_values(const loader *self, const batch_builder *row, buffer *out) {
+    const bool are_numbers = self->settings.problem == HEAD_REGRESSION;
+    const char *lead = are_numbers ? "" : "labels ";
+    const size_t before = out->count;
+    for (int64_t id = 0; id < row->class_count; id++) {
+        if (!are_numbers && row->label_values[id] == 0)
+            continue;
+        buffer_print(out, "%s%s%s", lead, self->classes.names.items[id], are_numbers ? " = " : "");
+        if (are_numbers)
+            append_value(out, row->label_values[id]);
+        lead = are_numbers ? ", " : " + ";
+    }
+    buffer_print(out, "%s", out->count == before ? "no label" : "");
+}
+
+static void describe_types(const batch_builder *row, buffer *out) {
+    int64_t count = 0;
+    for (int64_t i = 0; row->token_types && i < row->token_count; i++)
+        count += row->token_types[i] != 0;
+    if (count)
+        buffer_print(out, "%" PRId64 " of the second type, ", count);
+}
+
 static void describe_row(const loader *self, const batch_builder *row, buffer *out) {
     int64_t targets = 0;
     for (int64_t i = 0; i < row->token_count; i++)
         targets += row->labels[i] != LABEL_IGNORED;
-    if (self->classes.names.count)
+    describe_types(row, out);
+    if (row->label_values)
+        describe_values(self, row, out);
+    else if (self->classes.names.count)
         buffer_print(out, "label %s (class %d)", self->classes.names.items[row->classes[0]], row->classes[0]);
     else
         buffer_print(out, "%" PRId64 " targets", targets);
@@ -147,7 +199,7 @@ static bool show_files(const loader *self, void *memory, error *err) {
 }
 
 bool loader_show(const loader *self, error *err) {
-    void *memory = allocate(1, (size_t)batch_builder_bytes(1, self->shape));
+    void *memory = allocate(1, (size_t)loader_batch_bytes(self, 1));
     bool ok = self->source ? show_source(self, memory, err) : show_files(self, memory, err);
     free(memory);
     bool written = (fflush(stdout) == 0 && !ferror(stdout)) || errno == EPIPE; /* as under `| head` */

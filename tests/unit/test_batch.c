@@ -1,6 +1,7 @@
 /* A batch's optional arrays: what arrives, and what a trainer rejects before it indexes anything. */
 #include "unit.h"
 
+#include <math.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -107,8 +108,47 @@ TEST(images_must_lie_in_the_segment_and_have_labels) {
         assert_false(images_arrive(wrong[i], "", 2));
 }
 
+/* Whether a trainer takes two records of one token each, with these token types and two values a record. */
+static bool values_arrive(int32_t type, float value, const char *fact) {
+    fflush(NULL);
+    pid_t child = fork();
+    if (child) {
+        int status;
+        return waitpid(child, &status, 0) == child && WIFEXITED(status) && WEXITSTATUS(status) == 0;
+    }
+    close(STDERR_FILENO);
+    const struct {
+        int32_t ids[2], types[2], offsets[3];
+        float values[4];
+    } sent = {{1, 2}, {0, type}, {0, 1, 2}, {[3] = value}}, *in;
+    segment own = {0};
+    error err;
+    CHECK(segment_create(&own.descriptor, &err) && segment_size(&own, sizeof sent, &err));
+    in = memcpy(own.base, &sent, sizeof sent);
+    data_batch batch = {2, 2, 2, in->offsets, in->offsets, .class_count = 2};
+    batch_set(&batch, &input_ids_array, in->ids);
+    batch_set(&batch, &token_types_array, in->types);
+    batch_set(&batch, &label_values_array, in->values);
+    json_t *message =
+        message_new("batch", 1, json_build("{ss so}", "from", "loader", "arrays", batch_describe(&batch, &own)));
+    const batch_schema schema = {json_loads(fact, 0, NULL), .vocabulary = 4, .longest_row = 1, .token_types = 2};
+    const data_batch seen = batch_view(message, &(segment){.descriptor = own.descriptor}, &schema);
+    _exit(batch_integers(&seen, &token_types_array)[1] != type || batch_floats(&seen, &label_values_array)[3] != value);
+}
+
+TEST(types_and_values_must_fit_the_model_and_the_fact) {
+    const char *two = "{\"classes\": [\"a\", \"b\"], \"problem\": \"regression\"}";
+    assert_true(values_arrive(1, 0.5f, two));
+    assert_false(values_arrive(2, 0.5f, two));
+    assert_false(values_arrive(-1, 0.5f, two));
+    assert_false(values_arrive(1, INFINITY, two));
+    assert_false(values_arrive(1, 0.5f, "{\"classes\": [\"a\"], \"problem\": \"regression\"}"));
+    assert_false(values_arrive(1, 0.5f, "{\"classes\": [\"a\", \"b\"]}"));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(optional_arrays_must_fit_the_fact),
+                                       cmocka_unit_test(types_and_values_must_fit_the_model_and_the_fact),
                                        cmocka_unit_test(images_must_lie_in_the_segment_and_have_labels)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

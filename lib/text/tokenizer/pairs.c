@@ -3,7 +3,7 @@
 
 /* The shorter text stays whole if it takes at most half of the room. Otherwise each gets half, and an odd token goes to
  * the longer one, or to the second of two equals. */
-static void share_longest_first(size_t room, size_t kept[2]) {
+void token_share_longest_first(size_t room, size_t kept[2]) {
     if (kept[0] + kept[1] <= room)
         return;
     const size_t shorter = kept[0] > kept[1];
@@ -22,11 +22,14 @@ static void fill_template(const tokenizer *self, const token_template *items, co
                           const token_limit *limit, token_row *out) {
     size_t kept[2] = {texts[0].count, texts[1].count};
     if (limit->most)
-        share_longest_first(limit->most - template_special_count(items), kept);
+        token_share_longest_first(limit->most - template_special_count(items), kept);
     out->dropped = texts[0].count + texts[1].count - kept[0] - kept[1];
+    memcpy(out->lengths, kept, sizeof kept);
     EACH (item, items) {
         const int32_t type = self->gives_types ? item->type : 0;
         const size_t which = item->id == TEMPLATE_SECOND_TEXT;
+        if (item->id < 0)
+            out->starts[which] = out->ids.count;
         if (item->id >= 0)
             append(&item->id, 1, type, out);
         else if (kept[which])

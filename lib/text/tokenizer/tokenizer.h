@@ -75,6 +75,7 @@ typedef struct {
     token_list ids;
     token_list types; /* one for each id; all 0 if the tokenizer's settings give a model no token_type_ids */
     size_t dropped;   /* how many tokens of the texts were cut off */
+    size_t starts[2], lengths[2]; /* of each text among the ids */
 } token_row;
 
 /* Replaces `out` by one text, or by a pair if `second.text` is not NULL, with the special tokens that the tokenizer
@@ -83,6 +84,8 @@ typedef struct {
 bool token_encode_row(token_encoder *encoder, text_slice first, text_slice second, token_limit limit, token_row *out,
                       error *err);
 void token_row_free(token_row *row);
+/* Lowers the lengths of two texts to what longest_first keeps of them in `room` tokens. */
+void token_share_longest_first(size_t room, size_t kept[2]);
 
 /* Lets a long document be encoded in pieces, on many threads. `text` is part of one, from its start or an earlier cut
  * up to any byte, and is not yet validated. Returns a late offset at which cutting changes no id, whatever follows;

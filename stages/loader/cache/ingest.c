@@ -1,11 +1,13 @@
 #include "ingest.h"
 
+#include <math.h>
 #include <omp.h>
 #include <sys/stat.h>
 
 #include "base/hash.h"
 #include "cache_folder.h"
 #include "stages/loader/readers/parquet.h"
+#include "stages/loader/records/label_values.h"
 #include "stamps.h"
 #include "token_cache.h"
 #include "trust.h"
@@ -55,10 +57,13 @@ static void parse_wave(builder *self) {
 static bool number_label(builder *self, const char *text, corpus_record *record, error *err) {
     record->label = (int32_t)json_get_integer(self->label_numbers, text, 0);
     if (!record->label) {
-        if (json_array_size(self->labels) == MOST_CLASSES)
+        const bool is_class = self->settings->rules.fields.problem == HEAD_SINGLE_LABEL ||
+                              (!label_is_list(text) && isnan(label_value(text)));
+        const int64_t most = is_class ? MOST_CLASSES : MOST_LABEL_TEXTS;
+        if ((int64_t)json_array_size(self->labels) >= most)
             return fail(err, ERR_INPUT,
                         "%s:%" PRId64 ": there are over %s different labels; loader.label_field names another field",
-                        self->paths->items[record->file], record->line, figure_count(MOST_CLASSES).text);
+                        self->paths->items[record->file], record->line, figure_count(most).text);
         json_array_append_new(self->labels,
                               json_build("{ss si sI}", "label", text, "file", record->file, "line", record->line));
         record->label = (int32_t)json_array_size(self->labels);
@@ -195,6 +200,7 @@ static bool find_cache_path(builder *self, file_path *out, error *err) {
                                 rules->tokenizer ? tokenizer_fingerprint(rules->tokenizer) : 0,
                                 rules->chat ? chat_fingerprint(rules->chat) : 0,
                                 (uint64_t)rules->vocabulary,
+                                (uint64_t)rules->token_types,
                                 rules->skips_bad_records,
                                 (uint64_t)rules->files.separator,
                                 rules->files.quoting,

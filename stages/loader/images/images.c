@@ -16,6 +16,8 @@ static bool refuse_text_keys(const loader_settings *settings, error *err) {
                 {"too_long", settings->too_long == TOO_LONG_SKIP || settings->too_long == TOO_LONG_STOP},
                 {"text_field", settings->text_field.count},
                 {"label_field", settings->label_field},
+                {"pair_field", settings->pair_field.count},
+                {"problem", head_problem_has_values(settings->problem)},
                 {"prompt_field", settings->prompt_field.count},
                 {"response_field", settings->response_field.count},
                 {"reasoning_field", settings->reasoning_field.count},

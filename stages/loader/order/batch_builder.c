@@ -1,5 +1,7 @@
 #include "batch_builder.h"
 
+#include "stages/loader/records/token_marks.h"
+
 int64_t batch_builder_bytes(int64_t rows, row_shape shape) {
     return (rows * (2 * shape.longest_row + 5 * shape.most_records + 1) + 2) * (int64_t)sizeof(int32_t);
 }
@@ -33,10 +35,13 @@ data_batch batch_builder_view(const batch_builder *batch) {
                         batch->rows,
                         .arrays = {{&input_ids_array, batch->input_ids},
                                    {&labels_array, batch->labels},
-                                   {&label_array, batch->classes},
+                                   {&token_types_array, batch->token_types},
+                                   {&label_array, batch->label_values ? NULL : batch->classes},
+                                   {&label_values_array, batch->label_values},
                                    {&tasks_array, batch->tasks},
                                    {&files_array, batch->files},
-                                   {&lines_array, batch->lines}}};
+                                   {&lines_array, batch->lines}},
+                        .class_count = batch->class_count};
 }
 
 void batch_builder_end_record(batch_builder *batch, int64_t length, record_origin origin) {
@@ -44,6 +49,8 @@ void batch_builder_end_record(batch_builder *batch, int64_t length, record_origi
     while (batch->ending.loses_padding && length > 1 &&
            batch->input_ids[batch->token_count + length - 1] == batch->ending.pad_id)
         length--;
+    for (int64_t i = batch->token_count; batch->token_types && i < batch->token_count + length; i++)
+        batch->token_types[i] = token_marked_type(batch->input_ids[i], batch->labels[i]);
     for (int64_t i = 0; i < (origin.class_id >= 0 ? length : 1); i++)
         batch->labels[batch->token_count + i] = LABEL_IGNORED;
     batch->classes[record] = origin.class_id;

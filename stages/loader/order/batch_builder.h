@@ -20,6 +20,9 @@ typedef struct {
     int32_t *input_ids, *labels, *records, *rows, *classes, *tasks, *files, *lines;
     int64_t token_count, record_count, row_count;
     classified_ending ending;
+    int32_t *token_types; /* NULL unless the model has several */
+    float *label_values;  /* [records, class_count] in place of `classes`, or NULL */
+    int64_t class_count;
 } batch_builder;
 
 int64_t batch_builder_bytes(int64_t rows, row_shape shape);
@@ -27,12 +30,12 @@ batch_builder batch_builder_in(void *memory, int64_t rows, row_shape shape);
 data_batch batch_builder_view(const batch_builder *batch);
 
 typedef struct {
-    int32_t class_id; /* -1 if it has none */
+    int32_t class_id; /* -1 if it has no label */
     int32_t task, file;
     int64_t line;
 } record_origin;
 
 /* Makes a record of the `length` ids and labels that have been written at `token_count`. Its first token is no target,
- * nor is any if it has a class. */
+ * nor is any if it has a class; its labels are then the marks of records/token_marks.h. */
 void batch_builder_end_record(batch_builder *batch, int64_t length, record_origin origin);
 void batch_builder_end_row(batch_builder *batch);

@@ -80,7 +80,17 @@ bool loader_settle_split(loader *self, error *err) {
         stage_resolve(owner, "split_seed", "%" PRId64, seed);
     }
     const number_list earlier = read_split(earlier_text);
-    const bool is_parents = are_same_split(&settings->split, &earlier) && settings_split_seed(settings) == seed;
-    return is_parents || asks_for_new_split || !json_get_flag(stage_fact(owner, "start"), "branch") ||
-           refuse_other_split(is_same_data, seed, err);
+    const bool is_branch = json_get_flag(stage_fact(owner, "start"), "branch");
+    /* A run of a version without the key was split at random. */
+    const int stratify = text_equal(stage_trained_with(owner, "stratify"), "true") ? STRATIFY_TRUE : STRATIFY_FALSE;
+    if (earlier_text && settings->stratify == STRATIFY_AUTO && !(is_branch && asks_for_new_split))
+        settings->stratify = stratify;
+    if (earlier_text && !is_branch && settings->stratify == STRATIFY_TRUE && stratify == STRATIFY_FALSE)
+        return fail_key(err, "stratify",
+                        "cannot resume %s: it was split without regard to the classes; to resume, set "
+                        "`loader.stratify=false`",
+                        owner->folder);
+    const bool is_parents = are_same_split(&settings->split, &earlier) && settings_split_seed(settings) == seed &&
+                            settings->stratify == stratify;
+    return is_parents || asks_for_new_split || !is_branch || refuse_other_split(is_same_data, seed, err);
 }

@@ -86,7 +86,7 @@ static row_rules rules_of(const loader *self, bool has_whole_records, bool has_c
                        classifies,        has_chats, .keeps_most = is_unasked && classifies};
 }
 
-static bool add_rows(loader *self, data_split split, bool is_cut, const data_part *part, error *err) {
+static bool add_rows(loader *self, data_split split, bool is_cut, data_part *part, error *err) {
     const loader_settings *settings = &self->settings;
     const corpus *data = &part->input.corpus;
     const row_rules rules = rules_of(self, data->has_whole_records, part->input.has_chats);
@@ -94,6 +94,8 @@ static bool add_rows(loader *self, data_split split, bool is_cut, const data_par
     row_selection selection = is_cut ? selection_of_split(data, &settings->split, split, settings_split_seed(settings),
                                                           packs && !rules.keeps_prompts)
                                      : selection_of_all(data);
+    if (is_cut)
+        loader_stratify(self, part, split, &selection);
     if (split == SPLIT_TRAIN) {
         selection.held_out_marks = part->held_out_marks;
         selection.held_out_hash = part->held_out_hash;
@@ -179,6 +181,8 @@ static bool make_order(loader *self, const int64_t *weights, error *err) {
                     .name = hash_bytes(parts_fingerprint(&self->parts[SPLIT_TRAIN]), deciding, sizeof deciding)};
     if (settings_split_seed(settings) != settings->seed)
         self->order.name = hash_number(self->order.name, (uint64_t)settings->split_seed);
+    if (settings->stratify == STRATIFY_TRUE)
+        self->order.name = hash_text(self->order.name, "stratified");
     EACH (rows, &train->parts)
         if (rows->set.held_out.count)
             self->order.name = hash_number(self->order.name, rows->part->held_out_hash);
@@ -223,8 +227,8 @@ static bool open_source(loader *self, error *err) {
 
 static bool make_training_rows(loader *self, error *err) {
     if (self->settings.source)
-        return open_source(self, err) && make_split(self, SPLIT_VALID, err) && make_split(self, SPLIT_TEST, err) &&
-               loader_hold_out_of_source(self, err);
+        return loader_settle_strata(self, err) && open_source(self, err) && make_split(self, SPLIT_VALID, err) &&
+               make_split(self, SPLIT_TEST, err) && loader_hold_out_of_source(self, err);
     const part_list *parts = &self->parts[SPLIT_TRAIN];
     if (!parts->count)
         return fail_key(err, "data", "is needed: files, folders or globs to train on, or synthetic; or loader.source");
@@ -232,7 +236,7 @@ static bool make_training_rows(loader *self, error *err) {
     bool ok = !self->settings.mix.count || parts_weigh(parts, &self->settings.mix, weights, err) || blame(err, "mix");
     for (data_split key = 0; key < SPLIT_COUNT; key++)
         ok = ok && grow_seq_len(self, key, err);
-    ok = ok && loader_settle_split(self, err);
+    ok = ok && loader_settle_split(self, err) && loader_settle_strata(self, err);
     ok = ok && loader_mark_held_out(self, err);
     for (data_split split = 0; split < SPLIT_COUNT; split++)
         ok = ok && make_split(self, split, err);
@@ -243,7 +247,8 @@ static bool make_training_rows(loader *self, error *err) {
 
 static bool make_evaluation_rows(loader *self, error *err) {
     loader_settle_batch(self, INT64_MAX);
-    return grow_seq_len(self, input_of(self, SPLIT_VALID), err) && make_split(self, SPLIT_VALID, err) &&
+    return grow_seq_len(self, input_of(self, SPLIT_VALID), err) && loader_settle_strata(self, err) &&
+           make_split(self, SPLIT_VALID, err) &&
            (self->splits[SPLIT_VALID].count || fail_key(err, "valid", "is needed: add loader.valid=FILE"));
 }
 

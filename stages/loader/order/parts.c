@@ -9,6 +9,12 @@ file_path part_record_place(const data_part *part, int64_t index) {
     return ingested_record_place(&part->input, corpus_record_at(&part->input.corpus, index));
 }
 
+void part_label_values(const data_part *part, size_t label, float *values) {
+    error err;
+    CHECK(
+        label_values(&part->meaning, json_get_text(json_array_get(part->input.labels, label), "label"), values, &err));
+}
+
 static bool starts_on_disk(const char *source) {
     glob_t found;
     file_path first = path_format("%.*s", (int)strcspn(source, "/"), source);
@@ -138,7 +144,9 @@ bool split_rows_append(const split_rows *self, int64_t row, batch_builder *batch
     for (int64_t record = first; record < batch->record_count; record++) {
         batch->tasks[record] = part->task;
         batch->files[record] += part->first_file;
-        if (part->class_ids)
+        if (batch->label_values)
+            part_label_values(part, (size_t)batch->classes[record], batch->label_values + record * batch->class_count);
+        else if (part->class_ids)
             batch->classes[record] = part->class_ids[batch->classes[record]];
     }
     return true;

@@ -5,6 +5,7 @@
 #include "rows.h"
 #include "stages/loader/cache/ingested.h"
 #include "stages/loader/files/paths.h"
+#include "stages/loader/records/label_values.h"
 
 typedef struct {
     char *name; /* NULL if it has none */
@@ -12,7 +13,9 @@ typedef struct {
     source_list sources; /* by pattern: the files that are read for it */
     ingested input;
     int32_t task, first_file; /* among those of the `data` fact */
-    int32_t *class_ids;       /* by a record's `label` less 1; NULL if that is the id */
+    int32_t *class_ids;       /* by a record's `label` less 1; NULL if that is the id, or if labels have values */
+    label_meaning meaning;    /* of labels that have values */
+    uint8_t *drawn_splits;    /* of a stratified split: each record's; else NULL */
     bool is_never_drawn;      /* a training part whose weight in loader.mix is 0 */
     uint8_t *held_out_marks;  /* of a training part: a bit for each entry of its corpus that is held out too, or NULL */
     uint64_t held_out_hash;   /* of those marks */
@@ -22,6 +25,9 @@ typedef VECTOR(data_part) part_list;
 
 /* FILE:LINE of its `index`th record. */
 file_path part_record_place(const data_part *part, int64_t index);
+
+/* A number for each class, for the records whose `label` less 1 is this. */
+void part_label_values(const data_part *part, size_t label, float *values);
 
 /* In the order of first mention. Under `each_apart`, every source without a name is a part of its own. What starts
  * with the name of an existing file or folder, such as year=2024/a.jsonl, is a path and names no task. */

@@ -4,22 +4,30 @@
 
 #include "base/pulse.h"
 #include "base/random.h"
+#include "stages/loader/records/token_marks.h"
 
 row_selection selection_of_all(const corpus *data) {
     return (row_selection){.end_place = data->records, .end_token = data->tokens};
 }
 
+void split_sizes(const corpus *data, const number_list *percentages, int64_t records[SPLIT_COUNT]) {
+    records[SPLIT_TRAIN] = data->records;
+    for (int each = SPLIT_VALID; each < SPLIT_COUNT; each++) {
+        const double share = each < percentages->count ? (double)data->records * percentages->items[each] / 100 : 0;
+        records[SPLIT_TRAIN] -= records[each] = share > 0 ? MAX(llround(share), 1) : 0;
+    }
+}
+
 row_selection selection_of_split(const corpus *data, const number_list *percentages, data_split split, int64_t seed,
                                  bool pack) {
     bool by_records = !corpus_is_synthetic(data);
-    int64_t records[SPLIT_COUNT] = {data->records};
+    int64_t records[SPLIT_COUNT];
+    split_sizes(data, percentages, records);
     double before = 0; /* percent */
     for (int each = 0; each < percentages->count; each++) {
         double share = (double)data->records * percentages->items[each] / 100;
         by_records &= !pack || share == 0 || share >= 1;
         before += each < (int)split ? percentages->items[each] : 0;
-        if (each != SPLIT_TRAIN && share > 0)
-            records[SPLIT_TRAIN] -= records[each] = MAX(llround(share), 1);
     }
     row_selection selection = selection_of_all(data);
     if (by_records && records[SPLIT_TRAIN] > 0) {
@@ -92,7 +100,9 @@ static void make_room(row_set *set, int64_t length) {
 static void add_record(row_set *set, const row_selection *selection, const row_rules *rules, int64_t index) {
     const corpus *data = set->data;
     corpus_record record = corpus_record_at(data, index);
-    if (selection->end_place - selection->first_place < data->records) {
+    if (selection->drawn_splits && selection->drawn_splits[index] != selection->split)
+        return;
+    if (!selection->drawn_splits && selection->end_place - selection->first_place < data->records) {
         int64_t place = random_permute(selection->key, index - record.earlier_rows, data->records);
         if (place < selection->first_place || place >= selection->end_place)
             return;
@@ -171,6 +181,24 @@ int64_t row_set_first_record(const row_set *set, int64_t row) {
     return corpus_record_holding(set->data, holder->corpus_start + row_start(set, row) - holder->stream_start);
 }
 
+/* Replaces the `length` tokens that were read of a classifier's longer record by those that its cut leaves. */
+static bool cut_classified(const corpus *data, int64_t start, int64_t end, int64_t length, batch_builder *batch,
+                           error *err) {
+    int32_t *ids = batch->input_ids + batch->token_count, *labels = batch->labels + batch->token_count;
+    const int64_t closing = batch->ending.closing_count, whole = end - start;
+    int32_t *all = NEW_ARRAY(int32_t, 2 * whole), *all_labels = all + whole;
+    const bool ok = corpus_read(data, start, whole, all, all_labels, err);
+    if (ok && token_marks_cut(all, all_labels, whole, length)) {
+        memcpy(ids, all, (size_t)length * sizeof *ids);
+        memcpy(labels, all_labels, (size_t)length * sizeof *ids);
+    } else if (ok && closing < length) {
+        memcpy(ids + length - closing, all + whole - closing, (size_t)closing * sizeof *ids);
+        memcpy(labels + length - closing, all_labels + whole - closing, (size_t)closing * sizeof *ids);
+    }
+    free(all);
+    return ok;
+}
+
 bool row_set_append(const row_set *set, int64_t row, batch_builder *batch, error *err) {
     CHECK(row >= 0 && row < set->count);
     int64_t end = row_start(set, row + 1);
@@ -183,13 +211,11 @@ bool row_set_append(const row_set *set, int64_t row, batch_builder *batch, error
         if (!corpus_read(set->data, start, length, batch->input_ids + batch->token_count,
                          batch->labels + batch->token_count, err))
             return false;
-        const int64_t closing = batch->ending.closing_count, whole_end = corpus_record_at(set->data, index + 1).start,
-                      closing_at = batch->token_count + length - closing;
-        if (closing && closing < length && start + length < whole_end &&
-            !corpus_read(set->data, whole_end - closing, closing, batch->input_ids + closing_at,
-                         batch->labels + closing_at, err))
-            return false;
         const corpus_record record = corpus_record_at(set->data, index);
+        const int64_t whole_end = corpus_record_at(set->data, index + 1).start;
+        if (record.label && start + length < whole_end &&
+            !cut_classified(set->data, start, whole_end, length, batch, err))
+            return false;
         batch_builder_end_record(batch, length, (record_origin){record.label - 1, .file = record.file, record.line});
     }
     batch_builder_end_row(batch);

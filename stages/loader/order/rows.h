@@ -39,6 +39,8 @@ typedef struct {
     int64_t first_token, end_token;
     uint64_t held_out_hash;        /* stands for the marks in a cache key, which ends here */
     const uint8_t *held_out_marks; /* the records that are left out since they are held out too, or NULL */
+    const uint8_t *drawn_splits; /* each record's split, in place of the permutation; `key` stands for them. Or NULL */
+    data_split split;
 } row_selection;
 
 static inline bool record_is_marked(const uint8_t *marks, int64_t index) {
@@ -46,6 +48,8 @@ static inline bool record_is_marked(const uint8_t *marks, int64_t index) {
 }
 
 row_selection selection_of_all(const corpus *data);
+/* How many records each split gets. What is left for training may be none, or less. */
+void split_sizes(const corpus *data, const number_list *percentages, int64_t records[SPLIT_COUNT]);
 /* Whole records, drawn by seed; or the corpus's tail, when it has too few records for that. */
 row_selection selection_of_split(const corpus *data, const number_list *percentages, data_split split, int64_t seed,
                                  bool pack);

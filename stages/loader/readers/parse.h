@@ -16,10 +16,11 @@ typedef struct {
     const class_list *classes; /* empty while they are still to be found in the data */
     int64_t vocabulary;
     bool skips_bad_records;
+    int64_t token_types; /* that a classifier's model has; with 1 or 0, no token is given one */
 } parse_rules;
 
 typedef struct {
-    token_list ids, labels;
+    token_list ids, labels;        /* a classifier's labels are as records/token_marks.h has them */
     VECTOR(corpus_record) records; /* those that start here; `start` counts from this piece's first token */
     json_t *bad_records;           /* [{line, cause}] that were skipped, or NULL */
     json_t *split_marks;           /* as records/split_marks.h has them, or NULL */

@@ -3,8 +3,6 @@
 #include <math.h>
 #include <utf8proc.h>
 
-#include "base/file.h"
-
 enum { LONGEST_LABEL_BYTES = 1000 };
 
 /* NaN unless the text is a plain decimal number. */
@@ -42,7 +40,7 @@ char *label_normal_form(const char *label) {
 }
 
 bool classes_add(class_list *self, const char *name) {
-    char *label = respelled(text_trimmed(name, strlen(name)));
+    char *label = label_spelled(name, strlen(name));
     if (!self->ids) {
         self->ids = json_object();
         self->by_normal_form = json_object();
@@ -61,14 +59,14 @@ bool classes_add(class_list *self, const char *name) {
 }
 
 bool classes_have_name(const class_list *self, const char *name) {
-    char *label = respelled(text_trimmed(name, strlen(name)));
+    char *label = label_spelled(name, strlen(name));
     const bool has = json_object_get(self->ids, label);
     free(label);
     return has;
 }
 
 void classes_add_alias(class_list *self, const char *name, int32_t id) {
-    char *label = respelled(text_trimmed(name, strlen(name)));
+    char *label = label_spelled(name, strlen(name));
     json_object_set_new_nocheck(self->ids, label, json_integer(id));
     self->has_numbers |= label_number(label) >= 0;
     free(label);
@@ -91,7 +89,7 @@ int32_t classes_find(const class_list *self, const char *label) {
 }
 
 int32_t classes_find_name(const class_list *self, const char *name) {
-    char *label = respelled(text_trimmed(name, strlen(name)));
+    char *label = label_spelled(name, strlen(name));
     int32_t id = classes_find(self, label);
     free(label);
     return id;
@@ -108,8 +106,7 @@ static bool refuse_unknown(const class_list *known, const char *label, error *er
     return false;
 }
 
-/* As JSON, Python or NumPy write one into a cell. A name such as [other] is none. */
-static bool spells_list(const char *label) {
+bool label_spells_list(const char *label) {
     const size_t size = strlen(label);
     if (!((*label == '[' && label[size - 1] == ']') || (*label == '(' && label[size - 1] == ')') ||
           (*label == '{' && label[size - 1] == '}')))
@@ -118,37 +115,61 @@ static bool spells_list(const char *label) {
     return *first == '\'' || *first == '"' || (*label == '[' && (strchr("]0123456789", *first) || strchr(label, ',')));
 }
 
-static bool check_label(const char *name, const char *label, const class_list *known, error *err) {
-    double value = decimal_value(label);
+/* `none` and `unknown` are left out, since they are often classes. */
+bool label_means_none(const char *label) {
+    return !*label || field_is_among(label, "n/a|na|n.a.|#n/a|<na>|nan|null|nil|\\n|?|-|--|unlabeled|unlabelled");
+}
+
+#define SKIP_ADVICE "loader.on_bad_record=skip leaves such records out"
+
+bool label_refuse_none(const char *name, const char *label, bool may_be_class, error *err) {
     if (!*label)
-        return fail(err, ERR_INPUT, "`%s` is empty", name);
-    if (spells_list(label) && !json_object_get(known->ids, label))
-        return fail(err, ERR_INPUT,
-                    "`%s` is a list of labels, %.100s, and a record has one label; loader.label_field names another "
-                    "field",
-                    name, label);
+        return fail(err, ERR_INPUT, "`%s` is empty, so the record has no label; " SKIP_ADVICE "%s", name,
+                    may_be_class ? ". If a record may have any number of labels, set loader.problem=multi_label" : "");
+    return fail(err, ERR_INPUT, "`%s` is \"%s\", which marks a record that has no label; " SKIP_ADVICE "%s", name,
+                label, may_be_class ? ". If it names a class, list them all in loader.classes" : "");
+}
+
+bool label_check(const char *name, const char *label, const class_list *known, bool takes_any_name, error *err) {
+    const double value = decimal_value(label);
+    if (*label && classes_find(known, label) >= 0)
+        return true;
+    if (!*label || (!takes_any_name && label_means_none(label)) || (known->names.count && value == -1))
+        return label_refuse_none(name, label, !known->names.count, err);
     if (known->names.count)
-        return classes_find(known, label) >= 0 || refuse_unknown(known, label, err);
+        return refuse_unknown(known, label, err);
     if (strlen(label) > LONGEST_LABEL_BYTES)
         return fail(err, ERR_INPUT, "`%s` is too long for a class's name; loader.label_field names another field",
                     name);
     if (value < 0 || fabs(value - floor(value)) > 0)
         return fail(err, ERR_INPUT, "the label %s %s; if it names a class, list them all in loader.classes", label,
-                    value == floor(value) ? "is negative, which often marks a record that has none"
-                                          : "is no whole number");
+                    value == floor(value) ? "is negative, which often marks a record that has none; " SKIP_ADVICE
+                                          : "is no whole number; loader.problem=regression predicts a number");
     return true;
 }
 
-bool label_read(field label, const class_list *known, char **out, error *err) {
+char *label_spelled(const char *text, size_t size) {
+    return respelled(text_trimmed(text, size));
+}
+
+bool label_spell(field label, char **out, error *err) {
     buffer text = {0};
     if (json_is_string(label.value))
         buffer_print(&text, "%s", json_string_value(label.value));
     else if (json_is_number(label.value) || json_is_boolean(label.value))
         json_append(&text, label.value, 0);
+    else if (json_is_null(label.value))
+        return fail(err, ERR_INPUT, "`%s` is null or NaN, so the record has no label; " SKIP_ADVICE, label.name);
     else
-        return fail(err, ERR_INPUT, "`%s` is %s", label.name,
-                    json_is_null(label.value) ? "null" : "not a string or a number; a record has one label");
-    *out = respelled(text_trimmed(text.items, text.count));
+        return fail(err, ERR_INPUT,
+                    "`%s` is not a string, a number or a list of them; loader.label_field names another field, or a "
+                    "path into this one",
+                    label.name);
+    *out = label_spelled(text.items, text.count);
     free(text.items);
-    return check_label(label.name, *out, known, err);
+    return true;
+}
+
+bool label_read(field label, const class_list *known, char **out, error *err) {
+    return label_spell(label, out, err) && label_check(label.name, *out, known, true, err);
 }

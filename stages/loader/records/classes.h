@@ -4,6 +4,7 @@
  * that name; or the only class that looks like it; or, where no class has a number for a name, the class of that id. */
 #pragma once
 
+#include "base/file.h"
 #include "fields.h"
 
 enum { MOST_CLASSES = 1 << 16 };
@@ -30,6 +31,17 @@ int32_t classes_find_name(const class_list *self, const char *name);
 
 /* A record's label, for the caller to free. It must mean one of `known`, or be fit to name a class if that is empty. */
 bool label_read(field label, const class_list *known, char **out, error *err);
+/* The two halves of that. `name` is the field's. With `takes_any_name`, N/A and the like may name a class. */
+bool label_spell(field label, char **out, error *err);
+bool label_check(const char *name, const char *label, const class_list *known, bool takes_any_name, error *err);
+/* New text, in the one spelling that a label has. */
+char *label_spelled(const char *text, size_t size);
+/* Whether it is how a missing value is written: nothing, N/A, NaN and the like. */
+bool label_means_none(const char *label);
+/* Says so, and is false. `may_be_class` adds how to make it one. */
+bool label_refuse_none(const char *name, const char *label, bool may_be_class, error *err);
+/* As JSON, Python or NumPy write one into a cell. A name such as [other] is none. */
+bool label_spells_list(const char *label);
 /* New text that is equal for labels that look alike: in any letter case and Unicode form, and with any spaces. */
 char *label_normal_form(const char *label);
 /* The whole number from 0 that a label spells, or -1. */

@@ -6,19 +6,28 @@
 #include "base/words.h"
 #include "stages/loader/readers/json_records.h"
 
-#define ID_NAMES "input_ids|labels|attention_mask|" TARGET_MASK_NAMES
+#define ID_NAMES "input_ids|labels|attention_mask|token_type_ids|" TARGET_MASK_NAMES
 #define SENTENCE_NAMES "text|sentence"
 #define LABEL_NAMES "label|labels|category|class|target|sentiment|intent"
+#define SCORE_NAMES "score|similarity|similarity_score|relatedness_score"
 #define SQUAD_ANSWER "answers.text.0"
 
 /* Part of a cache file's key. Raise it with any change to what a record becomes. */
-enum { READING_VERSION = 5 };
+enum { READING_VERSION = 6 };
 
 static const struct {
     const char *prompt, *responses;
 } pairs[] = {{"prompt", "completion|response"},       {"question", "answer|response"},
              {"instruction", "output|response"},      {"query", "response|answer"},
              {"problem", "solution|answer|response"}, {"input", "output"}};
+
+/* A classifier's two texts. */
+static const struct {
+    const char *first, *seconds;
+} text_pairs[] = {{"text", "text_pair"},        {"sentence1", "sentence2"},   {"sentence_1", "sentence_2"},
+                  {"sentence_a", "sentence_b"}, {"premise", "hypothesis"},    {"question", "sentence|passage"},
+                  {"question1", "question2"},   {"text1", "text2"},           {"text_1", "text_2"},
+                  {"text_a", "text_b"},         {"query", "passage|document"}};
 
 typedef struct {
     const field_rules *rules;
@@ -27,7 +36,7 @@ typedef struct {
 } search;
 
 static bool is_entered_by_path(const field_rules *rules, const char *name) {
-    const text_list *lists[] = {&rules->text, &rules->prompt, &rules->response};
+    const text_list *lists[] = {&rules->text, &rules->prompt, &rules->response, &rules->pair};
     const size_t size = strlen(name);
     for (size_t i = 0; i < COUNT(lists); i++)
         EACH (path, lists[i])
@@ -43,7 +52,8 @@ json_t *fields_prepare(const field_rules *rules, const json_t *record) {
     json_object_foreach (prepared == record ? NULL : (json_t *)record, key, value)
         if (!field_is_listed(&rules->ignored, key) || is_entered_by_path(rules, key))
             json_object_set(prepared, key, value);
-    const text_list *lists[] = {&rules->text, &rules->prompt, &rules->response, &rules->reasoning};
+    const text_list *lists[] = {&rules->text,      &rules->prompt, &rules->response,
+                                &rules->reasoning, &rules->pair,   &rules->label_columns};
     for (size_t i = 0; i < COUNT(lists); i++)
         EACH (path, lists[i])
             field_open_cell(&prepared, *path);
@@ -127,38 +137,117 @@ bool fields_hold_turns(const json_t *value) {
     return holds;
 }
 
-static bool take_text(const search *in, field_group text, record_fields *out) {
+static bool take_text(field_group text, record_fields *out) {
     const json_t *first = text.items[0].value;
-    const bool holds_turns = !in->rules->classifies && text.count == 1 &&
-                             ((out->named & NAMED_TEXT) || json_is_string(first)) && fields_hold_turns(first);
+    const bool holds_turns =
+        text.count == 1 && ((out->named & NAMED_TEXT) || json_is_string(first)) && fields_hold_turns(first);
     return take(out, holds_turns ? FORM_TURNS : FORM_TEXT, text);
 }
 
-static bool guess_text(const search *in, record_fields *out) {
-    const field_rules *rules = in->rules;
+static bool group_has(const field_group *group, const char *name) {
+    for (size_t i = 0; i < group->count; i++)
+        if (strcasecmp(group->items[i].name, name) == 0)
+            return true;
+    return false;
+}
+
+static bool names_an_id(const char *name) {
+    return field_is_among(name, "id|idx|index|uid|uuid|guid|Unnamed: 0") || text_ends(name, "_id");
+}
+
+/* The fields that are left to be a classifier's text. A null one counts, lest another stand in for it. */
+static field_group possible_texts(const search *in, const record_fields *found) {
+    field_group texts = {0};
     const char *key;
     json_t *value;
-    size_t count = 0;
-    field text = {0};
-    json_object_foreach ((json_t *)in->record, key, value) {
-        if (field_is_listed(&rules->ignored, key))
-            continue;
-        count++;
-        if (key != out->label.name && json_is_string(value) && strcasecmp(key, "id") != 0)
-            text = (field){key, value};
-    }
+    json_object_foreach ((json_t *)in->record, key, value)
+        if (texts.count < MOST_JOINED_FIELDS && (json_is_string(value) || json_is_null(value)) &&
+            key != found->label.name &&
+            !(names_an_id(key) && (json_object_size(in->record) > 2 || !strcasecmp(key, "id"))) &&
+            !field_is_among(key, "label_text|label_name") && !group_has(&found->pair, key) &&
+            !field_is_listed(&in->rules->ignored, key) && !field_is_listed(&in->rules->label_columns, key))
+            texts.items[texts.count++] = (field){key, value};
+    return texts;
+}
+
+static bool guess_text(const search *in, record_fields *out) {
+    const field_group texts = possible_texts(in, out);
     out->is_guessed =
-        count == 2 && (!rules->text.count || rules->names_are_optional) && take(out, FORM_TEXT, group_of(text));
+        texts.count == 1 && (!in->rules->text.count || in->rules->names_are_optional) && take(out, FORM_TEXT, texts);
     return out->is_guessed;
+}
+
+/* The name in loader.label_field that the record lacks, or NULL. */
+static const char *lacking_label(const field_rules *rules, const json_t *record) {
+    if (!rules->label || field_named(record, rules->label, strlen(rules->label)).value)
+        return NULL;
+    EACH (column, &rules->label_columns)
+        if (!field_at(record, *column).value)
+            return *column;
+    return rules->label_columns.count || field_at(record, rules->label).value ? NULL : rules->label;
 }
 
 /* A null label must not make way for another column. */
 static field find_label(const field_rules *rules, const json_t *record, record_fields *out) {
-    const field named = rules->label ? field_at(record, rules->label) : (field){0};
+    field named = rules->label ? field_at(record, rules->label) : (field){0};
+    if (rules->label_columns.count && !field_named(record, rules->label, strlen(rules->label)).value) {
+        named = lacking_label(rules, record) ? (field){0} : field_at(record, rules->label_columns.items[0]);
+        out->named |= named.value ? FOUND_LABEL_COLUMNS : 0;
+    }
     out->named |= named.value ? NAMED_LABEL : 0;
     return named.value || (rules->label && !rules->names_are_optional)
                ? named
                : find_any(&(search){rules, record, true}, LABEL_NAMES);
+}
+
+/* A null must not leave the other text to stand alone. */
+static bool find_usual_pair(const search *in, field *first, field *second) {
+    const search with_nulls = {in->rules, in->record, true};
+    for (size_t i = 0; !in->rules->is_of_earlier_run && i < COUNT(text_pairs); i++) {
+        const field one = find_any(&with_nulls, text_pairs[i].first),
+                    other = one.value ? find_any(&with_nulls, text_pairs[i].seconds) : one;
+        if (other.value && !text_equal(other.name, in->rules->label) && !text_equal(one.name, in->rules->label)) {
+            *first = one;
+            *second = other;
+            return true;
+        }
+    }
+    return false;
+}
+
+/* A `score` is metadata beside any other label, and beside one text unless a number is to be predicted. */
+static field find_score(const search *in, const record_fields *found) {
+    const field_rules *rules = in->rules;
+    const bool counts = !rules->label && (found->pair.count || rules->problem == HEAD_REGRESSION);
+    return counts ? find_any(&(search){rules, in->record, true}, SCORE_NAMES) : (field){0};
+}
+
+/* Named texts come first, then ids, a usual pair, the usual text, and the only field that may be one. */
+static bool detect_classified(const search *in, record_fields *out) {
+    const field_rules *rules = in->rules;
+    out->label = find_label(rules, in->record, out);
+    if (rules->pair.count) {
+        out->pair = find_named(&(search){rules, in->record, true}, &rules->pair, NAMED_PAIR, "", out);
+        if (!out->pair.count && !rules->names_are_optional)
+            return false;
+    }
+    field_group text = find_named(in, &rules->text, NAMED_TEXT, SENTENCE_NAMES, out);
+    const field ids = out->named & (NAMED_TEXT | NAMED_PAIR) ? (field){0} : find_any(in, "input_ids");
+    field first, second;
+    if (!(out->named & NAMED_TEXT) && (ids.value || !rules->text.count || rules->names_are_optional) &&
+        find_usual_pair(in, &first, &second) && (!out->pair.count || out->pair.items[0].name == second.name)) {
+        text = group_of(first);
+        out->pair = ids.value         ? (field_group){{first, second}, .count = 2}
+                    : out->pair.count ? out->pair
+                                      : group_of(second);
+    }
+    if (!(out->named & NAMED_TEXT) && text.count && group_has(&out->pair, text.items[0].name) && !ids.value)
+        text = (field_group){0};
+    if (!out->label.value)
+        out->label = find_score(in, out);
+    out->named |= out->pair.count && !ids.value ? FOUND_PAIR : 0;
+    return (out->label.value || rules->needs_no_label) &&
+           (take(out, FORM_IDS, group_of(ids)) || take(out, FORM_TEXT, text) || guess_text(in, out));
 }
 
 static bool detect_named_pair(const search *in, record_fields *out) {
@@ -203,30 +292,28 @@ static bool detect(const search *in, record_fields *out) {
     const field_rules *rules = in->rules;
     const bool names_pair = rules->prompt.count || rules->response.count;
     *out = (record_fields){0};
-    if (rules->classifies && !(out->label = find_label(rules, in->record, out)).value)
-        return false;
+    if (rules->classifies)
+        return detect_classified(in, out);
     if (names_pair && detect_named_pair(in, out))
         return true;
     if (names_pair && !rules->text.count && !rules->names_are_optional)
         return false;
-    const field_group text = find_named(in, &rules->text, NAMED_TEXT, rules->classifies ? SENTENCE_NAMES : "text", out);
+    const field_group text = find_named(in, &rules->text, NAMED_TEXT, "text", out);
     if (out->named & NAMED_TEXT)
-        return take_text(in, text, out);
+        return take_text(text, out);
     if (take(out, FORM_IDS, group_of(find_any(in, "input_ids"))))
         return true;
-    if (rules->classifies)
-        return take_text(in, text, out) || guess_text(in, out);
     if ((!rules->text.count || rules->names_are_optional) && detect_chat(in, out) &&
         (!text.count || !field_is_empty(out->body.items[0].value) || !field_is_empty(out->response.items[0].value)))
         return true;
     out->response = (field_group){0};
-    return take_text(in, text, out);
+    return take_text(text, out);
 }
 
 static void explain_lack(const field_rules *rules, const json_t *record, buffer *lack, const char **advice) {
-    const text_list *named[] = {&rules->prompt, &rules->response, &rules->text};
-    const char *keys[] = {"prompt_field", "response_field", "text_field"};
-    const char *lacking = rules->label && !field_at(record, rules->label).value ? rules->label : NULL;
+    const text_list *named[] = {&rules->prompt, &rules->response, &rules->text, &rules->pair};
+    const char *keys[] = {"prompt_field", "response_field", "text_field", "pair_field"};
+    const char *lacking = rules->needs_no_label ? NULL : lacking_label(rules, record);
     const char *key = "label_field";
     for (size_t i = 0; !lacking && i < COUNT(named); i++) {
         find_listed(record, named[i], &lacking);
@@ -236,17 +323,42 @@ static void explain_lack(const field_rules *rules, const json_t *record, buffer 
         buffer_print(lack, "`%s`, which loader.%s names", lacking, key);
         return;
     }
-    bool has_label = find_label(rules, record, &(record_fields){0}).value;
+    bool has_label = rules->needs_no_label || find_label(rules, record, &(record_fields){0}).value;
     buffer_print(lack, !rules->classifies ? "known form" : has_label ? "`text`" : "`label`");
     if (rules->classifies)
-        *advice = has_label ? "; loader.text_field names another field" : "; loader.label_field names another field";
+        *advice = has_label
+                      ? "; loader.text_field names another field"
+                      : "; loader.label_field names another field, or several with commas if each class has a column";
     else if (has_label)
         *advice = "; to learn its label set run.task=classify, or else name its text with loader.text_field";
     else
         *advice = "; name its fields with loader.text_field, or loader.prompt_field and loader.response_field";
 }
 
+/* False, unless a classifier's record lacks nothing but a choice among its texts. */
+static bool explain_several_texts(const field_rules *rules, const json_t *record, error *err) {
+    const search in = {rules, record, false};
+    record_fields found = {0};
+    if (!rules->classifies || (rules->text.count && !rules->names_are_optional) || detect_classified(&in, &found) ||
+        (!found.label.value && !rules->needs_no_label) ||
+        (rules->pair.count && !found.pair.count && !rules->names_are_optional))
+        return false;
+    const field_group texts = possible_texts(&in, &found);
+    buffer names = {0};
+    for (size_t i = 0; i < texts.count; i++)
+        buffer_print(&names, "%s`%.50s`", !i ? "" : i + 1 < texts.count ? ", " : " or ", texts.items[i].name);
+    if (texts.count > 1)
+        error_set(err, ERR_INPUT,
+                  "the text could be %.300s; loader.text_field names it, or several to join, and loader.pair_field "
+                  "names the second text of a pair",
+                  names.items);
+    free(names.items);
+    return texts.count > 1;
+}
+
 static bool refuse(const field_rules *rules, const json_t *record, error *err) {
+    if (explain_several_texts(rules, record, err))
+        return false;
     buffer names = {0}, lack = {0};
     const char *name, *advice = "";
     json_t *value;
@@ -305,13 +417,13 @@ bool fields_check_label(const field_rules *rules, const json_t *record, const re
                                 "text with loader.ignore_fields=%s",
                                 label.name, found->body.items[0].name, label.name);
     }
-    if ((found->named & NAMED_LABEL) || field_is_among(found->label.name, "label|labels"))
+    if ((found->named & NAMED_LABEL) || !found->label.value || field_is_among(found->label.name, "label|labels"))
         return true;
     const char *key;
     json_t *value;
     json_object_foreach ((json_t *)record, key, value)
-        if (key != found->label.name && key != found->body.items[0].name && !field_is_empty(value) &&
-            field_is_among(key, LABEL_NAMES "|stance|emotion|polarity"))
+        if (key != found->label.name && key != found->body.items[0].name && !group_has(&found->pair, key) &&
+            !field_is_empty(value) && field_is_among(key, LABEL_NAMES "|stance|emotion|polarity"))
             return fail(err, ERR_INPUT,
                         "either `%s` or `%s` may be the label; set loader.label_field=%s or loader.label_field=%s",
                         found->label.name, key, found->label.name, key);
@@ -370,9 +482,13 @@ bool fields_join(buffer *text, const field_group *group, error *err) {
 }
 
 bool fields_know(const field_rules *rules, const char *name) {
-    const text_list *named[] = {&rules->text, &rules->prompt, &rules->response, &rules->reasoning};
+    const text_list *named[] = {&rules->text,      &rules->prompt, &rules->response,
+                                &rules->reasoning, &rules->pair,   &rules->label_columns};
     for (size_t i = 0; i < COUNT(named); i++)
         if (field_is_listed(named[i], name))
+            return true;
+    for (size_t i = 0; rules->classifies && !rules->is_of_earlier_run && i < COUNT(text_pairs); i++)
+        if (field_is_among(name, text_pairs[i].first) || field_is_among(name, text_pairs[i].seconds))
             return true;
     return (rules->label && strcasecmp(name, rules->label) == 0) ||
            field_is_among(name, rules->classifies ? ID_NAMES "|" SENTENCE_NAMES "|" LABEL_NAMES
@@ -389,7 +505,8 @@ bool fields_is_prompt_name(const char *name) {
 }
 
 uint64_t field_rules_hash(uint64_t seed, const field_rules *rules) {
-    const text_list *lists[] = {&rules->text, &rules->prompt, &rules->response, &rules->reasoning, &rules->ignored};
+    const text_list *lists[] = {&rules->text,      &rules->prompt,  &rules->response,
+                                &rules->reasoning, &rules->ignored, &rules->pair};
     seed = hash_number(seed, READING_VERSION);
     for (size_t i = 0; i < COUNT(lists); i++) {
         seed = hash_number(seed, lists[i]->count);
@@ -397,5 +514,7 @@ uint64_t field_rules_hash(uint64_t seed, const field_rules *rules) {
             seed = hash_text(seed, *name);
     }
     seed = hash_text(seed, rules->label ? rules->label : "");
-    return hash_number(hash_number(seed, rules->classifies), rules->names_are_optional);
+    const uint64_t choices[] = {rules->classifies, rules->names_are_optional, rules->problem, rules->needs_no_label,
+                                rules->is_of_earlier_run};
+    return hash_bytes(seed, choices, sizeof choices);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "field_paths.h"
+#include "wire/problem.h"
 
 enum { MOST_JOINED_FIELDS = 16, MOST_IGNORED_FIELDS = 100 /* that are listed */ };
 
@@ -10,6 +11,11 @@ typedef struct {
     const char *label;                                    /* or NULL */
     bool classifies;
     bool names_are_optional; /* a record without the named fields is detected as usual, since tasks differ */
+    text_list pair;          /* a classifier's second text, as the user named it */
+    text_list label_columns; /* `label` cut at its commas, if it has any */
+    head_problem problem;
+    bool needs_no_label;    /* a classifier's record is read for its texts alone, as to predict */
+    bool is_of_earlier_run; /* one that began before pairs were found, and before N/A meant no class */
 } field_rules;
 
 typedef enum { FORM_IDS, FORM_TEXT, FORM_TURNS, FORM_PAIR } record_form;
@@ -19,7 +25,13 @@ typedef enum {
     NAMED_LABEL = 2,
     NAMED_PROMPT = 4,
     NAMED_RESPONSE = 8,
-    NAMED_REASONING = 16
+    NAMED_REASONING = 16,
+    NAMED_PAIR = 32,
+    /* These tell how a classifier's record was written. */
+    FOUND_PAIR = 64,
+    FOUND_LABEL_COLUMNS = 128,
+    FOUND_LABEL_WITHOUT_POINT = 256,
+    FOUND_LABEL_LIST = 512
 } named_field;
 
 /* Fields whose texts are joined by a blank line. */
@@ -33,9 +45,10 @@ typedef struct {
     record_form form;
     field_group body; /* the ids, the text, the turns or the prompt */
     field_group response;
-    field label;
-    int named;       /* the named_fields that it was found by */
-    bool is_guessed; /* the text is just the one field beside the label */
+    field_group pair; /* a classifier's second text; beside ids, both texts that they were made of */
+    field label;      /* of several columns, the first */
+    int named;        /* the named_fields that it was found by */
+    bool is_guessed;  /* the text is just the one field beside the label */
 } record_fields;
 
 /* A new reference to the record as it is to be read: without the fields that are ignored, and with JSON text decoded

@@ -1,6 +1,8 @@
 #include "record.h"
 
+#include "label_values.h"
 #include "split_marks.h"
+#include "token_marks.h"
 #include "wire/batch.h"
 
 void record_begin(parser *p, int64_t line) {
@@ -116,6 +118,52 @@ static bool add_text_fields(parser *p, const json_t *record, const record_fields
     return ok;
 }
 
+static bool join_text(const field_group *group, buffer *out, error *err) {
+    const field first = group->items[0];
+    if (group->count == 1 && (json_is_number(first.value) || json_is_boolean(first.value)))
+        return fail(err, ERR_INPUT, "`%s` is not a string", first.name);
+    return fields_join(out, group, err) && (out->count || fail(err, ERR_INPUT, "`%s` is empty", first.name));
+}
+
+static bool check_type(const parser *p, double type, const char *whose, error *err) {
+    return (type >= 0 && type < (double)p->rules->token_types && type == (double)(int64_t)type) ||
+           fail(err, ERR_INPUT, "%s gives the token type %g, and the model has the types 0 to %" PRId64, whose, type,
+                p->rules->token_types - 1);
+}
+
+/* A pair is kept whole, with the marks by which it is cut once the length of a row is known. */
+static bool encode_pair(parser *p, text_slice first, text_slice second, error *err) {
+    const size_t from = p->out->ids.count;
+    token_row row = {0};
+    bool ok = record_need_tokenizer(p, err) && token_encode_row(p->encoder, first, second, (token_limit){0}, &row, err);
+    for (size_t i = 0; ok && i < row.ids.count; i++) {
+        const int32_t id = row.ids.items[i], type = p->rules->token_types > 1 ? row.types.items[i] : 0;
+        const token_role role = i - row.starts[0] < row.lengths[0]   ? TOKEN_OF_FIRST
+                                : i - row.starts[1] < row.lengths[1] ? TOKEN_OF_SECOND
+                                                                     : TOKEN_SPECIAL;
+        ok = !type || check_type(p, type, "the tokenizer", err);
+        PUSH(&p->out->ids, id);
+        PUSH(&p->out->labels, token_marked(id, ok ? type : 0, role));
+    }
+    token_row_free(&row);
+    return ok && record_check_vocabulary(p, from, err) &&
+           (p->out->ids.count > from || fail(err, ERR_INPUT, "neither text has a token"));
+}
+
+static bool add_pair_fields(parser *p, const json_t *record, const record_fields *fields, field_account *account,
+                            error *err) {
+    buffer texts[2] = {0}, said = {0};
+    bool ok = join_text(&fields->body, &texts[0], err) && join_text(&fields->pair, &texts[1], err) &&
+              fields_join(&said, &fields->body, err) && fields_join(&said, &fields->pair, err);
+    record_begin(p, p->line);
+    ok = ok && record_settle(p, account, record, fields, slice_of(&said), NULL, err) &&
+         encode_pair(p, slice_of(&texts[0]), slice_of(&texts[1]), err);
+    free(texts[0].items);
+    free(texts[1].items);
+    free(said.items);
+    return ok;
+}
+
 static bool add_ids(const parser *p, field list, bool may_ignore, token_list *to, error *err) {
     const json_t *item;
     size_t index;
@@ -191,6 +239,40 @@ static bool drop_padding(parsed_piece *out, field mask, size_t start, error *err
     return kept > start || fail(err, ERR_INPUT, "attention_mask leaves no token");
 }
 
+static bool add_types(const parser *p, field types, size_t start, error *err) {
+    const parsed_piece *out = p->out;
+    if (json_array_size(types.value) != out->ids.count - start)
+        return fail(err, ERR_INPUT, "%s must be a list with an entry for each of the %zu input_ids", types.name,
+                    out->ids.count - start);
+    for (size_t i = start; i < out->ids.count; i++) {
+        const json_t *type = json_array_get(types.value, i - start);
+        if (!json_is_number(type))
+            return fail(err, ERR_INPUT, "%s[%zu] is not a number", types.name, i - start);
+        if (!check_type(p, json_number_value(type), types.name, err))
+            return false;
+        out->labels.items[i] = token_marked(out->ids.items[i], (int32_t)json_number_value(type), TOKEN_SPECIAL);
+    }
+    return true;
+}
+
+/* Ids of several types are a pair. A cut spares the tokens with which the tokenizer opens and closes a text. */
+static void mark_typed_pair(const parser *p, size_t start) {
+    const tokenizer *words = p->rules->tokenizer;
+    const token_list *closing = words ? tokenizer_closing_ids(words) : &(token_list){0};
+    const int32_t *ids = p->out->ids.items + start;
+    int32_t *labels = p->out->labels.items + start;
+    const size_t count = p->out->ids.count - start;
+    if (memcmp(ids, labels, count * sizeof *ids) == 0)
+        return;
+    for (size_t i = 0; i < count; i++) {
+        const int32_t type = token_marked_type(ids[i], labels[i]);
+        const bool ends = i + 1 == count || token_marked_type(ids[i + 1], labels[i + 1]) != type;
+        const bool is_special = (!i && words && ids[i] == tokenizer_begin_id(words)) ||
+                                (ends && closing->count && ids[i] == closing->items[closing->count - 1]);
+        labels[i] = token_marked(ids[i], type, is_special ? TOKEN_SPECIAL : type ? TOKEN_OF_SECOND : TOKEN_OF_FIRST);
+    }
+}
+
 bool record_find_first_target(const parser *p) {
     const token_list *labels = &p->out->labels;
     corpus_record *record = open_record(p);
@@ -208,6 +290,7 @@ static bool add_id_fields(parser *p, const json_t *record, const record_fields *
     const bool classifies = p->rules->fields.classifies;
     const field labels = classifies ? (field){0} : field_find(record, "labels");
     const field padding = field_find(record, "attention_mask");
+    const field types = p->rules->token_types > 1 ? field_find(record, "token_type_ids") : (field){0};
     record_begin(p, p->line);
     if (!add_ids(p, fields->body.items[0], false, &out->ids, err))
         return false;
@@ -220,9 +303,15 @@ static bool add_id_fields(parser *p, const json_t *record, const record_fields *
                     out->labels.count - start, out->ids.count - start);
     account_use(account, labels);
     account_use(account, padding);
-    if ((!classifies && !mask_targets(out, record, start, account, err)) || !drop_padding(out, padding, start, err) ||
+    account_use(account, types);
+    for (size_t i = 0; i < fields->pair.count; i++)
+        account_ignore(account, fields->pair.items[i].name);
+    if ((types.value && !add_types(p, types, start, err)) ||
+        (!classifies && !mask_targets(out, record, start, account, err)) || !drop_padding(out, padding, start, err) ||
         !record_settle(p, account, record, fields, (text_slice){0}, NULL, err))
         return false;
+    if (types.value)
+        mark_typed_pair(p, start);
     record_find_first_target(p);
     out->has_whole_records = true;
     return true;
@@ -235,9 +324,9 @@ bool record_settle(parser *p, field_account *account, const json_t *record, cons
 }
 
 /* The label comes last, so that a record that is taken back has left none. */
-static bool add_label(parser *p, field label, error *err) {
+static bool add_label(parser *p, const json_t *record, record_fields *found, error *err) {
     char *text = NULL;
-    if (!label_read(label, p->rules->classes, &text, err)) {
+    if (!label_read_record(&p->rules->fields, record, found, p->rules->classes, &text, err)) {
         free(text);
         return false;
     }
@@ -255,11 +344,15 @@ static bool add_prepared(parser *p, const json_t *record, field_account *account
     }
     account_use_group(account, &found.body);
     account_use_group(account, &found.response);
+    account_use_group(account, &found.pair);
     account_use(account, found.label);
+    for (size_t i = 0; (found.named & FOUND_LABEL_COLUMNS) && i < account->rules->label_columns.count; i++)
+        account_use(account, field_at(record, account->rules->label_columns.items[i]));
     bool ok = found.form == FORM_IDS    ? add_id_fields(p, record, &found, account, err)
+              : found.pair.count        ? add_pair_fields(p, record, &found, account, err)
               : found.form == FORM_TEXT ? add_text_fields(p, record, &found, account, err)
                                         : record_add_chat(p, record, &found, account, err);
-    if (!ok || (account->rules->classifies && !add_label(p, found.label, err)))
+    if (!ok || (account->rules->classifies && !add_label(p, record, &found, err)))
         return false;
     p->out->named_fields |= found.named;
     split_marks_add(&p->out->split_marks, record, account, p->line);

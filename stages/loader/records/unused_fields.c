@@ -289,6 +289,8 @@ static void advise_keys(const audit *self, const char *body, const char *rest, b
             buffer_print(out, "learn it as reasoning with loader.reasoning_field=%s, ", rest);
     } else if (self->account->rules->classifies) {
         buffer_print(out, "join it to the text with loader.text_field=%s,%s, ", body, rest);
+        if (is_one && !self->found->pair.count)
+            buffer_print(out, "read it as the second text of a pair with loader.pair_field=%s, ", rest);
     } else {
         buffer_print(out, "learn %s as the answer with loader.prompt_field=%s loader.response_field=%s, ",
                      asks ? "the text" : "it", asks ? rest : body, asks ? body : rest);

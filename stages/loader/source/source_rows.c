@@ -4,6 +4,7 @@
 #include "stages/loader/cache/ingested.h"
 #include "stages/loader/file_formats/file_format.h"
 #include "stages/loader/records/split_marks.h"
+#include "stages/loader/records/token_marks.h"
 
 enum { MOST_UNUSABLE_IN_A_ROW = 100000, LINES_AT_A_TIME = 1024 };
 
@@ -11,6 +12,7 @@ void source_row_free(source_row *row) {
     free(row->ids.items);
     free(row->labels.items);
     free(row->parts.items);
+    free(row->label_values);
     json_decref(row->notes);
     *row = (source_row){0};
 }
@@ -18,6 +20,9 @@ void source_row_free(source_row *row) {
 void source_row_append(const source_row *row, int32_t task, batch_builder *batch) {
     memcpy(batch->input_ids + batch->token_count, row->ids.items, row->ids.count * sizeof *row->ids.items);
     memcpy(batch->labels + batch->token_count, row->labels.items, row->ids.count * sizeof *row->labels.items);
+    if (row->label_values)
+        memcpy(batch->label_values + batch->record_count * batch->class_count, row->label_values,
+               (size_t)batch->class_count * sizeof *row->label_values);
     EACH (part, &row->parts)
         batch_builder_end_record(batch, part->length, (record_origin){row->class_id, task, .line = part->line});
     batch_builder_end_row(batch);
@@ -90,10 +95,13 @@ static bool fit_record(source_rows *self, open_record record, size_t *kept, erro
                                     "such records out, or loader.too_long=truncate to learn them without their ends",
                         self->line, rules.seq_len, *kept);
     note(self, fates[fate], false);
-    int32_t *ids = self->record.ids.items;
-    const size_t closing = (size_t)self->closing_count;
-    if (closing < (size_t)rules.seq_len)
-        memmove(ids + record.start + rules.seq_len - closing, ids + record.end - closing, closing * sizeof *ids);
+    int32_t *ids = self->record.ids.items + record.start, *labels = self->record.labels.items + record.start;
+    const size_t closing = (size_t)self->closing_count, length = record.end - record.start;
+    if (rules.classifies && !token_marks_cut(ids, labels, (int64_t)length, rules.seq_len) &&
+        closing < (size_t)rules.seq_len) {
+        memmove(ids + rules.seq_len - closing, ids + length - closing, closing * sizeof *ids);
+        memmove(labels + rules.seq_len - closing, labels + length - closing, closing * sizeof *ids);
+    }
     *kept = fate == RECORD_TRUNCATED ? (size_t)rules.seq_len : 0;
     return true;
 }
@@ -105,6 +113,12 @@ static bool parse_line(source_rows *self, buffer line, error *err) {
     const file_piece piece = {&json_file_format, .bytes = line, .first_line = self->line};
     if (!parse_piece(&self->parsing, self->encoder, SOURCE_NAME, &piece, &self->record, err))
         return false;
+    if (self->parsing.fields.problem == HEAD_MULTI_LABEL && self->record.label_texts.count &&
+        label_shows_ids(self->record.label_texts.items[0], self->parsing.classes))
+        return fail(err, ERR_INPUT,
+                    SOURCE_NAME ":%" PRId64 ": the label %s lists ids, and with two classes a stream's [0, 1] is read "
+                                "as a flag for each; print flags on every line",
+                    self->line, label_shown(self->record.label_texts.items[0]).text);
     const json_t *bad = json_array_get(self->record.bad_records, 0);
     if (bad && self->read.bad_records++ < NOTED_BAD_RECORDS)
         note(self, json_get_text(bad, "cause"), true);
@@ -171,6 +185,16 @@ source_state source_rows_peek(source_rows *self, error *err) {
     return SOURCE_READY;
 }
 
+static void label_row(const source_rows *self, source_row *row) {
+    const label_meaning meaning = {self->parsing.fields.problem, .classes = self->parsing.classes};
+    const char *label = self->record.label_texts.items[0];
+    row->class_id = head_problem_has_values(meaning.problem) ? 0 : classes_find(meaning.classes, label);
+    if (head_problem_has_values(meaning.problem)) {
+        row->label_values = NEW_ARRAY(float, meaning.classes->names.count);
+        CHECK(label_values(&meaning, label, row->label_values, &(error){0}));
+    }
+}
+
 /* Moves as many of the `kept` tokens into the open row as that has room for. */
 static void extend_row(source_rows *self, open_record next, size_t kept) {
     source_row *row = &self->open;
@@ -181,7 +205,9 @@ static void extend_row(source_rows *self, open_record next, size_t kept) {
         PUSH(&row->labels, record->labels.items[i]);
     }
     PUSH(&row->parts, (row_part){(int64_t)count, self->line});
-    row->class_id = self->rules.classifies ? classes_find(self->parsing.classes, record->label_texts.items[0]) : -1;
+    row->class_id = -1;
+    if (self->rules.classifies)
+        label_row(self, row);
     const bool has_target = next.first_target < (int64_t)(self->used + kept - next.start);
     self->used = count == kept ? next.end : self->used + count;
     if (has_target) {

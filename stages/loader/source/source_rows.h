@@ -23,7 +23,8 @@ typedef struct {
 typedef struct {
     token_list ids, labels;
     VECTOR(row_part) parts;
-    int32_t class_id; /* -1 if it has none */
+    int32_t class_id;    /* -1 if it has no label */
+    float *label_values; /* by class, or NULL */
     source_place after;
     json_t *notes; /* on the lines that it used or passed over, or NULL: [{line, cause}], with `bad` for a bad record */
 } source_row;

@@ -38,7 +38,8 @@ static field_rules task_fields(char letter) {
     if (letter == 'n')
         return (field_rules){
             {text, 1, 1}, {prompt, 1, 1}, {response, 1, 1}, .ignored = {ignored, 1, 1}, .names_are_optional = true};
-    return (field_rules){.classifies = letter == 'c' || letter == 'k'};
+    return (field_rules){.classifies = letter == 'c' || letter == 'k',
+                         .problem = letter == 'k' ? HEAD_MULTI_LABEL : HEAD_SINGLE_LABEL};
 }
 
 static void check_piece(const parse_rules *rules, const parsed_piece *parsed, reading *out) {
@@ -46,7 +47,8 @@ static void check_piece(const parse_rules *rules, const parsed_piece *parsed, re
     CHECK(parsed->label_texts.count == (rules->fields.classifies ? parsed->records.count : 0));
     for (size_t i = 0; i < parsed->ids.count; i++) {
         const int32_t id = parsed->ids.items[i], label = parsed->labels.items[i];
-        CHECK(id >= 0 && id < VOCABULARY && (label == LABEL_IGNORED || (label >= 0 && label < VOCABULARY)));
+        CHECK(id >= 0 && id < VOCABULARY &&
+              (rules->fields.classifies || label == LABEL_IGNORED || (label >= 0 && label < VOCABULARY)));
         out->hash = out->hash * 31 + ((uint64_t)id << 32 ^ (uint32_t)label);
     }
     int64_t start = 0, line = 0;

@@ -179,7 +179,7 @@ def test_records_and_lines_carry_over_many_pieces(tmp_path, name):
 
 AMBIGUOUS = {
     "headless.csv": ("good,1\nbad,0\n", "has no header row", "only: good, 1"),
-    "two-texts.csv": ("premise;hypothesis;label\na;b;1\n", "only: premise, hypothesis, label", "loader.text_field"),
+    "two-texts.csv": ("claim;proof;label\na;b;1\n", "could be `claim` or `proof`", "loader.text_field"),
     "twice.csv": ("text,label,Text\na,1,b\n", "columns 1 and 3 are both named"),
     "comma.csv": ('text,label\n"a\nb",0\nwell, no,1\n', ":4: the row has 3 cells and the header 2", "quotes"),
     "spill.csv": ("label,text,\n0,a,\n1,red, white\n", ":3: cell 3 is filled", "quotes", "`column_3`"),

@@ -1,0 +1,227 @@
+/* Settles a classifier's problem: the model's, that of loader.problem, or what the labels plainly are. */
+#include <math.h>
+
+#include "loader.h"
+#include "stages/loader/cache/ingest.h"
+
+/* Up to so many different numbers may well be a scale of classes, such as half stars. */
+enum { MOST_STEPS_OF_A_SCALE = 10, MOST_NUMBERS_AS_NAMES = 20 };
+
+static void settle(loader *self, head_problem problem) {
+    self->settings.problem = problem;
+    if (self->settings.objective == OBJECTIVE_CLASSIFY && !self->is_of_earlier_run)
+        stage_resolve(self->stage, "problem", "%s", head_problem_name(problem));
+}
+
+static bool reads_synthetic_rows(const loader_settings *settings) {
+    bool reads = false;
+    for (data_split key = 0; key < SPLIT_COUNT; key++)
+        reads |= sources_are_synthetic(&settings->sources[key]);
+    return reads;
+}
+
+bool loader_take_known_problem(loader *self, error *err) {
+    const loader_settings *settings = &self->settings;
+    stage *owner = self->stage;
+    const json_t *model = stage_fact(owner, "model");
+    if (settings->objective != OBJECTIVE_CLASSIFY) {
+        if (settings->objective == OBJECTIVE_IMAGE)
+            settle(self, HEAD_SINGLE_LABEL);
+        return true;
+    }
+    self->is_of_earlier_run = (stage_trained_with(owner, "data") || stage_trained_with(owner, "source")) &&
+                              !stage_trained_with(owner, "problem");
+    head_problem known = head_problem_of_name(json_get_text(model, "problem"));
+    if (!known)
+        known =
+            self->is_of_earlier_run ? HEAD_SINGLE_LABEL : head_problem_of_name(stage_trained_with(owner, "problem"));
+    const head_problem typed = settings->problem;
+    if (typed && known && typed != known)
+        return fail_key(err, "problem", "is %s, and the model's head was trained for %s", head_problem_name(typed),
+                        head_problem_name(known));
+    head_problem problem = typed ? typed : known;
+    if (!problem && json_array_size(json_object_get(model, "classes")) == 1) /* as in transformers */
+        problem = HEAD_REGRESSION;
+    if (!problem && (settings->source || reads_synthetic_rows(settings))) /* there are no labels to survey */
+        problem = HEAD_SINGLE_LABEL;
+    if (head_problem_has_values(problem) && reads_synthetic_rows(settings))
+        return fail_key(err, "problem", "is %s, and synthetic rows have only single labels",
+                        head_problem_name(problem));
+    if (problem)
+        settle(self, problem);
+    return true;
+}
+
+/* What the different labels look like. A json_t is the note of the first such label, or NULL. */
+typedef struct {
+    json_t *notes; /* by label */
+    const json_t *first, *list, *single, *word, *fraction;
+    int64_t records;
+    size_t width; /* of the lists, if they all have the same */
+    bool widths_differ, has_no_flags, has_no_one_hot, lacks_point, has_other_negatives;
+    double least, greatest;
+} label_look;
+
+static const char *label_of(const json_t *note) {
+    return json_get_text(note, "label");
+}
+
+static void keep_first(const json_t **first, bool is_such, const json_t *note) {
+    *first = !*first && is_such ? note : *first;
+}
+
+static void look_at(label_look *seen, const json_t *note) {
+    const char *label = label_of(note);
+    text_list items = label_items(label);
+    json_object_set(seen->notes, label, (json_t *)note);
+    seen->width = seen->first ? seen->width : items.count;
+    seen->widths_differ |= items.count != seen->width;
+    seen->has_no_flags |= label_count_ones(&items) < 0;
+    seen->has_no_one_hot |= label_count_ones(&items) != 1;
+    keep_first(&seen->first, true, note);
+    keep_first(label_is_list(label) ? &seen->list : &seen->single, true, note);
+    EACH (item, &items) {
+        const double value = label_value(*item);
+        keep_first(&seen->word, isnan(value), note);
+        keep_first(&seen->fraction, fabs(value - floor(value)) > 0, note);
+        seen->has_other_negatives |= value < 0 && value != -1;
+        seen->least = fmin(seen->least, value);
+        seen->greatest = fmax(seen->greatest, value);
+    }
+    text_list_free(&items);
+}
+
+static bool ask(const json_t *note, const char *doubt, const char *choices, error *err) {
+    const char *label = label_of(note), *quote = label_is_list(label) || !isnan(label_value(label)) ? "" : "\"";
+    return fail_key(err, "problem", "%s: the label %s%s%s %s; set %s", ingested_note_place(note).text, quote,
+                    label_shown(label).text, quote, doubt, choices);
+}
+
+#define ONE_OR_SEVERAL                                                                                              \
+    "loader.problem=single_label if a record has just one class, or loader.problem=multi_label if it may have any " \
+    "number"
+#define NUMBERS_OR_CLASSES \
+    "loader.problem=regression to predict a number, or loader.problem=single_label if each is a class"
+
+static bool judge_lists(const label_look *seen, head_problem *out, error *err) {
+    *out = HEAD_MULTI_LABEL;
+    if (seen->single)
+        return ask(seen->list,
+                   path_format("is a list, and that of %s is not", ingested_note_place(seen->single).text).text,
+                   ONE_OR_SEVERAL, err);
+    if (seen->fraction && !seen->word)
+        return ask(seen->fraction, "has a fraction, so it lists no classes",
+                   "loader.problem=regression to predict each of its numbers", err);
+    if (seen->widths_differ || !seen->width)
+        return true;
+    if (seen->width == 1 || !seen->has_no_one_hot)
+        return ask(seen->list, "names one class, as does every list", ONE_OR_SEVERAL, err);
+    return seen->word || !seen->has_no_flags ||
+           ask(seen->list, "has as many numbers as every list",
+               "loader.problem=multi_label if they are ids of classes, or loader.problem=regression to predict each",
+               err);
+}
+
+static bool judge_numbers(const label_look *seen, head_problem *out, error *err) {
+    const int64_t count = (int64_t)json_object_size(seen->notes);
+    if (seen->fraction && (seen->word || count < 3 || (count <= MOST_STEPS_OF_A_SCALE && 2 * count <= seen->records)))
+        return ask(seen->fraction, "is no whole number",
+                   "loader.problem=regression to predict a number; or, if it names a class, list them all in "
+                   "loader.classes",
+                   err);
+    if (seen->fraction && seen->least == -1 && !seen->has_other_negatives)
+        return ask(json_object_get(seen->notes, "-1") ? json_object_get(seen->notes, "-1") : seen->first,
+                   "is the only negative one, and often marks a record that has none",
+                   "loader.problem=regression if it is a number to predict, or else take those records out", err);
+    *out = seen->fraction ? HEAD_REGRESSION : HEAD_SINGLE_LABEL;
+    if (seen->fraction || seen->word)
+        return true;
+    if (!seen->lacks_point && count > 2)
+        return ask(seen->first, "is whole and has a decimal point, as all have", NUMBERS_OR_CLASSES, err);
+    const bool are_ids = seen->least <= 1 && seen->greatest < 2 * (double)count;
+    if (count > MOST_NUMBERS_AS_NAMES && !are_ids)
+        return ask(seen->first,
+                   path_format("is one of %s whole numbers from %.0f to %.0f", figure_count(count).text, seen->least,
+                               seen->greatest)
+                       .text,
+                   NUMBERS_OR_CLASSES, err);
+    return !seen->has_other_negatives ||
+           ask(seen->first, "is among negative numbers",
+               "loader.problem=regression to predict a number; or, if they name classes, list them all in "
+               "loader.classes",
+               err);
+}
+
+/* Such as "delay, dirt", where a piece is a class, a label, or a piece of another label. */
+static const json_t *find_joined(const label_look *seen, const class_list *known) {
+    json_t *owners = json_object(), *note;
+    const json_t *found = NULL;
+    const char *label;
+    json_object_foreach (seen->notes, label, note) {
+        text_list pieces = found || classes_find(known, label) >= 0 ? (text_list){0} : label_pieces(label);
+        EACH (piece, &pieces) {
+            const json_t *owner = json_object_get(owners, *piece);
+            keep_first(&found,
+                       **piece &&
+                           (known->names.count ? classes_find_name(known, *piece) >= 0
+                                               : json_object_get(seen->notes, *piece) || (owner && owner != note)),
+                       note);
+            json_object_set(owners, *piece, note);
+        }
+        text_list_free(&pieces);
+    }
+    json_decref(owners);
+    return found;
+}
+
+static bool judge(const loader *self, const label_look *seen, head_problem *out, error *err) {
+    if (seen->list)
+        return judge_lists(seen, out, err);
+    const json_t *joined = find_joined(seen, &self->classes);
+    if (joined)
+        return ask(joined, "may be a list of labels",
+                   "loader.problem=multi_label if it is, or loader.problem=single_label if it is a class of its own",
+                   err);
+    *out = HEAD_SINGLE_LABEL;
+    return !seen->first || self->classes.names.count || self->settings.classes.count || judge_numbers(seen, out, err);
+}
+
+/* Appends to `surveyed`. Labels that were skipped, or that were lists, may be those of another problem. */
+static bool read_as(loader *self, data_split key, head_problem problem, bool *may_be_other, error *err) {
+    ingest_settings how = {loader_parse_rules(self), loader_cache_folder(self), (int)self->settings.workers,
+                           self->stage};
+    how.rules.fields.problem = problem;
+    EACH (part, &self->parts[key]) {
+        PUSH(&self->surveyed, (ingested){0});
+        ingested *input = &self->surveyed.items[self->surveyed.count - 1];
+        if (!ingest(&how, &part->sources, input, err))
+            return false;
+        *may_be_other |= input->bad_record_count > 0 || (input->named_fields & FOUND_LABEL_LIST);
+    }
+    return true;
+}
+
+/* Single labels are tried first, so that the usual data is tokenized only once. */
+bool loader_find_problem(loader *self, data_split key, error *err) {
+    if (self->settings.objective != OBJECTIVE_CLASSIFY || self->settings.problem)
+        return true;
+    bool may_be_other = false;
+    const bool are_single = read_as(self, key, HEAD_SINGLE_LABEL, &may_be_other, err) && !may_be_other;
+    if (!are_single &&
+        ((!may_be_other && err->kind != ERR_INPUT) || !read_as(self, key, HEAD_UNSETTLED, &may_be_other, err)))
+        return blame(err, split_keys[key]);
+    label_look seen = {json_object(), .least = INFINITY, .greatest = -INFINITY};
+    for (size_t i = self->surveyed.count - self->parts[key].count; i < self->surveyed.count; i++) {
+        const ingested *input = &self->surveyed.items[i];
+        seen.records += input->corpus.records;
+        seen.lacks_point |= (input->named_fields & FOUND_LABEL_WITHOUT_POINT) != 0;
+        for (size_t index = 0; index < json_array_size(input->labels); index++)
+            look_at(&seen, json_array_get(input->labels, index));
+    }
+    head_problem problem = HEAD_UNSETTLED;
+    const bool ok = judge(self, &seen, &problem, err);
+    json_decref(seen.notes);
+    if (ok)
+        settle(self, problem);
+    return ok;
+}
