@@ -21,7 +21,8 @@ void split_sizes(const corpus *data, const number_list *percentages, int64_t rec
 row_selection selection_of_split(const corpus *data, const number_list *percentages, data_split split, int64_t seed,
                                  bool pack) {
     bool by_records = !corpus_is_synthetic(data);
-    int64_t records[SPLIT_COUNT];
+    int64_t records[SPLIT_COUNT] = {0};
+    CHECK(split < SPLIT_COUNT);
     split_sizes(data, percentages, records);
     double before = 0; /* percent */
     for (int each = 0; each < percentages->count; each++) {

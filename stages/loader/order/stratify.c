@@ -70,10 +70,11 @@ static int32_t *rarest_classes(const data_part *part, size_t classes) {
 static uint8_t *draw(const loader *self, const data_part *part, uint64_t key) {
     const corpus *data = &part->input.corpus;
     const size_t classes = self->classes.names.count;
-    int32_t *rarest = part->class_ids ? NULL : rarest_classes(part, classes),
-            *strata = NEW_ARRAY(int32_t, data->records);
+    int32_t *rarest = part->class_ids ? NULL : rarest_classes(part, classes);
+    const int32_t *by_label = part->class_ids ? part->class_ids : rarest;
+    int32_t *strata = NEW_ARRAY(int32_t, data->records);
     for (int64_t index = 0; index < data->records; index++)
-        strata[index] = (rarest ? rarest : part->class_ids)[corpus_record_at(data, index).label - 1];
+        strata[index] = by_label[corpus_record_at(data, index).label - 1];
     int64_t sizes[SPLIT_COUNT];
     split_sizes(data, &self->settings.split, sizes);
     uint8_t *splits = strata_draw(strata, data->records, (int32_t)classes + 1, sizes, key);

@@ -190,7 +190,7 @@ static const char *lacking_label(const field_rules *rules, const json_t *record)
 /* A null label must not make way for another column. */
 static field find_label(const field_rules *rules, const json_t *record, record_fields *out) {
     field named = rules->label ? field_at(record, rules->label) : (field){0};
-    if (rules->label_columns.count && !field_named(record, rules->label, strlen(rules->label)).value) {
+    if (rules->label && rules->label_columns.count && !field_named(record, rules->label, strlen(rules->label)).value) {
         named = lacking_label(rules, record) ? (field){0} : field_at(record, rules->label_columns.items[0]);
         out->named |= named.value ? FOUND_LABEL_COLUMNS : 0;
     }

@@ -199,7 +199,7 @@ static bool add_written_list(reading *self, const json_t *cell, const char *text
 static bool add_separated(reading *self, const char *text, error *err) {
     text_list pieces = label_pieces(text);
     if (!pieces.count)
-        pieces = text_split(text, text[strspn(text, " .0123456789")] ? *ITEM_END : ' ');
+        pieces = text_split(text, (char)(text[strspn(text, " .0123456789")] ? *ITEM_END : ' '));
     bool ok = true;
     EACH (piece, &pieces)
         ok = ok && (!**piece || add_piece(self, *piece, strlen(*piece), err));
@@ -229,7 +229,7 @@ static void respell_flags(text_list *items) {
         if (!field_is_among(*item, "true|false"))
             return;
     EACH (item, items)
-        strcpy(*item, field_is_among(*item, "true") ? "1" : "0");
+        memcpy(*item, field_is_among(*item, "true") ? "1" : "0", sizeof "1");
 }
 
 /* The column that holds a class: the one of its name if the columns are named as the classes, else that in its place.

@@ -213,7 +213,11 @@ DATA = [
     case(f"{CLASSIFIER} loader.data=mixed-labels.jsonl", "list the classes", "loader.classes=0,1,other"),
     case(f"{CLASSIFIER} loader.data=twin-labels.jsonl", "with one of these", "loader.classes=pos,neg"),
     case(f"{CLASSIFIER} loader.data=twin-labels.jsonl", "or with both", "loader.classes=Pos,pos,neg"),
-    case(f"{CLASSIFIER} loader.data=label-lists.jsonl loader.problem=single_label", "loader.label_field names", "loader.label_field=topic"),
+    case(
+        f"{CLASSIFIER} loader.data=label-lists.jsonl loader.problem=single_label",
+        "loader.label_field names",
+        "loader.label_field=topic",
+    ),
     case(f"{CLASSIFIER} loader.data=no-label.jsonl", "loader.label_field names", "loader.label_field=topic"),
     case(f"{CLASSIFIER} loader.data=no-text.jsonl", "loader.text_field names", "loader.text_field=blurb,more"),
     case(RESNET, "loader.on_bad_record=skip", before=write("photos/a/broken.png", "no image")),

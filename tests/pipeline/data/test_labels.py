@@ -102,7 +102,9 @@ def test_a_model_of_one_token_type_gets_none():
 
 def test_a_text_that_could_be_one_of_several_is_asked_for():
     run, data = encoder([]), table(["id", "claim", "proof", "label"], [1, "a", "bb", "x"], [2, "aa", "b", "y"])
-    refused("data", run.manifest, data, naming=["could be `claim` or `proof`", "loader.text_field", "loader.pair_field"])
+    refused(
+        "data", run.manifest, data, naming=["could be `claim` or `proof`", "loader.text_field", "loader.pair_field"]
+    )
     assert spelled(run.rows(data, "loader.pair_field=claim")) == ["CbbS|aS", "CbS|aaS"]
     assert spelled(run.rows(data, "loader.ignore_fields=proof")) == ["CaS|", "CaaS|"]
     write_records(Path("a.jsonl"), [{"sentence1": "a", "sentence2": None, "label": 0}])
