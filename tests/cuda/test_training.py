@@ -74,6 +74,21 @@ def test_a_frozen_16_bit_classifier_under_fp32_follows_the_cpu(tmp_path):
     here.run("run.device=cpu"), there.run(*FP32)
     assert there.series("grad_norm") == pytest.approx(here.series("grad_norm"), rel=1e-4)
     assert [each["accuracy"] for each in there.records("eval")] == [each["accuracy"] for each in here.records("eval")]
+    assert there.records("eval")[-1]["confusion"] == here.records("eval")[-1]["confusion"]
+
+
+@pytest.mark.parametrize(("problem", "score"), [("multi_label", "micro_f1"), ("regression", "rmse")])
+def test_a_head_with_values_follows_the_cpu(tmp_path, problem, score):
+    labels = [["a"], ["b", "c"], ["a", "c"]] if problem == "multi_label" else [0.5, -1.5, 2.5]
+    records = [{"text": "ab" * (1 + i % 5), "label": labels[i % 3]} for i in range(11)]
+    data = write_records(tmp_path / "rows.jsonl", records)
+    settings = {"run__task": "classify", "run__steps": 3, "loader__problem": problem, "loader__micro_batch": 2}
+    settings["trainer__optimizer"] = "sgd"  # Adam would turn the rounding of gradients near 0 into whole steps
+    here, there = (Run(tmp_path, name, loader__data=data, loader__valid=data, **settings) for name in ("cpu", "cuda"))
+    here.run("run.device=cpu"), there.run(*FP32)
+    for field in ("loss", "grad_norm"):
+        assert there.series(field) == pytest.approx(here.series(field), rel=1e-4)
+    assert there.records("eval")[-1][score] == pytest.approx(here.records("eval")[-1][score], rel=1e-4)
 
 
 def test_a_background_save_holds_its_own_step_and_resumes_bit_for_bit(tmp_path):

@@ -49,4 +49,6 @@ def test_smoothed_training_follows_pytorch_and_evaluation_is_plain(tmp_path, tun
     assert_same_steps(run, train_model(model, tuning.trainer, steps, tuning.loss))
     plain, last = tuning.loss(model, held_out, smoothing=0)[0], run.records("eval")[-1]
     assert last["loss"] == pytest.approx(plain.item(), rel=TOLERANCE)
-    assert last["perplexity"] == pytest.approx(plain.exp().item(), rel=10 * TOLERANCE)
+    assert last.get("perplexity") == (
+        None if tuning.classify else pytest.approx(plain.exp().item(), rel=10 * TOLERANCE)
+    )

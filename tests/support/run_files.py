@@ -101,3 +101,29 @@ def hostile_run(folder):
     manifest = f"[run]\nmodel = {one_line}\n[loader]\ncommand = {one_line}\n[wiring]\nloader -> {one_line}\n"
     stages = [{"name": text, "pid": 0, "state": text, "doing": text, "command": text}]
     return RunFiles(folder, records, manifest, "failed", stages, cause=text)
+
+
+def scored_evaluation(names, **fields):
+    """A classifier's `eval`, in which class N has N + 1 of its 200 records taken for the next class."""
+    count = len(names)
+    matrix = [[0] * count for _ in names]
+    for label, row in enumerate(matrix):
+        row[label], row[(label + 1) % count] = 199 - label, label + 1
+    classes = [
+        {"id": id, "class": name, "precision": 0.5, "recall": 0.25, "f1": (199 - id) / 200, "support": 200}
+        for id, name in enumerate(names)
+    ]
+    pair = {"label": names[-1], "predicted": names[0]}
+    usual = {
+        "step": 100,
+        "split": "valid",
+        "loss": 1,
+        "rows": 200 * count,
+        "classes": count,
+        "macro_f1": 0.75,
+        "per_class": classes,
+        "confusion": matrix,
+        "most_confused": [pair | {"count": count}],
+        "mistakes": [pair | {"file": HOSTILE, "line": 7, "loss": 9, "probability": 0.9}],
+    }
+    return record("eval", **usual | fields)

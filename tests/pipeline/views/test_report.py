@@ -10,7 +10,7 @@ from html.parser import HTMLParser
 import pytest
 
 from harness import GRADPIPE, Run, gradpipe, refused
-from run_files import SHOWN_HOSTILE, STEERING, RunFiles, as_lines, hostile_run, record, step
+from run_files import HOSTILE, SHOWN_HOSTILE, STEERING, RunFiles, as_lines, hostile_run, record, scored_evaluation, step
 
 START = record("start", step=0, steps=100)
 
@@ -259,3 +259,25 @@ def test_a_long_run_makes_a_small_page_that_keeps_its_spike(tmp_path, steps):
             limited = ["sh", "-c", 'ulimit -d 16384; exec "$@"', "sh", GRADPIPE, command, tmp_path]
             subprocess.run(limited, check=True, stdout=subprocess.DEVNULL)
     files.metrics.unlink()
+
+
+@pytest.mark.parametrize("count", [2, 77])
+def test_a_classifiers_scores_keep_its_names_as_text(tmp_path, count):
+    names = ["/Arts/Film", *(f"intent {number}" for number in range(count - 2)), HOSTILE]
+    RunFiles(tmp_path, [START, step(1), scored_evaluation(names, step=1, macro_f1=0.5), scored_evaluation(names)])
+    page = Page(tmp_path)
+    parts = {part.attributes["class"]: part for part in page["valid-scores"].all("section")}
+    assert page.summary()["Validation macro F1"] == "75.0%" and len(page["macro-f1"].values()["validation"]) == 2
+    shown = [*names[:-1], SHOWN_HOSTILE]
+    assert [row[0] for row in parts["per-class"].rows()] == (shown if count == 2 else shown[::-1])
+    assert parts["mistakes"].rows()[0][1] == f"{SHOWN_HOSTILE} taken for /Arts/Film (90.0%)"
+    assert not page.root.all("img") and not re.search(STEERING, page.source)
+    if count == 2:
+        assert [row[1:] for row in parts["matrix"].rows()] == [["199", "1"], ["2", "198"]]
+    else:
+        assert len(parts["matrix"].all("rect")) == 2 * count
+        assert parts["confused"].rows() == [[SHOWN_HOSTILE, "/Arts/Film", "77"]]
+
+    lines = gradpipe("tail", tmp_path).stdout
+    assert lines.count("precision  recall") == 1 and not re.search(STEERING, lines)
+    assert ("199   1  [0] /Arts/Film" if count == 2 else "(10 of 77, the lowest F1 first)") in lines

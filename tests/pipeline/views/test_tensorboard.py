@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing import event_accumulator, plugin_event
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from harness import Run, gradpipe, is_alive, wait_until
+from run_files import scored_evaluation
 
 STATISTICS = {"max": 2, "min": -1.5, "std": 0.25, "mean": 1e-5, "grad_std": 0.125, "grad_mean": None}
 HOSTILE = "a\033[31m\nstep 9 <b>"
@@ -219,3 +220,13 @@ def test_the_records_of_fine_tuning_on_the_terminal(tmp_path):
         "  and 2 more in metrics.jsonl",
         "step 1  loss spike: 8.0000 after 2.0000; the update was applied",
     ]
+
+
+def test_a_classifiers_scores_are_charted(tmp_path):
+    run = Run(tmp_path, run__steps=2).run()
+    add_records(run, [scored_evaluation(["no", "yes"], step=1)])
+    bookmarks(run).unlink()
+    charts = read(run.run("run.steps=3"))
+    assert points(charts, "valid/macro_f1") == [(1, 0.75)]
+    assert points(charts, "valid_f1/yes") == [(1, pytest.approx(0.99))]
+    assert b"\n      precision" in charts.Tensors("notes/eval/valid")[0].tensor_proto.string_val[0]
