@@ -40,7 +40,7 @@ struct tiling {
 
     /* Positions count from the record's start. */
     DEVICE bool sees(int query, int key, int length) const {
-        return key <= min(query + ahead, length - 1) && query - key < window;
+        return key - query <= ahead && query - key < window && key < length;
     }
 
     /* Whether a tile lies clear of the diagonal, the window's edges and the last key, and so needs no mask. */
