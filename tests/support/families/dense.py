@@ -83,6 +83,7 @@ CASES = {
         hidden_act="gelu_new",
         pad_token_id=None,
     ),
+    "granite-exact-gelu": other("granite", hidden_act="gelu"),
     "granite4": first(
         "granitemoehybrid",
         **GRANITE_4,

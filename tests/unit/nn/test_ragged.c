@@ -93,8 +93,31 @@ TEST(a_few_shapes_serve_a_thousand_batches_of_chats) {
     }
 }
 
+TEST(the_pairs_that_attention_scores_are_counted) {
+    const int32_t offsets[] = {0, 1, 6, 20};
+    device *on;
+    error err;
+    assert_ok(device_open((device_settings){"ref", .threads = 1}, &on, &err), &err);
+    ragged_batch rows;
+    ragged_init(&rows, on, (ragged_capacity){20, .record_tokens = 14});
+    ragged_load_outline(&rows, on, offsets, 3, NULL, 0);
+    for (int kind = 0; kind < 32; kind++) {
+        const attention_layout layout = {.window = kind / 2, .bidirectional = kind % 2};
+        int64_t pairs = 0;
+        for (int record = 0; record < 3; record++)
+            for (int query = offsets[record]; query < offsets[record + 1]; query++)
+                for (int key = offsets[record]; key < offsets[record + 1]; key++)
+                    pairs +=
+                        (layout.bidirectional || key <= query) && (!layout.window || abs(query - key) < layout.window);
+        assert_int_equal(ragged_visible_pairs(&rows, &layout), pairs);
+    }
+    ragged_free(&rows);
+    device_free(on);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_pairs_that_attention_scores_are_counted),
         cmocka_unit_test(any_records_get_harmless_fillers),
         cmocka_unit_test(full_records_of_64_tokens_or_more_always_have_room_to_be_rounded),
         cmocka_unit_test(a_few_shapes_serve_a_thousand_batches_of_chats)};
