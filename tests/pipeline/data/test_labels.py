@@ -204,6 +204,19 @@ def test_the_problem_follows_the_models_head():
     refused("data", run.manifest, "loader.problem=single_label", naming=["head was trained for regression"])
 
 
+def test_several_labels_are_resumed_and_evaluated_with_the_same_rows():
+    records = [{"text": "a" * (1 + n % 5), "text_pair": "b" * (1 + n), "label": [*"xyz"[n % 4 :]]} for n in range(20)]
+    settings = {"loader__split": "80/20", "trainer__schedule": "constant", "trainer__warmup": 0, "run__steps": 3}
+    whole = encoder(records, name="whole", **settings).run()
+    resumed = encoder(records, **settings).run("run.steps=1").run()
+    assert resumed.weights_hash() == whole.weights_hash()
+    losses = [record["loss"] for record in resumed.records("eval")]
+    measured = json.loads(
+        gradpipe("eval", resumed.folder / "final", "loader.data=a.jsonl", "loader.split=80/20", "--json").stdout
+    )
+    assert measured["loss"] == pytest.approx(losses[-1])
+
+
 # ---- Splits ----
 
 
