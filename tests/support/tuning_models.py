@@ -4,6 +4,8 @@ import json
 import random
 import struct
 
+import pytest
+
 from harness import TINY_LLAMA, Run, gradpipe, read_safetensors, write_json, write_records
 
 GPT2 = {"model_type": "gpt2", "vocab_size": 257, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64}
@@ -45,3 +47,15 @@ def stored_types(path):
 
 def answer(*arguments, **options):
     return json.loads(gradpipe(*arguments, "--json", **options).stdout)
+
+
+def assert_close(got, expected):
+    """Of nested answers, whose floats may differ by rounding."""
+    if isinstance(expected, dict):
+        assert got.keys() == expected.keys()
+        assert_close([got[key] for key in expected], list(expected.values()))
+    elif isinstance(expected, list):
+        for pair in zip(got, expected, strict=True):
+            assert_close(*pair)
+    else:
+        assert got == (pytest.approx(expected, rel=1e-4, abs=1e-5) if isinstance(expected, float) else expected)

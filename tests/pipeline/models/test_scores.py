@@ -8,7 +8,7 @@ import pytest
 
 from harness import TINY_LLAMA, Run, gradpipe, refused, write_json, write_records
 from resnets import resnet_run, write_classes
-from tuning_models import answer
+from tuning_models import answer, assert_close
 
 LETTERS = {"low": "abcd", "high": "wxyz", "digit": "0123"}
 PROBLEMS = ["single_label", "multi_label", "regression"]
@@ -45,17 +45,6 @@ def trained(request, tmp_path_factory):
     return run
 
 
-def assert_close(got, expected):
-    if isinstance(expected, dict):
-        assert got.keys() == expected.keys()
-        assert_close([got[key] for key in expected], list(expected.values()))
-    elif isinstance(expected, list):
-        for pair in zip(got, expected, strict=True):
-            assert_close(*pair)
-    else:
-        assert got == (pytest.approx(expected, rel=1e-4, abs=1e-5) if isinstance(expected, float) else expected)
-
-
 def test_it_learns_and_finds_the_wrong_label(trained):
     first, last = trained.records("eval")
     assert last["rmse"] < first["rmse"] / 2 if trained.problem == "regression" else last["macro_f1"] > 0.8
@@ -74,6 +63,26 @@ def test_the_layout_changes_no_score(trained):
     }
     for layout in (["trainer.replicas=3", "loader.micro_batch=1"], ["trainer.replicas=2", "trainer.tensor_parallel=2"]):
         assert_close(answer("eval", trained.folder, *layout), expected)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("problem", PROBLEMS[1:])
+def test_a_head_with_values_trains_under_every_layout(tmp_path, problem):
+    def make(name):
+        settings = {"trainer__optimizer": "sgd", "trainer__schedule": "constant", "trainer__warmup": 0}
+        return classifier(tmp_path, problem, name=name, run__steps=6, **settings)
+
+    plain = make("plain").run()
+    assert make("resumed").run("run.steps=3").run().weights_hash() == plain.weights_hash()
+    for name, tolerance, layout in [
+        ("zero", 1e-4, ["trainer.replicas=5", "trainer.zero=3", "trainer.recompute=true", "loader.micro_batch=2"]),
+        ("offload", 1e-4, ["trainer.offload=all"]),
+        ("bf16", 3e-2, ["trainer.precision=bf16"]),
+        ("fp16", 3e-3, ["trainer.precision=fp16", "trainer.loss_scale=256"]),
+    ]:
+        run = make(name).run(*layout)
+        for field in ("loss", "grad_norm"):
+            assert run.series(field) == pytest.approx(plain.series(field), rel=tolerance), name
 
 
 def test_a_head_keeps_its_problem(trained, tmp_path):

@@ -33,7 +33,7 @@ from servers import (
     warnings,
 )
 from timeouts import growing_timeouts
-from tuning_models import BLOOM, GPT2, adapter_weights, answer, tuning
+from tuning_models import BLOOM, GPT2, adapter_weights, answer, assert_close, tuning
 
 LLAMA = TINY_LLAMA | {"num_hidden_layers": 4, "attention_dropout": 0.1, "initializer_range": 0.2}
 # Every one has dropout, and most have something that depends on the layer's number.
@@ -85,12 +85,14 @@ def test_three_servers_give_the_local_losses(tmp_path, family):
     assert [server.stop() for server in servers] == [2 * (6 * 4 * 2 + 2 * 4)] * 3
 
 
-def test_a_classifier_on_two_replicas_from_files_and_its_evaluation(tmp_path):
+@pytest.mark.parametrize("problem", ["single_label", pytest.param("multi_label", marks=pytest.mark.long)])
+def test_a_classifier_on_two_replicas_from_files_and_its_evaluation(tmp_path, problem):
     model = write_model(tmp_path / "model", CASES["llama"].config)
     draw = random.Random(0)
     records = [{"input_ids": [i % 3] * draw.randrange(1, 9), "label": "abc"[i % 3]} for i in range(30)]
     data = write_records(tmp_path / "labelled.jsonl", records)
     keys = {"run__task": "classify", "loader__data": data, "loader__split": "80/20", "loader__batch": 7}
+    keys["loader__problem"] = problem
     local, run = (tuning(tmp_path, model, "deep_prompt", name, **keys) for name in ("local", "run"))
     servers = serve(tmp_path, model, "0:1", "1:2", server__recompute="true")
     layout = ["trainer.replicas=2", "loader.micro_batch=1", "trainer.remote_in_flight=2", "trainer.inspect_every=6"]
@@ -99,7 +101,7 @@ def test_a_classifier_on_two_replicas_from_files_and_its_evaluation(tmp_path):
     assert learned.keys() == expected.keys()
     assert all(learned[name][1] == pytest.approx(expected[name][1], abs=1e-4) for name in learned)
     assert not any(".layers." in tensor["name"] for tensor in run.records("inspect")[0]["tensors"])
-    assert answer("eval", run.folder, *through(servers[1])) == pytest.approx(answer("eval", run.folder))
+    assert_close(answer("eval", run.folder, *through(servers[1])), answer("eval", run.folder))
 
 
 def test_activations_travel_in_16_bits(tmp_path):
