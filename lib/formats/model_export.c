@@ -52,7 +52,9 @@ static bool export_weights(const char *source, bool of_adapter, const char *out,
     for (size_t i = 0; i < tensor_store_count(store); i++) {
         const stored_tensor *tensor = tensor_store_at(store, i);
         const bool is_counter = tensor_is_counter(tensor); /* those come first, where they are aligned */
-        if (tensor->is_weight && !(has_towers && wrapper_is_tower(tensor->name)))
+        /* Older encoders' files hold these integers, which count the positions and which transformers ignores. */
+        const bool is_buffer = text_ends(tensor->name, "embeddings.position_ids");
+        if (tensor->is_weight && !is_buffer && !(has_towers && wrapper_is_tower(tensor->name)))
             json_array_insert_new(
                 list, is_counter ? 0 : json_array_size(list),
                 json_build("{ss sO sb}", "name", tensor->name, "shape", tensor->shape, "is_counter", is_counter));

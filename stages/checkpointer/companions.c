@@ -116,7 +116,8 @@ bool companions_gather(const json_t *model, const json_t *export, const json_t *
     json_t *config, *source;
     const char *name;
     if (!json_take(model, err, "the trainer's fact `model`", "{so ss}", "config", &config, "folder", &name) ||
-        !(json_get_flag(model, "images") || add_generation_settings(out, model, config, tokenizer, err)))
+        !(json_get_flag(model, "images") || json_get_flag(model, "encoder") ||
+          add_generation_settings(out, model, config, tokenizer, err)))
         return false;
     config = export ? json_object_get(export, "config") : config;
     if (json_is_object(config)) { /* an adapter has none, or transformers would take it for a whole model */
