@@ -1,6 +1,7 @@
 """Every case of tests/support/families on the CUDA back end, against the CPU. gpu-check runs the long ones too."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -22,7 +23,9 @@ def is_first_quick(name, case):
 
 
 def assert_follows_the_cpu(tmp_path, case, tolerance, **settings):
-    here, there = (case.run(tmp_path, each, run__steps=2, loader__batch=2, **settings) for each in ("cpu", "cuda"))
+    here, there = (
+        case.run(tmp_path, each, **{"run__steps": 2, "loader__batch": 2} | settings) for each in ("cpu", "cuda")
+    )
     here.run("run.device=cpu")
     assert there.run(*CUDA).records("start")[0]["kernels"] == "cuda"
     for field in ("loss", "grad_norm"):
@@ -40,6 +43,27 @@ def test_bf16_follows_the_cpu(tmp_path, name):
 def test_an_encoder_in_fp32_follows_the_cpu(tmp_path, name, tune):
     """Its rows are rounded up with fillers, which must add nothing to the head's biases."""
     assert_follows_the_cpu(tmp_path, FAMILY_CASES[name], TOLERANCE, trainer__precision="fp32", trainer__tune=tune)
+
+
+@pytest.mark.skipif("graphs" in os.environ.get("GRADPIPE_CUDA_OFF", ""), reason="graphs are turned off")
+@pytest.mark.parametrize(
+    "label", [lambda row: row % 2, pytest.param(lambda row: row / 7, marks=pytest.mark.long)], ids=["class", "number"]
+)
+def test_an_encoders_graph_replays_on_other_pairs(tmp_path, label):
+    records = [
+        {
+            "input_ids": list(range(row, row + 6)),
+            "token_type_ids": [int(at > row % 5) for at in range(6)],
+            "label": label(row),
+        }
+        for row in range(8)
+    ]
+    case = replace(
+        FAMILY_CASES["bert"],
+        config=FAMILY_CASES["bert"].config | {"hidden_dropout_prob": 0.2, "initializer_range": 0.15},
+    )
+    there = assert_follows_the_cpu(tmp_path, case, TOLERANCE, records=records, run__steps=3, trainer__precision="fp32")
+    assert there.records("step")[-1]["kernel_calls"]["pass"] == {"graph": 1}
 
 
 @each_case(never, DECODER_CASES)

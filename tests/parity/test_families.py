@@ -7,41 +7,20 @@ import pytest
 import torch
 import transformers
 
-from cases import TOLERANCE
 from family_case import DECODER_CASES, FAMILY_CASES, each_case, is_first_of_its_family, never
 from family_reference import (
     KEEPING_GRADIENTS,
-    descend,
-    kept_gradients,
+    assert_follows,
+    assert_same_loss,
     load,
     save_random_adapter,
     save_random_model,
-    step_loss,
 )
 from harness import Run, gradpipe, write_json
 from peft_reference import LABELS, generated
 
 PROMPT = "The old crow sat on the fence, and"
 CLASSIFIER = "AutoModelForSequenceClassification"
-
-
-def assert_follows(run, model, steps):
-    """The loss, the norm and every gradient of each step. A gradient that is zero but for rounding, such as that of a
-    bias on the keys, is held to a millionth of the whole."""
-    records = run.records("step")
-    for record, (loss, expected) in zip(records, descend(model, steps[: len(records)]), strict=True):
-        ours, whole = kept_gradients(run, record["step"]), torch.nn.utils.get_total_norm(expected.values()).item()
-        assert (record["loss"], record["grad_norm"]) == pytest.approx((loss, whole), rel=TOLERANCE)
-        assert set(expected) <= set(ours)
-        for name, gradient in ours.items():
-            wanted = expected.get(name, torch.zeros_like(gradient))
-            allowed = TOLERANCE * wanted.norm() if wanted.norm() > 1e-6 * whole else 1e-6 * whole
-            assert (gradient - wanted).norm() <= allowed, (record["step"], name)
-
-
-def assert_same_loss(model, other, records):
-    with torch.no_grad():
-        assert step_loss(model.eval(), records).item() == pytest.approx(step_loss(other.eval(), records).item(), 1e-5)
 
 
 def assert_same_greedy_ids(folder, model):

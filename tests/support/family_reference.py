@@ -5,11 +5,13 @@ import re
 import sys
 
 import peft
+import pytest
 import safetensors.torch
 import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
+from cases import TOLERANCE
 from family_case import PLAIN_SGD, EncoderCase
 from harness import write_json
 
@@ -71,10 +73,15 @@ def save_random_adapter(case, base, folder):
     return model
 
 
+def classifier_loss(model, record):
+    """transformers chooses the loss by the config's problem_type, or else by the label."""
+    inputs = {key: torch.tensor([value]) for key, value in record.items()}
+    return model(labels=inputs.pop("label"), **inputs, use_cache=False).loss
+
+
 def step_loss(model, records):
     if "label" in records[0]:
-        logits = [model(input_ids=torch.tensor([each["input_ids"]]), use_cache=False).logits for each in records]
-        return torch.nn.functional.cross_entropy(torch.cat(logits), torch.tensor([each["label"] for each in records]))
+        return torch.stack([classifier_loss(model, each) for each in records]).mean()
     learned = [each for each in records if max(each["labels"][1:]) >= 0]
     logits = [model(input_ids=torch.tensor([each["input_ids"]]), use_cache=False).logits[0, :-1] for each in learned]
     labels = [label for each in learned for label in each["labels"][1:]]
@@ -89,9 +96,9 @@ def gradients_as_in_files(model):
     return revert_weight_conversion(model, gradients) | kept
 
 
-def descend(model, steps):
+def descend(model, steps, lr=PLAIN_SGD["lr"]):
     """Yields each step's loss and gradients."""
-    optimizer = torch.optim.SGD(model.train().parameters(), lr=PLAIN_SGD["lr"])
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=lr)
     for records in steps:
         loss = step_loss(model, records)
         loss.backward()
@@ -107,3 +114,22 @@ KEEPING_GRADIENTS = {"trainer__momentum": 1e-20, "checkpointer__every": 1, "chec
 def kept_gradients(run, step):
     state = safetensors.torch.load_file(run.checkpoint(step) / "optimizer.safetensors")
     return {name.removesuffix(".momentum_buffer"): value for name, value in state.items()}
+
+
+def assert_follows(run, model, steps, lr=PLAIN_SGD["lr"]):
+    """The loss, the norm and every gradient of each step. A gradient that is zero but for rounding, such as that of a
+    bias on the keys, is held to a millionth of the whole."""
+    records = run.records("step")
+    for record, (loss, expected) in zip(records, descend(model, steps[: len(records)], lr), strict=True):
+        ours, whole = kept_gradients(run, record["step"]), torch.nn.utils.get_total_norm(expected.values()).item()
+        assert (record["loss"], record["grad_norm"]) == pytest.approx((loss, whole), rel=TOLERANCE)
+        assert set(expected) <= set(ours)
+        for name, gradient in ours.items():
+            wanted = expected.get(name, torch.zeros_like(gradient))
+            allowed = TOLERANCE * wanted.norm() if wanted.norm() > 1e-6 * whole else 1e-6 * whole
+            assert (gradient - wanted).norm() <= allowed, (record["step"], name)
+
+
+def assert_same_loss(model, other, records):
+    with torch.no_grad():
+        assert step_loss(model.eval(), records).item() == pytest.approx(step_loss(other.eval(), records).item(), 1e-5)

@@ -39,8 +39,8 @@ def test_the_table_of_families_has_them_all(tmp_path):
     model = write_json(tmp_path / "config.json", {"model_type": "unheard-of"})
     message = gradpipe("check", Run(tmp_path, run__model=model).manifest, code=2).stderr
     rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/models.md").read_text(), re.MULTILINE)
-    listed = set(re.findall(r"`(\w+)`", " ".join(rows))) - {"model_type"}
-    assert listed == set(re.findall(r"\w+", message.partition("these are:")[2].splitlines()[0]))
+    listed = set(re.findall(r"`([\w-]+)`", " ".join(rows))) - {"model_type"}
+    assert listed == set(re.findall(r"[\w-]+", message.partition("these are:")[2].splitlines()[0]))
 
 
 def test_the_recipes_quote_code_that_is_built():

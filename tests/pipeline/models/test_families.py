@@ -7,8 +7,8 @@ import signal
 import pytest
 
 from cases import TOLERANCE
-from family_case import FAMILY_CASES, each_case, is_first_of_its_family, never
-from harness import assert_same_run, gradpipe, refused, write_json
+from family_case import ENCODER_CASES, FAMILY_CASES, each_case, is_first_of_its_family, never
+from harness import assert_same_run, gradpipe, refused, write_json, write_records
 from peers import PATIENT, SWARM, Swarm
 from servers import make_key, new_endpoint, serve, through, wait_for
 from tuning_models import answer
@@ -85,8 +85,12 @@ def test_a_killed_run_ends_with_the_same_hash(tmp_path, name):
 
 @each_case(never)
 def test_the_peers_of_a_swarm_agree(tmp_path, name):
-    model = lively(tmp_path, FAMILY_CASES[name])
-    peers = Swarm(tmp_path, **SWARM | PATIENT, run__model=model, run__steps=3).run({}, {"trainer__kernels": "sse2"})
+    case = FAMILY_CASES[name]
+    model, labelled = lively(tmp_path, case), write_records(tmp_path / "labelled.jsonl", sum(case.steps(), []))
+    data = {"loader__data": labelled, "loader__seq_len": 70} if name in ENCODER_CASES else {}
+    peers = Swarm(tmp_path, **SWARM | PATIENT | data, run__model=model, run__steps=3).run(
+        {}, {"trainer__kernels": "sse2"}
+    )
     assert peers[0].series("peers") == [2] * 3 and len(set(peers[0].series("weights_hash"))) == 3
 
 

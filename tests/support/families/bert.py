@@ -45,7 +45,7 @@ CASES = {
         },
         long=True,
     ),
-    "roberta": EncoderCase({**SHAPE, **ROBERTA, "model_type": "roberta"}),
+    "roberta": EncoderCase({**SHAPE, **ROBERTA, "model_type": "roberta"}, long=True),
     "roberta-other-padding": EncoderCase({**OTHER_SHAPE, "model_type": "roberta", "pad_token_id": 3}, long=True),
     "xlm-roberta": EncoderCase({**SHAPE, **ROBERTA, "model_type": "xlm-roberta", "output_past": True}, long=True),
     "xlm-roberta-defaults": EncoderCase({**OTHER_SHAPE, "model_type": "xlm-roberta"}, long=True),
