@@ -6,7 +6,9 @@ import re
 
 import pytest
 
+from group import Group
 from harness import TINY_LLAMA, Run, gradpipe, refused, write_json, write_records
+from peers import SWARM
 from resnets import resnet_run, write_classes
 from tuning_models import answer, assert_close
 
@@ -26,7 +28,7 @@ def examples(problem, count):
     return records
 
 
-def classifier(folder, problem, **settings):
+def classifier(folder, problem, kind=Run, **settings):
     usual = {
         "run__task": "classify",
         "run__steps": 60,
@@ -35,7 +37,7 @@ def classifier(folder, problem, **settings):
         "loader__data": write_records(folder / "train.jsonl", examples(problem, 120)[3:]),
         "loader__valid": write_records(folder / "valid.jsonl", examples(problem, 31)),
     }
-    return Run(folder, **usual | settings)
+    return kind(folder, **usual | settings)
 
 
 @pytest.fixture(scope="module", params=PROBLEMS)
@@ -85,6 +87,18 @@ def test_a_head_with_values_trains_under_every_layout(tmp_path, problem):
             assert run.series(field) == pytest.approx(plain.series(field), rel=tolerance), name
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("problem", PROBLEMS)
+def test_hosts_and_a_swarms_peer_give_the_same_scores(tmp_path, problem):
+    def scores(**settings):
+        run = classifier(tmp_path, problem, run__steps=4, trainer__optimizer="sgd", **settings).run()
+        return run.records("eval")[-1] | {"time": 0}
+
+    expected = scores()
+    assert_close(scores(name="hosts", kind=Group), expected)
+    assert_close(scores(name="peer", **SWARM | {"averager__target_batch": 12}), expected)
+
+
 def test_a_head_keeps_its_problem(trained, tmp_path):
     types = {"single_label": "single_label_classification", "multi_label": "multi_label_classification"}
     final = trained.folder / "final"
@@ -108,6 +122,9 @@ def test_thousands_of_classes_give_a_bounded_record(tmp_path):
     assert {each["support"] for each in one["per_class"]} == {8}
     for field in ("macro_f1", "per_class", "most_confused"):
         assert one[field] == two[field]
+    settings = {"run__model": run.folder / "final", "run__steps": 1, "loader__data": data, "loader__valid": data}
+    across = Group(tmp_path, **settings).run().records("eval")[0]
+    assert (across["per_class"], across["most_confused"]) == (one["per_class"], one["most_confused"])
 
 
 def test_images_have_the_same_scores(tmp_path):
