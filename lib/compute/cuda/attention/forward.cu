@@ -30,9 +30,12 @@ struct running_rows {
     }
 };
 
-template <class T, int SLICE, int KEYS, bool TEAMS>
-__global__ void __launch_bounds__(MOST_WARPS<TEAMS> *WARP) attention_kernel(const attention_args a, const tiling all) {
-    const tiling t = all.for_warp<SLICE, TEAMS>();
+/* Causal attention is compiled apart, since it has no registers to spare for what LOOKS_AHEAD needs. */
+template <class T, int SLICE, int KEYS, bool TEAMS, bool LOOKS_AHEAD>
+__global__ void __launch_bounds__(MOST_WARPS<TEAMS> *WARP, LOOKS_AHEAD ? 1 : 0)
+    attention_kernel(const attention_args a, const tiling all) {
+    tiling t = all.for_warp<SLICE, TEAMS>();
+    t.ahead = LOOKS_AHEAD ? t.ahead : 0;
     const attention_layout &layout = a.shape.layout;
     /* Blocks start in the order of their numbers, and the longest should: late causal queries see most keys. */
     const owned own(a, t, static_cast<int>(gridDim.x - 1 - blockIdx.x));
@@ -112,7 +115,10 @@ void tiled_attention(device *on, const attention_args *args) {
         extents size = block_for_each_slot(shape, t, rows, V::SLICE);
         size.grid.y = blocks_for(shape.layout.heads, 1);
         size.shared_bytes = bytes();
-        launch(on, attention_kernel<T, V::SLICE, KEYS, V::TEAMS>, size, *args, t);
+        launch(on,
+               t.ahead ? attention_kernel<T, V::SLICE, KEYS, V::TEAMS, true>
+                       : attention_kernel<T, V::SLICE, KEYS, V::TEAMS, false>,
+               size, *args, t);
     });
 }
 

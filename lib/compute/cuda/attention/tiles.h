@@ -39,13 +39,15 @@ struct tiling {
     DEVICE bool leads_team() const { return left == 0; }
 
     /* Positions count from the record's start. */
+    DEVICE int last_key(int query, int length) const { return ahead ? min(query + ahead, length - 1) : query; }
+
     DEVICE bool sees(int query, int key, int length) const {
-        return key - query <= ahead && query - key < window && key < length;
+        return key <= last_key(query, length) && query - key < window;
     }
 
     /* Whether a tile lies clear of the diagonal, the window's edges and the last key, and so needs no mask. */
     DEVICE bool sees_all(int query, int queries, int key, int keys, int length) const {
-        return key + keys - 1 <= min(query + ahead, length - 1) && query + queries - 1 - key < window;
+        return key + keys - 1 <= last_key(query, length) && query + queries - 1 - key < window;
     }
 };
 
