@@ -2,6 +2,9 @@
 
 #include "models/preprocessor.h"
 
+/* A pass of a batch is long enough for the matmuls to reach their speed. */
+enum { CPU_PASS_TOKENS = 2048, GPU_PASS_TOKENS = 8192, SHORT_TEXT_TOKENS = 8 };
+
 static bool read_preprocessor(inference *self, pixel_rule *pixels, error *err) {
     image_preprocessor found;
     if (!preprocessor_read(self->source.base.folder.text, &self->architecture, &found, err))
@@ -46,19 +49,22 @@ static bool check_fit(const inference *self, frozen_home frozen, error *err) {
 bool inference_load(inference *self, device *on, int64_t most_ids, bool caching, error *err) {
     const int64_t prompt_rows = adapter_prompt_rows(&self->tuning.adapter), tokens = prompt_rows + most_ids;
     self->device = on;
+    const int64_t batch_tokens = !self->takes_batches        ? 0
+                                 : on->traits.has_own_memory ? GPU_PASS_TOKENS
+                                                             : CPU_PASS_TOKENS;
     self->most_ids = most_ids;
+    self->most_texts = MAX(batch_tokens / SHORT_TEXT_TOKENS, 1);
     const model_spec spec = inference_spec(self);
     const frozen_home frozen = {.type = model_source_type(&self->source, &self->architecture)};
     if (!on->counting && !(model_check_device(&self->architecture, on, err) &&
                            model_check_base(&spec, &self->source, err) && check_fit(self, frozen, err)))
         return false;
     self->model = model_new(&spec, on, tokens, frozen);
-    ragged_init(&self->rows, on,
-                model_capacity(&self->architecture,
-                               (ragged_capacity){tokens, tokens, prompt_rows, .image_size = self->framing.size}));
+    const ragged_capacity sizes = {MAX(tokens, batch_tokens), tokens, prompt_rows, .image_size = self->framing.size};
+    ragged_init(&self->rows, on, model_capacity(&self->architecture, sizes));
     self->rows.caching = caching;
-    self->device_logits = device_take(on, model_outputs(self->model) * (int64_t)sizeof(float));
-    self->logits = NEW_ARRAY(float, model_outputs(self->model));
+    self->device_logits = device_take(on, self->most_texts * model_outputs(self->model) * (int64_t)sizeof(float));
+    self->logits = NEW_ARRAY(float, self->most_texts *model_outputs(self->model));
     self->tape = (tape){on, &self->rows, .gradient_scale = 1};
     return model_start(self->model, &self->source, 0, err);
 }
@@ -102,7 +108,8 @@ static const float *run_loaded(inference *self) {
     op_logits(&self->tape, blocks_forward(&self->model->blocks, &self->tape), &self->model->output,
               self->device_logits);
     tape_forget(&self->tape, NULL);
-    device_read(self->device, self->logits, self->device_logits, model_outputs(self->model) * (int64_t)sizeof(float));
+    device_read(self->device, self->logits, self->device_logits,
+                self->rows.shape.targets * model_outputs(self->model) * (int64_t)sizeof(float));
     return self->logits;
 }
 
@@ -116,5 +123,23 @@ const float *inference_logits(inference *self, const int32_t *ids, int64_t count
 
 const float *inference_image_logits(inference *self, const uint8_t *pixels) {
     ragged_load_image(&self->rows, self->device, pixels);
+    return run_loaded(self);
+}
+
+bool inference_pass_fits(const inference *self, int64_t texts, int64_t ids) {
+    const ragged_capacity *room = &self->rows.capacity;
+    return texts <= self->most_texts && ids + texts * room->prompt_rows <= room->tokens;
+}
+
+const float *inference_batch_logits(inference *self, const data_batch *batch) {
+    batch_targets targets = {0};
+    for (int64_t record = 0; record < batch->record_count; record++) {
+        targets_add(&targets, batch_record_length(batch, record) - 1, 0, 1);
+        targets_end_record(&targets);
+    }
+    const int64_t end =
+        ragged_load(&self->rows, self->device, batch, &targets, (batch_place){0}, 0, batch->record_count);
+    CHECK(end == batch->record_count && end <= self->most_texts);
+    targets_free(&targets);
     return run_loaded(self);
 }

@@ -1,4 +1,4 @@
-/* A model that is only asked for logits, one text or image at a time. */
+/* A model that is only asked for logits, of one text or image at a time, or of a ragged batch of texts. */
 #pragma once
 
 #include "image/framing.h"
@@ -9,13 +9,14 @@ typedef struct {
     model_architecture architecture;
     model_tuning tuning;
     image_framing framing; /* of a vision model, to which an image is one id */
+    bool takes_batches;    /* set it before inference_load */
     /* From inference_load on. */
     device *device;
-    int64_t most_ids;
+    int64_t most_ids, most_texts; /* of a text; in a pass */
     model *model;
     ragged_batch rows;
     tape tape;
-    float *device_logits, *logits; /* the second is on the host; [model_outputs] */
+    float *device_logits, *logits; /* the second is on the host; [most_texts, model_outputs] */
 } inference;
 
 /* Reads the config of a model, an adapter or a run. A classifier keeps its head. */
@@ -37,3 +38,8 @@ void inference_close(inference *self);
 const float *inference_logits(inference *self, const int32_t *ids, int64_t count, int64_t known);
 /* The same for an image, framed as `framing` says. */
 const float *inference_image_logits(inference *self, const uint8_t *pixels);
+
+/* Whether one pass takes so many texts, which have so many ids together. */
+bool inference_pass_fits(const inference *self, int64_t texts, int64_t ids);
+/* A classifier's logits, [records, model_outputs], for a batch that fits one pass. */
+const float *inference_batch_logits(inference *self, const data_batch *batch);

@@ -4,6 +4,7 @@
 #include "formats/run/origin.h"
 #include "hub/hub.h"
 #include "loader.h"
+#include "stages/loader/annotate/annotate.h"
 #include "stages/loader/cache/cache_command.h"
 #include "stages/loader/cache/cache_folder.h"
 #include "stages/loader/source/earlier_reading.h"
@@ -57,7 +58,8 @@ static const option options[] = {
     {"rows", AT(synthetic_rows), .min = 1, .max = 1e11,
      .help = "How many synthetic rows there are. Unset, they are endless."},
     {"batch", AT(batch), .min = 1, .max = MOST_BATCH_ROWS,
-     .help = "Rows in a step, over all replicas. Unset, it is 4 to 16, or 16 to 64 images, by the size of the data."},
+     .help = "Rows in a step, over all replicas. Unset, it is 4 to 16, 8 to 32 for an encoder, or 16 to 64 images, by "
+             "the size of the data."},
     {"micro_batch", AT(micro_batch), .fallback = "auto", .min = 1, .word = "auto", .resume = RESUME_FREE,
      .per_host = true, .local = true,
      .help = "Rows in a forward pass; auto makes up to 2,048 tokens on a CPU, and up to 32,768 on a GPU, as many as "
@@ -302,7 +304,8 @@ int main(int argc, char **argv) {
         .commands = "run|check|data|eval",
         .facts = "tokenizer|data",
         .restarts_in_place = true,
-        .tools = (const stage_tool[]){{"tokenize", tokenize_main}, {"cache", cache_main}, {0}},
+        .tools =
+            (const stage_tool[]){{"tokenize", tokenize_main}, {"cache", cache_main}, {"annotate", annotate_main}, {0}},
         .check = check,
         .run = run,
     };

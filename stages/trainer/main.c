@@ -1,7 +1,7 @@
 /* gradpipe-trainer: the model, the optimizer and the step. It reads no data file and writes nothing to disk. */
 #include "stages/trainer/commands/doctor.h"
 #include "stages/trainer/commands/generate.h"
-#include "stages/trainer/commands/predict.h"
+#include "stages/trainer/commands/predict/predict.h"
 #include "stages/trainer/loop/evaluation.h"
 #include "stages/trainer/startup/startup.h"
 #include "stages/trainer/swarm/swarm_client.h"

@@ -29,6 +29,7 @@ static size_t cut_rows(file_reader *reader) {
         if (!used)
             break;
         record.is_misencoded = record.fault && text_valid_utf8(text + at, used) < used;
+        record.cells = record.value && reader->files->keeps_cells ? table_cells(reader->state) : NULL;
         if (record.value || record.fault)
             PUSH(&next->records, record);
     }

@@ -1,12 +1,15 @@
 /* What the user has said of how the files are written: loader.encoding, separator and quoting. */
 #pragma once
 
+#include <stdbool.h>
+
 typedef enum { QUOTING_AUTO, QUOTING_TRUE, QUOTING_FALSE } table_quoting;
 
 typedef struct {
     const char *encoding; /* NULL for UTF-8 */
     char separator;       /* 0 follows the file */
     table_quoting quoting;
+    bool keeps_cells; /* a table's records get `cells`, so that they can be written again */
 } file_rules;
 
 #define ENCODING_ADVICE "save the file as UTF-8, or name its encoding, as in loader.encoding=windows-1252"

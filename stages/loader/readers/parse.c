@@ -10,11 +10,16 @@ void parse_note_misencoding(parser *p) {
     p->hopeless = !p->rules->files.encoding;
 }
 
+static bool take_record(parser *p, visited_record found, error *err) {
+    found.line = p->line;
+    return p->rules->visit ? p->rules->visit(&found, err) : record_add(p, found.record, err);
+}
+
 bool parse_json(parser *p, const char *text, size_t size, bool spans_lines, error *err) {
     json_error_t problem;
     json_t *record = json_records_load(text, size, &problem);
     if (record) {
-        bool ok = record_add(p, record, err);
+        bool ok = take_record(p, (visited_record){record, .source = {text, size}}, err);
         json_decref(record);
         return ok;
     }
@@ -58,7 +63,8 @@ static bool parse_record(parser *p, const file_piece *piece, const file_record *
     if (record->fault)
         return fail(err, ERR_INPUT, "%s", record->fault);
     if (record->value)
-        return record_add(p, record->value, err) || (record->number && wrap(err, "record %" PRId64, record->number));
+        return take_record(p, (visited_record){record->value, .cells = record->cells}, err) ||
+               (record->number && wrap(err, "record %" PRId64, record->number));
     return parse_json(p, piece->bytes.items + record->span.start, record->span.end - record->span.start, true, err) ||
            wrap(err, "record %" PRId64, record->number);
 }

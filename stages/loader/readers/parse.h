@@ -7,6 +7,15 @@
 #include "stages/loader/records/field_survey.h"
 #include "text/chat/chat.h"
 
+/* A record for one who wants no tokens. All of it is borrowed. */
+typedef struct {
+    json_t *record, *cells; /* the second as in file_record */
+    text_slice source;      /* its JSON text; NULL if it has none of its own */
+    int64_t line;
+} visited_record;
+
+typedef bool record_visitor(const visited_record *found, error *err);
+
 typedef struct {
     const tokenizer *tokenizer; /* NULL if there is none */
     const chat_template *chat;  /* NULL if there is none, which `no_chat_cause` explains */
@@ -16,7 +25,8 @@ typedef struct {
     const class_list *classes; /* empty while they are still to be found in the data */
     int64_t vocabulary;
     bool skips_bad_records;
-    int64_t token_types; /* that a classifier's model has; with 1 or 0, no token is given one */
+    int64_t token_types;   /* that a classifier's model has; with 1 or 0, no token is given one */
+    record_visitor *visit; /* if not NULL, it gets each record that has fields, and the parsed piece stays empty */
 } parse_rules;
 
 typedef struct {

@@ -163,6 +163,7 @@ void reader_close(file_reader *reader) {
 void file_piece_free(file_piece *piece) {
     EACH (record, &piece->records) {
         json_decref(record->value);
+        json_decref(record->cells);
         free(record->fault);
     }
     free(piece->records.items);

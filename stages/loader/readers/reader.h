@@ -20,6 +20,7 @@ typedef struct {
     json_t *value;
     char *fault;
     bool is_misencoded; /* the fault is a byte that is no UTF-8 */
+    json_t *cells;      /* beside a table's `value`, if the file_rules keep them */
 } file_record;
 
 typedef struct {

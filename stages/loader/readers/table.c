@@ -214,6 +214,27 @@ static json_t *make_record(const table *self) {
     return record;
 }
 
+file_path table_column_key(const table *self, size_t index) {
+    const text_list *names = &self->names;
+    bool is_own = *names->items[index];
+    for (size_t i = 0; is_own && i < index; i++)
+        is_own = !text_equal(names->items[i], names->items[index]);
+    file_path key = is_own ? path_format("%s", names->items[index]) : path_format("column_%zu", index + 1);
+    for (int number = 2; !is_own && find_name(names, key.text) < names->count; number++)
+        key = path_format("column_%zu_%d", index + 1, number);
+    return key;
+}
+
+json_t *table_cells(const table *self) {
+    json_t *cells = json_object();
+    for (size_t i = 0, size; i < MIN(self->names.count, self->row.ends.count); i++) {
+        const char *name = self->names.items[i], *text = csv_row_cell(&self->row, i, &size);
+        json_object_set_new(cells, *name && !json_object_get(cells, name) ? name : table_column_key(self, i).text,
+                            json_stringn_nocheck(text, size));
+    }
+    return cells;
+}
+
 size_t table_next(table *self, const char *text, size_t size, bool last, json_t **record, char **fault) {
     if (self->above_bytes) {
         size_t passed = MIN(self->above_bytes, size);

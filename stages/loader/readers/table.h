@@ -1,6 +1,7 @@
 /* CSV and TSV as people save them: makes each row below the header a record. */
 #pragma once
 
+#include "base/file.h"
 #include "table_layout.h"
 
 typedef struct {
@@ -19,4 +20,8 @@ bool table_open(table *self, const table_source *source, char separator, error *
 /* Reads on from the file's start, a row at a time, and returns the bytes that it used; 0 if it needs more. Sets a new
  * `record`, a new `fault`, or neither for a row that holds no data. */
 size_t table_next(table *self, const char *text, size_t size, bool last, json_t **record, char **fault);
+/* The column's name, or for one that has none of its own a name that no other has, such as column_3. */
+file_path table_column_key(const table *self, size_t index);
+/* All cells of the last record, as text, by those keys. The record itself leaves out what is only a row's number. */
+json_t *table_cells(const table *self);
 void table_close(table *self);

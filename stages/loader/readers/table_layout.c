@@ -38,6 +38,13 @@ static header_fit judge_header(const csv_row *row, const field_rules *rules, err
     header_fit fit = !fields_detect(rules, record, &found, err) ? FITS_NOT
                      : found.is_guessed                         ? FITS_BY_GUESS
                                                                 : FITS_BY_NAME;
+    /* With no label beside it, any line would pass for the header of one column, and under any separator. */
+    if (fit == FITS_BY_GUESS && rules->needs_no_label && strpbrk(found.body.items[0].name, " ,;\t|")) {
+        error_set(err, ERR_INPUT,
+                  "`%.100s` may be no column's name; add a header such as text, or confirm it with loader.text_field",
+                  found.body.items[0].name);
+        fit = FITS_NOT;
+    }
     json_decref(record);
     return fit;
 }

@@ -252,7 +252,7 @@ static bool input_is_redirected(void) {
 static bool answer_all(const generate_settings *settings, error *err) {
     const char *prompt = settings->prompt ? settings->prompt : "";
     int64_t lines = 0;
-    if (!settings->prompt && !settings->chat && input_is_redirected() && !stdin_each_line(answer, &lines, err))
+    if (!settings->prompt && !settings->chat && input_is_redirected() && !stdin_each_line(answer, NULL, &lines, err))
         return false;
     return lines > 0 || answer(prompt, strlen(prompt), err);
 }

@@ -1,0 +1,282 @@
+/* The file is read twice. The first pass finds its columns and any fault, before the model is loaded and before
+ * anything is written. */
+#include "annotate.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/words.h"
+#include "output_file.h"
+#include "questions.h"
+#include "record_writer.h"
+#include "stages/loader/file_formats/file_format.h"
+#include "stages/loader/readers/parquet.h"
+#include "stages/loader/readers/table.h"
+#include "stages/loader/settings.h"
+#include "wire/annotation.h"
+
+enum { MOST_COLUMNS = 1 << 16 };
+
+typedef struct {
+    json_t *record; /* as it is to be written */
+    char *source;   /* or NULL */
+    int64_t line;
+} waiting_record;
+
+static struct {
+    const json_t *order; /* the trainer's first message */
+    const char *input, *out;
+    parse_rules rules;
+    record_writer writer;
+    output_file output;
+    char separator;    /* the input's; 0 if it is no table */
+    char *read_fields; /* what the first record's text came from */
+    int64_t surveyed, empty;
+    VECTOR(waiting_record) waiting;
+    json_t *questions;
+    bool trainer_is_gone;
+} self;
+
+/* ---- Settings ---- */
+
+static text_list listed(const char *key) {
+    const char *names = json_get_text(self.order, key);
+    return names && *names ? text_split(names, ',') : (text_list){0};
+}
+
+static bool read_order(error *err) {
+    const loader_settings typed = {.separator = json_get_text(self.order, "separator")};
+    const char *encoding = json_get_text(self.order, "encoding"), *quoting = json_get_text(self.order, "quoting");
+    self.rules.fields = (field_rules){.text = listed("text_field"),
+                                      .pair = listed("pair_field"),
+                                      .ignored = listed("ignore_fields"),
+                                      .label = json_get_text(self.order, "label_field"),
+                                      .classifies = true,
+                                      .needs_no_label = true,
+                                      .names_are_optional = json_get_flag(self.order, "fields_are_optional")};
+    self.rules.files = (file_rules){encoding, settings_separator(&typed),
+                                    text_equal(quoting, "true")    ? QUOTING_TRUE
+                                    : text_equal(quoting, "false") ? QUOTING_FALSE
+                                                                   : QUOTING_AUTO,
+                                    .keeps_cells = true};
+    if (self.rules.fields.label && strchr(self.rules.fields.label, ','))
+        self.rules.fields.label_columns = listed("label_field");
+    if (MAX(self.rules.fields.text.count, self.rules.fields.pair.count) > MOST_JOINED_FIELDS)
+        return fail(err, ERR_INPUT, "a text may join up to %d fields", MOST_JOINED_FIELDS);
+    if (encoding && !text_encoding_is_known(encoding))
+        return fail(err, ERR_INPUT, "--encoding: %s is not among the encodings that `iconv -l` lists", encoding);
+    return !typed.separator || self.rules.files.separator ||
+           fail(err, ERR_INPUT,
+                "--separator must be one ASCII character other than a quote, or tab, comma, semicolon, space or pipe");
+}
+
+static bool check_names(error *err) {
+    struct stat info;
+    if (text_equal(self.input, "-") || (stat(self.input, &info) == 0 && !S_ISREG(info.st_mode)))
+        return fail(err, ERR_INPUT,
+                    "--input takes one regular file, and %s is none; without --input, each line of "
+                    "standard input is a text",
+                    self.input);
+    if (!self.out)
+        return true;
+    if (stream_is_named_compressed(self.out) || text_ends_in_word(self.out, ".parquet|.pq|.xlsx|.xls|.ods|.zip"))
+        return fail(err, ERR_INPUT, "--out %s: predict writes plain .csv, .tsv, .jsonl and .json", self.out);
+    return !json_get_flag(self.order, "json") || !text_ends_in_word(self.out, ".csv|.tsv") ||
+           fail(err, ERR_INPUT, "--json asks for JSON lines, and --out %s for a table; keep one of them", self.out);
+}
+
+static bool input_has_mark(void) {
+    char head[3] = {0};
+    const int descriptor = open(self.input, O_RDONLY | O_CLOEXEC);
+    descriptor_read_at(descriptor, head, sizeof head, 0);
+    close(descriptor);
+    return text_mark_bytes(head, sizeof head) || !memcmp(head, "\xff\xfe", 2) || !memcmp(head, "\xfe\xff", 2);
+}
+
+/* By the output's name, or else as the input is. A .csv keeps its semicolons, which its owner's spreadsheet expects. */
+static written_form choose_form(void) {
+    const char *name = self.out ? self.out : "";
+    written_form form = {self.separator, text_ends(name, ".json"), json_get_flag(self.order, "verbatim"),
+                         .has_mark = self.out && (self.rules.files.encoding || input_has_mark())};
+    if (json_get_flag(self.order, "json") || text_ends_in_word(name, ".jsonl|.ndjson|.json"))
+        form.separator = '\0';
+    else if (text_ends(name, ".tsv"))
+        form.separator = '\t';
+    else if (text_ends(name, ".csv") && self.separator != ';')
+        form.separator = ',';
+    return form;
+}
+
+/* ---- Reading ---- */
+
+static void note_header(const file_reader *reader) {
+    if (reader->next.format != &csv_file_format && reader->next.format != &tsv_file_format)
+        return;
+    const table *rows = reader->state;
+    self.separator = rows->dialect.separator;
+    for (size_t i = 0; i < rows->names.count; i++)
+        json_object_set_new(self.writer.columns, table_column_key(rows, i).text, json_string(rows->names.items[i]));
+}
+
+/* `after_piece` may be NULL. */
+static bool read_file(record_visitor *visit, bool (*after_piece)(error *err), error *err) {
+    file_reader reader;
+    self.rules.visit = visit;
+    bool ok = reader_open(&reader, self.input, NULL, &self.rules.fields, &self.rules.files, err);
+    if (ok && !reader.next.format->has_fields)
+        ok = fail(err, ERR_INPUT,
+                  "%s is no table and no JSON; to classify each of its lines, give it on standard input", self.input);
+    if (ok)
+        note_header(&reader);
+    for (file_piece piece = {0}; ok && !piece.last;) {
+        if (!(ok = reader_next(&reader, &piece, err)))
+            break;
+        parsed_piece nothing;
+        ok = parse_piece(&self.rules, NULL, self.input, &piece, &nothing, err) && (!after_piece || after_piece(err));
+        parsed_piece_free(&nothing);
+        file_piece_free(&piece);
+    }
+    reader_close(&reader);
+    return ok;
+}
+
+static bool survey_record(const visited_record *found, error *err) {
+    json_t *question, *value;
+    if (!question_of(&self.rules.fields, found->record, &question, self.read_fields ? NULL : &self.read_fields, err))
+        return false;
+    self.surveyed++;
+    self.empty += json_is_null(question);
+    json_decref(question);
+    const char *name;
+    json_object_foreach (found->cells ? found->cells : found->record, name, value)
+        if (!json_object_get(self.writer.columns, name))
+            json_object_set_new(self.writer.columns, name, json_string(name));
+    return json_object_size(self.writer.columns) <= MOST_COLUMNS ||
+           fail(err, ERR_INPUT, "the records have over %d different fields", MOST_COLUMNS);
+}
+
+/* ---- Asking and writing ---- */
+
+static bool queue_record(const visited_record *found, error *err) {
+    json_t *question;
+    if (!question_of(&self.rules.fields, found->record, &question, NULL, err))
+        return false;
+    json_array_append_new(self.questions, question);
+    PUSH(&self.waiting,
+         (waiting_record){json_incref(found->cells ? found->cells : found->record),
+                          found->source.text ? text_trimmed(found->source.text, found->source.size) : NULL,
+                          found->line});
+    return true;
+}
+
+static bool write_out(error *err) {
+    const bool ok = output_file_write(&self.output, &self.writer.text, err);
+    self.writer.text.count = 0;
+    return ok;
+}
+
+static bool answer_some(size_t first, size_t count, error *err) {
+    json_t *questions = json_array();
+    for (size_t i = first; i < first + count; i++)
+        json_array_append(questions, json_array_get(self.questions, i));
+    json_t *answers = annotation_send(stdin, questions) ? annotation_receive(stdin) : NULL;
+    self.trainer_is_gone = !answers;
+    const waiting_record *records = self.waiting.items + first;
+    const bool ok = json_is_array(answers) || fail(err, ERR_INPUT, "%s:%" PRId64 ": %s", self.input,
+                                                   records[json_get_integer(answers, "index", 0)].line,
+                                                   answers ? json_get_text(answers, "cause") : "");
+    for (size_t i = 0; ok && i < count; i++)
+        record_writer_add(&self.writer, records[i].record, records[i].source, json_array_get(answers, i));
+    json_decref(answers);
+    return ok && write_out(err);
+}
+
+static bool answer_waiting(error *err) {
+    bool ok = true;
+    for (size_t first = 0; ok && first < self.waiting.count; first += MOST_QUESTIONS)
+        ok = answer_some(first, MIN(self.waiting.count - first, MOST_QUESTIONS), err);
+    EACH (each, &self.waiting) {
+        json_decref(each->record);
+        free(each->source);
+    }
+    self.waiting.count = 0;
+    json_array_clear(self.questions);
+    return ok;
+}
+
+static void tell_outcome(void) {
+    const record_writer *writer = &self.writer;
+    buffer names = {0};
+    EACH (name, &writer->added)
+        buffer_print(&names, "%s%s", names.count ? ", " : "", *name);
+    text_print_line(stderr, "gradpipe predict: added %s to %s record%s%s%s%s%s", names.items,
+                    figure_count(writer->records).text, writer->records == 1 ? "" : "s",
+                    self.read_fields ? ", from " : "", self.read_fields ? self.read_fields : "",
+                    self.out ? ", in " : "", self.out ? self.out : "");
+    free(names.items);
+    if (self.empty)
+        text_print_line(stderr, "gradpipe predict: records with an empty text, whose new columns are empty too: %s",
+                        figure_count(self.empty).text);
+    if (writer->formulas)
+        text_print_line(stderr,
+                        "gradpipe predict: cells that got a ' in front, so that no spreadsheet takes them for "
+                        "formulas: %s; --verbatim leaves them as they are",
+                        figure_count(writer->formulas).text);
+}
+
+static bool annotate(error *err) {
+    if (!read_order(err) || !check_names(err) || !output_file_open(&self.output, self.out, self.input, err) ||
+        !read_file(survey_record, NULL, err))
+        return false;
+    self.writer.form = choose_form();
+    if (self.writer.form.is_verbatim && !self.writer.form.separator)
+        return fail(err, ERR_INPUT, "--verbatim is for tables; JSON is always written as it is");
+    record_writer_begin(&self.writer, json_object_get(self.order, "added"));
+    if (!read_file(queue_record, answer_waiting, err))
+        return false;
+    if (self.writer.records != self.surveyed)
+        return fail(err, ERR_INPUT, "%s changed while it was read", self.input);
+    record_writer_end(&self.writer);
+    return write_out(err) && output_file_commit(&self.output, err);
+}
+
+/* The readers advise the loader's keys, such as loader.text_field, which are flags here. */
+static void name_flags(error *err) {
+    buffer text = {0};
+    const char *rest = err->text;
+    for (const char *at; (at = strstr(rest, "loader."));) {
+        const char *key = at + strlen("loader.");
+        const size_t size = strspn(key, "abcdefghijklmnopqrstuvwxyz_");
+        const bool is_flag = text_is_among(key, size, "text_field|pair_field|ignore_fields|encoding|separator|quoting");
+        buffer_print(&text, "%.*s%s", (int)((is_flag ? at : key) - rest), rest, is_flag ? "--" : "");
+        for (rest = key; is_flag && rest < key + size; rest++)
+            buffer_append(&text, *rest == '_' ? "-" : rest, 1);
+    }
+    buffer_print(&text, "%s", rest);
+    error_set(err, err->kind, "%s", text.items);
+    free(text.items);
+}
+
+int annotate_main(int argc, char **argv) {
+    error err;
+    self.order = argc == 3 && !isatty(STDIN_FILENO) ? annotation_receive(stdin) : NULL;
+    if (!json_array_size(json_object_get(self.order, "added"))) {
+        error_set(&err, ERR_INPUT, "annotate is a part of `gradpipe predict --input`");
+        return error_print("gradpipe-loader", &err);
+    }
+    self.input = argv[1];
+    self.out = text_equal(argv[2], "-") ? NULL : argv[2];
+    self.writer.columns = json_object();
+    self.questions = json_array();
+    const bool ok = annotate(&err);
+    output_file_close(&self.output);
+    parquet_end_helper();
+    if (ok)
+        tell_outcome();
+    record_writer_free(&self.writer);
+    if (ok || self.trainer_is_gone)
+        return ok ? 0 : ERR_SYSTEM;
+    name_flags(&err);
+    return error_print("gradpipe predict", &err);
+}

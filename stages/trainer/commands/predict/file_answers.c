@@ -1,0 +1,98 @@
+#include "file_answers.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "wire/annotation.h"
+
+typedef struct {
+    const answer_rules *rules;
+    json_t *list;
+} gathered_answers;
+
+static void gather(const float *logits, void *context) {
+    gathered_answers *answers = context;
+    json_array_append_new(answers->list, answer_values(answers->rules, logits));
+}
+
+static text_slice text_in(const json_t *question, const char *key) {
+    const json_t *text = json_object_get(question, key);
+    return (text_slice){json_string_value(text), json_string_length(text)};
+}
+
+static bool ask(text_queue *queue, const json_t *question, error *err) {
+    if (json_is_null(question)) {
+        text_queue_add_blank(queue);
+        return true;
+    }
+    const json_t *ids = json_object_get(question, "ids");
+    return ids ? text_queue_add_ids(queue, ids, json_object_get(question, "types"), err)
+               : text_queue_add(queue, text_in(question, "text"), text_in(question, "pair"), err);
+}
+
+/* The reply; or NULL if the model cannot be loaded. */
+static json_t *answer_list(text_queue *queue, const answer_rules *rules, const json_t *questions, error *err) {
+    gathered_answers answers = {rules, json_array()};
+    queue->take = gather;
+    queue->context = &answers;
+    size_t index = 0;
+    while (index < json_array_size(questions) && ask(queue, json_array_get(questions, index), err))
+        index++;
+    if (index == json_array_size(questions))
+        text_queue_flush(queue);
+    queue->context = NULL;
+    if (index == json_array_size(questions))
+        return answers.list;
+    json_decref(answers.list);
+    return queue->has_failed ? NULL : json_build("{sI so}", "index", (int64_t)index, "cause", json_text(err->text));
+}
+
+static bool start_loader(const char *input, const char *out, pid_t *pid, FILE **socket, error *err) {
+    file_path program = path_join(path_programs().text, "gradpipe-loader"), read = path_expand(input),
+              written = path_expand(out ? out : "-");
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
+        return fail_errno(err, ERR_SYSTEM, "creating a socket pair");
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
+    char tool[] = "annotate";
+    const int cause = posix_spawn(pid, program.text, &actions, NULL,
+                                  (char *[]){program.text, tool, read.text, written.text, NULL}, environ);
+    posix_spawn_file_actions_destroy(&actions);
+    close(ends[1]);
+    if (cause != 0) {
+        close(ends[0]);
+        return fail(err, ERR_SYSTEM, "cannot start %s: %s", program.text, strerror(cause));
+    }
+    *socket = fdopen(ends[0], "r");
+    CHECK(*socket);
+    return true;
+}
+
+bool answer_file(text_queue *queue, const answer_rules *rules, const char *input, const char *out, json_t *order,
+                 int *exit_code, error *err) {
+    pid_t pid;
+    FILE *socket;
+    if (!start_loader(input, out, &pid, &socket, err)) {
+        json_decref(order);
+        return false;
+    }
+    json_t *message = order, *questions;
+    while (message && annotation_send(socket, message) && (questions = annotation_receive(socket))) {
+        message = answer_list(queue, rules, questions, err);
+        json_decref(questions);
+    }
+    fclose(socket);
+    int status = 0;
+    TEMP_FAILURE_RETRY(waitpid(pid, &status, 0));
+    if (WIFSIGNALED(status) && WTERMSIG(status) == SIGPIPE) /* as after `| head`, which needs no word */
+        raise(SIGPIPE);
+    *exit_code = WEXITSTATUS(status);
+    return !queue->has_failed && (WIFEXITED(status) || fail(err, ERR_SYSTEM, "the reader of %s died: %s", input,
+                                                            strsignal(WTERMSIG(status))));
+}
