@@ -14,6 +14,7 @@ typedef struct {
     /* Under do_resize: false. With `crops` the centre is cut from the image as it is. Any other image of another size
      * is resized after all for training, and refused by image_load. */
     bool keeps_scale, crops;
+    bool rounds_to_even; /* the crop's start, as torchvision does; else it is rounded down */
 } image_framing;
 
 /* A `size` below 1 is the file's own; another keeps the file's proportions. `preprocessor` may be NULL: then the size

@@ -138,6 +138,8 @@ bool architecture_read(const char *path, model_architecture *out, error *err) {
         return false;
     config_reader reader = {path, .err = err};
     json_t *whole = out->json;
+    if (!config_get(whole, "model_type") && config_get(whole, "pretrained_cfg")) /* timm writes none */
+        json_object_set_new(whole, "model_type", json_string(timm_wrapper_family.type));
     wrapped_read(&reader, out);
     out->family = find_family(&reader, out->json);
     refuse_unbuilt(&reader, whole);

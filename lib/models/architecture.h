@@ -61,6 +61,8 @@ struct model_architecture {
     const char *tied_source;        /* the tensor that the language head is tied to, or NULL */
     const char *buffer_suffixes[2]; /* of the names of tensors that older files hold and that the model computes */
     const char *unused_prefixes[3]; /* of the names of tensors that files may hold, and that transformers ignores too */
+    /* For a config that spells its classes in a way of its own: rewrites the one that is exported. Or NULL. */
+    void (*respell_export)(json_t *config, const json_t *classes);
     void *shape;
     json_t *classes;      /* the labels of the classification head that config.json describes, or NULL */
     head_problem problem; /* of that head */

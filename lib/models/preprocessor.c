@@ -5,10 +5,13 @@
 #include "formats/model_folder.h"
 #include "formats/run/checkpoint.h"
 #include "image/framing.h"
+#include "models/families/families.h"
 
 typedef struct {
     double rescale, mean[PIXEL_CHANNELS], deviation[PIXEL_CHANNELS];
 } normalization;
+
+static const normalization imagenet = {1.0 / 255, {0.485, 0.456, 0.406}, {0.229, 0.224, 0.225}};
 
 /* A number, or one for each channel. A grey model takes the first of the three that a processor assumes. */
 static void read_channels(config_reader *reader, const image_preprocessor *self, const json_t *settings,
@@ -26,14 +29,13 @@ static void read_channels(config_reader *reader, const image_preprocessor *self,
 
 /* The framing has been read, so the file's class is known. */
 static normalization read_normalization(config_reader *reader, const image_preprocessor *self) {
-    static const normalization colour = {1.0 / 255, {0.485, 0.456, 0.406}, {0.229, 0.224, 0.225}},
-                               grey = {1.0 / 255, {0.449}, {0.226}}, none = {1, {0, 0, 0}, {1, 1, 1}};
+    static const normalization grey = {1.0 / 255, {0.449}, {0.226}}, none = {1, {0, 0, 0}, {1, 1, 1}};
     json_t *json;
     CHECK(image_processor_settings(self->json, &json, reader->err));
     const bool normalizes = config_flag(reader, json, "do_normalize", true);
-    normalization found = !normalizes ? none : self->pixels.channels == 1 ? grey : colour;
+    normalization found = !normalizes ? none : self->pixels.channels == 1 ? grey : imagenet;
     found.rescale =
-        config_flag(reader, json, "do_rescale", true) ? config_real(reader, json, "rescale_factor", colour.rescale) : 1;
+        config_flag(reader, json, "do_rescale", true) ? config_real(reader, json, "rescale_factor", imagenet.rescale) : 1;
     if (normalizes) {
         read_channels(reader, self, json, "image_mean", false, found.mean);
         read_channels(reader, self, json, "image_std", true, found.deviation);
@@ -53,6 +55,41 @@ static bool is_of_first_release(const char *folder) {
     return is;
 }
 
+static void set_pixel_rule(config_reader *reader, const normalization *found, const char *deviation_key,
+                           pixel_rule *rule) {
+    for (int64_t i = 0; i < rule->channels && !reader->failed; i++) {
+        rule->scale[i] = (float)(found->rescale / found->deviation[i]);
+        rule->shift[i] = (float)(-found->mean[i] / found->deviation[i]);
+        if (!isfinite(rule->scale[i] * UINT8_MAX + fabsf(rule->shift[i])))
+            config_refuse(reader, deviation_key, "with the mean and the rescaling takes pixels out of a float's range");
+    }
+}
+
+static void read_timm_channels(config_reader *reader, const json_t *transform, const char *key, bool positive,
+                               double *out) {
+    const json_t *given = config_get(transform, key);
+    const size_t count = json_array_size(given);
+    for (size_t i = 0; given && i < PIXEL_CHANNELS; i++) {
+        const json_t *each = json_array_get(given, count == 1 ? 0 : i);
+        out[i] = json_number_value(each);
+        if (!json_is_number(each) || count > PIXEL_CHANNELS || (positive && out[i] <= 0))
+            config_refuse(reader, key, "must list one or three numbers%s", positive ? " above 0" : "");
+    }
+}
+
+static bool read_timm_transform(const char *folder, json_t *transform, image_preprocessor *self, error *err) {
+    const file_path path = path_join(folder, "config.json");
+    self->json = json_build("{sO}", TIMM_TRANSFORM, transform);
+    if (!image_framing_read(self->json, 0, &(image_framing){0}, err))
+        return wrap(err, "%s", folder);
+    config_reader reader = {path.text, .err = err};
+    normalization found = imagenet;
+    read_timm_channels(&reader, transform, "mean", false, found.mean);
+    read_timm_channels(&reader, transform, "std", true, found.deviation);
+    set_pixel_rule(&reader, &found, "std", &self->pixels);
+    return !reader.failed;
+}
+
 static bool read_file(const char *folder, image_preprocessor *self, error *err) {
     const file_path path = path_join(folder, PREPROCESSOR_FILE);
     if (!model_file_check(folder, path_name(path.text), err) ||
@@ -64,20 +101,16 @@ static bool read_file(const char *folder, image_preprocessor *self, error *err) 
         return wrap(err, "%s", folder);
     config_reader reader = {path.text, .err = err};
     const normalization found = read_normalization(&reader, self);
-    for (int64_t i = 0; i < self->pixels.channels && !reader.failed; i++) {
-        self->pixels.scale[i] = (float)(found.rescale / found.deviation[i]);
-        self->pixels.shift[i] = (float)(-found.mean[i] / found.deviation[i]);
-        if (!isfinite(self->pixels.scale[i] * UINT8_MAX + fabsf(self->pixels.shift[i])))
-            config_refuse(&reader, "image_std",
-                          "with image_mean and rescale_factor takes pixels out of a float's range");
-    }
+    set_pixel_rule(&reader, &found, "image_std", &self->pixels);
     return !reader.failed;
 }
 
 bool preprocessor_read(const char *folder, const model_architecture *architecture, image_preprocessor *out,
                        error *err) {
     *out = (image_preprocessor){.pixels.channels = architecture->channels};
-    if (read_file(folder, out, err))
+    if (architecture->family == &timm_wrapper_family
+            ? read_timm_transform(folder, config_get(architecture->json, TIMM_TRANSFORM), out, err)
+            : read_file(folder, out, err))
         return true;
     preprocessor_free(out);
     return false;
@@ -99,7 +132,7 @@ static json_t *square(int64_t side) {
     return json_build("{sI sI}", "height", side, "width", side);
 }
 
-json_t *preprocessor_export(const image_preprocessor *self, int64_t size) {
+static json_t *file_for_size(const image_preprocessor *self, int64_t size) {
     image_framing own, used;
     error err;
     CHECK(image_framing_read(self->json, 0, &own, &err) && image_framing_read(self->json, size, &used, &err));
@@ -120,6 +153,25 @@ json_t *preprocessor_export(const image_preprocessor *self, int64_t size) {
     return made;
 }
 
+/* The figures for testing at a greater size, and the pool's size, were those of the former size. */
+static void resize_timm_transform(json_t *transform, int64_t size) {
+    json_t *shape = json_build("[iII]", PIXEL_CHANNELS, size, size);
+    if (!json_equal(shape, json_object_get(transform, "input_size"))) {
+        json_object_del(transform, "test_input_size");
+        json_object_del(transform, "test_crop_pct");
+        json_object_del(transform, "pool_size");
+    }
+    json_object_set_new(transform, "input_size", shape);
+}
+
+json_t *preprocessor_export(const image_preprocessor *self, int64_t size, json_t *config) {
+    if (!config_get(self->json, TIMM_TRANSFORM))
+        return json_build("{so}", PREPROCESSOR_FILE, file_for_size(self, size));
+    if (size)
+        resize_timm_transform(config_get(config, TIMM_TRANSFORM), size);
+    return NULL;
+}
+
 bool preprocessor_restate(const char *folder, json_t **out, error *err) {
     *out = NULL;
     if (!path_exists(path_join(folder, PREPROCESSOR_FILE).text) || !is_of_first_release(folder))
@@ -131,7 +183,7 @@ bool preprocessor_restate(const char *folder, json_t **out, error *err) {
     const bool applies = architecture.input == INPUT_PIXELS,
                ok = !applies || preprocessor_read(folder, &architecture, &trained, err);
     if (applies && ok) /* that release saved a file whose own size is the one that it trained at */
-        *out = json_build("{so}", PREPROCESSOR_FILE, preprocessor_export(&trained, 0));
+        *out = preprocessor_export(&trained, 0, NULL);
     preprocessor_free(&trained);
     architecture_free(&architecture);
     return ok;

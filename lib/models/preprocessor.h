@@ -6,7 +6,7 @@
 #include "models/architecture.h"
 
 typedef struct {
-    json_t *json; /* NULL without the file */
+    json_t *json; /* NULL without the file; for timm, see TIMM_TRANSFORM */
     pixel_rule pixels;
 } image_preprocessor;
 
@@ -15,9 +15,10 @@ typedef struct {
 bool preprocessor_read(const char *folder, const model_architecture *architecture, image_preprocessor *out, error *err);
 void preprocessor_free(image_preprocessor *self);
 
-/* The file for a model that was trained at this size: its own if that says so, else one that makes transformers do
- * what the loader did. A `size` of 0 is the model's own. */
-json_t *preprocessor_export(const image_preprocessor *self, int64_t size);
+/* By its name, the file for a model that was trained at this size: its own if that says so, else one that makes
+ * transformers do what the loader did. A `size` of 0 is the model's own. A timm model gets no file, and NULL is
+ * returned: the size goes into `config`, the config.json that is exported. */
+json_t *preprocessor_export(const image_preprocessor *self, int64_t size, json_t *config);
 
 /* The files that an export of `folder` must write anew, by name, as model_export takes them; NULL if there are none.
  * transformers would read a first release's preprocessor_config.json as other pixels than it was trained on. */

@@ -37,5 +37,7 @@ json_t *tuning_export_config(const model_architecture *architecture, const model
         json_object_del(config, "architectures");
         json_object_set_new(config, CLASSIFIER_KEY, json_string("score"));
     }
+    if (architecture->respell_export)
+        architecture->respell_export(config, tuning->classes);
     return config;
 }

@@ -35,7 +35,8 @@
     F(distilbert) \
     F(roberta) \
     F(xlm_roberta) \
-    F(resnet)
+    F(resnet) \
+    F(timm_wrapper)
 /* clang-format on */
 
 #define DECLARE_FAMILY(name) extern const model_family name##_family;

@@ -1,11 +1,12 @@
-#include "models/families/families.h"
+#include "models/families/resnet.h"
 
 #include "formats/safetensors.h"
+#include "models/families/families.h"
 #include "models/layers/norm.h"
 #include "nn/ops/image.h"
 #include "nn/store/tracking.h"
 
-enum { STEM_KERNEL = 7, POOL_KERNEL = 3, BOTTLENECK_REDUCTION = 4, MOST_STAGES = 16, MOST_CHANNELS = 1 << 16 };
+enum { STEM_KERNEL = 7, POOL_KERNEL = 3 };
 
 typedef struct {
     const pixel_rule *pixels;
@@ -39,77 +40,74 @@ static tensor *pool_forward(tape *t, const void *weights, tensor *x) {
 
 /* The rest is the config, and the table from the files' tensors to these weights. */
 
-typedef struct {
-    int64_t stem_width, stages, widths[MOST_STAGES], depths[MOST_STAGES];
-    bool bottleneck, first_stage_halves, strides_early;
-} resnet_shape;
-
-/* `name` is a module with a `convolution` and a `normalization`. */
-static convolution_layer declare_convolution(const scope *in, const char *name, int64_t inputs, int64_t outputs,
+static convolution_layer declare_convolution(const scope *in, convolution_names name, int64_t inputs, int64_t outputs,
                                              int64_t kernel, int64_t stride) {
     parameter_store *store = &in->model->parameters;
     convolution_layer layer = {parameters_add(in->group, inputs * kernel * kernel), kernel, .stride = stride};
     tensor_view *filters =
-        parameters_add_view(store, layer.filters, outputs, INIT_NORMAL, "%s%s.convolution.weight", in->prefix, name);
+        parameters_add_view(store, layer.filters, outputs, INIT_NORMAL, "%s%s.weight", in->prefix, name.convolution);
     filters->kernel = kernel;
     filters->gain = sqrtf(2 / (float)(outputs * kernel * kernel));
-    char *norm_name = text_format("%s.normalization", name);
-    const norm_layer norm = norm_declare(in, norm_name, outputs, (norm_options){.kind = NORM_LAYER});
+    const norm_layer norm = norm_declare(in, name.norm, outputs, (norm_options){.kind = NORM_LAYER});
     layer.weight = norm.weight, layer.bias = norm.bias;
     layer.running = parameters_add(tracking_group(store), 0);
-    parameters_add_view(store, layer.running, outputs, INIT_ZEROS, "%s%s.running_mean", in->prefix, norm_name);
-    parameters_add_view(store, layer.running, outputs, INIT_ONES, "%s%s.running_var", in->prefix, norm_name);
-    parameters_add_view(store, layer.running, 1, INIT_ZEROS, "%s%s." PASS_COUNTER_NAME, in->prefix, norm_name)
+    parameters_add_view(store, layer.running, outputs, INIT_ZEROS, "%s%s.running_mean", in->prefix, name.norm);
+    parameters_add_view(store, layer.running, outputs, INIT_ONES, "%s%s.running_var", in->prefix, name.norm);
+    parameters_add_view(store, layer.running, 1, INIT_ZEROS, "%s%s." PASS_COUNTER_NAME, in->prefix, name.norm)
         ->is_counter = true;
-    free(norm_name);
     return layer;
 }
 
 static void declare_stem(model *self) {
     const resnet_shape *s = self->architecture->shape;
-    const scope in = scope_new(self, "resnet.embedder.");
+    const scope in = scope_new(self, "%s", s->names->stem_prefix);
     stem_weights *w = NEW(stem_weights);
     w->pixels = &self->tuning.pixels;
-    w->convolution = declare_convolution(&in, "embedder", self->architecture->channels, s->stem_width, STEM_KERNEL, 2);
+    w->convolution = declare_convolution(&in, s->names->stem, self->architecture->channels, s->stem_width, STEM_KERNEL, 2);
     PUSH(&self->blocks, (block){stem_forward, w, .groups = {in.group}});
 }
 
 static void declare_layer(model *self, int64_t stage, int64_t index, int64_t inputs) {
     const resnet_shape *s = self->architecture->shape;
-    const scope in = scope_new(self, "resnet.encoder.stages.%" PRId64 ".layers.%" PRId64 ".", stage, index);
-    const int64_t outputs = s->widths[stage], narrow = outputs / BOTTLENECK_REDUCTION;
+    const resnet_names *names = s->names;
+    const scope in = scope_new(self, "%s%" PRId64 "%s%" PRId64 ".", names->before_stage, names->first_stage + stage, names->before_layer, index);
+    const int64_t outputs = s->widths[stage], narrow = s->narrow_widths[stage];
     const int64_t stride = index == 0 && (stage > 0 || s->first_stage_halves) ? 2 : 1;
     const bool early = s->strides_early;
     layer_weights *w = NEW(layer_weights);
     if (inputs != outputs || stride > 1)
-        w->shortcut = declare_convolution(&in, "shortcut", inputs, outputs, 1, stride);
+        w->shortcut = declare_convolution(&in, names->shortcut, inputs, outputs, 1, stride);
     if (s->bottleneck) {
-        w->path[w->length++] = declare_convolution(&in, "layer.0", inputs, narrow, 1, early ? stride : 1);
-        w->path[w->length++] = declare_convolution(&in, "layer.1", narrow, narrow, 3, early ? 1 : stride);
-        w->path[w->length++] = declare_convolution(&in, "layer.2", narrow, outputs, 1, 1);
+        w->path[w->length++] = declare_convolution(&in, names->path[0], inputs, narrow, 1, early ? stride : 1);
+        w->path[w->length++] = declare_convolution(&in, names->path[1], narrow, narrow, 3, early ? 1 : stride);
+        w->path[w->length++] = declare_convolution(&in, names->path[2], narrow, outputs, 1, 1);
     } else {
-        w->path[w->length++] = declare_convolution(&in, "layer.0", inputs, outputs, 3, stride);
-        w->path[w->length++] = declare_convolution(&in, "layer.1", outputs, outputs, 3, 1);
+        w->path[w->length++] = declare_convolution(&in, names->path[0], inputs, outputs, 3, stride);
+        w->path[w->length++] = declare_convolution(&in, names->path[1], outputs, outputs, 3, 1);
     }
+    EACH (view, &self->parameters.views)
+        if (s->starts_as_shortcuts && view->owner == w->path[w->length - 1].weight)
+            view->init = INIT_ZEROS;
     PUSH(&self->blocks, (block){layer_forward, w, .groups = {in.group}});
 }
 
 /* A plan may be made before the classes are known. */
 static void declare_classifier(model *self) {
     parameter_store *store = &self->parameters;
+    const char *name = ((const resnet_shape *)self->architecture->shape)->names->classifier;
     parameter_group *group = parameters_add_group(store);
     const int64_t classes = MAX(model_outputs(self), 2), width = self->architecture->width;
     parameter *weight = parameters_add(group, width), *biases = parameters_add(group, 0);
     weight->role = ROLE_HEAD;
-    parameters_add_view(store, weight, classes, INIT_UNIFORM, "classifier.1.weight")->of_classifier = true;
-    tensor_view *bias = parameters_add_view(store, biases, classes, INIT_UNIFORM, "classifier.1.bias");
+    parameters_add_view(store, weight, classes, INIT_UNIFORM, "%s.weight", name)->of_classifier = true;
+    tensor_view *bias = parameters_add_view(store, biases, classes, INIT_UNIFORM, "%s.bias", name);
     bias->of_classifier = true;
     bias->gain = 1 / sqrtf((float)width);
     self->output = (output_layer){.weight = weight, .bias = biases};
     PUSH(&self->blocks, (block){pool_forward, NULL, .groups = {group}});
 }
 
-static void resnet_build(model *self, int64_t positions) {
+void resnet_build(model *self, int64_t positions) {
     const resnet_shape *s = self->architecture->shape;
     (void)positions;
     declare_stem(self);
@@ -120,27 +118,45 @@ static void resnet_build(model *self, int64_t positions) {
     declare_classifier(self);
 }
 
-/* Leaves `sizes` alone if the key is missing. Returns how many there are. */
-static int64_t read_sizes(config_reader *reader, const json_t *json, const char *key, int64_t least, int64_t most,
+int64_t resnet_read_sizes(config_reader *reader, const json_t *json, const char *key, int64_t least, int64_t most,
                           int64_t *sizes) {
     const json_t *list = config_get(json, key);
     const size_t count = json_array_size(list);
-    bool valid = count >= 1 && count <= MOST_STAGES;
+    bool valid = count >= 1 && count <= RESNET_MOST_STAGES;
     for (size_t i = 0; valid && i < count; i++) {
         const int64_t size = json_integer_value(json_array_get(list, i));
         valid = size >= least && size <= most;
         sizes[i] = valid ? size : least;
     }
     if (list && !valid)
-        config_refuse(reader, key, "must list 1 to %d whole numbers from %" PRId64 " to %" PRId64, MOST_STAGES, least,
+        config_refuse(reader, key, "must list 1 to %d whole numbers from %" PRId64 " to %" PRId64, RESNET_MOST_STAGES, least,
                       most);
     return valid ? (int64_t)count : 4;
 }
 
+void resnet_describe(const resnet_shape *shape, model_architecture *architecture) {
+    for (int64_t stage = 0; stage < shape->stages; stage++)
+        architecture->layers += shape->depths[stage];
+    architecture->input = INPUT_PIXELS;
+    architecture->width = shape->widths[shape->stages - 1];
+    architecture->init_deviation = 1; /* each tensor has its own gain */
+}
+
+#define WITHIN(module) {module ".convolution", module ".normalization"}
+static const resnet_names transformers_names = {
+    .stem_prefix = "resnet.embedder.",
+    .before_stage = "resnet.encoder.stages.",
+    .before_layer = ".layers.",
+    .stem = WITHIN("embedder"),
+    .shortcut = WITHIN("shortcut"),
+    .path = {WITHIN("layer.0"), WITHIN("layer.1"), WITHIN("layer.2")},
+    .classifier = "classifier.1",
+};
+
 static void *resnet_read(config_reader *reader, model_architecture *architecture) {
     const json_t *json = architecture->json;
     resnet_shape *s = NEW(resnet_shape);
-    *s = (resnet_shape){.widths = {256, 512, 1024, 2048}, .depths = {3, 4, 6, 3}};
+    *s = (resnet_shape){&transformers_names, .widths = {256, 512, 1024, 2048}, .depths = {3, 4, 6, 3}};
     const char *type = config_text(reader, json, "layer_type", "bottleneck");
     s->bottleneck = text_equal(type, "bottleneck");
     if (!s->bottleneck && !text_equal(type, "basic"))
@@ -151,18 +167,16 @@ static void *resnet_read(config_reader *reader, model_architecture *architecture
     architecture->channels = config_size(reader, json, "num_channels", PIXEL_CHANNELS);
     if (architecture->channels != 1 && architecture->channels != PIXEL_CHANNELS)
         config_refuse(reader, "num_channels", "must be 3 (RGB) or 1 (grey)");
-    s->stem_width = config_bounded(reader, json, "embedding_size", 64, MOST_CHANNELS);
+    s->stem_width = config_bounded(reader, json, "embedding_size", 64, RESNET_MOST_CHANNELS);
     s->stages =
-        read_sizes(reader, json, "hidden_sizes", s->bottleneck ? BOTTLENECK_REDUCTION : 1, MOST_CHANNELS, s->widths);
-    if (read_sizes(reader, json, "depths", 1, MOST_LAYERS / MOST_STAGES, s->depths) != s->stages)
+        resnet_read_sizes(reader, json, "hidden_sizes", s->bottleneck ? BOTTLENECK_EXPANSION : 1, RESNET_MOST_CHANNELS, s->widths);
+    if (resnet_read_sizes(reader, json, "depths", 1, MOST_LAYERS / RESNET_MOST_STAGES, s->depths) != s->stages)
         config_refuse(reader, "depths", "must have a number for each of the %" PRId64 " hidden_sizes", s->stages);
     s->first_stage_halves = config_flag(reader, json, "downsample_in_first_stage", false);
     s->strides_early = config_flag(reader, json, "downsample_in_bottleneck", false);
     for (int64_t stage = 0; stage < s->stages; stage++)
-        architecture->layers += s->depths[stage];
-    architecture->input = INPUT_PIXELS;
-    architecture->width = s->widths[s->stages - 1];
-    architecture->init_deviation = 1; /* each tensor has its own gain */
+        s->narrow_widths[stage] = s->widths[stage] / BOTTLENECK_EXPANSION;
+    resnet_describe(s, architecture);
     architecture->base_prefix = "resnet.";
     return s;
 }

@@ -55,11 +55,10 @@ static json_t *describe_adapter(const trainer *self, const model_tuning *tuning)
 }
 
 static json_t *describe_whole_model(const trainer *self, const model_tuning *tuning) {
-    json_t *files = NULL;
+    json_t *config = tuning_export_config(&self->architecture, tuning), *files = NULL;
     if (self->architecture.input == INPUT_PIXELS)
-        files = json_build("{so}", PREPROCESSOR_FILE,
-                           preprocessor_export(&self->preprocessor, self->feed.schema.image_size));
-    return json_build("{so so*}", "config", tuning_export_config(&self->architecture, tuning), "files", files);
+        files = preprocessor_export(&self->preprocessor, self->feed.schema.image_size, config);
+    return json_build("{so so*}", "config", config, "files", files);
 }
 
 /* The folder with the towers' tensors that checkpoints must hold; or NULL. They go with the weights that train. */

@@ -53,9 +53,10 @@ static void use_model(const model_source *source, const model_architecture *arch
     for (int64_t i = 0; i < pixels->channels; i++)
         CHECK(isfinite(pixels->scale[i]) && isfinite(pixels->shift[i]));
     CHECK(isfinite(architecture->init_deviation));
-    json_decref(tuning_export_config(architecture, &spec.tuning));
+    json_t *config = tuning_export_config(architecture, &spec.tuning);
     if (architecture->input == INPUT_PIXELS)
-        json_decref(preprocessor_export(preprocessor, 32));
+        json_decref(preprocessor_export(preprocessor, 32, config));
+    json_decref(config);
     if (source->adapter.kind != ADAPTER_NONE)
         json_decref(adapter_peft_config(architecture, &spec.tuning, "base"));
     if (ranks > 1 && ranks <= 128 && fuzz_accepted(architecture_check_split(architecture, ranks, &err), &err))
