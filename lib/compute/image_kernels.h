@@ -24,6 +24,31 @@ PORTABLE float pixel_normalized(const pixel_rule *rule, const uint8_t *rgb, int 
     return (float)level * rule->scale[channel] + rule->shift[channel];
 }
 
+/* Normalises images into the rows of a vision transformer: for each, a row of zeros where its class token will be, and
+ * then a row for each patch, [channels, patch, patch]. Pixels beyond the last whole patch are not read. */
+typedef struct {
+    int64_t images, side, patch;
+    pixel_rule rule;
+    const uint8_t *pixels;
+    activation *out;
+} cut_patches_args;
+
+/* Of one image. */
+PORTABLE int64_t patch_rows(const cut_patches_args *args) {
+    return 1 + args->side / args->patch * (args->side / args->patch);
+}
+
+PORTABLE int64_t patch_width(const cut_patches_args *args) {
+    return args->rule.channels * args->patch * args->patch;
+}
+
+/* The top left pixel of a row of `out`, counted over all images; -1 for a class token. */
+PORTABLE int64_t patch_corner(const cut_patches_args *args, int64_t row) {
+    const int64_t across = args->side / args->patch, image = row / patch_rows(args), index = row % patch_rows(args) - 1;
+    return index < 0 ? -1
+                     : (image * args->side + index / across * args->patch) * args->side + index % across * args->patch;
+}
+
 /* So few strides need no division. */
 enum { MOST_KERNEL = 7, MOST_STRIDE = 2 };
 
@@ -183,5 +208,5 @@ typedef average_pool_args average_pool_grad_args;
 /* clang-format off */
 #define IMAGE_KERNELS(K) \
     K(normalize_pixels) K(convolve) K(convolve_input_grad) K(convolve_weight_grad) K(channel_moments) K(batch_norm) \
-    K(batch_norm_grad) K(max_pool) K(max_pool_grad) K(average_pool) K(average_pool_grad)
+    K(batch_norm_grad) K(max_pool) K(max_pool_grad) K(average_pool) K(average_pool_grad) K(cut_patches)
 /* clang-format on */

@@ -99,6 +99,7 @@ static void round_gated_norm_grads(const device *on, const gated_norm_grad_args 
     S(causal_convolve_grad, round_convolution_grads(on, args))                                                        \
     S(gated_norm, round_flat(on, args->out, args->of.rows * args->of.heads * args->of.width))                         \
     S(gated_norm_grad, round_gated_norm_grads(on, args))                                                              \
+    S(cut_patches, round_flat(on, args->out, args->images *patch_rows(args) * patch_width(args)))                     \
     S(normalize_pixels, round_flat(on, args->out, args->count * args->rule.channels))                                 \
     S(convolve, round_flat(on, args->out, window_out_pixels(&args->of.shape) * args->of.shape.outputs))               \
     S(convolve_input_grad, round_flat(on, args->x_grad, window_in_pixels(&args->of.shape) * args->of.shape.inputs))   \

@@ -7,7 +7,7 @@ enum { CPU_PASS_TOKENS = 2048, GPU_PASS_TOKENS = 8192, SHORT_TEXT_TOKENS = 8 };
 
 static bool read_preprocessor(inference *self, pixel_rule *pixels, error *err) {
     image_preprocessor found;
-    if (!preprocessor_read(self->source.base.folder.text, &self->architecture, &found, err))
+    if (!preprocessor_read(preprocessor_folder(&self->source), &self->architecture, &found, err))
         return false;
     *pixels = found.pixels;
     const bool ok = image_framing_read(found.json, 0, &self->framing, err);
@@ -47,7 +47,8 @@ static bool check_fit(const inference *self, frozen_home frozen, error *err) {
 }
 
 bool inference_load(inference *self, device *on, int64_t most_ids, bool caching, error *err) {
-    const int64_t prompt_rows = adapter_prompt_rows(&self->tuning.adapter), tokens = prompt_rows + most_ids;
+    const int64_t prompt_rows = adapter_prompt_rows(&self->tuning.adapter);
+    const int64_t tokens = self->framing.size ? architecture_image_tokens(&self->architecture) : prompt_rows + most_ids;
     self->device = on;
     const int64_t batch_tokens = !self->takes_batches        ? 0
                                  : on->traits.has_own_memory ? GPU_PASS_TOKENS

@@ -180,7 +180,7 @@ static bool splits_experts(const model_features *has, int64_t ranks) {
 
 static bool splits(const model_architecture *self, int64_t ranks) {
     return splits_experts(&self->has, ranks) && self->kv_heads % ranks == 0 && self->linear_key_heads % ranks == 0 &&
-           ranks <= MIN(self->mlp_width, self->vocabulary);
+           ranks <= self->mlp_width && (self->input == INPUT_PIXELS || ranks <= self->vocabulary);
 }
 
 bool architecture_check_split(const model_architecture *self, int64_t ranks, error *err) {
@@ -201,6 +201,8 @@ bool architecture_check_split(const model_architecture *self, int64_t ranks, err
     else if (self->linear_key_heads % ranks)
         buffer_print(&text, "%" PRId64 " does not divide the %" PRId64 " key heads of the model's linear attention",
                      ranks, self->linear_key_heads);
+    else if (self->input == INPUT_PIXELS)
+        buffer_print(&text, "%" PRId64 " processes cannot share an MLP of width %" PRId64, ranks, self->mlp_width);
     else
         buffer_print(&text,
                      "%" PRId64 " processes cannot share an MLP of width %" PRId64 " and a vocabulary of %" PRId64,

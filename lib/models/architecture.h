@@ -48,7 +48,9 @@ struct model_architecture {
     int64_t vocabulary, max_positions, heads, kv_heads, head_width, mlp_width; /* 0 where the family has none */
     int64_t linear_key_heads;                                                  /* of its DeltaNets */
     int64_t channels;                                                          /* of its pixels */
-    bool learns_positions;                                                     /* so max_positions cannot be passed */
+    int64_t image_size;                                                        /* the only one that it takes; or 0 */
+    const char *image_processor; /* the class of a preprocessor's file that names none; or NULL */
+    bool learns_positions;       /* so max_positions cannot be passed */
     int64_t short_positions;     /* if not 0, all tokens of a longer record get other positions than in a shorter one */
     bool reads_per_layer_config; /* which any other family refuses */
     bool is_encoder;             /* it reads a text in both directions, and only classifies */
@@ -72,6 +74,11 @@ struct model_architecture {
 /* A failure leaves nothing to free. */
 bool architecture_read(const char *path, model_architecture *out, error *err);
 void architecture_free(model_architecture *self);
+
+/* How many tokens an image is. To a convolutional network it is one. */
+static inline int64_t architecture_image_tokens(const model_architecture *self) {
+    return MAX(self->max_positions, 1);
+}
 
 /* Whether the model can be split over this many processes. The error lists the sizes that work. */
 bool architecture_check_split(const model_architecture *self, int64_t ranks, error *err);

@@ -231,6 +231,7 @@ typedef struct {
     bool of_adapter;    /* else of a base model */
     bool replaces_head; /* a classifier's */
     bool headers_only;  /* so no hash is verified either */
+    bool skips_head;    /* since an adapter brings its own, perhaps for other classes */
 } reading;
 
 static bool check_leftover(const model *self, const tensor_store *files, const stored_tensor *stored,
@@ -276,7 +277,8 @@ static bool may_be_absent(const model *self, const tensor_view *view, const read
     if (self->architecture->is_encoder)
         return view->of_classifier && !how->of_adapter && !self->architecture->classes;
     return view->is_counter ||
-           (view->of_classifier && !(self->architecture->input == INPUT_PIXELS && self->tuning.saved_classes));
+           (view->of_classifier &&
+            (how->of_adapter || !(self->architecture->input == INPUT_PIXELS && self->tuning.saved_classes)));
 }
 
 /* The hashes take every byte, of which a rank may need few. A failure of the first one's fails them all. */
@@ -298,6 +300,8 @@ static bool read_folder(model *self, const reading *how, error *err) {
         const stored_tensor *stored = name ? model_find_tensor(self->architecture, files, name) : NULL;
         if (stored)
             tensor_store_mark_used(files, stored, used);
+        if (view->of_classifier && how->skips_head)
+            continue;
         if (view->of_classifier && how->replaces_head)
             ok = ok && (!stored || !self->tuning.classes || keep_known_classes(self, view, files, stored, err));
         else if (ok && stored)
@@ -320,7 +324,7 @@ static bool read_folder(model *self, const reading *how, error *err) {
 
 static bool read_base(model *self, const model_source *source, bool headers_only, error *err) {
     const reading how = {source->base.folder.text, false, tuning_replaces_head(self->architecture, &self->tuning),
-                         headers_only};
+                         headers_only, self->architecture->input == INPUT_PIXELS && source->adapter.classes};
     return !source->base.has_weights || read_folder(self, &how, err);
 }
 
@@ -357,8 +361,9 @@ static bool start_from_base(model *self, const model_source *source, int64_t see
 }
 
 bool model_start(model *self, const model_source *source, int64_t seed, error *err) {
-    return start_from_base(self, source, seed, err) &&
-           (!*source->adapter_folder.text || model_load_trained(self, source->adapter_folder.text, err));
+    const reading adapter = {source->adapter_folder.text, self->tuning.adapter.kind != ADAPTER_NONE,
+                             .replaces_head = tuning_replaces_head(self->architecture, &self->tuning)};
+    return start_from_base(self, source, seed, err) && (!*adapter.folder || read_folder(self, &adapter, err));
 }
 
 bool model_start_frozen(model *self, const model_source *source, int64_t seed, error *err) {

@@ -10,7 +10,7 @@ bool model_check_device(const model_architecture *architecture, const device *on
 }
 
 ragged_capacity model_capacity(const model_architecture *architecture, ragged_capacity sizes) {
-    sizes.for_encoder = architecture->is_encoder;
+    sizes.for_encoder = architecture->is_encoder || architecture->image_size; /* a vision transformer is one too */
     sizes.weighs_targets |= architecture->is_encoder; /* so that fillers add nothing to its head's bias */
     sizes.first_position = architecture->first_position;
     return sizes;

@@ -34,8 +34,9 @@ static normalization read_normalization(config_reader *reader, const image_prepr
     CHECK(image_processor_settings(self->json, &json, reader->err));
     const bool normalizes = config_flag(reader, json, "do_normalize", true);
     normalization found = !normalizes ? none : self->pixels.channels == 1 ? grey : imagenet;
-    found.rescale =
-        config_flag(reader, json, "do_rescale", true) ? config_real(reader, json, "rescale_factor", imagenet.rescale) : 1;
+    found.rescale = config_flag(reader, json, "do_rescale", true)
+                        ? config_real(reader, json, "rescale_factor", imagenet.rescale)
+                        : 1;
     if (normalizes) {
         read_channels(reader, self, json, "image_mean", false, found.mean);
         read_channels(reader, self, json, "image_std", true, found.deviation);
@@ -90,19 +91,45 @@ static bool read_timm_transform(const char *folder, json_t *transform, image_pre
     return !reader.failed;
 }
 
-static bool read_file(const char *folder, image_preprocessor *self, error *err) {
+static json_t *square(int64_t side) {
+    return json_build("{sI sI}", "height", side, "width", side);
+}
+
+/* Where the family has a processor of its own, transformers takes that for a file that names none. */
+static void assume_processor(const model_architecture *architecture, image_preprocessor *self) {
+    if (!architecture->image_processor)
+        return;
+    if (!self->json)
+        self->json = json_build("{so}", "size", square(architecture->image_size));
+    if (!image_processor_name(self->json))
+        json_object_set_new(self->json, "image_processor_type", json_string(architecture->image_processor));
+}
+
+static bool read_file(const char *folder, const model_architecture *architecture, image_preprocessor *self,
+                      error *err) {
     const file_path path = path_join(folder, PREPROCESSOR_FILE);
     if (!model_file_check(folder, path_name(path.text), err) ||
         (path_exists(path.text) && !json_read_file(path.text, &self->json, err)))
         return false;
     if (self->json && is_of_first_release(folder))
         image_processor_restate_first_release(self->json);
-    if (!image_framing_read(self->json, 0, &(image_framing){0}, err))
+    assume_processor(architecture, self);
+    image_framing framing;
+    if (!image_framing_read(self->json, 0, &framing, err))
         return wrap(err, "%s", folder);
+    if (architecture->image_size && framing.size != architecture->image_size)
+        return fail(err, ERR_INPUT,
+                    "%s makes images of %" PRId64 " pixels a side, and the model's image_size is %" PRId64, path.text,
+                    framing.size, architecture->image_size);
     config_reader reader = {path.text, .err = err};
     const normalization found = read_normalization(&reader, self);
     set_pixel_rule(&reader, &found, "image_std", &self->pixels);
     return !reader.failed;
+}
+
+const char *preprocessor_folder(const model_source *source) {
+    const char *own = source->adapter_folder.text;
+    return *own && path_exists(path_join(own, PREPROCESSOR_FILE).text) ? own : source->base.folder.text;
 }
 
 bool preprocessor_read(const char *folder, const model_architecture *architecture, image_preprocessor *out,
@@ -110,7 +137,7 @@ bool preprocessor_read(const char *folder, const model_architecture *architectur
     *out = (image_preprocessor){.pixels.channels = architecture->channels};
     if (architecture->family == &timm_wrapper_family
             ? read_timm_transform(folder, config_get(architecture->json, TIMM_TRANSFORM), out, err)
-            : read_file(folder, out, err))
+            : read_file(folder, architecture, out, err))
         return true;
     preprocessor_free(out);
     return false;
@@ -126,10 +153,6 @@ static json_t *channel_list(const image_preprocessor *self, const double *values
     for (int64_t i = 0; i < self->pixels.channels; i++)
         json_array_append_new(list, json_real(values[i]));
     return list;
-}
-
-static json_t *square(int64_t side) {
-    return json_build("{sI sI}", "height", side, "width", side);
 }
 
 static json_t *file_for_size(const image_preprocessor *self, int64_t size) {

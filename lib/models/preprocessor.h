@@ -3,15 +3,19 @@
 
 #include "compute/device.h"
 #include "image/processor.h"
-#include "models/architecture.h"
+#include "models/load.h"
 
 typedef struct {
     json_t *json; /* NULL without the file; for timm, see TIMM_TRANSFORM */
     pixel_rule pixels;
 } image_preprocessor;
 
-/* A folder without the file gets ImageNet's figures. A folder that the first release wrote is read as it was trained,
- * whatever its processor's class assumes by now. A failure leaves nothing to free. */
+/* The folder whose file counts: the adapter's if it has one, else the base's. */
+const char *preprocessor_folder(const model_source *source);
+
+/* A folder without the file gets ImageNet's figures, or those of its family's processor if there is one. A folder that
+ * the first release wrote is read as it was trained, whatever its processor's class assumes by now. A failure leaves
+ * nothing to free. */
 bool preprocessor_read(const char *folder, const model_architecture *architecture, image_preprocessor *out, error *err);
 void preprocessor_free(image_preprocessor *self);
 

@@ -4,7 +4,7 @@
 
 static const linear_module *module_of(const model *of, const tensor_view *view) {
     EACH (module, &of->modules)
-        if (text_equal(path_format("%s.weight", module->name).text, view->base_name))
+        if (module->layer->weight == view->owner && module->first_output == view->first_row)
             return module;
     return NULL;
 }

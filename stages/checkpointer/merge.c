@@ -7,6 +7,7 @@
 #include "formats/published/towers.h"
 #include "generate/inference.h"
 #include "lora_delta.h"
+#include "models/preprocessor.h"
 #include "text/tokenizer/tokenizer.h"
 
 enum { PIECE_FLOATS = 1 << 16 };
@@ -106,7 +107,21 @@ static bool write_tokenizer(const merger *self, json_t *config, const char *draf
     return ok;
 }
 
+static bool write_preprocessor(const merger *self, const char *draft, error *err) {
+    image_preprocessor found;
+    if (!preprocessor_read(preprocessor_folder(&self->adapted.source), &self->adapted.architecture, &found, err))
+        return false;
+    json_t *files = preprocessor_export(&found, 0, NULL);
+    const bool ok =
+        json_write_file(path_join(draft, PREPROCESSOR_FILE).text, json_object_get(files, PREPROCESSOR_FILE), true, err);
+    json_decref(files);
+    preprocessor_free(&found);
+    return ok;
+}
+
 static bool write_processor(const merger *self, const char *draft, error *err) {
+    if (self->adapted.architecture.input == INPUT_PIXELS)
+        return write_preprocessor(self, draft, err);
     static const char *const names[] = {PROCESSOR_FILES};
     const char *base = self->adapted.source.base.folder.text;
     for (size_t i = 0; i < COUNT(names) && self->adapted.architecture.wrapper; i++)

@@ -33,8 +33,23 @@ static bool measure(const char *folder, int64_t *needed_bytes, int64_t *frozen_b
     return ok;
 }
 
-/* Loads each prefix of the ids as a record with one target. Returns the number of records. */
+static void load_noise(inference *self) {
+    const int64_t tokens = architecture_image_tokens(&self->architecture), side = self->framing.size;
+    uint8_t *pixels = NEW_ARRAY(uint8_t, side * side * PIXEL_CHANNELS);
+    for (int64_t i = 0; i < side * side * PIXEL_CHANNELS; i++)
+        pixels[i] = (uint8_t)random_bits(0, (uint64_t)i);
+    ragged_init(&self->rows, self->device,
+                model_capacity(&self->architecture, (ragged_capacity){tokens, tokens, .image_size = side}));
+    ragged_load_image(&self->rows, self->device, pixels);
+    free(pixels);
+}
+
+/* Loads each prefix of the ids as a record with one target, or one image. Returns the number of records. */
 static int64_t load_rows(inference *self) {
+    if (self->architecture.input == INPUT_PIXELS) {
+        load_noise(self);
+        return 1;
+    }
     const int64_t count = MIN(PROBE_IDS, inference_context(self));
     int32_t ids[PROBE_TOKENS], records[PROBE_IDS + 1] = {0}, rows[] = {0, (int32_t)count};
     batch_targets targets = {0};

@@ -1,5 +1,5 @@
-/* How far two models' logits differ after each of a few fixed ids: what merging an adapter has changed. It runs in fp32
- * on the CPU, with one block's weights in memory at a time. */
+/* How far two models' logits differ after each of a few fixed ids, or on an image of noise: what merging an adapter has
+ * changed. It runs in fp32 on the CPU, with one block's weights in memory at a time. */
 #pragma once
 
 #include "base/error.h"

@@ -9,6 +9,15 @@ void try_normalize_pixels(trial *t) {
            .out = output(t, count * rule.channels));
 }
 
+void try_cut_patches(trial *t) {
+    const int64_t patch = 1 + pick(t, 2, 5), side = patch * (1 + t->a % 4) + t->b % patch;
+    cut_patches_args args = {1 + pick(t, 1, 3), side, patch,
+                             .rule = {pick(t, 0, 3) ? 3 : 1, {0.017F, 0.018F, 0.016F}, {-2.1F, -2.0F, -1.8F}}};
+    args.pixels = trial_random(t, AS_BITS, divide_up(args.images * side * side * PIXEL_CHANNELS, 4), 1);
+    args.out = output(t, args.images * patch_rows(&args) * patch_width(&args));
+    t->on->kernels.cut_patches(t->on, &args);
+}
+
 /* The first few are a ResNet's own kinds, and between them fill several blocks in every direction. */
 static window_shape make_window(const trial *t) {
     static const window_shape usual[] = {{2, 3, 70, 35, 3, 1}, {2, 9, 16, 24, 3, 2}, {2, 26, 3, 8, 7, 2},

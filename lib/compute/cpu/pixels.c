@@ -9,6 +9,26 @@ KERNEL(normalize_pixels) {
                 pixel_normalized(&rule, args->pixels + pixel * PIXEL_CHANNELS, channel);
 }
 
+KERNEL(cut_patches) {
+    const pixel_rule rule = args->rule;
+    const int64_t patch = args->patch, rows = args->images * patch_rows(args), width = patch_width(args);
+#pragma omp parallel for num_threads(threads_for(on, rows *width))
+    for (int64_t row = 0; row < rows; row++) {
+        const int64_t corner = patch_corner(args, row);
+        activation *out = args->out + row * width;
+        if (corner < 0) {
+            memset(out, 0, (size_t)width * sizeof *out);
+            continue;
+        }
+        for (int channel = 0; channel < rule.channels; channel++)
+            for (int64_t y = 0; y < patch; y++, out += patch) {
+                const uint8_t *line = args->pixels + (corner + y * args->side) * PIXEL_CHANNELS;
+                for (int64_t x = 0; x < patch; x++)
+                    out[x] = pixel_normalized(&rule, line + x * PIXEL_CHANNELS, channel);
+            }
+    }
+}
+
 /* The pixels that one pixel is joined to by the window, as offsets, and through which taps. */
 typedef struct {
     int count;

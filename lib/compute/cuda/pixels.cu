@@ -24,6 +24,24 @@ KERNEL(normalize_pixels) {
     each_scalar(on, on->activation_type, pixels_op{*args}, args->count);
 }
 
+/* A thread takes one place in a patch, in all channels. */
+struct patches_op : cut_patches_args {
+    template <class T, int N> DEVICE void apply(int64_t at) const {
+        const int64_t area = patch * patch, row = at / area, corner = patch_corner(this, row);
+        const int place = static_cast<int>(at - row * area), across = static_cast<int>(patch);
+        const int64_t pixel = corner + place / across * side + place % across;
+        EACH_OF (PIXEL_CHANNELS)
+            if (i < rule.channels)
+                store<T, 1>(out, (row * rule.channels + i) * area + place,
+                            {corner < 0 ? 0 : pixel_normalized(&rule, pixels + pixel * PIXEL_CHANNELS, i)});
+    }
+};
+
+KERNEL(cut_patches) {
+    each_scalar(on, on->activation_type, patches_op{*args},
+                args->images * patch_rows(args) * args->patch * args->patch);
+}
+
 /* Calls visit(tap, index) for the same channel of each pixel that the window joins to the element `at`: the sources of
  * an output, or the readers of an input, in which a pixel has `width` elements. */
 template <bool READERS, class Visit>

@@ -7,6 +7,16 @@ KERNEL(normalize_pixels) {
                 pixel_normalized(&args->rule, args->pixels + pixel * PIXEL_CHANNELS, channel);
 }
 
+KERNEL(cut_patches) {
+    const int64_t patch = args->patch, width = patch_width(args);
+    for (int64_t at = 0; at < args->images * patch_rows(args) * width; at++) {
+        const int64_t corner = patch_corner(args, at / width),
+                      pixel = corner + at / patch % patch * args->side + at % patch;
+        const int channel = (int)(at % width / (patch * patch));
+        args->out[at] = corner < 0 ? 0 : pixel_normalized(&args->rule, args->pixels + pixel * PIXEL_CHANNELS, channel);
+    }
+}
+
 KERNEL(max_pool) {
     const window_shape *s = &args->shape;
     for (int64_t at = 0; at < window_out_pixels(s) * s->inputs; at++) {

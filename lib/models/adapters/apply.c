@@ -11,8 +11,9 @@ bool adapter_kind_suits(adapter_kind kind, const model_architecture *architectur
 
 bool adapter_check(const adapter_settings *adapter, const model_architecture *architecture, error *err) {
     if (!adapter_kind_suits(adapter->kind, architecture))
-        return fail(err, ERR_INPUT, "%s tuning is for language models; a %s trains all its weights",
-                    adapter_kind_name(adapter->kind), architecture->family->type);
+        return fail(err, ERR_INPUT, "%s tuning is for language models; a %s trains all its weights%s",
+                    adapter_kind_name(adapter->kind), architecture->family->type,
+                    architecture->has.linear_modules ? ", or LoRA" : "");
     if (adapter_prompt_rows(adapter) && adapter->prompt_rows >= architecture->max_positions)
         return fail(err, ERR_INPUT, "a prompt of %" PRId64 " rows leaves none of the model's %" PRId64 " positions",
                     adapter->prompt_rows, architecture->max_positions);
@@ -198,6 +199,8 @@ json_t *adapter_peft_config(const model_architecture *architecture, const model_
     json_t *written = json_build("{ss ss so sn sb}", "peft_type", adapter_peft_type(adapter->kind), "task_type",
                                  tuning->classes ? "SEQ_CLS" : "CAUSAL_LM", "base_model_name_or_path",
                                  json_text(base_name), "revision", "inference_mode", true);
+    if (architecture->input == INPUT_PIXELS) /* for which peft has no task */
+        json_object_set_new(written, "task_type", json_null());
     char *revision = path_exists(base_name) ? NULL : strrchr(base_name, '@');
     if (revision) {
         json_object_set_new(written, "base_model_name_or_path",

@@ -36,7 +36,8 @@
     F(roberta) \
     F(xlm_roberta) \
     F(resnet) \
-    F(timm_wrapper)
+    F(timm_wrapper) \
+    F(vit)
 /* clang-format on */
 
 #define DECLARE_FAMILY(name) extern const model_family name##_family;

@@ -63,14 +63,16 @@ static void declare_stem(model *self) {
     const scope in = scope_new(self, "%s", s->names->stem_prefix);
     stem_weights *w = NEW(stem_weights);
     w->pixels = &self->tuning.pixels;
-    w->convolution = declare_convolution(&in, s->names->stem, self->architecture->channels, s->stem_width, STEM_KERNEL, 2);
+    w->convolution =
+        declare_convolution(&in, s->names->stem, self->architecture->channels, s->stem_width, STEM_KERNEL, 2);
     PUSH(&self->blocks, (block){stem_forward, w, .groups = {in.group}});
 }
 
 static void declare_layer(model *self, int64_t stage, int64_t index, int64_t inputs) {
     const resnet_shape *s = self->architecture->shape;
     const resnet_names *names = s->names;
-    const scope in = scope_new(self, "%s%" PRId64 "%s%" PRId64 ".", names->before_stage, names->first_stage + stage, names->before_layer, index);
+    const scope in = scope_new(self, "%s%" PRId64 "%s%" PRId64 ".", names->before_stage, names->first_stage + stage,
+                               names->before_layer, index);
     const int64_t outputs = s->widths[stage], narrow = s->narrow_widths[stage];
     const int64_t stride = index == 0 && (stage > 0 || s->first_stage_halves) ? 2 : 1;
     const bool early = s->strides_early;
@@ -129,8 +131,8 @@ int64_t resnet_read_sizes(config_reader *reader, const json_t *json, const char 
         sizes[i] = valid ? size : least;
     }
     if (list && !valid)
-        config_refuse(reader, key, "must list 1 to %d whole numbers from %" PRId64 " to %" PRId64, RESNET_MOST_STAGES, least,
-                      most);
+        config_refuse(reader, key, "must list 1 to %d whole numbers from %" PRId64 " to %" PRId64, RESNET_MOST_STAGES,
+                      least, most);
     return valid ? (int64_t)count : 4;
 }
 
@@ -142,7 +144,8 @@ void resnet_describe(const resnet_shape *shape, model_architecture *architecture
     architecture->init_deviation = 1; /* each tensor has its own gain */
 }
 
-#define WITHIN(module) {module ".convolution", module ".normalization"}
+#define WITHIN(module) \
+    { module ".convolution", module ".normalization" }
 static const resnet_names transformers_names = {
     .stem_prefix = "resnet.embedder.",
     .before_stage = "resnet.encoder.stages.",
@@ -168,8 +171,8 @@ static void *resnet_read(config_reader *reader, model_architecture *architecture
     if (architecture->channels != 1 && architecture->channels != PIXEL_CHANNELS)
         config_refuse(reader, "num_channels", "must be 3 (RGB) or 1 (grey)");
     s->stem_width = config_bounded(reader, json, "embedding_size", 64, RESNET_MOST_CHANNELS);
-    s->stages =
-        resnet_read_sizes(reader, json, "hidden_sizes", s->bottleneck ? BOTTLENECK_EXPANSION : 1, RESNET_MOST_CHANNELS, s->widths);
+    s->stages = resnet_read_sizes(reader, json, "hidden_sizes", s->bottleneck ? BOTTLENECK_EXPANSION : 1,
+                                  RESNET_MOST_CHANNELS, s->widths);
     if (resnet_read_sizes(reader, json, "depths", 1, MOST_LAYERS / RESNET_MOST_STAGES, s->depths) != s->stages)
         config_refuse(reader, "depths", "must have a number for each of the %" PRId64 " hidden_sizes", s->stages);
     s->first_stage_halves = config_flag(reader, json, "downsample_in_first_stage", false);

@@ -64,7 +64,8 @@ static void refuse_unbuilt(config_reader *reader, const json_t *json, json_t *ar
         config_refuse(reader, "model_args", "must be an object");
     json_object_foreach (arguments, key, value)
         if (!is_built(key, value))
-            config_refuse(reader, "model_args", "sets %.60s, which is not supported; layers, channels and zero_init_last are", key);
+            config_refuse(reader, "model_args",
+                          "sets %.60s, which is not supported; layers, channels and zero_init_last are", key);
     if (!text_equal(config_text(reader, json, "global_pool", "avg"), "avg"))
         config_refuse(reader, "global_pool", "must be avg");
     const json_t *pretrained = config_get(json, "pretrained_cfg");
@@ -89,10 +90,9 @@ static void restate_classes(config_reader *reader, json_t *json) {
     }
     const json_t *labels = config_get(json, "id2label");
     const int64_t named = (int64_t)json_object_size(labels);
-    const int64_t count =
-        config_count(reader, json, "num_classes",
-                     labels ? named : config_count(reader, pretrained, "num_classes", USUAL_CLASSES, MOST_LABELS),
-                     MOST_LABELS);
+    const int64_t count = config_count(
+        reader, json, "num_classes",
+        labels ? named : config_count(reader, pretrained, "num_classes", USUAL_CLASSES, MOST_LABELS), MOST_LABELS);
     if (labels && count && named != count)
         config_refuse(reader, listed ? "label_names" : "id2label", "must name each of the %" PRId64 " classes", count);
     json_object_set_new(json, "num_labels", json_integer(count));
@@ -145,5 +145,5 @@ static void *timm_read(config_reader *reader, model_architecture *architecture) 
     return s;
 }
 
-const model_family timm_wrapper_family = {"timm_wrapper", "TimmWrapperForImageClassification", "TimmWrapperForImageClassification",
-                                          timm_read, resnet_build};
+const model_family timm_wrapper_family = {"timm_wrapper", "TimmWrapperForImageClassification",
+                                          "TimmWrapperForImageClassification", timm_read, resnet_build};

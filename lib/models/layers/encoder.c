@@ -44,3 +44,14 @@ void encoder_declare(model *self, const char *stack, int64_t index, const encode
         self->first_layer = self->blocks.count;
     PUSH(&self->blocks, (block){options->norm_first ? forward_norm_first : forward_norm_last, w, .groups = {in.group}});
 }
+
+static tensor *final_norm_forward(tape *t, const void *weights, tensor *x) {
+    return op_norm(t, x, weights);
+}
+
+void encoder_declare_final_norm(model *self, const char *name, norm_options options) {
+    const scope in = scope_new(self, "%s", "");
+    norm_layer *norm = NEW(norm_layer);
+    *norm = norm_declare(&in, name, self->architecture->width, options);
+    PUSH(&self->blocks, (block){final_norm_forward, norm, .groups = {in.group}});
+}

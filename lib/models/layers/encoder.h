@@ -19,3 +19,5 @@ typedef struct {
 /* Pushes the block of layer `index`, whose tensors' names start with `stack`.`index`. Call it for each layer in turn.
  */
 void encoder_declare(model *self, const char *stack, int64_t index, const encoder_options *options);
+/* Pushes the block of the norm that follows layers with `norm_first`. `name` is its full one. */
+void encoder_declare_final_norm(model *self, const char *name, norm_options options);

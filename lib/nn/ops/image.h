@@ -1,4 +1,4 @@
-/* The ops of convolutional networks. A tensor has a row for each image: [side, side, channels]. */
+/* The ops that read images. In a convolutional network, a tensor has a row for each image: [side, side, channels]. */
 #pragma once
 
 #include "nn/ops/ops.h"
@@ -22,3 +22,13 @@ tensor *op_convolve(tape *t, tensor *x, const convolution_layer *layer, tensor *
 tensor *op_max_pool(tape *t, tensor *x, int64_t kernel, int64_t stride);
 /* Leaves one pixel. */
 tensor *op_average_pool(tape *t, tensor *x);
+
+typedef struct {
+    const pixel_rule *pixels;
+    int64_t image_size, patch_size;
+    linear_layer projection; /* of a patch, [channels, patch_size, patch_size] */
+    parameter *class_token;
+} patch_layer;
+
+/* The images of the tape's rows as a vision transformer's tokens: the class token, and then each patch's projection. */
+tensor *op_embed_patches(tape *t, const patch_layer *layer);

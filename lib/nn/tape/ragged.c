@@ -44,6 +44,10 @@ static int64_t image_bytes(const ragged_batch *rows) {
     return rows->capacity.image_size * rows->capacity.image_size * PIXEL_CHANNELS;
 }
 
+static int64_t pixels_bytes(const ragged_batch *rows) {
+    return rows->capacity.image_size ? rows->capacity.tokens / rows->capacity.record_tokens * image_bytes(rows) : 0;
+}
+
 /* Enough to round any pass whose records have 64 tokens or more on average. */
 ragged_capacity ragged_with_fillers(ragged_capacity real) {
     ragged_capacity capacity = real;
@@ -78,11 +82,11 @@ void ragged_init(ragged_batch *rows, device *on, ragged_capacity capacity) {
         rows->outputs = device_take(on, value_bytes);
     }
     if (capacity.image_size)
-        rows->pixels = device_take(on, capacity.tokens * image_bytes(rows));
+        rows->pixels = device_take(on, pixels_bytes(rows));
     /* The next pass's rows arrive while this one's may still wait. */
     device_reserve_writes(on, 2 * (round_up(arrays_bytes(rows), GPU_UPLOAD_SLOT_BYTES) +
                                    round_up(value_bytes, GPU_UPLOAD_SLOT_BYTES) +
-                                   round_up(capacity.tokens * image_bytes(rows), GPU_UPLOAD_SLOT_BYTES)));
+                                   round_up(pixels_bytes(rows), GPU_UPLOAD_SLOT_BYTES)));
 }
 
 void ragged_free(ragged_batch *rows) {
@@ -119,6 +123,14 @@ static void stage_for_encoder(ragged_batch *rows, const int32_t *types, int64_t 
         staged(rows, POSITIONS)[start + at] = is_padding ? padding_id : next++;
         staged(rows, TOKEN_TYPES)[start + at] = types && at >= prompt ? types[at - prompt] : 0;
     }
+}
+
+/* For an image of `length` tokens, which was staged last. */
+static void mark_class_token(ragged_batch *rows, int64_t length) {
+    const int64_t first = rows->shape.tokens - length;
+    for (int64_t token = first; token < rows->shape.tokens; token++)
+        staged(rows, IDS)[token] = token == first ? -1 : (int32_t)token;
+    staged(rows, PROMPT_PLACES)[first] = 0;
 }
 
 /* `token` is -1 for a filler. */
@@ -198,7 +210,7 @@ static void round_sizes(ragged_batch *rows) {
 }
 
 static void upload(ragged_batch *rows, device *on) {
-    for (int which = IDS; which <= (rows->capacity.prompt_rows ? PROMPT_PLACES : POSITIONS); which += 2)
+    for (int which = IDS; which <= (rows->capacity.prompt_rows || rows->pixels ? PROMPT_PLACES : POSITIONS); which += 2)
         row_order(staged(rows, which), rows->shape.tokens, staged(rows, which + 1));
     if (rows->capacity.for_encoder)
         row_order(staged(rows, TOKEN_TYPES), rows->shape.tokens, staged(rows, TOKEN_TYPES + 1));
@@ -213,7 +225,7 @@ int64_t ragged_load(ragged_batch *rows, device *on, const data_batch *batch, con
     rows->shape = rows->fillers = (ragged_shape){0};
     int64_t record = first;
     for (int64_t row = 0; record < end; record++) {
-        const int64_t length = batch_record_length(batch, record);
+        const int64_t length = rows->pixels ? rows->capacity.record_tokens : batch_record_length(batch, record);
         if (record > first && rows->shape.tokens + rows->capacity.prompt_rows + length > room)
             break;
         if (rows->label_values && record - first == rows->capacity.value_records)
@@ -225,6 +237,8 @@ int64_t ragged_load(ragged_batch *rows, device *on, const data_batch *batch, con
                      random_bits(row_key, (uint64_t)(record - batch_first_record(batch, row))));
         if (rows->capacity.for_encoder)
             stage_for_encoder(rows, types ? types + batch_first_token(batch, record) : NULL, length);
+        if (rows->pixels)
+            mark_class_token(rows, length);
         stage_targets(rows, targets, record, length);
     }
     if (rows->capacity.filler_tokens && rows->shape.targets)
@@ -241,7 +255,11 @@ int64_t ragged_load(ragged_batch *rows, device *on, const data_batch *batch, con
 }
 
 void ragged_load_image(ragged_batch *rows, device *on, const uint8_t *pixels) {
-    ragged_load_text(rows, on, NULL, 1, 0);
+    rows->shape = (ragged_shape){0};
+    stage_record(rows, NULL, rows->capacity.record_tokens, 0);
+    mark_class_token(rows, rows->capacity.record_tokens);
+    stage_target(rows, 0, 0, 1);
+    upload(rows, on);
     device_write(on, rows->pixels, pixels, image_bytes(rows));
 }
 

@@ -1,6 +1,8 @@
 /* A micro-batch on the device: the tokens of its records end to end, with no padding, and the positions that have a
  * target. Records cannot see each other, and each counts its positions from 0. Where a prompt is tuned, each record
- * starts with its rows, which have no id and are no target. An image counts as a record of one token.
+ * starts with its rows, which have no id and are no target. An image is a record of the capacity's `record_tokens`,
+ * whose target is the first. Where there are more, that is a class token: it has the prompt place 0 and no id, and each
+ * other token's id is its own row.
  *
  * For a GPU the sizes are rounded up, so that a few graphs and library plans serve all batches. *Filler* records repeat
  * the start of the longest record, so their activations are as finite as its own. They have no target, and filler

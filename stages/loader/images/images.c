@@ -47,6 +47,11 @@ bool loader_settle_images(loader *self, const json_t *model, error *err) {
         return false;
     if (!image_framing_read(json_object_get(model, "preprocessor"), settings->image_size, &self->framing, err))
         return blame(err, "run.model");
+    const int64_t only_size = json_get_integer(model, "image_size", 0);
+    if (only_size && self->framing.size != only_size)
+        return fail_key(err, "image_size",
+                        "must be %" PRId64 ", since the model has learned a position for each patch of that size",
+                        only_size);
     stage_resolve(self->stage, "image_size", "%" PRId64, self->framing.size);
     if (!json_get_text(self->stage->values, "augment")) {
         settings->augment = AUGMENT_NONE;
@@ -54,7 +59,9 @@ bool loader_settle_images(loader *self, const json_t *model, error *err) {
     }
     /* To all that deals in rows, an image is one token. */
     settings->seq_len = self->max_positions = self->vocabulary = 1;
-    self->pass_tokens = MAX(MIN(json_get_integer(model, "pass_images", 1), INT32_MAX), 1) * USUAL_IMAGE_SIZE *
-                        USUAL_IMAGE_SIZE / (self->framing.size * self->framing.size);
+    self->pass_tokens = MAX(MIN(json_get_integer(model, "pass_images", 1), INT32_MAX), 1);
+    if (!only_size)
+        self->pass_tokens =
+            self->pass_tokens * USUAL_IMAGE_SIZE * USUAL_IMAGE_SIZE / (self->framing.size * self->framing.size);
     return true;
 }

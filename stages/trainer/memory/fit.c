@@ -50,13 +50,18 @@ bool fit_keeps_results(plan_inputs inputs, const placement *where) {
     return where->device->traits.has_own_memory && fits_device(&inputs, where);
 }
 
+/* Passes are sized before the loader has said how large its images are. */
+static int64_t planned_image_size(const model_architecture *architecture) {
+    return architecture->image_size ? architecture->image_size : USUAL_IMAGE_SIZE;
+}
+
 /* `size` counts tokens, or images for a vision model. */
 static bool pass_fits(plan_inputs inputs, const placement *where, int64_t size) {
     if (inputs.architecture->input == INPUT_TOKENS)
         return fits_device(with_tokens(&inputs, size), where);
     inputs.rows = size;
     inputs.row_tokens = 1;
-    inputs.image_size = USUAL_IMAGE_SIZE;
+    inputs.image_size = planned_image_size(inputs.architecture);
     return fits_device(&inputs, where);
 }
 
@@ -86,7 +91,7 @@ static int64_t fit_pass_images(const plan_inputs *inputs, const placement *where
     plan_inputs plain = on_plain_cpu(inputs);
     plain.rows = 64;
     plain.row_tokens = 1;
-    plain.image_size = USUAL_IMAGE_SIZE;
+    plain.image_size = planned_image_size(inputs->architecture);
     const bool wants_long = where->device->traits.wants_long_passes;
     while (!wants_long && plain.rows > least_good && plan_memory(&plain).activation_bytes > INT64_C(2) << 30)
         plain.rows /= 2;

@@ -26,7 +26,9 @@ static void make_room_for_classes(const plan_inputs *inputs, ragged_capacity *ca
 }
 
 ragged_capacity plan_capacity(const plan_inputs *inputs) {
-    const int64_t prompt_rows = adapter_prompt_rows(&inputs->tuning.adapter), record = prompt_rows + inputs->row_tokens;
+    const int64_t prompt_rows = adapter_prompt_rows(&inputs->tuning.adapter);
+    const int64_t record =
+        inputs->image_size ? architecture_image_tokens(inputs->architecture) : prompt_rows + inputs->row_tokens;
     ragged_capacity capacity = {inputs->rows * record, record, prompt_rows, .image_size = inputs->image_size,
                                 .weighs_targets = plan_objective(inputs)->weighs_targets};
     make_room_for_classes(inputs, &capacity);

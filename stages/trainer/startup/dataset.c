@@ -44,6 +44,12 @@ static bool read_image_size(const trainer *self, batch_schema *schema, error *er
                     "a %s reads images, so the loader's fact `data` needs classes, a longest_row of 1 and an "
                     "image_size of up to %d",
                     self->architecture.family->type, LARGEST_IMAGE_SIZE);
+    if (self->architecture.image_size && size != self->architecture.image_size)
+        return fail(err, ERR_INPUT,
+                    "the loader deals images of %" PRId64 " pixels a side, and this %s takes only %" PRId64, size,
+                    self->architecture.family->type, self->architecture.image_size);
+    if (self->micro_rows > INT32_MAX / architecture_image_tokens(&self->architecture))
+        return fail(err, ERR_INPUT, "a micro-batch of %" PRId64 " images is impossible", self->micro_rows);
     schema->image_size = size;
     return true;
 }

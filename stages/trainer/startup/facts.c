@@ -27,6 +27,8 @@ void trainer_publish_model(trainer *self) {
     if (architecture->input == INPUT_PIXELS)
         json_object_update_new(fact, json_build("{sb sI sO*}", "images", true, "pass_images", self->pass_tokens,
                                                 "preprocessor", self->preprocessor.json));
+    if (architecture->image_size)
+        json_object_set_new(fact, "image_size", json_integer(architecture->image_size));
     stage_publish(self->stage, "model", fact);
 }
 
@@ -47,6 +49,8 @@ static json_t *adapter_extras(const trainer *self, const model_tuning *tuning) {
 static json_t *describe_adapter(const trainer *self, const model_tuning *tuning) {
     json_t *files = json_build("{so}", ADAPTER_CONFIG,
                                adapter_peft_config(&self->architecture, tuning, self->source.base_name.text));
+    if (self->architecture.input == INPUT_PIXELS)
+        json_object_update_new(files, preprocessor_export(&self->preprocessor, self->feed.schema.image_size, NULL));
     json_t *extras = adapter_extras(self, tuning);
     if (json_object_size(extras))
         json_object_set(files, ADAPTER_EXTRAS, extras);

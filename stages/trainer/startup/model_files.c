@@ -134,7 +134,7 @@ static file_path saved_weights(trainer *self) {
 static bool read_preprocessor(trainer *self, error *err) {
     const file_path saved = saved_weights(self);
     const bool is_saved = *saved.text && path_exists(path_join(saved.text, PREPROCESSOR_FILE).text);
-    return preprocessor_read(is_saved ? saved.text : self->source.base.folder.text, &self->architecture,
+    return preprocessor_read(is_saved ? saved.text : preprocessor_folder(&self->source), &self->architecture,
                              &self->preprocessor, err);
 }
 

@@ -28,9 +28,10 @@ static void run_pass(model *outline) {
     device *on = outline->parameters.device;
     const int64_t prompt_rows = adapter_prompt_rows(&outline->tuning.adapter);
     ragged_batch rows;
+    const int64_t tokens = reads_pixels ? architecture_image_tokens(outline->architecture) : prompt_rows + 1;
     ragged_init(&rows, on,
-                model_capacity(outline->architecture, (ragged_capacity){prompt_rows + 1, prompt_rows + 1, prompt_rows,
-                                                                        .image_size = reads_pixels ? 7 : 0}));
+                model_capacity(outline->architecture,
+                               (ragged_capacity){tokens, tokens, prompt_rows, .image_size = reads_pixels ? 7 : 0}));
     if (reads_pixels)
         ragged_load_image(&rows, on, NULL);
     else
