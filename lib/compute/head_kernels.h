@@ -27,4 +27,12 @@ typedef struct {
     int32_t *out; /* [rows] */
 } argmax_args;
 
-#define HEAD_KERNELS(K) K(value_loss) K(argmax)
+/* Each row becomes the mean of its record's rows, which are added in their order. It is its own gradient. */
+typedef struct {
+    int64_t tokens, records, width;
+    const int32_t *offsets; /* [records + 1]; no record is empty */
+    const activation *x;
+    activation *out; /* may be x */
+} record_mean_args;
+
+#define HEAD_KERNELS(K) K(value_loss) K(argmax) K(record_mean)

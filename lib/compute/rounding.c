@@ -89,6 +89,7 @@ static void round_gated_norm_grads(const device *on, const gated_norm_grad_args 
       (round_flat(on, args->x_grad, args->rows * args->width), round_flat(on, args->gates_grad, args->rows)))         \
     S(softmax_grad, round_rows(on, args->of.logits, args->of.rows, args->of.width, args->of.stride))                  \
     S(cross_entropy, round_rows(on, args->of.logits, args->of.rows, args->of.width, args->of.stride))                 \
+    S(record_mean, round_flat(on, args->out, args->tokens * args->width))                                             \
     S(value_loss, round_rows(on, args->logits, args->with_gradient ? args->rows : 0, args->width, args->stride))      \
     S(route, round_flat(on, args->weights, expert_rows(&args->groups)))                                               \
     S(route_grad, round_logits_grad(on, args))                                                                        \

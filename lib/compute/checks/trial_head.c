@@ -31,3 +31,13 @@ void try_argmax(trial *t) {
     t->on->kernels.argmax(t->on, &args);
     free(logits);
 }
+
+void try_record_mean(trial *t) {
+    const int32_t first = (int32_t)t->a, offsets[] = {0, first, first + 1, first + 3 + (int32_t)trial_pick(t, 0, 9)};
+    record_mean_args args = {offsets[3], 3, .width = t->seed % 4 ? t->b : 8 * t->b};
+    args.offsets = trial_copy(t, AS_BITS, 4, offsets);
+    activation *x = trial_random(t, AS_ACTIVATION, args.tokens * args.width, 1);
+    args.x = x;
+    args.out = trial_pick(t, 1, 2) ? x : trial_random(t, AS_ACTIVATION, args.tokens * args.width, NAN);
+    t->on->kernels.record_mean(t->on, &args);
+}

@@ -27,3 +27,20 @@ KERNEL(value_loss) {
 KERNEL(argmax) {
     ref_kernels.argmax(on, args);
 }
+
+/* A task takes a strip of one record's columns, so that one long record keeps all threads busy too. */
+KERNEL(record_mean) {
+    enum { STRIP = 128 };
+    const int64_t width = args->width, strips = divide_up(width, STRIP);
+#pragma omp parallel for num_threads(threads_for(on, args->tokens *width))
+    for (int64_t task = 0; task < args->records * strips; task++) {
+        const int64_t first = args->offsets[task / strips], end = args->offsets[task / strips + 1];
+        const int64_t column = task % strips * STRIP, count = MIN(STRIP, width - column);
+        float sums[STRIP] = {0};
+        for (int64_t row = first; row < end; row++)
+            row_add(sums, sums, args->x + row * width + column, count);
+        LANEWISE(count, vec_store(sums + i, vec_load(sums + i, n) / (float)(end - first), n););
+        for (int64_t row = first; row < end; row++)
+            memcpy(args->out + row * width + column, sums, (size_t)count * sizeof *sums);
+    }
+}

@@ -280,4 +280,27 @@ KERNEL(argmax) {
     });
 }
 
+/* A thread takes a few columns of one record. */
+struct record_mean_op : record_mean_args {
+    template <class T, int N> DEVICE void apply(int64_t at) const {
+        const int64_t record = at / width, column = at - record * width, first = offsets[record],
+                      end = offsets[record + 1];
+        pack<N> sums{};
+        for (int64_t row = first; row < end; row++) {
+            const pack<N> values = load<T, N>(x, row * width + column);
+            EACH_OF (N)
+                sums.at[i] += values.at[i];
+        }
+        EACH_OF (N)
+            sums.at[i] /= static_cast<float>(end - first);
+        for (int64_t row = first; row < end; row++)
+            store<T, N>(out, row * width + column, sums);
+    }
+};
+
+KERNEL(record_mean) {
+    each_element(on, on->activation_type, record_mean_op{*args}, args->records * args->width,
+                 {{args->width}, {args->x, args->out}});
+}
+
 } // namespace cuda_plugin

@@ -25,3 +25,16 @@ KERNEL(argmax) {
         args->out[r] = best;
     }
 }
+
+KERNEL(record_mean) {
+    for (int64_t record = 0; record < args->records; record++) {
+        const int64_t first = args->offsets[record], end = args->offsets[record + 1];
+        for (int64_t column = 0; column < args->width; column++) {
+            double sum = 0;
+            for (int64_t row = first; row < end; row++)
+                sum += args->x[row * args->width + column];
+            for (int64_t row = first; row < end; row++)
+                args->out[row * args->width + column] = (float)(sum / (double)(end - first));
+        }
+    }
+}

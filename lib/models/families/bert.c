@@ -67,20 +67,6 @@ static void refuse_unbuilt(config_reader *reader, const json_t *json) {
         config_refuse(reader, "position_embedding_type", "\"%s\" is not supported; absolute positions are", positions);
 }
 
-/* -1 for none. */
-static int32_t read_padding_id(config_reader *reader, const model_architecture *config, int32_t fallback) {
-    const json_t *given = json_object_get(config->json, "pad_token_id");
-    const int64_t id = given ? json_integer_value(given) : fallback;
-    if (!given) /* so that an export names no other */
-        json_object_set_new(config->json, "pad_token_id", json_integer(fallback));
-    if (json_is_null(given))
-        return -1;
-    if ((!given || json_is_integer(given)) && id >= -config->vocabulary && id < config->vocabulary)
-        return (int32_t)(id < 0 ? id + config->vocabulary : id);
-    config_refuse(reader, "pad_token_id", "must be an id in the vocabulary of %" PRId64, config->vocabulary);
-    return -1;
-}
-
 /* Completes an architecture whose sizes are read. The result lacks the names, the activation and the dropout rates. */
 static bert_shape *read_common(config_reader *reader, model_architecture *config, const char *heads_key,
                                int32_t padding_id) {
@@ -95,7 +81,7 @@ static bert_shape *read_common(config_reader *reader, model_architecture *config
     config->buffer_suffixes[0] = "embeddings.position_ids";
     config->buffer_suffixes[1] = "embeddings.token_type_ids";
     bert_shape *s = NEW(bert_shape);
-    s->padding_id = read_padding_id(reader, config, padding_id);
+    s->padding_id = encoder_read_padding_id(reader, config, padding_id);
     s->layer = (encoder_options){
         .norm = {NORM_LAYER, 1e-12F},
         .attention = {.layout = {.heads = config->heads,

@@ -35,6 +35,7 @@
     F(distilbert) \
     F(roberta) \
     F(xlm_roberta) \
+    F(modernbert) \
     F(resnet) \
     F(timm_wrapper) \
     F(vit)

@@ -55,3 +55,16 @@ void encoder_declare_final_norm(model *self, const char *name, norm_options opti
     *norm = norm_declare(&in, name, self->architecture->width, options);
     PUSH(&self->blocks, (block){final_norm_forward, norm, .groups = {in.group}});
 }
+
+int32_t encoder_read_padding_id(config_reader *reader, const model_architecture *config, int32_t fallback) {
+    const json_t *given = json_object_get(config->json, "pad_token_id");
+    const int64_t id = given ? json_integer_value(given) : fallback;
+    if (!given) /* so that an export names no other */
+        json_object_set_new(config->json, "pad_token_id", json_integer(fallback));
+    if (json_is_null(given))
+        return -1;
+    if ((!given || json_is_integer(given)) && id >= -config->vocabulary && id < config->vocabulary)
+        return (int32_t)(id < 0 ? id + config->vocabulary : id);
+    config_refuse(reader, "pad_token_id", "must be an id in the vocabulary of %" PRId64, config->vocabulary);
+    return -1;
+}

@@ -21,3 +21,6 @@ typedef struct {
 void encoder_declare(model *self, const char *stack, int64_t index, const encoder_options *options);
 /* Pushes the block of the norm that follows layers with `norm_first`. `name` is its full one. */
 void encoder_declare_final_norm(model *self, const char *name, norm_options options);
+
+/* The config's pad_token_id, once the vocabulary is read; -1 for none. */
+int32_t encoder_read_padding_id(config_reader *reader, const model_architecture *config, int32_t fallback);

@@ -31,6 +31,10 @@ gate_kind mlp_read_kind(config_reader *reader, const json_t *json, const char *k
 
 tensor *mlp_apply(tape *t, const mlp_layer *layer, tensor *x, tensor *residual) {
     tensor *hidden = op_gate(t, consume(op_linear(t, x, &layer->up, NULL)), layer->kind);
+    dropout_site dropout = layer->hidden_dropout;
+    dropout.on_targets = layer->down.on_targets;
+    if (tape_mask(t, dropout).rate > 0)
+        hidden = op_dropout(t, consume(hidden), dropout, NULL);
     return op_linear_dropout(t, consume(hidden), &layer->down, layer->output_dropout, residual);
 }
 
@@ -39,6 +43,8 @@ void mlp_declare(const scope *in, mlp_layer *layer, const mlp_options *options) 
     const int64_t inputs = gate_inputs(options->kind);
     CHECK(inputs == 2 ? !options->transposed : !options->gate);
     layer->kind = options->kind;
+    layer->hidden_dropout = declare_dropout(in, options->up, options->hidden_dropout);
+    layer->hidden_dropout.first_column = (uint32_t)rank_first(in->model->parameters.place, hidden);
     layer->output_dropout = declare_dropout(in, options->down, options->output_dropout);
     layer->up.transposed = layer->down.transposed = options->transposed;
     declare_linear(in, &layer->up, inputs == 2 && !options->gate ? SHARE_HALVES : SHARE_OUTPUTS, width, options->bias,

@@ -11,15 +11,16 @@ typedef struct {
     const char *up, *down;
     int64_t hidden_width;
     bool bias;
-    bool transposed;   /* the files' matrices are [in, out] */
-    float output_gain; /* of the random weights of `down` */
+    bool transposed;      /* the files' matrices are [in, out] */
+    float output_gain;    /* of the random weights of `down` */
+    float hidden_dropout; /* of the input of `down` */
     float output_dropout;
 } mlp_options;
 
 typedef struct {
     gate_kind kind;
     linear_layer up, down; /* `up` also holds the gate's projection */
-    dropout_site output_dropout;
+    dropout_site hidden_dropout, output_dropout;
 } mlp_layer;
 
 /* The kind for the activation that a config names under `key`, as transformers names them. With `gated`, it is the kind

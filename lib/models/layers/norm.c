@@ -3,7 +3,8 @@
 static norm_layer declare(const scope *in, const char *name, int64_t width, norm_options options,
                           parameter_split split) {
     parameter_store *store = &in->model->parameters;
-    norm_layer layer = {.epsilon = options.epsilon, .offset = options.kind == NORM_OFFSET};
+    norm_layer layer = {
+        .epsilon = options.epsilon, .offset = options.kind == NORM_OFFSET, .centred = options.kind == NORM_CENTRED};
     layer.weight = parameters_add_split(store, in->group, 0, split);
     parameters_add_view(store, layer.weight, width, layer.offset ? INIT_ZEROS : INIT_ONES, "%s%s.weight", in->prefix,
                         name);

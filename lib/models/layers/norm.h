@@ -5,8 +5,9 @@
 
 typedef enum {
     NORM_RMS,
-    NORM_LAYER,  /* with a bias */
-    NORM_OFFSET, /* RMSNorm times 1 + the weight, which starts at 0 */
+    NORM_LAYER,   /* with a bias */
+    NORM_CENTRED, /* LayerNorm without one */
+    NORM_OFFSET,  /* RMSNorm times 1 + the weight, which starts at 0 */
 } norm_kind;
 
 typedef struct {

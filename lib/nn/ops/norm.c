@@ -26,7 +26,7 @@ static norm_shape part_shape(const norm_part *part, const tensor *x) {
                         .groups = part->groups,
                         .width = part->width,
                         .stride = x->width,
-                        .centred = part->layer->bias != NULL,
+                        .centred = part->layer->bias || part->layer->centred,
                         .offset = part->layer->offset};
 }
 

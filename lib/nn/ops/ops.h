@@ -38,11 +38,12 @@ static inline bool linear_splits_outputs(const linear_layer *layer) {
     return layer->weight->split.axis == (layer->transposed ? SPLIT_COLUMNS : SPLIT_ROWS);
 }
 
-/* LayerNorm if it has a bias, else RMSNorm. */
+/* LayerNorm if it has a bias or is `centred`, else RMSNorm. */
 typedef struct {
     parameter *weight, *bias; /* RMSNorm needs no weight */
     float epsilon;
     bool offset; /* it multiplies by 1 + weight */
+    bool centred;
 } norm_layer;
 
 /* RoPE's cosines and sines, each table as rope_args has it. Zeroed, there is no RoPE. */
@@ -65,6 +66,8 @@ tensor *op_add_embedding(tape *t, tensor *x, const parameter *table, const row_i
 tensor *op_pick_targets(tape *t, tensor *x);
 /* The way back, with zeros for the other tokens. */
 tensor *op_place_targets(tape *t, tensor *x);
+/* Each token's row becomes the mean of its record's rows. */
+tensor *op_record_mean(tape *t, tensor *x);
 
 /* Element by element, on tensors of one shape. */
 tensor *op_add(tape *t, tensor *a, tensor *b);

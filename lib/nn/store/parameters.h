@@ -154,6 +154,7 @@ typedef struct {
     bool is_counter; /* it is [], and files may lack it */
     view_init init;
     float gain;
+    float cutoff;       /* if not 0, INIT_NORMAL draws again until it is within this many deviations */
     int64_t zeroed_row; /* of a padding token in the whole tensor, or -1 */
     int64_t whole_rows;
     rank_piece piece;

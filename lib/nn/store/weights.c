@@ -9,6 +9,12 @@ static float sinusoid(int64_t position, int64_t column, int64_t width) {
     return (float)(column % 2 ? cos(angle) : sin(angle));
 }
 
+static void truncate_normals(uint64_t key, int64_t first, int64_t count, float deviation, float cutoff, float *values) {
+    for (int64_t i = 0; i < count; i++)
+        for (uint64_t attempt = 0; fabsf(values[i]) > cutoff * deviation; attempt++)
+            random_normals(random_bits(~key, attempt), first + i, 1, deviation, values + i);
+}
+
 /* Elements [first, first + count) of the whole tensor. */
 static void randomize_run(const tensor_view *view, uint64_t key, float deviation, int64_t first, int64_t count,
                           float *out) {
@@ -28,6 +34,8 @@ static void randomize_run(const tensor_view *view, uint64_t key, float deviation
     else
         for (int64_t i = 0; i < count; i++)
             out[i] = view->init == INIT_ONES ? 1.0F : 0.0F;
+    if (view->init == INIT_NORMAL && view->cutoff > 0)
+        truncate_normals(key, first, count, deviation * view->gain, view->cutoff, out);
     int64_t zeroed = view->zeroed_row * columns;
     for (int64_t i = MAX(zeroed, first); i < MIN(zeroed + columns, first + count); i++)
         out[i - first] = 0;
