@@ -1,5 +1,7 @@
 """Tunes a model on GSM8K with LoRA in gradpipe and in peft, from the same adapter, rows and settings, and compares
-their held-out losses. Then it asks the model that gradpipe tuned some questions that it has not seen."""
+their held-out losses. Then it asks the model that gradpipe tuned some questions that it has not seen.
+
+After that, or alone with --only banking77, it trains a classifier with the default settings and gives its accuracy."""
 
 import argparse
 import json
@@ -14,6 +16,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+import banking77_quality
 import gsm8k
 from torch_train import padded
 
@@ -73,6 +76,8 @@ def ask(program: Path, folder: Path, records: list[dict[str, str]], tokens: int)
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--build", type=Path, default=Path(__file__).resolve().parent.parent / "build")
+    parser.add_argument("--only", choices=["gsm8k", "banking77"])
+    banking77_quality.add_options(parser)
     gsm8k.add_options(parser)
     parser.add_argument("--test", type=Path, default=gsm8k.FOLDER / "gsm8k-test.jsonl")
     parser.add_argument("--steps", type=int, default=40, help=f"of {BATCH} records")
@@ -83,7 +88,7 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if min(arguments.steps, arguments.held_out) < 1:
         parser.error("--steps and --held-out are at least 1")
-    if not arguments.test.exists():
+    if arguments.only != "banking77" and not arguments.test.exists():
         parser.error(f"{arguments.test} is not here; --test names it")
     return arguments
 
@@ -119,12 +124,15 @@ def compare(arguments: argparse.Namespace, base: Path, records: Path, scratch: P
 
 def main() -> None:
     arguments = parse_arguments()
-    try:
-        base, records = gsm8k.find(arguments.model, arguments.records)
-    except gsm8k.Missing as cause:
-        sys.exit(str(cause))
     with tempfile.TemporaryDirectory() as scratch:
-        compare(arguments, base, records, Path(scratch))
+        if arguments.only != "banking77":
+            try:
+                base, records = gsm8k.find(arguments.model, arguments.records)
+            except gsm8k.Missing as cause:
+                sys.exit(str(cause))
+            compare(arguments, base, records, Path(scratch))
+        if arguments.only != "gsm8k":
+            banking77_quality.report(arguments, Path(scratch))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import averaging
+import banking77
 import decoding
 import growth
 import gsm8k
@@ -186,10 +187,11 @@ def report_start(build: Path, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=HERE.parent / "build")
-    others = ["averaging", "decoding", "growth", "gsm8k", "matmul", "recovery", "tokenizing"]
+    others = ["averaging", "banking77", "decoding", "growth", "gsm8k", "matmul", "recovery", "tokenizing"]
     parser.add_argument("--only", choices=[*WORKS, *images.WORKS, *others])
     parser.add_argument("--turns", type=int, help="instead of each work's own number")
     gsm8k.add_options(parser)
+    banking77.add_options(parser)
     arguments = parser.parse_args()
     print(f"{CORES} cores, with a measured FMA peak of {measure_peak(arguments.build):.0f} GFLOP/s")
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
@@ -214,6 +216,8 @@ def main() -> None:
             recovery.report_restarts(start)
             recovery.report_checkpoints(start, folders[1], endless_run(work), work.config)
             recovery.report_resuming(*folders)
+        if arguments.only in (None, "banking77"):
+            banking77.race(partial(start_gradpipe, *folders), arguments, folders[1])
         if arguments.only in (None, "gsm8k"):
             try:
                 model, records = gsm8k.find(arguments.model, arguments.records)

@@ -13,6 +13,13 @@ static double lora_factor(const adapter_settings *lora) {
     return fmin(1, sqrt(16 / alpha));
 }
 
+/* The customary rates fall with the depth as well as the width: 1e-4 for DistilBERT, 5e-5 for a base model of 12
+ * layers, and 2e-5 for a large one, which diverges at much more. LoRA takes ten times as much. */
+static double trained_encoder_rate(const trainer *self) {
+    const double full = 0.46 / (double)(self->architecture.width * MAX(self->architecture.layers, 1));
+    return self->adapter.kind == ADAPTER_NONE ? fmin(3e-4, full) : fmin(1e-3, 10 * full) * lora_factor(&self->adapter);
+}
+
 static double adamw_rate(const trainer *self) {
     const model_tuning *tuning = &self->tuning;
     const bool is_pretrained = self->source.base.has_weights;
@@ -21,6 +28,8 @@ static double adamw_rate(const trainer *self) {
     /* A prompt's rows start at a deviation of 1, but a head or a layer's rows would not bear such a rate. */
     if (adapter_prompt_rows(&self->adapter))
         return tuning->classes ? 3e-3 : self->adapter.kind == ADAPTER_PROMPT ? 0.3 : 1e-2;
+    if (self->architecture.is_encoder && is_pretrained)
+        return trained_encoder_rate(self);
     const double width = (double)self->architecture.width;
     if (self->adapter.kind == ADAPTER_NONE)
         return is_pretrained ? fmin(1e-4, 0.1 / width) : fmin(3e-3, 0.5 / width);
