@@ -90,13 +90,14 @@ static void restart(supervisor *self, process *ended, const error *cause, double
         recovery_roll_back(self, delay_seconds);
 }
 
-/* The run has used up its restarts, but the trainers' last step needs a checkpointer. It gets one more start. */
+/* The run has used up its restarts, but the trainers' last step needs a checkpointer, and its records a logger. Either
+ * gets one more start. */
 static bool restart_for_last_save(supervisor *self, const process *ended, const error *cause) {
-    if (self->gives_up || !self->going || self->deadline != 0 || self->swap.phase != SWAP_NONE ||
-        !stage_takes_snapshots(ended->owner) || !wiring_restarts_in_place(&self->wires, ended->owner) ||
+    if (self->gives_up_after || !self->going || self->deadline != 0 || self->swap.phase != SWAP_NONE ||
+        !stage_writes_the_run(ended->owner) || !wiring_restarts_in_place(&self->wires, ended->owner) ||
         hosts_follows(self) || hosts_depend_on(self, ended->owner))
         return false;
-    self->gives_up = true;
+    self->gives_up_after = ended->owner;
     *self->err = *cause;
     restart_in_place(self, ended->owner, 0);
     return true;
@@ -218,7 +219,7 @@ void recovery_attend(supervisor *self) {
         error err;
         if (recovery_are_ready(self, owner, ROLE_REPLACEMENT)) {
             recovery_put_in(self, owner, ROLE_REPLACEMENT);
-            if (self->gives_up && stage_takes_snapshots(owner)) {
+            if (self->gives_up_after == owner) {
                 err = *self->err;
                 supervisor_fail(self, &err);
                 return;

@@ -89,7 +89,7 @@ typedef struct {
     double work_time;            /* when any process last did more than wait */
     double probe_time;
     rescue_state rescue;
-    bool gives_up; /* for the cause in `err`, once a new checkpointer has taken the last save */
+    const pipeline_stage *gives_up_after; /* the run fails for the cause in `err` once this stage is back */
 
     int listener;
     VECTOR(client *) clients;

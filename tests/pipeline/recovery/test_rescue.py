@@ -86,6 +86,7 @@ def test_a_source_that_fails_costs_no_step(tmp_path):
         ("averager", {}),
         ("trainer.1", {}),
         ("checkpointer", {}),
+        pytest.param("logger", {}, marks=long),
         pytest.param("second", {}, marks=long),
         pytest.param("loader", SHARDED, marks=long),
     ],
