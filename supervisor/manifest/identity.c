@@ -98,8 +98,28 @@ static void print_kept_keys(const pipeline *line, bool needs_length, buffer *adv
     }
 }
 
-/* A branch needs a checkpoint, weights that keep their meaning, and steps that are left to take. */
+/* The loader refuses such a branch, which could validate on records that its parent trained on. */
+static bool holds_out_other_records(const pipeline *line, const json_t *saved, bool complete) {
+    const pipeline_stage *loader = pipeline_find(line, "loader");
+    if (!loader || !manifest_value(&line->manifest, "loader", "split"))
+        return false;
+    bool differs = false;
+    const json_t *declared;
+    EACH_DECLARED (declared, loader) {
+        const char *name = json_get_text(declared, "name");
+        if (!has_changed(loader, declared, saved, complete))
+            continue;
+        if (text_equal(name, "split_seed"))
+            return false;
+        differs |= text_equal(name, "data") || text_equal(name, "split") || text_equal(name, "stratify");
+    }
+    return differs;
+}
+
+/* A branch needs a checkpoint, weights that keep their meaning, its parent's split, and steps that are left to take. */
 static void advise_branch(const pipeline *line, const json_t *saved, bool complete, buffer *advice) {
+    if (holds_out_other_records(line, saved, complete))
+        return;
     const json_t *declared;
     EACH (owner, &line->stages)
         EACH_DECLARED (declared, owner)

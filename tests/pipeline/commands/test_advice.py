@@ -51,7 +51,11 @@ def slow(*values):
         slow({}, "trainer.optimizer=sgd", "resume afresh branch"),
         slow({}, "trainer.precision=bf16", "resume afresh branch"),
         slow({}, "run.seed=1", "resume afresh branch"),
-        slow({}, "loader.split=80/20", "resume afresh branch"),
+        slow({}, "loader.split=80/20", "resume afresh"),
+        slow({}, "loader.split=80/20 loader.split_seed=7", "resume afresh branch"),
+        slow({"loader__split": "80/20"}, "loader.split=", "resume afresh branch"),
+        slow({"loader__split": "80/20"}, "run.seed=1", "resume afresh branch"),
+        slow({"loader__split": "80/20"}, f"loader.data={ROOT}/share/text/stories.txt", "resume afresh"),
         slow({}, f"loader.data={ROOT}/share/text/stories.txt", "resume afresh branch"),
     ],
 )

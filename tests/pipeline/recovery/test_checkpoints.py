@@ -284,8 +284,9 @@ def test_a_greater_length_continues_a_finished_run(tmp_path):
 def test_a_resume_with_other_settings_is_refused(tmp_path, change, length):
     run = Run(tmp_path).run()
     before = {name: content for name, content in contents(run.folder).items() if name.parts[0] != "logs"}
+    way_on = "start afresh" if "split" in change else "run.from="
     for command in ("run", "check"):
-        refused(command, run.manifest, change, length, naming=[change.partition("=")[0], "run.from="])
+        refused(command, run.manifest, change, length, naming=[change.partition("=")[0], way_on])
     assert {name: content for name, content in contents(run.folder).items() if name in before} == before
 
 
