@@ -80,6 +80,7 @@ typedef struct {
     json_t *facts;          /* the messages, by name */
     json_t *saved_identity; /* of the checkpoint that it resumes */
     json_t *pins;           /* that the stages have reported */
+    const pipeline_stage *gives_up_after; /* the run fails for the cause in `err` once this stage is back */
     bool going;
     bool rolling_back;
     bool concluded;              /* the work is done, and no death can undo it */
@@ -89,7 +90,6 @@ typedef struct {
     double work_time;            /* when any process last did more than wait */
     double probe_time;
     rescue_state rescue;
-    const pipeline_stage *gives_up_after; /* the run fails for the cause in `err` once this stage is back */
 
     int listener;
     VECTOR(client *) clients;
