@@ -1,6 +1,6 @@
 #include "batch_builder.h"
 
-#include "stages/loader/records/token_marks.h"
+#include "text/tokenizer/token_marks.h"
 
 int64_t batch_builder_bytes(int64_t rows, row_shape shape) {
     return (rows * (2 * shape.longest_row + 5 * shape.most_records + 1) + 2) * (int64_t)sizeof(int32_t);

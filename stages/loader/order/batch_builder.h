@@ -36,6 +36,6 @@ typedef struct {
 } record_origin;
 
 /* Makes a record of the `length` ids and labels that have been written at `token_count`. Its first token is no target,
- * nor is any if it has a class; its labels are then the marks of records/token_marks.h. */
+ * nor is any if it has a class; its labels are then the marks of text/tokenizer/token_marks.h. */
 void batch_builder_end_record(batch_builder *batch, int64_t length, record_origin origin);
 void batch_builder_end_row(batch_builder *batch);

@@ -4,7 +4,7 @@
 
 #include "base/pulse.h"
 #include "base/random.h"
-#include "stages/loader/records/token_marks.h"
+#include "text/tokenizer/token_marks.h"
 
 row_selection selection_of_all(const corpus *data) {
     return (row_selection){.end_place = data->records, .end_token = data->tokens};
@@ -186,15 +186,13 @@ int64_t row_set_first_record(const row_set *set, int64_t row) {
 static bool cut_classified(const corpus *data, int64_t start, int64_t end, int64_t length, batch_builder *batch,
                            error *err) {
     int32_t *ids = batch->input_ids + batch->token_count, *labels = batch->labels + batch->token_count;
-    const int64_t closing = batch->ending.closing_count, whole = end - start;
+    const int64_t whole = end - start;
     int32_t *all = NEW_ARRAY(int32_t, 2 * whole), *all_labels = all + whole;
     const bool ok = corpus_read(data, start, whole, all, all_labels, err);
-    if (ok && token_marks_cut(all, all_labels, whole, length)) {
+    if (ok) {
+        token_marks_cut(all, all_labels, whole, length, batch->ending.closing_count);
         memcpy(ids, all, (size_t)length * sizeof *ids);
         memcpy(labels, all_labels, (size_t)length * sizeof *ids);
-    } else if (ok && closing < length) {
-        memcpy(ids + length - closing, all + whole - closing, (size_t)closing * sizeof *ids);
-        memcpy(labels + length - closing, all_labels + whole - closing, (size_t)closing * sizeof *ids);
     }
     free(all);
     return ok;

@@ -30,7 +30,7 @@ typedef struct {
 } parse_rules;
 
 typedef struct {
-    token_list ids, labels;        /* a classifier's labels are as records/token_marks.h has them */
+    token_list ids, labels;        /* a classifier's labels are the marks of text/tokenizer/token_marks.h */
     VECTOR(corpus_record) records; /* those that start here; `start` counts from this piece's first token */
     json_t *bad_records;           /* [{line, cause}] that were skipped, or NULL */
     json_t *split_marks;           /* as records/split_marks.h has them, or NULL */

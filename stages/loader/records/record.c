@@ -2,7 +2,7 @@
 
 #include "label_values.h"
 #include "split_marks.h"
-#include "token_marks.h"
+#include "text/tokenizer/token_marks.h"
 #include "wire/batch.h"
 
 void record_begin(parser *p, int64_t line) {
@@ -255,24 +255,6 @@ static bool add_types(const parser *p, field types, size_t start, error *err) {
     return true;
 }
 
-/* Ids of several types are a pair. A cut spares the tokens with which the tokenizer opens and closes a text. */
-static void mark_typed_pair(const parser *p, size_t start) {
-    const tokenizer *words = p->rules->tokenizer;
-    const token_list *closing = words ? tokenizer_closing_ids(words) : &(token_list){0};
-    const int32_t *ids = p->out->ids.items + start;
-    int32_t *labels = p->out->labels.items + start;
-    const size_t count = p->out->ids.count - start;
-    if (memcmp(ids, labels, count * sizeof *ids) == 0)
-        return;
-    for (size_t i = 0; i < count; i++) {
-        const int32_t type = token_marked_type(ids[i], labels[i]);
-        const bool ends = i + 1 == count || token_marked_type(ids[i + 1], labels[i + 1]) != type;
-        const bool is_special = (!i && words && ids[i] == tokenizer_begin_id(words)) ||
-                                (ends && closing->count && ids[i] == closing->items[closing->count - 1]);
-        labels[i] = token_marked(ids[i], type, is_special ? TOKEN_SPECIAL : type ? TOKEN_OF_SECOND : TOKEN_OF_FIRST);
-    }
-}
-
 bool record_find_first_target(const parser *p) {
     const token_list *labels = &p->out->labels;
     corpus_record *record = open_record(p);
@@ -310,8 +292,9 @@ static bool add_id_fields(parser *p, const json_t *record, const record_fields *
         (!classifies && !mask_targets(out, record, start, account, err)) || !drop_padding(out, padding, start, err) ||
         !record_settle(p, account, record, fields, (text_slice){0}, NULL, err))
         return false;
-    if (types.value)
-        mark_typed_pair(p, start);
+    if (types.value && token_marks_find_pair(p->rules->tokenizer, out->ids.items + start, out->labels.items + start,
+                                             out->ids.count - start))
+        out->named_fields |= FOUND_PAIR;
     record_find_first_target(p);
     out->has_whole_records = true;
     return true;

@@ -4,7 +4,7 @@
 #include "stages/loader/cache/ingested.h"
 #include "stages/loader/file_formats/file_format.h"
 #include "stages/loader/records/split_marks.h"
-#include "stages/loader/records/token_marks.h"
+#include "text/tokenizer/token_marks.h"
 
 enum { MOST_UNUSABLE_IN_A_ROW = 100000, LINES_AT_A_TIME = 1024 };
 
@@ -96,12 +96,8 @@ static bool fit_record(source_rows *self, open_record record, size_t *kept, erro
                         self->line, rules.seq_len, *kept);
     note(self, fates[fate], false);
     int32_t *ids = self->record.ids.items + record.start, *labels = self->record.labels.items + record.start;
-    const size_t closing = (size_t)self->closing_count, length = record.end - record.start;
-    if (rules.classifies && !token_marks_cut(ids, labels, (int64_t)length, rules.seq_len) &&
-        closing < (size_t)rules.seq_len) {
-        memmove(ids + rules.seq_len - closing, ids + length - closing, closing * sizeof *ids);
-        memmove(labels + rules.seq_len - closing, labels + length - closing, closing * sizeof *ids);
-    }
+    if (rules.classifies)
+        token_marks_cut(ids, labels, (int64_t)(record.end - record.start), rules.seq_len, self->closing_count);
     *kept = fate == RECORD_TRUNCATED ? (size_t)rules.seq_len : 0;
     return true;
 }

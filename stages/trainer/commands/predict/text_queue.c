@@ -1,5 +1,7 @@
 #include "text_queue.h"
 
+#include "text/tokenizer/token_marks.h"
+
 enum { USUAL_TEXT_TOKENS = 2048, MOST_WAITING = 1 << 16 };
 
 void text_queue_flush(text_queue *self) {
@@ -50,17 +52,21 @@ static bool make_room(text_queue *self, int64_t count, error *err) {
     return inference_make_room(asked, count, err);
 }
 
+static bool check_types(const text_queue *self, error *err) {
+    const int64_t types = self->session->model.architecture.token_types;
+    EACH (type, &self->row.types)
+        if (types > 1 && *type >= types)
+            return fail(err, ERR_INPUT, "the text has the token type %d, and the model has %" PRId64, *type, types);
+    return true;
+}
+
 static bool add_row(text_queue *self, error *err) {
     token_row *row = &self->row;
-    const int64_t types = self->session->model.architecture.token_types;
     if (!row->ids.count)
         return fail(err, ERR_INPUT, "the text is empty");
     drop_padding(&self->session->model, &row->ids);
     if (!session_check_ids(self->session, &row->ids, err))
         return false;
-    EACH (type, &row->types)
-        if (types > 1 && *type >= types)
-            return fail(err, ERR_INPUT, "the text has the token type %d, and the model has %" PRId64, *type, types);
     if ((self->has_failed = !make_room(self, (int64_t)row->ids.count, err)))
         return false;
     self->cut += row->dropped > 0;
@@ -81,7 +87,8 @@ bool text_queue_add(text_queue *self, text_slice first, text_slice second, error
         return fail(err, ERR_INPUT, "the text is empty");
     const char *side = json_string_value(tokenizer_setting(self->session->tokenizer, "truncation_side"));
     const token_limit limit = {(size_t)self->most_tokens, .keeps_end = text_equal(side, "left")};
-    return token_encode_row(self->session->encoder, first, second, limit, &self->row, err) && add_row(self, err);
+    return token_encode_row(self->session->encoder, first, second, limit, &self->row, err) && check_types(self, err) &&
+           add_row(self, err);
 }
 
 static bool is_id(const json_t *value) {
@@ -89,20 +96,36 @@ static bool is_id(const json_t *value) {
     return json_is_number(value) && id >= 0 && id <= INT32_MAX && id == (int32_t)id;
 }
 
-/* A cut keeps the ids that close the text, as in training. */
+/* As in training, where a model without token types sees no pair in ids. The types become marks for the while. */
+static void cut_ids(text_queue *self) {
+    const tokenizer *words = self->session->tokenizer;
+    const bool has_types = self->session->model.architecture.token_types > 1;
+    token_row *row = &self->row;
+    int32_t *ids = row->ids.items, *marks = row->types.items;
+    for (size_t i = 0; i < row->ids.count; i++)
+        marks[i] = token_marked(ids[i], has_types ? marks[i] : 0, TOKEN_SPECIAL);
+    token_marks_find_pair(words, ids, marks, row->ids.count);
+    token_marks_cut(ids, marks, (int64_t)row->ids.count, self->most_tokens,
+                    (int64_t)tokenizer_closing_ids(words)->count);
+    row->dropped = row->ids.count - (size_t)self->most_tokens;
+    row->ids.count = row->types.count = (size_t)self->most_tokens;
+    for (size_t i = 0; i < row->ids.count; i++)
+        marks[i] = token_marked_type(ids[i], marks[i]);
+}
+
 bool text_queue_add_ids(text_queue *self, const json_t *ids, const json_t *types, error *err) {
     token_row *row = &self->row;
-    const size_t count = json_array_size(ids), kept = MIN(count, (size_t)self->most_tokens),
-                 closing = MIN(tokenizer_closing_ids(self->session->tokenizer)->count, kept);
-    row->ids.count = row->types.count = 0;
-    row->dropped = count - kept;
-    for (size_t place = 0; place < kept; place++) {
-        const size_t i = place < kept - closing ? place : place + row->dropped;
+    row->ids.count = row->types.count = row->dropped = 0;
+    for (size_t i = 0; i < json_array_size(ids); i++) {
         if (!is_id(json_array_get(ids, i)) || (types && !is_id(json_array_get(types, i))))
             return fail(err, ERR_INPUT, "token %zu has an id or a type that is no whole number from 0", i);
         PUSH(&row->ids, (int32_t)json_number_value(json_array_get(ids, i)));
         PUSH(&row->types, (int32_t)json_number_value(json_array_get(types, i)));
     }
+    if (!check_types(self, err))
+        return false;
+    if ((int64_t)row->ids.count > self->most_tokens)
+        cut_ids(self);
     return add_row(self, err);
 }
 
