@@ -29,18 +29,17 @@ static void add_share(buffer *out, int width, const json_t *entry, const char *k
 }
 
 static int lowest_f1_first(const void *a, const void *b) {
-    const json_t *x = *(json_t *const *)a, *y = *(json_t *const *)b;
-    static const struct {
-        const char *key;
-        int sign;
-    } keys[] = {{"f1", 1}, {"support", -1}, {"id", 1}};
-    for (size_t i = 0; i < COUNT(keys); i++) {
-        const double p = json_number_value(json_object_get(x, keys[i].key)),
-                     q = json_number_value(json_object_get(y, keys[i].key));
-        if (p != q)
-            return p < q ? -keys[i].sign : keys[i].sign;
-    }
-    return 0;
+    const scored_class *x = a, *y = b;
+    if (x->f1 != y->f1)
+        return x->f1 < y->f1 ? -1 : 1;
+    if (x->support != y->support)
+        return x->support > y->support ? -1 : 1;
+    return (x->index > y->index) - (x->index < y->index);
+}
+
+void scores_sort_lowest_f1_first(scored_class *classes, size_t count) {
+    if (count)
+        qsort(classes, count, sizeof *classes, lowest_f1_first);
 }
 
 static bool is_sorted(const json_t *record, size_t most_in_order) {
@@ -49,17 +48,21 @@ static bool is_sorted(const json_t *record, size_t most_in_order) {
 
 json_t *scores_sorted_classes(const json_t *record, size_t most_in_order) {
     const bool sorts = is_sorted(record, most_in_order);
-    VECTOR(json_t *) entries = {0};
+    const json_t *entries = json_object_get(record, "per_class");
+    VECTOR(scored_class) shown = {0};
     size_t index;
     json_t *entry, *list = json_array();
-    json_array_foreach (json_object_get(record, "per_class"), index, entry)
-        if (!sorts || json_get_integer(entry, "support", 0) > 0)
-            PUSH(&entries, entry);
-    if (sorts && entries.count)
-        qsort((void *)entries.items, entries.count, sizeof(json_t *), lowest_f1_first);
-    EACH (each, &entries)
-        json_array_append(list, *each);
-    free((void *)entries.items);
+    json_array_foreach (entries, index, entry) {
+        const scored_class scored = {json_number_value(json_object_get(entry, "f1")),
+                                     (double)json_get_integer(entry, "support", 0), index};
+        if (!sorts || scored.support > 0)
+            PUSH(&shown, scored);
+    }
+    if (sorts)
+        scores_sort_lowest_f1_first(shown.items, shown.count);
+    EACH (each, &shown)
+        json_array_append(list, json_array_get(entries, each->index));
+    free(shown.items);
     return list;
 }
 

@@ -19,6 +19,14 @@ void scores_text_add(buffer *out, const json_t *record, const scores_extent *ext
 /* What one entry of `mistakes` got wrong, in words. */
 void scores_text_add_mistake(buffer *out, const json_t *mistake, size_t name_bytes);
 
+typedef struct {
+    double f1, support;
+    size_t index; /* in the caller's list */
+} scored_class;
+
+/* Among equals, the class with more records comes first, and then the one with the lower index. */
+void scores_sort_lowest_f1_first(scored_class *classes, size_t count);
+
 /* The entries of `per_class` to show, as a new list: all in order if there are at most `most_in_order`, and otherwise
  * those that have records, with the lowest F1 first. */
 json_t *scores_sorted_classes(const json_t *record, size_t most_in_order);

@@ -11,7 +11,7 @@
 static json_t *evaluate(trainer *t, data_split split) {
     int64_t batches = t->held_out_batches[split], step = t->state.run.step;
     step_summary own = tasks_new_summary(&t->tasks);
-    scores *scored = scores_new(&t->tuning, t->tasks.files);
+    scores *scored = scores_new(&t->tuning, t->tasks.files, layout_replica_in_run(&t->layout).rank);
     feed_start_held_out(&t->feed, split, batches);
     for (int64_t number = 0; number < batches; number++) {
         stage_progress(t->stage, step, "evaluating batch %" PRId64 " of %" PRId64, number + 1, batches);

@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "formats/run/scores_text.h"
 
 enum { NAME_BYTES = 200, FIGURES_A_ROUND = 1 << 14 };
 
@@ -38,34 +39,25 @@ double class_f1(const class_counts *of) {
     return share(2 * of->hits, of->support + of->predicted);
 }
 
-static int lowest_f1_first(const void *a, const void *b, void *counts) {
-    const int64_t i = *(const int64_t *)a, j = *(const int64_t *)b;
-    const class_counts *x = (const class_counts *)counts + i, *y = (const class_counts *)counts + j;
-    if (class_f1(x) != class_f1(y))
-        return class_f1(x) < class_f1(y) ? -1 : 1;
-    if (x->support != y->support)
-        return x->support > y->support ? -1 : 1;
-    return (i > j) - (i < j);
-}
-
 json_t *class_table(const json_t *classes, const class_counts *counts) {
     const int64_t count = (int64_t)json_array_size(classes);
-    VECTOR(int64_t) ids = {0};
+    VECTOR(scored_class) listed = {0};
     for (int64_t id = 0; id < count; id++)
         if (count <= MOST_LISTED_CLASSES || counts[id].support + counts[id].predicted > 0)
-            PUSH(&ids, id);
-    if (count > MOST_LISTED_CLASSES && ids.count)
-        qsort_r(ids.items, ids.count, sizeof *ids.items, lowest_f1_first, (void *)counts);
-    ids.count = MIN(ids.count, MOST_LISTED_CLASSES);
+            PUSH(&listed, (scored_class){class_f1(&counts[id]), counts[id].support, (size_t)id});
+    if (count > MOST_LISTED_CLASSES)
+        scores_sort_lowest_f1_first(listed.items, listed.count);
+    listed.count = MIN(listed.count, MOST_LISTED_CLASSES);
     json_t *table = json_array();
-    EACH (id, &ids) {
-        const class_counts *of = &counts[*id];
+    EACH (each, &listed) {
+        const int64_t id = (int64_t)each->index;
+        const class_counts *of = &counts[id];
         json_array_append_new(table,
-                              json_build("{sI so so so so sI}", "id", *id, "class", scorer_class_name(classes, *id),
+                              json_build("{sI so so so so sI}", "id", id, "class", scorer_class_name(classes, id),
                                          "precision", json_figure(share(of->hits, of->predicted)), "recall",
                                          json_figure(share(of->hits, of->support)), "f1", json_figure(class_f1(of)),
                                          "support", (int64_t)of->support));
     }
-    free(ids.items);
+    free(listed.items);
     return table;
 }

@@ -14,11 +14,12 @@ struct scores {
     const scorer *kind;
     void *state;
     const json_t *classes, *files;
+    int64_t replica;
     size_t mistake_count;
     mistake worst[MOST_MISTAKES + 1]; /* the worst first; the last place is for the one that drops out */
 };
 
-scores *scores_new(const model_tuning *tuning, const json_t *files) {
+scores *scores_new(const model_tuning *tuning, const json_t *files, int64_t replica) {
     if (!tuning->classes)
         return NULL;
     scores *self = NEW(scores);
@@ -28,6 +29,7 @@ scores *scores_new(const model_tuning *tuning, const json_t *files) {
     self->state = self->kind->open(tuning->classes);
     self->classes = tuning->classes;
     self->files = files;
+    self->replica = replica;
     return self;
 }
 
@@ -81,11 +83,13 @@ void scores_add(scores *self, const engine *from, const data_batch *batch) {
     }
 }
 
-/* Each travels as a peak: its loss, under the name [FILE, LINE, DETAILS] in JSON. */
+/* Each travels as a peak: its loss, under the name [FILE, LINE, DETAILS, REPLICA, PLACE] in JSON. The last two keep
+ * apart records that share a line and are wrong in the same way. */
 static void pool_mistakes(scores *self, averager_client *averager, int64_t step) {
     json_t *peaks = json_object(), *loss;
     for (const mistake *each = self->worst; each < self->worst + self->mistake_count; each++) {
-        json_t *entry = json_build("[I I O]", each->file, each->line, each->details);
+        json_t *entry = json_build("[I I O I I]", each->file, each->line, each->details, self->replica,
+                                   (int64_t)(each - self->worst));
         buffer name = {0};
         json_append(&name, entry, 0);
         json_object_set_new(peaks, name.items, json_figure(each->loss));
@@ -98,7 +102,7 @@ static void pool_mistakes(scores *self, averager_client *averager, int64_t step)
     json_object_foreach (peaks, name, loss) {
         json_t *entry = json_loads(name, 0, NULL);
         mistake found = {.loss = json_number_value(loss)};
-        if (entry && json_take(entry, &(error){0}, "a mistake", "[I I O]", &found.file, &found.line, &found.details))
+        if (entry && json_take(entry, &(error){0}, "a mistake", "[I I O *]", &found.file, &found.line, &found.details))
             keep(self, found);
         json_decref(entry);
     }

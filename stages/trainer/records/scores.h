@@ -10,8 +10,9 @@
 
 typedef struct scores scores;
 
-/* NULL for a language model, which the other functions then pass over. `files` is the loader's list, or NULL. */
-scores *scores_new(const model_tuning *tuning, const json_t *files);
+/* NULL for a language model, which the other functions then pass over. `files` is the loader's list, or NULL.
+ * `replica` is this trainer's, among those of all hosts. */
+scores *scores_new(const model_tuning *tuning, const json_t *files, int64_t replica);
 void scores_free(scores *self);
 
 /* Takes in the batch that the engine last collected. */

@@ -137,6 +137,13 @@ def test_images_have_the_same_scores(tmp_path):
     assert (mistake["file"], mistake["label"], mistake["predicted"]) == (str(others / "b/moved.png"), "b", "a")
 
 
+def test_mistakes_that_share_a_line_stay_apart(tmp_path):
+    (tmp_path / "valid.json").write_text(json.dumps([{"text": "abcd", "label": ["high", "digit"]}] * 24))
+    settings = {"run__steps": 4, "loader__valid": tmp_path / "valid.json", "trainer__replicas": 2}
+    run = classifier(tmp_path, "multi_label", **settings).run()
+    assert [each["line"] for each in run.records("eval")[-1]["mistakes"]] == [1] * 20
+
+
 def test_a_correlation_needs_labels_that_differ(tmp_path):
     """Far from 0, sums of squares would lose the labels' spread."""
     run = classifier(tmp_path, "regression", run__steps=1).run()
