@@ -270,7 +270,11 @@ static bool read_extras(const char *folder, adapter_settings *out, error *err) {
     out->problem = states_problem                      ? head_problem_of_name(json_get_text(extras, "problem"))
                    : json_array_size(out->classes) > 1 ? HEAD_SINGLE_LABEL /* all that earlier releases trained */
                                                        : HEAD_UNSETTLED;
+    const bool states_texts = json_object_get(extras, HEAD_TEXTS_KEY);
+    out->texts = head_texts_of_name(json_get_text(extras, HEAD_TEXTS_KEY));
     json_decref(extras);
+    if (states_texts && !out->texts)
+        return fail(err, ERR_INPUT, "%s: " HEAD_TEXTS_KEY " must be single, pair or mixed", path.text);
     if (states_problem && !out->problem)
         return fail(err, ERR_INPUT, "%s: problem must be single_label, multi_label or regression", path.text);
     json_array_foreach (out->classes, index, each)

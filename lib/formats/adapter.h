@@ -34,6 +34,7 @@ typedef struct {
     json_t *classes;      /* NULL without a classification head */
     bool lacks_labels;    /* so the classes are only numbered */
     head_problem problem; /* of that head */
+    head_texts texts;     /* that it was trained on */
     bool has_towers;      /* tensors for a wrapped model's, which do not train and are passed on (models/wrapped.h) */
     int64_t base_seed;    /* or -1 */
     figure base_hash;     /* of the weights that it was tuned on (weights_hash.h); empty if it does not say */

@@ -75,6 +75,13 @@ static head_problem read_problem(config_reader *reader, const json_t *json, cons
     return problem;
 }
 
+static head_texts read_texts(config_reader *reader, const json_t *json) {
+    const char *name = config_text(reader, json, HEAD_TEXTS_KEY, NULL);
+    if (name && !head_texts_of_name(name))
+        config_refuse(reader, HEAD_TEXTS_KEY, "\"%s\" is not supported; these are: single, pair, mixed", name);
+    return head_texts_of_name(name);
+}
+
 static model_features find_features(const model *built) {
     model_features has = {.linear_modules = built->modules.count > 0, .batch_norm = built->parameters.tracked != NULL};
     has.carried = built->carried.count ? built->carried.items[0] : NULL;
@@ -156,6 +163,8 @@ bool architecture_read(const char *path, model_architecture *out, error *err) {
         refuse_other_direction(&reader, whole, out);
         out->classes = read_classes(&reader, whole);
         out->problem = read_problem(&reader, whole, out);
+        out->texts = out->classes ? read_texts(&reader, whole) : TEXTS_UNKNOWN;
+        json_object_del(whole, HEAD_TEXTS_KEY);
         json_object_del(whole, CLASSIFIER_KEY);
         json_object_set_new(whole, "architectures",
                             json_build("[s]", out->wrapper ? out->wrapper->architecture : out->family->architecture));

@@ -68,6 +68,7 @@ struct model_architecture {
     void *shape;
     json_t *classes;      /* the labels of the classification head that config.json describes, or NULL */
     head_problem problem; /* of that head */
+    head_texts texts;     /* that it was trained on */
     model_features has;
 };
 

@@ -45,6 +45,7 @@ static bool open_base(const char *typed, bool with_weights, model_source *out, m
     out->base_name = lasting_name(typed, &out->base);
     out->companions = out->base.folder;
     model_source_set_head(out, architecture->classes, architecture->problem);
+    out->texts = architecture->texts;
     return true;
 }
 
@@ -103,6 +104,8 @@ static bool fit_adapter(model_source *source, const model_architecture *architec
         model_source_set_head(source, adapter->classes, adapter->problem);
     else if (adapter->classes && adapter->problem)
         source->problem = adapter->problem;
+    if (adapter->classes)
+        source->texts = adapter->texts;
     return (check_base_adapter(source, adapter, err) &&
             wrapped_fit_adapter(architecture, source->adapter_folder.text, adapter, err) &&
             adapter_check(adapter, architecture, err)) ||
@@ -148,8 +151,9 @@ void model_source_set_head(model_source *source, json_t *classes, head_problem p
 }
 
 model_tuning model_source_tuning(const model_source *source) {
-    return (model_tuning){source->classes, source->classes, source->adapter, .frozen = true,
-                          .problem = source->problem};
+    return (model_tuning){
+        source->classes,       source->classes, source->adapter, .frozen = true, .problem = source->problem,
+        .texts = source->texts};
 }
 
 const char *model_source_generation_folder(const model_source *source) {

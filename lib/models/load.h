@@ -15,6 +15,7 @@ typedef struct {
     adapter_settings adapter; /* as its folder has them; of kind ADAPTER_NONE without one */
     json_t *classes;          /* the labels of the classification head in these files, or NULL */
     head_problem problem;     /* of that head */
+    head_texts texts;         /* that it was trained on */
 } model_source;
 
 /* Reads the architecture, with the settings of the adapter if there is one. `adapter` is NULL, or names an adapter for

@@ -30,6 +30,8 @@ json_t *tuning_export_config(const model_architecture *architecture, const model
     json_object_update_new(config,
                            json_build("{so so ss}", "id2label", names, "label2id", ids, "problem_type",
                                       head_problem_type(tuning->problem ? tuning->problem : HEAD_SINGLE_LABEL)));
+    if (tuning->texts)
+        json_object_set_new(config, HEAD_TEXTS_KEY, json_string(head_texts_name(tuning->texts)));
     const char *classifier = wrapper ? wrapper->classifier : architecture->family->classifier;
     if (classifier) {
         json_object_set_new(config, "architectures", json_build("[s]", classifier));

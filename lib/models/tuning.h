@@ -14,6 +14,7 @@ typedef struct {
     double router_balance; /* the weight of a mixture's balancing loss */
     pixel_rule pixels;     /* how a vision model's input is normalised; see preprocessor.h */
     head_problem problem;  /* of its classification head */
+    head_texts texts;      /* that it learns from */
 } model_tuning;
 
 /* How many logits the head gives. */

@@ -18,3 +18,13 @@ head_problem head_problem_of_type(const char *type);
 static inline bool head_problem_has_values(head_problem problem) {
     return problem == HEAD_MULTI_LABEL || problem == HEAD_REGRESSION;
 }
+
+/* What the records that a head was trained on had: one text each, a pair each, or some of both. The fact `data`,
+ * config.json and gradpipe_adapter.json have it under this key. Token ids without types, and images, leave it unknown.
+ */
+#define HEAD_TEXTS_KEY "text_input"
+typedef enum { TEXTS_UNKNOWN, TEXTS_SINGLE, TEXTS_PAIR, TEXTS_MIXED } head_texts;
+
+/* single, pair or mixed; NULL for TEXTS_UNKNOWN, which is also what NULL and any other name give. */
+const char *head_texts_name(head_texts texts);
+head_texts head_texts_of_name(const char *name);

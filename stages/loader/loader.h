@@ -135,6 +135,8 @@ bool loader_number_labels(const loader *self, data_part *part, error *err);
 void loader_warn(loader *self);
 /* Refuses a run that could not learn the token with which its chats end a turn. */
 bool loader_check_turn_end(const loader *self, error *err);
+/* Whether a classifier's records in the files of that key are pairs. A source is judged by the line last read. */
+head_texts loader_texts(const loader *self, data_split split);
 /* New figures for `gradpipe check`. */
 json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch);
 

@@ -187,6 +187,9 @@ static void publish_data(int64_t steps, int64_t micro_batch) {
         json_object_set_new(fact, "image_size", json_integer(self.framing.size));
     if (self.settings.problem)
         json_object_set_new(fact, "problem", json_text(head_problem_name(self.settings.problem)));
+    const head_texts texts = loader_texts(&self, SPLIT_TRAIN);
+    if (texts)
+        json_object_set_new(fact, HEAD_TEXTS_KEY, json_string(head_texts_name(texts)));
     add_names(fact, "classes", &self.classes.names);
     add_names(fact, "tasks", &self.tasks);
     add_names(fact, "files", &self.files);

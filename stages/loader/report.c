@@ -77,12 +77,20 @@ static void list_ignored_files(const loader *self, json_t *report) {
     json_decref(named);
 }
 
+head_texts loader_texts(const loader *self, data_split split) {
+    int found = self->source && split == SPLIT_TRAIN ? self->source->rows.record.named_fields : 0;
+    EACH (part, &self->parts[split])
+        found |= part->input.named_fields;
+    if (found & FOUND_PAIR)
+        return found & FOUND_SINGLE_TEXT ? TEXTS_MIXED : TEXTS_PAIR;
+    return found & FOUND_SINGLE_TEXT ? TEXTS_SINGLE : TEXTS_UNKNOWN;
+}
+
 static bool has_pairs(const loader *self) {
-    int found = self->source ? self->source->rows.record.named_fields : 0;
+    bool has = false;
     for (data_split split = 0; split < SPLIT_COUNT; split++)
-        EACH (part, &self->parts[split])
-            found |= part->input.named_fields;
-    return found & FOUND_PAIR;
+        has |= loader_texts(self, split) == TEXTS_PAIR || loader_texts(self, split) == TEXTS_MIXED;
+    return has;
 }
 
 json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch) {

@@ -8,8 +8,8 @@
 
 #include "base/words.h"
 #include "output_file.h"
-#include "questions.h"
 #include "record_writer.h"
+#include "requests.h"
 #include "stages/loader/file_formats/file_format.h"
 #include "stages/loader/readers/parquet.h"
 #include "stages/loader/readers/table.h"
@@ -25,36 +25,40 @@ typedef struct {
 } waiting_record;
 
 static struct {
-    const json_t *order; /* the trainer's first message */
+    const json_t *options; /* the trainer's first message */
     const char *input, *out;
     parse_rules rules;
     record_writer writer;
     output_file output;
-    char separator;    /* the input's; 0 if it is no table */
-    char *read_fields; /* what the first record's text came from */
+    char separator; /* the input's; 0 if it is no table */
+    request_maker maker;
     int64_t surveyed, empty;
     VECTOR(waiting_record) waiting;
-    json_t *questions;
+    json_t *requests;
     bool trainer_is_gone;
 } self;
 
 /* ---- Settings ---- */
 
 static text_list listed(const char *key) {
-    const char *names = json_get_text(self.order, key);
+    const char *names = json_get_text(self.options, key);
     return names && *names ? text_split(names, ',') : (text_list){0};
 }
 
-static bool read_order(error *err) {
-    const loader_settings typed = {.separator = json_get_text(self.order, "separator")};
-    const char *encoding = json_get_text(self.order, "encoding"), *quoting = json_get_text(self.order, "quoting");
+static bool read_options(error *err) {
+    const loader_settings typed = {.separator = json_get_text(self.options, "separator")};
+    const char *encoding = json_get_text(self.options, "encoding"), *quoting = json_get_text(self.options, "quoting");
+    self.maker =
+        (request_maker){&self.rules.fields, .texts = head_texts_of_name(json_get_text(self.options, HEAD_TEXTS_KEY))};
     self.rules.fields = (field_rules){.text = listed("text_field"),
                                       .pair = listed("pair_field"),
                                       .ignored = listed("ignore_fields"),
-                                      .label = json_get_text(self.order, "label_field"),
+                                      .label = json_get_text(self.options, "label_field"),
                                       .classifies = true,
+                                      .finds_no_pair = self.maker.texts == TEXTS_SINGLE,
+                                      .keys_are_flags = true,
                                       .needs_no_label = true,
-                                      .names_are_optional = json_get_flag(self.order, "fields_are_optional")};
+                                      .names_are_optional = json_get_flag(self.options, "fields_are_optional")};
     self.rules.files = (file_rules){encoding, settings_separator(&typed),
                                     text_equal(quoting, "true")    ? QUOTING_TRUE
                                     : text_equal(quoting, "false") ? QUOTING_FALSE
@@ -82,7 +86,7 @@ static bool check_names(error *err) {
         return true;
     if (stream_is_named_compressed(self.out) || text_ends_in_word(self.out, ".parquet|.pq|.xlsx|.xls|.ods|.zip"))
         return fail(err, ERR_INPUT, "--out %s: predict writes plain .csv, .tsv, .jsonl and .json", self.out);
-    return !json_get_flag(self.order, "json") || !text_ends_in_word(self.out, ".csv|.tsv") ||
+    return !json_get_flag(self.options, "json") || !text_ends_in_word(self.out, ".csv|.tsv") ||
            fail(err, ERR_INPUT, "--json asks for JSON lines, and --out %s for a table; keep one of them", self.out);
 }
 
@@ -97,9 +101,9 @@ static bool input_has_mark(void) {
 /* By the output's name, or else as the input is. A .csv keeps its semicolons, which its owner's spreadsheet expects. */
 static written_form choose_form(void) {
     const char *name = self.out ? self.out : "";
-    written_form form = {self.separator, text_ends(name, ".json"), json_get_flag(self.order, "verbatim"),
+    written_form form = {self.separator, text_ends(name, ".json"), json_get_flag(self.options, "verbatim"),
                          .has_mark = self.out && (self.rules.files.encoding || input_has_mark())};
-    if (json_get_flag(self.order, "json") || text_ends_in_word(name, ".jsonl|.ndjson|.json"))
+    if (json_get_flag(self.options, "json") || text_ends_in_word(name, ".jsonl|.ndjson|.json"))
         form.separator = '\0';
     else if (text_ends(name, ".tsv"))
         form.separator = '\t';
@@ -142,12 +146,12 @@ static bool read_file(record_visitor *visit, bool (*after_piece)(error *err), er
 }
 
 static bool survey_record(const visited_record *found, error *err) {
-    json_t *question, *value;
-    if (!question_of(&self.rules.fields, found->record, &question, self.read_fields ? NULL : &self.read_fields, err))
+    json_t *request, *value;
+    if (!request_make(&self.maker, found->record, &request, err))
         return false;
     self.surveyed++;
-    self.empty += json_is_null(question);
-    json_decref(question);
+    self.empty += json_is_null(request);
+    json_decref(request);
     const char *name;
     json_object_foreach (found->cells ? found->cells : found->record, name, value)
         if (!json_object_get(self.writer.columns, name))
@@ -159,10 +163,10 @@ static bool survey_record(const visited_record *found, error *err) {
 /* ---- Asking and writing ---- */
 
 static bool queue_record(const visited_record *found, error *err) {
-    json_t *question;
-    if (!question_of(&self.rules.fields, found->record, &question, NULL, err))
+    json_t *request;
+    if (!request_make(&self.maker, found->record, &request, err))
         return false;
-    json_array_append_new(self.questions, question);
+    json_array_append_new(self.requests, request);
     PUSH(&self.waiting,
          (waiting_record){json_incref(found->cells ? found->cells : found->record),
                           found->source.text ? text_trimmed(found->source.text, found->source.size) : NULL,
@@ -177,10 +181,10 @@ static bool write_out(error *err) {
 }
 
 static bool answer_some(size_t first, size_t count, error *err) {
-    json_t *questions = json_array();
+    json_t *requests = json_array();
     for (size_t i = first; i < first + count; i++)
-        json_array_append(questions, json_array_get(self.questions, i));
-    json_t *answers = annotation_send(stdin, questions) ? annotation_receive(stdin) : NULL;
+        json_array_append(requests, json_array_get(self.requests, i));
+    json_t *answers = annotation_send(stdin, requests) ? annotation_receive(stdin) : NULL;
     self.trainer_is_gone = !answers;
     const waiting_record *records = self.waiting.items + first;
     const bool ok = json_is_array(answers) || fail(err, ERR_INPUT, "%s:%" PRId64 ": %s", self.input,
@@ -194,14 +198,14 @@ static bool answer_some(size_t first, size_t count, error *err) {
 
 static bool answer_waiting(error *err) {
     bool ok = true;
-    for (size_t first = 0; ok && first < self.waiting.count; first += MOST_QUESTIONS)
-        ok = answer_some(first, MIN(self.waiting.count - first, MOST_QUESTIONS), err);
+    for (size_t first = 0; ok && first < self.waiting.count; first += MOST_REQUESTS)
+        ok = answer_some(first, MIN(self.waiting.count - first, MOST_REQUESTS), err);
     EACH (each, &self.waiting) {
         json_decref(each->record);
         free(each->source);
     }
     self.waiting.count = 0;
-    json_array_clear(self.questions);
+    json_array_clear(self.requests);
     return ok;
 }
 
@@ -212,7 +216,7 @@ static void tell_outcome(void) {
         buffer_print(&names, "%s%s", names.count ? ", " : "", *name);
     text_print_line(stderr, "gradpipe predict: added %s to %s record%s%s%s%s%s", names.items,
                     figure_count(writer->records).text, writer->records == 1 ? "" : "s",
-                    self.read_fields ? ", from " : "", self.read_fields ? self.read_fields : "",
+                    self.maker.fields ? ", from " : "", self.maker.fields ? self.maker.fields : "",
                     self.out ? ", in " : "", self.out ? self.out : "");
     free(names.items);
     if (self.empty)
@@ -226,13 +230,13 @@ static void tell_outcome(void) {
 }
 
 static bool annotate(error *err) {
-    if (!read_order(err) || !check_names(err) || !output_file_open(&self.output, self.out, self.input, err) ||
+    if (!read_options(err) || !check_names(err) || !output_file_open(&self.output, self.out, self.input, err) ||
         !read_file(survey_record, NULL, err))
         return false;
     self.writer.form = choose_form();
     if (self.writer.form.is_verbatim && !self.writer.form.separator)
         return fail(err, ERR_INPUT, "--verbatim is for tables; JSON is always written as it is");
-    record_writer_begin(&self.writer, json_object_get(self.order, "added"));
+    record_writer_begin(&self.writer, json_object_get(self.options, "added"));
     if (!read_file(queue_record, answer_waiting, err))
         return false;
     if (self.writer.records != self.surveyed)
@@ -241,42 +245,25 @@ static bool annotate(error *err) {
     return write_out(err) && output_file_commit(&self.output, err);
 }
 
-/* The readers advise the loader's keys, such as loader.text_field, which are flags here. */
-static void name_flags(error *err) {
-    buffer text = {0};
-    const char *rest = err->text;
-    for (const char *at; (at = strstr(rest, "loader."));) {
-        const char *key = at + strlen("loader.");
-        const size_t size = strspn(key, "abcdefghijklmnopqrstuvwxyz_");
-        const bool is_flag = text_is_among(key, size, "text_field|pair_field|ignore_fields|encoding|separator|quoting");
-        buffer_print(&text, "%.*s%s", (int)((is_flag ? at : key) - rest), rest, is_flag ? "--" : "");
-        for (rest = key; is_flag && rest < key + size; rest++)
-            buffer_append(&text, *rest == '_' ? "-" : rest, 1);
-    }
-    buffer_print(&text, "%s", rest);
-    error_set(err, err->kind, "%s", text.items);
-    free(text.items);
-}
-
 int annotate_main(int argc, char **argv) {
     error err;
-    self.order = argc == 3 && !isatty(STDIN_FILENO) ? annotation_receive(stdin) : NULL;
-    if (!json_array_size(json_object_get(self.order, "added"))) {
+    self.options = argc == 3 && !isatty(STDIN_FILENO) ? annotation_receive(stdin) : NULL;
+    if (!json_array_size(json_object_get(self.options, "added"))) {
         error_set(&err, ERR_INPUT, "annotate is a part of `gradpipe predict --input`");
         return error_print("gradpipe-loader", &err);
     }
     self.input = argv[1];
     self.out = text_equal(argv[2], "-") ? NULL : argv[2];
     self.writer.columns = json_object();
-    self.questions = json_array();
+    self.requests = json_array();
     const bool ok = annotate(&err);
     output_file_close(&self.output);
     parquet_end_helper();
     if (ok)
         tell_outcome();
     record_writer_free(&self.writer);
+    request_maker_free(&self.maker);
     if (ok || self.trainer_is_gone)
         return ok ? 0 : ERR_SYSTEM;
-    name_flags(&err);
     return error_print("gradpipe predict", &err);
 }

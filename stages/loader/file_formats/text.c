@@ -1,6 +1,8 @@
 /* Plain text: a file is one document, which is cut into pieces where that changes no token. */
 #include "file_format.h"
 
+#include "stages/loader/records/key_spelling.h"
+
 static size_t cut_text(file_reader *reader) {
     const buffer *bytes = &reader->next.bytes;
     return reader->tokenizer && !reader->stream.exhausted ? tokenizer_cut(reader->tokenizer, bytes->items, bytes->count)
@@ -29,7 +31,8 @@ static bool add_text(parser *p, const file_piece *piece, error *err) {
         for (size_t i = 0; i < valid; i++)
             p->line += text[i] == '\n';
         parse_note_misencoding(p);
-        return fail(err, ERR_INPUT, "the byte 0x%02x is not valid UTF-8; " ENCODING_ADVICE, (unsigned char)text[valid]);
+        return fail(err, ERR_INPUT, "the byte 0x%02x is not valid UTF-8; " ENCODING_ADVICE, (unsigned char)text[valid],
+                    key_spelling(&p->rules->fields, "encoding").text);
     }
     if ((piece->first && piece->last && !size) || record_add_text(p, text, size, piece->first, piece->last, err))
         return true;

@@ -12,4 +12,5 @@ typedef struct {
     bool keeps_cells; /* a table's records get `cells`, so that they can be written again */
 } file_rules;
 
-#define ENCODING_ADVICE "save the file as UTF-8, or name its encoding, as in loader.encoding=windows-1252"
+/* A format, which takes the spelling of the key `encoding`. */
+#define ENCODING_ADVICE "save the file as UTF-8, or name its encoding, as in %s=windows-1252"

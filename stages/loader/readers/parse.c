@@ -3,6 +3,7 @@
 #include "base/words.h"
 #include "json_records.h"
 #include "stages/loader/file_formats/file_format.h"
+#include "stages/loader/records/key_spelling.h"
 
 /* Unless the user has said that the file is UTF-8, it is more likely in another encoding, and skipping would drop just
  * the records that have an accent. */
@@ -27,7 +28,9 @@ bool parse_json(parser *p, const char *text, size_t size, bool spans_lines, erro
     p->line += MAX(problem.line - 1, 0);
     if (code == json_error_invalid_utf8) {
         parse_note_misencoding(p);
-        return fail(err, ERR_INPUT, "invalid JSON: %s%s", problem.text, p->hopeless ? "; " ENCODING_ADVICE : "");
+        return p->hopeless ? fail(err, ERR_INPUT, "invalid JSON: %s; " ENCODING_ADVICE, problem.text,
+                                  key_spelling(&p->rules->fields, "encoding").text)
+                           : fail(err, ERR_INPUT, "invalid JSON: %s", problem.text);
     }
     if (code == json_error_numeric_overflow)
         return fail(err, ERR_INPUT, HUGE_ARGUMENT_CAUSE);

@@ -3,6 +3,7 @@
 #include "base/words.h"
 #include "file_content.h"
 #include "stages/loader/file_formats/file_format.h"
+#include "stages/loader/records/key_spelling.h"
 
 enum { PIECE_LIMIT_BYTES = 512 << 20 };
 
@@ -47,12 +48,12 @@ static bool take_in(file_reader *reader, const char *raw, size_t size, error *er
     return true;
 }
 
-static bool refuse_binary(const char *path, const char *raw, size_t size, int64_t line, error *err) {
+static bool refuse_binary(const file_reader *reader, const char *raw, size_t size, int64_t line, error *err) {
+    const char *path = reader->path;
     if (size >= 4 && ((raw[0] && !raw[1] && raw[2] && !raw[3]) || (!raw[0] && raw[1] && !raw[2] && raw[3])))
-        return fail(
-            err, ERR_INPUT,
-            "%s is a binary file, or UTF-16 without a byte-order mark; save it as UTF-8, or set loader.encoding=%s",
-            path, raw[0] ? "UTF-16LE" : "UTF-16BE");
+        return fail(err, ERR_INPUT,
+                    "%s is a binary file, or UTF-16 without a byte-order mark; save it as UTF-8, or set %s=%s", path,
+                    key_spelling(reader->fields, "encoding").text, raw[0] ? "UTF-16LE" : "UTF-16BE");
     return fail(err, ERR_INPUT,
                 "%s is a binary file, not text, JSON, CSV, Parquet or an llm.c token shard: line %" PRId64
                 " has a NUL byte",
@@ -96,7 +97,7 @@ static bool read_head(file_reader *reader, error *err) {
         return false;
     const buffer *head = &next->bytes;
     if (!next->format->is_binary && memchr(head->items, '\0', head->count))
-        return refuse_binary(reader->path, raw, size, 1 + reader_count_lines(head->items, strlen(head->items)), err);
+        return refuse_binary(reader, raw, size, 1 + reader_count_lines(head->items, strlen(head->items)), err);
     if (next->format == &text_file_format)
         next->format = format_of_text(reader);
     return true;

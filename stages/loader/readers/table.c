@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "json_records.h"
+#include "stages/loader/records/key_spelling.h"
 #include "text/unicode.h"
 
 static text_list cell_names(const csv_row *row) {
@@ -113,8 +114,8 @@ static char *find_spill(const table *self, size_t named) {
             *self->names.items[i] ? path_format("%s", self->names.items[i]) : path_format("column_%zu", i + 1);
         if (!field_is_listed(&self->fields->ignored, name.text) && !fields_know(self->fields, name.text))
             return text_format("cell %zu is filled, and its column has no name; a text that holds the separator must "
-                               "be in quotes. If the cell is no part of a text, add `%s` to loader.ignore_fields",
-                               i + 1, name.text);
+                               "be in quotes. If the cell is no part of a text, add `%s` to %s",
+                               i + 1, name.text, key_spelling(self->fields, "ignore_fields").text);
     }
     return NULL;
 }
@@ -154,8 +155,9 @@ static char *find_shift(table *self, text_slice line) {
             width);
     if (unread && self->has_tight_row)
         return text_format("`%s` starts with a space, as if it went on from `%s`; a text that holds the separator must "
-                           "be in quotes. If the cell is no part of a text, add `%s` to loader.ignore_fields",
-                           self->names.items[unread], self->names.items[unread - 1], self->names.items[unread]);
+                           "be in quotes. If the cell is no part of a text, add `%s` to %s",
+                           self->names.items[unread], self->names.items[unread - 1], self->names.items[unread],
+                           key_spelling(self->fields, "ignore_fields").text);
     return NULL;
 }
 
@@ -174,10 +176,12 @@ static char *find_fault(table *self, text_slice line) {
         named--;
     if (valid < row->cells.count)
         return text_format("the byte 0x%02x is not valid UTF-8; " ENCODING_ADVICE,
-                           (unsigned char)row->cells.items[valid]);
+                           (unsigned char)row->cells.items[valid], key_spelling(self->fields, "encoding").text);
     if (self->is_below_other_header)
-        return text_copy("a second header names other fields than the first; keep each table in a file of its own. If "
-                         "that row is data, name the columns in keys such as loader.prompt_field");
+        return text_format(
+            "a second header names other fields than the first; keep each table in a file of its own. If "
+            "that row is data, name the columns in keys such as %s",
+            key_spelling(self->fields, self->fields->classifies ? "text_field" : "prompt_field").text);
     if (row->ends.count < named)
         return text_format("the row has %zu of the header's %zu cells", row->ends.count, named);
     if (!table_row_is_blank(row, self->names.count))
@@ -245,8 +249,9 @@ size_t table_next(table *self, const char *text, size_t size, bool last, json_t 
     if (status == CSV_ROW_PARTIAL)
         return 0;
     if (status == CSV_ROW_BAD_QUOTE)
-        *fault = text_copy("a quoted cell is not closed, or holds a quote that is not doubled; if quotes are text in "
-                           "this file, set loader.quoting=false");
+        *fault = text_format("a quoted cell is not closed, or holds a quote that is not doubled; if quotes are text in "
+                             "this file, set %s=false",
+                             key_spelling(self->fields, "quoting").text);
     else if (!table_row_is_blank(&self->row, 0) && !take_header(self) &&
              !(*fault = find_fault(self, (text_slice){text, self->row.used_bytes})))
         *record = make_record(self);

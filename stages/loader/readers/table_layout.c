@@ -2,6 +2,7 @@
 
 #include "base/decoder.h"
 #include "base/pulse.h"
+#include "stages/loader/records/key_spelling.h"
 #include "stream.h"
 
 enum { MOST_ROWS_ABOVE = 30, SURVEY_ROW_LIMIT_BYTES = 64 << 20 };
@@ -40,9 +41,8 @@ static header_fit judge_header(const csv_row *row, const field_rules *rules, err
                                                                 : FITS_BY_NAME;
     /* With no label beside it, any line would pass for the header of one column, and under any separator. */
     if (fit == FITS_BY_GUESS && rules->needs_no_label && strpbrk(found.body.items[0].name, " ,;\t|")) {
-        error_set(err, ERR_INPUT,
-                  "`%.100s` may be no column's name; add a header such as text, or confirm it with loader.text_field",
-                  found.body.items[0].name);
+        error_set(err, ERR_INPUT, "`%.100s` may be no column's name; add a header such as text, or confirm it with %s",
+                  found.body.items[0].name, key_spelling(rules, "text_field").text);
         fit = FITS_NOT;
     }
     json_decref(record);
@@ -230,8 +230,8 @@ static bool settle_quoting(const table_source *source, csv_dialect *dialect, siz
         return ok;
     return fail(err, ERR_INPUT,
                 "%s:%" PRId64 ": quotes join several lines into one row, and each line is also a whole row by itself; "
-                "set loader.quoting=false if quotes are text in this file, or true if they enclose cells",
-                source->path, seen.joining_line);
+                "set %s=false if quotes are text in this file, or true if they enclose cells",
+                source->path, seen.joining_line, key_spelling(source->fields, "quoting").text);
 }
 
 bool table_layout_find(const table_source *source, char separator, table_layout *out, error *err) {

@@ -2,8 +2,10 @@
 
 #include <strings.h>
 
+#include "base/file.h"
 #include "base/hash.h"
 #include "base/words.h"
+#include "key_spelling.h"
 #include "stages/loader/readers/json_records.h"
 
 #define ID_NAMES "input_ids|labels|attention_mask|token_type_ids|" TARGET_MASK_NAMES
@@ -13,7 +15,7 @@
 #define SQUAD_ANSWER "answers.text.0"
 
 /* Part of a cache file's key. Raise it with any change to what a record becomes. */
-enum { READING_VERSION = 6 };
+enum { READING_VERSION = 7 };
 
 static const struct {
     const char *prompt, *responses;
@@ -203,7 +205,7 @@ static field find_label(const field_rules *rules, const json_t *record, record_f
 /* A null must not leave the other text to stand alone. */
 static bool find_usual_pair(const search *in, field *first, field *second) {
     const search with_nulls = {in->rules, in->record, true};
-    for (size_t i = 0; !in->rules->is_of_earlier_run && i < COUNT(text_pairs); i++) {
+    for (size_t i = 0; !in->rules->finds_no_pair && !in->rules->is_of_earlier_run && i < COUNT(text_pairs); i++) {
         const field one = find_any(&with_nulls, text_pairs[i].first),
                     other = one.value ? find_any(&with_nulls, text_pairs[i].seconds) : one;
         if (other.value && !text_equal(other.name, in->rules->label) && !text_equal(one.name, in->rules->label)) {
@@ -310,7 +312,7 @@ static bool detect(const search *in, record_fields *out) {
     return take_text(text, out);
 }
 
-static void explain_lack(const field_rules *rules, const json_t *record, buffer *lack, const char **advice) {
+static void explain_lack(const field_rules *rules, const json_t *record, buffer *lack, buffer *advice) {
     const text_list *named[] = {&rules->prompt, &rules->response, &rules->text, &rules->pair};
     const char *keys[] = {"prompt_field", "response_field", "text_field", "pair_field"};
     const char *lacking = rules->needs_no_label ? NULL : lacking_label(rules, record);
@@ -320,19 +322,22 @@ static void explain_lack(const field_rules *rules, const json_t *record, buffer 
         key = keys[i];
     }
     if (lacking && !rules->names_are_optional) {
-        buffer_print(lack, "`%s`, which loader.%s names", lacking, key);
+        buffer_print(lack, "`%s`, which %s names", lacking, key_spelling(rules, key).text);
         return;
     }
     bool has_label = rules->needs_no_label || find_label(rules, record, &(record_fields){0}).value;
     buffer_print(lack, !rules->classifies ? "known form" : has_label ? "`text`" : "`label`");
-    if (rules->classifies)
-        *advice = has_label
-                      ? "; loader.text_field names another field"
-                      : "; loader.label_field names another field, or several with commas if each class has a column";
+    if (rules->classifies && has_label)
+        buffer_print(advice, "; %s names another field", key_spelling(rules, "text_field").text);
+    else if (rules->classifies)
+        buffer_print(advice,
+                     "; loader.label_field names another field, or several with commas if each class has a column");
     else if (has_label)
-        *advice = "; to learn its label set run.task=classify, or else name its text with loader.text_field";
+        buffer_print(advice,
+                     "; to learn its label set run.task=classify, or else name its text with loader.text_field");
     else
-        *advice = "; name its fields with loader.text_field, or loader.prompt_field and loader.response_field";
+        buffer_print(advice,
+                     "; name its fields with loader.text_field, or loader.prompt_field and loader.response_field");
 }
 
 /* False, unless a classifier's record lacks nothing but a choice among its texts. */
@@ -347,11 +352,11 @@ static bool explain_several_texts(const field_rules *rules, const json_t *record
     buffer names = {0};
     for (size_t i = 0; i < texts.count; i++)
         buffer_print(&names, "%s`%.50s`", !i ? "" : i + 1 < texts.count ? ", " : " or ", texts.items[i].name);
+    const file_path of_pair =
+        path_format(", and %s names the second text of a pair", key_spelling(rules, "pair_field").text);
     if (texts.count > 1)
-        error_set(err, ERR_INPUT,
-                  "the text could be %.300s; loader.text_field names it, or several to join, and loader.pair_field "
-                  "names the second text of a pair",
-                  names.items);
+        error_set(err, ERR_INPUT, "the text could be %.300s; %s names it, or several to join%s", names.items,
+                  key_spelling(rules, "text_field").text, rules->finds_no_pair ? "" : of_pair.text);
     free(names.items);
     return texts.count > 1;
 }
@@ -359,22 +364,28 @@ static bool explain_several_texts(const field_rules *rules, const json_t *record
 static bool refuse(const field_rules *rules, const json_t *record, error *err) {
     if (explain_several_texts(rules, record, err))
         return false;
-    buffer names = {0}, lack = {0};
-    const char *name, *advice = "";
+    buffer names = {0}, lack = {0}, advice = {0};
+    const char *name;
     json_t *value;
     explain_lack(rules, record, &lack, &advice);
     json_object_foreach ((json_t *)record, name, value) {
         buffer_print(&names, "%s%s", names.count ? ", " : "", name);
-        if (json_is_object(json_array_get(value, 0)))
-            advice = "; if a field lists the records, flatten the file, as `jq -c '.FIELD[]'` does for one level; "
-                     "loader.text_field names one that lists a chat's turns";
+        if (json_is_object(json_array_get(value, 0))) {
+            advice.count = 0;
+            buffer_print(&advice,
+                         "; if a field lists the records, flatten the file, as `jq -c '.FIELD[]'` does for one level; "
+                         "%s names one that lists a chat's turns",
+                         key_spelling(rules, "text_field").text);
+        }
     }
     if (names.count)
-        error_set(err, ERR_INPUT, "the record has no %s, only: %.300s%s", lack.items, names.items, advice);
+        error_set(err, ERR_INPUT, "the record has no %s, only: %.300s%s", lack.items, names.items,
+                  advice.count ? advice.items : "");
     else
         error_set(err, ERR_INPUT, "the record has no fields");
     free(names.items);
     free(lack.items);
+    free(advice.items);
     return false;
 }
 
@@ -514,7 +525,7 @@ uint64_t field_rules_hash(uint64_t seed, const field_rules *rules) {
             seed = hash_text(seed, *name);
     }
     seed = hash_text(seed, rules->label ? rules->label : "");
-    const uint64_t choices[] = {rules->classifies, rules->names_are_optional, rules->problem, rules->needs_no_label,
-                                rules->is_of_earlier_run};
+    const uint64_t choices[] = {rules->classifies,     rules->names_are_optional, rules->problem,
+                                rules->needs_no_label, rules->is_of_earlier_run,  rules->finds_no_pair};
     return hash_bytes(seed, choices, sizeof choices);
 }

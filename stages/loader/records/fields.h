@@ -14,6 +14,8 @@ typedef struct {
     text_list pair;          /* a classifier's second text, as the user named it */
     text_list label_columns; /* `label` cut at its commas, if it has any */
     head_problem problem;
+    bool finds_no_pair;     /* by its usual names, since the model reads one text */
+    bool keys_are_flags;    /* so errors advise --text-field, and not loader.text_field */
     bool needs_no_label;    /* a classifier's record is read for its texts alone, as to predict */
     bool is_of_earlier_run; /* one that began before pairs were found, and before N/A meant no class */
 } field_rules;
@@ -31,7 +33,8 @@ typedef enum {
     FOUND_PAIR = 64,
     FOUND_LABEL_COLUMNS = 128,
     FOUND_LABEL_WITHOUT_POINT = 256,
-    FOUND_LABEL_LIST = 512
+    FOUND_LABEL_LIST = 512,
+    FOUND_SINGLE_TEXT = 1024
 } named_field;
 
 /* Fields whose texts are joined by a blank line. */

@@ -338,6 +338,8 @@ static bool add_prepared(parser *p, const json_t *record, field_account *account
     if (!ok || (account->rules->classifies && !add_label(p, record, &found, err)))
         return false;
     p->out->named_fields |= found.named;
+    if (account->rules->classifies && found.form == FORM_TEXT && !found.pair.count)
+        p->out->named_fields |= FOUND_SINGLE_TEXT;
     split_marks_add(&p->out->split_marks, record, account, p->line);
     return true;
 }

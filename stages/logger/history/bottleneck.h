@@ -1,8 +1,8 @@
 /* Which stage holds a run back. */
 #pragma once
 
+#include "formats/run/run_manifest.h"
 #include "history.h"
-#include "run_manifest.h"
 #include "run_status.h"
 
 typedef struct {

@@ -100,6 +100,13 @@ static bool read_problem(trainer *self, const json_t *data, error *err) {
     return true;
 }
 
+static bool read_texts(trainer *self, const json_t *data, error *err) {
+    const head_texts texts = head_texts_of_name(json_get_text(data, HEAD_TEXTS_KEY));
+    self->tuning.texts = self->tuning.classes ? texts : TEXTS_UNKNOWN;
+    return texts || !json_object_get(data, HEAD_TEXTS_KEY) ||
+           fail(err, ERR_INPUT, "the loader's fact `data`: " HEAD_TEXTS_KEY " must be single, pair or mixed");
+}
+
 /* Refuses the options that this loader or its data cannot support. */
 static bool check_options(const trainer *self, const json_t *data, error *err) {
     if (self->settings.eval_every.unit != EVERY_NEVER && !self->held_out_batches[SPLIT_VALID])
@@ -123,7 +130,7 @@ bool trainer_read_dataset(trainer *self, error *err) {
     if (!read_counts(self, &schema, err) || !read_lists(self, data, err) || !check_options(self, data, err))
         return false;
     self->tuning = trainer_tuning(self, json_object_get(data, "classes"));
-    if (!read_problem(self, data, err) || !read_image_size(self, &schema, err) ||
+    if (!read_problem(self, data, err) || !read_texts(self, data, err) || !read_image_size(self, &schema, err) ||
         (self->architecture.input == INPUT_PIXELS && !check_image_head(self, err)))
         return false;
     if (self->architecture.is_encoder && !self->tuning.classes)

@@ -34,7 +34,8 @@ void trainer_publish_model(trainer *self) {
 
 /* What PEFT's config has no field for. */
 static json_t *adapter_extras(const trainer *self, const model_tuning *tuning) {
-    json_t *extras = json_build("{sO* ss*}", "classes", tuning->classes, "problem", head_problem_name(tuning->problem));
+    json_t *extras = json_build("{sO* ss* ss*}", "classes", tuning->classes, "problem",
+                                head_problem_name(tuning->problem), HEAD_TEXTS_KEY, head_texts_name(tuning->texts));
     if (!self->source.base.has_weights)
         json_object_set_new(extras, "base_seed",
                             json_integer(self->source.base_seed >= 0 ? self->source.base_seed : self->settings.seed));

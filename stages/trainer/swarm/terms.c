@@ -38,11 +38,12 @@ static void add_term(json_t *terms, const char *name, const char *value) {
     json_object_set_new(terms, name, json_string(value ? value : "unset"));
 }
 
-/* Leaves out the keys that saving a checkpoint changes. */
+/* Leaves out the keys that saving a checkpoint changes, and what depends on a peer's own data. */
 static figure hash_config(const trainer *t) {
     json_t *kept = tuning_export_config(&t->architecture, &t->tuning);
     json_object_del(kept, "dtype");
     json_object_del(kept, "torch_dtype");
+    json_object_del(kept, HEAD_TEXTS_KEY);
     const figure hash = hash_hex(json_hash(0, kept));
     json_decref(kept);
     return hash;

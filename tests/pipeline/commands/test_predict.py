@@ -29,7 +29,7 @@ TINY_BERT = {
 def train(folder, records, config=TINY_LLAMA, **settings):
     model, data = write_json(folder / "m/config.json", config), write_records(folder / "train.jsonl", records)
     usual = {"run__task": "classify", "run__steps": 2, "loader__seq_len": 48, "loader__data": data}
-    return Run(folder, run__model=model, **usual | settings).run()
+    return Run(folder, **{"run__model": model} | usual | settings).run()
 
 
 @pytest.fixture(scope="module")
@@ -134,10 +134,35 @@ def test_which_column_is_the_text(tmp_path, model):
     refused("predict", model, "--input", several, "--text-field=nope", naming=["`nope`", "--text-field"])
     assert_answers(records_of(model, several, "--text-field=title")[0], expected)
     assert_answers(records_of(model, several, "--ignore-fields=body")[0], expected)
+    assert_answers(records_of(model, file_with(tmp_path, "d.csv", "text,query,document\nab,c,d\n"))[0], expected)
     records = [{"title": "a", "body": "b", "label": label} for label in "xy"]
     run = train(tmp_path, records, loader__text_field="title, body")
     assert_answers(records_of(run.folder, several)[0], alone(run.folder, "ab\n\ncd"))
     refused("predict", run.folder, "--input", file_with(tmp_path, "part.csv", "body\nab\n"), naming=["`title`"])
+
+
+def test_the_first_records_fields_hold_for_all(tmp_path, model):
+    path = tmp_path / "in.jsonl"
+    for first in ({"text": "ab", "author": "al"}, {"review": "ab"}, {"input_ids": [1]}):
+        write_records(path, [first, {"author": "bob"}])
+        refused("predict", model, "--input", path, naming=["in.jsonl:2", f"`{next(iter(first))}`"])
+    write_records(path, [{"review": "cd"}, {"text": "x", "review": "ab"}, {"review": None, "text": "x"}])
+    _, second, third = records_of(model, path)
+    assert_answers(second, alone(model, "ab"))
+    assert third["label"] is None
+
+
+def test_advice_names_flags_and_leaves_the_users_words(tmp_path, model):
+    path = file_with(tmp_path, "loader.encoding.csv", "loader.quoting,b\nx,y\n")
+    refused("predict", model, "--input", path, naming=["loader.encoding.csv", "`loader.quoting`", "--text-field"])
+    spilled = file_with(tmp_path, "spilled.csv", "text,\na,b\n")
+    refused("predict", model, "--input", spilled, naming=["--ignore-fields"])
+    refused("predict", model, "--input", file_with(tmp_path, "open.csv", 'text\n"a"b\n'), naming=["--quoting=false"])
+
+
+def test_top_lists_labels_in_json(model):
+    said = alone(model, "ab", "--top=2")
+    assert said["labels"] == sorted(said["logits"], key=said["logits"].get, reverse=True)[:2]
 
 
 def test_another_encoding_comes_out_as_utf8_that_excel_knows(tmp_path, model):
@@ -177,6 +202,7 @@ def test_a_stopped_command_leaves_nothing(tmp_path, model, end):
         (["--out=x.csv"], "--out needs --input"),
         (["--text=a", "--input=x.csv"], "give one"),
         (["--pair=a"], "--pair needs --text"),
+        (["--text=a", "--pair=b"], "trained on single texts"),
         (["--threshold=0.3"], "several labels"),
         (["--input=-"], "standard input"),
         (["--input=share:text/stories.txt"], "no table"),
@@ -211,6 +237,40 @@ def test_pairs_are_read_as_in_training(tmp_path):
     assert "one tab" in gradpipe("predict", run.folder, input="y\n", code=2).stderr
     refused("predict", run.folder, "--text=y", naming=["--pair"])
     refused("predict", run.folder, "--input", file_with(tmp_path, "one.csv", "a\ny\n"), naming=["`b`", "--pair-field"])
+
+
+@pytest.mark.parametrize("tune", ["full", "lora"])
+def test_the_weights_say_that_they_read_pairs(tmp_path, model, tune):
+    """They start from a model that was trained on single texts."""
+    records = [{"premise": "a", "hypothesis": "b", "label": 0}, {"premise": "c", "hypothesis": "d", "label": 1}]
+    run = train(tmp_path, records, run__model=model / "final", trainer__tune=tune).folder
+    gradpipe("export", run, tmp_path / "out", *["--merge"] * (tune == "lora"))
+    for weights in (run / "final", next(run.glob("checkpoints/step-*")), tmp_path / "out"):
+        refused("predict", weights, "--text=a", naming=["pairs", "--pair"])
+    line = json.loads(gradpipe("predict", run, "--json", input="a\tb\n").stdout)
+    assert line["logits"] == pytest.approx(alone(run, "a", "--pair=b")["logits"], abs=1e-5)
+    refused("predict", run, "--input", file_with(tmp_path, "one.csv", "text\na\n"), naming=["`text`", "--pair-field"])
+
+
+def test_a_run_on_texts_and_pairs_takes_both_and_passes_on_what_it_ignored(tmp_path):
+    records = [{"text": "a", "note": "x", "label": 0}, {"text": "c", "text_pair": "d", "label": 1}]
+    run = train(tmp_path, records, TINY_BERT, loader__ignore_fields="note").folder
+    single, path = alone(run, "ab"), file_with(tmp_path, "in.csv", "note,review\ncd,ab\n")
+    assert single != alone(run, "ab", "--pair=cd")
+    assert_answers(records_of(run, path)[0], single)
+    assert_answers(records_of(run, path, "--text-field=note")[0], alone(run, "cd"))
+    refused("predict", run, "--input", tmp_path / "train.jsonl", naming=["train.jsonl:2", "pair"])
+
+
+def test_a_pair_of_ids_is_cut_as_in_training(tmp_path):
+    def pair(first, second, label):
+        return {"input_ids": [*first, *second], "token_type_ids": [0] * len(first) + [1] * len(second), "label": label}
+
+    long, cut = pair(range(1, 61), range(100, 110), 0), pair(range(1, 39), range(100, 110), 1)
+    run = train(tmp_path, [long, cut], TINY_BERT, loader__too_long="truncate")
+    first, second = records_of(run.folder, tmp_path / "train.jsonl")
+    assert first["probability"] == pytest.approx(second["probability"], rel=1e-5)
+    refused("predict", run.folder, "--text=a", naming=["--pair"])
 
 
 def test_several_labels(tmp_path):

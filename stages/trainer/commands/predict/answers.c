@@ -123,13 +123,14 @@ static json_t *describe_values(const answer_rules *rules, const float *logits) {
 
 static json_t *describe_labels(const answer_rules *rules, const float *logits) {
     const bool are_several = rules->problem == HEAD_MULTI_LABEL;
-    const char *key = are_several ? "labels" : "label";
-    if (!logits)
-        return json_build("{sn sn sn}", key, "probabilities", "logits");
-    ranking order = rank(rules, logits);
-    json_t *answer = json_build(
-        "{so so so}", key, are_several ? chosen_names(rules, &order) : json_text(class_name(rules, order.ranked[0])),
-        "probabilities", by_class(rules, order.probabilities, logits), "logits", by_class(rules, NULL, logits));
+    ranking order = logits ? rank(rules, logits) : (ranking){0};
+    json_t *answer = json_object();
+    if (!are_several)
+        json_object_set_new(answer, "label", json_text(logits ? class_name(rules, order.ranked[0]) : NULL));
+    if (are_several || rules->top)
+        json_object_set_new(answer, "labels", logits ? chosen_names(rules, &order) : json_null());
+    json_object_set_new(answer, "probabilities", logits ? by_class(rules, order.probabilities, logits) : json_null());
+    json_object_set_new(answer, "logits", logits ? by_class(rules, NULL, logits) : json_null());
     ranking_free(&order);
     return answer;
 }

@@ -19,33 +19,33 @@ static void gather(const float *logits, void *context) {
     json_array_append_new(answers->list, answer_values(answers->rules, logits));
 }
 
-static text_slice text_in(const json_t *question, const char *key) {
-    const json_t *text = json_object_get(question, key);
+static text_slice text_in(const json_t *request, const char *key) {
+    const json_t *text = json_object_get(request, key);
     return (text_slice){json_string_value(text), json_string_length(text)};
 }
 
-static bool ask(text_queue *queue, const json_t *question, error *err) {
-    if (json_is_null(question)) {
+static bool queue_request(text_queue *queue, const json_t *request, error *err) {
+    if (json_is_null(request)) {
         text_queue_add_blank(queue);
         return true;
     }
-    const json_t *ids = json_object_get(question, "ids");
-    return ids ? text_queue_add_ids(queue, ids, json_object_get(question, "types"), err)
-               : text_queue_add(queue, text_in(question, "text"), text_in(question, "pair"), err);
+    const json_t *ids = json_object_get(request, "ids");
+    return ids ? text_queue_add_ids(queue, ids, json_object_get(request, "types"), err)
+               : text_queue_add(queue, text_in(request, "text"), text_in(request, "pair"), err);
 }
 
 /* The reply; or NULL if the model cannot be loaded. */
-static json_t *answer_list(text_queue *queue, const answer_rules *rules, const json_t *questions, error *err) {
+static json_t *answer_list(text_queue *queue, const answer_rules *rules, const json_t *requests, error *err) {
     gathered_answers answers = {rules, json_array()};
     queue->take = gather;
     queue->context = &answers;
     size_t index = 0;
-    while (index < json_array_size(questions) && ask(queue, json_array_get(questions, index), err))
+    while (index < json_array_size(requests) && queue_request(queue, json_array_get(requests, index), err))
         index++;
-    if (index == json_array_size(questions))
+    if (index == json_array_size(requests))
         text_queue_flush(queue);
     queue->context = NULL;
-    if (index == json_array_size(questions))
+    if (index == json_array_size(requests))
         return answers.list;
     json_decref(answers.list);
     return queue->has_failed ? NULL : json_build("{sI so}", "index", (int64_t)index, "cause", json_text(err->text));
@@ -74,18 +74,18 @@ static bool start_loader(const char *input, const char *out, pid_t *pid, FILE **
     return true;
 }
 
-bool answer_file(text_queue *queue, const answer_rules *rules, const char *input, const char *out, json_t *order,
+bool answer_file(text_queue *queue, const answer_rules *rules, const char *input, const char *out, json_t *options,
                  int *exit_code, error *err) {
     pid_t pid;
     FILE *socket;
     if (!start_loader(input, out, &pid, &socket, err)) {
-        json_decref(order);
+        json_decref(options);
         return false;
     }
-    json_t *message = order, *questions;
-    while (message && annotation_send(socket, message) && (questions = annotation_receive(socket))) {
-        message = answer_list(queue, rules, questions, err);
-        json_decref(questions);
+    json_t *message = options, *requests;
+    while (message && annotation_send(socket, message) && (requests = annotation_receive(socket))) {
+        message = answer_list(queue, rules, requests, err);
+        json_decref(requests);
     }
     fclose(socket);
     int status = 0;

@@ -1,6 +1,7 @@
 #include "predict.h"
 
 #include "file_answers.h"
+#include "run_keys.h"
 #include "stages/trainer/commands/stdin_lines.h"
 
 typedef struct {
@@ -19,7 +20,8 @@ static const option options[] = {
     {"prompt", AT(prompt), .help = "The same as --text."},
     {"pair", AT(pair), .help = "With --text, the second text of a pair."},
     {"pairs", AT(pairs), .fallback = "false",
-     .help = "Each line of standard input is two texts with a tab between. A run's loader.pair_field implies it."},
+     .help =
+         "Each line of standard input is two texts with a tab between. A model that was trained on pairs implies it."},
     {"input", AT(input),
      .help = "A table or JSON, of any kind that the loader reads. Its records are written again, with the answers in "
              "new columns."},
@@ -30,7 +32,8 @@ static const option options[] = {
      .help = "The column of --input that holds the text, or several with commas. Unless set, it is the one that the "
              "run trained on, or that the loader would choose."},
     {"pair-field", AT(pair_field), .help = "The same, for the second text of a pair."},
-    {"ignore-fields", AT(ignore_fields), .help = "Columns that are not the text. They are written out all the same."},
+    {"ignore-fields", AT(ignore_fields),
+     .help = "Columns that are not the text, besides those that the run ignored. They are written out all the same."},
     {"encoding", AT(encoding), .help = "Of --input, as loader.encoding."},
     {"separator", AT(separator), .help = "Of --input, as loader.separator."},
     {"quoting", AT(quoting), .choices = "auto|true|false", .help = "Of --input, as loader.quoting."},
@@ -44,7 +47,8 @@ static const option options[] = {
     {"threshold", AT(threshold), .max = 1,
      .help = "Where a text has several labels, it gets those whose probability is above this; 0.5 unless set."},
     {"json", AT(json), .fallback = "false",
-     .help = "Print a JSON line for each text or image: label, and probabilities and logits by class. With --input, "
+     .help = "Print a JSON line for each text or image: label, with --top also labels, and probabilities and logits by "
+             "class. With --input, "
              "write the records as JSON lines."},
     SESSION_OPTIONS(predict_settings),
     {0},
@@ -52,7 +56,8 @@ static const option options[] = {
 
 static predict_settings settings;
 static json_t *spelled;      /* the flags, by name */
-static json_t *trained_with; /* the keys of the run that the model is from, or NULL */
+static json_t *trained_with; /* the keys of the run that the model is from */
+static head_texts texts;     /* that the model was trained on */
 static inference_session session;
 static answer_rules rules;
 static text_queue queue = {&session, .settings = &settings.session};
@@ -103,7 +108,8 @@ static bool queue_line(const char *text, size_t size, error *err) {
         return true;
     }
     if (settings.pairs && (!tab || memchr(tab + 1, '\t', (size_t)(end - tab - 1))))
-        return fail(err, ERR_INPUT, "a pair is two texts with one tab between them");
+        return fail(err, ERR_INPUT, "%sa pair is two texts with one tab between them",
+                    texts == TEXTS_PAIR ? "the model was trained on pairs, and " : "");
     return text_queue_add(&queue, (text_slice){text, (size_t)((tab ? tab : end) - text)},
                           tab ? (text_slice){tab + 1, (size_t)(end - tab - 1)} : (text_slice){0}, err) &&
            (!ferror(stdout) || flush_output(err));
@@ -116,7 +122,7 @@ static bool answer_queued(error *err) {
 
 /* The lines before a bad one get their answers too. */
 static bool predict_lines(error *err) {
-    settings.pairs |= json_get_text(trained_with, "loader.pair_field") != NULL;
+    settings.pairs |= texts == TEXTS_PAIR;
     if (!text_queue_load(&queue, err))
         return false;
     const bool ok = stdin_each_line(queue_line, answer_queued, &(int64_t){0}, err);
@@ -124,23 +130,35 @@ static bool predict_lines(error *err) {
 }
 
 static bool predict_text(const char *typed, error *err) {
-    if (!settings.pair && json_get_text(trained_with, "loader.pair_field"))
+    if (!settings.pair && texts == TEXTS_PAIR)
         return fail(err, ERR_INPUT, "%s was trained on pairs of texts; give the second with --pair", typed);
     return text_queue_add(&queue, (text_slice){settings.text, strlen(settings.text)},
                           (text_slice){settings.pair, settings.pair ? strlen(settings.pair) : 0}, err) &&
            answer_queued(err);
 }
 
+/* A field that a flag names is read even if the run ignored it. */
+static json_t *ignored_fields(void) {
+    const char *of_run =
+        settings.text_field || settings.pair_field ? NULL : json_get_text(trained_with, "loader.ignore_fields");
+    if (!of_run || !settings.ignore_fields)
+        return json_text(of_run ? of_run : settings.ignore_fields);
+    char *both = text_format("%s,%s", of_run, settings.ignore_fields);
+    json_t *names = json_text(both);
+    free(both);
+    return names;
+}
+
 /* A run's one text may have another name here. Where it read several columns, a guess could lose one of them. */
 static json_t *describe_input(void) {
     const char *text = settings.text_field ? settings.text_field : json_get_text(trained_with, "loader.text_field");
     const char *pair = settings.pair_field ? settings.pair_field : json_get_text(trained_with, "loader.pair_field");
-    return json_build("{so sb sb ss* ss* ss* so so so so sb}", "added", answer_columns(&rules), "json", settings.json,
-                      "verbatim", settings.verbatim, "encoding", json_get_text(spelled, "encoding"), "separator",
-                      json_get_text(spelled, "separator"), "quoting", json_get_text(spelled, "quoting"), "text_field",
-                      json_text(text), "pair_field", json_text(pair), "label_field",
-                      json_text(json_get_text(trained_with, "loader.label_field")), "ignore_fields",
-                      json_text(settings.ignore_fields), "fields_are_optional",
+    return json_build("{so sb sb ss* ss* ss* so so so so ss* sb}", "added", answer_columns(&rules), "json",
+                      settings.json, "verbatim", settings.verbatim, "encoding", json_get_text(spelled, "encoding"),
+                      "separator", json_get_text(spelled, "separator"), "quoting", json_get_text(spelled, "quoting"),
+                      "text_field", json_text(text), "pair_field", json_text(pair), "label_field",
+                      json_text(json_get_text(trained_with, "loader.label_field")), "ignore_fields", ignored_fields(),
+                      HEAD_TEXTS_KEY, head_texts_name(texts), "fields_are_optional",
                       !settings.text_field && !pair && text && !strchr(text, ','));
 }
 
@@ -152,12 +170,23 @@ static int64_t trained_length(void) {
     return length > 0 ? length : INT64_MAX;
 }
 
+/* Weights that do not say what they were trained on may still be from a run that named its second text. */
+static bool settle_texts(const char *typed, error *err) {
+    const char *flag = settings.pair         ? "--pair"
+                       : settings.pairs      ? "--pairs"
+                       : settings.pair_field ? "--pair-field"
+                                             : NULL;
+    texts = session.model.tuning.texts;
+    if (!texts && json_get_text(trained_with, "loader.pair_field"))
+        texts = TEXTS_PAIR;
+    return texts != TEXTS_SINGLE || !flag ||
+           fail(err, ERR_INPUT, "%s gives a second text, and %s was trained on single texts", flag, typed);
+}
+
 static bool predict_texts(const char *typed, int *exit_code, error *err) {
-    const model_source *source = &session.model.source;
-    json_t *saved =
-        model_folder_record(*source->adapter_folder.text ? source->adapter_folder.text : source->base.folder.text);
-    trained_with = json_incref(json_object_get(saved, "identity"));
-    json_decref(saved);
+    trained_with = run_keys_read(&session.model.source);
+    if (!settle_texts(typed, err))
+        return false;
     queue.most_tokens = MIN(settings.most_tokens == OPTION_UNSET ? trained_length() : settings.most_tokens,
                             inference_context(&session.model));
     queue.take = print_answer;

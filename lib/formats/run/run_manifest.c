@@ -1,4 +1,4 @@
-#include "run_manifest.h"
+#include "formats/run/run_manifest.h"
 
 #include "formats/run/run_folder.h"
 
