@@ -12,6 +12,7 @@
 #include "formats/weights_hash.h"
 #include "hub/hub.h"
 #include "merge.h"
+#include "models/architecture.h"
 #include "models/preprocessor.h"
 #include "probe.h"
 #include "retention.h"
@@ -105,6 +106,17 @@ typedef struct {
     dtype type;
 } plain_export;
 
+/* An adapter's base need not be at hand, so its folder keeps the inputs that its run stated. */
+static bool takes_types(const char *source, const tokenizer *words) {
+    model_architecture architecture;
+    if (adapter_folder_is(source) ||
+        !architecture_read(path_join(source, "config.json").text, &architecture, &(error){0}))
+        return tokenizer_states_types(words);
+    const bool has_several = architecture.token_types > 1;
+    architecture_free(&architecture);
+    return has_several;
+}
+
 /* A run's folder may name a class under which AutoTokenizer gives other ids than were trained on. */
 static bool settle_tokenizer(const char *source, const char *draft, error *err) {
     tokenizer *words;
@@ -114,7 +126,7 @@ static bool settle_tokenizer(const char *source, const char *draft, error *err) 
         return true;
     const bool ok =
         (adapter_folder_is(source) || json_read_file(path_join(source, "config.json").text, &config, err)) &&
-        tokenizer_write(words, json_get_text(config, "model_type"), draft, err);
+        tokenizer_write(words, json_get_text(config, "model_type"), takes_types(source, words), draft, err);
     json_decref(config);
     tokenizer_free(words);
     return ok;

@@ -102,7 +102,7 @@ static bool write_tokenizer(const merger *self, json_t *config, const char *draf
     if (self->adapted.tuning.classes && !config_get(text_config, "pad_token_id") && pad_id >= 0 &&
         pad_id < architecture->vocabulary && !(closing->count && closing->items[closing->count - 1] == pad_id))
         json_object_set_new(text_config, "pad_token_id", json_integer(pad_id));
-    ok = tokenizer_write(words, json_get_text(config, "model_type"), draft, err);
+    ok = tokenizer_write(words, json_get_text(config, "model_type"), architecture->token_types > 1, draft, err);
     tokenizer_free(words);
     return ok;
 }

@@ -16,8 +16,8 @@ static loader self;
 #define AT(field) OPTION_AT(loader_settings, field)
 static const option options[] = {
     {"run.tokenizer", AT(tokenizer), .defines_weights = true, .resume = RESUME_CONTENT,
-     .help = "A folder, a hub id, a tokenizer.json, or bytes (ids 0-255 and end-of-text 256). Unset, it is the "
-             "model's. Token ids need none."},
+     .help = "A folder, a hub id, a tokenizer.json, a vocab.txt, or bytes (ids 0-255 and end-of-text 256). "
+             "Unset, it is the model's. Token ids need none."},
     {"run.task", AT(objective), .defines_weights = true, .choices = "causal_lm|classify|image",
      .help =
          "What is learned: each next token, a record's label, or an image's. The default is causal_lm; classify for "

@@ -7,9 +7,10 @@ import shutil
 
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from downloads import download
+from family_case import ENCODER_CASES
 from harness import TINY_LLAMA, Run, gradpipe, shared_file, write_json, write_records
 from tiny_tokenizers import added
 
@@ -158,6 +159,13 @@ def bert_file(folder):
     saved(folder, tokenizer, normalizer=normalizers.NFKC(), pre_tokenizer=SPLITS["whitespace"], post_processor=frame)
 
 
+def usual_bert_file(folder):
+    frame = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    tokenizer = wordpiece()
+    tokenizer.add_special_tokens(BERT_TOKENS)
+    saved(folder, tokenizer, normalizer=NORMALIZERS["bert"], pre_tokenizer=SPLITS["bert-split"], post_processor=frame)
+
+
 def vocab_file(folder):
     lines = [*BERT_TOKENS, "?", *(prefix + piece for piece in pieces() if piece.isalnum() for prefix in ("", "##"))]
     folder.mkdir()
@@ -184,6 +192,10 @@ FOLDERS = {
     "generic": (bert_file, "bert", GENERIC),
     "generic-with-types": (bert_file, "bert", GENERIC | {"model_input_names": ["input_ids", "token_type_ids"]}),
     "imposed": (bert_file, "modernbert", {"tokenizer_class": "BertTokenizer"}),
+    "mobilebert": (bert_file, "bert", {"tokenizer_class": "MobileBertTokenizer"}),
+    "electra": (vocab_file, "bert", {"tokenizer_class": "ElectraTokenizerFast"}),
+    "convbert": (usual_bert_file, "bert", {"tokenizer_class": "ConvBertTokenizer"}),
+    "dpr": (usual_bert_file, "bert", {"tokenizer_class": "DPRQuestionEncoderTokenizer"}),
     "vocab": (vocab_file, "bert", {"strip_accents": False}),
     "distilbert": (vocab_file, "distilbert", {"tokenizer_class": "DistilBertTokenizerFast", "unk_token": "?"}),
     "roberta": (roberta_file, "roberta", {}),
@@ -215,6 +227,7 @@ def assert_export_keeps_the_ids(tmp_path, source, vocabulary):
     shutil.copy(source / "config.json", final)
     assert ours(final, texts) == ours(source, texts)
     assert_as_transformers(final, texts)
+    assert "token_type_ids" not in AutoTokenizer.from_pretrained(final).model_input_names
     alone = Tokenizer.from_file(str(final / "tokenizer.json"))
     alone.no_truncation()
     alone.no_padding()
@@ -227,6 +240,28 @@ def assert_export_keeps_the_ids(tmp_path, source, vocabulary):
 )
 def test_exports(tmp_path, name):
     assert_export_keeps_the_ids(tmp_path, write_folder(tmp_path / "source", name), 8192)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("tune", ["full", "lora"])
+@pytest.mark.parametrize(
+    ("name", "model_type", "types"),
+    [("bert", "roberta", 1), ("generic-with-types", "bert", 1), ("bert", "roberta", 2), ("dpr", "roberta", 2)],
+)
+def test_an_export_gives_types_only_to_a_model_that_has_them(tmp_path, name, model_type, types, tune):
+    source = write_folder(tmp_path / "source", name)
+    config = ENCODER_CASES["bert"].config | {"model_type": model_type, "type_vocab_size": types, "vocab_size": 8192}
+    AutoModel.from_config(AutoConfig.for_model(**config)).save_pretrained(tmp_path / "model")
+    data = write_records(tmp_path / "pairs.jsonl", [{"text": "a", "text_pair": "b", "label": n % 2} for n in range(8)])
+    settings = {"run__tokenizer": source, "loader__data": data, "run__steps": 1, "trainer__tune": tune}
+    run = Run(tmp_path, run__model=tmp_path / "model", **settings).run()
+    folders = [run.folder / "final"]
+    for options in [[], ["--merge"]] if tune == "lora" else [[]]:
+        folders.append(tmp_path / f"export{len(folders)}")
+        gradpipe("export", run.folder, folders[-1], *options)
+    for folder in folders:
+        given = AutoTokenizer.from_pretrained(folder)("a", "b").get("token_type_ids")
+        assert given == ([0, 0, 0, 1, 1] if types > 1 else None), folder
 
 
 ONLY_VOCAB = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -22,7 +22,7 @@ struct tokenizer {
     int32_t size, begin_id, end_id;
     token_list closing_ids;
     uint64_t file_hash;
-    bool gives_types;                 /* transformers would hand token_type_ids to the model */
+    bool gives_types;                 /* a model that has token types gets the template's */
     bool is_bytes;                    /* so each byte is its own id */
     char *path;                       /* of the tokenizer.json or vocab.txt, absolute; NULL for the word `bytes` */
     char *folder;                     /* that holds it */

@@ -30,6 +30,8 @@ const token_list *tokenizer_closing_ids(const tokenizer *self);
 int32_t tokenizer_named_id(const tokenizer *self, const char *key);
 /* Whether naming it as the padding would leave the ids of every text as they are. */
 bool tokenizer_can_pad_with(const tokenizer *self, int32_t id);
+/* Whether its model_input_names, or else BERT's class, ask for token types. */
+bool tokenizer_states_types(const tokenizer *self);
 /* A setting such as model_max_length, or NULL. */
 const json_t *tokenizer_setting(const tokenizer *self, const char *key);
 
@@ -52,7 +54,7 @@ typedef struct {
 json_t *tokenizer_files(const tokenizer *self, const tokenizer_use *use);
 
 /* Writes those files into `folder`. What a classifier needs stays as the settings have it. */
-bool tokenizer_write(const tokenizer *self, const char *model_type, const char *folder, error *err);
+bool tokenizer_write(const tokenizer *self, const char *model_type, bool takes_types, const char *folder, error *err);
 
 /* An encoder borrows its tokenizer. It gathers a cache of words, up to 4 MiB, so keep it from one text to the next. */
 token_encoder *token_encoder_new(const tokenizer *self);

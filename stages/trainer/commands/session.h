@@ -13,7 +13,7 @@ typedef struct {
 /* Rows for a table whose struct has a session_settings named `session`. */
 #define SESSION_OPTIONS(type)                                                                              \
     {"tokenizer", OPTION_AT(type, session.tokenizer),                                                      \
-     .help = "A folder, a hub id, a tokenizer.json or bytes, if not the model's own."},                    \
+     .help = "A folder, a hub id, a tokenizer.json, a vocab.txt or bytes, if not the model's own."},       \
         {"device", OPTION_AT(type, session.device), .fallback = "auto", .choices = DEVICE_CHOICES,         \
          .help = "Where to compute."},                                                                     \
     {                                                                                                      \

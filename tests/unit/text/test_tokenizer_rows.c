@@ -39,6 +39,13 @@ TEST(each_post_processor_frames_a_pair) {
     assert_row(AROUND("BertProcessing"), "a", "b", (token_limit){0}, "c0 a0 s0 b0 s0 -0");
 }
 
+TEST(a_class_that_is_not_known_keeps_the_types_of_the_file) {
+    write_json("tokenizer_config.json", "{`tokenizer_class`: `DPRQuestionEncoderTokenizer`}");
+    assert_row(AROUND("BertProcessing"), "a", "b", (token_limit){0}, "c0 a0 s0 b1 s1 -0");
+    write_json("tokenizer_config.json", "{`tokenizer_class`: `PreTrainedTokenizerFast`}");
+    assert_row(AROUND("BertProcessing"), "a", "b", (token_limit){0}, "c0 a0 s0 b0 s0 -0");
+}
+
 TEST(the_longer_text_is_cut_first) {
     const char *bert = AROUND("BertProcessing");
     assert_row(bert, "aab", NULL, (token_limit){.most = 4}, "c0 a0 a0 s0 -1");
@@ -52,6 +59,7 @@ TEST(the_longer_text_is_cut_first) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         IN_FOLDER(each_post_processor_frames_a_pair),
+        IN_FOLDER(a_class_that_is_not_known_keeps_the_types_of_the_file),
         IN_FOLDER(the_longer_text_is_cut_first),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

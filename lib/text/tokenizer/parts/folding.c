@@ -104,7 +104,7 @@ static void append_unless_control(int32_t code, buffer *out) {
         unicode_append(out, unicode_classes[code] & UNICODE_SPACE ? ' ' : code);
 }
 
-void fold_controls(text_slice text, buffer *out) {
+void fold_clean_text(text_slice text, buffer *out) {
     fold_each(text, ' ', append_unless_control, out);
 }
 
@@ -115,6 +115,6 @@ static void append_spaced(int32_t code, buffer *out) {
     buffer_append(out, " ", is_ideograph);
 }
 
-void fold_ideographs(text_slice text, buffer *out) {
+void fold_handle_chinese_chars(text_slice text, buffer *out) {
     fold_each(text, 0, append_spaced, out);
 }

@@ -9,6 +9,6 @@ void fold_lower_case(text_slice text, buffer *out);
 void fold_marks(text_slice text, buffer *out);
 
 /* The steps of BertNormalizer. */
-void fold_controls(text_slice text, buffer *out);   /* drops them, and turns all white space into spaces */
-void fold_ideographs(text_slice text, buffer *out); /* puts a space on each side of a Chinese character */
-void fold_accents(text_slice text, buffer *out);    /* drops the marks that take no room */
+void fold_clean_text(text_slice text, buffer *out);           /* drops controls; all white space becomes spaces */
+void fold_handle_chinese_chars(text_slice text, buffer *out); /* puts a space on each side of one */
+void fold_accents(text_slice text, buffer *out);              /* drops the marks that take no room */

@@ -61,8 +61,8 @@ static bool read_bert(void *target, const json_t *part, error *err) {
         !part_flag(part, "handle_chinese_chars", &spaces_chinese, err) || !part_flag(part, "lowercase", &lowers, err))
         return false;
     bool strips = lowers;
-    return part_flag(part, "strip_accents", &strips, err) && (!cleans || add_map(target, fold_controls)) &&
-           (!spaces_chinese || add_map(target, fold_ideographs)) &&
+    return part_flag(part, "strip_accents", &strips, err) && (!cleans || add_map(target, fold_clean_text)) &&
+           (!spaces_chinese || add_map(target, fold_handle_chinese_chars)) &&
            (!strips || (add_map(target, unicode_nfd) && add_map(target, fold_accents))) &&
            (!lowers || add_map(target, fold_lower_case));
 }
@@ -116,7 +116,7 @@ void normalizer_free(normalizer *self) {
 
 bool normalizer_drops(const normalizer *self) {
     EACH (step, self)
-        if (step->kind == NORMALIZE_STRIP || step->kind == NORMALIZE_CHARSMAP || step->map == fold_controls ||
+        if (step->kind == NORMALIZE_STRIP || step->kind == NORMALIZE_CHARSMAP || step->map == fold_clean_text ||
             step->map == fold_accents || step->map == fold_marks)
             return true;
     return false;

@@ -149,9 +149,9 @@ static bool gives_types(const tokenizer *self, const char *named, const tokenize
     json_array_foreach (inputs, index, input)
         if (text_equal(json_string_value(input), "token_type_ids"))
             return true;
-    if (self->rebuilder)
-        return !inputs && text_equal(self->rebuilder->name, "BertTokenizer");
-    return !inputs && !named && (!class || class->pipeline);
+    if (json_is_array(inputs))
+        return false;
+    return named || self->rebuilder ? tokenizer_class_gives_types(class, named) : !class || class->pipeline;
 }
 
 /* Other classes have a vocab.txt too, and split a text in ways of their own. */

@@ -128,16 +128,33 @@ static const struct {
     {"xlm-roberta", &xlm_roberta, false},
 };
 
-const tokenizer_class *tokenizer_class_for(const char *named, const char *model_type) {
+static bool is_called(const char *named, const char *name) {
+    return text_equal(named, name) || text_equal(named, path_format("%sFast", name).text);
+}
+
+static const tokenizer_class *class_called(const char *named) {
+    static const char *const aliases_of_bert[] = {"ElectraTokenizer", "LayoutLMTokenizer", "LxmertTokenizer",
+                                                  "MobileBertTokenizer", "SqueezeBertTokenizer"};
     static const tokenizer_class *const classes[] = {&gpt2,  &qwen, &qwen3_5,    &neox,    &llama,
                                                      &gemma, &bert, &distilbert, &roberta, &xlm_roberta};
+    for (size_t i = 0; i < COUNT(classes); i++)
+        if (is_called(named, classes[i]->name))
+            return classes[i];
+    for (size_t i = 0; i < COUNT(aliases_of_bert); i++)
+        if (is_called(named, aliases_of_bert[i]))
+            return &bert;
+    return NULL;
+}
+
+const tokenizer_class *tokenizer_class_for(const char *named, const char *model_type) {
     for (size_t i = 0; i < COUNT(of_types); i++)
         if (text_equal(model_type, of_types[i].model_type) && (!named || of_types[i].is_imposed))
             return of_types[i].class;
-    for (size_t i = 0; named && i < COUNT(classes); i++)
-        if (text_equal(named, classes[i]->name) || text_equal(named, path_format("%sFast", classes[i]->name).text))
-            return classes[i];
-    return NULL;
+    return named ? class_called(named) : NULL;
+}
+
+bool tokenizer_class_gives_types(const tokenizer_class *class, const char *named) {
+    return class ? class == &bert : !tokenizer_class_is_generic(named) && !class_called(named);
 }
 
 bool tokenizer_class_fits(const tokenizer_class *class, const tokenizer *self) {

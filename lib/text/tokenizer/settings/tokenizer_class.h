@@ -21,6 +21,9 @@ typedef struct {
 /* The class that AutoTokenizer takes; NULL for the generic one, and for those that are not known here. Either argument
  * may be NULL. */
 const tokenizer_class *tokenizer_class_for(const char *named, const char *model_type);
+/* Whether a model gets the types of the template, where no setting lists its inputs. `class` is what
+ * tokenizer_class_for gave for `named`. A class that is not known here leaves the file as it is, with its types. */
+bool tokenizer_class_gives_types(const tokenizer_class *class, const char *named);
 /* Whether the class would give the ids of this tokenizer. `class` may be NULL. */
 bool tokenizer_class_fits(const tokenizer_class *class, const tokenizer *self);
 bool tokenizer_class_is_generic(const char *named);

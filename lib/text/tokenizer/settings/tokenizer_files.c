@@ -33,19 +33,29 @@ static bool prefixes_bytes(const tokenizer *self) {
     return false;
 }
 
+/* Makes the inputs include token_type_ids just if the model was given types. Where no file lists the inputs,
+ * transformers 4 would give the types under the generic class, which most models refuse, and 5 would not. */
+static void settle_inputs(bool has_types, json_t *config) {
+    json_t *inputs = json_object_get(config, "model_input_names");
+    if (!json_is_array(inputs))
+        json_object_set_new(config, "model_input_names",
+                            json_build("[ss*s]", "input_ids", has_types ? "token_type_ids" : NULL, "attention_mask"));
+    for (size_t i = json_array_size(inputs); !has_types && i-- > 0;)
+        if (text_equal(json_string_value(json_array_get(inputs, i)), "token_type_ids"))
+            json_array_remove(inputs, i);
+}
+
 /* A class that builds another pipeline than ours gives way to the generic one. */
 static void settle_class(const tokenizer *self, const tokenizer_use *use, json_t *config) {
     if (self->rebuilder && !json_get_text(config, "tokenizer_class"))
         json_object_set_new(config, "tokenizer_class", json_string(self->rebuilder->name));
     const char *named = json_get_text(config, "tokenizer_class");
     const tokenizer_class *class = tokenizer_class_for(named, NULL);
-    if (!tokenizer_class_is_generic(named) && !tokenizer_class_fits(class, self)) {
+    const bool is_replaced = !tokenizer_class_is_generic(named) && !tokenizer_class_fits(class, self);
+    if (is_replaced)
         json_object_set_new(config, "tokenizer_class", json_string(GENERIC_TOKENIZER_CLASS));
-        /* transformers 4 would give token_type_ids, which most models refuse, and 5 would not. */
-        const char *types = use->takes_types && self->gives_types ? "token_type_ids" : NULL;
-        json_object_update_missing_new(
-            config, json_build("{s[ss*s]}", "model_input_names", "input_ids", types, "attention_mask"));
-    }
+    if (is_replaced || use->takes_types != self->gives_types)
+        settle_inputs(use->takes_types && self->gives_types, config);
     if (json_get_flag(config, "add_prefix_space") != prefixes_bytes(self) && self->pretokenizer.byte_level)
         json_object_set_new(config, "add_prefix_space", json_boolean(prefixes_bytes(self)));
     class = tokenizer_class_for(json_get_text(config, "tokenizer_class"), use->model_type);
@@ -54,6 +64,10 @@ static void settle_class(const tokenizer *self, const tokenizer_use *use, json_t
     /* The model's type imposes this class. In this file the key runs no code: it holds the class to tokenizer.json. */
     if (class && !tokenizer_class_fits(class, self))
         json_object_set_new(config, "trust_remote_code", json_true());
+}
+
+bool tokenizer_states_types(const tokenizer *self) {
+    return self->gives_types && (self->rebuilder || json_object_get(self->settings, "model_input_names"));
 }
 
 bool tokenizer_can_pad_with(const tokenizer *self, int32_t id) {
@@ -161,10 +175,9 @@ json_t *tokenizer_files(const tokenizer *self, const tokenizer_use *use) {
     return files;
 }
 
-bool tokenizer_write(const tokenizer *self, const char *model_type, const char *folder, error *err) {
-    json_t *files = tokenizer_files(
-               self, &(tokenizer_use){.model_type = model_type, .takes_types = text_equal(model_type, "bert")}),
-           *source;
+bool tokenizer_write(const tokenizer *self, const char *model_type, bool takes_types, const char *folder, error *err) {
+    json_t *files = tokenizer_files(self, &(tokenizer_use){.model_type = model_type, .takes_types = takes_types});
+    json_t *source;
     const char *name;
     bool ok = true;
     json_object_foreach (files, name, source) {
