@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/text.h"
+#include "wire/problem.h"
 
 const char *const split_names[SPLIT_COUNT] = {"train", "valid", "test"};
 
@@ -220,8 +221,8 @@ static void view_images(batch_reader *reader) {
 
 /* An array must be there if the fact `data` has its list, and without that list it can hold no valid index. */
 static void view_listed_arrays(batch_reader *reader) {
-    const char *problem = json_get_text(reader->schema->data, "problem");
-    const array_spec *label = !problem || text_equal(problem, "single_label") ? &label_array : &label_values_array;
+    const head_problem problem = head_problem_of_name(json_get_text(reader->schema->data, "problem"));
+    const array_spec *label = head_problem_has_values(problem) ? &label_values_array : &label_array;
     const array_spec *const specs[] = {label, &tasks_array, &files_array, &lines_array};
     const data_batch *batch = &reader->batch;
     for (size_t i = 0; i < COUNT(specs); i++)

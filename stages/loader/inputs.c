@@ -139,7 +139,7 @@ parse_rules loader_parse_rules(const loader *self) {
                    settings->ignore_fields, settings->label_field, settings->objective == OBJECTIVE_CLASSIFY,
                    has_several_parts(self), settings->pair_field, self->label_columns, settings->problem,
                    .is_of_earlier_run = self->is_of_earlier_run},
-        .files = {settings->encoding, settings_separator(settings), (table_quoting)settings->quoting},
+        .files = {settings->encoding, settings_separator(settings), .quoting = (table_quoting)settings->quoting},
         .classes = &self->classes,
         .vocabulary = self->vocabulary,
         .skips_bad_records = settings->on_bad_record == BAD_RECORD_SKIP,
@@ -211,7 +211,7 @@ static bool advise_ignoring(loader *self, data_split key, const char *names, con
     const char *name, *lead = "; to resume, set `loader.ignore_fields=";
     EACH (part, &self->parts[key]) {
         data_part read = {0};
-        ok = ok && ingest(&how, &part->sources, &read.input, &(error){0});
+        ok = ok && ingest_notes(&how, &part->sources, &read.input, &(error){0});
         json_object_foreach (read.input.ignored_fields, name, value)
             if (field_is_among(name, names))
                 json_object_set(found, name, value);
@@ -224,6 +224,8 @@ static bool advise_ignoring(loader *self, data_split key, const char *names, con
     }
     buffer_print(advice, "%s", ok ? "`" : "");
     json_decref(found);
+    EACH (part, &again)
+        ingest_release(&part->input);
     free(again.items);
     text_list_free(&ignored);
     return ok;

@@ -36,16 +36,64 @@ static bool read_model_classes(const loader *self, class_list *out, error *err) 
     return true;
 }
 
+static bool take_typed_classes(loader *self, error *err) {
+    EACH (typed, &self->settings.classes)
+        if (self->settings.classes.count > 1 && !classes_add(&self->classes, *typed))
+            return fail_key(err, "classes", "lists %s twice", *typed);
+    return true;
+}
+
+/* Columns that are named as the classes go to them by name. */
+static void order_columns(loader *self) {
+    const size_t count = self->label_columns.count;
+    if (!count || count != self->classes.names.count)
+        return;
+    char **by_class = NEW_ARRAY(char *, count);
+    size_t matched = 0;
+    EACH (column, &self->label_columns) {
+        const int32_t id = classes_find_name(&self->classes, *column);
+        if (id < 0 || by_class[id])
+            break;
+        by_class[id] = *column;
+        matched++;
+    }
+    if (matched == count)
+        memcpy(self->label_columns.items, by_class, count * sizeof *by_class);
+    free(by_class);
+}
+
+/* Any others go by position, which is safe only if none of them has a class's name. */
+static bool check_columns(const loader *self, error *err) {
+    const text_list *columns = &self->label_columns, *names = &self->classes.names;
+    if (!columns->count || columns->count != names->count) /* another count is refused with the first record */
+        return true;
+    bool *has_column = NEW_ARRAY(bool, names->count);
+    const char *named = NULL, *lacking = NULL;
+    EACH (column, columns) {
+        const int32_t id = classes_find_name(&self->classes, *column);
+        named = !named && id >= 0 ? *column : named;
+        if (id >= 0)
+            has_column[id] = true;
+    }
+    for (size_t id = 0; !lacking && id < names->count; id++)
+        lacking = has_column[id] ? NULL : names->items[id];
+    free(has_column);
+    return !named || !lacking ||
+           fail_key(err, "label_field",
+                    "the column `%.100s` is named as a class, and none as the class `%.100s`; name every column as its "
+                    "class, or else none, and then they are taken in the order of the classes",
+                    named, lacking);
+}
+
 /* A vision model gets a new head if the classes differ, so its own bind only an evaluation. */
 bool loader_take_known_classes(loader *self, error *err) {
     if ((self->settings.objective != OBJECTIVE_IMAGE || stage_command_is(self->stage, "eval")) &&
         !read_model_classes(self, &self->classes, err))
         return false;
-    if (self->classes.names.count)
-        return take_folder_names(self) || agrees_with_model(self, err);
-    EACH (typed, &self->settings.classes)
-        if (self->settings.classes.count > 1 && !classes_add(&self->classes, *typed))
-            return fail_key(err, "classes", "lists %s twice", *typed);
+    if (self->classes.names.count ? !take_folder_names(self) && !agrees_with_model(self, err)
+                                  : !take_typed_classes(self, err))
+        return false;
+    order_columns(self);
     return true;
 }
 
@@ -71,8 +119,8 @@ static void adopt_numbers_to_predict(loader *self, int64_t count) {
 }
 
 bool loader_require_classes(loader *self, error *err) {
-    if (!self->classes.names.count && self->label_columns.count && !self->is_of_earlier_run)
-        return adopt_columns(self, err);
+    if (self->label_columns.count && !self->is_of_earlier_run)
+        return self->classes.names.count ? check_columns(self, err) : adopt_columns(self, err);
     if (!self->classes.names.count && self->settings.problem == HEAD_REGRESSION)
         adopt_numbers_to_predict(self, settings_class_count(&self->settings));
     if (!self->classes.names.count)
@@ -215,6 +263,9 @@ static bool adopt_labels(loader *self, const label_survey *seen, data_split key,
             return fail_key(err, split_keys[key], "the class \"%s\" is another's name in a second spelling",
                             seen->labels.items[i]);
     int64_t count = (int64_t)self->classes.names.count;
+    if (is_free && count > MOST_CLASSES)
+        return fail_key(err, split_keys[key], "the labels name %s classes, and a head has at most %s outputs",
+                        figure_count(count).text, figure_count(MOST_CLASSES).text);
     if (counted && counted != count)
         return fail_key(err, "classes", "is %" PRId64 ", and the data has %" PRId64 " labels; list the names instead",
                         counted, count);
@@ -272,16 +323,34 @@ static size_t count_flags(const part_list *parts) {
 static bool reads_label_columns(const part_list *parts) {
     bool reads = false;
     EACH (part, parts)
-        reads |= (part->input.named_fields & FOUND_LABEL_COLUMNS) != 0;
+        reads |= (part->input.traits & TRAIT_LABEL_COLUMNS) != 0;
     return reads;
 }
 
-static size_t first_label_width(const part_list *parts) {
-    const char *label = json_get_text(json_array_get(parts->items[0].input.labels, 0), "label");
+/* The first label that is a list, or the first that is none; or NULL. */
+static const json_t *find_label(const data_part *part, bool is_list) {
+    size_t index;
+    const json_t *entry;
+    json_array_foreach (part->input.labels, index, entry)
+        if (label_is_list(json_get_text(entry, "label")) == is_list)
+            return entry;
+    return NULL;
+}
+
+static size_t label_width(const json_t *entry) {
+    const char *label = json_get_text(entry, "label");
     text_list items = label ? label_items(label) : (text_list){0};
     const size_t width = items.count;
     text_list_free(&items);
     return width;
+}
+
+/* How many flags the single labels have, or 0 if they name their classes. */
+static size_t count_one_hot_flags(const part_list *parts) {
+    size_t count = 0;
+    EACH (part, parts)
+        count = count ? count : label_width(find_label(part, true));
+    return count;
 }
 
 bool loader_find_classes(loader *self, data_split key, error *err) {
@@ -289,15 +358,18 @@ bool loader_find_classes(loader *self, data_split key, error *err) {
     const head_problem problem = self->settings.problem;
     const int64_t counted = settings_class_count(&self->settings);
     if (self->classes.names.count)
-        return true;
+        return !reads_label_columns(parts) || check_columns(self, err);
     if (reads_label_columns(parts))
         return adopt_columns(self, err);
     if (problem == HEAD_REGRESSION) {
-        adopt_numbers_to_predict(self, counted ? counted : (int64_t)first_label_width(parts));
+        adopt_numbers_to_predict(self, counted ? counted
+                                               : (int64_t)label_width(json_array_get(parts->items[0].input.labels, 0)));
         return true;
     }
     label_survey seen = survey_labels(parts, problem == HEAD_MULTI_LABEL);
-    const size_t flags = problem == HEAD_MULTI_LABEL && seen.labels.count ? count_flags(parts) : 0;
+    const size_t flags = !seen.labels.count            ? 0
+                         : problem == HEAD_MULTI_LABEL ? count_flags(parts)
+                                                       : count_one_hot_flags(parts);
     bool ok = true;
     if (flags)
         classes_add_numbers(&self->classes, counted ? counted : (int64_t)flags);
@@ -344,6 +416,17 @@ static bool check_values(const loader *self, data_part *part, error *err) {
                 json_get_text(first, "file"));
 }
 
+/* Among single ids, [0, 1] would otherwise pass for two flags. */
+static bool check_one_hot_form(const data_part *part, error *err) {
+    const json_t *flags = find_label(part, true), *other = find_label(part, false);
+    return !flags || !other ||
+           fail(err, ERR_INPUT,
+                "%s: the label %s has a flag for each class or lists several, and that of %s is one "
+                "class; write every label in one way, or set loader.problem=multi_label",
+                ingested_note_place(flags).text, label_shown(json_get_text(flags, "label")).text,
+                ingested_note_place(other).text);
+}
+
 bool loader_number_labels(const loader *self, data_part *part, error *err) {
     size_t index;
     const json_t *entry;
@@ -353,12 +436,11 @@ bool loader_number_labels(const loader *self, data_part *part, error *err) {
     }
     if (head_problem_has_values(self->settings.problem))
         return check_values(self, part, err);
+    if (!check_one_hot_form(part, err))
+        return false;
     part->class_ids = NEW_ARRAY(int32_t, json_array_size(part->input.labels));
-    json_array_foreach (part->input.labels, index, entry) {
-        part->class_ids[index] = classes_find_name(&self->classes, json_get_text(entry, "label"));
-        if (part->class_ids[index] < 0) /* beside a task whose classes are its columns */
-            return fail(err, ERR_INPUT, "%s: the label \"%.100s\" is none of the classes",
-                        ingested_note_place(entry).text, json_get_text(entry, "label"));
-    }
+    json_array_foreach (part->input.labels, index, entry)
+        if (!label_class(&self->classes, json_get_text(entry, "label"), &part->class_ids[index], err))
+            return wrap(err, "%s", ingested_note_place(entry).text);
     return true;
 }

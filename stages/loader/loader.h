@@ -30,9 +30,8 @@ typedef struct {
     ignored_files ignored;
     bool is_training_data[SPLIT_COUNT]; /* of a held-out key: it has just the records that are trained on */
     class_list classes;                 /* empty unless it classifies */
-    text_list label_columns;            /* loader.label_field, if that may name several */
-    VECTOR(ingested) surveyed;          /* the data as it was read to find the problem */
-    bool is_of_earlier_run;             /* it resumes or branches from a classifier that has no loader.problem */
+    text_list label_columns;            /* loader.label_field, if that may name several; in the order of the classes */
+    bool is_of_earlier_run;             /* it goes on with the data of a classifier that has no loader.problem */
     text_list tasks, files; /* by a batch's indices; either may be empty, and then batches have no such array */
     split_rows splits[SPLIT_COUNT];
     row_shape shape; /* over all splits */
@@ -99,6 +98,8 @@ bool loader_settle_split(loader *self, error *err);
 
 /* ---- order/stratify.c ---- */
 
+/* What the loader.stratify in a saved identity means. A version without the key split at random. */
+int loader_saved_stratify(const char *saved);
 /* Settles loader.stratify, once the split is settled. */
 bool loader_settle_strata(loader *self, error *err);
 /* Under that key, changes the records that a split draws from the part. */
@@ -115,7 +116,9 @@ batch_builder loader_batch_builder(const loader *self, void *memory, int64_t row
 
 /* Before any data is read: the problem that the model, the settings or a checkpoint names, if one does. */
 bool loader_take_known_problem(loader *self, error *err);
-/* Otherwise, before the parts of `key` are read: what their labels plainly are. */
+/* Once the files and any known classes are found: clears `is_of_earlier_run` in a branch on other data. */
+void loader_settle_reading(loader *self);
+/* If no problem is known, before the parts of `key` are read: what their labels plainly are. */
 bool loader_find_problem(loader *self, data_split key, error *err);
 
 /* ---- labels.c ---- */

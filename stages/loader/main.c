@@ -44,8 +44,9 @@ static const option options[] = {
      .help = "Decides which records the split holds out. Unset, it is run.seed. In a branch it is the parent's, and "
              "another value draws a new split."},
     {"stratify", AT(stratify), .fallback = "auto", .choices = "auto|true|false",
-     .help = "Whether the split keeps each class's share; auto does for a classifier, and in a branch follows the "
-             "parent."},
+     .help =
+         "Whether the split keeps each class's share; auto does for a classifier, but follows the run whose weights "
+         "it starts from if the data is the same."},
     {"mix", AT(mix), .training_only = true,
      .help = "How often rows are drawn from each task or source of data: weights in their order, or NAME=WEIGHT. "
              "Unset, an epoch is each row once."},
@@ -218,7 +219,9 @@ static bool read_model(const json_t *model, error *err) {
         return fail_key(err, "run.task",
                         "is causal_lm, but the model is an encoder: each token sees those after it, so it cannot learn "
                         "to predict them; its task is classify");
-    self.settings.problem = head_problem_of_name(json_get_text(self.stage->values, "problem"));
+    self.settings.problem = json_get_text(self.stage->values, "problem")
+                                ? (head_problem)(HEAD_SINGLE_LABEL + self.settings.typed_problem)
+                                : HEAD_UNSETTLED;
     if (self.settings.objective == OBJECTIVE_CLASSIFY)
         self.token_types = json_get_integer(model, "token_types", 1);
     if (!loader_settle_images(&self, model, err))

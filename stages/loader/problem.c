@@ -1,11 +1,14 @@
 /* Settles a classifier's problem: the model's, that of loader.problem, or what the labels plainly are. */
 #include <math.h>
 
+#include "base/hash.h"
 #include "loader.h"
 #include "stages/loader/cache/ingest.h"
 
 /* Up to so many different numbers may well be a scale of classes, such as half stars. */
 enum { MOST_STEPS_OF_A_SCALE = 10, MOST_NUMBERS_AS_NAMES = 20 };
+/* Fractions in no more than one of so many records may be mistakes among the ids of classes. */
+enum { RECORDS_FOR_A_STRAY_FRACTION = 10 };
 
 static void settle(loader *self, head_problem problem) {
     self->settings.problem = problem;
@@ -52,15 +55,15 @@ bool loader_take_known_problem(loader *self, error *err) {
     return true;
 }
 
-/* What the different labels look like. A json_t is the note of the first such label, or NULL. */
+/* Of the different labels. A json_t is the note of the first such label, or NULL. */
 typedef struct {
     json_t *notes; /* by label */
     const json_t *first, *list, *single, *word, *fraction;
-    int64_t records;
+    int64_t records, fraction_records;
     size_t width; /* of the lists, if they all have the same */
     bool widths_differ, has_no_flags, has_no_one_hot, lacks_point, has_other_negatives;
     double least, greatest;
-} label_look;
+} label_statistics;
 
 static const char *label_of(const json_t *note) {
     return json_get_text(note, "label");
@@ -70,7 +73,7 @@ static void keep_first(const json_t **first, bool is_such, const json_t *note) {
     *first = !*first && is_such ? note : *first;
 }
 
-static void look_at(label_look *seen, const json_t *note) {
+static void add_label(label_statistics *seen, const json_t *note, int64_t records) {
     const char *label = label_of(note);
     text_list items = label_items(label);
     json_object_set(seen->notes, label, (json_t *)note);
@@ -80,15 +83,27 @@ static void look_at(label_look *seen, const json_t *note) {
     seen->has_no_one_hot |= label_count_ones(&items) != 1;
     keep_first(&seen->first, true, note);
     keep_first(label_is_list(label) ? &seen->list : &seen->single, true, note);
+    bool has_fraction = false;
     EACH (item, &items) {
         const double value = label_value(*item);
         keep_first(&seen->word, isnan(value), note);
-        keep_first(&seen->fraction, fabs(value - floor(value)) > 0, note);
+        has_fraction |= fabs(value - floor(value)) > 0;
         seen->has_other_negatives |= value < 0 && value != -1;
         seen->least = fmin(seen->least, value);
         seen->greatest = fmax(seen->greatest, value);
     }
+    keep_first(&seen->fraction, has_fraction, note);
+    seen->records += records;
+    seen->fraction_records += has_fraction ? records : 0;
     text_list_free(&items);
+}
+
+static void add_input(label_statistics *seen, const ingested *input) {
+    int64_t *records = ingested_count_labels(input);
+    seen->lacks_point |= (input->traits & TRAIT_LABEL_WITHOUT_POINT) != 0;
+    for (size_t index = 0; index < json_array_size(input->labels); index++)
+        add_label(seen, json_array_get(input->labels, index), records[index]);
+    free(records);
 }
 
 static bool ask(const json_t *note, const char *doubt, const char *choices, error *err) {
@@ -103,7 +118,7 @@ static bool ask(const json_t *note, const char *doubt, const char *choices, erro
 #define NUMBERS_OR_CLASSES \
     "loader.problem=regression to predict a number, or loader.problem=single_label if each is a class"
 
-static bool judge_lists(const label_look *seen, head_problem *out, error *err) {
+static bool judge_lists(const label_statistics *seen, head_problem *out, error *err) {
     *out = HEAD_MULTI_LABEL;
     if (seen->single)
         return ask(seen->list,
@@ -122,13 +137,22 @@ static bool judge_lists(const label_look *seen, head_problem *out, error *err) {
                err);
 }
 
-static bool judge_numbers(const label_look *seen, head_problem *out, error *err) {
+static bool judge_numbers(const label_statistics *seen, head_problem *out, error *err) {
     const int64_t count = (int64_t)json_object_size(seen->notes);
     if (seen->fraction && (seen->word || count < 3 || (count <= MOST_STEPS_OF_A_SCALE && 2 * count <= seen->records)))
         return ask(seen->fraction, "is no whole number",
                    "loader.problem=regression to predict a number; or, if it names a class, list them all in "
                    "loader.classes",
                    err);
+    if (seen->fraction && seen->fraction_records <= MAX(seen->records / RECORDS_FOR_A_STRAY_FRACTION, 1))
+        return ask(
+            seen->fraction,
+            path_format("has a fraction, and %s of the %s labels have none",
+                        figure_count(seen->records - seen->fraction_records).text, figure_count(seen->records).text)
+                .text,
+            "loader.problem=regression to predict a number; or, if the labels are classes, correct the fractions, "
+            "or leave them out with loader.problem=single_label loader.on_bad_record=skip",
+            err);
     if (seen->fraction && seen->least == -1 && !seen->has_other_negatives)
         return ask(json_object_get(seen->notes, "-1") ? json_object_get(seen->notes, "-1") : seen->first,
                    "is the only negative one, and often marks a record that has none",
@@ -153,7 +177,7 @@ static bool judge_numbers(const label_look *seen, head_problem *out, error *err)
 }
 
 /* Such as "delay, dirt", where a piece is a class, a label, or a piece of another label. */
-static const json_t *find_joined(const label_look *seen, const class_list *known) {
+static const json_t *find_joined(const label_statistics *seen, const class_list *known) {
     json_t *owners = json_object(), *note;
     const json_t *found = NULL;
     const char *label;
@@ -174,7 +198,7 @@ static const json_t *find_joined(const label_look *seen, const class_list *known
     return found;
 }
 
-static bool judge(const loader *self, const label_look *seen, head_problem *out, error *err) {
+static bool judge(const loader *self, const label_statistics *seen, head_problem *out, error *err) {
     if (seen->list)
         return judge_lists(seen, out, err);
     const json_t *joined = find_joined(seen, &self->classes);
@@ -186,42 +210,79 @@ static bool judge(const loader *self, const label_look *seen, head_problem *out,
     return !seen->first || self->classes.names.count || self->settings.classes.count || judge_numbers(seen, out, err);
 }
 
-/* Appends to `surveyed`. Labels that were skipped, or that were lists, may be those of another problem. */
-static bool read_as(loader *self, data_split key, head_problem problem, bool *may_be_other, error *err) {
+typedef VECTOR(ingested) input_list;
+
+static void inputs_free(input_list *inputs) {
+    EACH (input, inputs)
+        ingest_release(input);
+    free(inputs->items);
+    *inputs = (input_list){0};
+}
+
+static bool read_as(const loader *self, data_split key, head_problem problem, input_list *out, error *err) {
     ingest_settings how = {loader_parse_rules(self), loader_cache_folder(self), (int)self->settings.workers,
                            self->stage};
     how.rules.fields.problem = problem;
     EACH (part, &self->parts[key]) {
-        PUSH(&self->surveyed, (ingested){0});
-        ingested *input = &self->surveyed.items[self->surveyed.count - 1];
-        if (!ingest(&how, &part->sources, input, err))
+        PUSH(out, (ingested){0});
+        if (!ingest_notes(&how, &part->sources, &out->items[out->count - 1], err))
             return false;
-        *may_be_other |= input->bad_record_count > 0 || (input->named_fields & FOUND_LABEL_LIST);
     }
     return true;
 }
 
-/* Single labels are tried first, so that the usual data is tokenized only once. */
+/* Single labels are tried first, so that the usual data is tokenized only once. Labels that were refused or skipped, or
+ * that were lists, may be those of another problem. */
+static bool read_labels(const loader *self, data_split key, input_list *out, error *err) {
+    const bool is_read = read_as(self, key, HEAD_SINGLE_LABEL, out, err);
+    bool may_be_other = !is_read && err->kind == ERR_INPUT;
+    EACH (input, out)
+        may_be_other |= input->bad_record_count > 0 || (input->traits & TRAIT_LABEL_LIST);
+    if (!may_be_other)
+        return is_read;
+    inputs_free(out);
+    return read_as(self, key, HEAD_UNSETTLED, out, err);
+}
+
 bool loader_find_problem(loader *self, data_split key, error *err) {
     if (self->settings.objective != OBJECTIVE_CLASSIFY || self->settings.problem)
         return true;
-    bool may_be_other = false;
-    const bool are_single = read_as(self, key, HEAD_SINGLE_LABEL, &may_be_other, err) && !may_be_other;
-    if (!are_single &&
-        ((!may_be_other && err->kind != ERR_INPUT) || !read_as(self, key, HEAD_UNSETTLED, &may_be_other, err)))
-        return blame(err, split_keys[key]);
-    label_look seen = {json_object(), .least = INFINITY, .greatest = -INFINITY};
-    for (size_t i = self->surveyed.count - self->parts[key].count; i < self->surveyed.count; i++) {
-        const ingested *input = &self->surveyed.items[i];
-        seen.records += input->corpus.records;
-        seen.lacks_point |= (input->named_fields & FOUND_LABEL_WITHOUT_POINT) != 0;
-        for (size_t index = 0; index < json_array_size(input->labels); index++)
-            look_at(&seen, json_array_get(input->labels, index));
-    }
+    input_list inputs = {0};
+    label_statistics seen = {json_object(), .least = INFINITY, .greatest = -INFINITY};
     head_problem problem = HEAD_UNSETTLED;
-    const bool ok = judge(self, &seen, &problem, err);
+    bool ok = read_labels(self, key, &inputs, err) || blame(err, split_keys[key]);
+    for (size_t i = 0; ok && i < inputs.count; i++)
+        add_input(&seen, &inputs.items[i]);
+    ok = ok && judge(self, &seen, &problem, err);
     json_decref(seen.notes);
+    inputs_free(&inputs);
     if (ok)
         settle(self, problem);
     return ok;
+}
+
+/* The earlier rules must give the fingerprint of the parent's data. A source has none that tells. */
+static bool has_parents_data(const loader *self) {
+    if (self->settings.source)
+        return stage_trained_with(self->stage, "source");
+    if (sources_are_synthetic(&self->settings.sources[SPLIT_TRAIN]))
+        return false;
+    input_list inputs = {0};
+    part_list parts = {0};
+    const bool is_read = read_as(self, SPLIT_TRAIN, HEAD_SINGLE_LABEL, &inputs, &(error){0});
+    EACH (input, &inputs)
+        PUSH(&parts, (data_part){.input = *input});
+    const bool has =
+        is_read && text_equal(stage_trained_with(self->stage, "data"), hash_hex(parts_fingerprint(&parts)).text);
+    free(parts.items);
+    inputs_free(&inputs);
+    return has;
+}
+
+void loader_settle_reading(loader *self) {
+    if (!self->is_of_earlier_run || !json_get_flag(stage_fact(self->stage, "start"), "branch") ||
+        has_parents_data(self))
+        return;
+    self->is_of_earlier_run = false;
+    settle(self, self->settings.problem);
 }

@@ -78,12 +78,12 @@ static void list_ignored_files(const loader *self, json_t *report) {
 }
 
 head_texts loader_texts(const loader *self, data_split split) {
-    int found = self->source && split == SPLIT_TRAIN ? self->source->rows.record.named_fields : 0;
+    int found = self->source && split == SPLIT_TRAIN ? self->source->rows.record.traits : 0;
     EACH (part, &self->parts[split])
-        found |= part->input.named_fields;
-    if (found & FOUND_PAIR)
-        return found & FOUND_SINGLE_TEXT ? TEXTS_MIXED : TEXTS_PAIR;
-    return found & FOUND_SINGLE_TEXT ? TEXTS_SINGLE : TEXTS_UNKNOWN;
+        found |= part->input.traits;
+    if (found & TRAIT_PAIR)
+        return found & TRAIT_SINGLE_TEXT ? TEXTS_MIXED : TEXTS_PAIR;
+    return found & TRAIT_SINGLE_TEXT ? TEXTS_SINGLE : TEXTS_UNKNOWN;
 }
 
 static bool has_pairs(const loader *self) {

@@ -22,7 +22,8 @@ typedef struct {
     int64_t cache_limit_bytes;
     number_list split;
     bool shuffle, drop_last;
-    int quoting, objective, pack, too_long, on_bad_record, augment, stratify, typed_problem;
+    int quoting, objective, pack, too_long, on_bad_record, augment, stratify;
+    int typed_problem;    /* counts from HEAD_SINGLE_LABEL, and is 0 too if it is unset */
     head_problem problem; /* that one, or as it has been settled since */
 } loader_settings;
 

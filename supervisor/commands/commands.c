@@ -184,10 +184,6 @@ static bool read_eval_manifest(const char *target, error *err) {
     EACH (entry, &run.entries)
         if (shapes_rows(&run, entry))
             PUSH(&line.manifest.entries, *entry);
-    /* A run of a version without this key was split at random. */
-    if (manifest_value(&line.manifest, "loader", "split") && !manifest_value(&line.manifest, "loader", "stratify"))
-        manifest_set(&line.manifest, (manifest_entry){text_copy("loader"), text_copy("stratify"), text_copy("false"),
-                                                      .origin = text_copy(run.path)});
     return manifest_override(&line.manifest, path_format("run.model=%s", target).text, err);
 }
 

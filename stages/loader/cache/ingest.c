@@ -7,7 +7,7 @@
 #include "base/hash.h"
 #include "cache_folder.h"
 #include "stages/loader/readers/parquet.h"
-#include "stages/loader/records/label_values.h"
+#include "stages/loader/records/label_text.h"
 #include "stamps.h"
 #include "token_cache.h"
 #include "trust.h"
@@ -35,8 +35,9 @@ typedef struct {
     int64_t bad_record_count;
     json_t *split_marks, *ignored_fields, *labels;
     json_t *label_numbers; /* from a label's text to a record's `label` */
+    int64_t label_bytes;   /* of those texts */
     field_survey survey;
-    int named_fields;
+    int named_fields, traits;
     bool has_whole_records, has_chats;
 } builder;
 
@@ -54,16 +55,30 @@ static void parse_wave(builder *self) {
     }
 }
 
+static bool check_room_for_label(const builder *self, const char *text, error *err) {
+    const size_t count = json_array_size(self->labels);
+    const bool is_list = label_is_list(text);
+    const bool is_class =
+        self->settings->rules.fields.problem == HEAD_SINGLE_LABEL || (!is_list && isnan(label_value(text)));
+    if (is_class && count >= MOST_CLASSES)
+        return fail(err, ERR_INPUT, "there are over %s different labels; loader.label_field names another field",
+                    figure_count(MOST_CLASSES).text);
+    if (count < MOST_LABEL_TEXTS && self->label_bytes <= MOST_LABEL_BYTES)
+        return true;
+    return fail(err, ERR_INPUT,
+                "the loader keeps each different label in memory, and has room for %s of them, or %s; %s, or read the "
+                "records through loader.source, which keeps none",
+                figure_count(MOST_LABEL_TEXTS).text, figure_bytes(MOST_LABEL_BYTES).text,
+                is_list ? "write classes as names or ids in place of flags, round any numbers to fewer digits"
+                        : "round the numbers to fewer digits");
+}
+
 static bool number_label(builder *self, const char *text, corpus_record *record, error *err) {
     record->label = (int32_t)json_get_integer(self->label_numbers, text, 0);
     if (!record->label) {
-        const bool is_class = self->settings->rules.fields.problem == HEAD_SINGLE_LABEL ||
-                              (!label_is_list(text) && isnan(label_value(text)));
-        const int64_t most = is_class ? MOST_CLASSES : MOST_LABEL_TEXTS;
-        if ((int64_t)json_array_size(self->labels) >= most)
-            return fail(err, ERR_INPUT,
-                        "%s:%" PRId64 ": there are over %s different labels; loader.label_field names another field",
-                        self->paths->items[record->file], record->line, figure_count(most).text);
+        self->label_bytes += (int64_t)strlen(text);
+        if (!check_room_for_label(self, text, err))
+            return wrap(err, "%s:%" PRId64, self->paths->items[record->file], record->line);
         json_array_append_new(self->labels,
                               json_build("{ss si sI}", "label", text, "file", record->file, "line", record->line));
         record->label = (int32_t)json_array_size(self->labels);
@@ -88,6 +103,7 @@ static void note_findings(builder *self, const parsed_piece *parsed, int32_t fil
     if (parsed->ignored_fields && json_object_size(self->ignored_fields) < MOST_IGNORED_FIELDS)
         json_object_update(self->ignored_fields, parsed->ignored_fields);
     self->named_fields |= parsed->named_fields;
+    self->traits |= parsed->traits;
     self->has_whole_records |= parsed->has_whole_records;
     self->has_chats |= parsed->has_chats;
 }
@@ -178,10 +194,10 @@ static bool build(builder *self, error *err) {
     /* Also after a failed read, so that the fault that comes first in the data is the one reported. */
     bool ok = finish_wave(self, err) && read && field_survey_finish(&self->survey, err);
     field_survey_free(&self->survey);
-    json_t *notes =
-        json_build("{so sI so so so si sb}", "bad_records", self->bad_records, "bad_record_count",
-                   self->bad_record_count, "split_marks", self->split_marks, "ignored_fields", self->ignored_fields,
-                   "labels", self->labels, "named_fields", self->named_fields, "has_chats", self->has_chats);
+    json_t *notes = json_build("{so sI so so so si si sb}", "bad_records", self->bad_records, "bad_record_count",
+                               self->bad_record_count, "split_marks", self->split_marks, "ignored_fields",
+                               self->ignored_fields, "labels", self->labels, "named_fields", self->named_fields,
+                               "traits", self->traits, "has_chats", self->has_chats);
     ok = ok && token_cache_commit(self->writer, self->has_whole_records, notes, err);
     json_decref(notes);
     json_decref(self->label_numbers);
@@ -232,6 +248,7 @@ static void take_notes(ingested *out, json_t *notes) {
     out->ignored_fields = json_incref(json_object_get(notes, "ignored_fields"));
     out->labels = json_incref(json_object_get(notes, "labels"));
     out->named_fields = (int)json_get_integer(notes, "named_fields", 0);
+    out->traits = (int)json_get_integer(notes, "traits", 0);
     out->has_chats = json_get_flag(notes, "has_chats");
     json_decref(notes);
     size_t index;
@@ -310,7 +327,8 @@ static void recipe_free(recipe *how) {
     free(how);
 }
 
-bool ingest(const ingest_settings *settings, const source_list *sources, ingested *out, error *err) {
+/* NULL on failure. */
+static recipe *open_sources(const ingest_settings *settings, const source_list *sources, ingested *out, error *err) {
     EACH (source, sources)
         EACH (path, &source->paths)
             PUSH(&out->paths, *path);
@@ -322,9 +340,33 @@ bool ingest(const ingest_settings *settings, const source_list *sources, ingeste
     json_t *notes;
     if (!find_cache_path(&finder, &how->cache_path, err) || !open_or_build(how, &out->corpus, &notes, err)) {
         recipe_free(how);
-        return false;
+        return NULL;
     }
-    token_cache_mend_by(out->corpus.cache, rebuild, how);
     take_notes(out, notes);
+    return how;
+}
+
+bool ingest(const ingest_settings *settings, const source_list *sources, ingested *out, error *err) {
+    recipe *how = open_sources(settings, sources, out, err);
+    if (how)
+        token_cache_mend_by(out->corpus.cache, rebuild, how);
+    return how != NULL;
+}
+
+bool ingest_notes(const ingest_settings *settings, const source_list *sources, ingested *out, error *err) {
+    recipe *how = open_sources(settings, sources, out, err);
+    if (!how)
+        return false;
+    recipe_free(how);
     return true;
+}
+
+void ingest_release(ingested *input) {
+    if (input->corpus.cache)
+        token_cache_close(input->corpus.cache);
+    free(input->paths.items);
+    json_decref(input->bad_records);
+    json_decref(input->split_marks);
+    json_decref(input->ignored_fields);
+    json_decref(input->labels);
 }

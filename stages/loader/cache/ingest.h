@@ -16,3 +16,6 @@ typedef struct {
 
 /* What the settings point to must last, since a cache file that is damaged later is built again from them. */
 bool ingest(const ingest_settings *settings, const source_list *sources, ingested *out, error *err);
+/* The same for a look at the notes and the records, without the tokens. Release the result, even on failure. */
+bool ingest_notes(const ingest_settings *settings, const source_list *sources, ingested *out, error *err);
+void ingest_release(ingested *input);

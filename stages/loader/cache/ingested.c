@@ -1,5 +1,12 @@
 #include "ingested.h"
 
+int64_t *ingested_count_labels(const ingested *self) {
+    int64_t *records = NEW_ARRAY(int64_t, json_array_size(self->labels) + 1);
+    for (int64_t index = 0; index < self->corpus.records; index++)
+        records[corpus_record_at(&self->corpus, index).label - 1]++;
+    return records;
+}
+
 static file_path place_of(const char *path, int64_t line) {
     return line ? path_format("%s:%" PRId64, path, line) : path_format("%s", path);
 }

@@ -81,8 +81,7 @@ bool loader_settle_split(loader *self, error *err) {
     }
     const number_list earlier = read_split(earlier_text);
     const bool is_branch = json_get_flag(stage_fact(owner, "start"), "branch");
-    /* A run of a version without the key was split at random. */
-    const int stratify = text_equal(stage_trained_with(owner, "stratify"), "true") ? STRATIFY_TRUE : STRATIFY_FALSE;
+    const int stratify = loader_saved_stratify(stage_trained_with(owner, "stratify"));
     if (earlier_text && settings->stratify == STRATIFY_AUTO && !(is_branch && asks_for_new_split))
         settings->stratify = stratify;
     if (earlier_text && !is_branch && settings->stratify == STRATIFY_TRUE && stratify == STRATIFY_FALSE)

@@ -264,8 +264,10 @@ static void bound_files(text_list *files) {
 bool loader_read_data(loader *self, error *err) {
     settle_sizes(self);
     if (!loader_find_inputs(self, err) ||
-        (self->settings.objective != OBJECTIVE_CAUSAL_LM && !loader_take_known_classes(self, err)) ||
-        !(stage_command_is(self->stage, "eval") ? make_evaluation_rows(self, err) : make_training_rows(self, err)))
+        (self->settings.objective != OBJECTIVE_CAUSAL_LM && !loader_take_known_classes(self, err)))
+        return false;
+    loader_settle_reading(self);
+    if (!(stage_command_is(self->stage, "eval") ? make_evaluation_rows(self, err) : make_training_rows(self, err)))
         return false;
     if (!self->framing.size)
         stage_resolve(self->stage, "seq_len", "%" PRId64, self->settings.seq_len);

@@ -5,7 +5,7 @@
 #include "rows.h"
 #include "stages/loader/cache/ingested.h"
 #include "stages/loader/files/paths.h"
-#include "stages/loader/records/label_values.h"
+#include "stages/loader/records/label_text.h"
 
 typedef struct {
     char *name; /* NULL if it has none */

@@ -4,15 +4,15 @@
 
 typedef struct {
     int64_t left[SPLIT_COUNT]; /* records that each split has yet to get */
-    uint64_t lot;              /* breaks ties */
+    uint64_t tie_break;
     int64_t remainder;
 } stratum;
 
-static int compare_claims(const void *a, const void *b) {
+static int compare_remainders(const void *a, const void *b) {
     const stratum *one = *(stratum *const *)a, *other = *(stratum *const *)b;
     if (one->remainder != other->remainder)
         return one->remainder > other->remainder ? -1 : 1;
-    return (one->lot > other->lot) - (one->lot < other->lot);
+    return (one->tie_break > other->tie_break) - (one->tie_break < other->tie_break);
 }
 
 /* Moves `wanted` of the `whole` records of one split to another, by the largest remainders. Each stratum keeps `spared`
@@ -29,7 +29,7 @@ static void apportion(stratum **all, size_t count, data_split from, data_split t
         each->left[from] -= each->left[to];
         lacking -= each->left[to];
     }
-    qsort(all, count, sizeof *all, compare_claims);
+    qsort(all, count, sizeof *all, compare_remainders);
     while (lacking) {
         const int64_t before = lacking;
         for (size_t i = 0; lacking && i < count; i++) {
@@ -50,7 +50,7 @@ uint8_t *strata_draw(const int32_t *strata, int64_t count, int32_t stratum_count
         stratum *own = &by_number[strata[record]];
         if (own->left[SPLIT_TRAIN]++)
             continue;
-        own->lot = random_bits(key, (uint64_t)record);
+        own->tie_break = random_bits(key, (uint64_t)record);
         found[found_count++] = own;
     }
     const int64_t held_out = sizes[SPLIT_VALID] + sizes[SPLIT_TEST];

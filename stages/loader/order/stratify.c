@@ -4,16 +4,24 @@
 #include "stages/loader/loader.h"
 #include "strata.h"
 
-/* Weights that a run saved tell how it was split. Those of a version without the key were split at random. */
-static bool was_split_at_random(const loader *self) {
+int loader_saved_stratify(const char *saved) {
+    return text_equal(saved, "true") ? STRATIFY_TRUE : STRATIFY_FALSE;
+}
+
+/* Weights that a run saved tell how it split its data. Another draw from the same data would hold out records that they
+ * were trained on. A checkpoint to resume or branch from has had its say in branch_split.c. */
+static int usual_stratify(const loader *self) {
     const json_t *model = stage_fact(self->stage, "model");
     const char *folder = json_get_text(model, json_get_text(model, "adapter_folder") ? "adapter_folder" : "folder");
-    json_t *record = folder ? model_folder_record(folder) : NULL;
+    json_t *record = folder && !stage_trained_with(self->stage, "data") ? model_folder_record(folder) : NULL;
     const json_t *identity = json_object_get(record, "identity");
-    const bool was =
-        json_get_text(identity, "loader.split") && !text_equal(json_get_text(identity, "loader.stratify"), "true");
+    const bool follows = json_get_text(identity, "loader.split") &&
+                         (stage_command_is(self->stage, "eval") ||
+                          text_equal(json_get_text(identity, "loader.data"),
+                                     hash_hex(parts_fingerprint(&self->parts[SPLIT_TRAIN])).text));
+    const int stratify = follows ? loader_saved_stratify(json_get_text(identity, "loader.stratify")) : STRATIFY_TRUE;
     json_decref(record);
-    return was;
+    return stratify;
 }
 
 static bool has_classes_to_keep(const loader *self) {
@@ -34,8 +42,7 @@ bool loader_settle_strata(loader *self, error *err) {
         return settings->stratify != STRATIFY_TRUE ||
                fail_key(err, "stratify", "keeps each class's share, and the records have no classes to share out");
     if (settings->stratify == STRATIFY_AUTO)
-        settings->stratify =
-            stage_command_is(self->stage, "eval") && was_split_at_random(self) ? STRATIFY_FALSE : STRATIFY_TRUE;
+        settings->stratify = usual_stratify(self);
     stage_resolve(self->stage, "stratify", "%s", settings->stratify == STRATIFY_TRUE ? "true" : "false");
     return true;
 }
@@ -44,11 +51,9 @@ bool loader_settle_strata(loader *self, error *err) {
  * any are a stratum after the classes. */
 static int32_t *rarest_classes(const data_part *part, size_t classes) {
     const size_t labels = json_array_size(part->input.labels);
-    int64_t *uses = NEW_ARRAY(int64_t, labels), *records = NEW_ARRAY(int64_t, classes);
+    int64_t *uses = ingested_count_labels(&part->input), *records = NEW_ARRAY(int64_t, classes);
     int32_t *rarest = NEW_ARRAY(int32_t, labels);
     float *values = NEW_ARRAY(float, classes);
-    for (int64_t index = 0; index < part->input.corpus.records; index++)
-        uses[corpus_record_at(&part->input.corpus, index).label - 1]++;
     for (size_t label = 0; label < labels; label++) {
         part_label_values(part, label, values);
         for (size_t id = 0; id < classes; id++)

@@ -37,7 +37,7 @@ typedef struct {
     json_t *ignored_fields;        /* an object whose keys are their paths, or NULL */
     short_values short_values;     /* of unused fields, to be judged together */
     text_list label_texts;         /* by record, for a classifier */
-    int named_fields;              /* those that a record had */
+    int named_fields, traits;      /* those that a record had */
     bool has_whole_records, has_chats;
 } parsed_piece;
 

@@ -197,12 +197,13 @@ static char *find_fault(table *self, text_slice line) {
     return spill ? spill : find_shift(self, line);
 }
 
-/* A cell has no type, so lists of token ids are written as JSON. */
-static json_t *cell_value(const char *name, const char *text, size_t size) {
+/* A cell has no type, so lists of token ids are written as JSON. A classifier's empty `labels` are no class. */
+static json_t *cell_value(const field_rules *fields, const char *name, const char *text, size_t size) {
     json_t *list = *text == '[' && fields_hold_ids(name) ? json_loadb(text, size, 0, NULL) : NULL;
     if (list)
         return list;
-    return !size && fields_hold_ids(name) ? json_null() : json_stringn_nocheck(text, size);
+    const bool is_label = fields->classifies && field_is_among(name, "labels");
+    return !size && fields_hold_ids(name) && !is_label ? json_null() : json_stringn_nocheck(text, size);
 }
 
 /* A column without a name of its own is called by its number, unless it is the row numbers that pandas and R write. */
@@ -211,7 +212,7 @@ static json_t *make_record(const table *self) {
     for (size_t i = 0, size; i < MIN(self->names.count, self->row.ends.count); i++) {
         const char *name = self->names.items[i], *text = csv_row_cell(&self->row, i, &size);
         if (*name && !json_object_get(record, name))
-            json_object_set_new(record, name, cell_value(name, text, size));
+            json_object_set_new(record, name, cell_value(self->fields, name, text, size));
         else if (strspn(text, " 0123456789") < size)
             json_object_set_new(record, path_format("column_%zu", i + 1).text, json_stringn_nocheck(text, size));
     }

@@ -1,15 +1,20 @@
 #include "classes.h"
 
+#include <float.h>
 #include <math.h>
 #include <utf8proc.h>
 
 enum { LONGEST_LABEL_BYTES = 1000 };
 
-/* NaN unless the text is a plain decimal number. */
-static double decimal_value(const char *text) {
+double label_value(const char *text) {
     char *end;
-    double value = strtod(text, &end);
-    return *text && !*end && !text[strspn(text, "+-.0123456789")] ? value : NAN;
+    const double value = strtod(text, &end);
+    return *text && !*end && !text[strspn(text, "+-.0123456789eE")] && fabs(value) <= FLT_MAX ? value : NAN;
+}
+
+/* As a class, 1e3 is a name. */
+static double decimal_value(const char *text) {
+    return strpbrk(text, "eE") ? NAN : label_value(text);
 }
 
 /* Takes over the text. */

@@ -44,5 +44,7 @@ bool label_refuse_none(const char *name, const char *label, bool may_be_class, e
 bool label_spells_list(const char *label);
 /* New text that is equal for labels that look alike: in any letter case and Unicode form, and with any spaces. */
 char *label_normal_form(const char *label);
+/* NaN unless the text is a number that a float holds. */
+double label_value(const char *text);
 /* The whole number from 0 that a label spells, or -1. */
 int64_t label_number(const char *label);

@@ -194,7 +194,7 @@ static field find_label(const field_rules *rules, const json_t *record, record_f
     field named = rules->label ? field_at(record, rules->label) : (field){0};
     if (rules->label && rules->label_columns.count && !field_named(record, rules->label, strlen(rules->label)).value) {
         named = lacking_label(rules, record) ? (field){0} : field_at(record, rules->label_columns.items[0]);
-        out->named |= named.value ? FOUND_LABEL_COLUMNS : 0;
+        out->traits |= named.value ? TRAIT_LABEL_COLUMNS : 0;
     }
     out->named |= named.value ? NAMED_LABEL : 0;
     return named.value || (rules->label && !rules->names_are_optional)
@@ -247,7 +247,7 @@ static bool detect_classified(const search *in, record_fields *out) {
         text = (field_group){0};
     if (!out->label.value)
         out->label = find_score(in, out);
-    out->named |= out->pair.count && !ids.value ? FOUND_PAIR : 0;
+    out->traits |= out->pair.count && !ids.value ? TRAIT_PAIR : 0;
     return (out->label.value || rules->needs_no_label) &&
            (take(out, FORM_IDS, group_of(ids)) || take(out, FORM_TEXT, text) || guess_text(in, out));
 }

@@ -12,7 +12,7 @@ typedef struct {
     bool classifies;
     bool names_are_optional; /* a record without the named fields is detected as usual, since tasks differ */
     text_list pair;          /* a classifier's second text, as the user named it */
-    text_list label_columns; /* `label` cut at its commas, if it has any */
+    text_list label_columns; /* `label` cut at its commas, if it has any; in the order of the classes */
     head_problem problem;
     bool finds_no_pair;     /* by its usual names, since the model reads one text */
     bool keys_are_flags;    /* so errors advise --text-field, and not loader.text_field */
@@ -28,14 +28,17 @@ typedef enum {
     NAMED_PROMPT = 4,
     NAMED_RESPONSE = 8,
     NAMED_REASONING = 16,
-    NAMED_PAIR = 32,
-    /* These tell how a classifier's record was written. */
-    FOUND_PAIR = 64,
-    FOUND_LABEL_COLUMNS = 128,
-    FOUND_LABEL_WITHOUT_POINT = 256,
-    FOUND_LABEL_LIST = 512,
-    FOUND_SINGLE_TEXT = 1024
+    NAMED_PAIR = 32
 } named_field;
+
+/* How a classifier's record was written. */
+typedef enum {
+    TRAIT_PAIR = 1,
+    TRAIT_LABEL_COLUMNS = 2,
+    TRAIT_LABEL_WITHOUT_POINT = 4,
+    TRAIT_LABEL_LIST = 8,
+    TRAIT_SINGLE_TEXT = 16
+} record_trait;
 
 /* Fields whose texts are joined by a blank line. */
 typedef struct {
@@ -51,6 +54,7 @@ typedef struct {
     field_group pair; /* a classifier's second text; beside ids, both texts that they were made of */
     field label;      /* of several columns, the first */
     int named;        /* the named_fields that it was found by */
+    int traits;       /* its record_traits */
     bool is_guessed;  /* the text is just the one field beside the label */
 } record_fields;
 

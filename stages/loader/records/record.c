@@ -1,6 +1,6 @@
 #include "record.h"
 
-#include "label_values.h"
+#include "label_text.h"
 #include "split_marks.h"
 #include "text/tokenizer/token_marks.h"
 #include "wire/batch.h"
@@ -329,7 +329,7 @@ static bool add_prepared(parser *p, const json_t *record, field_account *account
     account_use_group(account, &found.response);
     account_use_group(account, &found.pair);
     account_use(account, found.label);
-    for (size_t i = 0; (found.named & FOUND_LABEL_COLUMNS) && i < account->rules->label_columns.count; i++)
+    for (size_t i = 0; (found.traits & TRAIT_LABEL_COLUMNS) && i < account->rules->label_columns.count; i++)
         account_use(account, field_at(record, account->rules->label_columns.items[i]));
     bool ok = found.form == FORM_IDS    ? add_id_fields(p, record, &found, account, err)
               : found.pair.count        ? add_pair_fields(p, record, &found, account, err)
@@ -339,7 +339,8 @@ static bool add_prepared(parser *p, const json_t *record, field_account *account
         return false;
     p->out->named_fields |= found.named;
     if (account->rules->classifies && found.form == FORM_TEXT && !found.pair.count)
-        p->out->named_fields |= FOUND_SINGLE_TEXT;
+        p->out->traits |= TRAIT_SINGLE_TEXT;
+    p->out->traits |= found.traits;
     split_marks_add(&p->out->split_marks, record, account, p->line);
     return true;
 }

@@ -184,10 +184,12 @@ source_state source_rows_peek(source_rows *self, error *err) {
 static void label_row(const source_rows *self, source_row *row) {
     const label_meaning meaning = {self->parsing.fields.problem, .classes = self->parsing.classes};
     const char *label = self->record.label_texts.items[0];
-    row->class_id = head_problem_has_values(meaning.problem) ? 0 : classes_find(meaning.classes, label);
+    row->class_id = 0;
     if (head_problem_has_values(meaning.problem)) {
         row->label_values = NEW_ARRAY(float, meaning.classes->names.count);
         CHECK(label_values(&meaning, label, row->label_values, &(error){0}));
+    } else {
+        CHECK(label_class(meaning.classes, label, &row->class_id, &(error){0}));
     }
 }
 

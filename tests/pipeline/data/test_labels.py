@@ -134,6 +134,7 @@ SEVERAL = [[1, 0, 1], [0, 1, 0], [0, 0, 0]]
         ([1.0, 2.0, 3.0], "problem=single_label", [0, 1, 2]),
         ([[0.5, 2], "[3, 4]"], "problem=regression", [[0.5, 2], [3, 4]]),
         ([[0, 1, 0], [0, 0, 1], [1, 0, 0]], "problem=single_label", [1, 2, 0]),
+        ([[0, 1, 0], [0, 0, 1]], "problem=single_label", [1, 2]),
         (["a,b", "a"], "problem=single_label", [1, 0]),
         (["NA", "EU"], "classes=EU,NA", [1, 0]),
         ([0.5, None, "N/A", 1.5, 2.5], "on_bad_record=skip", [[0.5], [1.5], [2.5]]),
@@ -152,6 +153,11 @@ def test_labels_become_values(labels, key, values):
         ([1.0, 2.0, 3.0], "problem=", ["decimal point", "loader.problem=regression"]),
         (range(1950, 1980), "problem=", ["30 whole numbers from 1950 to 1979", "loader.problem=regression"]),
         ([0, 0.5, 1] * 2, "problem=", [":2: the label 0.5", "loader.problem=regression", "loader.classes"]),
+        ([*range(77)] * 2 + [3.5] * 3, "problem=", [":155: the label 3.5 has a fraction, and 154 of the 157 labels"]),
+        ([0, 1, 2, 3.5], "problem=", [":4: the label 3.5", "loader.problem=regression", "loader.on_bad_record=skip"]),
+        ([[2], [0, 1], [3]], "problem=single_label", [":2: the label [0, 1]", "a.jsonl:1", "problem=multi_label"]),
+        ([[0, 1, 0], [1, 0]], "problem=single_label", [":2: the label [1, 0] has 2 flags, and there are 3 classes"]),
+        ([[1] * 65537], "problem=", [":1: `label` has 65,537 items", "at most 65,536 outputs"]),
         ([0.5, 1.5, -1], "problem=", [":3: the label -1 is the only negative one"]),
         ([["a"], ["b"]], "problem=", ["names one class", "loader.problem=single_label"]),
         ([[3, 5], [4, 2]], "problem=", ["loader.problem=multi_label", "loader.problem=regression"]),
@@ -181,11 +187,33 @@ def test_a_column_for_each_class():
     keys = data, "loader.label_field=rude,angry"
     assert values_of(run, *keys) == [[1, 1], [1, 0], [0, 0]]
     assert values_of(run, *keys, "loader.classes=angry,rude") == [[1, 1], [0, 1], [0, 0]]
+    assert values_of(run, *keys, "loader.classes=x,y") == [[1, 1], [1, 0], [0, 0]]
+    refused("data", run.manifest, *keys, "loader.classes=anger,rude", naming=["column `rude`", "class `anger`"])
     shown = re.findall(r"tokens, (.*), from", gradpipe("data", run.manifest, *keys).stdout)
     assert (shown, run.check(*keys)["problem"]) == (["labels rude + angry", "labels rude", "no label"], "multi_label")
     table(["comment", "rude", "angry"], ["a", 0, 1], ["b", 1, 0], ["c", 1, ""])
     refused("data", run.manifest, *keys, naming=["a.csv:4: `angry` is empty"])
     assert values_of(run, *keys, "loader.problem=single_label", "loader.on_bad_record=skip") == [1, 0]
+
+
+def test_an_empty_cell_of_labels_is_no_class():
+    data = table(["text", "labels"], ["x", "a,b"], ["y", ""])
+    assert values_of(labelled([]), data, "loader.problem=multi_label") == [[1, 1], [0, 0]]
+
+
+def test_flags_for_a_single_label_count_the_classes():
+    run = labelled([[0, 1, 0], [0, 0, 1]], loader__problem="single_label")
+    valid = write_records(Path("b.jsonl"), [{"text": "v", "label": [1, 0, 0]}])
+    assert run.check(f"loader.valid={valid}")["classes"] == 3
+    assert [row["label"] for row in streamed(run, "loader.classes=3")] == [1, 2]
+
+
+@pytest.mark.long
+def test_labels_that_outgrow_their_memory_are_refused():
+    run = labelled([[f"0.{number}{'1' * 2**20}"] for number in range(257)], loader__problem="regression")
+    refused("data", run.manifest, naming=["a.jsonl:256: ", "256.0 MiB", "fewer digits", "loader.source"])
+    run = labelled([[f"c{number}" for number in range(start, start + 40000)] for start in (0, 40000)])
+    refused("data", run.manifest, naming=["80,000 classes", "at most 65,536 outputs"])
 
 
 def test_a_source_gives_the_values_of_a_file():
@@ -243,6 +271,14 @@ def test_a_split_keeps_each_classes_share():
     refused("data", numbered([0.5, 1.5, 2.5]).manifest, "loader.stratify=true", naming=["no classes to share out"])
 
 
+def test_further_training_on_the_same_data_keeps_a_random_split():
+    run = numbered(["a"] * 20 + ["b"] * 10)
+    further = f"run.model={run.run('run.steps=1', 'loader.stratify=false').folder / 'final'}", "run.dir=further"
+    held = trained_on(run, *further, "loader.stratify=false")
+    assert trained_on(run, *further) == held != trained_on(run, *further, "loader.stratify=true")
+    assert numbered(["a"] * 20 + ["b"] * 11).check(*further)["stratified"]
+
+
 def test_a_stored_run_keeps_its_random_split(tmp_path):
     """A version without loader.stratify and loader.problem took two steps in tests/random_split, with N/A as a class.
     The losses are that version's."""
@@ -253,6 +289,9 @@ def test_a_stored_run_keeps_its_random_split(tmp_path):
     branching = f"run.from={run.folder}", "run.dir=branch", "run.steps=4"
     refused("check", run.manifest, *branching, "loader.stratify=true", naming=["is not the parent's"])
     refused("run", run.manifest, "run.steps=4", "loader.stratify=true", naming=["loader.stratify=false"])
+    assert "stratified" not in run.check(f"run.model={run.checkpoint(2)}", "run.dir=further")
+    pairs = write_records(Path("b.jsonl"), [{"premise": "a", "hypothesis": "b", "label": x} for x in ("N/A", "b")])
+    assert run.check(*branching, f"loader.data={pairs}", "loader.split=")["pairs"]
     gradpipe("run", run.manifest, *branching)
     run.run("run.steps=3").run("run.steps=4")
     for each in run, branch:

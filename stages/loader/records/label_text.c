@@ -1,6 +1,5 @@
-#include "label_values.h"
+#include "label_text.h"
 
-#include <float.h>
 #include <math.h>
 
 /* A list's text is the first of these, and then each item with the second after it. */
@@ -48,12 +47,6 @@ file_path label_shown(const char *label) {
     free(text.items);
     text_list_free(&items);
     return shown;
-}
-
-double label_value(const char *item) {
-    char *end;
-    const double value = strtod(item, &end);
-    return *item && !*end && !item[strspn(item, "+-.0123456789eE")] && fabs(value) <= FLT_MAX ? value : NAN;
 }
 
 int64_t label_count_ones(const text_list *items) {
@@ -127,6 +120,29 @@ bool label_values(const label_meaning *meaning, const char *label, float *values
         meaning->problem == HEAD_REGRESSION || are_flags(&items, meaning->classes->names.count, meaning->lists_ids)
             ? take_numbers(meaning, label, &items, values, err)
             : take_classes(meaning->classes, &items, values, err);
+    text_list_free(&items);
+    return ok;
+}
+
+/* -1 unless the items are several flags of which one is set. */
+static int32_t one_hot_index(const text_list *items) {
+    if (items->count < 2 || label_count_ones(items) != 1)
+        return -1;
+    int32_t index = 0;
+    while (*items->items[index] != '1')
+        index++;
+    return index;
+}
+
+bool label_class(const class_list *classes, const char *label, int32_t *out, error *err) {
+    *out = classes_find_name(classes, label);
+    if (*out >= 0)
+        return true;
+    text_list items = label_items(label);
+    *out = one_hot_index(&items);
+    const bool ok =
+        *out >= 0 ? take_numbers(&(label_meaning){HEAD_SINGLE_LABEL, .classes = classes}, label, &items, NULL, err)
+                  : fail(err, ERR_INPUT, "the label \"%.100s\" is none of the classes", label);
     text_list_free(&items);
     return ok;
 }
@@ -232,20 +248,6 @@ static void respell_flags(text_list *items) {
         memcpy(*item, field_is_among(*item, "true") ? "1" : "0", sizeof "1");
 }
 
-/* The column that holds a class: the one of its name if the columns are named as the classes, else that in its place.
- */
-static const char *column_of(const reading *self, size_t id) {
-    const text_list *columns = &self->rules->label_columns;
-    const char *named = NULL;
-    for (size_t i = 0; self->known->names.count && i < columns->count; i++) {
-        const int32_t found = classes_find_name(self->known, columns->items[i]);
-        if (found < 0)
-            return columns->items[id];
-        named = (size_t)found == id ? columns->items[i] : named;
-    }
-    return named ? named : columns->items[id];
-}
-
 static bool read_columns(reading *self, const json_t *record, error *err) {
     const size_t count = self->rules->label_columns.count, classes = self->known->names.count;
     const bool wants_flags = self->rules->problem == HEAD_SINGLE_LABEL || self->rules->problem == HEAD_MULTI_LABEL;
@@ -253,7 +255,7 @@ static bool read_columns(reading *self, const json_t *record, error *err) {
         return fail(err, ERR_INPUT, "loader.label_field names %zu columns, and there are %zu classes", count, classes);
     self->is_list = true;
     for (size_t id = 0; id < count; id++) {
-        self->name = column_of(self, id);
+        self->name = self->rules->label_columns.items[id];
         if (!add_value(self, field_at(record, self->name).value, err))
             return false;
         text_list own = {&self->items.items[id], .count = 1};
@@ -268,16 +270,19 @@ static bool read_columns(reading *self, const json_t *record, error *err) {
     return true;
 }
 
-/* A list of one item, or of flags of which one is set, is a single label too. */
+/* A list of one item, or of flags of which one is set, is a single label too. Flags in a field stay a list, since their
+ * number is that of the classes. */
 static bool finish_single(const reading *self, bool of_columns, char **out, error *err) {
     const text_list *items = &self->items, *names = &self->known->names;
-    if (items->count > 1 && label_count_ones(items) == 1 && (!names->count || names->count == items->count)) {
-        size_t id = 0;
-        while (*items->items[id] != '1')
-            id++;
-        const char *name = names->count ? names->items[id] : of_columns ? column_of(self, id) : NULL;
-        *out = name ? label_spelled(name, strlen(name)) : text_format("%zu", id);
+    const int32_t id = one_hot_index(items);
+    if (id >= 0 && of_columns) {
+        const char *name = (names->count ? names : &self->rules->label_columns)->items[id];
+        *out = label_spelled(name, strlen(name));
         return true;
+    }
+    if (id >= 0) {
+        *out = list_text(items);
+        return !names->count || label_class(self->known, *out, &(int32_t){0}, err);
     }
     if (items->count == 1) {
         *out = text_copy(items->items[0]);
@@ -316,10 +321,13 @@ static bool finish_other(const reading *self, char **out, error *err) {
 bool label_read_record(const field_rules *rules, const json_t *record, record_fields *found, const class_list *known,
                        char **out, error *err) {
     reading self = {rules, known, .name = found->label.name};
-    const bool of_columns = found->named & FOUND_LABEL_COLUMNS;
+    const bool of_columns = found->traits & TRAIT_LABEL_COLUMNS;
     bool ok = of_columns ? read_columns(&self, record, err) : read_field(&self, found->label.value, err);
-    found->named |=
-        (self.is_list ? FOUND_LABEL_LIST : 0) | (lacks_point(found->label.value) ? FOUND_LABEL_WITHOUT_POINT : 0);
+    found->traits |=
+        (self.is_list ? TRAIT_LABEL_LIST : 0) | (lacks_point(found->label.value) ? TRAIT_LABEL_WITHOUT_POINT : 0);
+    if (ok && self.items.count > MAX((size_t)MOST_CLASSES, known->names.count))
+        ok = fail(err, ERR_INPUT, "`%.200s` has %s items, and a head has at most %s outputs", self.name,
+                  figure_count((int64_t)self.items.count).text, figure_count(MOST_CLASSES).text);
     if (self.items.count > 1)
         respell_flags(&self.items);
     if (ok && rules->problem == HEAD_SINGLE_LABEL)

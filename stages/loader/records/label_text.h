@@ -1,16 +1,16 @@
 /* A record's label under any problem: from the ways in which people write one to a text, and from that to numbers.
  *
- * The text is what the token cache keeps. That of a single label is as classes.h describes it. Any other is a list of
- * such texts, which are names or ids of classes, a flag for each class, or the numbers to predict. */
+ * The text is what the token cache keeps. That of a class or a number is as classes.h describes it. Any other is a list
+ * of such texts, which are names or ids of classes, a flag for each class, or the numbers to predict. */
 #pragma once
 
 #include "classes.h"
 
-/* The most different lists or numbers in one task's files, since each is kept in memory. */
-enum { MOST_LABEL_TEXTS = 1 << 21 };
+/* The most different lists or numbers in one task's files, and the most text in them, since each is kept in memory. */
+enum { MOST_LABEL_TEXTS = 1 << 21, MOST_LABEL_BYTES = 1 << 28 };
 
 /* A record's label, for the caller to free. It must fit the rules' problem, and `known` unless that is empty. While the
- * problem is unsettled, all that may fit some problem is read. `found->named` learns how the label was written. */
+ * problem is unsettled, all that may fit some problem is read. `found->traits` learns how the label was written. */
 bool label_read_record(const field_rules *rules, const json_t *record, record_fields *found, const class_list *known,
                        char **out, error *err);
 
@@ -21,10 +21,11 @@ text_list label_items(const char *label);
 text_list label_pieces(const char *label);
 /* As a message quotes it. */
 file_path label_shown(const char *label);
-/* NaN unless the item is a number that a float holds. */
-double label_value(const char *item);
 /* How many of the items are 1, or -1 unless all are 0 or 1. */
 int64_t label_count_ones(const text_list *items);
+
+/* The class of a single label, which is a name, an id, or a flag for each class. */
+bool label_class(const class_list *classes, const char *label, int32_t *out, error *err);
 
 typedef struct {
     head_problem problem; /* one that has values */
