@@ -4,6 +4,7 @@
 
 #include "formats/adapter.h"
 #include "formats/model_file.h"
+#include "formats/published/buffers.h"
 #include "formats/published/expert_files.h"
 #include "formats/published/towers.h"
 #include "formats/published/wrapper.h"
@@ -36,6 +37,13 @@ static bool stream_tensor(const tensor_store *store, const stored_tensor *tensor
     return ok;
 }
 
+static bool is_encoder_buffer(const char *name) {
+    bool is = false;
+    for (size_t i = 0; i < COUNT(encoder_buffers); i++)
+        is |= text_ends(name, encoder_buffers[i]);
+    return is;
+}
+
 /* Enters the file in `files`, as a stamp lists it. */
 static bool export_weights(const char *source, bool of_adapter, const char *out, dtype type, json_t *files,
                            error *err) {
@@ -52,9 +60,7 @@ static bool export_weights(const char *source, bool of_adapter, const char *out,
     for (size_t i = 0; i < tensor_store_count(store); i++) {
         const stored_tensor *tensor = tensor_store_at(store, i);
         const bool is_counter = tensor_is_counter(tensor); /* those come first, where they are aligned */
-        /* Older encoders' files hold these integers, which count the positions and which transformers ignores. */
-        const bool is_buffer = text_ends(tensor->name, "embeddings.position_ids");
-        if (tensor->is_weight && !is_buffer && !(has_towers && wrapper_is_tower(tensor->name)))
+        if (tensor->is_weight && !is_encoder_buffer(tensor->name) && !(has_towers && wrapper_is_tower(tensor->name)))
             json_array_insert_new(
                 list, is_counter ? 0 : json_array_size(list),
                 json_build("{ss sO sb}", "name", tensor->name, "shape", tensor->shape, "is_counter", is_counter));

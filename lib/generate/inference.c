@@ -10,7 +10,7 @@ static bool read_preprocessor(inference *self, pixel_rule *pixels, error *err) {
     if (!preprocessor_read(preprocessor_folder(&self->source), &self->architecture, &found, err))
         return false;
     *pixels = found.pixels;
-    const bool ok = image_framing_read(found.json, 0, &self->framing, err);
+    const bool ok = preprocessor_framing(&found, &self->framing, err);
     preprocessor_free(&found);
     return ok;
 }

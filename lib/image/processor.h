@@ -5,9 +5,6 @@
 
 #define PREPROCESSOR_FILE "preprocessor_config.json"
 
-/* A timm folder has no such file. Its "preprocessor" is an object with just this key of its config.json. */
-#define TIMM_TRANSFORM "pretrained_cfg"
-
 /* The class that the file names, or NULL. `preprocessor` may be NULL. */
 const char *image_processor_name(const json_t *preprocessor);
 

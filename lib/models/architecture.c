@@ -1,5 +1,6 @@
 #include "models/architecture.h"
 
+#include "image/timm_transform.h"
 #include "models/families/families.h"
 #include "models/model.h"
 #include "models/wrapped.h"
@@ -145,7 +146,7 @@ bool architecture_read(const char *path, model_architecture *out, error *err) {
         return false;
     config_reader reader = {path, .err = err};
     json_t *whole = out->json;
-    if (!config_get(whole, "model_type") && config_get(whole, "pretrained_cfg")) /* timm writes none */
+    if (!config_get(whole, "model_type") && config_get(whole, TIMM_TRANSFORM)) /* timm writes none */
         json_object_set_new(whole, "model_type", json_string(timm_wrapper_family.type));
     wrapped_read(&reader, out);
     out->family = find_family(&reader, out->json);

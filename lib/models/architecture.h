@@ -50,6 +50,7 @@ struct model_architecture {
     int64_t channels;                                                          /* of its pixels */
     int64_t image_size;                                                        /* the only one that it takes; or 0 */
     const char *image_processor; /* the class of a preprocessor's file that names none; or NULL */
+    bool has_timm_transform;     /* in its config, in place of a preprocessor's file */
     bool learns_positions;       /* so max_positions cannot be passed */
     int64_t short_positions;     /* if not 0, all tokens of a longer record get other positions than in a shorter one */
     bool reads_per_layer_config; /* which any other family refuses */

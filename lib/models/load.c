@@ -260,6 +260,11 @@ static bool check_leftover(const model *self, const tensor_store *files, const s
                 text_ends(stored->name, "score.weight") ? "; it is a classifier's, so set run.task = classify" : "");
 }
 
+/* A head may have more layers, such as BERT's pooler, which serve any classes. */
+static bool has_row_for_each_class(const model *self, const tensor_view *view) {
+    return view->of_classifier && (view->owner == self->output.weight || view->owner == self->output.bias);
+}
+
 /* Of a head that is replaced, each class that the new one also has keeps its row. */
 static bool keep_known_classes(model *self, const tensor_view *view, const tensor_store *files,
                                const stored_tensor *stored, error *err) {
@@ -304,9 +309,9 @@ static bool read_folder(model *self, const reading *how, error *err) {
         const stored_tensor *stored = name ? model_find_tensor(self->architecture, files, name) : NULL;
         if (stored)
             tensor_store_mark_used(files, stored, used);
-        if (view->of_classifier && how->skips_head)
+        if (how->skips_head && has_row_for_each_class(self, view))
             continue;
-        if (view->of_classifier && how->replaces_head)
+        if (how->replaces_head && has_row_for_each_class(self, view))
             ok = ok && (!stored || !self->tuning.classes || keep_known_classes(self, view, files, stored, err));
         else if (ok && stored)
             ok = weights_read_view(&self->parameters, view, SLOT_WEIGHTS, files, stored, err);
@@ -328,7 +333,7 @@ static bool read_folder(model *self, const reading *how, error *err) {
 
 static bool read_base(model *self, const model_source *source, bool headers_only, error *err) {
     const reading how = {source->base.folder.text, false, tuning_replaces_head(self->architecture, &self->tuning),
-                         headers_only, self->architecture->input == INPUT_PIXELS && source->adapter.classes};
+                         headers_only, source->adapter.classes != NULL};
     return !source->base.has_weights || read_folder(self, &how, err);
 }
 

@@ -4,8 +4,7 @@
 #include "formats/model_file.h"
 #include "formats/model_folder.h"
 #include "formats/run/checkpoint.h"
-#include "image/framing.h"
-#include "models/families/families.h"
+#include "image/timm_transform.h"
 
 typedef struct {
     double rescale, mean[PIXEL_CHANNELS], deviation[PIXEL_CHANNELS];
@@ -13,10 +12,13 @@ typedef struct {
 
 static const normalization imagenet = {1.0 / 255, {0.485, 0.456, 0.406}, {0.229, 0.224, 0.225}};
 
-/* A number, or one for each channel. A grey model takes the first of the three that a processor assumes. */
+/* A number, or one for each channel. timm also lists a single one. A grey model takes the first of the three that a
+ * processor assumes. */
 static void read_channels(config_reader *reader, const image_preprocessor *self, const json_t *settings,
                           const char *key, bool positive, double *out) {
     const json_t *given = config_get(settings, key);
+    if (self->is_timm && json_array_size(given) == 1)
+        given = json_array_get(given, 0);
     const bool is_list = json_array_size(given) == (size_t)self->pixels.channels || !config_get(self->json, key);
     for (size_t i = 0; given && i < (size_t)self->pixels.channels; i++) {
         const json_t *each = is_list ? json_array_get(given, i) : given;
@@ -66,27 +68,15 @@ static void set_pixel_rule(config_reader *reader, const normalization *found, co
     }
 }
 
-static void read_timm_channels(config_reader *reader, const json_t *transform, const char *key, bool positive,
-                               double *out) {
-    const json_t *given = config_get(transform, key);
-    const size_t count = json_array_size(given);
-    for (size_t i = 0; given && i < PIXEL_CHANNELS; i++) {
-        const json_t *each = json_array_get(given, count == 1 ? 0 : i);
-        out[i] = json_number_value(each);
-        if (!json_is_number(each) || count > PIXEL_CHANNELS || (positive && out[i] <= 0))
-            config_refuse(reader, key, "must list one or three numbers%s", positive ? " above 0" : "");
-    }
-}
-
-static bool read_timm_transform(const char *folder, json_t *transform, image_preprocessor *self, error *err) {
+static bool read_timm_transform(const char *folder, const json_t *config, image_preprocessor *self, error *err) {
     const file_path path = path_join(folder, "config.json");
-    self->json = json_build("{sO}", TIMM_TRANSFORM, transform);
-    if (!image_framing_read(self->json, 0, &(image_framing){0}, err))
+    self->json = json_incref(config_get(config, TIMM_TRANSFORM));
+    if (!preprocessor_framing(self, &(image_framing){0}, err))
         return wrap(err, "%s", folder);
     config_reader reader = {path.text, .err = err};
     normalization found = imagenet;
-    read_timm_channels(&reader, transform, "mean", false, found.mean);
-    read_timm_channels(&reader, transform, "std", true, found.deviation);
+    read_channels(&reader, self, self->json, "mean", false, found.mean);
+    read_channels(&reader, self, self->json, "std", true, found.deviation);
     set_pixel_rule(&reader, &found, "std", &self->pixels);
     return !reader.failed;
 }
@@ -134,13 +124,29 @@ const char *preprocessor_folder(const model_source *source) {
 
 bool preprocessor_read(const char *folder, const model_architecture *architecture, image_preprocessor *out,
                        error *err) {
-    *out = (image_preprocessor){.pixels.channels = architecture->channels};
-    if (architecture->family == &timm_wrapper_family
-            ? read_timm_transform(folder, config_get(architecture->json, TIMM_TRANSFORM), out, err)
-            : read_file(folder, architecture, out, err))
+    *out = (image_preprocessor){.is_timm = architecture->has_timm_transform, .pixels.channels = architecture->channels};
+    if (out->is_timm ? read_timm_transform(folder, architecture->json, out, err)
+                     : read_file(folder, architecture, out, err))
         return true;
     preprocessor_free(out);
     return false;
+}
+
+bool preprocessor_read_trained(const char *trained, const model_source *source, const model_architecture *architecture,
+                               image_preprocessor *out, error *err) {
+    const file_path path = path_join(trained, architecture->has_timm_transform ? "config.json" : PREPROCESSOR_FILE);
+    if (!*trained || !path_exists(path.text))
+        return preprocessor_read(preprocessor_folder(source), architecture, out, err);
+    if (!architecture->has_timm_transform)
+        return preprocessor_read(trained, architecture, out, err);
+    model_architecture saved;
+    const bool ok = architecture_read(path.text, &saved, err) && preprocessor_read(trained, &saved, out, err);
+    architecture_free(&saved);
+    return ok;
+}
+
+bool preprocessor_framing(const image_preprocessor *self, image_framing *out, error *err) {
+    return (self->is_timm ? timm_transform_framing : image_framing_read)(self->json, 0, out, err);
 }
 
 void preprocessor_free(image_preprocessor *self) {
@@ -176,22 +182,11 @@ static json_t *file_for_size(const image_preprocessor *self, int64_t size) {
     return made;
 }
 
-/* The figures for testing at a greater size, and the pool's size, were those of the former size. */
-static void resize_timm_transform(json_t *transform, int64_t size) {
-    json_t *shape = json_build("[iII]", PIXEL_CHANNELS, size, size);
-    if (!json_equal(shape, json_object_get(transform, "input_size"))) {
-        json_object_del(transform, "test_input_size");
-        json_object_del(transform, "test_crop_pct");
-        json_object_del(transform, "pool_size");
-    }
-    json_object_set_new(transform, "input_size", shape);
-}
-
 json_t *preprocessor_export(const image_preprocessor *self, int64_t size, json_t *config) {
-    if (!config_get(self->json, TIMM_TRANSFORM))
+    if (!self->is_timm)
         return json_build("{so}", PREPROCESSOR_FILE, file_for_size(self, size));
     if (size)
-        resize_timm_transform(config_get(config, TIMM_TRANSFORM), size);
+        timm_transform_resize(config_get(config, TIMM_TRANSFORM), size);
     return NULL;
 }
 

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "compute/device.h"
+#include "image/framing.h"
 #include "image/processor.h"
 #include "models/load.h"
 
 typedef struct {
-    json_t *json; /* NULL without the file; for timm, see TIMM_TRANSFORM */
+    json_t *json; /* NULL without the file */
+    bool is_timm; /* then `json` is the object that image/timm_transform.h reads */
     pixel_rule pixels;
 } image_preprocessor;
 
@@ -17,7 +19,12 @@ const char *preprocessor_folder(const model_source *source);
  * the first release wrote is read as it was trained, whatever its processor's class assumes by now. A failure leaves
  * nothing to free. */
 bool preprocessor_read(const char *folder, const model_architecture *architecture, image_preprocessor *out, error *err);
+/* That of `trained`, a run's checkpoint or final model, if it has one; else the source's. `trained` may be empty. */
+bool preprocessor_read_trained(const char *trained, const model_source *source, const model_architecture *architecture,
+                               image_preprocessor *out, error *err);
 void preprocessor_free(image_preprocessor *self);
+/* At the model's own size. */
+bool preprocessor_framing(const image_preprocessor *self, image_framing *out, error *err);
 
 /* By its name, the file for a model that was trained at this size: its own if that says so, else one that makes
  * transformers do what the loader did. A `size` of 0 is the model's own. A timm model gets no file, and NULL is

@@ -6,7 +6,7 @@ int64_t tuning_outputs(const model_architecture *architecture, const model_tunin
 
 bool tuning_replaces_head(const model_architecture *architecture, const model_tuning *tuning) {
     const json_t *saved = tuning->saved_classes;
-    if (architecture->input != INPUT_PIXELS || !saved || json_equal(saved, tuning->classes))
+    if ((architecture->input != INPUT_PIXELS && !tuning->classes) || !saved || json_equal(saved, tuning->classes))
         return false;
     bool unnamed = json_array_size(saved) == json_array_size(tuning->classes);
     for (size_t id = 0; id < json_array_size(saved); id++)

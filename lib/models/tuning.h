@@ -19,8 +19,8 @@ typedef struct {
 
 /* How many logits the head gives. */
 int64_t tuning_outputs(const model_architecture *architecture, const model_tuning *tuning);
-/* Whether a vision model's files have a head for other classes than the tuning's. A text classifier keeps its head,
- * since the loader maps the data's labels to that head's classes. */
+/* Whether the files have a head for other classes than the tuning's. A head whose classes have no names, such as
+ * LABEL_0, serves any of as many. */
 bool tuning_replaces_head(const model_architecture *architecture, const model_tuning *tuning);
 /* The config.json of the tuned model, as a new object. */
 json_t *tuning_export_config(const model_architecture *architecture, const model_tuning *tuning);

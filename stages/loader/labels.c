@@ -87,9 +87,11 @@ static bool check_columns(const loader *self, error *err) {
 
 /* A vision model gets a new head if the classes differ, so its own bind only an evaluation. */
 bool loader_take_known_classes(loader *self, error *err) {
-    if ((self->settings.objective != OBJECTIVE_IMAGE || stage_command_is(self->stage, "eval")) &&
+    const bool evaluates = stage_command_is(self->stage, "eval");
+    if ((evaluates || (self->settings.objective != OBJECTIVE_IMAGE && !self->leaves_head)) &&
         !read_model_classes(self, &self->classes, err))
         return false;
+    self->classes.are_of_replaceable_head = self->classes.names.count && !evaluates;
     if (self->classes.names.count ? !take_folder_names(self) && !agrees_with_model(self, err)
                                   : !take_typed_classes(self, err))
         return false;

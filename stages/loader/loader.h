@@ -32,6 +32,7 @@ typedef struct {
     class_list classes;                 /* empty unless it classifies */
     text_list label_columns;            /* loader.label_field, if that may name several; in the order of the classes */
     bool is_of_earlier_run;             /* it goes on with the data of a classifier that has no loader.problem */
+    bool leaves_head;                   /* the settings ask for other classes or another problem than the model's */
     text_list tasks, files; /* by a batch's indices; either may be empty, and then batches have no such array */
     split_rows splits[SPLIT_COUNT];
     row_shape shape; /* over all splits */

@@ -52,7 +52,7 @@ static const option options[] = {
              "Unset, an epoch is each row once."},
     {"classes", AT(classes), .defines_weights = true,
      .help = "A classifier's classes: how many, or their names in order. Unset, they are the model's, or else the "
-             "labels in data."},
+             "labels in data. Others than the model's give it a new head."},
     {"problem", AT(typed_problem), .choices = "single_label|multi_label|regression", .defines_weights = true,
      .help = "Whether a classifier's record has one class, any number of them, or numbers to predict. Unset, it is the "
              "model's, or else what the labels plainly are."},

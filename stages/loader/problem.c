@@ -23,6 +23,28 @@ static bool reads_synthetic_rows(const loader_settings *settings) {
     return reads;
 }
 
+static bool names_other_classes(const loader_settings *settings, const json_t *of_head) {
+    const text_list *typed = &settings->classes;
+    const int64_t counted = settings_class_count(settings);
+    if (counted)
+        return counted != (int64_t)json_array_size(of_head);
+    bool differ = typed->count && typed->count != json_array_size(of_head);
+    for (size_t id = 0; id < typed->count; id++)
+        differ |= !text_equal(typed->items[id], json_string_value(json_array_get(of_head, id)));
+    return differ;
+}
+
+/* Only the settings can ask for a new head, and never the labels, of which one may be misspelt. A head of several
+ * outputs that states no problem is one for classes. */
+static bool asks_for_new_head(const loader *self, const json_t *model) {
+    const json_t *classes = json_object_get(model, "classes");
+    const head_problem typed = self->settings.problem, stated = head_problem_of_name(json_get_text(model, "problem"));
+    const bool is_other_problem =
+        stated ? typed && typed != stated : typed == HEAD_REGRESSION && json_array_size(classes) > 1;
+    return classes && !stage_command_is(self->stage, "eval") &&
+           (is_other_problem || names_other_classes(&self->settings, classes));
+}
+
 bool loader_take_known_problem(loader *self, error *err) {
     const loader_settings *settings = &self->settings;
     stage *owner = self->stage;
@@ -34,6 +56,10 @@ bool loader_take_known_problem(loader *self, error *err) {
     }
     self->is_of_earlier_run = (stage_trained_with(owner, "data") || stage_trained_with(owner, "source")) &&
                               !stage_trained_with(owner, "problem");
+    self->leaves_head = asks_for_new_head(self, model);
+    const bool names_one_number = settings->classes.count == 1 && settings_class_count(settings) <= 1;
+    if (self->leaves_head && (settings->problem || !names_one_number)) /* else it stays a regression */
+        model = NULL;
     head_problem known = head_problem_of_name(json_get_text(model, "problem"));
     if (!known)
         known =

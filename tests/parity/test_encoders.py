@@ -15,7 +15,7 @@ from family_case import ENCODER_CASES, each_case, never
 from family_reference import KEEPING_GRADIENTS, assert_follows, assert_same_loss, load, save_random_model
 from harness import Run, gradpipe, hub_model, refused, write_json, write_records
 
-BERTS = ["bert", "distilbert", "roberta", "xlm-roberta"]
+BERTS = ["bert", "distilbert", "roberta", "xlm-roberta", "modernbert"]
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 TEXTS = [
     "A lovely trip.",
@@ -77,15 +77,20 @@ def in_tensorflows_words(name):
 @each_of("kind", ["AutoModelForMaskedLM", "AutoModelForPreTraining", "AutoModel"], "AutoModelForMaskedLM")
 def test_a_base_folder_gives_all_that_it_has_and_the_rest_of_the_head_is_new(tmp_path, name, kind):
     case = ENCODER_CASES[name]
+    if (name, kind) == ("modernbert", "AutoModelForPreTraining"):
+        pytest.skip("transformers has no such class")
     base = save_random_model(case, tmp_path / "model", kind)
     prefix = "" if kind == "AutoModel" else f"{name.removeprefix('xlm-')}."
-    rewrite_weights(base, in_tensorflows_words, {f"{prefix}embeddings.position_ids": torch.arange(70)[None]})
+    if name != "modernbert":  # as the oldest files are
+        buffers = {f"{prefix}embeddings.{each}_ids": torch.arange(70)[None] for each in ("position", "token_type")}
+        rewrite_weights(base, in_tensorflows_words, buffers)
     gradpipe("export", base, tmp_path / "export")
     run = case.run(tmp_path, model=base, run__steps=1, trainer__lr=1e-20).run()
+    torch.manual_seed(0)
     theirs, report = CLASSIFIER.from_pretrained(base, num_labels=3, output_loading_info=True)
     for key, value in load(case, run.folder / "final").state_dict().items():
         if key in report["missing_keys"]:
-            assert value.std().item() == pytest.approx(0.02 * key.endswith("weight"), rel=0.2, abs=1e-9), key
+            assert value.std().item() == pytest.approx(theirs.state_dict()[key].std().item(), rel=0.3, abs=1e-9), key
         else:
             assert torch.equal(value, theirs.state_dict()[key]), key
 
@@ -122,6 +127,19 @@ def test_peft_loads_a_new_adapter_with_the_head_that_its_base_lacks(tmp_path, na
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("name", BERTS)
+def test_peft_loads_an_adapter_whose_head_has_other_classes_than_its_base(tmp_path, name):
+    case = ENCODER_CASES[name]
+    base = save_random_model(case, tmp_path / "model", id2label={"0": "no", "1": "yes"})
+    run = case.run(tmp_path, model=base, trainer__tune="lora", trainer__lr=0.5, loader__classes=3).run()
+    model = peft.AutoPeftModelForSequenceClassification.from_pretrained(
+        run.folder / "final", num_labels=3, ignore_mismatched_sizes=True
+    )
+    gradpipe("export", run.folder, tmp_path / "merged", "--merge")
+    assert_same_loss(load(case, tmp_path / "merged"), model, case.steps()[0])
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("saved", [None, ["pooler"], ["bert.pooler.dense"]], ids=str)
 def test_the_pooler_trains_only_if_an_adapter_of_peft_saves_it(tmp_path, saved):
     case = ENCODER_CASES["bert"]
@@ -146,6 +164,7 @@ def test_missing_keys_take_the_defaults_of_transformers(tmp_path, name):
 def test_random_weights_start_as_those_of_transformers(tmp_path, name):
     case = ENCODER_CASES[name]
     ours = load(case, case.run(tmp_path, run__steps=1, trainer__lr=1e-20).run().folder / "final")
+    torch.manual_seed(0)
     theirs = CLASSIFIER.from_config(
         transformers.AutoConfig.from_pretrained(tmp_path / "start", num_labels=3)
     ).state_dict()
@@ -153,7 +172,7 @@ def test_random_weights_start_as_those_of_transformers(tmp_path, name):
         if "position_embeddings" in key and case.config.get("sinusoidal_pos_embds") or value.dim() == 1:
             torch.testing.assert_close(value, theirs[key], rtol=0, atol=1e-6)
         else:
-            assert value.std().item() == pytest.approx(0.02, rel=0.3), key
+            assert value.std().item() == pytest.approx(theirs[key].std().item(), rel=0.3), key
             assert torch.equal(value.abs().amax(1) < 1e-9, theirs[key].abs().amax(1) == 0), key
 
 
@@ -203,6 +222,7 @@ def test_the_pipeline_of_transformers_gives_our_probabilities(tmp_path, tune):
         ("google-bert/bert-base-uncased", "lora"),
         ("FacebookAI/roberta-base", "full"),
         ("FacebookAI/xlm-roberta-base", "lora"),
+        ("answerdotai/ModernBERT-base", "lora"),
     ],
 )
 def test_a_published_base_is_tuned_and_the_pipeline_gives_our_probabilities(tmp_path, name, tune):
@@ -230,5 +250,18 @@ def test_the_published_cross_encoder_gives_the_scores_of_transformers():
     folder, questions = hub_model("cross-encoder/ms-marco-MiniLM-L6-v2"), ["How was the trip?"] * len(TEXTS)
     answers = predictions(folder, map("\t".join, zip(questions, TEXTS, strict=True)), "--pairs")
     ours, theirs = torch.tensor([[each["value"]] for each in answers]), logits_of_transformers(folder, questions, TEXTS)
+    print((ours - theirs).abs().max())
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.long
+def test_the_published_modernbert_gives_the_logits_of_transformers(tmp_path):
+    """It has no classifier, so transformers draws one. The last text is longer than the local layers' window."""
+    base, texts = hub_model("answerdotai/ModernBERT-base"), [*TEXTS, " ".join(TEXTS * 6)]
+    torch.manual_seed(0)
+    CLASSIFIER.from_pretrained(base, num_labels=3, dtype=torch.float32).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(base).save_pretrained(tmp_path)
+    ours = torch.tensor([list(each["logits"].values()) for each in predictions(tmp_path, texts)])
+    theirs = logits_of_transformers(tmp_path, texts)
     print((ours - theirs).abs().max())
     torch.testing.assert_close(ours, theirs, rtol=0, atol=TOLERANCE)

@@ -135,4 +135,5 @@ def test_real_weights_name_photographs_as_transformers_does(tmp_path):
     ours, expected = predicted_logits(name, files), reference_logits(folder, files, load(USUAL, folder))
     assert ours.argmax(1).tolist() == expected.argmax(1).tolist()
     assert torch.allclose(ours.softmax(1), expected.softmax(1), atol=0.01)
+    print((ours[-1] - expected[-1]).abs().max())
     torch.testing.assert_close(ours[-1], expected[-1], rtol=0, atol=1e-4)

@@ -52,9 +52,25 @@ static void try_ragged_records(trial *t) {
     trial_attend(t, grouped_heads, (const int32_t[]){0, 47, 48, 64}, 3, 1);
 }
 
+/* One record is longer than the window reaches, one is shorter, and one is a single token. */
+static void attend_both_ways(trial *t, int64_t window) {
+    const attention_layout layout = {2, 2, 64, window, .scale = 0.125F, .bidirectional = true};
+    trial_attend(t, layout, (const int32_t[]){0, 79, 80, 96}, 3, 1);
+}
+
+static void try_encoder_records(trial *t) {
+    attend_both_ways(t, 0);
+}
+
+static void try_encoder_window(trial *t) {
+    attend_both_ways(t, 65); /* ModernBERT's */
+}
+
 const kernel_trial usual_trials[] = {{"a linear layer", try_linear},
                                      {"attention over equal records", try_equal_records},
                                      {"attention over ragged records", try_ragged_records},
+                                     {"attention in both directions", try_encoder_records},
+                                     {"attention in both directions within a window", try_encoder_window},
                                      {"convolve", try_convolve},
                                      {"convolve_input_grad", try_convolve_input_grad},
                                      {"convolve_weight_grad", try_convolve_weight_grad},

@@ -1,6 +1,7 @@
 /* BERT and the encoders that follow it: learned positions, a norm after each residual, and a head on the first token.
  * DistilBERT has other names and no token types. RoBERTa counts its positions from the padding id on. */
 #include "base/text.h"
+#include "formats/published/buffers.h"
 #include "models/families/families.h"
 #include "models/layers/encoder.h"
 #include "models/layers/encoder_head.h"
@@ -78,17 +79,13 @@ static bert_shape *read_common(config_reader *reader, model_architecture *config
     config->head_width = config->width / config->heads;
     config->max_positions = config_bounded(reader, config->json, "max_position_embeddings", 512, MOST_POSITIONS);
     config->is_encoder = config->learns_positions = true;
-    config->buffer_suffixes[0] = "embeddings.position_ids";
-    config->buffer_suffixes[1] = "embeddings.token_type_ids";
+    _Static_assert(sizeof encoder_buffers <= sizeof config->buffer_suffixes, "an architecture has room for each");
+    memcpy(config->buffer_suffixes, encoder_buffers, sizeof encoder_buffers);
     bert_shape *s = NEW(bert_shape);
     s->padding_id = encoder_read_padding_id(reader, config, padding_id);
     s->layer = (encoder_options){
         .norm = {NORM_LAYER, 1e-12F},
-        .attention = {.layout = {.heads = config->heads,
-                                 .kv_heads = config->heads,
-                                 .head_width = config->head_width,
-                                 .scale = 1 / sqrtf((float)config->head_width),
-                                 .bidirectional = true},
+        .attention = {.layout = encoder_attention_layout(config),
                       .qkv_bias = true,
                       .output_bias = true,
                       .dropout_name = "attention.dropout"},

@@ -1,6 +1,7 @@
 /* timm's folders of plain ResNets, which transformers loads as a `timm_wrapper`. The config names a function of timm's
  * in `architecture`, and may override its arguments in `model_args`. */
 #include "compute/device.h"
+#include "image/timm_transform.h"
 #include "models/families/families.h"
 #include "models/families/resnet.h"
 
@@ -68,16 +69,16 @@ static void refuse_unbuilt(config_reader *reader, const json_t *json, json_t *ar
                           "sets %.60s, which is not supported; layers, channels and zero_init_last are", key);
     if (!text_equal(config_text(reader, json, "global_pool", "avg"), "avg"))
         config_refuse(reader, "global_pool", "must be avg");
-    const json_t *pretrained = config_get(json, "pretrained_cfg");
+    const json_t *pretrained = config_get(json, TIMM_TRANSFORM);
     if (!json_is_object(pretrained))
-        config_refuse(reader, "pretrained_cfg", "must be an object, which says how images are prepared");
+        config_refuse(reader, TIMM_TRANSFORM, "must be an object, which says how images are prepared");
     if (config_count(reader, pretrained, "label_offset", 0, MOST_LABELS))
         config_refuse(reader, "label_offset", "is not supported");
 }
 
 /* Restates the classes as any other family's config has them. A model of no classes has no head. */
 static void restate_classes(config_reader *reader, json_t *json) {
-    const json_t *pretrained = config_get(json, "pretrained_cfg");
+    const json_t *pretrained = config_get(json, TIMM_TRANSFORM);
     json_t *listed = config_get(json, "label_names"), *name;
     if (json_is_array(listed)) {
         json_t *by_id = json_object();
@@ -102,7 +103,7 @@ static void restate_classes(config_reader *reader, json_t *json) {
 
 /* Classes that were never named stay so, since transformers then gives a thousand of them ImageNet's names. */
 static void respell_export(json_t *config, const json_t *classes) {
-    json_t *pretrained = json_object_get(config, "pretrained_cfg");
+    json_t *pretrained = json_object_get(config, TIMM_TRANSFORM);
     bool are_named = false;
     for (size_t id = 0; id < json_array_size(classes); id++)
         are_named |= !text_equal(json_string_value(json_array_get(classes, id)), path_format("LABEL_%zu", id).text);
@@ -140,6 +141,7 @@ static void *timm_read(config_reader *reader, model_architecture *architecture) 
     restate_classes(reader, json);
     resnet_describe(s, architecture);
     architecture->channels = PIXEL_CHANNELS;
+    architecture->has_timm_transform = true;
     architecture->base_prefix = "";
     architecture->respell_export = respell_export;
     return s;

@@ -56,6 +56,14 @@ void encoder_declare_final_norm(model *self, const char *name, norm_options opti
     PUSH(&self->blocks, (block){final_norm_forward, norm, .groups = {in.group}});
 }
 
+attention_layout encoder_attention_layout(const model_architecture *config) {
+    return (attention_layout){.heads = config->heads,
+                              .kv_heads = config->heads,
+                              .head_width = config->head_width,
+                              .scale = 1 / sqrtf((float)config->head_width),
+                              .bidirectional = true};
+}
+
 int32_t encoder_read_padding_id(config_reader *reader, const model_architecture *config, int32_t fallback) {
     const json_t *given = json_object_get(config->json, "pad_token_id");
     const int64_t id = given ? json_integer_value(given) : fallback;

@@ -22,5 +22,7 @@ void encoder_declare(model *self, const char *stack, int64_t index, const encode
 /* Pushes the block of the norm that follows layers with `norm_first`. `name` is its full one. */
 void encoder_declare_final_norm(model *self, const char *name, norm_options options);
 
+/* Attention in both directions over the config's heads, without a window. */
+attention_layout encoder_attention_layout(const model_architecture *config);
 /* The config's pad_token_id, once the vocabulary is read; -1 for none. */
 int32_t encoder_read_padding_id(config_reader *reader, const model_architecture *config, int32_t fallback);

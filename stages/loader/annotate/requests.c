@@ -74,7 +74,7 @@ static bool detect_first(request_maker *self, const json_t *record, record_field
 static bool brings_a_pair(const request_maker *self, const json_t *record) {
     record_fields alone;
     return self->text.count && !self->pair.count && !self->rules->finds_no_pair &&
-           fields_detect(self->rules, record, &alone, &(error){0}) && (alone.named & FOUND_PAIR);
+           fields_detect(self->rules, record, &alone, &(error){0}) && (alone.traits & TRAIT_PAIR);
 }
 
 static bool detect_later(const request_maker *self, const json_t *record, record_fields *found, error *err) {

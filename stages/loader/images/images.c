@@ -1,4 +1,5 @@
 /* What is settled otherwise when the model takes images: the keys that apply, and the size. */
+#include "image/timm_transform.h"
 #include "stages/loader/loader.h"
 
 /* A key at its default passes, since run.pipe states those too. */
@@ -45,7 +46,10 @@ bool loader_settle_images(loader *self, const json_t *model, error *err) {
         return fail_key(err, "run.task", "must be image, since the model takes images");
     if (!refuse_text_keys(settings, err))
         return false;
-    if (!image_framing_read(json_object_get(model, "preprocessor"), settings->image_size, &self->framing, err))
+    const json_t *of_timm = json_object_get(model, "timm_transform");
+    if (!(of_timm
+              ? timm_transform_framing(of_timm, settings->image_size, &self->framing, err)
+              : image_framing_read(json_object_get(model, "preprocessor"), settings->image_size, &self->framing, err)))
         return blame(err, "run.model");
     const int64_t only_size = json_get_integer(model, "image_size", 0);
     if (only_size && self->framing.size != only_size)

@@ -105,8 +105,11 @@ static bool refuse_unknown(const class_list *known, const char *label, error *er
     EACH (name, &known->names)
         if (names.count < 200)
             buffer_print(&names, "%s%s", names.count ? ", " : "", *name);
-    error_set(err, ERR_INPUT, "the label \"%.100s\" is none of the %zu classes: %s%s", label, known->names.count,
-              names.items, names.count < 200 ? "" : ", ...");
+    error_set(err, ERR_INPUT, "the label \"%.100s\" is none of the %zu classes: %s%s%s", label, known->names.count,
+              names.items, names.count < 200 ? "" : ", ...",
+              known->are_of_replaceable_head
+                  ? "; to give the model a new head for other classes, list them all in loader.classes"
+                  : "");
     free(names.items);
     return false;
 }

@@ -15,6 +15,7 @@ typedef struct {
     json_t *ids;            /* by name */
     json_t *by_normal_form; /* the id of the only class that looks so, or -1 */
     bool has_numbers;
+    bool are_of_replaceable_head; /* so the refusal of another label says how to get a new one */
 } class_list;
 
 /* False if there is one of that name already. */

@@ -294,7 +294,7 @@ static bool add_id_fields(parser *p, const json_t *record, const record_fields *
         return false;
     if (types.value && token_marks_find_pair(p->rules->tokenizer, out->ids.items + start, out->labels.items + start,
                                              out->ids.count - start))
-        out->named_fields |= FOUND_PAIR;
+        out->traits |= TRAIT_PAIR;
     record_find_first_target(p);
     out->has_whole_records = true;
     return true;

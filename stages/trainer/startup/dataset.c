@@ -10,11 +10,22 @@ static bool is_list_of_texts(const json_t *list) {
     return !list || texts;
 }
 
-/* A vision model gets a new head for other classes, which only a new training run can do. */
-static bool check_image_head(trainer *self, error *err) {
+static size_t count_known_classes(const model_tuning *tuning) {
+    json_t *saved = json_object();
+    size_t count = 0;
+    for (size_t id = 0; id < json_array_size(tuning->saved_classes); id++)
+        json_object_set_new(saved, json_string_value(json_array_get(tuning->saved_classes, id)), json_true());
+    for (size_t id = 0; id < json_array_size(tuning->classes); id++)
+        count += json_object_get(saved, json_string_value(json_array_get(tuning->classes, id))) != NULL;
+    json_decref(saved);
+    return count;
+}
+
+/* A model gets a new head for other classes, which only a new training run can do. */
+static bool check_head(trainer *self, error *err) {
     const model_tuning *tuning = &self->tuning;
     const bool replaces = tuning_replaces_head(&self->architecture, tuning);
-    if (!replaces && tuning->saved_classes)
+    if (!replaces && (tuning->saved_classes || self->architecture.input != INPUT_PIXELS))
         return true;
     if (self->settings.from)
         return fail_key(
@@ -24,13 +35,13 @@ static bool check_image_head(trainer *self, error *err) {
         return !self->source.base.has_weights ||
                fail(err, ERR_INPUT, "the model has no head for the data's %zu classes",
                     json_array_size(tuning->classes));
-    if (replaces && self->source.base.has_weights && self->layout.is_lead &&
+    if (replaces && (self->source.base.has_weights || self->source.adapter.classes) && self->layout.is_lead &&
         !json_get_text(stage_fact(self->stage, "start"), "checkpoint"))
-        event_warn(
-            self->stage,
-            "the data's %zu classes are not the model's %zu, so it gets a new head; a class of the same name keeps "
-            "its weights, and the others start at random",
-            json_array_size(tuning->classes), json_array_size(tuning->saved_classes));
+        event_warn(self->stage,
+                   "the data's %zu classes are not the model's %zu, so it gets a new head; a class of the same name "
+                   "keeps its weights (%zu of them), and the others start at random",
+                   json_array_size(tuning->classes), json_array_size(tuning->saved_classes),
+                   count_known_classes(tuning));
     return true;
 }
 
@@ -131,7 +142,7 @@ bool trainer_read_dataset(trainer *self, error *err) {
         return false;
     self->tuning = trainer_tuning(self, json_object_get(data, "classes"));
     if (!read_problem(self, data, err) || !read_texts(self, data, err) || !read_image_size(self, &schema, err) ||
-        (self->architecture.input == INPUT_PIXELS && !check_image_head(self, err)))
+        !check_head(self, err))
         return false;
     if (self->architecture.is_encoder && !self->tuning.classes)
         return fail(err, ERR_INPUT,

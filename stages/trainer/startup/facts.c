@@ -26,7 +26,8 @@ void trainer_publish_model(trainer *self) {
         json_object_set_new(fact, "wrapper", json_string(architecture->wrapper->type));
     if (architecture->input == INPUT_PIXELS)
         json_object_update_new(fact, json_build("{sb sI sO*}", "images", true, "pass_images", self->pass_tokens,
-                                                "preprocessor", self->preprocessor.json));
+                                                self->preprocessor.is_timm ? "timm_transform" : "preprocessor",
+                                                self->preprocessor.json));
     if (architecture->image_size)
         json_object_set_new(fact, "image_size", json_integer(architecture->image_size));
     stage_publish(self->stage, "model", fact);

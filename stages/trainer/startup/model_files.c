@@ -132,10 +132,8 @@ static file_path saved_weights(trainer *self) {
 
 /* A run, and a branch of it, keep the pixels that it began with, whatever a processor assumes by now. */
 static bool read_preprocessor(trainer *self, error *err) {
-    const file_path saved = saved_weights(self);
-    const bool is_saved = *saved.text && path_exists(path_join(saved.text, PREPROCESSOR_FILE).text);
-    return preprocessor_read(is_saved ? saved.text : preprocessor_folder(&self->source), &self->architecture,
-                             &self->preprocessor, err);
+    return preprocessor_read_trained(saved_weights(self).text, &self->source, &self->architecture, &self->preprocessor,
+                                     err);
 }
 
 static const char *key_at_fault(const trainer *self) {

@@ -229,7 +229,9 @@ def test_the_problem_follows_the_models_head():
     model = encoder(records, loader__problem="regression", run__steps=1).run().folder / "final"
     run = encoder(records, run__model=model, run__dir=Path("second").absolute())
     assert values_of(run) == [[1], [2], [3]]
-    refused("data", run.manifest, "loader.problem=single_label", naming=["head was trained for regression"])
+    assert [row["label"] for row in run.rows("loader.problem=single_label")] == [0, 1, 2]
+    other_problem = ["loader.valid=" + str(next(Path().glob("*.jsonl"))), "loader.problem=single_label"]
+    refused("eval", model, *other_problem, naming=["head was trained for regression"])
 
 
 def test_several_labels_are_resumed_and_evaluated_with_the_same_rows():

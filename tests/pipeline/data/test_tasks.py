@@ -239,8 +239,9 @@ def test_a_head_keeps_its_classes(shown_to_trainer):
     assert (arrays["labels"], arrays["rows"]) == ([-100] * 6, [0, 1, 2, 3])
     said = shown_to_trainer("data = a.jsonl", "classify", code=2, classes=["pos", "other"])["said"]
     assert 'a.jsonl:1: the label "neg" is none of the 2 classes: pos, other' in said
-    said = shown_to_trainer("data = a.jsonl\nclasses = neg, pos", "classify", code=2, classes=["pos", "neg"])["said"]
-    assert "has neg where the model's head has pos" in said
+    assert "a new head for other classes, list them all in loader.classes" in said
+    seen = shown_to_trainer("data = a.jsonl\nclasses = neg, pos", "classify", classes=["pos", "neg"])
+    assert seen["data"]["classes"] == ["neg", "pos"]
 
 
 @pytest.mark.parametrize(("trains", "stops", "code"), [(False, 0, 2), (False, [0, 256], 0), (None, 0, 0)])

@@ -12,6 +12,7 @@ RATES = {
     "bert": BERT_RATES,
     "roberta": BERT_RATES,
     "distilbert": ["dropout", "attention_dropout", "seq_classif_dropout"],
+    "modernbert": ["embedding_dropout", "attention_dropout", "mlp_dropout", "classifier_dropout"],
 }
 BERT = ENCODER_CASES["bert"]
 
@@ -40,7 +41,7 @@ def test_each_dropout_applies_in_training_only(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["roberta", *(pytest.param(each, marks=pytest.mark.long) for each in ("bert", "distilbert"))]
+    "name", ["roberta", *(pytest.param(each, marks=pytest.mark.long) for each in ("bert", "distilbert", "modernbert"))]
 )
 def test_dropout_masks_do_not_depend_on_the_layout(tmp_path, name):
     model = config_with(tmp_path, name, **dict.fromkeys(RATES[name], 0.2))
@@ -78,6 +79,13 @@ def test_an_encoder_classifies_and_does_not_generate(tmp_path):
         ("distilbert", "n_heads", 5),
         ("roberta", "pad_token_id", None),
         ("roberta", "pad_token_id", 73),
+        ("modernbert", "classifier_pooling", "max"),
+        ("modernbert", "num_attention_heads", 16),
+        ("modernbert", "head_dim", 8),
+        ("modernbert", "sliding_window", 10),
+        ("modernbert", "layer_types", ["full_attention"]),
+        ("modernbert", "rope_scaling", {"rope_type": "linear", "factor": 2.0}),
+        ("modernbert", "initializer_cutoff_factor", 0.01),
     ],
 )
 def test_a_config_that_is_not_built_is_refused_by_its_key(tmp_path, name, key, value):

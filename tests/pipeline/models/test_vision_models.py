@@ -1,5 +1,7 @@
 """ViT under each layout, and what is refused of it and of timm's folders. tests/parity holds the plain runs."""
 
+import json
+
 import pytest
 
 from cases import TOLERANCE
@@ -48,6 +50,14 @@ def test_a_longer_run_on_other_threads_changes_no_bit(tmp_path, settings):
     settings = {"config": VIT | DROPPING, "trainer__schedule": "constant", **settings}
     run, unbroken = (vit_run(tmp_path, name, **settings) for name in ("run", "unbroken"))
     assert_same_run(run.run().run("run.steps=5", "trainer.threads=3"), unbroken.run("run.steps=5"))
+
+
+@pytest.mark.parametrize("names_model", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_a_branch_of_a_timm_run_keeps_its_image_size(tmp_path, names_model):
+    parent = resnet_run(tmp_path, "parent", TIMM_BASIC, loader__image_size=24, run__steps=1).run()
+    unset = {"loader__image_size": None} | ({} if names_model else {"run__model": None})
+    branch = resnet_run(tmp_path, "branch", TIMM_BASIC, run__from=parent.folder, run__steps=2, **unset).run()
+    assert json.loads((branch.folder / "final/config.json").read_text())["pretrained_cfg"]["input_size"] == [3, 24, 24]
 
 
 @pytest.mark.long
