@@ -43,6 +43,6 @@ def test_on_gsm8k_the_rate_ends_within_two_percent_of_the_best_of_three(tmp_path
     rate = last_record(tmp_path / "runs/tune", "start")["lr"]
     for name, other in (("lower", rate / 3), ("higher", rate * 3)):
         train(tmp_path, records, f"run.dir=runs/{name}", f"trainer.lr={other:.3g}", "trainer.eval_every=never")
-    losses = {name: last_record(tmp_path / "runs" / name, "eval")["loss"] for name in ("lower", "chat", "higher")}
+    losses = {name: last_record(tmp_path / "runs" / name, "eval")["loss"] for name in ("lower", "tune", "higher")}
     print(losses)
-    assert losses["chat"] <= 1.02 * min(losses.values())
+    assert losses["tune"] <= 1.02 * min(losses.values())
