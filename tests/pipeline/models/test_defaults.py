@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from family_case import ENCODER_CASES
 from harness import ROOT, TINY_LLAMA, Run, write_json, write_records
 from peers import PATIENT, Swarm
 from resnets import resnet_run
@@ -64,6 +65,31 @@ def test_they_follow_the_width_and_the_task(tmp_path, base):
     classifier = Run(tmp_path, **UNSET | reviews, trainer__tune="lora")
     assert chosen(classifier.check()) == [4, 10, 120, 1e-3, 12, None]
     assert chosen(resnet_run(tmp_path, **UNSET).check()) == [16, 30, 30, 1e-3, 3, None]
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    """Its width times its layers is 6,144."""
+    config = ENCODER_CASES["bert"].config | {"hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 24}
+    folder = tmp_path_factory.mktemp("encoder")
+    run = ENCODER_CASES["bert"].run(folder, model=write_json(folder / "config.json", config), run__steps=1)
+    return run.run().folder / "final"
+
+
+@pytest.mark.parametrize(
+    ("rows", "tune", "expected"),
+    [
+        (24, "full", [8, 20, 60, 7.5e-5, 6, None]),
+        (96, "full", [8, 10, 120, 7.5e-5, 12, None]),
+        (3200, "full", [32, 5, 500, 7.5e-5, 50, None]),
+        (3200, "lora", [32, 5, 500, 7.5e-4, 50, None]),
+        (80000, "full", [32, 2, 5000, 7.5e-5, 100, None]),
+    ],
+)
+def test_those_of_a_trained_encoder(tmp_path, encoder, rows, tune, expected):
+    data = write_records(tmp_path / "rows.jsonl", [{"input_ids": [1, 2], "label": row % 3} for row in range(rows)])
+    run = Run(tmp_path, **UNSET, run__model=encoder, run__tokenizer=None, loader__data=data, trainer__tune=tune)
+    assert chosen(run.check()) == expected
 
 
 def test_they_do_not_follow_the_layout(tmp_path):
