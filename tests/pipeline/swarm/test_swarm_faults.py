@@ -201,7 +201,9 @@ def test_contributions_that_are_not_finite_are_left_out_and_reported(tmp_path):
     overflowing = {"trainer__precision": "fp16", "trainer__loss_scale": 2**24}
     first, second = Swarm(tmp_path, **SWARM | PATIENT, run__steps=20).run({}, overflowing)
     assert "overflowed fp16" in second.records("left_out")[0]["message"] and not first.records("left_out")
-    assert second.series("own_rows")[0] == 0 and any(second.series("own_rows"))
+    # The scale falls with each batch, so it may be low enough before the first step ends.
+    assert second.records("left_out")[0]["step"] == 0 and any(second.series("own_rows"))
+    assert list(map(sum, zip(first.series("own_rows"), second.series("own_rows"), strict=True))) == first.series("rows")
     assert min(first.series("rows")) >= 8 and not first.records("skip") and None not in first.series("grad_norm")
 
 
