@@ -77,9 +77,9 @@ typedef struct {
     /* One generation, from start to end or rollback. */
     wiring wires;
     process_list processes;
-    json_t *facts;          /* the messages, by name */
-    json_t *saved_identity; /* of the checkpoint that it resumes */
-    json_t *pins;           /* that the stages have reported */
+    json_t *facts;                        /* the messages, by name */
+    json_t *saved_identity;               /* of the checkpoint that it resumes */
+    json_t *pins;                         /* that the stages have reported */
     const pipeline_stage *gives_up_after; /* the run fails for the cause in `err` once this stage is back */
     bool going;
     bool rolling_back;
@@ -91,7 +91,6 @@ typedef struct {
     double probe_time;
     rescue_state rescue;
 
-    int listener;
     VECTOR(client *) clients;
     int64_t tickets;
     stage_swap swap;
@@ -100,8 +99,9 @@ typedef struct {
     file_path home;    /* of this host's lock, status and logs */
     host_group *group; /* NULL unless several hosts run */
 
-    double status_time, notice_time;
+    int listener;
     bool status_stale;
+    double status_time, notice_time;
     meter bar;
 } supervisor;
 

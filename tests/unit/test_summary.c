@@ -67,7 +67,7 @@ TEST(sums_under_new_names_reach_both_records) {
     named_sums_add(&second.named, "margins", 2.5);
     step_verdict verdict = through_averager(first, second, 1);
     json_t *records[] = {record_of_step(&(step_facts){.seconds = 1, .metrics = metrics}, &verdict, NULL),
-                         record_of_evaluation(1, SPLIT_VALID, &verdict.total, metrics, NULL)};
+                         record_of_evaluation(1, SPLIT_VALID, &verdict.total, false, metrics, NULL)};
     for (size_t i = 0; i < COUNT(records); i++) {
         assert_true(json_get_figure(records[i], "margin") == 0.75 && json_get_figure(records[i], "agreement") == 0.4);
         assert_null(json_object_get(records[i], "unseen"));

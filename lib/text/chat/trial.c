@@ -82,7 +82,8 @@ static void learn(chat_format *self, const tokenizer *tokens, const trial *run) 
 static bool try_chat(chat_format *self, const tokenizer *tokens, bool has_system, bool has_tools, bool goes_on,
                      error *err) {
     json_t *messages = trial_messages(has_system, goes_on), *tools = has_tools ? trial_tools() : NULL;
-    trial run = {.chat = {messages, tools, CHAT_TRAINING_UNIX_SECONDS}, .index = 1 + has_system};
+    trial run = {.chat = {.messages = messages, .tools = tools, .unix_seconds = CHAT_TRAINING_UNIX_SECONDS},
+                 .index = 1 + has_system};
     bool ok = chat_render(self, &run.chat, json_array_size(messages), false, &run.whole, err);
     if (ok && chat_find_turn(self, &run.chat, &run.whole, run.index, &run.turn, &(error){0}))
         learn(self, tokens, &run);

@@ -30,6 +30,22 @@ struct running_rows {
     }
 };
 
+/* Writes a warp's rows of the result, and the log of each row's sum, which backward needs. */
+template <class T, int SLICE>
+DEVICE void store_rows(const attention_args &a, const tiling &t, const owned &own, int head, running_rows &rows,
+                       const fragment<SLICE> &mixed) {
+    const int64_t out_stride = a.shape.layout.heads * t.width, out_row = own.start + own.warp_first - a.shape.past;
+    const int live = own.length - own.warp_first;
+    EACH_OF (2) {
+        rows.sum[i] = lane_sum<4>(rows.sum[i]);
+        if (t.slice_start == 0 && lane() % 4 == 0 && fragment_row(2 * i) < live)
+            a.log_sum[head * (a.shape.tokens - a.shape.past) + out_row + fragment_row(2 * i)] =
+                (rows.highest[i] + log2f(rows.sum[i])) * LN_2;
+    }
+    store_fragment(t, reinterpret_cast<T *>(a.out) + out_row * out_stride + head * t.width, out_stride, live,
+                   t.slice_start, mixed, 1 / rows.sum[0], 1 / rows.sum[1]);
+}
+
 /* Causal attention is compiled apart, since it has no registers to spare for what LOOKS_AHEAD needs. */
 template <class T, int SLICE, int KEYS, bool TEAMS, bool LOOKS_AHEAD>
 __global__ void __launch_bounds__(MOST_WARPS<TEAMS> *WARP, LOOKS_AHEAD ? 1 : 0)
@@ -41,7 +57,7 @@ __global__ void __launch_bounds__(MOST_WARPS<TEAMS> *WARP, LOOKS_AHEAD ? 1 : 0)
     const owned own(a, t, static_cast<int>(gridDim.x - 1 - blockIdx.x));
     if (own.first >= own.length)
         return;
-    const int head = static_cast<int>(blockIdx.y), live = own.length - own.warp_first;
+    const int head = static_cast<int>(blockIdx.y);
     const int64_t stride = attention_qkv_width(&layout);
     const head_columns at = attention_columns(&layout, head);
     const scoring score(layout, head);
@@ -84,16 +100,7 @@ __global__ void __launch_bounds__(MOST_WARPS<TEAMS> *WARP, LOOKS_AHEAD ? 1 : 0)
             load_tile(t, keys, record + at.key, stride, key + KEYS, KEYS, own.length);
         mix_rows(t, mixed, weights, values);
     }
-
-    const int64_t out_stride = layout.heads * t.width, out_row = own.start + own.warp_first - a.shape.past;
-    EACH_OF (2) {
-        rows.sum[i] = lane_sum<4>(rows.sum[i]);
-        if (t.slice_start == 0 && lane() % 4 == 0 && fragment_row(2 * i) < live)
-            a.log_sum[head * (a.shape.tokens - a.shape.past) + out_row + fragment_row(2 * i)] =
-                (rows.highest[i] + log2f(rows.sum[i])) * LN_2;
-    }
-    store_fragment(t, reinterpret_cast<T *>(a.out) + out_row * out_stride + head * t.width, out_stride, live,
-                   t.slice_start, mixed, 1 / rows.sum[0], 1 / rows.sum[1]);
+    store_rows<T>(a, t, own, head, rows, mixed);
 }
 
 void tiled_attention(device *on, const attention_args *args) {
