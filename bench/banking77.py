@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import gsm8k
-from contestant import Contestant
+from contestant import Contestant, kernel_choices
 
 HERE = Path(__file__).resolve().parent
 FOLDER = HERE.parents[1] / "shared/data/classify"
@@ -75,19 +75,21 @@ def start_peer(name: str, model: Path, rows: list[Any], classes: int, scratch: P
 def race_training(
     start: Callable[..., Contestant], settings: list[str], model: Path, steps: int, build: Path, scratch: Path
 ) -> None:
-    """All three are timed over the same records. The grouped peer has them sorted by length, the longest first."""
+    """All are timed over the same records. The grouped peer has them sorted by length, the longest first."""
     rows: list[Any] = gsm8k.write_rows(build, settings, scratch / "banking77.jsonl")
     timed = range(UNTIMED_STEPS + 1, min(UNTIMED_STEPS + steps, len(rows) // BATCH) + 1)
     first, end, classes = UNTIMED_STEPS * BATCH, timed[-1] * BATCH, len({row["label"] for row in rows})
     grouped = rows[:first] + sorted(rows[first:end], key=lambda row: -len(row["input_ids"]))
     with ExitStack() as stack:
-        ours = stack.enter_context(closing(start(*settings, "run.steps=1000000", "checkpointer.every=never")))
-        ours.warm_up(1)
-        peers = []
+        ours, peers = [], []
+        for name, overrides in kernel_choices().items():
+            endless = [*settings, *overrides, "run.steps=1000000", "checkpointer.every=never"]
+            ours.append(stack.enter_context(closing(start(*endless, name=name))))
+            ours[-1].warm_up(1)
         for name, order in (("transformers, padded", rows[:end]), ("grouped by length", grouped)):
             peers.append(stack.enter_context(closing(start_peer(name, model, order, classes, scratch))))
             peers[-1].warm_up(1)
-        everyone = [ours, *peers]
+        everyone = [*ours, *peers]
         while behind := [each for each in everyone if len(each.records()) < timed[-1]]:
             for each in behind:
                 each.take_turn(TURN_SECONDS)
@@ -100,9 +102,10 @@ def race_training(
 
     print(f"\n{f'banking77, {len(timed)} steps of {BATCH}':<30}records/s   memory   gradpipe against it")
     for each, total in seconds.items():
-        ratios = f"{total / seconds[ours]:.2f} times, in {ours.peak_bytes / each.peak_bytes:.2f} of its memory"
+        speeds = " and ".join(f"{total / seconds[own]:.2f}" for own in ours)
+        ratios = f"{speeds} times, in {ours[0].peak_bytes / each.peak_bytes:.2f} of its memory"
         figures = f"{len(timed) * BATCH / total:>10.1f}{each.peak_bytes / 1e9:>6.2f} GB"
-        print(f"  {each.name:<27}{figures}   {'' if each is ours else ratios}".rstrip())
+        print(f"  {each.name:<27}{figures}   {'' if each in ours else ratios}".rstrip())
     print(f"  the mark against padded batches is {TRAINING_MARK} times, in {MEMORY_MARK} of their memory", flush=True)
 
 

@@ -15,6 +15,15 @@ from typing import Any
 Record = dict[str, Any]
 
 
+def kernel_choices() -> dict[str, list[str]]:
+    """gradpipe's entries in a race, with their overrides. PyTorch's MKL leaves AVX-512 unused on AMD's processors, so
+    ours is also run without it."""
+    entries: dict[str, list[str]] = {"gradpipe": []}
+    if "avx512f" in Path("/proc/cpuinfo").read_text():
+        entries["gradpipe, kernels = avx2"] = ["trainer.kernels=avx2"]
+    return entries
+
+
 def family(pid: int) -> list[int]:
     """A process and its descendants."""
     parents: dict[int, int] = {}

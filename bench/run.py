@@ -18,7 +18,7 @@ import gsm8k
 import images
 import recovery
 import tokenizing
-from contestant import Contestant, Record
+from contestant import Contestant, Record, kernel_choices
 
 HERE = Path(__file__).resolve().parent
 CORES = len(os.sched_getaffinity(0))
@@ -52,11 +52,11 @@ ENDLESS = ["run.steps=1000000", "trainer.lr=3e-4", "trainer.warmup=0", "checkpoi
 RECORDS_A_STEP, RECORDS_TURNS = 8, 60
 
 
-def start_gradpipe(build: Path, scratch: Path, *overrides: str) -> Contestant:
+def start_gradpipe(build: Path, scratch: Path, *overrides: str, name: str = "gradpipe") -> Contestant:
     folder = Path(tempfile.mkdtemp(dir=scratch))
     command = [str(build / "bin/gradpipe"), "run", "pretrain", f"run.dir={folder}", "run.device=cpu", *overrides]
     environment = {"TMPDIR": str(scratch), "XDG_CACHE_HOME": str(scratch)}
-    return Contestant("gradpipe", command, environment, folder / "metrics.jsonl")
+    return Contestant(name, command, environment, folder / "metrics.jsonl")
 
 
 def endless_run(work: Work) -> list[str]:
@@ -108,11 +108,8 @@ def write_bf16_model(work: Work, build: Path, scratch: Path) -> Path:
 
 
 def variants(work: Work, build: Path, scratch: Path) -> dict[str, list[str]]:
-    """gradpipe's entries, as further overrides. PyTorch's MKL leaves AVX-512 unused on AMD's processors, so ours is
-    also run without it."""
-    entries: dict[str, list[str]] = {"gradpipe": []}
-    if "avx512f" in Path("/proc/cpuinfo").read_text():
-        entries["gradpipe, kernels = avx2"] = ["trainer.kernels=avx2"]
+    """gradpipe's entries, as further overrides."""
+    entries = kernel_choices()
     if work.lora:
         entries["gradpipe, from a bf16 file"] = [f"run.model={write_bf16_model(work, build, scratch)}"]
     return entries
@@ -123,8 +120,8 @@ def race(name: str, work: Work, build: Path, scratch: Path) -> None:
     with ExitStack() as stack:
         ours, peers, unbroken = [], [], []
         for entry, overrides in variants(work, build, scratch).items():
-            ours.append(stack.enter_context(closing(start_gradpipe(build, scratch, *endless_run(work), *overrides))))
-            ours[-1].name = entry
+            started = start_gradpipe(build, scratch, *endless_run(work), *overrides, name=entry)
+            ours.append(stack.enter_context(closing(started)))
             unbroken.append(ours[-1].warm_up(work.warm_steps)[1:])
         for compiled in (False, True):
             peers.append(stack.enter_context(closing(start_torch(scratch, work, compiled))))
