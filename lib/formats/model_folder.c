@@ -124,3 +124,16 @@ json_t *model_folder_record(const char *folder) {
                ? record
                : NULL;
 }
+
+file_path model_folder_run(const char *folder) {
+    file_path run;
+    json_t *record = model_folder_record(folder);
+    const bool is_saved = record && realpath(folder, run.text);
+    json_decref(record);
+    if (!is_saved)
+        return path_format("%s", folder);
+    run = path_folder(run.text);
+    if (text_equal(path_name(run.text), RUN_CHECKPOINTS))
+        run = path_folder(run.text);
+    return run_folder_is(run.text) ? run : path_format("%s", folder);
+}

@@ -33,3 +33,5 @@ bool model_folder_verify(const char *folder, error *err);
 
 /* What a run wrote down with these weights: a checkpoint's index, or the stamp of a final/ or best/; else NULL. */
 json_t *model_folder_record(const char *folder);
+/* The run whose final/, best/ or checkpoint this folder is. Any other folder is returned as it is. */
+file_path model_folder_run(const char *folder);

@@ -6,7 +6,7 @@
 const option cross_entropy_options[] = {
     {"label_smoothing", AT(label_smoothing), .fallback = "0", .max = 1, .training_only = true, .peers_agree = true,
      .help = "The share of each training label that is spread evenly over all classes, or over the vocabulary. "
-             "Evaluation has none."},
+             "Evaluation has none, and multi_label and regression take none."},
     {0},
 };
 

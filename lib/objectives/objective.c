@@ -37,7 +37,9 @@ bool objective_check_options(const objective *chosen, error *err) {
     EACH_OBJECTIVE (each)
         EACH_OPTION (group, row, (*each)->options)
             if (!lists_rows(chosen->options, group->rows) && option_is_changed(row, group->values))
-                return fail_key(err, row->name, "belongs to an objective that does not apply to this model and data");
+                return fail_key(err, row->name,
+                                "belongs to an objective that does not apply to this model and data. Its help says: %s",
+                                row->help);
     return true;
 }
 

@@ -53,8 +53,9 @@ static bool write_final(stage *self, const json_t *header, const char *source, e
                    "weights_hash", json_object_get(header, "weights_hash"), "identity", stamped_identity(self));
     stage_progress(self, message_step(header), "writing " RUN_FINAL);
     const bool has_best = !json_get_flag(stage_fact(self, "data"), "valid_is_training_data");
-    bool ok = (!has_best || best_write(self->folder, header, settings.dtype, err)) &&
-              export_stamped(source, path_join(self->folder, RUN_FINAL).text, settings.dtype, stamp, err);
+    bool ok =
+        (!has_best || best_write(self->folder, header, json_object_get(stamp, "identity"), settings.dtype, err)) &&
+        export_stamped(source, path_join(self->folder, RUN_FINAL).text, settings.dtype, stamp, err);
     json_decref(stamp);
     return ok;
 }

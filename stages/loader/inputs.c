@@ -46,9 +46,12 @@ void loader_publish_tokenizer(const loader *self) {
     const tokenizer *words = self->tokenizer;
     const json_t *model = stage_fact(self->stage, "model");
     const char *wrapper = json_get_text(model, "wrapper");
+    const int64_t most_tokens = json_get_flag(model, "learns_positions")
+                                    ? MIN(self->settings.seq_len, self->max_positions)
+                                    : self->settings.seq_len;
     const tokenizer_use use = {wrapper ? wrapper : json_get_text(json_object_get(model, "config"), "model_type"),
-                               self->settings.objective == OBJECTIVE_CLASSIFY ? self->settings.seq_len : 0,
-                               self->ending.pad_id, self->drops_closing, json_get_integer(model, "token_types", 1) > 1};
+                               self->settings.objective == OBJECTIVE_CLASSIFY ? most_tokens : 0, self->ending.pad_id,
+                               self->drops_closing, json_get_integer(model, "token_types", 1) > 1};
     json_t *fact = words ? json_build("{so si si}", "files", tokenizer_files(words, &use), "begin_id",
                                       tokenizer_begin_id(words), "end_id", tokenizer_end_id(words))
                          : json_object();

@@ -399,13 +399,23 @@ static bool check_one_form(const data_part *part, error *err) {
                 ingested_note_place(flags).text);
 }
 
+static bool lists_ids(const loader *self, const data_part *part) {
+    const json_t *entry;
+    size_t index;
+    json_array_foreach (part->input.labels, index, entry)
+        if (label_shows_ids(json_get_text(entry, "label"), &self->classes))
+            return true;
+    return false;
+}
+
 /* Each label is checked here, since those of the training data were read before the classes were known. */
 static bool check_values(const loader *self, data_part *part, error *err) {
     const json_t *labels = part->input.labels, *entry;
     size_t index;
-    part->meaning = (label_meaning){self->settings.problem, .classes = &self->classes};
-    json_array_foreach (labels, index, entry)
-        part->meaning.lists_ids |= label_shows_ids(json_get_text(entry, "label"), &self->classes);
+    part->meaning =
+        (label_meaning){self->settings.problem, .classes = &self->classes, .lists_ids = lists_ids(self, part)};
+    EACH (trained, &self->parts[SPLIT_TRAIN])
+        part->meaning.lists_ids |= lists_ids(self, trained);
     json_array_foreach (labels, index, entry)
         if (!label_values(&part->meaning, json_get_text(entry, "label"), NULL, err))
             return wrap(err, "%s", ingested_note_place(entry).text);

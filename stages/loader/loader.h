@@ -94,13 +94,11 @@ file_path loader_cache_folder(const loader *self);
 
 /* ---- order/branch_split.c ---- */
 
-/* Fills in an unset `split` and `split_seed` from the checkpoint that the run starts from. */
+/* Fills in an unset `split` and `split_seed` from the run whose checkpoint or weights this one starts from. */
 bool loader_settle_split(loader *self, error *err);
 
 /* ---- order/stratify.c ---- */
 
-/* What the loader.stratify in a saved identity means. A version without the key split at random. */
-int loader_saved_stratify(const char *saved);
 /* Settles loader.stratify, once the split is settled. */
 bool loader_settle_strata(loader *self, error *err);
 /* Under that key, changes the records that a split draws from the part. */

@@ -41,7 +41,8 @@ static const option options[] = {
     {"split", AT(split), .max = 100, .form = "TRAIN/VALID[/TEST]", .clears = "valid",
      .help = "Percentages cut from data: whole records by seed, or the tail if there are too few records for that."},
     {"split_seed", AT(split_seed),
-     .help = "Decides which records the split holds out. Unset, it is run.seed. In a branch it is the parent's, and "
+     .help = "Decides which records the split holds out. Unset, it is run.seed. On the data of a run that this one "
+             "starts from it is that run's, and "
              "another value draws a new split."},
     {"stratify", AT(stratify), .fallback = "auto", .choices = "auto|true|false",
      .help =

@@ -4,6 +4,8 @@
 #include <stdio.h>
 
 #include "base/options.h"
+#include "base/words.h"
+#include "formats/model_folder.h"
 #include "formats/run/run_folder.h"
 #include "formats/run/scores_text.h"
 #include "supervisor/hosts/placing.h"
@@ -173,16 +175,39 @@ static bool shapes_rows(const manifest *run, const manifest_entry *entry) {
            !text_equal(entry->key, "command");
 }
 
+/* How the run's own files are written says nothing about another. */
+static bool describes_other_files(const manifest_entry *entry, const text_list *words) {
+    bool names_file = false;
+    EACH (word, words)
+        names_file |= text_starts(*word, "loader.valid=") || text_starts(*word, "loader.data=");
+    return names_file && text_is_among(entry->key, strlen(entry->key), "encoding|separator|quoting");
+}
+
+/* A classifier that was moved out of its run still knows its columns and its length, as it does for `predict`. */
+static bool take_stamped_keys(const char *folder, error *err) {
+    json_t *record = model_folder_record(folder), *identity = json_object_get(record, "identity"), *value;
+    const char *key;
+    bool ok = true;
+    json_object_foreach (identity, key, value)
+        if (text_equal(json_get_text(identity, "run.task"), "classify") && json_is_string(value) &&
+            text_is_among(key, strlen(key), "loader.text_field|loader.pair_field|loader.label_field|loader.seq_len"))
+            ok = ok && manifest_override(&line.manifest, path_format("%s=%s", key, json_string_value(value)).text, err);
+    json_decref(record);
+    return ok;
+}
+
 /* A run brings the settings that cut its rows, and no others: looking at somebody else's folder must not run a command
- * of theirs, or write where they say. */
-static bool read_eval_manifest(const char *target, error *err) {
+ * of theirs, or write where they say. The first word is the run, one of its models, or any other model. */
+static bool read_eval_manifest(const text_list *words, error *err) {
     static manifest run;
-    file_path folder = path_expand(target);
+    const char *target = words->items[0];
+    const file_path folder = model_folder_run(path_expand(target).text);
     if (!manifest_parse(&line.manifest, "eval", "", 0, err) ||
-        (run_folder_is(folder.text) && !manifest_read(&run, path_join(folder.text, RUN_MANIFEST).text, err)))
+        !(run_folder_is(folder.text) ? manifest_read(&run, path_join(folder.text, RUN_MANIFEST).text, err)
+                                     : take_stamped_keys(folder.text, err)))
         return false;
     EACH (entry, &run.entries)
-        if (shapes_rows(&run, entry))
+        if (shapes_rows(&run, entry) && !describes_other_files(entry, words))
             PUSH(&line.manifest.entries, *entry);
     return manifest_override(&line.manifest, path_format("run.model=%s", target).text, err);
 }
@@ -209,7 +234,7 @@ int eval_main(int argc, char **argv) {
                                    json_options, &settings);
     outcome result;
     error err;
-    if (!read_eval_manifest(words.items[0], &err) || !conduct("eval", words, json_object(), &result, &err))
+    if (!read_eval_manifest(&words, &err) || !conduct("eval", words, json_object(), &result, &err))
         return error_print("gradpipe", &err);
     if (settings.json)
         json_print(result.report);

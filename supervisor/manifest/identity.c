@@ -185,11 +185,9 @@ static json_t *read_saved_identity(const char *run) {
     return identity;
 }
 
-static bool asks_for_other_rows(const manifest *written) {
+static bool asks_for_own_split(const manifest *written) {
     EACH (entry, &written->entries)
-        if (entry->overridden && (text_equal(entry->section, "loader") ||
-                                  (text_equal(entry->section, "run") && !text_equal(entry->key, "model") &&
-                                   !text_equal(entry->key, "device"))))
+        if (entry->overridden && text_equal(entry->section, "loader") && text_starts(entry->key, "split"))
             return true;
     return false;
 }
@@ -198,9 +196,9 @@ bool identity_check_split(const pipeline *line, error *err) {
     const pipeline_stage *loader = pipeline_find(line, "loader");
     const char *run = manifest_value(&line->manifest, "run", "model");
     const char *now = loader ? stage_resolved_fingerprint(loader, "data") : NULL;
-    if (!now || !run || !manifest_value(&line->manifest, "loader", "split") || asks_for_other_rows(&line->manifest))
+    if (!now || !run || !manifest_value(&line->manifest, "loader", "split") || asks_for_own_split(&line->manifest))
         return true;
-    json_t *saved = read_saved_identity(path_expand(run).text);
+    json_t *saved = read_saved_identity(model_folder_run(path_expand(run).text).text);
     const char *before = json_get_text(saved, "loader.data");
     const bool is_same = !before || text_equal(before, now);
     json_decref(saved);

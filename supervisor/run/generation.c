@@ -1,5 +1,6 @@
 /* A generation: one start of all stages, at the run's beginning or after a rollback, up to the word `go`. */
 #include "detach.h"
+#include "formats/model_folder.h"
 #include "formats/run/run_folder.h"
 #include "supervisor/hosts/hosts.h"
 #include "supervisor/manifest/identity.h"
@@ -8,7 +9,8 @@
 /* `eval` has no folder of its own, and follows the run that it measures. */
 static json_t *earlier_pins(const supervisor *self) {
     const char *model = manifest_value(&self->line->manifest, "run", "model");
-    return run_pins(model && text_equal(self->command, "eval") ? path_expand(model).text : self->line->folder.text);
+    const bool evaluates = model && text_equal(self->command, "eval");
+    return run_pins(evaluates ? model_folder_run(path_expand(model).text).text : self->line->folder.text);
 }
 
 /* The logger that writes metrics.jsonl gets what the previous one left with the supervisor, even if their names

@@ -98,7 +98,7 @@ bool request_make(request_maker *self, const json_t *record, json_t **out, error
     record_fields found;
     const bool ok =
         self->fields ? detect_later(self, prepared, &found, err) : detect_first(self, prepared, &found, err);
-    const bool is_blank = ok && is_empty(&found.body) && is_empty(&found.pair);
+    const bool is_blank = ok && (is_empty(&found.body) || (found.pair.count && is_empty(&found.pair)));
     *out = is_blank ? json_null() : ok && fill(request, prepared, &found, err) ? json_incref(request) : NULL;
     json_decref(request);
     json_decref(prepared);

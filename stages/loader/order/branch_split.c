@@ -1,12 +1,17 @@
-/* A branch on its parent's data holds out the records that its parent did, unless it asks for others. Otherwise it
- * would train on its parent's held-out records, or validate on records that its weights were trained on. */
+/* A run on its parent's data holds out the records that its parent did, unless it asks for others. Otherwise it
+ * would train on its parent's held-out records, or validate on records that its weights were trained on. The parent is
+ * the run whose checkpoint a branch goes on from, or whose weights a new run or `eval` was given as run.model. */
 #include "base/hash.h"
+#include "formats/model_folder.h"
 #include "stages/loader/loader.h"
 
-/* Whether the run starts from a checkpoint of the same training data: its parent's, or after a rollback its own. */
-static bool has_same_data(const loader *self) {
-    return text_equal(stage_trained_with(self->stage, "data"),
-                      hash_hex(parts_fingerprint(&self->parts[SPLIT_TRAIN])).text);
+/* The parent's values, each NULL where it had none. After a resume or a rollback they are the run's own. */
+typedef struct {
+    const char *data, *split, *split_seed, *seed, *stratify;
+} parent_keys;
+
+static bool has_same_data(const loader *self, const parent_keys *parent) {
+    return text_equal(parent->data, hash_hex(parts_fingerprint(&self->parts[SPLIT_TRAIN])).text);
 }
 
 static number_list read_split(const char *text) {
@@ -42,37 +47,25 @@ static bool take_split(loader *self, const char *text, error *err) {
     return settings_check(settings, err);
 }
 
-static int64_t earlier_split_seed(const loader *self) {
-    const char *own = stage_trained_with(self->stage, "split_seed"),
-               *seed = own ? own : stage_trained_with(self->stage, "run.seed");
-    return seed ? strtoll(seed, NULL, 10) : self->settings.seed;
-}
-
 /* A checkpoint does not list its records, so only the user can know that other data repeats none of them. */
 static bool refuse_other_split(bool is_same_data, int64_t parents_seed, error *err) {
     return fail_key(err, "split",
                     "%s. Set `loader.split=` and give loader.valid records that the parent has not seen; or, to draw "
                     "a new split all the same, set `loader.split_seed=%" PRId64 "`",
-                    is_same_data ? "is not the parent's, so the branch would validate on records that were trained on"
+                    is_same_data ? "is not the parent's, the run that these weights come from, so it would hold out "
+                                   "records that were trained on"
                                  : "would be drawn afresh from other data, so the branch may validate on records that "
                                    "its parent trained on",
                     parents_seed == INT32_MAX ? 0 : parents_seed + 1);
 }
 
-bool loader_settle_split(loader *self, error *err) {
+static bool follow_parent(loader *self, const parent_keys *parent, bool resumes, error *err) {
     loader_settings *settings = &self->settings;
     stage *owner = self->stage;
-    if (!stage_trained_with(owner, "data"))
-        return true;
-    if (!loader_read_parts(self, SPLIT_TRAIN, err))
-        return false;
-    const bool is_same_data = has_same_data(self);
-    const char *earlier_text = is_same_data ? stage_trained_with(owner, "split") : NULL;
-    if (earlier_text && leaves_split_open(self) && !take_split(self, earlier_text, err))
-        return false;
-    if (!settings->split.count)
-        return true;
-    const int64_t seed = earlier_split_seed(self);
+    const bool is_same_data = has_same_data(self, parent);
+    const char *earlier_text = is_same_data ? parent->split : NULL;
+    const char *seed_text = parent->split_seed ? parent->split_seed : parent->seed;
+    const int64_t seed = seed_text ? strtoll(seed_text, NULL, 10) : settings->seed;
     const bool asks_for_new_split = settings->split_seed != OPTION_UNSET && settings->split_seed != seed;
     if (earlier_text && settings->split_seed == OPTION_UNSET && !stage_is_reset(owner, "split_seed") &&
         seed != settings->seed) {
@@ -80,16 +73,49 @@ bool loader_settle_split(loader *self, error *err) {
         stage_resolve(owner, "split_seed", "%" PRId64, seed);
     }
     const number_list earlier = read_split(earlier_text);
-    const bool is_branch = json_get_flag(stage_fact(owner, "start"), "branch");
-    const int stratify = loader_saved_stratify(stage_trained_with(owner, "stratify"));
-    if (earlier_text && settings->stratify == STRATIFY_AUTO && !(is_branch && asks_for_new_split))
+    /* A version without the key split at random. */
+    const int stratify = text_equal(parent->stratify, "true") ? STRATIFY_TRUE : STRATIFY_FALSE;
+    if (earlier_text && settings->stratify == STRATIFY_AUTO && (resumes || !asks_for_new_split))
         settings->stratify = stratify;
-    if (earlier_text && !is_branch && settings->stratify == STRATIFY_TRUE && stratify == STRATIFY_FALSE)
+    if (earlier_text && resumes && settings->stratify == STRATIFY_TRUE && stratify == STRATIFY_FALSE)
         return fail_key(err, "stratify",
                         "cannot resume %s: it was split without regard to the classes; to resume, set "
                         "`loader.stratify=false`",
                         owner->folder);
     const bool is_parents = are_same_split(&settings->split, &earlier) && settings_split_seed(settings) == seed &&
                             settings->stratify == stratify;
-    return is_parents || asks_for_new_split || !is_branch || refuse_other_split(is_same_data, seed, err);
+    return is_parents || asks_for_new_split || resumes || refuse_other_split(is_same_data, seed, err);
+}
+
+static bool follow_checkpoint(loader *self, error *err) {
+    stage *owner = self->stage;
+    const parent_keys parent = {stage_trained_with(owner, "data"), stage_trained_with(owner, "split"),
+                                stage_trained_with(owner, "split_seed"), stage_trained_with(owner, "run.seed"),
+                                stage_trained_with(owner, "stratify")};
+    if (!loader_read_parts(self, SPLIT_TRAIN, err) || (parent.split && has_same_data(self, &parent) &&
+                                                       leaves_split_open(self) && !take_split(self, parent.split, err)))
+        return false;
+    return !self->settings.split.count ||
+           follow_parent(self, &parent, !json_get_flag(stage_fact(owner, "start"), "branch"), err);
+}
+
+/* Trained weights are usually given new data, so only the same data binds them. */
+static bool follow_weights(loader *self, error *err) {
+    const json_t *model = stage_fact(self->stage, "model");
+    const char *folder = json_get_text(model, json_get_text(model, "adapter_folder") ? "adapter_folder" : "folder");
+    json_t *record = folder ? model_folder_record(folder) : NULL;
+    const json_t *saved = json_object_get(record, "identity");
+    const parent_keys parent = {json_get_text(saved, "loader.data"), json_get_text(saved, "loader.split"),
+                                json_get_text(saved, "loader.split_seed"), json_get_text(saved, "run.seed"),
+                                json_get_text(saved, "loader.stratify")};
+    const bool ok = !parent.data || (loader_read_parts(self, SPLIT_TRAIN, err) &&
+                                     (!has_same_data(self, &parent) || follow_parent(self, &parent, false, err)));
+    json_decref(record);
+    return ok;
+}
+
+bool loader_settle_split(loader *self, error *err) {
+    if (stage_trained_with(self->stage, "data"))
+        return follow_checkpoint(self, err);
+    return !self->settings.split.count || !self->parts[SPLIT_TRAIN].count || follow_weights(self, err);
 }

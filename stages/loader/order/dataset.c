@@ -247,8 +247,8 @@ static bool make_training_rows(loader *self, error *err) {
 
 static bool make_evaluation_rows(loader *self, error *err) {
     loader_settle_batch(self, INT64_MAX);
-    return grow_seq_len(self, input_of(self, SPLIT_VALID), err) && loader_settle_strata(self, err) &&
-           make_split(self, SPLIT_VALID, err) &&
+    return grow_seq_len(self, input_of(self, SPLIT_VALID), err) && loader_settle_split(self, err) &&
+           loader_settle_strata(self, err) && make_split(self, SPLIT_VALID, err) &&
            (self->splits[SPLIT_VALID].count || fail_key(err, "valid", "is needed: add loader.valid=FILE"));
 }
 

@@ -1,28 +1,7 @@
 /* Whether a classifier's split keeps each class's share, and which records it then holds out. */
 #include "base/hash.h"
-#include "formats/model_folder.h"
 #include "stages/loader/loader.h"
 #include "strata.h"
-
-int loader_saved_stratify(const char *saved) {
-    return text_equal(saved, "true") ? STRATIFY_TRUE : STRATIFY_FALSE;
-}
-
-/* Weights that a run saved tell how it split its data. Another draw from the same data would hold out records that they
- * were trained on. A checkpoint to resume or branch from has had its say in branch_split.c. */
-static int usual_stratify(const loader *self) {
-    const json_t *model = stage_fact(self->stage, "model");
-    const char *folder = json_get_text(model, json_get_text(model, "adapter_folder") ? "adapter_folder" : "folder");
-    json_t *record = folder && !stage_trained_with(self->stage, "data") ? model_folder_record(folder) : NULL;
-    const json_t *identity = json_object_get(record, "identity");
-    const bool follows = json_get_text(identity, "loader.split") &&
-                         (stage_command_is(self->stage, "eval") ||
-                          text_equal(json_get_text(identity, "loader.data"),
-                                     hash_hex(parts_fingerprint(&self->parts[SPLIT_TRAIN])).text));
-    const int stratify = follows ? loader_saved_stratify(json_get_text(identity, "loader.stratify")) : STRATIFY_TRUE;
-    json_decref(record);
-    return stratify;
-}
 
 static bool has_classes_to_keep(const loader *self) {
     const loader_settings *settings = &self->settings;
@@ -42,7 +21,7 @@ bool loader_settle_strata(loader *self, error *err) {
         return settings->stratify != STRATIFY_TRUE ||
                fail_key(err, "stratify", "keeps each class's share, and the records have no classes to share out");
     if (settings->stratify == STRATIFY_AUTO)
-        settings->stratify = usual_stratify(self);
+        settings->stratify = STRATIFY_TRUE;
     stage_resolve(self->stage, "stratify", "%s", settings->stratify == STRATIFY_TRUE ? "true" : "false");
     return true;
 }

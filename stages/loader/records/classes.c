@@ -125,7 +125,8 @@ bool label_spells_list(const char *label) {
 
 /* `none` and `unknown` are left out, since they are often classes. */
 bool label_means_none(const char *label) {
-    return !*label || field_is_among(label, "n/a|na|n.a.|#n/a|<na>|nan|null|nil|\\n|?|-|--|unlabeled|unlabelled");
+    return !*label || field_is_among(label, "n/a|na|n.a.|#n/a|<na>|nan|null|nil|\\n|?|-|--|unlabeled|unlabelled") ||
+           field_is_among(label, "#value!|#ref!|#div/0!|#name?|#num!|#null!");
 }
 
 #define SKIP_ADVICE "loader.on_bad_record=skip leaves such records out"

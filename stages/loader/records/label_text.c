@@ -230,7 +230,10 @@ static bool read_field(reading *self, const json_t *value, error *err) {
     char *text = NULL;
     if (!label_spell((field){self->name, (json_t *)value}, &text, err))
         return false;
-    const bool is_name = json_object_get(self->known->ids, text), is_written = !is_name && label_spells_list(text);
+    const bool is_name = json_object_get(self->known->ids, text);
+    if (!is_name && self->rules->problem != HEAD_SINGLE_LABEL && field_is_among(text, "set()|()"))
+        memcpy(text, "[]", sizeof "[]"); /* as Python prints an empty set or tuple */
+    const bool is_written = !is_name && label_spells_list(text);
     self->is_list = is_written || self->rules->problem == HEAD_MULTI_LABEL;
     if (!self->is_list || is_name) /* a lone name is a list of one, known or not, so that the fingerprint stays */
         return add_item(self, text, err);

@@ -38,10 +38,14 @@ static bool check_head(trainer *self, error *err) {
     if (replaces && (self->source.base.has_weights || self->source.adapter.classes) && self->layout.is_lead &&
         !json_get_text(stage_fact(self->stage, "start"), "checkpoint"))
         event_warn(self->stage,
-                   "the data's %zu classes are not the model's %zu, so it gets a new head; a class of the same name "
-                   "keeps its weights (%zu of them), and the others start at random",
+                   "the data's %zu classes are not the model's %zu, by exact name and order, so it gets a new head; a "
+                   "class of the same name "
+                   "keeps its weights (%zu of them), and the others start at random%s",
                    json_array_size(tuning->classes), json_array_size(tuning->saved_classes),
-                   count_known_classes(tuning));
+                   count_known_classes(tuning),
+                   self->adapter.kind == ADAPTER_NONE
+                       ? ""
+                       : ". transformers names an adapter's classes as its base does, so give it a merged export");
     return true;
 }
 

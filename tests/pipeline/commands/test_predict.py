@@ -296,3 +296,21 @@ def test_a_regression(tmp_path):
     assert alone(run.folder, "ab") == {"value": pytest.approx(float(rows[0][1]), rel=1e-5)}
     assert float(gradpipe("predict", run.folder, "--text=ab").stdout) == pytest.approx(float(rows[0][1]), rel=1e-4)
     refused("predict", run.folder, "--text=ab", "--top=2", naming=["numbers"])
+
+
+def test_an_empty_row_of_a_sheet_keeps_its_place(tmp_path, model):
+    (tmp_path / "a.csv").write_text("id,text\n1,a\n,\n\n3,b\n")
+    records = records_of(model, tmp_path / "a.csv")
+    assert [(each["id"], bool(each["label"])) for each in records] == [("1", True), ("", False), ("3", True)]
+
+
+def test_half_a_pair_gets_no_answer(tmp_path):
+    pairs = [{"text": "a", "text_pair": f"b{number}", "label": number % 2} for number in range(4)]
+    (tmp_path / "a.csv").write_text("text,text_pair\na,b\na,\n,b\n")
+    records = records_of(train(tmp_path, pairs).folder, tmp_path / "a.csv")
+    assert [each["probability"] is None for each in records] == [False, True, True]
+
+
+def test_an_export_cuts_no_later_than_its_positions_end(tmp_path):
+    run = train(tmp_path, [{"text": "a", "label": number} for number in (0, 1)], TINY_BERT, loader__seq_len=600)
+    assert json.loads((run.folder / "final/tokenizer_config.json").read_text())["model_max_length"] == 64

@@ -277,8 +277,35 @@ def test_further_training_on_the_same_data_keeps_a_random_split():
     run = numbered(["a"] * 20 + ["b"] * 10)
     further = f"run.model={run.run('run.steps=1', 'loader.stratify=false').folder / 'final'}", "run.dir=further"
     held = trained_on(run, *further, "loader.stratify=false")
-    assert trained_on(run, *further) == held != trained_on(run, *further, "loader.stratify=true")
+    assert trained_on(run, *further) == held != trained_on(run, *further, "loader.stratify=true", "loader.split_seed=1")
     assert numbered(["a"] * 20 + ["b"] * 11).check(*further)["stratified"]
+
+
+def test_trained_weights_never_validate_on_their_own_training_records():
+    parent = numbered(["a"] * 20 + ["b"] * 10).run("run.steps=1", "run.seed=42")
+    further = f"run.model={parent.folder}", "run.dir=further", "run.steps=1"
+    assert trained_on(parent, *further[:2]) == trained_on(parent, "run.seed=42") != trained_on(parent)
+    gradpipe("run", parent.manifest, *further)
+    last = parent.records("eval")[1]["loss"]
+    assert Run(Path.cwd(), "further").records("eval")[0]["loss"] == last
+    assert json.loads(gradpipe("eval", parent.folder, "run.seed=0", "--json").stdout)["loss"] == last
+    for key in "loader.split=50/50", "loader.stratify=false":
+        refused("eval", parent.folder, key, naming=["were trained on", "loader.split_seed=43"])
+        refused("check", parent.manifest, further[0], "run.dir=third", key, naming=["were trained on"])
+    write_records(Path("turned.jsonl"), map(json.loads, reversed(Path("a.jsonl").read_text().splitlines())))
+    for model in parent.folder, parent.folder / "final":
+        refused("eval", model, "loader.data=turned.jsonl", naming=["could hold rows that were trained on"])
+
+
+def test_held_out_lists_are_ids_if_those_for_training_are():
+    valid = write_records(Path("valid.jsonl"), [{"text": "v", "label": [0, 1]}, {"text": "w", "label": [1, 0]}])
+    run = labelled([[0], [1], [0, 1]], loader__problem="multi_label", loader__valid=valid, run__steps=1).run()
+    assert [each["support"] for each in run.records("eval")[-1]["per_class"]] == [2, 2]
+
+
+def test_pythons_empty_set_and_a_spreadsheets_error_are_no_classes():
+    assert values_of(labelled(["{'a', 'b'}", "set()", "{'b'}"])) == [[1, 1], [0, 0], [0, 1]]
+    refused("data", labelled(["a", "b", "#VALUE!"]).manifest, naming=["a.jsonl:3", "#VALUE!", "has no label"])
 
 
 def test_a_stored_run_keeps_its_random_split(tmp_path):

@@ -227,7 +227,9 @@ static bool settle_rules(const char *typed, error *err) {
     const bool has_top = settings.top != OPTION_UNSET, has_threshold = settings.threshold != OPTION_UNSET;
     if (!tuning->classes)
         return fail(err, ERR_INPUT, "%s has no classification head%s", typed,
-                    session.model.architecture.input == INPUT_PIXELS ? "" : "; `gradpipe generate` continues a text");
+                    session.model.architecture.input == INPUT_PIXELS || session.model.architecture.is_encoder
+                        ? "; train one on labelled data first"
+                        : "; `gradpipe generate` continues a text");
     rules = (answer_rules){tuning->classes, tuning->problem, has_top ? settings.top : 0,
                            has_threshold ? settings.threshold : 0.5};
     if (has_top && rules.problem == HEAD_REGRESSION)

@@ -3,14 +3,8 @@
 #include "formats/run/run_folder.h"
 #include "formats/run/run_manifest.h"
 
-/* final/ and best/ lie in the run's folder, and a checkpoint one level deeper. */
 static void add_manifest_keys(const char *weights, json_t *keys) {
-    file_path real;
-    if (!realpath(weights, real.text))
-        return;
-    file_path run = path_folder(real.text);
-    if (text_equal(path_name(run.text), RUN_CHECKPOINTS))
-        run = path_folder(run.text);
+    const file_path run = model_folder_run(weights);
     if (!run_folder_is(run.text))
         return;
     run_manifest manifest = run_manifest_read(run.text);
@@ -21,7 +15,7 @@ static void add_manifest_keys(const char *weights, json_t *keys) {
     run_manifest_free(&manifest);
 }
 
-/* The identity moves with the weights. It lacks the keys that a resume may change, and best/ has none. */
+/* The identity moves with the weights. It lacks the keys that a resume may change. */
 json_t *run_keys_read(const model_source *source) {
     const char *weights = *source->adapter_folder.text ? source->adapter_folder.text : source->base.folder.text;
     json_t *saved = model_folder_record(weights), *keys = json_object();
