@@ -94,7 +94,8 @@ def test_a_hub_id_trains_as_its_folder_does(hub, trained, files):
 def test_generate_and_eval(hub, trained, files):
     assert generate().stdout == generate(trained).stdout == generate(f"hf://{ID}").stdout
     Path("valid.txt").write_text(STORIES.read_text()[:200])
-    ours, local = (gradpipe("eval", model, "loader.valid=valid.txt", "--json").stdout for model in (ID, trained))
+    rows = "loader.valid=valid.txt", "loader.seq_len=16"
+    ours, local = (gradpipe("eval", model, *rows, "--json").stdout for model in (ID, trained))
     assert ours == local and len(hub.sent) == len(files)
 
 

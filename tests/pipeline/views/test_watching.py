@@ -7,6 +7,7 @@ import math
 import os
 import pty
 import re
+import shutil
 import struct
 import subprocess
 import termios
@@ -144,7 +145,7 @@ def test_eval(tmp_path):
     )
     for idle in ("trainer.lr=5", "checkpointer.keep=1", f"run.from={run.folder}"):
         refused("eval", run.folder, idle, naming=[idle.partition("=")[0], "no effect"])
-    refused("eval", run.folder / "final", naming=["loader.valid"])
+    refused("eval", shutil.copytree(run.folder / "final", tmp_path / "moved"), naming=["loader.valid"])
     refused("eval", tmp_path / "nowhere", f"loader.valid={STORIES}", naming=["nowhere"])
 
 
