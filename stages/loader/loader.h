@@ -142,6 +142,11 @@ head_texts loader_texts(const loader *self, data_split split);
 /* New figures for `gradpipe check`. */
 json_t *loader_report(const loader *self, int64_t steps, int64_t micro_batch);
 
+/* ---- unknown_tokens.c ---- */
+
+/* Refuses to train a classifier on text that its tokenizer cannot spell. */
+bool loader_check_unknown_tokens(const loader *self, error *err);
+
 /* ---- serve.c ---- */
 
 /* The most rows that one trainer gets in a step. */

@@ -267,7 +267,8 @@ static bool load_and_serve(stage *owner, error *err) {
     int64_t steps = 0;
     if (!stage_command_is(owner, "eval") && !count_steps(start, &steps, err))
         return false;
-    if (!json_get_integer(start, "step", 0) && !loader_check_turn_end(&self, err))
+    if (!json_get_integer(start, "step", 0) &&
+        (!loader_check_turn_end(&self, err) || !loader_check_unknown_tokens(&self, err)))
         return false;
     if (!json_get_integer(start, "step", 0) || json_get_flag(start, "branch")) /* a resumed run has said it */
         loader_warn(&self);

@@ -247,6 +247,16 @@ def test_several_labels_are_resumed_and_evaluated_with_the_same_rows():
     assert measured["loss"] == pytest.approx(losses[-1])
 
 
+def test_text_that_the_tokenizer_cannot_spell_is_refused():
+    Path("pieces").mkdir()
+    Path("pieces/vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\nb\n")
+    records = [{"text": "a b a b a b 好", "label": 0}, {"text": "b a b a", "label": 1}]
+    encoder(records, run__tokenizer="pieces/vocab.txt").check()
+    run = encoder([{"text": "很好", "label": 0}, {"text": "不好", "label": 1}], run__tokenizer="pieces/vocab.txt")
+    refused("run", run.manifest, naming=["50% of its tokens are unknown", "xlm-roberta"])
+    assert [row["input_ids"] for row in run.rows()] == [[2, 1, 1, 3]] * 2
+
+
 # ---- Splits ----
 
 
