@@ -25,7 +25,7 @@ def evaluate(model, data, *overrides):
 def assert_same_loss(folder, tmp_path, records, tolerance=1e-5):
     with torch.no_grad():
         expected, targets = batch_loss(load_strictly(folder), records)
-    result = evaluate(folder, write_records(tmp_path / "valid.jsonl", records), "loader.seq_len=20000")
+    result = evaluate(folder, write_records(tmp_path / "valid.jsonl", records), "loader.seq_len=20000", "loader.pack=")
     assert result["targets"] == targets
     assert result["loss"] == pytest.approx(expected.item(), rel=tolerance)
 

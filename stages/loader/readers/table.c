@@ -243,7 +243,7 @@ json_t *table_cells(const table *self) {
 /* `predict` keeps a sheet's empty row, though not an empty line, so that its answers line up with the sheet. */
 static bool keeps_empty_row(const table *self, const char *text) {
     return self->fields->needs_no_label && self->row.ends.count == self->names.count &&
-           table_row_is_blank(&self->row, 0) && strspn(text, " \r\n") < self->row.used_bytes;
+           strspn(text, " \r\n") < self->row.used_bytes;
 }
 
 size_t table_next(table *self, const char *text, size_t size, bool last, json_t **record, char **fault) {
@@ -259,10 +259,9 @@ size_t table_next(table *self, const char *text, size_t size, bool last, json_t 
         *fault = text_format("a quoted cell is not closed, or holds a quote that is not doubled; if quotes are text in "
                              "this file, set %s=false",
                              key_spelling(self->fields, "quoting").text);
-    else if (keeps_empty_row(self, text))
-        *record = make_record(self);
-    else if (!table_row_is_blank(&self->row, 0) && !take_header(self) &&
-             !(*fault = find_fault(self, (text_slice){text, self->row.used_bytes})))
+    else if (table_row_is_blank(&self->row, 0)
+                 ? keeps_empty_row(self, text)
+                 : !take_header(self) && !(*fault = find_fault(self, (text_slice){text, self->row.used_bytes})))
         *record = make_record(self);
     return self->row.used_bytes;
 }
