@@ -221,7 +221,7 @@ def test_classes(tmp_path, name):
 def assert_export_keeps_the_ids(tmp_path, source, vocabulary):
     texts = random_texts("export", 300)
     model = write_json(tmp_path / "model/config.json", TINY_LLAMA | {"vocab_size": vocabulary})
-    data = write_records(tmp_path / "texts.jsonl", [{"text": f"a {n}", "label": n % 2} for n in range(8)])
+    data = write_records(tmp_path / "texts.jsonl", [{"input_ids": [9, 9 + n], "label": n % 2} for n in range(8)])
     run = Run(tmp_path, run__task="classify", run__model=model, run__tokenizer=source, loader__data=data, run__steps=1)
     final = run.run().folder / "final"
     shutil.copy(source / "config.json", final)

@@ -55,7 +55,7 @@ def slow(*values):
         slow({}, "loader.split=80/20 loader.split_seed=7", "resume afresh branch"),
         slow({"loader__split": "80/20"}, "loader.split=", "resume afresh branch"),
         slow({"loader__split": "80/20"}, "run.seed=1", "resume afresh branch"),
-        slow({"loader__split": "80/20"}, f"loader.data={ROOT}/share/text/stories.txt", "resume afresh"),
+        slow({"loader__split": "80/20"}, f"loader.data={ROOT}/docs/limits.md", "resume afresh"),
         slow({}, f"loader.data={ROOT}/share/text/stories.txt", "resume afresh branch"),
     ],
 )

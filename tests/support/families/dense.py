@@ -83,7 +83,8 @@ CASES = {
         hidden_act="gelu_new",
         pad_token_id=None,
     ),
-    "granite-exact-gelu": other("granite", hidden_act="gelu"),
+    # With the default of unscaled scores, rounding doubles at each step, also between PyTorch's float32 and float64.
+    "granite-exact-gelu": other("granite", hidden_act="gelu", attention_multiplier=0.25),
     "granite4": first(
         "granitemoehybrid",
         **GRANITE_4,

@@ -80,9 +80,22 @@ static const char *replacement_for(const charsmap *self, text_slice text) {
     return NULL;
 }
 
-/* A mark that is newer than utf8proc joins a grapheme as any other does. */
+/* The reference's graphemes follow Unicode 17, and its patterns, and so unicode_classes, Unicode 16. */
+static bool is_mark_of_unicode_17(int32_t code) {
+    static const int32_t ranges[][2] = {{0x1acf, 0x1add},   {0x1ae0, 0x1aeb},   {0x10efa, 0x10efb}, {0x11b60, 0x11b67},
+                                        {0x1e6e3, 0x1e6e3}, {0x1e6e6, 0x1e6e6}, {0x1e6ee, 0x1e6ef}, {0x1e6f5, 0x1e6f5}};
+    for (size_t i = 0; i < COUNT(ranges); i++)
+        if (code >= ranges[i][0] && code <= ranges[i][1])
+            return true;
+    return false;
+}
+
+/* A character that utf8proc joins to graphemes as Unicode 17 joins this one. */
 static int32_t known_alike(int32_t code) {
-    return unicode_classes[code] & UNICODE_MARK && utf8proc_category(code) == UTF8PROC_CATEGORY_CN ? 0x300 : code;
+    if (code == 0x113d1 || code == 0x11a3a) /* the first has become a prefix, and the second is one no longer */
+        return code == 0x113d1 ? 0x600 : 'a';
+    const bool is_new = utf8proc_category(code) == UTF8PROC_CATEGORY_CN;
+    return is_new && (unicode_classes[code] & UNICODE_MARK || is_mark_of_unicode_17(code)) ? 0x300 : code;
 }
 
 static size_t grapheme_end(text_slice text, size_t at) {
