@@ -64,7 +64,7 @@ def world(tmp_path_factory):
     write_classes(folder / "other-photos", names="xy")
     for line in (
         "keygen my.key",
-        "run fresh.pipe run.dir=base run.steps=1 run.tokenizer=bytes loader.data=synthetic",
+        f"run fresh.pipe run.dir=base run.steps=1 run.tokenizer=bytes loader.data={STORIES}",
         "run lm.pipe run.dir=unsaved run.steps=1 checkpointer.every=never",
         "export base plain",
         "run lm.pipe run.dir=lora run.model=plain run.steps=1 trainer.tune=lora",
