@@ -5,53 +5,45 @@
 #include "formats/new_folder.h"
 #include "formats/published/expert_files.h"
 #include "formats/published/towers.h"
-#include "generate/inference.h"
-#include "lora_delta.h"
+#include "merged.h"
 #include "models/preprocessor.h"
 #include "text/tokenizer/tokenizer.h"
 
 enum { PIECE_FLOATS = 1 << 16 };
 
 typedef struct {
-    inference adapted; /* on a counting device: names and shapes, with no memory behind them */
-    tensor_store *base, *adapter;
+    merged_model from;
     safetensors_writer writer;
     dtype type;
 } merger;
 
 static bool write_tensor(merger *self, const tensor_view *view, error *err) {
-    const stored_tensor *head = view_trains(view) ? tensor_store_find(self->adapter, view->name) : NULL;
-    const stored_tensor *stored =
-        head ? head : model_find_tensor(&self->adapted.architecture, self->base, view->base_name);
-    if (!stored)
-        return fail(err, ERR_INPUT, "neither the adapter nor its base holds %s", view->base_name);
-    lora_delta delta;
-    bool ok = lora_delta_read(self->adapted.model, self->adapter, view, &delta, err);
-    const int64_t most_rows = divide_up(PIECE_FLOATS, delta.columns);
-    float *piece = NEW_ARRAY(float, MIN(stored->elements, PIECE_FLOATS + delta.columns));
-    for (int64_t row = 0; ok && row < view->rows; row += most_rows) {
-        const int64_t rows = MIN(most_rows, view->rows - row), count = rows * delta.columns;
-        ok = tensor_store_read(head ? self->adapter : self->base, stored, row * delta.columns, count, piece, err);
-        lora_delta_add(&delta, row, rows, piece);
+    merged_tensor merged;
+    bool ok = merged_tensor_open(&self->from, view, &merged, err);
+    const int64_t most_rows = MIN(divide_up(PIECE_FLOATS, merged.columns), merged.rows);
+    float *piece = NEW_ARRAY(float, most_rows *merged.columns);
+    for (int64_t row = 0; ok && row < merged.rows; row += most_rows) {
+        const int64_t rows = MIN(most_rows, merged.rows - row), count = rows * merged.columns;
+        ok = merged_tensor_read(&merged, row, rows, piece, err);
         dtype_narrow(self->type, piece, piece, count);
         ok = ok && safetensors_append(&self->writer, piece, dtype_bytes(self->type, count), err);
     }
     free(piece);
-    lora_delta_free(&delta);
+    merged_tensor_close(&merged);
     return ok;
 }
 
 static bool write_weights(merger *self, const char *draft, error *err) {
-    const parameter_store *store = &self->adapted.model->parameters;
-    const model_wrapper *wrapper = self->adapted.architecture.wrapper;
-    tower_list towers = wrapper ? towers_find(self->base, false, self->type) : (tower_list){0};
+    const parameter_store *store = &self->from.adapted.model->parameters;
+    const model_wrapper *wrapper = self->from.adapted.architecture.wrapper;
+    tower_list towers = wrapper ? towers_find(self->from.base, false, self->type) : (tower_list){0};
     json_t *list = json_array();
     EACH (view, &store->views)
         if (view->base_name)
             json_array_append_new(list,
                                   json_build("{ss so}", "name", wrapper_name_on_disk(wrapper, view->base_name).text,
                                              "shape", view_shape(view)));
-    expert_list_as_published(self->adapted.architecture.family->type, list);
+    expert_list_as_published(self->from.adapted.architecture.family->type, list);
     towers_enter(&towers, list);
     bool ok = safetensors_create(&self->writer, path_join(draft, "model.safetensors").text, list, self->type, err) &&
               towers_write_leading(&towers, &self->writer, err);
@@ -79,7 +71,7 @@ static void adopt_token_ids(json_t *config, const json_t *generation) {
 
 /* The adapter's if it has the file, else that of `fallback`, else none. */
 static bool carry(const merger *self, const char *name, const char *fallback, const char *draft, error *err) {
-    const char *own = self->adapted.source.adapter_folder.text;
+    const char *own = self->from.adapted.source.adapter_folder.text;
     const char *from = path_exists(path_join(own, name).text) ? own : fallback;
     return !path_exists(path_join(from, name).text) || model_export_copy(from, name, draft, err);
 }
@@ -87,8 +79,8 @@ static bool carry(const merger *self, const char *name, const char *fallback, co
 /* A tokenizer that gradpipe cannot read is copied as it is. A classifier's config gets the padding that it names. */
 static bool write_tokenizer(const merger *self, json_t *config, const char *draft, error *err) {
     static const char *const names[] = {"tokenizer.json", TOKENIZER_COMPANIONS};
-    const model_source *source = &self->adapted.source;
-    const model_architecture *architecture = &self->adapted.architecture;
+    const model_source *source = &self->from.adapted.source;
+    const model_architecture *architecture = &self->from.adapted.architecture;
     tokenizer *words;
     bool ok = true;
     if (!tokenizer_open_adapted(source->companions.text, source->adapter_folder.text, &words, &(error){0})) {
@@ -99,7 +91,7 @@ static bool write_tokenizer(const merger *self, json_t *config, const char *draf
     json_t *text_config = wrapper_text_config(config);
     const int32_t pad_id = tokenizer_named_id(words, "pad_token");
     const token_list *closing = tokenizer_closing_ids(words);
-    if (self->adapted.tuning.classes && !config_get(text_config, "pad_token_id") && pad_id >= 0 &&
+    if (self->from.adapted.tuning.classes && !config_get(text_config, "pad_token_id") && pad_id >= 0 &&
         pad_id < architecture->vocabulary && !(closing->count && closing->items[closing->count - 1] == pad_id))
         json_object_set_new(text_config, "pad_token_id", json_integer(pad_id));
     ok = tokenizer_write(words, json_get_text(config, "model_type"), architecture->token_types > 1, draft, err);
@@ -109,7 +101,8 @@ static bool write_tokenizer(const merger *self, json_t *config, const char *draf
 
 static bool write_preprocessor(const merger *self, const char *draft, error *err) {
     image_preprocessor found;
-    if (!preprocessor_read(preprocessor_folder(&self->adapted.source), &self->adapted.architecture, &found, err))
+    if (!preprocessor_read(preprocessor_folder(&self->from.adapted.source), &self->from.adapted.architecture, &found,
+                           err))
         return false;
     json_t *files = preprocessor_export(&found, 0, NULL);
     const bool ok =
@@ -120,26 +113,26 @@ static bool write_preprocessor(const merger *self, const char *draft, error *err
 }
 
 static bool write_processor(const merger *self, const char *draft, error *err) {
-    if (self->adapted.architecture.input == INPUT_PIXELS)
+    if (self->from.adapted.architecture.input == INPUT_PIXELS)
         return write_preprocessor(self, draft, err);
     static const char *const names[] = {PROCESSOR_FILES};
-    const char *base = self->adapted.source.base.folder.text;
-    for (size_t i = 0; i < COUNT(names) && self->adapted.architecture.wrapper; i++)
+    const char *base = self->from.adapted.source.base.folder.text;
+    for (size_t i = 0; i < COUNT(names) && self->from.adapted.architecture.wrapper; i++)
         if (path_exists(path_join(base, names[i]).text) && !model_export_copy(base, names[i], draft, err))
             return false;
     return true;
 }
 
 static bool write_companions(const merger *self, const char *draft, error *err) {
-    const model_source *source = &self->adapted.source;
-    json_t *config = tuning_export_config(&self->adapted.architecture, &self->adapted.tuning);
+    const model_source *source = &self->from.adapted.source;
+    json_t *config = tuning_export_config(&self->from.adapted.architecture, &self->from.adapted.tuning);
     bool ok = carry(self, "generation_config.json", source->base.folder.text, draft, err) &&
               write_tokenizer(self, config, draft, err) && write_processor(self, draft, err);
     const file_path own = path_join(source->adapter_folder.text, "generation_config.json");
     json_t *generation = NULL;
     ok = ok && (!path_exists(own.text) || json_read_file(own.text, &generation, err));
     adopt_token_ids(wrapper_text_config(config), generation);
-    if (self->adapted.architecture.wrapper && json_object_get(config, "eos_token_id"))
+    if (self->from.adapted.architecture.wrapper && json_object_get(config, "eos_token_id"))
         adopt_token_ids(config, generation);
     json_decref(generation);
     ok = ok && model_export_config(config, draft, self->type, err);
@@ -151,64 +144,11 @@ static bool fill_draft(void *context, const char *draft, error *err) {
     return write_companions(context, draft, err) && write_weights(context, draft, err);
 }
 
-/* Before a hub's base is fetched. */
-static bool check_kind(const char *folder, error *err) {
-    adapter_settings adapter;
+bool merge_write(const char *folder, const char *out, dtype type, error *err) {
     if (!adapter_folder_has(folder))
         return fail(err, ERR_INPUT, "%s holds a whole model and no adapter, so there is nothing to merge", folder);
-    if (!adapter_read(folder, &adapter, err))
-        return false;
-    const adapter_kind kind = adapter.kind;
-    adapter_free(&adapter);
-    return kind == ADAPTER_LORA ||
-           fail(err, ERR_INPUT, "%s is a %s adapter, whose rows no weight can take in; only lora can be merged", folder,
-                adapter_kind_name(kind));
-}
-
-static bool check_base(const model_source *source, error *err) {
-    return source->base.has_weights || fail(err, ERR_INPUT, "the base of %s is %s, which has no weights to merge into",
-                                            source->adapter_folder.text, source->base_name.text);
-}
-
-static bool check_zero(const tensor_store *files, const stored_tensor *stored, bool *is_zero, error *err) {
-    float piece[4096];
-    for (int64_t first = 0; *is_zero && first < stored->elements; first += COUNT(piece)) {
-        const int64_t count = MIN((int64_t)COUNT(piece), stored->elements - first);
-        if (!tensor_store_read(files, stored, first, count, piece, err))
-            return false;
-        for (int64_t i = 0; i < count; i++)
-            *is_zero &= piece[i] == 0;
-    }
-    return true;
-}
-
-/* Training on text leaves a tower's B at zero, and then its LoRA changes nothing. */
-static bool check_towers(const merger *self, error *err) {
-    for (size_t i = 0; i < tensor_store_count(self->adapter) && self->adapted.tuning.adapter.has_towers; i++) {
-        const stored_tensor *stored = tensor_store_at(self->adapter, i);
-        if (!wrapper_adapts_tower(stored->name) || text_ends(stored->name, ".lora_A.weight"))
-            continue;
-        bool is_idle = text_ends(stored->name, ".lora_B.weight");
-        if (!check_zero(self->adapter, stored, &is_idle, err))
-            return false;
-        if (!is_idle)
-            return fail(err, ERR_INPUT,
-                        "the adapter changes a tower with %s, and only the language model is merged here; merge it "
-                        "with peft's merge_and_unload",
-                        stored->name);
-    }
-    return true;
-}
-
-bool merge_write(const char *folder, const char *out, dtype type, error *err) {
     merger self = {.type = type};
-    const model_source *source = &self.adapted.source;
-    bool ok = check_kind(folder, err) && inference_outline(&self.adapted, folder, err) && check_base(source, err) &&
-              tensor_store_open(source->base.folder.text, &self.base, err) &&
-              tensor_store_open_adapter(source->adapter_folder.text, &self.adapter, err) && check_towers(&self, err) &&
-              new_folder_write(out, fill_draft, &self, err);
-    tensor_store_free(self.base);
-    tensor_store_free(self.adapter);
-    inference_close(&self.adapted);
+    const bool ok = merged_open(&self.from, folder, err) && new_folder_write(out, fill_draft, &self, err);
+    merged_close(&self.from);
     return ok;
 }

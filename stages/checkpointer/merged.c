@@ -1,0 +1,99 @@
+#include "merged.h"
+
+#include "models/wrapped.h"
+
+/* Before a hub's base is fetched. */
+static bool check_kind(const char *folder, error *err) {
+    adapter_settings adapter;
+    if (!adapter_read(folder, &adapter, err))
+        return false;
+    const adapter_kind kind = adapter.kind;
+    adapter_free(&adapter);
+    return kind == ADAPTER_LORA ||
+           fail(err, ERR_INPUT, "%s is a %s adapter, whose rows no weight can take in; only lora can be merged", folder,
+                adapter_kind_name(kind));
+}
+
+static bool check_base(const model_source *source, error *err) {
+    return source->base.has_weights || fail(err, ERR_INPUT, "the base of %s is %s, which has no weights to merge into",
+                                            source->adapter_folder.text, source->base_name.text);
+}
+
+static bool check_zero(const tensor_store *files, const stored_tensor *stored, bool *is_zero, error *err) {
+    float piece[4096];
+    for (int64_t first = 0; *is_zero && first < stored->elements; first += COUNT(piece)) {
+        const int64_t count = MIN((int64_t)COUNT(piece), stored->elements - first);
+        if (!tensor_store_read(files, stored, first, count, piece, err))
+            return false;
+        for (int64_t i = 0; i < count; i++)
+            *is_zero &= piece[i] == 0;
+    }
+    return true;
+}
+
+/* Training on text leaves a tower's B at zero, and then its LoRA changes nothing. */
+static bool check_towers(const merged_model *self, error *err) {
+    for (size_t i = 0; i < tensor_store_count(self->adapter) && self->adapted.tuning.adapter.has_towers; i++) {
+        const stored_tensor *stored = tensor_store_at(self->adapter, i);
+        if (!wrapper_adapts_tower(stored->name) || text_ends(stored->name, ".lora_A.weight"))
+            continue;
+        bool is_idle = text_ends(stored->name, ".lora_B.weight");
+        if (!check_zero(self->adapter, stored, &is_idle, err))
+            return false;
+        if (!is_idle)
+            return fail(err, ERR_INPUT,
+                        "the adapter changes a tower with %s, and only the language model is merged here; merge it "
+                        "with peft's merge_and_unload",
+                        stored->name);
+    }
+    return true;
+}
+
+bool merged_open(merged_model *out, const char *folder, error *err) {
+    *out = (merged_model){0};
+    const model_source *source = &out->adapted.source;
+    if (!adapter_folder_has(folder))
+        return inference_outline(&out->adapted, folder, err) &&
+               tensor_store_open(source->base.folder.text, &out->base, err);
+    return check_kind(folder, err) && inference_outline(&out->adapted, folder, err) && check_base(source, err) &&
+           tensor_store_open(source->base.folder.text, &out->base, err) &&
+           tensor_store_open_adapter(source->adapter_folder.text, &out->adapter, err) && check_towers(out, err);
+}
+
+void merged_close(merged_model *self) {
+    tensor_store_free(self->base);
+    tensor_store_free(self->adapter);
+    inference_close(&self->adapted);
+}
+
+const tensor_view *merged_find(const merged_model *self, const char *name) {
+    const model_architecture *architecture = &self->adapted.architecture;
+    const file_path own = architecture->wrapper ? wrapped_name(architecture, name) : path_format("%s", name);
+    EACH (view, &self->adapted.model->parameters.views)
+        if (text_equal(view->base_name, own.text))
+            return view;
+    return NULL;
+}
+
+bool merged_tensor_open(const merged_model *of, const tensor_view *view, merged_tensor *out, error *err) {
+    const stored_tensor *saved = of->adapter && view_trains(view) ? tensor_store_find(of->adapter, view->name) : NULL;
+    *out = (merged_tensor){.rows = view->rows,
+                           .columns = MAX(view->owner->columns, 1),
+                           .files = saved ? of->adapter : of->base,
+                           .stored =
+                               saved ? saved : model_find_tensor(&of->adapted.architecture, of->base, view->base_name)};
+    if (!out->stored)
+        return fail(err, ERR_INPUT, "neither the adapter nor its base holds %s", view->base_name);
+    return !of->adapter || lora_delta_read(of->adapted.model, of->adapter, view, &out->delta, err);
+}
+
+void merged_tensor_close(merged_tensor *self) {
+    lora_delta_free(&self->delta);
+}
+
+bool merged_tensor_read(const merged_tensor *self, int64_t first_row, int64_t rows, float *out, error *err) {
+    if (!tensor_store_read(self->files, self->stored, first_row * self->columns, rows * self->columns, out, err))
+        return false;
+    lora_delta_add(&self->delta, first_row, rows, out);
+    return true;
+}
