@@ -205,7 +205,7 @@ static int32_t draw_among(const sampling *self, const candidates *ranked, uint64
 }
 
 int32_t sampling_draw(const sampling *self, const float *logits, int32_t count, const token_list *ids,
-                      size_t prompt_count, int64_t seed) {
+                      size_t prompt_count, uint64_t key) {
     const int64_t drawn = (int64_t)(ids->count - prompt_count);
     candidates all = {NEW_ARRAY(candidate, count), count};
     for (int32_t id = 0; id < count; id++)
@@ -218,9 +218,8 @@ int32_t sampling_draw(const sampling *self, const float *logits, int32_t count, 
     if (drawn < self->min_new_tokens || (int64_t)ids->count < self->min_length)
         forbid_each(&all, &self->stop_ids);
     qsort(all.items, (size_t)count, sizeof *all.items, likeliest_first);
-    const int32_t id = self->temperature == 0
-                           ? all.items[0].id
-                           : draw_among(self, &all, random_bits(random_key(seed, "generate"), (uint64_t)drawn));
+    const int32_t id =
+        self->temperature == 0 ? all.items[0].id : draw_among(self, &all, random_bits(key, (uint64_t)drawn));
     free(all.items);
     return id;
 }

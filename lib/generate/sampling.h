@@ -23,4 +23,4 @@ bool sampling_stops_at(const sampling *self, int32_t id);
 
 /* The id to follow `ids`, of which the first `prompt_count` were given. `logits` has `count` values. */
 int32_t sampling_draw(const sampling *self, const float *logits, int32_t count, const token_list *ids,
-                      size_t prompt_count, int64_t seed);
+                      size_t prompt_count, uint64_t key);

@@ -158,7 +158,7 @@ void op_head(tape *t, tensor *x, const output_layer *layer, head_options options
 }
 
 void op_logits(tape *t, tensor *x, const output_layer *layer, float *out) {
-    CHECK(!is_split(layer->weight) && !t->recording);
+    CHECK(!t->recording);
     const tensor *picked = pick_targets(t, x);
     const product p = logit_product(t, layer, picked->rows);
     matmul_args args = product_forward_args(&p, picked->data);

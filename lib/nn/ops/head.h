@@ -32,5 +32,6 @@ typedef struct {
  * the gradient of minus the sum of the log-probabilities, each times its target's weight, while a chunk is at hand. */
 void op_head(tape *t, tensor *x, const output_layer *layer, head_options options);
 
-/* For inference: writes the targets' logits to `out` [targets, outputs], which is device memory. */
+/* For inference: writes the targets' logits to `out` [targets, outputs], which is device memory. Of a split
+ * weight, the outputs are this rank's. */
 void op_logits(tape *t, tensor *x, const output_layer *layer, float *out);

@@ -5,7 +5,8 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "generate/sampling.h"
+#include "base/random.h"
+#include "generate/generator.h"
 #include "session.h"
 #include "stdin_lines.h"
 #include "text/chat/chat.h"
@@ -50,14 +51,15 @@ typedef struct {
     generate_settings settings;
     inference_session session;
     sampling rules;
+    generator *engine;
     token_list ids;
     size_t printed_bytes;
-} generator;
+} generate_command;
 
-static generator process;
+static generate_command process;
 
 /* Prints what is new. The last few bytes are held back while they may be the start of a character. */
-static void print_new_text(generator *self, size_t first_id, bool last) {
+static void print_new_text(generate_command *self, size_t first_id, bool last) {
     buffer text = {0};
     buffer_append(&text, "", 0);
     tokenizer_decode(self->session.tokenizer, self->ids.items + first_id, self->ids.count - first_id, &text);
@@ -74,7 +76,7 @@ static void print_new_text(generator *self, size_t first_id, bool last) {
 }
 
 /* A flag that narrows the draw also turns it on. */
-static bool read_sampling_rules(generator *self, const json_t *given, error *err) {
+static bool read_sampling_rules(generate_command *self, const json_t *given, error *err) {
     const generate_settings *settings = &self->settings;
     const model_source *source = &self->session.model.source;
     const file_path path = path_join(model_source_generation_folder(source), "generation_config.json");
@@ -111,7 +113,7 @@ static bool read_variables(const char *text, const chat_template *chat, json_t *
     return true;
 }
 
-static bool encode_chat(generator *self, error *err) {
+static bool encode_chat(generate_command *self, error *err) {
     const generate_settings *settings = &self->settings;
     const char *const turns[][2] = {{"system", settings->system}, {"user", settings->chat}};
     json_t *messages = json_array();
@@ -135,7 +137,7 @@ static bool encode_chat(generator *self, error *err) {
 }
 
 /* *first_shown is where what is printed starts: after the id that opens a text, or after the whole chat. */
-static bool encode_prompt(generator *self, const char *prompt, size_t size, size_t *first_shown, error *err) {
+static bool encode_prompt(generate_command *self, const char *prompt, size_t size, size_t *first_shown, error *err) {
     const generate_settings *settings = &self->settings;
     const tokenizer *tokens = self->session.tokenizer;
     if (!(settings->chat ? encode_chat(self, err) : session_encode(&self->session, prompt, size, &self->ids, err)))
@@ -148,7 +150,7 @@ static bool encode_prompt(generator *self, const char *prompt, size_t size, size
            session_check_ids(&self->session, &self->ids, err);
 }
 
-static bool open_model(generator *self, const char *typed, error *err) {
+static bool open_model(generate_command *self, const char *typed, error *err) {
     const generate_settings *settings = &self->settings;
     if (settings->chat && settings->prompt)
         return fail(err, ERR_INPUT, "give --prompt or --chat, not both");
@@ -168,7 +170,7 @@ static bool open_model(generator *self, const char *typed, error *err) {
            fail(err, ERR_INPUT, "%s is a classifier; `gradpipe predict` asks it", typed);
 }
 
-static bool count_new_tokens(const generator *self, int64_t *out, error *err) {
+static bool count_new_tokens(const generate_command *self, int64_t *out, error *err) {
     const sampling *rules = &self->rules;
     const int64_t context = inference_context(&self->session.model);
     if ((int64_t)self->ids.count > context)
@@ -186,25 +188,21 @@ static bool count_new_tokens(const generator *self, int64_t *out, error *err) {
 }
 
 /* The weights are read only once a prompt has been accepted. */
-static bool make_room(generator *self, int64_t new_tokens, error *err) {
+static bool make_room(generate_command *self, int64_t new_tokens, error *err) {
     inference *running = &self->session.model;
     const int64_t context = MIN(inference_context(running), (int64_t)self->ids.count + new_tokens);
-    return running->model ? inference_make_room(running, context, err)
-                          : session_load(&self->session, &self->settings.session, context, true, err);
+    if (self->engine && context <= running->most_ids)
+        return true;
+    generator_free(self->engine);
+    if (!(running->model ? inference_make_room(running, context, err)
+                         : session_load(&self->session, &self->settings.session, context, false, err)))
+        return false;
+    self->engine = generator_new(&(generator_settings){running->model, running->most_ids,
+                                                       tokenizer_size(self->session.tokenizer), .most_sequences = 1});
+    return true;
 }
 
-/* Past the model's limit the positions shift with each token, so the end of the text is run again. */
-static int32_t next_token(generator *self, size_t first_new) {
-    inference *running = &self->session.model;
-    const int64_t count = (int64_t)self->ids.count, context = MIN(count, inference_context(running));
-    const float *logits = inference_logits(running, self->ids.items + count - context, context,
-                                           self->ids.count > first_new && context == count ? count - 1 : 0);
-    return sampling_draw(&self->rules, logits,
-                         (int32_t)MIN(running->architecture.vocabulary, tokenizer_size(self->session.tokenizer)),
-                         &self->ids, first_new, self->settings.seed);
-}
-
-static void print_json(const generator *self, size_t first_new, bool stopped) {
+static void print_json(const generate_command *self, size_t first_new, bool stopped) {
     buffer text = {0};
     json_t *ids = json_array();
     buffer_append(&text, "", 0);
@@ -220,7 +218,7 @@ static void print_json(const generator *self, size_t first_new, bool stopped) {
 }
 
 static bool answer(const char *prompt, size_t size, error *err) {
-    generator *self = &process;
+    generate_command *self = &process;
     size_t first_shown;
     int64_t most;
     self->ids.count = self->printed_bytes = 0;
@@ -229,13 +227,21 @@ static bool answer(const char *prompt, size_t size, error *err) {
         return false;
     const size_t first_new = self->ids.count;
     bool stopped = false;
-    for (int64_t draw = 0; draw < most && !stopped; draw++) {
+    const generation_request request = {.ids = self->ids.items,
+                                        .count = (int64_t)first_new,
+                                        .most_tokens = most,
+                                        .rules = &self->rules,
+                                        .key = random_key(self->settings.seed, "generate"),
+                                        .slides = true};
+    if (!generator_submit(self->engine, &request, err))
+        return false;
+    while (generator_unfinished(self->engine)) {
         if (!self->settings.json)
             print_new_text(self, first_shown, false);
-        int32_t id = next_token(self, first_new);
-        stopped = sampling_stops_at(&self->rules, id);
-        if (!stopped)
-            PUSH(&self->ids, id);
+        const generated_tokens *made = generator_step(self->engine);
+        EACH (token, made)
+            if (!(stopped = token->stopped == STOP_TOKEN))
+                PUSH(&self->ids, token->id);
     }
     if (self->settings.json)
         print_json(self, first_new, stopped);
