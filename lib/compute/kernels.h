@@ -372,14 +372,25 @@ typedef struct {
 } update_operands;
 
 typedef struct {
-    update_operands on;
-    float *mean, *variance;
     float decay_factor;               /* 1 - lr * weight_decay */
     float beta1, rest1, beta2, rest2; /* rest is 1 - beta */
     float step_size;                  /* lr / (1 - beta1^t) */
     float root_scale;                 /* 1 / sqrt(1 - beta2^t) */
     float epsilon;
+} adamw_factors;
+
+typedef struct {
+    update_operands on;
+    float *mean, *variance;
+    adamw_factors by;
 } adamw_args;
+
+/* Widens the moments, takes adamw's step, and narrows them again. Zeros fill up the last block. */
+typedef struct {
+    update_operands on;
+    void *mean, *variance; /* DTYPE_DYNAMIC8 and DTYPE_UDYNAMIC8, aligned as floats */
+    adamw_factors by;
+} adamw8bit_args;
 
 typedef struct {
     update_operands on;
@@ -410,7 +421,7 @@ typedef struct {
     K(matmul) K(column_sum) K(add) K(copy_columns) K(gather_rows) K(scatter_rows) K(dropout) K(normalize) \
     K(normalize_grad) K(norm_sums) K(rope) K(attention) K(attention_grad) K(multiply) K(gate) K(gate_grad) \
     K(gate_rows) K(gate_rows_grad) K(softmax_sums) K(softmax_merge) K(softmax_grad) K(cross_entropy) K(soft_cap) \
-    K(square_sum) K(adamw) K(sgd) K(hash_sum) \
+    K(square_sum) K(adamw) K(adamw8bit) K(sgd) K(hash_sum) \
     BALANCE_KERNELS(K) DELTA_KERNELS(K) EXPERT_KERNELS(K) HEAD_KERNELS(K) MIXER_KERNELS(K) IMAGE_KERNELS(K)
 /* clang-format on */
 

@@ -114,7 +114,7 @@ static void round_gated_norm_grads(const device *on, const gated_norm_grad_args 
 /* clang-format off */
 #define STORES_NONE(K) \
     K(balance_begin) K(balance_add) K(balance_sum) K(argmax) \
-    K(column_sum) K(scatter_rows) K(softmax_sums) K(softmax_merge) K(square_sum) K(adamw) K(sgd) \
+    K(column_sum) K(scatter_rows) K(softmax_sums) K(softmax_merge) K(square_sum) K(adamw) K(adamw8bit) K(sgd) \
     K(grouped_weight_grad) K(grouped_bias_grad) K(separate_experts) K(interleave_experts) \
     K(hash_sum) K(norm_sums) K(soft_cap) K(convolve_weight_grad) K(channel_moments) K(max_pool)
 /* clang-format on */

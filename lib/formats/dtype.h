@@ -9,10 +9,12 @@
 #include <stdint.h>
 
 /* Each line gives the constant DTYPE_X, and names the traits that the type's own file defines. */
-#define DTYPES(T)        \
-    T(F32, fp32_traits)  \
-    T(BF16, bf16_traits) \
-    T(F16, fp16_traits)
+#define DTYPES(T)                \
+    T(F32, fp32_traits)          \
+    T(BF16, bf16_traits)         \
+    T(F16, fp16_traits)          \
+    T(DYNAMIC8, dynamic8_traits) \
+    T(UDYNAMIC8, udynamic8_traits)
 
 #define DTYPE_CONSTANT(constant, traits) DTYPE_##constant,
 typedef enum { DTYPES(DTYPE_CONSTANT) DTYPE_COUNT } dtype;
@@ -20,7 +22,7 @@ typedef enum { DTYPES(DTYPE_CONSTANT) DTYPE_COUNT } dtype;
 /* The float types, for an option's `choices`, in the enum's order. */
 #define DTYPE_CHOICES "fp32|bf16|fp16"
 
-enum { DTYPE_MOST_BLOCK_ELEMENTS = 128 };
+enum { DTYPE_MOST_BLOCK_ELEMENTS = 256 };
 
 typedef struct {
     const char *name;       /* in options and messages: fp32 */

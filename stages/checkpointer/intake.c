@@ -169,7 +169,7 @@ dtype intake_tensor_type(const json_t *header, const json_t *tensor) {
         message_reject(header, "each tensor needs a name and a shape");
     dtype type = DTYPE_F32;
     if (json_object_get(tensor, "dtype") && !dtype_from_name(json_get_text(tensor, "dtype"), &type))
-        message_reject(header, "the `dtype` of %s must be one of " DTYPE_CHOICES, name);
+        message_reject(header, "the `dtype` of %s must be one of " DTYPE_CHOICES ", or a quantised type", name);
     if (!dtype_is_whole_blocks(type, elements))
         message_reject(header, "%s is not whole blocks of %s", name, dtype_name(type));
     return type;

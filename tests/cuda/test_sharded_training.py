@@ -114,3 +114,16 @@ def test_sharding_over_more_processes_than_gpus_is_refused_unless_insisted_on(tm
     run = short_run(tmp_path, "run")
     refused("run", run.manifest, *layout.split(), naming=["4 processes", "3 GPUs", "trainer.reduce"])
     assert "2 processes share a GPU" in gradpipe("check", run.manifest, *layout.split(), "trainer.reduce=host").stderr
+
+
+@pytest.mark.parametrize("offload", ["none", "optimizer"])
+def test_8_bit_moments_resume_bit_for_bit(tmp_path, offload):
+    """The layers' tensors are not whole blocks, so their moments pass through floats. The head's do not."""
+    config = {"vocab_size": 64, "hidden_size": 72, "num_hidden_layers": 1, "tie_word_embeddings": False}
+    settings = {"run__model": write_json(tmp_path / "wide/config.json", TINY_LLAMA | config), "run__device": "cuda"}
+    settings |= {"trainer__optimizer": "adamw8bit", "trainer__momentum": None, "trainer__lr": 0.01}
+    settings |= {"trainer__schedule": "constant", "trainer__offload": offload, "loader__batch": 1}
+    unbroken = short_run(tmp_path, "unbroken", **settings).run()
+    resumed = short_run(tmp_path, "resumed", **settings).run("run.steps=2").run()
+    assert resumed.weights_hash() == unbroken.weights_hash()
+    assert max(unbroken.series("device_bytes")) == pytest.approx(unbroken.check()["device_bytes"], abs=64)

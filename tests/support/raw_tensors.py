@@ -3,7 +3,7 @@
 import json
 import struct
 
-WIDTHS = {"I64": 8, "F32": 4, "BF16": 2, "F16": 2, "BOOL": 1}
+WIDTHS = {"I64": 8, "F32": 4, "BF16": 2, "F16": 2, "BOOL": 1, "DYNAMIC8": 4, "UDYNAMIC8": 4}
 
 
 def read_raw(path):

@@ -406,15 +406,46 @@ static update_operands make_operands(trial *t) {
     return on;
 }
 
+static const adamw_factors some_factors = {.decay_factor = 0.999F,
+                                           .beta1 = 0.9F,
+                                           .rest1 = 0.1F,
+                                           .beta2 = 0.95F,
+                                           .rest2 = 0.05F,
+                                           .step_size = 0.013F,
+                                           .root_scale = 1.7F,
+                                           .epsilon = 1e-8F};
+
 static void try_adamw(trial *t) {
     update_operands on = make_operands(t);
     float *mean = floats(t, on.count), *variances = NEW_ARRAY(float, on.count);
     for (int64_t i = 0; i < on.count; i++)
         variances[i] = fmaxf((float)random_uniform(t->seed, (uint64_t)i) - 0.5F, 0);
     LAUNCH(t->on, adamw, .on = on, .mean = mean, .variance = trial_copy(t, AS_FLOAT, on.count, variances),
-           .decay_factor = 0.999F, .beta1 = 0.9F, .rest1 = 0.1F, .beta2 = 0.95F, .rest2 = 0.05F, .step_size = 0.013F,
-           .root_scale = 1.7F, .epsilon = 1e-8F);
+           .by = some_factors);
     free(variances);
+}
+
+/* Moments of all decades, in blocks of which some are zeros and some too small to keep. */
+static void *dynamic8_moments(trial *t, dtype type, int64_t count) {
+    const int64_t block = dtype_block_elements(type), padded = round_up(count, block);
+    float *values = NEW_ARRAY(float, padded);
+    for (int64_t i = 0; i < count; i++) {
+        static const float scales[] = {1, 1e4F, 0, 0x1.1p-100F, 1e-3F};
+        const uint64_t bits = random_bits(t->seed + type, (uint64_t)i);
+        const float size = ldexpf(1 + (float)(bits % 4096) / 4096, -1 - (int)((bits >> 12) % 26));
+        values[i] = (type == DTYPE_DYNAMIC8 && bits >> 63 ? -size : size) * scales[i / block % COUNT(scales)];
+    }
+    dtype_narrow(type, values, values, padded);
+    void *moments = trial_copy(t, AS_BITS, dtype_bytes(type, padded) / (int64_t)sizeof(float), values);
+    free(values);
+    return moments;
+}
+
+static void try_adamw8bit(trial *t) {
+    update_operands on = make_operands(t);
+    void *mean = dynamic8_moments(t, DTYPE_DYNAMIC8, on.count);
+    LAUNCH(t->on, adamw8bit, .on = on, .mean = mean, .variance = dynamic8_moments(t, DTYPE_UDYNAMIC8, on.count),
+           .by = some_factors);
 }
 
 static void try_sgd(trial *t) {

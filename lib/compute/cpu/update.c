@@ -1,4 +1,5 @@
 #include "compute/cpu/cpu.h"
+#include "formats/dynamic8.h"
 
 enum { PIECE = 4096 };
 
@@ -34,21 +35,87 @@ static void narrow_piece(const device *on, const update_operands *updated, int64
                      MIN(PIECE, updated->count - first));
 }
 
+/* `means` and `variances` start at element `first`. The structs are copies, which the stores cannot alias. */
+INLINE void adamw_run(const update_operands to, const adamw_factors by, int64_t first, int64_t count, float *means,
+                      float *variances) {
+    LANEWISE(count, {
+        int64_t at = first + i;
+        vec gradient = vec_load(to.gradient + at, n) * to.gradient_scale;
+        vec mean = vec_load(means + i, n) * by.beta1 + gradient * by.rest1;
+        vec variance = vec_load(variances + i, n) * by.beta2 + gradient * gradient * by.rest2;
+        vec change = mean * by.step_size / (vec_sqrt(variance) * by.root_scale + by.epsilon);
+        vec_store(to.weights + at, vec_load(to.weights + at, n) * by.decay_factor - change, n);
+        vec_store(means + i, mean, n);
+        vec_store(variances + i, variance, n);
+        vec_store(to.cleared + at, vec_of(0), n);
+    });
+}
+
 KERNEL(adamw) {
-    const adamw_args a = *args; /* a copy, which the stores cannot alias */
-#pragma omp parallel for num_threads(threads_for(on, a.on.count)) firstprivate(a)
-    for (int64_t first = 0; first < a.on.count; first += PIECE) {
-        LANEWISE(MIN(PIECE, a.on.count - first), {
-            int64_t at = first + i;
-            vec gradient = vec_load(a.on.gradient + at, n) * a.on.gradient_scale;
-            vec mean = vec_load(a.mean + at, n) * a.beta1 + gradient * a.rest1;
-            vec variance = vec_load(a.variance + at, n) * a.beta2 + gradient * gradient * a.rest2;
-            vec change = mean * a.step_size / (vec_sqrt(variance) * a.root_scale + a.epsilon);
-            vec_store(a.on.weights + at, vec_load(a.on.weights + at, n) * a.decay_factor - change, n);
-            vec_store(a.mean + at, mean, n);
-            vec_store(a.variance + at, variance, n);
-            vec_store(a.on.cleared + at, vec_of(0), n);
-        });
+#pragma omp parallel for num_threads(threads_for(on, args->on.count))
+    for (int64_t first = 0; first < args->on.count; first += PIECE) {
+        adamw_run(args->on, args->by, first, MIN(PIECE, args->on.count - first), args->mean + first,
+                  args->variance + first);
+        narrow_piece(on, &args->on, first);
+    }
+}
+
+/* dynamic8_code, lane by lane. `x` has been divided by the scale. */
+INLINE vec_mask vec_dynamic8_code(bool is_signed, vec x) {
+    const int fineness = is_signed ? 1 : 2;
+    const vec size = is_signed ? vec_max(x, -x) : x;
+    vec start = {0}, density = {0}, count = {0};
+    vec_mask within;
+#define FIND_DECADE(low, parts)                                                                         \
+    within = size > DYNAMIC8_BY(fineness, DYNAMIC8_START, low, parts);                                  \
+    start = vec_select(within, vec_of(low), start);                                                     \
+    density = vec_select(within, vec_of(DYNAMIC8_BY(fineness, DYNAMIC8_DENSITY, low, parts)), density); \
+    count = vec_select(within, vec_of((float)((parts)*fineness)), count);
+    DYNAMIC8_DECADES(FIND_DECADE)
+#undef FIND_DECADE
+    const vec_mask part = __builtin_convertvector(vec_min((size - start) * density, count - 1), vec_mask);
+    const vec_mask number = (count > 0) & (__builtin_convertvector(count, vec_mask) - fineness + 1 + part);
+    const vec_mask code = is_signed ? DYNAMIC8_SIGNED_ZERO + ((number ^ (x < 0)) - (x < 0)) : number;
+    return code | ((x > DYNAMIC8_BY(fineness, DYNAMIC8_START_OF_ONE, 1e-1F, 64)) & UINT8_MAX);
+}
+
+INLINE void narrow_block(bool is_signed, const float *values, dynamic8_block *block) {
+    vec lowest = {0}, highest = {0};
+    for (int at = 0; at < DYNAMIC8_BLOCK; at += LANES) {
+        lowest = is_signed ? vec_min(vec_load(values + at, LANES), lowest) : lowest;
+        highest = vec_max(vec_load(values + at, LANES), highest);
+    }
+    block->scale = dynamic8_scale(-vec_highest(-lowest), vec_highest(highest));
+    const float divisor = block->scale == 0 ? 1 : block->scale;
+    int32_t codes[DYNAMIC8_BLOCK];
+    for (int at = 0; at < DYNAMIC8_BLOCK; at += LANES) {
+        const vec_mask some = vec_dynamic8_code(is_signed, vec_load(values + at, LANES) / divisor);
+        memcpy(codes + at, &some, sizeof some);
+    }
+#pragma omp simd
+    for (int at = 0; at < DYNAMIC8_BLOCK; at++)
+        block->codes[at] = (uint8_t)codes[at];
+}
+
+static void adamw8bit_block(const adamw8bit_args *args, int64_t first) {
+    const int64_t count = MIN((int64_t)DYNAMIC8_BLOCK, args->on.count - first);
+    dynamic8_block *mean = (dynamic8_block *)args->mean + first / DYNAMIC8_BLOCK;
+    dynamic8_block *variance = (dynamic8_block *)args->variance + first / DYNAMIC8_BLOCK;
+    _Alignas(vec) float means[DYNAMIC8_BLOCK], variances[DYNAMIC8_BLOCK];
+    dtype_widen(DTYPE_DYNAMIC8, mean, means, DYNAMIC8_BLOCK);
+    dtype_widen(DTYPE_UDYNAMIC8, variance, variances, DYNAMIC8_BLOCK);
+    for (int64_t at = count; at < DYNAMIC8_BLOCK; at++)
+        means[at] = variances[at] = 0;
+    adamw_run(args->on, args->by, first, count, means, variances);
+    narrow_block(true, means, mean);
+    narrow_block(false, variances, variance);
+}
+
+KERNEL(adamw8bit) {
+#pragma omp parallel for num_threads(threads_for(on, args->on.count))
+    for (int64_t first = 0; first < args->on.count; first += PIECE) {
+        for (int64_t at = first; at < MIN(first + PIECE, args->on.count); at += DYNAMIC8_BLOCK)
+            adamw8bit_block(args, at);
         narrow_piece(on, &args->on, first);
     }
 }

@@ -1,4 +1,5 @@
 #include "compute/cuda/launch.h"
+#include "formats/dynamic8.h"
 
 namespace cuda_plugin {
 
@@ -79,21 +80,23 @@ template <class T, int N> DEVICE void finish_update(const update_operands &on, i
         store<T, N>(on.narrowed, index, weights);
 }
 
+DEVICE void adamw_element(const adamw_factors &by, exact gradient, float &weight, float &mean, float &variance) {
+    const exact first = exact{mean} * by.beta1 + gradient * by.rest1;
+    const exact second = exact{variance} * by.beta2 + gradient * gradient.value * by.rest2;
+    const exact divisor = exact{__fsqrt_rn(second.value)} * by.root_scale + exact{by.epsilon};
+    const exact change = {__fdiv_rn((first * by.step_size).value, divisor.value)};
+    weight = (exact{weight} * by.decay_factor - change).value;
+    mean = first.value;
+    variance = second.value;
+}
+
 struct adamw_op : adamw_args {
     template <class T, int N> DEVICE void apply(int64_t index) const {
         const pack<N> gradients = load<float, N>(on.gradient, index);
         pack<N> weights = load<float, N>(on.weights, index);
         pack<N> means = load<float, N>(mean, index), variances = load<float, N>(variance, index);
-        EACH_OF (N) {
-            const exact gradient = exact{gradients.at[i]} * on.gradient_scale;
-            const exact first = exact{means.at[i]} * beta1 + gradient * rest1;
-            const exact second = exact{variances.at[i]} * beta2 + gradient * gradient.value * rest2;
-            const exact divisor = exact{__fsqrt_rn(second.value)} * root_scale + exact{epsilon};
-            const exact change = {__fdiv_rn((first * step_size).value, divisor.value)};
-            weights.at[i] = (exact{weights.at[i]} * decay_factor - change).value;
-            means.at[i] = first.value;
-            variances.at[i] = second.value;
-        }
+        EACH_OF (N)
+            adamw_element(by, exact{gradients.at[i]} * on.gradient_scale, weights.at[i], means.at[i], variances.at[i]);
         store<float, N>(mean, index, means);
         store<float, N>(variance, index, variances);
         finish_update<T, N>(on, index, weights);
@@ -104,6 +107,61 @@ KERNEL(adamw) {
     const update_operands &to = args->on;
     each_element(on, on->settings.precision.matrices, adamw_op{*args}, to.count,
                  {{to.count}, {to.weights, to.gradient, to.cleared, to.narrowed, args->mean, args->variance}});
+}
+
+/* A warp takes a block of the moments, and a lane every 32nd element of it. */
+constexpr int LANE_CODES = DYNAMIC8_BLOCK / WARP;
+
+DEVICE float lane_highest(float x) {
+#pragma unroll
+    for (int distance = WARP / 2; distance; distance /= 2)
+        x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, distance));
+    return x;
+}
+
+/* Every lane has read the old scale before it passes the shuffles. */
+template <bool SIGNED> DEVICE void narrow_block(const pack<LANE_CODES> &values, dynamic8_block &block) {
+    float lowest = 0, highest = 0;
+    EACH_OF (LANE_CODES)
+        lowest = fminf(lowest, values.at[i]), highest = fmaxf(highest, values.at[i]);
+    const float scale = dynamic8_scale(SIGNED ? -lane_highest(-lowest) : 0, lane_highest(highest));
+    EACH_OF (LANE_CODES)
+        block.codes[i * WARP + lane()] = dynamic8_code(SIGNED, values.at[i], scale);
+    if (lane() == 0)
+        block.scale = scale;
+}
+
+template <class T> __global__ void adamw8bit_kernel(const adamw8bit_args a) {
+    const int64_t block = thread_in_grid() / WARP, first = block * DYNAMIC8_BLOCK + lane();
+    if (block * DYNAMIC8_BLOCK >= a.on.count)
+        return;
+    dynamic8_block &mean = static_cast<dynamic8_block *>(a.mean)[block];
+    dynamic8_block &variance = static_cast<dynamic8_block *>(a.variance)[block];
+    pack<LANE_CODES> gradients = {}, weights = {}, means = {}, variances = {};
+    EACH_OF (LANE_CODES) { /* all loads come before any store, so that they are in flight together */
+        if (first + i * WARP >= a.on.count)
+            continue;
+        gradients.at[i] = a.on.gradient[first + i * WARP];
+        weights.at[i] = a.on.weights[first + i * WARP];
+        means.at[i] = dynamic8_level(true, mean.codes[i * WARP + lane()]) * mean.scale;
+        variances.at[i] = dynamic8_level(false, variance.codes[i * WARP + lane()]) * variance.scale;
+    }
+    EACH_OF (LANE_CODES) {
+        if (first + i * WARP >= a.on.count)
+            continue;
+        adamw_element(a.by, exact{gradients.at[i]} * a.on.gradient_scale, weights.at[i], means.at[i], variances.at[i]);
+        finish_update<T, 1>(a.on, first + i * WARP, {{weights.at[i]}});
+    }
+    narrow_block<true>(means, mean);
+    narrow_block<false>(variances, variance);
+}
+
+KERNEL(adamw8bit) {
+    constexpr int WARPS = 4;
+    with_type(on->settings.precision.matrices, [&](auto chosen) {
+        launch(on, adamw8bit_kernel<typename decltype(chosen)::T>,
+               {blocks_for(args->on.count, WARPS * DYNAMIC8_BLOCK), WARPS * WARP}, *args);
+    });
 }
 
 struct sgd_op : sgd_args {

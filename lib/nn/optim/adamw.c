@@ -1,4 +1,4 @@
-/* AdamW, with PyTorch's formulas and its names for the state. */
+/* AdamW, with PyTorch's formulas and its names for the state; and the same with 8-bit moments, as in bitsandbytes. */
 #include <math.h>
 
 #include "nn/optim/rule.h"
@@ -30,14 +30,32 @@ static void declare_state(const void *settings, parameter_role role, slot_format
     state[VARIANCE] = (slot_format){"exp_avg_sq", DTYPE_F32};
 }
 
+/* An embedding keeps floats, as under transformers' Trainer. A row's gradient is mostly zero, so a variance that was
+ * rounded to zero would stay so, and the mean would be divided by eps alone. Vectors are too small to matter. */
+static void declare_8bit_state(const void *settings, parameter_role role, slot_format state[RULE_SLOTS]) {
+    declare_state(settings, role, state);
+    if (role == ROLE_MATRIX || role == ROLE_HEAD)
+        state[MEAN].type = DTYPE_DYNAMIC8, state[VARIANCE].type = DTYPE_UDYNAMIC8;
+}
+
 static void update(const void *settings, const update_range *range) {
     const adamw_settings *own = settings;
     const double beta1 = own->betas.items[0], beta2 = own->betas.items[1], number = (double)range->number;
-    LAUNCH(range->on, adamw, .on = range->operands, .mean = range->state[MEAN], .variance = range->state[VARIANCE],
-           .decay_factor = (float)(1 - range->lr * range->weight_decay), .beta1 = (float)beta1,
-           .rest1 = (float)(1 - beta1), .beta2 = (float)beta2, .rest2 = (float)(1 - beta2),
-           .step_size = (float)(range->lr / (1 - pow(beta1, number))),
-           .root_scale = (float)(1 / sqrt(1 - pow(beta2, number))), .epsilon = (float)own->epsilon);
+    const adamw_factors by = {
+        .decay_factor = (float)(1 - range->lr * range->weight_decay),
+        .beta1 = (float)beta1,
+        .rest1 = (float)(1 - beta1),
+        .beta2 = (float)beta2,
+        .rest2 = (float)(1 - beta2),
+        .step_size = (float)(range->lr / (1 - pow(beta1, number))),
+        .root_scale = (float)(1 / sqrt(1 - pow(beta2, number))),
+        .epsilon = (float)own->epsilon,
+    };
+    void *mean = range->state[MEAN], *variance = range->state[VARIANCE];
+    if (range->state_types[MEAN] == DTYPE_F32)
+        LAUNCH(range->on, adamw, .on = range->operands, .mean = mean, .variance = variance, .by = by);
+    else
+        LAUNCH(range->on, adamw8bit, .on = range->operands, .mean = mean, .variance = variance, .by = by);
 }
 
 /* Betas are typed in decimals, so one that lands on the limit may miss it in its last bits. */
@@ -68,6 +86,18 @@ const optimizer_rule adamw_rule = {
     .settings_bytes = sizeof(adamw_settings),
     .options_may_idle = true, /* so that a manifest which sets betas can be tried with another optimizer */
     .declare_state = declare_state,
+    .update = update,
+    .check = check,
+    .scale_to_batch = scale_to_batch,
+};
+
+const optimizer_rule adamw8bit_rule = {
+    .name = "adamw8bit",
+    .options = options,
+    .settings_bytes = sizeof(adamw_settings),
+    .options_may_idle = true,
+    .least_quantised_elements = 4096,
+    .declare_state = declare_8bit_state,
     .update = update,
     .check = check,
     .scale_to_batch = scale_to_batch,

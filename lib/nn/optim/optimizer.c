@@ -5,9 +5,20 @@ static const optimizer_rule *rule_for(const optimizer_settings *settings, parame
     return role != ROLE_MATRIX && rule->for_other_roles ? rule->for_other_roles : rule;
 }
 
-static void declare_state(const optimizer_settings *settings, flat_buffer *flat) {
+static int64_t largest_tensor(const parameter_store *store, const flat_buffer *flat) {
+    int64_t elements = 0;
+    EACH (view, &store->views)
+        if (view->owner->flat_buffer == flat)
+            elements = MAX(elements, view_whole_elements(view));
+    return elements;
+}
+
+static void declare_state(const optimizer_settings *settings, const parameter_store *store, flat_buffer *flat) {
     const optimizer_rule *rule = rule_for(settings, flat->role);
     rule->declare_state(optimizer_rule_settings(settings, rule), flat->role, flat->formats + SLOT_RULE);
+    for (slot_format *each = flat->formats + SLOT_RULE; each < flat->formats + SLOT_RULE + RULE_SLOTS; each++)
+        if (!dtype_is_float(each->type) && largest_tensor(store, flat) < rule->least_quantised_elements)
+            each->type = DTYPE_F32;
     if (settings->outer_momentum != 0)
         flat->formats[SLOT_OUTER_MOMENTUM] = (slot_format){"outer_momentum", DTYPE_F32};
 }
@@ -16,7 +27,7 @@ void optimizer_allocate(const optimizer_settings *settings, parameter_store *sto
     EACH (group, &store->groups)
         EACH_FLAT_BUFFER (flat, *group)
             if (!(*group)->frozen)
-                declare_state(settings, flat);
+                declare_state(settings, store, flat);
     parameters_allocate_state(store);
 }
 

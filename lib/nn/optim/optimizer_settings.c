@@ -5,7 +5,8 @@
 
 #define AT(field) OPTION_AT(optimizer_settings, field)
 static const option rule_option = {"optimizer", AT(rule), .training_only = true, .peers_agree = true,
-                                   .help = "The update rule. adamw and sgd follow PyTorch's formulas."};
+                                   .help = "The update rule. adamw and sgd follow PyTorch's formulas. adamw8bit keeps "
+                                           "AdamW's moments in 8 bits, as bitsandbytes does."};
 static const option common_options[] = {
     {"weight_decay", AT(weight_decay), .training_only = true, .peers_agree = true,
      .help = "Unless set, 0.1 for full tuning and else 0. Decoupled under AdamW, added to the gradient under SGD. "

@@ -35,6 +35,9 @@ typedef struct optimizer_rule {
     /* If set, this rule updates ROLE_MATRIX only. The other rule updates the rest, and its options apply too. */
     const struct optimizer_rule *for_other_roles;
 
+    /* A flat buffer keeps floats in place of a quantised type unless one of its tensors has this many elements. */
+    int64_t least_quantised_elements;
+
     /* Names the slots that the rule keeps for weights of a role. They start as zeros. */
     void (*declare_state)(const void *settings, parameter_role role, slot_format state[RULE_SLOTS]);
     void (*update)(const void *settings, const update_range *range);
@@ -50,6 +53,7 @@ typedef struct optimizer_rule {
 /* The first is the default. */
 #define OPTIMIZER_RULES(R) \
     R(adamw_rule)          \
+    R(adamw8bit_rule)      \
     R(sgd_rule)
 
 #define RULE_DECLARATION(rule) extern const optimizer_rule rule;

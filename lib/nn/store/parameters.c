@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "base/hash.h"
+#include "nn/store/quantised_state.h"
 
 parameter_group *parameters_add_group(parameter_store *store) {
     parameter_group *group = NEW(parameter_group);
@@ -105,7 +106,7 @@ int64_t parameters_state_bytes(const parameter_store *store) {
     EACH (view, &store->views)
         for (state_slot which = 0; view_trains(view) && which < SLOT_COUNT; which++)
             if (which == SLOT_WEIGHTS || view_format(view, which).name)
-                bytes += dtype_bytes(view_format(view, which).type, view_whole_elements(view));
+                bytes += dtype_bytes(view_saved_type(view, which), view_whole_elements(view));
     return bytes;
 }
 
@@ -208,6 +209,10 @@ element_range view_own(const parameter_store *store, const tensor_view *view) {
 void view_fetch(const parameter_store *store, device_stream stream, const tensor_view *view, state_slot which,
                 int64_t first, int64_t count, void *host) {
     CHECK(view_is_state(view));
+    if (quantised_state_is_widened(view->owner->flat_buffer, which)) {
+        quantised_state_fetch(view, stream, which, first, count, host);
+        return;
+    }
     device_fetch(view->owner->group->offload ? store->host : store->device, stream, host,
                  view_slot(view, which, first, count), dtype_bytes(view_format(view, which).type, count));
 }

@@ -95,6 +95,7 @@ typedef struct {
     element_range held;
     void *slots[SLOT_COUNT];
     slot_format formats[SLOT_COUNT];
+    dtype saved_types[SLOT_COUNT]; /* the formats' types, or floats: see nn/store/quantised_state.h */
     void *rounded;    /* the weights in `type`, on the owner device; NULL if SLOT_WEIGHTS has that type itself */
     void *stored;     /* where the values stay between uses */
     bool accumulated; /* SLOT_GRADIENT has what earlier passes of this step gave */
@@ -202,8 +203,7 @@ void parameters_place(parameter_store *store, frozen_home frozen);
 /* Gives every flat buffer that trains a zeroed gradient. Returns where the gradients on the device start. Unless
  * something streams they are flat_count floats, for which the caller may give the memory as `shared`. */
 float *parameters_allocate_gradient(parameter_store *store, float *shared);
-/* Allocates, as zeros, the slots that the flat buffers' `formats` name. A slot keeps floats in place of a quantised
- * type if its flat buffer is split, or has a view that is not whole blocks. */
+/* Allocates, as zeros, the slots that the flat buffers' `formats` name. */
 void parameters_allocate_state(parameter_store *store);
 /* For a step whose update is skipped. */
 void parameters_clear_gradient(parameter_store *store);
@@ -282,6 +282,10 @@ static inline slot_format view_format(const tensor_view *view, state_slot which)
     return view->owner->flat_buffer->formats[which];
 }
 
+static inline dtype view_saved_type(const tensor_view *view, state_slot which) {
+    return view->owner->flat_buffer->saved_types[which];
+}
+
 int64_t view_elements(const tensor_view *view);
 int64_t view_whole_elements(const tensor_view *view);
 json_t *view_shape(const tensor_view *view); /* of the whole tensor */
@@ -296,7 +300,7 @@ element_range view_own(const parameter_store *store, const tensor_view *view);
 
 /* Where they lie in a state slot, on the group's owner device. */
 void *view_slot(const tensor_view *view, state_slot which, int64_t first, int64_t count);
-/* Copies them to the host in the slot's own type, as device_fetch does. The view must be part of the state. */
+/* Copies them to the host in the slot's saved type, as device_fetch does. The view must be part of the state. */
 void view_fetch(const parameter_store *store, device_stream stream, const tensor_view *view, state_slot which,
                 int64_t first, int64_t count, void *host);
 /* Sets them from floats, and overwrites `host`. New weights reach the ops only after shard_prefetch_publish. */

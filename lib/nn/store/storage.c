@@ -1,9 +1,9 @@
 /* Where each flat buffer's arrays lie. */
 #include "nn/store/parameters.h"
+#include "nn/store/quantised_state.h"
 
-/* Parameters and shards start at multiples of this, and so at whole blocks of any type. */
-enum { ALIGNED_ELEMENTS = 128 };
-_Static_assert(ALIGNED_ELEMENTS % DTYPE_MOST_BLOCK_ELEMENTS == 0, "a shard would end inside a block");
+/* Parameters start at multiples of ALIGNED_ELEMENTS. Shards start at whole blocks of any type. */
+enum { ALIGNED_ELEMENTS = 128, SHARD_ELEMENTS = DTYPE_MOST_BLOCK_ELEMENTS };
 
 static int64_t padded_elements(const parameter *self) {
     return round_up(self->columns ? parameter_padded_rows(self) * self->columns : self->rows, ALIGNED_ELEMENTS);
@@ -68,7 +68,8 @@ static void form_flat_buffers(parameter_store *store, parameter_group *group) {
     EACH_FLAT_BUFFER (each, group) {
         each->used = each->count;
         if (!group->frozen || group->sharded)
-            each->count = round_up(each->count, ALIGNED_ELEMENTS * (int64_t)MAX(replica.size, 1));
+            each->count = round_up(each->count, (group->sharded ? SHARD_ELEMENTS : ALIGNED_ELEMENTS) *
+                                                    (int64_t)MAX(replica.size, 1));
         each->held = group->sharded ? (element_range){rank_first(replica, each->count), each->count / replica.size}
                                     : (element_range){0, each->count};
         each->flat_offset = store->flat_count;
@@ -96,7 +97,7 @@ typedef struct {
 static void *cut(cutting *from, memory_kind kind, dtype type, int64_t count) {
     allocation *taken = &from->allocations[kind];
     char *start = taken->start ? taken->start + taken->bytes : NULL;
-    taken->bytes += aligned_bytes(type, count);
+    taken->bytes += aligned_bytes(type, round_up(count, dtype_block_elements(type)));
     return start;
 }
 
@@ -190,16 +191,9 @@ float *parameters_allocate_gradient(parameter_store *store, float *shared) {
 }
 
 void parameters_allocate_state(parameter_store *store) {
-    for (state_slot which = SLOT_RULE; which < SLOT_COUNT; which++) {
-        /* A snapshot saves each view on its own, so no block of a type may lie in two views or on two ranks. */
-        EACH (view, &store->views) {
-            flat_buffer *flat = view->owner->flat_buffer;
-            dtype *type = &flat->formats[which].type;
-            if (!dtype_is_float(*type) && (flat->split || !dtype_is_whole_blocks(*type, view_elements(view))))
-                *type = DTYPE_F32;
-        }
+    quantised_state_settle(store);
+    for (state_slot which = SLOT_RULE; which < SLOT_COUNT; which++)
         place_arrays(store, false, which, NULL);
-    }
 }
 
 void parameters_clear_gradient(parameter_store *store) {

@@ -1,6 +1,7 @@
 #include "nn/store/weights.h"
 
 #include "base/random.h"
+#include "nn/store/quantised_state.h"
 
 enum { PIECE_FLOATS = 65536 };
 
@@ -69,20 +70,29 @@ static bool check_shape(const tensor_view *view, const tensor_store *files, cons
     return same;
 }
 
-/* Quantising a second time could change the bits, so quantised state is copied as it is. It is never split. */
+bool weights_read_floats(const tensor_view *view, const tensor_store *files, const stored_tensor *tensor, int64_t first,
+                         int64_t count, float *out, error *err) {
+    EACH_RUN (own, run, &view->piece, first, first + count)
+        if (!tensor_store_read(files, tensor, piece_index(&view->piece, own), run, out + (own - first), err))
+            return false;
+    return true;
+}
+
+/* Quantised state that the file has in the slot's type is copied as it is. */
 static bool read_range(parameter_store *store, const tensor_view *view, state_slot which, const tensor_store *files,
                        const stored_tensor *tensor, int64_t first, int64_t count, error *err) {
     float values[PIECE_FLOATS];
     const dtype type = view_format(view, which).type;
     if (!dtype_is_float(type) && tensor_is_stored_as(tensor, type)) {
-        if (!tensor_store_read_stored(files, tensor, type, first, count, values, err))
-            return false;
+        EACH_RUN (own, run, &view->piece, first, first + count)
+            if (!tensor_store_read_stored(files, tensor, type, piece_index(&view->piece, own), run,
+                                          dtype_at(type, values, own - first), err))
+                return false;
         view_write_stored(view, which, first, count, values);
         return true;
     }
-    EACH_RUN (own, run, &view->piece, first, first + count)
-        if (!tensor_store_read(files, tensor, piece_index(&view->piece, own), run, values + (own - first), err))
-            return false;
+    if (!weights_read_floats(view, files, tensor, first, count, values, err))
+        return false;
     view_write(store, view, which, first, count, values);
     return true;
 }
@@ -92,7 +102,7 @@ bool weights_read_view(parameter_store *store, const tensor_view *view, state_sl
     if (!check_shape(view, files, tensor, err))
         return false;
     const element_range filled = view_to_fill(store, view);
-    if (!filled.count)
+    if (!filled.count || quantised_state_is_widened(view->owner->flat_buffer, which))
         return tensor_store_read(files, tensor, 0, 0, NULL, err); /* checks the type */
     const int64_t end = filled.first + filled.count;
     bool ok = true;

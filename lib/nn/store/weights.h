@@ -11,6 +11,10 @@ void weights_randomize(parameter_store *store, const tensor_view *view, int64_t 
 bool weights_read_rows(parameter_store *store, const tensor_view *view, const tensor_store *files,
                        const stored_tensor *tensor, const int64_t *sources, int64_t source_rows, error *err);
 
-/* Fills one state slot of one view from `tensor`, whose shape must be the view's. Only this rank's piece is read. */
+/* Fills one state slot of one view from `tensor`, whose shape must be the view's. Only this rank's piece is read.
+ * For a slot that quantised_state_fill fills, it only checks the tensor. */
 bool weights_read_view(parameter_store *store, const tensor_view *view, state_slot which, const tensor_store *files,
                        const stored_tensor *tensor, error *err);
+/* Reads elements [first, first + count) of this rank's piece from a tensor that weights_read_view has accepted. */
+bool weights_read_floats(const tensor_view *view, const tensor_store *files, const stored_tensor *tensor, int64_t first,
+                         int64_t count, float *out, error *err);

@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "formats/run/checkpoint.h"
+#include "nn/store/quantised_state.h"
 #include "wire/events.h"
 
 /* The ranks share a short ring's slots between them. */
@@ -187,6 +188,19 @@ static int64_t span_slots(const state_table *state, file_span file) {
     return divide_up(span_bytes(state, file), SLOT_BYTES);
 }
 
+/* `first` and `count` are bytes of what this rank sends of the tensor. */
+static void fetch_bytes(const state_table *state, const state_tensor *entry, int64_t first, int64_t count, void *to) {
+    const element_range own = own_range(state, entry);
+    const int64_t unit = sizeof(float);
+    if (quantised_state_is_widened(entry->view->owner->flat_buffer, entry->which)) {
+        CHECK(first % unit == 0 && count % unit == 0);
+        quantised_state_fetch(entry->view, STREAM_SNAPSHOT, entry->which, own.first + first / unit, count / unit, to);
+        return;
+    }
+    const char *data = view_slot(entry->view, entry->which, own.first, own.count);
+    device_fetch(entry->view->owner->group->owner_device, STREAM_SNAPSHOT, to, data + first, count);
+}
+
 /* Fills the ring's slot at `offset` with `count` bytes of the file's data, from byte `first` on. */
 static bool fill_slot(snapshots *self, int64_t offset, file_span file, int64_t first, int64_t count) {
     device *on = device_of(self);
@@ -201,10 +215,8 @@ static bool fill_slot(snapshots *self, int64_t offset, file_span file, int64_t f
     for (int64_t filled = 0, piece; filled < count; filled += piece, first += piece) {
         while (first >= own_bytes(self->state, entry))
             first -= own_bytes(self->state, entry++);
-        const element_range own = own_range(self->state, entry);
         piece = MIN(count - filled, own_bytes(self->state, entry) - first);
-        const char *data = view_slot(entry->view, entry->which, own.first, own.count);
-        device_fetch(entry->view->owner->group->owner_device, STREAM_SNAPSHOT, slot + filled, data + first, piece);
+        fetch_bytes(self->state, entry, first, piece, slot + filled);
     }
     device_wait(on, STREAM_SNAPSHOT);
     self->slots_filled++;

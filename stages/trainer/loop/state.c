@@ -5,6 +5,7 @@
 #include "formats/published/towers.h"
 #include "formats/run/checkpoint.h"
 #include "models/load.h"
+#include "nn/store/quantised_state.h"
 #include "nn/store/weights.h"
 
 #define NAMED(name, field) \
@@ -32,6 +33,10 @@ static const struct {
                NAMED("loss_scale", scaling.scale),
                NAMED("clean_steps", scaling.clean_steps)};
 
+static char *slot_name(const tensor_view *view, state_slot which) {
+    return text_format("%s.%s", view->name, view_format(view, which).name);
+}
+
 void state_init(state_table *state, model *of) {
     *state = (state_table){
         .run = {.valid_step = -1,
@@ -48,10 +53,9 @@ void state_init(state_table *state, model *of) {
     state->weights = state->tensors.count;
     for (state_slot which = SLOT_RULE; which < SLOT_COUNT; which++) {
         EACH (view, &of->parameters.views) {
-            const slot_format format = view_format(view, which);
-            if (format.name)
+            if (view_format(view, which).name)
                 PUSH(&state->tensors,
-                     (state_tensor){text_format("%s.%s", view->name, format.name), view, which, format.type});
+                     (state_tensor){slot_name(view, which), view, which, view_saved_type(view, which)});
         }
     }
 }
@@ -104,6 +108,14 @@ static bool check_counts(const run_state *run, const char *checkpoint, error *er
     return true;
 }
 
+static bool read_saved(const void *files, const tensor_view *view, state_slot which, int64_t first, int64_t count,
+                       float *out, error *err) {
+    char *name = slot_name(view, which);
+    const stored_tensor *saved = tensor_store_find(files, name);
+    free(name);
+    return weights_read_floats(view, files, saved, first, count, out, err);
+}
+
 static bool restore_optimizer_state(state_table *state, const tensor_store *files, bool *same_optimizer, error *err) {
     size_t count = 0;
     for (size_t i = 0; i < tensor_store_count(files); i++) /* a wrapped model's towers are no state */
@@ -119,7 +131,7 @@ static bool restore_optimizer_state(state_table *state, const tensor_store *file
         if (entry->which != SLOT_WEIGHTS && !weights_read_view(&state->model->parameters, entry->view, entry->which,
                                                                files, tensor_store_find(files, entry->name), err))
             return false;
-    return true;
+    return quantised_state_fill(&state->model->parameters, read_saved, files, err);
 }
 
 bool state_restore(state_table *state, const char *checkpoint, bool *same_optimizer, error *err) {

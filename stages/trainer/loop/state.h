@@ -34,7 +34,7 @@ typedef struct {
     char *name;
     const tensor_view *view;
     state_slot which;
-    dtype type;
+    dtype type; /* as it is saved */
 } state_tensor;
 
 typedef struct {

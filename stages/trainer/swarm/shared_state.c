@@ -1,6 +1,7 @@
 #include "shared_state.h"
 
 #include "base/hash.h"
+#include "nn/store/quantised_state.h"
 
 enum { PIECE_FLOATS = 1 << 16 };
 
@@ -53,7 +54,8 @@ static void write_tensors(state_table *state, size_t end, const void *from) {
     float *piece = NEW_ARRAY(float, PIECE_FLOATS);
     device_wait(store_of(state)->device, STREAM_MAIN);
     for (const state_tensor *each = state->tensors.items; each < state->tensors.items + end; each++) {
-        for (int64_t first = 0, count; first < view_elements(each->view); first += count) {
+        const bool is_widened = quantised_state_is_widened(each->view->owner->flat_buffer, each->which);
+        for (int64_t first = 0, count; !is_widened && first < view_elements(each->view); first += count) {
             count = MIN((int64_t)PIECE_FLOATS, view_elements(each->view) - first);
             memcpy(piece, dtype_at(each->type, from, first), (size_t)dtype_bytes(each->type, count));
             if (each->which == SLOT_WEIGHTS)
@@ -81,8 +83,26 @@ void shared_state_revert_weights(const shared_state *self, state_table *state) {
     state->run.step = self->step;
 }
 
+typedef struct {
+    const state_table *state;
+    const char *tensors;
+} adoption;
+
+static bool read_adopted(const void *context, const tensor_view *view, state_slot which, int64_t first, int64_t count,
+                         float *out, error *err) {
+    (void)err;
+    const adoption *self = context;
+    const char *from = self->tensors;
+    for (const state_tensor *each = self->state->tensors.items; each->view != view || each->which != which; each++)
+        from += stored_bytes(each);
+    dtype_widen_range(DTYPE_F32, from, first, count, out);
+    return true;
+}
+
 void shared_state_adopt(state_table *state, const float *tensors) {
+    error err;
     write_tensors(state, state->tensors.count, tensors);
+    CHECK(quantised_state_fill(store_of(state), read_adopted, &(adoption){state, (const char *)tensors}, &err));
 }
 
 static float *reserve(shared_state *self, stage *owner, const state_table *state, int64_t offset, int64_t bytes) {

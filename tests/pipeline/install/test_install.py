@@ -42,7 +42,7 @@ def check_completion(prefix):
     assert complete(prefix, "run", "finetune") == ["finetune-full", "finetune-lora"]
     assert complete(prefix, "run", "pretrain", "trainer.lora_r") == ["trainer.lora_r="]
     assert complete(prefix, "run", "pretrain", "run.st") == ["run.stall_timeout=", "run.steps="]
-    assert complete(prefix, "check", "pretrain", "trainer.optimizer", "=") == ["adamw", "sgd"]
+    assert complete(prefix, "check", "pretrain", "trainer.optimizer", "=") == ["adamw", "adamw8bit", "sgd"]
     assert complete(prefix, "check", "pretrain", "loader.shuffle", "=", "f") == ["false"]
     assert complete(prefix, "export", "a", "b", "--m") == ["--merge"]
     assert complete(prefix, "ctl", "a", "s") == ["save", "stop", "swap"]

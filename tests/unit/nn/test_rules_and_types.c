@@ -230,7 +230,7 @@ TEST(state_in_a_block_type_comes_back_from_a_file_bit_for_bit) {
     parameters_allocate_state(&store);
     const tensor_view *key = &store.views.items[KEY];
     assert_int_equal(view_format(key, SLOT_RULE).type, DTYPE_Q8);
-    assert_int_equal(view_format(&store.views.items[ODD], SLOT_RULE).type, DTYPE_F32);
+    assert_int_equal(view_saved_type(&store.views.items[ODD], SLOT_RULE), DTYPE_F32);
 
     /* No code is 127, so widening and narrowing again would give other bytes. */
     struct __attribute__((packed)) {
