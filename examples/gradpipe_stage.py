@@ -207,6 +207,11 @@ class Stage:
     def publish(self, name: str, value: Any) -> None:
         self.tell("fact", name=name, value=value)
 
+    def finish_run(self, cause: str, step: int = 0) -> None:
+        """Ends the run as finished, with final/: after `step`, or at once if it is past that. Go on serving until
+        `messages` ends."""
+        self.tell("finish_run", step, cause=cause)
+
     def fact(self, name: str) -> Message:
         """Waits for it. It is empty if no stage publishes it."""
         while name in self.hello["facts"] and name not in self.facts:

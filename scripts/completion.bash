@@ -33,7 +33,7 @@ _gradpipe() {
     elif ((COMP_CWORD == 2)) && [[ $command == conform ]]; then
         words='loader filter averager checkpointer logger trainer'
     elif ((COMP_CWORD == 3)) && [[ $command == ctl ]]; then
-        words='save eval pause continue stop swap'
+        words='save eval pause continue stop finish swap add'
     elif ((COMP_CWORD > 2)) && [[ $command =~ ^(run|check|data|eval|conform)$ ]]; then
         words=$(_gradpipe_keys "$gradpipe" | sed 's/\t.*/=/' | sort -u)
         compopt -o nospace 2>/dev/null

@@ -22,7 +22,7 @@ static const struct {
     {"check", "validate a manifest, read its data and plan its memory", .main = check_main},
     {"data", "show the rows that the trainer would get", .main = data_main},
     {"status", "show a run's state and processes", .main = status_main},
-    {"ctl", "steer a live run: save, eval, pause, continue, stop, or swap a stage", .main = ctl_main},
+    {"ctl", "steer a live run: save, eval, pause, continue, stop, finish, swap, add", .main = ctl_main},
     {"tail", "print a run's records", .stage = "logger"},
     {"top", "watch a run in the terminal", .stage = "logger"},
     {"report", "write a run's report as one HTML page", .stage = "logger"},

@@ -13,9 +13,9 @@ static figure task_key(const char *kind, size_t task) {
 }
 
 static bool is_protocols_own(const char *name) {
-    static const char *const own[] = {"loss",       "targets", "rows",           "tokens",   "flops",
-                                      "host_bytes", "save",    "save_was_asked", "evaluate", "stop",
-                                      "pause",      "inspect", "abandoned",      "timed_out"};
+    static const char *const own[] = {
+        "loss",     "targets", "rows",  "tokens",  "flops",     "host_bytes", "save",   "save_was_asked",
+        "evaluate", "stop",    "pause", "inspect", "abandoned", "timed_out",  "finish", "evaluation_was_due"};
     for (size_t i = 0; i < COUNT(own); i++)
         if (text_equal(name, own[i]))
             return true;
@@ -110,8 +110,9 @@ step_summary summary_from_json(const json_t *fields, size_t task_count) {
 }
 
 json_t *votes_to_json(step_votes votes) {
-    return json_build("{si si si si si}", "save", votes.save, "save_was_asked", votes.save_was_asked, "evaluate",
-                      votes.evaluate, "stop", votes.stop, "pause", votes.pause);
+    return json_build("{si si si si si si si}", "save", votes.save, "save_was_asked", votes.save_was_asked, "evaluate",
+                      votes.evaluate, "stop", votes.stop, "pause", votes.pause, "finish", votes.finish,
+                      "evaluation_was_due", votes.evaluation_was_due);
 }
 
 step_votes votes_from_json(const json_t *sums) {
@@ -119,7 +120,9 @@ step_votes votes_from_json(const json_t *sums) {
                         .evaluate = is_set(sums, "evaluate"),
                         .stop = is_set(sums, "stop"),
                         .pause = is_set(sums, "pause"),
-                        .save_was_asked = is_set(sums, "save_was_asked")};
+                        .save_was_asked = is_set(sums, "save_was_asked"),
+                        .evaluation_was_due = is_set(sums, "evaluation_was_due"),
+                        .finish = is_set(sums, "finish")};
 }
 
 step_verdict verdict_from_json(const json_t *fields, size_t task_count) {

@@ -6,7 +6,9 @@
 /* What one replica wants to happen after a step, or what the vote came to. One replica's vote is enough. */
 typedef struct {
     bool save, evaluate, stop, pause;
-    bool save_was_asked; /* by the user, and not just due */
+    bool save_was_asked;     /* by the user, and not just due */
+    bool evaluation_was_due; /* by the schedule, and not just asked for */
+    bool finish;             /* with `stop`: the run ends as finished */
 } step_votes;
 
 typedef struct {

@@ -23,10 +23,15 @@ struct event_sender {
 
 event_sender *event_sender_new(port *loggers, int64_t incarnation) {
     event_sender *sender = NEW(event_sender);
-    *sender = (event_sender){loggers, incarnation, .links = NEW_ARRAY(logger_link, loggers->peer_count)};
+    *sender = (event_sender){loggers, incarnation, .links = NEW_ARRAY(logger_link, loggers->most_peers)};
     for (int i = 0; i < loggers->peer_count; i++)
         sender->links[i].unwritten = json_array();
     return sender;
+}
+
+void events_add_logger(event_sender *sender, const char *name, const char *endpoint) {
+    port_add_peer(sender->loggers, name, endpoint);
+    sender->links[sender->loggers->peer_count - 1].unwritten = json_array();
 }
 
 /* An answer to this process's predecessor can still come. */

@@ -14,6 +14,8 @@ enum { EVENTS_IN_FLIGHT = 4096 };
 
 /* For the skeleton, which takes in the loggers' answers during every wait. */
 event_sender *event_sender_new(port *loggers, int64_t incarnation);
+/* It gets the records from the next one on. */
+void events_add_logger(event_sender *sender, const char *name, const char *endpoint);
 void events_add_to_poll(const event_sender *sender, poll_list *list);
 void events_attend(event_sender *sender);
 

@@ -67,7 +67,8 @@ void port_open(port *self, void *context, const json_t *wiring, const char *own_
                    .context = context,
                    .own_name = own_name,
                    .redial_signal = -1};
-    self->peers = NEW_ARRAY(port_peer, self->peer_count);
+    self->most_peers = self->peer_count + PORT_ADDED_PEERS;
+    self->peers = NEW_ARRAY(port_peer, self->most_peers);
     const char *endpoint = json_get_text(wiring, "bind");
     if (endpoint) {
         self->socket = socket_new(context, ZMQ_ROUTER);
@@ -84,6 +85,15 @@ void port_open(port *self, void *context, const json_t *wiring, const char *own_
         if (!self->socket)
             dial(self, &self->peers[i], json_get_text(peer, "connect"));
     }
+}
+
+void port_add_peer(port *self, const char *name, const char *endpoint) {
+    CHECK(!self->socket && self->peer_count < self->most_peers);
+    port_peer *added = &self->peers[self->peer_count];
+    added->name = text_copy(name);
+    added->memory = inherited_segment(NULL);
+    dial(self, added, endpoint);
+    self->peer_count++;
 }
 
 void port_redial(port *self, const char *name, const char *endpoint) {

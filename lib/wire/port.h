@@ -16,6 +16,9 @@
 
 typedef enum { PORT_IN, PORT_OUT, PORT_BOTH } port_direction;
 
+/* A port has room for these from the start, since another thread reads its peers. */
+enum { PORT_ADDED_PEERS = 16 };
+
 typedef struct {
     const char *type; /* batches, gradients, snapshots or events */
     port_direction direction;
@@ -37,7 +40,8 @@ typedef struct {
     void *socket; /* when serving */
     segment memory;
     int64_t generation;
-    int peer_count; /* 0 if unwired; the processes of one stage are in rank order */
+    atomic_int peer_count; /* 0 if unwired; the processes of one stage are in rank order */
+    int most_peers;
     port_peer *peers;
     void *context;
     const char *own_name;
@@ -53,6 +57,9 @@ const char *port_direction_name(port_direction direction);
 
 /* `wiring` is the port's entry in the supervisor's hello, or NULL. */
 void port_open(port *self, void *context, const json_t *wiring, const char *own_name, int64_t generation);
+
+/* For a port that dials: one more peer, of at most PORT_ADDED_PEERS. */
+void port_add_peer(port *self, const char *name, const char *endpoint);
 
 /* From any thread: the peer of this name, if there is one, now listens at `endpoint`. */
 void port_redial(port *self, const char *name, const char *endpoint);

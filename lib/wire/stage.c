@@ -74,6 +74,13 @@ static void redial(stage *self, const json_t *message) {
             port_redial(&self->ports[i], name, endpoint);
 }
 
+static void add_logger(stage *self, const json_t *message) {
+    const char *name, *endpoint;
+    message_take(message, "{ss ss}", "name", &name, "connect", &endpoint);
+    if (self->events)
+        events_add_logger(self->events, name, endpoint);
+}
+
 static bool is_order(const stage *self, const json_t *message) {
     const char *type = json_get_text(message, "type");
     return self->spec->orders && text_is_among(type, strlen(type), self->spec->orders);
@@ -95,6 +102,8 @@ static void obey(stage *self, json_t *message) {
         start_going(self, json_incref(message));
     else if (message_is(message, "redial"))
         redial(self, message);
+    else if (message_is(message, "add_logger"))
+        add_logger(self, message);
     else if (message_is(message, "rescue"))
         json_decref(self->rescue), self->rescue = json_incref(message);
     else if (is_order(self, message))

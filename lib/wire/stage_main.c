@@ -35,6 +35,7 @@ static json_t *describe(const stage_spec *spec) {
     json_object_update_new(description, json_build("{so sb sb sb sb}", "orders", word_list(spec->orders), "heartbeat",
                                                    true, "redials", true, "restarts_in_place", spec->restarts_in_place,
                                                    "spans_hosts", spec->spans_hosts));
+    json_object_set_new(description, "dials_added", json_true());
     json_object_set_new(description, "keeps_record", json_boolean(spec->keeps_record));
     return description;
 }

@@ -31,6 +31,8 @@ static const option options[] = {
     {"eval_every", AT(eval_every), .resume = RESUME_FREE, .training_only = true,
      .help = "How often to validate, besides before the first step and after the last. Unset, it is ten times in a "
              "run, and at least every 1,000 steps, unless that would add over a quarter to its time."},
+    {"patience", AT(patience), .min = 1, .resume = RESUME_LENGTH, .training_only = true,
+     .help = "The run finishes early once this many scheduled validations in a row have brought no new lowest loss."},
     {"inspect_every", AT(inspect_every), .fallback = "never", .resume = RESUME_FREE, .training_only = true,
      .help = "How often to record the statistics of each tensor and of its gradient."},
     {"profile_every", AT(profile_every), .fallback = "never", .resume = RESUME_FREE, .training_only = true,
@@ -88,7 +90,7 @@ int main(int argc, char **argv) {
                                      {0}},
         .commands = "run|check|data|eval",
         .facts = "model|export",
-        .orders = "save|evaluate|pause|continue|rescue",
+        .orders = "save|evaluate|pause|continue|finish_run|rescue",
         .spans_hosts = true,
         .ranked = true,
         .common_segment = true,

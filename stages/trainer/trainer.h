@@ -5,6 +5,7 @@
  *   loop/loop.h                the training loop: steps, and what the votes call for between them
  *   loop/step.h                one step
  *   loop/evaluation.h          passes over held-out rows
+ *   loop/patience.h            early stopping
  *   loop/ending.h              the end of a run; loop/rescue.h saves when another process is lost
  *   records/reporting.h        the records that draw on many parts
  *   swarm/swarm_client.h       the training loop of a swarm
@@ -58,6 +59,7 @@ typedef struct {
     int64_t seed, base_batch, speed_warmup;
     double router_balance;
     int reduce, on_spike;
+    int64_t patience;
     interval eval_every, inspect_every, profile_every;
     placement_settings placement;
     layout_settings layout;

@@ -17,7 +17,8 @@ static const struct {
     size_t operands;
 } actions[] = {{"save", "save", "saved", 0},    {"eval", "evaluate", "evaluated", 0},
                {"pause", "pause", "paused", 0}, {"continue", "continue", "continuing", 0},
-               {"stop", "stop", "stopped", 0},  {"swap", "swap", "swapped", 2}};
+               {"stop", "stop", "stopped", 0},  {"finish", "finish_run", "finished", 0},
+               {"swap", "swap", "swapped", 2},  {"add", "add", "added", 2}};
 
 static bool find_action(const text_list *words, size_t *found, error *err) {
     nearest_name nearest = {.wanted = words->items[1]};
@@ -26,7 +27,9 @@ static bool find_action(const text_list *words, size_t *found, error *err) {
         if (text_equal(words->items[1], actions[*found].word))
             return words->count == 2 + actions[*found].operands ||
                    fail(err, ERR_INPUT, "%s takes %s", words->items[1],
-                        actions[*found].operands ? "a stage and its new command, as one quoted word" : "nothing more");
+                        !actions[*found].operands            ? "nothing more"
+                        : text_equal(words->items[1], "add") ? "a name and a logger's command, as one quoted word"
+                                                             : "a stage and its new command, as one quoted word");
     }
     return nearest.best ? fail(err, ERR_INPUT, "unknown action %s; did you mean %s?", words->items[1], nearest.best)
                         : fail(err, ERR_INPUT, "unknown action %s; `gradpipe ctl --help` lists them", words->items[1]);
@@ -90,11 +93,16 @@ static void print_answer(const char *done, const json_t *answer) {
 }
 
 int ctl_main(int argc, char **argv) {
-    text_list words = options_command(
-        argc, argv, "RUN ACTION [ARGUMENT]...",
-        "Steers a live run, and returns when that is done. ACTION is save, eval, pause, continue, stop, or\n"
-        "swap STAGE COMMAND, which replaces a stage's program. COMMAND runs in the folder where the run was started.",
-        NULL, NULL);
+    text_list words = options_command(argc, argv, "RUN ACTION [ARGUMENT]...",
+                                      "Steers a live run, and returns when that is done. ACTION is one of:\n"
+                                      "  save, eval            saves a checkpoint; validates\n"
+                                      "  pause, continue       holds the run between two steps; lets it go on\n"
+                                      "  stop                  saves and exits; the same command resumes the run\n"
+                                      "  finish                ends the run as finished, with final/\n"
+                                      "  swap STAGE COMMAND    replaces a stage's program\n"
+                                      "  add NAME COMMAND      adds a logger\n"
+                                      "COMMAND runs in the folder where the run was started.",
+                                      NULL, NULL);
     size_t action;
     json_t *request = NULL, *answer = NULL;
     error err;

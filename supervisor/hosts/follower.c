@@ -242,9 +242,10 @@ bool follower_agrees_to_start(supervisor *self) {
 
 /* ---- What this host says ---- */
 
-int64_t follower_forward_order(supervisor *self, const char *type) {
+int64_t follower_forward_order(supervisor *self, const json_t *order) {
     json_array_append_new(self->group->following->orders,
-                          json_build("{sI ss}", "ticket", ++self->tickets, "order", type));
+                          json_build("{sI ss sI ss*}", "ticket", ++self->tickets, "order", json_get_text(order, "type"),
+                                     "step", message_step(order), "cause", json_get_text(order, "cause")));
     return self->tickets;
 }
 

@@ -81,5 +81,5 @@ void follower_open(supervisor *self);
 void follower_attend(supervisor *self);
 bool follower_agrees_to_start(supervisor *self);
 json_t *follower_describe(const supervisor *self);
-int64_t follower_forward_order(supervisor *self, const char *type);
+int64_t follower_forward_order(supervisor *self, const json_t *order);
 void follower_close(supervisor *self);

@@ -140,8 +140,10 @@ bool hosts_agree_to_go(supervisor *self) {
     return !self->group || self->group->may_go;
 }
 
-int64_t hosts_forward_order(supervisor *self, const char *type) {
-    return self->group->following ? follower_forward_order(self, type) : 0;
+int64_t hosts_forward_order(supervisor *self, json_t *order) {
+    const int64_t ticket = self->group->following ? follower_forward_order(self, order) : 0;
+    json_decref(order);
+    return ticket;
 }
 
 void hosts_forward_warning(supervisor *self, const char *stage, const char *text) {

@@ -30,7 +30,7 @@ void hosts_add_to_hello(const supervisor *self, json_t *hello);
 bool hosts_agree_to_go(supervisor *self);
 
 /* For a follower: passes an order on to the leader's trainer, and returns its ticket. */
-int64_t hosts_forward_order(supervisor *self, const char *type);
+int64_t hosts_forward_order(supervisor *self, json_t *order); /* takes it over */
 /* For a follower, which has no logger. */
 void hosts_forward_warning(supervisor *self, const char *stage, const char *text);
 

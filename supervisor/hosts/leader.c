@@ -225,7 +225,9 @@ static void take_orders(supervisor *self, host_slot *from) {
         from->tickets = json_get_integer(each, "ticket", 0);
         PUSH(&from->orders, (forwarded_order){from->tickets, .line = {.descriptor = ends[0]}});
         client *asker = NEW(client);
-        *asker = (client){{.descriptor = ends[1]}, .request = message_new(json_get_text(each, "order"), 0, NULL)};
+        *asker = (client){{.descriptor = ends[1]},
+                          .request = message_new(json_get_text(each, "order"), json_get_integer(each, "step", 0),
+                                                 json_build("{ss*}", "cause", json_get_text(each, "cause")))};
         PUSH(&self->clients, asker);
     }
 }

@@ -17,7 +17,7 @@ typedef struct {
     text_list sections; /* the last is the current one */
 } parser;
 
-static bool is_name(const char *text) {
+bool manifest_is_name(const char *text) {
     size_t size = strlen(text);
     for (size_t i = 0; i < size; i++)
         if (!isalnum((unsigned char)text[i]) && text[i] != '_' && text[i] != '-')
@@ -108,7 +108,7 @@ static bool parse_entry(parser *p, const char *section, const char *line, error 
         return fail(err, ERR_INPUT, "expected `key = value`, not \"%.80s\"", line);
     char *key = text_trimmed(line, (size_t)(equals - line));
     const manifest_entry *earlier = manifest_find(p->manifest, section, key);
-    if (is_name(key) && !earlier) {
+    if (manifest_is_name(key) && !earlier) {
         PUSH(&p->manifest->entries,
              (manifest_entry){text_copy(section), key, read_value(equals), text_copy(p->origin), .overridden = false});
         return true;
@@ -123,8 +123,8 @@ static bool parse_entry(parser *p, const char *section, const char *line, error 
 
 static bool add_edge(manifest *self, const char *from, const char *to, bool both_ways, const char *origin, error *err) {
     bool from_all = text_equal(from, "*") && !both_ways;
-    if (!is_name(to) || !(from_all || is_name(from)))
-        return fail(err, ERR_INPUT, "expected a stage's name, not \"%.80s\"", is_name(to) ? from : to);
+    if (!manifest_is_name(to) || !(from_all || manifest_is_name(from)))
+        return fail(err, ERR_INPUT, "expected a stage's name, not \"%.80s\"", manifest_is_name(to) ? from : to);
     if (!from_all)
         add_stage(self, from, origin);
     add_stage(self, to, origin);
@@ -162,7 +162,7 @@ static bool parse_section(parser *p, const char *line, error *err) {
     char *name = text_trimmed(line + 1, strlen(line) - 1 - text_ends(line, "]"));
     bool repeated = has_section(p, name);
     PUSH(&p->sections, name);
-    if (!text_ends(line, "]") || !is_name(name))
+    if (!text_ends(line, "]") || !manifest_is_name(name))
         return fail(err, ERR_INPUT, "expected `[section]`, not \"%.80s\"", line);
     if (!text_equal(name, "run") && !text_equal(name, "wiring"))
         add_stage(p->manifest, name, p->origin);
@@ -238,7 +238,7 @@ char *manifest_shipped_names(void) {
 
 bool manifest_read(manifest *self, const char *typed, error *err) {
     file_path path = path_expand(typed);
-    if (is_name(typed) && (!path_exists(typed) || path_is_folder(typed))) {
+    if (manifest_is_name(typed) && (!path_exists(typed) || path_is_folder(typed))) {
         path = path_expand(path_format("share:pipelines/%s.pipe", typed).text);
         if (!path_exists(path.text)) {
             char *names = manifest_shipped_names();

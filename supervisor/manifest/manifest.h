@@ -46,6 +46,8 @@ manifest_entry *manifest_find(const manifest *self, const char *section, const c
 /* NULL if the key is absent or empty. */
 const char *manifest_value(const manifest *self, const char *section, const char *key);
 
+/* Whether a section or a key may be called so. */
+bool manifest_is_name(const char *text);
 bool manifest_has_comment(const char *text);
 
 /* Appends `key = value` so that it reads back the same. */

@@ -313,7 +313,7 @@ bool pipeline_assemble(pipeline *self, bool resumes, error *err) {
             return false;
     if (resumes)
         removed_kernels_report(self);
-    RESERVE(&self->stages, 1); /* for an added logger */
+    RESERVE(&self->stages, 1 + PIPELINE_MOST_JOINERS); /* so that more loggers do not move the others */
     return true;
 }
 

@@ -43,6 +43,7 @@ typedef struct {
     bool has_saved;     /* a run that is resumed has a checkpoint or a final/, and so is held to its keys */
     json_t *earlier;    /* the keys in its run.pipe, by full name; NULL if it is not resumed */
     VECTOR(pipeline_stage) stages;
+    int joiners; /* how many of them pipeline_join has put in */
 } pipeline;
 
 /* From self->manifest, overrides applied. It starts nothing that outlives the call and writes no file. If it `resumes`,
@@ -52,6 +53,19 @@ bool pipeline_assemble(pipeline *self, bool resumes, error *err);
 /* Makes `owner` the stage that `command` is, with those of the manifest's keys that it declares; the others' names go
  * to the array `dropped`. On failure it stays as it was. */
 bool pipeline_replace(pipeline *self, pipeline_stage *owner, const char *command, json_t *dropped, error *err);
+
+/* ---- Loggers that `gradpipe ctl add` brings. Only the logger that is added beside the user's moves for them. ---- */
+
+enum { PIPELINE_MOST_JOINERS = 16 };
+
+/* Whether another stage may join under this name. */
+bool pipeline_check_joiner_name(const pipeline *self, const char *name, error *err);
+/* Whether the stage, as it has described itself, is a logger that can work beside the others. */
+bool pipeline_check_joiner(const pipeline *self, const pipeline_stage *logger, error *err);
+/* Puts it in, with an edge from all stages, and returns its place. */
+pipeline_stage *pipeline_join(pipeline *self, pipeline_stage logger);
+/* Undoes the last pipeline_join. */
+void pipeline_leave(pipeline *self);
 
 /* If the user's logger does not write metrics.jsonl, the shipped logger is added beside it, as the last stage and with
  * the same edges. pipeline_settle_added_logger adds or removes it, and leaves the other stages where they are. */

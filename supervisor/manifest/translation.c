@@ -38,6 +38,7 @@ static const struct {
     {"eval_strategy|evaluation_strategy|eval_steps", "use trainer.eval_every"},
     {"save_strategy|save_steps", "use checkpointer.every"},
     {"save_total_limit", "use checkpointer.keep"},
+    {"early_stopping_patience", "use trainer.patience"},
     {"load_best_model_at_end", "leave it out, since a run that validates writes best/ when an earlier step was better"},
     {"resume_from_checkpoint", "the same command resumes; to go on in a new folder, use run.from"},
     {"logging_steps", "leave it out, since every step is recorded"},

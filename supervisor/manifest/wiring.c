@@ -351,3 +351,39 @@ json_t *wiring_redial_loggers(const wiring *self) {
             json_array_append_new(messages, redial_message(self, end));
     return messages;
 }
+
+/* The logger that is added beside the user's stays the pipeline's last stage. */
+static void follow_last_stage(wiring *self, const pipeline_stage *was) {
+    EACH (end, &self->ports)
+        if (end->owner == was && pipeline_has_added_logger(self->line))
+            end->owner = &self->line->stages.items[self->line->stages.count - 1];
+}
+
+void wiring_add_logger(wiring *self, const pipeline_stage *logger) {
+    const size_t stages = self->line->stages.count, added = self->ports.count;
+    follow_last_stage(self, logger);
+    descriptor_list *common = NEW_ARRAY(descriptor_list, stages);
+    memcpy(common, self->common_segments, (stages - 1) * sizeof *common);
+    free(self->common_segments);
+    self->common_segments = common;
+    const int number = self->endpoints++;
+    PUSH(&self->ports, (wired_port){logger, stage_declared_port(logger, "events", "in"), .endpoint = number,
+                                    .next_endpoint = number});
+    for (size_t i = 0; i < added; i++)
+        if (fits(&self->ports.items[i], &self->ports.items[added], false))
+            PUSH(&self->connections, (connection){added, i});
+}
+
+void wiring_remove_logger(wiring *self) {
+    const size_t added = --self->ports.count;
+    while (self->connections.count && self->connections.items[self->connections.count - 1].server == added)
+        self->connections.count--;
+    follow_last_stage(self, self->line->stages.items + self->line->stages.count);
+}
+
+json_t *wiring_announce_logger(const wiring *self, const pipeline_stage *logger) {
+    const wired_port *end = port_for(self, logger, stage_declared_port(logger, "events", "in"));
+    return message_new(
+        "add_logger", 0,
+        json_build("{ss so}", "name", process_name(logger, 0).text, "connect", endpoint(self, end->endpoint)));
+}

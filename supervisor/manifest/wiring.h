@@ -66,3 +66,12 @@ json_t *wiring_publish_endpoints(wiring *self, const pipeline_stage *owner);
  * ones. */
 void wiring_withhold_loggers(const wiring *self, json_t *hello);
 json_t *wiring_redial_loggers(const wiring *self);
+
+/* ---- Adding a logger in place. Each follows the pipeline_join or pipeline_leave that it belongs to. ---- */
+
+/* Wires the logger to all that send records. Nobody dials it until told. */
+void wiring_add_logger(wiring *self, const pipeline_stage *logger);
+/* Undoes the last wiring_add_logger. */
+void wiring_remove_logger(wiring *self);
+/* The `add_logger` message that has the others dial it. */
+json_t *wiring_announce_logger(const wiring *self, const pipeline_stage *logger);

@@ -19,10 +19,24 @@ static const char *kept_name_of(const pipeline_stage *owner, const char *name) {
     return json_get_flag(owner->description, "keeps_record") ? "the record" : name;
 }
 
+static bool values_are_in(const json_t *some, const json_t *all) {
+    const char *key;
+    json_t *value;
+    json_object_foreach ((json_t *)some, key, value)
+        if (!json_is_null(value) && !json_equal(value, json_object_get(all, key)))
+            return false;
+    return true;
+}
+
+/* A key that the run's release did not have yet counts as unset. */
+static bool is_same_length(const json_t *finished, const json_t *now) {
+    return finished && values_are_in(finished, now) && values_are_in(now, finished);
+}
+
 static json_t *make_hello(const supervisor *self, const char *kept_name, process_role role) {
     const json_t *finished = self->identity ? NULL : json_object_get(self->previous_status, "finished_length");
-    bool was_finished = json_equal(json_object_get(finished, "written"), self->length) ||
-                        json_equal(json_object_get(finished, "resolved"), self->length);
+    bool was_finished = is_same_length(json_object_get(finished, "written"), self->length) ||
+                        is_same_length(json_object_get(finished, "resolved"), self->length);
     json_t *facts = json_array(), *kept = json_object_get(self->kept, kept_name), *fact;
     const char *key;
     json_object_foreach (self->facts, key, fact)

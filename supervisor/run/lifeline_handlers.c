@@ -208,6 +208,16 @@ static bool on_reported_signal(supervisor *self, process *from, json_t *message)
     return true;
 }
 
+static bool on_finish_run(supervisor *self, process *from, json_t *message) {
+    const char *cause = json_get_text(message, "cause");
+    const file_path words =
+        cause ? path_format("%s: %.1000s", from->name, cause) : path_format("%s asked for it", from->name);
+    if (self->is_run && from->role != ROLE_STANDBY && !finishing_request(self, message_step(message), words.text))
+        supervisor_notice(self, "warning: %s asks to finish the run, but no stage takes the order `finish_run`",
+                          from->name);
+    return true;
+}
+
 static bool on_end(supervisor *self, process *from, json_t *message) {
     error err;
     if (wiring_is_dialled(&self->wires, from->owner)) { /* else a loader's end would pass for a finished run */
@@ -261,7 +271,7 @@ static const struct {
     {"fact", on_fact, false},       {"fail", on_fail, false},         {"keep", on_keep, true},
     {"pin", on_pin, false},         {"progress", on_progress, false}, {"ready", on_ready, false},
     {"resolve", on_resolve, false}, {"resume", on_resume, false},     {"signal", on_reported_signal, true},
-    {"table", on_table, false},     {"warning", on_warning, false},
+    {"table", on_table, false},     {"warning", on_warning, false},   {"finish_run", on_finish_run, true},
 };
 
 void handle_lifeline(supervisor *self, process *from) {

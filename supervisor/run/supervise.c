@@ -72,7 +72,7 @@ void supervisor_stop(supervisor *self, const char *by) {
 
 void supervisor_on_signal(supervisor *self, int number) {
     if (number == SIGUSR1 && hosts_follows(self)) {
-        hosts_forward_order(self, "save");
+        control_order(self, "save");
     } else if (number == SIGUSR1) {
         processes_tell_all(&self->processes, message_new("save", 0, NULL));
     } else if (!self->is_run || self->interrupts > 1) {
@@ -199,6 +199,7 @@ static void watch(supervisor *self) {
         recovery_attend(self);
         control_attend(self);
         swap_attend(self);
+        finishing_attend(self);
         hosts_attend(self);
     }
 }

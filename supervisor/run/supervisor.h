@@ -1,7 +1,7 @@
 /* The state of a supervised run, and what the files that work on it ask of each other. supervise.c has the loop;
  * generation.c starts the stages; lifeline_handlers.c takes in what they say; recovery.c answers deaths; rescue.c saves
- * what the trainers hold first; liveness.c finds what is frozen; control.c serves `gradpipe ctl`, and swap.c its
- * longest request; hosts/hosts.h joins several hosts. */
+ * what the trainers hold first; liveness.c finds what is frozen; control.c serves `gradpipe ctl`; swap.c changes
+ * or adds a stage, and finishing.c ends the run early; hosts/hosts.h joins several hosts. */
 #pragma once
 
 #include "base/system/meter.h"
@@ -40,9 +40,17 @@ typedef struct {
     inquiry questions;
     pipeline_stage *target, other; /* `other` is the old or the new stage, whichever is not in the pipeline */
     bool in_place, installed, paused_for_it;
+    bool adds; /* the new stage is a further logger, and `target` is NULL while it is not installed */
     int64_t ticket, step;
     json_t *dropped; /* the manifest's keys that the new stage does not have */
 } stage_swap;
+
+/* It outlasts rollbacks. */
+typedef struct {
+    char *cause;    /* NULL unless the run is to finish early */
+    int64_t step;   /* not before this one */
+    int64_t ticket; /* of the order that this generation's trainer has been given; else 0 */
+} finish_request;
 
 typedef struct {
     bool is_on;
@@ -68,6 +76,7 @@ typedef struct {
     json_t *kept, *restarts; /* by process's name */
     json_t *records;         /* the supervisor's own, as `record` messages */
     restart_budget budget;
+    finish_request finish;
     int64_t generation, incarnations;
     bool stopping, failed, paused;
     int interrupts;
@@ -172,6 +181,8 @@ void control_add_descriptors(const supervisor *self, descriptor_list *list);
 void control_attend(supervisor *self);
 /* Gives the trainer an order, and returns its ticket; 0 if no stage takes such orders. */
 int64_t control_order(supervisor *self, const char *type);
+/* The same for a whole message, which it takes over. */
+int64_t control_send_order(supervisor *self, json_t *order);
 void control_on_did(supervisor *self, const json_t *message);
 /* After a go: the new trainer has to be told again. */
 void control_repeat_orders(supervisor *self);
@@ -180,8 +191,29 @@ void control_answer(client *asker, json_t *fields);
 /* Answers everyone, from how the run ended. */
 void control_close(supervisor *self);
 
+/* ---- finishing.c ---- */
+
+/* Has the run finish after `step`, or at once if it is past that. Of two requests, the earlier step counts. False if no
+ * stage takes that order. */
+bool finishing_request(supervisor *self, int64_t step, const char *cause);
+/* Gives the order, unless this generation's trainer has it. */
+void finishing_attend(supervisor *self);
+/* Whether that was its order. */
+bool finishing_on_did(supervisor *self, const json_t *message);
+
+/* ---- joining.c ---- */
+
+/* Whether all that send records can dial one more logger while they run. */
+bool joining_fits_in_place(const supervisor *self, const pipeline_stage *logger);
+/* Puts it into the pipeline, and into the wiring if that is open. Returns its place. */
+pipeline_stage *joining_install(supervisor *self, pipeline_stage logger);
+void joining_uninstall(supervisor *self, pipeline_stage *logger);
+/* Has the others dial it. */
+void joining_announce(supervisor *self, const pipeline_stage *logger);
+
 /* ---- swap.c ---- */
 
+/* For the requests `swap` and `add`. */
 void swap_begin(supervisor *self, client *asker);
 void swap_attend(supervisor *self);
 /* Whether that was the swap's order. */

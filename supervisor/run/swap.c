@@ -1,6 +1,7 @@
 /* `gradpipe ctl swap`. Where it can, the new stage starts beside the old one, and takes over once it is ready.
  * Otherwise all stages start again. A stage that may change what is learned is swapped in a pause, at a checkpoint, so
- * that no rollback crosses the swap. Until the new stage is ready, any failure puts the old one back. */
+ * that no rollback crosses the swap. Until the new stage is ready, any failure puts the old one back.
+ * `gradpipe ctl add` is the swap of no stage for a logger. */
 #include "supervisor.h"
 #include "supervisor/manifest/identity.h"
 #include "swap_file.h"
@@ -8,10 +9,18 @@
 static const double LEAVE_SECONDS = 10;
 
 /* Exchanges the stage that is in the pipeline with the one that is not. */
-static void exchange(stage_swap *swap) {
-    const pipeline_stage present = *swap->target;
-    *swap->target = swap->other;
-    swap->other = present;
+static void exchange(supervisor *self) {
+    stage_swap *swap = &self->swap;
+    if (!swap->adds) {
+        const pipeline_stage present = *swap->target;
+        *swap->target = swap->other;
+        swap->other = present;
+    } else if (swap->installed) {
+        joining_uninstall(self, swap->target);
+        swap->target = NULL;
+    } else {
+        swap->target = joining_install(self, swap->other);
+    }
     swap->installed = !swap->installed;
 }
 
@@ -49,7 +58,7 @@ bool swap_abandon(supervisor *self, const error *cause) {
         (*each)->leave_time = self->now;
     }
     if (swap->installed)
-        exchange(swap);
+        exchange(self);
     conclude(self, json_build("{so si}", "cause", json_text(cause->text), "code", (int)cause->kind));
     return true;
 }
@@ -57,7 +66,8 @@ bool swap_abandon(supervisor *self, const error *cause) {
 static void commit(supervisor *self) {
     stage_swap *swap = &self->swap;
     error err;
-    const bool is_noted = swap_file_add(self->line, swap->target, swap->other.command, swap->step, &err);
+    const bool is_noted = swap->adds ? swap_file_add_logger(self->line, swap->target, swap->step, &err)
+                                     : swap_file_add(self->line, swap->target, swap->other.command, swap->step, &err);
     /* Otherwise a resume would silently go on with the old stage, from steps that the new stage helped to make. */
     if (!is_noted && !stage_writes_the_run(swap->target)) {
         error_prefix(&err, "the swap cannot be recorded, so the run ends at its checkpoint");
@@ -69,8 +79,9 @@ static void commit(supervisor *self) {
     if (!is_noted || !identity_write_manifest(self->line, &err))
         supervisor_notice(self, "warning: %s; a resumed run may not know of the swap", err.text);
     supervisor_record(self, "swap",
-                      json_build("{ss so sI sb}", "stage", swap->target->name, "command",
-                                 json_text(swap->target->command), "step", swap->step, "in_place", swap->in_place));
+                      json_build("{ss so sI sb so*}", "stage", swap->target->name, "command",
+                                 json_text(swap->target->command), "step", swap->step, "in_place", swap->in_place,
+                                 "added", swap->adds ? json_true() : NULL));
     conclude(self, json_build("{sI sb sO}", "step", swap->step, "in_place", swap->in_place, "dropped", swap->dropped));
 }
 
@@ -99,9 +110,9 @@ static void replace_processes(supervisor *self) {
 
 void swap_give_up_place(supervisor *self) {
     dismiss_standbys(self);
-    self->swap.in_place = false;
     if (self->swap.installed)
-        exchange(&self->swap);
+        exchange(self);
+    self->swap.in_place = false;
     order(self, SWAP_PAUSING, "pause");
 }
 
@@ -128,7 +139,7 @@ bool swap_on_did(supervisor *self, const json_t *message) {
 
 void swap_on_restart(supervisor *self) {
     if (self->swap.phase == SWAP_RESTARTING && !self->swap.installed)
-        exchange(&self->swap);
+        exchange(self);
 }
 
 void swap_on_go(supervisor *self) {
@@ -150,13 +161,29 @@ static bool all_are_at_work(const supervisor *self) {
     return true;
 }
 
+static bool start_further_logger(supervisor *self, error *err) {
+    stage_swap *swap = &self->swap;
+    if (!pipeline_check_joiner(self->line, &swap->other, err))
+        return false;
+    swap->phase = SWAP_STANDBY;
+    swap->in_place = joining_fits_in_place(self, &swap->other);
+    if (!swap->in_place) {
+        swap_give_up_place(self);
+        return true;
+    }
+    exchange(self);
+    return recovery_start_joined(self, swap->target, ROLE_STANDBY, err);
+}
+
 static bool start_standbys(supervisor *self, error *err) {
     stage_swap *swap = &self->swap;
     if (!inquiry_take(&swap->questions, &swap->other, swap->dropped, err))
         return false;
+    if (swap->adds)
+        return start_further_logger(self, err);
     const bool could = wiring_restarts_in_place(&self->wires, swap->target);
     swap->phase = SWAP_STANDBY;
-    exchange(swap);
+    exchange(self);
     wiring trial = {0};
     const bool ok = wiring_match(&trial, self->line, err);
     wiring_close(&trial);
@@ -191,6 +218,8 @@ void swap_attend(supervisor *self) {
     }
     if (swap->phase == SWAP_REPLACING && predecessors_are_gone(self)) {
         recovery_put_in(self, swap->target, ROLE_STANDBY);
+        if (swap->adds)
+            joining_announce(self, swap->target);
         commit(self);
     }
 }
@@ -205,14 +234,24 @@ static bool refuse_name(const supervisor *self, const char *name, error *err) {
     return false;
 }
 
+static bool ask_further_logger(supervisor *self, const char *name, const char *command, error *err) {
+    stage_swap *swap = &self->swap;
+    if (!pipeline_check_joiner_name(self->line, name ? name : "", err))
+        return false;
+    swap->other = (pipeline_stage){.name = text_copy(name)};
+    return inquiry_begin(&swap->questions, self->line, &swap->other, command ? command : "", err);
+}
+
 void swap_begin(supervisor *self, client *asker) {
     if (!all_are_at_work(self)) /* a restart comes first */
         return;
     const char *name = json_get_text(asker->request, "stage"), *command = json_get_text(asker->request, "command");
     stage_swap *swap = &self->swap;
-    *swap = (stage_swap){SWAP_ASKING, asker, .target = pipeline_find(self->line, name), .dropped = json_array()};
+    *swap = (stage_swap){SWAP_ASKING, asker, .adds = message_is(asker->request, "add"), .dropped = json_array()};
+    swap->target = swap->adds ? NULL : pipeline_find(self->line, name);
     error err;
-    if (!(swap->target && command ? inquiry_begin(&swap->questions, self->line, swap->target, command, &err)
-                                  : refuse_name(self, name, &err)))
+    if (!(swap->adds                ? ask_further_logger(self, name, command, &err)
+          : swap->target && command ? inquiry_begin(&swap->questions, self->line, swap->target, command, &err)
+                                    : refuse_name(self, name, &err)))
         swap_abandon(self, &err);
 }

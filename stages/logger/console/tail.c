@@ -95,7 +95,9 @@ static void print_rollback(tail *self, int64_t step) {
 /* Given a line that a rollback dropped, the highest step that the run can have gone back to. */
 static int64_t step_before(const char *line, size_t size) {
     json_t *record = json_loadb(line, size, JSON_ALLOW_NUL, NULL);
-    bool undoes_step = !text_equal(json_get_text(record, "event"), "done"); /* that may only be written anew */
+    const char *event = json_get_text(record, "event");
+    bool undoes_step = !text_equal(event, "done") && !text_equal(event, "finish") &&
+                       !json_object_get(record, "best_step"); /* those may only be written anew */
     int64_t step = undoes_step ? json_get_integer(record, "step", -1) : -1;
     json_decref(record);
     return step < 0 ? INT64_MAX : MAX(step - 1, 0);

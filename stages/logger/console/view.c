@@ -124,9 +124,13 @@ static void describe_restart(const json_t *record, buffer *out) {
 
 static void describe_swap(const json_t *record, buffer *out) {
     const char *command = json_get_text(record, "command");
-    buffer_print(out, "step %" PRId64 "  %s swapped %s for %s", whole(record, "step"), text_of(record, "stage"),
-                 json_get_flag(record, "in_place") ? "in place" : "at a checkpoint",
-                 command ? command : "the shipped program");
+    if (json_get_flag(record, "added"))
+        buffer_print(out, "step %" PRId64 "  %s added: %s", whole(record, "step"), text_of(record, "stage"),
+                     text_of(record, "command"));
+    else
+        buffer_print(out, "step %" PRId64 "  %s swapped %s for %s", whole(record, "step"), text_of(record, "stage"),
+                     json_get_flag(record, "in_place") ? "in place" : "at a checkpoint",
+                     command ? command : "the shipped program");
 }
 
 static void describe_speed(const json_t *record, buffer *out) {
@@ -215,6 +219,10 @@ static void describe_ending(const json_t *record, buffer *out) {
     else
         buffer_print(out, "%s at step %" PRId64 "; weights_hash %s", text_of(record, "event"), whole(record, "step"),
                      text_of(record, "weights_hash"));
+}
+
+static void describe_finish(const json_t *record, buffer *out) {
+    buffer_print(out, "step %" PRId64 "  finishing early: %s", whole(record, "step"), text_of(record, "cause"));
 }
 
 static void describe_round(const json_t *record, buffer *out) {
@@ -363,6 +371,7 @@ static const wording wordings[] = {
     {"swap", .first_line = describe_swap},
     {"pause", .first_line = describe_pause},
     {"continue", .first_line = describe_pause},
+    {"finish", .first_line = describe_finish},
     {"done", .first_line = describe_ending},
     {"stopped", .first_line = describe_ending},
     {"server", .first_line = describe_server},

@@ -20,7 +20,10 @@ typedef struct {
 
 int64_t rollback_step_of(const json_t *record) {
     static const char *const repeated[] = {"step",       "eval",  "skip",  "inspect", "profile", "spike",
-                                           "bad_record", "speed", "round", "done",    "experts"};
+                                           "bad_record", "speed", "round", "done",    "experts", "sample"};
+    /* It stands after its step's checkpoint, since a start from there decides anew whether the run finishes. */
+    if (text_equal(json_get_text(record, "event"), "finish"))
+        return whole_number(json_get_figure(record, "step")) + 1;
     for (size_t i = 0; i < COUNT(repeated); i++)
         if (text_equal(json_get_text(record, "event"), repeated[i]))
             return whole_number(json_get_figure(record, "step"));
@@ -33,6 +36,8 @@ static bool line_stays(line_filter *self, size_t size) {
     const bool is_step = step_line_read(&self->figures, self->line, size);
     json_t *record = is_step ? NULL : json_loadb(self->line, size, JSON_ALLOW_NUL, NULL);
     const int64_t step = is_step ? whole_number(self->figures.step) : rollback_step_of(record);
+    if (text_equal(json_get_text(record, "event"), "finish") && step > self->to.kept_step)
+        self->to.last_step = step - 1; /* the ending that follows it goes with it */
     /* These records follow the last checkpoint, so they are written again if the run ends at that step again. */
     const bool is_done = text_equal(json_get_text(record, "event"), "done") || json_object_get(record, "best_step");
     const bool stays = (is_step || record) && (is_done ? step != self->to.last_step : step <= self->to.kept_step);

@@ -4,6 +4,7 @@
 
 #include "base/hash.h"
 #include "evaluation.h"
+#include "patience.h"
 #include "stages/trainer/records/reporting.h"
 #include "stages/trainer/swarm/swarm_client.h"
 #include "wire/events.h"
@@ -11,8 +12,9 @@
 /* If the last attempt fails too, the checkpointer ends the run with the cause. */
 static void save_last(trainer *t, bool finished, const char *weights_hash) {
     enum { ATTEMPTS = 3 };
-    snapshot_request request = {finished ? "final" : "stop", finished && t->saving.every.unit == EVERY_NEVER,
-                                .last = true};
+    /* A run that finishes early may yet be continued, so it gets a checkpoint, as one that is stopped does. */
+    const bool weights_only = finished && t->saving.every.unit == EVERY_NEVER && t->state.run.step >= t->steps;
+    snapshot_request request = {finished ? "final" : "stop", weights_only, .last = true};
     t->steering.saved_step = t->state.run.step; /* so that a rescue does not save it again */
     if (!t->saves_at_end)
         snapshots_await_saved(t->snapshots);
@@ -112,14 +114,24 @@ static void evaluate_at_end(trainer *t) {
     if (t->state.run.failed_in_a_row && t->layout.is_lead)
         event_warn(t->stage, "the last step was not finite and was skipped; the run may have diverged");
     evaluation_validate(t, true);
+    patience_count_validation(&t->state.run);
     evaluation_test(t);
     if (!t->remote.abandoned)
         report_speed(&t->reporter, t->state.run.step);
 }
 
+static void report_early_finish(trainer *t) {
+    const run_state *run = &t->state.run;
+    const file_path of_patience = patience_describe(run);
+    const char *cause = run->told_to_finish ? steering_finish_cause(&t->steering) : of_patience.text;
+    report(&t->reporter, "finish", json_build("{sI so}", "step", run->step, "cause", json_text(cause)));
+}
+
 bool ending_conclude(trainer *t, bool stops, error *err) {
     if (!stops && !check_last_steps(t, err))
         return false;
+    if (!stops && t->state.run.step < t->steps)
+        report_early_finish(t);
     if (!stops)
         evaluate_at_end(t);
     if (t->remote.timed_out)

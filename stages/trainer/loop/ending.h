@@ -7,7 +7,8 @@
  * checkpointer. */
 void ending_rescue(trainer *t);
 
-/* After the last step, or when it `stops` before that: the last evaluations, the last save and the last record. */
+/* After the last step, or when it finishes early or `stops`: the last evaluations, the last save and the last record.
+ */
 bool ending_conclude(trainer *t, bool stops, error *err);
 /* After MOST_FAILED_IN_A_ROW steps that were not finite. */
 bool ending_diverge(trainer *t, error *err);

@@ -2,6 +2,7 @@
 
 #include "ending.h"
 #include "evaluation.h"
+#include "patience.h"
 #include "rescue.h"
 #include "stages/trainer/records/reporting.h"
 #include "step.h"
@@ -17,14 +18,23 @@ void loop_save(trainer *t, const char *reason) {
     steering_begin_save(&t->steering);
 }
 
+static bool finishes_early(const trainer *t) {
+    return t->state.run.told_to_finish || patience_has_run_out(t);
+}
+
 /* Evaluates and saves as voted. Stopping and pausing are left to the caller. */
 static void carry_out(trainer *t, step_votes voted) {
     run_state *run = &t->state.run;
     run->owes_evaluation = voted.evaluate; /* for a checkpoint that is taken in the middle of it */
+    run->patience.owed |= voted.evaluation_was_due;
+    run->told_to_finish |= voted.finish;
+    if (voted.finish)
+        steering_finishes(&t->steering);
     const bool best = voted.evaluate && evaluation_validate(t, true);
+    patience_count_validation(run);
     run->owes_evaluation = voted.evaluate && t->remote.abandoned;
     steering_evaluated(&t->steering, t->held_out_batches[SPLIT_VALID] > 0);
-    if (voted.stop)
+    if (voted.stop || finishes_early(t)) /* the ending saves */
         return;
     /* While updates fail the weights stand still, and saving them would only push older checkpoints out. */
     voted.save &= run->failed_in_a_row == 0 || voted.save_was_asked;
@@ -35,10 +45,14 @@ static void carry_out(trainer *t, step_votes voted) {
 }
 
 static step_votes vote_without_a_step(trainer *t) {
-    const step_votes own = steering_vote(&t->steering, (step_votes){0});
+    const step_votes own = steering_vote(&t->steering, t->state.run.step, (step_votes){0});
     const step_votes voted = averager_client_vote(&t->averager_client, t->state.run.step, own);
     t->averager_client.waited_seconds = 0; /* this wait is no part of a step */
     return voted;
+}
+
+static bool calls_for_a_stop(step_votes voted) {
+    return voted.stop && !voted.finish;
 }
 
 /* Returns whether the run is to stop. The other replicas wait for rank 0's next vote. */
@@ -54,11 +68,19 @@ static bool pause_here(trainer *t) {
     }
     if (!voted.stop)
         report_at_step(&t->reporter, "continue", t->state.run.step);
-    return voted.stop;
+    return calls_for_a_stop(voted);
+}
+
+/* A run that was paused or finishing when it rolled back is so still. Returns whether it is to stop. */
+static bool take_standing_orders(trainer *t) {
+    const step_votes voted = vote_without_a_step(t);
+    if (voted.finish)
+        carry_out(t, voted);
+    return voted.pause && !finishes_early(t) && pause_here(t);
 }
 
 bool loop_train(trainer *t, const training_loop *loop, error *err) {
-    const run_state *run = &t->state.run;
+    run_state *run = &t->state.run;
     interval_timer_restart(&t->saving);
     interval_timer_restart(&t->evaluating);
     interval_timer_restart(&t->inspecting);
@@ -73,17 +95,18 @@ bool loop_train(trainer *t, const training_loop *loop, error *err) {
         evaluation_validate(t, false);
     if (run->owes_evaluation)
         carry_out(t, (step_votes){.evaluate = true});
-    /* A run that was paused when it rolled back is paused still. */
-    bool stops = run->step < t->steps && vote_without_a_step(t).pause && pause_here(t);
-    while (!stops && !loop->is_finished(t)) {
+    bool stops = run->step < t->steps && take_standing_orders(t);
+    while (!stops && !loop->is_finished(t) && !finishes_early(t)) {
         const step_votes voted = loop->advance(t);
         if (run->failed_in_a_row >= MOST_FAILED_IN_A_ROW)
             return ending_diverge(t, err);
-        if (loop->is_finished(t)) /* the ending evaluates and saves anyway */
+        if (loop->is_finished(t)) { /* the ending evaluates and saves anyway */
+            run->patience.owed |= voted.evaluation_was_due;
             break;
+        }
         carry_out(t, voted);
         rescue_if_asked(t);
-        stops = voted.stop || (voted.pause && pause_here(t));
+        stops = calls_for_a_stop(voted) || (voted.pause && !finishes_early(t) && pause_here(t));
     }
     return ending_conclude(t, stops, err);
 }

@@ -11,6 +11,14 @@
 
 enum { RECENT_STEPS = 10 };
 
+/* Of the scheduled validations alone, so that one that the user asks for cannot move the run's end. */
+typedef struct {
+    double best_loss; /* NaN before the first */
+    int64_t best_step;
+    int64_t misses; /* validations since then */
+    int64_t owed;   /* 1 while this step's validation is yet to be counted */
+} patience_count;
+
 typedef struct {
     int64_t step;                  /* the last one done */
     int64_t steps;                 /* the length that the schedule was laid over */
@@ -21,6 +29,8 @@ typedef struct {
     int64_t owes_evaluation;       /* 1 while this step's validation is due and not done */
     int64_t valid_step, test_step; /* last evaluated, or -1 */
     double valid_loss, best_loss;  /* NaN before the first */
+    patience_count patience;
+    int64_t told_to_finish; /* 1 once the vote has said so, until the run's length changes */
     loss_scale scaling;
     int64_t gpu_pass_tokens;          /* what micro_batch = auto went by; 0 on a CPU */
     int64_t gpu_offload_rung;         /* what offload = auto chose for the GPU's free memory; else 0 */

@@ -57,6 +57,10 @@ static void take_orders(steering *self) {
             json_array_append(self->to_save, order);
         if (message_is(order, "evaluate"))
             json_array_append(self->to_evaluate, order);
+        if (message_is(order, "finish_run")) {
+            json_decref(self->to_finish);
+            self->to_finish = json_incref(order);
+        }
         if (message_is(order, "pause")) {
             self->pausing = true;
             json_array_append(self->to_pause, order);
@@ -79,15 +83,18 @@ static bool retry_is_due(const steering *self) {
            clock_seconds() >= self->retry_time;
 }
 
-step_votes steering_vote(steering *self, step_votes due) {
+step_votes steering_vote(steering *self, int64_t step, step_votes due) {
     stage_attend(self->stage);
     take_orders(self);
     steering_follow_save(self);
     const bool asked = json_array_size(self->to_save) > 0;
+    const bool finish = self->to_finish && step >= message_step(self->to_finish);
     return (step_votes){.save = due.save || asked || retry_is_due(self),
                         .save_was_asked = asked,
                         .evaluate = due.evaluate || json_array_size(self->to_evaluate) > 0,
-                        .stop = self->stage->stop_requested,
+                        .evaluation_was_due = due.evaluate,
+                        .stop = self->stage->stop_requested || finish,
+                        .finish = finish,
                         .pause = self->pausing};
 }
 
@@ -98,6 +105,15 @@ void steering_evaluated(steering *self, bool possible) {
                        ? json_build("{s{so}}", "report", "loss", json_figure(self->run->valid_loss))
                        : json_build("{ss}", "cause",
                                     "there is nothing to evaluate on; the run has no loader.split or loader.valid"));
+}
+
+void steering_finishes(steering *self) {
+    answer(self, self->to_finish, json_object());
+}
+
+const char *steering_finish_cause(const steering *self) {
+    const char *cause = json_get_text(self->to_finish, "cause");
+    return cause ? cause : "it was told to before it was interrupted";
 }
 
 void steering_await_order(steering *self) {

@@ -12,6 +12,7 @@ typedef struct {
     snapshots *snapshots;
     bool pausing;
     json_t *to_save, *saving, *to_evaluate, *to_pause; /* orders that have no answer yet */
+    json_t *to_finish;                                 /* the last such order, or NULL */
     bool save_begun;
     int64_t saved_step; /* of the last save that was begun, or else the step that this process started from */
     double retry_time, retry_seconds; /* 0 unless the last save failed */
@@ -19,13 +20,18 @@ typedef struct {
 
 steering steering_new(stage *owner, const run_state *run, snapshots *saves);
 
-/* This replica's votes: for what is `due` by the schedules, and for what the user has asked. */
-step_votes steering_vote(steering *self, step_votes due);
+/* This replica's votes: for what is `due` by the schedules, and for what the user has asked. They will be acted on
+ * after `step`. */
+step_votes steering_vote(steering *self, int64_t step, step_votes due);
 
 bool steering_save_is_asked(steering *self);
 
 /* Answers the orders to evaluate. It is not `possible` in a run without validation rows. */
 void steering_evaluated(steering *self, bool possible);
+/* Answers the order to finish, once the vote has carried it. */
+void steering_finishes(steering *self);
+/* Who asked for that, in words. */
+const char *steering_finish_cause(const steering *self);
 /* If the last save has ended: answers the orders that asked for it, and plans a retry if it failed. Call it before a
  * snapshot begins. */
 void steering_follow_save(steering *self);

@@ -97,7 +97,7 @@ void step_reach_verdict(trainer *t, open_step *step) {
         summary_add_count(&own, (size_t)place, of_blocks->host_counts[place]);
     step_summarize(t, &step->facts.own, &own);
     own.inspect = step_inspects(t, number, &step->batch);
-    const step_votes votes = steering_vote(&t->steering, step_find_due(t, number - 1, number, &step->batch));
+    const step_votes votes = steering_vote(&t->steering, number, step_find_due(t, number - 1, number, &step->batch));
     step->verdict = reducer_verdict(&t->reducer, own, votes, t->settings.optimizer.clip);
 }
 

@@ -62,7 +62,10 @@ static bool restore(trainer *self, const json_t *start, error *err) {
                    " gets the rate %.3g, not %.3g",
                    run->steps, self->steps, run->step + 1, schedule_rate(schedule, run->step + 1, self->steps),
                    schedule_rate(schedule, run->step + 1, run->steps));
+    if (branch || run->steps != self->steps)
+        run->told_to_finish = 0;
     if (branch) { /* it keeps its own record, perhaps on other data */
+        run->patience = (patience_count){.best_loss = NAN};
         run->best_loss = NAN;
         run->valid_step = run->test_step = -1;
         json_object_clear(run->task_losses);

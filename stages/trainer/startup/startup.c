@@ -1,6 +1,7 @@
 #include "startup.h"
 
 #include "nn/optim/square_root_rule.h"
+#include "stages/trainer/loop/patience.h"
 #include "stages/trainer/swarm/swarm_client.h"
 #include "wire/events.h"
 
@@ -47,6 +48,8 @@ static bool resolve_intervals(trainer *self, error *err) {
     const json_t *saving = stage_fact(self->stage, "saving");
     const char *every = json_get_text(saving, "every");
     trainer_resolve_validation(self);
+    if (!patience_check(self, err))
+        return false;
     self->evaluating.every = self->settings.eval_every;
     self->inspecting.every = self->settings.inspect_every;
     self->profiling.asked.every = self->settings.profile_every;

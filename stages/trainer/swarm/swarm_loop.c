@@ -182,10 +182,14 @@ static void apply(trainer *t, const swarm_order *order) {
 
 /* Only the weights that all peers share are saved or evaluated, and after the last step the run does both anyway. */
 static step_votes vote(trainer *t) {
-    step_votes votes = steering_vote(&t->steering, t->swarm->due);
+    step_votes votes = steering_vote(&t->steering, t->swarm->shared.step, t->swarm->due);
     const bool is_at_end = t->swarm->shared.step == t->steps;
     if (local_steps(t) > 0 || is_at_end)
-        votes.save = votes.save_was_asked = votes.evaluate = false;
+        votes.save = votes.save_was_asked = votes.evaluate = votes.evaluation_was_due = false;
+    if (is_at_end) { /* it is about to finish, once the peers have compared their weights */
+        votes.finish = false;
+        votes.stop = t->stage->stop_requested;
+    }
     votes.pause &= !is_at_end;
     return votes;
 }
