@@ -9,7 +9,7 @@ PACKAGES := libzmq $(MSGPACK) jansson liblz4 libzstd libxxhash libarchive zlib o
 # The optimizer is specified bit for bit, so the compiler may not fuse a multiply with an add on its own.
 COMPILE  := -std=c11 -D_GNU_SOURCE -Ilib -iquote . -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes $(WERROR) \
             -fopenmp -ffp-contract=off -fno-math-errno $(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(PACKAGES) libcurl))
-LINK     := -fopenmp -Wl,--as-needed $(shell pkg-config --libs $(PACKAGES)) -lcsv -ldl -lm
+LINK     := -fopenmp -Wl,--as-needed $(shell pkg-config --libs $(PACKAGES)) -lcsv -ledit -ldl -lm
 
 # The files in lib/compute/cpu are compiled once for each instruction set; device_open picks one at run time.
 ISAS       := sse2 avx2 avx512

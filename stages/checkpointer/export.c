@@ -9,13 +9,13 @@
 #include "formats/run/final_files.h"
 #include "formats/run/origin.h"
 #include "formats/run/run_folder.h"
+#include "formats/run/run_step.h"
 #include "formats/weights_hash.h"
 #include "hub/hub.h"
 #include "merge.h"
 #include "models/architecture.h"
 #include "models/preprocessor.h"
 #include "probe.h"
-#include "retention.h"
 #include "text/tokenizer/tokenizer.h"
 
 typedef struct {
@@ -33,39 +33,9 @@ static const option options[] = {
     {0},
 };
 
-static bool refuse_step(const char *run, const char *wanted, error *err) {
-    buffer known = {0};
-    step_list steps = run_checkpoint_steps(run);
-    EACH (step, &steps)
-        buffer_print(&known, "%s%" PRId64, known.count ? ", " : "", *step);
-    error_set(err, ERR_INPUT, "%s has no checkpoint for --step %s%s; it has %s", run, wanted,
-              text_equal(wanted, "best") ? ", which needs a validation loss" : "", known.count ? known.items : "none");
-    free(steps.items);
-    free(known.items);
-    return false;
-}
-
 static bool names_weights(const char *typed) {
     return hub_is_meant(typed) || checkpoint_is(typed) || adapter_folder_is(typed) ||
            path_exists(path_join(typed, "config.json").text);
-}
-
-/* best/ counts too, since the checkpoint that it was made from may have been deleted. */
-static int64_t best_step(const char *run) {
-    const standing saved = retention_best(run);
-    json_t *stamp = run_best_stamp(run);
-    const int64_t step = stamp && json_get_figure(stamp, "valid_loss") <= saved.valid_loss
-                             ? json_get_integer(stamp, "step", -1)
-                             : saved.step;
-    json_decref(stamp);
-    return step;
-}
-
-/* Takes over the stamp. */
-static bool is_of_step(json_t *stamp, int64_t step) {
-    const bool is = stamp && json_get_integer(stamp, "step", 0) == step;
-    json_decref(stamp);
-    return is;
 }
 
 static bool find_source(const char *run, const char *wanted, file_path *out, error *err) {
@@ -76,16 +46,7 @@ static bool find_source(const char *run, const char *wanted, file_path *out, err
         *out = latest.folder;
         return true;
     }
-    if (!run_folder_require(run, err))
-        return false;
-    char *end = "";
-    int64_t step = text_equal(wanted, "best") ? best_step(run) : strtoll(wanted, &end, 10);
-    *out = run_checkpoint_path(run, step); /* it comes first, since the others may have been rounded */
-    if (!path_exists(out->text) && is_of_step(run_final_stamp(run), step))
-        *out = path_join(run, RUN_FINAL);
-    if (!path_exists(out->text) && is_of_step(run_best_stamp(run), step))
-        *out = path_join(run, RUN_BEST);
-    return (!*end && path_exists(out->text)) || refuse_step(run, wanted, err);
+    return run_step_locate(run, wanted, out, err);
 }
 
 static bool report_merge(const char *source, const char *out, error *err) {

@@ -13,8 +13,9 @@
 
 static bool open_tokenizer(loader *self, error *err) {
     const char *typed = self->settings.tokenizer, *folder = json_get_text(stage_fact(self->stage, "model"), "folder");
-    file_path source;
-    if (typed && !(model_locate_tokenizer(typed, &source, err) && tokenizer_open(source.text, &self->tokenizer, err)))
+    file_path *source = &self->tokenizer_source;
+    *source = path_format("%s", folder ? folder : "");
+    if (typed && !(model_locate_tokenizer(typed, source, err) && tokenizer_open(source->text, &self->tokenizer, err)))
         return blame(err, "run.tokenizer");
     if (!typed && !self->framing.size && folder && path_exists(vocab_file_or_tokenizer(folder).text) &&
         !tokenizer_open_adapted(folder, json_get_text(stage_fact(self->stage, "model"), "adapter_folder"),
@@ -55,6 +56,10 @@ void loader_publish_tokenizer(const loader *self) {
     json_t *fact = words ? json_build("{so si si}", "files", tokenizer_files(words, &use), "begin_id",
                                       tokenizer_begin_id(words), "end_id", tokenizer_end_id(words))
                          : json_object();
+    if (words)
+        json_object_set_new(fact, "source", json_text(self->tokenizer_source.text));
+    if (self->has_chats)
+        json_object_set_new(fact, "has_chats", json_true());
     if (words && use.pad_id >= 0)
         json_object_set_new(fact, "pad_id", json_integer(use.pad_id));
     if (words && !self->settings.tokenizer)

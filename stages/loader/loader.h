@@ -38,6 +38,7 @@ typedef struct {
     row_shape shape; /* over all splits */
     bool packs;      /* some training rows */
     bool has_chats;
+    file_path tokenizer_source;
     bool seq_len_may_grow; /* it was auto */
     classified_ending ending;
     bool drops_closing; /* so the exported tokenizer puts nothing after a text */
@@ -130,6 +131,12 @@ bool loader_find_classes(loader *self, data_split key, error *err);
 bool loader_require_classes(loader *self, error *err);
 /* Lets the part's rows give class ids, or values. */
 bool loader_number_labels(const loader *self, data_part *part, error *err);
+
+/* ---- prompts/held_out_prompts.c ---- */
+
+/* For `gradpipe eval --score`, in place of any batch: leaves the prompts in the segment, and publishes the fact `data`.
+ */
+bool loader_publish_prompts(loader *self, error *err);
 
 /* ---- report.c ---- */
 

@@ -7,9 +7,11 @@
 #include "stages/loader/annotate/annotate.h"
 #include "stages/loader/cache/cache_command.h"
 #include "stages/loader/cache/cache_folder.h"
+#include "stages/loader/prompts/prompts_tool.h"
 #include "stages/loader/source/earlier_reading.h"
 #include "tokenize.h"
 #include "wire/events.h"
+#include "wire/prompts.h"
 
 static loader self;
 
@@ -256,6 +258,15 @@ static bool position_source(const json_t *start, error *err) {
     return (self.stage->restarted && !json_get_flag(start, "branch")) || source_resume(self.source, start, err);
 }
 
+static bool serve_prompts(error *err) {
+    if (!loader_publish_prompts(&self, err))
+        return false;
+    stage_ready(self.stage, NULL);
+    while (!self.stage->finishing)
+        stage_wait(self.stage, NULL, -1, -1);
+    return true;
+}
+
 static bool load_and_serve(stage *owner, error *err) {
     self.stage = owner;
     hub_join(owner);
@@ -263,6 +274,8 @@ static bool load_and_serve(stage *owner, error *err) {
     const json_t *model = stage_fact(owner, "model");
     if (!read_model(model, err) || !loader_read_data(&self, err) || !check_positions(model, err))
         return false;
+    if (prompts_are_wanted(owner))
+        return serve_prompts(err);
     const json_t *start = own_start(owner);
     int64_t steps = 0;
     if (!stage_command_is(owner, "eval") && !count_steps(start, &steps, err))
@@ -312,8 +325,11 @@ int main(int argc, char **argv) {
         .commands = "run|check|data|eval",
         .facts = "tokenizer|data",
         .restarts_in_place = true,
-        .tools =
-            (const stage_tool[]){{"tokenize", tokenize_main}, {"cache", cache_main}, {"annotate", annotate_main}, {0}},
+        .tools = (const stage_tool[]){{"tokenize", tokenize_main},
+                                      {"cache", cache_main},
+                                      {"annotate", annotate_main},
+                                      {PROMPTS_TOOL, prompts_main},
+                                      {0}},
         .check = check,
         .run = run,
     };

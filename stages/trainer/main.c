@@ -1,11 +1,14 @@
 /* gradpipe-trainer: the model, the optimizer and the step. It reads no data file and writes nothing to disk. */
 #include "stages/trainer/commands/doctor.h"
-#include "stages/trainer/commands/generate.h"
+#include "stages/trainer/commands/generate/chat.h"
+#include "stages/trainer/commands/generate/generate.h"
 #include "stages/trainer/commands/predict/predict.h"
 #include "stages/trainer/loop/evaluation.h"
+#include "stages/trainer/loop/scoring.h"
 #include "stages/trainer/startup/startup.h"
 #include "stages/trainer/swarm/swarm_client.h"
 #include "wire/events.h"
+#include "wire/prompts.h"
 
 static trainer self;
 
@@ -57,12 +60,15 @@ static bool check(int64_t *processes, error *err) {
         return fail_key(err, "run.model", "is needed: a model's folder, or a config.json for random weights");
     return optimizer_check(&self.settings.optimizer, err) && check_whole_matrices(err) &&
            loss_scale_check(&self.settings.loss_scale, err) && layout_check(&self.settings.layout, err) &&
+           samples_check(&self.settings.samples, err) &&
            remote_check(&self.settings.remote, &self.settings.layout, err) &&
            placement_check(&self.settings.placement, &self.settings.layout, processes, err);
 }
 
 static bool run(stage *owner, error *err) {
     self.stage = owner;
+    if (prompts_are_wanted(owner))
+        return trainer_prepare_model(&self, false, err) && scoring_command(&self, err);
     if (!trainer_start(&self, err))
         return false;
     if (stage_command_is(owner, "eval"))
@@ -78,6 +84,7 @@ int main(int argc, char **argv) {
                                                                 {placement_options, &self.settings.placement},
                                                                 {layout_options, &self.settings.layout},
                                                                 {tune_options, &self.settings.tune},
+                                                                {sample_options, &self.settings.samples},
                                                                 {remote_options, &self.settings.remote},
                                                                 {schedule_options, &self.settings.schedule},
                                                                 {optimizer_options(), &self.settings.optimizer},
@@ -94,8 +101,11 @@ int main(int argc, char **argv) {
         .spans_hosts = true,
         .ranked = true,
         .common_segment = true,
-        .tools =
-            (const stage_tool[]){{"generate", generate_main}, {"predict", predict_main}, {"doctor", doctor_main}, {0}},
+        .tools = (const stage_tool[]){{"generate", generate_main},
+                                      {"chat", chat_main},
+                                      {"predict", predict_main},
+                                      {"doctor", doctor_main},
+                                      {0}},
         .check = check,
         .run = run,
     };

@@ -6,6 +6,7 @@
  *   loop/step.h                one step
  *   loop/evaluation.h          passes over held-out rows
  *   loop/patience.h            early stopping
+ *   loop/scoring.h             generated answers to held-out prompts, and their scores
  *   loop/ending.h              the end of a run; loop/rescue.h saves when another process is lost
  *   records/reporting.h        the records that draw on many parts
  *   swarm/swarm_client.h       the training loop of a swarm
@@ -16,6 +17,7 @@
  *   loop/feed.h                batches from the loader
  *   loop/snapshots.h           the state, to the checkpointer
  *   loop/steering.h            the user's orders, as votes
+ *   loop/samples.h             answers to a few prompts, at each evaluation
  *   loop/interval_timer.h      what is due
  *   reduce/reducer.h           the all-reduce of gradients; with reduce/shards.h
  *   reduce/averager_client.h   messages to the averager
@@ -41,6 +43,7 @@
 #include "models/preprocessor.h"
 #include "nn/optim/schedule.h"
 #include "stages/trainer/loop/interval_timer.h"
+#include "stages/trainer/loop/samples.h"
 #include "stages/trainer/loop/snapshots.h"
 #include "stages/trainer/loop/steering.h"
 #include "stages/trainer/memory/fit.h"
@@ -64,6 +67,7 @@ typedef struct {
     placement_settings placement;
     layout_settings layout;
     tune_settings tune;
+    sample_settings samples;
     remote_settings remote;
     optimizer_settings optimizer;
     schedule_settings schedule;
@@ -98,6 +102,7 @@ typedef struct {
     int64_t held_out_batches[SPLIT_COUNT];
     bool saves_at_end;
     task_list tasks;
+    samples samples;
 
     /* While it trains. */
     steering steering;

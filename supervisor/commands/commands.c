@@ -5,9 +5,11 @@
 
 #include "base/options.h"
 #include "base/words.h"
-#include "formats/model_folder.h"
 #include "formats/run/run_folder.h"
+#include "formats/run/run_keys.h"
+#include "formats/run/run_step.h"
 #include "formats/run/scores_text.h"
+#include "reward/reward.h"
 #include "supervisor/hosts/placing.h"
 #include "supervisor/manifest/translation.h"
 #include "supervisor/run/closing_line.h"
@@ -16,8 +18,10 @@
 #include "supervisor/run/swap_file.h"
 
 typedef struct {
-    bool json, detach;
-    int64_t rows, ctl_stop_code;
+    bool json, detach, skips_base;
+    int64_t rows, ctl_stop_code, tokens;
+    const char *step, *score, *program;
+    double temperature, program_timeout;
 } command_settings;
 
 #define AT(field) OPTION_AT(command_settings, field)
@@ -34,6 +38,23 @@ static const option data_options[] = {
      .help = "How many rows to print: 5 unless this is set, or with --json the whole epoch."},
     {"json", AT(json), .fallback = "false",
      .help = "Print JSON lines of input_ids and labels (unshifted), with lengths if packed."},
+    {0},
+};
+static const option eval_options[] = {
+    {"json", AT(json), .fallback = "false", .help = "Print one JSON object."},
+    {"step", AT(step), .fallback = "last",
+     .help = "Of a run: a step that has a checkpoint, best (by validation loss) or last."},
+    {"score", AT(score),
+     .help = "In place of the loss, generate an answer for each record and score it. exact, contains and last_number "
+             "compare it with the record's own; json and regex:PATTERN judge it alone."},
+    {"program", AT(program),
+     .help = "The same, with a command that reads a JSON line of record and completion, and prints a number or an "
+             "object of named numbers."},
+    {"program-timeout", AT(program_timeout), .min = 0.01,
+     .help = "The seconds that the program has for one answer; 60 unless set."},
+    {"tokens", AT(tokens), .min = 1, .max = 1 << 24, .help = "The most tokens in a scored answer; 512 unless set."},
+    {"temperature", AT(temperature), .help = "Draws the scored answers, by run.seed. Unless set, they are greedy."},
+    {"no-base", AT(skips_base), .fallback = "false", .help = "Do not score the model that this one was tuned from."},
     {0},
 };
 
@@ -166,54 +187,94 @@ int data_main(int argc, char **argv) {
     return 0;
 }
 
-static bool shapes_rows(const manifest *run, const manifest_entry *entry) {
-    if (text_equal(entry->section, "run"))
-        return text_equal(entry->key, "seed") || text_equal(entry->key, "steps") || text_equal(entry->key, "task");
-    const char *command = manifest_value(run, "loader", "command");
-    const bool is_ours = !command || text_ends(command, "gradpipe-loader"); /* wrapped, or swapped back in */
-    return is_ours && text_equal(entry->section, "loader") && !text_starts(entry->key, "cache") &&
-           !text_equal(entry->key, "command");
-}
-
 /* How the run's own files are written says nothing about another. */
-static bool describes_other_files(const manifest_entry *entry, const text_list *words) {
+static bool describes_other_files(const char *key, const text_list *words) {
     bool names_file = false;
     EACH (word, words)
         names_file |= text_starts(*word, "loader.valid=") || text_starts(*word, "loader.data=");
-    return names_file && text_is_among(entry->key, strlen(entry->key), "encoding|separator|quoting");
+    return names_file && text_is_among(key, strlen(key), "loader.encoding|loader.separator|loader.quoting");
 }
 
-/* A classifier that was moved out of its run still knows its columns and its length, as it does for `predict`. */
-static bool take_stamped_keys(const char *folder, error *err) {
-    json_t *record = model_folder_record(folder), *identity = json_object_get(record, "identity"), *value;
-    const char *key;
-    bool ok = true;
-    json_object_foreach (identity, key, value)
-        if (text_equal(json_get_text(identity, "run.task"), "classify") && json_is_string(value) &&
-            text_is_among(key, strlen(key), "loader.text_field|loader.pair_field|loader.label_field|loader.seq_len"))
-            ok = ok && manifest_override(&line.manifest, path_format("%s=%s", key, json_string_value(value)).text, err);
-    json_decref(record);
-    return ok;
-}
-
-/* A run brings the settings that cut its rows, and no others: looking at somebody else's folder must not run a command
- * of theirs, or write where they say. The first word is the run, one of its models, or any other model. */
-static bool read_eval_manifest(const text_list *words, error *err) {
-    static manifest run;
-    const char *target = words->items[0];
-    const file_path folder = model_folder_run(path_expand(target).text);
-    if (!manifest_parse(&line.manifest, "eval", "", 0, err) ||
-        !(run_folder_is(folder.text) ? manifest_read(&run, path_join(folder.text, RUN_MANIFEST).text, err)
-                                     : take_stamped_keys(folder.text, err)))
+/* The first word is a run, one of its models, or any other model. A run brings the settings that cut its rows. Of the
+ * models that were moved out of theirs, a classifier does, and one that is scored. */
+static bool read_eval_manifest(const text_list *words, const command_settings *settings, error *err) {
+    file_path of_step;
+    const bool has_step = !text_equal(settings->step, "last");
+    if (has_step && !run_step_locate(path_expand(words->items[0]).text, settings->step, &of_step, err))
         return false;
-    EACH (entry, &run.entries)
-        if (shapes_rows(&run, entry) && !describes_other_files(entry, words))
-            PUSH(&line.manifest.entries, *entry);
-    return manifest_override(&line.manifest, path_format("run.model=%s", target).text, err);
+    const char *target = has_step ? of_step.text : words->items[0], *key;
+    run_keys keys;
+    json_t *value;
+    const bool ok =
+        run_keys_read(path_expand(target).text, &keys, err) && manifest_parse(&line.manifest, "eval", "", 0, err);
+    const bool scores = settings->score || settings->program;
+    const bool applies =
+        ok && (*keys.run.text || scores || text_equal(json_get_text(keys.values, "run.task"), "classify"));
+    json_object_foreach (applies ? keys.values : NULL, key, value) {
+        const size_t dot = strcspn(key, ".");
+        if (!describes_other_files(key, words))
+            manifest_set(&line.manifest,
+                         (manifest_entry){text_trimmed(key, dot), text_copy(key + dot + 1),
+                                          text_copy(json_string_value(value)), .origin = text_copy(keys.origin.text)});
+    }
+    json_decref(keys.values);
+    return ok && manifest_override(&line.manifest, path_format("run.model=%s", target).text, err) &&
+           (!scores || manifest_override(&line.manifest, "trainer.replicas=1", err));
+}
+
+static bool check_scoring(const command_settings *settings, error *err) {
+    const char *idle = settings->tokens != OPTION_UNSET        ? "--tokens"
+                       : settings->temperature != OPTION_UNSET ? "--temperature"
+                       : settings->skips_base                  ? "--no-base"
+                                                               : NULL;
+    if (settings->score && settings->program)
+        return fail(err, ERR_INPUT, "give --score or --program, not both");
+    if (!settings->program && settings->program_timeout != OPTION_UNSET)
+        return fail(err, ERR_INPUT, "--program-timeout needs --program");
+    if (!settings->score)
+        return settings->program || !idle || fail(err, ERR_INPUT, "%s needs --score or --program", idle);
+    reward *trial;
+    if (!reward_open(&(reward_settings){.score = settings->score}, &trial, err))
+        return false;
+    reward_free(trial);
+    return true;
+}
+
+static json_t *eval_arguments(const command_settings *settings) {
+    if (!settings->score && !settings->program)
+        return json_object();
+    const bool has_timeout = settings->program_timeout != OPTION_UNSET;
+    return json_build("{so sf so* sf sb}", settings->score ? "score" : "program",
+                      json_text(settings->score ? settings->score : settings->program), "program_timeout",
+                      has_timeout ? settings->program_timeout : (double)REWARD_USUAL_TIMEOUT_SECONDS, "tokens",
+                      settings->tokens == OPTION_UNSET ? NULL : json_integer(settings->tokens), "temperature",
+                      MAX(settings->temperature, 0.0), "base", !settings->skips_base);
+}
+
+/* Each of the base's figures stands beside the model's. */
+static void print_scores(const char *prefix, const json_t *own, const json_t *base, const char *base_prefix) {
+    const char *key;
+    json_t *value;
+    json_object_foreach ((json_t *)own, key, value) {
+        const json_t *other = json_object_get(base, path_format("%s%s", base_prefix, key).text);
+        const file_path name = path_format("%s%s", prefix, key);
+        if (json_is_object(value))
+            print_scores(path_format("%s/", key).text, value, other, "");
+        else if (other)
+            text_print_line(stdout, "%-18s %-10.6g %.6g", name.text, json_number_value(value),
+                            json_number_value(other));
+        else if (*prefix || !text_starts(key, "base_"))
+            text_print_line(stdout, "%-18s %.6g", name.text, json_number_value(value));
+    }
 }
 
 /* A classifier's lists follow the figures, as tables. */
 static void print_evaluation(json_t *report) {
+    if (json_object_get(report, "base_score")) {
+        printf("%-18s %-10s %s\n", "", "tuned", "base");
+        print_scores("", report, report, "base_");
+        return;
+    }
     buffer tables = {0};
     scores_text_add(&tables, report, &scores_full);
     const char *key;
@@ -229,12 +290,13 @@ static void print_evaluation(json_t *report) {
 int eval_main(int argc, char **argv) {
     command_settings settings = {0};
     text_list words = read_command(argc, argv, "MODEL_OR_RUN [loader.valid=FILE] [section.key=value]...",
-                                   "Measures the loss on loader.valid, and a classifier's scores, without training. A "
-                                   "run defaults to its own validation split.",
-                                   json_options, &settings);
+                                   "Measures the loss on loader.valid, a classifier's scores, or a score of generated "
+                                   "answers. A run defaults to its own validation split.",
+                                   eval_options, &settings);
     outcome result;
     error err;
-    if (!read_eval_manifest(&words, &err) || !conduct("eval", words, json_object(), &result, &err))
+    if (!check_scoring(&settings, &err) || !read_eval_manifest(&words, &settings, &err) ||
+        !conduct("eval", words, eval_arguments(&settings), &result, &err))
         return error_print("gradpipe", &err);
     if (settings.json)
         json_print(result.report);

@@ -13,7 +13,7 @@
 #include "stages/loader/file_formats/file_format.h"
 #include "stages/loader/readers/parquet.h"
 #include "stages/loader/readers/table.h"
-#include "stages/loader/settings.h"
+#include "stages/loader/readers/typed_rules.h"
 #include "wire/annotation.h"
 
 enum { MOST_COLUMNS = 1 << 16 };
@@ -40,39 +40,15 @@ static struct {
 
 /* ---- Settings ---- */
 
-static text_list listed(const char *key) {
-    const char *names = json_get_text(self.options, key);
-    return names && *names ? text_split(names, ',') : (text_list){0};
-}
-
 static bool read_options(error *err) {
-    const loader_settings typed = {.separator = json_get_text(self.options, "separator")};
-    const char *encoding = json_get_text(self.options, "encoding"), *quoting = json_get_text(self.options, "quoting");
-    self.maker =
-        (request_maker){&self.rules.fields, .texts = head_texts_of_name(json_get_text(self.options, HEAD_TEXTS_KEY))};
-    self.rules.fields = (field_rules){.text = listed("text_field"),
-                                      .pair = listed("pair_field"),
-                                      .ignored = listed("ignore_fields"),
-                                      .label = json_get_text(self.options, "label_field"),
-                                      .classifies = true,
-                                      .finds_no_pair = self.maker.texts == TEXTS_SINGLE,
-                                      .keys_are_flags = true,
-                                      .needs_no_label = true,
-                                      .names_are_optional = json_get_flag(self.options, "fields_are_optional")};
-    self.rules.files = (file_rules){encoding, settings_separator(&typed),
-                                    text_equal(quoting, "true")    ? QUOTING_TRUE
-                                    : text_equal(quoting, "false") ? QUOTING_FALSE
-                                                                   : QUOTING_AUTO,
-                                    .keeps_cells = true};
-    if (self.rules.fields.label && strchr(self.rules.fields.label, ','))
-        self.rules.fields.label_columns = listed("label_field");
-    if (MAX(self.rules.fields.text.count, self.rules.fields.pair.count) > MOST_JOINED_FIELDS)
-        return fail(err, ERR_INPUT, "a text may join up to %d fields", MOST_JOINED_FIELDS);
-    if (encoding && !text_encoding_is_known(encoding))
-        return fail(err, ERR_INPUT, "--encoding: %s is not among the encodings that `iconv -l` lists", encoding);
-    return !typed.separator || self.rules.files.separator ||
-           fail(err, ERR_INPUT,
-                "--separator must be one ASCII character other than a quote, or tab, comma, semicolon, space or pipe");
+    field_rules *fields = &self.rules.fields;
+    self.maker = (request_maker){fields, .texts = head_texts_of_name(json_get_text(self.options, HEAD_TEXTS_KEY))};
+    if (!typed_rules_read(self.options, fields, &self.rules.files, err))
+        return false;
+    fields->classifies = fields->needs_no_label = true;
+    fields->finds_no_pair = self.maker.texts == TEXTS_SINGLE;
+    self.rules.files.keeps_cells = true;
+    return true;
 }
 
 static bool check_names(error *err) {

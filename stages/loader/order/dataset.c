@@ -5,6 +5,7 @@
 #include "stages/loader/cache/cache_folder.h"
 #include "stages/loader/cache/row_cache.h"
 #include "stages/loader/loader.h"
+#include "wire/prompts.h"
 
 bool loader_is_endless(const loader *self) {
     return self->source || (sources_are_synthetic(&self->settings.sources[SPLIT_TRAIN]) &&
@@ -247,6 +248,8 @@ static bool make_training_rows(loader *self, error *err) {
 
 static bool make_evaluation_rows(loader *self, error *err) {
     loader_settle_batch(self, INT64_MAX);
+    if (prompts_are_wanted(self->stage) && self->settings.sources[SPLIT_VALID].count) /* they may have no answers */
+        return true;
     return grow_seq_len(self, input_of(self, SPLIT_VALID), err) && loader_settle_split(self, err) &&
            loader_settle_strata(self, err) && make_split(self, SPLIT_VALID, err) &&
            (self->splits[SPLIT_VALID].count || fail_key(err, "valid", "is needed: add loader.valid=FILE"));

@@ -49,6 +49,10 @@ bool parse_is_blank(const char *line, size_t size) {
 
 bool parse_skip_record(parser *p, const parsed_piece *before, const error *err) {
     parsed_piece *out = p->out;
+    if (p->rules->visit_fault) {
+        p->rules->visit_fault(p->line, err);
+        return true;
+    }
     if (p->hopeless || !p->rules->skips_bad_records)
         return false;
     out->ids.count = out->labels.count = before->ids.count;

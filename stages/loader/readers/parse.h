@@ -27,6 +27,8 @@ typedef struct {
     bool skips_bad_records;
     int64_t token_types;   /* that a classifier's model has; with 1 or 0, no token is given one */
     record_visitor *visit; /* if not NULL, it gets each record that has fields, and the parsed piece stays empty */
+    /* If not NULL, it gets each bad record in its turn, and none stops the reading. */
+    void (*visit_fault)(int64_t line, const error *fault);
 } parse_rules;
 
 typedef struct {

@@ -136,6 +136,8 @@ static bool add_pair(reading *self, error *err) {
     if (!add_history(self, err) || !add_prompt(self, err))
         return false;
     const size_t prompt_turns = self->chat->learned.count;
+    if (!response->count)
+        return true;
     if (response->count > 1 || !fields_hold_turns(response->items[0].value))
         return add_group(self->chat, "assistant", response, err);
     if (!add_turns(self, response->items[0], true, err))

@@ -255,8 +255,8 @@ static bool detect_classified(const search *in, record_fields *out) {
 static bool detect_named_pair(const search *in, record_fields *out) {
     const field_group prompt = find_named(in, &in->rules->prompt, NAMED_PROMPT, PROMPT_NAMES, out);
     out->response = find_named(in, &in->rules->response, NAMED_RESPONSE, RESPONSE_NAMES, out);
-    if (out->named && out->response.count && out->response.items[0].name != prompt.items[0].name &&
-        take(out, FORM_PAIR, prompt))
+    const bool is_whole = out->response.count || (in->rules->needs_no_response && (out->named & NAMED_PROMPT));
+    if (out->named && is_whole && out->response.items[0].name != prompt.items[0].name && take(out, FORM_PAIR, prompt))
         return true;
     *out = (record_fields){0};
     return false;
@@ -289,6 +289,17 @@ static bool detect_chat(const search *in, record_fields *out) {
     return out->response.count && take(out, FORM_PAIR, group_of(find_any(in, "question")));
 }
 
+/* A prompt under any of its names, with whatever response there is. Beside an `instruction`, `input` is no prompt. */
+static bool detect_prompt(const search *in, record_fields *out) {
+    const field_rules *rules = in->rules;
+    *out = (record_fields){0};
+    if (!rules->needs_no_response || (rules->text.count && !rules->names_are_optional))
+        return false;
+    const field_group prompt = find_named(in, &rules->prompt, NAMED_PROMPT, PROMPT_NAMES, out);
+    out->response = find_named(in, &rules->response, NAMED_RESPONSE, RESPONSE_NAMES, out);
+    return take(out, FORM_PAIR, prompt);
+}
+
 /* A named text comes first, then ids, a chat and the usual text. */
 static bool detect(const search *in, record_fields *out) {
     const field_rules *rules = in->rules;
@@ -318,11 +329,17 @@ static void explain_lack(const field_rules *rules, const json_t *record, buffer 
     const char *lacking = rules->needs_no_label ? NULL : lacking_label(rules, record);
     const char *key = "label_field";
     for (size_t i = 0; !lacking && i < COUNT(named); i++) {
-        find_listed(record, named[i], &lacking);
+        if (named[i] != &rules->response || !rules->needs_no_response)
+            find_listed(record, named[i], &lacking);
         key = keys[i];
     }
     if (lacking && !rules->names_are_optional) {
         buffer_print(lack, "`%s`, which %s names", lacking, key_spelling(rules, key).text);
+        return;
+    }
+    if (rules->needs_no_response) {
+        buffer_print(lack, "prompt");
+        buffer_print(advice, "; %s names the field that holds it", key_spelling(rules, "prompt_field").text);
         return;
     }
     bool has_label = rules->needs_no_label || find_label(rules, record, &(record_fields){0}).value;
@@ -411,8 +428,9 @@ static bool check_no_preference(const field_rules *rules, const json_t *record, 
 bool fields_detect(const field_rules *rules, const json_t *record, record_fields *out, error *err) {
     if (!json_is_object(record))
         return fail(err, ERR_INPUT, "expected a JSON object");
-    return check_no_preference(rules, record, err) &&
-           (detect(&(search){rules, record, false}, out) || detect(&(search){rules, record, true}, out) ||
+    const search in = {rules, record, false};
+    return (rules->needs_no_response || check_no_preference(rules, record, err)) &&
+           (detect(&in, out) || detect_prompt(&in, out) || detect(&(search){rules, record, true}, out) ||
             refuse(rules, record, err));
 }
 

@@ -18,6 +18,7 @@ typedef struct {
     bool keys_are_flags;    /* so errors advise --text-field, and not loader.text_field */
     bool needs_no_label;    /* a classifier's record is read for its texts alone, as to predict */
     bool is_of_earlier_run; /* one that began before pairs were found, and before N/A meant no class */
+    bool needs_no_response; /* a record is read for its prompt, as to generate */
 } field_rules;
 
 typedef enum { FORM_IDS, FORM_TEXT, FORM_TURNS, FORM_PAIR } record_form;

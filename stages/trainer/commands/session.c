@@ -2,18 +2,21 @@
 
 #include "formats/run/final_files.h"
 
+const char *session_weights_folder(const inference_session *self) {
+    const model_source *source = &self->model.source;
+    return *source->adapter_folder.text ? source->adapter_folder.text : source->base.folder.text;
+}
+
 bool session_open(inference_session *self, const char *typed, const session_settings *settings, error *err) {
     if (!inference_open(&self->model, typed, err))
         return false;
-    const model_source *found = &self->model.source;
-    final_files_mention_edits("gradpipe", typed,
-                              *found->adapter_folder.text ? found->adapter_folder.text : found->base.folder.text);
+    final_files_mention_edits("gradpipe", typed, session_weights_folder(self));
     if (self->model.architecture.input == INPUT_PIXELS)
         return !settings->tokenizer || fail(err, ERR_INPUT, "--tokenizer: %s reads images", typed);
-    file_path source = self->model.source.companions;
-    if ((settings->tokenizer && !model_locate_tokenizer(settings->tokenizer, &source, err)) ||
-        !tokenizer_open_adapted(source.text, settings->tokenizer ? NULL : self->model.source.adapter_folder.text,
-                                &self->tokenizer, err))
+    self->tokenizer_source = self->model.source.companions;
+    self->tokenizer_adapter = settings->tokenizer ? (file_path){0} : self->model.source.adapter_folder;
+    if ((settings->tokenizer && !model_locate_tokenizer(settings->tokenizer, &self->tokenizer_source, err)) ||
+        !tokenizer_open_adapted(self->tokenizer_source.text, self->tokenizer_adapter.text, &self->tokenizer, err))
         return false;
     self->encoder = token_encoder_new(self->tokenizer);
     return true;
@@ -24,6 +27,28 @@ bool session_load(inference_session *self, const session_settings *settings, int
     device *on;
     return device_open_chosen(settings->device, settings->precision, 0, &on, err) &&
            inference_load(&self->model, on, most_ids, caching, err);
+}
+
+bool session_check_generates(const inference *asked, const char *typed, error *err) {
+    if (asked->architecture.input == INPUT_PIXELS)
+        return fail(err, ERR_INPUT, "%s reads images and cannot generate; `gradpipe predict` asks it", typed);
+    if (asked->architecture.is_encoder)
+        return fail(err, ERR_INPUT, "%s is an encoder, which classifies a text and cannot generate one; %s", typed,
+                    asked->tuning.classes ? "`gradpipe predict` asks it" : "train it with run.task = classify");
+    return !asked->tuning.classes || fail(err, ERR_INPUT, "%s is a classifier; `gradpipe predict` asks it", typed);
+}
+
+bool session_read_sampling(const inference_session *self, bool stops_only, sampling *out, error *err) {
+    const model_source *source = &self->model.source;
+    const file_path path = path_join(model_source_generation_folder(source), "generation_config.json");
+    if (!sampling_read(path_exists(path.text) ? path.text : source->base.config_path.text, stops_only, out, err))
+        return false;
+    PUSH(&out->stop_ids, tokenizer_end_id(self->tokenizer));
+    return true;
+}
+
+bool session_chat(inference_session *self, error *err) {
+    return self->chat || chat_open(self->tokenizer, &self->chat, err);
 }
 
 bool session_check_ids(const inference_session *self, const token_list *ids, error *err) {

@@ -1,9 +1,11 @@
-/* An inference session, as `generate` and `predict` use it: the model that the user named, and its tokenizer. */
+/* An inference session, as `generate`, `chat` and `predict` use it: the model that the user named, and its tokenizer.
+ */
 #pragma once
 
 #include "generate/inference.h"
+#include "generate/sampling.h"
 #include "stages/trainer/startup/placement.h"
-#include "text/tokenizer/tokenizer.h"
+#include "text/chat/chat.h"
 
 typedef struct {
     const char *tokenizer;
@@ -25,13 +27,24 @@ typedef struct {
     inference model;
     tokenizer *tokenizer;
     token_encoder *encoder;
+    file_path tokenizer_source, tokenizer_adapter; /* as tokenizer_open_adapted took them */
+    chat_template *chat;                           /* from session_chat on */
 } inference_session;
 
 /* Reads the architecture and the tokenizer, and no weights. */
 bool session_open(inference_session *self, const char *typed, const session_settings *settings, error *err);
+/* The adapter's if there is one, else the model's. */
+const char *session_weights_folder(const inference_session *self);
 /* Opens the device and reads the weights; see inference_load. */
 bool session_load(inference_session *self, const session_settings *settings, int64_t most_ids, bool caching,
                   error *err);
+
+/* Refuses a model that has no language head. */
+bool session_check_generates(const inference *asked, const char *typed, error *err);
+/* The model's generation settings, as sampling_read gives them. The end-of-text token stops a text too. */
+bool session_read_sampling(const inference_session *self, bool stops_only, sampling *out, error *err);
+/* Opens the chat template, unless it is open. */
+bool session_chat(inference_session *self, error *err);
 
 /* Appends the id that opens a text, if the tokenizer has one, and then the text's ids. */
 bool session_encode(inference_session *self, const char *text, size_t size, token_list *ids, error *err);

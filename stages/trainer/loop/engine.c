@@ -13,12 +13,12 @@ static void list_metrics(engine *self, const metric *metrics) {
 }
 
 engine *engine_new(const model_spec *spec, const objective *goal, device *on, ragged_capacity capacity,
-                   frozen_home frozen) {
+                   int64_t positions, frozen_home frozen) {
     engine *self = NEW(engine);
     self->device = on;
     self->objective = goal;
     self->schedule = &local_schedule;
-    self->model = model_new(spec, on, capacity.record_tokens, frozen);
+    self->model = model_new(spec, on, MAX(capacity.record_tokens, positions), frozen);
     self->tape = (tape){.device = on, .rows = &self->rows};
     ragged_init(&self->rows, on, model_capacity(spec->architecture, capacity));
     if (!spec->layout.layers_are_remote) /* servers do not send their layers' sums */

@@ -51,9 +51,9 @@ typedef struct {
     cuda_graph_cache cuda_graphs;
 } engine;
 
-/* Takes over the device. */
+/* Takes over the device. The model has at least `positions`, even if a record has fewer. */
 engine *engine_new(const model_spec *spec, const objective *goal, device *on, ragged_capacity capacity,
-                   frozen_home frozen);
+                   int64_t positions, frozen_home frozen);
 void engine_free(engine *self);
 /* Gives it the process groups that its model's layout calls for, which may be NULL. */
 void engine_connect(engine *self, process_group *replicas, process_group *tensor_group, bool trains);

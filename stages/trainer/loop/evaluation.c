@@ -52,16 +52,34 @@ bool evaluation_command(trainer *t, error *err) {
     return true;
 }
 
+/* Trainers that hold a model between them all take part. Others have the same weights as the lead, and only wait. */
+static json_t *answer_samples(trainer *t) {
+    if (!t->samples.shape.count || (!t->layout.is_lead && !t->layout.everyone))
+        return NULL;
+    layout_meet(&t->layout);
+    json_t *records = samples_answer(&t->samples, t->engine->model, &t->engine->tape, t->stage, t->state.run.step);
+    layout_await(&t->layout);
+    engine_take_tally(t->engine); /* these passes belong to no step */
+    report_forget_waits(t);
+    return records;
+}
+
 bool evaluation_validate(trainer *t, bool trained) {
     run_state *run = &t->state.run;
-    if (!t->held_out_batches[SPLIT_VALID] || run->valid_step == run->step)
+    const bool has_rows = t->held_out_batches[SPLIT_VALID] > 0;
+    if ((!has_rows && !t->samples.shape.count) || run->valid_step == run->step)
         return false;
-    json_t *fields = evaluate(t, SPLIT_VALID);
-    if (!fields)
+    json_t *fields = has_rows ? evaluate(t, SPLIT_VALID) : NULL;
+    if (has_rows && !fields)
         return false;
+    json_t *answers = answer_samples(t);
     run->valid_step = run->step;
     run->valid_loss = json_get_figure(fields, "loss");
-    report(&t->reporter, "eval", fields);
+    if (fields)
+        report(&t->reporter, "eval", fields);
+    for (size_t i = 0; i < json_array_size(answers); i++)
+        report(&t->reporter, "sample", json_incref(json_array_get(answers, i)));
+    json_decref(answers);
     interval_timer_restart(&t->evaluating);
     bool best = trained && !json_get_flag(stage_fact(t->stage, "data"), "valid_is_training_data") &&
                 isfinite(run->valid_loss) && !(run->valid_loss >= run->best_loss);

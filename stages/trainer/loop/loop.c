@@ -33,7 +33,7 @@ static void carry_out(trainer *t, step_votes voted) {
     const bool best = voted.evaluate && evaluation_validate(t, true);
     patience_count_validation(run);
     run->owes_evaluation = voted.evaluate && t->remote.abandoned;
-    steering_evaluated(&t->steering, t->held_out_batches[SPLIT_VALID] > 0);
+    steering_evaluated(&t->steering, t->held_out_batches[SPLIT_VALID] > 0 || t->samples.shape.count > 0);
     if (voted.stop || finishes_early(t)) /* the ending saves */
         return;
     /* While updates fail the weights stand still, and saving them would only push older checkpoints out. */

@@ -37,6 +37,10 @@ ragged_capacity plan_capacity(const plan_inputs *inputs) {
     return rounds ? ragged_with_fillers(capacity) : capacity;
 }
 
+int64_t plan_sample_positions(const plan_inputs *inputs) {
+    return inputs->samples.context + adapter_prompt_rows(&inputs->tuning.adapter);
+}
+
 /* Buffers are sized for the capacity, so the smallest batch with a target takes as much memory as the largest. */
 static void run_any_batch(engine *counter, const plan_inputs *inputs) {
     const int32_t zeros[2] = {0}, records[] = {0, (int32_t)MIN(inputs->row_tokens, 2)}, rows[] = {0, 1};
@@ -63,7 +67,7 @@ memory_plan plan_memory(const plan_inputs *inputs) {
     const model_spec spec = {inputs->architecture, inputs->tuning, plan_model_layout(&fullest)};
     device *on = device_open_counting(inputs->device);
     engine *counter = engine_new(&spec, plan_objective(inputs), on, plan_capacity(inputs),
-                                 (frozen_home){.type = inputs->frozen_type});
+                                 plan_sample_positions(inputs), (frozen_home){.type = inputs->frozen_type});
     counter->tape.keeps_results = inputs->keeps_results;
     process_group *replicas = counting_process_group(on, spec.layout.sharding.replica),
                   *tensor_group = counting_process_group(on, spec.layout.tensor);
@@ -81,6 +85,10 @@ memory_plan plan_memory(const plan_inputs *inputs) {
     run_any_batch(counter, inputs);
     plan.device_bytes = MAX(counter->tally.peak_bytes[PHASE_FORWARD], counter->tally.peak_bytes[PHASE_BACKWARD]);
     plan.activation_bytes = plan.device_bytes - resting_bytes;
+    if (inputs->samples.count) {
+        samples_rehearse(inputs->samples, counter->model, &counter->tape);
+        plan.device_bytes = MAX(plan.device_bytes, on->peak_bytes);
+    }
     plan.held_bytes = on->held_bytes;
     plan.offloaded_bytes = store->host ? store->host->used_bytes : 0;
     engine_free(counter);

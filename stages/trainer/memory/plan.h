@@ -2,6 +2,7 @@
 #pragma once
 
 #include "stages/trainer/loop/engine.h"
+#include "stages/trainer/loop/samples.h"
 #include "stages/trainer/startup/layout.h"
 
 /* All that a step's memory depends on. */
@@ -16,6 +17,7 @@ typedef struct {
     int64_t image_size;                  /* for a vision model, whose rows count as one token each */
     bool keeps_results;                  /* as the tape has it */
     bool layers_are_remote;
+    sample_shape samples;
 } plan_inputs;
 
 typedef struct {
@@ -23,7 +25,7 @@ typedef struct {
     int64_t gradient_bytes, frozen_bytes;
     int64_t state_bytes;      /* weights and optimizer state, as a checkpoint holds them */
     int64_t activation_bytes; /* what a pass adds at its peak */
-    int64_t device_bytes;     /* at that peak */
+    int64_t device_bytes;     /* at that peak, or while it answers the sample prompts */
     int64_t held_bytes;       /* what the driver sees as allocated */
     int64_t offloaded_bytes;  /* on the host */
 } memory_plan;
@@ -32,6 +34,8 @@ typedef struct {
 model_layout plan_model_layout(const plan_inputs *inputs);
 const objective *plan_objective(const plan_inputs *inputs);
 ragged_capacity plan_capacity(const plan_inputs *inputs);
+/* How many positions the answers to trainer.sample_prompts may reach. */
+int64_t plan_sample_positions(const plan_inputs *inputs);
 /* Whether the trainers read one copy of the frozen weights. */
 bool plan_shares_frozen(const plan_inputs *inputs);
 memory_plan plan_memory(const plan_inputs *inputs);

@@ -27,7 +27,8 @@ static plan_inputs inputs_for(const trainer *self, model_tuning tuning, bool tra
                          model_source_type(&self->source, &self->architecture),
                          training ? &self->settings.optimizer : NULL,
                          .shape = self->layout.shape,
-                         .layers_are_remote = self->settings.remote.endpoints.count > 0};
+                         .layers_are_remote = self->settings.remote.endpoints.count > 0,
+                         .samples = self->samples.shape};
 }
 
 void trainer_choose_pass_size(trainer *self, bool training) {

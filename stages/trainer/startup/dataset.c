@@ -124,7 +124,8 @@ static bool read_texts(trainer *self, const json_t *data, error *err) {
 
 /* Refuses the options that this loader or its data cannot support. */
 static bool check_options(const trainer *self, const json_t *data, error *err) {
-    if (self->settings.eval_every.unit != EVERY_NEVER && !self->held_out_batches[SPLIT_VALID])
+    if (self->settings.eval_every.unit != EVERY_NEVER && !self->held_out_batches[SPLIT_VALID] &&
+        !self->settings.samples.prompts)
         return fail_key(err, "eval_every", "there is nothing to evaluate on; set loader.split or loader.valid");
     if (self->layout.shape.tensor.size > 1 && !json_get_flag(data, "reads_replica"))
         return fail_key(err, "tensor_parallel",

@@ -114,8 +114,9 @@ void trainer_resolve_validation(trainer *self) {
         return;
     const int64_t batches = MIN(self->held_out_batches[SPLIT_VALID], MOST_STEPS);
     const int64_t steps = MAX(MIN(divide_up(self->steps, VALIDATIONS), MOST_STEPS_UNVALIDATED), 2 * batches);
-    self->settings.eval_every = (interval){batches ? EVERY_STEPS : EVERY_NEVER, (double)steps};
-    stage_resolve(self->stage, "eval_every", "%s", batches ? path_format("%" PRId64, steps).text : "never");
+    const bool evaluates = batches || self->settings.samples.prompts;
+    self->settings.eval_every = (interval){evaluates ? EVERY_STEPS : EVERY_NEVER, (double)steps};
+    stage_resolve(self->stage, "eval_every", "%s", evaluates ? path_format("%" PRId64, steps).text : "never");
 }
 
 json_t *trainer_describe_schedule(const trainer *self) {

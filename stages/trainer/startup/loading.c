@@ -114,7 +114,7 @@ bool trainer_load_state(trainer *self, bool training, error *err) {
     stage_progress(self->stage, 0, "loading the weights");
     self->placement.device->limit_bytes = self->placement.limit_bytes;
     self->engine = engine_new(&spec, plan_objective(&self->plan_inputs), self->placement.device,
-                              plan_capacity(&self->plan_inputs), frozen);
+                              plan_capacity(&self->plan_inputs), plan_sample_positions(&self->plan_inputs), frozen);
     self->engine->tape.keeps_results = self->plan_inputs.keeps_results;
     engine_connect(self->engine, self->layout.replicas, self->layout.tensor_group, training);
     return training ? prepare_training(self, err) : load_initial_weights(self, self->engine->model, err);

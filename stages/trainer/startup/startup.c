@@ -2,8 +2,10 @@
 
 #include "nn/optim/square_root_rule.h"
 #include "stages/trainer/loop/patience.h"
+#include "stages/trainer/loop/scoring.h"
 #include "stages/trainer/swarm/swarm_client.h"
 #include "wire/events.h"
+#include "wire/prompts.h"
 
 static void warn_of_idle_settings(trainer *self) {
     const optimizer_settings *optimizer = &self->settings.optimizer;
@@ -26,10 +28,9 @@ static bool scale_to_batch(trainer *self, error *err) {
     return square_root_rule_apply(batch, settings->base_batch, &settings->optimizer, &settings->schedule, err);
 }
 
-/* The part of start-up that needs nothing from the loader. It ends with the fact `model`, which the loader awaits. */
-static bool prepare_model(trainer *self, bool training, error *err) {
+bool trainer_prepare_model(trainer *self, bool training, error *err) {
     trainer_settings *settings = &self->settings;
-    if (!trainer_open_model(self, err) ||
+    if (!trainer_open_model(self, err) || (prompts_are_wanted(self->stage) && !scoring_check(self, err)) ||
         !architecture_check_split(&self->architecture, settings->layout.tensor_parallel, err) ||
         !placement_open(self->stage, &settings->placement, &settings->layout, &self->placement, err))
         return false;
@@ -62,7 +63,7 @@ static bool resolve_intervals(trainer *self, error *err) {
 static bool prepare_run(trainer *self, bool training, error *err) {
     if (training && self->layout.is_lead)
         warn_of_idle_settings(self);
-    if (!trainer_read_dataset(self, err) || !resolve_intervals(self, err) ||
+    if (!trainer_read_dataset(self, err) || !trainer_open_samples(self, err) || !resolve_intervals(self, err) ||
         (training && !(trainer_resolve_schedule(self, err) && scale_to_batch(self, err))))
         return false;
     trainer_choose_layout(self, training);
@@ -92,7 +93,7 @@ bool trainer_start(trainer *self, error *err) {
     stage *owner = self->stage;
     const trainer_settings *settings = &self->settings;
     const bool training = !stage_command_is(owner, "eval");
-    if (!prepare_model(self, training, err))
+    if (!trainer_prepare_model(self, training, err))
         return false;
     if (has_nothing_to_compute(owner)) {
         if (!trainer_resolve_schedule(self, err)) /* a finished run's identity is checked too */

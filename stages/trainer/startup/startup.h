@@ -10,6 +10,8 @@
 /* Exchanges facts with the other stages, plans the memory, and loads the state. Returns at go. It calls the other
  * functions here, in about this order. */
 bool trainer_start(trainer *self, error *err);
+/* The part of that which needs nothing from the loader. It ends with the fact `model`, which the loader awaits. */
+bool trainer_prepare_model(trainer *self, bool training, error *err);
 
 /* ---- model_files.c ---- */
 
@@ -30,6 +32,13 @@ void trainer_publish_export(trainer *self, const model_tuning *tuning);
 
 /* Waits for the loader's fact `data`, checks it against the model and the options, and makes the tuning. */
 bool trainer_read_dataset(trainer *self, error *err);
+
+/* ---- prompting.c ---- */
+
+/* The one that the loader uses. */
+bool trainer_open_tokenizer(trainer *self, tokenizer **out, error *err);
+/* Tokenizes trainer.sample_prompts, if that is set. */
+bool trainer_open_samples(trainer *self, error *err);
 
 /* ---- defaults.c ---- */
 

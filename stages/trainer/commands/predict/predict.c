@@ -1,7 +1,7 @@
 #include "predict.h"
 
 #include "file_answers.h"
-#include "run_keys.h"
+#include "formats/run/run_keys.h"
 #include "stages/trainer/commands/stdin_lines.h"
 
 typedef struct {
@@ -184,8 +184,10 @@ static bool settle_texts(const char *typed, error *err) {
 }
 
 static bool predict_texts(const char *typed, int *exit_code, error *err) {
-    trained_with = run_keys_read(&session.model.source);
-    if (!settle_texts(typed, err))
+    run_keys keys;
+    const bool has_keys = run_keys_read(session_weights_folder(&session), &keys, err);
+    trained_with = keys.values;
+    if (!has_keys || !settle_texts(typed, err))
         return false;
     queue.most_tokens = MIN(settings.most_tokens == OPTION_UNSET ? trained_length() : settings.most_tokens,
                             inference_context(&session.model));

@@ -1,0 +1,104 @@
+"""trainer.sample_prompts: answers at each evaluation, which leave the run as it was."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from harness import Run, assert_same_run, refused, write_records
+from tuning_models import tuning
+from tutored import ANSWERS, answers, tutored
+
+PROMPTS = ["Once, the", "a | b"]
+SAMPLING = {"trainer__sample_prompts": json.dumps(PROMPTS), "trainer__sample_tokens": 20}
+VALIDATING = {"loader__split": "99/1", "trainer__eval_every": 3}
+
+
+@pytest.fixture
+def run(tmp_path_factory):
+    return tutored(tmp_path_factory.getbasetemp())
+
+
+def samples(run):
+    return [(record["step"], record["prompt"], record["answer"]) for record in run.records("sample")]
+
+
+def generated(model, tokens=20):
+    return [line["text"] for line in answers(model, "--input=-", "--raw", "--tokens", tokens, input="\n".join(PROMPTS))]
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {},
+        {"replicas": 2, "tensor_parallel": 2, "zero": 3},
+        long({"replicas": 2}),
+        long({"replicas": 2, "zero": 1}),
+        long({"replicas": 3, "zero": 2}),
+        long({"replicas": 2, "zero": 3, "offload": "all", "recompute": "true"}),
+        long({"offload": "all"}),
+        long({"tensor_parallel": 2}),
+        long({"precision": "bf16"}),
+    ],
+    ids=str,
+)
+def test_samples_are_the_models_answers_and_change_no_bit(run, tmp_path, layout):
+    settings = {f"trainer__{key}": value for key, value in layout.items()} | VALIDATING | {"run__model": run.folder}
+    sampled = Run(tmp_path, "sampled", **settings | SAMPLING).run()
+    assert_same_run(sampled, Run(tmp_path, **settings).run())
+    found = samples(sampled)
+    assert [each[:2] for each in found] == [(step, prompt) for step in (0, 3, 6) for prompt in PROMPTS]
+    if "precision" not in layout:
+        assert [each[2] for each in found[-2:]] == generated(sampled.folder) != [each[2] for each in found[:2]]
+
+
+@pytest.mark.parametrize("kind", ["lora", long("prompt"), long("deep_prompt")])
+def test_an_adapter_is_sampled_without_its_dropout(run, tmp_path, kind):
+    sampled = tuning(tmp_path, run.folder, kind, "sampled", **SAMPLING).run()
+    assert_same_run(sampled, tuning(tmp_path, run.folder, kind).run())
+    assert [each[2] for each in samples(sampled)[-2:]] == generated(sampled.folder)
+
+
+def test_a_run_on_chats_asks_through_the_template_and_needs_no_validation_rows(run, tmp_path):
+    data = write_records(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "yes"}])
+    settings = {"run__model": run.folder, "loader__data": data, "loader__seq_len": 60, "run__steps": 2}
+    chats = Run(tmp_path, trainer__sample_prompts="a | d", trainer__lr=0, **settings).run()
+    assert samples(chats) == [(step, ask, ANSWERS[ask]) for step in range(3) for ask in "ad"]
+    assert not chats.records("eval") and "\x1b[2J" not in chats.output.stdout + chats.output.stderr
+
+
+def test_a_killed_trainer_neither_loses_nor_repeats_a_sample(tmp_path):
+    settings = SAMPLING | {"trainer__eval_every": 2, "checkpointer__every": 5, "run__steps": 10**6}
+    killed = Run(tmp_path, "killed", **settings).start().wait_for_step(8)
+    os.kill(killed.pids()["trainer.0"], signal.SIGKILL)
+    killed.wait_for_step(killed.last_step() + 12).process.send_signal(signal.SIGTERM)
+    killed.end(75)
+    found = samples(killed)
+    assert found == samples(Run(tmp_path, **settings).stop_after(killed.last_step() + 1))[: len(found)]
+    assert [each[0] for each in found[::2]] == list(range(0, len(found), 2)) and len(found) > 18
+
+
+def test_the_plan_counts_the_cache(tmp_path):
+    wide = json.loads((Run(tmp_path).manifest.parent / "tiny/config.json").read_text())
+    (tmp_path / "wide.json").write_text(json.dumps(wide | {"max_position_embeddings": 8192}))
+    run = Run(tmp_path, run__model=tmp_path / "wide.json")
+    plain, sampled = run.check(), run.check("trainer.sample_prompts=a", "trainer.sample_tokens=8000")
+    cache_bytes = 8000 * 2 * 2 * 16 * 4  # keys and values of 16 floats in two layers
+    assert sampled["device_bytes"] > cache_bytes > plain["device_bytes"]
+
+
+def test_what_cannot_be_sampled_is_refused_by_name(tmp_path):
+    manifest = Run(tmp_path).manifest
+    labelled = write_records(tmp_path / "a.jsonl", [{"text": "a", "label": "x"}, {"text": "b", "label": "y"}])
+    for keys, cause in [
+        (["trainer.sample_prompts=a||b"], "none empty"),
+        (["trainer.sample_tokens=3"], "needs trainer.sample_prompts"),
+        ([f"trainer.sample_prompts=a|{'b' * 65}"], "prompt 2: it has 65 tokens"),
+        (["trainer.sample_prompts=a", "run.task=classify", f"loader.data={labelled}"], "classifier"),
+    ]:
+        refused("check", manifest, *keys, naming=["trainer.sample_", cause])
