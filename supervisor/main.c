@@ -30,7 +30,7 @@ static const struct {
     {"generate", "sample text from a model, or answer a file of prompts", .stage = "trainer"},
     {"chat", "talk with a model in the terminal", .stage = "trainer"},
     {"predict", "classify texts with a model", .stage = "trainer"},
-    {"export", "write a model folder from a checkpoint", .stage = "checkpointer"},
+    {"export", "write a model folder or a GGUF file from a checkpoint", .stage = "checkpointer"},
     {"tokenize", "turn JSON strings into token ids", .stage = "loader"},
     {"cache", "list the token cache, or clear it", .stage = "loader"},
     {"keygen", "make a key that lets hosts join one run", .main = keygen_main},

@@ -11,7 +11,7 @@ test-long:
 	scripts/timed $(LONG_LOGS)/parts build $(MAKE) -s -j$$(nproc) long-programs && $(MAKE) -s -k -j$$(nproc) $(LONG:%=timed-long-%); \
 	code=$$?; echo "The slowest tests, by processor time:"; sort -rn $$TEST_TIMES | head -20; cat $(LONG_LOGS)/parts; exit $$code
 
-long-programs: test-programs $(UNIT_TESTS) build/duckdb reference-env
+long-programs: test-programs $(UNIT_TESTS) build/duckdb build/llama.cpp build/ollama reference-env
 
 # A part's output is in build/long/PART.log, and is shown when it ends.
 timed-long-%:

@@ -28,6 +28,12 @@ $(TOOLS)/installed: tests/requirements.txt
 build/duckdb: # for the tests of Parquet, which skip without it
 	if command -v micromamba >/dev/null; then micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge libduckdb || rm -rf $@; fi
 
+# For the tests of GGUF files, which skip without them. llama.cpp's largest part is the MKL that PyTorch has brought.
+build/llama.cpp: PACKAGE := llama.cpp=9222=cpu*
+build/ollama: PACKAGE := ollama=0.24.0=cpu*
+build/llama.cpp build/ollama:
+	if command -v micromamba >/dev/null; then micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge '$(PACKAGE)' || rm -rf $@; fi
+
 UNIT_SOURCES := $(shell find tests/unit -name 'test_*.c')
 UNIT_TESTS   := $(addprefix $(BUILD)/tests/,$(basename $(notdir $(UNIT_SOURCES))))
 $(foreach source,$(UNIT_SOURCES),$(eval $(BUILD)/tests/$(basename $(notdir $(source))): $(call objects,$(source))))
@@ -141,7 +147,7 @@ test-cluster: all tools build/slurm/unpacked
 reference-env:
 	@scripts/reference-env $(REFERENCE)
 
-parity: all reference-env
+parity: all reference-env build/llama.cpp
 	$(PYTEST_PARITY) tests/parity
 
 reference-values: reference-env

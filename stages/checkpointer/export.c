@@ -16,20 +16,23 @@
 #include "models/architecture.h"
 #include "models/preprocessor.h"
 #include "probe.h"
+#include "stages/checkpointer/gguf/gguf_export.h"
 #include "text/tokenizer/tokenizer.h"
 
 typedef struct {
     const char *step;
-    int dtype;
+    int dtype, quant;
     bool merge;
 } export_settings;
 
 #define AT(field) OPTION_AT(export_settings, field)
 static const option options[] = {
     {"step", AT(step), .fallback = "last", .help = "A step that has a checkpoint, best (by validation loss) or last."},
-    {"dtype", AT(dtype), .fallback = "fp32", .choices = DTYPE_CHOICES, .help = "The type of the weights."},
+    {"dtype", AT(dtype), .choices = DTYPE_CHOICES, .help = "The type of a folder's weights; fp32 unless given."},
+    {"quant", AT(quant), .choices = QUANT_CHOICES, .help = "The type of a GGUF file's weights; q8_0 unless given."},
     {"merge", AT(merge), .fallback = "false",
-     .help = "Add a LoRA adapter to its base, and write a whole model. Prints how far that moves the logits."},
+     .help = "Add a LoRA adapter to its base, and write a whole model. Prints how far that moves the logits. A GGUF "
+             "file is always merged."},
     {0},
 };
 
@@ -151,17 +154,44 @@ static bool write_export(const export_settings *settings, const char *source, co
     return !settings->merge || report_merge(source, out, err);
 }
 
+static bool write_gguf(const export_settings *settings, const char *source, const char *out, error *err) {
+    text_list notes = {0};
+    const bool ok = gguf_export(source, out, settings->quant, &notes, err);
+    if (ok) {
+        text_print_line(stdout, "exported %s to %s, with %s for Ollama", source, out, gguf_modelfile_path(out).text);
+        fflush(stdout);
+        EACH (note, &notes)
+            text_print_line(stderr, "gradpipe export: %s", *note);
+    }
+    text_list_free(&notes);
+    return ok;
+}
+
+static bool check_target(const char *out, bool is_gguf, const json_t *given, error *err) {
+    if (is_gguf && json_get_text(given, "dtype"))
+        return fail(err, ERR_INPUT, "--dtype is for a folder; a GGUF file takes --quant " QUANT_CHOICES);
+    if (!is_gguf && json_get_text(given, "quant"))
+        return fail(err, ERR_INPUT, "--quant is for a GGUF file, and %s does not end in .gguf", out);
+    return (is_gguf ? new_file_check_vacant : new_folder_check_vacant)(out, err);
+}
+
 int export_main(int argc, char **argv) {
     export_settings settings = {0};
-    text_list words = options_command(
+    json_t *given;
+    text_list words = options_command_values(
         argc, argv, "MODEL_OR_RUN OUT",
-        "Writes the weights of a run, a model or an adapter to the new folder OUT, as transformers or peft loads them.",
-        options, &settings);
+        "Writes the weights of a run, a model or an adapter to the new folder OUT, as transformers or peft loads them. "
+        "If OUT ends in .gguf, it is one file for llama.cpp and Ollama.",
+        options, &settings, &given);
     file_path run = path_expand(words.items[0]), out = path_expand(words.items[1]), source;
     text_list_free(&words);
+    const bool is_gguf = text_ends(out.text, ".gguf");
     error err;
-    if (!find_source(run.text, settings.step, &source, &err) || !new_folder_check_vacant(out.text, &err) ||
-        !write_export(&settings, source.text, out.text, &err))
+    const bool ok = check_target(out.text, is_gguf, given, &err) &&
+                    find_source(run.text, settings.step, &source, &err) &&
+                    (is_gguf ? write_gguf : write_export)(&settings, source.text, out.text, &err);
+    json_decref(given);
+    if (!ok)
         return error_print("gradpipe export", &err);
     final_files_mention_edits("gradpipe export", run.text, source.text);
     return 0;

@@ -43,6 +43,11 @@ static float pair_frequency(const rope_settings *rope, const json_t *factors, in
     return frequency / (float)rope->factor * slowed + frequency * (1 - slowed);
 }
 
+float rope_slowing(const rope_settings *rope, int64_t pair, int64_t width) {
+    const float scaled = pair_frequency(rope, NULL, pair, width);
+    return scaled == 0 ? INFINITY : pair_frequency(&(rope_settings){.theta = rope->theta}, NULL, pair, width) / scaled;
+}
+
 typedef struct {
     int64_t width, positions;
     const json_t *factors; /* longrope's */

@@ -43,5 +43,8 @@ void rope_check_width(config_reader *reader, const rope_settings *rope, int64_t 
 
 /* How many columns of a head the tables cover. */
 int64_t rope_width(const rope_settings *rope, int64_t head_width);
+/* By how much the scaling divides the frequency of a pair, among `width` columns; infinite if the pair does not turn.
+ * Not for longrope. */
+float rope_slowing(const rope_settings *rope, int64_t pair, int64_t width);
 /* What op_rope takes, for positions below `positions`, in new device memory. */
 rope_tables rope_table(const rope_settings *rope, device *on, int64_t head_width, int64_t positions);

@@ -209,16 +209,18 @@ static bool separates_bloom(const seam *place) {
     CASED_WORD("*", "+") ending "|" CASED_WORD("+", "*") ending "|" digits "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|" SPACES
 
 const known_pattern pattern_gpt2 = {
-    "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+", true, match_gpt2,
+    "gpt2", "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+", true, match_gpt2,
     separates_kinds};
-static const known_pattern llama3 = {GROUPING_DIGITS("\\p{N}{1,3}"), true, match_llama3, separates_kinds};
-const known_pattern pattern_qwen = {GROUPING_DIGITS("\\p{N}"), true, match_qwen, separates_kinds};
+static const known_pattern llama3 = {"llama3", GROUPING_DIGITS("\\p{N}{1,3}"), true, match_llama3, separates_kinds};
+const known_pattern pattern_qwen = {"qwen", GROUPING_DIGITS("\\p{N}"), true, match_qwen, separates_kinds};
 const known_pattern pattern_qwen3_5 = {
-    CONTRACTION "|[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|" SPACES, true,
-    match_qwen3_5, separates_qwen3_5};
-static const known_pattern o200k = {BY_CASE(CONTRACTION "?", "\\p{N}{1,3}"), true, match_o200k, separates_by_case};
-static const known_pattern tekken = {BY_CASE("", "\\p{N}"), true, match_tekken, separates_by_case};
-static const known_pattern bloom = {" ?[^(\\s|[.,!?…。，、\u0964\u06D4\u060C])]+", false, match_bloom, separates_bloom};
+    "qwen3_5", CONTRACTION "|[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|" SPACES,
+    true, match_qwen3_5, separates_qwen3_5};
+static const known_pattern o200k = {"o200k", BY_CASE(CONTRACTION "?", "\\p{N}{1,3}"), true, match_o200k,
+                                    separates_by_case};
+static const known_pattern tekken = {"tekken", BY_CASE("", "\\p{N}"), true, match_tekken, separates_by_case};
+static const known_pattern bloom = {"bloom", " ?[^(\\s|[.,!?…。，、\u0964\u06D4\u060C])]+", false, match_bloom,
+                                    separates_bloom};
 
 const known_pattern *pattern_find(text_slice regex) {
     static const known_pattern *const patterns[] = {&pattern_gpt2, &llama3, &pattern_qwen, &pattern_qwen3_5,

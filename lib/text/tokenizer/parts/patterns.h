@@ -6,7 +6,7 @@
 #include "text/unicode.h"
 
 typedef struct {
-    const char *regex;
+    const char *name, *regex;
     bool covers; /* its matches leave no gaps */
     /* The end of the match that starts at `at`, or `at` when there is none. */
     size_t (*match)(text_slice text, size_t at);
