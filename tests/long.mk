@@ -24,6 +24,11 @@ long-parity:
 long-pipeline:
 	$(PYTEST) -m long tests/pipeline
 
+# The reports in Chromium, which long-pipeline includes.
+.PHONY: test-browser
+test-browser: test-programs
+	$(PYTEST) -m long tests/pipeline/views/test_browser.py
+
 long-cuda:
 	$(PYTEST) -m long tests/cuda
 

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "base/system/frame.h"
 #include "formats/run/checkpoint.h"
 #include "formats/run/run_folder.h"
 
@@ -54,6 +55,6 @@ void closing_line_print(const char *folder, int64_t step, bool was_finished) {
         buffer_print(&line, "the model is in %s", final.text);
         add_better_steps(&line, folder, step);
     }
-    text_print_line(stdout, "%s", line.items);
+    frame_print_line(stdout, INK_BOLD, line.items, "  ");
     free(line.items);
 }

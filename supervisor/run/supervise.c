@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/system/frame.h"
 #include "formats/run/run_folder.h"
 #include "status.h"
 #include "supervisor.h"
@@ -46,7 +47,7 @@ void supervisor_notice(supervisor *self, const char *format, ...) {
     meter_clear(&self->bar);
     if (self->going && isatty(STDERR_FILENO))
         fputs("\r\033[K", stderr);
-    text_print_line(stderr, "gradpipe: %s", text);
+    frame_print_line(stderr, INK_PLAIN, path_format("gradpipe: %s", text).text, "  ");
 }
 
 /* No step is lost before the run's first go, nor in a swap, which has just saved. */

@@ -39,10 +39,7 @@ static char *title_text(const char *name) {
 }
 
 static int characters(const char *text) {
-    int count = 0;
-    for (; *text; text++)
-        count += (*text & 0xc0) != 0x80;
-    return count;
+    return frame_width(&(frame){.style.unicode = true}, text);
 }
 
 /* Numbers stand on the right. */
@@ -51,7 +48,7 @@ static void add_column(buffer *lines, size_t line_count, const json_t *column, c
     if (!name)
         return;
     text_list cells = {0};
-    PUSH(&cells, title_text(name));
+    PUSH(&cells, json_get_text(column, "title") ? printable(json_get_text(column, "title")) : title_text(name));
     bool numbers = json_get_text(column, "unit");
     for (size_t row = 0; row + 1 < line_count; row++) {
         const json_t *value = json_object_get(json_array_get(rows, row), name);
@@ -68,11 +65,12 @@ static void add_column(buffer *lines, size_t line_count, const json_t *column, c
     text_list_free(&cells);
 }
 
-text_list status_table_lines(const json_t *table) {
+/* The first column, and those from `first` up to `end`. */
+static text_list lines_of(const json_t *table, size_t first, size_t end) {
     const json_t *columns = json_object_get(table, "columns"), *rows = json_object_get(table, "rows");
     const size_t count = 1 + MIN(json_array_size(rows), (size_t)STATUS_TABLE_MOST_ROWS);
     buffer *lines = NEW_ARRAY(buffer, count);
-    for (size_t i = 0; count > 1 && i < MIN(json_array_size(columns), (size_t)STATUS_TABLE_MOST_COLUMNS); i++)
+    for (size_t i = 0; count > 1 && i < MIN(json_array_size(columns), end); i = i ? i + 1 : first)
         add_column(lines, count, json_array_get(columns, i), rows);
     text_list out = {0};
     for (size_t i = 0; i < count && lines[i].items; i++) {
@@ -82,4 +80,42 @@ text_list status_table_lines(const json_t *table) {
     }
     free(lines);
     return out;
+}
+
+text_list status_table_lines(const json_t *table) {
+    return lines_of(table, 1, STATUS_TABLE_MOST_COLUMNS);
+}
+
+static bool fits(const json_t *table, size_t first, size_t end, int width) {
+    text_list lines = lines_of(table, first, end);
+    int widest = 0;
+    EACH (line, &lines)
+        widest = MAX(widest, characters(*line));
+    text_list_free(&lines);
+    return widest <= width;
+}
+
+text_list status_table_fitted(const json_t *table, int width) {
+    const size_t count = json_array_size(json_object_get(table, "columns"));
+    text_list out = {0};
+    size_t first = 1;
+    do {
+        size_t end = first + 1;
+        while (end < count && fits(table, first, end + 1, width))
+            end++;
+        text_list lines = lines_of(table, first, end);
+        if (out.count && lines.count)
+            PUSH(&out, text_copy(""));
+        EACH (line, &lines)
+            PUSH(&out, *line);
+        free(lines.items);
+        first = end;
+    } while (first < count);
+    return out;
+}
+
+ink status_ink(const char *state) {
+    return text_equal(state, "running") || text_equal(state, "finished") ? INK_GOOD
+           : text_equal(state, "failed")                                 ? INK_BAD
+                                                                         : INK_WARNING;
 }

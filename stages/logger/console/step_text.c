@@ -6,7 +6,7 @@
 
 #include "base/text.h"
 
-enum { SHOWN_TASKS = 8, BAR_WIDTH = 10 };
+enum { SHOWN_TASKS = 8 };
 
 /* Unlike buffer_append, this compiles to a few moves for a literal. */
 static inline void add(buffer *out, const char *text) {
@@ -195,14 +195,9 @@ static void add_details(buffer *out, const step_line *line) {
     add_timing(out, line);
 }
 
-/* The most useful figures come first, since a live line is cut to the terminal's width. */
-void step_text_add(buffer *out, const step_line *line, int64_t steps, double seconds_a_step, bool bar) {
+void step_text_add(buffer *out, const step_line *line, int64_t steps, double seconds_a_step) {
     const int64_t step = whole_number(line->step), peers = whole_number(line->peers);
     const bool has_length = step <= steps && steps > 0;
-    if (bar && has_length) {
-        const int filled = (int)((double)MAX(step, 0) / (double)steps * BAR_WIDTH);
-        buffer_print(out, "[%.*s%*s] ", filled, "##########", BAR_WIDTH - filled, "");
-    }
     add_whole(out, "step ", step);
     if (has_length)
         add_whole(out, "/", steps);

@@ -7,12 +7,13 @@
 #include "base/clock.h"
 #include "base/options.h"
 #include "formats/run/run_folder.h"
+#include "listing.h"
 #include "stages/logger/journal/follower.h"
 #include "step_text.h"
 #include "view.h"
 
 typedef struct {
-    bool follow, json;
+    bool follow, json, table;
     int64_t last;
 } tail_settings;
 
@@ -20,6 +21,8 @@ typedef struct {
 static const option options[] = {
     {"follow", AT(follow), .fallback = "false", .help = "Or -f: go on printing until the run ends."},
     {"json", AT(json), .fallback = "false", .help = "Print the records as they are."},
+    {"table", AT(table), .fallback = "false",
+     .help = "Print columns as on a terminal, COLUMNS wide, also into a pipe."},
     {"number", AT(last), .fallback = "all", .word = "all", .help = "Or -n: start this many records before the end."},
     {0},
 };
@@ -31,18 +34,32 @@ typedef struct {
     step_line step;
     buffer text;
     view view;
+    listing table;
+    frame_style style;
 } tail;
 
 static void print_step(tail *self) {
     view_follow_step(&self->view, self->step.time, self->step.step_seconds);
+    if (self->settings.table) {
+        frame out = {.style = self->style};
+        listing_put_step(&self->table, &out, &self->view, &self->step, false);
+        frame_print(&out, stdout);
+        return;
+    }
     self->text.count = 0;
-    step_text_add(&self->text, &self->step, self->view.steps, self->view.seconds_a_step, false);
+    step_text_add(&self->text, &self->step, self->view.steps, self->view.seconds_a_step);
     puts(self->text.items);
 }
 
 static void print_record(tail *self, const json_t *record) {
     view_follow(&self->view, record);
-    char *text = view_text(&self->view, record, false);
+    if (self->settings.table) {
+        frame out = {.style = self->style};
+        listing_put_record(&self->table, &out, &self->view, record);
+        frame_print(&out, stdout);
+        return;
+    }
+    char *text = view_text(&self->view, record);
     puts(text);
     free(text);
 }
@@ -61,6 +78,7 @@ static void print_line(tail *self, const char *line, size_t size) {
 }
 
 static void print_new_lines(tail *self) {
+    self->style = frame_style_of_output(); /* the terminal may have been resized */
     size_t size;
     for (const char *line; !ferror(stdout) && (line = follower_next(&self->lines, &size));)
         print_line(self, line, size);
@@ -152,8 +170,11 @@ int tail_main(int argc, char **argv) {
          self.settings.follow && !run_folder_is(self.run.text) && clock_seconds() < deadline;)
         usleep(pause_us);
     error err;
+    if (self.settings.table && self.settings.json && !fail(&err, ERR_INPUT, "give --table or --json, not both"))
+        return error_print("gradpipe tail", &err);
     if (!run_folder_require(self.run.text, &err))
         return error_print("gradpipe tail", &err);
+    self.settings.table |= isatty(STDOUT_FILENO);
     self.lines = follower_new(self.run.text);
     if (self.settings.last != OPTION_UNSET)
         pass_over_earlier_lines(&self, self.settings.last);

@@ -4,10 +4,13 @@
 
 #include "base/text.h"
 #include "formats/run/scores_text.h"
+#include "sample_text.h"
 #include "step_text.h"
+#include "tensor_text.h"
 
 /* These keep a record's text within what display.c writes at once. metrics.jsonl has the rest. */
-enum { SHOWN_TENSORS = 12, SHOWN_KERNELS = 12, SHOWN_RECORDS = 5, PATH_BYTES = 400 };
+enum { SHOWN_KERNELS = 12, SHOWN_RECORDS = 5, PATH_BYTES = 400 };
+enum { PROMPT_LINES = 3, PROMPT_BYTES = 400, ANSWER_LINES = 8, ANSWER_BYTES = 1200 };
 
 static bool is(const json_t *record, const char *event) {
     return text_equal(json_get_text(record, "event"), event);
@@ -32,7 +35,9 @@ void view_follow_step(view *self, double time, double step_seconds) {
 
 void view_follow(view *self, const json_t *record) {
     if (is(record, "start"))
-        *self = (view){.steps = whole(record, "steps")};
+        *self = (view){.steps = whole(record, "steps"), .columns = self->columns};
+    else if (is(record, "finish"))
+        self->last_step = whole(record, "step");
     else if (is(record, "step"))
         view_follow_step(self, json_get_figure(record, "time"), json_get_figure(record, "step_seconds"));
     else if (is(record, "pause") || is(record, "continue") || is(record, "restart"))
@@ -88,13 +93,7 @@ static void describe_start(const json_t *record, buffer *out) {
         buffer_print(out, ", %s", text_of(record, "precision"));
 }
 
-static void describe_evaluation(const json_t *record, buffer *out) {
-    buffer_print(out, "step %" PRId64 "  ", whole(record, "step"));
-    if (json_object_get(record, "best_step"))
-        buffer_print(out, "test loss of step %" PRId64 ", the best,", whole(record, "best_step"));
-    else
-        buffer_print(out, "%s loss", text_of(record, "split"));
-    buffer_print(out, " %.4f", json_get_figure(record, "loss"));
+static void add_scores(const json_t *record, buffer *out) {
     if (json_object_get(record, "perplexity") && !json_object_get(record, "accuracy")) /* older runs have both */
         buffer_print(out, "  perplexity %.2f", json_get_figure(record, "perplexity"));
     if (json_object_get(record, "rmse"))
@@ -104,6 +103,20 @@ static void describe_evaluation(const json_t *record, buffer *out) {
     step_text_add_share(out, "macro F1", json_get_figure(record, "macro_f1"));
     step_text_add_share(out, "micro F1", json_get_figure(record, "micro_f1"));
     add_as_of_step(step_text_add_scores, record, out);
+}
+
+static void describe_evaluation(const json_t *record, buffer *out) {
+    buffer_print(out, "step %" PRId64 "  ", whole(record, "step"));
+    if (json_object_get(record, "best_step"))
+        buffer_print(out, "test loss of step %" PRId64 ", the best,", whole(record, "best_step"));
+    else
+        buffer_print(out, "%s loss", text_of(record, "split"));
+    buffer_print(out, " %.4f", json_get_figure(record, "loss"));
+    add_scores(record, out);
+}
+
+static void describe_sample(const json_t *record, buffer *out) {
+    buffer_print(out, "step %" PRId64 "  sample", whole(record, "step"));
 }
 
 static void describe_spike(const json_t *record, buffer *out) {
@@ -253,6 +266,21 @@ static void add_schedule(const json_t *record, buffer *out) {
     }
 }
 
+static void add_passage(const json_t *text, const char *margin, size_t most_lines, size_t most_bytes, buffer *out) {
+    bool is_cut;
+    text_list lines = sample_lines(text, most_lines, most_bytes, &is_cut);
+    EACH (line, &lines)
+        buffer_print(out, "\n%s%s", margin, *line);
+    if (is_cut)
+        buffer_print(out, "\n  ... the rest is in metrics.jsonl");
+    text_list_free(&lines);
+}
+
+static void add_sample(const json_t *record, buffer *out) {
+    add_passage(json_object_get(record, "prompt"), VIEW_PROMPT_MARGIN, PROMPT_LINES, PROMPT_BYTES, out);
+    add_passage(json_object_get(record, "answer"), VIEW_ANSWER_MARGIN, ANSWER_LINES, ANSWER_BYTES, out);
+}
+
 static void add_spike_records(const json_t *record, buffer *out) {
     const json_t *records = json_object_get(record, "records");
     size_t count = json_array_size(records);
@@ -299,51 +327,6 @@ static void add_kernel_table(const json_t *record, buffer *out) {
         buffer_print(out, "\n  and %zu more in metrics.jsonl", json_array_size(kernels) - SHOWN_KERNELS);
 }
 
-static figure shape_of(const json_t *tensor) {
-    figure shape = {"-"};
-    size_t index, used = 0;
-    const json_t *length;
-    json_array_foreach (json_object_get(tensor, "shape"), index, length)
-        if (used < sizeof shape.text)
-            used += (size_t)snprintf(shape.text + used, sizeof shape.text - used, "%s%lld", index ? "x" : "",
-                                     (long long)json_integer_value(length));
-    return shape;
-}
-
-static const char *const tensor_figures[] = {"max", "min", "std", "mean", "grad_std", "grad_mean"};
-
-static void add_tensor_row(const json_t *tensor, int name_width, buffer *out) {
-    buffer name = {0};
-    add_name(tensor, "name", SHOWN_NAME_BYTES, &name);
-    buffer_print(out, "\n  %-*s %12s", name_width, name.items, shape_of(tensor).text);
-    for (size_t i = 0; i < COUNT(tensor_figures); i++) {
-        if (json_object_get(tensor, tensor_figures[i]))
-            buffer_print(out, " %9.3g", json_get_figure(tensor, tensor_figures[i]));
-        else
-            buffer_print(out, " %9s", "-");
-    }
-    free(name.items);
-}
-
-/* Of a long list, the two ends: the embedding and first layer, and the last layer and head. */
-static void add_tensor_table(const json_t *record, buffer *out) {
-    const json_t *tensors = json_object_get(record, "tensors");
-    size_t count = json_array_size(tensors), hidden = count > SHOWN_TENSORS ? count - SHOWN_TENSORS : 0, index;
-    size_t name_width = strlen("tensor");
-    const json_t *tensor;
-    json_array_foreach (tensors, index, tensor)
-        name_width = MAX(name_width, MIN(strlen(text_of(tensor, "name")), SHOWN_NAME_BYTES));
-    buffer_print(out, "\n  %-*s %12s", (int)name_width, "tensor", "shape");
-    for (size_t i = 0; i < COUNT(tensor_figures); i++)
-        buffer_print(out, " %9s", tensor_figures[i]);
-    json_array_foreach (tensors, index, tensor) {
-        if (index < SHOWN_TENSORS / 2 || index >= SHOWN_TENSORS / 2 + hidden)
-            add_tensor_row(tensor, (int)name_width, out);
-        else if (index == SHOWN_TENSORS / 2)
-            buffer_print(out, "\n  ... %zu more in metrics.jsonl", hidden);
-    }
-}
-
 /* ---- Each kind of record but `step`. One that is not listed shows as its JSON. ---- */
 
 typedef struct {
@@ -353,35 +336,21 @@ typedef struct {
 } wording;
 
 static const wording wordings[] = {
-    {"start", describe_start, add_schedule},
-    {"eval", .first_line = describe_evaluation},
-    {"spike", describe_spike, add_spike_records},
-    {"speed", describe_speed, add_speed_details},
-    {"inspect", describe_inspection, add_tensor_table},
-    {"experts", .first_line = describe_experts},
-    {"profile", describe_profile, add_kernel_table},
-    {"slow_path", .first_line = describe_slow_path},
-    {"checkpoint", .first_line = describe_checkpoint},
-    {"skip", .first_line = describe_skip},
-    {"bad_record", .first_line = describe_bad_record},
-    {"note", .first_line = describe_note},
-    {"warning", .first_line = describe_warning},
-    {"restart", .first_line = describe_restart},
-    {"rollback", .first_line = describe_rollback},
-    {"swap", .first_line = describe_swap},
-    {"pause", .first_line = describe_pause},
-    {"continue", .first_line = describe_pause},
-    {"finish", .first_line = describe_finish},
-    {"done", .first_line = describe_ending},
-    {"stopped", .first_line = describe_ending},
-    {"server", .first_line = describe_server},
-    {"serving", .first_line = describe_serving},
-    {"served", .first_line = describe_served},
-    {"round", .first_line = describe_round},
-    {"peer", .first_line = describe_swarm},
-    {"resync", .first_line = describe_swarm},
-    {"redo", .first_line = describe_swarm},
-    {"left_out", .first_line = describe_swarm},
+    {"start", describe_start, add_schedule},         {"eval", .first_line = describe_evaluation},
+    {"spike", describe_spike, add_spike_records},    {"speed", describe_speed, add_speed_details},
+    {"sample", describe_sample, add_sample},         {"inspect", .first_line = describe_inspection},
+    {"experts", .first_line = describe_experts},     {"profile", describe_profile, add_kernel_table},
+    {"slow_path", .first_line = describe_slow_path}, {"checkpoint", .first_line = describe_checkpoint},
+    {"skip", .first_line = describe_skip},           {"bad_record", .first_line = describe_bad_record},
+    {"note", .first_line = describe_note},           {"warning", .first_line = describe_warning},
+    {"restart", .first_line = describe_restart},     {"rollback", .first_line = describe_rollback},
+    {"swap", .first_line = describe_swap},           {"pause", .first_line = describe_pause},
+    {"continue", .first_line = describe_pause},      {"finish", .first_line = describe_finish},
+    {"done", .first_line = describe_ending},         {"stopped", .first_line = describe_ending},
+    {"server", .first_line = describe_server},       {"serving", .first_line = describe_serving},
+    {"served", .first_line = describe_served},       {"round", .first_line = describe_round},
+    {"peer", .first_line = describe_swarm},          {"resync", .first_line = describe_swarm},
+    {"redo", .first_line = describe_swarm},          {"left_out", .first_line = describe_swarm},
     {"waiting", .first_line = describe_swarm},
 };
 
@@ -392,31 +361,60 @@ static const wording *wording_of(const json_t *record) {
     return NULL;
 }
 
-static char *step_text(const view *self, const json_t *record, bool bar) {
+static char *step_text(const view *self, const json_t *record) {
     step_line figures = {0};
     buffer text = {0};
     step_line_take(&figures, record);
-    step_text_add(&text, &figures, self->steps, self->seconds_a_step, bar);
+    step_text_add(&text, &figures, self->steps, self->seconds_a_step);
     step_line_free(&figures);
     return text.items;
 }
 
-char *view_text(const view *self, const json_t *record, bool bar) {
-    if (is(record, "step"))
-        return step_text(self, record, bar);
+/* Takes over the first line, which is not yet printable. */
+static char *complete(const view *self, const json_t *record, buffer line) {
     const wording *known = wording_of(record);
-    buffer line = {0}, text = {0};
-    if (known)
-        known->first_line(record, &line);
-    else
-        json_append(&line, record, 0);
+    buffer text = {0};
     char *safe = text_printable(line.items, line.count, false);
     buffer_append(&text, safe, strlen(safe));
     if (known && known->more_lines)
         known->more_lines(record, &text);
-    if (is(record, "eval") && whole(record, "step") >= self->steps)
+    if (is(record, "inspect"))
+        tensor_text_add(&text, json_object_get(record, "tensors"), self->columns);
+    if (is(record, "eval") && whole(record, "step") >= (self->last_step ? self->last_step : self->steps))
         scores_text_add(&text, record, &scores_brief);
     free(safe);
     free(line.items);
     return text.items;
+}
+
+char *view_text(const view *self, const json_t *record) {
+    if (is(record, "step"))
+        return step_text(self, record);
+    const wording *known = wording_of(record);
+    buffer line = {0};
+    if (known)
+        known->first_line(record, &line);
+    else
+        json_append(&line, record, 0);
+    return complete(self, record, line);
+}
+
+char *view_scores_text(const view *self, const json_t *record) {
+    buffer line = {0};
+    add_scores(record, &line);
+    return complete(self, record, line);
+}
+
+ink view_ink(const json_t *record) {
+    static const struct {
+        const char *event;
+        ink colour;
+    } inks[] = {{"restart", INK_BAD},  {"warning", INK_WARNING},    {"spike", INK_WARNING},
+                {"skip", INK_WARNING}, {"bad_record", INK_WARNING}, {"rollback", INK_WARNING},
+                {"eval", INK_ACCENT},  {"sample", INK_ACCENT},      {"finish", INK_GOOD},
+                {"done", INK_GOOD},    {"checkpoint", INK_FAINT}};
+    for (size_t i = 0; i < COUNT(inks); i++)
+        if (is(record, inks[i].event))
+            return inks[i].colour;
+    return INK_PLAIN;
 }

@@ -49,7 +49,8 @@ static void release(history *self) {
     series_free(&self->null_losses);
     free_named(&self->tasks), free_named(&self->waits);
     json_decref(self->start), json_decref(self->ending), json_decref(self->latest), json_decref(self->restarts);
-    json_decref(self->experts);
+    json_decref(self->experts), json_decref(self->finish);
+    sample_book_free(&self->samples);
 }
 
 history *history_new(const char *run_folder) {
@@ -229,6 +230,10 @@ static void take_record(history *self, json_t *record, const char *event) {
         json_object_set_new(self->restarts, stage, json_integer(json_get_integer(self->restarts, stage, 0) + 1));
     if (text_equal(event, "start"))
         take_start(self, record, step);
+    if (text_equal(event, "finish")) {
+        json_decref(self->finish);
+        self->finish = json_incref(record);
+    }
     if (text_equal(event, "done") || text_equal(event, "stopped")) {
         json_decref(self->ending);
         self->ending = json_incref(record);
@@ -237,6 +242,8 @@ static void take_record(history *self, json_t *record, const char *event) {
     if (text_equal(event, "eval")) {
         take_evaluation(self, record, step);
         pass_time(self, json_get_figure(record, "time"));
+    } else if (text_equal(event, "sample")) {
+        sample_book_add(&self->samples, record, step);
     } else if (text_equal(event, "experts")) {
         json_decref(self->experts);
         self->experts = json_incref(record);

@@ -1,6 +1,7 @@
 /* What metrics.jsonl says of a run, kept up to date and in bounded memory, for `top` and `report`. */
 #pragma once
 
+#include "samples.h"
 #include "series.h"
 #include "stages/logger/console/view.h"
 #include "stages/logger/journal/follower.h"
@@ -82,7 +83,9 @@ typedef struct {
     double earlier_seconds, start_time, last_time; /* see history_seconds */
 
     notes notes[NOTE_COUNT];
-    json_t *start, *ending;       /* the newest `start`, and the `done` or `stopped` after it; or NULL */
+    json_t *start, *ending; /* the newest `start`, and the `done` or `stopped` after it; or NULL */
+    json_t *finish;         /* that record, if the run has finished early; or NULL */
+    sample_book samples;
     json_t *experts;              /* the newest such record, or NULL */
     json_t *scored[SCORED_COUNT]; /* a classifier's newest `eval` of each split, or NULL; the notes lack its lists */
     json_t *latest;               /* the last HISTORY_LATEST records other than `step`, `eval` and the large ones */

@@ -19,10 +19,10 @@ static double down(const plot_area *on, double value) {
     return 1 - axis_place(&on->values, value);
 }
 
-static figure class_of(const chart_line *line) {
+figure chart_line_classes(const chart_line *line) {
     figure out;
-    snprintf(out.text, sizeof out.text, "c%d%s%s", line->colour % PALETTE, line->colour >= PALETTE ? " dashed" : "",
-             line->dotted ? " dotted" : "");
+    snprintf(out.text, sizeof out.text, "c%d%s%s%s%s", line->colour % PALETTE, line->colour >= PALETTE ? " dashed" : "",
+             line->dotted ? " dotted" : "", line->noisy ? " noisy" : "", line->stands_out ? " best" : "");
     return out;
 }
 
@@ -58,7 +58,7 @@ static void add_stretch(buffer *line, buffer *band, const plot_area *on, const b
 static void add_paths(buffer *lines, buffer *bands, const plot_area *on, const chart_line *source) {
     buffer band = {0};
     const bucket *first = source->values->buckets.items, *last = first + source->values->buckets.count;
-    buffer_print(lines, "<path class='line %s' d='", class_of(source).text);
+    buffer_print(lines, "<path class='line %s' d='", chart_line_classes(source).text);
     for (const bucket *end = first; end < last; first = end) {
         while (end < last && (end->count > 0) == (first->count > 0))
             end++;
@@ -67,7 +67,7 @@ static void add_paths(buffer *lines, buffer *bands, const plot_area *on, const c
     }
     buffer_print(lines, "'/>");
     if (source->values->shift && band.count)
-        buffer_print(bands, "<path class='band %s' d='%s'/>", class_of(source).text, band.items);
+        buffer_print(bands, "<path class='band %s' d='%s'/>", chart_line_classes(source).text, band.items);
     free(band.items);
 }
 
@@ -76,7 +76,7 @@ static void add_dots(buffer *out, const plot_area *on, const chart_line *line) {
         return;
     EACH (each, &line->values->buckets)
         if (each->count)
-            buffer_print(out, "<circle class='%s' cx='%.2f%%' cy='%.2f%%' r='3.5'/>", class_of(line).text,
+            buffer_print(out, "<circle class='%s' cx='%.2f%%' cy='%.2f%%' r='3.5'/>", chart_line_classes(line).text,
                          100 * across(on, bucket_middle(each)), 100 * down(on, bucket_mean(each)));
 }
 
@@ -91,7 +91,7 @@ static void add_rules(buffer *out, const plot_area *on, const series *marks, con
 
 /* For the script that shows values under the pointer: "FIRST LAST|MEAN[|LOW|HIGH]" for each bucket. */
 static void add_key(buffer *out, const chart_line *line, unit of) {
-    buffer_print(out, "<span class='key %s' data-values='", class_of(line).text);
+    buffer_print(out, "<span class='key %s' data-values='", chart_line_classes(line).text);
     EACH (each, &line->values->buckets) {
         buffer_print(out, "%s%" PRId64 " %" PRId64 "|%s", each == line->values->buckets.items ? "" : ";",
                      each->first_step, each->last_step, figure_in(bucket_mean(each), of).text);
@@ -138,13 +138,18 @@ static void add_lanes(buffer *out, const plot_area *on, const history *past) {
     add_lane(out, on, &past->notes[NOTE_CHECKPOINT].marks, "checkpoint", "saved");
 }
 
+/* `past` may be NULL. */
 static void add_plot(buffer *out, const history *past, const chart *self, const plot_area *on, bool has_values) {
     buffer lines = {0};
-    buffer_print(out, "<div class=plot data-first='%.0f' data-last='%.0f'><svg role=img aria-label='%s by step'>",
-                 on->steps.low, on->steps.high, self->title);
+    buffer_print(out, "<div class=plot data-first='%.0f' data-last='%.0f' data-low='%.9g' data-high='%.9g'%s>",
+                 on->steps.low, on->steps.high, on->values.low, on->values.high,
+                 on->values.logarithmic ? " data-log" : "");
+    buffer_print(out, "<svg role=img aria-label='%s by step'>", self->title);
     add_grid(out, on, self->of, has_values);
-    add_rules(out, on, &past->notes[NOTE_RESTART].marks, "restart");
-    add_rules(out, on, &past->notes[NOTE_SWAP].marks, "swap");
+    if (past) {
+        add_rules(out, on, &past->notes[NOTE_RESTART].marks, "restart");
+        add_rules(out, on, &past->notes[NOTE_SWAP].marks, "swap");
+    }
     buffer_print(out, "\n<svg viewBox='0 0 %d %d' preserveAspectRatio=none>", SIDE, SIDE);
     for (const chart_line *line = self->lines; line->values; line++)
         if (line->values->count)
@@ -156,24 +161,38 @@ static void add_plot(buffer *out, const history *past, const chart *self, const 
     free(lines.items);
 }
 
-void report_chart(buffer *out, const history *past, const chart *self) {
-    bucket range = {0};
+static bucket range_of(const chart *self) {
+    bucket range = {.first_step = INT64_MAX};
     for (const chart_line *line = self->lines; line->values; line++) {
         bucket own = series_total(line->values);
         bucket_merge(&range, &own);
     }
-    if (!range.count && !(self->leading && past->null_losses.count))
-        return;
-    plot_area on = {axis_of_steps(past->first_step, past->highest_step), axis_of_values(&range, self->style, self->of)};
+    return range;
+}
+
+static void add_figure(buffer *out, const history *past, const chart *self, axis steps, bucket range) {
+    plot_area on = {steps, axis_of_values(&range, self->style, self->of)};
     buffer_print(out, "<figure id=%s class='card%s'><figcaption><h3>%s%s</h3>", self->id,
-                 self->leading ? " leading" : "", self->title,
+                 self->leading || self->is_wide ? " leading" : "", self->title,
                  on.values.logarithmic ? " <small>log scale</small>" : "");
     for (const chart_line *line = self->lines; line->values; line++)
         if (line->values->count)
             add_key(out, line, self->of);
     buffer_print(out, "</figcaption>\n");
     add_plot(out, past, self, &on, range.count > 0);
-    if (self->leading)
+    if (past && self->leading)
         add_lanes(out, &on, past);
     buffer_print(out, "</figure>\n");
+}
+
+void report_chart(buffer *out, const history *past, const chart *self) {
+    const bucket range = range_of(self);
+    if (range.count || (self->leading && past->null_losses.count))
+        add_figure(out, past, self, axis_of_steps(past->first_step, past->highest_step), range);
+}
+
+void report_chart_of_runs(buffer *out, const chart *self) {
+    const bucket range = range_of(self);
+    if (range.count)
+        add_figure(out, NULL, self, axis_of_steps(range.first_step > 1 ? range.first_step : 0, range.last_step), range);
 }

@@ -11,6 +11,8 @@ typedef struct {
     const series *values; /* NULL ends the list */
     int colour;           /* from 0; beyond the palette's end the colours come again, dashed */
     bool dotted;          /* an evaluation, with a dot for each value */
+    bool noisy;           /* the page's script smooths it */
+    bool stands_out;
 } chart_line;
 
 typedef struct {
@@ -18,8 +20,13 @@ typedef struct {
     unit of;
     axis_style style;
     bool leading; /* it is large, and has a lane of markers for each kind of thing that happened */
+    bool is_wide; /* it is large, without those */
     chart_line lines[CHART_LINES + 1];
 } chart;
 
 /* Appends nothing if no line has a value, unless it is the leading chart and a loss was null. */
 void report_chart(buffer *out, const history *past, const chart *self);
+/* For the lines of several runs, which have no markers. */
+void report_chart_of_runs(buffer *out, const chart *self);
+/* The classes that give a line's colour to a `key`. */
+figure chart_line_classes(const chart_line *line);

@@ -1,29 +1,31 @@
 #include "report.h"
 
 #include <math.h>
-#include <sys/stat.h>
 
-#include "assets.h"
-#include "base/clock.h"
 #include "base/options.h"
 #include "chart.h"
 #include "classes.h"
+#include "compared.h"
 #include "experts.h"
 #include "formats/run/run_folder.h"
 #include "graph.h"
 #include "html.h"
+#include "page.h"
+#include "samples.h"
+#include "settings.h"
 #include "stages/logger/history/bottleneck.h"
 #include "tables.h"
 
-#define PAGE_START "<!doctype html>\n<html lang=en><meta charset=utf-8>\n"
+#define COMPARISON_PAGE "comparison.html"
 
 typedef struct {
     const char *out;
-} report_settings;
+} command_settings;
 
 static const option options[] = {
-    {"out", OPTION_AT(report_settings, out),
-     .help = "Where to write the page. Unset, it is report.html in the run folder."},
+    {"out", OPTION_AT(command_settings, out),
+     .help = "Where to write the page. Unset, it is report.html in the run folder, or for several runs " COMPARISON_PAGE
+             " in the present folder."},
     {0},
 };
 
@@ -37,13 +39,11 @@ typedef struct {
 /* The colours of the waits follow those of forward, backward and optimizer. */
 enum { FIRST_WAIT_COLOUR = 3, WAIT_COLOURS = 5 };
 
-static void add_head(buffer *out, const report *self) {
-    buffer_print(out, PAGE_START
-                 "<meta name=viewport content='width=device-width,initial-scale=1'>\n"
-                 "<meta http-equiv=Content-Security-Policy content=\"default-src 'none'; img-src data:; "
-                 "style-src 'unsafe-inline'; script-src 'unsafe-inline'\">\n<link rel=icon href='data:,'><title>");
-    html_text(out, self->name);
-    buffer_print(out, " · gradpipe</title>\n<style>\n%s</style>\n<body>\n", report_style);
+/* Without the reason why it is no GPU, which the table of starts has. */
+static file_path device_of(const json_t *start) {
+    const char *device = json_get_text(start, "device");
+    const char *reason = device && text_starts(device, "on the CPU") ? strstr(device, " (") : NULL;
+    return path_format("%.*s", reason ? (int)MIN(reason - device, 1000) : 1000, device ? device : "");
 }
 
 static void add_about(buffer *out, const report *self) {
@@ -54,11 +54,12 @@ static void add_about(buffer *out, const report *self) {
                                       : path_format("%s of %s parameters trained", figure_count(trainable).text,
                                                     figure_count(all).text);
     file_path copies = path_format("%" PRId64 " replicas", replicas);
+    const file_path device = device_of(start);
     const char *facts[] = {run_manifest_value(&self->plan, "run", "model"),
                            all ? size.text : NULL,
                            run_manifest_value(&self->plan, "loader", "data"),
                            replicas > 1 ? copies.text : NULL,
-                           json_get_text(start, "device"),
+                           *device.text ? device.text : NULL,
                            json_get_text(start, "precision")},
                *separator = "";
     buffer_print(out, "<p class=about>");
@@ -84,6 +85,12 @@ static void add_heading(buffer *out, const report *self) {
     html_text_cut(out, state, 40);
     buffer_print(out, "</span></header>\n");
     add_about(out, self);
+    const char *early = json_get_text(self->past->finish, "cause");
+    if (early && !self->now.cause) {
+        buffer_print(out, "<div id=early class='card finished'>Finished early: ");
+        html_text_cut(out, early, 1000);
+        buffer_print(out, "</div>\n");
+    }
     if (self->now.cause) {
         buffer_print(out, "<div id=cause class='card %s'>", look);
         html_text_cut(out, self->now.cause, 4000);
@@ -147,11 +154,13 @@ static void add_summary(buffer *out, const history *past) {
             path_format("%s %s", figure_in(past->tokens, UNIT_COUNT).text, past->of_images ? "images" : "tokens").text);
         add_tile(out, "Throughput", figure_in(past->tokens / past->step_seconds, UNIT_COUNT), speed_unit(past));
     }
-    int64_t spikes = past->notes[NOTE_SPIKE].marks.count, skips = past->notes[NOTE_SKIP].marks.count;
-    add_tile(out, "Restarts", figure_count(past->notes[NOTE_RESTART].marks.count),
-             path_format("%s spike%s, %s skip%s", figure_count(spikes).text, spikes == 1 ? "" : "s",
-                         figure_count(skips).text, skips == 1 ? "" : "s")
-                 .text);
+    static const struct {
+        const char *title;
+        note_kind kind;
+    } troubles[] = {{"Restarts", NOTE_RESTART}, {"Spikes", NOTE_SPIKE}, {"Skipped updates", NOTE_SKIP}};
+    for (size_t i = 0; i < COUNT(troubles); i++)
+        if (past->notes[troubles[i].kind].marks.count)
+            add_tile(out, troubles[i].title, figure_count(past->notes[troubles[i].kind].marks.count), "");
     buffer_print(out, "</dl>\n");
 }
 
@@ -160,7 +169,7 @@ static void add_task_charts(buffer *out, const history *past) {
           valid = {"valid-task-loss", "Validation loss by task", UNIT_PLAIN, .style = AXIS_FITTED};
     for (size_t i = 0; i < past->tasks.count; i++) {
         const named_series *task = &past->tasks.items[i];
-        train.lines[i] = (chart_line){task->name, &task->train, .colour = (int)i};
+        train.lines[i] = (chart_line){task->name, &task->train, .colour = (int)i, .noisy = true};
         valid.lines[i] = (chart_line){task->name, &task->valid, (int)i, .dotted = true};
     }
     report_chart(out, past, &train);
@@ -169,17 +178,17 @@ static void add_task_charts(buffer *out, const history *past) {
 
 static void add_learning(buffer *out, const history *past) {
     const series *curves = past->curves;
-    buffer_print(out, "<h2>Learning</h2>\n%s<div class=charts>\n",
-                 past->has_step ? "" : "<p>No step has been taken.</p>\n");
+    page_add_learning_heading(out);
+    buffer_print(out, "%s<div class=charts>\n", past->has_step ? "" : "<p>No step has been taken.</p>\n");
     report_chart(out, past,
                  &(chart){"loss", "Loss", UNIT_PLAIN, AXIS_FITTED, .leading = true,
-                          .lines = {{"training", &curves[CURVE_LOSS], .colour = 0},
+                          .lines = {{"training", &curves[CURVE_LOSS], .colour = 0, .noisy = true},
                                     {"validation", &curves[CURVE_VALID_LOSS], 1, .dotted = true},
                                     {"test", &curves[CURVE_TEST_LOSS], 2, .dotted = true}}});
     add_task_charts(out, past);
     report_chart(out, past,
                  &(chart){"accuracy", "Accuracy", UNIT_SHARE, AXIS_FROM_ZERO,
-                          .lines = {{"training", &curves[CURVE_ACCURACY], .colour = 0},
+                          .lines = {{"training", &curves[CURVE_ACCURACY], .colour = 0, .noisy = true},
                                     {"validation", &curves[CURVE_VALID_ACCURACY], 1, .dotted = true},
                                     {"test", &curves[CURVE_TEST_ACCURACY], 2, .dotted = true}}});
     report_chart(out, past,
@@ -187,7 +196,7 @@ static void add_learning(buffer *out, const history *past) {
                           .lines = {{"lr", &curves[CURVE_RATE], .colour = 0}}});
     report_chart(out, past,
                  &(chart){"grad-norm", "Gradient norm", UNIT_PLAIN, AXIS_FITTED,
-                          .lines = {{"before clipping", &curves[CURVE_GRAD_NORM], .colour = 0}}});
+                          .lines = {{"before clipping", &curves[CURVE_GRAD_NORM], .colour = 0, .noisy = true}}});
     buffer_print(out, "</div>\n");
     if (past->has_more_tasks)
         buffer_print(out, "<p><small>The first %d tasks are charted; metrics.jsonl has the others.</small></p>\n",
@@ -202,6 +211,10 @@ typedef struct {
 
 static void add_time_part(time_table *self, const char *look, const char *prefix, const char *name, double seconds) {
     double share = seconds / self->all_seconds;
+    if (!(share >= 0.0005)) { /* it would read 0.0% */
+        self->used_seconds += seconds;
+        return;
+    }
     buffer_print(&self->bar, "<rect class=%s x='%.2f%%' width='%.2f%%' height='100%%'/>", look,
                  100 * self->used_seconds / self->all_seconds, 100 * share);
     buffer_print(&self->rows, "<tr><td class='key %s'>%s", look, prefix);
@@ -234,7 +247,7 @@ static void add_time_table(buffer *out, const report *self) {
     buffer_print(out,
                  ".</p><svg height='22'>%s</svg>\n<table><tr><th><th class=number>in all<th class='number wide'>a step"
                  "<th class=number>share</tr>\n%s</table></div>\n",
-                 table.bar.items, table.rows.items);
+                 table.bar.count ? table.bar.items : "", table.rows.count ? table.rows.items : "");
     free(table.bar.items), free(table.rows.items);
 }
 
@@ -248,7 +261,7 @@ static void add_speed(buffer *out, const report *self) {
     buffer_print(out, "<div class=charts>\n");
     report_chart(out, past,
                  &(chart){"throughput", "Throughput", UNIT_COUNT, AXIS_FROM_ZERO,
-                          .lines = {{speed_unit(past), &curves[CURVE_THROUGHPUT], .colour = 0}}});
+                          .lines = {{speed_unit(past), &curves[CURVE_THROUGHPUT], .colour = 0, .noisy = true}}});
     report_chart(out, past,
                  &(chart){"memory", "Trainers’ memory", UNIT_BYTES, AXIS_FROM_ZERO,
                           .lines = {{"device", &curves[CURVE_DEVICE_BYTES], .colour = 0},
@@ -265,8 +278,7 @@ static void add_speed(buffer *out, const report *self) {
 static void add_footer(buffer *out, const report *self) {
     const history *past = self->past;
     const char *hash = json_get_text(past->ending, "weights_hash");
-    buffer_print(out, "<footer>Written by gradpipe report on %s.",
-                 figure_moment(clock_unix_seconds(), "%Y-%m-%d at %H:%M %Z").text);
+    page_open_footer(out);
     if (past->curves[CURVE_LOSS].shift)
         buffer_print(out, " A line is the mean of up to %s steps, and its band their lowest and highest.",
                      figure_count(INT64_C(1) << past->curves[CURVE_LOSS].shift).text);
@@ -278,14 +290,16 @@ static void add_footer(buffer *out, const report *self) {
         html_text_cut(out, hash, 200);
         buffer_print(out, "</code>");
     }
-    buffer_print(out, "</footer>\n<script>\n%s</script>\n</body></html>\n", report_script);
+    page_close(out);
 }
 
 static void add_page(buffer *out, const report *self) {
-    add_head(out, self);
+    page_open(out, self->name);
     add_heading(out, self);
     add_summary(out, self->past);
+    report_settings(out, "Settings", &self->plan, NULL);
     add_learning(out, self->past);
+    report_samples(out, self->past);
     report_classes(out, self->past);
     report_experts(out, self->past);
     add_speed(out, self);
@@ -300,49 +314,44 @@ static void add_page(buffer *out, const report *self) {
     add_footer(out, self);
 }
 
-/* A file is replaced in one step, since a browser may be reloading it. A link or a device, such as /dev/stdout, is
- * written through. */
-static bool write_page(const char *path, const buffer *page, error *err) {
-    struct stat info;
-    if (lstat(path, &info) != 0 || S_ISREG(info.st_mode)) {
-        if (!file_replace(path, page->items, page->count, false, err))
-            return false;
-        text_print_line(stdout, "%s", path);
-        return true;
-    }
-    FILE *to = fopen(path, "we");
-    bool written = to && fwrite(page->items, page->count, 1, to) == 1;
-    return (to && fclose(to) == 0 && written) || fail_errno(err, ERR_SYSTEM, "writing %s", path);
-}
-
-static bool keep_users_page(const char *run, error *err) {
-    const file_path path = path_join(run, RUN_REPORT);
-    buffer text = {0};
-    const bool is_users =
-        file_check_regular(path.text, err) && file_read(path.text, &text, err) && !text_starts(text.items, PAGE_START);
-    free(text.items);
-    return !is_users || run_keep_file(run, RUN_REPORT, err);
-}
-
-int report_main(int argc, char **argv) {
-    report_settings settings = {0};
-    text_list words = options_command(argc, argv, "RUN", "Writes a run's report as one HTML page.", options, &settings);
-    file_path run = path_expand(words.items[0]), full;
-    text_list_free(&words);
-    error err;
-    if (!run_folder_require(run.text, &err))
-        return error_print("gradpipe report", &err);
-    report self = {path_name(realpath(run.text, full.text) ? full.text : run.text), history_new(run.text),
-                   run_status_read(run.text), run_manifest_read(run.text)};
+static bool report_one(const char *run, const char *out, error *err) {
+    if (!run_folder_require(run, err))
+        return false;
+    file_path full;
+    report self = {path_name(realpath(run, full.text) ? full.text : run), history_new(run), run_status_read(run),
+                   run_manifest_read(run)};
     history_update(self.past, INFINITY);
     buffer page = {0};
     add_page(&page, &self);
-    file_path path = settings.out ? path_expand(settings.out) : path_join(run.text, RUN_REPORT);
-    bool ok = follower_check(&self.past->lines, &err) && (settings.out || keep_users_page(run.text, &err)) &&
-              write_page(path.text, &page, &err);
+    const file_path path = out ? path_expand(out) : path_join(run, RUN_REPORT);
+    const bool ok = follower_check(&self.past->lines, err) &&
+                    (out || !page_is_users_file(path.text) || run_keep_file(run, RUN_REPORT, err)) &&
+                    page_write(path.text, &page, err);
     free(page.items);
     history_free(self.past);
     run_status_free(&self.now);
     run_manifest_free(&self.plan);
+    return ok;
+}
+
+static bool report_several(const text_list *runs, const char *out, error *err) {
+    if (!out && page_is_users_file(COMPARISON_PAGE))
+        return fail(err, ERR_INPUT, COMPARISON_PAGE " is not a report of gradpipe's; name another file with --out");
+    buffer page = {0};
+    const bool ok =
+        report_compared(&page, runs, err) && page_write(out ? path_expand(out).text : COMPARISON_PAGE, &page, err);
+    free(page.items);
+    return ok;
+}
+
+int report_main(int argc, char **argv) {
+    command_settings settings = {0};
+    text_list words =
+        options_command(argc, argv, "RUN...", "Writes one HTML page: a run's report, or several runs side by side.",
+                        options, &settings);
+    error err;
+    const bool ok = words.count == 1 ? report_one(path_expand(words.items[0]).text, settings.out, &err)
+                                     : report_several(&words, settings.out, &err);
+    text_list_free(&words);
     return ok ? 0 : error_print("gradpipe report", &err);
 }

@@ -1,7 +1,9 @@
 #include "charts.h"
 
+#include "base/file.h"
 #include "base/text.h"
 #include "event_file.h"
+#include "formats/run/run_manifest.h"
 #include "stages/logger/console/view.h"
 
 enum { MOST_CHARTED_CLASSES = 128 };
@@ -66,12 +68,9 @@ static void add_step(buffer *summary, const json_t *record) {
         add_fields(summary, step_objects[i], json_object_get(record, step_objects[i]));
 }
 
-/* The terminal's lines, as a block of code, so that a file's name is not read as Markdown. Of two values with one tag
- * and step TensorBoard keeps the later, so each task and split has a tag of its own. */
-static void add_note(buffer *summary, const json_t *record) {
-    const char *part = json_get_text(record, json_object_get(record, "split") ? "split" : "task");
-    char *tag = text_format("notes/%s%s%s", json_get_text(record, "event"), part ? "/" : "", part ? part : "");
-    char *lines = view_text(&(view){0}, record, false);
+/* The terminal's lines, as a block of code, so that a file's name is not read as Markdown. Takes over the tag. */
+static void add_lines(buffer *summary, const json_t *record, char *tag) {
+    char *lines = view_text(&(view){0}, record);
     buffer indented = {0};
     buffer_print(&indented, "    ");
     for (const char *at = lines; *at; at++)
@@ -80,6 +79,20 @@ static void add_note(buffer *summary, const json_t *record) {
     free(indented.items);
     free(lines);
     free(tag);
+}
+
+/* Of two values with one tag and step TensorBoard keeps the later, so each task and split has a tag of its own. */
+static void add_note(buffer *summary, const json_t *record) {
+    const char *part = json_get_text(record, json_object_get(record, "split") ? "split" : "task");
+    add_lines(summary, record,
+              text_format("notes/%s%s%s", json_get_text(record, "event"), part ? "/" : "", part ? part : ""));
+}
+
+/* And so has each prompt. */
+static void add_sample(buffer *summary, const json_t *record) {
+    const json_t *prompt = json_object_get(record, "prompt");
+    if (prompt)
+        add_lines(summary, record, text_format("samples/%08" PRIx32, (uint32_t)json_hash(0, prompt)));
 }
 
 static void add_classes(buffer *summary, const json_t *record, const char *split) {
@@ -138,11 +151,25 @@ static void add_experts(buffer *summary, const json_t *record) {
 static const struct {
     const char *event;
     void (*add)(buffer *summary, const json_t *record);
-} kinds[] = {{"step", add_step},  {"eval", add_evaluation}, {"inspect", add_inspection}, {"start", add_note},
-             {"spike", add_note}, {"skip", add_note},       {"experts", add_experts}};
+} kinds[] = {{"step", add_step},       {"eval", add_evaluation}, {"inspect", add_inspection},
+             {"start", add_note},      {"spike", add_note},      {"skip", add_note},
+             {"experts", add_experts}, {"sample", add_sample},   {"finish", add_note}};
 
 void charts_add(buffer *summary, const json_t *record) {
     for (size_t i = 0; i < COUNT(kinds); i++)
         if (text_equal(json_get_text(record, "event"), kinds[i].event))
             kinds[i].add(summary, record);
+}
+
+void charts_add_settings(buffer *summary, const char *run_folder, double time) {
+    run_manifest plan = run_manifest_read(run_folder);
+    buffer session = {0};
+    const char *section, *key;
+    json_t *keys, *value;
+    json_object_foreach (plan.sections, section, keys)
+        json_object_foreach (keys, key, value)
+            if (!text_equal(section, "run") || !text_equal(key, "dir"))
+                hparams_add(&session, path_format("%s.%s", section, key).text, json_string_value(value));
+    summary_add_hparams(summary, session, time);
+    run_manifest_free(&plan);
 }

@@ -5,3 +5,5 @@
 
 /* Adds to a summary (event_file.h); for some records, nothing. */
 void charts_add(buffer *summary, const json_t *record);
+/* The keys of the run's run.pipe, for the tab HParams. */
+void charts_add_settings(buffer *summary, const char *run_folder, double time);

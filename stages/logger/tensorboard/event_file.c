@@ -1,5 +1,6 @@
 #include "event_file.h"
 
+#include <math.h>
 #include <string.h>
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are written as they lie in memory");
@@ -11,7 +12,11 @@ enum { EVENT_TIME = 1, EVENT_STEP = 2, EVENT_VERSION = 3, EVENT_SUMMARY = 5, EVE
 enum { LOG_STATUS = 1, STATUS_START = 1 };
 enum { SUMMARY_VALUE = 1, VALUE_TAG = 1, VALUE_SCALAR = 2, VALUE_HISTOGRAM = 5, VALUE_TENSOR = 8, VALUE_METADATA = 9 };
 enum { HISTOGRAM_MIN = 1, HISTOGRAM_LIMITS = 6, HISTOGRAM_COUNTS = 7 };
-enum { TENSOR_TYPE = 1, TENSOR_STRINGS = 8, TYPE_STRING = 7, METADATA_PLUGIN = 1, PLUGIN_NAME = 1 };
+enum { TENSOR_TYPE = 1, TENSOR_CONTENT = 4, TENSOR_STRINGS = 8, TYPE_STRING = 7, METADATA_PLUGIN = 1, PLUGIN_NAME = 1 };
+
+/* And in the hparams plugin's plugin_data.proto, and protobuf's struct.proto. */
+enum { PLUGIN_CONTENT = 2, HPARAMS_SESSION_START = 3, SESSION_HPARAMS = 1, SESSION_START_TIME = 5 };
+enum { ENTRY_KEY = 1, ENTRY_VALUE = 2, STRUCT_NUMBER = 2, STRUCT_STRING = 3, STRUCT_BOOL = 4, TYPE_FLOAT = 1 };
 
 static void put_varint(buffer *out, uint64_t value) {
     do {
@@ -133,6 +138,36 @@ void summary_add_text(buffer *summary, const char *tag, const char *text) {
     put_text(&plugin, PLUGIN_NAME, "text");
     put_message(&metadata, METADATA_PLUGIN, plugin);
     put_text(&entry, VALUE_TAG, tag);
+    put_message(&entry, VALUE_TENSOR, tensor);
+    put_message(&entry, VALUE_METADATA, metadata);
+    put_message(summary, SUMMARY_VALUE, entry);
+}
+
+void hparams_add(buffer *session, const char *name, const char *text) {
+    buffer entry = {0}, value = {0};
+    char *end;
+    const double number = strtod(text, &end);
+    if (!*end && *text && text[strspn(text, "0123456789.eE+-")] == '\0' && isfinite(number))
+        put_field(&value, STRUCT_NUMBER, WIRE_DOUBLE, &number, sizeof number);
+    else if (strcmp(text, "true") == 0 || strcmp(text, "false") == 0)
+        put_number(&value, STRUCT_BOOL, *text == 't');
+    else
+        put_text(&value, STRUCT_STRING, text);
+    put_text(&entry, ENTRY_KEY, name);
+    put_message(&entry, ENTRY_VALUE, value);
+    put_message(session, SESSION_HPARAMS, entry);
+}
+
+void summary_add_hparams(buffer *summary, buffer session, double time) {
+    buffer entry = {0}, tensor = {0}, metadata = {0}, plugin = {0}, content = {0};
+    put_field(&session, SESSION_START_TIME, WIRE_DOUBLE, &time, sizeof time);
+    put_message(&content, HPARAMS_SESSION_START, session);
+    put_text(&plugin, PLUGIN_NAME, "hparams");
+    put_message(&plugin, PLUGIN_CONTENT, content);
+    put_message(&metadata, METADATA_PLUGIN, plugin);
+    put_number(&tensor, TENSOR_TYPE, TYPE_FLOAT); /* the plugin wants some tensor, and reads none */
+    put_field(&tensor, TENSOR_CONTENT, WIRE_BYTES, &(float){0}, sizeof(float));
+    put_text(&entry, VALUE_TAG, "_hparams_/session_start_info");
     put_message(&entry, VALUE_TENSOR, tensor);
     put_message(&entry, VALUE_METADATA, metadata);
     put_message(summary, SUMMARY_VALUE, entry);

@@ -16,3 +16,8 @@ void summary_add_scalar(buffer *summary, const char *tag, double value);
 /* A histogram in which each whole number i below `size` occurs counts[i] times. */
 void summary_add_counts(buffer *summary, const char *tag, const double *counts, size_t size);
 void summary_add_text(buffer *summary, const char *tag, const char *text);
+
+/* A run's hyperparameters are gathered in a `session`, which the summary takes over. A text that spells a number,
+ * `true` or `false` counts as that. */
+void hparams_add(buffer *session, const char *name, const char *text);
+void summary_add_hparams(buffer *summary, buffer session, double time);

@@ -51,6 +51,9 @@ static void add_record(tensorboard *self, const json_t *record) {
     int64_t step = json_get_integer(record, "step", -1);
     if (step >= 0)
         charts_add(&summary, record);
+    if (step >= 0 && text_equal(json_get_text(record, "event"), "start"))
+        charts_add_settings(&summary, path_folder(path_folder(self->path.text).text).text,
+                            json_get_figure(record, "time"));
     if (summary.count)
         event_file_add_summary(&self->unwritten, json_get_figure(record, "time"), step, &summary);
     free(summary.items);

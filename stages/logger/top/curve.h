@@ -1,7 +1,7 @@
 /* The loss curve of `top`, in Braille dots or in ASCII. */
 #pragma once
 
-#include "frame.h"
+#include "base/system/frame.h"
 #include "stages/logger/history/history.h"
 
 enum { TOP_CURVE_LEAST_ROWS = 5, TOP_CURVE_LEAST_COLUMNS = 24 };

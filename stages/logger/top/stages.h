@@ -1,7 +1,7 @@
 /* The table of processes in `top`, and the tables that they report. */
 #pragma once
 
-#include "frame.h"
+#include "base/system/frame.h"
 #include "stages/logger/history/run_status.h"
 
 /* Adds at most `most_rows` rows, with the columns that fit. `slow` names the process to point at, or is NULL. */

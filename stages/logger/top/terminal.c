@@ -8,14 +8,9 @@
 
 #include "base/clock.h"
 #include "base/file.h"
-#include "base/system/terminal_size.h"
 
 /* The alternate screen, without a cursor or wrapping: a row whose width we misjudge must not push the others down. */
 static const char entering[] = "\033[?1049h\033[?25l\033[?7l", leaving[] = "\033[?7h\033[?25h\033[?1049l";
-
-bool terminal_is_capable(void) {
-    return isatty(STDOUT_FILENO) && !text_equal(getenv("TERM"), "dumb");
-}
 
 /* By name, since the terminal speaks UTF-8 also where that locale is not installed, as in most containers. */
 static bool locale_is_utf8(void) {
@@ -28,17 +23,10 @@ static bool locale_is_utf8(void) {
     return false;
 }
 
-frame_style terminal_style(int *rows) {
-    const char *no_colour = getenv("NO_COLOR"), *columns = getenv("COLUMNS");
-    long wanted = columns ? strtol(columns, NULL, 10) : 0;
-    const terminal_size size = isatty(STDOUT_FILENO)
-                                   ? terminal_size_of(STDOUT_FILENO)
-                                   : (terminal_size){.columns = wanted > 0 && wanted <= 1000 ? (int)wanted : 100};
-    *rows = MIN(size.rows, 500);
-    /* The last column stays free: after writing to it, terminals differ in what clearing the rest of the row does. */
-    return (frame_style){.columns = MAX(MIN(size.columns, 1000) - 1, 1),
-                         .colours = terminal_is_capable() && !(no_colour && *no_colour),
-                         .unicode = locale_is_utf8()};
+frame_style terminal_style(void) {
+    frame_style style = frame_style_of_output();
+    style.unicode = locale_is_utf8();
+    return style;
 }
 
 static void enter(terminal *self) {

@@ -3,7 +3,7 @@
 
 #include <termios.h>
 
-#include "frame.h"
+#include "base/system/frame.h"
 
 typedef struct {
     int signals;
@@ -12,10 +12,8 @@ typedef struct {
     text_list shown;
 } terminal;
 
-/* Whether standard output is a terminal that can move its cursor. */
-bool terminal_is_capable(void);
-/* What standard output can show. `rows` is 0 if it is no terminal. */
-frame_style terminal_style(int *rows);
+/* What standard output can show, under the user's locale. */
+frame_style terminal_style(void);
 
 terminal terminal_open(void);
 void terminal_close(terminal *self);

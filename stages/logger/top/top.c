@@ -7,6 +7,7 @@
 #include "base/options.h"
 #include "curve.h"
 #include "formats/run/run_folder.h"
+#include "formats/run/status_table.h"
 #include "stages.h"
 #include "stages/logger/history/axis.h"
 #include "stages/logger/history/bottleneck.h"
@@ -41,12 +42,6 @@ static void put_field(frame *out, const char *label, ink colour, const char *val
     frame_put(out, INK_FAINT, "%s", suffix);
 }
 
-static ink ink_of_state(const char *state) {
-    return text_equal(state, "running") || text_equal(state, "finished") ? INK_GOOD
-           : text_equal(state, "failed")                                 ? INK_BAD
-                                                                         : INK_WARNING;
-}
-
 static void put_progress_bar(frame *out, double share) {
     int width = out->style.columns - (int)strlen(" 100%"), filled = (int)(share * width);
     if (width < 10)
@@ -62,7 +57,7 @@ static void put_heading(frame *out, const top *self, bool roomy) {
     const history *past = self->past;
     int64_t steps = past->view.steps;
     bool has_length = steps > 0 && past->step <= steps;
-    put_field(out, "", ink_of_state(self->now.state), self->now.state, "");
+    put_field(out, "", status_ink(self->now.state), self->now.state, "");
     put_field(out, "step ", INK_BOLD, figure_count(past->step).text,
               has_length ? path_format("/%s", figure_count(steps).text).text : "");
     if (!self->caught_up)
@@ -113,23 +108,14 @@ static void put_figures(frame *out, const top *self, bool roomy) {
         frame_end_row(out);
 }
 
-static ink ink_of_record(const json_t *record) {
-    const char *event = json_get_text(record, "event");
-    if (text_equal(event, "restart"))
-        return INK_BAD;
-    bool warns = text_equal(event, "warning") || text_equal(event, "spike") || text_equal(event, "skip") ||
-                 text_equal(event, "bad_record");
-    return warns ? INK_WARNING : INK_PLAIN;
-}
-
 static void put_records(frame *out, const history *past, int count) {
     size_t all = json_array_size(past->latest);
     for (size_t i = all - (size_t)count; i < all; i++) {
         const json_t *record = json_array_get(past->latest, i);
-        char *text = view_text(&past->view, record, false);
+        char *text = view_text(&past->view, record);
         if (out->style.columns >= 50)
             frame_put(out, INK_FAINT, "%8s  ", figure_moment(json_get_figure(record, "time"), "%H:%M:%S").text);
-        frame_put(out, ink_of_record(record), "%.*s", (int)strcspn(text, "\n"), text);
+        frame_put(out, view_ink(record), "%.*s", (int)strcspn(text, "\n"), text);
         frame_end_row(out);
         free(text);
     }
@@ -174,7 +160,7 @@ static frame draw(const top *self, frame_style style, int rows, int verdict_rows
     put_heading(&out, self, roomy);
     put_figures(&out, self, roomy);
     if (self->now.cause)
-        frame_put_wrapped(&out, ink_of_state(self->now.state), self->now.cause, verdict_rows);
+        frame_put_wrapped(&out, status_ink(self->now.state), self->now.cause, verdict_rows);
     bottleneck slow = self->now.live ? bottleneck_now(self->past, &self->now, &self->plan)
                                      : bottleneck_overall(self->past, &self->plan);
     if (*slow.text && self->caught_up)
@@ -215,14 +201,11 @@ static bool print_once(top *self, error *err) {
     self->caught_up = history_update(self->past, INFINITY);
     if (!follower_check(&self->past->lines, err))
         return false;
-    int rows;
-    frame_style style = terminal_style(&rows);
+    frame_style style = terminal_style();
     style.colours = false;
-    rows = MAX(26, 2 * (int)self->now.entries.count + 16) + 8 + 2 * top_tables_height(&self->now);
+    const int rows = MAX(26, 2 * (int)self->now.entries.count + 16) + 8 + 2 * top_tables_height(&self->now);
     frame out = draw(self, style, rows, 8);
-    EACH (row, &out.rows)
-        puts(*row);
-    frame_free(&out);
+    frame_print(&out, stdout);
     return fflush(stdout) == 0 || fail_errno(err, ERR_SYSTEM, "writing the output");
 }
 
@@ -238,9 +221,8 @@ static bool watch(top *self, error *err) {
         }
         self->caught_up = history_update(self->past, reading_seconds);
         ok = follower_check(&self->past->lines, err);
-        int rows;
-        frame_style style = terminal_style(&rows);
-        frame next = draw(self, style, rows, rows >= 14 ? 3 : 1);
+        const frame_style style = terminal_style();
+        frame next = draw(self, style, style.rows, style.rows >= 14 ? 3 : 1);
         terminal_show(&screen, &next);
     } while (ok && terminal_wait(&screen, self->caught_up ? frame_seconds : 0));
     terminal_close(&screen);

@@ -5,81 +5,14 @@ import os
 import random
 import re
 import subprocess
-from html.parser import HTMLParser
 
 import pytest
 
 from harness import GRADPIPE, Run, gradpipe, refused
+from report_page import Page
 from run_files import HOSTILE, SHOWN_HOSTILE, STEERING, RunFiles, as_lines, hostile_run, record, scored_evaluation, step
 
 START = record("start", step=0, steps=100)
-
-
-class Element:
-    def __init__(self, tag, attributes=()):
-        self.tag, self.attributes, self.children = tag, dict(attributes), []
-
-    def all(self, tag=None, kind=None):
-        found = []
-        for child in self.children:
-            if isinstance(child, Element):
-                if tag in (None, child.tag) and kind in (None, *child.attributes.get("class", "").split()):
-                    found.append(child)
-                found += child.all(tag, kind)
-        return found
-
-    def text(self):
-        return "".join(child if isinstance(child, str) else child.text() for child in self.children)
-
-    def rows(self):
-        return [[cell.text() for cell in row.all("td")] for row in self.all("tr")[1:]]
-
-    def values(self):
-        """Of a chart: a line's name to the steps of each bucket to its mean, and its extremes if they differ."""
-        return {
-            key.text(): {steps: rest for steps, *rest in (each.split("|") for each in values.split(";"))}
-            for key in self.all(kind="key")
-            for values in [key.attributes["data-values"]]
-        }
-
-    def marks(self):
-        return [title.text() for lane in self.all(kind="lane") for title in lane.all("title")]
-
-
-class Page(HTMLParser):
-    """Every element must be closed in order, but for cells and those that have no content."""
-
-    def __init__(self, folder):
-        super().__init__()
-        assert gradpipe("report", folder).stdout.endswith("/report.html\n")
-        self.source = (folder / "report.html").read_bytes().decode()
-        self.root = Element("")
-        self.open = [self.root]
-        self.feed(self.source)
-        assert self.open == [self.root] and not re.search(r"\b(nan|inf)\b", self.source)
-        self.named = {each.attributes["id"]: each for each in self.root.all() if "id" in each.attributes}
-
-    def __getitem__(self, name):
-        return self.named[name]
-
-    def handle_starttag(self, tag, attributes):
-        if tag in ("td", "th") and self.open[-1].tag in ("td", "th"):
-            self.open.pop()
-        element = Element(tag, attributes)
-        self.open[-1].children.append(element)
-        if tag not in ("meta", "link"):
-            self.open.append(element)
-
-    def handle_endtag(self, tag):
-        if tag == "tr" and self.open[-1].tag in ("td", "th"):
-            self.open.pop()
-        assert self.open.pop().tag == tag
-
-    def handle_data(self, data):
-        self.open[-1].children.append(data)
-
-    def summary(self):
-        return {tile.all("dt")[0].text(): tile.all("b")[0].text() for tile in self["summary"].all("div")}
 
 
 def test_a_real_run(tmp_path):
@@ -165,12 +98,39 @@ def test_where_the_time_went(tmp_path):
         ("backward", "4 s", "500 ms", "20.0%"),
         ("optimizer", "800 ms", "100 ms", "4.0%"),
         ("waiting for loader", "8 s", "1 s", "40.0%"),
-        ("waiting for averager", "0", "0", "0.0%"),
         ("other work in steps", "800 ms", "100 ms", "4.0%"),
         ("between steps", "4 s", "500 ms", "20.0%"),
     ]
     assert "loader held the run back: the trainers waited for it 50%" in page["time"].text()
     assert (page.summary()["Time"], page.summary()["Throughput"]) == ("20s", "500")
+
+
+def test_the_top_has_the_settings_and_no_zeros(tmp_path):
+    device = "on the CPU with 2 threads and avx2 kernels (no NVIDIA driver was found: libcuda.so.1 is missing)"
+    manifest = "[run]\nseed = 3\n[trainer]\nlr = 0.01\nweight_decay = 0\nthreads = 2\n"
+    files = RunFiles(tmp_path, [START | {"device": device}, step(1)], manifest)
+    page = Page(tmp_path)
+    assert page.root.all(kind="about")[0].text() == device.partition(" (")[0] and device in page["starts"].text()
+    assert list(page.summary()) == ["Step", "Loss", "Time", "Throughput"]
+    assert [each.text() for each in page["settings"].all("div")] == ["lr0.01", "seed3"]
+    files.append(record("restart", step=1), record("finish", step=1, cause="<enough>"))
+    page = Page(tmp_path)
+    assert page.summary()["Restarts"] == "1" and page["early"].text() == "Finished early: <enough>"
+
+
+def test_samples(tmp_path):
+    records = [record("sample", step=number, prompt="a\n/b/c", answer=f"answer {number}") for number in range(100)]
+    records += [record("sample", step=1, prompt=HOSTILE, answer="\0\t" + HOSTILE + "y" * 10**5), record("sample")]
+    records += [record("sample", step=1, prompt=str(number), answer="") for number in range(30)]
+    page = Page(RunFiles(tmp_path, records).folder)
+    usual, hostile, *others = page["samples"].all(kind="sample")
+    assert usual.all(kind="prompt")[0].text() == "a\n/b/c"
+    steps = [99, *range(96, -1, -16)]
+    assert [each.text() for each in usual.all(kind="turn")] == [f"step {each}answer {each}" for each in steps]
+    assert hostile.all(kind="answer")[0].text().startswith(r"\x00    " + SHOWN_HOSTILE.removesuffix(r"\x0a") + "\nyyy")
+    assert "the rest is in metrics.jsonl" in hostile.text() and len(page.source) < 50_000
+    assert len(others) == 14 and "first 16 prompts" in page["samples"].text()
+    assert not re.search(STEERING, page.source) and len(page.root.all("script")) == 1 and not page.root.all("img")
 
 
 def test_the_graph(tmp_path):

@@ -7,8 +7,16 @@ import shutil
 import signal
 
 import pytest
-from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
+from tensorboard import context
+from tensorboard.backend.event_processing import (
+    data_provider,
+    event_accumulator,
+    plugin_event_accumulator,
+    plugin_event_multiplexer,
+)
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.plugins import base_plugin
+from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_groups
 
 from harness import Run, gradpipe, is_alive, wait_until
 from run_files import scored_evaluation
@@ -69,6 +77,29 @@ def test_tensorboard_reads_the_run(tmp_path):
     assert points(charts, "valid/loss") == recorded(run, "eval", "loss")
     assert [each.wall_time for each in charts.Scalars("train/loss")] == run.series("time")
     assert {"wait_seconds/loader", "phase_bytes/backward", "speed/tflops"} <= set(charts.Tags()["scalars"])
+
+
+def test_the_hparams_tab_compares_runs(tmp_path):
+    """Through the plugin's own back end, as its page asks."""
+    runs = {rate: Run(tmp_path, f"lr-{rate}", trainer__lr=rate).run() for rate in (0.01, 0.002)}
+    add_records(runs[0.01], [{"event": "sample", "step": 1, "prompt": "Why?", "answer": "**So**\n<b>"}])
+    bookmarks(runs[0.01]).unlink()
+    runs[0.01].run("run.steps=7")
+    events = plugin_event_multiplexer.EventMultiplexer().AddRunsFromDirectory(str(tmp_path)).Reload()
+    provider = data_provider.MultiplexerDataProvider(events, str(tmp_path))
+    backend = backend_context.Context(base_plugin.TBContext(data_provider=provider))
+    request = api_pb2.ListSessionGroupsRequest(slice_size=9, allowed_statuses=api_pb2.Status.values())
+    groups = list_session_groups.Handler(context.RequestContext(), backend, "", request).run().session_groups
+    assert [group.name for group in groups] == ["lr-0.002/tensorboard", "lr-0.01/tensorboard"]
+    for group, rate in zip(groups, (0.002, 0.01), strict=True):
+        keys = group.hparams
+        assert (keys["trainer.lr"].number_value, keys["trainer.optimizer"].string_value) == (rate, "adamw")
+        assert keys["loader.shuffle"].bool_value and "run.dir" not in keys
+        (loss,) = [each.value for each in group.metric_values if each.name.tag == "train/loss"]
+        assert loss == pytest.approx(runs[rate].series("loss")[-1])
+    (tag,) = [tag for tag in events.PluginRunToTagToContent("text")[groups[1].name] if tag.startswith("samples/")]
+    (shown,) = events.Tensors(groups[1].name, tag)[0].tensor_proto.string_val
+    assert shown.decode().splitlines()[1:] == ["      > Why?", "      | **So**", "      | <b>"]
 
 
 def test_each_step_stands_once_after_a_rollback(tmp_path):

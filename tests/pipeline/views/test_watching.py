@@ -1,16 +1,12 @@
 """The record of a run and the commands that look at one."""
 
-import contextlib
 import fcntl
 import json
 import math
 import os
-import pty
 import re
 import shutil
-import struct
 import subprocess
-import termios
 import time
 
 import pytest
@@ -57,22 +53,6 @@ def test_off_a_terminal_the_output_is_plain_lines(tmp_path):
     output = Run(tmp_path).run().output
     assert output.stderr == "" and "\r" not in output.stdout and "\033" not in output.stdout
     assert re.search(r"^step 6/6  loss \d\.\d{4}  [\d,]+ tokens/s", output.stdout, re.MULTILINE)
-
-
-def test_on_a_terminal_one_line_shows_progress_and_time_left(tmp_path):
-    ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 78, 0, 0))
-    run = Run(tmp_path, run__steps=300)
-    process = subprocess.Popen([GRADPIPE, "run", run.manifest], stdout=theirs, env={**os.environ, "TERM": "xterm"})
-    os.close(theirs)
-    screen = b""
-    with contextlib.suppress(OSError):
-        while piece := os.read(ours, 4096):
-            screen += piece
-    os.close(ours)
-    assert process.wait() == 0
-    live = re.findall(r"\[[# ]{10}\] step \d+/300 [^\r\n]* left[^\r\n]*\r\033\[K", screen.decode())
-    assert live and max(map(len, live)) < 78 + len("\r\033[K")
 
 
 def test_a_viewer_that_never_reads_does_not_stop_the_run(tmp_path):

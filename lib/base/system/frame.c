@@ -1,11 +1,31 @@
-#include "frame.h"
+#include "base/system/frame.h"
 
 #include <stdarg.h>
+#include <unistd.h>
 #include <utf8proc.h>
+
+#include "base/system/terminal_size.h"
 
 /* Only the terminal's own colours, which its user has chosen to be readable on its background. */
 static const char *const codes[] = {[INK_BOLD] = "1",  [INK_FAINT] = "2",    [INK_ACCENT] = "36",
                                     [INK_GOOD] = "32", [INK_WARNING] = "33", [INK_BAD] = "31"};
+
+bool terminal_is_capable(void) {
+    return isatty(STDOUT_FILENO) && !text_equal(getenv("TERM"), "dumb");
+}
+
+frame_style frame_style_of_output(void) {
+    const char *no_colour = getenv("NO_COLOR"), *columns = getenv("COLUMNS");
+    const long wanted = columns ? strtol(columns, NULL, 10) : 0;
+    const terminal_size size = isatty(STDOUT_FILENO)
+                                   ? terminal_size_of(STDOUT_FILENO)
+                                   : (terminal_size){.columns = wanted > 0 && wanted <= 1000 ? (int)wanted : 100};
+    /* The last column stays free: after writing to it, terminals differ in what clearing the rest of the row does. */
+    return (frame_style){.columns = MAX(MIN(size.columns, 1000) - 1, 1),
+                         .rows = MIN(size.rows, 500),
+                         .colours = terminal_is_capable() && !(no_colour && *no_colour),
+                         .unicode = true};
+}
 
 /* The size in bytes of as much of the printable `text` as fits in `room` columns. */
 static size_t fit(const frame *self, const char *text, int room, int *width) {
@@ -84,6 +104,39 @@ void frame_put_wrapped(frame *self, ink colour, const char *text, int most_rows)
     free(safe);
 }
 
+/* Where to end a row of which `size` bytes fit. Two spaces part the fields of a line, so they are the best place. */
+static size_t find_break(const char *text, size_t size) {
+    for (size_t end = size; end > size / 2; end--)
+        if (text[end] == ' ' && text[end - 1] == ' ')
+            return end - 1;
+    size_t space = size, slash = size;
+    while (space && text[space] != ' ')
+        space--;
+    while (slash && text[slash - 1] != '/')
+        slash--;
+    const bool word_fits_a_row = space && strcspn(text + space + 1, " ") <= size;
+    return word_fits_a_row ? space : slash > space + 1 ? slash : size;
+}
+
+void frame_put_hanging(frame *self, ink colour, const char *text, const char *margin) {
+    char *safe = text_printable(text, strlen(text), false);
+    const bool has_room = frame_width(self, margin) + 8 <= self->style.columns;
+    for (const char *rest = safe;;) {
+        int width;
+        size_t size = fit(self, rest, self->style.columns - self->column, &width);
+        if (!size && !self->column && *rest) /* a character that is wider than the terminal */
+            size = fit(self, rest, 2, &width);
+        const size_t end = rest[size] ? find_break(rest, size) : size;
+        append(self, colour, rest, end, 0);
+        frame_end_row(self);
+        rest += end + strspn(rest + end, " ");
+        if (!*rest)
+            break;
+        frame_put(self, INK_FAINT, "%s", has_room ? margin : "");
+    }
+    free(safe);
+}
+
 void frame_move(frame *self, int column) {
     while (self->column < MIN(column, self->style.columns))
         append(self, INK_PLAIN, " ", 1, 1);
@@ -102,6 +155,23 @@ void frame_take(frame *self, frame *other) {
         PUSH(&self->rows, *row);
     other->rows.count = 0;
     frame_free(other);
+}
+
+void frame_print(frame *self, FILE *to) {
+    EACH (row, &self->rows)
+        fprintf(to, "%s\n", *row);
+    frame_free(self);
+}
+
+void frame_print_line(FILE *to, ink colour, const char *text, const char *margin) {
+    if (!isatty(fileno(to))) {
+        text_print_line(to, "%s", text);
+        return;
+    }
+    frame out = {.style = frame_style_of_output()};
+    out.style.columns = MAX(terminal_size_of(fileno(to)).columns - 1, 1);
+    frame_put_hanging(&out, colour, text, margin);
+    frame_print(&out, to);
 }
 
 void frame_free(frame *self) {
