@@ -32,7 +32,10 @@ typedef struct {
 typedef struct {
     int64_t m, n, k;
     matmul_operand a, b; /* a is an activation */
-    dtype b_type;        /* the activations' or the precision's; under fp32, any float type; in `ref`, any type */
+    /* The activations' or the precision's; under fp32, any float type; in `ref`, any type. Or a 4-bit type, if b's
+     * stored rows are whole runs and a is not transposed. Such weights are rounded to the precision as they are
+     * decoded. */
+    dtype b_type;
     float factor;
     void *out;
     int64_t out_stride;
@@ -97,7 +100,7 @@ typedef struct {
     int64_t rows, width;
     const int32_t *index;
     const void *table;
-    dtype table_type;         /* as matmul's b_type */
+    dtype table_type;         /* as matmul's b_type, but not a 4-bit one */
     const activation *addend; /* may be `out` itself, or NULL */
     activation *out;
     held_range held;

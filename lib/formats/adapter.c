@@ -263,6 +263,7 @@ static bool read_extras(const char *folder, adapter_settings *out, error *err) {
     out->base_seed = json_get_integer(extras, "base_seed", -1);
     if (json_get_text(extras, "base_hash"))
         snprintf(out->base_hash.text, sizeof out->base_hash.text, "%s", json_get_text(extras, "base_hash"));
+    out->base_is_nf4 = text_equal(json_get_text(extras, "base_quantize"), "nf4");
     out->base_source = json_get_text(extras, "base_source") ? text_copy(json_get_text(extras, "base_source")) : NULL;
     out->classes =
         json_array_size(json_object_get(extras, "classes")) ? json_incref(json_object_get(extras, "classes")) : NULL;

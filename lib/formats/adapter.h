@@ -38,6 +38,7 @@ typedef struct {
     bool has_towers;      /* tensors for a wrapped model's, which do not train and are passed on (models/wrapped.h) */
     int64_t base_seed;    /* or -1 */
     figure base_hash;     /* of the weights that it was tuned on (weights_hash.h); empty if it does not say */
+    bool base_is_nf4;     /* they were quantised as they were read */
     char *base_source;    /* where a base that its run keeps came from (run/origin.h); or NULL */
 } adapter_settings;
 

@@ -9,11 +9,15 @@
 #include <stdint.h>
 
 /* Each line gives the constant DTYPE_X, and names the traits that the type's own file defines. */
-#define DTYPES(T)                \
-    T(F32, fp32_traits)          \
-    T(BF16, bf16_traits)         \
-    T(F16, fp16_traits)          \
-    T(DYNAMIC8, dynamic8_traits) \
+#define DTYPES(T)                  \
+    T(F32, fp32_traits)            \
+    T(BF16, bf16_traits)           \
+    T(F16, fp16_traits)            \
+    T(NF4, nf4_traits)             \
+    T(NF4_PLAIN, nf4_plain_traits) \
+    T(FP4, fp4_traits)             \
+    T(MXFP4, mxfp4_traits)         \
+    T(DYNAMIC8, dynamic8_traits)   \
     T(UDYNAMIC8, udynamic8_traits)
 
 #define DTYPE_CONSTANT(constant, traits) DTYPE_##constant,
@@ -22,7 +26,7 @@ typedef enum { DTYPES(DTYPE_CONSTANT) DTYPE_COUNT } dtype;
 /* The float types, for an option's `choices`, in the enum's order. */
 #define DTYPE_CHOICES "fp32|bf16|fp16"
 
-enum { DTYPE_MOST_BLOCK_ELEMENTS = 256 };
+enum { DTYPE_MOST_BLOCK_ELEMENTS = 4096 };
 
 typedef struct {
     const char *name;       /* in options and messages: fp32 */
@@ -31,7 +35,7 @@ typedef struct {
     int64_t block_elements; /* a power of two, up to DTYPE_MOST_BLOCK_ELEMENTS */
     int64_t block_bytes;    /* no more than the block's elements take as floats */
     void (*widen)(const void *from, float *to, int64_t count);
-    void (*narrow)(const float *from, void *to, int64_t count); /* `to` may be `from` */
+    void (*narrow)(const float *from, void *to, int64_t count); /* `to` may be `from`; NULL for the 4-bit types */
 } dtype_traits;
 
 #define DTYPE_DECLARATION(constant, traits) extern const dtype_traits traits;

@@ -2,6 +2,7 @@
 
 #include "formats/adapter.h"
 #include "formats/published/expert_joins.h"
+#include "formats/quantized/files.h"
 #include "formats/run/checkpoint.h"
 
 struct tensor_store {
@@ -9,7 +10,7 @@ struct tensor_store {
     VECTOR(safetensors_file) files;
     VECTOR(stored_tensor) tensors;
     size_t own_count; /* the rest are joined */
-    json_t *joined;   /* owns their names and shapes */
+    json_t *joined;   /* owns their names and shapes, and those of quantised tensors */
     json_t *places;   /* a tensor's name to its index */
     json_t *index;    /* owns names and shapes */
 };
@@ -177,7 +178,7 @@ static bool open_with(bool (*open_files)(tensor_store *, error *), const char *f
     **out = (tensor_store){.folder = folder, .joined = json_array(), .places = json_object()};
     const bool opened = open_files(*out, err);
     (*out)->own_count = (*out)->tensors.count;
-    if (opened && expert_joins_add(*out, err))
+    if (opened && quantized_files_add(*out, err) && expert_joins_add(*out, err))
         return true;
     tensor_store_free(*out);
     *out = NULL;
@@ -198,6 +199,8 @@ void tensor_store_free(tensor_store *store) {
     EACH (tensor, &store->tensors) {
         free(tensor->pieces.items);
         free(tensor->parts.items);
+        free(tensor->companions.items);
+        free(tensor->quantized);
     }
     EACH (file, &store->files)
         safetensors_close(file);
@@ -222,9 +225,28 @@ void tensor_store_join(tensor_store *store, const char *name, json_t *shape, ind
     added->diagonal_blocks = diagonal_blocks;
 }
 
+void tensor_store_restate(tensor_store *store, const stored_tensor *tensor, const char *name, json_t *shape,
+                          quantized_form *form, index_list companions) {
+    const json_int_t index = tensor - store->tensors.items;
+    stored_tensor *own = &store->tensors.items[index];
+    json_t *kept = json_build("[so]", name, shape);
+    json_array_append_new(store->joined, kept);
+    json_object_del(store->places, own->name);
+    json_object_set_new(store->places, name, json_integer(index));
+    own->name = json_string_value(json_array_get(kept, 0));
+    own->shape = shape;
+    own->elements = shape_elements(shape);
+    own->quantized = form;
+    own->companions = companions;
+    EACH (companion, &companions)
+        store->tensors.items[*companion].is_companion = true;
+}
+
 void tensor_store_mark_used(const tensor_store *store, const stored_tensor *tensor, bool *used) {
+    EACH (companion, &tensor->companions)
+        used[*companion] = true;
     EACH (part, &tensor->parts)
-        used[*part] = true;
+        tensor_store_mark_used(store, tensor_store_at(store, *part), used);
     if (!tensor->parts.count)
         used[tensor - store->tensors.items] = true;
 }
@@ -304,7 +326,9 @@ static bool read_own(const tensor_store *store, const stored_tensor *tensor, int
 bool tensor_store_read(const tensor_store *store, const stored_tensor *tensor, int64_t first, int64_t count, float *out,
                        error *err) {
     CHECK(first >= 0 && first + count <= tensor->elements);
-    return (tensor->parts.count ? expert_joins_read : read_own)(store, tensor, first, count, out, err);
+    return (tensor->parts.count ? expert_joins_read
+            : tensor->quantized ? quantized_files_read
+                                : read_own)(store, tensor, first, count, out, err);
 }
 
 bool tensor_is_stored_as(const stored_tensor *tensor, dtype type) {

@@ -1,7 +1,8 @@
 /* Named tensors on disk, read as floats by any range: those of a Hugging Face folder (one file or shards) or those of a
  * checkpoint, where a tensor may lie in pieces in several files. Reading is safe from several threads.
  *
- * A store may also have *joined* tensors, which are made of the files' own: see formats/published/expert_joins.h. */
+ * A store may also have *joined* tensors, which are made of the files' own: see formats/published/expert_joins.h.
+ * One of the files' own may be *quantised*, with others as its companions: see formats/quantized/files.h. */
 #pragma once
 
 #include "base/system/stamp.h"
@@ -9,6 +10,7 @@
 #include "formats/safetensors.h"
 
 typedef struct tensor_store tensor_store;
+typedef struct quantized_form quantized_form;
 
 typedef struct {
     size_t file;
@@ -32,6 +34,9 @@ typedef struct {
      * matrices take turns column by column. */
     index_list parts;
     int64_t diagonal_blocks;
+    quantized_form *quantized; /* or NULL. With it, only `pieces` is as the files have it */
+    index_list companions;
+    bool is_companion;
 } stored_tensor;
 
 bool tensor_store_open(const char *folder, tensor_store **out, error *err);
@@ -51,6 +56,10 @@ void tensor_store_mark_used(const tensor_store *store, const stored_tensor *tens
 
 /* For expert_joins_add: adds a joined tensor under a name that is free. It takes over `shape` and `parts`. */
 void tensor_store_join(tensor_store *store, const char *name, json_t *shape, index_list parts, int64_t diagonal_blocks);
+
+/* For quantized_files_add: gives a tensor of the files' own another name and shape. It takes over all but the name. */
+void tensor_store_restate(tensor_store *store, const stored_tensor *tensor, const char *name, json_t *shape,
+                          quantized_form *form, index_list companions);
 
 /* Whether it is a batch norm's count of passes, which may be stored as I64 or as a float. */
 bool tensor_is_counter(const stored_tensor *tensor);

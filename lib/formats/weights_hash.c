@@ -47,7 +47,7 @@ static bool read_all(const tensor_store *store, weights_hash *out, error *err) {
     *out = (weights_hash){0};
     for (size_t i = 0; i < tensor_store_count_with_joined(store); i++) {
         const stored_tensor *tensor = tensor_store_at(store, i);
-        if (tensor->is_weight && !tensor->is_part && !add_tensor(store, tensor, out, err))
+        if (tensor->is_weight && !tensor->is_part && !tensor->is_companion && !add_tensor(store, tensor, out, err))
             return false;
     }
     return true;

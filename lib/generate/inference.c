@@ -56,7 +56,7 @@ bool inference_load(inference *self, device *on, int64_t most_ids, bool caching,
     self->most_ids = most_ids;
     self->most_texts = MAX(batch_tokens / SHORT_TEXT_TOKENS, 1);
     const model_spec spec = inference_spec(self);
-    const frozen_home frozen = {.type = model_source_type(&self->source, &self->architecture)};
+    const frozen_home frozen = frozen_base_home(&self->source, &self->architecture);
     if (!on->counting && !(model_check_device(&self->architecture, on, err) &&
                            model_check_base(&spec, &self->source, err) && check_fit(self, frozen, err)))
         return false;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "image/framing.h"
-#include "models/load.h"
+#include "models/frozen_base.h"
 
 typedef struct {
     model_source source;

@@ -3,6 +3,7 @@
 #include "image/timm_transform.h"
 #include "models/families/families.h"
 #include "models/model.h"
+#include "models/quantization.h"
 #include "models/wrapped.h"
 
 #define LIST_FAMILY(name) &name##_family,
@@ -124,12 +125,6 @@ static void refuse_other_direction(config_reader *reader, const json_t *json, co
 
 /* Keys that transformers heeds in the config of any family. */
 static void refuse_unbuilt(config_reader *reader, json_t *json) {
-    if (text_equal(json_get_text(config_get(json, "quantization_config"), "quant_method"), "mxfp4"))
-        config_refuse(reader, "quantization_config",
-                      "says MXFP4, which is not supported; use a bf16 copy, as transformers saves one after loading "
-                      "with quantization_config=Mxfp4Config(dequantize=True)");
-    if (config_get(json, "quantization_config"))
-        config_refuse(reader, "quantization_config", "is not supported: training needs the unquantized weights");
     refuse_entries(reader, json, "configuration_files");
     const char *named = config_text(reader, json, "transformers_weights", NULL);
     const bool is_whole = path_exists(path_join(path_folder(reader->path).text, "model.safetensors").text);
@@ -151,9 +146,12 @@ bool architecture_read(const char *path, model_architecture *out, error *err) {
     wrapped_read(&reader, out);
     out->family = find_family(&reader, out->json);
     refuse_unbuilt(&reader, whole);
+    out->says_bnb = quantization_read_config(&reader, whole);
     reader.section = out->wrapper ? "text_config" : NULL;
-    if (out->wrapper)
+    if (out->wrapper) {
         refuse_unbuilt(&reader, out->json);
+        out->says_bnb |= quantization_read_config(&reader, out->json);
+    }
     if (out->family) {
         out->init_deviation = (float)config_real(&reader, out->json, "initializer_range", 0.02);
         out->shape = out->family->read(&reader, out);

@@ -58,6 +58,7 @@ struct model_architecture {
     int64_t token_types;         /* how many it tells apart; or 0 */
     int32_t first_position;      /* as in ragged_capacity; max_positions leaves out those before it */
     const char *head_module; /* of an encoder's head, which peft's modules_to_save needs beside `classifier`; or NULL */
+    bool says_bnb;           /* its config had bitsandbytes' 4-bit quantization_config */
     float init_deviation;
     double router_balance;          /* the weight that the config gives a mixture's balancing loss */
     const char *base_prefix;        /* which the files of a model without a head leave out of their tensors' names */

@@ -4,6 +4,7 @@
 #include "formats/vocab_file.h"
 #include "formats/weights_hash.h"
 #include "models/adapters/apply.h"
+#include "models/frozen_base.h"
 #include "models/wrapped.h"
 #include "nn/store/weights.h"
 
@@ -46,7 +47,7 @@ static bool open_base(const char *typed, bool with_weights, model_source *out, m
     out->companions = out->base.folder;
     model_source_set_head(out, architecture->classes, architecture->problem);
     out->texts = architecture->texts;
-    return true;
+    return frozen_base_survey(out, architecture, err);
 }
 
 static bool open_adapter(const char *typed, model_source *out, adapter_settings *settings, error *err) {
@@ -131,7 +132,8 @@ bool model_source_open(const char *typed, const char *adapter, bool with_weights
     if (*out->adapter_folder.text && has_tokenizer(out->adapter_folder.text))
         out->companions = out->adapter_folder;
     out->base_hash = settings.base_hash;
-    if (has_base && (!*out->adapter_folder.text || fit_adapter(out, architecture, err)))
+    if (has_base && (!*out->adapter_folder.text || fit_adapter(out, architecture, err)) &&
+        frozen_base_choose(out, architecture, QUANTIZE_AUTO, err))
         return true;
     architecture_free(architecture);
     model_source_free(out);
@@ -140,6 +142,8 @@ bool model_source_open(const char *typed, const char *adapter, bool with_weights
 
 void model_source_free(model_source *source) {
     adapter_free(&source->adapter);
+    json_decref(source->quantized_views);
+    source->quantized_views = NULL;
     model_source_set_head(source, NULL, HEAD_UNSETTLED);
 }
 
@@ -159,27 +163,6 @@ model_tuning model_source_tuning(const model_source *source) {
 const char *model_source_generation_folder(const model_source *source) {
     const char *own = source->adapter_folder.text;
     return *own && path_exists(path_join(own, "generation_config.json").text) ? own : source->base.folder.text;
-}
-
-dtype model_source_type(const model_source *source, const model_architecture *architecture) {
-    tensor_store *files;
-    error ignored; /* loading will say it */
-    if (!source->base.has_weights || !tensor_store_open(source->base.folder.text, &files, &ignored))
-        return DTYPE_F32;
-    bool seen[DTYPE_COUNT] = {0};
-    for (size_t i = 0; i < tensor_store_count(files); i++) {
-        const stored_tensor *stored = tensor_store_at(files, i);
-        dtype type;
-        const size_t axes = json_array_size(stored->shape); /* a layer's experts may be one stack of matrices */
-        if ((axes == 2 || axes == 3) && stored->pieces.count &&
-            !(architecture->wrapper && wrapper_is_tower(stored->name)) &&
-            dtype_from_file_name(stored->pieces.items[0].type_name, &type))
-            seen[type] = true;
-    }
-    tensor_store_free(files);
-    return seen[DTYPE_F32] || seen[DTYPE_BF16] == seen[DTYPE_F16] ? DTYPE_F32
-           : seen[DTYPE_BF16]                                     ? DTYPE_BF16
-                                                                  : DTYPE_F16;
 }
 
 static const stored_tensor *find_wrapped(const model_architecture *architecture, const tensor_store *files,

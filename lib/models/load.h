@@ -16,6 +16,10 @@ typedef struct {
     json_t *classes;          /* the labels of the classification head in these files, or NULL */
     head_problem problem;     /* of that head */
     head_texts texts;         /* that it was trained on */
+    /* See frozen_base.h. */
+    json_t *quantized_views; /* as frozen_home has it */
+    const char *filed_as;    /* nf4, fp4 or mxfp4, if the base's files have any such tensor; else NULL */
+    bool to_nf4;
 } model_source;
 
 /* Reads the architecture, with the settings of the adapter if there is one. `adapter` is NULL, or names an adapter for
@@ -29,8 +33,6 @@ void model_source_set_head(model_source *source, json_t *classes, head_problem p
 model_tuning model_source_tuning(const model_source *source);
 /* The folder whose generation_config.json counts, if there is one: the adapter's, else the base's. */
 const char *model_source_generation_folder(const model_source *source);
-/* The type in which the base's files have all the model's matrices; else fp32. */
-dtype model_source_type(const model_source *source, const model_architecture *architecture);
 
 /* The tensor in `files` that is the model's `name`, however they spell it; or NULL. */
 const stored_tensor *model_find_tensor(const model_architecture *architecture, const tensor_store *files,

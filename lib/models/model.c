@@ -1,6 +1,7 @@
 #include "models/model.h"
 
 #include "models/adapters/apply.h"
+#include "models/quantization.h"
 
 bool model_check_device(const model_architecture *architecture, const device *on, error *err) {
     return !on->traits.widest_head || architecture->head_width <= on->traits.widest_head ||
@@ -70,6 +71,7 @@ model *model_new(const model_spec *spec, device *on, int64_t positions, frozen_h
     blocks_settle_groups(&self->blocks, &layout->sharding);
     if (architecture->has.convolutions) /* their kernels read filters only in the precision's type */
         frozen.type = DTYPE_F32;
+    quantization_apply(self, &frozen);
     parameters_place(&self->parameters, frozen);
     return self;
 }

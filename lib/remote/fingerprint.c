@@ -84,6 +84,8 @@ bool fingerprint_sample(const model_architecture *architecture, const model_sour
     json_object_foreach (architecture->json, key, value)
         if (concerns_layers(key) && !json_is_null(value))
             json_object_set_new(out->config, key, json_deep_copy(value));
+    if (source->to_nf4)
+        json_object_set_new(out->config, "quantize", json_string("nf4"));
     out->model = json_hash((uint64_t)seed, out->config);
     bool ok = true;
     for (int64_t layer = 0; ok && layer < architecture->layers; layer++)
@@ -145,6 +147,10 @@ bool fingerprint_check(const fingerprint *self, const json_t *described, error *
     key = key ? key : differing_key(config, self->config);
     if (key && !text_equal(json_get_text(config, "model_type"), json_get_text(self->config, "model_type")))
         key = "model_type";
+    if (text_equal(key, "quantize"))
+        return fail(err, ERR_INPUT, "has its layers %s, but quantize is %s here; servers and trainers must agree on it",
+                    json_object_get(config, key) ? "in nf4" : "unquantized",
+                    json_object_get(config, key) ? "none" : "nf4");
     if (key)
         return fail(err, ERR_INPUT, "has another model: its config's %.80s is %s, not %s", key,
                     value_text(json_object_get(config, key)).text, value_text(json_object_get(self->config, key)).text);

@@ -5,6 +5,7 @@
 #include "base/options.h"
 #include "formats/model_export.h"
 #include "formats/new_folder.h"
+#include "formats/quantized/files.h"
 #include "formats/run/checkpoint.h"
 #include "formats/run/final_files.h"
 #include "formats/run/origin.h"
@@ -21,7 +22,7 @@
 
 typedef struct {
     const char *step;
-    int dtype, quant;
+    int dtype, quant, base_quantize;
     bool merge;
 } export_settings;
 
@@ -33,6 +34,8 @@ static const option options[] = {
     {"merge", AT(merge), .fallback = "false",
      .help = "Add a LoRA adapter to its base, and write a whole model. Prints how far that moves the logits. A GGUF "
              "file is always merged."},
+    {"base-quantize", AT(base_quantize), .fallback = "auto", .choices = QUANTIZE_CHOICES,
+     .help = "The base to merge into: as the adapter was tuned on it, as its files have it, or through NF4."},
     {0},
 };
 
@@ -144,19 +147,34 @@ bool export_stamped(const char *checkpoint, const char *out, dtype type, const j
     return ok;
 }
 
+static bool has_quantized_files(const char *source) {
+    tensor_store *files;
+    const bool is = tensor_store_open(source, &files, &(error){0}) && quantized_files_any(files);
+    tensor_store_free(files);
+    return is;
+}
+
 static bool write_export(const export_settings *settings, const char *source, const char *out, error *err) {
-    if (settings->merge ? !merge_write(source, out, settings->dtype, err)
-                        : !model_folder_verify(source, err) ||
-                              !new_folder_write(out, fill_draft, &(plain_export){source, settings->dtype}, err))
+    file_path base = {0};
+    if (settings->merge && !adapter_folder_has(source))
+        return fail(err, ERR_INPUT, "%s holds a whole model and no adapter, so there is nothing to merge", source);
+    if (!settings->merge && settings->base_quantize != QUANTIZE_AUTO)
+        return fail(err, ERR_INPUT, "--base-quantize needs --merge");
+    if (settings->merge || has_quantized_files(source)
+            ? !merge_write(source, out, settings->dtype, (quantize_choice)settings->base_quantize, &base, err)
+            : !model_folder_verify(source, err) ||
+                  !new_folder_write(out, fill_draft, &(plain_export){source, settings->dtype}, err))
         return false;
     text_print_line(stdout, "%s %s to %s", settings->merge ? "merged" : "exported", source, out);
+    if (*base.text)
+        text_print_line(stdout, "%s", base.text);
     fflush(stdout);
     return !settings->merge || report_merge(source, out, err);
 }
 
 static bool write_gguf(const export_settings *settings, const char *source, const char *out, error *err) {
     text_list notes = {0};
-    const bool ok = gguf_export(source, out, settings->quant, &notes, err);
+    const bool ok = gguf_export(source, out, settings->quant, (quantize_choice)settings->base_quantize, &notes, err);
     if (ok) {
         text_print_line(stdout, "exported %s to %s, with %s for Ollama", source, out, gguf_modelfile_path(out).text);
         fflush(stdout);

@@ -144,11 +144,12 @@ static bool fill_draft(void *context, const char *draft, error *err) {
     return write_companions(context, draft, err) && write_weights(context, draft, err);
 }
 
-bool merge_write(const char *folder, const char *out, dtype type, error *err) {
-    if (!adapter_folder_has(folder))
-        return fail(err, ERR_INPUT, "%s holds a whole model and no adapter, so there is nothing to merge", folder);
+bool merge_write(const char *folder, const char *out, dtype type, quantize_choice quantize, file_path *base,
+                 error *err) {
     merger self = {.type = type};
-    const bool ok = merged_open(&self.from, folder, err) && new_folder_write(out, fill_draft, &self, err);
+    const bool ok = merged_open(&self.from, folder, quantize, err) && new_folder_write(out, fill_draft, &self, err);
+    if (ok)
+        *base = merged_describe_base(&self.from);
     merged_close(&self.from);
     return ok;
 }

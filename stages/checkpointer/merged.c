@@ -1,5 +1,6 @@
 #include "merged.h"
 
+#include "base/system/cores.h"
 #include "models/wrapped.h"
 
 /* Before a hub's base is fetched. */
@@ -49,15 +50,45 @@ static bool check_towers(const merged_model *self, error *err) {
     return true;
 }
 
-bool merged_open(merged_model *out, const char *folder, error *err) {
+/* Its views have the shapes that files of floats have, even where the base is quantised. */
+static bool open_outline(inference *self, const char *folder, quantize_choice quantize, error *err) {
+    if (!inference_outline(self, folder, err))
+        return false;
+    if (!frozen_base_choose(&self->source, &self->architecture, quantize, err))
+        return blame(err, "--base-quantize");
+    const model_spec spec = inference_spec(self);
+    const frozen_home frozen = frozen_base_home(&self->source, &self->architecture);
+    model_free(self->model);
+    self->model = model_outline(&spec);
+    quantization_mark(self->model, &frozen);
+    return true;
+}
+
+bool merged_open(merged_model *out, const char *folder, quantize_choice quantize, error *err) {
     *out = (merged_model){0};
     const model_source *source = &out->adapted.source;
     if (!adapter_folder_has(folder))
-        return inference_outline(&out->adapted, folder, err) &&
+        return open_outline(&out->adapted, folder, quantize, err) &&
                tensor_store_open(source->base.folder.text, &out->base, err);
-    return check_kind(folder, err) && inference_outline(&out->adapted, folder, err) && check_base(source, err) &&
+    return check_kind(folder, err) && open_outline(&out->adapted, folder, quantize, err) && check_base(source, err) &&
            tensor_store_open(source->base.folder.text, &out->base, err) &&
            tensor_store_open_adapter(source->adapter_folder.text, &out->adapter, err) && check_towers(out, err);
+}
+
+file_path merged_describe_base(const merged_model *self) {
+    const model_source *source = &self->adapted.source;
+    const file_path held = frozen_base_describe(source);
+    if (!self->adapter)
+        return *held.text ? path_format("the weights are those of the model %s, widened to floats", held.text) : held;
+    const bool as_tuned = source->to_nf4 == source->adapter.base_is_nf4;
+    return path_format("the base is %s%s%s%s", source->base_name.text, *held.text || !as_tuned ? ", " : "",
+                       *held.text ? held.text
+                       : as_tuned ? ""
+                                  : "not quantized",
+                       !as_tuned ? ", which is not what the adapter was tuned on"
+                       : source->to_nf4
+                           ? ", as the adapter was tuned; --base-quantize none takes the weights of its files"
+                           : "");
 }
 
 void merged_close(merged_model *self) {
@@ -75,6 +106,17 @@ const tensor_view *merged_find(const merged_model *self, const char *name) {
     return NULL;
 }
 
+static bool read_quantized(const tensor_view *view, merged_tensor *out, error *err) {
+    const weight_source source = {view, out->files, .tensor = out->stored};
+    bool ok = true;
+    out->transposed = view->inputs_first;
+    for (int64_t slab = 0; ok && quantized_weights_apply(&source) && slab < MAX(view->slabs, 1); slab++) {
+        PUSH(&out->quantized, (quantized_matrix){0});
+        ok = quantized_matrix_read(&source, slab, cores_for_each(1), &out->quantized.items[slab], err);
+    }
+    return ok;
+}
+
 bool merged_tensor_open(const merged_model *of, const tensor_view *view, merged_tensor *out, error *err) {
     const stored_tensor *saved = of->adapter && view_trains(view) ? tensor_store_find(of->adapter, view->name) : NULL;
     *out = (merged_tensor){.rows = view->rows,
@@ -84,15 +126,29 @@ bool merged_tensor_open(const merged_model *of, const tensor_view *view, merged_
                                saved ? saved : model_find_tensor(&of->adapted.architecture, of->base, view->base_name)};
     if (!out->stored)
         return fail(err, ERR_INPUT, "neither the adapter nor its base holds %s", view->base_name);
-    return !of->adapter || lora_delta_read(of->adapted.model, of->adapter, view, &out->delta, err);
+    return read_quantized(view, out, err) &&
+           (!of->adapter || lora_delta_read(of->adapted.model, of->adapter, view, &out->delta, err));
 }
 
 void merged_tensor_close(merged_tensor *self) {
     lora_delta_free(&self->delta);
+    EACH (matrix, &self->quantized)
+        free(matrix->blocks);
+    free(self->quantized.items);
+}
+
+static bool read_base_rows(const merged_tensor *self, int64_t first_row, int64_t rows, float *out, error *err) {
+    if (!self->quantized.count)
+        return tensor_store_read(self->files, self->stored, first_row * self->columns, rows * self->columns, out, err);
+    const int64_t slab_rows = self->rows / (int64_t)self->quantized.count;
+    for (int64_t row = first_row; row < first_row + rows; row++, out += self->columns)
+        quantized_matrix_widen(&self->quantized.items[row / slab_rows], self->transposed,
+                               row % slab_rows * self->columns, self->columns, out);
+    return true;
 }
 
 bool merged_tensor_read(const merged_tensor *self, int64_t first_row, int64_t rows, float *out, error *err) {
-    if (!tensor_store_read(self->files, self->stored, first_row * self->columns, rows * self->columns, out, err))
+    if (!read_base_rows(self, first_row, rows, out, err))
         return false;
     lora_delta_add(&self->delta, first_row, rows, out);
     return true;

@@ -7,6 +7,7 @@
 
 #include "generate/inference.h"
 #include "lora_delta.h"
+#include "nn/store/quantized_weights.h"
 
 typedef struct {
     inference adapted;            /* on a counting device: names and shapes, with no memory behind them */
@@ -15,8 +16,10 @@ typedef struct {
 
 /* `folder` is a model's, an adapter's, or a checkpoint of either. It refuses an adapter that no weight can take in.
  * Close `out` after a failure too. */
-bool merged_open(merged_model *out, const char *folder, error *err);
+bool merged_open(merged_model *out, const char *folder, quantize_choice quantize, error *err);
 void merged_close(merged_model *self);
+/* A line that says which weights the adapter goes into; empty for a whole model of floats. */
+file_path merged_describe_base(const merged_model *self);
 
 /* The tensor of that name, as transformers has it in memory; or NULL. */
 const tensor_view *merged_find(const merged_model *self, const char *name);
@@ -25,6 +28,8 @@ typedef struct {
     int64_t rows, columns; /* a vector has one column; the experts of a stack lie one below the other */
     const tensor_store *files;
     const stored_tensor *stored;
+    VECTOR(quantized_matrix) quantized; /* of a quantised base: its slabs, which stand in for `stored` */
+    bool transposed;                    /* the rows are those slabs' columns */
     lora_delta delta;
 } merged_tensor;
 

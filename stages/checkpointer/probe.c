@@ -25,7 +25,8 @@ static bool measure(const char *folder, int64_t *needed_bytes, int64_t *frozen_b
         int64_t bytes = MARGIN_BYTES + outline.device->used_bytes - store->frozen_bytes;
         EACH (view, &store->views)
             if (is_streamed_by(&outline.model->blocks.items[index], view))
-                bytes += dtype_bytes(view->owner->type, view_elements(view));
+                bytes += dtype_bytes(view->owner->type,
+                                     round_up(view_elements(view), dtype_block_elements(view->owner->type)));
         *needed_bytes = MAX(*needed_bytes, bytes);
         *frozen_bytes = store->frozen_bytes;
     }
@@ -98,9 +99,9 @@ typedef VECTOR(float) logit_list;
 
 static bool run_model(inference *self, void *frozen, logit_list *out, error *err) {
     const model_spec spec = inference_spec(self);
-    self->model =
-        model_new(&spec, self->device, PROBE_IDS,
-                  (frozen_home){model_source_type(&self->source, &self->architecture), frozen, .read_only = true});
+    frozen_home home = frozen_base_home(&self->source, &self->architecture);
+    home.shared = frozen, home.read_only = true;
+    self->model = model_new(&spec, self->device, PROBE_IDS, home);
     const int64_t count = load_rows(self) * model_outputs(self->model), bytes = count * (int64_t)sizeof(float);
     self->device_logits = device_take(self->device, bytes);
     self->tape = (tape){self->device, &self->rows, .gradient_scale = 1};

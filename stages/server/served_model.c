@@ -2,6 +2,7 @@
 
 #include "admission.h"
 #include "compute/choice.h"
+#include "models/frozen_base.h"
 
 static ragged_capacity capacity(const served_model *self) {
     return (ragged_capacity){self->settings->max_tokens, self->settings->max_tokens,
@@ -28,7 +29,9 @@ bool served_model_open(served_model *self, const server_settings *settings, erro
     if (self->settings->span.end > architecture->layers)
         return fail_key(err, "blocks", "is %s, and the model has %" PRId64 " layers", self->settings->blocks,
                         architecture->layers);
-    self->frozen_type = model_source_type(&self->source, &self->architecture);
+    if (!frozen_base_choose(&self->source, architecture, (quantize_choice)settings->quantize, err))
+        return blame(err, "quantize");
+    self->frozen = frozen_base_home(&self->source, &self->architecture);
     return fingerprint_sample(architecture, &self->source, self->settings->seed, &self->fingerprint, err) ||
            blame(err, "run.model");
 }
@@ -51,7 +54,7 @@ static int64_t plan_bytes(const served_model *self, const device *on) {
     int64_t most = 0;
     for (layer_range span = settings->span; span.end <= last_end; span.first++, span.end++) {
         const model_spec spec = spec_for(self, span);
-        const int64_t bytes = worker_plan_bytes(&spec, on->settings, capacity(self), self->frozen_type);
+        const int64_t bytes = worker_plan_bytes(&spec, on->settings, capacity(self), self->frozen);
         most = MAX(most, bytes);
     }
     return most;
@@ -77,7 +80,7 @@ bool served_model_check_fit(const served_model *self, device *on, int64_t *bytes
 
 bool served_model_load(served_model *self, device *on, layer_range layers, worker **out, error *err) {
     const model_spec spec = spec_for(self, layers);
-    *out = worker_new(&spec, on, capacity(self), self->frozen_type);
+    *out = worker_new(&spec, on, capacity(self), self->frozen);
     return (model_start((*out)->model, &self->source, self->settings->seed, err) &&
             fingerprint_hash(&self->fingerprint, &self->architecture, &self->source, layers, err)) ||
            blame(err, "run.model");

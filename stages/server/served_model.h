@@ -9,7 +9,7 @@ typedef struct {
     const server_settings *settings;
     model_source source;
     model_architecture architecture;
-    dtype frozen_type;
+    frozen_home frozen;
     fingerprint fingerprint;
 } served_model;
 

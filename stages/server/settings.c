@@ -1,6 +1,7 @@
 #include "settings.h"
 
 #include "compute/choice.h"
+#include "models/quantization.h"
 #include "remote/directory.h"
 #include "wire/link_endpoint.h"
 
@@ -22,6 +23,9 @@ const option server_options[] = {
     {"precision", AT(precision), .fallback = "auto", .choices = PRECISION_CHOICES,
      .help =
          "The type of activations and matmuls; auto is bf16 on a GPU, else fp32. fp16 serves only clients in fp16."},
+    {"quantize", AT(quantize), .fallback = "auto", .choices = QUANTIZE_CHOICES,
+     .help =
+         "nf4 holds the layers in 4 bits, and serves only trainers that ask for that; auto is as the files have them."},
     {"max_tokens", AT(max_tokens), .fallback = "4096", .min = 1, .max = 1 << 20,
      .help = "The most tokens in one call, prompts included. Its buffers are sized for this."},
     {"max_prompt_len", AT(max_prompt_len), .fallback = "256", .min = 1, .max = 1 << 16,

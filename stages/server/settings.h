@@ -8,7 +8,7 @@ typedef struct {
     const char *model, *key, *listen, *announce, *blocks;
     text_list peers;
     int64_t seed, threads, max_tokens, max_prompt_len, queue, speed;
-    int device, precision;
+    int device, precision, quantize;
     bool recompute;
     /* From server_check: `blocks` as a span, or as 0:count. */
     layer_range span;

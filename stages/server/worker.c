@@ -4,9 +4,9 @@
 
 #include "base/clock.h"
 
-worker *worker_new(const model_spec *spec, device *on, ragged_capacity capacity, dtype frozen_type) {
+worker *worker_new(const model_spec *spec, device *on, ragged_capacity capacity, frozen_home frozen) {
     worker *self = NEW(worker);
-    self->model = model_new(spec, on, capacity.record_tokens, (frozen_home){.type = frozen_type});
+    self->model = model_new(spec, on, capacity.record_tokens, frozen);
     self->tape = (tape){.device = on, .rows = &self->rows, .gradient_scale = 1};
     ragged_init(&self->rows, on, capacity);
     const dtype type = on->settings.precision.matrices;
@@ -124,9 +124,9 @@ double worker_measure_speed(worker *self) {
 }
 
 /* Buffers are sized for the capacity, so one token takes as much as the most. */
-int64_t worker_plan_bytes(const model_spec *spec, device_settings on, ragged_capacity capacity, dtype frozen_type) {
+int64_t worker_plan_bytes(const model_spec *spec, device_settings on, ragged_capacity capacity, frozen_home frozen) {
     device *counter = device_open_counting(on);
-    worker *planned = worker_new(spec, counter, capacity, frozen_type);
+    worker *planned = worker_new(spec, counter, capacity, frozen);
     answer_dummy_call(planned, (call_shape){spec->layout.served, true, true, .tokens = 1, 1});
     const int64_t bytes = counter->held_bytes;
     worker_free(planned);

@@ -15,7 +15,7 @@ typedef struct {
 } worker;
 
 /* The weights are allocated and zero. The layout names the layers. The device must outlive the worker. */
-worker *worker_new(const model_spec *spec, device *on, ragged_capacity capacity, dtype frozen_type);
+worker *worker_new(const model_spec *spec, device *on, ragged_capacity capacity, frozen_home frozen);
 void worker_free(worker *self);
 
 /* The call lies within the layers and the capacity, and its outline is checked. `answer` has call_answer_bytes. Returns
@@ -25,4 +25,4 @@ double worker_answer(worker *self, const call_shape *call, const char *body, cha
 /* Tokens a second through one layer, forward. */
 double worker_measure_speed(worker *self);
 /* What a worker takes of its device at the peak of the largest call. */
-int64_t worker_plan_bytes(const model_spec *spec, device_settings on, ragged_capacity capacity, dtype frozen_type);
+int64_t worker_plan_bytes(const model_spec *spec, device_settings on, ragged_capacity capacity, frozen_home frozen);

@@ -21,6 +21,10 @@ static const option options[] = {
      .help = "A checkpoint to branch from, or a run folder for its newest. Weights, optimizer state and step carry on, "
              "and the place in the data if that is the same."},
     {"run.seed", AT(seed), .fallback = "0", .help = "Decides the random weights, the split and the order of the rows."},
+    {"quantize", AT(quantize), .choices = QUANTIZE_CHOICES, .defines_weights = true, .peers_agree = true,
+     .help =
+         "nf4 holds the frozen layers in 4 bits, as QLoRA does. Unset or auto, the base is as its files have it, or "
+         "as the adapter was tuned on it."},
     {"reduce", AT(reduce), .fallback = "auto", .choices = ROUTE_CHOICES, .resume = RESUME_FREE, .training_only = true,
      .local = true,
      .help = "How gradients and shards pass between trainers: through the host's shared memory, or by NCCL between "

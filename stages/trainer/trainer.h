@@ -39,7 +39,7 @@
  * whole run in a swarm. A *task* is a named part of the data, with a loss of its own. */
 #pragma once
 
-#include "models/load.h"
+#include "models/frozen_base.h"
 #include "models/preprocessor.h"
 #include "nn/optim/schedule.h"
 #include "stages/trainer/loop/interval_timer.h"
@@ -68,6 +68,7 @@ typedef struct {
     layout_settings layout;
     tune_settings tune;
     sample_settings samples;
+    int quantize;
     remote_settings remote;
     optimizer_settings optimizer;
     schedule_settings schedule;

@@ -1,6 +1,7 @@
 /* How the kernels of a mixture of experts are tried. Arrays are made in statements of their own, since their order
  * picks their data. */
 #include "compute/checks/shorthands.h"
+#include "formats/quantized/four_bit.h"
 
 /* The sizes alone. Among them are one expert, a choice of all experts, and far more experts than rows. */
 static expert_groups pick_shape(const trial *t, int64_t tokens) {
@@ -118,10 +119,15 @@ void try_grouped_matmul(trial *t) {
     const expert_groups *groups = &args.groups;
     args.n = t->seed == 0 ? 131 : t->seed == 1 ? 136 : matrix_side(t, groups, t->b);
     args.k = t->seed == 0 ? 263 : t->seed == 1 ? 168 : matrix_side(t, groups, t->c);
+    int64_t *stored_width = args.b_transposed ? &args.k : &args.n;
+    if (trial_is_of_four_bits(t))
+        args.b_type = trial_four_bit_type(t), *stored_width = round_up(*stored_width, FOUR_BIT_RUN);
     args.a = make_operand(t, groups, pick(t, 3, 2), args.k, 1 / sqrtf((float)args.k));
     if (args.b_type == DTYPE_F32)
         args.b_type = (dtype)(pick(t, 4, 4) % 3);
-    args.b = trial_random(t, (trial_storage)args.b_type, groups->experts * args.n * args.k, 1);
+    const int64_t count = groups->experts * args.n * args.k;
+    args.b = trial_is_of_four_bits(t) ? trial_four_bit_weights(t, args.b_type, count)
+                                      : trial_random(t, (trial_storage)args.b_type, count, 1);
     args.bias = pick(t, 5, 2) ? floats(t, groups->experts * args.n) : NULL;
     args.out = trial_random(t, AS_ACTIVATION, expert_rows(groups) * args.n, args.accumulate ? 1 : NAN);
     t->on->kernels.grouped_matmul(t->on, &args);

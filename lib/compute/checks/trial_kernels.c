@@ -29,7 +29,7 @@ static held_range make_held(const trial *t, int64_t rows) {
     return pick(t, 22, 2) ? (held_range){(int32_t)rows / 3, (int32_t)divide_up(rows, 2)} : (held_range){0};
 }
 
-static void try_matmul(trial *t) {
+static void try_float_matmul(trial *t) {
     matmul_args args = {
         .m = t->a, .n = t->b, .k = t->c, .factor = pick(t, 4, 2) ? 1 : 0.5F, .float_out = pick(t, 5, 2)};
     const bool b_is_weight = pick(t, 6, 3) > 0;
@@ -49,6 +49,10 @@ static void try_matmul(trial *t) {
     args.addend = adds == 0 ? NULL : adds == 1 ? args.out : trial_random(t, storage, count, 1);
     args.bias = pick(t, 3, 2) ? floats(t, n) : NULL;
     t->on->kernels.matmul(t->on, &args);
+}
+
+static void try_matmul(trial *t) {
+    (trial_is_of_four_bits(t) ? try_four_bit_matmul : try_float_matmul)(t);
 }
 
 static void try_column_sum(trial *t) {

@@ -64,3 +64,12 @@ EXPERT_KERNELS(DECLARE_TRIAL)
 HEAD_KERNELS(DECLARE_TRIAL)
 IMAGE_KERNELS(DECLARE_TRIAL)
 MIXER_KERNELS(DECLARE_TRIAL)
+
+/* Every fourth seed tries the products on 4-bit weights. */
+static inline bool trial_is_of_four_bits(const trial *t) {
+    return t->seed % 4 == 3;
+}
+
+dtype trial_four_bit_type(const trial *t);
+const void *trial_four_bit_weights(trial *t, dtype type, int64_t count);
+void try_four_bit_matmul(trial *t);

@@ -64,8 +64,13 @@ static const float *operand_row(const expert_groups *groups, const grouped_opera
 
 /* ---- grouped_matmul ---- */
 
+typedef struct {
+    const grouped_matmul_args *args;
+    dtype rounding; /* of decoded weights */
+} product;
+
 static task_grid cut_product(const void *context, int64_t rows, int64_t wanted) {
-    const grouped_matmul_args *args = context;
+    const grouped_matmul_args *args = ((const product *)context)->args;
     const int64_t task_rows = even_piece(rows, MOST_ROWS, TILE_ROWS),
                   across = divide_up(wanted * task_rows, rows + TILE_ROWS);
     return (task_grid){rows, args->n, task_rows, round_up(divide_up(args->n, across), BLOCK_COLUMNS)};
@@ -88,14 +93,18 @@ static void gather_strips(float *to, const grouped_matmul_args *args, int64_t fi
     memset(to + count * depth, 0, (size_t)((round_up(count, TILE_ROWS) - count) * depth) * sizeof(float));
 }
 
-static void pack_weights(float *panels, dtype type, const matmul_operand *b, int64_t p, int64_t column,
+static void pack_weights(float *panels, const product *of, int64_t expert, int64_t p, int64_t column,
                          const block *part) {
-    if (type == DTYPE_F32)
-        pack_typed(panels, DTYPE_F32, false, b, p, column, part);
-    else if (type == DTYPE_BF16)
-        pack_typed(panels, DTYPE_BF16, false, b, p, column, part);
-    else
-        pack_typed(panels, DTYPE_F16, false, b, p, column, part);
+    const grouped_matmul_args *args = of->args;
+    const dtype type = args->b_type;
+    const matmul_operand b = expert_matrix(args, expert);
+    if (dtype_is_four_bit(type))
+        NAMED(pack_four_bit)
+    (panels, &(four_bit_matrix){type, of->rounding, args->b, expert * args->n * args->k, b.stride, b.transposed}, p,
+     column, part);
+    else if (type == DTYPE_F32) pack_typed(panels, DTYPE_F32, false, &b, p, column, part);
+    else if (type == DTYPE_BF16) pack_typed(panels, DTYPE_BF16, false, &b, p, column, part);
+    else pack_typed(panels, DTYPE_F16, false, &b, p, column, part);
 }
 
 /* The block that follows the one at (p, column), to be fetched in the course of that one's tiles. */
@@ -104,7 +113,7 @@ static lookahead next_block(const grouped_matmul_args *args, const task *each, i
     column += BLOCK_COLUMNS;
     if (column >= each->right)
         column = each->left, p += layer;
-    if (p >= args->k)
+    if (p >= args->k || dtype_is_four_bit(args->b_type)) /* which are fetched as they are decoded */
         return (lookahead){0};
     const matmul_operand b = expert_matrix(args, each->expert);
     const int64_t depth = MIN(layer, args->k - p), columns = MIN(BLOCK_COLUMNS, each->right - column),
@@ -129,8 +138,8 @@ static int64_t layer_depth(int64_t k) {
     return even_piece(k, DEPTH, LINE_FLOATS);
 }
 
-static void multiply_blocks(const grouped_matmul_args *args, const task *each, float *workspace) {
-    const matmul_operand b = expert_matrix(args, each->expert);
+static void multiply_blocks(const product *of, const task *each, float *workspace) {
+    const grouped_matmul_args *args = of->args;
     const int64_t rows = each->bottom - each->top, layer = layer_depth(args->k);
     float *panels = workspace, *strips = workspace + BLOCK_FLOATS;
     for (int64_t p = 0; p < args->k; p += layer) {
@@ -139,7 +148,7 @@ static void multiply_blocks(const grouped_matmul_args *args, const task *each, f
         for (int64_t column = each->left; column < each->right; column += BLOCK_COLUMNS) {
             block part = destination(args, each, p, column);
             part.panels = panels, part.depth = depth, part.columns = MIN(BLOCK_COLUMNS, each->right - column);
-            pack_weights(panels, args->b_type, &b, p, column, &part);
+            pack_weights(panels, of, each->expert, p, column, &part);
             lookahead ahead = next_block(args, each, layer, p, column);
             for (int64_t row = 0; row < rows; row += TILE_ROWS)
                 multiply_strip(&part, strips + row * depth, depth, 1, row, MIN(TILE_ROWS, rows - row), &ahead);
@@ -210,10 +219,10 @@ INLINE void multiply_lone_row(const grouped_matmul_args *args, dtype type, const
 }
 
 static void run_product(const void *context, const task *each, float *workspace) {
-    const grouped_matmul_args *args = context;
+    const grouped_matmul_args *args = ((const product *)context)->args;
     const bool is_whole = args->n % LANES == 0 && args->k % LANES == 0 && args->n <= THREAD_WORKSPACE_FLOATS;
-    if (each->bottom - each->top > 1 || !is_whole)
-        multiply_blocks(args, each, workspace);
+    if (each->bottom - each->top > 1 || !is_whole || dtype_is_four_bit(args->b_type))
+        multiply_blocks(context, each, workspace);
     else if (args->b_type == DTYPE_F32)
         multiply_lone_row(args, DTYPE_F32, each, workspace);
     else if (args->b_type == DTYPE_BF16)
@@ -223,8 +232,9 @@ static void run_product(const void *context, const task *each, float *workspace)
 }
 
 KERNEL(grouped_matmul) {
-    CHECK(dtype_is_float(args->b_type)); /* pack_weights decodes no quantised type */
-    run_job(on, &(job){&args->groups, args, expert_rows(&args->groups) * args->n * args->k, cut_product, run_product});
+    CHECK(dtype_is_float(args->b_type) || dtype_is_four_bit(args->b_type));
+    const product of = {args, on->settings.precision.matrices};
+    run_job(on, &(job){&args->groups, &of, expert_rows(&args->groups) * args->n * args->k, cut_product, run_product});
 }
 
 /* ---- grouped_weight_grad: the sum runs over the group's rows ---- */

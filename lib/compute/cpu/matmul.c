@@ -69,7 +69,8 @@ static void pack_block(float *panels, const matmul_args *args, int64_t p, int64_
 typedef struct {
     const matmul_args *args;
     const gatherer *b;
-    int64_t unit, depth; /* the terms in a unit, and the units in a layer */
+    int64_t unit, depth;      /* the terms in a unit, and the units in a layer */
+    four_bit_matrix four_bit; /* b, if it has such a type */
 } plan;
 
 static void multiply_band(const plan *of, const share_cells *cells, bool is_packed, float *workspace) {
@@ -89,6 +90,8 @@ static void multiply_band(const plan *of, const share_cells *cells, bool is_pack
     part.bias = !p && args->bias ? args->bias + left : NULL;
     if (!is_packed && of->b)
         of->b->pack(of->b->context, workspace, p, part.depth, left, part.columns);
+    else if (!is_packed && dtype_is_four_bit(args->b_type))
+        NAMED(pack_four_bit)(workspace, &of->four_bit, p, left, &part);
     else if (!is_packed)
         pack_block(workspace, args, p, left, &part);
     float *spare = workspace + B_BLOCK_FLOATS;
@@ -104,11 +107,16 @@ static void multiply_share(const plan *of, const shares *all, int own, float *wo
 }
 
 void NAMED(matmul_gathering)(device *on, const matmul_args *args, const gatherer *b) {
-    CHECK(dtype_is_float(args->b_type)); /* pack_block decodes no quantised type */
+    CHECK(dtype_is_float(args->b_type) || (dtype_is_four_bit(args->b_type) && args->b.stride % FOUR_BIT_RUN == 0));
     const bool pairs = MAY_PAIR && __builtin_cpu_supports("avx512bf16") &&
                        on->settings.precision.activations == DTYPE_BF16 && !b && args->k > 1;
     const int64_t unit = 1 + pairs;
-    const plan whole = {args, b, unit, even_piece(args->k / unit, MOST_DEPTH, LANES)};
+    const plan whole = {
+        args,
+        b,
+        unit,
+        even_piece(args->k / unit, MOST_DEPTH, LANES),
+        {args->b_type, on->settings.precision.matrices, args->b.data, 0, args->b.stride, args->b.transposed}};
     const share_grid grid = {.strips = divide_up(args->m, TILE_ROWS),
                              .panels = divide_up(args->n, TILE_COLUMNS),
                              .layers = divide_up(args->k / unit, whole.depth) + args->k % unit,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "compute/cpu/cpu.h"
+#include "compute/cpu/decode.h"
 #include "compute/cpu/tile.h"
 
 /* The product of some rows of A with one packed block of B. */
@@ -14,7 +15,8 @@ typedef struct {
     bool pairs; /* `depth` counts these */
 } block;
 
-static void store_edge(const block *b, const float *sums, int64_t first_row, int64_t rows, int64_t first_column) {
+static __attribute__((unused)) void store_edge(const block *b, const float *sums, int64_t first_row, int64_t rows,
+                                               int64_t first_column) {
     for (int64_t row = 0; row < rows; row++) {
         for (int64_t column = first_column; column < MIN(first_column + TILE_COLUMNS, b->columns); column++) {
             int64_t at = (first_row + row) * b->stride + column;
@@ -82,3 +84,6 @@ INLINE void pack_typed(float *panels, dtype type, bool pairs, const matmul_opera
     else
         panels_from_rows(panels, part->depth * TILE_COLUMNS, from, part->depth, part->columns);
 }
+
+/* As pack_typed. */
+void NAMED(pack_four_bit)(float *panels, const four_bit_matrix *b, int64_t p, int64_t column, const block *part);

@@ -2,6 +2,7 @@
  * operands pass through shared memory in tiles, several of which are on their way at a time, and rows are gathered as
  * they are copied. The tensor cores multiply 16-bit types; under fp32 plain arithmetic fills the same layout. */
 #include "compute/cuda/column_sums.h"
+#include "compute/cuda/decode.h"
 #include "compute/cuda/ptx.h"
 
 namespace cuda_plugin {
@@ -21,7 +22,7 @@ struct matrix {
     const void *data;
     const int32_t *index; /* where its rows lie; or NULL */
     int width;
-    dtype type;   /* it differs from the tile's only for frozen 16-bit weights under fp32 */
+    dtype type;   /* it differs from the tile's only for 4-bit weights, and for frozen 16-bit ones under fp32 */
     bool aligned; /* for wide copies */
 };
 
@@ -52,6 +53,8 @@ template <class T> DEVICE void copy_chunk(T *to, const matrix &of, int64_t at, i
     constexpr int N = 16 / sizeof(T);
     if (live <= 0) {
         store<float, 4>(to, 0, {});
+    } else if (dtype_is_four_bit(of.type)) {
+        store<T, N>(to, 0, decode<N>(of.type, of.data, at));
     } else if (!of.aligned) {
 #pragma unroll 1
         for (int i = 0; i < N; i++)
@@ -344,7 +347,8 @@ void note_product(device *on, kernel_path path, const grouped_product &of) {
 KERNEL(grouped_matmul) {
     const expert_groups &groups = args->groups;
     const int64_t slots = expert_rows(&groups) / SIDE + groups.experts;
-    CHECK(args->b_type == on->activation_type || (dtype_is_float(args->b_type) && on->activation_type == DTYPE_F32));
+    CHECK(args->b_type == on->activation_type || dtype_is_four_bit(args->b_type) ||
+          (dtype_is_float(args->b_type) && on->activation_type == DTYPE_F32));
     CHECK(slots <= 65535 && groups.experts * std::max(args->n, args->k) <= INT32_MAX);
     const grouped_product of = {groups.offsets,
                                 static_cast<int>(groups.experts),

@@ -5,7 +5,7 @@
 #include <array>
 #include <map>
 
-#include "compute/cuda/launch.h"
+#include "compute/cuda/decode.h"
 #include "compute/cuda/state.h"
 
 namespace cuda_plugin {
@@ -257,12 +257,49 @@ static void multiply_widening(device *on, const matmul_args &whole) {
     }
 }
 
+struct decode_op {
+    dtype type;
+    const void *from;
+    int64_t first, from_stride, to_stride;
+    void *to;
+
+    template <class T, int N> DEVICE void apply(int64_t row, int64_t column) const {
+        store<T, N>(to, row * to_stride + column, decode<N>(type, from, first + row * from_stride + column));
+    }
+};
+
+/* 4-bit weights are decoded into the scratch space, some of the result's columns at a time. So no sum is cut, and the
+ * buffer is small enough to stay in a large L2. */
+static void multiply_decoding(device *on, const matmul_args &whole) {
+    const int64_t bias_floats = round_up(whole.bias ? whole.n : 0, 64), size = activation_bytes(on, 1);
+    const int64_t room = (SCRATCH_BYTES - bias_floats * static_cast<int64_t>(sizeof(float))) / size / whole.k;
+    const int64_t unit = room >= 128 ? 128 : FOUR_BIT_RUN, pieces = divide_up(whole.n, room / unit * unit);
+    const int64_t most = round_up(divide_up(whole.n, pieces), unit), out_size = whole.float_out ? 4 : size;
+    const bool transposed = whole.b.transposed;
+    void *decoded = scratch<float>(on) + bias_floats;
+    for (int64_t first = 0; first < whole.n; first += most) {
+        matmul_args part = whole;
+        part.n = std::min(most, whole.n - first);
+        part.b = {decoded, transposed ? whole.k : part.n, transposed};
+        part.b_type = on->activation_type;
+        part.out = static_cast<char *>(whole.out) + first * out_size;
+        part.addend = whole.addend ? static_cast<const char *>(whole.addend) + first * out_size : nullptr;
+        part.bias = whole.bias ? whole.bias + first : nullptr;
+        const decode_op op = {whole.b_type,   whole.b.data,  transposed ? first * whole.b.stride : first,
+                              whole.b.stride, part.b.stride, decoded};
+        each_pack(on, on->activation_type, op, transposed ? part.n : whole.k, part.b.stride, {});
+        multiply(on, part);
+    }
+}
+
 KERNEL(matmul) {
-    CHECK(dtype_is_float(args->b_type));
+    CHECK(dtype_is_float(args->b_type) || (dtype_is_four_bit(args->b_type) && args->b.stride % FOUR_BIT_RUN == 0));
     if (args->m == 0 || args->n == 0)
         return;
     if (args->b_type == on->activation_type)
         multiply(on, *args);
+    else if (dtype_is_four_bit(args->b_type))
+        multiply_decoding(on, *args);
     else
         multiply_widening(on, *args);
 }

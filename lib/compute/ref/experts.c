@@ -15,8 +15,9 @@ KERNEL(grouped_matmul) {
             for (int64_t j = 0; j < n; j++) {
                 double sum = 0;
                 for (int64_t p = 0; p < k; p++)
-                    sum += element(&args->groups, &args->a, k, row, p) *
-                           ref_load(args->b, args->b_type, e * n * k + (args->b_transposed ? j * k + p : p * n + j));
+                    sum +=
+                        element(&args->groups, &args->a, k, row, p) *
+                        ref_weight(on, args->b, args->b_type, e * n * k + (args->b_transposed ? j * k + p : p * n + j));
                 float *out = args->out + row * n + j;
                 *out = (float)(sum * args->factor + (args->accumulate ? *out : 0) +
                                (args->bias ? args->bias[e * n + j] : 0));

@@ -46,6 +46,7 @@ void declare_linear(const scope *in, linear_layer *layer, linear_share share, in
                                        modules->name, "weight");
         if (weight->first_row == 0)
             parameters_cut_view(store, weight, layer->sections);
+        weight->inputs_first = layer->transposed;
         weight->gain = modules->gain != 0 ? modules->gain : 1;
         PUSH(&in->model->modules,
              (linear_module){text_format("%s%s", in->prefix, modules->name), layer, weight->first_row, modules->outputs,

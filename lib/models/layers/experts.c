@@ -41,9 +41,10 @@ static parameter *declare_slabs(const scope *in, const experts_options *options,
                                 int64_t columns, parameter_split split) {
     parameter_store *store = &in->model->parameters;
     parameter *made = parameters_add_split(store, in->group, columns, split);
-    parameters_add_view(store, made, options->count * rows, columns ? INIT_NORMAL : INIT_ZEROS, "%s%s.%s", in->prefix,
-                        options->experts, name)
-        ->slabs = options->count;
+    tensor_view *view = parameters_add_view(store, made, options->count * rows, columns ? INIT_NORMAL : INIT_ZEROS,
+                                            "%s%s.%s", in->prefix, options->experts, name);
+    view->slabs = options->count;
+    view->inputs_first = columns && options->transposed;
     return made;
 }
 

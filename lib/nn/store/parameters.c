@@ -74,6 +74,22 @@ void parameters_cut_view(const parameter_store *store, tensor_view *view, row_se
     view->piece = (rank_piece){end, runs[0].start, runs[0].length, {runs[1], runs[2]}};
 }
 
+void parameters_turn(const parameter_store *store, tensor_view *view) {
+    parameter *p = view->owner;
+    const int64_t slabs = MAX(view->slabs, 1), rows = p->rows, whole_rows = p->whole_rows;
+    CHECK(p->group->frozen && view->rows == rows && !piece_has_sections(&view->piece));
+    view->rows = p->rows = slabs * p->columns;
+    view->whole_rows = p->whole_rows = slabs * p->whole_columns;
+    p->columns = rows / slabs;
+    p->whole_columns = whole_rows / slabs;
+    if (p->split.axis == SPLIT_ROWS)
+        p->split = (parameter_split){SPLIT_COLUMNS, p->split.sections / slabs};
+    else if (p->split.axis == SPLIT_COLUMNS)
+        p->split = (parameter_split){SPLIT_ROWS, p->split.sections * slabs};
+    view->piece = piece_of(store->place, p, view->whole_rows);
+    view->turned = true;
+}
+
 void parameters_free(parameter_store *store) {
     EACH (group, &store->groups) {
         EACH (member, &(*group)->members)
@@ -178,7 +194,9 @@ int64_t view_whole_elements(const tensor_view *view) {
 }
 
 json_t *view_shape(const tensor_view *view) {
-    const int64_t rows = view->whole_rows, columns = view->owner->whole_columns;
+    const int64_t slabs = MAX(view->slabs, 1);
+    const int64_t rows = view->turned ? slabs * view->owner->whole_columns : view->whole_rows,
+                  columns = view->turned ? view->whole_rows / slabs : view->owner->whole_columns;
     if (view->is_counter)
         return json_array();
     if (view->kernel)
@@ -222,6 +240,14 @@ void view_write_stored(const tensor_view *view, state_slot which, int64_t first,
                  dtype_bytes(view_format(view, which).type, count));
 }
 
+void view_write_values(parameter_store *store, const tensor_view *view, int64_t first, int64_t count,
+                       const void *host) {
+    const flat_buffer *flat = view->owner->flat_buffer;
+    device_write(flat->group->offload ? store->host : store->device,
+                 dtype_at(flat->type, flat->rounded, held_index(view, first, count)), host,
+                 dtype_bytes(flat->type, count));
+}
+
 void view_write(parameter_store *store, const tensor_view *view, state_slot which, int64_t first, int64_t count,
                 float *host) {
     const flat_buffer *flat = view->owner->flat_buffer;
@@ -233,7 +259,5 @@ void view_write(parameter_store *store, const tensor_view *view, state_slot whic
     if (which != SLOT_WEIGHTS || !flat->rounded)
         return;
     dtype_narrow(flat->type, host, host, count);
-    device_write(flat->group->offload ? store->host : store->device,
-                 dtype_at(flat->type, flat->rounded, held_index(view, first, count)), host,
-                 dtype_bytes(flat->type, count));
+    view_write_values(store, view, first, count, host);
 }

@@ -110,6 +110,7 @@ typedef struct {
     parameter_split split; /* SPLIT_NONE in a process that is alone */
     int64_t whole_rows, whole_columns;
     bool is_splittable;  /* it is declared as split, whatever the number of ranks */
+    bool is_quantized;   /* some view is; then a 4-bit `type` that was set before parameters_place stays */
     parameter_role role; /* starts as ROLE_MATRIX or ROLE_VECTOR; the model may change it while declaring */
 } parameter;
 
@@ -159,6 +160,9 @@ typedef struct {
     int64_t zeroed_row; /* of a padding token in the whole tensor, or -1 */
     int64_t whole_rows;
     rank_piece piece;
+    bool inputs_first; /* files of floats have each slab as [inputs, outputs] */
+    bool turned;       /* and its parameter has the transpose; see parameters_turn */
+    bool quantized;    /* its values are those of 4-bit blocks; see nn/store/quantized_weights.h */
 } tensor_view;
 
 /* Where the frozen weights lie. */
@@ -168,6 +172,9 @@ typedef struct {
     dtype type;
     void *shared;   /* host memory of `frozen_bytes`, or NULL for the device's own */
     bool read_only; /* another process fills it */
+    /* For models/quantization.h: */
+    bool to_nf4;                   /* the matrices that the files have as floats are quantised as they are read */
+    const json_t *quantized_views; /* the type of each that the files have quantised, by its base name; or NULL */
 } frozen_home;
 
 typedef struct {
@@ -197,6 +204,9 @@ tensor_view *parameters_add_view(parameter_store *store, parameter *owner, int64
 /* For a view of a parameter that is split by rows: each rank takes its share of each of these sections instead. The
  * number of ranks must divide them all. */
 void parameters_cut_view(const parameter_store *store, tensor_view *view, row_sections sections);
+
+/* Transposes each slab of a frozen parameter that has this one view. The view's shape stays that of its files. */
+void parameters_turn(const parameter_store *store, tensor_view *view);
 
 /* Ends the declaring, and allocates the weights as zeros. */
 void parameters_place(parameter_store *store, frozen_home frozen);
@@ -306,5 +316,7 @@ void view_fetch(const parameter_store *store, device_stream stream, const tensor
 /* Sets them from floats, and overwrites `host`. New weights reach the ops only after shard_prefetch_publish. */
 void view_write(parameter_store *store, const tensor_view *view, state_slot which, int64_t first, int64_t count,
                 float *host);
+/* Sets them from whole blocks of the type that the ops read. */
+void view_write_values(parameter_store *store, const tensor_view *view, int64_t first, int64_t count, const void *host);
 /* Sets them, bit for bit, in a slot of the optimizer's state. `host` has the slot's own type. */
 void view_write_stored(const tensor_view *view, state_slot which, int64_t first, int64_t count, const void *host);

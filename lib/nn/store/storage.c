@@ -2,11 +2,16 @@
 #include "nn/store/parameters.h"
 #include "nn/store/quantised_state.h"
 
-/* Parameters start at multiples of ALIGNED_ELEMENTS. Shards start at whole blocks of any type. */
-enum { ALIGNED_ELEMENTS = 128, SHARD_ELEMENTS = DTYPE_MOST_BLOCK_ELEMENTS };
+/* Parameters start at whole blocks of their type, and shards also at whole blocks of an optimizer's state. */
+enum { ALIGNED_ELEMENTS = 128, SHARD_ELEMENTS = 256 };
+
+static int64_t aligned_elements(dtype type, bool of_shard) {
+    return MAX(of_shard ? SHARD_ELEMENTS : ALIGNED_ELEMENTS, dtype_block_elements(type));
+}
 
 static int64_t padded_elements(const parameter *self) {
-    return round_up(self->columns ? parameter_padded_rows(self) * self->columns : self->rows, ALIGNED_ELEMENTS);
+    return round_up(self->columns ? parameter_padded_rows(self) * self->columns : self->rows,
+                    aligned_elements(self->type, false));
 }
 
 static device *host_of(parameter_store *store) {
@@ -38,6 +43,8 @@ static dtype type_of_values(const parameter_store *store, const parameter *p) {
         return DTYPE_F32;
     if (!p->group->frozen)
         return usual;
+    if (p->is_quantized)
+        return dtype_is_float(p->type) ? usual : p->type;
     if (dtype_is_float(stored))
         return usual == DTYPE_F32 ? stored : usual;
     return p->role == ROLE_MATRIX && dtype_is_whole_blocks(stored, p->columns) ? stored : usual;
@@ -68,8 +75,7 @@ static void form_flat_buffers(parameter_store *store, parameter_group *group) {
     EACH_FLAT_BUFFER (each, group) {
         each->used = each->count;
         if (!group->frozen || group->sharded)
-            each->count = round_up(each->count, (group->sharded ? SHARD_ELEMENTS : ALIGNED_ELEMENTS) *
-                                                    (int64_t)MAX(replica.size, 1));
+            each->count = round_up(each->count, aligned_elements(each->type, group->sharded) * MAX(replica.size, 1));
         each->held = group->sharded ? (element_range){rank_first(replica, each->count), each->count / replica.size}
                                     : (element_range){0, each->count};
         each->flat_offset = store->flat_count;

@@ -1,7 +1,9 @@
 #include "nn/store/weights.h"
 
 #include "base/random.h"
+#include "formats/quantized/files.h"
 #include "nn/store/quantised_state.h"
+#include "nn/store/quantized_weights.h"
 
 enum { PIECE_FLOATS = 65536 };
 
@@ -42,8 +44,18 @@ static void randomize_run(const tensor_view *view, uint64_t key, float deviation
         out[i - first] = 0;
 }
 
+bool weight_source_read(const weight_source *self, int64_t first, int64_t count, float *out, error *err) {
+    if (!self->tensor)
+        randomize_run(self->view, self->key, self->deviation, first, count, out);
+    return !self->tensor || tensor_store_read(self->files, self->tensor, first, count, out, err);
+}
+
 void weights_randomize(parameter_store *store, const tensor_view *view, int64_t seed, float deviation) {
     uint64_t key = random_key(seed, view->name);
+    if (view->quantized) {
+        CHECK(quantized_weights_fill(store, &(weight_source){view, .key = key, .deviation = deviation}, &(error){0}));
+        return;
+    }
     const element_range filled = view_to_fill(store, view);
     const int64_t end = filled.first + filled.count;
 #pragma omp parallel for num_threads(store->device->settings.threads) if (filled.count > PIECE_FLOATS)
@@ -58,6 +70,11 @@ void weights_randomize(parameter_store *store, const tensor_view *view, int64_t 
 
 static bool check_shape(const tensor_view *view, const tensor_store *files, const stored_tensor *tensor, error *err) {
     json_t *shape = view_shape(view);
+    if (view->inputs_first && tensor_is_quantized(files, tensor)) { /* which has its outputs first */
+        const size_t last = json_array_size(shape) - 1;
+        json_array_append(shape, json_array_get(shape, last - 1));
+        json_array_remove(shape, last - 1);
+    }
     bool same = json_equal(shape, tensor->shape);
     if (!same) {
         char *have = json_dumps(tensor->shape, 0), *want = json_dumps(shape, 0);
@@ -104,6 +121,9 @@ bool weights_read_view(parameter_store *store, const tensor_view *view, state_sl
     const element_range filled = view_to_fill(store, view);
     if (!filled.count || quantised_state_is_widened(view->owner->flat_buffer, which))
         return tensor_store_read(files, tensor, 0, 0, NULL, err); /* checks the type */
+    const weight_source source = {view, files, .tensor = tensor};
+    if (quantized_weights_apply(&source))
+        return quantized_weights_fill(store, &source, err);
     const int64_t end = filled.first + filled.count;
     bool ok = true;
 #pragma omp parallel for num_threads(store->device->settings.threads) if (filled.count > PIECE_FLOATS)

@@ -4,6 +4,18 @@
 #include "formats/tensor_store.h"
 #include "nn/store/parameters.h"
 
+/* Where a view's weights come from: a tensor of the files, or without one, random numbers. */
+typedef struct {
+    const tensor_view *view;
+    const tensor_store *files;
+    const stored_tensor *tensor;
+    uint64_t key;
+    float deviation;
+} weight_source;
+
+/* Elements [first, first + count) of the whole tensor, in its source's order. */
+bool weight_source_read(const weight_source *self, int64_t first, int64_t count, float *out, error *err);
+
 void weights_randomize(parameter_store *store, const tensor_view *view, int64_t seed, float deviation);
 
 /* Fills each row of a view that is not split from the row of `tensor` that `sources` gives for it, unless that is -1.

@@ -32,10 +32,10 @@ static void put_name(exporter *self, const char *file_name) {
                   path_format("%s%s", name.text, self->text.strips_as_phi ? " (Phi-3)" : "").text);
 }
 
-static bool plan(exporter *self, const char *folder, const char *file_name, gguf_quant quant, text_list *notes,
-                 error *err) {
+static bool plan(exporter *self, const char *folder, const char *file_name, gguf_quant quant, quantize_choice base,
+                 text_list *notes, error *err) {
     const inference *adapted = &self->from.adapted;
-    if (!merged_open(&self->from, folder, err) ||
+    if (!merged_open(&self->from, folder, base, err) ||
         !gguf_model_describe(&self->described, &adapted->architecture, &self->header, notes, err))
         return false;
     if (adapted->tuning.classes)
@@ -44,6 +44,8 @@ static bool plan(exporter *self, const char *folder, const char *file_name, gguf
     const int64_t tokens = model_outputs(adapted->model);
     if (!gguf_text_describe(&self->text, &adapted->source, tokens, &self->header, notes, err))
         return false;
+    if (*frozen_base_describe(&adapted->source).text || adapted->source.adapter.base_is_nf4)
+        PUSH(notes, text_copy(merged_describe_base(&self->from).text));
     put_name(self, file_name);
     self->modelfile = modelfile_text(&self->text, file_name, notes);
     return gguf_tensors_plan(&self->described, &self->from, tokens, quant, &self->tensors, err);
@@ -77,10 +79,11 @@ static bool write_files(const exporter *self, const char *out, error *err) {
     return ok;
 }
 
-bool gguf_export(const char *folder, const char *out, gguf_quant quant, text_list *notes, error *err) {
+bool gguf_export(const char *folder, const char *out, gguf_quant quant, quantize_choice base, text_list *notes,
+                 error *err) {
     exporter self = {0};
     const bool ok = new_file_check_vacant(out, err) && modelfile_check_name(path_name(out), err) &&
-                    plan(&self, folder, path_name(out), quant, notes, err) && write_files(&self, out, err);
+                    plan(&self, folder, path_name(out), quant, base, notes, err) && write_files(&self, out, err);
     free(self.modelfile);
     free(self.tensors.items);
     gguf_text_free(&self.text);

@@ -12,5 +12,7 @@
 file_path gguf_modelfile_path(const char *out);
 
 /* `folder` is a model's, an adapter's, or a checkpoint of either. Nothing is replaced, and `out` appears whole or not
- * at all. `notes` gets a sentence for each way in which llama.cpp or Ollama will differ from gradpipe. */
-bool gguf_export(const char *folder, const char *out, gguf_quant quant, text_list *notes, error *err);
+ * at all. `notes` gets a sentence for each way in which llama.cpp or Ollama will differ from gradpipe, and
+ * one that says which base is merged if that is quantised. */
+bool gguf_export(const char *folder, const char *out, gguf_quant quant, quantize_choice base, text_list *notes,
+                 error *err);

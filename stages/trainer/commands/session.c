@@ -10,6 +10,8 @@ const char *session_weights_folder(const inference_session *self) {
 bool session_open(inference_session *self, const char *typed, const session_settings *settings, error *err) {
     if (!inference_open(&self->model, typed, err))
         return false;
+    if (!frozen_base_choose(&self->model.source, &self->model.architecture, (quantize_choice)settings->quantize, err))
+        return blame(err, "--quantize");
     final_files_mention_edits("gradpipe", typed, session_weights_folder(self));
     if (self->model.architecture.input == INPUT_PIXELS)
         return !settings->tokenizer || fail(err, ERR_INPUT, "--tokenizer: %s reads images", typed);

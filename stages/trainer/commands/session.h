@@ -9,18 +9,20 @@
 
 typedef struct {
     const char *tokenizer;
-    int device, precision;
+    int device, precision, quantize;
 } session_settings;
 
 /* Rows for a table whose struct has a session_settings named `session`. */
-#define SESSION_OPTIONS(type)                                                                              \
-    {"tokenizer", OPTION_AT(type, session.tokenizer),                                                      \
-     .help = "A folder, a hub id, a tokenizer.json, a vocab.txt or bytes, if not the model's own."},       \
-        {"device", OPTION_AT(type, session.device), .fallback = "auto", .choices = DEVICE_CHOICES,         \
-         .help = "Where to compute."},                                                                     \
-    {                                                                                                      \
-        "precision", OPTION_AT(type, session.precision), .fallback = "auto", .choices = PRECISION_CHOICES, \
-                                                         .help = "auto is bf16 on a GPU, else fp32."       \
+#define SESSION_OPTIONS(type)                                                                                     \
+    {"tokenizer", OPTION_AT(type, session.tokenizer),                                                             \
+     .help = "A folder, a hub id, a tokenizer.json, a vocab.txt or bytes, if not the model's own."},              \
+        {"device", OPTION_AT(type, session.device), .fallback = "auto", .choices = DEVICE_CHOICES,                \
+         .help = "Where to compute."},                                                                            \
+        {"quantize", OPTION_AT(type, session.quantize), .fallback = "auto", .choices = QUANTIZE_CHOICES,          \
+         .help = "nf4 holds the layers in 4 bits; auto is as the files have them, or as the adapter was tuned."}, \
+    {                                                                                                             \
+        "precision", OPTION_AT(type, session.precision), .fallback = "auto", .choices = PRECISION_CHOICES,        \
+                                                         .help = "auto is bf16 on a GPU, else fp32."              \
     }
 
 typedef struct {

@@ -33,7 +33,7 @@ static const plan_inputs *with_tokens(plan_inputs *inputs, int64_t tokens) {
 static plan_inputs on_plain_cpu(const plan_inputs *inputs) {
     static const optimizer_settings plain_optimizer;
     return (plan_inputs){inputs->architecture, inputs->tuning,   {"sse2", .threads = 1},
-                         inputs->frozen_type,  &plain_optimizer, .layers_are_remote = inputs->layers_are_remote};
+                         inputs->frozen,       &plain_optimizer, .layers_are_remote = inputs->layers_are_remote};
 }
 
 static int64_t usual_cpu_pass_tokens(const plan_inputs *inputs) {

@@ -67,7 +67,7 @@ memory_plan plan_memory(const plan_inputs *inputs) {
     const model_spec spec = {inputs->architecture, inputs->tuning, plan_model_layout(&fullest)};
     device *on = device_open_counting(inputs->device);
     engine *counter = engine_new(&spec, plan_objective(inputs), on, plan_capacity(inputs),
-                                 plan_sample_positions(inputs), (frozen_home){.type = inputs->frozen_type});
+                                 plan_sample_positions(inputs), inputs->frozen);
     counter->tape.keeps_results = inputs->keeps_results;
     process_group *replicas = counting_process_group(on, spec.layout.sharding.replica),
                   *tensor_group = counting_process_group(on, spec.layout.tensor);

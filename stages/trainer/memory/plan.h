@@ -10,7 +10,7 @@ typedef struct {
     const model_architecture *architecture;
     model_tuning tuning;
     device_settings device;
-    dtype frozen_type;
+    frozen_home frozen;
     const optimizer_settings *optimizer; /* NULL for evaluation alone */
     int64_t rows, row_tokens;            /* of a micro-batch */
     layout_shape shape;                  /* its ranks are not read: the plan is that of the fullest trainer */

@@ -24,7 +24,7 @@ static plan_inputs inputs_for(const trainer *self, model_tuning tuning, bool tra
     return (plan_inputs){&self->architecture,
                          tuning,
                          self->placement.device->settings,
-                         model_source_type(&self->source, &self->architecture),
+                         frozen_base_home(&self->source, &self->architecture),
                          training ? &self->settings.optimizer : NULL,
                          .shape = self->layout.shape,
                          .layers_are_remote = self->settings.remote.endpoints.count > 0,

@@ -42,6 +42,8 @@ static json_t *adapter_extras(const trainer *self, const model_tuning *tuning) {
                             json_integer(self->source.base_seed >= 0 ? self->source.base_seed : self->settings.seed));
     if (*self->base_hash.text)
         json_object_set_new(extras, "base_hash", json_string(self->base_hash.text));
+    if (self->source.to_nf4)
+        json_object_set_new(extras, "base_quantize", json_string("nf4"));
     file_path source;
     if (origin_source(self->source.base_name.text, &source))
         json_object_set_new(extras, "base_source", json_text(source.text));

@@ -33,7 +33,7 @@ bool trainer_report_plan(trainer *self, error *err) {
 static bool place_frozen_weights(trainer *self, frozen_home *home, error *err) {
     stage *owner = self->stage;
     const int64_t bytes = plan_memory(&self->plan_inputs).frozen_bytes, offset = self->layout.process_group_bytes;
-    *home = (frozen_home){.type = self->plan_inputs.frozen_type};
+    *home = self->plan_inputs.frozen;
     if (bytes == 0 || !plan_shares_frozen(&self->plan_inputs))
         return true;
     if (!segment_size(&owner->common, offset + bytes, err) ||

@@ -143,6 +143,26 @@ static const char *key_at_fault(const trainer *self) {
     return self->settings.model ? "run.model" : "run.from";
 }
 
+/* Only frozen weights can be quantised. */
+static bool resolve_quantize(trainer *self, error *err) {
+    model_source *source = &self->source;
+    if (!frozen_base_choose(source, &self->architecture, (quantize_choice)self->settings.quantize, err))
+        return blame(err, "quantize");
+    if (source->to_nf4 || !source->filed_as)
+        stage_resolve(self->stage, "quantize", "%s", source->to_nf4 ? "nf4" : "none");
+    if (self->adapter.kind != ADAPTER_NONE || stage_command_is(self->stage, "eval") ||
+        stage_command_is(self->stage, "data"))
+        return true;
+    if (source->filed_as)
+        return fail_key(err, "tune",
+                        "is full, but the files of %s hold %s weights, which cannot train; set trainer.tune = lora, or "
+                        "name a model of floats, which `gradpipe export` makes from this one",
+                        source->base_name.text, source->filed_as);
+    return !source->to_nf4 || fail_key(err, "quantize",
+                                       "is nf4, which holds only frozen weights, and tune is full; set trainer.tune = "
+                                       "lora, or trainer.quantize = none");
+}
+
 bool trainer_open_model(trainer *self, error *err) {
     stage *owner = self->stage;
     const trainer_settings *settings = &self->settings;
@@ -159,6 +179,7 @@ bool trainer_open_model(trainer *self, error *err) {
     if (settings->from && !follow_checkpoint(self, err))
         return blame(err, "run.from");
     if (!tune_resolve(owner, &self->settings.tune, &self->architecture, &self->source.adapter, &self->adapter, err) ||
+        !resolve_quantize(self, err) ||
         !remote_settle(&self->remote, owner, &settings->remote, &self->architecture, self->adapter.kind, err))
         return false;
     return trainer_resolve_regularization(self, err);

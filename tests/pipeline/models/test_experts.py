@@ -124,7 +124,6 @@ def test_frozen_experts_are_not_rounded_to_the_type_of_the_other_matrices(tmp_pa
         ("mixtral", {"num_experts_per_tok": 9}, ["num_experts_per_tok", "8 experts"]),
         ("qwen3_moe", {"num_local_experts": 5}, ["num_local_experts", "num_experts"]),
         ("qwen3_moe", {"mlp_only_layers": 1}, ["mlp_only_layers"]),
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, ["MXFP4", "dequantize"]),
     ],
 )
 def test_a_config_that_is_not_built_is_refused(tmp_path, name, keys, naming):

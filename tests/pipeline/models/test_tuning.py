@@ -248,7 +248,7 @@ def test_a_base_model_that_cannot_end_its_turn(tmp_path, kind):
     assert json.loads((run.folder / "final/generation_config.json").read_text())["eos_token_id"] in (256, [256])
 
 
-@pytest.mark.parametrize("name", ["finetune-lora", "finetune-full", "prompt-tune", "classify"])
+@pytest.mark.parametrize("name", ["finetune-lora", "finetune-full", "qlora", "prompt-tune", "classify"])
 def test_the_shipped_manifests_run(tmp_path, name):
     model = write_json(tmp_path / "m/config.json", {**TINY_LLAMA, "max_position_embeddings": 256})
     run = tuning(tmp_path, None)

@@ -290,7 +290,7 @@ def test_a_prompt_with_a_tower_of_its_own_is_refused_since_that_would_be_lost(tm
         ({"text_config": None}, "text_config must be an object"),
         ({"text_config": TINY_LLAMA}, '"llama", which is not supported in a mistral3'),
         ({"text_config": TEXT | {"layer_types": ["full_attention"] * 2}}, "layer_types is heeded by a mistral alone"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config is not supported"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "says fp8, which is not supported"),
         ({"tie_word_embeddings": True}, "set tie_word_embeddings to false"),
         ({"text_config": TEXT | {"num_hidden_layers": 1}}, "has no place"),
     ],

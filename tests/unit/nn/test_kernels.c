@@ -119,6 +119,21 @@ TEST(a_16_bit_matrix_may_be_larger_than_the_workspace) {
     check_table(&(kernel_trial){"matmul", try_large_frozen_matrix}, "cuda", PRECISION_FP32, 2);
 }
 
+static void try_large_four_bit_matrix(trial *t) {
+    enum { SIDE = 2944 };
+    const void *a = trial_random(t, AS_ACTIVATION, SIDE, 0.01F);
+    const void *b = trial_four_bit_weights(t, DTYPE_NF4, SIDE * SIDE);
+    const float *bias = trial_random(t, AS_FLOAT, SIDE, 1);
+    const void *addend = trial_random(t, AS_ACTIVATION, SIDE, 1);
+    LAUNCH(t->on, matmul, .m = 1, .n = SIDE, .k = SIDE, .a = {a, SIDE, false}, .b = {b, SIDE, t->seed == 1},
+           .b_type = DTYPE_NF4, .factor = 1, .out = trial_random(t, AS_ACTIVATION, SIDE, NAN), .out_stride = SIDE,
+           .float_out = false, .addend = addend, .bias = bias);
+}
+
+TEST(long_a_4_bit_matrix_may_be_larger_than_the_workspace) {
+    check_table(&(kernel_trial){"matmul", try_large_four_bit_matrix}, "cuda", PRECISION_FP32, 2);
+}
+
 /* Records that add up to `tokens`: one of them, a long one among short ones, or all of any length. */
 static void attend_ragged(trial *t, int32_t tokens, bool bidirectional) {
     static const int64_t widths[] = {64, 128, 64, 40, 128, 192, 96, 512, 64, 256}, groups[] = {2, 1, 4, 3},
@@ -471,6 +486,7 @@ static void add_cuda_tests(test_list *tests) {
         ADD_TEST(tests, scores_that_do_not_fit_and_empty_records_need_a_recent_cudnn);
     }
     if (!on_host_runner() || getenv("LONG_BATCHES")) {
+        ADD_TEST(tests, long_a_4_bit_matrix_may_be_larger_than_the_workspace);
         ADD_TEST(tests, long_ragged_batches_agree_with_ref_and_repeat);
         ADD_TEST(tests, long_queues_of_blocks_agree_with_ref_and_repeat);
         ADD_TEST(tests, long_recurrences_and_many_experts_agree_with_ref_and_repeat);
