@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/file.h"
+#include "base/system/frame.h"
 
 static int release = -1; /* the pipe on which the old process waits */
 
@@ -55,8 +56,10 @@ int detach_output(const char *log_folder) {
 void detach_complete(const char *run_folder, const char *log_folder) {
     if (release < 0)
         return;
-    text_print_line(stdout, "running as process %d; `gradpipe top %s` watches it, and `gradpipe ctl %s stop` stops it",
-                    (int)getpid(), run_folder, run_folder);
+    char *line = text_format("running as process %d; `gradpipe top %s` watches it, and `gradpipe ctl %s stop` stops it",
+                             (int)getpid(), run_folder, run_folder);
+    frame_print_line(stdout, INK_PLAIN, line, "  ");
+    free(line);
     fflush(stdout);
     dup2(detach_output(log_folder), STDOUT_FILENO);
     dup2(detach_output(log_folder), STDERR_FILENO);

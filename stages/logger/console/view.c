@@ -33,7 +33,17 @@ void view_follow_step(view *self, double time, double step_seconds) {
     self->timed_steps++;
 }
 
+void view_free(view *self) {
+    json_decref(self->validation);
+    self->validation = NULL;
+}
+
 void view_follow(view *self, const json_t *record) {
+    const bool is_validation = is(record, "eval") && text_equal(json_get_text(record, "split"), "valid");
+    if (is_validation || is(record, "start"))
+        view_free(self);
+    if (is_validation)
+        self->validation = json_incref((json_t *)record);
     if (is(record, "start"))
         *self = (view){.steps = whole(record, "steps"), .columns = self->columns};
     else if (is(record, "finish"))
@@ -382,6 +392,8 @@ static char *complete(const view *self, const json_t *record, buffer line) {
         tensor_text_add(&text, json_object_get(record, "tensors"), self->columns);
     if (is(record, "eval") && whole(record, "step") >= (self->last_step ? self->last_step : self->steps))
         scores_text_add(&text, record, &scores_brief);
+    if (is(record, "finish") && self->validation && whole(self->validation, "step") == whole(record, "step"))
+        scores_text_add(&text, self->validation, &scores_brief);
     free(safe);
     free(line.items);
     return text.items;

@@ -8,11 +8,13 @@
 typedef struct {
     int64_t steps;
     int64_t last_step;                /* of a run that finishes early; else 0 */
+    json_t *validation;               /* the newest, whose scores are shown if the run then finishes early; or NULL */
     double last_time, seconds_a_step; /* smoothed, with evaluation and saving in it */
     int64_t timed_steps;
     int columns; /* that a table may take; 0 for any number */
 } view;
 
+void view_free(view *self);
 /* Call it for every record, shown or not. */
 void view_follow(view *self, const json_t *record);
 /* The same for a `step` record that is already taken apart. */

@@ -38,6 +38,7 @@ static void free_named(named_series_list *list) {
 static void release(history *self) {
     follower_free(&self->lines);
     step_line_free(&self->line);
+    view_free(&self->view);
     for (int i = 0; i < CURVE_COUNT; i++)
         series_free(&self->curves[i]);
     for (int i = 0; i < NOTE_COUNT; i++)

@@ -7,7 +7,7 @@ import unicodedata
 import pytest
 
 from harness import Run, gradpipe, refused
-from run_files import HOSTILE, SHOWN_HOSTILE, STEERING, RunFiles, hostile_run, record, step
+from run_files import HOSTILE, SHOWN_HOSTILE, STEERING, RunFiles, hostile_run, record, scored_evaluation, step
 from screens import on_terminal, plain
 
 START = record("start", step=0, steps=100)
@@ -93,3 +93,11 @@ def test_text_cannot_steer_or_overflow(tmp_path, columns):
     for command in ("tail", "status"):
         text = on_terminal(command, tmp_path, columns=columns, NO_COLOR="1")
         assert not re.search(STEERING, text) and max(map(len, text.splitlines())) < columns
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["patience", "ctl"])
+def test_a_classifier_that_finishes_early_shows_its_scores_once(tmp_path, order):
+    ending = [scored_evaluation(["spam", "ham"], step=2), record("finish", step=2, cause="enough")][::order]
+    RunFiles(tmp_path, [START, step(1), scored_evaluation(["spam", "ham"], step=1), step(2), *ending])
+    for text in (plain(on_terminal("tail", tmp_path)), gradpipe("tail", tmp_path).stdout):
+        assert text.count("precision  recall") == text.partition("enough")[2].count("precision  recall") == 1
