@@ -87,8 +87,9 @@ $(BUILD)/tests/%.passed: $(BUILD)/tests/%
 	@scripts/run-unit-test $<
 unit: $(UNIT_TESTS:%=%.passed)
 
-unit-cuda: $(BUILD)/tests/test_kernels host-runner
+unit-cuda: $(BUILD)/tests/test_kernels $(BUILD)/tests/test_generator host-runner
 	GRADPIPE_PLUGINS=$(BUILD)/host-runner scripts/run-unit-test $< cuda
+	GRADPIPE_PLUGINS=$(BUILD)/host-runner scripts/run-unit-test $(BUILD)/tests/test_generator cuda
 
 $(BUILD)/tests/fail_nth.so: tests/support/fail_nth.c
 	@mkdir -p $(@D)

@@ -24,7 +24,6 @@ typedef struct {
     attention_layout layout;
     int64_t tokens, records;
     int64_t longest_record; /* on a GPU it may be rounded up */
-    int64_t past;           /* for one record: its first tokens that are keys and values only */
 } attention_shape;
 
 PORTABLE int64_t attention_qkv_width(const attention_layout *layout) {

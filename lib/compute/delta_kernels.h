@@ -32,7 +32,6 @@ typedef struct {
     delta_layout layout;
     int64_t tokens, records;
     int64_t longest_record; /* may be rounded up */
-    int64_t past;           /* for one record: its earlier tokens, which the offsets count and `tokens` does not */
 } delta_shape;
 
 /* A row holds all queries, then all keys, then all values. */
@@ -75,16 +74,13 @@ typedef struct {
     const activation *ab;         /* [tokens, 2 * value_heads]: every head's a, then every head's b */
     const float *a_log, *dt_bias; /* [value_heads] */
     activation *out;              /* [tokens, value_heads * value_width] */
-    /* NULL, or for one record [value_heads, key_width, value_width]. It is read if there is a past, and gets the state
-     * after the last token. */
-    float *state;
     float *workspace;
     int64_t workspace_floats;
 } delta_rule_args;
 
 /* It makes the states again, so the forward pass keeps nothing but its inputs. */
 typedef struct {
-    delta_rule_args forward; /* with a workspace for the gradient, and without `out`, `state` or a past */
+    delta_rule_args forward; /* with a workspace for the gradient, and without `out` */
     const activation *out_grad;
     activation *qkv_grad, *ab_grad; /* overwritten */
     float factor;

@@ -193,6 +193,7 @@ typedef struct {
     int64_t short_tokens;
     bool reverse; /* turn the other way, which is the gradient */
     activation *x;
+    const int32_t *lengths; /* [rows]: of each row's whole record, where the rows hold only pieces of them; else NULL */
 } rope_args;
 
 typedef struct {
@@ -201,13 +202,12 @@ typedef struct {
     dropout_mask mask;      /* on the softmax's weights: the query is the row, its head the part, the key the column */
     const activation *qkv;
     const float *sinks; /* [heads] or NULL: one more score in each of a head's softmaxes, which has no value */
-    activation *out;    /* [tokens - past, heads * head_width] */
-    float *log_sum;     /* [heads, tokens - past]: the log of each softmax's denominator, kept for the gradient */
+    activation *out;    /* [tokens, heads * head_width] */
+    float *log_sum;     /* [heads, tokens]: the log of each softmax's denominator, kept for the gradient */
     float *workspace;
     int64_t workspace_floats;
 } attention_args;
 
-/* For a `past` of 0. */
 typedef struct {
     attention_args forward; /* with a workspace for the gradient */
     const activation *out_grad;
@@ -419,8 +419,11 @@ typedef struct {
 #include "compute/image_kernels.h"
 #include "compute/mixer_kernels.h"
 
+/* These build on the ones above. */
+#include "compute/cache_kernels.h"
+
 /* clang-format off */
-#define KERNELS(K) \
+#define KERNELS(K) CACHE_KERNELS(K) \
     K(matmul) K(column_sum) K(add) K(copy_columns) K(gather_rows) K(scatter_rows) K(dropout) K(normalize) \
     K(normalize_grad) K(norm_sums) K(rope) K(attention) K(attention_grad) K(multiply) K(gate) K(gate_grad) \
     K(gate_rows) K(gate_rows_grad) K(softmax_sums) K(softmax_merge) K(softmax_grad) K(cross_entropy) K(soft_cap) \

@@ -10,6 +10,7 @@ PORTABLE const float *rope_angles(const rope_args *args, int64_t row) {
     const int64_t position = args->positions[row], decisive = row + args->short_tokens - position;
     const bool is_long =
         args->long_table &&
-        (decisive <= row || (decisive < args->rows && args->positions[decisive] == args->short_tokens));
+        (args->lengths ? args->lengths[row] > args->short_tokens
+                       : decisive <= row || (decisive < args->rows && args->positions[decisive] == args->short_tokens));
     return (is_long ? args->long_table : args->table) + position * args->width;
 }

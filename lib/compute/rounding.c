@@ -22,7 +22,15 @@ static void round_norm(const device *on, float *x, const norm_shape *shape) {
 }
 
 static void round_tokens(const device *on, float *x, const attention_shape *shape, int64_t width) {
-    round_rows(on, x, shape->tokens - shape->past, width, width);
+    round_rows(on, x, shape->tokens, width, width);
+}
+
+static void round_paged_attention(const device *on, const paged_attention_args *args) {
+    round_flat(on, args->out, args->in.of.tokens * args->in.layout.heads * args->in.layout.head_width);
+}
+
+static void round_resumed_rule(const device *on, const resume_delta_rule_args *args) {
+    round_flat(on, args->out, args->of.tokens * args->layout.value_heads * args->layout.value_width);
 }
 
 static void round_delta_rule(const device *on, const delta_rule_args *args) {
@@ -77,6 +85,9 @@ static void round_gated_norm_grads(const device *on, const gated_norm_grad_args 
     S(attention, round_tokens(on, args->out, &args->shape, args->shape.layout.heads * args->shape.layout.head_width)) \
     S(attention_grad,                                                                                                 \
       round_tokens(on, args->qkv_grad, &args->forward.shape, attention_qkv_width(&args->forward.shape.layout)))       \
+    S(paged_attention, round_paged_attention(on, args))                                                               \
+    S(resume_convolution, round_flat(on, args->out, args->of.rows * args->of.channels))                               \
+    S(resume_delta_rule, round_resumed_rule(on, args))                                                                \
     S(delta_rule, round_delta_rule(on, args))                                                                         \
     S(delta_rule_grad, round_delta_rule_grad(on, args))                                                               \
     S(copy_columns, round_rows(on, args->out, args->accumulate ? args->rows : 0, args->width, copy_out_stride(args))) \
@@ -115,7 +126,7 @@ static void round_gated_norm_grads(const device *on, const gated_norm_grad_args 
 #define STORES_NONE(K) \
     K(balance_begin) K(balance_add) K(balance_sum) K(argmax) \
     K(column_sum) K(scatter_rows) K(softmax_sums) K(softmax_merge) K(square_sum) K(adamw) K(adamw8bit) K(sgd) \
-    K(grouped_weight_grad) K(grouped_bias_grad) K(separate_experts) K(interleave_experts) \
+    K(grouped_weight_grad) K(grouped_bias_grad) K(separate_experts) K(interleave_experts) K(store_pages) \
     K(hash_sum) K(norm_sums) K(soft_cap) K(convolve_weight_grad) K(channel_moments) K(max_pool)
 /* clang-format on */
 

@@ -25,7 +25,8 @@ typedef struct {
     /* Each of these three may be 0, for what suits the device. */
     int64_t most_sequences; /* under way at once */
     int64_t pass_tokens;    /* in one forward pass. With a trainer's own capacity, both use the same buffers */
-    int64_t cache_bytes;    /* the most that the KV cache may take; it always has room for one whole context */
+    int64_t cache_bytes;    /* the most for the KV cache, if that holds one whole context. It is half of what is free,
+                             * or with a `lender` 256 MiB */
     /* A live trainer's tape, for its tensor-parallel group and its shard prefetch; or NULL. Between the trainer's
      * passes, all its ranks and replicas must then make the same calls here, and all get the same tokens. */
     const tape *lender;
@@ -78,5 +79,6 @@ typedef VECTOR(generated_token) generated_tokens;
 const generated_tokens *generator_step(generator *self);
 
 /* The cache outlives a request, so that a chat's next turn does not read the earlier ones again. After the model's
- * weights have changed, call this with nothing unfinished. */
+ * weights have changed, call this with nothing unfinished. With a `lender`, that happens by itself whenever a request
+ * is submitted while none is unfinished. */
 void generator_forget(generator *self);

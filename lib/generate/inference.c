@@ -46,7 +46,7 @@ static bool check_fit(const inference *self, frozen_home frozen, error *err) {
                                         figure_bytes(needed).text, room.holder, figure_bytes(room.bytes).text);
 }
 
-bool inference_load(inference *self, device *on, int64_t most_ids, bool caching, error *err) {
+bool inference_load(inference *self, device *on, int64_t most_ids, error *err) {
     const int64_t prompt_rows = adapter_prompt_rows(&self->tuning.adapter);
     const int64_t tokens = self->framing.size ? architecture_image_tokens(&self->architecture) : prompt_rows + most_ids;
     self->device = on;
@@ -63,7 +63,6 @@ bool inference_load(inference *self, device *on, int64_t most_ids, bool caching,
     self->model = model_new(&spec, on, tokens, frozen);
     const ragged_capacity sizes = {MAX(tokens, batch_tokens), tokens, prompt_rows, .image_size = self->framing.size};
     ragged_init(&self->rows, on, model_capacity(&self->architecture, sizes));
-    self->rows.caching = caching;
     self->device_logits = device_take(on, self->most_texts * model_outputs(self->model) * (int64_t)sizeof(float));
     self->logits = NEW_ARRAY(float, self->most_texts *model_outputs(self->model));
     self->tape = (tape){on, &self->rows, .gradient_scale = 1};
@@ -83,18 +82,16 @@ bool inference_make_room(inference *self, int64_t most_ids, error *err) {
         return true;
     /* A device keeps its memory until it is closed. */
     const device_settings settings = self->device->settings;
-    const bool caching = self->rows.caching;
     unload(self);
     device_free(self->device);
     self->device = NULL;
     device *on;
-    return device_open(settings, &on, err) &&
-           inference_load(self, on, MIN(2 * most_ids, inference_context(self)), caching, err);
+    return device_open(settings, &on, err) && inference_load(self, on, MIN(2 * most_ids, inference_context(self)), err);
 }
 
 bool inference_outline(inference *self, const char *typed, error *err) {
     return inference_open(self, typed, err) &&
-           inference_load(self, device_open_counting((device_settings){.table = "ref", .threads = 1}), 1, false, err);
+           inference_load(self, device_open_counting((device_settings){.table = "ref", .threads = 1}), 1, err);
 }
 
 void inference_close(inference *self) {
@@ -112,14 +109,6 @@ static const float *run_loaded(inference *self) {
     device_read(self->device, self->logits, self->device_logits,
                 self->rows.shape.targets * model_outputs(self->model) * (int64_t)sizeof(float));
     return self->logits;
-}
-
-const float *inference_logits(inference *self, const int32_t *ids, int64_t count, int64_t known) {
-    const int64_t most_short = self->architecture.short_positions - adapter_prompt_rows(&self->tuning.adapter);
-    if (known <= most_short && count > most_short) /* the cache is that of a short text */
-        known = 0;
-    ragged_load_text(&self->rows, self->device, ids, count, known);
-    return run_loaded(self);
 }
 
 const float *inference_image_logits(inference *self, const uint8_t *pixels) {

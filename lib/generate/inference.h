@@ -1,4 +1,5 @@
-/* A model that is only asked for logits, of one text or image at a time, or of a ragged batch of texts. */
+/* A model that is only asked for logits, of one image at a time or of a ragged batch of texts. generator.h can
+ * borrow it. */
 #pragma once
 
 #include "image/framing.h"
@@ -25,18 +26,15 @@ bool inference_open(inference *self, const char *typed, error *err);
 model_spec inference_spec(const inference *self);
 /* The most ids that the model takes at once. */
 int64_t inference_context(const inference *self);
-/* Takes over the device, and refuses a model that it cannot hold. With `caching`, a text can be continued without going
- * over it again. */
-bool inference_load(inference *self, device *on, int64_t most_ids, bool caching, error *err);
-/* Loads it again if `most_ids` is more than it has room for. What it had cached is then lost. */
+/* Takes over the device, and refuses a model that it cannot hold. */
+bool inference_load(inference *self, device *on, int64_t most_ids, error *err);
+/* Loads it again if `most_ids` is more than it has room for. */
 bool inference_make_room(inference *self, int64_t most_ids, error *err);
 /* Opens and loads on a counting device, which checks every name, shape and type and reads no weight. */
 bool inference_outline(inference *self, const char *typed, error *err);
 void inference_close(inference *self);
 
-/* The logits after the last id. The first `known` ids are all those of the call before; or `known` is 0. */
-const float *inference_logits(inference *self, const int32_t *ids, int64_t count, int64_t known);
-/* The same for an image, framed as `framing` says. */
+/* The logits of an image, framed as `framing` says. */
 const float *inference_image_logits(inference *self, const uint8_t *pixels);
 
 /* Whether one pass takes so many texts, which have so many ids together. */

@@ -4,6 +4,7 @@
 
 #include "base/random.h"
 #include "base/text.h"
+#include "generate/draw.h"
 #include "models/config.h"
 
 /* Each with the value at which it does nothing. Some count only when tokens are drawn, and some only when not. */
@@ -123,31 +124,27 @@ bool sampling_stops_at(const sampling *self, int32_t id) {
     return false;
 }
 
+/* A copy of the logits, which the rules change. */
 typedef struct {
-    float logit;
-    int32_t id;
-} candidate;
-
-typedef struct {
-    candidate *items; /* by id, until they are ranked */
+    float *logits;
     int32_t count;
-} candidates;
+} scores;
 
-static void forbid(candidates *all, int64_t id) {
+static void forbid(scores *all, int64_t id) {
     if (id >= 0 && id < all->count)
-        all->items[id].logit = -INFINITY;
+        all->logits[id] = -INFINITY;
 }
 
-static void forbid_each(candidates *all, const token_list *ids) {
+static void forbid_each(scores *all, const token_list *ids) {
     EACH (id, ids)
         forbid(all, *id);
 }
 
-static void penalize_repeats(const sampling *self, const float *logits, const token_list *ids, candidates *all) {
+static void penalize_repeats(const sampling *self, const float *logits, const token_list *ids, scores *all) {
     const float penalty = (float)self->repetition_penalty;
     EACH (id, ids)
-        if (*id < all->count && !isnan(logits[*id]))
-            all->items[*id].logit = logits[*id] < 0 ? logits[*id] * penalty : logits[*id] / penalty;
+        if (*id < all->count)
+            all->logits[*id] = logits[*id] < 0 ? logits[*id] * penalty : logits[*id] / penalty;
     const size_t size = (size_t)self->no_repeat_ngram_size;
     for (size_t start = 0; size && start + size <= ids->count; start++)
         if (memcmp(ids->items + start, ids->items + ids->count - (size - 1), (size - 1) * sizeof *ids->items) == 0)
@@ -155,7 +152,7 @@ static void penalize_repeats(const sampling *self, const float *logits, const to
 }
 
 /* As in transformers, a stop id by itself is no bad word. */
-static void forbid_bad_words(const sampling *self, const token_list *ids, candidates *all) {
+static void forbid_bad_words(const sampling *self, const token_list *ids, scores *all) {
     size_t index;
     const json_t *word;
     json_array_foreach (self->bad_words, index, word) {
@@ -169,47 +166,11 @@ static void forbid_bad_words(const sampling *self, const token_list *ids, candid
     }
 }
 
-static int likeliest_first(const void *a, const void *b) {
-    const candidate *x = a, *y = b;
-    return x->logit != y->logit ? (x->logit < y->logit) - (x->logit > y->logit) : x->id - y->id;
-}
-
-/* A ranked candidate's probability over the first one's. */
-static double relative_chance(const sampling *self, const candidates *ranked, int64_t place) {
-    return exp(((double)ranked->items[place].logit - ranked->items[0].logit) / self->temperature);
-}
-
-/* How many are left by top-k, then top-p, then min-p. */
-static int64_t count_kept(const sampling *self, const candidates *ranked) {
-    const int64_t most = self->top_k ? MIN(self->top_k, ranked->count) : ranked->count;
-    double total = 0, before = 1;
-    for (int64_t place = 0; place < most; place++)
-        total += relative_chance(self, ranked, place);
-    int64_t kept = 1;
-    while (kept < most && (self->top_p == 1 || before < self->top_p * total) &&
-           relative_chance(self, ranked, kept) >= self->min_p)
-        before += relative_chance(self, ranked, kept++);
-    return kept;
-}
-
-/* The greatest of the logits, each with Gumbel noise added, is a draw from their softmax. */
-static int32_t draw_among(const sampling *self, const candidates *ranked, uint64_t key) {
-    const candidate *end = ranked->items + count_kept(self, ranked);
-    candidate chosen = {-INFINITY, ranked->items[0].id};
-    for (const candidate *each = ranked->items; each < end; each++) {
-        float noisy = each->logit - (float)(self->temperature * log(-log(random_uniform(key, (uint64_t)each->id))));
-        if (noisy > chosen.logit)
-            chosen = (candidate){noisy, each->id};
-    }
-    return chosen.id;
-}
-
 int32_t sampling_draw(const sampling *self, const float *logits, int32_t count, const token_list *ids,
                       size_t prompt_count, uint64_t key) {
     const int64_t drawn = (int64_t)(ids->count - prompt_count);
-    candidates all = {NEW_ARRAY(candidate, count), count};
-    for (int32_t id = 0; id < count; id++)
-        all.items[id] = (candidate){isnan(logits[id]) ? -INFINITY : logits[id], id};
+    const size_t bytes = (size_t)count * sizeof *logits;
+    scores all = {memcpy(allocate(1, bytes), logits, bytes), count};
     penalize_repeats(self, logits, ids, &all);
     forbid_bad_words(self, ids, &all);
     forbid_each(&all, &self->suppressed);
@@ -217,9 +178,8 @@ int32_t sampling_draw(const sampling *self, const float *logits, int32_t count, 
         forbid_each(&all, &self->suppressed_first);
     if (drawn < self->min_new_tokens || (int64_t)ids->count < self->min_length)
         forbid_each(&all, &self->stop_ids);
-    qsort(all.items, (size_t)count, sizeof *all.items, likeliest_first);
-    const int32_t id =
-        self->temperature == 0 ? all.items[0].id : draw_among(self, &all, random_bits(key, (uint64_t)drawn));
-    free(all.items);
+    const draw_rules rules = {self->temperature, self->top_k, self->top_p, self->min_p};
+    const int32_t id = draw_token(rules, all.logits, count, random_bits(key, (uint64_t)drawn));
+    free(all.logits);
     return id;
 }

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "models/tuning.h"
+#include "nn/cache/cache_plan.h"
 #include "nn/ops/balance.h"
 #include "nn/ops/head.h"
 #include "nn/ops/ops.h"
@@ -67,10 +68,12 @@ struct model {
     VECTOR(experts_module) experts;
     block_sums sums;
     balance_loss balance;
-    VECTOR(const char *) carried; /* for each slot, what the blocks carry in it */
-    VECTOR(char *) unused_names;  /* of tensors that the files may hold, and that transformers ignores too */
-    size_t first_layer;           /* among the blocks */
-    device *own_device;           /* an outline's; else NULL */
+    cache_plan cache;
+    page_part carried_pages[MOST_CARRIED]; /* for a slot of keys and values, where generation caches them instead */
+    VECTOR(const char *) carried;          /* for each slot, what the blocks carry in it */
+    VECTOR(char *) unused_names;           /* of tensors that the files may hold, and that transformers ignores too */
+    size_t first_layer;                    /* among the blocks */
+    device *own_device;                    /* an outline's; else NULL */
 };
 
 /* Whether the device's kernels can run the architecture. */

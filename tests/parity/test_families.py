@@ -24,9 +24,13 @@ CLASSIFIER = "AutoModelForSequenceClassification"
 
 
 def assert_same_greedy_ids(folder, model):
-    answer = gradpipe("generate", folder, "--prompt", PROMPT, "--tokens", 12, "--temperature", 0, "--json")
-    ours, theirs = json.loads(answer.stdout), generated(model, list(PROMPT.encode()), 12)
-    assert ours["ids"] == (theirs[:-1] if ours["stopped"] else theirs)  # which end with the stop token
+    """Alone, and in a batch with a shorter prompt that starts alike."""
+    greedy, prompts = ["generate", folder, "--tokens", 12, "--temperature", 0, "--json"], [PROMPT, PROMPT[:17] + "!"]
+    records = "".join(json.dumps({"text": prompt}) + "\n" for prompt in prompts)
+    printed = gradpipe(*greedy, "--prompt", PROMPT).stdout + gradpipe(*greedy, "--input", "-", input=records).stdout
+    expected = [generated(model, list(prompt.encode()), 12) for prompt in prompts]
+    for ours, theirs in zip(map(json.loads, printed.splitlines()), [expected[0], *expected], strict=True):
+        assert ours["ids"] == (theirs[:-1] if ours["stopped"] else theirs)  # which end with the stop token
 
 
 def train_in_full(tmp_path, case, steps):

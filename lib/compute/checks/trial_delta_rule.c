@@ -18,17 +18,16 @@ static delta_layout make_layout(const trial *t) {
                           key_widths[t->seed % COUNT(key_widths)], value_widths[t->seed % COUNT(value_widths)]};
 }
 
-/* Many short records; or a few around the chunks of 32, 48 and 64; or, where `may_resume`, one. */
-static delta_shape make_shape(const trial *t, bool may_resume, int32_t *offsets) {
+/* Many short records; or a few around the chunks of 32, 48 and 64; or one. */
+static delta_shape make_shape(const trial *t, int32_t *offsets) {
     static const int32_t lengths[] = {131, 65, 1, 49, 97, 64, 47, 33, 63, 48, 31, 128, 2, 96, 32, 13, 193};
-    const bool lone = may_resume && t->seed % 4 == 2, many = t->seed % 8 == 3;
+    const bool lone = t->seed % 4 == 2, many = t->seed % 8 == 3;
     delta_shape shape = {make_layout(t), .records = lone ? 1 : many ? MOST_RECORDS : 1 + (int64_t)(t->seed + 1) % 3};
-    shape.past = lone && t->seed % 16 != 6 ? 5 : 0;
     offsets[0] = 0;
     for (int64_t record = 0; record < shape.records; record++) {
         shape.tokens += many ? 1 + trial_pick(t, 100 + (uint64_t)record, 7)
                              : lengths[(t->seed + 2 * (uint64_t)record) % COUNT(lengths)] * (t->is_large ? 17 : 1);
-        offsets[record + 1] = (int32_t)(shape.past + shape.tokens);
+        offsets[record + 1] = (int32_t)shape.tokens;
         shape.longest_record = MAX(shape.longest_record, offsets[record + 1] - offsets[record]);
     }
     return shape;
@@ -77,7 +76,7 @@ static const float *make_a_log(trial *t, int64_t heads) {
 
 static delta_rule_args make_inputs(trial *t, bool gradient) {
     int32_t offsets[MOST_RECORDS + 1];
-    delta_rule_args args = {.shape = make_shape(t, !gradient, offsets)};
+    delta_rule_args args = {.shape = make_shape(t, offsets)};
     const int64_t heads = args.shape.layout.value_heads;
     args.offsets = trial_copy(t, AS_BITS, args.shape.records + 1, offsets);
     args.qkv = make_qkv(t, &args.shape, !gradient);
@@ -94,8 +93,6 @@ void try_delta_rule(trial *t) {
     delta_rule_args args = make_inputs(t, false);
     const delta_layout *layout = &args.shape.layout;
     args.out = trial_random(t, AS_ACTIVATION, args.shape.tokens * layout->value_heads * layout->value_width, NAN);
-    if (t->seed % 4 == 2)
-        args.state = trial_random(t, AS_FLOAT, delta_state_floats(layout), args.shape.past ? 1 : NAN);
     t->on->kernels.delta_rule(t->on, &args);
 }
 

@@ -202,7 +202,7 @@ static void try_rope(trial *t) {
     const float *long_table = t->seed % 2 ? floats(t, t->c * width) : NULL;
     LAUNCH(t->on, rope, .rows = t->a, .heads = 3, .head_width = head_width, .width = width, .stride = stride,
            .positions = positions, .table = table, .long_table = long_table, .short_tokens = t->c / 2,
-           .reverse = pick(t, 0, 2), .x = input(t, t->a * stride));
+           .reverse = pick(t, 0, 2), .x = input(t, t->a * stride), .lengths = t->seed % 4 == 3 ? positions : NULL);
 }
 
 static attention_layout make_layout(const trial *t) {
@@ -228,8 +228,8 @@ static void make_workspace(trial *t, attention_args *args, bool gradient) {
     args->workspace = scratch(t, args->workspace_floats);
 }
 
-/* Three ragged records; or two of one length; or, where `may_resume`, one whose first tokens are past. */
-static attention_args run_attention(trial *t, bool may_resume) {
+/* Three ragged records; or two of one length; or one. */
+static attention_args run_attention(trial *t) {
     const attention_layout layout = make_layout(t);
     const int64_t longest = layout.head_width > 160 ? 50 : 150; /* to spare ref's time */
     const int32_t first = t->seed == 1 ? 128 : (int32_t)MIN(t->a, longest),
@@ -237,26 +237,26 @@ static attention_args run_attention(trial *t, bool may_resume) {
     int32_t offsets[] = {0, first, first + 1, first + 1 + second};
     attention_shape shape = {layout, offsets[3], 3, .longest_record = MAX(first, second)};
     if (t->seed % 4 == 1)
-        shape = (attention_shape){shape.layout, offsets[2] = 2 * first, 2, first, 0};
-    if (may_resume && t->seed % 4 == 3 && !layout.bidirectional)
-        shape = (attention_shape){shape.layout, first, 1, first, .past = first - 1 - pick(t, 4, 2) * (first / 2)};
+        shape = (attention_shape){shape.layout, offsets[2] = 2 * first, 2, first};
+    if (t->seed % 8 == 7)
+        shape = (attention_shape){shape.layout, first, 1, first};
     attention_args args = {.shape = shape, .offsets = trial_copy(t, AS_BITS, 4, offsets)};
     args.mask = make_mask(t, shape.tokens, t->seed % 5 == 4 ? 0.25F : 0);
     args.qkv = input(t, shape.tokens * attention_qkv_width(&shape.layout));
     args.sinks = t->seed % 3 ? NULL : floats(t, shape.layout.heads);
-    args.out = output(t, (shape.tokens - shape.past) * shape.layout.heads * shape.layout.head_width);
-    args.log_sum = trial_random(t, AS_FLOAT, (shape.tokens - shape.past) * shape.layout.heads, NAN);
+    args.out = output(t, shape.tokens * shape.layout.heads * shape.layout.head_width);
+    args.log_sum = trial_random(t, AS_FLOAT, shape.tokens * shape.layout.heads, NAN);
     make_workspace(t, &args, false);
     t->on->kernels.attention(t->on, &args);
     return args;
 }
 
 static void try_attention(trial *t) {
-    run_attention(t, true);
+    run_attention(t);
 }
 
 static void try_attention_grad(trial *t) {
-    attention_grad_args args = {.forward = run_attention(t, false)};
+    attention_grad_args args = {.forward = run_attention(t)};
     const attention_shape *shape = &args.forward.shape;
     const int64_t count = shape->tokens * shape->layout.heads * shape->layout.head_width;
     /* The devices' own outputs differ in their last bits, which the gradient would magnify. Its formula takes any. */

@@ -68,7 +68,7 @@ typedef struct {
     const dropout_mask *mask;
     int64_t head, start, length;
     int64_t stride, query_at, key_at, value_at; /* in qkv */
-    int64_t out_stride, out_at, log_sum_at;     /* of the record's first token, were it a query */
+    int64_t out_stride, out_at, log_sum_at;     /* of the record's first token */
     int64_t ahead;                              /* attention_keys_ahead */
     float scale, slope;
     range queries, keys;        /* the pairs to look at */
@@ -87,12 +87,12 @@ static inline task head_task(const attention_args *args, int64_t index, bool gra
     t.key_at = start * t.stride + columns.key;
     t.value_at = start * t.stride + columns.value;
     t.out_stride = layout->heads * layout->head_width;
-    t.out_at = (start - shape->past) * t.out_stride + head * layout->head_width;
-    t.log_sum_at = head * (shape->tokens - shape->past) + start - shape->past;
+    t.out_at = start * t.out_stride + head * layout->head_width;
+    t.log_sum_at = head * shape->tokens + start;
     t.ahead = attention_keys_ahead(layout);
     t.scale = layout->scale;
     t.slope = attention_slope(layout, head);
-    t.queries = (range){shape->past, t.length};
+    t.queries = (range){0, t.length};
     t.keys = (range){0, t.length};
     t.for_queries = t.for_keys = true;
     float *own = args->workspace + omp_get_thread_num() * thread_floats(shape, gradient);
@@ -110,7 +110,7 @@ typedef struct {
 static inline division divide(const device *on, const attention_shape *shape, bool gradient) {
     const int64_t heads = shape->records * shape->layout.heads, sides = 1 + gradient;
     const int threads = threads_for(on, shape->tokens * shape->layout.heads * shape->layout.head_width * 4);
-    const int64_t over = heads % threads, strips = divide_up(shape->longest_record - shape->past, STRIP);
+    const int64_t over = heads % threads, strips = divide_up(shape->longest_record, STRIP);
     /* Of a head's time: what each part repeats, and the keys' side of the gradient, which is four products of five. */
     const double repeated = 0.06, side = gradient ? 0.8 : 1;
     int64_t parts = 1;

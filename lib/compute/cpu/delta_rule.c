@@ -101,7 +101,7 @@ static void begin_thread(head_task *h, const delta_rule_args *args, bool gradien
 static void begin_head(head_task *h, int64_t record, int64_t head) {
     h->head = head;
     h->record_start = h->args->offsets[record];
-    h->record_end = h->args->offsets[record + 1] - h->args->shape.past;
+    h->record_end = h->args->offsets[record + 1];
 }
 
 /* ---- A chunk, forward ---- */
@@ -171,7 +171,7 @@ static void begin_chunk(head_task *h, int64_t first, matrix u) {
     h->first = first;
     h->count = MIN(CHUNK, h->record_end - first);
     h->rows = round_up(h->count, TILE_ROWS);
-    h->has_state = first > h->record_start || h->args->shape.past;
+    h->has_state = first > h->record_start;
     h->q = h->in.qk;
     h->k = rows_from(h->q, h->rows);
     h->u = u;
@@ -235,19 +235,13 @@ static void write_out(head_task *h) {
 }
 
 static void run_head(head_task *h) {
-    const delta_rule_args *args = h->args;
-    const int64_t cached_at = h->head * h->keys * h->values;
-    if (args->shape.past)
-        copy_rows(h->in.state, args->state + cached_at, h->values, h->keys, h->values);
     for (int64_t first = h->record_start; first < h->record_end; first += CHUNK) {
         begin_chunk(h, first, h->in.u);
         solve_u(h);
         write_out(h);
-        if (args->state || !is_last_chunk(h))
+        if (!is_last_chunk(h))
             advance_state(h);
     }
-    if (args->state)
-        copy_rows((matrix){args->state + cached_at, h->values}, h->in.state.at, h->in.state.pitch, h->keys, h->values);
 }
 
 KERNEL(delta_rule) {

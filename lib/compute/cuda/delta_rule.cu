@@ -156,19 +156,10 @@ template <class T, bool BACKWARD> struct scan {
         start_gates(to.gates, c, own, head);
     }
 
-    DEVICE float *cached() const { return c.state + static_cast<int64_t>(head) * c.key_width * c.value_width + left; }
-
-    DEVICE void read_cache() {
-        const place at = state_place(c);
-        EACH_IN_FRAGMENT (SLICE)
-            if (at.row(e) < c.key_width && left + at.column(part, e) < c.value_width)
-                state.at[part][e] = cached()[at.row(e) * c.value_width + at.column(part, e)];
-    }
-
     /* Whether the state that comes into the chunk may be other than zero, and whether the one it leaves is wanted. */
     DEVICE bool enters(const chunk &own) const { return BACKWARD ? own.has_next : own.has_state; }
 
-    DEVICE bool leaves(const chunk &own) const { return BACKWARD ? own.has_state : own.has_next || c.state; }
+    DEVICE bool leaves(const chunk &own) const { return BACKWARD ? own.has_state : own.has_next; }
 
     DEVICE void publish(const chunk &own) const {
         T *kept =
@@ -222,10 +213,8 @@ template <class T, bool BACKWARD> struct scan {
 template <class T, bool BACKWARD> __global__ void __launch_bounds__(THREADS) scan_kernel(const call<T> c) {
     auto &s = shared_as<scan_shared<T>>();
     const int record = static_cast<int>(blockIdx.x);
-    const int chunks = (c.offsets[record + 1] - c.past - c.offsets[record] + CHUNK<T> - 1) / CHUNK<T>;
+    const int chunks = (c.offsets[record + 1] - c.offsets[record] + CHUNK<T> - 1) / CHUNK<T>;
     scan<T, BACKWARD> run = {c, s, static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.z) * SLICE, {}};
-    if (!BACKWARD && c.past)
-        run.read_cache();
     chunk next = chunk_of_record(c, record, BACKWARD ? max(chunks - 1, 0) : 0);
     run.start(s.stages[0], next);
     for (int round = 0; round < chunks; round++) {
@@ -238,9 +227,6 @@ template <class T, bool BACKWARD> __global__ void __launch_bounds__(THREADS) sca
             run.start(s.stages[(round + 1) % 2], next);
         run.take(s.stages[round % 2], own);
     }
-    if (!BACKWARD && c.state)
-        write_fragment(run.cached(), c.value_width, c.key_width, c.value_width - run.left, state_place(c), run.state,
-                       false);
 }
 
 template <class T> struct results_shared {

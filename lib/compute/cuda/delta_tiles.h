@@ -34,7 +34,7 @@ struct alignas(16) token_gates {
 /* A launch's arguments, and the arrays of delta_workspace. */
 template <class T> struct call {
     delta_layout layout;
-    int tokens, records, past, heads, group;  /* value heads: all, and those of a key head */
+    int tokens, records, heads, group;        /* value heads: all, and those of a key head */
     int key_width, value_width, keys, values; /* the last two are padded */
     int qkv_width;
     float query_scale;
@@ -43,7 +43,6 @@ template <class T> struct call {
     const T *qkv, *ab, *out_grad;
     const float *a_log, *dt_bias;
     T *out, *qkv_grad, *ab_grad;
-    float *state;
     T *units, *inverses, *u, *u_grads, *states, *state_grads;
     float *inverse_norms, *terms;
     token_gates *gates;
@@ -81,8 +80,8 @@ struct chunk {
 };
 
 template <class T> DEVICE chunk chunk_of_record(const call<T> &c, int record, int number) {
-    const int first = c.offsets[record] + number * CHUNK<T>, left = c.offsets[record + 1] - c.past - first;
-    return {first, min(left, CHUNK<T>), number > 0 || c.past > 0, left > CHUNK<T>};
+    const int first = c.offsets[record] + number * CHUNK<T>, left = c.offsets[record + 1] - first;
+    return {first, min(left, CHUNK<T>), number > 0, left > CHUNK<T>};
 }
 
 /* Records have slots as in attention, so that the grid follows from the numbers of tokens and records alone. */
@@ -350,7 +349,6 @@ template <class T> call<T> call_for(const device *on, const delta_rule_grad_args
     c.layout = layout;
     c.tokens = static_cast<int>(shape.tokens);
     c.records = static_cast<int>(shape.records);
-    c.past = static_cast<int>(shape.past);
     c.heads = static_cast<int>(layout.value_heads);
     c.group = static_cast<int>(layout.value_heads / layout.key_heads);
     c.key_width = static_cast<int>(layout.key_width);
@@ -371,7 +369,6 @@ template <class T> call<T> call_for(const device *on, const delta_rule_grad_args
     c.out = reinterpret_cast<T *>(forward.out);
     c.qkv_grad = reinterpret_cast<T *>(args.qkv_grad);
     c.ab_grad = reinterpret_cast<T *>(args.ab_grad);
-    c.state = forward.state;
     c.units = reinterpret_cast<T *>(workspace + plan.units);
     c.inverses = reinterpret_cast<T *>(workspace + plan.inverses);
     c.u = reinterpret_cast<T *>(workspace + plan.u);

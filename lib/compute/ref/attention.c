@@ -23,8 +23,8 @@ static query query_at(const attention_args *args, int64_t record, int64_t token,
         .last = MIN(token + attention_keys_ahead(layout), args->offsets[record + 1] - 1),
         .stride = attention_qkv_width(layout),
         .width = layout->head_width,
-        .out_at = ((token - shape->past) * layout->heads + head) * layout->head_width,
-        .log_sum_at = head * (shape->tokens - shape->past) + token - shape->past,
+        .out_at = (token * layout->heads + head) * layout->head_width,
+        .log_sum_at = head * shape->tokens + token,
         .at = attention_columns(layout, head),
         .slope = attention_slope(layout, head),
         .sink = args->sinks ? args->sinks[head] : -INFINITY,
@@ -79,7 +79,7 @@ static void attend(const attention_args *args, query q) {
 
 KERNEL(attention) {
     for (int64_t record = 0; record < args->shape.records; record++)
-        for (int64_t token = args->offsets[record] + args->shape.past; token < args->offsets[record + 1]; token++)
+        for (int64_t token = args->offsets[record]; token < args->offsets[record + 1]; token++)
             for (int64_t head = 0; head < args->shape.layout.heads; head++)
                 attend(args, query_at(args, record, token, head));
 }

@@ -66,22 +66,19 @@ static void advance(const delta_rule_args *args, const step *s, const double *be
 static void run_head(const delta_rule_args *args, int64_t first, int64_t end, int64_t head) {
     const int64_t keys = args->shape.layout.key_width, values = args->shape.layout.value_width;
     double *state = (double *)args->workspace;
-    for (int64_t at = 0; at < keys * values; at++)
-        state[at % values * keys + at / values] = args->shape.past ? args->state[head * keys * values + at] : 0;
+    memset(state, 0, (size_t)(keys * values) * sizeof *state);
     for (int64_t token = first; token < end; token++) {
         const step s = step_at(args, token, head);
         advance(args, &s, state, state);
         for (int64_t j = 0; j < values; j++)
             args->out[s.out_at + j] = (float)dot(state + j * keys, s.q, keys);
     }
-    for (int64_t at = 0; args->state && at < keys * values; at++)
-        args->state[head * keys * values + at] = (float)state[at % values * keys + at / values];
 }
 
 KERNEL(delta_rule) {
     for (int64_t record = 0; record < args->shape.records; record++)
         for (int64_t head = 0; head < args->shape.layout.value_heads; head++)
-            run_head(args, args->offsets[record], args->offsets[record + 1] - args->shape.past, head);
+            run_head(args, args->offsets[record], args->offsets[record + 1], head);
 }
 
 /* Adds the gradient of x, given that of scale * x / norm_of(x). */

@@ -1,5 +1,6 @@
 #include "models/layers/attention.h"
 
+#include "nn/ops/cached.h"
 #include "nn/ops/mixers.h"
 
 static int64_t keys_width(const attention_layer *layer) {
@@ -20,6 +21,14 @@ static tensor *share_keys_and_values(tape *t, const attention_layer *layer, tens
     return own;
 }
 
+static tensor *attend(tape *t, const attention_layer *layer, tensor *qkv) {
+    if (t->rows->cache)
+        return op_cached_attention(t, consume(qkv), &layer->layout, layer->sinks, layer->cached);
+    if (layer->shared_kv)
+        qkv = share_keys_and_values(t, layer, qkv);
+    return op_attention(t, consume(qkv), &layer->layout, layer->sinks, layer->dropout);
+}
+
 tensor *attention_apply(tape *t, const attention_layer *layer, tensor *x, tensor *residual) {
     tensor *qkv = op_linear(t, x, &layer->qkv, NULL), *gates = NULL;
     if (layer->gated)
@@ -31,9 +40,7 @@ tensor *attention_apply(tape *t, const attention_layer *layer, tensor *x, tensor
                            layer->normalizes_values ? &layer->value_norm : NULL);
     if (layer->rope.table)
         qkv = op_rope(t, consume(qkv), &layer->projected, &layer->rope);
-    if (layer->shared_kv)
-        qkv = share_keys_and_values(t, layer, qkv);
-    tensor *mixed = op_attention(t, consume(qkv), &layer->layout, layer->sinks, layer->dropout);
+    tensor *mixed = attend(t, layer, qkv);
     if (gates)
         mixed = op_gate_apart(t, consume(gates), consume(mixed), GATE_SIGMOID);
     if (layer->output.on_targets)
@@ -65,6 +72,10 @@ static void declare_sharing(const scope *in, attention_layer *layer, const atten
     layer->shared_kv = options->shared_kv;
     layer->reuses_kv = options->reuses_kv;
     layer->projected = layer->layout;
+    page_part *shared = options->shared_kv ? &in->model->carried_pages[options->shared_kv - 1] : &layer->cached;
+    if (!options->reuses_kv)
+        *shared = cache_plan_add_attention(&in->model->cache, &layer->layout);
+    layer->cached = *shared;
     if (!options->reuses_kv)
         return;
     layer->projected.kv_heads = 0;

@@ -35,6 +35,7 @@ typedef struct {
     bool normalizes_values, gated;
     bool keys_are_values, reuses_kv;
     carried_slot shared_kv;
+    page_part cached;
     attention_layout layout;    /* of this rank's heads */
     attention_layout projected; /* the same, but with no key-value heads if those are reused */
     rope_tables rope;

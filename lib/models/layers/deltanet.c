@@ -1,16 +1,11 @@
 #include "models/layers/deltanet.h"
 
-static float *cached_state(tape *t, const delta_layout *layout) {
-    const int64_t bytes = delta_state_floats(layout) * (int64_t)sizeof(float);
-    return t->rows->caching ? ragged_next_cache(t->rows, t->device, bytes) : NULL;
-}
-
 tensor *deltanet_apply(tape *t, const deltanet_layer *layer, tensor *x, tensor *residual) {
     const delta_layout *layout = &layer->rule.layout;
     tensor *projected = op_linear(t, x, &layer->input, NULL);
     tensor *ab = op_columns(t, projected, projected->width - 2 * layout->value_heads, 2 * layout->value_heads);
     tensor *qkv = op_causal_convolution(t, projected, &layer->convolution);
-    tensor *mixed = op_delta_rule(t, consume(qkv), consume(ab), &layer->rule, cached_state(t, layout));
+    tensor *mixed = op_delta_rule(t, consume(qkv), consume(ab), &layer->rule);
     mixed = op_gated_norm(t, consume(mixed), consume(projected), &layer->norm);
     return op_linear(t, consume(mixed), &layer->output, residual);
 }
@@ -37,6 +32,9 @@ void deltanet_declare(const scope *in, deltanet_layer *layer, const deltanet_opt
     layer->convolution.weight = declare_taps(&own, "conv1d", channels, options->taps, qkv);
     layer->convolution.silu = true;
     layer->rule.layout = heads_of_rank(in->model->parameters.place, *whole);
+    layer->convolution.cached_state =
+        cache_plan_add_state(&in->model->cache, (options->taps - 1) * layer->convolution.weight->rows);
+    layer->rule.cached_state = cache_plan_add_state(&in->model->cache, delta_state_floats(&layer->rule.layout));
     layer->rule.a_log = declare_split_vector(&own, "A_log", heads, INIT_LOG_RATE);
     layer->rule.dt_bias = declare_split_vector(&own, "dt_bias", heads, INIT_ONES);
     const norm_layer norm = norm_declare(&own, "norm", whole->value_width, (norm_options){.epsilon = options->epsilon});

@@ -11,6 +11,8 @@ void short_convolution_declare(const scope *in, short_convolution_layer *layer,
     declare_linear(in, &layer->input, SHARE_THIRDS, width, options->bias, MODULES({options->input, 3 * width, 0}));
     layer->convolution.gated = true;
     layer->convolution.weight = declare_taps(in, options->convolution, width, options->taps, (row_sections){0});
+    layer->convolution.cached_state =
+        cache_plan_add_state(&in->model->cache, (options->taps - 1) * layer->convolution.weight->rows);
     if (options->bias)
         layer->convolution.bias =
             declare_split_vector(in, path_format("%s.bias", options->convolution).text, width, INIT_ZEROS);

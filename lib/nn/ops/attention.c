@@ -1,5 +1,5 @@
 /* The ops that know about positions and records. */
-#include "nn/ops/ops.h"
+#include "nn/ops/cached.h"
 
 typedef struct {
     const attention_layout *layout;
@@ -11,7 +11,8 @@ typedef struct {
 static void rotate_heads(tape *t, const rope_saved *s, const float *table, int64_t heads, activation *x, bool reverse) {
     LAUNCH(t->device, rope, .rows = s->qkv->rows, .heads = heads, .head_width = s->layout->head_width,
            .width = s->rope->width, .stride = s->qkv->width, .positions = t->rows->positions.index, .table = table,
-           .long_table = s->rope->long_table, .short_tokens = s->rope->short_tokens, .reverse = reverse, .x = x);
+           .long_table = s->rope->long_table, .short_tokens = s->rope->short_tokens, .reverse = reverse, .x = x,
+           .lengths = t->rows->cache ? kv_cache_whole_lengths(t->rows->cache) : NULL);
 }
 
 static void rotate(tape *t, const rope_saved *s, activation *x, bool reverse) {
@@ -72,10 +73,9 @@ static attention_args begin_attention(tape *t, const attention_saved *s, bool gr
                                      .records = rows->capacity.tokens,
                                      .longest_record = rows->capacity.record_tokens};
     attention_args args = {.shape = {.layout = *s->layout,
-                                     .tokens = now->past + now->tokens,
+                                     .tokens = now->tokens,
                                      .records = now->records,
-                                     .longest_record = now->longest_record,
-                                     .past = now->past},
+                                     .longest_record = now->longest_record},
                            .offsets = rows->offsets,
                            .mask = tape_mask(t, s->dropout),
                            .qkv = s->qkv->data,
@@ -105,19 +105,9 @@ static void attention_backward(tape *t, const void *saved) {
     tape_give_grad(t, s->qkv, &args.qkv_grad);
 }
 
-/* Appends the new tokens to this layer's KV cache, and returns the cache. */
-static const activation *extend_cache(tape *t, const tensor *qkv) {
-    ragged_batch *rows = t->rows;
-    activation *kept =
-        ragged_next_cache(rows, t->device, activation_bytes(t->device, rows->capacity.record_tokens * qkv->width));
-    copy_rows(t, qkv, qkv->data, activation_at(t->device, kept, rows->shape.past * qkv->width));
-    return kept;
-}
-
 tensor *op_attention(tape *t, tensor *qkv, const attention_layout *layout, const parameter *sinks,
                      dropout_site dropout) {
-    /* Cached tokens could not see the new ones. */
-    CHECK(!layout->bidirectional || !(layout->alibi || t->rows->shape.past));
+    CHECK(!(layout->bidirectional && layout->alibi) && !t->rows->cache);
     const bool needs_grad = qkv->needs_grad || parameter_trains(sinks);
     tape_save_or_remake(t, qkv, needs_grad);
     dropout.first_part = (uint32_t)layout->heads_before;
@@ -126,10 +116,25 @@ tensor *op_attention(tape *t, tensor *qkv, const attention_layout *layout, const
     tape_save_if(t, s.out, needs_grad);
     s.log_sum = tape_scratch(t, layout->heads * (int64_t)sizeof(float));
     attention_args args = begin_attention(t, &s, false);
-    if (t->rows->caching)
-        args.qkv = extend_cache(t, qkv);
     t->device->kernels.attention(t->device, &args);
     end_attention(t, &args);
     RECORD(t, needs_grad, s.out, attention_backward, s);
     return s.out;
+}
+
+tensor *op_cached_attention(tape *t, tensor *qkv, const attention_layout *layout, const parameter *sinks,
+                            page_part part) {
+    device *on = t->device;
+    const kv_cache *cache = t->rows->cache;
+    CHECK(!layout->bidirectional && !t->recording);
+    tape_read(t, qkv);
+    tensor *out = tape_tensor(t, qkv->rows, layout->heads * layout->head_width);
+    const paged_tokens in = {kv_cache_records(cache), *layout, qkv->data, qkv->width, kv_cache_pages(cache, part)};
+    if (qkv->width > out->width)
+        on->kernels.store_pages(on, &in);
+    const int64_t floats = on->settings.threads * paged_workspace_floats(layout, t->rows->capacity.record_tokens);
+    float *workspace = on->traits.has_own_memory ? NULL : tape_scratch_bytes(t, floats * (int64_t)sizeof(float));
+    LAUNCH(on, paged_attention, .in = in, .sinks = parameter_values(sinks), .out = out->data, .workspace = workspace);
+    tape_record(t, false, NULL, NULL, NULL, 0);
+    return out;
 }

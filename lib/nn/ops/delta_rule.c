@@ -1,5 +1,7 @@
 #include "nn/ops/delta_rule.h"
 
+#include "nn/cache/kv_cache.h"
+
 typedef struct {
     const delta_rule_layer *layer;
     tensor *qkv, *ab, *out;
@@ -14,7 +16,7 @@ static delta_rule_args begin_rule(tape *t, const delta_saved *s, bool gradient) 
                                  .tokens = rows->capacity.tokens,
                                  .records = rows->capacity.tokens,
                                  .longest_record = rows->capacity.record_tokens};
-    delta_rule_args args = {.shape = {*layout, now->tokens, now->records, now->longest_record, now->past},
+    delta_rule_args args = {.shape = {*layout, now->tokens, now->records, now->longest_record},
                             .offsets = rows->offsets,
                             .qkv = s->qkv->data,
                             .ab = s->ab->data,
@@ -54,21 +56,31 @@ static void delta_rule_backward(tape *t, const void *saved) {
     pass_grad(t, s->ab, args.ab_grad);
 }
 
-tensor *op_delta_rule(tape *t, tensor *qkv, tensor *ab, const delta_rule_layer *layer, float *state) {
+static void run_rule(tape *t, const delta_saved *s) {
+    delta_rule_args args = begin_rule(t, s, false);
+    args.out = s->out->data;
+    t->device->kernels.delta_rule(t->device, &args);
+    end_rule(t, &args);
+}
+
+static void resume_rule(tape *t, const delta_saved *s) {
+    const kv_cache *cache = t->rows->cache;
+    LAUNCH(t->device, resume_delta_rule, .of = kv_cache_records(cache), .layout = s->layer->layout, .qkv = s->qkv->data,
+           .ab = s->ab->data, .a_log = parameter_values(s->layer->a_log),
+           .dt_bias = parameter_values(s->layer->dt_bias), .states = kv_cache_states(cache, s->layer->cached_state),
+           .out = s->out->data);
+}
+
+tensor *op_delta_rule(tape *t, tensor *qkv, tensor *ab, const delta_rule_layer *layer) {
     const delta_layout *layout = &layer->layout;
     CHECK(layout->key_width <= DELTA_MOST_KEY_WIDTH && layout->value_heads % layout->key_heads == 0);
     CHECK(qkv->width == delta_qkv_width(layout) && ab->width == 2 * layout->value_heads);
-    CHECK(state ? t->rows->shape.records == 1 : t->rows->shape.past == 0);
     const bool needed =
         qkv->needs_grad || ab->needs_grad || parameter_trains(layer->a_log) || parameter_trains(layer->dt_bias);
     tape_save_or_remake(t, qkv, needed);
     tape_save_if(t, ab, needed);
     const delta_saved s = {layer, qkv, ab, tape_tensor(t, qkv->rows, layout->value_heads * layout->value_width)};
-    delta_rule_args args = begin_rule(t, &s, false);
-    args.out = s.out->data;
-    args.state = state;
-    t->device->kernels.delta_rule(t->device, &args);
-    end_rule(t, &args);
+    (t->rows->cache ? resume_rule : run_rule)(t, &s);
     RECORD(t, needed, s.out, delta_rule_backward, s);
     return s.out;
 }

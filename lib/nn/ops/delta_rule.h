@@ -8,11 +8,9 @@
 typedef struct {
     delta_layout layout;        /* with keys of at most DELTA_MOST_KEY_WIDTH */
     parameter *a_log, *dt_bias; /* [value_heads] */
+    int64_t cached_state;       /* from cache_plan_add_state: delta_state_floats */
 } delta_rule_layer;
 
 /* `qkv` holds all queries, all keys and all values, not yet normalised. `ab` holds each value head's a, then each one's
- * b. The result is [tokens, value_heads * value_width]. Backward needs both inputs, and not the result.
- *
- * `state` is NULL unless the rows are caching. It is then this layer's delta_state_floats of device memory, which
- * need no clearing: they are read only if the record has a past, and get the state after its last token. */
-tensor *op_delta_rule(tape *t, tensor *qkv, tensor *ab, const delta_rule_layer *layer, float *state);
+ * b. The result is [tokens, value_heads * value_width]. Backward needs both inputs, and not the result. */
+tensor *op_delta_rule(tape *t, tensor *qkv, tensor *ab, const delta_rule_layer *layer);

@@ -10,10 +10,11 @@ typedef struct {
     parameter *bias;   /* or NULL */
     bool silu;         /* of the result */
     bool gated;
+    int64_t cached_state; /* from cache_plan_add_state: (taps - 1) * channels floats */
 } causal_convolution_layer;
 
 /* Convolves each of x's first `channels` columns over a token and the ones before it in its record. A gated layer takes
- * thirds B, C and X, and gives C * convolution(B * X). While the rows are caching it keeps the last inputs. */
+ * thirds B, C and X, and gives C * convolution(B * X). */
 tensor *op_causal_convolution(tape *t, tensor *x, const causal_convolution_layer *layer);
 
 typedef struct {

@@ -17,7 +17,7 @@ static void mean_backward(tape *t, const void *saved) {
 }
 
 tensor *op_record_mean(tape *t, tensor *x) {
-    CHECK(t->rows->shape.past == 0 && x->rows == t->rows->shape.tokens);
+    CHECK(!t->rows->cache && x->rows == t->rows->shape.tokens);
     tape_read(t, x);
     const activation *values = x->data;
     const mean_saved s = {x, tape_tensor_reusing(t, x)};

@@ -91,15 +91,21 @@ void ragged_init(ragged_batch *rows, device *on, ragged_capacity capacity) {
 
 void ragged_free(ragged_batch *rows) {
     free(rows->staging);
-    free(rows->cache.items);
 }
 
-/* Adds the prompt's rows and the ids, leaving out the positions before `past`. An image has no `ids`. */
-static void stage_record(ragged_batch *rows, const int32_t *ids, int64_t count, uint64_t key) {
+void ragged_release(ragged_batch *rows, device *on) {
+    CHECK(!rows->predictions && !rows->label_values && !rows->pixels);
+    device_release(on, rows->ids.index, arrays_bytes(rows));
+    device_release(on, rows->statistics, rows->capacity.tokens * (int64_t)sizeof *rows->statistics);
+    ragged_free(rows);
+}
+
+/* Adds positions [from, to) of a record that is the prompt's rows and then the ids. An image has no `ids`. */
+static void stage_positions(ragged_batch *rows, const int32_t *ids, int64_t from, int64_t to, uint64_t key) {
     ragged_shape *shape = &rows->shape;
-    const int64_t prompt = rows->capacity.prompt_rows, length = prompt + count;
-    CHECK(length <= rows->capacity.record_tokens && shape->tokens + length - shape->past <= rows->capacity.tokens);
-    for (int64_t position = shape->past; position < length; position++) {
+    const int64_t prompt = rows->capacity.prompt_rows;
+    CHECK(to <= rows->capacity.record_tokens && shape->tokens + to - from <= rows->capacity.tokens);
+    for (int64_t position = from; position < to; position++) {
         int64_t token = shape->tokens++;
         staged(rows, IDS)[token] = position < prompt ? -1 : ids ? ids[position - prompt] : 0;
         staged(rows, POSITIONS)[token] = (int32_t)position;
@@ -107,8 +113,12 @@ static void stage_record(ragged_batch *rows, const int32_t *ids, int64_t count, 
         staged(rows, TOKEN_KEYS)[token] = (int32_t)(random_bits(key, (uint64_t)position) >> 32);
         staged(rows, TARGET_PLACES)[token] = -1;
     }
-    staged(rows, OFFSETS)[++shape->records] = (int32_t)(shape->past + shape->tokens);
-    shape->longest_record = MAX(shape->longest_record, length);
+    staged(rows, OFFSETS)[++shape->records] = (int32_t)shape->tokens;
+    shape->longest_record = MAX(shape->longest_record, to);
+}
+
+static void stage_record(ragged_batch *rows, const int32_t *ids, int64_t count, uint64_t key) {
+    stage_positions(rows, ids, 0, rows->capacity.prompt_rows + count, key);
 }
 
 /* What an encoder reads besides, for the record of `count` ids that was staged last. `types` may be NULL. */
@@ -116,7 +126,6 @@ static void stage_for_encoder(ragged_batch *rows, const int32_t *types, int64_t 
     const int64_t prompt = rows->capacity.prompt_rows, start = rows->shape.tokens - count - prompt;
     const int32_t padding_id = rows->capacity.first_position - 1;
     int32_t next = rows->capacity.first_position;
-    CHECK(rows->shape.past == 0);
     for (int64_t at = 0; at < prompt + count; at++) {
         /* Under a prompt, peft gives the model no ids to tell the padding by. */
         const bool is_padding = !prompt && staged(rows, IDS)[start + at] == padding_id;
@@ -215,7 +224,6 @@ static void upload(ragged_batch *rows, device *on) {
     if (rows->capacity.for_encoder)
         row_order(staged(rows, TOKEN_TYPES), rows->shape.tokens, staged(rows, TOKEN_TYPES + 1));
     device_write(on, rows->ids.index, rows->staging, arrays_bytes(rows));
-    rows->next_cached = 0;
 }
 
 int64_t ragged_load(ragged_batch *rows, device *on, const data_batch *batch, const batch_targets *targets,
@@ -263,10 +271,9 @@ void ragged_load_image(ragged_batch *rows, device *on, const uint8_t *pixels) {
     device_write(on, rows->pixels, pixels, image_bytes(rows));
 }
 
-void ragged_load_text(ragged_batch *rows, device *on, const int32_t *ids, int64_t count, int64_t known) {
-    const int64_t past = known ? rows->capacity.prompt_rows + known : 0;
-    CHECK(known < count && (known == 0 || (rows->caching && past == rows->shape.past + rows->shape.tokens)));
-    rows->shape = (ragged_shape){.past = past};
+void ragged_load_text(ragged_batch *rows, device *on, const int32_t *ids, int64_t count) {
+    CHECK(count > 0);
+    rows->shape = (ragged_shape){0};
     stage_record(rows, ids, count, 0);
     if (rows->capacity.for_encoder)
         stage_for_encoder(rows, NULL, count);
@@ -274,10 +281,15 @@ void ragged_load_text(ragged_batch *rows, device *on, const int32_t *ids, int64_
     upload(rows, on);
 }
 
-void *ragged_next_cache(ragged_batch *rows, device *on, int64_t bytes) {
-    if (rows->next_cached == rows->cache.count)
-        PUSH(&rows->cache, device_take(on, bytes));
-    return rows->cache.items[rows->next_cached++];
+void ragged_load_pieces(ragged_batch *rows, device *on, const text_piece *pieces, int64_t count) {
+    rows->shape = (ragged_shape){0};
+    for (const text_piece *each = pieces; each < pieces + count; each++) {
+        CHECK(each->from < each->to);
+        stage_positions(rows, each->ids, each->from, each->to, 0);
+        if (each->is_target)
+            stage_target(rows, rows->shape.tokens - 1, 0, 1);
+    }
+    device_write(on, rows->ids.index, rows->staging, arrays_bytes(rows));
 }
 
 void ragged_load_outline(ragged_batch *rows, device *on, const int32_t *offsets, int64_t records,

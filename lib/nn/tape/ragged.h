@@ -41,8 +41,9 @@ typedef struct {
 /* All of a pass that decides which kernels are launched, and how. */
 typedef struct {
     int64_t tokens, records, targets, longest_record;
-    int64_t past; /* the earlier tokens of a lone record, which the caches stand for */
 } ragged_shape;
+
+typedef struct kv_cache kv_cache;
 
 typedef struct {
     ragged_capacity capacity;
@@ -61,15 +62,14 @@ typedef struct {
     int32_t *predictions;                    /* [targets]: the likeliest class, which an evaluation leaves; or NULL */
     float *label_values, *outputs; /* [real targets, value_width]: what the head should give, and what it gave */
     uint8_t *pixels;               /* [records, image_size, image_size, 3] */
-    /* If set, ops keep what the record's next pass needs: see ragged_next_cache. */
-    bool caching;
-    VECTOR(void *) cache;
-    size_t next_cached;
+    kv_cache *cache;               /* in generation, what stands for each record's earlier tokens; else NULL */
     int32_t *staging;
 } ragged_batch;
 
 void ragged_init(ragged_batch *rows, device *on, ragged_capacity capacity);
 void ragged_free(ragged_batch *rows);
+/* The same for rows of plain text whose device lives on: it gets their memory back. */
+void ragged_release(ragged_batch *rows, device *on);
 
 /* What keys a batch's dropout: the step, and where the batch's first row stands in it. */
 typedef struct {
@@ -82,12 +82,18 @@ int64_t ragged_load(ragged_batch *rows, device *on, const data_batch *batch, con
                     batch_place place, int64_t first, int64_t end);
 /* One image, which is the only target. */
 void ragged_load_image(ragged_batch *rows, device *on, const uint8_t *pixels);
-/* One record of `count` ids, whose only target is whatever follows it. `known` is 0, or all the ids of the last
- * pass: a recurrent state cannot go back to fewer. */
-void ragged_load_text(ragged_batch *rows, device *on, const int32_t *ids, int64_t count, int64_t known);
-/* While `caching`: device memory that lasts from pass to pass. Ops call this in the same order, with the same `bytes`,
- * in every pass. If the shape has no `past` the content is undefined. */
-void *ragged_next_cache(ragged_batch *rows, device *on, int64_t bytes);
+/* One record of `count` ids, whose only target is whatever follows it. */
+void ragged_load_text(ragged_batch *rows, device *on, const int32_t *ids, int64_t count);
+
+/* Positions [from, to) of a record. The prompt's rows count among them, and `ids` starts after those. */
+typedef struct {
+    const int32_t *ids;
+    int64_t from, to, whole_length;
+    bool is_target; /* its last token */
+} text_piece;
+
+/* For kv_cache_load. Nothing can be trained on these rows. */
+void ragged_load_pieces(ragged_batch *rows, device *on, const text_piece *pieces, int64_t count);
 
 /* Records without ids or targets, for a process that runs only layers. `offsets` has records + 1 rising entries from 0,
  * and each record starts with `prompt_rows`, if the capacity has any. `token_keys` may be NULL. */

@@ -24,11 +24,10 @@ bool session_open(inference_session *self, const char *typed, const session_sett
     return true;
 }
 
-bool session_load(inference_session *self, const session_settings *settings, int64_t most_ids, bool caching,
-                  error *err) {
+bool session_load(inference_session *self, const session_settings *settings, int64_t most_ids, error *err) {
     device *on;
     return device_open_chosen(settings->device, settings->precision, 0, &on, err) &&
-           inference_load(&self->model, on, most_ids, caching, err);
+           inference_load(&self->model, on, most_ids, err);
 }
 
 bool session_check_generates(const inference *asked, const char *typed, error *err) {

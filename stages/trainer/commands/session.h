@@ -38,8 +38,7 @@ bool session_open(inference_session *self, const char *typed, const session_sett
 /* The adapter's if there is one, else the model's. */
 const char *session_weights_folder(const inference_session *self);
 /* Opens the device and reads the weights; see inference_load. */
-bool session_load(inference_session *self, const session_settings *settings, int64_t most_ids, bool caching,
-                  error *err);
+bool session_load(inference_session *self, const session_settings *settings, int64_t most_ids, error *err);
 
 /* Refuses a model that has no language head. */
 bool session_check_generates(const inference *asked, const char *typed, error *err);

@@ -114,7 +114,7 @@ static bool score_model(scoring *self, device *on, const char *prefix, json_t *r
     self->sums = (score_sums){.parts = json_object()};
     json_object_clear(self->completer.occurrences);
     stage_progress(self->stage, 0, "loading the weights");
-    if (!inference_load(running, on, MIN(self->longest, inference_context(running)), false, err))
+    if (!inference_load(running, on, MIN(self->longest, inference_context(running)), err))
         return false;
     tell_progress(self);
     if (!each_line(self, add_line, err) || !completer_finish(&self->completer, err))

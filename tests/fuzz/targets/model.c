@@ -35,7 +35,7 @@ static void run_pass(model *outline) {
     if (reads_pixels)
         ragged_load_image(&rows, on, NULL);
     else
-        ragged_load_text(&rows, on, &(int32_t){0}, 1, 0);
+        ragged_load_text(&rows, on, &(int32_t){0}, 1);
     tape t = {on, &rows, .recording = true, .gradient_scale = 1};
     parameters_allocate_gradient(&outline->parameters, NULL);
     tracking_begin(&outline->parameters);

@@ -65,14 +65,14 @@ static void take_gradient(fixture *f, float *to, activation *gradient, const ten
 }
 
 /* The loaded rows, over the fixture's tokens from `first` on. The loss is the results times `out_grad`. */
-static double run(fixture *f, int64_t first, float *state) {
+static double run(fixture *f, int64_t first) {
     tape *t = &f->tape;
     activation *qkv_grad = NULL, *ab_grad = NULL;
     tensor *qkv = blocks_enter(t, QKV_WIDTH, &qkv_grad), *ab = blocks_enter(t, 2 * HEADS, &ab_grad);
     const tensor like_qkv = *qkv, like_ab = *ab;
     copy_rows(qkv->data, f->qkv + first * QKV_WIDTH, qkv);
     copy_rows(ab->data, f->ab + first * 2 * HEADS, ab);
-    tensor *out = op_delta_rule(t, consume(qkv), consume(ab), &f->layer, state);
+    tensor *out = op_delta_rule(t, consume(qkv), consume(ab), &f->layer);
     copy_rows(f->out + first * OUT_WIDTH, out->data, out);
     double loss = 0;
     for (int64_t i = first * OUT_WIDTH; i < (first + out->rows) * OUT_WIDTH; i++)
@@ -97,9 +97,9 @@ static void assert_slopes(fixture *f, float *values, const float *gradient, int6
     for (int64_t i = 0; i < count; i++) {
         const float start = values[i];
         values[i] = start + distance;
-        const double above = run(f, 0, NULL);
+        const double above = run(f, 0);
         values[i] = start - distance;
-        const double measured = (above - run(f, 0, NULL)) / (2 * distance);
+        const double measured = (above - run(f, 0)) / (2 * distance);
         values[i] = start;
         assert_true(fabs(measured - gradient[i]) <= 2e-4 * (1 + fabs(measured)));
     }
@@ -110,7 +110,7 @@ TEST(every_gradient_matches_finite_differences) {
     fixture *f = fixture_new("ref");
     load_records(f, (int32_t[]){0, 7, 8, TOKENS}, 3);
     const int64_t resting = f->store.device->used_bytes;
-    run(f, 0, NULL);
+    run(f, 0);
     f->tape.recording = false;
     assert_slopes(f, f->qkv, f->qkv_grad, TOKENS * QKV_WIDTH);
     assert_slopes(f, f->ab, f->ab_grad, TOKENS * 2 * HEADS);
@@ -127,37 +127,16 @@ TEST(a_packed_record_has_the_bits_of_one_alone) {
     for (size_t i = 0; i < COUNT(tables); i++) {
         fixture *packed = fixture_new(tables[i]), *alone = fixture_new(tables[i]);
         load_records(packed, offsets, COUNT(offsets) - 1);
-        run(packed, 0, NULL);
+        run(packed, 0);
         for (size_t record = 0; record + 1 < COUNT(offsets); record++) {
             load_records(alone, (int32_t[]){0, offsets[record + 1] - offsets[record]}, 1);
-            run(alone, offsets[record], NULL);
+            run(alone, offsets[record]);
         }
         assert_memory_equal(packed->out, alone->out, sizeof alone->out);
         assert_memory_equal(packed->qkv_grad, alone->qkv_grad, sizeof alone->qkv_grad);
         assert_memory_equal(packed->ab_grad, alone->ab_grad, sizeof alone->ab_grad);
         fixture_free(alone);
         fixture_free(packed);
-    }
-}
-
-TEST(a_cached_state_continues_a_record) {
-    const int32_t ids[MOST_TOKENS] = {0}, known[] = {0, 50, 51, 52, MOST_TOKENS};
-    for (size_t i = 0; i < COUNT(tables); i++) {
-        fixture *whole = fixture_new(tables[i]), *pieces = fixture_new(tables[i]);
-        load_records(whole, (int32_t[]){0, MOST_TOKENS}, 1);
-        run(whole, 0, NULL);
-        float cached[HEADS * KEY_WIDTH * VALUE_WIDTH];
-        memset(cached, 0xff, sizeof cached); /* NaN */
-        pieces->rows.caching = true;
-        pieces->tape.recording = false;
-        for (size_t piece = 0; piece + 1 < COUNT(known); piece++) {
-            ragged_load_text(&pieces->rows, pieces->store.device, ids, known[piece + 1], known[piece]);
-            run(pieces, known[piece], cached);
-        }
-        for (size_t at = 0; at < COUNT(whole->out); at++)
-            assert_true(fabsf(pieces->out[at] - whole->out[at]) <= 1e-5F);
-        fixture_free(pieces);
-        fixture_free(whole);
     }
 }
 
@@ -178,7 +157,6 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_gradient_matches_finite_differences),
         cmocka_unit_test(a_packed_record_has_the_bits_of_one_alone),
-        cmocka_unit_test(a_cached_state_continues_a_record),
         cmocka_unit_test(the_workspace_is_linear_in_the_tokens_whatever_the_records),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -377,20 +377,17 @@ static void attend_long(trial *t, bool bidirectional) {
                                      .alibi = t->seed % 5 == 0 && !bidirectional,
                                      .bidirectional = bidirectional};
     const int64_t tokens = offsets[records], outputs = tokens * layout.heads * layout.head_width;
-    const int64_t past = records == 1 && t->seed % 4 == 3 && !bidirectional ? 31 : 0,
-                  inputs = tokens * attention_qkv_width(&layout);
-    attention_args args = {.shape = {layout, tokens, records, first, past},
+    const int64_t inputs = tokens * attention_qkv_width(&layout);
+    attention_args args = {.shape = {layout, tokens, records, first},
                            .offsets = trial_copy(t, AS_BITS, 3, offsets),
                            .qkv = trial_random(t, AS_ACTIVATION, inputs, 1),
-                           .out =
-                               trial_random(t, AS_ACTIVATION, outputs - past * layout.heads * layout.head_width, NAN),
-                           .log_sum = trial_random(t, AS_FLOAT, (tokens - past) * layout.heads, NAN)};
+                           .out = trial_random(t, AS_ACTIVATION, outputs, NAN),
+                           .log_sum = trial_random(t, AS_FLOAT, tokens * layout.heads, NAN)};
     args.workspace_floats = t->on->kernels.attention_workspace_floats(t->on, &args.shape, true);
     args.workspace = trial_random(t, AS_SCRATCH, args.workspace_floats, NAN);
     t->on->kernels.attention(t->on, &args);
-    if (!past)
-        LAUNCH(t->on, attention_grad, .forward = args, .out_grad = trial_random(t, AS_ACTIVATION, outputs, 1),
-               .qkv_grad = trial_random(t, AS_ACTIVATION, inputs, NAN));
+    LAUNCH(t->on, attention_grad, .forward = args, .out_grad = trial_random(t, AS_ACTIVATION, outputs, 1),
+           .qkv_grad = trial_random(t, AS_ACTIVATION, inputs, NAN));
 }
 
 static void try_long_attention(trial *t) {

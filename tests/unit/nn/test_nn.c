@@ -163,25 +163,6 @@ static void compute_logits(fixture *f, float *out) {
     tape_forget(&f->tape, NULL);
 }
 
-TEST(the_cache_gives_the_logits_of_the_whole_text) {
-    for (size_t i = 0; i < COUNT(variants); i++) {
-        fixture *f = fixture_tuned("auto", variants[i], i % 2 ? ADAPTER_DEEP_PROMPT : ADAPTER_LORA, false);
-        float whole[11], continued[11];
-        ragged_load_text(&f->rows, f->on, ids, 8, 0);
-        compute_logits(f, whole);
-        f->rows.caching = true;
-        ragged_load_text(&f->rows, f->on, ids + 2, 5, 0); /* another text, of which nothing may stay */
-        compute_logits(f, continued);
-        for (int64_t count = 3; count <= 8; count++) {
-            ragged_load_text(&f->rows, f->on, ids, count, count == 3 ? 0 : count - 1);
-            compute_logits(f, continued);
-        }
-        for (size_t id = 0; id < COUNT(whole); id++)
-            assert_true(fabsf(whole[id] - continued[id]) <= 1e-5F);
-        fixture_free(f);
-    }
-}
-
 /* Greedy decoding would not notice a missing cap or divisor, which keep the logits' order. */
 TEST(generation_has_the_probabilities_of_training) {
     const char *const keys[] = {gemma_keys, granite_keys};
@@ -189,7 +170,7 @@ TEST(generation_has_the_probabilities_of_training) {
         fixture *f = fixture_new("auto", keys[i]);
         const double loss = summed_loss(f, ids, (const int32_t[]){0, 2}, 1, false);
         float logits[11];
-        ragged_load_text(&f->rows, f->on, ids, 1, 0);
+        ragged_load_text(&f->rows, f->on, ids, 1);
         compute_logits(f, logits);
         double sum = 0;
         for (size_t id = 0; id < COUNT(logits); id++)
@@ -204,7 +185,7 @@ TEST(gemma_rounds_its_embedding_scale_to_the_type_of_the_weights) {
     const float scales[] = {[DTYPE_F32] = sqrtf(8), [DTYPE_BF16] = 2.828125F};
     fixture *f = fixture_new("ref", gemma_keys);
     const float *row = (const float *)parameter_values(f->model->output.weight) + ids[0] * 8;
-    ragged_load_text(&f->rows, f->on, ids, 1, 0);
+    ragged_load_text(&f->rows, f->on, ids, 1);
     for (dtype type = DTYPE_F32; type <= DTYPE_BF16; type++) {
         f->on->settings.precision.matrices = type;
         const tensor *x = blocks_run(&f->model->blocks, &f->tape, 0, 1, NULL);
@@ -310,7 +291,6 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gradients_match_finite_differences),
         cmocka_unit_test(fillers_add_nothing_to_a_gradient_or_to_the_count_of_work),
-        cmocka_unit_test(the_cache_gives_the_logits_of_the_whole_text),
         cmocka_unit_test(generation_has_the_probabilities_of_training),
         cmocka_unit_test(gemma_rounds_its_embedding_scale_to_the_type_of_the_weights),
         cmocka_unit_test(packed_records_do_not_see_each_other),

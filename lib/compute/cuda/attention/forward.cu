@@ -34,12 +34,12 @@ struct running_rows {
 template <class T, int SLICE>
 DEVICE void store_rows(const attention_args &a, const tiling &t, const owned &own, int head, running_rows &rows,
                        const fragment<SLICE> &mixed) {
-    const int64_t out_stride = a.shape.layout.heads * t.width, out_row = own.start + own.warp_first - a.shape.past;
+    const int64_t out_stride = a.shape.layout.heads * t.width, out_row = own.start + own.warp_first;
     const int live = own.length - own.warp_first;
     EACH_OF (2) {
         rows.sum[i] = lane_sum<4>(rows.sum[i]);
         if (t.slice_start == 0 && lane() % 4 == 0 && fragment_row(2 * i) < live)
-            a.log_sum[head * (a.shape.tokens - a.shape.past) + out_row + fragment_row(2 * i)] =
+            a.log_sum[head * a.shape.tokens + out_row + fragment_row(2 * i)] =
                 (rows.highest[i] + log2f(rows.sum[i])) * LN_2;
     }
     store_fragment(t, reinterpret_cast<T *>(a.out) + out_row * out_stride + head * t.width, out_stride, live,
@@ -116,8 +116,7 @@ void tiled_attention(device *on, const attention_args *args) {
             return (rows + KEYS) * row_bytes +
                    std::max(KEYS * row_bytes, V::TEAMS ? team_bytes(t.team, rows, KEYS) : 0);
         };
-        while (rows > WARP_ROWS &&
-               (bytes() > limits_of(on).shared_bytes || rows / 2 >= shape.longest_record - shape.past))
+        while (rows > WARP_ROWS && (bytes() > limits_of(on).shared_bytes || rows / 2 >= shape.longest_record))
             rows /= 2;
         extents size = block_for_each_slot(shape, t, rows, V::SLICE);
         size.grid.y = blocks_for(shape.layout.heads, 1);

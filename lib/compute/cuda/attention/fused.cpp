@@ -70,7 +70,7 @@ static std::string name_of(const fused_request &r) {
 static bool cudnn_has_kernel(const fused_call &call) {
     const attention_shape &shape = call.a.shape;
     const int major = call.on->settings.capability / 10;
-    if (!gpu_cudnn_takes_heads(call.on, &shape.layout) || shape.past > 0 || shape.longest_record == 1)
+    if (!gpu_cudnn_takes_heads(call.on, &shape.layout) || shape.longest_record == 1)
         return false;
     /* sm_120 takes no ragged rows of packed queries, keys and values. The older kernels misread a ragged log_sum. */
     return !call.request.ragged || (major != 12 && (!call.g || gpu_has_hopper_backward(call.on->settings.capability)));

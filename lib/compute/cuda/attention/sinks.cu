@@ -10,7 +10,7 @@ constexpr int SINK_THREADS = 256, HEAD_LANES = 4; /* the second is how many take
 
 template <class T, int N> __global__ void add_sinks_kernel(const attention_args a) {
     const int64_t heads = a.shape.layout.heads, width = a.shape.layout.head_width;
-    const int64_t queries = a.shape.tokens - a.shape.past, run = thread_in_grid() / HEAD_LANES;
+    const int64_t queries = a.shape.tokens, run = thread_in_grid() / HEAD_LANES;
     const int64_t token = run / heads, head = run % heads, first = threadIdx.x % HEAD_LANES * N;
     float log_kept = 0;
     if (token < queries && first == 0) {
@@ -30,7 +30,7 @@ template <class T, int N> __global__ void add_sinks_kernel(const attention_args 
 
 void add_sinks(device *on, const attention_args *args) {
     const attention_shape &shape = args->shape;
-    const int64_t lanes = HEAD_LANES * (shape.tokens - shape.past) * shape.layout.heads;
+    const int64_t lanes = HEAD_LANES * shape.tokens * shape.layout.heads;
     with_access(on->activation_type, {{shape.layout.head_width}, {args->out}}, [&](auto chosen) {
         using A = decltype(chosen);
         launch(on, add_sinks_kernel<typename A::T, A::N>, {blocks_for(lanes, SINK_THREADS), SINK_THREADS}, *args);

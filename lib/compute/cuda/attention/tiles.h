@@ -240,7 +240,7 @@ struct owned {
         const int offset = a.offsets[record];
         start = offset;
         length = a.offsets[record + 1] - offset;
-        first = static_cast<int>(a.shape.past) + (slot - (offset >> t.row_bits) - record) * block_rows();
+        first = (slot - (offset >> t.row_bits) - record) * block_rows();
         warp_first = first + warp_first_row();
     }
 
@@ -294,7 +294,7 @@ template <class Variant> tiling tiling_for(const attention_shape &shape, std::in
 /* For one head, with `rows` tokens to a block: a power of two. */
 inline extents block_for_each_slot(const attention_shape &shape, tiling &t, int rows, int slice) {
     t.row_bits = __builtin_ctz(static_cast<unsigned>(rows));
-    const auto slots = static_cast<unsigned>((shape.tokens - shape.past) / rows + shape.records);
+    const auto slots = static_cast<unsigned>(shape.tokens / rows + shape.records);
     return {dim3(slots, 1, blocks_for(t.width, t.team * slice)), dim3(rows / WARP_ROWS * WARP, t.team)};
 }
 

@@ -73,7 +73,7 @@ bool completer_make_room(completer *self, int64_t ids, error *err) {
         return false;
     completer_release(self);
     if (!(running->model ? inference_make_room(running, context, err)
-                         : session_load(self->session, self->settings, context, false, err)))
+                         : session_load(self->session, self->settings, context, err)))
         return false;
     self->engine =
         generator_new(&(generator_settings){running->model, running->most_ids, tokenizer_size(self->session->tokenizer),

@@ -93,7 +93,7 @@ static bool answer_image_line(const char *text, size_t size, error *err) {
 static bool predict_images(const text_list *words, error *err) {
     if (settings.text || settings.input || settings.pairs)
         return fail(err, ERR_INPUT, "%s reads images, not text; name their files", words->items[0]);
-    bool ok = session_load(&session, &settings.session, 1, false, err);
+    bool ok = session_load(&session, &settings.session, 1, err);
     for (size_t i = 1; i < words->count; i++)
         ok = ok && answer_image(words->items[i], err);
     return ok && (words->count > 1 || stdin_each_line(answer_image_line, NULL, &(int64_t){0}, err));

@@ -39,7 +39,7 @@ static void drop_padding(const inference *asked, token_list *ids) {
 }
 
 bool text_queue_load(text_queue *self, error *err) {
-    return session_load(self->session, self->settings, MIN(self->most_tokens, USUAL_TEXT_TOKENS), false, err);
+    return session_load(self->session, self->settings, MIN(self->most_tokens, USUAL_TEXT_TOKENS), err);
 }
 
 static bool make_room(text_queue *self, int64_t count, error *err) {
