@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import banking77_quality
 import gsm8k
 from torch_train import padded
 
-BATCH, RANK, ALPHA, BETAS, CLIP = 8, 8, 16, (0.9, 0.95), 1.0
+RANK, ALPHA, BETAS, CLIP = 8, 16, (0.9, 0.95), 1.0
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -34,16 +34,19 @@ def held_out_loss(model: Any, rows: list[gsm8k.Row]) -> float:
     return total / targets
 
 
-def tune_in_peft(model: Any, rows: list[gsm8k.Row], held_out: list[gsm8k.Row], lr: float) -> tuple[float, float]:
-    before = held_out_loss(model.eval(), held_out)
-    parameters = [each for each in model.train().parameters() if each.requires_grad]
+def tune_in_peft(
+    model: Any, rows: list[gsm8k.Row], held_out: list[gsm8k.Row], batch: int, lr: float
+) -> tuple[float, float]:
+    # Nothing here drops out. In evaluation mode bitsandbytes would repack its weights for a kernel in bf16.
+    before = held_out_loss(model.train(), held_out)
+    parameters = [each for each in model.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(parameters, lr=lr, betas=BETAS, weight_decay=0)
-    for first in range(0, len(rows), BATCH):
-        model(**padded(rows[first : first + BATCH])).loss.backward()
+    for first in range(0, len(rows), batch):
+        model(**padded(rows[first : first + batch])).loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, CLIP)
         optimizer.step()
         optimizer.zero_grad()
-    return before, held_out_loss(model.eval(), held_out)
+    return before, held_out_loss(model, held_out)
 
 
 def tune_in_gradpipe(program: Path, settings: list[str], folder: Path) -> tuple[float, float]:
@@ -80,14 +83,16 @@ def parse_arguments() -> argparse.Namespace:
     banking77_quality.add_options(parser)
     gsm8k.add_options(parser)
     parser.add_argument("--test", type=Path, default=gsm8k.FOLDER / "gsm8k-test.jsonl")
-    parser.add_argument("--steps", type=int, default=40, help=f"of {BATCH} records")
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--batch", type=int, default=8, help="the records in a step")
+    parser.add_argument("--nf4", action="store_true", help="on a 4-bit base; in peft, that of bitsandbytes")
     parser.add_argument("--lr", type=float, default=1e-3, help="constant")
     parser.add_argument("--held-out", type=int, default=64, help="how many of the first test records give the loss")
     parser.add_argument("--questions", type=int, default=10, help="how many of the next are asked")
     parser.add_argument("--tokens", type=int, default=300, help="the longest answer")
     arguments = parser.parse_args()
-    if min(arguments.steps, arguments.held_out) < 1:
-        parser.error("--steps and --held-out are at least 1")
+    if min(arguments.steps, arguments.batch, arguments.held_out) < 1:
+        parser.error("--steps, --batch and --held-out are at least 1")
     if arguments.only != "banking77" and not arguments.test.exists():
         parser.error(f"{arguments.test} is not here; --test names it")
     return arguments
@@ -95,28 +100,33 @@ def parse_arguments() -> argparse.Namespace:
 
 def compare(arguments: argparse.Namespace, base: Path, records: Path, scratch: Path) -> None:
     program, tests = arguments.build / "bin/gradpipe", arguments.test.read_text().strip().split("\n")
-    valid = scratch / "valid.jsonl"
+    valid, batch = scratch / "valid.jsonl", arguments.batch
     valid.write_text("\n".join(tests[: arguments.held_out]) + "\n")
-    settings = [*gsm8k.settings(base, records, BATCH), f"run.steps={arguments.steps}"]
+    settings = [*gsm8k.settings(base, records, batch), f"run.steps={arguments.steps}"]
     rows = gsm8k.write_rows(arguments.build, settings, scratch / "rows.jsonl")
-    held_out = gsm8k.write_rows(arguments.build, gsm8k.settings(base, valid, BATCH), scratch / "held-out.jsonl")
-    if arguments.steps * BATCH > len(rows):
-        sys.exit(f"{arguments.steps} steps of {BATCH} are more than one epoch of {len(rows)} records")
+    held_out = gsm8k.write_rows(arguments.build, gsm8k.settings(base, valid, batch), scratch / "held-out.jsonl")
+    if arguments.steps * batch > len(rows):
+        sys.exit(f"{arguments.steps} steps of {batch} are more than one epoch of {len(rows)} records")
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, use_cache=False)
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    options = {"quantization_config": nf4} if arguments.nf4 else {}
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, use_cache=False, **options)
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=RANK, lora_alpha=ALPHA, target_modules=TARGETS))
     model.save_pretrained(scratch / "first")
     trainer = [f"adapter={scratch / 'first'}", f"lr={arguments.lr}", "schedule=constant", "warmup=0", f"clip={CLIP}"]
-    trainer += ["weight_decay=0", f"betas={BETAS[0]},{BETAS[1]}"]
+    trainer += ["weight_decay=0", f"betas={BETAS[0]},{BETAS[1]}", f"quantize={'nf4' if arguments.nf4 else 'none'}"]
     settings += [f"loader.valid={valid}", *(f"trainer.{each}" for each in trainer)]
 
-    print(f"{arguments.model}, LoRA of rank {RANK} and alpha {ALPHA} on every linear layer but the head,", end=" ")
-    print(f"{arguments.steps} steps of {BATCH} records, AdamW at {arguments.lr:g}")
+    print(
+        f"{arguments.model}{' in NF4' * arguments.nf4}, LoRA of rank {RANK} and alpha {ALPHA} on every linear layer but the head,",
+        end=" ",
+    )
+    print(f"{arguments.steps} steps of {batch} records, AdamW at {arguments.lr:g}")
     print(f"{f'loss on {len(held_out)} held-out records':<30}  before   after", flush=True)
     before, after = tune_in_gradpipe(program, settings, scratch / "run")
     print(f"  {'gradpipe':<28}{before:>8.4f}{after:>8.4f}", flush=True)
-    before, after = tune_in_peft(model, rows[: arguments.steps * BATCH], held_out, arguments.lr)
+    before, after = tune_in_peft(model, rows[: arguments.steps * batch], held_out, batch, arguments.lr)
     print(f"  {'peft':<28}{before:>8.4f}{after:>8.4f}", flush=True)
     questions = [json.loads(line) for line in tests[arguments.held_out :][: arguments.questions]]
     ask(program, scratch / "run", questions, arguments.tokens)

@@ -16,6 +16,7 @@ import decoding
 import growth
 import gsm8k
 import images
+import qlora
 import recovery
 import tokenizing
 from contestant import Contestant, Record, kernel_choices
@@ -184,7 +185,18 @@ def report_start(build: Path, scratch: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=HERE.parent / "build")
-    others = ["averaging", "banking77", "decoding", "growth", "gsm8k", "matmul", "recovery", "tokenizing"]
+    others = [
+        "averaging",
+        "banking77",
+        "decoding",
+        "growth",
+        "gsm8k",
+        "matmul",
+        "qlora",
+        "qlora-8b",
+        "recovery",
+        "tokenizing",
+    ]
     parser.add_argument("--only", choices=[*WORKS, *images.WORKS, *others])
     parser.add_argument("--turns", type=int, help="instead of each work's own number")
     gsm8k.add_options(parser)
@@ -200,6 +212,10 @@ def main() -> None:
         images.race(*folders, arguments.only, partial(take_turns, turns=arguments.turns or images.TURNS))
         if arguments.only in (None, "matmul"):
             subprocess.run([arguments.build / "bench/matmul"], check=True)
+        if arguments.only in (None, "qlora"):
+            qlora.race_layers(partial(start_gradpipe, *folders), take_turns, folders[1])
+        if arguments.only == "qlora-8b":
+            qlora.measure_whole(*folders, [])
         if arguments.only in (None, "tokenizing"):
             tokenizing.race(*folders)
         if arguments.only in (None, "growth"):
