@@ -118,10 +118,8 @@ def compare(arguments: argparse.Namespace, base: Path, records: Path, scratch: P
     trainer += ["weight_decay=0", f"betas={BETAS[0]},{BETAS[1]}", f"quantize={'nf4' if arguments.nf4 else 'none'}"]
     settings += [f"loader.valid={valid}", *(f"trainer.{each}" for each in trainer)]
 
-    print(
-        f"{arguments.model}{' in NF4' * arguments.nf4}, LoRA of rank {RANK} and alpha {ALPHA} on every linear layer but the head,",
-        end=" ",
-    )
+    print(f"{arguments.model}{' in NF4' * arguments.nf4}, LoRA of rank {RANK} and alpha {ALPHA}", end=" ")
+    print("on every linear layer but the head,", end=" ")
     print(f"{arguments.steps} steps of {batch} records, AdamW at {arguments.lr:g}")
     print(f"{f'loss on {len(held_out)} held-out records':<30}  before   after", flush=True)
     before, after = tune_in_gradpipe(program, settings, scratch / "run")

@@ -10,7 +10,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.pytorch_utils import Conv1D
 
 from cases import CASES
-from family_case import DECODER_CASES, FAMILY_CASES, FAMILY_SHAPE, FamilyCase, is_first_of_its_family
+from family_case import FAMILY_CASES, FAMILY_SHAPE, FamilyCase, is_first_of_its_family
 from family_reference import (
     KEEPING_GRADIENTS,
     assert_follows,
@@ -59,11 +59,12 @@ def through_nf4(matrix):
 
 
 def dequantized(model):
-    """What load_in_4bit would quantise, and each expert."""
+    """What load_in_4bit would quantise, and each expert, but no part of a classifier's head, which trains."""
     with torch.no_grad():
         for name, module in model.named_modules():
             is_of_tower = hasattr(model.config, "text_config") and "language_model" not in name
-            if is_of_tower or module is model.get_output_embeddings():
+            is_of_classifier = name.startswith("head.") or "classifier" in name or "pooler" in name
+            if is_of_tower or is_of_classifier or module is model.get_output_embeddings():
                 continue
             if type(module) is torch.nn.Linear:
                 module.weight.copy_(through_nf4(module.weight))
@@ -124,7 +125,7 @@ def test_lora_follows_peft_on_the_dequantized_weights(tmp_path, name, steps, lay
     )
 
 
-FIRSTS = [name for name, case in DECODER_CASES.items() if is_first_of_its_family(name, case)]
+FIRSTS = [name for name, case in FAMILY_CASES.items() if is_first_of_its_family(name, case)]
 
 
 @pytest.mark.parametrize("name", [name if name in ("gpt_oss", "mixtral") else long(name) for name in FIRSTS])

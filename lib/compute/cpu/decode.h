@@ -63,12 +63,15 @@ typedef struct {
 /* Elements [index, index + count) of `data`. Both are multiples of LANES. */
 INLINE void row_decode(dtype type, dtype rounding, const void *data, int64_t index, int64_t count, float *out) {
     const float *levels = four_bit_levels(type);
-    for (int64_t at = index & -FOUR_BIT_RUN; at < index + count; at += FOUR_BIT_RUN) {
+    const int64_t group = type == DTYPE_MXFP4 ? FOUR_BIT_RUN : NF4_GROUP; /* has one scale */
+    for (int64_t at = index & -group; at < index + count; at += group) {
         const four_bit_run run = four_bit_run_at(type, data, at);
         const level_table table = levels_scaled(levels, run.scale, rounding);
-#pragma GCC unroll 8
-        for (int64_t i = 0; i < FOUR_BIT_RUN; i += LANES)
+#pragma GCC unroll 16
+        for (int64_t i = 0; i < group; i += LANES)
             if (at + i >= index && at + i < index + count)
-                vec_store(out + (at + i - index), vec_decode(&table, run.codes, i), LANES);
+                vec_store(out + (at + i - index),
+                          vec_decode(&table, run.codes + i / FOUR_BIT_RUN * FOUR_BIT_RUN_BYTES, i % FOUR_BIT_RUN),
+                          LANES);
     }
 }

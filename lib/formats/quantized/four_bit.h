@@ -15,6 +15,9 @@
  */
 #pragma once
 
+#include <math.h>
+#include <stdlib.h>
+
 #include "base/portable.h"
 #include "formats/dtype.h"
 
@@ -77,7 +80,8 @@ PORTABLE float nf4_scale_level(uint8_t code) {
         0.78203124F,  0.79609376F,   0.8101562F,    0.82421875F,   0.8382813F,    0.85234374F,  0.86640626F,
         0.8804687F,   0.89453125F,   0.9085938F,    0.92265624F,   0.93671876F,   0.9507812F,   0.96484375F,
         0.9789063F,   0.99296874F,   1.0F};
-    return code < 127 ? -sizes[127 - code] : sizes[code - 127];
+    const int from_zero = code - 127; /* whose sign no processor foresees, so there is no branch on it */
+    return copysignf(sizes[abs(from_zero)], (float)from_zero);
 }
 
 typedef struct {
