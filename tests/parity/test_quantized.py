@@ -59,12 +59,11 @@ def through_nf4(matrix):
 
 
 def dequantized(model):
-    """What load_in_4bit would quantise, and each expert, but no part of a classifier's head, which trains."""
+    """What load_in_4bit would quantise, and each expert, but not a classifier, which trains."""
     with torch.no_grad():
         for name, module in model.named_modules():
             is_of_tower = hasattr(model.config, "text_config") and "language_model" not in name
-            is_of_classifier = name.startswith("head.") or "classifier" in name or "pooler" in name
-            if is_of_tower or is_of_classifier or module is model.get_output_embeddings():
+            if is_of_tower or "classifier" in name or module is model.get_output_embeddings():
                 continue
             if type(module) is torch.nn.Linear:
                 module.weight.copy_(through_nf4(module.weight))
