@@ -6,6 +6,7 @@
 #include "models/adapters/apply.h"
 #include "models/frozen_base.h"
 #include "models/wrapped.h"
+#include "nn/store/host_table.h"
 #include "nn/store/weights.h"
 
 static const char language_head[] = "lm_head.weight";
@@ -342,6 +343,23 @@ static bool check_base_hash(const model_source *source, error *err) {
                 name.text);
 }
 
+/* For a base that has been read, so its files have the tensors. */
+static bool leave_tables_in_files(model *self, const model_source *source, int64_t seed, error *err) {
+    EACH (view, &self->parameters.views) {
+        tensor_store *files;
+        if (view->owner->group->table_home != TABLE_IN_FILES)
+            continue;
+        if (!source->base.has_weights)
+            host_table_draw_from(view, source->base_seed >= 0 ? source->base_seed : seed,
+                                 self->architecture->init_deviation);
+        else if (tensor_store_open(source->base.folder.text, &files, err))
+            host_table_read_from(view, files, model_find_tensor(self->architecture, files, view->base_name));
+        else
+            return false;
+    }
+    return true;
+}
+
 static bool start_from_base(model *self, const model_source *source, int64_t seed, error *err) {
     EACH (view, &self->parameters.views) {
         bool of_base = view->base_name && !view->of_classifier;
@@ -349,7 +367,8 @@ static bool start_from_base(model *self, const model_source *source, int64_t see
             weights_randomize(&self->parameters, view, of_base && source->base_seed >= 0 ? source->base_seed : seed,
                               self->architecture->init_deviation);
     }
-    return read_base(self, source, false, err) && (!checks_hashes(self) || check_base_hash(source, err));
+    return read_base(self, source, false, err) && leave_tables_in_files(self, source, seed, err) &&
+           (!checks_hashes(self) || check_base_hash(source, err));
 }
 
 bool model_start(model *self, const model_source *source, int64_t seed, error *err) {

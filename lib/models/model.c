@@ -48,6 +48,19 @@ static void give_away_blocks(model *self) {
     }
 }
 
+static void apply_savings(model *self, const memory_savings *savings) {
+    for (int64_t layer = 0; layer < MIN(self->architecture->layers, savings->recomputed_layers); layer++) {
+        block *each = &self->blocks.items[self->first_layer + (size_t)layer];
+        each->recomputed = true;
+        each->offloads_input = layer < savings->offloaded_inputs;
+    }
+    blocks_move_tables(&self->blocks, savings->embedding);
+}
+
+bool model_moves_activations(const model *self) {
+    return self->layout.savings.offloaded_inputs > 0 || self->layout.savings.embedding != TABLE_ON_DEVICE;
+}
+
 static void name_views_as_on_disk(model *self) {
     EACH (view, &self->parameters.views) {
         free(view->name);
@@ -65,8 +78,7 @@ model *model_new(const model_spec *spec, device *on, int64_t positions, frozen_h
     if (architecture->wrapper)
         name_views_as_on_disk(self);
     adapter_apply(self);
-    for (int64_t layer = 0; layer < architecture->layers; layer++)
-        self->blocks.items[self->first_layer + (size_t)layer].recomputed = layout->recomputes;
+    apply_savings(self, &layout->savings);
     give_away_blocks(self);
     blocks_settle_groups(&self->blocks, &layout->sharding);
     if (architecture->has.convolutions) /* their kernels read filters only in the precision's type */
@@ -84,8 +96,10 @@ model *model_outline(const model_spec *spec) {
 }
 
 void model_free(model *self) {
-    EACH (each, &self->blocks)
+    EACH (each, &self->blocks) {
+        host_input_free(&each->input, self->parameters.device);
         free(each->weights);
+    }
     EACH (each, &self->modules)
         free(each->name);
     EACH (name, &self->unused_names)

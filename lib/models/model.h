@@ -19,12 +19,23 @@ typedef struct {
     int64_t first, end;
 } layer_range;
 
+/* What saves a device's memory besides sharding. Zeroed, nothing does. A count of layers is from the first on, and may
+ * be more than there are. */
+typedef struct {
+    int64_t recomputed_layers; /* these keep only their input, and run again in backward */
+    int64_t offloaded_inputs;  /* of those layers, these keep it on the host */
+    int64_t chunk_tokens;      /* for the model's tape */
+    table_home embedding;      /* if it is frozen, and the head is not tied to it */
+} memory_savings;
+
+enum { ALL_LAYERS = INT32_MAX };
+
 /* The layout does not change the maths. Zeroed, one process holds the whole model on its device. */
 typedef struct {
     /* Under tensor parallelism, after architecture_check_split. The model's tape then needs its `tensor_group`. */
     parallel_rank tensor;
     sharding sharding; /* the tape then needs its `shard_prefetch` */
-    bool recomputes;   /* its layers' activations, in backward */
+    memory_savings savings;
     /* With remote layers, a trainer holds all but the layers, and a server holds only those in `served`. */
     bool layers_are_remote;
     layer_range served;
@@ -90,5 +101,7 @@ model *model_outline(const model_spec *spec);
 void model_free(model *self);
 /* How many parameters a token meets: all but those of the experts that it does not choose. */
 int64_t model_active_parameters(const model *self);
+/* Whether a pass copies inputs or looked-up rows between the host and the device. */
+bool model_moves_activations(const model *self);
 /* How many logits the head gives. */
 int64_t model_outputs(const model *self);

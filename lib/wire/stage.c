@@ -204,6 +204,18 @@ bool stage_inherited(const stage *self, const char *key) {
     return hello_lists(self, "inherited", key);
 }
 
+bool stage_derived(const stage *self, const char *key) {
+    return hello_lists(self, "derived", key);
+}
+
+const json_t *stage_settled_values(const stage *self) {
+    return json_object_get(self->hello, "settled");
+}
+
+bool stage_is_written(const stage *self, const char *key) {
+    return hello_lists(self, "written", key);
+}
+
 bool stage_is_reset(const stage *self, const char *key) {
     return hello_lists(self, "reset", key);
 }

@@ -102,6 +102,12 @@ const char *stage_trained_with(stage *self, const char *key);
 const char *stage_earlier_value(const stage *self, const char *full_key);
 /* Whether an option's value was only kept from the run that is resumed, and not given for this start. */
 bool stage_inherited(const stage *self, const char *key);
+/* Whether it was, and a stage had chosen it. */
+bool stage_derived(const stage *self, const char *key);
+/* After a restart, the options as they were resolved when the run went, by name; else NULL. */
+const json_t *stage_settled_values(const stage *self);
+/* Whether this start's manifest or command line gives it a value, be that its default. */
+bool stage_is_written(const stage *self, const char *key);
 /* Whether the user asked for an option's default with `key=`, and so not for that value. */
 bool stage_is_reset(const stage *self, const char *key);
 /* Settles an option that was `auto` or unset, for run.pipe. */

@@ -12,7 +12,7 @@ static ragged_capacity capacity(const served_model *self) {
 static model_spec spec_for(const served_model *self, layer_range layers) {
     return (model_spec){&self->architecture,
                         model_source_tuning(&self->source),
-                        {.recomputes = self->settings->recompute, .served = layers}};
+                        {.savings.recomputed_layers = self->settings->recompute ? ALL_LAYERS : 0, .served = layers}};
 }
 
 bool served_model_open(served_model *self, const server_settings *settings, error *err) {

@@ -31,7 +31,8 @@
  *   startup/placement.h        the device
  *   startup/layout.h           the process groups
  *   startup/tune.h             the adapter's options
- *   memory/plan.h              the memory that a layout needs; memory/fit.h and memory/advice.h find one that fits
+ *   memory/plan.h              the memory that a layout needs; memory/fit.h compares it with the machine's
+ *   memory/savings.h           the cheapest plan that fits; with memory/saving_keys.h and memory/advice.h
  *
  * commands/ has the commands that run outside any pipeline.
  *
@@ -89,7 +90,7 @@ typedef struct {
     placement placement;
     layout layout;
     plan_inputs plan_inputs;
-    int64_t pass_tokens, gpu_offload_rung;
+    int64_t pass_tokens;
     engine *engine;
     state_table state;
     feed feed;

@@ -187,13 +187,13 @@ bool inheritance_apply(pipeline *line, error *err) {
     return ok;
 }
 
-json_t *inheritance_list(const pipeline *line, const pipeline_stage *owner) {
+json_t *inheritance_list(const pipeline *line, const pipeline_stage *owner, bool only_derived) {
     json_t *names = json_array();
     const json_t *declared;
     EACH_DECLARED (declared, owner) {
         const key_place at = place_of(owner, json_get_text(declared, "name"));
         const manifest_entry *entry = manifest_find(&line->manifest, at.section, at.key);
-        if (entry && entry->inherited)
+        if (entry && entry->inherited && (entry->derived || !only_derived))
             json_array_append(names, json_object_get(declared, "name"));
     }
     return names;

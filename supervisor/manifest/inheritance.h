@@ -13,8 +13,9 @@ void inheritance_apply_commands(pipeline *line);
  * The stages must have described themselves. */
 bool inheritance_apply(pipeline *line, error *err);
 
-/* The names of the stage's options whose values were only kept from the run. */
-json_t *inheritance_list(const pipeline *line, const pipeline_stage *owner);
+/* The names of the stage's options whose values were only kept from the run. With `only_derived`, those of them that
+ * a stage had chosen, and no user. */
+json_t *inheritance_list(const pipeline *line, const pipeline_stage *owner, bool only_derived);
 
 /* Writes local.json. */
 bool inheritance_save(const pipeline *line, error *err);

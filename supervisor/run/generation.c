@@ -59,6 +59,15 @@ static json_t *make_hello(const supervisor *self, const char *kept_name, process
     return hello;
 }
 
+/* The options that the manifest or the command line gives a value. */
+static json_t *list_written(const pipeline *line, const pipeline_stage *owner) {
+    json_t *names = json_array();
+    EACH (entry, &line->manifest.entries)
+        if (!entry->inherited && *entry->value && text_equal(entry->section, owner->name))
+            json_array_append_new(names, json_text(entry->key));
+    return names;
+}
+
 /* The options that the command line sets to nothing, which asks for their defaults. */
 static json_t *list_resets(const pipeline *line, const pipeline_stage *owner) {
     json_t *names = json_array();
@@ -72,7 +81,11 @@ bool generation_start_stage(supervisor *self, pipeline_stage *owner, process_rol
     self->incarnations += role != ROLE_REGULAR;
     for (int rank = 0; stage_declares(owner, "commands", self->command) && rank < owner->processes; rank++) {
         json_t *hello = make_hello(self, kept_name_of(owner, process_name(owner, rank).text), role), *fact;
-        json_object_set_new(hello, "inherited", inheritance_list(self->line, owner));
+        json_object_set_new(hello, "inherited", inheritance_list(self->line, owner, false));
+        json_object_set_new(hello, "derived", inheritance_list(self->line, owner, true));
+        if (self->identity)
+            json_object_set(hello, "settled", owner->values);
+        json_object_set_new(hello, "written", list_written(self->line, owner));
         json_object_set_new(hello, "reset", list_resets(self->line, owner));
         const bool ok =
             processes_add(&self->processes, &self->wires, (process){.owner = owner, .rank = rank, .role = role}, hello,

@@ -13,6 +13,7 @@ WIDE |= {"max_position_embeddings": 1024, "vocab_size": 32000}
 LLAMA_8B = {**TINY_LLAMA, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
 LLAMA_8B |= {"max_position_embeddings": 131072, "tie_word_embeddings": False}
+NO_SAVINGS = {"trainer__recompute": "false", "trainer__offload": "none"}
 
 
 def wide_run(tmp_path, **settings):
@@ -65,14 +66,16 @@ def test_auto_picks_a_micro_batch_that_fits(tmp_path, host_runner):
 
 
 def test_a_resumed_run_keeps_its_micro_batch_on_a_larger_gpu(tmp_path, host_runner):
-    run = Run(tmp_path, run__steps=1, loader__batch=9, loader__seq_len=64, loader__data="synthetic")
+    run = Run(tmp_path, run__steps=1, loader__batch=9, loader__seq_len=64, loader__data="synthetic", **NO_SAVINGS)
     room = (1024 + 16) * MIB + run.check("loader.micro_batch=9", "trainer.precision=fp32")["device_bytes"]
     host_runner(bytes=room)
     before = run.check("trainer.precision=fp32")["micro_batch"]
     run.run("trainer.precision=fp32")
     host_runner(bytes=80000 * MIB)
     assert run.check("run.steps=2")["micro_batch"] == before < 9
-    other = Run(tmp_path, "other", run__steps=1, loader__batch=9, loader__seq_len=64, loader__data="synthetic")
+    other = Run(
+        tmp_path, "other", run__steps=1, loader__batch=9, loader__seq_len=64, loader__data="synthetic", **NO_SAVINGS
+    )
     other.run("trainer.precision=fp32")
     host_runner(bytes=room)
     assert "not bit for bit" in gradpipe("check", other.manifest, "run.steps=2").stderr
@@ -81,7 +84,7 @@ def test_a_resumed_run_keeps_its_micro_batch_on_a_larger_gpu(tmp_path, host_runn
 @pytest.mark.parametrize(("mebibytes", "remedy"), [(4000, "loader.micro_batch="), (1700, "trainer.tune=lora")])
 def test_too_little_memory_is_refused_before_step_1_with_what_would_fit(tmp_path, host_runner, mebibytes, remedy):
     host_runner(bytes=mebibytes * MIB)
-    run = wide_run(tmp_path, loader__micro_batch=64)
+    run = wide_run(tmp_path, loader__micro_batch=64, **NO_SAVINGS)
     line = refused("run", run.manifest, naming=["of GPU memory", remedy])
     needed, free = map(int, re.findall(r"\((\d+) bytes\)", line))
     assert needed > mebibytes * MIB > free > (mebibytes - 32) * MIB
@@ -141,14 +144,16 @@ def test_no_scores_are_reserved_where_cudnn_keeps_no_order(tmp_path, host_runner
 def test_a_plan_without_a_gpu_says_so_and_finds_what_fits_one(tmp_path, host_runner):
     host_runner(gpus=0)
     run = eight_billion_run(tmp_path, loader__batch=8, loader__seq_len=4096, trainer__device_memory="24G")
-    line = refused("check", run.manifest, naming=["of CPU memory in fp32", "trainer.recompute=true run.device=cuda"])
+    line = refused("check", run.manifest, naming=["of CPU memory in fp32", "run.device=cuda"])
     for advice in line.partition("it fits with ")[2].split(", or "):
         plan = run.check(*advice.split())
         assert plan["fits"] and (plan["device"] == "cuda") == ("run.device=cuda" in advice)
 
 
 def test_a_resumed_run_is_offered_only_what_it_may_change(tmp_path):
-    run = Run(tmp_path, run__steps=1, run__device="cuda", trainer__replicas=1, loader__micro_batch=4).run()
+    run = Run(
+        tmp_path, run__steps=1, run__device="cuda", trainer__replicas=1, loader__micro_batch=4, **NO_SAVINGS
+    ).run()
     needed = (8 << 30) - run.check("run.steps=2", "trainer.device_memory=8G")["spare_bytes"]
     tight = ["run.steps=2", f"trainer.device_memory={needed - 50000}"]
     for advice in (

@@ -96,7 +96,7 @@ def test_auto_counts_the_gpus_and_a_resumed_run_keeps_its_offload(tmp_path, host
     run = short_run(tmp_path, "grid", run__steps=1, trainer__tensor_parallel=2).run()
     assert (run.records("start")[0]["replicas"], sum(name.startswith("trainer") for name in run.pids())) == (2, 4)
 
-    run = short_run(tmp_path, "run", run__steps=1, trainer__replicas=1)
+    run = short_run(tmp_path, "run", run__steps=1, trainer__replicas=1, trainer__recompute="false")
     needed = (2 << 30) - run.check("run.device=cuda", "trainer.device_memory=2G")["spare_bytes"]
     chosen = []
     for steps, memory in enumerate([needed + 16 * MIB - 20000, 4000 * MIB], 1):

@@ -3,7 +3,8 @@
  * time, so the shares in a profile are the same in every run.
  *
  * HOST_RUNNER_GPUS, _BYTES, _MAJOR and _MULTIPROCESSORS set how many devices there seem to be, and what they are like.
- * With HOST_RUNNER_LOG, each wait for a whole stream and each graph launch adds a line to standard error. */
+ * With HOST_RUNNER_LOG, each wait for a whole stream and each graph launch adds a line to standard error. With
+ * HOST_RUNNER_LOG_MEMORY, each allocation does. */
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
@@ -236,6 +237,8 @@ cudaError_t cudaMalloc(void **block, size_t bytes) {
     char *start = arena + arena_used;
     arena_used += taken;
     allocated += blocks[start] = bytes;
+    if (setting("HOST_RUNNER_LOG_MEMORY", 0))
+        fprintf(stderr, "host runner: %zu bytes are allocated\n", allocated);
     const opened_memory opened;
     memset(start, -1, std::min<size_t>(bytes, 1 << 20)); /* NaN in every type */
     ASAN_POISON_MEMORY_REGION(start + bytes, taken - bytes);

@@ -1,6 +1,7 @@
 #include "models/layers/experts.h"
 
 #include "formats/published/expert_files.h"
+#include "nn/ops/chunks.h"
 
 /* Each step's summary has a count for every expert of every layer. */
 enum { MOST_EXPERTS = 4096, MOST_EXPERTS_IN_ALL = 1 << 17 };
@@ -88,16 +89,26 @@ void experts_declare(const scope *in, experts_layer *layer, const experts_option
                    MODULES({options->shared_gate, 1, 0}));
 }
 
+/* A chunk sorts its own tokens by expert. The balancing loss needs whole records, and so the choices of the pass. */
+static tensor *route_chunk(tape *t, const void *weights, tensor *x, tensor *logits, tensor *residual) {
+    const experts_layer *layer = weights;
+    const routing chosen = op_route(t, logits, &layer->rule);
+    return op_experts(t, x, &chosen, &layer->mlps, residual);
+}
+
 /* x has several readers here, so a promise of a last one is kept for the experts. */
 tensor *experts_apply_apart(tape *t, const experts_layer *layer, tensor *router_x, tensor *x, tensor *residual) {
     const char *promise = x->consumed_at;
     x->consumed_at = NULL;
     tensor *logits = op_linear(t, router_x, &layer->router, NULL);
     const routing chosen = op_route(t, logits, &layer->rule);
-    op_balance(t, consume(logits), &chosen, &layer->balance);
+    op_balance(t, tape_takes_chunks(t) ? logits : consume(logits), &chosen, &layer->balance);
     tensor *gates = layer->shared_gate.weight ? op_linear(t, x, &layer->shared_gate, NULL) : NULL;
     tensor *shared = gates ? mlp_apply(t, &layer->shared, x, NULL) : NULL;
-    tensor *routed = op_experts(t, tensor_consume(x, promise), &chosen, &layer->mlps, residual);
+    const rowwise_part part = {route_chunk, layer, .producer = &layer->mlps};
+    tensor_consume(x, promise);
+    tensor *routed = tape_takes_chunks(t) ? op_in_chunks(t, part, x, consume(logits), residual)
+                                          : op_experts(t, x, &chosen, &layer->mlps, residual);
     return shared ? op_gate_rows(t, consume(shared), consume(gates), consume(routed)) : routed;
 }
 

@@ -1,6 +1,7 @@
 #include "models/layers/mlp.h"
 
 #include "base/text.h"
+#include "nn/ops/chunks.h"
 
 gate_kind mlp_read_kind(config_reader *reader, const json_t *json, const char *key, const char *fallback, bool gated) {
     static const struct {
@@ -29,13 +30,21 @@ gate_kind mlp_read_kind(config_reader *reader, const json_t *json, const char *k
     return gated ? GATE_SWIGLU : GATE_GELU;
 }
 
-tensor *mlp_apply(tape *t, const mlp_layer *layer, tensor *x, tensor *residual) {
+static tensor *mlp_forward(tape *t, const void *weights, tensor *x, tensor *second, tensor *residual) {
+    const mlp_layer *layer = weights;
+    (void)second;
     tensor *hidden = op_gate(t, consume(op_linear(t, x, &layer->up, NULL)), layer->kind);
     dropout_site dropout = layer->hidden_dropout;
     dropout.on_targets = layer->down.on_targets;
     if (tape_mask(t, dropout).rate > 0)
         hidden = op_dropout(t, consume(hidden), dropout, NULL);
     return op_linear_dropout(t, consume(hidden), &layer->down, layer->output_dropout, residual);
+}
+
+tensor *mlp_apply(tape *t, const mlp_layer *layer, tensor *x, tensor *residual) {
+    if (!tape_takes_chunks(t))
+        return mlp_forward(t, layer, x, NULL, residual);
+    return op_in_chunks(t, (rowwise_part){mlp_forward, layer, &layer->down, layer->down.on_targets}, x, NULL, residual);
 }
 
 void mlp_declare(const scope *in, mlp_layer *layer, const mlp_options *options) {

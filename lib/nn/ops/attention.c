@@ -64,6 +64,12 @@ typedef struct {
     float *log_sum;
 } attention_saved;
 
+/* A library keeps a record's scores only if the workspace has room for them. Chunks mean that memory is short. */
+static int64_t longest_with_room(const tape *t) {
+    const int64_t longest = t->rows->capacity.record_tokens;
+    return t->device->traits.has_libraries && t->chunk_tokens ? MIN(longest, t->chunk_tokens) : longest;
+}
+
 /* With a workspace for the largest batch, so that its size never changes. */
 static attention_args begin_attention(tape *t, const attention_saved *s, bool gradient) {
     const ragged_batch *rows = t->rows;
@@ -71,7 +77,7 @@ static attention_args begin_attention(tape *t, const attention_saved *s, bool gr
     const attention_shape largest = {.layout = *s->layout,
                                      .tokens = rows->capacity.tokens,
                                      .records = rows->capacity.tokens,
-                                     .longest_record = rows->capacity.record_tokens};
+                                     .longest_record = longest_with_room(t)};
     attention_args args = {.shape = {.layout = *s->layout,
                                      .tokens = now->tokens,
                                      .records = now->records,

@@ -7,10 +7,11 @@
  * thousands of rows to hide the pass over the float gradient. A frozen weight has none, and its run is one that memory
  * matters to. */
 static int64_t chunk_rows(const tape *t, int64_t outputs, bool trains) {
-    const int64_t capacity = t->rows->capacity.tokens;
+    const int64_t capacity = t->rows->capacity.tokens,
+                  most = MIN(capacity, t->chunk_tokens ? t->chunk_tokens : capacity);
     if (t->device->traits.wants_long_passes)
-        return MIN(capacity, MAX(512, MIN(capacity / 4, (INT64_C(1) << 30) / outputs)));
-    return MIN(capacity, MAX(64, MIN(512, (32 << 20) / outputs) / (trains ? 1 : 2)));
+        return MIN(most, MAX(512, MIN(capacity / 4, (INT64_C(1) << 30) / outputs)));
+    return MIN(most, MAX(64, MIN(512, (32 << 20) / outputs) / (trains ? 1 : 2)));
 }
 
 /* The same on every rank, whose shares of the vocabulary may differ by one. */

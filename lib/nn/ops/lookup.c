@@ -1,6 +1,7 @@
 /* The ops that read rows of a table. */
 #include "nn/ops/ops.h"
 #include "nn/ops/split.h"
+#include "nn/store/host_table.h"
 
 typedef struct {
     const parameter *table;
@@ -30,7 +31,10 @@ static tensor *look_up(tape *t, lookup_saved s, const activation *addend) {
 
 tensor *op_embed(tape *t, const parameter *table, int32_t padding_id) {
     tensor *out = tape_tensor(t, t->rows->shape.tokens, table->columns);
-    look_up(t, (lookup_saved){table, 0, &t->rows->ids, padding_id, NULL, out}, NULL);
+    if (table->group->table_home)
+        host_table_look_up(t->device, table, split_rows(t, table), ragged_ids(t->rows), out->rows, out->data);
+    else
+        look_up(t, (lookup_saved){table, 0, &t->rows->ids, padding_id, NULL, out}, NULL);
     all_reduce_activations(split_process_group(t, table), out->data, out->rows * out->width);
     return out;
 }

@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "base/hash.h"
+#include "nn/store/host_table.h"
 #include "nn/store/quantised_state.h"
 
 parameter_group *parameters_add_group(parameter_store *store) {
@@ -94,6 +95,7 @@ void parameters_free(parameter_store *store) {
     EACH (group, &store->groups) {
         EACH (member, &(*group)->members)
             free(*member);
+        host_table_free(*group);
         free((*group)->members.items);
         free(*group);
     }
@@ -216,7 +218,8 @@ static element_range view_held(const tensor_view *view) {
 }
 
 element_range view_to_fill(const parameter_store *store, const tensor_view *view) {
-    const bool fills = !store->device->counting && (view_is_state(view) || !store->frozen.read_only);
+    const bool is_own_copy = view_is_state(view) || view->owner->group->offload || !store->frozen.read_only;
+    const bool fills = !store->device->counting && is_own_copy;
     return fills ? view_held(view) : (element_range){0};
 }
 

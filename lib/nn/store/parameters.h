@@ -68,6 +68,10 @@ typedef struct {
 
 typedef enum { OFFLOAD_NONE, OFFLOAD_OPTIMIZER, OFFLOAD_ALL } offload_level;
 
+/* Where a frozen table lies whose rows are only looked up: see nn/store/host_table.h. */
+typedef enum { TABLE_ON_DEVICE, TABLE_ON_HOST, TABLE_IN_FILES } table_home;
+typedef struct table_source table_source;
+
 /* How the replicas and the host share a model's state. Zeroed, the device has all of it. */
 typedef struct {
     parallel_rank replica;
@@ -117,10 +121,13 @@ typedef struct {
 struct parameter_group {
     bool frozen;
     bool tracked; /* frozen to the optimizer, yet part of the state: see nn/store/tracking.h */
-    bool absent;  /* another process has it: its views keep their names and shapes, and nothing is stored */
+    bool absent;  /* another process has it, or the files do: its views keep their names and shapes, and nothing is
+                     stored */
     offload_level offload;
     size_t first_user; /* of the blocks that list it; backward is done with it after that one */
     bool stays;        /* blocks that do not list it use it too, so it cannot stream */
+    table_home table_home;
+    table_source *source; /* of the rows, under TABLE_IN_FILES */
     VECTOR(parameter *) members;
     /* From parameters_place on. */
     flat_buffer flat_buffers[8];

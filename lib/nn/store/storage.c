@@ -24,6 +24,13 @@ static device *host_of(parameter_store *store) {
     return store->host;
 }
 
+/* Each process has all of its piece, and nothing of it streams. */
+static void settle_host_table(parameter_store *store, parameter_group *group) {
+    group->absent |= group->table_home == TABLE_IN_FILES;
+    group->offload = group->absent ? OFFLOAD_NONE : OFFLOAD_ALL;
+    group->owner_device = group->offload ? host_of(store) : store->device;
+}
+
 /* Decides whether a group is sharded, what of it streams, and which device owns it. */
 static void settle_group(parameter_store *store, parameter_group *group) {
     const int zero = store->sharding.zero;
@@ -119,6 +126,10 @@ static void *held_part(const flat_buffer *flat, void *whole, dtype type) {
 
 static void cut_weights(cutting *from, flat_buffer *flat) {
     const parameter_group *group = flat->group;
+    if (group->table_home == TABLE_ON_HOST) {
+        flat->values = flat->stored = flat->rounded = cut_held(from, flat, flat->type, false);
+        return;
+    }
     flat->values = group->streams_values ? NULL : cut(from, ON_DEVICE, flat->type, flat->count);
     flat->stored = group->streams_values ? cut(from, flat_buffer_is_stored_on_host(flat) ? ON_HOST_PINNED : ON_DEVICE,
                                                flat->type, flat->held.count)
@@ -182,7 +193,7 @@ static allocation place_arrays(parameter_store *store, bool frozen, state_slot w
 void parameters_place(parameter_store *store, frozen_home frozen) {
     store->frozen = frozen;
     EACH (group, &store->groups) {
-        settle_group(store, *group);
+        ((*group)->table_home ? settle_host_table : settle_group)(store, *group);
         form_flat_buffers(store, *group);
     }
     place_arrays(store, false, SLOT_WEIGHTS, NULL);

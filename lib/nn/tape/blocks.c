@@ -60,11 +60,13 @@ static void recompute_backward(tape *t, const void *saved) {
     tape_unwind(t, node_count);
 }
 
-static tensor *forward_and_forget(tape *t, const block *of, tensor *x) {
+static tensor *forward_and_forget(tape *t, block *of, tensor *x) {
     const tape_mark before = tape_here(t);
     tape_save(t, x);
     recomputed_saved s = {.of = of, .x = x};
     memcpy(s.carried, t->carried, sizeof s.carried);
+    if (of->offloads_input)
+        host_input_begin_store(&of->input, t->device, x);
     s.out = run_block(t, of, x);
     for (int i = 0; i < MOST_CARRIED; i++) {
         s.carried[i] = s.carried[i] ? NULL : t->carried[i];
@@ -73,11 +75,13 @@ static tensor *forward_and_forget(tape *t, const block *of, tensor *x) {
     tape_rewind(t, before, s.out);
     s.out->saved = false; /* the ops that saved it are forgotten */
     RECORD(t, s.out->needs_grad, s.out, recompute_backward, s);
+    if (of->offloads_input)
+        host_input_end_store(&of->input, t->device, x, s.out->needs_grad);
     return s.out;
 }
 
 tensor *blocks_run(block_list *blocks, tape *t, size_t first, size_t end, tensor *x) {
-    for (const block *each = blocks->items + first; each < blocks->items + end; each++) {
+    for (block *each = blocks->items + first; each < blocks->items + end; each++) {
         CHECK(x || !(each->prompt || each->deep_prompts));
         if (each->prompt)
             x = op_add_rows(t, consume(x), each->prompt, 0, &t->rows->prompt_places);
@@ -127,9 +131,12 @@ static void announce_block(const block_list *blocks, size_t index, const gradien
             listener->group_done(listener->context, *group);
 }
 
-void blocks_backward(const block_list *blocks, tape *t, const gradient_listener *listener) {
+void blocks_backward(block_list *blocks, tape *t, const gradient_listener *listener) {
     for (size_t index = blocks->count; index-- > 0;) {
+        host_input_await(&blocks->items[index].input, t->device); /* first, so as not to wait for the next weights */
         shard_prefetch_visit(t->shard_prefetch, index, true);
+        if (index > 0 && t->device->traits.has_streams)
+            host_input_prefetch(&blocks->items[index - 1].input, t->device);
         tape_unwind(t, blocks->items[index].first_node);
         announce_block(blocks, index, listener);
     }
@@ -149,6 +156,19 @@ void blocks_give_away(block_list *blocks, size_t first, size_t end) {
     EACH (each, blocks)
         EACH_GROUP (group, each)
             (*group)->absent &= each->remote;
+}
+
+static bool is_frozen_table(const parameter_group *group) {
+    return group->frozen && group->members.count == 1 && group->members.items[0]->role == ROLE_EMBEDDING;
+}
+
+void blocks_move_tables(const block_list *blocks, table_home home) {
+    EACH (each, blocks)
+        EACH_GROUP (group, each)
+            (*group)->table_home = is_frozen_table(*group) ? home : TABLE_ON_DEVICE;
+    EACH (each, blocks)
+        EACH_GROUP (group, each)
+            (*group)->table_home = each->only_looks_up ? (*group)->table_home : TABLE_ON_DEVICE;
 }
 
 void blocks_settle_groups(const block_list *blocks, const sharding *layout) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "nn/store/parameters.h"
-#include "nn/tape/tape.h"
+#include "nn/tape/host_input.h"
 
 /* The first block gets no x. */
 typedef tensor *block_forward(tape *t, const void *weights, tensor *x);
@@ -28,6 +28,8 @@ typedef struct {
     bool only_looks_up;      /* so backward reads no weight */
     /* Only its input is kept, and backward runs it again. */
     bool recomputed;
+    bool offloads_input; /* which a recomputed block then keeps in `input`; only for whole passes */
+    host_input input;
     /* Another process runs it, with its deep prompts. Here its input gets the prompt, and passes through. */
     bool remote;
 } block;
@@ -50,7 +52,7 @@ typedef struct {
  * Forward returns the last hidden states for the head, or NULL without targets. The last block's weights stay at hand,
  * and the ops that follow count as that block's. */
 tensor *blocks_forward(block_list *blocks, tape *t);
-void blocks_backward(const block_list *blocks, tape *t, const gradient_listener *listener);
+void blocks_backward(block_list *blocks, tape *t, const gradient_listener *listener);
 
 /* Where a pass goes from one process to another, each runs blocks [first, end) of it. `x` is from blocks_enter, or NULL
  * before the first block. For backward, write the result's tape_grad and unwind the tape. */
@@ -62,6 +64,10 @@ tensor *blocks_enter(tape *t, int64_t width, activation **gradient);
 void blocks_announce(const block_list *blocks, const gradient_listener *listener);
 /* Before parameters_place: leaves blocks [first, end) to other processes, with the groups that no other block uses. */
 void blocks_give_away(block_list *blocks, size_t first, size_t end);
+
+/* Before parameters_place: gives that home to each frozen table whose rows are only looked up. So a table that the head
+ * is tied to stays. */
+void blocks_move_tables(const block_list *blocks, table_home home);
 
 /* Once all blocks are listed, before parameters_place: tells each group its first user, whether it is offloaded, and
  * whether it must stay on the device. */

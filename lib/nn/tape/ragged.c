@@ -309,6 +309,10 @@ void ragged_load_outline(ragged_batch *rows, device *on, const int32_t *offsets,
     upload(rows, on);
 }
 
+const int32_t *ragged_ids(const ragged_batch *rows) {
+    return staged(rows, IDS);
+}
+
 const int32_t *ragged_offsets(const ragged_batch *rows) {
     return staged(rows, OFFSETS);
 }

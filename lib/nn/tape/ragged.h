@@ -99,7 +99,8 @@ void ragged_load_pieces(ragged_batch *rows, device *on, const text_piece *pieces
  * and each record starts with `prompt_rows`, if the capacity has any. `token_keys` may be NULL. */
 void ragged_load_outline(ragged_batch *rows, device *on, const int32_t *offsets, int64_t records,
                          const uint32_t *token_keys, int64_t prompt_rows);
-/* On the host: those two arrays of what is loaded. */
+/* On the host: these arrays of what is loaded. */
+const int32_t *ragged_ids(const ragged_batch *rows);
 const int32_t *ragged_offsets(const ragged_batch *rows);
 const uint32_t *ragged_token_keys(const ragged_batch *rows);
 

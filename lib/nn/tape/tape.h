@@ -70,11 +70,12 @@ enum { MOST_CARRIED = 4 };
 
 struct tape {
     device *device;
-    ragged_batch *rows; /* what the pass is about */
-    bool recording;     /* false in evaluation, which also has no dropout */
-    bool masks;         /* dropout applies though nothing is recorded, since backward will run it all again */
-    bool repeating;     /* a block runs again for backward, so nothing may be counted twice */
-    bool keeps_results; /* of norms, gates and convolutions, which backward would otherwise make again */
+    ragged_batch *rows;   /* what the pass is about */
+    bool recording;       /* false in evaluation, which also has no dropout */
+    bool masks;           /* dropout applies though nothing is recorded, since backward will run it all again */
+    bool repeating;       /* a block runs again for backward, so nothing may be counted twice */
+    bool keeps_results;   /* of norms, gates and convolutions, which backward would otherwise make again */
+    int64_t chunk_tokens; /* if above 0, the most that an MLP or the head takes at a time: see nn/ops/chunks.h */
     /* The activations' gradients are those of this times the summed loss; parameters' are of the plain sum. */
     float gradient_scale;
     double flops; /* the matmuls' and attention's */

@@ -92,7 +92,8 @@ static void describe_start(const json_t *record, buffer *out) {
         buffer_print(out, " of %" PRId64 " processes", whole(record, "tensor_parallel"));
     if (whole(record, "zero"))
         buffer_print(out, ", ZeRO-%" PRId64, whole(record, "zero"));
-    if (json_get_text(record, "offload") && !text_equal(json_get_text(record, "offload"), "none"))
+    if (!json_get_text(record, "plan") && json_get_text(record, "offload") &&
+        !text_equal(json_get_text(record, "offload"), "none"))
         buffer_print(out, ", offload = %s", text_of(record, "offload"));
     if (json_get_text(record, "device"))
         buffer_print(out, ", %s", text_of(record, "device"));
@@ -273,6 +274,10 @@ static void add_schedule(const json_t *record, buffer *out) {
     if (json_get_text(record, "eval_every")) {
         buffer_print(out, ", eval_every = ");
         add_name(record, "eval_every", SHOWN_NAME_BYTES, out);
+    }
+    if (json_get_text(record, "plan")) {
+        buffer_print(out, "\n  to save memory: ");
+        add_name(record, "plan", 256, out);
     }
 }
 

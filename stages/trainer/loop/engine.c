@@ -19,7 +19,7 @@ engine *engine_new(const model_spec *spec, const objective *goal, device *on, ra
     self->objective = goal;
     self->schedule = &local_schedule;
     self->model = model_new(spec, on, MAX(capacity.record_tokens, positions), frozen);
-    self->tape = (tape){.device = on, .rows = &self->rows};
+    self->tape = (tape){.device = on, .rows = &self->rows, .chunk_tokens = spec->layout.savings.chunk_tokens};
     ragged_init(&self->rows, on, model_capacity(spec->architecture, capacity));
     if (!spec->layout.layers_are_remote) /* servers do not send their layers' sums */
         self->tape.sums = block_sums_open(&self->model->sums, on, capacity.tokens);
@@ -118,7 +118,8 @@ static void run_pass(engine *self, const engine_job *job, micro_batch micro) {
     engine_prepare_tape(self, job);
     /* What a listener, a process group or a transfer does is no launch, and cannot be recorded. */
     cuda_graph_begin_pass(&self->cuda_graphs, t,
-                          !listener && !t->tensor_group && !shard_prefetch_is_busy(t->shard_prefetch));
+                          !listener && !t->tensor_group && !shard_prefetch_is_busy(t->shard_prefetch) &&
+                              !model_moves_activations(self->model));
     const phase last = job->trains ? PHASE_BACKWARD : PHASE_FORWARD;
     for (phase which = PHASE_FORWARD; which <= last; which++) {
         begin_phase(self, which);

@@ -11,7 +11,7 @@
 #include "wire/events.h"
 
 /* The ranks share a short ring's slots between them. */
-enum { SLOT_BYTES = 4 << 20, SHORT_RING_SLOTS = 32, FEWEST_SLOTS = 4 };
+enum { SLOT_BYTES = 4 << 20, SHORT_RING_SLOTS = SHORT_RING_BYTES / SLOT_BYTES, FEWEST_SLOTS = 4 };
 
 /* One file of a snapshot: entries [first, end) of the state table. */
 typedef struct {
@@ -296,7 +296,7 @@ bool snapshots_check(stage *owner, const model_layout *layout, error *err) {
                     checkpointer->peers[0].name);
 }
 
-bool snapshots_new(stage *owner, const state_table *state, bool periodic, snapshots **out, error *err) {
+bool snapshots_new(stage *owner, const state_table *state, bool long_ring, snapshots **out, error *err) {
     const int senders = snapshots_are_sharded(&state->model->layout) ? owner->processes : 1;
     *out = NULL;
     if (owner->rank >= senders || (owner->host_rank > 0 && !owner->shards_across)) /* host 0 has the same */
@@ -305,8 +305,8 @@ bool snapshots_new(stage *owner, const state_table *state, bool periodic, snapsh
     int64_t state_bytes = span_bytes(state, (file_span){0, state->tensors.count});
     int64_t ring_bytes = MAX(divide_up(state_bytes, SLOT_BYTES) + 1, short_ring_slots(senders)) * SLOT_BYTES;
     /* A pinned ring is never given back, so its length is settled now. */
-    if (state->model->parameters.device->traits.has_own_memory &&
-        (!periodic || ring_bytes * senders > memory_available_bytes() / 2))
+    if (!long_ring ||
+        (state->model->parameters.device->traits.has_own_memory && ring_bytes * senders > memory_available_bytes() / 2))
         ring_bytes = short_ring_slots(senders) * SLOT_BYTES;
     if (!segment_size(&checkpointer->memory, ring_bytes, err))
         return false;

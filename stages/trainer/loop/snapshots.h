@@ -19,9 +19,12 @@ bool snapshots_are_sharded(const model_layout *layout);
 /* Refuses a checkpointer that cannot take this layout's snapshots. */
 bool snapshots_check(stage *owner, const model_layout *layout, error *err);
 
-/* On every rank; one that has nothing to do with saving gets NULL. `periodic` says whether there will be saves while
- * training goes on. */
-bool snapshots_new(stage *owner, const state_table *state, bool periodic, snapshots **out, error *err);
+/* What the short rings of a host's trainers take together. */
+enum { SHORT_RING_BYTES = 128 << 20 };
+
+/* On every rank; one that has nothing to do with saving gets NULL. Without `long_ring`, the ring is too short
+ * for a large snapshot, and training waits for the disk. */
+bool snapshots_new(stage *owner, const state_table *state, bool long_ring, snapshots **out, error *err);
 
 typedef struct {
     const char *reason; /* scheduled, best, stop, final or replaced */

@@ -32,7 +32,6 @@ static const struct {
                SCALAR(told_to_finish),
                SCALAR(skipped),
                SCALAR(gpu_pass_tokens),
-               SCALAR(gpu_offload_rung),
                SCALAR(norm_replicas),
                SCALAR(norm_rows),
                NAMED("loss_scale", scaling.scale),

@@ -33,7 +33,6 @@ typedef struct {
     int64_t told_to_finish; /* 1 once the vote has said so, until the run's length changes */
     loss_scale scaling;
     int64_t gpu_pass_tokens;          /* what micro_batch = auto went by; 0 on a CPU */
-    int64_t gpu_offload_rung;         /* what offload = auto chose for the GPU's free memory; else 0 */
     int64_t norm_replicas, norm_rows; /* the replicas and the micro-batch of a model with batch norm; else 0 */
     json_t *task_losses;              /* the last of each task, by name */
     json_t *cursor;                   /* the loader's, after the last step trained on */

@@ -1,6 +1,7 @@
 #include "advice.h"
 
 #include "models/adapters/apply.h"
+#include "savings.h"
 
 /* The remedies that have been found. A remedy is named only if its memory plan fits. */
 typedef struct {
@@ -9,11 +10,23 @@ typedef struct {
     buffer text;
 } advice;
 
+static bool fits_device(const advice *self, const memory_plan *plan) {
+    return fit_device_bytes(plan, self->where) <= fit_device_room(self->where);
+}
+
 /* A plan for a GPU that is not here is for another machine, so this machine's memory does not count. */
+static bool fits_host(const advice *self, const plan_inputs *inputs, const memory_plan *plan) {
+    return self->where->device->counting || fit_host_bytes(inputs, plan, self->through_host) <= memory_total_bytes();
+}
+
+/* The leanest plan settles most cases. But it offloads more than a run would, which the host may not hold. */
 static bool helps(const advice *self, const plan_inputs *inputs) {
-    const memory_plan plan = plan_memory(inputs);
-    return fit_device_bytes(&plan, self->where) <= fit_device_room(self->where) &&
-           (self->where->device->counting || fit_host_bytes(inputs, &plan, self->through_host) <= memory_total_bytes());
+    plan_inputs lean = savings_at_most(*inputs, ALL_SAVINGS);
+    memory_plan plan = plan_memory(&lean);
+    if (fits_device(self, &plan) && !fits_host(self, &lean, &plan) && plan.offloaded_bytes &&
+        fit_savings(&lean, self->where, NULL))
+        plan = plan_memory(&lean);
+    return fits_device(self, &plan) && fits_host(self, &lean, &plan);
 }
 
 static bool offer(advice *self, const plan_inputs *inputs, const char *keys, const char *more_keys) {
@@ -54,6 +67,8 @@ static bool offer_less_state(advice *self, plan_inputs inputs, const char *more_
     if (may_shard && inputs.shape.hosts > 1 && !inputs.shape.across &&
         offer(self, &spread, "trainer.zero=3 run.shard_across_hosts=true", more_keys))
         return true;
+    if (saving_is_in(inputs.open, SAVING_OFFLOAD) || !(self->where->device->traits.has_own_memory || state->offload))
+        return false; /* on a CPU it would only move bytes from one count to another */
     const char *whole = state->offload_blocks ? " trainer.offload_blocks=all" : "";
     state->offload -= state->offload_blocks > 0;
     state->offload_blocks = 0;
@@ -71,11 +86,14 @@ static void offer_layouts(advice *self, plan_inputs inputs, const char *pass_key
     if (inputs.layers_are_remote)
         return;
     plan_inputs recomputed = inputs;
-    recomputed.shape.recomputes = true;
-    const bool may_recompute = inputs.optimizer && !inputs.shape.recomputes;
-    const bool enough = may_recompute && offer(self, &recomputed, "trainer.recompute=true", pass_keys);
+    recomputed.shape.savings.recomputed_layers = ALL_LAYERS;
+    const int64_t layers = inputs.shape.savings.recomputed_layers;
+    const char *keys = layers ? "trainer.recompute_layers=all" : "trainer.recompute=true";
+    const bool may_recompute =
+        inputs.optimizer && !saving_is_in(inputs.open, SAVING_RECOMPUTE) && layers < inputs.architecture->layers;
+    const bool enough = may_recompute && offer(self, &recomputed, keys, pass_keys);
     if (!offer_less_state(self, inputs, pass_keys) && may_recompute && !enough)
-        offer_less_state(self, recomputed, path_format(" trainer.recompute=true%s", pass_keys).text);
+        offer_less_state(self, recomputed, path_format(" %s%s", keys, pass_keys).text);
 }
 
 /* Offers `keys`, which change the maths. `inputs` already has their effect. */
@@ -85,7 +103,33 @@ static void offer_variant(advice *self, plan_inputs inputs, const char *keys, co
         offer_layouts(self, inputs, path_format(" %s%s", keys, pass_keys).text);
 }
 
-/* Offers bf16 and LoRA. If nothing milder fits, each comes with the layout that it needs. */
+/* `narrow` gets the same settings with moments of 8 bits, if the rule is AdamW. */
+static bool narrow_moments(const plan_inputs *inputs, optimizer_settings *narrow) {
+    if (!inputs->optimizer || !text_equal(optimizer_rule_of(inputs->optimizer)->name, "adamw"))
+        return false;
+    *narrow = *inputs->optimizer;
+    while (!text_equal(optimizer_rule_of(narrow)->name, "adamw8bit"))
+        narrow->rule++;
+    return true;
+}
+
+static void offer_narrow_moments(advice *self, plan_inputs inputs, const char *pass_keys, bool with_layouts) {
+    optimizer_settings narrow;
+    if (!narrow_moments(&inputs, &narrow))
+        return;
+    inputs.optimizer = &narrow;
+    offer_variant(self, inputs, "trainer.optimizer=adamw8bit", pass_keys, with_layouts);
+}
+
+static void offer_quantized(advice *self, plan_inputs inputs, const char *keys, const char *pass_keys,
+                            bool with_layouts) {
+    if (inputs.frozen.to_nf4 || inputs.frozen.quantized_views || inputs.architecture->has.convolutions)
+        return;
+    inputs.frozen.to_nf4 = true;
+    offer_variant(self, inputs, keys, pass_keys, with_layouts);
+}
+
+/* Offers bf16, adamw8bit, a 4-bit base and LoRA. If nothing milder fits, each comes with the layout that it needs. */
 static void offer_other_maths(advice *self, plan_inputs inputs, const char *pass_keys) {
     const size_t milder = self->text.count;
     const bool may_narrow =
@@ -94,14 +138,20 @@ static void offer_other_maths(advice *self, plan_inputs inputs, const char *pass
     narrow.device.precision = precision_of(PRECISION_BF16);
     if (may_narrow)
         offer_variant(self, narrow, "trainer.precision=bf16", pass_keys, !milder);
-    if (!inputs.optimizer || inputs.tuning.adapter.kind != ADAPTER_NONE ||
-        !adapter_kind_suits(ADAPTER_LORA, inputs.architecture))
+    offer_narrow_moments(self, inputs, pass_keys, !milder);
+    if (!inputs.optimizer || inputs.tuning.adapter.kind != ADAPTER_NONE) {
+        offer_quantized(self, inputs, "trainer.quantize=nf4", pass_keys, !milder);
+        return;
+    }
+    if (!adapter_kind_suits(ADAPTER_LORA, inputs.architecture))
         return;
     inputs.tuning.adapter = (adapter_settings){ADAPTER_LORA, 8, 16, .targets = {(char *[]){ADAPTER_ALL_LINEAR}, 1, 1}};
     narrow.tuning = inputs.tuning;
     offer_variant(self, inputs, "trainer.tune=lora", pass_keys, !milder);
     if (may_narrow && !self->text.count)
         offer_variant(self, narrow, "trainer.tune=lora trainer.precision=bf16", pass_keys, true);
+    if (!self->text.count)
+        offer_quantized(self, inputs, "trainer.tune=lora trainer.quantize=nf4", pass_keys, true);
 }
 
 /* A user who gives device_memory on a machine without a GPU probably has one in mind. */
@@ -110,6 +160,8 @@ static void offer_gpu(advice *self, plan_inputs inputs, const char *pass_keys) {
     inputs.device = settings_on_gpu(inputs.device, PRECISION_CHOICE_AUTO);
     const placement there = {device_open_counting(inputs.device), .sharers = 1, .limit_bytes = here->limit_bytes};
     self->where = &there;
+    if (saving_is_in(inputs.open, SAVING_EMBEDDING)) /* so offload is left to the plan too, and has a use there */
+        inputs.open |= saving_alone(SAVING_OFFLOAD) | saving_alone(SAVING_INPUTS);
     offer_variant(self, inputs, "run.device=cuda trainer.precision=bf16", pass_keys, true);
     self->where = here;
     device_free(there.device);

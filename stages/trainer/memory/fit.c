@@ -2,9 +2,15 @@
 
 #include "advice.h"
 #include "image/framing.h"
+#include "savings.h"
+#include "stages/trainer/loop/snapshots.h"
 
 /* With remote layers: short enough that a step is several passes to keep in flight, and long enough for the matmuls. */
 enum { REMOTE_PASS_TOKENS = 512 };
+
+/* A CPU's allowance for the programs themselves: for each trainer, and for the supervisor and the other stages
+ * together. */
+enum { TRAINER_BYTES = 8 << 20, OTHER_STAGES_BYTES = 16 << 20 };
 
 int64_t fit_device_bytes(const memory_plan *plan, const placement *where) {
     const device_traits *traits = &where->device->traits;
@@ -15,11 +21,54 @@ int64_t fit_device_room(const placement *where) {
     return MIN(placement_free_bytes(where), where->limit_bytes ? where->limit_bytes : INT64_MAX);
 }
 
-static bool fits_device(const plan_inputs *inputs, const placement *where) {
-    if (fit_device_room(where) == INT64_MAX)
+/* What a plan must keep to. */
+typedef struct {
+    const placement *where;
+    int64_t host_bytes; /* for a CPU's run, with the short ring of a save; or INT64_MAX */
+    layout *ranks;      /* which must all find that it fits; or NULL */
+} target;
+
+static bool fits_here(const plan_inputs *inputs, const target *aim) {
+    if (fit_device_room(aim->where) == INT64_MAX && aim->host_bytes == INT64_MAX)
         return true;
     const memory_plan plan = plan_memory(inputs);
-    return fit_device_bytes(&plan, where) <= fit_device_room(where);
+    const bool through_host = layout_processes(&inputs->shape) * inputs->shape.hosts > 1;
+    return fit_device_bytes(&plan, aim->where) <= fit_device_room(aim->where) &&
+           fit_host_bytes(inputs, &plan, through_host) + MIN(plan.state_bytes, SHORT_RING_BYTES) <= aim->host_bytes;
+}
+
+static bool fits(const plan_inputs *inputs, const void *context) {
+    const target *aim = context;
+    const bool fails = !fits_here(inputs, aim);
+    return !(aim->ranks ? layout_greatest(aim->ranks, fails) : fails);
+}
+
+static bool fits_device(const plan_inputs *inputs, const placement *where) {
+    return fits_here(inputs, &(target){where, .host_bytes = INT64_MAX});
+}
+
+/* A CPU's run leaves a tenth of the memory to the system if it can. With device_memory, `check` may be planning for
+ * another machine, so in the end this one's does not count. Returns false after the last. */
+static bool next_target(target *aim) {
+    const int64_t total = memory_total_bytes();
+    if (aim->host_bytes == INT64_MAX || (aim->host_bytes == total && !aim->where->limit_bytes))
+        return false;
+    aim->host_bytes = aim->where->device->traits.has_own_memory || aim->host_bytes == total ? INT64_MAX
+                      : aim->host_bytes                                                     ? total
+                                                                                            : total - total / 10;
+    return true;
+}
+
+bool fit_savings(plan_inputs *inputs, const placement *where, layout *ranks) {
+    for (target aim = {where, .ranks = ranks}; next_target(&aim);)
+        if (savings_choose(inputs, fits, &aim))
+            return true;
+    return false;
+}
+
+bool fit_as_is(const plan_inputs *inputs, const placement *where, layout *ranks) {
+    return fits(inputs,
+                &(target){where, where->device->traits.has_own_memory ? INT64_MAX : memory_total_bytes(), ranks});
 }
 
 /* Lays the tokens out in the longest rows that the model takes, which is the worst case. */
@@ -55,14 +104,21 @@ static int64_t planned_image_size(const model_architecture *architecture) {
     return architecture->image_size ? architecture->image_size : USUAL_IMAGE_SIZE;
 }
 
-/* `size` counts tokens, or images for a vision model. */
-static bool pass_fits(plan_inputs inputs, const placement *where, int64_t size) {
-    if (inputs.architecture->input == INPUT_TOKENS)
-        return fits_device(with_tokens(&inputs, size), where);
-    inputs.rows = size;
-    inputs.row_tokens = 1;
-    inputs.image_size = planned_image_size(inputs.architecture);
-    return fits_device(&inputs, where);
+/* `size` counts tokens, or images for a vision model. The open savings among `taken` are at their most. */
+static bool pass_fits(plan_inputs inputs, const target *aim, int64_t size, saving_set taken) {
+    if (inputs.architecture->input == INPUT_TOKENS) {
+        with_tokens(&inputs, size);
+    } else {
+        inputs.rows = size;
+        inputs.row_tokens = 1;
+        inputs.image_size = planned_image_size(inputs.architecture);
+    }
+    inputs = savings_at_most(inputs, taken);
+    return fits_here(&inputs, aim);
+}
+
+bool fit_pass_is_possible(plan_inputs inputs, const placement *where, int64_t size) {
+    return pass_fits(inputs, &(target){where, .host_bytes = INT64_MAX}, size, 0);
 }
 
 /* A GPU tries eight sizes for each halving. That comes close to the most that fits, and a little more or less free
@@ -74,19 +130,43 @@ static int64_t next_smaller(const placement *where, int64_t size) {
     return where->device->traits.wants_long_passes ? (size - 1) / unit * unit : size / 2;
 }
 
-/* The greatest size that fits, or else `least`. From `may_offload_from` down, it is enough to fit with offload. */
-static int64_t largest_pass(const plan_inputs *inputs, const placement *where, int64_t size, int64_t least,
-                            int64_t may_offload_from) {
-    plan_inputs offloaded = *inputs;
-    offloaded.shape.sharding.offload = OFFLOAD_ALL;
-    while (size > least && !pass_fits(*inputs, where, size) &&
-           !(size <= may_offload_from && pass_fits(offloaded, where, size)))
-        size = next_smaller(where, size);
-    return size;
+/* Returns whether some size from *size down to `least` fits, and leaves the greatest, or else `least`. */
+static bool shrink_pass(const plan_inputs *inputs, const target *aim, int64_t *size, int64_t least, saving_set taken) {
+    for (; !pass_fits(*inputs, aim, *size, taken); *size = next_smaller(aim->where, *size))
+        if (*size <= least)
+            return false;
+    return true;
+}
+
+typedef struct {
+    int64_t least;
+    int64_t least_fast; /* a shorter pass costs more than recomputing does */
+    int64_t offloaded;  /* long enough to hide the transfers of offloaded state */
+} pass_sizes;
+
+static bool fit_pass_to(const plan_inputs *inputs, const target *aim, int64_t *size, pass_sizes sizes) {
+    const saving_set cheap = saving_alone(SAVING_EMBEDDING),
+                     all_but_state = ALL_SAVINGS & ~saving_alone(SAVING_OFFLOAD);
+    const int64_t most = *size;
+    if (shrink_pass(inputs, aim, size, sizes.least_fast, cheap) || pass_fits(*inputs, aim, *size, all_but_state))
+        return true;
+    *size = saving_is_in(inputs->open, SAVING_OFFLOAD) ? MIN(most, sizes.offloaded) : *size;
+    return shrink_pass(inputs, aim, size, sizes.least, ALL_SAVINGS);
+}
+
+/* If no size fits a machine's memory, the answer is for a larger machine. */
+static int64_t largest_pass(const plan_inputs *inputs, const placement *where, int64_t most, pass_sizes sizes) {
+    int64_t size = most;
+    for (target aim = {.where = where}; next_target(&aim);) {
+        size = most;
+        if (fit_pass_to(inputs, &aim, &size, sizes))
+            return size;
+    }
+    return fit_device_room(where) == INT64_MAX ? most : size;
 }
 
 /* Batch norm wants some 16 images in a pass, so only a device that cannot hold them gets fewer. */
-static int64_t fit_pass_images(const plan_inputs *inputs, const placement *where, int64_t earlier, bool may_offload) {
+static int64_t fit_pass_images(const plan_inputs *inputs, const placement *where, int64_t earlier) {
     const int64_t least_good = 16;
     plan_inputs plain = on_plain_cpu(inputs);
     plain.rows = 64;
@@ -96,68 +176,42 @@ static int64_t fit_pass_images(const plan_inputs *inputs, const placement *where
     while (!wants_long && plain.rows > least_good && plan_memory(&plain).activation_bytes > INT64_C(2) << 30)
         plain.rows /= 2;
     const int64_t most = MIN(wants_long ? 256 : plain.rows, earlier > 0 ? earlier : INT64_MAX);
-    return largest_pass(inputs, where, most, 1, may_offload ? least_good : 0);
+    return largest_pass(inputs, where, most, (pass_sizes){1, least_good, least_good});
 }
 
-int64_t fit_pass_tokens(plan_inputs inputs, const placement *where, int64_t earlier, bool may_offload) {
+int64_t fit_pass_tokens(plan_inputs inputs, const placement *where, int64_t earlier) {
     if (inputs.architecture->input == INPUT_PIXELS)
-        return fit_pass_images(&inputs, where, earlier, may_offload);
+        return fit_pass_images(&inputs, where, earlier);
     /* Beyond the greatest sizes a pass is no faster, and only costs memory. */
     const bool wants_long = where->device->traits.wants_long_passes;
     int64_t tokens = wants_long ? 32768 : usual_cpu_pass_tokens(&inputs);
     tokens = inputs.layers_are_remote ? REMOTE_PASS_TOKENS : tokens;
-    const int64_t least = wants_long ? 64 : 8, least_fast = wants_long ? 4096 : 512;
+    const pass_sizes sizes = wants_long ? (pass_sizes){64, 1024, 4096} : (pass_sizes){8, 128, 512};
     if (earlier > 0) {
         tokens = MIN(earlier, tokens);
     } else if (wants_long) { /* past this size, a longer pass gains less than making results again costs */
         plan_inputs keeping = inputs;
         keeping.keeps_results = true;
-        tokens = largest_pass(&keeping, where, tokens, 2 * least_fast, 0);
+        shrink_pass(&keeping, &(target){where, .host_bytes = INT64_MAX}, &tokens, 2 * sizes.offloaded, 0);
     }
-    return largest_pass(&inputs, where, tokens, least, may_offload ? least_fast : 0);
-}
-
-static int64_t count_blocks(const plan_inputs *inputs) {
-    model *outline = model_outline(&(model_spec){inputs->architecture, .tuning = inputs->tuning});
-    const int64_t blocks = (int64_t)outline->blocks.count;
-    model_free(outline);
-    return blocks;
-}
-
-static sharding at_rung(sharding at, int64_t blocks, int64_t rung) {
-    at.offload = (offload_level)MIN(divide_up(rung, blocks), OFFLOAD_ALL);
-    at.offload_blocks = rung < 2 * blocks ? rung % blocks : 0;
-    return at;
-}
-
-sharding fit_offload_at(const plan_inputs *inputs, int64_t rung) {
-    return at_rung(inputs->shape.sharding, count_blocks(inputs), rung);
-}
-
-/* A binary search. Offloading a block frees at least as much as its transfer buffer takes, so no rung needs more
- * memory than the one below. */
-int64_t fit_offload_rung(plan_inputs inputs, const placement *where, int64_t least) {
-    const int64_t blocks = count_blocks(&inputs);
-    int64_t low = MAX(least, 0), high = 2 * blocks;
-    for (int64_t rung = low; low < high; rung = (low + high) / 2) {
-        inputs.shape.sharding = at_rung(inputs.shape.sharding, blocks, rung);
-        if (fits_device(&inputs, where))
-            high = rung;
-        else
-            low = rung + 1;
-    }
-    return high;
+    return largest_pass(&inputs, where, tokens, sizes);
 }
 
 int64_t fit_host_bytes(const plan_inputs *inputs, const memory_plan *plan, bool through_host) {
     const int processes = MAX(layout_processes(&inputs->shape), 1);
     const bool has_own_memory = device_traits_of(inputs->device.table)->has_own_memory;
-    if (layout_sums_itself(&inputs->shape) && !plan_shares_frozen(inputs))
-        return processes * (plan->offloaded_bytes + (has_own_memory ? 0 : plan->device_bytes));
+    const int64_t shared = plan_shares_frozen(inputs) ? plan->frozen_bytes : 0;
     const int64_t sum = through_host && !layout_sums_itself(&inputs->shape) ? plan->gradient_bytes : 0;
     if (has_own_memory)
-        return (processes + 1) * sum;
-    return processes * (plan->offloaded_bytes + plan->device_bytes - plan->frozen_bytes) + plan->frozen_bytes + sum;
+        return processes * (plan->offloaded_bytes + sum) + sum;
+    return processes * (TRAINER_BYTES + plan->offloaded_bytes + plan->held_bytes - shared) + shared + sum +
+           OTHER_STAGES_BYTES;
+}
+
+/* For a refusal. */
+static file_path savings_taken(const plan_inputs *inputs) {
+    const file_path taken = savings_describe(inputs);
+    return *taken.text ? path_format("; that is with %s", taken.text) : taken;
 }
 
 bool fit_check_device(const plan_inputs *inputs, const placement *where, error *err) {
@@ -170,14 +224,15 @@ bool fit_check_device(const plan_inputs *inputs, const placement *where, error *
         limited ? path_format("trainer.device_memory allows") : path_format("%s has", where->gpu.name);
     error_set(err, ERR_INPUT,
               "%s needs %s (%" PRId64 " bytes) of %s memory in %s, and %s %s (%" PRId64 " bytes)%s%s; "
-              "%s of that is for a micro-batch of %" PRId64 " %s",
+              "%s of that is for a micro-batch of %" PRId64 " %s%s",
               inputs->shape.tensor.size > 1 ? "each process" : "a replica", figure_bytes(needed).text, needed,
               where->device->traits.label, precision_name(inputs->device.precision), holder.text,
               figure_bytes(have).text, have, limited ? "" : " free",
               !limited && where->sharers > 1 ? path_format(" for each of the %d that share it", where->sharers).text
                                              : "",
               figure_bytes(plan.activation_bytes).text, inputs->rows,
-              inputs->image_size ? "images" : path_format("x %" PRId64 " tokens", inputs->row_tokens).text);
+              inputs->image_size ? "images" : path_format("x %" PRId64 " tokens", inputs->row_tokens).text,
+              savings_taken(inputs).text);
     return advice_add(*inputs, where, false, err);
 }
 
@@ -192,14 +247,14 @@ bool fit_check_host(const plan_inputs *inputs, const placement *where, bool thro
                     "nccl needs none",
                     figure_bytes(needed).text, figure_bytes(have).text);
     if (where->device->traits.has_own_memory)
-        error_set(err, ERR_INPUT, "what is offloaded needs %s of memory and this machine has %s",
-                  figure_bytes(needed).text, figure_bytes(have).text);
+        error_set(err, ERR_INPUT, "what is offloaded needs %s of memory and this machine has %s%s",
+                  figure_bytes(needed).text, figure_bytes(have).text, savings_taken(inputs).text);
     else
         error_set(err, ERR_INPUT,
                   "the run needs %s of memory and this machine has %s; each of %d trainers takes %s, of which %s "
-                  "shrink with loader.micro_batch and loader.%s",
+                  "shrink with loader.micro_batch and loader.%s%s",
                   figure_bytes(needed).text, figure_bytes(have).text, layout_processes(&inputs->shape),
-                  figure_bytes(plan.device_bytes + plan.offloaded_bytes).text, figure_bytes(plan.activation_bytes).text,
-                  inputs->image_size ? "image_size" : "seq_len");
+                  figure_bytes(plan.held_bytes + plan.offloaded_bytes).text, figure_bytes(plan.activation_bytes).text,
+                  inputs->image_size ? "image_size" : "seq_len", savings_taken(inputs).text);
     return !where->device->counting && advice_add(*inputs, where, through_host, err);
 }

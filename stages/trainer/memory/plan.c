@@ -2,7 +2,7 @@
 
 model_layout plan_model_layout(const plan_inputs *inputs) {
     const layout_shape *shape = &inputs->shape;
-    return (model_layout){shape->tensor, shape->sharding, shape->recomputes,
+    return (model_layout){shape->tensor, shape->sharding, shape->savings,
                           .layers_are_remote = inputs->layers_are_remote};
 }
 
@@ -77,6 +77,7 @@ memory_plan plan_memory(const plan_inputs *inputs) {
                         model_active_parameters(counter->model), .frozen_bytes = store->frozen_bytes};
     if (inputs->optimizer) {
         engine_prepare_training(counter, inputs->optimizer, NULL);
+        device_take(on, sizeof(double)); /* the reducer's, for the gradient's norm */
         plan.gradient_bytes = engine_gradient_bytes(counter);
         plan.state_bytes = store->tracked ? store->tracked->flat_buffers[0].count * (int64_t)sizeof(float) : 0;
         plan.state_bytes += parameters_state_bytes(store);
@@ -91,6 +92,10 @@ memory_plan plan_memory(const plan_inputs *inputs) {
     }
     plan.held_bytes = on->held_bytes;
     plan.offloaded_bytes = store->host ? store->host->used_bytes : 0;
+    EACH (each, &counter->model->blocks)
+        plan.offloaded_bytes += each->input.bytes;
+    EACH (group, &store->groups)
+        plan.moves_table |= (*group)->table_home != TABLE_ON_DEVICE;
     engine_free(counter);
     process_group_free(replicas);
     process_group_free(tensor_group);

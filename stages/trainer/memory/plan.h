@@ -5,6 +5,27 @@
 #include "stages/trainer/loop/samples.h"
 #include "stages/trainer/startup/layout.h"
 
+/* The ways to save a device's memory that a plan may choose, from the cheapest on. */
+typedef enum {
+    SAVING_EMBEDDING,
+    SAVING_RECOMPUTE,
+    SAVING_CHUNKS,
+    SAVING_INPUTS,
+    SAVING_OFFLOAD,
+    SAVING_COUNT
+} saving_kind;
+
+typedef unsigned saving_set;
+enum { ALL_SAVINGS = (1 << SAVING_COUNT) - 1 };
+
+static inline saving_set saving_alone(saving_kind which) {
+    return 1U << which;
+}
+
+static inline bool saving_is_in(saving_set set, saving_kind which) {
+    return set & saving_alone(which);
+}
+
 /* All that a step's memory depends on. */
 typedef struct {
     const model_architecture *architecture;
@@ -18,6 +39,7 @@ typedef struct {
     bool keeps_results;                  /* as the tape has it */
     bool layers_are_remote;
     sample_shape samples;
+    saving_set open; /* left to savings.h; plan_memory goes by `shape` alone */
 } plan_inputs;
 
 typedef struct {
@@ -26,8 +48,9 @@ typedef struct {
     int64_t state_bytes;      /* weights and optimizer state, as a checkpoint holds them */
     int64_t activation_bytes; /* what a pass adds at its peak */
     int64_t device_bytes;     /* at that peak, or while it answers the sample prompts */
-    int64_t held_bytes;       /* what the driver sees as allocated */
+    int64_t held_bytes;       /* what the driver or the system sees as allocated */
     int64_t offloaded_bytes;  /* on the host */
+    bool moves_table;         /* there is a table that `savings.embedding` applies to */
 } memory_plan;
 
 /* The layout of the process whose ranks are in `shape`. */

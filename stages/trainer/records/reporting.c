@@ -29,6 +29,7 @@ void report_start(trainer *t) {
                    layout_replica_in_run(&t->layout).size, "threads", on->threads, "kernels", on->table, "precision",
                    precision_name(on->precision), "device", json_text(placement_describe(&t->placement).text));
     json_object_update_new(fields, layout_describe(shape));
+    json_object_update_new(fields, trainer_describe_savings(t));
     json_object_update_new(fields, trainer_describe_schedule(t));
     if (t->engine->device->traits.has_libraries)
         json_object_update_new(fields, json_build("{sb so}", "remakes", !t->plan_inputs.keeps_results, "libraries",

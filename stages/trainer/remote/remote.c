@@ -26,7 +26,11 @@ const option remote_options[] = {
 static const char *layout_at_odds(const layout_settings *laid_out) {
     if (laid_out->zero || laid_out->tensor_parallel > 1)
         return laid_out->zero ? "zero" : "tensor_parallel";
-    return laid_out->offload ? "offload" : laid_out->recompute ? "recompute" : NULL;
+    if (laid_out->offload != OFFLOAD_NONE && laid_out->offload != OFFLOAD_AUTO)
+        return "offload";
+    if (laid_out->offload_embedding != TABLE_ON_DEVICE && laid_out->offload_embedding != TABLE_HOME_AUTO)
+        return "offload_embedding";
+    return laid_out->recompute == RECOMPUTE_TRUE ? "recompute" : NULL;
 }
 
 static bool check_time(const json_t *values, const char *key, interval time, error *err) {

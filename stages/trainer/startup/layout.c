@@ -13,15 +13,30 @@ const option layout_options[] = {
              "the weights."},
     {"tensor_parallel", AT(tensor_parallel), .fallback = "1", .min = 1, .max = 128, .resume = RESUME_FREE,
      .help = "Processes of each replica, which split its attention heads, MLP and vocabulary."},
-    {"recompute", AT(recompute), .fallback = "false", .resume = RESUME_FREE, .training_only = true,
-     .help = "Keep only each layer's input, and run the layer again for backward."},
-    {"offload", AT(offload), .fallback = "none", .choices = "none|optimizer|all|auto", .clears = "offload_blocks",
+    {"recompute", AT(recompute), .fallback = "auto", .choices = "false|true|auto", .clears = "recompute_layers",
+     .resume = RESUME_FREE, .training_only = true,
+     .help = "Keep only each layer's input, and run the layer again for backward. auto does so for as few layers as "
+             "make the run fit."},
+    {"recompute_layers", AT(recompute_layers), .fallback = "all", .min = 1, .word = "all", .resume = RESUME_FREE,
+     .training_only = true, .help = "How many layers, from the first on, take recompute = true."},
+    {"chunk_tokens", AT(chunk_tokens), .fallback = "auto", .word = "auto", .resume = RESUME_FREE,
+     .help = "The most tokens that an MLP or the head takes at a time; 0 is no limit. auto is as many as fit, and 0 "
+             "with recompute = false."},
+    {"offload", AT(offload), .fallback = "auto", .choices = "none|optimizer|all|auto", .clears = "offload_blocks",
      .resume = RESUME_FREE,
      .help = "What lies in the host's memory: master weights and the optimizer's state, which are then updated there; "
              "all state, brought in block by block; or the least that makes the run fit."},
     {"offload_blocks", AT(offload_blocks), .fallback = "all", .min = 1, .word = "all", .resume = RESUME_FREE,
      .help = "How many blocks, from the embedding on, take offload = optimizer or all. The others take the level "
              "below."},
+    {"offload_inputs", AT(offload_inputs), .fallback = "auto", .word = "auto", .resume = RESUME_FREE,
+     .training_only = true,
+     .help = "How many recomputed layers keep their input in the host's memory until backward. auto is as few as make "
+             "the run fit, and 0 with offload = none."},
+    {"offload_embedding", AT(offload_embedding), .fallback = "auto", .choices = "none|host|files|auto",
+     .resume = RESUME_FREE,
+     .help = "Leaves a frozen embedding in the host's memory, or in the model's files, and brings only a pass's rows. "
+             "auto does so if that helps the run fit, but not with offload = none."},
     {"device_memory", AT(device_memory), .resume = RESUME_FREE, .per_host = true, .local = true,
      .help = "The most memory that each process may take on its device, such as 12G. `check` plans for a device of "
              "this size."},
@@ -39,6 +54,8 @@ bool layout_check(layout_settings *settings, error *err) {
     if (settings->offload_blocks != OPTION_UNSET &&
         (settings->offload == OFFLOAD_NONE || settings->offload == OFFLOAD_AUTO))
         return fail_key(err, "offload_blocks", "belongs to offload = optimizer or all");
+    if (settings->recompute_layers != OPTION_UNSET && settings->recompute != RECOMPUTE_TRUE)
+        return fail_key(err, "recompute_layers", "belongs to recompute = true");
     return true;
 }
 
@@ -56,8 +73,8 @@ layout_shape layout_across(layout_shape shape) {
 
 json_t *layout_describe(const layout_shape *shape) {
     return json_build("{si si ss sb so*}", "tensor_parallel", shape->tensor.size, "zero", shape->sharding.zero,
-                      "offload", layout_offload_name(shape->sharding.offload), "recompute", shape->recomputes,
-                      "shard_across_hosts", shape->across ? json_true() : NULL);
+                      "offload", layout_offload_name(shape->sharding.offload), "recompute",
+                      shape->savings.recomputed_layers > 0, "shard_across_hosts", shape->across ? json_true() : NULL);
 }
 
 static void attend(void *context, int awaited) {
@@ -89,7 +106,7 @@ static process_group *join(layout *self, device *on, rank_names *ranks, parallel
 
 static bool open_process_groups(layout *self, device *on, error *err) {
     stage *owner = self->stage;
-    const parallel_rank replica = self->replica, tensor = self->shape.tensor;
+    const parallel_rank replica = self->replica, part = self->shape.tensor;
     const int64_t each_bytes = round_up(process_group_shared_bytes(owner->processes), 4096);
     self->process_group_bytes = is_grid(self) ? 3 * each_bytes : each_bytes;
     if (!on->counting && !(segment_size(&owner->common, self->process_group_bytes, err) &&
@@ -102,14 +119,14 @@ static bool open_process_groups(layout *self, device *on, error *err) {
     self->everyone = join(self, on, &self->rank_names[0], (parallel_rank){owner->rank, owner->processes}, shared, 0);
     self->all_trainers = self->here = self->everyone;
     if (!is_grid(self)) {
-        *(tensor.size > 1 ? &self->tensor_group : &self->replicas) = self->everyone;
+        *(part.size > 1 ? &self->tensor_group : &self->replicas) = self->everyone;
         return true;
     }
-    self->rank_names[1] = (rank_names){.first = tensor.rank, tensor.size};
-    self->rank_names[2] = (rank_names){.first = replica.rank * tensor.size, 1};
-    self->replicas = join(self, on, &self->rank_names[1], replica, shared ? shared + each_bytes : NULL, tensor.rank);
+    self->rank_names[1] = (rank_names){.first = part.rank, part.size};
+    self->rank_names[2] = (rank_names){.first = replica.rank * part.size, 1};
+    self->replicas = join(self, on, &self->rank_names[1], replica, shared ? shared + each_bytes : NULL, part.rank);
     self->tensor_group =
-        join(self, on, &self->rank_names[2], tensor, shared ? shared + 2 * each_bytes : NULL, replica.rank);
+        join(self, on, &self->rank_names[2], part, shared ? shared + 2 * each_bytes : NULL, replica.rank);
     return true;
 }
 
@@ -136,13 +153,12 @@ static void extend_process_groups(layout *self, device *on) {
 
 bool layout_open(layout *self, stage *owner, const layout_settings *settings, device *on, bool tracks, error *err) {
     const int width = (int)settings->tensor_parallel;
-    const bool plans = settings->offload == OFFLOAD_AUTO;
     const sharding state = {{owner->rank / width, owner->processes / width},
                             (int)settings->zero,
-                            plans ? OFFLOAD_NONE : (offload_level)settings->offload,
+                            settings->offload == OFFLOAD_AUTO ? OFFLOAD_NONE : (offload_level)settings->offload,
                             MAX(settings->offload_blocks, 0)};
     *self = (layout){owner,
-                     {state, {owner->rank % width, width}, settings->recompute, .hosts = owner->hosts},
+                     {state, {owner->rank % width, width}, .hosts = owner->hosts},
                      .replica = state.replica,
                      .is_lead = owner->rank == 0 && owner->host_rank == 0,
                      .tracks = tracks};
@@ -152,7 +168,8 @@ bool layout_open(layout *self, stage *owner, const layout_settings *settings, de
         self->shape = layout_across(self->shape);
         self->shape.sharding.replica.rank += owner->host_rank;
     }
-    if (owner->processes > 1 && (plans || tracks || layout_sums_itself(&self->shape)) &&
+    /* GPUs differ in their free memory, so their trainers must agree on a plan. */
+    if (owner->processes > 1 && (on->gpu || tracks || layout_sums_itself(&self->shape)) &&
         !open_process_groups(self, on, err))
         return false;
     if (owner->hosts > 1 && (tracks || self->shape.across) && stage_command_is(owner, "run"))
@@ -160,19 +177,15 @@ bool layout_open(layout *self, stage *owner, const layout_settings *settings, de
     return true;
 }
 
-void layout_settle(layout *self, const layout_settings *settings, sharding chosen) {
-    self->shape.sharding.offload = chosen.offload;
-    self->shape.sharding.offload_blocks = chosen.offload_blocks;
-    if (settings->offload == OFFLOAD_AUTO)
-        stage_resolve(self->stage, "offload", "%s", layout_offload_name(chosen.offload));
-    if (settings->offload == OFFLOAD_AUTO && chosen.offload_blocks)
-        stage_resolve(self->stage, "offload_blocks", "%" PRId64, chosen.offload_blocks);
+bool layout_settle(layout *self, const layout_shape *chosen, device *on, error *err) {
+    self->shape = *chosen;
     if (layout_sums_itself(&self->shape))
-        return;
+        return self->here || self->stage->processes == 1 || open_process_groups(self, on, err);
     if (self->tracks)
         self->everyone = self->replicas = NULL;
     else
         layout_close(self);
+    return true;
 }
 
 bool layout_bridge_hosts(layout *self, averager_client *averagers, error *err) {

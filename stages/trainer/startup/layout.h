@@ -2,16 +2,17 @@
  * neighbouring processes, and what of its state each one holds. docs/sharding.md describes the keys. */
 #pragma once
 
-#include "nn/store/parameters.h"
+#include "models/model.h"
 #include "parallel/process_group.h"
 #include "stages/trainer/reduce/averager_client.h"
 
 enum { OFFLOAD_AUTO = OFFLOAD_ALL + 1 };
+enum { RECOMPUTE_FALSE, RECOMPUTE_TRUE, RECOMPUTE_AUTO };
+enum { TABLE_HOME_AUTO = TABLE_IN_FILES + 1 };
 
 typedef struct {
-    int64_t zero, tensor_parallel, offload_blocks;
-    int offload;
-    bool recompute;
+    int64_t zero, tensor_parallel, recompute_layers, chunk_tokens, offload_blocks, offload_inputs;
+    int recompute, offload, offload_embedding;
     const char *device_memory;
     int64_t limit_bytes; /* from layout_check: device_memory, or 0 */
 } layout_settings;
@@ -24,7 +25,7 @@ const char *layout_offload_name(offload_level level);
 typedef struct {
     sharding sharding;
     parallel_rank tensor;
-    bool recomputes;
+    memory_savings savings;
     int hosts;
     bool across; /* `sharding` is over the replicas of all of them */
 } layout_shape;
@@ -80,11 +81,11 @@ typedef struct layout {
     double waited_seconds;
 } layout;
 
-/* With offload = auto, the shape has no offload yet. Waits for nobody. A model that `tracks` running
+/* The shape has no savings yet, and only the offload that is given. Waits for nobody. A model that `tracks` running
  * statistics pools them among the trainers under any layout. */
 bool layout_open(layout *self, stage *owner, const layout_settings *settings, device *on, bool tracks, error *err);
-/* Once the offload is known: resolves the options, and drops the process groups if they are not needed. */
-void layout_settle(layout *self, const layout_settings *settings, sharding chosen);
+/* Once the memory is planned: takes the shape, and opens or drops the process groups as that needs. */
+bool layout_settle(layout *self, const layout_shape *chosen, device *on, error *err);
 /* After go, before any process group is used. With the first, the trainers learn where their like on other hosts
  * listen. */
 bool layout_bridge_hosts(layout *self, averager_client *averagers, error *err);

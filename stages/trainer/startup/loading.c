@@ -89,13 +89,12 @@ static bool prepare_training(trainer *self, error *err) {
     const device *on = self->engine->device;
     run->steps = self->steps;
     run->gpu_pass_tokens = on->traits.has_own_memory ? self->pass_tokens : 0;
-    run->gpu_offload_rung = self->gpu_offload_rung;
     trainer_record_norm_groups(self);
     if (on->settings.precision.scales_loss)
         loss_scale_settle(&self->settings.loss_scale, &run->scaling);
     else
         run->scaling = (loss_scale){0};
-    return snapshots_new(self->stage, &self->state, self->saving.every.unit != EVERY_NEVER, &self->snapshots, err);
+    return snapshots_new(self->stage, &self->state, trainer_wants_long_ring(self), &self->snapshots, err);
 }
 
 /* A checkpoint of every weight stands in for the base, which is then not read. */

@@ -40,7 +40,8 @@ bool trainer_prepare_model(trainer *self, bool training, error *err) {
                      training && self->architecture.has.batch_norm, err))
         return false;
     swarm_client_read_settings(self);
-    trainer_choose_pass_size(self, training);
+    if (!trainer_choose_pass_size(self, training, err))
+        return false;
     trainer_publish_model(self);
     return true;
 }
@@ -66,7 +67,8 @@ static bool prepare_run(trainer *self, bool training, error *err) {
     if (!trainer_read_dataset(self, err) || !trainer_open_samples(self, err) || !resolve_intervals(self, err) ||
         (training && !(trainer_resolve_schedule(self, err) && scale_to_batch(self, err))))
         return false;
-    trainer_choose_layout(self, training);
+    if (!trainer_choose_layout(self, training, err))
+        return false;
     self->averager_client = averager_client_new(self->stage);
     return swarm_client_check(self, err) && (!training || trainer_check_norm_groups(self, err)) &&
            reducer_init(&self->reducer, &self->layout, &self->averager_client, (reduce_route)self->settings.reduce,

@@ -53,11 +53,15 @@ json_t *trainer_describe_schedule(const trainer *self);
 /* ---- memory/planning.c ---- */
 
 /* Chooses pass_tokens for the fact `model`, so before the dataset is known. */
-void trainer_choose_pass_size(trainer *self, bool training);
-/* Makes the model's layout, with the offload that fits if that is `auto`. */
-void trainer_choose_layout(trainer *self, bool training);
+bool trainer_choose_pass_size(trainer *self, bool training, error *err);
+/* Makes the model's layout, with the cheapest savings that fit where those are `auto`. */
+bool trainer_choose_layout(trainer *self, bool training, error *err);
+/* Whether a whole snapshot may wait in shared memory while training goes on. */
+bool trainer_wants_long_ring(const trainer *self);
 bool trainer_check_fit(trainer *self, error *err);
+/* For `gradpipe check`, and the part of it that the `start` record has too. */
 json_t *trainer_describe_plan(const trainer *self);
+json_t *trainer_describe_savings(const trainer *self);
 
 /* ---- batch_norm.c ---- */
 

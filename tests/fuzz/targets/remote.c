@@ -54,7 +54,9 @@ static worker *worker_of(int64_t family) {
     CHECK(architecture_read(fuzz_write("call", "config.json", text, strlen(text)).text, &it->architecture, &err) &&
           device_open((device_settings){.table = "ref", .threads = 1}, &on, &err));
     free(text);
-    const model_spec spec = {&it->architecture, {.frozen = true}, {.recomputes = family == 2, .served = {1, LAYERS}}};
+    const model_spec spec = {&it->architecture,
+                             {.frozen = true},
+                             {.savings.recomputed_layers = family == 2 ? ALL_LAYERS : 0, .served = {1, LAYERS}}};
     it->worker =
         worker_new(&spec, on, (ragged_capacity){MOST_TOKENS, MOST_TOKENS, .prompt_rows = MOST_PROMPT_ROWS}, DTYPE_F32);
     return it->worker;

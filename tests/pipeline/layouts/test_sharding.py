@@ -171,6 +171,7 @@ def test_the_bytes_of_a_parameter_are_the_manuals(tmp_path, layout, device, host
 
 def test_offload_trains_in_a_quarter_of_the_state_and_auto_keeps_what_fits(tmp_path):
     settings = {"trainer__clip": 0, "loader__micro_batch": 2}  # the same sums in the same order
+    settings["trainer__recompute"] = "false"
     plain = deep_run(tmp_path, "plain", 6, **settings)
     state = 16 * plain.run().records("start")[0]["parameters"]
     refused(
@@ -178,6 +179,7 @@ def test_offload_trains_in_a_quarter_of_the_state_and_auto_keeps_what_fits(tmp_p
         plain.manifest,
         f"run.dir={tmp_path / 'none'}",
         f"trainer.device_memory={state // 4}",
+        "trainer.offload=optimizer",
         naming=[state // 4, "trainer.offload=all"],
     )
     for offload, limit, level in [
@@ -221,6 +223,8 @@ def test_a_laptop_can_ask_whether_seven_billion_parameters_fit_eight_cards(tmp_p
     plan = run.check(*cards, "trainer.zero=3")
     assert plan["fits"] and plan["parameters"] == 6_738_415_616
     assert 18 / 8 * plan["parameters"] < plan["device_bytes"] < (80 << 30) - plan["spare_bytes"]
+    assert "a higher trainer.zero" in gradpipe("check", run.manifest, *cards).stderr
+    cards += keys("recompute=false offload=none")
     line = refused("check", run.manifest, *cards, naming=["trainer.device_memory", 80 << 30, "trainer.zero=1"])
     assert int(re.search(r"\((\d+) bytes\)", line)[1]) > 18 * plan["parameters"]
     small = [*cards, "trainer.device_memory=8G", "loader.micro_batch=4"]

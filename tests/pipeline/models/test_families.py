@@ -13,8 +13,8 @@ from peers import PATIENT, SWARM, Swarm
 from servers import make_key, new_endpoint, serve, through, wait_for
 from tuning_models import answer
 
-SHARDED = "replicas=2 zero=3 offload=all recompute=true"
-LAYOUTS = ["tensor_parallel=2", "replicas=3 zero=2", "offload=optimizer", "recompute=true", SHARDED]
+SHARDED = "replicas=2 zero=3 offload=all recompute=true chunk_tokens=24 offload_inputs=9"
+LAYOUTS = ["tensor_parallel=2", "replicas=3 zero=2", "offload=optimizer", "recompute=true", "chunk_tokens=13", SHARDED]
 LORA = {"trainer__tune": "lora", "trainer__lr": 0.5}
 
 

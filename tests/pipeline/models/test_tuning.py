@@ -71,10 +71,13 @@ def test_frozen_weights_stay_narrow_and_replicas_share_them(tmp_path):
     narrow, wide = make_base(tmp_path / "narrow", config, "bf16"), make_base(tmp_path / "wide", config)
     assert stored_types(narrow / "model.safetensors") == {"BF16"}
     run = tuning(tmp_path, narrow, trainer__lora_r=1, loader__micro_batch=1, run__steps=10**6, trainer__replicas=2)
-    two, three = run.check(), run.check("trainer.replicas=3")
+    two = run.check()
     frozen_bytes = pytest.approx(2 * (two["parameters"] - two["trainable"]), rel=0.02)
     assert run.check(f"run.model={wide}")["device_bytes"] - two["device_bytes"] == frozen_bytes
-    assert two["device_bytes"] - (three["host_bytes"] - two["host_bytes"]) == frozen_bytes
+    third, wide_third = (
+        run.check(model, "trainer.replicas=3") for model in (f"run.model={narrow}", f"run.model={wide}")
+    )
+    assert wide_third["host_bytes"] - third["host_bytes"] == frozen_bytes  # once, for all three
 
     pids = run.start().wait_for_step(1).pids()
     first, second = shared_mappings(pids["trainer.0"]), shared_mappings(pids["trainer.1"])

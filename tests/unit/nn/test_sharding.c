@@ -170,7 +170,7 @@ TEST(every_stage_and_offload_trains_as_one_process_does) {
                               table,
                               turn % 7 < 3 ? (precision_kind)(turn % 7) : PRECISION_FP32};
                 each.spec.layout.sharding = (sharding){.zero = zero, offload, turn % 3 == 1 ? 2 : 0};
-                each.spec.layout.recomputes = turn % 11 % 2;
+                each.spec.layout.savings.recomputed_layers = turn % 11 % 2 ? ALL_LAYERS : 0;
                 run_forked(1 + (int)((turn + (size_t)zero) % 3), compare_with_whole, &each);
                 architecture_free(&architecture);
             }
