@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "formats/adapter.h"
+#include "formats/model_card.h"
 #include "formats/model_file.h"
 #include "formats/published/buffers.h"
 #include "formats/published/expert_files.h"
@@ -10,6 +11,7 @@
 #include "formats/published/wrapper.h"
 #include "formats/run/checkpoint.h"
 #include "formats/run/own_folder.h"
+#include "formats/run/provenance.h"
 #include "formats/run/run_folder.h"
 
 static bool stream_counter(const tensor_store *store, const stored_tensor *tensor, safetensors_writer *writer,
@@ -116,7 +118,7 @@ bool model_export_copy(const char *from, const char *name, const char *to, error
 bool model_export_is_companion(const char *name, const json_t *listed) {
     static const char *const known[] = {"tokenizer.json", TOKENIZER_COMPANIONS, "generation_config.json",
                                         PROCESSOR_FILES,  ADAPTER_CONFIG,       ADAPTER_EXTRAS,
-                                        "README.md"};
+                                        MODEL_CARD};
     bool found =
         text_starts(name, "LICENSE") || text_starts(name, "NOTICE") || hub_is_template_file(name) ||
         (json_object_get(listed, name) && !text_ends(name, ".safetensors") && !text_equal(name, "config.json"));
@@ -150,8 +152,14 @@ typedef struct {
     const json_t *stamp, *restated;
 } export_order;
 
-static bool write_stamp(const json_t *stamp, json_t *files, const char *draft, error *err) {
+/* One that came with the source stays. */
+static bool write_card(const json_t *provenance, const char *draft, error *err) {
+    return path_exists(path_join(draft, MODEL_CARD).text) || model_card_write(provenance, draft, err);
+}
+
+static bool write_stamp(const json_t *stamp, json_t *provenance, json_t *files, const char *draft, error *err) {
     json_t *whole = json_deep_copy(stamp);
+    json_object_set(whole, PROVENANCE_KEY, provenance);
     json_object_set(whole, "files", files);
     const bool ok =
         own_folder_list(draft, files, err) && json_write_file(path_join(draft, FINAL_STAMP).text, whole, true, err);
@@ -160,13 +168,15 @@ static bool write_stamp(const json_t *stamp, json_t *files, const char *draft, e
 }
 
 static bool fill_export(const export_order *order, const char *draft, error *err) {
-    json_t *files = json_object();
     const char *source = order->source;
+    json_t *files = json_object(), *provenance = provenance_of(source);
     const bool ok = (adapter_folder_is(source) || (export_weights(source, false, draft, order->type, files, err) &&
                                                    carry_config(source, draft, order->type, err))) &&
                     (!adapter_folder_has(source) || export_weights(source, true, draft, order->type, files, err)) &&
                     export_companions(order->source, draft, order->stamp != NULL, order->restated, err) &&
-                    (!order->stamp || write_stamp(order->stamp, files, draft, err));
+                    write_card(provenance, draft, err) &&
+                    (!order->stamp || write_stamp(order->stamp, provenance, files, draft, err));
+    json_decref(provenance);
     json_decref(files);
     return ok;
 }

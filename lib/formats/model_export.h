@@ -5,9 +5,9 @@
 #include "formats/dtype.h"
 
 /* Streams the weights of `source`, a checkpoint or a model or adapter folder, to the folder `out` as one model of
- * type `type`, with its config and tokenizer. Experts are stored as the family is published, and a wrapped model's
- * towers keep their own types. `out` is a folder of a run, and is replaced as run/own_folder.h says; `stamp` is added
- * as gradpipe.json. `restated` is NULL, or has JSON files by name, to write in place of the source's. */
+ * type `type`, with its config, tokenizer and model card. Experts are stored as the family is published, and a wrapped
+ * model's towers keep their own types. `out` is a folder of a run, and is replaced as run/own_folder.h says; `stamp` is
+ * added as gradpipe.json. `restated` is NULL, or has JSON files by name, to write in place of the source's. */
 bool model_export(const char *source, const char *out, dtype type, const json_t *stamp, const json_t *restated,
                   error *err);
 

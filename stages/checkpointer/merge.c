@@ -1,5 +1,6 @@
 #include "merge.h"
 
+#include "formats/model_card.h"
 #include "formats/model_export.h"
 #include "formats/model_file.h"
 #include "formats/new_folder.h"
@@ -141,7 +142,9 @@ static bool write_companions(const merger *self, const char *draft, error *err) 
 }
 
 static bool fill_draft(void *context, const char *draft, error *err) {
-    return write_companions(context, draft, err) && write_weights(context, draft, err);
+    merger *self = context;
+    return write_companions(self, draft, err) && write_weights(self, draft, err) &&
+           model_card_write_merged(self->from.adapted.source.adapter_folder.text, draft, err);
 }
 
 bool merge_write(const char *folder, const char *out, dtype type, quantize_choice quantize, file_path *base,

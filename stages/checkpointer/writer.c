@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "formats/run/checkpoint.h"
+#include "formats/run/provenance.h"
 #include "spread.h"
 #include "wire/events.h"
 
@@ -38,6 +39,14 @@ static bool take_file(intake *source, const json_t *header, size_t at, const cha
     return true;
 }
 
+/* It is gathered once, since that looks at every file of the data. */
+static json_t *provenance(stage *self) {
+    static json_t *gathered;
+    if (!gathered)
+        gathered = provenance_gather(self->folder, self->identity, stage_fact(self, "data"));
+    return gathered;
+}
+
 bool writer_take_snapshot(stage *self, intake *source, const json_t *header, const companion_list *companions,
                           tower_source *towers, const char *draft, int64_t *bytes, error *err) {
     const char *reason, *name;
@@ -46,6 +55,7 @@ bool writer_take_snapshot(stage *self, intake *source, const json_t *header, con
     json_t *index = json_build("{sI ss sO? sO sO s{} s{}}", "step", message_step(header), "reason", reason,
                                "valid_loss", json_object_get(header, "valid_loss"), "state", state, "identity",
                                self->identity, "files", "tensors");
+    json_object_set(index, PROVENANCE_KEY, provenance(self));
     bool ok = folder_make(draft, err);
     for (size_t at = 0; at < json_array_size(files); at++)
         ok = ok && take_file(self->shards_across ? NULL : source, header, at, draft, index, err);

@@ -194,6 +194,10 @@ static void publish_data(int64_t steps, int64_t micro_batch) {
     const head_texts texts = loader_texts(&self, SPLIT_TRAIN);
     if (texts)
         json_object_set_new(fact, HEAD_TEXTS_KEY, json_string(head_texts_name(texts)));
+    if (!loader_is_endless(&self))
+        json_object_set_new(fact, "rows",
+                            json_build("{sI sI sI}", "train", splits[SPLIT_TRAIN].count, "valid",
+                                       splits[SPLIT_VALID].count, "test", splits[SPLIT_TEST].count));
     add_names(fact, "classes", &self.classes.names);
     add_names(fact, "tasks", &self.tasks);
     add_names(fact, "files", &self.files);

@@ -268,7 +268,8 @@ def test_a_merged_run_has_its_tokenizer_template_and_stop_ids(tmp_path):
     run = byte_run(tmp_path, "gpt2", changes={"eos_token_id": None}, **settings)  # so that the tokenizer's ends a turn
     merge(run.folder, tmp_path / "merged", "--step", 3)
     carried = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"}
-    assert {path.name for path in (tmp_path / "merged").iterdir()} == {"config.json", "model.safetensors", *carried}
+    written = {"README.md", "config.json", "model.safetensors"}
+    assert {path.name for path in (tmp_path / "merged").iterdir()} == written | carried
     for name in carried:
         assert (tmp_path / "merged" / name).read_bytes() == (run.folder / "final" / name).read_bytes()
     model, ids = load_strictly(tmp_path / "merged"), list(TEXT.encode())

@@ -5,6 +5,7 @@
 
 #include "base/hash.h"
 #include "base/system/walk.h"
+#include "formats/model_card.h"
 #include "formats/run/checkpoint.h"
 #include "formats/run/run_folder.h"
 
@@ -154,6 +155,18 @@ static bool keep_entry(const leaving_folder *from, const char *name, error *err)
     return keep(path_join(from->folder, name).text, aside.text, name, err);
 }
 
+/* The model card that gradpipe wrote gives way to the user's. */
+static bool has_room_for(const char *folder, const char *name) {
+    struct stat info;
+    if (!path_is_taken(path_join(folder, name).text))
+        return true;
+    json_t *list = text_equal(name, MODEL_CARD) ? read_list(folder) : NULL;
+    const bool is_ours = list && lstat(path_join(folder, name).text, &info) == 0 && S_ISREG(info.st_mode) &&
+                         file_is_as_written(&(leaving_folder){folder, NULL, list}, name, info.st_size);
+    json_decref(list);
+    return is_ours;
+}
+
 static bool move_users_files(const leaving_folder *from, error *err) {
     text_list names = {0};
     bool ok = folder_list(from->folder, &names, err);
@@ -161,7 +174,7 @@ static bool move_users_files(const leaving_folder *from, error *err) {
         if (!ok || may_be_removed(from, *name))
             continue;
         const file_path home = path_join(from->successor, *name);
-        if (path_is_taken(home.text) || rename(path_join(from->folder, *name).text, home.text) != 0)
+        if (!has_room_for(from->successor, *name) || rename(path_join(from->folder, *name).text, home.text) != 0)
             ok = keep_entry(from, *name, err);
     }
     text_list_free(&names);

@@ -3,8 +3,8 @@
  *
  * Such a folder lists its files, with size and hash, in its index or its stamp, which is written last. Whatever else is
  * found in it, and any file that has changed, is the user's. That moves into the folder that takes this one's place.
- * If there is none, or the name is taken there, it moves to kept/NAME/ beside the draft. A process may be killed at any
- * point of this: discarding the draft again completes it. */
+ * If there is none, or the name is taken there, it moves to kept/NAME/ beside the draft. A user's README.md replaces
+ * the model card. A process may be killed at any point of this: discarding the draft again completes it. */
 #pragma once
 
 #include "base/file.h"

@@ -39,7 +39,8 @@ def trained(tmp_path_factory):
 
 @pytest.fixture
 def files(trained):
-    return {path.name: path.read_bytes() for path in sorted(trained.iterdir()) if path.name != "gradpipe.json"}
+    unread = ("gradpipe.json", "README.md")
+    return {path.name: path.read_bytes() for path in sorted(trained.iterdir()) if path.name not in unread}
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ def test_it_learns_and_eval_and_predict_agree(trained):
     last, photos, final = trained.records("eval")[-1], trained.folder.parent / "others", trained.folder / "final"
     assert last["accuracy"] == last["top5_accuracy"] == 1 and last["loss"] < trained.records("eval")[0]["loss"] / 2
     assert trained.records("step")[-1]["images_per_second"] > 0
-    names = {"config.json", "gradpipe.json", "model.safetensors", "preprocessor_config.json"}
+    names = {"README.md", "config.json", "gradpipe.json", "model.safetensors", "preprocessor_config.json"}
     assert {path.name for path in final.iterdir()} == names
     report = json.loads(gradpipe("eval", final, f"loader.valid={photos}", "--json").stdout)
     assert (report["loss"], report["top5_accuracy"]) == pytest.approx((last["loss"], 1), rel=1e-5)

@@ -79,7 +79,7 @@ def test_edits_in_final_that_are_passed_over_are_named(run, tmp_path):
     assert "your changes" not in gradpipe("generate", run.folder, *asking).stderr
     put(final / "generation_config.json", (final / "generation_config.json").read_text().replace("256", "255"))
     put(final / "README.md")
-    line = f"using {run.checkpoint(6)}, without your changes to generation_config.json, README.md in {final};"
+    line = f"using {run.checkpoint(6)}, without your changes to README.md, generation_config.json in {final};"
     assert gradpipe("generate", run.folder, *asking).stderr.count(line) == 1
     assert gradpipe("export", run.folder, tmp_path / "out").stderr.count(line) == 1
     assert "your changes" not in gradpipe("export", final, tmp_path / "edited").stderr
