@@ -141,10 +141,19 @@ static bool write_companions(const merger *self, const char *draft, error *err) 
     return ok;
 }
 
+/* A model without an adapter is only being widened, and keeps its own. */
+static bool write_card(const merger *self, const char *draft, error *err) {
+    const model_source *source = &self->from.adapted.source;
+    if (*source->adapter_folder.text)
+        return model_card_write_merged(source->adapter_folder.text, draft, err);
+    return path_exists(path_join(source->base.folder.text, MODEL_CARD).text)
+               ? model_export_copy(source->base.folder.text, MODEL_CARD, draft, err)
+               : model_card_write(NULL, draft, err);
+}
+
 static bool fill_draft(void *context, const char *draft, error *err) {
     merger *self = context;
-    return write_companions(self, draft, err) && write_weights(self, draft, err) &&
-           model_card_write_merged(self->from.adapted.source.adapter_folder.text, draft, err);
+    return write_companions(self, draft, err) && write_weights(self, draft, err) && write_card(self, draft, err);
 }
 
 bool merge_write(const char *folder, const char *out, dtype type, quantize_choice quantize, file_path *base,

@@ -157,6 +157,7 @@ WIDE = {"hidden_size": 256, "head_dim": 64, "num_hidden_layers": 8}
 QUANTISED = {
     "llama": changed("llama", **WIDE, intermediate_size=96),
     "untied": changed("llama", **WIDE, intermediate_size=256, tie_word_embeddings=False),
+    "fused": FamilyCase(ALL["gpt2"].config | {"hidden_size": 256}),
     "experts": changed("mixtral-full", **WIDE | {"num_hidden_layers": 2}, intermediate_size=32),
 }
 

@@ -3,6 +3,7 @@
 #include <float.h>
 #include <math.h>
 #include <string.h>
+#include <xmmintrin.h>
 
 #include "base/memory.h"
 #include "base/system/cores.h"
@@ -21,11 +22,17 @@ static float inverse(float value) {
     return fabsf(value) > 1e-30F ? 1 / value : 0;
 }
 
-/* Adding the constant rounds in a way that is vectorised. */
+/* The compiler does not vectorise a clamp by itself, and the search spends its time here. */
+static inline __m128 nearest_levels(__m128 values, float lowest, float highest) {
+    return _mm_min_ps(_mm_max_ps(values, _mm_set1_ps(lowest)), _mm_set1_ps(highest)) + 0x1.8p23F - 0x1.8p23F;
+}
+
 static inline float nearest_level(float value, float lowest, float highest) {
-    value = value > lowest ? value : lowest;
-    value = value < highest ? value : highest;
-    return value + 0x1.8p23F - 0x1.8p23F;
+    return nearest_levels(_mm_set1_ps(value), lowest, highest)[0];
+}
+
+static inline float total(__m128 parts) {
+    return (parts[0] + parts[1]) + (parts[2] + parts[3]);
 }
 
 /* ---- Fitting a group of values to evenly spaced levels ---- */
@@ -35,6 +42,7 @@ typedef struct {
     int count;
     float lowest, highest; /* of the levels */
     float weights[GROUP];  /* of the squared errors: a large value matters more to the model */
+    float weight_sum, weighted_sum;
 } group;
 
 /* A value is step * level - offset. */
@@ -43,42 +51,44 @@ typedef struct {
 } grid;
 
 static group group_of(const float *values, int count, int lowest, int highest) {
-    group made = {values, count, (float)lowest, (float)highest, {0}};
+    group made = {values, count, .lowest = (float)lowest, .highest = (float)highest};
     float squares = 0;
     for (int i = 0; i < count; i++)
         squares += values[i] * values[i];
     const float typical = sqrtf(squares / (float)count);
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count; i++) {
         made.weights[i] = typical + fabsf(values[i]);
+        made.weight_sum += made.weights[i];
+        made.weighted_sum += made.weights[i] * values[i];
+    }
     return made;
 }
 
 static float grid_error(const group *of, grid on) {
-    const float density = inverse(on.step), lowest = of->lowest, highest = of->highest;
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int i = 0; i < of->count; i++) {
-        const float shifted = of->values[i] + on.offset;
-        const float miss = shifted - on.step * nearest_level(shifted * density, lowest, highest);
-        sum += of->weights[i] * miss * miss;
+    const float density = inverse(on.step);
+    __m128 sum = {0};
+    for (int i = 0; i < of->count; i += 4) {
+        const __m128 shifted = _mm_loadu_ps(of->values + i) + on.offset;
+        const __m128 miss = shifted - on.step * nearest_levels(shifted * density, of->lowest, of->highest);
+        sum += _mm_loadu_ps(of->weights + i) * miss * miss;
     }
-    return sum;
+    return total(sum);
 }
 
 /* The grid with the least error, if each value keeps the level that it has on `start`. */
 static grid refit(const group *of, grid start, bool has_offset) {
-    const float density = inverse(start.step), lowest = of->lowest, highest = of->highest;
-    float ones = 0, levels = 0, squares = 0, values = 0, products = 0;
-#pragma omp simd reduction(+ : ones, levels, squares, values, products)
-    for (int i = 0; i < of->count; i++) {
-        const float weight = of->weights[i], value = of->values[i];
-        const float level = nearest_level((value + start.offset) * density, lowest, highest);
-        ones += weight;
-        levels += weight * level;
-        squares += weight * level * level;
-        values += weight * value;
-        products += weight * level * value;
+    const float density = inverse(start.step);
+    __m128 of_levels = {0}, of_squares = {0}, of_products = {0};
+    for (int i = 0; i < of->count; i += 4) {
+        const __m128 value = _mm_loadu_ps(of->values + i);
+        const __m128 level = nearest_levels((value + start.offset) * density, of->lowest, of->highest);
+        const __m128 weighted = _mm_loadu_ps(of->weights + i) * level;
+        of_levels += weighted;
+        of_squares += weighted * level;
+        of_products += weighted * value;
     }
+    const float levels = total(of_levels), squares = total(of_squares), products = total(of_products);
+    const float ones = of->weight_sum, values = of->weighted_sum;
     const float spread = ones * squares - levels * levels, excess = levels * products - squares * values;
     if (has_offset && spread > 0 && excess > 0 && ones * products > levels * values) /* neither is stored with a sign */
         return (grid){(ones * products - levels * values) / spread, excess / spread};

@@ -141,14 +141,13 @@ static gguf_type mixed_type(const planner *self, tensor_name name) {
     const model_architecture *config = self->model->config;
     const bool is_head = text_equal(module, "output") || (text_ends(module, "token_embd") && config->tied_source &&
                                                           !(self->model->target->traits & NEEDS_OWN_HEAD));
+    const bool has_values = text_equal(module, "attn_v") || text_equal(module, "attn_qkv");
     const bool has_cheap_attention = self->model->experts == 8; /* beside its experts */
-    if (has_cheap_attention && (text_equal(module, "attn_k") || text_equal(module, "attn_v")))
+    if (has_cheap_attention && (has_values || text_equal(module, "attn_k")))
         return GGUF_Q8_0;
-    if (is_head || ((text_equal(module, "attn_v") || text_starts(module, "ffn_down")) &&
-                    is_sensitive_layer(name.layer, config->layers)))
+    if (is_head || ((has_values || text_starts(module, "ffn_down")) && is_sensitive_layer(name.layer, config->layers)))
         return GGUF_Q6_K;
-    return text_equal(module, "attn_qkv") || (has_cheap_attention && text_equal(module, "attn_output")) ? GGUF_Q5_K
-                                                                                                        : GGUF_Q4_K;
+    return has_cheap_attention && text_equal(module, "attn_output") ? GGUF_Q5_K : GGUF_Q4_K;
 }
 
 static gguf_type choose_type(const planner *self, tensor_name name, const gguf_tensor *planned) {
