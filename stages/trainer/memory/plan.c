@@ -86,10 +86,10 @@ memory_plan plan_memory(const plan_inputs *inputs) {
     run_any_batch(counter, inputs);
     plan.device_bytes = MAX(counter->tally.peak_bytes[PHASE_FORWARD], counter->tally.peak_bytes[PHASE_BACKWARD]);
     plan.activation_bytes = plan.device_bytes - resting_bytes;
-    if (inputs->samples.count) {
+    const int64_t held_for_steps = on->held_bytes;
+    if (inputs->samples.count)
         samples_rehearse(inputs->samples, counter->model, &counter->tape);
-        plan.device_bytes = MAX(plan.device_bytes, on->peak_bytes);
-    }
+    plan.device_bytes += on->held_bytes - held_for_steps; /* a device keeps what it has once given out */
     plan.held_bytes = on->held_bytes;
     plan.offloaded_bytes = store->host ? store->host->used_bytes : 0;
     EACH (each, &counter->model->blocks)

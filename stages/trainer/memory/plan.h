@@ -47,7 +47,7 @@ typedef struct {
     int64_t gradient_bytes, frozen_bytes;
     int64_t state_bytes;      /* weights and optimizer state, as a checkpoint holds them */
     int64_t activation_bytes; /* what a pass adds at its peak */
-    int64_t device_bytes;     /* at that peak, or while it answers the sample prompts */
+    int64_t device_bytes;     /* at that peak, with what the sample prompts take */
     int64_t held_bytes;       /* what the driver or the system sees as allocated */
     int64_t offloaded_bytes;  /* on the host */
     bool moves_table;         /* there is a table that `savings.embedding` applies to */

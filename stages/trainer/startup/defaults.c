@@ -116,7 +116,8 @@ void trainer_resolve_validation(trainer *self) {
     const int64_t steps = MAX(MIN(divide_up(self->steps, VALIDATIONS), MOST_STEPS_UNVALIDATED), 2 * batches);
     const bool evaluates = batches || self->settings.samples.prompts;
     self->settings.eval_every = (interval){evaluates ? EVERY_STEPS : EVERY_NEVER, (double)steps};
-    stage_resolve(self->stage, "eval_every", "%s", evaluates ? path_format("%" PRId64, steps).text : "never");
+    if (batches || !evaluates) /* else it stays unset, so that a resume may drop the prompts */
+        stage_resolve(self->stage, "eval_every", "%s", batches ? path_format("%" PRId64, steps).text : "never");
 }
 
 json_t *trainer_describe_schedule(const trainer *self) {

@@ -6,6 +6,8 @@ import signal
 
 import pytest
 
+from family_case import DECODER_CASES, FAMILY_CASES, each_case, never
+from group import Group
 from harness import Run, assert_same_run, refused, write_records
 from tuning_models import tuning
 from tutored import ANSWERS, answers, tutored
@@ -50,7 +52,9 @@ def long(*values):
 def test_samples_are_the_models_answers_and_change_no_bit(run, tmp_path, layout):
     settings = {f"trainer__{key}": value for key, value in layout.items()} | VALIDATING | {"run__model": run.folder}
     sampled = Run(tmp_path, "sampled", **settings | SAMPLING).run()
-    assert_same_run(sampled, Run(tmp_path, **settings).run())
+    plain = Run(tmp_path, **settings).run()
+    assert_same_run(sampled, plain)
+    assert sampled.series("device_bytes") == plain.series("device_bytes")  # all that sampling took is given back
     found = samples(sampled)
     assert [each[:2] for each in found] == [(step, prompt) for step in (0, 3, 6) for prompt in PROMPTS]
     if "precision" not in layout:
@@ -70,6 +74,23 @@ def test_a_run_on_chats_asks_through_the_template_and_needs_no_validation_rows(r
     chats = Run(tmp_path, trainer__sample_prompts="a | d", trainer__lr=0, **settings).run()
     assert samples(chats) == [(step, ask, ANSWERS[ask]) for step in range(3) for ask in "ad"]
     assert not chats.records("eval") and "\x1b[2J" not in chats.output.stdout + chats.output.stderr
+    chats.run("trainer.sample_prompts=", "run.steps=3")
+    assert len(samples(chats)) == 6
+
+
+@each_case(never, DECODER_CASES)
+def test_each_family_is_sampled(tmp_path, name):
+    case = FAMILY_CASES[name]
+    sampled = case.run(tmp_path, "sampled", run__steps=2, **SAMPLING | {"trainer__sample_tokens": 8}).run()
+    assert_same_run(sampled, case.run(tmp_path, "plain", run__steps=2).run())
+    assert [each[2] for each in samples(sampled)[-2:]] == generated(sampled.folder, 8)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("keys", [[], ["trainer.tensor_parallel=2"], ["run.shard_across_hosts=true", "trainer.zero=3"]])
+def test_several_hosts_record_each_sample_once(run, tmp_path, keys):
+    group = Group(tmp_path, run__model=run.folder, **SAMPLING | VALIDATING).run(*keys)
+    assert len(samples(group)) == 6 and [each[2] for each in samples(group)[-2:]] == generated(group.folder)
 
 
 def test_a_killed_trainer_neither_loses_nor_repeats_a_sample(tmp_path):
