@@ -3,6 +3,7 @@
 #include <signal.h>
 #include <time.h>
 
+#include "base/file.h"
 #include "prompt.h"
 #include "stages/loader/file_formats/file_format.h"
 #include "stages/loader/readers/parquet.h"
@@ -74,6 +75,8 @@ static bool send_piece(const char *path, const file_piece *piece, error *err) {
 }
 
 static bool send_file(const char *path, error *err) {
+    if (path_is_folder(path))
+        return fail(err, ERR_INPUT, "--input takes one file, and %s is a folder", path);
     file_reader reader;
     bool ok = reader_open(&reader, path, NULL, &self.rules.parsing.fields, &self.rules.parsing.files, err);
     for (file_piece piece = {0}; ok && !piece.last;) {

@@ -300,7 +300,7 @@ static bool detect_prompt(const search *in, record_fields *out) {
     return take(out, FORM_PAIR, prompt);
 }
 
-/* A named text comes first, then ids, a chat and the usual text. */
+/* A named text comes first, then ids, a chat, a prompt alone where that will do, and the usual text. */
 static bool detect(const search *in, record_fields *out) {
     const field_rules *rules = in->rules;
     const bool names_pair = rules->prompt.count || rules->response.count;
@@ -310,7 +310,7 @@ static bool detect(const search *in, record_fields *out) {
     if (names_pair && detect_named_pair(in, out))
         return true;
     if (names_pair && !rules->text.count && !rules->names_are_optional)
-        return false;
+        return detect_prompt(in, out);
     const field_group text = find_named(in, &rules->text, NAMED_TEXT, "text", out);
     if (out->named & NAMED_TEXT)
         return take_text(text, out);
@@ -319,7 +319,9 @@ static bool detect(const search *in, record_fields *out) {
     if ((!rules->text.count || rules->names_are_optional) && detect_chat(in, out) &&
         (!text.count || !field_is_empty(out->body.items[0].value) || !field_is_empty(out->response.items[0].value)))
         return true;
-    out->response = (field_group){0};
+    if (detect_prompt(in, out))
+        return true;
+    *out = (record_fields){0};
     return take_text(text, out);
 }
 
@@ -428,9 +430,8 @@ static bool check_no_preference(const field_rules *rules, const json_t *record, 
 bool fields_detect(const field_rules *rules, const json_t *record, record_fields *out, error *err) {
     if (!json_is_object(record))
         return fail(err, ERR_INPUT, "expected a JSON object");
-    const search in = {rules, record, false};
     return (rules->needs_no_response || check_no_preference(rules, record, err)) &&
-           (detect(&in, out) || detect_prompt(&in, out) || detect(&(search){rules, record, true}, out) ||
+           (detect(&(search){rules, record, false}, out) || detect(&(search){rules, record, true}, out) ||
             refuse(rules, record, err));
 }
 

@@ -39,6 +39,7 @@ def test_every_form_of_record_is_answered_in_order(run, tmp_path):
         ({"conversations": turns(*FOLLOW_UP, keys=("from", "value"), roles=("human", "gpt"))}, "again"),
         ({"instruction": "a", "input": "", "system": "s"}, "sir"),
         ({"prompt": "a", "chosen": "x", "rejected": "y"}, "yes"),
+        ({"instruction": "a", "text": "the same, with its answer"}, "yes"),
         (row, "yes"),
     ]
     lines = answers(run.folder, "--input", write_records(tmp_path / "in.jsonl", [record for record, _ in cases]))
@@ -139,6 +140,7 @@ def test_flags_that_would_do_nothing_are_refused(run):
         (["--input=-", "--encoding=latin1"], "with a file"),
         (["--input=in.txt", "--raw", "--system=s"], "--system needs"),
         (["--input=absent.jsonl"], "absent.jsonl"),
+        (["--input=."], "is a folder"),
         (["--base", "--step=100"], "give one"),
     ]:
         refused("generate", run.folder, *flags, naming=[cause])
