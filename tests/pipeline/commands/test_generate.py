@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from chats import turns
-from harness import GRADPIPE, Run, gradpipe, refused, write_json, write_records
-from tuning_models import answer, tuning
+from harness import GRADPIPE, TINY_LLAMA, Run, gradpipe, refused, write_json, write_records
+from tuning_models import answer, make_base, tuning
 from tutored import ANSWERS, FOLLOW_UP, answers, tutored
 
 
@@ -121,6 +121,19 @@ def test_base_and_step_choose_the_weights(run, tmp_path):
     refused("generate", base, "--base", naming=["--base", "random weights"])
     adapted = tuning(tmp_path, run.folder, trainer__lr=0.1, loader__split="80/20").run()
     assert sample(adapted.folder, "--base") == sample(run.folder) != sample(adapted.folder, "--step=best")
+
+
+def test_the_base_is_quantized_as_the_model_is(tmp_path):
+    def sample(model, *flags):
+        return answer("generate", model, "--prompt=ab", "--tokens=40", "--temperature=0", *flags)["ids"]
+
+    base = make_base(
+        tmp_path / "base", TINY_LLAMA | {"hidden_size": 64, "intermediate_size": 64, "initializer_range": 0.3}
+    )
+    adapted = tuning(tmp_path, base, trainer__quantize="nf4", run__steps=1).run().folder
+    whole = Run(tmp_path, "whole", run__model=base, run__steps=1).run().folder
+    assert sample(adapted, "--base") == sample(base, "--quantize=nf4") == sample(whole, "--base", "--quantize=nf4")
+    assert sample(adapted, "--base", "--quantize=none") == sample(base) != sample(adapted, "--base")
 
 
 def test_a_base_that_has_changed_is_refused(run, tmp_path):

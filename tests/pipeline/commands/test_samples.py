@@ -61,10 +61,18 @@ def test_samples_are_the_models_answers_and_change_no_bit(run, tmp_path, layout)
         assert [each[2] for each in found[-2:]] == generated(sampled.folder) != [each[2] for each in found[:2]]
 
 
-@pytest.mark.parametrize("kind", ["lora", long("prompt"), long("deep_prompt")])
-def test_an_adapter_is_sampled_without_its_dropout(run, tmp_path, kind):
-    sampled = tuning(tmp_path, run.folder, kind, "sampled", **SAMPLING).run()
-    assert_same_run(sampled, tuning(tmp_path, run.folder, kind).run())
+@pytest.mark.parametrize(
+    ("kind", "keys"),
+    [
+        ("lora", []),
+        long("prompt", []),
+        long("deep_prompt", []),
+        long("lora", ["trainer.quantize=nf4", "trainer.replicas=2"]),
+    ],
+)
+def test_an_adapter_is_sampled_without_its_dropout(run, tmp_path, kind, keys):
+    sampled = tuning(tmp_path, run.folder, kind, "sampled", **SAMPLING).run(*keys)
+    assert_same_run(sampled, tuning(tmp_path, run.folder, kind).run(*keys))
     assert [each[2] for each in samples(sampled)[-2:]] == generated(sampled.folder)
 
 

@@ -353,6 +353,7 @@ def test_what_does_not_go_with_remote_layers_is_refused_by_name(tmp_path):
         ("trainer.tensor_parallel=2", ["trainer.tensor_parallel", "trainer.remote"]),
         ("trainer.offload=all", ["trainer.offload", "trainer.remote"]),
         ("trainer.recompute=true", ["trainer.recompute", "trainer.remote"]),
+        ("trainer.sample_prompts=a", ["trainer.sample_prompts", "trainer.remote", "KV cache"]),
         ("trainer.remote=ipc://x", ["trainer.remote", "tcp://HOST:PORT"]),
         ("trainer.remote_wait=10", ["trainer.remote_wait", "time"]),
         ("run.key=", ["run.key", "keygen"]),

@@ -48,10 +48,13 @@ static bool check_unchanged(const char *weights, const model_location *base, con
     return ok;
 }
 
-/* Random weights have only their config and their seed. */
+/* The base stays as the adapter met it: with its seed if it is random, and quantized if it was. */
 static bool open_without_adapter(const model_source *tuned, inference *out, error *err) {
-    *out = (inference){.source = {tuned->base, tuned->base_name, .companions = tuned->base.folder,
-                                  .base_seed = tuned->base_seed, .base_hash = tuned->base_hash}};
+    *out = (inference){.source = *tuned};
+    out->source.adapter = (adapter_settings){0};
+    out->source.adapter_folder = (file_path){0};
+    json_incref(out->source.classes);
+    json_incref(out->source.quantized_views);
     out->tuning = model_source_tuning(&out->source);
     return architecture_read(tuned->base.config_path.text, &out->architecture, err);
 }
@@ -68,5 +71,7 @@ bool base_model_open(const inference *tuned, inference *out, error *err) {
     if (!base_model_exists(tuned))
         return fail(err, ERR_INPUT, "the run started from random weights, and has no base");
     return (inference_open(out, locate(weights, name.text).text, err) || wrap(err, "the run's base")) &&
-           check_unchanged(weights, &out->source.base, name.text, err);
+           check_unchanged(weights, &out->source.base, name.text, err) &&
+           frozen_base_choose(&out->source, &out->architecture, tuned->source.to_nf4 ? QUANTIZE_NF4 : QUANTIZE_AUTO,
+                              err);
 }
