@@ -128,14 +128,22 @@ static bool score_model(scoring *self, device *on, const char *prefix, json_t *r
 
 static bool check_layout(const trainer *t, error *err) {
     const layout_settings *given = &t->settings.layout;
-    const char *key = given->tensor_parallel > 1                                         ? "tensor_parallel"
-                      : t->stage->processes > 1                                          ? "replicas"
-                      : given->zero                                                      ? "zero"
-                      : t->settings.remote.endpoints.count                               ? "remote"
-                      : given->device_memory                                             ? "device_memory"
-                      : given->offload != OFFLOAD_NONE && given->offload != OFFLOAD_AUTO ? "offload"
-                                                                                         : NULL;
-    return !key || fail_key(err, key, "does not apply to a score, for which one process holds the whole model");
+    const struct {
+        const char *key;
+        bool is_set;
+    } keys[] = {{"tensor_parallel", given->tensor_parallel > 1},
+                {"replicas", t->stage->processes > 1},
+                {"zero", given->zero > 0},
+                {"remote", t->settings.remote.endpoints.count > 0},
+                {"device_memory", given->device_memory != NULL},
+                {"chunk_tokens", given->chunk_tokens > 0},
+                {"offload", given->offload != OFFLOAD_NONE && given->offload != OFFLOAD_AUTO},
+                {"offload_embedding",
+                 given->offload_embedding != TABLE_ON_DEVICE && given->offload_embedding != TABLE_HOME_AUTO}};
+    for (size_t i = 0; i < COUNT(keys); i++)
+        if (keys[i].is_set)
+            return fail_key(err, keys[i].key, "does not apply to a score, for which one process holds the whole model");
+    return true;
 }
 
 static bool find_prompts(scoring *self, error *err) {

@@ -8,8 +8,9 @@ import pytest
 
 from family_case import DECODER_CASES, FAMILY_CASES, each_case, never
 from group import Group
-from harness import Run, assert_same_run, refused, write_records
-from tuning_models import tuning
+from harness import TINY_LLAMA, Run, assert_same_run, refused, write_records
+from peers import DILOCO, SWARM
+from tuning_models import make_base, tuning
 from tutored import ANSWERS, answers, tutored
 
 PROMPTS = ["Once, the", "a | b"]
@@ -44,6 +45,7 @@ def long(*values):
         long({"replicas": 3, "zero": 2}),
         long({"replicas": 2, "zero": 3, "offload": "all", "recompute": "true"}),
         long({"offload": "all"}),
+        long({"recompute": "true", "chunk_tokens": 5, "offload_inputs": 2}),
         long({"tensor_parallel": 2}),
         long({"precision": "bf16"}),
     ],
@@ -99,6 +101,23 @@ def test_each_family_is_sampled(tmp_path, name):
 def test_several_hosts_record_each_sample_once(run, tmp_path, keys):
     group = Group(tmp_path, run__model=run.folder, **SAMPLING | VALIDATING).run(*keys)
     assert len(samples(group)) == 6 and [each[2] for each in samples(group)[-2:]] == generated(group.folder)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("home", ["host", "files"])
+def test_an_embedding_that_is_not_on_the_device_is_read(tmp_path, home):
+    base = make_base(tmp_path / "base", TINY_LLAMA | {"tie_word_embeddings": False, "initializer_range": 0.2})
+    sampled = tuning(tmp_path, base, trainer__offload_embedding=home, **SAMPLING).run()
+    assert [each[2] for each in samples(sampled)[-2:]] == generated(sampled.folder)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode", [SWARM, DILOCO], ids=["swarm", "diloco"])
+def test_a_peer_samples_and_changes_no_bit(run, tmp_path, mode):
+    settings = mode | VALIDATING | {"run__model": run.folder}
+    peer = Run(tmp_path, "peer", **settings | SAMPLING).run()
+    assert peer.weights_hash() == Run(tmp_path, **settings).run().weights_hash()
+    assert [each[2] for each in samples(peer)[-2:]] == generated(peer.folder)
 
 
 def test_a_killed_trainer_neither_loses_nor_repeats_a_sample(tmp_path):

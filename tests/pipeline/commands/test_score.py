@@ -98,6 +98,7 @@ def test_what_cannot_be_scored_is_refused(run):
         (["--score=exact", "loader.on_bad_record=skip"], ["valid.jsonl:2", "no answer"]),
         (["--score=bleu"], ["no score bleu", "last_number"]),
         (["--score=json", "--program=true"], ["not both"]),
+        (["--score=json", "trainer.offload_embedding=files"], ["offload_embedding", "one process"]),
         (["--tokens=3"], ["needs --score"]),
         (["--score=json", "trainer.replicas=2"], ["replicas", "one process"]),
     ]:
